@@ -1,0 +1,50 @@
+"""Rewrites the two things in preprocessed CUDA source that no macro can: kernels and shared arrays.
+
+What it writes is defined in linkage.h.
+"""
+
+import re
+
+MAX_THREADS_PER_BLOCK = 1024
+
+DIRECTIVE = re.compile(r"^#.*$", re.MULTILINE)
+DEFINITION_HEAD = re.compile(r"(?:\A|(?<=[;{}]))[^;{}]*(?=\{)")
+ALIGNMENT = r"(?:__align__|__attribute__|alignas)\s*\([^;{}\[]*\)"
+SHARED_DECLARATION = re.compile(rf"\b(?:(?:static|volatile|{ALIGNMENT})\s*)*__shared__\b[^;]*;")
+
+
+def translate(source: str) -> str:
+    """C++ for g++, with every line still at its own number."""
+    return SHARED_DECLARATION.sub(_bind_shared_arrays, source) + "\n" + "".join(_export_kernels(source))
+
+
+def _bind_shared_arrays(match: re.Match) -> str:
+    """Wraps the declaration in a struct, so that g++ works out each array's type and alignment."""
+    members = re.sub(r"\b(static|__shared__)\b", "", match[0])
+    declarators = re.sub(rf"\[[^\]]*\]|{ALIGNMENT}", " ", DIRECTIVE.sub("", members)).split(",")
+    names = [re.findall(r"\w+", declarator)[-1] for declarator in declarators]
+    struct = f"{names[0]}_declaration_"
+    bindings = "".join(f" STAND_IN_SHARED({struct}, {name})" for name in names)
+    return f"struct {struct} {{ {members} }};{bindings}"
+
+
+def _export_kernels(source: str):
+    for head in DEFINITION_HEAD.findall(DIRECTIVE.sub("", source)):
+        if "__global__" in head:
+            bounds, signature = _split_launch_bounds(head)
+            name = re.search(r"\bvoid\s+(?:__global__\s+)?(\w+)\s*\(", signature)
+            if not name:
+                raise ValueError(f"Can't find the kernel's name in: {head.strip()}")
+            yield f"STAND_IN_KERNEL({name[1]}, {bounds})\n"
+
+
+def _split_launch_bounds(head: str) -> tuple[str, str]:
+    """The arguments of __launch_bounds__, which may hold parentheses, and the head without it."""
+    opening = re.search(r"__launch_bounds__\s*\(", head)
+    if not opening:
+        return str(MAX_THREADS_PER_BLOCK), head
+    end, depth = opening.end(), 1
+    while depth:
+        depth += {"(": 1, ")": -1}.get(head[end], 0)
+        end += 1
+    return head[opening.end() : end - 1], head[: opening.start()] + head[end:]

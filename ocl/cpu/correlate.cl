@@ -1,0 +1,65 @@
+// Convolution, its input gradient and deconvolution, in register tiles. Correlation in units/products/geometry.py
+// gives the formula and the constants.
+//
+// A task is a band of BAND_ROWS target rows of one sample and group. Its work-item stages the source pixels,
+// sums tiles of TILE_ROWS × TILE_COLUMNS pixels × TILE_VECTORS vectors of filters, and finishes them.
+// `packed` is (GROUPS, BLOCKS, KERNEL_Y, KERNEL_X, CHANNELS, LANES).
+//
+// With UP > 1, target pixels fall into UP phases per axis, each of which meets its own taps. A tile holds pixels
+// of one phase, so no multiply is spent on the gaps between source pixels.
+
+#include "cpu/finish.cl"
+#include "cpu/stage.cl"
+
+#define LANES (TILE_VECTORS * WIDTH)
+#define STAGED_PITCH (STAGED_COLUMNS * CHANNELS)
+#define SUMS_PITCH (TILES_ACROSS * TILE_COLUMNS * UP_X * LANES)
+// Where the taps of a kernel row lie side by side, they make one run.
+#define RUN_TAPS (DILATION_X == 1 && UP_X == 1 ? KERNEL_X : 1)
+
+FUNCTION void sum_tile(GLOBAL const float* staged, GLOBAL const float* weights, GLOBAL float* sums,
+                       int phase_y, int phase_x) {
+  vec tile[TILE_ROWS][TILE_COLUMNS][TILE_VECTORS];
+  UNROLLED(i, TILE_ROWS) UNROLLED(j, TILE_COLUMNS) UNROLLED(v, TILE_VECTORS) tile[i][j][v] = 0.0f;
+  ROLLED(ky, KERNEL_Y) ROLLED(run, KERNEL_X / RUN_TAPS) {
+    const int y = phase_y + ky * DILATION_Y + SHIFT_Y, x = phase_x + run * DILATION_X + SHIFT_X;
+    if (y % UP_Y != 0 || x % UP_X != 0) continue;
+    GLOBAL const float* source = staged + y / UP_Y * STAGED_PITCH + x / UP_X * CHANNELS;
+    GLOBAL const float* tap = weights + (ky * KERNEL_X + run) * CHANNELS * LANES;
+    ROLLED(c, RUN_TAPS * CHANNELS) {
+      vec weight[TILE_VECTORS];
+      UNROLLED(v, TILE_VECTORS) weight[v] = load(tap + v * WIDTH);
+      UNROLLED(i, TILE_ROWS) UNROLLED(j, TILE_COLUMNS) {
+        const float value = source[i * STRIDE_Y * STAGED_PITCH + j * STRIDE_X * CHANNELS];
+        UNROLLED(v, TILE_VECTORS) tile[i][j][v] += value * weight[v];
+      }
+      source++;
+      tap += LANES;
+    }
+  }
+  UNROLLED(i, TILE_ROWS) UNROLLED(j, TILE_COLUMNS) UNROLLED(v, TILE_VECTORS)
+    store(sums + i * UP_Y * SUMS_PITCH + j * UP_X * LANES + v * WIDTH, tile[i][j][v]);
+}
+
+KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, RESULT_PARAMETERS, OUT(float) scratch) {
+  const Image source_image = SOURCE, target_image = TARGET;
+  const Result result = RESULT_ARGUMENTS;
+  GLOBAL float* sums = scratch + GROUP_ID * SCRATCH;
+  GLOBAL float* staged = sums + BAND_ROWS * SUMS_PITCH;
+  FOR_EACH(task, BATCH * GROUPS * BANDS) {
+    const int sample = task / (GROUPS * BANDS), group = task / BANDS % GROUPS, top = task % BANDS * BAND_ROWS;
+    const int rows = CEIL_DIV(min(BAND_ROWS, target_image.rows - top), UP_Y);
+    const Patch patch = {(top * STRIDE_Y - PADDING_Y - SHIFT_Y) / UP_Y, (-PADDING_X - SHIFT_X) / UP_X,
+                         STAGED_ROWS, STAGED_COLUMNS, group * CHANNELS, 0, CHANNELS, CHANNELS};
+    stage(staged, source_image, source, source_offsets, sample, patch);
+    ROLLED(block, BLOCKS) {
+      GLOBAL const float* weights = packed + (group * BLOCKS + block) * KERNEL_Y * KERNEL_X * CHANNELS * LANES;
+      ROLLED(phase, UP_Y * UP_X) ROLLED(down, CEIL_DIV(rows, TILE_ROWS)) ROLLED(across, TILES_ACROSS) {
+        const int y = down * TILE_ROWS, x = across * TILE_COLUMNS, phase_y = phase / UP_X, phase_x = phase % UP_X;
+        sum_tile(staged + y * STRIDE_Y * STAGED_PITCH + x * STRIDE_X * CHANNELS, weights,
+                 sums + (y * UP_Y + phase_y) * SUMS_PITCH + (x * UP_X + phase_x) * LANES, phase_y, phase_x);
+      }
+      finish(result, sums, SUMS_PITCH, LANES, TILE_VECTORS, sample, top, group, block * LANES);
+    }
+  }
+}

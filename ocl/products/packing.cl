@@ -1,0 +1,38 @@
+// A packed layout of weights or of their gradient: (GROUPS, BLOCKS, OUTER, MIDDLE, INNER, LANES).
+//
+// One axis of the weights, LENGTH long, is cut into BLOCKS of LANES and padded with zeros. START and the _STEP
+// constants say where each packed element lies in the plain weights; a negative step flips an axis.
+
+#include "vectors.cl"
+
+#define PACKED_VECTORS (GROUPS * BLOCKS * OUTER * MIDDLE * INNER * (LANES / WIDTH))
+
+// A packed vector's lanes are elements `at` and up of the cut axis, in the line that begins at `start`.
+typedef struct { int start, at; } Line;
+
+FUNCTION Line line_of(int vector) {
+  const int row = vector / (LANES / WIDTH), block = row / (OUTER * MIDDLE * INNER);
+  const Line line = {START + block / BLOCKS * GROUP_STEP + row / (MIDDLE * INNER) % OUTER * OUTER_STEP +
+                         row / INNER % MIDDLE * MIDDLE_STEP + row % INNER * INNER_STEP,
+                     block % BLOCKS * LANES + vector % (LANES / WIDTH) * WIDTH};
+  return line;
+}
+
+FUNCTION vec load_line(IN(float) plain, const Line line) {
+  if (line.at >= LENGTH) return 0.0f;
+  if (LANE_STEP == 1) return load_row(plain + line.start, line.at, LENGTH);
+  Floats gathered;
+  UNROLLED(i, WIDTH) gathered.lane[i] = line.at + i < LENGTH ? plain[line.start + (line.at + i) * LANE_STEP] : 0.0f;
+  return gathered.all;
+}
+
+FUNCTION void store_line(OUT(float) plain, const Line line, vec value) {
+  if (line.at >= LENGTH) return;
+  if (LANE_STEP == 1) {
+    store_row(plain + line.start, line.at, LENGTH, value);
+  } else {
+    Floats scattered;
+    scattered.all = value;
+    UNROLLED(i, WIDTH) if (line.at + i < LENGTH) plain[line.start + (line.at + i) * LANE_STEP] = scattered.lane[i];
+  }
+}

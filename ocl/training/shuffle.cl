@@ -1,0 +1,22 @@
+// A shuffle with no table: the twin of units/data/shuffle.py, which explains it.
+
+FUNCTION uint scramble(uint x) {
+  x = (x ^ (x >> 16)) * 0x85ebca6bu;
+  x = (x ^ (x >> 13)) * 0xc2b2ae35u;
+  return x ^ (x >> 16);
+}
+
+FUNCTION int shuffled(int position, int count, uint key, int half_bits) {
+  const uint mask = (1u << half_bits) - 1;
+  uint index = position;
+  do {
+    uint left = index >> half_bits, right = index & mask;
+    for (uint turn = 0; turn < SHUFFLE_ROUNDS; turn++) {
+      const uint mixed = left ^ (scramble(right ^ scramble(key + turn)) & mask);
+      left = right;
+      right = mixed;
+    }
+    index = left << half_bits | right;
+  } while (index >= (uint)count);
+  return index;
+}

@@ -1,0 +1,37 @@
+"""The devices that tests run on, by label."""
+
+import os
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from veles_lite import DeviceError, open_device
+
+KERNEL_BACKENDS = ["opencl"]
+EVERY_BACKEND = ["numpy", *KERNEL_BACKENDS]
+
+# Shapes forced onto an OpenCL device, whatever its own are.
+FORCED = {
+    "opencl-width16": {"shapes": "cpu", "width": 16},
+    "opencl-width8": {"shapes": "cpu", "width": 8},
+    "opencl-width4": {"shapes": "cpu", "width": 4},
+}
+
+
+def unavailable(reason):
+    """What is missing is a failure in CI, and elsewhere a skip."""
+    if os.environ.get("CI"):
+        pytest.fail(f"CI must run this: {reason}")
+    pytest.skip(reason)
+
+
+@cache
+def open_backend(label):
+    try:
+        device = open_device(label.partition("-")[0])
+    except DeviceError as error:
+        unavailable(str(error))
+    if label in FORCED:
+        device.target = replace(device.target, **FORCED[label])
+    return device

@@ -1,0 +1,23 @@
+import pytest
+from backends import EVERY_BACKEND, KERNEL_BACKENDS, open_backend
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=EVERY_BACKEND)
+def device(request):
+    return open_backend(request.param)
+
+
+@pytest.fixture(params=KERNEL_BACKENDS)
+def kernel_device(request):
+    return open_backend(request.param)
+
+
+@pytest.fixture
+def opencl():
+    return open_backend("opencl")

@@ -1,0 +1,45 @@
+"""Every unit on every backend, against float64 numpy."""
+
+import pytest
+from backends import FORCED, open_backend
+
+import veles_lite.units
+from veles_lite import AcceleratedUnit
+from veles_lite.flow.registry import unit_types
+from veles_lite.testing import check_gradients
+from veles_lite.units import Backward, Layer
+from veles_lite.units.cases import CASES
+
+BUILT_IN = {
+    kind
+    for kind in unit_types().values()
+    if issubclass(kind, AcceleratedUnit) and kind.__module__.startswith("veles_lite.")
+} - {Backward}  # it runs in every layer's cases
+
+
+@pytest.mark.parametrize("kind", sorted(BUILT_IN, key=str))
+def test_every_registered_unit_has_cases(kind):
+    assert kind.__name__ in {case.unit for case in CASES}
+
+
+def test_every_exported_unit_is_registered():
+    exported = [getattr(veles_lite.units, name) for name in veles_lite.units.__all__]
+    concrete = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, AcceleratedUnit)}
+    assert concrete - BUILT_IN == {Backward, Layer, veles_lite.units.Activation}
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("label", ["numpy", *FORCED])
+def test_parity(label, case):
+    assert case.check(open_backend(label)) <= 1e-4
+
+
+def is_smooth_and_small(case):
+    """Given values hold ties or NaN, where there is no derivative."""
+    shape = case.inputs.get("input")
+    return isinstance(case.make(), Layer) and isinstance(shape, tuple) and case.title != "many pixels"
+
+
+@pytest.mark.parametrize("case", list(filter(is_smooth_and_small, CASES)), ids=str)
+def test_numpy_gradients_match_finite_differences(case):
+    assert check_gradients(case.make, **case.inputs) <= 1e-6

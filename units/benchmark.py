@@ -1,0 +1,86 @@
+"""The networks that speed is measured on, and the timing of their training steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from veles_lite.array import Shape
+from veles_lite.units.data.dataset import Dataset, Split, as_floats
+from veles_lite.units.layers.activation import Relu
+from veles_lite.units.layers.conv import Conv, Deconv
+from veles_lite.units.layers.depooling import Depooling
+from veles_lite.units.layers.fully_connected import FullyConnected
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.pooling import MaxPooling
+from veles_lite.units.losses import MeanSquaredError, SoftmaxCrossEntropy
+from veles_lite.units.optimizers import Adam
+from veles_lite.units.training.training import Training
+
+
+@dataclass(frozen=True)
+class Net:
+    batch_size: int
+    sample: Shape
+    layers: Callable[[], list[Layer]]
+    steps: int
+    """In one timed epoch."""
+    reconstructs: bool = False
+
+    def training(self, pictures: Split, steps: int | None = None) -> Training:
+        """One epoch on real pictures, stretched to the net's input. Noise would kill its ReLUs and flatter it."""
+        rows = np.arange((steps or self.steps) * self.batch_size) % len(pictures.x)
+        x, y = pictures.take(rows)
+        height, width, channels = self.sample if len(self.sample) == 3 else (28, self.sample[0] // 28, 1)
+        x = as_floats(x)[:, np.arange(height) * x.shape[1] // height][
+            :, :, np.arange(width) * x.shape[2] // width
+        ]
+        x = np.concatenate([np.roll(x, shift, axis=2) for shift in range(channels)], axis=3)
+        train = Split(x.reshape(len(x), *self.sample), None if self.reconstructs else y)
+        loss = MeanSquaredError() if self.reconstructs else SoftmaxCrossEntropy()
+        data = Dataset(train, train.take(np.arange(self.batch_size)))
+        return Training(data, self.layers(), loss, Adam(1e-3), epochs=1, batch_size=self.batch_size)
+
+
+def step_seconds(training: Training) -> float:
+    """Train an initialized workflow for its epoch. A step fetches a batch, and runs forward, backward and Adam."""
+    training.run()
+    return training.decision.history[-1]["train_seconds"] / training.loader.steps_per_epoch
+
+
+def _classifier(first: int, second: int, kernel: int, padding: int, hidden: int) -> list[Layer]:
+    return [
+        Conv(first, kernel, padding=padding), Relu(), MaxPooling(2),
+        Conv(second, kernel, padding=padding), Relu(), MaxPooling(2),
+        FullyConnected(hidden), Relu(), FullyConnected(10),
+    ]  # fmt: skip
+
+
+def _perceptron(*widths: int) -> list[Layer]:
+    return [*(layer for width in widths for layer in (FullyConnected(width), Relu())), FullyConnected(10)]
+
+
+def _autoencoder(first: int, second: int, kernel: int, channels: int) -> list[Layer]:
+    outer, inner, padding = MaxPooling(2), MaxPooling(2), kernel // 2
+    return [
+        Conv(first, kernel, padding=padding), Relu(), outer,
+        Conv(second, kernel, padding=padding), Relu(), inner,
+        Depooling(inner), Deconv(first, kernel, padding=padding), Relu(),
+        Depooling(outer), Deconv(channels, kernel, padding=padding),
+    ]  # fmt: skip
+
+
+NETS = {
+    "cnn": Net(128, (28, 28, 1), lambda: _classifier(32, 64, 3, 1, 128), steps=20),
+    "lenet": Net(64, (28, 28, 1), lambda: _classifier(10, 16, 5, 0, 80), steps=100),
+    "mlp": Net(32, (784,), lambda: _perceptron(512, 128, 32), steps=400),
+    "autoencoder": Net(128, (28, 28, 1), lambda: _autoencoder(16, 32, 3, 1), steps=20, reconstructs=True),
+}
+
+# Nets of the same kinds in awkward sizes, which show whether speed depends on round ones.
+ODD_NETS = {
+    "odd-cnn": Net(50, (30, 22, 3), lambda: _classifier(24, 40, 5, 2, 100), steps=30),
+    "odd-lenet": Net(50, (34, 26, 1), lambda: _classifier(6, 24, 5, 0, 50), steps=100),
+    "odd-mlp": Net(50, (588,), lambda: _perceptron(300, 100, 40), steps=400),
+    "odd-autoencoder": Net(50, (22, 30, 3), lambda: _autoencoder(24, 40, 5, 3), steps=20, reconstructs=True),
+}

@@ -1,0 +1,130 @@
+"""The cases on which every built-in unit's backends are compared. A unit without one fails the test suite.
+
+Shapes are small and ragged: they end inside a vector and inside a tile, whatever the device.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from veles_lite.array import Array, Values
+from veles_lite.devices.device import Device
+from veles_lite.flow.unit import Unit
+from veles_lite.testing import Input, check_parity
+from veles_lite.units.data.dataset import Dataset
+from veles_lite.units.data.loader import Loader
+from veles_lite.units.layers.activation import Relu
+from veles_lite.units.layers.conv import Conv, Deconv
+from veles_lite.units.layers.depooling import Depooling
+from veles_lite.units.layers.fully_connected import FullyConnected
+from veles_lite.units.layers.pooling import AvgPooling, MaxPooling, MinPooling
+from veles_lite.units.losses import MeanSquaredError, SoftmaxCrossEntropy
+from veles_lite.units.optimizers import SGD, Adam, Optimizer
+from veles_lite.units.schedules import Cosine, Step
+from veles_lite.units.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    make: Callable[[], Unit]
+    inputs: dict[str, Input] = field(default_factory=dict)
+    firings: int = 1
+
+    @property
+    def unit(self) -> str:
+        return type(self.make()).__name__
+
+    def check(self, device: Device) -> float:
+        return check_parity(self.make, device, firings=self.firings, seed=0, **self.inputs)
+
+    def __str__(self) -> str:
+        return f"{self.unit}, {self.title}"
+
+
+def layer(title: str, batch: Input, kind: Callable[..., Unit], *args: Any, **settings: Any) -> Case:
+    return Case(title, partial(kind, *args, **settings), {"input": batch})
+
+
+def integers(shape: tuple[int, ...], high: int, dtype: type = np.float32) -> Values:
+    """Few distinct values, so that ties abound."""
+    return np.random.default_rng(0).integers(high, size=shape).astype(dtype)
+
+
+def hazards(shape: tuple[int, ...]) -> Values:
+    """Ties, infinities and NaN."""
+    return np.array([0, 1, 1, -1, -1, 2, -np.inf, np.inf, np.nan], np.float32)[integers(shape, 9, np.int32)]
+
+
+def depooling_after(shape: tuple[int, ...], *settings: Any) -> Depooling:
+    pool = MaxPooling(*settings)
+    pool(integers(shape, 100), device="numpy")
+    return Depooling(pool)
+
+
+def optimizer(
+    title: str, sizes: list[int], kind: Callable[..., Optimizer], *args: Any, **settings: Any
+) -> Case:
+    def make() -> Optimizer:
+        rng, unit = np.random.default_rng(0), kind(*args, **settings)
+        unit.steps_per_epoch, unit.epochs = 2, 3
+        unit.parameters = [Tensor(rng.standard_normal(size, np.float32).astype(float)) for size in sizes]
+        for tensor in unit.parameters:
+            tensor.gradient = Array(rng.standard_normal(tensor.shape, np.float32).astype(float))
+        return unit
+
+    return Case(title, make, firings=5)
+
+
+def loader(title: str, x: Values, y: Values | None, batch_size: int) -> Case:
+    return Case(title, lambda: Loader(Dataset(x if y is None else (x, y)), batch_size), firings=9)
+
+
+CASES = [
+    layer("3×3", (3, 7, 9, 5), Conv, 19, 3, padding=1),
+    layer("one channel, no bias", (2, 9, 8, 1), Conv, 16, 5, bias=False),
+    layer("one filter", (2, 6, 7, 18), Conv, 1, 3, padding="same"),
+    layer("strided and dilated", (2, 9, 11, 3), Conv, 5, (2, 3), (2, 3), ((0, 2), (3, 1)), (2, 1)),
+    layer("groups", (2, 5, 6, 6), Conv, 9, 3, 2, "same", groups=3),
+    layer("depthwise", (2, 5, 4, 4), Conv, 4, 3, padding=1, groups=4),
+    layer("1×1, many filters", (2, 3, 3, 17), Conv, 70, 1),
+    layer("padding beyond the kernel", (1, 4, 2, 2), Conv, 3, 3, 3, 4),
+    layer("many pixels", (5, 33, 30, 1), Conv, 2, 2),
+    layer("3×3", (2, 5, 6, 17), Deconv, 5, 3, padding=1),
+    layer("stride 2, output padding", (2, 4, 3, 3), Deconv, 18, 3, 2, 1, output_padding=1),
+    layer("gaps, dilation, groups", (2, 3, 4, 4), Deconv, 6, (1, 3), (3, 2), (0, 1), (1, 2), 2, bias=False),
+    layer("ragged", (7, 37), FullyConnected, 21),
+    layer("images, one output, no bias", (3, 2, 3, 5), FullyConnected, 1, bias=False),
+    layer("sequences", (3, 5, 4), FullyConnected, 70),
+    layer("deep", (2, 1100), FullyConnected, 3),
+    layer("ragged", (3, 5, 7), Relu),
+    layer("NaN and infinities", hazards((2, 19)), Relu),
+    *(
+        case
+        for kind in (MaxPooling, MinPooling, AvgPooling)
+        for case in (
+            layer("2×2", (2, 5, 7, 19), kind, 2),
+            layer("overlapping, ties", integers((2, 7, 6, 3), 3), kind, 3, 2, 1, ceil_mode=True),
+            layer("dilated, NaN", hazards((2, 6, 9, 2)), kind, (2, 3), (1, 2), ((0, 1), (2, 1)), 2),
+        )
+    ),
+    layer("padding not counted", (2, 5, 6, 4), AvgPooling, 3, 2, "same", count_padding=False),
+    layer("after 2×2", (2, 2, 3, 19), depooling_after, (2, 5, 7, 19), 2),
+    layer("after overlapping windows", (2, 4, 5, 3), depooling_after, (2, 6, 7, 3), 3, 1),
+    Case("own offsets", Depooling, {"input": (3, 8), "output_offset": integers((3, 8), 15, np.int32), "output_shape_source": (3, 5)}),
+    Case("ties", SoftmaxCrossEntropy, {"input": integers((9, 3), 2), "target": integers((9,), 3, np.int32)}, 2),
+    Case("many classes", SoftmaxCrossEntropy, {"input": (3, 300), "target": integers((3, 1), 300)}),
+    Case("images", MeanSquaredError, {"input": (3, 9, 11, 3), "target": (3, 9, 11, 3)}, 2),
+    Case("whole-number targets", MeanSquaredError, {"input": (5, 1), "target": integers((5,), 9, np.int32)}),
+    optimizer("plain", [5, 4200], SGD, 0.5),
+    optimizer("momentum, steps", [19], SGD, Step(0.5, every=1), 0.9),
+    optimizer("Nesterov, decay", [3, 16], SGD, 0.5, 0.8, nesterov=True, weight_decay=0.1),
+    optimizer("cosine, decay", [7, 1100], Adam, Cosine(0.5), weight_decay=0.1),
+    optimizer("many parameters", [*range(1, 44)], Adam, 0.5, betas=(0.5, 0.9), epsilon=0.1),
+    loader("bytes and labels", integers((13, 3, 5, 2), 256, np.uint8), integers((13,), 7, np.int32), 5),
+    loader("floats", integers((9, 300), 999) / 7, integers((9, 2), 99) / 3, 3),
+    loader("reconstruction", integers((4, 3), 99), None, 8),
+]  # fmt: skip

@@ -1,0 +1,65 @@
+"""The dense layer."""
+
+import math
+from collections.abc import Iterable
+
+from veles_lite.array import Array, Shape, Values
+from veles_lite.devices.device import Target
+from veles_lite.errors import BadFormatError, blame
+from veles_lite.kernels.launch import Launch
+from veles_lite.units import products, settings
+from veles_lite.units.layers.weighted import Weighted
+from veles_lite.units.products.operands import Images, Matrix, Result
+from veles_lite.units.tensor import input_text
+
+
+class FullyConnected(Weighted):
+    """x @ weights + bias, with weights (inputs, outputs).
+
+    It flattens images, and acts on each step of (batch, time, features).
+    """
+
+    MAPPING = ("fully_connected",)
+    NAME = "dense"
+
+    def __init__(
+        self, outputs: int, *, bias: bool = True, name: str | None = None, force_numpy: bool = False
+    ) -> None:
+        super().__init__(bias=bias, name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.outputs = settings.whole("outputs", outputs)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        if len(shape) < 2:
+            raise BadFormatError(f"it needs (batch, features), not a {input_text(self.input)}.")
+        kept = 2 if len(shape) == 3 else 1
+        self.inputs = math.prod(shape[kept:])
+        self.draw_parameters((self.inputs, self.outputs), self.outputs)
+        return (*shape[:kept], self.outputs)
+
+    def numpy_product(self, x: Values, weights: Values) -> Values:
+        return (x.reshape(-1, self.inputs) @ weights).reshape(self.output.shape)
+
+    def numpy_weight_gradient(self, x: Values, dy: Values) -> Values:
+        return x.reshape(-1, self.inputs).T @ dy.reshape(-1, self.outputs)
+
+    def numpy_input_gradient(self, dy: Values, weights: Values) -> Values:
+        return (dy.reshape(-1, self.outputs) @ weights.T).reshape(self.input.shape)
+
+    def product_launches(self, target: Target, x: Images, result: Result) -> Iterable[Launch]:
+        return products.matmul(
+            target, _matrix(x.values, self.inputs), _matrix(self.weights, self.outputs), result
+        )
+
+    def weight_gradient_launches(self, target: Target, x: Images, delta: Images) -> Iterable[Launch]:
+        inputs, deltas = _matrix(x.values, self.inputs), _matrix(delta.values, self.outputs)
+        result = Result(Images(self.weights.gradient), self.live)
+        return products.matmul(target, inputs.T, deltas, result, inputs.rows // self.input.shape[0])
+
+    def input_gradient_launches(self, target: Target, delta: Images, result: Result) -> Iterable[Launch]:
+        weights = _matrix(self.weights, self.outputs)
+        return products.matmul(target, _matrix(delta.values, self.outputs), weights.T, result)
+
+
+def _matrix(array: Array, columns: int) -> Matrix:
+    return Matrix(array, array.size // columns, columns)

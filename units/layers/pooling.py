@@ -1,0 +1,206 @@
+"""Pooling over the rows and columns of (batch, rows, columns, channels)."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+
+from veles_lite.array import Array, Shape, Values
+from veles_lite.devices.device import Target
+from veles_lite.errors import BadFormatError, blame, shape_text
+from veles_lite.kernels.launch import Launch, ceil_div, spread
+from veles_lite.units import settings
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.settings import Padding, Size
+from veles_lite.units.tensor import Tensor, input_text
+from veles_lite.units.window import Sliding, Window
+
+
+class Pooling(Layer):
+    """`stride` defaults to `kernel`. `ceil_mode` adds a last window that hangs over the edge."""
+
+    NAME = "pool"
+    window: Window
+
+    def __init__(
+        self,
+        kernel: Size = 2,
+        stride: Size | None = None,
+        padding: Padding = 0,
+        dilation: Size = 1,
+        ceil_mode: bool = False,
+        *,
+        name: str | None = None,
+        force_numpy: bool = False,
+    ) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.sliding = Sliding(
+                settings.pair("kernel", kernel),
+                settings.pair("stride", kernel if stride is None else stride),
+                settings.sides(padding),
+                settings.pair("dilation", dilation),
+            )
+        self.ceil_mode = bool(ceil_mode)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        self.window = self.sliding.narrowing(self.input, ceil_mode=self.ceil_mode)
+        if not (self.window.y.taps_inside().all() and self.window.x.taps_inside().all()):
+            raise BadFormatError(
+                f"a {shape_text(self.window.kernel)} window would hold only padding on its "
+                f"{input_text(self.input, shape[1:3])}. Use less padding or dilation."
+            )
+        return (shape[0], *self.window.narrow, shape[3])
+
+    def window_launch(
+        self,
+        target: Target,
+        file: str,
+        reads: Sequence[Array],
+        writes: Sequence[Array | None],
+        **constants: object,
+    ) -> Launch:
+        """A launch with a step for each vector of the first array that it writes."""
+        assert writes[0] is not None
+        batch, rows, columns, channels = writes[0].shape
+        grid = spread(target, batch * rows * columns * ceil_div(channels, target.width))
+        constants |= {"BATCH": batch, "CHANNELS": channels, **self.window.constants()}
+        return Launch(file, grid=grid, reads=reads, writes=writes, constants=constants)
+
+
+class SelectingPooling(Pooling):
+    """Takes one value from each window, and stores its flat index into the whole input in `input_offset`.
+
+    The first of equal values wins, NaN beats every number, and padding never wins.
+    """
+
+    RANK: ClassVar[str]
+    """`rank`, as an expression of x for the kernels."""
+
+    def rank(self, x: Values) -> Values:
+        """The measure that the winner has most of."""
+        raise NotImplementedError
+
+    @cached_property
+    def input_offset(self) -> Tensor:
+        """int32, shaped like the output."""
+        return Tensor(owner=self)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        pooled = super().output_shape(shape)
+        self.input_offset.allocate(pooled, np.int32)
+        return pooled
+
+    def could_have_chosen(self, offsets: Values) -> bool:
+        """Whether each offset lies in its own window."""
+        return bool(
+            (self._cells() == offsets.reshape(self.output.shape)[:, :, :, None, None]).any(axis=(3, 4)).all()
+        )
+
+    def _cells(self) -> Values:
+        """The flat index under each tap of each window, and -1 in the padding."""
+        return self.window.patches(
+            np.arange(self.input.size, dtype=np.int32).reshape(self.input.shape), fill=-1
+        )
+
+    def numpy_forward(self, x: Values) -> Values:
+        cells, ranks = self._cells(), self.window.patches(self.rank(x))
+        offsets = np.full(self.output.shape, -1, np.int32)
+        best = np.zeros(self.output.shape, x.dtype)
+        for ky, kx in np.ndindex(self.window.kernel):
+            cell, rank = cells[:, :, :, ky, kx], ranks[:, :, :, ky, kx]
+            wins = (cell >= 0) & ((offsets < 0) | (~(rank <= best) & ~np.isnan(best)))
+            offsets, best = np.where(wins, cell, offsets), np.where(wins, rank, best)
+        self.input_offset.write(offsets)
+        return x.take(offsets)
+
+    def numpy_backward(self, dy: Values) -> Values:
+        dx = np.zeros(self.input.size, dy.dtype)
+        np.add.at(dx, self.input_offset.read().ravel(), dy.ravel())
+        return dx.reshape(self.input.shape)
+
+    def forward_launches(self, target: Target) -> Iterator[Launch]:
+        offsets = None if self.input_offset._lost else self.input_offset
+        constants = {"RANK(x)": f"({self.RANK})", "STORE_OFFSETS": offsets is not None}
+        yield self.window_launch(
+            target, "pooling/select_best.cl", [self.input], [self.output, offsets], **constants
+        )
+
+    def backward_launches(self, target: Target) -> Iterator[Launch]:
+        if self.input_gradient is not None:
+            yield self.unpool_launch(target, self.output.gradient, self.input_gradient)
+
+    def unpool_launch(self, target: Target, narrow: Array, wide: Array) -> Launch:
+        return self.window_launch(target, "pooling/unpool.cl", [narrow, self.input_offset], [wide])
+
+
+class MaxPooling(SelectingPooling):
+    """The largest value of each window."""
+
+    MAPPING = ("max_pooling",)
+    RANK = "x"
+
+    def rank(self, x: Values) -> Values:
+        return x
+
+
+class MinPooling(SelectingPooling):
+    """The smallest value of each window."""
+
+    MAPPING = ("min_pooling",)
+    RANK = "-(x)"
+
+    def rank(self, x: Values) -> Values:
+        return -x
+
+
+class AvgPooling(Pooling):
+    """The mean of each window. Padding counts as zeros unless `count_padding=False`; overhang never counts."""
+
+    MAPPING = ("avg_pooling",)
+
+    def __init__(
+        self,
+        kernel: Size = 2,
+        stride: Size | None = None,
+        padding: Padding = 0,
+        dilation: Size = 1,
+        ceil_mode: bool = False,
+        count_padding: bool = True,
+        *,
+        name: str | None = None,
+        force_numpy: bool = False,
+    ) -> None:
+        super().__init__(kernel, stride, padding, dilation, ceil_mode, name=name, force_numpy=force_numpy)
+        self.count_padding = bool(count_padding)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        pooled = super().output_shape(shape)
+        counts = [
+            axis.taps_inside(padding_counts=self.count_padding) for axis in (self.window.y, self.window.x)
+        ]
+        self._shares = [Array(count.astype(np.float32)) for count in counts]
+        self._divisors: Values = np.multiply.outer(*counts)[:, :, None].astype(self.dtype)
+        return pooled
+
+    def numpy_forward(self, x: Values) -> Values:
+        means: Values = self.window.patches(x).sum(axis=(3, 4)) / self._divisors
+        return means
+
+    def numpy_backward(self, dy: Values) -> Values:
+        shares = (dy / self._divisors)[:, :, :, None, None]
+        return self.window.add_patches(
+            np.broadcast_to(shares, (*dy.shape[:3], *self.window.kernel, dy.shape[3]))
+        )
+
+    def forward_launches(self, target: Target) -> Iterator[Launch]:
+        reads = [self.input, *self._shares]
+        yield self.window_launch(target, "pooling/average.cl", reads, [self.output], BACKWARD=False)
+
+    def backward_launches(self, target: Target) -> Iterator[Launch]:
+        if self.input_gradient is not None:
+            reads = [self.output.gradient, *self._shares]
+            yield self.window_launch(
+                target, "pooling/average.cl", reads, [self.input_gradient], BACKWARD=True
+            )

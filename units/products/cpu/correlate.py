@@ -1,0 +1,88 @@
+"""Plans ocl/cpu/correlate.cl."""
+
+import math
+from collections.abc import Iterator
+
+from veles_lite.array import Array
+from veles_lite.devices.device import Target
+from veles_lite.kernels.launch import Launch, ceil_div, round_up
+from veles_lite.units.products.cpu.tiles import CACHE_FLOATS, even_bands, register_tiles, step_cycles, workers
+from veles_lite.units.products.geometry import Correlation, Walk
+from veles_lite.units.products.operands import Images, Result
+from veles_lite.units.products.packing import Packing
+
+
+def correlate(
+    target: Target, geometry: Correlation, source: Images, weights: Array, result: Result
+) -> Iterator[Launch]:
+    y, x = geometry.y, geometry.x
+    _, tile_rows, tile_columns, vectors = best_tile(target, geometry)
+    packing = Packing.of(geometry, "yxcf", vectors * target.width)
+    packed = Array.temporary([packing.size])
+    yield packing.pack(target, weights, packed)
+
+    tiles_across = ceil_div(ceil_div(x.target, x.up), tile_columns)
+    sums_pitch = tiles_across * tile_columns * x.up * packing.lanes
+    staged_columns = _staged(x, tiles_across * tile_columns)
+    row_floats = sums_pitch + ceil_div(staged_columns * geometry.channels * y.stride, y.up)
+    band = even_bands(
+        y.target, CACHE_FLOATS // row_floats, math.lcm(tile_rows * y.up, result.images.window[0])
+    )
+    bands, staged_rows = ceil_div(y.target, band), _staged(y, band // y.up)
+    grid, scratch = workers(
+        target,
+        geometry.batch * geometry.groups * bands,
+        band * sums_pitch + staged_rows * staged_columns * geometry.channels,
+    )
+    yield Launch(
+        "cpu/correlate.cl",
+        grid=grid,
+        reads=[source.values, source.offsets, packed, *result.reads],
+        writes=result.writes,
+        scratch=grid.groups * scratch,
+        includes=result.activation.includes,
+        constants={
+            **geometry.constants(),
+            **result.constants(geometry.target_shape),
+            "SOURCE": source.layout(geometry.source_shape),
+            "TILE_ROWS": tile_rows,
+            "TILE_COLUMNS": tile_columns,
+            "TILE_VECTORS": vectors,
+            "TILES_ACROSS": tiles_across,
+            "BLOCKS": packing.blocks,
+            "BAND_ROWS": band,
+            "BANDS": bands,
+            "STAGED_ROWS": staged_rows,
+            "STAGED_COLUMNS": staged_columns,
+            "SHIFT_Y": _shift(y),
+            "SHIFT_X": _shift(x),
+            "SCRATCH": scratch,
+        },
+    )
+
+
+def best_tile(target: Target, geometry: Correlation) -> tuple[float, int, int, int]:
+    """Cycles for one sample and group, and the rows, columns and vectors of the tile that needs fewest."""
+    rows, columns = (ceil_div(walk.target, walk.up) for walk in (geometry.y, geometry.x))
+    options = []
+    for vectors, most in register_tiles(target, geometry.filters):
+        blocks = ceil_div(geometry.filters, vectors * target.width)
+        for tile_rows in range(1, min(rows, most, 4) + 1):
+            for tile_columns in range(1, min(columns, most // tile_rows) + 1):
+                tiles = blocks * ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
+                pixels = tile_rows * tile_columns
+                cycles = (
+                    geometry.taps * geometry.channels * step_cycles(pixels, vectors) + pixels * vectors + 10
+                )
+                options.append((tiles * cycles, tile_rows, tile_columns, vectors))
+    return min(options)
+
+
+def _shift(walk: Walk) -> int:
+    """Padding beyond the walk's own, which makes the staged copy begin on a source cell."""
+    return round_up(walk.padding, walk.up) - walk.padding
+
+
+def _staged(walk: Walk, cells: int) -> int:
+    """How many source cells it takes to make so many target cells of every phase."""
+    return (cells - 1) * walk.stride + (walk.up - 1 + walk.reach + _shift(walk)) // walk.up + 1

@@ -1,0 +1,48 @@
+"""Plans ocl/cpu/matmul.cl."""
+
+from collections.abc import Iterator
+
+from veles_lite.devices.device import Target
+from veles_lite.kernels.launch import Launch, ceil_div, round_up
+from veles_lite.units.products.cpu.tiles import CACHE_FLOATS, even_bands, register_tiles, step_cycles, workers
+from veles_lite.units.products.operands import Matrix, Result, matmul_constants
+
+
+def matmul(
+    target: Target, left: Matrix, right: Matrix, result: Result, depth_per_sample: int
+) -> Iterator[Launch]:
+    rows, depth, columns = left.rows, left.columns, right.columns
+    _, tile_rows, vectors = min(
+        (
+            ceil_div(columns, vectors * target.width) * ceil_div(rows, tall) * step_cycles(tall, vectors),
+            tall,
+            vectors,
+        )
+        for vectors, most in register_tiles(target, columns)
+        # Rows that lie a power of two apart compete for one cache set, which holds 8 lines or more.
+        for tall in range(1, min(rows, most, 8 if not left.transposed else most) + 1)
+    )
+    lanes = vectors * target.width
+    panels = ceil_div(columns, lanes)
+    piece = even_bands(depth, 3 * CACHE_FLOATS // 4 // lanes, target.width)
+    # Each band stages the panels anew, so bands are as tall as keeping the cores busy allows.
+    band = even_bands(rows, min(256, ceil_div(rows, ceil_div(target.cores, panels))), tile_rows)
+    grid, scratch = workers(
+        target, ceil_div(rows, band) * panels, (piece + round_up(band, tile_rows)) * lanes
+    )
+    yield Launch(
+        "cpu/matmul.cl",
+        grid=grid,
+        reads=[left.values, right.values, *result.reads],
+        writes=result.writes,
+        scratch=grid.groups * scratch,
+        includes=result.activation.includes,
+        constants={
+            **matmul_constants(left, right, result, depth_per_sample),
+            "TILE_ROWS": tile_rows,
+            "TILE_VECTORS": vectors,
+            "BAND_ROWS": band,
+            "SLICE": piece,
+            "SCRATCH": scratch,
+        },
+    )

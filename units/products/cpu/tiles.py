@@ -1,0 +1,40 @@
+"""A rough model of a CPU core, by which tiles are chosen and work is shared out."""
+
+from collections.abc import Iterator
+
+from veles_lite.devices.device import Target
+from veles_lite.kernels.launch import Grid, ceil_div, round_up
+
+CACHE_FLOATS = 8192
+"""What a work-item may keep hot: 32 KiB, the smallest first-level cache in common use."""
+
+
+def registers(target: Target) -> int:
+    return 32 if target.width == 16 else 16
+
+
+def register_tiles(target: Target, filters: int) -> Iterator[tuple[int, int]]:
+    """Each tile that fits the registers: its vectors of filters, and the most values to multiply them by."""
+    for vectors in range(1, min(4, ceil_div(filters, target.width)) + 1):
+        yield vectors, (registers(target) - 1 - vectors) // vectors
+
+
+def step_cycles(values: int, vectors: int) -> float:
+    """One step of a tile: two multiplies or two loads a cycle, and four cycles before a sum can be used again."""
+    loads = values + vectors
+    return max(values * vectors / 2, loads / 2, 4) + loads / 16 + 0.5
+
+
+def workers(target: Target, tasks: int, scratch: int) -> tuple[Grid, int]:
+    """The grid for so many tasks, and each work-item's scratch floats, with room for staging to run over."""
+    return Grid(min(tasks, 4 * target.cores)), round_up(scratch + 2 * target.width, 32)
+
+
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def even_bands(rows: int, most: int, multiple: int = 1) -> int:
+    """A band height near `most`, which is a multiple and cuts the rows evenly."""
+    bands = ceil_div(rows, max(multiple, most // multiple * multiple))
+    return round_up(ceil_div(rows, bands), multiple)

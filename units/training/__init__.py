@@ -1,0 +1,1 @@
+"""The units that steer and record a run, and the workflow that wires them."""

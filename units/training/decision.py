@@ -1,0 +1,136 @@
+"""The unit that scores each pass and decides when a run ends."""
+
+import math
+from collections.abc import Sequence
+from typing import TypedDict
+
+import numpy as np
+
+from veles_lite.array import Array, Values
+from veles_lite.devices.device import Device
+from veles_lite.errors import BadFormatError, VelesError, blame, suggest
+from veles_lite.flow.gates import Bool
+from veles_lite.flow.unit import Unit
+from veles_lite.units import settings
+from veles_lite.units.data.loader import Loader
+from veles_lite.units.losses import Loss, Score
+
+_MEASURES = ("validation_loss", "validation_accuracy")
+
+
+class Epoch(TypedDict):
+    epoch: int
+    train_loss: float
+    train_seconds: float
+    validation_loss: float
+    validation_accuracy: float | None
+
+
+class Decision(Unit):
+    """Ends the run after `epochs`, or after `patience` epochs in a row that don't beat the best one.
+
+    It then puts the best epoch's state back into `layers`, has the test set scored, and sets `complete`.
+    `monitor` is "validation_accuracy" or "validation_loss": by default the first, where it has a meaning.
+    """
+
+    MAPPING = ("decision",)
+    UNIT_ARGUMENTS = ("loader", "loss", "layers")
+
+    def __init__(
+        self,
+        loader: Loader,
+        loss: Loss,
+        layers: Sequence[Unit] = (),
+        *,
+        epochs: int,
+        patience: int | None = None,
+        monitor: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self.loader, self.loss, self.layers = loader, loss, list(layers)
+        with blame(self):
+            self.epochs = settings.whole("epochs", epochs)
+            self.patience = None if patience is None else settings.whole("patience", patience)
+            self.monitor = _MEASURES[loss.HAS_ACCURACY] if monitor is None else monitor
+            if self.monitor not in _MEASURES:
+                choices = " or ".join(map(repr, _MEASURES))
+                raise BadFormatError(
+                    f"monitor is {choices}, not {monitor!r}.{suggest(f'validation_{monitor}', _MEASURES)}"
+                )
+            if self.monitor == "validation_accuracy" and not loss.HAS_ACCURACY:
+                raise BadFormatError(
+                    f"{type(loss).__name__} has no accuracy to monitor. Use 'validation_loss'."
+                )
+        self.epoch_ended = Bool()
+        """True for one round, after the last batch of validation."""
+        self.complete = Bool()
+        self.restart()
+
+    def initialize(self, device: Device) -> None:
+        super().initialize(device)
+        settings.whole("epochs", self.epochs)
+        self.restart()
+
+    def restart(self) -> None:
+        self.history: list[Epoch] = []
+        self.best: Epoch | None = None
+        self.test: Score | None = None
+        self._best_state: dict[Array, Values] = {}
+        self.epoch_ended.set(False)
+        self.complete.set(False)
+
+    def run(self) -> None:
+        loader = self.loader
+        self.epoch_ended.set(loader.pass_ended and loader.split == "validation")
+        if not loader.pass_ended:
+            return
+        score = self.loss.take_score(loader.samples)
+        if not math.isfinite(score.loss):
+            self._give_up(score.loss)
+        if loader.split == "train":
+            self._train_loss = score.loss
+        elif loader.split == "validation":
+            self._end_epoch(score)
+        else:
+            self.test = score
+            self.complete.set(True)
+
+    def _end_epoch(self, score: Score) -> None:
+        epoch = Epoch(
+            epoch=self.loader.epoch,
+            train_loss=self._train_loss,
+            train_seconds=self.loader.train_seconds,
+            validation_loss=score.loss,
+            validation_accuracy=score.accuracy,
+        )
+        self.history.append(epoch)
+        if self.best is None or self._merit(epoch) > self._merit(self.best):
+            self.best = epoch
+            self._best_state = {
+                array: array.read() for layer in self.layers for array in layer.state().values()
+            }
+        waited = epoch["epoch"] - self.best["epoch"]
+        if epoch["epoch"] >= self.epochs or (self.patience is not None and waited >= self.patience):
+            self._restore_best()
+            if self.loader.data.test is None:
+                self.complete.set(True)
+            else:
+                self.loader.next_split = "test"
+
+    def _merit(self, epoch: Epoch) -> tuple[float, float]:
+        """Accuracy often ties on small sets, and then the loss decides."""
+        accuracy = epoch["validation_accuracy"] if self.monitor == "validation_accuracy" else None
+        return accuracy or 0.0, -epoch["validation_loss"]
+
+    def _restore_best(self) -> None:
+        for array, values in self._best_state.items():
+            array.write(values)
+
+    def _give_up(self, loss: float) -> None:
+        self._restore_best()
+        kept = f" The weights of epoch {self.best['epoch']} are back in place." if self.best else ""
+        raise VelesError(
+            f"the {self.loader.split} loss turned {'NaN' if np.isnan(loss) else 'infinite'} in epoch "
+            f"{self.loader.epoch}. Lower the learning rate, or scale the data.{kept}"
+        )

@@ -1,0 +1,44 @@
+"""A dataflow workflow engine whose units run on numpy, OpenCL and CUDA."""
+
+from pathlib import Path
+
+# In a checkout, units/, workflows/, ocl/ and cuda/ lie beside this folder; installing moves them inside it.
+if not (Path(__file__).parent / "ocl").is_dir():
+    __path__.append(str(Path(__file__).parent.parent))
+
+from veles_lite.array import Array
+from veles_lite.devices.device import Device, Target
+from veles_lite.devices.selection import open_device
+from veles_lite.errors import BadFormatError, DeviceError, GraphError, VelesError
+from veles_lite.flow.gates import Bool
+from veles_lite.flow.registry import build_unit
+from veles_lite.flow.unit import Repeater, Unit
+from veles_lite.flow.workflow import Workflow
+from veles_lite.kernels.accelerated import AcceleratedUnit, ICUDAUnit, INumpyUnit, IOpenCLUnit
+from veles_lite.kernels.kernel_unit import KernelUnit
+from veles_lite.kernels.launch import Grid, Launch
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AcceleratedUnit",
+    "Array",
+    "BadFormatError",
+    "Bool",
+    "Device",
+    "DeviceError",
+    "GraphError",
+    "Grid",
+    "ICUDAUnit",
+    "INumpyUnit",
+    "IOpenCLUnit",
+    "KernelUnit",
+    "Launch",
+    "Repeater",
+    "Target",
+    "Unit",
+    "VelesError",
+    "Workflow",
+    "build_unit",
+    "open_device",
+]

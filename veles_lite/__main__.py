@@ -1,0 +1,3 @@
+from veles_lite.cli.app import main
+
+main()

@@ -1,0 +1,204 @@
+"""Values that live on the host and on devices, and move only when a copy is stale."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from veles_lite.errors import BadFormatError, DeviceError, VelesError, shape_text
+
+if TYPE_CHECKING:
+    from veles_lite.devices.device import Buffer, KernelDevice
+
+Values = NDArray[Any]
+Shape = tuple[int, ...]
+
+# Kernels index with 32-bit integers.
+MAX_ELEMENTS = 2**31 - 1
+
+
+def as_numbers(values: ArrayLike, what: str) -> Values:
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise BadFormatError(f"{what} must be rectangular, but its rows differ in length.") from None
+    if array.dtype.kind not in "biuf":
+        raise BadFormatError(f"{what} must hold numbers, not {array.dtype.name}.")
+    return array
+
+
+class Array:
+    """`read()` gives the current values and `write(values)` sets them, wherever they were computed.
+
+    An Array made without values takes its shape from `allocate` or from its first `write`.
+    Devices hold float64 values as float32.
+    """
+
+    def __init__(self, values: ArrayLike | None = None) -> None:
+        self.dtype: np.dtype[Any] = np.dtype(np.float32)
+        self.kept = False
+        self._shape: Shape | None = None
+        self._host: Values | None = None  # None while it is stale, or while nothing was written
+        self._buffers: WeakKeyDictionary[KernelDevice, Buffer] = WeakKeyDictionary()
+        self._fresh: tuple[KernelDevice, ...] = ()
+        self._writes = 0  # by the host
+        self._layout = 0  # goes up when the buffers are dropped, which outdates the launches bound to them
+        self._constant = False
+        self._transient = False  # whether the memory may serve other arrays between uses
+        self._lost: str | None = None  # why the values can't be read
+        if values is not None:
+            self.write(values)
+
+    @classmethod
+    def constant(cls, values: Values) -> Self:
+        """Wrap large values without copying them. They must not change while the Array is in use."""
+        array = cls()
+        array.allocate(values.shape, values.dtype)
+        array._host, array._constant = np.ascontiguousarray(values).view(), True
+        array._host.flags.writeable = False
+        return array
+
+    @classmethod
+    def zeros(cls, shape: Sequence[int], dtype: DTypeLike = np.float32) -> Self:
+        array = cls()
+        array.allocate(shape, dtype)
+        return array
+
+    @classmethod
+    def temporary(cls, shape: Sequence[int], dtype: DTypeLike = np.float32) -> Self:
+        """An array that passes between the launches of one firing. Its memory may serve other units too."""
+        array = cls.zeros(shape, dtype)
+        array._transient = True
+        return array
+
+    @property
+    def allocated(self) -> bool:
+        return self._shape is not None
+
+    @property
+    def shape(self) -> Shape:
+        if self._shape is None:
+            raise BadFormatError("an array has no shape yet. Initialize the unit that makes it first.")
+        return self._shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def allocate(self, shape: Sequence[int], dtype: DTypeLike = np.float32) -> None:
+        """Give the array a shape and type. It then reads as zeros, unless it had both already."""
+        shape = tuple(map(int, shape))
+        if math.prod(shape) > MAX_ELEMENTS:
+            raise BadFormatError(
+                f"a {shape_text(shape)} array has {math.prod(shape):,} elements, and the limit is "
+                f"{MAX_ELEMENTS:,}. Use a smaller batch or a smaller layer."
+            )
+        if (shape, np.dtype(dtype)) != (self._shape, self.dtype):
+            self._shape, self.dtype = shape, np.dtype(dtype)
+            self._forget()
+
+    def read(self) -> Values:
+        """The current values. They are read-only, and later runs and writes leave them as they are."""
+        self._require_values()
+        if self._host is None:
+            values = np.zeros(self.shape, self._device_dtype)
+            if self._fresh:
+                self._fresh[0].download(self._buffers[self._fresh[0]], values)
+            self._host = values.astype(self.dtype, copy=False)
+            self._host.flags.writeable = False
+        return self._host.view()
+
+    def write(self, values: ArrayLike) -> None:
+        """Set all values from a copy of these."""
+        values = as_numbers(values, "An Array")
+        if self._shape is None:
+            self.allocate(values.shape, values.dtype.newbyteorder("="))
+        if values.shape != self._shape:
+            raise BadFormatError(
+                f"{shape_text(values.shape)} values don't fit a {shape_text(self.shape)} array."
+            )
+        if self._constant:
+            raise BadFormatError("this array is constant, so it can't be written.")
+        self._require_values()
+        if values.dtype.kind == "f" and self.dtype.kind != "f":
+            raise BadFormatError(f"{values.dtype.name} values don't fit an array of {self.dtype.name}.")
+        copy = values.astype(self.dtype, order="C")
+        if self.dtype.kind != "f" and values.dtype != self.dtype and not np.array_equal(copy, values):
+            raise BadFormatError(f"some of the values are out of the range of {self.dtype.name}.")
+        copy.flags.writeable = False
+        self._host, self._fresh = copy, ()
+        self._writes += 1
+
+    def keep(self) -> Self:
+        """Keep the values readable: call it before `initialize`, which may otherwise optimize them away."""
+        self.kept = True
+        return self
+
+    def buffer(self, device: KernelDevice, *, write: bool = False) -> Buffer:
+        """The device's buffer with the current values, for code that calls the driver itself.
+
+        Ask again for each launch, with `write=True` if the launch changes the values.
+        """
+        self._require_values()
+        self._send(device)
+        if write:
+            self._host, self._fresh = None, (device,)
+        return self._buffers[device]
+
+    def __repr__(self) -> str:
+        return f"Array({shape_text(self.shape)}, {self.dtype.name})" if self.allocated else "Array()"
+
+    @property
+    def _device_dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float32) if self.dtype.kind == "f" else self.dtype
+
+    @property
+    def _device_bytes(self) -> int:
+        return self.size * self._device_dtype.itemsize
+
+    def _require_values(self) -> None:
+        if self._lost:
+            raise VelesError(
+                f"This array's values aren't kept: {self._lost}. Call its keep() before initialize, "
+                "or link a unit to it."
+            )
+
+    def _forget(self) -> None:
+        self._host, self._fresh = None, ()
+        self._buffers.clear()
+        self._layout += 1
+
+    def _restore(self) -> None:
+        """Undo fusion and reuse."""
+        if self._lost:
+            self._forget()
+        self._lost, self._transient = None, False
+
+    def _check_fits(self, device: KernelDevice) -> None:
+        if self._device_bytes > device.target.largest_buffer:
+            raise DeviceError(
+                f"a {shape_text(self.shape)} array takes {self._device_bytes:,} bytes, and {device.name} allows "
+                f"{device.target.largest_buffer:,} in one buffer. Use a smaller batch, layer or data set."
+            )
+
+    def _reserve(self, device: KernelDevice) -> Buffer:
+        """The device's buffer, whatever it holds."""
+        if device not in self._buffers:
+            self._check_fits(device)
+            if self._constant:
+                self._buffers[device] = device.share(self.read().astype(self._device_dtype, copy=False))
+                self._fresh += (device,)
+            else:
+                self._buffers[device] = device.allocate(self._device_bytes)
+        return self._buffers[device]
+
+    def _send(self, device: KernelDevice) -> None:
+        buffer = self._reserve(device)
+        if device not in self._fresh:
+            device.upload(buffer, self.read().astype(self._device_dtype, copy=False))
+            self._fresh += (device,)

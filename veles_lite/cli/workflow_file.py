@@ -1,0 +1,59 @@
+"""Workflow files: finding them, and calling their `workflow` function with settings from the command line."""
+
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import veles_lite.workflows
+from veles_lite.cli.settings import parse_settings
+from veles_lite.errors import VelesError, suggest
+from veles_lite.flow.workflow import Workflow
+
+
+def bundled() -> dict[str, Path]:
+    folder = Path(veles_lite.workflows.__file__).parent
+    return {path.stem: path for path in sorted(folder.glob("[!_.]*.py"))}
+
+
+@dataclass(frozen=True)
+class WorkflowFile:
+    path: Path
+    summary: str
+    function: Callable[..., object]
+
+    def build(self, settings: Sequence[str]) -> Workflow:
+        flow = self.function(**parse_settings(self.function, settings))
+        if not isinstance(flow, Workflow):
+            raise VelesError(
+                f"workflow() in {self.path} must return a Workflow, such as Training, not {flow!r}."
+            )
+        return flow
+
+
+def load_workflow(name: str) -> WorkflowFile:
+    """Run a file, or a bundled workflow of that name, and take its `workflow` function."""
+    path = Path(name).expanduser()
+    if not path.is_file():
+        if name not in bundled():
+            near = [*bundled(), *map(str, path.parent.glob("*.py"))]
+            raise VelesError(
+                f"{name!r} is neither a file nor a bundled workflow.{suggest(name, near)} See `veles-lite list`."
+            )
+        path = bundled()[name]
+    else:
+        sys.path.insert(0, str(path.resolve().parent))  # it may import its neighbours, as any script may
+    spec = importlib.util.spec_from_file_location(f"_workflow_{path.stem}", path)
+    if spec is None or spec.loader is None or path.suffix != ".py":
+        raise VelesError(f"{path} is not a Python file. A workflow's name ends in .py.")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    # Compiled from source each time: a cached .pyc misses an edit of the same length within the same second.
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    function = getattr(module, "workflow", None)
+    if not callable(function):
+        raise VelesError(
+            f"{path} has no function named workflow. Define `def workflow(...)`, returning a Workflow."
+        )
+    return WorkflowFile(path, (inspect.getdoc(module) or "").partition("\n")[0], function)

@@ -1,0 +1,147 @@
+"""What every device offers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from veles_lite.array import Values
+from veles_lite.devices import cache
+from veles_lite.errors import DeviceError
+
+Buffer = Any
+Backend = Literal["numpy", "opencl", "cuda"]
+Kind = Literal["discrete GPU", "integrated GPU", "CPU", "simulator"]
+
+
+@dataclass(frozen=True)
+class Target:
+    """What kernels are shaped for. Replace a device's `target` to try other shapes on it."""
+
+    shapes: Literal["cpu", "gpu"]
+    width: int
+    """Floats in a vector: 4, 8 or 16 for CPU shapes, and 1 for GPU shapes."""
+    cores: int
+    group_limit: int
+    local_memory: int
+    largest_buffer: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    handle: Any
+    group_limit: int
+    """The largest work-group that this compiled kernel can run in."""
+    arguments: int | None
+    """How many arguments it takes, if the driver tells."""
+
+
+class Device:
+    """Where units compute."""
+
+    backend: ClassVar[Backend]
+    name: str
+    driver: str
+    reason = ""
+    """Why `open_device` chose this one."""
+    dtype: np.dtype[Any] = np.dtype(np.float32)
+
+    def synchronize(self) -> None:
+        """Wait until all launched work is done."""
+
+    def __str__(self) -> str:
+        return f"{self.backend}: {self.name} ({self.driver})"
+
+    def __repr__(self) -> str:
+        return f"<{self}>"
+
+
+class NumpyDevice(Device):
+    """The host. With `dtype=float64` it serves as the reference for the others."""
+
+    backend = "numpy"
+
+    def __init__(self, dtype: DTypeLike = np.float32) -> None:
+        self.dtype = np.dtype(dtype)
+        self.name, self.driver = f"CPU, {self.dtype.name}", f"numpy {np.__version__}"
+
+
+class KernelDevice(Device, ABC):
+    """A device with its own memory, which runs compiled kernels in the order they were submitted."""
+
+    target: Target
+
+    def __init__(self) -> None:
+        self._kernels: dict[tuple[str, str], Kernel] = {}
+        self._scratch: tuple[int, Buffer] = (-1, None)
+
+    @abstractmethod
+    def allocate(self, size: int) -> Buffer:
+        """A buffer of so many bytes."""
+
+    @abstractmethod
+    def upload(self, buffer: Buffer, values: Values) -> None: ...
+
+    @abstractmethod
+    def download(self, buffer: Buffer, values: Values) -> None: ...
+
+    @abstractmethod
+    def compile(self, source: str) -> bytes: ...
+
+    @abstractmethod
+    def load(self, binary: bytes, name: str) -> Kernel: ...
+
+    @abstractmethod
+    def bind(self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int) -> object:
+        """Fix a launch's arguments once, for `submit`."""
+
+    @abstractmethod
+    def submit(self, launches: tuple[Any, ...]) -> None:
+        """Queue bound launches, without waiting for them."""
+
+    def share(self, values: Values) -> Buffer:
+        """A buffer with values that never change. A device that can see host memory needs no copy."""
+        buffer = self.allocate(values.nbytes)
+        self.upload(buffer, values)
+        return buffer
+
+    def scratch(self, size: int) -> Buffer:
+        """Working memory that lasts for one launch. Launches share it, which keeps it in the caches."""
+        if size > self._scratch[0]:
+            self._scratch = (size, self.allocate(size))
+        return self._scratch[1]
+
+    def kernel(self, source: str, name: str) -> Kernel:
+        """Compile a kernel, or find it in memory or on disk."""
+        if (source, name) not in self._kernels:
+            key = f"{self}\n{self.compiler}\n{source}"
+            try:
+                kernel = self.load(cache.fetch(key, lambda: self.compile(source)), name)
+            except StaleBinaryError:
+                kernel = self.load(cache.store(key, self.compile(source)), name)
+            self._kernels[source, name] = kernel
+        return self._kernels[source, name]
+
+    @property
+    @abstractmethod
+    def compiler(self) -> str:
+        """All that a compiled kernel depends on, besides its source."""
+
+
+class StaleBinaryError(DeviceError):
+    """The driver refuses a binary, as it may after an update that kept its version number."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A device that a driver lists. Only opening it shows whether it works."""
+
+    backend: Backend
+    name: str
+    kind: Kind
+    open: Callable[[], Device]

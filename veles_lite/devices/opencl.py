@@ -1,0 +1,163 @@
+"""OpenCL devices, through pyopencl."""
+
+import os
+import shutil
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import pyopencl as cl
+
+from veles_lite.array import Values
+from veles_lite.devices.device import Buffer, Candidate, Kernel, KernelDevice, Kind, StaleBinaryError, Target
+from veles_lite.errors import DeviceError
+
+_INSTALL_A_DRIVER = (
+    "Install your GPU maker's OpenCL driver or, for the CPU, PoCL "
+    "(Debian and Ubuntu: apt install pocl-opencl-icd; conda-forge: pocl)."
+)
+# The host stays at most two such stretches ahead, so that progress is true and Ctrl-C is prompt.
+_LAUNCHES_AHEAD = 256
+
+
+def candidates() -> list[Candidate]:
+    # Left on, PoCL compiles each kernel twice: for the cached binary, and again at its first launch.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    found = []
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        platforms = []
+    for platform in platforms:
+        try:
+            devices = platform.get_devices()
+        except cl.Error:  # a driver without its hardware
+            continue
+        for device in devices:
+            name = f"{device.name.strip()} ({_driver(device)})"
+            found.append(Candidate("opencl", name, _kind(device), partial(OpenCLDevice, device)))
+    if not found:
+        raise DeviceError(f"No OpenCL driver lists a device. {_INSTALL_A_DRIVER}")
+    return found
+
+
+def _driver(device: cl.Device) -> str:
+    platform = device.platform.name.replace("Portable Computing Language", "PoCL")
+    return f"{platform} {device.driver_version}".strip()
+
+
+def _kind(device: cl.Device) -> Kind:
+    if "oclgrind" in device.platform.name.lower() or "emulation" in device.name.lower():
+        return "simulator"
+    if device.type & cl.device_type.CPU:
+        return "CPU"
+    return "integrated GPU" if device.host_unified_memory else "discrete GPU"
+
+
+class OpenCLDevice(KernelDevice):
+    backend = "opencl"
+
+    def __init__(self, device: cl.Device) -> None:
+        super().__init__()
+        self.name, self.driver, self._device = device.name.strip(), _driver(device), device
+        self._is_cpu = _kind(device) == "CPU"
+        if self.driver.startswith("PoCL") and self._is_cpu and shutil.which("ld") is None:
+            # PoCL would abort the whole process.
+            raise DeviceError("PoCL needs the linker `ld`, which isn't on the PATH. Install binutils.")
+        with self._reporting("can't be opened"):
+            self.context = cl.Context([device])
+            self.queue = cl.CommandQueue(self.context)
+        self.target = Target(
+            shapes="cpu" if self._is_cpu else "gpu",
+            width=min(16, max(4, device.native_vector_width_float)) if self._is_cpu else 1,
+            cores=device.max_compute_units,
+            group_limit=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+            local_memory=device.local_mem_size,
+            largest_buffer=device.max_mem_alloc_size,
+        )
+        self._queued = 0
+        self._milestone: cl.Event | None = None
+
+    @property
+    def compiler(self) -> str:
+        return f"{self._device.platform.version} {self._device.version}"
+
+    def allocate(self, size: int) -> Buffer:
+        with self._reporting(f"can't allocate {size:,} bytes"):
+            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, 1))
+
+    def share(self, values: Values) -> Buffer:
+        if not self._is_cpu or not values.size:
+            return super().share(values)
+        return cl.Buffer(self.context, cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR, hostbuf=values)
+
+    def upload(self, buffer: Buffer, values: Values) -> None:
+        if values.size:
+            with self._reporting("failed in a copy"):
+                cl.enqueue_copy(self.queue, buffer, values)
+
+    def download(self, buffer: Buffer, values: Values) -> None:
+        if values.size:
+            with self._reporting("failed in a copy"):
+                cl.enqueue_copy(self.queue, values, buffer)
+
+    def compile(self, source: str) -> bytes:
+        try:
+            with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+                program = cl.Program(self.context, source).build(["-cl-std=CL1.2", "-w"], cache_dir=False)
+        except cl.Error as error:
+            if "unknown target CPU" in str(error):
+                raise DeviceError(
+                    f"This PoCL is older than the CPU, and can't compile. {_INSTALL_A_DRIVER}"
+                ) from None
+            log = [line for line in str(error).splitlines() if "error" in line.lower()]
+            raise DeviceError("a kernel doesn't compile:\n" + "\n".join(log or [str(error)])) from None
+        return bytes(program.get_info(cl.program_info.BINARIES)[0])
+
+    def load(self, binary: bytes, name: str) -> Kernel:
+        try:
+            with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+                program = cl.Program(self.context, [self._device], [binary]).build()
+        except cl.Error as error:
+            raise StaleBinaryError(f"{self.name} refuses a kernel that it compiled: {error}") from None
+        try:
+            kernel = cl.Kernel(program, name)
+        except cl.Error:
+            raise DeviceError(f"there is no kernel named {name!r} in the file.") from None
+        limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
+        return Kernel((program, name), limit, kernel.num_args)
+
+    def bind(self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int) -> object:
+        # Arguments stick to a kernel object, so each launch has its own.
+        bound = cl.Kernel(*kernel.handle)
+        with self._reporting("refuses a kernel's arguments, which must all be pointers"):
+            for index, buffer in enumerate(buffers):
+                bound.set_arg(index, buffer)
+        return bound, (groups * group_size,), (group_size,), buffers
+
+    def submit(self, launches: tuple[Any, ...]) -> None:
+        try:
+            for kernel, items, group, _ in launches:
+                event = cl.enqueue_nd_range_kernel(self.queue, kernel, items, group)
+            self._queued += len(launches)
+            if self._queued >= _LAUNCHES_AHEAD:
+                self.queue.flush()
+                if self._milestone is not None:
+                    self._milestone.wait()
+                self._milestone, self._queued = event, 0
+        except cl.Error as error:
+            raise DeviceError(f"{self.name} failed in a launch: {error}") from None
+
+    def synchronize(self) -> None:
+        with self._reporting("failed in a launch"):
+            self.queue.finish()
+        self._milestone, self._queued = None, 0
+
+    @contextmanager
+    def _reporting(self, failure: str) -> Iterator[None]:
+        try:
+            yield
+        except cl.Error as error:
+            raise DeviceError(f"{self.name} {failure}: {error}") from None

@@ -1,0 +1,47 @@
+"""The errors that users are meant to read."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class VelesError(Exception):
+    """A mistake that the user can mend. The message starts with the unit it happened in."""
+
+    where: str | None = None
+
+    def __str__(self) -> str:
+        message = super().__str__()
+        return f"{self.where}: {message}" if self.where else message
+
+
+class BadFormatError(VelesError):
+    """A wrong shape, type or value."""
+
+
+class GraphError(VelesError):
+    """Units that are linked in a way that can't run."""
+
+
+class DeviceError(VelesError):
+    """A device that is missing, too small, or can't build a kernel."""
+
+
+@contextmanager
+def blame(unit: object) -> Iterator[None]:
+    """Put the unit's name on errors that don't carry one yet."""
+    try:
+        yield
+    except VelesError as error:
+        error.where = error.where or str(unit)
+        raise
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or nothing if none is near."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def shape_text(shape: Iterable[int]) -> str:
+    return "×".join(map(str, shape)) or "scalar"

@@ -1,0 +1,1 @@
+"""Units, their links and gates, and the workflows that run them."""

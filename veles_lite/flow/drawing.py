@@ -1,0 +1,79 @@
+"""A workflow as text for Graphviz or Mermaid. Control links are solid and data links dashed."""
+
+import html
+from collections import defaultdict
+from collections.abc import Iterator
+
+from veles_lite.flow.unit import Unit
+from veles_lite.flow.workflow import EndPoint, StartPoint, Workflow
+
+
+def to_dot(flow: Workflow) -> str:
+    ids = _identifiers(flow)
+
+    def quoted(lines: list[str]) -> str:
+        return '"' + r"\n".join(line.replace("\\", r"\\").replace('"', r"\"") for line in lines) + '"'
+
+    def nodes(inside: Workflow) -> Iterator[str]:
+        for unit in inside.units:
+            if isinstance(unit, Workflow):
+                yield f"subgraph cluster_{ids[unit]} {{ label={quoted(_label(unit))};"
+                yield from (f"  {line}" for line in nodes(unit))
+                yield "}"
+            else:
+                yield f"{ids[unit]} [label={quoted(_label(unit))}];"
+
+    lines = ["node [shape=box, style=rounded];", *nodes(flow)]
+    for source, target, data in _edges(flow):
+        style = f" [style=dashed, color=gray, constraint=false, label={quoted([data])}]" if data else ""
+        lines.append(f"{ids[source]} -> {ids[target]}{style};")
+    return "digraph workflow {\n" + "".join(f"  {line}\n" for line in lines) + "}"
+
+
+def to_mermaid(flow: Workflow) -> str:
+    ids = _identifiers(flow)
+
+    def quoted(lines: list[str]) -> str:
+        # Mermaid writes character references as "#quot;".
+        escaped = (
+            html.escape(line.replace("#", "#35;"), quote=False).replace('"', "&quot;") for line in lines
+        )
+        return '"' + "<br>".join(line.replace("&", "#") for line in escaped) + '"'
+
+    def nodes(inside: Workflow) -> Iterator[str]:
+        for unit in inside.units:
+            if isinstance(unit, Workflow):
+                yield f"subgraph {ids[unit]} [{quoted(_label(unit))}]"
+                yield from (f"  {line}" for line in nodes(unit))
+                yield "end"
+            else:
+                yield f"{ids[unit]}({quoted(_label(unit))})"
+
+    lines = list(nodes(flow))
+    for source, target, data in _edges(flow):
+        lines.append(f"{ids[source]} {f'-.->|{quoted([data])}|' if data else '-->'} {ids[target]}")
+    return "\n".join(["flowchart TD", *(f"  {line}" for line in lines)])
+
+
+def _identifiers(flow: Workflow) -> dict[Unit, str]:
+    return {unit: f"u{index}" for index, unit in enumerate(flow.walk())}
+
+
+def _label(unit: Unit) -> list[str]:
+    kind = [] if isinstance(unit, StartPoint | EndPoint) else [type(unit).__name__]
+    gates = [gate for gate in ("gate_block", "gate_skip") if getattr(unit, f"_{gate}") is not None]
+    return [str(unit.name), *kind, *gates]
+
+
+def _edges(flow: Workflow) -> Iterator[tuple[Unit, Unit, str]]:
+    """Source, target, and the linked attributes, which a control link has none of."""
+    units = dict.fromkeys(flow.walk())
+    for unit in units:
+        entry = unit.start_point if isinstance(unit, Workflow) else unit
+        data: defaultdict[Unit, list[str]] = defaultdict(list)
+        for _, slot in unit._data_links():
+            if slot.unit in units:
+                data[slot.unit].append(slot.name)
+        edges = [*((source, "") for source in unit._sources), *((s, ", ".join(n)) for s, n in data.items())]
+        for source, label in edges:
+            yield source.end_point if isinstance(source, Workflow) else source, entry, label

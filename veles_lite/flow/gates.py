@@ -1,0 +1,45 @@
+"""Live boolean expressions, for gates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from veles_lite.errors import GraphError
+
+
+class Bool:
+    """A flag that can be set. `~`, `&` and `|` make expressions that follow their flags."""
+
+    def __init__(self, value: object = False) -> None:
+        self._value = bool(value)
+
+    def set(self, value: object) -> None:
+        self._value = bool(value)
+
+    def __bool__(self) -> bool:
+        return self._value
+
+    def __invert__(self) -> Bool:
+        return _Expression(lambda: not self)
+
+    def __and__(self, other: Bool) -> Bool:
+        return _Expression(lambda: bool(self) and bool(other))
+
+    def __or__(self, other: Bool) -> Bool:
+        return _Expression(lambda: bool(self) or bool(other))
+
+    def __repr__(self) -> str:
+        return f"Bool({bool(self)})"
+
+
+class _Expression(Bool):
+    def __init__(self, evaluate: Callable[[], bool]) -> None:
+        self._evaluate = evaluate
+
+    def set(self, value: object) -> None:
+        raise GraphError(
+            "An expression made with ~, & or | can't be set. Set one of the flags it is made of."
+        )
+
+    def __bool__(self) -> bool:
+        return self._evaluate()

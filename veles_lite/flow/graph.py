@@ -1,0 +1,129 @@
+"""The graph of a workflow: finding its units, naming them, checking it, and ordering it."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Sequence
+
+import networkx as nx
+
+from veles_lite.errors import GraphError
+from veles_lite.flow.unit import Repeater, Unit
+
+
+def control_graph(*ends: Unit) -> nx.DiGraph[Unit]:
+    """All units that control links join to these, in either direction, with an edge per link."""
+    graph: nx.DiGraph[Unit] = nx.DiGraph()
+    for end in ends:
+        waiting = deque([end])
+        graph.add_node(end)
+        while waiting:
+            unit = waiting.popleft()
+            for other in (*unit._targets, *unit._sources):
+                if other not in graph:
+                    graph.add_node(other)
+                    waiting.append(other)
+    graph.add_edges_from((unit, target) for unit in list(graph) for target in unit._targets)
+    return graph
+
+
+def give_names(units: Sequence[Unit], reserved: Collection[str | None] = ()) -> None:
+    """Number the unnamed units of each kind in order. A name, once given, stays."""
+    taken = Counter(unit.name for unit in units if unit.name)
+    for name, count in taken.items():
+        if count > 1:
+            raise GraphError(f"{count} units are named {name!r}. Names must differ within a workflow.")
+    numbers: Counter[str] = Counter()
+    for unit in units:
+        while unit.name is None:
+            stem = unit._stem()
+            numbers[stem] += 1
+            if (name := f"{stem}{numbers[stem]}") not in taken and name not in reserved:
+                unit.name, taken[name] = name, 1
+
+
+def firing_order(start: Unit) -> list[Unit]:
+    """The units that can fire, each after its sources. A link to an earlier unit closes a loop."""
+    order: list[Unit] = []
+    signals: Counter[Unit] = Counter()
+    ready, repeaters = [start], deque[Unit]()
+    while ready or repeaters:
+        # Repeaters go last, so that all their links from outside the loop point forward.
+        unit = ready.pop() if ready else repeaters.popleft()
+        order.append(unit)
+        for target in reversed(unit._targets):
+            signals[target] += 1
+            if target is start:
+                continue
+            if isinstance(target, Repeater):
+                if signals[target] == 1:
+                    repeaters.append(target)
+            elif signals[target] == len(target._sources):
+                ready.append(target)
+    return order
+
+
+def check(graph: nx.DiGraph[Unit], order: Sequence[Unit], start: Unit, end: Unit) -> None:
+    """Refuse a graph in which some unit could never fire."""
+    plain = graph.copy()
+    plain.remove_nodes_from([unit for unit in graph if isinstance(unit, Repeater)])
+    for component in nx.strongly_connected_components(plain):
+        if len(component) > 1 or any(plain.has_edge(unit, unit) for unit in component):
+            loop = [source for source, *_ in nx.find_cycle(plain.subgraph(component))]
+            raise GraphError(
+                f"The loop {' → '.join(unit.path for unit in [*loop, loop[0]])} has no Repeater, so its units "
+                "would wait for each other. Enter the loop through a Repeater."
+            )
+    if start._sources:
+        raise GraphError(
+            f"Nothing can signal the start point, but {listing(start._sources)} is linked to it."
+        )
+    reachable = nx.descendants(graph, start) | {start}
+    if end not in reachable:
+        last = [unit for unit in order if not unit._targets] or order[-1:]
+        raise GraphError(
+            f"No control link leads from the start point to the end point: signals stop at {listing(last)}. "
+            "Call flow.end_point.link_from(...)."
+        )
+    for unit in graph:
+        if unit not in reachable and not unit._sources:
+            raise GraphError(
+                f"{unit} can never fire: no control link leads to it, yet {listing(unit._targets)} waits for it."
+            )
+    fired = set(order)
+    for unit in graph:
+        if unit not in fired:
+            missing = [source for source in unit._sources if source not in fired]
+            raise GraphError(
+                f"{unit} can never fire: it waits for {listing(missing)}, which can't fire before it."
+            )
+
+
+def dependency_order(order: Sequence[Unit]) -> list[Unit]:
+    """The order to initialize in: a unit comes after its sources, and after the units whose data it links.
+
+    Where data is fed back, so that both can't hold, firing order decides.
+    """
+    place = {unit: index for index, unit in enumerate(order)}
+
+    def member(unit: Unit | None) -> Unit | None:
+        while unit is not None and unit not in place:
+            unit = unit.workflow
+        return unit
+
+    needs: nx.DiGraph[int] = nx.DiGraph()
+    needs.add_nodes_from(range(len(order)))
+    for unit, index in place.items():
+        needs.add_edges_from((place[source], index) for source in unit._sources if place[source] < index)
+        owners = (member(source.unit) for _, source in unit._data_links())
+        needs.add_edges_from((place[owner], index) for owner in owners if owner is not None)
+    if all(first <= second for first, second in needs.edges):
+        return list(order)
+    knots = nx.condensation(needs)
+    members = {knot: sorted(indices) for knot, indices in knots.nodes(data="members")}
+    in_order = nx.lexicographical_topological_sort(knots, key=lambda knot: members[knot][0])
+    return [order[index] for knot in in_order for index in members[knot]]
+
+
+def listing(units: Iterable[Unit]) -> str:
+    return " and ".join(map(str, units))

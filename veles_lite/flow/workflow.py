@@ -1,0 +1,175 @@
+"""The workflow: a graph of units that is itself a unit."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from numbers import Integral
+
+import networkx as nx
+
+from veles_lite.devices.device import Device
+from veles_lite.devices.selection import as_device
+from veles_lite.errors import BadFormatError, GraphError, blame, suggest
+from veles_lite.flow import graph as graphs
+from veles_lite.flow.readers import Readers
+from veles_lite.flow.schedule import Schedule
+from veles_lite.flow.unit import Unit
+from veles_lite.kernels.kernel_unit import build_kernels
+
+
+class StartPoint(Unit):
+    """Where a workflow's first signal comes from."""
+
+
+class EndPoint(Unit):
+    """Ends the run, once the units that were signalled in the same round have fired."""
+
+
+class UnknownUnitError(GraphError, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+@dataclass
+class Timing:
+    """What a profiled run spent in one unit, with the device synchronized after each firing."""
+
+    firings: int = 0
+    seconds: float = 0.0
+
+
+class Workflow(Unit):
+    """Holds every unit that control links join to its `start_point` and `end_point`."""
+
+    MAPPING = ("workflow",)
+
+    def __init__(self, *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.start_point = StartPoint(name="start_point")
+        self.end_point = EndPoint(name="end_point")
+        self.start_point.workflow = self.end_point.workflow = self
+        self.seed = 0
+        self.profile: dict[Unit, Timing] | None = None
+        """Set it to an empty dict, and runs add each unit's time to it."""
+        self._schedule: Schedule | None = None
+        self._links: list[tuple[Unit, ...]] = []
+        self._initializing = False
+
+    @property
+    def graph(self) -> nx.DiGraph[Unit]:
+        """The units and their control links as they stand now."""
+        return self._survey()[0]
+
+    @property
+    def units(self) -> list[Unit]:
+        """This workflow's own units, in firing order."""
+        graph, order = self._survey()
+        return list(dict.fromkeys([*order, *graph]))
+
+    def walk(self) -> Iterator[Unit]:
+        """Every unit in firing order, those of nested workflows included."""
+        for unit in self.units:
+            yield unit
+            if isinstance(unit, Workflow):
+                yield from unit.walk()
+
+    def __getitem__(self, path: str) -> Unit:
+        """The unit of this name. "encoder/conv1" looks inside a nested workflow."""
+        name, _, rest = path.partition("/")
+        units = {str(unit.name): unit for unit in self.units}
+        if name not in units:
+            raise UnknownUnitError(f"{self} has no unit named {name!r}.{suggest(name, units)}")
+        unit = units[name]
+        if not rest:
+            return unit
+        if not isinstance(unit, Workflow):
+            raise UnknownUnitError(f"{unit} is not a workflow, so it holds no {rest!r}.")
+        return unit[rest]
+
+    def __iter__(self) -> Iterator[Unit]:
+        return iter(self.units)
+
+    def initialize(
+        self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool = True
+    ) -> None:
+        """Check the graph, initialize each unit on the device, and compile the kernels.
+
+        With `fuse=False` every unit launches its own kernels and keeps its own arrays.
+        """
+        outer = self.workflow if self.workflow and self.workflow._initializing else None
+        if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+            raise BadFormatError(f"The seed must be a whole number from 0 up, not {seed!r}.")
+        self.seed = outer.seed if outer else self.seed if seed is None else seed
+        self._schedule = None
+        graph, order = self._survey()
+        graphs.check(graph, order, self.start_point, self.end_point)
+        super().initialize(as_device(device))
+        self._initializing = True
+        try:
+            for unit in graphs.dependency_order(order):
+                with blame(unit):
+                    unit._reset_optimizations()
+                    unit._check_demands()
+                    unit.device = self.device
+                    unit.initialize(self.device)
+        finally:
+            self._initializing = False
+        # Outer units may link to inner ones, so only the outermost workflow knows who reads what.
+        if outer is None:
+            self._finish(fuse)
+        self._schedule = Schedule(order, self.end_point)
+        self._links = [tuple(unit._targets) for unit in order]
+
+    def run(self) -> None:
+        """Fire units from the start point until the end point is reached."""
+        if self._schedule is None:
+            raise GraphError(f"{self}: call initialize(device) before run().")
+        order = self._schedule.order
+        if self._links != [tuple(unit._targets) for unit in order]:
+            raise GraphError(f"{self}: its links have changed. Call initialize(device) again before run().")
+        if self.workflow is not None:
+            self.profile = self.workflow.profile
+        profile = self.profile
+        self._schedule.run([unit.run if profile is None else self._timed(unit, profile) for unit in order])
+        if self.workflow is None:
+            self.device.synchronize()
+
+    def _survey(self) -> tuple[nx.DiGraph[Unit], list[Unit]]:
+        """Find, adopt and name the units."""
+        graph = graphs.control_graph(self.start_point, self.end_point)
+        for unit in graph:
+            if unit is self or (isinstance(unit, StartPoint | EndPoint) and unit.workflow is not self):
+                raise GraphError(
+                    f"A control link crosses the border of {unit if unit is self else unit.workflow}. Link inner "
+                    "units to its start_point and end_point, and outer units to the workflow itself."
+                )
+        order = graphs.firing_order(self.start_point)
+        for unit in graph:
+            unit.workflow = self
+        graphs.give_names(list(dict.fromkeys([*order, *graph])))
+        return graph, order
+
+    def _finish(self, fuse: bool) -> None:
+        units = list(self.walk())
+        for unit in units:
+            with blame(unit):
+                unit._check_links()
+        if fuse and self.device.backend != "numpy":
+            readers = Readers([self, *units])
+            for unit in units:
+                unit._optimize(readers)
+        build_kernels(units)
+
+    def _timed(self, unit: Unit, profile: dict[Unit, Timing]) -> Callable[[], None]:
+        timing = profile.setdefault(unit, Timing())
+
+        def run() -> None:
+            start = time.perf_counter()
+            unit.run()
+            self.device.synchronize()
+            timing.seconds += time.perf_counter() - start
+            timing.firings += 1
+
+        return run

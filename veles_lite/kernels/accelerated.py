@@ -1,0 +1,101 @@
+"""Units with a backend for each kind of device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from zope.interface import Interface, Invalid
+from zope.interface.verify import verifyObject
+
+from veles_lite.array import Array
+from veles_lite.devices.device import Device, NumpyDevice
+from veles_lite.devices.selection import as_device
+from veles_lite.errors import DeviceError, GraphError, blame
+from veles_lite.flow.unit import Unit
+
+
+class INumpyUnit(Interface):
+    def numpy_init() -> None:
+        """Get ready to compute on the host."""
+
+    def numpy_run() -> None:
+        """Compute on the host."""
+
+
+class IOpenCLUnit(Interface):
+    def ocl_init() -> None:
+        """Compile and bind OpenCL kernels."""
+
+    def ocl_run() -> None:
+        """Launch them."""
+
+
+class ICUDAUnit(Interface):
+    def cuda_init() -> None:
+        """Compile and bind CUDA kernels."""
+
+    def cuda_run() -> None:
+        """Launch them."""
+
+
+_BACKENDS = {"numpy": (INumpyUnit, "numpy"), "opencl": (IOpenCLUnit, "ocl"), "cuda": (ICUDAUnit, "cuda")}
+
+
+class AcceleratedUnit(Unit):
+    """Subclasses declare their backends with `@implementer(INumpyUnit, ...)`, and `initialize` binds one.
+
+    With `force_numpy=True` the unit computes on the host, whatever the device.
+    """
+
+    def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
+        super().__init__(name=name)
+        self.force_numpy = force_numpy
+        self._backend_run: Callable[[], None] | None = None
+        self._demanded_arrays: list[tuple[str, Array]] = []
+
+    def prepare(self) -> None:
+        """Check the inputs' shapes and allocate the outputs. It comes before the backend's own init."""
+
+    def initialize(self, device: Device | str) -> None:
+        device = as_device(device)
+        if self.force_numpy and device.backend != "numpy":
+            device = NumpyDevice()
+        super().initialize(device)
+        self._backend_run = None
+        with blame(self):
+            prefix = self._verify_backend()
+            self._check_demands()
+            self.prepare()
+            demanded = ((name, getattr(self, name)) for name in self._demands)
+            self._demanded_arrays = [(name, value) for name, value in demanded if isinstance(value, Array)]
+            getattr(self, f"{prefix}_init")()
+        self._backend_run = getattr(self, f"{prefix}_run")
+
+    def run(self) -> None:
+        self._follow_inputs()()
+
+    def _follow_inputs(self) -> Callable[[], None]:
+        """The backend's run method, bound anew if a demanded array was replaced since `initialize`."""
+        for name, array in self._demanded_arrays:
+            if getattr(self, name) is not array:
+                if self._optimized:
+                    raise GraphError(f"{name!r} is another array now. Initialize the workflow again.")
+                self.initialize(self.device)
+                break
+        if self._backend_run is None:
+            raise GraphError(f"{self}: call initialize(device) before run().")
+        return self._backend_run
+
+    def _verify_backend(self) -> str:
+        interface, prefix = _BACKENDS[self.device.backend]
+        advice = "" if prefix == "numpy" else " Or make it with force_numpy=True, to compute on the host."
+        if not interface.providedBy(self):
+            raise DeviceError(
+                f"it has no {self.device.backend} backend. Declare @implementer({interface.__name__}), with "
+                f"{prefix}_init and {prefix}_run.{advice}"
+            )
+        try:
+            verifyObject(interface, self)
+        except Invalid as error:
+            raise DeviceError(f"its {self.device.backend} backend is incomplete. {error}") from None
+        return prefix

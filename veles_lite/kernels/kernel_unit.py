@@ -1,0 +1,63 @@
+"""Units whose OpenCL and CUDA backends both come from one description of their launches."""
+
+from collections.abc import Iterable, Sequence
+
+from zope.interface import implementer
+
+from veles_lite.devices.device import KernelDevice, Target
+from veles_lite.errors import DeviceError, blame
+from veles_lite.flow.unit import Unit
+from veles_lite.kernels.accelerated import AcceleratedUnit, ICUDAUnit, INumpyUnit, IOpenCLUnit
+from veles_lite.kernels.launch import Launch
+from veles_lite.kernels.program import Program
+
+
+@implementer(INumpyUnit, IOpenCLUnit, ICUDAUnit)
+class KernelUnit(AcceleratedUnit):
+    """Subclasses supply `prepare`, `numpy_run` and `launches`."""
+
+    program: Program | None = None
+    """The compiled launches, once the unit is initialized on an OpenCL or CUDA device."""
+
+    def launches(self, target: Target) -> Iterable[Launch]:
+        """The kernels of one firing, in order. It is asked at initialization, not at each firing."""
+        raise DeviceError("it has no kernels. Define launches(target), or make it with force_numpy=True.")
+
+    def numpy_init(self) -> None:
+        self.program = None
+
+    def numpy_run(self) -> None:
+        raise DeviceError("it has no numpy backend. Define numpy_run().")
+
+    def ocl_init(self) -> None:
+        self.program = None
+        # A workflow compiles when it has seen all its units, since some may fuse.
+        if not (self.workflow and self.workflow._initializing):
+            self._compile().bind()
+
+    def ocl_run(self) -> None:
+        assert self.program is not None
+        self.program.run()
+
+    def cuda_init(self) -> None:
+        self.ocl_init()
+
+    def cuda_run(self) -> None:
+        self.ocl_run()
+
+    def _compile(self) -> Program:
+        assert isinstance(self.device, KernelDevice)
+        self.program = Program(self.device, self.launches)
+        return self.program
+
+
+def build_kernels(units: Sequence[Unit]) -> None:
+    """Compile and bind the launches of a whole workflow, whose units are given in firing order."""
+    programs: dict[Unit, Program] = {}
+    for unit in units:
+        if isinstance(unit, KernelUnit) and isinstance(unit.device, KernelDevice):
+            with blame(unit):
+                programs[unit] = unit._compile()
+    for unit, program in programs.items():
+        with blame(unit):
+            program.bind()

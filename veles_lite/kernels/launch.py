@@ -1,0 +1,85 @@
+"""The description of one kernel launch, for any backend."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+
+from veles_lite.array import Array
+from veles_lite.devices.device import Target
+
+Constants = Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """So many work-groups of so many work-items."""
+
+    groups: int
+    group_size: int = 1
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The kernel's arguments are `reads`, `updates` and `writes`, in that order, and then the scratch memory.
+
+    None among them is a null pointer. Numbers reach the kernel as `constants`, which it is compiled with.
+    """
+
+    file: str | Path
+    kernel: str | None = None
+    """The function's name, if not the file's stem."""
+    _: KW_ONLY
+    grid: int | Grid
+    """A number asks for at least so many work-items."""
+    reads: Sequence[Array | None] = ()
+    updates: Sequence[Array | None] = ()
+    writes: Sequence[Array | None] = ()
+    """Arrays whose old values the kernel neither reads nor leaves."""
+    scratch: int = 0
+    """Floats of working memory that last for this launch."""
+    constants: Constants = field(default_factory=dict)
+    includes: Sequence[str | Path] = ()
+    """Files to put before the kernel's own."""
+
+    @property
+    def name(self) -> str:
+        return self.kernel or Path(self.file).stem
+
+    @property
+    def arrays(self) -> list[Array | None]:
+        return [*self.reads, *self.updates, *self.writes]
+
+    def grid_on(self, target: Target) -> Grid:
+        if isinstance(self.grid, Grid):
+            return self.grid
+        size = group_size(target, self.grid)
+        return Grid(max(1, ceil_div(self.grid, size)), size)
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def round_up(count: int, step: int) -> int:
+    return ceil_div(count, step) * step
+
+
+def floor_power_of_two(count: int) -> int:
+    return 1 << (max(1, int(count)).bit_length() - 1)
+
+
+def group_size(target: Target, items: int) -> int:
+    """A power of two that the target allows, and that so many work-items nearly fill."""
+    return floor_power_of_two(min(256, target.group_limit, 2 * items - 1))
+
+
+def spread(target: Target, count: int) -> int | Grid:
+    """The grid for a kernel whose body is FOR_EACH(index, count): on a CPU, a few long stretches per core."""
+    if target.shapes == "gpu":
+        return count
+    return Grid(max(1, min(4 * target.cores, count // 64)))
+
+
+def teams(target: Target, count: int, items: int) -> Grid:
+    """A work-group for each of `count` jobs of `items` steps. On a CPU one work-item does a whole job."""
+    return Grid(count, group_size(target, items) if target.shapes == "gpu" else 1)

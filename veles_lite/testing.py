@@ -1,0 +1,171 @@
+"""Checks for any unit, yours too: a backend against float64 numpy, and gradients against finite differences."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from veles_lite.array import Array, Values
+from veles_lite.devices.device import Device, NumpyDevice
+from veles_lite.devices.selection import as_device
+from veles_lite.errors import shape_text
+from veles_lite.flow.unit import Unit
+from veles_lite.flow.workflow import Workflow
+from veles_lite.kernels.kernel_unit import KernelUnit
+
+__all__ = ["MismatchError", "assert_close", "check_gradients", "check_parity"]
+
+TOLERANCE = 1e-4
+Input = tuple[int, ...] | Values
+"""Values, or the shape of random ones."""
+
+
+class MismatchError(AssertionError):
+    """Two results differ by more than rounding."""
+
+    def __init__(self, message: str, error: float = np.inf) -> None:
+        super().__init__(message)
+        self.error = error
+
+
+@runtime_checkable
+class _Differentiable(Protocol):
+    input: Array
+    output: Array
+    backward_unit: Any
+
+    def backward(self, dy: ArrayLike) -> Values: ...
+
+    def parameters(self) -> list[Any]: ...
+
+
+def assert_close(
+    actual: ArrayLike, expected: ArrayLike, what: str = "the result", tolerance: float = TOLERANCE
+) -> float:
+    """Return the largest error as a share of the largest expected magnitude, or raise if it is too large.
+
+    Integers, NaN and infinities must be equal.
+    """
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    if actual.shape != expected.shape:
+        raise MismatchError(
+            f"{what} is {shape_text(actual.shape)}, but should be {shape_text(expected.shape)}."
+        )
+    finite = np.isfinite(expected)
+    scale = np.abs(expected[finite].astype(float)).max(initial=0.0)
+    with np.errstate(all="ignore"):
+        equal = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+        errors = np.where(
+            equal,
+            0.0,
+            np.nan_to_num(np.abs(actual - expected.astype(float)) / scale, nan=np.inf, posinf=np.inf),
+        )
+    worst = float(errors.max(initial=0.0))
+    limit = tolerance if "f" in (actual.dtype.kind, expected.dtype.kind) else 0.0
+    if worst > limit:
+        index = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+        raise MismatchError(
+            f"{what} is {actual[index]} at {index}, but should be {expected[index]}. {(errors > limit).sum()} of "
+            f"{errors.size} values are off by more than {limit:g} of the largest, {scale:g}.",
+            worst,
+        )
+    return worst
+
+
+def check_parity(
+    make: Callable[[], Unit], device: Device | str, *, firings: int = 1, seed: int = 0, **inputs: Input
+) -> float:
+    """Fire a unit on the device and on float64 numpy, compare all its public arrays, and return the worst error.
+
+    `make` gives a fresh unit, and each of `inputs` becomes an Array attribute of it. A layer also runs backward,
+    from a random gradient. Whatever kernels should write is filled with NaN first.
+    """
+    rng = np.random.default_rng(seed)
+    values = _draw(inputs, rng)
+    tested, reference = _ready(make, as_device(device), values), _ready(make, NumpyDevice(np.float64), values)
+    worst = 0.0
+    for _ in range(firings):
+        _poison(tested)
+        tested.run()
+        reference.run()
+        gradients: dict[str, tuple[Values, Values]] = {}
+        if isinstance(tested, _Differentiable) and isinstance(reference, _Differentiable):
+            dy = rng.standard_normal(reference.output.shape).astype(np.float32)
+            tested.backward(-dy)  # sets up the backward pass, so that it can be poisoned
+            _poison(tested.backward_unit)
+            gradients["the input's gradient"] = tested.backward(dy), reference.backward(dy)
+        actual = _results(tested)
+        pairs = {
+            name: (actual[name].read(), array.read()) for name, array in _results(reference).items()
+        } | gradients
+        if pairs.keys() <= inputs.keys():
+            raise MismatchError(
+                f"{tested} has no public Array besides its inputs, so there is nothing to compare."
+            )
+        for name, pair in pairs.items():
+            worst = max(worst, assert_close(*pair, f"{tested} on {tested.device.backend}: {name}"))
+    return worst
+
+
+def check_gradients(make: Callable[[], Unit], *, seed: int = 0, **inputs: Input) -> float:
+    """Compare a layer's numpy backward pass with finite differences in float64, and return the worst error."""
+    rng = np.random.default_rng(seed)
+    layer = _ready(make, NumpyDevice(np.float64), _draw(inputs, rng))
+    run, name = layer.run, str(layer)
+    if not isinstance(layer, _Differentiable):
+        raise TypeError(f"{name} is not a layer, so it has no backward pass to check.")
+    run()
+    dy = rng.standard_normal(layer.output.shape)
+    claimed = {"input": (layer.input, layer.backward(dy))}
+    claimed |= {
+        f"parameter {i}": (tensor, tensor.gradient.read()) for i, tensor in enumerate(layer.parameters())
+    }
+    worst, step = 0.0, 1e-6
+    for what, (array, gradient) in claimed.items():
+        centre, measured = array.read(), np.zeros(array.shape)
+        for index in np.ndindex(array.shape):
+            for sign in (1, -1):
+                moved = centre.copy()
+                moved[index] += sign * step
+                array.write(moved)
+                run()
+                measured[index] += sign * np.vdot(layer.output.read(), dy) / (2 * step)
+        array.write(centre)
+        worst = max(worst, assert_close(gradient, measured, f"{name}: the gradient of its {what}", 1e-6))
+    return worst
+
+
+def _draw(inputs: Mapping[str, Input], rng: np.random.Generator) -> dict[str, Values]:
+    """Floats are rounded to float32, so that both sides get equal inputs."""
+    drawn = {
+        name: rng.standard_normal(v) if isinstance(v, tuple) else np.asarray(v) for name, v in inputs.items()
+    }
+    return {name: v.astype(np.float32) if v.dtype.kind == "f" else v for name, v in drawn.items()}
+
+
+def _ready(make: Callable[[], Unit], device: Device, inputs: Mapping[str, Values]) -> Unit:
+    unit = make()
+    for name, values in inputs.items():
+        setattr(unit, name, Array(values.astype(device.dtype) if values.dtype.kind == "f" else values))
+    unit.initialize(device)
+    return unit
+
+
+def _results(unit: Unit) -> dict[str, Array]:
+    found: dict[str, object] = {}
+    for name, value in unit._attributes().items():
+        items = (
+            {f"{name}[{i}]": v for i, v in enumerate(value)}
+            if isinstance(value, list | tuple)
+            else {name: value}
+        )
+        for label, item in items.items() if not name.startswith("_") else ():
+            found |= {label: item, f"{label}.gradient": getattr(item, "gradient", None)}
+    return {label: item for label, item in found.items() if isinstance(item, Array) and item.allocated}
+
+
+def _poison(unit: Unit) -> None:
+    for member in unit.walk() if isinstance(unit, Workflow) else [unit]:
+        if isinstance(member, KernelUnit) and member.program is not None:
+            member.program.poison()

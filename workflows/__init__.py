@@ -1,0 +1,1 @@
+"""Ready workflows. `veles-lite list` shows them."""

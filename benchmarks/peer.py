@@ -29,9 +29,7 @@ class Peer:
         """Before either has trained, both must give the same loss on the first batch."""
         x, y = training.data.train.take(slice(self.batch_size))
         output = training.predict(x)
-        ours = (
-            ((output - x) ** 2).mean() if y is None else -torch.tensor(output[range(len(y)), y]).log().mean()
-        )
+        ours = ((output - x) ** 2).mean() if y is None else -torch.tensor(output[range(len(y)), y]).log().mean()
         batch = self.x[: self.batch_size]
         theirs = self.loss(batch, batch if self.y is None else self.y[: self.batch_size])
         assert_close(float(ours), theirs.item(), "our loss beside PyTorch's", tolerance)

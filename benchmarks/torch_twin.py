@@ -42,8 +42,7 @@ class Twin(nn.Module):
         self.steps = nn.ModuleList(self._module(layer, layer in depooled) for layer in layers)
         # For each depooling, the place of its pool.
         self.pools = [
-            self.layers.index(layer.output_offset.owner) if isinstance(layer, Depooling) else None
-            for layer in layers
+            self.layers.index(layer.output_offset.owner) if isinstance(layer, Depooling) else None for layer in layers
         ]
         for layer, module in zip(layers, self.steps, strict=True):
             if layer.parameters():
@@ -80,9 +79,7 @@ class Twin(nn.Module):
                     )
                 )
                 if layer.bias is not None:
-                    pairs.append(
-                        (f"{layer} bias", torch.tensor(layer.bias.gradient.read()), module.bias.grad)
-                    )
+                    pairs.append((f"{layer} bias", torch.tensor(layer.bias.gradient.read()), module.bias.grad))
         return pairs
 
     def _weights(self, layer: Layer, values: np.ndarray) -> torch.Tensor:
@@ -133,7 +130,5 @@ def _window(layer: Any) -> dict[str, Any]:
 
 def loss_of(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     return (
-        functional.mse_loss(output, target)
-        if target.is_floating_point()
-        else functional.cross_entropy(output, target)
+        functional.mse_loss(output, target) if target.is_floating_point() else functional.cross_entropy(output, target)
     )

@@ -47,9 +47,7 @@ def main() -> None:
         for peer in peers.values():
             peer.check_same_loss(training)
         contenders = {mode: peer.step_seconds for mode, peer in peers.items()}
-        times = in_turns(
-            {"ours": lambda training=training: step_seconds(training), **contenders}, options.turns
-        )
+        times = in_turns({"ours": lambda training=training: step_seconds(training), **contenders}, options.turns)
         best = min(peers, key=lambda mode: statistics.median(times[mode]))
         ratio = statistics.median(times[best]) / statistics.median(times["ours"])
         print(

@@ -57,17 +57,13 @@ class BatchUnit(KernelUnit):
         if not isinstance(value, Array):
             raise BadFormatError(f"{name!r} must be an Array, not {value!r}.")
         if not value.allocated:
-            raise BadFormatError(
-                f"{name!r} has no shape yet. The unit that makes it must be initialized first."
-            )
+            raise BadFormatError(f"{name!r} has no shape yet. The unit that makes it must be initialized first.")
         return value
 
     def prepare(self) -> None:
         batch = self.array("input")
         if batch.dtype.kind != "f":
-            raise BadFormatError(
-                f"it computes on floats, but its {input_text(batch)} holds {batch.dtype.name}."
-            )
+            raise BadFormatError(f"it computes on floats, but its {input_text(batch)} holds {batch.dtype.name}.")
         if not batch.shape or not batch.size:
             raise BadFormatError(f"its {input_text(batch)} holds no samples.")
         self._own_input_gradient = Array()
@@ -91,9 +87,7 @@ class BatchUnit(KernelUnit):
             array.write(values)
             setattr(self, name, array)
         self._check_demands()
-        arrays = [
-            self.array(name) for name in self._demands if isinstance(getattr(self, name), Array | np.ndarray)
-        ]
+        arrays = [self.array(name) for name in self._demands if isinstance(getattr(self, name), Array | np.ndarray)]
         setup = (device, [(array, array._layout) for array in arrays])
         if setup != self._lone_setup or self._backend_run is None:
             self._lone_setup = None

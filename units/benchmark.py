@@ -32,9 +32,7 @@ class Net:
         rows = np.arange((steps or self.steps) * self.batch_size) % len(pictures.x)
         x, y = pictures.take(rows)
         height, width, channels = self.sample if len(self.sample) == 3 else (28, self.sample[0] // 28, 1)
-        x = as_floats(x)[:, np.arange(height) * x.shape[1] // height][
-            :, :, np.arange(width) * x.shape[2] // width
-        ]
+        x = as_floats(x)[:, np.arange(height) * x.shape[1] // height][:, :, np.arange(width) * x.shape[2] // width]
         x = np.concatenate([np.roll(x, shift, axis=2) for shift in range(channels)], axis=3)
         train = Split(x.reshape(len(x), *self.sample), None if self.reconstructs else y)
         loss = MeanSquaredError() if self.reconstructs else SoftmaxCrossEntropy()

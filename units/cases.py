@@ -65,9 +65,7 @@ def depooling_after(shape: tuple[int, ...], *settings: Any) -> Depooling:
     return Depooling(pool)
 
 
-def optimizer(
-    title: str, sizes: list[int], kind: Callable[..., Optimizer], *args: Any, **settings: Any
-) -> Case:
+def optimizer(title: str, sizes: list[int], kind: Callable[..., Optimizer], *args: Any, **settings: Any) -> Case:
     def make() -> Optimizer:
         rng, unit = np.random.default_rng(0), kind(*args, **settings)
         unit.steps_per_epoch, unit.epochs = 2, 3
@@ -82,6 +80,8 @@ def optimizer(
 def loader(title: str, x: Values, y: Values | None, batch_size: int) -> Case:
     return Case(title, lambda: Loader(Dataset(x if y is None else (x, y)), batch_size), firings=9)
 
+
+COLLIDING = integers((3, 8), 15, np.int32)
 
 CASES = [
     layer("3×3", (3, 7, 9, 5), Conv, 19, 3, padding=1),
@@ -114,7 +114,7 @@ CASES = [
     layer("padding not counted", (2, 5, 6, 4), AvgPooling, 3, 2, "same", count_padding=False),
     layer("after 2×2", (2, 2, 3, 19), depooling_after, (2, 5, 7, 19), 2),
     layer("after overlapping windows", (2, 4, 5, 3), depooling_after, (2, 6, 7, 3), 3, 1),
-    Case("own offsets", Depooling, {"input": (3, 8), "output_offset": integers((3, 8), 15, np.int32), "output_shape_source": (3, 5)}),
+    Case("own offsets", Depooling, {"input": (3, 8), "output_offset": COLLIDING, "output_shape_source": (3, 5)}),
     Case("ties", SoftmaxCrossEntropy, {"input": integers((9, 3), 2), "target": integers((9,), 3, np.int32)}, 2),
     Case("many classes", SoftmaxCrossEntropy, {"input": (3, 300), "target": integers((3, 1), 300)}),
     Case("images", MeanSquaredError, {"input": (3, 9, 11, 3), "target": (3, 9, 11, 3)}, 2),

@@ -59,9 +59,7 @@ class Loss(BatchUnit):
         super().prepare()
         batch, target = self.input.shape[0], self.array("target")
         if not target.shape or target.shape[0] != batch:
-            raise BadFormatError(
-                f"{shape_text(target.shape)} targets don't fit its {input_text(self.input)}."
-            )
+            raise BadFormatError(f"{shape_text(target.shape)} targets don't fit its {input_text(self.input)}.")
         self.check_target()
         # A user's own unit between the loader and the layers may not pass the live rows on.
         self.live = live_of(target, self.input)
@@ -81,9 +79,7 @@ class Loss(BatchUnit):
         self.restart()
         if bad:
             with blame(self):
-                raise BadFormatError(
-                    f"{bad:.0f} of its labels are not among its classes, 0 to {self.features - 1}."
-                )
+                raise BadFormatError(f"{bad:.0f} of its labels are not among its classes, 0 to {self.features - 1}.")
         return Score(float(loss / samples), float(right / samples) if self.HAS_ACCURACY else None)
 
     @property
@@ -186,14 +182,10 @@ class MeanSquaredError(Loss):
     FILE = "training/squared_error.cl"
 
     def check_target(self) -> None:
-        ours, theirs = (
-            [size for size in array.shape[1:] if size != 1] for array in (self.input, self.target)
-        )
+        ours, theirs = ([size for size in array.shape[1:] if size != 1] for array in (self.input, self.target))
         # Either side may be flat, as a dense layer's reconstruction of an image is.
         if ours != theirs and (self.input.size != self.target.size or min(len(ours), len(theirs)) > 1):
-            raise BadFormatError(
-                f"{shape_text(self.target.shape)} targets don't fit its {input_text(self.input)}."
-            )
+            raise BadFormatError(f"{shape_text(self.target.shape)} targets don't fit its {input_text(self.input)}.")
 
     def numpy_loss(self, x: Values, target: Values) -> tuple[Values, Values]:
         error = x - target.astype(x.dtype)

@@ -33,9 +33,7 @@ class Optimizer(KernelUnit):
     steps_per_epoch: int
     epochs: int
 
-    def __init__(
-        self, rate: float | Schedule, weight_decay: float, name: str | None, force_numpy: bool
-    ) -> None:
+    def __init__(self, rate: float | Schedule, weight_decay: float, name: str | None, force_numpy: bool) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
             self.schedule = rate if isinstance(rate, Schedule) else Schedule(rate)
@@ -56,9 +54,7 @@ class Optimizer(KernelUnit):
         """The two numbers that `update` gets at a step."""
         return self.rate_at(step), 0.0
 
-    def update(
-        self, weights: Values, gradient: Values, moments: Values, rates: tuple[float, float]
-    ) -> Values:
+    def update(self, weights: Values, gradient: Values, moments: Values, rates: tuple[float, float]) -> Values:
         """The new weights. It changes the moments in place."""
         raise NotImplementedError
 
@@ -76,12 +72,8 @@ class Optimizer(KernelUnit):
             if not isinstance(tensor, Tensor):
                 raise BadFormatError(f"its parameters must come from layer.parameters(), unlike {tensor!r}.")
             if not tensor.gradient.allocated:
-                raise GraphError(
-                    f"nothing computes the gradients of {tensor.owner}. Link in a Backward unit for it."
-                )
-        self.moments = [
-            Array.zeros([self.moment_count, *tensor.shape], tensor.dtype) for tensor in self._trained
-        ]
+                raise GraphError(f"nothing computes the gradients of {tensor.owner}. Link in a Backward unit for it.")
+        self.moments = [Array.zeros([self.moment_count, *tensor.shape], tensor.dtype) for tensor in self._trained]
         self.step = 0
 
     def restart(self) -> None:
@@ -113,9 +105,7 @@ class Optimizer(KernelUnit):
         for start in range(0, len(self._trained), _PARAMETERS_PER_LAUNCH):
             share = slice(start, start + _PARAMETERS_PER_LAUNCH)
             tensors, moments = self._trained[share], self.moments[share]
-            *firsts, groups = itertools.accumulate(
-                (ceil_div(tensor.size, chunk) for tensor in tensors), initial=0
-            )
+            *firsts, groups = itertools.accumulate((ceil_div(tensor.size, chunk) for tensor in tensors), initial=0)
             table = " ".join(f"X({n}, {tensors[n].size}, {first})" for n, first in enumerate(firsts))
             self._clocks.append(Array.zeros([groups], np.int32))
             yield Launch(
@@ -160,9 +150,7 @@ class SGD(Optimizer):
     def moment_count(self) -> int:
         return 1 if self.momentum else 0
 
-    def update(
-        self, weights: Values, gradient: Values, moments: Values, rates: tuple[float, float]
-    ) -> Values:
+    def update(self, weights: Values, gradient: Values, moments: Values, rates: tuple[float, float]) -> Values:
         if self.momentum:
             moments[0] = self.momentum * moments[0] + gradient
             gradient = gradient + self.momentum * moments[0] if self.nesterov else moments[0]
@@ -204,9 +192,7 @@ class Adam(Optimizer):
         mean_bias, root_bias = 1 - self.betas[0] ** (step + 1), math.sqrt(1 - self.betas[1] ** (step + 1))
         return self.rate_at(step) * root_bias / mean_bias, self.epsilon * root_bias
 
-    def update(
-        self, weights: Values, gradient: Values, moments: Values, rates: tuple[float, float]
-    ) -> Values:
+    def update(self, weights: Values, gradient: Values, moments: Values, rates: tuple[float, float]) -> Values:
         moments[0] += (1 - self.betas[0]) * (gradient - moments[0])
         moments[1] += (1 - self.betas[1]) * (gradient * gradient - moments[1])
         updated: Values = weights - rates[0] * moments[0] / (np.sqrt(moments[1]) + rates[1])

@@ -35,10 +35,7 @@ class Axis:
     @property
     def taps(self) -> Values:
         """The cell under each tap of each window, (narrow, kernel). Some lie outside."""
-        return (
-            np.add.outer(np.arange(self.narrow) * self.stride, np.arange(self.kernel) * self.dilation)
-            - self.before
-        )
+        return np.add.outer(np.arange(self.narrow) * self.stride, np.arange(self.kernel) * self.dilation) - self.before
 
     def taps_inside(self, *, padding_counts: bool = False) -> Values:
         low, high = (-self.before, self.wide + self.after) if padding_counts else (0, self.wide)
@@ -155,9 +152,7 @@ class Sliding:
     def _axes(self, images: Array) -> Iterator[tuple[int, int, int, int, int, Pair | None]]:
         if len(images.shape) != 4:
             hint = " For one channel, add an axis: x[..., None]." if len(images.shape) == 3 else ""
-            raise BadFormatError(
-                f"it needs (batch, rows, columns, channels), not a {input_text(images)}.{hint}"
-            )
+            raise BadFormatError(f"it needs (batch, rows, columns, channels), not a {input_text(images)}.{hint}")
         for i in range(2):
             span = (self.kernel[i] - 1) * self.dilation[i] + 1
             padding = None if self.padding == "same" else self.padding[i]

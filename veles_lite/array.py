@@ -119,9 +119,7 @@ class Array:
         if self._shape is None:
             self.allocate(values.shape, values.dtype.newbyteorder("="))
         if values.shape != self._shape:
-            raise BadFormatError(
-                f"{shape_text(values.shape)} values don't fit a {shape_text(self.shape)} array."
-            )
+            raise BadFormatError(f"{shape_text(values.shape)} values don't fit a {shape_text(self.shape)} array.")
         if self._constant:
             raise BadFormatError("this array is constant, so it can't be written.")
         self._require_values()

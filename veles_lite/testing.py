@@ -49,9 +49,7 @@ def assert_close(
     """
     actual, expected = np.asarray(actual), np.asarray(expected)
     if actual.shape != expected.shape:
-        raise MismatchError(
-            f"{what} is {shape_text(actual.shape)}, but should be {shape_text(expected.shape)}."
-        )
+        raise MismatchError(f"{what} is {shape_text(actual.shape)}, but should be {shape_text(expected.shape)}.")
     finite = np.isfinite(expected)
     scale = np.abs(expected[finite].astype(float)).max(initial=0.0)
     with np.errstate(all="ignore"):
@@ -96,13 +94,9 @@ def check_parity(
             _poison(tested.backward_unit)
             gradients["the input's gradient"] = tested.backward(dy), reference.backward(dy)
         actual = _results(tested)
-        pairs = {
-            name: (actual[name].read(), array.read()) for name, array in _results(reference).items()
-        } | gradients
+        pairs = {name: (actual[name].read(), array.read()) for name, array in _results(reference).items()} | gradients
         if pairs.keys() <= inputs.keys():
-            raise MismatchError(
-                f"{tested} has no public Array besides its inputs, so there is nothing to compare."
-            )
+            raise MismatchError(f"{tested} has no public Array besides its inputs, so there is nothing to compare.")
         for name, pair in pairs.items():
             worst = max(worst, assert_close(*pair, f"{tested} on {tested.device.backend}: {name}"))
     return worst
@@ -118,9 +112,7 @@ def check_gradients(make: Callable[[], Unit], *, seed: int = 0, **inputs: Input)
     run()
     dy = rng.standard_normal(layer.output.shape)
     claimed = {"input": (layer.input, layer.backward(dy))}
-    claimed |= {
-        f"parameter {i}": (tensor, tensor.gradient.read()) for i, tensor in enumerate(layer.parameters())
-    }
+    claimed |= {f"parameter {i}": (tensor, tensor.gradient.read()) for i, tensor in enumerate(layer.parameters())}
     worst, step = 0.0, 1e-6
     for what, (array, gradient) in claimed.items():
         centre, measured = array.read(), np.zeros(array.shape)
@@ -138,9 +130,7 @@ def check_gradients(make: Callable[[], Unit], *, seed: int = 0, **inputs: Input)
 
 def _draw(inputs: Mapping[str, Input], rng: np.random.Generator) -> dict[str, Values]:
     """Floats are rounded to float32, so that both sides get equal inputs."""
-    drawn = {
-        name: rng.standard_normal(v) if isinstance(v, tuple) else np.asarray(v) for name, v in inputs.items()
-    }
+    drawn = {name: rng.standard_normal(v) if isinstance(v, tuple) else np.asarray(v) for name, v in inputs.items()}
     return {name: v.astype(np.float32) if v.dtype.kind == "f" else v for name, v in drawn.items()}
 
 
@@ -155,11 +145,7 @@ def _ready(make: Callable[[], Unit], device: Device, inputs: Mapping[str, Values
 def _results(unit: Unit) -> dict[str, Array]:
     found: dict[str, object] = {}
     for name, value in unit._attributes().items():
-        items = (
-            {f"{name}[{i}]": v for i, v in enumerate(value)}
-            if isinstance(value, list | tuple)
-            else {name: value}
-        )
+        items = {f"{name}[{i}]": v for i, v in enumerate(value)} if isinstance(value, list | tuple) else {name: value}
         for label, item in items.items() if not name.startswith("_") else ():
             found |= {label: item, f"{label}.gradient": getattr(item, "gradient", None)}
     return {label: item for label, item in found.items() if isinstance(item, Array) and item.allocated}

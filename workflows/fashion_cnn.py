@@ -13,9 +13,7 @@ from veles_lite.units import (
 )  # fmt: skip
 
 
-def workflow(
-    data: str = "fashion-mnist", epochs: int = 8, rate: float = 3e-3, batch_size: int = 128
-) -> Training:
+def workflow(data: str = "fashion-mnist", epochs: int = 8, rate: float = 3e-3, batch_size: int = 128) -> Training:
     return Training(
         data=load_dataset(data),
         layers=[

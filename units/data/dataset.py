@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from veles_lite.array import Values, as_numbers
 from veles_lite.errors import BadFormatError, shape_text
 
-Samples = ArrayLike | tuple[ArrayLike, ArrayLike]
+Samples = ArrayLike | tuple[ArrayLike, ArrayLike | None]
 PIXEL_RANGE = 255
 
 
@@ -54,9 +54,7 @@ class Dataset:
 
     @property
     def splits(self) -> dict[str, Split]:
-        return {"train": self.train, "validation": self.validation} | (
-            {"test": self.test} if self.test else {}
-        )
+        return {"train": self.train, "validation": self.validation} | ({"test": self.test} if self.test else {})
 
     def reconstruction(self) -> Dataset:
         """The same samples without their targets, for autoencoders."""
@@ -71,9 +69,7 @@ def hold_out(split: Split, share: float) -> tuple[Split, Split]:
     """The rest, and a random share. Each keeps its order."""
     count = len(split.x)
     if count < 2:
-        raise BadFormatError(
-            "One sample can't be split into train and validation. Give more, or pass validation=."
-        )
+        raise BadFormatError("One sample can't be split into train and validation. Give more, or pass validation=.")
     held = np.zeros(count, bool)
     held[np.random.default_rng(0).permutation(count)[: max(1, round(count * share))]] = True
     return split.take(np.flatnonzero(~held)), split.take(np.flatnonzero(held))
@@ -126,9 +122,7 @@ def _finite(values: Values, what: str) -> Values:
     # The extremes show NaN and infinity, and need no second array as large as the data.
     if not np.isfinite([floats.min(), floats.max()]).all():
         place = tuple(np.argwhere(~np.isfinite(floats))[0])
-        raise BadFormatError(
-            f"{what} holds {values[place]} in sample {place[0]}. Values must be finite in float32."
-        )
+        raise BadFormatError(f"{what} holds {values[place]} in sample {place[0]}. Values must be finite in float32.")
     return floats
 
 

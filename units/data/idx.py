@@ -47,19 +47,13 @@ def read_idx_folder(folder: Path) -> dict[str, Split]:
             key = name[1].lower().replace("t10k", "test"), name[2].lower()
             # A file and its own archive are the same data.
             if key in found and found[key].name != path.stem:
-                raise BadFormatError(
-                    f"{folder} has two files of {' '.join(key)}: {found[key].name} and {path.name}."
-                )
+                raise BadFormatError(f"{folder} has two files of {' '.join(key)}: {found[key].name} and {path.name}.")
             found.setdefault(key, path)
     if ("train", "images") not in found:
-        raise BadFormatError(
-            f"{folder} has no IDX file of training images, such as train-images-idx3-ubyte.gz."
-        )
+        raise BadFormatError(f"{folder} has no IDX file of training images, such as train-images-idx3-ubyte.gz.")
     splits = {}
     for split in sorted({split for split, _ in found}):
-        for part in (
-            ("images", "labels") if ("train", "labels") in found or (split, "labels") in found else ()
-        ):
+        for part in ("images", "labels") if ("train", "labels") in found or (split, "labels") in found else ():
             for owner in ("train", split):
                 if (owner, part) not in found:
                     raise BadFormatError(f"{folder} has no IDX file of {owner} {part}.")

@@ -78,9 +78,7 @@ class Loader(KernelUnit):
         batch, (x, y) = settings.whole("batch_size", self.batch_size), self.data.train
         self.output.allocate([batch, *x.shape[1:]], self.device.dtype)
         if y is not None:
-            self.target.allocate(
-                [batch, *y.shape[1:]], np.int32 if y.dtype == np.int32 else self.device.dtype
-            )
+            self.target.allocate([batch, *y.shape[1:]], np.int32 if y.dtype == np.int32 else self.device.dtype)
         self.output.live = self.target.live = self.live
         self.indices.allocate([batch], np.int32)
         self._positions.allocate([batch], np.int32)
@@ -142,9 +140,8 @@ class Loader(KernelUnit):
         self.epoch += bool(self.training)
         self.samples, self.position = len(self.data.splits[self.split].x), 0
         half_bits = shuffling.half_bits(self.samples) if self.training and self.shuffle else 0
-        self._plan.write(
-            [SPLITS.index(self.split), self.samples, self.random(self.epoch).integers(2**31), half_bits]
-        )
+        key = int(self.random(self.epoch).integers(2**31))
+        self._plan.write([SPLITS.index(self.split), self.samples, key, half_bits])
         self._positions.write(np.arange(self.indices.size))
 
 

@@ -35,4 +35,5 @@ def _scramble(x: Values) -> Values:
     """The finishing step of MurmurHash3."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+    x ^= x >> 16
+    return x

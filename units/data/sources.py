@@ -98,6 +98,7 @@ def _obtain(name: str) -> Path:
             cause = "its checksum is wrong" if "hash" in str(error) else type(error).__name__
             package = f", or install Debian's dataset-{name}" if download.installed else ""
             raise VelesError(
-                f"{download.url}{file} can't be downloaded ({cause}). Put {', '.join(download.md5)} in {folder}{package}."
+                f"{download.url}{file} can't be downloaded ({cause}). "
+                f"Put {', '.join(download.md5)} in {folder}{package}."
             ) from None
     return folder

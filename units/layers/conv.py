@@ -55,9 +55,7 @@ class Convolution(Weighted):
                 f"the {self.input.shape[3]} channels of its {input_text(self.input)} can't be split into "
                 f"{self.groups} groups."
             )
-        self.draw_parameters(
-            (*self.window.kernel, wide_channels // self.groups, narrow_channels), self.filters
-        )
+        self.draw_parameters((*self.window.kernel, wide_channels // self.groups, narrow_channels), self.filters)
         return Correlation.narrowing(self.window, self.input.shape[0], self.weights.shape, self.groups)
 
     def product_launches(self, target: Target, x: Images, result: Result) -> Iterable[Launch]:
@@ -123,9 +121,7 @@ class Deconv(Convolution):
             self.output_padding = settings.pair("output_padding", output_padding, least=0)
             limits = map(max, self.sliding.stride, self.sliding.dilation)
             if any(extra >= limit for extra, limit in zip(self.output_padding, limits, strict=True)):
-                raise BadFormatError(
-                    f"output_padding {output_padding!r} must be less than the stride or the dilation."
-                )
+                raise BadFormatError(f"output_padding {output_padding!r} must be less than the stride or the dilation.")
 
     def output_shape(self, shape: Shape) -> Shape:
         self.window = self.sliding.widening(self.input, self.output_padding)

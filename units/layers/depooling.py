@@ -36,9 +36,7 @@ class Depooling(Layer):
         self._owners = Array()
         if pool is not None:
             if not isinstance(pool, SelectingPooling):
-                raise BadFormatError(
-                    f"{self}: it needs a pool that stores offsets, such as MaxPooling, not {pool!r}."
-                )
+                raise BadFormatError(f"{self}: it needs a pool that stores offsets, such as MaxPooling, not {pool!r}.")
             self.link_attrs(pool, ("output_offset", "input_offset"), ("output_shape_source", "input"))
 
     def output_shape(self, shape: Shape) -> Shape:

@@ -22,9 +22,7 @@ class FullyConnected(Weighted):
     MAPPING = ("fully_connected",)
     NAME = "dense"
 
-    def __init__(
-        self, outputs: int, *, bias: bool = True, name: str | None = None, force_numpy: bool = False
-    ) -> None:
+    def __init__(self, outputs: int, *, bias: bool = True, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(bias=bias, name=name, force_numpy=force_numpy)
         with blame(self):
             self.outputs = settings.whole("outputs", outputs)
@@ -47,9 +45,7 @@ class FullyConnected(Weighted):
         return (dy.reshape(-1, self.outputs) @ weights.T).reshape(self.input.shape)
 
     def product_launches(self, target: Target, x: Images, result: Result) -> Iterable[Launch]:
-        return products.matmul(
-            target, _matrix(x.values, self.inputs), _matrix(self.weights, self.outputs), result
-        )
+        return products.matmul(target, _matrix(x.values, self.inputs), _matrix(self.weights, self.outputs), result)
 
     def weight_gradient_launches(self, target: Target, x: Images, delta: Images) -> Iterable[Launch]:
         inputs, deltas = _matrix(x.values, self.inputs), _matrix(delta.values, self.outputs)

@@ -94,15 +94,11 @@ class SelectingPooling(Pooling):
 
     def could_have_chosen(self, offsets: Values) -> bool:
         """Whether each offset lies in its own window."""
-        return bool(
-            (self._cells() == offsets.reshape(self.output.shape)[:, :, :, None, None]).any(axis=(3, 4)).all()
-        )
+        return bool((self._cells() == offsets.reshape(self.output.shape)[:, :, :, None, None]).any(axis=(3, 4)).all())
 
     def _cells(self) -> Values:
         """The flat index under each tap of each window, and -1 in the padding."""
-        return self.window.patches(
-            np.arange(self.input.size, dtype=np.int32).reshape(self.input.shape), fill=-1
-        )
+        return self.window.patches(np.arange(self.input.size, dtype=np.int32).reshape(self.input.shape), fill=-1)
 
     def numpy_forward(self, x: Values) -> Values:
         cells, ranks = self._cells(), self.window.patches(self.rank(x))
@@ -123,9 +119,7 @@ class SelectingPooling(Pooling):
     def forward_launches(self, target: Target) -> Iterator[Launch]:
         offsets = None if self.input_offset._lost else self.input_offset
         constants = {"RANK(x)": f"({self.RANK})", "STORE_OFFSETS": offsets is not None}
-        yield self.window_launch(
-            target, "pooling/select_best.cl", [self.input], [self.output, offsets], **constants
-        )
+        yield self.window_launch(target, "pooling/select_best.cl", [self.input], [self.output, offsets], **constants)
 
     def backward_launches(self, target: Target) -> Iterator[Launch]:
         if self.input_gradient is not None:
@@ -177,9 +171,7 @@ class AvgPooling(Pooling):
 
     def output_shape(self, shape: Shape) -> Shape:
         pooled = super().output_shape(shape)
-        counts = [
-            axis.taps_inside(padding_counts=self.count_padding) for axis in (self.window.y, self.window.x)
-        ]
+        counts = [axis.taps_inside(padding_counts=self.count_padding) for axis in (self.window.y, self.window.x)]
         self._shares = [Array(count.astype(np.float32)) for count in counts]
         self._divisors: Values = np.multiply.outer(*counts)[:, :, None].astype(self.dtype)
         return pooled
@@ -190,9 +182,7 @@ class AvgPooling(Pooling):
 
     def numpy_backward(self, dy: Values) -> Values:
         shares = (dy / self._divisors)[:, :, :, None, None]
-        return self.window.add_patches(
-            np.broadcast_to(shares, (*dy.shape[:3], *self.window.kernel, dy.shape[3]))
-        )
+        return self.window.add_patches(np.broadcast_to(shares, (*dy.shape[:3], *self.window.kernel, dy.shape[3])))
 
     def forward_launches(self, target: Target) -> Iterator[Launch]:
         reads = [self.input, *self._shares]
@@ -201,6 +191,4 @@ class AvgPooling(Pooling):
     def backward_launches(self, target: Target) -> Iterator[Launch]:
         if self.input_gradient is not None:
             reads = [self.output.gradient, *self._shares]
-            yield self.window_launch(
-                target, "pooling/average.cl", reads, [self.input_gradient], BACKWARD=True
-            )
+            yield self.window_launch(target, "pooling/average.cl", reads, [self.input_gradient], BACKWARD=True)

@@ -56,9 +56,7 @@ class Weighted(Layer):
         self.weights.gradient.write(self.numpy_weight_gradient(self.values(self.input)[live], dy[live]))
         if self.bias is not None:
             self.bias.gradient.write(dy[live].reshape(-1, dy.shape[-1]).sum(axis=0, dtype=float))
-        return (
-            None if self.input_gradient is None else self.numpy_input_gradient(dy, self.values(self.weights))
-        )
+        return None if self.input_gradient is None else self.numpy_input_gradient(dy, self.values(self.weights))
 
     def forward_launches(self, target: Target) -> Iterable[Launch]:
         return self.product_launches(target, Images(self.input), self._result())

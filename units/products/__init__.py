@@ -10,9 +10,7 @@ from veles_lite.units.products.geometry import Correlation
 from veles_lite.units.products.operands import Images, Matrix, Result
 
 
-def matmul(
-    target: Target, left: Matrix, right: Matrix, result: Result, depth_per_sample: int = 0
-) -> Iterator[Launch]:
+def matmul(target: Target, left: Matrix, right: Matrix, result: Result, depth_per_sample: int = 0) -> Iterator[Launch]:
     """left × right. With `depth_per_sample` the depth runs over the batch, and stops after the live samples."""
     return cpu.matmul(target, left, right, result, depth_per_sample)
 

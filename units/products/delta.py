@@ -20,9 +20,7 @@ def delta_launches(
     columns = output_gradient.shape[-1]
     rows, vectors = output_gradient.size // columns, ceil_div(columns, target.width)
     across, team = column_teams(target, vectors, rows)
-    parts = floor_power_of_two(
-        min(_MOST_PARTS[target.shapes], rows // (team * _STEPS_PER_PART[target.shapes]))
-    )
+    parts = floor_power_of_two(min(_MOST_PARTS[target.shapes], rows // (team * _STEPS_PER_PART[target.shapes])))
     delta = Array.temporary(output_gradient.shape) if activated else output_gradient
     pitch, bias_parts = columns, bias_gradient
     if parts > 1 and bias_gradient is not None:

@@ -58,9 +58,7 @@ class Correlation:
         _, columns, channels, narrow = weights
 
         def walk(axis: Axis, weight_step: int) -> Walk:
-            return Walk(
-                axis.wide, axis.narrow, axis.kernel, axis.stride, 1, axis.dilation, axis.before, weight_step
-            )
+            return Walk(axis.wide, axis.narrow, axis.kernel, axis.stride, 1, axis.dilation, axis.before, weight_step)
 
         y, x = walk(window.y, columns * channels * narrow), walk(window.x, channels * narrow)
         return cls(batch, y, x, groups, channels, narrow // groups, 0, narrow // groups, narrow, 1)

@@ -13,9 +13,7 @@ _PIECE_VALUES = 2**22
 
 def narrow(window: Window, wide: Values, weights: Values, groups: int) -> Values:
     matrices = _by_group(weights, groups)
-    pieces = [
-        _unfold(window, wide[piece], groups) @ matrices for piece in _pieces(window, wide.shape[3], len(wide))
-    ]
+    pieces = [_unfold(window, wide[piece], groups) @ matrices for piece in _pieces(window, wide.shape[3], len(wide))]
     return np.concatenate(pieces, axis=1).transpose(1, 0, 2).reshape(len(wide), *window.narrow, -1)
 
 
@@ -30,9 +28,7 @@ def widen(window: Window, narrow: Values, weights: Values, groups: int) -> Value
 
 
 def weight_gradient(window: Window, wide: Values, narrow: Values, groups: int) -> Values:
-    total = np.zeros(
-        (groups, np.prod(window.kernel) * wide.shape[3] // groups, narrow.shape[3] // groups), wide.dtype
-    )
+    total = np.zeros((groups, np.prod(window.kernel) * wide.shape[3] // groups, narrow.shape[3] // groups), wide.dtype)
     for piece in _pieces(window, wide.shape[3], len(wide)):
         total += _unfold(window, wide[piece], groups).transpose(0, 2, 1) @ _by_group(narrow[piece], groups)
     return total.transpose(1, 0, 2).reshape(*window.kernel, -1, narrow.shape[3])

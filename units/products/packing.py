@@ -34,9 +34,7 @@ class Packing:
             "f": (geometry.filters, geometry.filter_step),
         }
         outer, middle, inner, cut = (extents[letter] for letter in order)
-        return cls(
-            cut, lanes, (outer, middle, inner), (geometry.groups, geometry.group_step), geometry.first_weight
-        )
+        return cls(cut, lanes, (outer, middle, inner), (geometry.groups, geometry.group_step), geometry.first_weight)
 
     @property
     def blocks(self) -> int:

@@ -59,9 +59,7 @@ class Decision(Unit):
                     f"monitor is {choices}, not {monitor!r}.{suggest(f'validation_{monitor}', _MEASURES)}"
                 )
             if self.monitor == "validation_accuracy" and not loss.HAS_ACCURACY:
-                raise BadFormatError(
-                    f"{type(loss).__name__} has no accuracy to monitor. Use 'validation_loss'."
-                )
+                raise BadFormatError(f"{type(loss).__name__} has no accuracy to monitor. Use 'validation_loss'.")
         self.epoch_ended = Bool()
         """True for one round, after the last batch of validation."""
         self.complete = Bool()
@@ -107,9 +105,7 @@ class Decision(Unit):
         self.history.append(epoch)
         if self.best is None or self._merit(epoch) > self._merit(self.best):
             self.best = epoch
-            self._best_state = {
-                array: array.read() for layer in self.layers for array in layer.state().values()
-            }
+            self._best_state = {array: array.read() for layer in self.layers for array in layer.state().values()}
         waited = epoch["epoch"] - self.best["epoch"]
         if epoch["epoch"] >= self.epochs or (self.patience is not None and waited >= self.patience):
             self._restore_best()

@@ -22,9 +22,7 @@ class Recorder(Unit):
     MAPPING = ("recorder",)
     UNIT_ARGUMENTS = ("decision",)
 
-    def __init__(
-        self, decision: Decision, folder: str | Path | None = None, *, name: str | None = None
-    ) -> None:
+    def __init__(self, decision: Decision, folder: str | Path | None = None, *, name: str | None = None) -> None:
         super().__init__(name=name)
         self.decision, self.folder = decision, folder
 
@@ -39,9 +37,7 @@ class Recorder(Unit):
         with self._writing() as folder:
             for name in (METRICS, SUMMARY):
                 if (folder / name).exists() and (folder / name).stat().st_size:
-                    raise VelesError(
-                        f"{folder} holds another run's {name}. Choose another folder, or remove that one."
-                    )
+                    raise VelesError(f"{folder} holds another run's {name}. Choose another folder, or remove that one.")
             folder.mkdir(parents=True, exist_ok=True)
             (folder / METRICS).touch()
 

@@ -100,9 +100,7 @@ class Training(Workflow):
             self._predictor = predictor
         return self.loss.predictions(self._predictor.outputs(samples))
 
-    def initialize(
-        self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool = True
-    ) -> None:
+    def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool = True) -> None:
         self._predictor, self._fuse = None, fuse
         super().initialize(device, seed=seed, fuse=fuse)
 
@@ -132,15 +130,11 @@ class Training(Workflow):
         )
         learn.gate_block, evaluate.gate_block = ~self.loader.training, self.loader.training
         # Layers before the first one with weights need no backward pass.
-        first = next(
-            (index for index, layer in enumerate(self.layers) if layer.parameters()), len(self.layers)
-        )
+        first = next((index for index, layer in enumerate(self.layers) if layer.parameters()), len(self.layers))
         last = learn
         for layer in reversed(self.layers[first:]):
             last = Backward(layer, name=f"{layer.name}_backward").link_from(last)
-        self.optimizer.link_from(last).link_attrs(self.loader, "steps_per_epoch").link_attrs(
-            self.decision, "epochs"
-        )
+        self.optimizer.link_from(last).link_attrs(self.loader, "steps_per_epoch").link_attrs(self.decision, "epochs")
         self.optimizer.parameters = [tensor for layer in self.layers for tensor in layer.parameters()]
         self.repeater.link_from(self.optimizer, evaluate)
 
@@ -148,14 +142,10 @@ class Training(Workflow):
 def _build_layers(given: Sequence[Layer | Mapping[str, Any]]) -> list[Layer]:
     if not isinstance(given, Sequence) or not given:
         raise GraphError(f"layers must be a list of at least one layer, not {given!r}.")
-    chosen = [
-        item.get("name") if isinstance(item, Mapping) else getattr(item, "name", None) for item in given
-    ]
+    chosen = [item.get("name") if isinstance(item, Mapping) else getattr(item, "name", None) for item in given]
     layers: list[Layer] = []
     for index, item in enumerate(given):
-        layer = (
-            build_unit(item, {str(unit.name): unit for unit in layers}) if isinstance(item, Mapping) else item
-        )
+        layer = build_unit(item, {str(unit.name): unit for unit in layers}) if isinstance(item, Mapping) else item
         _require_unused(layer, Layer, f"layers[{index}]")
         assert isinstance(layer, Layer)
         if layer in layers:

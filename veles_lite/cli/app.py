@@ -27,9 +27,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-WorkflowName = Annotated[
-    str, typer.Argument(metavar="WORKFLOW", help="A Python file, or a bundled workflow's name.")
-]
+WorkflowName = Annotated[str, typer.Argument(metavar="WORKFLOW", help="A Python file, or a bundled workflow's name.")]
 Settings = Annotated[
     list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="Parameters of the workflow function.")
 ]
@@ -52,9 +50,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Train and run neural networks as dataflow workflows, on numpy, OpenCL or CUDA."""
 
@@ -65,9 +61,7 @@ def run(
     settings: Settings = None,
     device: DeviceSpec = "auto",
     seed: Annotated[int, typer.Option(min=0, help="Decides the initial weights and the shuffling.")] = 0,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write metrics.jsonl and summary.json here.")
-    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write metrics.jsonl and summary.json here.")] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Time each unit. This slows the run.")] = False,
 ) -> None:
     """Run a workflow."""
@@ -139,9 +133,7 @@ def graph(
 
 
 def main() -> None:
-    logging.getLogger("veles_lite").addHandler(
-        logging.NullHandler()
-    )  # the commands print the device themselves
+    logging.getLogger("veles_lite").addHandler(logging.NullHandler())  # the commands print the device themselves
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     app(prog_name="veles-lite")

@@ -41,7 +41,7 @@ def print_units(console: Console, flow: Workflow) -> None:
     """For a network, the units that make a batch. For any other workflow, all of them."""
     units = [unit for unit in flow.walk() if not isinstance(unit, StartPoint | EndPoint)]
     outputs = {unit: output for unit in units if isinstance(output := getattr(unit, "output", None), Array)}
-    counts = {
+    counts: dict[Unit, int] = {
         unit: sum(tensor.size for tensor in unit.parameters()) for unit in units if isinstance(unit, Layer)
     }
     rows = [
@@ -115,9 +115,7 @@ def _score(loss: float, accuracy: float | None) -> str:
 def attach_progress(console: Console, flow: Workflow) -> Progress:
     """Link a Reporter to each Decision of a workflow that isn't initialized yet."""
     columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    progress = Progress(
-        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-    )
+    progress = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
     for decision in [unit for unit in flow.walk() if isinstance(unit, Decision)]:
         Reporter(decision, progress).link_from(decision)
     return progress

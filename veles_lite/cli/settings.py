@@ -52,9 +52,7 @@ def parse_settings(function: Callable[..., object], arguments: Sequence[str]) ->
             values[name] = _convert(text, kind)
         except (ValueError, KeyError):
             choices = map(str, typing.get_args(kind)) if typing.get_origin(kind) is typing.Literal else ()
-            raise BadFormatError(
-                f"{name} must be {_in_words(kind)}, not {text!r}.{suggest(text, choices)}"
-            ) from None
+            raise BadFormatError(f"{name} must be {_in_words(kind)}, not {text!r}.{suggest(text, choices)}") from None
     for name, parameter in known.items():
         if parameter.default is parameter.empty and name not in values:
             raise BadFormatError(f"The setting {name!r} has no default. Add {name}=VALUE.")

@@ -27,9 +27,7 @@ class WorkflowFile:
     def build(self, settings: Sequence[str]) -> Workflow:
         flow = self.function(**parse_settings(self.function, settings))
         if not isinstance(flow, Workflow):
-            raise VelesError(
-                f"workflow() in {self.path} must return a Workflow, such as Training, not {flow!r}."
-            )
+            raise VelesError(f"workflow() in {self.path} must return a Workflow, such as Training, not {flow!r}.")
         return flow
 
 
@@ -53,7 +51,5 @@ def load_workflow(name: str) -> WorkflowFile:
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     function = getattr(module, "workflow", None)
     if not callable(function):
-        raise VelesError(
-            f"{path} has no function named workflow. Define `def workflow(...)`, returning a Workflow."
-        )
+        raise VelesError(f"{path} has no function named workflow. Define `def workflow(...)`, returning a Workflow.")
     return WorkflowFile(path, (inspect.getdoc(module) or "").partition("\n")[0], function)

@@ -106,12 +106,12 @@ class OpenCLDevice(KernelDevice):
     def compile(self, source: str) -> bytes:
         try:
             with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-                program = cl.Program(self.context, source).build(["-cl-std=CL1.2", "-w"], cache_dir=False)
+                program = cl.Program(self.context, source)
+                # False turns off pyopencl's own cache, which would only double ours.
+                program.build(["-cl-std=CL1.2", "-w"], cache_dir=False)  # type: ignore[arg-type]
         except cl.Error as error:
             if "unknown target CPU" in str(error):
-                raise DeviceError(
-                    f"This PoCL is older than the CPU, and can't compile. {_INSTALL_A_DRIVER}"
-                ) from None
+                raise DeviceError(f"This PoCL is older than the CPU, and can't compile. {_INSTALL_A_DRIVER}") from None
             log = [line for line in str(error).splitlines() if "error" in line.lower()]
             raise DeviceError("a kernel doesn't compile:\n" + "\n".join(log or [str(error)])) from None
         return bytes(program.get_info(cl.program_info.BINARIES)[0])

@@ -1,9 +1,9 @@
 """Choosing a device by a short text such as "auto" or "opencl:gpu"."""
 
-import importlib
 import logging
 import typing
 from collections.abc import Iterator
+from importlib import import_module
 
 import numpy as np
 
@@ -30,9 +30,7 @@ def open_device(spec: str = "auto") -> Device:
     backend, _, choice = str(spec).strip().lower().partition(":")
     if backend not in ("auto", *BACKENDS):
         names = ", ".join(["auto", *BACKENDS])
-        raise DeviceError(
-            f"There is no device {spec!r}. Choose from {names}.{suggest(backend, ['auto', *BACKENDS])}"
-        )
+        raise DeviceError(f"There is no device {spec!r}. Choose from {names}.{suggest(backend, ['auto', *BACKENDS])}")
     if (backend, choice) == ("numpy", "float64"):
         return NumpyDevice(np.float64)
     passed_over: list[str] = []
@@ -46,9 +44,7 @@ def open_device(spec: str = "auto") -> Device:
         log.log(logging.WARNING if backend == "auto" and device.backend == "numpy" else logging.INFO,
                 "Using %s. %s", device, device.reason)  # fmt: skip
         return device
-    raise DeviceError(
-        "\n".join([f"No working device matches {spec!r}.", *(f"  {why}" for why in passed_over)])
-    )
+    raise DeviceError("\n".join([f"No working device matches {spec!r}.", *(f"  {why}" for why in passed_over)]))
 
 
 def as_device(device: Device | str) -> Device:
@@ -60,7 +56,7 @@ def list_candidates(backend: Backend) -> list[Candidate]:
     if backend == "numpy":
         return [Candidate("numpy", "the host", "CPU", NumpyDevice)]
     try:
-        module = importlib.import_module(f"veles_lite.devices.{backend}")
+        module = import_module(f"veles_lite.devices.{backend}")
     except ImportError as error:
         raise DeviceError(f"{_TITLES[backend]} can't be loaded ({error}). {_INSTALL[backend]}") from None
     found: list[Candidate] = module.candidates()
@@ -72,9 +68,7 @@ def open_working(candidate: Candidate) -> Device:
     device = candidate.open()
     if isinstance(device, KernelDevice):
         squares = Array.zeros([5], np.int32)
-        Program(
-            device, lambda _: [Launch("probe.cl", grid=5, writes=[squares], constants={"COUNT": 5})]
-        ).run()
+        Program(device, lambda _: [Launch("probe.cl", grid=5, writes=[squares], constants={"COUNT": 5})]).run()
         if squares.read().tolist() != [0, 1, 4, 9, 16]:
             raise DeviceError("It gave a wrong result for a test kernel. Update its driver.")
     return device

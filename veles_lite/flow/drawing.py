@@ -35,9 +35,7 @@ def to_mermaid(flow: Workflow) -> str:
 
     def quoted(lines: list[str]) -> str:
         # Mermaid writes character references as "#quot;".
-        escaped = (
-            html.escape(line.replace("#", "#35;"), quote=False).replace('"', "&quot;") for line in lines
-        )
+        escaped = (html.escape(line.replace("#", "#35;"), quote=False).replace('"', "&quot;") for line in lines)
         return '"' + "<br>".join(line.replace("&", "#") for line in escaped) + '"'
 
     def nodes(inside: Workflow) -> Iterator[str]:

@@ -37,9 +37,7 @@ class _Expression(Bool):
         self._evaluate = evaluate
 
     def set(self, value: object) -> None:
-        raise GraphError(
-            "An expression made with ~, & or | can't be set. Set one of the flags it is made of."
-        )
+        raise GraphError("An expression made with ~, & or | can't be set. Set one of the flags it is made of.")
 
     def __bool__(self) -> bool:
         return self._evaluate()

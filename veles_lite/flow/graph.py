@@ -75,9 +75,7 @@ def check(graph: nx.DiGraph[Unit], order: Sequence[Unit], start: Unit, end: Unit
                 "would wait for each other. Enter the loop through a Repeater."
             )
     if start._sources:
-        raise GraphError(
-            f"Nothing can signal the start point, but {listing(start._sources)} is linked to it."
-        )
+        raise GraphError(f"Nothing can signal the start point, but {listing(start._sources)} is linked to it.")
     reachable = nx.descendants(graph, start) | {start}
     if end not in reachable:
         last = [unit for unit in order if not unit._targets] or order[-1:]
@@ -94,9 +92,7 @@ def check(graph: nx.DiGraph[Unit], order: Sequence[Unit], start: Unit, end: Unit
     for unit in graph:
         if unit not in fired:
             missing = [source for source in unit._sources if source not in fired]
-            raise GraphError(
-                f"{unit} can never fire: it waits for {listing(missing)}, which can't fire before it."
-            )
+            raise GraphError(f"{unit} can never fire: it waits for {listing(missing)}, which can't fire before it.")
 
 
 def dependency_order(order: Sequence[Unit]) -> list[Unit]:
@@ -120,7 +116,7 @@ def dependency_order(order: Sequence[Unit]) -> list[Unit]:
     if all(first <= second for first, second in needs.edges):
         return list(order)
     knots = nx.condensation(needs)
-    members = {knot: sorted(indices) for knot, indices in knots.nodes(data="members")}
+    members = {knot: sorted(knots.nodes[knot]["members"]) for knot in knots}
     in_order = nx.lexicographical_topological_sort(knots, key=lambda knot: members[knot][0])
     return [order[index] for knot in in_order for index in members[knot]]
 

@@ -42,9 +42,7 @@ class Slot:
         path, slot = set(), self
         while slot._origin is None and slot.source is not None:
             if slot in path:
-                raise GraphError(
-                    f"{self.unit}.{self.name} is linked in a circle, so no unit holds its value."
-                )
+                raise GraphError(f"{self.unit}.{self.name} is linked in a circle, so no unit holds its value.")
             path.add(slot)
             slot = slot.source
         origin = slot._origin or slot
@@ -93,9 +91,7 @@ def link(unit: Unit, mine: str, other: Unit, theirs: str) -> None:
     present = inspect.getattr_static(type(unit), mine, _NOTHING)
     if not isinstance(present, _Linkable):
         if hasattr(present, "__get__"):
-            raise GraphError(
-                f"{mine!r} is a method or property, so it can't be linked. Link under another name."
-            )
+            raise GraphError(f"{mine!r} is a method or property, so it can't be linked. Link under another name.")
         setattr(type(unit), mine, _Linkable(mine, present))
     unit.__dict__.pop(mine, None)
     _slot(unit, mine).follow(_slot(other, theirs))

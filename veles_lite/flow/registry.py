@@ -78,9 +78,7 @@ def build_unit(description: Mapping[str, Any], units: Mapping[str, Unit] | None 
         if isinstance(name, list):
             return [find(item) for item in name]
         if isinstance(name, str) and name not in known:
-            raise GraphError(
-                f"{kind!r} refers to {name!r}, but no earlier unit has that name.{suggest(name, known)}"
-            )
+            raise GraphError(f"{kind!r} refers to {name!r}, but no earlier unit has that name.{suggest(name, known)}")
         return known[name] if isinstance(name, str) else name
 
     arguments |= {name: find(arguments[name]) for name in cls.UNIT_ARGUMENTS if name in arguments}
@@ -89,8 +87,6 @@ def build_unit(description: Mapping[str, Any], units: Mapping[str, Unit] | None 
         signature.bind_partial(None, **arguments)
         signature.bind(None, **arguments)
     except TypeError as error:
-        hints = "".join(
-            suggest(name, signature.parameters) for name in arguments.keys() - signature.parameters
-        )
+        hints = "".join(suggest(name, signature.parameters) for name in arguments.keys() - signature.parameters)
         raise GraphError(f"{kind!r}: {error}.{hints}") from None
     return cls(**arguments)

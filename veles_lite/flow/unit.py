@@ -43,9 +43,7 @@ class _Gate:
                     "Combine gates with ~, & and |, not with `not`, `and` and `or`."
                 )
             if unit._optimized and getattr(unit, self.field) is None:
-                raise GraphError(
-                    f"it was optimized as a unit without gates. Set {self.name} before initialize."
-                )
+                raise GraphError(f"it was optimized as a unit without gates. Set {self.name} before initialize.")
         setattr(unit, self.field, gate)
 
 
@@ -189,9 +187,7 @@ class Unit:
         for name in self._demands:
             if getattr(self, name, None) is None:
                 self._check_links()
-                near = difflib.get_close_matches(
-                    name, self._attributes().keys() - {name, *self._demands}, 1, 0.8
-                )
+                near = difflib.get_close_matches(name, self._attributes().keys() - {name, *self._demands}, 1, 0.8)
                 hint = f" It has {near[0]!r}: is that misspelt?" if near else ""
                 raise GraphError(f"it needs {name!r}. Assign it, or link it with link_attrs.{hint}")
 
@@ -199,17 +195,14 @@ class Unit:
         for name, source in self._data_links():
             if not hasattr(source.unit, source.name):
                 origin = source.origin()
-                public = (
-                    known for known in dir(origin.unit) if hasattr(origin.unit, known) and known[0] != "_"
-                )
+                public = (known for known in dir(origin.unit) if known[0] != "_" and hasattr(origin.unit, known))
+                outside = self.workflow is not None and origin.unit.workflow is None
                 raise GraphError(
-                    f"{name!r} is linked to {origin.name!r} of {origin.unit}, which has no such attribute."
-                    + suggest(origin.name, public)
+                    f"{name!r} is linked to {origin.name!r} of {origin.unit}, which has no such attribute"
+                    f"{' and is not part of the workflow' if outside else ''}.{suggest(origin.name, public)}"
                 )
         for name in vars(self):
-            if name.startswith("gate") and difflib.get_close_matches(
-                name, ("gate_block", "gate_skip"), 1, 0.8
-            ):
+            if name.startswith("gate") and difflib.get_close_matches(name, ("gate_block", "gate_skip"), 1, 0.8):
                 raise GraphError(f"{name!r} is not a gate.{suggest(name, ('gate_block', 'gate_skip'))}")
 
     def _reset_optimizations(self) -> None:

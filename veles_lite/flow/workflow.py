@@ -91,9 +91,7 @@ class Workflow(Unit):
     def __iter__(self) -> Iterator[Unit]:
         return iter(self.units)
 
-    def initialize(
-        self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool = True
-    ) -> None:
+    def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool = True) -> None:
         """Check the graph, initialize each unit on the device, and compile the kernels.
 
         With `fuse=False` every unit launches its own kernels and keeps its own arrays.

@@ -23,15 +23,11 @@ class Program:
             self.launches = list(describe(self.target))
             self._kernels = [self._compile(launch) for launch in self.launches]
             sizes = [launch.grid_on(self.target).group_size for launch in self.launches]
-            limits = [
-                k.group_limit for k, size in zip(self._kernels, sizes, strict=True) if size > k.group_limit
-            ]
+            limits = [k.group_limit for k, size in zip(self._kernels, sizes, strict=True) if size > k.group_limit]
             if not limits:
                 break
             if min(limits) >= self.target.group_limit:
-                raise DeviceError(
-                    f"a launch asks for work-groups of {max(sizes)}, and {min(limits)} is the limit."
-                )
+                raise DeviceError(f"a launch asks for work-groups of {max(sizes)}, and {min(limits)} is the limit.")
             # A kernel that needs many registers may not get the largest groups of its device.
             self.target = replace(self.target, group_limit=floor_power_of_two(min(limits)))
         self.inputs: list[Array] = []
@@ -80,9 +76,7 @@ class Program:
     def _compile(self, launch: Launch) -> Kernel:
         for array in launch.arrays:
             if not isinstance(array, Array | None):
-                raise BadFormatError(
-                    f"a kernel's arguments are Arrays, not {array!r}. Pass numbers as constants."
-                )
+                raise BadFormatError(f"a kernel's arguments are Arrays, not {array!r}. Pass numbers as constants.")
             if array is not None:
                 array._check_fits(self.device)
         kernel = self.device.kernel(kernel_source(launch, self.device.backend, self.target), launch.name)

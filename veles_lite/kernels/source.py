@@ -26,9 +26,7 @@ def kernel_source(launch: Launch, backend: Backend, target: Target) -> str:
     }
     lines = [f"#define {name} {_literal(value)}" for name, value in constants.items()]
     # A backend's own folder comes first, so that cuda/ can replace a file of ocl/.
-    folders = [
-        Path(root) / name for name in ["cuda"] * (backend == "cuda") + ["ocl"] for root in veles_lite.__path__
-    ]
+    folders = [Path(root) / name for name in ["cuda"] * (backend == "cuda") + ["ocl"] for root in veles_lite.__path__]
     seen: set[Path] = set()
     for file in [_PRELUDES[backend], *launch.includes, launch.file]:
         lines += _expand(_find(file, [*folders, Path()]), folders, seen)
@@ -52,9 +50,7 @@ def _find(file: str | Path, folders: list[Path]) -> Path:
     for folder in folders:
         if (folder / file).is_file():
             return (folder / file).resolve()
-    raise DeviceError(
-        f"there is no kernel file {str(file)!r}. Give its path as Path(__file__).parent / name."
-    )
+    raise DeviceError(f"there is no kernel file {str(file)!r}. Give its path as Path(__file__).parent / name.")
 
 
 def _expand(path: Path, folders: list[Path], seen: set[Path]) -> Iterator[str]:
@@ -63,14 +59,10 @@ def _expand(path: Path, folders: list[Path], seen: set[Path]) -> Iterator[str]:
         return
     seen.add(path)
     yield f'#line 1 "{path.name}"'
-    for number, line in enumerate(
-        path.read_text(encoding="utf-8-sig", errors="replace").split("\n"), start=1
-    ):
+    for number, line in enumerate(path.read_text(encoding="utf-8-sig", errors="replace").split("\n"), start=1):
         if included := _INCLUDE.match(line):
             built_in = any(path.is_relative_to(folder.resolve()) for folder in folders)
-            yield from _expand(
-                _find(included[1], folders if built_in else [path.parent, *folders]), folders, seen
-            )
+            yield from _expand(_find(included[1], folders if built_in else [path.parent, *folders]), folders, seen)
             yield f'#line {number + 1} "{path.name}"'
         else:
             yield line

@@ -25,9 +25,7 @@ def correlate(
     sums_pitch = tiles_across * tile_columns * x.up * packing.lanes
     staged_columns = _staged(x, tiles_across * tile_columns)
     row_floats = sums_pitch + ceil_div(staged_columns * geometry.channels * y.stride, y.up)
-    band = even_bands(
-        y.target, CACHE_FLOATS // row_floats, math.lcm(tile_rows * y.up, result.images.window[0])
-    )
+    band = even_bands(y.target, CACHE_FLOATS // row_floats, math.lcm(tile_rows * y.up, result.images.window[0]))
     bands, staged_rows = ceil_div(y.target, band), _staged(y, band // y.up)
     grid, scratch = workers(
         target,
@@ -71,9 +69,7 @@ def best_tile(target: Target, geometry: Correlation) -> tuple[float, int, int, i
             for tile_columns in range(1, min(columns, most // tile_rows) + 1):
                 tiles = blocks * ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
                 pixels = tile_rows * tile_columns
-                cycles = (
-                    geometry.taps * geometry.channels * step_cycles(pixels, vectors) + pixels * vectors + 10
-                )
+                cycles = geometry.taps * geometry.channels * step_cycles(pixels, vectors) + pixels * vectors + 10
                 options.append((tiles * cycles, tile_rows, tile_columns, vectors))
     return min(options)
 

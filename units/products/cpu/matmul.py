@@ -8,9 +8,7 @@ from veles_lite.units.products.cpu.tiles import CACHE_FLOATS, even_bands, regist
 from veles_lite.units.products.operands import Matrix, Result, matmul_constants
 
 
-def matmul(
-    target: Target, left: Matrix, right: Matrix, result: Result, depth_per_sample: int
-) -> Iterator[Launch]:
+def matmul(target: Target, left: Matrix, right: Matrix, result: Result, depth_per_sample: int) -> Iterator[Launch]:
     rows, depth, columns = left.rows, left.columns, right.columns
     _, tile_rows, vectors = min(
         (
@@ -27,9 +25,7 @@ def matmul(
     piece = even_bands(depth, 3 * CACHE_FLOATS // 4 // lanes, target.width)
     # Each band stages the panels anew, so bands are as tall as keeping the cores busy allows.
     band = even_bands(rows, min(256, ceil_div(rows, ceil_div(target.cores, panels))), tile_rows)
-    grid, scratch = workers(
-        target, ceil_div(rows, band) * panels, (piece + round_up(band, tile_rows)) * lanes
-    )
+    grid, scratch = workers(target, ceil_div(rows, band) * panels, (piece + round_up(band, tile_rows)) * lanes)
     yield Launch(
         "cpu/matmul.cl",
         grid=grid,

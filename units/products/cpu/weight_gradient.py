@@ -88,7 +88,5 @@ def part_count(bands: int, pixels_per_band: int, tasks_per_part: int) -> int:
     keep more cores busy, and each costs a pass over the weights.
     """
     pixels = bands * pixels_per_band
-    worthwhile = max(
-        min(pixels // 2048, 64 // tasks_per_part), min(pixels // 128, ceil_div(8, tasks_per_part))
-    )
+    worthwhile = max(min(pixels // 2048, 64 // tasks_per_part), min(pixels // 128, ceil_div(8, tasks_per_part)))
     return floor_power_of_two(min(bands, worthwhile))

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+
+.PHONY: demo test test-full lint bench clean
+
+demo: $(VENV)/installed
+	$(BIN)/veles-lite run digits
+
+test: $(VENV)/installed-dev
+	$(BIN)/pytest -q -n auto
+
+test-full: $(VENV)/installed-dev
+	$(BIN)/pytest -q -n auto -m ""
+
+# mypy can't follow setup.cfg's mapping of folders, so it checks an installed copy.
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build
+	$(BIN)/pip install --quiet --no-deps --target build/site .
+	cd build/site && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p veles_lite
+
+bench: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/training_step.py
+
+clean:
+	rm -rf $(VENV) build *.egg-info .*_cache
+
+$(VENV)/installed: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	$(BIN)/python tools/ensure_opencl.py
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

@@ -1,0 +1,173 @@
+"""Data sets from arrays, IDX folders and downloads."""
+
+import functools
+import gzip
+import hashlib
+import http.server
+import threading
+
+import numpy as np
+import pytest
+from backends import unavailable
+from hypothesis import given
+from hypothesis import strategies as st
+
+from veles_lite import BadFormatError, VelesError
+from veles_lite.units import Dataset, Loader, load_dataset
+from veles_lite.units.data import sources
+from veles_lite.units.data.shuffle import shuffled
+
+IMAGES = np.arange(20 * 6, dtype=np.uint8).reshape(20, 2, 3)
+LABELS = np.arange(20, dtype=np.uint8) % 3
+
+
+def idx(values, code=0x08):
+    return bytes([0, 0, code, values.ndim]) + np.array(values.shape, ">u4").tobytes() + values.tobytes()
+
+
+FILES = {
+    "train-images-idx3-ubyte": idx(IMAGES),
+    "train-labels-idx1-ubyte": idx(LABELS),
+    "t10k-images-idx3-ubyte": idx(IMAGES[:4]),
+    "t10k-labels-idx1-ubyte": idx(LABELS[:4]),
+}
+ZIPPED = {f"{name}.gz": gzip.compress(content) for name, content in FILES.items()}
+
+
+def folder_of(path, files):
+    path.mkdir(exist_ok=True)
+    for name, content in files.items():
+        if content is not None:
+            (path / name).write_bytes(content)
+    return path
+
+
+def test_validation_is_a_random_tenth_of_train():
+    data = Dataset((np.arange(200.0), np.arange(200) // 100))
+    assert (len(data.train.x), len(data.validation.x), data.test) == (180, 20, None)
+    assert sorted([*data.train.x[:, 0], *data.validation.x[:, 0]]) == list(range(200))
+    assert set(data.validation.y) == {0, 1}
+    assert (data.validation.y == data.validation.x[:, 0] // 100).all()
+
+
+@pytest.mark.parametrize("validation", [IMAGES[..., None], IMAGES[..., None] / 255])
+def test_byte_images_are_scaled_also_beside_float_ones(device, validation):
+    loader = Loader(Dataset(IMAGES[..., None], validation), 20, shuffle=False)
+    loader.initialize(device)
+    for _ in range(2):
+        loader.run()
+        np.testing.assert_allclose(loader.output.read()[..., 0], IMAGES / 255, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("splits", "message"),
+    [
+        ({"train": (np.zeros((5, 2)), np.zeros(4))}, "5 samples in x, but 4 in y"),
+        ({"train": np.zeros((0, 2))}, "holds no samples"),
+        ({"train": np.zeros((1, 2))}, "One sample can't be split"),
+        ({"train": [[1, 2], [3, np.nan]]}, "holds nan in sample 1"),
+        ({"train": ([1, 2], [1e39, 0.0])}, "y holds 1e.39 in sample 0"),
+        ({"train": [[1, 2], [3]]}, "rectangular"),
+        ({"train": ([1, 2], ["cat", "dog"])}, "y must hold numbers"),
+        ({"train": np.zeros((5, 2)), "test": np.zeros((5, 3))}, "3 in the test set, but 2 in the train set"),
+        ({"train": ([1, 2], [0, 1]), "test": [1, 2]}, "both train and test have targets"),
+    ],
+)
+def test_bad_arrays_are_explained(splits, message):
+    with pytest.raises(BadFormatError, match=message):
+        Dataset(**splits)
+
+
+@given(st.integers(1, 3000), st.integers(0, 2**31 - 1))
+def test_a_shuffle_is_a_permutation(count, key):
+    assert sorted(shuffled(np.arange(count), count, key)) == list(range(count))
+
+
+def test_a_shuffle_favours_no_place():
+    counts = np.zeros((7, 7))
+    for key in np.random.default_rng(0).integers(2**31, size=700):
+        counts[np.arange(7), shuffled(np.arange(7), 7, key)] += 1
+    # Chi-squared with 36 degrees of freedom stays below 80 in all but one of 30,000 trials.
+    assert ((counts - 100) ** 2 / 100).sum() < 80
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        FILES,
+        ZIPPED,
+        FILES | ZIPPED | {".DS_Store": b"", "._train-images-idx3-ubyte": b"junk", "README": b""},
+        {name.replace("-idx", ".idx").upper(): content for name, content in ZIPPED.items()},
+        {f"emnist-digits-{name.replace('t10k', 'test')}": content for name, content in FILES.items()},
+        FILES | {"t10k-labels-idx1-ubyte": idx(LABELS[:4].astype(">i4"), 0x0C)},
+    ],
+)
+def test_idx_folders_as_users_have_them(tmp_path, files):
+    data = load_dataset(folder_of(tmp_path, files))
+    assert (len(data.train.x), len(data.validation.x)) == (18, 2)
+    assert np.array_equal(data.test.x, IMAGES[:4, :, :, None])
+    assert data.test.y.tolist() == [0, 1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"train-images-idx3-ubyte": idx(IMAGES)[:-1]}, "train-images-idx3-ubyte is damaged"),
+        ({"train-images-idx3-ubyte": b"<html>"}, "train-images-idx3-ubyte is not an IDX file"),
+        ({"train-images-idx3-ubyte": gzip.compress(idx(IMAGES))}, "add .gz to its name"),
+        ({"train-images-idx3-ubyte": None}, "no IDX file of training images"),
+        ({"t10k-labels-idx1-ubyte": None}, "no IDX file of test labels"),
+        ({"t10k-images-idx3-ubyte": None}, "no IDX file of test images"),
+        ({"t10k-labels-idx1-ubyte": idx(LABELS)}, "4 samples in x, but 20 in y"),
+        ({"other-train-images-idx3-ubyte": idx(IMAGES)}, "two files of train images"),
+        (
+            {"validation-images-idx3-ubyte.gz": b"\x1f\x8b", "validation-labels-idx1-ubyte": b""},
+            "can't be read",
+        ),
+    ],
+)
+def test_a_bad_idx_folder_names_the_file(tmp_path, change, message):
+    with pytest.raises(BadFormatError, match=message):
+        load_dataset(folder_of(tmp_path, FILES | change))
+
+
+def test_an_unknown_name_gets_the_nearest():
+    with pytest.raises(BadFormatError, match="Did you mean 'fashion-mnist'"):
+        load_dataset("FashionMNIST")
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """Points "mnist" at a server on loopback, and gives the folder that it serves."""
+    folder = folder_of(tmp_path / "server", ZIPPED)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        checksums = {name: hashlib.md5(content).hexdigest() for name, content in ZIPPED.items()}
+        download = sources.Download(f"http://127.0.0.1:{server.server_port}/", checksums, ("a", "b", "c"))
+        monkeypatch.setitem(sources.DOWNLOADS, "mnist", download)
+        monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield folder
+        server.shutdown()
+
+
+def test_a_download_is_cached(served):
+    assert load_dataset("mnist").classes == ("a", "b", "c")
+    for file in served.iterdir():
+        file.unlink()
+    assert len(load_dataset("mnist").test.x) == 4
+
+
+def test_a_download_with_a_wrong_checksum_is_refused(served):
+    (served / "t10k-labels-idx1-ubyte.gz").write_bytes(gzip.compress(idx(LABELS[1:5])))
+    with pytest.raises(VelesError, match=r"t10k-labels-idx1-ubyte.gz can't be downloaded \(its checksum is wrong\)"):
+        load_dataset("mnist")
+
+
+def test_debians_fashion_mnist_is_found():
+    if not sources.DOWNLOADS["fashion-mnist"].installed.is_dir():
+        unavailable("Debian's dataset-fashion-mnist is not installed")
+    data = load_dataset("fashion-mnist")
+    assert (data.train.x.shape, len(data.validation.x)) == ((54_000, 28, 28, 1), 6_000)
+    assert np.bincount(data.test.y).tolist() == [1000] * 10

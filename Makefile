@@ -8,10 +8,10 @@ demo: $(VENV)/installed
 	$(BIN)/veles-lite run digits
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -rs -n auto
 
 test-full: $(VENV)/installed-dev
-	$(BIN)/pytest -q -n auto -m ""
+	$(BIN)/pytest -q -rs -n auto -m ""
 
 # mypy can't follow setup.cfg's mapping of folders, so it checks an installed copy.
 lint: $(VENV)/installed-dev
@@ -33,6 +33,8 @@ $(VENV)/installed: setup.cfg
 	$(BIN)/python tools/ensure_opencl.py
 	touch $@
 
+# Where pycuda can't be built, the CUDA tests skip and say why.
 $(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	-$(BIN)/python tests/cuda_stand_in/build_pycuda.py $(VENV)/wheels && $(BIN)/pip install --quiet $(VENV)/wheels/pycuda*.whl
 	touch $@

@@ -2,25 +2,14 @@
 
 import argparse
 import statistics
-import time
-from collections.abc import Callable
 
 import torch
 from peer import MODES, Peer
+from turns import in_turns
 
 from veles_lite import open_device
 from veles_lite.units import load_dataset
 from veles_lite.units.benchmark import NETS, ODD_NETS, step_seconds
-
-
-def in_turns(contenders: dict[str, Callable[[], float]], turns: int) -> dict[str, list[float]]:
-    """Each contender's times. The first turn warms up, and isn't counted."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(turns + 1):
-        for name, measure in contenders.items():
-            time.sleep(0.25)  # the last contender's threads spin for a while before they sleep
-            times[name].append(measure())
-    return {name: seconds[1:] for name, seconds in times.items()}
 
 
 def milliseconds(times: list[float]) -> str:

@@ -7,7 +7,7 @@
 #define GLOBAL global
 #define IN(type) global const type* restrict
 #define OUT(type) global type* restrict
-#define LOCAL_ARRAY local
+#define LOCAL_ARRAY local __attribute__((aligned(WIDTH > 4 ? 4 * WIDTH : 16)))
 #define LOCAL local
 
 #define GLOBAL_ID ((int)get_global_id(0))
@@ -21,5 +21,8 @@
 #define LOCAL_ID ((int)get_local_id(0))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #endif
+
+// The driver counts a kernel's arguments itself.
+#define CHECK_ARGUMENTS(name, count)
 
 #include "loops.cl"

@@ -4,18 +4,23 @@ import os
 from dataclasses import replace
 from functools import cache
 
+import cuda_glue
 import pytest
 
 from veles_lite import DeviceError, open_device
 
-KERNEL_BACKENDS = ["opencl"]
+KERNEL_BACKENDS = ["opencl", "opencl-gpu", "cuda"]
 EVERY_BACKEND = ["numpy", *KERNEL_BACKENDS]
 
+GPU = {"shapes": "gpu", "width": 1, "group_limit": 256, "local_memory": 32768}
 # Shapes forced onto an OpenCL device, whatever its own are.
 FORCED = {
     "opencl-width16": {"shapes": "cpu", "width": 16},
     "opencl-width8": {"shapes": "cpu", "width": 8},
     "opencl-width4": {"shapes": "cpu", "width": 4},
+    "opencl-gpu": GPU,
+    "opencl-gpu64": GPU | {"group_limit": 64},
+    "opencl-gpu1": GPU | {"group_limit": 1},
 }
 
 
@@ -28,6 +33,8 @@ def unavailable(reason):
 
 @cache
 def open_backend(label):
+    if label == "cuda" and (reason := cuda_glue.provide_a_driver()):
+        unavailable(reason)
     try:
         device = open_device(label.partition("-")[0])
     except DeviceError as error:

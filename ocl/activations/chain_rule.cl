@@ -7,7 +7,7 @@ FUNCTION vec activate(vec x) { return x; }
 #endif
 
 // The gradient of one vector's inputs. `inputs` is null unless SLOPE_NEEDS_INPUT.
-FUNCTION vec chain_rule(vec dy, IN(float) inputs, IN(float) outputs, int row, int at, int length) {
+FUNCTION vec chain_rule(vec dy, GLOBAL const float* inputs, GLOBAL const float* outputs, int row, int at, int length) {
 #if ACTIVATED
   const vec y = load_row(outputs + row, at, length);
   const vec factor = slope(SLOPE_NEEDS_INPUT ? load_row(inputs + row, at, length) : y, y);

@@ -21,7 +21,7 @@ FUNCTION void transpose(vec square[WIDTH]) {
   }
 }
 
-FUNCTION void stage_panel(GLOBAL float* panel, IN(float) right, int first_column, int first, int count) {
+FUNCTION void stage_panel(GLOBAL float* panel, GLOBAL const float* right, int first_column, int first, int count) {
 #if RIGHT_COLUMN_STEP == 1
   ROLLED(k, count) UNROLLED(v, TILE_VECTORS) {
     const int at = first_column + v * WIDTH;

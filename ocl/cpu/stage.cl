@@ -13,7 +13,7 @@ FUNCTION void clear(GLOBAL float* to, int count) {
 // A staged pixel takes `pitch` floats.
 typedef struct { int top, left, rows, columns, first, from, length, pitch; } Patch;
 
-FUNCTION void stage(GLOBAL float* staged, const Image image, IN(float) values, IN(int) offsets, int sample,
+FUNCTION void stage(GLOBAL float* staged, const Image image, GLOBAL const float* values, GLOBAL const int* offsets, int sample,
                     const Patch patch) {
   const int begin = clamp(-patch.left, 0, patch.columns), end = clamp(image.columns - patch.left, begin, patch.columns);
   ROLLED(row, patch.rows) {

@@ -15,14 +15,20 @@ FUNCTION int stored_pixel_start(const Image image, int sample, int y, int x) {
   return ((sample * image.stored_rows + y) * image.stored_columns + x) * image.channels;
 }
 
+// Where the stored window that holds a pixel starts, or -1 for a pixel that the pool left over.
+FUNCTION int window_start(const Image image, int sample, int y, int x) {
+  const int window_y = y / max(1, image.pool_rows), window_x = x / max(1, image.pool_columns);
+  if (window_y >= image.stored_rows || window_x >= image.stored_columns) return -1;
+  return stored_pixel_start(image, sample, window_y, window_x);
+}
+
 // One vector of a pixel inside the image: the one at `at` among the `length` channels from `first` on.
-FUNCTION vec load_pixel(const Image image, IN(float) values, IN(int) offsets, int sample, int y, int x,
+FUNCTION vec load_pixel(const Image image, GLOBAL const float* values, GLOBAL const int* offsets, int sample, int y, int x,
                         int first, int at, int length) {
   const int start = pixel_start(image, sample, y, x) + first;
   if (image.pool_rows == 0) return load_row(values + start, at, length);
-  const int window_y = y / max(1, image.pool_rows), window_x = x / max(1, image.pool_columns);
-  if (window_y >= image.stored_rows || window_x >= image.stored_columns) return 0.0f;
-  const int stored = stored_pixel_start(image, sample, window_y, window_x) + first;
+  const int window = window_start(image, sample, y, x), stored = window + first;
+  if (window < 0) return 0.0f;
   const ivec here = load_row_ints(offsets + stored, at, length) == start + at + LANE_NUMBERS;
   return here ? load_row(values + stored, at, length) : (vec)(0.0f);
 }

@@ -18,7 +18,7 @@ FUNCTION Line line_of(int vector) {
   return line;
 }
 
-FUNCTION vec load_line(IN(float) plain, const Line line) {
+FUNCTION vec load_line(GLOBAL const float* plain, const Line line) {
   if (line.at >= LENGTH) return 0.0f;
   if (LANE_STEP == 1) return load_row(plain + line.start, line.at, LENGTH);
   Floats gathered;
@@ -26,7 +26,7 @@ FUNCTION vec load_line(IN(float) plain, const Line line) {
   return gathered.all;
 }
 
-FUNCTION void store_line(OUT(float) plain, const Line line, vec value) {
+FUNCTION void store_line(GLOBAL float* plain, const Line line, vec value) {
   if (line.at >= LENGTH) return;
   if (LANE_STEP == 1) {
     store_row(plain + line.start, line.at, LENGTH, value);

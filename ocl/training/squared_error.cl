@@ -3,7 +3,7 @@
 
 #include "training/tally.cl"
 
-FUNCTION vec load_target(IN(TARGET_TYPE) row, int at) {
+FUNCTION vec load_target(GLOBAL const TARGET_TYPE* row, int at) {
   Floats converted;
   UNROLLED(i, WIDTH) converted.lane[i] = FEATURES % WIDTH == 0 || at + i < FEATURES ? (float)row[at + i] : 0.0f;
   return converted.all;

@@ -10,7 +10,7 @@
 // Work-items take turns through a row of `count` steps.
 #define FOR_ROW(i, count) for (int i = LOCAL_ID; i < (count); i += GROUP_SIZE)
 
-FUNCTION void tally(OUT(float) totals, OUT(float) losses, int row, float loss, bool right, bool bad) {
+FUNCTION void tally(GLOBAL float* totals, GLOBAL float* losses, int row, float loss, bool right, bool bad) {
   if (LOCAL_ID != 0) return;
   losses[row] = loss;
   totals[3 * row] += loss;

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +16,8 @@ from typer.testing import CliRunner
 from veles_lite import BadFormatError
 from veles_lite.cli.app import app
 from veles_lite.cli.settings import parse_settings
+from veles_lite.units import Relu
+from veles_lite.units.benchmark import NETS
 from veles_lite.units.data.sources import DOWNLOADS
 
 
@@ -188,3 +191,30 @@ def test_settings_follow_the_parameters_types():
 def test_a_wrong_setting_is_refused(given, message):
     with pytest.raises(BadFormatError, match=message):
         parse_settings(configurable, given.split())
+
+
+def test_selftest_prints_a_row_per_unit(opencl):
+    result = invoke("selftest", "Relu", "Adam", "--device", "opencl")
+    assert result.exit_code == 0
+    assert opencl.driver in result.stdout
+    assert [line.split()[0] for line in result.stdout.splitlines() if line.endswith(" ok")] == ["Relu", "Adam"]
+
+
+def test_selftest_fails_on_a_wrong_kernel(opencl, tmp_path, monkeypatch):
+    (tmp_path / "leaky.cl").write_text(
+        "FUNCTION vec activate(vec x) { return x < 0.0f ? 0.01f * x : x; }\n"
+        "FUNCTION vec slope(vec x, vec y) { return 1.0f; }"
+    )
+    monkeypatch.setattr(Relu, "FILE", tmp_path / "leaky.cl")
+    result = invoke("selftest", "Relu", "--device", "opencl")
+    assert result.exit_code == 1
+    assert "FAILED" in result.stdout
+    assert "but should be 0.0" in result.stdout
+
+
+def test_bench_times_a_net(monkeypatch):
+    monkeypatch.setitem(NETS, "mlp", replace(NETS["mlp"], steps=2))
+    name, batch, milliseconds, *_ = invoke("bench", "mlp", "--device", "numpy").stdout.splitlines()[-1].split()
+    assert (name, batch) == ("mlp", "32")
+    assert float(milliseconds) > 0
+    assert "Did you mean 'mlp'" in invoke("bench", "mpl", "--device", "numpy").stderr

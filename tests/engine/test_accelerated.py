@@ -186,8 +186,8 @@ def test_a_unit_may_call_pyopencl_itself(opencl):
     ("old", "new", "message"),
     [
         ("input[i];", "inptu[i];", r"(?s)doesn't compile.*edited.cl[:(]4.*inptu"),
-        ("KERNEL scale", "KERNEL other", "no kernel named 'scale'"),
-        ("OUT(float) output", "OUT(float) output, OUT(float) more", "takes 3 arguments, but gets 2"),
+        ("KERNEL scale", "KERNEL other", "no kernel named 'scale'|\"scale\" is undefined"),
+        ("OUT(float) output", "OUT(float) output, OUT(float) more", "kernel .?scale.* gets 2"),
         ("// output", '#include "absent.cl"\n//', "no kernel file 'absent.cl'"),
     ],
 )

@@ -8,7 +8,7 @@ from veles_lite import AcceleratedUnit
 from veles_lite.flow.registry import unit_types
 from veles_lite.testing import check_gradients
 from veles_lite.units import Backward, Layer
-from veles_lite.units.cases import CASES
+from veles_lite.units.selftest.cases import CASES
 
 BUILT_IN = {
     kind
@@ -29,7 +29,7 @@ def test_every_exported_unit_is_registered():
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-@pytest.mark.parametrize("label", ["numpy", *FORCED])
+@pytest.mark.parametrize("label", ["numpy", *FORCED, "cuda"])
 def test_parity(label, case):
     assert case.check(open_backend(label)) <= 1e-4
 

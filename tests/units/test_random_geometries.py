@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from veles_lite.testing import check_parity
 from veles_lite.units import AvgPooling, Conv, Deconv, FullyConnected, MaxPooling, MinPooling
-from veles_lite.units.cases import hazards
+from veles_lite.units.selftest.cases import hazards
 
 LAYERS = {
     "conv": st.tuples(st.just(Conv), convolutions(most_channels=37)),
@@ -28,7 +28,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("examples", [3, pytest.param(25, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("family", LAYERS)
-@pytest.mark.parametrize("label", FORCED)
+@pytest.mark.parametrize("label", [*FORCED, "cuda"])
 def test_random_layers(label, family, examples):
     device = open_backend(label)
 

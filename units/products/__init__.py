@@ -5,25 +5,25 @@ from collections.abc import Iterator
 from veles_lite.array import Array
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch
-from veles_lite.units.products import cpu
+from veles_lite.units.products import cpu, gpu
 from veles_lite.units.products.geometry import Correlation
 from veles_lite.units.products.operands import Images, Matrix, Result
 
 
 def matmul(target: Target, left: Matrix, right: Matrix, result: Result, depth_per_sample: int = 0) -> Iterator[Launch]:
     """left × right. With `depth_per_sample` the depth runs over the batch, and stops after the live samples."""
-    return cpu.matmul(target, left, right, result, depth_per_sample)
+    return (cpu if target.shapes == "cpu" else gpu).matmul(target, left, right, result, depth_per_sample)
 
 
 def correlate(
     target: Target, geometry: Correlation, source: Images, weights: Array, result: Result
 ) -> Iterator[Launch]:
     """The correlation's target, from its source and weights."""
-    return cpu.correlate(target, geometry, source, weights, result)
+    return (cpu if target.shapes == "cpu" else gpu).correlate(target, geometry, source, weights, result)
 
 
 def weight_gradient(
     target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
 ) -> Iterator[Launch]:
     """The gradient of the correlation's weights, from its source and its target's gradient, over live samples."""
-    return cpu.weight_gradient(target, geometry, source, delta, live, gradient)
+    return (cpu if target.shapes == "cpu" else gpu).weight_gradient(target, geometry, source, delta, live, gradient)

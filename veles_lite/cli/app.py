@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import veles_lite
-from veles_lite.cli import display
+from veles_lite.cli import checks, display
 from veles_lite.cli.failures import reported
 from veles_lite.cli.settings import settings_of
 from veles_lite.cli.workflow_file import bundled, load_workflow
@@ -35,6 +35,7 @@ DeviceSpec = Annotated[
     str,
     typer.Option(help="auto, numpy, opencl or cuda, optionally with :INDEX, :gpu, :cpu or :PART-OF-A-NAME."),
 ]
+Replay = Annotated[bool, typer.Option(help="On CUDA, replay each step as a graph.")]
 
 
 class GraphFormat(StrEnum):
@@ -62,13 +63,14 @@ def run(
     device: DeviceSpec = "auto",
     seed: Annotated[int, typer.Option(min=0, help="Decides the initial weights and the shuffling.")] = 0,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write metrics.jsonl and summary.json here.")] = None,
+    replay: Replay = True,
     profile: Annotated[bool, typer.Option("--profile", help="Time each unit. This slows the run.")] = False,
 ) -> None:
     """Run a workflow."""
     console = display.make_console()
     with reported():
         file = load_workflow(workflow)
-        opened = open_device(device)
+        opened = open_device(device, replay=replay)
         flow = file.build(settings or [])
         if out is not None:
             recorders = [unit for unit in flow.walk() if isinstance(unit, Recorder)]
@@ -118,6 +120,28 @@ def devices() -> None:
                 print(f"{label:9} broken   {about}\n{'':18} {error}")
     chosen = open_device()
     print(f"\nauto takes {chosen}. {chosen.reason}")
+
+
+@app.command()
+def selftest(
+    units: Annotated[list[str] | None, typer.Argument(metavar="[UNIT]...", help="Only these, such as Conv.")] = None,
+    device: DeviceSpec = "auto",
+) -> None:
+    """Check every unit on a device, forward and backward, against float64 numpy."""
+    with reported():
+        if not checks.selftest(display.make_console(), open_device(device), units or []):
+            raise typer.Exit(1)
+
+
+@app.command()
+def bench(
+    nets: Annotated[list[str] | None, typer.Argument(metavar="[NET]...", help="Only these, such as cnn.")] = None,
+    device: DeviceSpec = "auto",
+    replay: Replay = True,
+) -> None:
+    """Time a training step of each benchmark net on a device."""
+    with reported():
+        checks.bench(display.make_console(), open_device(device, replay=replay), nets or [])
 
 
 @app.command()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -54,6 +55,10 @@ class Device:
     def synchronize(self) -> None:
         """Wait until all launched work is done."""
 
+    def active(self) -> AbstractContextManager[None]:
+        """While this lasts, code may call the device's driver itself, after all that was submitted."""
+        return nullcontext()
+
     def __str__(self) -> str:
         return f"{self.backend}: {self.name} ({self.driver})"
 
@@ -75,6 +80,8 @@ class KernelDevice(Device, ABC):
     """A device with its own memory, which runs compiled kernels in the order they were submitted."""
 
     target: Target
+    replay = True
+    """Whether a sequence of launches that recurs may be recorded, and then launched as one."""
 
     def __init__(self) -> None:
         self._kernels: dict[tuple[str, str], Kernel] = {}

@@ -114,7 +114,7 @@ class OpenCLDevice(KernelDevice):
                 raise DeviceError(f"This PoCL is older than the CPU, and can't compile. {_INSTALL_A_DRIVER}") from None
             log = [line for line in str(error).splitlines() if "error" in line.lower()]
             raise DeviceError("a kernel doesn't compile:\n" + "\n".join(log or [str(error)])) from None
-        return bytes(program.get_info(cl.program_info.BINARIES)[0])
+        return bytes(program.binaries[0])
 
     def load(self, binary: bytes, name: str) -> Kernel:
         try:

@@ -13,19 +13,25 @@ from veles_lite.errors import DeviceError, suggest
 from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
 
-BACKENDS: tuple[Backend, ...] = ("opencl", "numpy")
+BACKENDS: tuple[Backend, ...] = ("cuda", "opencl", "numpy")
 """In the order that "auto" tries them."""
 _TITLES = {"cuda": "CUDA", "opencl": "OpenCL"}
-_INSTALL = {"opencl": "Install it with: pip install pyopencl"}
+_INSTALL = {
+    "cuda": "It needs NVIDIA's driver, and the extra `cuda`: pip install '.[cuda]' in a checkout. That compiles "
+    "pycuda, with g++ and the CUDA toolkit's headers; conda-forge has it built. "
+    "NVIDIA's OpenCL driver needs no compiler.",
+    "opencl": "Install it with: pip install pyopencl",
+}
 
 log = logging.getLogger("veles_lite")
 
 
-def open_device(spec: str = "auto") -> Device:
+def open_device(spec: str = "auto", *, replay: bool = True) -> Device:
     """Open the first device that matches and really works.
 
     `spec` is "auto", "numpy", "opencl" or "cuda", optionally followed by a colon and an index, "gpu", "cpu" or
     part of a name. "numpy:float64" computes in double precision. The result's `reason` says why it was chosen.
+    With `replay=False`, CUDA launches each kernel by itself instead of replaying graphs.
     """
     backend, _, choice = str(spec).strip().lower().partition(":")
     if backend not in ("auto", *BACKENDS):
@@ -40,6 +46,8 @@ def open_device(spec: str = "auto") -> Device:
         except DeviceError as error:
             passed_over.append(f"{candidate.name}: {error}")
             continue
+        if isinstance(device, KernelDevice):
+            device.replay = replay
         device.reason = _reason(candidate, spec, backend, passed_over)
         log.log(logging.WARNING if backend == "auto" and device.backend == "numpy" else logging.INFO,
                 "Using %s. %s", device, device.reason)  # fmt: skip

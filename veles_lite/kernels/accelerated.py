@@ -68,8 +68,9 @@ class AcceleratedUnit(Unit):
             self.prepare()
             demanded = ((name, getattr(self, name)) for name in self._demands)
             self._demanded_arrays = [(name, value) for name, value in demanded if isinstance(value, Array)]
-            getattr(self, f"{prefix}_init")()
-        self._backend_run = getattr(self, f"{prefix}_run")
+            with device.active():
+                getattr(self, f"{prefix}_init")()
+        self._backend_run = self._with_driver(getattr(self, f"{prefix}_run"))
 
     def run(self) -> None:
         self._follow_inputs()()
@@ -85,6 +86,15 @@ class AcceleratedUnit(Unit):
         if self._backend_run is None:
             raise GraphError(f"{self}: call initialize(device) before run().")
         return self._backend_run
+
+    def _with_driver(self, run: Callable[[], None]) -> Callable[[], None]:
+        """A backend that is written by hand may call the driver itself."""
+
+        def run_active() -> None:
+            with self.device.active():
+                run()
+
+        return run_active
 
     def _verify_backend(self) -> str:
         interface, prefix = _BACKENDS[self.device.backend]

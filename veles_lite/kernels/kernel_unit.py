@@ -1,6 +1,6 @@
 """Units whose OpenCL and CUDA backends both come from one description of their launches."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from zope.interface import implementer
 
@@ -44,6 +44,11 @@ class KernelUnit(AcceleratedUnit):
 
     def cuda_run(self) -> None:
         self.ocl_run()
+
+    def _with_driver(self, run: Callable[[], None]) -> Callable[[], None]:
+        # Left to the device alone, neighbouring units' launches can be replayed as one.
+        inherited = getattr(run, "__func__", None) in (KernelUnit.ocl_run, KernelUnit.cuda_run)
+        return run if inherited else super()._with_driver(run)
 
     def _compile(self) -> Program:
         assert isinstance(self.device, KernelDevice)

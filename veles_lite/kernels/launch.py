@@ -49,6 +49,10 @@ class Launch:
     def arrays(self) -> list[Array | None]:
         return [*self.reads, *self.updates, *self.writes]
 
+    @property
+    def argument_count(self) -> int:
+        return len(self.arrays) + bool(self.scratch)
+
     def grid_on(self, target: Target) -> Grid:
         if isinstance(self.grid, Grid):
             return self.grid

@@ -80,7 +80,7 @@ class Program:
             if array is not None:
                 array._check_fits(self.device)
         kernel = self.device.kernel(kernel_source(launch, self.device.backend, self.target), launch.name)
-        given = len(launch.arrays) + bool(launch.scratch)
+        given = launch.argument_count
         if kernel.arguments not in (None, given):
             raise DeviceError(f"kernel {launch.name!r} takes {kernel.arguments} arguments, but gets {given}.")
         return kernel

@@ -1,5 +1,6 @@
 """The text that a launch compiles: its constants, the backend's prelude, and its files."""
 
+import functools
 import math
 import re
 from collections.abc import Iterator
@@ -14,7 +15,6 @@ from veles_lite.errors import DeviceError
 from veles_lite.kernels.launch import Launch
 
 _INCLUDE = re.compile(r'\s*#\s*include\s+"(.+?)"')
-_PRELUDES = {"opencl": "prelude.cl", "cuda": "prelude.cuh"}
 
 
 def kernel_source(launch: Launch, backend: Backend, target: Target) -> str:
@@ -25,11 +25,10 @@ def kernel_source(launch: Launch, backend: Backend, target: Target) -> str:
         **launch.constants,
     }
     lines = [f"#define {name} {_literal(value)}" for name, value in constants.items()]
-    # A backend's own folder comes first, so that cuda/ can replace a file of ocl/.
-    folders = [Path(root) / name for name in ["cuda"] * (backend == "cuda") + ["ocl"] for root in veles_lite.__path__]
     seen: set[Path] = set()
-    for file in [_PRELUDES[backend], *launch.includes, launch.file]:
-        lines += _expand(_find(file, [*folders, Path()]), folders, seen)
+    for file in ["prelude.cl", *launch.includes, launch.file]:
+        lines += _expand(_find(file, backend, beside=Path()), backend, seen)
+    lines += [f'#line 1 "{Path(launch.file).name}"', f"CHECK_ARGUMENTS({launch.name}, {launch.argument_count})"]
     return "\n".join(lines) + "\n"
 
 
@@ -46,14 +45,24 @@ def _literal(value: object) -> str:
     return str(value)
 
 
-def _find(file: str | Path, folders: list[Path]) -> Path:
-    for folder in folders:
-        if (folder / file).is_file():
-            return (folder / file).resolve()
+@functools.cache
+def _built_in(folder: str) -> Path:
+    return Path(veles_lite.__path__[-1], folder).resolve()
+
+
+def _find(file: str | Path, backend: Backend, beside: Path) -> Path:
+    """A user's file wins over a built-in one that it includes by name, and cuda/x.cuh wins over ocl/x.cl."""
+    built_in = [_built_in("ocl") / file]
+    if backend == "cuda" and not Path(file).is_absolute():
+        built_in.insert(0, (_built_in("cuda") / file).with_suffix(".cuh"))
+    from_a_users_file = beside.is_absolute() and not any(map(beside.is_relative_to, map(_built_in, ("ocl", "cuda"))))
+    for path in [beside / file, *built_in] if from_a_users_file else [*built_in, beside / file]:
+        if path.is_file():
+            return path.resolve()
     raise DeviceError(f"there is no kernel file {str(file)!r}. Give its path as Path(__file__).parent / name.")
 
 
-def _expand(path: Path, folders: list[Path], seen: set[Path]) -> Iterator[str]:
+def _expand(path: Path, backend: Backend, seen: set[Path]) -> Iterator[str]:
     """Put included files in place, each once. The cache then sees a change in any of them."""
     if path in seen:
         return
@@ -61,8 +70,7 @@ def _expand(path: Path, folders: list[Path], seen: set[Path]) -> Iterator[str]:
     yield f'#line 1 "{path.name}"'
     for number, line in enumerate(path.read_text(encoding="utf-8-sig", errors="replace").split("\n"), start=1):
         if included := _INCLUDE.match(line):
-            built_in = any(path.is_relative_to(folder.resolve()) for folder in folders)
-            yield from _expand(_find(included[1], folders if built_in else [path.parent, *folders]), folders, seen)
+            yield from _expand(_find(included[1], backend, path.parent), backend, seen)
             yield f'#line {number + 1} "{path.name}"'
         else:
             yield line

@@ -4,16 +4,14 @@ Shapes are small and ragged: they end inside a vector and inside a tile, whateve
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from veles_lite.array import Array, Values
-from veles_lite.devices.device import Device
 from veles_lite.flow.unit import Unit
-from veles_lite.testing import Input, check_parity
+from veles_lite.testing import Input
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.loader import Loader
 from veles_lite.units.layers.activation import Relu
@@ -24,25 +22,8 @@ from veles_lite.units.layers.pooling import AvgPooling, MaxPooling, MinPooling
 from veles_lite.units.losses import MeanSquaredError, SoftmaxCrossEntropy
 from veles_lite.units.optimizers import SGD, Adam, Optimizer
 from veles_lite.units.schedules import Cosine, Step
+from veles_lite.units.selftest.case import Case
 from veles_lite.units.tensor import Tensor
-
-
-@dataclass(frozen=True)
-class Case:
-    title: str
-    make: Callable[[], Unit]
-    inputs: dict[str, Input] = field(default_factory=dict)
-    firings: int = 1
-
-    @property
-    def unit(self) -> str:
-        return type(self.make()).__name__
-
-    def check(self, device: Device) -> float:
-        return check_parity(self.make, device, firings=self.firings, seed=0, **self.inputs)
-
-    def __str__(self) -> str:
-        return f"{self.unit}, {self.title}"
 
 
 def layer(title: str, batch: Input, kind: Callable[..., Unit], *args: Any, **settings: Any) -> Case:

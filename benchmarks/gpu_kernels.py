@@ -1,0 +1,119 @@
+"""Judges the GPU kernels where they can't be timed: work-groups, registers and loads for each benchmark layer.
+
+It compiles with NVRTC and runs nothing, so it needs no GPU and no driver.
+"""
+
+import argparse
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from large_conv import large_conv
+
+from veles_lite import KernelUnit, Launch, Target, Workflow
+from veles_lite.array import Values
+from veles_lite.devices import cache, nvrtc
+from veles_lite.devices.device import Buffer, Kernel, KernelDevice
+from veles_lite.kernels.source import kernel_source
+from veles_lite.units import load_dataset
+from veles_lite.units.benchmark import NETS
+
+H100 = Target("gpu", width=1, cores=132, group_limit=1024, local_memory=48 * 1024, largest_buffer=80 * 2**30)
+WORKLOADS = [*NETS, "large-conv"]
+
+
+class PaperGpu(KernelDevice):
+    """Lets a workflow plan its launches, and does nothing with them."""
+
+    backend, name, driver, compiler, target = "cuda", "paper GPU", "none", "none", H100
+
+    def kernel(self, source: str, name: str) -> Kernel:
+        return Kernel(None, self.target.group_limit, None)
+
+    def allocate(self, size: int) -> Buffer:
+        return size
+
+    def share(self, values: Values) -> Buffer:
+        return values.nbytes
+
+    def bind(self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int) -> object:
+        return None
+
+    def _refuse(self, *arguments: Values) -> None:
+        raise NotImplementedError("A paper GPU runs nothing.")
+
+    upload = download = compile = load = submit = _refuse
+
+
+@dataclass(frozen=True)
+class Resources:
+    registers: int
+    shared_bytes: int
+    spilled_bytes: int
+    """Spills, and arrays that didn't make it into registers."""
+
+
+def planned_launches(workload: str) -> Iterator[tuple[str, Launch]]:
+    flow: Workflow = NETS[workload].training(load_dataset("digits").train, 1) if workload in NETS else large_conv()
+    flow.initialize(PaperGpu())
+    for unit in flow.walk():
+        if isinstance(unit, KernelUnit):
+            yield from ((unit.path, launch) for launch in unit.program.launches)
+
+
+def resources(launch: Launch, architecture: int) -> Resources:
+    source = kernel_source(launch, "cuda", H100)
+    log = cache.fetch(
+        f"ptxas report {nvrtc.version()} {architecture} {source}",
+        lambda: nvrtc.compile_cubin(source, architecture, "--ptxas-options=-v")[1].encode(),
+    ).decode()
+    shared = re.search(r"(\d+) bytes smem", log)
+    return Resources(
+        int(re.search(r"Used (\d+) registers", log)[1]),
+        int(shared[1]) if shared else 0,
+        max(map(int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log).groups())),
+    )
+
+
+def tile_figures(launch: Launch) -> list[str]:
+    """A product's block, its cuts in depth, and the floats it loads from global memory per useful multiply."""
+    c = launch.constants
+    if c.get("FINISHING", True):
+        return ["", "", ""]
+    rows, columns = c["ITEMS_DOWN"] * c["TILE_ROWS"], c["ITEMS_ACROSS"] * c["TILE_COLUMNS"]
+    loads = c["ROWS"] * -(-c["FILTERS"] // columns) + c["FILTERS"] * -(-c["ROWS"] // rows)
+    return [f"{rows}×{columns}×{c['SLICE']}", str(c["SPLITS"]), f"{loads / (c['ROWS'] * c['FILTERS']):.3f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
+    parser.add_argument("--architecture", type=int, default=90)
+    options = parser.parse_args()
+    line = "{:18}{:24}{:>8}{:>6}{:>11}{:>8}{:>9}{:>13}{:>8}{:>16}".format
+    for workload in options.workloads:
+        print(f"\n{workload}, sm_{options.architecture}")
+        print(
+            line(
+                "unit",
+                "kernel",
+                "groups",
+                "size",
+                "registers",
+                "shared",
+                "spilled",
+                "block",
+                "splits",
+                "loads/multiply",
+            )
+        )
+        for unit, launch in planned_launches(workload):
+            grid, used = launch.grid_on(H100), resources(launch, options.architecture)
+            kernel = Path(launch.file).stem + (", finish" if launch.constants.get("FINISHING") else "")
+            figures = used.registers, used.shared_bytes, used.spilled_bytes, *tile_figures(launch)
+            print(line(unit, kernel, grid.groups, grid.group_size, *figures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+// The kernel dialect, in CUDA C++. It stands in for ocl/prelude.cl, and needs no headers, since NVRTC has none.
+
+// Room for two groups on a multiprocessor lets one compute while the other waits at a barrier.
+#define KERNEL extern "C" __global__ __launch_bounds__(GROUP_SIZE, GROUP_SIZE <= 256 ? 2 : 1) void
+#define FUNCTION static __device__ __forceinline__
+
+#define GLOBAL
+#define IN(type) const type* __restrict__
+#define OUT(type) type* __restrict__
+#define LOCAL_ARRAY __shared__ __align__(16)
+#define LOCAL
+
+#define GLOBAL_ID ((int)(blockIdx.x * GROUP_SIZE + threadIdx.x))
+#define GROUP_ID ((int)blockIdx.x)
+#define GROUP_COUNT ((int)gridDim.x)
+#define LOCAL_ID ((int)threadIdx.x)
+#define BARRIER() __syncthreads()
+
+typedef unsigned char uchar;
+typedef unsigned int uint;
+
+#ifndef INFINITY
+#define INFINITY __int_as_float(0x7f800000)
+#define NAN __int_as_float(0x7fc00000)
+#endif
+#define as_int __float_as_int
+#define as_float __int_as_float
+#define atomic_max atomicMax
+#define atomic_add atomicAdd
+
+// The driver takes a launch's arguments as bare bytes, so the compiler has to check them.
+template <class... Types>
+struct ArgumentCount { char one_more[sizeof...(Types) + 1]; };
+template <class... Types>
+__device__ ArgumentCount<Types...> count_pointers(void (*)(Types*...));
+#define CHECK_ARGUMENTS(name, count) \
+  static_assert(sizeof(count_pointers(name)) == count + 1, "kernel " #name " gets " #count " arguments, all pointers");
+
+#include "loops.cl"

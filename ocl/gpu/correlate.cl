@@ -1,0 +1,75 @@
+// Convolution, its input gradient and deconvolution, as a matrix product whose left side is never built.
+// Correlation in units/products/geometry.py gives the formula and the constants.
+//
+// A row is a target pixel, ordered so that the WINDOW pixels of a pooling window follow each other; there are
+// WINDOWS_Y × WINDOWS_X windows. The depth is (TAPS_Y, TAPS_X, CHANNELS), and a column is a filter.
+// There is a problem for each group and, with UP > 1, for each phase of the target's pixels. A phase meets only
+// every TAP_STEP-th tap of the kernel.
+
+#include "gpu/operands.cl"
+
+typedef struct { int sample, y, x; } Pixel;
+
+FUNCTION Pixel pixel_of(const Problem problem, uint row) {
+  const uint window = row / WINDOW, rows = WINDOW / WINDOW_COLUMNS;
+  const int y = window / WINDOWS_X % WINDOWS_Y * rows + row % WINDOW / WINDOW_COLUMNS;
+  const int x = window % WINDOWS_X * WINDOW_COLUMNS + row % WINDOW_COLUMNS;
+  const int sample = window / (WINDOWS_Y * WINDOWS_X);
+  const Pixel pixel = {sample, y * UP_Y + problem.phase_y, x * UP_X + problem.phase_x};
+  return pixel;
+}
+
+// The first tap that lands on a source cell, or `taps` if none does.
+FUNCTION int first_tap(int phase, int taps, int tap_step, int up, int dilation, int padding) {
+  for (int tap = 0; tap < tap_step; tap++)
+    if ((phase + tap * dilation - padding) % up == 0) return tap;
+  return taps;
+}
+
+#define FIRST_TAP(AXIS, phase) first_tap(phase, KERNEL_##AXIS, TAP_STEP_##AXIS, UP_##AXIS, DILATION_##AXIS, PADDING_##AXIS)
+#define TAP_Y(problem, k) (FIRST_TAP(Y, problem.phase_y) + (k) / (TAPS_X * CHANNELS) * TAP_STEP_Y)
+#define TAP_X(problem, k) (FIRST_TAP(X, problem.phase_x) + (k) / CHANNELS % TAPS_X * TAP_STEP_X)
+
+FUNCTION Problem set_up(Problem problem, int index, GLOBAL const int* live) {
+  problem.group = index / (UP_Y * UP_X);
+  problem.phase_y = index / UP_X % UP_Y;
+  problem.phase_x = index % UP_X;
+  problem.depth = CEIL_DIV(max(0, KERNEL_Y - FIRST_TAP(Y, problem.phase_y)), TAP_STEP_Y) * TAPS_X * CHANNELS;
+  return problem;
+}
+
+FUNCTION void fetch_left(const Problem problem, uint row, uint k, float* run) {
+  const Image source = SOURCE;
+  const Pixel pixel = pixel_of(problem, row);
+  const int ky = TAP_Y(problem, k), kx = TAP_X(problem, k);
+  if (UP_X > 1 && kx >= KERNEL_X) return;
+  load_channels(run, LEFT_RUN, source, problem.left, problem.left_offsets, pixel.sample,
+                (pixel.y * STRIDE_Y + ky * DILATION_Y - PADDING_Y) / UP_Y,
+                (pixel.x * STRIDE_X + kx * DILATION_X - PADDING_X) / UP_X, problem.group * CHANNELS + k % CHANNELS);
+}
+
+FUNCTION void fetch_right(const Problem problem, uint column, uint k, float* run) {
+  const int ky = TAP_Y(problem, k), kx = TAP_X(problem, k);
+  if (UP_X > 1 && kx >= KERNEL_X) return;
+  load_run(run, problem.right + WEIGHT_AT(problem.group, ky, kx, k % CHANNELS, column), RIGHT_RUN);
+}
+
+FUNCTION void deliver_window(const Problem problem, const Result result, int row, int column, const float* sums) {
+  const Image image = TARGET;
+  if (image.pool_rows == 0 && UP_Y * UP_X == 1) {  // rows are pixels in their own order
+    const Window window = open_window(result, row * image.channels, problem.group * FILTERS, column);
+    close_window(result, consider(window, true, sums[0], 0));
+    return;
+  }
+  const Pixel corner = pixel_of(problem, row);
+  if (corner.y >= image.rows || corner.x >= image.columns) return;
+  const int stored = stored_pixel_start(image, corner.sample, corner.y / (WINDOW / WINDOW_COLUMNS), corner.x / WINDOW_COLUMNS);
+  Window window = open_window(result, stored, problem.group * FILTERS, column);
+  UNROLLED(i, WINDOW) {
+    const int y = corner.y + i / WINDOW_COLUMNS, x = corner.x + i % WINDOW_COLUMNS;
+    if (y < image.rows && x < image.columns) window = consider(window, i == 0, sums[i], pixel_start(image, corner.sample, y, x));
+  }
+  close_window(result, window);
+}
+
+#include "gpu/tiles.cl"

@@ -1,0 +1,56 @@
+"""Puts the stand-in driver under the product, where there is no real one.
+
+As a script, it runs another Python program that way: python tests/cuda_glue.py SCRIPT [ARGUMENT]...
+"""
+
+import ctypes
+import functools
+import importlib.util
+import runpy
+import sys
+from pathlib import Path
+
+import cuda_stand_in
+from cuda_stand_in.toolchain import build_driver
+
+ARCHITECTURES = (75, 90)
+
+
+@functools.cache
+def has_real_driver():
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return not hasattr(driver, "stand_in_counts")
+
+
+@functools.cache
+def provide_a_driver(checks=True):
+    """Returns why that can't be done, or None."""
+    if has_real_driver():
+        return None
+    if reason := cuda_stand_in.missing():
+        return reason
+    if not importlib.util.find_spec("cuda.bindings"):
+        return "cuda-bindings is not installed"
+    cuda_stand_in.load()
+    from veles_lite.devices import nvrtc
+    from veles_lite.devices.cuda import CUDADevice
+
+    def compile_for_stand_in(device, source):
+        for architecture in ARCHITECTURES:  # the real compiler must accept all that the stand-in runs
+            nvrtc.compile_cubin(source, architecture)
+        return cuda_stand_in.compile_for_host(source, checks)
+
+    CUDADevice.compile = compile_for_stand_in
+    CUDADevice.compiler = f"{build_driver()} {checks}"  # that path changes with the stand-in's source
+    return None
+
+
+if __name__ == "__main__":
+    if reason := provide_a_driver():
+        sys.exit(reason)
+    sys.argv = sys.argv[1:]
+    sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))
+    runpy.run_path(sys.argv[0], run_name="__main__")

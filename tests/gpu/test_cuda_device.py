@@ -1,0 +1,183 @@
+"""The CUDA device under the real pycuda: replay, contexts, faults and exits."""
+
+import gc
+import json
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import cuda_glue
+import cuda_stand_in
+import numpy as np
+import planted
+import pytest
+from backends import open_backend
+from zope.interface import implementer
+
+from veles_lite import AcceleratedUnit, Array, Bool, DeviceError, ICUDAUnit, KernelUnit, Unit, open_device
+from veles_lite.units import (
+    Adam,
+    Conv,
+    Cosine,
+    Dataset,
+    FullyConnected,
+    MaxPooling,
+    Relu,
+    SoftmaxCrossEntropy,
+    Training,
+    load_dataset,
+)
+
+ROOT = Path(__file__).parents[2]
+X, Y = load_dataset("digits").train.take(np.arange(70))
+
+
+@pytest.fixture
+def cuda():
+    return open_backend("cuda")
+
+
+@pytest.fixture
+def stand_in(cuda):
+    if cuda_glue.has_real_driver():
+        pytest.skip("this looks inside the stand-in, and a real driver is installed")
+    yield cuda
+    cuda_stand_in.clear_fault()
+
+
+class Toggle(Unit):
+    def __init__(self):
+        super().__init__()
+        self.on, self.firings = Bool(), 0
+
+    def run(self):
+        self.firings += 1
+        self.on.set(self.firings % 3 == 0)
+
+
+def small_training():
+    """With a schedule, and a partial batch at the end of each pass."""
+    layers = [Conv(4, padding=1), Relu(), MaxPooling(2), FullyConnected(10)]
+    data = Dataset((X[:60], Y[:60]), (X[60:], Y[60:]))
+    return Training(data, layers, SoftmaxCrossEntropy(), Adam(Cosine(0.02)), epochs=2, batch_size=8)
+
+
+def test_replay_on_and_off_give_the_same_bits(cuda):
+    def train(replay):
+        training = small_training()
+        training.optimizer.gate_skip = Toggle().link_from(training.loader).on
+        history = training.fit(open_device("cuda", replay=replay))
+        weights = [tensor.read().tobytes() for tensor in training.optimizer.parameters]
+        return [(epoch["train_loss"], epoch["validation_loss"]) for epoch in history], weights, training.optimizer.step
+
+    with_replay = train(True)
+    assert with_replay == train(False)
+    assert 0 < with_replay[2] < 16
+
+
+@pytest.mark.parametrize("replay", [True, False])
+def test_a_step_becomes_one_graph_launch(stand_in, replay):
+    training = small_training()
+    training.fit(open_device("cuda", replay=replay))
+    training.run()
+    before = cuda_stand_in.counts()
+    training.run()
+    direct, recorded, replayed, _ = np.subtract(cuda_stand_in.counts(), before)
+    if replay:
+        # The end of a pass splits a step, and so do the uploads in the first one.
+        steps, passes = 2 * (8 + 2), 4
+        one_step = sum(len(unit.program.launches) for unit in training if isinstance(unit, KernelUnit))
+        assert recorded == 0
+        assert steps <= replayed <= steps + passes
+        assert direct < one_step
+    else:
+        assert (recorded, replayed) == (0, 0)
+
+
+def test_a_dropped_workflow_frees_its_memory(stand_in):
+    small_training().fit(stand_in)
+    gc.collect()
+    before = cuda_stand_in.counts().live_allocations
+    small_training().fit(stand_in)
+    gc.collect()
+    assert cuda_stand_in.counts().live_allocations == before
+
+
+def test_another_thread_can_run_a_workflow(cuda):
+    training = small_training()
+    training.initialize(cuda)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(training.run).result()
+    assert len(training.decision.history) == 2
+
+
+def test_no_context_stays_current(cuda):
+    import pycuda.driver
+
+    small_training().fit(cuda)
+    assert pycuda.driver.Context.get_current() is None
+
+
+def test_a_unit_may_call_pycuda_itself(cuda):
+    import pycuda.driver
+
+    @implementer(ICUDAUnit)
+    class Fill(AcceleratedUnit):
+        def cuda_init(self):
+            self.output = Array.zeros([4], np.uint8)
+
+        def cuda_run(self):
+            pycuda.driver.memset_d8_async(self.output.buffer(self.device, write=True), 7, 4, self.device.stream)
+
+    unit = Fill()
+    unit.initialize(cuda)
+    unit.run()
+    assert unit.output.read().tolist() == [7] * 4
+
+
+def test_running_out_of_memory_is_explained(cuda):
+    with pytest.raises(DeviceError, match="has no room for"):
+        cuda.allocate(2**42)
+
+
+@pytest.mark.parametrize(
+    ("fault", "finding"), [("out-of-bounds write", "out-of-bounds write"), ("missing barrier", "race|uninitialised")]
+)
+def test_the_stand_in_finds_a_planted_fault(stand_in, monkeypatch, fault, finding):
+    planted.plant(fault, monkeypatch.setattr)
+    with pytest.raises(DeviceError, match=finding):
+        planted.run_a_product(stand_in)
+
+
+def run_script(tmp_path, text):
+    (tmp_path / "script.py").write_text(textwrap.dedent(text))
+    return subprocess.run([sys.executable, cuda_glue.__file__, tmp_path / "script.py"], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(("ending", "code", "last_words"), [("pass", 0, ""), ("1 / 0", 1, "division by zero\n")])
+def test_the_process_exits_cleanly(cuda, tmp_path, ending, code, last_words):
+    script = f"""
+        from veles_lite import open_device
+        from veles_lite.units import Relu
+        layer = Relu()
+        print(layer([[-1.0, 2.0]], open_device("cuda")))
+        layer.run()
+        {ending}
+    """
+    result = run_script(tmp_path, script)
+    assert (result.returncode, result.stdout) == (code, "[[0. 2.]]\n")
+    assert result.stderr.endswith(last_words)
+    assert "PyCUDA" not in result.stderr
+
+
+def test_the_gpu_check_rehearses(stand_in, tmp_path):
+    command = [sys.executable, ROOT / "benchmarks/gpu_check.py", "--rehearse", "--only", "lenet", "large-conv"]
+    result = subprocess.run([*command, "--out", tmp_path / "out.json"], capture_output=True, text=True)
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert result.returncode == 0, report
+    assert report["emulated"]
+    assert report["steps"]["selftest cuda"]["worst_error"] <= 1e-4
+    assert report["steps"]["lenet"]["speed_ratio"].keys() == {"float32", "tf32"}
+    assert report["steps"]["large-conv"]["status"] == "ok"

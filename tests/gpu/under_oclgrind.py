@@ -1,0 +1,22 @@
+"""Runs kernels on Oclgrind's simulated device: oclgrind python under_oclgrind.py SHAPES (UNIT | FAULT)"""
+
+import sys
+from dataclasses import replace
+
+import planted
+
+from veles_lite import open_device
+from veles_lite.units.selftest.cases import CASES
+
+shapes, subject = sys.argv[1:]
+device = open_device("opencl:oclgrind")
+if shapes != "gpu":
+    device.target = replace(device.target, shapes="cpu", width=int(shapes.removeprefix("width")))
+if subject in planted.FAULTS:
+    planted.plant(subject)
+    planted.run_a_product(device)
+else:
+    for case in CASES:
+        if case.unit == subject:
+            case.check(device)
+            print(case)

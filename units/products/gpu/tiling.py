@@ -1,0 +1,154 @@
+"""How a matrix product is cut into work-groups, by a rough model of a large GPU. See ocl/gpu/tiles.cl.
+
+The cut of the depth decides the order of the sums. So the model never asks how many cores the device has: it plans
+for a large GPU, and a small one simply runs the same work-groups in more waves.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from veles_lite.kernels.launch import ceil_div, floor_power_of_two, round_up
+
+_CORES = 128
+_SCHEDULERS, _WARP = 4, 32
+_REGISTERS_PER_CORE = 65536
+_LATENCY_CYCLES = 600
+_LAUNCH_CYCLES = 4000
+_FLOATS_PER_CYCLE = 400
+_MOST_PART_FLOATS = 2**24
+
+
+@dataclass(frozen=True)
+class Side:
+    """How an operand lies in memory."""
+
+    along_depth: bool
+    """Whether neighbours in memory are neighbours in depth, rather than in rows or columns."""
+    contiguous: int
+    """How many elements lie side by side in that direction, from an address that is a multiple of as many."""
+    cost: int
+    """Instructions to find and load a run."""
+
+    def run(self, outer: int) -> int:
+        return 4 if self.contiguous % 4 == 0 and (self.along_depth or outer % 4 == 0) else 1
+
+
+@dataclass(frozen=True)
+class Product:
+    problems: int
+    rows: int
+    columns: int
+    depth: int
+    left: Side
+    right: Side
+    window: int = 1
+    """So many neighbouring rows must end up in one work-item."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    product: Product
+    items_down: int
+    items_across: int
+    tile_rows: int
+    tile_columns: int
+    slice: int
+    split_depth: int
+
+    @property
+    def group_size(self) -> int:
+        return self.items_down * self.items_across
+
+    @property
+    def block(self) -> tuple[int, int]:
+        return self.items_down * self.tile_rows, self.items_across * self.tile_columns
+
+    @property
+    def splits(self) -> int:
+        return ceil_div(self.product.depth, self.split_depth)
+
+    @property
+    def groups(self) -> int:
+        product, (rows, columns) = self.product, self.block
+        return self.splits * product.problems * ceil_div(product.rows, rows) * ceil_div(product.columns, columns)
+
+    @property
+    def local_bytes(self) -> int:
+        return 2 * 4 * self.slice * sum(round_up(outer, 4) + 4 for outer in self.block)
+
+    def fetches(self) -> list[tuple[Side, int, int]]:
+        """For each side: the length of its runs, and how many of them a work-item fetches per slice."""
+        sides = zip((self.product.left, self.product.right), self.block, strict=True)
+        return [
+            (side, side.run(outer), ceil_div(outer * self.slice // side.run(outer), self.group_size))
+            for side, outer in sides
+        ]
+
+    @property
+    def registers(self) -> int:
+        # Each run in flight also holds on to the part of its address that doesn't change.
+        in_flight = sum(turns * (run + 3) for _, run, turns in self.fetches())
+        return self.tile_rows * self.tile_columns + self.tile_rows + self.tile_columns + in_flight + 24
+
+    def cycles(self) -> float:
+        product, sums = self.product, self.tile_rows * self.tile_columns
+        local_loads = sum(count / 4 if count % 4 == 0 else count for count in (self.tile_rows, self.tile_columns))
+        fetching = sum(turns * (side.cost + 2 * run) for side, run, turns in self.fetches())
+        # A load from local memory takes as long as four multiplies, though the two can overlap.
+        per_slice = self.slice * max(sums + local_loads, 4 * local_loads) + fetching + 8
+        slices = ceil_div(min(self.split_depth, product.depth), self.slice)
+        instructions = slices * per_slice + 6 * sums + 60
+        per_core, warps = ceil_div(self.groups, _CORES), ceil_div(self.group_size, _WARP)
+        resident = max(1, min(per_core, 16, _REGISTERS_PER_CORE // (self.registers * warps * _WARP)))
+        busy = instructions * max(1, per_core * warps / _SCHEDULERS)
+        waiting = (slices * max(_LATENCY_CYCLES, 2 * per_slice) + _LATENCY_CYCLES) * per_core / resident
+        traffic = self.groups * slices * self.slice * sum(self.block) / (4 * _FLOATS_PER_CYCLE)
+        parts = self.splits * product.problems * product.rows * product.columns
+        finishing = 0 if self.splits == 1 else _LAUNCH_CYCLES + 2 * parts / _FLOATS_PER_CYCLE
+        return max(busy, waiting, traffic) + (busy + waiting + traffic) / 8 + finishing
+
+    def constants(self) -> dict[str, object]:
+        product = self.product
+        constants: dict[str, object] = {"PROBLEMS": product.problems, "ROWS": product.rows, "DEPTH": product.depth}
+        constants |= {"FILTERS": product.columns, "WINDOW": product.window, "SPLITS": self.splits}
+        for name in ("items_down", "items_across", "tile_rows", "tile_columns", "slice", "split_depth"):
+            constants[name.upper()] = getattr(self, name)
+        for name, (side, run, _) in zip(("LEFT", "RIGHT"), self.fetches(), strict=True):
+            constants |= {f"{name}_RUN": run, f"{name}_ALONG_DEPTH": side.along_depth}
+        return constants
+
+
+@functools.lru_cache(maxsize=256)
+def best_tiling(product: Product, group_limit: int, local_memory: int) -> Tiling:
+    options = [tiling for tiling in _blocks(product, group_limit) if tiling.local_bytes <= local_memory]
+    # 128 registers leave room for two full work-groups on a core. Tiny work-groups can't stay within that.
+    most_registers = max(128, min(tiling.registers for tiling in options))
+    splits = (split for tiling in options if tiling.registers <= most_registers for split in _splits(tiling))
+    return min(splits, key=Tiling.cycles)
+
+
+def _blocks(product: Product, group_limit: int) -> Iterator[Tiling]:
+    sizes = {min(size, floor_power_of_two(group_limit)) for size in (64, 128, 256)}
+    heights = [product.window * count for count in (1, 2, 4, 8) if count == 1 or product.window * count <= 8]
+    slices = [depth for depth in (4, 8, 12, 16, 32) if depth < product.depth + 4]
+    for size, across, tall, wide in itertools.product(sorted(sizes), (1, 2, 4, 8, 16, 32), heights, (1, 2, 4, 8)):
+        # Fewer than 8 work-items across would waste most of each 32-byte store.
+        if (
+            min(8, size, floor_power_of_two(product.columns)) <= across <= size
+            and wide * across < 2 * product.columns + 8
+        ):
+            for depth in slices:
+                yield Tiling(product, size // across, across, tall, wide, depth, round_up(product.depth, depth))
+
+
+def _splits(whole: Tiling) -> Iterator[Tiling]:
+    yield whole
+    product = whole.product
+    most = min(
+        product.depth // (2 * whole.slice), _MOST_PART_FLOATS // (product.problems * product.rows * product.columns)
+    )
+    for count in sorted({min(most, waves * _CORES // whole.groups) for waves in (1, 2, 4)}):
+        if count > 1:
+            yield replace(whole, split_depth=round_up(ceil_div(product.depth, count), whole.slice))

@@ -1,0 +1,1 @@
+"""The cases that `veles-lite selftest` and the test suite share."""

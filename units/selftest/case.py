@@ -1,0 +1,47 @@
+"""One comparison of a device with numpy."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from veles_lite.devices.device import Device
+from veles_lite.errors import VelesError
+from veles_lite.flow.unit import Unit
+from veles_lite.testing import Input, MismatchError, check_parity
+
+
+@dataclass(frozen=True)
+class Outcome:
+    unit: str
+    case: str
+    error: float
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    """The arguments of `check_parity`, under a title."""
+
+    title: str
+    make: Callable[[], Unit]
+    inputs: dict[str, Input] = field(default_factory=dict)
+    firings: int = 1
+
+    @property
+    def unit(self) -> str:
+        return type(self.make()).__name__
+
+    def check(self, device: Device) -> float:
+        return check_parity(self.make, device, firings=self.firings, seed=0, **self.inputs)
+
+    def attempt(self, device: Device) -> Outcome:
+        """Like `check`, but a mismatch or a failing driver doesn't keep the other cases from running."""
+        try:
+            return Outcome(self.unit, self.title, self.check(device))
+        except MismatchError as mismatch:
+            return Outcome(self.unit, self.title, mismatch.error, str(mismatch))
+        except VelesError as error:
+            return Outcome(self.unit, self.title, math.inf, str(error))
+
+    def __str__(self) -> str:
+        return f"{self.unit}, {self.title}"

@@ -34,6 +34,15 @@ class BatchUnit(KernelUnit):
             return self.input.gradient
         return self._own_input_gradient if self._own_input_gradient.allocated else None
 
+    @property
+    def runs_plainly(self) -> bool:
+        """Whether it launches its kernels whenever it is signalled, and does nothing else with its arrays."""
+        replaced = "run" in vars(self) or any(
+            not getattr(type(self), method).__module__.startswith("veles_lite.")
+            for method in ("run", "ocl_init", "ocl_run", "cuda_init", "cuda_run")
+        )
+        return self.device.backend != "numpy" and not self._gated() and not replaced
+
     def claim_input_gradient(self) -> None:
         """Refuse to overwrite a gradient that another unit of the workflow writes."""
         if isinstance(self.input, Tensor) and self.input.gradient.allocated:

@@ -171,6 +171,10 @@ class Array:
         self._buffers.clear()
         self._layout += 1
 
+    def _lose(self, why: str) -> None:
+        """For optimizations: make reading raise, until the next `initialize`."""
+        self._lost = why
+
     def _restore(self) -> None:
         """Undo fusion and reuse."""
         if self._lost:

@@ -10,6 +10,7 @@
 
 #include "cpu/finish.cl"
 #include "cpu/stage.cl"
+#include "cpu/tasks.cl"
 
 #define LANES (TILE_VECTORS * WIDTH)
 #define STAGED_PITCH (STAGED_COLUMNS * CHANNELS)
@@ -41,12 +42,13 @@ FUNCTION void sum_tile(GLOBAL const float* staged, GLOBAL const float* weights, 
     store(sums + i * UP_Y * SUMS_PITCH + j * UP_X * LANES + v * WIDTH, tile[i][j][v]);
 }
 
-KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, RESULT_PARAMETERS, OUT(float) scratch) {
+KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, RESULT_READS,
+                 OUT(int) counter, RESULT_WRITES, OUT(float) scratch) {
   const Image source_image = SOURCE, target_image = TARGET;
   const Result result = RESULT_ARGUMENTS;
   GLOBAL float* sums = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* staged = sums + BAND_ROWS * SUMS_PITCH;
-  FOR_EACH(task, BATCH * GROUPS * BANDS) {
+  FOR_TASKS(task, BATCH * GROUPS * BANDS) {
     const int sample = task / (GROUPS * BANDS), group = task / BANDS % GROUPS, top = task % BANDS * BAND_ROWS;
     const int rows = CEIL_DIV(min(BAND_ROWS, target_image.rows - top), UP_Y);
     const Patch patch = {(top * STRIDE_Y - PADDING_Y - SHIFT_Y) / UP_Y, (-PADDING_X - SHIFT_X) / UP_X,

@@ -4,22 +4,12 @@
 // A task is BAND_ROWS rows by one panel of LANES columns. Its work-item stages SLICE rows of the panel at a time,
 // and runs tiles of TILE_ROWS × TILE_VECTORS vectors over them. Each sum runs through the depth in order.
 
+#include "cpu/squares.cl"
+#include "cpu/tasks.cl"
 #include "products/result.cl"
 
 #define LANES (TILE_VECTORS * WIDTH)
 #define PANELS CEIL_DIV(FILTERS, LANES)
-
-// Dealing the even and the odd lanes apart, log2(WIDTH) times over, transposes a square.
-FUNCTION void transpose(vec square[WIDTH]) {
-  UNROLLED(pass, WIDTH == 16 ? 4 : WIDTH == 8 ? 3 : 2) {
-    vec dealt[WIDTH];
-    UNROLLED(i, WIDTH / 2) {
-      dealt[i] = (vec)(square[2 * i].even, square[2 * i + 1].even);
-      dealt[i + WIDTH / 2] = (vec)(square[2 * i].odd, square[2 * i + 1].odd);
-    }
-    UNROLLED(i, WIDTH) square[i] = dealt[i];
-  }
-}
 
 FUNCTION void stage_panel(GLOBAL float* panel, GLOBAL const float* right, int first_column, int first, int count) {
 #if RIGHT_COLUMN_STEP == 1
@@ -58,11 +48,12 @@ FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOB
   UNROLLED(i, TILE_ROWS) UNROLLED(v, TILE_VECTORS) store(sums + i * LANES + v * WIDTH, tile[i][v]);
 }
 
-KERNEL matmul(IN(float) left, IN(float) right, RESULT_PARAMETERS, OUT(float) scratch) {
+KERNEL matmul(IN(float) left, IN(float) right, RESULT_READS,
+              OUT(int) counter, RESULT_WRITES, OUT(float) scratch) {
   const Result result = RESULT_ARGUMENTS;
   GLOBAL float* panel = scratch + GROUP_ID * SCRATCH;
   const int depth = DEPTH_PER_SAMPLE ? live[0] * DEPTH_PER_SAMPLE : DEPTH;
-  FOR_EACH(task, CEIL_DIV(ROWS, BAND_ROWS) * PANELS) {
+  FOR_TASKS(task, CEIL_DIV(ROWS, BAND_ROWS) * PANELS) {
     const int top = task / PANELS * BAND_ROWS, first_column = task % PANELS * LANES;
     ROLLED(slice, max(1, CEIL_DIV(depth, SLICE))) {
       const int first = slice * SLICE, count = min(SLICE, depth - first);

@@ -13,6 +13,28 @@ FUNCTION void clear(GLOBAL float* to, int count) {
 // A staged pixel takes `pitch` floats.
 typedef struct { int top, left, rows, columns, first, from, length, pitch; } Patch;
 
+// Columns `begin` to `end` of a pooled image's row, loading each window once. `row` points at column 0.
+FUNCTION void unpool_row(GLOBAL float* row, const Image image, GLOBAL const float* values, GLOBAL const int* offsets,
+                         int sample, int y, const Patch patch, int begin, int end) {
+  const int step = max(1, image.pool_columns);
+  for (int window = begin / step; window < CEIL_DIV(end, step); window++) for (int v = 0; v < patch.pitch / WIDTH; v++) {
+    const int at = patch.from + v * WIDTH;
+    const int stored = stored_pixel_start(image, sample, y / max(1, image.pool_rows), window) + patch.first;
+    vec value = 0.0f;
+    ivec offset = 0;
+    if (at < patch.length && window < image.stored_columns) {
+      value = load_row(values + stored, at, patch.length);
+      offset = load_row_ints(offsets + stored, at, patch.length) - LANE_NUMBERS;
+    }
+    UNROLLED(j, step) {
+      const int x = window * step + j;
+      if ((begin % step == 0 || x >= begin) && (end % step == 0 || x < end))
+        store(row + x * patch.pitch + v * WIDTH,
+              offset == pixel_start(image, sample, y, x) + patch.first + at ? value : (vec)(0.0f));
+    }
+  }
+}
+
 FUNCTION void stage(GLOBAL float* staged, const Image image, GLOBAL const float* values, GLOBAL const int* offsets, int sample,
                     const Patch patch) {
   const int begin = clamp(-patch.left, 0, patch.columns), end = clamp(image.columns - patch.left, begin, patch.columns);
@@ -28,6 +50,8 @@ FUNCTION void stage(GLOBAL float* staged, const Image image, GLOBAL const float*
       GLOBAL const float* run = values + pixel_start(image, sample, y, patch.left + begin);
       const int count = (end - begin) * patch.pitch;
       ROLLED(i, VECTORS(count)) store(to + begin * patch.pitch + i * WIDTH, load_row(run, i * WIDTH, count));
+    } else if (image.pool_rows != 0 && patch.pitch % WIDTH == 0 && y / max(1, image.pool_rows) < image.stored_rows) {
+      unpool_row(to - patch.left * patch.pitch, image, values, offsets, sample, y, patch, patch.left + begin, patch.left + end);
     } else {
       ROLLED(i, end - begin) for (int c = 0; c < patch.pitch; c += WIDTH) {
         const int column = begin + i, at = patch.from + c;

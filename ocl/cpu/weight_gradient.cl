@@ -6,6 +6,7 @@
 // runs tiles of TILE_Y × TILE_X taps × TILE_CHANNELS × TILE_VECTORS vectors of filters over the band's pixels.
 
 #include "cpu/stage.cl"
+#include "cpu/tasks.cl"
 
 #define LANES (TILE_VECTORS * WIDTH)
 #define STAGED_PITCH (STAGED_COLUMNS * CHANNELS)
@@ -38,12 +39,12 @@ FUNCTION void add_to_tile(GLOBAL const float* staged, GLOBAL const float* deltas
 }
 
 KERNEL weight_gradient(IN(float) source, IN(int) source_offsets, IN(float) delta, IN(int) delta_offsets,
-                       IN(int) live, OUT(float) parts, OUT(float) scratch) {
+                       IN(int) live, OUT(int) counter, OUT(float) parts, OUT(float) scratch) {
   const Image source_image = SOURCE, target_image = TARGET;
   GLOBAL float* deltas = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* staged = deltas + BAND_ROWS * target_image.columns * LANES;
   const int bands = live[0] * BANDS, share = CEIL_DIV(BATCH * BANDS, PARTS);
-  FOR_EACH(task, PARTS * GROUPS * BLOCKS) {
+  FOR_TASKS(task, PARTS * GROUPS * BLOCKS) {
     const int part = task / (GROUPS * BLOCKS), group = task / BLOCKS % GROUPS, block = task % BLOCKS;
     GLOBAL float* sums = parts + task * BLOCK_FLOATS;
     clear(sums, BLOCK_FLOATS);

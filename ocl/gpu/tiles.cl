@@ -87,7 +87,7 @@ FUNCTION void share(const Fetched* fetched, LOCAL float* lefts, LOCAL float* rig
   }
 }
 
-KERNEL tiles(OPERAND_PARAMETERS, RESULT_PARAMETERS, OUT(float) parts) {
+KERNEL tiles(OPERAND_PARAMETERS, RESULT_READS, RESULT_WRITES, OUT(float) parts) {
   // Two slices take turns, so one barrier per slice is enough.
   LOCAL_ARRAY float lefts[2][SLICE * PITCH(BLOCK_ROWS)];
   LOCAL_ARRAY float rights[2][SLICE * PITCH(BLOCK_COLUMNS)];
@@ -130,7 +130,7 @@ KERNEL tiles(OPERAND_PARAMETERS, RESULT_PARAMETERS, OUT(float) parts) {
 #include "products/columns.cl"
 
 // A team adds up the parts of one window.
-KERNEL tiles(IN(float) parts, RESULT_PARAMETERS) {
+KERNEL tiles(IN(float) parts, RESULT_READS, RESULT_WRITES) {
   LOCAL_ARRAY float team_sums[WINDOW][GROUP_SIZE];
   const int window = GROUP_ID * ACROSS + LOCAL_ID % ACROSS, column = window % FILTERS;
   const int row = window / FILTERS % (ROWS / WINDOW) * WINDOW, index = window / FILTERS / (ROWS / WINDOW);

@@ -8,8 +8,8 @@
 #include "pooling/selection.cl"
 #include "products/image.cl"
 
-#define RESULT_PARAMETERS \
-  IN(float) bias, IN(int) picks, IN(int) live, OUT(float) output, OUT(float) unactivated, OUT(int) offsets
+#define RESULT_READS IN(float) bias, IN(int) picks, IN(int) live
+#define RESULT_WRITES OUT(float) output, OUT(float) unactivated, OUT(int) offsets
 #define RESULT_ARGUMENTS {bias, picks, live, output, unactivated, offsets}
 
 typedef struct {

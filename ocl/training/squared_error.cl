@@ -1,13 +1,8 @@
 // The mean squared error and its gradient. `input` and `target` are (BATCH, FEATURES).
 // A work-group handles one row. Rows past the live ones get no loss and a zero gradient.
 
+#include "training/convert.cl"
 #include "training/tally.cl"
-
-FUNCTION vec load_target(GLOBAL const TARGET_TYPE* row, int at) {
-  Floats converted;
-  UNROLLED(i, WIDTH) converted.lane[i] = FEATURES % WIDTH == 0 || at + i < FEATURES ? (float)row[at + i] : 0.0f;
-  return converted.all;
-}
 
 KERNEL squared_error(LOSS_PARAMETERS) {
   LOCAL_ARRAY float shared[GROUP_SIZE];
@@ -17,7 +12,7 @@ KERNEL squared_error(LOSS_PARAMETERS) {
   vec squares = 0.0f;
   FOR_ROW(i, VECTORS(FEATURES)) {
     const int at = i * WIDTH;
-    const vec error = is_live ? load_row(input + start, at, FEATURES) - load_target(target + start, at) : (vec)(0.0f);
+    const vec error = is_live ? load_row(input + start, at, FEATURES) - load_as_floats(TARGET_TYPE, target + start, at, FEATURES) : (vec)(0.0f);
     squares += error * error;
     store_row(gradient + start, at, FEATURES, error * scale);
   }

@@ -1,5 +1,7 @@
 """Every unit on every backend, against float64 numpy."""
 
+import math
+
 import pytest
 from backends import FORCED, open_backend
 
@@ -37,7 +39,7 @@ def test_parity(label, case):
 def is_smooth_and_small(case):
     """Given values hold ties or NaN, where there is no derivative."""
     shape = case.inputs.get("input")
-    return isinstance(case.make(), Layer) and isinstance(shape, tuple) and case.title != "many pixels"
+    return isinstance(case.make(), Layer) and isinstance(shape, tuple) and math.prod(shape) < 2000
 
 
 @pytest.mark.parametrize("case", list(filter(is_smooth_and_small, CASES)), ids=str)

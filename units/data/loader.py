@@ -124,7 +124,7 @@ class Loader(KernelUnit):
                 "TARGET_FEATURES": 0 if y is None else y[0].size,
                 "TARGET_TYPE": kernel_type(targets[0] or inputs[0]),
                 "TARGET_RANGE": _range(y),
-                "BATCH_TARGET_TYPE": kernel_type(self.target),
+                "WHOLE_TARGETS": self.target.dtype == np.int32,
             },
         )
 
@@ -146,7 +146,7 @@ class Loader(KernelUnit):
 
 
 def _range(values: Values | None) -> float:
-    return float(PIXEL_RANGE) if values is not None and is_pixels(values) else 1
+    return float(PIXEL_RANGE if values is not None and is_pixels(values) else 1)
 
 
 def _write_rows(array: Array, rows: Values, fill: int) -> None:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from veles_lite.array import Array, Shape, Values, as_numbers
 from veles_lite.devices.device import Device, Target
 from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
+from veles_lite.flow.readers import Readers
 from veles_lite.flow.unit import Unit
 from veles_lite.kernels.kernel_unit import KernelUnit
 from veles_lite.kernels.launch import Launch
@@ -29,6 +30,8 @@ class Layer(BatchUnit):
         super().__init__(name=name, force_numpy=force_numpy)
         self.output = Tensor(owner=self)
         self.backward_unit: Backward | None = None
+        self.fused_into: Layer | None = None
+        """The layer whose kernels do this one's work, if any."""
         self._twin: Self | None = None
         self._lone_backward: Backward | None = None
 
@@ -69,7 +72,7 @@ class Layer(BatchUnit):
             self.output.write(self.numpy_forward(self.values(self.input)))
 
     def launches(self, target: Target) -> Iterable[Launch]:
-        return self.forward_launches(target)
+        return () if self.fused_into else self.forward_launches(target)
 
     def __call__(self, x: ArrayLike, device: Device | str | None = None) -> Values:
         """The output for a numpy batch. The device is the last one used, or at first "auto"."""
@@ -121,6 +124,34 @@ class Layer(BatchUnit):
                 twin.link_attrs(unit, (name, theirs))
         return twin
 
+    @property
+    def runs_plainly(self) -> bool:
+        return super().runs_plainly and not (self.backward_unit and self.backward_unit._gated())
+
+    def _launches_like(self, kind: type[Layer]) -> bool:
+        """Whether a subclass has left the launches of `kind` as they are."""
+        methods = ("launches", "forward_launches", "backward_launches")
+        return all(getattr(type(self), method) is getattr(kind, method) for method in methods)
+
+    def _pin(self) -> None:
+        """Refuse gates from now on, since an optimization relies on there being none."""
+        for unit in filter(None, (self, self.backward_unit)):
+            unit._optimized = True
+
+    def _reset_optimizations(self) -> None:
+        super()._reset_optimizations()
+        self.fused_into = None
+        self.output._restore()
+        self.output.gradient._restore()
+
+    def _optimize(self, readers: Readers) -> None:
+        """Offer the output and its gradient for reuse, if only layers and losses see them."""
+        arrays = self.output, self.output.gradient
+        users = [unit for unit in readers[self.output] if isinstance(unit, BatchUnit) and unit.runs_plainly]
+        if all(readers.private(array, users) for array in arrays):
+            for array in arrays:
+                array._transient = True
+
     def _alone(self) -> Self:
         """The layer that serves direct calls. One that is wired into a graph leaves them to a twin."""
         if self.workflow is None and "input" not in dict(self._data_links()):
@@ -148,6 +179,8 @@ class Backward(KernelUnit):
             raise GraphError(f"Backward takes a layer, not {layer!r}.")
         super().__init__(name=name, force_numpy=layer.force_numpy)
         self.layer = layer
+        self.only_in_training = False
+        """Set it if the unit never runs on batches of validation or test. Those then keep nothing for it."""
         layer.backward_unit = self
 
     def prepare(self) -> None:
@@ -163,7 +196,7 @@ class Backward(KernelUnit):
             layer.input_gradient.write(dx)
 
     def launches(self, target: Target) -> Iterable[Launch]:
-        return self.layer.backward_launches(target)
+        return () if self.layer.fused_into else self.layer.backward_launches(target)
 
 
 def draw_parameter(layer: Layer, tensor: Array, name: str, shape: Shape, bound: float) -> None:

@@ -78,6 +78,8 @@ class SelectingPooling(Pooling):
     RANK: ClassVar[str]
     """`rank`, as an expression of x for the kernels."""
 
+    stores_offsets = True
+
     def rank(self, x: Values) -> Values:
         """The measure that the winner has most of."""
         raise NotImplementedError
@@ -95,6 +97,16 @@ class SelectingPooling(Pooling):
     def could_have_chosen(self, offsets: Values) -> bool:
         """Whether each offset lies in its own window."""
         return bool((self._cells() == offsets.reshape(self.output.shape)[:, :, :, None, None]).any(axis=(3, 4)).all())
+
+    def drop_offsets(self, why: str) -> None:
+        """Don't store the offsets on a device, until the next `initialize`."""
+        self.stores_offsets = False
+        self.input_offset._lose(why)
+
+    def _reset_optimizations(self) -> None:
+        super()._reset_optimizations()
+        self.stores_offsets = True
+        self.input_offset._restore()
 
     def _cells(self) -> Values:
         """The flat index under each tap of each window, and -1 in the padding."""
@@ -117,7 +129,7 @@ class SelectingPooling(Pooling):
         return dx.reshape(self.input.shape)
 
     def forward_launches(self, target: Target) -> Iterator[Launch]:
-        offsets = None if self.input_offset._lost else self.input_offset
+        offsets = self.input_offset if self.stores_offsets else None
         constants = {"RANK(x)": f"({self.RANK})", "STORE_OFFSETS": offsets is not None}
         yield self.window_launch(target, "pooling/select_best.cl", [self.input], [self.output, offsets], **constants)
 

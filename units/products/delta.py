@@ -20,6 +20,7 @@ def delta_launches(
     columns = output_gradient.shape[-1]
     rows, vectors = output_gradient.size // columns, ceil_div(columns, target.width)
     across, team = column_teams(target, vectors, rows)
+    span = min(vectors, 4) if target.shapes == "cpu" else 1
     parts = floor_power_of_two(min(_MOST_PARTS[target.shapes], rows // (team * _STEPS_PER_PART[target.shapes])))
     delta = Array.temporary(output_gradient.shape) if activated else output_gradient
     pitch, bias_parts = columns, bias_gradient
@@ -32,13 +33,14 @@ def delta_launches(
         "ROWS_PER_SAMPLE": rows // output_gradient.shape[0],
         "PARTS": parts,
         "TEAM": team,
+        "SPAN": span,
         "BIASED": bias_gradient is not None,
         "BIAS_PITCH": pitch,
     }
     launches = [
         Launch(
             "products/delta.cl",
-            grid=Grid(parts * ceil_div(vectors, across), across * team),
+            grid=Grid(parts * ceil_div(vectors, across * span), across * team),
             reads=[
                 output_gradient,
                 forward.unactivated,

@@ -81,7 +81,10 @@ class Result:
     rank: str | None = None
     unactivated: Array | None = None
     """Where to keep the chosen values as they were before the activation, for a backward pass."""
-    offsets_only_in_training: bool = False
+    only_in_training: bool = False
+    """Whether the backward pass runs only on batches whose `live` says that they are trained on."""
+    offsets_watched: bool = True
+    """Whether anything besides the backward pass reads the offsets."""
 
     @property
     def reads(self) -> list[Array | None]:
@@ -92,12 +95,13 @@ class Result:
         return [self.images.values, self.unactivated, self.images.offsets if self.rank else None]
 
     def constants(self, shape: tuple[int, int, int]) -> dict[str, object]:
-        offsets = "IN_TRAINING" if self.offsets_only_in_training else "ALWAYS"
+        for_backward = "IN_TRAINING" if self.only_in_training else "ALWAYS"
+        offsets = "ALWAYS" if self.offsets_watched else for_backward
         return {
             "TARGET": self.images.layout(shape),
             "BIASED": self.bias is not None,
             "PICKING": self.images.pool is not None and self.rank is None,
-            "STORE_UNACTIVATED": "NEVER" if self.unactivated is None else "IN_TRAINING",
+            "STORE_UNACTIVATED": "NEVER" if self.unactivated is None else for_backward,
             "STORE_OFFSETS": "NEVER" if self.writes[2] is None else offsets,
             **({"RANK(x)": f"({self.rank})"} if self.rank else {}),
             **self.activation.constants,

@@ -46,7 +46,7 @@ class Packing:
 
     def pack(self, target: Target, weights: Array, packed: Array) -> Launch:
         grid = spread(target, self.size // target.width)
-        return Launch("cpu/pack.cl", grid=grid, reads=[weights], writes=[packed], constants=self._constants())
+        return Launch("cpu/pack.cl", grid=grid, reads=[weights], writes=[packed], constants=self.constants())
 
     def sum_parts(self, target: Target, parts: Array, gradient: Array) -> Launch:
         """Add up `parts`, which is (parts, size), into the plain layout."""
@@ -57,10 +57,10 @@ class Packing:
             grid=Grid(ceil_div(vectors, across), across * team),
             reads=[parts],
             writes=[gradient],
-            constants={"PARTS": count, "TEAM": team, **self._constants()},
+            constants={"PARTS": count, "TEAM": team, **self.constants()},
         )
 
-    def _constants(self) -> dict[str, object]:
+    def constants(self) -> dict[str, object]:
         constants: dict[str, object] = {"START": self.start, "BLOCKS": self.blocks, "LANES": self.lanes}
         constants["GROUPS"], constants["GROUP_STEP"] = self.groups
         constants["LENGTH"], constants["LANE_STEP"] = self.cut

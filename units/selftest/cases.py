@@ -18,11 +18,13 @@ from veles_lite.units.layers.activation import Relu
 from veles_lite.units.layers.conv import Conv, Deconv
 from veles_lite.units.layers.depooling import Depooling
 from veles_lite.units.layers.fully_connected import FullyConnected
+from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.pooling import AvgPooling, MaxPooling, MinPooling
 from veles_lite.units.losses import MeanSquaredError, SoftmaxCrossEntropy
 from veles_lite.units.optimizers import SGD, Adam, Optimizer
 from veles_lite.units.schedules import Cosine, Step
 from veles_lite.units.selftest.case import Case
+from veles_lite.units.selftest.fused import FusedLayers
 from veles_lite.units.tensor import Tensor
 
 
@@ -62,6 +64,10 @@ def loader(title: str, x: Values, y: Values | None, batch_size: int) -> Case:
     return Case(title, lambda: Loader(Dataset(x if y is None else (x, y)), batch_size), firings=9)
 
 
+def fused(title: str, shape: tuple[int, ...], layers: Callable[[MaxPooling], list[Layer]], *window: Any) -> Case:
+    return Case(title, lambda: FusedLayers(layers(MaxPooling(*window))), {"input": integers(shape, 3) - 1})
+
+
 COLLIDING = integers((3, 8), 15, np.int32)
 
 CASES = [
@@ -73,6 +79,7 @@ CASES = [
     layer("depthwise", (2, 5, 4, 4), Conv, 4, 3, padding=1, groups=4),
     layer("1×1, many filters", (2, 3, 3, 17), Conv, 70, 1),
     layer("padding beyond the kernel", (1, 4, 2, 2), Conv, 3, 3, 3, 4),
+    layer("3×3, many channels", (4, 7, 6, 21), Conv, 34, 3, padding=(0, 2)),
     layer("many pixels", (5, 33, 30, 1), Conv, 2, 2),
     layer("3×3", (2, 5, 6, 17), Deconv, 5, 3, padding=1),
     layer("stride 2, output padding", (2, 4, 3, 3), Deconv, 18, 3, 2, 1, output_padding=1),
@@ -96,6 +103,11 @@ CASES = [
     layer("after 2×2", (2, 2, 3, 19), depooling_after, (2, 5, 7, 19), 2),
     layer("after overlapping windows", (2, 4, 5, 3), depooling_after, (2, 6, 7, 3), 3, 1),
     Case("own offsets", Depooling, {"input": (3, 8), "output_offset": COLLIDING, "output_shape_source": (3, 5)}),
+    fused("conv, ReLU, pool", (2, 7, 9, 1), lambda pool: [Conv(19, 3, padding=1), Relu(), pool], 2),
+    fused("by offsets", (2, 9, 8, 15), lambda pool: [Conv(38, (2, 3), padding=1), Relu(), pool], 3, 3, 0, 1, True),
+    fused("depool, deconv", (2, 6, 7, 35), lambda pool: [pool, Depooling(pool), Deconv(14, 2), Relu()], 2),
+    fused("depool, conv, pool", (2, 5, 8, 6), lambda pool: [pool, Depooling(pool), Conv(2, 2), MinPooling(2)], (1, 2)),
+    fused("dense, ReLU", (5, 300), lambda pool: [FullyConnected(19), Relu(), FullyConnected(3)]),
     Case("ties", SoftmaxCrossEntropy, {"input": integers((9, 3), 2), "target": integers((9,), 3, np.int32)}, 2),
     Case("many classes", SoftmaxCrossEntropy, {"input": (3, 300), "target": integers((3, 1), 300)}),
     Case("images", MeanSquaredError, {"input": (3, 9, 11, 3), "target": (3, 9, 11, 3)}, 2),

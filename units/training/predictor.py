@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from veles_lite.array import Shape, Values
+from veles_lite.flow.readers import Readers
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import Workflow
 from veles_lite.units.data.dataset import as_floats
 from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.pooling import SelectingPooling
 from veles_lite.units.tensor import Tensor
 
 
@@ -30,6 +32,11 @@ class Predictor(Workflow):
             last = twin.link_from(last)
         self.end_point.link_from(last)
         self.output = twin.output
+
+    def _optimize(self, readers: Readers) -> None:
+        for unit in self.walk():
+            if isinstance(unit, SelectingPooling) and unit.runs_plainly and readers.private(unit.input_offset, [unit]):
+                unit.drop_offsets("prediction has no use for them")
 
     def outputs(self, x: Values) -> Values:
         """Partial batches are padded, so that one set of kernels serves any number of samples."""

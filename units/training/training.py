@@ -133,7 +133,8 @@ class Training(Workflow):
         first = next((index for index, layer in enumerate(self.layers) if layer.parameters()), len(self.layers))
         last = learn
         for layer in reversed(self.layers[first:]):
-            last = Backward(layer, name=f"{layer.name}_backward").link_from(last)
+            last = backward = Backward(layer, name=f"{layer.name}_backward").link_from(last)
+            backward.only_in_training = True
         self.optimizer.link_from(last).link_attrs(self.loader, "steps_per_epoch").link_attrs(self.decision, "epochs")
         self.optimizer.parameters = [tensor for layer in self.layers for tensor in layer.parameters()]
         self.repeater.link_from(self.optimizer, evaluate)

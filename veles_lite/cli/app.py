@@ -63,6 +63,7 @@ def run(
     device: DeviceSpec = "auto",
     seed: Annotated[int, typer.Option(min=0, help="Decides the initial weights and the shuffling.")] = 0,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write metrics.jsonl and summary.json here.")] = None,
+    fuse: Annotated[bool, typer.Option(help="Fuse neighbouring layers, and let arrays share memory.")] = True,
     replay: Replay = True,
     profile: Annotated[bool, typer.Option("--profile", help="Time each unit. This slows the run.")] = False,
 ) -> None:
@@ -81,7 +82,7 @@ def run(
         console.print(f"Device {opened}. {opened.reason}\n")
         progress = display.attach_progress(console, flow)
         with console.status("Compiling kernels"):
-            flow.initialize(opened, seed=seed)
+            flow.initialize(opened, seed=seed, fuse=fuse)
         display.print_units(console, flow)
         console.print()
         flow.profile = {} if profile else None

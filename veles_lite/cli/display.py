@@ -12,7 +12,7 @@ from veles_lite.array import Array
 from veles_lite.errors import shape_text
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import EndPoint, StartPoint, Workflow
-from veles_lite.units import Decision, Layer
+from veles_lite.units import Backward, Decision, Layer
 
 
 def make_console() -> Console:
@@ -67,12 +67,19 @@ def print_profile(console: Console, flow: Workflow) -> None:
             f"{timing.seconds:.3f}",
             f"{1e3 * timing.seconds / timing.firings:.3f}",
             f"{timing.seconds / total:.1%}",
+            _fused_into(unit),
         ]
         for unit, timing in timings.items()
         if not isinstance(unit, StartPoint | EndPoint | Reporter)
     ]
-    headers = ["unit", "firings", "seconds", "ms each", "share"]
-    print_table(console, headers, rows, right=headers[1:])
+    headers = ["unit", "firings", "seconds", "ms each", "share", "counted in"]
+    print_table(console, headers, rows, right=headers[1:-1])
+
+
+def _fused_into(unit: Unit) -> str:
+    if isinstance(unit, Backward) and unit.layer.fused_into and unit.layer.fused_into.backward_unit:
+        return unit.layer.fused_into.backward_unit.path
+    return unit.fused_into.path if isinstance(unit, Layer) and unit.fused_into else ""
 
 
 class Reporter(Unit):

@@ -156,9 +156,9 @@ class Workflow(Unit):
                 unit._check_links()
         if fuse and self.device.backend != "numpy":
             readers = Readers([self, *units])
-            for unit in units:
+            for unit in [self, *units]:
                 unit._optimize(readers)
-        build_kernels(units)
+        build_kernels(units, reuse=fuse)
 
     def _timed(self, unit: Unit, profile: dict[Unit, Timing]) -> Callable[[], None]:
         timing = profile.setdefault(unit, Timing())

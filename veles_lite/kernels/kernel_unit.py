@@ -10,6 +10,7 @@ from veles_lite.flow.unit import Unit
 from veles_lite.kernels.accelerated import AcceleratedUnit, ICUDAUnit, INumpyUnit, IOpenCLUnit
 from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
+from veles_lite.kernels.reuse import share_buffers
 
 
 @implementer(INumpyUnit, IOpenCLUnit, ICUDAUnit)
@@ -56,13 +57,15 @@ class KernelUnit(AcceleratedUnit):
         return self.program
 
 
-def build_kernels(units: Sequence[Unit]) -> None:
+def build_kernels(units: Sequence[Unit], reuse: bool) -> None:
     """Compile and bind the launches of a whole workflow, whose units are given in firing order."""
     programs: dict[Unit, Program] = {}
     for unit in units:
         if isinstance(unit, KernelUnit) and isinstance(unit.device, KernelDevice):
             with blame(unit):
                 programs[unit] = unit._compile()
+    if reuse and programs:
+        share_buffers(units, programs)
     for unit, program in programs.items():
         with blame(unit):
             program.bind()

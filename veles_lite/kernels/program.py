@@ -63,7 +63,8 @@ class Program:
         for array in self.inputs:
             if device not in array._fresh:
                 array._send(device)
-        device.submit(bound)
+        if bound:
+            device.submit(bound)
         only_here = (device,)
         for array in self.outputs:
             array._host, array._fresh = None, only_here

@@ -1,7 +1,38 @@
-"""Products in register tiles, for CPUs. The kernels are in ocl/cpu/."""
+"""Products in register tiles, for CPUs. The kernels are in ocl/cpu/.
 
-from veles_lite.units.products.cpu.correlate import correlate
+Where several kernels can make a product, the one with the fewest estimated cycles per sample and group does.
+"""
+
+from collections.abc import Iterator
+
+from veles_lite.array import Array
+from veles_lite.devices.device import Target
+from veles_lite.kernels.launch import Launch
+from veles_lite.units.products.cpu import by_offsets, dense_correlation, dense_gradient, few_filters, winograd
 from veles_lite.units.products.cpu.matmul import matmul
-from veles_lite.units.products.cpu.weight_gradient import weight_gradient
+from veles_lite.units.products.geometry import Correlation
+from veles_lite.units.products.operands import Images, Result
 
 __all__ = ["correlate", "matmul", "weight_gradient"]
+
+CORRELATIONS = (dense_correlation, winograd, few_filters, by_offsets)
+GRADIENTS = (dense_gradient, by_offsets)
+
+
+def correlate(
+    target: Target, geometry: Correlation, source: Images, weights: Array, result: Result
+) -> Iterator[Launch]:
+    method = min(CORRELATIONS, key=lambda way: way.correlation_cycles(target, geometry, source))
+    yield from method.correlate(target, geometry, source, weights, result)
+
+
+def weight_gradient(
+    target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
+) -> Iterator[Launch]:
+    options = [
+        (method.gradient_cycles(target, way, second), method, way, first, second)
+        for way, first, second in geometry.gradient_ways(source, delta)
+        for method in GRADIENTS
+    ]
+    _, method, geometry, source, delta = min(options, key=lambda option: option[0])
+    yield from method.weight_gradient(target, geometry, source, delta, live, gradient)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from veles_lite.devices.device import Target
-from veles_lite.kernels.launch import Launch, ceil_div, round_up
-from veles_lite.units.products.cpu.tiles import CACHE_FLOATS, even_bands, register_tiles, step_cycles, workers
+from veles_lite.kernels.launch import Launch, ceil_div
+from veles_lite.units.products.cpu.tasks import task_launch
+from veles_lite.units.products.cpu.tiles import CACHE_FLOATS, even_bands, register_tiles, step_cycles
 from veles_lite.units.products.operands import Matrix, Result, matmul_constants
 
 
@@ -25,20 +26,14 @@ def matmul(target: Target, left: Matrix, right: Matrix, result: Result, depth_pe
     piece = even_bands(depth, 3 * CACHE_FLOATS // 4 // lanes, target.width)
     # Each band stages the panels anew, so bands are as tall as keeping the cores busy allows.
     band = even_bands(rows, min(256, ceil_div(rows, ceil_div(target.cores, panels))), tile_rows)
-    grid, scratch = workers(target, ceil_div(rows, band) * panels, (piece + round_up(band, tile_rows)) * lanes)
-    yield Launch(
+    tiling = {"TILE_ROWS": tile_rows, "TILE_VECTORS": vectors, "BAND_ROWS": band, "SLICE": piece}
+    yield task_launch(
         "cpu/matmul.cl",
-        grid=grid,
+        target,
+        tasks=ceil_div(rows, band) * panels,
+        scratch=(piece + band) * lanes,
         reads=[left.values, right.values, *result.reads],
         writes=result.writes,
-        scratch=grid.groups * scratch,
+        constants=matmul_constants(left, right, result, depth_per_sample) | tiling,
         includes=result.activation.includes,
-        constants={
-            **matmul_constants(left, right, result, depth_per_sample),
-            "TILE_ROWS": tile_rows,
-            "TILE_VECTORS": vectors,
-            "BAND_ROWS": band,
-            "SLICE": piece,
-            "SCRATCH": scratch,
-        },
     )

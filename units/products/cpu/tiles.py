@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from veles_lite.devices.device import Target
-from veles_lite.kernels.launch import Grid, ceil_div, round_up
+from veles_lite.kernels.launch import ceil_div, round_up
 
 CACHE_FLOATS = 8192
 """What a work-item may keep hot: 32 KiB, the smallest first-level cache in common use."""
@@ -25,16 +25,11 @@ def step_cycles(values: int, vectors: int) -> float:
     return max(values * vectors / 2, loads / 2, 4) + loads / 16 + 0.5
 
 
-def workers(target: Target, tasks: int, scratch: int) -> tuple[Grid, int]:
-    """The grid for so many tasks, and each work-item's scratch floats, with room for staging to run over."""
-    return Grid(min(tasks, 4 * target.cores)), round_up(scratch + 2 * target.width, 32)
-
-
 def divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
 def even_bands(rows: int, most: int, multiple: int = 1) -> int:
     """A band height near `most`, which is a multiple and cuts the rows evenly."""
-    bands = ceil_div(rows, max(multiple, most // multiple * multiple))
+    bands = ceil_div(rows, round_up(max(1, most), multiple))
     return round_up(ceil_div(rows, bands), multiple)

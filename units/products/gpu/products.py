@@ -54,9 +54,8 @@ def correlate(
 def weight_gradient(
     target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
 ) -> Iterator[Launch]:
-    # The reversed correlation has the same weight gradient. The side with more channels makes the better columns.
-    ways = [(geometry, source, delta), (geometry.reversed(), delta, source)]
-    geometry, source, delta = max((way for way in ways if not way[0].upsamples), key=lambda way: way[0].filters)
+    # The side with more channels makes the better columns.
+    geometry, source, delta = max(geometry.gradient_ways(source, delta), key=lambda way: way[0].filters)
     product = Product(
         problems=geometry.groups,
         rows=geometry.taps * geometry.channels,

@@ -6,10 +6,15 @@ from collections.abc import Iterator
 from veles_lite.array import Array
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div, round_up
-from veles_lite.units.products.cpu.tiles import CACHE_FLOATS, even_bands, register_tiles, step_cycles, workers
+from veles_lite.units.products.cpu.tasks import correlation_launch
+from veles_lite.units.products.cpu.tiles import CACHE_FLOATS, even_bands, register_tiles, step_cycles
 from veles_lite.units.products.geometry import Correlation, Walk
 from veles_lite.units.products.operands import Images, Result
 from veles_lite.units.products.packing import Packing
+
+
+def correlation_cycles(target: Target, geometry: Correlation, source: Images) -> float:
+    return best_tile(target, geometry)[0]
 
 
 def correlate(
@@ -26,37 +31,14 @@ def correlate(
     staged_columns = _staged(x, tiles_across * tile_columns)
     row_floats = sums_pitch + ceil_div(staged_columns * geometry.channels * y.stride, y.up)
     band = even_bands(y.target, CACHE_FLOATS // row_floats, math.lcm(tile_rows * y.up, result.images.window[0]))
-    bands, staged_rows = ceil_div(y.target, band), _staged(y, band // y.up)
-    grid, scratch = workers(
-        target,
-        geometry.batch * geometry.groups * bands,
-        band * sums_pitch + staged_rows * staged_columns * geometry.channels,
-    )
-    yield Launch(
-        "cpu/correlate.cl",
-        grid=grid,
-        reads=[source.values, source.offsets, packed, *result.reads],
-        writes=result.writes,
-        scratch=grid.groups * scratch,
-        includes=result.activation.includes,
-        constants={
-            **geometry.constants(),
-            **result.constants(geometry.target_shape),
-            "SOURCE": source.layout(geometry.source_shape),
-            "TILE_ROWS": tile_rows,
-            "TILE_COLUMNS": tile_columns,
-            "TILE_VECTORS": vectors,
-            "TILES_ACROSS": tiles_across,
-            "BLOCKS": packing.blocks,
-            "BAND_ROWS": band,
-            "BANDS": bands,
-            "STAGED_ROWS": staged_rows,
-            "STAGED_COLUMNS": staged_columns,
-            "SHIFT_Y": _shift(y),
-            "SHIFT_X": _shift(x),
-            "SCRATCH": scratch,
-        },
-    )
+    staged_rows = _staged(y, band // y.up)
+    scratch = band * sums_pitch + staged_rows * staged_columns * geometry.channels
+    yield correlation_launch(
+        "cpu/correlate.cl", target, geometry, source, packed, result, band=band, scratch=scratch,
+        TILE_ROWS=tile_rows, TILE_COLUMNS=tile_columns, TILE_VECTORS=vectors, TILES_ACROSS=tiles_across,
+        STAGED_ROWS=staged_rows, STAGED_COLUMNS=staged_columns, SHIFT_Y=_shift(y), SHIFT_X=_shift(x),
+        BLOCKS=packing.blocks,
+    )  # fmt: skip
 
 
 def best_tile(target: Target, geometry: Correlation) -> tuple[float, int, int, int]:

@@ -1,0 +1,93 @@
+// A 3×3 correlation with no stride or dilation, by Winograd's F(2×2, 3×3): 16 multiplies for 4 pixels, not 36.
+// Its factors are 1 and 1/2, so small integers stay exact and their ties stay ties.
+//
+// A task is a band of BAND_ROWS target rows of one sample and group, cut into squares of 2×2 pixels. TILE_SQUARES
+// of them at a time get their 4×4 source pixels transformed, are multiplied at each of the 16 points in a register
+// tile, and are transformed back. `packed` is (GROUPS, BLOCKS, 16, CHANNELS, LANES), from winograd_weights.cl.
+
+#include "cpu/finish.cl"
+#include "cpu/stage.cl"
+#include "cpu/tasks.cl"
+
+#define LANES (TILE_VECTORS * WIDTH)
+#define DEPTH (VECTORS(CHANNELS) * WIDTH)
+#define STAGED_COLUMNS (2 * SQUARES_ACROSS + 2)
+#define SUMS_PITCH (2 * SQUARES_ACROSS * BLOCKS * LANES)
+// One more vector keeps the 16 points from falling into the same cache sets.
+#define INPUT_POINT (TILE_SQUARES * DEPTH + WIDTH)
+#define PRODUCT_POINT (TILE_SQUARES * LANES + WIDTH)
+
+#define TO_POINTS(a, b, c, d) {a - c, b + c, c - b, b - d}
+
+FUNCTION void transform_input(GLOBAL float* points, GLOBAL const float* pixels) {
+  vec rows[4][4];
+  UNROLLED(y, 4) {
+    GLOBAL const float* row = pixels + y * STAGED_COLUMNS * DEPTH;
+    const vec a = load(row), b = load(row + DEPTH), c = load(row + 2 * DEPTH), d = load(row + 3 * DEPTH);
+    const vec line[4] = TO_POINTS(a, b, c, d);
+    UNROLLED(x, 4) rows[y][x] = line[x];
+  }
+  UNROLLED(x, 4) {
+    const vec line[4] = TO_POINTS(rows[0][x], rows[1][x], rows[2][x], rows[3][x]);
+    UNROLLED(y, 4) store(points + (4 * y + x) * INPUT_POINT, line[y]);
+  }
+}
+
+FUNCTION void multiply_point(GLOBAL float* products, GLOBAL const float* inputs, GLOBAL const float* weights) {
+  vec tile[TILE_SQUARES][TILE_VECTORS];
+  UNROLLED(i, TILE_SQUARES) UNROLLED(v, TILE_VECTORS) tile[i][v] = 0.0f;
+  ROLLED(c, CHANNELS) {
+    vec weight[TILE_VECTORS];
+    UNROLLED(v, TILE_VECTORS) weight[v] = load(weights + v * WIDTH);
+    UNROLLED(i, TILE_SQUARES) UNROLLED(v, TILE_VECTORS) tile[i][v] += inputs[i * DEPTH] * weight[v];
+    inputs++;
+    weights += LANES;
+  }
+  UNROLLED(i, TILE_SQUARES) UNROLLED(v, TILE_VECTORS) store(products + i * LANES + v * WIDTH, tile[i][v]);
+}
+
+FUNCTION void transform_output(GLOBAL float* sums, GLOBAL const float* points) {
+  vec rows[2][4];
+  UNROLLED(x, 4) {
+    const vec b = load(points + (4 + x) * PRODUCT_POINT), c = load(points + (8 + x) * PRODUCT_POINT);
+    rows[0][x] = load(points + x * PRODUCT_POINT) + b + c;
+    rows[1][x] = b - c - load(points + (12 + x) * PRODUCT_POINT);
+  }
+  UNROLLED(y, 2) {
+    store(sums + y * SUMS_PITCH, rows[y][0] + rows[y][1] + rows[y][2]);
+    store(sums + y * SUMS_PITCH + BLOCKS * LANES, rows[y][1] - rows[y][2] - rows[y][3]);
+  }
+}
+
+KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, RESULT_READS,
+                OUT(int) counter, RESULT_WRITES, OUT(float) scratch) {
+  const Image source_image = SOURCE, target_image = TARGET;
+  const Result result = RESULT_ARGUMENTS;
+  GLOBAL float* sums = scratch + GROUP_ID * SCRATCH;
+  GLOBAL float* inputs = sums + BAND_ROWS * SUMS_PITCH;
+  GLOBAL float* products = inputs + 16 * INPUT_POINT;
+  GLOBAL float* staged = products + 16 * PRODUCT_POINT;
+  FOR_TASKS(task, BATCH * GROUPS * BANDS) {
+    const int sample = task / (GROUPS * BANDS), group = task / BANDS % GROUPS, top = task % BANDS * BAND_ROWS;
+    const int squares = CEIL_DIV(min(BAND_ROWS, target_image.rows - top), 2) * SQUARES_ACROSS;
+    const Patch patch = {top - PADDING_Y, -PADDING_X, BAND_ROWS + 2, STAGED_COLUMNS, group * CHANNELS, 0, CHANNELS, DEPTH};
+    stage(staged, source_image, source, source_offsets, sample, patch);
+    for (int first = 0; first < squares; first += TILE_SQUARES) {
+      // A last tile that isn't full repeats a square, so that it multiplies nothing stale.
+      ROLLED(i, TILE_SQUARES) ROLLED(v, DEPTH / WIDTH) {
+        const int square = min(first + i, squares - 1), y = square / SQUARES_ACROSS * 2, x = square % SQUARES_ACROSS * 2;
+        transform_input(inputs + i * DEPTH + v * WIDTH, staged + (y * STAGED_COLUMNS + x) * DEPTH + v * WIDTH);
+      }
+      ROLLED(block, BLOCKS) {
+        GLOBAL const float* weights = packed + (group * BLOCKS + block) * 16 * CHANNELS * LANES;
+        ROLLED(point, 16)
+          multiply_point(products + point * PRODUCT_POINT, inputs + point * INPUT_POINT, weights + point * CHANNELS * LANES);
+        ROLLED(i, min(TILE_SQUARES, squares - first)) UNROLLED(v, TILE_VECTORS) {
+          const int y = (first + i) / SQUARES_ACROSS * 2, x = (first + i) % SQUARES_ACROSS * 2;
+          transform_output(sums + y * SUMS_PITCH + (x * BLOCKS + block) * LANES + v * WIDTH, products + i * LANES + v * WIDTH);
+        }
+      }
+    }
+    finish(result, sums, SUMS_PITCH, BLOCKS * LANES, BLOCKS * TILE_VECTORS, sample, top, group, 0);
+  }
+}

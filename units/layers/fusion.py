@@ -1,0 +1,90 @@
+"""Which neighbours a weighted layer's kernels take over.
+
+The longest group is depooling → convolution → activation → pooling. Matching goes by structure alone. The units stay
+in the graph and still fire, but launch nothing, and the arrays between them never reach memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import TypeVar
+
+from veles_lite.flow.readers import Readers
+from veles_lite.units.batch_unit import BatchUnit
+from veles_lite.units.layers.activation import Activation
+from veles_lite.units.layers.depooling import Depooling
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.pooling import SelectingPooling
+from veles_lite.units.products.geometry import Correlation
+
+# On a GPU, one work-item holds a whole window in its registers.
+_LARGEST_WINDOW = 16
+
+Kind = TypeVar("Kind", bound=Layer)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    depooling: Depooling | None = None
+    activation: Activation | None = None
+    pool: SelectingPooling | None = None
+
+
+def fuse(layer: Layer, geometry: Correlation | None, readers: Readers) -> Fusion:
+    """Find what can join the layer, and take it over. Without a geometry, only an activation can."""
+    activation = _follower(layer, Activation, readers)
+    pool = depooling = None
+    if geometry is not None and not geometry.upsamples:
+        pool = _follower(activation or layer, SelectingPooling, readers)
+        if pool and not (_tiles(pool) and _stays_unchanged(pool, readers)):
+            pool = None
+    if geometry is not None and not geometry.reversed().upsamples:
+        depooling = _depooling_before(layer, readers)
+    group = [member for member in (depooling, layer, activation, pool) if member is not None]
+    for first, second in itertools.pairwise(group):
+        for array in (first.output, first.output.gradient):
+            array._lose(f"{first} and {second} are fused")
+        for member in (first, second):
+            member.fused_into = None if member is layer else layer
+            member._pin()
+    return Fusion(depooling, activation, pool)
+
+
+def _follower(layer: Layer, kind: type[Kind], readers: Readers) -> Kind | None:
+    for unit in layer._targets:
+        if isinstance(unit, kind) and unit._launches_like(kind) and _adjacent(layer, unit, readers):
+            return unit
+    return None
+
+
+def _depooling_before(layer: Layer, readers: Readers) -> Depooling | None:
+    for unit in layer._sources:
+        if isinstance(unit, Depooling) and unit._launches_like(Depooling) and _adjacent(unit, layer, readers):
+            pool = unit.disjoint_pool
+            if pool and _tiles(pool) and unit.input.shape == pool.output.shape:
+                return unit
+    return None
+
+
+def _adjacent(first: Layer, second: Layer, readers: Readers) -> bool:
+    """Whether `second` always runs right after `first`, both ways, and nobody else sees what passes between."""
+    if second.input is not first.output or list(second._sources) != [first]:
+        return False
+    if not (first.runs_plainly and second.runs_plainly):
+        return False
+    if first.backward_unit is None:
+        backward_fits = second.backward_unit is None or isinstance(first, Depooling)
+    else:
+        backward_fits = list(first.backward_unit._sources) == [second.backward_unit]
+    return backward_fits and all(readers.private(a, (first, second)) for a in (first.output, first.output.gradient))
+
+
+def _tiles(pool: SelectingPooling) -> bool:
+    return pool.window.tiles and math.prod(pool.window.kernel) <= _LARGEST_WINDOW
+
+
+def _stays_unchanged(pool: SelectingPooling, readers: Readers) -> bool:
+    """The backward pass takes the activation's slope from the pool's output, which a user's unit might overwrite."""
+    return pool.backward_unit is None or all(isinstance(unit, BatchUnit) for unit in readers[pool.output])

@@ -1,0 +1,103 @@
+"""Launches whose work-items draw tasks from a counter. See ocl/cpu/tasks.cl."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from veles_lite.array import Array
+from veles_lite.devices.device import Target
+from veles_lite.kernels.launch import Grid, Launch, ceil_div, floor_power_of_two, round_up
+from veles_lite.units.products.geometry import Correlation
+from veles_lite.units.products.operands import Images, Result
+from veles_lite.units.products.packing import Packing
+
+
+def task_launch(
+    file: str,
+    target: Target,
+    *,
+    tasks: int,
+    scratch: int,
+    reads: Sequence[Array | None],
+    writes: Sequence[Array | None],
+    constants: dict[str, object],
+    includes: Sequence[str | Path] = (),
+) -> Launch:
+    """A work-item for each core, each with `scratch` floats of its own and room for staging to run over."""
+    workers, scratch = min(tasks, target.cores), round_up(scratch + 2 * target.width, 32)
+    return Launch(
+        file,
+        grid=Grid(workers),
+        reads=reads,
+        updates=[Array.zeros([1], np.int32)],
+        writes=writes,
+        scratch=workers * scratch,
+        constants=constants | {"SCRATCH": scratch},
+        includes=includes,
+    )
+
+
+def correlation_launch(
+    file: str,
+    target: Target,
+    geometry: Correlation,
+    source: Images,
+    packed: Array,
+    result: Result,
+    *,
+    band: int,
+    scratch: int,
+    **constants: object,
+) -> Launch:
+    """A task for each band of target rows in each sample and group."""
+    bands = ceil_div(geometry.y.target, band)
+    constants |= {"SOURCE": source.layout(geometry.source_shape), "BAND_ROWS": band, "BANDS": bands}
+    return task_launch(
+        file,
+        target,
+        tasks=geometry.batch * geometry.groups * bands,
+        scratch=scratch,
+        reads=[source.values, source.offsets, packed, *result.reads],
+        writes=result.writes,
+        constants=geometry.constants() | result.constants(geometry.target_shape) | constants,
+        includes=result.activation.includes,
+    )
+
+
+def gradient_launches(
+    file: str,
+    target: Target,
+    geometry: Correlation,
+    source: Images,
+    delta: Images,
+    live: Array,
+    gradient: Array,
+    *,
+    packing: Packing,
+    bands: int,
+    pixels_per_band: int,
+    tasks_per_part: int,
+    scratch: int,
+    **constants: object,
+) -> list[Launch]:
+    """Partial weight gradients, each over a share of the samples' bands, and then their sum.
+
+    The number of parts follows from the shapes alone, never from the cores, since it decides the order of the sum.
+    More parts can keep more cores busy, and each costs a pass over the weights.
+    """
+    pixels = geometry.batch * bands * pixels_per_band
+    worthwhile = max(min(pixels // 2048, 64 // tasks_per_part), min(pixels // 128, ceil_div(8, tasks_per_part)))
+    count = floor_power_of_two(min(geometry.batch * bands, worthwhile))
+    parts = Array.temporary([count, packing.size])
+    constants |= {"SOURCE": source.layout(geometry.source_shape), "TARGET": delta.layout(geometry.target_shape)}
+    partial_sums = task_launch(
+        file,
+        target,
+        tasks=count * tasks_per_part,
+        scratch=scratch,
+        reads=[source.values, source.offsets, delta.values, delta.offsets, live],
+        writes=[parts],
+        constants=geometry.constants() | constants | {"PARTS": count, "BANDS": bands},
+    )
+    return [partial_sums, packing.sum_parts(target, parts, gradient)]

@@ -8,10 +8,10 @@ demo: $(VENV)/installed
 	$(BIN)/veles-lite run digits
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -q -rs -n auto
+	$(BIN)/pytest -q -rs -n auto --dist worksteal
 
 test-full: $(VENV)/installed-dev
-	$(BIN)/pytest -q -rs -n auto -m ""
+	$(BIN)/pytest -q -rs -n auto --dist worksteal -m ""
 
 # mypy can't follow setup.cfg's mapping of folders, so it checks an installed copy.
 lint: $(VENV)/installed-dev

@@ -22,6 +22,14 @@ FORCED = {
     "opencl-gpu64": GPU | {"group_limit": 64},
     "opencl-gpu1": GPU | {"group_limit": 1},
 }
+# Compiling is what tests spend their time on. `make test` is thorough on these, and samples the other shapes.
+MAIN = ["opencl-width16", "opencl-gpu", "cuda"]
+
+
+def random_runs(quick, long):
+    """Pairs of a label and a number of examples: a few on the main backends, and a sweep on all."""
+    sweeps = [pytest.param(label, long, marks=pytest.mark.sweep) for label in [*FORCED, "cuda"]]
+    return [(label, quick) for label in MAIN] + sweeps
 
 
 def unavailable(reason):

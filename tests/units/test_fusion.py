@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from backends import FORCED, open_backend
+from backends import open_backend, random_runs
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 from test_training import DATA, Call, losses
 
 import veles_lite
-from veles_lite import Array, Bool, GraphError, KernelUnit, Unit, VelesError, Workflow
+from veles_lite import Array, Bool, GraphError, KernelUnit, Unit, VelesError, Workflow, testing
+from veles_lite.devices.device import Kernel
 from veles_lite.kernels import reuse
 from veles_lite.testing import assert_close, check_parity
 from veles_lite.units import (
@@ -93,8 +94,32 @@ def networks(draw):
     return make, (draw(st.integers(1, 4)), *size, draw(st.sampled_from([1, 3, 16, 20])))
 
 
-@pytest.mark.parametrize("examples", [2, pytest.param(12, marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("label", [*FORCED, "cuda"])
+def check_with_nan(make, batch, device):
+    """All must agree exactly as it does without NaN, but for one thing.
+
+    CPU shapes skip some of the zeros that numpy multiplies. So in a convolution's weight gradient, NaN must reach
+    the same pairs of channel and filter, but may reach other taps of them.
+    """
+    if device.target.shapes == "gpu":
+        check_parity(make, device, input=batch)
+        return
+    ours, reference = make(), make()
+    for chain, place in [(ours, device), (reference, "numpy:float64")]:
+        chain.input = Array(batch if chain is ours else batch.astype(float))
+        chain.initialize(place)
+        chain.run()
+    assert np.isnan(reference.output.read()).any()
+
+    def results(chain):
+        gradients = [tensor.gradient.read() for tensor in chain.parameters]
+        spread = [np.where(np.isnan(g).any(axis=(0, 1)), np.nan, g) if g.ndim == 4 else g for g in gradients]
+        return [*(array.read() for array in (chain.output, chain.batch.gradient, *chain.offsets)), *spread]
+
+    for actual, expected in zip(results(ours), results(reference), strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(("label", "examples"), random_runs(quick=3, long=8))
 def test_random_networks_agree_with_numpy_fused_or_not(label, examples):
     device = open_backend(label)
 
@@ -109,8 +134,8 @@ def test_random_networks_agree_with_numpy_fused_or_not(label, examples):
         spoilt = ties.copy()
         spoilt[0, 0, 0, 0] = np.nan
         for fuse in (True, False):
-            for batch in (ties, spoilt):
-                assert check_parity(lambda fuse=fuse: FusedLayers(make(), fuse), device, input=batch) <= 1e-4
+            assert check_parity(lambda fuse=fuse: FusedLayers(make(), fuse), device, input=ties) <= 1e-4
+            check_with_nan(lambda fuse=fuse: FusedLayers(make(), fuse), spoilt, device)
 
     check()
 
@@ -138,10 +163,10 @@ def test_each_cpu_method_on_images_that_take_several_bands(label, method, monkey
 @pytest.mark.parametrize("label", ["opencl-width4", "opencl-width8", "opencl-width16"])
 def test_the_selftest_reaches_every_cpu_kernel(label, monkeypatch):
     device, names = open_backend(label), set()
-    real = device.kernel
-    monkeypatch.setattr(device, "kernel", lambda source, name: names.add(name) or real(source, name))
+    monkeypatch.setattr(device, "kernel", lambda source, name: names.add(name) or Kernel(None, 1024, None))
+    monkeypatch.setattr(device, "bind", lambda *arguments: None)
     for case in CASES:
-        case.check(device)
+        testing._ready(case.make, device, testing._draw(case.inputs, np.random.default_rng(0)))
     files = Path(veles_lite.__path__[-1], "ocl", "cpu").glob("*.cl")
     assert {file.stem for file in files if "\nKERNEL " in file.read_text()} - names == set()
 

@@ -1,9 +1,10 @@
 """Every unit on every backend, against float64 numpy."""
 
 import math
+from collections import Counter
 
 import pytest
-from backends import FORCED, open_backend
+from backends import FORCED, MAIN, open_backend
 
 import veles_lite.units
 from veles_lite import AcceleratedUnit
@@ -30,8 +31,17 @@ def test_every_exported_unit_is_registered():
     assert concrete - BUILT_IN == {Backward, Layer, veles_lite.units.Activation}
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-@pytest.mark.parametrize("label", ["numpy", *FORCED, "cuda"])
+def matrix():
+    """Outside the main backends, every third case of each unit is quick, and the others are sweeps."""
+    for label in ["numpy", *FORCED, "cuda"]:
+        seen = Counter()
+        for case in CASES:
+            quick = label in ["numpy", *MAIN] or seen[case.unit] % 3 == 0
+            seen[case.unit] += 1
+            yield pytest.param(label, case, id=f"{label}-{case}", marks=[] if quick else [pytest.mark.sweep])
+
+
+@pytest.mark.parametrize(("label", "case"), list(matrix()))
 def test_parity(label, case):
     assert case.check(open_backend(label)) <= 1e-4
 

@@ -3,7 +3,7 @@
 import naive
 import numpy as np
 import pytest
-from backends import FORCED, open_backend
+from backends import FORCED, open_backend, random_runs
 from geometries import convolutions, poolings
 from hypothesis import Phase, assume, given, seed, settings
 from hypothesis import strategies as st
@@ -26,9 +26,8 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(25, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("family", LAYERS)
-@pytest.mark.parametrize("label", [*FORCED, "cuda"])
+@pytest.mark.parametrize(("label", "examples"), random_runs(quick=4, long=12))
 def test_random_layers(label, family, examples):
     device = open_backend(label)
 

@@ -17,7 +17,7 @@ from veles_lite.units.window import Sliding, Window
 
 
 class Convolution(Weighted):
-    """What Conv and Deconv share. On devices they differ only in their `geometry`."""
+    """What Conv and Deconv share."""
 
     window: Window
     geometry: Correlation
@@ -61,9 +61,6 @@ class Convolution(Weighted):
     def product_launches(self, target: Target, x: Images, result: Result) -> Iterable[Launch]:
         return products.correlate(target, self.geometry, x, self.weights, result)
 
-    def weight_gradient_launches(self, target: Target, x: Images, delta: Images) -> Iterable[Launch]:
-        return products.weight_gradient(target, self.geometry, x, delta, self.live, self.weights.gradient)
-
     def input_gradient_launches(self, target: Target, delta: Images, result: Result) -> Iterable[Launch]:
         return products.correlate(target, self.geometry.reversed(), delta, self.weights, result)
 
@@ -89,6 +86,9 @@ class Conv(Convolution):
 
     def numpy_input_gradient(self, dy: Values, weights: Values) -> Values:
         return host.widen(self.window, dy, weights, self.groups)
+
+    def weight_gradient_launches(self, target: Target, x: Images, delta: Images) -> Iterable[Launch]:
+        return products.weight_gradient(target, self.geometry, x, delta, self.live, self.weights.gradient)
 
 
 class Deconv(Convolution):
@@ -136,3 +136,6 @@ class Deconv(Convolution):
 
     def numpy_input_gradient(self, dy: Values, weights: Values) -> Values:
         return host.narrow(self.window, dy, weights, self.groups)
+
+    def weight_gradient_launches(self, target: Target, x: Images, delta: Images) -> Iterable[Launch]:
+        return products.weight_gradient(target, self.geometry.reversed(), delta, x, self.live, self.weights.gradient)

@@ -25,5 +25,5 @@ def correlate(
 def weight_gradient(
     target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
 ) -> Iterator[Launch]:
-    """The gradient of the correlation's weights, from its source and its target's gradient, over live samples."""
+    """Each source patch times its target pixel's delta, summed over live samples. The geometry must not upsample."""
     return (cpu if target.shapes == "cpu" else gpu).weight_gradient(target, geometry, source, delta, live, gradient)

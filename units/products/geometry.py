@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from veles_lite.units.window import Axis, Window
-
-Operand = TypeVar("Operand")
 
 
 @dataclass(frozen=True)
@@ -79,11 +76,6 @@ class Correlation:
             channel_step=self.filter_step,
             filter_step=self.channel_step,
         )
-
-    def gradient_ways(self, source: Operand, delta: Operand) -> list[tuple[Correlation, Operand, Operand]]:
-        """The reversed correlation has the same weight gradient. Kernels can take either that doesn't upsample."""
-        ways = [(self, source, delta), (self.reversed(), delta, source)]
-        return [way for way in ways if not way[0].upsamples]
 
     @property
     def taps(self) -> int:

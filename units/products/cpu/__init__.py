@@ -29,9 +29,14 @@ def correlate(
 def weight_gradient(
     target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
 ) -> Iterator[Launch]:
+    ways = [(1.0, geometry, source, delta)]
+    if not geometry.reversed().upsamples:
+        # The reversed correlation has the same weight gradient. It pads the other operand, so NaN at a border
+        # spreads to other taps than on numpy: it has to be much faster to be worth that.
+        ways.append((1.5, geometry.reversed(), delta, source))
     options = [
-        (method.gradient_cycles(target, way, second), method, way, first, second)
-        for way, first, second in geometry.gradient_ways(source, delta)
+        (handicap * method.gradient_cycles(target, way, second), method, way, first, second)
+        for handicap, way, first, second in ways
         for method in GRADIENTS
     ]
     _, method, geometry, source, delta = min(options, key=lambda option: option[0])

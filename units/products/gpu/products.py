@@ -54,8 +54,6 @@ def correlate(
 def weight_gradient(
     target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
 ) -> Iterator[Launch]:
-    # The side with more channels makes the better columns.
-    geometry, source, delta = max(geometry.gradient_ways(source, delta), key=lambda way: way[0].filters)
     product = Product(
         problems=geometry.groups,
         rows=geometry.taps * geometry.channels,

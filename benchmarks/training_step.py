@@ -1,48 +1,125 @@
 """Times whole training steps beside PyTorch, in turns, on the same CPU cores. Run it on an idle machine."""
 
 import argparse
+import math
 import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
+import numpy as np
 import torch
 from peer import MODES, Peer
 from turns import in_turns
 
-from veles_lite import open_device
-from veles_lite.units import load_dataset
+from veles_lite import Device, open_device
+from veles_lite.units import FullyConnected, Training, load_dataset
 from veles_lite.units.benchmark import NETS, ODD_NETS, step_seconds
+from veles_lite.units.data.dataset import Split
+
+_GEMM_SIDE = 1536
+
+
+@dataclass(frozen=True)
+class Comparison:
+    ours: list[float]
+    theirs: list[float]
+    mode: str
+    flops: float
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.theirs) / statistics.median(self.ours)
+
+
+def gemm_peak(device: Device, turns: int) -> float:
+    """The best FLOP/s that either side reaches on a large matrix product."""
+    values = np.random.default_rng(0).random((_GEMM_SIDE, _GEMM_SIDE), np.float32)
+    layer, matrix = FullyConnected(_GEMM_SIDE, bias=False), torch.tensor(values)
+    layer(values, device)
+
+    def timed(*calls: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        return time.perf_counter() - start
+
+    contenders = {
+        "ours": partial(timed, layer.run, device.synchronize),
+        "torch": partial(timed, partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))),
+    }
+    return 2 * _GEMM_SIDE**3 / min(min(times) for times in in_turns(contenders, 2 * turns).values())
+
+
+def nominal_flops(training: Training) -> float:
+    """What a step's products cost when done plainly. Winograd and stored offsets do them in fewer."""
+    total = 0.0
+    for place, layer in enumerate(layer for layer in training.layers if layer.parameters()):
+        dense = isinstance(layer, FullyConnected)
+        uses = layer.input.size // layer.inputs if dense else training.batch_size * math.prod(layer.window.narrow)
+        total += 2 * layer.weights.size * uses * (3 if place else 2)
+    return total
+
+
+def compare(name: str, device: Device, pictures: Split, modes: list[str], turns: int) -> Comparison:
+    training = (NETS | ODD_NETS)[name].training(pictures)
+    training.initialize(device)
+    torch.compiler.reset()
+    peers = {mode: Peer(training, mode) for mode in modes}
+    for peer in peers.values():
+        peer.check_same_loss(training)
+    contenders = {"ours": partial(step_seconds, training)} | {mode: peer.step_seconds for mode, peer in peers.items()}
+    times = in_turns(contenders, turns)
+    best = min(peers, key=lambda mode: statistics.median(times[mode]))
+    return Comparison(times["ours"], times[best], best, nominal_flops(training))
 
 
 def milliseconds(times: list[float]) -> str:
     low, median, high = statistics.quantiles(times, n=4)
-    return f"{1e3 * median:.2f} ({1e3 * low:.2f}-{1e3 * high:.2f})"
+    return f"{1e3 * median:.2f} ({1e3 * low:.2f} to {1e3 * high:.2f})"
+
+
+def draw(results: dict[str, Comparison], path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 0.9 + 0.32 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(list(results), [result.ratio for result in results.values()], height=0.6, color="#2b6cb0")
+    axes.bar_label(bars, fmt="%.1f×", padding=3)
+    axes.axvline(1, color="#dd6b20")
+    axes.set_xlabel("Training steps per second, with PyTorch's best mode as 1")
+    axes.invert_yaxis()
+    axes.margins(x=0.08)
+    axes.spines[["top", "right"]].set_visible(False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "veles-lite"}):
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
 def main() -> None:
-    nets = NETS | ODD_NETS
+    names = [*NETS, *ODD_NETS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("nets", nargs="*", default=list(nets), help=", ".join(nets))
+    parser.add_argument("nets", nargs="*", default=names, help=", ".join(names))
     parser.add_argument("--device", default="opencl:cpu")
     parser.add_argument("--turns", type=int, default=9)
     parser.add_argument("--modes", nargs="+", default=MODES, choices=MODES)
+    parser.add_argument("--chart", type=Path, help="also draw the ratios into this file")
     options = parser.parse_args()
     device, pictures = open_device(options.device), load_dataset("fashion-mnist").train
-    print(f"{device}; PyTorch {torch.__version__} on {torch.get_num_threads()} threads\n")
-    print("| Net | veles-lite, ms | PyTorch, ms | Its best mode | Ratio |\n|---|---|---|---|---|")
+    peak = gemm_peak(device, options.turns)
+    print(f"{device}; PyTorch {torch.__version__} on {torch.get_num_threads()} threads")
+    print(f"GEMM peak: {peak / 1e9:.0f} GFLOP/s. Times are medians, with quartiles.\n")
+    print("| Net | veles-lite, ms | PyTorch, ms | Its best mode | Ratio | Share of GEMM peak |\n" + "|---" * 6 + "|")
+    results = {}
     for name in options.nets:
-        training = nets[name].training(pictures)
-        training.initialize(device)
-        torch.compiler.reset()
-        peers = {mode: Peer(training, mode) for mode in options.modes}
-        for peer in peers.values():
-            peer.check_same_loss(training)
-        contenders = {mode: peer.step_seconds for mode, peer in peers.items()}
-        times = in_turns({"ours": lambda training=training: step_seconds(training), **contenders}, options.turns)
-        best = min(peers, key=lambda mode: statistics.median(times[mode]))
-        ratio = statistics.median(times[best]) / statistics.median(times["ours"])
-        print(
-            f"| `{name}` | {milliseconds(times['ours'])} | {milliseconds(times[best])} | {best} | {ratio:.2f}× |",
-            flush=True,
-        )
+        result = results[name] = compare(name, device, pictures, options.modes, options.turns)
+        share = result.flops / statistics.median(result.ours) / peak
+        cells = milliseconds(result.ours), milliseconds(result.theirs), result.mode, f"{result.ratio:.1f}×"
+        print(f"| `{name}` | {' | '.join(cells)} | {share:.0%} |", flush=True)
+    if options.chart:
+        draw(results, options.chart)
 
 
 if __name__ == "__main__":

@@ -43,9 +43,11 @@ typedef union { vec all; float lane[WIDTH]; } Floats;
 #define FOR_PIECES(move, number) move(number, 8) move(number, 4) move(number, 2)
 #define PIECE_AT(count) (length % WIDTH & -2 * count)
 #define LOAD_PIECE(number, count) \
-  if (length % WIDTH & count) end.of##count[PIECE_AT(count) / count] = *(GLOBAL const loose_##number##count*)(row + at + PIECE_AT(count));
+  if (length % WIDTH & count) \
+    end.of##count[PIECE_AT(count) / count] = *(GLOBAL const loose_##number##count*)(row + at + PIECE_AT(count));
 #define STORE_PIECE(number, count) \
-  if (length % WIDTH & count) *(GLOBAL loose_##number##count*)(row + at + PIECE_AT(count)) = end.of##count[PIECE_AT(count) / count];
+  if (length % WIDTH & count) \
+    *(GLOBAL loose_##number##count*)(row + at + PIECE_AT(count)) = end.of##count[PIECE_AT(count) / count];
 #define WHOLE (length % WIDTH == 0 || (length > WIDTH && at + WIDTH <= length))
 
 #define DEFINE_ACCESS(suffix, number, vector)                                                                \

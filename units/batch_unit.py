@@ -43,16 +43,17 @@ class BatchUnit(KernelUnit):
         )
         return self.device.backend != "numpy" and not self._gated() and not replaced
 
-    def claim_input_gradient(self) -> None:
+    def claim_gradient(self, array: Array) -> None:
         """Refuse to overwrite a gradient that another unit of the workflow writes."""
-        if isinstance(self.input, Tensor) and self.input.gradient.allocated:
-            other = self.input.gradient_writer
+        if self.workflow is not None and isinstance(array, Tensor) and array.gradient.allocated:
+            other = array.gradient_writer
             if other is not None and other is not self and other.workflow is self.workflow:
+                shared = input_text(array) if array is self.input else "shared weights"
                 raise GraphError(
-                    f"{other} and {self} both write the gradient of their {input_text(self.input)}. "
+                    f"{other} and {self} both write the gradient of their {shared}. "
                     "An array can feed only one backward pass."
                 )
-            self.input.gradient_writer = self
+            array.gradient_writer = self
 
     def values(self, array: Array) -> Values:
         """An array's values, in the type that the unit computes in."""

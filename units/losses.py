@@ -68,7 +68,7 @@ class Loss(BatchUnit):
         self.restart()
         if self.input_gradient is None:
             self._own_input_gradient.allocate(self.input.shape, self.dtype)
-        self.claim_input_gradient()
+        self.claim_gradient(self.input)
 
     def restart(self) -> None:
         self.totals.write(np.zeros(self.totals.shape))

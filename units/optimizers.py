@@ -36,15 +36,27 @@ class Optimizer(KernelUnit):
     def __init__(self, rate: float | Schedule, weight_decay: float, name: str | None, force_numpy: bool) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.schedule = rate if isinstance(rate, Schedule) else Schedule(rate)
+            self.rate = rate
             self.weight_decay = settings.number("weight_decay", weight_decay)
-        self.demand("parameters", *(["steps_per_epoch", "epochs"] if isinstance(rate, Schedule) else []))
+        self.demand("parameters")
         self.step = 0
         """How many steps it has taken."""
         self.moments: list[Array] = []
         """For each parameter, (moment_count, *shape)."""
         self._rates = Array.zeros([_PLANNED_STEPS, 2])
         self._clocks: list[Array] = []
+
+    @property
+    def rate(self) -> float | Schedule:
+        """A new one takes effect at the next step."""
+        return self._rate
+
+    @rate.setter
+    def rate(self, rate: float | Schedule) -> None:
+        if isinstance(rate, Schedule):
+            self.demand("steps_per_epoch", "epochs")
+        self._rate = rate if isinstance(rate, Schedule) else settings.number("rate", rate)
+        self._planned = range(0)
 
     @property
     def moment_count(self) -> int:
@@ -62,9 +74,8 @@ class Optimizer(KernelUnit):
         raise NotImplementedError
 
     def rate_at(self, step: int) -> float:
-        if type(self.schedule) is Schedule:
-            return self.schedule.rate
-        return self.schedule.at(step, self.steps_per_epoch, self.epochs)
+        rate = self._rate
+        return rate.at(step, self.steps_per_epoch, self.epochs) if isinstance(rate, Schedule) else rate
 
     def prepare(self) -> None:
         self._trained = list(dict.fromkeys(self.parameters))
@@ -74,17 +85,18 @@ class Optimizer(KernelUnit):
             if not tensor.gradient.allocated:
                 raise GraphError(f"nothing computes the gradients of {tensor.owner}. Link in a Backward unit for it.")
         self.moments = [Array.zeros([self.moment_count, *tensor.shape], tensor.dtype) for tensor in self._trained]
-        self.step = 0
+        self.step, self._planned = 0, range(0)
 
     def restart(self) -> None:
         """Go back to the first step, with no momentum."""
-        self.step = 0
+        self.step, self._planned = 0, range(0)
         for moments in self.moments:
             moments.write(np.zeros(moments.shape, moments.dtype))
 
     def run(self) -> None:
-        if self.program is not None and self.step % _PLANNED_STEPS == 0:
-            self._rates.write([self.rates(self.step + ahead) for ahead in range(_PLANNED_STEPS)])
+        if self.program is not None and self.step not in self._planned:
+            self._planned = range(self.step, self.step + _PLANNED_STEPS)
+            self._rates.write([self.rates(step) for step in self._planned])
             for clocks in self._clocks:
                 clocks.write(np.zeros(clocks.shape, np.int32))
         super().run()

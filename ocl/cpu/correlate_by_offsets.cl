@@ -26,8 +26,8 @@ FUNCTION int union_of_lanes(ivec bits) {
 }
 
 // For each window in a stored row, and each pixel in it: WORDS with a bit for each channel that the pixel won.
-FUNCTION void mark_winners(GLOBAL float* masks, const Image image, GLOBAL const float* values, GLOBAL const int* offsets,
-                           int sample, int row, int first) {
+FUNCTION void mark_winners(GLOBAL float* masks, const Image image, GLOBAL const float* values,
+                           GLOBAL const int* offsets, int sample, int row, int first) {
   ROLLED(column, image.stored_columns) UNROLLED(i, image.pool_rows) UNROLLED(j, image.pool_columns) {
     const int stored = stored_pixel_start(image, sample, row, column) + first;
     const int pixel = pixel_start(image, sample, row * image.pool_rows + i, column * image.pool_columns + j) + first;

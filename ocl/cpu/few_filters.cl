@@ -38,8 +38,9 @@ KERNEL few_filters(IN(float) source, IN(int) source_offsets, IN(float) packed, R
     // Each store runs over into the next tile's place, which is written afterwards.
     ROLLED(y, min(BAND_ROWS, target_image.rows - top)) ROLLED(across, TILES_ACROSS) {
       const int x = across * TILE_COLUMNS;
-      store(sums + y * SUMS_PITCH + x * FILTERS, sum_tile(staged + (y * STRIDE_Y * STAGED_COLUMNS + x * STRIDE_X) * DEPTH,
-                                                          packed + group * KERNEL_Y * KERNEL_X * FILTERS * DEPTH));
+      const vec tile = sum_tile(staged + (y * STRIDE_Y * STAGED_COLUMNS + x * STRIDE_X) * DEPTH,
+                                packed + group * KERNEL_Y * KERNEL_X * FILTERS * DEPTH);
+      store(sums + y * SUMS_PITCH + x * FILTERS, tile);
     }
     finish(result, sums, SUMS_PITCH, FILTERS, 1, sample, top, group, 0);
   }

@@ -15,8 +15,9 @@ FUNCTION void stage_panel(GLOBAL float* panel, GLOBAL const float* right, int fi
 #if RIGHT_COLUMN_STEP == 1
   ROLLED(k, count) UNROLLED(v, TILE_VECTORS) {
     const int at = first_column + v * WIDTH;
-    store(panel + k * LANES + v * WIDTH,
-          FILTERS % LANES == 0 || at < FILTERS ? load_row(right + (first + k) * RIGHT_DEPTH_STEP, at, FILTERS) : (vec)(0.0f));
+    GLOBAL const float* row = right + (first + k) * RIGHT_DEPTH_STEP;
+    const bool inside = FILTERS % LANES == 0 || at < FILTERS;
+    store(panel + k * LANES + v * WIDTH, inside ? load_row(row, at, FILTERS) : (vec)(0.0f));
   }
 #else
   ROLLED(v, TILE_VECTORS) ROLLED(square_index, VECTORS(count)) {
@@ -31,7 +32,8 @@ FUNCTION void stage_panel(GLOBAL float* panel, GLOBAL const float* right, int fi
 #endif
 }
 
-FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOBAL float* sums, int count, bool resume) {
+FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOBAL float* sums, int count,
+                       bool resume) {
   vec tile[TILE_ROWS][TILE_VECTORS];
   UNROLLED(i, TILE_ROWS) UNROLLED(v, TILE_VECTORS) tile[i][v] = 0.0f;
   if (resume) UNROLLED(i, TILE_ROWS) UNROLLED(v, TILE_VECTORS) tile[i][v] = load(sums + i * LANES + v * WIDTH);

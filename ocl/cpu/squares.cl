@@ -16,6 +16,7 @@ FUNCTION void transpose(vec square[WIDTH]) {
 
 // Lane i of the result is the sum of the lanes of square[i]. It overwrites the square.
 FUNCTION vec sums_of_rows(vec square[WIDTH]) {
-  UNROLLED(pass, PASSES) UNROLLED(i, WIDTH / 2) if (i < WIDTH / 2 >> pass) square[i] = EVENS(square, i) + ODDS(square, i);
+  UNROLLED(pass, PASSES) UNROLLED(i, WIDTH / 2)
+    if (i < WIDTH / 2 >> pass) square[i] = EVENS(square, i) + ODDS(square, i);
   return square[0];
 }

@@ -17,7 +17,8 @@ typedef struct { int top, left, rows, columns, first, from, length, pitch; } Pat
 FUNCTION void unpool_row(GLOBAL float* row, const Image image, GLOBAL const float* values, GLOBAL const int* offsets,
                          int sample, int y, const Patch patch, int begin, int end) {
   const int step = max(1, image.pool_columns);
-  for (int window = begin / step; window < CEIL_DIV(end, step); window++) for (int v = 0; v < patch.pitch / WIDTH; v++) {
+  const int vectors = patch.pitch / WIDTH;
+  for (int window = begin / step; window < CEIL_DIV(end, step); window++) for (int v = 0; v < vectors; v++) {
     const int at = patch.from + v * WIDTH;
     const int stored = stored_pixel_start(image, sample, y / max(1, image.pool_rows), window) + patch.first;
     vec value = 0.0f;
@@ -35,8 +36,8 @@ FUNCTION void unpool_row(GLOBAL float* row, const Image image, GLOBAL const floa
   }
 }
 
-FUNCTION void stage(GLOBAL float* staged, const Image image, GLOBAL const float* values, GLOBAL const int* offsets, int sample,
-                    const Patch patch) {
+FUNCTION void stage(GLOBAL float* staged, const Image image, GLOBAL const float* values, GLOBAL const int* offsets,
+                    int sample, const Patch patch) {
   const int begin = clamp(-patch.left, 0, patch.columns), end = clamp(image.columns - patch.left, begin, patch.columns);
   ROLLED(row, patch.rows) {
     GLOBAL float* to = staged + row * patch.columns * patch.pitch;
@@ -51,7 +52,8 @@ FUNCTION void stage(GLOBAL float* staged, const Image image, GLOBAL const float*
       const int count = (end - begin) * patch.pitch;
       ROLLED(i, VECTORS(count)) store(to + begin * patch.pitch + i * WIDTH, load_row(run, i * WIDTH, count));
     } else if (image.pool_rows != 0 && patch.pitch % WIDTH == 0 && y / max(1, image.pool_rows) < image.stored_rows) {
-      unpool_row(to - patch.left * patch.pitch, image, values, offsets, sample, y, patch, patch.left + begin, patch.left + end);
+      unpool_row(to - patch.left * patch.pitch, image, values, offsets, sample, y, patch,
+                 patch.left + begin, patch.left + end);
     } else {
       ROLLED(i, end - begin) for (int c = 0; c < patch.pitch; c += WIDTH) {
         const int column = begin + i, at = patch.from + c;

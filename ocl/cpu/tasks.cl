@@ -8,4 +8,5 @@ FUNCTION int draw_task(GLOBAL int* counter, int count) {
   return task;
 }
 
-#define FOR_TASKS(task, count) for (int task = draw_task(counter, count); task < (count); task = draw_task(counter, count))
+#define FOR_TASKS(task, count) \
+  for (int task = draw_task(counter, count); task < (count); task = draw_task(counter, count))

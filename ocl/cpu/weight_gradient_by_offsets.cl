@@ -1,8 +1,9 @@
 // The weight gradient of a correlation with UP == 1 whose delta is pooled: only the winners' source patches count.
 //
 // The live samples' bands of BAND_ROWS stored rows are dealt into PARTS, which sum_parts adds up afterwards.
-// A task is a SHARE of the filters of one group and part; `parts` is (PARTS, GROUPS, FILTERS, KERNEL_Y, KERNEL_X, LANES),
-// with the channels on the lanes. A tile of it stays in registers while a filter's winners go by.
+// A task is a SHARE of the filters of one group and part; `parts` is
+// (PARTS, GROUPS, FILTERS, KERNEL_Y, KERNEL_X, LANES), with the channels on the lanes.
+// A tile of it stays in registers while a filter's winners go by.
 
 #include "cpu/stage.cl"
 #include "cpu/tasks.cl"
@@ -19,14 +20,16 @@ FUNCTION void mark_winners(GLOBAL float* places, GLOBAL float* masks, const Imag
   ROLLED(word, 2 * PAIRS(BAND_ROWS * image.stored_columns)) {
     ivec bits = 0;
     for (int pixel = 32 * word; pixel < min(pixels, 32 * word + 32); pixel++) {
-      const int y = pixel / image.stored_columns * image.pool_rows, x = pixel % image.stored_columns * image.pool_columns;
+      const int y = pixel / image.stored_columns * image.pool_rows;
+      const int x = pixel % image.stored_columns * image.pool_columns;
       const int corner = pixel_start(image, sample, top * image.pool_rows + y, x) + first + at;
-      const ivec inside = load_row_ints(offsets + start + pixel * image.channels, at, FILTERS) - (corner + LANE_NUMBERS);
+      const int stored = start + pixel * image.channels;
+      const ivec inside = load_row_ints(offsets + stored, at, FILTERS) - (corner + LANE_NUMBERS);
       ivec place = y * STRIDE_Y * PITCH + x * STRIDE_X * LANES;
       UNROLLED(i, image.pool_rows) UNROLLED(j, min(image.pool_columns, image.columns))
-        place += inside == pixel_start(image, 0, i, j) ? (ivec)(i * STRIDE_Y * PITCH + j * STRIDE_X * LANES) : (ivec)(0);
+        place += (inside == pixel_start(image, 0, i, j)) & (ivec)(i * STRIDE_Y * PITCH + j * STRIDE_X * LANES);
       store(places + pixel * WIDTH, as_vec(place));
-      bits |= (load_row(values + start + pixel * image.channels, at, FILTERS) != 0.0f) & (ivec)(1 << pixel % 32);
+      bits |= (load_row(values + stored, at, FILTERS) != 0.0f) & (ivec)(1 << pixel % 32);
     }
     store(masks + word * WIDTH, as_vec(bits));
   }
@@ -60,7 +63,8 @@ KERNEL weight_gradient_by_offsets(IN(float) source, IN(int) source_offsets, IN(f
           ROLLED(pair, PAIRS(BAND_ROWS * image.stored_columns))
             FOR_BITS(pixel, masks[2 * pair * WIDTH + lane], masks[(2 * pair + 1) * WIDTH + lane], pair) {
               GLOBAL const float* pixels = staged + as_int(places[pixel * WIDTH + lane]) + IN_IMAGE(ky, kx, at);
-              FOR_TILE(i, j, v) tile[i][j][v] += values[pixel * image.channels] * load(pixels + IN_IMAGE(i, j, v * WIDTH));
+              const float value = values[pixel * image.channels];
+              FOR_TILE(i, j, v) tile[i][j][v] += value * load(pixels + IN_IMAGE(i, j, v * WIDTH));
             }
           FOR_TILE(i, j, v) store(kept + IN_PATCH(i, j, v * WIDTH), tile[i][j][v]);
         }

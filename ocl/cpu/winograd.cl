@@ -70,21 +70,25 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, RESU
   FOR_TASKS(task, BATCH * GROUPS * BANDS) {
     const int sample = task / (GROUPS * BANDS), group = task / BANDS % GROUPS, top = task % BANDS * BAND_ROWS;
     const int squares = CEIL_DIV(min(BAND_ROWS, target_image.rows - top), 2) * SQUARES_ACROSS;
-    const Patch patch = {top - PADDING_Y, -PADDING_X, BAND_ROWS + 2, STAGED_COLUMNS, group * CHANNELS, 0, CHANNELS, DEPTH};
+    const Patch patch = {top - PADDING_Y, -PADDING_X, BAND_ROWS + 2, STAGED_COLUMNS,
+                         group * CHANNELS, 0, CHANNELS, DEPTH};
     stage(staged, source_image, source, source_offsets, sample, patch);
     for (int first = 0; first < squares; first += TILE_SQUARES) {
       // A last tile that isn't full repeats a square, so that it multiplies nothing stale.
       ROLLED(i, TILE_SQUARES) ROLLED(v, DEPTH / WIDTH) {
-        const int square = min(first + i, squares - 1), y = square / SQUARES_ACROSS * 2, x = square % SQUARES_ACROSS * 2;
+        const int square = min(first + i, squares - 1);
+        const int y = square / SQUARES_ACROSS * 2, x = square % SQUARES_ACROSS * 2;
         transform_input(inputs + i * DEPTH + v * WIDTH, staged + (y * STAGED_COLUMNS + x) * DEPTH + v * WIDTH);
       }
       ROLLED(block, BLOCKS) {
         GLOBAL const float* weights = packed + (group * BLOCKS + block) * 16 * CHANNELS * LANES;
         ROLLED(point, 16)
-          multiply_point(products + point * PRODUCT_POINT, inputs + point * INPUT_POINT, weights + point * CHANNELS * LANES);
+          multiply_point(products + point * PRODUCT_POINT, inputs + point * INPUT_POINT,
+                         weights + point * CHANNELS * LANES);
         ROLLED(i, min(TILE_SQUARES, squares - first)) UNROLLED(v, TILE_VECTORS) {
           const int y = (first + i) / SQUARES_ACROSS * 2, x = (first + i) % SQUARES_ACROSS * 2;
-          transform_output(sums + y * SUMS_PITCH + (x * BLOCKS + block) * LANES + v * WIDTH, products + i * LANES + v * WIDTH);
+          transform_output(sums + y * SUMS_PITCH + (x * BLOCKS + block) * LANES + v * WIDTH,
+                           products + i * LANES + v * WIDTH);
         }
       }
     }

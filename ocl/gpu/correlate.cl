@@ -26,7 +26,8 @@ FUNCTION int first_tap(int phase, int taps, int tap_step, int up, int dilation, 
   return taps;
 }
 
-#define FIRST_TAP(AXIS, phase) first_tap(phase, KERNEL_##AXIS, TAP_STEP_##AXIS, UP_##AXIS, DILATION_##AXIS, PADDING_##AXIS)
+#define FIRST_TAP(AXIS, phase) \
+  first_tap(phase, KERNEL_##AXIS, TAP_STEP_##AXIS, UP_##AXIS, DILATION_##AXIS, PADDING_##AXIS)
 #define TAP_Y(problem, k) (FIRST_TAP(Y, problem.phase_y) + (k) / (TAPS_X * CHANNELS) * TAP_STEP_Y)
 #define TAP_X(problem, k) (FIRST_TAP(X, problem.phase_x) + (k) / CHANNELS % TAPS_X * TAP_STEP_X)
 
@@ -63,11 +64,13 @@ FUNCTION void deliver_window(const Problem problem, const Result result, int row
   }
   const Pixel corner = pixel_of(problem, row);
   if (corner.y >= image.rows || corner.x >= image.columns) return;
-  const int stored = stored_pixel_start(image, corner.sample, corner.y / (WINDOW / WINDOW_COLUMNS), corner.x / WINDOW_COLUMNS);
+  const int window_y = corner.y / (WINDOW / WINDOW_COLUMNS), window_x = corner.x / WINDOW_COLUMNS;
+  const int stored = stored_pixel_start(image, corner.sample, window_y, window_x);
   Window window = open_window(result, stored, problem.group * FILTERS, column);
   UNROLLED(i, WINDOW) {
     const int y = corner.y + i / WINDOW_COLUMNS, x = corner.x + i % WINDOW_COLUMNS;
-    if (y < image.rows && x < image.columns) window = consider(window, i == 0, sums[i], pixel_start(image, corner.sample, y, x));
+    if (y < image.rows && x < image.columns)
+      window = consider(window, i == 0, sums[i], pixel_start(image, corner.sample, y, x));
   }
   close_window(result, window);
 }

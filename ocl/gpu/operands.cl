@@ -10,7 +10,8 @@ typedef struct {
 } Problem;
 
 #define WEIGHT_AT(group, ky, kx, channel, filter) \
-  (FIRST_WEIGHT + (group) * GROUP_STEP + (ky) * Y_STEP + (kx) * X_STEP + (channel) * CHANNEL_STEP + (filter) * FILTER_STEP)
+  (FIRST_WEIGHT + (group) * GROUP_STEP + (ky) * Y_STEP + (kx) * X_STEP + \
+   (channel) * CHANNEL_STEP + (filter) * FILTER_STEP)
 
 // A run is 1 number, or 4 that lie side by side at an aligned address and load as one.
 FUNCTION void load_run(float* run, GLOBAL const float* from, int length) {

@@ -33,7 +33,8 @@ typedef struct { int outer, k; bool exists; } Spot;
 
 FUNCTION Spot spot_of(int turn, int outers, int run, bool along_depth) {
   const int index = turn * GROUP_SIZE + LOCAL_ID, runs = outers * SLICE / run;
-  const int per_line = max(1, (along_depth ? SLICE : outers) / run), line = index / per_line, at = index % per_line * run;
+  const int per_line = max(1, (along_depth ? SLICE : outers) / run);
+  const int line = index / per_line, at = index % per_line * run;
   const Spot spot = {along_depth ? line : at, along_depth ? at : line, runs % GROUP_SIZE == 0 || index < runs};
   return spot;
 }
@@ -110,7 +111,8 @@ KERNEL tiles(OPERAND_PARAMETERS, RESULT_READS, RESULT_WRITES, OUT(float) parts) 
       float column[TILE_ROWS], row[TILE_COLUMNS];
       load_local(column, lefts[slice & 1] + k * PITCH(BLOCK_ROWS) + item_y * TILE_ROWS, TILE_ROWS);
       UNROLLED(q, TILE_COLUMNS / QUAD)
-        load_local(row + q * QUAD, rights[slice & 1] + k * PITCH(BLOCK_COLUMNS) + (q * ITEMS_ACROSS + item_x) * QUAD, QUAD);
+        load_local(row + q * QUAD,
+                   rights[slice & 1] + k * PITCH(BLOCK_COLUMNS) + (q * ITEMS_ACROSS + item_x) * QUAD, QUAD);
       UNROLLED(j, TILE_COLUMNS) UNROLLED(i, TILE_ROWS) tile[j][i] += column[i] * row[j];
     }
   }

@@ -8,7 +8,8 @@ KERNEL average(IN(float) input, IN(float) shares_y, IN(float) shares_x, OUT(floa
   FOR_EACH_NARROW(index) {
     const Place place = place_of(index, NARROW_ROWS, NARROW_COLUMNS);
     vec sum = 0.0f;
-    FOR_WINDOW(place, row, column) sum += load_row(input + wide_pixel(place.sample, row, column), place.channel, CHANNELS);
+    FOR_WINDOW(place, row, column)
+      sum += load_row(input + wide_pixel(place.sample, row, column), place.channel, CHANNELS);
     store_row(output + narrow_pixel(place.sample, place.y, place.x), place.channel, CHANNELS,
               sum / (shares_y[place.y] * shares_x[place.x]));
   }

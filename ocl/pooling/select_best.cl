@@ -19,6 +19,7 @@ KERNEL select_best(IN(float) input, OUT(float) output, OUT(int) offsets) {
     }
     const int pixel = narrow_pixel(place.sample, place.y, place.x);
     store_row(output + pixel, place.channel, CHANNELS, best);
-    if (STORE_OFFSETS) store_row_ints(offsets + pixel, place.channel, CHANNELS, best_pixel + place.channel + LANE_NUMBERS);
+    if (STORE_OFFSETS)
+      store_row_ints(offsets + pixel, place.channel, CHANNELS, best_pixel + place.channel + LANE_NUMBERS);
   }
 }

@@ -36,7 +36,8 @@ FUNCTION int first_window(int padded, int taps, int stride, int dilation) {
 }
 
 #define FOR_WINDOWS_OVER(padded, window, taps, stride, dilation, count)                                     \
-  for (int window = first_window(padded, taps, stride, dilation); window <= min((padded) / stride, count - 1); window++) \
+  for (int window = first_window(padded, taps, stride, dilation); \
+       window <= min((padded) / stride, count - 1); window++) \
     if (((padded) - window * stride) % dilation == 0)
 
 // Visits the narrow pixels (row, column) whose windows hold a wide place.

@@ -27,7 +27,8 @@ KERNEL delta(IN(float) output_gradient, IN(float) unactivated, IN(float) output,
 #if BIASED
   UNROLLED(v, SPAN) {
     const vec sum = team_total(sums[v], shared);
-    if (MEMBER == 0 && left + v * WIDTH < COLUMNS) store_row(bias_parts + part * BIAS_PITCH, left + v * WIDTH, BIAS_PITCH, sum);
+    if (MEMBER == 0 && left + v * WIDTH < COLUMNS)
+      store_row(bias_parts + part * BIAS_PITCH, left + v * WIDTH, BIAS_PITCH, sum);
   }
 #endif
 }

@@ -23,8 +23,8 @@ FUNCTION int window_start(const Image image, int sample, int y, int x) {
 }
 
 // One vector of a pixel inside the image: the one at `at` among the `length` channels from `first` on.
-FUNCTION vec load_pixel(const Image image, GLOBAL const float* values, GLOBAL const int* offsets, int sample, int y, int x,
-                        int first, int at, int length) {
+FUNCTION vec load_pixel(const Image image, GLOBAL const float* values, GLOBAL const int* offsets, int sample,
+                        int y, int x, int first, int at, int length) {
   const int start = pixel_start(image, sample, y, x) + first;
   if (image.pool_rows == 0) return load_row(values + start, at, length);
   const int window = window_start(image, sample, y, x), stored = window + first;

@@ -16,20 +16,22 @@
 
 #define OF_SPLIT(name) (plan[0] == 0 ? train_##name : plan[0] == 1 ? validation_##name : test_##name)
 #define FOR_VECTORS(at, length) for (int at = LOCAL_ID * WIDTH; at < (length); at += GROUP_SIZE * WIDTH)
-#define COPY_FLOATS(type, name, length, range)                                                          \
-  FOR_VECTORS(at, length) store_row(name + row * length, at, length,                                    \
-                                    sample < 0 ? (vec)(0.0f) : load_as_floats(type, OF_SPLIT(name) + sample * length, at, length) / range)
+#define SAMPLE(name, length) (OF_SPLIT(name) + sample * length)
+#define COPY_FLOATS(type, name, length, range) \
+  FOR_VECTORS(at, length)                      \
+    store_row(name + row * length, at, length, \
+              sample < 0 ? (vec)(0.0f) : load_as_floats(type, SAMPLE(name, length), at, length) / range)
+#define SPLITS(type, name) IN(type) train_##name, IN(type) validation_##name, IN(type) test_##name
 
-KERNEL next_batch(IN(int) plan, IN(INPUT_TYPE) train_inputs, IN(INPUT_TYPE) validation_inputs, IN(INPUT_TYPE) test_inputs,
-                  IN(TARGET_TYPE) train_targets, IN(TARGET_TYPE) validation_targets, IN(TARGET_TYPE) test_targets,
-                  OUT(int) positions, OUT(float) inputs, OUT(BATCH_TARGET) targets, OUT(int) indices, OUT(int) live) {
+KERNEL next_batch(IN(int) plan, SPLITS(INPUT_TYPE, inputs), SPLITS(TARGET_TYPE, targets), OUT(int) positions,
+                  OUT(float) inputs, OUT(BATCH_TARGET) targets, OUT(int) indices, OUT(int) live) {
   const int row = GROUP_ID, position = positions[row], count = plan[1];
   const int sample = position >= count ? -1 : plan[3] ? shuffled(position, count, plan[2], plan[3]) : position;
   COPY_FLOATS(INPUT_TYPE, inputs, FEATURES, INPUT_RANGE);
 #if WHOLE_TARGETS
   FOR_VECTORS(at, TARGET_FEATURES)
     store_row_ints(targets + row * TARGET_FEATURES, at, TARGET_FEATURES,
-                   sample < 0 ? (ivec)(0) : load_row_ints(OF_SPLIT(targets) + sample * TARGET_FEATURES, at, TARGET_FEATURES));
+                   sample < 0 ? (ivec)(0) : load_row_ints(SAMPLE(targets, TARGET_FEATURES), at, TARGET_FEATURES));
 #else
   COPY_FLOATS(TARGET_TYPE, targets, TARGET_FEATURES, TARGET_RANGE);
 #endif

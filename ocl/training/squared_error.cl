@@ -12,7 +12,8 @@ KERNEL squared_error(LOSS_PARAMETERS) {
   vec squares = 0.0f;
   FOR_ROW(i, VECTORS(FEATURES)) {
     const int at = i * WIDTH;
-    const vec error = is_live ? load_row(input + start, at, FEATURES) - load_as_floats(TARGET_TYPE, target + start, at, FEATURES) : (vec)(0.0f);
+    const vec wanted = load_as_floats(TARGET_TYPE, target + start, at, FEATURES);
+    const vec error = is_live ? load_row(input + start, at, FEATURES) - wanted : (vec)(0.0f);
     squares += error * error;
     store_row(gradient + start, at, FEATURES, error * scale);
   }

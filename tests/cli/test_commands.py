@@ -129,6 +129,7 @@ def test_a_mistake_gets_one_line(arguments, message):
         ("def workflow(:\n", ["line 1", "SyntaxError"]),
         ("from veles_lite.units import Conv\nConv(-4)", ["line 2", "Conv(-4)", "filters must be"]),
         ("from veles_lite.units import Conv\nConv(4, kernal=3)", ["line 2", "kernal"]),
+        ("import veles_lite\nclass U(veles_lite.Unit):\n    def initialize(self): ...", ["line 2", "(self, device)"]),
         ("x = 1", ["has no function named workflow"]),
         ("def workflow():\n    pass", ["must return a Workflow"]),
     ],
@@ -141,8 +142,29 @@ def test_a_bug_in_the_users_file_shows_their_line_alone(tmp_path, text, shown):
 
 
 def test_a_workflow_file_saved_on_windows_works(tmp_path):
-    (tmp_path / "my flow.py").write_bytes(textwrap.dedent(ODD_NAMES).replace("\n", "\r\n").encode("utf-8-sig"))
-    assert invoke("run", tmp_path / "my flow.py", "--device", "numpy").exit_code == 0
+    (tmp_path / "My Flow.PY").write_bytes(textwrap.dedent(ODD_NAMES).replace("\n", "\r\n").encode("utf-8-sig"))
+    assert invoke("run", tmp_path / "My Flow.PY", "--device", "numpy").exit_code == 0
+
+
+def test_a_workflow_subclass_with_postponed_annotations_runs(tmp_path):
+    text = """
+        from __future__ import annotations
+        from veles_lite import Workflow
+
+        class Mine(Workflow):
+            def initialize(self, device):
+                super().initialize(device)
+                print("seed", self.seed)
+
+        def workflow(size: int = 1, other: OnlyForTypeCheckers = 2) -> OnlyForTypeCheckers:
+            flow = Mine()
+            flow.end_point.link_from(flow.start_point)
+            print("sum", size + other)
+            return flow
+    """
+    result = invoke("run", workflow_file(tmp_path, text), "size=3", "other=4", "--device", "numpy", "--seed", 5)
+    assert "sum 7" in result.stdout
+    assert "seed 5" in result.stdout
 
 
 def configurable(

@@ -129,6 +129,16 @@ def test_a_replaced_input_is_followed(device):
     assert set(unit.output.read()) == {2}
 
 
+def test_a_replaced_link_is_followed_without_a_demand(device):
+    flow = scaling(first := Scale(2.0, force_numpy=True), last := Scale(2.0))
+    last._demands.clear()
+    flow.initialize(device)
+    first.numpy_run()
+    first.output = Array(np.ones(300, np.float32))
+    last.run()
+    assert set(last.output.read()) == {2}
+
+
 def test_a_reallocated_array_is_not_read_stale(kernel_device):
     flow = scaling(unit := Scale(2.0))
     flow.initialize(kernel_device)

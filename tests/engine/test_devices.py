@@ -67,6 +67,7 @@ def test_a_spec_picks_its_device(pretend, spec, name):
 def test_auto_passes_over_what_does_not_work(pretend):
     pretend(opencl=[("broken GPU", "discrete GPU"), ("pthread", "CPU")])
     assert open_device().name == "pthread"
+    assert "broken GPU: It doesn't build." in open_device().reason
 
 
 def test_auto_ends_at_numpy_and_says_why(pretend, caplog):

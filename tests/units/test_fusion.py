@@ -274,6 +274,7 @@ def test_a_unit_may_overwrite_a_pools_output(opencl):
 def test_a_gate_that_comes_too_late_is_refused(opencl):
     flow = training()
     flow.initialize(opencl)
+    assert not flow["relu1"].gate_skip
     with pytest.raises(GraphError, match="Set gate_skip before initialize"):
         flow["relu1"].gate_skip.set(True)
 

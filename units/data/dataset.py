@@ -92,6 +92,8 @@ def read_inputs(x: ArrayLike, what: str) -> Values:
 
 
 def _read_split(name: str, samples: Samples) -> Split:
+    if isinstance(samples, list) and len(samples) == 2 and all(isinstance(item, np.ndarray) for item in samples):
+        raise BadFormatError(f"{name}= is a list of two arrays. For x and y pass a tuple; for two samples, one array.")
     if not isinstance(samples, tuple):
         return Split(read_inputs(samples, f"The {name} set"), None)
     if len(samples) != 2:

@@ -8,6 +8,7 @@ import numpy as np
 
 from veles_lite.array import Array, Values
 from veles_lite.devices.device import Target
+from veles_lite.errors import DeviceError
 from veles_lite.kernels.launch import Launch, ceil_div, spread
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.products.operands import Elementwise
@@ -33,6 +34,14 @@ class Activation(Layer):
 
     @property
     def elementwise(self) -> Elementwise:
+        for kind in type(self).__mro__:
+            if "FILE" in vars(kind):
+                break
+            if {"function", "derivative"} & vars(kind).keys():
+                raise DeviceError(
+                    f"{kind.__name__} defines its function for numpy alone. Give it a kernel FILE of its own, or make "
+                    "it with force_numpy=True."
+                )
         return Elementwise(self.FILE, self.SLOPE_NEEDS_INPUT, self.constants())
 
     def numpy_forward(self, x: Values) -> Values:

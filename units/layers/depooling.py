@@ -65,6 +65,9 @@ class Depooling(Layer):
         if self.output_offset._writes and not self._made_by_pool:
             self._check_offsets()
 
+    def _rebind(self) -> None:
+        self.initialize(self.device)  # which kernels it needs depends on who made the offsets
+
     def run(self) -> None:
         # Offsets that a pool's kernel wrote are right by construction, and reading them would stall the device.
         self._follow_inputs()
@@ -145,6 +148,6 @@ class Depooling(Layer):
         if self.disjoint_pool and not self.disjoint_pool.could_have_chosen(offsets):
             raise BadFormatError(
                 f"the offsets of {self.disjoint_pool.path} were overwritten with cells outside its windows. "
-                "For offsets of your own, assign a new Array to output_offset."
+                "For offsets of your own, make a Depooling() without a pool."
             )
         self._checked_writes = self.output_offset._writes

@@ -15,6 +15,7 @@ from veles_lite.flow.readers import Readers
 from veles_lite.flow.unit import Unit
 from veles_lite.kernels.kernel_unit import KernelUnit
 from veles_lite.kernels.launch import Launch
+from veles_lite.kernels.program import Program
 from veles_lite.units.batch_unit import BatchUnit
 from veles_lite.units.tensor import Tensor, live_of
 
@@ -32,6 +33,7 @@ class Layer(BatchUnit):
         self.backward_unit: Backward | None = None
         self.fused_into: Layer | None = None
         """The layer whose kernels do this one's work, if any."""
+        self._loaded: list[Tensor] = []  # a loader's batch, in case a user's unit doesn't pass the live rows on
         self._twin: Self | None = None
         self._lone_backward: Backward | None = None
 
@@ -63,7 +65,9 @@ class Layer(BatchUnit):
             self.backward_unit = None
         self._lone_backward = None
         self.output.allocate(self.output_shape(self.input.shape), self.dtype)
-        self.live = self.output.live = live_of(self.input)
+        self.output.gradient_writer = None
+        batches = [batch for batch in self._loaded if batch.shape[0] == self.input.shape[0]]
+        self.live = self.output.live = live_of(self.input, *batches)
         if self.backward_unit is not None:
             self._allocate_gradients()
 
@@ -97,12 +101,12 @@ class Layer(BatchUnit):
                 raise BadFormatError(
                     f"a {shape_text(dy.shape)} gradient doesn't fit its {shape_text(layer.output.shape)} output."
                 )
+            layer._allocate_gradients()
+            layer._own_input_gradient.allocate(layer.input.shape, layer.dtype)
+            layer.output.gradient.write(dy)
             if layer._lone_backward is None:
-                layer._allocate_gradients()
-                layer._own_input_gradient.allocate(layer.input.shape, layer.dtype)
                 layer._lone_backward = Backward(layer)
                 layer._lone_backward.initialize(layer.device)
-            layer.output.gradient.write(dy)
             layer._lone_backward.run()
         assert layer.input_gradient is not None
         return layer.input_gradient.read().copy()
@@ -114,13 +118,16 @@ class Layer(BatchUnit):
             if (other := arguments.get(name)) is not None:
                 arguments[name] = twins.get(other, other)
         twin = type(self)(**arguments)
-        twin.name = self.name
+        for name, value in vars(self).items():
+            # Settings may have changed since construction.
+            if not name.startswith("_") and not isinstance(value, Array | Unit | Program):
+                setattr(twin, name, value)
         for name, array in self.state().items():
             setattr(twin, name, array)
-        for name in self._demands:
-            if name != "input" and name not in twin._slots:
-                source = self._slots[name].source if name in self._slots else None
-                unit, theirs = (twins.get(source.unit, source.unit), source.name) if source else (self, name)
+        borrowed: dict[str, tuple[Unit, str]] = {name: (self, name) for name in self._demands}
+        borrowed |= {name: (twins.get(slot.unit, slot.unit), slot.name) for name, slot in self._data_links()}
+        for name, (unit, theirs) in borrowed.items():
+            if name != "input":
                 twin.link_attrs(unit, (name, theirs))
         return twin
 
@@ -159,8 +166,6 @@ class Layer(BatchUnit):
         if self._twin is None:
             others = {slot.unit for name, slot in self._data_links() if name != "input"}
             self._twin = self.twin({other: other._alone() for other in others if isinstance(other, Layer)})
-            if self._backend_run is not None:
-                self._twin.device = self.device
         return self._twin
 
     def _allocate_gradients(self) -> None:
@@ -186,7 +191,15 @@ class Backward(KernelUnit):
     def prepare(self) -> None:
         if not self.layer.output.gradient.allocated:
             raise GraphError(f"{self.layer} must come before it in the same workflow.")
-        self.layer.claim_input_gradient()
+        output = self.layer.output
+        if output.gradient_writer is None and not (output.gradient.kept or output.gradient._writes):
+            raise GraphError(
+                f"nothing before it writes the gradient of {self.layer}'s output. Between a layer and the loss, every "
+                "unit must be a Layer with a Backward unit, and those must run last layer first. If a unit of your own "
+                "writes that gradient, call output.gradient.keep()."
+            )
+        for array in [self.layer.input, *self.layer.parameters()]:
+            self.layer.claim_gradient(array)
 
     def numpy_run(self) -> None:
         layer = self.layer
@@ -197,20 +210,3 @@ class Backward(KernelUnit):
 
     def launches(self, target: Target) -> Iterable[Launch]:
         return () if self.layer.fused_into else self.layer.backward_launches(target)
-
-
-def draw_parameter(layer: Layer, tensor: Array, name: str, shape: Shape, bound: float) -> None:
-    """Give a parameter uniform values within the bound, unless it has values already."""
-    if not tensor.allocated:
-        tensor.allocate(shape, layer.dtype)
-        # Rounded to float32 first, so that a float64 reference starts from the same values.
-        tensor.write(layer.random(*name.encode()).uniform(-bound, bound, shape).astype(np.float32))
-    elif tensor.shape != shape:
-        raise BadFormatError(
-            f"its {name} array is {shape_text(tensor.shape)}, but a {shape_text(layer.input.shape)} input needs "
-            f"{shape_text(shape)}."
-        )
-    elif tensor.dtype.kind != "f":
-        values = tensor.read()
-        tensor.allocate(shape, layer.dtype)
-        tensor.write(values)

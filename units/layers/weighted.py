@@ -4,12 +4,15 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Target
+from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.readers import Readers
 from veles_lite.kernels.launch import Launch
 from veles_lite.units.layers.fusion import Fusion, fuse
-from veles_lite.units.layers.layer import Layer, draw_parameter
+from veles_lite.units.layers.layer import Layer
 from veles_lite.units.products.delta import delta_launches
 from veles_lite.units.products.geometry import Correlation
 from veles_lite.units.products.operands import Elementwise, Images, Result
@@ -34,9 +37,31 @@ class Weighted(Layer):
     def draw_parameters(self, weights: Shape, outputs: int) -> None:
         """Uniform within 1 / sqrt(the weights per slice of the last axis), as PyTorch does."""
         bound = 1 / math.sqrt(math.prod(weights[:-1]))
-        draw_parameter(self, self.weights, "weights", weights, bound)
-        if self.bias is not None:
-            draw_parameter(self, self.bias, "bias", (outputs,), bound)
+        for name, tensor in self.state().items():
+            self._draw(tensor, name, weights if name == "weights" else (outputs,), bound)
+
+    def _draw(self, tensor: Array, name: str, shape: Shape, bound: float) -> None:
+        """Give a parameter uniform values within the bound, unless it has values already."""
+        if not tensor.allocated:
+            tensor.allocate(shape, self.dtype)
+            # Rounded to float32 first, so that a float64 reference starts from the same values.
+            tensor.write(self.random(*name.encode()).uniform(-bound, bound, shape).astype(np.float32))
+        elif tensor.shape != shape:
+            raise BadFormatError(
+                f"its {name} array is {shape_text(tensor.shape)}, but a {shape_text(self.input.shape)} input needs "
+                f"{shape_text(shape)}."
+            )
+        elif tensor.dtype.kind != "f":
+            values = tensor.read()
+            tensor.allocate(shape, self.dtype)
+            tensor.write(values)
+
+    def state(self) -> dict[str, Array]:
+        # Plain values may have been assigned in a parameter's place.
+        for name in self.STATE:
+            if not isinstance(given := getattr(self, name), Tensor | None):
+                setattr(self, name, Tensor(given.read() if isinstance(given, Array) else given, owner=self))
+        return super().state()
 
     def numpy_product(self, x: Values, weights: Values) -> Values:
         raise NotImplementedError

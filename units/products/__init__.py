@@ -12,18 +12,21 @@ from veles_lite.units.products.operands import Images, Matrix, Result
 
 def matmul(target: Target, left: Matrix, right: Matrix, result: Result, depth_per_sample: int = 0) -> Iterator[Launch]:
     """left × right. With `depth_per_sample` the depth runs over the batch, and stops after the live samples."""
-    return (cpu if target.shapes == "cpu" else gpu).matmul(target, left, right, result, depth_per_sample)
+    plan = cpu.matmul if target.shapes == "cpu" else gpu.matmul
+    return plan(target, left, right, result, depth_per_sample)
 
 
 def correlate(
     target: Target, geometry: Correlation, source: Images, weights: Array, result: Result
 ) -> Iterator[Launch]:
     """The correlation's target, from its source and weights."""
-    return (cpu if target.shapes == "cpu" else gpu).correlate(target, geometry, source, weights, result)
+    plan = cpu.correlate if target.shapes == "cpu" else gpu.correlate
+    return plan(target, geometry, source, weights, result)
 
 
 def weight_gradient(
     target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
 ) -> Iterator[Launch]:
     """Each source patch times its target pixel's delta, summed over live samples. The geometry must not upsample."""
-    return (cpu if target.shapes == "cpu" else gpu).weight_gradient(target, geometry, source, delta, live, gradient)
+    plan = cpu.weight_gradient if target.shapes == "cpu" else gpu.weight_gradient
+    return plan(target, geometry, source, delta, live, gradient)

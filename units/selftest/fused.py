@@ -24,7 +24,7 @@ class FusedLayers(Workflow):
 
     def __init__(self, layers: Sequence[Layer], fuse: bool = True) -> None:
         super().__init__()
-        self.layers, self._fuse, self._loss = list(layers), fuse, MeanSquaredError()
+        self.layers, self.fuse, self._loss = list(layers), fuse, MeanSquaredError()
         self.batch = layers[0].input = Tensor()
         self.output = layers[-1].output
         self.parameters = [tensor for layer in layers for tensor in layer.parameters()]
@@ -36,7 +36,7 @@ class FusedLayers(Workflow):
             last = Backward(layer).link_from(last)
         self.end_point.link_from(last)
 
-    def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool = True) -> None:
+    def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
         self.batch.write(self.input.read())
         self.batch.gradient.allocate(self.batch.shape, self.batch.dtype)
         # A first pass on the host finds the shapes.
@@ -46,4 +46,4 @@ class FusedLayers(Workflow):
         self._loss.target = Array(rng.standard_normal(self.output.shape, np.float32))
         for tensor in self.parameters:
             tensor.write(rng.integers(-1, 2, tensor.shape))
-        super().initialize(device, seed=seed, fuse=fuse and self._fuse)
+        super().initialize(device, seed=seed, fuse=fuse)

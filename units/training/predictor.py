@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from veles_lite.array import Shape, Values
+from veles_lite.array import Array, Shape, Values
 from veles_lite.flow.readers import Readers
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import Workflow
@@ -21,6 +21,7 @@ class Predictor(Workflow):
         super().__init__()
         self.batch = Tensor()
         self.batch.allocate(batch_shape, dtype)
+        self.batch.live = self._live = Array.zeros([2], np.int32)
         twins: dict[Unit, Unit] = {}
         last: Unit = self.start_point
         for layer in layers:
@@ -45,6 +46,7 @@ class Predictor(Workflow):
         for start in range(0, len(x), size):
             rows = as_floats(x[start : start + size])
             self.batch.write(np.pad(rows, [(0, size - len(rows))] + [(0, 0)] * (rows.ndim - 1)))
+            self._live.write([len(rows), False])
             self.run()
             results[start : start + size] = self.output.read()[: len(rows)]
         return results

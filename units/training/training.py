@@ -19,6 +19,7 @@ from veles_lite.units.data.loader import Loader
 from veles_lite.units.layers.layer import Backward, Layer
 from veles_lite.units.losses import Loss
 from veles_lite.units.optimizers import Adam, Optimizer
+from veles_lite.units.tensor import Tensor
 from veles_lite.units.training.decision import Decision, Epoch
 from veles_lite.units.training.predictor import Predictor
 from veles_lite.units.training.recorder import Recorder
@@ -62,7 +63,7 @@ class Training(Workflow):
         self.loss.name, self.optimizer.name = loss.name or "loss", self.optimizer.name or "optimizer"
         self.link_attrs(self.loader, "batch_size").link_attrs(self.decision, "epochs")
         self._predictor: Predictor | None = None
-        self._fuse = True
+        self._parameters: list[Tensor] = []
         self._wire_forward()
         self._wire_backward()
 
@@ -79,8 +80,8 @@ class Training(Workflow):
         fuse: bool = True,
     ) -> list[Epoch]:
         """Initialize, train, and return a record for each epoch. Layers that have weights start from them."""
-        self.recorder.folder = out
-        self.initialize(device, seed=seed, fuse=fuse)
+        self.recorder.folder, self.seed, self.fuse = out, seed, fuse
+        self.initialize(device)
         self.run()
         return self.decision.history
 
@@ -95,13 +96,22 @@ class Training(Workflow):
                 f"x is {shape_text(np.shape(x))}, but the network takes samples of {shape_text(batch.shape[1:])}.{hint}"
             )
         if self._predictor is None:
+            sources: list[Loader | Layer] = [self.loader, *self.layers]
+            for source, unit in zip(sources, [*self.layers, self.loss], strict=True):
+                if unit.input is not source.output:
+                    raise GraphError(
+                        f"{self}: predict runs the layers alone, but another unit stands between {source} and {unit}. "
+                        "Make it a Layer, and put it in the list."
+                    )
             predictor = Predictor(self.layers, batch.shape, batch.dtype)
-            predictor.initialize(self.device, seed=self.seed, fuse=self._fuse)
+            predictor.initialize(self.device, seed=self.seed, fuse=self.fuse)
             self._predictor = predictor
         return self.loss.predictions(self._predictor.outputs(samples))
 
-    def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool = True) -> None:
-        self._predictor, self._fuse = None, fuse
+    def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
+        self._predictor = None
+        # Filled only now, since a layer may have been given other weights. The optimizer holds the same list.
+        self._parameters[:] = [tensor for layer in self.layers for tensor in layer.parameters()]
         super().initialize(device, seed=seed, fuse=fuse)
 
     def run(self) -> None:
@@ -116,6 +126,8 @@ class Training(Workflow):
         last: Unit = self.loader.link_from(self.repeater)
         for unit in [*self.layers, self.loss]:
             last = unit.link_from(last).link_attrs(last, ("input", "output"))
+        for layer in self.layers:
+            layer._loaded = [self.loader.output]
         self.layers[-1].output.keep()
         self.loss.link_attrs(self.loader, "target")
         self.loss.known_targets = {name: y for name, (_, y) in self.data.splits.items() if y is not None}
@@ -136,7 +148,7 @@ class Training(Workflow):
             last = backward = Backward(layer, name=f"{layer.name}_backward").link_from(last)
             backward.only_in_training = True
         self.optimizer.link_from(last).link_attrs(self.loader, "steps_per_epoch").link_attrs(self.decision, "epochs")
-        self.optimizer.parameters = [tensor for layer in self.layers for tensor in layer.parameters()]
+        self.optimizer.parameters = self._parameters
         self.repeater.link_from(self.optimizer, evaluate)
 
 

@@ -80,9 +80,10 @@ def run(
             for recorder in recorders:
                 recorder.folder = out if len(recorders) == 1 else out / recorder.path
         console.print(f"Device {opened}. {opened.reason}\n")
+        flow.seed, flow.fuse = seed, fuse and flow.fuse
         progress = display.attach_progress(console, flow)
         with console.status("Compiling kernels"):
-            flow.initialize(opened, seed=seed, fuse=fuse)
+            flow.initialize(opened)
         display.print_units(console, flow)
         console.print()
         flow.profile = {} if profile else None

@@ -1,6 +1,7 @@
 """`name=value` arguments, read by the types of a function's parameters."""
 
 import ast
+import contextlib
 import inspect
 import math
 import types
@@ -30,7 +31,7 @@ _WORDS: dict[object, str] = {
 
 
 def settings_of(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
-    parameters = inspect.signature(function, eval_str=True).parameters
+    parameters = inspect.signature(function).parameters
     return {name: p for name, p in parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
@@ -47,7 +48,7 @@ def parse_settings(function: Callable[..., object], arguments: Sequence[str]) ->
             raise BadFormatError(f"There is no setting {name!r}.{option or suggest(name, known)} {offer}")
         if name in values:
             raise BadFormatError(f"{name} is given twice.")
-        kind = _type_of(known[name])
+        kind = _type_of(known[name], function)
         try:
             values[name] = _convert(text, kind)
         except (ValueError, KeyError):
@@ -59,8 +60,11 @@ def parse_settings(function: Callable[..., object], arguments: Sequence[str]) ->
     return values
 
 
-def _type_of(parameter: inspect.Parameter) -> Any:
-    if parameter.annotation is not parameter.empty:
+def _type_of(parameter: inspect.Parameter, function: Callable[..., object]) -> Any:
+    if isinstance(parameter.annotation, str):
+        with contextlib.suppress(NameError):  # imported for type checkers only
+            return eval(parameter.annotation, inspect.unwrap(function).__globals__)
+    elif parameter.annotation is not parameter.empty:
         return parameter.annotation
     default = parameter.default
     if isinstance(default, tuple | list) and default:

@@ -1,11 +1,11 @@
 """Workflow files: finding them, and calling their `workflow` function with settings from the command line."""
 
-import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 import veles_lite.workflows
 from veles_lite.cli.settings import parse_settings
@@ -43,10 +43,8 @@ def load_workflow(name: str) -> WorkflowFile:
         path = bundled()[name]
     else:
         sys.path.insert(0, str(path.resolve().parent))  # it may import its neighbours, as any script may
-    spec = importlib.util.spec_from_file_location(f"_workflow_{path.stem}", path)
-    if spec is None or spec.loader is None or path.suffix != ".py":
-        raise VelesError(f"{path} is not a Python file. A workflow's name ends in .py.")
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    module = ModuleType(f"_workflow_{path.stem}")
+    module.__file__, sys.modules[module.__name__] = str(path.resolve()), module
     # Compiled from source each time: a cached .pyc misses an edit of the same length within the same second.
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     function = getattr(module, "workflow", None)

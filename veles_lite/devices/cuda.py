@@ -135,7 +135,8 @@ class CUDADevice(KernelDevice):
                 module = driver.module_from_buffer(binary)
             except driver.Error as error:
                 raise StaleBinaryError(
-                    f"The driver refuses a kernel ({error}). It must be as new as NVRTC's major version: {self.driver}."
+                    f"The driver refuses a kernel ({error}). It may be older than NVRTC ({self.driver}). "
+                    f"Update it, or for CUDA 12: {nvrtc.INSTALL_NVRTC_12}"
                 ) from None
             function = module.get_function(name)
             return Kernel(function, function.get_attribute(driver.function_attribute.MAX_THREADS_PER_BLOCK), None)

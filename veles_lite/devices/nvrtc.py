@@ -6,6 +6,8 @@ from cuda.bindings import nvrtc
 
 from veles_lite.errors import DeviceError
 
+INSTALL_NVRTC_12 = "pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12"
+
 
 def version() -> str:
     try:
@@ -22,7 +24,7 @@ def compile_cubin(source: str, architecture: int, *options: str) -> tuple[bytes,
     """
     supported = nvrtc.nvrtcGetSupportedArchs()[1]
     if architecture not in supported:
-        older = "Older cards need NVRTC 12: pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12"
+        older = f"Older cards need NVRTC 12: {INSTALL_NVRTC_12}"
         advice = older if architecture < max(supported) else "Upgrade cuda-bindings and nvidia-cuda-nvrtc."
         raise DeviceError(f"NVRTC {version()} can't compile for sm_{architecture}. {advice}")
     flags = [flag.encode() for flag in (f"--gpu-architecture=sm_{architecture}", "--std=c++17", *options)]

@@ -40,15 +40,18 @@ def open_device(spec: str = "auto", *, replay: bool = True) -> Device:
     if (backend, choice) == ("numpy", "float64"):
         return NumpyDevice(np.float64)
     passed_over: list[str] = []
+    broken: list[str] = []
     for candidate in _matching(backend, choice, passed_over):
         try:
             device = open_working(candidate)
         except DeviceError as error:
             passed_over.append(f"{candidate.name}: {error}")
+            broken += passed_over[-1:] if candidate.kind != "CPU" else []
             continue
         if isinstance(device, KernelDevice):
             device.replay = replay
-        device.reason = _reason(candidate, spec, backend, passed_over)
+        notes = passed_over if backend == "auto" and device.backend == "numpy" else broken
+        device.reason = " ".join([_reason(candidate, spec, backend), *notes])
         log.log(logging.WARNING if backend == "auto" and device.backend == "numpy" else logging.INFO,
                 "Using %s. %s", device, device.reason)  # fmt: skip
         return device
@@ -108,11 +111,11 @@ def _matching(backend: str, choice: str, passed_over: list[str]) -> Iterator[Can
                 passed_over.append(f"{name}:{number} is {candidate.name}, a {candidate.kind}.")
 
 
-def _reason(chosen: Candidate, spec: str, backend: str, passed_over: list[str]) -> str:
+def _reason(chosen: Candidate, spec: str, backend: str) -> str:
     if backend != "auto" or ":" in spec:
         return f"It is the first working device that matches {spec!r}."
     if chosen.backend == "numpy":
-        return " ".join(["No faster device works.", *passed_over])
+        return "No faster device works."
     if chosen.kind == "CPU":
         return "No GPU works, and this is the first CPU device that does."
     return f"It is the first {_TITLES[chosen.backend]} GPU that works."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -21,6 +21,18 @@ if TYPE_CHECKING:
     from veles_lite.flow.workflow import Workflow
 
 
+class _TooLate(Bool):
+    """What a gate reads as on a unit that was optimized without one."""
+
+    def __init__(self, refuse: Callable[[], None]) -> None:
+        super().__init__(False)
+        self._refuse = refuse
+
+    def set(self, value: object) -> None:
+        if value:
+            self._refuse()
+
+
 class _Gate:
     """A gate exists from its first use, so that units without one cost nothing and can be fused."""
 
@@ -31,6 +43,8 @@ class _Gate:
         if unit is None:
             return self
         if getattr(unit, self.field) is None:
+            if unit._optimized:
+                return _TooLate(lambda: self.__set__(unit, Bool(True)))
             self.__set__(unit, Bool(False))
         gate: Bool = getattr(unit, self.field)
         return gate
@@ -71,6 +85,11 @@ class Unit:
     _slots: dict[str, links.Slot]
 
     def __init_subclass__(cls) -> None:
+        for method, parameters in (("initialize", ["self", "device"]), ("run", ["self"])):
+            try:
+                inspect.signature(getattr(cls, method)).bind(*parameters)
+            except TypeError:
+                raise GraphError(f"{cls.__name__}.{method} must take ({', '.join(parameters)}).") from None
         registry.register(cls)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:

@@ -50,7 +50,7 @@ class Workflow(Unit):
         self.start_point = StartPoint(name="start_point")
         self.end_point = EndPoint(name="end_point")
         self.start_point.workflow = self.end_point.workflow = self
-        self.seed = 0
+        self.seed, self.fuse = 0, True
         self.profile: dict[Unit, Timing] | None = None
         """Set it to an empty dict, and runs add each unit's time to it."""
         self._schedule: Schedule | None = None
@@ -91,15 +91,17 @@ class Workflow(Unit):
     def __iter__(self) -> Iterator[Unit]:
         return iter(self.units)
 
-    def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool = True) -> None:
+    def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
         """Check the graph, initialize each unit on the device, and compile the kernels.
 
-        With `fuse=False` every unit launches its own kernels and keeps its own arrays.
+        With `fuse=False` every unit launches its own kernels and keeps its own arrays. `seed` and `fuse` are
+        remembered, as attributes.
         """
         outer = self.workflow if self.workflow and self.workflow._initializing else None
-        if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+        seed = outer.seed if outer else self.seed if seed is None else seed
+        if not isinstance(seed, Integral) or seed < 0:
             raise BadFormatError(f"The seed must be a whole number from 0 up, not {seed!r}.")
-        self.seed = outer.seed if outer else self.seed if seed is None else seed
+        self.seed, self.fuse = seed, outer.fuse if outer else self.fuse if fuse is None else fuse
         self._schedule = None
         graph, order = self._survey()
         graphs.check(graph, order, self.start_point, self.end_point)
@@ -116,7 +118,7 @@ class Workflow(Unit):
             self._initializing = False
         # Outer units may link to inner ones, so only the outermost workflow knows who reads what.
         if outer is None:
-            self._finish(fuse)
+            self._finish()
         self._schedule = Schedule(order, self.end_point)
         self._links = [tuple(unit._targets) for unit in order]
 
@@ -149,16 +151,16 @@ class Workflow(Unit):
         graphs.give_names(list(dict.fromkeys([*order, *graph])))
         return graph, order
 
-    def _finish(self, fuse: bool) -> None:
+    def _finish(self) -> None:
         units = list(self.walk())
         for unit in units:
             with blame(unit):
                 unit._check_links()
-        if fuse and self.device.backend != "numpy":
+        if self.fuse and self.device.backend != "numpy":
             readers = Readers([self, *units])
             for unit in [self, *units]:
                 unit._optimize(readers)
-        build_kernels(units, reuse=fuse)
+        build_kernels(units, reuse=self.fuse)
 
     def _timed(self, unit: Unit, profile: dict[Unit, Timing]) -> Callable[[], None]:
         timing = profile.setdefault(unit, Timing())

@@ -51,7 +51,7 @@ class AcceleratedUnit(Unit):
         super().__init__(name=name)
         self.force_numpy = force_numpy
         self._backend_run: Callable[[], None] | None = None
-        self._demanded_arrays: list[tuple[str, Array]] = []
+        self._inputs: list[tuple[str, Array]] = []
 
     def prepare(self) -> None:
         """Check the inputs' shapes and allocate the outputs. It comes before the backend's own init."""
@@ -66,8 +66,7 @@ class AcceleratedUnit(Unit):
             prefix = self._verify_backend()
             self._check_demands()
             self.prepare()
-            demanded = ((name, getattr(self, name)) for name in self._demands)
-            self._demanded_arrays = [(name, value) for name, value in demanded if isinstance(value, Array)]
+            self._watch_inputs()
             with device.active():
                 getattr(self, f"{prefix}_init")()
         self._backend_run = self._with_driver(getattr(self, f"{prefix}_run"))
@@ -75,13 +74,27 @@ class AcceleratedUnit(Unit):
     def run(self) -> None:
         self._follow_inputs()()
 
+    def _watch_inputs(self) -> None:
+        inputs = {name: getattr(self, name, None) for name in [*self._demands, *dict(self._data_links())]}
+        self._inputs = [(name, value) for name, value in inputs.items() if isinstance(value, Array)]
+
+    def _rebind(self) -> None:
+        """Take up an input that was replaced by one of the same shape and type."""
+        self._watch_inputs()
+        with self.device.active():
+            if self.device.backend != "numpy":
+                getattr(self, f"{self._verify_backend()}_init")()
+
     def _follow_inputs(self) -> Callable[[], None]:
-        """The backend's run method, bound anew if a demanded array was replaced since `initialize`."""
-        for name, array in self._demanded_arrays:
+        """The backend's run method, bound anew if a demanded or linked array was replaced since `initialize`."""
+        for name, array in self._inputs:
             if getattr(self, name) is not array:
                 if self._optimized:
                     raise GraphError(f"{name!r} is another array now. Initialize the workflow again.")
-                self.initialize(self.device)
+                if all(_alike(getattr(self, name), old) for name, old in self._inputs):
+                    self._rebind()
+                else:
+                    self.initialize(self.device)
                 break
         if self._backend_run is None:
             raise GraphError(f"{self}: call initialize(device) before run().")
@@ -109,3 +122,7 @@ class AcceleratedUnit(Unit):
         except Invalid as error:
             raise DeviceError(f"its {self.device.backend} backend is incomplete. {error}") from None
         return prefix
+
+
+def _alike(new: object, old: Array) -> bool:
+    return isinstance(new, Array) and (new._shape, new.dtype) == (old._shape, old.dtype)

@@ -22,7 +22,7 @@ def workflow(samples: int | None = None) -> Training:
         return training
     # Repeating a few pictures keeps the whole data set's loading out of the memory figure.
     x, y = fashion_cnn.load_dataset("digits").train
-    pictures = (x[:, np.arange(28) * 8 // 28][:, :, np.arange(28) * 8 // 28] * 255).astype(np.uint8)
+    pictures = (x[:, np.arange(28) * 8 // 28][:, :, np.arange(28) * 8 // 28] * 255).astype(np.uint8, order="C")
     rows = np.arange(samples) % len(x)
     fashion_cnn.load_dataset = lambda _: Dataset((pictures[rows], y[rows]), (pictures[:128], y[:128]))
     return fashion_cnn.workflow(epochs=1)

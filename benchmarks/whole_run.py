@@ -35,10 +35,15 @@ def measure(*command: object, **environment: str) -> Process:
 
 
 def start_up() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        caches = {"VELES_LITE_CACHE": f"{folder}/ours", "POCL_CACHE_DIR": f"{folder}/pocl"}
-        cold, *warm = (measure(*RUN, HERE / "probe_workflow.py", **caches).seconds for _ in range(6))
-    print(f"From launch to the end of the first step: {cold:.1f} s cold, {statistics.median(warm):.2f} s warm")
+    cold, warm = [], []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as folder:
+            caches = {"VELES_LITE_CACHE": f"{folder}/ours", "POCL_CACHE_DIR": f"{folder}/pocl"}
+            for times in (cold, warm, warm):
+                times.append(measure(*RUN, HERE / "probe_workflow.py", **caches).seconds)
+    for name, times in [("cold", cold), ("warm", warm)]:
+        spread = f"{min(times):.1f} to {max(times):.1f}"
+        print(f"From launch to the end of the first step, {name}: {statistics.median(times):.1f} s ({spread})")
 
 
 def growth() -> None:

@@ -115,12 +115,12 @@ def _read_values(given: ArrayLike, what: str) -> Values:
     values = as_numbers(given, what)
     if not values.ndim or not values.size:
         raise BadFormatError(f"{what} holds no samples: its shape is {values.shape}.")
-    return values
+    return np.ascontiguousarray(values)
 
 
 def _finite(values: Values, what: str) -> Values:
     with np.errstate(over="ignore"):
-        floats = np.ascontiguousarray(values, np.float32)
+        floats = values.astype(np.float32, copy=False)
     # The extremes show NaN and infinity, and need no second array as large as the data.
     if not np.isfinite([floats.min(), floats.max()]).all():
         place = tuple(np.argwhere(~np.isfinite(floats))[0])

@@ -89,7 +89,7 @@ class Tiling:
     @property
     def registers(self) -> int:
         # Each run in flight also holds on to the part of its address that doesn't change.
-        in_flight = sum(turns * (run + max(3, side.cost // 6)) for side, run, turns in self.fetches())
+        in_flight = sum(turns * (run + max(3, side.cost // 4)) for side, run, turns in self.fetches())
         return self.tile_rows * self.tile_columns + self.tile_rows + self.tile_columns + in_flight + 24
 
     def cycles(self) -> float:

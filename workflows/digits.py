@@ -1,15 +1,7 @@
 """A small network that reads 8×8 handwritten digits. It needs no download."""
 
 from veles_lite.units import (
-    Adam,
-    Conv,
-    Cosine,
-    FullyConnected,
-    MaxPooling,
-    Relu,
-    SoftmaxCrossEntropy,
-    Training,
-    load_dataset,
+    Adam, Conv, Cosine, FullyConnected, MaxPooling, Relu, SoftmaxCrossEntropy, Training, load_dataset,
 )  # fmt: skip
 
 

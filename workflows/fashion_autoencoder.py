@@ -1,16 +1,7 @@
 """An autoencoder that pools Fashion-MNIST down to 7×7, and depools it back by the stored offsets."""
 
 from veles_lite.units import (
-    Adam,
-    Conv,
-    Cosine,
-    Deconv,
-    Depooling,
-    MaxPooling,
-    MeanSquaredError,
-    Relu,
-    Training,
-    load_dataset,
+    Adam, Conv, Cosine, Deconv, Depooling, MaxPooling, MeanSquaredError, Relu, Training, load_dataset,
 )  # fmt: skip
 
 

@@ -1,15 +1,7 @@
 """Two convolutions that sort Fashion-MNIST's ten kinds of clothing."""
 
 from veles_lite.units import (
-    Adam,
-    Conv,
-    Cosine,
-    FullyConnected,
-    MaxPooling,
-    Relu,
-    SoftmaxCrossEntropy,
-    Training,
-    load_dataset,
+    Adam, Conv, Cosine, FullyConnected, MaxPooling, Relu, SoftmaxCrossEntropy, Training, load_dataset,
 )  # fmt: skip
 
 

@@ -101,6 +101,33 @@ def test_assigned_weights_are_the_start_and_are_trained(wrap):
     assert training["dense1"].weights.read().any()
 
 
+def test_weights_assigned_between_calls_are_used(device):
+    layer, x = FullyConnected(2, bias=False), np.ones((3, 4), np.float32)
+    layer.backward(layer(x, device))
+    layer.weights = np.ones((4, 2), np.float32)
+    assert_close(layer(x), np.full((3, 2), 4.0))
+    assert_close(layer.backward(np.ones((3, 2))), np.full((3, 4), 2.0))
+
+
+def test_weights_cannot_be_swapped_behind_the_optimizers_back():
+    training = small_cnn()
+    training.initialize("numpy")
+    training["dense1"].weights = Tensor(training["dense1"].weights.read())
+    with pytest.raises(GraphError, match=r"dense1.*Use weights.write"):
+        training.run()
+
+
+def test_the_backward_pass_follows_a_replaced_input(device):
+    flow, layer = Workflow(), FullyConnected(2)
+    layer.input = Array(np.ones((3, 4), np.float32))
+    layer.output.gradient.write(np.ones((3, 2), np.float32))
+    flow.end_point.link_from(Backward(layer).link_from(layer.link_from(flow.start_point)))
+    flow.initialize(device)
+    layer.input = Array(np.full((3, 4), 2, np.float32))
+    flow.run()
+    assert_close(layer.weights.gradient.read(), np.full((4, 2), 6.0))
+
+
 def test_an_activation_cannot_inherit_another_functions_kernel(opencl):
     class Leaky(Relu):
         def function(self, x):

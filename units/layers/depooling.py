@@ -65,9 +65,6 @@ class Depooling(Layer):
         if self.output_offset._writes and not self._made_by_pool:
             self._check_offsets()
 
-    def _rebind(self) -> None:
-        self.initialize(self.device)  # which kernels it needs depends on who made the offsets
-
     def run(self) -> None:
         # Offsets that a pool's kernel wrote are right by construction, and reading them would stall the device.
         self._follow_inputs()

@@ -63,7 +63,7 @@ class Layer(BatchUnit):
         super().prepare()
         if self.backward_unit is self._lone_backward:
             self.backward_unit = None
-        self._lone_backward = None
+        self._lone_backward = self._twin = None
         self.output.allocate(self.output_shape(self.input.shape), self.dtype)
         self.output.gradient_writer = None
         batches = [batch for batch in self._loaded if batch.shape[0] == self.input.shape[0]]
@@ -135,6 +135,14 @@ class Layer(BatchUnit):
     def runs_plainly(self) -> bool:
         return super().runs_plainly and not (self.backward_unit and self.backward_unit._gated())
 
+    def _rebind(self) -> None:
+        backward = None if self.backward_unit is self._lone_backward else self.backward_unit
+        if backward and any(name in self.STATE and getattr(self, name) is not old for name, old in self._inputs):
+            raise GraphError("an optimizer may hold its old weights. Use weights.write(), or initialize the workflow.")
+        self.initialize(self.device)
+        if backward:
+            backward._rebind()
+
     def _launches_like(self, kind: type[Layer]) -> bool:
         """Whether a subclass has left the launches of `kind` as they are."""
         methods = ("launches", "forward_launches", "backward_launches")
@@ -189,9 +197,9 @@ class Backward(KernelUnit):
         layer.backward_unit = self
 
     def prepare(self) -> None:
-        if not self.layer.output.gradient.allocated:
-            raise GraphError(f"{self.layer} must come before it in the same workflow.")
         output = self.layer.output
+        if not output.gradient.allocated:
+            raise GraphError(f"{self.layer} must come before it in the same workflow.")
         if output.gradient_writer is None and not (output.gradient.kept or output.gradient._writes):
             raise GraphError(
                 f"nothing before it writes the gradient of {self.layer}'s output. Between a layer and the loss, every "

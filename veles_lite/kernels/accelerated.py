@@ -75,26 +75,27 @@ class AcceleratedUnit(Unit):
         self._follow_inputs()()
 
     def _watch_inputs(self) -> None:
-        inputs = {name: getattr(self, name, None) for name in [*self._demands, *dict(self._data_links())]}
+        names = [*self._demands, *dict(self._data_links()), *self.STATE]
+        inputs = {name: getattr(self, name, None) for name in names}
         self._inputs = [(name, value) for name, value in inputs.items() if isinstance(value, Array)]
 
     def _rebind(self) -> None:
-        """Take up an input that was replaced by one of the same shape and type."""
+        """Take up arrays that were replaced. If their shapes and types are the same, the unit's state stays."""
+        if not all(_alike(getattr(self, name), old) for name, old in self._inputs):
+            self.initialize(self.device)
+            return
         self._watch_inputs()
         with self.device.active():
             if self.device.backend != "numpy":
                 getattr(self, f"{self._verify_backend()}_init")()
 
     def _follow_inputs(self) -> Callable[[], None]:
-        """The backend's run method, bound anew if a demanded or linked array was replaced since `initialize`."""
+        """The backend's run method, bound anew if an array that it demands, links or keeps was replaced."""
         for name, array in self._inputs:
             if getattr(self, name) is not array:
                 if self._optimized:
                     raise GraphError(f"{name!r} is another array now. Initialize the workflow again.")
-                if all(_alike(getattr(self, name), old) for name, old in self._inputs):
-                    self._rebind()
-                else:
-                    self.initialize(self.device)
+                self._rebind()
                 break
         if self._backend_run is None:
             raise GraphError(f"{self}: call initialize(device) before run().")

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from veles_lite import units
 from veles_lite.units import (
     AvgPooling,
     Conv,
@@ -93,6 +94,8 @@ class Twin(nn.Module):
     def _module(self, layer: Any, depooled: bool) -> nn.Module:
         if isinstance(layer, Relu):
             return nn.ReLU(inplace=layer is not self.layers[0])
+        if type(layer) in _ACTIVATIONS:
+            return _ACTIVATIONS[type(layer)](layer)
         if isinstance(layer, FullyConnected):
             return nn.Linear(layer.inputs, layer.outputs)
         if isinstance(layer, Depooling):
@@ -109,6 +112,22 @@ class Twin(nn.Module):
             return nn.AvgPool2d(ceil_mode=layer.ceil_mode, count_include_pad=layer.count_padding, **window)
         kind = {MaxPooling: nn.MaxPool2d, MinPooling: _MinPool2d}[type(layer)]
         return kind(dilation=dilation, ceil_mode=layer.ceil_mode, return_indices=depooled, **window)
+
+
+class _Sine(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.sin(x)
+
+
+_ACTIVATIONS = {
+    units.LeakyRelu: lambda layer: nn.LeakyReLU(layer.leak),
+    units.Elu: lambda layer: nn.ELU(layer.alpha),
+    units.Sigmoid: lambda _: nn.Sigmoid(),
+    units.Tanh: lambda _: nn.Tanh(),
+    units.Softplus: lambda _: nn.Softplus(),
+    units.Gelu: lambda _: nn.GELU(),
+    units.Sinusoid: lambda _: _Sine(),
+}
 
 
 class _MinPool2d(nn.MaxPool2d):

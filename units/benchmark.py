@@ -7,7 +7,7 @@ import numpy as np
 
 from veles_lite.array import Shape
 from veles_lite.units.data.dataset import Dataset, Split, as_floats
-from veles_lite.units.layers.activation import Relu
+from veles_lite.units.layers.activations import Relu
 from veles_lite.units.layers.conv import Conv, Deconv
 from veles_lite.units.layers.depooling import Depooling
 from veles_lite.units.layers.fully_connected import FullyConnected

@@ -44,8 +44,12 @@ def windows(size, kernel, stride, padding, dilation, ceil_mode):
     return [([t for t in window if 0 <= t < size], sum(t < size + after for t in window)) for window in taps]
 
 
+def farthest(cells, key):
+    return max(cells, key=lambda cell: abs(key(cell)))
+
+
 def pool(x, kind, kernel, stride, padding, dilation, ceil_mode, count_padding=True):
-    """The values and, for `max` and `min`, the offsets. None if there is no window, or an empty one."""
+    """The values and, unless `kind` is `sum`, the offsets. None if there is no window, or an empty one."""
     rows, columns = (windows(x.shape[1 + i], kernel[i], stride[i], padding[i], dilation[i], ceil_mode) for i in (0, 1))
     if not rows or not columns or not all(cells for cells, _ in rows + columns):
         return None

@@ -13,11 +13,17 @@ from veles_lite.units import (
     Conv,
     Deconv,
     Depooling,
+    Elu,
     FullyConnected,
+    Gelu,
+    MaxAbsPooling,
     MaxPooling,
     MinPooling,
     Relu,
+    Sigmoid,
     SoftmaxCrossEntropy,
+    Softplus,
+    Tanh,
 )
 
 
@@ -39,6 +45,7 @@ def along_row(kind, k, s=1, p=0, d=1, **settings):
         (MaxPooling, [nan, 3], {"k": 2}, [nan], [0]),
         (MinPooling, [3, nan], {"k": 2}, [nan], [1]),
         (MinPooling, [nan, 3], {"k": 2}, [nan], [0]),
+        (MaxAbsPooling, [2, -3, 3, 1], {"k": 2}, [-3, -3, 3], [1, 1, 2]),
         (MaxPooling, [-5, -4], {"k": 2, "s": 2, "p": 1}, [-5, -4], [0, 1]),
         (MinPooling, [5, 4], {"k": 2, "s": 2, "p": 1}, [5, 4], [0, 1]),
         (MaxPooling, [2, 4, 6, 8, 9], {"k": 2, "s": 2, "p": 1, "ceil_mode": True}, [2, 6, 9], [0, 2, 4]),
@@ -77,6 +84,22 @@ def test_a_window_of_only_padding_is_refused(device, kind, settings):
 
 def test_relu_passes_nan_on(device):
     assert_array_equal(Relu()(row([nan, -1, 2, -inf]), device), row([nan, 0, 2, 0]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "y", "slopes"),
+    [
+        (Sigmoid, [0, 1], [0, 0]),
+        (Tanh, [-1, 1], [0, 0]),
+        (Softplus, [0, 1000], [0, 1]),
+        (Elu, [-1, 1000], [0, 1]),
+        (Gelu, [0, 1000], [0, 1]),
+    ],
+)
+def test_activations_survive_large_inputs(device, kind, y, slopes):
+    layer = kind()
+    assert_allclose(layer(row([-1000, 1000]), device), row(y), atol=1e-6)
+    assert_allclose(layer.backward(row([1, 1])), row(slopes), atol=1e-6)
 
 
 def depooling(offsets, cells):

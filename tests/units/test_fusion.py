@@ -23,10 +23,13 @@ from veles_lite.units import (
     Deconv,
     Depooling,
     FullyConnected,
+    Gelu,
+    MaxAbsPooling,
     MaxPooling,
     MinPooling,
     Relu,
     SoftmaxCrossEntropy,
+    Tanh,
     Training,
     load_dataset,
 )
@@ -169,6 +172,16 @@ def test_the_selftest_reaches_every_cpu_kernel(label, monkeypatch):
         testing._ready(case.make, device, testing._draw(case.inputs, np.random.default_rng(0)))
     files = Path(veles_lite.__path__[-1], "ocl", "cpu").glob("*.cl")
     assert {file.stem for file in files if "\nKERNEL " in file.read_text()} - names == set()
+
+
+@pytest.mark.parametrize("kind", [Gelu, Tanh])
+def test_a_smooth_activation_fuses_with_the_pool(kernel_device, kind):
+    """Gelu's slope needs its input, and Tanh's doesn't. A single weight keeps Tanh short of saturating into ties."""
+
+    def make():
+        return FusedLayers([Conv(5, 1, bias=False), kind(), MaxAbsPooling(2)])
+
+    assert check_parity(make, kernel_device, input=integers((2, 6, 7, 1), 9) / 4 - 1.125) <= 1e-4
 
 
 def test_groups_are_found_by_structure(kernel_device):

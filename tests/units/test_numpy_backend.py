@@ -19,13 +19,21 @@ from veles_lite.units import (
     Cosine,
     Deconv,
     Depooling,
+    Elu,
     FullyConnected,
+    Gelu,
+    LeakyRelu,
+    MaxAbsPooling,
     MaxPooling,
     MeanSquaredError,
     MinPooling,
     Relu,
+    Sigmoid,
+    Sinusoid,
     SoftmaxCrossEntropy,
+    Softplus,
     Step,
+    Tanh,
     Tensor,
 )
 from veles_lite.units.products import host
@@ -56,7 +64,9 @@ def test_deconv_matches_loops(case):
 
 
 @given(poolings(), st.booleans())
-@pytest.mark.parametrize(("kind", "rule"), [(MaxPooling, max), (MinPooling, min), (AvgPooling, sum)])
+@pytest.mark.parametrize(
+    ("kind", "rule"), [(MaxPooling, max), (MinPooling, min), (MaxAbsPooling, naive.farthest), (AvgPooling, sum)]
+)
 def test_pooling_matches_loops(kind, rule, case, count_padding):
     shape, settings = case
     settings |= {"count_padding": count_padding} if kind is AvgPooling else {}
@@ -109,6 +119,13 @@ def test_pooling_matches_torch(kind, case, count_padding):
 @pytest.mark.parametrize("shape", [(3, 7), (3, 4, 7), (3, 4, 5, 2)])
 def test_dense_layers_match_torch(shape):
     assert_like_torch([Relu(), FullyConnected(6), Relu(), FullyConnected(2, bias=False)], shape)
+
+
+@pytest.mark.parametrize(
+    "layer", [LeakyRelu(), LeakyRelu(0.3), Elu(), Elu(0.4), Sigmoid(), Tanh(), Softplus(), Gelu(), Sinusoid()], ids=str
+)
+def test_activations_match_torch(layer):
+    assert_like_torch([layer], (9, 31))
 
 
 def test_depooling_matches_torch():

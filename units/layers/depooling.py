@@ -16,7 +16,7 @@ from veles_lite.units.tensor import input_text, owner_of
 class Depooling(Layer):
     """Zeroes an output shaped like `output_shape_source`, and puts each input value at its `output_offset`.
 
-    `Depooling(pool)` links both from a max or min pool; otherwise assign or link them. Offsets are int32 flat
+    `Depooling(pool)` links both from a selecting pool; otherwise assign or link them. Offsets are int32 flat
     indices into the whole output. Where they collide, the last input wins, and only it gets a gradient.
     """
 

@@ -13,8 +13,8 @@ from typing import TypeVar
 
 from veles_lite.flow.readers import Readers
 from veles_lite.units.batch_unit import BatchUnit
-from veles_lite.units.layers.activation import Activation
 from veles_lite.units.layers.depooling import Depooling
+from veles_lite.units.layers.elementwise import Activation
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.pooling import SelectingPooling
 from veles_lite.units.products.geometry import Correlation

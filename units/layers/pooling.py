@@ -161,6 +161,16 @@ class MinPooling(SelectingPooling):
         return -x
 
 
+class MaxAbsPooling(SelectingPooling):
+    """The value of each window that is farthest from zero, with its sign."""
+
+    MAPPING = ("max_abs_pooling",)
+    RANK = "fabs(x)"
+
+    def rank(self, x: Values) -> Values:
+        return np.abs(x)
+
+
 class AvgPooling(Pooling):
     """The mean of each window. Padding counts as zeros unless `count_padding=False`; overhang never counts."""
 

@@ -14,12 +14,12 @@ from veles_lite.flow.unit import Unit
 from veles_lite.testing import Input
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.loader import Loader
-from veles_lite.units.layers.activation import Relu
+from veles_lite.units.layers.activations import Elu, Gelu, LeakyRelu, Relu, Sigmoid, Sinusoid, Softplus, Tanh
 from veles_lite.units.layers.conv import Conv, Deconv
 from veles_lite.units.layers.depooling import Depooling
 from veles_lite.units.layers.fully_connected import FullyConnected
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.pooling import AvgPooling, MaxPooling, MinPooling
+from veles_lite.units.layers.pooling import AvgPooling, MaxAbsPooling, MaxPooling, MinPooling
 from veles_lite.units.losses import MeanSquaredError, SoftmaxCrossEntropy
 from veles_lite.units.optimizers import SGD, Adam, Optimizer
 from veles_lite.units.schedules import Cosine, Step
@@ -88,11 +88,14 @@ CASES = [
     layer("images, one output, no bias", (3, 2, 3, 5), FullyConnected, 1, bias=False),
     layer("sequences", (3, 5, 4), FullyConnected, 70),
     layer("deep", (2, 1100), FullyConnected, 3),
-    layer("ragged", (3, 5, 7), Relu),
-    layer("NaN and infinities", hazards((2, 19)), Relu),
     *(
         case
-        for kind in (MaxPooling, MinPooling, AvgPooling)
+        for kind in (Relu, partial(LeakyRelu, 0.2), partial(Elu, 1.5), Sigmoid, Tanh, Softplus, Gelu, Sinusoid)
+        for case in (layer("ragged", (3, 5, 7), kind), layer("NaN and infinities", hazards((3, 5, 7)), kind))
+    ),
+    *(
+        case
+        for kind in (MaxPooling, MinPooling, MaxAbsPooling, AvgPooling)
         for case in (
             layer("2×2", (2, 5, 7, 19), kind, 2),
             layer("overlapping, ties", integers((2, 7, 6, 3), 3), kind, 3, 2, 1, ceil_mode=True),

@@ -1,4 +1,4 @@
-"""Elementwise layers. Each supplies only its function and its derivative."""
+"""What all activations share. Each supplies only its function and its derivative."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -68,17 +68,3 @@ class Activation(Layer):
             constants={"COUNT": result.size, "BACKWARD": backward, **self.elementwise.constants},
             includes=self.elementwise.includes,
         )
-
-
-class Relu(Activation):
-    """max(x, 0). NaN stays NaN."""
-
-    MAPPING = ("relu",)
-    FILE = "activations/relu.cl"
-    SLOPE_NEEDS_INPUT = False
-
-    def function(self, x: Values) -> Values:
-        return np.where(x < 0, 0, x)
-
-    def derivative(self, x: Values, y: Values) -> Values:
-        return (~(y <= 0)).astype(y.dtype)

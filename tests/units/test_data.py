@@ -1,10 +1,12 @@
 """Data sets from arrays, IDX folders and downloads."""
 
 import functools
+import gc
 import gzip
 import hashlib
 import http.server
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -76,6 +78,21 @@ def test_byte_images_are_scaled_also_beside_float_ones(device, validation):
 def test_bad_arrays_are_explained(splits, message):
     with pytest.raises(BadFormatError, match=message):
         Dataset(**splits)
+
+
+def test_data_outlives_the_launches_that_read_it(opencl):
+    if opencl.target.shapes != "cpu":
+        pytest.skip("only a CPU device reads the host's own memory")
+    x = np.ones((20, 2, 3, 1), np.float32)
+    loader, alive = Loader(Dataset(x, x), 20), weakref.ref(x)
+    loader.initialize(opencl)
+    loader.run()
+    del x, loader
+    gc.collect()
+    assert alive() is not None
+    opencl.synchronize()
+    gc.collect()
+    assert alive() is None
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**31 - 1))

@@ -3,8 +3,9 @@
 import os
 import shutil
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -56,6 +57,12 @@ def _kind(device: cl.Device) -> Kind:
     return "integrated GPU" if device.host_unified_memory else "discrete GPU"
 
 
+def _drain(queue: cl.CommandQueue, in_flight: dict[int, object]) -> None:
+    with suppress(cl.Error):
+        queue.finish()
+    in_flight.clear()
+
+
 class OpenCLDevice(KernelDevice):
     backend = "opencl"
 
@@ -79,6 +86,9 @@ class OpenCLDevice(KernelDevice):
         )
         self._queued = 0
         self._milestone: cl.Event | None = None
+        # A shared buffer is the host's own memory, which must outlive the launches that read it, at exit too.
+        self._in_flight: dict[int, object] = {}
+        weakref.finalize(self, _drain, self.queue, self._in_flight)
 
     @property
     def compiler(self) -> str:
@@ -102,6 +112,7 @@ class OpenCLDevice(KernelDevice):
         if values.size:
             with self._reporting("failed in a copy"):
                 cl.enqueue_copy(self.queue, values, buffer)
+            self._in_flight.clear()  # the copy waited for them
 
     def compile(self, source: str) -> bytes:
         try:
@@ -138,6 +149,7 @@ class OpenCLDevice(KernelDevice):
         return bound, (groups * group_size,), (group_size,), buffers
 
     def submit(self, launches: tuple[Any, ...]) -> None:
+        self._in_flight[id(launches)] = launches
         try:
             for kernel, items, group, _ in launches:
                 event = cl.enqueue_nd_range_kernel(self.queue, kernel, items, group)
@@ -154,6 +166,7 @@ class OpenCLDevice(KernelDevice):
         with self._reporting("failed in a launch"):
             self.queue.finish()
         self._milestone, self._queued = None, 0
+        self._in_flight.clear()
 
     @contextmanager
     def _reporting(self, failure: str) -> Iterator[None]:

@@ -5,7 +5,7 @@ from veles_lite.units import (
 )  # fmt: skip
 
 
-def workflow(data: str = "fashion-mnist", epochs: int = 3, rate: float = 1e-2, batch_size: int = 128) -> Training:
+def workflow(data: str = "fashion-mnist", epochs: int = 3, rate: float = 3e-3, batch_size: int = 32) -> Training:
     outer, inner = MaxPooling(2), MaxPooling(2)
     return Training(
         data=load_dataset(data).reconstruction(),

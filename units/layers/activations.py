@@ -80,7 +80,8 @@ class Sigmoid(Activation):
         return y
 
     def derivative(self, x: Values, y: Values) -> Values:
-        return y * (1 - y)
+        slope: Values = y * (1 - y)
+        return slope
 
 
 class Tanh(Activation):

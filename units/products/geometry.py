@@ -27,6 +27,10 @@ class Walk:
     def reach(self) -> int:
         return (self.kernel - 1) * self.dilation
 
+    def cells_under(self, targets: int) -> int:
+        """How many source cells so many neighbouring target cells read, where `up` is 1."""
+        return (targets - 1) * self.stride + self.reach + 1
+
     def reversed(self) -> Walk:
         return Walk(
             self.target, self.source, self.kernel, self.up, self.stride, self.dilation,

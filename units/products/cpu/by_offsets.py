@@ -65,10 +65,10 @@ def weight_gradient(
     assert delta.pool is not None
     y, x, (rows, columns) = geometry.y, geometry.x, delta.pool.narrow
     packing = Packing.of(geometry, "fyxc", round_up(geometry.channels, target.width))
-    pitch = ((x.target - 1) * x.stride + x.reach + 1) * packing.lanes
+    pitch = x.cells_under(x.target) * packing.lanes
     # A tile is loaded and stored once for each filter and band, so bands must not be small.
     band = even_bands(rows, max(CACHE_FLOATS // (pitch * delta.window[0] * y.stride), ceil_div(48, columns)))
-    staged_rows = (band * delta.window[0] - 1) * y.stride + y.reach + 1
+    staged_rows = y.cells_under(band * delta.window[0])
     share = even_bands(geometry.filters, _SHARE_FLOATS // (geometry.taps * packing.lanes), target.width)
     marks = (band * columns + 2 * ceil_div(band * columns, 64)) * target.width
     yield from gradient_launches(

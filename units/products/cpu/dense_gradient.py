@@ -30,7 +30,7 @@ def weight_gradient(
     _, tile_y, tile_x, tile_channels, vectors = best_tile(target, geometry)
     packing = Packing.of(geometry, "yxcf", vectors * target.width)
     band = even_bands(y.target, 3 * CACHE_FLOATS // 4 // (x.target * packing.lanes))
-    staged_rows, staged_columns = (band - 1) * y.stride + y.reach + 1, (x.target - 1) * x.stride + x.reach + 1
+    staged_rows, staged_columns = y.cells_under(band), x.cells_under(x.target)
     yield from gradient_launches(
         "cpu/weight_gradient.cl", target, geometry, source, delta, live, gradient,
         packing=packing, bands=ceil_div(y.target, band), pixels_per_band=band * x.target,

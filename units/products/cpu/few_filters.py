@@ -30,10 +30,10 @@ def correlate(
     yield packing.pack(target, weights, packed)
 
     tiles, columns = _tiles(target, geometry)
-    staged_columns = (tiles * columns - 1) * x.stride + x.reach + 1
+    staged_columns = x.cells_under(tiles * columns)
     fitting = CACHE_FLOATS // (staged_columns * packing.lanes * y.stride)
     band = even_bands(y.target, max(fitting, 2 * y.reach), result.images.window[0])
-    staged_rows = (band - 1) * y.stride + y.reach + 1
+    staged_rows = y.cells_under(band)
     scratch = staged_rows * staged_columns * packing.lanes + band * tiles * columns * geometry.filters
     yield correlation_launch(
         "cpu/few_filters.cl", target, geometry, source, packed, result, band=band, scratch=scratch,

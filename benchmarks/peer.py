@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 import torch
 from torch_twin import Twin, loss_of, to_torch
 
@@ -29,9 +30,12 @@ class Peer:
         """Before either has trained, both must give the same loss on the first batch."""
         x, y = training.data.train.take(slice(self.batch_size))
         output = training.predict(x)
-        ours = ((output - x) ** 2).mean() if y is None else -torch.tensor(output[range(len(y)), y]).log().mean()
+        chances = None if y is None else np.take_along_axis(output, y[..., None], axis=-1)
+        ours = ((output - x) ** 2).mean() if chances is None else -np.log(chances).mean()
         batch = self.x[: self.batch_size]
+        self.twin.eval()
         theirs = self.loss(batch, batch if self.y is None else self.y[: self.batch_size])
+        self.twin.train()
         assert_close(float(ours), theirs.item(), "our loss beside PyTorch's", tolerance)
 
     def step_seconds(self) -> float:

@@ -1,25 +1,16 @@
-"""PyTorch modules with the same settings and weights as our layers: the tests' oracle and the benchmarks' peer."""
+"""A PyTorch module with the same graph and weights as our layers: the tests' oracle and the benchmarks' peer."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+from torch_layers import counterpart
 
-from veles_lite import units
-from veles_lite.units import (
-    AvgPooling,
-    Conv,
-    Deconv,
-    Depooling,
-    FullyConnected,
-    Layer,
-    MaxPooling,
-    MinPooling,
-    Relu,
-)
+from veles_lite.units import BatchNorm, Depooling, Layer
+from veles_lite.units.layers.joins import MergeJoin
+from veles_lite.units.layers.weighted import Weighted
 
 
 def to_torch(values: np.ndarray) -> torch.Tensor:
@@ -33,121 +24,65 @@ def from_torch(tensor: torch.Tensor) -> np.ndarray:
 
 
 class Twin(nn.Module):
-    """Mirrors initialized layers. Images are flattened in the order that they lie in memory, which copies nothing."""
+    """Mirrors initialized layers. Images are flattened in the order that they lie in memory, which copies nothing.
+
+    Layers that aren't linked to each other are taken as a chain.
+    """
 
     def __init__(self, layers: Sequence[Layer], channels_last: bool = False) -> None:
         super().__init__()
-        self.channels_last = channels_last
         self.layers = list(layers)
-        depooled = {layer.output_offset.owner for layer in layers if isinstance(layer, Depooling)}
-        self.steps = nn.ModuleList(self._module(layer, layer in depooled) for layer in layers)
+        places = {layer.output: place for place, layer in enumerate(layers)}
+        linked = any(array in places for layer in layers for array in layer.inputs)
+        self.sources = [
+            [places.get(array, -1) for array in layer.inputs] if linked else [place - 1]
+            for place, layer in enumerate(layers)
+        ]
         # For each depooling, the place of its pool.
         self.pools = [
-            self.layers.index(layer.output_offset.owner) if isinstance(layer, Depooling) else None for layer in layers
+            places[layer.output_offset.owner.output] if isinstance(layer, Depooling) else None for layer in layers
         ]
-        for layer, module in zip(layers, self.steps, strict=True):
-            if layer.parameters():
-                module.weight = nn.Parameter(self._weights(layer, layer.weights.read()))
-                module.bias = None if layer.bias is None else nn.Parameter(torch.tensor(layer.bias.read()))
+        self.steps, self.parameter_of = nn.ModuleList(), {}
+        for place, layer in enumerate(layers):
+            module, weights = counterpart(layer, channels_last, place in self.pools, self._may_overwrite(place))
+            for tensor, owner, name, convert in weights:
+                if tensor not in self.parameter_of:
+                    parameter = nn.Parameter(convert(torch.tensor(tensor.read())).contiguous(), not layer.frozen)
+                    self.parameter_of[tensor] = parameter, convert
+                setattr(owner, name, self.parameter_of[tensor][0])
+            self.steps.append(module.to(torch.from_numpy(np.zeros(0, layer.dtype)).dtype))
         if channels_last:
             self.to(memory_format=torch.channels_last)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        chosen = {}
-        for place, (module, pool) in enumerate(zip(self.steps, self.pools, strict=True)):
-            if isinstance(module, nn.Linear) and x.ndim == 4:
-                x = (x.permute(0, 2, 3, 1) if self.channels_last else x).flatten(1)
-            if pool is not None:
-                x = module(x, *chosen[pool])
-            elif getattr(module, "return_indices", False):
-                size = x.shape[2:]
-                x, indices = module(x)
-                chosen[place] = indices, size
-            else:
-                x = module(x)
+        outputs, chosen = {-1: x}, {}
+        for place, (module, sources, pool) in enumerate(zip(self.steps, self.sources, self.pools, strict=True)):
+            inputs = [outputs[source] for source in sources]
+            x = module(*inputs, *chosen.get(pool, ()))
+            if place in self.pools:
+                x, indices = x
+                chosen[place] = indices, inputs[0].shape[2:]
+            outputs[place] = x
         return x
 
     def gradient_pairs(self) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
-        """For each parameter: a label, our gradient in PyTorch's layout, and PyTorch's."""
-        pairs = []
-        for layer, module in zip(self.layers, self.steps, strict=True):
-            if layer.parameters():
-                pairs.append(
-                    (
-                        f"{layer} weights",
-                        self._weights(layer, layer.weights.gradient.read()),
-                        module.weight.grad,
-                    )
-                )
-                if layer.bias is not None:
-                    pairs.append((f"{layer} bias", torch.tensor(layer.bias.gradient.read()), module.bias.grad))
-        return pairs
+        """For each trained parameter: a label, our gradient in PyTorch's layout, and PyTorch's."""
+        return [
+            (f"{tensor.owner}: {tensor}", convert(torch.tensor(tensor.gradient.read())), parameter.grad)
+            for tensor, (parameter, convert) in self.parameter_of.items()
+            if parameter.requires_grad
+        ]
 
-    def _weights(self, layer: Layer, values: np.ndarray) -> torch.Tensor:
-        weights = torch.tensor(values)
-        if not isinstance(layer, FullyConnected):
-            return weights.permute(3, 2, 0, 1).contiguous()
-        if len(layer.input.shape) == 4 and not self.channels_last:
-            weights = weights.reshape(*layer.input.shape[1:], -1).permute(2, 0, 1, 3).flatten(0, 2)
-        return weights.T.contiguous()
-
-    def _module(self, layer: Any, depooled: bool) -> nn.Module:
-        if isinstance(layer, Relu):
-            return nn.ReLU(inplace=layer is not self.layers[0])
-        if type(layer) in _ACTIVATIONS:
-            return _ACTIVATIONS[type(layer)](layer)
-        if isinstance(layer, FullyConnected):
-            return nn.Linear(layer.inputs, layer.outputs)
-        if isinstance(layer, Depooling):
-            return nn.MaxUnpool2d(**_window(layer.output_offset.owner))
-        window, dilation = _window(layer), layer.sliding.dilation
-        if isinstance(layer, Conv | Deconv):
-            window |= {"dilation": dilation, "groups": layer.groups}
-            if isinstance(layer, Deconv):
-                return nn.ConvTranspose2d(
-                    layer.input.shape[3], layer.filters, output_padding=layer.output_padding, **window
-                )
-            return nn.Conv2d(layer.input.shape[3], layer.filters, **window)
-        if isinstance(layer, AvgPooling):
-            return nn.AvgPool2d(ceil_mode=layer.ceil_mode, count_include_pad=layer.count_padding, **window)
-        kind = {MaxPooling: nn.MaxPool2d, MinPooling: _MinPool2d}[type(layer)]
-        return kind(dilation=dilation, ceil_mode=layer.ceil_mode, return_indices=depooled, **window)
-
-
-class _Sine(nn.Module):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.sin(x)
-
-
-_ACTIVATIONS = {
-    units.LeakyRelu: lambda layer: nn.LeakyReLU(layer.leak),
-    units.Elu: lambda layer: nn.ELU(layer.alpha),
-    units.Sigmoid: lambda _: nn.Sigmoid(),
-    units.Tanh: lambda _: nn.Tanh(),
-    units.Softplus: lambda _: nn.Softplus(),
-    units.Gelu: lambda _: nn.GELU(),
-    units.Sinusoid: lambda _: _Sine(),
-}
-
-
-class _MinPool2d(nn.MaxPool2d):
-    def forward(self, x: torch.Tensor) -> Any:
-        result = super().forward(-x)
-        return (-result[0], result[1]) if self.return_indices else -result
-
-
-def _window(layer: Any) -> dict[str, Any]:
-    axes = layer.window.y, layer.window.x
-    if any(axis.before != axis.after for axis in axes):
-        raise ValueError(f"PyTorch has no uneven padding, which {layer} uses.")
-    return {
-        "kernel_size": layer.sliding.kernel,
-        "stride": layer.sliding.stride,
-        "padding": [axis.before for axis in axes],
-    }
+    def _may_overwrite(self, place: int) -> bool:
+        """Whether a layer may work in place: nobody else reads its input, not even a backward pass."""
+        source = self.sources[place][0]
+        spare = source >= 0 and isinstance(self.layers[source], Weighted | BatchNorm | MergeJoin)
+        return spare and sum(source in sources for sources in self.sources) == 1
 
 
 def loss_of(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    return (
-        functional.mse_loss(output, target) if target.is_floating_point() else functional.cross_entropy(output, target)
-    )
+    if target.is_floating_point():
+        return functional.mse_loss(output, target)
+    if output.ndim == 3:
+        output, target = output.flatten(0, 1), target.flatten()
+    return functional.cross_entropy(output, target)

@@ -15,7 +15,7 @@ from peer import MODES, Peer
 from turns import in_turns
 
 from veles_lite import Device, open_device
-from veles_lite.units import FullyConnected, Training, load_dataset
+from veles_lite.units import Conv, Deconv, FullyConnected, Training, load_dataset
 from veles_lite.units.benchmark import NETS, ODD_NETS, step_seconds
 from veles_lite.units.data.dataset import Split
 
@@ -57,9 +57,11 @@ def nominal_flops(training: Training) -> float:
     """What a step's products cost when done plainly. Winograd and stored offsets do them in fewer."""
     total = 0.0
     for place, layer in enumerate(layer for layer in training.layers if layer.parameters()):
-        dense = isinstance(layer, FullyConnected)
-        uses = layer.input.size // layer.inputs if dense else training.batch_size * math.prod(layer.window.narrow)
-        total += 2 * layer.weights.size * uses * (3 if place else 2)
+        uses = layer.input.size // layer.weights.shape[0]
+        if isinstance(layer, Conv | Deconv):
+            uses = training.batch_size * math.prod(layer.window.narrow)
+        matrices = [tensor for tensor in layer.parameters() if len(tensor.shape) > 1]
+        total += 2 * uses * (3 * sum(tensor.size for tensor in matrices) - (0 if place else layer.weights.size))
     return total
 
 

@@ -2,54 +2,100 @@
 
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.loader import Loader
+from veles_lite.units.data.sequences import Sequences
 from veles_lite.units.data.sources import load_dataset
 from veles_lite.units.layers.activations import Elu, Gelu, LeakyRelu, Relu, Sigmoid, Sinusoid, Softplus, Tanh
+from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.conv import Conv, Deconv
 from veles_lite.units.layers.depooling import Depooling
 from veles_lite.units.layers.elementwise import Activation
+from veles_lite.units.layers.embedding import Embedding
 from veles_lite.units.layers.fully_connected import FullyConnected
-from veles_lite.units.layers.layer import Backward, Layer
+from veles_lite.units.layers.global_pooling import GlobalAvgPooling, GlobalMaxPooling, GlobalMinPooling
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.normalization.local_response import LocalResponseNorm
+from veles_lite.units.layers.normalization.standardizing import BatchNorm, LayerNorm
 from veles_lite.units.layers.pooling import AvgPooling, MaxAbsPooling, MaxPooling, MinPooling
-from veles_lite.units.losses import MeanSquaredError, SoftmaxCrossEntropy
-from veles_lite.units.optimizers import SGD, Adam
-from veles_lite.units.schedules import Cosine, Schedule, Step
+from veles_lite.units.layers.randomness import Dropout, RandomFlip, RandomShift
+from veles_lite.units.layers.recurrent.cells import GRU, LSTM, Recurrent
+from veles_lite.units.layers.resampling import Crop, Pad, Upsample
+from veles_lite.units.layers.reshaping import Flatten, Identity, Reshape
+from veles_lite.units.layers.softmax import Softmax
+from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
+from veles_lite.units.losses.elementwise import BinaryCrossEntropy, Huber, MeanAbsoluteError, MeanSquaredError
+from veles_lite.units.networks.blocks import Concat, Merge, Residual, Sequential
+from veles_lite.units.optimizers.rules import SGD, Adam, AdamW, RMSprop
+from veles_lite.units.optimizers.schedules import Cosine, OneCycle, OnPlateau, Schedule, Step, Warmup
 from veles_lite.units.tensor import Tensor
 from veles_lite.units.training.decision import Decision
 from veles_lite.units.training.recorder import Recorder
 from veles_lite.units.training.training import Training
 
 __all__ = [
+    "GRU",
+    "LSTM",
     "SGD",
     "Activation",
     "Adam",
+    "AdamW",
     "AvgPooling",
     "Backward",
+    "BatchNorm",
+    "BinaryCrossEntropy",
+    "Concat",
     "Conv",
     "Cosine",
+    "Crop",
     "Dataset",
     "Decision",
     "Deconv",
     "Depooling",
+    "Dropout",
     "Elu",
+    "Embedding",
+    "Flatten",
     "FullyConnected",
     "Gelu",
+    "GlobalAvgPooling",
+    "GlobalMaxPooling",
+    "GlobalMinPooling",
+    "Huber",
+    "Identity",
     "Layer",
+    "LayerNorm",
     "LeakyRelu",
     "Loader",
+    "LocalResponseNorm",
     "MaxAbsPooling",
     "MaxPooling",
+    "MeanAbsoluteError",
     "MeanSquaredError",
+    "Merge",
     "MinPooling",
+    "OnPlateau",
+    "OneCycle",
+    "Pad",
+    "RMSprop",
+    "RandomFlip",
+    "RandomShift",
     "Recorder",
+    "Recurrent",
     "Relu",
+    "Reshape",
+    "Residual",
     "Schedule",
+    "Sequences",
+    "Sequential",
     "Sigmoid",
     "Sinusoid",
+    "Softmax",
     "SoftmaxCrossEntropy",
     "Softplus",
     "Step",
     "Tanh",
     "Tensor",
     "Training",
+    "Upsample",
+    "Warmup",
     "load_dataset",
 ]

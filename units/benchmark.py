@@ -1,28 +1,25 @@
 """The networks that speed is measured on, and the timing of their training steps."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from veles_lite.array import Shape
+from veles_lite.units import (
+    LSTM, Adam, BatchNorm, Conv, Deconv, Depooling, FullyConnected, GlobalAvgPooling, MaxPooling, MeanSquaredError,
+    Relu, Residual, SoftmaxCrossEntropy, Training,
+)  # fmt: skip
 from veles_lite.units.data.dataset import Dataset, Split, as_floats
-from veles_lite.units.layers.activations import Relu
-from veles_lite.units.layers.conv import Conv, Deconv
-from veles_lite.units.layers.depooling import Depooling
-from veles_lite.units.layers.fully_connected import FullyConnected
-from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.pooling import MaxPooling
-from veles_lite.units.losses import MeanSquaredError, SoftmaxCrossEntropy
-from veles_lite.units.optimizers import Adam
-from veles_lite.units.training.training import Training
+from veles_lite.units.networks.network import Part
 
 
 @dataclass(frozen=True)
 class Net:
     batch_size: int
     sample: Shape
-    layers: Callable[[], list[Layer]]
+    layers: Callable[[], list[Part]]
     steps: int
     """In one timed epoch."""
     reconstructs: bool = False
@@ -31,10 +28,13 @@ class Net:
         """One epoch on real pictures, stretched to the net's input. Noise would kill its ReLUs and flatter it."""
         rows = np.arange((steps or self.steps) * self.batch_size) % len(pictures.x)
         x, y = pictures.take(rows)
-        height, width, channels = self.sample if len(self.sample) == 3 else (28, self.sample[0] // 28, 1)
+        height, width, channels = (*self.sample, 1)[:3] if len(self.sample) > 1 else (28, self.sample[0] // 28, 1)
         x = as_floats(x)[:, np.arange(height) * x.shape[1] // height][:, :, np.arange(width) * x.shape[2] // width]
         x = np.concatenate([np.roll(x, shift, axis=2) for shift in range(channels)], axis=3)
-        train = Split(x.reshape(len(x), *self.sample), None if self.reconstructs else y)
+        x = x.reshape(len(x), *self.sample)
+        if x.ndim == 3:  # a picture's rows are the steps, and each is to foresee where the next is brightest
+            y = np.roll(x, -1, axis=1).argmax(axis=2)
+        train = Split(x, None if self.reconstructs else y)
         loss = MeanSquaredError() if self.reconstructs else SoftmaxCrossEntropy()
         data = Dataset(train, train.take(np.arange(self.batch_size)))
         return Training(data, self.layers(), loss, Adam(1e-3), epochs=1, batch_size=self.batch_size)
@@ -46,7 +46,7 @@ def step_seconds(training: Training) -> float:
     return training.decision.history[-1]["train_seconds"] / training.loader.steps_per_epoch
 
 
-def _classifier(first: int, second: int, kernel: int, padding: int, hidden: int) -> list[Layer]:
+def _classifier(first: int, second: int, kernel: int, padding: int, hidden: int) -> list[Part]:
     return [
         Conv(first, kernel, padding=padding), Relu(), MaxPooling(2),
         Conv(second, kernel, padding=padding), Relu(), MaxPooling(2),
@@ -54,11 +54,11 @@ def _classifier(first: int, second: int, kernel: int, padding: int, hidden: int)
     ]  # fmt: skip
 
 
-def _perceptron(*widths: int) -> list[Layer]:
+def _perceptron(*widths: int) -> list[Part]:
     return [*(layer for width in widths for layer in (FullyConnected(width), Relu())), FullyConnected(10)]
 
 
-def _autoencoder(first: int, second: int, kernel: int, channels: int) -> list[Layer]:
+def _autoencoder(first: int, second: int, kernel: int, channels: int) -> list[Part]:
     outer, inner, padding = MaxPooling(2), MaxPooling(2), kernel // 2
     return [
         Conv(first, kernel, padding=padding), Relu(), outer,
@@ -68,11 +68,33 @@ def _autoencoder(first: int, second: int, kernel: int, channels: int) -> list[La
     ]  # fmt: skip
 
 
+def _resnet(*widths: int) -> list[Part]:
+    def normalized(filters: int, stride: int = 1) -> Part:
+        return [Conv(filters, 3, stride, padding=1, bias=False), BatchNorm()]
+
+    stages: list[Part] = [
+        [normalized(width, 2 if stage else 1), Relu(), Residual(normalized(width), Relu(), normalized(width)), Relu()]
+        for stage, width in enumerate(widths)
+    ]
+    return [*stages, GlobalAvgPooling(), FullyConnected(10)]
+
+
+def _separable(first: int, *widths: int) -> list[Part]:
+    blocks: list[Part] = [
+        [Conv(channels, 3, 1 + (filters > channels), 1, groups=channels), Relu(), Conv(filters, 1), Relu()]
+        for channels, filters in itertools.pairwise([first, *widths])
+    ]
+    return [Conv(first, 3, padding=1), Relu(), *blocks, GlobalAvgPooling(), FullyConnected(10)]
+
+
 NETS = {
     "cnn": Net(128, (28, 28, 1), lambda: _classifier(32, 64, 3, 1, 128), steps=20),
     "lenet": Net(64, (28, 28, 1), lambda: _classifier(10, 16, 5, 0, 80), steps=100),
     "mlp": Net(32, (784,), lambda: _perceptron(512, 128, 32), steps=400),
     "autoencoder": Net(128, (28, 28, 1), lambda: _autoencoder(16, 32, 3, 1), steps=20, reconstructs=True),
+    "resnet": Net(64, (32, 32, 3), lambda: _resnet(32, 64, 128), steps=4),
+    "lstm": Net(64, (50, 40), lambda: [LSTM(80), LSTM(40), FullyConnected(40)], steps=40),
+    "separable": Net(64, (32, 32, 3), lambda: _separable(32, 64, 64, 128, 128), steps=10),
 }
 
 # Nets of the same kinds in awkward sizes, which show whether speed depends on round ones.
@@ -81,4 +103,6 @@ ODD_NETS = {
     "odd-lenet": Net(50, (34, 26, 1), lambda: _classifier(6, 24, 5, 0, 50), steps=100),
     "odd-mlp": Net(50, (588,), lambda: _perceptron(300, 100, 40), steps=400),
     "odd-autoencoder": Net(50, (22, 30, 3), lambda: _autoencoder(24, 40, 5, 3), steps=20, reconstructs=True),
+    "odd-resnet": Net(50, (30, 22, 3), lambda: _resnet(24, 40, 100), steps=6),
+    "odd-lstm": Net(50, (37, 22), lambda: [LSTM(100), LSTM(50), FullyConnected(22)], steps=40),
 }

@@ -1,6 +1,7 @@
 """Checks for constructor arguments. Each returns the argument in its normal form, or quotes it in an error."""
 
 import math
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Literal, TypeGuard
 
@@ -12,17 +13,38 @@ Size = int | Pair
 Padding = int | Pair | Sides | Literal["same"]
 
 
-def whole(name: str, value: object, least: int = 1) -> int:
-    if not _is_whole(value, least):
-        raise BadFormatError(f"{name} must be a whole number from {least} up, not {value!r}.")
+def whole(name: str, value: object, least: int = 1, most: int | None = None) -> int:
+    if not _is_whole(value, least) or (most is not None and value > most):
+        limit = "up" if most is None else f"to {most}"
+        raise BadFormatError(f"{name} must be a whole number from {least} {limit}, not {value!r}.")
     return int(value)
 
 
 def number(name: str, value: object, least: float = 0.0, below: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) < below:
         limit = "up" if below == math.inf else f"to below {below:g}"
-        raise BadFormatError(f"{name} must be a number from {least:g} {limit}, not {value!r}.")
+        span = "" if least == -math.inf else f" from {least:g} {limit}"
+        raise BadFormatError(f"{name} must be a number{span}, not {value!r}.")
     return float(value)
+
+
+def numbers(name: str, values: object) -> list[float]:
+    if not isinstance(values, Iterable) or isinstance(values, str | Mapping):
+        raise BadFormatError(f"{name} must be a list of numbers, not {values!r}.")
+    return [number(f"each of {name}", value) for value in values]
+
+
+def share(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise BadFormatError(f"{name} must be a number from 0 to 1, not {value!r}.")
+    return float(value)
+
+
+def choice(name: str, value: object, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        listing = f"{', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}"
+        raise BadFormatError(f"{name} must be {listing}, not {value!r}.")
+    return value
 
 
 def pair(name: str, value: object, least: int = 1) -> Pair:
@@ -31,18 +53,20 @@ def pair(name: str, value: object, least: int = 1) -> Pair:
     raise BadFormatError(f"{name} must be a whole number from {least} up, or (rows, columns), not {value!r}.")
 
 
-def sides(value: object) -> Sides | Literal["same"]:
+def margins(name: str, value: object, alternative: str = "") -> Sides:
     match value:
-        case "same":
-            return "same"
         case (rows, columns) if (vertical := _as_pair(rows, 0)) and (horizontal := _as_pair(columns, 0)):
             return vertical, horizontal
         case _ if _is_whole(value, 0):
             return (int(value), int(value)), (int(value), int(value))
     raise BadFormatError(
-        'padding must be a whole number from 0 up, (rows, columns), ((top, bottom), (left, right)) or "same", '
+        f"{name} must be {alternative}a whole number from 0 up, (rows, columns) or ((top, bottom), (left, right)), "
         f"not {value!r}."
     )
+
+
+def sides(value: object) -> Sides | Literal["same"]:
+    return "same" if isinstance(value, str) and value == "same" else margins("padding", value, '"same", ')
 
 
 def _as_pair(value: object, least: int) -> Pair | None:

@@ -1,9 +1,12 @@
 """The arrays that flow between layers."""
 
+from collections.abc import Mapping
+from weakref import WeakKeyDictionary
+
 import numpy as np
 from numpy.typing import ArrayLike
 
-from veles_lite.array import Array
+from veles_lite.array import Array, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.unit import Unit
 
@@ -15,9 +18,13 @@ class Tensor(Array):
         super().__init__(values)
         self.owner = owner
         self.gradient = Array()
-        self.gradient_writer: Unit | None = None
         self.live: Array | None = None
         """Two int32: how many of the batch's rows hold samples, and whether they are being trained on."""
+        self.lengths: Array | None = None
+        """For sequences of unequal length, an int32 for each. Past it, the values are zero."""
+        self._known: Mapping[str, Values] = {}  # all values to come, by split, so that a bad one is refused early
+        self._gradient_writers: WeakKeyDictionary[Unit, None] = WeakKeyDictionary()  # in firing order
+        self._gradient_terms: set[Unit] = set()  # the writers whose shares the gradient holds now
 
 
 def live_of(*batches: Array) -> Array:
@@ -26,6 +33,26 @@ def live_of(*batches: Array) -> Array:
         if isinstance(batch, Tensor) and batch.live is not None:
             return batch.live
     return Array(np.array([batches[0].shape[0], 1], np.int32))
+
+
+def lengths_of(*batches: Array) -> Array | None:
+    """The first `lengths` that these batches have."""
+    return next((batch.lengths for batch in batches if isinstance(batch, Tensor) and batch.lengths), None)
+
+
+def gradient_of(array: Array) -> Array | None:
+    """The array's gradient, if anything needs it."""
+    return array.gradient if isinstance(array, Tensor) and array.gradient.allocated else None
+
+
+def known_values(array: Array) -> Mapping[str, Values]:
+    return array._known if isinstance(array, Tensor) else {}
+
+
+def numbered_below(values: Values, count: int) -> Values:
+    """Which values are whole numbers from 0 to `count` - 1."""
+    valid: Values = (values >= 0) & (values < count) & (values == np.floor(values))
+    return valid
 
 
 def kernel_type(array: Array) -> str:

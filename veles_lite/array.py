@@ -26,7 +26,9 @@ def as_numbers(values: ArrayLike, what: str) -> Values:
     try:
         array = np.asarray(values)
     except ValueError:
-        raise BadFormatError(f"{what} must be rectangular, but its rows differ in length.") from None
+        raise BadFormatError(
+            f"{what} must be rectangular, but its rows differ in length. If they are sequences, pass Sequences(...)."
+        ) from None
     if array.dtype.kind not in "biuf":
         raise BadFormatError(f"{what} must hold numbers, not {array.dtype.name}.")
     return array
@@ -170,6 +172,12 @@ class Array:
         self._host, self._fresh = None, ()
         self._buffers.clear()
         self._layout += 1
+
+    def _release(self) -> None:
+        """Go back to having no shape."""
+        if self._shape is not None:
+            self._shape = None
+            self._forget()
 
     def _lose(self, why: str) -> None:
         """For optimizations: make reading raise, until the next `initialize`."""

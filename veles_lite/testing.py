@@ -106,9 +106,17 @@ def check_gradients(make: Callable[[], Unit], *, seed: int = 0, **inputs: Input)
     """Compare a layer's numpy backward pass with finite differences in float64, and return the worst error."""
     rng = np.random.default_rng(seed)
     layer = _ready(make, NumpyDevice(np.float64), _draw(inputs, rng))
-    run, name = layer.run, str(layer)
+    fire, name, arrays = layer.run, str(layer), _results(layer).values()
     if not isinstance(layer, _Differentiable):
         raise TypeError(f"{name} is not a layer, so it has no backward pass to check.")
+    start = {array: array.read() for array in arrays if array not in [layer.input, *layer.parameters()]}
+
+    def run() -> None:
+        """Each firing must start from the same memory, and draw the same random bits."""
+        for array, values in start.items():
+            array.write(values)
+        fire()
+
     run()
     dy = rng.standard_normal(layer.output.shape)
     claimed = {"input": (layer.input, layer.backward(dy))}
@@ -144,7 +152,7 @@ def _ready(make: Callable[[], Unit], device: Device, inputs: Mapping[str, Values
 
 def _results(unit: Unit) -> dict[str, Array]:
     found: dict[str, object] = {}
-    for name, value in unit._attributes().items():
+    for name, value in (unit._attributes() | unit.state()).items():
         items = {f"{name}[{i}]": v for i, v in enumerate(value)} if isinstance(value, list | tuple) else {name: value}
         for label, item in items.items() if not name.startswith("_") else ():
             found |= {label: item, f"{label}.gradient": getattr(item, "gradient", None)}

@@ -1,5 +1,7 @@
-// 1 / (1 + exp(-x)). Where exp overflows, the quotient is the right limit.
+// 1 / (1 + exp(-x))
 
-FUNCTION vec activate(vec x) { return 1.0f / (1.0f + exp(-x)); }
+#include "activations/squashing.cl"
+
+FUNCTION vec activate(vec x) { return logistic(x); }
 
 FUNCTION vec slope(vec x, vec y) { return y * (1.0f - y); }

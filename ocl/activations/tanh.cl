@@ -1,5 +1,7 @@
 // The hyperbolic tangent.
 
-FUNCTION vec activate(vec x) { return tanh(x); }
+#include "activations/squashing.cl"
+
+FUNCTION vec activate(vec x) { return hyperbolic(x); }
 
 FUNCTION vec slope(vec x, vec y) { return 1.0f - y * y; }

@@ -8,6 +8,7 @@
 #include "cpu/finish.cl"
 #include "cpu/stage.cl"
 #include "cpu/tasks.cl"
+#include "cpu/winograd_points.cl"
 
 #define LANES (TILE_VECTORS * WIDTH)
 #define DEPTH (VECTORS(CHANNELS) * WIDTH)
@@ -16,22 +17,6 @@
 // One more vector keeps the 16 points from falling into the same cache sets.
 #define INPUT_POINT (TILE_SQUARES * DEPTH + WIDTH)
 #define PRODUCT_POINT (TILE_SQUARES * LANES + WIDTH)
-
-#define TO_POINTS(a, b, c, d) {a - c, b + c, c - b, b - d}
-
-FUNCTION void transform_input(GLOBAL float* points, GLOBAL const float* pixels) {
-  vec rows[4][4];
-  UNROLLED(y, 4) {
-    GLOBAL const float* row = pixels + y * STAGED_COLUMNS * DEPTH;
-    const vec a = load(row), b = load(row + DEPTH), c = load(row + 2 * DEPTH), d = load(row + 3 * DEPTH);
-    const vec line[4] = TO_POINTS(a, b, c, d);
-    UNROLLED(x, 4) rows[y][x] = line[x];
-  }
-  UNROLLED(x, 4) {
-    const vec line[4] = TO_POINTS(rows[0][x], rows[1][x], rows[2][x], rows[3][x]);
-    UNROLLED(y, 4) store(points + (4 * y + x) * INPUT_POINT, line[y]);
-  }
-}
 
 FUNCTION void multiply_point(GLOBAL float* products, GLOBAL const float* inputs, GLOBAL const float* weights) {
   vec tile[TILE_SQUARES][TILE_VECTORS];
@@ -78,7 +63,8 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, RESU
       ROLLED(i, TILE_SQUARES) ROLLED(v, DEPTH / WIDTH) {
         const int square = min(first + i, squares - 1);
         const int y = square / SQUARES_ACROSS * 2, x = square % SQUARES_ACROSS * 2;
-        transform_input(inputs + i * DEPTH + v * WIDTH, staged + (y * STAGED_COLUMNS + x) * DEPTH + v * WIDTH);
+        transform_input(inputs + i * DEPTH + v * WIDTH, INPUT_POINT,
+                        staged + (y * STAGED_COLUMNS + x) * DEPTH + v * WIDTH, STAGED_COLUMNS * DEPTH, DEPTH);
       }
       ROLLED(block, BLOCKS) {
         GLOBAL const float* weights = packed + (group * BLOCKS + block) * 16 * CHANNELS * LANES;

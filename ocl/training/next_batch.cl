@@ -3,8 +3,9 @@
 // `plan` describes the pass: its split (0 train, 1 validation, 2 test), its length, and the shuffle's key and half
 // bits, the last being 0 for no shuffle. `positions` holds each row's place in the pass, and moves on by BATCH.
 // Inputs have FEATURES values of INPUT_TYPE, to be divided by INPUT_RANGE. Targets are described likewise, and
-// have no features when the inputs serve as targets.
+// have no features when the inputs serve as targets. With RAGGED, the inputs are sequences with `lengths`.
 
+#include "rows.cl"
 #include "training/convert.cl"
 #include "training/shuffle.cl"
 
@@ -15,7 +16,6 @@
 #endif
 
 #define OF_SPLIT(name) (plan[0] == 0 ? train_##name : plan[0] == 1 ? validation_##name : test_##name)
-#define FOR_VECTORS(at, length) for (int at = LOCAL_ID * WIDTH; at < (length); at += GROUP_SIZE * WIDTH)
 #define SAMPLE(name, length) (OF_SPLIT(name) + sample * length)
 #define COPY_FLOATS(type, name, length, range) \
   FOR_VECTORS(at, length)                      \
@@ -23,8 +23,9 @@
               sample < 0 ? (vec)(0.0f) : load_as_floats(type, SAMPLE(name, length), at, length) / range)
 #define SPLITS(type, name) IN(type) train_##name, IN(type) validation_##name, IN(type) test_##name
 
-KERNEL next_batch(IN(int) plan, SPLITS(INPUT_TYPE, inputs), SPLITS(TARGET_TYPE, targets), OUT(int) positions,
-                  OUT(float) inputs, OUT(BATCH_TARGET) targets, OUT(int) indices, OUT(int) live) {
+KERNEL next_batch(IN(int) plan, SPLITS(INPUT_TYPE, inputs), SPLITS(TARGET_TYPE, targets), SPLITS(int, lengths),
+                  OUT(int) positions, OUT(float) inputs, OUT(BATCH_TARGET) targets, OUT(int) lengths, OUT(int) indices,
+                  OUT(int) live) {
   const int row = GROUP_ID, position = positions[row], count = plan[1];
   const int sample = position >= count ? -1 : plan[3] ? shuffled(position, count, plan[2], plan[3]) : position;
   COPY_FLOATS(INPUT_TYPE, inputs, FEATURES, INPUT_RANGE);
@@ -39,6 +40,7 @@ KERNEL next_batch(IN(int) plan, SPLITS(INPUT_TYPE, inputs), SPLITS(TARGET_TYPE, 
   if (LOCAL_ID == 0) {
     positions[row] = position + BATCH;
     indices[row] = sample;
+    if (RAGGED) lengths[row] = sample < 0 ? 0 : OF_SPLIT(lengths)[sample];
     if (row == 0) live[0] = min(BATCH, count - position), live[1] = plan[0] == 0;
   }
 }

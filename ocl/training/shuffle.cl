@@ -1,10 +1,6 @@
 // A shuffle with no table: the twin of units/data/shuffle.py, which explains it.
 
-FUNCTION uint scramble(uint x) {
-  x = (x ^ (x >> 16)) * 0x85ebca6bu;
-  x = (x ^ (x >> 13)) * 0xc2b2ae35u;
-  return x ^ (x >> 16);
-}
+#include "random/bits.cl"
 
 FUNCTION int shuffled(int position, int count, uint key, int half_bits) {
   const uint mask = (1u << half_bits) - 1;

@@ -68,7 +68,7 @@ def test_depooling_follows_its_pool_to_another_shape(device):
         (lambda: Conv(4, groups=3), "4 filters can't be split into 3 groups"),
         (lambda: Conv(3, groups=3)(X, "numpy"), "2 channels .* can't be split into 3 groups"),
         (lambda: Conv(4, 7)(X, "numpy"), "a 7×7 kernel doesn't fit its 6×5 input"),
-        (lambda: Conv(4)(X[..., 0], "numpy"), r"add an axis"),
+        (lambda: Conv(4, (3, 2))(X[..., 0], "numpy"), r"add an axis"),
         (lambda: Deconv(4, output_padding=1), "less than the stride"),
         (lambda: Deconv(4, padding=9)(X, "numpy"), "crops away all"),
         (lambda: Depooling(AvgPooling(2)), "a pool that stores offsets"),

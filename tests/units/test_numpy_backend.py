@@ -3,20 +3,16 @@
 import naive
 import numpy as np
 import pytest
-import torch
 from geometries import convolutions, poolings
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from torch_twin import Twin, from_torch, loss_of, to_torch
+from torch_twin import Twin, from_torch, to_torch
 
-from veles_lite import Array, BadFormatError
+from veles_lite import BadFormatError
 from veles_lite.testing import assert_close
 from veles_lite.units import (
-    SGD,
-    Adam,
     AvgPooling,
     Conv,
-    Cosine,
     Deconv,
     Depooling,
     Elu,
@@ -25,16 +21,12 @@ from veles_lite.units import (
     LeakyRelu,
     MaxAbsPooling,
     MaxPooling,
-    MeanSquaredError,
     MinPooling,
     Relu,
     Sigmoid,
     Sinusoid,
-    SoftmaxCrossEntropy,
     Softplus,
-    Step,
     Tanh,
-    Tensor,
 )
 from veles_lite.units.products import host
 
@@ -145,48 +137,3 @@ def test_same_padding_puts_the_odd_cell_last(size, stride, kernel):
     padding = ((total // 2, total - total // 2),) * 2
     assert_close(y, naive.conv(x, layer.weights.read(), (stride,) * 2, padding, (1, 1), 1), tolerance=EXACT)
     assert Deconv(1, kernel, stride, "same")(x, device="numpy").shape == (1, size * stride, size * stride, 1)
-
-
-@pytest.mark.parametrize(
-    ("kind", "target"), [(SoftmaxCrossEntropy, np.array([2, 0, 4, 4])), (MeanSquaredError, normal((4, 5), 1))]
-)
-def test_losses_match_torch(kind, target):
-    loss, x = kind(), normal((4, 5))
-    inputs = to_torch(x).requires_grad_()
-    expected = loss_of(inputs, torch.tensor(target))
-    expected.backward()
-    assert_close(loss(x, target, device="numpy"), expected.item(), tolerance=EXACT)
-    assert_close(loss.backward(), inputs.grad, tolerance=EXACT)
-
-
-SCHEDULERS = {
-    Cosine(0.1, 0.01): lambda peer: torch.optim.lr_scheduler.CosineAnnealingLR(peer, 12, 0.01),
-    Step(0.1, 2, 0.5): lambda peer: torch.optim.lr_scheduler.StepLR(peer, 6, 0.5),
-}
-
-
-@pytest.mark.parametrize("schedule", SCHEDULERS, ids=str)
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [
-        (SGD, {}),
-        (SGD, {"momentum": 0.9, "weight_decay": 0.1}),
-        (SGD, {"momentum": 0.9, "nesterov": True}),
-        (Adam, {}),
-        (Adam, {"betas": (0.5, 0.8), "weight_decay": 0.1}),
-    ],
-)
-def test_optimizers_match_torch(kind, settings, schedule):
-    ours, tensor, parameter = kind(schedule, **settings), Tensor(normal(7)), torch.tensor(normal(7))
-    peer = getattr(torch.optim, kind.__name__)([parameter], 0.1, **settings)
-    scheduler = SCHEDULERS[schedule](peer)
-    tensor.gradient = Array(np.zeros(7))
-    ours.parameters, ours.steps_per_epoch, ours.epochs = [tensor], 3, 4
-    ours.initialize("numpy")
-    for step in range(12):
-        tensor.gradient.write(normal(7, step))
-        parameter.grad = torch.tensor(normal(7, step))
-        ours.run()
-        peer.step()
-        scheduler.step()
-    assert_close(tensor.read(), parameter, tolerance=EXACT)

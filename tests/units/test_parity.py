@@ -11,6 +11,7 @@ from veles_lite import AcceleratedUnit
 from veles_lite.flow.registry import unit_types
 from veles_lite.testing import check_gradients
 from veles_lite.units import Backward, Layer
+from veles_lite.units.networks.composite import Composite
 from veles_lite.units.selftest.cases import CASES
 
 BUILT_IN = {
@@ -22,7 +23,8 @@ BUILT_IN = {
 
 @pytest.mark.parametrize("kind", sorted(BUILT_IN, key=str))
 def test_every_registered_unit_has_cases(kind):
-    assert kind.__name__ in {case.unit for case in CASES}
+    made = [case.make() for case in CASES]
+    assert kind in {type(unit) for whole in made for unit in [whole, *getattr(whole, "layers", ())]}
 
 
 def test_every_exported_unit_is_registered():
@@ -49,7 +51,10 @@ def test_parity(label, case):
 def is_smooth_and_small(case):
     """Given values hold ties or NaN, where there is no derivative."""
     shape = case.inputs.get("input")
-    return isinstance(case.make(), Layer) and isinstance(shape, tuple) and math.prod(shape) < 2000
+    unit = case.make()
+    # A frozen twin leaves out its share of the gradient on purpose.
+    whole = isinstance(unit, Layer | Composite) and not any(layer.frozen for layer in getattr(unit, "layers", ()))
+    return whole and isinstance(shape, tuple) and math.prod(shape) < 2000
 
 
 @pytest.mark.parametrize("case", list(filter(is_smooth_and_small, CASES)), ids=str)

@@ -50,11 +50,17 @@ def test_a_users_unit_may_write_a_gradient(device):
     assert_close(layer.weights.gradient.read(), np.full((4, 2), 3.0))
 
 
-def test_tied_weights_are_refused():
-    first, second = FullyConnected(10), FullyConnected(10)
-    second.weights = first.weights
-    with pytest.raises(GraphError, match="both write the gradient of their shared weights"):
-        Training(DATA, [FullyConnected(10), first, second], SoftmaxCrossEntropy()).initialize("numpy")
+def test_assigning_another_layers_weights_ties_them():
+    def curve(tie):
+        first = FullyConnected(10, bias=False)
+        return losses(Training(DATA, [FullyConnected(10), first, tie(first)], SoftmaxCrossEntropy()).fit("numpy"))
+
+    def by_assignment(first):
+        second = FullyConnected(10, bias=False)
+        second.weights = first.weights
+        return second
+
+    assert curve(by_assignment) == curve(FullyConnected.twin)
 
 
 class Gain(Layer):

@@ -25,8 +25,8 @@ from veles_lite.units import (
     SoftmaxCrossEntropy,
     Training,
     load_dataset,
-    optimizers,
 )
+from veles_lite.units.optimizers import optimizer as optimizers
 
 X, Y = load_dataset("digits").train.take(np.arange(70))
 DATA = Dataset((X[:42], Y[:42]), (X[42:56], Y[42:56]), (X[56:], Y[56:]))
@@ -248,18 +248,6 @@ def test_the_same_graph_can_be_wired_by_hand(device):
     flow.initialize(device)
     flow.run()
     assert_close(losses(decision.history), losses(small_cnn().fit(device)))
-
-
-def test_two_backward_passes_cannot_overwrite_one_gradient():
-    training = small_cnn()
-    second = (
-        MeanSquaredError()
-        .link_from(training.loss)
-        .link_attrs(training["dense1"], ("input", "output"), ("target", "output"))
-    )
-    with pytest.raises(GraphError, match="both write the gradient"):
-        training.initialize("numpy")
-    assert second.workflow is training
 
 
 def test_a_host_layer_trains_among_device_layers(kernel_device):

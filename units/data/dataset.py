@@ -10,17 +10,19 @@ from numpy.typing import ArrayLike
 
 from veles_lite.array import Values, as_numbers
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.units.data.sequences import Sequences
 
 Samples = ArrayLike | tuple[ArrayLike, ArrayLike | None]
+Inputs = Values | Sequences
 PIXEL_RANGE = 255
 
 
 class Split(NamedTuple):
-    x: Values
+    x: Inputs
     y: Values | None
     """None where the network is to reconstruct x."""
 
-    def take(self, rows: Values) -> Split:
+    def take(self, rows: Values | slice) -> Split:
         return Split(self.x[rows], None if self.y is None else self.y[rows])
 
 
@@ -44,6 +46,7 @@ class Dataset:
         splits = {name: _read_split(name, samples) for name, samples in given.items() if samples is not None}
         if "train" not in splits:
             raise BadFormatError("A Dataset needs train=(x, y), or train=x for reconstruction.")
+        splits = _with_common_length(splits)
         for name, split in splits.items():
             _check_alike(name, split, splits["train"])
         splits = _with_common_types(splits)
@@ -75,17 +78,19 @@ def hold_out(split: Split, share: float) -> tuple[Split, Split]:
     return split.take(np.flatnonzero(~held)), split.take(np.flatnonzero(held))
 
 
-def is_pixels(values: Values) -> bool:
-    return values.dtype == np.uint8 and values.ndim == 4
+def is_pixels(values: Inputs) -> bool:
+    return isinstance(values, np.ndarray) and values.dtype == np.uint8 and values.ndim == 4
 
 
-def as_floats(values: Values) -> Values:
+def as_floats(values: Inputs) -> Values:
     """Values as the network gets them."""
-    floats = values.astype(np.float32, copy=False)
+    floats = np.asarray(values, np.float32)
     return floats / np.float32(PIXEL_RANGE) if is_pixels(values) else floats
 
 
-def read_inputs(x: ArrayLike, what: str) -> Values:
+def read_inputs(x: ArrayLike, what: str) -> Inputs:
+    if isinstance(x, Sequences):
+        return Sequences(_finite(x.padded, what), x.lengths)
     values = _read_values(x, what)
     values = values[:, None] if values.ndim == 1 else values
     return values if is_pixels(values) else _finite(values, what)
@@ -105,6 +110,8 @@ def _read_split(name: str, samples: Samples) -> Split:
     y = _read_values(samples[1], what)
     if len(x) != len(y):
         raise BadFormatError(f"The {name} set has {len(x):,} samples in x, but {len(y):,} in y.")
+    if isinstance(samples[1], Sequences):
+        _check_same_lengths(name, x, samples[1])
     if is_pixels(y):
         return Split(x, y)
     whole = y.dtype.kind != "f" and np.array_equal(y, y.astype(np.int32))
@@ -140,9 +147,36 @@ def _check_alike(name: str, split: Split, train: Split) -> None:
             )
 
 
+def _check_same_lengths(name: str, x: Inputs, y: Sequences) -> None:
+    lengths = x.lengths if isinstance(x, Sequences) else np.full(len(x), x.shape[1])
+    if (other := np.flatnonzero(lengths != y.lengths)).size:
+        raise BadFormatError(
+            f"Sequence {other[0]} of the {name} set has {lengths[other[0]]} steps in x, but {y.lengths[other[0]]} in y."
+        )
+
+
+def _with_common_length(splits: dict[str, Split]) -> dict[str, Split]:
+    """Pad sequences to the longest of all splits, and their targets with them if those go step by step."""
+    if not any(isinstance(x, Sequences) for x, _ in splits.values()):
+        return splits
+    longest = max(x.shape[1] for x, _ in splits.values())
+    stepwise = all(y is not None and y.shape[1:2] == x.shape[1:2] for x, y in splits.values())
+
+    def padded(values: Inputs) -> Values:
+        return np.pad(values, [(0, 0), (0, longest - values.shape[1])] + [(0, 0)] * (len(values.shape) - 2))
+
+    return {
+        name: Split(
+            Sequences(padded(x), x.lengths if isinstance(x, Sequences) else [x.shape[1]] * len(x)),
+            padded(y) if stepwise and y is not None else y,
+        )
+        for name, (x, y) in splits.items()
+    }
+
+
 def _with_common_types(splits: dict[str, Split]) -> dict[str, Split]:
     """One kernel reads all splits. Where their types differ, all become floats."""
-    mixed_x = len({split.x.dtype for split in splits.values()}) > 1
+    mixed_x = len({is_pixels(split.x) for split in splits.values()}) > 1
     mixed_y = len({split.y.dtype for split in splits.values() if split.y is not None}) > 1
     return {
         name: Split(as_floats(x) if mixed_x else x, as_floats(y) if mixed_y and y is not None else y)

@@ -1,5 +1,6 @@
 """The unit that serves a data set in batches."""
 
+import math
 import time
 from collections.abc import Iterator
 
@@ -13,7 +14,8 @@ from veles_lite.kernels.kernel_unit import KernelUnit
 from veles_lite.kernels.launch import Launch, ceil_div, teams
 from veles_lite.units import settings
 from veles_lite.units.data import shuffle as shuffling
-from veles_lite.units.data.dataset import PIXEL_RANGE, Dataset, as_floats, is_pixels
+from veles_lite.units.data.dataset import PIXEL_RANGE, Dataset, Inputs, as_floats, is_pixels
+from veles_lite.units.data.sequences import Sequences
 from veles_lite.units.tensor import Tensor, kernel_type
 
 SPLITS = ("train", "validation", "test")
@@ -80,6 +82,11 @@ class Loader(KernelUnit):
         if y is not None:
             self.target.allocate([batch, *y.shape[1:]], np.int32 if y.dtype == np.int32 else self.device.dtype)
         self.output.live = self.target.live = self.live
+        self.output.lengths = Array.zeros([batch], np.int32) if isinstance(x, Sequences) else None
+        # Pixels are from 0 to 1 by their type.
+        for tensor, side in ((self.output, 0), (self.target, 0 if y is None else 1)):
+            given = {name: split[side] for name, split in self.data.splits.items()}
+            tensor._known = {name: np.asarray(v) for name, v in given.items() if v is not None and not is_pixels(v)}
         self.indices.allocate([batch], np.int32)
         self._positions.allocate([batch], np.int32)
         self.restart()
@@ -99,26 +106,31 @@ class Loader(KernelUnit):
         _write_rows(self.output, as_floats(x), 0)
         if y is not None:
             _write_rows(self.target, y if y.dtype == np.int32 else as_floats(y), 0)
+        if self.output.lengths is not None and isinstance(x, Sequences):
+            _write_rows(self.output.lengths, x.lengths, 0)
         _write_rows(self.indices, rows, -1)
         self.live.write([len(rows), bool(self.training)])
 
     def launches(self, target: Target) -> Iterator[Launch]:
         splits = [self.data.splits.get(name, (None, None)) for name in SPLITS]
         inputs, targets = (
-            [None if v is None else Array.constant(v) for v in side] for side in zip(*splits, strict=True)
+            [None if v is None else Array.constant(np.asarray(v)) for v in side] for side in zip(*splits, strict=True)
         )
         batch, (x, y) = self.indices.size, self.data.train
+        lengths = [Array.constant(x.lengths) if isinstance(x, Sequences) else None for x, _ in splits]
+        features = math.prod(x.shape[1:])
         assert inputs[0] is not None
         yield Launch(
             "training/next_batch.cl",
-            grid=teams(target, batch, x[0].size),
-            reads=[self._plan, *inputs, *targets],
+            grid=teams(target, batch, features),
+            reads=[self._plan, *inputs, *targets, *lengths],
             updates=[self._positions],
-            writes=[self.output, None if y is None else self.target, self.indices, self.live],
+            writes=[self.output, None if y is None else self.target, self.output.lengths, self.indices, self.live],
             constants={
                 "BATCH": batch,
                 "SHUFFLE_ROUNDS": shuffling.ROUNDS,
-                "FEATURES": x[0].size,
+                "FEATURES": features,
+                "RAGGED": self.output.lengths is not None,
                 "INPUT_TYPE": kernel_type(inputs[0]),
                 "INPUT_RANGE": _range(x),
                 "TARGET_FEATURES": 0 if y is None else y[0].size,
@@ -145,7 +157,7 @@ class Loader(KernelUnit):
         self._positions.write(np.arange(self.indices.size))
 
 
-def _range(values: Values | None) -> float:
+def _range(values: Inputs | None) -> float:
     return float(PIXEL_RANGE if values is not None and is_pixels(values) else 1)
 
 

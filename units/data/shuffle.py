@@ -7,6 +7,7 @@ narrows that to a permutation of the samples. ocl/training/shuffle.cl is the sam
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.units.bits import scramble
 
 ROUNDS = 8
 
@@ -19,21 +20,13 @@ def half_bits(count: int) -> int:
 def shuffled(positions: Values, count: int, key: int) -> Values:
     bits = half_bits(count)
     mask = (1 << bits) - 1
-    round_keys = _scramble(np.arange(ROUNDS, dtype=np.uint32) + np.uint32(key))
+    round_keys = scramble(np.arange(ROUNDS, dtype=np.uint32) + np.uint32(key))
     indices = positions.astype(np.uint32)
     pending = np.ones(len(indices), bool)
     while pending.any():
         left, right = indices[pending] >> bits, indices[pending] & mask
         for round_key in round_keys:
-            left, right = right, left ^ (_scramble(right ^ round_key) & mask)
+            left, right = right, left ^ (scramble(right ^ round_key) & mask)
         indices[pending] = left << bits | right
         pending = indices >= count
     return indices.astype(np.int32)
-
-
-def _scramble(x: Values) -> Values:
-    """The finishing step of MurmurHash3."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    x ^= x >> 16
-    return x

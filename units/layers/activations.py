@@ -76,8 +76,7 @@ class Sigmoid(Activation):
     SLOPE_NEEDS_INPUT = False
 
     def function(self, x: Values) -> Values:
-        y: Values = 1 / (1 + np.exp(-x))
-        return y
+        return sigmoid(x)
 
     def derivative(self, x: Values, y: Values) -> Values:
         slope: Values = y * (1 - y)
@@ -136,6 +135,12 @@ class Sinusoid(Activation):
 
     def derivative(self, x: Values, y: Values) -> Values:
         return np.cos(x)
+
+
+def sigmoid(x: Values) -> Values:
+    with np.errstate(over="ignore"):  # where exp overflows, the quotient is the right limit
+        y: Values = 1 / (1 + np.exp(-x))
+    return y
 
 
 def _probability_below(x: Values) -> Values:

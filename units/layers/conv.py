@@ -1,6 +1,8 @@
-"""Convolution and deconvolution over (batch, rows, columns, channels). Each is the other's input gradient."""
+"""Convolution and deconvolution over images or sequences. Each is the other's input gradient."""
 
 from collections.abc import Iterable
+
+import numpy as np
 
 from veles_lite.array import Shape, Values
 from veles_lite.devices.device import Target
@@ -13,7 +15,7 @@ from veles_lite.units.products.geometry import Correlation
 from veles_lite.units.products.operands import Images, Result
 from veles_lite.units.settings import Padding, Size
 from veles_lite.units.tensor import input_text
-from veles_lite.units.window import Sliding, Window
+from veles_lite.units.window import Sliding, Window, resized
 
 
 class Convolution(Weighted):
@@ -50,13 +52,14 @@ class Convolution(Weighted):
 
     def narrowing(self, wide_channels: int, narrow_channels: int) -> Correlation:
         """Set up the weights, and give the correlation from the window's wide side to its narrow side."""
-        if self.input.shape[3] % self.groups:
+        if self.input.shape[-1] % self.groups:
             raise BadFormatError(
-                f"the {self.input.shape[3]} channels of its {input_text(self.input)} can't be split into "
+                f"the {self.input.shape[-1]} channels of its {input_text(self.input)} can't be split into "
                 f"{self.groups} groups."
             )
-        self.draw_parameters((*self.window.kernel, wide_channels // self.groups, narrow_channels), self.filters)
-        return Correlation.narrowing(self.window, self.input.shape[0], self.weights.shape, self.groups)
+        shape = (*self.window.kernel, wide_channels // self.groups, narrow_channels)
+        self.draw_parameters(shape[-len(self.input.shape) :], self.filters)
+        return Correlation.narrowing(self.window, self.input.shape[0], shape, self.groups)
 
     def product_launches(self, target: Target, x: Images, result: Result) -> Iterable[Launch]:
         return products.correlate(target, self.geometry, x, self.weights, result)
@@ -68,15 +71,18 @@ class Convolution(Weighted):
 class Conv(Convolution):
     """Convolution without flipping, with weights (rows, columns, channels / groups, filters).
 
-    With `padding="same"` the output is the input divided by the stride, rounded up.
+    On sequences they have no rows. With `padding="same"` the output is the input divided by the stride, rounded up.
     """
 
     MAPPING = ("conv",)
 
     def output_shape(self, shape: Shape) -> Shape:
         self.window = self.sliding.narrowing(self.input)
-        self.geometry = self.narrowing(shape[3], self.filters)
-        return (shape[0], *self.window.narrow, self.filters)
+        self.geometry = self.narrowing(shape[-1], self.filters)
+        return resized(shape, self.window.narrow, self.filters)
+
+    def output_lengths(self, lengths: Values) -> Values:
+        return self.sliding.narrow_lengths(self.window, lengths)
 
     def numpy_product(self, x: Values, weights: Values) -> Values:
         return host.narrow(self.window, x, weights, self.groups)
@@ -125,8 +131,12 @@ class Deconv(Convolution):
 
     def output_shape(self, shape: Shape) -> Shape:
         self.window = self.sliding.widening(self.input, self.output_padding)
-        self.geometry = self.narrowing(self.filters, shape[3]).reversed()
-        return (shape[0], *self.window.wide, self.filters)
+        self.geometry = self.narrowing(self.filters, shape[-1]).reversed()
+        return resized(shape, self.window.wide, self.filters)
+
+    def output_lengths(self, lengths: Values) -> Values:
+        axis = self.window.x
+        return np.where(lengths > 0, np.maximum(0, axis.wide - (axis.narrow - lengths) * axis.stride), 0)
 
     def numpy_product(self, x: Values, weights: Values) -> Values:
         return host.widen(self.window, x, weights, self.groups)

@@ -8,9 +8,11 @@ from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame, shape_text
 from veles_lite.kernels.launch import Launch, spread
+from veles_lite.units.layers.ends import Ends
+from veles_lite.units.layers.global_pooling import GlobalSelectingPooling
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.pooling import SelectingPooling
-from veles_lite.units.tensor import input_text, owner_of
+from veles_lite.units.tensor import input_text, lengths_of, owner_of
 
 
 class Depooling(Layer):
@@ -29,13 +31,17 @@ class Depooling(Layer):
     output_shape_source: Array
 
     def __init__(
-        self, pool: SelectingPooling | None = None, *, name: str | None = None, force_numpy: bool = False
+        self,
+        pool: SelectingPooling | GlobalSelectingPooling | None = None,
+        *,
+        name: str | None = None,
+        force_numpy: bool = False,
     ) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         self.demand("output_offset", "output_shape_source")
         self._owners = Array()
         if pool is not None:
-            if not isinstance(pool, SelectingPooling):
+            if not isinstance(pool, SelectingPooling | GlobalSelectingPooling):
                 raise BadFormatError(f"{self}: it needs a pool that stores offsets, such as MaxPooling, not {pool!r}.")
             self.link_attrs(pool, ("output_offset", "input_offset"), ("output_shape_source", "input"))
 
@@ -46,7 +52,7 @@ class Depooling(Layer):
         owner = owner_of(offsets)
         pool = owner if isinstance(owner, SelectingPooling) and owner.input.shape == unpooled else None
         # A pool's offsets belong to certain pixels and channels, so the same number of values is not enough.
-        if offsets.size != self.input.size or (pool and len(shape) == 4 and shape != offsets.shape):
+        if offsets.size != self.input.size or (pool and len(shape) == len(unpooled) and shape != offsets.shape):
             origin = f" from {owner.path}" if owner else ""
             raise BadFormatError(
                 f"its {shape_text(offsets.shape)} offsets{origin} don't fit its {input_text(self.input)}. "
@@ -54,11 +60,21 @@ class Depooling(Layer):
             )
         # The pool that made the offsets, if its windows guarantee that none collide.
         self.disjoint_pool = pool if pool and not pool.window.overlaps else None
-        self._made_by_pool = pool is not None
+        self._made_by_pool = pool is not None or (
+            isinstance(owner, GlobalSelectingPooling) and owner.input.shape == unpooled
+        )
         self._checked_writes = 0
         if self.disjoint_pool is None:
             self._owners.allocate(unpooled, np.int32)
         return unpooled
+
+    def _find_ends(self) -> None:
+        """Its sequences are as long as they were before the pool."""
+        lengths = lengths_of(self.output_shape_source)
+        self._ends = Ends(lengths, np.arange(self.output.shape[1] + 1)) if lengths else None
+        self.output.lengths = lengths
+        if lengths and not self.disjoint_pool:
+            raise BadFormatError("on sequences of unequal length, it needs a pool whose windows don't overlap.")
 
     def prepare(self) -> None:
         super().prepare()

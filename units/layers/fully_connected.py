@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from veles_lite.array import Array, Shape, Values
+from veles_lite.array import Shape, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.kernels.launch import Launch
@@ -31,31 +31,29 @@ class FullyConnected(Weighted):
         if len(shape) < 2:
             raise BadFormatError(f"it needs (batch, features), not a {input_text(self.input)}.")
         kept = 2 if len(shape) == 3 else 1
-        self.inputs = math.prod(shape[kept:])
-        self.draw_parameters((self.inputs, self.outputs), self.outputs)
+        self.features = math.prod(shape[kept:])
+        self.draw_parameters((self.features, self.outputs), self.outputs)
         return (*shape[:kept], self.outputs)
 
     def numpy_product(self, x: Values, weights: Values) -> Values:
-        return (x.reshape(-1, self.inputs) @ weights).reshape(self.output.shape)
+        return (x.reshape(-1, self.features) @ weights).reshape(self.output.shape)
 
     def numpy_weight_gradient(self, x: Values, dy: Values) -> Values:
-        return x.reshape(-1, self.inputs).T @ dy.reshape(-1, self.outputs)
+        return x.reshape(-1, self.features).T @ dy.reshape(-1, self.outputs)
 
     def numpy_input_gradient(self, dy: Values, weights: Values) -> Values:
         return (dy.reshape(-1, self.outputs) @ weights.T).reshape(self.input.shape)
 
     def product_launches(self, target: Target, x: Images, result: Result) -> Iterable[Launch]:
-        return products.matmul(target, _matrix(x.values, self.inputs), _matrix(self.weights, self.outputs), result)
+        return products.matmul(
+            target, Matrix.of(x.values, self.features), Matrix.of(self.weights, self.outputs), result
+        )
 
     def weight_gradient_launches(self, target: Target, x: Images, delta: Images) -> Iterable[Launch]:
-        inputs, deltas = _matrix(x.values, self.inputs), _matrix(delta.values, self.outputs)
+        inputs, deltas = Matrix.of(x.values, self.features), Matrix.of(delta.values, self.outputs)
         result = Result(Images(self.weights.gradient), self.live)
         return products.matmul(target, inputs.T, deltas, result, inputs.rows // self.input.shape[0])
 
     def input_gradient_launches(self, target: Target, delta: Images, result: Result) -> Iterable[Launch]:
-        weights = _matrix(self.weights, self.outputs)
-        return products.matmul(target, _matrix(delta.values, self.outputs), weights.T, result)
-
-
-def _matrix(array: Array, columns: int) -> Matrix:
-    return Matrix(array, array.size // columns, columns)
+        weights = Matrix.of(self.weights, self.outputs)
+        return products.matmul(target, Matrix.of(delta.values, self.outputs), weights.T, result)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -10,14 +10,18 @@ from numpy.typing import ArrayLike
 
 from veles_lite.array import Array, Shape, Values, as_numbers
 from veles_lite.devices.device import Device, Target
-from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
+from veles_lite.errors import GraphError, blame
 from veles_lite.flow.readers import Readers
 from veles_lite.flow.unit import Unit
 from veles_lite.kernels.kernel_unit import KernelUnit
 from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
+from veles_lite.units import settings
 from veles_lite.units.batch_unit import BatchUnit
-from veles_lite.units.tensor import Tensor, live_of
+from veles_lite.units.calls import fitting_gradient
+from veles_lite.units.layers.backward import Backward
+from veles_lite.units.layers.ends import Ends
+from veles_lite.units.tensor import Tensor, gradient_of, lengths_of, live_of
 
 
 class Layer(BatchUnit):
@@ -30,9 +34,13 @@ class Layer(BatchUnit):
     def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         self.output = Tensor(owner=self)
+        self.frozen, self.rate_factor = False, 1.0
+        self.weight_decay: float | None = None
         self.backward_unit: Backward | None = None
         self.fused_into: Layer | None = None
         """The layer whose kernels do this one's work, if any."""
+        self._input_names = ["input"]
+        self._ends: Ends | None = None
         self._loaded: list[Tensor] = []  # a loader's batch, in case a user's unit doesn't pass the live rows on
         self._twin: Self | None = None
         self._lone_backward: Backward | None = None
@@ -40,6 +48,10 @@ class Layer(BatchUnit):
     def output_shape(self, shape: Shape) -> Shape:
         """Check the input's shape, set up what depends on it, and give the output's."""
         return shape
+
+    def output_lengths(self, lengths: Values) -> Values | None:
+        """For sequences of these lengths, those of the output, or None if it isn't made of such sequences."""
+        return lengths if self.output.shape[:2] == self.input.shape[:2] else None
 
     def numpy_forward(self, x: Values) -> Values:
         raise NotImplementedError(f"{self} must define numpy_forward(x)")
@@ -55,9 +67,36 @@ class Layer(BatchUnit):
         """From `output.gradient`, write the parameters' gradients, and `input_gradient` unless that is None."""
         return KernelUnit.launches(self, target)
 
-    def parameters(self) -> list[Tensor]:
-        """What an optimizer trains: the tensors among `STATE`."""
+    def tensors(self) -> list[Tensor]:
+        """The tensors among `STATE`."""
         return [array for array in self.state().values() if isinstance(array, Tensor)]
+
+    def parameters(self) -> list[Tensor]:
+        """What an optimizer trains: the `tensors`, unless the layer is frozen."""
+        return [] if self.frozen else self.tensors()
+
+    def freeze(self, frozen: bool = True) -> Self:
+        """Keep the weights as they are, from the next `initialize` on. Gradients still pass through."""
+        self.frozen = bool(frozen)
+        return self
+
+    def tune(self, *, rate_factor: float | None = None, weight_decay: float | None = None) -> Self:
+        """Train this layer at a multiple of the optimizer's rate, or with its own weight decay."""
+        with blame(self):
+            if rate_factor is not None:
+                self.rate_factor = settings.number("rate_factor", rate_factor)
+            if weight_decay is not None:
+                self.weight_decay = settings.number("weight_decay", weight_decay)
+        return self
+
+    @property
+    def inputs(self) -> list[Array]:
+        return [getattr(self, name) for name in self._input_names]
+
+    @property
+    def differentiated(self) -> bool:
+        """Whether a backward pass goes through the layer."""
+        return self.output.gradient.allocated
 
     def prepare(self) -> None:
         super().prepare()
@@ -65,29 +104,43 @@ class Layer(BatchUnit):
             self.backward_unit = None
         self._lone_backward = self._twin = None
         self.output.allocate(self.output_shape(self.input.shape), self.dtype)
-        self.output.gradient_writer = None
+        self.output._gradient_writers.clear()
         batches = [batch for batch in self._loaded if batch.shape[0] == self.input.shape[0]]
         self.live = self.output.live = live_of(self.input, *batches)
-        if self.backward_unit is not None:
+        self._find_ends()
+        wanted = self.parameters() or any(map(gradient_of, self.inputs)) or self.output.gradient.kept
+        if self.backward_unit is not None and wanted:
             self._allocate_gradients()
+        else:
+            self.output.gradient._release()
 
     def numpy_run(self) -> None:
         with np.errstate(all="ignore"):  # NaN and infinity pass through, as they do on devices
             self.output.write(self.numpy_forward(self.values(self.input)))
+        if self._ends:
+            self._ends.numpy_measure()
+            self._ends.numpy_clear(self.output)
 
-    def launches(self, target: Target) -> Iterable[Launch]:
-        return () if self.fused_into else self.forward_launches(target)
+    def launches(self, target: Target) -> Iterator[Launch]:
+        if not self.fused_into:
+            yield from self.forward_launches(target)
+        if self._ends:
+            yield from self._ends.measure_launches(target)
+            yield self._ends.clear_launch(target, self.output)
 
-    def __call__(self, x: ArrayLike, device: Device | str | None = None) -> Values:
-        """The output for a numpy batch. The device is the last one used, or at first "auto"."""
+    def __call__(self, x: ArrayLike, device: Device | str | None = None, *, training: bool | None = None) -> Values:
+        """The output for a numpy batch. The device is the last one used, or at first "auto".
+
+        Dropout, batch norm and augmentation act as in `training`: by default, unless the layer is part of a workflow.
+        """
         layer = self._alone()
         with blame(self):
-            layer._run_alone(device, input=x)
+            layer._calls.fire(device, layer is self if training is None else training, input=x)
         return layer.output.read().copy()
 
-    def one(self, x: ArrayLike, device: Device | str | None = None) -> Values:
+    def one(self, x: ArrayLike, device: Device | str | None = None, **modes: Any) -> Values:
         """The output for a single sample."""
-        sample: Values = self(as_numbers(x, "The input")[None], device)[0]
+        sample: Values = self(as_numbers(x, "The input")[None], device, **modes)[0]
         return sample
 
     def backward(self, dy: ArrayLike) -> Values:
@@ -96,14 +149,10 @@ class Layer(BatchUnit):
         with blame(self):
             if layer._backend_run is None:
                 raise GraphError("call the layer on a batch before backward.")
-            dy = as_numbers(dy, "The output's gradient")
-            if dy.shape != layer.output.shape:
-                raise BadFormatError(
-                    f"a {shape_text(dy.shape)} gradient doesn't fit its {shape_text(layer.output.shape)} output."
-                )
+            values = fitting_gradient(dy, layer.output)
             layer._allocate_gradients()
             layer._own_input_gradient.allocate(layer.input.shape, layer.dtype)
-            layer.output.gradient.write(dy)
+            layer.output.gradient.write(values)
             if layer._lone_backward is None:
                 layer._lone_backward = Backward(layer)
                 layer._lone_backward.initialize(layer.device)
@@ -111,8 +160,18 @@ class Layer(BatchUnit):
         assert layer.input_gradient is not None
         return layer.input_gradient.read().copy()
 
-    def twin(self, twins: Mapping[Unit, Unit]) -> Self:
-        """A fresh layer that shares this one's weights. Where it refers to other units, it takes their twins."""
+    def twin(self) -> Self:
+        """A new layer with the same settings, which shares this one's weights. Their gradients add up."""
+        twin = self._copy({})
+        twin.name = None
+        return twin
+
+    @property
+    def runs_plainly(self) -> bool:
+        return super().runs_plainly and not (self.backward_unit and self.backward_unit._gated())
+
+    def _copy(self, twins: Mapping[Unit, Unit]) -> Self:
+        """A twin of the same name. Where this layer refers to other units, it takes their twins."""
         arguments: dict[str, Any] = self._constructor_arguments()
         for name in self.UNIT_ARGUMENTS:
             if (other := arguments.get(name)) is not None:
@@ -127,13 +186,16 @@ class Layer(BatchUnit):
         borrowed: dict[str, tuple[Unit, str]] = {name: (self, name) for name in self._demands}
         borrowed |= {name: (twins.get(slot.unit, slot.unit), slot.name) for name, slot in self._data_links()}
         for name, (unit, theirs) in borrowed.items():
-            if name != "input":
+            if name not in self._input_names:
                 twin.link_attrs(unit, (name, theirs))
         return twin
 
-    @property
-    def runs_plainly(self) -> bool:
-        return super().runs_plainly and not (self.backward_unit and self.backward_unit._gated())
+    def _find_ends(self) -> None:
+        lengths, table = lengths_of(*self.inputs), None
+        if lengths is not None and len(self.output.shape) == 3:
+            table = self.output_lengths(np.arange(self.input.shape[1] + 1))
+        self._ends = None if lengths is None or table is None else Ends(lengths, table)
+        self.output.lengths = self._ends.lengths if self._ends else None
 
     def _rebind(self) -> None:
         backward = None if self.backward_unit is self._lone_backward else self.backward_unit
@@ -172,49 +234,10 @@ class Layer(BatchUnit):
         if self.workflow is None and "input" not in dict(self._data_links()):
             return self
         if self._twin is None:
-            others = {slot.unit for name, slot in self._data_links() if name != "input"}
-            self._twin = self.twin({other: other._alone() for other in others if isinstance(other, Layer)})
+            others = {slot.unit for name, slot in self._data_links() if name not in self._input_names}
+            self._twin = self._copy({other: other._alone() for other in others if isinstance(other, Layer)})
         return self._twin
 
     def _allocate_gradients(self) -> None:
-        for tensor in [self.output, *self.parameters()]:
+        for tensor in [self.output, *self.tensors()]:
             tensor.gradient.allocate(tensor.shape, tensor.dtype)
-
-
-class Backward(KernelUnit):
-    """Runs a layer's backward pass: from the gradient of its output to those of its parameters and input."""
-
-    MAPPING = ("backward",)
-    UNIT_ARGUMENTS = ("layer",)
-
-    def __init__(self, layer: Layer, *, name: str | None = None) -> None:
-        if not isinstance(layer, Layer):
-            raise GraphError(f"Backward takes a layer, not {layer!r}.")
-        super().__init__(name=name, force_numpy=layer.force_numpy)
-        self.layer = layer
-        self.only_in_training = False
-        """Set it if the unit never runs on batches of validation or test. Those then keep nothing for it."""
-        layer.backward_unit = self
-
-    def prepare(self) -> None:
-        output = self.layer.output
-        if not output.gradient.allocated:
-            raise GraphError(f"{self.layer} must come before it in the same workflow.")
-        if output.gradient_writer is None and not (output.gradient.kept or output.gradient._writes):
-            raise GraphError(
-                f"nothing before it writes the gradient of {self.layer}'s output. Between a layer and the loss, every "
-                "unit must be a Layer with a Backward unit, and those must run last layer first. If a unit of your own "
-                "writes that gradient, call output.gradient.keep()."
-            )
-        for array in [self.layer.input, *self.layer.parameters()]:
-            self.layer.claim_gradient(array)
-
-    def numpy_run(self) -> None:
-        layer = self.layer
-        with np.errstate(all="ignore"):
-            dx = layer.numpy_backward(layer.values(layer.output.gradient))
-        if layer.input_gradient is not None and dx is not None:
-            layer.input_gradient.write(dx)
-
-    def launches(self, target: Target) -> Iterable[Launch]:
-        return () if self.layer.fused_into else self.layer.backward_launches(target)

@@ -1,4 +1,4 @@
-"""Pooling over the rows and columns of (batch, rows, columns, channels)."""
+"""Pooling over the rows and columns of images, or over the time of sequences."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -11,10 +11,11 @@ from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame, shape_text
 from veles_lite.kernels.launch import Launch, ceil_div, spread
 from veles_lite.units import settings
+from veles_lite.units.layers.ends import steps_inside
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.settings import Padding, Size
-from veles_lite.units.tensor import Tensor, input_text
-from veles_lite.units.window import Sliding, Window
+from veles_lite.units.tensor import Tensor, input_text, lengths_of
+from veles_lite.units.window import Sliding, Window, as_images, resized
 
 
 class Pooling(Layer):
@@ -48,23 +49,26 @@ class Pooling(Layer):
         self.window = self.sliding.narrowing(self.input, ceil_mode=self.ceil_mode)
         if not (self.window.y.taps_inside().all() and self.window.x.taps_inside().all()):
             raise BadFormatError(
-                f"a {shape_text(self.window.kernel)} window would hold only padding on its "
-                f"{input_text(self.input, shape[1:3])}. Use less padding or dilation."
+                f"a {shape_text(self.window.kernel[4 - len(shape) :])} window would hold only padding on its "
+                f"{input_text(self.input, shape[1:-1])}. Use less padding or dilation."
             )
-        return (shape[0], *self.window.narrow, shape[3])
+        return resized(shape, self.window.narrow, shape[-1])
+
+    def output_lengths(self, lengths: Values) -> Values:
+        return self.sliding.narrow_lengths(self.window, lengths, ceil_mode=self.ceil_mode)
 
     def window_launch(
         self,
         target: Target,
         file: str,
-        reads: Sequence[Array],
+        reads: Sequence[Array | None],
         writes: Sequence[Array | None],
         **constants: object,
     ) -> Launch:
         """A launch with a step for each vector of the first array that it writes."""
         assert writes[0] is not None
-        batch, rows, columns, channels = writes[0].shape
-        grid = spread(target, batch * rows * columns * ceil_div(channels, target.width))
+        batch, *_, channels = writes[0].shape
+        grid = spread(target, writes[0].size // channels * ceil_div(channels, target.width))
         constants |= {"BATCH": batch, "CHANNELS": channels, **self.window.constants()}
         return Launch(file, grid=grid, reads=reads, writes=writes, constants=constants)
 
@@ -96,7 +100,8 @@ class SelectingPooling(Pooling):
 
     def could_have_chosen(self, offsets: Values) -> bool:
         """Whether each offset lies in its own window."""
-        return bool((self._cells() == offsets.reshape(self.output.shape)[:, :, :, None, None]).any(axis=(3, 4)).all())
+        chosen = as_images(offsets.reshape(self.output.shape))[:, :, :, None, None]
+        return bool((self._cells() == chosen).any(axis=(3, 4)).all())
 
     def drop_offsets(self, why: str) -> None:
         """Don't store the offsets on a device, until the next `initialize`."""
@@ -114,14 +119,16 @@ class SelectingPooling(Pooling):
 
     def numpy_forward(self, x: Values) -> Values:
         cells, ranks = self._cells(), self.window.patches(self.rank(x))
-        offsets = np.full(self.output.shape, -1, np.int32)
-        best = np.zeros(self.output.shape, x.dtype)
+        lengths = lengths_of(self.input)
+        inside = np.ones(x.shape, bool) & (True if lengths is None else steps_inside(lengths, x.shape[1])[..., None])
+        offsets = as_images(np.full(self.output.shape, -1, np.int32))
+        best = np.zeros(offsets.shape, x.dtype)
         for ky, kx in np.ndindex(self.window.kernel):
             cell, rank = cells[:, :, :, ky, kx], ranks[:, :, :, ky, kx]
-            wins = (cell >= 0) & ((offsets < 0) | (~(rank <= best) & ~np.isnan(best)))
+            wins = (cell >= 0) & ((offsets < 0) | (~(rank <= best) & ~np.isnan(best) & inside.take(cell)))
             offsets, best = np.where(wins, cell, offsets), np.where(wins, rank, best)
-        self.input_offset.write(offsets)
-        return x.take(offsets)
+        self.input_offset.write(offsets.reshape(self.output.shape))
+        return x.take(self.input_offset.read())
 
     def numpy_backward(self, dy: Values) -> Values:
         dx = np.zeros(self.input.size, dy.dtype)
@@ -130,8 +137,9 @@ class SelectingPooling(Pooling):
 
     def forward_launches(self, target: Target) -> Iterator[Launch]:
         offsets = self.input_offset if self.stores_offsets else None
-        constants = {"RANK(x)": f"({self.RANK})", "STORE_OFFSETS": offsets is not None}
-        yield self.window_launch(target, "pooling/select_best.cl", [self.input], [self.output, offsets], **constants)
+        reads = [self.input, lengths_of(self.input)]
+        constants = {"RANK(x)": f"({self.RANK})", "STORE_OFFSETS": offsets is not None, "RAGGED": reads[1] is not None}
+        yield self.window_launch(target, "pooling/select_best.cl", reads, [self.output, offsets], **constants)
 
     def backward_launches(self, target: Target) -> Iterator[Launch]:
         if self.input_gradient is not None:
@@ -198,13 +206,22 @@ class AvgPooling(Pooling):
         self._divisors: Values = np.multiply.outer(*counts)[:, :, None].astype(self.dtype)
         return pooled
 
+    def output_lengths(self, lengths: Values) -> Values:
+        if self.ceil_mode or (self.window.x.after and not self.count_padding):
+            raise BadFormatError(
+                "on sequences of unequal length, every window must count the same number of steps. "
+                "Use ceil_mode=False and count_padding=True."
+            )
+        return super().output_lengths(lengths)
+
     def numpy_forward(self, x: Values) -> Values:
         means: Values = self.window.patches(x).sum(axis=(3, 4)) / self._divisors
-        return means
+        return means.reshape(self.output.shape)
 
     def numpy_backward(self, dy: Values) -> Values:
-        shares = (dy / self._divisors)[:, :, :, None, None]
-        return self.window.add_patches(np.broadcast_to(shares, (*dy.shape[:3], *self.window.kernel, dy.shape[3])))
+        shares = (as_images(dy) / self._divisors)[:, :, :, None, None]
+        patches = np.broadcast_to(shares, (*shares.shape[:3], *self.window.kernel, dy.shape[-1]))
+        return self.window.add_patches(patches).reshape(self.input.shape)
 
     def forward_launches(self, target: Target) -> Iterator[Launch]:
         reads = [self.input, *self._shares]

@@ -90,6 +90,18 @@ class Correlation:
         return self.y.up > 1 or self.x.up > 1
 
     @property
+    def depthwise(self) -> bool:
+        """Whether each of several channels has one filter to itself."""
+        return self.groups > 1 and self.channels == self.filters == 1
+
+    @property
+    def pointwise(self) -> bool:
+        """Whether it is a matrix product with a row for each pixel."""
+        walks = self.y, self.x
+        plain = all((w.kernel, w.stride, w.up, w.padding, w.source) == (1, 1, 1, 0, w.target) for w in walks)
+        return plain and self.groups == 1
+
+    @property
     def source_shape(self) -> tuple[int, int, int]:
         return self.y.source, self.x.source, self.groups * self.channels
 

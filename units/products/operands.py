@@ -57,6 +57,10 @@ class Matrix:
     columns: int
     transposed: bool = False
 
+    @classmethod
+    def of(cls, array: Array, columns: int) -> Matrix:
+        return cls(array, array.size // columns, columns)
+
     @property
     def T(self) -> Matrix:
         return Matrix(self.values, self.columns, self.rows, not self.transposed)

@@ -46,7 +46,7 @@ class Packing:
 
     def pack(self, target: Target, weights: Array, packed: Array) -> Launch:
         grid = spread(target, self.size // target.width)
-        return Launch("cpu/pack.cl", grid=grid, reads=[weights], writes=[packed], constants=self.constants())
+        return Launch("products/pack.cl", grid=grid, reads=[weights], writes=[packed], constants=self.constants())
 
     def sum_parts(self, target: Target, parts: Array, gradient: Array) -> Launch:
         """Add up `parts`, which is (parts, size), into the plain layout."""

@@ -8,9 +8,10 @@ from veles_lite.array import Array
 from veles_lite.devices.device import Device
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import Workflow
-from veles_lite.units.layers.layer import Backward, Layer
+from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.pooling import SelectingPooling
-from veles_lite.units.losses import MeanSquaredError
+from veles_lite.units.losses.elementwise import MeanSquaredError
+from veles_lite.units.networks.network import Network, Part
 from veles_lite.units.tensor import Tensor
 
 
@@ -21,29 +22,33 @@ class FusedLayers(Workflow):
     """
 
     input: Array
+    lengths: Array | None = None
 
-    def __init__(self, layers: Sequence[Layer], fuse: bool = True) -> None:
+    def __init__(self, layers: Sequence[Part], fuse: bool = True, *, whole_weights: bool = True) -> None:
         super().__init__()
-        self.layers, self.fuse, self._loss = list(layers), fuse, MeanSquaredError()
-        self.batch = layers[0].input = Tensor()
-        self.output = layers[-1].output
-        self.parameters = [tensor for layer in layers for tensor in layer.parameters()]
-        self.offsets = [layer.input_offset for layer in layers if isinstance(layer, SelectingPooling)]
-        last: Unit = layers[0].link_from(self.start_point)
-        for unit in [*layers[1:], self._loss]:
-            last = unit.link_from(last).link_attrs(last, ("input", "output"))
-        for layer in reversed(layers):
+        network, self.fuse, self._whole_weights = Network(), fuse, whole_weights
+        network.add(layers, None)
+        self.layers, self.batch, self._loss = network.layers, Tensor(), MeanSquaredError()
+        last: Unit = network.wire(self.start_point, self, "batch")
+        last = self._loss.link_from(last).link_attrs(last, ("input", "output"))
+        for layer in reversed(self.layers):
             last = Backward(layer).link_from(last)
         self.end_point.link_from(last)
+        self.output = self.layers[-1].output
+        self.parameters = [tensor for layer in self.layers for tensor in layer.parameters()]
+        self.offsets = [layer.input_offset for layer in self.layers if isinstance(layer, SelectingPooling)]
 
     def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
-        self.batch.write(self.input.read())
+        values, self.batch.lengths = self.input.read(), self.lengths
+        if self.lengths is not None:
+            values = values * (np.arange(values.shape[1]) < self.lengths.read()[:, None])[..., None]
+        self.batch.write(values)
         self.batch.gradient.allocate(self.batch.shape, self.batch.dtype)
         # A first pass on the host finds the shapes.
         self._loss.target = self.output
         super().initialize("numpy")
         rng = np.random.default_rng(0)
         self._loss.target = Array(rng.standard_normal(self.output.shape, np.float32))
-        for tensor in self.parameters:
+        for tensor in self.parameters if self._whole_weights else ():
             tensor.write(rng.integers(-1, 2, tensor.shape))
         super().initialize(device, seed=seed, fuse=fuse)

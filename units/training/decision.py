@@ -13,7 +13,7 @@ from veles_lite.flow.gates import Bool
 from veles_lite.flow.unit import Unit
 from veles_lite.units import settings
 from veles_lite.units.data.loader import Loader
-from veles_lite.units.losses import Loss, Score
+from veles_lite.units.losses.loss import Loss, Score
 
 _MEASURES = ("validation_loss", "validation_accuracy")
 
@@ -83,7 +83,7 @@ class Decision(Unit):
         self.epoch_ended.set(loader.pass_ended and loader.split == "validation")
         if not loader.pass_ended:
             return
-        score = self.loss.take_score(loader.samples)
+        score = self.loss.take_score()
         if not math.isfinite(score.loss):
             self._give_up(score.loss)
         if loader.split == "train":

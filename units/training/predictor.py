@@ -1,51 +1,50 @@
 """A forward pass over any number of samples, apart from the graph that trains."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from veles_lite.array import Array, Shape, Values
 from veles_lite.flow.readers import Readers
-from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import Workflow
-from veles_lite.units.data.dataset import as_floats
-from veles_lite.units.layers.layer import Layer
+from veles_lite.units.data.dataset import Inputs, as_floats
+from veles_lite.units.data.sequences import Sequences
 from veles_lite.units.layers.pooling import SelectingPooling
+from veles_lite.units.layers.recurrent.recurrence import Recurrence
+from veles_lite.units.networks.network import Network
 from veles_lite.units.tensor import Tensor
 
 
 class Predictor(Workflow):
     """Runs twins of the layers, which share their weights and keep nothing for a backward pass."""
 
-    def __init__(self, layers: Sequence[Layer], batch_shape: Shape, dtype: np.dtype[np.floating]) -> None:
+    def __init__(self, network: Network, batch_shape: Shape, dtype: np.dtype[np.floating], ragged: bool) -> None:
         super().__init__()
         self.batch = Tensor()
         self.batch.allocate(batch_shape, dtype)
         self.batch.live = self._live = Array.zeros([2], np.int32)
-        twins: dict[Unit, Unit] = {}
-        last: Unit = self.start_point
-        for layer in layers:
-            twins[layer] = twin = layer.twin(twins)
-            if isinstance(last, Layer):
-                twin.link_attrs(last, ("input", "output"))
-            else:
-                twin.input = self.batch
-            last = twin.link_from(last)
-        self.end_point.link_from(last)
-        self.output = twin.output
+        self.batch.lengths = Array.zeros(batch_shape[:1], np.int32) if ragged else None
+        twins = network.copy()
+        self.end_point.link_from(last := twins.wire(self.start_point, self, "batch"))
+        self.output = last.output
+        for layer in twins.layers:
+            if isinstance(layer, Recurrence):
+                layer.carry = False
 
     def _optimize(self, readers: Readers) -> None:
         for unit in self.walk():
             if isinstance(unit, SelectingPooling) and unit.runs_plainly and readers.private(unit.input_offset, [unit]):
                 unit.drop_offsets("prediction has no use for them")
 
-    def outputs(self, x: Values) -> Values:
+    def outputs(self, x: Inputs) -> Values:
         """Partial batches are padded, so that one set of kernels serves any number of samples."""
         size = self.batch.shape[0]
         results = np.empty((len(x), *self.output.shape[1:]), self.output.dtype)
         for start in range(0, len(x), size):
-            rows = as_floats(x[start : start + size])
-            self.batch.write(np.pad(rows, [(0, size - len(rows))] + [(0, 0)] * (rows.ndim - 1)))
+            rows = x[start : start + size]
+            missing = [(0, room - used) for room, used in zip(self.batch.shape, rows.shape, strict=True)]
+            self.batch.write(np.pad(as_floats(rows), missing))
+            if self.batch.lengths is not None:
+                lengths = rows.lengths if isinstance(rows, Sequences) else np.full(len(rows), rows.shape[1])
+                self.batch.lengths.write(np.pad(lengths, missing[0]))
             self._live.write([len(rows), False])
             self.run()
             results[start : start + size] = self.output.read()[: len(rows)]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from veles_lite.array import Values
+from veles_lite.array import Shape, Values
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, shape_text
 from veles_lite.flow.graph import give_names
@@ -16,9 +16,14 @@ from veles_lite.flow.unit import Repeater, Unit
 from veles_lite.flow.workflow import Workflow
 from veles_lite.units.data.dataset import Dataset, read_inputs
 from veles_lite.units.data.loader import Loader
-from veles_lite.units.layers.layer import Backward, Layer
-from veles_lite.units.losses import Loss
-from veles_lite.units.optimizers import Adam, Optimizer
+from veles_lite.units.data.sequences import Sequences
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.randomness import Augmentation
+from veles_lite.units.losses.loss import Loss
+from veles_lite.units.networks.composite import Composite
+from veles_lite.units.networks.network import Network, Part
+from veles_lite.units.optimizers.optimizer import Optimizer
+from veles_lite.units.optimizers.rules import Adam
 from veles_lite.units.tensor import Tensor
 from veles_lite.units.training.decision import Decision, Epoch
 from veles_lite.units.training.predictor import Predictor
@@ -38,7 +43,7 @@ class Training(Workflow):
     def __init__(
         self,
         data: Dataset,
-        layers: Sequence[Layer | Mapping[str, Any]],
+        layers: "Part | Sequence[Part | Mapping[str, Any]]",
         loss: Loss,
         optimizer: Optimizer | None = None,
         *,
@@ -55,7 +60,9 @@ class Training(Workflow):
         _require_unused(self.optimizer, Optimizer, "optimizer")
         self.repeater = Repeater(name="repeater")
         self.loader = Loader(data, batch_size, shuffle=shuffle, name="loader")
-        self.layers = _build_layers(layers)
+        self._network = _build_network(layers)
+        self.layers = self._network.layers
+        """The plain layers, those of all branches, in firing order."""
         self.decision = Decision(
             self.loader, loss, self.layers, epochs=epochs, patience=patience, monitor=monitor, name="decision"
         )
@@ -90,29 +97,25 @@ class Training(Workflow):
         if self._schedule is None:
             raise GraphError(f"{self}: call fit() or initialize() before predict().")
         samples, batch = read_inputs(x, "x"), self.loader.output
-        if samples.shape[1:] != batch.shape[1:]:
-            hint = " For one sample, pass x[None]." if np.shape(x) == batch.shape[1:] else ""
+        ragged, shape = batch.lengths is not None or isinstance(samples, Sequences), batch.shape
+        if ragged and len(samples.shape) == len(shape):
+            shape = (shape[0], max(shape[1], samples.shape[1]), *shape[2:])
+        if samples.shape[1 + ragged :] != shape[1 + ragged :] or len(samples.shape) != len(shape):
+            hint = " For one sample, pass x[None]." if np.shape(x) == shape[1:] else ""
             raise BadFormatError(
-                f"x is {shape_text(np.shape(x))}, but the network takes samples of {shape_text(batch.shape[1:])}.{hint}"
+                f"x is {shape_text(np.shape(x))}, but the network takes samples of {shape_text(shape[1:])}.{hint}"
             )
-        if self._predictor is None:
-            sources: list[Loader | Layer] = [self.loader, *self.layers]
-            for source, unit in zip(sources, [*self.layers, self.loss], strict=True):
-                if unit.input is not source.output:
-                    raise GraphError(
-                        f"{self}: predict runs the layers alone, but another unit stands between {source} and {unit}. "
-                        "Make it a Layer, and put it in the list."
-                    )
-            predictor = Predictor(self.layers, batch.shape, batch.dtype)
-            predictor.initialize(self.device, seed=self.seed, fuse=self.fuse)
-            self._predictor = predictor
-        return self.loss.predictions(self._predictor.outputs(samples))
+        known = self._predictor
+        if known is None or (known.batch.shape, known.batch.lengths is not None) != (shape, ragged):
+            known = self._predictor = self._new_predictor(shape, ragged)
+        return self.loss.predictions(known.outputs(samples))
 
     def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
         self._predictor = None
         # Filled only now, since a layer may have been given other weights. The optimizer holds the same list.
         self._parameters[:] = [tensor for layer in self.layers for tensor in layer.parameters()]
         super().initialize(device, seed=seed, fuse=fuse)
+        self._check_augmentation()
 
     def run(self) -> None:
         """Train for the whole schedule, from the weights as they stand."""
@@ -121,16 +124,34 @@ class Training(Workflow):
                 unit.restart()
         super().run()
 
+    def _new_predictor(self, shape: Shape, ragged: bool) -> Predictor:
+        last = self.layers[-1]
+        for unit, sources in [*self._network.sources.items(), (self.loss, [last])]:
+            for array, source in zip(unit.inputs if isinstance(unit, Layer) else [unit.input], sources, strict=True):
+                if array is not (source or self.loader).output:
+                    raise GraphError(
+                        f"{self}: predict runs the layers alone, but another unit stands between "
+                        f"{source or self.loader} and {unit}. Make it a Layer, and put it in the list."
+                    )
+        predictor = Predictor(self._network, shape, self.loader.output.dtype, ragged)
+        predictor.initialize(self.device, seed=self.seed, fuse=self.fuse)
+        return predictor
+
+    def _check_augmentation(self) -> None:
+        moving = [layer for layer in self.layers if isinstance(layer, Augmentation)]
+        if moving and self.loader.target.shape[1:3] == self.loader.output.shape[1:3]:
+            self._schedule = None
+            raise GraphError(f"{moving[0]}: it moves each image, but not its target, which goes pixel by pixel.")
+
     def _wire_forward(self) -> None:
         self.repeater.link_from(self.start_point)
         last: Unit = self.loader.link_from(self.repeater)
-        for unit in [*self.layers, self.loss]:
-            last = unit.link_from(last).link_attrs(last, ("input", "output"))
+        last = self._network.wire(last, self.loader, "output")
+        self.loss.link_from(last).link_attrs(last, ("input", "output"))
         for layer in self.layers:
             layer._loaded = [self.loader.output]
         self.layers[-1].output.keep()
         self.loss.link_attrs(self.loader, "target")
-        self.loss.known_targets = {name: y for name, (_, y) in self.data.splits.items() if y is not None}
         self.recorder.link_from(self.decision.link_from(self.loss))
         self.end_point.link_from(self.recorder)
         self.repeater.gate_block, self.end_point.gate_block = self.decision.complete, ~self.decision.complete
@@ -142,30 +163,39 @@ class Training(Workflow):
         )
         learn.gate_block, evaluate.gate_block = ~self.loader.training, self.loader.training
         # Layers before the first one with weights need no backward pass.
-        first = next((index for index, layer in enumerate(self.layers) if layer.parameters()), len(self.layers))
+        first = next((index for index, layer in enumerate(self.layers) if layer.tensors()), len(self.layers))
         last = learn
-        for layer in reversed(self.layers[first:]):
-            last = backward = Backward(layer, name=f"{layer.name}_backward").link_from(last)
+        for backward in self._network.backward_units(first):
+            last = backward.link_from(last)
             backward.only_in_training = True
-        self.optimizer.link_from(last).link_attrs(self.loader, "steps_per_epoch").link_attrs(self.decision, "epochs")
+        self.optimizer.link_from(last).link_attrs(self.loader, "steps_per_epoch")
+        self.optimizer.link_attrs(self.decision, "epochs", "history")
         self.optimizer.parameters = self._parameters
         self.repeater.link_from(self.optimizer, evaluate)
 
 
-def _build_layers(given: Sequence[Layer | Mapping[str, Any]]) -> list[Layer]:
-    if not isinstance(given, Sequence) or not given:
+def _build_network(given: "Part | Sequence[Part | Mapping[str, Any]]") -> Network:
+    items = given if isinstance(given, list | tuple) else [given]
+    network = Network()
+    chosen = [name for item in items for name in _given_names(item)]
+    for index, item in enumerate(items):
+        part: Any = item
+        if isinstance(item, Mapping):
+            part = build_unit(item, {str(layer.name): layer for layer in network.layers})
+        network.add(part, next(reversed(network.sources), None), f"layers[{index}]")
+        give_names(network.layers, reserved=chosen)
+    if not network.layers:
         raise GraphError(f"layers must be a list of at least one layer, not {given!r}.")
-    chosen = [item.get("name") if isinstance(item, Mapping) else getattr(item, "name", None) for item in given]
-    layers: list[Layer] = []
-    for index, item in enumerate(given):
-        layer = build_unit(item, {str(unit.name): unit for unit in layers}) if isinstance(item, Mapping) else item
-        _require_unused(layer, Layer, f"layers[{index}]")
-        assert isinstance(layer, Layer)
-        if layer in layers:
-            raise GraphError(f"layers[{index}] is {layer} again. Each place needs a layer of its own.")
-        layers.append(layer)
-        give_names(layers, reserved=chosen)
-    return layers
+    return network
+
+
+def _given_names(item: object) -> list[str]:
+    """The names in a layer, a block, a description or a list, which default names must leave free."""
+    if isinstance(item, Mapping):
+        return [*filter(None, [item.get("name")]), *_given_names(list(item.values()))]
+    if isinstance(item, list | tuple | Composite):
+        return [name for part in (item.layers if isinstance(item, Composite) else item) for name in _given_names(part)]
+    return [item.name] if isinstance(item, Unit) and item.name else []
 
 
 def _require_unused(unit: object, kind: type[Unit], argument: str) -> None:

@@ -42,7 +42,7 @@ def print_units(console: Console, flow: Workflow) -> None:
     units = [unit for unit in flow.walk() if not isinstance(unit, StartPoint | EndPoint)]
     outputs = {unit: output for unit in units if isinstance(output := getattr(unit, "output", None), Array)}
     counts: dict[Unit, int] = {
-        unit: sum(tensor.size for tensor in unit.parameters()) for unit in units if isinstance(unit, Layer)
+        unit: sum(tensor.size for tensor in unit.tensors()) for unit in units if isinstance(unit, Layer)
     }
     rows = [
         [
@@ -53,7 +53,8 @@ def print_units(console: Console, flow: Workflow) -> None:
         ]
         for unit in (outputs if counts else units)
     ]
-    total = [["total", "", "", f"{sum(counts.values()):,}"]] if counts else []
+    tensors = {tensor for unit in units if isinstance(unit, Layer) for tensor in unit.tensors()}
+    total = [["total", "", "", f"{sum(tensor.size for tensor in tensors):,}"]] if counts else []
     print_table(console, ["unit", "type", "output", "parameters"], rows + total, right=["parameters"])
 
 

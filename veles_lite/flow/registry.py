@@ -44,14 +44,13 @@ def describe(unit: Unit) -> dict[str, Any]:
     if not names:
         raise GraphError(f"{unit}: its class needs a MAPPING of type names to be described.")
     description = {"type": names[0], **unit._constructor_arguments()}
-    for argument in unit.UNIT_ARGUMENTS:
-        match description.get(argument):
-            case None:
-                pass
-            case [*others]:
-                description[argument] = [_name_of(other) for other in others]
-            case other:
-                description[argument] = _name_of(other)
+
+    def refer(other: Any) -> object:
+        if isinstance(other, list | tuple):
+            return [refer(item) for item in other]
+        return other and (other.describe() if unit.NESTS else _name_of(other))
+
+    description |= {name: refer(description[name]) for name in unit.UNIT_ARGUMENTS if name in description}
     return description | ({"name": unit.name} if unit.name else {})
 
 
@@ -66,15 +65,23 @@ def build_unit(description: Mapping[str, Any], units: Mapping[str, Unit] | None 
 
     `units` holds the units that the description may refer to by name.
     """
+    return _build(description, dict(units or {}))
+
+
+def _build(description: Mapping[str, Any], known: dict[str, Unit]) -> Unit:
     arguments = dict(description)
     kind = arguments.pop("type", None)
     if not isinstance(kind, str):
         raise GraphError(f'{dict(description)!r} needs a "type", one of: {", ".join(sorted(_TYPES))}.')
     if kind not in _TYPES:
         raise GraphError(f"There is no unit type {kind!r}.{suggest(kind, _TYPES)}")
-    cls, known = _TYPES[kind], units or {}
+    cls = _TYPES[kind]
 
     def find(name: object) -> object:
+        if isinstance(name, Mapping):
+            part = _build(name, known)
+            known.update({part.name: part} if part.name else {})
+            return part
         if isinstance(name, list):
             return [find(item) for item in name]
         if isinstance(name, str) and name not in known:
@@ -83,10 +90,13 @@ def build_unit(description: Mapping[str, Any], units: Mapping[str, Unit] | None 
 
     arguments |= {name: find(arguments[name]) for name in cls.UNIT_ARGUMENTS if name in arguments}
     signature = inspect.signature(cls.__init__)
+    variadic = [name for name, parameter in signature.parameters.items() if parameter.kind is parameter.VAR_POSITIONAL]
+    listed = [arguments.pop(name) for name in variadic if name in arguments]
+    positional = listed[0] if listed and isinstance(listed[0], list) else listed
     try:
-        signature.bind_partial(None, **arguments)
-        signature.bind(None, **arguments)
+        signature.bind_partial(None, *positional, **arguments)
+        signature.bind(None, *positional, **arguments)
     except TypeError as error:
         hints = "".join(suggest(name, signature.parameters) for name in arguments.keys() - signature.parameters)
         raise GraphError(f"{kind!r}: {error}.{hints}") from None
-    return cls(**arguments)
+    return cls(*positional, **arguments)

@@ -72,6 +72,8 @@ class Unit:
     """The Array attributes that hold what the unit has learned."""
     UNIT_ARGUMENTS: ClassVar[tuple[str, ...]] = ()
     """Constructor arguments that are units; descriptions give them by name."""
+    NESTS: ClassVar[bool] = False
+    """Whether those units are its own parts, which its description then holds whole."""
     SHAPE_ONLY: ClassVar[tuple[str, ...]] = ()
     """Linked arrays whose values the unit never reads."""
 

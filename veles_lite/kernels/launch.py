@@ -87,3 +87,10 @@ def spread(target: Target, count: int) -> int | Grid:
 def teams(target: Target, count: int, items: int) -> Grid:
     """A work-group for each of `count` jobs of `items` steps. On a CPU one work-item does a whole job."""
     return Grid(count, group_size(target, items) if target.shapes == "gpu" else 1)
+
+
+def row_teams(target: Target, rows: int, length: int) -> Grid:
+    """The grid for a kernel whose body is FOR_ROWS(row, rows), from ocl/rows.cl."""
+    if target.shapes == "gpu":
+        return teams(target, rows, length)
+    return Grid(max(1, min(4 * target.cores, rows, rows * ceil_div(length, target.width) // 64)))

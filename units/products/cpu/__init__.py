@@ -16,7 +16,7 @@ from veles_lite.units.products.operands import Images, Result
 __all__ = ["correlate", "matmul", "weight_gradient"]
 
 CORRELATIONS = (dense_correlation, winograd, few_filters, by_offsets)
-GRADIENTS = (dense_gradient, by_offsets)
+GRADIENTS = (dense_gradient, winograd, by_offsets)
 
 
 def correlate(

@@ -1,4 +1,4 @@
-"""Plans ocl/cpu/winograd.cl."""
+"""Plans ocl/cpu/winograd.cl and winograd_gradient.cl."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from veles_lite.array import Array
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div, round_up, spread
-from veles_lite.units.products.cpu.tasks import correlation_launch
+from veles_lite.units.products.cpu.tasks import correlation_launch, gradient_launches
 from veles_lite.units.products.cpu.tiles import even_bands, register_tiles, step_cycles
 from veles_lite.units.products.geometry import Correlation
 from veles_lite.units.products.operands import Images, Result
@@ -15,10 +15,12 @@ from veles_lite.units.products.packing import Packing
 _POINTS = 16
 # Enough for the last register tile of a band to waste little.
 _SQUARES_PER_BAND = 64
+# With these, a gradient task's sums and points stay within a second-level cache of 512 KiB.
+_MOST_CHANNELS, _CHUNK_FLOATS = 64, 4096
 
 
 def correlation_cycles(target: Target, geometry: Correlation, source: Images) -> float:
-    if any((walk.kernel, walk.stride, walk.up, walk.dilation) != (3, 1, 1, 1) for walk in (geometry.y, geometry.x)):
+    if not _applies(geometry):
         return math.inf
     packing = 100 * geometry.channels * ceil_div(geometry.filters, target.width) / geometry.batch
     return _best_tile(target, geometry, _band(geometry, 2))[0] + packing
@@ -41,6 +43,50 @@ def correlate(
         "cpu/winograd.cl", target, geometry, source, packed, result, band=band, scratch=sums + points + staged,
         TILE_SQUARES=squares, TILE_VECTORS=vectors, SQUARES_ACROSS=across, BLOCKS=packing.blocks,
     )  # fmt: skip
+
+
+def gradient_cycles(target: Target, geometry: Correlation, delta: Images) -> float:
+    return _best_gradient_tile(target, geometry)[0] if _applies(geometry) else math.inf
+
+
+def weight_gradient(
+    target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
+) -> Iterator[Launch]:
+    _, channels, vectors = _best_gradient_tile(target, geometry)
+    packing = Packing.of(geometry, "yxcf", vectors * target.width)
+    depth, lanes, across = _slice(target, geometry), packing.lanes, ceil_div(geometry.x.target, 2)
+    band, chunk = _band(geometry, 2), min(64, _CHUNK_FLOATS // (depth + lanes))
+    points = _POINTS * (round_up(depth, channels) * lanes + chunk * (depth + lanes) + 32 + 2 * target.width)
+    yield from gradient_launches(
+        "cpu/winograd_gradient.cl", target, geometry, source, delta, live, gradient,
+        packing=packing, bands=ceil_div(geometry.y.target, band), pixels_per_band=band * geometry.x.target,
+        tasks_per_part=geometry.groups * packing.blocks * ceil_div(geometry.channels, depth),
+        scratch=points + band * 2 * across * lanes + (band + 2) * (2 * across + 2) * depth,
+        TILE_CHANNELS=channels, TILE_VECTORS=vectors, BLOCKS=packing.blocks, DEPTH=depth, CHUNK=chunk,
+        BAND_ROWS=band, SQUARES_ACROSS=across,
+    )  # fmt: skip
+
+
+def _applies(geometry: Correlation) -> bool:
+    return all((walk.kernel, walk.stride, walk.up, walk.dilation) == (3, 1, 1, 1) for walk in (geometry.y, geometry.x))
+
+
+def _slice(target: Target, geometry: Correlation) -> int:
+    return even_bands(geometry.channels, _MOST_CHANNELS, target.width)
+
+
+def _best_gradient_tile(target: Target, geometry: Correlation) -> tuple[float, int, int]:
+    """Cycles for one sample and group, and the channels and vectors of the tile that needs fewest."""
+    squares, depth = ceil_div(geometry.y.target, 2) * ceil_div(geometry.x.target, 2), _slice(target, geometry)
+    options = []
+    for vectors, most in register_tiles(target, geometry.filters):
+        tasks = ceil_div(geometry.filters, vectors * target.width) * ceil_div(geometry.channels, depth)
+        for channels in range(1, min(most, depth) + 1):
+            multiplying = 1.15 * _POINTS * ceil_div(depth, channels) * step_cycles(channels, vectors)
+            transforming = 40 * depth / target.width + 24 * vectors
+            finishing = 200 * depth * vectors / geometry.batch
+            options.append((tasks * (squares * (multiplying + transforming) + finishing), channels, vectors))
+    return min(options)
 
 
 def _band(geometry: Correlation, multiple: int) -> int:

@@ -1,0 +1,36 @@
+// Softmax along each row of (ROWS, COLUMNS), forward and backward.
+
+#include "rows.cl"
+
+#if !BACKWARD
+KERNEL softmax(IN(float) input, OUT(float) output) {
+  LOCAL_ARRAY float shared[GROUP_SIZE];
+  FOR_ROWS(row, ROWS) {
+    GLOBAL const float* x = input + row * COLUMNS;
+    GLOBAL float* y = output + row * COLUMNS;
+    vec tops = -INFINITY, sums = 0.0f;
+    FOR_VECTORS(at, COLUMNS) tops = fmax(tops, up_to_end(load_row(x, at, COLUMNS), at, COLUMNS, -INFINITY));
+    const float top = row_max(tops, shared);
+    FOR_VECTORS(at, COLUMNS) {
+      const vec powers = exp(load_row(x, at, COLUMNS) - top);
+      sums += up_to_end(powers, at, COLUMNS, 0.0f);
+      store_row(y, at, COLUMNS, powers);
+    }
+    const float sum = row_sum(sums, shared);
+    FOR_VECTORS(at, COLUMNS) store_row(y, at, COLUMNS, load_row(y, at, COLUMNS) / sum);
+  }
+}
+#else
+KERNEL softmax(IN(float) output, IN(float) output_gradient, OUT(float) input_gradient) {
+  LOCAL_ARRAY float shared[GROUP_SIZE];
+  FOR_ROWS(row, ROWS) {
+    GLOBAL const float *y = output + row * COLUMNS, *dy = output_gradient + row * COLUMNS;
+    vec sums = 0.0f;
+    FOR_VECTORS(at, COLUMNS) sums += load_row(y, at, COLUMNS) * load_row(dy, at, COLUMNS);
+    const float mean = row_sum(sums, shared);
+    FOR_VECTORS(at, COLUMNS)
+      store_row(input_gradient + row * COLUMNS, at, COLUMNS,
+                load_row(y, at, COLUMNS) * (load_row(dy, at, COLUMNS) - mean));
+  }
+}
+#endif

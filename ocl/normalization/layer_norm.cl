@@ -1,0 +1,66 @@
+// Layer normalization of each row of (ROWS, COLUMNS).
+// `statistics` is (ROWS, 3): the mean in two terms, and 1 / the standard deviation.
+
+#include "rows.cl"
+
+#define AT(matrix, row, at) load_row(matrix + (row) * COLUMNS, at, COLUMNS)
+#define STANDARD(row, at) \
+  ((AT(input, row, at) - statistics[3 * row] - statistics[3 * row + 1]) * statistics[3 * row + 2])
+
+#if defined(STANDARDIZE)
+KERNEL standardize(IN(float) input, IN(float) weights, IN(float) bias, OUT(float) output, OUT(float) statistics) {
+  LOCAL_ARRAY float shared[GROUP_SIZE];
+  FOR_ROWS(row, ROWS) {
+    vec sums = 0.0f, rests = 0.0f, squares = 0.0f;
+    FOR_VECTORS(at, COLUMNS) sums += AT(input, row, at);
+    const float centre = row_sum(sums, shared) / COLUMNS;
+    FOR_VECTORS(at, COLUMNS) {
+      const vec deviation = up_to_end(AT(input, row, at) - centre, at, COLUMNS, 0.0f);
+      rests += deviation;
+      squares += deviation * deviation;
+    }
+    // What rounding took from the first mean.
+    const float rest = row_sum(rests, shared) / COLUMNS;
+    const float variance = row_sum(squares, shared) / COLUMNS - rest * rest;
+    const float scale = 1.0f / sqrt((variance < 0.0f ? 0.0f : variance) + EPSILON);
+    FOR_VECTORS(at, COLUMNS)
+      store_row(output + row * COLUMNS, at, COLUMNS,
+                (AT(input, row, at) - centre - rest) * scale * AT(weights, 0, at) + AT(bias, 0, at));
+    if (LOCAL_ID == 0) statistics[3 * row] = centre, statistics[3 * row + 1] = rest, statistics[3 * row + 2] = scale;
+  }
+}
+#elif defined(SUM_GRADIENTS)
+#include "normalization/column_sums.cl"
+
+KERNEL sum_gradients(IN(float) input, IN(float) statistics, IN(float) output_gradient, IN(int) live, IN(int) lengths,
+                     OUT(float) parts) {
+  LOCAL_ARRAY vec shared[GROUP_SIZE];
+  Sums sums[SPAN];
+  UNROLLED(v, SPAN) sums[v].first = sums[v].second = 0.0f;
+  FOR_OWN_ROWS(row) UNROLLED(v, SPAN) {
+    const vec dy = AT(output_gradient, row, OWN_COLUMN(v));
+    sums[v].first += dy * STANDARD(row, OWN_COLUMN(v));
+    sums[v].second += dy;
+  }
+  UNROLLED(v, SPAN) store_part(parts, v, sums[v], shared);
+}
+#else
+KERNEL pass_back(IN(float) input, IN(float) statistics, IN(float) weights, IN(float) output_gradient,
+                 OUT(float) input_gradient) {
+  LOCAL_ARRAY float shared[GROUP_SIZE];
+  FOR_ROWS(row, ROWS) {
+    vec sums = 0.0f, products = 0.0f;
+    FOR_VECTORS(at, COLUMNS) {
+      const vec scaled = AT(output_gradient, row, at) * AT(weights, 0, at);
+      sums += scaled;
+      products += up_to_end(scaled * STANDARD(row, at), at, COLUMNS, 0.0f);
+    }
+    const float mean = row_sum(sums, shared) / COLUMNS, along = row_sum(products, shared) / COLUMNS;
+    FOR_VECTORS(at, COLUMNS) {
+      const vec scaled = AT(output_gradient, row, at) * AT(weights, 0, at);
+      store_row(input_gradient + row * COLUMNS, at, COLUMNS,
+                (scaled - mean - STANDARD(row, at) * along) * statistics[3 * row + 2]);
+    }
+  }
+}
+#endif

@@ -1,0 +1,27 @@
+// The LSTM cell. Its gates are input, forget, candidate and output, and its memories the output and the cell.
+// It keeps the gates and the cell before the step. See band.cl.
+
+#include "activations/squashing.cl"
+
+FUNCTION void advance(const vec* from_input, const vec* from_output, vec* memory, vec* kept) {
+  UNROLLED(g, 4) {
+    const vec sum = from_input[g] + from_output[g];
+    kept[g] = g == 2 ? hyperbolic(sum) : logistic(sum);
+  }
+  kept[4] = memory[1];
+  memory[1] = kept[1] * memory[1] + kept[0] * kept[2];
+  memory[0] = kept[3] * hyperbolic(memory[1]);
+}
+
+FUNCTION void retreat(const vec* kept, vec previous, vec* gradient, vec* of_input, vec* of_output) {
+  const vec entry = kept[0], forget = kept[1], candidate = kept[2], release = kept[3], old_cell = kept[4];
+  const vec squashed = hyperbolic(forget * old_cell + entry * candidate);
+  const vec of_cell = gradient[1] + gradient[0] * release * (1.0f - squashed * squashed);
+  of_input[0] = of_cell * candidate * entry * (1.0f - entry);
+  of_input[1] = of_cell * old_cell * forget * (1.0f - forget);
+  of_input[2] = of_cell * entry * (1.0f - candidate * candidate);
+  of_input[3] = gradient[0] * squashed * release * (1.0f - release);
+  UNROLLED(g, 4) of_output[g] = of_input[g];
+  gradient[0] = 0.0f;
+  gradient[1] = of_cell * forget;
+}

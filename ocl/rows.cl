@@ -1,0 +1,39 @@
+// Kernels in which a work-group takes whole rows of a matrix, and its work-items share each row.
+// Their grid is row_teams in veles_lite/kernels/launch.py.
+
+#include "reduce.cl"
+#include "vectors.cl"
+
+#if CPU_SHAPES
+#define FOR_ROWS(row, count) FOR_EACH(row, count)
+#else
+#define FOR_ROWS(row, count) for (int row = GROUP_ID; row < (count); row = (count))
+#endif
+
+#define FOR_VECTORS(at, length) for (int at = LOCAL_ID * WIDTH; at < (length); at += GROUP_SIZE * WIDTH)
+
+// The vector at `at` in a row, with `filler` in the lanes past the row's end.
+FUNCTION vec up_to_end(vec value, int at, int length, float filler) {
+  return length % WIDTH == 0 ? value : at + LANE_NUMBERS < length ? value : (vec)(filler);
+}
+
+// Like fmax, it passes over NaN.
+FUNCTION float max_of_lanes(vec value) {
+#if WIDTH == 1
+  return value;
+#else
+#if WIDTH == 16
+  const float8 eight = fmax(value.lo, value.hi);
+  const float4 four = fmax(eight.lo, eight.hi);
+#elif WIDTH == 8
+  const float4 four = fmax(value.lo, value.hi);
+#else
+  const float4 four = value;
+#endif
+  const float2 two = fmax(four.lo, four.hi);
+  return fmax(two.x, two.y);
+#endif
+}
+
+#define row_sum(value, shared) group_sum(sum_of_lanes(value), shared)
+#define row_max(value, shared) group_max(max_of_lanes(value), shared)

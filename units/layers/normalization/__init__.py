@@ -1,0 +1,1 @@
+"""Layers that rescale their values by statistics."""

@@ -1,0 +1,1 @@
+"""Losses: each scores a batch, and starts the backward pass by writing its input's gradient."""

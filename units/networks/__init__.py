@@ -1,0 +1,1 @@
+"""Layers put together: chains and branches."""

@@ -1,0 +1,62 @@
+"""The ways to put layers together. Wherever they take a layer, they also take a list of layers, or each other."""
+
+from typing import Any, Literal
+
+from veles_lite.errors import GraphError
+from veles_lite.units.layers.joins import ConcatJoin, Join, MergeJoin
+from veles_lite.units.networks.composite import Composite
+from veles_lite.units.networks.network import Network, Part
+
+
+class Sequential(Composite):
+    """Layers one after another."""
+
+    MAPPING = ("sequential",)
+    UNIT_ARGUMENTS = ("layers",)
+
+    def __init__(self, *layers: Part, name: str | None = None) -> None:
+        network = Network()
+        network.add(layers, None, "Sequential's layers")
+        super().__init__(network, name=name)
+
+
+class Concat(Composite):
+    """Gives each branch the input, and puts their outputs side by side along the last axis."""
+
+    MAPPING = ("concat",)
+    UNIT_ARGUMENTS = ("branches",)
+
+    def __init__(self, *branches: Part, name: str | None = None) -> None:
+        super().__init__(_joined(self, branches, ConcatJoin, name=name), name=name)
+
+
+class Merge(Composite):
+    """Gives each branch the input, and takes the sum or the product of their outputs."""
+
+    MAPPING = ("merge",)
+    UNIT_ARGUMENTS = ("branches",)
+
+    def __init__(self, *branches: Part, mode: Literal["sum", "product"] = "sum", name: str | None = None) -> None:
+        super().__init__(_joined(self, branches, MergeJoin, mode=mode, name=name), name=name)
+
+
+class Residual(Composite):
+    """The layers' output plus their input, which goes through `shortcut` if its shape has to change."""
+
+    MAPPING = ("residual",)
+    UNIT_ARGUMENTS = ("layers", "shortcut")
+
+    def __init__(self, *layers: Part, shortcut: "Part | None" = None, name: str | None = None) -> None:
+        if not layers:
+            raise GraphError("Residual needs at least one layer.")
+        branches = layers, () if shortcut is None else shortcut
+        super().__init__(_joined(self, branches, MergeJoin, name=name), name=name)
+
+
+def _joined(block: Composite, branches: tuple[Part, ...], join: type[Join], **settings: Any) -> Network:
+    kind, network = type(block).__name__, Network()
+    if len(branches) < 2:
+        raise GraphError(f"{kind} needs at least two branches, each an argument of its own: {kind}(first, second).")
+    ends = [network.add(branch, None, f"{kind}'s branch {number}") for number, branch in enumerate(branches, start=1)]
+    network.join(join(len(ends), **settings), ends)
+    return network

@@ -1,0 +1,89 @@
+"""The flat form of any network: plain layers in firing order, and where each takes its inputs from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol, Self, TypeAlias, runtime_checkable
+
+from veles_lite.errors import GraphError
+from veles_lite.flow.unit import Unit
+from veles_lite.units.layers.backward import Backward
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.reshaping import Identity
+
+Source: TypeAlias = Layer | None
+"""A layer's output, or with None the network's input."""
+
+
+@runtime_checkable
+class Block(Protocol):
+    def lay_out(self, network: Network, source: Source) -> Source:
+        """Add its layers to the network, and give the one whose output is its own."""
+
+
+Part: TypeAlias = "Layer | Block | Sequence[Part]"
+
+
+class Network:
+    def __init__(self) -> None:
+        self.sources: dict[Layer, Sequence[Source]] = {}
+
+    @property
+    def layers(self) -> list[Layer]:
+        """The last one's output is the network's."""
+        return list(self.sources)
+
+    def add(self, part: Part, source: Source, place: str = "a network's part") -> Source:
+        """Add a layer, a block or a list of them after `source`, and give their end."""
+        if isinstance(part, list | tuple):
+            for index, item in enumerate(part):
+                source = self.add(item, source, f"{place}[{index}]")
+            return source
+        require_part(part, place)
+        if isinstance(part, Block):
+            return part.lay_out(self, source)
+        assert isinstance(part, Layer)
+        return self.join(part, [source])
+
+    def join(self, layer: Layer, sources: Sequence[Source]) -> Layer:
+        """Add a layer with a source for each of its inputs."""
+        if layer in self.sources:
+            raise GraphError(
+                f"{layer} stands in two places. Each place needs a layer of its own; its twin() shares its weights."
+            )
+        if len(sources) != len(layer._input_names):
+            raise GraphError(f"{layer} takes {len(layer._input_names)} inputs, not {len(sources)}.")
+        # Each input needs an array, and a gradient, of its own.
+        distinct = [self.join(Identity(), [s]) if s in sources[:place] else s for place, s in enumerate(sources)]
+        self.sources[layer] = distinct
+        return layer
+
+    def wire(self, first: Unit, provider: Unit, attribute: str) -> Layer:
+        """Let the layers fire in turn after `first`, on that attribute of the provider, and give the last."""
+        for layer in self.layers:
+            if layer._sources:
+                raise GraphError(f"{layer} belongs to another workflow. Make a new one, or take its twin().")
+        for layer, sources in self.sources.items():
+            first = layer.link_from(first)
+            for name, source in zip(layer._input_names, sources, strict=True):
+                layer.link_attrs(source or provider, (name, "output" if source else attribute))
+        return layer
+
+    def backward_units(self, start: int = 0) -> Iterator[Backward]:
+        """For the layers from `start` on, in the order that they must fire. The layers need their names."""
+        return (Backward(layer, name=f"{layer.name}_backward") for layer in reversed(self.layers[start:]))
+
+    def copy(self) -> Self:
+        """The same network of twins, with the same names."""
+        copy, twins = type(self)(), dict[Unit, Unit]()
+        by_source: dict[Source, Source] = {None: None}
+        for layer, sources in self.sources.items():
+            twins[layer] = by_source[layer] = copy.join(layer._copy(twins), [by_source[s] for s in sources])
+        return copy
+
+
+def require_part(part: object, place: str) -> None:
+    if isinstance(part, type) and issubclass(part, Unit):
+        raise GraphError(f"{place} is the class {part.__name__}. Call it: {part.__name__}().")
+    if not isinstance(part, Layer | Block):
+        raise GraphError(f"{place} must be a Layer, not {part!r}.")

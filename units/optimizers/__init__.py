@@ -1,0 +1,1 @@
+"""Optimizers, which move parameters against their gradients, and the schedules of their rates."""

@@ -1,0 +1,155 @@
+"""The optimizers, with PyTorch's formulas. Their kernel files are in ocl/optimizers/."""
+
+import math
+
+import numpy as np
+
+from veles_lite.array import Values
+from veles_lite.errors import BadFormatError, blame
+from veles_lite.units import settings
+from veles_lite.units.optimizers.optimizer import Optimizer
+from veles_lite.units.optimizers.schedules import Schedule
+
+# Any smaller, and float32 would round it to zero.
+_LEAST_EPSILON = 1e-30
+
+
+class SGD(Optimizer):
+    """Gradient descent. `weight_decay` adds that share of each parameter to its gradient."""
+
+    MAPPING = ("sgd",)
+    FILE = "optimizers/sgd.cl"
+
+    def __init__(
+        self,
+        rate: float | Schedule = 0.01,
+        momentum: float = 0.0,
+        *,
+        nesterov: bool = False,
+        weight_decay: float = 0.0,
+        clip_norm: float | None = None,
+        name: str | None = None,
+        force_numpy: bool = False,
+    ) -> None:
+        super().__init__(rate, weight_decay, clip_norm, name, force_numpy)
+        with blame(self):
+            self.momentum, self.nesterov = settings.number("momentum", momentum, below=1), bool(nesterov)
+            if nesterov and not momentum:
+                raise BadFormatError("nesterov=True needs a momentum above 0.")
+
+    @property
+    def moment_count(self) -> int:
+        return 1 if self.momentum else 0
+
+    def direction(self, gradient: Values, moments: Values, corrections: tuple[float, float]) -> Values:
+        if self.momentum:
+            moments[0] = self.momentum * moments[0] + gradient
+            gradient = gradient + self.momentum * moments[0] if self.nesterov else moments[0]
+        return gradient
+
+    def constants(self) -> dict[str, object]:
+        return {"MOMENTUM": self.momentum, "NESTEROV": self.nesterov}
+
+
+class Adam(Optimizer):
+    """Adam. `weight_decay` adds that share of each parameter to its gradient."""
+
+    MAPPING = ("adam",)
+    FILE = "optimizers/adam.cl"
+
+    def __init__(
+        self,
+        rate: float | Schedule = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        epsilon: float = 1e-8,
+        weight_decay: float = 0.0,
+        clip_norm: float | None = None,
+        name: str | None = None,
+        force_numpy: bool = False,
+    ) -> None:
+        super().__init__(rate, weight_decay, clip_norm, name, force_numpy)
+        with blame(self):
+            if not isinstance(betas, tuple | list) or len(betas) != 2:
+                raise BadFormatError(f"betas must be two numbers, not {betas!r}.")
+            self.betas = [settings.number("each of betas", beta, below=1) for beta in betas]
+            self.epsilon = settings.number("epsilon", epsilon, least=_LEAST_EPSILON)
+
+    @property
+    def moment_count(self) -> int:
+        return 2
+
+    def corrections(self, step: int) -> tuple[float, float]:
+        mean_bias, root_bias = 1 - self.betas[0] ** (step + 1), math.sqrt(1 - self.betas[1] ** (step + 1))
+        return root_bias / mean_bias, self.epsilon * root_bias
+
+    def direction(self, gradient: Values, moments: Values, corrections: tuple[float, float]) -> Values:
+        moments[0] += (1 - self.betas[0]) * (gradient - moments[0])
+        moments[1] += (1 - self.betas[1]) * (gradient * gradient - moments[1])
+        direction: Values = corrections[0] * moments[0] / (np.sqrt(moments[1]) + corrections[1])
+        return direction
+
+    def constants(self) -> dict[str, object]:
+        return {"MEAN_SHARE": 1 - self.betas[0], "SQUARE_SHARE": 1 - self.betas[1]}
+
+
+class AdamW(Adam):
+    """Adam whose `weight_decay` shrinks each parameter by that share times the rate, whatever its gradient."""
+
+    MAPPING = ("adamw",)
+    DECAYS_DIRECTLY = True
+
+    def __init__(
+        self,
+        rate: float | Schedule = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        epsilon: float = 1e-8,
+        weight_decay: float = 0.01,
+        clip_norm: float | None = None,
+        name: str | None = None,
+        force_numpy: bool = False,
+    ) -> None:
+        super().__init__(
+            rate, betas=betas, epsilon=epsilon, weight_decay=weight_decay, clip_norm=clip_norm,
+            name=name, force_numpy=force_numpy,
+        )  # fmt: skip
+
+
+class RMSprop(Optimizer):
+    """Divides the gradient by the root of its running mean square, of which the share `alpha` stays at each step."""
+
+    MAPPING = ("rmsprop",)
+    FILE = "optimizers/rmsprop.cl"
+
+    def __init__(
+        self,
+        rate: float | Schedule = 0.01,
+        momentum: float = 0.0,
+        *,
+        alpha: float = 0.99,
+        epsilon: float = 1e-8,
+        weight_decay: float = 0.0,
+        clip_norm: float | None = None,
+        name: str | None = None,
+        force_numpy: bool = False,
+    ) -> None:
+        super().__init__(rate, weight_decay, clip_norm, name, force_numpy)
+        with blame(self):
+            self.momentum = settings.number("momentum", momentum, below=1)
+            self.alpha = settings.number("alpha", alpha, below=1)
+            self.epsilon = settings.number("epsilon", epsilon, least=_LEAST_EPSILON)
+
+    @property
+    def moment_count(self) -> int:
+        return 2 if self.momentum else 1
+
+    def direction(self, gradient: Values, moments: Values, corrections: tuple[float, float]) -> Values:
+        moments[0] += (1 - self.alpha) * (gradient * gradient - moments[0])
+        direction: Values = gradient / (np.sqrt(moments[0]) + self.epsilon)
+        if self.momentum:
+            direction = moments[1] = self.momentum * moments[1] + direction
+        return direction
+
+    def constants(self) -> dict[str, object]:
+        return {"SQUARE_SHARE": 1 - self.alpha, "EPSILON": self.epsilon, "MOMENTUM": self.momentum}

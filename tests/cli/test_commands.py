@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Literal
 
 import pytest
-from backends import unavailable
 from typer.testing import CliRunner
 
 from veles_lite import BadFormatError
@@ -18,7 +17,6 @@ from veles_lite.cli.app import app
 from veles_lite.cli.settings import parse_settings
 from veles_lite.units import Relu
 from veles_lite.units.benchmark import NETS
-from veles_lite.units.data.sources import DOWNLOADS
 
 
 def invoke(*arguments):
@@ -37,21 +35,6 @@ def test_digits_reaches_97_percent_in_a_process_of_its_own(opencl, tmp_path):
     assert "conv2   Conv            32×8×8×32       4,640" in result.stdout
     assert "\x1b" not in result.stdout and "\r" not in result.stdout
     assert json.loads((tmp_path / "run/summary.json").read_text())["test_accuracy"] >= 0.97
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize(
-    ("name", "reached"),
-    [
-        ("fashion_cnn", lambda s: s["test_accuracy"] >= 0.92),
-        ("fashion_autoencoder", lambda s: s["test_loss"] <= 0.06**2),
-    ],
-)
-def test_the_fashion_workflows_reach_their_scores(opencl, tmp_path, name, reached):
-    if not DOWNLOADS["fashion-mnist"].installed.is_dir():
-        unavailable("Debian's dataset-fashion-mnist is not installed")
-    assert invoke("run", name, "--device", "opencl", "--out", tmp_path).exit_code == 0
-    assert reached(json.loads((tmp_path / "summary.json").read_text()))
 
 
 def test_a_terminal_gets_a_progress_bar():

@@ -1,0 +1,89 @@
+"""The bundled workflows: briefly on numpy, and in the sweeps to their scores."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from backends import unavailable
+from PIL import Image
+from test_commands import invoke
+
+from veles_lite import units
+from veles_lite.units import Dataset, load_dataset
+from veles_lite.units.data.sources import DOWNLOADS
+
+
+def require_fashion():
+    if not DOWNLOADS["fashion-mnist"].installed.is_dir():
+        unavailable("Debian's dataset-fashion-mnist is not installed")
+
+
+@pytest.fixture
+def a_little_fashion(monkeypatch):
+    require_fashion()
+    little = Dataset(*(split.take(slice(70)) for split in load_dataset("fashion-mnist").splits.values()))
+    monkeypatch.setattr(units, "load_dataset", lambda name: little)
+
+
+def output_of(*arguments, device="numpy"):
+    result = invoke("run", *arguments, "--device", device)
+    assert result.exit_code == 0, result.stderr
+    return result.stdout
+
+
+def figure(pattern, text):
+    return float(re.search(pattern + r" ([\d.]*\d)", text)[1])
+
+
+def test_heat_settles_at_a_quarter_in_the_centre(device):
+    output = output_of("heat", "size=9", device=device.backend)
+    assert figure("settled at", output) == 25
+
+
+def test_the_resnet_learns_digits():
+    assert figure("test loss .* accuracy", output_of("fashion_resnet", "data=digits", "epochs=3", "width=8")) > 70
+
+
+def test_segmentation_reports_its_iou(a_little_fashion):
+    assert 0 < figure("test scenes:", output_of("segmentation", "scenes=32", "epochs=6")) < 1
+
+
+def test_the_gan_trains_and_writes_its_sheet(a_little_fashion, tmp_path):
+    def sheet(*settings):
+        assert "epoch 2/2" in output_of("fashion_gan", f"sheet={tmp_path / 'sheet.png'}", "epochs=2", *settings)
+        return np.asarray(Image.open(tmp_path / "sheet.png"))
+
+    assert sheet().shape == (8 * 28, 12 * 28)
+    assert sheet("rate=0.01").mean() < sheet("rate=0").mean() - 10  # clothes lie on black
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_the_lstm_continues_a_text(tmp_path, encoding):
+    (tmp_path / "text").write_text("Grüße aus Köln.\n" * 900, encoding, newline="\r\n")
+    output = output_of(
+        "char_lstm", f"text={tmp_path / 'text'}", "units=24", "epochs=12", "rate=0.05", "temperature=0.1"
+    )
+    assert "Grüße aus Köln.\n" * 20 in output
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(b"short", "has 5 characters"), ("ü".encode("utf-16") * 999, "can't be read as UTF-8")]
+)
+def test_a_text_that_will_not_do(tmp_path, content, message):
+    (tmp_path / "text").write_bytes(content)
+    assert message in invoke("run", "char_lstm", f"text={tmp_path / 'text'}").stderr
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("name", "reached"),
+    [
+        ("fashion_cnn", lambda s: s["test_accuracy"] >= 0.92),
+        ("fashion_autoencoder", lambda s: s["test_loss"] <= 0.06**2),
+    ],
+)
+def test_the_fashion_workflows_reach_their_scores(opencl, tmp_path, name, reached):
+    require_fashion()
+    output_of(name, "--out", tmp_path, device="opencl")
+    assert reached(json.loads((tmp_path / "summary.json").read_text()))

@@ -9,6 +9,7 @@ from veles_lite.devices.selection import as_device
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.unit import Unit
 from veles_lite.units.data.sequences import Sequences
+from veles_lite.units.lengths import Lengths
 from veles_lite.units.tensor import Tensor
 
 
@@ -19,7 +20,7 @@ class Calls:
         self._unit = unit
         self._devices: dict[str, Device] = {}
         self._inputs: dict[str, Tensor] = {}
-        self._live, self._lengths = Array.zeros([2], np.int32), Array()
+        self._live = Array.zeros([2], np.int32)
         self._setup: object = None
 
     def fire(self, device: Device | str | None, training: bool, **inputs: ArrayLike) -> None:
@@ -33,22 +34,21 @@ class Calls:
             tensor.write(values)
             setattr(unit, name, tensor)
         batch, given = self._inputs["input"], inputs["input"]
-        batch.live, batch.lengths = self._live, None
+        batch.live = self._live
         self._live.write([batch.shape[0] if batch.shape else 0, bool(training)])
-        if isinstance(given, Sequences):
-            batch.lengths = self._lengths
-            self._lengths.allocate([len(given)], np.int32)
-            self._lengths.write(given.lengths)
         unit._check_demands()
         for name in unit._demands:
             if isinstance(value := getattr(unit, name), np.ndarray):
                 setattr(unit, name, Array(value))
         arrays = [value for name in unit._demands if isinstance(value := getattr(unit, name), Array)]
-        setup = (opened, batch.lengths, [(array, array._layout) for array in arrays])
+        setup = (opened, isinstance(given, Sequences), [(array, array._layout) for array in arrays])
         if setup != self._setup:
-            self._setup = None
+            self._setup, batch.lengths = None, Lengths(*batch.shape[:2]) if isinstance(given, Sequences) else None
             unit.initialize(opened)
             self._setup = setup
+        if isinstance(given, Sequences) and batch.lengths is not None:
+            batch.lengths.expect(given.lengths)
+            batch.lengths.write(given.lengths)
         unit.run()
 
     def _open(self, device: Device | str | None) -> Device:

@@ -13,6 +13,7 @@ import numpy as np
 
 from veles_lite.array import Array
 from veles_lite.devices.device import Target
+from veles_lite.errors import GraphError
 from veles_lite.flow.unit import Unit
 from veles_lite.kernels.launch import Launch, ceil_div, spread
 from veles_lite.units.tensor import Tensor, gradient_of
@@ -25,6 +26,11 @@ class GradientShares:
         self._unit, self._frozen = unit, list(frozen)
         self._tensors = [array for array in arrays if isinstance(array, Tensor) and gradient_of(array)]
         for tensor in self._tensors:
+            reader = tensor._gradient_reader
+            if reader is not None and unit not in tensor._gradient_writers and _root(reader) is _root(unit):
+                raise GraphError(
+                    f"it adds to the gradient of {tensor.owner}'s output, so it must come before {reader}."
+                )
             tensor._gradient_writers.pop(unit, None)
             tensor._gradient_writers[unit] = None
 
@@ -33,7 +39,7 @@ class GradientShares:
         """Each tensor with several writers. Unless this unit is the first, it has a flag: whether to add."""
         shared = {}
         for tensor in self._tensors:
-            first, *others = (unit for unit in tensor._gradient_writers if _root(unit) is _root(self._unit))
+            first, *others = writers_beside(self._unit, tensor)
             if others:
                 shared[tensor] = None if first is self._unit else Array(np.ones(1, np.int32))
         return shared
@@ -79,6 +85,11 @@ class GradientShares:
                 updates=[gradient],
                 constants={"COUNT": gradient.size},
             )
+
+
+def writers_beside(unit: Unit, tensor: Tensor) -> list[Unit]:
+    """The units of the same workflow that write the tensor's gradient, in firing order."""
+    return [writer for writer in tensor._gradient_writers if _root(writer) is _root(unit)]
 
 
 def _root(unit: Unit) -> Unit:

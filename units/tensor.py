@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from veles_lite.array import Array, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.unit import Unit
+from veles_lite.units.lengths import Lengths
 
 
 class Tensor(Array):
@@ -20,11 +21,12 @@ class Tensor(Array):
         self.gradient = Array()
         self.live: Array | None = None
         """Two int32: how many of the batch's rows hold samples, and whether they are being trained on."""
-        self.lengths: Array | None = None
+        self.lengths: Lengths | None = None
         """For sequences of unequal length, an int32 for each. Past it, the values are zero."""
         self._known: Mapping[str, Values] = {}  # all values to come, by split, so that a bad one is refused early
         self._gradient_writers: WeakKeyDictionary[Unit, None] = WeakKeyDictionary()  # in firing order
         self._gradient_terms: set[Unit] = set()  # the writers whose shares the gradient holds now
+        self._gradient_reader: Unit | None = None  # the Backward unit that passes it on, once that is initialized
 
 
 def live_of(*batches: Array) -> Array:
@@ -35,7 +37,7 @@ def live_of(*batches: Array) -> Array:
     return Array(np.array([batches[0].shape[0], 1], np.int32))
 
 
-def lengths_of(*batches: Array) -> Array | None:
+def lengths_of(*batches: Array) -> Lengths | None:
     """The first `lengths` that these batches have."""
     return next((batch.lengths for batch in batches if isinstance(batch, Tensor) and batch.lengths), None)
 

@@ -32,9 +32,11 @@ def branching():
 
 def test_branches_become_units_of_the_graph():
     training = train([u.Sequential(u.Conv(2), u.Residual(u.Conv(2, 1), name="block")), u.FullyConnected(10)])
-    assert [layer.name for layer in training.layers] == ["conv1", "conv2", "block", "dense1"]
-    assert training["block"].inputs == [training["conv2"].output, training["conv1"].output]
-    assert training["block_backward"].layer is training["block"]
+    assert [layer.name for layer in training.layers] == ["conv1", "conv2", "merge1", "dense1"]
+    assert training["merge1"].inputs == [training["conv2"].output, training["conv1"].output]
+    assert training["merge1_backward"].layer is training["merge1"] is training["block"][-1]
+    training["block"].freeze()
+    assert (training["conv1"].frozen, training["conv2"].frozen) == (False, True)
 
 
 @pytest.mark.parametrize("label", MAIN)
@@ -66,7 +68,8 @@ def test_a_called_network_can_still_be_trained_and_then_is_called_in_evaluation(
     assert not np.array_equal(network(X, "numpy"), network(X))
     training = train(network)
     training.fit("numpy")
-    assert_close(u.Softmax()(network(X), "numpy"), training.predict(X))
+    for called in (network.twin(), network):
+        assert_close(u.Softmax()(called(X, "numpy"), "numpy"), training.predict(X))
 
 
 def test_nested_descriptions_rebuild_a_network():
@@ -106,6 +109,57 @@ def test_a_layer_has_its_own_rate_and_decay(device):
     tuned = step(u.AdamW(0.1, weight_decay=0.0), rate_factor=0.25, weight_decay=2)
     assert_close(tuned, step(u.AdamW(0.025, weight_decay=2)))
     assert_close(step(u.SGD(0.1, weight_decay=0.5), weight_decay=0), step(u.SGD(0.1)))
+
+
+def test_a_twin_is_tuned_by_itself():
+    first = u.FullyConnected(10)
+    train([first]).fit("numpy")
+    before = first.weights.read()
+    train([first.twin().tune(rate_factor=0)]).fit("numpy")
+    assert np.array_equal(first.weights.read(), before)
+    with pytest.raises(GraphError, match="share weights, but are tuned differently"):
+        train(u.Merge(first.twin().tune(rate_factor=2), first.twin().tune(rate_factor=3))).initialize("numpy")
+
+
+def by_hand(*units):
+    flow = Workflow()
+    last = flow.start_point
+    for unit in [*units, flow.end_point]:
+        last = unit.link_from(last)
+    return flow
+
+
+def scored(layer):
+    loss = u.MeanSquaredError().link_attrs(layer, ("input", "output"))
+    loss.target = Array(ROWS)
+    return loss
+
+
+def test_a_layer_frozen_after_its_optimizer_got_it_stays():
+    layer, optimizer = u.FullyConnected(3), u.SGD(0.1)
+    layer.input, optimizer.parameters = Array(ROWS), layer.parameters()
+    flow, seen = by_hand(layer, scored(layer), u.Backward(layer), optimizer), []
+    for frozen in (False, True):
+        layer.freeze(frozen)
+        flow.initialize("numpy")
+        flow.run()
+        seen.append(layer.weights.read())
+    assert np.array_equal(*seen)
+
+
+def test_a_share_that_comes_too_late_is_refused():
+    layer = u.FullyConnected(3)
+    layer.input = Array(ROWS)
+    with pytest.raises(GraphError, match=r"loss2.*must come before backward1"):
+        by_hand(layer, scored(layer), u.Backward(layer), scored(layer)).initialize("numpy")
+
+
+def test_calls_follow_changed_settings():
+    network = u.Sequential(dropout := u.Dropout())
+    assert not np.array_equal(network(ROWS, "numpy"), ROWS)
+    assert np.array_equal(network.one(ROWS), ROWS)
+    dropout.probability = 0
+    assert np.array_equal(network(ROWS, "numpy"), ROWS)
 
 
 def test_two_losses_add_their_gradients(device):
@@ -187,6 +241,7 @@ def twice():
         (lambda: [u.Reshape((8, 8)), u.LSTM(10)], 'steps="last"'),
         (lambda: u.Embedding(5, 2), "the train set holds 0.*whole numbers 0 to 4"),
         (lambda: [u.FullyConnected(10), u.Softmax()], "applies Softmax itself"),
+        (lambda: [u.Reshape((8, 8)), u.GRU(10, "last", carry=True)], "batches don't continue each other"),
         (lambda: u.Conv(2).tune(rate_factor=-1), "rate_factor must be"),
     ],
 )
@@ -203,7 +258,13 @@ def test_a_layer_serves_one_workflow():
     assert train(network.twin()).layers[0].weights is network.layers[0].weights
 
 
-def test_augmentation_that_would_leave_the_targets_behind_is_refused():
-    training = u.Training(DATA.reconstruction(), [u.RandomFlip(), u.Conv(1, 1)], u.MeanSquaredError())
+@pytest.mark.parametrize("data", [DATA.reconstruction(), u.Dataset((X, X[:, ::2, ::2]))])
+def test_augmentation_that_would_leave_the_targets_behind_is_refused(data):
+    layers = [u.RandomFlip(), u.Conv(1, 1, 1 if data.train.y is None else 2)]
     with pytest.raises(GraphError, match="moves each image, but not its target"):
-        training.initialize("numpy")
+        u.Training(data, layers, u.MeanSquaredError()).initialize("numpy")
+
+
+def test_batch_norm_refuses_to_learn_from_single_values():
+    with pytest.raises(VelesError, match="one value a channel"):
+        train([u.FullyConnected(10), u.BatchNorm()], batch_size=1).initialize("numpy")

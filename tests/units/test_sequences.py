@@ -54,6 +54,35 @@ def test_devices_agree_on_unequal_lengths(kernel_device, name):
     assert_close(network.backward(expected + 1), dx)
 
 
+def test_lengths_last_through_other_ranks(device):
+    network = u.Sequential(
+        u.Identity(), u.Embedding(5, 1), u.Flatten(), u.Sigmoid(), u.Reshape((-1, 1)), u.GRU(3, "last")
+    )
+    assert_close(network(u.Sequences([[1, 2, 3, 4], [1, 2]]), device)[1], network.one([1, 2], "numpy"))
+    assert u.MeanSquaredError()(u.Sequences([[1, 1], [1]]), np.zeros((2, 2)), device) == 1
+
+
+def test_memory_outlasts_a_change_of_type_but_not_of_batch_size():
+    layer = u.GRU(3)
+    whole = layer.one(ITEMS[0], "numpy")
+    layer.one(ITEMS[0][:4])
+    assert_close(layer.one(ITEMS[0][4:].tolist(), carry=True), whole[4:])
+    with pytest.raises(BadFormatError, match="can't carry the memory of 1 sequences on to 2"):
+        layer(np.ones((2, 2, 2)), carry=True)
+
+
+def test_a_sequence_that_is_too_short_is_refused_before_a_run_and_in_prediction():
+    def training(lengths):
+        data = u.Dataset((u.Sequences(np.ones((3, 5, 1)), lengths), [0, 1, 0]))
+        return u.Training(data, [u.Conv(2, 3), u.GlobalMaxPooling()], u.SoftmaxCrossEntropy())
+
+    with pytest.raises(BadFormatError, match=r"conv1 .*a sequence of 2 steps is too short"):
+        training([5, 2, 3]).initialize("numpy")
+    (fine := training([5, 4, 3])).initialize("numpy")
+    with pytest.raises(BadFormatError, match=r"conv1 .*a sequence of 1 steps is too short"):
+        fine.predict(u.Sequences(np.ones((2, 3, 1)), [3, 1]))
+
+
 def test_lengths_of_three_and_one_whatever_the_padding_holds(device):
     layer, padded = u.LSTM(2, "last"), np.stack([ITEMS[1], np.vstack([ITEMS[0][:1], np.full((2, 2), np.nan)])])
     together = layer(u.Sequences(padded, lengths=[3, 1]), device)
@@ -99,7 +128,7 @@ def test_prediction_takes_sequences_of_any_length():
     training = tagger()
     training.fit("numpy")
     long = [0, 1, 0, 2, 2, 0, 1, 1, 2]
-    assert_close(training.predict(u.Sequences([long[:2]]))[0, :2], training.predict([long])[0, :2])
+    assert_close(training.predict(u.Sequences([long[:2]]))[0], training.predict([long])[0, :2])
 
 
 def test_batch_norm_counts_only_steps_inside(device):
@@ -122,6 +151,12 @@ def test_batch_norm_counts_only_steps_inside(device):
         (lambda: u.Dataset((counting(9, 0)[0], counting(9, 1)[1])), "steps in x, but . in y"),
         (lambda: u.Conv(1, 3, 2, "same")(u.Sequences(ITEMS), "numpy"), "would depend on each sequence's length"),
         (lambda: u.AvgPooling(2, ceil_mode=True)(u.Sequences(ITEMS), "numpy"), "same number of steps"),
+        (lambda: u.Flatten()(u.Sequences(ITEMS), "numpy"), "padding of shorter sequences for data"),
+        (lambda: u.FullyConnected(2)(u.Sequences([[1, 2], [3]]), "numpy"), "Put an Embedding or a Reshape"),
+        (
+            lambda: u.Merge(u.Conv(2, 1, 2), u.Conv(2, 2, 2, (0, 0)))(u.Sequences([ITEMS[0], ITEMS[1]]), "numpy"),
+            "3 steps comes out",
+        ),
         (lambda: u.Pad(1, "edge")(u.Sequences(ITEMS), "numpy"), "only with zeros"),
         (lambda: u.Upsample(2, "bilinear")(u.Sequences(ITEMS), "numpy"), 'needs mode="nearest"'),
     ],

@@ -16,6 +16,7 @@ from veles_lite.units import settings
 from veles_lite.units.data import shuffle as shuffling
 from veles_lite.units.data.dataset import PIXEL_RANGE, Dataset, Inputs, as_floats, is_pixels
 from veles_lite.units.data.sequences import Sequences
+from veles_lite.units.lengths import Lengths
 from veles_lite.units.tensor import Tensor, kernel_type
 
 SPLITS = ("train", "validation", "test")
@@ -82,7 +83,11 @@ class Loader(KernelUnit):
         if y is not None:
             self.target.allocate([batch, *y.shape[1:]], np.int32 if y.dtype == np.int32 else self.device.dtype)
         self.output.live = self.target.live = self.live
-        self.output.lengths = Array.zeros([batch], np.int32) if isinstance(x, Sequences) else None
+        self.output.lengths = Lengths(batch, x.shape[1]) if isinstance(x, Sequences) else None
+        if self.output.lengths is not None:
+            self.output.lengths.expect(
+                np.concatenate([s.lengths for s, _ in self.data.splits.values() if isinstance(s, Sequences)])
+            )
         # Pixels are from 0 to 1 by their type.
         for tensor, side in ((self.output, 0), (self.target, 0 if y is None else 1)):
             given = {name: split[side] for name, split in self.data.splits.items()}

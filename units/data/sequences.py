@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -43,8 +44,19 @@ class Sequences:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, rows: slice | Values) -> Sequences:
+    @overload
+    def __getitem__(self, rows: int) -> Values: ...
+
+    @overload
+    def __getitem__(self, rows: slice | Values) -> Sequences: ...
+
+    def __getitem__(self, rows: int | slice | Values) -> Values | Sequences:
+        if isinstance(rows, int | np.integer):
+            return self.padded[rows, : self.lengths[rows]]
         return Sequences(self.padded[rows], self.lengths[rows])
+
+    def __iter__(self) -> Iterator[Values]:
+        return (row[:length] for row, length in zip(self.padded, self.lengths, strict=True))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
         return np.array(self.padded, dtype, copy=copy)

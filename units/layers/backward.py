@@ -52,6 +52,9 @@ class Backward(KernelUnit):
                 "unit must be a Layer with a Backward unit, and those must run last layer first. If a unit of your own "
                 "writes that gradient, call output.gradient.keep()."
             )
+        output._gradient_reader = self
+        for tensor in layer.tensors():
+            tensor._gradient_writers.pop(self, None)  # the layer may have been frozen since
         frozen = layer.tensors() if layer.frozen and layer.differentiated else []
         self._shares = GradientShares(self, [*layer.inputs, *layer.parameters()], frozen)
 

@@ -17,6 +17,7 @@ from veles_lite.units.products.operands import Elementwise
 class Activation(Layer):
     """A subclass gives `function` and `derivative` for numpy, and the same two in its kernel `FILE`."""
 
+    VALUE_BY_VALUE = True
     FILE: ClassVar[str | Path]
     """Defines `vec activate(vec x)` and `vec slope(vec x, vec y)`."""
     SLOPE_NEEDS_INPUT: ClassVar[bool] = True

@@ -20,7 +20,7 @@ class Embedding(Learning):
 
     MAPPING = ("embedding",)
     STATE = ("weights",)
-    TAKES_INTEGERS = True
+    TAKES_INTEGERS = VALUE_BY_VALUE = True
 
     def __init__(self, tokens: int, features: int, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)

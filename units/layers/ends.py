@@ -7,6 +7,7 @@ import numpy as np
 from veles_lite.array import Array, Values
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, spread, teams
+from veles_lite.units.lengths import Lengths
 
 
 def steps_inside(lengths: Array, steps: int) -> Values:
@@ -18,10 +19,9 @@ def steps_inside(lengths: Array, steps: int) -> Values:
 class Ends:
     """`table` gives the output's length for each length of the input."""
 
-    def __init__(self, source: Array, table: Values) -> None:
+    def __init__(self, source: Lengths, table: Values) -> None:
         self._source, self._table = source, Array(table.astype(np.int32))
-        unchanged = np.array_equal(table, np.arange(len(table)))
-        self.lengths = source if unchanged else Array.zeros(source.shape, np.int32)
+        self.lengths = source if np.array_equal(table, np.arange(len(table))) else source.through(table)
 
     def numpy_measure(self) -> None:
         if self.lengths is not self._source:
@@ -38,14 +38,16 @@ class Ends:
             )
 
     def numpy_clear(self, array: Array) -> None:
-        array.write(np.where(steps_inside(self.lengths, array.shape[1])[..., None], array.read(), 0))
+        values = array.read().copy()
+        values[~steps_inside(self.lengths, array.shape[1])] = 0
+        array.write(values)
 
     def clear_launch(self, target: Target, array: Array) -> Launch:
-        batch, steps, features = array.shape
+        batch, steps = array.shape[:2]
         return Launch(
             "sequences/clear_ends.cl",
-            grid=teams(target, batch, steps * features),
+            grid=teams(target, batch, array.size // batch),
             reads=[self.lengths],
             updates=[array],
-            constants={"STEPS": steps, "FEATURES": features},
+            constants={"STEPS": steps, "FEATURES": array.size // (batch * steps)},
         )

@@ -23,6 +23,9 @@ class GlobalPooling(Layer):
         self._shape = shape[0], math.prod(spatial_size(self.input)), shape[-1]
         return shape[0], shape[-1]
 
+    def output_lengths(self, lengths: Values) -> None:
+        return None
+
     def forward_launches(self, target: Target) -> Iterator[Launch]:
         batch, _, channels = self._shape
         steps = batch * ceil_div(channels, target.width)

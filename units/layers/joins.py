@@ -87,6 +87,7 @@ class MergeJoin(Join, Fusing):
 
     MAPPING = ("merge_join",)
     NAME = "merge"
+    VALUE_BY_VALUE = True
 
     def __init__(
         self,

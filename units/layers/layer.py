@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from veles_lite.array import Array, Shape, Values, as_numbers
 from veles_lite.devices.device import Device, Target
-from veles_lite.errors import GraphError, blame
+from veles_lite.errors import BadFormatError, GraphError, blame
 from veles_lite.flow.readers import Readers
 from veles_lite.flow.unit import Unit
 from veles_lite.kernels.kernel_unit import KernelUnit
@@ -21,7 +21,7 @@ from veles_lite.units.batch_unit import BatchUnit
 from veles_lite.units.calls import fitting_gradient
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.ends import Ends
-from veles_lite.units.tensor import Tensor, gradient_of, lengths_of, live_of
+from veles_lite.units.tensor import Tensor, gradient_of, input_text, lengths_of, live_of
 
 
 class Layer(BatchUnit):
@@ -30,6 +30,9 @@ class Layer(BatchUnit):
     A subclass supplies `output_shape`, `numpy_forward` and `numpy_backward`, and for devices `forward_launches`
     and `backward_launches`.
     """
+
+    VALUE_BY_VALUE: ClassVar[bool] = False
+    """Whether it mixes no values along an axis. Only then can it take sequences that aren't (batch, time, features)."""
 
     def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
@@ -50,8 +53,12 @@ class Layer(BatchUnit):
         return shape
 
     def output_lengths(self, lengths: Values) -> Values | None:
-        """For sequences of these lengths, those of the output, or None if it isn't made of such sequences."""
-        return lengths if self.output.shape[:2] == self.input.shape[:2] else None
+        """For sequences of these lengths, those of the output, or None if the layer sums each one up."""
+        if self.output.shape[:2] != self.input.shape[:2]:
+            raise BadFormatError(
+                'it would take the padding of shorter sequences for data. Use steps="last" or a global pool.'
+            )
+        return lengths
 
     def numpy_forward(self, x: Values) -> Values:
         raise NotImplementedError(f"{self} must define numpy_forward(x)")
@@ -76,7 +83,7 @@ class Layer(BatchUnit):
         return [] if self.frozen else self.tensors()
 
     def freeze(self, frozen: bool = True) -> Self:
-        """Keep the weights as they are, from the next `initialize` on. Gradients still pass through."""
+        """From the next `initialize` on, this layer doesn't train its weights. Gradients still pass through."""
         self.frozen = bool(frozen)
         return self
 
@@ -105,6 +112,7 @@ class Layer(BatchUnit):
         self._lone_backward = self._twin = None
         self.output.allocate(self.output_shape(self.input.shape), self.dtype)
         self.output._gradient_writers.clear()
+        self.output._gradient_reader = None
         batches = [batch for batch in self._loaded if batch.shape[0] == self.input.shape[0]]
         self.live = self.output.live = live_of(self.input, *batches)
         self._find_ends()
@@ -131,16 +139,16 @@ class Layer(BatchUnit):
     def __call__(self, x: ArrayLike, device: Device | str | None = None, *, training: bool | None = None) -> Values:
         """The output for a numpy batch. The device is the last one used, or at first "auto".
 
-        Dropout, batch norm and augmentation act as in `training`: by default, unless the layer is part of a workflow.
+        Dropout, batch norm and augmentation act as in `training`: by default, unless it is part of a workflow.
         """
         layer = self._alone()
         with blame(self):
-            layer._calls.fire(device, layer is self if training is None else training, input=x)
+            layer._calls.fire(device, not self._serves_a_workflow() if training is None else training, input=x)
         return layer.output.read().copy()
 
     def one(self, x: ArrayLike, device: Device | str | None = None, **modes: Any) -> Values:
-        """The output for a single sample."""
-        sample: Values = self(as_numbers(x, "The input")[None], device, **modes)[0]
+        """The output for a single sample, by default in evaluation."""
+        sample: Values = self(as_numbers(x, "The input")[None], device, **{"training": False} | modes)[0]
         return sample
 
     def backward(self, dy: ArrayLike) -> Values:
@@ -191,11 +199,22 @@ class Layer(BatchUnit):
         return twin
 
     def _find_ends(self) -> None:
-        lengths, table = lengths_of(*self.inputs), None
-        if lengths is not None and len(self.output.shape) == 3:
-            table = self.output_lengths(np.arange(self.input.shape[1] + 1))
-        self._ends = None if lengths is None or table is None else Ends(lengths, table)
-        self.output.lengths = self._ends.lengths if self._ends else None
+        self._ends = self.output.lengths = None
+        if (lengths := lengths_of(*self.inputs)) is None:
+            return
+        if len(self.input.shape) != 3 and not self.VALUE_BY_VALUE:
+            raise BadFormatError(
+                f"it takes sequences of unequal length as (batch, time, features), not as a {input_text(self.input)}. "
+                "Put an Embedding or a Reshape before it."
+            )
+        for other in filter(None, map(lengths_of, self.inputs)):
+            lengths.refuse(
+                other.by_origin != lengths.by_origin, self, "comes out of its branches at different lengths."
+            )
+        if (table := self.output_lengths(np.arange(self.input.shape[1] + 1))) is not None:
+            self._ends = Ends(lengths, table)
+            self.output.lengths = self._ends.lengths
+            lengths.refuse(self._ends.lengths.by_origin == 0, self, "is too short for it. Add padding.")
 
     def _rebind(self) -> None:
         backward = None if self.backward_unit is self._lone_backward else self.backward_unit
@@ -233,10 +252,20 @@ class Layer(BatchUnit):
         """The layer that serves direct calls. One that is wired into a graph leaves them to a twin."""
         if self.workflow is None and "input" not in dict(self._data_links()):
             return self
-        if self._twin is None:
+        if self._twin is None or self._twin_holdings != self._holdings():
+            self._twin_holdings: object = self._holdings()
             others = {slot.unit for name, slot in self._data_links() if name not in self._input_names}
             self._twin = self._copy({other: other._alone() for other in others if isinstance(other, Layer)})
         return self._twin
+
+    def _holdings(self) -> object:
+        """Its settings and weights. When they change, a twin that serves its calls is out of date."""
+        plain = {name: value for name, value in vars(self).items() if isinstance(value, int | float | str | tuple)}
+        return {name: value for name, value in plain.items() if name[0] != "_" and name != "carry"}, self.state()
+
+    def _serves_a_workflow(self) -> bool:
+        """Whether it, or the layer whose weights it shares, is part of one."""
+        return any(unit and unit.workflow for unit in [self, *(tensor.owner for tensor in self.tensors())])
 
     def _allocate_gradients(self) -> None:
         for tensor in [self.output, *self.tensors()]:

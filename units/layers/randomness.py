@@ -66,6 +66,7 @@ class Dropout(Disturbing):
     """Zeroes each value with this `probability`, and scales the others up to keep the mean."""
 
     MAPPING = ("dropout",)
+    VALUE_BY_VALUE = True
 
     def __init__(self, probability: float = 0.5, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)

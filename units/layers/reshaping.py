@@ -16,6 +16,7 @@ class Identity(Layer):
     """The input, unchanged. Without a Backward unit, it is where a gradient stops."""
 
     MAPPING = ("identity",)
+    VALUE_BY_VALUE = True
 
     def numpy_forward(self, x: Values) -> Values:
         return x.reshape(self.output.shape)

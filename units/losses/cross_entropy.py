@@ -11,7 +11,7 @@ from veles_lite.kernels.launch import Launch, teams
 from veles_lite.units import settings
 from veles_lite.units.layers.softmax import Softmax, softmax
 from veles_lite.units.losses.loss import Loss
-from veles_lite.units.tensor import input_text, kernel_type, known_values, numbered_below
+from veles_lite.units.tensor import input_text, kernel_type, known_values, lengths_of, numbered_below
 
 
 class SoftmaxCrossEntropy(Loss):
@@ -37,6 +37,8 @@ class SoftmaxCrossEntropy(Loss):
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
             self.class_weights = None if class_weights is None else settings.numbers("class_weights", class_weights)
+            if self.class_weights is not None and not any(self.class_weights):
+                raise BadFormatError("at least one of class_weights must be above 0.")
             self.smoothing = settings.share("smoothing", smoothing)
             self.ignore = None if ignore is None else settings.whole("ignore", ignore, -(2**24), 2**24)
 
@@ -47,11 +49,16 @@ class SoftmaxCrossEntropy(Loss):
     def check_target(self) -> None:
         shape, labels = self.input.shape, self.target.shape
         places, given = ([size for size in sizes if size != 1] for sizes in (shape[1:-1], labels[1:]))
+        if lengths_of(self.input) and len(shape) != 3:
+            raise BadFormatError(
+                f"on sequences it needs (batch, time, classes) scores, not a {input_text(self.input)}."
+            )
         if len(shape) < 2 or (places and not given):
+            images = " If the samples are grey images, add an axis: x[..., None]." if len(shape) == 3 else ""
             ending = 'a last recurrent layer with steps="last", or ' if len(shape) == 3 else ""
             raise BadFormatError(
                 f"with a label for each sample it needs (batch, classes) scores, not a {input_text(self.input)}. "
-                f"End the network with FullyConnected(classes), after {ending}a global pool if need be."
+                f"End the network with FullyConnected(classes), after {ending}a global pool if need be.{images}"
             )
         if places != given:
             kind = {2: "sample", 3: "step"}.get(len(shape), "pixel")

@@ -36,7 +36,10 @@ class ElementwiseLoss(Loss):
         ours, theirs = ([size for size in array.shape[1:] if size != 1] for array in (self.input, self.target))
         # Either side may be flat, as a dense layer's reconstruction of an image is.
         if ours != theirs and (self.input.size != self.target.size or min(len(ours), len(theirs)) > 1):
-            raise BadFormatError(f"{shape_text(self.target.shape)} targets don't fit its {input_text(self.input)}.")
+            raise BadFormatError(
+                f"{shape_text(self.target.shape)} targets don't fit its {input_text(self.input)}. "
+                "The network needs one output for each target value."
+            )
 
     def numpy_loss(self, x: Values, target: Values, inside: Values) -> tuple[dict[str, Values], Values]:
         x = x.reshape(*inside.shape, -1)
@@ -55,7 +58,7 @@ class ElementwiseLoss(Loss):
             writes=[self.tallies, self.input_gradient],
             constants={
                 "FEATURES": self.input.size // batch,
-                "PER_STEP": 0 if self._lengths is None else self.input.shape[-1],
+                "PER_STEP": 0 if self._lengths is None else self.input.size // batch // self.input.shape[1],
                 "TARGET_TYPE": kernel_type(self.target),
                 "HAS_ACCURACY": self.HAS_ACCURACY,
                 **self.constants(),

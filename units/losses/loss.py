@@ -72,7 +72,7 @@ class Loss(BatchUnit):
         self.check_target()
         # A user's own unit between the loader and the layers may not pass the live rows on.
         self.live = live_of(target, self.input)
-        self._lengths = lengths_of(self.input) if len(self.input.shape) == 3 else None
+        self._lengths = lengths_of(self.input)
         for array in (self.tallies, self.totals):
             array.allocate([batch, len(TALLIES)], self.dtype)
         self.restart()

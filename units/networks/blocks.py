@@ -27,7 +27,7 @@ class Concat(Composite):
     UNIT_ARGUMENTS = ("branches",)
 
     def __init__(self, *branches: Part, name: str | None = None) -> None:
-        super().__init__(_joined(self, branches, ConcatJoin, name=name), name=name)
+        super().__init__(_joined(self, branches, ConcatJoin), name=name)
 
 
 class Merge(Composite):
@@ -37,7 +37,7 @@ class Merge(Composite):
     UNIT_ARGUMENTS = ("branches",)
 
     def __init__(self, *branches: Part, mode: Literal["sum", "product"] = "sum", name: str | None = None) -> None:
-        super().__init__(_joined(self, branches, MergeJoin, mode=mode, name=name), name=name)
+        super().__init__(_joined(self, branches, MergeJoin, mode=mode), name=name)
 
 
 class Residual(Composite):
@@ -50,7 +50,7 @@ class Residual(Composite):
         if not layers:
             raise GraphError("Residual needs at least one layer.")
         branches = layers, () if shortcut is None else shortcut
-        super().__init__(_joined(self, branches, MergeJoin, name=name), name=name)
+        super().__init__(_joined(self, branches, MergeJoin), name=name)
 
 
 def _joined(block: Composite, branches: tuple[Part, ...], join: type[Join], **settings: Any) -> Network:

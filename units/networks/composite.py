@@ -46,7 +46,15 @@ class Composite(Workflow):
         """Its plain layers, those of all branches, in firing order."""
         return self._network.layers
 
+    def __getitem__(self, key: str | int) -> Unit:
+        """A layer by its place in `layers`, or a layer or a block by its name."""
+        if isinstance(key, int):
+            return self.layers[key]
+        named = self._network.blocks | {layer.name: layer for layer in self.layers}
+        return named.get(key) or super().__getitem__(key)
+
     def lay_out(self, network: Network, source: Source) -> Source:
+        network.blocks |= self._network.blocks | ({self.name: self} if self.name else {})
         for layer, sources in self._network.sources.items():
             network.join(layer, [own or source for own in sources])
         return layer
@@ -90,7 +98,8 @@ class Composite(Workflow):
     ) -> Values:
         """As for a layer. With `carry=True`, recurrent layers go on from where the last call ended."""
         # A twin does the work, so that its own layers stay free to join a workflow, or undisturbed in theirs.
-        if self._twin is None or self._twin._holdings() != self._holdings():
+        if self._twin is None or self._twin_holdings != self._holdings():
+            self._twin_holdings: object = self._holdings()
             self._twin = Composite(self._network.copy(), name=self.name)
         twin, first = self._twin, self.layers[0]
         for layer, copy in zip(self.layers, twin.layers, strict=True):
@@ -98,13 +107,15 @@ class Composite(Workflow):
                 copy.carry = layer.carry if carry is None else bool(carry)
         if device is None and not hasattr(twin, "device") and first.workflow is not None:
             device = getattr(first.workflow, "device", None)
+        if training is None:
+            training = not any(layer._serves_a_workflow() for layer in self.layers)
         with blame(self):
-            twin._calls.fire(device, first.workflow is None if training is None else training, input=x)
+            twin._calls.fire(device, training, input=x)
         return twin.output.read().copy()
 
     def one(self, x: ArrayLike, device: Device | str | None = None, **modes: Any) -> Values:
-        """The output for a single sample."""
-        sample: Values = self(as_numbers(x, "The input")[None], device, **modes)[0]
+        """The output for a single sample, by default in evaluation."""
+        sample: Values = self(as_numbers(x, "The input")[None], device, **{"training": False} | modes)[0]
         return sample
 
     def backward(self, dy: ArrayLike) -> Values:
@@ -137,8 +148,8 @@ class Composite(Workflow):
                 self.backward_unit._schedule = None
         super().initialize(device, seed=seed, fuse=fuse)
 
-    def _holdings(self) -> list[tuple[bool, list[Array]]]:
-        return [(layer.frozen, list(layer.state().values())) for layer in self.layers]
+    def _holdings(self) -> object:
+        return [layer._holdings() for layer in self.layers]
 
     def _survey(self) -> tuple[nx.DiGraph[Unit], list[Unit]]:
         """Only now is it certain that it is to be a workflow of its own."""

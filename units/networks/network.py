@@ -27,6 +27,8 @@ Part: TypeAlias = "Layer | Block | Sequence[Part]"
 class Network:
     def __init__(self) -> None:
         self.sources: dict[Layer, Sequence[Source]] = {}
+        self.blocks: dict[str, Unit] = {}
+        """The named blocks that have dissolved in it."""
 
     @property
     def layers(self) -> list[Layer]:

@@ -10,9 +10,13 @@ import numpy as np
 from veles_lite.array import Array, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, GraphError, blame
+from veles_lite.flow.graph import listing
 from veles_lite.kernels.kernel_unit import KernelUnit
 from veles_lite.kernels.launch import Launch, ceil_div, teams
 from veles_lite.units import settings
+from veles_lite.units.gradients import writers_beside
+from veles_lite.units.layers.backward import Backward
+from veles_lite.units.layers.layer import Layer
 from veles_lite.units.optimizers.schedules import History, Schedule
 from veles_lite.units.tensor import Tensor
 
@@ -92,12 +96,15 @@ class Optimizer(KernelUnit):
         return rate.at(step, self.steps_per_epoch, self.epochs) * rate.scale(self.history)
 
     def prepare(self) -> None:
-        self._trained = list(dict.fromkeys(self.parameters))
-        for tensor in self._trained:
+        self._trained = []
+        for tensor in dict.fromkeys(self.parameters):
             if not isinstance(tensor, Tensor):
                 raise BadFormatError(f"its parameters must come from layer.parameters(), unlike {tensor!r}.")
+            if getattr(tensor.owner, "frozen", False) and not writers_beside(self, tensor):
+                continue
             if not tensor.gradient.allocated:
                 raise GraphError(f"nothing computes the gradients of {tensor.owner}. Link in a Backward unit for it.")
+            self._trained.append(tensor)
         if isinstance(self._rate, Schedule) and self._rate.needs_history and self.history == ():
             raise GraphError("its schedule follows the validation loss. Call link_attrs(decision, 'history').")
         self.moments = [Array.zeros([self.moment_count, *tensor.shape], tensor.dtype) for tensor in self._trained]
@@ -189,11 +196,16 @@ class Optimizer(KernelUnit):
         return " ".join(entries), groups
 
     def _tuning(self, tensor: Tensor) -> tuple[float, float]:
-        """The rate's factor and the decay, as the layer that owns the tensor has them."""
-        decay = getattr(tensor.owner, "weight_decay", None)
-        with blame(tensor.owner or self):
-            factor = settings.number("rate_factor", getattr(tensor.owner, "rate_factor", 1.0))
-            return factor, settings.number("weight_decay", self.weight_decay if decay is None else decay)
+        """The rate's factor and the decay, from whichever of the layers that train the tensor is tuned."""
+        writers = [unit.layer for unit in writers_beside(self, tensor) if isinstance(unit, Backward)]
+        layers = writers or ([tensor.owner] if isinstance(tensor.owner, Layer) else [])
+        tuned = {(layer.rate_factor, layer.weight_decay): layer for layer in layers}
+        tuned.pop((1, None), None)
+        if len(tuned) > 1:
+            raise GraphError(f"{listing(tuned.values())} share weights, but are tuned differently.")
+        factor, decay = next(iter(tuned), (1, None))
+        decay = self.weight_decay if decay is None else decay
+        return settings.number("rate_factor", factor), settings.number("weight_decay", decay)
 
     def _plan(self) -> None:
         self._planned, self._epochs_seen = range(self.step, self.step + _PLANNED_STEPS), len(self.history)

@@ -10,6 +10,7 @@ from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import Workflow
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.pooling import SelectingPooling
+from veles_lite.units.lengths import Lengths
 from veles_lite.units.losses.elementwise import MeanSquaredError
 from veles_lite.units.networks.network import Network, Part
 from veles_lite.units.tensor import Tensor
@@ -39,8 +40,10 @@ class FusedLayers(Workflow):
         self.offsets = [layer.input_offset for layer in self.layers if isinstance(layer, SelectingPooling)]
 
     def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
-        values, self.batch.lengths = self.input.read(), self.lengths
+        values = self.input.read()
         if self.lengths is not None:
+            self.batch.lengths = Lengths(*values.shape[:2])
+            self.batch.lengths.write(self.lengths.read())
             values = values * (np.arange(values.shape[1]) < self.lengths.read()[:, None])[..., None]
         self.batch.write(values)
         self.batch.gradient.allocate(self.batch.shape, self.batch.dtype)

@@ -8,7 +8,7 @@ from veles_lite.flow.workflow import Workflow
 from veles_lite.units.data.dataset import Inputs, as_floats
 from veles_lite.units.data.sequences import Sequences
 from veles_lite.units.layers.pooling import SelectingPooling
-from veles_lite.units.layers.recurrent.recurrence import Recurrence
+from veles_lite.units.lengths import Lengths
 from veles_lite.units.networks.network import Network
 from veles_lite.units.tensor import Tensor
 
@@ -21,13 +21,10 @@ class Predictor(Workflow):
         self.batch = Tensor()
         self.batch.allocate(batch_shape, dtype)
         self.batch.live = self._live = Array.zeros([2], np.int32)
-        self.batch.lengths = Array.zeros(batch_shape[:1], np.int32) if ragged else None
+        self.batch.lengths = Lengths(*batch_shape[:2]) if ragged else None
         twins = network.copy()
         self.end_point.link_from(last := twins.wire(self.start_point, self, "batch"))
         self.output = last.output
-        for layer in twins.layers:
-            if isinstance(layer, Recurrence):
-                layer.carry = False
 
     def _optimize(self, readers: Readers) -> None:
         for unit in self.walk():
@@ -44,8 +41,11 @@ class Predictor(Workflow):
             self.batch.write(np.pad(as_floats(rows), missing))
             if self.batch.lengths is not None:
                 lengths = rows.lengths if isinstance(rows, Sequences) else np.full(len(rows), rows.shape[1])
+                self.batch.lengths.expect(lengths)
                 self.batch.lengths.write(np.pad(lengths, missing[0]))
             self._live.write([len(rows), False])
             self.run()
             results[start : start + size] = self.output.read()[: len(rows)]
+        if self.output.lengths is not None:
+            return results[:, : self.output.lengths.by_origin[x.shape[1]]]
         return results

@@ -1,5 +1,6 @@
 """The workflow that trains a list of layers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from veles_lite.units.data.loader import Loader
 from veles_lite.units.data.sequences import Sequences
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.randomness import Augmentation
+from veles_lite.units.layers.recurrent.recurrence import Recurrence
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.composite import Composite
 from veles_lite.units.networks.network import Network, Part
@@ -78,6 +80,10 @@ class Training(Workflow):
     def data(self) -> Dataset:
         return self.loader.data
 
+    def __getitem__(self, path: str) -> Unit:
+        """The unit or the block of this name."""
+        return self._network.blocks.get(path) or super().__getitem__(path)
+
     def fit(
         self,
         device: Device | str = "auto",
@@ -115,7 +121,7 @@ class Training(Workflow):
         # Filled only now, since a layer may have been given other weights. The optimizer holds the same list.
         self._parameters[:] = [tensor for layer in self.layers for tensor in layer.parameters()]
         super().initialize(device, seed=seed, fuse=fuse)
-        self._check_augmentation()
+        self._check_layers()
 
     def run(self) -> None:
         """Train for the whole schedule, from the weights as they stand."""
@@ -137,11 +143,18 @@ class Training(Workflow):
         predictor.initialize(self.device, seed=self.seed, fuse=self.fuse)
         return predictor
 
-    def _check_augmentation(self) -> None:
-        moving = [layer for layer in self.layers if isinstance(layer, Augmentation)]
-        if moving and self.loader.target.shape[1:3] == self.loader.output.shape[1:3]:
-            self._schedule = None
-            raise GraphError(f"{moving[0]}: it moves each image, but not its target, which goes pixel by pixel.")
+    def _check_layers(self) -> None:
+        scores = self.loss.input.shape
+        by_pixel = self.data.train.y is None or (len(scores) == 4 and math.prod(scores[1:3]) > 1)
+        for layer in self.layers:
+            problem = None
+            if isinstance(layer, Augmentation) and by_pixel:
+                problem = "it moves each image, but not its target, which goes pixel by pixel."
+            elif isinstance(layer, Recurrence) and layer.carry:
+                problem = "a Training's batches don't continue each other. Pass carry=True to calls instead."
+            if problem:
+                self._schedule = None
+                raise GraphError(f"{layer}: {problem}")
 
     def _wire_forward(self) -> None:
         self.repeater.link_from(self.start_point)
@@ -202,6 +215,6 @@ def _require_unused(unit: object, kind: type[Unit], argument: str) -> None:
     if isinstance(unit, type) and issubclass(unit, kind):
         raise GraphError(f"{argument} is the class {unit.__name__}. Call it: {unit.__name__}().")
     if not isinstance(unit, kind):
-        raise GraphError(f"{argument} must be a {kind.__name__}, not {unit!r}.")
+        raise GraphError(f"{argument} must be {'an' if kind is Optimizer else 'a'} {kind.__name__}, not {unit!r}.")
     if unit._sources:
         raise GraphError(f"{argument} is {unit}, which belongs to another workflow. Make a new one.")

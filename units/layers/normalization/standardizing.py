@@ -41,7 +41,7 @@ class Standardizing(Learning):
     def _counted(self) -> Values:
         """For all axes but the last: whether a place belongs to a live sample."""
         shape, lengths = self.input.shape, lengths_of(self.input)
-        counted = np.ones(shape[:-1], bool) if lengths is None or len(shape) < 3 else steps_inside(lengths, shape[1])
+        counted = np.ones(shape[:-1], bool) if lengths is None else steps_inside(lengths, shape[1])
         counted[self.live.read()[0] :] = False
         return counted
 
@@ -72,6 +72,8 @@ class BatchNorm(Standardizing, Fusing):
 
     def output_shape(self, shape: Shape) -> Shape:
         super().output_shape(shape)
+        if self.backward_unit and self.workflow and not self.frozen and self.input.size == shape[-1]:
+            raise BadFormatError("it can't learn from one value a channel. Use a larger batch, or a LayerNorm.")
         self.set_up("running_mean", shape[-1:], filled(0))
         self.set_up("running_variance", shape[-1:], filled(1))
         return shape
@@ -154,7 +156,7 @@ class LayerNorm(Standardizing):
     NAME = "norm"
     STATE = ("weights", "bias")
 
-    def __init__(self, epsilon: float = 1e-5, *, name: str | None = None, force_numpy: bool = False) -> None:
+    def __init__(self, *, epsilon: float = 1e-5, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(epsilon, name, force_numpy)
 
     def numpy_forward(self, x: Values) -> Values:

@@ -73,8 +73,16 @@ class Recurrence(Learning):
         start, columns = uniform(1 / math.sqrt(self.units)), self.GATES * self.units
         for name, rows in zip(self.STATE, ([shape[2]], [self.units], [], []), strict=True):
             self.set_up(name, (*rows, columns), start)
+        carried = self.memory.read() if self.carry and self.memory.allocated else None
+        if carried is not None and carried.shape[1] != shape[0]:
+            raise BadFormatError(f"it can't carry the memory of {carried.shape[1]} sequences on to {shape[0]}.")
         self.memory.allocate([self.MEMORIES, shape[0], self.units], self.dtype)
+        if carried is not None:
+            self.memory.write(carried)
         return (*shape[: 2 if self.steps == "all" else 1], self.units)
+
+    def output_lengths(self, lengths: Values) -> Values | None:
+        return lengths if self.steps == "all" else None
 
     def run(self) -> None:
         if self._carry.read()[0] != self.carry:

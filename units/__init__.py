@@ -23,6 +23,7 @@ from veles_lite.units.layers.reshaping import Flatten, Identity, Reshape
 from veles_lite.units.layers.softmax import Softmax
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.elementwise import BinaryCrossEntropy, Huber, MeanAbsoluteError, MeanSquaredError
+from veles_lite.units.models.model import load_model
 from veles_lite.units.networks.blocks import Concat, Merge, Residual, Sequential
 from veles_lite.units.optimizers.rules import SGD, Adam, AdamW, RMSprop
 from veles_lite.units.optimizers.schedules import Cosine, OneCycle, OnPlateau, Schedule, Step, Warmup
@@ -98,4 +99,5 @@ __all__ = [
     "Upsample",
     "Warmup",
     "load_dataset",
+    "load_model",
 ]

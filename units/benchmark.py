@@ -11,7 +11,8 @@ from veles_lite.units import (
     LSTM, Adam, BatchNorm, Conv, Deconv, Depooling, FullyConnected, GlobalAvgPooling, MaxPooling, MeanSquaredError,
     Relu, Residual, SoftmaxCrossEntropy, Training,
 )  # fmt: skip
-from veles_lite.units.data.dataset import Dataset, Split, as_floats
+from veles_lite.units.data.dataset import Dataset, Split
+from veles_lite.units.data.samples import as_floats
 from veles_lite.units.networks.network import Part
 
 

@@ -24,6 +24,7 @@ class Tensor(Array):
         self.lengths: Lengths | None = None
         """For sequences of unequal length, an int32 for each. Past it, the values are zero."""
         self._known: Mapping[str, Values] = {}  # all values to come, by split, so that a bad one is refused early
+        self._pixels = False  # whether the values were bytes, and are divided by 255
         self._gradient_writers: WeakKeyDictionary[Unit, None] = WeakKeyDictionary()  # in firing order
         self._gradient_terms: set[Unit] = set()  # the writers whose shares the gradient holds now
         self._gradient_reader: Unit | None = None  # the Backward unit that passes it on, once that is initialized

@@ -1,8 +1,10 @@
 """The errors that users are meant to read."""
 
 import difflib
+import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class VelesError(Exception):
@@ -35,6 +37,14 @@ def blame(unit: object) -> Iterator[None]:
     except VelesError as error:
         error.where = error.where or str(unit)
         raise
+
+
+def extra(module: str, name: str) -> Any:
+    """Import what only one of the package's extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise VelesError(f"this needs {module}. Install it with: pip install '.[{name}]', in a checkout.") from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -22,7 +22,7 @@ def compose(items: Dataset, split: str, count: int) -> tuple[NDArray[np.uint8], 
         item, (top, left) = random.integers(len(kinds)), random.integers(48 - side + 1, size=2)
         picture = np.asarray(pictures)[item]
         place, cloth = np.s_[scene, top : top + side, left : left + side], picture[..., 0] > 16
-        scenes[place][cloth], labels[place][cloth] = picture[cloth], 1 + kinds[item]
+        scenes[place][cloth], labels[place][cloth] = picture[cloth], 1 + np.asarray(kinds)[item]
     return scenes, labels
 
 

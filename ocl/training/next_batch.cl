@@ -4,6 +4,9 @@
 // bits, the last being 0 for no shuffle. `positions` holds each row's place in the pass, and moves on by BATCH.
 // Inputs have FEATURES values of INPUT_TYPE, to be divided by INPUT_RANGE. Targets are described likewise, and
 // have no features when the inputs serve as targets. With RAGGED, the inputs are sequences with `lengths`.
+// With SCALED, `scales` is (2, FEATURES): what to subtract from the inputs, and what to divide them by.
+//
+// With a WINDOW, the splits' arrays hold only so many samples, which the host has put in the order of the pass.
 
 #include "rows.cl"
 #include "training/convert.cl"
@@ -16,31 +19,39 @@
 #endif
 
 #define OF_SPLIT(name) (plan[0] == 0 ? train_##name : plan[0] == 1 ? validation_##name : test_##name)
-#define SAMPLE(name, length) (OF_SPLIT(name) + sample * length)
-#define COPY_FLOATS(type, name, length, range) \
-  FOR_VECTORS(at, length)                      \
-    store_row(name + row * length, at, length, \
-              sample < 0 ? (vec)(0.0f) : load_as_floats(type, SAMPLE(name, length), at, length) / range)
+#define SAMPLE(name, length) (OF_SPLIT(name) + stored * length)
 #define SPLITS(type, name) IN(type) train_##name, IN(type) validation_##name, IN(type) test_##name
 
-KERNEL next_batch(IN(int) plan, SPLITS(INPUT_TYPE, inputs), SPLITS(TARGET_TYPE, targets), SPLITS(int, lengths),
-                  OUT(int) positions, OUT(float) inputs, OUT(BATCH_TARGET) targets, OUT(int) lengths, OUT(int) indices,
-                  OUT(int) live) {
+KERNEL next_batch(IN(int) plan, IN(float) scales, SPLITS(INPUT_TYPE, inputs), SPLITS(TARGET_TYPE, targets),
+                  SPLITS(int, lengths), OUT(int) positions, OUT(float) inputs, OUT(BATCH_TARGET) targets,
+                  OUT(int) lengths, OUT(int) indices, OUT(int) live) {
   const int row = GROUP_ID, position = positions[row], count = plan[1];
   const int sample = position >= count ? -1 : plan[3] ? shuffled(position, count, plan[2], plan[3]) : position;
-  COPY_FLOATS(INPUT_TYPE, inputs, FEATURES, INPUT_RANGE);
+  const int stored = WINDOW ? position % max(1, WINDOW) : sample;
+  FOR_VECTORS(at, FEATURES) {
+    vec value = 0.0f;
+    if (sample >= 0) {
+      value = load_as_floats(INPUT_TYPE, SAMPLE(inputs, FEATURES), at, FEATURES) / INPUT_RANGE;
+      if (SCALED) value = (value - load_row(scales, at, FEATURES)) / load_row(scales + FEATURES, at, FEATURES);
+    }
+    store_row(inputs + row * FEATURES, at, FEATURES, value);
+  }
 #if WHOLE_TARGETS
   FOR_VECTORS(at, TARGET_FEATURES)
     store_row_ints(targets + row * TARGET_FEATURES, at, TARGET_FEATURES,
                    sample < 0 ? (ivec)(0) : load_row_ints(SAMPLE(targets, TARGET_FEATURES), at, TARGET_FEATURES));
 #else
-  COPY_FLOATS(TARGET_TYPE, targets, TARGET_FEATURES, TARGET_RANGE);
+  FOR_VECTORS(at, TARGET_FEATURES) {
+    vec value = 0.0f;
+    if (sample >= 0) value = load_as_floats(TARGET_TYPE, SAMPLE(targets, TARGET_FEATURES), at, TARGET_FEATURES);
+    store_row(targets + row * TARGET_FEATURES, at, TARGET_FEATURES, value / TARGET_RANGE);
+  }
 #endif
   BARRIER();
   if (LOCAL_ID == 0) {
     positions[row] = position + BATCH;
     indices[row] = sample;
-    if (RAGGED) lengths[row] = sample < 0 ? 0 : OF_SPLIT(lengths)[sample];
+    if (RAGGED) lengths[row] = sample < 0 ? 0 : OF_SPLIT(lengths)[stored];
     if (row == 0) live[0] = min(BATCH, count - position), live[1] = plan[0] == 0;
   }
 }

@@ -11,7 +11,7 @@ from test_commands import invoke
 
 from veles_lite import units
 from veles_lite.units import Dataset, load_dataset
-from veles_lite.units.data.sources import DOWNLOADS
+from veles_lite.units.data.named import DOWNLOADS
 
 
 def require_fashion():

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from veles_lite import BadFormatError, VelesError
 from veles_lite.units import Dataset, Loader, load_dataset
-from veles_lite.units.data import sources
+from veles_lite.units.data import named as sources
 from veles_lite.units.data.shuffle import shuffled
 
 IMAGES = np.arange(20 * 6, dtype=np.uint8).reshape(20, 2, 3)

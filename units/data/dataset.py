@@ -3,27 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from veles_lite.array import Values, as_numbers
+from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.units.data.preprocessing import ImageFormat, Preprocessing
+from veles_lite.units.data.rows import chunks
+from veles_lite.units.data.samples import (
+    Inputs,
+    Stored,
+    as_floats,
+    fit_scaling,
+    is_pixels,
+    read_inputs,
+    read_targets,
+    subset,
+)
 from veles_lite.units.data.sequences import Sequences
 
 Samples = ArrayLike | tuple[ArrayLike, ArrayLike | None]
-Inputs = Values | Sequences
-PIXEL_RANGE = 255
 
 
 class Split(NamedTuple):
     x: Inputs
-    y: Values | None
+    y: Stored | None
     """None where the network is to reconstruct x."""
 
     def take(self, rows: Values | slice) -> Split:
         return Split(self.x[rows], None if self.y is None else self.y[rows])
+
+    def subset(self, rows: Values) -> Split:
+        """Like `take`, but what is on disk stays there."""
+        x = self.x[rows] if isinstance(self.x, Sequences) else subset(self.x, rows)
+        return Split(x, None if self.y is None else subset(self.y, rows))
 
 
 class Dataset:
@@ -31,7 +47,9 @@ class Dataset:
 
     Without `validation`, a random tenth of `train` serves, the same on every run. Images of uint8, shaped
     (samples, rows, columns, channels), stay bytes in memory and reach the network divided by 255.
-    Arrays of the right type aren't copied, so leave them unchanged while they are in use.
+    Arrays of the right type aren't copied, so leave them unchanged while they are in use. A large memory-mapped
+    one stays on disk. With `normalize`, each feature or channel reaches the network with the mean 0 and the
+    deviation 1 that it has in train.
     """
 
     def __init__(
@@ -41,6 +59,8 @@ class Dataset:
         test: Samples | None = None,
         *,
         classes: Sequence[str] | None = None,
+        normalize: bool = False,
+        preprocessing: Preprocessing | None = None,
     ) -> None:
         given = {"train": train, "validation": validation, "test": test}
         splits = {name: _read_split(name, samples) for name, samples in given.items() if samples is not None}
@@ -51,9 +71,12 @@ class Dataset:
             _check_alike(name, split, splits["train"])
         splits = _with_common_types(splits)
         if validation is None:
-            splits["train"], splits["validation"] = hold_out(splits["train"], 0.1)
+            splits["train"], splits["validation"] = map(splits["train"].subset, held_out(len(splits["train"].x), 0.1))
         self.train, self.validation, self.test = splits["train"], splits["validation"], splits.get("test")
-        self.classes = None if classes is None else tuple(classes)
+        self.classes = None if classes is None else tuple(map(str, classes))
+        self.preprocessing = _fitted(preprocessing or Preprocessing(), self.train.x, normalize)
+        self.names: dict[str, Values] = {}
+        """For samples from files, by split: each one's file, line or row."""
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -61,39 +84,31 @@ class Dataset:
 
     def reconstruction(self) -> Dataset:
         """The same samples without their targets, for autoencoders."""
-        return Dataset(*(split.x for split in self.splits.values()))
+        preprocessing = replace(self.preprocessing, targets=None)
+        data = Dataset(*(split.x for split in self.splits.values()), preprocessing=preprocessing)
+        data.names = self.names
+        return data
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{len(split.x):,} {name}" for name, split in self.splits.items())
-        return f"<Dataset of {shape_text(self.train.x.shape[1:])} samples: {counts}>"
+        return f"<Dataset of {counts} samples, each of {shape_text(self.train.x.shape[1:])} values>"
 
 
-def hold_out(split: Split, share: float) -> tuple[Split, Split]:
-    """The rest, and a random share. Each keeps its order."""
-    count = len(split.x)
+def held_out(count: int, share: float) -> tuple[Values, Values]:
+    """The rows of the rest, and of a random share."""
     if count < 2:
         raise BadFormatError("One sample can't be split into train and validation. Give more, or pass validation=.")
     held = np.zeros(count, bool)
     held[np.random.default_rng(0).permutation(count)[: max(1, round(count * share))]] = True
-    return split.take(np.flatnonzero(~held)), split.take(np.flatnonzero(held))
+    return np.flatnonzero(~held), np.flatnonzero(held)
 
 
-def is_pixels(values: Inputs) -> bool:
-    return isinstance(values, np.ndarray) and values.dtype == np.uint8 and values.ndim == 4
-
-
-def as_floats(values: Inputs) -> Values:
-    """Values as the network gets them."""
-    floats = np.asarray(values, np.float32)
-    return floats / np.float32(PIXEL_RANGE) if is_pixels(values) else floats
-
-
-def read_inputs(x: ArrayLike, what: str) -> Inputs:
-    if isinstance(x, Sequences):
-        return Sequences(_finite(x.padded, what), x.lengths)
-    values = _read_values(x, what)
-    values = values[:, None] if values.ndim == 1 else values
-    return values if is_pixels(values) else _finite(values, what)
+def _fitted(given: Preprocessing, x: Inputs, normalize: bool) -> Preprocessing:
+    if given.images is None and is_pixels(x) and x.shape[3] in (1, 3):
+        given = replace(given, images=ImageFormat(x.shape[1], x.shape[2], x.shape[3]))
+    if normalize and isinstance(x, Sequences):
+        raise BadFormatError("normalize=True doesn't take Sequences. Start the network with a BatchNorm instead.")
+    return replace(given, inputs=fit_scaling(as_floats(x[rows]) for rows in chunks(x.shape))) if normalize else given
 
 
 def _read_split(name: str, samples: Samples) -> Split:
@@ -106,33 +121,12 @@ def _read_split(name: str, samples: Samples) -> Split:
     x = read_inputs(samples[0], f"The {name} set's x")
     if samples[1] is None:
         return Split(x, None)
-    what = f"The {name} set's y"
-    y = _read_values(samples[1], what)
+    y = read_targets(samples[1], f"The {name} set's y")
     if len(x) != len(y):
         raise BadFormatError(f"The {name} set has {len(x):,} samples in x, but {len(y):,} in y.")
     if isinstance(samples[1], Sequences):
         _check_same_lengths(name, x, samples[1])
-    if is_pixels(y):
-        return Split(x, y)
-    whole = y.dtype.kind != "f" and np.array_equal(y, y.astype(np.int32))
-    return Split(x, y.astype(np.int32, copy=False) if whole else _finite(y, what))
-
-
-def _read_values(given: ArrayLike, what: str) -> Values:
-    values = as_numbers(given, what)
-    if not values.ndim or not values.size:
-        raise BadFormatError(f"{what} holds no samples: its shape is {values.shape}.")
-    return np.ascontiguousarray(values)
-
-
-def _finite(values: Values, what: str) -> Values:
-    with np.errstate(over="ignore"):
-        floats = values.astype(np.float32, copy=False)
-    # The extremes show NaN and infinity, and need no second array as large as the data.
-    if not np.isfinite([floats.min(), floats.max()]).all():
-        place = tuple(np.argwhere(~np.isfinite(floats))[0])
-        raise BadFormatError(f"{what} holds {values[place]} in sample {place[0]}. Values must be finite in float32.")
-    return floats
+    return Split(x, y)
 
 
 def _check_alike(name: str, split: Split, train: Split) -> None:

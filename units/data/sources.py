@@ -1,104 +1,157 @@
 """Data sets by name or by path."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
+from PIL import Image
 
-from veles_lite.devices.cache import cache_folder
-from veles_lite.errors import BadFormatError, VelesError, suggest
-from veles_lite.units.data.dataset import Dataset, Split, hold_out
-from veles_lite.units.data.idx import read_idx_folder
+from veles_lite.errors import BadFormatError, shape_text, suggest
+from veles_lite.units import settings
+from veles_lite.units.data.dataset import Dataset
+from veles_lite.units.data.files import arrays, images, sheet
+from veles_lite.units.data.files.idx import holds_idx, read_idx_folder
+from veles_lite.units.data.files.image_folders import read_image_folder
+from veles_lite.units.data.files.loaded import WHOLE, Loaded, Part, cut_into_splits
+from veles_lite.units.data.files.spool import spooled
+from veles_lite.units.data.files.tables import Dialect, Table, fill_gaps, with_fills
+from veles_lite.units.data.named import NAMES, read_named
+from veles_lite.units.data.preprocessing import ImageFormat, Preprocessing, Scaling, TableFormat
+from veles_lite.units.data.rows import Rows, chunks
+from veles_lite.units.data.samples import fit_scaling, is_pixels
 
-
-@dataclass(frozen=True)
-class Download:
-    """A data set in IDX files, with the checksums that its publishers give."""
-
-    url: str
-    md5: dict[str, str]
-    classes: tuple[str, ...]
-    installed: Path | None = None
-    """Where a system package puts the same files."""
-
-
-_DIGITS = tuple("0123456789")
-DOWNLOADS = {
-    "fashion-mnist": Download(
-        "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
-        {
-            "train-images-idx3-ubyte.gz": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
-            "train-labels-idx1-ubyte.gz": "25c81989df183df01b3e8a0aad5dffbe",
-            "t10k-images-idx3-ubyte.gz": "bef4ecab320f06d8554ea6380940ec79",
-            "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
-        },
-        (
-            "T-shirt/top",
-            "Trouser",
-            "Pullover",
-            "Dress",
-            "Coat",
-            "Sandal",
-            "Shirt",
-            "Sneaker",
-            "Bag",
-            "Ankle boot",
-        ),
-        Path("/usr/share/datasets/fashion-mnist"),
-    ),
-    "mnist": Download(
-        "https://ossci-datasets.s3.amazonaws.com/mnist/",
-        {
-            "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
-            "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
-            "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
-            "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
-        },
-        _DIGITS,
-    ),
-}
+Source = str | os.PathLike[str]
+Cut = Callable[[dict[str, Part]], dict[str, Part]]
 
 
-def load_dataset(source: str | os.PathLike[str]) -> Dataset:
-    """Load "digits", "fashion-mnist", "mnist", or a folder of IDX files. A name wins over a folder like it."""
-    if source == "digits":
-        return _digits()
-    if isinstance(source, str) and source in DOWNLOADS:
-        return Dataset(**read_idx_folder(_obtain(source)), classes=DOWNLOADS[source].classes)
+def load_dataset(
+    source: Source,
+    *,
+    label: str | None = None,
+    regression: bool = False,
+    ignore: str | Sequence[str] = (),
+    categorical: str | Sequence[str] = (),
+    missing: Literal["error", "fill"] = "error",
+    decimal: Literal[".", ","] | None = None,
+    encoding: str | None = None,
+    size: settings.Size | None = None,
+    channels: Literal[1, 3] | None = None,
+    fit: Literal["stretch", "crop"] = "stretch",
+    normalize: bool | None = None,
+    validation: float = 0.1,
+    test: float = 0.1,
+    seed: int = 0,
+) -> Dataset:
+    """Load a folder of images, a table, numpy or IDX files, or "digits", "fashion-mnist" or "mnist".
+
+    A name wins over a folder like it. docs/data.md describes the files and the settings.
+    """
+    settings.number("validation", validation, least=1e-9, below=1 - settings.number("test", test, below=1))
+    cut = partial(cut_into_splits, validation=validation, test=test, seed=settings.whole("seed", seed, least=0))
+    if channels not in (None, 1, 3):
+        raise BadFormatError(f"channels must be 1 or 3, not {channels!r}.")
+    kind, sides = kind_of(source), None if size is None else settings.pair("size", size)
+    misplaced: dict[str, object] = {"size": size, "channels": channels} if kind == "table" else {"ignore": ignore}
+    if kind != "table":
+        misplaced |= {"categorical": categorical, "regression": regression, "label": kind != "arrays" and label}
+    for name in filter(misplaced.get, misplaced):
+        raise BadFormatError(f"The setting {name!r} has no meaning for {source}.")
+
+    normalize = kind in ("table", "images") if normalize is None else normalize
+    if kind == "table":
+        table = Table(Path(source).expanduser(), [label] if label else [], Dialect(missing, decimal, encoding))
+        form = table.fit(label, _listed(ignore), _listed(categorical))
+        loaded, normalize = _from_table(table, form, regression, normalize, cut), False
+    else:
+        loaded = read_files(source, partial(images.fitting_format, size=sides, channels=channels, fit=fit), label)
+        if kind != "images" and (sides or channels):
+            loaded = _resized(loaded, sides, channels, fit)
+        # The well-known sets keep the validation set that arrays get, so that their figures stay comparable.
+        if kind not in ("named", "idx") or (validation, seed) != (0.1, 0):
+            loaded = replace(loaded, parts=cut(loaded.parts))
+    splits = {name: (part.x, part.y) for name, part in loaded.parts.items()}
+    data = Dataset(**splits, classes=loaded.classes, normalize=normalize, preprocessing=loaded.preprocessing)
+    named = {name: part.names for name, part in loaded.parts.items() if part.names is not None}
+    data.names = {name: np.asarray(named[name]) for name in data.splits if name in named}
+    return data
+
+
+def kind_of(source: Source) -> Literal["named", "idx", "images", "table", "arrays"]:
+    if isinstance(source, str) and source in NAMES:
+        return "named"
     path = Path(source).expanduser()
     if path.is_dir():
-        return Dataset(**read_idx_folder(path), classes=None)
-    names = ["digits", *DOWNLOADS]
-    problem = "is not a folder" if path.exists() else "doesn't exist"
+        return "idx" if holds_idx(path) else "images"
+    if path.is_file() and path.suffix.lower() in sheet.SUFFIXES + arrays.SUFFIXES:
+        return "table" if path.suffix.lower() in sheet.SUFFIXES else "arrays"
+    problem = "is of no kind that can be read" if path.exists() else "doesn't exist"
     raise BadFormatError(
-        f"{str(source)!r} {problem}. Give a folder of IDX files, or one of: {', '.join(names)}."
-        + suggest(str(source).lower(), names)
+        f"{str(source)!r} {problem}. Give a folder of images or IDX files, a .csv, .tsv, .npy or .npz file, or one of: "
+        f"{', '.join(NAMES)}.{suggest(str(source).lower(), NAMES)}"
     )
 
 
-def _digits() -> Dataset:
-    """Optical Recognition of Handwritten Digits: E. Alpaydin and C. Kaynak, UCI, CC BY 4.0. Values are 0 to 16."""
-    with np.load(Path(__file__).with_name("digits.npz")) as file:
-        train, test = hold_out(Split(file["images"][..., None] / np.float32(16), file["labels"]), 0.2)
-    return Dataset(train, test=test, classes=_DIGITS)
+def read_files(
+    source: Source,
+    choose_format: Callable[[list[Path]], ImageFormat],
+    label: str | None,
+    classes: Sequence[str] | None = None,
+) -> Loaded:
+    """Anything but a table."""
+    path = Path(source).expanduser()
+    match kind_of(source):
+        case "named":
+            return read_named(str(source))
+        case "idx":
+            return read_idx_folder(path)
+        case "images":
+            return read_image_folder(path, choose_format, classes)
+    return arrays.read_arrays(path, label, classes)
 
 
-def _obtain(name: str) -> Path:
-    download = DOWNLOADS[name]
-    if download.installed and all((download.installed / file).is_file() for file in download.md5):
-        return download.installed
-    import pooch  # slow to import
+def in_format(part: Part, wanted: ImageFormat) -> Part:
+    """Images that came as an array of bytes, as if they had come as files."""
+    x, shape = part.x, (len(part.x), wanted.rows, wanted.columns, wanted.channels)
+    if x.shape == shape:
+        return part
+    if not is_pixels(x) or x.shape[3] not in (1, 3) or (part.y is not None and len(part.y.shape) > 2):
+        raise BadFormatError(
+            f"{shape_text(x.shape)} {x.dtype.name} values can't be resized to {shape_text(shape[1:])}. That takes "
+            "images of uint8 with 1 or 3 channels, and no masks."
+        )
+    pictures = (picture for rows in chunks(x.shape) for picture in x[rows])
+    pieces = (images.reshaped(Image.fromarray(p[..., 0] if x.shape[3] == 1 else p), wanted) for p in pictures)
+    return replace(part, x=Rows(spooled(pieces, shape, np.uint8)))
 
-    folder = cache_folder() / "data" / name
-    for file, md5 in download.md5.items():
-        try:
-            pooch.retrieve(download.url + file, f"md5:{md5}", file, folder)
-        except (OSError, ValueError) as error:
-            cause = "its checksum is wrong" if "hash" in str(error) else type(error).__name__
-            package = f", or install Debian's dataset-{name}" if download.installed else ""
-            raise VelesError(
-                f"{download.url}{file} can't be downloaded ({cause}). "
-                f"Put {', '.join(download.md5)} in {folder}{package}."
-            ) from None
-    return folder
+
+def _resized(loaded: Loaded, size: settings.Pair | None, channels: int | None, fit: str) -> Loaded:
+    own = (*next(iter(loaded.parts.values())).x.shape[1:], 1, 1, 1)
+    rows, columns = size or own[:2]
+    wanted = ImageFormat(rows, columns, channels or own[2], fit)
+    parts = {name: in_format(part, wanted) for name, part in loaded.parts.items()}
+    return Loaded(parts, loaded.classes, Preprocessing(images=wanted))
+
+
+def _from_table(table: Table, form: TableFormat, regression: bool, normalize: bool, cut: Cut) -> Loaded:
+    classes = None if regression else table.classes(form.label)
+    parts = cut({WHOLE: table.encode(form, classes, labelled=True)})
+    x, inputs, targets = parts["train"].x, None, None
+    assert isinstance(x, Rows)
+    fill_gaps(form := with_fills(form, x), x)
+    if normalize:
+        # Scaling a rare category up would drown the other features.
+        numeric = np.repeat([not c.categories for c in form.columns], [c.width for c in form.columns])
+        fitted = fit_scaling(x[rows] for rows in chunks(x.shape))
+        inputs = Scaling(np.where(numeric, fitted.mean, 0).tolist(), np.where(numeric, fitted.deviation, 1).tolist())
+    if normalize and regression:
+        targets = fit_scaling([np.asarray(parts["train"].y)[:, None]])
+        parts = {name: replace(part, y=targets.apply(np.asarray(part.y))) for name, part in parts.items()}
+    return Loaded(parts, classes, Preprocessing(table=form, inputs=inputs, targets=targets))
+
+
+def _listed(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)

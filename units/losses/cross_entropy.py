@@ -11,7 +11,7 @@ from veles_lite.kernels.launch import Launch, teams
 from veles_lite.units import settings
 from veles_lite.units.layers.softmax import Softmax, softmax
 from veles_lite.units.losses.loss import Loss
-from veles_lite.units.tensor import input_text, kernel_type, known_values, lengths_of, numbered_below
+from veles_lite.units.tensor import Tensor, input_text, kernel_type, known_values, lengths_of, numbered_below
 
 
 class SoftmaxCrossEntropy(Loss):
@@ -66,6 +66,8 @@ class SoftmaxCrossEntropy(Loss):
                 f"it needs one class number for each {kind} of its {input_text(self.input)}, not "
                 f"{shape_text(labels[1:])} values a sample. For one-hot labels, pass y.argmax(axis=-1)."
             )
+        if isinstance(self.target, Tensor) and self.target._pixels:
+            raise BadFormatError("its labels are images of uint8, which are divided by 255. Pass y[..., 0] instead.")
         if self.class_weights is not None and len(self.class_weights) != self.classes:
             raise BadFormatError(
                 f"it has {len(self.class_weights)} class_weights, but its {input_text(self.input)} scores "

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -74,9 +74,26 @@ class Decision(Unit):
         self.history: list[Epoch] = []
         self.best: Epoch | None = None
         self.test: Score | None = None
-        self._best_state: dict[Array, Values] = {}
+        self.best_state: dict[Array, Values] = {}
+        self.latest_state: dict[Array, Values] = {}
+        """What the last step left, once the best state is back in place."""
+        self._train_loss: float | None = None
         self.epoch_ended.set(False)
         self.complete.set(False)
+
+    def progress(self) -> dict[str, Any]:
+        """Where it stands, for `resume`."""
+        return {"history": self.history, "best": self.best, "train_loss": self._train_loss}
+
+    def resume(
+        self, best_state: dict[Array, Values], history: list[Epoch], best: Epoch | None, train_loss: float | None
+    ) -> None:
+        """The loader has resumed already."""
+        self.history, self.best, self._train_loss = history, best, train_loss
+        self.best_state, loader = best_state if best else {}, self.loader
+        if history and loader.split == "validation" and loader.position == loader.samples and self._is_over():
+            # Scoring the last epoch again leads to the end as it did before.
+            loader.resume(loader.epoch, "validation", 0, history.pop()["train_seconds"])
 
     def run(self) -> None:
         loader = self.loader
@@ -95,6 +112,7 @@ class Decision(Unit):
             self.complete.set(True)
 
     def _end_epoch(self, score: Score) -> None:
+        assert self._train_loss is not None
         epoch = Epoch(
             epoch=self.loader.epoch,
             train_loss=self._train_loss,
@@ -105,14 +123,19 @@ class Decision(Unit):
         self.history.append(epoch)
         if self.best is None or self._merit(epoch) > self._merit(self.best):
             self.best = epoch
-            self._best_state = {array: array.read() for layer in self.layers for array in layer.state().values()}
-        waited = epoch["epoch"] - self.best["epoch"]
-        if epoch["epoch"] >= self.epochs or (self.patience is not None and waited >= self.patience):
+            self.best_state = {array: array.read() for layer in self.layers for array in layer.state().values()}
+        if self._is_over():
+            self.latest_state = {array: array.read() for array in self.best_state}
             self._restore_best()
             if self.loader.data.test is None:
                 self.complete.set(True)
             else:
                 self.loader.next_split = "test"
+
+    def _is_over(self) -> bool:
+        assert self.best is not None
+        epoch = self.history[-1]["epoch"]
+        return epoch >= self.epochs or (self.patience is not None and epoch - self.best["epoch"] >= self.patience)
 
     def _merit(self, epoch: Epoch) -> tuple[float, float]:
         """Accuracy often ties on small sets, and then the loss decides."""
@@ -120,7 +143,7 @@ class Decision(Unit):
         return accuracy or 0.0, -epoch["validation_loss"]
 
     def _restore_best(self) -> None:
-        for array, values in self._best_state.items():
+        for array, values in self.best_state.items():
             array.write(values)
 
     def _give_up(self, loss: float) -> None:

@@ -1,16 +1,19 @@
-"""The unit that writes a run's figures to a folder."""
+"""The unit that owns a run's folder, and writes its figures there."""
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from veles_lite.devices.device import Device
-from veles_lite.errors import VelesError
+from veles_lite.errors import VelesError, extra
 from veles_lite.flow.unit import Unit
-from veles_lite.units.training.decision import Decision
+from veles_lite.units.files import replace_file
+from veles_lite.units.training.decision import Decision, Epoch
 
-METRICS, SUMMARY = "metrics.jsonl", "summary.json"
+METRICS, SUMMARY, REPORT, EVENTS = "metrics.jsonl", "summary.json", "report.html", "tensorboard"
+BEST, LAST = "best.safetensors", "last.safetensors"
 
 
 class Recorder(Unit):
@@ -25,32 +28,83 @@ class Recorder(Unit):
     def __init__(self, decision: Decision, folder: str | Path | None = None, *, name: str | None = None) -> None:
         super().__init__(name=name)
         self.decision, self.folder = decision, folder
+        self.resume = self.tensorboard = False
+        self._events: Any = None
+
+    def file(self, name: str) -> Path:
+        return Path(self.folder or "").expanduser() / name
 
     def initialize(self, device: Device) -> None:
+        """Make sure now, and not an epoch later, that the folder can take the run."""
         super().initialize(device)
-        self.restart()
+        if self.folder is None and (self.resume or self.tensorboard):
+            raise VelesError(f"{'resuming' if self.resume else 'TensorBoard'} needs a folder: --out DIR, or fit(out=).")
+        if self.tensorboard:
+            extra("tensorboardX", "tensorboard")
+        with self.claimed():
+            pass
 
-    def restart(self) -> None:
-        """Make sure now, and not an epoch later, that the folder can take a new run."""
-        if self.folder is None:
-            return
-        with self._writing() as folder:
-            for name in (METRICS, SUMMARY):
-                if (folder / name).exists() and (folder / name).stat().st_size:
-                    raise VelesError(f"{folder} holds another run's {name}. Choose another folder, or remove that one.")
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / METRICS).touch()
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other runs out of the folder. The system lifts the lock if the process is killed."""
+        with ExitStack() as stack:
+            if self.folder is not None:
+                import filelock  # slow to import
+
+                try:
+                    with self._writing():
+                        self.file("").mkdir(parents=True, exist_ok=True)
+                        stack.enter_context(filelock.FileLock(self.file(".lock"), timeout=0))
+                except filelock.Timeout:
+                    raise VelesError(
+                        f"another run is using {self.folder}. Wait for it, or choose another folder."
+                    ) from None
+                self._require_no_results()
+            yield
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Starts the files over from the history so far, which drops what a killed run wrote after its snapshot."""
+        with ExitStack() as stack:
+            if self.folder is not None:
+                replace_file(self.file(METRICS), "".join(map(_line, self.decision.history)).encode())
+                with self._writing():
+                    outdated = [*self.file(EVENTS).glob("events.out.tfevents.*")] if self.tensorboard else []
+                    for path in [self.file(SUMMARY), self.file(REPORT), *outdated] if self.resume else ():
+                        path.unlink(missing_ok=True)
+            if self.tensorboard:
+                writer = extra("tensorboardX", "tensorboard").SummaryWriter(str(self.file(EVENTS)))
+                self._events = stack.enter_context(closing(writer))
+                stack.callback(setattr, self, "_events", None)
+                for epoch in self.decision.history:
+                    self._add_events(epoch)
+            yield
 
     def run(self) -> None:
         decision = self.decision
-        if self.folder is None or not (decision.epoch_ended or decision.complete):
+        if self.folder is not None and decision.epoch_ended:
+            with self._writing(), self.file(METRICS).open("a", encoding="utf-8") as file:
+                file.write(_line(decision.history[-1]))
+                self._add_events(decision.history[-1])
+        if self.folder is not None and decision.complete:
+            replace_file(self.file(SUMMARY), (json.dumps(self._summary(), indent=2) + "\n").encode())
+
+    def _require_no_results(self) -> None:
+        if self.resume and self.file(LAST).exists():
             return
-        with self._writing() as folder:
-            if decision.epoch_ended:
-                with (folder / METRICS).open("a", encoding="utf-8") as file:
-                    file.write(json.dumps(decision.history[-1]) + "\n")
-            if decision.complete:
-                (folder / SUMMARY).write_text(json.dumps(self._summary(), indent=2) + "\n", encoding="utf-8")
+        # A run that was killed before its first snapshot may have left a line of metrics, and starts anew.
+        for name in (LAST, BEST, SUMMARY, REPORT) if self.resume else (METRICS, LAST, BEST, SUMMARY, REPORT):
+            if self.file(name).exists() and self.file(name).stat().st_size:
+                way_on = ", or go on with that run: --resume" if self.file(LAST).exists() else ""
+                lack = f", but no {LAST} to resume" if self.resume else ""
+                raise VelesError(f"{self.folder} holds another run's {name}{lack}. Choose another folder{way_on}.")
+
+    def _add_events(self, epoch: Epoch) -> None:
+        if self._events is not None:
+            for name, value in epoch.items():
+                if name != "epoch" and value is not None:
+                    self._events.add_scalar(name.replace("_", "/"), value, epoch["epoch"])
+            self._events.flush()
 
     def _summary(self) -> dict[str, object]:
         test, best = self.decision.test, self.decision.best
@@ -64,8 +118,14 @@ class Recorder(Unit):
         }
 
     @contextmanager
-    def _writing(self) -> Iterator[Path]:
+    def _writing(self) -> Iterator[None]:
         try:
-            yield Path(self.folder or "").expanduser()
+            yield
+        except TimeoutError:
+            raise
         except OSError as error:
             raise VelesError(f"it can't write into {self.folder}: {error.strerror}.") from None
+
+
+def _line(epoch: Epoch) -> str:
+    return json.dumps(epoch) + "\n"

@@ -1,41 +1,50 @@
 """The workflow that trains a list of layers."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from veles_lite.array import Shape, Values
+from veles_lite.array import Values
 from veles_lite.devices.device import Device
-from veles_lite.errors import BadFormatError, GraphError, shape_text
-from veles_lite.flow.graph import give_names
-from veles_lite.flow.registry import build_unit
+from veles_lite.errors import GraphError
 from veles_lite.flow.unit import Repeater, Unit
 from veles_lite.flow.workflow import Workflow
-from veles_lite.units.data.dataset import Dataset, read_inputs
+from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.loader import Loader
-from veles_lite.units.data.sequences import Sequences
+from veles_lite.units.data.sources import Source
+from veles_lite.units.files import replace_file
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.randomness import Augmentation
 from veles_lite.units.layers.recurrent.recurrence import Recurrence
 from veles_lite.units.losses.loss import Loss
-from veles_lite.units.networks.composite import Composite
-from veles_lite.units.networks.network import Network, Part
+from veles_lite.units.models.evaluation import Evaluation
+from veles_lite.units.models.model import Model
+from veles_lite.units.models.signature import Signature
+from veles_lite.units.networks.network import Part
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.optimizers.rules import Adam
+from veles_lite.units.snapshots.file import Snapshot, read_snapshot
 from veles_lite.units.tensor import Tensor
+from veles_lite.units.training import progress
 from veles_lite.units.training.decision import Decision, Epoch
-from veles_lite.units.training.predictor import Predictor
-from veles_lite.units.training.recorder import Recorder
+from veles_lite.units.training.parts import build_network, require_unused
+from veles_lite.units.training.recorder import LAST, REPORT, Recorder
+from veles_lite.units.training.snapshotter import Snapshotter
+
+_LOG = logging.getLogger("veles_lite.run")
+# The first steps warm up.
+_ROUNDS_TIMED_FOR_THE_REPORT = range(2, 12)
 
 
 class Training(Workflow):
-    """repeater → loader → layers → loss → decision → backward units → optimizer → repeater.
+    """repeater → loader → layers → loss → decision → backward units → optimizer → snapshotter → repeater.
 
-    Batches of validation and test go from the decision straight back to the repeater. A layer may also be given
+    Batches of validation and test go from the decision straight to the snapshotter. A layer may also be given
     as a description, such as {"type": "depooling", "pool": "pool1"}. See `Decision` for `patience` and `monitor`.
     """
 
@@ -58,11 +67,11 @@ class Training(Workflow):
     ) -> None:
         super().__init__(name=name)
         self.loss, self.optimizer = loss, Adam() if optimizer is None else optimizer
-        _require_unused(self.loss, Loss, "loss")
-        _require_unused(self.optimizer, Optimizer, "optimizer")
+        require_unused(self.loss, Loss, "loss")
+        require_unused(self.optimizer, Optimizer, "optimizer")
         self.repeater = Repeater(name="repeater")
         self.loader = Loader(data, batch_size, shuffle=shuffle, name="loader")
-        self._network = _build_network(layers)
+        self._network = build_network(layers)
         self.layers = self._network.layers
         """The plain layers, those of all branches, in firing order."""
         self.decision = Decision(
@@ -71,7 +80,11 @@ class Training(Workflow):
         self.recorder = Recorder(self.decision, name="recorder")
         self.loss.name, self.optimizer.name = loss.name or "loss", self.optimizer.name or "optimizer"
         self.link_attrs(self.loader, "batch_size").link_attrs(self.decision, "epochs")
-        self._predictor: Predictor | None = None
+        self.snapshotter = Snapshotter(
+            self.recorder, partial(progress.capture, self, as_trained=True), name="snapshotter"
+        )
+        self.settings: dict[str, object] = {}
+        """Whatever else the report is to list."""
         self._parameters: list[Tensor] = []
         self._wire_forward()
         self._wire_backward()
@@ -89,59 +102,98 @@ class Training(Workflow):
         device: Device | str = "auto",
         seed: int = 0,
         out: str | Path | None = None,
+        resume: bool = False,
         *,
         fuse: bool = True,
+        snapshot_seconds: float = 300,
+        tensorboard: bool = False,
     ) -> list[Epoch]:
-        """Initialize, train, and return a record for each epoch. Layers that have weights start from them."""
-        self.recorder.folder, self.seed, self.fuse = out, seed, fuse
+        """Initialize, train, and return a record for each epoch. Layers that have weights start from them.
+
+        `out` gets figures, snapshots and a report. With `resume`, the run in it goes on, with its own seed.
+        """
+        self.recorder.folder, self.recorder.resume, self.recorder.tensorboard = out, resume, tensorboard
+        self.seed, self.fuse, self.snapshotter.seconds = seed, fuse, snapshot_seconds
         self.initialize(device)
         self.run()
         return self.decision.history
 
-    def predict(self, x: ArrayLike) -> Values:
-        """The network's output for any number of samples; for a classifier, the probability of each class."""
-        if self._schedule is None:
-            raise GraphError(f"{self}: call fit() or initialize() before predict().")
-        samples, batch = read_inputs(x, "x"), self.loader.output
-        ragged, shape = batch.lengths is not None or isinstance(samples, Sequences), batch.shape
-        if ragged and len(samples.shape) == len(shape):
-            shape = (shape[0], max(shape[1], samples.shape[1]), *shape[2:])
-        if samples.shape[1 + ragged :] != shape[1 + ragged :] or len(samples.shape) != len(shape):
-            hint = " For one sample, pass x[None]." if np.shape(x) == shape[1:] else ""
-            raise BadFormatError(
-                f"x is {shape_text(np.shape(x))}, but the network takes samples of {shape_text(shape[1:])}.{hint}"
-            )
-        known = self._predictor
-        if known is None or (known.batch.shape, known.batch.lengths is not None) != (shape, ragged):
-            known = self._predictor = self._new_predictor(shape, ragged)
-        return self.loss.predictions(known.outputs(samples))
+    def predict(self, x: ArrayLike | Source | Sequence[Source]) -> Values:
+        """As `Model.predict`, with the weights as they stand."""
+        return self._usable_model("predict").predict(x)
+
+    def evaluate(self, data: Source | tuple[ArrayLike, ArrayLike | None]) -> Evaluation:
+        """As `Model.evaluate`, with the weights as they stand."""
+        return self._usable_model("evaluate").evaluate(data)
+
+    def save(self, path: str | Path) -> None:
+        """Write a snapshot with the weights as they stand: after `fit`, the best epoch's."""
+        self._require_initialized("save")
+        progress.capture(self, as_trained=False).write(Path(path).expanduser())
 
     def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
-        self._predictor = None
         # Filled only now, since a layer may have been given other weights. The optimizer holds the same list.
         self._parameters[:] = [tensor for layer in self.layers for tensor in layer.parameters()]
+        if snapshot := self._to_resume():
+            seed = snapshot.facts["run"]["seed"]
         super().initialize(device, seed=seed, fuse=fuse)
         self._check_layers()
+        self._model = Model(self._network, self.loss, Signature.of(self.data), self.device, self.batch_size, self.fuse)
 
     def run(self) -> None:
-        """Train for the whole schedule, from the weights as they stand."""
-        if self._schedule is not None and self.loader.epoch:
-            for unit in (self.recorder, self.loader, self.loss, self.decision, self.optimizer):
+        """Train for the whole schedule, from the weights as they stand, or else from where the run to resume stood."""
+        self._require_initialized("run")
+        recorder = self.recorder
+        with recorder.claimed():
+            for unit in (self.loader, self.loss, self.decision, self.optimizer) if self.loader.epoch else ():
                 unit.restart()
-        super().run()
+            self._resume()
+            if recorder.folder is not None and (self.profile is None or self.profiled_rounds is not None):
+                self.profile, self.profiled_rounds = {}, _ROUNDS_TIMED_FOR_THE_REPORT
+            with recorder.recording(), self.snapshotter.watching():
+                super().run()
+            if recorder.folder is not None:
+                from veles_lite.units.report import page  # slow to import
 
-    def _new_predictor(self, shape: Shape, ragged: bool) -> Predictor:
-        last = self.layers[-1]
-        for unit, sources in [*self._network.sources.items(), (self.loss, [last])]:
+                replace_file(recorder.file(REPORT), page.render(self))
+
+    def _to_resume(self) -> Snapshot | None:
+        path = self.recorder.file(LAST)
+        if not (self.recorder.resume and self.recorder.folder is not None and path.exists()):
+            return None
+        snapshot = read_snapshot(path)
+        progress.require_same_run(self, snapshot, path)
+        return snapshot
+
+    def _resume(self) -> None:
+        loader = self.loader
+        if snapshot := self._to_resume():
+            progress.restore(self, snapshot, self.recorder.file(LAST))
+            if loader.split == "validation" and loader.position == loader.samples:
+                self.snapshotter.write(best_too=True)
+        elif self.recorder.resume:
+            _LOG.warning("%s holds no snapshot yet, so the run starts from the beginning.", self.recorder.folder)
+
+    def _require_initialized(self, method: str) -> None:
+        if self._schedule is None:
+            raise GraphError(f"{self}: call fit() or initialize() before {method}().")
+
+    def _usable_model(self, method: str) -> Model:
+        self._require_initialized(method)
+        if obstacle := self._obstacle():
+            raise GraphError(f"{self}: {method} runs the layers alone, but {obstacle}")
+        return self._model
+
+    def _obstacle(self) -> str | None:
+        """Why the layers alone don't do what the graph does."""
+        for unit, sources in [*self._network.sources.items(), (self.loss, self.layers[-1:])]:
             for array, source in zip(unit.inputs if isinstance(unit, Layer) else [unit.input], sources, strict=True):
                 if array is not (source or self.loader).output:
-                    raise GraphError(
-                        f"{self}: predict runs the layers alone, but another unit stands between "
-                        f"{source or self.loader} and {unit}. Make it a Layer, and put it in the list."
+                    return (
+                        f"another unit stands between {source or self.loader} and {unit}. "
+                        "Make it a Layer, and put it in the list."
                     )
-        predictor = Predictor(self._network, shape, self.loader.output.dtype, ragged)
-        predictor.initialize(self.device, seed=self.seed, fuse=self.fuse)
-        return predictor
+        return None
 
     def _check_layers(self) -> None:
         scores = self.loss.input.shape
@@ -184,37 +236,5 @@ class Training(Workflow):
         self.optimizer.link_from(last).link_attrs(self.loader, "steps_per_epoch")
         self.optimizer.link_attrs(self.decision, "epochs", "history")
         self.optimizer.parameters = self._parameters
-        self.repeater.link_from(self.optimizer, evaluate)
-
-
-def _build_network(given: "Part | Sequence[Part | Mapping[str, Any]]") -> Network:
-    items = given if isinstance(given, list | tuple) else [given]
-    network = Network()
-    chosen = [name for item in items for name in _given_names(item)]
-    for index, item in enumerate(items):
-        part: Any = item
-        if isinstance(item, Mapping):
-            part = build_unit(item, {str(layer.name): layer for layer in network.layers})
-        network.add(part, next(reversed(network.sources), None), f"layers[{index}]")
-        give_names(network.layers, reserved=chosen)
-    if not network.layers:
-        raise GraphError(f"layers must be a list of at least one layer, not {given!r}.")
-    return network
-
-
-def _given_names(item: object) -> list[str]:
-    """The names in a layer, a block, a description or a list, which default names must leave free."""
-    if isinstance(item, Mapping):
-        return [*filter(None, [item.get("name")]), *_given_names(list(item.values()))]
-    if isinstance(item, list | tuple | Composite):
-        return [name for part in (item.layers if isinstance(item, Composite) else item) for name in _given_names(part)]
-    return [item.name] if isinstance(item, Unit) and item.name else []
-
-
-def _require_unused(unit: object, kind: type[Unit], argument: str) -> None:
-    if isinstance(unit, type) and issubclass(unit, kind):
-        raise GraphError(f"{argument} is the class {unit.__name__}. Call it: {unit.__name__}().")
-    if not isinstance(unit, kind):
-        raise GraphError(f"{argument} must be {'an' if kind is Optimizer else 'a'} {kind.__name__}, not {unit!r}.")
-    if unit._sources:
-        raise GraphError(f"{argument} is {unit}, which belongs to another workflow. Make a new one.")
+        self.snapshotter.link_from(Repeater(name="step_ended").link_from(self.optimizer, evaluate))
+        self.repeater.link_from(self.snapshotter)

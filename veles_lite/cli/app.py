@@ -2,6 +2,7 @@
 
 import io
 import logging
+import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -10,14 +11,15 @@ from typing import Annotated
 import typer
 
 import veles_lite
-from veles_lite.cli import checks, display
+from veles_lite.cli import checks, display, models
 from veles_lite.cli.failures import reported
+from veles_lite.cli.options import DeviceSpec
 from veles_lite.cli.settings import settings_of
 from veles_lite.cli.workflow_file import bundled, load_workflow
 from veles_lite.devices.selection import BACKENDS, list_candidates, open_device, open_working
 from veles_lite.errors import DeviceError, VelesError
 from veles_lite.flow.drawing import to_dot, to_mermaid
-from veles_lite.units import Recorder
+from veles_lite.units import Recorder, Training
 
 app = typer.Typer(
     add_completion=False,
@@ -30,10 +32,6 @@ app = typer.Typer(
 WorkflowName = Annotated[str, typer.Argument(metavar="WORKFLOW", help="A Python file, or a bundled workflow's name.")]
 Settings = Annotated[
     list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="Parameters of the workflow function.")
-]
-DeviceSpec = Annotated[
-    str,
-    typer.Option(help="auto, numpy, opencl or cuda, optionally with :INDEX, :gpu, :cpu or :PART-OF-A-NAME."),
 ]
 Replay = Annotated[bool, typer.Option(help="On CUDA, replay each step as a graph.")]
 
@@ -62,7 +60,10 @@ def run(
     settings: Settings = None,
     device: DeviceSpec = "auto",
     seed: Annotated[int, typer.Option(min=0, help="Decides the initial weights and the shuffling.")] = 0,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write metrics.jsonl and summary.json here.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write figures, snapshots and a report here.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
+    snapshot_seconds: Annotated[float, typer.Option(min=0, help="The longest time between snapshots.")] = 300,
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also write TensorBoard's event files.")] = False,
     fuse: Annotated[bool, typer.Option(help="Fuse neighbouring layers, and let arrays share memory.")] = True,
     replay: Replay = True,
     profile: Annotated[bool, typer.Option("--profile", help="Time each unit. This slows the run.")] = False,
@@ -79,6 +80,12 @@ def run(
                 raise VelesError("--out needs a workflow with a Recorder unit, as every Training has.")
             for recorder in recorders:
                 recorder.folder = out if len(recorders) == 1 else out / recorder.path
+        trainings = [unit for unit in [flow, *flow.walk()] if isinstance(unit, Training)]
+        if (resume or tensorboard) and not trainings:
+            raise VelesError("--resume and --tensorboard need a workflow that is a Training, or holds one.")
+        for training in trainings:
+            training.recorder.resume, training.recorder.tensorboard = resume, tensorboard
+            training.snapshotter.seconds = snapshot_seconds
         console.print(f"Device {opened}. {opened.reason}\n")
         flow.seed, flow.fuse = seed, fuse and flow.fuse
         progress = display.attach_progress(console, flow)
@@ -89,9 +96,15 @@ def run(
         flow.profile = {} if profile else None
         with progress:
             flow.run()
+        if out is not None and trainings:
+            console.print(f"\nThe model is best.safetensors, and the report is report.html, in {out}")
         if profile:
             console.print()
             display.print_profile(console, flow)
+
+
+app.command()(models.predict)
+app.command()(models.evaluate)
 
 
 @app.command("list")
@@ -160,6 +173,10 @@ def graph(
 
 def main() -> None:
     logging.getLogger("veles_lite").addHandler(logging.NullHandler())  # the commands print the device themselves
+    for name in ("veles_lite.data", "veles_lite.run"):
+        logging.getLogger(name).addHandler(logging.StreamHandler())
+    # Dying of the signal itself would leave the terminal without its cursor.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     app(prog_name="veles-lite")

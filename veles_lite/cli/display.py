@@ -12,7 +12,7 @@ from veles_lite.array import Array
 from veles_lite.errors import shape_text
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import EndPoint, StartPoint, Workflow
-from veles_lite.units import Backward, Decision, Layer
+from veles_lite.units import Backward, Decision, Layer, Loader
 
 
 def make_console() -> Console:
@@ -39,6 +39,8 @@ def print_table(
 
 def print_units(console: Console, flow: Workflow) -> None:
     """For a network, the units that make a batch. For any other workflow, all of them."""
+    for loader in (unit for unit in flow.walk() if isinstance(unit, Loader)):
+        _print_data(console, loader)
     units = [unit for unit in flow.walk() if not isinstance(unit, StartPoint | EndPoint)]
     outputs = {unit: output for unit in units if isinstance(output := getattr(unit, "output", None), Array)}
     counts: dict[Unit, int] = {
@@ -56,6 +58,20 @@ def print_units(console: Console, flow: Workflow) -> None:
     tensors = {tensor for unit in units if isinstance(unit, Layer) for tensor in unit.tensors()}
     total = [["total", "", "", f"{sum(tensor.size for tensor in tensors):,}"]] if counts else []
     print_table(console, ["unit", "type", "output", "parameters"], rows + total, right=["parameters"])
+
+
+def _print_data(console: Console, loader: Loader) -> None:
+    """So that a file that was misread shows before the run."""
+    data, table = loader.data, loader.data.preprocessing.table
+    console.print(repr(data).strip("<>") + (", streamed" if loader.streamed else ""))
+    lists: dict[str, Sequence[str]] = {"Classes": data.classes or []}
+    if table:
+        lists["Numbers"] = [column.name for column in table.columns if not column.categories]
+        lists["Categories"] = [f"{column.name} ({column.width})" for column in table.columns if column.categories]
+    for title, names in lists.items():
+        if names:
+            console.print(f"{title}: {', '.join(names[:20])}{f', and {len(names) - 20:,} more' if names[20:] else ''}")
+    console.print()
 
 
 def print_profile(console: Console, flow: Workflow) -> None:

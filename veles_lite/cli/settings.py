@@ -44,7 +44,7 @@ def parse_settings(function: Callable[..., object], arguments: Sequence[str]) ->
             raise BadFormatError(f"{argument!r} is not a setting. Write name=value, with no spaces. {offer}")
         name = name.replace("-", "_")
         if name not in known:
-            option = f" Did you mean --{name}?" if name in ("device", "seed", "out") else ""
+            option = f" Did you mean --{name}?" if name in ("device", "seed", "out", "resume") else ""
             raise BadFormatError(f"There is no setting {name!r}.{option or suggest(name, known)} {offer}")
         if name in values:
             raise BadFormatError(f"{name} is given twice.")

@@ -8,9 +8,10 @@ from pathlib import Path
 from types import ModuleType
 
 import veles_lite.workflows
-from veles_lite.cli.settings import parse_settings
+from veles_lite.cli.settings import parse_settings, settings_of
 from veles_lite.errors import VelesError, suggest
 from veles_lite.flow.workflow import Workflow
+from veles_lite.units import Training
 
 
 def bundled() -> dict[str, Path]:
@@ -25,14 +26,18 @@ class WorkflowFile:
     function: Callable[..., object]
 
     def build(self, settings: Sequence[str]) -> Workflow:
-        flow = self.function(**parse_settings(self.function, settings))
+        values = parse_settings(self.function, settings)
+        flow = self.function(**values)
         if not isinstance(flow, Workflow):
             raise VelesError(f"workflow() in {self.path} must return a Workflow, such as Training, not {flow!r}.")
+        if isinstance(flow, Training):
+            defaults = {name: parameter.default for name, parameter in settings_of(self.function).items()}
+            flow.settings = {"workflow": self.path.name} | defaults | values | flow.settings
         return flow
 
 
-def load_workflow(name: str) -> WorkflowFile:
-    """Run a file, or a bundled workflow of that name, and take its `workflow` function."""
+def run_file(name: str) -> tuple[Path, ModuleType]:
+    """Run a file, or a bundled workflow of that name."""
     path = Path(name).expanduser()
     if not path.is_file():
         if name not in bundled():
@@ -47,6 +52,11 @@ def load_workflow(name: str) -> WorkflowFile:
     module.__file__, sys.modules[module.__name__] = str(path.resolve()), module
     # Compiled from source each time: a cached .pyc misses an edit of the same length within the same second.
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return path, module
+
+
+def load_workflow(name: str) -> WorkflowFile:
+    path, module = run_file(name)
     function = getattr(module, "workflow", None)
     if not callable(function):
         raise VelesError(f"{path} has no function named workflow. Define `def workflow(...)`, returning a Workflow.")

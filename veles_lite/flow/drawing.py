@@ -24,7 +24,7 @@ def to_dot(flow: Workflow) -> str:
                 yield f"{ids[unit]} [label={quoted(_label(unit))}];"
 
     lines = ["node [shape=box, style=rounded];", *nodes(flow)]
-    for source, target, data in _edges(flow):
+    for source, target, data in edges(flow):
         style = f" [style=dashed, color=gray, constraint=false, label={quoted([data])}]" if data else ""
         lines.append(f"{ids[source]} -> {ids[target]}{style};")
     return "digraph workflow {\n" + "".join(f"  {line}\n" for line in lines) + "}"
@@ -48,7 +48,7 @@ def to_mermaid(flow: Workflow) -> str:
                 yield f"{ids[unit]}({quoted(_label(unit))})"
 
     lines = list(nodes(flow))
-    for source, target, data in _edges(flow):
+    for source, target, data in edges(flow):
         lines.append(f"{ids[source]} {f'-.->|{quoted([data])}|' if data else '-->'} {ids[target]}")
     return "\n".join(["flowchart TD", *(f"  {line}" for line in lines)])
 
@@ -63,7 +63,7 @@ def _label(unit: Unit) -> list[str]:
     return [str(unit.name), *kind, *gates]
 
 
-def _edges(flow: Workflow) -> Iterator[tuple[Unit, Unit, str]]:
+def edges(flow: Workflow) -> Iterator[tuple[Unit, Unit, str]]:
     """Source, target, and the linked attributes, which a control link has none of."""
     units = dict.fromkeys(flow.walk())
     for unit in units:
@@ -72,6 +72,6 @@ def _edges(flow: Workflow) -> Iterator[tuple[Unit, Unit, str]]:
         for _, slot in unit._data_links():
             if slot.unit in units:
                 data[slot.unit].append(slot.name)
-        edges = [*((source, "") for source in unit._sources), *((s, ", ".join(n)) for s, n in data.items())]
-        for source, label in edges:
+        links = [*((source, "") for source in unit._sources), *((s, ", ".join(n)) for s, n in data.items())]
+        for source, label in links:
             yield source.end_point if isinstance(source, Workflow) else source, entry, label

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from veles_lite.flow.unit import Unit
 
 _TYPES: dict[str, type[Unit]] = {}
+_UNMAPPED: dict[str, type[Unit]] = {}
 
 
 def type_names(cls: type[Unit]) -> tuple[str, ...]:
@@ -23,6 +24,8 @@ def type_names(cls: type[Unit]) -> tuple[str, ...]:
 
 
 def register(cls: type[Unit]) -> None:
+    if not type_names(cls) and not cls.__module__.startswith("veles_lite."):
+        _UNMAPPED[cls.__name__] = cls
     for name in type_names(cls):
         taken = _TYPES.get(name, cls)
         # A workflow file that is loaded twice defines its classes twice.
@@ -37,6 +40,11 @@ def register(cls: type[Unit]) -> None:
 def unit_types() -> dict[str, type[Unit]]:
     """Every unit class imported so far, by type name."""
     return dict(_TYPES)
+
+
+def find_type(name: str) -> type[Unit] | None:
+    """By its type name, or else the latest class of a user's that has this name and no MAPPING."""
+    return _TYPES.get(name) or _UNMAPPED.get(name)
 
 
 def describe(unit: Unit) -> dict[str, Any]:
@@ -60,26 +68,31 @@ def _name_of(unit: Unit) -> str:
     return unit.name
 
 
-def build_unit(description: Mapping[str, Any], units: Mapping[str, Unit] | None = None) -> Unit:
+def build_unit(
+    description: Mapping[str, Any],
+    units: Mapping[str, Unit] | None = None,
+    *,
+    types: Mapping[str, type[Unit]] | None = None,
+) -> Unit:
     """Make a unit from a description such as {"type": "depooling", "pool": "pool1"}.
 
-    `units` holds the units that the description may refer to by name.
+    `units` holds the units that the description may refer to by name, and `types` stands in for the registry.
     """
-    return _build(description, dict(units or {}))
+    return _build(description, dict(units or {}), types or _TYPES)
 
 
-def _build(description: Mapping[str, Any], known: dict[str, Unit]) -> Unit:
+def _build(description: Mapping[str, Any], known: dict[str, Unit], types: Mapping[str, type[Unit]]) -> Unit:
     arguments = dict(description)
     kind = arguments.pop("type", None)
     if not isinstance(kind, str):
-        raise GraphError(f'{dict(description)!r} needs a "type", one of: {", ".join(sorted(_TYPES))}.')
-    if kind not in _TYPES:
-        raise GraphError(f"There is no unit type {kind!r}.{suggest(kind, _TYPES)}")
-    cls = _TYPES[kind]
+        raise GraphError(f'{dict(description)!r} needs a "type", one of: {", ".join(sorted(types))}.')
+    if kind not in types:
+        raise GraphError(f"There is no unit type {kind!r}.{suggest(kind, types)}")
+    cls = types[kind]
 
     def find(name: object) -> object:
         if isinstance(name, Mapping):
-            part = _build(name, known)
+            part = _build(name, known, types)
             known.update({part.name: part} if part.name else {})
             return part
         if isinstance(name, list):

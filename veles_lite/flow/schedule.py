@@ -1,6 +1,6 @@
 """Running a graph: passing signals from the start point until the end point fires."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from heapq import heapify, heappop, heappush
 
 from veles_lite.errors import GraphError, VelesError
@@ -20,12 +20,12 @@ class Schedule:
         self._targets = [[place[target] for target in unit._targets] for unit in order]
         self._needed = [1 if isinstance(unit, Repeater) else len(unit._sources) for unit in order]
 
-    def run(self, actions: Sequence[Callable[[], None]]) -> None:
-        """Run to the end point. `actions` holds what to call for each unit."""
+    def run(self, rounds: Iterator[Sequence[Callable[[], None]]]) -> None:
+        """Run to the end point. `rounds` gives, for each round, what to call for each unit."""
         order, targets, needed = self.order, self._targets, self._needed
         heard: dict[int, set[int]] = {}
         ready, ended = [0], False
-        while True:
+        for actions in rounds:
             next_round: set[int] = set()
             blocked: list[Unit] = []
             last = -1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -53,6 +54,9 @@ class Workflow(Unit):
         self.seed, self.fuse = 0, True
         self.profile: dict[Unit, Timing] | None = None
         """Set it to an empty dict, and runs add each unit's time to it."""
+        self.profiled_rounds: range | None = None
+        """The only rounds of a run to time, if not all."""
+        self._timings: dict[Unit, Timing] | None = None  # the profile, while it is being added to
         self._schedule: Schedule | None = None
         self._links: list[tuple[Unit, ...]] = []
         self._initializing = False
@@ -129,10 +133,7 @@ class Workflow(Unit):
         order = self._schedule.order
         if self._links != [tuple(unit._targets) for unit in order]:
             raise GraphError(f"{self}: its links have changed. Call initialize(device) again before run().")
-        if self.workflow is not None:
-            self.profile = self.workflow.profile
-        profile = self.profile
-        self._schedule.run([unit.run if profile is None else self._timed(unit, profile) for unit in order])
+        self._schedule.run(self._rounds(order))
         if self.workflow is None:
             self.device.synchronize()
 
@@ -161,6 +162,18 @@ class Workflow(Unit):
             for unit in [self, *units]:
                 unit._optimize(readers)
         build_kernels(units, reuse=self.fuse)
+
+    def _rounds(self, order: list[Unit]) -> Iterator[list[Callable[[], None]]]:
+        profile, chosen = self.profile, self.profiled_rounds
+        if self.workflow is not None and self.workflow._timings is not None:
+            profile, chosen = self.workflow._timings, None
+        plain = [unit.run for unit in order]
+        timed = plain if profile is None else [self._timed(unit, profile) for unit in order]
+        for number in itertools.count():
+            self._timings = profile if chosen is None or number in chosen else None
+            if self._timings is not None:
+                self.device.synchronize()  # or the first unit would be charged with earlier work
+            yield plain if self._timings is None else timed
 
     def _timed(self, unit: Unit, profile: dict[Unit, Timing]) -> Callable[[], None]:
         timing = profile.setdefault(unit, Timing())

@@ -10,7 +10,8 @@ import numpy as np
 
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
-from veles_lite.units.data.dataset import Split
+from veles_lite.units.data.files.images import entries
+from veles_lite.units.data.files.loaded import Loaded, Part
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 # Archivers and browsers turn "-idx3" into ".idx3", and change the case.
@@ -39,7 +40,11 @@ def read_idx(path: Path) -> Values:
     return np.frombuffer(content, dtype, offset=header).reshape(shape)
 
 
-def read_idx_folder(folder: Path) -> dict[str, Split]:
+def holds_idx(folder: Path) -> bool:
+    return any(_NAME.fullmatch(path.name) for path in entries(folder))
+
+
+def read_idx_folder(folder: Path) -> Loaded:
     """The splits in a folder of files named like MNIST's, compressed or not."""
     found: dict[tuple[str, str], Path] = {}
     for path in sorted(folder.iterdir()):
@@ -59,5 +64,5 @@ def read_idx_folder(folder: Path) -> dict[str, Split]:
                     raise BadFormatError(f"{folder} has no IDX file of {owner} {part}.")
         images = read_idx(found[split, "images"])
         labels = read_idx(found[split, "labels"]) if (split, "labels") in found else None
-        splits[split] = Split(images[..., None] if images.ndim == 3 else images, labels)
-    return splits
+        splits[split] = Part(images[..., None] if images.ndim == 3 else images, labels)
+    return Loaded(splits)

@@ -1,0 +1,140 @@
+"""Snapshots as models, and files that are none."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from runs import MISLEADING, X, Y, build
+from test_against_torch import NETWORKS
+
+from veles_lite import BadFormatError, VelesError
+from veles_lite import units as u
+from veles_lite.testing import assert_close
+from veles_lite.units.snapshots.file import Snapshot, read_snapshot
+
+FORMAT_1 = Path(__file__).with_name("format-1.safetensors")
+
+
+def test_format_1_still_predicts_and_resumes(device, tmp_path):
+    """The file and its figures were written by the first release. Never write them again."""
+    expected, model = json.loads(FORMAT_1.with_suffix(".json").read_text()), u.load_model(FORMAT_1, device)
+    assert model.classes == tuple("abcdefghij")
+    assert_close(model.predict(X[:3]), expected["probabilities"])
+    shutil.copy(FORMAT_1, tmp_path / "last.safetensors")
+    assert_close(
+        [epoch["train_loss"] for epoch in build().fit(device, out=tmp_path, resume=True)], expected["train_loss"]
+    )
+
+
+def test_the_best_snapshot_is_the_trained_model(tmp_path):
+    training = build(4, data=MISLEADING, monitor="validation_loss")
+    training.fit("numpy", out=tmp_path)
+    training.save(tmp_path / "saved")
+    best, saved, last = (
+        u.load_model(tmp_path / name, "numpy") for name in ("best.safetensors", "saved", "last.safetensors")
+    )
+    assert np.array_equal(best.predict(X), training.predict(X))
+    assert np.array_equal(saved.predict(X), training.predict(X))
+    assert not np.allclose(last.predict(X), training.predict(X))
+    assert best.layers[-1].weights is best.layers[-3].weights
+    result = best.evaluate(training.data.test)
+    assert (result.loss, result.accuracy) == pytest.approx(
+        (training.decision.test.loss, training.decision.test.accuracy)
+    )
+    assert result.confusion.sum(axis=1).tolist() == np.bincount(Y[56:], minlength=10).tolist()
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_every_kind_of_layer_comes_back(tmp_path, name):
+    shape, make = NETWORKS[name]
+    x = np.random.default_rng(0).standard_normal(shape)
+    training = u.Training(
+        u.Dataset((x, x.sum(axis=tuple(range(1, x.ndim))))),
+        [make(), u.Flatten(), u.FullyConnected(1)],
+        u.Huber(),
+        epochs=1,
+    )
+    training.fit("numpy")
+    training.save(tmp_path / "model")
+    assert np.array_equal(u.load_model(tmp_path / "model", "numpy").predict(x), training.predict(x))
+
+
+def test_any_number_of_samples_takes_two_sets_of_kernels(opencl, monkeypatch):
+    model = u.load_model(FORMAT_1, opencl)
+    expected = model.predict(X)
+    model.predict(X[:1])
+    monkeypatch.setattr(opencl, "kernel", lambda *arguments: pytest.fail("compiled again"))
+    for count in (1, 2, 8, 9, 33):
+        assert_close(model.predict(X[:count]), expected[:count])
+
+
+def test_sequences_and_reconstructions_are_scored_as_in_training(tmp_path):
+    tokens = u.Sequences(Y.reshape(14, 5), 1 + Y[:14] % 5)
+    for data, layers, loss in [
+        (u.Dataset((tokens, tokens)), [u.Embedding(10, 3), u.LSTM(10)], u.SoftmaxCrossEntropy(ignore=3)),
+        (u.Dataset(100 + 50 * X, normalize=True), [u.FullyConnected(64)], u.MeanSquaredError()),
+    ]:
+        training = u.Training(data, layers, loss, epochs=1)
+        (epoch,) = training.fit("numpy")
+        training.save(tmp_path / "model")
+        result = (model := u.load_model(tmp_path / "model", "numpy")).evaluate(data.validation)
+        assert (result.loss, result.accuracy) == pytest.approx((epoch["validation_loss"], epoch["validation_accuracy"]))
+    errors = model.predict(data.validation.x) - data.validation.x
+    assert (result.rmse, result.mae) == pytest.approx((np.sqrt((errors**2).mean()), np.abs(errors).mean()), 1e-4)
+
+
+def rewritten(change):
+    def write(path):
+        snapshot = read_snapshot(FORMAT_1)
+        change(snapshot.facts)
+        Snapshot(snapshot.facts, snapshot.tensors).write(path)
+
+    return write
+
+
+def flipped(path):
+    content = bytearray(FORMAT_1.read_bytes())
+    content[-9] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: None, "can't be read: No such file"),
+        (lambda path: path.mkdir(), "Name its best.safetensors"),
+        (lambda path: path.touch(), "is truncated"),
+        (lambda path: path.write_bytes(FORMAT_1.read_bytes()[:500]), "is truncated or damaged"),
+        (lambda path: path.write_bytes(FORMAT_1.read_bytes()[:-1]), "is truncated or damaged"),
+        (flipped, "its checksum is wrong"),
+        (lambda path: path.write_bytes(pickle.dumps(X)), "is not a safetensors file"),
+        (lambda path: safetensors.numpy.save_file({"x": X}, path), "not a snapshot of veles-lite"),
+        (
+            lambda path: safetensors.numpy.save_file({}, path, {"veles_lite": '{"format": 2, "version": "9.0"}'}),
+            "format 2, from veles-lite 9.0.*Upgrade",
+        ),
+        (rewritten(lambda facts: facts.pop("layers")), "aren't as veles-lite writes them"),
+        (rewritten(lambda facts: facts["layers"][0].update(type="recorder")), "type 'recorder', which isn't built in"),
+        (rewritten(lambda facts: facts["layers"][0]["settings"].update(pixels="1")), "pixels must be a whole number"),
+    ],
+)
+def test_a_file_that_is_no_snapshot_is_explained(tmp_path, write, message):
+    write(tmp_path / "file")
+    with pytest.raises(BadFormatError, match=message):
+        u.load_model(tmp_path / "file", "numpy")
+
+
+def test_a_layer_whose_arguments_cannot_be_saved_says_so(tmp_path):
+    class Mapped(u.Layer):
+        def __init__(self, function):
+            super().__init__(force_numpy=True)
+            self.numpy_forward = function
+
+    training = u.Training(build().data, [Mapped(lambda x: x), u.FullyConnected(10)], u.SoftmaxCrossEntropy(), epochs=1)
+    training.fit("numpy", out=tmp_path)
+    with pytest.raises(VelesError, match="the 'function' of its Mapped was a function"):
+        u.load_model(tmp_path / "best.safetensors", "numpy")

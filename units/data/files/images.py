@@ -1,0 +1,146 @@
+"""Image files: finding them, and decoding them upright into one size and channel count."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from veles_lite.array import Values
+from veles_lite.errors import BadFormatError
+from veles_lite.units.data.files.loaded import in_natural_order
+from veles_lite.units.data.files.spool import with_progress
+from veles_lite.units.data.preprocessing import ImageFormat
+
+MOST_PIXELS, MOST_BYTES = 80_000_000, 2**30
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".jp2")
+# Passing over these in silence would lose a part of the data.
+_UNREADABLE = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
+_GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L")
+_LARGEST_KEPT, _DEFAULT_SIDE = 128 * 128, 64
+_FILES_AHEAD = 256
+
+
+def entries(folder: Path) -> list[Path]:
+    """What the user put there, and not their system."""
+    try:
+        names = [name for name in os.listdir(folder) if name[0] != "." and name not in ("__MACOSX", "@eaDir")]
+    except OSError as error:
+        raise BadFormatError(f"{folder} can't be read: {error.strerror}.") from None
+    return [folder / name for name in in_natural_order(names)]
+
+
+def is_image(path: Path) -> bool:
+    if path.suffix.lower() in _UNREADABLE:
+        raise BadFormatError(f"{path} is in a format that can't be read. Convert it to JPEG or PNG, or move it away.")
+    return path.suffix.lower() in SUFFIXES and not path.is_dir()
+
+
+def images_in(folder: Path) -> list[Path]:
+    """Those in its subfolders too."""
+    return [
+        found for path in entries(folder) for found in (images_in(path) if path.is_dir() else filter(is_image, [path]))
+    ]
+
+
+def survey(paths: Sequence[Path]) -> list[tuple[int, int, bool]]:
+    """Each image's upright rows and columns, and whether it is grey. It reads headers, so limits tell at once."""
+    found = []
+    for path in paths:
+        with warnings.catch_warnings(action="ignore"), _opened(path) as image:
+            # A PNG's getexif would decode it, in case the tags come last.
+            tags = image.getexif() if image.format != "PNG" or "exif" in image.info else {}
+            turned = image.format != "TIFF" and tags.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            rows, columns = image.size if turned else image.size[::-1]
+            found.append((rows, columns, image.mode in _GREY_MODES))
+    return found
+
+
+def fitting_format(paths: Sequence[Path], size: tuple[int, int] | None, channels: int | None, fit: str) -> ImageFormat:
+    """Unless told otherwise: small images that are all alike keep their size, and grey ones their one channel."""
+    found = survey(paths)
+    sizes = {(rows, columns) for rows, columns, _ in found}
+    if size is None:
+        alike = len(sizes) == 1 and np.prod(next(iter(sizes))) <= _LARGEST_KEPT
+        size = sizes.pop() if alike else (_DEFAULT_SIDE, _DEFAULT_SIDE)
+    return ImageFormat(*size, channels or (1 if all(grey for *_, grey in found) else 3), fit)
+
+
+def decoded(paths: Sequence[Path], read: Callable[[Path], Values]) -> Iterator[Values]:
+    """Each file in turn, decoded on all cores."""
+
+    def in_order() -> Iterator[Values]:
+        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
+            for start in range(0, len(paths), _FILES_AHEAD):
+                yield from threads.map(read, paths[start : start + _FILES_AHEAD])
+
+    yield from with_progress(in_order(), "Decoding images", len(paths))
+
+
+def read_image(path: Path, wanted: ImageFormat) -> Values:
+    with _opened(path) as image:
+        image.draft(None, (2 * max(wanted.rows, wanted.columns),) * 2)  # a JPEG can shrink while it is decoded
+        return reshaped(_as_seen(ImageOps.exif_transpose(image), path), wanted)
+
+
+def reshaped(image: Image.Image, wanted: ImageFormat) -> Values:
+    image = _resized(image.convert("L" if wanted.channels == 1 else "RGB"), wanted, Image.Resampling.BICUBIC)
+    return np.asarray(image).reshape(wanted.rows, wanted.columns, wanted.channels)
+
+
+def read_mask(path: Path, wanted: ImageFormat) -> Values:
+    """Each pixel's colour as 0xRRGGBB. A grey value of 16 bits that no colour has is negative."""
+    with _opened(path) as image:
+        if image.format == "JPEG":
+            raise BadFormatError(f"{path} is a JPEG, which blurs a mask's labels. Save masks as PNG.")
+        mask = _resized(ImageOps.exif_transpose(image), wanted, Image.Resampling.NEAREST)
+        if mask.mode[0] in "IF":
+            grey = np.asarray(mask).astype(np.int32)
+            return np.where(grey < 256, grey * 0x010101, -grey)
+        colours: Values = np.asarray(mask.convert("RGBA"))[..., :3] @ np.array([1 << 16, 1 << 8, 1], np.int32)
+        return colours
+
+
+def _resized(image: Image.Image, wanted: ImageFormat, resampling: Image.Resampling) -> Image.Image:
+    size = wanted.columns, wanted.rows
+    return ImageOps.fit(image, size, resampling) if wanted.fit == "crop" else image.resize(size, resampling)
+
+
+def _as_seen(image: Image.Image, path: Path) -> Image.Image:
+    """In 8 bits, and on white where it is transparent."""
+    if image.mode[0] in "IF":
+        values, top = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
+        if not 0 <= values.min() <= values.max() <= top:
+            raise BadFormatError(f"{path} has values from {values.min():g} to {values.max():g}, not from 0 to {top}.")
+        return Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    too_large = BadFormatError(
+        f"{path} is too large. An image may have {MOST_PIXELS:,} pixels and {MOST_BYTES:,} bytes."
+    )
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise too_large
+        Image.init()
+        # Given a name, Pillow maps a plain TIFF into memory, and garbles it if it is turned.
+        with path.open("rb") as file, Image.open(file, formats=[n for n in _FORMATS if n in Image.OPEN]) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise too_large
+            yield image
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except UnidentifiedImageError:
+        raise BadFormatError(f"{path} is not an image that can be read. Replace it, or move it away.") from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise BadFormatError(f"{path} can't be read: {cause}. Replace it, or move it away.") from None

@@ -1,0 +1,78 @@
+"""How a user's files become a network's input. It is fitted once, and travels with the model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from veles_lite.array import Values
+from veles_lite.units import settings
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """(value - mean) / deviation, along the last axis."""
+
+    mean: list[float]
+    deviation: list[float]
+
+    def apply(self, values: Values) -> Values:
+        scaled: Values = (values - np.array(self.mean, values.dtype)) / np.array(self.deviation, values.dtype)
+        return scaled
+
+    def undo(self, values: Values) -> Values:
+        restored: Values = values * np.array(self.deviation) + self.mean
+        return restored
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    rows: int
+    columns: int
+    channels: int
+    fit: str = "stretch"
+
+    def __post_init__(self) -> None:
+        settings.choice("fit", self.fit, ("stretch", "crop"))
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    categories: list[str] | None = None
+    """One feature for each, or None for a number."""
+    fill: float = 0.0
+    """What stands in for a missing number."""
+
+    @property
+    def width(self) -> int:
+        return 1 if self.categories is None else len(self.categories)
+
+
+@dataclass(frozen=True)
+class TableFormat:
+    columns: list[Column]
+    label: str
+    missing: str
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    images: ImageFormat | None = None
+    table: TableFormat | None = None
+    inputs: Scaling | None = None
+    """The loader applies it to each batch."""
+    targets: Scaling | None = None
+    """A data set holds its targets scaled already, and predictions are scaled back."""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Preprocessing:
+        images, table, inputs, targets = (fields[name] for name in ("images", "table", "inputs", "targets"))
+        return cls(
+            images and ImageFormat(**images),
+            table and TableFormat(**table | {"columns": [Column(**column) for column in table["columns"]]}),
+            inputs and Scaling(**inputs),
+            targets and Scaling(**targets),
+        )

@@ -1,0 +1,53 @@
+"""Samples that stay on disk."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from veles_lite.array import Shape, Values
+
+IN_MEMORY_BYTES = 2**30
+"""Anything smaller is simply loaded."""
+_CHUNK_VALUES = 2**22
+
+
+class Rows:
+    """Some rows of a memory-mapped array. Indexing reads them, and converts them to `dtype`."""
+
+    def __init__(self, stored: Values, order: Values | None = None, dtype: DTypeLike | None = None) -> None:
+        self.stored, self.order = stored, np.arange(len(stored)) if order is None else order
+        self.dtype: np.dtype[Any] = stored.dtype if dtype is None else np.dtype(dtype)
+
+    @property
+    def shape(self) -> Shape:
+        return (len(self), *self.stored.shape[1:])
+
+    @property
+    def large(self) -> bool:
+        return math.prod(self.shape) * self.dtype.itemsize > IN_MEMORY_BYTES
+
+    def subset(self, rows: Values) -> Rows:
+        return Rows(self.stored, self.order[rows], self.dtype)
+
+    def astype(self, dtype: DTypeLike) -> Rows:
+        return Rows(self.stored, self.order, dtype)
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __getitem__(self, rows: slice | Values) -> Values:
+        return np.asarray(self.stored[self.order[rows]], self.dtype)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
+        return np.asarray(self[:], dtype)
+
+
+def chunks(shape: Shape) -> Iterator[slice]:
+    """Runs of samples that are small enough to copy."""
+    count = max(1, _CHUNK_VALUES // max(1, math.prod(shape[1:])))
+    return (slice(start, start + count) for start in range(0, shape[0], count))

@@ -1,0 +1,89 @@
+"""Checking the arrays that users give as samples, and the types that they are kept in."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from veles_lite.array import Values, as_numbers
+from veles_lite.errors import BadFormatError
+from veles_lite.units.data.preprocessing import Scaling
+from veles_lite.units.data.rows import Rows, chunks
+from veles_lite.units.data.sequences import Sequences
+
+Stored = Values | Rows
+Inputs = Stored | Sequences
+PIXEL_RANGE = 255
+
+
+def is_pixels(values: Inputs) -> bool:
+    return not isinstance(values, Sequences) and values.dtype == np.uint8 and len(values.shape) == 4
+
+
+def as_floats(values: Inputs) -> Values:
+    """Values as the network gets them, but for normalization."""
+    floats = np.asarray(values, np.float32)
+    return floats / np.float32(PIXEL_RANGE) if is_pixels(values) else floats
+
+
+def subset(values: Stored, rows: Values) -> Stored:
+    return values.subset(rows) if isinstance(values, Rows) else values[rows]
+
+
+def read_inputs(x: ArrayLike, what: str) -> Inputs:
+    """Pixels stay bytes, and all else becomes float32."""
+    if isinstance(x, Sequences):
+        return Sequences(np.asarray(_finite(x.padded, what)), x.lengths)
+    values = _read_values(x, what)
+    values = np.asarray(values)[:, None] if len(values.shape) == 1 else values
+    return values if is_pixels(values) else _finite(values, what)
+
+
+def read_targets(y: ArrayLike, what: str) -> Stored:
+    """As inputs, but whole numbers become int32. So do images of only 0 and 1, which are masks."""
+    values = _read_values(y, what)
+    if is_pixels(values) and any(values[rows].max() > 1 for rows in chunks(values.shape)):
+        return values
+    parts = (values[rows] for rows in chunks(values.shape))
+    if values.dtype.kind == "f" or not all(np.array_equal(part, part.astype(np.int32)) for part in parts):
+        return _finite(values, what)
+    return values.astype(np.int32) if isinstance(values, Rows) else values.astype(np.int32, copy=False)
+
+
+def fit_scaling(parts: Iterable[Values]) -> Scaling:
+    """The mean and deviation along the last axis. A constant feature gets the deviation 1, and so scales to 0."""
+    count, sums, first = 0, np.zeros((2, 1)), None
+    for part in parts:
+        rows = part.reshape(-1, part.shape[-1]).astype(float)
+        # Taken around the first row, the sums of a constant are exactly zero, and squares stay small.
+        first = rows[0].copy() if first is None else first
+        rows -= first
+        count, sums = count + len(rows), sums + np.stack([rows.sum(axis=0), np.einsum("ij,ij->j", rows, rows)])
+    mean, squares = sums / count
+    deviation = np.sqrt(np.maximum(0, squares - mean**2))
+    return Scaling((first + mean).tolist(), np.where(deviation > 1e-30, deviation, 1).tolist())
+
+
+def _read_values(given: ArrayLike, what: str) -> Stored:
+    if isinstance(given, np.memmap) and given.ndim:
+        given = Rows(given)
+    if isinstance(given, Rows) and given.large:
+        as_numbers(given[:1], what)
+        return given
+    values = as_numbers(given, what)
+    if not values.ndim or not values.size:
+        raise BadFormatError(f"{what} holds no samples: its shape is {values.shape}.")
+    return np.ascontiguousarray(values)
+
+
+def _finite(values: Stored, what: str) -> Stored:
+    with np.errstate(over="ignore"):
+        floats = values.astype(np.float32) if isinstance(values, Rows) else values.astype(np.float32, copy=False)
+        for rows in chunks(values.shape):
+            if not (finite := np.isfinite(floats[rows])).all():
+                place = tuple(np.argwhere(~finite)[0])
+                raise BadFormatError(
+                    f"{what} holds {values[rows][place]} in sample {rows.start + place[0]}. "
+                    "Values must be finite in float32."
+                )
+    return floats

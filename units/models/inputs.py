@@ -1,0 +1,91 @@
+"""Reading files for a trained model, the way its training data was read."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.units.data.files import arrays, images, sheet
+from veles_lite.units.data.files.loaded import WHOLE, Part
+from veles_lite.units.data.files.spool import spooled
+from veles_lite.units.data.files.tables import Dialect, Table, fill_gaps
+from veles_lite.units.data.preprocessing import ImageFormat
+from veles_lite.units.data.rows import Rows
+from veles_lite.units.data.samples import is_pixels
+from veles_lite.units.data.sources import Source, in_format, kind_of, read_files
+from veles_lite.units.models.signature import Signature
+
+
+def read_unlabelled(sources: Sequence[Source], signature: Signature, dialect: Dialect) -> list[Part]:
+    """Images, folders of them, tables and arrays, in the order given. Each sample is named after its place."""
+    runs: list[Path | list[Path]] = []
+    for path in (Path(source).expanduser() for source in sources):
+        if not path.exists():
+            raise BadFormatError(f"{path} doesn't exist.")
+        if path.is_file() and path.suffix.lower() in sheet.SUFFIXES + arrays.SUFFIXES:
+            runs.append(path)
+            continue
+        if not (found := images.images_in(path) if path.is_dir() else [path]):
+            raise BadFormatError(f"{path} holds no images.")
+        if runs and isinstance(runs[-1], list):
+            runs[-1] += found
+        else:
+            runs.append(found)
+    return [_images(run, signature) if isinstance(run, list) else _rows(run, signature, dialect) for run in runs]
+
+
+def read_labelled(
+    source: Source, signature: Signature, dialect: Dialect, split: str | None, label: str | None
+) -> tuple[str, Part]:
+    """The split of that name, or else the test set, or the validation set, or all that there is."""
+    if kind_of(source) == "table":
+        parts = {WHOLE: _table(Path(source).expanduser(), signature, dialect, label=label, labelled=True)}
+    else:
+        parts = read_files(source, partial(_image_format, signature), label, signature.classes).parts
+    name = split or next(name for name in ("test", "validation", "train", WHOLE) if name in parts)
+    if name not in parts:
+        raise BadFormatError(f"{source} has no {name} set. It has: {', '.join(parts)}.")
+    return name, _fitted(parts[name], signature)
+
+
+def _image_format(signature: Signature, paths: list[Path]) -> ImageFormat:
+    if signature.preprocessing.images is None:
+        takes = "tables" if signature.preprocessing.table else f"arrays of {shape_text(signature.sample)} samples"
+        raise BadFormatError(f"{paths[0]} can't be used: this model takes {takes}.")
+    images.survey(paths)
+    return signature.preprocessing.images
+
+
+def _images(paths: list[Path], signature: Signature) -> Part:
+    wanted = _image_format(signature, paths)
+    pieces = images.decoded(paths, partial(images.read_image, wanted=wanted))
+    x = spooled(pieces, (len(paths), wanted.rows, wanted.columns, wanted.channels), np.uint8)
+    return Part(Rows(x), names=list(map(str, paths)))
+
+
+def _rows(path: Path, signature: Signature, dialect: Dialect) -> Part:
+    if path.suffix.lower() in sheet.SUFFIXES:
+        part = _table(path, signature, dialect, label=None, labelled=False)
+    else:
+        parts = arrays.read_arrays(path).parts
+        part = _fitted(replace(parts.get("test") or next(iter(parts.values())), y=None), signature)
+    return Part(part.x, names=[f"{path}:{number}" for number in np.asarray(part.names)])
+
+
+def _fitted(part: Part, signature: Signature) -> Part:
+    wanted = signature.preprocessing.images
+    return in_format(part, wanted) if wanted and is_pixels(part.x) else part
+
+
+def _table(path: Path, signature: Signature, dialect: Dialect, *, label: str | None, labelled: bool) -> Part:
+    if (form := signature.preprocessing.table) is None:
+        raise BadFormatError(f"{path} is a table, and this model wasn't trained on one.")
+    form, labelled = replace(form, label=label or form.label), labelled and not signature.reconstructs
+    table = Table(path, [*(column.name for column in form.columns), *[form.label] * labelled], dialect)
+    part = table.encode(form, signature.classes, labelled=labelled)
+    assert isinstance(part.x, Rows)
+    fill_gaps(form, part.x)
+    return part

@@ -1,0 +1,142 @@
+"""A trained network with all that it takes to use it."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from veles_lite.array import Shape, Values
+from veles_lite.devices.device import Device
+from veles_lite.devices.selection import as_device
+from veles_lite.errors import BadFormatError, VelesError, blame, shape_text
+from veles_lite.units import settings
+from veles_lite.units.data.files.tables import Dialect
+from veles_lite.units.data.samples import Inputs, as_floats, is_pixels, read_inputs, read_targets
+from veles_lite.units.data.sequences import Sequences
+from veles_lite.units.data.sources import Source
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.losses.loss import Loss
+from veles_lite.units.models.evaluation import Evaluation, Scorer
+from veles_lite.units.models.inputs import read_labelled, read_unlabelled
+from veles_lite.units.models.predictor import Predictor
+from veles_lite.units.models.signature import Signature
+from veles_lite.units.networks.network import Network
+from veles_lite.units.snapshots.architecture import rebuild_network, rebuild_unit
+from veles_lite.units.snapshots.file import read_snapshot, understanding
+
+
+class Model:
+    """What `load_model` gives. It compiles kernels for one sample and for `batch_size`, each when first needed."""
+
+    def __init__(
+        self, network: Network, loss: Loss, signature: Signature, device: Device, batch_size: int, fuse: bool = True
+    ) -> None:
+        self.loss, self.signature, self.device, self.batch_size = loss, signature, device, batch_size
+        self._network, self._fuse = network, fuse
+        self._predictors: dict[tuple[Shape, bool], Predictor] = {}
+
+    @property
+    def layers(self) -> list[Layer]:
+        return self._network.layers
+
+    @property
+    def classes(self) -> tuple[str, ...] | None:
+        return self.signature.classes
+
+    def predict(
+        self,
+        x: ArrayLike | Source | Sequence[Source],
+        *,
+        missing: Literal["error", "fill"] | None = None,
+        decimal: Literal[".", ","] | None = None,
+        encoding: str | None = None,
+    ) -> Values:
+        """For a classifier the probability of each class, and otherwise values in the targets' own units.
+
+        `x` is any number of samples, or one or more paths of images, folders, tables or arrays.
+        """
+        paths = [x] if isinstance(x, str | os.PathLike) else x
+        if isinstance(paths, list | tuple) and paths and all(isinstance(path, str | os.PathLike) for path in paths):
+            parts = [part.x for part in read_unlabelled(paths, self.signature, Dialect(missing, decimal, encoding))]
+            return np.concatenate([batch for part in parts for batch in self.batches(part)])
+        return np.concatenate(list(self.batches(x)))
+
+    def batches(self, x: object) -> Iterator[Values]:
+        """What `predict` gives for these samples, a batch at a time."""
+        scaling = self.signature.output_scaling
+        for _, outputs in self._outputs(self._fitting(x)):
+            results = self.loss.predictions(np.asarray(outputs))
+            if self.signature.reconstructs and results[0].size == np.prod(self.signature.sample):
+                results = results.reshape(len(results), *self.signature.sample)
+            yield scaling.undo(results).astype(results.dtype) if scaling else results
+
+    def evaluate(
+        self,
+        data: Source | tuple[ArrayLike, ArrayLike | None],
+        *,
+        split: str | None = None,
+        label: str | None = None,
+        missing: Literal["error", "fill"] | None = None,
+        decimal: Literal[".", ","] | None = None,
+        encoding: str | None = None,
+    ) -> Evaluation:
+        """Score a pair (x, y), or what `load_dataset` reads. Of data with splits, the default is the test set."""
+        name, given = "all", data
+        if isinstance(given, str | os.PathLike):
+            name, part = read_labelled(given, self.signature, Dialect(missing, decimal, encoding), split, label)
+            given = part.x, part.y
+        if not isinstance(given, tuple) or len(given) != 2:
+            raise BadFormatError(f"evaluate takes a path or a pair (x, y), such as data.test, not {data!r}.")
+        x, scaling = self._fitting(given[0]), self.signature.output_scaling
+        if given[1] is None and not self.signature.reconstructs:
+            raise BadFormatError("The data has no labels to score against. For predictions, use predict.")
+        y = x if self.signature.reconstructs or given[1] is None else read_targets(given[1], "y")
+        if len(x) != len(y):
+            raise BadFormatError(f"There are {len(x):,} samples in x, but {len(y):,} in y.")
+        scorer = Scorer(self.loss, np.array(scaling.deviation) if scaling else 1.0)
+        for rows, outputs in self._outputs(x):
+            targets = as_floats(y[rows]) if scaling or is_pixels(y) else np.asarray(y[rows])
+            scorer.add(outputs, scaling.apply(targets) if scaling else targets)
+        return scorer.result(name)
+
+    def _fitting(self, x: object) -> Inputs:
+        samples, sample = read_inputs(x, "x"), self.signature.sample  # type: ignore[arg-type]
+        fixed = 1 if self.signature.ragged or isinstance(samples, Sequences) else 0
+        if samples.shape[1 + fixed :] != sample[fixed:] or len(samples.shape) != 1 + len(sample):
+            given = np.shape(samples if len(samples.shape) > 2 else np.asarray(x))
+            hint = " For one sample, pass x[None]." if given == sample else ""
+            raise BadFormatError(
+                f"x is {shape_text(given)}, but the network takes samples of {shape_text(sample)}.{hint}"
+            )
+        return samples
+
+    def _outputs(self, x: Inputs) -> Iterator[tuple[slice, Values | Sequences]]:
+        ragged, sample = self.signature.ragged or isinstance(x, Sequences), self.signature.sample
+        if ragged and x.shape[1] > sample[0]:  # powers of two keep the kernels few
+            sample = (1 << (x.shape[1] - 1).bit_length(), *sample[1:])
+        size, scaling = 1 if len(x) == 1 else self.batch_size, self.signature.preprocessing.inputs
+        if (key := ((size, *sample), ragged)) not in self._predictors:
+            predictor = Predictor(self._network, key[0], self.device.dtype, ragged)
+            predictor.initialize(self.device, fuse=self._fuse)
+            self._predictors[key] = predictor
+        for start in range(0, len(x), size):
+            batch = x[rows := slice(start, start + size)]
+            values = scaling.apply(as_floats(batch)) if scaling else as_floats(batch)
+            yield rows, self._predictors[key].outputs(values, batch.lengths if isinstance(batch, Sequences) else None)
+
+
+def load_model(path: Source, device: Device | str = "auto", *, batch_size: int | None = None) -> Model:
+    """Open a snapshot. Layers of your own need their classes defined first; nothing in the file is run as code."""
+    file = Path(path).expanduser()
+    snapshot = read_snapshot(file)
+    with understanding(file), blame(file):
+        facts = snapshot.facts
+        if facts["obstacle"]:
+            raise VelesError(f"it can be resumed, but not used alone: {facts['obstacle']}")
+        network, loss = rebuild_network(facts["layers"], snapshot.tensors), rebuild_unit(facts["loss"], Loss)
+        signature, trained_with = Signature.from_json(facts["signature"]), facts["run"]["batch_size"]
+    size = settings.whole("batch_size", min(trained_with, 256) if batch_size is None else batch_size)
+    return Model(network, loss, signature, as_device(device), size)

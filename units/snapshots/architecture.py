@@ -1,0 +1,127 @@
+"""A network as plain data, and back. Only types that the program has defined can come of it."""
+
+import inspect
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+import numpy as np
+
+from veles_lite.array import Array, Values
+from veles_lite.errors import BadFormatError, blame
+from veles_lite.flow.registry import build_unit, find_type, type_names
+from veles_lite.flow.unit import Unit
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.networks.network import Network, Source
+
+Entry = dict[str, Any]
+Kind = TypeVar("Kind", bound=Unit)
+
+_TUNING = ("frozen", "rate_factor", "weight_decay")
+_UNSAVED = "instance_of"
+
+
+def describe_unit(unit: Unit) -> Entry:
+    """Defaults are spelt out, so that a later version's can't change what the file means."""
+    parameters = inspect.signature(type(unit).__init__).parameters.values()
+    arguments = {p.name: p.default for p in parameters if p.default is not p.empty} | unit._constructor_arguments()
+    kind, *_ = *type_names(type(unit)), type(unit).__name__
+    return {"type": kind, "settings": {name: _plain(value) for name, value in arguments.items() if name != "name"}}
+
+
+def describe_network(network: Network) -> tuple[list[Entry], dict[str, Array]]:
+    """An entry for each layer, and the arrays that those name. A shared array has the key of its first holder."""
+    keys: dict[Array, str] = {}
+    entries = []
+    for layer, sources in network.sources.items():
+        links = ((name, slot) for name, slot in layer._data_links() if name not in layer._input_names)
+        entries.append(
+            {
+                "name": layer.name,
+                **describe_unit(layer),
+                "inputs": [source and source.name for source in sources],
+                "links": {name: [slot.unit.name, slot.name] for name, slot in links if slot.unit in network.sources},
+                "state": {name: keys.setdefault(a, f"{layer.name}/{name}") for name, a in layer.state().items()},
+                **{name: getattr(layer, name) for name in _TUNING},
+            }
+        )
+    return entries, {key: array for array, key in keys.items()}
+
+
+def rebuild_unit(entry: Entry, base: type[Kind], known: Mapping[str, Unit] | None = None) -> Kind:
+    kind = find_type(entry["type"])
+    if kind is None or not issubclass(kind, base):
+        raise BadFormatError(
+            f"it has a {base.__name__.lower()} of the type {entry['type']!r}, which isn't built in. Import the file "
+            "that defines it first, or on the command line add --workflow FILE."
+        )
+    for name, value in entry["settings"].items():
+        if isinstance(value, dict) and _UNSAVED in value:
+            raise BadFormatError(
+                f"the {name!r} of its {entry['type']} was a {value[_UNSAVED]}, which a snapshot can't hold. Give that "
+                "class arguments that are numbers, text or lists."
+            )
+        if name in kind.UNIT_ARGUMENTS and not isinstance(value, str | None):
+            raise BadFormatError(f"the {name!r} of its {entry['type']} must be the name of a layer.")
+    unit = build_unit({**entry["settings"], "type": entry["type"]}, known, types={entry["type"]: kind})
+    assert isinstance(unit, base)
+    return unit
+
+
+def rebuild_network(entries: Sequence[Entry], tensors: Mapping[str, Values]) -> Network:
+    network, layers, arrays = Network(), dict[str, Layer](), dict[str, Array]()
+    for entry in entries:
+        layer = layers[entry["name"]] = rebuild_unit(entry, Layer, layers)
+        layer.name = entry["name"]
+        sources: list[Source] = [None if name is None else layers[name] for name in entry["inputs"]]
+        network.join(layer, sources).freeze(entry["frozen"])
+        layer.tune(rate_factor=entry["rate_factor"], weight_decay=entry["weight_decay"])
+        for name, (other, theirs) in entry["links"].items():
+            if name in layer._demands:
+                layer.link_attrs(layers[other], (name, theirs))
+        for name, array in layer.state().items():
+            key, values = entry["state"][name], tensors[entry["state"][name]]
+            if arrays.setdefault(key, array) is array:
+                with blame(layer):
+                    array.write(values.astype(np.float32) if values.dtype.kind == "f" else values)
+            setattr(layer, name, arrays[key])
+    return network
+
+
+def first_difference(saved: Sequence[Entry], ours: Sequence[Entry]) -> str | None:
+    """Why a run of one network can't go on as a run of the other. Rates and decays may change."""
+    for place, (old, new) in enumerate(itertools.zip_longest(saved, ours), start=1):
+        if old is None or new is None:
+            return f"it has {len(saved)} layers, and this network has {len(ours)}"
+        if (old["name"], old["type"]) != (new["name"], new["type"]):
+            return f"its layer {place} is {old['name']} ({old['type']}), but here it is {new['name']} ({new['type']})"
+        facts = {name: old[name] for name in ("inputs", "links", "state", "frozen")}
+        if change := changed_setting(old["settings"] | facts, new["settings"] | new):
+            return f"its {old['name']} {change}"
+    return None
+
+
+def changed_setting(old: Entry, new: Entry) -> str | None:
+    changed = (name for name in old if name != "force_numpy" and old[name] != new.get(name))
+    return next((f"has {name}={old[name]!r}, but here it is {new.get(name)!r}" for name in changed), None)
+
+
+def _plain(value: object) -> object:
+    match value:
+        case np.ndarray() | np.generic():
+            return value.tolist()
+        case None | bool() | int() | float() | str():
+            return value
+        case list() | tuple():
+            return [_plain(item) for item in value]
+        case dict() if all(isinstance(key, str) for key in value):
+            return {key: _plain(item) for key, item in value.items()}
+        case Unit():
+            return value.name
+        case PurePath():
+            return str(value)
+    # What a schedule was made of is worth keeping, though only a workflow file makes it again.
+    parts = {field.name: _plain(getattr(value, field.name)) for field in fields(value)} if is_dataclass(value) else {}
+    return {_UNSAVED: type(value).__name__, **parts}

@@ -1,0 +1,45 @@
+"""From the arguments of a Training to its network, with a clear word for each mistake."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from veles_lite.errors import GraphError
+from veles_lite.flow.graph import give_names
+from veles_lite.flow.registry import build_unit
+from veles_lite.flow.unit import Unit
+from veles_lite.units.networks.composite import Composite
+from veles_lite.units.networks.network import Network, Part
+from veles_lite.units.optimizers.optimizer import Optimizer
+
+
+def build_network(given: "Part | Sequence[Part | Mapping[str, Any]]") -> Network:
+    items = given if isinstance(given, list | tuple) else [given]
+    network = Network()
+    chosen = [name for item in items for name in _given_names(item)]
+    for index, item in enumerate(items):
+        part: Any = item
+        if isinstance(item, Mapping):
+            part = build_unit(item, {str(layer.name): layer for layer in network.layers})
+        network.add(part, next(reversed(network.sources), None), f"layers[{index}]")
+        give_names(network.layers, reserved=chosen)
+    if not network.layers:
+        raise GraphError(f"layers must be a list of at least one layer, not {given!r}.")
+    return network
+
+
+def _given_names(item: object) -> list[str]:
+    """The names in a layer, a block, a description or a list, which default names must leave free."""
+    if isinstance(item, Mapping):
+        return [*filter(None, [item.get("name")]), *_given_names(list(item.values()))]
+    if isinstance(item, list | tuple | Composite):
+        return [name for part in (item.layers if isinstance(item, Composite) else item) for name in _given_names(part)]
+    return [item.name] if isinstance(item, Unit) and item.name else []
+
+
+def require_unused(unit: object, kind: type[Unit], argument: str) -> None:
+    if isinstance(unit, type) and issubclass(unit, kind):
+        raise GraphError(f"{argument} is the class {unit.__name__}. Call it: {unit.__name__}().")
+    if not isinstance(unit, kind):
+        raise GraphError(f"{argument} must be {'an' if kind is Optimizer else 'a'} {kind.__name__}, not {unit!r}.")
+    if unit._sources:
+        raise GraphError(f"{argument} is {unit}, which belongs to another workflow. Make a new one.")

@@ -1,0 +1,121 @@
+"""All that a run consists of between two steps: taking it down, and putting it back."""
+
+from __future__ import annotations
+
+import zlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from veles_lite.array import Array
+from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.units.data.dataset import Dataset
+from veles_lite.units.models.signature import Signature
+from veles_lite.units.snapshots.architecture import changed_setting, describe_network, describe_unit, first_difference
+from veles_lite.units.snapshots.file import Snapshot, understanding
+
+if TYPE_CHECKING:
+    from veles_lite.units.training.training import Training
+
+_SAMPLES_IN_FINGERPRINT = 64
+
+
+def capture(training: Training, *, as_trained: bool) -> Snapshot:
+    """`as_trained` takes the weights that the last step left, even if the best ones are back in place."""
+    decision, (layers, weights) = training.decision, describe_network(training._network)
+    latest = decision.latest_state if as_trained else {}
+    tensors = {key: latest[a] if a in latest else a.read() for key, a in (weights | _other_arrays(training)).items()}
+    for key, array in weights.items():
+        if array in decision.best_state and not np.array_equal(decision.best_state[array], tensors[key]):
+            tensors[f"/best/{key}"] = decision.best_state[array]
+    run = {
+        "seed": int(training.seed),
+        "epochs": training.epochs,
+        "batch_size": training.batch_size,
+        "shuffle": training.loader.shuffle,
+        "data": _fingerprints(training.data),
+        "loader": training.loader.progress(),
+        "decision": decision.progress(),
+        "step": training.optimizer.step,
+    }
+    facts = {
+        "layers": layers,
+        "obstacle": training._obstacle(),
+        "loss": describe_unit(training.loss),
+        "optimizer": describe_unit(training.optimizer),
+        "signature": Signature.of(training.data).to_json(),
+        "run": run,
+    }
+    return Snapshot(facts, tensors)
+
+
+def require_same_run(training: Training, snapshot: Snapshot, path: Path) -> None:
+    with understanding(path):
+        difference = _difference(training, snapshot.facts)
+    if difference:
+        raise BadFormatError(
+            f"{path} can't be resumed: {difference}. Change that back, or start anew in another folder."
+        )
+
+
+def restore(training: Training, snapshot: Snapshot, path: Path) -> None:
+    """The training is initialized, and has passed `require_same_run`."""
+    weights, tensors = describe_network(training._network)[1], snapshot.tensors
+    arrays = weights | _other_arrays(training)
+    for key, array in arrays.items():
+        if key not in tensors or (array.allocated and tensors[key].shape != array.shape):
+            found = f"is {shape_text(tensors[key].shape)}" if key in tensors else "is missing"
+            raise BadFormatError(f"{path} can't be resumed: its {key} {found}, and this run has {array}.")
+    with understanding(path):
+        for key, array in arrays.items():
+            array.write(tensors[key])
+        run = snapshot.facts["run"]
+        training.optimizer.step = run["step"]
+        training.loader.resume(**run["loader"])
+        best = {array: tensors.get(f"/best/{key}", tensors[key]) for key, array in weights.items()}
+        training.decision.resume(best, **run["decision"])
+
+
+def _other_arrays(training: Training) -> dict[str, Array]:
+    """A layer's name can't start with a slash, so these keys are no layer's."""
+    arrays = {f"/moments/{number}": array for number, array in enumerate(training.optimizer.moments)}
+    for unit in set(training.walk()) - set(training.layers):
+        arrays |= {f"/units/{unit.path}/{name}": array for name, array in unit.state().items()}
+    return arrays | {"/totals": training.loss.totals}
+
+
+def _difference(training: Training, facts: dict[str, Any]) -> str | None:
+    run, loss, optimizer = facts["run"], describe_unit(training.loss), describe_unit(training.optimizer)
+    if difference := first_difference(facts["layers"], describe_network(training._network)[0]):
+        return difference
+    for role, ours in (("loss", loss), ("optimizer", optimizer)):
+        if facts[role]["type"] != ours["type"]:
+            return f"its {role} is {facts[role]['type']}, but here it is {ours['type']}"
+    if change := changed_setting(facts["loss"]["settings"], loss["settings"]):
+        return f"its loss {change}"
+    ours = {"batch_size": training.batch_size, "shuffle": training.loader.shuffle}
+    if change := changed_setting({name: run[name] for name in ours}, ours):
+        return f"it {change}"
+    for split, now in _fingerprints(training.data).items():
+        if (then := run["data"][split])["shape"] != now["shape"]:
+            return f"its {split} set was {shape_text(then['shape'])}, but here it is {shape_text(now['shape'])}"
+        if then != now:
+            return f"its {split} set held other samples"
+    saved, signature = Signature.from_json(facts["signature"]), Signature.of(training.data)
+    if saved.classes != signature.classes:
+        return f"its classes were {saved.classes}, but here they are {signature.classes}"
+    if (saved.preprocessing.inputs is None) != (signature.preprocessing.inputs is None):
+        return "its data was normalized otherwise"
+    return None
+
+
+def _fingerprints(data: Dataset) -> dict[str, Any]:
+    """A few samples tell that the data has changed, without reading all of it."""
+    prints = {}
+    for name in ("train", "validation"):
+        split = data.splits[name]
+        some = split.take(np.unique(np.linspace(0, len(split.x) - 1, _SAMPLES_IN_FINGERPRINT).astype(int)))
+        content = b"".join(np.asarray(values).tobytes() for values in some if values is not None)
+        prints[name] = {"shape": list(split.x.shape), "crc32": zlib.crc32(content)}
+    return prints

@@ -1,0 +1,79 @@
+"""The unit that keeps a run's snapshots."""
+
+import logging
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from veles_lite.devices.device import Device
+from veles_lite.flow.unit import Unit
+from veles_lite.units import settings
+from veles_lite.units.snapshots.file import Snapshot
+from veles_lite.units.training.recorder import BEST, LAST, Recorder
+
+_LOG = logging.getLogger("veles_lite.run")
+
+
+class Snapshotter(Unit):
+    """Fires between steps. It writes into the recorder's folder after each epoch, every `seconds`, and on a signal."""
+
+    def __init__(self, recorder: Recorder, capture: Callable[[], Snapshot], *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.recorder, self.seconds, self._capture = recorder, 300.0, capture
+        self._due, self._signal = 0.0, 0
+        self._handlers: dict[int, Any] = {}
+
+    def initialize(self, device: Device) -> None:
+        super().initialize(device)
+        settings.number("snapshot_seconds", self.seconds)
+
+    def run(self) -> None:
+        if self.recorder.folder is None:
+            return
+        decision, signalled = self.recorder.decision, self._signal
+        # The test set comes after the last epoch, whose snapshot is written.
+        if decision.loader.split != "test" and (decision.epoch_ended or signalled or time.monotonic() >= self._due):
+            written = self.write(best_too=bool(decision.epoch_ended))
+            if signalled and written:
+                _LOG.warning("Saved %s. --resume, or fit(resume=True), goes on from there.", self.recorder.file(LAST))
+        if signalled:
+            self._release_signals()
+
+    def write(self, *, best_too: bool) -> bool:
+        """`best_too` is for the end of an epoch. The last good snapshot stays if the run has diverged."""
+        snapshot, decision = self._capture(), self.recorder.decision
+        if finite := snapshot.finite:
+            # In this order, since resuming from the first can write the second again.
+            snapshot.write(self.recorder.file(LAST))
+            if best_too and decision.best and decision.best["epoch"] == decision.loader.epoch:
+                snapshot.write(self.recorder.file(BEST))
+        self._due = time.monotonic() + self.seconds
+        return finite
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Holds SIGINT and SIGTERM back until the step has ended and is saved. A second one acts at once."""
+        self._due = time.monotonic() + self.seconds
+        if self.recorder.folder is not None and threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._handlers[number] = signal.signal(number, self._hold)
+        try:
+            yield
+        finally:
+            self._release_signals()
+
+    def _hold(self, number: int, frame: object) -> None:
+        again, self._signal = self._signal, number
+        if again:
+            self._release_signals()
+
+    def _release_signals(self) -> None:
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())
+        number, self._signal = self._signal, 0
+        if number:
+            signal.raise_signal(number)

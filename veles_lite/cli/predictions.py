@@ -1,0 +1,129 @@
+"""What `predict` writes: rows of CSV or JSON, an array, or images."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+from PIL import Image
+
+from veles_lite.array import Values
+from veles_lite.errors import VelesError, shape_text
+from veles_lite.units.data.files import images
+from veles_lite.units.data.files.image_folders import colour_of
+from veles_lite.units.models.model import Model
+from veles_lite.units.report import pictures
+
+Results = Iterable[tuple[str, Values]]
+"""Each sample's name, and what the model makes of it."""
+
+
+def write_rows(model: Model, results: Results, file: TextIO, as_json: bool) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    for number, record in enumerate(_record(model, name, values) for name, values in results):
+        if as_json:
+            file.write(json.dumps(record, ensure_ascii=False) + "\n")
+            continue
+        chances = record.pop("probabilities", {})
+        cells = record | {f"p({name})": value for name, value in chances.items()}
+        if number == 0:
+            writer.writerow(map(_as_text, cells))
+        writer.writerow(_as_text(cell) if isinstance(cell, str) else cell for cell in cells.values())
+
+
+def write_out(model: Model, results: Results, names: Sequence[str], out: Path, kind: str) -> None:
+    """A file appears only when it is whole."""
+    draft = out.parent / f".{out.name}.part"
+    try:
+        if not kind:
+            return _write_images(model, results, names, out)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        if kind == ".npy":
+            _write_array(results, len(names), draft)
+        else:
+            with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
+                write_rows(model, results, file, as_json=kind == ".jsonl")
+        draft.replace(out)
+    except OSError as error:
+        raise VelesError(f"{out} can't be written: {error.strerror}.") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _write_array(results: Results, count: int, path: Path) -> None:
+    with path.open("wb") as file:
+        for number, (_, values) in enumerate(results):
+            if number == 0:
+                header = {"descr": "<f4", "fortran_order": False, "shape": (count, *values.shape)}
+                np.lib.format.write_array_header_1_0(file, header)
+            file.write(values.astype("<f4").tobytes())
+
+
+def _write_images(model: Model, results: Results, names: Sequence[str], folder: Path) -> None:
+    """A PNG for each sample, in subfolders like those of the inputs."""
+    for (name, values), path in zip(results, list(_image_paths(names, folder)), strict=True):
+        if model.loss.HAS_ACCURACY and values.ndim == 3 and values.shape[2] > 1:
+            image, resampling = _mask(model, values), Image.Resampling.NEAREST
+        elif pictures.is_picture(values.shape):
+            image, resampling = pictures.as_image(values), Image.Resampling.BICUBIC
+        else:
+            raise VelesError(
+                f"The model gives {shape_text(values.shape)} values, which are no image. Use --out FILE.npy."
+            )
+        form = model.signature.preprocessing.images
+        # A mask is of most use laid over its image.
+        if model.loss.HAS_ACCURACY and form and form.fit == "stretch" and Path(name).is_file():
+            image = image.resize(images.survey([Path(name)])[0][1::-1], resampling)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        image.save(path)
+
+
+def _record(model: Model, name: str, values: Values) -> dict[str, Any]:
+    if values.ndim > 1 and values.size != values.shape[-1]:
+        raise VelesError(
+            f"The model gives {shape_text(values.shape)} values for each sample. Add --out FILE.npy, or for images "
+            "--out FOLDER."
+        )
+    signature, numbers = model.signature, [float(str(value)) for value in values.astype(np.float32).ravel()]
+    if not model.loss.HAS_ACCURACY:
+        table = signature.preprocessing.table
+        single = table.label if table and table.label not in ("input", "probabilities") else "prediction"
+        columns = [single] if len(numbers) == 1 else [f"output_{place}" for place in range(len(numbers))]
+        return {"input": name, **dict(zip(columns, numbers, strict=True))}
+    numbers = [round(1 - numbers[0], 7), numbers[0]] if len(numbers) == 1 else numbers
+    chances = dict(zip(signature.class_names(len(numbers)), numbers, strict=True))
+    return {"input": name, "prediction": max(chances, key=lambda name: chances[name]), "probabilities": chances}
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula. A signed number is none."""
+    formula = re.match(r"\s*[-+=@]|[\t\r]", cell) and not re.fullmatch(r"[-+]\d+(\.\d+)?", cell)
+    return f"'{cell}" if formula else cell
+
+
+def _mask(model: Model, chances: Values) -> Image.Image:
+    """In the colours of the masks that it was trained on, if it was."""
+    own = [colour_of(name) for name in model.classes or ()]
+    colours = pictures.class_colours(chances.shape[2])
+    if len(own) == len(colours) and None not in own:
+        colours = np.array(own) / 255
+    return pictures.as_image(colours[chances.argmax(axis=2)])
+
+
+def _image_paths(names: Sequence[str], folder: Path) -> Iterator[Path]:
+    sources = [Path(name).absolute() for name in names]
+    shared = len(set(sources[0].parents).intersection(*(source.parents for source in sources)))
+    taken: set[Path] = set()
+    for source in sources:
+        path = folder.joinpath(*source.parts[shared:]).with_name(f"{source.name.replace(':', '_')}.png")
+        if source.is_file() and (short := path.with_name(f"{source.stem}.png")) not in taken:
+            path = short
+        if path.exists():
+            raise VelesError(f"{path} exists already. Choose another folder for --out.")
+        taken.add(path)
+        yield path

@@ -15,6 +15,7 @@ def workflow(
     encoding: str | None = None,
     hidden: tuple[int, ...] = (128, 64),
     epochs: int = 60,
+    patience: int | None = 15,
     rate: float = 3e-3,
     batch_size: int = 32,
 ) -> Training:
@@ -29,5 +30,5 @@ def workflow(
             FullyConnected(len(table.classes or ())),
         ],
         loss=SoftmaxCrossEntropy(), optimizer=AdamW(Cosine(rate), weight_decay=0.05),
-        epochs=epochs, batch_size=batch_size, patience=15, monitor="validation_loss",
+        epochs=epochs, batch_size=batch_size, patience=patience, monitor="validation_loss",
     )  # fmt: skip

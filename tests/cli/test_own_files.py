@@ -101,7 +101,7 @@ def test_classes_from_a_table(tmp_path):
     succeed("predict", "run/best.safetensors", "new.csv", "--missing", "fill", "--out", "out.csv")
     rows = rows_of((tmp_path / "out.csv").read_text())
     assert [(row["input"], row["prediction"]) for row in rows[:2]] == [("new.csv:2", "cheap"), ("new.csv:4", "dear")]
-    assert "would overwrite an input" in fail("predict", "run/best.safetensors", "new.csv", "--out", "new.csv")
+    assert "exists already" in fail("predict", "run/best.safetensors", "new.csv", "--out", "new.csv")
     assert "this model takes tables" in fail("predict", "run/best.safetensors", save(tmp_path / "a.png"))
     assert "has no column 'range'" in fail("evaluate", "run/best.safetensors", "new.csv")
 

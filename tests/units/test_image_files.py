@@ -75,6 +75,12 @@ def test_classes_keep_their_numbers_across_splits(tmp_path):
         load_dataset(tmp_path)
 
 
+def test_train_may_be_a_class_and_splits_may_have_longer_names(tmp_path):
+    assert load_dataset(classes(tmp_path / "seg_train", bus=3, train=3)).classes == ("bus", "train")
+    classes(tmp_path / "seg_test", train=2)
+    assert load_dataset(tmp_path).test.y.tolist() == [1, 1]
+
+
 def turned(path):
     tags = Image.Exif()
     tags[0x0112] = 6
@@ -93,10 +99,11 @@ def test_all_modes_give_the_same_picture(tmp_path):
         save(tmp_path / f"{mode}.{suffix}", mode=mode)
     for suffix in ("png", "tif", "pgm"):
         save(tmp_path / f"deep.{suffix}", PICTURE.astype(np.uint16) * 257)
+    save(tmp_path / "wide.tif", PICTURE.astype(np.int32))
     save(tmp_path / "float.tif", PICTURE / np.float32(255))
     save(tmp_path / "clear.png", np.dstack([0 * PICTURE, 255 - PICTURE]))
     loaded = by_name(load_dataset(tmp_path))
-    assert len(loaded) == 11
+    assert len(loaded) == 12
     for name, (x, _) in loaded.items():
         assert x.shape == (16, 24, 3)
         assert np.abs(x.astype(int) - PICTURE[..., None]).mean() < 2, name
@@ -149,6 +156,7 @@ def truncated(folder):
         (lambda folder: (folder / "a/phone.HEIC").touch(), "phone.HEIC is in a format that can't be read"),
         (lambda folder: save(folder / "a/huge.png", Image.new("1", (9000, 9000))), "huge.png is too large"),
         (lambda folder: save(folder / "a/raw.tif", PICTURE.astype(np.float32)), "values from 40 to 200"),
+        (lambda folder: (folder / "a/all").symlink_to(folder), "leads back to a folder that holds it"),
         (lambda folder: save(folder / "loose.png"), "loose.png lies beside the classes' folders"),
         (lambda folder: classes(folder / "train", a=1), "stands beside a train folder"),
     ],

@@ -82,6 +82,17 @@ def test_a_truncated_file_is_named(tmp_path, save):
         load_dataset(path)
 
 
+def test_evaluation_pairs_labels_and_classes_as_training_did(tmp_path):
+    kinds = Y % 3 + 1
+    np.savez(tmp_path / "numbers.npz", x=BYTES, y=0 * Y, kind=kinds)
+    np.savez(tmp_path / "names.npz", x=BYTES, y=0 * Y, kind=kinds.astype(str))
+    for trained_on in ("numbers.npz", "names.npz"):
+        training = small_cnn(load_dataset(tmp_path / trained_on, label="kind"), epochs=1)
+        training.fit("numpy")
+        expected = training.evaluate((BYTES, kinds - (trained_on == "names.npz"))).loss
+        assert [training.evaluate(tmp_path / name).loss for name in ("numbers.npz", "names.npz")] == [expected] * 2
+
+
 def test_tables_images_and_masks(tmp_path, memory):
     table, pictures = load(tmp_path, CLEAN), load_dataset(classes(tmp_path / "pictures", a=3, b=3))
     masks = load_dataset(with_masks(tmp_path / "masked", PICTURE))

@@ -5,7 +5,7 @@ import pytest
 
 from veles_lite import BadFormatError
 from veles_lite.testing import assert_close
-from veles_lite.units import SGD, FullyConnected, Loader, SoftmaxCrossEntropy, Training, load_dataset
+from veles_lite.units import SGD, FullyConnected, Loader, MeanSquaredError, SoftmaxCrossEntropy, Training, load_dataset
 
 CLEAN = """width,colour,plant age,kind
 1.5,red,7,NA
@@ -83,6 +83,10 @@ def test_a_number_that_reads_two_ways_needs_the_decimal_sign(tmp_path):
         (CLEAN + "Source: a garden\n", "line 8: it has 1 cells"),
         (CLEAN + "1200.85,red,42,Total\n", "line 8: 'Total' looks like a row of totals"),
         (CLEAN.replace("green", '"green'), "line 3"),
+        (CLEAN.replace("green", '"').replace("grün", '"'), "line 3: a quoted cell runs on to line 6"),
+        (CLEAN + CLEAN, "line 8: the header comes again"),
+        ('a,kind\n1.027,x\n"1,5",x\n2.113,y\n', "has a decimal point"),
+        ("a,kind\n" + "".join(f"Jan {n + 1} 2000,{n % 2}\n" for n in range(9)), "dates"),
         (CLEAN.replace("colour", "Width"), "two columns are named 'Width'"),
         (CLEAN.replace("kind", "kinds"), "has no column 'kind'. Did you mean 'kinds'"),
         (CLEAN.partition("\n")[0], "no rows below it"),
@@ -97,6 +101,29 @@ def test_a_number_that_reads_two_ways_needs_the_decimal_sign(tmp_path):
 def test_a_bad_table_says_where_and_why(tmp_path, text, message):
     with pytest.raises(BadFormatError, match=message):
         load(tmp_path, text)
+
+
+def test_a_class_named_like_its_column_and_codes_that_differ_in_case(tmp_path):
+    data = load(tmp_path, ",gene,kind\n0,AA,kind\n1,Aa,1.0\n2,aa,kind\n3,AA,1\n")
+    assert (data.preprocessing.table.columns[0].categories, len(data.classes)) == (["AA", "Aa", "aa"], 2)
+    assert len(in_file_order(data)[0]) == 4
+
+
+def test_filling_is_counted_and_has_its_limit(tmp_path, caplog):
+    load(tmp_path, CLEAN.replace("2.25", "tall"), missing="fill")
+    assert "1 of the 6 cells of column 'width' are filled in" in caplog.text
+    with pytest.raises(BadFormatError, match="too many to fill"):
+        load(tmp_path, CLEAN, missing="fill", decimal=",")
+
+
+def test_regression_keeps_the_labels_units_and_the_decimal_sign(tmp_path):
+    data = load(tmp_path, GERMAN.replace(";", "\t"), label="plant age", regression=True, ignore="kind")
+    assert set(data.test.y) == {7}
+    training = Training(data, [FullyConnected(1)], MeanSquaredError(), epochs=1)
+    training.fit("numpy")
+    assert training.evaluate(data.test).loss == pytest.approx(training.decision.test.loss)
+    (tmp_path / "new.tsv").write_text("width\tcolour\n1.200\tblue\n")
+    assert_close(training.predict(tmp_path / "new.tsv"), training.predict([ENCODED[2][:-1]]))
 
 
 def test_settings_for_columns(tmp_path):

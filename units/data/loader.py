@@ -102,17 +102,20 @@ class Loader(KernelUnit):
 
     def prepare(self) -> None:
         batch, (x, y) = settings.whole("batch_size", self.batch_size), self.data.train
+        self._splits = self.data.splits
+        if scaling := self.data.preprocessing.targets:
+            self._splits = {name: Split(s.x, scaling.apply(np.asarray(s.y))) for name, s in self._splits.items()}
         self.output.allocate([batch, *x.shape[1:]], self.device.dtype)
         if y is not None:
             self.target.allocate([batch, *y.shape[1:]], np.int32 if y.dtype == np.int32 else self.device.dtype)
         self.output.live = self.target.live = self.live
         self.output.lengths = Lengths(batch, x.shape[1]) if isinstance(x, Sequences) else None
         if self.output.lengths is not None:
-            sequences = (given for given, _ in self.data.splits.values() if isinstance(given, Sequences))
+            sequences = (given for given, _ in self._splits.values() if isinstance(given, Sequences))
             self.output.lengths.expect(np.concatenate([given.lengths for given in sequences]))
         self.target._pixels = is_pixels(x if y is None else y)
         for tensor, side in ((self.output, 0), (self.target, 0 if y is None else 1)):
-            given = {name: split[side] for name, split in self.data.splits.items()}
+            given = {name: split[side] for name, split in self._splits.items()}
             tensor._known = {name: np.asarray(values) for name, values in given.items() if _arrives_as_it_is(values)}
         if self.data.preprocessing.inputs:
             self.output._known = {}
@@ -144,7 +147,7 @@ class Loader(KernelUnit):
         if self.streamed:
             x, y = self._window.take(np.arange(len(rows)) + self.position % self._window_rows)
         else:
-            x, y = self.data.splits[self.split].take(rows)
+            x, y = self._splits[self.split].take(rows)
         scaling = self.data.preprocessing.inputs
         _write_rows(self.output, scaling.apply(as_floats(x)) if scaling else as_floats(x), 0)
         if y is not None:
@@ -155,7 +158,7 @@ class Loader(KernelUnit):
         self.live.write([len(rows), bool(self.training)])
 
     def launches(self, target: Target) -> Iterator[Launch]:
-        splits = self.data.splits
+        splits = self._splits
         stores = [
             self._window_arrays if self.streamed else [None if p is None else Array.constant(p) for p in _parts(split)]
             for split in (splits.get(name, splits["validation"].take(slice(1))) for name in SPLITS)
@@ -188,7 +191,7 @@ class Loader(KernelUnit):
         )
 
     def _fits(self) -> bool:
-        given = [values for split in self.data.splits.values() for values in split if values is not None]
+        given = [values for split in self._splits.values() for values in split if values is not None]
         if any(isinstance(values, Rows) for values in given):
             return False
         arrays = [np.asarray(values) for values in given]
@@ -213,7 +216,7 @@ class Loader(KernelUnit):
         self.split, self.epoch, self.position = place
         self.training.set(self.split == "train")
         self.next_split = "validation" if self.training else "train"
-        self.samples = len(self.data.splits[self.split].x)
+        self.samples = len(self._splits[self.split].x)
         key = self._shuffle_key(place)
         half_bits = 0 if key is None else shuffling.half_bits(self.samples)
         self._plan.write([SPLITS.index(self.split), self.samples, key or 0, half_bits])
@@ -223,12 +226,12 @@ class Loader(KernelUnit):
         return int(self.random(place.epoch).integers(2**31)) if place.split == "train" and self.shuffle else None
 
     def _samples_from(self, place: Place, count: int) -> Values:
-        samples, key = len(self.data.splits[place.split].x), self._shuffle_key(place)
+        samples, key = len(self._splits[place.split].x), self._shuffle_key(place)
         positions = np.arange(place.position, min(samples, place.position + count))
         return positions if key is None else shuffling.shuffled(positions, samples, key)
 
     def _gather(self, place: Place) -> Split:
-        return self.data.splits[place.split].take(self._samples_from(place, self._window_rows))
+        return self._splits[place.split].take(self._samples_from(place, self._window_rows))
 
     def _move_window(self) -> None:
         place = Place(self.split, self.epoch, self.position - self.position % self._window_rows)

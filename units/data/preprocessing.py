@@ -19,7 +19,10 @@ class Scaling:
     deviation: list[float]
 
     def apply(self, values: Values) -> Values:
-        scaled: Values = (values - np.array(self.mean, values.dtype)) / np.array(self.deviation, values.dtype)
+        # numpy is slow along a short last axis, so it gets whole rows of pixels.
+        repeats = (values.shape[-2] if values.ndim > 2 else 1, 1)
+        mean, deviation = (np.tile(np.array(part, values.dtype), repeats) for part in (self.mean, self.deviation))
+        scaled: Values = (values - mean) / deviation if values.ndim > 1 else (values - mean[0]) / deviation[0]
         return scaled
 
     def undo(self, values: Values) -> Values:
@@ -33,6 +36,14 @@ class ImageFormat:
     columns: int
     channels: int
     fit: str = "stretch"
+    share: float = 1.0
+    """How much of the shorter side a crop takes."""
+    channels_first: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        size = self.rows, self.columns
+        return (self.channels, *size) if self.channels_first else (*size, self.channels)
 
     def __post_init__(self) -> None:
         settings.choice("fit", self.fit, ("stretch", "crop"))
@@ -56,6 +67,7 @@ class TableFormat:
     columns: list[Column]
     label: str
     missing: str
+    decimal: str = "."
 
 
 @dataclass(frozen=True)
@@ -63,9 +75,10 @@ class Preprocessing:
     images: ImageFormat | None = None
     table: TableFormat | None = None
     inputs: Scaling | None = None
-    """The loader applies it to each batch."""
     targets: Scaling | None = None
-    """A data set holds its targets scaled already, and predictions are scaled back."""
+    """A data set holds values as they were. The loader scales them, and predictions are scaled back."""
+    label: str | None = None
+    """The array of an .npz that held the labels."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Preprocessing:
@@ -75,4 +88,5 @@ class Preprocessing:
             table and TableFormat(**table | {"columns": [Column(**column) for column in table["columns"]]}),
             inputs and Scaling(**inputs),
             targets and Scaling(**targets),
+            fields["label"],
         )

@@ -42,6 +42,7 @@ def load_dataset(
     channels: Literal[1, 3] | None = None,
     fit: Literal["stretch", "crop"] = "stretch",
     normalize: bool | None = None,
+    preprocessing: Preprocessing | None = None,
     validation: float = 0.1,
     test: float = 0.1,
     seed: int = 0,
@@ -55,17 +56,26 @@ def load_dataset(
     if channels not in (None, 1, 3):
         raise BadFormatError(f"channels must be 1 or 3, not {channels!r}.")
     kind, sides = kind_of(source), None if size is None else settings.pair("size", size)
-    misplaced: dict[str, object] = {"size": size, "channels": channels} if kind == "table" else {"ignore": ignore}
+    misplaced: dict[str, object] = (
+        {"size": size, "channels": channels, "preprocessing": preprocessing} if kind == "table" else {"ignore": ignore}
+    )
     if kind != "table":
         misplaced |= {"categorical": categorical, "regression": regression, "label": kind != "arrays" and label}
     for name in filter(misplaced.get, misplaced):
         raise BadFormatError(f"The setting {name!r} has no meaning for {source}.")
 
+    if kind == "table" and label is None and normalize:
+        raise BadFormatError(f"{source} is a table, which needs a `label`. See classify_table and regress_table.")
     normalize = kind in ("table", "images") if normalize is None else normalize
     if kind == "table":
         table = Table(Path(source).expanduser(), [label] if label else [], Dialect(missing, decimal, encoding))
         form = table.fit(label, _listed(ignore), _listed(categorical))
         loaded, normalize = _from_table(table, form, regression, normalize, cut), False
+    elif preprocessing is not None:
+        if kind != "images" or (wanted := preprocessing.images) is None or sides or channels:
+            raise BadFormatError("preprocessing= takes that of a model of images, a folder of images, and no size.")
+        loaded, normalize = read_files(source, partial(_surveyed, wanted), label), False
+        loaded = Loaded(cut(loaded.parts), loaded.classes, Preprocessing(wanted, inputs=preprocessing.inputs))
     else:
         loaded = read_files(source, partial(images.fitting_format, size=sides, channels=channels, fit=fit), label)
         if kind != "images" and (sides or channels):
@@ -115,7 +125,7 @@ def read_files(
 
 def in_format(part: Part, wanted: ImageFormat) -> Part:
     """Images that came as an array of bytes, as if they had come as files."""
-    x, shape = part.x, (len(part.x), wanted.rows, wanted.columns, wanted.channels)
+    x, shape = part.x, (len(part.x), *wanted.shape)
     if x.shape == shape:
         return part
     if not is_pixels(x) or x.shape[3] not in (1, 3) or (part.y is not None and len(part.y.shape) > 2):
@@ -128,12 +138,17 @@ def in_format(part: Part, wanted: ImageFormat) -> Part:
     return replace(part, x=Rows(spooled(pieces, shape, np.uint8)))
 
 
+def _surveyed(wanted: ImageFormat, paths: list[Path]) -> ImageFormat:
+    images.survey(paths)
+    return wanted
+
+
 def _resized(loaded: Loaded, size: settings.Pair | None, channels: int | None, fit: str) -> Loaded:
     own = (*next(iter(loaded.parts.values())).x.shape[1:], 1, 1, 1)
     rows, columns = size or own[:2]
     wanted = ImageFormat(rows, columns, channels or own[2], fit)
     parts = {name: in_format(part, wanted) for name, part in loaded.parts.items()}
-    return Loaded(parts, loaded.classes, Preprocessing(images=wanted))
+    return Loaded(parts, loaded.classes, replace(loaded.preprocessing, images=wanted))
 
 
 def _from_table(table: Table, form: TableFormat, regression: bool, normalize: bool, cut: Cut) -> Loaded:
@@ -141,7 +156,7 @@ def _from_table(table: Table, form: TableFormat, regression: bool, normalize: bo
     parts = cut({WHOLE: table.encode(form, classes, labelled=True)})
     x, inputs, targets = parts["train"].x, None, None
     assert isinstance(x, Rows)
-    fill_gaps(form := with_fills(form, x), x)
+    fill_gaps(form := replace(with_fills(form, x), decimal=table.decimal), x)
     if normalize:
         # Scaling a rare category up would drown the other features.
         numeric = np.repeat([not c.categories for c in form.columns], [c.width for c in form.columns])
@@ -149,7 +164,6 @@ def _from_table(table: Table, form: TableFormat, regression: bool, normalize: bo
         inputs = Scaling(np.where(numeric, fitted.mean, 0).tolist(), np.where(numeric, fitted.deviation, 1).tolist())
     if normalize and regression:
         targets = fit_scaling([np.asarray(parts["train"].y)[:, None]])
-        parts = {name: replace(part, y=targets.apply(np.asarray(part.y))) for name, part in parts.items()}
     return Loaded(parts, classes, Preprocessing(table=form, inputs=inputs, targets=targets))
 
 

@@ -151,4 +151,4 @@ class BinaryCrossEntropy(ElementwiseLoss):
         return sigmoid(output)
 
     def _labels_text(self) -> str:
-        return "the numbers from 0 to 1"
+        return "the numbers from 0 to 1. To reconstruct images with it, load them with normalize=False"

@@ -67,7 +67,11 @@ class Loss(BatchUnit):
         batch, target = self.input.shape[0], self.array("target")
         if not target.shape or target.shape[0] != batch:
             raise BadFormatError(f"{shape_text(target.shape)} targets don't fit its {input_text(self.input)}.")
-        if self.INCLUDES and isinstance(last := owner_of(self.input), self.INCLUDES):
+        if (
+            self.INCLUDES
+            and isinstance(last := owner_of(self.input), self.INCLUDES)
+            and not getattr(last, "log", False)
+        ):
             raise GraphError(f"it applies {self.INCLUDES.__name__} itself, so {last} would do it twice. Remove that.")
         self.check_target()
         # A user's own unit between the loader and the layers may not pass the live rows on.

@@ -46,13 +46,13 @@ class Scorer:
         loss(outputs, targets, "numpy")
         self._tallies.append(loss.tallies.read())
         scores = np.asarray(outputs)
+        self._by_pixel = scores.ndim == 4 and math.prod(scores.shape[1:3]) > 1
         inside = np.ones(len(scores), bool)
         if isinstance(outputs, Sequences):
             inside = np.arange(scores.shape[1]) < outputs.lengths[:, None]
         if isinstance(loss, SoftmaxCrossEntropy):
             truth, guess = targets.reshape(scores.shape[:-1])[inside].astype(int), scores[inside].argmax(axis=-1)
             self._count(truth[truth != loss.ignore], guess[truth != loss.ignore], loss.classes)
-            self._by_pixel = scores.ndim == 4 and math.prod(scores.shape[1:3]) > 1
         elif not loss.HAS_ACCURACY:
             errors = (scores.reshape(targets.shape) - targets)[inside].astype(float) * self._deviation
             self._errors += np.square(errors).sum(), np.abs(errors).sum()

@@ -1,5 +1,6 @@
 """Reading files for a trained model, the way its training data was read."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,8 @@ from veles_lite.units.data.rows import Rows
 from veles_lite.units.data.samples import is_pixels
 from veles_lite.units.data.sources import Source, in_format, kind_of, read_files
 from veles_lite.units.models.signature import Signature
+
+_LOG = logging.getLogger("veles_lite.data")
 
 
 def read_unlabelled(sources: Sequence[Source], signature: Signature, dialect: Dialect) -> list[Part]:
@@ -44,11 +47,34 @@ def read_labelled(
     if kind_of(source) == "table":
         parts = {WHOLE: _table(Path(source).expanduser(), signature, dialect, label=label, labelled=True)}
     else:
-        parts = read_files(source, partial(_image_format, signature), label, signature.classes).parts
+        loaded = read_files(
+            source, partial(_image_format, signature), label or signature.preprocessing.label, signature.classes
+        )
+        parts = {
+            name: _with_our_classes(source, part, loaded.classes, signature) for name, part in loaded.parts.items()
+        }
     name = split or next(name for name in ("test", "validation", "train", WHOLE) if name in parts)
     if name not in parts:
         raise BadFormatError(f"{source} has no {name} set. It has: {', '.join(parts)}.")
-    return name, _fitted(parts[name], signature)
+    return name, fitted(parts[name], signature)
+
+
+def _with_our_classes(source: Source, part: Part, classes: Sequence[str] | None, signature: Signature) -> Part:
+    """Where only the data or only the model has names for the classes, a name that is a number is that label."""
+    ours, y = signature.classes, part.y
+    if y is None or y.dtype.kind == "f" or is_pixels(y) or (classes is None) == (ours is None):
+        return part
+    if classes is not None:
+        if not all(map(str.isdecimal, classes)):
+            raise BadFormatError(f"This model's classes are numbered, so {source} must name them 0, 1 and so on.")
+        return replace(part, y=np.array(classes, int)[np.asarray(y)])
+    if ours is None or not all(map(str.isdecimal, ours)):
+        return part
+    labels, places = np.unique(np.asarray(y), return_inverse=True)
+    numbers = {int(name): number for number, name in enumerate(ours)}
+    if unknown := set(labels.tolist()) - numbers.keys():
+        raise BadFormatError(f"{source} has the label {min(unknown)}, which isn't among {', '.join(ours[:20])}.")
+    return replace(part, y=np.array([numbers[label] for label in labels.tolist()])[places])
 
 
 def _image_format(signature: Signature, paths: list[Path]) -> ImageFormat:
@@ -62,7 +88,7 @@ def _image_format(signature: Signature, paths: list[Path]) -> ImageFormat:
 def _images(paths: list[Path], signature: Signature) -> Part:
     wanted = _image_format(signature, paths)
     pieces = images.decoded(paths, partial(images.read_image, wanted=wanted))
-    x = spooled(pieces, (len(paths), wanted.rows, wanted.columns, wanted.channels), np.uint8)
+    x = spooled(pieces, (len(paths), *wanted.shape), np.uint8)
     return Part(Rows(x), names=list(map(str, paths)))
 
 
@@ -71,12 +97,18 @@ def _rows(path: Path, signature: Signature, dialect: Dialect) -> Part:
         part = _table(path, signature, dialect, label=None, labelled=False)
     else:
         parts = arrays.read_arrays(path).parts
-        part = _fitted(replace(parts.get("test") or next(iter(parts.values())), y=None), signature)
+        split = "test" if "test" in parts else next(iter(parts))
+        if len(parts) > 1:
+            _LOG.warning("%s has several splits. These predictions are for its %s set.", path, split)
+        part = fitted(replace(parts[split], y=None), signature)
     return Part(part.x, names=[f"{path}:{number}" for number in np.asarray(part.names)])
 
 
-def _fitted(part: Part, signature: Signature) -> Part:
+def fitted(part: Part, signature: Signature) -> Part:
+    """An array of images gets the size that files would."""
     wanted = signature.preprocessing.images
+    if wanted and part.x.dtype == np.uint8 and len(part.x.shape) == 3 and part.x.shape != wanted.shape:
+        part = replace(part, x=np.asarray(part.x)[..., None])
     return in_format(part, wanted) if wanted and is_pixels(part.x) else part
 
 

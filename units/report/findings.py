@@ -37,8 +37,6 @@ def examine(model: Model, data: Dataset) -> Findings:
     count = len(data.validation.x)
     rows = np.unique(np.linspace(0, count - 1, min(count, _MOST_SAMPLES)).astype(int))
     x, y = data.validation.subset(rows)
-    if y is not None and data.preprocessing.targets:
-        y = data.preprocessing.targets.undo(np.asarray(y))
     evaluation = model.evaluate((x, y))
     classes = [] if evaluation.confusion is None else model.signature.class_names(len(evaluation.confusion))
     findings = Findings(evaluation, classes, "Worst mistakes" if y is not None else "Reconstructions, worst to best")

@@ -75,6 +75,7 @@ def _milliseconds(training: Training) -> list[tuple[Unit, float, float]]:
 def _launches_or_computes(unit: Unit, training: Training) -> bool:
     program = getattr(unit, "program", None)
     bookkeeping = type(unit).run is Unit.run or unit in (training.decision, training.recorder, training.snapshotter)
+    bookkeeping |= type(unit).__module__.startswith("veles_lite.cli.")
     return not bookkeeping and (program is None or bool(program.launches))
 
 

@@ -89,11 +89,11 @@ class Decision(Unit):
         self, best_state: dict[Array, Values], history: list[Epoch], best: Epoch | None, train_loss: float | None
     ) -> None:
         """The loader has resumed already."""
-        self.history, self.best, self._train_loss = history, best, train_loss
+        self.history, self.best, self._train_loss = list(history), best, train_loss
         self.best_state, loader = best_state if best else {}, self.loader
         if history and loader.split == "validation" and loader.position == loader.samples and self._is_over():
             # Scoring the last epoch again leads to the end as it did before.
-            loader.resume(loader.epoch, "validation", 0, history.pop()["train_seconds"])
+            loader.resume(loader.epoch, "validation", 0, self.history.pop()["train_seconds"])
 
     def run(self) -> None:
         loader = self.loader

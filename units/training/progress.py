@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import zlib
+from dataclasses import astuple
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from veles_lite.array import Array
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.units.data.dataset import Dataset
+from veles_lite.units.data.rows import Rows
 from veles_lite.units.models.signature import Signature
 from veles_lite.units.snapshots.architecture import changed_setting, describe_network, describe_unit, first_difference
 from veles_lite.units.snapshots.file import Snapshot, understanding
@@ -18,7 +21,8 @@ from veles_lite.units.snapshots.file import Snapshot, understanding
 if TYPE_CHECKING:
     from veles_lite.units.training.training import Training
 
-_SAMPLES_IN_FINGERPRINT = 64
+_SAMPLES_FROM_DISK = 256
+_FINGERPRINTS: WeakKeyDictionary[Dataset, dict[str, Any]] = WeakKeyDictionary()
 
 
 def capture(training: Training, *, as_trained: bool) -> Snapshot:
@@ -105,17 +109,20 @@ def _difference(training: Training, facts: dict[str, Any]) -> str | None:
     saved, signature = Signature.from_json(facts["signature"]), Signature.of(training.data)
     if saved.classes != signature.classes:
         return f"its classes were {saved.classes}, but here they are {signature.classes}"
-    if (saved.preprocessing.inputs is None) != (signature.preprocessing.inputs is None):
+    old, new = saved.preprocessing.inputs, signature.preprocessing.inputs
+    if not np.allclose(astuple(old) if old else np.inf, astuple(new) if new else np.inf, rtol=1e-6, atol=1e-12):
         return "its data was normalized otherwise"
     return None
 
 
 def _fingerprints(data: Dataset) -> dict[str, Any]:
-    """A few samples tell that the data has changed, without reading all of it."""
-    prints = {}
-    for name in ("train", "validation"):
-        split = data.splits[name]
-        some = split.take(np.unique(np.linspace(0, len(split.x) - 1, _SAMPLES_IN_FINGERPRINT).astype(int)))
-        content = b"".join(np.asarray(values).tobytes() for values in some if values is not None)
-        prints[name] = {"shape": list(split.x.shape), "crc32": zlib.crc32(content)}
-    return prints
+    """Checksums of all that is in memory, and of a few samples of what is on disk."""
+    if data not in _FINGERPRINTS:
+        _FINGERPRINTS[data] = {}
+        for name, split in ("train", data.train), ("validation", data.validation):
+            some, checksum = np.unique(np.linspace(0, len(split.x) - 1, _SAMPLES_FROM_DISK).astype(int)), 0
+            for values in (values for values in split if values is not None):
+                checked = np.ascontiguousarray(values[some] if isinstance(values, Rows) else values)
+                checksum = zlib.crc32(checked.data, checksum)
+            _FINGERPRINTS[data][name] = {"shape": list(split.x.shape), "crc32": checksum}
+    return _FINGERPRINTS[data]

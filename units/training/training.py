@@ -169,6 +169,8 @@ class Training(Workflow):
         loader = self.loader
         if snapshot := self._to_resume():
             progress.restore(self, snapshot, self.recorder.file(LAST))
+            if len(self.decision.history) < len(snapshot.facts["run"]["decision"]["history"]):
+                _LOG.warning("The run had ended in epoch %d. More `epochs` or `patience` let it go on.", loader.epoch)
             if loader.split == "validation" and loader.position == loader.samples:
                 self.snapshotter.write(best_too=True)
         elif self.recorder.resume:

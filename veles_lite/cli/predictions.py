@@ -67,10 +67,10 @@ def _write_array(results: Results, count: int, path: Path) -> None:
 def _write_images(model: Model, results: Results, names: Sequence[str], folder: Path) -> None:
     """A PNG for each sample, in subfolders like those of the inputs."""
     for (name, values), path in zip(results, list(_image_paths(names, folder)), strict=True):
-        if model.loss.HAS_ACCURACY and values.ndim == 3 and values.shape[2] > 1:
-            image, resampling = _mask(model, values), Image.Resampling.NEAREST
+        if model.loss.HAS_ACCURACY and values.ndim == 3:
+            image = _mask(model, values if values.shape[2] > 1 else np.dstack([1 - values, values]))
         elif pictures.is_picture(values.shape):
-            image, resampling = pictures.as_image(values), Image.Resampling.BICUBIC
+            image = pictures.as_image(values)
         else:
             raise VelesError(
                 f"The model gives {shape_text(values.shape)} values, which are no image. Use --out FILE.npy."
@@ -78,7 +78,7 @@ def _write_images(model: Model, results: Results, names: Sequence[str], folder: 
         form = model.signature.preprocessing.images
         # A mask is of most use laid over its image.
         if model.loss.HAS_ACCURACY and form and form.fit == "stretch" and Path(name).is_file():
-            image = image.resize(images.survey([Path(name)])[0][1::-1], resampling)
+            image = image.resize(images.survey([Path(name)])[0][1::-1], Image.Resampling.NEAREST)
         path.parent.mkdir(parents=True, exist_ok=True)
         image.save(path)
 

@@ -15,6 +15,7 @@ from veles_lite.errors import BadFormatError, suggest
 from veles_lite.units.data import rows
 from veles_lite.units.data.files.loaded import SPLIT_NAMES, WHOLE, Loaded, Part, in_natural_order, tidy
 from veles_lite.units.data.files.spool import cached
+from veles_lite.units.data.preprocessing import Preprocessing
 from veles_lite.units.data.rows import Rows
 
 SUFFIXES = (".npy", ".npz")
@@ -43,7 +44,8 @@ def read_arrays(path: Path, label: str | None = None, classes: Sequence[str] | N
             raise BadFormatError(f"{path} has {len(x):,} samples, but {len(y):,} targets for them.")
         x = x[..., None] if x.dtype == np.uint8 and x.ndim == 3 else x  # grey images
         parts[split] = Part(Rows(x), None if y is None else Rows(y), np.arange(len(x)))
-    return Loaded(parts, classes)
+    named = classes if first is not None and first.dtype.kind in "US" else None
+    return Loaded(parts, named, Preprocessing(label=label if path.suffix.lower() == ".npz" else None))
 
 
 def _read_npy(path: Path) -> Values:

@@ -47,10 +47,14 @@ def _number(cell: str, decimal: str) -> float:
     return float(f"{sign}{''.join(filter(str.isdigit, whole))}.{fraction}0{exponent}")
 
 
+def is_blank(cell: str) -> bool:
+    return cell.strip().casefold() in _BLANKS
+
+
 def category_key(cell: str) -> str:
-    """Words match whatever their case, width or full stop. Single letters don't, since both may be classes."""
-    text = tidy(cell)
-    if len(text) < 2:
+    """Words match whatever their case, width or full stop. Codes such as "Aa" and "aa" don't. 1.0 is 1."""
+    text = re.sub(r"^(-?\d+)\.0+$", r"\1", tidy(cell))
+    if len(text) < 3 and text.casefold() != "no":
         return text
     text = unicodedata.normalize("NFKC", text).casefold()
     return text.removesuffix(".") if text[:-1].isalpha() else text
@@ -67,9 +71,9 @@ class Survey:
     examples: dict[str, str] = field(default_factory=dict)
     """Where a cell is a number only with the decimal ".", only with ",", or with "either" but another one."""
 
-    def add(self, lines: Sequence[int], cells: Sequence[str], semicolons: bool) -> None:
-        counts = Counter(cells)
-        self.filled += sum(count for cell, count in counts.items() if cell.strip().casefold() not in _BLANKS)
+    def add(self, lines: Sequence[int], cells: Sequence[str], delimiter: str) -> None:
+        counts, semicolons = Counter(cells), delimiter == ";"
+        self.filled += sum(count for cell, count in counts.items() if not is_blank(cell))
         if len(self.spellings) <= 2 * MOST_CATEGORIES:
             self.spellings.update(counts)
         with_point = numbers(cells, ".")
@@ -82,6 +86,8 @@ class Survey:
             self.numeric += int((np.isfinite(with_point) | np.isfinite(with_comma)).sum())
         point, comma = np.isfinite(with_point), np.isfinite(with_comma)
         in_doubt = point & comma & (with_point != with_comma) & [semicolons or "," in cell for cell in cells]
+        # Where commas part the cells, a lone point is never one of thousands.
+        comma &= [delimiter != "," or "," in cell or "." not in cell for cell in cells]
         for kind, found in ((".", point & ~comma), (",", comma & ~point), ("either", in_doubt)):
             if found.any():
                 first = int(found.argmax())
@@ -105,19 +111,19 @@ class Survey:
             return None
         if len(names) > 20 and 2 * len(names) > self.filled:
             return f"has {len(names):,} different values in {self.filled:,} rows, as names and identifiers do"
-        if len(names) > 3 and 2 * sum(bool(re.fullmatch(r"\W{0,2}\d.*|\w{3} ?[\d.,]{3,}", n)) for n in names) > len(
-            names
-        ):
+        if len(names) > 3 and 2 * sum(
+            bool(re.fullmatch(r"\W{0,2}\d.*|\w{3} ?[\d.,]{3,}|\w+\.? (\d\d?,? )?\d{4}", n)) for n in names
+        ) > len(names):
             return f"holds dates, codes or numbers with units, such as {names[0]!r}"
         return None
 
 
-def decimal_sign(where: object, surveys: Iterable[Survey]) -> str:
-    """The one that the numeric columns show."""
+def decimal_sign(where: object, surveys: Iterable[Survey], usual: str) -> str:
+    """The one that the numeric columns show, or else the `usual` one."""
     examples = {kind: example for survey in [*surveys][::-1] for kind, example in survey.examples.items()}
     advice = 'Say which it is with the `decimal` setting, "." or ",".'
     if "." in examples and "," in examples:
         raise BadFormatError(f"{where} has a decimal point, {examples['.']}, and a comma, {examples[',']}. Use one.")
-    if examples.keys() == {"either"}:
+    if examples.keys() == {"either"} and usual == ".":
         raise BadFormatError(f"{where}: {examples['either']} may have decimals or thousands. {advice}")
-    return "," if "," in examples else "."
+    return "," if "," in examples else "." if "." in examples else usual

@@ -48,7 +48,7 @@ def read_image_folder(
         labels = {split: _pixel_classes(masks[split], listing, classes) for split, listing in listings.items()}
     parts = {}
     for split, listing in listings.items():
-        paths, shape = list(listing), (len(listing), wanted.rows, wanted.columns, wanted.channels)
+        paths, shape = list(listing), (len(listing), *wanted.shape)
         pieces = images.decoded(paths, partial(images.read_image, wanted=wanted))
         x = cached(f"{folder.resolve()} {split} {wanted}", paths, pieces, shape, np.uint8)
         names = [path.relative_to(folder).as_posix() for path in paths]
@@ -80,10 +80,18 @@ def _count_skipped(folder: Path) -> None:
         _LOG.warning("%s: %d files that can't be read as images are left out (%s).", folder, len(skipped), kinds)
 
 
+def _split_of(name: str) -> str | None:
+    """From a name such as "train", "Val" or "seg_test"."""
+    return next((SPLIT_NAMES[word] for word in re.split(r"[-_ ]", name.casefold()) if word in SPLIT_NAMES), None)
+
+
 def _split_folders(folder: Path) -> dict[str, Path]:
     subfolders = [path for path in images.entries(folder) if path.is_dir()]
-    named = [path for path in subfolders if path.name.casefold() in SPLIT_NAMES]
-    splits = {SPLIT_NAMES[path.name.casefold()]: path for path in named}
+    roles = {path: _split_of(path.name) for path in subfolders}
+    named = [path for path, role in roles.items() if role]
+    splits = {role: path for path, role in roles.items() if role}
+    if "train" in splits and named != subfolders and not any(map(Path.is_dir, images.entries(splits["train"]))):
+        return {WHOLE: folder}  # the kind that runs on rails
     if "train" not in splits:
         if named and len(named) == len(subfolders):
             raise BadFormatError(f"{folder} has a {named[0].name} folder, but no train folder.")
@@ -157,6 +165,8 @@ def _colours(masks: Values, listing: Listing) -> list[int]:
             raise BadFormatError(
                 f"With {path}, the masks have more than {_MOST_MASK_CLASSES} colours. Each class needs one flat colour."
             )
+    if len(colours) < 2:
+        raise BadFormatError(f"All masks, such as {path}, are of one colour. Transparency doesn't count as one.")
     return sorted(colours, key=lambda colour: (colour < 0, abs(colour)))
 
 

@@ -32,7 +32,11 @@ def entries(folder: Path) -> list[Path]:
         names = [name for name in os.listdir(folder) if name[0] != "." and name not in ("__MACOSX", "@eaDir")]
     except OSError as error:
         raise BadFormatError(f"{folder} can't be read: {error.strerror}.") from None
-    return [folder / name for name in in_natural_order(names)]
+    paths = [folder / name for name in in_natural_order(names)]
+    for link in filter(Path.is_symlink, paths):
+        if link.is_dir() and folder.resolve().is_relative_to(link.resolve()):
+            raise BadFormatError(f"{link} leads back to a folder that holds it, so its images would count many times.")
+    return paths
 
 
 def is_image(path: Path) -> bool:
@@ -85,12 +89,14 @@ def decoded(paths: Sequence[Path], read: Callable[[Path], Values]) -> Iterator[V
 def read_image(path: Path, wanted: ImageFormat) -> Values:
     with _opened(path) as image:
         image.draft(None, (2 * max(wanted.rows, wanted.columns),) * 2)  # a JPEG can shrink while it is decoded
-        return reshaped(_as_seen(ImageOps.exif_transpose(image), path), wanted)
+        ImageOps.exif_transpose(image, in_place=True)
+        return reshaped(_as_seen(image, path), wanted)
 
 
 def reshaped(image: Image.Image, wanted: ImageFormat) -> Values:
     image = _resized(image.convert("L" if wanted.channels == 1 else "RGB"), wanted, Image.Resampling.BICUBIC)
-    return np.asarray(image).reshape(wanted.rows, wanted.columns, wanted.channels)
+    pixels = np.asarray(image).reshape(wanted.rows, wanted.columns, wanted.channels)
+    return pixels.transpose(2, 0, 1) if wanted.channels_first else pixels
 
 
 def read_mask(path: Path, wanted: ImageFormat) -> Values:
@@ -108,13 +114,17 @@ def read_mask(path: Path, wanted: ImageFormat) -> Values:
 
 def _resized(image: Image.Image, wanted: ImageFormat, resampling: Image.Resampling) -> Image.Image:
     size = wanted.columns, wanted.rows
-    return ImageOps.fit(image, size, resampling) if wanted.fit == "crop" else image.resize(size, resampling)
+    if wanted.fit == "crop":
+        return ImageOps.fit(image, size, resampling, bleed=(1 - wanted.share) / 2)
+    return image.resize(size, resampling)
 
 
 def _as_seen(image: Image.Image, path: Path) -> Image.Image:
     """In 8 bits, and on white where it is transparent."""
     if image.mode[0] in "IF":
         values, top = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
+        if image.mode == "I" and image.format == "TIFF" and values.max() < 256:  # 32 bits say nothing of the range
+            top = 255
         if not 0 <= values.min() <= values.max() <= top:
             raise BadFormatError(f"{path} has values from {values.min():g} to {values.max():g}, not from 0 to {top}.")
         return Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))

@@ -35,11 +35,14 @@ class Sheet:
         if not rows:
             raise BadFormatError(f"{path} is empty.")
 
-        def merit(row: tuple[int, str, list[str]]) -> tuple[int, int, int]:
+        def merit(row: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
             line, _, cells = row
-            return len(wanted & set(map(column_key, cells))), sum(map(bool, cells)), -line
+            filled = sum(map(bool, cells))
+            found = len(wanted & set(map(column_key, cells)))
+            return found, filled > 1, -line if found else 0, filled * _HEADER_WITHIN - line
 
         self._header_line, self.delimiter, cells = max(rows, key=merit)
+        self._header_cells = cells
         self.header, self.places = [tidy(cell) for cell in cells], dict[str, int]()
         for place, name in enumerate(self.header):
             if (
@@ -65,6 +68,8 @@ class Sheet:
         rows = ((line, cells) for line, cells in self._rows(self.delimiter) if line > self._header_line)
         while block := list(itertools.islice(rows, 1 + _CELLS_PER_BLOCK // named)):
             for line, cells in block:
+                if cells == self._header_cells:
+                    raise BadFormatError(f"{self.path}, line {line}: the header comes again. Remove it.")
                 if len(cells) < named or any(map(str.strip, cells[len(self.header) :])):
                     raise BadFormatError(
                         f"{self.path}, line {line}: it has {len(cells)} cells, but the header has {len(self.header)}. "
@@ -79,6 +84,10 @@ class Sheet:
             with self.path.open(encoding=self._encoding, newline="") as file:
                 reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
                 for cells in reader:
+                    spans = reader.line_num - line
+                    # A stray quote swallows whole rows, and those have as many delimiters as the others.
+                    if strict and spans and "".join(cells).count(delimiter) >= max(1, spans * (len(cells) - 1)):
+                        raise csv.Error(f"a quoted cell runs on to line {reader.line_num}")
                     if any(map(str.strip, cells)):
                         yield line, cells
                     line = reader.line_num + 1

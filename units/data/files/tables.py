@@ -1,6 +1,7 @@
 """From a CSV or TSV file to features and labels, in two passes: one to understand the columns, one to encode them."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, suggest
 from veles_lite.units import settings
-from veles_lite.units.data.files.columns import MOST_CATEGORIES, Survey, category_key, decimal_sign, numbers
+from veles_lite.units.data.files.columns import MOST_CATEGORIES, Survey, category_key, decimal_sign, is_blank, numbers
 from veles_lite.units.data.files.loaded import Part
 from veles_lite.units.data.files.sheet import Sheet
 from veles_lite.units.data.files.spool import spooled, with_progress
@@ -19,7 +20,7 @@ from veles_lite.units.data.preprocessing import Column, TableFormat
 from veles_lite.units.data.rows import Rows, chunks
 
 MOST_FEATURES = 100_000
-_TOTALS = ("total", "totals", "sum", "grand total")
+_TOTALS = ("total", "totals", "sum", "grand total", "average", "mean")
 _LOG = logging.getLogger("veles_lite.data")
 
 
@@ -44,7 +45,7 @@ class Table:
         for lines, columns in self._sheet.blocks():
             self._count += len(lines)
             for place, survey in self._surveys.items():
-                survey.add(lines, columns[place], semicolons=self._sheet.delimiter == ";")
+                survey.add(lines, columns[place], self._sheet.delimiter)
         if not self._count:
             raise BadFormatError(f"{path} has a header, but no rows below it.")
         self._refuse_totals(lines[-1], columns)
@@ -88,7 +89,9 @@ class Table:
         """Missing numbers, where they are allowed, are NaN. Without `classes`, the label is a number."""
         label = Column(form.label, None if classes is None else list(classes))
         numeric = (self._survey(c.name) for c in [*form.columns, *[label] * labelled] if c.categories is None)
-        decimal = self._dialect.decimal or decimal_sign(self.path, numeric)
+        usual = form.decimal if self._sheet.delimiter != "," else "."
+        decimal = self.decimal = self._dialect.decimal or decimal_sign(self.path, numeric, usual)
+        self._gaps: Counter[str] = Counter()
         lenient = (self._dialect.missing or form.missing) == "fill"
         all_lines: list[int] = []
         labels: list[Values] = []
@@ -104,6 +107,8 @@ class Table:
 
         shape = self._count, sum(column.width for column in form.columns)
         x = spooled(with_progress(pieces(), "Reading the table", None), shape, np.float32)
+        for name, count in self._gaps.items():
+            _LOG.warning("%s: %d of the %d cells of column %r are filled in.", self.path, count, self._count, name)
         return Part(Rows(x), np.concatenate(labels) if labelled else None, np.array(all_lines))
 
     def _survey(self, name: str) -> Survey:
@@ -134,8 +139,16 @@ class Table:
             found = {cell: known.get(category_key(cell), -1) for cell in set(cells)}
             values = np.array([found[cell] for cell in cells], np.int32)
             bad = values < 0
-        for row in () if lenient else np.flatnonzero(bad).tolist():
+        rows = np.flatnonzero(bad).tolist()
+        for row in () if lenient else rows:
             self._refuse(column, lines[row], cells[row].strip(), is_label)
+        words = [row for row in rows if not is_blank(cells[row])]
+        if column.categories is None and len(words) > 1 and 2 * len(words) >= len(cells):
+            raise BadFormatError(
+                f"{self.path}, line {lines[words[0]]}, column {column.name!r}: {cells[words[0]][:40]!r} is not a "
+                f"number with the decimal sign {decimal!r}, and nor are many others. That is too many to fill."
+            )
+        self._gaps += Counter({column.name: len(rows)})
         return values
 
     def _refuse(self, column: Column, line: int, cell: str, is_label: bool) -> NoReturn:
@@ -145,7 +158,9 @@ class Table:
             advice += " If the column holds categories, name it in `categorical`."
         elif cell and column.categories is not None:
             problem = f"{cell[:40]!r} didn't occur in training.{suggest(cell, column.categories)}"
-        if is_label:
+        if is_label and not self._survey(column.name).is_numeric and column.categories is None:
+            advice = "For classes, use classify_table, or regression=False."
+        elif is_label:
             advice = "Mend or remove the row: the `missing` setting fills no labels."
         raise BadFormatError(f"{self.path}, line {line}, column {column.name!r}: {problem} {advice}")
 

@@ -4,7 +4,8 @@ from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.loader import Loader
 from veles_lite.units.data.sequences import Sequences
 from veles_lite.units.data.sources import load_dataset
-from veles_lite.units.layers.activations import Elu, Gelu, LeakyRelu, Relu, Sigmoid, Sinusoid, Softplus, Tanh
+from veles_lite.units.layers.activations import Clip, Elu, Gelu, LeakyRelu, Relu, Sigmoid, Sinusoid, Softplus, Tanh
+from veles_lite.units.layers.affine import Affine
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.conv import Conv, Deconv
 from veles_lite.units.layers.depooling import Depooling
@@ -19,11 +20,11 @@ from veles_lite.units.layers.pooling import AvgPooling, MaxAbsPooling, MaxPoolin
 from veles_lite.units.layers.randomness import Dropout, RandomFlip, RandomShift
 from veles_lite.units.layers.recurrent.cells import GRU, LSTM, Recurrent
 from veles_lite.units.layers.resampling import Crop, Pad, Upsample
-from veles_lite.units.layers.reshaping import Flatten, Identity, Reshape
+from veles_lite.units.layers.reshaping import Flatten, Identity, Reshape, Transpose
 from veles_lite.units.layers.softmax import Softmax
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.elementwise import BinaryCrossEntropy, Huber, MeanAbsoluteError, MeanSquaredError
-from veles_lite.units.models.model import load_model
+from veles_lite.units.models.loading import load_model
 from veles_lite.units.networks.blocks import Concat, Merge, Residual, Sequential
 from veles_lite.units.optimizers.rules import SGD, Adam, AdamW, RMSprop
 from veles_lite.units.optimizers.schedules import Cosine, OneCycle, OnPlateau, Schedule, Step, Warmup
@@ -39,10 +40,12 @@ __all__ = [
     "Activation",
     "Adam",
     "AdamW",
+    "Affine",
     "AvgPooling",
     "Backward",
     "BatchNorm",
     "BinaryCrossEntropy",
+    "Clip",
     "Concat",
     "Conv",
     "Cosine",
@@ -96,6 +99,7 @@ __all__ = [
     "Tanh",
     "Tensor",
     "Training",
+    "Transpose",
     "Upsample",
     "Warmup",
     "load_dataset",

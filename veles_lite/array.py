@@ -51,6 +51,7 @@ class Array:
         self._writes = 0  # by the host
         self._layout = 0  # goes up when the buffers are dropped, which outdates the launches bound to them
         self._constant = False
+        self._temporary = False  # whether only the launches of one unit see it
         self._transient = False  # whether the memory may serve other arrays between uses
         self._lost: str | None = None  # why the values can't be read
         if values is not None:
@@ -75,7 +76,7 @@ class Array:
     def temporary(cls, shape: Sequence[int], dtype: DTypeLike = np.float32) -> Self:
         """An array that passes between the launches of one firing. Its memory may serve other units too."""
         array = cls.zeros(shape, dtype)
-        array._transient = True
+        array._transient = array._temporary = True
         return array
 
     @property

@@ -1,4 +1,4 @@
-// Softmax along each row of (ROWS, COLUMNS), forward and backward.
+// Softmax along each row of (ROWS, COLUMNS), or its LOGARITHM, forward and backward.
 
 #include "rows.cl"
 
@@ -17,7 +17,8 @@ KERNEL softmax(IN(float) input, OUT(float) output) {
       store_row(y, at, COLUMNS, powers);
     }
     const float sum = row_sum(sums, shared);
-    FOR_VECTORS(at, COLUMNS) store_row(y, at, COLUMNS, load_row(y, at, COLUMNS) / sum);
+    FOR_VECTORS(at, COLUMNS)
+      store_row(y, at, COLUMNS, LOGARITHM ? load_row(x, at, COLUMNS) - top - log(sum) : load_row(y, at, COLUMNS) / sum);
   }
 }
 #else
@@ -26,11 +27,12 @@ KERNEL softmax(IN(float) output, IN(float) output_gradient, OUT(float) input_gra
   FOR_ROWS(row, ROWS) {
     GLOBAL const float *y = output + row * COLUMNS, *dy = output_gradient + row * COLUMNS;
     vec sums = 0.0f;
-    FOR_VECTORS(at, COLUMNS) sums += load_row(y, at, COLUMNS) * load_row(dy, at, COLUMNS);
-    const float mean = row_sum(sums, shared);
-    FOR_VECTORS(at, COLUMNS)
-      store_row(input_gradient + row * COLUMNS, at, COLUMNS,
-                load_row(y, at, COLUMNS) * (load_row(dy, at, COLUMNS) - mean));
+    FOR_VECTORS(at, COLUMNS) sums += load_row(dy, at, COLUMNS) * (LOGARITHM ? (vec)(1.0f) : load_row(y, at, COLUMNS));
+    const float total = row_sum(sums, shared);
+    FOR_VECTORS(at, COLUMNS) {
+      const vec value = load_row(y, at, COLUMNS), own = load_row(dy, at, COLUMNS);
+      store_row(input_gradient + row * COLUMNS, at, COLUMNS, LOGARITHM ? own - exp(value) * total : value * (own - total));
+    }
   }
 }
 #endif

@@ -68,6 +68,32 @@ class Elu(Activation):
         return {"ALPHA": float(self.alpha)}
 
 
+class Clip(Activation):
+    """x held between `low` and `high`. ReLU6 is Clip(0, 6)."""
+
+    MAPPING = ("clip",)
+    FILE = "activations/clip.cl"
+    SLOPE_NEEDS_INPUT = False
+
+    def __init__(
+        self, low: float = -math.inf, high: float = math.inf, *, name: str | None = None, force_numpy: bool = False
+    ) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.low = settings.number("low", low, least=-math.inf)
+            self.high = high if high == math.inf else settings.number("high", high, least=self.low)
+
+    def function(self, x: Values) -> Values:
+        y: Values = np.clip(x, self.low, self.high)
+        return y
+
+    def derivative(self, x: Values, y: Values) -> Values:
+        return (~((y <= self.low) | (y >= self.high))).astype(y.dtype)
+
+    def constants(self) -> dict[str, object]:
+        return {"LOW": float(self.low), "HIGH": float(self.high)}
+
+
 class Sigmoid(Activation):
     """1 / (1 + exp(-x))"""
 
@@ -122,6 +148,21 @@ class Gelu(Activation):
 
     def derivative(self, x: Values, y: Values) -> Values:
         return _probability_below(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+
+
+class Erf(Activation):
+    """The error function, of which older ONNX files build Gelu."""
+
+    MAPPING = ("erf",)
+    FILE = "activations/erf.cl"
+
+    def function(self, x: Values) -> Values:
+        y: Values = np.vectorize(math.erf, otypes=[x.dtype])(x)
+        return y
+
+    def derivative(self, x: Values, y: Values) -> Values:
+        slope: Values = 2 / math.sqrt(math.pi) * np.exp(-x * x)
+        return slope
 
 
 class Sinusoid(Activation):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Target
@@ -42,6 +43,19 @@ class Taps:
         weights = np.zeros(cells.shape)
         cells[source, place], weights[source, place] = new, self.weights[new, tap]
         return Taps(len(self.cells), cells, weights)
+
+    def matrix(self) -> Values:
+        """(new cells, sources)"""
+        matrix = np.zeros((len(self.cells), self.sources + 1))
+        np.add.at(matrix, (np.arange(len(matrix))[:, None], self.cells), self.weights)
+        return matrix[:, :-1]
+
+    def equals(self, other: Taps) -> bool:
+        if len(self.cells) != len(other.cells):
+            return False
+        # A probe spares the matrices, which for a long axis are huge.
+        probe = np.random.default_rng(0).standard_normal((2, self.sources))
+        return np.allclose(self.apply(probe, 1), other.apply(probe, 1), rtol=0, atol=1e-7)
 
     def apply(self, images: Values, axis: int) -> Values:
         terms = np.moveaxis(images, axis, -1)[..., self.cells] * self.weights.astype(images.dtype)
@@ -169,6 +183,35 @@ class Upsample(Resampling):
         if self.mode != "nearest":
             raise BadFormatError('on sequences of unequal length, it needs mode="nearest".')
         return lengths * self.factor[1]
+
+
+class Remap(Resampling):
+    """Any other way, as imported graphs have them. `rows` and `columns` each hold the two tables of `Taps`."""
+
+    MAPPING = ("remap",)
+
+    def __init__(
+        self,
+        rows: Sequence[ArrayLike],
+        columns: Sequence[ArrayLike],
+        value: float = 0.0,
+        *,
+        name: str | None = None,
+        force_numpy: bool = False,
+    ) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        self._tables = [(np.array(cells, int), np.array(weights, float)) for cells, weights in (rows, columns)]
+        with blame(self):
+            self.value = settings.number("value", value, least=-np.inf)
+
+    def taps(self, axis: int, cells: int) -> Taps:
+        sources, weights = self._tables[axis]
+        if sources.ndim != 2 or sources.shape != weights.shape or sources.max() >= cells:
+            raise BadFormatError(f"its tables don't fit its {input_text(self.input)}.")
+        return Taps(cells, sources, weights)
+
+    def output_lengths(self, lengths: Values) -> Values:
+        raise BadFormatError("it can't take sequences of unequal length.")
 
 
 def _launch(target: Target, axes: list[Taps], source: Array, result: Array, filler: float) -> Launch:

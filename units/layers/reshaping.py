@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame, shape_text
@@ -63,6 +65,50 @@ class Reshape(Identity):
                 f"{shape_text(self.shape)}. The shape leaves out the batch."
             )
         return (shape[0], *sample)
+
+
+class Transpose(Layer):
+    """Each sample with its axes in another `order`: (1, 2, 0) takes channels from the front to the back."""
+
+    MAPPING = ("transpose",)
+
+    def __init__(self, order: Sequence[int], *, name: str | None = None, force_numpy: bool = False) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        if not isinstance(order, tuple | list) or set(order) != set(range(len(order))):
+            raise BadFormatError(f"{self}: order must name each axis of a sample once, from 0, not {order!r}.")
+        self.order = tuple(map(int, order))
+        self._axes = [0, *(1 + axis for axis in self.order)]
+
+    def output_shape(self, shape: Shape) -> Shape:
+        if len(shape) != len(self._axes):
+            raise BadFormatError(
+                f"its order {self.order} doesn't fit its {input_text(self.input)}. It leaves out the batch."
+            )
+        return tuple(shape[axis] for axis in self._axes)
+
+    def output_lengths(self, lengths: Values) -> Values | None:
+        raise BadFormatError("it can't transpose sequences of unequal length.")
+
+    def numpy_forward(self, x: Values) -> Values:
+        return x.transpose(self._axes)
+
+    def numpy_backward(self, dy: Values) -> Values:
+        return dy.transpose(np.argsort(self._axes))
+
+    def forward_launches(self, target: Target) -> Iterator[Launch]:
+        yield _transpose(target, self.input, self.output, self._axes)
+
+    def backward_launches(self, target: Target) -> Iterator[Launch]:
+        if self.input_gradient is not None:
+            yield _transpose(target, self.output.gradient, self.input_gradient, np.argsort(self._axes).tolist())
+
+
+def _transpose(target: Target, source: Array, result: Array, axes: list[int]) -> Launch:
+    table = " ".join(f"X({source.shape[axis]}, {math.prod(source.shape[axis + 1 :])})" for axis in reversed(axes))
+    constants = {"COUNT": source.size, "AXES(X)": table}
+    return Launch(
+        "shape/transpose.cl", grid=spread(target, source.size), reads=[source], writes=[result], constants=constants
+    )
 
 
 def _copy(target: Target, source: Array, result: Array) -> Launch:

@@ -17,16 +17,22 @@ def softmax(x: Values) -> Values:
 
 
 class Softmax(Layer):
-    """Probabilities along the last axis. A classifier needs none: SoftmaxCrossEntropy has its own."""
+    """Probabilities along the last axis, or with `log` their logarithms. SoftmaxCrossEntropy has its own."""
 
     MAPPING = ("softmax",)
 
+    def __init__(self, *, log: bool = False, name: str | None = None, force_numpy: bool = False) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        self.log = bool(log)
+
     def numpy_forward(self, x: Values) -> Values:
-        return softmax(x)
+        shifted = x - x.max(axis=-1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)) if self.log else softmax(x)
 
     def numpy_backward(self, dy: Values) -> Values:
         y = self.values(self.output)
-        dx: Values = y * (dy - (y * dy).sum(axis=-1, keepdims=True))
+        total = (dy if self.log else y * dy).sum(axis=-1, keepdims=True)
+        dx: Values = dy - np.exp(y) * total if self.log else y * (dy - total)
         return dx
 
     def forward_launches(self, target: Target) -> Iterator[Launch]:
@@ -43,5 +49,5 @@ class Softmax(Layer):
             grid=row_teams(target, rows, columns),
             reads=reads,
             writes=[result],
-            constants={"ROWS": rows, "COLUMNS": columns, "BACKWARD": backward},
+            constants={"ROWS": rows, "COLUMNS": columns, "LOGARITHM": self.log, "BACKWARD": backward},
         )

@@ -3,29 +3,29 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from veles_lite.array import Shape, Values
+from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Device
-from veles_lite.devices.selection import as_device
-from veles_lite.errors import BadFormatError, VelesError, blame, shape_text
-from veles_lite.units import settings
+from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, suggest
+from veles_lite.units.data.files.loaded import Part
 from veles_lite.units.data.files.tables import Dialect
-from veles_lite.units.data.samples import Inputs, as_floats, is_pixels, read_inputs, read_targets
+from veles_lite.units.data.preprocessing import Preprocessing
+from veles_lite.units.data.samples import Inputs, Stored, as_floats, is_pixels, read_inputs, read_targets
 from veles_lite.units.data.sequences import Sequences
 from veles_lite.units.data.sources import Source
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.losses.loss import Loss
+from veles_lite.units.models import folding
 from veles_lite.units.models.evaluation import Evaluation, Scorer
-from veles_lite.units.models.inputs import read_labelled, read_unlabelled
+from veles_lite.units.models.inputs import fitted, read_labelled, read_unlabelled
 from veles_lite.units.models.predictor import Predictor
 from veles_lite.units.models.signature import Signature
+from veles_lite.units.networks.composite import Composite
 from veles_lite.units.networks.network import Network
-from veles_lite.units.snapshots.architecture import rebuild_network, rebuild_unit
-from veles_lite.units.snapshots.file import read_snapshot, understanding
 
 
 class Model:
@@ -37,6 +37,7 @@ class Model:
         self.loss, self.signature, self.device, self.batch_size = loss, signature, device, batch_size
         self._network, self._fuse = network, fuse
         self._predictors: dict[tuple[Shape, bool], Predictor] = {}
+        self._held: list[tuple[Array, object]] = []
 
     @property
     def layers(self) -> list[Layer]:
@@ -45,6 +46,22 @@ class Model:
     @property
     def classes(self) -> tuple[str, ...] | None:
         return self.signature.classes
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """For `load_dataset`, to read other images as this model takes them."""
+        return self.signature.preprocessing
+
+    def network(self, until: str | int = -1) -> Composite:
+        """Twins of its layers, to train further, up to the one of this name or place. They share its weights."""
+        twins = self._network.copy()
+        named: dict[str | int, Layer] = {str(layer.name): layer for layer in twins.layers} | dict(
+            enumerate(twins.layers, -len(self.layers))
+        )
+        named |= dict(enumerate(twins.layers))
+        if until not in named:
+            raise GraphError(f"The model has no layer {until!r}.{suggest(str(until), map(str, named))}")
+        return Composite(twins.leading_to(named[until]))
 
     def predict(
         self,
@@ -58,8 +75,7 @@ class Model:
 
         `x` is any number of samples, or one or more paths of images, folders, tables or arrays.
         """
-        paths = [x] if isinstance(x, str | os.PathLike) else x
-        if isinstance(paths, list | tuple) and paths and all(isinstance(path, str | os.PathLike) for path in paths):
+        if paths := self._paths(x):
             parts = [part.x for part in read_unlabelled(paths, self.signature, Dialect(missing, decimal, encoding))]
             return np.concatenate([batch for part in parts for batch in self.batches(part)])
         return np.concatenate(list(self.batches(x)))
@@ -93,16 +109,34 @@ class Model:
         x, scaling = self._fitting(given[0]), self.signature.output_scaling
         if given[1] is None and not self.signature.reconstructs:
             raise BadFormatError("The data has no labels to score against. For predictions, use predict.")
-        y = x if self.signature.reconstructs or given[1] is None else read_targets(given[1], "y")
+        y: Any = x if self.signature.reconstructs or given[1] is None else read_targets(given[1], "y")
         if len(x) != len(y):
             raise BadFormatError(f"There are {len(x):,} samples in x, but {len(y):,} in y.")
-        scorer = Scorer(self.loss, np.array(scaling.deviation) if scaling else 1.0)
+        scorer = Scorer(self._loss_for(y), np.array(scaling.deviation) if scaling else 1.0)
         for rows, outputs in self._outputs(x):
             targets = as_floats(y[rows]) if scaling or is_pixels(y) else np.asarray(y[rows])
             scorer.add(outputs, scaling.apply(targets) if scaling else targets)
         return scorer.result(name)
 
+    def export(self, path: Source) -> None:
+        """Write it as an ONNX file that gives what `predict` does."""
+        extra("onnx", "onnx")
+        from veles_lite.units.exchange.writing import write_onnx
+
+        write_onnx(self, Path(path).expanduser())
+
+    def _paths(self, x: object) -> list[Source] | None:
+        paths = [x] if isinstance(x, str | os.PathLike) else x
+        if isinstance(paths, list | tuple) and paths and all(isinstance(path, str | os.PathLike) for path in paths):
+            return list(paths)
+        return None
+
+    def _loss_for(self, y: Stored) -> Loss:
+        return self.loss
+
     def _fitting(self, x: object) -> Inputs:
+        if isinstance(x, np.ndarray):
+            x = fitted(Part(x), self.signature).x
         samples, sample = read_inputs(x, "x"), self.signature.sample  # type: ignore[arg-type]
         fixed = 1 if self.signature.ragged or isinstance(samples, Sequences) else 0
         if samples.shape[1 + fixed :] != sample[fixed:] or len(samples.shape) != 1 + len(sample):
@@ -118,25 +152,14 @@ class Model:
         if ragged and x.shape[1] > sample[0]:  # powers of two keep the kernels few
             sample = (1 << (x.shape[1] - 1).bit_length(), *sample[1:])
         size, scaling = 1 if len(x) == 1 else self.batch_size, self.signature.preprocessing.inputs
+        held = folding.holdings(self._network)
+        if [tuple(map(id, pair)) for pair in held] != [tuple(map(id, pair)) for pair in self._held]:
+            self._held, self._predictors = held, {}
         if (key := ((size, *sample), ragged)) not in self._predictors:
-            predictor = Predictor(self._network, key[0], self.device.dtype, ragged)
+            predictor = Predictor(folding.for_prediction(self._network), key[0], self.device.dtype, ragged)
             predictor.initialize(self.device, fuse=self._fuse)
             self._predictors[key] = predictor
         for start in range(0, len(x), size):
             batch = x[rows := slice(start, start + size)]
             values = scaling.apply(as_floats(batch)) if scaling else as_floats(batch)
             yield rows, self._predictors[key].outputs(values, batch.lengths if isinstance(batch, Sequences) else None)
-
-
-def load_model(path: Source, device: Device | str = "auto", *, batch_size: int | None = None) -> Model:
-    """Open a snapshot. Layers of your own need their classes defined first; nothing in the file is run as code."""
-    file = Path(path).expanduser()
-    snapshot = read_snapshot(file)
-    with understanding(file), blame(file):
-        facts = snapshot.facts
-        if facts["obstacle"]:
-            raise VelesError(f"it can be resumed, but not used alone: {facts['obstacle']}")
-        network, loss = rebuild_network(facts["layers"], snapshot.tensors), rebuild_unit(facts["loss"], Loss)
-        signature, trained_with = Signature.from_json(facts["signature"]), facts["run"]["batch_size"]
-    size = settings.whole("batch_size", min(trained_with, 256) if batch_size is None else batch_size)
-    return Model(network, loss, signature, as_device(device), size)

@@ -21,7 +21,8 @@ class Predictor(Workflow):
         self.batch.allocate(batch_shape, dtype)
         self.batch.live = self._live = Array.zeros([2], np.int32)
         self.batch.lengths = Lengths(*batch_shape[:2]) if ragged else None
-        self.end_point.link_from(last := network.copy().wire(self.start_point, self, "batch"))
+        self.network = network.copy()
+        self.end_point.link_from(last := self.network.wire(self.start_point, self, "batch"))
         self.output = last.output.keep()
 
     def _optimize(self, readers: Readers) -> None:

@@ -75,6 +75,16 @@ class Network:
         """For the layers from `start` on, in the order that they must fire. The layers need their names."""
         return (Backward(layer, name=f"{layer.name}_backward") for layer in reversed(self.layers[start:]))
 
+    def leading_to(self, last: Layer) -> Self:
+        """Only the layers that this one needs."""
+        needed: set[Unit | None] = {last}
+        for layer in reversed(self.layers):
+            if layer in needed:
+                needed |= {*self.sources[layer], *(slot.unit for _, slot in layer._data_links())}
+        part = type(self)()
+        part.sources = {layer: sources for layer, sources in self.sources.items() if layer in needed}
+        return part
+
     def copy(self) -> Self:
         """The same network of twins, with the same names."""
         copy, twins = type(self)(), dict[Unit, Unit]()

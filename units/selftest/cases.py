@@ -21,6 +21,10 @@ from veles_lite.units import (
     Recurrent, Relu, Reshape, Residual, RMSprop, Sequences, Sequential, Sigmoid, Sinusoid, Softmax, SoftmaxCrossEntropy,
     Softplus, Step, Tanh, Tensor, Upsample,
 )  # fmt: skip
+from veles_lite.units.layers.activations import Clip, Erf
+from veles_lite.units.layers.affine import Affine
+from veles_lite.units.layers.resampling import Remap
+from veles_lite.units.layers.reshaping import Transpose
 from veles_lite.units.networks.network import Part
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.selftest.case import Case
@@ -79,6 +83,13 @@ def network(title: str, shape: tuple[int, ...], layers: Callable[[], list[Part]]
 
 def loss(title: str, batch: Input, target: Input, kind: Callable[..., Unit], **settings: Any) -> Case:
     return Case(title, partial(kind, **settings), {"input": batch, "target": target})
+
+
+def affine(shape: tuple[int, ...]) -> Affine:
+    unit = Affine()
+    unit.factors.write(integers(shape, 7) - 3)
+    unit.offsets.write(integers(shape, 4))
+    return unit
 
 
 def shared_weights() -> Sequential:
@@ -144,6 +155,12 @@ CASES = [
     layer("nearest", (2, 3, 2, 19), Upsample, (2, 3)),
     layer("bilinear", (2, 3, 4, 3), Upsample, 2, "bilinear"),
     layer("ragged", (3, 2, 37), Softmax),
+    layer("logarithms", (3, 5), Softmax, log=True),
+    layer("channels to the back", (2, 3, 4, 5), Transpose, (1, 2, 0)),
+    layer("blended, with a gap", (2, 1, 4, 3), Remap, [[[0]], [[1]]], [[[3, 0], [-1, -1]], [[0.3, 2], [0, 0]]], 1.5),
+    layer("two axes", (3, 2, 19), affine, (2, 19)),
+    layer("NaN and infinities", hazards((3, 5, 7)), Clip, -0.5, 1),
+    layer("ragged", (3, 5, 7), Erf),
     twice("ragged", (3, 5, 7), Dropout, 0.3),
     twice("both ways", (9, 3, 4, 2), RandomFlip, vertical=True),
     twice("uneven", (9, 5, 6, 3), RandomShift, (1, 3)),

@@ -96,6 +96,10 @@ def run(
         flow.profile = {} if profile else None
         with progress:
             flow.run()
+        for training in trainings:
+            if training.data.preprocessing.targets and training.data.test and not training._obstacle():
+                result = training.evaluate(training.data.test)
+                console.print(f"in the label's own units, the test RMSE is {result.rmse:,.6g}")
         if out is not None and trainings:
             console.print(f"\nThe model is best.safetensors, and the report is report.html, in {out}")
         if profile:
@@ -105,6 +109,7 @@ def run(
 
 app.command()(models.predict)
 app.command()(models.evaluate)
+app.command()(models.export)
 
 
 @app.command("list")

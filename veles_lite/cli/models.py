@@ -1,7 +1,8 @@
-"""`predict` and `evaluate`: the commands that use a trained model."""
+"""`predict`, `evaluate` and `export`: the commands that use a trained model."""
 
 import itertools
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -19,7 +20,12 @@ from veles_lite.units.models.evaluation import Evaluation
 from veles_lite.units.models.inputs import read_unlabelled
 from veles_lite.units.models.model import Model
 
-SnapshotFile = Annotated[Path, typer.Argument(metavar="SNAPSHOT", help="Such as a run's best.safetensors.")]
+SnapshotFile = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run's best.safetensors, an .onnx file, or a pretrained model's name.")
+]
+SampleShape = Annotated[
+    str | None, typer.Option(metavar="3,224,224", help="A sample's sizes, if an ONNX file leaves them free.")
+]
 OwnUnits = Annotated[str | None, typer.Option(metavar="FILE", help="The file that defines your own layers.")]
 MissingOption = Annotated[
     Literal["error", "fill"] | None, typer.Option(help="For empty cells and unknown words. As in training by default.")
@@ -37,19 +43,16 @@ def predict(
     format: Annotated[Literal["csv", "jsonl"], typer.Option(help="What to print without --out.")] = "csv",
     device: DeviceSpec = "auto",
     workflow: OwnUnits = None,
+    shape: SampleShape = None,
     missing: MissingOption = None,
     decimal: DecimalOption = None,
     encoding: EncodingOption = None,
 ) -> None:
     """Print a model's predictions."""
     with reported():
-        if (
-            out is not None
-            and out.is_file()
-            and any(path.exists() and out.samefile(path) for path in [snapshot, *inputs])
-        ):
-            raise VelesError(f"--out {out} would overwrite an input. Choose another name.")
-        model = _load(snapshot, device, workflow)
+        if out is not None and out.is_file():
+            raise VelesError(f"{out} exists already. Remove it, or choose another name for --out.")
+        model = _load(snapshot, device, workflow, shape)
         parts = read_unlabelled(inputs, model.signature, Dialect(missing, decimal, encoding))
         names = [str(name) for part in parts for name in ([] if part.names is None else part.names)]
         values = (sample for part in parts for batch in model.batches(part.x) for sample in batch)
@@ -71,13 +74,14 @@ def evaluate(
     format: Annotated[Literal["text", "json"], typer.Option()] = "text",
     device: DeviceSpec = "auto",
     workflow: OwnUnits = None,
+    shape: SampleShape = None,
     missing: MissingOption = None,
     decimal: DecimalOption = None,
     encoding: EncodingOption = None,
 ) -> None:
     """Score a model on labelled data."""
     with reported():
-        model = _load(snapshot, device, workflow)
+        model = _load(snapshot, device, workflow, shape)
         result = model.evaluate(data, split=split, label=label, missing=missing, decimal=decimal, encoding=encoding)
         names = [] if result.confusion is None else model.signature.class_names(len(result.confusion))
         if format == "text":
@@ -87,10 +91,24 @@ def evaluate(
             print(json.dumps({"split": result.split, **result.figures(), **confusion}))
 
 
-def _load(snapshot: Path, device: str, workflow: str | None) -> Model:
+def export(
+    snapshot: SnapshotFile,
+    file: Annotated[Path, typer.Argument(metavar="FILE.onnx")],
+    workflow: OwnUnits = None,
+) -> None:
+    """Write a model as an ONNX file."""
+    with reported():
+        if file.suffix.lower() != ".onnx" or file.resolve() == Path(snapshot).resolve():
+            raise VelesError(f"The file to write must end in .onnx and be another than the model, unlike {file}.")
+        _load(snapshot, "numpy", workflow, None).export(file)
+
+
+def _load(snapshot: str, device: str, workflow: str | None, shape: str | None) -> Model:
     if workflow is not None:
         run_file(workflow)
-    return load_model(snapshot, device)
+    if shape is not None and not re.fullmatch(r"\d+([,x×]\d+)*", shape):
+        raise VelesError(f"--shape takes sizes with commas between them, not {shape!r}.")
+    return load_model(snapshot, device, shape=None if shape is None else [*map(int, re.findall(r"\d+", shape))])
 
 
 def _print_scores(result: Evaluation, names: list[str]) -> None:

@@ -1,5 +1,6 @@
 """Launches that are compiled and bound once, and then only replayed."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -30,6 +31,7 @@ class Program:
                 raise DeviceError(f"a launch asks for work-groups of {max(sizes)}, and {min(limits)} is the limit.")
             # A kernel that needs many registers may not get the largest groups of its device.
             self.target = replace(self.target, group_limit=floor_power_of_two(min(limits)))
+        self._preparations = self._take_preparations()
         self.inputs: list[Array] = []
         self.outputs: list[Array] = []
         for launch in self.launches:
@@ -43,15 +45,11 @@ class Program:
         self._layouts = [(array, array._layout) for array in self.inputs + self.outputs]
         written = (array for array in self.outputs if array not in self.inputs)
         self._overwritten = [(array._reserve(self.device), array._device_bytes) for array in written]
-        bound = []
-        for launch, kernel in zip(self.launches, self._kernels, strict=True):
-            buffers = [None if array is None else array._reserve(self.device) for array in launch.arrays]
-            if launch.scratch:
-                buffers.append(self.device.scratch(4 * launch.scratch))
-                self._overwritten.append((buffers[-1], 4 * launch.scratch))
-            grid = launch.grid_on(self.target)
-            bound.append(self.device.bind(kernel, buffers, grid.groups, grid.group_size))
-        self._bound = tuple(bound)
+        for launch, kernel in self._preparations:
+            self.device.submit((self._bind(launch, kernel),))
+            for array in filter(None, launch.writes):
+                array._host, array._fresh = None, (self.device,)
+        self._bound = tuple(map(self._bind, self.launches, self._kernels))
         return self._bound
 
     def run(self) -> None:
@@ -73,6 +71,29 @@ class Program:
         """For tests: fill all that the launches should overwrite with NaN, or -1 in integers."""
         for buffer, size in self._overwritten:
             self.device.upload(buffer, np.full(size, 0xFF, np.uint8))
+
+    def _take_preparations(self) -> list[tuple[Launch, Kernel]]:
+        """A launch that makes temporary arrays of constant ones, as packing fixed weights does, needs to run once."""
+
+        changes = Counter(array for launch in self.launches for array in (*launch.updates, *launch.writes))
+
+        def prepares(launch: Launch) -> bool:
+            reads, writes = [*filter(None, launch.reads)], [*filter(None, launch.writes)]
+            constant = bool(reads) and all(array._constant for array in reads) and not launch.updates
+            return constant and all(array._temporary and changes[array] == 1 for array in writes)
+
+        pairs = list(zip(self.launches, self._kernels, strict=True))
+        self.launches = [launch for launch, _ in pairs if not prepares(launch)]
+        self._kernels = [kernel for launch, kernel in pairs if not prepares(launch)]
+        return [pair for pair in pairs if prepares(pair[0])]
+
+    def _bind(self, launch: Launch, kernel: Kernel) -> object:
+        buffers = [None if array is None else array._reserve(self.device) for array in launch.arrays]
+        if launch.scratch:
+            buffers.append(self.device.scratch(4 * launch.scratch))
+            self._overwritten.append((buffers[-1], 4 * launch.scratch))
+        grid = launch.grid_on(self.target)
+        return self.device.bind(kernel, buffers, grid.groups, grid.group_size)
 
     def _compile(self, launch: Launch) -> Kernel:
         for array in launch.arrays:

@@ -1,0 +1,1 @@
+"""Models from and for other programs: ONNX, and pretrained weights."""

@@ -1,0 +1,11 @@
+"""ONNX's recurrent operators beside our layers."""
+
+from veles_lite.units.layers.recurrent.cells import GRU, LSTM, Recurrent
+from veles_lite.units.layers.recurrent.recurrence import Recurrence
+
+CELLS: dict[str, tuple[type[Recurrence], list[int], list[str]]] = {
+    "RNN": (Recurrent, [0], ["Tanh"]),
+    "LSTM": (LSTM, [0, 3, 1, 2], ["Sigmoid", "Tanh", "Tanh"]),
+    "GRU": (GRU, [1, 0, 2], ["Sigmoid", "Tanh"]),
+}
+"""The layer, which of our gates each of ONNX's is, and the activations."""

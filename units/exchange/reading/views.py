@@ -1,0 +1,125 @@
+"""How an ONNX tensor lies in a layer's output.
+
+Reshapes and transposes change only this view. Values move when an operator needs them in another order, and so a
+network of convolutions is transposed once, at its input.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from veles_lite.array import Shape, Values
+
+
+class RefusalError(Exception):
+    """What a node does that no layer can. The message follows the operator's name."""
+
+
+class MixingError(RefusalError):
+    def __init__(self) -> None:
+        super().__init__("across the samples of a batch")
+
+
+class Run(NamedTuple):
+    """So many values, so many places apart within a sample. The step 0 stands for the batch."""
+
+    size: int
+    step: int
+
+
+Axis = tuple[Run, ...]
+"""An axis that a reshape has merged has several runs, the slowest first."""
+
+
+@dataclass(frozen=True)
+class View:
+    axes: tuple[Axis, ...]
+
+    @classmethod
+    def plain(cls, shape: Shape, batch_axis: int | None) -> View:
+        """Of an array whose batch axis is moved to the front."""
+        axes = tuple((Run(size, 0),) if axis == batch_axis else () for axis, size in enumerate(shape))
+        return cls(axes).laid_out(range(len(shape)), [1 if axis == batch_axis else n for axis, n in enumerate(shape)])
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(math.prod(run.size for run in axis) for axis in self.axes)
+
+    @property
+    def sizes(self) -> list[int]:
+        """Within one sample."""
+        return [math.prod(run.size for run in axis if run.step) for axis in self.axes]
+
+    @property
+    def batch_axis(self) -> int | None:
+        return next((place for place, axis in enumerate(self.axes) if any(not run.step for run in axis)), None)
+
+    @property
+    def memory_order(self) -> list[int]:
+        return sorted(
+            range(len(self.axes)), key=lambda a: -max((run.step for run in self.axes[a]), default=0) or -math.inf
+        )
+
+    def within_samples(self, *axes: int) -> list[int]:
+        """These axes counted from 0. An operator is to work along them."""
+        places = [axis % len(self.axes) for axis in axes]
+        if self.batch_axis in places:
+            raise MixingError
+        return places
+
+    def runs(self, order: Sequence[int]) -> list[Run]:
+        return [run for axis in order for run in self.axes[axis] if run.step]
+
+    def places(self) -> Values:
+        """Where each value of a sample lies, in the tensor's own order."""
+        places = np.zeros((), int)
+        for run in self.runs(range(len(self.axes))):
+            places = np.add.outer(places, np.arange(run.size) * run.step)
+        return places.ravel()
+
+    def laid_out(self, order: Sequence[int], sizes: Sequence[int] | None = None) -> View:
+        """The view of values that lie in this order of axes, with new sizes if given. The batch stays where it is."""
+        sizes, axes, step = self.sizes if sizes is None else sizes, list(self.axes), 1
+        for place in reversed(order):
+            old, own = axes[place], (Run(sizes[place], step),) * (sizes[place] > 1)
+            if any(not run.step for run in old[1:-1]):
+                raise MixingError
+            batch = tuple(run for run in old if not run.step)
+            axes[place], step = batch + own if old[:1] == batch else own + batch, step * sizes[place]
+        return View(tuple(axes))
+
+    def transposed(self, order: Sequence[int]) -> View:
+        return View(tuple(self.axes[axis] for axis in order))
+
+    def reshaped(self, shape: Sequence[int]) -> View | None:
+        """None if the values would have to move first."""
+        waiting, axes = _joined([run for axis in self.axes for run in axis]), []
+        for place, size in enumerate(shape):
+            axis: list[Run] = []
+            # A batch of one goes with the axis that it comes before, or else with the last.
+            while size > 1 or (waiting[:1] == [Run(1, 0)] and (not axis or place == len(shape) - 1)):
+                run = waiting.pop(0)
+                if size % run.size:
+                    if run.size % size or not run.step:
+                        return None
+                    waiting.insert(0, Run(run.size // size, run.step))
+                    run = Run(size, run.step * (run.size // size))
+                axis.append(run)
+                size //= run.size
+            axes.append(tuple(axis))
+        return None if waiting else View(tuple(axes))
+
+
+def _joined(runs: list[Run]) -> list[Run]:
+    """With neighbours made one where they are neighbours in memory too."""
+    joined: list[Run] = []
+    for run in runs:
+        if joined and run.step and joined[-1].step == run.size * run.step:
+            run = Run(joined.pop().size * run.size, run.step)
+        joined.append(run)
+    return joined

@@ -1,0 +1,31 @@
+"""Puts a new head on a pretrained network, and trains it on your own pictures. A few hundred are enough."""
+
+from veles_lite import BadFormatError
+from veles_lite.units import (
+    AdamW, Cosine, FullyConnected, RandomFlip, SoftmaxCrossEntropy, Training, Warmup, load_dataset, load_model,
+)  # fmt: skip
+
+
+def workflow(
+    data: str,
+    model: str = "timm/resnet18.a1_in1k",
+    frozen: bool = True,
+    flip: bool = True,
+    epochs: int = 8,
+    rate: float = 1e-2,
+    batch_size: int = 16,
+) -> Training:
+    pretrained = load_model(model, device="numpy")
+    if not isinstance(pretrained.layers[-1], FullyConnected):
+        raise BadFormatError(f"{model} must end in a dense layer, which is replaced, not in {pretrained.layers[-1]}.")
+    pictures = load_dataset(data, preprocessing=pretrained.preprocessing)
+    if len(pictures.classes or ()) < 2 or len(pictures.train.x.shape) != 4:
+        raise BadFormatError(f"{data} needs a folder of images for each of at least two classes.")
+    # What it has learned is to be nudged, and not overwritten.
+    backbone = pretrained.network(until=-2).freeze(frozen).tune(rate_factor=0.02)
+    mirrored = flip and pictures.train.x.shape[3] <= 3
+    return Training(
+        data=pictures,
+        layers=[RandomFlip(horizontal=mirrored), backbone, FullyConnected(len(pictures.classes or ()), name="head")],
+        loss=SoftmaxCrossEntropy(), optimizer=AdamW(Warmup(Cosine(rate))), epochs=epochs, batch_size=batch_size,
+    )  # fmt: skip

@@ -7,7 +7,8 @@
 #if CPU_SHAPES
 #define FOR_ROWS(row, count) FOR_EACH(row, count)
 #else
-#define FOR_ROWS(row, count) for (int row = GROUP_ID; row < (count); row = (count))
+// There is a group for each row. A test of that would put barriers under a condition, which PoCL miscompiles.
+#define FOR_ROWS(row, count) for (int row = GROUP_ID, once = 1; once; once = 0)
 #endif
 
 #define FOR_VECTORS(at, length) for (int at = LOCAL_ID * WIDTH; at < (length); at += GROUP_SIZE * WIDTH)

@@ -28,6 +28,8 @@ from veles_lite.units.models.loading import load_model
 from veles_lite.units.networks.blocks import Concat, Merge, Residual, Sequential
 from veles_lite.units.optimizers.rules import SGD, Adam, AdamW, RMSprop
 from veles_lite.units.optimizers.schedules import Cosine, OneCycle, OnPlateau, Schedule, Step, Warmup
+from veles_lite.units.searching.search import search
+from veles_lite.units.searching.space import Range, Trial
 from veles_lite.units.tensor import Tensor
 from veles_lite.units.training.decision import Decision
 from veles_lite.units.training.recorder import Recorder
@@ -82,6 +84,7 @@ __all__ = [
     "RMSprop",
     "RandomFlip",
     "RandomShift",
+    "Range",
     "Recorder",
     "Recurrent",
     "Relu",
@@ -100,8 +103,10 @@ __all__ = [
     "Tensor",
     "Training",
     "Transpose",
+    "Trial",
     "Upsample",
     "Warmup",
     "load_dataset",
     "load_model",
+    "search",
 ]

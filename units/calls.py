@@ -20,7 +20,7 @@ class Calls:
         self._unit = unit
         self._devices: dict[str, Device] = {}
         self._inputs: dict[str, Tensor] = {}
-        self._live = Array.zeros([2], np.int32)
+        self._live = Array.zeros([3], np.int32)
         self._setup: object = None
 
     def fire(self, device: Device | str | None, training: bool, **inputs: ArrayLike) -> None:
@@ -35,7 +35,7 @@ class Calls:
             setattr(unit, name, tensor)
         batch, given = self._inputs["input"], inputs["input"]
         batch.live = self._live
-        self._live.write([batch.shape[0] if batch.shape else 0, bool(training)])
+        self._live.write([batch.shape[0] if batch.shape else 0, bool(training), 0])
         unit._check_demands()
         for name in unit._demands:
             if isinstance(value := getattr(unit, name), np.ndarray):

@@ -20,7 +20,8 @@ class Tensor(Array):
         self.owner = owner
         self.gradient = Array()
         self.live: Array | None = None
-        """Two int32: how many of the batch's rows hold samples, and whether they are being trained on."""
+        """Three int32: how many rows hold samples, whether they are being trained on, and how many rows come before
+        them in the whole batch, of which this may be a slice."""
         self.lengths: Lengths | None = None
         """For sequences of unequal length, an int32 for each. Past it, the values are zero."""
         self._known: Mapping[str, Values] = {}  # all values to come, by split, so that a bad one is refused early
@@ -35,7 +36,7 @@ def live_of(*batches: Array) -> Array:
     for batch in batches:
         if isinstance(batch, Tensor) and batch.live is not None:
             return batch.live
-    return Array(np.array([batches[0].shape[0], 1], np.int32))
+    return Array(np.array([batches[0].shape[0], 1, 0], np.int32))
 
 
 def lengths_of(*batches: Array) -> Lengths | None:

@@ -31,7 +31,8 @@ KERNEL softmax(IN(float) output, IN(float) output_gradient, OUT(float) input_gra
     const float total = row_sum(sums, shared);
     FOR_VECTORS(at, COLUMNS) {
       const vec value = load_row(y, at, COLUMNS), own = load_row(dy, at, COLUMNS);
-      store_row(input_gradient + row * COLUMNS, at, COLUMNS, LOGARITHM ? own - exp(value) * total : value * (own - total));
+      const vec dx = LOGARITHM ? own - exp(value) * total : value * (own - total);
+      store_row(input_gradient + row * COLUMNS, at, COLUMNS, dx);
     }
   }
 }

@@ -1,4 +1,4 @@
-// Packs 3×3 weights for winograd.cl: (GROUPS, BLOCKS, 3, 3, INNER, LANES) becomes (GROUPS, BLOCKS, 4, 4, INNER, LANES).
+// Packs 3×3 weights for winograd.cl: the 3×3 taps of (GROUPS, BLOCKS, 3, 3, INNER, LANES) become 4×4 points.
 // A step transforms the taps of one vector of filters and one channel.
 
 #include "products/packing.cl"

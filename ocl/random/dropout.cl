@@ -16,8 +16,8 @@ KERNEL dropout(IN(float) source, IN(int) key, IN(int) live, OUT(float) result) {
   FOR_EACH(index, BATCH * VECTORS(FEATURES)) {
     const int row = index / VECTORS(FEATURES), at = index % VECTORS(FEATURES) * WIDTH;
     vec value = load_row(source + row * FEATURES, at, FEATURES);
-    if (live[1])
-      value = bits_of_lanes(mix_bits(key[0], row), at + LANE_NUMBERS) >= THRESHOLD ? value * GAIN : (vec)(0.0f);
+    const uint row_key = mix_bits(key[0], live[2] + row);
+    if (live[1]) value = bits_of_lanes(row_key, at + LANE_NUMBERS) >= THRESHOLD ? value * GAIN : (vec)(0.0f);
     store_row(result + row * FEATURES, at, FEATURES, value);
   }
 }

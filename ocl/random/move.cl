@@ -14,7 +14,7 @@ FUNCTION Move draw_move(uint bits, bool training, int cells, bool flips, int mos
 }
 
 KERNEL move(IN(float) source, IN(int) key, IN(int) live, OUT(float) result) {
-  const uint image_key = mix_bits(key[0], GROUP_ID);
+  const uint image_key = mix_bits(key[0], live[2] + GROUP_ID);
   const Move down = draw_move(mix_bits(image_key, 0), live[1], ROWS, FLIP_Y, SHIFT_Y);
   const Move across = draw_move(mix_bits(image_key, 1), live[1], COLUMNS, FLIP_X, SHIFT_X);
   for (int pixel = LOCAL_ID; pixel < ROWS * COLUMNS; pixel += GROUP_SIZE) {

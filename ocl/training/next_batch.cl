@@ -1,12 +1,13 @@
 // Copies the next batch out of the data set. A work-group fills one row; rows past the end of the pass get zeros.
 //
 // `plan` describes the pass: its split (0 train, 1 validation, 2 test), its length, and the shuffle's key and half
-// bits, the last being 0 for no shuffle. `positions` holds each row's place in the pass, and moves on by BATCH.
+// bits, the last being 0 for no shuffle. `positions` holds each row's place in the pass, and moves on by
+// WHOLE_BATCH, of which these BATCH rows are the slice from FIRST_ROW on.
 // Inputs have FEATURES values of INPUT_TYPE, to be divided by INPUT_RANGE. Targets are described likewise, and
 // have no features when the inputs serve as targets. With RAGGED, the inputs are sequences with `lengths`.
 // With SCALED, `scales` is (2, FEATURES): what to subtract from the inputs, and what to divide them by.
 //
-// With a WINDOW, the splits' arrays hold only so many samples, which the host has put in the order of the pass.
+// With a WINDOW, the splits' arrays hold only this slice's samples among so many, in the order of the pass.
 
 #include "rows.cl"
 #include "training/convert.cl"
@@ -27,7 +28,7 @@ KERNEL next_batch(IN(int) plan, IN(float) scales, SPLITS(INPUT_TYPE, inputs), SP
                   OUT(int) lengths, OUT(int) indices, OUT(int) live) {
   const int row = GROUP_ID, position = positions[row], count = plan[1];
   const int sample = position >= count ? -1 : plan[3] ? shuffled(position, count, plan[2], plan[3]) : position;
-  const int stored = WINDOW ? position % max(1, WINDOW) : sample;
+  const int stored = WINDOW ? position % max(1, WINDOW) / WHOLE_BATCH * BATCH + row : sample;
   FOR_VECTORS(at, FEATURES) {
     vec value = 0.0f;
     if (sample >= 0) {
@@ -49,9 +50,9 @@ KERNEL next_batch(IN(int) plan, IN(float) scales, SPLITS(INPUT_TYPE, inputs), SP
 #endif
   BARRIER();
   if (LOCAL_ID == 0) {
-    positions[row] = position + BATCH;
+    positions[row] = position + WHOLE_BATCH;
     indices[row] = sample;
     if (RAGGED) lengths[row] = sample < 0 ? 0 : OF_SPLIT(lengths)[stored];
-    if (row == 0) live[0] = min(BATCH, count - position), live[1] = plan[0] == 0;
+    if (row == 0) live[0] = max(0, min(BATCH, count - position)), live[1] = plan[0] == 0, live[2] = FIRST_ROW;
   }
 }

@@ -80,7 +80,7 @@ def test_graphs_and_tables_keep_names_as_text(tmp_path):
 def test_the_graph_has_control_and_data_links():
     dot = invoke("graph", "digits").stdout
     ids = {line.split('"')[1].split("\\n")[0]: line.split()[0] for line in dot.splitlines() if "[label=" in line}
-    assert f"{ids['optimizer']} -> {ids['repeater']};" in dot
+    assert f"{ids['snapshotter']} -> {ids['repeater']};" in dot
     assert f"{ids['loader']} -> {ids['loss']} [style=dashed" in dot
 
 

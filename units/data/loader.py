@@ -21,6 +21,7 @@ from veles_lite.units.data.samples import PIXEL_RANGE, Inputs, as_floats, is_pix
 from veles_lite.units.data.sequences import Sequences
 from veles_lite.units.data.streaming import Prefetcher, window_rows
 from veles_lite.units.lengths import Lengths
+from veles_lite.units.parallel.ranks import Ranks
 from veles_lite.units.tensor import Tensor, kernel_type
 
 SPLITS = ("train", "validation", "test")
@@ -39,7 +40,8 @@ class Loader(KernelUnit):
 
     An epoch is a shuffled pass over train, then a pass over validation. The last batch of a pass may be partial:
     its other rows are zero, and `output.live` tells the layers and the loss to leave them out.
-    The data set lies on the device if it fits. Otherwise it is `streamed`, in the same order.
+    The data set lies on the device if it fits. Otherwise it is `streamed`, in the same order. Among several `ranks`,
+    each serves its own slice of every batch.
     """
 
     MAPPING = ("loader",)
@@ -64,7 +66,7 @@ class Loader(KernelUnit):
         self.target = self.output if data.train.y is None else Tensor(owner=self)
         self.indices = Array()
         """Each row's sample in its split, or -1."""
-        self.live = Array.zeros([2], np.int32)
+        self.live, self.ranks = Array.zeros([3], np.int32), Ranks()
         self.training = Bool()
         """Whether the batch is one to learn from."""
         self.pass_ended = Bool()
@@ -101,7 +103,9 @@ class Loader(KernelUnit):
         self.train_seconds, self._pass_start = train_seconds, time.perf_counter() - train_seconds
 
     def prepare(self) -> None:
-        batch, (x, y) = settings.whole("batch_size", self.batch_size), self.data.train
+        self._whole_batch, (x, y) = settings.whole("batch_size", self.batch_size), self.data.train
+        self._rows = self.ranks.rows(self._whole_batch)
+        batch = len(self._rows)
         self._splits = self.data.splits
         if scaling := self.data.preprocessing.targets:
             self._splits = {name: Split(s.x, scaling.apply(np.asarray(s.y))) for name, s in self._splits.items()}
@@ -123,12 +127,10 @@ class Loader(KernelUnit):
         self._positions.allocate([batch], np.int32)
         self.streamed = not self._fits()
         if self.streamed:
-            self._window_rows, self._prefetcher = (
-                window_rows(self.data.train, batch, self._room()),
-                Prefetcher(self._gather),
-            )
+            self._window_rows = window_rows(self.data.train, self._whole_batch, self._room())
+            self._prefetcher, held = Prefetcher(self._gather), self._window_rows // self._whole_batch * batch
             self._window_arrays = [
-                None if part is None else Array.zeros([self._window_rows, *part.shape[1:]], part.dtype)
+                None if part is None else Array.zeros([held, *part.shape[1:]], part.dtype)
                 for part in _parts(self.data.train.take(slice(1)))
             ]
         self.restart()
@@ -139,13 +141,14 @@ class Loader(KernelUnit):
         if self.streamed:
             self._move_window()
         super().run()
-        self.position = min(self.samples, self.position + self.indices.size)
+        self.position = min(self.samples, self.position + self._whole_batch)
         self.pass_ended.set(self.position == self.samples)
 
     def numpy_run(self) -> None:
-        rows = self._samples_from(Place(self.split, self.epoch, self.position), self.indices.size)
+        rows = self._samples_from(Place(self.split, self.epoch, self.position), self._whole_batch)
         if self.streamed:
-            x, y = self._window.take(np.arange(len(rows)) + self.position % self._window_rows)
+            first = self.position % self._window_rows // self._whole_batch * len(self._rows)
+            x, y = self._window.take(slice(first, first + len(rows)))
         else:
             x, y = self._splits[self.split].take(rows)
         scaling = self.data.preprocessing.inputs
@@ -155,7 +158,7 @@ class Loader(KernelUnit):
         if self.output.lengths is not None and isinstance(x, Sequences):
             _write_rows(self.output.lengths, x.lengths, 0)
         _write_rows(self.indices, rows, -1)
-        self.live.write([len(rows), bool(self.training)])
+        self.live.write([len(rows), bool(self.training), self._rows.start])
 
     def launches(self, target: Target) -> Iterator[Launch]:
         splits = self._splits
@@ -176,6 +179,8 @@ class Loader(KernelUnit):
             writes=[self.output, None if y is None else self.target, self.output.lengths, self.indices, self.live],
             constants={
                 "BATCH": batch,
+                "WHOLE_BATCH": self._whole_batch,
+                "FIRST_ROW": self._rows.start,
                 "SHUFFLE_ROUNDS": shuffling.ROUNDS,
                 "WINDOW": self._window_rows if self.streamed else 0,
                 "FEATURES": features,
@@ -220,14 +225,16 @@ class Loader(KernelUnit):
         key = self._shuffle_key(place)
         half_bits = 0 if key is None else shuffling.half_bits(self.samples)
         self._plan.write([SPLITS.index(self.split), self.samples, key or 0, half_bits])
-        self._positions.write(self.position + np.arange(self.indices.size))
+        self._positions.write(self.position + np.array(self._rows))
 
     def _shuffle_key(self, place: Place) -> int | None:
         return int(self.random(place.epoch).integers(2**31)) if place.split == "train" and self.shuffle else None
 
     def _samples_from(self, place: Place, count: int) -> Values:
+        """Those of this rank, among so many from the start of a batch on."""
         samples, key = len(self._splits[place.split].x), self._shuffle_key(place)
         positions = np.arange(place.position, min(samples, place.position + count))
+        positions = positions[np.isin(positions % self._whole_batch, self._rows)]
         return positions if key is None else shuffling.shuffled(positions, samples, key)
 
     def _gather(self, place: Place) -> Split:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator
 from typing import overload
 
@@ -53,7 +54,9 @@ class Sequences:
     def __getitem__(self, rows: int | slice | Values) -> Values | Sequences:
         if isinstance(rows, int | np.integer):
             return self.padded[rows, : self.lengths[rows]]
-        return Sequences(self.padded[rows], self.lengths[rows])
+        some = copy.copy(self)  # a rank's slice of a batch may hold none
+        some.padded, some.lengths = self.padded[rows], self.lengths[rows]
+        return some
 
     def __iter__(self) -> Iterator[Values]:
         return (row[:length] for row, length in zip(self.padded, self.lengths, strict=True))

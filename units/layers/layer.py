@@ -33,6 +33,8 @@ class Layer(BatchUnit):
 
     VALUE_BY_VALUE: ClassVar[bool] = False
     """Whether it mixes no values along an axis. Only then can it take sequences that aren't (batch, time, features)."""
+    RUNNING: ClassVar[tuple[str, ...]] = ()
+    """The part of `STATE` that follows the training batches, unless the layer is frozen. Ranks average it."""
 
     def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)

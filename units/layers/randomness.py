@@ -15,7 +15,7 @@ from veles_lite.units.tensor import input_text
 
 
 class Disturbing(Layer):
-    """Its bits follow from the seed, its name, the step and the position in the batch. Its change is linear."""
+    """Its bits follow from the seed, its name, the step and the place in the whole batch. Its change is linear."""
 
     STATE = ("draws",)
 
@@ -55,11 +55,9 @@ class Disturbing(Layer):
             yield self.disturb_launch(target, reads, self.input_gradient, backward=True)
 
     def _numpy_pass(self, values: Values, *, backward: bool) -> Values:
-        if not self.live.read()[1]:
-            return values
-        return self.numpy_disturb(
-            values, bits.mix(self._key.read(), np.arange(len(values)))[:, None], backward=backward
-        )
+        _, training, first_row = self.live.read()
+        keys = bits.mix(self._key.read(), first_row + np.arange(len(values)))
+        return self.numpy_disturb(values, keys[:, None], backward=backward) if training else values
 
 
 class Dropout(Disturbing):

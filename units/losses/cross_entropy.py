@@ -136,5 +136,9 @@ class SoftmaxCrossEntropy(Loss):
         """The probability of each class."""
         return softmax(output)
 
+    def output_for(self, predictions: Values) -> Values:
+        logarithms: Values = np.log(np.maximum(predictions, np.finfo(np.float32).tiny))
+        return logarithms
+
     def _labels_text(self) -> str:
         return f"its classes, 0 to {self.classes - 1}"

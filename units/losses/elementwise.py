@@ -150,5 +150,10 @@ class BinaryCrossEntropy(ElementwiseLoss):
         """The probability of yes."""
         return sigmoid(output)
 
+    def output_for(self, predictions: Values) -> Values:
+        yes, no = np.log(np.maximum([predictions, 1 - predictions], np.finfo(np.float32).tiny))
+        odds: Values = yes - no
+        return odds
+
     def _labels_text(self) -> str:
         return "the numbers from 0 to 1. To reconstruct images with it, load them with normalize=False"

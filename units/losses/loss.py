@@ -62,6 +62,10 @@ class Loss(BatchUnit):
         """What the network's output means."""
         return output
 
+    def output_for(self, predictions: Values) -> Values:
+        """The way back: an output that means this."""
+        return predictions
+
     def prepare(self) -> None:
         super().prepare()
         batch, target = self.input.shape[0], self.array("target")
@@ -89,9 +93,12 @@ class Loss(BatchUnit):
 
     def take_score(self) -> Score:
         """The means over all that was seen since the last call."""
+        return self._score(self._take_totals())
+
+    def _take_totals(self) -> Values:
         totals = self.totals.read()
         self.restart()
-        return self._score(totals)
+        return totals
 
     @property
     def value(self) -> float:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, overload
 
 from veles_lite.devices.device import Device
 from veles_lite.devices.selection import as_device
@@ -11,6 +12,7 @@ from veles_lite.units import settings
 from veles_lite.units.data.sources import Source
 from veles_lite.units.exchange import resnets
 from veles_lite.units.losses.loss import Loss
+from veles_lite.units.models.ensemble import Ensemble
 from veles_lite.units.models.model import Model
 from veles_lite.units.models.signature import Signature
 from veles_lite.units.snapshots.architecture import rebuild_network, rebuild_unit
@@ -19,14 +21,35 @@ from veles_lite.units.snapshots.file import read_snapshot, understanding
 _BATCH_SIZE, _LARGEST_BATCH = 32, 256
 
 
+@overload
 def load_model(
-    source: Source, device: Device | str = "auto", *, batch_size: int | None = None, shape: Sequence[int] | None = None
-) -> Model:
+    source: Source, device: Device | str = ..., *, batch_size: int | None = ..., shape: Sequence[int] | None = ...
+) -> Model: ...
+
+
+@overload
+def load_model(
+    source: list[Any], device: Device | str = ..., *, batch_size: int | None = ..., shape: Sequence[int] | None = ...
+) -> Ensemble: ...
+
+
+def load_model(
+    source: Source | list[Source],
+    device: Device | str = "auto",
+    *,
+    batch_size: int | None = None,
+    shape: Sequence[int] | None = None,
+) -> Model | Ensemble:
     """Open a snapshot, an .onnx file, a ResNet's safetensors, or a name such as "timm/resnet18.a1_in1k".
 
-    Nothing in a file is run as code, so layers of your own need their classes defined first. `shape` is that of one
-    sample, for an ONNX file that leaves it free.
+    A list of them is an ensemble. Nothing in a file is run as code, so layers of your own need their classes defined
+    first. `shape` is that of one sample, for an ONNX file that leaves it free.
     """
+    if isinstance(source, list | tuple):
+        if not source:
+            raise BadFormatError("The list of models is empty.")
+        device = as_device(device)
+        return Ensemble([(str(one), load_model(one, device, batch_size=batch_size, shape=shape)) for one in source])
     path, size = Path(source).expanduser(), None if batch_size is None else settings.whole("batch_size", batch_size)
     if path.suffix.lower() == ".onnx":
         extra("onnx", "onnx")

@@ -1,7 +1,7 @@
 """A trained network with all that it takes to use it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -76,18 +76,12 @@ class Model:
         `x` is any number of samples, or one or more paths of images, folders, tables or arrays.
         """
         if paths := self._paths(x):
-            parts = [part.x for part in read_unlabelled(paths, self.signature, Dialect(missing, decimal, encoding))]
-            return np.concatenate([batch for part in parts for batch in self.batches(part)])
-        return np.concatenate(list(self.batches(x)))
+            return np.stack([*self._named_predictions(paths, Dialect(missing, decimal, encoding))[1]])
+        return np.concatenate([*self.batches(x)])
 
     def batches(self, x: object) -> Iterator[Values]:
         """What `predict` gives for these samples, a batch at a time."""
-        scaling = self.signature.output_scaling
-        for _, outputs in self._outputs(self._fitting(x)):
-            results = self.loss.predictions(np.asarray(outputs))
-            if self.signature.reconstructs and results[0].size == np.prod(self.signature.sample):
-                results = results.reshape(len(results), *self.signature.sample)
-            yield scaling.undo(results).astype(results.dtype) if scaling else results
+        return (self._meaning(outputs) for _, outputs in self._outputs(self._fitting(x)))
 
     def evaluate(
         self,
@@ -100,23 +94,8 @@ class Model:
         encoding: str | None = None,
     ) -> Evaluation:
         """Score a pair (x, y), or what `load_dataset` reads. Of data with splits, the default is the test set."""
-        name, given = "all", data
-        if isinstance(given, str | os.PathLike):
-            name, part = read_labelled(given, self.signature, Dialect(missing, decimal, encoding), split, label)
-            given = part.x, part.y
-        if not isinstance(given, tuple) or len(given) != 2:
-            raise BadFormatError(f"evaluate takes a path or a pair (x, y), such as data.test, not {data!r}.")
-        x, scaling = self._fitting(given[0]), self.signature.output_scaling
-        if given[1] is None and not self.signature.reconstructs:
-            raise BadFormatError("The data has no labels to score against. For predictions, use predict.")
-        y: Any = x if self.signature.reconstructs or given[1] is None else read_targets(given[1], "y")
-        if len(x) != len(y):
-            raise BadFormatError(f"There are {len(x):,} samples in x, but {len(y):,} in y.")
-        scorer = Scorer(self._loss_for(y), np.array(scaling.deviation) if scaling else 1.0)
-        for rows, outputs in self._outputs(x):
-            targets = as_floats(y[rows]) if scaling or is_pixels(y) else np.asarray(y[rows])
-            scorer.add(outputs, scaling.apply(targets) if scaling else targets)
-        return scorer.result(name)
+        name, x, y = self._labelled(data, split, label, Dialect(missing, decimal, encoding))
+        return self._scored(name, y, self._outputs(x))
 
     def export(self, path: Source) -> None:
         """Write it as an ONNX file that gives what `predict` does."""
@@ -124,6 +103,42 @@ class Model:
         from veles_lite.units.exchange.writing import write_onnx
 
         write_onnx(self, Path(path).expanduser())
+
+    def _named_predictions(self, paths: Sequence[Source], dialect: Dialect) -> tuple[list[str], Iterator[Values]]:
+        """The name of each sample in these files, and its prediction."""
+        parts = read_unlabelled(paths, self.signature, dialect)
+        names = [str(name) for part in parts for name in ([] if part.names is None else part.names)]
+        return names, (sample for part in parts for batch in self.batches(part.x) for sample in batch)
+
+    def _meaning(self, outputs: Values | Sequences) -> Values:
+        results, scaling = self.loss.predictions(np.asarray(outputs)), self.signature.output_scaling
+        if self.signature.reconstructs and results[0].size == np.prod(self.signature.sample):
+            results = results.reshape(len(results), *self.signature.sample)
+        return scaling.undo(results).astype(results.dtype) if scaling else results
+
+    def _labelled(self, data: Any, split: str | None, label: str | None, dialect: Dialect) -> tuple[str, Inputs, Any]:
+        """The split's name, its inputs and its targets."""
+        name = "all"
+        if isinstance(data, str | os.PathLike):
+            name, part = read_labelled(data, self.signature, dialect, split, label)
+            data = part.x, part.y
+        if not isinstance(data, tuple) or len(data) != 2:
+            raise BadFormatError(f"evaluate takes a path or a pair (x, y), such as data.test, not {data!r}.")
+        x = self._fitting(data[0])
+        if data[1] is None and not self.signature.reconstructs:
+            raise BadFormatError("The data has no labels to score against. For predictions, use predict.")
+        y = x if self.signature.reconstructs else read_targets(data[1], "y")
+        if len(x) != len(y):
+            raise BadFormatError(f"There are {len(x):,} samples in x, but {len(y):,} in y.")
+        return name, x, y
+
+    def _scored(self, split: str, y: Any, batches: Iterable[tuple[slice, Values | Sequences]]) -> Evaluation:
+        scaling = self.signature.output_scaling
+        scorer = Scorer(self._loss_for(y), np.array(scaling.deviation) if scaling else 1.0)
+        for rows, outputs in batches:
+            targets = as_floats(y[rows]) if scaling or is_pixels(y) else np.asarray(y[rows])
+            scorer.add(outputs, scaling.apply(targets) if scaling else targets)
+        return scorer.result(split)
 
     def _paths(self, x: object) -> list[Source] | None:
         paths = [x] if isinstance(x, str | os.PathLike) else x

@@ -19,7 +19,7 @@ class Predictor(Workflow):
         super().__init__()
         self.batch = Tensor()
         self.batch.allocate(batch_shape, dtype)
-        self.batch.live = self._live = Array.zeros([2], np.int32)
+        self.batch.live = self._live = Array.zeros([3], np.int32)
         self.batch.lengths = Lengths(*batch_shape[:2]) if ragged else None
         self.network = network.copy()
         self.end_point.link_from(last := self.network.wire(self.start_point, self, "batch"))
@@ -39,7 +39,7 @@ class Predictor(Workflow):
             self.batch.lengths.expect(lengths)
             self.batch.lengths.write(np.pad(lengths, missing[0]))
         if self._live.read()[0] != len(x):
-            self._live.write([len(x), False])
+            self._live.write([len(x), False, 0])
         self.run()
         results, ends = self.output.read()[: len(x)], self.output.lengths
         if ends is None or lengths is None:

@@ -90,6 +90,7 @@ def _settings(training: Training) -> dict[str, object]:
         "optimizer": call(training.optimizer),
         "epochs": training.epochs,
         "batch size": training.batch_size,
+        "ranks": training.ranks.size,
         "monitor": training.decision.monitor,
         "seed": training.seed,
     }

@@ -26,6 +26,10 @@ class Epoch(TypedDict):
     validation_accuracy: float | None
 
 
+class DivergenceError(VelesError):
+    """A loss that is no longer a finite number."""
+
+
 class Decision(Unit):
     """Ends the run after `epochs`, or after `patience` epochs in a row that don't beat the best one.
 
@@ -91,7 +95,7 @@ class Decision(Unit):
         """The loader has resumed already."""
         self.history, self.best, self._train_loss = list(history), best, train_loss
         self.best_state, loader = best_state if best else {}, self.loader
-        if history and loader.split == "validation" and loader.position == loader.samples and self._is_over():
+        if history and loader.split == "validation" and loader.position == loader.samples and self.is_over():
             # Scoring the last epoch again leads to the end as it did before.
             loader.resume(loader.epoch, "validation", 0, self.history.pop()["train_seconds"])
 
@@ -100,7 +104,7 @@ class Decision(Unit):
         self.epoch_ended.set(loader.pass_ended and loader.split == "validation")
         if not loader.pass_ended:
             return
-        score = self.loss.take_score()
+        score = self.loss._score(np.concatenate(loader.ranks.gathered(self.loss._take_totals())))
         if not math.isfinite(score.loss):
             self._give_up(score.loss)
         if loader.split == "train":
@@ -121,10 +125,10 @@ class Decision(Unit):
             validation_accuracy=score.accuracy,
         )
         self.history.append(epoch)
-        if self.best is None or self._merit(epoch) > self._merit(self.best):
+        if self.best is None or self._rank(epoch) < self._rank(self.best):
             self.best = epoch
             self.best_state = {array: array.read() for layer in self.layers for array in layer.state().values()}
-        if self._is_over():
+        if self.is_over():
             self.latest_state = {array: array.read() for array in self.best_state}
             self._restore_best()
             if self.loader.data.test is None:
@@ -132,15 +136,19 @@ class Decision(Unit):
             else:
                 self.loader.next_split = "test"
 
-    def _is_over(self) -> bool:
+    def is_over(self) -> bool:
         assert self.best is not None
         epoch = self.history[-1]["epoch"]
         return epoch >= self.epochs or (self.patience is not None and epoch - self.best["epoch"] >= self.patience)
 
-    def _merit(self, epoch: Epoch) -> tuple[float, float]:
-        """Accuracy often ties on small sets, and then the loss decides."""
+    def cost(self, epoch: Epoch) -> float:
+        """What is monitored, so that less is better: the share of wrong answers, or the loss."""
         accuracy = epoch["validation_accuracy"] if self.monitor == "validation_accuracy" else None
-        return accuracy or 0.0, -epoch["validation_loss"]
+        return epoch["validation_loss"] if accuracy is None else 1 - accuracy
+
+    def _rank(self, epoch: Epoch) -> tuple[float, float]:
+        """Accuracy often ties on small sets, and then the loss decides."""
+        return self.cost(epoch), epoch["validation_loss"]
 
     def _restore_best(self) -> None:
         for array, values in self.best_state.items():
@@ -149,7 +157,7 @@ class Decision(Unit):
     def _give_up(self, loss: float) -> None:
         self._restore_best()
         kept = f" The weights of epoch {self.best['epoch']} are back in place." if self.best else ""
-        raise VelesError(
+        raise DivergenceError(
             f"the {self.loader.split} loss turned {'NaN' if np.isnan(loss) else 'infinite'} in epoch "
             f"{self.loader.epoch}. Lower the learning rate, or scale the data.{kept}"
         )

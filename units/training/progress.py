@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from veles_lite.array import Array
+from veles_lite.array import Array, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.rows import Rows
@@ -22,17 +22,23 @@ if TYPE_CHECKING:
     from veles_lite.units.training.training import Training
 
 _SAMPLES_FROM_DISK = 256
+_TOTALS = "/totals"
 _FINGERPRINTS: WeakKeyDictionary[Dataset, dict[str, Any]] = WeakKeyDictionary()
 
 
-def capture(training: Training, *, as_trained: bool) -> Snapshot:
-    """`as_trained` takes the weights that the last step left, even if the best ones are back in place."""
+def capture(training: Training, *, as_trained: bool, totals: Values | None = None) -> Snapshot:
+    """`as_trained` takes the weights that the last step left, even if the best ones are back in place.
+
+    `totals` are the loss's, of all ranks. Without them, the other ranks' rows count as zero.
+    """
     decision, (layers, weights) = training.decision, describe_network(training._network)
     latest = decision.latest_state if as_trained else {}
     tensors = {key: latest[a] if a in latest else a.read() for key, a in (weights | _other_arrays(training)).items()}
     for key, array in weights.items():
         if array in decision.best_state and not np.array_equal(decision.best_state[array], tensors[key]):
             tensors[f"/best/{key}"] = decision.best_state[array]
+    own = training.loss.totals.read()
+    tensors[_TOTALS] = np.pad(own, [(0, training.batch_size - len(own)), (0, 0)]) if totals is None else totals
     run = {
         "seed": int(training.seed),
         "epochs": training.epochs,
@@ -63,6 +69,26 @@ def require_same_run(training: Training, snapshot: Snapshot, path: Path) -> None
         )
 
 
+def start_alike(training: Training) -> None:
+    """Make sure that all ranks have built the same run, and give them the weights of rank 0."""
+    ranks, arrays = training.ranks, [array for layer in training.layers for array in layer.state().values()]
+    own = {
+        "data": _fingerprints(training.data),
+        "layers": [(type(layer).__name__, layer.output.shape[1:], layer.frozen) for layer in training.layers],
+        "settings": (training.seed, training.epochs, training.batch_size, training.optimizer.rate_at(0)),
+    }
+    first, *others = ranks.gathered(own)
+    for rank, theirs in enumerate(others, start=1):
+        if differing := [name for name in own if theirs[name] != first[name]]:
+            raise BadFormatError(
+                f"Rank {rank} has other {' and '.join(differing)} than rank 0. Each rank must build the same "
+                "workflow, from the whole data set. Seed whatever it draws at random."
+            )
+    weights = ranks.from_leader(lambda: [array.read() for array in arrays])
+    for array, values in zip(arrays, weights, strict=True):
+        array.write(values)
+
+
 def restore(training: Training, snapshot: Snapshot, path: Path) -> None:
     """The training is initialized, and has passed `require_same_run`."""
     weights, tensors = describe_network(training._network)[1], snapshot.tensors
@@ -74,6 +100,7 @@ def restore(training: Training, snapshot: Snapshot, path: Path) -> None:
     with understanding(path):
         for key, array in arrays.items():
             array.write(tensors[key])
+        training.loss.totals.write(tensors[_TOTALS][training.ranks.rows(training.batch_size)])
         run = snapshot.facts["run"]
         training.optimizer.step = run["step"]
         training.loader.resume(**run["loader"])
@@ -86,7 +113,7 @@ def _other_arrays(training: Training) -> dict[str, Array]:
     arrays = {f"/moments/{number}": array for number, array in enumerate(training.optimizer.moments)}
     for unit in set(training.walk()) - set(training.layers):
         arrays |= {f"/units/{unit.path}/{name}": array for name, array in unit.state().items()}
-    return arrays | {"/totals": training.loss.totals}
+    return arrays
 
 
 def _difference(training: Training, facts: dict[str, Any]) -> str | None:

@@ -19,7 +19,7 @@ BEST, LAST = "best.safetensors", "last.safetensors"
 class Recorder(Unit):
     """Writes a line of metrics.jsonl when an epoch has ended, and summary.json when the run is complete.
 
-    With no `folder` it writes nothing.
+    With no `folder` it writes nothing, and among several ranks only the first writes.
     """
 
     MAPPING = ("recorder",)
@@ -30,6 +30,10 @@ class Recorder(Unit):
         self.decision, self.folder = decision, folder
         self.resume = self.tensorboard = False
         self._events: Any = None
+
+    @property
+    def writes(self) -> bool:
+        return self.folder is not None and self.decision.loader.ranks.leads
 
     def file(self, name: str) -> Path:
         return Path(self.folder or "").expanduser() / name
@@ -48,7 +52,7 @@ class Recorder(Unit):
     def claimed(self) -> Iterator[None]:
         """Keeps other runs out of the folder. The system lifts the lock if the process is killed."""
         with ExitStack() as stack:
-            if self.folder is not None:
+            if self.writes:
                 import filelock  # slow to import
 
                 try:
@@ -66,13 +70,13 @@ class Recorder(Unit):
     def recording(self) -> Iterator[None]:
         """Starts the files over from the history so far, which drops what a killed run wrote after its snapshot."""
         with ExitStack() as stack:
-            if self.folder is not None:
+            if self.writes:
                 replace_file(self.file(METRICS), "".join(map(_line, self.decision.history)).encode())
                 with self._writing():
                     outdated = [*self.file(EVENTS).glob("events.out.tfevents.*")] if self.tensorboard else []
                     for path in [self.file(SUMMARY), self.file(REPORT), *outdated] if self.resume else ():
                         path.unlink(missing_ok=True)
-            if self.tensorboard:
+            if self.writes and self.tensorboard:
                 writer = extra("tensorboardX", "tensorboard").SummaryWriter(str(self.file(EVENTS)))
                 self._events = stack.enter_context(closing(writer))
                 stack.callback(setattr, self, "_events", None)
@@ -82,11 +86,11 @@ class Recorder(Unit):
 
     def run(self) -> None:
         decision = self.decision
-        if self.folder is not None and decision.epoch_ended:
+        if self.writes and decision.epoch_ended:
             with self._writing(), self.file(METRICS).open("a", encoding="utf-8") as file:
                 file.write(_line(decision.history[-1]))
                 self._add_events(decision.history[-1])
-        if self.folder is not None and decision.complete:
+        if self.writes and decision.complete:
             replace_file(self.file(SUMMARY), (json.dumps(self._summary(), indent=2) + "\n").encode())
 
     def _require_no_results(self) -> None:
@@ -111,6 +115,7 @@ class Recorder(Unit):
         return {
             "device": str(self.device),
             "seed": self.workflow.seed if self.workflow else 0,
+            "ranks": self.decision.loader.ranks.size,
             "epochs": len(self.decision.history),
             "best_epoch": best and best["epoch"],
             "test_loss": test and test.loss,

@@ -1,6 +1,7 @@
 """The unit that keeps a run's snapshots."""
 
 import logging
+import math
 import signal
 import threading
 import time
@@ -8,7 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
+from veles_lite.array import Values
 from veles_lite.devices.device import Device
+from veles_lite.errors import VelesError
 from veles_lite.flow.unit import Unit
 from veles_lite.units import settings
 from veles_lite.units.snapshots.file import Snapshot
@@ -18,9 +23,12 @@ _LOG = logging.getLogger("veles_lite.run")
 
 
 class Snapshotter(Unit):
-    """Fires between steps. It writes into the recorder's folder after each epoch, every `seconds`, and on a signal."""
+    """Fires between steps. It writes into the recorder's folder after each epoch, every `seconds`, and on a signal.
 
-    def __init__(self, recorder: Recorder, capture: Callable[[], Snapshot], *, name: str | None = None) -> None:
+    Ranks agree here on when to write and when to stop.
+    """
+
+    def __init__(self, recorder: Recorder, capture: Callable[[Values], Snapshot], *, name: str | None = None) -> None:
         super().__init__(name=name)
         self.recorder, self.seconds, self._capture = recorder, 300.0, capture
         self._due, self._signal = 0.0, 0
@@ -31,27 +39,36 @@ class Snapshotter(Unit):
         settings.number("snapshot_seconds", self.seconds)
 
     def run(self) -> None:
+        decision, ranks = self.recorder.decision, self.recorder.decision.loader.ranks
+        own = [self._signal, time.monotonic() >= self._due, bool(decision.complete)]
+        signalled, due, complete = ranks.largest(own)
+        if complete and not decision.complete:
+            raise VelesError("another rank has ended the run. A unit that ends it must do so on all ranks at once.")
         if self.recorder.folder is None:
             return
-        decision, signalled = self.recorder.decision, self._signal
         # The test set comes after the last epoch, whose snapshot is written.
-        if decision.loader.split != "test" and (decision.epoch_ended or signalled or time.monotonic() >= self._due):
+        if decision.loader.split != "test" and (decision.epoch_ended or signalled or due):
             written = self.write(best_too=bool(decision.epoch_ended))
             if signalled and written:
                 _LOG.warning("Saved %s. --resume, or fit(resume=True), goes on from there.", self.recorder.file(LAST))
         if signalled:
+            ranks.stop_together()
+            self._signal = signalled
             self._release_signals()
 
     def write(self, *, best_too: bool) -> bool:
         """`best_too` is for the end of an epoch. The last good snapshot stays if the run has diverged."""
-        snapshot, decision = self._capture(), self.recorder.decision
-        if finite := snapshot.finite:
+        decision = self.recorder.decision
+        totals = np.concatenate(decision.loader.ranks.gathered(decision.loss.totals.read()))
+        snapshot = self._capture(totals) if self.recorder.writes else None
+        if written := snapshot is not None and snapshot.finite:
+            assert snapshot is not None
             # In this order, since resuming from the first can write the second again.
             snapshot.write(self.recorder.file(LAST))
             if best_too and decision.best and decision.best["epoch"] == decision.loader.epoch:
                 snapshot.write(self.recorder.file(BEST))
-        self._due = time.monotonic() + self.seconds
-        return finite
+        self._due = time.monotonic() + self.seconds if self.recorder.writes else math.inf
+        return written
 
     @contextmanager
     def watching(self) -> Iterator[None]:

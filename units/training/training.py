@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +27,8 @@ from veles_lite.units.models.signature import Signature
 from veles_lite.units.networks.network import Part
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.optimizers.rules import Adam
+from veles_lite.units.parallel.gradient_sum import GradientSum
+from veles_lite.units.parallel.launcher import world
 from veles_lite.units.snapshots.file import Snapshot, read_snapshot
 from veles_lite.units.tensor import Tensor
 from veles_lite.units.training import progress
@@ -46,6 +47,7 @@ class Training(Workflow):
 
     Batches of validation and test go from the decision straight to the snapshotter. A layer may also be given
     as a description, such as {"type": "depooling", "pool": "pool1"}. See `Decision` for `patience` and `monitor`.
+    Under mpiexec, the processes share each batch, and a `GradientSum` comes before the optimizer.
     """
 
     batch_size: int
@@ -71,6 +73,7 @@ class Training(Workflow):
         require_unused(self.optimizer, Optimizer, "optimizer")
         self.repeater = Repeater(name="repeater")
         self.loader = Loader(data, batch_size, shuffle=shuffle, name="loader")
+        self.ranks = self.loader.ranks = world()
         self._network = build_network(layers)
         self.layers = self._network.layers
         """The plain layers, those of all branches, in firing order."""
@@ -81,7 +84,7 @@ class Training(Workflow):
         self.loss.name, self.optimizer.name = loss.name or "loss", self.optimizer.name or "optimizer"
         self.link_attrs(self.loader, "batch_size").link_attrs(self.decision, "epochs")
         self.snapshotter = Snapshotter(
-            self.recorder, partial(progress.capture, self, as_trained=True), name="snapshotter"
+            self.recorder, lambda totals: progress.capture(self, as_trained=True, totals=totals), name="snapshotter"
         )
         self.settings: dict[str, object] = {}
         """Whatever else the report is to list."""
@@ -127,32 +130,37 @@ class Training(Workflow):
         return self._usable_model("evaluate").evaluate(data)
 
     def save(self, path: str | Path) -> None:
-        """Write a snapshot with the weights as they stand: after `fit`, the best epoch's."""
+        """Write a snapshot with the weights as they stand: after `fit`, the best epoch's. Only rank 0 writes."""
         self._require_initialized("save")
-        progress.capture(self, as_trained=False).write(Path(path).expanduser())
+        if self.ranks.leads:
+            progress.capture(self, as_trained=False).write(Path(path).expanduser())
 
     def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
         # Filled only now, since a layer may have been given other weights. The optimizer holds the same list.
         self._parameters[:] = [tensor for layer in self.layers for tensor in layer.parameters()]
-        if snapshot := self._to_resume():
-            seed = snapshot.facts["run"]["seed"]
-        super().initialize(device, seed=seed, fuse=fuse)
-        self._check_layers()
+        with self.ranks.together():
+            if snapshot := self.ranks.from_leader(self._to_resume):
+                seed = snapshot.facts["run"]["seed"]
+            opened = device if isinstance(device, Device) else self.ranks.open_device(device)
+            super().initialize(opened, seed=seed, fuse=fuse)
+            self._check_layers()
         self._model = Model(self._network, self.loss, Signature.of(self.data), self.device, self.batch_size, self.fuse)
 
     def run(self) -> None:
         """Train for the whole schedule, from the weights as they stand, or else from where the run to resume stood."""
         self._require_initialized("run")
         recorder = self.recorder
-        with recorder.claimed():
+        with self.ranks.together(), recorder.claimed():
             for unit in (self.loader, self.loss, self.decision, self.optimizer) if self.loader.epoch else ():
                 unit.restart()
+            if self.ranks.size > 1:
+                progress.start_alike(self)
             self._resume()
             if recorder.folder is not None and (self.profile is None or self.profiled_rounds is not None):
                 self.profile, self.profiled_rounds = {}, _ROUNDS_TIMED_FOR_THE_REPORT
             with recorder.recording(), self.snapshotter.watching():
                 super().run()
-            if recorder.folder is not None:
+            if recorder.writes:
                 from veles_lite.units.report import page  # slow to import
 
                 replace_file(recorder.file(REPORT), page.render(self))
@@ -167,13 +175,13 @@ class Training(Workflow):
 
     def _resume(self) -> None:
         loader = self.loader
-        if snapshot := self._to_resume():
+        if snapshot := self.ranks.from_leader(self._to_resume):
             progress.restore(self, snapshot, self.recorder.file(LAST))
-            if len(self.decision.history) < len(snapshot.facts["run"]["decision"]["history"]):
+            if self.ranks.leads and len(self.decision.history) < len(snapshot.facts["run"]["decision"]["history"]):
                 _LOG.warning("The run had ended in epoch %d. More `epochs` or `patience` let it go on.", loader.epoch)
             if loader.split == "validation" and loader.position == loader.samples:
                 self.snapshotter.write(best_too=True)
-        elif self.recorder.resume:
+        elif self.recorder.resume and self.ranks.leads:
             _LOG.warning("%s holds no snapshot yet, so the run starts from the beginning.", self.recorder.folder)
 
     def _require_initialized(self, method: str) -> None:
@@ -235,6 +243,8 @@ class Training(Workflow):
         for backward in self._network.backward_units(first):
             last = backward.link_from(last)
             backward.only_in_training = True
+        if self.ranks.size > 1:
+            last = GradientSum(self.ranks, self.loss, self.layers, name="gradient_sum").link_from(last)
         self.optimizer.link_from(last).link_attrs(self.loader, "steps_per_epoch")
         self.optimizer.link_attrs(self.decision, "epochs", "history")
         self.optimizer.parameters = self._parameters

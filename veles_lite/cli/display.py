@@ -114,11 +114,11 @@ class Reporter(Unit):
             epoch = decision.history[-1]
             console.print(
                 f"epoch {epoch['epoch']}/{decision.epochs}  train loss {epoch['train_loss']:#.4g}  "
-                f"validation {_score(epoch['validation_loss'], epoch['validation_accuracy'])}  "
+                f"validation {score_text(epoch['validation_loss'], epoch['validation_accuracy'])}  "
                 f"{epoch['train_seconds']:.2f} s"
             )
         if decision.complete and decision.best:
-            test = f"  test {_score(decision.test.loss, decision.test.accuracy)}" if decision.test else ""
+            test = f"  test {score_text(decision.test.loss, decision.test.accuracy)}" if decision.test else ""
             console.print(f"best epoch {decision.best['epoch']}{test}")
         if not self.progress.disable and time.monotonic() >= self._next_refresh:
             self._next_refresh = time.monotonic() + 0.1
@@ -132,7 +132,7 @@ class Reporter(Unit):
             )
 
 
-def _score(loss: float, accuracy: float | None) -> str:
+def score_text(loss: float, accuracy: float | None) -> str:
     return f"loss {loss:#.4g}" + ("" if accuracy is None else f"  accuracy {accuracy:.2%}")
 
 

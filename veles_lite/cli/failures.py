@@ -25,7 +25,7 @@ def reported() -> Iterator[None]:
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
         if isinstance(error, VelesError):
-            message, frames = f"error: {error}\n", frames[-1:]
+            message, frames = "\n".join([f"error: {error}", *getattr(error, "__notes__", ()), ""]), frames[-1:]
         elif isinstance(error, MemoryError):
             message = f"error: out of memory. {error}\n"
         elif frames or isinstance(error, SyntaxError | NotImplementedError | PermissionError):

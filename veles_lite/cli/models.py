@@ -16,8 +16,8 @@ from veles_lite.cli.workflow_file import run_file
 from veles_lite.errors import VelesError
 from veles_lite.units import load_model
 from veles_lite.units.data.files.tables import Dialect
+from veles_lite.units.models.ensemble import Ensemble
 from veles_lite.units.models.evaluation import Evaluation
-from veles_lite.units.models.inputs import read_unlabelled
 from veles_lite.units.models.model import Model
 
 SnapshotFile = Annotated[
@@ -38,7 +38,9 @@ EncodingOption = Annotated[str | None, typer.Option(help="A table's encoding, if
 
 def predict(
     snapshot: SnapshotFile,
-    inputs: Annotated[list[Path], typer.Argument(metavar="INPUT...", help="Images, folders, tables or arrays.")],
+    inputs: Annotated[
+        list[str], typer.Argument(metavar="[MODEL]... INPUT...", help="Images, folders, tables or arrays.")
+    ],
     out: Annotated[Path | None, typer.Option(help="A .csv, .jsonl or .npy file, or a folder for images.")] = None,
     format: Annotated[Literal["csv", "jsonl"], typer.Option(help="What to print without --out.")] = "csv",
     device: DeviceSpec = "auto",
@@ -48,14 +50,13 @@ def predict(
     decimal: DecimalOption = None,
     encoding: EncodingOption = None,
 ) -> None:
-    """Print a model's predictions."""
+    """Print a model's predictions, or the average of several models'."""
     with reported():
         if out is not None and out.is_file():
             raise VelesError(f"{out} exists already. Remove it, or choose another name for --out.")
-        model = _load(snapshot, device, workflow, shape)
-        parts = read_unlabelled(inputs, model.signature, Dialect(missing, decimal, encoding))
-        names = [str(name) for part in parts for name in ([] if part.names is None else part.names)]
-        values = (sample for part in parts for batch in model.batches(part.x) for sample in batch)
+        models, inputs = _models_first([snapshot, *inputs])
+        model = _load(models, device, workflow, shape)
+        names, values = model._named_predictions(inputs, Dialect(missing, decimal, encoding))
         results = zip(names, itertools.chain([next(values)], values), strict=True)
         kind = None if out is None else "" if out.is_dir() else out.suffix.lower()
         if out is None:
@@ -68,7 +69,7 @@ def predict(
 
 def evaluate(
     snapshot: SnapshotFile,
-    data: Annotated[str, typer.Argument(metavar="DATA", help="Labelled data, as a workflow takes it.")],
+    data: Annotated[list[str], typer.Argument(metavar="[MODEL]... DATA", help="Labelled data, as `run` takes it.")],
     split: Annotated[str | None, typer.Option(help="train, validation or test. By default the last there is.")] = None,
     label: Annotated[str | None, typer.Option(help="The labels' column or array, if not as in training.")] = None,
     format: Annotated[Literal["text", "json"], typer.Option()] = "text",
@@ -79,10 +80,13 @@ def evaluate(
     decimal: DecimalOption = None,
     encoding: EncodingOption = None,
 ) -> None:
-    """Score a model on labelled data."""
+    """Score a model on labelled data, or the average of several models."""
     with reported():
-        model = _load(snapshot, device, workflow, shape)
-        result = model.evaluate(data, split=split, label=label, missing=missing, decimal=decimal, encoding=encoding)
+        models, data = _models_first([snapshot, *data])
+        if len(data) > 1:
+            raise VelesError(f"evaluate takes one set of data after its models, not {' and '.join(data)}.")
+        model = _load(models, device, workflow, shape)
+        result = model.evaluate(data[0], split=split, label=label, missing=missing, decimal=decimal, encoding=encoding)
         names = [] if result.confusion is None else model.signature.class_names(len(result.confusion))
         if format == "text":
             _print_scores(result, names)
@@ -100,15 +104,26 @@ def export(
     with reported():
         if file.suffix.lower() != ".onnx" or file.resolve() == Path(snapshot).resolve():
             raise VelesError(f"The file to write must end in .onnx and be another than the model, unlike {file}.")
-        _load(snapshot, "numpy", workflow, None).export(file)
+        if workflow is not None:
+            run_file(workflow)
+        load_model(snapshot, "numpy").export(file)
 
 
-def _load(snapshot: str, device: str, workflow: str | None, shape: str | None) -> Model:
+def _models_first(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """After the first, a model is known by its suffix."""
+    more = itertools.takewhile(lambda name: name.lower().endswith((".safetensors", ".onnx")), arguments[1:])
+    if (count := 1 + len([*more])) == len(arguments):
+        raise VelesError("These are all models. Name the data after them.")
+    return arguments[:count], arguments[count:]
+
+
+def _load(models: list[str], device: str, workflow: str | None, shape: str | None) -> Model | Ensemble:
     if workflow is not None:
         run_file(workflow)
     if shape is not None and not re.fullmatch(r"\d+([,x×]\d+)*", shape):
         raise VelesError(f"--shape takes sizes with commas between them, not {shape!r}.")
-    return load_model(snapshot, device, shape=None if shape is None else [*map(int, re.findall(r"\d+", shape))])
+    sizes = None if shape is None else [*map(int, re.findall(r"\d+", shape))]
+    return load_model(models if models[1:] else models[0], device, shape=sizes)
 
 
 def _print_scores(result: Evaluation, names: list[str]) -> None:

@@ -15,6 +15,7 @@ from veles_lite.array import Values
 from veles_lite.errors import VelesError, shape_text
 from veles_lite.units.data.files import images
 from veles_lite.units.data.files.image_folders import colour_of
+from veles_lite.units.models.ensemble import Ensemble
 from veles_lite.units.models.model import Model
 from veles_lite.units.report import pictures
 
@@ -22,7 +23,7 @@ Results = Iterable[tuple[str, Values]]
 """Each sample's name, and what the model makes of it."""
 
 
-def write_rows(model: Model, results: Results, file: TextIO, as_json: bool) -> None:
+def write_rows(model: Model | Ensemble, results: Results, file: TextIO, as_json: bool) -> None:
     writer = csv.writer(file, lineterminator="\n")
     for number, record in enumerate(_record(model, name, values) for name, values in results):
         if as_json:
@@ -35,7 +36,7 @@ def write_rows(model: Model, results: Results, file: TextIO, as_json: bool) -> N
         writer.writerow(_as_text(cell) if isinstance(cell, str) else cell for cell in cells.values())
 
 
-def write_out(model: Model, results: Results, names: Sequence[str], out: Path, kind: str) -> None:
+def write_out(model: Model | Ensemble, results: Results, names: Sequence[str], out: Path, kind: str) -> None:
     """A file appears only when it is whole."""
     draft = out.parent / f".{out.name}.part"
     try:
@@ -64,7 +65,7 @@ def _write_array(results: Results, count: int, path: Path) -> None:
             file.write(values.astype("<f4").tobytes())
 
 
-def _write_images(model: Model, results: Results, names: Sequence[str], folder: Path) -> None:
+def _write_images(model: Model | Ensemble, results: Results, names: Sequence[str], folder: Path) -> None:
     """A PNG for each sample, in subfolders like those of the inputs."""
     for (name, values), path in zip(results, list(_image_paths(names, folder)), strict=True):
         if model.loss.HAS_ACCURACY and values.ndim == 3:
@@ -83,7 +84,7 @@ def _write_images(model: Model, results: Results, names: Sequence[str], folder: 
         image.save(path)
 
 
-def _record(model: Model, name: str, values: Values) -> dict[str, Any]:
+def _record(model: Model | Ensemble, name: str, values: Values) -> dict[str, Any]:
     if values.ndim > 1 and values.size != values.shape[-1]:
         raise VelesError(
             f"The model gives {shape_text(values.shape)} values for each sample. Add --out FILE.npy, or for images "
@@ -106,7 +107,7 @@ def _as_text(cell: str) -> str:
     return f"'{cell}" if formula else cell
 
 
-def _mask(model: Model, chances: Values) -> Image.Image:
+def _mask(model: Model | Ensemble, chances: Values) -> Image.Image:
     """In the colours of the masks that it was trained on, if it was."""
     own = [colour_of(name) for name in model.classes or ()]
     colours = pictures.class_colours(chances.shape[2])

@@ -36,6 +36,10 @@ def settings_of(function: Callable[..., object]) -> dict[str, inspect.Parameter]
 
 
 def parse_settings(function: Callable[..., object], arguments: Sequence[str]) -> dict[str, object]:
+    return {name: converted(function, name, text) for name, text in named_texts(function, arguments).items()}
+
+
+def named_texts(function: Callable[..., object], arguments: Sequence[str]) -> dict[str, str]:
     known, values = settings_of(function), {}
     offer = f"The settings are: {', '.join(known)}." if known else "This workflow has no settings."
     for argument in arguments:
@@ -44,20 +48,34 @@ def parse_settings(function: Callable[..., object], arguments: Sequence[str]) ->
             raise BadFormatError(f"{argument!r} is not a setting. Write name=value, with no spaces. {offer}")
         name = name.replace("-", "_")
         if name not in known:
-            option = f" Did you mean --{name}?" if name in ("device", "seed", "out", "resume") else ""
+            option = f" Did you mean --{name}?" if name in ("device", "seed", "out", "resume", "trials") else ""
             raise BadFormatError(f"There is no setting {name!r}.{option or suggest(name, known)} {offer}")
         if name in values:
             raise BadFormatError(f"{name} is given twice.")
-        kind = _type_of(known[name], function)
-        try:
-            values[name] = _convert(text, kind)
-        except (ValueError, KeyError):
-            choices = map(str, typing.get_args(kind)) if typing.get_origin(kind) is typing.Literal else ()
-            raise BadFormatError(f"{name} must be {_in_words(kind)}, not {text!r}.{suggest(text, choices)}") from None
+        values[name] = text
     for name, parameter in known.items():
         if parameter.default is parameter.empty and name not in values:
             raise BadFormatError(f"The setting {name!r} has no default. Add {name}=VALUE.")
     return values
+
+
+def converted(function: Callable[..., object], name: str, text: str) -> Any:
+    kind = _type_of(settings_of(function)[name], function)
+    try:
+        return _convert(text, kind)
+    except (ValueError, KeyError):
+        choices = map(str, typing.get_args(kind)) if typing.get_origin(kind) is typing.Literal else ()
+        raise BadFormatError(f"{name} must be {_in_words(kind)}, not {text!r}.{suggest(text, choices)}") from None
+
+
+def as_text(value: object) -> str:
+    """The way back."""
+    return f"[{','.join(map(as_text, value))}]" if isinstance(value, list | tuple) else str(value)
+
+
+def takes_several(function: Callable[..., object], name: str) -> bool:
+    kind = _type_of(settings_of(function)[name], function)
+    return any((typing.get_origin(one) or one) in (tuple, list, Sequence) for one in (kind, *typing.get_args(kind)))
 
 
 def _type_of(parameter: inspect.Parameter, function: Callable[..., object]) -> Any:

@@ -48,6 +48,7 @@ class Device:
     backend: ClassVar[Backend]
     name: str
     driver: str
+    kind: Kind = "CPU"
     reason = ""
     """Why `open_device` chose this one."""
     dtype: np.dtype[Any] = np.dtype(np.float32)
@@ -152,3 +153,5 @@ class Candidate:
     name: str
     kind: Kind
     open: Callable[[], Device]
+    platform: str = ""
+    """Two drivers may list the same hardware."""

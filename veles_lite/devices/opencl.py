@@ -38,7 +38,7 @@ def candidates() -> list[Candidate]:
             continue
         for device in devices:
             name = f"{device.name.strip()} ({_driver(device)})"
-            found.append(Candidate("opencl", name, _kind(device), partial(OpenCLDevice, device)))
+            found.append(Candidate("opencl", name, _kind(device), partial(OpenCLDevice, device), platform.name))
     if not found:
         raise DeviceError(f"No OpenCL driver lists a device. {_INSTALL_A_DRIVER}")
     return found

@@ -1,7 +1,9 @@
 """Choosing a device by a short text such as "auto" or "opencl:gpu"."""
 
+import itertools
 import logging
 import typing
+from collections import deque
 from collections.abc import Iterator
 from importlib import import_module
 
@@ -26,12 +28,13 @@ _INSTALL = {
 log = logging.getLogger("veles_lite")
 
 
-def open_device(spec: str = "auto", *, replay: bool = True) -> Device:
+def open_device(spec: str = "auto", *, replay: bool = True, local_rank: int = 0) -> Device:
     """Open the first device that matches and really works.
 
     `spec` is "auto", "numpy", "opencl" or "cuda", optionally followed by a colon and an index, "gpu", "cpu" or
     part of a name. "numpy:float64" computes in double precision. The result's `reason` says why it was chosen.
-    With `replay=False`, CUDA launches each kernel by itself instead of replaying graphs.
+    With `replay=False`, CUDA launches each kernel by itself instead of replaying graphs. Processes on one machine
+    that each pass their own `local_rank` take the matching devices of one kind in turn.
     """
     backend, _, choice = str(spec).strip().lower().partition(":")
     if backend not in ("auto", *BACKENDS):
@@ -41,7 +44,7 @@ def open_device(spec: str = "auto", *, replay: bool = True) -> Device:
         return NumpyDevice(np.float64)
     passed_over: list[str] = []
     broken: list[str] = []
-    for candidate in _matching(backend, choice, passed_over):
+    for candidate in _in_turn(_matching(backend, choice, passed_over), local_rank):
         try:
             device = open_working(candidate)
         except DeviceError as error:
@@ -77,6 +80,7 @@ def list_candidates(backend: Backend) -> list[Candidate]:
 def open_working(candidate: Candidate) -> Device:
     """Open a device and run a kernel on it, since drivers also list devices that they can't compile for."""
     device = candidate.open()
+    device.kind = candidate.kind
     if isinstance(device, KernelDevice):
         squares = Array.zeros([5], np.int32)
         Program(device, lambda _: [Launch("probe.cl", grid=5, writes=[squares], constants={"COUNT": 5})]).run()
@@ -109,6 +113,15 @@ def _matching(backend: str, choice: str, passed_over: list[str]) -> Iterator[Can
                 yield candidate
             else:
                 passed_over.append(f"{name}:{number} is {candidate.name}, a {candidate.kind}.")
+
+
+def _in_turn(candidates: Iterator[Candidate], local_rank: int) -> Iterator[Candidate]:
+    if not local_rank:  # looking ahead would load drivers that aren't needed
+        yield from candidates
+    for _, group in itertools.groupby(candidates, lambda one: (one.backend, one.kind, one.platform)):
+        alike = deque(group)
+        alike.rotate(-local_rank)
+        yield from alike
 
 
 def _reason(chosen: Candidate, spec: str, backend: str) -> str:

@@ -47,7 +47,7 @@ def cached(subject: str, files: Sequence[Path], pieces: Iterable[Values], shape:
     with _writing() as folder:
         path = folder / f"{stem}-{_digest(stamps)}"
         if not path.is_file() or path.stat().st_size != math.prod(shape) * np.dtype(dtype).itemsize:
-            for outdated in folder.glob(f"{stem}-*"):
+            for outdated in set(folder.glob(f"{stem}-*")) - {path}:  # another rank may just have made that
                 with suppress(OSError):  # another run may have it open
                     outdated.unlink()
             with tempfile.TemporaryDirectory(dir=folder) as drafts:

@@ -59,7 +59,7 @@ class BatchNorm(Standardizing, Fusing):
 
     MAPPING = ("batch_norm",)
     NAME = "norm"
-    STATISTICS = ("running_mean", "running_variance")
+    STATISTICS = RUNNING = ("running_mean", "running_variance")
     STATE = ("weights", "bias", *STATISTICS)
 
     def __init__(

@@ -1,0 +1,1 @@
+"""Training one network on several processes, each with a slice of every batch."""

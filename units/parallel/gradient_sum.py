@@ -1,0 +1,81 @@
+"""The unit that turns the gradients of each rank's slice into those of the whole batch."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from veles_lite.array import Array, Values
+from veles_lite.devices.device import Device
+from veles_lite.flow.unit import Unit
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.losses.loss import TALLIES, Loss
+from veles_lite.units.parallel.ranks import Ranks
+
+# One bucket is on its way while the next is fetched from the device.
+_BUCKET_VALUES, _MOST_BUCKETS = 2**20, 4
+
+
+class GradientSum(Unit):
+    """Fires between the backward units and the optimizer. It also averages the layers' running statistics.
+
+    A rank's gradients are of the mean over its own slice, so they count by what that mean was divided by.
+    """
+
+    def __init__(self, ranks: Ranks, loss: Loss, layers: Sequence[Layer], *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.ranks, self.loss, self.layers = ranks, loss, layers
+
+    def initialize(self, device: Device) -> None:
+        super().initialize(device)
+        tensors = dict.fromkeys(tensor for layer in self.layers for tensor in layer.parameters())
+        gradients = [tensor.gradient for tensor in tensors if tensor.gradient.allocated]
+        running = [getattr(layer, name) for layer in self.layers if not layer.frozen for name in layer.RUNNING]
+        self._gradients = [_Bucket(arrays) for arrays in _in_buckets(gradients)]
+        self._running = [_Bucket([*dict.fromkeys(running)])] if running else []
+
+    @property
+    def bytes_per_step(self) -> int:
+        """What each rank puts into the sums."""
+        return sum(bucket.values.nbytes for bucket in self._gradients + self._running)
+
+    def run(self) -> None:
+        weight = float(self.loss.tallies.read()[:, TALLIES.index("weight")].sum())
+        samples = int(self.loss.live.read()[0])
+        endings = [bucket.send(self.ranks, weight) for bucket in self._gradients]
+        endings += [bucket.send(self.ranks, samples) for bucket in self._running]
+        for receive in endings:
+            receive()
+
+
+class _Bucket:
+    """Some arrays times a weight, side by side, and last that weight."""
+
+    def __init__(self, arrays: Sequence[Array]) -> None:
+        *starts, size = itertools.accumulate((array.size for array in arrays), initial=0)
+        self.values: Values = np.zeros(size + 1, arrays[0].dtype)
+        self._places = {a: self.values[at : at + a.size].reshape(a.shape) for a, at in zip(arrays, starts, strict=True)}
+
+    def send(self, ranks: Ranks, weight: float) -> Callable[[], None]:
+        """Calling the result puts the weighted means over all ranks into the arrays."""
+        with np.errstate(all="ignore"):  # the decision finds what isn't finite
+            for array, place in self._places.items():
+                np.multiply(array.read() if weight else 0, weight, out=place)
+        self.values[-1] = weight
+        wait = ranks.start_sum(self.values)
+
+        def receive() -> None:
+            wait()
+            with np.errstate(all="ignore"):
+                self.values /= self.values[-1].item() or 1
+            for array, place in self._places.items():
+                array.write(place)
+
+        return receive
+
+
+def _in_buckets(arrays: Sequence[Array]) -> list[list[Array]]:
+    room = max(_BUCKET_VALUES, sum(array.size for array in arrays) / _MOST_BUCKETS)
+    starts = itertools.accumulate((array.size for array in arrays), initial=0)
+    groups = itertools.groupby(zip(arrays, starts, strict=False), lambda pair: pair[1] // room)
+    return [[array for array, _ in group] for _, group in groups]

@@ -1,0 +1,1 @@
+"""Tuning the parameters of a workflow function, with Optuna."""

@@ -1,0 +1,97 @@
+"""The `search` command."""
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from veles_lite.cli import display
+from veles_lite.cli.failures import reported
+from veles_lite.cli.options import DeviceSpec, WorkflowName
+from veles_lite.cli.settings import as_text, converted, named_texts, takes_several
+from veles_lite.cli.workflow_file import load_workflow
+from veles_lite.errors import BadFormatError, VelesError, blame
+from veles_lite.units import Range, Trial
+from veles_lite.units import search as run_search
+
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+
+
+def search(
+    workflow: WorkflowName,
+    settings: Annotated[
+        list[str], typer.Argument(metavar="NAME=VALUES...", help="A range 1e-4..1e-1:log, choices 32,64, or one value.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The study. The same command goes on with it, or joins it.")],
+    trials: Annotated[int, typer.Option(min=1, help="How many the study is to have in all.")] = 30,
+    sampler: Annotated[Literal["default", "genetic"], typer.Option(help="Optuna's TPE, or its NSGA-II.")] = "default",
+    prune: Annotated[bool, typer.Option(help="End trials that lag behind the median.")] = True,
+    keep: Annotated[int, typer.Option(min=1, help="How many leading trials to list, and keep the snapshots of.")] = 5,
+    device: DeviceSpec = "auto",
+    seed: Annotated[int, typer.Option(min=0, help="For the sampler, and for each trial.")] = 0,
+) -> None:
+    """Search for a workflow's best settings, by the validation score."""
+    console = display.make_console()
+    with reported():
+        function = load_workflow(workflow).function
+        space = parse_space(function, settings)
+        varied = [name for name, ways in space.items() if isinstance(ways, Range) or len(ways) > 1]
+
+        def announce(trial: Trial) -> None:
+            shown = " ".join(f"{name}={_short(trial.settings[name])}" for name in varied)
+            console.print(f"trial {trial.number}  {shown}  {trial.outcome}  {trial.cause or _score(trial)}")
+
+        standings = run_search(
+            function, space, out, trials=trials, device=device, seed=seed, sampler=sampler, prune=prune, keep=keep,
+            on_trial=announce,
+        )  # fmt: skip
+        counts = Counter(trial.outcome for trial in standings)
+        console.print(f"\n{len(standings)} trials: {', '.join(f'{count} {kind}' for kind, count in counts.items())}")
+        if len(standings) < trials:
+            console.print("No settings are left to try, or other processes are still training theirs.")
+        leading = [trial for trial in standings[:keep] if trial.outcome == "finished"]
+        if not leading:
+            raise VelesError("No trial has finished so far.")
+        rows = [
+            [str(t.number), *(_short(t.settings[name]) for name in varied), _score(t), str(t.snapshot or "")]
+            for t in leading
+        ]
+        display.print_table(console, ["trial", *varied, "best", "snapshot"], rows)
+        words = [workflow, *(f"{name}={as_text(value)}" for name, value in leading[0].settings.items())]
+        words += ["--seed", str(seed)] * bool(seed) + ["--device", device] * (device != "auto")
+        console.print(f"\nveles-lite run {shlex.join(words)}")
+
+
+def parse_space(function: Callable[..., object], arguments: Sequence[str]) -> dict[str, Range | list[object]]:
+    space: dict[str, Range | list[object]] = {}
+    for name, text in named_texts(function, arguments).items():
+        if found := re.fullmatch(rf"({_NUMBER})\.\.({_NUMBER})(:.*)?", text):
+            low, high = (converted(function, name, end) for end in found.groups()[:2])
+            if not (type(low) in (int, float) and type(high) in (int, float)) or found[3] not in (None, ":log"):
+                raise BadFormatError(f"{name}={text}: a range is LOW..HIGH or LOW..HIGH:log, for a single number.")
+            with blame(name):
+                space[name] = Range(low, high, log=bool(found[3]))
+        else:
+            space[name] = [converted(function, name, choice) for choice in _choices(function, name, text)]
+    return space
+
+
+def _choices(function: Callable[..., object], name: str, text: str) -> list[str]:
+    """A setting that takes several values has each choice in brackets: [64,64],[128]."""
+    if takes_several(function, name):
+        return re.split(r"(?<=[\])]),", text)
+    return [text] if text == "," or Path(text).expanduser().exists() else [part.strip() for part in text.split(",")]
+
+
+def _short(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else as_text(value)
+
+
+def _score(trial: Trial) -> str:
+    assert trial.best is not None
+    score = display.score_text(trial.best["validation_loss"], trial.best["validation_accuracy"])
+    return f"epoch {trial.best['epoch']}  validation {score}"

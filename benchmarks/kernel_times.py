@@ -4,11 +4,34 @@ import argparse
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
-from veles_lite import KernelUnit, open_device
+from veles_lite import KernelUnit, Workflow, open_device
 from veles_lite.units import load_dataset
 from veles_lite.units.benchmark import NETS, ODD_NETS, step_seconds
+
+
+def print_launch_times(flow: Workflow, work: Callable[[], object]) -> None:
+    device, submit, times = flow.device, flow.device.submit, defaultdict(list)
+
+    def one_by_one(launches: tuple[object, ...]) -> None:
+        for launch in launches:
+            start = time.perf_counter()
+            submit((launch,))
+            device.synchronize()
+            times[id(launch)].append(time.perf_counter() - start)
+
+    device.submit = one_by_one
+    work()
+    device.submit = submit
+    print("Each launch includes one wait for the device.")
+    for unit in flow.walk():
+        if isinstance(unit, KernelUnit):
+            for launch, bound in zip(unit.program.launches, unit.program._bound, strict=True):
+                tile = "×".join(str(value) for key, value in launch.constants.items() if key.startswith("TILE_"))
+                milliseconds = 1e3 * statistics.median(times[id(bound)])
+                print(f"{unit.path:18}{Path(launch.file).stem:28}{tile:10}{milliseconds:8.3f} ms")
 
 
 def main() -> None:
@@ -18,30 +41,12 @@ def main() -> None:
     parser.add_argument("--device", default="opencl")
     options = parser.parse_args()
     device, pictures = open_device(options.device, replay=False), load_dataset("fashion-mnist").train
-    submit = device.submit
     for name in options.nets:
         training = nets[name].training(pictures)
         training.initialize(device)
         whole = statistics.median(step_seconds(training) for _ in range(5))
-        times = defaultdict(list)
-
-        def one_by_one(launches: tuple[object, ...], times: dict[int, list[float]] = times) -> None:
-            for launch in launches:
-                start = time.perf_counter()
-                submit((launch,))
-                device.synchronize()
-                times[id(launch)].append(time.perf_counter() - start)
-
-        device.submit = one_by_one
-        training.run()
-        device.submit = submit
-        print(f"\n{name}: {1e3 * whole:.3f} ms a step. Each launch below includes one wait for the device.")
-        for unit in training.walk():
-            if isinstance(unit, KernelUnit):
-                for launch, bound in zip(unit.program.launches, unit.program._bound, strict=True):
-                    tile = "×".join(str(value) for key, value in launch.constants.items() if key.startswith("TILE_"))
-                    milliseconds = 1e3 * statistics.median(times[id(bound)])
-                    print(f"{unit.path:18}{Path(launch.file).stem:28}{tile:10}{milliseconds:8.3f} ms")
+        print(f"\n{name}: {1e3 * whole:.3f} ms a step.")
+        print_launch_times(training, training.run)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from peer import MODES, Peer
-from turns import in_turns
+from turns import in_turns, milliseconds
 
 from veles_lite import Device, open_device
 from veles_lite.units import Conv, Deconv, FullyConnected, Training, load_dataset
@@ -76,11 +76,6 @@ def compare(name: str, device: Device, pictures: Split, modes: list[str], turns:
     times = in_turns(contenders, turns)
     best = min(peers, key=lambda mode: statistics.median(times[mode]))
     return Comparison(times["ours"], times[best], best, nominal_flops(training))
-
-
-def milliseconds(times: list[float]) -> str:
-    low, median, high = statistics.quantiles(times, n=4)
-    return f"{1e3 * median:.2f} ({1e3 * low:.2f} to {1e3 * high:.2f})"
 
 
 def draw(results: dict[str, Comparison], path: Path) -> None:

@@ -1,5 +1,6 @@
 """Timing several contenders in turns, so that a machine's drift hits them all alike."""
 
+import statistics
 import time
 from collections.abc import Callable
 
@@ -12,3 +13,8 @@ def in_turns(contenders: dict[str, Callable[[], float]], turns: int, pause: floa
             time.sleep(pause)  # the last contender's threads spin for a while before they sleep
             times[name].append(measure())
     return {name: seconds[1:] for name, seconds in times.items()}
+
+
+def milliseconds(times: list[float]) -> str:
+    low, median, high = statistics.quantiles(times, n=4)
+    return f"{1e3 * median:.2f} ({1e3 * low:.2f} to {1e3 * high:.2f})"

@@ -22,6 +22,7 @@ def blocks(page, language):
 def test_a_pages_code_runs(opencl, page, tmp_path, monkeypatch):
     """The examples check themselves, with asserts and with veles_lite.testing."""
     monkeypatch.setattr(selection, "BACKENDS", ("opencl", "numpy"))  # keeps "auto" off the slow stand-in
+    monkeypatch.chdir(tmp_path)
     for kernel in blocks(page, "c"):
         (tmp_path / re.match(r"// (\w+\.cl)", kernel)[1]).write_text(kernel)
     code = "\n".join(blocks(page, "python"))

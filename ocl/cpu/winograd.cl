@@ -1,9 +1,10 @@
 // A 3×3 correlation with no stride or dilation, by Winograd's F(2×2, 3×3): 16 multiplies for 4 pixels, not 36.
 // Its factors are 1 and 1/2, so small integers stay exact and their ties stay ties.
 //
-// A task is a band of BAND_ROWS target rows of one sample and group, cut into squares of 2×2 pixels. TILE_SQUARES
-// of them at a time get their 4×4 source pixels transformed, are multiplied at each of the 16 points in a register
-// tile, and are transformed back. `packed` is (GROUPS, BLOCKS, 16, CHANNELS, LANES), from winograd_weights.cl.
+// A task is a band of BAND_ROWS target rows of one sample and group, and one of SHARES of the filters' blocks. The band
+// is cut into squares of 2×2 pixels. CHUNK of them at a time get their 4×4 source pixels transformed, are multiplied at
+// each of the 16 points in register tiles of TILE_SQUARES, and are transformed back.
+// `packed` is (GROUPS, BLOCKS, 16, CHANNELS, LANES), from winograd_weights.cl.
 
 #include "cpu/finish.cl"
 #include "cpu/stage.cl"
@@ -13,10 +14,11 @@
 #define LANES (TILE_VECTORS * WIDTH)
 #define DEPTH (VECTORS(CHANNELS) * WIDTH)
 #define STAGED_COLUMNS (2 * SQUARES_ACROSS + 2)
-#define SUMS_PITCH (2 * SQUARES_ACROSS * BLOCKS * LANES)
+#define OWN_BLOCKS (BLOCKS / SHARES)
+#define SUMS_PITCH (2 * SQUARES_ACROSS * OWN_BLOCKS * LANES)
 // One more vector keeps the 16 points from falling into the same cache sets.
-#define INPUT_POINT (TILE_SQUARES * DEPTH + WIDTH)
-#define PRODUCT_POINT (TILE_SQUARES * LANES + WIDTH)
+#define INPUT_POINT (CHUNK * DEPTH + WIDTH)
+#define PRODUCT_POINT (CHUNK * LANES + WIDTH)
 
 FUNCTION void multiply_point(GLOBAL float* products, GLOBAL const float* inputs, GLOBAL const float* weights) {
   vec tile[TILE_SQUARES][TILE_VECTORS];
@@ -40,7 +42,7 @@ FUNCTION void transform_output(GLOBAL float* sums, GLOBAL const float* points) {
   }
   UNROLLED(y, 2) {
     store(sums + y * SUMS_PITCH, rows[y][0] + rows[y][1] + rows[y][2]);
-    store(sums + y * SUMS_PITCH + BLOCKS * LANES, rows[y][1] - rows[y][2] - rows[y][3]);
+    store(sums + y * SUMS_PITCH + OWN_BLOCKS * LANES, rows[y][1] - rows[y][2] - rows[y][3]);
   }
 }
 
@@ -52,32 +54,36 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, RESU
   GLOBAL float* inputs = sums + BAND_ROWS * SUMS_PITCH;
   GLOBAL float* products = inputs + 16 * INPUT_POINT;
   GLOBAL float* staged = products + 16 * PRODUCT_POINT;
-  FOR_TASKS(task, BATCH * GROUPS * BANDS) {
-    const int sample = task / (GROUPS * BANDS), group = task / BANDS % GROUPS, top = task % BANDS * BAND_ROWS;
+  FOR_TASKS(task, BATCH * GROUPS * BANDS * SHARES) {
+    const int band = task / SHARES, first_block = task % SHARES * OWN_BLOCKS;
+    const int sample = band / (GROUPS * BANDS), group = band / BANDS % GROUPS, top = band % BANDS * BAND_ROWS;
     const int squares = CEIL_DIV(min(BAND_ROWS, target_image.rows - top), 2) * SQUARES_ACROSS;
     const Patch patch = {top - PADDING_Y, -PADDING_X, BAND_ROWS + 2, STAGED_COLUMNS,
                          group * CHANNELS, 0, CHANNELS, DEPTH};
     stage(staged, source_image, source, source_offsets, sample, patch);
-    for (int first = 0; first < squares; first += TILE_SQUARES) {
+    for (int first = 0; first < squares; first += CHUNK) {
+      const int count = min(CHUNK, squares - first), tiles = CHUNK > TILE_SQUARES ? CEIL_DIV(count, TILE_SQUARES) : 1;
       // A last tile that isn't full repeats a square, so that it multiplies nothing stale.
-      ROLLED(i, TILE_SQUARES) ROLLED(v, DEPTH / WIDTH) {
+      ROLLED(i, tiles * TILE_SQUARES) ROLLED(v, DEPTH / WIDTH) {
         const int square = min(first + i, squares - 1);
         const int y = square / SQUARES_ACROSS * 2, x = square % SQUARES_ACROSS * 2;
         transform_input(inputs + i * DEPTH + v * WIDTH, INPUT_POINT,
                         staged + (y * STAGED_COLUMNS + x) * DEPTH + v * WIDTH, STAGED_COLUMNS * DEPTH, DEPTH);
       }
-      ROLLED(block, BLOCKS) {
-        GLOBAL const float* weights = packed + (group * BLOCKS + block) * 16 * CHANNELS * LANES;
-        ROLLED(point, 16)
-          multiply_point(products + point * PRODUCT_POINT, inputs + point * INPUT_POINT,
+      ROLLED(block, OWN_BLOCKS) {
+        GLOBAL const float* weights = packed + (group * BLOCKS + first_block + block) * 16 * CHANNELS * LANES;
+        ROLLED(point, 16) ROLLED(tile, tiles)
+          multiply_point(products + point * PRODUCT_POINT + tile * TILE_SQUARES * LANES,
+                         inputs + point * INPUT_POINT + tile * TILE_SQUARES * DEPTH,
                          weights + point * CHANNELS * LANES);
-        ROLLED(i, min(TILE_SQUARES, squares - first)) UNROLLED(v, TILE_VECTORS) {
+        ROLLED(i, count) UNROLLED(v, TILE_VECTORS) {
           const int y = (first + i) / SQUARES_ACROSS * 2, x = (first + i) % SQUARES_ACROSS * 2;
-          transform_output(sums + y * SUMS_PITCH + (x * BLOCKS + block) * LANES + v * WIDTH,
+          transform_output(sums + y * SUMS_PITCH + (x * OWN_BLOCKS + block) * LANES + v * WIDTH,
                            products + i * LANES + v * WIDTH);
         }
       }
     }
-    finish(result, sums, SUMS_PITCH, BLOCKS * LANES, BLOCKS * TILE_VECTORS, sample, top, group, 0);
+    finish(result, sums, SUMS_PITCH, OWN_BLOCKS * LANES, OWN_BLOCKS * TILE_VECTORS, sample, top, group,
+           first_block * LANES);
   }
 }

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from test_accelerated import Scale, scaling
 from veles_lite import DeviceError, open_device
 from veles_lite.devices import cache, selection
 from veles_lite.devices.device import Candidate, NumpyDevice
+from veles_lite.devices.opencl import _vector_width
 
 
 @pytest.fixture
@@ -139,3 +141,9 @@ def test_a_kernel_with_a_low_group_limit_gets_smaller_groups(opencl, monkeypatch
     flow.run()
     assert unit.program.target.group_limit == 4
     assert np.array_equal(unit.output.read(), 2 * np.arange(300))
+
+
+@pytest.mark.parametrize(("target", "width"), [("znver3", 8), ("skylake-avx512", 16)])
+def test_no_vector_is_wider_than_the_compiler_takes_the_cpu_to_have(target, width):
+    listed = SimpleNamespace(version=f"OpenCL 3.0 PoCL HSTR: pthread-x86_64-{target}", native_vector_width_float=16)
+    assert _vector_width(listed) == width

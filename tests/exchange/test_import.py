@@ -28,7 +28,6 @@ REFUSED = [
     r"BatchNormalization with training_mode=1",
     r"Dropout in training mode",
     r"GRU with linear_before_reset=0",
-    r"Gemm on anything but a matrix",
     r"LSTM with peepholes",
     r"MatMul by anything but a matrix",
     r"MaxPool with storage_order=1",

@@ -163,6 +163,16 @@ def test_each_cpu_method_on_images_that_take_several_bands(label, method, monkey
     assert check_parity(make, open_backend(label), input=integers((2, 62, 46, 4), 3) - 1) <= 1e-4
 
 
+def test_a_deep_convolution_of_one_image_keeps_several_cores_busy(monkeypatch):
+    device = open_backend("opencl-width16")
+    monkeypatch.setattr(device, "target", replace(device.target, cores=4))
+    layer, x = Conv(120, 3, padding=1), integers((1, 13, 9, 100), 3)
+    assert_close(layer(x, device), layer.twin()(x, "numpy:float64"))
+    launch = layer.program.launches[-1]
+    assert launch.grid.groups > 1
+    assert launch.constants["CHUNK"] > launch.constants["TILE_SQUARES"]
+
+
 @pytest.mark.parametrize("label", ["opencl-width4", "opencl-width8", "opencl-width16"])
 def test_the_selftest_reaches_every_cpu_kernel(label, monkeypatch):
     device, names = open_backend(label), set()
@@ -320,7 +330,8 @@ def test_prediction_keeps_nothing_for_a_backward_pass(opencl, share_everything):
         expected = flow.predict(DATA.test.x)
         flow.initialize(opencl)
         assert_close(flow.predict(DATA.test.x), expected)
-        return flow._predictor
+        (only,) = flow._model._predictors.values()
+        return only
 
     one_activation = 64 * 8 * 8 * 4 * 4
     assert device_bytes(predictor(8)) - device_bytes(predictor(3)) < one_activation / 10

@@ -38,7 +38,7 @@ def candidates() -> list[Candidate]:
             continue
         for device in devices:
             name = f"{device.name.strip()} ({_driver(device)})"
-            found.append(Candidate("opencl", name, _kind(device), partial(OpenCLDevice, device), platform.name))
+            found.append(Candidate("opencl", name, _kind(device), partial(OpenCLDevice, device), _driver(device)))
     if not found:
         raise DeviceError(f"No OpenCL driver lists a device. {_INSTALL_A_DRIVER}")
     return found
@@ -55,6 +55,12 @@ def _kind(device: cl.Device) -> Kind:
     if device.type & cl.device_type.CPU:
         return "CPU"
     return "integrated GPU" if device.host_unified_memory else "discrete GPU"
+
+
+def _vector_width(device: cl.Device) -> int:
+    # An old PoCL takes a Zen 4 for a Zen 3, which has no AVX-512, and then aborts on functions of 16 floats.
+    widest = 8 if device.version.endswith("znver3") else 16
+    return min(widest, max(4, device.native_vector_width_float))
 
 
 def _drain(queue: cl.CommandQueue, in_flight: dict[int, object]) -> None:
@@ -78,7 +84,7 @@ class OpenCLDevice(KernelDevice):
             self.queue = cl.CommandQueue(self.context)
         self.target = Target(
             shapes="cpu" if self._is_cpu else "gpu",
-            width=min(16, max(4, device.native_vector_width_float)) if self._is_cpu else 1,
+            width=_vector_width(device) if self._is_cpu else 1,
             cores=device.max_compute_units,
             group_limit=min(device.max_work_group_size, device.max_work_item_sizes[0]),
             local_memory=device.local_mem_size,

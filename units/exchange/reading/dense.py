@@ -21,13 +21,11 @@ def _matmul(builder: Builder, node: Node) -> Flow:
 @reads("Gemm", "alpha beta transA transB")
 def _gemm(builder: Builder, node: Node) -> Flow:
     x, weights, bias = node.flow(), node.given(1, "a second matrix"), node.given(2, "a bias")
-    if len(x.shape) != 2:
-        raise RefusalError("on anything but a matrix")
-    x = replace(x, view=x.view.transposed([1, 0])) if node.attributes.get("transA") else x
-    y = _product(
-        builder, x, node.attributes.get("alpha", 1) * (weights.T if node.attributes.get("transB") else weights)
-    )
-    return y if bias is None else affine(builder, y, offsets=node.attributes.get("beta", 1) * bias)
+    settings, axes = {"alpha": 1, "beta": 1} | node.attributes, [*range(len(x.shape))]
+    if settings.get("transA"):
+        x = replace(x, view=x.view.transposed(axes[:-2] + axes[-2:][::-1]))
+    y = _product(builder, x, settings["alpha"] * (weights.T if settings.get("transB") else weights))
+    return y if bias is None or not settings["beta"] else affine(builder, y, offsets=settings["beta"] * bias)
 
 
 @reads("Softmax LogSoftmax", "axis")

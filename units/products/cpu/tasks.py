@@ -48,15 +48,16 @@ def correlation_launch(
     *,
     band: int,
     scratch: int,
+    shares: int = 1,
     **constants: object,
 ) -> Launch:
-    """A task for each band of target rows in each sample and group."""
+    """A task for each band of target rows in each sample and group, and each of the filters' `shares`."""
     bands = ceil_div(geometry.y.target, band)
-    constants |= {"SOURCE": source.layout(geometry.source_shape), "BAND_ROWS": band, "BANDS": bands}
+    constants |= {"SOURCE": source.layout(geometry.source_shape), "BAND_ROWS": band, "BANDS": bands, "SHARES": shares}
     return task_launch(
         file,
         target,
-        tasks=geometry.batch * geometry.groups * bands,
+        tasks=geometry.batch * geometry.groups * bands * shares,
         scratch=scratch,
         reads=[source.values, source.offsets, packed, *result.reads],
         writes=result.writes,

@@ -7,7 +7,7 @@ from veles_lite.array import Array
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div, round_up, spread
 from veles_lite.units.products.cpu.tasks import correlation_launch, gradient_launches
-from veles_lite.units.products.cpu.tiles import even_bands, register_tiles, step_cycles
+from veles_lite.units.products.cpu.tiles import divisors, even_bands, register_tiles, step_cycles
 from veles_lite.units.products.geometry import Correlation
 from veles_lite.units.products.operands import Images, Result
 from veles_lite.units.products.packing import Packing
@@ -17,6 +17,9 @@ _POINTS = 16
 _SQUARES_PER_BAND = 64
 # With these, a gradient task's sums and points stay within a second-level cache of 512 KiB.
 _MOST_CHANNELS, _CHUNK_FLOATS = 64, 4096
+_SECOND_CACHE_FLOATS = 2**17
+# Each share transforms the input again, which costs about as much as so many filters.
+_TRANSFORMING = 16
 
 
 def correlation_cycles(target: Target, geometry: Correlation, source: Images) -> float:
@@ -37,11 +40,16 @@ def correlate(
     yield Launch("cpu/winograd_weights.cl", grid=grid, reads=[weights], writes=[packed], constants=packing.constants())
 
     across, depth = ceil_div(geometry.x.target, 2), round_up(geometry.channels, target.width)
-    sums, staged = band * 2 * across * packing.blocks * packing.lanes, (band + 2) * (2 * across + 2) * depth
-    points = _POINTS * (squares * (depth + packing.lanes) + 2 * target.width)
+    # Weights that outgrow the cache are fetched anew for each chunk, so then a chunk is as many tiles as stay in it.
+    fitting = _SECOND_CACHE_FLOATS // (_POINTS * depth) if packed.size > _SECOND_CACHE_FLOATS else 1
+    chunk = even_bands(band // 2 * across, fitting, squares)
+    shares = _shares(target, geometry.batch * geometry.groups * ceil_div(geometry.y.target, band), packing)
+    sums, staged = band * 2 * across * packing.blocks * packing.lanes // shares, (band + 2) * (2 * across + 2) * depth
+    points = _POINTS * (chunk * (depth + packing.lanes) + 2 * target.width)
     yield correlation_launch(
         "cpu/winograd.cl", target, geometry, source, packed, result, band=band, scratch=sums + points + staged,
-        TILE_SQUARES=squares, TILE_VECTORS=vectors, SQUARES_ACROSS=across, BLOCKS=packing.blocks,
+        shares=shares, TILE_SQUARES=squares, TILE_VECTORS=vectors, SQUARES_ACROSS=across, BLOCKS=packing.blocks,
+        CHUNK=chunk,
     )  # fmt: skip
 
 
@@ -69,6 +77,14 @@ def weight_gradient(
 
 def _applies(geometry: Correlation) -> bool:
     return all((walk.kernel, walk.stride, walk.up, walk.dilation) == (3, 1, 1, 1) for walk in (geometry.y, geometry.x))
+
+
+def _shares(target: Target, bands: int, packing: Packing) -> int:
+    """Few bands leave cores idle, unless the filters are shared out too. That changes no sum."""
+    filters = packing.blocks * packing.lanes
+    return min(
+        divisors(packing.blocks), key=lambda n: ceil_div(bands * n, target.cores) * (filters / n + _TRANSFORMING)
+    )
 
 
 def _slice(target: Target, geometry: Correlation) -> int:

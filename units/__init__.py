@@ -1,8 +1,9 @@
 """Layers, losses, optimizers, data and training."""
 
+from veles_lite.units.batches.sequences import Sequences
+from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.loader import Loader
-from veles_lite.units.data.sequences import Sequences
 from veles_lite.units.data.sources import load_dataset
 from veles_lite.units.layers.activations import Clip, Elu, Gelu, LeakyRelu, Relu, Sigmoid, Sinusoid, Softplus, Tanh
 from veles_lite.units.layers.affine import Affine
@@ -30,7 +31,6 @@ from veles_lite.units.optimizers.rules import SGD, Adam, AdamW, RMSprop
 from veles_lite.units.optimizers.schedules import Cosine, OneCycle, OnPlateau, Schedule, Step, Warmup
 from veles_lite.units.searching.search import search
 from veles_lite.units.searching.space import Range, Trial
-from veles_lite.units.tensor import Tensor
 from veles_lite.units.training.decision import Decision
 from veles_lite.units.training.recorder import Recorder
 from veles_lite.units.training.training import Training

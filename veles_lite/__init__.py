@@ -8,15 +8,15 @@ if not (Path(__file__).parent / "ocl").is_dir():
 
 from veles_lite.array import Array
 from veles_lite.devices.device import Device, Target
-from veles_lite.devices.selection import open_device
 from veles_lite.errors import BadFormatError, DeviceError, GraphError, VelesError
+from veles_lite.flow.accelerated import AcceleratedUnit, ICUDAUnit, INumpyUnit, IOpenCLUnit
 from veles_lite.flow.gates import Bool
+from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.flow.registry import build_unit
 from veles_lite.flow.unit import Repeater, Unit
 from veles_lite.flow.workflow import Workflow
-from veles_lite.kernels.accelerated import AcceleratedUnit, ICUDAUnit, INumpyUnit, IOpenCLUnit
-from veles_lite.kernels.kernel_unit import KernelUnit
 from veles_lite.kernels.launch import Grid, Launch
+from veles_lite.selection import open_device
 
 __version__ = "0.1.0"
 

@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike
 
 from veles_lite.array import Array, Values
 from veles_lite.devices.device import Device, NumpyDevice
-from veles_lite.devices.selection import as_device
 from veles_lite.errors import shape_text
+from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import Workflow
-from veles_lite.kernels.kernel_unit import KernelUnit
+from veles_lite.selection import as_device
 
 __all__ = ["MismatchError", "assert_close", "check_gradients", "check_parity"]
 

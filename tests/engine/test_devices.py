@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from test_accelerated import Scale, scaling
 
-from veles_lite import DeviceError, open_device
-from veles_lite.devices import cache, selection
+from veles_lite import DeviceError, open_device, selection
+from veles_lite.devices import cache
 from veles_lite.devices.device import Candidate, NumpyDevice
 from veles_lite.devices.opencl import _vector_width
 

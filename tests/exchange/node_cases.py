@@ -10,9 +10,9 @@ from onnx import numpy_helper
 
 from veles_lite import open_device
 from veles_lite.testing import assert_close
-from veles_lite.units.exchange.imported import model_of
 from veles_lite.units.exchange.reading.builder import OPERATORS
 from veles_lite.units.exchange.reading.graph import UnsupportedError
+from veles_lite.units.models.imported import model_of
 
 WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "MaxUnpool")
 

@@ -18,13 +18,12 @@ from veles_lite.cli.app import app
 from veles_lite.cli.workflow_file import load_workflow
 from veles_lite.flow.registry import unit_types
 from veles_lite.testing import assert_close
-from veles_lite.units.exchange.imported import model_of
+from veles_lite.units.data.signature import Signature
 from veles_lite.units.exchange.layer_nodes import WRITERS
-from veles_lite.units.exchange.writing import to_onnx
+from veles_lite.units.models.imported import model_of
 from veles_lite.units.models.model import Model
-from veles_lite.units.models.signature import Signature
+from veles_lite.units.networks.building import build_network
 from veles_lite.units.selftest.cases import CASES, integers
-from veles_lite.units.training.parts import build_network
 
 NUMPY = open_device("numpy")
 
@@ -38,7 +37,7 @@ def by_onnxruntime(proto, x):
 
 
 def check(model, x, *, and_back=True):
-    proto, expected = to_onnx(model), model.predict(x)
+    proto, expected = model._as_onnx(), model.predict(x)
     assert_close(by_onnxruntime(proto, x), expected)
     assert_close(by_onnxruntime(proto, x[:1]), model.predict(x[:1]))
     if and_back:
@@ -177,4 +176,4 @@ def test_a_layer_of_ones_own_is_named():
         pass
 
     with pytest.raises(VelesError, match=r"no operator for double1 \(Double\)"):
-        to_onnx(model_with(Double(), normal((2, 3))))
+        model_with(Double(), normal((2, 3)))._as_onnx()

@@ -17,10 +17,10 @@ from veles_lite import BadFormatError, KernelUnit, VelesError
 from veles_lite import units as u
 from veles_lite.cli.app import app
 from veles_lite.testing import assert_close
-from veles_lite.units.exchange import resnets
+from veles_lite.units.models import resnets
 from veles_lite.units.models.folding import for_prediction
+from veles_lite.units.networks.building import build_network
 from veles_lite.units.networks.composite import Composite
-from veles_lite.units.training.parts import build_network
 
 CONFIG = {"input_size": [3, 40, 40], "crop_pct": 0.9, "mean": [0.5, 0.4, 0.3], "std": [0.2, 0.3, 0.4]}
 

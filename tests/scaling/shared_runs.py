@@ -10,7 +10,7 @@ import numpy as np
 from veles_lite import Unit
 from veles_lite import units as u
 from veles_lite.units.data import rows, streaming
-from veles_lite.units.parallel import gradient_sum
+from veles_lite.units.training import gradient_sum
 
 X, Y = u.load_dataset("digits").train.take(np.arange(60))
 

@@ -12,8 +12,7 @@ import pytest
 import shared_runs
 from backends import open_backend, unavailable
 
-from veles_lite import BadFormatError, open_device
-from veles_lite.devices import selection
+from veles_lite import BadFormatError, open_device, selection
 from veles_lite.devices.device import Candidate, NumpyDevice
 from veles_lite.testing import assert_close
 from veles_lite.units.parallel.ranks import Ranks

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.preprocessing import ImageFormat, Preprocessing
 from veles_lite.units.data.rows import chunks
 from veles_lite.units.data.samples import (
@@ -23,7 +24,6 @@ from veles_lite.units.data.samples import (
     read_targets,
     subset,
 )
-from veles_lite.units.data.sequences import Sequences
 
 Samples = ArrayLike | tuple[ArrayLike, ArrayLike | None]
 

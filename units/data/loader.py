@@ -11,18 +11,18 @@ from veles_lite.array import MAX_ELEMENTS, Array, Values
 from veles_lite.devices.device import KernelDevice, Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.flow.gates import Bool
-from veles_lite.kernels.kernel_unit import KernelUnit
+from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.kernels.launch import Launch, ceil_div, teams
 from veles_lite.units import settings
+from veles_lite.units.batches.lengths import Lengths
+from veles_lite.units.batches.sequences import Sequences
+from veles_lite.units.batches.tensor import Tensor, kernel_type
 from veles_lite.units.data import shuffle as shuffling
 from veles_lite.units.data.dataset import Dataset, Split
 from veles_lite.units.data.rows import Rows
 from veles_lite.units.data.samples import PIXEL_RANGE, Inputs, as_floats, is_pixels
-from veles_lite.units.data.sequences import Sequences
 from veles_lite.units.data.streaming import Prefetcher, window_rows
-from veles_lite.units.lengths import Lengths
 from veles_lite.units.parallel.ranks import Ranks
-from veles_lite.units.tensor import Tensor, kernel_type
 
 SPLITS = ("train", "validation", "test")
 

@@ -7,9 +7,9 @@ from numpy.typing import ArrayLike
 
 from veles_lite.array import Values, as_numbers
 from veles_lite.errors import BadFormatError
+from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.preprocessing import Scaling
 from veles_lite.units.data.rows import Rows, chunks
-from veles_lite.units.data.sequences import Sequences
 
 Stored = Values | Rows
 Inputs = Stored | Sequences

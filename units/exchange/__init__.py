@@ -1,1 +1,1 @@
-"""Models from and for other programs: ONNX, and pretrained weights."""
+"""Networks as ONNX graphs, and back."""

@@ -7,21 +7,28 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from veles_lite import units
 from veles_lite.array import Values
 from veles_lite.units.exchange.drafting import Draft, Term
 from veles_lite.units.exchange.gates import CELLS
-from veles_lite.units.layers.activations import Erf
+from veles_lite.units.layers.activations import Clip, Elu, Erf, Gelu, LeakyRelu, Relu, Sigmoid, Sinusoid, Softplus, Tanh
 from veles_lite.units.layers.affine import Affine
+from veles_lite.units.layers.conv import Conv, Deconv
+from veles_lite.units.layers.embedding import Embedding
+from veles_lite.units.layers.fully_connected import FullyConnected
 from veles_lite.units.layers.joins import ConcatJoin, MergeJoin
-from veles_lite.units.layers.resampling import Remap
+from veles_lite.units.layers.normalization.local_response import LocalResponseNorm
+from veles_lite.units.layers.normalization.standardizing import BatchNorm, LayerNorm
+from veles_lite.units.layers.randomness import Dropout, RandomFlip, RandomShift
+from veles_lite.units.layers.resampling import Crop, Pad, Remap, Upsample
+from veles_lite.units.layers.reshaping import Flatten, Identity, Reshape, Transpose
+from veles_lite.units.layers.softmax import Softmax
 from veles_lite.units.window import sides_of
 
 Writer = Callable[..., Term]
 WRITERS: dict[type, Writer] = {}
 
-_PLAIN = {units.Relu: "Relu", units.Sigmoid: "Sigmoid", units.Tanh: "Tanh", units.Softplus: "Softplus"}
-_PLAIN |= {units.Gelu: "Gelu", units.Sinusoid: "Sin", Erf: "Erf"}
+_PLAIN = {Relu: "Relu", Sigmoid: "Sigmoid", Tanh: "Tanh", Softplus: "Softplus"}
+_PLAIN |= {Gelu: "Gelu", Sinusoid: "Sin", Erf: "Erf"}
 _END = 2**62
 
 
@@ -38,23 +45,23 @@ def _activation(draft: Draft, layer: Any, x: Term) -> Term:
     return draft.then(x, _PLAIN[type(layer)])
 
 
-@writes(units.LeakyRelu, units.Elu)
+@writes(LeakyRelu, Elu)
 def _with_a_slope(draft: Draft, layer: Any, x: Term) -> Term:
-    return draft.then(x, type(layer).__name__, alpha=layer.alpha if isinstance(layer, units.Elu) else layer.leak)
+    return draft.then(x, type(layer).__name__, alpha=layer.alpha if isinstance(layer, Elu) else layer.leak)
 
 
-@writes(units.Clip)
-def _clip(draft: Draft, layer: units.Clip, x: Term) -> Term:
+@writes(Clip)
+def _clip(draft: Draft, layer: Clip, x: Term) -> Term:
     return draft.then(x, "Clip", layer.low, layer.high)
 
 
-@writes(units.Identity, units.Dropout, units.RandomFlip, units.RandomShift)
+@writes(Identity, Dropout, RandomFlip, RandomShift)
 def _nothing(draft: Draft, layer: Any, x: Term) -> Term:
     return x
 
 
-@writes(units.Softmax)
-def _softmax(draft: Draft, layer: units.Softmax, x: Term) -> Term:
+@writes(Softmax)
+def _softmax(draft: Draft, layer: Softmax, x: Term) -> Term:
     return draft.then(x, "LogSoftmax" if layer.log else "Softmax", axis=1 if x.channels_first else -1)
 
 
@@ -63,15 +70,15 @@ def _affine(draft: Draft, layer: Affine, x: Term) -> Term:
     return Term(draft.node("Add", draft.node("Mul", draft.last(x), layer.factors.read()), layer.offsets.read()), x.rank)
 
 
-@writes(units.Flatten, units.Reshape)
+@writes(Flatten, Reshape)
 def _reshape(draft: Draft, layer: Any, x: Term) -> Term:
     shape = [0, *layer.output.shape[1:]]
     shape[1] = shape[1] if layer.output.lengths is None else 0  # as many steps as there are
     return Term(draft.node("Reshape", draft.last(x), np.array(shape)), len(shape))
 
 
-@writes(units.Transpose)
-def _transpose(draft: Draft, layer: units.Transpose, x: Term) -> Term:
+@writes(Transpose)
+def _transpose(draft: Draft, layer: Transpose, x: Term) -> Term:
     return Term(draft.node("Transpose", draft.last(x), perm=[0, *(1 + axis for axis in layer.order)]), x.rank)
 
 
@@ -85,8 +92,8 @@ def _join(draft: Draft, layer: Any, *terms: Term) -> Term:
     return Term(functools.reduce(merge, names), terms[0].rank, first)
 
 
-@writes(units.FullyConnected)
-def _dense(draft: Draft, layer: units.FullyConnected, x: Term) -> Term:
+@writes(FullyConnected)
+def _dense(draft: Draft, layer: FullyConnected, x: Term) -> Term:
     weights, bias = layer.weights.read(), [] if layer.bias is None else [layer.bias.read()]
     if x.rank == 3:
         product = draft.node("MatMul", draft.last(x), weights)
@@ -96,18 +103,18 @@ def _dense(draft: Draft, layer: units.FullyConnected, x: Term) -> Term:
     return Term(draft.node("Gemm", draft.node("Flatten", x.name) if x.rank > 2 else x.name, weights, *bias), 2)
 
 
-@writes(units.Embedding)
-def _embedding(draft: Draft, layer: units.Embedding, x: Term) -> Term:
+@writes(Embedding)
+def _embedding(draft: Draft, layer: Embedding, x: Term) -> Term:
     return Term(
         draft.node("Gather", layer.weights.read(), draft.node("Cast", draft.last(x), to=TensorProto.INT64)), x.rank + 1
     )
 
 
-@writes(units.Conv, units.Deconv)
+@writes(Conv, Deconv)
 def _convolution(draft: Draft, layer: Any, x: Term) -> Term:
     weights, window = layer.weights.read(), window_of(layer)
     arrays = [weights.transpose(-1, -2, *range(x.rank - 2)), *([] if layer.bias is None else [layer.bias.read()])]
-    if isinstance(layer, units.Conv):
+    if isinstance(layer, Conv):
         return Term(draft.node("Conv", draft.first(x), *arrays, group=layer.groups, **window), x.rank, True)
     extra = np.array([a.wide - ((a.narrow - 1) * a.stride + a.span - a.before - a.after) for a in axes_of(layer)])
     # ONNX allows less output padding than we do. The rest is zeros in the input, and more to crop.
@@ -118,20 +125,20 @@ def _convolution(draft: Draft, layer: Any, x: Term) -> Term:
     return Term(draft.node("ConvTranspose", name, *arrays, group=layer.groups, **window), x.rank, True)
 
 
-@writes(units.Pad)
-def _pad(draft: Draft, layer: units.Pad, x: Term) -> Term:
+@writes(Pad)
+def _pad(draft: Draft, layer: Pad, x: Term) -> Term:
     pads = pads_of(sides_of(layer.input, "", layer.padding)[4 - x.rank :], x.channels_first)
     return draft.then(x, "Pad", pads, *[layer.value] * (layer.mode == "constant"), mode=layer.mode)
 
 
-@writes(units.Crop)
-def _crop(draft: Draft, layer: units.Crop, x: Term) -> Term:
+@writes(Crop)
+def _crop(draft: Draft, layer: Crop, x: Term) -> Term:
     before, after = np.array(sides_of(layer.input, "", layer.margin))[4 - x.rank :].T
     return draft.then(x, "Slice", before, np.where(after, -after, _END), _spatial(x))
 
 
-@writes(units.Upsample)
-def _upsample(draft: Draft, layer: units.Upsample, x: Term) -> Term:
+@writes(Upsample)
+def _upsample(draft: Draft, layer: Upsample, x: Term) -> Term:
     settings = {"mode": "nearest", "coordinate_transformation_mode": "half_pixel"}
     if layer.mode != "nearest":
         settings = {
@@ -154,21 +161,21 @@ def _remap(draft: Draft, layer: Remap, x: Term) -> Term:
     return Term(name, x.rank, True)
 
 
-@writes(units.BatchNorm)
-def _batch_norm(draft: Draft, layer: units.BatchNorm, x: Term) -> Term:
+@writes(BatchNorm)
+def _batch_norm(draft: Draft, layer: BatchNorm, x: Term) -> Term:
     state, settings = (array.read() for array in layer.state().values()), {"momentum": 1.0 - layer.momentum}
     name = draft.node("BatchNormalization", draft.first(x), *state, epsilon=layer.epsilon, **settings)
     return Term(name, x.rank, x.rank > 2)
 
 
-@writes(units.LayerNorm)
-def _layer_norm(draft: Draft, layer: units.LayerNorm, x: Term) -> Term:
+@writes(LayerNorm)
+def _layer_norm(draft: Draft, layer: LayerNorm, x: Term) -> Term:
     state = layer.weights.read(), layer.bias.read()
     return Term(draft.node("LayerNormalization", draft.last(x), *state, epsilon=layer.epsilon), x.rank)
 
 
-@writes(units.LocalResponseNorm)
-def _local_response(draft: Draft, layer: units.LocalResponseNorm, x: Term) -> Term:
+@writes(LocalResponseNorm)
+def _local_response(draft: Draft, layer: LocalResponseNorm, x: Term) -> Term:
     if x.rank == 4 and layer.size % 2 and layer.alpha and layer.beta:  # all that runtimes take
         settings = {"size": layer.size, "alpha": layer.alpha, "beta": layer.beta, "bias": layer.k}
         return Term(draft.node("LRN", draft.first(x), **settings), 4, True)

@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite import units
 from veles_lite.errors import VelesError
 from veles_lite.units.exchange.drafting import Draft, Term
 from veles_lite.units.exchange.layer_nodes import axes_of, pads_of, window_of, writes
+from veles_lite.units.layers.depooling import Depooling
+from veles_lite.units.layers.global_pooling import GlobalAvgPooling, GlobalMaxPooling, GlobalMinPooling
+from veles_lite.units.layers.pooling import AvgPooling, MaxAbsPooling, MaxPooling, MinPooling
 
 
-@writes(units.AvgPooling)
-def _average(draft: Draft, layer: units.AvgPooling, x: Term) -> Term:
+@writes(AvgPooling)
+def _average(draft: Draft, layer: AvgPooling, x: Term) -> Term:
     if window := _plain_window(layer):
         name = draft.node("AveragePool", draft.first(x), **window, count_include_pad=layer.count_padding)
     else:
@@ -22,21 +24,21 @@ def _average(draft: Draft, layer: units.AvgPooling, x: Term) -> Term:
     return Term(name, x.rank, True)
 
 
-@writes(units.MaxPooling, units.MinPooling, units.MaxAbsPooling)
+@writes(MaxPooling, MinPooling, MaxAbsPooling)
 def _selecting(draft: Draft, layer: Any, x: Term) -> Term:
     return Term(_chosen(draft, layer, draft.first(x), _plain_window(layer)), x.rank, True)
 
 
-@writes(units.GlobalAvgPooling, units.GlobalMaxPooling, units.GlobalMinPooling)
+@writes(GlobalAvgPooling, GlobalMaxPooling, GlobalMinPooling)
 def _global(draft: Draft, layer: Any, x: Term) -> Term:
     if _is_depooled(layer):
         chosen = _chosen(draft, layer, draft.first(x), {"kernel_shape": layer.input.shape[1:-1]})
         return Term(draft.node("Flatten", chosen), 2)
-    kind = {units.GlobalAvgPooling: "ReduceMean", units.GlobalMaxPooling: "ReduceMax"}.get(type(layer), "ReduceMin")
+    kind = {GlobalAvgPooling: "ReduceMean", GlobalMaxPooling: "ReduceMax"}.get(type(layer), "ReduceMin")
     return Term(draft.node(kind, x.name, np.arange(1, x.rank - 1) + x.channels_first, keepdims=0), 2)
 
 
-@writes(units.Depooling)
+@writes(Depooling)
 def _depooling(draft: Draft, layer: Any, x: Term) -> Term:
     pool, rank = layer.output_offset.owner, len(layer.output.shape)
     (indices, unpooled), shape = draft.choices[pool], pool.output.shape
@@ -50,8 +52,8 @@ def _depooling(draft: Draft, layer: Any, x: Term) -> Term:
 
 def _chosen(draft: Draft, pool: Any, name: str, window: dict[str, Any] | None) -> str:
     """ONNX can only take the largest, so the others are ranked for it."""
-    lowest = isinstance(pool, units.MinPooling | units.GlobalMinPooling)
-    farthest = isinstance(pool, units.MaxAbsPooling)
+    lowest = isinstance(pool, MinPooling | GlobalMinPooling)
+    farthest = isinstance(pool, MaxAbsPooling)
     ranks = draft.node("Neg" if lowest else "Abs", name) if lowest or farthest else name
     if window is None:
         name = _padded(draft, pool, name, 0.0)[0] if farthest else name
@@ -92,4 +94,4 @@ def _reach(pool: Any) -> list[tuple[int, int]]:
 
 
 def _is_depooled(pool: Any) -> bool:
-    return any(isinstance(unit, units.Depooling) and unit.output_offset.owner is pool for unit in pool.workflow)  # type: ignore[attr-defined]
+    return any(isinstance(unit, Depooling) and unit.output_offset.owner is pool for unit in pool.workflow)  # type: ignore[attr-defined]

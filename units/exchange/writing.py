@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,40 +9,34 @@ from onnx import TensorProto, helper
 
 import veles_lite
 from veles_lite.errors import VelesError
+from veles_lite.units.data.signature import Signature
 from veles_lite.units.exchange import pool_nodes  # noqa: F401 (it registers)
 from veles_lite.units.exchange.drafting import Draft, Term
 from veles_lite.units.exchange.layer_nodes import WRITERS
-from veles_lite.units.files import replace_file
-from veles_lite.units.models.model import Model
-from veles_lite.units.models.predictor import Predictor
+from veles_lite.units.losses.loss import Loss
+from veles_lite.units.networks.network import Network
 
 OPSET, _IR_VERSION = 20, 9
 CLASSES_KEY, SIGNATURE_KEY = "classes", "veles_lite_signature"
 
 
-def write_onnx(model: Model, path: Path) -> None:
-    replace_file(path, to_onnx(model).SerializeToString())
-
-
-def to_onnx(model: Model) -> onnx.ModelProto:
-    signature, draft = model.signature, Draft()
-    # It is only to find the shapes.
-    predictor = Predictor(model._network, (1, *signature.sample), np.dtype(np.float32), ragged=signature.ragged)
-    predictor.initialize("numpy")
-    if foreign := [str(layer) for layer in predictor.network.layers if type(layer) not in WRITERS]:
+def to_onnx(network: Network, loss: Loss, signature: Signature) -> onnx.ModelProto:
+    """The network is initialized, so that its shapes are known."""
+    draft, output = Draft(), network.layers[-1].output
+    if foreign := [str(layer) for layer in network.layers if type(layer) not in WRITERS]:
         raise VelesError(f"ONNX has no operator for {', '.join(foreign)}.")
 
     name, scaling = "input", signature.preprocessing.inputs
     if scaling:
         name = draft.node("Div", draft.node("Sub", name, scaling.mean), scaling.deviation)
-    terms = {predictor.batch: Term(name, 1 + len(signature.sample))}
-    for layer in predictor.network.layers:
+    terms = {network.layers[0].input: Term(name, 1 + len(signature.sample))}
+    for layer in network.layers:
         draft.prefix = str(layer.name)
-        terms[layer.output] = WRITERS[type(layer)](draft, layer, *(terms[array] for array in layer.inputs))  # type: ignore[index]
+        terms[layer.output] = WRITERS[type(layer)](draft, layer, *(terms[array] for array in layer.inputs))
 
-    draft.prefix, name, result = "output", draft.last(terms[predictor.output]), predictor.output.shape[1:]
-    if model.loss.INCLUDES:
-        name = draft.node(model.loss.INCLUDES.__name__, name)
+    draft.prefix, name, result = "output", draft.last(terms[output]), output.shape[1:]
+    if loss.INCLUDES:
+        name = draft.node(loss.INCLUDES.__name__, name)
     if signature.reconstructs and result != signature.sample and np.prod(result) == np.prod(signature.sample):
         name, result = draft.node("Reshape", name, np.array([0, *signature.sample])), signature.sample
     if scaling := signature.output_scaling:
@@ -54,7 +47,7 @@ def to_onnx(model: Model) -> onnx.ModelProto:
         helper.make_tensor_value_info(end, TensorProto.FLOAT, ["batch", *([time] if free else shape[:1]), *shape[1:]])
         for end, shape, time, free in (
             ("input", signature.sample, "time", signature.ragged),
-            ("output", result, "steps", predictor.output.lengths is not None),
+            ("output", result, "steps", output.lengths is not None),
         )
     ]
     proto = helper.make_model(

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from veles_lite.devices.device import Target
 from veles_lite.errors import GraphError
-from veles_lite.kernels.kernel_unit import KernelUnit
+from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.kernels.launch import Launch
-from veles_lite.units.batch_unit import BatchUnit
-from veles_lite.units.gradients import GradientShares
+from veles_lite.units.batches.batch_unit import BatchUnit
+from veles_lite.units.batches.gradients import GradientShares
 
 if TYPE_CHECKING:
     from veles_lite.units.layers.layer import Layer

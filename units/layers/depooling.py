@@ -8,11 +8,11 @@ from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame, shape_text
 from veles_lite.kernels.launch import Launch, spread
+from veles_lite.units.batches.tensor import input_text, lengths_of, owner_of
 from veles_lite.units.layers.ends import Ends
 from veles_lite.units.layers.global_pooling import GlobalSelectingPooling
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.pooling import SelectingPooling
-from veles_lite.units.tensor import input_text, lengths_of, owner_of
 
 
 class Depooling(Layer):

@@ -9,8 +9,8 @@ from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.kernels.launch import Launch, ceil_div, spread, teams
 from veles_lite.units import settings
+from veles_lite.units.batches.tensor import Tensor, kernel_type, known_values, numbered_below
 from veles_lite.units.layers.learning import Learning
-from veles_lite.units.tensor import Tensor, kernel_type, known_values, numbered_below
 
 _FILE = "sequences/embedding.cl"
 

@@ -7,7 +7,7 @@ import numpy as np
 from veles_lite.array import Array, Values
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, spread, teams
-from veles_lite.units.lengths import Lengths
+from veles_lite.units.batches.lengths import Lengths
 
 
 def steps_inside(lengths: Array, steps: int) -> Values:

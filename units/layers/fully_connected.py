@@ -8,9 +8,9 @@ from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.kernels.launch import Launch
 from veles_lite.units import products, settings
+from veles_lite.units.batches.tensor import input_text
 from veles_lite.units.layers.weighted import Weighted
 from veles_lite.units.products.operands import Images, Matrix, Result
-from veles_lite.units.tensor import input_text
 
 
 class FullyConnected(Weighted):

@@ -13,14 +13,14 @@ from typing import TypeVar
 
 from veles_lite.array import Array
 from veles_lite.flow.readers import Readers
-from veles_lite.units.batch_unit import BatchUnit
+from veles_lite.units.batches.batch_unit import BatchUnit
+from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.depooling import Depooling
 from veles_lite.units.layers.elementwise import Activation
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.pooling import SelectingPooling
 from veles_lite.units.products.geometry import Correlation
 from veles_lite.units.products.operands import Elementwise
-from veles_lite.units.tensor import Tensor
 
 # On a GPU, one work-item holds a whole window in its registers.
 _LARGEST_WINDOW = 16

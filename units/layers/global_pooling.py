@@ -10,9 +10,9 @@ import numpy as np
 from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Grid, Launch, ceil_div, spread
+from veles_lite.units.batches.tensor import Tensor, lengths_of
 from veles_lite.units.layers.ends import steps_inside
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.tensor import Tensor, lengths_of
 from veles_lite.units.window import spatial_size
 
 

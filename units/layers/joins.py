@@ -12,9 +12,9 @@ from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, GraphError, blame
 from veles_lite.kernels.launch import Launch, ceil_div, spread
 from veles_lite.units import settings
+from veles_lite.units.batches.tensor import gradient_of, input_text
 from veles_lite.units.layers.fusion import Fusing
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.tensor import gradient_of, input_text
 
 
 class Join(Layer):

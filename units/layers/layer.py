@@ -11,17 +11,17 @@ from numpy.typing import ArrayLike
 from veles_lite.array import Array, Shape, Values, as_numbers
 from veles_lite.devices.device import Device, Target
 from veles_lite.errors import BadFormatError, GraphError, blame
+from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.flow.readers import Readers
 from veles_lite.flow.unit import Unit
-from veles_lite.kernels.kernel_unit import KernelUnit
 from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
 from veles_lite.units import settings
-from veles_lite.units.batch_unit import BatchUnit
-from veles_lite.units.calls import fitting_gradient
+from veles_lite.units.batches.batch_unit import BatchUnit
+from veles_lite.units.batches.calls import fitting_gradient
+from veles_lite.units.batches.tensor import Tensor, gradient_of, input_text, lengths_of, live_of
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.ends import Ends
-from veles_lite.units.tensor import Tensor, gradient_of, input_text, lengths_of, live_of
 
 
 class Layer(BatchUnit):

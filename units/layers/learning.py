@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from veles_lite.array import Array, Shape
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.tensor import Tensor
 
 Start = Callable[[np.random.Generator, Shape], ArrayLike]
 

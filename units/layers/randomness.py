@@ -9,9 +9,9 @@ from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.kernels.launch import Grid, Launch, ceil_div, spread, teams
 from veles_lite.units import bits, settings
+from veles_lite.units.batches.tensor import input_text
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.settings import Pair, Size
-from veles_lite.units.tensor import input_text
 
 
 class Disturbing(Layer):

@@ -10,8 +10,8 @@ from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame, shape_text
 from veles_lite.kernels.launch import Launch, ceil_div, spread
 from veles_lite.units import settings
+from veles_lite.units.batches.tensor import input_text
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.tensor import input_text
 
 
 class Identity(Layer):

@@ -8,11 +8,11 @@ from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Target
 from veles_lite.flow.readers import Readers
 from veles_lite.kernels.launch import Launch
+from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.fusion import Fusing
 from veles_lite.units.layers.learning import Learning, uniform
 from veles_lite.units.products.delta import delta_launches
 from veles_lite.units.products.operands import Images, Result
-from veles_lite.units.tensor import Tensor
 
 
 class Weighted(Learning, Fusing):

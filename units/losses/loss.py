@@ -11,10 +11,10 @@ from veles_lite.array import Array, Values
 from veles_lite.devices.device import Device, Target
 from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
 from veles_lite.kernels.launch import Launch
-from veles_lite.units.batch_unit import BatchUnit
-from veles_lite.units.gradients import GradientShares
+from veles_lite.units.batches.batch_unit import BatchUnit
+from veles_lite.units.batches.gradients import GradientShares
+from veles_lite.units.batches.tensor import input_text, lengths_of, live_of, owner_of
 from veles_lite.units.layers.ends import steps_inside
-from veles_lite.units.tensor import input_text, lengths_of, live_of, owner_of
 
 TALLIES = ("loss", "weight", "right", "scored", "bad")
 """What is summed for each row of a batch, in this order. See ocl/losses/tally.cl."""

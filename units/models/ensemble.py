@@ -7,8 +7,8 @@ import numpy as np
 
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.files.tables import Dialect
-from veles_lite.units.data.sequences import Sequences
 from veles_lite.units.data.sources import Source
 from veles_lite.units.models.evaluation import Evaluation
 from veles_lite.units.models.model import Model

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from veles_lite.array import Values
-from veles_lite.units.data.sequences import Sequences
+from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.loss import Loss
 

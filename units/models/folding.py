@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 from veles_lite.array import Array, Values
+from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.conv import Conv, Deconv
 from veles_lite.units.layers.fully_connected import FullyConnected
 from veles_lite.units.layers.layer import Layer
@@ -14,7 +15,6 @@ from veles_lite.units.layers.recurrent.recurrence import Recurrence
 from veles_lite.units.layers.reshaping import Identity
 from veles_lite.units.layers.weighted import Weighted
 from veles_lite.units.networks.network import Network, Source
-from veles_lite.units.tensor import Tensor
 
 
 def for_prediction(network: Network) -> Network:

@@ -16,8 +16,8 @@ from veles_lite.units.data.files.tables import Dialect, Table, fill_gaps
 from veles_lite.units.data.preprocessing import ImageFormat
 from veles_lite.units.data.rows import Rows
 from veles_lite.units.data.samples import is_pixels
+from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.sources import Source, in_format, kind_of, read_files
-from veles_lite.units.models.signature import Signature
 
 _LOG = logging.getLogger("veles_lite.data")
 

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any, overload
 
 from veles_lite.devices.device import Device
-from veles_lite.devices.selection import as_device
 from veles_lite.errors import BadFormatError, VelesError, blame, extra
+from veles_lite.selection import as_device
 from veles_lite.units import settings
+from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.sources import Source
-from veles_lite.units.exchange import resnets
 from veles_lite.units.losses.loss import Loss
+from veles_lite.units.models import resnets
 from veles_lite.units.models.ensemble import Ensemble
 from veles_lite.units.models.model import Model
-from veles_lite.units.models.signature import Signature
 from veles_lite.units.snapshots.architecture import rebuild_network, rebuild_unit
 from veles_lite.units.snapshots.file import read_snapshot, understanding
 
@@ -53,7 +53,7 @@ def load_model(
     path, size = Path(source).expanduser(), None if batch_size is None else settings.whole("batch_size", batch_size)
     if path.suffix.lower() == ".onnx":
         extra("onnx", "onnx")
-        from veles_lite.units.exchange.imported import load_onnx
+        from veles_lite.units.models.imported import load_onnx
 
         with blame(path):
             sample = None if shape is None else [settings.whole("each size of shape", side) for side in shape]

@@ -11,19 +11,20 @@ from numpy.typing import ArrayLike
 from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, suggest
+from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.files.loaded import Part
 from veles_lite.units.data.files.tables import Dialect
 from veles_lite.units.data.preprocessing import Preprocessing
 from veles_lite.units.data.samples import Inputs, Stored, as_floats, is_pixels, read_inputs, read_targets
-from veles_lite.units.data.sequences import Sequences
+from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.sources import Source
+from veles_lite.units.files import replace_file
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.models import folding
 from veles_lite.units.models.evaluation import Evaluation, Scorer
 from veles_lite.units.models.inputs import fitted, read_labelled, read_unlabelled
 from veles_lite.units.models.predictor import Predictor
-from veles_lite.units.models.signature import Signature
 from veles_lite.units.networks.composite import Composite
 from veles_lite.units.networks.network import Network
 
@@ -99,10 +100,15 @@ class Model:
 
     def export(self, path: Source) -> None:
         """Write it as an ONNX file that gives what `predict` does."""
-        extra("onnx", "onnx")
-        from veles_lite.units.exchange.writing import write_onnx
+        replace_file(Path(path).expanduser(), self._as_onnx().SerializeToString())
 
-        write_onnx(self, Path(path).expanduser())
+    def _as_onnx(self) -> Any:
+        extra("onnx", "onnx")
+        from veles_lite.units.exchange.writing import to_onnx
+
+        predictor = Predictor(self._network, (1, *self.signature.sample), np.dtype(np.float32), self.signature.ragged)
+        predictor.initialize("numpy")
+        return to_onnx(predictor.network, self.loss, self.signature)
 
     def _named_predictions(self, paths: Sequence[Source], dialect: Dialect) -> tuple[list[str], Iterator[Values]]:
         """The name of each sample in these files, and its prediction."""

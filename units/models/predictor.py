@@ -5,11 +5,11 @@ import numpy as np
 from veles_lite.array import Array, Shape, Values
 from veles_lite.flow.readers import Readers
 from veles_lite.flow.workflow import Workflow
-from veles_lite.units.data.sequences import Sequences
+from veles_lite.units.batches.lengths import Lengths
+from veles_lite.units.batches.sequences import Sequences
+from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.pooling import SelectingPooling
-from veles_lite.units.lengths import Lengths
 from veles_lite.units.networks.network import Network
-from veles_lite.units.tensor import Tensor
 
 
 class Predictor(Workflow):

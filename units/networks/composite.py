@@ -12,11 +12,11 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import GraphError, blame
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import Workflow
-from veles_lite.units.calls import Calls, fitting_gradient
+from veles_lite.units.batches.calls import Calls, fitting_gradient
+from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.recurrent.recurrence import Recurrence
 from veles_lite.units.networks.network import Network, Source
-from veles_lite.units.tensor import Tensor
 
 
 class Composite(Workflow):

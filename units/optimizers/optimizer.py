@@ -11,14 +11,14 @@ from veles_lite.array import Array, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, GraphError, blame
 from veles_lite.flow.graph import listing
-from veles_lite.kernels.kernel_unit import KernelUnit
+from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.kernels.launch import Launch, ceil_div, teams
 from veles_lite.units import settings
-from veles_lite.units.gradients import writers_beside
+from veles_lite.units.batches.gradients import writers_beside
+from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.optimizers.schedules import History, Schedule
-from veles_lite.units.tensor import Tensor
 
 # Rates are planned on the host, in double precision, and uploaded for this many steps at a time.
 _PLANNED_STEPS = 512

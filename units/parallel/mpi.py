@@ -14,8 +14,8 @@ from threadpoolctl import threadpool_limits
 
 from veles_lite.array import Values
 from veles_lite.devices.device import Device, KernelDevice
-from veles_lite.devices.selection import open_device
 from veles_lite.errors import DeviceError
+from veles_lite.selection import open_device
 from veles_lite.units.parallel.ranks import Ranks, Value
 
 _SPINNING_SECONDS = 1e-3

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from veles_lite.array import Values
 from veles_lite.devices.device import Device
-from veles_lite.devices.selection import open_device
 from veles_lite.errors import BadFormatError
+from veles_lite.selection import open_device
 
 Value = TypeVar("Value")
 

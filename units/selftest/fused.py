@@ -8,12 +8,12 @@ from veles_lite.array import Array
 from veles_lite.devices.device import Device
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import Workflow
+from veles_lite.units.batches.lengths import Lengths
+from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.pooling import SelectingPooling
-from veles_lite.units.lengths import Lengths
 from veles_lite.units.losses.elementwise import MeanSquaredError
 from veles_lite.units.networks.network import Network, Part
-from veles_lite.units.tensor import Tensor
 
 
 class FusedLayers(Workflow):

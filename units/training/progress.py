@@ -14,7 +14,7 @@ from veles_lite.array import Array, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.rows import Rows
-from veles_lite.units.models.signature import Signature
+from veles_lite.units.data.signature import Signature
 from veles_lite.units.snapshots.architecture import changed_setting, describe_network, describe_unit, first_difference
 from veles_lite.units.snapshots.file import Snapshot, understanding
 

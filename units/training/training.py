@@ -13,8 +13,10 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import GraphError
 from veles_lite.flow.unit import Repeater, Unit
 from veles_lite.flow.workflow import Workflow
+from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.loader import Loader
+from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.sources import Source
 from veles_lite.units.files import replace_file
 from veles_lite.units.layers.layer import Layer
@@ -23,17 +25,15 @@ from veles_lite.units.layers.recurrent.recurrence import Recurrence
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.models.evaluation import Evaluation
 from veles_lite.units.models.model import Model
-from veles_lite.units.models.signature import Signature
+from veles_lite.units.networks.building import build_network
 from veles_lite.units.networks.network import Part
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.optimizers.rules import Adam
-from veles_lite.units.parallel.gradient_sum import GradientSum
 from veles_lite.units.parallel.launcher import world
 from veles_lite.units.snapshots.file import Snapshot, read_snapshot
-from veles_lite.units.tensor import Tensor
 from veles_lite.units.training import progress
 from veles_lite.units.training.decision import Decision, Epoch
-from veles_lite.units.training.parts import build_network, require_unused
+from veles_lite.units.training.gradient_sum import GradientSum
 from veles_lite.units.training.recorder import LAST, REPORT, Recorder
 from veles_lite.units.training.snapshotter import Snapshotter
 
@@ -69,8 +69,8 @@ class Training(Workflow):
     ) -> None:
         super().__init__(name=name)
         self.loss, self.optimizer = loss, Adam() if optimizer is None else optimizer
-        require_unused(self.loss, Loss, "loss")
-        require_unused(self.optimizer, Optimizer, "optimizer")
+        _require_unused(self.loss, Loss, "loss")
+        _require_unused(self.optimizer, Optimizer, "optimizer")
         self.repeater = Repeater(name="repeater")
         self.loader = Loader(data, batch_size, shuffle=shuffle, name="loader")
         self.ranks = self.loader.ranks = world()
@@ -250,3 +250,12 @@ class Training(Workflow):
         self.optimizer.parameters = self._parameters
         self.snapshotter.link_from(Repeater(name="step_ended").link_from(self.optimizer, evaluate))
         self.repeater.link_from(self.snapshotter)
+
+
+def _require_unused(unit: object, kind: type[Unit], argument: str) -> None:
+    if isinstance(unit, type) and issubclass(unit, kind):
+        raise GraphError(f"{argument} is the class {unit.__name__}. Call it: {unit.__name__}().")
+    if not isinstance(unit, kind):
+        raise GraphError(f"{argument} must be {'an' if kind is Optimizer else 'a'} {kind.__name__}, not {unit!r}.")
+    if unit._sources:
+        raise GraphError(f"{argument} is {unit}, which belongs to another workflow. Make a new one.")

@@ -15,9 +15,9 @@ from veles_lite.cli.failures import reported
 from veles_lite.cli.options import DeviceSpec, Replay, Settings, WorkflowName
 from veles_lite.cli.settings import settings_of
 from veles_lite.cli.workflow_file import bundled, load_workflow
-from veles_lite.devices.selection import BACKENDS, list_candidates, open_device, open_working
 from veles_lite.errors import DeviceError
 from veles_lite.flow.drawing import to_dot, to_mermaid
+from veles_lite.selection import BACKENDS, list_candidates, open_device, open_working
 
 app = typer.Typer(
     add_completion=False,

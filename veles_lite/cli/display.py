@@ -1,18 +1,17 @@
-"""What `run` prints: tables, and progress as a bar on a terminal or as plain lines in a log."""
+"""The tables that the commands print."""
 
-import time
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
 from veles_lite.array import Array
+from veles_lite.cli.progress import Reporter
 from veles_lite.errors import shape_text
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import EndPoint, StartPoint, Workflow
-from veles_lite.units import Backward, Decision, Layer, Loader
+from veles_lite.units import Backward, Layer, Loader
 
 
 def make_console() -> Console:
@@ -97,49 +96,3 @@ def _fused_into(unit: Unit) -> str:
     if isinstance(unit, Backward) and unit.layer.fused_into and unit.layer.fused_into.backward_unit:
         return unit.layer.fused_into.backward_unit.path
     return unit.fused_into.path if isinstance(unit, Layer) and unit.fused_into else ""
-
-
-class Reporter(Unit):
-    """Follows a Decision, and prints what it finds."""
-
-    def __init__(self, decision: Decision, progress: Progress) -> None:
-        super().__init__()
-        self.decision, self.progress = decision, progress
-        self._task = progress.add_task("", visible=False)
-        self._next_refresh = 0.0
-
-    def run(self) -> None:
-        decision, loader, console = self.decision, self.decision.loader, self.progress.console
-        if decision.epoch_ended:
-            epoch = decision.history[-1]
-            console.print(
-                f"epoch {epoch['epoch']}/{decision.epochs}  train loss {epoch['train_loss']:#.4g}  "
-                f"validation {score_text(epoch['validation_loss'], epoch['validation_accuracy'])}  "
-                f"{epoch['train_seconds']:.2f} s"
-            )
-        if decision.complete and decision.best:
-            test = f"  test {score_text(decision.test.loss, decision.test.accuracy)}" if decision.test else ""
-            console.print(f"best epoch {decision.best['epoch']}{test}")
-        if not self.progress.disable and time.monotonic() >= self._next_refresh:
-            self._next_refresh = time.monotonic() + 0.1
-            self.progress.update(
-                self._task,
-                description=f"epoch {loader.epoch}/{decision.epochs} {loader.split:10}",
-                completed=loader.epoch - 1 + (loader.position / loader.samples if loader.training else 1),
-                total=decision.epochs,
-                visible=True,
-                refresh=True,
-            )
-
-
-def score_text(loss: float, accuracy: float | None) -> str:
-    return f"loss {loss:#.4g}" + ("" if accuracy is None else f"  accuracy {accuracy:.2%}")
-
-
-def attach_progress(console: Console, flow: Workflow) -> Progress:
-    """Link a Reporter to each Decision of a workflow that isn't initialized yet."""
-    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    progress = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
-    for decision in [unit for unit in flow.walk() if isinstance(unit, Decision)]:
-        Reporter(decision, progress).link_from(decision)
-    return progress

@@ -12,14 +12,15 @@ import typer
 from veles_lite.cli import display
 from veles_lite.cli.failures import reported
 from veles_lite.cli.options import DeviceSpec, Replay, Settings, WorkflowName
+from veles_lite.cli.progress import attach_progress
 from veles_lite.cli.workflow_file import load_workflow
 from veles_lite.errors import VelesError
 from veles_lite.flow.workflow import Workflow
 from veles_lite.units import Recorder, Training
 from veles_lite.units.optimizers.optimizer import Optimizer
-from veles_lite.units.parallel.gradient_sum import GradientSum
 from veles_lite.units.parallel.launcher import world
 from veles_lite.units.parallel.ranks import Ranks
+from veles_lite.units.training.gradient_sum import GradientSum
 
 
 def run(
@@ -50,7 +51,7 @@ def run(
             training.snapshotter.seconds = snapshot_seconds
         console.print(f"Device {opened}. {opened.reason}\n")
         flow.seed, flow.fuse = seed, fuse and flow.fuse
-        progress = display.attach_progress(console, flow)
+        progress = attach_progress(console, flow)
         with console.status("Compiling kernels"):
             flow.initialize(opened)
         display.print_units(console, flow)

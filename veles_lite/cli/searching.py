@@ -12,6 +12,7 @@ import typer
 from veles_lite.cli import display
 from veles_lite.cli.failures import reported
 from veles_lite.cli.options import DeviceSpec, WorkflowName
+from veles_lite.cli.progress import score_text
 from veles_lite.cli.settings import as_text, converted, named_texts, takes_several
 from veles_lite.cli.workflow_file import load_workflow
 from veles_lite.errors import BadFormatError, VelesError, blame
@@ -93,5 +94,5 @@ def _short(value: object) -> str:
 
 def _score(trial: Trial) -> str:
     assert trial.best is not None
-    score = display.score_text(trial.best["validation_loss"], trial.best["validation_accuracy"])
+    score = score_text(trial.best["validation_loss"], trial.best["validation_accuracy"])
     return f"epoch {trial.best['epoch']}  validation {score}"

@@ -2,7 +2,7 @@
 
 import html
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import EndPoint, StartPoint, Workflow
@@ -14,16 +14,8 @@ def to_dot(flow: Workflow) -> str:
     def quoted(lines: list[str]) -> str:
         return '"' + r"\n".join(line.replace("\\", r"\\").replace('"', r"\"") for line in lines) + '"'
 
-    def nodes(inside: Workflow) -> Iterator[str]:
-        for unit in inside.units:
-            if isinstance(unit, Workflow):
-                yield f"subgraph cluster_{ids[unit]} {{ label={quoted(_label(unit))};"
-                yield from (f"  {line}" for line in nodes(unit))
-                yield "}"
-            else:
-                yield f"{ids[unit]} [label={quoted(_label(unit))}];"
-
-    lines = ["node [shape=box, style=rounded];", *nodes(flow)]
+    forms = "{id} [label={label}];", "subgraph cluster_{id} {{ label={label};", "}"
+    lines = ["node [shape=box, style=rounded];", *_nodes(flow, ids, quoted, *forms)]
     for source, target, data in edges(flow):
         style = f" [style=dashed, color=gray, constraint=false, label={quoted([data])}]" if data else ""
         lines.append(f"{ids[source]} -> {ids[target]}{style};")
@@ -38,19 +30,20 @@ def to_mermaid(flow: Workflow) -> str:
         escaped = (html.escape(line.replace("#", "#35;"), quote=False).replace('"', "&quot;") for line in lines)
         return '"' + "<br>".join(line.replace("&", "#") for line in escaped) + '"'
 
-    def nodes(inside: Workflow) -> Iterator[str]:
-        for unit in inside.units:
-            if isinstance(unit, Workflow):
-                yield f"subgraph {ids[unit]} [{quoted(_label(unit))}]"
-                yield from (f"  {line}" for line in nodes(unit))
-                yield "end"
-            else:
-                yield f"{ids[unit]}({quoted(_label(unit))})"
-
-    lines = list(nodes(flow))
+    lines = [*_nodes(flow, ids, quoted, "{id}({label})", "subgraph {id} [{label}]", "end")]
     for source, target, data in edges(flow):
         lines.append(f"{ids[source]} {f'-.->|{quoted([data])}|' if data else '-->'} {ids[target]}")
     return "\n".join(["flowchart TD", *(f"  {line}" for line in lines)])
+
+
+def _nodes(
+    flow: Workflow, ids: dict[Unit, str], quoted: Callable[[list[str]], str], plain: str, opening: str, closing: str
+) -> Iterator[str]:
+    for unit in flow.units:
+        yield (opening if isinstance(unit, Workflow) else plain).format(id=ids[unit], label=quoted(_label(unit)))
+        if isinstance(unit, Workflow):
+            yield from (f"  {line}" for line in _nodes(unit, ids, quoted, plain, opening, closing))
+            yield closing
 
 
 def _identifiers(flow: Workflow) -> dict[Unit, str]:

@@ -11,13 +11,13 @@ from numbers import Integral
 import networkx as nx
 
 from veles_lite.devices.device import Device
-from veles_lite.devices.selection import as_device
 from veles_lite.errors import BadFormatError, GraphError, blame, suggest
 from veles_lite.flow import graph as graphs
+from veles_lite.flow.kernel_unit import build_kernels
 from veles_lite.flow.readers import Readers
 from veles_lite.flow.schedule import Schedule
 from veles_lite.flow.unit import Unit
-from veles_lite.kernels.kernel_unit import build_kernels
+from veles_lite.selection import as_device
 
 
 class StartPoint(Unit):

@@ -3,8 +3,8 @@
 from veles_lite.array import Array
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Grid, Launch, ceil_div, floor_power_of_two, round_up, spread
+from veles_lite.units.batches.tensor import lengths_of
 from veles_lite.units.products.packing import column_teams
-from veles_lite.units.tensor import lengths_of
 
 _STEPS_PER_PART = {"cpu": 256, "gpu": 16}
 _MOST_PARTS = {"cpu": 64, "gpu": 128}

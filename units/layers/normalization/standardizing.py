@@ -10,11 +10,11 @@ from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.kernels.launch import Grid, Launch, row_teams, spread
 from veles_lite.units import settings
+from veles_lite.units.batches.tensor import Tensor, input_text, lengths_of
 from veles_lite.units.layers.ends import steps_inside
 from veles_lite.units.layers.fusion import Fusing
 from veles_lite.units.layers.learning import Learning, filled
 from veles_lite.units.layers.normalization.column_sums import ColumnSums
-from veles_lite.units.tensor import Tensor, input_text, lengths_of
 
 
 class Standardizing(Learning):

@@ -13,12 +13,12 @@ from veles_lite.errors import BadFormatError, blame
 from veles_lite.flow.readers import Readers
 from veles_lite.kernels.launch import Launch, round_up
 from veles_lite.units import products, settings
+from veles_lite.units.batches.tensor import Tensor, input_text, lengths_of
 from veles_lite.units.layers.ends import steps_inside
 from veles_lite.units.layers.learning import Learning, uniform
 from veles_lite.units.layers.recurrent.band import plan_bands
 from veles_lite.units.products.delta import delta_launches
 from veles_lite.units.products.operands import Images, Matrix, Result
-from veles_lite.units.tensor import Tensor, input_text, lengths_of
 
 Gates = list[Values]
 

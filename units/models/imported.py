@@ -16,6 +16,7 @@ from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.units.data.preprocessing import ImageFormat, Preprocessing
 from veles_lite.units.data.rows import Rows
 from veles_lite.units.data.samples import Stored
+from veles_lite.units.data.signature import Signature
 from veles_lite.units.exchange.reading.graph import Imported, read_graph
 from veles_lite.units.exchange.writing import CLASSES_KEY, SIGNATURE_KEY
 from veles_lite.units.layers.activations import Sigmoid
@@ -24,7 +25,6 @@ from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.elementwise import BinaryCrossEntropy, MeanSquaredError
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.models.model import Model
-from veles_lite.units.models.signature import Signature
 
 _LOG = logging.getLogger("veles_lite.data")
 

@@ -6,11 +6,11 @@ from zope.interface import implementer
 
 from veles_lite.devices.device import KernelDevice, Target
 from veles_lite.errors import DeviceError, blame
+from veles_lite.flow.accelerated import AcceleratedUnit, ICUDAUnit, INumpyUnit, IOpenCLUnit
+from veles_lite.flow.reuse import share_buffers
 from veles_lite.flow.unit import Unit
-from veles_lite.kernels.accelerated import AcceleratedUnit, ICUDAUnit, INumpyUnit, IOpenCLUnit
 from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
-from veles_lite.kernels.reuse import share_buffers
 
 
 @implementer(INumpyUnit, IOpenCLUnit, ICUDAUnit)

@@ -9,9 +9,9 @@ from zope.interface.verify import verifyObject
 
 from veles_lite.array import Array
 from veles_lite.devices.device import Device, NumpyDevice
-from veles_lite.devices.selection import as_device
 from veles_lite.errors import DeviceError, GraphError, blame
 from veles_lite.flow.unit import Unit
+from veles_lite.selection import as_device
 
 
 class INumpyUnit(Interface):

@@ -6,9 +6,9 @@ import numpy as np
 
 from veles_lite.array import Array, Values
 from veles_lite.errors import BadFormatError
-from veles_lite.kernels.kernel_unit import KernelUnit
-from veles_lite.units.calls import Calls
-from veles_lite.units.tensor import gradient_of, input_text
+from veles_lite.flow.kernel_unit import KernelUnit
+from veles_lite.units.batches.calls import Calls
+from veles_lite.units.batches.tensor import gradient_of, input_text
 
 
 class BatchUnit(KernelUnit):

@@ -5,12 +5,12 @@ from numpy.typing import ArrayLike
 
 from veles_lite.array import Array, Values, as_numbers
 from veles_lite.devices.device import Device
-from veles_lite.devices.selection import as_device
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.unit import Unit
-from veles_lite.units.data.sequences import Sequences
-from veles_lite.units.lengths import Lengths
-from veles_lite.units.tensor import Tensor
+from veles_lite.selection import as_device
+from veles_lite.units.batches.lengths import Lengths
+from veles_lite.units.batches.sequences import Sequences
+from veles_lite.units.batches.tensor import Tensor
 
 
 class Calls:

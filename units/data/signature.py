@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from veles_lite.array import Shape
+from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.preprocessing import Preprocessing, Scaling
-from veles_lite.units.data.sequences import Sequences
 
 
 @dataclass(frozen=True)

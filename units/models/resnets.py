@@ -12,6 +12,7 @@ from veles_lite.array import Values
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, VelesError, extra
 from veles_lite.units.data.preprocessing import ImageFormat, Preprocessing, Scaling
+from veles_lite.units.data.signature import Signature
 from veles_lite.units.layers.activations import Relu
 from veles_lite.units.layers.conv import Conv
 from veles_lite.units.layers.fully_connected import FullyConnected
@@ -21,10 +22,9 @@ from veles_lite.units.layers.normalization.standardizing import BatchNorm
 from veles_lite.units.layers.pooling import MaxPooling
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.models.model import Model
-from veles_lite.units.models.signature import Signature
 from veles_lite.units.networks.blocks import Residual
+from veles_lite.units.networks.building import build_network
 from veles_lite.units.networks.network import Part
-from veles_lite.units.training.parts import build_network
 
 WEIGHTS, _CONFIG = "model.safetensors", "config.json"
 # What a file without a config is taken to have been trained with.

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from veles_lite.array import Array, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.unit import Unit
-from veles_lite.units.lengths import Lengths
+from veles_lite.units.batches.lengths import Lengths
 
 
 class Tensor(Array):

@@ -16,7 +16,7 @@ from veles_lite.devices.device import Target
 from veles_lite.errors import GraphError
 from veles_lite.flow.unit import Unit
 from veles_lite.kernels.launch import Launch, ceil_div, spread
-from veles_lite.units.tensor import Tensor, gradient_of
+from veles_lite.units.batches.tensor import Tensor, gradient_of
 
 
 class GradientShares:

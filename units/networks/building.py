@@ -1,4 +1,4 @@
-"""From the arguments of a Training to its network, with a clear word for each mistake."""
+"""From layers, blocks and descriptions to a network, with a clear word for each mistake."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +9,6 @@ from veles_lite.flow.registry import build_unit
 from veles_lite.flow.unit import Unit
 from veles_lite.units.networks.composite import Composite
 from veles_lite.units.networks.network import Network, Part
-from veles_lite.units.optimizers.optimizer import Optimizer
 
 
 def build_network(given: "Part | Sequence[Part | Mapping[str, Any]]") -> Network:
@@ -34,12 +33,3 @@ def _given_names(item: object) -> list[str]:
     if isinstance(item, list | tuple | Composite):
         return [name for part in (item.layers if isinstance(item, Composite) else item) for name in _given_names(part)]
     return [item.name] if isinstance(item, Unit) and item.name else []
-
-
-def require_unused(unit: object, kind: type[Unit], argument: str) -> None:
-    if isinstance(unit, type) and issubclass(unit, kind):
-        raise GraphError(f"{argument} is the class {unit.__name__}. Call it: {unit.__name__}().")
-    if not isinstance(unit, kind):
-        raise GraphError(f"{argument} must be {'an' if kind is Optimizer else 'a'} {kind.__name__}, not {unit!r}.")
-    if unit._sources:
-        raise GraphError(f"{argument} is {unit}, which belongs to another workflow. Make a new one.")

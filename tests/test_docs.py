@@ -1,14 +1,24 @@
-"""The code in the README and the docs runs as it stands."""
+"""The code and the commands in the README and the docs run as they stand."""
 
+import glob
 import re
 import runpy
+import shlex
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
+from test_image_files import PICTURE, save
+from test_pretrained import small
 from typer.testing import CliRunner
 
 from veles_lite import selection
 from veles_lite.cli.app import app
+from veles_lite.units import Decision
+from veles_lite.units.data import sources
+from veles_lite.units.models import resnets
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,3 +56,31 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_commands_run(tmp_path, monkeypatch):
+    """In the pages' order, on numpy, for one epoch each, with small stand-ins for the data and the download."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(selection, "BACKENDS", ("numpy",))
+    monkeypatch.setattr(Decision, "_is_over", lambda self: True)
+    digits, weights = sources.read_named("digits"), small(tmp_path)[1]
+    few = replace(digits, parts={name: part.take(np.arange(20)) for name, part in digits.parts.items()})
+    monkeypatch.setattr(sources, "read_named", lambda name: few)
+    monkeypatch.setattr(resnets, "download", lambda name: weights)
+    pictures = [f"{folder}/{kind}/{n}.png" for folder in ("photos", "labelled") for kind in "ab" for n in range(9)]
+    for number, name in enumerate([*pictures, "new.jpg", "one.jpg", "new/a.png"]):
+        save(tmp_path / name, PICTURE + number)
+    for name in ("plants.csv", "flats.csv"):
+        rows = "".join(f"{n},s{n % 3},{n % 7},{100 + n},k{n % 2}\n" for n in range(30))
+        Path(name).write_text(f"id,street,size,price,species\n{rows}")
+    for name in ("cnn.py", "net.py"):
+        Path(name).write_text(blocks(PAGES[0], "python")[0], encoding="utf-8")
+    script = "\n".join(block for page in PAGES for block in blocks(page, "sh"))
+    commands = [shlex.split(line, comments=True) for line in re.findall(r"\bveles-lite (.*)", script)]
+    assert len(commands) > 12
+    for words in commands:
+        if "--out" in words:
+            shutil.rmtree(words[words.index("--out") + 1], ignore_errors=True)
+        result = CliRunner().invoke(app, [path for word in words for path in sorted(glob.glob(word)) or [word]])
+        assert result.exit_code == 0, (words, result.stderr)

@@ -6,7 +6,6 @@ from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.loader import Loader
 from veles_lite.units.data.sources import load_dataset
 from veles_lite.units.layers.activations import Clip, Elu, Gelu, LeakyRelu, Relu, Sigmoid, Sinusoid, Softplus, Tanh
-from veles_lite.units.layers.affine import Affine
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.conv import Conv, Deconv
 from veles_lite.units.layers.depooling import Depooling
@@ -42,7 +41,6 @@ __all__ = [
     "Activation",
     "Adam",
     "AdamW",
-    "Affine",
     "AvgPooling",
     "Backward",
     "BatchNorm",

@@ -71,7 +71,7 @@ def list_candidates(backend: Backend) -> list[Candidate]:
         return [Candidate("numpy", "the host", "CPU", NumpyDevice)]
     try:
         module = import_module(f"veles_lite.devices.{backend}")
-    except ImportError as error:
+    except (ImportError, OSError) as error:
         raise DeviceError(f"{_TITLES[backend]} can't be loaded ({error}). {_INSTALL[backend]}") from None
     found: list[Candidate] = module.candidates()
     return sorted(found, key=lambda candidate: typing.get_args(Kind).index(candidate.kind))

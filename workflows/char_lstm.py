@@ -29,20 +29,20 @@ class Writer(Unit):
         print("".join(self.alphabet[token] for token in tokens))
 
 
-def workflow(text: Path, epochs: int = 8, units: int = 256, rate: float = 1e-2, temperature: float = 0.6) -> Training:
+def workflow(data: Path, epochs: int = 8, hidden: int = 256, rate: float = 1e-2, temperature: float = 0.6) -> Training:
     try:
-        characters = text.read_text(encoding="utf-8-sig")
+        characters = data.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise BadFormatError(f"{text} can't be read as UTF-8 text: {error}") from None
+        raise BadFormatError(f"{data} can't be read as UTF-8 text: {error}") from None
     if len(characters) <= 10 * STEPS:
-        raise BadFormatError(f"{text} has {len(characters)} characters. It needs more than {10 * STEPS}.")
+        raise BadFormatError(f"{data} has {len(characters)} characters. It needs more than {10 * STEPS}.")
     alphabet = sorted(set(characters))
     tokens = np.searchsorted(alphabet, list(characters))
     pieces = np.lib.stride_tricks.sliding_window_view(tokens, STEPS + 1)[::STEPS]
-    network = Sequential(Embedding(len(alphabet), 32), LSTM(units), FullyConnected(len(alphabet)))
+    network = Sequential(Embedding(len(alphabet), 32), LSTM(hidden), FullyConnected(len(alphabet)))
     training = Training(
-        Dataset((pieces[:, :-1], pieces[:, 1:])), network, SoftmaxCrossEntropy(), Adam(Cosine(rate), clip_norm=1),
-        epochs=epochs, monitor="validation_loss",
+        Dataset((pieces[:, :-1], pieces[:, 1:]), classes=alphabet), network, SoftmaxCrossEntropy(),
+        Adam(Cosine(rate), clip_norm=1), epochs=epochs, monitor="validation_loss",
     )  # fmt: skip
     writer = Writer(network, alphabet, tokens[:16].tolist(), temperature).link_from(training.decision)
     writer.gate_block = ~training.decision.complete

@@ -17,14 +17,14 @@ def conv(filters: int) -> Sequential:
 def workflow(
     data: str,
     size: int | None = None,
-    fit: Literal["stretch", "crop"] = "stretch",
+    resize: Literal["stretch", "crop"] = "stretch",
     flip: bool = True,
     epochs: int = 30,
     rate: float = 3e-3,
     width: int = 16,
     batch_size: int = 32,
 ) -> Training:
-    pictures = load_dataset(data, size=size, fit=fit, normalize=True)
+    pictures = load_dataset(data, size=size, resize=resize, normalize=True)
     x, y = pictures.train
     if y is None or len(y.shape) != 1 or len(x.shape) != 4:
         raise BadFormatError(f"{data} must hold images with a class each: put each class's images in a folder.")

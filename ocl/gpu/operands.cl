@@ -34,8 +34,13 @@ FUNCTION void load_channels(float* run, int length, const Image image, GLOBAL co
   }
   const int window = window_start(image, sample, y, x);
   if (window < 0) return;
-  float chosen[4];
   load_run(run, values + window + channel, length);
-  load_run(chosen, (GLOBAL const float*)offsets + window + channel, length);
-  UNROLLED(i, 4) if (i < length && as_int(chosen[i]) != start + i) run[i] = 0.0f;
+  GLOBAL const int* chosen = offsets + window + channel;
+  if (length == 4) {
+    const int4 four = *(GLOBAL const int4*)chosen;
+    const int picks[4] = {four.x, four.y, four.z, four.w};
+    UNROLLED(i, 4) if (picks[i] != start + i) run[i] = 0.0f;
+  } else if (*chosen != start) {
+    run[0] = 0.0f;
+  }
 }

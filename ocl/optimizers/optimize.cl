@@ -11,7 +11,7 @@
   if (GROUP_ID >= first_group) weights = weights_##n, moments = moments_##n, factor = own_factor, decay = own_decay;
 
 KERNEL optimize(IN(float) rates, IN(float) scale, PARAMETERS(GRADIENT_PARAMETER) PARAMETERS(STATE_PARAMETERS)
-                OUT(int) clocks) {
+                GLOBAL int* clocks) {
   FIND_CHUNK
   GLOBAL float *weights = weights_0, *moments = moments_0;
   float factor = 1.0f, decay = 0.0f;

@@ -9,7 +9,7 @@
 #define DELTAS_PITCH (GATE_COLUMNS + WIDTH)
 
 KERNEL backward(IN(float) output_gradient, IN(float) packed, IN(float) previous, IN(float) kept, IN(int) lengths,
-                OUT(float) deltas, OUT(float) recurrent_deltas, OUT(float) all_scratch) {
+                OUT(float) deltas, OUT(float) recurrent_deltas, GLOBAL float* all_scratch) {
   GLOBAL float* scratch = all_scratch + GROUP_ID * SCRATCH;
   GLOBAL float* sums = MEMORY(MEMORIES, 0, 0);
   GLOBAL float* step_deltas = sums + BAND * SUMS_PITCH;
@@ -17,7 +17,7 @@ KERNEL backward(IN(float) output_gradient, IN(float) packed, IN(float) previous,
   FOR_BAND(row, at) {
     UNROLLED(m, MEMORIES) store(MEMORY(m, row, at), 0.0f);
     if (!ALL_STEPS && first + row < BATCH)
-      store(MEMORY(0, row, at), load_row(output_gradient + (first + row) * UNITS, at, UNITS));
+      store(MEMORY(0, row, at), load_row(output_gradient + (first + row) * OUTPUTS, at, OUTPUTS));
     store(sums + row * SUMS_PITCH + at, 0.0f);
   }
   for (int step = STEPS - 1; step >= 0; step--) {
@@ -29,17 +29,17 @@ KERNEL backward(IN(float) output_gradient, IN(float) packed, IN(float) previous,
       memory[0] += load(sums + row * SUMS_PITCH + at);
       if (first + row < BATCH) {
         if (TIME(step) < LENGTH(first + row)) {
-          if (ALL_STEPS) memory[0] += load_row(output_gradient + place * UNITS, at, UNITS);
+          if (ALL_STEPS) memory[0] += load_row(output_gradient + place * OUTPUTS, at, OUTPUTS);
           UNROLLED(k, KEPT) keep[k] = load(kept + (place * KEPT + k) * PITCH + at);
-          retreat(keep, load_row(previous + place * UNITS, at, UNITS), memory, of_input, of_output);
+          retreat(keep, load_row(previous + place * OUTPUTS, at, OUTPUTS), memory, of_input, of_output);
         }
         UNROLLED(g, GATES) {
-          store_row(deltas + place * GATE_COLUMNS + g * UNITS, at, UNITS, of_input[g]);
-          if (TWO_BIASES) store_row(recurrent_deltas + place * GATE_COLUMNS + g * UNITS, at, UNITS, of_output[g]);
+          store_row(deltas + place * GATE_COLUMNS + g * OUTPUTS, at, OUTPUTS, of_input[g]);
+          if (TWO_BIASES) store_row(recurrent_deltas + place * GATE_COLUMNS + g * OUTPUTS, at, OUTPUTS, of_output[g]);
         }
       }
       UNROLLED(m, MEMORIES) store(MEMORY(m, row, at), memory[m]);
-      UNROLLED(g, GATES) store_row(step_deltas + row * DELTAS_PITCH + g * UNITS, at, UNITS, of_output[g]);
+      UNROLLED(g, GATES) store_row(step_deltas + row * DELTAS_PITCH + g * OUTPUTS, at, OUTPUTS, of_output[g]);
     }
     BARRIER();
     multiply(sums, step_deltas, DELTAS_PITCH, packed);

@@ -1,18 +1,18 @@
 // What both passes through time share. A work-group takes a BAND of samples through all STEPS, so no launch and no
 // other group is waited for in between. Its memory and its sums lie in scratch memory.
 //
-// A cell file, included first, gives the step itself. It has GATES sums for each of UNITS, MEMORIES vectors that it
+// A cell file, included first, gives the step itself. It has GATES sums for each of OUTPUTS, MEMORIES vectors that it
 // carries (the first is its output), and KEPT vectors for its backward pass.
 
-#define GATE_COLUMNS (GATES * UNITS)
-#define PITCH (VECTORS(UNITS) * WIDTH)
+#define GATE_COLUMNS (GATES * OUTPUTS)
+#define PITCH (VECTORS(OUTPUTS) * WIDTH)
 // Room for a vector that starts in the last column.
 #define SUMS_PITCH (BLOCKS * LANES + WIDTH)
 
 #define IN_TEAM(i, count) for (int i = LOCAL_ID; i < (count); i += GROUP_SIZE)
 #define FOR_BAND(row, at) \
-  IN_TEAM(index, BAND * VECTORS(UNITS)) \
-    for (int row = index / VECTORS(UNITS), at = index % VECTORS(UNITS) * WIDTH, once = 1; once; once = 0)
+  IN_TEAM(index, BAND * VECTORS(OUTPUTS)) \
+    for (int row = index / VECTORS(OUTPUTS), at = index % VECTORS(OUTPUTS) * WIDTH, once = 1; once; once = 0)
 #define MEMORY(m, row, at) (scratch + ((m) * BAND + (row)) * PITCH + (at))
 #define TIME(step) (REVERSE ? STEPS - 1 - (step) : (step))
 #define LENGTH(sample) (RAGGED ? lengths[sample] : STEPS)

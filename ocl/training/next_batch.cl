@@ -24,7 +24,7 @@
 #define SPLITS(type, name) IN(type) train_##name, IN(type) validation_##name, IN(type) test_##name
 
 KERNEL next_batch(IN(int) plan, IN(float) scales, SPLITS(INPUT_TYPE, inputs), SPLITS(TARGET_TYPE, targets),
-                  SPLITS(int, lengths), OUT(int) positions, OUT(float) inputs, OUT(BATCH_TARGET) targets,
+                  SPLITS(int, lengths), GLOBAL int* positions, OUT(float) inputs, OUT(BATCH_TARGET) targets,
                   OUT(int) lengths, OUT(int) indices, OUT(int) live) {
   const int row = GROUP_ID, position = positions[row], count = plan[1];
   const int sample = position >= count ? -1 : plan[3] ? shuffled(position, count, plan[2], plan[3]) : position;

@@ -62,7 +62,7 @@ def test_the_gan_trains_and_writes_its_sheet(a_little_fashion, tmp_path):
 def test_the_lstm_continues_a_text(tmp_path, encoding):
     (tmp_path / "text").write_text("Grüße aus Köln.\n" * 900, encoding, newline="\r\n")
     output = output_of(
-        "char_lstm", f"text={tmp_path / 'text'}", "units=24", "epochs=12", "rate=0.05", "temperature=0.1"
+        "char_lstm", f"data={tmp_path / 'text'}", "hidden=24", "epochs=12", "rate=0.05", "temperature=0.1"
     )
     assert "Grüße aus Köln.\n" * 20 in output
 
@@ -72,7 +72,7 @@ def test_the_lstm_continues_a_text(tmp_path, encoding):
 )
 def test_a_text_that_will_not_do(tmp_path, content, message):
     (tmp_path / "text").write_bytes(content)
-    assert message in invoke("run", "char_lstm", f"text={tmp_path / 'text'}").stderr
+    assert message in invoke("run", "char_lstm", f"data={tmp_path / 'text'}").stderr
 
 
 @pytest.mark.sweep

@@ -5,6 +5,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import pyopencl
 import pytest
 from test_accelerated import Scale, scaling
 
@@ -147,3 +148,11 @@ def test_a_kernel_with_a_low_group_limit_gets_smaller_groups(opencl, monkeypatch
 def test_no_vector_is_wider_than_the_compiler_takes_the_cpu_to_have(target, width):
     listed = SimpleNamespace(version=f"OpenCL 3.0 PoCL HSTR: pthread-x86_64-{target}", native_vector_width_float=16)
     assert _vector_width(listed) == width
+
+
+def test_a_driver_that_refuses_every_binary_still_works(opencl, monkeypatch):
+    def program(context, *arguments, real=pyopencl.Program):
+        return real(context, *arguments[:1], *[[b"no binary"]] * len(arguments[1:]))
+
+    monkeypatch.setattr(pyopencl, "Program", program)
+    assert open_device("opencl").name == opencl.name

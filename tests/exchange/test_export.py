@@ -135,7 +135,7 @@ def test_a_random_network(conv, pooling, data):
         ("fashion_resnet", ["data=digits"]),
         ("classify_images", ["data=digits"]),
         ("segmentation", ["scenes=4"]),
-        ("char_lstm", [f"text={__file__}", "units=16"]),
+        ("char_lstm", [f"data={__file__}", "hidden=16"]),
         ("classify_table", ["data=table.csv", "label=kind"]),
         ("regress_table", ["data=table.csv", "label=price"]),
     ],

@@ -18,6 +18,7 @@ from veles_lite import BadFormatError, VelesError
 from veles_lite import units as u
 from veles_lite.testing import assert_close
 from veles_lite.units.data import rows, streaming
+from veles_lite.units.files import replace_file
 from veles_lite.units.report import page
 from veles_lite.units.snapshots.file import read_snapshot
 
@@ -218,3 +219,14 @@ def test_tensorboard_gets_each_epoch_once(tmp_path):
         event, content = Event.FromString(content[12 : 12 + size]), content[16 + size :]
         found += [(event.step, value.simple_value) for value in event.summary.value if value.tag == "train/loss"]
     assert_close(found, [(epoch["epoch"], epoch["train_loss"]) for epoch in history])
+
+
+def test_a_file_that_is_being_read_on_windows_is_replaced_once_it_is_free(tmp_path, monkeypatch):
+    def replace(draft, path, real=Path.replace, refusals=iter([True, True, False])):  # noqa: B008
+        if next(refusals):
+            raise PermissionError
+        real(draft, path)
+
+    monkeypatch.setattr(Path, "replace", replace)
+    replace_file(tmp_path / "a", b"new")
+    assert (tmp_path / "a").read_bytes() == b"new"

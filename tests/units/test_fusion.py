@@ -13,7 +13,7 @@ from test_training import DATA, Call, losses
 import veles_lite
 from veles_lite import Array, Bool, GraphError, KernelUnit, Unit, VelesError, Workflow, testing
 from veles_lite.devices.device import Kernel
-from veles_lite.kernels import reuse
+from veles_lite.flow import reuse
 from veles_lite.testing import assert_close, check_parity
 from veles_lite.units import (
     Activation,

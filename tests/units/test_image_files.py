@@ -113,7 +113,7 @@ def test_sizes_and_channels(tmp_path):
     classes(tmp_path, a=3, b=3)
     assert load_dataset(tmp_path).train.x.shape[1:] == (16, 24, 1)
     assert load_dataset(tmp_path, size=(8, 6), channels=3).train.x[0, 0, :, 0].tolist()[0] > 190
-    assert (load_dataset(tmp_path, size=16, fit="crop").train.x[0, 0, :, 0] > 120).sum() == 4
+    assert (load_dataset(tmp_path, size=16, resize="crop").train.x[0, 0, :, 0] > 120).sum() == 4
     save(tmp_path / "a/tall.png", PICTURE.T)
     assert load_dataset(tmp_path).train.x.shape[1:] == (64, 64, 1)
 

@@ -31,7 +31,7 @@ class BatchUnit(KernelUnit):
         return gradient_of(self.input) or (self._own_input_gradient if self._own_input_gradient.allocated else None)
 
     @property
-    def runs_plainly(self) -> bool:
+    def _runs_plainly(self) -> bool:
         """Whether it launches its kernels whenever it is signalled, and does nothing else with its arrays."""
         replaced = "run" in vars(self) or any(
             not getattr(type(self), method).__module__.startswith("veles_lite.")

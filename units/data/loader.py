@@ -73,32 +73,32 @@ class Loader(KernelUnit):
         """Whether the batch is the last of its pass."""
         self.streamed = False
         self._plan, self._positions = Array.zeros([4], np.int32), Array()
-        self.restart()
+        self._restart()
 
     @property
     def steps_per_epoch(self) -> int:
         return ceil_div(len(self.data.train.x), self.batch_size)
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         """Go back to before the first epoch."""
         self.epoch, self.split = 0, "validation"
         self.samples = self.position = 0
         """How many samples the pass has, and how many it has served."""
         self.train_seconds = 0.0
         """The wall time of the last training pass, known once the next pass begins."""
-        self.next_split = "train"
+        self._next_split = "train"
         self._pass_start, self._window_place = time.perf_counter(), Place("", 0, 0)
         self.pass_ended.set(False)
 
-    def progress(self) -> dict[str, Any]:
-        """Where it stands, for `resume`."""
+    def _progress(self) -> dict[str, Any]:
+        """Where it stands, for `_resume`."""
         seconds = time.perf_counter() - self._pass_start if self.split == "train" else self.train_seconds
         split, position = self.split, self.position
         if split == "test":  # it is scored anew at every end
             split, position = "validation", len(self.data.validation.x)
         return {"epoch": self.epoch, "split": split, "position": position, "train_seconds": seconds}
 
-    def resume(self, epoch: int, split: str, position: int, train_seconds: float) -> None:
+    def _resume(self, epoch: int, split: str, position: int, train_seconds: float) -> None:
         self._enter(Place(split, epoch, position))
         self.train_seconds, self._pass_start = train_seconds, time.perf_counter() - train_seconds
 
@@ -133,7 +133,7 @@ class Loader(KernelUnit):
                 None if part is None else Array.zeros([held, *part.shape[1:]], part.dtype)
                 for part in _parts(self.data.train.take(slice(1)))
             ]
-        self.restart()
+        self._restart()
 
     def run(self) -> None:
         if self.position == self.samples:
@@ -215,12 +215,12 @@ class Loader(KernelUnit):
         if self.split == "train":
             self.train_seconds = now - self._pass_start
         self._pass_start = now
-        self._enter(Place(self.next_split, self.epoch + (self.next_split == "train"), 0))
+        self._enter(Place(self._next_split, self.epoch + (self._next_split == "train"), 0))
 
     def _enter(self, place: Place) -> None:
         self.split, self.epoch, self.position = place
         self.training.set(self.split == "train")
-        self.next_split = "validation" if self.training else "train"
+        self._next_split = "validation" if self.training else "train"
         self.samples = len(self._splits[self.split].x)
         key = self._shuffle_key(place)
         half_bits = 0 if key is None else shuffling.half_bits(self.samples)
@@ -246,7 +246,7 @@ class Loader(KernelUnit):
             return
         following = place._replace(position=place.position + self._window_rows)
         if following.position >= self.samples:
-            following = Place(self.next_split, self.epoch + (self.next_split == "train"), 0)
+            following = Place(self._next_split, self.epoch + (self._next_split == "train"), 0)
         self._window, self._window_place = self._prefetcher.take(place, following), place
         for array, part in zip(self._window_arrays, _parts(self._window), strict=True):
             if self.program is not None and array is not None and part is not None:

@@ -35,7 +35,7 @@ class ImageFormat:
     rows: int
     columns: int
     channels: int
-    fit: str = "stretch"
+    resize: str = "stretch"
     share: float = 1.0
     """How much of the shorter side a crop takes."""
     channels_first: bool = False
@@ -46,7 +46,7 @@ class ImageFormat:
         return (self.channels, *size) if self.channels_first else (*size, self.channels)
 
     def __post_init__(self) -> None:
-        settings.choice("fit", self.fit, ("stretch", "crop"))
+        settings.choice("resize", self.resize, ("stretch", "crop"))
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def load_dataset(
     encoding: str | None = None,
     size: settings.Size | None = None,
     channels: Literal[1, 3] | None = None,
-    fit: Literal["stretch", "crop"] = "stretch",
+    resize: Literal["stretch", "crop"] = "stretch",
     normalize: bool | None = None,
     preprocessing: Preprocessing | None = None,
     validation: float = 0.1,
@@ -77,9 +77,9 @@ def load_dataset(
         loaded, normalize = read_files(source, partial(_surveyed, wanted), label), False
         loaded = Loaded(cut(loaded.parts), loaded.classes, Preprocessing(wanted, inputs=preprocessing.inputs))
     else:
-        loaded = read_files(source, partial(images.fitting_format, size=sides, channels=channels, fit=fit), label)
+        loaded = read_files(source, partial(images.fitting_format, size=sides, channels=channels, resize=resize), label)
         if kind != "images" and (sides or channels):
-            loaded = _resized(loaded, sides, channels, fit)
+            loaded = _resized(loaded, sides, channels, resize)
         # The well-known sets keep the validation set that arrays get, so that their figures stay comparable.
         if kind not in ("named", "idx") or (validation, seed) != (0.1, 0):
             loaded = replace(loaded, parts=cut(loaded.parts))
@@ -143,10 +143,10 @@ def _surveyed(wanted: ImageFormat, paths: list[Path]) -> ImageFormat:
     return wanted
 
 
-def _resized(loaded: Loaded, size: settings.Pair | None, channels: int | None, fit: str) -> Loaded:
+def _resized(loaded: Loaded, size: settings.Pair | None, channels: int | None, resize: str) -> Loaded:
     own = (*next(iter(loaded.parts.values())).x.shape[1:], 1, 1, 1)
     rows, columns = size or own[:2]
-    wanted = ImageFormat(rows, columns, channels or own[2], fit)
+    wanted = ImageFormat(rows, columns, channels or own[2], resize)
     parts = {name: in_format(part, wanted) for name, part in loaded.parts.items()}
     return Loaded(parts, loaded.classes, replace(loaded.preprocessing, images=wanted))
 

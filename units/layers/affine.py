@@ -20,8 +20,8 @@ class Affine(Learning):
 
     def output_shape(self, shape: Shape) -> Shape:
         axes = len(self.factors.shape) if self.factors.allocated else 1
-        self.set_up("factors", shape[1:][-axes:], filled(1))
-        self.set_up("offsets", shape[1:][-axes:], filled(0))
+        self._set_up("factors", shape[1:][-axes:], filled(1))
+        self._set_up("offsets", shape[1:][-axes:], filled(0))
         return shape
 
     def numpy_forward(self, x: Values) -> Values:

@@ -50,7 +50,7 @@ class Convolution(Weighted):
             if filters % groups:
                 raise BadFormatError(f"its {filters} filters can't be split into {groups} groups.")
 
-    def narrowing(self, wide_channels: int, narrow_channels: int) -> Correlation:
+    def _narrowing(self, wide_channels: int, narrow_channels: int) -> Correlation:
         """Set up the weights, and give the correlation from the window's wide side to its narrow side."""
         if self.input.shape[-1] % self.groups:
             raise BadFormatError(
@@ -58,7 +58,7 @@ class Convolution(Weighted):
                 f"{self.groups} groups."
             )
         shape = (*self.window.kernel, wide_channels // self.groups, narrow_channels)
-        self.draw_parameters(shape[-len(self.input.shape) :], self.filters)
+        self._draw_parameters(shape[-len(self.input.shape) :], self.filters)
         return Correlation.narrowing(self.window, self.input.shape[0], shape, self.groups)
 
     def product_launches(self, target: Target, x: Images, result: Result) -> Iterable[Launch]:
@@ -78,7 +78,7 @@ class Conv(Convolution):
 
     def output_shape(self, shape: Shape) -> Shape:
         self.window = self.sliding.narrowing(self.input)
-        self.geometry = self.narrowing(shape[-1], self.filters)
+        self.geometry = self._narrowing(shape[-1], self.filters)
         return resized(shape, self.window.narrow, self.filters)
 
     def output_lengths(self, lengths: Values) -> Values:
@@ -131,7 +131,7 @@ class Deconv(Convolution):
 
     def output_shape(self, shape: Shape) -> Shape:
         self.window = self.sliding.widening(self.input, self.output_padding)
-        self.geometry = self.narrowing(self.filters, shape[-1]).reversed()
+        self.geometry = self._narrowing(self.filters, shape[-1]).reversed()
         return resized(shape, self.window.wide, self.filters)
 
     def output_lengths(self, lengths: Values) -> Values:

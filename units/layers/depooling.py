@@ -10,9 +10,8 @@ from veles_lite.errors import BadFormatError, blame, shape_text
 from veles_lite.kernels.launch import Launch, spread
 from veles_lite.units.batches.tensor import input_text, lengths_of, owner_of
 from veles_lite.units.layers.ends import Ends
-from veles_lite.units.layers.global_pooling import GlobalSelectingPooling
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.pooling import SelectingPooling
+from veles_lite.units.layers.pooling import SelectingPooling, StoringOffsets
 
 
 class Depooling(Layer):
@@ -32,7 +31,7 @@ class Depooling(Layer):
 
     def __init__(
         self,
-        pool: SelectingPooling | GlobalSelectingPooling | None = None,
+        pool: StoringOffsets | None = None,
         *,
         name: str | None = None,
         force_numpy: bool = False,
@@ -41,7 +40,7 @@ class Depooling(Layer):
         self.demand("output_offset", "output_shape_source")
         self._owners = Array()
         if pool is not None:
-            if not isinstance(pool, SelectingPooling | GlobalSelectingPooling):
+            if not isinstance(pool, StoringOffsets):
                 raise BadFormatError(f"{self}: it needs a pool that stores offsets, such as MaxPooling, not {pool!r}.")
             self.link_attrs(pool, ("output_offset", "input_offset"), ("output_shape_source", "input"))
 
@@ -59,12 +58,10 @@ class Depooling(Layer):
                 "It needs one offset for each value."
             )
         # The pool that made the offsets, if its windows guarantee that none collide.
-        self.disjoint_pool = pool if pool and not pool.window.overlaps else None
-        self._made_by_pool = pool is not None or (
-            isinstance(owner, GlobalSelectingPooling) and owner.input.shape == unpooled
-        )
+        self._disjoint_pool = pool if pool and not pool.window.overlaps else None
+        self._made_by_pool = isinstance(owner, StoringOffsets) and owner.input.shape == unpooled
         self._checked_writes = 0
-        if self.disjoint_pool is None:
+        if self._disjoint_pool is None:
             self._owners.allocate(unpooled, np.int32)
         return unpooled
 
@@ -73,7 +70,7 @@ class Depooling(Layer):
         lengths = lengths_of(self.output_shape_source)
         self._ends = Ends(lengths, np.arange(self.output.shape[1] + 1)) if lengths else None
         self.output.lengths = lengths
-        if lengths and not self.disjoint_pool:
+        if lengths and not self._disjoint_pool:
             raise BadFormatError("on sequences of unequal length, it needs a pool whose windows don't overlap.")
 
     def prepare(self) -> None:
@@ -100,8 +97,8 @@ class Depooling(Layer):
         return np.where(won, dy.take(offsets), 0).reshape(self.input.shape)
 
     def forward_launches(self, target: Target) -> Iterator[Launch]:
-        if self.disjoint_pool:
-            yield self.disjoint_pool.unpool_launch(target, self.input, self.output)
+        if self._disjoint_pool:
+            yield self._disjoint_pool._unpool_launch(target, self.input, self.output)
             return
         cells, values = spread(target, self.output.size), spread(target, self.input.size)
         file, constants = "pooling/depool.cl", self._constants()
@@ -132,7 +129,7 @@ class Depooling(Layer):
                 reads=[
                     self.output.gradient,
                     self.output_offset,
-                    None if self.disjoint_pool else self._owners,
+                    None if self._disjoint_pool else self._owners,
                 ],
                 writes=[self.input_gradient],
                 constants=self._constants(),
@@ -142,7 +139,7 @@ class Depooling(Layer):
         return {
             "INPUTS": self.input.size,
             "OUTPUTS": self.output.size,
-            "CAN_COLLIDE": self.disjoint_pool is None,
+            "CAN_COLLIDE": self._disjoint_pool is None,
         }
 
     def _find_owners(self) -> Values:
@@ -158,9 +155,9 @@ class Depooling(Layer):
                 f"offset {offsets[outside[0]]} (at index {outside[0]}) is outside its {shape_text(self.output.shape)} "
                 f"output, whose cells are 0 to {self.output.size - 1}."
             )
-        if self.disjoint_pool and not self.disjoint_pool.could_have_chosen(offsets):
+        if self._disjoint_pool and not self._disjoint_pool._could_have_chosen(offsets):
             raise BadFormatError(
-                f"the offsets of {self.disjoint_pool.path} were overwritten with cells outside its windows. "
+                f"the offsets of {self._disjoint_pool.path} were overwritten with cells outside its windows. "
                 "For offsets of your own, make a Depooling() without a pool."
             )
         self._checked_writes = self.output_offset._writes

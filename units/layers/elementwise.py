@@ -34,7 +34,7 @@ class Activation(Layer):
         return {}
 
     @property
-    def elementwise(self) -> Elementwise:
+    def _elementwise(self) -> Elementwise:
         for kind in type(self).__mro__:
             if "FILE" in vars(kind):
                 break
@@ -66,6 +66,6 @@ class Activation(Layer):
             grid=spread(target, ceil_div(result.size, target.width)),
             reads=reads,
             writes=[result],
-            constants={"COUNT": result.size, "BACKWARD": backward, **self.elementwise.constants},
-            includes=self.elementwise.includes,
+            constants={"COUNT": result.size, "BACKWARD": backward, **self._elementwise.constants},
+            includes=self._elementwise.includes,
         )

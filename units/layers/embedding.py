@@ -7,7 +7,7 @@ import numpy as np
 from veles_lite.array import Shape, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame
-from veles_lite.kernels.launch import Launch, ceil_div, spread, teams
+from veles_lite.kernels.launch import Launch, ceil_div, resident_groups, spread, teams
 from veles_lite.units import settings
 from veles_lite.units.batches.tensor import Tensor, kernel_type, known_values, numbered_below
 from veles_lite.units.layers.learning import Learning
@@ -33,7 +33,7 @@ class Embedding(Learning):
     def output_shape(self, shape: Shape) -> Shape:
         for split, values in known_values(self.input).items():
             self._check(values, f"the {split} set")
-        self.set_up("weights", (self.tokens, self.features), lambda random, size: random.standard_normal(size))
+        self._set_up("weights", (self.tokens, self.features), lambda random, size: random.standard_normal(size))
         return (*shape, self.features)
 
     def run(self) -> None:
@@ -63,9 +63,7 @@ class Embedding(Learning):
             yield Launch(
                 _FILE,
                 "collect",
-                grid=teams(
-                    target, min(self.tokens, target.cores * (1 if target.shapes == "cpu" else 8)), self.features
-                ),
+                grid=teams(target, min(self.tokens, resident_groups(target)), self.features),
                 reads=[self.input, self.output.gradient, self.live],
                 writes=[self.weights.gradient],
                 constants=self._constants(),

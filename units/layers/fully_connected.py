@@ -32,7 +32,7 @@ class FullyConnected(Weighted):
             raise BadFormatError(f"it needs (batch, features), not a {input_text(self.input)}.")
         kept = 2 if len(shape) == 3 else 1
         self.features = math.prod(shape[kept:])
-        self.draw_parameters((self.features, self.outputs), self.outputs)
+        self._draw_parameters((self.features, self.outputs), self.outputs)
         return (*shape[:kept], self.outputs)
 
     def numpy_product(self, x: Values, weights: Values) -> Values:

@@ -54,7 +54,7 @@ class Fusing(Layer):
 
     @property
     def _activation(self) -> Elementwise:
-        return self._fusion.activation.elementwise if self._fusion.activation else Elementwise()
+        return self._fusion.activation._elementwise if self._fusion.activation else Elementwise()
 
     def _reset_optimizations(self) -> None:
         super()._reset_optimizations()
@@ -100,7 +100,7 @@ def _follower(layer: Layer, kind: type[Kind], readers: Readers) -> Kind | None:
 def _depooling_before(layer: Layer, readers: Readers) -> Depooling | None:
     for unit in layer._sources:
         if isinstance(unit, Depooling) and unit._launches_like(Depooling) and _adjacent(unit, layer, readers):
-            pool = unit.disjoint_pool
+            pool = unit._disjoint_pool
             branches = isinstance(unit.input, Tensor) and len(unit.input._gradient_writers) > 1
             if pool and _tiles(pool) and unit.input.shape == pool.output.shape and not branches:
                 return unit
@@ -111,7 +111,7 @@ def _adjacent(first: Layer, second: Layer, readers: Readers) -> bool:
     """Whether `second` always runs right after `first`, both ways, and nobody else sees what passes between."""
     if second.input is not first.output or list(second._sources) != [first]:
         return False
-    if not (first.runs_plainly and second.runs_plainly) or first._ends or second._ends:
+    if not (first._runs_plainly and second._runs_plainly) or first._ends or second._ends:
         return False
     if first.backward_unit is None:
         backward_fits = second.backward_unit is None or isinstance(first, Depooling)

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 
 from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Target
-from veles_lite.kernels.launch import Grid, Launch, ceil_div, spread
-from veles_lite.units.batches.tensor import Tensor, lengths_of
+from veles_lite.kernels.launch import Launch, ceil_div, spread
+from veles_lite.units.batches.tensor import lengths_of
 from veles_lite.units.layers.ends import steps_inside
 from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.pooling import StoringOffsets
 from veles_lite.units.window import spatial_size
 
 
@@ -28,8 +28,7 @@ class GlobalPooling(Layer):
 
     def forward_launches(self, target: Target) -> Iterator[Launch]:
         batch, _, channels = self._shape
-        steps = batch * ceil_div(channels, target.width)
-        grid = steps if target.shapes == "gpu" else Grid(min(steps, 4 * target.cores))
+        grid = spread(target, batch * ceil_div(channels, target.width), least=1)
         reads, writes = [self.input, lengths_of(self.input)], [self.output, self._offsets]
         yield Launch("pooling/global.cl", "gather", grid=grid, reads=reads, writes=writes, constants=self._constants())
 
@@ -73,19 +72,10 @@ class GlobalAvgPooling(GlobalPooling):
         return np.where(inside, (dy / np.maximum(1, inside.sum(axis=1)))[:, None], 0).reshape(self.input.shape)
 
 
-class GlobalSelectingPooling(GlobalPooling):
+class GlobalSelectingPooling(GlobalPooling, StoringOffsets):
     """Chooses as a pool with one large window would, and stores `input_offset` likewise."""
 
     SIGN: ClassVar[int]
-
-    @cached_property
-    def input_offset(self) -> Tensor:
-        return Tensor(owner=self)
-
-    def output_shape(self, shape: Shape) -> Shape:
-        pooled = super().output_shape(shape)
-        self.input_offset.allocate(pooled, np.int32)
-        return pooled
 
     def numpy_forward(self, x: Values) -> Values:
         batch, cells, channels = self._shape

@@ -177,8 +177,8 @@ class Layer(BatchUnit):
         return twin
 
     @property
-    def runs_plainly(self) -> bool:
-        return super().runs_plainly and not (self.backward_unit and self.backward_unit._gated())
+    def _runs_plainly(self) -> bool:
+        return super()._runs_plainly and not (self.backward_unit and self.backward_unit._gated())
 
     def _copy(self, twins: Mapping[Unit, Unit]) -> Self:
         """A twin of the same name. Where this layer refers to other units, it takes their twins."""
@@ -245,7 +245,7 @@ class Layer(BatchUnit):
     def _optimize(self, readers: Readers) -> None:
         """Offer the output and its gradient for reuse, if only layers and losses see them."""
         arrays = self.output, self.output.gradient
-        users = [unit for unit in readers[self.output] if isinstance(unit, BatchUnit) and unit.runs_plainly]
+        users = [unit for unit in readers[self.output] if isinstance(unit, BatchUnit) and unit._runs_plainly]
         if all(readers.private(array, users) for array in arrays):
             for array in arrays:
                 array._transient = True

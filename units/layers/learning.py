@@ -26,7 +26,7 @@ class Learning(Layer):
     STATISTICS: ClassVar[tuple[str, ...]] = ()
     """The part of `STATE` that no optimizer trains."""
 
-    def set_up(self, name: str, shape: Shape, start: Start) -> None:
+    def _set_up(self, name: str, shape: Shape, start: Start) -> None:
         """Give an array of `STATE` its first values, unless it has values already or is None."""
         array = self.state().get(name)
         if array is None:

@@ -57,7 +57,7 @@ class Pooling(Layer):
     def output_lengths(self, lengths: Values) -> Values:
         return self.sliding.narrow_lengths(self.window, lengths, ceil_mode=self.ceil_mode)
 
-    def window_launch(
+    def _window_launch(
         self,
         target: Target,
         file: str,
@@ -73,7 +73,20 @@ class Pooling(Layer):
         return Launch(file, grid=grid, reads=reads, writes=writes, constants=constants)
 
 
-class SelectingPooling(Pooling):
+class StoringOffsets(Layer):
+    """A pool that a Depooling can undo."""
+
+    @cached_property
+    def input_offset(self) -> Tensor:
+        """int32, shaped like the output."""
+        return Tensor(owner=self)
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.input_offset.allocate(self.output.shape, np.int32)
+
+
+class SelectingPooling(Pooling, StoringOffsets):
     """Takes one value from each window, and stores its flat index into the whole input in `input_offset`.
 
     The first of equal values wins, NaN beats every number, and padding never wins.
@@ -82,35 +95,25 @@ class SelectingPooling(Pooling):
     RANK: ClassVar[str]
     """`rank`, as an expression of x for the kernels."""
 
-    stores_offsets = True
+    _stores_offsets = True
 
     def rank(self, x: Values) -> Values:
         """The measure that the winner has most of."""
         raise NotImplementedError
 
-    @cached_property
-    def input_offset(self) -> Tensor:
-        """int32, shaped like the output."""
-        return Tensor(owner=self)
-
-    def output_shape(self, shape: Shape) -> Shape:
-        pooled = super().output_shape(shape)
-        self.input_offset.allocate(pooled, np.int32)
-        return pooled
-
-    def could_have_chosen(self, offsets: Values) -> bool:
+    def _could_have_chosen(self, offsets: Values) -> bool:
         """Whether each offset lies in its own window."""
         chosen = as_images(offsets.reshape(self.output.shape))[:, :, :, None, None]
         return bool((self._cells() == chosen).any(axis=(3, 4)).all())
 
-    def drop_offsets(self, why: str) -> None:
+    def _drop_offsets(self, why: str) -> None:
         """Don't store the offsets on a device, until the next `initialize`."""
-        self.stores_offsets = False
+        self._stores_offsets = False
         self.input_offset._lose(why)
 
     def _reset_optimizations(self) -> None:
         super()._reset_optimizations()
-        self.stores_offsets = True
+        self._stores_offsets = True
         self.input_offset._restore()
 
     def _cells(self) -> Values:
@@ -136,17 +139,17 @@ class SelectingPooling(Pooling):
         return dx.reshape(self.input.shape)
 
     def forward_launches(self, target: Target) -> Iterator[Launch]:
-        offsets = self.input_offset if self.stores_offsets else None
+        offsets = self.input_offset if self._stores_offsets else None
         reads = [self.input, lengths_of(self.input)]
         constants = {"RANK(x)": f"({self.RANK})", "STORE_OFFSETS": offsets is not None, "RAGGED": reads[1] is not None}
-        yield self.window_launch(target, "pooling/select_best.cl", reads, [self.output, offsets], **constants)
+        yield self._window_launch(target, "pooling/select_best.cl", reads, [self.output, offsets], **constants)
 
     def backward_launches(self, target: Target) -> Iterator[Launch]:
         if self.input_gradient is not None:
-            yield self.unpool_launch(target, self.output.gradient, self.input_gradient)
+            yield self._unpool_launch(target, self.output.gradient, self.input_gradient)
 
-    def unpool_launch(self, target: Target, narrow: Array, wide: Array) -> Launch:
-        return self.window_launch(target, "pooling/unpool.cl", [narrow, self.input_offset], [wide])
+    def _unpool_launch(self, target: Target, narrow: Array, wide: Array) -> Launch:
+        return self._window_launch(target, "pooling/unpool.cl", [narrow, self.input_offset], [wide])
 
 
 class MaxPooling(SelectingPooling):
@@ -225,9 +228,9 @@ class AvgPooling(Pooling):
 
     def forward_launches(self, target: Target) -> Iterator[Launch]:
         reads = [self.input, *self._shares]
-        yield self.window_launch(target, "pooling/average.cl", reads, [self.output], BACKWARD=False)
+        yield self._window_launch(target, "pooling/average.cl", reads, [self.output], BACKWARD=False)
 
     def backward_launches(self, target: Target) -> Iterator[Launch]:
         if self.input_gradient is not None:
             reads = [self.output.gradient, *self._shares]
-            yield self.window_launch(target, "pooling/average.cl", reads, [self.input_gradient], BACKWARD=True)
+            yield self._window_launch(target, "pooling/average.cl", reads, [self.input_gradient], BACKWARD=True)

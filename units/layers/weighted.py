@@ -25,11 +25,11 @@ class Weighted(Learning, Fusing):
         self.weights = Tensor(owner=self)
         self.bias = Tensor(owner=self) if bias else None
 
-    def draw_parameters(self, weights: Shape, outputs: int) -> None:
+    def _draw_parameters(self, weights: Shape, outputs: int) -> None:
         """Uniform within 1 / sqrt(the weights per slice of the last axis), as PyTorch does."""
         start = uniform(1 / math.sqrt(math.prod(weights[:-1])))
-        self.set_up("weights", weights, start)
-        self.set_up("bias", (outputs,), start)
+        self._set_up("weights", weights, start)
+        self._set_up("bias", (outputs,), start)
 
     def numpy_product(self, x: Values, weights: Values) -> Values:
         raise NotImplementedError
@@ -77,13 +77,15 @@ class Weighted(Learning, Fusing):
 
     def _source(self, values: Array) -> Images:
         """The layer's input, or its gradient, from the values that the fused group has in its place."""
-        pool = self._fusion.depooling and self._fusion.depooling.disjoint_pool
+        pool = self._fusion.depooling and self._fusion.depooling._disjoint_pool
         return Images(values, pool.input_offset, pool.window) if pool else Images(values)
 
     def _result(self) -> Result:
         pool, output = self._fusion.pool, self._last.output
         return Result(
-            Images(output, pool.input_offset if pool.stores_offsets else None, pool.window) if pool else Images(output),
+            Images(output, pool.input_offset if pool._stores_offsets else None, pool.window)
+            if pool
+            else Images(output),
             self.live,
             self.bias,
             self._activation,

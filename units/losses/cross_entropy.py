@@ -136,7 +136,7 @@ class SoftmaxCrossEntropy(Loss):
         """The probability of each class."""
         return softmax(output)
 
-    def output_for(self, predictions: Values) -> Values:
+    def _output_for(self, predictions: Values) -> Values:
         logarithms: Values = np.log(np.maximum(predictions, np.finfo(np.float32).tiny))
         return logarithms
 

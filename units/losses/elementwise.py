@@ -150,7 +150,7 @@ class BinaryCrossEntropy(ElementwiseLoss):
         """The probability of yes."""
         return sigmoid(output)
 
-    def output_for(self, predictions: Values) -> Values:
+    def _output_for(self, predictions: Values) -> Values:
         yes, no = np.log(np.maximum([predictions, 1 - predictions], np.finfo(np.float32).tiny))
         odds: Values = yes - no
         return odds

@@ -62,7 +62,7 @@ class Loss(BatchUnit):
         """What the network's output means."""
         return output
 
-    def output_for(self, predictions: Values) -> Values:
+    def _output_for(self, predictions: Values) -> Values:
         """The way back: an output that means this."""
         return predictions
 
@@ -83,12 +83,12 @@ class Loss(BatchUnit):
         self._lengths = lengths_of(self.input)
         for array in (self.tallies, self.totals):
             array.allocate([batch, len(TALLIES)], self.dtype)
-        self.restart()
+        self._restart()
         if self.input_gradient is None:
             self._own_input_gradient.allocate(self.input.shape, self.dtype)
         self._shares = GradientShares(self, [self.input])
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         self.totals.write(np.zeros(self.totals.shape))
 
     def take_score(self) -> Score:
@@ -97,7 +97,7 @@ class Loss(BatchUnit):
 
     def _take_totals(self) -> Values:
         totals = self.totals.read()
-        self.restart()
+        self._restart()
         return totals
 
     @property

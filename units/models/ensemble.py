@@ -27,14 +27,14 @@ class Ensemble:
                 if (theirs := _purpose(model)[what]) != ours:
                     raise BadFormatError(f"The models' {what} differ: {name} has {ours}, but {other} has {theirs}.")
 
-    def predict(self, x: Any, **dialect: Any) -> Values:
+    def predict(self, x: Any, **options: Any) -> Values:
         """As `Model.predict`."""
-        return _mean([model.predict(x, **dialect) for model in self.models])
+        return _mean([model.predict(x, **options) for model in self.models])
 
-    def evaluate(self, data: Any, *, split: str | None = None, label: str | None = None, **dialect: Any) -> Evaluation:
+    def evaluate(self, data: Any, *, split: str | None = None, label: str | None = None, **options: Any) -> Evaluation:
         """As `Model.evaluate`. The loss is the first model's, of the averaged predictions."""
         names, inputs, targets = zip(
-            *(model._labelled(data, split, label, Dialect(**dialect)) for model in self.models), strict=True
+            *(model._labelled(data, split, label, Dialect(**options)) for model in self.models), strict=True
         )
         streams = (model._outputs(x) for model, x in zip(self.models, inputs, strict=True))
         return self.models[0]._scored(names[0], targets[0], map(self._joined, zip(*streams, strict=True)))
@@ -47,7 +47,7 @@ class Ensemble:
         """The outputs from which the first model would have made the average prediction."""
         mean = _mean([model._meaning(outputs) for model, (_, outputs) in zip(self.models, batches, strict=True)])
         (rows, like), scaling = batches[0], self.signature.output_scaling
-        outputs = self.loss.output_for(scaling.apply(mean) if scaling else mean).reshape(like.shape)
+        outputs = self.loss._output_for(scaling.apply(mean) if scaling else mean).reshape(like.shape)
         return rows, Sequences(outputs, like.lengths) if isinstance(like, Sequences) else outputs
 
 

@@ -11,6 +11,7 @@ from veles_lite.selection import as_device
 from veles_lite.units import settings
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.sources import Source
+from veles_lite.units.layers import affine  # noqa: F401 (only snapshots of imported models name it)
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.models import resnets
 from veles_lite.units.models.ensemble import Ensemble

@@ -78,9 +78,9 @@ class Model:
         """
         if paths := self._paths(x):
             return np.stack([*self._named_predictions(paths, Dialect(missing, decimal, encoding))[1]])
-        return np.concatenate([*self.batches(x)])
+        return np.concatenate([*self._batches(x)])
 
-    def batches(self, x: object) -> Iterator[Values]:
+    def _batches(self, x: object) -> Iterator[Values]:
         """What `predict` gives for these samples, a batch at a time."""
         return (self._meaning(outputs) for _, outputs in self._outputs(self._fitting(x)))
 
@@ -114,7 +114,7 @@ class Model:
         """The name of each sample in these files, and its prediction."""
         parts = read_unlabelled(paths, self.signature, dialect)
         names = [str(name) for part in parts for name in ([] if part.names is None else part.names)]
-        return names, (sample for part in parts for batch in self.batches(part.x) for sample in batch)
+        return names, (sample for part in parts for batch in self._batches(part.x) for sample in batch)
 
     def _meaning(self, outputs: Values | Sequences) -> Values:
         results, scaling = self.loss.predictions(np.asarray(outputs)), self.signature.output_scaling

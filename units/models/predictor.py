@@ -27,8 +27,8 @@ class Predictor(Workflow):
 
     def _optimize(self, readers: Readers) -> None:
         for unit in self.walk():
-            if isinstance(unit, SelectingPooling) and unit.runs_plainly and readers.private(unit.input_offset, [unit]):
-                unit.drop_offsets("prediction has no use for them")
+            if isinstance(unit, SelectingPooling) and unit._runs_plainly and readers.private(unit.input_offset, [unit]):
+                unit._drop_offsets("prediction has no use for them")
 
     def outputs(self, x: Values, lengths: Values | None) -> Values | Sequences:
         """A partial batch is padded, so that one set of kernels serves any number of samples."""

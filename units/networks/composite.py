@@ -53,7 +53,7 @@ class Composite(Workflow):
         named = self._network.blocks | {layer.name: layer for layer in self.layers}
         return named.get(key) or super().__getitem__(key)
 
-    def lay_out(self, network: Network, source: Source) -> Source:
+    def _lay_out(self, network: Network, source: Source) -> Source:
         network.blocks |= self._network.blocks | ({self.name: self} if self.name else {})
         for layer, sources in self._network.sources.items():
             network.join(layer, [own or source for own in sources])

@@ -17,7 +17,7 @@ Source: TypeAlias = Layer | None
 
 @runtime_checkable
 class Block(Protocol):
-    def lay_out(self, network: Network, source: Source) -> Source:
+    def _lay_out(self, network: Network, source: Source) -> Source:
         """Add its layers to the network, and give the one whose output is its own."""
 
 
@@ -43,7 +43,7 @@ class Network:
             return source
         require_part(part, place)
         if isinstance(part, Block):
-            return part.lay_out(self, source)
+            return part._lay_out(self, source)
         assert isinstance(part, Layer)
         return self.join(part, [source])
 

@@ -111,7 +111,7 @@ class Optimizer(KernelUnit):
         self._tunings = [self._tuning(tensor) for tensor in self._trained]
         self.step, self._planned = 0, range(0)
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         """Go back to the first step, with no momentum."""
         self.step, self._planned = 0, range(0)
         for moments in self.moments:

@@ -35,7 +35,7 @@ def render(training: Training) -> bytes:
         Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
     )
     page = template.render(
-        title=training.recorder.file("").resolve().name,
+        title=training.recorder._file("").resolve().name,
         decision=decision,
         seconds=sum(epoch["train_seconds"] for epoch in decision.history),
         charts=charts,

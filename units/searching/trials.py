@@ -28,9 +28,9 @@ class Pruner(Unit):
     def run(self) -> None:
         decision = self.decision
         for epoch in decision.history[self._reported :]:  # a resumed trial comes with several
-            self.trial.report(decision.cost(epoch), epoch["epoch"])
+            self.trial.report(decision._cost(epoch), epoch["epoch"])
         self._reported = len(decision.history)
-        if not decision.is_over() and self.trial.should_prune():
+        if not decision._is_over() and self.trial.should_prune():
             raise optuna.TrialPruned
 
 
@@ -59,4 +59,4 @@ def run_trial(study: Study, trial: optuna.Trial, workflow: Callable[..., Any], d
             raise
         return study.end(trial, "failed", best=decision.best, cause=str(error))
     assert decision.best is not None
-    return study.end(trial, "finished", decision.cost(decision.best), best=decision.best)
+    return study.end(trial, "finished", decision._cost(decision.best), best=decision.best)

@@ -11,7 +11,7 @@ import numpy as np
 
 from veles_lite.array import Array, Values
 from veles_lite.errors import BadFormatError, blame
-from veles_lite.flow.registry import build_unit, find_type, type_names
+from veles_lite.flow.registry import build_among, find_type, type_names
 from veles_lite.flow.unit import Unit
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.networks.network import Network, Source
@@ -65,7 +65,7 @@ def rebuild_unit(entry: Entry, base: type[Kind], known: Mapping[str, Unit] | Non
             )
         if name in kind.UNIT_ARGUMENTS and not isinstance(value, str | None):
             raise BadFormatError(f"the {name!r} of its {entry['type']} must be the name of a layer.")
-    unit = build_unit({**entry["settings"], "type": entry["type"]}, known, types={entry["type"]: kind})
+    unit = build_among({**entry["settings"], "type": entry["type"]}, dict(known or {}), {entry["type"]: kind})
     assert isinstance(unit, base)
     return unit
 

@@ -67,37 +67,37 @@ class Decision(Unit):
         self.epoch_ended = Bool()
         """True for one round, after the last batch of validation."""
         self.complete = Bool()
-        self.restart()
+        self._restart()
 
     def initialize(self, device: Device) -> None:
         super().initialize(device)
         settings.whole("epochs", self.epochs)
-        self.restart()
+        self._restart()
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         self.history: list[Epoch] = []
         self.best: Epoch | None = None
         self.test: Score | None = None
-        self.best_state: dict[Array, Values] = {}
-        self.latest_state: dict[Array, Values] = {}
+        self._best_state: dict[Array, Values] = {}
+        self._latest_state: dict[Array, Values] = {}
         """What the last step left, once the best state is back in place."""
         self._train_loss: float | None = None
         self.epoch_ended.set(False)
         self.complete.set(False)
 
-    def progress(self) -> dict[str, Any]:
-        """Where it stands, for `resume`."""
+    def _progress(self) -> dict[str, Any]:
+        """Where it stands, for `_resume`."""
         return {"history": self.history, "best": self.best, "train_loss": self._train_loss}
 
-    def resume(
+    def _resume(
         self, best_state: dict[Array, Values], history: list[Epoch], best: Epoch | None, train_loss: float | None
     ) -> None:
         """The loader has resumed already."""
         self.history, self.best, self._train_loss = list(history), best, train_loss
-        self.best_state, loader = best_state if best else {}, self.loader
-        if history and loader.split == "validation" and loader.position == loader.samples and self.is_over():
+        self._best_state, loader = best_state if best else {}, self.loader
+        if history and loader.split == "validation" and loader.position == loader.samples and self._is_over():
             # Scoring the last epoch again leads to the end as it did before.
-            loader.resume(loader.epoch, "validation", 0, self.history.pop()["train_seconds"])
+            loader._resume(loader.epoch, "validation", 0, self.history.pop()["train_seconds"])
 
     def run(self) -> None:
         loader = self.loader
@@ -127,31 +127,31 @@ class Decision(Unit):
         self.history.append(epoch)
         if self.best is None or self._rank(epoch) < self._rank(self.best):
             self.best = epoch
-            self.best_state = {array: array.read() for layer in self.layers for array in layer.state().values()}
-        if self.is_over():
-            self.latest_state = {array: array.read() for array in self.best_state}
+            self._best_state = {array: array.read() for layer in self.layers for array in layer.state().values()}
+        if self._is_over():
+            self._latest_state = {array: array.read() for array in self._best_state}
             self._restore_best()
             if self.loader.data.test is None:
                 self.complete.set(True)
             else:
-                self.loader.next_split = "test"
+                self.loader._next_split = "test"
 
-    def is_over(self) -> bool:
+    def _is_over(self) -> bool:
         assert self.best is not None
         epoch = self.history[-1]["epoch"]
         return epoch >= self.epochs or (self.patience is not None and epoch - self.best["epoch"] >= self.patience)
 
-    def cost(self, epoch: Epoch) -> float:
+    def _cost(self, epoch: Epoch) -> float:
         """What is monitored, so that less is better: the share of wrong answers, or the loss."""
         accuracy = epoch["validation_accuracy"] if self.monitor == "validation_accuracy" else None
         return epoch["validation_loss"] if accuracy is None else 1 - accuracy
 
     def _rank(self, epoch: Epoch) -> tuple[float, float]:
         """Accuracy often ties on small sets, and then the loss decides."""
-        return self.cost(epoch), epoch["validation_loss"]
+        return self._cost(epoch), epoch["validation_loss"]
 
     def _restore_best(self) -> None:
-        for array, values in self.best_state.items():
+        for array, values in self._best_state.items():
             array.write(values)
 
     def _give_up(self, loss: float) -> None:

@@ -32,11 +32,11 @@ def capture(training: Training, *, as_trained: bool, totals: Values | None = Non
     `totals` are the loss's, of all ranks. Without them, the other ranks' rows count as zero.
     """
     decision, (layers, weights) = training.decision, describe_network(training._network)
-    latest = decision.latest_state if as_trained else {}
+    latest = decision._latest_state if as_trained else {}
     tensors = {key: latest[a] if a in latest else a.read() for key, a in (weights | _other_arrays(training)).items()}
     for key, array in weights.items():
-        if array in decision.best_state and not np.array_equal(decision.best_state[array], tensors[key]):
-            tensors[f"/best/{key}"] = decision.best_state[array]
+        if array in decision._best_state and not np.array_equal(decision._best_state[array], tensors[key]):
+            tensors[f"/best/{key}"] = decision._best_state[array]
     own = training.loss.totals.read()
     tensors[_TOTALS] = np.pad(own, [(0, training.batch_size - len(own)), (0, 0)]) if totals is None else totals
     run = {
@@ -45,8 +45,8 @@ def capture(training: Training, *, as_trained: bool, totals: Values | None = Non
         "batch_size": training.batch_size,
         "shuffle": training.loader.shuffle,
         "data": _fingerprints(training.data),
-        "loader": training.loader.progress(),
-        "decision": decision.progress(),
+        "loader": training.loader._progress(),
+        "decision": decision._progress(),
         "step": training.optimizer.step,
     }
     facts = {
@@ -103,9 +103,9 @@ def restore(training: Training, snapshot: Snapshot, path: Path) -> None:
         training.loss.totals.write(tensors[_TOTALS][training.ranks.rows(training.batch_size)])
         run = snapshot.facts["run"]
         training.optimizer.step = run["step"]
-        training.loader.resume(**run["loader"])
+        training.loader._resume(**run["loader"])
         best = {array: tensors.get(f"/best/{key}", tensors[key]) for key, array in weights.items()}
-        training.decision.resume(best, **run["decision"])
+        training.decision._resume(best, **run["decision"])
 
 
 def _other_arrays(training: Training) -> dict[str, Array]:

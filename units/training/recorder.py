@@ -19,65 +19,65 @@ BEST, LAST = "best.safetensors", "last.safetensors"
 class Recorder(Unit):
     """Writes a line of metrics.jsonl when an epoch has ended, and summary.json when the run is complete.
 
-    With no `folder` it writes nothing, and among several ranks only the first writes.
+    With no `out` folder it writes nothing, and among several ranks only the first writes.
     """
 
     MAPPING = ("recorder",)
     UNIT_ARGUMENTS = ("decision",)
 
-    def __init__(self, decision: Decision, folder: str | Path | None = None, *, name: str | None = None) -> None:
+    def __init__(self, decision: Decision, out: str | Path | None = None, *, name: str | None = None) -> None:
         super().__init__(name=name)
-        self.decision, self.folder = decision, folder
+        self.decision, self.out = decision, out
         self.resume = self.tensorboard = False
         self._events: Any = None
 
     @property
-    def writes(self) -> bool:
-        return self.folder is not None and self.decision.loader.ranks.leads
+    def _writes(self) -> bool:
+        return self.out is not None and self.decision.loader.ranks.leads
 
-    def file(self, name: str) -> Path:
-        return Path(self.folder or "").expanduser() / name
+    def _file(self, name: str) -> Path:
+        return Path(self.out or "").expanduser() / name
 
     def initialize(self, device: Device) -> None:
         """Make sure now, and not an epoch later, that the folder can take the run."""
         super().initialize(device)
-        if self.folder is None and (self.resume or self.tensorboard):
+        if self.out is None and (self.resume or self.tensorboard):
             raise VelesError(f"{'resuming' if self.resume else 'TensorBoard'} needs a folder: --out DIR, or fit(out=).")
         if self.tensorboard:
             extra("tensorboardX", "tensorboard")
-        with self.claimed():
+        with self._claimed():
             pass
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def _claimed(self) -> Iterator[None]:
         """Keeps other runs out of the folder. The system lifts the lock if the process is killed."""
         with ExitStack() as stack:
-            if self.writes:
+            if self._writes:
                 import filelock  # slow to import
 
                 try:
                     with self._writing():
-                        self.file("").mkdir(parents=True, exist_ok=True)
-                        stack.enter_context(filelock.FileLock(self.file(".lock"), timeout=0))
+                        self._file("").mkdir(parents=True, exist_ok=True)
+                        stack.enter_context(filelock.FileLock(self._file(".lock"), timeout=0))
                 except filelock.Timeout:
                     raise VelesError(
-                        f"another run is using {self.folder}. Wait for it, or choose another folder."
+                        f"another run is using {self.out}. Wait for it, or choose another folder."
                     ) from None
                 self._require_no_results()
             yield
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def _recording(self) -> Iterator[None]:
         """Starts the files over from the history so far, which drops what a killed run wrote after its snapshot."""
         with ExitStack() as stack:
-            if self.writes:
-                replace_file(self.file(METRICS), "".join(map(_line, self.decision.history)).encode())
+            if self._writes:
+                replace_file(self._file(METRICS), "".join(map(_line, self.decision.history)).encode())
                 with self._writing():
-                    outdated = [*self.file(EVENTS).glob("events.out.tfevents.*")] if self.tensorboard else []
-                    for path in [self.file(SUMMARY), self.file(REPORT), *outdated] if self.resume else ():
+                    outdated = [*self._file(EVENTS).glob("events.out.tfevents.*")] if self.tensorboard else []
+                    for path in [self._file(SUMMARY), self._file(REPORT), *outdated] if self.resume else ():
                         path.unlink(missing_ok=True)
-            if self.writes and self.tensorboard:
-                writer = extra("tensorboardX", "tensorboard").SummaryWriter(str(self.file(EVENTS)))
+            if self._writes and self.tensorboard:
+                writer = extra("tensorboardX", "tensorboard").SummaryWriter(str(self._file(EVENTS)))
                 self._events = stack.enter_context(closing(writer))
                 stack.callback(setattr, self, "_events", None)
                 for epoch in self.decision.history:
@@ -86,22 +86,22 @@ class Recorder(Unit):
 
     def run(self) -> None:
         decision = self.decision
-        if self.writes and decision.epoch_ended:
-            with self._writing(), self.file(METRICS).open("a", encoding="utf-8") as file:
+        if self._writes and decision.epoch_ended:
+            with self._writing(), self._file(METRICS).open("a", encoding="utf-8") as file:
                 file.write(_line(decision.history[-1]))
                 self._add_events(decision.history[-1])
-        if self.writes and decision.complete:
-            replace_file(self.file(SUMMARY), (json.dumps(self._summary(), indent=2) + "\n").encode())
+        if self._writes and decision.complete:
+            replace_file(self._file(SUMMARY), (json.dumps(self._summary(), indent=2) + "\n").encode())
 
     def _require_no_results(self) -> None:
-        if self.resume and self.file(LAST).exists():
+        if self.resume and self._file(LAST).exists():
             return
         # A run that was killed before its first snapshot may have left a line of metrics, and starts anew.
         for name in (LAST, BEST, SUMMARY, REPORT) if self.resume else (METRICS, LAST, BEST, SUMMARY, REPORT):
-            if self.file(name).exists() and self.file(name).stat().st_size:
-                way_on = ", or go on with that run: --resume" if self.file(LAST).exists() else ""
+            if self._file(name).exists() and self._file(name).stat().st_size:
+                way_on = ", or go on with that run: --resume" if self._file(LAST).exists() else ""
                 lack = f", but no {LAST} to resume" if self.resume else ""
-                raise VelesError(f"{self.folder} holds another run's {name}{lack}. Choose another folder{way_on}.")
+                raise VelesError(f"{self.out} holds another run's {name}{lack}. Choose another folder{way_on}.")
 
     def _add_events(self, epoch: Epoch) -> None:
         if self._events is not None:
@@ -129,7 +129,7 @@ class Recorder(Unit):
         except TimeoutError:
             raise
         except OSError as error:
-            raise VelesError(f"it can't write into {self.folder}: {error.strerror}.") from None
+            raise VelesError(f"it can't write into {self.out}: {error.strerror}.") from None
 
 
 def _line(epoch: Epoch) -> str:

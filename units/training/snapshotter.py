@@ -44,13 +44,13 @@ class Snapshotter(Unit):
         signalled, due, complete = ranks.largest(own)
         if complete and not decision.complete:
             raise VelesError("another rank has ended the run. A unit that ends it must do so on all ranks at once.")
-        if self.recorder.folder is None:
+        if self.recorder.out is None:
             return
         # The test set comes after the last epoch, whose snapshot is written.
         if decision.loader.split != "test" and (decision.epoch_ended or signalled or due):
             written = self.write(best_too=bool(decision.epoch_ended))
             if signalled and written:
-                _LOG.warning("Saved %s. --resume, or fit(resume=True), goes on from there.", self.recorder.file(LAST))
+                _LOG.warning("Saved %s. --resume, or fit(resume=True), goes on from there.", self.recorder._file(LAST))
         if signalled:
             ranks.stop_together()
             self._signal = signalled
@@ -60,21 +60,21 @@ class Snapshotter(Unit):
         """`best_too` is for the end of an epoch. The last good snapshot stays if the run has diverged."""
         decision = self.recorder.decision
         totals = np.concatenate(decision.loader.ranks.gathered(decision.loss.totals.read()))
-        snapshot = self._capture(totals) if self.recorder.writes else None
+        snapshot = self._capture(totals) if self.recorder._writes else None
         if written := snapshot is not None and snapshot.finite:
             assert snapshot is not None
             # In this order, since resuming from the first can write the second again.
-            snapshot.write(self.recorder.file(LAST))
+            snapshot.write(self.recorder._file(LAST))
             if best_too and decision.best and decision.best["epoch"] == decision.loader.epoch:
-                snapshot.write(self.recorder.file(BEST))
-        self._due = time.monotonic() + self.seconds if self.recorder.writes else math.inf
+                snapshot.write(self.recorder._file(BEST))
+        self._due = time.monotonic() + self.seconds if self.recorder._writes else math.inf
         return written
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Holds SIGINT and SIGTERM back until the step has ended and is saved. A second one acts at once."""
         self._due = time.monotonic() + self.seconds
-        if self.recorder.folder is not None and threading.current_thread() is threading.main_thread():
+        if self.recorder.out is not None and threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._handlers[number] = signal.signal(number, self._hold)

@@ -115,19 +115,19 @@ class Training(Workflow):
 
         `out` gets figures, snapshots and a report. With `resume`, the run in it goes on, with its own seed.
         """
-        self.recorder.folder, self.recorder.resume, self.recorder.tensorboard = out, resume, tensorboard
+        self.recorder.out, self.recorder.resume, self.recorder.tensorboard = out, resume, tensorboard
         self.seed, self.fuse, self.snapshotter.seconds = seed, fuse, snapshot_seconds
         self.initialize(device)
         self.run()
         return self.decision.history
 
-    def predict(self, x: ArrayLike | Source | Sequence[Source]) -> Values:
+    def predict(self, x: ArrayLike | Source | Sequence[Source], **options: Any) -> Values:
         """As `Model.predict`, with the weights as they stand."""
-        return self._usable_model("predict").predict(x)
+        return self._usable_model("predict").predict(x, **options)
 
-    def evaluate(self, data: Source | tuple[ArrayLike, ArrayLike | None]) -> Evaluation:
+    def evaluate(self, data: Source | tuple[ArrayLike, ArrayLike | None], **options: Any) -> Evaluation:
         """As `Model.evaluate`, with the weights as they stand."""
-        return self._usable_model("evaluate").evaluate(data)
+        return self._usable_model("evaluate").evaluate(data, **options)
 
     def save(self, path: str | Path) -> None:
         """Write a snapshot with the weights as they stand: after `fit`, the best epoch's. Only rank 0 writes."""
@@ -150,39 +150,39 @@ class Training(Workflow):
         """Train for the whole schedule, from the weights as they stand, or else from where the run to resume stood."""
         self._require_initialized("run")
         recorder = self.recorder
-        with self.ranks.together(), recorder.claimed():
+        with self.ranks.together(), recorder._claimed():
             for unit in (self.loader, self.loss, self.decision, self.optimizer) if self.loader.epoch else ():
-                unit.restart()
+                unit._restart()
             if self.ranks.size > 1:
                 progress.start_alike(self)
-            self._resume()
-            if recorder.folder is not None and (self.profile is None or self.profiled_rounds is not None):
+            self._take_up_the_snapshot()
+            if recorder.out is not None and (self.profile is None or self.profiled_rounds is not None):
                 self.profile, self.profiled_rounds = {}, _ROUNDS_TIMED_FOR_THE_REPORT
-            with recorder.recording(), self.snapshotter.watching():
+            with recorder._recording(), self.snapshotter.watching():
                 super().run()
-            if recorder.writes:
+            if recorder._writes:
                 from veles_lite.units.report import page  # slow to import
 
-                replace_file(recorder.file(REPORT), page.render(self))
+                replace_file(recorder._file(REPORT), page.render(self))
 
     def _to_resume(self) -> Snapshot | None:
-        path = self.recorder.file(LAST)
-        if not (self.recorder.resume and self.recorder.folder is not None and path.exists()):
+        path = self.recorder._file(LAST)
+        if not (self.recorder.resume and self.recorder.out is not None and path.exists()):
             return None
         snapshot = read_snapshot(path)
         progress.require_same_run(self, snapshot, path)
         return snapshot
 
-    def _resume(self) -> None:
+    def _take_up_the_snapshot(self) -> None:
         loader = self.loader
         if snapshot := self.ranks.from_leader(self._to_resume):
-            progress.restore(self, snapshot, self.recorder.file(LAST))
+            progress.restore(self, snapshot, self.recorder._file(LAST))
             if self.ranks.leads and len(self.decision.history) < len(snapshot.facts["run"]["decision"]["history"]):
                 _LOG.warning("The run had ended in epoch %d. More `epochs` or `patience` let it go on.", loader.epoch)
             if loader.split == "validation" and loader.position == loader.samples:
                 self.snapshotter.write(best_too=True)
         elif self.recorder.resume and self.ranks.leads:
-            _LOG.warning("%s holds no snapshot yet, so the run starts from the beginning.", self.recorder.folder)
+            _LOG.warning("%s holds no snapshot yet, so the run starts from the beginning.", self.recorder.out)
 
     def _require_initialized(self, method: str) -> None:
         if self._schedule is None:

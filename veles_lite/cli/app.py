@@ -124,5 +124,6 @@ def main() -> None:
     # Dying of the signal itself would leave the terminal without its cursor.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+        # On Windows, a file would otherwise get a code page that lacks most scripts.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     app(prog_name="veles-lite")

@@ -78,7 +78,7 @@ def _write_images(model: Model | Ensemble, results: Results, names: Sequence[str
             )
         form = model.signature.preprocessing.images
         # A mask is of most use laid over its image.
-        if model.loss.HAS_ACCURACY and form and form.fit == "stretch" and Path(name).is_file():
+        if model.loss.HAS_ACCURACY and form and form.resize == "stretch" and Path(name).is_file():
             image = image.resize(images.survey([Path(name)])[0][1::-1], Image.Resampling.NEAREST)
         path.parent.mkdir(parents=True, exist_ok=True)
         image.save(path)
@@ -119,12 +119,13 @@ def _mask(model: Model | Ensemble, chances: Values) -> Image.Image:
 def _image_paths(names: Sequence[str], folder: Path) -> Iterator[Path]:
     sources = [Path(name).absolute() for name in names]
     shared = len(set(sources[0].parents).intersection(*(source.parents for source in sources)))
-    taken: set[Path] = set()
+    taken: set[str] = set()  # many file systems ignore case
     for source in sources:
-        path = folder.joinpath(*source.parts[shared:]).with_name(f"{source.name.replace(':', '_')}.png")
-        if source.is_file() and (short := path.with_name(f"{source.stem}.png")) not in taken:
+        parts = source.parts[shared:] if shared else (re.sub(r"\W", "", source.drive), *source.parts[1:])
+        path = folder.joinpath(*parts).with_name(f"{source.name.replace(':', '_')}.png")
+        if source.is_file() and str(short := path.with_name(f"{source.stem}.png")).casefold() not in taken:
             path = short
         if path.exists():
             raise VelesError(f"{path} exists already. Choose another folder for --out.")
-        taken.add(path)
+        taken.add(str(path).casefold())
         yield path

@@ -86,7 +86,7 @@ def _record_into(flow: Workflow, out: Path) -> None:
     if not recorders:
         raise VelesError("--out needs a workflow with a Recorder unit, as every Training has.")
     for recorder in recorders:
-        recorder.folder = out if len(recorders) == 1 else out / recorder.path
+        recorder.out = out if len(recorders) == 1 else out / recorder.path
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """The `search` command."""
 
+import os
 import re
 import shlex
+import subprocess
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -64,7 +66,7 @@ def search(
         display.print_table(console, ["trial", *varied, "best", "snapshot"], rows)
         words = [workflow, *(f"{name}={as_text(value)}" for name, value in leading[0].settings.items())]
         words += ["--seed", str(seed)] * bool(seed) + ["--device", device] * (device != "auto")
-        console.print(f"\nveles-lite run {shlex.join(words)}")
+        console.print(f"\nveles-lite run {subprocess.list2cmdline(words) if os.name == 'nt' else shlex.join(words)}")
 
 
 def parse_space(function: Callable[..., object], arguments: Sequence[str]) -> dict[str, Range | list[object]]:

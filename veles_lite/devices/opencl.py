@@ -90,6 +90,7 @@ class OpenCLDevice(KernelDevice):
             local_memory=device.local_mem_size,
             largest_buffer=device.max_mem_alloc_size,
         )
+        self._last_built: tuple[bytes, cl.Program] | None = None
         self._queued = 0
         self._milestone: cl.Event | None = None
         # A shared buffer is the host's own memory, which must outlive the launches that read it, at exit too.
@@ -131,20 +132,29 @@ class OpenCLDevice(KernelDevice):
                 raise DeviceError(f"This PoCL is older than the CPU, and can't compile. {_INSTALL_A_DRIVER}") from None
             log = [line for line in str(error).splitlines() if "error" in line.lower()]
             raise DeviceError("a kernel doesn't compile:\n" + "\n".join(log or [str(error)])) from None
-        return bytes(program.binaries[0])
+        self._last_built = bytes(program.binaries[0]), program
+        return self._last_built[0]
 
     def load(self, binary: bytes, name: str) -> Kernel:
         try:
             with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
                 program = cl.Program(self.context, [self._device], [binary]).build()
         except cl.Error as error:
-            raise StaleBinaryError(f"{self.name} refuses a kernel that it compiled: {error}") from None
+            # Apple's CPU driver refuses even a fresh binary.
+            if self._last_built is None or self._last_built[0] != binary:
+                raise StaleBinaryError(f"{self.name} refuses a kernel that it compiled: {error}") from None
+            program = self._last_built[1]
         try:
             kernel = cl.Kernel(program, name)
-        except cl.Error:
-            raise DeviceError(f"there is no kernel named {name!r} in the file.") from None
-        limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
-        return Kernel((program, name), limit, kernel.num_args)
+            limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
+            arguments = kernel.num_args
+        except cl.Error as error:
+            if error.code == cl.status_code.INVALID_KERNEL_NAME:
+                raise DeviceError(f"there is no kernel named {name!r} in the file.") from None
+            raise DeviceError(f"{self.name} can't set up the kernel {name!r}: {error}") from None
+        if arguments > (most := 8 * self._device.max_parameter_size // self._device.address_bits):
+            raise DeviceError(f"kernel {name!r} takes {arguments} arrays, and {self.name} allows {most}.")
+        return Kernel((program, name), limit, arguments)
 
     def bind(self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int) -> object:
         # Arguments stick to a kernel object, so each launch has its own.

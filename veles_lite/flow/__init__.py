@@ -1,1 +1,1 @@
-"""Units, their links and gates, and the workflows that run them."""
+"""Units, plain and accelerated, their links and gates, and the workflows that run them."""

@@ -68,20 +68,15 @@ def _name_of(unit: Unit) -> str:
     return unit.name
 
 
-def build_unit(
-    description: Mapping[str, Any],
-    units: Mapping[str, Unit] | None = None,
-    *,
-    types: Mapping[str, type[Unit]] | None = None,
-) -> Unit:
+def build_unit(description: Mapping[str, Any], units: Mapping[str, Unit] | None = None) -> Unit:
     """Make a unit from a description such as {"type": "depooling", "pool": "pool1"}.
 
-    `units` holds the units that the description may refer to by name, and `types` stands in for the registry.
+    `units` holds the units that the description may refer to by name.
     """
-    return _build(description, dict(units or {}), types or _TYPES)
+    return build_among(description, dict(units or {}), _TYPES)
 
 
-def _build(description: Mapping[str, Any], known: dict[str, Unit], types: Mapping[str, type[Unit]]) -> Unit:
+def build_among(description: Mapping[str, Any], known: dict[str, Unit], types: Mapping[str, type[Unit]]) -> Unit:
     arguments = dict(description)
     kind = arguments.pop("type", None)
     if not isinstance(kind, str):
@@ -92,7 +87,7 @@ def _build(description: Mapping[str, Any], known: dict[str, Unit], types: Mappin
 
     def find(name: object) -> object:
         if isinstance(name, Mapping):
-            part = _build(name, known, types)
+            part = build_among(name, known, types)
             known.update({part.name: part} if part.name else {})
             return part
         if isinstance(name, list):

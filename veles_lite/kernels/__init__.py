@@ -1,1 +1,1 @@
-"""Units that compute on devices, and the launches that they are made of."""
+"""Launches: describing, compiling and binding them."""

@@ -77,11 +77,19 @@ def group_size(target: Target, items: int) -> int:
     return floor_power_of_two(min(256, target.group_limit, 2 * items - 1))
 
 
-def spread(target: Target, count: int) -> int | Grid:
-    """The grid for a kernel whose body is FOR_EACH(index, count): on a CPU, a few long stretches per core."""
+def spread(target: Target, count: int, least: int = 64) -> int | Grid:
+    """The grid for a kernel whose body is FOR_EACH(index, count): on a CPU, a few long stretches per core.
+
+    A stretch is worth its launch from `least` steps on.
+    """
     if target.shapes == "gpu":
         return count
-    return Grid(max(1, min(4 * target.cores, count // 64)))
+    return Grid(max(1, min(4 * target.cores, count // least)))
+
+
+def resident_groups(target: Target) -> int:
+    """About so many work-groups run at once."""
+    return target.cores * (8 if target.shapes == "gpu" else 1)
 
 
 def teams(target: Target, count: int, items: int) -> Grid:

@@ -65,14 +65,16 @@ def survey(paths: Sequence[Path]) -> list[tuple[int, int, bool]]:
     return found
 
 
-def fitting_format(paths: Sequence[Path], size: tuple[int, int] | None, channels: int | None, fit: str) -> ImageFormat:
+def fitting_format(
+    paths: Sequence[Path], size: tuple[int, int] | None, channels: int | None, resize: str
+) -> ImageFormat:
     """Unless told otherwise: small images that are all alike keep their size, and grey ones their one channel."""
     found = survey(paths)
     sizes = {(rows, columns) for rows, columns, _ in found}
     if size is None:
         alike = len(sizes) == 1 and np.prod(next(iter(sizes))) <= _LARGEST_KEPT
         size = sizes.pop() if alike else (_DEFAULT_SIDE, _DEFAULT_SIDE)
-    return ImageFormat(*size, channels or (1 if all(grey for *_, grey in found) else 3), fit)
+    return ImageFormat(*size, channels or (1 if all(grey for *_, grey in found) else 3), resize)
 
 
 def decoded(paths: Sequence[Path], read: Callable[[Path], Values]) -> Iterator[Values]:
@@ -114,7 +116,7 @@ def read_mask(path: Path, wanted: ImageFormat) -> Values:
 
 def _resized(image: Image.Image, wanted: ImageFormat, resampling: Image.Resampling) -> Image.Image:
     size = wanted.columns, wanted.rows
-    if wanted.fit == "crop":
+    if wanted.resize == "crop":
         return ImageOps.fit(image, size, resampling, bleed=(1 - wanted.share) / 2)
     return image.resize(size, resampling)
 

@@ -46,15 +46,21 @@ def cached(subject: str, files: Sequence[Path], pieces: Iterable[Values], shape:
     stem = _digest((subject, shape[1:]))
     with _writing() as folder:
         path = folder / f"{stem}-{_digest(stamps)}"
-        if not path.is_file() or path.stat().st_size != math.prod(shape) * np.dtype(dtype).itemsize:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if not _has_size(path, size):
             for outdated in set(folder.glob(f"{stem}-*")) - {path}:  # another rank may just have made that
                 with suppress(OSError):  # another run may have it open
                     outdated.unlink()
             with tempfile.TemporaryDirectory(dir=folder) as drafts:
                 with Path(drafts, stem).open("wb") as file:
                     _fill(file, pieces, dtype)
-                Path(drafts, stem).replace(path)
+                if not _has_size(path, size):  # Windows can't replace what a faster process has mapped
+                    Path(drafts, stem).replace(path)
         return np.memmap(path, dtype, "r", shape=shape)
+
+
+def _has_size(path: Path, size: int) -> bool:
+    return path.is_file() and path.stat().st_size == size
 
 
 def _fill(file: IO[bytes], pieces: Iterable[Values], dtype: DTypeLike) -> None:

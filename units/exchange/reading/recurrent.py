@@ -23,7 +23,7 @@ def _recurrent(builder: Builder, node: Node) -> tuple[Flow | RefusalError, ...]:
     _require_plain(node, steps, len(directions))
     weights, recurrent = node.given(1, "weights"), node.given(2, "weights")
     biases = node.given(3, "a bias", np.zeros((len(weights), 2 * weights.shape[1]))).reshape(len(weights), 2, -1)
-    source, units = builder.lay(x, [batch, time, 2], (steps, x.shape[2])), recurrent.shape[2]
+    source, outputs = builder.lay(x, [batch, time, 2], (steps, x.shape[2])), recurrent.shape[2]
 
     def ours(values: Values) -> Values:
         return values.reshape(len(gates), -1)[np.argsort(gates)].reshape(values.shape).T
@@ -37,11 +37,11 @@ def _recurrent(builder: Builder, node: Node) -> tuple[Flow | RefusalError, ...]:
         first, second = map(ours, biases[side])
         bias = {"bias": first, "recurrent_bias": second} if kind.TWO_BIASES else {"bias": first + second}
         matrices = {"weights": ours(weights[side]), "recurrent_weights": ours(recurrent[side])}
-        layers.append(builder.add(kind(units, reverse=reverse), source, **matrices, **bias))
+        layers.append(builder.add(kind(outputs, reverse=reverse), source, **matrices, **bias))
         lasts.append(builder.add(Crop((0, steps - 1) if reverse else (steps - 1, 0)), layers[-1]))
     samples = x.view.axes[batch]
-    every = joined(layers, View((samples, (), (), ())), [1, steps, len(layers), units])
-    last = joined(lasts, View((samples, (), ())), [1, len(layers), units])
+    every = joined(layers, View((samples, (), (), ())), [1, steps, len(layers), outputs])
+    last = joined(lasts, View((samples, (), ())), [1, len(layers), outputs])
     if time == 0:
         every = Flow(every.source, every.view.transposed([1, 2, 0, 3]))
         last = Flow(last.source, last.view.transposed([1, 0, 2]))

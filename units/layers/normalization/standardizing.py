@@ -28,8 +28,8 @@ class Standardizing(Learning):
     def output_shape(self, shape: Shape) -> Shape:
         if len(shape) < 2:
             raise BadFormatError(f"it needs (batch, features), not a {input_text(self.input)}.")
-        self.set_up("weights", shape[-1:], filled(1))
-        self.set_up("bias", shape[-1:], filled(0))
+        self._set_up("weights", shape[-1:], filled(1))
+        self._set_up("bias", shape[-1:], filled(0))
         return shape
 
     def _standardize(self, x: Values, mean: Values, variance: Values) -> Values:
@@ -74,8 +74,8 @@ class BatchNorm(Standardizing, Fusing):
         super().output_shape(shape)
         if self.backward_unit and self.workflow and not self.frozen and self.input.size == shape[-1]:
             raise BadFormatError("it can't learn from one value a channel. Use a larger batch, or a LayerNorm.")
-        self.set_up("running_mean", shape[-1:], filled(0))
-        self.set_up("running_variance", shape[-1:], filled(1))
+        self._set_up("running_mean", shape[-1:], filled(0))
+        self._set_up("running_variance", shape[-1:], filled(1))
         return shape
 
     def numpy_forward(self, x: Values) -> Values:

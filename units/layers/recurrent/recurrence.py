@@ -24,9 +24,9 @@ Gates = list[Values]
 
 
 class Recurrence(Learning):
-    """`weights` are (features, gates × units), and `recurrent_weights` (units, gates × units).
+    """`weights` are (features, gates × outputs), and `recurrent_weights` (outputs, gates × outputs).
 
-    `steps` is "all" for an output (batch, time, units), or "last" for (batch, units). With `reverse` it reads each
+    `steps` is "all" for an output (batch, time, outputs), or "last" for (batch, outputs). With `reverse` it reads each
     sequence from its end. With `carry` each batch goes on from the `memory` that the last one left.
     """
 
@@ -39,7 +39,7 @@ class Recurrence(Learning):
 
     def __init__(
         self,
-        units: int,
+        outputs: int,
         steps: Literal["all", "last"] = "all",
         *,
         reverse: bool = False,
@@ -49,12 +49,15 @@ class Recurrence(Learning):
     ) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.units, self.steps = settings.whole("units", units), settings.choice("steps", steps, ("all", "last"))
+            self.outputs, self.steps = (
+                settings.whole("outputs", outputs),
+                settings.choice("steps", steps, ("all", "last")),
+            )
         self.reverse, self.carry = bool(reverse), bool(carry)
         self.weights, self.recurrent_weights, self.bias = Tensor(owner=self), Tensor(owner=self), Tensor(owner=self)
         self.recurrent_bias = Tensor(owner=self) if self.TWO_BIASES else None
         self.memory = Array()
-        """(memories, batch, units), after the last step: the output, and for an LSTM the cell."""
+        """(memories, batch, outputs), after the last step: the output, and for an LSTM the cell."""
         self._carry, self._previous, self._kept = Array.zeros([1], np.int32), Array(), Array()
         self._keeping = True
 
@@ -70,16 +73,16 @@ class Recurrence(Learning):
         if len(shape) != 3:
             hint = " For tokens, put an Embedding before it." if len(shape) == 2 else ""
             raise BadFormatError(f"it needs (batch, time, features), not a {input_text(self.input)}.{hint}")
-        start, columns = uniform(1 / math.sqrt(self.units)), self.GATES * self.units
-        for name, rows in zip(self.STATE, ([shape[2]], [self.units], [], []), strict=True):
-            self.set_up(name, (*rows, columns), start)
+        start, columns = uniform(1 / math.sqrt(self.outputs)), self.GATES * self.outputs
+        for name, rows in zip(self.STATE, ([shape[2]], [self.outputs], [], []), strict=True):
+            self._set_up(name, (*rows, columns), start)
         carried = self.memory.read() if self.carry and self.memory.allocated else None
         if carried is not None and carried.shape[1] != shape[0]:
             raise BadFormatError(f"it can't carry the memory of {carried.shape[1]} sequences on to {shape[0]}.")
-        self.memory.allocate([self.MEMORIES, shape[0], self.units], self.dtype)
+        self.memory.allocate([self.MEMORIES, shape[0], self.outputs], self.dtype)
         if carried is not None:
             self.memory.write(carried)
-        return (*shape[: 2 if self.steps == "all" else 1], self.units)
+        return (*shape[: 2 if self.steps == "all" else 1], self.outputs)
 
     def output_lengths(self, lengths: Values) -> Values | None:
         return lengths if self.steps == "all" else None
@@ -109,7 +112,7 @@ class Recurrence(Learning):
         projected, weights = x @ self.values(self.weights) + self.values(self.bias), self.values(self.recurrent_weights)
         bias = 0 if self.recurrent_bias is None else self.values(self.recurrent_bias)
         memory = self.values(self.memory) if self.carry else np.zeros(self.memory.shape, self.dtype)
-        outputs, self._history = np.zeros((*x.shape[:2], self.units), self.dtype), []
+        outputs, self._history = np.zeros((*x.shape[:2], self.outputs), self.dtype), []
         for time, inside in self._times():
             sums = projected[:, time], memory[0] @ weights + bias
             from_input, from_output = (np.split(values, self.GATES, axis=1) for values in sums)
@@ -122,7 +125,7 @@ class Recurrence(Learning):
 
     def numpy_backward(self, dy: Values) -> Values:
         x, weights = self.values(self.input), self.values(self.recurrent_weights)
-        gradient, previous = np.zeros(self.memory.shape, self.dtype), np.zeros((*x.shape[:2], self.units), self.dtype)
+        gradient, previous = np.zeros(self.memory.shape, self.dtype), np.zeros((*x.shape[:2], self.outputs), self.dtype)
         deltas = np.zeros((2, *x.shape[:2], weights.shape[1]), self.dtype)
         if self.steps == "last":
             gradient[0] = dy
@@ -142,15 +145,15 @@ class Recurrence(Learning):
         return dx
 
     def forward_launches(self, target: Target) -> Iterator[Launch]:
-        (batch, steps, features), columns = self.input.shape, self.GATES * self.units
+        (batch, steps, features), columns = self.input.shape, self.GATES * self.outputs
         projected = Array.temporary([batch, steps, columns])
         projection = Result(Images(projected), self.live, self.bias)
         yield from products.matmul(
             target, Matrix.of(self.input, features), Matrix.of(self.weights, columns), projection
         )
         if self._keeping:
-            self._previous.allocate([batch, steps, self.units])
-            self._kept.allocate([batch, steps, self.KEPT, round_up(self.units, target.width)])
+            self._previous.allocate([batch, steps, self.outputs])
+            self._kept.allocate([batch, steps, self.KEPT, round_up(self.outputs, target.width)])
         bands = plan_bands(target, batch, Matrix.of(self.recurrent_weights, columns), self._memory_floats(target))
         yield bands.pack
         yield Launch(
@@ -165,7 +168,7 @@ class Recurrence(Learning):
         )
 
     def backward_launches(self, target: Target) -> Iterator[Launch]:
-        (batch, steps, _), columns = self.input.shape, self.GATES * self.units
+        (batch, steps, _), columns = self.input.shape, self.GATES * self.outputs
         deltas = Array.temporary([batch, steps, columns])
         recurrent_deltas = Array.temporary(deltas.shape) if self.TWO_BIASES else None
         room = self._memory_floats(target) + columns + target.width
@@ -200,11 +203,11 @@ class Recurrence(Learning):
         return [(time, inside[:, time, None]) for time in range(steps)][:: -1 if self.reverse else 1]
 
     def _memory_floats(self, target: Target) -> int:
-        return self.MEMORIES * round_up(self.units, target.width)
+        return self.MEMORIES * round_up(self.outputs, target.width)
 
     def _constants(self) -> dict[str, object]:
         constants = {name: getattr(self, name) for name in ("GATES", "KEPT", "MEMORIES", "TWO_BIASES")}
-        constants |= {"BATCH": self.input.shape[0], "STEPS": self.input.shape[1], "UNITS": self.units}
+        constants |= {"BATCH": self.input.shape[0], "STEPS": self.input.shape[1], "OUTPUTS": self.outputs}
         ragged = lengths_of(self.input) is not None
         return constants | {"ALL_STEPS": self.steps == "all", "REVERSE": self.reverse, "RAGGED": ragged}
 

@@ -1,0 +1,120 @@
+"""Features that were built apart, used together."""
+
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from backends import EVERY_BACKEND, open_backend
+from test_fusion import Valley
+from test_ranks import job
+from typer.testing import CliRunner
+
+from veles_lite import selection
+from veles_lite import units as u
+from veles_lite.cli.app import app
+from veles_lite.testing import assert_close
+from veles_lite.units.benchmark import NETS
+
+SWEEP = pytest.mark.sweep
+RANDOM = np.random.default_rng(0)
+X, Y = RANDOM.standard_normal((21, 6, 6, 2), np.float32), RANDOM.integers(3, size=21)
+
+
+class PowerCut(Exception):
+    pass
+
+
+def in_sweeps_but(quick):
+    return [label if label == quick else pytest.param(label, marks=SWEEP) for label in EVERY_BACKEND]
+
+
+def losses(history):
+    return [[epoch["train_loss"], epoch["validation_loss"]] for epoch in history]
+
+
+@pytest.mark.parametrize("label", in_sweeps_but("opencl"))
+def test_branches_with_fusion_depooling_and_export(label, tmp_path):
+    def trained(device, fuse):
+        pool = u.MaxPooling(2)
+        back = [u.Depooling(pool), u.Deconv(2, padding=1), u.Tanh()]
+        layers = [u.Residual(u.Conv(3, padding=1), u.Tanh(), pool, u.Merge(back, [u.Upsample(), u.Conv(2, 1)]))]
+        training = u.Training(u.Dataset(X), layers, u.MeanSquaredError(), u.SGD(0.1), epochs=2, batch_size=8)
+        return training, losses(training.fit(device, fuse=fuse))
+
+    (training, curve), (reference, expected) = trained(open_backend(label), True), trained("numpy:float64", False)
+    assert (training["pool1"].fused_into is None) == (label == "numpy")
+    assert_close(curve, expected)
+    training.save(tmp_path / "snapshot")
+    u.load_model(tmp_path / "snapshot", "numpy").export(tmp_path / "a.onnx")
+    assert_close(onnxruntime.InferenceSession(tmp_path / "a.onnx").run(None, {"input": X})[0], reference.predict(X))
+
+
+@pytest.mark.parametrize("label", in_sweeps_but("numpy"))
+def test_recurrent_layers_and_ones_own_with_resume(label, tmp_path, monkeypatch):
+    def build():
+        data = u.Dataset((u.Sequences(X[:, :, 0], 1 + np.arange(21) % 6), Y))
+        both_ways = u.Concat(u.LSTM(3, "last"), [u.Dropout(), u.Recurrent(2, "last", reverse=True)])
+        return u.Training(
+            data, [both_ways, Valley(), u.FullyConnected(3)], u.SoftmaxCrossEntropy(), epochs=2, batch_size=8
+        )
+
+    def run(self, real=u.Adam.run):
+        if self is stopped.optimizer and self.step == 4:
+            raise PowerCut
+        real(self)
+
+    device, (unbroken, stopped, resumed) = open_backend(label), (build() for _ in range(3))
+    monkeypatch.setattr(u.Adam, "run", run)
+    with pytest.raises(PowerCut):
+        stopped.fit(device, out=tmp_path, snapshot_seconds=0)
+    assert losses(resumed.fit(device, out=tmp_path, resume=True)) == losses(unbroken.fit(device))
+    x = unbroken.data.validation.x
+    assert np.array_equal(u.load_model(tmp_path / "best.safetensors", device).predict(x), unbroken.predict(x))
+
+
+def test_an_imported_model_on_several_ranks(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    layers = [torch.nn.Conv2d(6, 4, 2), torch.nn.PReLU(), torch.nn.Flatten(), torch.nn.Linear(20, 3)]
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(torch.nn.Sequential(*layers), (torch.tensor(X),), "a.onnx", dynamo=False)
+    np.savez("data.npz", x=X, y=Y)
+    Path("further.py").write_text(
+        "from veles_lite.units import *\n"
+        "def workflow():\n"
+        "    network = load_model('a.onnx', 'numpy').network()\n"
+        "    return Training(load_dataset('data.npz'), network, SoftmaxCrossEntropy(), SGD(0.1), batch_size=5)\n"
+    )
+    for ranks in (1, 2):
+        assert job(ranks, "-m", "veles_lite", "run", "further.py", "--device", "numpy", "--out", ranks).returncode == 0
+    before, alone, shared = (u.load_model(p, "numpy").predict(X) for p in ("a.onnx", *Path().glob("?/last.*")))
+    assert_close(shared, alone)
+    assert np.abs(alone - torch.tensor(before).softmax(1).numpy()).max() > 0.01
+
+
+@pytest.mark.parametrize("backend", ["numpy", "opencl", "cuda"])
+def test_each_command_on_each_backend(backend, tmp_path, monkeypatch):
+    open_backend(backend)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(selection, "BACKENDS", (*{backend} - {"numpy"}, "numpy"))
+    monkeypatch.setitem(NETS, "mlp", replace(NETS["mlp"], layers=lambda: [u.FullyConnected(10)], steps=1))
+    Path("t.csv").write_text("a,b,kind\n" + "".join(f"{n % 2 + n / 99},{n % 5},k{n % 2}\n" for n in range(40)))
+    table = "classify_table data=t.csv label=kind hidden=[] epochs=9"
+    for command, expected in [
+        ("devices", f"auto takes {backend}"),
+        (f"graph {table}", "dense1"),
+        (f"run {table} rate=0.2 --out run", "accuracy 100.00%"),
+        (f"run {table} rate=0.2 --out run --resume --profile", "accuracy 100.00%"),
+        (f"search {table} rate=0.2,0.3 --out study", "2 trials: 2 finished"),
+        ("export run/best.safetensors a.onnx", ""),
+        ("predict a.onnx t.csv", "t.csv:3,k1,"),
+        ("evaluate run/best.safetensors a.onnx study/trials/1/best.safetensors t.csv", "100.00%"),
+        ("selftest Identity", "1 of 1 cases agree"),
+        ("bench mlp", "ms per step"),
+    ]:
+        result = CliRunner().invoke(app, command.split())
+        assert (result.exit_code, expected in result.stdout) == (0, True), (command, result.output)

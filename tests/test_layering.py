@@ -1,0 +1,78 @@
+"""Imports point one way, and need nothing that only some systems have."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+# Each may import itself, and what comes before it.
+ENGINE = "errors array devices kernels selection flow __init__ testing"
+UNITS = """settings files bits parallel batches window data products layers losses optimizers networks snapshots
+exchange models report training searching __init__ selftest benchmark"""
+ORDER = [*ENGINE.split(), *(f"units.{name}" for name in UNITS.split()), "workflows", "cli", "__main__"]
+
+
+def place(module):
+    """Of a dotted name below veles_lite. One that is no module stands for its package."""
+    parts = [*module.split("."), ""]
+    prefix, name = ("units.", parts[1]) if parts[0] == "units" else ("", parts[0])
+    return ORDER.index(prefix + name if prefix + name in ORDER else f"{prefix}__init__")
+
+
+def imported(node):
+    """Annotations may name what they can't import."""
+    if isinstance(node, ast.ImportFrom):
+        assert not node.level, "imports are absolute"
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    elif isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imported(child)
+
+
+def against_the_order(module, code):
+    # The package itself is imported only for its version and its path.
+    ours = [name.removeprefix("veles_lite.") for name in imported(ast.parse(code)) if name.startswith("veles_lite.")]
+    return [name for name in ours if place(name) > place(module)]
+
+
+def test_imports_point_one_way():
+    for folder in ("veles_lite", "units", "workflows"):
+        for file in (ROOT / folder).rglob("*.py"):
+            module = ".".join(file.relative_to(ROOT).with_suffix("").parts).removeprefix("veles_lite.")
+            assert f"{module}.".startswith(f"{ORDER[place(module)]}."), f"{file} has no place in ORDER"
+            assert against_the_order(module, file.read_text(encoding="utf-8")) == [], file
+
+
+@pytest.mark.parametrize(
+    ("module", "code"),
+    [
+        ("flow.unit", "def run():\n  from veles_lite.units import Conv"),
+        ("units.layers.conv", "import veles_lite.units.training.training"),
+        ("units.data.loader", "from veles_lite import units"),
+    ],
+)
+def test_an_import_against_the_order_would_be_found(module, code):
+    assert len(against_the_order(module, code)) == 1
+
+
+def test_training_needs_nothing_that_only_posix_has(tmp_path):
+    """The libraries are imported first, since they make their own choices by the platform."""
+    code = """if True:
+        import filelock, jinja2, networkx, numpy, PIL.Image, pyopencl, rich.progress, safetensors.numpy, typer
+        import os, signal, sys
+        for name in "fork getuid sched_getaffinity killpg getloadavg sysconf nice uname O_DIRECTORY".split():
+            delattr(os, name)
+        for name in "SIGKILL SIGHUP SIGPIPE SIGALRM SIGUSR1 alarm pthread_sigmask".split():
+            delattr(signal, name)
+        sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios"]))
+        from veles_lite.cli.app import main
+        main()"""
+    arguments = ["run", "digits", "epochs=1", "--device", "numpy", "--out", tmp_path]
+    flags = ["-X", "warn_default_encoding", "-W", "error::EncodingWarning"]
+    result = subprocess.run([sys.executable, *flags, "-c", code, *arguments], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -28,6 +28,9 @@ struct __align__(16) float4 {
     float x, y, z, w;
 };
 inline float2 make_float2(float x, float y) { return {x, y}; }
+struct __align__(16) int4 {
+    int x, y, z, w;
+};
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 
 // Mathematics: the C library's `expf` and `exp`, and the overload `exp(float)`.

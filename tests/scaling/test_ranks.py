@@ -18,6 +18,12 @@ from veles_lite.testing import assert_close
 from veles_lite.units.parallel.ranks import Ranks
 
 RUN = ["-m", "veles_lite", "run", shared_runs.__file__, "--device", "numpy:float64"]
+SCRIPT = f"""import os, sys, time
+sys.path.append({str(Path(__file__).parent)!r})
+from shared_runs import build, images
+from veles_lite.units import SGD, Training
+LAST = os.environ["PMI_RANK"] == "1"
+"""
 
 
 def job(ranks, *arguments, **environment):
@@ -77,7 +83,7 @@ def test_one_ranks_end_is_everyones_and_any_number_can_resume(tmp_path, mishap, 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([*RUN, "uneven=true"], "Rank 1 has other settings than rank 0"),
+        ([*RUN, "uneven=true"], "Rank 1 differs from rank 0 in its settings"),
         ([*RUN, "mishap=complete"], "another rank has ended the run"),
         (["-m", "veles_lite", "run", "heat", "--device", "numpy"], "Ranks can share only a Training"),
     ],
@@ -86,6 +92,28 @@ def test_what_ranks_cannot_share_is_refused(arguments, message):
     result = job(2, *arguments)
     assert result.returncode != 0
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ("assert not LAST, 'no data'; build('images').fit('numpy')", "no data"),
+        ("t = build('images'); LAST and sys.exit(); t.fit('numpy')", "Rank 1 has ended"),
+        ("t = build('images'); t.fit('numpy'); t.save(sys.executable + '/a'); t.fit('numpy')", "can't be written"),
+        ("t = Training(*images(), SGD(momentum=LAST / 2)); t.fit('numpy')", "differs from rank 0 in its loss, optim"),
+    ],
+)
+def test_a_script_never_waits_for_a_rank_that_is_gone(steps, message):
+    result = job(2, "-c", SCRIPT + steps)
+    assert result.returncode != 0
+    assert message in result.stderr
+
+
+def test_a_script_goes_on_after_an_error_that_it_has_caught(tmp_path):
+    steps = "t = build('streamed'); t.fit('numpy'); t.epochs = 0\ntry: t.fit('numpy')\nexcept Exception: t.epochs = 1\n"
+    steps += f"t.initialize('numpy'); time.sleep(0 if LAST else 1); t.save({str(tmp_path / 'a')!r})"
+    assert job(2, "-c", SCRIPT + steps).returncode == 0
+    assert (tmp_path / "a").exists()
 
 
 def test_without_the_extra_nothing_trains(tmp_path):

@@ -88,16 +88,47 @@ def test_a_folder_takes_one_search_unless_that_had_no_result(tmp_path):
     with pytest.raises(VelesError, match=r"Every trial has failed.*targets don't fit"):
         search(RATES | {"width": [2]}, tmp_path)
     assert len(search(RATES, tmp_path, trials=1)) == 1
-    with pytest.raises(VelesError, match="in which epochs is not given, but here it is 2"):
+    with pytest.raises(VelesError, match="in which epochs is 3, but here it is 2"):
         search(RATES | {"epochs": [2]}, tmp_path)
 
 
+def test_a_bug_in_some_trials_stops_no_search(tmp_path):
+    def workflow(rate):
+        return tunable.workflow(0.01 / rate)
+
+    first, second = u.search(workflow, {"rate": [0, 1]}, tmp_path, device="numpy")
+    assert (first.outcome, second.outcome) == ("finished", "failed")
+    assert second.cause.startswith(f"ZeroDivisionError in {__file__}")
+
+
+def test_a_trial_that_always_kills_its_process_is_given_up(tmp_path):
+    def workflow(rate):
+        raise KeyboardInterrupt
+
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            u.search(workflow, RATES, tmp_path, trials=1, device="numpy")
+    with pytest.raises(VelesError, match="killed 3 times"):
+        u.search(workflow, RATES, tmp_path, trials=1, device="numpy")
+
+
+def test_a_search_deletes_nothing_that_was_kept_or_is_not_its_own(tmp_path):
+    search(RATES, tmp_path / "50%20", trials=3, keep=3)
+    assert all(trial.snapshot.exists() for trial in search(RATES, tmp_path / "50%20", trials=3, keep=1))
+    (tmp_path / "50%20" / "study.db").write_text("damaged" * 99)
+    with pytest.raises(VelesError, match="can't be used: file is not a database"):
+        search(RATES, tmp_path / "50%20")
+    (tmp_path / "trials").mkdir()
+    with pytest.raises(VelesError, match="of another program"):
+        search(RATES, tmp_path)
+
+
 def test_settings_are_read_by_their_types():
-    assert parse_space(tunable.workflow, ["rate=1..2", "width=1..8:log", "epochs=2, 3", "hidden=4,4"]) == {
+    assert parse_space(tunable.workflow, ["rate=1..2", "width=1..8:log", "epochs=2, 3", "hidden=4,8"]) == {
         "rate": u.Range(1.0, 2.0),
         "width": u.Range(1, 8, log=True),
         "epochs": [2, 3],
-        "hidden": [(4, 4)],
+        "hidden": [(4,), (8,)],
     }
 
 
@@ -156,3 +187,22 @@ def test_models_that_answer_other_questions_make_no_ensemble(tmp_path, options, 
     trained(tmp_path / "b", 0, **options)
     with pytest.raises(BadFormatError, match=message):
         u.load_model([tmp_path / "a", tmp_path / "b"], "numpy")
+
+
+def test_table_models_need_the_same_label_and_read_their_own_columns(tmp_path):
+    def trained_on(name, header, label):
+        (tmp_path / name).write_text(header + "".join(f"\n{n},{n % 7},k{n % 2},k{n // 2 % 2}" for n in range(20)))
+        training = u.Training(
+            u.load_dataset(tmp_path / name, label=label), u.FullyConnected(2), u.SoftmaxCrossEntropy()
+        )
+        training.initialize("numpy")
+        training.save(tmp_path / name[0])
+        return tmp_path / name[0]
+
+    first = trained_on("a.csv", "p,q,r,s", "r")
+    with pytest.raises(BadFormatError, match="labels differ"):
+        u.load_model([first, trained_on("b.csv", "p,q,r,s", "s")], "numpy")
+    swapped = u.load_model([first, trained_on("c.csv", "q,p,r,s", "r")], "numpy")
+    assert swapped.predict(tmp_path / "a.csv").shape == (20, 2)
+    with pytest.raises(BadFormatError, match="Give a file"):
+        swapped.predict(np.zeros((1, 4)))

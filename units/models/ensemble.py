@@ -9,9 +9,12 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.files.tables import Dialect
+from veles_lite.units.data.samples import Stored
 from veles_lite.units.data.sources import Source
 from veles_lite.units.models.evaluation import Evaluation
 from veles_lite.units.models.model import Model
+
+Batch = tuple[slice, Values | Sequences]
 
 
 class Ensemble:
@@ -29,26 +32,37 @@ class Ensemble:
 
     def predict(self, x: Any, **options: Any) -> Values:
         """As `Model.predict`."""
+        self._require_readable(x)
         return _mean([model.predict(x, **options) for model in self.models])
 
     def evaluate(self, data: Any, *, split: str | None = None, label: str | None = None, **options: Any) -> Evaluation:
         """As `Model.evaluate`. The loss is the first model's, of the averaged predictions."""
+        self._require_readable(data)
         names, inputs, targets = zip(
             *(model._labelled(data, split, label, Dialect(**options)) for model in self.models), strict=True
         )
         streams = (model._outputs(x) for model, x in zip(self.models, inputs, strict=True))
-        return self.models[0]._scored(names[0], targets[0], map(self._joined, zip(*streams, strict=True)))
+        joined = (self._joined(batches, targets[0]) for batches in zip(*streams, strict=True))
+        return self.models[0]._scored(names[0], targets[0], joined)
 
     def _named_predictions(self, paths: Sequence[Source], dialect: Dialect) -> tuple[list[str], Iterator[Values]]:
         names, streams = zip(*(model._named_predictions(paths, dialect) for model in self.models), strict=True)
         return names[0], map(_mean, zip(*streams, strict=True))
 
-    def _joined(self, batches: Sequence[tuple[slice, Values | Sequences]]) -> tuple[slice, Values | Sequences]:
+    def _joined(self, batches: Sequence[Batch], y: Stored) -> Batch:
         """The outputs from which the first model would have made the average prediction."""
-        mean = _mean([model._meaning(outputs) for model, (_, outputs) in zip(self.models, batches, strict=True)])
-        (rows, like), scaling = batches[0], self.signature.output_scaling
-        outputs = self.loss._output_for(scaling.apply(mean) if scaling else mean).reshape(like.shape)
+        (rows, like), scaling, loss = batches[0], self.signature.output_scaling, self.models[0]._loss_for(y)
+        meanings = [model._meaning(outputs) for model, (_, outputs) in zip(self.models, batches, strict=True)]
+        # Only the labels show that an imported model's plain values are scores of classes.
+        mean = _mean(meanings if loss is self.loss else [*map(loss.predictions, meanings)])
+        outputs = loss._output_for(scaling.apply(mean) if scaling else mean).reshape(like.shape)
         return rows, Sequences(outputs, like.lengths) if isinstance(like, Sequences) else outputs
+
+    def _require_readable(self, data: object) -> None:
+        tables = [model.preprocessing.table for model in self.models]
+        layouts = {str([(column.name, column.categories) for column in table.columns]) for table in tables if table}
+        if len(layouts) > 1 and not self.models[0]._paths(data):
+            raise BadFormatError("The models lay out a table's columns in different ways. Give a file, not an array.")
 
 
 def _purpose(model: Model) -> dict[str, str]:
@@ -56,7 +70,7 @@ def _purpose(model: Model) -> dict[str, str]:
     return {
         "outputs": f"probabilities from a {ending.__name__}" if ending else "plain values",
         "classes": ", ".join(map(repr, classes)) if classes else "no names for them",
-        "labels": repr(table.label) if table and not classes else "none",
+        "labels": repr(table.label) if table else "none",
     }
 
 

@@ -62,7 +62,13 @@ def read_labelled(
 def _with_our_classes(source: Source, part: Part, classes: Sequence[str] | None, signature: Signature) -> Part:
     """Where only the data or only the model has names for the classes, a name that is a number is that label."""
     ours, y = signature.classes, part.y
-    if y is None or y.dtype.kind == "f" or is_pixels(y) or (classes is None) == (ours is None):
+    if (
+        signature.reconstructs
+        or y is None
+        or y.dtype.kind == "f"
+        or is_pixels(y)
+        or (classes is None) == (ours is None)
+    ):
         return part
     if classes is not None:
         if not all(map(str.isdecimal, classes)):

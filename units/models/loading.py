@@ -1,7 +1,9 @@
 """Opening a model: a snapshot, an ONNX file, or a pretrained network."""
 
+import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
@@ -50,9 +52,12 @@ def load_model(
         if not source:
             raise BadFormatError("The list of models is empty.")
         device = as_device(device)
-        return Ensemble([(str(one), load_model(one, device, batch_size=batch_size, shape=shape)) for one in source])
+        load = partial(load_model, device=device, batch_size=batch_size)
+        return Ensemble([(str(one), load(one, shape=shape if _is_onnx(one) else None)) for one in source])
+    if not isinstance(source, str | os.PathLike):
+        raise BadFormatError(f"load_model takes a path or a name, not {source!r}.")
     path, size = Path(source).expanduser(), None if batch_size is None else settings.whole("batch_size", batch_size)
-    if path.suffix.lower() == ".onnx":
+    if _is_onnx(path):
         extra("onnx", "onnx")
         from veles_lite.units.models.imported import load_onnx
 
@@ -77,6 +82,10 @@ def load_model(
             size or min(facts["run"]["batch_size"], _LARGEST_BATCH),
         )
     return Model(network, loss, signature, as_device(device), size)
+
+
+def _is_onnx(source: Source) -> bool:
+    return str(source).lower().endswith(".onnx")
 
 
 def _is_a_name(source: Source) -> bool:

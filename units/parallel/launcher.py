@@ -1,6 +1,9 @@
 """Finding out whether mpiexec or srun has started this process, without loading MPI."""
 
+import atexit
 import os
+import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,7 +20,7 @@ _alone = ContextVar("alone", default=False)
 
 def world() -> Ranks:
     """The ranks that were launched together with this process."""
-    return Ranks() if _alone.get() or os.environ.get("VELES_LITE_MPI") == "0" else _joined()
+    return Ranks() if _alone.get() else _joined()
 
 
 @contextmanager
@@ -30,11 +33,26 @@ def alone() -> Iterator[None]:
         _alone.reset(token)
 
 
+def _launched_size() -> int | None:
+    """None if the launcher doesn't say, as one of PMIx may not."""
+    if os.environ.get("VELES_LITE_MPI") == "0":
+        return 1
+    sizes = (int(os.environ[name]) for name in _SIZES if os.environ.get(name, "").isdecimal())
+    return next(sizes, None if "PMIX_RANK" in os.environ else 1)
+
+
+@atexit.register
+def _die_if_awaited() -> None:
+    """After an error before MPI has started, the others wait for this rank. A launcher notices only a signal."""
+    if hasattr(sys, "last_value") and "mpi4py.MPI" not in sys.modules and _launched_size() != 1:
+        sys.stdout.flush()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
+
 @cache
 def _joined() -> Ranks:
-    size = next((int(os.environ[name]) for name in _SIZES if os.environ.get(name, "").isdecimal()), None)
-    # A PMIx launcher may not say how many there are.
-    if size == 1 or (size is None and "PMIX_RANK" not in os.environ):
+    if (size := _launched_size()) == 1:
         return Ranks()
     try:
         from veles_lite.units.parallel.mpi import MPIRanks

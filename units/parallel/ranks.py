@@ -51,7 +51,7 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """An exception in here ends all ranks, which would otherwise wait for this one."""
+        """For a whole program: an exception in here ends all ranks at once, and is reported once."""
         yield
 
     def stop_together(self) -> None:

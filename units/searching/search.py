@@ -1,6 +1,7 @@
 """Searching for a workflow's best settings."""
 
 import inspect
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,7 +34,7 @@ def search(
     or has tried all there are.
 
     It returns the trials that have ended: first the finished ones, from the best validation score on. The first `keep`
-    keep their snapshots.
+    keep their snapshots, or more if the study was once told so.
     """
     _check(workflow, space)
     trials, keep, seed = settings.whole("trials", trials), settings.whole("keep", keep), settings.whole("seed", seed, 0)
@@ -44,11 +45,15 @@ def search(
 
         opened = device if isinstance(device, Device) else world().open_device(device)
         study = Study(Path(out).expanduser(), space, genetic=genetic, prune=prune, seed=seed)
-        study.open(Path(inspect.getfile(_innermost(workflow))).name)
+        file, parameters = Path(inspect.getfile(_innermost(workflow))), inspect.signature(workflow).parameters.values()
+        defaults = {p.name: repr(p.default) for p in parameters if isinstance(p.default, int | float | str | tuple)}
+        study.open(file.name, defaults, f"{zlib.crc32(file.read_bytes()):08x}" if file.is_file() else "", keep)
         while True:
             with study.next_trial(trials) as trial:
                 ended = trial and run_trial(study, trial, workflow, opened, seed)
-            standings = study.standings(keep)
+            if not ended:
+                world().gathered(None)  # other ranks may still be training
+            standings = study.standings()
             if ended and on_trial:
                 on_trial(ended)
             failures = [one for one in standings if one.outcome == "failed"]

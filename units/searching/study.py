@@ -5,11 +5,14 @@ others know to take the trial over.
 """
 
 import itertools
+import logging
 import random
 import shutil
+import sqlite3
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +20,14 @@ import optuna
 from filelock import FileLock, Timeout
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.exc import DBAPIError
 
 from veles_lite.errors import VelesError
 from veles_lite.units.searching.space import Outcome, Range, Space, Trial
-from veles_lite.units.training.recorder import BEST
+from veles_lite.units.training.recorder import BEST, LAST
 
 DATABASE = "study.db"
+_LOG = logging.getLogger("veles_lite.run")
 # Before so many have finished, the default sampler draws at random, and nothing is pruned.
 _FIRST_TRIALS = 5
 _POPULATION, _GRID = 8, 10_000
@@ -37,20 +42,16 @@ class Study:
         self._choices = {n: {repr(v): v for v in ways} for n, ways in space.items() if not isinstance(ways, Range)}
         self._distributions = {name: _distribution(ways) for name, ways in space.items()}
 
-    def open(self, workflow: str) -> None:
+    def open(self, workflow: str, defaults: Mapping[str, str], source: str, keep: int) -> None:
+        """`defaults` are those of the function's other parameters, and `source` is a digest of its file."""
         subject = {name: ",".join(self._choices.get(name, [str(ways)])) for name, ways in self._space.items()}
-        subject |= {"the workflow": workflow, "the seed": str(self._seed)}
-        if (self.folder / "trials").exists() and not (self.folder / DATABASE).exists():
-            raise VelesError(f"{self.folder} holds a folder named trials, but no study. Choose another folder.")
-        try:
-            (self.folder / "locks").mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise VelesError(f"The study can't be kept in {self.folder}: {error.strerror}.") from None
+        subject = {**defaults, **subject, "the workflow": workflow, "the seed": str(self._seed)}
+        if not (self.folder / "locks").is_dir() and any((self.folder / name).exists() for name in ("trials", DATABASE)):
+            raise VelesError(f"{self.folder} holds trials or a {DATABASE} of another program. Choose another folder.")
         with self._locked():
-            self._storage = optuna.storages.RDBStorage(
-                f"sqlite:///{self.folder.resolve() / DATABASE}".replace("?", "%3F"),
-                engine_kwargs={"connect_args": {"timeout": 60}},
-            )
+            # A path can't be put in a URL in the same way for all versions of SQLAlchemy.
+            connect = partial(sqlite3.connect, self.folder / DATABASE, timeout=60, check_same_thread=False)
+            self._storage = optuna.storages.RDBStorage(f"sqlite:///{DATABASE}", engine_kwargs={"creator": connect})
             self._study = self._load()
             earlier = self._study.user_attrs.get("subject", subject)
             # A first try with a mistake in it has left nothing to lose.
@@ -62,7 +63,11 @@ class Study:
                         f"{self.folder} holds a search in which {name} is {earlier.get(name, 'not given')}, but here "
                         f"it is {subject.get(name, 'not given')}. Change that back, or choose another folder."
                     )
-            self._study.set_user_attr("subject", subject)
+            noted = self._study.user_attrs
+            if noted.get("source", source) != source:
+                _LOG.warning("%s has changed since this search began. Its earlier trials still count.", workflow)
+            for name, value in {"subject": subject, "source": source, "keep": max(keep, noted.get("keep", 0))}.items():
+                self._study.set_user_attr(name, value)
 
     @contextmanager
     def next_trial(self, budget: int) -> Iterator[optuna.Trial | None]:
@@ -71,7 +76,7 @@ class Study:
             for past in self._study.get_trials(states=[TrialState.RUNNING]):
                 if not self._is_held(past):
                     if "number" in past.user_attrs:
-                        self._study.enqueue_trial(past.params, {"number": _number(past)})
+                        self._study.enqueue_trial(past.params, self._handed_on(past))
                     self._study.tell(past.number, state=TrialState.FAIL)
             known = self._study.trials
             begun, trial = [past for past in known if "number" in past.user_attrs], None
@@ -101,13 +106,13 @@ class Study:
             trial.set_user_attr("result", {"outcome": outcome, "best": None} | facts)
             return self._as_trial(self._study.tell(trial, cost, _state(outcome)))
 
-    def standings(self, keep: int) -> list[Trial]:
-        """The finished trials from best to worst, and then the others. Only the first `keep` keep their folders."""
+    def standings(self) -> list[Trial]:
+        """The finished trials from best to worst, and then the others. Only the leading ones keep their folders."""
         with self._locked():
             finished = self._ended("finished")
             finished.sort(key=lambda past: (past.value, past.user_attrs["result"]["best"]["validation_loss"]))
             others = self._ended("pruned", "diverged", "failed")
-            for past in finished[keep:] + others:
+            for past in finished[self._study.user_attrs.get("keep") :] + others:
                 shutil.rmtree(self.folder_of(past), ignore_errors=True)
             return [self._as_trial(past) for past in finished + others]
 
@@ -116,6 +121,13 @@ class Study:
         with self._locked():
             if not any(map(self._is_held, self._study.trials)):
                 self._study = self._emptied()
+
+    def _handed_on(self, past: FrozenTrial) -> dict[str, object]:
+        """`stalls` counts how often in a row its process has died with no new snapshot."""
+        snapshot, noted = self.folder_of(past) / LAST, past.user_attrs
+        saved = snapshot.stat().st_mtime_ns if snapshot.exists() else None
+        stalls = noted.get("stalls", 0) + 1 if saved == noted.get("saved") else 0
+        return {"number": _number(past), "saved": saved, "stalls": stalls}
 
     def _emptied(self) -> optuna.Study:
         optuna.delete_study(study_name="search", storage=self._storage)
@@ -182,8 +194,15 @@ class Study:
     def _lock_of(self, number: int) -> FileLock:
         return FileLock(self.folder / "locks" / str(number), timeout=0)
 
-    def _locked(self) -> FileLock:
-        return FileLock(self.folder / "locks" / "study")
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            (self.folder / "locks").mkdir(parents=True, exist_ok=True)
+            with FileLock(self.folder / "locks" / "study"):
+                yield
+        except (OSError, DBAPIError, optuna.exceptions.StorageInternalError) as error:
+            cause = getattr(error, "strerror", None) or getattr(error.__cause__ or error, "orig", error.__cause__)
+            raise VelesError(f"The study in {self.folder} can't be used: {cause}.") from error
 
 
 def _number(trial: optuna.Trial | FrozenTrial) -> int:

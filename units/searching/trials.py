@@ -1,6 +1,8 @@
 """Training one trial after another."""
 
+import errno
 import shutil
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +12,14 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import VelesError
 from veles_lite.flow.unit import Unit
 from veles_lite.units.parallel.launcher import alone
-from veles_lite.units.searching.space import Trial
+from veles_lite.units.searching.space import Outcome, Trial
 from veles_lite.units.searching.study import Study
 from veles_lite.units.training.decision import Decision, DivergenceError
 from veles_lite.units.training.recorder import LAST
 from veles_lite.units.training.training import Training
+
+# As when its settings take more memory than there is.
+_MOST_STALLS = 3
 
 
 class Pruner(Unit):
@@ -35,28 +40,33 @@ class Pruner(Unit):
 
 
 def run_trial(study: Study, trial: optuna.Trial, workflow: Callable[..., Any], device: Device, seed: int) -> Trial:
-    try:
-        with alone():
-            training = workflow(**study.settings_of(trial))
-    except VelesError as error:
-        return study.end(trial, "failed", cause=str(error))
-    if not isinstance(training, Training):
-        raise VelesError(f"A search needs a workflow function that returns a Training, not {training!r}.")
-    decision, folder = training.decision, study.folder_of(trial)
-    Pruner(trial, decision)
-    training.settings = study.settings_of(trial) | training.settings
+    if trial.user_attrs.get("stalls", 0) >= _MOST_STALLS:
+        return study.end(trial, "failed", cause=f"its process was killed {_MOST_STALLS} times with no progress.")
+    settings, folder, decision = study.settings_of(trial), study.folder_of(trial), None
     if not (resume := (folder / LAST).exists()):
         shutil.rmtree(folder, ignore_errors=True)
     try:
+        with alone():
+            training = workflow(**settings)
+        if not isinstance(training, Training):
+            raise VelesError(f"A search needs a workflow function that returns a Training, not {training!r}.")
+        decision, training.settings = training.decision, settings | training.settings
         study.require_monitor(decision.monitor)
+        Pruner(trial, decision)
         training.fit(device, seed, folder, resume)
     except optuna.TrialPruned:
-        return study.end(trial, "pruned", best=decision.best)
-    except DivergenceError as error:
-        return study.end(trial, "diverged", best=decision.best, cause=str(error))
-    except VelesError as error:
-        if isinstance(error.__context__, OSError):  # a full disk is no fault of the settings
+        return study.end(trial, "pruned", best=decision and decision.best)
+    except Exception as error:
+        if getattr(error.__context__, "errno", None) == errno.ENOSPC:  # a full disk is no fault of the settings
             raise
-        return study.end(trial, "failed", best=decision.best, cause=str(error))
+        outcome: Outcome = "diverged" if isinstance(error, DivergenceError) else "failed"
+        return study.end(trial, outcome, best=decision and decision.best, cause=_cause(error))
     assert decision.best is not None
     return study.end(trial, "finished", decision._cost(decision.best), best=decision.best)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, VelesError):
+        return str(error)
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {frame.filename}, line {frame.lineno}: {error}"

@@ -74,14 +74,15 @@ def start_alike(training: Training) -> None:
     ranks, arrays = training.ranks, [array for layer in training.layers for array in layer.state().values()]
     own = {
         "data": _fingerprints(training.data),
-        "layers": [(type(layer).__name__, layer.output.shape[1:], layer.frozen) for layer in training.layers],
-        "settings": (training.seed, training.epochs, training.batch_size, training.optimizer.rate_at(0)),
+        "layers": describe_network(training._network)[0],
+        "settings": (training.seed, training.epochs, training.batch_size, training.loader.shuffle),
+        "loss, optimizer or decision": [*map(describe_unit, (training.loss, training.optimizer, training.decision))],
     }
     first, *others = ranks.gathered(own)
     for rank, theirs in enumerate(others, start=1):
         if differing := [name for name in own if theirs[name] != first[name]]:
             raise BadFormatError(
-                f"Rank {rank} has other {' and '.join(differing)} than rank 0. Each rank must build the same "
+                f"Rank {rank} differs from rank 0 in its {' and '.join(differing)}. Each rank must build the same "
                 "workflow, from the whole data set. Seed whatever it draws at random."
             )
     weights = ranks.from_leader(lambda: [array.read() for array in arrays])

@@ -138,19 +138,18 @@ class Training(Workflow):
     def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
         # Filled only now, since a layer may have been given other weights. The optimizer holds the same list.
         self._parameters[:] = [tensor for layer in self.layers for tensor in layer.parameters()]
-        with self.ranks.together():
-            if snapshot := self.ranks.from_leader(self._to_resume):
-                seed = snapshot.facts["run"]["seed"]
-            opened = device if isinstance(device, Device) else self.ranks.open_device(device)
-            super().initialize(opened, seed=seed, fuse=fuse)
-            self._check_layers()
+        if snapshot := self.ranks.from_leader(self._to_resume):
+            seed = snapshot.facts["run"]["seed"]
+        opened = device if isinstance(device, Device) else self.ranks.open_device(device)
+        super().initialize(opened, seed=seed, fuse=fuse)
+        self._check_layers()
         self._model = Model(self._network, self.loss, Signature.of(self.data), self.device, self.batch_size, self.fuse)
 
     def run(self) -> None:
         """Train for the whole schedule, from the weights as they stand, or else from where the run to resume stood."""
         self._require_initialized("run")
         recorder = self.recorder
-        with self.ranks.together(), recorder._claimed():
+        with recorder._claimed():
             for unit in (self.loader, self.loss, self.decision, self.optimizer) if self.loader.epoch else ():
                 unit._restart()
             if self.ranks.size > 1:

@@ -20,6 +20,7 @@ from veles_lite.cli.workflow_file import load_workflow
 from veles_lite.errors import BadFormatError, VelesError, blame
 from veles_lite.units import Range, Trial
 from veles_lite.units import search as run_search
+from veles_lite.units.parallel.launcher import world
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 
@@ -39,10 +40,13 @@ def search(
 ) -> None:
     """Search for a workflow's best settings, by the validation score."""
     console = display.make_console()
-    with reported():
+    with reported(), (ranks := world()).together():
         function = load_workflow(workflow).function
         space = parse_space(function, settings)
         varied = [name for name, ways in space.items() if isinstance(ways, Range) or len(ways) > 1]
+        if ranks.leads:
+            ways = ((name, space[name]) for name in varied)
+            console.print(f"Searching {'; '.join(f'{name} in {_ways(each)}' for name, each in ways)}\n" * bool(varied))
 
         def announce(trial: Trial) -> None:
             shown = " ".join(f"{name}={_short(trial.settings[name])}" for name in varied)
@@ -52,6 +56,8 @@ def search(
             function, space, out, trials=trials, device=device, seed=seed, sampler=sampler, prune=prune, keep=keep,
             on_trial=announce,
         )  # fmt: skip
+        if not ranks.leads:
+            return
         counts = Counter(trial.outcome for trial in standings)
         console.print(f"\n{len(standings)} trials: {', '.join(f'{count} {kind}' for kind, count in counts.items())}")
         if len(standings) < trials:
@@ -84,10 +90,14 @@ def parse_space(function: Callable[..., object], arguments: Sequence[str]) -> di
 
 
 def _choices(function: Callable[..., object], name: str, text: str) -> list[str]:
-    """A setting that takes several values has each choice in brackets: [64,64],[128]."""
-    if takes_several(function, name):
+    """Where a setting takes several values, each choice is one number or is in brackets: [64,64],[128]."""
+    if takes_several(function, name) and not re.fullmatch(rf"{_NUMBER}(,{_NUMBER})*", text):
         return re.split(r"(?<=[\])]),", text)
     return [text] if text == "," or Path(text).expanduser().exists() else [part.strip() for part in text.split(",")]
+
+
+def _ways(ways: Range | list[object]) -> str:
+    return str(ways) if isinstance(ways, Range) else " or ".join(map(as_text, ways))
 
 
 def _short(value: object) -> str:

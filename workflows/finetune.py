@@ -16,14 +16,15 @@ def workflow(
     batch_size: int = 16,
 ) -> Training:
     pretrained = load_model(model, device="numpy")
-    if not isinstance(pretrained.layers[-1], FullyConnected):
-        raise BadFormatError(f"{model} must end in a dense layer, which is replaced, not in {pretrained.layers[-1]}.")
+    dense = [place for place, layer in enumerate(pretrained.layers) if isinstance(layer, FullyConnected)]
+    if not dense:
+        raise BadFormatError(f"{model} has no dense layer, which the new head would replace.")
     pictures = load_dataset(data, preprocessing=pretrained.preprocessing)
     if len(pictures.classes or ()) < 2 or len(pictures.train.x.shape) != 4:
         raise BadFormatError(f"{data} needs a folder of images for each of at least two classes.")
     # What it has learned is to be nudged, and not overwritten.
-    backbone = pretrained.network(until=-2).freeze(frozen).tune(rate_factor=0.02)
-    mirrored = flip and pictures.train.x.shape[3] <= 3
+    backbone = pretrained.network(until=dense[-1] - 1).freeze(frozen).tune(rate_factor=0.02)
+    mirrored = flip and pictures.train.x.shape[3] <= 3  # an ONNX file may have its channels first
     return Training(
         data=pictures,
         layers=[RandomFlip(horizontal=mirrored), backbone, FullyConnected(len(pictures.classes or ()), name="head")],

@@ -15,9 +15,10 @@ import torch_nets
 from backends import open_backend
 from onnx import parser
 from PIL import Image
+from torch import nn
 from typer.testing import CliRunner
 
-from veles_lite import BadFormatError
+from veles_lite import BadFormatError, GraphError
 from veles_lite import units as u
 from veles_lite.cli.app import app
 from veles_lite.testing import assert_close
@@ -147,6 +148,8 @@ def test_time_may_come_before_the_batch(tmp_path):
         u.load_model(tmp_path / "a.onnx", "numpy")
     x = torch.randn(6, 5, 3)
     assert_close(u.load_model(tmp_path / "a.onnx", "numpy", shape=(6, 3)).predict(x.numpy()), lstm(x)[0].detach())
+    with pytest.raises(BadFormatError, match="batch isn't its first axis"):
+        u.load_model(tmp_path / "a.onnx", "numpy", shape=(6, 3)).evaluate((x.numpy(), np.zeros((6, 5, 4))))
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("Add", 12), ("Sub", 4), ("Mul", 32), ("Div", 2)])
@@ -160,6 +163,55 @@ def test_a_cast_never_passes_for_rounding(tmp_path, last):
     path = written(tmp_path, f"net (float[N, 1] x) => (float[N, 1] y) {{ a = Cast <to = 7> (x)  y = {last} }}")
     with pytest.raises(BadFormatError, match="Cast to integers"):
         u.load_model(path, "numpy")
+
+
+class Of(torch.nn.Module):
+    def __init__(self, function, *parts):
+        super().__init__()
+        self.function, self.parts = function, torch.nn.ModuleList(parts)
+
+    def forward(self, x):
+        return self.function(x, *self.parts)
+
+
+def from_torch(folder, net, example, free, opset=17, **options):
+    with warnings.catch_warnings(action="ignore"):
+        named = {"input_names": ["x"], "dynamic_axes": {"x": {axis: f"axis{axis}" for axis in free}}}
+        torch.onnx.export(
+            net.eval(), (torch.zeros(example),), folder / "a.onnx", dynamo=False, opset_version=opset, **named
+        )
+    return u.load_model(folder / "a.onnx", "numpy", **options)
+
+
+@pytest.mark.parametrize(
+    ("net", "shape", "free", "options"),
+    [
+        (Of(lambda x, f: f(x), nn.Conv2d(4, 2, 3)), (1, 4, 5, 6), (2, 3), {"shape": (4, 5, 6)}),
+        (Of(lambda x, f: f(x[:, -4:]), nn.Linear(3, 2)), (1, 8, 3), (1,), {"shape": (8, 3)}),
+        (Of(lambda x, f: f(x.view(x.size(0), -1)), nn.Linear(6, 2)), (2, 2, 3), (0,), {"opset": 11}),
+        (Of(lambda x, f: f(x)[0].sum(1), nn.LSTM(3, 2, batch_first=True)), (2, 4, 3), (0,), {"opset": 11}),
+        (Of(lambda x, f: f(x).squeeze(), nn.Linear(3, 2)), (1, 3), (), {}),
+        (Of(lambda x: x * x.mean((2, 3), keepdim=True).expand_as(x)), (2, 4, 3, 2), (0,), {}),
+        (Of(lambda x: x[:, None].repeat(1, 4, 2)), (2, 3), (0,), {}),
+        (Of(lambda x, f, g: g(f(x)), nn.GroupNorm(2, 8), nn.PixelShuffle(2)), (2, 8, 3, 2), (0,), {}),
+    ],
+)
+def test_everyday_exports(tmp_path, net, shape, free, options):
+    model, x = from_torch(tmp_path, net, shape, free, **options), torch.randn(5, *shape[1:])
+    assert_close(model.predict(x.numpy()), net(x).detach())
+
+
+@pytest.mark.parametrize("function", [lambda x: x / x.size(0), lambda x: x[-4:] + 1])
+def test_the_size_of_a_free_batch_is_never_baked_in(tmp_path, function):
+    with pytest.raises(BadFormatError, match="across the samples of a batch"):
+        from_torch(tmp_path, Of(function), (2, 3), (0,))
+
+
+def test_a_sigmoid_behind_a_transpose_is_not_applied_twice(tmp_path):
+    model = from_torch(tmp_path, nn.Sequential(nn.Conv2d(3, 2, 1), nn.Sigmoid()), (1, 3, 4, 4), ())
+    data = u.Dataset((np.zeros((4, 3, 4, 4)), np.zeros((4, 2, 4, 4))))
+    with pytest.raises(GraphError, match="would do it twice"):
+        u.Training(data, model.network(), u.BinaryCrossEntropy()).fit("numpy")
 
 
 def test_one_error_lists_all_that_is_missing(tmp_path):

@@ -55,6 +55,14 @@ def test_variants_that_would_be_wrong_are_refused(tmp_path):
     net, path = small(tmp_path, "resnet18d")
     with pytest.raises(BadFormatError, match="it is a resnet18d"):
         u.load_model(path, "numpy")
+    for wrong, message in [
+        ({"global_pool": "max"}, "another global_pool"),
+        ({"label_names": ["a"]}, "names 1 classes"),
+        ({"input_size": [3, 32]}, "a wrong input size"),
+    ]:
+        (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18", "pretrained_cfg": None} | wrong))
+        with pytest.raises(BadFormatError, match=message):
+            u.load_model(path, "numpy")
     (tmp_path / "config.json").unlink()
     safetensors.torch.save_file(net.state_dict() | {"layer1.0.se.fc1.weight": torch.ones(1)}, path)
     with pytest.raises(BadFormatError, match=r"'layer1.0.se.fc1.weight', which no plain ResNet has"):

@@ -15,6 +15,7 @@ from veles_lite.units.batches.batch_unit import BatchUnit
 from veles_lite.units.batches.gradients import GradientShares
 from veles_lite.units.batches.tensor import input_text, lengths_of, live_of, owner_of
 from veles_lite.units.layers.ends import steps_inside
+from veles_lite.units.layers.reshaping import Identity, Transpose
 
 TALLIES = ("loss", "weight", "right", "scored", "bad")
 """What is summed for each row of a batch, in this order. See ocl/losses/tally.cl."""
@@ -71,12 +72,13 @@ class Loss(BatchUnit):
         batch, target = self.input.shape[0], self.array("target")
         if not target.shape or target.shape[0] != batch:
             raise BadFormatError(f"{shape_text(target.shape)} targets don't fit its {input_text(self.input)}.")
-        if (
-            self.INCLUDES
-            and isinstance(last := owner_of(self.input), self.INCLUDES)
-            and not getattr(last, "log", False)
-        ):
-            raise GraphError(f"it applies {self.INCLUDES.__name__} itself, so {last} would do it twice. Remove that.")
+        last = owner_of(self.input)
+        while isinstance(last, Identity | Transpose):
+            last = owner_of(last.input)
+        if self.INCLUDES and isinstance(last, self.INCLUDES) and not getattr(last, "log", False):
+            raise GraphError(
+                f"it applies {self.INCLUDES.__name__} itself, so {last} would do it twice. End before that."
+            )
         self.check_target()
         # A user's own unit between the loader and the layers may not pass the live rows on.
         self.live = live_of(target, self.input)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,10 @@ import onnx
 from veles_lite.array import Values, as_numbers
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.preprocessing import ImageFormat, Preprocessing
 from veles_lite.units.data.rows import Rows
-from veles_lite.units.data.samples import Stored
+from veles_lite.units.data.samples import Inputs, Stored
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.exchange.reading.graph import Imported, read_graph
 from veles_lite.units.exchange.writing import CLASSES_KEY, SIGNATURE_KEY
@@ -27,6 +28,7 @@ from veles_lite.units.losses.loss import Loss
 from veles_lite.units.models.model import Model
 
 _LOG = logging.getLogger("veles_lite.data")
+_LOSSES: dict[type, type[Loss]] = {Sigmoid: BinaryCrossEntropy, Softmax: SoftmaxCrossEntropy}
 
 
 class ImportedModel(Model):
@@ -36,29 +38,49 @@ class ImportedModel(Model):
     """
 
     def __init__(self, imported: Imported, signature: Signature, device: Device, batch_size: int) -> None:
-        network, loss = imported.network, MeanSquaredError()
-        self._imported, last = imported, network.layers[-1]
-        chosen: Loss = loss
-        if (source := network.sources[last][0]) and (type(last) is Sigmoid or (type(last) is Softmax and not last.log)):
-            network, chosen = (
-                network.leading_to(source),
-                (BinaryCrossEntropy if type(last) is Sigmoid else SoftmaxCrossEntropy)(),
-            )
-        super().__init__(network, chosen, signature, device, batch_size)
+        network, self._imported = imported.network, imported
+        last, loss = network.layers[-1], _LOSSES.get(type(network.layers[-1]), MeanSquaredError)
+        if loss is not MeanSquaredError and (source := network.sources[last][0]) and not getattr(last, "log", False):
+            super().__init__(network.leading_to(source), loss(), signature, device, batch_size)
+        else:
+            super().__init__(network, MeanSquaredError(), signature, device, batch_size)
 
-    def predict(self, x: Any, **dialect: Any) -> Values:
+    def predict(self, x: Any, **options: Any) -> Values:
         imported = self._imported
-        axes, from_files = imported.batch_axes, self._paths(x) is not None
-        if not from_files and axes != (0, 0):
-            x = as_numbers(x, "x")
-            if x.ndim != len(imported.sample) + (axes is not None):
-                raise BadFormatError(f"x is {shape_text(x.shape)}, but the samples are {shape_text(imported.sample)}.")
-            x = x[None] if axes is None else np.moveaxis(x, axes[0], 0)
-        y = super().predict(x, **dialect)
-        y = y.reshape(len(y), *imported.result) if not self.signature.reconstructs else y
-        return y if from_files else y[0] if axes is None else np.moveaxis(y, 0, axes[1])
+        if self._paths(x) or imported.batch_axes == (0, 0):
+            return self._in_its_shape(super().predict(x, **options))
+        x, axes = as_numbers(x, "x"), imported.batch_axes
+        if x.ndim != len(imported.sample) + (axes is not None):
+            raise BadFormatError(f"x is {shape_text(x.shape)}, but the samples are {shape_text(imported.sample)}.")
+        if axes is not None:
+            return np.moveaxis(self._in_its_shape(super().predict(np.moveaxis(x, axes[0], 0))), 0, axes[1])
+        # A graph may squeeze its batch of one away.
+        several = imported.sample[:1] == (1,) and len(x) > 1
+        y = self._in_its_shape(super().predict(x[:, None] if several else x[None]))
+        return y if several else y[0, ...]
+
+    def _in_its_shape(self, y: Values) -> Values:
+        return y if self.signature.reconstructs else y.reshape(len(y), *self._imported.result)
+
+    def _named_predictions(self, *arguments: Any) -> tuple[list[str], Iterator[Values]]:
+        self._require_batch_first(1)
+        return super()._named_predictions(*arguments)
+
+    def _labelled(self, *arguments: Any) -> tuple[str, Inputs, Any]:
+        self._require_batch_first(2)
+        return super()._labelled(*arguments)
+
+    def _as_onnx(self) -> Any:
+        self._require_batch_first(2)
+        return super()._as_onnx()
+
+    def _require_batch_first(self, ends: int) -> None:
+        if (self._imported.batch_axes or (None,))[:ends] != (0,) * ends:
+            raise BadFormatError("This model's batch isn't its first axis, so it can only predict on arrays in Python.")
 
     def _fitting(self, x: object) -> Any:
+        if isinstance(x, Sequences):
+            raise BadFormatError(f"An ONNX file's samples are all {shape_text(self._imported.sample)}. Pass an array.")
         # The graph scales its bytes itself.
         if self._imported.whole and isinstance(x, np.ndarray | Rows):
             x = x.astype(np.float32)

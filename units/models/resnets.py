@@ -69,10 +69,15 @@ def load_resnet(path: Path, device: Device, batch_size: int) -> Model:
         raise BadFormatError(f"its weights must be float32 or float16 ({error}).") from None
     if tensors:
         raise BadFormatError(f"it has {min(tensors)!r}, which no plain ResNet has.")
-    channels, rows, columns = config["input_size"]
-    images = ImageFormat(rows, columns, channels, "crop", share=config["crop_pct"])
-    preprocessing = Preprocessing(images, inputs=Scaling(config["mean"], config["std"]))
-    classes = tuple(config["label_names"]) if config.get("label_names") else None
+    try:
+        (channels, rows, columns), share = config["input_size"], float(config["crop_pct"])
+        images = ImageFormat(rows, columns, channels, "crop", share)
+        preprocessing = Preprocessing(images, inputs=Scaling([*config["mean"]], [*config["std"]]))
+        classes = tuple(config["label_names"]) if config.get("label_names") else None
+    except (TypeError, ValueError) as error:
+        raise BadFormatError(f"its {_CONFIG} has a wrong input size, crop, mean or deviation ({error}).") from None
+    if classes and len(classes) != network.layers[-1].state()["bias"].size:
+        raise BadFormatError(f"its {_CONFIG} names {len(classes)} classes, which isn't as many as its weights have.")
     signature = Signature(images.shape, classes=classes, preprocessing=preprocessing)
     return Model(network, SoftmaxCrossEntropy(), signature, device, batch_size)
 
@@ -86,7 +91,9 @@ def _settings(path: Path) -> dict[str, Any]:
     if config and not re.fullmatch(r"(wide_)?resnet\d+(_2)?", str(config.get("architecture"))):
         kind = config.get("architecture") or config.get("model_type")
         raise BadFormatError(f"it is a {kind}, and only timm's plain ResNets load by name. Export it to ONNX.")
-    return {**_IMAGENET, **config.get("pretrained_cfg", {}), **config}
+    if config.get("model_args") or config.get("global_pool", "avg") != "avg":
+        raise BadFormatError(f"its {_CONFIG} sets model_args or another global_pool. Export it to ONNX.")
+    return {**_IMAGENET, **(config.get("pretrained_cfg") or {}), **config}
 
 
 def _layers(tensors: dict[str, Values]) -> list[Part]:

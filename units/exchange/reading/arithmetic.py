@@ -136,6 +136,12 @@ def _arithmetic(builder: Builder, node: Node) -> Value:
     return merged
 
 
+@reads("Expand")
+def _expand(builder: Builder, node: Node) -> Flow:
+    flow = node.flow(whole=True)
+    return _broadcast(builder, flow, np.broadcast_shapes(flow.shape, node.given(1, "a shape").tolist()))
+
+
 @reads("Concat", "axis")
 def _concat(builder: Builder, node: Node) -> Flow:
     parts = [value if isinstance(value, np.ndarray) else node.flow(place) for place, value in enumerate(node.inputs)]

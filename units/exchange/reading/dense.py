@@ -58,6 +58,15 @@ def _layer_norm(builder: Builder, node: Node) -> tuple[Flow | RefusalError, ...]
     return Flow(builder.add(layer, source, weights=weights, bias=bias), x.view.laid_out(order)), statistics, statistics
 
 
+@reads("InstanceNormalization", "epsilon")
+def _instance_norm(builder: Builder, node: Node) -> Flow:
+    x = node.flow()
+    source, order = builder.with_last(x, x.view.within_samples(*range(2, len(x.shape))))
+    layer = LayerNorm(epsilon=max(1e-30, node.attributes.get("epsilon", 1e-5))).freeze()
+    scale, bias = (node.given(place, "a scale").reshape(-1, *[1] * (len(x.shape) - 2)) for place in (1, 2))
+    return affine(builder, Flow(builder.add(layer, source), x.view.laid_out(order)), scale, bias)
+
+
 def _product(builder: Builder, x: Flow, weights: Values) -> Flow:
     if weights.ndim != 2:
         raise RefusalError("by anything but a matrix")

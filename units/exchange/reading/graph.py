@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, helper, numpy_helper
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from veles_lite.array import Shape
@@ -16,10 +16,12 @@ from veles_lite.units.exchange.reading.builder import OPERATORS, Builder, Flow, 
 from veles_lite.units.exchange.reading.views import MixingError, RefusalError, View
 from veles_lite.units.layers.reshaping import Identity
 from veles_lite.units.networks.network import Network
+from veles_lite.units.snapshots.architecture import describe_network
 
-# Any size would do for a free batch axis, since views keep track of which axis it is.
-_SOME_BATCH = 3
+# Views keep track of which axis the batch is. A second size shows whether the graph computes with the size itself.
+_SOME_BATCH, _ANOTHER_BATCH = 3, 37
 _OF_THE_SHAPE = ("Shape", "Size")
+_SHAPE_SETTING = "shape=(...), or --shape on the command line"
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,9 @@ class Imported:
 
 
 class UnsupportedError(BadFormatError):
-    def __init__(self, reasons: Sequence[str]) -> None:
+    def __init__(self, reasons: Sequence[str], hint: str = "") -> None:
         self.reasons = list(dict.fromkeys(reasons))
-        super().__init__(f"it uses what veles-lite doesn't have: {'; '.join(self.reasons)}.")
+        super().__init__(f"it uses what veles-lite doesn't have: {'; '.join(self.reasons)}.{hint}")
 
 
 def read_graph(model: ModelProto, sample: Sequence[int] | None = None) -> Imported:
@@ -48,42 +50,75 @@ def read_graph(model: ModelProto, sample: Sequence[int] | None = None) -> Import
     reasons = list(_foreseen(nodes, [given.name for given in inputs]))
     if len(inputs) != 1:
         raise UnsupportedError([f"{len(inputs)} inputs", *reasons])
-    kind = inputs[0].type.tensor_type
-    sizes, whole = (
-        [axis.dim_value for axis in kind.shape.dim],
-        helper.tensor_dtype_to_np_dtype(kind.elem_type).kind in "iu",
-    )
-    # Nothing in a file says which axis is the batch, so it is the first along which the graph keeps samples apart.
-    free = [axis for axis, size in enumerate(sizes) if size < 1]
+    kind, whole = inputs[0].type.tensor_type, _is_whole(inputs[0])
+    # An input that declares no shape is taken for a batch of samples.
+    sizes = [axis.dim_value for axis in kind.shape.dim] if kind.HasField("shape") else [0] * (1 + len(sample or [0]))
     first: list[RefusalError] = []
-    choices: Sequence[int | None] = free[:2] if free else [*range(min(2, len(sizes))), None]
-    for axis in choices:
-        own = _sample_shape(sizes, axis, sample)
-        shape = own if axis is None else (*own[:axis], max(sizes[axis], 0) or _SOME_BATCH, *own[axis:])
-        builder = Builder(own or (1,))
-        values: dict[str, Value] = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-        values[inputs[0].name] = Flow(None, View.plain(shape, axis), whole)
-        refusals = list(_interpret(builder, nodes, values, model))
-        if not refusals and not reasons:
-            try:
-                return _finished(builder, values.get(graph.output[0].name), own, whole, axis)
-            except RefusalError as refusal:
-                refusals = [refusal]
+    for axis, own in _ways_to_batch(sizes, sample):
+        free = axis is not None and sizes[axis] < 1
+        batch = _SOME_BATCH if free or axis is None else sizes[axis]
+        imported, refusals = _attempt(model, nodes, inputs[0].name, own, whole, axis, batch)
+        if imported and free and any(node.op_type in (*_OF_THE_SHAPE, "Slice") for node in nodes):
+            other = _attempt(model, nodes, inputs[0].name, own, whole, axis, _ANOTHER_BATCH)[0]
+            if not (other and _same(imported.network, other.network)):
+                imported, refusals = None, [MixingError("results that go")]
+        if imported and not reasons:
+            return imported
         mixed = any(isinstance(refusal, MixingError) for refusal in refusals)
         first = refusals if not (mixed and first) else first
         if not mixed:
             break
-    raise UnsupportedError([*reasons, *map(str, first)])
+    hint = f" If its free axis is no batch, give a sample's sizes: {_SHAPE_SETTING}."
+    raise UnsupportedError([*reasons, *map(str, first)], hint * (mixed and sample is None and min(sizes) < 1))
 
 
-def _sample_shape(sizes: list[int], batch_axis: int | None, given: Sequence[int] | None) -> Shape:
-    own = [size for axis, size in enumerate(sizes) if axis != batch_axis]
-    shown = "×".join(str(size) if size > 0 else "?" for size in own)
-    if given is None and min(own, default=1) < 1:
-        raise BadFormatError(f"its samples are {shown}. Give their sizes: shape=(...), or --shape on the command line.")
-    if given is not None and (len(given) != len(own) or any(0 < a != b for a, b in zip(own, given, strict=True))):
+def _is_whole(given: ValueInfoProto) -> bool:
+    if not given.type.tensor_type.elem_type:
+        raise UnsupportedError(["an input that is no tensor"])
+    return bool(helper.tensor_dtype_to_np_dtype(given.type.tensor_type.elem_type).kind in "iu")
+
+
+def _ways_to_batch(sizes: list[int], given: Sequence[int] | None) -> list[tuple[int | None, Shape]]:
+    """Nothing in a file says which axis is the batch. These may be, the likeliest first, each with a sample's shape."""
+    free = [axis for axis, size in enumerate(sizes) if size < 1]
+    leading = sorted(range(min(2, len(sizes))), key=lambda axis: bool(free) and sizes[axis] > 1)
+    axes: list[int | None] = [*leading, free[0] if free else None]
+    ways = {axis: tuple(size for place, size in enumerate(sizes) if place != axis) for axis in axes}
+    shown = "×".join(str(size) if size > 0 else "?" for size in ways[axes[0]])
+    if given is None:
+        if "?" in shown:
+            raise BadFormatError(f"its samples are {shown}. Give their sizes: {_SHAPE_SETTING}.")
+        return [(axis, own) for axis, own in ways.items() if min(own, default=1) > 0]
+    fits = (
+        axis
+        for axis, own in ways.items()
+        if len(own) == len(given) and all(size < 1 or size == wanted for size, wanted in zip(own, given, strict=True))
+    )
+    if not (fitting := [(axis, tuple(given)) for axis in fits]):
         raise BadFormatError(f"its samples are {shown}, not {shape_text(given)}. A shape leaves out the batch.")
-    return tuple(own if given is None else given)
+    return fitting
+
+
+def _attempt(
+    model: ModelProto, nodes: list[NodeProto], name: str, sample: Shape, whole: bool, axis: int | None, batch: int
+) -> tuple[Imported | None, list[RefusalError]]:
+    builder, graph = Builder(sample or (1,)), model.graph
+    values: dict[str, Value] = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    shape = sample if axis is None else (*sample[:axis], batch, *sample[axis:])
+    values[name] = Flow(None, View.plain(shape, axis), whole)
+    refusals = list(_interpret(builder, nodes, values, model))
+    if refusals or graph.output[0].name not in values:
+        return None, refusals
+    try:
+        return _finished(builder, values[graph.output[0].name], sample, whole, axis), []
+    except RefusalError as refusal:
+        return None, [refusal]
+
+
+def _same(first: Network, second: Network) -> bool:
+    (ours, our_state), (theirs, their_state) = describe_network(first), describe_network(second)
+    pairs = ((array.read(), their_state[key].read()) for key, array in our_state.items())
+    return ours == theirs and all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
 
 
 def _needed(graph: GraphProto) -> list[NodeProto]:
@@ -155,8 +190,11 @@ def _computed(node: NodeProto, inputs: list[Value], opsets: dict[str, int]) -> t
         for name, value in zip(node.input, inputs, strict=True)
         if name and value is not None
     }
+    # Given a bare node, the evaluator would take the operator's newest version.
+    fed, made = ([helper.make_empty_tensor_value_info(name) for name in names] for names in (feeds, node.output))
+    graph = helper.make_graph([node], "constants", fed, made)
     try:
-        return tuple(map(np.asarray, ReferenceEvaluator(node, opsets=opsets).run(None, feeds)))
+        return tuple(map(np.asarray, ReferenceEvaluator(graph, opsets=opsets).run(None, feeds)))
     except Exception as error:  # it raises every kind
         raise RefusalError(f"on constants ({type(error).__name__})") from None
 
@@ -177,7 +215,7 @@ def _finished(builder: Builder, output: Value, sample: Shape, whole: bool, input
         raise RefusalError("Cast to integers")
     axis, sizes = output.view.batch_axis, output.view.sizes
     if axis is not None and sizes.pop(axis) > 1:
-        raise MixingError
+        raise MixingError("an output whose rows go")
     last = builder.lay(output, range(len(output.shape)), tuple(sizes) or (1,)) or builder.add(Identity(), None)
     network = builder.network.leading_to(last)
     give_names(network.layers)

@@ -53,6 +53,23 @@ def _transpose(builder: Builder, node: Node) -> Flow:
     return replace(flow, view=flow.view.transposed(node.attributes.get("perm", range(len(flow.shape))[::-1])))
 
 
+@reads("DepthToSpace", "blocksize", mode=["DCR", "CRD"])
+def _depth_to_space(builder: Builder, node: Node) -> Flow:
+    (batch, channels, rows, columns), block = node.flow().shape, node.attributes["blocksize"]
+    depth, depth_first = channels // block**2, node.attributes.get("mode") == "CRD"
+    parts = (depth, block, block) if depth_first else (block, block, depth)
+    flow = builder.reshape(node.flow(), (batch, *parts, rows, columns))
+    flow = replace(flow, view=flow.view.transposed([0, 1, 4, 2, 5, 3] if depth_first else [0, 3, 4, 1, 5, 2]))
+    return builder.reshape(flow, (batch, depth, rows * block, columns * block))
+
+
+@reads("Tile")
+def _tile(builder: Builder, node: Node) -> Flow:
+    flow = node.flow(whole=True)
+    sides = enumerate(zip(flow.shape, node.given(1, "repeats"), strict=True))
+    return _resampled(builder, flow, {a: Taps.picking(size, np.arange(size * n) % size) for a, (size, n) in sides})
+
+
 @reads("Slice", "starts ends axes")
 def _slice(builder: Builder, node: Node) -> Flow:
     flow, starts, ends = node.flow(whole=True), node.given(1, "starts"), node.given(2, "ends")

@@ -21,8 +21,8 @@ class RefusalError(Exception):
 
 
 class MixingError(RefusalError):
-    def __init__(self) -> None:
-        super().__init__("across the samples of a batch")
+    def __init__(self, subject: str = "") -> None:
+        super().__init__(f"{subject} across the samples of a batch".lstrip())
 
 
 class Run(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.units.exchange.reading.arithmetic import affine
 from veles_lite.units.exchange.reading.builder import Builder, Flow, Indices, Node, Value, reads
 from veles_lite.units.exchange.reading.views import RefusalError, View
 from veles_lite.units.layers.conv import Conv, Deconv
@@ -82,7 +83,7 @@ def _scatter(builder: Builder, node: Node) -> Flow:
     )
 
 
-@reads("GlobalAveragePool GlobalMaxPool ReduceMean ReduceMax ReduceMin", "axes keepdims noop_with_empty_axes")
+@reads("GlobalAveragePool GlobalMaxPool ReduceMean ReduceSum ReduceMax ReduceMin", "axes keepdims noop_with_empty_axes")
 def _reduce(builder: Builder, node: Node) -> Flow:
     x, axes = node.flow(), list(node.given(1, "axes", []))
     if not axes and node.attributes.get("noop_with_empty_axes"):
@@ -93,7 +94,8 @@ def _reduce(builder: Builder, node: Node) -> Flow:
     view = x.view.laid_out(order, [1 if axis in axes else size for axis, size in enumerate(x.view.sizes)])
     if not node.attributes.get("keepdims", 1):
         view = View(tuple(runs for axis, runs in enumerate(view.axes) if axis not in axes))
-    return Flow(builder.add(kind(), source), view)
+    pooled = Flow(builder.add(kind(), source), view)
+    return affine(builder, pooled, math.prod(x.shape[axis] for axis in axes)) if "Sum" in node.kind else pooled
 
 
 @reads("LRN", "size alpha beta bias")

@@ -59,7 +59,7 @@ def planned_launches(workload: str) -> Iterator[tuple[str, Launch]]:
     flow.initialize(PaperGpu())
     for unit in flow.walk():
         if isinstance(unit, KernelUnit):
-            yield from ((unit.path, launch) for launch in unit.program.launches)
+            yield from ((unit.path, launch) for launch in unit._program.launches)
 
 
 def resources(launch: Launch, architecture: int) -> Resources:

@@ -28,7 +28,7 @@ def print_launch_times(flow: Workflow, work: Callable[[], object]) -> None:
     print("Each launch includes one wait for the device.")
     for unit in flow.walk():
         if isinstance(unit, KernelUnit):
-            for launch, bound in zip(unit.program.launches, unit.program._bound, strict=True):
+            for launch, bound in zip(unit._program.launches, unit._program._bound, strict=True):
                 tile = "×".join(str(value) for key, value in launch.constants.items() if key.startswith("TILE_"))
                 milliseconds = 1e3 * statistics.median(times[id(bound)])
                 print(f"{unit.path:18}{Path(launch.file).stem:28}{tile:10}{milliseconds:8.3f} ms")

@@ -33,9 +33,9 @@ class Twin(nn.Module):
         super().__init__()
         self.layers = list(layers)
         places = {layer.output: place for place, layer in enumerate(layers)}
-        linked = any(array in places for layer in layers for array in layer.inputs)
+        linked = any(array in places for layer in layers for array in layer._input_arrays)
         self.sources = [
-            [places.get(array, -1) for array in layer.inputs] if linked else [place - 1]
+            [places.get(array, -1) for array in layer._input_arrays] if linked else [place - 1]
             for place, layer in enumerate(layers)
         ]
         # For each depooling, the place of its pool.

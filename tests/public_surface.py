@@ -6,7 +6,10 @@ import json
 import tempfile
 from pathlib import Path
 
+import numpy as np
+import onnx
 import typer
+from typer.testing import CliRunner
 
 import veles_lite
 import veles_lite.testing
@@ -14,26 +17,29 @@ from veles_lite import units
 from veles_lite.cli.app import app
 from veles_lite.cli.workflow_file import bundled, load_workflow
 from veles_lite.flow.registry import unit_types
-from veles_lite.units.models import evaluation
+from veles_lite.units.data import preprocessing
+from veles_lite.units.data.signature import Signature
 
 # The documented members, by an object that has them. Any other attribute may change.
 MEMBERS = {
     "Unit": "MAPPING STATE UNIT_ARGUMENTS name gate_block gate_skip initialize run link_from unlink_from link_attrs "
     "demand describe state random path",
-    "Workflow": "start_point end_point graph units walk initialize run",
+    "Workflow": "start_point end_point graph units profile __getitem__ walk initialize run",
     "KernelUnit": "prepare launches numpy_init numpy_run ocl_init ocl_run cuda_init cuda_run",
     "Array": "zeros allocated shape size dtype allocate read write keep buffer",
     "Bool": "set",
     "Device": "backend name driver kind reason dtype synchronize",
     "Tensor": "gradient",
-    "Layer": "RUNNING output frozen output_shape output_lengths numpy_forward numpy_backward forward_launches "
-    "backward_launches input_gradient live dtype parameters freeze tune __call__ one backward twin",
+    "Layer": "RUNNING device input output frozen output_shape output_lengths numpy_forward numpy_backward "
+    "forward_launches backward_launches input_gradient live dtype parameters freeze tune __call__ one backward twin",
     "Activation": "FILE SLOPE_NEEDS_INPUT function derivative constants",
     "MaxPooling": "input_offset",
+    "Depooling": "output_offset output_shape_source",
+    "Split": "x y",
     "LSTM": "memory __call__",
     "Sequential": "layers output parameters state freeze tune twin __call__ one backward",
-    "Loss": "value __call__ backward take_score",
-    "Optimizer": "rate step parameters",
+    "Loss": "input target value __call__ backward take_score",
+    "Optimizer": "rate step steps_per_epoch epochs history parameters",
     "Schedule": "at",
     "Sequences": "lengths padded shape",
     "Dataset": "train validation test splits classes preprocessing reconstruction",
@@ -62,8 +68,25 @@ def examples(folder):
     found = [training, training.data, training.loader, training.decision, training.ranks, both, both.models[0]]
     found += [units.MaxPooling(), units.LSTM(1), units.Sequential(units.Relu()), units.Sequences([[1]]), units.Tensor()]
     found += [veles_lite.Unit(), veles_lite.Workflow(), veles_lite.KernelUnit(), veles_lite.Bool(), units.Schedule(1)]
+    found += [training.data.test, depooling := units.Depooling(units.MaxPooling())]
+    depooling.output_shape_source = relu.output
     named = {"Layer": relu, "Activation": relu, "Array": relu.output, "Device": training.device, "Loss": training.loss}
     return {type(one).__name__: one for one in found} | named | {"Optimizer": training.optimizer}
+
+
+def printed_fields(folder):
+    def output(command, *arguments):
+        return CliRunner().invoke(app, [command, f"{folder}/best.safetensors", *arguments]).stdout.partition("\n")[0]
+
+    np.save(samples := f"{folder}/x.npy", np.zeros((1, 8, 8, 1)))
+    yield f"predict {output('predict', samples, '--device', 'numpy')}"
+    for command, data, form in (("predict", samples, "jsonl"), ("evaluate", "digits", "json")):
+        yield " ".join([command, form, *json.loads(output(command, data, "--device", "numpy", "--format", form))])
+    output("export", f"{folder}/a.onnx")
+    file = onnx.load(folder / "a.onnx")
+    yield " ".join(
+        ["export", file.graph.input[0].name, file.graph.output[0].name, *(p.key for p in file.metadata_props)]
+    )
 
 
 def lines():
@@ -71,7 +94,8 @@ def lines():
         for name in module.__all__:
             item = getattr(module, name)
             function = item.__init__ if isinstance(item, type) else item
-            yield f"{module.__name__}.{name}{signature(function) if inspect.isfunction(function) else ''}"
+            callable_by_users = inspect.isfunction(function) and name != "Model"
+            yield f"{module.__name__}.{name}{signature(function) if callable_by_users else ''}"
     with tempfile.TemporaryDirectory() as folder:
         for owner, example in sorted(examples(Path(folder)).items()):
             for name in MEMBERS[owner].split():
@@ -80,7 +104,10 @@ def lines():
         for file in sorted(path.name for path in Path(folder).glob("[!.]*")):
             fields = json.loads(Path(folder, file).read_text()) if ".json" in file else [""]
             yield from (f"file {file} {field}".strip() for field in fields)
-    yield from (f"Evaluation.{field.name}" for field in dataclasses.fields(evaluation.Evaluation))
+        yield from printed_fields(Path(folder))
+    # Snapshots and ONNX files hold these by their fields' names.
+    for kind in (Signature, *filter(dataclasses.is_dataclass, vars(preprocessing).values())):
+        yield f"stored {kind.__name__}{signature(kind)}"
     for name, command in typer.main.get_command(app).commands.items():
         for parameter in command.params:
             default = f" = {parameter.default}" if parameter.opts[0].startswith("-") else ""
@@ -91,7 +118,7 @@ def lines():
     for name, kind in sorted(unit_types().items()):
         if kind.__module__.startswith("veles_lite."):
             stored = "" if kind.__name__ in veles_lite.__all__ + units.__all__ else signature(kind.__init__)
-            yield " ".join([f"type {name} {kind.__name__}{stored}", *kind.STATE])
+            yield " ".join([f"type {name} {kind.__name__}{stored} named {object.__new__(kind)._stem()}", *kind.STATE])
 
 
 if __name__ == "__main__":

@@ -24,7 +24,9 @@ from veles_lite.units.layers.reshaping import Flatten, Identity, Reshape, Transp
 from veles_lite.units.layers.softmax import Softmax
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.elementwise import BinaryCrossEntropy, Huber, MeanAbsoluteError, MeanSquaredError
+from veles_lite.units.models.evaluation import Evaluation
 from veles_lite.units.models.loading import load_model
+from veles_lite.units.models.model import Model
 from veles_lite.units.networks.blocks import Concat, Merge, Residual, Sequential
 from veles_lite.units.optimizers.rules import SGD, Adam, AdamW, RMSprop
 from veles_lite.units.optimizers.schedules import Cosine, OneCycle, OnPlateau, Schedule, Step, Warmup
@@ -57,6 +59,7 @@ __all__ = [
     "Dropout",
     "Elu",
     "Embedding",
+    "Evaluation",
     "Flatten",
     "FullyConnected",
     "Gelu",
@@ -76,6 +79,7 @@ __all__ = [
     "MeanSquaredError",
     "Merge",
     "MinPooling",
+    "Model",
     "OnPlateau",
     "OneCycle",
     "Pad",

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from veles_lite.array import Array, Values
 from veles_lite.devices.device import Device, NumpyDevice
-from veles_lite.errors import shape_text
+from veles_lite.errors import BadFormatError, VelesError, shape_text
 from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import Workflow
@@ -21,7 +21,7 @@ Input = tuple[int, ...] | Values
 """Values, or the shape of random ones."""
 
 
-class MismatchError(AssertionError):
+class MismatchError(VelesError, AssertionError):
     """Two results differ by more than rounding."""
 
     def __init__(self, message: str, error: float = np.inf) -> None:
@@ -108,7 +108,7 @@ def check_gradients(make: Callable[[], Unit], *, seed: int = 0, **inputs: Input)
     layer = _ready(make, NumpyDevice(np.float64), _draw(inputs, rng))
     fire, name, arrays = layer.run, str(layer), _results(layer).values()
     if not isinstance(layer, _Differentiable):
-        raise TypeError(f"{name} is not a layer, so it has no backward pass to check.")
+        raise BadFormatError(f"{name} is not a layer, so it has no backward pass to check.")
     start = {array: array.read() for array in arrays if array not in [layer.input, *layer.parameters()]}
 
     def run() -> None:
@@ -161,5 +161,5 @@ def _results(unit: Unit) -> dict[str, Array]:
 
 def _poison(unit: Unit) -> None:
     for member in unit.walk() if isinstance(unit, Workflow) else [unit]:
-        if isinstance(member, KernelUnit) and member.program is not None:
-            member.program.poison()
+        if isinstance(member, KernelUnit) and member._program is not None:
+            member._program.poison()

@@ -18,8 +18,9 @@ KERNEL forward(IN(float) projected, IN(float) packed, IN(float) recurrent_bias, 
     const bool given = carry[0] && first + row < BATCH;
     store(MEMORY(m, row, at), given ? load_row(CARRIED(m, row), at, OUTPUTS) : (vec)(0.0f));
   }
+  BARRIER();
+  // Each step ends in a barrier, since PoCL can't compile a loop of barriers that some work-items leave sooner.
   ROLLED(step, STEPS) {
-    BARRIER();
     multiply(sums, MEMORY(0, 0, 0), PITCH, packed);
     BARRIER();
     FOR_BAND(row, at) if (first + row < BATCH) {
@@ -40,6 +41,7 @@ KERNEL forward(IN(float) projected, IN(float) packed, IN(float) recurrent_bias, 
       }
       if (ALL_STEPS) store_row(output + place * OUTPUTS, at, OUTPUTS, memory[0]);
     }
+    BARRIER();
   }
   FOR_BAND(row, at) if (first + row < BATCH) {
     UNROLLED(m, MEMORIES) store_row(CARRIED(m, row), at, OUTPUTS, load(MEMORY(m, row, at)));

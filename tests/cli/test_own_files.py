@@ -111,7 +111,7 @@ def test_numbers_from_a_table(tmp_path):
     succeed("run", "regress_table", "data=flats.csv", "label=price", "ignore=range", "--out", "run")
     (tmp_path / "new.csv").write_text("town,rooms\nUlm,4\n")
     (row,) = rows_of(succeed("predict", "run/best.safetensors", "new.csv"))
-    assert float(row["price"]) == pytest.approx(200_000, abs=5000)
+    assert float(row["prediction"]) == pytest.approx(200_000, abs=5000)
     assert json.loads(succeed("evaluate", "run/best.safetensors", "flats.csv", "--format", "json"))["rmse"] < 5000
     assert "validation RMSE" in Page(tmp_path / "run/report.html").text
 

@@ -140,7 +140,7 @@ def test_a_kernel_with_a_low_group_limit_gets_smaller_groups(opencl, monkeypatch
     flow = scaling(unit := Scale(2.0))
     flow.initialize(device)
     flow.run()
-    assert unit.program.target.group_limit == 4
+    assert unit._program.target.group_limit == 4
     assert np.array_equal(unit.output.read(), 2 * np.arange(300))
 
 

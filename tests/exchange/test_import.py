@@ -92,7 +92,7 @@ def check(net, path, device, count=5):
 )
 def test_pytorchs_exports(export, kind, dynamo, batch):
     model = check(*export(kind, dynamo, batch), "numpy")
-    weighted = [place for place, layer in enumerate(model.layers) if layer.tensors()]
+    weighted = [place for place, layer in enumerate(model.layers) if layer._tensors()]
     assert not any(isinstance(layer, u.Transpose) for layer in model.layers[weighted[0] : weighted[-1]])
 
 

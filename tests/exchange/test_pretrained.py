@@ -126,7 +126,9 @@ def test_prediction_packs_weights_once_and_follows_new_ones(kernel_device):
     training.initialize(kernel_device)
     assert not np.allclose(training.predict(data.train.x), 0.5)
     (predictor,) = training._model._predictors.values()
-    assert "pack" not in [go.name for unit in predictor if isinstance(unit, KernelUnit) for go in unit.program.launches]
+    assert "pack" not in [
+        go.name for unit in predictor if isinstance(unit, KernelUnit) for go in unit._program.launches
+    ]
     for tensor in conv.parameters():
         tensor.write(np.zeros(tensor.shape))
     assert np.allclose(training.predict(data.train.x), 0.5)

@@ -88,7 +88,7 @@ def test_a_step_becomes_one_graph_launch(stand_in, replay):
     if replay:
         # The end of a pass splits a step, and so do the uploads in the first one.
         steps, passes = 2 * (8 + 2), 4
-        one_step = sum(len(unit.program.launches) for unit in training if isinstance(unit, KernelUnit))
+        one_step = sum(len(unit._program.launches) for unit in training if isinstance(unit, KernelUnit))
         assert recorded == 0
         assert steps <= replayed <= steps + passes
         assert direct < one_step

@@ -40,11 +40,11 @@ def start(out, trials, **environment):
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | environment)
 
 
-@pytest.mark.parametrize("sampler", ["default", "genetic"])
+@pytest.mark.parametrize("sampler", ["tpe", "genetic"])
 def test_the_best_by_validation_lead_and_keep_their_snapshots(tmp_path, sampler):
-    trials = search(RATES, tmp_path, trials=12, keep=2, sampler=sampler, prune=sampler == "default")
+    trials = search(RATES, tmp_path, trials=12, keep=2, sampler=sampler, prune=sampler == "tpe")
     assert sorted(trial.number for trial in trials) == [*range(12)]
-    assert ("pruned" in {trial.outcome for trial in trials}) == (sampler == "default")
+    assert ("pruned" in {trial.outcome for trial in trials}) == (sampler == "tpe")
     finished = [trial for trial in trials if trial.outcome == "finished"]
     assert finished[0].best["validation_loss"] == min(trial.best["validation_loss"] for trial in finished) < 0.01
     assert set(tmp_path.glob("trials/*/best.safetensors")) == {trial.snapshot for trial in trials[:2]}

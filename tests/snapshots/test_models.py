@@ -138,3 +138,17 @@ def test_a_layer_whose_arguments_cannot_be_saved_says_so(tmp_path):
     training.fit("numpy", out=tmp_path)
     with pytest.raises(VelesError, match="the 'function' of its Mapped was a function"):
         u.load_model(tmp_path / "best.safetensors", "numpy")
+
+
+def test_a_snapshot_is_strict_json_with_the_settings_as_they_stand(tmp_path):
+    layers = [u.FullyConnected(10), leaky := u.LeakyRelu(), u.Clip(-0.1)]
+    training, leaky.leak = u.Training(MISLEADING, layers, u.SoftmaxCrossEntropy(), epochs=1), 0.9
+    training.batch_size = np.int64(8)
+    training.fit("numpy", np.int64(1), tmp_path)
+    assert_close(u.load_model(tmp_path / "best.safetensors", "numpy").predict(X), training.predict(X))
+    assert b"Infinity" not in (tmp_path / "best.safetensors").read_bytes()
+    layers[0].bias.write(np.full(10, np.nan))
+    with pytest.raises(VelesError, match="NaN or infinite"):
+        training.save(tmp_path / "best.safetensors")
+    with pytest.raises(BadFormatError, match="are for files"):
+        training.evaluate((X, Y), split="test")

@@ -230,3 +230,25 @@ def test_a_file_that_is_being_read_on_windows_is_replaced_once_it_is_free(tmp_pa
     monkeypatch.setattr(Path, "replace", replace)
     replace_file(tmp_path / "a", b"new")
     assert (tmp_path / "a").read_bytes() == b"new"
+
+
+def test_a_rate_that_was_assigned_in_the_run_is_kept(tmp_path):
+    def slowing(**options):
+        training = build(**options)
+        slower = runs.Tripwire(3, lambda: setattr(training.optimizer, "rate", 0.001))
+        slower.name = "slower"
+        slower.link_from(training.loader)
+        return training
+
+    with pytest.raises(PowerCut):
+        slowing(at=11, action=cut).fit("numpy", out=tmp_path)
+    resumed, unbroken = slowing().fit("numpy", out=tmp_path, resume=True), slowing().fit("numpy")
+    assert resumed[-1]["train_loss"] == unbroken[-1]["train_loss"]
+
+
+def test_momentum_may_be_turned_on(tmp_path):
+    for epochs, momentum in ((1, 0), (2, 0.9)):
+        optimizer = u.SGD(0.1, momentum)
+        training = u.Training(runs.MISLEADING, u.FullyConnected(10), u.SoftmaxCrossEntropy(), optimizer, epochs=epochs)
+        history = training.fit("numpy", out=tmp_path, resume=True)
+    assert history[1]["train_loss"] < history[0]["train_loss"]

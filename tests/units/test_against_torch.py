@@ -186,7 +186,7 @@ def test_an_optimizer_matches(kind, settings, clip_norm, schedule):
 
 
 def test_on_plateau_matches():
-    ours, peer = u.OnPlateau(0.1, 0.5, 1, final=0.02), torch.optim.SGD([torch.zeros(1)], 0.1)
+    ours, peer = u.OnPlateau(0.1, 0.5, 1, floor=0.02), torch.optim.SGD([torch.zeros(1)], 0.1)
     scheduler, history = schedulers.ReduceLROnPlateau(peer, factor=0.5, patience=1, min_lr=0.02), []
     for loss in [3, 2, 2.5, 1.9999, 2, 1, 1, 1, 1, 1, 1, 1]:
         history.append({"validation_loss": loss})

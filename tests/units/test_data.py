@@ -188,3 +188,9 @@ def test_debians_fashion_mnist_is_found():
     data = load_dataset("fashion-mnist")
     assert (data.train.x.shape, len(data.validation.x)) == ((54_000, 28, 28, 1), 6_000)
     assert np.bincount(data.test.y).tolist() == [1000] * 10
+
+
+@pytest.mark.parametrize("setting", [{"test": 0.5}, {"missing": "fill"}, {"encoding": "latin-1"}, {"resize": "zoom"}])
+def test_no_setting_is_silently_ignored(setting):
+    with pytest.raises(BadFormatError, match=next(iter(setting))):
+        load_dataset("digits", **setting)

@@ -62,7 +62,7 @@ def ready(layers, shape, device):
 
 
 def launched(flow):
-    return [launch for unit in flow.walk() if isinstance(unit, KernelUnit) for launch in unit.program.launches]
+    return [launch for unit in flow.walk() if isinstance(unit, KernelUnit) for launch in unit._program.launches]
 
 
 def fusions(flow):
@@ -168,7 +168,7 @@ def test_a_deep_convolution_of_one_image_keeps_several_cores_busy(monkeypatch):
     monkeypatch.setattr(device, "target", replace(device.target, cores=4))
     layer, x = Conv(120, 3, padding=1), integers((1, 13, 9, 100), 3)
     assert_close(layer(x, device), layer.twin()(x, "numpy:float64"))
-    launch = layer.program.launches[-1]
+    launch = layer._program.launches[-1]
     assert launch.grid.groups > 1
     assert launch.constants["CHUNK"] > launch.constants["TILE_SQUARES"]
 

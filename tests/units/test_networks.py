@@ -94,7 +94,7 @@ def test_frozen_layers_stay_and_pass_gradients_on(device):
     before = {array: array.read() for layer in training.layers for array in layer.state().values()}
     training.run()
     assert {array for array, old in before.items() if not np.array_equal(old, array.read())} == {*middle.parameters()}
-    assert not first.differentiated
+    assert not first._differentiated
     first.freeze(False)
     training.fit(device)
     assert not np.array_equal(before[first.weights], first.weights.read())

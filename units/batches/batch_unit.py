@@ -39,11 +39,11 @@ class BatchUnit(KernelUnit):
         )
         return self.device.backend != "numpy" and not self._gated() and not replaced
 
-    def values(self, array: Array) -> Values:
+    def _values(self, array: Array) -> Values:
         """An array's values, in the type that the unit computes in."""
         return array.read().astype(self.dtype, copy=False)
 
-    def array(self, name: str) -> Array:
+    def _array(self, name: str) -> Array:
         """A demanded attribute as an Array with a shape. Plain numpy values are wrapped."""
         value = getattr(self, name)
         if isinstance(value, np.ndarray):
@@ -55,7 +55,7 @@ class BatchUnit(KernelUnit):
         return value
 
     def prepare(self) -> None:
-        batch = self.array("input")
+        batch = self._array("input")
         if batch.dtype.kind != "f" and not self.TAKES_INTEGERS:
             raise BadFormatError(f"it computes on floats, but its {input_text(batch)} holds {batch.dtype.name}.")
         if not batch.shape or not batch.size:

@@ -249,7 +249,7 @@ class Loader(KernelUnit):
             following = Place(self._next_split, self.epoch + (self._next_split == "train"), 0)
         self._window, self._window_place = self._prefetcher.take(place, following), place
         for array, part in zip(self._window_arrays, _parts(self._window), strict=True):
-            if self.program is not None and array is not None and part is not None:
+            if self._program is not None and array is not None and part is not None:
                 _write_rows(array, part, 0)
 
 

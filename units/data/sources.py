@@ -61,11 +61,12 @@ def load_dataset(
     )
     if kind != "table":
         misplaced |= {"categorical": categorical, "regression": regression, "label": kind != "arrays" and label}
+        misplaced |= {"missing": missing != "error", "decimal": decimal, "encoding": encoding}
+    misplaced["test"] = kind in ("named", "idx") and test != 0.1
+    settings.choice("resize", resize, ("stretch", "crop"))
     for name in filter(misplaced.get, misplaced):
         raise BadFormatError(f"The setting {name!r} has no meaning for {source}.")
 
-    if kind == "table" and label is None and normalize:
-        raise BadFormatError(f"{source} is a table, which needs a `label`. See classify_table and regress_table.")
     normalize = kind in ("table", "images") if normalize is None else normalize
     if kind == "table":
         table = Table(Path(source).expanduser(), [label] if label else [], Dialect(missing, decimal, encoding))

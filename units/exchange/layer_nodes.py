@@ -193,7 +193,7 @@ def _recurrent(draft: Draft, layer: Any, x: Term) -> Term:
     def theirs(values: Values) -> Values:
         return values.T.reshape(len(gates), -1)[gates].reshape(1, *values.T.shape)
 
-    weights, recurrent, bias, *second = (theirs(tensor.read()) for tensor in layer.tensors())
+    weights, recurrent, bias, *second = (theirs(tensor.read()) for tensor in layer._tensors())
     settings = {"hidden_size": layer.outputs, "direction": "reverse" if layer.reverse else "forward"}
     settings |= {"linear_before_reset": 1} if second else {}
     steps = draft.node("Transpose", x.name, perm=[2, 0, 1] if x.channels_first else [1, 0, 2])

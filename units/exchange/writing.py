@@ -32,7 +32,7 @@ def to_onnx(network: Network, loss: Loss, signature: Signature) -> onnx.ModelPro
     terms = {network.layers[0].input: Term(name, 1 + len(signature.sample))}
     for layer in network.layers:
         draft.prefix = str(layer.name)
-        terms[layer.output] = WRITERS[type(layer)](draft, layer, *(terms[array] for array in layer.inputs))
+        terms[layer.output] = WRITERS[type(layer)](draft, layer, *(terms[array] for array in layer._input_arrays))
 
     draft.prefix, name, result = "output", draft.last(terms[output]), output.shape[1:]
     if loss.INCLUDES:

@@ -25,11 +25,11 @@ class Affine(Learning):
         return shape
 
     def numpy_forward(self, x: Values) -> Values:
-        y: Values = x * self.values(self.factors) + self.values(self.offsets)
+        y: Values = x * self._values(self.factors) + self._values(self.offsets)
         return y
 
     def numpy_backward(self, dy: Values) -> Values:
-        dx: Values = dy * self.values(self.factors)
+        dx: Values = dy * self._values(self.factors)
         return dx
 
     def forward_launches(self, target: Target) -> Iterator[Launch]:

@@ -46,17 +46,17 @@ class Backward(KernelUnit):
         layer, output = self.layer, self.layer.output
         if layer._backend_run is None:
             raise GraphError(f"{layer} must come before it in the same workflow.")
-        if layer.differentiated and not (output._gradient_writers or output.gradient.kept or output.gradient._writes):
+        if layer._differentiated and not (output._gradient_writers or output.gradient.kept or output.gradient._writes):
             raise GraphError(
                 f"nothing before it writes the gradient of {layer}'s output. Between a layer and the loss, every "
                 "unit must be a Layer with a Backward unit, and those must run last layer first. If a unit of your own "
                 "writes that gradient, call output.gradient.keep()."
             )
         output._gradient_reader = self
-        for tensor in layer.tensors():
+        for tensor in layer._tensors():
             tensor._gradient_writers.pop(self, None)  # the layer may have been frozen since
-        frozen = layer.tensors() if layer.frozen and layer.differentiated else []
-        self._shares = GradientShares(self, [*layer.inputs, *layer.parameters()], frozen)
+        frozen = layer._tensors() if layer.frozen and layer._differentiated else []
+        self._shares = GradientShares(self, [*layer._input_arrays, *layer.parameters()], frozen)
 
     def run(self) -> None:
         self._shares.begin()
@@ -65,18 +65,18 @@ class Backward(KernelUnit):
 
     def numpy_run(self) -> None:
         layer = self.layer
-        if not layer.differentiated:
+        if not layer._differentiated:
             return
         if layer._ends:
             layer._ends.numpy_clear(layer.output.gradient)
         with self._shares.on_numpy():
-            dx = layer.numpy_backward(layer.values(layer.output.gradient))
+            dx = layer.numpy_backward(layer._values(layer.output.gradient))
             if layer.input_gradient is not None and dx is not None:
                 layer.input_gradient.write(dx)
 
     def launches(self, target: Target) -> Iterator[Launch]:
         layer = self.layer
-        if layer.differentiated and not layer.fused_into:
+        if layer._differentiated and not layer.fused_into:
             if layer._ends:
                 yield layer._ends.clear_launch(target, layer.output.gradient)
             yield from self._shares.on_device(target, layer.backward_launches(target))

@@ -45,7 +45,7 @@ class Depooling(Layer):
             self.link_attrs(pool, ("output_offset", "input_offset"), ("output_shape_source", "input"))
 
     def output_shape(self, shape: Shape) -> Shape:
-        offsets, unpooled = self.array("output_offset"), self.array("output_shape_source").shape
+        offsets, unpooled = self._array("output_offset"), self._array("output_shape_source").shape
         if offsets.dtype != np.int32:
             raise BadFormatError(f"its offsets must be int32, not {offsets.dtype.name}.")
         owner = owner_of(offsets)

@@ -49,7 +49,7 @@ class Activation(Layer):
         return self.function(x)
 
     def numpy_backward(self, dy: Values) -> Values:
-        slope = self.derivative(self.values(self.input), self.values(self.output))
+        slope = self.derivative(self._values(self.input), self._values(self.output))
         return np.where(slope == 0, 0, dy * slope)
 
     def forward_launches(self, target: Target) -> Iterator[Launch]:

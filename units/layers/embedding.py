@@ -45,7 +45,7 @@ class Embedding(Learning):
 
     def numpy_forward(self, x: Values) -> Values:
         valid = numbered_below(x, self.tokens)
-        return np.where(valid[..., None], self.values(self.weights)[np.where(valid, x, 0).astype(int)], np.nan)
+        return np.where(valid[..., None], self._values(self.weights)[np.where(valid, x, 0).astype(int)], np.nan)
 
     def numpy_backward(self, dy: Values) -> Values:
         live, gradient = slice(self.live.read()[0]), np.zeros(self.weights.shape, self.dtype)

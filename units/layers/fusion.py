@@ -66,7 +66,7 @@ class Fusing(Layer):
         built_in = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("veles_lite."))
         if self._launches_like(built_in):
             self._fusion = _fuse(self, self.geometry, readers)
-        if self.differentiated and self._activation.needs_input:
+        if self._differentiated and self._activation.needs_input:
             self._unactivated = Array.temporary(self._last.output.shape)
 
 
@@ -126,4 +126,4 @@ def _tiles(pool: SelectingPooling) -> bool:
 
 def _stays_unchanged(pool: SelectingPooling, readers: Readers) -> bool:
     """The backward pass takes the activation's slope from the pool's output, which a user's unit might overwrite."""
-    return not pool.differentiated or all(isinstance(unit, BatchUnit) for unit in readers[pool.output])
+    return not pool._differentiated or all(isinstance(unit, BatchUnit) for unit in readers[pool.output])

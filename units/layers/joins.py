@@ -27,7 +27,7 @@ class Join(Layer):
         self.demand(*self._input_names)
 
     def require_alike(self, compared: slice, advice: str) -> None:
-        arrays = [self.array(name) for name in self._input_names]
+        arrays = [self._array(name) for name in self._input_names]
         if len(set(arrays)) < len(arrays):
             raise GraphError("two of its inputs are the same array. Pass one of them through an Identity.")
         for other in arrays[1:]:
@@ -35,7 +35,7 @@ class Join(Layer):
                 raise BadFormatError(f"its {input_text(self.input)} doesn't fit its {input_text(other)}. {advice}")
 
     def wanted_gradients(self) -> dict[int, Array]:
-        gradients = [self.input_gradient, *map(gradient_of, self.inputs[1:])]
+        gradients = [self.input_gradient, *map(gradient_of, self._input_arrays[1:])]
         return {number: gradient for number, gradient in enumerate(gradients) if gradient is not None}
 
     def write_gradients(self, shares: Sequence[Values]) -> None:
@@ -53,17 +53,17 @@ class ConcatJoin(Join):
         self.require_alike(slice(-1), "Only the last axis may differ.")
         if len(shape) < 2:
             raise BadFormatError(f"it needs (batch, features), not a {input_text(self.input)}.")
-        *self._starts, total = itertools.accumulate((array.shape[-1] for array in self.inputs), initial=0)
+        *self._starts, total = itertools.accumulate((array.shape[-1] for array in self._input_arrays), initial=0)
         return (*shape[:-1], total)
 
     def numpy_forward(self, x: Values) -> Values:
-        return np.concatenate([self.values(array) for array in self.inputs], axis=-1)
+        return np.concatenate([self._values(array) for array in self._input_arrays], axis=-1)
 
     def numpy_backward(self, dy: Values) -> None:
         self.write_gradients(np.split(dy, self._starts[1:], axis=-1))
 
     def forward_launches(self, target: Target) -> Iterator[Launch]:
-        yield self._launch(target, dict(enumerate(self.inputs)), backward=False)
+        yield self._launch(target, dict(enumerate(self._input_arrays)), backward=False)
 
     def backward_launches(self, target: Target) -> Iterator[Launch]:
         if gradients := self.wanted_gradients():
@@ -106,21 +106,23 @@ class MergeJoin(Join, Fusing):
         return shape
 
     def numpy_forward(self, x: Values) -> Values:
-        merged: Values = functools.reduce(np.add if self.mode == "sum" else np.multiply, map(self.values, self.inputs))
+        merged: Values = functools.reduce(
+            np.add if self.mode == "sum" else np.multiply, map(self._values, self._input_arrays)
+        )
         return merged
 
     def numpy_backward(self, dy: Values) -> None:
-        factors = self.inputs if self.mode == "product" else []
-        others = ([self.values(array) for array in factors if array is not own] for own in self.inputs)
+        factors = self._input_arrays if self.mode == "product" else []
+        others = ([self._values(array) for array in factors if array is not own] for own in self._input_arrays)
         self.write_gradients([functools.reduce(np.multiply, values, dy) for values in others])
 
     def forward_launches(self, target: Target) -> Iterator[Launch]:
         writes = [self._last.output, self._unactivated]
-        yield self._launch(target, self.inputs, writes, BACKWARD=False, STORE_UNACTIVATED=writes[1] is not None)
+        yield self._launch(target, self._input_arrays, writes, BACKWARD=False, STORE_UNACTIVATED=writes[1] is not None)
 
     def backward_launches(self, target: Target) -> Iterator[Launch]:
         if gradients := self.wanted_gradients():
-            factors = [array if self.mode == "product" else None for array in self.inputs]
+            factors = [array if self.mode == "product" else None for array in self._input_arrays]
             output = self._last.output
             reads = [*factors, self._unactivated, output if self._fusion.activation else None, output.gradient]
             wanted = {"WANTED(X)": " ".join(f"X({number})" for number in gradients)}
@@ -129,7 +131,7 @@ class MergeJoin(Join, Fusing):
     def _launch(
         self, target: Target, reads: Sequence[Array | None], writes: Sequence[Array | None], **constants: object
     ) -> Launch:
-        constants["INPUTS(X)"] = " ".join(f"X({number})" for number in range(len(self.inputs)))
+        constants["INPUTS(X)"] = " ".join(f"X({number})" for number in range(len(self._input_arrays)))
         return Launch(
             "joins/merge.cl",
             grid=spread(target, ceil_div(self.output.size, target.width)),

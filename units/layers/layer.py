@@ -76,13 +76,13 @@ class Layer(BatchUnit):
         """From `output.gradient`, write the parameters' gradients, and `input_gradient` unless that is None."""
         return KernelUnit.launches(self, target)
 
-    def tensors(self) -> list[Tensor]:
+    def _tensors(self) -> list[Tensor]:
         """The tensors among `STATE`."""
         return [array for array in self.state().values() if isinstance(array, Tensor)]
 
     def parameters(self) -> list[Tensor]:
-        """What an optimizer trains: the `tensors`, unless the layer is frozen."""
-        return [] if self.frozen else self.tensors()
+        """What an optimizer trains: its tensors, unless the layer is frozen."""
+        return [] if self.frozen else self._tensors()
 
     def freeze(self, frozen: bool = True) -> Self:
         """From the next `initialize` on, this layer doesn't train its weights. Gradients still pass through."""
@@ -99,11 +99,11 @@ class Layer(BatchUnit):
         return self
 
     @property
-    def inputs(self) -> list[Array]:
+    def _input_arrays(self) -> list[Array]:
         return [getattr(self, name) for name in self._input_names]
 
     @property
-    def differentiated(self) -> bool:
+    def _differentiated(self) -> bool:
         """Whether a backward pass goes through the layer."""
         return self.output.gradient.allocated
 
@@ -118,7 +118,7 @@ class Layer(BatchUnit):
         batches = [batch for batch in self._loaded if batch.shape[0] == self.input.shape[0]]
         self.live = self.output.live = live_of(self.input, *batches)
         self._find_ends()
-        wanted = self.parameters() or any(map(gradient_of, self.inputs)) or self.output.gradient.kept
+        wanted = self.parameters() or any(map(gradient_of, self._input_arrays)) or self.output.gradient.kept
         if self.backward_unit is not None and wanted:
             self._allocate_gradients()
         else:
@@ -126,7 +126,7 @@ class Layer(BatchUnit):
 
     def numpy_run(self) -> None:
         with np.errstate(all="ignore"):  # NaN and infinity pass through, as they do on devices
-            self.output.write(self.numpy_forward(self.values(self.input)))
+            self.output.write(self.numpy_forward(self._values(self.input)))
         if self._ends:
             self._ends.numpy_measure()
             self._ends.numpy_clear(self.output)
@@ -202,14 +202,14 @@ class Layer(BatchUnit):
 
     def _find_ends(self) -> None:
         self._ends = self.output.lengths = None
-        if (lengths := lengths_of(*self.inputs)) is None:
+        if (lengths := lengths_of(*self._input_arrays)) is None:
             return
         if len(self.input.shape) != 3 and not self.VALUE_BY_VALUE:
             raise BadFormatError(
                 f"it takes sequences of unequal length as (batch, time, features), not as a {input_text(self.input)}. "
                 "Put an Embedding or a Reshape before it."
             )
-        for other in filter(None, map(lengths_of, self.inputs)):
+        for other in filter(None, map(lengths_of, self._input_arrays)):
             lengths.refuse(
                 other.by_origin != lengths.by_origin, self, "comes out of its branches at different lengths."
             )
@@ -267,8 +267,8 @@ class Layer(BatchUnit):
 
     def _serves_a_workflow(self) -> bool:
         """Whether it, or the layer whose weights it shares, is part of one."""
-        return any(unit and unit.workflow for unit in [self, *(tensor.owner for tensor in self.tensors())])
+        return any(unit and unit.workflow for unit in [self, *(tensor.owner for tensor in self._tensors())])
 
     def _allocate_gradients(self) -> None:
-        for tensor in [self.output, *self.tensors()]:
+        for tensor in [self.output, *self._tensors()]:
             tensor.gradient.allocate(tensor.shape, tensor.dtype)

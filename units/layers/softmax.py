@@ -30,7 +30,7 @@ class Softmax(Layer):
         return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)) if self.log else softmax(x)
 
     def numpy_backward(self, dy: Values) -> Values:
-        y = self.values(self.output)
+        y = self._values(self.output)
         total = (dy if self.log else y * dy).sum(axis=-1, keepdims=True)
         dx: Values = dy - np.exp(y) * total if self.log else y * (dy - total)
         return dx

@@ -50,16 +50,16 @@ class Weighted(Learning, Fusing):
         raise NotImplementedError
 
     def numpy_forward(self, x: Values) -> Values:
-        sums = self.numpy_product(x, self.values(self.weights))
-        return sums if self.bias is None else sums + self.values(self.bias)
+        sums = self.numpy_product(x, self._values(self.weights))
+        return sums if self.bias is None else sums + self._values(self.bias)
 
     def numpy_backward(self, dy: Values) -> Values | None:
         live = slice(self.live.read()[0])
         if not self.frozen:
-            self.weights.gradient.write(self.numpy_weight_gradient(self.values(self.input)[live], dy[live]))
+            self.weights.gradient.write(self.numpy_weight_gradient(self._values(self.input)[live], dy[live]))
         if not self.frozen and self.bias is not None:
             self.bias.gradient.write(dy[live].reshape(-1, dy.shape[-1]).sum(axis=0, dtype=float))
-        return None if self.input_gradient is None else self.numpy_input_gradient(dy, self.values(self.weights))
+        return None if self.input_gradient is None else self.numpy_input_gradient(dy, self._values(self.weights))
 
     def forward_launches(self, target: Target) -> Iterable[Launch]:
         return self.product_launches(target, self._source(self._first.input), self._result())

@@ -69,7 +69,7 @@ class Loss(BatchUnit):
 
     def prepare(self) -> None:
         super().prepare()
-        batch, target = self.input.shape[0], self.array("target")
+        batch, target = self.input.shape[0], self._array("target")
         if not target.shape or target.shape[0] != batch:
             raise BadFormatError(f"{shape_text(target.shape)} targets don't fit its {input_text(self.input)}.")
         last = owner_of(self.input)
@@ -119,7 +119,7 @@ class Loss(BatchUnit):
         )
         inside[live:] = False
         with self._shares.on_numpy():
-            terms, gradient = self.numpy_loss(self.values(self.input), self.target.read(), inside)
+            terms, gradient = self.numpy_loss(self._values(self.input), self.target.read(), inside)
             sums = {name: values.reshape(batch, -1).sum(axis=1, dtype=float) for name, values in terms.items()}
             self.tallies.write(np.stack([sums.get(name, np.zeros(batch)) for name in TALLIES], axis=1))
             self.totals.write(self.totals.read() + self.tallies.read())

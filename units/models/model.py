@@ -128,6 +128,8 @@ class Model:
         if isinstance(data, str | os.PathLike):
             name, part = read_labelled(data, self.signature, dialect, split, label)
             data = part.x, part.y
+        elif split or label:
+            raise BadFormatError("split and label are for files. A pair (x, y) is scored whole.")
         if not isinstance(data, tuple) or len(data) != 2:
             raise BadFormatError(f"evaluate takes a path or a pair (x, y), such as data.test, not {data!r}.")
         x = self._fitting(data[0])

@@ -49,13 +49,13 @@ class Optimizer(KernelUnit):
         self, rate: float | Schedule, weight_decay: float, clip_norm: float | None, name: str | None, force_numpy: bool
     ) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
+        self.step = 0
+        """How many steps it has taken."""
         with blame(self):
             self.rate = rate
             self.weight_decay = settings.number("weight_decay", weight_decay)
             self.clip_norm = None if clip_norm is None else settings.number("clip_norm", clip_norm, least=1e-30)
         self.demand("parameters")
-        self.step = 0
-        """How many steps it has taken."""
         self.moments: list[Array] = []
         """For each parameter, (moment_count, *shape)."""
         self._rates = Array.zeros([_PLANNED_STEPS, 3])
@@ -73,6 +73,8 @@ class Optimizer(KernelUnit):
             self.demand("steps_per_epoch", "epochs")
         self._rate = rate if isinstance(rate, Schedule) else settings.number("rate", rate)
         self._planned = range(0)
+        self._assigned_rate = self._rate if self.step and not isinstance(self._rate, Schedule) else None
+        """One that was set during the run, which a snapshot keeps."""
 
     @property
     def moment_count(self) -> int:
@@ -109,18 +111,18 @@ class Optimizer(KernelUnit):
             raise GraphError("its schedule follows the validation loss. Call link_attrs(decision, 'history').")
         self.moments = [Array.zeros([self.moment_count, *tensor.shape], tensor.dtype) for tensor in self._trained]
         self._tunings = [self._tuning(tensor) for tensor in self._trained]
-        self.step, self._planned = 0, range(0)
+        self.step, self._planned, self._assigned_rate = 0, range(0), None
 
     def _restart(self) -> None:
         """Go back to the first step, with no momentum."""
-        self.step, self._planned = 0, range(0)
+        self.step, self._planned, self._assigned_rate = 0, range(0), None
         for moments in self.moments:
             moments.write(np.zeros(moments.shape, moments.dtype))
 
     def run(self) -> None:
         if isinstance(self._rate, Schedule) and self._rate.needs_history and len(self.history) != self._epochs_seen:
             self._planned = range(0)
-        if self.program is not None and self.step not in self._planned:
+        if self._program is not None and self.step not in self._planned:
             self._plan()
         super().run()
         self.step += 1

@@ -86,14 +86,14 @@ class OnPlateau(Schedule):
 
     factor: float = 0.1
     patience: int = 2
-    final: float = 0.0
+    floor: float = 0.0
     """The rate never falls below it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         settings.number("factor", self.factor, below=1)
         settings.whole("patience", self.patience, least=0)
-        settings.number("final", self.final)
+        settings.number("floor", self.floor)
 
     @property
     def needs_history(self) -> bool:
@@ -108,7 +108,7 @@ class OnPlateau(Schedule):
                 best, waited = epoch["validation_loss"], 0
             elif waited > self.patience:
                 scale, waited = scale * self.factor, 0
-        return max(scale, min(1.0, self.final / self.rate)) if self.rate else scale
+        return max(scale, min(1.0, self.floor / self.rate)) if self.rate else scale
 
 
 @dataclass(frozen=True, init=False)

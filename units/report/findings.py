@@ -55,7 +55,7 @@ def examine(model: Model, data: Dataset) -> Findings:
 
 
 def first_filters(model: Model) -> list[str]:
-    layer = next((layer for layer in model.layers if layer.tensors()), None)
+    layer = next((layer for layer in model.layers if layer._tensors()), None)
     if not isinstance(layer, Conv | FullyConnected):
         return []
     weights = np.moveaxis(layer.weights.read(), -1, 0)[:_MOST_FILTERS]

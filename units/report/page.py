@@ -44,7 +44,7 @@ def render(training: Training) -> bytes:
         confusions=_worst_confusions(found),
         filters=findings.first_filters(training._model),
         layers=[
-            (layer, shape_text(layer.output.shape[1:]), sum(t.size for t in layer.tensors()))
+            (layer, shape_text(layer.output.shape[1:]), sum(t.size for t in layer._tensors()))
             for layer in training.layers
         ],
         times=_milliseconds(training),
@@ -73,7 +73,7 @@ def _milliseconds(training: Training) -> list[tuple[Unit, float, float]]:
 
 
 def _launches_or_computes(unit: Unit, training: Training) -> bool:
-    program = getattr(unit, "program", None)
+    program = getattr(unit, "_program", None)
     bookkeeping = type(unit).run is Unit.run or unit in (training.decision, training.recorder, training.snapshotter)
     bookkeeping |= type(unit).__module__.startswith("veles_lite.cli.")
     return not bookkeeping and (program is None or bool(program.launches))

@@ -25,7 +25,7 @@ def search(
     trials: int = 30,
     device: Device | str = "auto",
     seed: int = 0,
-    sampler: Literal["default", "genetic"] = "default",
+    sampler: Literal["tpe", "genetic"] = "tpe",
     prune: bool = True,
     keep: int = 5,
     on_trial: Callable[[Trial], object] | None = None,
@@ -38,7 +38,7 @@ def search(
     """
     _check(workflow, space)
     trials, keep, seed = settings.whole("trials", trials), settings.whole("keep", keep), settings.whole("seed", seed, 0)
-    genetic = settings.choice("sampler", sampler, ("default", "genetic")) == "genetic"
+    genetic = settings.choice("sampler", sampler, ("tpe", "genetic")) == "genetic"
     with _quiet_optuna():
         from veles_lite.units.searching.study import Study
         from veles_lite.units.searching.trials import run_trial

@@ -28,7 +28,7 @@ from veles_lite.units.training.recorder import BEST, LAST
 
 DATABASE = "study.db"
 _LOG = logging.getLogger("veles_lite.run")
-# Before so many have finished, the default sampler draws at random, and nothing is pruned.
+# Before so many have finished, TPE draws at random, and nothing is pruned.
 _FIRST_TRIALS = 5
 _POPULATION, _GRID = 8, 10_000
 

@@ -172,6 +172,7 @@ CASES = [
     layer("sequences", integers((3, 5), 7), Embedding, 9, 19),
     layer("last step, reversed", (3, 4, 5), Recurrent, 7, "last", reverse=True),
     twice("carried memory", (19, 3, 2), LSTM, 19, carry=True),
+    layer("two steps", (2, 2, 3), Recurrent, 5),
     layer("all steps", (3, 4, 5), GRU, 6),
     layer("three branches", (2, 3, 19), lambda: Concat([], FullyConnected(3), [])),
     layer("product", (3, 7), lambda: Merge(Tanh(), Sinusoid(), Identity(), mode="product")),

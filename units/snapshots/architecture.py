@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import PurePath
@@ -13,6 +14,7 @@ from veles_lite.array import Array, Values
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.flow.registry import build_among, find_type, type_names
 from veles_lite.flow.unit import Unit
+from veles_lite.units.batches.batch_unit import BatchUnit
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.networks.network import Network, Source
 
@@ -20,15 +22,32 @@ Entry = dict[str, Any]
 Kind = TypeVar("Kind", bound=Unit)
 
 _TUNING = ("frozen", "rate_factor", "weight_decay")
-_UNSAVED = "instance_of"
+_UNSAVED, _NUMBER = "instance_of", "float"
 
 
 def describe_unit(unit: Unit) -> Entry:
     """Defaults are spelt out, so that a later version's can't change what the file means."""
     parameters = inspect.signature(type(unit).__init__).parameters.values()
     arguments = {p.name: p.default for p in parameters if p.default is not p.empty} | unit._constructor_arguments()
+    arguments |= _reassigned(unit, arguments) if isinstance(unit, BatchUnit) else {}
     kind, *_ = *type_names(type(unit)), type(unit).__name__
     return {"type": kind, "settings": {name: _plain(value) for name, value in arguments.items() if name != "name"}}
+
+
+def _reassigned(unit: Unit, arguments: Mapping[str, object]) -> dict[str, object]:
+    """Plain settings that were changed after construction, as in `layer.leak = 0.2`."""
+    plain = {name: value for name, value in vars(unit).items() if isinstance(value, int | float | str)}
+    changed = {
+        name: plain[name] for name in plain.keys() & arguments.keys() if not _equal(plain[name], arguments[name])
+    }
+    changed.pop("name", None)
+    # A constructor may store something else under an argument's name.
+    fresh = vars(type(unit)(**unit._constructor_arguments())) if changed else {}
+    return {name: value for name, value in changed.items() if _equal(fresh.get(name), arguments[name])}
+
+
+def _equal(first: object, second: object) -> bool:
+    return _plain(first) == _plain(second)
 
 
 def describe_network(network: Network) -> tuple[list[Entry], dict[str, Array]]:
@@ -65,7 +84,9 @@ def rebuild_unit(entry: Entry, base: type[Kind], known: Mapping[str, Unit] | Non
             )
         if name in kind.UNIT_ARGUMENTS and not isinstance(value, str | None):
             raise BadFormatError(f"the {name!r} of its {entry['type']} must be the name of a layer.")
-    unit = build_among({**entry["settings"], "type": entry["type"]}, dict(known or {}), {entry["type"]: kind})
+    unit = build_among(
+        {**_restored(entry["settings"]), "type": entry["type"]}, dict(known or {}), {entry["type"]: kind}
+    )
     assert isinstance(unit, base)
     return unit
 
@@ -111,7 +132,9 @@ def changed_setting(old: Entry, new: Entry) -> str | None:
 def _plain(value: object) -> object:
     match value:
         case np.ndarray() | np.generic():
-            return value.tolist()
+            return _plain(value.tolist())
+        case float() if not math.isfinite(value):  # which JSON lacks
+            return {_NUMBER: str(value)}
         case None | bool() | int() | float() | str():
             return value
         case list() | tuple():
@@ -125,3 +148,9 @@ def _plain(value: object) -> object:
     # What a schedule was made of is worth keeping, though only a workflow file makes it again.
     parts = {field.name: _plain(getattr(value, field.name)) for field in fields(value)} if is_dataclass(value) else {}
     return {_UNSAVED: type(value).__name__, **parts}
+
+
+def _restored(value: Any) -> Any:
+    if isinstance(value, dict):
+        return float(value[_NUMBER]) if [*value] == [_NUMBER] else {key: _restored(item) for key, item in value.items()}
+    return [*map(_restored, value)] if isinstance(value, list) else value

@@ -40,14 +40,15 @@ def capture(training: Training, *, as_trained: bool, totals: Values | None = Non
     own = training.loss.totals.read()
     tensors[_TOTALS] = np.pad(own, [(0, training.batch_size - len(own)), (0, 0)]) if totals is None else totals
     run = {
-        "seed": int(training.seed),
-        "epochs": training.epochs,
-        "batch_size": training.batch_size,
+        "seed": training.seed,
+        "epochs": int(training.epochs),
+        "batch_size": int(training.batch_size),
         "shuffle": training.loader.shuffle,
         "data": _fingerprints(training.data),
         "loader": training.loader._progress(),
         "decision": decision._progress(),
         "step": training.optimizer.step,
+        "rate": training.optimizer._assigned_rate,
     }
     facts = {
         "layers": layers,
@@ -92,9 +93,11 @@ def start_alike(training: Training) -> None:
 
 def restore(training: Training, snapshot: Snapshot, path: Path) -> None:
     """The training is initialized, and has passed `require_same_run`."""
-    weights, tensors = describe_network(training._network)[1], snapshot.tensors
+    weights, tensors = describe_network(training._network)[1], dict(snapshot.tensors)
     arrays = weights | _other_arrays(training)
     for key, array in arrays.items():
+        if array in training.optimizer.moments and key in tensors:  # momentum may have been turned on or off
+            tensors[key] = np.concatenate([tensors[key], np.zeros(array.shape, array.dtype)])[: array.shape[0]]
         if key not in tensors or (array.allocated and tensors[key].shape != array.shape):
             found = f"is {shape_text(tensors[key].shape)}" if key in tensors else "is missing"
             raise BadFormatError(f"{path} can't be resumed: its {key} {found}, and this run has {array}.")
@@ -104,6 +107,8 @@ def restore(training: Training, snapshot: Snapshot, path: Path) -> None:
         training.loss.totals.write(tensors[_TOTALS][training.ranks.rows(training.batch_size)])
         run = snapshot.facts["run"]
         training.optimizer.step = run["step"]
+        if run.get("rate") is not None:
+            training.optimizer.rate = run["rate"]
         training.loader._resume(**run["loader"])
         best = {array: tensors.get(f"/best/{key}", tensors[key]) for key, array in weights.items()}
         training.decision._resume(best, **run["decision"])

@@ -32,7 +32,7 @@ from veles_lite.units.optimizers.rules import Adam
 from veles_lite.units.parallel.launcher import world
 from veles_lite.units.snapshots.file import Snapshot, read_snapshot
 from veles_lite.units.training import progress
-from veles_lite.units.training.decision import Decision, Epoch
+from veles_lite.units.training.decision import Decision, DivergenceError, Epoch
 from veles_lite.units.training.gradient_sum import GradientSum
 from veles_lite.units.training.recorder import LAST, REPORT, Recorder
 from veles_lite.units.training.snapshotter import Snapshotter
@@ -133,7 +133,9 @@ class Training(Workflow):
         """Write a snapshot with the weights as they stand: after `fit`, the best epoch's. Only rank 0 writes."""
         self._require_initialized("save")
         if self.ranks.leads:
-            progress.capture(self, as_trained=False).write(Path(path).expanduser())
+            if not (snapshot := progress.capture(self, as_trained=False)).finite:
+                raise DivergenceError(f"{self}: some of its state is NaN or infinite, so {path} isn't written.")
+            snapshot.write(Path(path).expanduser())
 
     def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
         # Filled only now, since a layer may have been given other weights. The optimizer holds the same list.
@@ -196,7 +198,9 @@ class Training(Workflow):
     def _obstacle(self) -> str | None:
         """Why the layers alone don't do what the graph does."""
         for unit, sources in [*self._network.sources.items(), (self.loss, self.layers[-1:])]:
-            for array, source in zip(unit.inputs if isinstance(unit, Layer) else [unit.input], sources, strict=True):
+            for array, source in zip(
+                unit._input_arrays if isinstance(unit, Layer) else [unit.input], sources, strict=True
+            ):
                 if array is not (source or self.loader).output:
                     return (
                         f"another unit stands between {source or self.loader} and {unit}. "
@@ -237,7 +241,7 @@ class Training(Workflow):
         )
         learn.gate_block, evaluate.gate_block = ~self.loader.training, self.loader.training
         # Layers before the first one with weights need no backward pass.
-        first = next((index for index, layer in enumerate(self.layers) if layer.tensors()), len(self.layers))
+        first = next((index for index, layer in enumerate(self.layers) if layer._tensors()), len(self.layers))
         last = learn
         for backward in self._network.backward_units(first):
             last = backward.link_from(last)

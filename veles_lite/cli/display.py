@@ -43,7 +43,7 @@ def print_units(console: Console, flow: Workflow) -> None:
     units = [unit for unit in flow.walk() if not isinstance(unit, StartPoint | EndPoint)]
     outputs = {unit: output for unit in units if isinstance(output := getattr(unit, "output", None), Array)}
     counts: dict[Unit, int] = {
-        unit: sum(tensor.size for tensor in unit.tensors()) for unit in units if isinstance(unit, Layer)
+        unit: sum(tensor.size for tensor in unit._tensors()) for unit in units if isinstance(unit, Layer)
     }
     rows = [
         [
@@ -54,7 +54,7 @@ def print_units(console: Console, flow: Workflow) -> None:
         ]
         for unit in (outputs if counts else units)
     ]
-    tensors = {tensor for unit in units if isinstance(unit, Layer) for tensor in unit.tensors()}
+    tensors = {tensor for unit in units if isinstance(unit, Layer) for tensor in unit._tensors()}
     total = [["total", "", "", f"{sum(tensor.size for tensor in tensors):,}"]] if counts else []
     print_table(console, ["unit", "type", "output", "parameters"], rows + total, right=["parameters"])
 

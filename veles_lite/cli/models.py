@@ -52,8 +52,7 @@ def predict(
 ) -> None:
     """Print a model's predictions, or the average of several models'."""
     with reported():
-        if out is not None and out.is_file():
-            raise VelesError(f"{out} exists already. Remove it, or choose another name for --out.")
+        _require_new(out)
         models, inputs = _models_first([snapshot, *inputs])
         model = _load(models, device, workflow, shape)
         names, values = model._named_predictions(inputs, Dialect(missing, decimal, encoding))
@@ -102,11 +101,17 @@ def export(
 ) -> None:
     """Write a model as an ONNX file."""
     with reported():
-        if file.suffix.lower() != ".onnx" or file.resolve() == Path(snapshot).resolve():
-            raise VelesError(f"The file to write must end in .onnx and be another than the model, unlike {file}.")
+        if file.suffix.lower() != ".onnx":
+            raise VelesError(f"The file to write must end in .onnx, unlike {file}.")
+        _require_new(file)
         if workflow is not None:
             run_file(workflow)
         load_model(snapshot, "numpy").export(file)
+
+
+def _require_new(file: Path | None) -> None:
+    if file is not None and file.is_file():
+        raise VelesError(f"{file} exists already. Remove it, or choose another name.")
 
 
 def _models_first(arguments: list[str]) -> tuple[list[str], list[str]]:

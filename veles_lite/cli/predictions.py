@@ -92,9 +92,7 @@ def _record(model: Model | Ensemble, name: str, values: Values) -> dict[str, Any
         )
     signature, numbers = model.signature, [float(str(value)) for value in values.astype(np.float32).ravel()]
     if not model.loss.HAS_ACCURACY:
-        table = signature.preprocessing.table
-        single = table.label if table and table.label not in ("input", "probabilities") else "prediction"
-        columns = [single] if len(numbers) == 1 else [f"output_{place}" for place in range(len(numbers))]
+        columns = ["prediction"] if len(numbers) == 1 else [f"prediction_{place}" for place in range(len(numbers))]
         return {"input": name, **dict(zip(columns, numbers, strict=True))}
     numbers = [round(1 - numbers[0], 7), numbers[0]] if len(numbers) == 1 else numbers
     chances = dict(zip(signature.class_names(len(numbers)), numbers, strict=True))

@@ -32,7 +32,7 @@ def search(
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The study. The same command goes on with it, or joins it.")],
     trials: Annotated[int, typer.Option(min=1, help="How many the study is to have in all.")] = 30,
-    sampler: Annotated[Literal["default", "genetic"], typer.Option(help="Optuna's TPE, or its NSGA-II.")] = "default",
+    sampler: Annotated[Literal["tpe", "genetic"], typer.Option(help="Optuna's TPE, or its NSGA-II.")] = "tpe",
     prune: Annotated[bool, typer.Option(help="End trials that lag behind the median.")] = True,
     keep: Annotated[int, typer.Option(min=1, help="How many leading trials to list, and keep the snapshots of.")] = 5,
     device: DeviceSpec = "auto",
@@ -77,7 +77,7 @@ def search(
 
 def parse_space(function: Callable[..., object], arguments: Sequence[str]) -> dict[str, Range | list[object]]:
     space: dict[str, Range | list[object]] = {}
-    for name, text in named_texts(function, arguments).items():
+    for name, text in named_texts(function, arguments):
         if found := re.fullmatch(rf"({_NUMBER})\.\.({_NUMBER})(:.*)?", text):
             low, high = (converted(function, name, end) for end in found.groups()[:2])
             if not (type(low) in (int, float) and type(high) in (int, float)) or found[3] not in (None, ":log"):

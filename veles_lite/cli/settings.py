@@ -6,7 +6,7 @@ import inspect
 import math
 import types
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +36,11 @@ def settings_of(function: Callable[..., object]) -> dict[str, inspect.Parameter]
 
 
 def parse_settings(function: Callable[..., object], arguments: Sequence[str]) -> dict[str, object]:
-    return {name: converted(function, name, text) for name, text in named_texts(function, arguments).items()}
+    return {name: converted(function, name, text) for name, text in named_texts(function, arguments)}
 
 
-def named_texts(function: Callable[..., object], arguments: Sequence[str]) -> dict[str, str]:
-    known, values = settings_of(function), {}
+def named_texts(function: Callable[..., object], arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+    known, given = settings_of(function), set()
     offer = f"The settings are: {', '.join(known)}." if known else "This workflow has no settings."
     for argument in arguments:
         name, equals, text = argument.partition("=")
@@ -50,13 +50,13 @@ def named_texts(function: Callable[..., object], arguments: Sequence[str]) -> di
         if name not in known:
             option = f" Did you mean --{name}?" if name in ("device", "seed", "out", "resume", "trials") else ""
             raise BadFormatError(f"There is no setting {name!r}.{option or suggest(name, known)} {offer}")
-        if name in values:
+        if name in given:
             raise BadFormatError(f"{name} is given twice.")
-        values[name] = text
+        given.add(name)
+        yield name, text
     for name, parameter in known.items():
-        if parameter.default is parameter.empty and name not in values:
+        if parameter.default is parameter.empty and name not in given:
             raise BadFormatError(f"The setting {name!r} has no default. Add {name}=VALUE.")
-    return values
 
 
 def converted(function: Callable[..., object], name: str, text: str) -> Any:

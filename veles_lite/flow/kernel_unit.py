@@ -17,7 +17,7 @@ from veles_lite.kernels.program import Program
 class KernelUnit(AcceleratedUnit):
     """Subclasses supply `prepare`, `numpy_run` and `launches`."""
 
-    program: Program | None = None
+    _program: Program | None = None
     """The compiled launches, once the unit is initialized on an OpenCL or CUDA device."""
 
     def launches(self, target: Target) -> Iterable[Launch]:
@@ -25,20 +25,20 @@ class KernelUnit(AcceleratedUnit):
         raise DeviceError("it has no kernels. Define launches(target), or make it with force_numpy=True.")
 
     def numpy_init(self) -> None:
-        self.program = None
+        self._program = None
 
     def numpy_run(self) -> None:
         raise DeviceError("it has no numpy backend. Define numpy_run().")
 
     def ocl_init(self) -> None:
-        self.program = None
+        self._program = None
         # A workflow compiles when it has seen all its units, since some may fuse.
         if not (self.workflow and self.workflow._initializing):
             self._compile().bind()
 
     def ocl_run(self) -> None:
-        assert self.program is not None
-        self.program.run()
+        assert self._program is not None
+        self._program.run()
 
     def cuda_init(self) -> None:
         self.ocl_init()
@@ -53,8 +53,8 @@ class KernelUnit(AcceleratedUnit):
 
     def _compile(self) -> Program:
         assert isinstance(self.device, KernelDevice)
-        self.program = Program(self.device, self.launches)
-        return self.program
+        self._program = Program(self.device, self.launches)
+        return self._program
 
 
 def build_kernels(units: Sequence[Unit], reuse: bool) -> None:

@@ -51,6 +51,8 @@ def describe(unit: Unit) -> dict[str, Any]:
     names = type_names(type(unit))
     if not names:
         raise GraphError(f"{unit}: its class needs a MAPPING of type names to be described.")
+    if "type" in unit._constructor_arguments():
+        raise GraphError(f"{unit}: an argument named type would hide its type name. Rename the argument.")
     description = {"type": names[0], **unit._constructor_arguments()}
 
     def refer(other: Any) -> object:

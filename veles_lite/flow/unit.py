@@ -153,7 +153,7 @@ class Unit:
         self._demands += [name for name in names if name not in self._demands]
 
     def describe(self) -> dict[str, Any]:
-        """The type name and constructor arguments, from which `build_unit` makes a fresh twin."""
+        """The type name and constructor arguments, from which `build_unit` makes a new unit."""
         return registry.describe(self)
 
     def state(self) -> dict[str, Array]:

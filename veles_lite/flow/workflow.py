@@ -105,7 +105,7 @@ class Workflow(Unit):
         seed = outer.seed if outer else self.seed if seed is None else seed
         if not isinstance(seed, Integral) or seed < 0:
             raise BadFormatError(f"The seed must be a whole number from 0 up, not {seed!r}.")
-        self.seed, self.fuse = seed, outer.fuse if outer else self.fuse if fuse is None else fuse
+        self.seed, self.fuse = int(seed), outer.fuse if outer else self.fuse if fuse is None else fuse
         self._schedule = None
         graph, order = self._survey()
         graphs.check(graph, order, self.start_point, self.end_point)

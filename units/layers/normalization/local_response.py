@@ -42,7 +42,7 @@ class LocalResponseNorm(Layer):
         return y
 
     def numpy_backward(self, dy: Values) -> Values:
-        x, y = self.values(self.input), self.values(self.output)
+        x, y = self._values(self.input), self._values(self.output)
         bases = self._numpy_bases(x)
         pulls = self._means(dy * y / bases, self._reach[::-1])
         dx: Values = dy * bases**-self.beta - 2 * self.alpha * self.beta * x * pulls

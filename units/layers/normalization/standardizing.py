@@ -35,7 +35,7 @@ class Standardizing(Learning):
     def _standardize(self, x: Values, mean: Values, variance: Values) -> Values:
         self._scale = (1 / np.sqrt(variance + self.epsilon)).astype(self.dtype)
         self._standard: Values = (x - mean).astype(self.dtype) * self._scale
-        y: Values = self._standard * self.values(self.weights) + self.values(self.bias)
+        y: Values = self._standard * self._values(self.weights) + self._values(self.bias)
         return y
 
     def _counted(self) -> Values:
@@ -97,7 +97,7 @@ class BatchNorm(Standardizing, Fusing):
         if self._from_batch:
             totals = self._standard * self.weights.gradient.read() + self.bias.gradient.read()
             dy = dy - totals / max(1, int(counted.sum()))
-        return np.where(counted[..., None], dy * self.values(self.weights) * self._scale, 0)
+        return np.where(counted[..., None], dy * self._values(self.weights) * self._scale, 0)
 
     def forward_launches(self, target: Target) -> Iterator[Launch]:
         sums = ColumnSums(target, self.input, self.live)
@@ -164,7 +164,7 @@ class LayerNorm(Standardizing):
 
     def numpy_backward(self, dy: Values) -> Values:
         self._write_gradients(dy)
-        scaled = dy * self.values(self.weights)
+        scaled = dy * self._values(self.weights)
         along = (scaled * self._standard).mean(axis=-1, keepdims=True)
         dx: Values = (scaled - scaled.mean(axis=-1, keepdims=True) - self._standard * along) * self._scale
         return dx

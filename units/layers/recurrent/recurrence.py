@@ -109,9 +109,12 @@ class Recurrence(Learning):
             layer.carry = setting
 
     def numpy_forward(self, x: Values) -> Values:
-        projected, weights = x @ self.values(self.weights) + self.values(self.bias), self.values(self.recurrent_weights)
-        bias = 0 if self.recurrent_bias is None else self.values(self.recurrent_bias)
-        memory = self.values(self.memory) if self.carry else np.zeros(self.memory.shape, self.dtype)
+        projected, weights = (
+            x @ self._values(self.weights) + self._values(self.bias),
+            self._values(self.recurrent_weights),
+        )
+        bias = 0 if self.recurrent_bias is None else self._values(self.recurrent_bias)
+        memory = self._values(self.memory) if self.carry else np.zeros(self.memory.shape, self.dtype)
         outputs, self._history = np.zeros((*x.shape[:2], self.outputs), self.dtype), []
         for time, inside in self._times():
             sums = projected[:, time], memory[0] @ weights + bias
@@ -124,7 +127,7 @@ class Recurrence(Learning):
         return outputs if self.steps == "all" else memory[0]
 
     def numpy_backward(self, dy: Values) -> Values:
-        x, weights = self.values(self.input), self.values(self.recurrent_weights)
+        x, weights = self._values(self.input), self._values(self.recurrent_weights)
         gradient, previous = np.zeros(self.memory.shape, self.dtype), np.zeros((*x.shape[:2], self.outputs), self.dtype)
         deltas = np.zeros((2, *x.shape[:2], weights.shape[1]), self.dtype)
         if self.steps == "last":
@@ -141,7 +144,7 @@ class Recurrence(Learning):
             matrix.gradient.write(np.tensordot(source[live], delta[live], ((0, 1), (0, 1))))
             if bias is not None:
                 bias.gradient.write(delta[live].sum(axis=(0, 1), dtype=float))
-        dx: Values = deltas[0] @ self.values(self.weights).T
+        dx: Values = deltas[0] @ self._values(self.weights).T
         return dx
 
     def forward_launches(self, target: Target) -> Iterator[Launch]:
@@ -217,4 +220,4 @@ class Recurrence(Learning):
 
     def _optimize(self, readers: Readers) -> None:
         super()._optimize(readers)
-        self._keeping = self.differentiated
+        self._keeping = self._differentiated

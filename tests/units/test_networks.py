@@ -9,7 +9,7 @@ from test_training import DATA, Call, X, losses
 
 from veles_lite import Array, Bool, GraphError, VelesError, Workflow, build_unit
 from veles_lite import units as u
-from veles_lite.kernels import reuse
+from veles_lite.flow import reuse
 from veles_lite.testing import assert_close
 
 ROWS = np.random.default_rng(0).standard_normal((4, 3)).astype(np.float32)
@@ -33,7 +33,7 @@ def branching():
 def test_branches_become_units_of_the_graph():
     training = train([u.Sequential(u.Conv(2), u.Residual(u.Conv(2, 1), name="block")), u.FullyConnected(10)])
     assert [layer.name for layer in training.layers] == ["conv1", "conv2", "merge1", "dense1"]
-    assert training["merge1"].inputs == [training["conv2"].output, training["conv1"].output]
+    assert training["merge1"]._input_arrays == [training["conv2"].output, training["conv1"].output]
     assert training["merge1_backward"].layer is training["merge1"] is training["block"][-1]
     training["block"].freeze()
     assert (training["conv1"].frozen, training["conv2"].frozen) == (False, True)

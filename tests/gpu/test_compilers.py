@@ -24,7 +24,7 @@ def gpu_kernels():
     return importlib.import_module("gpu_kernels")
 
 
-@pytest.mark.parametrize("architecture", [75, 90])
+@pytest.mark.parametrize("architecture", [pytest.param(75, marks=pytest.mark.sweep), 90])
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_the_benchmark_kernels_spill_no_registers(gpu_kernels, workload, architecture):
     launches = list(gpu_kernels.planned_launches(workload))

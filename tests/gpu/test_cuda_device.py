@@ -172,6 +172,7 @@ def test_the_process_exits_cleanly(cuda, tmp_path, ending, code, last_words):
     assert "PyCUDA" not in result.stderr
 
 
+@pytest.mark.sweep
 def test_the_gpu_check_rehearses(stand_in, tmp_path):
     command = [sys.executable, ROOT / "benchmarks/gpu_check.py", "--rehearse", "--only", "lenet", "large-conv"]
     result = subprocess.run([*command, "--out", tmp_path / "out.json"], capture_output=True, text=True)

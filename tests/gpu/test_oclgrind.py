@@ -11,6 +11,7 @@ from backends import unavailable
 from veles_lite.units.selftest.cases import CASES
 
 UNITS = sorted({case.unit for case in CASES})
+GROUPS = [UNITS[first::6] for first in range(6)]  # starting a process costs more than most units do
 
 
 def oclgrind(tmp_path, *arguments):
@@ -24,13 +25,13 @@ def oclgrind(tmp_path, *arguments):
     return result.stdout, log.read_text()
 
 
-@pytest.mark.parametrize("unit", UNITS)
+@pytest.mark.parametrize("units", GROUPS, ids="-".join)
 @pytest.mark.parametrize(
     "shapes", ["gpu", "width4", *(pytest.param(f"width{width}", marks=pytest.mark.sweep) for width in (8, 16))]
 )
-def test_the_log_is_empty(tmp_path, shapes, unit):
-    output, log = oclgrind(tmp_path, shapes, unit)
-    assert output.splitlines() == [str(case) for case in CASES if case.unit == unit]
+def test_the_log_is_empty(tmp_path, shapes, units):
+    output, log = oclgrind(tmp_path, shapes, *units)
+    assert output.splitlines() == [str(case) for case in CASES if case.unit in units]
     assert log == ""
 
 

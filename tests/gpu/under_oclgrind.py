@@ -1,4 +1,4 @@
-"""Runs kernels on Oclgrind's simulated device: oclgrind python under_oclgrind.py SHAPES (UNIT | FAULT)"""
+"""Runs kernels on Oclgrind's simulated device: oclgrind python under_oclgrind.py SHAPES (UNIT... | FAULT)"""
 
 import sys
 from dataclasses import replace
@@ -8,15 +8,15 @@ import planted
 from veles_lite import open_device
 from veles_lite.units.selftest.cases import CASES
 
-shapes, subject = sys.argv[1:]
+shapes, *subjects = sys.argv[1:]
 device = open_device("opencl:oclgrind")
 if shapes != "gpu":
     device.target = replace(device.target, shapes="cpu", width=int(shapes.removeprefix("width")))
-if subject in planted.FAULTS:
-    planted.plant(subject)
+if subjects[0] in planted.FAULTS:
+    planted.plant(subjects[0])
     planted.run_a_product(device)
 else:
     for case in CASES:
-        if case.unit == subject:
+        if case.unit in subjects:
             case.check(device)
             print(case)

@@ -1,7 +1,6 @@
 """Every unit on every backend, against float64 numpy."""
 
 import math
-from collections import Counter
 
 import pytest
 from backends import FORCED, MAIN, open_backend
@@ -34,12 +33,11 @@ def test_every_exported_unit_is_registered():
 
 
 def matrix():
-    """Outside the main backends, every third case of each unit is quick, and the others are sweeps."""
+    """The other shapes take turns at a quick case, each at a quarter of them. The rest are sweeps."""
+    others = [label for label in FORCED if label not in MAIN]
     for label in ["numpy", *FORCED, "cuda"]:
-        seen = Counter()
-        for case in CASES:
-            quick = label in ["numpy", *MAIN] or seen[case.unit] % 3 == 0
-            seen[case.unit] += 1
+        for number, case in enumerate(CASES):
+            quick = label not in others or label == others[number % len(others)]
             yield pytest.param(label, case, id=f"{label}-{case}", marks=[] if quick else [pytest.mark.sweep])
 
 

@@ -26,7 +26,7 @@ from veles_lite.errors import VelesError
 from veles_lite.units.searching.space import Outcome, Range, Space, Trial
 from veles_lite.units.training.recorder import BEST, LAST
 
-DATABASE = "study.db"
+DATABASE, FORMAT = "study.db", 1
 _LOG = logging.getLogger("veles_lite.run")
 # Before so many have finished, TPE draws at random, and nothing is pruned.
 _FIRST_TRIALS = 5
@@ -53,11 +53,13 @@ class Study:
             connect = partial(sqlite3.connect, self.folder / DATABASE, timeout=60, check_same_thread=False)
             self._storage = optuna.storages.RDBStorage(f"sqlite:///{DATABASE}", engine_kwargs={"creator": connect})
             self._study = self._load()
+            if self._study.user_attrs.get("format", FORMAT) > FORMAT:
+                raise VelesError(f"{self.folder} holds a study of a later veles-lite. Upgrade it.")
             earlier = self._study.user_attrs.get("subject", subject)
             # A first try with a mistake in it has left nothing to lose.
             if earlier != subject and not any(t.intermediate_values or self._is_held(t) for t in self._study.trials):
                 self._study, earlier = self._emptied(), subject
-            for name in sorted(earlier.keys() | subject.keys()):
+            for name in sorted(earlier.keys() | self._space.keys()):  # a workflow may gain parameters
                 if earlier.get(name) != subject.get(name):
                     raise VelesError(
                         f"{self.folder} holds a search in which {name} is {earlier.get(name, 'not given')}, but here "
@@ -66,7 +68,8 @@ class Study:
             noted = self._study.user_attrs
             if noted.get("source", source) != source:
                 _LOG.warning("%s has changed since this search began. Its earlier trials still count.", workflow)
-            for name, value in {"subject": subject, "source": source, "keep": max(keep, noted.get("keep", 0))}.items():
+            facts = {"format": FORMAT, "subject": subject, "source": source, "keep": max(keep, noted.get("keep", 0))}
+            for name, value in facts.items():
                 self._study.set_user_attr(name, value)
 
     @contextmanager

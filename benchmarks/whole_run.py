@@ -38,9 +38,8 @@ def start_up() -> None:
     cold, warm = [], []
     for _ in range(3):
         with tempfile.TemporaryDirectory() as folder:
-            caches = {"VELES_LITE_CACHE": f"{folder}/ours", "POCL_CACHE_DIR": f"{folder}/pocl"}
             for times in (cold, warm, warm):
-                times.append(measure(*RUN, HERE / "probe_workflow.py", **caches).seconds)
+                times.append(measure(*RUN, HERE / "probe_workflow.py", VELES_LITE_CACHE=folder).seconds)
     for name, times in [("cold", cold), ("warm", warm)]:
         spread = f"{min(times):.1f} to {max(times):.1f}"
         print(f"From launch to the end of the first step, {name}: {statistics.median(times):.1f} s ({spread})")

@@ -1,6 +1,9 @@
 """Choosing devices, and the kernel cache."""
 
+import os
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -156,3 +159,14 @@ def test_a_driver_that_refuses_every_binary_still_works(opencl, monkeypatch):
 
     monkeypatch.setattr(pyopencl, "Program", program)
     assert open_device("opencl").name == opencl.name
+
+
+def test_pocl_compiles_in_a_folder_of_this_process_alone(opencl, tmp_path):
+    code = """if True:
+        import os, pathlib, veles_lite
+        veles_lite.open_device("opencl:pocl")
+        assert "POCL_CACHE_DIR" not in os.environ
+        assert [*pathlib.Path(os.environ["VELES_LITE_CACHE"]).glob("pocl/process-*/**/probe.so")]"""
+    environment = {name: value for name, value in os.environ.items() if name != "POCL_CACHE_DIR"}
+    subprocess.run([sys.executable, "-c", code], env=environment | {"VELES_LITE_CACHE": str(tmp_path)}, check=True)
+    assert [*tmp_path.glob("pocl/*")] == []

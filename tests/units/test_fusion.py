@@ -29,8 +29,10 @@ from veles_lite.units import (
     MinPooling,
     Relu,
     SoftmaxCrossEntropy,
+    Softplus,
     Tanh,
     Training,
+    benchmark,
     load_dataset,
 )
 from veles_lite.units.benchmark import NETS, ODD_NETS
@@ -350,7 +352,13 @@ def test_the_number_of_cores_changes_no_bit(opencl, monkeypatch):
 @pytest.mark.sweep
 @pytest.mark.parametrize("label", ["opencl", "opencl-width8", "opencl-gpu"])
 @pytest.mark.parametrize("name", NETS | ODD_NETS)
-def test_the_benchmark_nets_agree_with_numpy(name, label):
-    net = (NETS | ODD_NETS)[name]
+def test_the_benchmark_nets_agree_with_numpy(name, label, monkeypatch):
+    """Whole weights keep sums exact, and so the ties of ReLU and pools. A batch norm doesn't, and gets a smooth
+    activation instead. An LSTM has no ties, and weights that large would make it chaotic.
+    """
+    net, exact = (NETS | ODD_NETS)[name], not name.endswith(("lstm", "resnet"))
+    monkeypatch.setattr(benchmark, "Relu", Relu if exact else Softplus)
     batch = (np.random.default_rng(0).random((net.batch_size, *net.sample)) < 0.2).astype(np.float32)
-    assert check_parity(lambda: FusedLayers(net.layers()), open_backend(label), input=batch) <= 1e-4
+    assert (
+        check_parity(lambda: FusedLayers(net.layers(), whole_weights=exact), open_backend(label), input=batch) <= 1e-4
+    )

@@ -1,6 +1,5 @@
 """OpenCL devices, through pyopencl."""
 
-import os
 import shutil
 import warnings
 import weakref
@@ -12,6 +11,7 @@ from typing import Any
 import pyopencl as cl
 
 from veles_lite.array import Values
+from veles_lite.devices import pocl
 from veles_lite.devices.device import Buffer, Candidate, Kernel, KernelDevice, Kind, StaleBinaryError, Target
 from veles_lite.errors import DeviceError
 
@@ -23,9 +23,8 @@ _INSTALL_A_DRIVER = (
 _LAUNCHES_AHEAD = 256
 
 
+@pocl.settings()
 def candidates() -> list[Candidate]:
-    # Left on, PoCL compiles each kernel twice: for the cached binary, and again at its first launch.
-    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
     found = []
     try:
         platforms = cl.get_platforms()

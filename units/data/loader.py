@@ -234,7 +234,8 @@ class Loader(KernelUnit):
         """Those of this rank, among so many from the start of a batch on."""
         samples, key = len(self._splits[place.split].x), self._shuffle_key(place)
         positions = np.arange(place.position, min(samples, place.position + count))
-        positions = positions[np.isin(positions % self._whole_batch, self._rows)]
+        rows = positions % self._whole_batch
+        positions = positions[(rows >= self._rows.start) & (rows < self._rows.stop)]
         return positions if key is None else shuffling.shuffled(positions, samples, key)
 
     def _gather(self, place: Place) -> Split:

@@ -56,10 +56,9 @@ class Model:
     def network(self, until: str | int = -1) -> Composite:
         """Twins of its layers, to train further, up to the one of this name or place. They share its weights."""
         twins = self._network.copy()
-        named: dict[str | int, Layer] = {str(layer.name): layer for layer in twins.layers} | dict(
-            enumerate(twins.layers, -len(self.layers))
-        )
-        named |= dict(enumerate(twins.layers))
+        layers = twins.layers
+        named: dict[str | int, Layer] = {str(layer.name): layer for layer in layers}
+        named |= {place: layers[place] for place in range(-len(layers), len(layers))}
         if until not in named:
             raise GraphError(f"The model has no layer {until!r}.{suggest(str(until), map(str, named))}")
         return Composite(twins.leading_to(named[until]))

@@ -33,6 +33,9 @@ class Ranks:
     def open_device(self, spec: str, *, replay: bool = True) -> Device:
         return open_device(spec, replay=replay)
 
+    def as_device(self, device: Device | str) -> Device:
+        return device if isinstance(device, Device) else self.open_device(device)
+
     def gathered(self, value: Value) -> list[Value]:
         """Every rank's."""
         return [value]

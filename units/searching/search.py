@@ -43,7 +43,7 @@ def search(
         from veles_lite.units.searching.study import Study
         from veles_lite.units.searching.trials import run_trial
 
-        opened = device if isinstance(device, Device) else world().open_device(device)
+        opened = world().as_device(device)
         study = Study(Path(out).expanduser(), space, genetic=genetic, prune=prune, seed=seed)
         file, parameters = Path(inspect.getfile(_innermost(workflow))), inspect.signature(workflow).parameters.values()
         defaults = {p.name: repr(p.default) for p in parameters if isinstance(p.default, int | float | str | tuple)}

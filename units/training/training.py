@@ -142,8 +142,7 @@ class Training(Workflow):
         self._parameters[:] = [tensor for layer in self.layers for tensor in layer.parameters()]
         if snapshot := self.ranks.from_leader(self._to_resume):
             seed = snapshot.facts["run"]["seed"]
-        opened = device if isinstance(device, Device) else self.ranks.open_device(device)
-        super().initialize(opened, seed=seed, fuse=fuse)
+        super().initialize(self.ranks.as_device(device), seed=seed, fuse=fuse)
         self._check_layers()
         self._model = Model(self._network, self.loss, Signature.of(self.data), self.device, self.batch_size, self.fuse)
 

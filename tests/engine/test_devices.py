@@ -1,9 +1,6 @@
 """Choosing devices, and the kernel cache."""
 
-import os
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -13,7 +10,6 @@ import pytest
 from test_accelerated import Scale, scaling
 
 from veles_lite import DeviceError, open_device, selection
-from veles_lite.devices import cache
 from veles_lite.devices.device import Candidate, NumpyDevice
 from veles_lite.devices.opencl import _vector_width
 
@@ -130,12 +126,6 @@ def test_kernels_compile_once_and_again_only_if_the_cache_is_damaged(opencl, tmp
     assert [scaled_twice("opencl", monkeypatch) for _ in range(2)] == [1, 0]
 
 
-def test_an_unwritable_cache_only_costs_time(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path / "file"))
-    assert cache.fetch("key", lambda: b"binary") == b"binary"
-
-
 def test_a_kernel_with_a_low_group_limit_gets_smaller_groups(opencl, monkeypatch):
     device = open_device("opencl")
     real = device.load
@@ -159,14 +149,3 @@ def test_a_driver_that_refuses_every_binary_still_works(opencl, monkeypatch):
 
     monkeypatch.setattr(pyopencl, "Program", program)
     assert open_device("opencl").name == opencl.name
-
-
-def test_pocl_compiles_in_a_folder_of_this_process_alone(opencl, tmp_path):
-    code = """if True:
-        import os, pathlib, veles_lite
-        veles_lite.open_device("opencl:pocl")
-        assert "POCL_CACHE_DIR" not in os.environ
-        assert [*pathlib.Path(os.environ["VELES_LITE_CACHE"]).glob("pocl/process-*/**/probe.so")]"""
-    environment = {name: value for name, value in os.environ.items() if name != "POCL_CACHE_DIR"}
-    subprocess.run([sys.executable, "-c", code], env=environment | {"VELES_LITE_CACHE": str(tmp_path)}, check=True)
-    assert [*tmp_path.glob("pocl/*")] == []

@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 # Each may import itself, and what comes before it.
-ENGINE = "errors array devices kernels selection flow __init__ testing"
+ENGINE = "errors locks array devices kernels selection flow __init__ testing"
 UNITS = """settings files bits parallel batches window data products layers losses optimizers networks snapshots
 exchange models report training searching __init__ selftest benchmark"""
 ORDER = [*ENGINE.split(), *(f"units.{name}" for name in UNITS.split()), "workflows", "cli", "__main__"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakKeyDictionary
 
@@ -108,13 +109,16 @@ class Array:
     def read(self) -> Values:
         """The current values. They are read-only, and later runs and writes leave them as they are."""
         self._require_values()
-        if self._host is None:
-            values = np.zeros(self.shape, self._device_dtype)
-            if self._fresh:
-                self._fresh[0].download(self._buffers[self._fresh[0]], values)
-            self._host = values.astype(self.dtype, copy=False)
-            self._host.flags.writeable = False
-        return self._host.view()
+        if (host := self._host) is None:
+            # Under the lock, no other thread's launch comes between the copy and remembering it.
+            with self._fresh[0].lock if self._fresh else nullcontext():
+                values = np.zeros(self.shape, self._device_dtype)
+                if self._fresh:
+                    self._fresh[0].download(self._buffers[self._fresh[0]], values)
+                host = values.astype(self.dtype, copy=False)
+                host.flags.writeable = False
+                self._host = host
+        return host.view()
 
     def write(self, values: ArrayLike) -> None:
         """Set all values from a copy of these."""

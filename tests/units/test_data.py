@@ -5,6 +5,7 @@ import gc
 import gzip
 import hashlib
 import http.server
+import shutil
 import threading
 import weakref
 
@@ -15,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from veles_lite import BadFormatError, VelesError
+from veles_lite.devices import temporary
 from veles_lite.units import Dataset, Loader, load_dataset
 from veles_lite.units.data import named as sources
 from veles_lite.units.data.shuffle import shuffled
@@ -164,6 +166,7 @@ def served(tmp_path, monkeypatch):
         download = sources.Download(f"http://127.0.0.1:{server.server_port}/", checksums, ("a", "b", "c"))
         monkeypatch.setitem(sources.DOWNLOADS, "mnist", download)
         monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(temporary, "_folders", {})
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield folder
         server.shutdown()
@@ -174,6 +177,23 @@ def test_a_download_is_cached(served):
     for file in served.iterdir():
         file.unlink()
     assert len(load_dataset("mnist").test.x) == 4
+
+
+def test_a_download_outlives_the_cache(served, tmp_path, monkeypatch):
+    def send(handler, source, socket):
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+        socket.write(source.read())
+
+    monkeypatch.setattr(http.server.SimpleHTTPRequestHandler, "copyfile", send)
+    assert len(load_dataset("mnist").test.x) == 4
+
+
+def test_a_download_that_cannot_be_cached_lasts_for_the_process(served, tmp_path, caplog):
+    (tmp_path / "cache").touch()
+    load_dataset("mnist")
+    shutil.rmtree(served)
+    assert len(load_dataset("mnist").test.x) == 4
+    assert caplog.text.count("VELES_LITE_CACHE") == 1
 
 
 def test_a_download_with_a_wrong_checksum_is_refused(served):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from veles_lite import BadFormatError, VelesError
+from veles_lite import BadFormatError
 from veles_lite.units import load_dataset
 from veles_lite.units.data.files import images
 
@@ -136,10 +136,10 @@ def test_decoding_is_cached_until_a_file_changes(tmp_path, monkeypatch):
     assert len(list((tmp_path / ".cache/decoded").iterdir())) == 1
 
 
-def test_a_cache_that_cannot_be_written_is_explained(tmp_path):
+def test_a_cache_that_cannot_be_written_is_explained(tmp_path, caplog):
     (classes(tmp_path, a=3, b=3) / ".cache").write_text("")
-    with pytest.raises(VelesError, match="Set VELES_LITE_CACHE"):
-        load_dataset(tmp_path)
+    assert len(by_name(load_dataset(tmp_path))) == 6
+    assert "set VELES_LITE_CACHE" in caplog.text
 
 
 def truncated(folder):

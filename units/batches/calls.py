@@ -7,6 +7,7 @@ from veles_lite.array import Array, Values, as_numbers
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.unit import Unit
+from veles_lite.locks import Lock
 from veles_lite.selection import as_device
 from veles_lite.units.batches.lengths import Lengths
 from veles_lite.units.batches.sequences import Sequences
@@ -18,6 +19,8 @@ class Calls:
 
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
+        self.lock = Lock()
+        """A caller holds it until it has read its results."""
         self._devices: dict[str, Device] = {}
         self._inputs: dict[str, Tensor] = {}
         self._live = Array.zeros([3], np.int32)

@@ -143,10 +143,10 @@ class Layer(BatchUnit):
 
         Dropout, batch norm and augmentation act as in `training`: by default, unless it is part of a workflow.
         """
-        layer = self._alone()
-        with blame(self):
+        with self._calls.lock, blame(self):
+            layer = self._alone()
             layer._calls.fire(device, not self._serves_a_workflow() if training is None else training, input=x)
-        return layer.output.read().copy()
+            return layer.output.read().copy()
 
     def one(self, x: ArrayLike, device: Device | str | None = None, **modes: Any) -> Values:
         """The output for a single sample, by default in evaluation."""
@@ -155,8 +155,8 @@ class Layer(BatchUnit):
 
     def backward(self, dy: ArrayLike) -> Values:
         """The input's gradient for the last call, given the output's. It also sets the parameters' gradients."""
-        layer = self._alone()
-        with blame(self):
+        with self._calls.lock, blame(self):
+            layer = self._alone()
             if layer._backend_run is None:
                 raise GraphError("call the layer on a batch before backward.")
             values = fitting_gradient(dy, layer.output)
@@ -167,8 +167,8 @@ class Layer(BatchUnit):
                 layer._lone_backward = Backward(layer)
                 layer._lone_backward.initialize(layer.device)
             layer._lone_backward.run()
-        assert layer.input_gradient is not None
-        return layer.input_gradient.read().copy()
+            assert layer.input_gradient is not None
+            return layer.input_gradient.read().copy()
 
     def twin(self) -> Self:
         """A new layer with the same settings, which shares this one's weights. Their gradients add up."""

@@ -130,17 +130,18 @@ class Loss(BatchUnit):
 
     def __call__(self, x: ArrayLike, target: ArrayLike, device: Device | str | None = None) -> float:
         """The loss of a numpy batch. The device is the last one used, or at first "auto"."""
-        with blame(self):
+        with self._calls.lock, blame(self):
             if self.workflow is not None:
                 raise GraphError("it belongs to a workflow. Make another one to call on your own values.")
             self._calls.fire(device, True, input=x, target=target)
-        return self.take_score().loss
+            return self.take_score().loss
 
     def backward(self) -> Values:
         """The input's gradient for the last call."""
         if self._backend_run is None or self.input_gradient is None:
             raise GraphError(f"{self}: call the loss on a batch before backward.")
-        return self.input_gradient.read().copy()
+        with self._calls.lock:
+            return self.input_gradient.read().copy()
 
     def _score(self, tallies: Values) -> Score:
         loss, weight, right, scored, bad = tallies.sum(axis=0, dtype=float)

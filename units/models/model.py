@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, suggest
+from veles_lite.locks import Lock
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.files.loaded import Part
 from veles_lite.units.data.files.tables import Dialect
@@ -30,7 +31,10 @@ from veles_lite.units.networks.network import Network
 
 
 class Model:
-    """What `load_model` gives. It compiles kernels for one sample and for `batch_size`, each when first needed."""
+    """What `load_model` gives. It compiles kernels for one sample and for `batch_size`, each when first needed.
+
+    Any number of threads may use it. They take turns, a batch at a time.
+    """
 
     def __init__(
         self, network: Network, loss: Loss, signature: Signature, device: Device, batch_size: int, fuse: bool = True
@@ -39,6 +43,7 @@ class Model:
         self._network, self._fuse = network, fuse
         self._predictors: dict[tuple[Shape, bool], Predictor] = {}
         self._held: list[tuple[Array, object]] = []
+        self._lock = Lock()
 
     @property
     def layers(self) -> list[Layer]:
@@ -55,7 +60,8 @@ class Model:
 
     def network(self, until: str | int = -1) -> Composite:
         """Twins of its layers, to train further, up to the one of this name or place. They share its weights."""
-        twins = self._network.copy()
+        with self._lock:
+            twins = self._network.copy()
         layers = twins.layers
         named: dict[str | int, Layer] = {str(layer.name): layer for layer in layers}
         named |= {place: layers[place] for place in range(-len(layers), len(layers))}
@@ -105,7 +111,9 @@ class Model:
         extra("onnx", "onnx")
         from veles_lite.units.exchange.writing import to_onnx
 
-        predictor = Predictor(self._network, (1, *self.signature.sample), np.dtype(np.float32), self.signature.ragged)
+        with self._lock:
+            shape = (1, *self.signature.sample)
+            predictor = Predictor(self._network, shape, np.dtype(np.float32), self.signature.ragged)
         predictor.initialize("numpy")
         return to_onnx(predictor.network, self.loss, self.signature)
 
@@ -174,14 +182,21 @@ class Model:
         if ragged and x.shape[1] > sample[0]:  # powers of two keep the kernels few
             sample = (1 << (x.shape[1] - 1).bit_length(), *sample[1:])
         size, scaling = 1 if len(x) == 1 else self.batch_size, self.signature.preprocessing.inputs
-        held = folding.holdings(self._network)
-        if [tuple(map(id, pair)) for pair in held] != [tuple(map(id, pair)) for pair in self._held]:
-            self._held, self._predictors = held, {}
-        if (key := ((size, *sample), ragged)) not in self._predictors:
-            predictor = Predictor(folding.for_prediction(self._network), key[0], self.device.dtype, ragged)
-            predictor.initialize(self.device, fuse=self._fuse)
-            self._predictors[key] = predictor
+        predictor = self._predictor((size, *sample), ragged)
         for start in range(0, len(x), size):
             batch = x[rows := slice(start, start + size)]
             values = scaling.apply(as_floats(batch)) if scaling else as_floats(batch)
-            yield rows, self._predictors[key].outputs(values, batch.lengths if isinstance(batch, Sequences) else None)
+            with self._lock:
+                outputs = predictor.outputs(values, batch.lengths if isinstance(batch, Sequences) else None)
+            yield rows, outputs
+
+    def _predictor(self, shape: Shape, ragged: bool) -> Predictor:
+        with self._lock:
+            held = folding.holdings(self._network)
+            if [tuple(map(id, pair)) for pair in held] != [tuple(map(id, pair)) for pair in self._held]:
+                self._held, self._predictors = held, {}
+            if (shape, ragged) not in self._predictors:
+                predictor = Predictor(folding.for_prediction(self._network), shape, self.device.dtype, ragged)
+                predictor.initialize(self.device, fuse=self._fuse)
+                self._predictors[shape, ragged] = predictor
+            return self._predictors[shape, ragged]

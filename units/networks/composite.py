@@ -97,21 +97,22 @@ class Composite(Workflow):
         carry: bool | None = None,
     ) -> Values:
         """As for a layer. With `carry=True`, recurrent layers go on from where the last call ended."""
-        # A twin does the work, so that its own layers stay free to join a workflow, or undisturbed in theirs.
-        if self._twin is None or self._twin_holdings != self._holdings():
-            self._twin_holdings: object = self._holdings()
-            self._twin = Composite(self._network.copy(), name=self.name)
-        twin, first = self._twin, self.layers[0]
-        for layer, copy in zip(self.layers, twin.layers, strict=True):
-            if isinstance(layer, Recurrence) and isinstance(copy, Recurrence):
-                copy.carry = layer.carry if carry is None else bool(carry)
-        if device is None and not hasattr(twin, "device") and first.workflow is not None:
-            device = getattr(first.workflow, "device", None)
-        if training is None:
-            training = not any(layer._serves_a_workflow() for layer in self.layers)
-        with blame(self):
-            twin._calls.fire(device, training, input=x)
-        return twin.output.read().copy()
+        with self._calls.lock:
+            # A twin does the work, so that its own layers stay free to join a workflow, or undisturbed in theirs.
+            if self._twin is None or self._twin_holdings != self._holdings():
+                self._twin_holdings: object = self._holdings()
+                self._twin = Composite(self._network.copy(), name=self.name)
+            twin, first = self._twin, self.layers[0]
+            for layer, copy in zip(self.layers, twin.layers, strict=True):
+                if isinstance(layer, Recurrence) and isinstance(copy, Recurrence):
+                    copy.carry = layer.carry if carry is None else bool(carry)
+            if device is None and not hasattr(twin, "device") and first.workflow is not None:
+                device = getattr(first.workflow, "device", None)
+            if training is None:
+                training = not any(layer._serves_a_workflow() for layer in self.layers)
+            with blame(self):
+                twin._calls.fire(device, training, input=x)
+            return twin.output.read().copy()
 
     def one(self, x: ArrayLike, device: Device | str | None = None, **modes: Any) -> Values:
         """The output for a single sample, by default in evaluation."""
@@ -120,21 +121,22 @@ class Composite(Workflow):
 
     def backward(self, dy: ArrayLike) -> Values:
         """The input's gradient for the last call, given the output's. It also sets the parameters' gradients."""
-        fired = self._twin or self
-        with blame(self):
-            if fired._schedule is None or fired.workflow is not None:
-                raise GraphError("call it on a batch before backward.")
-            values = fitting_gradient(dy, fired.output)
-        assert isinstance(fired.input, Tensor)
-        fired.input.gradient.allocate(fired.input.shape, fired.output.dtype)
-        for layer in fired.layers:
-            layer._allocate_gradients()
-        fired.output.gradient.write(values)
-        backward = fired.backward_unit or fired._backward_workflow(None)
-        if backward._schedule is None:
-            backward.initialize(fired.device, fuse=False)
-        backward.run()
-        return fired.input.gradient.read().copy()
+        with self._calls.lock:
+            fired = self._twin or self
+            with blame(self):
+                if fired._schedule is None or fired.workflow is not None:
+                    raise GraphError("call it on a batch before backward.")
+                values = fitting_gradient(dy, fired.output)
+            assert isinstance(fired.input, Tensor)
+            fired.input.gradient.allocate(fired.input.shape, fired.output.dtype)
+            for layer in fired.layers:
+                layer._allocate_gradients()
+            fired.output.gradient.write(values)
+            backward = fired.backward_unit or fired._backward_workflow(None)
+            if backward._schedule is None:
+                backward.initialize(fired.device, fuse=False)
+            backward.run()
+            return fired.input.gradient.read().copy()
 
     def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
         self._twin = None

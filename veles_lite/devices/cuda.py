@@ -96,12 +96,13 @@ class CUDADevice(KernelDevice):
     @contextmanager
     def active(self) -> Iterator[None]:
         try:
-            self.context.push()
-            try:
-                self._release()
-                yield
-            finally:
-                self.context.pop()
+            with self.lock:
+                self.context.push()
+                try:
+                    self._release()
+                    yield
+                finally:
+                    self.context.pop()
         except driver.Error as error:
             raise DeviceError(f"{self.name} failed: {error}") from None
 

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 from veles_lite.array import Values
 from veles_lite.devices import cache
 from veles_lite.errors import DeviceError
+from veles_lite.locks import Lock
 
 Buffer = Any
 Backend = Literal["numpy", "opencl", "cuda"]
@@ -85,6 +86,8 @@ class KernelDevice(Device, ABC):
     """Whether a sequence of launches that recurs may be recorded, and then launched as one."""
 
     def __init__(self) -> None:
+        self.lock = Lock()
+        """Threads that share the device take turns at it."""
         self._kernels: dict[tuple[str, str], Kernel] = {}
         self._scratch: tuple[int, Buffer] = (-1, None)
 
@@ -110,7 +113,7 @@ class KernelDevice(Device, ABC):
 
     @abstractmethod
     def submit(self, launches: tuple[Any, ...]) -> None:
-        """Queue bound launches, without waiting for them."""
+        """Queue bound launches, without waiting for them. The caller holds `lock`."""
 
     def share(self, values: Values) -> Buffer:
         """A buffer with values that never change. A device that can see host memory needs no copy."""
@@ -120,20 +123,22 @@ class KernelDevice(Device, ABC):
 
     def scratch(self, size: int) -> Buffer:
         """Working memory that lasts for one launch. Launches share it, which keeps it in the caches."""
-        if size > self._scratch[0]:
-            self._scratch = (size, self.allocate(size))
-        return self._scratch[1]
+        with self.lock:
+            if size > self._scratch[0]:
+                self._scratch = (size, self.allocate(size))
+            return self._scratch[1]
 
     def kernel(self, source: str, name: str) -> Kernel:
         """Compile a kernel, or find it in memory or on disk."""
-        if (source, name) not in self._kernels:
-            key = f"{self}\n{self.compiler}\n{source}"
-            try:
-                kernel = self.load(cache.fetch(key, lambda: self.compile(source)), name)
-            except StaleBinaryError:
-                kernel = self.load(cache.store(key, self.compile(source)), name)
-            self._kernels[source, name] = kernel
-        return self._kernels[source, name]
+        with self.lock:
+            if (source, name) not in self._kernels:
+                key = f"{self}\n{self.compiler}\n{source}"
+                try:
+                    kernel = self.load(cache.fetch(key, lambda: self.compile(source)), name)
+                except StaleBinaryError:
+                    kernel = self.load(cache.store(key, self.compile(source)), name)
+                self._kernels[source, name] = kernel
+            return self._kernels[source, name]
 
     @property
     @abstractmethod

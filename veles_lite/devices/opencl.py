@@ -118,7 +118,7 @@ class OpenCLDevice(KernelDevice):
         if values.size:
             with self._reporting("failed in a copy"):
                 cl.enqueue_copy(self.queue, values, buffer)
-            self._in_flight.clear()  # the copy waited for them
+                self._in_flight.clear()  # the copy waited for them
 
     def compile(self, source: str) -> bytes:
         try:
@@ -180,12 +180,13 @@ class OpenCLDevice(KernelDevice):
     def synchronize(self) -> None:
         with self._reporting("failed in a launch"):
             self.queue.finish()
-        self._milestone, self._queued = None, 0
-        self._in_flight.clear()
+            self._milestone, self._queued = None, 0
+            self._in_flight.clear()
 
     @contextmanager
     def _reporting(self, failure: str) -> Iterator[None]:
         try:
-            yield
+            with self.lock:
+                yield
         except cl.Error as error:
             raise DeviceError(f"{self.name} {failure}: {error}") from None

@@ -46,7 +46,8 @@ class Program:
         written = (array for array in self.outputs if array not in self.inputs)
         self._overwritten = [(array._reserve(self.device), array._device_bytes) for array in written]
         for launch, kernel in self._preparations:
-            self.device.submit((self._bind(launch, kernel),))
+            with self.device.lock:
+                self.device.submit((self._bind(launch, kernel),))
             for array in filter(None, launch.writes):
                 array._host, array._fresh = None, (self.device,)
         self._bound = tuple(map(self._bind, self.launches, self._kernels))
@@ -62,10 +63,11 @@ class Program:
             if device not in array._fresh:
                 array._send(device)
         if bound:
-            device.submit(bound)
-        only_here = (device,)
-        for array in self.outputs:
-            array._host, array._fresh = None, only_here
+            only_here = (device,)
+            with device.lock:
+                device.submit(bound)
+                for array in self.outputs:
+                    array._fresh, array._host = only_here, None
 
     def poison(self) -> None:
         """For tests: fill all that the launches should overwrite with NaN, or -1 in integers."""

@@ -101,12 +101,13 @@ class Recurrence(Learning):
         carry: bool | None = None,
     ) -> Values:
         """As for any layer. With `carry=True` it goes on from where the last call ended."""
-        layer, setting = self._alone(), self.carry
-        layer.carry = setting if carry is None else bool(carry)
-        try:
-            return super().__call__(x, device, training=training)
-        finally:
-            layer.carry = setting
+        with self._calls.lock:
+            layer, setting = self._alone(), self.carry
+            layer.carry = setting if carry is None else bool(carry)
+            try:
+                return super().__call__(x, device, training=training)
+            finally:
+                layer.carry = setting
 
     def numpy_forward(self, x: Values) -> Values:
         projected, weights = (

@@ -1,4 +1,4 @@
-// Unaligned vectors and atomics. They are macros, so that one text serves every type and address space.
+// Unaligned vectors and atomics. Most are macros, so that one text serves every type and address space.
 
 #define _veles_element(p) __typeof_unqual__(*(p))
 
@@ -28,10 +28,11 @@
 #define PREFIX_dec(p) __atomic_fetch_sub(p, 1, __ATOMIC_SEQ_CST)
 #define PREFIX_cmpxchg(p, expected, value) __sync_val_compare_and_swap(p, expected, value)
 
-// Only this form of the exchange takes floats too.
-#for PREFIX in atomic atom
-#define PREFIX_xchg(p, value) ({                                    \
-  _veles_element(p) _veles_new = (value), _veles_old;               \
-  __atomic_exchange(p, &_veles_new, &_veles_old, __ATOMIC_SEQ_CST); \
-  _veles_old;                                                       \
-})
+// This one takes floats too, which clang's doesn't.
+#for TYPE in int uint float
+#for SPACE in __private __global __local
+BUILTIN TYPE atomic_xchg(volatile SPACE TYPE* p, TYPE value) {
+  return as_TYPE(__atomic_exchange_n((volatile SPACE uint*)p, as_uint(value), __ATOMIC_SEQ_CST));
+}
+
+#define atom_xchg atomic_xchg

@@ -69,7 +69,7 @@ def header(source: str) -> str:
 def _header(names: frozenset[str], absent: frozenset[str]) -> str:
     """Defines `names` and all that they use, for a source that never spells the `absent` types."""
     texts: dict[_Definition, str] = {}
-    pending = set(names)
+    pending = {"cl_khr_fp64", *names}
     while pending:
         for definition in _index()[pending.pop()]:
             if definition not in texts:

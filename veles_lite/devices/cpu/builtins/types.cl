@@ -1,5 +1,12 @@
 // The types that clang leaves to a header.
 
+// For Arm, clang denies that there are doubles until it is told.
+#ifndef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : begin
+#pragma OPENCL EXTENSION cl_khr_fp64 : end
+#define cl_khr_fp64 1
+#endif
+
 #for TYPE in char short int long
 typedef unsigned TYPE UTYPE;
 

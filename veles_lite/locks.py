@@ -1,32 +1,20 @@
 """Locks for objects that threads share."""
 
+import _thread
 import os
-import threading
 from typing import Any
 from weakref import WeakSet
 
 
-class Lock:
+# Methods written in Python could be interrupted while they hold the lock.
+class Lock(_thread.RLock):  # type: ignore[misc]
     """A reentrant lock. It is free in a copy of its owner, and in a forked child, where other threads are gone."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
         _LOCKS.add(self)
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Lock, ()
-
-    def after_fork(self) -> None:
-        if self._lock.acquire(blocking=False):
-            self._lock.release()
-        else:
-            self._lock = threading.RLock()
 
 
 _LOCKS: WeakSet[Lock] = WeakSet()
@@ -34,7 +22,10 @@ _LOCKS: WeakSet[Lock] = WeakSet()
 
 def _free_all() -> None:
     for lock in _LOCKS:
-        lock.after_fork()
+        if lock.acquire(blocking=False):
+            lock.release()
+        else:
+            lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,8 +4,7 @@
 // is split into a head of few bits and a tail. Rarer functions work in doubles, which makes them short.
 
 // Bounds that let NaN through.
-#for TYPE in float double
-BUILTIN TYPEn _veles_within(TYPEn x, TYPE low, TYPE high) {
+BUILTIN floatn _veles_within(floatn x, float low, float high) {
   x = x < low ? low : x;
   return x > high ? high : x;
 }
@@ -57,7 +56,8 @@ BUILTIN floatn expm1(floatn x) {
 
 // 2^x to nine digits, as far as floats reach.
 BUILTIN doublen _veles_wide_exp2(doublen x) {
-  x = _veles_within(x, -200.0, 200.0);
+  x = x < -200.0 ? -200.0 : x;
+  x = x > 200.0 ? 200.0 : x;
   const doublen rounded = x + (WIDE_ROUNDER + 1023), r = x - (rounded - (WIDE_ROUNDER + 1023));
   doublen p = 0.00961805703722 + r * (0.001333366953368 + r * (1.546132983558e-4 + r * 1.525270084719e-5));
   p = 0.6931471805816 + r * (0.2402265092005 + r * (0.05550410727496 + r * p));

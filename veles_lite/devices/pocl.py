@@ -1,19 +1,18 @@
-"""Settings that PoCL reads from the environment when it starts."""
+"""Settings that PoCL and pyopencl read when they start."""
 
-import atexit
+import logging
 import os
-import shutil
-import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 
-from veles_lite.devices.cache import cache_folder
+import pyopencl
+
+from veles_lite.devices.temporary import process_folder
+from veles_lite.errors import DeviceError
 
 _FOLDER = "POCL_CACHE_DIR"
-_ABANDONED_SECONDS = 30 * 24 * 3600
+_LOG = logging.getLogger("veles_lite.run")
 
 
 @contextmanager
@@ -21,9 +20,11 @@ def settings() -> Iterator[None]:
     """Goes around listing the devices. Child processes must not inherit the folder."""
     # Left on, PoCL compiles each kernel twice: for the cached binary, and again at its first launch.
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    # pyopencl's database in the home saves no time here, and raises if it is read-only, full or deleted.
+    # The variable PYOPENCL_NO_CACHE would come too late for a program that imported pyopencl before us.
+    pyopencl._PYOPENCL_NO_CACHE = True
     given = os.environ.get(_FOLDER)
-    with suppress(OSError):
-        os.environ[_FOLDER] = _own_folder(given)
+    os.environ[_FOLDER] = _own_folder(given)
     try:
         yield
     finally:
@@ -32,14 +33,10 @@ def settings() -> Iterator[None]:
 
 
 @cache
-def _own_folder(parent: str | None) -> str:
+def _own_folder(given: str | None) -> str:
     """Processes that compile into one folder at once get broken binaries. Our own cache is what they share."""
-    root = Path(parent or cache_folder() / "pocl").absolute()
-    root.mkdir(parents=True, exist_ok=True)
-    for left in root.glob("process-*"):  # by processes that were killed
-        with suppress(OSError):
-            if left.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                shutil.rmtree(left)
-    folder = tempfile.mkdtemp(prefix="process-", dir=root)
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
+    try:
+        return str(process_folder(given or None))
+    except DeviceError as error:
+        _LOG.warning("PoCL is left out. %s", error)
+        return os.path.join(os.devnull, "pocl")  # it then lists no device, instead of aborting later

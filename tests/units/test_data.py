@@ -179,6 +179,19 @@ def test_a_download_is_cached(served):
     assert len(load_dataset("mnist").test.x) == 4
 
 
+def test_a_cached_download_is_read_without_writing(served, monkeypatch):
+    load_dataset("mnist")
+    monkeypatch.delattr("os.mkdir")
+    assert len(load_dataset("mnist").test.x) == 4
+
+
+def test_a_damaged_download_is_replaced(served, tmp_path):
+    load_dataset("mnist")
+    (damaged := tmp_path / "cache/data/mnist/t10k-labels-idx1-ubyte.gz").write_bytes(b"")
+    assert len(load_dataset("mnist").test.x) == 4
+    assert damaged.read_bytes() == ZIPPED[damaged.name]
+
+
 def test_a_download_outlives_the_cache(served, tmp_path, monkeypatch):
     def send(handler, source, socket):
         shutil.rmtree(tmp_path / "cache", ignore_errors=True)

@@ -1,12 +1,17 @@
 """The data sets that go by a name."""
 
+import errno
+import hashlib
+import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from veles_lite.devices.cache import cache_folder
-from veles_lite.errors import VelesError
+from veles_lite.devices import cache
+from veles_lite.devices.temporary import process_folder
+from veles_lite.errors import BadFormatError, VelesError
 from veles_lite.units.data.dataset import held_out
 from veles_lite.units.data.files.idx import read_idx_folder
 from veles_lite.units.data.files.loaded import Loaded, Part
@@ -65,7 +70,7 @@ NAMES = ("digits", *DOWNLOADS)
 
 
 def read_named(name: str) -> Loaded:
-    return _digits() if name == "digits" else replace(read_idx_folder(_obtain(name)), classes=DOWNLOADS[name].classes)
+    return _digits() if name == "digits" else replace(_read_files(name), classes=DOWNLOADS[name].classes)
 
 
 def _digits() -> Loaded:
@@ -76,21 +81,46 @@ def _digits() -> Loaded:
     return Loaded({"train": train, "test": test}, _DIGITS, Preprocessing(images=ImageFormat(8, 8, 1)))
 
 
-def _obtain(name: str) -> Path:
+def _read_files(name: str) -> Loaded:
     download = DOWNLOADS[name]
     if download.installed and all((download.installed / file).is_file() for file in download.md5):
-        return download.installed
-    import pooch  # slow to import
+        return read_idx_folder(download.installed)
+    with suppress(OSError, BadFormatError):
+        loaded = read_idx_folder(kept := cache.cache_folder() / "data" / name)
+        # Checked afterwards, so that a file deleted meanwhile doesn't go unnoticed.
+        if all(_md5((kept / file).read_bytes()) == md5 for file, md5 in download.md5.items()):
+            return loaded
+    # The files are gathered outside the cache, which may be deleted meanwhile.
+    with tempfile.TemporaryDirectory(dir=process_folder(executable=False), ignore_cleanup_errors=True) as folder:
+        for file in download.md5:
+            _obtain(name, Path(folder, file))
+        return read_idx_folder(Path(folder))
 
-    folder = cache_folder() / "data" / name
-    for file, md5 in download.md5.items():
-        try:
-            pooch.retrieve(download.url + file, f"md5:{md5}", file, folder)
-        except (OSError, ValueError) as error:
-            cause = "its checksum is wrong" if "hash" in str(error) else type(error).__name__
-            package = f", or install Debian's dataset-{name}" if download.installed else ""
-            raise VelesError(
-                f"{download.url}{file} can't be downloaded ({cause}). "
-                f"Put {', '.join(download.md5)} in {folder}{package}."
-            ) from None
-    return folder
+
+def _obtain(name: str, path: Path) -> None:
+    """Copies one of the data set's files from the cache to `path`, or downloads it there and caches it."""
+    download = DOWNLOADS[name]
+    entry, url, md5 = f"data/{name}/{path.name}", download.url + path.name, download.md5[path.name]
+    try:
+        if kept := cache.read(entry, lambda file: _md5(file.read()) == md5):
+            with kept:
+                path.write_bytes(kept.read())
+            return
+        import pooch  # slow to import
+
+        pooch.retrieve(url, f"md5:{md5}", path.name, path.parent)
+        with suppress(VelesError):  # the run has its copy
+            cache.write(entry, [path.read_bytes()]).close()
+    except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise VelesError(f"{path} can't be written: {error.strerror}. Set TMPDIR to a folder with room.") from None
+        cause = "its checksum is wrong" if "hash" in str(error) else type(error).__name__
+        package = f", or install Debian's dataset-{name}" if download.installed else ""
+        raise VelesError(
+            f"{url} can't be downloaded ({cause}). "
+            f"Put {', '.join(download.md5)} in {(cache.cache_folder() / entry).parent}{package}."
+        ) from None
+
+
+def _md5(content: bytes) -> str:
+    return hashlib.md5(content, usedforsecurity=False).hexdigest()

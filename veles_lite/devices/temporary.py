@@ -66,6 +66,14 @@ def process_folder(preferred: str | None = None, *, executable: bool = True) -> 
         return _folders[key].path
 
 
+def restore_process_folders() -> None:
+    """Makes those again that were deleted."""
+    with _mutex:
+        for folder in _folders.values():
+            with suppress(OSError):
+                folder.restore()
+
+
 def sweep(parent: Path, idle_seconds: float = 30 * DAY) -> None:
     """Removes this user's folders whose process has ended. Where no lock can tell, they must have long been idle."""
     with suppress(OSError):
@@ -154,17 +162,18 @@ def _release(folder: Path, locks: list[BinaryIO], owner: int) -> None:
 
 
 def _remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    with suppress(OSError):  # Windows keeps loaded libraries. A free lock leaves them to the next sweep.
+    with suppress(OSError):
         if _is_own_folder(folder):
-            (folder / _LOCK).touch()
+            shutil.rmtree(folder, ignore_errors=True)
+            if _is_own_folder(folder):  # Windows keeps open files. A free lock leaves them to the next sweep.
+                (folder / _LOCK).touch()
 
 
-def _forget_the_parents() -> None:
+def _forget_inherited_folders() -> None:
     global _mutex
     _mutex = threading.Lock()
     _folders.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_the_parents)
+    os.register_at_fork(after_in_child=_forget_inherited_folders)

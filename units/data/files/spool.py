@@ -2,12 +2,12 @@
 
 import hashlib
 import math
+import os
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,8 +15,7 @@ from rich.console import Console
 from rich.progress import track
 
 from veles_lite.array import Shape, Values
-from veles_lite.devices.cache import cache_folder
-from veles_lite.errors import VelesError
+from veles_lite.devices import cache
 from veles_lite.units.data import rows
 
 Item = TypeVar("Item")
@@ -35,53 +34,33 @@ def spooled(pieces: Iterable[Values], shape: Shape, dtype: DTypeLike) -> Values:
         for piece in pieces:
             whole[done : (done := done + piece.size)] = piece.ravel()
         return whole.reshape(shape)
-    with _writing() as folder, tempfile.TemporaryFile(dir=folder) as file:
-        _fill(file, pieces, dtype)
+    with cache.write("decoded/spool", _as_bytes(pieces, dtype), keep=False) as file:
         return np.memmap(file, dtype, "r+", shape=shape)
 
 
 def cached(subject: str, files: Sequence[Path], pieces: Iterable[Values], shape: Shape, dtype: DTypeLike) -> Values:
     """Like `spooled`, but kept until one of the files changes. The pieces are drawn only if they are needed."""
     stamps = [(str(path.resolve()), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in files]
-    stem = _digest((subject, shape[1:]))
-    with _writing() as folder:
-        path = folder / f"{stem}-{_digest(stamps)}"
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        if not _has_size(path, size):
-            for outdated in set(folder.glob(f"{stem}-*")) - {path}:  # another rank may just have made that
-                with suppress(OSError):  # another run may have it open
-                    outdated.unlink()
-            with tempfile.TemporaryDirectory(dir=folder) as drafts:
-                with Path(drafts, stem).open("wb") as file:
-                    _fill(file, pieces, dtype)
-                if not _has_size(path, size):  # Windows can't replace what a faster process has mapped
-                    Path(drafts, stem).replace(path)
-        return np.memmap(path, dtype, "r", shape=shape)
+    stem = f"decoded/{_digest((subject, shape[1:]))}"
+    entry, size = f"{stem}-{_digest(stamps)}", math.prod(shape) * np.dtype(dtype).itemsize
+    if not (file := cache.read(entry, lambda found: found.seek(0, os.SEEK_END) == size)):
+        _remove_outdated(stem, entry)
+        file = cache.write(entry, _as_bytes(pieces, dtype))
+    with file:
+        return np.memmap(file, dtype, "r", shape=shape)
 
 
-def _has_size(path: Path, size: int) -> bool:
-    return path.is_file() and path.stat().st_size == size
+def _remove_outdated(stem: str, current: str) -> None:
+    root = cache.cache_folder()
+    with suppress(OSError):  # the cache may be read-only, or another run may have the file open
+        for outdated in set(root.glob(f"{stem}-*")) - {root / current}:  # another rank may just have made that
+            outdated.unlink()
 
 
-def _fill(file: IO[bytes], pieces: Iterable[Values], dtype: DTypeLike) -> None:
+def _as_bytes(pieces: Iterable[Values], dtype: DTypeLike) -> Iterator[bytes]:
     # Writing through the map would turn a full disk into a bus error.
-    for piece in pieces:
-        file.write(piece.astype(dtype, copy=False).tobytes())
-    file.flush()
+    return (piece.astype(dtype, copy=False).tobytes() for piece in pieces)
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
-
-
-@contextmanager
-def _writing() -> Iterator[Path]:
-    folder = cache_folder() / "decoded"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        yield folder
-    except OSError as error:
-        raise VelesError(
-            f"The decoded data can't be written into {folder}: {error.strerror}. Set VELES_LITE_CACHE to a folder "
-            "with room."
-        ) from None

@@ -13,13 +13,19 @@ from veles_lite.array import Values
 from veles_lite.devices import nvrtc
 from veles_lite.devices.cuda_graph import Graph
 from veles_lite.devices.device import Buffer, Candidate, Kernel, KernelDevice, Kind, StaleBinaryError, Target
+from veles_lite.devices.forks import ForkGuard
 from veles_lite.errors import DeviceError
 
 # Gates can make ever new sequences. Past this many that start with one launch, the others aren't recorded.
 _MOST_SEQUENCES = 32
+_FORKS = ForkGuard("CUDA")
 
 
 def candidates() -> list[Candidate]:
+    return _FORKS.listing(_find_devices)
+
+
+def _find_devices() -> list[Candidate]:
     try:
         driver.init()
         devices = [driver.Device(index) for index in range(driver.Device.count())]
@@ -34,7 +40,7 @@ def candidates() -> list[Candidate]:
 def _primary_context(index: int) -> Any:
     context = driver.Device(index).retain_primary_context()
     # Left to its destructor, pycuda would release it as an ordinary context, and warn.
-    atexit.register(context.detach)
+    atexit.register(lambda: _FORKS.inherited or context.detach())
     return context
 
 
@@ -65,6 +71,7 @@ class CUDADevice(KernelDevice):
     backend = "cuda"
 
     def __init__(self, index: int) -> None:
+        _FORKS.check()
         super().__init__()
         device = driver.Device(index)
         major, minor = divmod(driver.get_driver_version() // 10, 100)
@@ -95,6 +102,7 @@ class CUDADevice(KernelDevice):
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        _FORKS.check()
         try:
             with self.lock:
                 self.context.push()
@@ -146,6 +154,7 @@ class CUDADevice(KernelDevice):
         return _Launch(next(self._serials), kernel, buffers, groups, group_size)
 
     def submit(self, launches: tuple[Any, ...]) -> None:
+        _FORKS.check()
         if launches and launches[0] in self._held:
             self._flush()
         self._held.update(dict.fromkeys(launches))

@@ -4,7 +4,7 @@ import shutil
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ import pyopencl as cl
 from veles_lite.array import Values
 from veles_lite.devices import pocl
 from veles_lite.devices.device import Buffer, Candidate, Kernel, KernelDevice, Kind, StaleBinaryError, Target
+from veles_lite.devices.forks import ForkGuard
 from veles_lite.errors import DeviceError
 
 _INSTALL_A_DRIVER = (
@@ -21,10 +22,15 @@ _INSTALL_A_DRIVER = (
 )
 # The host stays at most two such stretches ahead, so that progress is true and Ctrl-C is prompt.
 _LAUNCHES_AHEAD = 256
+_FORKS = ForkGuard("OpenCL")
+
+
+def candidates() -> list[Candidate]:
+    return _FORKS.listing(_find_devices)
 
 
 @pocl.settings()
-def candidates() -> list[Candidate]:
+def _find_devices() -> list[Candidate]:
     found = []
     try:
         platforms = cl.get_platforms()
@@ -63,7 +69,8 @@ def _vector_width(device: cl.Device) -> int:
 
 
 def _drain(queue: cl.CommandQueue, in_flight: dict[int, object]) -> None:
-    with suppress(cl.Error):
+    with suppress(cl.Error, DeviceError):
+        _FORKS.check()
         queue.finish()
     in_flight.clear()
 
@@ -72,6 +79,7 @@ class OpenCLDevice(KernelDevice):
     backend = "opencl"
 
     def __init__(self, device: cl.Device) -> None:
+        _FORKS.check()
         super().__init__()
         self.name, self.driver, self._device = device.name.strip(), _driver(device), device
         self._is_cpu = _kind(device) == "CPU"
@@ -107,7 +115,8 @@ class OpenCLDevice(KernelDevice):
     def share(self, values: Values) -> Buffer:
         if not self._is_cpu or not values.size:
             return super().share(values)
-        return cl.Buffer(self.context, cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR, hostbuf=values)
+        with self._reporting("can't share the host's memory"):
+            return cl.Buffer(self.context, cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR, hostbuf=values)
 
     def upload(self, buffer: Buffer, values: Values) -> None:
         if values.size:
@@ -120,7 +129,12 @@ class OpenCLDevice(KernelDevice):
                 cl.enqueue_copy(self.queue, values, buffer)
                 self._in_flight.clear()  # the copy waited for them
 
+    def active(self) -> AbstractContextManager[None]:
+        _FORKS.check()
+        return super().active()
+
     def compile(self, source: str) -> bytes:
+        _FORKS.check()
         try:
             with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
                 program = cl.Program(self.context, source)
@@ -135,6 +149,7 @@ class OpenCLDevice(KernelDevice):
         return self._last_built[0]
 
     def load(self, binary: bytes, name: str) -> Kernel:
+        _FORKS.check()
         try:
             with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
                 program = cl.Program(self.context, [self._device], [binary]).build()
@@ -164,6 +179,7 @@ class OpenCLDevice(KernelDevice):
         return bound, (groups * group_size,), (group_size,), buffers
 
     def submit(self, launches: tuple[Any, ...]) -> None:
+        _FORKS.check()
         self._in_flight[id(launches)] = launches
         try:
             for kernel, items, group, _ in launches:
@@ -185,6 +201,7 @@ class OpenCLDevice(KernelDevice):
 
     @contextmanager
     def _reporting(self, failure: str) -> Iterator[None]:
+        _FORKS.check()
         try:
             with self.lock:
                 yield

@@ -33,7 +33,7 @@ template <class... Types>
 struct ArgumentCount { char one_more[sizeof...(Types) + 1]; };
 template <class... Types>
 __device__ ArgumentCount<Types...> count_pointers(void (*)(Types*...));
-#define CHECK_ARGUMENTS(name, count) \
+#define ENTRY(name, count, argument_list) \
   static_assert(sizeof(count_pointers(name)) == count + 1, "kernel " #name " gets " #count " arguments, all pointers");
 
 #include "loops.cl"

@@ -22,7 +22,9 @@
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #endif
 
-// The driver counts a kernel's arguments itself.
-#define CHECK_ARGUMENTS(name, count)
+// Every source ends in this. A driver finds the kernel and counts its arguments itself; the cpu device calls it here.
+#ifndef ENTRY
+#define ENTRY(name, count, argument_list)
+#endif
 
 #include "loops.cl"

@@ -4,65 +4,93 @@ import itertools
 import logging
 import typing
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from importlib import import_module
+from numbers import Integral
 
 import numpy as np
 
 from veles_lite.array import Array
-from veles_lite.devices.device import Backend, Candidate, Device, KernelDevice, Kind, NumpyDevice
+from veles_lite.devices.device import (
+    Backend,
+    Candidate,
+    CompileError,
+    Device,
+    KernelDevice,
+    Kind,
+    NeedsOpenCLError,
+    NumpyDevice,
+)
 from veles_lite.errors import DeviceError, suggest
 from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
 
-BACKENDS: tuple[Backend, ...] = ("cuda", "opencl", "numpy")
-"""In the order that "auto" tries them."""
-_TITLES = {"cuda": "CUDA", "opencl": "OpenCL"}
+BACKENDS: tuple[Backend, ...] = ("cuda", "opencl", "cpu", "numpy")
+"""In the order that "auto" tries them, except that OpenCL's CPUs come after "cpu"."""
+_TITLES = {"cuda": "CUDA", "opencl": "OpenCL", "cpu": "The cpu device"}
 _INSTALL = {
     "cuda": "It needs NVIDIA's driver, and the extra `cuda`: pip install '.[cuda]' in a checkout. That compiles "
     "pycuda, with g++ and the CUDA toolkit's headers; conda-forge has it built. "
     "NVIDIA's OpenCL driver needs no compiler.",
     "opencl": "Install it with: pip install pyopencl",
+    "cpu": "Install its compiler with: pip install 'ziglang<0.18'",
 }
 
 log = logging.getLogger("veles_lite")
 
 
-def open_device(spec: str = "auto", *, replay: bool = True, local_rank: int = 0) -> Device:
+@dataclass(frozen=True)
+class _Request:
+    spec: str
+    backends: tuple[Backend, ...]
+    choice: str
+    automatic: bool
+    replay: bool
+    local_rank: int
+    threads: int | None
+
+
+def open_device(spec: str = "auto", *, replay: bool = True, local_rank: int = 0, threads: int | None = None) -> Device:
     """Open the first device that matches and really works.
 
-    `spec` is "auto", "numpy", "opencl" or "cuda", optionally followed by a colon and an index, "gpu", "cpu" or
+    `spec` is "auto", "cpu", "numpy", "opencl" or "cuda", optionally followed by a colon and an index, "gpu", "cpu" or
     part of a name. "numpy:float64" computes in double precision. The result's `reason` says why it was chosen.
-    With `replay=False`, CUDA launches each kernel by itself instead of replaying graphs. Processes on one machine
-    that each pass their own `local_rank` take the matching devices of one kind in turn.
+    With `replay=False`, launches go to the device unit by unit instead of a step at a time. Processes on one machine
+    that each pass their own `local_rank` take the matching devices of one kind in turn. `threads` is how many the
+    cpu device runs on, by default one for each core that the process may use.
     """
     backend, _, choice = str(spec).strip().lower().partition(":")
     if backend not in ("auto", *BACKENDS):
         names = ", ".join(["auto", *BACKENDS])
         raise DeviceError(f"There is no device {spec!r}. Choose from {names}.{suggest(backend, ['auto', *BACKENDS])}")
+    if threads is not None and (not isinstance(threads, Integral) or threads < 1):
+        raise DeviceError(f"threads must be a whole number from 1 up, not {threads!r}.")
     if (backend, choice) == ("numpy", "float64"):
         return NumpyDevice(np.float64)
-    passed_over: list[str] = []
-    broken: list[str] = []
-    for candidate in _in_turn(_matching(backend, choice, passed_over), local_rank):
-        try:
-            device = open_working(candidate)
-        except DeviceError as error:
-            passed_over.append(f"{candidate.name}: {error}")
-            broken += passed_over[-1:] if candidate.kind != "CPU" else []
-            continue
-        if isinstance(device, KernelDevice):
-            device.replay = replay
-        notes = passed_over if backend == "auto" and device.backend == "numpy" else broken
-        device.reason = " ".join([_reason(candidate, spec, backend), *notes])
-        log.log(logging.WARNING if backend == "auto" and device.backend == "numpy" else logging.INFO,
-                "Using %s. %s", device, device.reason)  # fmt: skip
-        return device
-    raise DeviceError("\n".join([f"No working device matches {spec!r}.", *(f"  {why}" for why in passed_over)]))
+    backends = tuple(name for name in BACKENDS if backend in ("auto", name))
+    return _open_first(_Request(spec, backends, choice, backend == "auto", replay, local_rank, threads))
 
 
 def as_device(device: Device | str) -> Device:
     return device if isinstance(device, Device) else open_device(device)
+
+
+def with_fallback(device: Device, initialize: Callable[[Device], None]) -> None:
+    """Initialize units on the device. If "auto" chose it and it can't run them, do so on what "auto" has next."""
+    try:
+        initialize(device)
+        return
+    except (NeedsOpenCLError, CompileError) as error:
+        if device.fallback is None:
+            raise
+        other = device.fallback()
+        if isinstance(error, CompileError) and other.backend == "numpy":
+            raise  # numpy would hide a faulty kernel
+        cause = f"{error.where}: {error.args[0]}"
+    initialize(other)
+    logging.getLogger("veles_lite.run").warning("Using %s, not the cpu device, because of %s", other, cause)
 
 
 def list_candidates(backend: Backend) -> list[Candidate]:
@@ -77,11 +105,13 @@ def list_candidates(backend: Backend) -> list[Candidate]:
     return sorted(found, key=lambda candidate: typing.get_args(Kind).index(candidate.kind))
 
 
-def open_working(candidate: Candidate) -> Device:
+def open_working(candidate: Candidate, threads: int | None = None) -> Device:
     """Open a device and run a kernel on it, since drivers also list devices that they can't compile for."""
     device = candidate.open()
     device.kind = candidate.kind
     if isinstance(device, KernelDevice):
+        if threads is not None:
+            device.use_threads(int(threads))
         squares = Array.zeros([5], np.int32)
         Program(device, lambda _: [Launch("probe.cl", grid=5, writes=[squares], constants={"COUNT": 5})]).run()
         if squares.read().tolist() != [0, 1, 4, 9, 16]:
@@ -89,30 +119,64 @@ def open_working(candidate: Candidate) -> Device:
     return device
 
 
-def _matching(backend: str, choice: str, passed_over: list[str]) -> Iterator[Candidate]:
-    index = -1
-    for name in BACKENDS:
-        if backend not in ("auto", name):
+def _open_first(request: _Request) -> Device:
+    passed_over: list[str] = []
+    broken: list[str] = []
+    for candidate in _in_turn(_matching(request, passed_over), request.local_rank):
+        try:
+            device = open_working(candidate, request.threads)
+        except DeviceError as error:
+            passed_over.append(f"{candidate.name}: {error}")
+            broken += passed_over[-1:] if candidate.kind != "CPU" or candidate.backend == "cpu" else []
             continue
+        if isinstance(device, KernelDevice):
+            device.replay = request.replay
+        if request.automatic and candidate.backend == "cpu":
+            rest = tuple(name for name in request.backends if name in ("opencl", "numpy"))
+            device.fallback = cache(partial(_open_first, replace(request, backends=rest, choice="")))
+        slowest = request.automatic and candidate.backend == "numpy"
+        device.reason = " ".join([_reason(candidate, request), *(passed_over if slowest else broken)])
+        log.log(logging.WARNING if slowest or broken else logging.INFO, "Using %s. %s", device, device.reason)
+        return device
+    reasons = (f"  {why}" for why in passed_over)
+    raise DeviceError("\n".join([f"No working device matches {request.spec!r}.", *reasons]))
+
+
+def _listed(backends: tuple[Backend, ...], passed_over: list[str]) -> Iterator[tuple[int, Candidate]]:
+    """In the order of preference, each with its index in its backend. A backend is loaded only when it is reached."""
+    later: list[tuple[int, Candidate]] = []
+    for name in backends:
+        if name == "numpy":
+            yield from later
+            later = []
         try:
             listed = list_candidates(name)
         except DeviceError as error:
             passed_over.append(str(error))
             continue
         for number, candidate in enumerate(listed):
-            index += 1
-            if choice.isdecimal():
-                matches = index == int(choice)
-            elif choice in ("gpu", "cpu"):
-                matches = candidate.kind.lower().endswith(choice)
+            if name == "opencl" and not candidate.kind.endswith("GPU"):
+                later.append((number, candidate))
             else:
-                matches = choice in candidate.name.lower()
-            if candidate.kind == "simulator" and (backend == "auto" or not choice):
-                continue
-            if matches:
-                yield candidate
-            else:
-                passed_over.append(f"{name}:{number} is {candidate.name}, a {candidate.kind}.")
+                yield number, candidate
+    yield from later
+
+
+def _matching(request: _Request, passed_over: list[str]) -> Iterator[Candidate]:
+    choice = request.choice
+    for index, (number, candidate) in enumerate(_listed(request.backends, passed_over)):
+        if choice.isdecimal():
+            matches = index == int(choice)
+        elif choice in ("gpu", "cpu"):
+            matches = candidate.kind.lower().endswith(choice)
+        else:
+            matches = choice in candidate.name.lower()
+        if candidate.kind == "simulator" and (request.automatic or not choice):
+            continue
+        if matches:
+            yield candidate
+        else:
+            passed_over.append(f"{candidate.backend}:{number} is {candidate.name}, a {candidate.kind}.")
 
 
 def _in_turn(candidates: Iterator[Candidate], local_rank: int) -> Iterator[Candidate]:
@@ -124,11 +188,13 @@ def _in_turn(candidates: Iterator[Candidate], local_rank: int) -> Iterator[Candi
         yield from alike
 
 
-def _reason(chosen: Candidate, spec: str, backend: str) -> str:
-    if backend != "auto" or ":" in spec:
-        return f"It is the first working device that matches {spec!r}."
+def _reason(chosen: Candidate, request: _Request) -> str:
+    if not request.automatic or request.choice:
+        return f"It is the first working device that matches {request.spec!r}."
     if chosen.backend == "numpy":
         return "No faster device works."
+    if chosen.backend == "cpu":
+        return "No GPU works."
     if chosen.kind == "CPU":
         return "No GPU works, and this is the first CPU device that does."
     return f"It is the first {_TITLES[chosen.backend]} GPU that works."

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -17,8 +19,10 @@ from veles_lite.errors import DeviceError
 from veles_lite.locks import Lock
 
 Buffer = Any
-Backend = Literal["numpy", "opencl", "cuda"]
+Backend = Literal["numpy", "cpu", "opencl", "cuda"]
 Kind = Literal["discrete GPU", "integrated GPU", "CPU", "simulator"]
+# A long search compiles ever new shapes. Launches hold their own kernels, so the device needn't hold them all.
+_KERNELS_KEPT = 2048
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ class Device:
     reason = ""
     """Why `open_device` chose this one."""
     dtype: np.dtype[Any] = np.dtype(np.float32)
+    fallback: Callable[[], Device] | None = None
+    """If "auto" chose this one: opens what it would have taken next, for units that this one can't run."""
 
     def synchronize(self) -> None:
         """Wait until all launched work is done."""
@@ -84,11 +90,13 @@ class KernelDevice(Device, ABC):
     target: Target
     replay = True
     """Whether a sequence of launches that recurs may be recorded, and then launched as one."""
+    compiles_in_parallel: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self.lock = Lock()
         """Threads that share the device take turns at it."""
         self._kernels: dict[tuple[str, str], Kernel] = {}
+        self._binaries: dict[str, bytes] = {}
         self._scratch: tuple[int, Buffer] = (-1, None)
 
     @abstractmethod
@@ -115,6 +123,11 @@ class KernelDevice(Device, ABC):
     def submit(self, launches: tuple[Any, ...]) -> None:
         """Queue bound launches, without waiting for them. The caller holds `lock`."""
 
+    def use_threads(self, count: int) -> None:
+        """On a CPU, cut the work for so many threads. Call it before any unit is initialized."""
+        if self.kind == "CPU":
+            self.target = replace(self.target, cores=min(self.target.cores, count))
+
     def share(self, values: Values) -> Buffer:
         """A buffer with values that never change. A device that can see host memory needs no copy."""
         buffer = self.allocate(values.nbytes)
@@ -132,18 +145,52 @@ class KernelDevice(Device, ABC):
         """Compile a kernel, or find it in memory or on disk."""
         with self.lock:
             if (source, name) not in self._kernels:
-                key = f"{self}\n{self.compiler}\n{source}"
                 try:
-                    kernel = self.load(cache.fetch(key, lambda: self.compile(source)), name)
+                    kernel = self.load(self._binaries.pop(source, b"") or self._binary(source), name)
                 except StaleBinaryError:
-                    kernel = self.load(cache.store(key, self.compile(source)), name)
+                    kernel = self.load(self._binary(source, anew=True), name)
                 self._kernels[source, name] = kernel
+                if len(self._kernels) > _KERNELS_KEPT:
+                    del self._kernels[next(iter(self._kernels))]
             return self._kernels[source, name]
+
+    def precompile(self, kernels: Iterable[tuple[str, str]]) -> None:
+        """Get ready for `kernel` calls with these sources and names, on all cores. Those calls report the errors."""
+
+        def prepare(source: str) -> None:
+            with suppress(DeviceError):
+                self._binaries[source] = self._binary(source)
+
+        missing = {source for source, name in kernels if (source, name) not in self._kernels}
+        if self.compiles_in_parallel and len(missing) > 1:
+            with ThreadPoolExecutor(self.target.cores, "veles-lite-compile") as threads:
+                # The longest take longest, and shouldn't be left for the end.
+                list(threads.map(prepare, sorted(missing, key=len, reverse=True)))
+
+    def complete(self, source: str) -> str:
+        """The text to compile: the source, and whatever the device's compiler needs before it."""
+        return source
+
+    def _binary(self, source: str, *, anew: bool = False) -> bytes:
+        text = self.complete(source)
+        key, make = f"{self}\n{self.compiler}\n{text}", partial(self.compile, text)
+        return cache.store(key, make()) if anew else cache.fetch(key, make)
 
     @property
     @abstractmethod
     def compiler(self) -> str:
         """All that a compiled kernel depends on, besides its source."""
+
+
+class CompileError(DeviceError):
+    """The cpu device's compiler refuses a kernel. It may be faulty, or use more of OpenCL than that device has."""
+
+
+class NeedsOpenCLError(DeviceError):
+    """A sound unit that the cpu device can't run."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} The cpu device can't run that. Use the device auto or opencl."
 
 
 class StaleBinaryError(DeviceError):

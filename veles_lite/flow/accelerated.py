@@ -8,10 +8,10 @@ from zope.interface import Interface, Invalid
 from zope.interface.verify import verifyObject
 
 from veles_lite.array import Array
-from veles_lite.devices.device import Device, NumpyDevice
+from veles_lite.devices.device import Device, NeedsOpenCLError, NumpyDevice
 from veles_lite.errors import DeviceError, GraphError, blame
 from veles_lite.flow.unit import Unit
-from veles_lite.selection import as_device
+from veles_lite.selection import as_device, with_fallback
 
 
 class INumpyUnit(Interface):
@@ -38,7 +38,12 @@ class ICUDAUnit(Interface):
         """Launch them."""
 
 
-_BACKENDS = {"numpy": (INumpyUnit, "numpy"), "opencl": (IOpenCLUnit, "ocl"), "cuda": (ICUDAUnit, "cuda")}
+_BACKENDS = {
+    "numpy": (INumpyUnit, "numpy"),
+    "cpu": (IOpenCLUnit, "ocl"),  # it runs the same launches
+    "opencl": (IOpenCLUnit, "ocl"),
+    "cuda": (ICUDAUnit, "cuda"),
+}
 
 
 class AcceleratedUnit(Unit):
@@ -57,7 +62,15 @@ class AcceleratedUnit(Unit):
         """Check the inputs' shapes and allocate the outputs. It comes before the backend's own init."""
 
     def initialize(self, device: Device | str) -> None:
-        device = as_device(device)
+        if self.workflow and self.workflow._initializing:
+            self._initialize_on(as_device(device))
+        else:
+            with_fallback(as_device(device), self._initialize_on)
+
+    def run(self) -> None:
+        self._follow_inputs()()
+
+    def _initialize_on(self, device: Device) -> None:
         if self.force_numpy and device.backend != "numpy":
             device = NumpyDevice()
         super().initialize(device)
@@ -70,9 +83,6 @@ class AcceleratedUnit(Unit):
             with device.active():
                 getattr(self, f"{prefix}_init")()
         self._backend_run = self._with_driver(getattr(self, f"{prefix}_run"))
-
-    def run(self) -> None:
-        self._follow_inputs()()
 
     def _watch_inputs(self) -> None:
         names = [*self._demands, *dict(self._data_links()), *self.STATE]
@@ -110,7 +120,16 @@ class AcceleratedUnit(Unit):
 
         return run_active
 
+    def _only_launches(self) -> bool:
+        """Whether its OpenCL backend is no more than a list of launches, which needs no driver."""
+        return False
+
+    def _check_device(self, device: Device) -> None:
+        if device.backend == "cpu" and not self.force_numpy and not self._only_launches():
+            raise NeedsOpenCLError("its backends are written by hand.")
+
     def _verify_backend(self) -> str:
+        self._check_device(self.device)
         interface, prefix = _BACKENDS[self.device.backend]
         advice = "" if prefix == "numpy" else " Or make it with force_numpy=True, to compute on the host."
         if not interface.providedBy(self):

@@ -1,4 +1,4 @@
-"""Units whose OpenCL and CUDA backends both come from one description of their launches."""
+"""Units whose cpu, OpenCL and CUDA backends all come from one description of their launches."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -18,7 +18,7 @@ class KernelUnit(AcceleratedUnit):
     """Subclasses supply `prepare`, `numpy_run` and `launches`."""
 
     _program: Program | None = None
-    """The compiled launches, once the unit is initialized on an OpenCL or CUDA device."""
+    """The compiled launches, once the unit is initialized on any device but numpy."""
 
     def launches(self, target: Target) -> Iterable[Launch]:
         """The kernels of one firing, in order. It is asked at initialization, not at each firing."""
@@ -34,7 +34,7 @@ class KernelUnit(AcceleratedUnit):
         self._program = None
         # A workflow compiles when it has seen all its units, since some may fuse.
         if not (self.workflow and self.workflow._initializing):
-            self._compile().bind()
+            self._plan_launches().bind()
 
     def ocl_run(self) -> None:
         assert self._program is not None
@@ -51,7 +51,11 @@ class KernelUnit(AcceleratedUnit):
         inherited = getattr(run, "__func__", None) in (KernelUnit.ocl_run, KernelUnit.cuda_run)
         return run if inherited else super()._with_driver(run)
 
-    def _compile(self) -> Program:
+    def _only_launches(self) -> bool:
+        methods = [getattr(method, "__func__", None) for method in (self.ocl_init, self.ocl_run)]
+        return methods == [KernelUnit.ocl_init, KernelUnit.ocl_run]
+
+    def _plan_launches(self) -> Program:
         assert isinstance(self.device, KernelDevice)
         self._program = Program(self.device, self.launches)
         return self._program
@@ -63,7 +67,12 @@ def build_kernels(units: Sequence[Unit], reuse: bool) -> None:
     for unit in units:
         if isinstance(unit, KernelUnit) and isinstance(unit.device, KernelDevice):
             with blame(unit):
-                programs[unit] = unit._compile()
+                programs[unit] = unit._plan_launches()
+    for device in {program.device for program in programs.values()}:
+        device.precompile(source for own in programs.values() if own.device is device for source in own.sources)
+    for unit, program in programs.items():
+        with blame(unit):
+            program.compile()
     if reuse and programs:
         share_buffers(units, programs)
     for unit, program in programs.items():

@@ -226,6 +226,9 @@ class Unit:
             if name.startswith("gate") and difflib.get_close_matches(name, ("gate_block", "gate_skip"), 1, 0.8):
                 raise GraphError(f"{name!r} is not a gate.{suggest(name, ('gate_block', 'gate_skip'))}")
 
+    def _check_device(self, device: Device) -> None:
+        """Refuse a device before any unit is initialized on it."""
+
     def _reset_optimizations(self) -> None:
         """Forget what the last `_optimize` decided."""
         self._optimized = False

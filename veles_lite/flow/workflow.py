@@ -17,7 +17,7 @@ from veles_lite.flow.kernel_unit import build_kernels
 from veles_lite.flow.readers import Readers
 from veles_lite.flow.schedule import Schedule
 from veles_lite.flow.unit import Unit
-from veles_lite.selection import as_device
+from veles_lite.selection import as_device, with_fallback
 
 
 class StartPoint(Unit):
@@ -109,20 +109,16 @@ class Workflow(Unit):
         self._schedule = None
         graph, order = self._survey()
         graphs.check(graph, order, self.start_point, self.end_point)
-        super().initialize(as_device(device))
-        self._initializing = True
-        try:
-            for unit in graphs.dependency_order(order):
-                with blame(unit):
-                    unit._reset_optimizations()
-                    unit._check_demands()
-                    unit.device = self.device
-                    unit.initialize(self.device)
-        finally:
-            self._initializing = False
-        # Outer units may link to inner ones, so only the outermost workflow knows who reads what.
-        if outer is None:
+
+        def initialize_all(device: Device) -> None:
+            self._initialize_units(device, order)
+            # Outer units may link to inner ones, so only the outermost workflow knows who reads what.
             self._finish()
+
+        if outer:
+            self._initialize_units(as_device(device), order)
+        else:
+            with_fallback(as_device(device), initialize_all)
         self._schedule = Schedule(order, self.end_point)
         self._links = [tuple(unit._targets) for unit in order]
 
@@ -151,6 +147,22 @@ class Workflow(Unit):
             unit.workflow = self
         graphs.give_names(list(dict.fromkeys([*order, *graph])))
         return graph, order
+
+    def _initialize_units(self, device: Device, order: list[Unit]) -> None:
+        for unit in order:
+            with blame(unit):
+                unit._check_device(device)
+        super().initialize(device)
+        self._initializing = True
+        try:
+            for unit in graphs.dependency_order(order):
+                with blame(unit):
+                    unit._reset_optimizations()
+                    unit._check_demands()
+                    unit.device = device
+                    unit.initialize(device)
+        finally:
+            self._initializing = False
 
     def _finish(self) -> None:
         units = list(self.walk())

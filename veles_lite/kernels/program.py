@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from veles_lite.array import Array
-from veles_lite.devices.device import Kernel, KernelDevice, Target
+from veles_lite.devices.device import Kernel, KernelDevice, NeedsOpenCLError, Target
 from veles_lite.errors import BadFormatError, DeviceError, GraphError
-from veles_lite.kernels.launch import Launch, floor_power_of_two
+from veles_lite.kernels.launch import Grid, Launch, floor_power_of_two
 from veles_lite.kernels.source import kernel_source
 
 
@@ -17,20 +17,20 @@ class Program:
     """The launches of one firing. `describe` gives them for a target."""
 
     def __init__(self, device: KernelDevice, describe: Callable[[Target], Iterable[Launch]]) -> None:
-        self.device, self.target = device, device.target
+        self.device, self._describe = device, describe
         self._bound: tuple[object, ...] | None = None
         self._layouts: list[tuple[Array, int]] = []
-        while True:
-            self.launches = list(describe(self.target))
-            self._kernels = [self._compile(launch) for launch in self.launches]
-            sizes = [launch.grid_on(self.target).group_size for launch in self.launches]
-            limits = [k.group_limit for k, size in zip(self._kernels, sizes, strict=True) if size > k.group_limit]
-            if not limits:
-                break
-            if min(limits) >= self.target.group_limit:
-                raise DeviceError(f"a launch asks for work-groups of {max(sizes)}, and {min(limits)} is the limit.")
-            # A kernel that needs many registers may not get the largest groups of its device.
-            self.target = replace(self.target, group_limit=floor_power_of_two(min(limits)))
+        self._compiled = False
+        self.sources: list[tuple[str, str]]
+        """Until they are compiled, each launch's text and its kernel's name."""
+        self._plan(device.target)
+
+    def compile(self) -> None:
+        """`bind` does this if it isn't done yet."""
+        self.device.precompile(self.sources)
+        while (limit := self._load_kernels()) is not None:
+            self._plan(replace(self.target, group_limit=limit))
+        self._compiled, self.sources = True, []
         self._preparations = self._take_preparations()
         self.inputs: list[Array] = []
         self.outputs: list[Array] = []
@@ -42,6 +42,8 @@ class Program:
 
     def bind(self) -> tuple[object, ...]:
         """Allocate what has no buffer yet, and fix the arguments."""
+        if not self._compiled:
+            self.compile()
         self._layouts = [(array, array._layout) for array in self.inputs + self.outputs]
         written = (array for array in self.outputs if array not in self.inputs)
         self._overwritten = [(array._reserve(self.device), array._device_bytes) for array in written]
@@ -74,6 +76,36 @@ class Program:
         for buffer, size in self._overwritten:
             self.device.upload(buffer, np.full(size, 0xFF, np.uint8))
 
+    def _plan(self, target: Target) -> None:
+        self.target, self.launches = target, list(self._describe(target))
+        for launch in self.launches:
+            self._check_arguments(launch)
+        self.sources = [(kernel_source(launch, self.device.backend, target), launch.name) for launch in self.launches]
+
+    def _load_kernels(self) -> int | None:
+        """If some can't run in the work-groups that they ask for, the limit to plan with next."""
+        kernels, limits = [], []
+        for launch, source in zip(self.launches, self.sources, strict=True):
+            size = launch.grid_on(self.target).group_size
+            try:
+                kernels.append(kernel := self.device.kernel(*source))
+            except NeedsOpenCLError:
+                # A unit that sizes its groups by the target's limit may do without barriers.
+                if isinstance(launch.grid, Grid) and self.target.group_limit > 1:
+                    return 1
+                raise
+            if kernel.arguments not in (None, given := launch.argument_count):
+                raise DeviceError(f"kernel {launch.name!r} takes {kernel.arguments} arguments, but gets {given}.")
+            # A kernel that needs many registers may not get the largest groups of its device.
+            if size > kernel.group_limit:
+                if kernel.group_limit >= self.target.group_limit:
+                    raise DeviceError(
+                        f"a launch asks for work-groups of {size}, and {kernel.group_limit} is the limit."
+                    )
+                limits.append(floor_power_of_two(kernel.group_limit))
+        self._kernels = kernels
+        return min(limits, default=None)
+
     def _take_preparations(self) -> list[tuple[Launch, Kernel]]:
         """A launch that makes temporary arrays of constant ones, as packing fixed weights does, needs to run once."""
 
@@ -97,14 +129,9 @@ class Program:
         grid = launch.grid_on(self.target)
         return self.device.bind(kernel, buffers, grid.groups, grid.group_size)
 
-    def _compile(self, launch: Launch) -> Kernel:
+    def _check_arguments(self, launch: Launch) -> None:
         for array in launch.arrays:
             if not isinstance(array, Array | None):
                 raise BadFormatError(f"a kernel's arguments are Arrays, not {array!r}. Pass numbers as constants.")
             if array is not None:
                 array._check_fits(self.device)
-        kernel = self.device.kernel(kernel_source(launch, self.device.backend, self.target), launch.name)
-        given = launch.argument_count
-        if kernel.arguments not in (None, given):
-            raise DeviceError(f"kernel {launch.name!r} takes {kernel.arguments} arguments, but gets {given}.")
-        return kernel

@@ -28,7 +28,8 @@ def kernel_source(launch: Launch, backend: Backend, target: Target) -> str:
     seen: set[Path] = set()
     for file in ["prelude.cl", *launch.includes, launch.file]:
         lines += _expand(_find(file, backend, beside=Path()), backend, seen)
-    lines += [f'#line 1 "{Path(launch.file).name}"', f"CHECK_ARGUMENTS({launch.name}, {launch.argument_count})"]
+    arguments = ", ".join(f"_arguments[{index}]" for index in range(launch.argument_count))
+    lines += [f'#line 1 "{Path(launch.file).name}"', f"ENTRY({launch.name}, {launch.argument_count}, ({arguments}))"]
     return "\n".join(lines) + "\n"
 
 

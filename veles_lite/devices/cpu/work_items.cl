@@ -1,0 +1,50 @@
+// OpenCL's execution model, on a thread. A kernel becomes a plain function, which ENTRY calls for one work-item
+// after another. So the items of a work-group can't wait for each other, and a barrier among several is refused.
+
+#define kernel static
+#define __kernel static
+#define reqd_work_group_size(x, y, z)
+#define work_group_size_hint(x, y, z)
+#define vec_type_hint(type)
+// Without barriers, no work-item can rely on what another has put in local memory.
+#define local
+#define __local
+
+// The pool keeps one for each thread. Its fields are long, so the compiler knows that no array of ints overlaps them.
+typedef struct { long _groups, _group, _member; } _veles_WorkItem;
+global _veles_WorkItem* veles_work_item(void) __attribute__((const));
+
+#define get_work_dim() 1u
+#define get_global_offset(axis) ((unsigned long)0)
+#define get_num_groups(axis) ((unsigned long)((axis) ? 1 : veles_work_item()->_groups))
+#define get_group_id(axis) ((unsigned long)((axis) ? 0 : veles_work_item()->_group))
+#define get_local_size(axis) ((unsigned long)((axis) ? 1 : GROUP_SIZE))
+#define get_local_id(axis) ((unsigned long)((axis) || GROUP_SIZE == 1 ? 0 : veles_work_item()->_member))
+#define get_global_size(axis) (get_num_groups(axis) * get_local_size(axis))
+#define get_global_id(axis) (get_group_id(axis) * get_local_size(axis) + get_local_id(axis))
+
+void _veles_barrier(void) __attribute__((error("a barrier among several work-items")));
+#define CLK_LOCAL_MEM_FENCE 1
+#define CLK_GLOBAL_MEM_FENCE 2
+#define barrier(flags) (GROUP_SIZE > 1 ? _veles_barrier() : (void)0)
+#define mem_fence(flags) __atomic_thread_fence(__ATOMIC_SEQ_CST)
+#define read_mem_fence mem_fence
+#define write_mem_fence mem_fence
+
+#ifdef _WIN32
+constant int _fltused = 0;  // the C runtime's start-up code would define it
+#define _VELES_EXPORT __attribute__((dllexport))
+#else
+#define _VELES_EXPORT
+#endif
+
+#define ENTRY(name, count, argument_list)                                                                    \
+  _VELES_EXPORT void veles_entry(global void* global const* _arguments, int _first, int _end, int _groups) { \
+    global _veles_WorkItem* _item = veles_work_item();                                                       \
+    _item->_groups = _groups;                                                                                \
+    _Pragma("unroll 1") for (int _group = _first; _group < _end; _group++)                                   \
+      for (int _member = 0; _member < GROUP_SIZE; _member++) {                                               \
+        _item->_group = _group, _item->_member = _member;                                                    \
+        name argument_list;                                                                                  \
+      }                                                                                                      \
+  }

@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -16,7 +15,8 @@ from mpi4py.util import pkl5
 from threadpoolctl import threadpool_limits
 
 from veles_lite.array import Values
-from veles_lite.devices.device import Device, KernelDevice
+from veles_lite.devices.cores import allowed_cores, usable_cores
+from veles_lite.devices.device import Device
 from veles_lite.errors import DeviceError, VelesError
 from veles_lite.selection import open_device
 from veles_lite.units.parallel.ranks import Ranks, Value
@@ -36,17 +36,16 @@ class MPIRanks(Ranks):
         machine = self._world.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
         assert isinstance(machine, MPI.Intracomm)
         # The launcher may have bound each rank to cores of its own, or not.
-        own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+        own = allowed_cores()
         sharing = sum(bool(own & theirs) for theirs in machine.allgather(own))
-        self._local_rank, self._cores = machine.rank, max(1, len(own) // sharing)
+        self._local_rank, self._cores = machine.rank, usable_cores(sharing, machine.size)
         threadpool_limits(self._cores)
         for name in ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"):  # before and since PoCL 4
             os.environ.setdefault(name, str(self._cores))
 
-    def open_device(self, spec: str, *, replay: bool = True) -> Device:
-        device = open_device(spec, replay=replay, local_rank=self._local_rank)
-        if isinstance(device, KernelDevice) and device.kind == "CPU":
-            device.target = replace(device.target, cores=min(device.target.cores, self._cores))
+    def open_device(self, spec: str, *, replay: bool = True, threads: int | None = None) -> Device:
+        threads = self._cores if threads is None else threads
+        device = open_device(spec, replay=replay, local_rank=self._local_rank, threads=threads)
         kinds = self.gathered(f"{device.backend} on a {device.kind}")
         for rank, kind in enumerate(kinds):
             if kind != kinds[0]:

@@ -30,8 +30,8 @@ class Ranks:
         first = self.rank * each + min(self.rank, spare)
         return range(first, first + each + (self.rank < spare))
 
-    def open_device(self, spec: str, *, replay: bool = True) -> Device:
-        return open_device(spec, replay=replay)
+    def open_device(self, spec: str, *, replay: bool = True, threads: int | None = None) -> Device:
+        return open_device(spec, replay=replay, threads=threads)
 
     def as_device(self, device: Device | str) -> Device:
         return device if isinstance(device, Device) else self.open_device(device)

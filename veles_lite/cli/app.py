@@ -12,7 +12,7 @@ import typer
 import veles_lite
 from veles_lite.cli import checks, display, models, running, searching
 from veles_lite.cli.failures import reported
-from veles_lite.cli.options import DeviceSpec, Replay, Settings, WorkflowName
+from veles_lite.cli.options import DeviceSpec, Replay, Settings, Threads, WorkflowName
 from veles_lite.cli.settings import settings_of
 from veles_lite.cli.workflow_file import bundled, load_workflow
 from veles_lite.errors import DeviceError
@@ -43,7 +43,7 @@ def _print_version(asked: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Train and run neural networks as dataflow workflows, on numpy, OpenCL or CUDA."""
+    """Train and run neural networks as dataflow workflows, on a CPU, OpenCL or CUDA."""
 
 
 app.command()(running.run)
@@ -87,10 +87,11 @@ def devices() -> None:
 def selftest(
     units: Annotated[list[str] | None, typer.Argument(metavar="[UNIT]...", help="Only these, such as Conv.")] = None,
     device: DeviceSpec = "auto",
+    threads: Threads = None,
 ) -> None:
     """Check every unit on a device, forward and backward, against float64 numpy."""
     with reported():
-        if not checks.selftest(display.make_console(), open_device(device), units or []):
+        if not checks.selftest(display.make_console(), open_device(device, threads=threads), units or []):
             raise typer.Exit(1)
 
 
@@ -99,10 +100,11 @@ def bench(
     nets: Annotated[list[str] | None, typer.Argument(metavar="[NET]...", help="Only these, such as cnn.")] = None,
     device: DeviceSpec = "auto",
     replay: Replay = True,
+    threads: Threads = None,
 ) -> None:
     """Time a training step of each benchmark net on a device."""
     with reported():
-        checks.bench(display.make_console(), open_device(device, replay=replay), nets or [])
+        checks.bench(display.make_console(), open_device(device, replay=replay, threads=threads), nets or [])
 
 
 @app.command()

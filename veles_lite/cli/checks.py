@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from rich.console import Console
 from rich.progress import track
 
-from veles_lite.cli.display import print_table
+from veles_lite.cli.display import describe_device, print_table
 from veles_lite.devices.device import Device
 from veles_lite.errors import VelesError, suggest
 from veles_lite.testing import TOLERANCE
@@ -20,7 +20,7 @@ _BENCH_TURNS = 7
 def selftest(console: Console, device: Device, units: Sequence[str]) -> bool:
     """Print each unit's worst error, and return whether all passed."""
     _require_known(units, dict.fromkeys(case.unit for case in CASES), "unit")
-    console.print(f"Device {device}\n")
+    console.print(f"Device {describe_device(device)}\n")
     cases = [case for case in CASES if not units or case.unit in units]
     outcomes = [
         case.attempt(device)
@@ -45,7 +45,7 @@ def selftest(console: Console, device: Device, units: Sequence[str]) -> bool:
 def bench(console: Console, device: Device, names: Sequence[str]) -> None:
     nets = NETS | ODD_NETS
     _require_known(names, nets, "net")
-    console.print(f"Device {device}\n")
+    console.print(f"Device {describe_device(device)}\n")
     rows, pictures = [], load_dataset("digits").train
     for name in track(names or list(NETS), "Timing", console=console, transient=True, disable=not console.is_terminal):
         training = nets[name].training(pictures)

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from veles_lite.array import Array
 from veles_lite.cli.progress import Reporter
+from veles_lite.devices.device import Device, KernelDevice
 from veles_lite.errors import shape_text
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import EndPoint, StartPoint, Workflow
@@ -20,6 +21,12 @@ def make_console() -> Console:
     if not console.is_terminal:
         console.width = 1000
     return console
+
+
+def describe_device(device: Device) -> str:
+    if not isinstance(device, KernelDevice) or device.backend != "cpu":
+        return str(device)
+    return f"{device}, on {device.target.cores} thread{'s' * (device.target.cores > 1)}"
 
 
 def print_table(

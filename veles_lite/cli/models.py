@@ -11,9 +11,11 @@ import typer
 
 from veles_lite.cli import display, predictions
 from veles_lite.cli.failures import reported
-from veles_lite.cli.options import DeviceSpec
+from veles_lite.cli.options import DeviceSpec, Threads
 from veles_lite.cli.workflow_file import run_file
+from veles_lite.devices.device import Device
 from veles_lite.errors import VelesError
+from veles_lite.selection import open_device
 from veles_lite.units import load_model
 from veles_lite.units.data.files.tables import Dialect
 from veles_lite.units.models.ensemble import Ensemble
@@ -49,12 +51,13 @@ def predict(
     missing: MissingOption = None,
     decimal: DecimalOption = None,
     encoding: EncodingOption = None,
+    threads: Threads = None,
 ) -> None:
     """Print a model's predictions, or the average of several models'."""
     with reported():
         _require_new(out)
         models, inputs = _models_first([snapshot, *inputs])
-        model = _load(models, device, workflow, shape)
+        model = _load(models, open_device(device, threads=threads), workflow, shape)
         names, values = model._named_predictions(inputs, Dialect(missing, decimal, encoding))
         results = zip(names, itertools.chain([next(values)], values), strict=True)
         kind = None if out is None else "" if out.is_dir() else out.suffix.lower()
@@ -78,13 +81,14 @@ def evaluate(
     missing: MissingOption = None,
     decimal: DecimalOption = None,
     encoding: EncodingOption = None,
+    threads: Threads = None,
 ) -> None:
     """Score a model on labelled data, or the average of several models."""
     with reported():
         models, data = _models_first([snapshot, *data])
         if len(data) > 1:
             raise VelesError(f"evaluate takes one set of data after its models, not {' and '.join(data)}.")
-        model = _load(models, device, workflow, shape)
+        model = _load(models, open_device(device, threads=threads), workflow, shape)
         result = model.evaluate(data[0], split=split, label=label, missing=missing, decimal=decimal, encoding=encoding)
         names = [] if result.confusion is None else model.signature.class_names(len(result.confusion))
         if format == "text":
@@ -122,7 +126,7 @@ def _models_first(arguments: list[str]) -> tuple[list[str], list[str]]:
     return arguments[:count], arguments[count:]
 
 
-def _load(models: list[str], device: str, workflow: str | None, shape: str | None) -> Model | Ensemble:
+def _load(models: list[str], device: Device, workflow: str | None, shape: str | None) -> Model | Ensemble:
     if workflow is not None:
         run_file(workflow)
     if shape is not None and not re.fullmatch(r"\d+([,x×]\d+)*", shape):

@@ -11,7 +11,7 @@ import typer
 
 from veles_lite.cli import display
 from veles_lite.cli.failures import reported
-from veles_lite.cli.options import DeviceSpec, Replay, Settings, WorkflowName
+from veles_lite.cli.options import DeviceSpec, Replay, Settings, Threads, WorkflowName
 from veles_lite.cli.progress import attach_progress
 from veles_lite.cli.workflow_file import load_workflow
 from veles_lite.errors import VelesError
@@ -35,11 +35,12 @@ def run(
     fuse: Annotated[bool, typer.Option(help="Fuse neighbouring layers, and let arrays share memory.")] = True,
     replay: Replay = True,
     profile: Annotated[bool, typer.Option("--profile", help="Time each unit. This slows the run.")] = False,
+    threads: Threads = None,
 ) -> None:
     """Run a workflow. Under mpiexec, the ranks share each batch."""
     with reported(), (ranks := world()).together(), _only_the_leader_prints(ranks):
         console, file = display.make_console(), load_workflow(workflow)
-        opened = ranks.open_device(device, replay=replay)
+        opened = ranks.open_device(device, replay=replay, threads=threads)
         flow = file.build(settings or [])
         trainings = _trainings(flow, ranks)
         if (resume or tensorboard) and not trainings:
@@ -49,7 +50,7 @@ def run(
         for training in trainings:
             training.recorder.resume, training.recorder.tensorboard = resume, tensorboard
             training.snapshotter.seconds = snapshot_seconds
-        console.print(f"Device {opened}. {opened.reason}\n")
+        console.print(f"Device {display.describe_device(opened)}. {opened.reason}\n")
         flow.seed, flow.fuse = seed, fuse and flow.fuse
         progress = attach_progress(console, flow)
         with console.status("Compiling kernels"):

@@ -13,7 +13,7 @@ import typer
 
 from veles_lite.cli import display
 from veles_lite.cli.failures import reported
-from veles_lite.cli.options import DeviceSpec, WorkflowName
+from veles_lite.cli.options import DeviceSpec, Threads, WorkflowName
 from veles_lite.cli.progress import score_text
 from veles_lite.cli.settings import as_text, converted, named_texts, takes_several
 from veles_lite.cli.workflow_file import load_workflow
@@ -37,6 +37,7 @@ def search(
     keep: Annotated[int, typer.Option(min=1, help="How many leading trials to list, and keep the snapshots of.")] = 5,
     device: DeviceSpec = "auto",
     seed: Annotated[int, typer.Option(min=0, help="For the sampler, and for each trial.")] = 0,
+    threads: Threads = None,
 ) -> None:
     """Search for a workflow's best settings, by the validation score."""
     console = display.make_console()
@@ -52,8 +53,9 @@ def search(
             shown = " ".join(f"{name}={_short(trial.settings[name])}" for name in varied)
             console.print(f"trial {trial.number}  {shown}  {trial.outcome}  {trial.cause or _score(trial)}")
 
+        opened = ranks.open_device(device, threads=threads)
         standings = run_search(
-            function, space, out, trials=trials, device=device, seed=seed, sampler=sampler, prune=prune, keep=keep,
+            function, space, out, trials=trials, device=opened, seed=seed, sampler=sampler, prune=prune, keep=keep,
             on_trial=announce,
         )  # fmt: skip
         if not ranks.leads:

@@ -1,6 +1,7 @@
 """The devices that tests run on, by label."""
 
 import os
+import sys
 from dataclasses import replace
 from functools import cache
 
@@ -8,13 +9,18 @@ import cuda_glue
 import pytest
 
 from veles_lite import DeviceError, open_device
+from veles_lite.devices.cpu.device import CPUDevice
+from veles_lite.devices.cpu.toolchain import Toolchain, host_toolchain
 
-KERNEL_BACKENDS = ["opencl", "opencl-gpu", "cuda"]
+KERNEL_BACKENDS = ["cpu", "opencl", "opencl-gpu", "cuda"]
 EVERY_BACKEND = ["numpy", *KERNEL_BACKENDS]
 
 GPU = {"shapes": "gpu", "width": 1, "group_limit": 256, "local_memory": 32768}
-# Shapes forced onto an OpenCL device, whatever its own are.
+# Shapes forced onto a device, whatever its own are.
 FORCED = {
+    "cpu-width16": {"width": 16},
+    "cpu-width8": {"width": 8},
+    "cpu-width4": {"width": 4},
     "opencl-width16": {"shapes": "cpu", "width": 16},
     "opencl-width8": {"shapes": "cpu", "width": 8},
     "opencl-width4": {"shapes": "cpu", "width": 4},
@@ -22,8 +28,9 @@ FORCED = {
     "opencl-gpu64": GPU | {"group_limit": 64},
     "opencl-gpu1": GPU | {"group_limit": 1},
 }
+CPU_SHAPES = [label for label in FORCED if "width" in label]
 # Compiling is what tests spend their time on. `make test` is thorough on these, and samples the other shapes.
-MAIN = ["opencl-width16", "opencl-gpu", "cuda"]
+MAIN = ["cpu-width16", "cpu-width8", "opencl-width16", "opencl-gpu", "cuda"]
 
 
 def random_runs(quick, long):
@@ -47,6 +54,8 @@ def open_backend(label):
         device = open_device(label.partition("-")[0])
     except DeviceError as error:
         unavailable(str(error))
+    if label == "cpu-width8" and "+avx2" in host_toolchain().features:
+        device = CPUDevice(Toolchain("x86_64", sys.platform, "haswell"))  # AVX2 alone, with its 16 registers
     if label in FORCED:
         device.target = replace(device.target, **FORCED[label])
     return device

@@ -19,5 +19,10 @@ def kernel_device(request):
 
 
 @pytest.fixture
+def cpu():
+    return open_backend("cpu")
+
+
+@pytest.fixture
 def opencl():
     return open_backend("opencl")

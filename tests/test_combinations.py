@@ -36,7 +36,7 @@ def losses(history):
     return [[epoch["train_loss"], epoch["validation_loss"]] for epoch in history]
 
 
-@pytest.mark.parametrize("label", in_sweeps_but("opencl"))
+@pytest.mark.parametrize("label", in_sweeps_but("cpu"))
 def test_branches_with_fusion_depooling_and_export(label, tmp_path):
     def trained(device, fuse):
         pool = u.MaxPooling(2)
@@ -96,7 +96,7 @@ def test_an_imported_model_on_several_ranks(tmp_path, monkeypatch):
     assert np.abs(alone - torch.tensor(before).softmax(1).numpy()).max() > 0.01
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl", "cuda"])
+@pytest.mark.parametrize("backend", ["numpy", "cpu", "opencl", "cuda"])
 def test_each_command_on_each_backend(backend, tmp_path, monkeypatch):
     open_backend(backend)
     monkeypatch.chdir(tmp_path)

@@ -29,9 +29,9 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")], ids=lambda page: page.name)
-def test_a_pages_code_runs(opencl, page, tmp_path, monkeypatch):
+def test_a_pages_code_runs(cpu, page, tmp_path, monkeypatch):
     """The examples check themselves, with asserts and with veles_lite.testing."""
-    monkeypatch.setattr(selection, "BACKENDS", ("opencl", "numpy"))  # keeps "auto" off the slow stand-in
+    monkeypatch.setattr(selection, "BACKENDS", ("cpu", "opencl", "numpy"))  # keeps "auto" off the slow stand-in
     monkeypatch.chdir(tmp_path)
     for kernel in blocks(page, "c"):
         (tmp_path / re.match(r"// (\w+\.cl)", kernel)[1]).write_text(kernel)

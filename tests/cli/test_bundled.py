@@ -83,7 +83,7 @@ def test_a_text_that_will_not_do(tmp_path, content, message):
         ("fashion_autoencoder", lambda s: s["test_loss"] <= 0.06**2),
     ],
 )
-def test_the_fashion_workflows_reach_their_scores(opencl, tmp_path, name, reached):
+def test_the_fashion_workflows_reach_their_scores(cpu, tmp_path, name, reached):
     require_fashion()
-    output_of(name, "--out", tmp_path, device="opencl")
+    output_of(name, "--out", tmp_path, device="cpu")
     assert reached(json.loads((tmp_path / "summary.json").read_text()))

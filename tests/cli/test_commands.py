@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 import pytest
+from backends import open_backend
 from typer.testing import CliRunner
 
 from veles_lite import BadFormatError
@@ -28,10 +29,11 @@ def workflow_file(tmp_path, text, name="mine.py"):
     return tmp_path / name
 
 
-def test_digits_reaches_97_percent_in_a_process_of_its_own(opencl, tmp_path):
-    command = [sys.executable, "-m", "veles_lite", "run", "digits", "--device", "opencl", "--out", "run"]
+def test_digits_reaches_97_percent_in_a_process_of_its_own(tmp_path):
+    command = [sys.executable, "-m", "veles_lite", "run", "digits", "--device", "cpu", "--threads", "3", "--out", "run"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=True)
-    assert result.stdout.startswith("Device opencl")
+    assert result.stdout.startswith("Device cpu")
+    assert "on 3 threads" in result.stdout
     assert "conv2   Conv            32×8×8×32       4,640" in result.stdout
     assert "\x1b" not in result.stdout and "\r" not in result.stdout
     assert json.loads((tmp_path / "run/summary.json").read_text())["test_accuracy"] >= 0.97
@@ -55,7 +57,8 @@ def test_list_shows_settings():
 
 def test_devices_says_what_works(opencl):
     lines = invoke("devices").stdout.splitlines()
-    assert any(line.startswith("opencl:") and " works " in line for line in lines)
+    for backend in ("cpu:", "opencl:"):
+        assert any(line.startswith(backend) and " works " in line for line in lines)
     assert lines[-1].startswith("auto takes ")
 
 
@@ -198,20 +201,21 @@ def test_a_wrong_setting_is_refused(given, message):
         parse_settings(configurable, given.split())
 
 
-def test_selftest_prints_a_row_per_unit(opencl):
-    result = invoke("selftest", "Relu", "Adam", "--device", "opencl")
+@pytest.mark.parametrize("label", ["cpu", "opencl"])
+def test_selftest_prints_a_row_per_unit(label):
+    result = invoke("selftest", "Relu", "Adam", "--device", label)
     assert result.exit_code == 0
-    assert opencl.driver in result.stdout
+    assert open_backend(label).driver in result.stdout
     assert [line.split()[0] for line in result.stdout.splitlines() if line.endswith(" ok")] == ["Relu", "Adam"]
 
 
-def test_selftest_fails_on_a_wrong_kernel(opencl, tmp_path, monkeypatch):
+def test_selftest_fails_on_a_wrong_kernel(tmp_path, monkeypatch):
     (tmp_path / "leaky.cl").write_text(
         "FUNCTION vec activate(vec x) { return x < 0.0f ? 0.01f * x : x; }\n"
         "FUNCTION vec slope(vec x, vec y) { return 1.0f; }"
     )
     monkeypatch.setattr(Relu, "FILE", tmp_path / "leaky.cl")
-    result = invoke("selftest", "Relu", "--device", "opencl")
+    result = invoke("selftest", "Relu", "--device", "cpu")
     assert result.exit_code == 1
     assert "FAILED" in result.stdout
     assert "but should be 0.0" in result.stdout

@@ -157,7 +157,8 @@ class HostOnly(AcceleratedUnit):
 
 
 def test_a_missing_backend_is_an_error_unless_numpy_is_forced(kernel_device):
-    with pytest.raises(DeviceError, match=rf"lone \(HostOnly\): it has no {kernel_device.backend} backend"):
+    fault = "its backends are" if kernel_device.backend == "cpu" else f"it has no {kernel_device.backend} backend"
+    with pytest.raises(DeviceError, match=rf"lone \(HostOnly\): {fault}"):
         chain(HostOnly(name="lone")).initialize(kernel_device)
     flow = chain(unit := HostOnly(force_numpy=True))
     flow.initialize(kernel_device)

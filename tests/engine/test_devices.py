@@ -59,10 +59,13 @@ MIXED = [
         ("OpenCL:CPU", "pthread"),
         ("opencl:iris", "Iris"),
         ("opencl:oclgrind", "Oclgrind"),
+        ("cpu", "znver3"),
+        ("auto:cpu", "znver3"),
+        ("auto:pthread", "pthread"),
     ],
 )
 def test_a_spec_picks_its_device(pretend, spec, name):
-    pretend(opencl=MIXED)
+    pretend(opencl=MIXED, cpu=[("znver3", "CPU")])
     assert open_device(spec).name == name
 
 
@@ -70,6 +73,20 @@ def test_auto_passes_over_what_does_not_work(pretend):
     pretend(opencl=[("broken GPU", "discrete GPU"), ("pthread", "CPU")])
     assert open_device().name == "pthread"
     assert "broken GPU: It doesn't build." in open_device().reason
+
+
+def test_auto_takes_the_cpu_device_before_an_opencl_cpu(pretend, caplog):
+    pretend(opencl=[("pthread", "CPU")], cpu=[("znver3", "CPU")])
+    assert (open_device().name, open_device().fallback().name, caplog.text) == ("znver3", "pthread", "")
+    pretend(opencl=[("pthread", "CPU")], cpu=[("broken znver3", "CPU")])
+    assert open_device().name == "pthread"
+    assert "broken znver3: It doesn't build." in caplog.text
+
+
+@pytest.mark.parametrize("threads", [0, -1, 1.5, "2", 10**6])
+def test_a_senseless_number_of_threads_is_refused(threads):
+    with pytest.raises(DeviceError, match="threads"):
+        open_device("cpu", threads=threads)
 
 
 def test_auto_ends_at_numpy_and_says_why(pretend, caplog):
@@ -118,12 +135,13 @@ def scaled_twice(spec, monkeypatch):
     return len(compiled)
 
 
-def test_kernels_compile_once_and_again_only_if_the_cache_is_damaged(opencl, tmp_path, monkeypatch):
+@pytest.mark.parametrize("spec", ["cpu", "opencl"])
+def test_kernels_compile_once_and_again_only_if_the_cache_is_damaged(spec, tmp_path, monkeypatch):
     monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path))
-    assert [scaled_twice("opencl", monkeypatch) for _ in range(2)] == [1, 0]
+    assert [scaled_twice(spec, monkeypatch) for _ in range(2)] == [1, 0]
     for file in (tmp_path / "kernels").iterdir():
         file.write_bytes(file.read_bytes()[:200])
-    assert [scaled_twice("opencl", monkeypatch) for _ in range(2)] == [1, 0]
+    assert [scaled_twice(spec, monkeypatch) for _ in range(2)] == [1, 0]
 
 
 def test_a_kernel_with_a_low_group_limit_gets_smaller_groups(opencl, monkeypatch):

@@ -12,7 +12,7 @@ import onnx
 import pytest
 import torch
 import torch_nets
-from backends import open_backend
+from backends import KERNEL_BACKENDS, open_backend
 from onnx import parser
 from PIL import Image
 from torch import nn
@@ -56,7 +56,7 @@ def test_each_node_case_passes_or_is_refused_for_a_listed_reason():
     assert run_node_cases("numpy", OPERATORS).total() >= 300
 
 
-@pytest.mark.parametrize("label", ["opencl", "opencl-gpu", "cuda"])
+@pytest.mark.parametrize("label", ["cpu", "opencl", "opencl-gpu", "cuda"])
 @pytest.mark.parametrize("most", [1, pytest.param(None, marks=SWEEP)])
 def test_the_node_cases_on_devices(label, most):
     operators = ["ConvTranspose", "LSTM", "Mul", "Resize", "Transpose"] if most else OPERATORS
@@ -96,7 +96,7 @@ def test_pytorchs_exports(export, kind, dynamo, batch):
     assert not any(isinstance(layer, u.Transpose) for layer in model.layers[weighted[0] : weighted[-1]])
 
 
-@pytest.mark.parametrize("label", ["opencl", *(pytest.param(label, marks=SWEEP) for label in ("opencl-gpu", "cuda"))])
+@pytest.mark.parametrize("label", ["cpu", *(pytest.param(label, marks=SWEEP) for label in KERNEL_BACKENDS[1:])])
 @pytest.mark.parametrize(
     "kind",
     [kind if kind is torch_nets.ResidualNet else pytest.param(kind, marks=SWEEP) for kind in torch_nets.NETS],

@@ -79,9 +79,9 @@ def test_a_misspelt_path_stays_off_the_network(tmp_path, monkeypatch):
 
 
 @pytest.mark.sweep
-def test_timms_resnet18_matches_pytorch(opencl):
+def test_timms_resnet18_matches_pytorch(cpu):
     try:
-        model = u.load_model("timm/resnet18.a1_in1k", opencl, batch_size=2)
+        model = u.load_model("timm/resnet18.a1_in1k", cpu, batch_size=2)
     except VelesError as error:
         unavailable(str(error))
     net = ResNet().eval()
@@ -90,7 +90,7 @@ def test_timms_resnet18_matches_pytorch(opencl):
     expected = logits(net, x, scaling.mean, scaling.deviation)
     ours = np.log(model.predict(x))
     assert np.abs(ours - expected.log_softmax(1).numpy()).max() < 1e-3
-    assert np.abs(model.network()(scaling.apply(x), opencl, training=False) - expected.numpy()).max() < 1e-3
+    assert np.abs(model.network()(scaling.apply(x), cpu, training=False) - expected.numpy()).max() < 1e-3
 
 
 @pytest.mark.parametrize("frozen", [True, False])

@@ -39,7 +39,9 @@ def job(ranks, *arguments, **environment):
     [
         (2, "numpy:float64", ["images", "normalized"], 1e-9),
         (3, "numpy:float64", shared_runs.RUNS, 1e-9),
+        (2, "cpu", ["images"], 1e-4),
         (2, "opencl", ["images"], 1e-4),
+        pytest.param(3, "cpu", shared_runs.RUNS, 1e-4, marks=pytest.mark.sweep),
         pytest.param(3, "opencl", shared_runs.RUNS, 1e-4, marks=pytest.mark.sweep),
         pytest.param(3, "cuda", shared_runs.RUNS, 1e-4, marks=pytest.mark.sweep),
     ],

@@ -63,11 +63,11 @@ def test_every_kind_of_layer_comes_back(tmp_path, name):
     assert np.array_equal(u.load_model(tmp_path / "model", "numpy").predict(x), training.predict(x))
 
 
-def test_any_number_of_samples_takes_two_sets_of_kernels(opencl, monkeypatch):
-    model = u.load_model(FORMAT_1, opencl)
+def test_any_number_of_samples_takes_two_sets_of_kernels(cpu, monkeypatch):
+    model = u.load_model(FORMAT_1, cpu)
     expected = model.predict(X)
     model.predict(X[:1])
-    monkeypatch.setattr(opencl, "kernel", lambda *arguments: pytest.fail("compiled again"))
+    monkeypatch.setattr(cpu, "kernel", lambda *arguments: pytest.fail("compiled again"))
     for count in (1, 2, 8, 9, 33):
         assert_close(model.predict(X[:count]), expected[:count])
 

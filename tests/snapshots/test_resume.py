@@ -55,7 +55,7 @@ def stopped(folder, at, device="numpy", seconds=0, **options):
 
 @pytest.mark.parametrize(
     ("label", "at"),
-    [("opencl", ROUNDS + 4), ("opencl-gpu", ROUNDS + 4), ("cuda", ROUNDS + 4)]
+    [("cpu", ROUNDS + 4), ("opencl", ROUNDS + 4), ("opencl-gpu", ROUNDS + 4), ("cuda", ROUNDS + 4)]
     + [("numpy", at) for at in (1, 2, 7, 8, 9, 20, 3 * ROUNDS, 3 * ROUNDS + 2)],
 )
 def test_a_resumed_run_gives_the_same_bits(tmp_path, label, at):
@@ -105,9 +105,9 @@ def test_the_schedule_stretches(tmp_path):
     assert history[3]["validation_loss"] != history[2]["validation_loss"]
 
 
-def test_a_run_goes_on_on_another_backend(tmp_path, opencl):
+def test_a_run_goes_on_on_another_backend(tmp_path, cpu):
     stopped(tmp_path, ROUNDS + 3)
-    history = build().fit(opencl, out=tmp_path, resume=True)
+    history = build().fit(cpu, out=tmp_path, resume=True)
     assert_close(*([epoch["train_loss"] for epoch in run] for run in (history, build().fit("numpy", seed=3))))
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from backends import open_backend, random_runs
+from backends import CPU_SHAPES, open_backend, random_runs
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 from test_training import DATA, Call, losses
@@ -149,7 +149,7 @@ def test_random_networks_agree_with_numpy_fused_or_not(label, examples):
     "method", [*cpu.CORRELATIONS, *cpu.GRADIENTS[:1]], ids=lambda module: module.__name__.rpartition(".")[2]
 )
 @pytest.mark.parametrize(
-    "label", ["opencl-width16", *(pytest.param(f"opencl-width{width}", marks=pytest.mark.sweep) for width in (4, 8))]
+    "label", ["cpu-width16", *(pytest.param(label, marks=pytest.mark.sweep) for label in CPU_SHAPES[1:])]
 )
 def test_each_cpu_method_on_images_that_take_several_bands(label, method, monkeypatch):
     """The cost model is overruled, so that a method runs wherever it can."""
@@ -166,7 +166,7 @@ def test_each_cpu_method_on_images_that_take_several_bands(label, method, monkey
 
 
 def test_a_deep_convolution_of_one_image_keeps_several_cores_busy(monkeypatch):
-    device = open_backend("opencl-width16")
+    device = open_backend("cpu-width16")
     monkeypatch.setattr(device, "target", replace(device.target, cores=4))
     layer, x = Conv(120, 3, padding=1), integers((1, 13, 9, 100), 3)
     assert_close(layer(x, device), layer.twin()(x, "numpy:float64"))
@@ -175,7 +175,7 @@ def test_a_deep_convolution_of_one_image_keeps_several_cores_busy(monkeypatch):
     assert launch.constants["CHUNK"] > launch.constants["TILE_SQUARES"]
 
 
-@pytest.mark.parametrize("label", ["opencl-width4", "opencl-width8", "opencl-width16"])
+@pytest.mark.parametrize("label", CPU_SHAPES)
 def test_the_selftest_reaches_every_cpu_kernel(label, monkeypatch):
     device, names = open_backend(label), set()
     monkeypatch.setattr(device, "kernel", lambda source, name: names.add(name) or Kernel(None, 1024, None))
@@ -209,16 +209,16 @@ def test_groups_are_found_by_structure(kernel_device):
 
 
 @pytest.mark.parametrize("pool", [lambda: MaxPooling(3, 2), lambda: MaxPooling(2, padding=1), lambda: AvgPooling(2)])
-def test_a_pool_that_does_not_tile_or_select_stays_apart(opencl, pool):
-    assert fusions(ready([Conv(2), Relu(), pool()], (1, 7, 7, 1), opencl)) == {"relu1": "conv1"}
+def test_a_pool_that_does_not_tile_or_select_stays_apart(cpu, pool):
+    assert fusions(ready([Conv(2), Relu(), pool()], (1, 7, 7, 1), cpu)) == {"relu1": "conv1"}
 
 
-def test_a_subclass_with_its_own_launches_stays_apart(opencl):
+def test_a_subclass_with_its_own_launches_stays_apart(cpu):
     class Own(Relu):
         def forward_launches(self, target):
             return super().forward_launches(target)
 
-    assert fusions(ready([Conv(2), Own()], (1, 7, 7, 1), opencl)) == {}
+    assert fusions(ready([Conv(2), Own()], (1, 7, 7, 1), cpu)) == {}
 
 
 def training(**options):
@@ -239,9 +239,9 @@ def test_training_follows_numpy_fused_or_not(kernel_device, share_everything):
         assert bool(fusions(flow)) == fuse
 
 
-def test_reading_what_is_gone_names_keep(opencl, share_everything):
+def test_reading_what_is_gone_names_keep(cpu, share_everything):
     flow = training()
-    flow.fit(opencl)
+    flow.fit(cpu)
     for array, why in [
         (flow["conv1"].output, "conv1 .Conv. and relu1 .Relu. are fused"),
         (flow["relu1"].output.gradient, "are fused"),
@@ -250,7 +250,7 @@ def test_reading_what_is_gone_names_keep(opencl, share_everything):
     ]:
         with pytest.raises(VelesError, match=rf"{why}.*keep\(\)"):
             array.read()
-    flow.fit(opencl, fuse=False)
+    flow.fit(cpu, fuse=False)
     assert flow["conv1"].output.read().any()
 
 
@@ -258,7 +258,7 @@ def test_reading_what_is_gone_names_keep(opencl, share_everything):
 @pytest.mark.parametrize(
     ("unit", "attribute"), [("conv1", "output"), ("relu1", "output"), ("pool1", "input_offset"), ("dense1", "output")]
 )
-def test_an_array_that_is_asked_for_has_the_right_values(opencl, share_everything, unit, attribute, way):
+def test_an_array_that_is_asked_for_has_the_right_values(cpu, share_everything, unit, attribute, way):
     def last_values(device):
         flow, spy = training(), Unit()
         array = getattr(flow[unit], attribute)
@@ -271,46 +271,46 @@ def test_an_array_that_is_asked_for_has_the_right_values(opencl, share_everythin
         flow.fit(device)
         return [array.read(), *([array.gradient.read()] if attribute == "output" else [])]
 
-    for ours, expected in zip(last_values(opencl), last_values("numpy:float64"), strict=True):
+    for ours, expected in zip(last_values(cpu), last_values("numpy:float64"), strict=True):
         assert_close(ours, expected)
 
 
 @pytest.mark.parametrize("gated", ["relu1", "pool1", "relu1_backward", "dense1_backward"])
-def test_a_gate_works_as_it_does_on_numpy(opencl, share_everything, gated):
+def test_a_gate_works_as_it_does_on_numpy(cpu, share_everything, gated):
     def curve(device):
         flow, skip = training(), Bool()
         Call(lambda: skip.set(flow.loader.position % 16 == 0)).link_from(flow.recorder)
         flow[gated].gate_skip = skip
         return losses(flow.fit(device))
 
-    assert_close(curve(opencl), curve("numpy:float64"))
+    assert_close(curve(cpu), curve("numpy:float64"))
 
 
-def test_a_unit_may_overwrite_a_pools_output(opencl):
+def test_a_unit_may_overwrite_a_pools_output(cpu):
     def curve(device):
         flow = training()
         shift = Call(lambda: shift.output.write(shift.output.read() - 0.25)).link_attrs(flow["pool1"], "output")
         flow["conv2"].unlink_from(flow["pool1"]).link_from(shift.link_from(flow["pool1"]))
         return losses(flow.fit(device))
 
-    assert_close(curve(opencl), curve("numpy:float64"))
+    assert_close(curve(cpu), curve("numpy:float64"))
 
 
-def test_a_gate_that_comes_too_late_is_refused(opencl):
+def test_a_gate_that_comes_too_late_is_refused(cpu):
     flow = training()
-    flow.initialize(opencl)
+    flow.initialize(cpu)
     assert not flow["relu1"].gate_skip
     with pytest.raises(GraphError, match="Set gate_skip before initialize"):
         flow["relu1"].gate_skip.set(True)
 
 
-def test_an_outer_unit_sees_an_inner_workflows_array(opencl):
+def test_an_outer_unit_sees_an_inner_workflows_array(cpu):
     inner, conv, relu = Workflow(), Conv(2), Relu()
     conv.input = Array(integers((1, 5, 5, 1), 3))
     inner.end_point.link_from(relu.link_from(conv.link_from(inner.start_point)).link_attrs(conv, ("input", "output")))
     outer = Workflow()
     outer.end_point.link_from(Unit().link_from(inner.link_from(outer.start_point)).link_attrs(conv, "output"))
-    outer.initialize(opencl)
+    outer.initialize(cpu)
     outer.run()
     assert_close(np.maximum(conv.output.read(), 0), relu.output.read())
 
@@ -324,13 +324,13 @@ def device_bytes(flow):
     return sum(sizes.values())
 
 
-def test_prediction_keeps_nothing_for_a_backward_pass(opencl, share_everything):
+def test_prediction_keeps_nothing_for_a_backward_pass(cpu, share_everything):
     def predictor(depth):
         layers = [layer for _ in range(depth) for layer in (Conv(4, 1), Valley(), MaxPooling(1))]
         flow = Training(DATA, [*layers, FullyConnected(10)], SoftmaxCrossEntropy(), batch_size=64)
         flow.initialize("numpy")
         expected = flow.predict(DATA.test.x)
-        flow.initialize(opencl)
+        flow.initialize(cpu)
         assert_close(flow.predict(DATA.test.x), expected)
         (only,) = flow._model._predictors.values()
         return only
@@ -339,18 +339,18 @@ def test_prediction_keeps_nothing_for_a_backward_pass(opencl, share_everything):
     assert device_bytes(predictor(8)) - device_bytes(predictor(3)) < one_activation / 10
 
 
-def test_the_number_of_cores_changes_no_bit(opencl, monkeypatch):
+def test_the_number_of_cores_changes_no_bit(cpu, monkeypatch):
     def weights(cores):
-        monkeypatch.setattr(opencl, "target", replace(opencl.target, cores=cores))
+        monkeypatch.setattr(cpu, "target", replace(cpu.target, cores=cores))
         flow = ODD_NETS["odd-lenet"].training(load_dataset("digits").train, steps=3)
-        flow.fit(opencl)
+        flow.fit(cpu)
         return [tensor.read().tobytes() for tensor in flow.optimizer.parameters]
 
     assert weights(1) == weights(7)
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("label", ["opencl", "opencl-width8", "opencl-gpu"])
+@pytest.mark.parametrize("label", ["cpu", "opencl", "opencl-width8", "opencl-gpu"])
 @pytest.mark.parametrize("name", NETS | ODD_NETS)
 def test_the_benchmark_nets_agree_with_numpy(name, label, monkeypatch):
     """Whole weights keep sums exact, and so the ties of ReLU and pools. A batch norm doesn't, and gets a smooth

@@ -115,11 +115,11 @@ def test_streaming_from_disk_gives_the_same_bits(device, tmp_path, monkeypatch):
     assert run() == (expected, True)
 
 
-def test_data_too_large_for_the_device_is_streamed(opencl, monkeypatch):
-    expected = losses(small_cnn().fit(opencl))
-    monkeypatch.setattr(opencl, "target", replace(opencl.target, largest_buffer=DATA.train.x.nbytes - 1))
+def test_data_too_large_for_the_device_is_streamed(cpu, monkeypatch):
+    expected = losses(small_cnn().fit(cpu))
+    monkeypatch.setattr(cpu, "target", replace(cpu.target, largest_buffer=DATA.train.x.nbytes - 1))
     training = small_cnn()
-    assert losses(training.fit(opencl)) == expected
+    assert losses(training.fit(cpu)) == expected
     assert training.loader.streamed
 
 

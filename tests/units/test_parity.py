@@ -33,7 +33,7 @@ def test_every_exported_unit_is_registered():
 
 
 def matrix():
-    """The other shapes take turns at a quick case, each at a quarter of them. The rest are sweeps."""
+    """The other shapes take turns at a quick case, each at a share of them. The rest are sweeps."""
     others = [label for label in FORCED if label not in MAIN]
     for label in ["numpy", *FORCED, "cuda"]:
         for number, case in enumerate(CASES):

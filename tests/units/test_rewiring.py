@@ -134,13 +134,13 @@ def test_the_backward_pass_follows_a_replaced_input(device):
     assert_close(layer.weights.gradient.read(), np.full((4, 2), 6.0))
 
 
-def test_an_activation_cannot_inherit_another_functions_kernel(opencl):
+def test_an_activation_cannot_inherit_another_functions_kernel(cpu):
     class Leaky(Relu):
         def function(self, x):
             return np.maximum(x, 0.1 * x)
 
     with pytest.raises(DeviceError, match="Leaky defines its function for numpy alone"):
-        Leaky()(X, opencl)
+        Leaky()(X, cpu)
 
 
 def test_a_list_is_not_mistaken_for_two_samples():

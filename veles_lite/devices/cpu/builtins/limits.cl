@@ -32,6 +32,8 @@
 
 #define NULL ((void*)0)
 
+#define __OPENCL_VERSION__ 120
+
 #define M_E 2.718281828459045
 #define M_LOG2E 1.4426950408889634
 #define M_LOG10E 0.4342944819032518

@@ -1,4 +1,4 @@
-// Tests and selections. As with the operators, truth is 1 in a scalar and -1 in a vector's lane.
+// Tests, selections and shuffles. As with the operators, truth is 1 in a scalar and -1 in a vector's lane.
 
 BUILTIN intn isequal(floatn x, floatn y) { return x == y; }
 
@@ -51,3 +51,21 @@ BUILTIN TYPEn bitselect(TYPEn a, TYPEn b, TYPEn mask) {
   const UTYPEn bits = (as_UTYPEn(a) & ~as_UTYPEn(mask)) | (as_UTYPEn(b) & as_UTYPEn(mask));
   return as_TYPEn(bits);
 }
+
+#for TYPE in numbers
+#for COUNT in 2 4 8 16
+#if N > 1 && N != 3
+BUILTIN TYPEn shuffle(TYPECOUNT x, UTYPEn mask) {
+  TYPEn result;
+  for (int i = 0; i < N; i++) result[i] = x[mask[i] % COUNT];
+  return result;
+}
+#endif
+
+#for TYPE in numbers
+#for COUNT in 2 4 8 16
+#if N > 1 && N != 3
+BUILTIN TYPEn shuffle2(TYPECOUNT x, TYPECOUNT y, UTYPEn mask) {
+  return (mask & (UTYPE)COUNT) != (UTYPE)0 ? shuffle(y, mask) : shuffle(x, mask);
+}
+#endif

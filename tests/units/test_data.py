@@ -19,6 +19,7 @@ from veles_lite import BadFormatError, VelesError
 from veles_lite.devices import temporary
 from veles_lite.units import Dataset, Loader, load_dataset
 from veles_lite.units.data import named as sources
+from veles_lite.units.data.files import idx as idx_files
 from veles_lite.units.data.shuffle import shuffled
 
 IMAGES = np.arange(20 * 6, dtype=np.uint8).reshape(20, 2, 3)
@@ -126,6 +127,20 @@ def test_idx_folders_as_users_have_them(tmp_path, files):
     assert (len(data.train.x), len(data.validation.x)) == (18, 2)
     assert np.array_equal(data.test.x, IMAGES[:4, :, :, None])
     assert data.test.y.tolist() == [0, 1, 2, 0]
+
+
+def test_a_large_archive_is_unpacked_once_and_again_if_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path / "cache"))
+    path, sizes, read = tmp_path / "images.gz", [], idx_files._read
+    monkeypatch.setattr(idx_files, "_read", lambda path, size=-1: sizes.append(size) or read(path, size))
+    for start in (0, 70000):
+        values = np.arange(start, start + 2**18).astype(">i4").reshape(-1, 8)
+        path.write_bytes(gzip.compress(idx(values, 0x0C), 1))
+        assert all(np.array_equal(idx_files.read_idx(path), values) for _ in range(3))
+    assert sizes.count(-1) == 2
+    path.write_bytes(gzip.compress(idx(values, 0x0C)[:-1], 1))
+    with pytest.raises(BadFormatError, match="is damaged"):
+        idx_files.read_idx(path)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import gzip
 import math
 import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,12 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.units.data.files.images import entries
 from veles_lite.units.data.files.loaded import Loaded, Part
+from veles_lite.units.data.files.spool import cached
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_LONGEST_HEADER = 4 + 4 * 255
+# Unpacking Fashion-MNIST takes a third of a start.
+_WORTH_CACHING = 2**20
 # Archivers and browsers turn "-idx3" into ".idx3", and change the case.
 _NAME = re.compile(
     r"(?:.*[-_.])?(train|t10k|test|validation)[-_.](images|labels)[-_.]idx\d[-_.]\w+(\.gz)?", re.IGNORECASE
@@ -21,23 +26,37 @@ _NAME = re.compile(
 
 
 def read_idx(path: Path) -> Values:
+    head = _read(path, _LONGEST_HEADER)
+    if len(head) < 4 or head[:2] != b"\0\0" or head[2] not in _TYPES or not head[3]:
+        hint = " It is compressed: add .gz to its name." if head[:2] == b"\x1f\x8b" else ""
+        raise BadFormatError(f"{path} is not an IDX file.{hint}")
+    dtype, header = np.dtype(_TYPES[head[2]]), 4 + 4 * head[3]
+    shape = tuple(int.from_bytes(head[at : at + 4], "big") for at in range(4, header, 4))
+    expected = header + math.prod(shape) * dtype.itemsize
+
+    def values() -> Iterator[Values]:
+        if len(content := _read(path)) != expected:
+            raise BadFormatError(
+                f"{path} is damaged: its header promises {shape_text(shape)} values, which makes {expected:,} bytes, "
+                f"but it has {len(content):,}."
+            )
+        yield np.frombuffer(content, dtype, offset=header).reshape(shape)
+
+    if _is_compressed(path) and expected >= _WORTH_CACHING:
+        return np.asarray(cached(f"idx {path.resolve()}", [path], values(), shape, dtype))
+    return next(values())
+
+
+def _is_compressed(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def _read(path: Path, size: int = -1) -> bytes:
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            content = file.read()
+        with gzip.open(path) if _is_compressed(path) else path.open("rb") as file:
+            return file.read(size)
     except (OSError, EOFError, zlib.error) as error:
         raise BadFormatError(f"{path} can't be read: {error}.") from None
-    if len(content) < 4 or content[:2] != b"\0\0" or content[2] not in _TYPES or not content[3]:
-        hint = " It is compressed: add .gz to its name." if content[:2] == b"\x1f\x8b" else ""
-        raise BadFormatError(f"{path} is not an IDX file.{hint}")
-    dtype, header = np.dtype(_TYPES[content[2]]), 4 + 4 * content[3]
-    shape = [int.from_bytes(content[at : at + 4], "big") for at in range(4, header, 4)]
-    expected = header + math.prod(shape) * dtype.itemsize
-    if len(content) != expected:
-        raise BadFormatError(
-            f"{path} is damaged: its header promises {shape_text(shape)} values, which makes {expected:,} bytes, "
-            f"but it has {len(content):,}."
-        )
-    return np.frombuffer(content, dtype, offset=header).reshape(shape)
 
 
 def holds_idx(folder: Path) -> bool:

@@ -60,6 +60,16 @@ def test_an_import_against_the_order_would_be_found(module, code):
     assert len(against_the_order(module, code)) == 1
 
 
+def test_a_run_leaves_out_the_slowest_imports():
+    code = """if True:
+        import atexit, sys
+        from veles_lite.cli.app import main
+        atexit.register(lambda: print({"networkx", "jinja2", "pooch", "veles_lite.units"} & sys.modules.keys()))
+        main()"""
+    result = subprocess.run([sys.executable, "-c", code, "run", "digits", "epochs=1"], capture_output=True, text=True)
+    assert result.stdout.splitlines()[-1] == "{'veles_lite.units'}"
+
+
 def test_training_needs_nothing_that_only_posix_has(tmp_path):
     """The libraries are imported first, since they make their own choices by the platform."""
     code = """if True:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-import networkx as nx
 from numpy.typing import ArrayLike
 
 from veles_lite.array import Array, Values, as_numbers
@@ -153,7 +152,7 @@ class Composite(Workflow):
     def _holdings(self) -> object:
         return [layer._holdings() for layer in self.layers]
 
-    def _survey(self) -> tuple[nx.DiGraph[Unit], list[Unit]]:
+    def _survey(self) -> tuple[list[Unit], list[Unit]]:
         """Only now is it certain that it is to be a workflow of its own."""
         if not self.end_point._sources:
             self.end_point.link_from(self._network.wire(self.start_point, self, "input"))

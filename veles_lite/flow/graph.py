@@ -1,29 +1,42 @@
-"""The graph of a workflow: finding its units, naming them, checking it, and ordering it."""
+"""The graph of a workflow: finding its units, naming them, checking it, and ordering it.
+
+Importing networkx takes a tenth of a start, so that waits for a graph that is faulty, fed back, or asked for.
+"""
 
 from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Sequence
-
-import networkx as nx
+from typing import TYPE_CHECKING
 
 from veles_lite.errors import GraphError
 from veles_lite.flow.unit import Repeater, Unit
 
+if TYPE_CHECKING:
+    import networkx as nx
 
-def control_graph(*ends: Unit) -> nx.DiGraph[Unit]:
-    """All units that control links join to these, in either direction, with an edge per link."""
-    graph: nx.DiGraph[Unit] = nx.DiGraph()
+
+def connected(*ends: Unit) -> list[Unit]:
+    """All units that control links join to these, in either direction."""
+    found: dict[Unit, None] = {}
     for end in ends:
-        waiting = deque([end])
-        graph.add_node(end)
+        waiting, found[end] = deque([end]), None
         while waiting:
             unit = waiting.popleft()
             for other in (*unit._targets, *unit._sources):
-                if other not in graph:
-                    graph.add_node(other)
+                if other not in found:
+                    found[other] = None
                     waiting.append(other)
-    graph.add_edges_from((unit, target) for unit in list(graph) for target in unit._targets)
+    return list(found)
+
+
+def control_graph(units: Sequence[Unit]) -> nx.DiGraph[Unit]:
+    """With an edge for each control link."""
+    import networkx as nx
+
+    graph: nx.DiGraph[Unit] = nx.DiGraph()
+    graph.add_nodes_from(units)
+    graph.add_edges_from((unit, target) for unit in units for target in unit._targets)
     return graph
 
 
@@ -63,8 +76,13 @@ def firing_order(start: Unit) -> list[Unit]:
     return order
 
 
-def check(graph: nx.DiGraph[Unit], order: Sequence[Unit], start: Unit, end: Unit) -> None:
+def check(units: Sequence[Unit], order: Sequence[Unit], start: Unit, end: Unit) -> None:
     """Refuse a graph in which some unit could never fire."""
+    if len(order) == len(units) and not start._sources:
+        return
+    import networkx as nx
+
+    graph = control_graph(units)
     plain = graph.copy()
     plain.remove_nodes_from([unit for unit in graph if isinstance(unit, Repeater)])
     for component in nx.strongly_connected_components(plain):
@@ -107,14 +125,17 @@ def dependency_order(order: Sequence[Unit]) -> list[Unit]:
             unit = unit.workflow
         return unit
 
-    needs: nx.DiGraph[int] = nx.DiGraph()
-    needs.add_nodes_from(range(len(order)))
+    edges: list[tuple[int, int]] = []
     for unit, index in place.items():
-        needs.add_edges_from((place[source], index) for source in unit._sources if place[source] < index)
+        edges += [(place[source], index) for source in unit._sources if place[source] < index]
         owners = (member(source.unit) for _, source in unit._data_links())
-        needs.add_edges_from((place[owner], index) for owner in owners if owner is not None)
-    if all(first <= second for first, second in needs.edges):
+        edges += [(place[owner], index) for owner in owners if owner is not None]
+    if all(first <= second for first, second in edges):
         return list(order)
+    import networkx as nx
+
+    needs: nx.DiGraph[int] = nx.DiGraph(edges)
+    needs.add_nodes_from(range(len(order)))
     knots = nx.condensation(needs)
     members = {knot: sorted(knots.nodes[knot]["members"]) for knot in knots}
     in_order = nx.lexicographical_topological_sort(knots, key=lambda knot: members[knot][0])

@@ -74,7 +74,7 @@ def build_kernels(units: Sequence[Unit], reuse: bool) -> None:
         with blame(unit):
             program.compile()
     if reuse and programs:
-        share_buffers(units, programs)
+        share_buffers(programs)
     for unit, program in programs.items():
         with blame(unit):
             program.bind()

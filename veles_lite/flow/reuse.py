@@ -1,9 +1,7 @@
 """Letting arrays share a buffer when they are never needed at the same time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-
-import networkx as nx
 
 from veles_lite.array import Array
 from veles_lite.errors import blame
@@ -24,13 +22,12 @@ class _Life:
     units: list[Unit] = field(default_factory=list)
 
 
-def share_buffers(units: Sequence[Unit], programs: Mapping[Unit, Program]) -> None:
+def share_buffers(programs: Mapping[Unit, Program]) -> None:
     """Give transient arrays their buffers, before the programs are bound."""
-    follows = _Following(units)
     lives = [
         life
         for life in _lives(programs)
-        if life.array._device_bytes >= _LEAST_BYTES and all(follows(unit, life.units[0]) for unit in life.units)
+        if life.array._device_bytes >= _LEAST_BYTES and all(_follows(unit, life.units[0]) for unit in life.units)
     ]
     buffers: list[list[_Life]] = []
     for life in sorted(lives, key=lambda life: -life.array._device_bytes):
@@ -65,16 +62,8 @@ def _lives(programs: Mapping[Unit, Program]) -> list[_Life]:
     return [life for life in lives.values() if life and life.last > life.first]
 
 
-class _Following:
+def _follows(later: Unit, earlier: Unit) -> bool:
     """Whether a unit fires only after another has, in the same round: no join or loop lies between them."""
-
-    def __init__(self, units: Sequence[Unit]) -> None:
-        forest: nx.DiGraph[Unit | str] = nx.DiGraph()
-        for unit in units:
-            single = len(unit._sources) == 1 and not isinstance(unit, Repeater)
-            forest.add_edge(next(iter(unit._sources)) if single else "root", unit)
-        self._entered = {unit: i for i, unit in enumerate(nx.dfs_preorder_nodes(forest, "root"))}
-        self._left = {unit: i for i, unit in enumerate(nx.dfs_postorder_nodes(forest, "root"))}
-
-    def __call__(self, later: Unit, earlier: Unit) -> bool:
-        return self._entered[earlier] <= self._entered[later] and self._left[later] <= self._left[earlier]
+    while later is not earlier and len(later._sources) == 1 and not isinstance(later, Repeater):
+        (later,) = later._sources
+    return later is earlier

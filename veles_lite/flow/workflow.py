@@ -7,8 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from numbers import Integral
-
-import networkx as nx
+from typing import TYPE_CHECKING
 
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, blame, suggest
@@ -18,6 +17,9 @@ from veles_lite.flow.readers import Readers
 from veles_lite.flow.schedule import Schedule
 from veles_lite.flow.unit import Unit
 from veles_lite.selection import as_device, with_fallback
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 
 class StartPoint(Unit):
@@ -64,13 +66,13 @@ class Workflow(Unit):
     @property
     def graph(self) -> nx.DiGraph[Unit]:
         """The units and their control links as they stand now."""
-        return self._survey()[0]
+        return graphs.control_graph(self._survey()[0])
 
     @property
     def units(self) -> list[Unit]:
         """This workflow's own units, in firing order."""
-        graph, order = self._survey()
-        return list(dict.fromkeys([*order, *graph]))
+        units, order = self._survey()
+        return list(dict.fromkeys([*order, *units]))
 
     def walk(self) -> Iterator[Unit]:
         """Every unit in firing order, those of nested workflows included."""
@@ -107,8 +109,8 @@ class Workflow(Unit):
             raise BadFormatError(f"The seed must be a whole number from 0 up, not {seed!r}.")
         self.seed, self.fuse = int(seed), outer.fuse if outer else self.fuse if fuse is None else fuse
         self._schedule = None
-        graph, order = self._survey()
-        graphs.check(graph, order, self.start_point, self.end_point)
+        units, order = self._survey()
+        graphs.check(units, order, self.start_point, self.end_point)
 
         def initialize_all(device: Device) -> None:
             self._initialize_units(device, order)
@@ -133,20 +135,20 @@ class Workflow(Unit):
         if self.workflow is None:
             self.device.synchronize()
 
-    def _survey(self) -> tuple[nx.DiGraph[Unit], list[Unit]]:
-        """Find, adopt and name the units."""
-        graph = graphs.control_graph(self.start_point, self.end_point)
-        for unit in graph:
+    def _survey(self) -> tuple[list[Unit], list[Unit]]:
+        """Find, adopt and name the units. Gives them all, and those that can fire in their order."""
+        units = graphs.connected(self.start_point, self.end_point)
+        for unit in units:
             if unit is self or (isinstance(unit, StartPoint | EndPoint) and unit.workflow is not self):
                 raise GraphError(
                     f"A control link crosses the border of {unit if unit is self else unit.workflow}. Link inner "
                     "units to its start_point and end_point, and outer units to the workflow itself."
                 )
         order = graphs.firing_order(self.start_point)
-        for unit in graph:
+        for unit in units:
             unit.workflow = self
-        graphs.give_names(list(dict.fromkeys([*order, *graph])))
-        return graph, order
+        graphs.give_names(list(dict.fromkeys([*order, *units])))
+        return units, order
 
     def _initialize_units(self, device: Device, order: list[Unit]) -> None:
         for unit in order:

@@ -14,7 +14,7 @@ from veles_lite.devices.device import Backend, Target
 from veles_lite.errors import DeviceError
 from veles_lite.kernels.launch import Launch
 
-_INCLUDE = re.compile(r'\s*#\s*include\s+"(.+?)"')
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]+"(.+?)".*', re.MULTILINE)
 
 
 def kernel_source(launch: Launch, backend: Backend, target: Target) -> str:
@@ -27,7 +27,7 @@ def kernel_source(launch: Launch, backend: Backend, target: Target) -> str:
     lines = [f"#define {name} {_literal(value)}" for name, value in constants.items()]
     seen: set[Path] = set()
     for file in ["prelude.cl", *launch.includes, launch.file]:
-        lines += _expand(_find(file, backend, beside=Path()), backend, seen)
+        lines += _expand(_find(file, backend, beside=None), backend, seen)
     arguments = ", ".join(f"_arguments[{index}]" for index in range(launch.argument_count))
     lines += [f'#line 1 "{Path(launch.file).name}"', f"ENTRY({launch.name}, {launch.argument_count}, ({arguments}))"]
     return "\n".join(lines) + "\n"
@@ -51,15 +51,27 @@ def _built_in(folder: str) -> Path:
     return Path(veles_lite.__path__[-1], folder).resolve()
 
 
-def _find(file: str | Path, backend: Backend, beside: Path) -> Path:
-    """A user's file wins over a built-in one that it includes by name, and cuda/x.cuh wins over ocl/x.cl."""
-    built_in = [_built_in("ocl") / file]
-    if backend == "cuda" and not Path(file).is_absolute():
-        built_in.insert(0, (_built_in("cuda") / file).with_suffix(".cuh"))
-    from_a_users_file = beside.is_absolute() and not any(map(beside.is_relative_to, map(_built_in, ("ocl", "cuda"))))
-    for path in [beside / file, *built_in] if from_a_users_file else [*built_in, beside / file]:
-        if path.is_file():
-            return path.resolve()
+@functools.cache
+def _is_built_in(path: Path) -> bool:
+    return any(map(path.is_relative_to, map(_built_in, ("ocl", "cuda"))))
+
+
+@functools.cache
+def _find_built_in(file: str | Path, backend: Backend) -> Path | None:
+    """cuda/x.cuh wins over ocl/x.cl."""
+    paths = [(_built_in("cuda") / file).with_suffix(".cuh")] * (backend == "cuda") + [_built_in("ocl") / file]
+    return None if Path(file).is_absolute() else next((path.resolve() for path in paths if path.is_file()), None)
+
+
+def _find(file: str | Path, backend: Backend, beside: Path | None) -> Path:
+    """`beside` is the file that includes it. A user's file wins over a built-in one that it includes by name."""
+    built_in = _find_built_in(file, backend)
+    if built_in and (beside is None or _is_built_in(beside)):
+        return built_in
+    if (path := beside.parent / file if beside else Path(file)).is_file():
+        return path.resolve()
+    if built_in:
+        return built_in
     raise DeviceError(f"there is no kernel file {str(file)!r}. Give its path as Path(__file__).parent / name.")
 
 
@@ -69,9 +81,9 @@ def _expand(path: Path, backend: Backend, seen: set[Path]) -> Iterator[str]:
         return
     seen.add(path)
     yield f'#line 1 "{path.name}"'
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig", errors="replace").split("\n"), start=1):
-        if included := _INCLUDE.match(line):
-            yield from _expand(_find(included[1], backend, path.parent), backend, seen)
-            yield f'#line {number + 1} "{path.name}"'
-        else:
-            yield line
+    number, (text, *rest) = 1, _INCLUDE.split(path.read_text(encoding="utf-8-sig", errors="replace"))
+    yield text
+    for included, following in zip(rest[::2], rest[1::2], strict=True):
+        yield from _expand(_find(included, backend, path), backend, seen)
+        number, text = number + text.count("\n"), following
+        yield f'#line {number} "{path.name}"\n{text}'

@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from veles_lite import KernelUnit, Workflow, open_device
+from veles_lite import KernelUnit, Launch, Workflow, open_device
 from veles_lite.units import load_dataset
 from veles_lite.units.benchmark import NETS, ODD_NETS, step_seconds
 
 
-def print_launch_times(flow: Workflow, work: Callable[[], object]) -> None:
+def launch_times(flow: Workflow, work: Callable[[], object]) -> list[tuple[KernelUnit, Launch, list[float]]]:
     device, submit, times = flow.device, flow.device.submit, defaultdict(list)
 
     def one_by_one(launches: tuple[object, ...]) -> None:
@@ -25,20 +25,26 @@ def print_launch_times(flow: Workflow, work: Callable[[], object]) -> None:
     device.submit = one_by_one
     work()
     device.submit = submit
+    return [
+        (unit, launch, times[id(bound)])
+        for unit in flow.walk()
+        if isinstance(unit, KernelUnit)
+        for launch, bound in zip(unit._program.launches, unit._program._bound, strict=True)
+    ]
+
+
+def print_launch_times(flow: Workflow, work: Callable[[], object]) -> None:
     print("Each launch includes one wait for the device.")
-    for unit in flow.walk():
-        if isinstance(unit, KernelUnit):
-            for launch, bound in zip(unit._program.launches, unit._program._bound, strict=True):
-                tile = "×".join(str(value) for key, value in launch.constants.items() if key.startswith("TILE_"))
-                milliseconds = 1e3 * statistics.median(times[id(bound)])
-                print(f"{unit.path:18}{Path(launch.file).stem:28}{tile:10}{milliseconds:8.3f} ms")
+    for unit, launch, times in launch_times(flow, work):
+        tile = "×".join(str(value) for key, value in launch.constants.items() if key.startswith("TILE_"))
+        print(f"{unit.path:18}{Path(launch.file).stem:28}{tile:10}{1e3 * statistics.median(times):8.3f} ms")
 
 
 def main() -> None:
     nets = NETS | ODD_NETS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nets", nargs="+", choices=nets)
-    parser.add_argument("--device", default="opencl")
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     device, pictures = open_device(options.device, replay=False), load_dataset("fashion-mnist").train
     for name in options.nets:

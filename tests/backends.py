@@ -18,7 +18,7 @@ EVERY_BACKEND = ["numpy", *KERNEL_BACKENDS]
 GPU = {"shapes": "gpu", "width": 1, "group_limit": 256, "local_memory": 32768}
 # Shapes forced onto a device, whatever its own are.
 FORCED = {
-    "cpu-width16": {"width": 16},
+    "cpu-width16": {"width": 16, "cores": 40},  # work is cut finer for many cores
     "cpu-width8": {"width": 8},
     "cpu-width4": {"width": 4},
     "opencl-width16": {"shapes": "cpu", "width": 16},

@@ -1,9 +1,9 @@
 // Convolution, its input gradient and deconvolution, in register tiles. Correlation in units/products/geometry.py
 // gives the formula and the constants.
 //
-// A task is a band of BAND_ROWS target rows of one sample and group. Its work-item stages the source pixels,
-// sums tiles of TILE_ROWS × TILE_COLUMNS pixels × TILE_VECTORS vectors of filters, and finishes them.
-// `packed` is (GROUPS, BLOCKS, KERNEL_Y, KERNEL_X, CHANNELS, LANES).
+// A task is a band of BAND_ROWS target rows of one sample and group, and one of SHARES of the filters' blocks. Its
+// work-item stages the source pixels, sums tiles of TILE_ROWS × TILE_COLUMNS pixels × TILE_VECTORS vectors of filters,
+// and finishes them. `packed` is (GROUPS, BLOCKS, KERNEL_Y, KERNEL_X, CHANNELS, LANES).
 //
 // With UP > 1, target pixels fall into UP phases per axis, each of which meets its own taps. A tile holds pixels
 // of one phase, so no multiply is spent on the gaps between source pixels.
@@ -48,13 +48,15 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, RES
   const Result result = RESULT_ARGUMENTS;
   GLOBAL float* sums = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* staged = sums + BAND_ROWS * SUMS_PITCH;
-  FOR_TASKS(task, BATCH * GROUPS * BANDS) {
-    const int sample = task / (GROUPS * BANDS), group = task / BANDS % GROUPS, top = task % BANDS * BAND_ROWS;
+  FOR_TASKS(task) {
+    const int band = task / SHARES, first_block = task % SHARES * (BLOCKS / SHARES);
+    const int sample = band / (GROUPS * BANDS), group = band / BANDS % GROUPS, top = band % BANDS * BAND_ROWS;
     const int rows = CEIL_DIV(min(BAND_ROWS, target_image.rows - top), UP_Y);
     const Patch patch = {(top * STRIDE_Y - PADDING_Y - SHIFT_Y) / UP_Y, (-PADDING_X - SHIFT_X) / UP_X,
                          STAGED_ROWS, STAGED_COLUMNS, group * CHANNELS, 0, CHANNELS, CHANNELS};
     stage(staged, source_image, source, source_offsets, sample, patch);
-    ROLLED(block, BLOCKS) {
+    ROLLED(own_block, BLOCKS / SHARES) {
+      const int block = first_block + own_block;
       GLOBAL const float* weights = packed + (group * BLOCKS + block) * KERNEL_Y * KERNEL_X * CHANNELS * LANES;
       ROLLED(phase, UP_Y * UP_X) ROLLED(down, CEIL_DIV(rows, TILE_ROWS)) ROLLED(across, TILES_ACROSS) {
         const int y = down * TILE_ROWS, x = across * TILE_COLUMNS, phase_y = phase / UP_X, phase_x = phase % UP_X;

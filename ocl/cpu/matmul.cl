@@ -55,7 +55,7 @@ KERNEL matmul(IN(float) left, IN(float) right, RESULT_READS,
   const Result result = RESULT_ARGUMENTS;
   GLOBAL float* panel = scratch + GROUP_ID * SCRATCH;
   const int depth = DEPTH_PER_SAMPLE ? live[0] * DEPTH_PER_SAMPLE : DEPTH;
-  FOR_TASKS(task, CEIL_DIV(ROWS, BAND_ROWS) * PANELS) {
+  FOR_TASKS(task) {
     const int top = task / PANELS * BAND_ROWS, first_column = task % PANELS * LANES;
     ROLLED(slice, max(1, CEIL_DIV(depth, SLICE))) {
       const int first = slice * SLICE, count = min(SLICE, depth - first);

@@ -1,7 +1,7 @@
 // The weight gradient of a correlation with UP == 1: each source patch times the delta of its target pixel.
 //
 // The live samples' bands of BAND_ROWS target rows are dealt into PARTS, which sum_parts adds up afterwards.
-// A task is one block of filters of one group and part; `parts` is
+// A task is one block of filters and one of SHARES of the channels, of one group and part; `parts` is
 // (PARTS, GROUPS, BLOCKS, KERNEL_Y, KERNEL_X, CHANNELS, LANES). Its work-item stages one band after another, and
 // runs tiles of TILE_Y × TILE_X taps × TILE_CHANNELS × TILE_VECTORS vectors of filters over the band's pixels.
 
@@ -11,6 +11,7 @@
 #define LANES (TILE_VECTORS * WIDTH)
 #define STAGED_PITCH (STAGED_COLUMNS * CHANNELS)
 #define BLOCK_FLOATS (KERNEL_Y * KERNEL_X * CHANNELS * LANES)
+#define CHANNEL_TILES CEIL_DIV(CHANNELS, TILE_CHANNELS)
 #define FOR_TILE(i, j, c) UNROLLED(i, TILE_Y) UNROLLED(j, TILE_X) UNROLLED(c, TILE_CHANNELS)
 #define IN_BLOCK(i, j, c) ((((i) * KERNEL_X + (j)) * CHANNELS + (c)) * LANES)
 
@@ -44,10 +45,13 @@ KERNEL weight_gradient(IN(float) source, IN(int) source_offsets, IN(float) delta
   GLOBAL float* deltas = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* staged = deltas + BAND_ROWS * target_image.columns * LANES;
   const int bands = live[0] * BANDS, share = CEIL_DIV(BATCH * BANDS, PARTS);
-  FOR_TASKS(task, PARTS * GROUPS * BLOCKS) {
-    const int part = task / (GROUPS * BLOCKS), group = task / BLOCKS % GROUPS, block = task % BLOCKS;
-    GLOBAL float* sums = parts + task * BLOCK_FLOATS;
-    clear(sums, BLOCK_FLOATS);
+  FOR_TASKS(task) {
+    const int place = task / SHARES, first_tile = task % SHARES * CHANNEL_TILES / SHARES;
+    const int tiles = (task % SHARES + 1) * CHANNEL_TILES / SHARES - first_tile, from = first_tile * TILE_CHANNELS;
+    const int part = place / (GROUPS * BLOCKS), group = place / BLOCKS % GROUPS, block = place % BLOCKS;
+    GLOBAL float* sums = parts + place * BLOCK_FLOATS;
+    ROLLED(tap, KERNEL_Y * KERNEL_X)
+      clear(sums + IN_BLOCK(0, tap, from), min(tiles * TILE_CHANNELS, CHANNELS - from) * LANES);
     for (int band = part * share; band < min(bands, (part + 1) * share); band++) {
       const int sample = band / BANDS, top = band % BANDS * BAND_ROWS, rows = min(BAND_ROWS, target_image.rows - top);
       const Patch delta_patch = {top, 0, rows, target_image.columns, group * FILTERS, block * LANES, FILTERS, LANES};
@@ -55,9 +59,9 @@ KERNEL weight_gradient(IN(float) source, IN(int) source_offsets, IN(float) delta
                                   group * CHANNELS, 0, CHANNELS, CHANNELS};
       stage(deltas, target_image, delta, delta_offsets, sample, delta_patch);
       stage(staged, source_image, source, source_offsets, sample, source_patch);
-      ROLLED(channel_tile, CEIL_DIV(CHANNELS, TILE_CHANNELS)) ROLLED(down, KERNEL_Y / TILE_Y)
+      ROLLED(channel_tile, tiles) ROLLED(down, KERNEL_Y / TILE_Y)
         ROLLED(across, KERNEL_X / TILE_X) {
-          const int ky = down * TILE_Y, kx = across * TILE_X, c = channel_tile * TILE_CHANNELS;
+          const int ky = down * TILE_Y, kx = across * TILE_X, c = from + channel_tile * TILE_CHANNELS;
           add_to_tile(staged + ky * DILATION_Y * STAGED_PITCH + kx * DILATION_X * CHANNELS + c, deltas,
                       sums + IN_BLOCK(ky, kx, c), rows, target_image.columns, CHANNELS - c);
         }

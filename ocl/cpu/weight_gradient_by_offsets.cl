@@ -42,7 +42,7 @@ KERNEL weight_gradient_by_offsets(IN(float) source, IN(int) source_offsets, IN(f
   GLOBAL float* places = staged + STAGED_ROWS * PITCH;
   GLOBAL float* masks = places + BAND_ROWS * image.stored_columns * WIDTH;
   const int bands = live[0] * BANDS, bands_per_part = CEIL_DIV(BATCH * BANDS, PARTS);
-  FOR_TASKS(task, PARTS * GROUPS * SHARES) {
+  FOR_TASKS(task) {
     const int part = task / (GROUPS * SHARES), group = task / SHARES % GROUPS;
     const int from = task % SHARES * SHARE, end = min(FILTERS, from + SHARE);
     GLOBAL float* sums = parts + (part * GROUPS + group) * FILTERS * PATCH_FLOATS;
@@ -54,7 +54,8 @@ KERNEL weight_gradient_by_offsets(IN(float) source, IN(int) source_offsets, IN(f
       stage(staged, source_image, source, source_offsets, sample, patch);
       for (int f = from; f < end; f++) {
         const int lane = f % WIDTH;
-        if (lane == 0) mark_winners(places, masks, image, delta, delta_offsets, sample, top, group * FILTERS, f);
+        if (lane == 0 || (SHARE % WIDTH != 0 && f == from))
+          mark_winners(places, masks, image, delta, delta_offsets, sample, top, group * FILTERS, f - lane);
         GLOBAL const float* values = delta + stored_pixel_start(image, sample, top, 0) + group * FILTERS + f;
         FOR_PATCH_TILES(ky, kx, at) {
           GLOBAL float* kept = sums + f * PATCH_FLOATS + IN_PATCH(ky, kx, at);

@@ -54,7 +54,7 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, RESU
   GLOBAL float* inputs = sums + BAND_ROWS * SUMS_PITCH;
   GLOBAL float* products = inputs + 16 * INPUT_POINT;
   GLOBAL float* staged = products + 16 * PRODUCT_POINT;
-  FOR_TASKS(task, BATCH * GROUPS * BANDS * SHARES) {
+  FOR_TASKS(task) {
     const int band = task / SHARES, first_block = task % SHARES * OWN_BLOCKS;
     const int sample = band / (GROUPS * BANDS), group = band / BANDS % GROUPS, top = band % BANDS * BAND_ROWS;
     const int squares = CEIL_DIV(min(BAND_ROWS, target_image.rows - top), 2) * SQUARES_ACROSS;

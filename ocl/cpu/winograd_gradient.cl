@@ -74,7 +74,7 @@ KERNEL winograd_gradient(IN(float) source, IN(int) source_offsets, IN(float) del
   GLOBAL float* staged_deltas = deltas + 16 * DELTA_POINT;
   GLOBAL float* staged = staged_deltas + BAND_ROWS * 2 * SQUARES_ACROSS * LANES;
   const int bands = live[0] * BANDS, share = CEIL_DIV(BATCH * BANDS, PARTS);
-  FOR_TASKS(task, PARTS * GROUPS * BLOCKS * SLICES) {
+  FOR_TASKS(task) {
     const int place = task / SLICES, from = task % SLICES * DEPTH;
     const int part = place / (GROUPS * BLOCKS), group = place / BLOCKS % GROUPS, block = place % BLOCKS;
     const int end = min(bands, (part + 1) * share);

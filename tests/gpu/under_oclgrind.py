@@ -11,7 +11,8 @@ from veles_lite.units.selftest.cases import CASES
 shapes, *subjects = sys.argv[1:]
 device = open_device("opencl:oclgrind")
 if shapes != "gpu":
-    device.target = replace(device.target, shapes="cpu", width=int(shapes.removeprefix("width")))
+    # With many cores, tasks share their results' arrays most finely.
+    device.target = replace(device.target, shapes="cpu", width=int(shapes.removeprefix("width")), cores=24)
 if subjects[0] in planted.FAULTS:
     planted.plant(subjects[0])
     planted.run_a_product(device)

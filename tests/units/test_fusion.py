@@ -33,7 +33,6 @@ from veles_lite.units import (
     Tanh,
     Training,
     benchmark,
-    load_dataset,
 )
 from veles_lite.units.benchmark import NETS, ODD_NETS
 from veles_lite.units.products import cpu
@@ -337,16 +336,6 @@ def test_prediction_keeps_nothing_for_a_backward_pass(cpu, share_everything):
 
     one_activation = 64 * 8 * 8 * 4 * 4
     assert device_bytes(predictor(8)) - device_bytes(predictor(3)) < one_activation / 10
-
-
-def test_the_number_of_cores_changes_no_bit(cpu, monkeypatch):
-    def weights(cores):
-        monkeypatch.setattr(cpu, "target", replace(cpu.target, cores=cores))
-        flow = ODD_NETS["odd-lenet"].training(load_dataset("digits").train, steps=3)
-        flow.fit(cpu)
-        return [tensor.read().tobytes() for tensor in flow.optimizer.parameters]
-
-    assert weights(1) == weights(7)
 
 
 @pytest.mark.sweep

@@ -6,8 +6,8 @@ from veles_lite.kernels.launch import Grid, Launch, ceil_div, floor_power_of_two
 from veles_lite.units.products.operands import Result
 from veles_lite.units.products.packing import Packing, column_teams
 
-_STEPS_PER_PART = {"cpu": 1024, "gpu": 16}
-_MOST_PARTS = {"cpu": 32, "gpu": 512}
+_STEPS_PER_PART = {"cpu": 256, "gpu": 16}
+_MOST_PARTS = {"cpu": 64, "gpu": 512}
 
 
 def delta_launches(

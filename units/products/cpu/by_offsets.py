@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from veles_lite.array import Array
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div, round_up
-from veles_lite.units.products.cpu.tasks import correlation_launch, gradient_launches
-from veles_lite.units.products.cpu.tiles import CACHE_FLOATS, divisors, even_bands, registers
+from veles_lite.units.products.cpu.tasks import correlation_launch, gradient_launches, gradient_parts
+from veles_lite.units.products.cpu.tiles import CACHE_FLOATS, best_shares, divisors, even_bands, registers
 from veles_lite.units.products.geometry import Correlation, Walk
 from veles_lite.units.products.operands import Images, Result
 from veles_lite.units.products.packing import Packing
@@ -16,6 +16,7 @@ from veles_lite.units.products.packing import Packing
 # For comparing with the dense kernels: the share of winners that a ReLU leaves.
 _DENSITY = 0.6
 _SHARE_FLOATS = 64 * 1024
+_LEAST_SHARE = 4
 
 
 def correlation_cycles(target: Target, geometry: Correlation, source: Images) -> float:
@@ -70,10 +71,14 @@ def weight_gradient(
     band = even_bands(rows, max(CACHE_FLOATS // (pitch * delta.window[0] * y.stride), ceil_div(48, columns)))
     staged_rows = y.cells_under(band * delta.window[0])
     share = even_bands(geometry.filters, _SHARE_FLOATS // (geometry.taps * packing.lanes), target.width)
+    bands, tasks = ceil_div(rows, band), geometry.groups * ceil_div(geometry.filters, share)
+    parts = gradient_parts(geometry, bands, band * columns, tasks)
+    staging = 4 * math.prod(delta.window) * y.stride * x.stride / (_DENSITY * geometry.taps * share)
+    share //= best_shares(target, parts * tasks, divisors(share // _LEAST_SHARE), staging)
     marks = (band * columns + 2 * ceil_div(band * columns, 64)) * target.width
     yield from gradient_launches(
         "cpu/weight_gradient_by_offsets.cl", target, geometry, source, delta, live, gradient,
-        packing=packing, bands=ceil_div(rows, band), pixels_per_band=band * columns,
+        packing=packing, bands=bands, parts=parts,
         tasks_per_part=geometry.groups * ceil_div(geometry.filters, share), scratch=staged_rows * pitch + marks,
         SHARE=share, BAND_ROWS=band, STAGED_ROWS=staged_rows,
         **_patch_constants(target, geometry, packing.lanes, pitch),

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from veles_lite.array import Array
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div, round_up
-from veles_lite.units.products.cpu.tasks import correlation_launch
+from veles_lite.units.products.cpu.tasks import correlation_launch, filter_shares
 from veles_lite.units.products.cpu.tiles import CACHE_FLOATS, even_bands, register_tiles, step_cycles
 from veles_lite.units.products.geometry import Correlation, Walk
 from veles_lite.units.products.operands import Images, Result
@@ -33,11 +33,12 @@ def correlate(
     band = even_bands(y.target, CACHE_FLOATS // row_floats, math.lcm(tile_rows * y.up, result.images.window[0]))
     staged_rows = _staged(y, band // y.up)
     scratch = band * sums_pitch + staged_rows * staged_columns * geometry.channels
+    shares = filter_shares(target, geometry, band, packing, staging=4 * y.stride * x.stride / geometry.taps)
     yield correlation_launch(
-        "cpu/correlate.cl", target, geometry, source, packed, result, band=band, scratch=scratch,
+        "cpu/correlate.cl", target, geometry, source, packed, result, band=band, scratch=scratch, shares=shares,
         TILE_ROWS=tile_rows, TILE_COLUMNS=tile_columns, TILE_VECTORS=vectors, TILES_ACROSS=tiles_across,
         STAGED_ROWS=staged_rows, STAGED_COLUMNS=staged_columns, SHIFT_Y=_shift(y), SHIFT_X=_shift(x),
-        BLOCKS=packing.blocks,
+        BLOCKS=packing.blocks, SHARES=shares,
     )  # fmt: skip
 
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from veles_lite.array import Array
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div
-from veles_lite.units.products.cpu.tasks import gradient_launches
+from veles_lite.units.products.cpu.tasks import gradient_launches, gradient_parts
 from veles_lite.units.products.cpu.tiles import (
     CACHE_FLOATS,
+    best_shares,
     divisors,
     even_bands,
     register_tiles,
@@ -31,10 +32,13 @@ def weight_gradient(
     packing = Packing.of(geometry, "yxcf", vectors * target.width)
     band = even_bands(y.target, 3 * CACHE_FLOATS // 4 // (x.target * packing.lanes))
     staged_rows, staged_columns = y.cells_under(band), x.cells_under(x.target)
+    bands, blocks = ceil_div(y.target, band), geometry.groups * packing.blocks
+    parts = gradient_parts(geometry, bands, band * x.target, blocks)
+    staging = 4 * (y.stride * x.stride / packing.lanes + 1 / geometry.channels) / geometry.taps
+    shares = best_shares(target, parts * blocks, range(1, ceil_div(geometry.channels, tile_channels) + 1), staging)
     yield from gradient_launches(
         "cpu/weight_gradient.cl", target, geometry, source, delta, live, gradient,
-        packing=packing, bands=ceil_div(y.target, band), pixels_per_band=band * x.target,
-        tasks_per_part=geometry.groups * packing.blocks,
+        packing=packing, bands=bands, parts=parts, tasks_per_part=blocks * shares, SHARES=shares,
         scratch=band * x.target * packing.lanes + staged_rows * staged_columns * geometry.channels + tile_channels,
         TILE_Y=tile_y, TILE_X=tile_x, TILE_CHANNELS=tile_channels, TILE_VECTORS=vectors, BLOCKS=packing.blocks,
         BAND_ROWS=band, STAGED_ROWS=staged_rows, STAGED_COLUMNS=staged_columns,

@@ -8,6 +8,7 @@ import numpy as np
 from veles_lite.array import Array
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Grid, Launch, ceil_div, floor_power_of_two, round_up
+from veles_lite.units.products.cpu.tiles import CACHE_FLOATS, best_shares, divisors
 from veles_lite.units.products.geometry import Correlation
 from veles_lite.units.products.operands import Images, Result
 from veles_lite.units.products.packing import Packing
@@ -33,9 +34,15 @@ def task_launch(
         updates=[Array.zeros([1], np.int32)],
         writes=writes,
         scratch=workers * scratch,
-        constants=constants | {"SCRATCH": scratch},
+        constants=constants | {"TASKS": tasks, "SCRATCH": scratch},
         includes=includes,
     )
+
+
+def filter_shares(target: Target, geometry: Correlation, band: int, packing: Packing, staging: float) -> int:
+    """Few bands leave cores idle, unless the filters are shared out too. Staging costs as much as so many filters."""
+    bands = geometry.batch * geometry.groups * ceil_div(geometry.y.target, band)
+    return best_shares(target, bands, divisors(packing.blocks), staging / (packing.blocks * packing.lanes))
 
 
 def correlation_launch(
@@ -53,7 +60,7 @@ def correlation_launch(
 ) -> Launch:
     """A task for each band of target rows in each sample and group, and each of the filters' `shares`."""
     bands = ceil_div(geometry.y.target, band)
-    constants |= {"SOURCE": source.layout(geometry.source_shape), "BAND_ROWS": band, "BANDS": bands, "SHARES": shares}
+    constants |= {"SOURCE": source.layout(geometry.source_shape), "BAND_ROWS": band, "BANDS": bands}
     return task_launch(
         file,
         target,
@@ -64,6 +71,20 @@ def correlation_launch(
         constants=geometry.constants() | result.constants(geometry.target_shape) | constants,
         includes=result.activation.includes,
     )
+
+
+def gradient_parts(geometry: Correlation, bands: int, pixels_per_band: int, tasks_per_part: int) -> int:
+    """Among how many partial gradients to deal the samples' bands.
+
+    It follows from the shapes alone, never from the cores, since it decides the order of the sum. More parts can keep
+    more cores busy, and each costs a pass over the weights.
+    """
+    pixels = geometry.batch * bands * pixels_per_band
+    cached = geometry.groups * geometry.taps * geometry.channels * geometry.filters <= CACHE_FLOATS
+    worthwhile = max(
+        min(pixels // (512 if cached else 2048), 64 // tasks_per_part), min(pixels // 128, ceil_div(8, tasks_per_part))
+    )
+    return floor_power_of_two(min(geometry.batch * bands, worthwhile))
 
 
 def gradient_launches(
@@ -77,28 +98,21 @@ def gradient_launches(
     *,
     packing: Packing,
     bands: int,
-    pixels_per_band: int,
+    parts: int,
     tasks_per_part: int,
     scratch: int,
     **constants: object,
 ) -> list[Launch]:
-    """Partial weight gradients, each over a share of the samples' bands, and then their sum.
-
-    The number of parts follows from the shapes alone, never from the cores, since it decides the order of the sum.
-    More parts can keep more cores busy, and each costs a pass over the weights.
-    """
-    pixels = geometry.batch * bands * pixels_per_band
-    worthwhile = max(min(pixels // 2048, 64 // tasks_per_part), min(pixels // 128, ceil_div(8, tasks_per_part)))
-    count = floor_power_of_two(min(geometry.batch * bands, worthwhile))
-    parts = Array.temporary([count, packing.size])
+    """Partial weight gradients, each over a share of the samples' bands, and then their sum."""
+    sums = Array.temporary([parts, packing.size])
     constants |= {"SOURCE": source.layout(geometry.source_shape), "TARGET": delta.layout(geometry.target_shape)}
     partial_sums = task_launch(
         file,
         target,
-        tasks=count * tasks_per_part,
+        tasks=parts * tasks_per_part,
         scratch=scratch,
         reads=[source.values, source.offsets, delta.values, delta.offsets, live],
-        writes=[parts],
-        constants=geometry.constants() | constants | {"PARTS": count, "BANDS": bands},
+        writes=[sums],
+        constants=geometry.constants() | constants | {"PARTS": parts, "BANDS": bands},
     )
-    return [partial_sums, packing.sum_parts(target, parts, gradient)]
+    return [partial_sums, packing.sum_parts(target, sums, gradient)]

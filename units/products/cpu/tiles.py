@@ -1,6 +1,6 @@
 """A rough model of a CPU core, by which tiles are chosen and work is shared out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import ceil_div, round_up
@@ -23,6 +23,14 @@ def step_cycles(values: int, vectors: int) -> float:
     """One step of a tile: two multiplies or two loads a cycle, and four cycles before a sum can be used again."""
     loads = values + vectors
     return max(values * vectors / 2, loads / 2, 4) + loads / 16 + 0.5
+
+
+def best_shares(target: Target, tasks: int, options: Iterable[int], repeated: float) -> int:
+    """Into how many shares to cut each task, if there are too few for the cores. Cutting must change no sum.
+
+    `repeated` is the work that each share does anew, such as staging, as a part of the work that they share.
+    """
+    return min(options, key=lambda shares: (ceil_div(tasks * shares, target.cores) * (1 / shares + repeated), shares))
 
 
 def divisors(number: int) -> list[int]:

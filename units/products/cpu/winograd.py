@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from veles_lite.array import Array
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div, round_up, spread
-from veles_lite.units.products.cpu.tasks import correlation_launch, gradient_launches
-from veles_lite.units.products.cpu.tiles import divisors, even_bands, register_tiles, step_cycles
+from veles_lite.units.products.cpu.tasks import correlation_launch, filter_shares, gradient_launches, gradient_parts
+from veles_lite.units.products.cpu.tiles import best_shares, divisors, even_bands, register_tiles, step_cycles
 from veles_lite.units.products.geometry import Correlation
 from veles_lite.units.products.operands import Images, Result
 from veles_lite.units.products.packing import Packing
@@ -18,7 +18,7 @@ _SQUARES_PER_BAND = 64
 # With these, a gradient task's sums and points stay within a second-level cache of 512 KiB.
 _MOST_CHANNELS, _CHUNK_FLOATS = 64, 4096
 _SECOND_CACHE_FLOATS = 2**17
-# Each share transforms the input again, which costs about as much as so many filters.
+# Each share transforms the other operand again, which costs about as much as so many filters or channels.
 _TRANSFORMING = 16
 
 
@@ -43,13 +43,13 @@ def correlate(
     # Weights that outgrow the cache are fetched anew for each chunk, so then a chunk is as many tiles as stay in it.
     fitting = _SECOND_CACHE_FLOATS // (_POINTS * depth) if packed.size > _SECOND_CACHE_FLOATS else 1
     chunk = even_bands(band // 2 * across, fitting, squares)
-    shares = _shares(target, geometry.batch * geometry.groups * ceil_div(geometry.y.target, band), packing)
+    shares = filter_shares(target, geometry, band, packing, _TRANSFORMING)
     sums, staged = band * 2 * across * packing.blocks * packing.lanes // shares, (band + 2) * (2 * across + 2) * depth
     points = _POINTS * (chunk * (depth + packing.lanes) + 2 * target.width)
     yield correlation_launch(
         "cpu/winograd.cl", target, geometry, source, packed, result, band=band, scratch=sums + points + staged,
         shares=shares, TILE_SQUARES=squares, TILE_VECTORS=vectors, SQUARES_ACROSS=across, BLOCKS=packing.blocks,
-        CHUNK=chunk,
+        CHUNK=chunk, SHARES=shares,
     )  # fmt: skip
 
 
@@ -64,11 +64,18 @@ def weight_gradient(
     packing = Packing.of(geometry, "yxcf", vectors * target.width)
     depth, lanes, across = _slice(target, geometry), packing.lanes, ceil_div(geometry.x.target, 2)
     band, chunk = _band(geometry, 2), min(64, _CHUNK_FLOATS // (depth + lanes))
+    bands, blocks = ceil_div(geometry.y.target, band), geometry.groups * packing.blocks
+    slices = ceil_div(geometry.channels, depth)
+    parts = gradient_parts(geometry, bands, band * geometry.x.target, blocks * slices)
+    # Only now may the cores have a say: thinner slices leave the parts and the chunks, and so the sums, as they are.
+    shares = best_shares(target, parts * blocks * slices, divisors(depth // target.width), _TRANSFORMING / depth)
+    if shares > 1:
+        depth //= shares
+        channels = even_bands(depth, channels)
     points = _POINTS * (round_up(depth, channels) * lanes + chunk * (depth + lanes) + 32 + 2 * target.width)
     yield from gradient_launches(
         "cpu/winograd_gradient.cl", target, geometry, source, delta, live, gradient,
-        packing=packing, bands=ceil_div(geometry.y.target, band), pixels_per_band=band * geometry.x.target,
-        tasks_per_part=geometry.groups * packing.blocks * ceil_div(geometry.channels, depth),
+        packing=packing, bands=bands, parts=parts, tasks_per_part=blocks * ceil_div(geometry.channels, depth),
         scratch=points + band * 2 * across * lanes + (band + 2) * (2 * across + 2) * depth,
         TILE_CHANNELS=channels, TILE_VECTORS=vectors, BLOCKS=packing.blocks, DEPTH=depth, CHUNK=chunk,
         BAND_ROWS=band, SQUARES_ACROSS=across,
@@ -77,14 +84,6 @@ def weight_gradient(
 
 def _applies(geometry: Correlation) -> bool:
     return all((walk.kernel, walk.stride, walk.up, walk.dilation) == (3, 1, 1, 1) for walk in (geometry.y, geometry.x))
-
-
-def _shares(target: Target, bands: int, packing: Packing) -> int:
-    """Few bands leave cores idle, unless the filters are shared out too. That changes no sum."""
-    filters = packing.blocks * packing.lanes
-    return min(
-        divisors(packing.blocks), key=lambda n: ceil_div(bands * n, target.cores) * (filters / n + _TRANSFORMING)
-    )
 
 
 def _slice(target: Target, geometry: Correlation) -> int:

@@ -117,6 +117,20 @@ def test_pocl_outlives_the_caches_its_folder_and_a_forked_child(opencl, system, 
     assert os.listdir(system) == []
 
 
+def test_the_cpu_device_outlives_the_cache_its_folder_and_a_forked_child(system):
+    code = """
+        device = open_device("cpu")
+        if not (child := os.fork()):
+            scale(device)
+            sys.exit()
+        assert os.waitpid(child, 0)[1] == 0
+        shutil.rmtree(cache.cache_folder())
+        shutil.rmtree(process_folder())
+        scale(device)"""
+    run(code)
+    assert os.listdir(system) == []
+
+
 @pytest.mark.parametrize("write", [decode, spool])
 def test_the_cache_may_go_in_the_middle_of_decoding(write, root, caplog):
     def pieces():
@@ -166,10 +180,11 @@ def test_an_unwritable_cache_is_replaced_and_named_once(root, system, caplog):
     assert all(part in message for part in (str(root), "Not a directory", "VELES_LITE_CACHE"))
 
 
-def test_opencl_runs_with_an_unwritable_home(opencl, tmp_path):
+@pytest.mark.parametrize("spec", ["cpu", "opencl"])
+def test_a_device_runs_with_an_unwritable_home(opencl, spec, tmp_path):
     (tmp_path / "file").touch()
     home = {"HOME": tmp_path / "file", "XDG_CACHE_HOME": "", "VELES_LITE_CACHE": ""}
-    code = "import logging; logging.basicConfig(); scale(open_device('opencl'))"
+    code = f"import logging; logging.basicConfig(); scale(open_device({spec!r}))"
     assert run(code, **home).stderr.count("VELES_LITE_CACHE") == 1
 
 

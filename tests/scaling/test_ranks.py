@@ -34,6 +34,16 @@ def job(ranks, *arguments, **environment):
     return subprocess.run(command, capture_output=True, text=True, timeout=600, env=os.environ | environment)
 
 
+def test_each_rank_takes_its_share_of_the_cores():
+    code = """if True:
+        from veles_lite.devices import cores
+        cores.allowed_cores, cores._quotas = lambda: set(range(12)), lambda root: []
+        from veles_lite.units.parallel.launcher import world
+        assert world().open_device("cpu").target.cores == 4
+        assert world().open_device("cpu", threads=5).target.cores == 5"""
+    assert (done := job(3, "-c", code)).returncode == 0, done.stderr
+
+
 @pytest.mark.parametrize(
     ("ranks", "device", "runs", "tolerance"),
     [

@@ -72,7 +72,7 @@ class CPUDevice(KernelDevice):
         return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
 
     def share(self, values: Values) -> Buffer:
-        return _as_bytes(np.require(values, requirements="CA"))
+        return _as_bytes(np.require(values, requirements=["CONTIGUOUS", "ALIGNED"]))
 
     def upload(self, buffer: Buffer, values: Values) -> None:
         with self.lock:

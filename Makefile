@@ -32,7 +32,6 @@ clean:
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable .
-	$(BIN)/python tools/ensure_opencl.py
 	touch $@
 
 # Where pycuda can't be built, the CUDA tests skip and say why.

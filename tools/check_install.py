@@ -28,11 +28,13 @@ def new_environment(python: str, folder: Path, requirement: object) -> Path:
 
 def check(programs: Path, out: Path) -> None:
     program = programs / "veles-lite"
-    lines = run(program, "run", "digits", "--out", out).splitlines()
+    # With nothing on the PATH, no compiler, linker or driver of the system's can help.
+    bare = {"PATH": "", "OCL_ICD_VENDORS": str(out.with_suffix(".none")), "VELES_LITE_CACHE": f"{out}-cache"}
+    lines = run(program, "run", "digits", "--out", out, **bare).splitlines()
     print(" ", lines[0], "\n ", next(line for line in lines if line.startswith("best epoch")))
-    print(" ", run(program, "selftest").splitlines()[-1])
-    run(programs / "pip", "uninstall", "--yes", "pocl-binary-distribution")
-    print(" ", run(program, "run", "digits", "epochs=1", OCL_ICD_VENDORS=str(out)).splitlines()[0], flush=True)
+    print(" ", run(program, "selftest", **bare).splitlines()[-1])
+    run(programs / "pip", "uninstall", "--yes", "ziglang")
+    print(" ", run(program, "run", "digits", "epochs=1", **bare).splitlines()[0], flush=True)
 
 
 def main() -> None:

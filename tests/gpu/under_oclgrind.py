@@ -6,6 +6,7 @@ from dataclasses import replace
 import planted
 
 from veles_lite import open_device
+from veles_lite.units.layers.recurrent.recurrence import Recurrence
 from veles_lite.units.selftest.cases import CASES
 
 shapes, *subjects = sys.argv[1:]
@@ -17,7 +18,11 @@ if subjects[0] in planted.FAULTS:
     planted.plant(subjects[0])
     planted.run_a_product(device)
 else:
+    target = device.target
     for case in CASES:
         if case.unit in subjects:
+            # Bands of one sample compile to 128-bit integers, which Oclgrind can't simulate.
+            recurs = any(isinstance(unit, Recurrence) for unit in getattr(made := case.make(), "layers", [made]))
+            device.target = replace(target, cores=1) if recurs else target
             case.check(device)
             print(case)

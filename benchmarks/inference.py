@@ -47,7 +47,7 @@ def seconds(predict: Callable[[], object], repeats: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("batches", nargs="*", type=int, default=[1, 32])
-    parser.add_argument("--device", default="opencl:cpu")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--turns", type=int, default=9)
     parser.add_argument("--modes", nargs="+", default=MODES, choices=MODES)
     parser.add_argument("--launches", action="store_true", help="also time each of our launches")

@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("nets", nargs="*", default=["resnet"])
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--device", default="opencl:cpu")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     options, sent = parser.parse_args(), {}
     if options.inside:

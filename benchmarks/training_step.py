@@ -99,7 +99,7 @@ def main() -> None:
     names = [*NETS, *ODD_NETS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nets", nargs="*", default=names, help=", ".join(names))
-    parser.add_argument("--device", default="opencl:cpu")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--turns", type=int, default=9)
     parser.add_argument("--modes", nargs="+", default=MODES, choices=MODES)
     parser.add_argument("--chart", type=Path, help="also draw the ratios into this file")

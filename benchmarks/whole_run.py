@@ -1,4 +1,4 @@
-"""Times whole processes: `fashion_cnn` beside a plain PyTorch script, its start, and how it grows with its data.
+"""Times whole processes: `fashion_cnn` beside a plain PyTorch script, its start, its growth, and two runs at once.
 
 It needs Linux, Debian's dataset-fashion-mnist, and an idle machine.
 """
@@ -10,11 +10,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).parent
-RUN = [sys.executable, "-m", "veles_lite", "run", "--device", "opencl:cpu"]
+RUN = [sys.executable, "-m", "veles_lite", "run"]
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,13 @@ def measure(*command: object, **environment: str) -> Process:
 
 def start_up() -> None:
     cold, warm = [], []
-    for _ in range(3):
+    for _ in range(5):
         with tempfile.TemporaryDirectory() as folder:
             for times in (cold, warm, warm):
                 times.append(measure(*RUN, HERE / "probe_workflow.py", VELES_LITE_CACHE=folder).seconds)
     for name, times in [("cold", cold), ("warm", warm)]:
-        spread = f"{min(times):.1f} to {max(times):.1f}"
-        print(f"From launch to the end of the first step, {name}: {statistics.median(times):.1f} s ({spread})")
+        spread = f"{min(times):.2f} to {max(times):.2f}"
+        print(f"From launch to the end of the first step, {name}: {statistics.median(times):.2f} s ({spread})")
 
 
 def growth() -> None:
@@ -54,6 +55,23 @@ def growth() -> None:
         print(f"One epoch of {size:,} samples ({size * 788 / 1e6:.0f} MB): {seconds:.1f} s, {megabytes:.0f} MB peak")
 
 
+def sharing() -> None:
+    """Each run starts a thread for every core. Only its training epochs count, as they are printed."""
+
+    def seconds(*workflow: object) -> float:
+        lines = subprocess.run([*RUN, *workflow], capture_output=True, text=True, check=True).stdout.splitlines()
+        return sum(float(line.split()[-2]) for line in lines if line.startswith("epoch"))
+
+    for net, steps in [("mlp", 4000), ("lenet", 2500), ("cnn", 300), ("resnet", 25)]:
+        workflow, ratios = (HERE / "net_workflow.py", f"net={net}", f"steps={steps}"), []
+        for _ in range(5):
+            alone = seconds(*workflow)
+            with ThreadPoolExecutor(2) as both:
+                ratios.append(max(run.result() for run in [both.submit(seconds, *workflow) for _ in range(2)]) / alone)
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"The slower of two `{net}` runs takes {statistics.median(ratios):.2f}× its time alone ({spread})")
+
+
 def beside_torch() -> None:
     measure(*RUN, HERE / "probe_workflow.py")  # fills the kernel cache
     ours, theirs = [*RUN, "fashion_cnn"], [sys.executable, HERE / "fashion_cnn_torch.py"]
@@ -63,7 +81,7 @@ def beside_torch() -> None:
 
 
 def main() -> None:
-    parts = {"start": start_up, "growth": growth, "torch": beside_torch}
+    parts = {"start": start_up, "growth": growth, "sharing": sharing, "torch": beside_torch}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     for part in parser.parse_args().parts:

@@ -22,7 +22,8 @@ else:
     for case in CASES:
         if case.unit in subjects:
             # Bands of one sample compile to 128-bit integers, which Oclgrind can't simulate.
-            recurs = any(isinstance(unit, Recurrence) for unit in getattr(made := case.make(), "layers", [made]))
+            made = case.make()
+            recurs = any(isinstance(unit, Recurrence) for unit in getattr(made, "layers", [made]))
             device.target = replace(target, cores=1) if recurs else target
             case.check(device)
             print(case)

@@ -7,8 +7,8 @@ from functools import partial
 from turns import in_turns, milliseconds
 
 from veles_lite import open_device
+from veles_lite.benchmark import NETS, ODD_NETS, step_seconds
 from veles_lite.units import load_dataset
-from veles_lite.units.benchmark import NETS, ODD_NETS, step_seconds
 
 
 def main() -> None:

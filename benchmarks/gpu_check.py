@@ -46,7 +46,7 @@ class Runner:
         self.steps: dict[str, dict[str, object]] = {}
 
     def benchmark_names(self) -> list[str]:
-        code = "from veles_lite.units.benchmark import NETS; print(*NETS, 'large-conv')"
+        code = "from veles_lite.benchmark import NETS; print(*NETS, 'large-conv')"
         return subprocess.check_output([sys.executable, "-c", code], env=self.environment, text=True).split()
 
     def run(self, title: str, step: str, share: float, wrapper: tuple[str, ...] = ()) -> None:

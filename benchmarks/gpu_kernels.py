@@ -13,11 +13,11 @@ from large_conv import large_conv
 
 from veles_lite import KernelUnit, Launch, Target, Workflow
 from veles_lite.array import Values
+from veles_lite.benchmark import NETS
 from veles_lite.devices import cache, nvrtc
 from veles_lite.devices.device import Buffer, Kernel, KernelDevice
 from veles_lite.kernels.source import kernel_source
 from veles_lite.units import load_dataset
-from veles_lite.units.benchmark import NETS
 
 H100 = Target("gpu", width=1, cores=132, group_limit=1024, local_memory=48 * 1024, largest_buffer=80 * 2**30)
 WORKLOADS = [*NETS, "large-conv"]

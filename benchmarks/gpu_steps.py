@@ -14,10 +14,10 @@ from large_conv import SHAPE, large_conv
 from turns import in_turns
 
 from veles_lite import Device, DeviceError, open_device
+from veles_lite.benchmark import NETS, step_seconds
+from veles_lite.selftest.cases import CASES
 from veles_lite.testing import assert_close
 from veles_lite.units import load_dataset
-from veles_lite.units.benchmark import NETS, step_seconds
-from veles_lite.units.selftest.cases import CASES
 
 Report = dict[str, object]
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from veles_lite import KernelUnit, Launch, Workflow, open_device
+from veles_lite.benchmark import NETS, ODD_NETS, step_seconds
 from veles_lite.units import load_dataset
-from veles_lite.units.benchmark import NETS, ODD_NETS, step_seconds
 
 
 def launch_times(flow: Workflow, work: Callable[[], object]) -> list[tuple[KernelUnit, Launch, list[float]]]:

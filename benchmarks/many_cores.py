@@ -11,8 +11,8 @@ import math
 from kernel_times import launch_times
 
 from veles_lite import KernelUnit, Launch, open_device
+from veles_lite.benchmark import NETS, ODD_NETS, Net
 from veles_lite.units import load_dataset
-from veles_lite.units.benchmark import NETS, ODD_NETS, Net
 from veles_lite.units.data.dataset import Split
 
 CORES = (16, 64)

@@ -1,7 +1,7 @@
 """A benchmark net as a workflow, for whole_run.py."""
 
+from veles_lite.benchmark import NETS
 from veles_lite.units import Training, load_dataset
-from veles_lite.units.benchmark import NETS
 
 
 def workflow(net: str, steps: int) -> Training:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from turns import in_turns, milliseconds
 
+from veles_lite.benchmark import NETS, step_seconds
 from veles_lite.units import load_dataset
-from veles_lite.units.benchmark import NETS, step_seconds
 
 
 def one_rank(net: str, device: str) -> None:

@@ -15,8 +15,8 @@ from peer import MODES, Peer
 from turns import in_turns, milliseconds
 
 from veles_lite import Device, open_device
+from veles_lite.benchmark import NETS, ODD_NETS, step_seconds
 from veles_lite.units import Conv, Deconv, FullyConnected, Training, load_dataset
-from veles_lite.units.benchmark import NETS, ODD_NETS, step_seconds
 from veles_lite.units.data.dataset import Split
 
 _GEMM_SIDE = 1536

@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 
 from veles_lite import selection
 from veles_lite import units as u
+from veles_lite.benchmark import NETS
 from veles_lite.cli.app import app
 from veles_lite.testing import assert_close
-from veles_lite.units.benchmark import NETS
 
 SWEEP = pytest.mark.sweep
 RANDOM = np.random.default_rng(0)

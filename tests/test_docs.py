@@ -16,9 +16,9 @@ from typer.testing import CliRunner
 
 from veles_lite import selection
 from veles_lite.cli.app import app
+from veles_lite.models import resnets
 from veles_lite.units import Decision
 from veles_lite.units.data import sources
-from veles_lite.units.models import resnets
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

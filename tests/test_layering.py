@@ -9,10 +9,12 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 # Each may import itself, and what comes before it.
-ENGINE = "errors locks array devices kernels selection flow __init__ testing"
-UNITS = """settings files bits parallel batches window data products layers losses optimizers networks snapshots
-exchange models report training searching __init__ selftest benchmark"""
-ORDER = [*ENGINE.split(), *(f"units.{name}" for name in UNITS.split()), "workflows", "cli", "__main__"]
+ENGINE = "errors settings files locks array bits devices kernels selection snapshot flow __init__ testing"
+UNITS = "parallel batches window data products layers losses optimizers networks training __init__"
+APPLICATIONS = "onnx models report search selftest benchmark cli __main__"
+ORDER = [*ENGINE.split(), *(f"units.{name}" for name in UNITS.split()), "workflows", *APPLICATIONS.split()]
+# Training.predict and fit(out=) are public, so they reach up, inside the methods that need it.
+EXCEPTIONS = {"units.training.training": ["report.page", "models.model.Model"]}
 
 
 def place(module):
@@ -45,7 +47,7 @@ def test_imports_point_one_way():
         for file in (ROOT / folder).rglob("*.py"):
             module = ".".join(file.relative_to(ROOT).with_suffix("").parts).removeprefix("veles_lite.")
             assert f"{module}.".startswith(f"{ORDER[place(module)]}."), f"{file} has no place in ORDER"
-            assert against_the_order(module, file.read_text(encoding="utf-8")) == [], file
+            assert against_the_order(module, file.read_text(encoding="utf-8")) == EXCEPTIONS.get(module, []), file
 
 
 @pytest.mark.parametrize(

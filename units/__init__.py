@@ -1,5 +1,8 @@
 """Layers, losses, optimizers, data and training."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.data.dataset import Dataset
@@ -24,17 +27,19 @@ from veles_lite.units.layers.reshaping import Flatten, Identity, Reshape, Transp
 from veles_lite.units.layers.softmax import Softmax
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.elementwise import BinaryCrossEntropy, Huber, MeanAbsoluteError, MeanSquaredError
-from veles_lite.units.models.evaluation import Evaluation
-from veles_lite.units.models.loading import load_model
-from veles_lite.units.models.model import Model
 from veles_lite.units.networks.blocks import Concat, Merge, Residual, Sequential
 from veles_lite.units.optimizers.rules import SGD, Adam, AdamW, RMSprop
 from veles_lite.units.optimizers.schedules import Cosine, OneCycle, OnPlateau, Schedule, Step, Warmup
-from veles_lite.units.searching.search import search
-from veles_lite.units.searching.space import Range, Trial
 from veles_lite.units.training.decision import Decision
 from veles_lite.units.training.recorder import Recorder
 from veles_lite.units.training.training import Training
+
+if TYPE_CHECKING:
+    from veles_lite.models.evaluation import Evaluation
+    from veles_lite.models.loading import load_model
+    from veles_lite.models.model import Model
+    from veles_lite.search.search import search
+    from veles_lite.search.space import Range, Trial
 
 __all__ = [
     "GRU",
@@ -112,3 +117,23 @@ __all__ = [
     "load_model",
     "search",
 ]
+
+# These are built on the units, so they are imported only when asked for.
+_APPLICATIONS = {
+    "Evaluation": "models.evaluation",
+    "Model": "models.model",
+    "Range": "search.space",
+    "Trial": "search.space",
+    "load_model": "models.loading",
+    "search": "search.search",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _APPLICATIONS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"veles_lite.{_APPLICATIONS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_APPLICATIONS]

@@ -12,8 +12,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from veles_lite.array import Array, Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.kernels.launch import ceil_div
+from veles_lite.settings import Pair, Sides
 from veles_lite.units.batches.tensor import input_text
-from veles_lite.units.settings import Pair, Sides
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-// Random bits without a generator: the twin of units/bits.py.
+// Random bits without a generator: the twin of veles_lite/bits.py.
 
 #define DEFINE_MIXING(suffix, type)                                  \
   FUNCTION type scramble##suffix(type x) {                           \

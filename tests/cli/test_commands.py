@@ -14,10 +14,10 @@ from backends import open_backend
 from typer.testing import CliRunner
 
 from veles_lite import BadFormatError
+from veles_lite.benchmark import NETS
 from veles_lite.cli.app import app
 from veles_lite.cli.settings import parse_settings
 from veles_lite.units import Relu
-from veles_lite.units.benchmark import NETS
 
 
 def invoke(*arguments):

@@ -9,10 +9,10 @@ from dataclasses import replace
 import pytest
 
 from veles_lite import KernelUnit, open_device
+from veles_lite.benchmark import NETS, ODD_NETS
 from veles_lite.devices import cores
 from veles_lite.devices.device import Kernel
 from veles_lite.units import load_dataset
-from veles_lite.units.benchmark import NETS, ODD_NETS
 
 QUICK = ("odd-cnn", "odd-resnet", "odd-lstm")
 

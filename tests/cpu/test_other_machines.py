@@ -13,13 +13,13 @@ from backends import unavailable
 from emulated import EmulatedDevice
 
 from veles_lite import KernelUnit, Workflow, open_device
+from veles_lite.benchmark import NETS
 from veles_lite.devices.cpu import toolchain as toolchains
 from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.devices.cpu.toolchain import Toolchain
 from veles_lite.kernels.source import kernel_source
+from veles_lite.selftest.cases import CASES
 from veles_lite.units import load_dataset
-from veles_lite.units.benchmark import NETS
-from veles_lite.units.selftest.cases import CASES
 
 # By the width of their vectors. The last has no fused multiply-add.
 PROCESSORS = {

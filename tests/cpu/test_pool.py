@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 from veles_lite import Array, Grid, Launch, open_device
+from veles_lite.benchmark import NETS
 from veles_lite.devices.cpu import pool
 from veles_lite.devices.cpu.toolchain import host_toolchain
 from veles_lite.kernels.program import Program
 from veles_lite.units import load_dataset
-from veles_lite.units.benchmark import NETS
 
 KERNELS = Path(__file__).with_name("pool.cl")
 

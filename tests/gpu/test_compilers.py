@@ -10,9 +10,9 @@ import pytest
 from backends import open_backend, unavailable
 
 from veles_lite import DeviceError
+from veles_lite.benchmark import NETS
 from veles_lite.kernels.source import kernel_source
-from veles_lite.units.benchmark import NETS
-from veles_lite.units.selftest.cases import CASES
+from veles_lite.selftest.cases import CASES
 
 WORKLOADS = [*NETS, "large-conv"]
 

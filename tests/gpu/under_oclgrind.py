@@ -6,8 +6,8 @@ from dataclasses import replace
 import planted
 
 from veles_lite import open_device
+from veles_lite.selftest.cases import CASES
 from veles_lite.units.layers.recurrent.recurrence import Recurrence
-from veles_lite.units.selftest.cases import CASES
 
 shapes, *subjects = sys.argv[1:]
 device = open_device("opencl:oclgrind")

@@ -13,8 +13,8 @@ from test_against_torch import NETWORKS
 
 from veles_lite import BadFormatError, VelesError
 from veles_lite import units as u
+from veles_lite.snapshot import Snapshot, read_snapshot
 from veles_lite.testing import assert_close
-from veles_lite.units.snapshots.file import Snapshot, read_snapshot
 
 FORMAT_1 = Path(__file__).with_name("format-1.safetensors")
 

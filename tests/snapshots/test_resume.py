@@ -16,11 +16,11 @@ from runs import X, Y, build
 
 from veles_lite import BadFormatError, VelesError
 from veles_lite import units as u
+from veles_lite.files import replace_file
+from veles_lite.report import page
+from veles_lite.snapshot import read_snapshot
 from veles_lite.testing import assert_close
 from veles_lite.units.data import rows, streaming
-from veles_lite.units.files import replace_file
-from veles_lite.units.report import page
-from veles_lite.units.snapshots.file import read_snapshot
 
 ROUNDS = 8  # of an epoch: six of training, and two of validation
 

@@ -11,9 +11,12 @@ from hypothesis import strategies as st
 from test_training import DATA, Call, losses
 
 import veles_lite
-from veles_lite import Array, Bool, GraphError, KernelUnit, Unit, VelesError, Workflow, testing
+from veles_lite import Array, Bool, GraphError, KernelUnit, Unit, VelesError, Workflow, benchmark, testing
+from veles_lite.benchmark import NETS, ODD_NETS
 from veles_lite.devices.device import Kernel
 from veles_lite.flow import reuse
+from veles_lite.selftest.cases import CASES, integers
+from veles_lite.selftest.fused import FusedLayers
 from veles_lite.testing import assert_close, check_parity
 from veles_lite.units import (
     Activation,
@@ -32,12 +35,8 @@ from veles_lite.units import (
     Softplus,
     Tanh,
     Training,
-    benchmark,
 )
-from veles_lite.units.benchmark import NETS, ODD_NETS
 from veles_lite.units.products import cpu
-from veles_lite.units.selftest.cases import CASES, integers
-from veles_lite.units.selftest.fused import FusedLayers
 
 
 class Valley(Activation):
@@ -331,7 +330,7 @@ def test_prediction_keeps_nothing_for_a_backward_pass(cpu, share_everything):
         expected = flow.predict(DATA.test.x)
         flow.initialize(cpu)
         assert_close(flow.predict(DATA.test.x), expected)
-        (only,) = flow._model._predictors.values()
+        (only,) = flow.as_model()._predictors.values()
         return only
 
     one_activation = 64 * 8 * 8 * 4 * 4

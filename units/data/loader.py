@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from veles_lite import settings
 from veles_lite.array import MAX_ELEMENTS, Array, Values
 from veles_lite.devices.device import KernelDevice, Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.kernels.launch import Launch, ceil_div, teams
-from veles_lite.units import settings
 from veles_lite.units.batches.lengths import Lengths
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.batches.tensor import Tensor, kernel_type

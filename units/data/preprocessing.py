@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite import settings
 from veles_lite.array import Values
-from veles_lite.units import settings
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ narrows that to a permutation of the samples. ocl/training/shuffle.cl is the sam
 import numpy as np
 
 from veles_lite.array import Values
-from veles_lite.units.bits import scramble
+from veles_lite.bits import scramble
 
 ROUNDS = 8
 

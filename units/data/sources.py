@@ -10,8 +10,8 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
+from veles_lite import settings
 from veles_lite.errors import BadFormatError, shape_text, suggest
-from veles_lite.units import settings
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.files import arrays, images, sheet
 from veles_lite.units.data.files.idx import holds_idx, read_idx_folder

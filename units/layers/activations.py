@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from veles_lite import settings
 from veles_lite.array import Values
 from veles_lite.errors import blame
-from veles_lite.units import settings
 from veles_lite.units.layers.elementwise import Activation
 
 

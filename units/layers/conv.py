@@ -4,17 +4,18 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from veles_lite import settings
 from veles_lite.array import Shape, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.kernels.launch import Launch
-from veles_lite.units import products, settings
+from veles_lite.settings import Padding, Size
+from veles_lite.units import products
 from veles_lite.units.batches.tensor import input_text
 from veles_lite.units.layers.weighted import Weighted
 from veles_lite.units.products import host
 from veles_lite.units.products.geometry import Correlation
 from veles_lite.units.products.operands import Images, Result
-from veles_lite.units.settings import Padding, Size
 from veles_lite.units.window import Sliding, Window, resized
 
 

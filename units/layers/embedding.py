@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from veles_lite import settings
 from veles_lite.array import Shape, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.kernels.launch import Launch, ceil_div, resident_groups, spread, teams
-from veles_lite.units import settings
 from veles_lite.units.batches.tensor import Tensor, kernel_type, known_values, numbered_below
 from veles_lite.units.layers.learning import Learning
 

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable
 
+from veles_lite import settings
 from veles_lite.array import Shape, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.kernels.launch import Launch
-from veles_lite.units import products, settings
+from veles_lite.units import products
 from veles_lite.units.batches.tensor import input_text
 from veles_lite.units.layers.weighted import Weighted
 from veles_lite.units.products.operands import Images, Matrix, Result

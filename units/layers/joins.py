@@ -7,11 +7,11 @@ from typing import Literal
 
 import numpy as np
 
+from veles_lite import settings
 from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, GraphError, blame
 from veles_lite.kernels.launch import Launch, ceil_div, spread
-from veles_lite.units import settings
 from veles_lite.units.batches.tensor import gradient_of, input_text
 from veles_lite.units.layers.fusion import Fusing
 from veles_lite.units.layers.layer import Layer

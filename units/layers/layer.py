@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from veles_lite import settings
 from veles_lite.array import Array, Shape, Values, as_numbers
 from veles_lite.devices.device import Device, Target
 from veles_lite.errors import BadFormatError, GraphError, blame
@@ -16,7 +17,6 @@ from veles_lite.flow.readers import Readers
 from veles_lite.flow.unit import Unit
 from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
-from veles_lite.units import settings
 from veles_lite.units.batches.batch_unit import BatchUnit
 from veles_lite.units.batches.calls import fitting_gradient
 from veles_lite.units.batches.tensor import Tensor, gradient_of, input_text, lengths_of, live_of

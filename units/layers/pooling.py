@@ -6,15 +6,15 @@ from typing import ClassVar
 
 import numpy as np
 
+from veles_lite import settings
 from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame, shape_text
 from veles_lite.kernels.launch import Launch, ceil_div, spread
-from veles_lite.units import settings
+from veles_lite.settings import Padding, Size
 from veles_lite.units.batches.tensor import Tensor, input_text, lengths_of
 from veles_lite.units.layers.ends import steps_inside
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.settings import Padding, Size
 from veles_lite.units.window import Sliding, Window, as_images, resized
 
 

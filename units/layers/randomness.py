@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from veles_lite import bits, settings
 from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.kernels.launch import Grid, Launch, ceil_div, spread, teams
-from veles_lite.units import bits, settings
+from veles_lite.settings import Pair, Size
 from veles_lite.units.batches.tensor import input_text
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.settings import Pair, Size
 
 
 class Disturbing(Layer):

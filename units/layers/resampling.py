@@ -9,14 +9,14 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from veles_lite import settings
 from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.kernels.launch import Launch, ceil_div, spread
-from veles_lite.units import settings
+from veles_lite.settings import Pair, Sides, Size
 from veles_lite.units.batches.tensor import input_text
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.settings import Pair, Sides, Size
 from veles_lite.units.window import along_time, as_images, resized, sides_of, spatial_size
 
 

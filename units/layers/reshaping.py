@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from veles_lite import settings
 from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame, shape_text
 from veles_lite.kernels.launch import Launch, ceil_div, spread
-from veles_lite.units import settings
 from veles_lite.units.batches.tensor import input_text
 from veles_lite.units.layers.layer import Layer
 

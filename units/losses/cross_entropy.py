@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from veles_lite import settings
 from veles_lite.array import Array, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame, shape_text
 from veles_lite.kernels.launch import Launch, teams
-from veles_lite.units import settings
 from veles_lite.units.batches.tensor import Tensor, input_text, kernel_type, known_values, lengths_of, numbered_below
 from veles_lite.units.layers.softmax import Softmax, softmax
 from veles_lite.units.losses.loss import Loss

@@ -5,11 +5,11 @@ from typing import ClassVar
 
 import numpy as np
 
+from veles_lite import settings
 from veles_lite.array import Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame, shape_text
 from veles_lite.kernels.launch import Launch, teams
-from veles_lite.units import settings
 from veles_lite.units.batches.tensor import input_text, kernel_type, known_values
 from veles_lite.units.layers.activations import Sigmoid, sigmoid
 from veles_lite.units.losses.loss import Loss

@@ -7,13 +7,13 @@ from typing import ClassVar
 
 import numpy as np
 
+from veles_lite import settings
 from veles_lite.array import Array, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, GraphError, blame
 from veles_lite.flow.graph import listing
 from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.kernels.launch import Launch, ceil_div, teams
-from veles_lite.units import settings
 from veles_lite.units.batches.gradients import writers_beside
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.backward import Backward

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from veles_lite import settings
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, blame
-from veles_lite.units import settings
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.optimizers.schedules import Schedule
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from veles_lite.units import settings
+from veles_lite import settings
 
 History = Sequence[Mapping[str, Any]]
 

@@ -6,12 +6,12 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from veles_lite import settings
 from veles_lite.array import Array, Values
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, VelesError, blame, suggest
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.unit import Unit
-from veles_lite.units import settings
 from veles_lite.units.data.loader import Loader
 from veles_lite.units.losses.loss import Loss, Score
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from veles_lite.array import Array, Values
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.snapshot import Snapshot, understanding
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.rows import Rows
 from veles_lite.units.data.signature import Signature
-from veles_lite.units.snapshots.architecture import changed_setting, describe_network, describe_unit, first_difference
-from veles_lite.units.snapshots.file import Snapshot, understanding
+from veles_lite.units.networks.description import changed_setting, describe_network, describe_unit, first_difference
 
 if TYPE_CHECKING:
     from veles_lite.units.training.training import Training

@@ -8,8 +8,8 @@ from typing import Any
 
 from veles_lite.devices.device import Device
 from veles_lite.errors import VelesError, extra
+from veles_lite.files import replace_file
 from veles_lite.flow.unit import Unit
-from veles_lite.units.files import replace_file
 from veles_lite.units.training.decision import Decision, Epoch
 
 METRICS, SUMMARY, REPORT, EVENTS = "metrics.jsonl", "summary.json", "report.html", "tensorboard"

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite import settings
 from veles_lite.array import Values
 from veles_lite.devices.device import Device
 from veles_lite.errors import VelesError
 from veles_lite.flow.unit import Unit
-from veles_lite.units import settings
-from veles_lite.units.snapshots.file import Snapshot
+from veles_lite.snapshot import Snapshot
 from veles_lite.units.training.recorder import BEST, LAST, Recorder
 
 _LOG = logging.getLogger("veles_lite.run")

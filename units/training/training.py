@@ -1,41 +1,45 @@
 """The workflow that trains a list of layers."""
 
+from __future__ import annotations
+
 import logging
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
 from veles_lite.array import Values
 from veles_lite.devices.device import Device
 from veles_lite.errors import GraphError
+from veles_lite.files import replace_file
 from veles_lite.flow.unit import Repeater, Unit
 from veles_lite.flow.workflow import Workflow
+from veles_lite.snapshot import Snapshot, read_snapshot
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.loader import Loader
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.sources import Source
-from veles_lite.units.files import replace_file
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.randomness import Augmentation
 from veles_lite.units.layers.recurrent.recurrence import Recurrence
 from veles_lite.units.losses.loss import Loss
-from veles_lite.units.models.evaluation import Evaluation
-from veles_lite.units.models.model import Model
 from veles_lite.units.networks.building import build_network
 from veles_lite.units.networks.network import Part
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.optimizers.rules import Adam
 from veles_lite.units.parallel.launcher import world
-from veles_lite.units.snapshots.file import Snapshot, read_snapshot
 from veles_lite.units.training import progress
 from veles_lite.units.training.decision import Decision, DivergenceError, Epoch
 from veles_lite.units.training.gradient_sum import GradientSum
 from veles_lite.units.training.recorder import LAST, REPORT, Recorder
 from veles_lite.units.training.snapshotter import Snapshotter
+
+if TYPE_CHECKING:
+    from veles_lite.models.evaluation import Evaluation
+    from veles_lite.models.model import Model
 
 _LOG = logging.getLogger("veles_lite.run")
 # The first steps warm up.
@@ -56,7 +60,7 @@ class Training(Workflow):
     def __init__(
         self,
         data: Dataset,
-        layers: "Part | Sequence[Part | Mapping[str, Any]]",
+        layers: Part | Sequence[Part | Mapping[str, Any]],
         loss: Loss,
         optimizer: Optimizer | None = None,
         *,
@@ -89,6 +93,7 @@ class Training(Workflow):
         self.settings: dict[str, object] = {}
         """Whatever else the report is to list."""
         self._parameters: list[Tensor] = []
+        self._model: Model | None = None
         self._wire_forward()
         self._wire_backward()
 
@@ -123,11 +128,11 @@ class Training(Workflow):
 
     def predict(self, x: ArrayLike | Source | Sequence[Source], **options: Any) -> Values:
         """As `Model.predict`, with the weights as they stand."""
-        return self._usable_model("predict").predict(x, **options)
+        return self.as_model("predict").predict(x, **options)
 
     def evaluate(self, data: Source | tuple[ArrayLike, ArrayLike | None], **options: Any) -> Evaluation:
         """As `Model.evaluate`, with the weights as they stand."""
-        return self._usable_model("evaluate").evaluate(data, **options)
+        return self.as_model("evaluate").evaluate(data, **options)
 
     def save(self, path: str | Path) -> None:
         """Write a snapshot with the weights as they stand: after `fit`, the best epoch's. Only rank 0 writes."""
@@ -144,7 +149,7 @@ class Training(Workflow):
             seed = snapshot.facts["run"]["seed"]
         super().initialize(self.ranks.as_device(device), seed=seed, fuse=fuse)
         self._check_layers()
-        self._model = Model(self._network, self.loss, Signature.of(self.data), self.device, self.batch_size, self.fuse)
+        self._model = None
 
     def run(self) -> None:
         """Train for the whole schedule, from the weights as they stand, or else from where the run to resume stood."""
@@ -161,7 +166,7 @@ class Training(Workflow):
             with recorder._recording(), self.snapshotter.watching():
                 super().run()
             if recorder._writes:
-                from veles_lite.units.report import page  # slow to import
+                from veles_lite.report import page
 
                 replace_file(recorder._file(REPORT), page.render(self))
 
@@ -188,10 +193,15 @@ class Training(Workflow):
         if self._schedule is None:
             raise GraphError(f"{self}: call fit() or initialize() before {method}().")
 
-    def _usable_model(self, method: str) -> Model:
+    def as_model(self, method: str = "as_model") -> Model:
+        """Its layers alone, with their weights as they stand whenever the model is used."""
+        from veles_lite.models.model import Model
+
         self._require_initialized(method)
         if obstacle := self._obstacle():
             raise GraphError(f"{self}: {method} runs the layers alone, but {obstacle}")
+        signature = Signature.of(self.data)
+        self._model = self._model or Model(self._network, self.loss, signature, self.device, self.batch_size, self.fuse)
         return self._model
 
     def _obstacle(self) -> str | None:

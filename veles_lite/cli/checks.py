@@ -6,13 +6,13 @@ from collections.abc import Collection, Sequence
 from rich.console import Console
 from rich.progress import track
 
+from veles_lite.benchmark import NETS, ODD_NETS, step_seconds
 from veles_lite.cli.display import describe_device, print_table
 from veles_lite.devices.device import Device
 from veles_lite.errors import VelesError, suggest
+from veles_lite.selftest.cases import CASES
 from veles_lite.testing import TOLERANCE
 from veles_lite.units import load_dataset
-from veles_lite.units.benchmark import NETS, ODD_NETS, step_seconds
-from veles_lite.units.selftest.cases import CASES
 
 _BENCH_TURNS = 7
 

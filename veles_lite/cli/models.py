@@ -15,12 +15,12 @@ from veles_lite.cli.options import DeviceSpec, Threads
 from veles_lite.cli.workflow_file import run_file
 from veles_lite.devices.device import Device
 from veles_lite.errors import VelesError
+from veles_lite.models.ensemble import Ensemble
+from veles_lite.models.evaluation import Evaluation
+from veles_lite.models.model import Model
 from veles_lite.selection import open_device
 from veles_lite.units import load_model
 from veles_lite.units.data.files.tables import Dialect
-from veles_lite.units.models.ensemble import Ensemble
-from veles_lite.units.models.evaluation import Evaluation
-from veles_lite.units.models.model import Model
 
 SnapshotFile = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run's best.safetensors, an .onnx file, or a pretrained model's name.")

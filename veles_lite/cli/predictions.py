@@ -13,11 +13,11 @@ from PIL import Image
 
 from veles_lite.array import Values
 from veles_lite.errors import VelesError, shape_text
+from veles_lite.models.ensemble import Ensemble
+from veles_lite.models.model import Model
+from veles_lite.report import pictures
 from veles_lite.units.data.files import images
 from veles_lite.units.data.files.image_folders import colour_of
-from veles_lite.units.models.ensemble import Ensemble
-from veles_lite.units.models.model import Model
-from veles_lite.units.report import pictures
 
 Results = Iterable[tuple[str, Values]]
 """Each sample's name, and what the model makes of it."""

@@ -9,9 +9,9 @@ from typing import NoReturn
 
 import numpy as np
 
+from veles_lite import settings
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, suggest
-from veles_lite.units import settings
 from veles_lite.units.data.files.columns import MOST_CATEGORIES, Survey, category_key, decimal_sign, is_blank, numbers
 from veles_lite.units.data.files.loaded import Part
 from veles_lite.units.data.files.sheet import Sheet

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from veles_lite import settings
 from veles_lite.array import Array, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import blame
 from veles_lite.kernels.launch import Launch, ceil_div, spread
-from veles_lite.units import settings
 from veles_lite.units.layers.layer import Layer
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from veles_lite import settings
 from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.kernels.launch import Grid, Launch, row_teams, spread
-from veles_lite.units import settings
 from veles_lite.units.batches.tensor import Tensor, input_text, lengths_of
 from veles_lite.units.layers.ends import steps_inside
 from veles_lite.units.layers.fusion import Fusing

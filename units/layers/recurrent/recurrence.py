@@ -7,12 +7,13 @@ from typing import ClassVar, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from veles_lite import settings
 from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Device, Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.flow.readers import Readers
 from veles_lite.kernels.launch import Launch, round_up
-from veles_lite.units import products, settings
+from veles_lite.units import products
 from veles_lite.units.batches.tensor import Tensor, input_text, lengths_of
 from veles_lite.units.layers.ends import steps_inside
 from veles_lite.units.layers.learning import Learning, uniform

@@ -1,1 +1,0 @@
-"""Snapshot files. docs/snapshots.md describes the format."""

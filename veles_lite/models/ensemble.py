@@ -1,0 +1,81 @@
+"""Several models that answer as one."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from veles_lite.array import Values
+from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.models.evaluation import Evaluation
+from veles_lite.models.model import Model
+from veles_lite.units.batches.sequences import Sequences
+from veles_lite.units.data.files.tables import Dialect
+from veles_lite.units.data.samples import Stored
+from veles_lite.units.data.sources import Source
+
+Batch = tuple[slice, Values | Sequences]
+
+
+class Ensemble:
+    """Averages its models' predictions. Each reads the inputs with its own preprocessing."""
+
+    def __init__(self, named: Sequence[tuple[str, Model]]) -> None:
+        (name, first), *others = named
+        self.models = [model for _, model in named]
+        self.loss, self.signature, self.classes = first.loss, first.signature, first.classes
+        for other, model in others:
+            model.batch_size = first.batch_size
+            for what, ours in _purpose(first).items():
+                if (theirs := _purpose(model)[what]) != ours:
+                    raise BadFormatError(f"The models' {what} differ: {name} has {ours}, but {other} has {theirs}.")
+
+    def predict(self, x: Any, **options: Any) -> Values:
+        """As `Model.predict`."""
+        self._require_readable(x)
+        return _mean([model.predict(x, **options) for model in self.models])
+
+    def evaluate(self, data: Any, *, split: str | None = None, label: str | None = None, **options: Any) -> Evaluation:
+        """As `Model.evaluate`. The loss is the first model's, of the averaged predictions."""
+        self._require_readable(data)
+        names, inputs, targets = zip(
+            *(model._labelled(data, split, label, Dialect(**options)) for model in self.models), strict=True
+        )
+        streams = (model._outputs(x) for model, x in zip(self.models, inputs, strict=True))
+        joined = (self._joined(batches, targets[0]) for batches in zip(*streams, strict=True))
+        return self.models[0]._scored(names[0], targets[0], joined)
+
+    def _named_predictions(self, paths: Sequence[Source], dialect: Dialect) -> tuple[list[str], Iterator[Values]]:
+        names, streams = zip(*(model._named_predictions(paths, dialect) for model in self.models), strict=True)
+        return names[0], map(_mean, zip(*streams, strict=True))
+
+    def _joined(self, batches: Sequence[Batch], y: Stored) -> Batch:
+        """The outputs from which the first model would have made the average prediction."""
+        (rows, like), scaling, loss = batches[0], self.signature.output_scaling, self.models[0]._loss_for(y)
+        meanings = [model._meaning(outputs) for model, (_, outputs) in zip(self.models, batches, strict=True)]
+        # Only the labels show that an imported model's plain values are scores of classes.
+        mean = _mean(meanings if loss is self.loss else [*map(loss.predictions, meanings)])
+        outputs = loss._output_for(scaling.apply(mean) if scaling else mean).reshape(like.shape)
+        return rows, Sequences(outputs, like.lengths) if isinstance(like, Sequences) else outputs
+
+    def _require_readable(self, data: object) -> None:
+        tables = [model.preprocessing.table for model in self.models]
+        layouts = {str([(column.name, column.categories) for column in table.columns]) for table in tables if table}
+        if len(layouts) > 1 and not self.models[0]._paths(data):
+            raise BadFormatError("The models lay out a table's columns in different ways. Give a file, not an array.")
+
+
+def _purpose(model: Model) -> dict[str, str]:
+    table, classes, ending = model.preprocessing.table, model.classes, model.loss.INCLUDES
+    return {
+        "outputs": f"probabilities from a {ending.__name__}" if ending else "plain values",
+        "classes": ", ".join(map(repr, classes)) if classes else "no names for them",
+        "labels": repr(table.label) if table else "none",
+    }
+
+
+def _mean(predictions: Sequence[Values]) -> Values:
+    if len(shapes := {shape_text(values.shape) for values in predictions}) > 1:
+        raise BadFormatError(f"The models' predictions can't be averaged: they are {' and '.join(sorted(shapes))}.")
+    mean: Values = np.mean(predictions, axis=0)
+    return mean

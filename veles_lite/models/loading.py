@@ -1,0 +1,95 @@
+"""Opening a model: a snapshot, an ONNX file, or a pretrained network."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, overload
+
+from veles_lite import settings
+from veles_lite.devices.device import Device
+from veles_lite.errors import BadFormatError, VelesError, blame, extra
+from veles_lite.models import resnets
+from veles_lite.models.ensemble import Ensemble
+from veles_lite.models.model import Model
+from veles_lite.selection import as_device
+from veles_lite.snapshot import read_snapshot, understanding
+from veles_lite.units.data.signature import Signature
+from veles_lite.units.data.sources import Source
+from veles_lite.units.layers import affine  # noqa: F401 (only snapshots of imported models name it)
+from veles_lite.units.losses.loss import Loss
+from veles_lite.units.networks.description import rebuild_network, rebuild_unit
+
+_BATCH_SIZE, _LARGEST_BATCH = 32, 256
+
+
+@overload
+def load_model(
+    source: Source, device: Device | str = ..., *, batch_size: int | None = ..., shape: Sequence[int] | None = ...
+) -> Model: ...
+
+
+@overload
+def load_model(
+    source: list[Any], device: Device | str = ..., *, batch_size: int | None = ..., shape: Sequence[int] | None = ...
+) -> Ensemble: ...
+
+
+def load_model(
+    source: Source | list[Source],
+    device: Device | str = "auto",
+    *,
+    batch_size: int | None = None,
+    shape: Sequence[int] | None = None,
+) -> Model | Ensemble:
+    """Open a snapshot, an .onnx file, a ResNet's safetensors, or a name such as "timm/resnet18.a1_in1k".
+
+    A list of them is an ensemble. Nothing in a file is run as code, so layers of your own need their classes defined
+    first. `shape` is that of one sample, for an ONNX file that leaves it free.
+    """
+    if isinstance(source, list | tuple):
+        if not source:
+            raise BadFormatError("The list of models is empty.")
+        device = as_device(device)
+        load = partial(load_model, device=device, batch_size=batch_size)
+        return Ensemble([(str(one), load(one, shape=shape if _is_onnx(one) else None)) for one in source])
+    if not isinstance(source, str | os.PathLike):
+        raise BadFormatError(f"load_model takes a path or a name, not {source!r}.")
+    path, size = Path(source).expanduser(), None if batch_size is None else settings.whole("batch_size", batch_size)
+    if _is_onnx(path):
+        extra("onnx", "onnx")
+        from veles_lite.models.imported import load_onnx
+
+        with blame(path):
+            sample = None if shape is None else [settings.whole("each size of shape", side) for side in shape]
+            return load_onnx(path, as_device(device), size or _BATCH_SIZE, sample)
+    if shape is not None:
+        raise BadFormatError(f"shape is for ONNX files, and {source} has its own.")
+    with blame(source):
+        if _is_a_name(source):
+            path = resnets.download(str(source))
+        if resnets.holds_a_resnet(path):
+            return resnets.load_resnet(path, as_device(device), size or _BATCH_SIZE)
+    snapshot = read_snapshot(path)
+    with understanding(path), blame(path):
+        facts = snapshot.facts
+        if facts["obstacle"]:
+            raise VelesError(f"it can be resumed, but not used alone: {facts['obstacle']}")
+        network, loss = rebuild_network(facts["layers"], snapshot.tensors), rebuild_unit(facts["loss"], Loss)
+        signature, size = (
+            Signature.from_json(facts["signature"]),
+            size or min(facts["run"]["batch_size"], _LARGEST_BATCH),
+        )
+    return Model(network, loss, signature, as_device(device), size)
+
+
+def _is_onnx(source: Source) -> bool:
+    return str(source).lower().endswith(".onnx")
+
+
+def _is_a_name(source: Source) -> bool:
+    """A misspelt path shouldn't go to the network."""
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+        return False
+    return not source.endswith(".safetensors") and not Path(source).parent.exists()

@@ -1,0 +1,181 @@
+"""The network that an import builds, and the values that its nodes pass on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from veles_lite.array import Array, Shape, Values
+from veles_lite.errors import VelesError
+from veles_lite.onnx.reading.views import MixingError, RefusalError, View
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.pooling import MaxPooling
+from veles_lite.units.layers.reshaping import Reshape, Transpose
+from veles_lite.units.networks.network import Network, Source
+
+
+@dataclass(frozen=True)
+class Flow:
+    """A tensor that depends on the input."""
+
+    source: Source
+    view: View
+    whole: bool = False
+    """Whether ONNX takes it for integers, whose arithmetic is another."""
+    uncut: bool = False
+    """Whether it was cast to integers, which no layer does. An embedding takes it, and refuses fractions."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.view.shape
+
+
+@dataclass(frozen=True)
+class Indices:
+    """What a pool chose, counted as ONNX does, plus a constant `shift`."""
+
+    pool: MaxPooling
+    unpooled: Flow
+    pooled: Flow
+    shift: Values
+
+    @property
+    def shape(self) -> Shape:
+        return self.shift.shape
+
+
+Value = Flow | Indices | Values | None
+
+
+@dataclass(frozen=True)
+class Node:
+    kind: str
+    inputs: list[Value]
+    attributes: dict[str, Any]
+    opset: int
+    outputs: int = 1
+
+    def flow(self, place: int = 0, *, whole: bool = False) -> Flow:
+        value = self.inputs[place]
+        if not isinstance(value, Flow):
+            raise RefusalError("on a pool's indices" if isinstance(value, Indices) else "on a constant")
+        if value.whole and not whole:
+            raise RefusalError("on integers")
+        return value
+
+    def given(self, place: int, name: str, default: Any = None) -> Any:
+        """A constant input, which earlier versions of the operator may have had as an attribute."""
+        value = self.inputs[place] if place < len(self.inputs) else None
+        if isinstance(value, Flow | Indices):
+            raise RefusalError(f"with {name} that the input decides")
+        return self.attributes.get(name, default) if value is None else value
+
+
+class Builder:
+    def __init__(self, sample: Shape) -> None:
+        self.network, self._input = Network(), Array.zeros([1, *sample])
+        self._moved: dict[object, Source] = {}
+
+    def stored(self, source: Source) -> Shape:
+        """A sample's shape in memory."""
+        return (source.output if source else self._input).shape[1:]
+
+    def add(self, layer: Layer, *sources: Source, **state: Values | None) -> Layer:
+        for name, values in state.items():
+            if values is not None:
+                getattr(layer, name).write(np.asarray(values, np.float32))
+        known = len(self.network.sources)
+        self.network.join(layer, sources)
+        # On numpy, initializing only finds the shapes, and refuses what doesn't fit.
+        for added in self.network.layers[known:]:
+            for name, source in zip(added._input_names, self.network.sources[added], strict=True):
+                setattr(added, name, source.output if source else self._input)
+            try:
+                added.initialize("numpy")
+            except VelesError as error:
+                raise RefusalError(f"where {error.args[0].rstrip('.')}") from None
+        return layer
+
+    def apply(self, layer: Layer, flow: Flow) -> Flow:
+        """For a layer that takes each value by itself."""
+        return Flow(self.add(layer, flow.source), flow.view)
+
+    def lay(
+        self, flow: Flow, order: Sequence[int], shape: Shape | Callable[[Shape], bool], other: Shape = ()
+    ) -> Source:
+        """The values with their axes in this order, and in this shape.
+
+        `shape` may be a test of the shape that they have. If they fail it, they take the `other`.
+        """
+        source, runs = flow.source, flow.view.runs(order)
+        stored = sorted(runs, key=lambda run: -run.step)
+        if runs != stored:
+            source = self._reshaped(source, tuple(run.size for run in stored))
+            source = self._once(Transpose(axes := tuple(map(stored.index, runs))), source, axes)
+        if callable(shape):
+            shape = self.stored(source) if shape(self.stored(source)) else other
+        return self._reshaped(source, shape)
+
+    def channels_last(self, flow: Flow) -> Source:
+        """From ONNX's (batch, channels, ...) to our images or sequences."""
+        sizes = flow.view.sizes
+        if len(sizes) not in (3, 4):
+            raise RefusalError(f"in {len(sizes) - 2} dimensions")
+        if sizes[0] > 1 or flow.view.batch_axis not in (0, None):
+            raise MixingError
+        return self.lay(flow, [0, *range(2, len(sizes)), 1], (*sizes[2:], sizes[1]))
+
+    def channels_first(self, layer: Layer, like: Flow) -> Flow:
+        """The way back, which moves nothing."""
+        *size, channels = self.stored(layer)
+        return Flow(layer, like.view.laid_out([0, *range(2, 2 + len(size)), 1], [1, channels, *size]))
+
+    def with_last(self, flow: Flow, axes: Sequence[int], ranks: Sequence[int] = (1, 2, 3)) -> tuple[Source, list[int]]:
+        """The values with these axes as their last one, and the order that all axes then have."""
+        order = [*(axis for axis in flow.view.memory_order if axis not in axes), *axes]
+        last = math.prod(flow.view.sizes[axis] for axis in axes)
+        rows = (math.prod(flow.view.sizes) // last, last)
+        return self.lay(flow, order, lambda shape: shape[-1] == last and len(shape) in ranks, rows), order
+
+    def reshape(self, flow: Flow, shape: Sequence[int]) -> Flow:
+        if (view := flow.view.reshaped(shape)) is None:
+            order = range(len(flow.shape))
+            flow = replace(flow, source=self.lay(flow, order, lambda _: True), view=flow.view.laid_out(order))
+            if (view := flow.view.reshaped(shape)) is None:
+                raise MixingError
+        return replace(flow, view=view)
+
+    def _reshaped(self, source: Source, shape: Shape) -> Source:
+        return source if self.stored(source) == shape else self._once(Reshape(shape), source, shape)
+
+    def _once(self, layer: Layer, source: Source, setting: object) -> Source:
+        if (key := (type(layer), source, setting)) not in self._moved:
+            self._moved[key] = self.add(layer, source)
+        return self._moved[key]
+
+
+Reader = Callable[[Builder, Node], Value | RefusalError | tuple[Value | RefusalError, ...]]
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A reader may give a RefusalError in place of an output. That counts only if the output is used."""
+
+    read: Reader
+    attributes: dict[str, Sequence[object] | None] = field(default_factory=dict)
+    """Those that it understands, each with the values that it does, or None for all."""
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def reads(kinds: str, attributes: str = "", **limited: Sequence[object]) -> Callable[[Reader], Reader]:
+    def register(read: Reader) -> Reader:
+        OPERATORS.update(dict.fromkeys(kinds.split(), Operator(read, {**dict.fromkeys(attributes.split()), **limited})))
+        return read
+
+    return register

@@ -1,0 +1,238 @@
+"""Operators whose values are those of their input, moved or blended along some axes."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from veles_lite.array import Array, Values
+from veles_lite.errors import VelesError
+from veles_lite.onnx.reading.builder import Builder, Flow, Indices, Node, Value, reads
+from veles_lite.onnx.reading.views import MixingError, RefusalError, View
+from veles_lite.units.layers.embedding import Embedding
+from veles_lite.units.layers.resampling import Crop, Pad, Remap, Resampling, Taps, Upsample
+from veles_lite.units.networks.network import Source
+
+_PAD_MODES = ("constant", "edge", "reflect")
+
+
+def picked(builder: Builder, flow: Flow, axis: int, cells: Values, order: Sequence[int] | None = None) -> Flow:
+    """Those cells of an axis, with zero for -1."""
+    return _resampled(builder, flow, {axis: Taps.picking(flow.shape[axis], cells)}, order=order)
+
+
+@reads("Reshape", allowzero=[0, 1])
+def _reshape(builder: Builder, node: Node) -> Value:
+    old = _shape_of(node)
+    shape = [
+        size or old[axis] for axis, size in enumerate(node.given(1, "a shape").tolist()) if size or axis < len(old)
+    ]
+    if math.prod(old) % math.prod(shape) or (-1 not in shape and math.prod(shape) != math.prod(old)):
+        raise RefusalError("to a shape of another size")
+    return _in_shape(builder, node, [math.prod(old) // -math.prod(shape) if size == -1 else size for size in shape])
+
+
+@reads("Flatten", "axis")
+def _flatten(builder: Builder, node: Node) -> Value:
+    shape, axis = _shape_of(node), node.attributes.get("axis", 1)
+    return _in_shape(builder, node, [math.prod(shape[:axis]), math.prod(shape[axis:])])
+
+
+@reads("Squeeze Unsqueeze", "axes")
+def _squeeze(builder: Builder, node: Node) -> Value:
+    stand_in, axes = np.broadcast_to(0, _shape_of(node)), node.given(1, "axes")
+    if node.kind == "Unsqueeze":
+        return _in_shape(builder, node, np.expand_dims(stand_in, tuple(axes)).shape)
+    return _in_shape(builder, node, stand_in.squeeze(None if axes is None else tuple(axes)).shape)
+
+
+@reads("Transpose", "perm")
+def _transpose(builder: Builder, node: Node) -> Flow:
+    flow = node.flow(whole=True)
+    return replace(flow, view=flow.view.transposed(node.attributes.get("perm", range(len(flow.shape))[::-1])))
+
+
+@reads("DepthToSpace", "blocksize", mode=["DCR", "CRD"])
+def _depth_to_space(builder: Builder, node: Node) -> Flow:
+    (batch, channels, rows, columns), block = node.flow().shape, node.attributes["blocksize"]
+    depth, depth_first = channels // block**2, node.attributes.get("mode") == "CRD"
+    parts = (depth, block, block) if depth_first else (block, block, depth)
+    flow = builder.reshape(node.flow(), (batch, *parts, rows, columns))
+    flow = replace(flow, view=flow.view.transposed([0, 1, 4, 2, 5, 3] if depth_first else [0, 3, 4, 1, 5, 2]))
+    return builder.reshape(flow, (batch, depth, rows * block, columns * block))
+
+
+@reads("Tile")
+def _tile(builder: Builder, node: Node) -> Flow:
+    flow = node.flow(whole=True)
+    sides = enumerate(zip(flow.shape, node.given(1, "repeats"), strict=True))
+    return _resampled(builder, flow, {a: Taps.picking(size, np.arange(size * n) % size) for a, (size, n) in sides})
+
+
+@reads("Slice", "starts ends axes")
+def _slice(builder: Builder, node: Node) -> Flow:
+    flow, starts, ends = node.flow(whole=True), node.given(1, "starts"), node.given(2, "ends")
+    axes, steps = node.given(3, "axes", range(len(starts))), node.given(4, "steps", [1] * len(starts))
+    cuts = zip(np.array(axes) % len(flow.shape), map(slice, starts, ends, steps), strict=True)
+    return _resampled(builder, flow, {a: Taps.picking(flow.shape[a], np.arange(flow.shape[a])[cut]) for a, cut in cuts})
+
+
+@reads("Split", "axis split num_outputs")
+def _split(builder: Builder, node: Node) -> tuple[Flow, ...]:
+    flow, axis = node.flow(whole=True), node.attributes.get("axis", 0) % len(_shape_of(node))
+    sizes = node.given(1, "split", [-(-flow.shape[axis] // node.outputs)] * node.outputs)
+    pieces = np.split(np.arange(flow.shape[axis]), np.cumsum(sizes)[:-1])
+    return tuple(picked(builder, flow, axis, cells) for cells in pieces)
+
+
+@reads("Gather", "axis")
+def _gather(builder: Builder, node: Node) -> Flow:
+    table, axis = node.inputs[0], node.attributes.get("axis", 0)
+    if isinstance(table, np.ndarray):
+        if table.ndim != 2 or axis % 2 or table.dtype.kind != "f":
+            raise RefusalError("from a constant that is no table of embeddings")
+        tokens, layer = node.flow(1, whole=True), Embedding(*table.shape)
+        order, rank = tokens.view.memory_order, len(tokens.shape)
+        builder.add(layer, builder.lay(tokens, order, lambda _: True), weights=table)
+        return Flow(layer, View((*tokens.view.axes, ())).laid_out([*order, rank], [*tokens.view.sizes, table.shape[1]]))
+    flow, cells = node.flow(whole=True), node.given(1, "indices")
+    (axis,) = flow.view.within_samples(axis)
+    taken, axes = picked(builder, flow, axis, cells.ravel() % flow.shape[axis]), flow.view.axes
+    middle = View(taken.view.axes[axis : axis + 1]).reshaped(cells.shape)
+    assert middle is not None
+    return replace(taken, view=View(taken.view.axes[:axis] + middle.axes + taken.view.axes[axis + 1 : len(axes)]))
+
+
+@reads("Pad", "pads value", mode=[*_PAD_MODES, "wrap"])
+def _pad(builder: Builder, node: Node) -> Flow:
+    flow, mode = node.flow(), node.attributes.get("mode", "constant")
+    axes = np.array(node.given(3, "axes", range(len(flow.shape)))) % len(flow.shape)
+    tables = {}
+    for axis, (before, after) in zip(axes, np.reshape(node.given(1, "pads"), (2, -1)).T, strict=True):
+        cells = np.arange(flow.shape[axis])[max(0, -before) : flow.shape[axis] + min(0, after)]
+        sides = max(0, before), max(0, after)
+        padded = np.pad(cells, sides, constant_values=-1) if mode == "constant" else np.pad(cells, sides, mode)
+        tables[axis] = Taps.picking(flow.shape[axis], padded)
+    return _resampled(builder, flow, tables, np.asarray(node.given(2, "value", 0)).item())
+
+
+@reads(
+    "Resize",
+    "axes cubic_coeff_a exclude_outside extrapolation_value",
+    mode=["nearest", "linear", "cubic"],
+    nearest_mode=["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"],
+    coordinate_transformation_mode=[
+        "half_pixel",
+        "half_pixel_symmetric",
+        "pytorch_half_pixel",
+        "align_corners",
+        "asymmetric",
+    ],
+    antialias=[0],
+    keep_aspect_ratio_policy=["stretch"],
+)
+def _resize(builder: Builder, node: Node) -> Flow:
+    flow, sizes = node.flow(), node.given(3, "sizes", ())
+    axes = np.array(node.attributes.get("axes", range(len(flow.shape)))) % len(flow.shape)
+    old = np.array(flow.shape)[axes]
+    scales = sizes / old if len(sizes) else node.given(2 if node.opset > 10 else 1, "scales").astype(float)
+    new = sizes if len(sizes) else np.floor((scales * old).astype(np.float32)).astype(int)
+    return _resampled(
+        builder, flow, {axis: _blend(node, *rest) for axis, *rest in zip(axes, old, new, scales, strict=True)}
+    )
+
+
+def _blend(node: Node, old: int, new: int, scale: float) -> Taps:
+    cells, settings, early = np.arange(new), node.attributes, node.opset < 11
+    match settings.get("coordinate_transformation_mode", "asymmetric" if early else "half_pixel"):
+        case "asymmetric":
+            places = cells / scale
+        case "align_corners":
+            if abs(scale * old - new) > 1e-3:  # ONNX's reference and its runtimes disagree on it
+                raise RefusalError("with align_corners and a scale that gives no whole size")
+            places = np.linspace(0, old - 1, new)
+        case "pytorch_half_pixel" if new == 1:
+            places = np.zeros(1)
+        case way:
+            places = (cells + 0.5) / scale - 0.5 + (old - new / scale) / 2 * (way == "half_pixel_symmetric")
+    places = places.round(9)  # so that a tie stays one
+    if (mode := settings.get("mode", "nearest")) == "nearest":
+        rounding = settings.get("nearest_mode", "floor" if early else "round_prefer_floor")
+        shifted = places + {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
+        nearest = np.ceil(shifted) if rounding in ("ceil", "round_prefer_floor") else np.floor(shifted)
+        return Taps.picking(old, nearest.clip(0, old - 1).astype(int))
+    sources = np.floor(places).astype(int)[:, None] + (np.arange(2) if mode == "linear" else np.arange(-1, 3))
+    distance, bend = np.abs(sources - places[:, None]), settings.get("cubic_coeff_a", -0.75)
+    near, far = np.polyval([bend + 2, -bend - 3, 0, 1], distance), bend * np.polyval([1, -5, 8, -4], distance)
+    weights = 1 - distance if mode == "linear" else np.where(distance <= 1, near, far)
+    if settings.get("exclude_outside"):
+        weights = weights * ((sources >= 0) & (sources < old))
+    return Taps(old, sources.clip(0, old - 1), weights / weights.sum(axis=1, keepdims=True))
+
+
+def _resampled(
+    builder: Builder, flow: Flow, tables: Mapping[int, Taps], value: float = 0.0, order: Sequence[int] | None = None
+) -> Flow:
+    changed = {axis: taps for axis, taps in tables.items() if not taps.equals(_unchanged(taps.sources))}
+    if any(not len(taps.cells) for taps in changed.values()):
+        raise RefusalError("that leaves no values")
+    if flow.view.batch_axis in changed:
+        raise MixingError
+    if changed and len(flow.shape) == 4 and flow.view.sizes[0] == 1 and flow.view.batch_axis == 0 and min(changed) > 1:
+        both = [changed.get(axis, _unchanged(flow.shape[axis])) for axis in (2, 3)]
+        source = builder.channels_last(flow)
+        return builder.channels_first(builder.add(_plainest(builder, source, both, value), source), flow)
+    for axis, taps in changed.items():
+        sizes, axes = flow.view.sizes, list(order or flow.view.memory_order)
+        before = math.prod(sizes[other] for other in axes[: axes.index(axis)])
+        shape = (before, taps.sources, math.prod(sizes) // before // taps.sources)
+        source = builder.lay(flow, axes, shape[before == 1 :])
+        layer = builder.add(_plainest(builder, source, [_unchanged(before), taps], value), source)
+        sizes[axis] = len(taps.cells)
+        flow = replace(flow, source=layer, view=flow.view.laid_out(axes, sizes))
+    return flow
+
+
+def _plainest(builder: Builder, source: Source, both: list[Taps], value: float) -> Resampling:
+    """The everyday layer that has these taps, if there is one."""
+    for layer in _candidates(both, value, is_image=len(builder.stored(source)) == 3):
+        layer.input = Array.zeros([1, *builder.stored(source)])
+        try:
+            if all(layer.taps(axis, taps.sources).equals(taps) for axis, taps in enumerate(both)):
+                return layer
+        except VelesError:
+            continue
+    rows, columns = ([taps.cells.tolist(), taps.weights.tolist()] for taps in both)
+    return Remap(rows, columns, value)
+
+
+def _candidates(both: list[Taps], value: float, is_image: bool) -> Iterator[Resampling]:
+    def sides(befores: Sequence[int], sign: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        rows, columns = ((b, sign * (len(t.cells) - t.sources) - b) for b, t in zip(befores, both, strict=True))
+        return (rows, columns) if is_image else ((columns[0],) * 2, (columns[1],) * 2)
+
+    if np.min(margins := sides([int(taps.cells[0, 0]) for taps in both], -1)) >= 0:
+        yield Crop(margins)
+    for mode in _PAD_MODES:
+        zeros = [np.flatnonzero(taps.cells[:, 0] == 0).tolist() or [0] for taps in both]
+        if np.min(padding := sides([places[-1 if mode == "edge" else 0] for places in zeros], 1)) >= 0:
+            yield Pad(padding, mode, value)  # type: ignore[arg-type]
+    rows, columns = (max(1, len(taps.cells) // taps.sources) for taps in both)
+    factor = (rows if is_image else columns, columns)
+    yield from (Upsample(factor), Upsample(factor, "bilinear"), Upsample(factor, "bilinear", align_corners=True))
+
+
+def _unchanged(size: int) -> Taps:
+    return Taps.picking(size, np.arange(size))
+
+
+def _shape_of(node: Node) -> tuple[int, ...]:
+    assert node.inputs[0] is not None
+    return node.inputs[0].shape
+
+
+def _in_shape(builder: Builder, node: Node, shape: Sequence[int]) -> Value:
+    if isinstance(indices := node.inputs[0], Indices):
+        return replace(indices, shift=indices.shift.reshape(shape))
+    return builder.reshape(node.flow(whole=True), shape)

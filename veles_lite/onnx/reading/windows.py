@@ -1,0 +1,147 @@
+"""Convolutions, pools and the way back through a pool."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from veles_lite.array import Values
+from veles_lite.onnx.reading.arithmetic import affine
+from veles_lite.onnx.reading.builder import Builder, Flow, Indices, Node, Value, reads
+from veles_lite.onnx.reading.views import RefusalError, View
+from veles_lite.units.layers.conv import Conv, Deconv
+from veles_lite.units.layers.depooling import Depooling
+from veles_lite.units.layers.global_pooling import GlobalAvgPooling, GlobalMaxPooling, GlobalMinPooling
+from veles_lite.units.layers.normalization.local_response import LocalResponseNorm
+from veles_lite.units.layers.pooling import AvgPooling, MaxPooling
+
+_WINDOW = "kernel_shape strides dilations pads"
+_AUTO_PADS = ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+
+@reads("Conv", f"{_WINDOW} group", auto_pad=_AUTO_PADS)
+def _conv(builder: Builder, node: Node) -> Flow:
+    source, weights, bias = builder.channels_last(node.flow()), node.given(1, "weights"), node.given(2, "a bias")
+    settings = _window(node, weights.shape[2:]) | {"groups": node.attributes.get("group", 1), "bias": bias is not None}
+    layer = builder.add(Conv(len(weights), **settings), source, weights=_our_layout(weights), bias=bias)
+    return builder.channels_first(layer, node.flow())
+
+
+@reads("ConvTranspose", f"{_WINDOW} group output_padding output_shape", auto_pad=_AUTO_PADS)
+def _deconv(builder: Builder, node: Node) -> Flow:
+    source, weights, bias = builder.channels_last(node.flow()), node.given(1, "weights"), node.given(2, "a bias")
+    size, groups = np.array(node.flow().shape[2:]), node.attributes.get("group", 1)
+    strides, spans = _strides_and_spans(node, weights.shape[2:])
+    extra, pads = np.array(node.attributes.get("output_padding", 0 * size)), None
+    if "output_shape" in node.attributes or "SAME" in node.attributes.get("auto_pad", ""):
+        wanted = node.attributes.get("output_shape", size * strides)[-len(size) :]
+        total = (size - 1) * strides + spans + extra - wanted
+        pads, extra = _shared_out(np.maximum(0, total), node), extra - np.minimum(0, total)
+    settings = _window(node, weights.shape[2:], pads) | {"output_padding": _setting(extra), "bias": bias is not None}
+    layer = Deconv(weights.shape[1] * groups, groups=groups, **settings)
+    return builder.channels_first(builder.add(layer, source, weights=_our_layout(weights), bias=bias), node.flow())
+
+
+@reads("MaxPool", f"{_WINDOW} ceil_mode", auto_pad=_AUTO_PADS, storage_order=[0])
+def _max_pool(builder: Builder, node: Node) -> tuple[Value, Value]:
+    x, source = node.flow(), builder.channels_last(node.flow())
+    settings = _window(node, node.attributes["kernel_shape"])
+    pool = MaxPooling(**settings, ceil_mode=bool(node.attributes.get("ceil_mode")))
+    pooled = builder.channels_first(builder.add(pool, source), x)
+    # PyTorch counts a tensor's cells with a window of one.
+    if pooled.shape == x.shape and math.prod(node.attributes["kernel_shape"]) == 1:
+        return x, np.arange(math.prod(x.shape)).reshape(x.shape)
+    return pooled, Indices(pool, x, pooled, np.broadcast_to(0, pooled.shape))
+
+
+@reads("AveragePool", f"{_WINDOW} ceil_mode count_include_pad", auto_pad=_AUTO_PADS)
+def _average_pool(builder: Builder, node: Node) -> Flow:
+    source, settings = builder.channels_last(node.flow()), _window(node, node.attributes["kernel_shape"])
+    ceil_mode, count_padding = (bool(node.attributes.get(name)) for name in ("ceil_mode", "count_include_pad"))
+    pool = builder.add(AvgPooling(**settings, ceil_mode=ceil_mode, count_padding=count_padding), source)
+    return builder.channels_first(pool, node.flow())
+
+
+@reads("MaxUnpool", "kernel_shape strides pads")
+def _unpool(builder: Builder, node: Node) -> Flow:
+    x, (strides, spans) = node.flow(), _strides_and_spans(node, node.attributes["kernel_shape"])
+    pads = np.reshape(node.attributes.get("pads", [0] * 2 * len(spans)), (2, -1)).sum(axis=0)
+    shape = node.given(2, "output_shape", [*x.shape[:2], *((np.array(x.shape[2:]) - 1) * strides + spans - pads)])
+    return _depooled(builder, x, node.inputs[1], shape)
+
+
+@reads("ScatterND", reduction=["none"])
+def _scatter(builder: Builder, node: Node) -> Flow:
+    """As PyTorch writes MaxUnpool: into flat zeros."""
+    zeros, indices = node.inputs[:2]
+    if not (isinstance(zeros, np.ndarray) and zeros.ndim == 1 and not zeros.any() and isinstance(indices, Indices)):
+        raise RefusalError("other than unpooling")
+    shape = indices.unpooled.shape if zeros.size == math.prod(indices.unpooled.shape) else zeros.shape
+    return builder.reshape(
+        _depooled(builder, builder.reshape(node.flow(2), indices.pooled.shape), indices, shape), [zeros.size]
+    )
+
+
+@reads("GlobalAveragePool GlobalMaxPool ReduceMean ReduceSum ReduceMax ReduceMin", "axes keepdims noop_with_empty_axes")
+def _reduce(builder: Builder, node: Node) -> Flow:
+    x, axes = node.flow(), list(node.given(1, "axes", []))
+    if not axes and node.attributes.get("noop_with_empty_axes"):
+        return x
+    axes = x.view.within_samples(*(axes or range(2 if node.kind.startswith("Global") else 0, len(x.shape))))
+    source, order = builder.with_last(x, [axis for axis in x.view.memory_order if axis not in axes], ranks=(2, 3))
+    kind = GlobalMaxPooling if "Max" in node.kind else GlobalMinPooling if "Min" in node.kind else GlobalAvgPooling
+    view = x.view.laid_out(order, [1 if axis in axes else size for axis, size in enumerate(x.view.sizes)])
+    if not node.attributes.get("keepdims", 1):
+        view = View(tuple(runs for axis, runs in enumerate(view.axes) if axis not in axes))
+    pooled = Flow(builder.add(kind(), source), view)
+    return affine(builder, pooled, math.prod(x.shape[axis] for axis in axes)) if "Sum" in node.kind else pooled
+
+
+@reads("LRN", "size alpha beta bias")
+def _local_response(builder: Builder, node: Node) -> Flow:
+    settings = {"alpha": 1e-4, "beta": 0.75, "bias": 1.0} | node.attributes
+    if settings["size"] % 2 == 0:
+        raise RefusalError("of an even size")
+    layer = LocalResponseNorm(int(settings["size"]), settings["alpha"], settings["beta"], settings["bias"])
+    return builder.channels_first(builder.add(layer, builder.channels_last(node.flow())), node.flow())
+
+
+def _depooled(builder: Builder, x: Flow, indices: Value, shape: Sequence[int]) -> Flow:
+    if not isinstance(indices, Indices) or indices.shift.any():
+        raise RefusalError("with indices that no MaxPool made")
+    if tuple(shape) != indices.unpooled.shape:
+        raise RefusalError("into another shape than its pool had")
+    return builder.channels_first(builder.add(Depooling(indices.pool), builder.channels_last(x)), x)
+
+
+def _our_layout(weights: Values) -> Values:
+    return weights.transpose(*range(2, weights.ndim), 1, 0)
+
+
+def _strides_and_spans(node: Node, kernel: Sequence[int]) -> tuple[Values, Values]:
+    ones = [1] * len(kernel)
+    spans = (np.array(kernel) - 1) * node.attributes.get("dilations", ones) + 1
+    return np.array(node.attributes.get("strides", ones)), spans
+
+
+def _window(node: Node, kernel: Sequence[int], pads: Values | None = None) -> dict[str, Any]:
+    (strides, spans), size = _strides_and_spans(node, kernel), np.array(node.flow().shape[2:])
+    if pads is None and "SAME" in node.attributes.get("auto_pad", ""):
+        pads = _shared_out(np.maximum(0, (size - 1) // strides * strides + spans - size), node)
+    elif pads is None:
+        pads = np.reshape(node.attributes.get("pads", [0] * 2 * len(size)), (2, -1)).T
+    dilation = node.attributes.get("dilations", [1] * len(size))
+    padding = pads.tolist() if len(size) == 2 else pads[0].tolist()
+    return {"kernel": _setting(kernel), "stride": _setting(strides), "dilation": _setting(dilation), "padding": padding}
+
+
+def _shared_out(total: Values, node: Node) -> Values:
+    """(axes, 2): before and after."""
+    before = total // 2 if node.attributes.get("auto_pad") == "SAME_UPPER" else total - total // 2
+    return np.stack([before, total - before], axis=1)
+
+
+def _setting(values: Sequence[int] | Values) -> int | list[int]:
+    numbers = [int(value) for value in values]
+    return numbers[0] if len(set(numbers)) == 1 else numbers

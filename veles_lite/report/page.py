@@ -1,0 +1,105 @@
+"""Filling in the template. It escapes all text, and the page loads nothing and runs no script."""
+
+from __future__ import annotations
+
+import platform
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+import numpy as np
+
+import veles_lite
+from veles_lite.errors import shape_text
+from veles_lite.flow.unit import Unit
+from veles_lite.report import drawings, findings
+
+if TYPE_CHECKING:
+    from veles_lite.units.training.training import Training
+
+_LIBRARIES = ("numpy", "pyopencl", "pycuda", "pillow", "safetensors")
+
+
+def render(training: Training) -> bytes:
+    decision, obstacle = training.decision, training._obstacle()
+    history: dict[str, list[Any]] = {
+        key: [dict(epoch)[key] for epoch in decision.history] for key in decision.history[0]
+    }
+    charts = [drawings.chart("Loss", {"train": history["train_loss"], "validation": history["validation_loss"]})]
+    if history["validation_accuracy"][0] is not None:
+        charts.append(drawings.chart("Accuracy", {"validation": history["validation_accuracy"]}, ".1%"))
+    found = None if obstacle else findings.examine(training.as_model(), training.data)
+    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True).from_string(
+        Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
+    )
+    page = template.render(
+        title=training.recorder._file("").resolve().name,
+        decision=decision,
+        seconds=sum(epoch["train_seconds"] for epoch in decision.history),
+        charts=charts,
+        obstacle=obstacle,
+        found=found,
+        confusions=_worst_confusions(found),
+        filters=findings.first_filters(training.layers),
+        layers=[
+            (layer, shape_text(layer.output.shape[1:]), sum(t.size for t in layer._tensors()))
+            for layer in training.layers
+        ],
+        times=_milliseconds(training),
+        graph=drawings.graph(training),
+        settings=_settings(training),
+        versions=_versions(training),
+    )
+    return page.encode(errors="replace")  # a file's name needn't be text
+
+
+def _worst_confusions(found: findings.Findings | None) -> list[tuple[str, str, int]]:
+    if found is None or found.evaluation.confusion is None:
+        return []
+    wrong = found.evaluation.confusion * ~np.eye(len(found.classes), dtype=bool)
+    places = zip(*np.unravel_index(np.argsort(-wrong, axis=None)[:20], wrong.shape), strict=True)
+    return [
+        (found.classes[row], found.classes[column], wrong[row, column]) for row, column in places if wrong[row, column]
+    ]
+
+
+def _milliseconds(training: Training) -> list[tuple[Unit, float, float]]:
+    """Each unit that takes time, with its time per firing and its share."""
+    timings = (training.profile or {}).items()
+    spent = {unit: t.seconds / t.firings for unit, t in timings if t.firings and _launches_or_computes(unit, training)}
+    return [(unit, 1e3 * seconds, seconds / sum(spent.values())) for unit, seconds in spent.items()]
+
+
+def _launches_or_computes(unit: Unit, training: Training) -> bool:
+    program = getattr(unit, "_program", None)
+    bookkeeping = type(unit).run is Unit.run or unit in (training.decision, training.recorder, training.snapshotter)
+    bookkeeping |= type(unit).__module__.startswith("veles_lite.cli.")
+    return not bookkeeping and (program is None or bool(program.launches))
+
+
+def _settings(training: Training) -> dict[str, object]:
+    def call(unit: Unit) -> str:
+        return f"{type(unit).__name__}({', '.join(f'{k}={v!r}' for k, v in unit._constructor_arguments().items())})"
+
+    return {
+        **training.settings,
+        "samples": repr(training.data).strip("<>").removeprefix("Dataset of "),
+        "loss": call(training.loss),
+        "optimizer": call(training.optimizer),
+        "epochs": training.epochs,
+        "batch size": training.batch_size,
+        "ranks": training.ranks.size,
+        "monitor": training.decision.monitor,
+        "seed": training.seed,
+    }
+
+
+def _versions(training: Training) -> dict[str, object]:
+    versions: dict[str, object] = {"veles-lite": veles_lite.__version__, "device": training.device}
+    versions |= {"Python": platform.python_version(), "system": platform.platform()}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions

@@ -11,11 +11,12 @@ from pathlib import Path
 
 from large_conv import large_conv
 
-from veles_lite import KernelUnit, Launch, Target, Workflow
+from veles_lite import Launch, Target, Workflow
 from veles_lite.array import Values
 from veles_lite.benchmark import NETS
 from veles_lite.devices import cache, nvrtc
 from veles_lite.devices.device import Buffer, Kernel, KernelDevice
+from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.kernels.source import kernel_source
 from veles_lite.units import load_dataset
 
@@ -58,8 +59,7 @@ def planned_launches(workload: str) -> Iterator[tuple[str, Launch]]:
     flow: Workflow = NETS[workload].training(load_dataset("digits").train, 1) if workload in NETS else large_conv()
     flow.initialize(PaperGpu())
     for unit in flow.walk():
-        if isinstance(unit, KernelUnit):
-            yield from ((unit.path, launch) for launch in unit._program.launches)
+        yield from ((unit.path, launch) for launch in launches_of([unit]))
 
 
 def resources(launch: Launch, architecture: int) -> Resources:

@@ -74,7 +74,9 @@ def main() -> None:
         ratio = min(medians[best], medians["onnxruntime"]) / medians["ours"]
         print(f"| {batch} | {cells} | {best} | {ratio:.2f}× |", flush=True)
         if options.launches:
-            print_launch_times(*model._predictors.values(), partial(seconds, ways["ours"], repeats))
+            (function,) = model.predictor.functions.values()
+            programs = [("", program) for program in function.executable.programs([0])]
+            print_launch_times(programs, partial(seconds, ways["ours"], repeats))
 
 
 if __name__ == "__main__":

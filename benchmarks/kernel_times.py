@@ -7,13 +7,22 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from veles_lite import KernelUnit, Launch, Workflow, open_device
+from veles_lite import Launch, Workflow, open_device
 from veles_lite.benchmark import NETS, ODD_NETS, step_seconds
+from veles_lite.flow.kernel_unit import programs_of
+from veles_lite.kernels.program import Program
 from veles_lite.units import load_dataset
 
+Programs = list[tuple[str, Program]]
 
-def launch_times(flow: Workflow, work: Callable[[], object]) -> list[tuple[KernelUnit, Launch, list[float]]]:
-    device, submit, times = flow.device, flow.device.submit, defaultdict(list)
+
+def programs_by_unit(flow: Workflow) -> Programs:
+    return [(unit.path, program) for unit in flow.walk() for program in programs_of(unit)]
+
+
+def launch_times(programs: Programs, work: Callable[[], object]) -> list[tuple[str, Launch, list[float]]]:
+    device, times = programs[0][1].device, defaultdict(list)
+    submit = device.submit
 
     def one_by_one(launches: tuple[object, ...]) -> None:
         for launch in launches:
@@ -26,18 +35,17 @@ def launch_times(flow: Workflow, work: Callable[[], object]) -> list[tuple[Kerne
     work()
     device.submit = submit
     return [
-        (unit, launch, times[id(bound)])
-        for unit in flow.walk()
-        if isinstance(unit, KernelUnit)
-        for launch, bound in zip(unit._program.launches, unit._program._bound, strict=True)
+        (name, launch, times[id(bound)])
+        for name, program in programs
+        for launch, bound in zip(program.launches, program.bound, strict=True)
     ]
 
 
-def print_launch_times(flow: Workflow, work: Callable[[], object]) -> None:
+def print_launch_times(programs: Programs, work: Callable[[], object]) -> None:
     print("Each launch includes one wait for the device.")
-    for unit, launch, times in launch_times(flow, work):
+    for name, launch, times in launch_times(programs, work):
         tile = "×".join(str(value) for key, value in launch.constants.items() if key.startswith("TILE_"))
-        print(f"{unit.path:18}{Path(launch.file).stem:28}{tile:10}{1e3 * statistics.median(times):8.3f} ms")
+        print(f"{name:18}{Path(launch.file).stem:28}{tile:10}{1e3 * statistics.median(times):8.3f} ms")
 
 
 def main() -> None:
@@ -52,7 +60,7 @@ def main() -> None:
         training.initialize(device)
         whole = statistics.median(step_seconds(training) for _ in range(5))
         print(f"\n{name}: {1e3 * whole:.3f} ms a step.")
-        print_launch_times(training, training.run)
+        print_launch_times(programs_by_unit(training), training.run)
 
 
 if __name__ == "__main__":

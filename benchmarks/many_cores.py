@@ -8,10 +8,11 @@ bandwidth, the wait between launches, and Python.
 import argparse
 import math
 
-from kernel_times import launch_times
+from kernel_times import launch_times, programs_by_unit
 
-from veles_lite import KernelUnit, Launch, open_device
+from veles_lite import Launch, open_device
 from veles_lite.benchmark import NETS, ODD_NETS, Net
+from veles_lite.flow.kernel_unit import programs_of
 from veles_lite.units import load_dataset
 from veles_lite.units.data.dataset import Split
 
@@ -28,13 +29,13 @@ def modelled(net: Net, pictures: Split, cores: int) -> list[tuple[str, Launch, f
     training.initialize(device)
     device.use_threads(1)
     for unit in training.walk():
-        if isinstance(unit, KernelUnit):
-            unit._program.bind()
-    timings = launch_times(training, lambda: [training.run() for _ in range(5)])
+        for program in programs_of(unit):
+            program.bind()
+    timings = launch_times(programs_by_unit(training), lambda: [training.run() for _ in range(5)])
     calling = min(min(times) for *_, times in timings)  # the quickest launch is nearly all Python
     return [
-        (unit.path, launch, (min(times) - calling) * math.ceil(pieces(launch) / cores) / pieces(launch))
-        for unit, launch, times in timings
+        (name, launch, (min(times) - calling) * math.ceil(pieces(launch) / cores) / pieces(launch))
+        for name, launch, times in timings
     ]
 
 

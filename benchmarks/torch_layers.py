@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from veles_lite import units
+from veles_lite import ops, units
+from veles_lite.ops.window import sides_of, window_onto, window_over
 from veles_lite.units.layers.joins import ConcatJoin, MergeJoin
-from veles_lite.units.window import sides_of
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 Weights = list[tuple[units.Tensor, nn.Module, str, Convert]]
@@ -82,7 +82,7 @@ def _channels_last(layer: Any, module: nn.Module) -> nn.Module:
 
 
 def _dense(layer: Any, channels_last: bool) -> tuple[nn.Module, Weights]:
-    module = nn.Linear(layer.features, layer.outputs, layer.bias is not None)
+    module = nn.Linear(*layer.weights.shape, layer.bias is not None)
 
     def convert(weights: torch.Tensor) -> torch.Tensor:
         if _images(layer) and not channels_last:
@@ -96,7 +96,9 @@ def _dense(layer: Any, channels_last: bool) -> tuple[nn.Module, Weights]:
 
 
 def _window(layer: Any, *names: str) -> dict[str, Any]:
-    axes = (layer.window.y, layer.window.x) if _images(layer) else (layer.window.x,)
+    settings = ops.zeros(layer.input.shape), layer.kernel, layer.stride, layer.padding, layer.dilation
+    window, _ = window_onto(*settings, 0) if isinstance(layer, units.Deconv) else window_over(*settings, True)
+    axes = (window.y, window.x) if _images(layer) else (window.x,)
     if any(axis.before != axis.after for axis in axes):
         raise ValueError(f"PyTorch has no uneven padding, which {layer} uses.")
     fields = {"kernel_size": "kernel", "stride": "stride", "padding": "before"} | {name: name for name in names}
@@ -132,7 +134,7 @@ def _recurrent(layer: Any) -> tuple[nn.Module, Weights]:
     kind = {units.Recurrent: nn.RNN, units.LSTM: nn.LSTM, units.GRU: nn.GRU}[type(layer)]
     module = kind(layer.input.shape[2], layer.outputs, batch_first=True)
     module.bias_hh_l0 = nn.Parameter(torch.zeros_like(module.bias_hh_l0), requires_grad=False)
-    names = zip(layer._tensors(), ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"), strict=False)
+    names = zip(layer.tensors(), ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"), strict=False)
     reverse, last = layer.reverse, layer.steps == "last"
 
     def apply(inner: nn.Module, x: torch.Tensor) -> torch.Tensor:
@@ -143,9 +145,9 @@ def _recurrent(layer: Any) -> tuple[nn.Module, Weights]:
 
 
 def _pad(layer: Any, sides: Any, sign: int = 1, mode: str = "constant") -> nn.Module:
-    rows, columns = sides_of(layer.input, "", sides)
+    rows, columns = sides_of(ops.zeros(layer.input.shape), "", sides)
     amounts = [sign * amount for amount in (columns + rows if _images(layer) else columns)]
-    value = layer.value if mode == "constant" else None
+    value = getattr(layer, "value", 0) if mode == "constant" else None
     return _channels_first(layer, Apply(lambda x: functional.pad(x, amounts, mode.replace("edge", "replicate"), value)))
 
 

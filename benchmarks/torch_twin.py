@@ -8,9 +8,8 @@ from torch import nn
 from torch.nn import functional
 from torch_layers import counterpart
 
-from veles_lite.units import BatchNorm, Depooling, Layer
+from veles_lite.units import BatchNorm, Conv, Deconv, Depooling, FullyConnected, Layer
 from veles_lite.units.layers.joins import MergeJoin
-from veles_lite.units.layers.weighted import Weighted
 
 
 def to_torch(values: np.ndarray) -> torch.Tensor:
@@ -33,9 +32,9 @@ class Twin(nn.Module):
         super().__init__()
         self.layers = list(layers)
         places = {layer.output: place for place, layer in enumerate(layers)}
-        linked = any(array in places for layer in layers for array in layer._input_arrays)
+        linked = any(array in places for layer in layers for array in layer.input_arrays())
         self.sources = [
-            [places.get(array, -1) for array in layer._input_arrays] if linked else [place - 1]
+            [places.get(array, -1) for array in layer.input_arrays()] if linked else [place - 1]
             for place, layer in enumerate(layers)
         ]
         # For each depooling, the place of its pool.
@@ -76,7 +75,7 @@ class Twin(nn.Module):
     def _may_overwrite(self, place: int) -> bool:
         """Whether a layer may work in place: nobody else reads its input, not even a backward pass."""
         source = self.sources[place][0]
-        spare = source >= 0 and isinstance(self.layers[source], Weighted | BatchNorm | MergeJoin)
+        spare = source >= 0 and isinstance(self.layers[source], Conv | Deconv | FullyConnected | BatchNorm | MergeJoin)
         return spare and sum(source in sources for sources in self.sources) == 1
 
 

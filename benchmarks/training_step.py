@@ -59,7 +59,7 @@ def nominal_flops(training: Training) -> float:
     for place, layer in enumerate(layer for layer in training.layers if layer.parameters()):
         uses = layer.input.size // layer.weights.shape[0]
         if isinstance(layer, Conv | Deconv):
-            uses = training.batch_size * math.prod(layer.window.narrow)
+            uses = math.prod((layer.output if isinstance(layer, Conv) else layer.input).shape[:-1])
         matrices = [tensor for tensor in layer.parameters() if len(tensor.shape) > 1]
         total += 2 * uses * (3 * sum(tensor.size for tensor in matrices) - (0 if place else layer.weights.size))
     return total

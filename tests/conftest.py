@@ -2,6 +2,8 @@ import pytest
 from backends import EVERY_BACKEND, KERNEL_BACKENDS, open_backend
 from hypothesis import HealthCheck, settings
 
+from veles_lite.compiler import fusion, memory
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -26,3 +28,10 @@ def cpu():
 @pytest.fixture
 def opencl():
     return open_backend("opencl")
+
+
+@pytest.fixture
+def share_everything(monkeypatch):
+    """Even the smallest arrays are fused away, or share their memory."""
+    for module in (fusion, memory):
+        monkeypatch.setattr(module, "SMALL_BYTES", 0)

@@ -13,10 +13,11 @@ from typer.testing import CliRunner
 
 import veles_lite
 import veles_lite.testing
-from veles_lite import units
+from veles_lite import ops, units
 from veles_lite.cli.app import app
 from veles_lite.cli.workflow_file import bundled, load_workflow
 from veles_lite.flow.registry import unit_types
+from veles_lite.flow.unit import name_stem
 from veles_lite.units.data import preprocessing
 from veles_lite.units.data.signature import Signature
 
@@ -30,15 +31,19 @@ MEMBERS = {
     "Bool": "set",
     "Device": "backend name driver kind reason dtype synchronize",
     "Tensor": "gradient",
+    "OpsUnit": "output",
+    "Value": "shape dtype ndim size T mT reshape transpose swapaxes squeeze astype clip sum mean max min var std prod "
+    "any all argmax argmin",
     "Layer": "RUNNING device input output frozen output_shape output_lengths numpy_forward numpy_backward "
-    "forward_launches backward_launches input_gradient live dtype parameters freeze tune __call__ one backward twin",
+    "forward_launches backward_launches input_gradient live dtype parameters freeze tune __call__ one backward twin "
+    "forward parameter add_loss",
     "Activation": "FILE SLOPE_NEEDS_INPUT function derivative constants",
     "MaxPooling": "input_offset",
     "Depooling": "output_offset output_shape_source",
     "Split": "x y",
     "LSTM": "memory __call__",
     "Sequential": "layers output parameters state freeze tune twin __call__ one backward",
-    "Loss": "input target value __call__ backward take_score",
+    "Loss": "input target value __call__ backward take_score forward predict",
     "Optimizer": "rate step steps_per_epoch epochs history parameters",
     "Schedule": "at",
     "Sequences": "lengths padded shape",
@@ -71,6 +76,7 @@ def examples(folder):
     found += [training.data.test, depooling := units.Depooling(units.MaxPooling())]
     depooling.output_shape_source = relu.output
     named = {"Layer": relu, "Activation": relu, "Array": relu.output, "Device": training.device, "Loss": training.loss}
+    named |= {"Value": ops.zeros((1, 1)), "OpsUnit": type("Own", (veles_lite.OpsUnit,), {"forward": lambda self: 0})()}
     return {type(one).__name__: one for one in found} | named | {"Optimizer": training.optimizer}
 
 
@@ -90,11 +96,11 @@ def printed_fields(folder):
 
 
 def lines():
-    for module in (veles_lite, units, veles_lite.testing):
+    for module in (veles_lite, ops, units, veles_lite.testing):
         for name in module.__all__:
             item = getattr(module, name)
             function = item.__init__ if isinstance(item, type) else item
-            callable_by_users = inspect.isfunction(function) and name != "Model"
+            callable_by_users = inspect.isfunction(function) and name not in ("Model", "Value")
             yield f"{module.__name__}.{name}{signature(function) if callable_by_users else ''}"
     with tempfile.TemporaryDirectory() as folder:
         for owner, example in sorted(examples(Path(folder)).items()):
@@ -118,7 +124,7 @@ def lines():
     for name, kind in sorted(unit_types().items()):
         if kind.__module__.startswith("veles_lite."):
             stored = "" if kind.__name__ in veles_lite.__all__ + units.__all__ else signature(kind.__init__)
-            yield " ".join([f"type {name} {kind.__name__}{stored} named {object.__new__(kind)._stem()}", *kind.STATE])
+            yield " ".join([f"type {name} {kind.__name__}{stored} named {name_stem(kind)}", *kind.STATE])
 
 
 if __name__ == "__main__":

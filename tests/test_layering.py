@@ -5,12 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import networkx
 import pytest
 
 ROOT = Path(__file__).parent.parent
 # Each may import itself, and what comes before it.
-ENGINE = "errors settings files locks array bits devices kernels selection snapshot flow __init__ testing"
-UNITS = "parallel batches window data products layers losses optimizers networks training __init__"
+ENGINE = "errors settings files locks array bits devices kernels selection snapshot ops compiler flow __init__ testing"
+UNITS = "parallel batches data layers losses networks optimizers training __init__"
 APPLICATIONS = "onnx models report search selftest benchmark cli __main__"
 ORDER = [*ENGINE.split(), *(f"units.{name}" for name in UNITS.split()), "workflows", *APPLICATIONS.split()]
 # Training.predict and fit(out=) are public, so they reach up, inside the methods that need it.
@@ -88,3 +89,15 @@ def test_training_needs_nothing_that_only_posix_has(tmp_path):
     flags = ["-X", "warn_default_encoding", "-W", "error::EncodingWarning"]
     result = subprocess.run([sys.executable, *flags, "-c", code, *arguments], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("package", ["flow", "compiler"])
+def test_no_modules_import_each_other_in_a_circle(package):
+    files = (ROOT / "veles_lite" / package).rglob("[!_]*.py")
+    modules = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in files}
+    graph = networkx.DiGraph()
+    for module, file in modules.items():
+        for name in imported(ast.parse(file.read_text(encoding="utf-8"))):
+            graph.add_edges_from((module, other) for other in modules.keys() & {name, name.rpartition(".")[0]})
+    assert graph.number_of_edges() > 20
+    assert list(networkx.simple_cycles(graph)) == []

@@ -8,25 +8,42 @@ from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.loader import Loader
 from veles_lite.units.data.sources import load_dataset
-from veles_lite.units.layers.activations import Clip, Elu, Gelu, LeakyRelu, Relu, Sigmoid, Sinusoid, Softplus, Tanh
+from veles_lite.units.layers.activation import Activation
+from veles_lite.units.layers.activations import (
+    Clip,
+    Elu,
+    Gelu,
+    LeakyRelu,
+    Relu,
+    Sigmoid,
+    Sinusoid,
+    Softmax,
+    Softplus,
+    Tanh,
+)
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.conv import Conv, Deconv
 from veles_lite.units.layers.depooling import Depooling
-from veles_lite.units.layers.elementwise import Activation
 from veles_lite.units.layers.embedding import Embedding
 from veles_lite.units.layers.fully_connected import FullyConnected
-from veles_lite.units.layers.global_pooling import GlobalAvgPooling, GlobalMaxPooling, GlobalMinPooling
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.normalization.local_response import LocalResponseNorm
-from veles_lite.units.layers.normalization.standardizing import BatchNorm, LayerNorm
-from veles_lite.units.layers.pooling import AvgPooling, MaxAbsPooling, MaxPooling, MinPooling
+from veles_lite.units.layers.normalization import BatchNorm, LayerNorm, LocalResponseNorm
+from veles_lite.units.layers.pooling import (
+    AvgPooling,
+    GlobalAvgPooling,
+    GlobalMaxPooling,
+    GlobalMinPooling,
+    MaxAbsPooling,
+    MaxPooling,
+    MinPooling,
+)
 from veles_lite.units.layers.randomness import Dropout, RandomFlip, RandomShift
-from veles_lite.units.layers.recurrent.cells import GRU, LSTM, Recurrent
+from veles_lite.units.layers.recurrent import GRU, LSTM, Recurrent
 from veles_lite.units.layers.resampling import Crop, Pad, Upsample
 from veles_lite.units.layers.reshaping import Flatten, Identity, Reshape, Transpose
-from veles_lite.units.layers.softmax import Softmax
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.elementwise import BinaryCrossEntropy, Huber, MeanAbsoluteError, MeanSquaredError
+from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.blocks import Concat, Merge, Residual, Sequential
 from veles_lite.units.optimizers.rules import SGD, Adam, AdamW, RMSprop
 from veles_lite.units.optimizers.schedules import Cosine, OneCycle, OnPlateau, Schedule, Step, Warmup
@@ -78,6 +95,7 @@ __all__ = [
     "LeakyRelu",
     "Loader",
     "LocalResponseNorm",
+    "Loss",
     "MaxAbsPooling",
     "MaxPooling",
     "MeanAbsoluteError",

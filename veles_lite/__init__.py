@@ -10,9 +10,10 @@ from veles_lite.array import Array
 from veles_lite.devices.device import Device, Target
 from veles_lite.errors import BadFormatError, DeviceError, GraphError, VelesError
 from veles_lite.flow.accelerated import AcceleratedUnit, ICUDAUnit, INumpyUnit, IOpenCLUnit
+from veles_lite.flow.descriptions import build_unit
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.kernel_unit import KernelUnit
-from veles_lite.flow.registry import build_unit
+from veles_lite.flow.ops_unit import OpsUnit
 from veles_lite.flow.unit import Repeater, Unit
 from veles_lite.flow.workflow import Workflow
 from veles_lite.kernels.launch import Grid, Launch
@@ -34,6 +35,7 @@ __all__ = [
     "IOpenCLUnit",
     "KernelUnit",
     "Launch",
+    "OpsUnit",
     "Repeater",
     "Target",
     "Unit",

@@ -48,13 +48,14 @@ class Array:
         self._shape: Shape | None = None
         self._host: Values | None = None  # None while it is stale, or while nothing was written
         self._buffers: WeakKeyDictionary[KernelDevice, Buffer] = WeakKeyDictionary()
-        self._fresh: tuple[KernelDevice, ...] = ()
-        self._writes = 0  # by the host
-        self._layout = 0  # goes up when the buffers are dropped, which outdates the launches bound to them
-        self._constant = False
-        self._temporary = False  # whether only the launches of one unit see it
-        self._transient = False  # whether the memory may serve other arrays between uses
-        self._lost: str | None = None  # why the values can't be read
+        self.fresh_on: tuple[KernelDevice, ...] = ()
+        """The devices whose copy is current."""
+        self.host_writes = 0
+        self.generation = 0
+        """It goes up when the buffers are dropped, which outdates the launches bound to them."""
+        self.is_constant = self.is_temporary = False
+        self.elided: str | Array | None = None
+        """If it was optimized away: why, or the array that has the same values."""
         if values is not None:
             self.write(values)
 
@@ -63,8 +64,8 @@ class Array:
         """Wrap large values without copying them. They must not change while the Array is in use."""
         array = cls()
         array.allocate(values.shape, values.dtype)
-        array._host, array._constant = np.ascontiguousarray(values).view(), True
-        array._host.flags.writeable = False
+        array.hold(np.require(values, requirements="C").view())
+        array.is_constant = True
         return array
 
     @classmethod
@@ -75,9 +76,9 @@ class Array:
 
     @classmethod
     def temporary(cls, shape: Sequence[int], dtype: DTypeLike = np.float32) -> Self:
-        """An array that passes between the launches of one firing. Its memory may serve other units too."""
+        """An array that only the launches of one program see. Its memory may serve others between its uses."""
         array = cls.zeros(shape, dtype)
-        array._transient = array._temporary = True
+        array.is_temporary = True
         return array
 
     @property
@@ -108,13 +109,15 @@ class Array:
 
     def read(self) -> Values:
         """The current values. They are read-only, and later runs and writes leave them as they are."""
+        if isinstance(self.elided, Array):
+            return self.elided.read().reshape(self.shape)
         self._require_values()
         if (host := self._host) is None:
             # Under the lock, no other thread's launch comes between the copy and remembering it.
-            with self._fresh[0].lock if self._fresh else nullcontext():
+            with self.fresh_on[0].lock if self.fresh_on else nullcontext():
                 values = np.zeros(self.shape, self._device_dtype)
-                if self._fresh:
-                    self._fresh[0].download(self._buffers[self._fresh[0]], values)
+                if self.fresh_on:
+                    self.fresh_on[0].download(self._buffers[self.fresh_on[0]], values)
                 host = values.astype(self.dtype, copy=False)
                 host.flags.writeable = False
                 self._host = host
@@ -127,7 +130,7 @@ class Array:
             self.allocate(values.shape, values.dtype.newbyteorder("="))
         if values.shape != self._shape:
             raise BadFormatError(f"{shape_text(values.shape)} values don't fit a {shape_text(self.shape)} array.")
-        if self._constant:
+        if self.is_constant:
             raise BadFormatError("this array is constant, so it can't be written.")
         self._require_values()
         if values.dtype.kind == "f" and self.dtype.kind != "f":
@@ -135,9 +138,8 @@ class Array:
         copy = values.astype(self.dtype, order="C")
         if self.dtype.kind != "f" and values.dtype != self.dtype and not np.array_equal(copy, values):
             raise BadFormatError(f"some of the values are out of the range of {self.dtype.name}.")
-        copy.flags.writeable = False
-        self._host, self._fresh = copy, ()
-        self._writes += 1
+        self.hold(copy)
+        self.host_writes += 1
 
     def keep(self) -> Self:
         """Keep the values readable: call it before `initialize`, which may otherwise optimize them away."""
@@ -150,70 +152,75 @@ class Array:
         Ask again for each launch, with `write=True` if the launch changes the values.
         """
         self._require_values()
-        self._send(device)
+        self.send(device)
         if write:
-            self._host, self._fresh = None, (device,)
+            self.written_on((device,))
         return self._buffers[device]
 
     def __repr__(self) -> str:
         return f"Array({shape_text(self.shape)}, {self.dtype.name})" if self.allocated else "Array()"
 
-    @property
-    def _device_dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.float32) if self.dtype.kind == "f" else self.dtype
+    # The rest is for the engine, and may change.
 
     @property
-    def _device_bytes(self) -> int:
+    def device_bytes(self) -> int:
         return self.size * self._device_dtype.itemsize
 
-    def _require_values(self) -> None:
-        if self._lost:
-            raise VelesError(
-                f"This array's values aren't kept: {self._lost}. Call its keep() before initialize, "
-                "or link a unit to it."
-            )
+    @property
+    def on_host(self) -> bool:
+        """Whether reading it needs no device."""
+        return self._host is not None
 
-    def _forget(self) -> None:
-        self._host, self._fresh = None, ()
-        self._buffers.clear()
-        self._layout += 1
+    def hold(self, values: Values) -> None:
+        """Take these values without a copy or a check. Nothing may change them afterwards."""
+        values.flags.writeable = False
+        self._host, self.fresh_on = values, ()
 
-    def _release(self) -> None:
+    def written_on(self, device: tuple[KernelDevice]) -> None:
+        self._host, self.fresh_on = None, device
+
+    def release(self) -> None:
         """Go back to having no shape."""
         if self._shape is not None:
             self._shape = None
             self._forget()
 
-    def _lose(self, why: str) -> None:
-        """For optimizations: make reading raise, until the next `initialize`."""
-        self._lost = why
-
-    def _restore(self) -> None:
-        """Undo fusion and reuse."""
-        if self._lost:
-            self._forget()
-        self._lost, self._transient = None, False
-
-    def _check_fits(self, device: KernelDevice) -> None:
-        if self._device_bytes > device.target.largest_buffer:
+    def check_fits(self, device: KernelDevice) -> None:
+        if self.device_bytes > device.target.largest_buffer:
             raise DeviceError(
-                f"a {shape_text(self.shape)} array takes {self._device_bytes:,} bytes, and {device.name} allows "
+                f"a {shape_text(self.shape)} array takes {self.device_bytes:,} bytes, and {device.name} allows "
                 f"{device.target.largest_buffer:,} in one buffer. Use a smaller batch, layer or data set."
             )
 
-    def _reserve(self, device: KernelDevice) -> Buffer:
+    def reserve(self, device: KernelDevice) -> Buffer:
         """The device's buffer, whatever it holds."""
         if device not in self._buffers:
-            self._check_fits(device)
-            if self._constant:
+            self.check_fits(device)
+            if self.is_constant:
                 self._buffers[device] = device.share(self.read().astype(self._device_dtype, copy=False))
-                self._fresh += (device,)
+                self.fresh_on += (device,)
             else:
-                self._buffers[device] = device.allocate(self._device_bytes)
+                self._buffers[device] = device.allocate(self.device_bytes)
         return self._buffers[device]
 
-    def _send(self, device: KernelDevice) -> None:
-        buffer = self._reserve(device)
-        if device not in self._fresh:
+    def send(self, device: KernelDevice) -> None:
+        buffer = self.reserve(device)
+        if device not in self.fresh_on:
             device.upload(buffer, self.read().astype(self._device_dtype, copy=False))
-            self._fresh += (device,)
+            self.fresh_on += (device,)
+
+    @property
+    def _device_dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float32) if self.dtype.kind == "f" else self.dtype
+
+    def _require_values(self) -> None:
+        if self.elided is not None:
+            why = self.elided if isinstance(self.elided, str) else "it is a view of another array"
+            raise VelesError(
+                f"This array's values aren't kept: {why}. Call its keep() before initialize, or link a unit to it."
+            )
+
+    def _forget(self) -> None:
+        self._host, self.fresh_on = None, ()
+        self._buffers.clear()
+        self.generation += 1

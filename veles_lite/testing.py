@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from veles_lite.array import Array, Values
 from veles_lite.devices.device import Device, NumpyDevice
 from veles_lite.errors import BadFormatError, VelesError, shape_text
-from veles_lite.flow.kernel_unit import KernelUnit
+from veles_lite.flow.kernel_unit import programs_of
+from veles_lite.flow.links import attributes
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import Workflow
 from veles_lite.selection import as_device
@@ -27,6 +28,15 @@ class MismatchError(VelesError, AssertionError):
     def __init__(self, message: str, error: float = np.inf) -> None:
         super().__init__(message)
         self.error = error
+
+
+@runtime_checkable
+class _Scoring(Protocol):
+    input: Array
+    target: Array
+    input_gradient: Any
+
+    def take_score(self) -> Any: ...
 
 
 @runtime_checkable
@@ -93,6 +103,8 @@ def check_parity(
             tested.backward(-dy)  # sets up the backward pass, so that it can be poisoned
             _poison(tested.backward_unit)
             gradients["the input's gradient"] = tested.backward(dy), reference.backward(dy)
+        elif isinstance(tested, _Scoring) and isinstance(reference, _Scoring):
+            gradients["the input's gradient"] = tested.input_gradient.read(), reference.input_gradient.read()
         actual = _results(tested)
         pairs = {name: (actual[name].read(), array.read()) for name, array in _results(reference).items()} | gradients
         if pairs.keys() <= inputs.keys():
@@ -103,24 +115,30 @@ def check_parity(
 
 
 def check_gradients(make: Callable[[], Unit], *, seed: int = 0, **inputs: Input) -> float:
-    """Compare a layer's numpy backward pass with finite differences in float64, and return the worst error."""
+    """Compare a layer's or a loss's gradients with finite differences in float64, and return the worst error."""
     rng = np.random.default_rng(seed)
-    layer = _ready(make, NumpyDevice(np.float64), _draw(inputs, rng))
-    fire, name, arrays = layer.run, str(layer), _results(layer).values()
-    if not isinstance(layer, _Differentiable):
-        raise BadFormatError(f"{name} is not a layer, so it has no backward pass to check.")
-    start = {array: array.read() for array in arrays if array not in [layer.input, *layer.parameters()]}
+    unit = _ready(make, NumpyDevice(np.float64), _draw(inputs, rng))
+    fire, name, arrays = unit.run, str(unit), _results(unit).values()
+    if not isinstance(unit, _Differentiable | _Scoring):
+        raise BadFormatError(f"{name} is neither a layer nor a loss, so it has no gradients to check.")
+    parameters = unit.parameters() if isinstance(unit, _Differentiable) else []
+    start = {array: array.read() for array in arrays if array not in [unit.input, *parameters]}
+    dy = rng.standard_normal(unit.output.shape) if isinstance(unit, _Differentiable) else 0
 
-    def run() -> None:
+    def objective() -> float:
         """Each firing must start from the same memory, and draw the same random bits."""
         for array, values in start.items():
             array.write(values)
         fire()
+        if isinstance(unit, _Scoring):
+            return float(unit.take_score().loss)
+        added = getattr(unit.output, "added_losses", ())
+        return float(np.vdot(unit.output.read(), dy) + sum(loss.read().mean() for loss in added))
 
-    run()
-    dy = rng.standard_normal(layer.output.shape)
-    claimed = {"input": (layer.input, layer.backward(dy))}
-    claimed |= {f"parameter {i}": (tensor, tensor.gradient.read()) for i, tensor in enumerate(layer.parameters())}
+    objective()
+    dx = unit.input_gradient.read() if isinstance(unit, _Scoring) else unit.backward(dy)
+    claimed = {"input": (unit.input, dx)} if unit.input.dtype.kind == "f" else {}
+    claimed |= {f"parameter {i}": (tensor, tensor.gradient.read()) for i, tensor in enumerate(parameters)}
     worst, step = 0.0, 1e-6
     for what, (array, gradient) in claimed.items():
         centre, measured = array.read(), np.zeros(array.shape)
@@ -129,8 +147,7 @@ def check_gradients(make: Callable[[], Unit], *, seed: int = 0, **inputs: Input)
                 moved = centre.copy()
                 moved[index] += sign * step
                 array.write(moved)
-                run()
-                measured[index] += sign * np.vdot(layer.output.read(), dy) / (2 * step)
+                measured[index] += sign * objective() / (2 * step)
         array.write(centre)
         worst = max(worst, assert_close(gradient, measured, f"{name}: the gradient of its {what}", 1e-6))
     return worst
@@ -139,7 +156,8 @@ def check_gradients(make: Callable[[], Unit], *, seed: int = 0, **inputs: Input)
 def _draw(inputs: Mapping[str, Input], rng: np.random.Generator) -> dict[str, Values]:
     """Floats are rounded to float32, so that both sides get equal inputs."""
     drawn = {name: rng.standard_normal(v) if isinstance(v, tuple) else np.asarray(v) for name, v in inputs.items()}
-    return {name: v.astype(np.float32) if v.dtype.kind == "f" else v for name, v in drawn.items()}
+    narrow = {"f": np.float32, "i": np.int32}
+    return {name: v.astype(narrow.get(v.dtype.kind, v.dtype)) if v.itemsize > 1 else v for name, v in drawn.items()}
 
 
 def _ready(make: Callable[[], Unit], device: Device, inputs: Mapping[str, Values]) -> Unit:
@@ -152,7 +170,7 @@ def _ready(make: Callable[[], Unit], device: Device, inputs: Mapping[str, Values
 
 def _results(unit: Unit) -> dict[str, Array]:
     found: dict[str, object] = {}
-    for name, value in (unit._attributes() | unit.state()).items():
+    for name, value in (attributes(unit) | unit.state()).items():
         items = {f"{name}[{i}]": v for i, v in enumerate(value)} if isinstance(value, list | tuple) else {name: value}
         for label, item in items.items() if not name.startswith("_") else ():
             found |= {label: item, f"{label}.gradient": getattr(item, "gradient", None)}
@@ -161,5 +179,5 @@ def _results(unit: Unit) -> dict[str, Array]:
 
 def _poison(unit: Unit) -> None:
     for member in unit.walk() if isinstance(unit, Workflow) else [unit]:
-        if isinstance(member, KernelUnit) and member._program is not None:
-            member._program.poison()
+        for program in programs_of(member):
+            program.poison()

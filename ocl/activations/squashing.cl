@@ -1,4 +1,6 @@
-// The two functions that gates are made of. Where exp overflows, each quotient is the right limit.
+// The sigmoid and tanh. Where exp overflows, each quotient is the right limit.
+
+#include "vectors.cl"
 
 FUNCTION vec logistic(vec x) { return 1.0f / (1.0f + exp(-x)); }
 

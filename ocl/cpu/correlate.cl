@@ -1,4 +1,4 @@
-// Convolution, its input gradient and deconvolution, in register tiles. Correlation in units/products/geometry.py
+// Convolution, its input gradient and deconvolution, in register tiles. Correlation in veles_lite/compiler/products/geometry.py
 // gives the formula and the constants.
 //
 // A task is a band of BAND_ROWS target rows of one sample and group, and one of SHARES of the filters' blocks. Its
@@ -42,10 +42,10 @@ FUNCTION void sum_tile(GLOBAL const float* staged, GLOBAL const float* weights, 
     store(sums + i * UP_Y * SUMS_PITCH + j * UP_X * LANES + v * WIDTH, tile[i][j][v]);
 }
 
-KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, RESULT_READS,
-                 OUT(int) counter, RESULT_WRITES, OUT(float) scratch) {
+KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPILOGUE_READS,
+                 OUT(int) counter, EPILOGUE_WRITES, OUT(float) scratch) {
   const Image source_image = SOURCE, target_image = TARGET;
-  const Result result = RESULT_ARGUMENTS;
+  const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   GLOBAL float* sums = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* staged = sums + BAND_ROWS * SUMS_PITCH;
   FOR_TASKS(task) {
@@ -63,7 +63,7 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, RES
         sum_tile(staged + y * STRIDE_Y * STAGED_PITCH + x * STRIDE_X * CHANNELS, weights,
                  sums + (y * UP_Y + phase_y) * SUMS_PITCH + (x * UP_X + phase_x) * LANES, phase_y, phase_x);
       }
-      finish(result, sums, SUMS_PITCH, LANES, TILE_VECTORS, sample, top, group, block * LANES);
+      finish(epilogue, sums, SUMS_PITCH, LANES, TILE_VECTORS, sample, top, group, block * LANES);
     }
   }
 }

@@ -59,10 +59,10 @@ FUNCTION void add_patch(GLOBAL float* patch, GLOBAL const float* mask, GLOBAL co
   }
 }
 
-KERNEL correlate_by_offsets(IN(float) source, IN(int) source_offsets, IN(float) packed, RESULT_READS,
-                            OUT(int) counter, RESULT_WRITES, OUT(float) scratch) {
+KERNEL correlate_by_offsets(IN(float) source, IN(int) source_offsets, IN(float) packed, EPILOGUE_READS,
+                            OUT(int) counter, EPILOGUE_WRITES, OUT(float) scratch) {
   const Image image = SOURCE;
-  const Result result = RESULT_ARGUMENTS;
+  const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   GLOBAL float* sums = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* masks = sums + SUMS_ROWS * PITCH;
   FOR_TASKS(task) {
@@ -82,6 +82,6 @@ KERNEL correlate_by_offsets(IN(float) source, IN(int) source_offsets, IN(float) 
                   packed + group * CHANNELS * PATCH_FLOATS);
       }
     }
-    finish(result, corner, PITCH, LANES, LANES / WIDTH, sample, top, group, 0);
+    finish(epilogue, corner, PITCH, LANES, LANES / WIDTH, sample, top, group, 0);
   }
 }

@@ -24,10 +24,10 @@ FUNCTION vec sum_tile(GLOBAL const float* staged, GLOBAL const float* weights) {
   return sums_of_rows(tile);
 }
 
-KERNEL few_filters(IN(float) source, IN(int) source_offsets, IN(float) packed, RESULT_READS,
-                   OUT(int) counter, RESULT_WRITES, OUT(float) scratch) {
+KERNEL few_filters(IN(float) source, IN(int) source_offsets, IN(float) packed, EPILOGUE_READS,
+                   OUT(int) counter, EPILOGUE_WRITES, OUT(float) scratch) {
   const Image source_image = SOURCE, target_image = TARGET;
-  const Result result = RESULT_ARGUMENTS;
+  const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   GLOBAL float* staged = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* sums = staged + STAGED_ROWS * STAGED_COLUMNS * DEPTH;
   FOR_TASKS(task) {
@@ -42,6 +42,6 @@ KERNEL few_filters(IN(float) source, IN(int) source_offsets, IN(float) packed, R
                                 packed + group * KERNEL_Y * KERNEL_X * FILTERS * DEPTH);
       store(sums + y * SUMS_PITCH + x * FILTERS, tile);
     }
-    finish(result, sums, SUMS_PITCH, FILTERS, 1, sample, top, group, 0);
+    finish(epilogue, sums, SUMS_PITCH, FILTERS, 1, sample, top, group, 0);
   }
 }

@@ -1,9 +1,9 @@
-// Sends a band of finished sums from scratch memory to the result.
+// Sends a band of finished sums from scratch memory through the epilogue.
 
-#include "products/result.cl"
+#include "products/epilogue.cl"
 
 // `sums` holds BAND_ROWS target rows from `top` on, and of each pixel `vectors` vectors from filter `from` on.
-FUNCTION void finish(const Result result, GLOBAL const float* sums, int row_pitch, int pixel_pitch, int vectors,
+FUNCTION void finish(const Epilogue epilogue, GLOBAL const float* sums, int row_pitch, int pixel_pitch, int vectors,
                      int sample, int top, int group, int from) {
   const Image image = TARGET;
   const int rows = max(1, image.pool_rows), columns = max(1, image.pool_columns);
@@ -11,15 +11,16 @@ FUNCTION void finish(const Result result, GLOBAL const float* sums, int row_pitc
   for (int window_y = top / rows; window_y < end; window_y++)
     ROLLED(window_x, image.stored_columns) for (int v = 0; v < vectors && from + v * WIDTH < FILTERS; v++) {
       const int stored = stored_pixel_start(image, sample, window_y, window_x);
-      Window window = open_window(result, stored, group * FILTERS, from + v * WIDTH);
+      Window window = open_window(epilogue, stored, group * FILTERS, from + v * WIDTH);
       UNROLLED(i, rows) UNROLLED(j, columns) {
         const int y = window_y * rows + i, x = window_x * columns + j;
         // Only the last windows of ceil mode hang over the edge.
         if ((image.stored_rows * rows <= image.rows || y < image.rows) &&
             (image.stored_columns * columns <= image.columns || x < image.columns))
-          window = consider(window, i == 0 && j == 0, load(sums + (y - top) * row_pitch + x * pixel_pitch + v * WIDTH),
+          window = consider(epilogue, window, i == 0 && j == 0,
+                            load(sums + (y - top) * row_pitch + x * pixel_pitch + v * WIDTH),
                             pixel_start(image, sample, y, x));
       }
-      close_window(result, window);
+      close_window(epilogue, window);
     }
 }

@@ -1,15 +1,16 @@
-// result = left × right, in register tiles. `left` is (ROWS, DEPTH) and `right` is (DEPTH, FILTERS), each with its
-// own _STEP constants, so either may be stored transposed. With DEPTH_PER_SAMPLE, only live samples are summed.
+// A stack of matrix products, in register tiles. `left` is (ROWS, DEPTH) and `right` is (DEPTH, FILTERS), each with its
+// own _START and _STEP constants, so either may be a view. With DEPTH_PER_SAMPLE, only live samples are summed.
 //
 // A task is BAND_ROWS rows by one panel of LANES columns. Its work-item stages SLICE rows of the panel at a time,
 // and runs tiles of TILE_ROWS × TILE_VECTORS vectors over them. Each sum runs through the depth in order.
 
 #include "cpu/squares.cl"
 #include "cpu/tasks.cl"
-#include "products/result.cl"
+#include "products/epilogue.cl"
 
 #define LANES (TILE_VECTORS * WIDTH)
 #define PANELS CEIL_DIV(FILTERS, LANES)
+#define BANDS CEIL_DIV(ROWS, BAND_ROWS)
 
 FUNCTION void stage_panel(GLOBAL float* panel, GLOBAL const float* right, int first_column, int first, int count) {
 #if RIGHT_COLUMN_STEP == 1
@@ -50,13 +51,15 @@ FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOB
   UNROLLED(i, TILE_ROWS) UNROLLED(v, TILE_VECTORS) store(sums + i * LANES + v * WIDTH, tile[i][v]);
 }
 
-KERNEL matmul(IN(float) left, IN(float) right, RESULT_READS,
-              OUT(int) counter, RESULT_WRITES, OUT(float) scratch) {
-  const Result result = RESULT_ARGUMENTS;
+KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
+              OUT(int) counter, EPILOGUE_WRITES, OUT(float) scratch) {
+  const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   GLOBAL float* panel = scratch + GROUP_ID * SCRATCH;
   const int depth = DEPTH_PER_SAMPLE ? live[0] * DEPTH_PER_SAMPLE : DEPTH;
   FOR_TASKS(task) {
-    const int top = task / PANELS * BAND_ROWS, first_column = task % PANELS * LANES;
+    const uint problem = PROBLEMS == 1 ? 0 : task / (PANELS * BANDS);
+    const int top = task / PANELS % BANDS * BAND_ROWS, first_column = task % PANELS * LANES;
+    GLOBAL const float *left = lefts + LEFT_START, *right = rights + RIGHT_START;
     ROLLED(slice, max(1, CEIL_DIV(depth, SLICE))) {
       const int first = slice * SLICE, count = min(SLICE, depth - first);
       stage_panel(panel, right, first_column, first, count);
@@ -68,7 +71,7 @@ KERNEL matmul(IN(float) left, IN(float) right, RESULT_READS,
         if (first + count == depth)
           for (int i = row - start; i < TILE_ROWS; i++) UNROLLED(v, TILE_VECTORS)
             if (FILTERS % LANES == 0 || first_column + v * WIDTH < FILTERS)
-              deliver(result, start + i, first_column + v * WIDTH, load(sums + i * LANES + v * WIDTH));
+              deliver(epilogue, problem * ROWS + start + i, first_column + v * WIDTH, load(sums + i * LANES + v * WIDTH));
       }
     }
   }

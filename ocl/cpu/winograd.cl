@@ -46,10 +46,10 @@ FUNCTION void transform_output(GLOBAL float* sums, GLOBAL const float* points) {
   }
 }
 
-KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, RESULT_READS,
-                OUT(int) counter, RESULT_WRITES, OUT(float) scratch) {
+KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, EPILOGUE_READS,
+                OUT(int) counter, EPILOGUE_WRITES, OUT(float) scratch) {
   const Image source_image = SOURCE, target_image = TARGET;
-  const Result result = RESULT_ARGUMENTS;
+  const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   GLOBAL float* sums = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* inputs = sums + BAND_ROWS * SUMS_PITCH;
   GLOBAL float* products = inputs + 16 * INPUT_POINT;
@@ -83,7 +83,7 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, RESU
         }
       }
     }
-    finish(result, sums, SUMS_PITCH, OWN_BLOCKS * LANES, OWN_BLOCKS * TILE_VECTORS, sample, top, group,
+    finish(epilogue, sums, SUMS_PITCH, OWN_BLOCKS * LANES, OWN_BLOCKS * TILE_VECTORS, sample, top, group,
            first_block * LANES);
   }
 }

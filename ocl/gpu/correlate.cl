@@ -1,5 +1,5 @@
 // Convolution, its input gradient and deconvolution, as a matrix product whose left side is never built.
-// Correlation in units/products/geometry.py gives the formula and the constants.
+// Correlation in veles_lite/compiler/products/geometry.py gives the formula and the constants.
 //
 // A row is a target pixel, ordered so that the WINDOW pixels of a pooling window follow each other; there are
 // WINDOWS_Y × WINDOWS_X windows. The depth is (TAPS_Y, TAPS_X, CHANNELS), and a column is a filter.
@@ -55,24 +55,24 @@ FUNCTION void fetch_right(const Problem problem, uint column, uint k, float* run
   load_run(run, problem.right + WEIGHT_AT(problem.group, ky, kx, k % CHANNELS, column), RIGHT_RUN);
 }
 
-FUNCTION void deliver_window(const Problem problem, const Result result, int row, int column, const float* sums) {
+FUNCTION void deliver_window(const Problem problem, const Epilogue epilogue, int row, int column, const float* sums) {
   const Image image = TARGET;
   if (image.pool_rows == 0 && UP_Y * UP_X == 1) {  // rows are pixels in their own order
-    const Window window = open_window(result, row * image.channels, problem.group * FILTERS, column);
-    close_window(result, consider(window, true, sums[0], 0));
+    const Window window = open_window(epilogue, row * image.channels, problem.group * FILTERS, column);
+    close_window(epilogue, consider(epilogue, window, true, sums[0], row * image.channels));
     return;
   }
   const Pixel corner = pixel_of(problem, row);
   if (corner.y >= image.rows || corner.x >= image.columns) return;
   const int window_y = corner.y / (WINDOW / WINDOW_COLUMNS), window_x = corner.x / WINDOW_COLUMNS;
   const int stored = stored_pixel_start(image, corner.sample, window_y, window_x);
-  Window window = open_window(result, stored, problem.group * FILTERS, column);
+  Window window = open_window(epilogue, stored, problem.group * FILTERS, column);
   UNROLLED(i, WINDOW) {
     const int y = corner.y + i / WINDOW_COLUMNS, x = corner.x + i % WINDOW_COLUMNS;
     if (y < image.rows && x < image.columns)
-      window = consider(window, i == 0, sums[i], pixel_start(image, corner.sample, y, x));
+      window = consider(epilogue, window, i == 0, sums[i], pixel_start(image, corner.sample, y, x));
   }
-  close_window(result, window);
+  close_window(epilogue, window);
 }
 
 #include "gpu/tiles.cl"

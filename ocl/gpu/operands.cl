@@ -1,6 +1,6 @@
 // What the products in GPU shapes have in common before they define their operands: see gpu/tiles.cl.
 
-#include "products/result.cl"
+#include "products/epilogue.cl"
 
 // One matrix product among the launch's PROBLEMS. `depth` may be less than DEPTH.
 typedef struct {

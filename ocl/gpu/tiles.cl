@@ -4,7 +4,7 @@
 //   Problem set_up(problem, index, live)           the index-th problem
 //   void fetch_left(problem, row, k, run)          LEFT_RUN elements, along k if LEFT_ALONG_DEPTH, else along rows
 //   void fetch_right(problem, column, k, run)      likewise, with RIGHT_RUN and RIGHT_ALONG_DEPTH
-//   void deliver_window(problem, result, row, column, sums)   the WINDOW sums from this row down
+//   void deliver_window(problem, epilogue, row, column, sums)   the WINDOW sums from this row down
 //
 // The fetches take unsigned indices, which are cheaper to divide.
 //
@@ -88,7 +88,7 @@ FUNCTION void share(const Fetched* fetched, LOCAL float* lefts, LOCAL float* rig
   }
 }
 
-KERNEL tiles(OPERAND_PARAMETERS, RESULT_READS, RESULT_WRITES, OUT(float) parts) {
+KERNEL tiles(OPERAND_PARAMETERS, EPILOGUE_READS, EPILOGUE_WRITES, OUT(float) parts) {
   // Two slices take turns, so one barrier per slice is enough.
   LOCAL_ARRAY float lefts[2][SLICE * PITCH(BLOCK_ROWS)];
   LOCAL_ARRAY float rights[2][SLICE * PITCH(BLOCK_COLUMNS)];
@@ -117,11 +117,11 @@ KERNEL tiles(OPERAND_PARAMETERS, RESULT_READS, RESULT_WRITES, OUT(float) parts) 
     }
   }
 
-  const Result result = RESULT_ARGUMENTS;
+  const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   UNROLLED(w, TILE_ROWS / WINDOW) UNROLLED(j, TILE_COLUMNS) {
     const int row = top + item_y * TILE_ROWS + w * WINDOW, column = first_column + j * ITEMS_ACROSS + item_x;
     if ((ROWS % BLOCK_ROWS == 0 || row < ROWS) && (FILTERS % BLOCK_COLUMNS == 0 || column < FILTERS)) {
-      if (SPLITS == 1) deliver_window(problem, result, row, column, tile[j] + w * WINDOW);
+      if (SPLITS == 1) deliver_window(problem, epilogue, row, column, tile[j] + w * WINDOW);
       else UNROLLED(i, WINDOW) parts[PART_AT(split, index, row + i, column)] = tile[j][w * WINDOW + i];
     }
   }
@@ -132,7 +132,7 @@ KERNEL tiles(OPERAND_PARAMETERS, RESULT_READS, RESULT_WRITES, OUT(float) parts) 
 #include "products/columns.cl"
 
 // A team adds up the parts of one window.
-KERNEL tiles(IN(float) parts, RESULT_READS, RESULT_WRITES) {
+KERNEL tiles(IN(float) parts, EPILOGUE_READS, EPILOGUE_WRITES) {
   LOCAL_ARRAY float team_sums[WINDOW][GROUP_SIZE];
   const int window = GROUP_ID * ACROSS + LOCAL_ID % ACROSS, column = window % FILTERS;
   const int row = window / FILTERS % (ROWS / WINDOW) * WINDOW, index = window / FILTERS / (ROWS / WINDOW);
@@ -144,8 +144,8 @@ KERNEL tiles(IN(float) parts, RESULT_READS, RESULT_WRITES) {
     sums[i] = team_total(sum, team_sums[i]);
   }
   const Problem nothing = {0, 0, 0, 0, DEPTH, 0, 0, 0};
-  const Result result = RESULT_ARGUMENTS;
-  if (MEMBER == 0 && index < PROBLEMS) deliver_window(set_up(nothing, index, live), result, row, column, sums);
+  const Epilogue epilogue = EPILOGUE_ARGUMENTS;
+  if (MEMBER == 0 && index < PROBLEMS) deliver_window(set_up(nothing, index, live), epilogue, row, column, sums);
 }
 
 #endif

@@ -29,9 +29,9 @@ FUNCTION void fetch_right(const Problem problem, uint column, uint k, float* run
                   k / delta.columns % delta.rows, k % delta.columns, channel);
 }
 
-FUNCTION void deliver_window(const Problem problem, const Result result, int row, int column, const float* sums) {
+FUNCTION void deliver_window(const Problem problem, const Epilogue epilogue, int row, int column, const float* sums) {
   const int ky = row / (KERNEL_X * CHANNELS), kx = row / CHANNELS % KERNEL_X;
-  result.output[WEIGHT_AT(problem.group, ky, kx, row % CHANNELS, column)] = sums[0];
+  epilogue.output[WEIGHT_AT(problem.group, ky, kx, row % CHANNELS, column)] = sums[0];
 }
 
 #include "gpu/tiles.cl"

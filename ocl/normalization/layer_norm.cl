@@ -7,8 +7,8 @@
 #define STANDARD(row, at) \
   ((AT(input, row, at) - statistics[3 * row] - statistics[3 * row + 1]) * statistics[3 * row + 2])
 
-#if defined(STANDARDIZE)
-KERNEL standardize(IN(float) input, IN(float) weights, IN(float) bias, OUT(float) output, OUT(float) statistics) {
+#if !BACKWARD
+KERNEL layer_norm(IN(float) input, IN(float) weights, IN(float) bias, OUT(float) output, OUT(float) statistics) {
   LOCAL_ARRAY float shared[GROUP_SIZE];
   FOR_ROWS(row, ROWS) {
     vec sums = 0.0f, rests = 0.0f, squares = 0.0f;
@@ -29,24 +29,9 @@ KERNEL standardize(IN(float) input, IN(float) weights, IN(float) bias, OUT(float
     if (LOCAL_ID == 0) statistics[3 * row] = centre, statistics[3 * row + 1] = rest, statistics[3 * row + 2] = scale;
   }
 }
-#elif defined(SUM_GRADIENTS)
-#include "normalization/column_sums.cl"
-
-KERNEL sum_gradients(IN(float) input, IN(float) statistics, IN(float) output_gradient, IN(int) live, IN(int) lengths,
-                     OUT(float) parts) {
-  LOCAL_ARRAY vec shared[GROUP_SIZE];
-  Sums sums[SPAN];
-  UNROLLED(v, SPAN) sums[v].first = sums[v].second = 0.0f;
-  FOR_OWN_ROWS(row) UNROLLED(v, SPAN) {
-    const vec dy = AT(output_gradient, row, OWN_COLUMN(v));
-    sums[v].first += dy * STANDARD(row, OWN_COLUMN(v));
-    sums[v].second += dy;
-  }
-  UNROLLED(v, SPAN) store_part(parts, v, sums[v], shared);
-}
 #else
-KERNEL pass_back(IN(float) input, IN(float) statistics, IN(float) weights, IN(float) output_gradient,
-                 OUT(float) input_gradient) {
+KERNEL layer_norm(IN(float) input, IN(float) statistics, IN(float) weights, IN(float) output_gradient,
+                  OUT(float) input_gradient) {
   LOCAL_ARRAY float shared[GROUP_SIZE];
   FOR_ROWS(row, ROWS) {
     vec sums = 0.0f, products = 0.0f;

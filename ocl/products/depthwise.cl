@@ -1,11 +1,11 @@
 // A correlation in which each of FILTERS channels has one filter to itself, and its weight gradient. Channels lie on
 // the vector lanes, or on neighbouring work-items, and nothing is staged or packed: each value is used only a few
-// times. Correlation in units/products/geometry.py gives the formula.
+// times. Correlation in veles_lite/compiler/products/geometry.py gives the formula.
 //
 // A stretch is TILE_COLUMNS neighbouring target pixels, a multiple of UP_X. Their taps share loads.
 
 #include "products/columns.cl"
-#include "products/result.cl"
+#include "products/epilogue.cl"
 
 #define STRETCHES_ACROSS CEIL_DIV(TARGET_COLUMNS, TILE_COLUMNS)
 #define STRETCHES_PER_SAMPLE (TARGET_ROWS * STRETCHES_ACROSS)
@@ -38,8 +38,8 @@ FUNCTION vec under_tap(GLOBAL const float* row, const Stretch stretch, int offse
 
 #ifndef PARTS
 // A step makes one vector of a stretch.
-KERNEL depthwise(IN(float) source, IN(float) weights, RESULT_READS, RESULT_WRITES) {
-  const Result result = RESULT_ARGUMENTS;
+KERNEL depthwise(IN(float) source, IN(float) weights, EPILOGUE_READS, EPILOGUE_WRITES) {
+  const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   FOR_EACH(index, BATCH * STRETCHES_PER_SAMPLE * VECTORS(FILTERS)) {
     const Stretch stretch = stretch_at(index / VECTORS(FILTERS));
     const int at = index % VECTORS(FILTERS) * WIDTH;
@@ -54,7 +54,7 @@ KERNEL depthwise(IN(float) source, IN(float) weights, RESULT_READS, RESULT_WRITE
       }
     }
     const int pixel = (stretch.sample * TARGET_ROWS + stretch.y) * TARGET_COLUMNS + stretch.x;
-    UNROLLED(j, TILE_COLUMNS) if (stretch.x + j < TARGET_COLUMNS) deliver(result, pixel + j, at, sums[j]);
+    UNROLLED(j, TILE_COLUMNS) if (stretch.x + j < TARGET_COLUMNS) deliver(epilogue, pixel + j, at, sums[j]);
   }
 }
 #else

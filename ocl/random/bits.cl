@@ -6,7 +6,7 @@
     x = (x ^ (x >> 13)) * 0xc2b2ae35u;                               \
     return x ^ (x >> 16);                                            \
   }                                                                  \
-  FUNCTION type mix_bits##suffix(uint key, type counter) {           \
+  FUNCTION type mix_bits##suffix(type key, type counter) {           \
     return scramble##suffix(key ^ scramble##suffix(counter + 1u));   \
   }
 

@@ -8,7 +8,7 @@
 
 #define DELTAS_PITCH (GATE_COLUMNS + WIDTH)
 
-KERNEL backward(IN(float) output_gradient, IN(float) packed, IN(float) previous, IN(float) kept, IN(int) lengths,
+KERNEL backward(IN(float) packed, IN(float) output_gradient, IN(float) previous, IN(float) kept, IN(int) lengths,
                 OUT(float) deltas, OUT(float) recurrent_deltas, GLOBAL float* all_scratch) {
   GLOBAL float* scratch = all_scratch + GROUP_ID * SCRATCH;
   GLOBAL float* sums = MEMORY(MEMORIES, 0, 0);

@@ -1,22 +1,22 @@
 // A recurrent layer through all its steps. See band.cl.
 //
-// `projected` is (BATCH, STEPS, GATE_COLUMNS): the inputs times their weights, with the bias. `memories` is
-// (MEMORIES, BATCH, OUTPUTS); it is the start if carry[0] is set, and receives the end. With KEEPING, `previous` gets
+// `projected` is (BATCH, STEPS, GATE_COLUMNS): the inputs times their weights, with the bias. `first_memory`
+// and `last_memory` are (MEMORIES, BATCH, OUTPUTS). With KEEPING, `previous` gets
 // the output that each step started from, and `kept`, (BATCH, STEPS, KEPT, PITCH), what the cell wants kept.
 
 #include "recurrent/band.cl"
 
-#define CARRIED(m, row) (memories + ((m) * BATCH + first + (row)) * OUTPUTS)
+#define CARRIED(memories, m, row) (memories + ((m) * BATCH + first + (row)) * OUTPUTS)
 
-KERNEL forward(IN(float) projected, IN(float) packed, IN(float) recurrent_bias, IN(int) lengths, IN(int) carry,
-               OUT(float) memories, OUT(float) output, OUT(float) previous, OUT(float) kept,
+KERNEL forward(IN(float) packed, IN(float) projected, IN(float) recurrent_bias, IN(float) first_memory, IN(int) lengths,
+               OUT(float) last_memory, OUT(float) output, OUT(float) previous, OUT(float) kept,
                GLOBAL float* all_scratch) {
   GLOBAL float* scratch = all_scratch + GROUP_ID * SCRATCH;
   GLOBAL float* sums = MEMORY(MEMORIES, 0, 0);
   const int first = GROUP_ID * BAND;
   FOR_BAND(row, at) UNROLLED(m, MEMORIES) {
-    const bool given = carry[0] && first + row < BATCH;
-    store(MEMORY(m, row, at), given ? load_row(CARRIED(m, row), at, OUTPUTS) : (vec)(0.0f));
+    const bool given = first + row < BATCH;
+    store(MEMORY(m, row, at), given ? load_row(CARRIED(first_memory, m, row), at, OUTPUTS) : (vec)(0.0f));
   }
   BARRIER();
   // Each step ends in a barrier, since PoCL can't compile a loop of barriers that some work-items leave sooner.
@@ -44,7 +44,7 @@ KERNEL forward(IN(float) projected, IN(float) packed, IN(float) recurrent_bias, 
     BARRIER();
   }
   FOR_BAND(row, at) if (first + row < BATCH) {
-    UNROLLED(m, MEMORIES) store_row(CARRIED(m, row), at, OUTPUTS, load(MEMORY(m, row, at)));
+    UNROLLED(m, MEMORIES) store_row(CARRIED(last_memory, m, row), at, OUTPUTS, load(MEMORY(m, row, at)));
     if (!ALL_STEPS) store_row(output + (first + row) * OUTPUTS, at, OUTPUTS, load(MEMORY(0, row, at)));
   }
 }

@@ -10,6 +10,8 @@ from PIL import Image
 from test_commands import invoke
 
 from veles_lite import units
+from veles_lite.cli.workflow_file import load_workflow
+from veles_lite.testing import assert_close
 from veles_lite.units import Dataset, load_dataset
 from veles_lite.units.data.named import DOWNLOADS
 
@@ -87,3 +89,14 @@ def test_the_fashion_workflows_reach_their_scores(cpu, tmp_path, name, reached):
     require_fashion()
     output_of(name, "--out", tmp_path, device="cpu")
     assert reached(json.loads((tmp_path / "summary.json").read_text()))
+
+
+def test_heat_gives_the_same_in_operations(device):
+    def plate(way):
+        flow = load_workflow("heat").build(["size=9", "tolerance=99", f"plate={way}"])
+        flow.initialize(device)
+        flow.run()
+        return flow["plate1"].output.read()
+
+    assert_close(plate("ops"), plate("kernel"))
+    assert 24 < plate("ops")[4, 4] < 26

@@ -17,7 +17,7 @@ from veles_lite import BadFormatError
 from veles_lite.benchmark import NETS
 from veles_lite.cli.app import app
 from veles_lite.cli.settings import parse_settings
-from veles_lite.units import Relu
+from veles_lite.compiler import expressions
 
 
 def invoke(*arguments):
@@ -209,12 +209,8 @@ def test_selftest_prints_a_row_per_unit(label):
     assert [line.split()[0] for line in result.stdout.splitlines() if line.endswith(" ok")] == ["Relu", "Adam"]
 
 
-def test_selftest_fails_on_a_wrong_kernel(tmp_path, monkeypatch):
-    (tmp_path / "leaky.cl").write_text(
-        "FUNCTION vec activate(vec x) { return x < 0.0f ? 0.01f * x : x; }\n"
-        "FUNCTION vec slope(vec x, vec y) { return 1.0f; }"
-    )
-    monkeypatch.setattr(Relu, "FILE", tmp_path / "leaky.cl")
+def test_selftest_fails_on_a_wrong_kernel(monkeypatch):
+    monkeypatch.setitem(expressions._CODE, "maximum", "LARGER({0}, 0.01f * {0})")
     result = invoke("selftest", "Relu", "--device", "cpu")
     assert result.exit_code == 1
     assert "FAILED" in result.stdout
@@ -227,3 +223,9 @@ def test_bench_times_a_net(monkeypatch):
     assert (name, batch) == ("mlp", "32")
     assert float(milliseconds) > 0
     assert "Did you mean 'mlp'" in invoke("bench", "mpl", "--device", "numpy").stderr
+
+
+def test_generated_code_is_shown():
+    output = invoke("run", "digits", "epochs=1", "--device", "cpu", "--show-kernels").stdout
+    assert "LARGER(" in output.partition("// conv1: correlate")[2].partition("// conv2")[0]
+    assert "exp(" in output.partition("// loss")[2]

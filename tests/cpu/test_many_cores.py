@@ -8,10 +8,12 @@ from dataclasses import replace
 
 import pytest
 
-from veles_lite import KernelUnit, open_device
+from veles_lite import open_device
 from veles_lite.benchmark import NETS, ODD_NETS
 from veles_lite.devices import cores
 from veles_lite.devices.device import Kernel
+from veles_lite.flow.kernel_unit import launches_of
+from veles_lite.kernels.program import Program
 from veles_lite.units import load_dataset
 
 QUICK = ("odd-cnn", "odd-resnet", "odd-lstm")
@@ -48,9 +50,10 @@ def test_each_large_product_is_cut_for_many_cores(name, least, width, monkeypatc
     monkeypatch.setattr(device, "precompile", lambda kernels: None)
     monkeypatch.setattr(device, "kernel", lambda source, name: Kernel(None, 1024, None))
     monkeypatch.setattr(device, "bind", lambda *arguments: None)
+    monkeypatch.setattr(Program, "redirect", lambda self, slots: None)  # so that each array has its own size
     flow = (NETS | ODD_NETS)[name].training(load_dataset("digits").train, steps=1)
     flow.initialize(device)
-    launches = [launch for unit in flow.walk() if isinstance(unit, KernelUnit) for launch in unit._program.launches]
+    launches = launches_of(flow.walk())
     products = [launch for launch in launches if "TASKS" in launch.constants]
     large = [launch for launch in products if max(array.size for array in launch.reads if array) > 2**17]
     assert len(large) >= 5

@@ -12,11 +12,12 @@ import ziglang
 from backends import unavailable
 from emulated import EmulatedDevice
 
-from veles_lite import KernelUnit, Workflow, open_device
+from veles_lite import Workflow, open_device
 from veles_lite.benchmark import NETS
 from veles_lite.devices.cpu import toolchain as toolchains
 from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.devices.cpu.toolchain import Toolchain
+from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.kernels.source import kernel_source
 from veles_lite.selftest.cases import CASES
 from veles_lite.units import load_dataset
@@ -79,7 +80,7 @@ def test_processors_that_share_a_cache_get_their_own_code(tmp_path, monkeypatch)
 def sources_of(flow, device):
     flow.initialize(device)
     units = flow.walk() if isinstance(flow, Workflow) else [flow]
-    launches = (launch for unit in units if isinstance(unit, KernelUnit) for launch in unit._program.launches)
+    launches = launches_of(units)
     return {kernel_source(launch, "cpu", device.target) for launch in launches}
 
 

@@ -19,6 +19,7 @@ from veles_lite import (
     KernelUnit,
     Launch,
 )
+from veles_lite.flow.unit import wiring
 from veles_lite.testing import MismatchError, assert_close, check_parity
 
 
@@ -131,7 +132,7 @@ def test_a_replaced_input_is_followed(device):
 
 def test_a_replaced_link_is_followed_without_a_demand(device):
     flow = scaling(first := Scale(2.0, force_numpy=True), last := Scale(2.0))
-    last._demands.clear()
+    wiring(last).demands.clear()
     flow.initialize(device)
     first.numpy_run()
     first.output = Array(np.ones(300, np.float32))

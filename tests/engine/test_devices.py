@@ -12,6 +12,7 @@ from test_accelerated import Scale, scaling
 from veles_lite import DeviceError, open_device, selection
 from veles_lite.devices.device import Candidate, NumpyDevice
 from veles_lite.devices.opencl import _vector_width
+from veles_lite.flow.kernel_unit import programs_of
 
 
 @pytest.fixture
@@ -151,7 +152,7 @@ def test_a_kernel_with_a_low_group_limit_gets_smaller_groups(opencl, monkeypatch
     flow = scaling(unit := Scale(2.0))
     flow.initialize(device)
     flow.run()
-    assert unit._program.target.group_limit == 4
+    assert programs_of(unit)[0].target.group_limit == 4
     assert np.array_equal(unit.output.read(), 2 * np.arange(300))
 
 

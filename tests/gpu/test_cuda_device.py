@@ -16,7 +16,8 @@ import pytest
 from backends import open_backend
 from zope.interface import implementer
 
-from veles_lite import AcceleratedUnit, Array, Bool, DeviceError, ICUDAUnit, KernelUnit, Unit, open_device
+from veles_lite import AcceleratedUnit, Array, Bool, DeviceError, ICUDAUnit, Unit, open_device
+from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.units import (
     Adam,
     Conv,
@@ -86,11 +87,11 @@ def test_a_step_becomes_one_graph_launch(stand_in, replay):
     training.run()
     direct, recorded, replayed, _ = np.subtract(cuda_stand_in.counts(), before)
     if replay:
-        # The end of a pass splits a step, and so do the uploads in the first one.
+        # A pass splits its first step, where its sums are zeroed, and its last, where they are read.
         steps, passes = 2 * (8 + 2), 4
-        one_step = sum(len(unit._program.launches) for unit in training if isinstance(unit, KernelUnit))
+        one_step = len(launches_of(training))
         assert recorded == 0
-        assert steps <= replayed <= steps + passes
+        assert steps <= replayed <= steps + 2 * passes
         assert direct < one_step
     else:
         assert (recorded, replayed) == (0, 0)

@@ -3,10 +3,10 @@
 import pytest
 from backends import open_backend
 
+from veles_lite.compiler.products.gpu import products, tiling
+from veles_lite.compiler.products.gpu.tiling import Product, Side, Tiling, best_tiling
 from veles_lite.testing import check_parity
 from veles_lite.units import Conv, Deconv, FullyConnected
-from veles_lite.units.products.gpu import products, tiling
-from veles_lite.units.products.gpu.tiling import Product, Side, Tiling, best_tiling
 
 LAYERS = {
     "conv": (lambda: Conv(132, 2, padding=1), (2, 8, 7, 8)),

@@ -6,14 +6,18 @@ from dataclasses import replace
 import planted
 
 from veles_lite import open_device
+from veles_lite.compiler.expressions import Expression
 from veles_lite.selftest.cases import CASES
-from veles_lite.units.layers.recurrent.recurrence import Recurrence
+from veles_lite.units.layers.recurrent import Recurrence
 
 shapes, *subjects = sys.argv[1:]
 device = open_device("opencl:oclgrind")
 if shapes != "gpu":
     # With many cores, tasks share their results' arrays most finely.
     device.target = replace(device.target, shapes="cpu", width=int(shapes.removeprefix("width")), cores=24)
+    # Oclgrind miscomputes some casts of vectors of bits. A call hides each value from the optimizer that makes them.
+    plain = Expression._variable
+    Expression._variable = lambda self, kind, code, **options: plain(self, kind, f"max({code}, {code})", **options)
 if subjects[0] in planted.FAULTS:
     planted.plant(subjects[0])
     planted.run_a_product(device)

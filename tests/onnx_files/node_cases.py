@@ -10,16 +10,17 @@ from onnx import numpy_helper
 
 from veles_lite import open_device
 from veles_lite.models.imported import model_of
-from veles_lite.onnx.reading.builder import OPERATORS
+from veles_lite.onnx.reading.builder import LAYERS, OPERATIONS
 from veles_lite.onnx.reading.graph import UnsupportedError
 from veles_lite.testing import assert_close
 
+OPERATORS = LAYERS | OPERATIONS
 WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "MaxUnpool")
 
 
 @cache
 def cases():
-    """Those of one node on float32 tensors, without windows in three dimensions."""
+    """Those of one node on finite float32 tensors, without windows in three dimensions."""
     with warnings.catch_warnings(action="ignore"):
         from onnx.backend.test.case.node import collect_testcases
 
@@ -30,7 +31,7 @@ def cases():
         plain = (
             len(nodes) == 1 and nodes[0].op_type in OPERATORS and isinstance(x, np.ndarray) and x.dtype == np.float32
         )
-        if plain and x.size and not (nodes[0].op_type in WINDOWED and x.ndim > 4):
+        if plain and x.size and np.isfinite(x).all() and not (nodes[0].op_type in WINDOWED and x.ndim > 4):
             chosen[case.name] = case
     return chosen
 

@@ -12,15 +12,14 @@ from hypothesis import strategies as st
 from test_against_torch import NETWORKS
 from typer.testing import CliRunner
 
-from veles_lite import BadFormatError, VelesError, open_device
+from veles_lite import BadFormatError, VelesError, open_device, ops
 from veles_lite import units as u
 from veles_lite.cli.app import app
 from veles_lite.cli.workflow_file import load_workflow
-from veles_lite.flow.registry import unit_types
 from veles_lite.models.imported import model_of
 from veles_lite.models.model import Model
-from veles_lite.onnx.layer_nodes import WRITERS
 from veles_lite.selftest.cases import CASES, integers
+from veles_lite.selftest.operations import Operations
 from veles_lite.testing import assert_close
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.networks.building import build_network
@@ -37,7 +36,7 @@ def by_onnxruntime(proto, x):
 
 
 def check(model, x, *, and_back=True):
-    proto, expected = model._as_onnx(), model.predict(x)
+    proto, expected = model.as_onnx(), model.predict(x)
     assert_close(by_onnxruntime(proto, x), expected)
     assert_close(by_onnxruntime(proto, x[:1]), model.predict(x[:1]))
     if and_back:
@@ -59,11 +58,6 @@ def normal(shape):
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
-def test_every_layer_has_a_writer():
-    layers = {kind for kind in unit_types().values() if issubclass(kind, u.Layer)}
-    assert {kind for kind in layers if kind.__module__.startswith("veles_lite.")} == WRITERS.keys()
-
-
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_network(name):
     shape, make = NETWORKS[name]
@@ -72,7 +66,12 @@ def test_a_network(name):
 
 def stands_alone(case):
     unit = case.make()
-    return isinstance(unit, u.Layer) and isinstance(case.inputs["input"], tuple) and not isinstance(unit, u.Depooling)
+    return (
+        case.title != "random values"
+        and isinstance(unit, u.Layer)
+        and isinstance(case.inputs["input"], tuple)
+        and not isinstance(unit, u.Depooling)
+    )
 
 
 @pytest.mark.parametrize("case", list(filter(stands_alone, CASES)), ids=str)
@@ -171,9 +170,15 @@ def test_sequences_of_any_length():
         check(training.as_model(), integers((3, steps), 4), and_back=False)
 
 
-def test_a_layer_of_ones_own_is_named():
-    class Double(u.Relu):
-        pass
+def test_random_values_are_refused():
+    with pytest.raises(VelesError, match="no operator for random values in operations1"):
+        model_with(Operations(lambda x: x + ops.uniform(x.shape)), normal((2, 3))).as_onnx()
+
+
+def test_a_layer_with_backends_of_its_own_is_named():
+    class Double(u.Layer):
+        def numpy_forward(self, x):
+            return 2 * x
 
     with pytest.raises(VelesError, match=r"no operator for double1 \(Double\)"):
-        model_with(Double(), normal((2, 3)))._as_onnx()
+        model_with(Double(), normal((2, 3))).as_onnx()

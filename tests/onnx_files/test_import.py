@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch_nets
 from backends import KERNEL_BACKENDS, open_backend
+from node_cases import OPERATORS
 from onnx import parser
 from PIL import Image
 from torch import nn
@@ -21,7 +22,6 @@ from typer.testing import CliRunner
 from veles_lite import BadFormatError, GraphError
 from veles_lite import units as u
 from veles_lite.cli.app import app
-from veles_lite.onnx.reading.builder import OPERATORS
 from veles_lite.testing import assert_close
 
 # What docs/onnx.md says is refused.
@@ -30,12 +30,12 @@ REFUSED = [
     r"Dropout in training mode",
     r"GRU with linear_before_reset=0",
     r"LSTM with peepholes",
-    r"MatMul by anything but a matrix",
     r"MaxPool with storage_order=1",
     r"MaxUnpool with indices that no MaxPool made",
     r"(Pad|Slice) that leaves no values",
     r"Resize with (antialias=1|keep_aspect_ratio_policy=\w+|coordinate_transformation_mode=tf_crop_and_resize)",
     r"Resize with align_corners and a scale that gives no whole size",
+    r"ScatterElements other than to add floats",
     r"ScatterND (other than unpooling|with reduction=\w+)",
 ]
 SWEEP = pytest.mark.sweep
@@ -53,7 +53,7 @@ def run_node_cases(label, operators, most=None):
 
 
 def test_each_node_case_passes_or_is_refused_for_a_listed_reason():
-    assert run_node_cases("numpy", OPERATORS).total() >= 300
+    assert run_node_cases("numpy", OPERATORS).total() >= 450
 
 
 @pytest.mark.parametrize("label", ["cpu", "opencl", "opencl-gpu", "cuda"])
@@ -92,7 +92,7 @@ def check(net, path, device, count=5):
 )
 def test_pytorchs_exports(export, kind, dynamo, batch):
     model = check(*export(kind, dynamo, batch), "numpy")
-    weighted = [place for place, layer in enumerate(model.layers) if layer._tensors()]
+    weighted = [place for place, layer in enumerate(model.layers) if layer.tensors()]
     assert not any(isinstance(layer, u.Transpose) for layer in model.layers[weighted[0] : weighted[-1]])
 
 
@@ -159,10 +159,9 @@ def test_arithmetic_with_a_single_number(tmp_path, kind, expected):
 
 
 @pytest.mark.parametrize("last", ["Cast <to = 1> (a)", "Identity (a)"])
-def test_a_cast_never_passes_for_rounding(tmp_path, last):
+def test_a_cast_drops_fractions(tmp_path, last):
     path = written(tmp_path, f"net (float[N, 1] x) => (float[N, 1] y) {{ a = Cast <to = 7> (x)  y = {last} }}")
-    with pytest.raises(BadFormatError, match="Cast to integers"):
-        u.load_model(path, "numpy")
+    assert u.load_model(path, "numpy").predict([[2.7], [-1.5]]).tolist() == [[2], [-1]]
 
 
 class Of(torch.nn.Module):
@@ -192,6 +191,15 @@ def from_torch(folder, net, example, free, opset=17, **options):
         (Of(lambda x, f: f(x)[0].sum(1), nn.LSTM(3, 2, batch_first=True)), (2, 4, 3), (0,), {"opset": 11}),
         (Of(lambda x, f: f(x).squeeze(), nn.Linear(3, 2)), (1, 3), (), {}),
         (Of(lambda x: x * x.mean((2, 3), keepdim=True).expand_as(x)), (2, 4, 3, 2), (0,), {}),
+        (Of(lambda x: torch.where(x > 0, x.abs().sqrt(), x.exp()) / x.norm(dim=1, keepdim=True)), (2, 3, 4), (0,), {}),
+        (Of(lambda x, f: f(x, x, x)[0], nn.MultiheadAttention(6, 2, batch_first=True)), (2, 5, 6), (0,), {}),
+        (Of(lambda x, f: f(x), nn.TransformerEncoderLayer(6, 3, 7, batch_first=True)), (2, 5, 6), (0,), {}),
+        (
+            Of(lambda x: x.gather(2, x.argmin(2, keepdim=True)).maximum(x.transpose(1, 2)[:, :3, :1] ** 2)),
+            (2, 3, 4),
+            (0,),
+            {},
+        ),
         (Of(lambda x: x[:, None].repeat(1, 4, 2)), (2, 3), (0,), {}),
         (Of(lambda x, f, g: g(f(x)), nn.GroupNorm(2, 8), nn.PixelShuffle(2)), (2, 8, 3, 2), (0,), {}),
     ],
@@ -201,7 +209,7 @@ def test_everyday_exports(tmp_path, net, shape, free, options):
     assert_close(model.predict(x.numpy()), net(x).detach())
 
 
-@pytest.mark.parametrize("function", [lambda x: x / x.size(0), lambda x: x[-4:] + 1])
+@pytest.mark.parametrize("function", [lambda x: x / x.size(0), lambda x: x[-4:] + 1, lambda x: x ** x.size(0)])
 def test_the_size_of_a_free_batch_is_never_baked_in(tmp_path, function):
     with pytest.raises(BadFormatError, match="across the samples of a batch"):
         from_torch(tmp_path, Of(function), (2, 3), (0,))

@@ -13,14 +13,14 @@ from test_image_files import PICTURE, save
 from torch_resnet import ResNet
 from typer.testing import CliRunner
 
-from veles_lite import BadFormatError, KernelUnit, VelesError
+from veles_lite import BadFormatError, VelesError
 from veles_lite import units as u
 from veles_lite.cli.app import app
 from veles_lite.models import resnets
-from veles_lite.models.folding import for_prediction
+from veles_lite.models.model import Model
 from veles_lite.testing import assert_close
+from veles_lite.units.data.signature import Signature
 from veles_lite.units.networks.building import build_network
-from veles_lite.units.networks.composite import Composite
 
 CONFIG = {"input_size": [3, 40, 40], "crop_pct": 0.9, "mean": [0.5, 0.4, 0.3], "std": [0.2, 0.3, 0.4]}
 
@@ -111,13 +111,16 @@ def test_finetune(tmp_path, monkeypatch, frozen):
         assert same == [frozen] * len(same)
 
 
-def test_batch_norm_is_folded_where_it_can_be():
+def test_batch_norm_is_folded_where_it_can_be(cpu):
     layers = [u.Deconv(4, groups=2, bias=False), u.BatchNorm(), u.Dropout(), u.Conv(4, 1), u.Residual(u.BatchNorm())]
     network, x = u.Sequential(layers, u.FullyConnected(3), u.BatchNorm()), np.random.default_rng(0).random((5, 3, 3, 6))
     network(x, "numpy")
-    folded = for_prediction(build_network([network]))
-    assert [layer.name for layer in folded.layers] == ["deconv1", "conv1", "norm2", "merge1", "dense1"]
-    assert_close(Composite(folded)(x, "numpy", training=False), network(x, training=False))
+    model = Model(build_network([network]), u.MeanSquaredError(), Signature(x.shape[1:]), cpu, 8)
+    assert_close(model.predict(x), network(x, training=False))
+    (function,) = model.predictor.functions.values()
+    nodes = (node for group in function.executable.groups for node in group.nodes)
+    scaled = {node.scope.unit.name for node in nodes if getattr(node.op, "name", "") == "multiply"}
+    assert scaled == {"norm2"}, "only the norm whose input has another reader is left"
 
 
 def test_prediction_packs_weights_once_and_follows_new_ones(kernel_device):
@@ -125,10 +128,9 @@ def test_prediction_packs_weights_once_and_follows_new_ones(kernel_device):
     training = u.Training(data, [conv := u.Conv(2, 4), u.Flatten()], u.SoftmaxCrossEntropy(), batch_size=4)
     training.initialize(kernel_device)
     assert not np.allclose(training.predict(data.train.x), 0.5)
-    (predictor,) = training.as_model()._predictors.values()
-    assert "pack" not in [
-        go.name for unit in predictor if isinstance(unit, KernelUnit) for go in unit._program.launches
-    ]
+    (function,) = training.as_model().predictor.functions.values()
+    (program,) = function.executable.programs([0])
+    assert "pack" not in [launch.name for launch in program.launches]
     for tensor in conv.parameters():
         tensor.write(np.zeros(tensor.shape))
     assert np.allclose(training.predict(data.train.x), 0.5)

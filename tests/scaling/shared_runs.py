@@ -12,6 +12,9 @@ from veles_lite import units as u
 from veles_lite.units.data import rows, streaming
 from veles_lite.units.training import gradient_sum
 
+sys.path.append(str(Path(__file__).parents[1] / "units"))
+from own_layers import Focal, Gain, Variational
+
 X, Y = u.load_dataset("digits").train.take(np.arange(60))
 
 
@@ -38,7 +41,17 @@ def streamed():
     return data, [u.FullyConnected(10)], u.SoftmaxCrossEntropy()
 
 
-RUNS = {"images": images, "sequences": sequences, "streamed": streamed, "normalized": lambda: images(u.BatchNorm())}
+def own():
+    return split(X, Y), [Variational(3), Gain(), u.FullyConnected(10)], Focal()
+
+
+RUNS = {
+    "images": images,
+    "own": own,
+    "sequences": sequences,
+    "streamed": streamed,
+    "normalized": lambda: images(u.BatchNorm()),
+}
 
 
 def build(run, epochs=3):

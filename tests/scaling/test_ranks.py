@@ -49,7 +49,7 @@ def test_each_rank_takes_its_share_of_the_cores():
     [
         (2, "numpy:float64", ["images", "normalized"], 1e-9),
         (3, "numpy:float64", shared_runs.RUNS, 1e-9),
-        (2, "cpu", ["images"], 1e-4),
+        (2, "cpu", ["images", "own"], 1e-4),
         (2, "opencl", ["images"], 1e-4),
         pytest.param(3, "cpu", shared_runs.RUNS, 1e-4, marks=pytest.mark.sweep),
         pytest.param(3, "opencl", shared_runs.RUNS, 1e-4, marks=pytest.mark.sweep),

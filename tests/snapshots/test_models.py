@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -63,12 +64,13 @@ def test_every_kind_of_layer_comes_back(tmp_path, name):
     assert np.array_equal(u.load_model(tmp_path / "model", "numpy").predict(x), training.predict(x))
 
 
-def test_any_number_of_samples_takes_two_sets_of_kernels(cpu, monkeypatch):
+def test_any_number_of_samples_takes_a_few_sets_of_kernels(cpu, monkeypatch):
     model = u.load_model(FORMAT_1, cpu)
     expected = model.predict(X)
-    model.predict(X[:1])
+    for count in (1, 2, 4):
+        model.predict(X[:count])
     monkeypatch.setattr(cpu, "kernel", lambda *arguments: pytest.fail("compiled again"))
-    for count in (1, 2, 8, 9, 33):
+    for count in (1, 2, 3, 5, 8, 9, 33):
         assert_close(model.predict(X[:count]), expected[:count])
 
 
@@ -152,3 +154,26 @@ def test_a_snapshot_is_strict_json_with_the_settings_as_they_stand(tmp_path):
         training.save(tmp_path / "best.safetensors")
     with pytest.raises(BadFormatError, match="are for files"):
         training.evaluate((X, Y), split="test")
+
+
+def test_shape_buckets_share_one_copy_of_the_weights(cpu):
+    data = u.Dataset((u.load_dataset("digits").train.x[:40], np.zeros((40, 500))))
+    training = u.Training(data, [u.Conv(8), u.BatchNorm(), u.FullyConnected(500)], u.Huber())
+    training.initialize(cpu)
+    x, predictor = training.data.train.x, training.as_model().predictor
+    expected = training.predict(x)
+    with ThreadPoolExecutor(8) as threads:
+        for count, result in enumerate(threads.map(lambda count: training.predict(x[:count]), range(1, 37)), start=1):
+            assert_close(result, expected[:count])
+    assert sorted(shape[0] for shape, _ in predictor.functions) == [1, 2, 4, 8, 16, 32]
+    programs = (program for one in predictor.functions.values() for program in one.executable.programs([0]))
+    assert len({array for program in programs for array in program.inputs if array.size >= 288 * 500}) == 1
+
+
+def test_the_programs_of_a_model_are_bounded():
+    data = u.Dataset((u.Sequences(np.ones((9, 2, 1))), np.zeros((9, 1))))
+    training = u.Training(data, [u.GlobalAvgPooling()], u.Huber())
+    training.initialize("numpy")
+    for count, steps in np.ndindex(5, 5):
+        assert (training.predict(np.ones((2**count, 3 * 2**steps, 1))) == 1).all()
+    assert len(training.as_model().predictor.functions) == 16

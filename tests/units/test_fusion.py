@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from test_training import DATA, Call, losses
 
 import veles_lite
-from veles_lite import Array, Bool, GraphError, KernelUnit, Unit, VelesError, Workflow, benchmark, testing
+from veles_lite import Array, Bool, GraphError, Unit, VelesError, Workflow, benchmark, testing
 from veles_lite.benchmark import NETS, ODD_NETS
+from veles_lite.compiler.products import cpu
 from veles_lite.devices.device import Kernel
-from veles_lite.flow import reuse
+from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.selftest.cases import CASES, integers
 from veles_lite.selftest.fused import FusedLayers
 from veles_lite.testing import assert_close, check_parity
@@ -36,7 +37,6 @@ from veles_lite.units import (
     Tanh,
     Training,
 )
-from veles_lite.units.products import cpu
 
 
 class Valley(Activation):
@@ -59,10 +59,6 @@ def ready(layers, shape, device):
     chain.input = Array(integers(shape, 3))
     chain.initialize(device)
     return chain
-
-
-def launched(flow):
-    return [launch for unit in flow.walk() if isinstance(unit, KernelUnit) for launch in unit._program.launches]
 
 
 def fusions(flow):
@@ -168,7 +164,7 @@ def test_a_deep_convolution_of_one_image_keeps_several_cores_busy(monkeypatch):
     monkeypatch.setattr(device, "target", replace(device.target, cores=4))
     layer, x = Conv(120, 3, padding=1), integers((1, 13, 9, 100), 3)
     assert_close(layer(x, device), layer.twin()(x, "numpy:float64"))
-    launch = layer._program.launches[-1]
+    launch = launches_of([layer])[-1]
     assert launch.grid.groups > 1
     assert launch.constants["CHUNK"] > launch.constants["TILE_SQUARES"]
 
@@ -224,11 +220,6 @@ def training(**options):
     return Training(DATA, layers, SoftmaxCrossEntropy(), Adam(0.02), epochs=2, batch_size=8, **options)
 
 
-@pytest.fixture
-def share_everything(monkeypatch):
-    monkeypatch.setattr(reuse, "_LEAST_BYTES", 0)
-
-
 def test_training_follows_numpy_fused_or_not(kernel_device, share_everything):
     expected = losses(training().fit("numpy:float64"))
     for fuse in (True, False):
@@ -241,9 +232,9 @@ def test_reading_what_is_gone_names_keep(cpu, share_everything):
     flow = training()
     flow.fit(cpu)
     for array, why in [
-        (flow["conv1"].output, "conv1 .Conv. and relu1 .Relu. are fused"),
-        (flow["relu1"].output.gradient, "are fused"),
-        (flow["pool1"].input_offset, "only conv1_backward"),
+        (flow["conv1"].output, "is fused"),
+        (flow["relu1"].output.gradient, "is fused"),
+        (flow["pool1"].input_offset, "serves other arrays"),
         (flow["dense1"].output.gradient, "serves other arrays"),
     ]:
         with pytest.raises(VelesError, match=rf"{why}.*keep\(\)"):
@@ -313,12 +304,13 @@ def test_an_outer_unit_sees_an_inner_workflows_array(cpu):
     assert_close(np.maximum(conv.output.read(), 0), relu.output.read())
 
 
-def device_bytes(flow):
-    arrays = {array for launch in launched(flow) for array in launch.arrays if array is not None}
+def device_bytes(function):
+    launches = (launch for program in function.executable.programs([0]) for launch in program.launches)
+    arrays = {array for launch in launches for array in launch.arrays if array is not None}
     sizes = {}
     for array in arrays:
-        buffer = id(array._buffers[flow.device])
-        sizes[buffer] = max(sizes.get(buffer, 0), array._device_bytes)
+        buffer = id(array.reserve(function.executable.options.device))
+        sizes[buffer] = max(sizes.get(buffer, 0), array.device_bytes)
     return sum(sizes.values())
 
 
@@ -330,7 +322,7 @@ def test_prediction_keeps_nothing_for_a_backward_pass(cpu, share_everything):
         expected = flow.predict(DATA.test.x)
         flow.initialize(cpu)
         assert_close(flow.predict(DATA.test.x), expected)
-        (only,) = flow.as_model()._predictors.values()
+        (only,) = flow.as_model().predictor.functions.values()
         return only
 
     one_activation = 64 * 8 * 8 * 4 * 4

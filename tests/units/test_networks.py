@@ -9,7 +9,7 @@ from test_training import DATA, Call, X, losses
 
 from veles_lite import Array, Bool, GraphError, VelesError, Workflow, build_unit
 from veles_lite import units as u
-from veles_lite.flow import reuse
+from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.testing import assert_close
 
 ROWS = np.random.default_rng(0).standard_normal((4, 3)).astype(np.float32)
@@ -33,18 +33,17 @@ def branching():
 def test_branches_become_units_of_the_graph():
     training = train([u.Sequential(u.Conv(2), u.Residual(u.Conv(2, 1), name="block")), u.FullyConnected(10)])
     assert [layer.name for layer in training.layers] == ["conv1", "conv2", "merge1", "dense1"]
-    assert training["merge1"]._input_arrays == [training["conv2"].output, training["conv1"].output]
+    assert training["merge1"].input_arrays() == [training["conv2"].output, training["conv1"].output]
     assert training["merge1_backward"].layer is training["merge1"] is training["block"][-1]
     training["block"].freeze()
     assert (training["conv1"].frozen, training["conv2"].frozen) == (False, True)
 
 
 @pytest.mark.parametrize("label", MAIN)
-def test_a_branching_network_follows_the_float64_curve_with_fusion_and_reuse(label, monkeypatch):
-    monkeypatch.setattr(reuse, "_LEAST_BYTES", 0)
+def test_a_branching_network_follows_the_float64_curve_with_fusion_and_reuse(label, share_everything):
     training, reference = train(branching()), train(branching())
     assert_close(losses(training.fit(open_backend(label))), losses(reference.fit("numpy:float64")))
-    assert training["tanh2"].fused_into is training["norm1"]
+    assert len(launches_of([training["tanh2"], training["dropout1"]])) <= 2  # one draws the rows' keys
     assert training["tanh3"].fused_into is training["merge1"]
     x, y = DATA.test
     assert_close(-np.log(training.predict(x)[range(len(y)), y]).mean(), reference.decision.test.loss)
@@ -94,7 +93,7 @@ def test_frozen_layers_stay_and_pass_gradients_on(device):
     before = {array: array.read() for layer in training.layers for array in layer.state().values()}
     training.run()
     assert {array for array, old in before.items() if not np.array_equal(old, array.read())} == {*middle.parameters()}
-    assert not first._differentiated
+    assert not first.output.gradient.allocated
     first.freeze(False)
     training.fit(device)
     assert not np.array_equal(before[first.weights], first.weights.read())

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch_twin import Twin, from_torch, to_torch
 
 from veles_lite import BadFormatError
+from veles_lite.ops import convolution
 from veles_lite.testing import assert_close
 from veles_lite.units import (
     AvgPooling,
@@ -28,7 +29,6 @@ from veles_lite.units import (
     Softplus,
     Tanh,
 )
-from veles_lite.units.products import host
 
 EXACT = 1e-12
 
@@ -125,7 +125,7 @@ def test_depooling_matches_torch():
 
 
 def test_a_batch_in_pieces_matches_torch(monkeypatch):
-    monkeypatch.setattr(host, "_PIECE_VALUES", 2000)
+    monkeypatch.setattr(convolution, "_PIECE_VALUES", 2000)
     assert_like_torch([Conv(4, 3, groups=2), Deconv(2, 3)], (5, 9, 9, 2))
 
 

@@ -29,7 +29,7 @@ def test_every_registered_unit_has_cases(kind):
 def test_every_exported_unit_is_registered():
     exported = [getattr(veles_lite.units, name) for name in veles_lite.units.__all__]
     concrete = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, AcceleratedUnit)}
-    assert concrete - BUILT_IN == {Backward, Layer, veles_lite.units.Activation}
+    assert concrete - BUILT_IN == {Backward, Layer, veles_lite.units.Activation, veles_lite.units.Loss}
 
 
 def matrix():

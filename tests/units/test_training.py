@@ -261,7 +261,7 @@ def test_a_host_layer_trains_among_device_layers(kernel_device):
 def test_the_host_reads_back_only_at_the_end_of_a_pass(kernel_device, monkeypatch):
     def copies(batch_size):
         training, count = small_cnn(epochs=1, batch_size=batch_size), []
-        training.initialize(kernel_device)
+        training.fit(kernel_device)  # the first validation compiles its kernels
         with monkeypatch.context() as patch:
             for name in ("upload", "download", "bind", "compile"):
                 real = getattr(kernel_device, name)

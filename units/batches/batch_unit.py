@@ -1,21 +1,21 @@
-"""What layers and losses share: a batch as input, its gradient, and being called outside a workflow."""
+"""What layers and losses share: a batch as input, and its gradient."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from veles_lite.array import Array, Values
+from veles_lite.array import Array
 from veles_lite.errors import BadFormatError
-from veles_lite.flow.kernel_unit import KernelUnit
+from veles_lite.flow.gates import Bool
+from veles_lite.flow.traced import TracedUnit
 from veles_lite.units.batches.calls import Calls
-from veles_lite.units.batches.tensor import gradient_of, input_text
+from veles_lite.units.batches.tensor import Live, array_text, gradient_of
 
 
-class BatchUnit(KernelUnit):
-    TAKES_INTEGERS: ClassVar[bool] = False
-
+class BatchUnit(TracedUnit):
     input: Array
-    live: Array
+    live: Live
     dtype: np.dtype[Any]
     """What it computes in: float32, or on numpy float64 if the input is."""
 
@@ -30,18 +30,25 @@ class BatchUnit(KernelUnit):
         """Where the input's gradient goes, or None if nothing needs it."""
         return gradient_of(self.input) or (self._own_input_gradient if self._own_input_gradient.allocated else None)
 
-    @property
-    def _runs_plainly(self) -> bool:
-        """Whether it launches its kernels whenever it is signalled, and does nothing else with its arrays."""
-        replaced = "run" in vars(self) or any(
-            not getattr(type(self), method).__module__.startswith("veles_lite.")
-            for method in ("run", "ocl_init", "ocl_run", "cuda_init", "cuda_run")
-        )
-        return self.device.backend != "numpy" and not self._gated() and not replaced
+    def prepare(self) -> None:
+        batch = self._array("input")
+        if not batch.shape or not batch.size:
+            raise BadFormatError(f"its {array_text(batch)} holds no samples.")
+        self._own_input_gradient = Array()
+        given = (batch if batch.dtype.kind == "f" else self.device).dtype
+        self.dtype = np.dtype(np.float64 if self.device.backend == "numpy" and given == np.float64 else np.float32)
 
-    def _values(self, array: Array) -> Values:
-        """An array's values, in the type that the unit computes in."""
-        return array.read().astype(self.dtype, copy=False)
+    def training_flag(self) -> Bool:
+        return self.live.training
+
+    def host_precision(self) -> DTypeLike:
+        return self.dtype
+
+    def _require_floats(self) -> None:
+        if self.input.dtype.kind != "f":
+            raise BadFormatError(
+                f"it computes on floats, but its {array_text(self.input)} holds {self.input.dtype.name}."
+            )
 
     def _array(self, name: str) -> Array:
         """A demanded attribute as an Array with a shape. Plain numpy values are wrapped."""
@@ -53,15 +60,3 @@ class BatchUnit(KernelUnit):
         if not value.allocated:
             raise BadFormatError(f"{name!r} has no shape yet. The unit that makes it must be initialized first.")
         return value
-
-    def prepare(self) -> None:
-        batch = self._array("input")
-        if batch.dtype.kind != "f" and not self.TAKES_INTEGERS:
-            raise BadFormatError(f"it computes on floats, but its {input_text(batch)} holds {batch.dtype.name}.")
-        if not batch.shape or not batch.size:
-            raise BadFormatError(f"its {input_text(batch)} holds no samples.")
-        self._own_input_gradient = Array()
-        wide = (
-            self.device.backend == "numpy" and (batch if batch.dtype.kind == "f" else self.device).dtype == np.float64
-        )
-        self.dtype = np.dtype(np.float64 if wide else np.float32)

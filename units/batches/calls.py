@@ -1,21 +1,25 @@
 """Firing a unit on numpy values, outside a workflow."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import ArrayLike
 
-from veles_lite.array import Array, Values, as_numbers
+from veles_lite.array import Array, Shape, Values, as_numbers
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, shape_text
-from veles_lite.flow.unit import Unit
+from veles_lite.flow.checks import check_demands
+from veles_lite.flow.gates import Bool
+from veles_lite.flow.unit import Unit, wiring
 from veles_lite.locks import Lock
+from veles_lite.ops.sizes import Lengths, Steps
 from veles_lite.selection import as_device
-from veles_lite.units.batches.lengths import Lengths
 from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.batches.tensor import Tensor
+from veles_lite.units.batches.tensor import Live, Tensor
 
 
 class Calls:
-    """Feeds one unit, and initializes it again only when a shape or the device has changed."""
+    """Feeds one unit, and initializes it again only when a shape, a setting or the device has changed."""
 
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
@@ -23,11 +27,13 @@ class Calls:
         """A caller holds it until it has read its results."""
         self._devices: dict[str, Device] = {}
         self._inputs: dict[str, Tensor] = {}
-        self._live = Array.zeros([3], np.int32)
+        self._live = Live(training=Bool())
         self._setup: object = None
 
-    def fire(self, device: Device | str | None, training: bool, **inputs: ArrayLike) -> None:
-        unit, opened = self._unit, self._open(device)
+    def fire(
+        self, device: Device | str | None, training: bool, settings: Callable[[], object], **inputs: ArrayLike
+    ) -> None:
+        unit, opened = self._unit, self.open(device)
         for name, given in inputs.items():
             values = as_numbers(given, f"The {name}")
             whole = name != "input" and values.dtype.kind != "f"
@@ -36,35 +42,35 @@ class Calls:
             tensor.allocate(values.shape, np.int32 if whole else np.float64 if wide else np.float32)
             tensor.write(values)
             setattr(unit, name, tensor)
-        batch, given = self._inputs["input"], inputs["input"]
+        batch, given, demands = self._inputs["input"], inputs["input"], wiring(unit).demands
         batch.live = self._live
-        self._live.write([batch.shape[0] if batch.shape else 0, bool(training), 0])
-        unit._check_demands()
-        for name in unit._demands:
+        self._live.set(batch.shape[0] if batch.shape else 0, bool(training))
+        check_demands(unit)
+        for name in demands:
             if isinstance(value := getattr(unit, name), np.ndarray):
                 setattr(unit, name, Array(value))
-        arrays = [value for name in unit._demands if isinstance(value := getattr(unit, name), Array)]
-        setup = (opened, isinstance(given, Sequences), [(array, array._layout) for array in arrays])
-        if setup != self._setup:
-            self._setup, batch.lengths = None, Lengths(*batch.shape[:2]) if isinstance(given, Sequences) else None
+        arrays = [value for name in demands if isinstance(value := getattr(unit, name), Array)]
+        setup = (opened, isinstance(given, Sequences), [(array, array.generation) for array in arrays])
+        if (setup, settings()) != self._setup:
+            self._setup = None
+            batch.steps = Steps(batch.shape[1], Lengths(batch.shape[0])) if isinstance(given, Sequences) else None
             unit.initialize(opened)
-            self._setup = setup
-        if isinstance(given, Sequences) and batch.lengths is not None:
-            batch.lengths.expect(given.lengths)
-            batch.lengths.write(given.lengths)
+            self._setup = setup, settings()
+        if isinstance(given, Sequences) and batch.steps is not None and batch.steps.lengths is not None:
+            batch.steps.lengths.expect(given.lengths)
+            batch.steps.lengths.write(given.lengths)
         unit.run()
 
-    def _open(self, device: Device | str | None) -> Device:
+    def open(self, device: Device | str | None) -> Device:
+        """By default the unit's own, or at first "auto"."""
         chosen = getattr(self._unit, "device", "auto") if device is None else device
         if isinstance(chosen, str) and chosen not in self._devices:
             self._devices[chosen] = as_device(chosen)
         return self._devices[chosen] if isinstance(chosen, str) else chosen
 
 
-def fitting_gradient(dy: ArrayLike, output: Array) -> Values:
+def fitting_gradient(dy: ArrayLike, shape: Shape) -> Values:
     values = as_numbers(dy, "The output's gradient")
-    if values.shape != output.shape:
-        raise BadFormatError(
-            f"a {shape_text(values.shape)} gradient doesn't fit its {shape_text(output.shape)} output."
-        )
+    if values.shape != shape:
+        raise BadFormatError(f"a {shape_text(values.shape)} gradient doesn't fit its {shape_text(shape)} output.")
     return values

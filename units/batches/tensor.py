@@ -6,10 +6,30 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import ArrayLike
 
-from veles_lite.array import Array, Values
+from veles_lite.array import Array, Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.flow.gates import Bool
+from veles_lite.flow.traced import ALWAYS
 from veles_lite.flow.unit import Unit
-from veles_lite.units.batches.lengths import Lengths
+from veles_lite.ops.graph import Type, Value
+from veles_lite.ops.leaves import value_type
+from veles_lite.ops.pooling import pooling_of
+from veles_lite.ops.sizes import BatchSize, Steps
+from veles_lite.ops.window import Window
+
+
+class Live(Array):
+    """Three int32: how many rows of a batch hold samples, whether they are being trained on, and how many rows come
+    before them in the whole batch, of which this may be a slice. The host knows the second as `training`."""
+
+    def __init__(self, rows: int = 0, training: Bool = ALWAYS) -> None:
+        super().__init__(np.array([rows, bool(training), 0], np.int32))
+        self.training = training
+
+    def set(self, rows: int, training: bool) -> None:
+        if self.read()[:2].tolist() != [rows, training]:
+            self.write([rows, training, 0])
+        self.training.set(training)
 
 
 class Tensor(Array):
@@ -19,29 +39,50 @@ class Tensor(Array):
         super().__init__(values)
         self.owner = owner
         self.gradient = Array()
-        self.live: Array | None = None
-        """Three int32: how many rows hold samples, whether they are being trained on, and how many rows come before
-        them in the whole batch, of which this may be a slice."""
-        self.lengths: Lengths | None = None
-        """For sequences of unequal length, an int32 for each. Past it, the values are zero."""
-        self._known: Mapping[str, Values] = {}  # all values to come, by split, so that a bad one is refused early
-        self._pixels = False  # whether the values were bytes, and are divided by 255
-        self._gradient_writers: WeakKeyDictionary[Unit, None] = WeakKeyDictionary()  # in firing order
-        self._gradient_terms: set[Unit] = set()  # the writers whose shares the gradient holds now
-        self._gradient_reader: Unit | None = None  # the Backward unit that passes it on, once that is initialized
+        self.live: Live | None = None
+        self.steps: Steps | None = None
+        """For sequences of unequal length, the size of the second axis. Past each one's end, the values are zero."""
+        self.added_losses: tuple[Array, ...] = ()
+        """Those of the layers that it came through, each with a value for each sample."""
+        self.known: Mapping[str, Values] = {}
+        """All values to come, by split, so that a bad one is refused early."""
+        self.from_bytes = False
+        self.gradient_writers: WeakKeyDictionary[Unit, None] = WeakKeyDictionary()
+        """In firing order."""
+        self.gradient_terms: set[Unit] = set()
+        """The writers whose terms the gradient holds now."""
+        self.gradient_reader: Unit | None = None
+        """The Backward unit that passes the gradient on, once that is initialized."""
 
 
-def live_of(*batches: Array) -> Array:
+class Offsets(Tensor):
+    """What a pool chose."""
+
+    pooled: tuple[Window, Shape] | None = None
+    """The pool's window, and the shape of its input."""
+    last_call: "Offsets | None" = None
+    """Those of a call on a pool that belongs to a workflow."""
+
+    def take(self, offsets: Value) -> None:
+        """Get ready to hold these."""
+        self.allocate(offsets.shape, offsets.dtype)
+        self.pooled = pooling_of(offsets)
+
+
+def live_of(*batches: Array) -> Live:
     """The first `live` that these batches have. A batch that doesn't come from a loader is all samples."""
-    for batch in batches:
-        if isinstance(batch, Tensor) and batch.live is not None:
-            return batch.live
-    return Array(np.array([batches[0].shape[0], 1, 0], np.int32))
+    lives = (batch.live for batch in batches if isinstance(batch, Tensor) and batch.live is not None)
+    return next(lives, None) or Live(batches[0].shape[0])
 
 
-def lengths_of(*batches: Array) -> Lengths | None:
-    """The first `lengths` that these batches have."""
-    return next((batch.lengths for batch in batches if isinstance(batch, Tensor) and batch.lengths), None)
+def steps_of(batch: Array) -> Steps | None:
+    return batch.steps if isinstance(batch, Tensor) else None
+
+
+def batch_type(batch: Array, live: Live | None) -> Type:
+    """Its shape, with the padded axes marked, and its type."""
+    time = [steps] if (steps := steps_of(batch)) is not None else batch.shape[1:2]
+    return (BatchSize(batch.shape[0], live), *time, *batch.shape[2:]), value_type(batch.dtype)
 
 
 def gradient_of(array: Array) -> Array | None:
@@ -50,7 +91,7 @@ def gradient_of(array: Array) -> Array | None:
 
 
 def known_values(array: Array) -> Mapping[str, Values]:
-    return array._known if isinstance(array, Tensor) else {}
+    return array.known if isinstance(array, Tensor) else {}
 
 
 def numbered_below(values: Values, count: int) -> Values:
@@ -71,8 +112,11 @@ def owner_of(array: Array) -> Unit | None:
     return array.owner if isinstance(array, Tensor) else None
 
 
-def input_text(array: Array, shape: tuple[int, ...] | None = None) -> str:
-    """For messages: "4×4 input from pool1"."""
+def origin_of(array: Array) -> str:
     owner = owner_of(array)
-    origin = f" from {owner.path}" if owner and owner.name else ""
-    return f"{shape_text(array.shape if shape is None else shape)} input{origin}"
+    return owner.path if owner and owner.name else ""
+
+
+def array_text(array: Array) -> str:
+    """For messages: "4×4 input from pool1"."""
+    return f"{shape_text(array.shape)} input{f' from {origin_of(array)}' if origin_of(array) else ''}"

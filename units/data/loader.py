@@ -14,9 +14,9 @@ from veles_lite.errors import BadFormatError, blame
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.kernels.launch import Launch, ceil_div, teams
-from veles_lite.units.batches.lengths import Lengths
+from veles_lite.ops.sizes import Lengths, Steps
 from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.batches.tensor import Tensor, kernel_type
+from veles_lite.units.batches.tensor import Live, Tensor, kernel_type
 from veles_lite.units.data import shuffle as shuffling
 from veles_lite.units.data.dataset import Dataset, Split
 from veles_lite.units.data.rows import Rows
@@ -66,39 +66,40 @@ class Loader(KernelUnit):
         self.target = self.output if data.train.y is None else Tensor(owner=self)
         self.indices = Array()
         """Each row's sample in its split, or -1."""
-        self.live, self.ranks = Array.zeros([3], np.int32), Ranks()
+        self.ranks = Ranks()
         self.training = Bool()
         """Whether the batch is one to learn from."""
+        self.live = Live(training=self.training)
         self.pass_ended = Bool()
         """Whether the batch is the last of its pass."""
         self.streamed = False
         self._plan, self._positions = Array.zeros([4], np.int32), Array()
-        self._restart()
+        self.start_over()
 
     @property
     def steps_per_epoch(self) -> int:
         return ceil_div(len(self.data.train.x), self.batch_size)
 
-    def _restart(self) -> None:
+    def start_over(self) -> None:
         """Go back to before the first epoch."""
         self.epoch, self.split = 0, "validation"
         self.samples = self.position = 0
         """How many samples the pass has, and how many it has served."""
         self.train_seconds = 0.0
         """The wall time of the last training pass, known once the next pass begins."""
-        self._next_split = "train"
+        self.next_split = "train"
         self._pass_start, self._window_place = time.perf_counter(), Place("", 0, 0)
         self.pass_ended.set(False)
 
-    def _progress(self) -> dict[str, Any]:
-        """Where it stands, for `_resume`."""
+    def saved_progress(self) -> dict[str, Any]:
+        """Where it stands, for `resume_from`."""
         seconds = time.perf_counter() - self._pass_start if self.split == "train" else self.train_seconds
         split, position = self.split, self.position
         if split == "test":  # it is scored anew at every end
             split, position = "validation", len(self.data.validation.x)
         return {"epoch": self.epoch, "split": split, "position": position, "train_seconds": seconds}
 
-    def _resume(self, epoch: int, split: str, position: int, train_seconds: float) -> None:
+    def resume_from(self, epoch: int, split: str, position: int, train_seconds: float) -> None:
         self._enter(Place(split, epoch, position))
         self.train_seconds, self._pass_start = train_seconds, time.perf_counter() - train_seconds
 
@@ -113,16 +114,17 @@ class Loader(KernelUnit):
         if y is not None:
             self.target.allocate([batch, *y.shape[1:]], np.int32 if y.dtype == np.int32 else self.device.dtype)
         self.output.live = self.target.live = self.live
-        self.output.lengths = Lengths(batch, x.shape[1]) if isinstance(x, Sequences) else None
-        if self.output.lengths is not None:
+        self._lengths = Lengths(batch) if isinstance(x, Sequences) else None
+        self.output.steps = None if self._lengths is None else Steps(x.shape[1], self._lengths)
+        if self._lengths is not None:
             sequences = (given for given, _ in self._splits.values() if isinstance(given, Sequences))
-            self.output.lengths.expect(np.concatenate([given.lengths for given in sequences]))
-        self.target._pixels = is_pixels(x if y is None else y)
+            self._lengths.expect(np.concatenate([given.lengths for given in sequences]))
+        self.target.from_bytes = is_pixels(x if y is None else y)
         for tensor, side in ((self.output, 0), (self.target, 0 if y is None else 1)):
             given = {name: split[side] for name, split in self._splits.items()}
-            tensor._known = {name: np.asarray(values) for name, values in given.items() if _arrives_as_it_is(values)}
+            tensor.known = {name: np.asarray(values) for name, values in given.items() if _arrives_as_it_is(values)}
         if self.data.preprocessing.inputs:
-            self.output._known = {}
+            self.output.known = {}
         self.indices.allocate([batch], np.int32)
         self._positions.allocate([batch], np.int32)
         self.streamed = not self._fits()
@@ -133,7 +135,7 @@ class Loader(KernelUnit):
                 None if part is None else Array.zeros([held, *part.shape[1:]], part.dtype)
                 for part in _parts(self.data.train.take(slice(1)))
             ]
-        self._restart()
+        self.start_over()
 
     def run(self) -> None:
         if self.position == self.samples:
@@ -155,8 +157,8 @@ class Loader(KernelUnit):
         _write_rows(self.output, scaling.apply(as_floats(x)) if scaling else as_floats(x), 0)
         if y is not None:
             _write_rows(self.target, np.asarray(y) if y.dtype == np.int32 else as_floats(y), 0)
-        if self.output.lengths is not None and isinstance(x, Sequences):
-            _write_rows(self.output.lengths, x.lengths, 0)
+        if self._lengths is not None and isinstance(x, Sequences):
+            _write_rows(self._lengths, x.lengths, 0)
         _write_rows(self.indices, rows, -1)
         self.live.write([len(rows), bool(self.training), self._rows.start])
 
@@ -176,7 +178,7 @@ class Loader(KernelUnit):
             grid=teams(target, batch, features),
             reads=[self._plan, scales, *inputs, *targets, *lengths],
             updates=[self._positions],
-            writes=[self.output, None if y is None else self.target, self.output.lengths, self.indices, self.live],
+            writes=[self.output, None if y is None else self.target, self._lengths, self.indices, self.live],
             constants={
                 "BATCH": batch,
                 "WHOLE_BATCH": self._whole_batch,
@@ -185,7 +187,7 @@ class Loader(KernelUnit):
                 "WINDOW": self._window_rows if self.streamed else 0,
                 "FEATURES": features,
                 "SCALED": scales is not None,
-                "RAGGED": self.output.lengths is not None,
+                "RAGGED": self._lengths is not None,
                 "INPUT_TYPE": kernel_type(inputs[0]),
                 "INPUT_RANGE": _range(x),
                 "TARGET_FEATURES": 0 if y is None else math.prod(y.shape[1:]),
@@ -215,12 +217,12 @@ class Loader(KernelUnit):
         if self.split == "train":
             self.train_seconds = now - self._pass_start
         self._pass_start = now
-        self._enter(Place(self._next_split, self.epoch + (self._next_split == "train"), 0))
+        self._enter(Place(self.next_split, self.epoch + (self.next_split == "train"), 0))
 
     def _enter(self, place: Place) -> None:
         self.split, self.epoch, self.position = place
         self.training.set(self.split == "train")
-        self._next_split = "validation" if self.training else "train"
+        self.next_split = "validation" if self.training else "train"
         self.samples = len(self._splits[self.split].x)
         key = self._shuffle_key(place)
         half_bits = 0 if key is None else shuffling.half_bits(self.samples)
@@ -247,10 +249,10 @@ class Loader(KernelUnit):
             return
         following = place._replace(position=place.position + self._window_rows)
         if following.position >= self.samples:
-            following = Place(self._next_split, self.epoch + (self._next_split == "train"), 0)
+            following = Place(self.next_split, self.epoch + (self.next_split == "train"), 0)
         self._window, self._window_place = self._prefetcher.take(place, following), place
         for array, part in zip(self._window_arrays, _parts(self._window), strict=True):
-            if self._program is not None and array is not None and part is not None:
+            if isinstance(self.device, KernelDevice) and array is not None and part is not None:
                 _write_rows(array, part, 0)
 
 

@@ -1,79 +1,64 @@
-"""The built-in activations. Their kernel files are in ocl/activations/."""
+"""The built-in activations."""
 
 import math
+from collections.abc import Callable
 
-import numpy as np
-
-from veles_lite import settings
-from veles_lite.array import Values
+from veles_lite import ops, settings
 from veles_lite.errors import blame
-from veles_lite.units.layers.elementwise import Activation
+from veles_lite.ops import Value
+from veles_lite.ops.views import named
+from veles_lite.units.layers.activation import Activation
+from veles_lite.units.layers.layer import Layer
+
+
+def _with_slope(y: Value, name: str, x: Value, chain_rule: Callable[[Value], Value], **given: float) -> Value:
+    """A slope that follows from the output spares keeping the input."""
+    return named(y, name, x, rule=lambda dy: [chain_rule(dy)], **given)
 
 
 class Relu(Activation):
     """max(x, 0). NaN stays NaN."""
 
     MAPPING = ("relu",)
-    FILE = "activations/relu.cl"
-    SLOPE_NEEDS_INPUT = False
 
-    def function(self, x: Values) -> Values:
-        return np.where(x < 0, 0, x)
-
-    def derivative(self, x: Values, y: Values) -> Values:
-        return (~(y <= 0)).astype(y.dtype)
+    def forward(self, x: Value) -> Value:
+        return ops.maximum(x, 0.0)
 
 
 class LeakyRelu(Activation):
     """x above zero, and leak × x below."""
 
     MAPPING = ("leaky_relu",)
-    FILE = "activations/leaky_relu.cl"
-    SLOPE_NEEDS_INPUT = False
 
     def __init__(self, leak: float = 0.01, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
             self.leak = settings.number("leak", leak)
 
-    def function(self, x: Values) -> Values:
-        return np.where(x < 0, self.leak * x, x)
-
-    def derivative(self, x: Values, y: Values) -> Values:
-        return np.where(y <= 0, self.leak, 1).astype(y.dtype)
-
-    def constants(self) -> dict[str, object]:
-        return {"LEAK": float(self.leak)}
+    def forward(self, x: Value) -> Value:
+        y = ops.where(x < 0, self.leak * x, x)
+        return _with_slope(y, "leaky_relu", x, lambda dy: dy * ops.where(y <= 0, self.leak, 1.0), alpha=self.leak)
 
 
 class Elu(Activation):
     """x above zero, and alpha × (exp(x) - 1) below."""
 
     MAPPING = ("elu",)
-    FILE = "activations/elu.cl"
-    SLOPE_NEEDS_INPUT = False
 
     def __init__(self, alpha: float = 1.0, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
             self.alpha = settings.number("alpha", alpha)
 
-    def function(self, x: Values) -> Values:
-        return np.where(x <= 0, self.alpha * np.expm1(x), x)
-
-    def derivative(self, x: Values, y: Values) -> Values:
-        return np.where(y <= 0, y + self.alpha, 1)
-
-    def constants(self) -> dict[str, object]:
-        return {"ALPHA": float(self.alpha)}
+    def forward(self, x: Value) -> Value:
+        y = ops.where(x <= 0, self.alpha * ops.expm1(x), x)
+        return _with_slope(y, "elu", x, lambda dy: dy * ops.where(y <= 0, y + self.alpha, 1.0), alpha=self.alpha)
 
 
 class Clip(Activation):
     """x held between `low` and `high`. ReLU6 is Clip(0, 6)."""
 
     MAPPING = ("clip",)
-    FILE = "activations/clip.cl"
-    SLOPE_NEEDS_INPUT = False
 
     def __init__(
         self, low: float = -math.inf, high: float = math.inf, *, name: str | None = None, force_numpy: bool = False
@@ -83,108 +68,74 @@ class Clip(Activation):
             self.low = settings.number("low", low, least=-math.inf)
             self.high = high if high == math.inf else settings.number("high", high, least=self.low)
 
-    def function(self, x: Values) -> Values:
-        y: Values = np.clip(x, self.low, self.high)
-        return y
-
-    def derivative(self, x: Values, y: Values) -> Values:
-        return (~((y <= self.low) | (y >= self.high))).astype(y.dtype)
-
-    def constants(self) -> dict[str, object]:
-        return {"LOW": float(self.low), "HIGH": float(self.high)}
+    def forward(self, x: Value) -> Value:
+        low, high = float(self.low), float(self.high)
+        y = ops.clip(x, low, high)
+        return _with_slope(y, "clip", x, lambda dy: ops.where((y <= low) | (y >= high), 0, dy), low=low, high=high)
 
 
 class Sigmoid(Activation):
     """1 / (1 + exp(-x))"""
 
     MAPPING = ("sigmoid",)
-    FILE = "activations/sigmoid.cl"
-    SLOPE_NEEDS_INPUT = False
 
-    def function(self, x: Values) -> Values:
-        return sigmoid(x)
-
-    def derivative(self, x: Values, y: Values) -> Values:
-        slope: Values = y * (1 - y)
-        return slope
+    def forward(self, x: Value) -> Value:
+        return ops.sigmoid(x)
 
 
 class Tanh(Activation):
     """The hyperbolic tangent."""
 
     MAPPING = ("tanh",)
-    FILE = "activations/tanh.cl"
-    SLOPE_NEEDS_INPUT = False
 
-    def function(self, x: Values) -> Values:
-        return np.tanh(x)
-
-    def derivative(self, x: Values, y: Values) -> Values:
-        return 1 - y * y
+    def forward(self, x: Value) -> Value:
+        return ops.tanh(x)
 
 
 class Softplus(Activation):
     """log(1 + exp(x))"""
 
     MAPPING = ("softplus",)
-    FILE = "activations/softplus.cl"
-    SLOPE_NEEDS_INPUT = False
 
-    def function(self, x: Values) -> Values:
-        return np.logaddexp(x, 0)
-
-    def derivative(self, x: Values, y: Values) -> Values:
-        return -np.expm1(-y)
+    def forward(self, x: Value) -> Value:
+        return ops.softplus(x)
 
 
 class Gelu(Activation):
     """x times the normal distribution's probability of a value below x: the exact form, not the one with tanh."""
 
     MAPPING = ("gelu",)
-    FILE = "activations/gelu.cl"
 
-    def function(self, x: Values) -> Values:
-        return x * _probability_below(x)
-
-    def derivative(self, x: Values, y: Values) -> Values:
-        return _probability_below(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+    def forward(self, x: Value) -> Value:
+        return named(x * (0.5 * (1 + ops.erf(x * math.sqrt(0.5)))), "gelu", x)
 
 
 class Erf(Activation):
     """The error function, of which older ONNX files build Gelu."""
 
     MAPPING = ("erf",)
-    FILE = "activations/erf.cl"
 
-    def function(self, x: Values) -> Values:
-        y: Values = np.vectorize(math.erf, otypes=[x.dtype])(x)
-        return y
-
-    def derivative(self, x: Values, y: Values) -> Values:
-        slope: Values = 2 / math.sqrt(math.pi) * np.exp(-x * x)
-        return slope
+    def forward(self, x: Value) -> Value:
+        return ops.erf(x)
 
 
 class Sinusoid(Activation):
     """The sine."""
 
     MAPPING = ("sinusoid",)
-    FILE = "activations/sinusoid.cl"
 
-    def function(self, x: Values) -> Values:
-        return np.sin(x)
-
-    def derivative(self, x: Values, y: Values) -> Values:
-        return np.cos(x)
+    def forward(self, x: Value) -> Value:
+        return ops.sin(x)
 
 
-def sigmoid(x: Values) -> Values:
-    with np.errstate(over="ignore"):  # where exp overflows, the quotient is the right limit
-        y: Values = 1 / (1 + np.exp(-x))
-    return y
+class Softmax(Layer):
+    """Probabilities along the last axis, or with `log` their logarithms. SoftmaxCrossEntropy has its own."""
 
+    MAPPING = ("softmax",)
 
-def _probability_below(x: Values) -> Values:
-    erfc = np.vectorize(math.erfc, otypes=[x.dtype])  # numpy has none
-    probability: Values = erfc(-x / math.sqrt(2)) / 2
-    return probability
+    def __init__(self, *, log: bool = False, name: str | None = None, force_numpy: bool = False) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        self.log = bool(log)
+
+    def forward(self, x: Value) -> Value:
+        return ops.log_softmax(x) if self.log else ops.softmax(x)

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from veles_lite.devices.device import Target
+from numpy.typing import DTypeLike
+
+from veles_lite.array import Array
+from veles_lite.compiler.gradients import gradients
+from veles_lite.compiler.tracing import Trace
 from veles_lite.errors import GraphError
-from veles_lite.flow.kernel_unit import KernelUnit
-from veles_lite.kernels.launch import Launch
-from veles_lite.units.batches.batch_unit import BatchUnit
-from veles_lite.units.batches.gradients import GradientShares
+from veles_lite.flow.gates import Bool
+from veles_lite.flow.traced import TracedUnit
+from veles_lite.flow.unit import wiring
+from veles_lite.ops.creation import ones, zeros
+from veles_lite.ops.graph import FLOAT, Value
+from veles_lite.ops.masks import masked
+from veles_lite.ops.reductions import mean
+from veles_lite.ops.views import with_shape
+from veles_lite.units.batches.gradients import add_term, register_writer
+from veles_lite.units.layers.stateful import Stateful
+from veles_lite.units.layers.tracer import Tracer
 
 if TYPE_CHECKING:
     from veles_lite.units.layers.layer import Layer
     from veles_lite.units.networks.composite import Composite
 
 
-class Backward(KernelUnit):
+class Backward(TracedUnit):
     """From the gradient of a layer's output to those of its parameters and input.
 
     It has nothing to do if the layer and all before it are frozen. For a network, such as a Sequential,
@@ -27,56 +38,83 @@ class Backward(KernelUnit):
     MAPPING = ("backward",)
     UNIT_ARGUMENTS = ("layer",)
 
-    def __new__(cls, layer: Any, *, name: str | None = None) -> Any:
-        if hasattr(layer, "_backward_workflow"):
-            return layer._backward_workflow(name)
+    def __new__(cls, layer: Any = None, *, name: str | None = None) -> Any:
+        if hasattr(layer, "backward_workflow"):
+            return layer.backward_workflow(name)
         return super().__new__(cls, layer, name=name)
 
     def __init__(self, layer: Layer | Composite, *, name: str | None = None) -> None:
-        if not isinstance(layer, BatchUnit) or not hasattr(layer, "backward_unit"):
+        if not isinstance(layer, Stateful):
             raise GraphError(f"Backward takes a layer, not {layer!r}.")
         super().__init__(name=name, force_numpy=layer.force_numpy)
         self.layer: Layer = layer
         self.only_in_training = False
         """Set it if the unit never runs on batches of validation or test. Those then keep nothing for it."""
-        self._shares = GradientShares(self, ())
+        self.on_standby = False
+        """Whether it is there only in case somebody calls `backward`."""
         layer.backward_unit = self
+
+    @classmethod
+    def standing_by(cls, layer: Layer) -> Backward:
+        """One that is ready as soon as the layer's plan is."""
+        unit: Backward = cls(layer)
+        unit.stand_by()
+        return unit
+
+    def stand_by(self) -> None:
+        self.on_standby, self.device = True, self.layer.device
+        self._backend_run = self.numpy_run
 
     def prepare(self) -> None:
         layer, output = self.layer, self.layer.output
-        if layer._backend_run is None:
+        if not wiring(layer).ready:
             raise GraphError(f"{layer} must come before it in the same workflow.")
-        if layer._differentiated and not (output._gradient_writers or output.gradient.kept or output.gradient._writes):
+        written = output.gradient_writers or output.gradient.kept or output.gradient.host_writes or self.on_standby
+        if output.gradient.allocated and not written:
             raise GraphError(
                 f"nothing before it writes the gradient of {layer}'s output. Between a layer and the loss, every "
                 "unit must be a Layer with a Backward unit, and those must run last layer first. If a unit of your own "
                 "writes that gradient, call output.gradient.keep()."
             )
-        output._gradient_reader = self
-        for tensor in layer._tensors():
-            tensor._gradient_writers.pop(self, None)  # the layer may have been frozen since
-        frozen = layer._tensors() if layer.frozen and layer._differentiated else []
-        self._shares = GradientShares(self, [*layer._input_arrays, *layer.parameters()], frozen)
+        output.gradient_reader = self
+        for tensor in layer.tensors():
+            tensor.gradient_writers.pop(self, None)  # the layer may have been frozen since
+        register_writer(self, layer.gradient_arrays() if output.gradient.allocated else ())
 
-    def run(self) -> None:
-        self._shares.begin()
-        super().run()
-        self.layer.output._gradient_terms.clear()
-
-    def numpy_run(self) -> None:
-        layer = self.layer
-        if not layer._differentiated:
+    def trace_firing(self, trace: Trace, training: bool) -> None:
+        (tracer, y), output = trace.notes[self.layer], self.layer.output
+        if (
+            y.dtype != FLOAT
+            or not (self.on_standby or output.gradient.allocated)
+            or (self.only_in_training and not training)
+        ):
             return
-        if layer._ends:
-            layer._ends.numpy_clear(layer.output.gradient)
-        with self._shares.on_numpy():
-            dx = layer.numpy_backward(layer._values(layer.output.gradient))
-            if layer.input_gradient is not None and dx is not None:
-                layer.input_gradient.write(dx)
+        wanted = self.layer.gradient_arrays(self.on_standby)
+        for array, term in backward_terms(trace, tracer, y, output.gradient, wanted).items():
+            add_term(trace, self, array, wanted[array], term)
+        if len(output.gradient_writers) > 1:
+            trace.before_region(output.gradient_terms.clear)
 
-    def launches(self, target: Target) -> Iterator[Launch]:
-        layer = self.layer
-        if layer._differentiated and not layer.fused_into:
-            if layer._ends:
-                yield layer._ends.clear_launch(target, layer.output.gradient)
-            yield from self._shares.on_device(target, layer.backward_launches(target))
+    def traced_with(self) -> TracedUnit:
+        return self.layer
+
+    def training_flag(self) -> Bool:
+        return self.layer.training_flag()
+
+    def host_precision(self) -> DTypeLike:
+        return self.layer.dtype
+
+    def touched_arrays(self) -> Iterable[Array]:
+        return [self.layer.output.gradient, *self.layer.gradient_arrays().values()]
+
+
+def backward_terms(
+    trace: Trace, tracer: Tracer, y: Value, dy: Array, wanted: Mapping[Array, Array]
+) -> dict[Array, Value]:
+    """The gradients of those arrays, from that of a traced layer's output and from its own losses."""
+    seed = with_shape(trace.load(dy, y.type), y.shape)
+    seeds = [(y, seed if trace.stored(dy) is not None else masked(seed))]
+    seeds += [(mean(loss), ones(())) for loss in tracer.losses]
+    read = [array for array in wanted if array in tracer.sources]
+    terms = dict(zip(read, gradients(seeds, [tracer.sources[array] for array in read]), strict=True))
+    return {array: zeros(array.shape) if (term := terms.get(array)) is None else term for array in wanted}

@@ -1,29 +1,27 @@
-"""Convolution and deconvolution over images or sequences. Each is the other's input gradient."""
+"""Convolution and deconvolution over images or sequences."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable
 
-import numpy as np
-
-from veles_lite import settings
-from veles_lite.array import Shape, Values
-from veles_lite.devices.device import Target
+from veles_lite import ops, settings
 from veles_lite.errors import BadFormatError, blame
-from veles_lite.kernels.launch import Launch
+from veles_lite.ops import Value
+from veles_lite.ops.graph import input_text
+from veles_lite.ops.views import named
+from veles_lite.ops.window import per_axis, spatial_size
 from veles_lite.settings import Padding, Size
-from veles_lite.units import products
-from veles_lite.units.batches.tensor import input_text
-from veles_lite.units.layers.weighted import Weighted
-from veles_lite.units.products import host
-from veles_lite.units.products.geometry import Correlation
-from veles_lite.units.products.operands import Images, Result
-from veles_lite.units.window import Sliding, Window, resized
+from veles_lite.units.batches.tensor import Tensor
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.stateful import uniform
 
 
-class Convolution(Weighted):
+class Convolution(Layer):
     """What Conv and Deconv share."""
 
-    window: Window
-    geometry: Correlation
+    STATE = TRAINED = ("weights", "bias")
+
+    weights: Tensor
+    bias: Tensor | None
 
     def __init__(
         self,
@@ -38,35 +36,31 @@ class Convolution(Weighted):
         name: str | None = None,
         force_numpy: bool = False,
     ) -> None:
-        super().__init__(bias=bias, name=name, force_numpy=force_numpy)
+        super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.filters = settings.whole("filters", filters)
-            self.groups = settings.whole("groups", groups)
-            self.sliding = Sliding(
-                settings.pair("kernel", kernel),
-                settings.pair("stride", stride),
-                settings.sides(padding),
-                settings.pair("dilation", dilation),
-            )
+            self.filters, self.groups = settings.whole("filters", filters), settings.whole("groups", groups)
+            self.kernel, self.stride = settings.pair("kernel", kernel), settings.pair("stride", stride)
+            self.padding, self.dilation = settings.sides(padding), settings.pair("dilation", dilation)
             if filters % groups:
                 raise BadFormatError(f"its {filters} filters can't be split into {groups} groups.")
+        self.bias = self.bias if bias else None
 
-    def _narrowing(self, wide_channels: int, narrow_channels: int) -> Correlation:
-        """Set up the weights, and give the correlation from the window's wide side to its narrow side."""
-        if self.input.shape[-1] % self.groups:
+    def _convolved(self, x: Value, channels: tuple[int, int], convolve: Callable[..., Value], **more: Size) -> Value:
+        """`channels` are those of the window's source and of its target."""
+        spatial_size(x)
+        if x.shape[-1] % self.groups:
             raise BadFormatError(
-                f"the {self.input.shape[-1]} channels of its {input_text(self.input)} can't be split into "
-                f"{self.groups} groups."
+                f"the {x.shape[-1]} channels of its {input_text(x)} can't be split into {self.groups} groups."
             )
-        shape = (*self.window.kernel, wide_channels // self.groups, narrow_channels)
-        self._draw_parameters(shape[-len(self.input.shape) :], self.filters)
-        return Correlation.narrowing(self.window, self.input.shape[0], shape, self.groups)
-
-    def product_launches(self, target: Target, x: Images, result: Result) -> Iterable[Launch]:
-        return products.correlate(target, self.geometry, x, self.weights, result)
-
-    def input_gradient_launches(self, target: Target, delta: Images, result: Result) -> Iterable[Launch]:
-        return products.correlate(target, self.geometry.reversed(), delta, self.weights, result)
+        shape = (*per_axis(x, "kernel", self.kernel)[4 - x.ndim :], channels[0] // self.groups, channels[1])
+        given = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
+        convolve(x, ops.zeros(shape), **given, **more)  # what doesn't fit is refused before any weights are drawn
+        init = uniform(1 / math.sqrt(math.prod(shape[:-1])))
+        sums = convolve(x, weights := self.parameter("weights", shape, init=init), **given, **more)
+        if self.bias is None:
+            return sums
+        bias = self.parameter("bias", self.filters, init=init)
+        return named(sums + bias, "convolution", x, weights, bias, op=sums.node.op)
 
 
 class Conv(Convolution):
@@ -77,25 +71,8 @@ class Conv(Convolution):
 
     MAPPING = ("conv",)
 
-    def output_shape(self, shape: Shape) -> Shape:
-        self.window = self.sliding.narrowing(self.input)
-        self.geometry = self._narrowing(shape[-1], self.filters)
-        return resized(shape, self.window.narrow, self.filters)
-
-    def output_lengths(self, lengths: Values) -> Values:
-        return self.sliding.narrow_lengths(self.window, lengths)
-
-    def numpy_product(self, x: Values, weights: Values) -> Values:
-        return host.narrow(self.window, x, weights, self.groups)
-
-    def numpy_weight_gradient(self, x: Values, dy: Values) -> Values:
-        return host.weight_gradient(self.window, x, dy, self.groups)
-
-    def numpy_input_gradient(self, dy: Values, weights: Values) -> Values:
-        return host.widen(self.window, dy, weights, self.groups)
-
-    def weight_gradient_launches(self, target: Target, x: Images, delta: Images) -> Iterable[Launch]:
-        return products.weight_gradient(target, self.geometry, x, delta, self.live, self.weights.gradient)
+    def forward(self, x: Value) -> Value:
+        return self._convolved(x, (x.shape[-1], self.filters), ops.conv)
 
 
 class Deconv(Convolution):
@@ -126,27 +103,9 @@ class Deconv(Convolution):
         )
         with blame(self):
             self.output_padding = settings.pair("output_padding", output_padding, least=0)
-            limits = map(max, self.sliding.stride, self.sliding.dilation)
+            limits = map(max, self.stride, self.dilation)
             if any(extra >= limit for extra, limit in zip(self.output_padding, limits, strict=True)):
                 raise BadFormatError(f"output_padding {output_padding!r} must be less than the stride or the dilation.")
 
-    def output_shape(self, shape: Shape) -> Shape:
-        self.window = self.sliding.widening(self.input, self.output_padding)
-        self.geometry = self._narrowing(self.filters, shape[-1]).reversed()
-        return resized(shape, self.window.wide, self.filters)
-
-    def output_lengths(self, lengths: Values) -> Values:
-        axis = self.window.x
-        return np.where(lengths > 0, np.maximum(0, axis.wide - (axis.narrow - lengths) * axis.stride), 0)
-
-    def numpy_product(self, x: Values, weights: Values) -> Values:
-        return host.widen(self.window, x, weights, self.groups)
-
-    def numpy_weight_gradient(self, x: Values, dy: Values) -> Values:
-        return host.weight_gradient(self.window, dy, x, self.groups)
-
-    def numpy_input_gradient(self, dy: Values, weights: Values) -> Values:
-        return host.narrow(self.window, dy, weights, self.groups)
-
-    def weight_gradient_launches(self, target: Target, x: Images, delta: Images) -> Iterable[Launch]:
-        return products.weight_gradient(target, self.geometry.reversed(), delta, x, self.live, self.weights.gradient)
+    def forward(self, x: Value) -> Value:
+        return self._convolved(x, (self.filters, x.shape[-1]), ops.conv_transpose, output_padding=self.output_padding)

@@ -1,17 +1,18 @@
 """Depooling: the way back through a selecting pool."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from veles_lite.array import Array, Shape, Values
-from veles_lite.devices.device import Target
-from veles_lite.errors import BadFormatError, blame, shape_text
-from veles_lite.kernels.launch import Launch, spread
-from veles_lite.units.batches.tensor import input_text, lengths_of, owner_of
-from veles_lite.units.layers.ends import Ends
+from veles_lite import ops
+from veles_lite.array import Array, Shape
+from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.flow.links import data_links
+from veles_lite.ops import Value
+from veles_lite.ops.pooling import depool_from, pooling_of
+from veles_lite.ops.window import Window
+from veles_lite.units.batches.tensor import Offsets, batch_type, origin_of, owner_of
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.pooling import SelectingPooling, StoringOffsets
+from veles_lite.units.layers.pooling import StoringOffsets
+from veles_lite.units.layers.tracer import current_tracer
 
 
 class Depooling(Layer):
@@ -38,126 +39,61 @@ class Depooling(Layer):
     ) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         self.demand("output_offset", "output_shape_source")
-        self._owners = Array()
         if pool is not None:
             if not isinstance(pool, StoringOffsets):
                 raise BadFormatError(f"{self}: it needs a pool that stores offsets, such as MaxPooling, not {pool!r}.")
             self.link_attrs(pool, ("output_offset", "input_offset"), ("output_shape_source", "input"))
 
-    def output_shape(self, shape: Shape) -> Shape:
-        offsets, unpooled = self._array("output_offset"), self._array("output_shape_source").shape
-        if offsets.dtype != np.int32:
-            raise BadFormatError(f"its offsets must be int32, not {offsets.dtype.name}.")
-        owner = owner_of(offsets)
-        pool = owner if isinstance(owner, SelectingPooling) and owner.input.shape == unpooled else None
-        # A pool's offsets belong to certain pixels and channels, so the same number of values is not enough.
-        if offsets.size != self.input.size or (pool and len(shape) == len(unpooled) and shape != offsets.shape):
-            origin = f" from {owner.path}" if owner else ""
-            raise BadFormatError(
-                f"its {shape_text(offsets.shape)} offsets{origin} don't fit its {input_text(self.input)}. "
-                "It needs one offset for each value."
-            )
-        # The pool that made the offsets, if its windows guarantee that none collide.
-        self._disjoint_pool = pool if pool and not pool.window.overlaps else None
-        self._made_by_pool = isinstance(owner, StoringOffsets) and owner.input.shape == unpooled
-        self._checked_writes = 0
-        if self._disjoint_pool is None:
-            self._owners.allocate(unpooled, np.int32)
-        return unpooled
+    def forward(self, x: Value) -> Value:
+        tracer, given = current_tracer(), self.output_offset
+        if isinstance(given, Array) and given in tracer.published:
+            offsets, array = tracer.published[given], None
+        else:
+            given = self._array("output_offset")
+            array = given if tracer.unit else getattr(given, "last_call", None) or given
+            if array.dtype != np.int32:
+                raise BadFormatError(f"its offsets must be int32, not {array.dtype.name}.")
+            offsets = ops.asarray(array)
+            offsets.origin = origin_of(given)
+        pool = pooling_of(offsets) or (array.pooled if isinstance(array, Offsets) else None)
+        shape = self._unpooled_shape(x, pool)
+        window = pool[0] if pool and pool[1] == shape else None
+        if array is not None and pooling_of(offsets) is None:
+            tracer.trace.before_region(_OffsetCheck(array, window, shape))
+        return depool_from(ops.astype(x, ops.float32), offsets, window, shape)
 
-    def _find_ends(self) -> None:
-        """Its sequences are as long as they were before the pool."""
-        lengths = lengths_of(self.output_shape_source)
-        self._ends = Ends(lengths, np.arange(self.output.shape[1] + 1)) if lengths else None
-        self.output.lengths = lengths
-        if lengths and not self._disjoint_pool:
-            raise BadFormatError("on sequences of unequal length, it needs a pool whose windows don't overlap.")
+    def _unpooled_shape(self, x: Value, pool: tuple[Window, Shape] | None) -> Shape:
+        link, tracer = dict(data_links(self)).get("output_shape_source"), current_tracer()
+        if pool and link and (link.unit, link.name) == (owner_of(self.output_offset), "input"):
+            shape = pool[1]
+        elif isinstance(source := self.output_shape_source, Array) and source in tracer.published:
+            shape = tracer.published[source].shape
+        else:
+            shape = batch_type(self._array("output_shape_source"), None)[0]
+        return (x.shape[0] if x.shape[0] == shape[0] else int(shape[0]), *shape[1:])
 
-    def prepare(self) -> None:
-        super().prepare()
-        if self.output_offset._writes and not self._made_by_pool:
-            self._check_offsets()
 
-    def run(self) -> None:
-        # Offsets that a pool's kernel wrote are right by construction, and reading them would stall the device.
-        self._follow_inputs()
-        offsets = self.output_offset
-        if offsets._writes != self._checked_writes or (offsets._host is None and not self._made_by_pool):
-            with blame(self):
-                self._check_offsets()
-        super().run()
+class _OffsetCheck:
+    """Offsets that a pool's kernel wrote are right by construction, and reading them would stall the device."""
 
-    def numpy_forward(self, x: Values) -> Values:
-        owners = self._find_owners()
-        return np.where(owners >= 0, x.take(owners), 0).reshape(self.output.shape)
+    def __init__(self, array: Array, window: Window | None, shape: Shape) -> None:
+        self._array, self._window, self._shape, self._checked_writes = array, window, shape, 0
 
-    def numpy_backward(self, dy: Values) -> Values:
-        offsets = self.output_offset.read().ravel()
-        won = self._find_owners()[offsets] == np.arange(offsets.size)
-        return np.where(won, dy.take(offsets), 0).reshape(self.input.shape)
-
-    def forward_launches(self, target: Target) -> Iterator[Launch]:
-        if self._disjoint_pool:
-            yield self._disjoint_pool._unpool_launch(target, self.input, self.output)
+    def __call__(self) -> None:
+        array, window, cells = self._array, self._window, int(np.prod(self._shape))
+        if array.host_writes == self._checked_writes and (array.on_host or window):
             return
-        cells, values = spread(target, self.output.size), spread(target, self.input.size)
-        file, constants = "pooling/depool.cl", self._constants()
-        yield Launch(file, "disown", grid=cells, writes=[self._owners], constants=constants)
-        yield Launch(
-            file,
-            "claim",
-            grid=values,
-            reads=[self.output_offset],
-            updates=[self._owners],
-            constants=constants,
-        )
-        yield Launch(
-            file,
-            "place",
-            grid=cells,
-            reads=[self.input, self._owners],
-            writes=[self.output],
-            constants=constants,
-        )
-
-    def backward_launches(self, target: Target) -> Iterator[Launch]:
-        if self.input_gradient is not None:
-            yield Launch(
-                "pooling/depool.cl",
-                "take_back",
-                grid=spread(target, self.input.size),
-                reads=[
-                    self.output.gradient,
-                    self.output_offset,
-                    None if self._disjoint_pool else self._owners,
-                ],
-                writes=[self.input_gradient],
-                constants=self._constants(),
-            )
-
-    def _constants(self) -> dict[str, object]:
-        return {
-            "INPUTS": self.input.size,
-            "OUTPUTS": self.output.size,
-            "CAN_COLLIDE": self._disjoint_pool is None,
-        }
-
-    def _find_owners(self) -> Values:
-        owners = np.full(self.output.size, -1, np.int32)
-        np.maximum.at(owners, self.output_offset.read().ravel(), np.arange(self.input.size, dtype=np.int32))
-        return owners
-
-    def _check_offsets(self) -> None:
-        offsets = self.output_offset.read().ravel()
-        outside = np.flatnonzero((offsets < 0) | (offsets >= self.output.size))
-        if outside.size:
+        offsets = array.read().ravel()
+        if (outside := np.flatnonzero((offsets < 0) | (offsets >= cells))).size:
             raise BadFormatError(
-                f"offset {offsets[outside[0]]} (at index {outside[0]}) is outside its {shape_text(self.output.shape)} "
-                f"output, whose cells are 0 to {self.output.size - 1}."
+                f"offset {offsets[outside[0]]} (at index {outside[0]}) is outside its {shape_text(self._shape)} "
+                f"output, whose cells are 0 to {cells - 1}."
             )
-        if self._disjoint_pool and not self._disjoint_pool._could_have_chosen(offsets):
-            raise BadFormatError(
-                f"the offsets of {self._disjoint_pool.path} were overwritten with cells outside its windows. "
-                "For offsets of your own, make a Depooling() without a pool."
-            )
-        self._checked_writes = self.output_offset._writes
+        if window and not window.overlaps:
+            taps = window.patches(np.arange(cells).reshape(self._shape), fill=-1)
+            if not (taps == offsets.reshape(*taps.shape[:3], 1, 1, -1)).any(axis=(3, 4)).all():
+                raise BadFormatError(
+                    f"the offsets of {origin_of(array) or 'its pool'} were overwritten with cells outside its windows. "
+                    "For offsets of your own, make a Depooling() without a pool."
+                )
+        self._checked_writes = array.host_writes

@@ -1,26 +1,24 @@
 """From tokens to learned vectors."""
 
-from collections.abc import Iterator
+from functools import partial
 
-import numpy as np
-
-from veles_lite import settings
-from veles_lite.array import Shape, Values
-from veles_lite.devices.device import Target
+from veles_lite import ops, settings
+from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, blame
-from veles_lite.kernels.launch import Launch, ceil_div, resident_groups, spread, teams
-from veles_lite.units.batches.tensor import Tensor, kernel_type, known_values, numbered_below
-from veles_lite.units.layers.learning import Learning
+from veles_lite.ops import Value
+from veles_lite.ops.views import named
+from veles_lite.units.batches.tensor import Tensor, known_values, numbered_below
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.tracer import current_tracer
 
-_FILE = "sequences/embedding.cl"
 
-
-class Embedding(Learning):
+class Embedding(Layer):
     """Replaces each token, a number from 0 to `tokens` - 1, by its row of `weights`, which are (tokens, features)."""
 
     MAPPING = ("embedding",)
-    STATE = ("weights",)
-    TAKES_INTEGERS = VALUE_BY_VALUE = True
+    STATE = TRAINED = ("weights",)
+
+    weights: Tensor
 
     def __init__(self, tokens: int, features: int, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
@@ -28,58 +26,24 @@ class Embedding(Learning):
             # Batches hold tokens as float32, which counts no further.
             self.tokens = settings.whole("tokens", tokens, most=2**24)
             self.features = settings.whole("features", features)
-        self.weights = Tensor(owner=self)
 
-    def output_shape(self, shape: Shape) -> Shape:
-        for split, values in known_values(self.input).items():
-            self._check(values, f"the {split} set")
-        self._set_up("weights", (self.tokens, self.features), lambda random, size: random.standard_normal(size))
-        return (*shape, self.features)
+    def prepare(self) -> None:
+        for split, values in known_values(self._array("input")).items():
+            self._check(f"the {split} set", values)
+        super().prepare()
 
-    def run(self) -> None:
+    def forward(self, x: Value) -> Value:
+        shape = self.tokens, self.features
+        weights = self.parameter("weights", shape, init=lambda random, size: random.standard_normal(size))
         # Tokens that a kernel wrote stay on the device. There, a bad one turns into NaN.
-        if self.input._host is not None:
-            with blame(self):
-                self._check(self.input.read()[: self.live.read()[0]], "its input")
-        super().run()
+        current_tracer().check_on_the_host(x, partial(self._check, "its input"))
+        tokens = x if x.dtype == ops.int32 else ops.astype(x, ops.float32)
+        valid = (tokens >= 0) & (tokens < self.tokens) & (tokens == ops.floor(tokens))
+        rows = ops.astype(ops.where(valid, tokens, self.tokens), ops.int32)
+        return named(ops.take(weights, rows, axis=0), "embedding", x, weights)
 
-    def numpy_forward(self, x: Values) -> Values:
-        valid = numbered_below(x, self.tokens)
-        return np.where(valid[..., None], self._values(self.weights)[np.where(valid, x, 0).astype(int)], np.nan)
-
-    def numpy_backward(self, dy: Values) -> Values:
-        live, gradient = slice(self.live.read()[0]), np.zeros(self.weights.shape, self.dtype)
-        np.add.at(gradient, self.input.read()[live].astype(int), dy[live])
-        self.weights.gradient.write(gradient)
-        return np.zeros(self.input.shape)
-
-    def forward_launches(self, target: Target) -> Iterator[Launch]:
-        grid = spread(target, self.input.size * ceil_div(self.features, target.width))
-        reads = [self.input, self.weights]
-        yield Launch(_FILE, "look_up", grid=grid, reads=reads, writes=[self.output], constants=self._constants())
-
-    def backward_launches(self, target: Target) -> Iterator[Launch]:
-        if not self.frozen:
-            yield Launch(
-                _FILE,
-                "collect",
-                grid=teams(target, min(self.tokens, resident_groups(target)), self.features),
-                reads=[self.input, self.output.gradient, self.live],
-                writes=[self.weights.gradient],
-                constants=self._constants(),
-            )
-        if self.input_gradient is not None:
-            count = self.input.size
-            yield Launch(
-                "shape/clear.cl", grid=spread(target, count), writes=[self.input_gradient], constants={"COUNT": count}
-            )
-
-    def _check(self, values: Values, where: str) -> None:
+    def _check(self, where: str, values: Values) -> None:
         if (bad := values[~numbered_below(values, self.tokens)]).size:
             raise BadFormatError(
                 f"{where} holds {bad[0]:g}, but its tokens are the whole numbers 0 to {self.tokens - 1}."
             )
-
-    def _constants(self) -> dict[str, object]:
-        sizes = {"COUNT": self.input.size, "PER_SAMPLE": self.input.size // self.input.shape[0]}
-        return {**sizes, "TOKENS": self.tokens, "FEATURES": self.features, "TOKEN_TYPE": kernel_type(self.input)}

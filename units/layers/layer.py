@@ -2,151 +2,123 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, overload
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from veles_lite import settings
 from veles_lite.array import Array, Shape, Values, as_numbers
+from veles_lite.compiler.tracing import Trace
 from veles_lite.devices.device import Device, Target
-from veles_lite.errors import BadFormatError, GraphError, blame
-from veles_lite.flow.kernel_unit import KernelUnit
-from veles_lite.flow.readers import Readers
-from veles_lite.flow.unit import Unit
+from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
+from veles_lite.flow.kernel_unit import KernelUnit, overrides
+from veles_lite.flow.links import Default, data_links
+from veles_lite.flow.traced import TracedUnit
+from veles_lite.flow.unit import Unit, wiring
 from veles_lite.kernels.launch import Launch
-from veles_lite.kernels.program import Program
-from veles_lite.units.batches.batch_unit import BatchUnit
+from veles_lite.ops.creation import zeros
+from veles_lite.ops.elementwise import astype
+from veles_lite.ops.graph import FLOAT, Operand, Scope, Value
+from veles_lite.ops.leaves import CONTEXT
+from veles_lite.ops.reductions import mean
+from veles_lite.ops.sizes import BatchSize, Padded, Steps
+from veles_lite.ops.views import broadcast_to, named, with_shape
 from veles_lite.units.batches.calls import fitting_gradient
-from veles_lite.units.batches.tensor import Tensor, gradient_of, input_text, lengths_of, live_of
+from veles_lite.units.batches.tensor import Offsets, Tensor, gradient_of, live_of
+from veles_lite.units.layers import opaque
 from veles_lite.units.layers.backward import Backward
-from veles_lite.units.layers.ends import Ends
+from veles_lite.units.layers.function import FunctionCalls
+from veles_lite.units.layers.inherited import Inherited
+from veles_lite.units.layers.stateful import Stateful
+from veles_lite.units.layers.tracer import Tracer, current_tracer
+
+_BY_HAND = ("numpy_forward", "numpy_backward", "forward_launches", "backward_launches", "launches", "numpy_run")
 
 
-class Layer(BatchUnit):
+class Layer(Stateful):
     """Turns a batch `input` into a batch `output`. A `Backward` unit runs its backward pass.
 
-    A subclass supplies `output_shape`, `numpy_forward` and `numpy_backward`, and for devices `forward_launches`
-    and `backward_launches`.
-    """
+    A subclass defines `forward` in `veles_lite.ops`, and gets its gradient, every backend and export from that:
 
-    VALUE_BY_VALUE: ClassVar[bool] = False
-    """Whether it mixes no values along an axis. Only then can it take sequences that aren't (batch, time, features)."""
-    RUNNING: ClassVar[tuple[str, ...]] = ()
-    """The part of `STATE` that follows the training batches, unless the layer is frozen. Ranks average it."""
+        class Gain(Layer):
+            def forward(self, x):
+                return x * self.parameter("gains", x.shape[-1:], init=1.0)
+
+    Or it brings its own backends: `output_shape`, `numpy_forward` and `numpy_backward`, and for devices
+    `forward_launches` and `backward_launches`.
+    """
 
     def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         self.output = Tensor(owner=self)
-        self.frozen, self.rate_factor = False, 1.0
-        self.weight_decay: float | None = None
         self.backward_unit: Backward | None = None
-        self.fused_into: Layer | None = None
-        """The layer whose kernels do this one's work, if any."""
-        self._input_names = ["input"]
-        self._ends: Ends | None = None
-        self._loaded: list[Tensor] = []  # a loader's batch, in case a user's unit doesn't pass the live rows on
-        self._twin: Self | None = None
-        self._lone_backward: Backward | None = None
+        self.loaded_batches: list[Tensor] = []
+        """A loader's, in case a user's unit doesn't pass the live rows on."""
+        self._read_arrays: list[Array] = []
+        self._added_loss = Array()
+        self._function_calls = FunctionCalls()
+        self.inherited = Inherited(self)
+
+    def forward(self, x: Value, /) -> Value:
+        """The output, from the input. It is traced, so it runs once for each shape and mode, not for each batch."""
+        raise GraphError("it must define forward(x), or else numpy_forward(x) and its kernels.")
+
+    @Default
+    def training(self) -> bool:
+        """In `forward`: whether the batch is one to learn from."""
+        if not isinstance(tracer := CONTEXT.get(), Tracer):
+            raise AttributeError(f"{self} knows `training` only in its forward")
+        return tracer.training
+
+    def add_loss(self, name: str, values: Operand) -> None:
+        """In `forward`: a loss of the layer's own, for each sample or for all. Its mean is added to the workflow's."""
+        tracer, loss = current_tracer("add_loss()"), astype(values, FLOAT)
+        if loss.ndim and not isinstance(loss.shape[0], BatchSize):
+            raise BadFormatError(f"its loss {name!r} is {shape_text(loss.shape)}. Give one number, or one a sample.")
+        tracer.losses.append(mean(loss, range(1, loss.ndim)))
+
+    # What follows is for layers with backends of their own. By default each gives what `forward` does.
 
     def output_shape(self, shape: Shape) -> Shape:
         """Check the input's shape, set up what depends on it, and give the output's."""
-        return shape
+        return self._shape_by_tracing() if self.defines_forward() else shape
 
     def output_lengths(self, lengths: Values) -> Values | None:
         """For sequences of these lengths, those of the output, or None if the layer sums each one up."""
-        if self.output.shape[:2] != self.input.shape[:2]:
-            raise BadFormatError(
-                'it would take the padding of shorter sequences for data. Use steps="last" or a global pool.'
-            )
-        return lengths
+        return self.inherited.output_lengths(lengths)
 
     def numpy_forward(self, x: Values) -> Values:
-        raise NotImplementedError(f"{self} must define numpy_forward(x)")
+        return self.inherited.numpy_forward(x)
 
     def numpy_backward(self, dy: Values) -> Values | None:
         """Write the parameters' gradients, and return the input's. That may be None if `input_gradient` is."""
-        raise NotImplementedError(f"{self} must define numpy_backward(dy)")
+        return self.inherited.numpy_backward(dy)
 
     def forward_launches(self, target: Target) -> Iterable[Launch]:
-        return KernelUnit.launches(self, target)
+        return self.inherited.launches(target, 0) if self.defines_forward() else KernelUnit.launches(self, target)
 
     def backward_launches(self, target: Target) -> Iterable[Launch]:
         """From `output.gradient`, write the parameters' gradients, and `input_gradient` unless that is None."""
-        return KernelUnit.launches(self, target)
+        return self.inherited.launches(target, 1) if self.defines_forward() else KernelUnit.launches(self, target)
 
-    def _tensors(self) -> list[Tensor]:
-        """The tensors among `STATE`."""
-        return [array for array in self.state().values() if isinstance(array, Tensor)]
+    def launches(self, target: Target) -> Iterable[Launch]:
+        return self.forward_launches(target)
 
-    def parameters(self) -> list[Tensor]:
-        """What an optimizer trains: its tensors, unless the layer is frozen."""
-        return [] if self.frozen else self._tensors()
+    # Calls.
 
-    def freeze(self, frozen: bool = True) -> Self:
-        """From the next `initialize` on, this layer doesn't train its weights. Gradients still pass through."""
-        self.frozen = bool(frozen)
-        return self
+    @overload
+    def __call__(self, x: Value, device: None = None, *, training: None = None) -> Value: ...
 
-    def tune(self, *, rate_factor: float | None = None, weight_decay: float | None = None) -> Self:
-        """Train this layer at a multiple of the optimizer's rate, or with its own weight decay."""
-        with blame(self):
-            if rate_factor is not None:
-                self.rate_factor = settings.number("rate_factor", rate_factor)
-            if weight_decay is not None:
-                self.weight_decay = settings.number("weight_decay", weight_decay)
-        return self
+    @overload
+    def __call__(self, x: ArrayLike, device: Device | str | None = None, *, training: bool | None = None) -> Values: ...
 
-    @property
-    def _input_arrays(self) -> list[Array]:
-        return [getattr(self, name) for name in self._input_names]
-
-    @property
-    def _differentiated(self) -> bool:
-        """Whether a backward pass goes through the layer."""
-        return self.output.gradient.allocated
-
-    def prepare(self) -> None:
-        super().prepare()
-        if self.backward_unit is self._lone_backward:
-            self.backward_unit = None
-        self._lone_backward = self._twin = None
-        self.output.allocate(self.output_shape(self.input.shape), self.dtype)
-        self.output._gradient_writers.clear()
-        self.output._gradient_reader = None
-        batches = [batch for batch in self._loaded if batch.shape[0] == self.input.shape[0]]
-        self.live = self.output.live = live_of(self.input, *batches)
-        self._find_ends()
-        wanted = self.parameters() or any(map(gradient_of, self._input_arrays)) or self.output.gradient.kept
-        if self.backward_unit is not None and wanted:
-            self._allocate_gradients()
-        else:
-            self.output.gradient._release()
-
-    def numpy_run(self) -> None:
-        with np.errstate(all="ignore"):  # NaN and infinity pass through, as they do on devices
-            self.output.write(self.numpy_forward(self._values(self.input)))
-        if self._ends:
-            self._ends.numpy_measure()
-            self._ends.numpy_clear(self.output)
-
-    def launches(self, target: Target) -> Iterator[Launch]:
-        if not self.fused_into:
-            yield from self.forward_launches(target)
-        if self._ends:
-            yield from self._ends.measure_launches(target)
-            yield self._ends.clear_launch(target, self.output)
-
-    def __call__(self, x: ArrayLike, device: Device | str | None = None, *, training: bool | None = None) -> Values:
+    def __call__(self, x: Any, device: Device | str | None = None, *, training: bool | None = None) -> Value | Values:
         """The output for a numpy batch. The device is the last one used, or at first "auto".
 
         Dropout, batch norm and augmentation act as in `training`: by default, unless it is part of a workflow.
+        In another layer's `forward`, it takes and gives a traced value.
         """
-        with self._calls.lock, blame(self):
-            layer = self._alone()
-            layer._calls.fire(device, not self._serves_a_workflow() if training is None else training, input=x)
-            return layer.output.read().copy()
+        return self._called(x, device, training, None)
 
     def one(self, x: ArrayLike, device: Device | str | None = None, **modes: Any) -> Values:
         """The output for a single sample, by default in evaluation."""
@@ -156,119 +128,209 @@ class Layer(BatchUnit):
     def backward(self, dy: ArrayLike) -> Values:
         """The input's gradient for the last call, given the output's. It also sets the parameters' gradients."""
         with self._calls.lock, blame(self):
-            layer = self._alone()
-            if layer._backend_run is None:
+            if self._is_wired():
+                return self._function_calls.backward(dy)
+            if not wiring(self).ready or self.backward_unit is None:
                 raise GraphError("call the layer on a batch before backward.")
-            values = fitting_gradient(dy, layer.output)
-            layer._allocate_gradients()
-            layer._own_input_gradient.allocate(layer.input.shape, layer.dtype)
-            layer.output.gradient.write(values)
-            if layer._lone_backward is None:
-                layer._lone_backward = Backward(layer)
-                layer._lone_backward.initialize(layer.device)
-            layer._lone_backward.run()
-            assert layer.input_gradient is not None
-            return layer.input_gradient.read().copy()
+            values = fitting_gradient(dy, self.output.shape)
+            self.allocate_gradients(own_input=True)
+            self.output.gradient.write(values)
+            self.backward_unit.run()
+            assert self.input_gradient is not None
+            return self.input_gradient.read().copy()
 
-    def twin(self) -> Self:
-        """A new layer with the same settings, which shares this one's weights. Their gradients add up."""
-        twin = self._copy({})
-        twin.name = None
-        return twin
+    # The rest is for the engine, and may change.
 
-    @property
-    def _runs_plainly(self) -> bool:
-        return super()._runs_plainly and not (self.backward_unit and self.backward_unit._gated())
+    def apply(self, *inputs: Value, by_forward: bool = False) -> Value:
+        """Trace it on these values."""
+        tracer = current_tracer("calling a layer on a traced value")
+        with tracer.inside(self):
+            if self.is_opaque() and not by_forward:
+                return opaque.apply(self, inputs[0], tracer)
+            self.sub_layers()  # so that they know their paths
+            y = self.forward(*inputs)
+            if not isinstance(y, Value):
+                raise BadFormatError(f"its forward must return a traced value, not {y!r}.")
+            self._require_held(tracer)
+            return y
 
-    def _copy(self, twins: Mapping[Unit, Unit]) -> Self:
-        """A twin of the same name. Where this layer refers to other units, it takes their twins."""
-        arguments: dict[str, Any] = self._constructor_arguments()
-        for name in self.UNIT_ARGUMENTS:
-            if (other := arguments.get(name)) is not None:
-                arguments[name] = twins.get(other, other)
-        twin = type(self)(**arguments)
-        for name, value in vars(self).items():
-            # Settings may have changed since construction.
-            if not name.startswith("_") and not isinstance(value, Array | Unit | Program):
-                setattr(twin, name, value)
-        for name, array in self.state().items():
-            setattr(twin, name, array)
-        borrowed: dict[str, tuple[Unit, str]] = {name: (self, name) for name in self._demands}
-        borrowed |= {name: (twins.get(slot.unit, slot.unit), slot.name) for name, slot in self._data_links()}
-        for name, (unit, theirs) in borrowed.items():
-            if name not in self._input_names:
-                twin.link_attrs(unit, (name, theirs))
-        return twin
+    def traced(
+        self, trace: Trace, training: bool, inputs: Sequence[Array], by_forward: bool = False
+    ) -> tuple[Tracer, Value]:
+        """Trace it as a unit, on these arrays."""
+        tracer = Tracer(trace, self.device, self.dtype, training, self)
+        with tracer.active():
+            values = [tracer.load(array, self.live) for array in inputs]
+            y = self.apply(*values, by_forward=by_forward)
+            batch = values[0].shape[0]
+            if not self.is_opaque():
+                y = with_shape(y, _batch_first(y, batch))
+            if tracer.losses:
+                total = sum((broadcast_to(loss, (batch,)) for loss in tracer.losses), zeros((batch,)))
+                tracer.losses = [total]
+        return tracer, y
 
-    def _find_ends(self) -> None:
-        self._ends = self.output.lengths = None
-        if (lengths := lengths_of(*self._input_arrays)) is None:
-            return
-        if len(self.input.shape) != 3 and not self.VALUE_BY_VALUE:
+    def trace_firing(self, trace: Trace, training: bool) -> None:
+        before = self.state()
+        tracer, y = trace.notes[self] = self.traced(trace, training, self.input_arrays())
+        if y.shape != self.output.shape:
             raise BadFormatError(
-                f"it takes sequences of unequal length as (batch, time, features), not as a {input_text(self.input)}. "
-                "Put an Embedding or a Reshape before it."
+                f"its output is {shape_text(self.output.shape)} in training, but {shape_text(y.shape)} here."
             )
-        for other in filter(None, map(lengths_of, self._input_arrays)):
-            lengths.refuse(
-                other.by_origin != lengths.by_origin, self, "comes out of its branches at different lengths."
+        if any(self.state().get(name) is not array for name, array in before.items()):
+            raise GraphError(
+                "its forward makes new sub-layers each time, which would never learn. Make them in __init__."
             )
-        if (table := self.output_lengths(np.arange(self.input.shape[1] + 1))) is not None:
-            self._ends = Ends(lengths, table)
-            self.output.lengths = self._ends.lengths
-            lengths.refuse(self._ends.lengths.by_origin == 0, self, "is too short for it. Add padding.")
+        if tracer.losses and not self._added_loss.allocated:
+            raise BadFormatError("it adds a loss in evaluation, so it must do so in training too.")
+        trace.store(self.output, named(y, "output"))
+        for array, value in tracer.published.items():
+            if isinstance(array, Offsets) and array.owner is self:
+                trace.store(array, value)
+        if self._added_loss.allocated:
+            trace.store(self._added_loss, tracer.losses[0] if tracer.losses else zeros(self._added_loss.shape))
 
-    def _rebind(self) -> None:
-        backward = None if self.backward_unit is self._lone_backward else self.backward_unit
-        if backward and any(name in self.STATE and getattr(self, name) is not old for name, old in self._inputs):
+    def initialize(self, device: Device | str) -> None:
+        self.output.gradient_writers.clear()
+        self.output.gradient_reader = None
+        super().initialize(device)
+
+    def prepare(self) -> None:
+        super().prepare()
+        if self.backward_unit is not None and self.backward_unit.on_standby and not self.backward_unit.name:
+            self.backward_unit = None
+        arrays = [self._array(name) for name in self.input_names]
+        for array in [self.output, self.output.gradient, *(a for a in vars(self).values() if isinstance(a, Offsets))]:
+            array.elided = None
+        batches = [batch for batch in self.loaded_batches if batch.shape[0] == self.input.shape[0]]
+        self.live = self.output.live = live_of(self.input, *batches)
+        self.inherited, self._read_arrays = Inherited(self), arrays
+        if self.is_opaque():
+            self._require_floats()
+        self._output_dtype = self.dtype
+        self.output.allocate(self.output_shape(self.input.shape), self._output_dtype)
+        if self.is_opaque():
+            self.output.steps = opaque.output_steps(self)
+        upstream = (loss for array in arrays if isinstance(array, Tensor) for loss in array.added_losses)
+        self.output.added_losses = (*dict.fromkeys(upstream), *[self._added_loss] * self._added_loss.allocated)
+        wanted = self.trained_tensors() or any(map(gradient_of, self._read_arrays)) or self.output.gradient.kept
+        if self.backward_unit is not None and wanted and self.output.dtype.kind == "f":
+            self.allocate_gradients()
+        else:
+            self.output.gradient.release()
+
+    def follow_replacement(self, replaced: dict[str, Array]) -> None:
+        backward = self.backward_unit
+        if backward and not backward.on_standby and replaced.keys() & self.own_state().keys():
             raise GraphError("an optimizer may hold its old weights. Use weights.write(), or initialize the workflow.")
-        self.initialize(self.device)
-        if backward:
-            backward._rebind()
+        self.prepare()
+        self._watch_inputs()
+        self.backward_unit = backward
 
-    def _launches_like(self, kind: type[Layer]) -> bool:
-        """Whether a subclass has left the launches of `kind` as they are."""
-        methods = ("launches", "forward_launches", "backward_launches")
-        return all(getattr(type(self), method) is getattr(kind, method) for method in methods)
+    def is_opaque(self) -> bool:
+        """Whether it has backends of its own, and so is one opaque operation in a graph."""
+        return overrides(self, Layer, *_BY_HAND)
 
-    def _pin(self) -> None:
-        """Refuse gates from now on, since an optimization relies on there being none."""
-        for unit in filter(None, (self, self.backward_unit)):
-            unit._optimized = True
+    def defines_forward(self) -> bool:
+        return overrides(self, Layer, "forward")
 
-    def _reset_optimizations(self) -> None:
-        super()._reset_optimizations()
-        self.fused_into = None
-        self.output._restore()
-        self.output.gradient._restore()
+    def fires_plainly(self) -> bool:
+        """Kernels of its own may do anything with the arrays that they can see."""
+        return super().fires_plainly() and not self.is_opaque()
 
-    def _optimize(self, readers: Readers) -> None:
-        """Offer the output and its gradient for reuse, if only layers and losses see them."""
-        arrays = self.output, self.output.gradient
-        users = [unit for unit in readers[self.output] if isinstance(unit, BatchUnit) and unit._runs_plainly]
-        if all(readers.private(array, users) for array in arrays):
-            for array in arrays:
-                array._transient = True
+    def input_arrays(self) -> list[Array]:
+        return [getattr(self, name) for name in self.input_names]
 
-    def _alone(self) -> Self:
-        """The layer that serves direct calls. One that is wired into a graph leaves them to a twin."""
-        if self.workflow is None and "input" not in dict(self._data_links()):
-            return self
-        if self._twin is None or self._twin_holdings != self._holdings():
-            self._twin_holdings: object = self._holdings()
-            others = {slot.unit for name, slot in self._data_links() if name not in self._input_names}
-            self._twin = self._copy({other: other._alone() for other in others if isinstance(other, Layer)})
-        return self._twin
+    def gradient_arrays(self, on_standby: bool = False) -> dict[Array, Array]:
+        """Where the gradient of each array that it reads goes. On standby, those needn't be allocated yet."""
+        own: dict[Array, Array] = {tensor: tensor.gradient for tensor in self.trained_tensors()}
+        state = self.state().values()
+        others = {
+            array: gradient for array in self._read_arrays if array not in state and (gradient := gradient_of(array))
+        }
+        first = self.input_gradient or (self._own_input_gradient if on_standby else None)
+        return {**own, **others, **({self.input: first} if first else {})}
 
-    def _holdings(self) -> object:
-        """Its settings and weights. When they change, a twin that serves its calls is out of date."""
-        plain = {name: value for name, value in vars(self).items() if isinstance(value, int | float | str | tuple)}
-        return {name: value for name, value in plain.items() if name[0] != "_" and name != "carry"}, self.state()
-
-    def _serves_a_workflow(self) -> bool:
-        """Whether it, or the layer whose weights it shares, is part of one."""
-        return any(unit and unit.workflow for unit in [self, *(tensor.owner for tensor in self._tensors())])
-
-    def _allocate_gradients(self) -> None:
-        for tensor in [self.output, *self._tensors()]:
+    def allocate_gradients(self, own_input: bool = False) -> None:
+        for tensor in (tensor for tensor in [self.output, *self.tensors()] if tensor.allocated):
             tensor.gradient.allocate(tensor.shape, tensor.dtype)
+        if own_input:
+            self._own_input_gradient.allocate(self.input.shape, self.dtype)
+
+    def touched_arrays(self) -> Iterable[Array]:
+        return self._read_arrays
+
+    def intermediate_arrays(self, holders: Callable[[Array], Collection[Unit]]) -> Iterable[Array]:
+        """An output that no other unit takes is somebody's result."""
+        if len(holders(self.output)) > 1:
+            yield from [self.output, *[self.output.gradient] * bool(holders(self.output.gradient))]
+        yield from (array for array in vars(self).values() if isinstance(array, Offsets) and holders(array))
+
+    def serves_a_workflow(self) -> bool:
+        """Whether it, or the layer whose weights it shares, is part of one."""
+        units = [self, *(tensor.owner for tensor in self.tensors())]
+        return any(_outermost(unit).workflow for unit in units if unit)
+
+    def _is_wired(self) -> bool:
+        """Its own arrays are then not free for calls."""
+        return self.workflow is not None or "input" in dict(data_links(self))
+
+    def _called(self, x: Any, device: Device | str | None, training: bool | None, carry: bool | None) -> Value | Values:
+        if isinstance(x, Value):
+            return self.apply(x)
+        with self._calls.lock, blame(self):
+            training = not self.serves_a_workflow() if training is None else training
+            if not self._is_wired():
+                self._calls.fire(device, training, self.cache_key, input=x)
+                return self.output.read().copy()
+            calls = self._function_calls
+            return calls.forward(
+                self.apply, self._call_key, x, self._calls.open(device or calls.device), training, carry
+            )
+
+    def _call_key(self) -> object:
+        linked = (getattr(self, name, None) for name, _ in data_links(self))
+        offsets = [array.last_call for array in linked if isinstance(array, Offsets)]
+        return self.cache_key(), self.state(), [array and (array, array.generation) for array in offsets]
+
+    def _standby_followers(self) -> Sequence[TracedUnit]:
+        if self.backward_unit is None or self.backward_unit.on_standby:
+            Backward.standing_by(self)
+        return [self.backward_unit] if self.backward_unit and self.backward_unit.on_standby else []
+
+    def _shape_by_tracing(self) -> Shape:
+        trace = Trace()
+        with trace.at(Scope(self, on_host=self.device.backend == "numpy")):
+            tracer, y = self.traced(trace, True, self.input_arrays(), by_forward=True)
+        self._read_arrays, self._output_dtype = [*tracer.sources], self.dtype if y.dtype == FLOAT else y.dtype
+        self.output.steps = y.shape[1] if y.ndim > 1 and isinstance(y.shape[1], Steps) else None
+        for array, value in tracer.published.items():
+            if isinstance(array, Offsets) and array.owner is self:
+                array.take(value)
+        self._added_loss = Array.zeros(y.shape[:1], self.dtype) if tracer.losses else Array()
+        return tuple(map(int, y.shape))
+
+    def _require_held(self, tracer: Tracer) -> None:
+        caller = tracer.callers[-2] if len(tracer.callers) > 1 else None
+        if caller is not None and self.own_state() and self not in caller.sub_layers().values():
+            raise GraphError(
+                f"it has weights or other state, so {caller} must hold it in an attribute, a list or a dict."
+            )
+
+
+def _batch_first(y: Value, batch: int) -> Shape:
+    misplaced = any(isinstance(size, Padded) for size in y.shape[2:]) or (
+        y.ndim > 1 and isinstance(y.shape[1], BatchSize)
+    )
+    if y.shape[:1] != (batch,) or misplaced:
+        raise BadFormatError(
+            f"its output is {shape_text(y.shape)}, but must have the {batch} samples of its input as its first axis, "
+            "and the steps of sequences of unequal length as its second."
+        )
+    return (batch, *y.shape[1:])
+
+
+def _outermost(unit: Unit) -> Unit:
+    while part_of := getattr(unit, "part_of", None):
+        unit = part_of[0]
+    return unit

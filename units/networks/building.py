@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from veles_lite.errors import GraphError
+from veles_lite.flow.descriptions import build_unit
 from veles_lite.flow.graph import give_names
-from veles_lite.flow.registry import build_unit
 from veles_lite.flow.unit import Unit
 from veles_lite.units.networks.composite import Composite
 from veles_lite.units.networks.network import Network, Part

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, Self, overload
 
 from numpy.typing import ArrayLike
 
 from veles_lite.array import Array, Values, as_numbers
 from veles_lite.devices.device import Device
 from veles_lite.errors import GraphError, blame
-from veles_lite.flow.unit import Unit
+from veles_lite.flow.checks import check_demands
+from veles_lite.flow.unit import Unit, wiring
 from veles_lite.flow.workflow import Workflow
+from veles_lite.ops.graph import Value
 from veles_lite.units.batches.calls import Calls, fitting_gradient
 from veles_lite.units.batches.tensor import Tensor
+from veles_lite.units.layers.function import FunctionCalls
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.recurrent.recurrence import Recurrence
 from veles_lite.units.networks.network import Network, Source
 
 
@@ -34,11 +36,9 @@ class Composite(Workflow):
             raise GraphError(f"{self} needs at least one layer.")
         self.demand("input")
         self._network, self.output = network, network.layers[-1].output
-        # A backward pass may be asked for after any call, and needs the arrays that fusion would drop.
-        self.fuse = False
         self.backward_unit: Workflow | None = None
-        self._calls = Calls(self)
-        self._twin: Composite | None = None
+        self._calls, self._function_calls = Calls(self), FunctionCalls()
+        self._was_called = self._stands_by = False
 
     @property
     def layers(self) -> list[Layer]:
@@ -52,7 +52,7 @@ class Composite(Workflow):
         named = self._network.blocks | {layer.name: layer for layer in self.layers}
         return named.get(key) or super().__getitem__(key)
 
-    def _lay_out(self, network: Network, source: Source) -> Source:
+    def lay_out(self, network: Network, source: Source) -> Source:
         network.blocks |= self._network.blocks | ({self.name: self} if self.name else {})
         for layer, sources in self._network.sources.items():
             network.join(layer, [own or source for own in sources])
@@ -82,11 +82,15 @@ class Composite(Workflow):
         network = self._network.copy()
         for layer in network.layers:
             layer.name = None
-        args, kwargs = self._arguments
+        args, kwargs = wiring(self).arguments
         twin = type(self).__new__(type(self), *args, **(kwargs | {"name": None}))
         Composite.__init__(twin, network)
         return twin
 
+    @overload
+    def __call__(self, x: Value) -> Value: ...
+
+    @overload
     def __call__(
         self,
         x: ArrayLike,
@@ -94,24 +98,23 @@ class Composite(Workflow):
         *,
         training: bool | None = None,
         carry: bool | None = None,
-    ) -> Values:
-        """As for a layer. With `carry=True`, recurrent layers go on from where the last call ended."""
-        with self._calls.lock:
-            # A twin does the work, so that its own layers stay free to join a workflow, or undisturbed in theirs.
-            if self._twin is None or self._twin_holdings != self._holdings():
-                self._twin_holdings: object = self._holdings()
-                self._twin = Composite(self._network.copy(), name=self.name)
-            twin, first = self._twin, self.layers[0]
-            for layer, copy in zip(self.layers, twin.layers, strict=True):
-                if isinstance(layer, Recurrence) and isinstance(copy, Recurrence):
-                    copy.carry = layer.carry if carry is None else bool(carry)
-            if device is None and not hasattr(twin, "device") and first.workflow is not None:
-                device = getattr(first.workflow, "device", None)
-            if training is None:
-                training = not any(layer._serves_a_workflow() for layer in self.layers)
-            with blame(self):
-                twin._calls.fire(device, training, input=x)
-            return twin.output.read().copy()
+    ) -> Values: ...
+
+    def __call__(
+        self, x: Any, device: Device | str | None = None, *, training: bool | None = None, carry: bool | None = None
+    ) -> Value | Values:
+        """As for a layer. With `carry=True`, recurrent layers go on from where the last call ended.
+
+        Its layers' own arrays stay as they are, so they are free to join a workflow, or undisturbed in theirs.
+        """
+        if isinstance(x, Value):
+            return self._network.apply(x)
+        with self._calls.lock, blame(self):
+            calls, layers = self._function_calls, self.layers
+            opened = self._calls.open(device or calls.device or getattr(layers[0].workflow, "device", None))
+            training = not any(layer.serves_a_workflow() for layer in layers) if training is None else training
+            self._was_called = True
+            return calls.forward(self._network.apply, self._cache_key, x, opened, training, carry)
 
     def one(self, x: ArrayLike, device: Device | str | None = None, **modes: Any) -> Values:
         """The output for a single sample, by default in evaluation."""
@@ -120,49 +123,45 @@ class Composite(Workflow):
 
     def backward(self, dy: ArrayLike) -> Values:
         """The input's gradient for the last call, given the output's. It also sets the parameters' gradients."""
-        with self._calls.lock:
-            fired = self._twin or self
-            with blame(self):
-                if fired._schedule is None or fired.workflow is not None:
-                    raise GraphError("call it on a batch before backward.")
-                values = fitting_gradient(dy, fired.output)
-            assert isinstance(fired.input, Tensor)
-            fired.input.gradient.allocate(fired.input.shape, fired.output.dtype)
-            for layer in fired.layers:
-                layer._allocate_gradients()
-            fired.output.gradient.write(values)
-            backward = fired.backward_unit or fired._backward_workflow(None)
-            if backward._schedule is None:
-                backward.initialize(fired.device, fuse=False)
-            backward.run()
-            return fired.input.gradient.read().copy()
+        with self._calls.lock, blame(self):
+            if self._was_called or not self._stands_by:
+                return self._function_calls.backward(dy)
+            assert isinstance(self.input, Tensor) and self.backward_unit is not None
+            self.output.gradient.write(fitting_gradient(dy, self.output.shape))
+            self.backward_unit.run()
+            return self.input.gradient.read().copy()
 
     def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
-        self._twin = None
-        if self.workflow is None:
+        """With no workflow around it, it is ready for `backward` after any firing."""
+        self._was_called = False
+        self._stands_by = self.workflow is None and (self._stands_by or self.backward_unit is None)
+        if self._stands_by:
             with blame(self):
-                self._check_demands()
-            # Branches add up their input's gradient in a Tensor.
+                check_demands(self)
             self.input = self.input if isinstance(self.input, Tensor) else Tensor(self.input.read())
-            self.input.gradient._release()
-            if self.backward_unit is not None:
-                self.backward_unit._schedule = None
+            self.input.gradient.allocate(self.input.shape, self.input.dtype)
+            self.backward_workflow(None, on_standby=True)
         super().initialize(device, seed=seed, fuse=fuse)
+        if self._stands_by and self.backward_unit is not None:
+            self.backward_unit.initialize(self.device)
 
-    def _holdings(self) -> object:
-        return [layer._holdings() for layer in self.layers]
+    def _keeps_all_arrays(self) -> bool:
+        return True
+
+    def _cache_key(self) -> object:
+        return [(layer.cache_key(), layer.state(), getattr(layer, "carry", None)) for layer in self.layers]
 
     def _survey(self) -> tuple[list[Unit], list[Unit]]:
         """Only now is it certain that it is to be a workflow of its own."""
-        if not self.end_point._sources:
+        if not wiring(self.end_point).sources:
             self.end_point.link_from(self._network.wire(self.start_point, self, "input"))
         return super()._survey()
 
-    def _backward_workflow(self, name: str | None) -> Workflow:
+    def backward_workflow(self, name: str | None, on_standby: bool = False) -> Workflow:
         self._survey()
         self.backward_unit = flow = Workflow(name=name or (self.name and f"{self.name}_backward"))
         last: Unit = flow.start_point
         for unit in self._network.backward_units():
-            last = unit.link_from(last)
+            last, unit.on_standby = unit.link_from(last), on_standby
         flow.end_point.link_from(last)
         return flow

@@ -12,9 +12,12 @@ import numpy as np
 
 from veles_lite.array import Array, Values
 from veles_lite.errors import BadFormatError, blame
-from veles_lite.flow.registry import build_among, find_type, type_names
-from veles_lite.flow.unit import Unit
+from veles_lite.flow.descriptions import build_among
+from veles_lite.flow.links import data_links
+from veles_lite.flow.registry import find_type, type_names
+from veles_lite.flow.unit import Unit, constructor_arguments, wiring
 from veles_lite.units.batches.batch_unit import BatchUnit
+from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.networks.network import Network, Source
 
@@ -28,7 +31,7 @@ _UNSAVED, _NUMBER = "instance_of", "float"
 def describe_unit(unit: Unit) -> Entry:
     """Defaults are spelt out, so that a later version's can't change what the file means."""
     parameters = inspect.signature(type(unit).__init__).parameters.values()
-    arguments = {p.name: p.default for p in parameters if p.default is not p.empty} | unit._constructor_arguments()
+    arguments = {p.name: p.default for p in parameters if p.default is not p.empty} | constructor_arguments(unit)
     arguments |= _reassigned(unit, arguments) if isinstance(unit, BatchUnit) else {}
     kind, *_ = *type_names(type(unit)), type(unit).__name__
     return {"type": kind, "settings": {name: _plain(value) for name, value in arguments.items() if name != "name"}}
@@ -42,7 +45,7 @@ def _reassigned(unit: Unit, arguments: Mapping[str, object]) -> dict[str, object
     }
     changed.pop("name", None)
     # A constructor may store something else under an argument's name.
-    fresh = vars(type(unit)(**unit._constructor_arguments())) if changed else {}
+    fresh = vars(type(unit)(**constructor_arguments(unit))) if changed else {}
     return {name: value for name, value in changed.items() if _equal(fresh.get(name), arguments[name])}
 
 
@@ -55,7 +58,9 @@ def describe_network(network: Network) -> tuple[list[Entry], dict[str, Array]]:
     keys: dict[Array, str] = {}
     entries = []
     for layer, sources in network.sources.items():
-        links = ((name, slot) for name, slot in layer._data_links() if name not in layer._input_names)
+        links = ((name, slot) for name, slot in data_links(layer) if name not in layer.input_names)
+        made = {name: array for name, array in layer.state().items() if name not in layer.STATE}
+        untrained = [name for name, array in made.items() if not isinstance(array, Tensor)]
         entries.append(
             {
                 "name": layer.name,
@@ -64,6 +69,7 @@ def describe_network(network: Network) -> tuple[list[Entry], dict[str, Array]]:
                 "links": {name: [slot.unit.name, slot.name] for name, slot in links if slot.unit in network.sources},
                 "state": {name: keys.setdefault(a, f"{layer.name}/{name}") for name, a in layer.state().items()},
                 **{name: getattr(layer, name) for name in _TUNING},
+                **({"untrained": untrained} if untrained else {}),
             }
         )
     return entries, {key: array for array, key in keys.items()}
@@ -100,25 +106,26 @@ def rebuild_network(entries: Sequence[Entry], tensors: Mapping[str, Values]) -> 
         network.join(layer, sources).freeze(entry["frozen"])
         layer.tune(rate_factor=entry["rate_factor"], weight_decay=entry["weight_decay"])
         for name, (other, theirs) in entry["links"].items():
-            if name in layer._demands:
+            if name in wiring(layer).demands:
                 layer.link_attrs(layers[other], (name, theirs))
-        for name, array in layer.state().items():
+        for name in dict.fromkeys([*layer.state(), *entry["state"]]):
             key, values = entry["state"][name], tensors[entry["state"][name]]
+            array = layer.state_array(name, trainable=name not in entry.get("untrained", ()))
             if arrays.setdefault(key, array) is array:
                 with blame(layer):
                     array.write(values.astype(np.float32) if values.dtype.kind == "f" else values)
-            setattr(layer, name, arrays[key])
+            layer.share_state(name, arrays[key])
     return network
 
 
-def first_difference(saved: Sequence[Entry], ours: Sequence[Entry]) -> str | None:
+def first_difference(saved: Sequence[Entry], ours: Sequence[Entry], weights_exist: bool) -> str | None:
     """Why a run of one network can't go on as a run of the other. Rates and decays may change."""
     for place, (old, new) in enumerate(itertools.zip_longest(saved, ours), start=1):
         if old is None or new is None:
             return f"it has {len(saved)} layers, and this network has {len(ours)}"
         if (old["name"], old["type"]) != (new["name"], new["type"]):
             return f"its layer {place} is {old['name']} ({old['type']}), but here it is {new['name']} ({new['type']})"
-        facts = {name: old[name] for name in ("inputs", "links", "state", "frozen")}
+        facts = {name: old[name] for name in ("inputs", "links", "frozen", *["state"] * weights_exist)}
         if change := changed_setting(old["settings"] | facts, new["settings"] | new):
             return f"its {old['name']} {change}"
     return None

@@ -6,10 +6,15 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol, Self, TypeAlias, runtime_checkable
 
 from veles_lite.errors import GraphError
-from veles_lite.flow.unit import Unit
+from veles_lite.flow.graph import give_names
+from veles_lite.flow.links import data_links
+from veles_lite.flow.unit import Unit, wiring
+from veles_lite.ops.graph import Value
+from veles_lite.ops.views import named
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.reshaping import Identity
+from veles_lite.units.layers.tracer import current_tracer
 
 Source: TypeAlias = Layer | None
 """A layer's output, or with None the network's input."""
@@ -17,7 +22,7 @@ Source: TypeAlias = Layer | None
 
 @runtime_checkable
 class Block(Protocol):
-    def _lay_out(self, network: Network, source: Source) -> Source:
+    def lay_out(self, network: Network, source: Source) -> Source:
         """Add its layers to the network, and give the one whose output is its own."""
 
 
@@ -43,7 +48,7 @@ class Network:
             return source
         require_part(part, place)
         if isinstance(part, Block):
-            return part._lay_out(self, source)
+            return part.lay_out(self, source)
         assert isinstance(part, Layer)
         return self.join(part, [source])
 
@@ -53,9 +58,9 @@ class Network:
             raise GraphError(
                 f"{layer} stands in two places. Each place needs a layer of its own; its twin() shares its weights."
             )
-        if len(sources) != len(layer._input_names):
-            raise GraphError(f"{layer} takes {len(layer._input_names)} inputs, not {len(sources)}.")
-        # Each input needs an array, and a gradient, of its own.
+        if len(sources) != len(layer.input_names):
+            raise GraphError(f"{layer} takes {len(layer.input_names)} inputs, not {len(sources)}.")
+        # Snapshots name a layer for each input.
         distinct = [self.join(Identity(), [s]) if s in sources[:place] else s for place, s in enumerate(sources)]
         self.sources[layer] = distinct
         return layer
@@ -63,34 +68,54 @@ class Network:
     def wire(self, first: Unit, provider: Unit, attribute: str) -> Layer:
         """Let the layers fire in turn after `first`, on that attribute of the provider, and give the last."""
         for layer in self.layers:
-            if layer._sources:
+            if wiring(layer).sources:
                 raise GraphError(f"{layer} belongs to another workflow. Make a new one, or take its twin().")
         for layer, sources in self.sources.items():
             first = layer.link_from(first)
-            for name, source in zip(layer._input_names, sources, strict=True):
+            for name, source in zip(layer.input_names, sources, strict=True):
                 layer.link_attrs(source or provider, (name, "output" if source else attribute))
         return layer
 
-    def backward_units(self, start: int = 0) -> Iterator[Backward]:
-        """For the layers from `start` on, in the order that they must fire. The layers need their names."""
-        return (Backward(layer, name=f"{layer.name}_backward") for layer in reversed(self.layers[start:]))
+    def backward_units(self) -> Iterator[Backward]:
+        """In the order that they must fire. The layers need their names."""
+        return (Backward(layer, name=f"{layer.name}_backward") for layer in reversed(self.layers))
+
+    def apply(self, x: Value) -> Value:
+        """Trace the layers on this value."""
+        published, values = (
+            current_tracer("calling a network on a traced value").published,
+            dict[Source, Value]({None: x}),
+        )
+        # Their first weights follow from their names, but those must stay free for a workflow to give.
+        unnamed = [layer for layer in self.layers if layer.name is None]
+        give_names(self.layers)
+        try:
+            for layer, sources in self.sources.items():
+                y = values[layer] = published[layer.output] = named(
+                    layer.apply(*(values[s] for s in sources)), "output"
+                )
+                y.origin = layer.path
+        finally:
+            for layer in unnamed:
+                layer.name = None
+        return y
 
     def leading_to(self, last: Layer) -> Self:
         """Only the layers that this one needs."""
         needed: set[Unit | None] = {last}
         for layer in reversed(self.layers):
             if layer in needed:
-                needed |= {*self.sources[layer], *(slot.unit for _, slot in layer._data_links())}
+                needed |= {*self.sources[layer], *(slot.unit for _, slot in data_links(layer))}
         part = type(self)()
         part.sources = {layer: sources for layer, sources in self.sources.items() if layer in needed}
         return part
 
     def copy(self) -> Self:
-        """The same network of twins, with the same names."""
+        """The same network of twins, with the same names. They share its weights."""
         copy, twins = type(self)(), dict[Unit, Unit]()
         by_source: dict[Source, Source] = {None: None}
         for layer, sources in self.sources.items():
-            twins[layer] = by_source[layer] = copy.join(layer._copy(twins), [by_source[s] for s in sources])
+            twins[layer] = by_source[layer] = copy.join(layer.twin_among(twins), [by_source[s] for s in sources])
         return copy
 
 

@@ -13,11 +13,14 @@ from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError, GraphError, blame
 from veles_lite.flow.graph import listing
 from veles_lite.flow.kernel_unit import KernelUnit
+from veles_lite.flow.unit import Unit, root_of
+from veles_lite.flow.workflow import Workflow
 from veles_lite.kernels.launch import Launch, ceil_div, teams
 from veles_lite.units.batches.gradients import writers_beside
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.layer import Layer
+from veles_lite.units.networks.composite import Composite
 from veles_lite.units.optimizers.schedules import History, Schedule
 
 # Rates are planned on the host, in double precision, and uploaded for this many steps at a time.
@@ -32,6 +35,7 @@ _NORM_EPSILON = 1e-6
 class Optimizer(KernelUnit):
     """Trains `parameters`, after scaling their gradients down together to a norm of at most `clip_norm`.
 
+    `parameters` lists tensors, or layers and networks, whose weights needn't exist before `initialize`.
     A schedule also needs `steps_per_epoch` and `epochs`, and OnPlateau a Decision's `history`, assigned or linked.
     """
 
@@ -40,7 +44,7 @@ class Optimizer(KernelUnit):
     DECAYS_DIRECTLY: ClassVar[bool] = False
     """Whether weight decay shrinks the weights, rather than adding to their gradient."""
 
-    parameters: Sequence[Tensor]
+    parameters: Sequence[Tensor | Layer | Composite]
     steps_per_epoch: int
     epochs: int
     history: History = ()
@@ -73,7 +77,7 @@ class Optimizer(KernelUnit):
             self.demand("steps_per_epoch", "epochs")
         self._rate = rate if isinstance(rate, Schedule) else settings.number("rate", rate)
         self._planned = range(0)
-        self._assigned_rate = self._rate if self.step and not isinstance(self._rate, Schedule) else None
+        self.assigned_rate = self._rate if self.step and not isinstance(self._rate, Schedule) else None
         """One that was set during the run, which a snapshot keeps."""
 
     @property
@@ -99,35 +103,53 @@ class Optimizer(KernelUnit):
 
     def prepare(self) -> None:
         self._trained = []
-        for tensor in dict.fromkeys(self.parameters):
+        for tensor in self.listed_tensors():
             if not isinstance(tensor, Tensor):
                 raise BadFormatError(f"its parameters must come from layer.parameters(), unlike {tensor!r}.")
-            if getattr(tensor.owner, "frozen", False) and not writers_beside(self, tensor):
+            if _is_frozen(tensor.owner) and not writers_beside(self, tensor):
                 continue
             if not tensor.gradient.allocated:
                 raise GraphError(f"nothing computes the gradients of {tensor.owner}. Link in a Backward unit for it.")
             self._trained.append(tensor)
+        self._require_no_unlisted_weights()
         if isinstance(self._rate, Schedule) and self._rate.needs_history and self.history == ():
             raise GraphError("its schedule follows the validation loss. Call link_attrs(decision, 'history').")
         self.moments = [Array.zeros([self.moment_count, *tensor.shape], tensor.dtype) for tensor in self._trained]
         self._tunings = [self._tuning(tensor) for tensor in self._trained]
-        self.step, self._planned, self._assigned_rate = 0, range(0), None
+        self.step, self._planned, self.assigned_rate = 0, range(0), None
 
-    def _restart(self) -> None:
+    def listed_tensors(self) -> list[object]:
+        """A layer or a network among `parameters` stands for what it trains by now."""
+        listed = ((part.parameters() if isinstance(part, Layer | Composite) else [part]) for part in self.parameters)
+        return [*dict.fromkeys(itertools.chain(*listed))]
+
+    def _require_no_unlisted_weights(self) -> None:
+        root = root_of(self)
+        units = [*root.walk()] if isinstance(root, Workflow) else []
+        layers = [unit.layer for unit in units if isinstance(unit, Backward) and unit.layer.unlisted_tensors()]
+        optimizers = [unit for unit in units if isinstance(unit, Optimizer)] if layers else []
+        listed = {tensor for unit in optimizers for tensor in unit.listed_tensors()}
+        for layer in (layer for layer in layers if not listed.issuperset(layer.unlisted_tensors())):
+            raise GraphError(
+                f"{layer} made its weights only now, after its parameters() were listed, so nothing would train them. "
+                "List the layer itself in the optimizer's parameters."
+            )
+
+    def start_over(self) -> None:
         """Go back to the first step, with no momentum."""
-        self.step, self._planned, self._assigned_rate = 0, range(0), None
+        self.step, self._planned, self.assigned_rate = 0, range(0), None
         for moments in self.moments:
             moments.write(np.zeros(moments.shape, moments.dtype))
 
     def run(self) -> None:
         if isinstance(self._rate, Schedule) and self._rate.needs_history and len(self.history) != self._epochs_seen:
             self._planned = range(0)
-        if self._program is not None and self.step not in self._planned:
+        if self.device.backend != "numpy" and self.step not in self._planned:
             self._plan()
         super().run()
         self.step += 1
         for tensor in self._trained:
-            tensor._gradient_terms.clear()
+            tensor.gradient_terms.clear()
 
     def numpy_run(self) -> None:
         rate, corrections, scale = self.rate_at(self.step), self.corrections(self.step), 1.0
@@ -146,19 +168,19 @@ class Optimizer(KernelUnit):
 
     def launches(self, target: Target) -> Iterator[Launch]:
         chunk, self._clocks = _CHUNK[target.shapes], []
-        numbers = range(len(self._trained))
-        shares = [numbers[start : start + _PARAMETERS_PER_LAUNCH] for start in numbers[::_PARAMETERS_PER_LAUNCH]]
-        scale = None if self.clip_norm is None or not shares else Array.temporary([1])
+        everyone = range(len(self._trained))
+        batches = [everyone[start : start + _PARAMETERS_PER_LAUNCH] for start in everyone[::_PARAMETERS_PER_LAUNCH]]
+        scale = None if self.clip_norm is None or not batches else Array.temporary([1])
         if scale is not None:
-            yield from self._clipping_launches(target, shares, scale)
-        for share in shares:
-            table, groups = self._table(share, chunk)
+            yield from self._clipping_launches(target, batches, scale)
+        for numbers in batches:
+            table, groups = self._table(numbers, chunk)
             self._clocks.append(Array.zeros([groups], np.int32))
             yield Launch(
                 "optimizers/optimize.cl",
                 grid=teams(target, groups, chunk),
-                reads=[self._rates, scale, *(self._trained[n].gradient for n in share)],
-                updates=[*(array for n in share for array in (self._trained[n], self.moments[n])), self._clocks[-1]],
+                reads=[self._rates, scale, *(self._trained[n].gradient for n in numbers)],
+                updates=[*(array for n in numbers for array in (self._trained[n], self.moments[n])), self._clocks[-1]],
                 includes=["vectors.cl", self.FILE],
                 constants={
                     "PARAMETERS(X)": table,
@@ -170,15 +192,15 @@ class Optimizer(KernelUnit):
                 },
             )
 
-    def _clipping_launches(self, target: Target, shares: list[range], scale: Array) -> Iterator[Launch]:
+    def _clipping_launches(self, target: Target, batches: list[range], scale: Array) -> Iterator[Launch]:
         chunk, done = _CHUNK[target.shapes], 0
         squares = Array.zeros([sum(ceil_div(tensor.size, chunk) for tensor in self._trained)])
-        for share in shares:
-            table, groups = self._table(share, chunk)
+        for numbers in batches:
+            table, groups = self._table(numbers, chunk)
             yield Launch(
                 "optimizers/sum_squares.cl",
                 grid=teams(target, groups, chunk),
-                reads=[self._trained[n].gradient for n in share],
+                reads=[self._trained[n].gradient for n in numbers],
                 updates=[squares],
                 constants={"PARAMETERS(X)": table, "CHUNK": chunk, "FIRST_CHUNK": done},
             )
@@ -188,12 +210,12 @@ class Optimizer(KernelUnit):
             "optimizers/clip.cl", grid=teams(target, 1, done), reads=[squares], writes=[scale], constants=constants
         )
 
-    def _table(self, share: range, chunk: int) -> tuple[str, int]:
+    def _table(self, numbers: range, chunk: int) -> tuple[str, int]:
         """The PARAMETERS of ocl/optimizers/chunks.cl, and how many work-groups they take."""
-        *firsts, groups = itertools.accumulate((ceil_div(self._trained[n].size, chunk) for n in share), initial=0)
+        *firsts, groups = itertools.accumulate((ceil_div(self._trained[n].size, chunk) for n in numbers), initial=0)
         entries = (
-            "X({}, {}, {}, {!r}f, {!r}f)".format(n - share[0], self._trained[n].size, first, *self._tunings[n])
-            for n, first in zip(share, firsts, strict=True)
+            "X({}, {}, {}, {!r}f, {!r}f)".format(n - numbers[0], self._trained[n].size, first, *self._tunings[n])
+            for n, first in zip(numbers, firsts, strict=True)
         )
         return " ".join(entries), groups
 
@@ -201,7 +223,7 @@ class Optimizer(KernelUnit):
         """The rate's factor and the decay, from whichever of the layers that train the tensor is tuned."""
         writers = [unit.layer for unit in writers_beside(self, tensor) if isinstance(unit, Backward)]
         layers = writers or ([tensor.owner] if isinstance(tensor.owner, Layer) else [])
-        tuned = {(layer.rate_factor, layer.weight_decay): layer for layer in layers}
+        tuned = {layer.tuning_of(tensor): layer for layer in layers}
         tuned.pop((1, None), None)
         if len(tuned) > 1:
             raise GraphError(f"{listing(tuned.values())} share weights, but are tuned differently.")
@@ -214,3 +236,9 @@ class Optimizer(KernelUnit):
         self._rates.write([(self.rate_at(step), *self.corrections(step)) for step in self._planned])
         for clocks in self._clocks:
             clocks.write(np.zeros(clocks.shape, np.int32))
+
+
+def _is_frozen(owner: Unit | None) -> bool:
+    while isinstance(owner, Layer) and not owner.frozen:
+        owner = owner.part_of[0] if owner.part_of else None
+    return isinstance(owner, Layer)

@@ -38,6 +38,7 @@ class Decision(Unit):
     """
 
     MAPPING = ("decision",)
+    KEEPS_BOOKS = True
     UNIT_ARGUMENTS = ("loader", "loss", "layers")
 
     def __init__(
@@ -67,44 +68,44 @@ class Decision(Unit):
         self.epoch_ended = Bool()
         """True for one round, after the last batch of validation."""
         self.complete = Bool()
-        self._restart()
+        self.start_over()
 
     def initialize(self, device: Device) -> None:
         super().initialize(device)
         settings.whole("epochs", self.epochs)
-        self._restart()
+        self.start_over()
 
-    def _restart(self) -> None:
+    def start_over(self) -> None:
         self.history: list[Epoch] = []
         self.best: Epoch | None = None
         self.test: Score | None = None
-        self._best_state: dict[Array, Values] = {}
-        self._latest_state: dict[Array, Values] = {}
+        self.best_state: dict[Array, Values] = {}
+        self.latest_state: dict[Array, Values] = {}
         """What the last step left, once the best state is back in place."""
         self._train_loss: float | None = None
         self.epoch_ended.set(False)
         self.complete.set(False)
 
-    def _progress(self) -> dict[str, Any]:
-        """Where it stands, for `_resume`."""
+    def saved_progress(self) -> dict[str, Any]:
+        """Where it stands, for `resume_from`."""
         return {"history": self.history, "best": self.best, "train_loss": self._train_loss}
 
-    def _resume(
+    def resume_from(
         self, best_state: dict[Array, Values], history: list[Epoch], best: Epoch | None, train_loss: float | None
     ) -> None:
         """The loader has resumed already."""
         self.history, self.best, self._train_loss = list(history), best, train_loss
-        self._best_state, loader = best_state if best else {}, self.loader
-        if history and loader.split == "validation" and loader.position == loader.samples and self._is_over():
+        self.best_state, loader = best_state if best else {}, self.loader
+        if history and loader.split == "validation" and loader.position == loader.samples and self.is_over():
             # Scoring the last epoch again leads to the end as it did before.
-            loader._resume(loader.epoch, "validation", 0, self.history.pop()["train_seconds"])
+            loader.resume_from(loader.epoch, "validation", 0, self.history.pop()["train_seconds"])
 
     def run(self) -> None:
         loader = self.loader
         self.epoch_ended.set(loader.pass_ended and loader.split == "validation")
         if not loader.pass_ended:
             return
-        score = self.loss._score(np.concatenate(loader.ranks.gathered(self.loss._take_totals())))
+        score = self.loss.score_of(np.concatenate(loader.ranks.gathered(self.loss.take_totals())))
         if not math.isfinite(score.loss):
             self._give_up(score.loss)
         if loader.split == "train":
@@ -127,31 +128,31 @@ class Decision(Unit):
         self.history.append(epoch)
         if self.best is None or self._rank(epoch) < self._rank(self.best):
             self.best = epoch
-            self._best_state = {array: array.read() for layer in self.layers for array in layer.state().values()}
-        if self._is_over():
-            self._latest_state = {array: array.read() for array in self._best_state}
+            self.best_state = {array: array.read() for layer in self.layers for array in layer.state().values()}
+        if self.is_over():
+            self.latest_state = {array: array.read() for array in self.best_state}
             self._restore_best()
             if self.loader.data.test is None:
                 self.complete.set(True)
             else:
-                self.loader._next_split = "test"
+                self.loader.next_split = "test"
 
-    def _is_over(self) -> bool:
+    def is_over(self) -> bool:
         assert self.best is not None
         epoch = self.history[-1]["epoch"]
         return epoch >= self.epochs or (self.patience is not None and epoch - self.best["epoch"] >= self.patience)
 
-    def _cost(self, epoch: Epoch) -> float:
+    def cost_of(self, epoch: Epoch) -> float:
         """What is monitored, so that less is better: the share of wrong answers, or the loss."""
         accuracy = epoch["validation_accuracy"] if self.monitor == "validation_accuracy" else None
         return epoch["validation_loss"] if accuracy is None else 1 - accuracy
 
     def _rank(self, epoch: Epoch) -> tuple[float, float]:
         """Accuracy often ties on small sets, and then the loss decides."""
-        return self._cost(epoch), epoch["validation_loss"]
+        return self.cost_of(epoch), epoch["validation_loss"]
 
     def _restore_best(self) -> None:
-        for array, values in self._best_state.items():
+        for array, values in self.best_state.items():
             array.write(values)
 
     def _give_up(self, loss: float) -> None:

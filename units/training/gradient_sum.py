@@ -30,7 +30,7 @@ class GradientSum(Unit):
         super().initialize(device)
         tensors = dict.fromkeys(tensor for layer in self.layers for tensor in layer.parameters())
         gradients = [tensor.gradient for tensor in tensors if tensor.gradient.allocated]
-        running = [getattr(layer, name) for layer in self.layers if not layer.frozen for name in layer.RUNNING]
+        running = [array for layer in self.layers for array in layer.running_arrays()]
         self._gradients = [_Bucket(arrays) for arrays in _in_buckets(gradients)]
         self._running = [_Bucket([*dict.fromkeys(running)])] if running else []
 

@@ -31,12 +31,12 @@ def capture(training: Training, *, as_trained: bool, totals: Values | None = Non
 
     `totals` are the loss's, of all ranks. Without them, the other ranks' rows count as zero.
     """
-    decision, (layers, weights) = training.decision, describe_network(training._network)
-    latest = decision._latest_state if as_trained else {}
+    decision, (layers, weights) = training.decision, describe_network(training.flat_network)
+    latest = decision.latest_state if as_trained else {}
     tensors = {key: latest[a] if a in latest else a.read() for key, a in (weights | _other_arrays(training)).items()}
     for key, array in weights.items():
-        if array in decision._best_state and not np.array_equal(decision._best_state[array], tensors[key]):
-            tensors[f"/best/{key}"] = decision._best_state[array]
+        if array in decision.best_state and not np.array_equal(decision.best_state[array], tensors[key]):
+            tensors[f"/best/{key}"] = decision.best_state[array]
     own = training.loss.totals.read()
     tensors[_TOTALS] = np.pad(own, [(0, training.batch_size - len(own)), (0, 0)]) if totals is None else totals
     run = {
@@ -45,14 +45,14 @@ def capture(training: Training, *, as_trained: bool, totals: Values | None = Non
         "batch_size": int(training.batch_size),
         "shuffle": training.loader.shuffle,
         "data": _fingerprints(training.data),
-        "loader": training.loader._progress(),
-        "decision": decision._progress(),
+        "loader": training.loader.saved_progress(),
+        "decision": decision.saved_progress(),
         "step": training.optimizer.step,
-        "rate": training.optimizer._assigned_rate,
+        "rate": training.optimizer.assigned_rate,
     }
     facts = {
         "layers": layers,
-        "obstacle": training._obstacle(),
+        "obstacle": training.why_not_alone(),
         "loss": describe_unit(training.loss),
         "optimizer": describe_unit(training.optimizer),
         "signature": Signature.of(training.data).to_json(),
@@ -61,9 +61,9 @@ def capture(training: Training, *, as_trained: bool, totals: Values | None = Non
     return Snapshot(facts, tensors)
 
 
-def require_same_run(training: Training, snapshot: Snapshot, path: Path) -> None:
+def require_same_run(training: Training, snapshot: Snapshot, path: Path, weights_exist: bool) -> None:
     with understanding(path):
-        difference = _difference(training, snapshot.facts)
+        difference = _difference(training, snapshot.facts, weights_exist)
     if difference:
         raise BadFormatError(
             f"{path} can't be resumed: {difference}. Change that back, or start anew in another folder."
@@ -75,7 +75,7 @@ def start_alike(training: Training) -> None:
     ranks, arrays = training.ranks, [array for layer in training.layers for array in layer.state().values()]
     own = {
         "data": _fingerprints(training.data),
-        "layers": describe_network(training._network)[0],
+        "layers": describe_network(training.flat_network)[0],
         "settings": (training.seed, training.epochs, training.batch_size, training.loader.shuffle),
         "loss, optimizer or decision": [*map(describe_unit, (training.loss, training.optimizer, training.decision))],
     }
@@ -93,7 +93,7 @@ def start_alike(training: Training) -> None:
 
 def restore(training: Training, snapshot: Snapshot, path: Path) -> None:
     """The training is initialized, and has passed `require_same_run`."""
-    weights, tensors = describe_network(training._network)[1], dict(snapshot.tensors)
+    weights, tensors = describe_network(training.flat_network)[1], dict(snapshot.tensors)
     arrays = weights | _other_arrays(training)
     for key, array in arrays.items():
         if array in training.optimizer.moments and key in tensors:  # momentum may have been turned on or off
@@ -109,9 +109,9 @@ def restore(training: Training, snapshot: Snapshot, path: Path) -> None:
         training.optimizer.step = run["step"]
         if run.get("rate") is not None:
             training.optimizer.rate = run["rate"]
-        training.loader._resume(**run["loader"])
+        training.loader.resume_from(**run["loader"])
         best = {array: tensors.get(f"/best/{key}", tensors[key]) for key, array in weights.items()}
-        training.decision._resume(best, **run["decision"])
+        training.decision.resume_from(best, **run["decision"])
 
 
 def _other_arrays(training: Training) -> dict[str, Array]:
@@ -122,9 +122,9 @@ def _other_arrays(training: Training) -> dict[str, Array]:
     return arrays
 
 
-def _difference(training: Training, facts: dict[str, Any]) -> str | None:
+def _difference(training: Training, facts: dict[str, Any], weights_exist: bool) -> str | None:
     run, loss, optimizer = facts["run"], describe_unit(training.loss), describe_unit(training.optimizer)
-    if difference := first_difference(facts["layers"], describe_network(training._network)[0]):
+    if difference := first_difference(facts["layers"], describe_network(training.flat_network)[0], weights_exist):
         return difference
     for role, ours in (("loss", loss), ("optimizer", optimizer)):
         if facts[role]["type"] != ours["type"]:

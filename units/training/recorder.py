@@ -23,6 +23,7 @@ class Recorder(Unit):
     """
 
     MAPPING = ("recorder",)
+    KEEPS_BOOKS = True
     UNIT_ARGUMENTS = ("decision",)
 
     def __init__(self, decision: Decision, out: str | Path | None = None, *, name: str | None = None) -> None:
@@ -32,10 +33,10 @@ class Recorder(Unit):
         self._events: Any = None
 
     @property
-    def _writes(self) -> bool:
+    def is_writing(self) -> bool:
         return self.out is not None and self.decision.loader.ranks.leads
 
-    def _file(self, name: str) -> Path:
+    def path_of(self, name: str) -> Path:
         return Path(self.out or "").expanduser() / name
 
     def initialize(self, device: Device) -> None:
@@ -45,20 +46,20 @@ class Recorder(Unit):
             raise VelesError(f"{'resuming' if self.resume else 'TensorBoard'} needs a folder: --out DIR, or fit(out=).")
         if self.tensorboard:
             extra("tensorboardX", "tensorboard")
-        with self._claimed():
+        with self.claimed():
             pass
 
     @contextmanager
-    def _claimed(self) -> Iterator[None]:
+    def claimed(self) -> Iterator[None]:
         """Keeps other runs out of the folder. The system lifts the lock if the process is killed."""
         with ExitStack() as stack:
-            if self._writes:
+            if self.is_writing:
                 import filelock  # slow to import
 
                 try:
                     with self._writing():
-                        self._file("").mkdir(parents=True, exist_ok=True)
-                        stack.enter_context(filelock.FileLock(self._file(".lock"), timeout=0))
+                        self.path_of("").mkdir(parents=True, exist_ok=True)
+                        stack.enter_context(filelock.FileLock(self.path_of(".lock"), timeout=0))
                 except filelock.Timeout:
                     raise VelesError(
                         f"another run is using {self.out}. Wait for it, or choose another folder."
@@ -67,17 +68,17 @@ class Recorder(Unit):
             yield
 
     @contextmanager
-    def _recording(self) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         """Starts the files over from the history so far, which drops what a killed run wrote after its snapshot."""
         with ExitStack() as stack:
-            if self._writes:
-                replace_file(self._file(METRICS), "".join(map(_line, self.decision.history)).encode())
+            if self.is_writing:
+                replace_file(self.path_of(METRICS), "".join(map(_line, self.decision.history)).encode())
                 with self._writing():
-                    outdated = [*self._file(EVENTS).glob("events.out.tfevents.*")] if self.tensorboard else []
-                    for path in [self._file(SUMMARY), self._file(REPORT), *outdated] if self.resume else ():
+                    outdated = [*self.path_of(EVENTS).glob("events.out.tfevents.*")] if self.tensorboard else []
+                    for path in [self.path_of(SUMMARY), self.path_of(REPORT), *outdated] if self.resume else ():
                         path.unlink(missing_ok=True)
-            if self._writes and self.tensorboard:
-                writer = extra("tensorboardX", "tensorboard").SummaryWriter(str(self._file(EVENTS)))
+            if self.is_writing and self.tensorboard:
+                writer = extra("tensorboardX", "tensorboard").SummaryWriter(str(self.path_of(EVENTS)))
                 self._events = stack.enter_context(closing(writer))
                 stack.callback(setattr, self, "_events", None)
                 for epoch in self.decision.history:
@@ -86,20 +87,20 @@ class Recorder(Unit):
 
     def run(self) -> None:
         decision = self.decision
-        if self._writes and decision.epoch_ended:
-            with self._writing(), self._file(METRICS).open("a", encoding="utf-8") as file:
+        if self.is_writing and decision.epoch_ended:
+            with self._writing(), self.path_of(METRICS).open("a", encoding="utf-8") as file:
                 file.write(_line(decision.history[-1]))
                 self._add_events(decision.history[-1])
-        if self._writes and decision.complete:
-            replace_file(self._file(SUMMARY), (json.dumps(self._summary(), indent=2) + "\n").encode())
+        if self.is_writing and decision.complete:
+            replace_file(self.path_of(SUMMARY), (json.dumps(self._summary(), indent=2) + "\n").encode())
 
     def _require_no_results(self) -> None:
-        if self.resume and self._file(LAST).exists():
+        if self.resume and self.path_of(LAST).exists():
             return
         # A run that was killed before its first snapshot may have left a line of metrics, and starts anew.
         for name in (LAST, BEST, SUMMARY, REPORT) if self.resume else (METRICS, LAST, BEST, SUMMARY, REPORT):
-            if self._file(name).exists() and self._file(name).stat().st_size:
-                way_on = ", or go on with that run: --resume" if self._file(LAST).exists() else ""
+            if self.path_of(name).exists() and self.path_of(name).stat().st_size:
+                way_on = ", or go on with that run: --resume" if self.path_of(LAST).exists() else ""
                 lack = f", but no {LAST} to resume" if self.resume else ""
                 raise VelesError(f"{self.out} holds another run's {name}{lack}. Choose another folder{way_on}.")
 

@@ -28,6 +28,8 @@ class Snapshotter(Unit):
     Ranks agree here on when to write and when to stop.
     """
 
+    KEEPS_BOOKS = True
+
     def __init__(self, recorder: Recorder, capture: Callable[[Values], Snapshot], *, name: str | None = None) -> None:
         super().__init__(name=name)
         self.recorder, self.seconds, self._capture = recorder, 300.0, capture
@@ -50,7 +52,9 @@ class Snapshotter(Unit):
         if decision.loader.split != "test" and (decision.epoch_ended or signalled or due):
             written = self.write(best_too=bool(decision.epoch_ended))
             if signalled and written:
-                _LOG.warning("Saved %s. --resume, or fit(resume=True), goes on from there.", self.recorder._file(LAST))
+                _LOG.warning(
+                    "Saved %s. --resume, or fit(resume=True), goes on from there.", self.recorder.path_of(LAST)
+                )
         if signalled:
             ranks.stop_together()
             self._signal = signalled
@@ -60,14 +64,14 @@ class Snapshotter(Unit):
         """`best_too` is for the end of an epoch. The last good snapshot stays if the run has diverged."""
         decision = self.recorder.decision
         totals = np.concatenate(decision.loader.ranks.gathered(decision.loss.totals.read()))
-        snapshot = self._capture(totals) if self.recorder._writes else None
+        snapshot = self._capture(totals) if self.recorder.is_writing else None
         if written := snapshot is not None and snapshot.finite:
             assert snapshot is not None
             # In this order, since resuming from the first can write the second again.
-            snapshot.write(self.recorder._file(LAST))
+            snapshot.write(self.recorder.path_of(LAST))
             if best_too and decision.best and decision.best["epoch"] == decision.loader.epoch:
-                snapshot.write(self.recorder._file(BEST))
-        self._due = time.monotonic() + self.seconds if self.recorder._writes else math.inf
+                snapshot.write(self.recorder.path_of(BEST))
+        self._due = time.monotonic() + self.seconds if self.recorder.is_writing else math.inf
         return written
 
     @contextmanager

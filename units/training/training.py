@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from veles_lite.array import Values
 from veles_lite.devices.device import Device
 from veles_lite.errors import GraphError
 from veles_lite.files import replace_file
-from veles_lite.flow.unit import Repeater, Unit
+from veles_lite.flow.unit import Repeater, Unit, wiring
 from veles_lite.flow.workflow import Workflow
 from veles_lite.snapshot import Snapshot, read_snapshot
 from veles_lite.units.batches.tensor import Tensor
@@ -24,7 +25,7 @@ from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.sources import Source
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.randomness import Augmentation
-from veles_lite.units.layers.recurrent.recurrence import Recurrence
+from veles_lite.units.layers.recurrent import Recurrence
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.building import build_network
 from veles_lite.units.networks.network import Part
@@ -78,8 +79,8 @@ class Training(Workflow):
         self.repeater = Repeater(name="repeater")
         self.loader = Loader(data, batch_size, shuffle=shuffle, name="loader")
         self.ranks = self.loader.ranks = world()
-        self._network = build_network(layers)
-        self.layers = self._network.layers
+        self.flat_network = build_network(layers)
+        self.layers = self.flat_network.layers
         """The plain layers, those of all branches, in firing order."""
         self.decision = Decision(
             self.loader, loss, self.layers, epochs=epochs, patience=patience, monitor=monitor, name="decision"
@@ -92,7 +93,7 @@ class Training(Workflow):
         )
         self.settings: dict[str, object] = {}
         """Whatever else the report is to list."""
-        self._parameters: list[Tensor] = []
+        self._parameters: list[Tensor | Layer] = []
         self._model: Model | None = None
         self._wire_forward()
         self._wire_backward()
@@ -103,7 +104,7 @@ class Training(Workflow):
 
     def __getitem__(self, path: str) -> Unit:
         """The unit or the block of this name."""
-        return self._network.blocks.get(path) or super().__getitem__(path)
+        return self.flat_network.blocks.get(path) or super().__getitem__(path)
 
     def fit(
         self,
@@ -143,11 +144,12 @@ class Training(Workflow):
             snapshot.write(Path(path).expanduser())
 
     def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
-        # Filled only now, since a layer may have been given other weights. The optimizer holds the same list.
-        self._parameters[:] = [tensor for layer in self.layers for tensor in layer.parameters()]
-        if snapshot := self.ranks.from_leader(self._to_resume):
+        # The optimizer holds the same list. Which weights the layers have shows only as they are initialized.
+        self._parameters[:] = self.layers
+        if snapshot := self.ranks.from_leader(partial(self._to_resume, weights_exist=False)):
             seed = snapshot.facts["run"]["seed"]
         super().initialize(self.ranks.as_device(device), seed=seed, fuse=fuse)
+        self._parameters[:] = [tensor for layer in self.layers for tensor in layer.parameters()]
         self._check_layers()
         self._model = None
 
@@ -155,33 +157,33 @@ class Training(Workflow):
         """Train for the whole schedule, from the weights as they stand, or else from where the run to resume stood."""
         self._require_initialized("run")
         recorder = self.recorder
-        with recorder._claimed():
+        with recorder.claimed():
             for unit in (self.loader, self.loss, self.decision, self.optimizer) if self.loader.epoch else ():
-                unit._restart()
+                unit.start_over()
             if self.ranks.size > 1:
                 progress.start_alike(self)
             self._take_up_the_snapshot()
             if recorder.out is not None and (self.profile is None or self.profiled_rounds is not None):
                 self.profile, self.profiled_rounds = {}, _ROUNDS_TIMED_FOR_THE_REPORT
-            with recorder._recording(), self.snapshotter.watching():
+            with recorder.recording(), self.snapshotter.watching():
                 super().run()
-            if recorder._writes:
+            if recorder.is_writing:
                 from veles_lite.report import page
 
-                replace_file(recorder._file(REPORT), page.render(self))
+                replace_file(recorder.path_of(REPORT), page.render(self))
 
-    def _to_resume(self) -> Snapshot | None:
-        path = self.recorder._file(LAST)
+    def _to_resume(self, weights_exist: bool = True) -> Snapshot | None:
+        path = self.recorder.path_of(LAST)
         if not (self.recorder.resume and self.recorder.out is not None and path.exists()):
             return None
         snapshot = read_snapshot(path)
-        progress.require_same_run(self, snapshot, path)
+        progress.require_same_run(self, snapshot, path, weights_exist)
         return snapshot
 
     def _take_up_the_snapshot(self) -> None:
         loader = self.loader
         if snapshot := self.ranks.from_leader(self._to_resume):
-            progress.restore(self, snapshot, self.recorder._file(LAST))
+            progress.restore(self, snapshot, self.recorder.path_of(LAST))
             if self.ranks.leads and len(self.decision.history) < len(snapshot.facts["run"]["decision"]["history"]):
                 _LOG.warning("The run had ended in epoch %d. More `epochs` or `patience` let it go on.", loader.epoch)
             if loader.split == "validation" and loader.position == loader.samples:
@@ -190,7 +192,7 @@ class Training(Workflow):
             _LOG.warning("%s holds no snapshot yet, so the run starts from the beginning.", self.recorder.out)
 
     def _require_initialized(self, method: str) -> None:
-        if self._schedule is None:
+        if not wiring(self).ready:
             raise GraphError(f"{self}: call fit() or initialize() before {method}().")
 
     def as_model(self, method: str = "as_model") -> Model:
@@ -198,17 +200,19 @@ class Training(Workflow):
         from veles_lite.models.model import Model
 
         self._require_initialized(method)
-        if obstacle := self._obstacle():
+        if obstacle := self.why_not_alone():
             raise GraphError(f"{self}: {method} runs the layers alone, but {obstacle}")
         signature = Signature.of(self.data)
-        self._model = self._model or Model(self._network, self.loss, signature, self.device, self.batch_size, self.fuse)
+        self._model = self._model or Model(
+            self.flat_network, self.loss, signature, self.device, self.batch_size, self.fuse
+        )
         return self._model
 
-    def _obstacle(self) -> str | None:
+    def why_not_alone(self) -> str | None:
         """Why the layers alone don't do what the graph does."""
-        for unit, sources in [*self._network.sources.items(), (self.loss, self.layers[-1:])]:
+        for unit, sources in [*self.flat_network.sources.items(), (self.loss, self.layers[-1:])]:
             for array, source in zip(
-                unit._input_arrays if isinstance(unit, Layer) else [unit.input], sources, strict=True
+                unit.input_arrays() if isinstance(unit, Layer) else [unit.input], sources, strict=True
             ):
                 if array is not (source or self.loader).output:
                     return (
@@ -227,16 +231,16 @@ class Training(Workflow):
             elif isinstance(layer, Recurrence) and layer.carry:
                 problem = "a Training's batches don't continue each other. Pass carry=True to calls instead."
             if problem:
-                self._schedule = None
+                wiring(self).ready = False
                 raise GraphError(f"{layer}: {problem}")
 
     def _wire_forward(self) -> None:
         self.repeater.link_from(self.start_point)
         last: Unit = self.loader.link_from(self.repeater)
-        last = self._network.wire(last, self.loader, "output")
+        last = self.flat_network.wire(last, self.loader, "output")
         self.loss.link_from(last).link_attrs(last, ("input", "output"))
         for layer in self.layers:
-            layer._loaded = [self.loader.output]
+            layer.loaded_batches = [self.loader.output]
         self.layers[-1].output.keep()
         self.loss.link_attrs(self.loader, "target")
         self.recorder.link_from(self.decision.link_from(self.loss))
@@ -249,10 +253,8 @@ class Training(Workflow):
             Unit(name="evaluate").link_from(self.recorder),
         )
         learn.gate_block, evaluate.gate_block = ~self.loader.training, self.loader.training
-        # Layers before the first one with weights need no backward pass.
-        first = next((index for index, layer in enumerate(self.layers) if layer._tensors()), len(self.layers))
         last = learn
-        for backward in self._network.backward_units(first):
+        for backward in self.flat_network.backward_units():
             last = backward.link_from(last)
             backward.only_in_training = True
         if self.ranks.size > 1:
@@ -269,5 +271,5 @@ def _require_unused(unit: object, kind: type[Unit], argument: str) -> None:
         raise GraphError(f"{argument} is the class {unit.__name__}. Call it: {unit.__name__}().")
     if not isinstance(unit, kind):
         raise GraphError(f"{argument} must be {'an' if kind is Optimizer else 'a'} {kind.__name__}, not {unit!r}.")
-    if unit._sources:
+    if wiring(unit).sources:
         raise GraphError(f"{argument} is {unit}, which belongs to another workflow. Make a new one.")

@@ -1,5 +1,6 @@
 """The commands."""
 
+import gc
 import io
 import logging
 import signal
@@ -120,6 +121,7 @@ def graph(
 
 
 def main() -> None:
+    gc.freeze()  # all that was imported stays, so collections needn't search it
     logging.getLogger("veles_lite").addHandler(logging.NullHandler())  # the commands print the device themselves
     for name in ("veles_lite.data", "veles_lite.run"):
         logging.getLogger(name).addHandler(logging.StreamHandler())

@@ -10,9 +10,12 @@ from veles_lite.array import Array
 from veles_lite.cli.progress import Reporter
 from veles_lite.devices.device import Device, KernelDevice
 from veles_lite.errors import shape_text
+from veles_lite.flow.kernel_unit import launches_of
+from veles_lite.flow.traced import TracedUnit
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import EndPoint, StartPoint, Workflow
-from veles_lite.units import Backward, Layer, Loader
+from veles_lite.kernels.launch import Include
+from veles_lite.units import Layer, Loader
 
 
 def make_console() -> Console:
@@ -50,7 +53,7 @@ def print_units(console: Console, flow: Workflow) -> None:
     units = [unit for unit in flow.walk() if not isinstance(unit, StartPoint | EndPoint)]
     outputs = {unit: output for unit in units if isinstance(output := getattr(unit, "output", None), Array)}
     counts: dict[Unit, int] = {
-        unit: sum(tensor.size for tensor in unit._tensors()) for unit in units if isinstance(unit, Layer)
+        unit: sum(tensor.size for tensor in unit.tensors()) for unit in units if isinstance(unit, Layer)
     }
     rows = [
         [
@@ -61,7 +64,7 @@ def print_units(console: Console, flow: Workflow) -> None:
         ]
         for unit in (outputs if counts else units)
     ]
-    tensors = {tensor for unit in units if isinstance(unit, Layer) for tensor in unit._tensors()}
+    tensors = {tensor for unit in units if isinstance(unit, Layer) for tensor in unit.tensors()}
     total = [["total", "", "", f"{sum(tensor.size for tensor in tensors):,}"]] if counts else []
     print_table(console, ["unit", "type", "output", "parameters"], rows + total, right=["parameters"])
 
@@ -100,6 +103,15 @@ def print_profile(console: Console, flow: Workflow) -> None:
 
 
 def _fused_into(unit: Unit) -> str:
-    if isinstance(unit, Backward) and unit.layer.fused_into and unit.layer.fused_into.backward_unit:
-        return unit.layer.fused_into.backward_unit.path
-    return unit.fused_into.path if isinstance(unit, Layer) and unit.fused_into else ""
+    return unit.fused_into.path if isinstance(unit, TracedUnit) and unit.fused_into else ""
+
+
+def print_kernels(console: Console, flow: Workflow) -> None:
+    """Each unit's launches, with the statements that the compiler put into their files."""
+    for unit in flow.walk():
+        for launch in launches_of([unit]):
+            console.out(f"\n// {unit.path}: {launch.name}, in {launch.file}", highlight=False)
+            stages = [dict(file.constants) for file in launch.includes if isinstance(file, Include)]
+            for constants in [*stages, launch.constants]:
+                code = f"{constants.get('PROLOGUE', '')}{constants.get('STATEMENTS', '')}".replace(" \\\n", "\n")
+                console.out(f"{constants.get('STAGE', '')}{code}", end="\n" * bool(code), highlight=False)

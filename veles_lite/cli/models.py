@@ -58,7 +58,7 @@ def predict(
         _require_new(out)
         models, inputs = _models_first([snapshot, *inputs])
         model = _load(models, open_device(device, threads=threads), workflow, shape)
-        names, values = model._named_predictions(inputs, Dialect(missing, decimal, encoding))
+        names, values = model.named_predictions(inputs, Dialect(missing, decimal, encoding))
         results = zip(names, itertools.chain([next(values)], values), strict=True)
         kind = None if out is None else "" if out.is_dir() else out.suffix.lower()
         if out is None:

@@ -13,6 +13,8 @@ from veles_lite.units import Decision
 class Reporter(Unit):
     """Follows a Decision, and prints what it finds."""
 
+    KEEPS_BOOKS = True
+
     def __init__(self, decision: Decision, progress: Progress) -> None:
         super().__init__()
         self.decision, self.progress = decision, progress

@@ -36,6 +36,7 @@ def run(
     replay: Replay = True,
     profile: Annotated[bool, typer.Option("--profile", help="Time each unit. This slows the run.")] = False,
     threads: Threads = None,
+    show_kernels: Annotated[bool, typer.Option("--show-kernels", help="List launches and generated code.")] = False,
 ) -> None:
     """Run a workflow. Under mpiexec, the ranks share each batch."""
     with reported(), (ranks := world()).together(), _only_the_leader_prints(ranks):
@@ -58,12 +59,14 @@ def run(
         display.print_units(console, flow)
         for unit in (unit for unit in flow.walk() if isinstance(unit, GradientSum)):
             console.print(f"\n{ranks.size} ranks share each batch, and sum {unit.bytes_per_step:,} bytes a step.")
+        if show_kernels:
+            display.print_kernels(console, flow)
         console.print()
         flow.profile = {} if profile else None
         with progress:
             flow.run()
         for training in trainings if ranks.leads else ():
-            if training.data.preprocessing.targets and training.data.test and not training._obstacle():
+            if training.data.preprocessing.targets and training.data.test and not training.why_not_alone():
                 result = training.evaluate(training.data.test)
                 console.print(f"in the label's own units, the test RMSE is {result.rmse:,.6g}")
         if out is not None and trainings:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -161,19 +161,17 @@ class KernelDevice(Device, ABC):
             with suppress(DeviceError):
                 self._binaries[source] = self._binary(source)
 
-        missing = {source for source, name in kernels if (source, name) not in self._kernels}
-        if self.compiles_in_parallel and len(missing) > 1:
+        if self.compiles_in_parallel:
             with ThreadPoolExecutor(self.target.cores, "veles-lite-compile") as threads:
-                # The longest take longest, and shouldn't be left for the end.
-                list(threads.map(prepare, sorted(missing, key=len, reverse=True)))
-
-    def complete(self, source: str) -> str:
-        """The text to compile: the source, and whatever the device's compiler needs before it."""
-        return source
+                jobs: dict[str, Future[None]] = {}
+                for source, name in kernels:  # each starts while the next is planned
+                    if (source, name) not in self._kernels and source not in self._binaries and source not in jobs:
+                        jobs[source] = threads.submit(prepare, source)
+                for job in jobs.values():
+                    job.result()
 
     def _binary(self, source: str, *, anew: bool = False) -> bytes:
-        text = self.complete(source)
-        key, make = f"{self}\n{self.compiler}\n{text}", partial(self.compile, text)
+        key, make = f"{self}\n{self.compiler}\n{source}", partial(self.compile, source)
         return cache.store(key, make()) if anew else cache.fetch(key, make)
 
     @property

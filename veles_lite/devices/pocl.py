@@ -22,7 +22,7 @@ def settings() -> Iterator[None]:
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
     # pyopencl's database in the home saves no time here, and raises if it is read-only, full or deleted.
     # The variable PYOPENCL_NO_CACHE would come too late for a program that imported pyopencl before us.
-    pyopencl._PYOPENCL_NO_CACHE = True
+    pyopencl._PYOPENCL_NO_CACHE = True  # noqa: SLF001
     given = os.environ.get(_FOLDER)
     os.environ[_FOLDER] = _own_folder(given)
     try:

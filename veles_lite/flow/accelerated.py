@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from zope.interface import Interface, Invalid
 from zope.interface.verify import verifyObject
@@ -10,7 +10,9 @@ from zope.interface.verify import verifyObject
 from veles_lite.array import Array
 from veles_lite.devices.device import Device, NeedsOpenCLError, NumpyDevice
 from veles_lite.errors import DeviceError, GraphError, blame
-from veles_lite.flow.unit import Unit
+from veles_lite.flow.checks import check_demands
+from veles_lite.flow.links import data_links
+from veles_lite.flow.unit import Unit, is_being_initialized_by_a_workflow, wiring
 from veles_lite.selection import as_device, with_fallback
 
 
@@ -62,7 +64,7 @@ class AcceleratedUnit(Unit):
         """Check the inputs' shapes and allocate the outputs. It comes before the backend's own init."""
 
     def initialize(self, device: Device | str) -> None:
-        if self.workflow and self.workflow._initializing:
+        if is_being_initialized_by_a_workflow(self):
             self._initialize_on(as_device(device))
         else:
             with_fallback(as_device(device), self._initialize_on)
@@ -74,24 +76,28 @@ class AcceleratedUnit(Unit):
         if self.force_numpy and device.backend != "numpy":
             device = NumpyDevice()
         super().initialize(device)
-        self._backend_run = None
+        self._backend_run, wiring(self).ready = None, False
         with blame(self):
             prefix = self._verify_backend()
-            self._check_demands()
+            check_demands(self)
             self.prepare()
             self._watch_inputs()
             with device.active():
                 getattr(self, f"{prefix}_init")()
         self._backend_run = self._with_driver(getattr(self, f"{prefix}_run"))
+        wiring(self).ready = True
+
+    def _state_names(self) -> Iterable[str]:
+        return self.STATE
 
     def _watch_inputs(self) -> None:
-        names = [*self._demands, *dict(self._data_links()), *self.STATE]
+        names = [*wiring(self).demands, *dict(data_links(self)), *self._state_names()]
         inputs = {name: getattr(self, name, None) for name in names}
         self._inputs = [(name, value) for name, value in inputs.items() if isinstance(value, Array)]
 
     def _rebind(self) -> None:
         """Take up arrays that were replaced. If their shapes and types are the same, the unit's state stays."""
-        if not all(_alike(getattr(self, name), old) for name, old in self._inputs):
+        if not all(alike(getattr(self, name), old) for name, old in self._inputs):
             self.initialize(self.device)
             return
         self._watch_inputs()
@@ -103,7 +109,7 @@ class AcceleratedUnit(Unit):
         """The backend's run method, bound anew if an array that it demands, links or keeps was replaced."""
         for name, array in self._inputs:
             if getattr(self, name) is not array:
-                if self._optimized:
+                if wiring(self).optimized:
                     raise GraphError(f"{name!r} is another array now. Initialize the workflow again.")
                 self._rebind()
                 break
@@ -124,12 +130,12 @@ class AcceleratedUnit(Unit):
         """Whether its OpenCL backend is no more than a list of launches, which needs no driver."""
         return False
 
-    def _check_device(self, device: Device) -> None:
+    def check_device(self, device: Device) -> None:
         if device.backend == "cpu" and not self.force_numpy and not self._only_launches():
             raise NeedsOpenCLError("its backends are written by hand.")
 
     def _verify_backend(self) -> str:
-        self._check_device(self.device)
+        self.check_device(self.device)
         interface, prefix = _BACKENDS[self.device.backend]
         advice = "" if prefix == "numpy" else " Or make it with force_numpy=True, to compute on the host."
         if not interface.providedBy(self):
@@ -144,5 +150,8 @@ class AcceleratedUnit(Unit):
         return prefix
 
 
-def _alike(new: object, old: Array) -> bool:
-    return isinstance(new, Array) and (new._shape, new.dtype) == (old._shape, old.dtype)
+def alike(new: object, old: Array) -> bool:
+    """Whether it is an array of the same shape and type."""
+    return (
+        isinstance(new, Array) and new.allocated and old.allocated and (new.shape, new.dtype) == (old.shape, old.dtype)
+    )

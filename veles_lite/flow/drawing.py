@@ -4,7 +4,8 @@ import html
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from veles_lite.flow.unit import Unit
+from veles_lite.flow.links import data_links
+from veles_lite.flow.unit import Unit, wiring
 from veles_lite.flow.workflow import EndPoint, StartPoint, Workflow
 
 
@@ -52,7 +53,7 @@ def _identifiers(flow: Workflow) -> dict[Unit, str]:
 
 def _label(unit: Unit) -> list[str]:
     kind = [] if isinstance(unit, StartPoint | EndPoint) else [type(unit).__name__]
-    gates = [gate for gate in ("gate_block", "gate_skip") if getattr(unit, f"_{gate}") is not None]
+    gates = [gate for gate in ("gate_block", "gate_skip") if getattr(wiring(unit), gate) is not None]
     return [str(unit.name), *kind, *gates]
 
 
@@ -62,9 +63,9 @@ def edges(flow: Workflow) -> Iterator[tuple[Unit, Unit, str]]:
     for unit in units:
         entry = unit.start_point if isinstance(unit, Workflow) else unit
         data: defaultdict[Unit, list[str]] = defaultdict(list)
-        for _, slot in unit._data_links():
+        for _, slot in data_links(unit):
             if slot.unit in units:
                 data[slot.unit].append(slot.name)
-        links = [*((source, "") for source in unit._sources), *((s, ", ".join(n)) for s, n in data.items())]
+        links = [*((source, "") for source in wiring(unit).sources), *((s, ", ".join(n)) for s, n in data.items())]
         for source, label in links:
             yield source.end_point if isinstance(source, Workflow) else source, entry, label

@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from veles_lite.errors import GraphError
-from veles_lite.flow.unit import Repeater, Unit
+from veles_lite.flow.links import data_links
+from veles_lite.flow.unit import Repeater, Unit, name_stem, wiring
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -23,7 +24,7 @@ def connected(*ends: Unit) -> list[Unit]:
         waiting, found[end] = deque([end]), None
         while waiting:
             unit = waiting.popleft()
-            for other in (*unit._targets, *unit._sources):
+            for other in (*wiring(unit).targets, *wiring(unit).sources):
                 if other not in found:
                     found[other] = None
                     waiting.append(other)
@@ -36,7 +37,7 @@ def control_graph(units: Sequence[Unit]) -> nx.DiGraph[Unit]:
 
     graph: nx.DiGraph[Unit] = nx.DiGraph()
     graph.add_nodes_from(units)
-    graph.add_edges_from((unit, target) for unit in units for target in unit._targets)
+    graph.add_edges_from((unit, target) for unit in units for target in wiring(unit).targets)
     return graph
 
 
@@ -49,7 +50,7 @@ def give_names(units: Sequence[Unit], reserved: Collection[str | None] = ()) -> 
     numbers: Counter[str] = Counter()
     for unit in units:
         while unit.name is None:
-            stem = unit._stem()
+            stem = name_stem(type(unit))
             numbers[stem] += 1
             if (name := f"{stem}{numbers[stem]}") not in taken and name not in reserved:
                 unit.name, taken[name] = name, 1
@@ -64,21 +65,21 @@ def firing_order(start: Unit) -> list[Unit]:
         # Repeaters go last, so that all their links from outside the loop point forward.
         unit = ready.pop() if ready else repeaters.popleft()
         order.append(unit)
-        for target in reversed(unit._targets):
+        for target in reversed(wiring(unit).targets):
             signals[target] += 1
             if target is start:
                 continue
             if isinstance(target, Repeater):
                 if signals[target] == 1:
                     repeaters.append(target)
-            elif signals[target] == len(target._sources):
+            elif signals[target] == len(wiring(target).sources):
                 ready.append(target)
     return order
 
 
 def check(units: Sequence[Unit], order: Sequence[Unit], start: Unit, end: Unit) -> None:
     """Refuse a graph in which some unit could never fire."""
-    if len(order) == len(units) and not start._sources:
+    if len(order) == len(units) and not wiring(start).sources:
         return
     import networkx as nx
 
@@ -92,24 +93,24 @@ def check(units: Sequence[Unit], order: Sequence[Unit], start: Unit, end: Unit) 
                 f"The loop {' → '.join(unit.path for unit in [*loop, loop[0]])} has no Repeater, so its units "
                 "would wait for each other. Enter the loop through a Repeater."
             )
-    if start._sources:
-        raise GraphError(f"Nothing can signal the start point, but {listing(start._sources)} is linked to it.")
+    if wiring(start).sources:
+        raise GraphError(f"Nothing can signal the start point, but {listing(wiring(start).sources)} is linked to it.")
     reachable = nx.descendants(graph, start) | {start}
     if end not in reachable:
-        last = [unit for unit in order if not unit._targets] or order[-1:]
+        last = [unit for unit in order if not wiring(unit).targets] or order[-1:]
         raise GraphError(
             f"No control link leads from the start point to the end point: signals stop at {listing(last)}. "
             "Call flow.end_point.link_from(...)."
         )
     for unit in graph:
-        if unit not in reachable and not unit._sources:
+        if unit not in reachable and not wiring(unit).sources:
             raise GraphError(
-                f"{unit} can never fire: no control link leads to it, yet {listing(unit._targets)} waits for it."
+                f"{unit} can never fire: no control link leads to it, yet {listing(wiring(unit).targets)} waits for it."
             )
     fired = set(order)
     for unit in graph:
         if unit not in fired:
-            missing = [source for source in unit._sources if source not in fired]
+            missing = [source for source in wiring(unit).sources if source not in fired]
             raise GraphError(f"{unit} can never fire: it waits for {listing(missing)}, which can't fire before it.")
 
 
@@ -127,8 +128,8 @@ def dependency_order(order: Sequence[Unit]) -> list[Unit]:
 
     edges: list[tuple[int, int]] = []
     for unit, index in place.items():
-        edges += [(place[source], index) for source in unit._sources if place[source] < index]
-        owners = (member(source.unit) for _, source in unit._data_links())
+        edges += [(place[source], index) for source in wiring(unit).sources if place[source] < index]
+        owners = (member(source.unit) for _, source in data_links(unit))
         edges += [(place[owner], index) for owner in owners if owner is not None]
     if all(first <= second for first, second in edges):
         return list(order)

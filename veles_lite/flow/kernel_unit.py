@@ -1,14 +1,13 @@
 """Units whose cpu, OpenCL and CUDA backends all come from one description of their launches."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 from zope.interface import implementer
 
 from veles_lite.devices.device import KernelDevice, Target
-from veles_lite.errors import DeviceError, blame
+from veles_lite.errors import DeviceError
 from veles_lite.flow.accelerated import AcceleratedUnit, ICUDAUnit, INumpyUnit, IOpenCLUnit
-from veles_lite.flow.reuse import share_buffers
-from veles_lite.flow.unit import Unit
+from veles_lite.flow.unit import Unit, is_being_initialized_by_a_workflow, wiring
 from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
 
@@ -17,28 +16,24 @@ from veles_lite.kernels.program import Program
 class KernelUnit(AcceleratedUnit):
     """Subclasses supply `prepare`, `numpy_run` and `launches`."""
 
-    _program: Program | None = None
-    """The compiled launches, once the unit is initialized on any device but numpy."""
-
     def launches(self, target: Target) -> Iterable[Launch]:
         """The kernels of one firing, in order. It is asked at initialization, not at each firing."""
         raise DeviceError("it has no kernels. Define launches(target), or make it with force_numpy=True.")
 
     def numpy_init(self) -> None:
-        self._program = None
+        self._wiring.program = None
 
     def numpy_run(self) -> None:
         raise DeviceError("it has no numpy backend. Define numpy_run().")
 
     def ocl_init(self) -> None:
-        self._program = None
-        # A workflow compiles when it has seen all its units, since some may fuse.
-        if not (self.workflow and self.workflow._initializing):
-            self._plan_launches().bind()
+        self._wiring.program = None
+        # A workflow compiles when it has seen all its units: many kernels at once, and some of them fused.
+        if not is_being_initialized_by_a_workflow(self):
+            self._build_alone()
 
     def ocl_run(self) -> None:
-        assert self._program is not None
-        self._program.run()
+        self._wiring.program.run()
 
     def cuda_init(self) -> None:
         self.ocl_init()
@@ -46,35 +41,34 @@ class KernelUnit(AcceleratedUnit):
     def cuda_run(self) -> None:
         self.ocl_run()
 
+    def _build_alone(self) -> None:
+        plan_launches(self).bind()
+
     def _with_driver(self, run: Callable[[], None]) -> Callable[[], None]:
         # Left to the device alone, neighbouring units' launches can be replayed as one.
         inherited = getattr(run, "__func__", None) in (KernelUnit.ocl_run, KernelUnit.cuda_run)
         return run if inherited else super()._with_driver(run)
 
     def _only_launches(self) -> bool:
-        methods = [getattr(method, "__func__", None) for method in (self.ocl_init, self.ocl_run)]
-        return methods == [KernelUnit.ocl_init, KernelUnit.ocl_run]
-
-    def _plan_launches(self) -> Program:
-        assert isinstance(self.device, KernelDevice)
-        self._program = Program(self.device, self.launches)
-        return self._program
+        return not overrides(self, KernelUnit, "ocl_init", "ocl_run")
 
 
-def build_kernels(units: Sequence[Unit], reuse: bool) -> None:
-    """Compile and bind the launches of a whole workflow, whose units are given in firing order."""
-    programs: dict[Unit, Program] = {}
-    for unit in units:
-        if isinstance(unit, KernelUnit) and isinstance(unit.device, KernelDevice):
-            with blame(unit):
-                programs[unit] = unit._plan_launches()
-    for device in {program.device for program in programs.values()}:
-        device.precompile(source for own in programs.values() if own.device is device for source in own.sources)
-    for unit, program in programs.items():
-        with blame(unit):
-            program.compile()
-    if reuse and programs:
-        share_buffers(programs)
-    for unit, program in programs.items():
-        with blame(unit):
-            program.bind()
+def overrides(unit: Unit, base: type[Unit], *methods: str) -> bool:
+    """Whether its class, or the unit itself, has replaced any of these methods of a base class."""
+    return any(getattr(getattr(unit, name), "__func__", None) is not getattr(base, name) for name in methods)
+
+
+def plan_launches(unit: KernelUnit) -> Program:
+    assert isinstance(unit.device, KernelDevice)
+    program = wiring(unit).program = Program(unit.device, unit.launches)
+    return program
+
+
+def programs_of(unit: Unit) -> list[Program]:
+    """What the unit launches when it fires."""
+    program = wiring(unit).program
+    return [] if program is None else [program] if isinstance(program, Program) else program.programs
+
+
+def launches_of(units: Iterable[Unit]) -> list[Launch]:
+    return [launch for unit in units for program in programs_of(unit) for launch in program.launches]

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from veles_lite.errors import GraphError
-
-if TYPE_CHECKING:
-    from veles_lite.flow.unit import Unit
 
 _NOTHING = object()
 
@@ -17,12 +14,12 @@ _NOTHING = object()
 class Slot:
     """One attribute of one unit that takes part in a link."""
 
-    def __init__(self, unit: Unit, name: str) -> None:
+    def __init__(self, unit: Any, name: str) -> None:
         self.unit, self.name = unit, name
         self.source: Slot | None = None
         self.followers: list[Slot] = []
         # The end of the chain is remembered, so that a link to a link costs no more than a link.
-        self._origin: Slot | None = None
+        self.known_origin: Slot | None = None
 
     def follow(self, source: Slot) -> None:
         if self.source is not None:
@@ -32,22 +29,22 @@ class Slot:
         stale = [self]
         while stale:
             slot = stale.pop()
-            slot._origin = None
-            stale += [follower for follower in slot.followers if follower._origin is not None]
+            slot.known_origin = None
+            stale += [follower for follower in slot.followers if follower.known_origin is not None]
 
     def origin(self) -> Slot:
         """The slot that holds the value."""
-        if self._origin is not None:
-            return self._origin
+        if self.known_origin is not None:
+            return self.known_origin
         path, slot = set(), self
-        while slot._origin is None and slot.source is not None:
+        while slot.known_origin is None and slot.source is not None:
             if slot in path:
                 raise GraphError(f"{self.unit}.{self.name} is linked in a circle, so no unit holds its value.")
             path.add(slot)
             slot = slot.source
-        origin = slot._origin or slot
+        origin = slot.known_origin or slot
         for step in path:
-            step._origin = origin
+            step.known_origin = origin
         return origin
 
     def downstream(self) -> Iterator[Slot]:
@@ -59,26 +56,38 @@ class Slot:
             waiting += slot.followers
 
 
+class Default:
+    """A computed attribute that a subclass is still free to assign or link, as it can't a property."""
+
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, unit: object, owner: type) -> Any:
+        return self if unit is None else self._compute(unit)
+
+
 class _Linkable:
     """Stands on a class for an attribute that is linked on some of its instances."""
 
     def __init__(self, name: str, default: object) -> None:
         self.name, self.default = name, default
 
-    def __get__(self, unit: Unit | None, owner: type) -> Any:
+    def __get__(self, unit: object, owner: type) -> Any:
         value = self.default
         if unit is not None:
-            slot = unit._slots.get(self.name)
+            slot = slots(unit).get(self.name)
             if slot is not None and slot.source is not None:
                 origin = slot.origin()
                 return getattr(origin.unit, origin.name)
             value = unit.__dict__.get(self.name, value)
+            if isinstance(value, Default):
+                return value.__get__(unit, owner)
         if value is _NOTHING:
             raise AttributeError(f"{owner.__name__!r} object has no attribute {self.name!r}")
         return value
 
-    def __set__(self, unit: Unit, value: object) -> None:
-        slot = unit._slots.get(self.name)
+    def __set__(self, unit: Any, value: object) -> None:
+        slot = slots(unit).get(self.name)
         if slot is not None and slot.source is not None:
             origin = slot.origin()
             setattr(origin.unit, origin.name, value)
@@ -86,16 +95,32 @@ class _Linkable:
             unit.__dict__[self.name] = value
 
 
-def link(unit: Unit, mine: str, other: Unit, theirs: str) -> None:
+def link(unit: Any, mine: str, other: Any, theirs: str) -> None:
     """Make `unit.mine` another name for `other.theirs`."""
     present = inspect.getattr_static(type(unit), mine, _NOTHING)
     if not isinstance(present, _Linkable):
-        if hasattr(present, "__get__"):
+        if hasattr(present, "__get__") and not isinstance(present, Default):
             raise GraphError(f"{mine!r} is a method or property, so it can't be linked. Link under another name.")
         setattr(type(unit), mine, _Linkable(mine, present))
     unit.__dict__.pop(mine, None)
     _slot(unit, mine).follow(_slot(other, theirs))
 
 
-def _slot(unit: Unit, name: str) -> Slot:
-    return unit._slots.setdefault(name, Slot(unit, name))
+def slots(unit: object) -> dict[str, Slot]:
+    """Those of the unit's attributes that take part in links."""
+    found: dict[str, Slot] = unit.__dict__["_slots"]
+    return found
+
+
+def data_links(unit: object) -> Iterator[tuple[str, Slot]]:
+    """Each linked attribute, and the one that it follows."""
+    return ((name, slot.source) for name, slot in slots(unit).items() if slot.source is not None)
+
+
+def attributes(unit: object) -> dict[str, Any]:
+    """Own and linked attributes together."""
+    return {**vars(unit), **{name: getattr(unit, name, None) for name, _ in data_links(unit)}}
+
+
+def _slot(unit: Any, name: str) -> Slot:
+    return slots(unit).setdefault(name, Slot(unit, name))

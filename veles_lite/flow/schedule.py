@@ -5,7 +5,7 @@ from heapq import heapify, heappop, heappush
 
 from veles_lite.errors import GraphError, VelesError
 from veles_lite.flow.graph import listing
-from veles_lite.flow.unit import Repeater, Unit
+from veles_lite.flow.unit import Repeater, Unit, wiring
 
 
 class Schedule:
@@ -16,13 +16,13 @@ class Schedule:
     def __init__(self, order: Sequence[Unit], end: Unit) -> None:
         self.order = list(order)
         place = {unit: index for index, unit in enumerate(order)}
-        self._end = place[end]
-        self._targets = [[place[target] for target in unit._targets] for unit in order]
-        self._needed = [1 if isinstance(unit, Repeater) else len(unit._sources) for unit in order]
+        self._end, self._wirings = place[end], [*map(wiring, order)]
+        self._targets = [[place[target] for target in wiring(unit).targets] for unit in order]
+        self._needed = [1 if isinstance(unit, Repeater) else len(wiring(unit).sources) for unit in order]
 
     def run(self, rounds: Iterator[Sequence[Callable[[], None]]]) -> None:
         """Run to the end point. `rounds` gives, for each round, what to call for each unit."""
-        order, targets, needed = self.order, self._targets, self._needed
+        order, wirings, targets, needed = self.order, self._wirings, self._targets, self._needed
         heard: dict[int, set[int]] = {}
         ready, ended = [0], False
         for actions in rounds:
@@ -33,11 +33,11 @@ class Schedule:
                 index = heappop(ready)
                 if index == last:  # a Repeater that was signalled twice in one round
                     continue
-                last, unit = index, order[index]
-                if unit._gate_block:
+                last, unit, gates = index, order[index], wirings[index]
+                if gates.gate_block:
                     blocked.append(unit)
                     continue
-                if not unit._gate_skip:
+                if not gates.gate_skip:
                     try:
                         actions[index]()
                     except VelesError as error:
@@ -67,5 +67,5 @@ class Schedule:
         for index in sorted({*heard, self._end}):
             unit, signalled = self.order[index], {self.order[source] for source in heard.get(index, ())}
             if unit not in blocked:
-                facts.append(f"{unit} waited for {listing(s for s in unit._sources if s not in signalled)}")
+                facts.append(f"{unit} waited for {listing(s for s in wiring(unit).sources if s not in signalled)}")
         return GraphError(f"The run stopped before its end point: {'; '.join(facts)}.")

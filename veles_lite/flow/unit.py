@@ -2,23 +2,48 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from veles_lite.array import Array
-from veles_lite.errors import GraphError, blame, suggest
+from veles_lite.devices.device import Device
+from veles_lite.errors import GraphError, blame
 from veles_lite.flow import links, registry
 from veles_lite.flow.gates import Bool
 
-if TYPE_CHECKING:
-    from veles_lite.devices.device import Device
-    from veles_lite.flow.readers import Readers
-    from veles_lite.flow.workflow import Workflow
+
+@dataclass(eq=False, slots=True)
+class Wiring:
+    """What the engine keeps about a unit. It is apart from the unit, whose attribute names are its author's."""
+
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    constructed: bool = False
+    sources: dict[Unit, None] = field(default_factory=dict)
+    targets: dict[Unit, None] = field(default_factory=dict)
+    demands: list[str] = field(default_factory=list)
+    gate_block: Bool | None = None
+    gate_skip: Bool | None = None
+    optimized: bool = False
+    """Whether its work or its memory is shared with its neighbours, so that it can't take a gate any more."""
+    initializing: bool = False
+    """Of a workflow, while it initializes its units."""
+    ready: bool = False
+    """Whether it was initialized."""
+    program: Any = None
+    """What a unit with kernels or operations runs."""
+
+    @property
+    def gated(self) -> bool:
+        return self.gate_block is not None or self.gate_skip is not None
+
+
+def wiring(unit: Unit) -> Wiring:
+    return unit._wiring  # noqa: SLF001
 
 
 class _TooLate(Bool):
@@ -37,16 +62,16 @@ class _Gate:
     """A gate exists from its first use, so that units without one cost nothing and can be fused."""
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self.name, self.field = name, f"_{name}"
+        self.name = name
 
     def __get__(self, unit: Unit, owner: type) -> Bool:
         if unit is None:
             return self
-        if getattr(unit, self.field) is None:
-            if unit._optimized:
+        if getattr(wiring(unit), self.name) is None:
+            if wiring(unit).optimized:
                 return _TooLate(lambda: self.__set__(unit, Bool(True)))
             self.__set__(unit, Bool(False))
-        gate: Bool = getattr(unit, self.field)
+        gate: Bool = getattr(wiring(unit), self.name)
         return gate
 
     def __set__(self, unit: Unit, gate: Bool) -> None:
@@ -56,9 +81,9 @@ class _Gate:
                     f"{self.name} must be a Bool, not {gate!r}, which would never change. "
                     "Combine gates with ~, & and |, not with `not`, `and` and `or`."
                 )
-            if unit._optimized and getattr(unit, self.field) is None:
+            if wiring(unit).optimized and getattr(wiring(unit), self.name) is None:
                 raise GraphError(f"it was optimized as a unit without gates. Set {self.name} before initialize.")
-        setattr(unit, self.field, gate)
+        setattr(wiring(unit), self.name, gate)
 
 
 class Unit:
@@ -83,8 +108,7 @@ class Unit:
     """While true, the unit signals without running."""
 
     device: Device
-    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    _slots: dict[str, links.Slot]
+    _wiring: Wiring
 
     def __init_subclass__(cls) -> None:
         for method, parameters in (("initialize", ["self", "device"]), ("run", ["self"])):
@@ -96,20 +120,16 @@ class Unit:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         unit = super().__new__(cls)
-        unit._arguments, unit._slots = (args, kwargs), {}
+        vars(unit).update(_wiring=Wiring((args, kwargs)), _slots={})
         return unit
 
     def __init__(self, *, name: str | None = None) -> None:
         if name is not None and not (isinstance(name, str) and name and "/" not in name):
             raise GraphError(f"A unit's name is a string without '/', not {name!r}.")
         self.name = name
-        self.workflow: Workflow | None = None
-        self._sources: dict[Unit, None] = {}
-        self._targets: dict[Unit, None] = {}
-        self._demands: list[str] = []
-        self._gate_block: Bool | None = None
-        self._gate_skip: Bool | None = None
-        self._optimized = False
+        self.workflow: Any = None
+        """The Workflow that it belongs to."""
+        self._wiring.constructed = True
 
     def initialize(self, device: Device) -> None:
         """Get ready to run. The units that this one depends on are initialized already."""
@@ -122,15 +142,15 @@ class Unit:
         """Wait for these units' signals."""
         for unit in units:
             self._require_unit(unit, "link_from")
-            self._sources[unit] = unit._targets[self] = None
+            self._wiring.sources[unit] = wiring(unit).targets[self] = None
         return self
 
     def unlink_from(self, *units: Unit) -> Self:
         """Stop waiting for these units, for instance to put another between."""
         for unit in units:
-            if unit not in self._sources:
+            if unit not in self._wiring.sources:
                 raise GraphError(f"{self} isn't linked from {unit}.")
-            del self._sources[unit], unit._targets[self]
+            del self._wiring.sources[unit], wiring(unit).targets[self]
         return self
 
     def link_attrs(self, other: Unit, *names: str | tuple[str, str]) -> Self:
@@ -150,11 +170,23 @@ class Unit:
 
     def demand(self, *names: str) -> None:
         """Name attributes that must be linked or assigned before `initialize`."""
-        self._demands += [name for name in names if name not in self._demands]
+        self._wiring.demands += [name for name in names if name not in self._wiring.demands]
 
     def describe(self) -> dict[str, Any]:
         """The type name and constructor arguments, from which `build_unit` makes a new unit."""
-        return registry.describe(self)
+        names, arguments = registry.type_names(type(self)), constructor_arguments(self)
+        if not names:
+            raise GraphError(f"{self}: its class needs a MAPPING of type names to be described.")
+        if "type" in arguments:
+            raise GraphError(f"{self}: an argument named type would hide its type name. Rename the argument.")
+
+        def refer(other: Any) -> object:
+            if isinstance(other, list | tuple):
+                return [refer(item) for item in other]
+            return other and (other.describe() if self.NESTS else _name_of(other))
+
+        arguments |= {name: refer(arguments[name]) for name in self.UNIT_ARGUMENTS if name in arguments}
+        return {"type": names[0], **arguments, **({"name": self.name} if self.name else {})}
 
     def state(self) -> dict[str, Array]:
         """The arrays that `STATE` names."""
@@ -163,13 +195,12 @@ class Unit:
 
     def random(self, *counters: int) -> np.random.Generator:
         """A generator that depends only on the run's seed, the unit's name and these counters."""
-        seed = self.workflow.seed if self.workflow else 0
-        return np.random.default_rng([seed, len(counters), *counters, *self.path.encode()])
+        return np.random.default_rng([self._run_seed(), len(counters), *counters, *self.path.encode()])
 
     @property
     def path(self) -> str:
         """The name, after those of the nested workflows around it: "encoder/conv1"."""
-        name = self.name or self._stem()
+        name = self.name or name_stem(type(self))
         return f"{self.workflow.path}/{name}" if self.workflow and self.workflow.workflow else name
 
     def __str__(self) -> str:
@@ -179,65 +210,48 @@ class Unit:
     def __repr__(self) -> str:
         return f"<{self}>"
 
-    def _stem(self) -> str:
-        return self.NAME or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower().strip("_")
+    def check_device(self, device: Device) -> None:
+        """Refuse a device before any unit is initialized on it."""
 
-    def _constructor_arguments(self) -> dict[str, Any]:
-        args, kwargs = self._arguments
-        positional = inspect.signature(type(self).__init__).bind_partial(self, *args).arguments
-        return {**dict(list(positional.items())[1:]), **kwargs}
+    def _run_seed(self) -> int:
+        return self.workflow.seed if self.workflow else 0
 
     def _require_unit(self, other: object, method: str) -> None:
         if not isinstance(other, Unit):
             raise GraphError(f"{self}: {method} takes units, not {other!r}.")
         for unit in (self, other):
-            if not hasattr(unit, "_sources"):
+            if not wiring(unit).constructed:
                 raise GraphError(f"{type(unit).__name__}.__init__ must call super().__init__() first.")
-
-    def _gated(self) -> bool:
-        return self._gate_block is not None or self._gate_skip is not None
-
-    def _data_links(self) -> Iterator[tuple[str, links.Slot]]:
-        return ((name, slot.source) for name, slot in self._slots.items() if slot.source is not None)
-
-    def _attributes(self) -> dict[str, Any]:
-        """Own and linked attributes together."""
-        return {**vars(self), **{name: getattr(self, name, None) for name, _ in self._data_links()}}
-
-    def _check_demands(self) -> None:
-        for name in self._demands:
-            if getattr(self, name, None) is None:
-                self._check_links()
-                near = difflib.get_close_matches(name, self._attributes().keys() - {name, *self._demands}, 1, 0.8)
-                hint = f" It has {near[0]!r}: is that misspelt?" if near else ""
-                raise GraphError(f"it needs {name!r}. Assign it, or link it with link_attrs.{hint}")
-
-    def _check_links(self) -> None:
-        for name, source in self._data_links():
-            if not hasattr(source.unit, source.name):
-                origin = source.origin()
-                public = (known for known in dir(origin.unit) if known[0] != "_" and hasattr(origin.unit, known))
-                outside = self.workflow is not None and origin.unit.workflow is None
-                raise GraphError(
-                    f"{name!r} is linked to {origin.name!r} of {origin.unit}, which has no such attribute"
-                    f"{' and is not part of the workflow' if outside else ''}.{suggest(origin.name, public)}"
-                )
-        for name in vars(self):
-            if name.startswith("gate") and difflib.get_close_matches(name, ("gate_block", "gate_skip"), 1, 0.8):
-                raise GraphError(f"{name!r} is not a gate.{suggest(name, ('gate_block', 'gate_skip'))}")
-
-    def _check_device(self, device: Device) -> None:
-        """Refuse a device before any unit is initialized on it."""
-
-    def _reset_optimizations(self) -> None:
-        """Forget what the last `_optimize` decided."""
-        self._optimized = False
-
-    def _optimize(self, readers: Readers) -> None:
-        """Called when every shape is known and no kernel is compiled yet: the moment to fuse with neighbours."""
 
 
 class Repeater(Unit):
     """Fires when any of its sources has signalled. Every loop needs one."""
 
     MAPPING = ("repeater",)
+
+
+def name_stem(kind: type[Unit]) -> str:
+    return kind.NAME or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind.__name__).lower().strip("_")
+
+
+def constructor_arguments(unit: Unit) -> dict[str, Any]:
+    args, kwargs = wiring(unit).arguments
+    positional = inspect.signature(type(unit).__init__).bind_partial(unit, *args).arguments
+    return {**dict(list(positional.items())[1:]), **kwargs}
+
+
+def root_of(unit: Unit) -> Unit:
+    """The outermost workflow around it, or else the unit itself."""
+    while unit.workflow is not None:
+        unit = unit.workflow
+    return unit
+
+
+def is_being_initialized_by_a_workflow(unit: Unit) -> bool:
+    return unit.workflow is not None and wiring(unit.workflow).initializing
+
+
+def _name_of(unit: Unit) -> str:
+    if unit.name is None:
+        raise GraphError(f"{unit} has no name yet. Give it one, or put it in a workflow.")
+    return unit.name

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING
@@ -12,10 +14,10 @@ from typing import TYPE_CHECKING
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, blame, suggest
 from veles_lite.flow import graph as graphs
-from veles_lite.flow.kernel_unit import build_kernels
-from veles_lite.flow.readers import Readers
+from veles_lite.flow.building import build
+from veles_lite.flow.checks import check_demands, check_links
 from veles_lite.flow.schedule import Schedule
-from veles_lite.flow.unit import Unit
+from veles_lite.flow.unit import Unit, is_being_initialized_by_a_workflow, wiring
 from veles_lite.selection import as_device, with_fallback
 
 if TYPE_CHECKING:
@@ -58,10 +60,10 @@ class Workflow(Unit):
         """Set it to an empty dict, and runs add each unit's time to it."""
         self.profiled_rounds: range | None = None
         """The only rounds of a run to time, if not all."""
-        self._timings: dict[Unit, Timing] | None = None  # the profile, while it is being added to
+        self.running_profile: dict[Unit, Timing] | None = None
+        """The profile, while it is being added to."""
         self._schedule: Schedule | None = None
         self._links: list[tuple[Unit, ...]] = []
-        self._initializing = False
 
     @property
     def graph(self) -> nx.DiGraph[Unit]:
@@ -103,12 +105,12 @@ class Workflow(Unit):
         With `fuse=False` every unit launches its own kernels and keeps its own arrays. `seed` and `fuse` are
         remembered, as attributes.
         """
-        outer = self.workflow if self.workflow and self.workflow._initializing else None
+        outer = self.workflow if is_being_initialized_by_a_workflow(self) else None
         seed = outer.seed if outer else self.seed if seed is None else seed
         if not isinstance(seed, Integral) or seed < 0:
             raise BadFormatError(f"The seed must be a whole number from 0 up, not {seed!r}.")
         self.seed, self.fuse = int(seed), outer.fuse if outer else self.fuse if fuse is None else fuse
-        self._schedule = None
+        self._wiring.ready = False
         units, order = self._survey()
         graphs.check(units, order, self.start_point, self.end_point)
 
@@ -120,16 +122,18 @@ class Workflow(Unit):
         if outer:
             self._initialize_units(as_device(device), order)
         else:
-            with_fallback(as_device(device), initialize_all)
+            with _without_garbage_collection():
+                with_fallback(as_device(device), initialize_all)
         self._schedule = Schedule(order, self.end_point)
-        self._links = [tuple(unit._targets) for unit in order]
+        self._links = [tuple(wiring(unit).targets) for unit in order]
+        self._wiring.ready = True
 
     def run(self) -> None:
         """Fire units from the start point until the end point is reached."""
-        if self._schedule is None:
+        if self._schedule is None or not self._wiring.ready:
             raise GraphError(f"{self}: call initialize(device) before run().")
         order = self._schedule.order
-        if self._links != [tuple(unit._targets) for unit in order]:
+        if self._links != [tuple(wiring(unit).targets) for unit in order]:
             raise GraphError(f"{self}: its links have changed. Call initialize(device) again before run().")
         self._schedule.run(self._rounds(order))
         if self.workflow is None:
@@ -153,41 +157,40 @@ class Workflow(Unit):
     def _initialize_units(self, device: Device, order: list[Unit]) -> None:
         for unit in order:
             with blame(unit):
-                unit._check_device(device)
+                unit.check_device(device)
         super().initialize(device)
-        self._initializing = True
+        self._wiring.initializing = True
         try:
             for unit in graphs.dependency_order(order):
                 with blame(unit):
-                    unit._reset_optimizations()
-                    unit._check_demands()
+                    wiring(unit).optimized = False
+                    check_demands(unit)
                     unit.device = device
                     unit.initialize(device)
         finally:
-            self._initializing = False
+            self._wiring.initializing = False
 
     def _finish(self) -> None:
         units = list(self.walk())
         for unit in units:
             with blame(unit):
-                unit._check_links()
-        if self.fuse and self.device.backend != "numpy":
-            readers = Readers([self, *units])
-            for unit in [self, *units]:
-                unit._optimize(readers)
-        build_kernels(units, reuse=self.fuse)
+                check_links(unit)
+        build(self, units, fuse=self.fuse, keep_all=self._keeps_all_arrays())
+
+    def _keeps_all_arrays(self) -> bool:
+        return not self.fuse
 
     def _rounds(self, order: list[Unit]) -> Iterator[list[Callable[[], None]]]:
         profile, chosen = self.profile, self.profiled_rounds
-        if self.workflow is not None and self.workflow._timings is not None:
-            profile, chosen = self.workflow._timings, None
+        if self.workflow is not None and self.workflow.running_profile is not None:
+            profile, chosen = self.workflow.running_profile, None
         plain = [unit.run for unit in order]
         timed = plain if profile is None else [self._timed(unit, profile) for unit in order]
         for number in itertools.count():
-            self._timings = profile if chosen is None or number in chosen else None
-            if self._timings is not None:
+            self.running_profile = profile if chosen is None or number in chosen else None
+            if self.running_profile is not None:
                 self.device.synchronize()  # or the first unit would be charged with earlier work
-            yield plain if self._timings is None else timed
+            yield plain if self.running_profile is None else timed
 
     def _timed(self, unit: Unit, profile: dict[Unit, Timing]) -> Callable[[], None]:
         timing = profile.setdefault(unit, Timing())
@@ -200,3 +203,15 @@ class Workflow(Unit):
             timing.firings += 1
 
         return run
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Tracing makes many objects that stay, and searching those again and again would take a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,7 +1,7 @@
 """The description of one kernel launch, for any backend."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 
 from veles_lite.array import Array
@@ -16,6 +16,14 @@ class Grid:
 
     groups: int
     group_size: int = 1
+
+
+@dataclass(frozen=True)
+class Include:
+    """A file with constants of its own. It comes before the launch's constants, so their names can't clash."""
+
+    file: str | Path
+    constants: tuple[tuple[str, object], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class Launch:
     scratch: int = 0
     """Floats of working memory that last for this launch."""
     constants: Constants = field(default_factory=dict)
-    includes: Sequence[str | Path] = ()
+    includes: Sequence[str | Path | Include] = ()
     """Files to put before the kernel's own."""
 
     @property
@@ -53,11 +61,22 @@ class Launch:
     def argument_count(self) -> int:
         return len(self.arrays) + bool(self.scratch)
 
+    def redirected(self, arrays: Mapping[Array, Array]) -> "Launch":
+        """With other arrays in the place of these."""
+        reads, updates, writes = (
+            [array and arrays.get(array, array) for array in own] for own in (self.reads, self.updates, self.writes)
+        )
+        return replace(self, reads=reads, updates=updates, writes=writes)
+
     def grid_on(self, target: Target) -> Grid:
         if isinstance(self.grid, Grid):
             return self.grid
         size = group_size(target, self.grid)
         return Grid(max(1, ceil_div(self.grid, size)), size)
+
+
+class PackLaunch(Launch):
+    """It lays weights out anew, in a temporary array that only the next launch reads."""
 
 
 def ceil_div(count: int, step: int) -> int:
@@ -102,3 +121,12 @@ def row_teams(target: Target, rows: int, length: int) -> Grid:
     if target.shapes == "gpu":
         return teams(target, rows, length)
     return Grid(max(1, min(4 * target.cores, rows, rows * ceil_div(length, target.width) // 64)))
+
+
+def column_teams(target: Target, vectors: int, rows: int) -> tuple[int, int]:
+    """For sums down columns: how many vectors a work-group covers, and how many work-items share each."""
+    if target.shapes == "cpu":
+        return 1, 1
+    size = group_size(target, 256)
+    team = floor_power_of_two(min(rows // 4, size // min(32, group_size(target, vectors))))
+    return min(size // team, group_size(target, vectors)), team

@@ -1,26 +1,35 @@
 """Launches that are compiled and bound once, and then only replayed."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
 from dataclasses import replace
 
 import numpy as np
 
 from veles_lite.array import Array
-from veles_lite.devices.device import Kernel, KernelDevice, NeedsOpenCLError, Target
+from veles_lite.devices.device import Buffer, Kernel, KernelDevice, NeedsOpenCLError, Target
 from veles_lite.errors import BadFormatError, DeviceError, GraphError
-from veles_lite.kernels.launch import Grid, Launch, floor_power_of_two
+from veles_lite.kernels.launch import Grid, Launch, PackLaunch, floor_power_of_two
 from veles_lite.kernels.source import kernel_source
 
 
 class Program:
-    """The launches of one firing. `describe` gives them for a target."""
+    """The launches of one firing. `describe` gives them for a target.
 
-    def __init__(self, device: KernelDevice, describe: Callable[[Target], Iterable[Launch]]) -> None:
-        self.device, self._describe = device, describe
-        self._bound: tuple[object, ...] | None = None
+    Programs that share `prepared` share what their launches make of constant arrays.
+    """
+
+    def __init__(
+        self,
+        device: KernelDevice,
+        describe: Callable[[Target], Iterable[Launch]],
+        prepared: MutableMapping[Hashable, Array] | None = None,
+    ) -> None:
+        self.device, self._describe, self._prepared = device, describe, {} if prepared is None else prepared
+        self.bound: tuple[object, ...] | None = None
+        self._overwritten: list[tuple[Buffer, int]] = []
         self._layouts: list[tuple[Array, int]] = []
         self._compiled = False
+        self.launches: list[Launch]
         self.sources: list[tuple[str, str]]
         """Until they are compiled, each launch's text and its kernel's name."""
         self._plan(device.target)
@@ -30,8 +39,14 @@ class Program:
         self.device.precompile(self.sources)
         while (limit := self._load_kernels()) is not None:
             self._plan(replace(self.target, group_limit=limit))
+        self._run_preparations()
         self._compiled, self.sources = True, []
-        self._preparations = self._take_preparations()
+
+    def redirect(self, arrays: Mapping[Array, Array]) -> None:
+        """Put other arrays in the place of these, before `bind`."""
+        self.launches = [launch.redirected(arrays) for launch in self.launches]
+
+    def _find_inputs_and_outputs(self) -> None:
         self.inputs: list[Array] = []
         self.outputs: list[Array] = []
         for launch in self.launches:
@@ -44,32 +59,28 @@ class Program:
         """Allocate what has no buffer yet, and fix the arguments."""
         if not self._compiled:
             self.compile()
-        self._layouts = [(array, array._layout) for array in self.inputs + self.outputs]
+        self._find_inputs_and_outputs()
+        self._layouts = [(array, array.generation) for array in self.inputs + self.outputs]
         written = (array for array in self.outputs if array not in self.inputs)
-        self._overwritten = [(array._reserve(self.device), array._device_bytes) for array in written]
-        for launch, kernel in self._preparations:
-            with self.device.lock:
-                self.device.submit((self._bind(launch, kernel),))
-            for array in filter(None, launch.writes):
-                array._host, array._fresh = None, (self.device,)
-        self._bound = tuple(map(self._bind, self.launches, self._kernels))
-        return self._bound
+        self._overwritten = [(array.reserve(self.device), array.device_bytes) for array in written]
+        self.bound = tuple(map(self._bind, self.launches, self._kernels))
+        return self.bound
 
     def run(self) -> None:
         device = self.device
-        bound = self.bind() if self._bound is None else self._bound
+        bound = self.bind() if self.bound is None else self.bound
         for array, layout in self._layouts:
-            if array._layout != layout:
+            if array.generation != layout:
                 raise GraphError("one of its arrays was allocated anew. Initialize the workflow again.")
         for array in self.inputs:
-            if device not in array._fresh:
-                array._send(device)
+            if device not in array.fresh_on:
+                array.send(device)
         if bound:
             only_here = (device,)
             with device.lock:
                 device.submit(bound)
                 for array in self.outputs:
-                    array._fresh, array._host = only_here, None
+                    array.written_on(only_here)
 
     def poison(self) -> None:
         """For tests: fill all that the launches should overwrite with NaN, or -1 in integers."""
@@ -106,23 +117,25 @@ class Program:
         self._kernels = kernels
         return min(limits, default=None)
 
-    def _take_preparations(self) -> list[tuple[Launch, Kernel]]:
-        """A launch that makes temporary arrays of constant ones, as packing fixed weights does, needs to run once."""
-
-        changes = Counter(array for launch in self.launches for array in (*launch.updates, *launch.writes))
-
-        def prepares(launch: Launch) -> bool:
-            reads, writes = [*filter(None, launch.reads)], [*filter(None, launch.writes)]
-            constant = bool(reads) and all(array._constant for array in reads) and not launch.updates
-            return constant and all(array._temporary and changes[array] == 1 for array in writes)
-
-        pairs = list(zip(self.launches, self._kernels, strict=True))
-        self.launches = [launch for launch, _ in pairs if not prepares(launch)]
-        self._kernels = [kernel for launch, kernel in pairs if not prepares(launch)]
-        return [pair for pair in pairs if prepares(pair[0])]
+    def _run_preparations(self) -> None:
+        """Packing constant weights needs to be done only once."""
+        made: dict[Array, Array] = {}
+        rest = []
+        for launch, kernel, source in zip(self.launches, self._kernels, self.sources, strict=True):
+            if not (isinstance(launch, PackLaunch) and all(array and array.is_constant for array in launch.reads)):
+                rest.append((launch, kernel))
+                continue
+            (result,) = filter(None, launch.writes)
+            made[result] = self._prepared.setdefault((self.device, source, *launch.reads), result)
+            if made[result] is result:
+                result.is_temporary = False
+                with self.device.lock:
+                    self.device.submit((self._bind(launch, kernel),))
+                    result.written_on((self.device,))
+        self.launches, self._kernels = [launch.redirected(made) for launch, _ in rest], [kernel for _, kernel in rest]
 
     def _bind(self, launch: Launch, kernel: Kernel) -> object:
-        buffers = [None if array is None else array._reserve(self.device) for array in launch.arrays]
+        buffers = [None if array is None else array.reserve(self.device) for array in launch.arrays]
         if launch.scratch:
             buffers.append(self.device.scratch(4 * launch.scratch))
             self._overwritten.append((buffers[-1], 4 * launch.scratch))
@@ -134,4 +147,4 @@ class Program:
             if not isinstance(array, Array | None):
                 raise BadFormatError(f"a kernel's arguments are Arrays, not {array!r}. Pass numbers as constants.")
             if array is not None:
-                array._check_fits(self.device)
+                array.check_fits(self.device)

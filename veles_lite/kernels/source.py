@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from numbers import Integral, Real
 from pathlib import Path
 
@@ -12,30 +12,41 @@ import numpy as np
 import veles_lite
 from veles_lite.devices.device import Backend, Target
 from veles_lite.errors import DeviceError
-from veles_lite.kernels.launch import Launch
+from veles_lite.kernels.launch import Include, Launch
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]+"(.+?)".*', re.MULTILINE)
 
 
 def kernel_source(launch: Launch, backend: Backend, target: Target) -> str:
-    constants = {
-        "CPU_SHAPES": target.shapes == "cpu",
-        "WIDTH": target.width,
-        "GROUP_SIZE": launch.grid_on(target).group_size,
-        **launch.constants,
-    }
-    lines = [f"#define {name} {_literal(value)}" for name, value in constants.items()]
+    own = {"CPU_SHAPES": target.shapes == "cpu", "WIDTH": target.width, "GROUP_SIZE": launch.grid_on(target).group_size}
     seen: set[Path] = set()
-    for file in ["prelude.cl", *launch.includes, launch.file]:
-        lines += _expand(_find(file, backend, beside=None), backend, seen)
+
+    def expanded(*files: str | Path) -> Iterator[str]:
+        for file in files:
+            yield from _expand(_find(file, backend, beside=None), backend, seen)
+
+    lines = _defined(item for item in own.items() if item[0] not in launch.constants)
+    for include in (file for file in launch.includes if isinstance(file, Include)):
+        if include.constants:  # with other constants, it is other code
+            seen.discard(_find(include.file, backend, beside=None))
+        lines += [*expanded("prelude.cl", "vectors.cl"), *_defined(include.constants), *expanded(include.file)]
+        lines += [f"#undef {name.partition('(')[0]}" for name, _ in include.constants]
+    lines += _defined(launch.constants.items())
+    lines += expanded("prelude.cl", *(file for file in launch.includes if not isinstance(file, Include)), launch.file)
     arguments = ", ".join(f"_arguments[{index}]" for index in range(launch.argument_count))
     lines += [f'#line 1 "{Path(launch.file).name}"', f"ENTRY({launch.name}, {launch.argument_count}, ({arguments}))"]
     return "\n".join(lines) + "\n"
 
 
-def _literal(value: object) -> str:
+def _defined(constants: Iterable[tuple[str, object]]) -> list[str]:
+    return [f"#define {name} {literal(value)}" for name, value in constants]
+
+
+def literal(value: object) -> str:
+    if type(value) is str:
+        return value
     if isinstance(value, tuple):
-        return "{" + ", ".join(map(_literal, value)) + "}"
+        return "{" + ", ".join(map(literal, value)) + "}"
     if isinstance(value, Integral | np.bool_):
         return f"({value})" if int(value) < 0 else str(int(value))
     if isinstance(value, Real):
@@ -75,13 +86,21 @@ def _find(file: str | Path, backend: Backend, beside: Path | None) -> Path:
     raise DeviceError(f"there is no kernel file {str(file)!r}. Give its path as Path(__file__).parent / name.")
 
 
+def _parts(path: Path) -> list[str]:
+    """Text, and the name of an included file, in turns."""
+    return _INCLUDE.split(path.read_text(encoding="utf-8-sig", errors="replace"))
+
+
+_built_in_parts = functools.cache(_parts)
+
+
 def _expand(path: Path, backend: Backend, seen: set[Path]) -> Iterator[str]:
     """Put included files in place, each once. The cache then sees a change in any of them."""
     if path in seen:
         return
     seen.add(path)
     yield f'#line 1 "{path.name}"'
-    number, (text, *rest) = 1, _INCLUDE.split(path.read_text(encoding="utf-8-sig", errors="replace"))
+    number, (text, *rest) = 1, (_built_in_parts if _is_built_in(path) else _parts)(path)
     yield text
     for included, following in zip(rest[::2], rest[1::2], strict=True):
         yield from _expand(_find(included, backend, path), backend, seen)

@@ -39,29 +39,32 @@ class Ensemble:
         """As `Model.evaluate`. The loss is the first model's, of the averaged predictions."""
         self._require_readable(data)
         names, inputs, targets = zip(
-            *(model._labelled(data, split, label, Dialect(**options)) for model in self.models), strict=True
+            *(model.labelled(data, split, label, Dialect(**options)) for model in self.models), strict=True
         )
-        streams = (model._outputs(x) for model, x in zip(self.models, inputs, strict=True))
+        streams = (model.outputs(x) for model, x in zip(self.models, inputs, strict=True))
         joined = (self._joined(batches, targets[0]) for batches in zip(*streams, strict=True))
-        return self.models[0]._scored(names[0], targets[0], joined)
+        return self.models[0].scored(names[0], targets[0], joined)
 
-    def _named_predictions(self, paths: Sequence[Source], dialect: Dialect) -> tuple[list[str], Iterator[Values]]:
-        names, streams = zip(*(model._named_predictions(paths, dialect) for model in self.models), strict=True)
+    def named_predictions(self, paths: Sequence[Source], dialect: Dialect) -> tuple[list[str], Iterator[Values]]:
+        names, streams = zip(*(model.named_predictions(paths, dialect) for model in self.models), strict=True)
         return names[0], map(_mean, zip(*streams, strict=True))
 
     def _joined(self, batches: Sequence[Batch], y: Stored) -> Batch:
         """The outputs from which the first model would have made the average prediction."""
-        (rows, like), scaling, loss = batches[0], self.signature.output_scaling, self.models[0]._loss_for(y)
-        meanings = [model._meaning(outputs) for model, (_, outputs) in zip(self.models, batches, strict=True)]
+        (rows, like), scaling, loss = batches[0], self.signature.output_scaling, self.models[0].loss_for(y)
+        meanings = [model.meaning(outputs) for model, (_, outputs) in zip(self.models, batches, strict=True)]
         # Only the labels show that an imported model's plain values are scores of classes.
         mean = _mean(meanings if loss is self.loss else [*map(loss.predictions, meanings)])
-        outputs = loss._output_for(scaling.apply(mean) if scaling else mean).reshape(like.shape)
+        outputs = loss.output_for(scaling.apply(mean) if scaling else mean)
+        if outputs is None:
+            raise BadFormatError(f"{type(loss).__name__} can't score averaged predictions. Evaluate each model alone.")
+        outputs = outputs.reshape(like.shape)
         return rows, Sequences(outputs, like.lengths) if isinstance(like, Sequences) else outputs
 
     def _require_readable(self, data: object) -> None:
         tables = [model.preprocessing.table for model in self.models]
         layouts = {str([(column.name, column.categories) for column in table.columns]) for table in tables if table}
-        if len(layouts) > 1 and not self.models[0]._paths(data):
+        if len(layouts) > 1 and not self.models[0].paths_in(data):
             raise BadFormatError("The models lay out a table's columns in different ways. Give a file, not an array.")
 
 

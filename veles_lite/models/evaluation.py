@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.flow.unit import constructor_arguments
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.loss import Loss
@@ -36,10 +37,10 @@ class Scorer:
     """Adds up batch after batch, with a loss of its own on the host."""
 
     def __init__(self, loss: Loss, deviation: Values | float) -> None:
-        self._loss, self._deviation = type(loss)(**loss._constructor_arguments()), deviation
+        self._loss, self._deviation = type(loss)(**constructor_arguments(loss)), deviation
         self._tallies: list[Values] = []
         self._confusion: Values | None = None
-        self._errors, self._by_pixel = np.zeros(2), False
+        self._errors, self._has_errors, self._by_pixel = np.zeros(2), False, False
 
     def add(self, outputs: Values | Sequences, targets: Values) -> None:
         loss = self._loss
@@ -53,19 +54,23 @@ class Scorer:
         if isinstance(loss, SoftmaxCrossEntropy):
             truth, guess = targets.reshape(scores.shape[:-1])[inside].astype(int), scores[inside].argmax(axis=-1)
             self._count(truth[truth != loss.ignore], guess[truth != loss.ignore], loss.classes)
-        elif not loss.HAS_ACCURACY:
+        elif not loss.HAS_ACCURACY and scores.size == targets.size:
+            self._has_errors = True
             errors = (scores.reshape(targets.shape) - targets)[inside].astype(float) * self._deviation
             self._errors += np.square(errors).sum(), np.abs(errors).sum()
-        elif scores.shape[-1] == 1:
+        elif loss.HAS_ACCURACY and scores.shape[-1] == 1:
             self._count(targets.reshape(scores.shape)[inside] > 0.5, scores[inside] > 0, 2)
 
     def result(self, split: str) -> Evaluation:
         tallies, confusion, iou = np.concatenate(self._tallies), self._confusion, None
-        score, (squares, distances) = self._loss._score(tallies), self._errors / max(1, tallies[:, 1].sum(dtype=float))
+        score, (squares, distances) = (
+            self._loss.score_of(tallies),
+            self._errors / max(1, tallies[:, 1].sum(dtype=float)),
+        )
         if confusion is not None and self._by_pixel:
             either = confusion.sum(axis=0) + confusion.sum(axis=1) - confusion.diagonal()
             iou = float((confusion.diagonal()[either > 0] / either[either > 0]).mean())
-        rmse, mae = (math.sqrt(squares), float(distances)) if score.accuracy is None else (None, None)
+        rmse, mae = (math.sqrt(squares), float(distances)) if self._has_errors else (None, None)
         losses = tallies[:, 0] / np.maximum(tallies[:, 1], 1e-30)
         return Evaluation(split, len(tallies), score.loss, score.accuracy, iou, rmse, mae, confusion, losses)
 

@@ -15,14 +15,13 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.models.model import Model
 from veles_lite.onnx.reading.graph import Imported, read_graph
-from veles_lite.onnx.writing import CLASSES_KEY, SIGNATURE_KEY
+from veles_lite.onnx.writing.model import CLASSES_KEY, SIGNATURE_KEY
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.preprocessing import ImageFormat, Preprocessing
 from veles_lite.units.data.rows import Rows
 from veles_lite.units.data.samples import Inputs, Stored
 from veles_lite.units.data.signature import Signature
-from veles_lite.units.layers.activations import Sigmoid
-from veles_lite.units.layers.softmax import Softmax
+from veles_lite.units.layers.activations import Sigmoid, Softmax
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.elementwise import BinaryCrossEntropy, MeanSquaredError
 from veles_lite.units.losses.loss import Loss
@@ -47,7 +46,7 @@ class ImportedModel(Model):
 
     def predict(self, x: Any, **options: Any) -> Values:
         imported = self._imported
-        if self._paths(x) or imported.batch_axes == (0, 0):
+        if self.paths_in(x) or imported.batch_axes == (0, 0):
             return self._in_its_shape(super().predict(x, **options))
         x, axes = as_numbers(x, "x"), imported.batch_axes
         if x.ndim != len(imported.sample) + (axes is not None):
@@ -62,17 +61,17 @@ class ImportedModel(Model):
     def _in_its_shape(self, y: Values) -> Values:
         return y if self.signature.reconstructs else y.reshape(len(y), *self._imported.result)
 
-    def _named_predictions(self, *arguments: Any) -> tuple[list[str], Iterator[Values]]:
+    def named_predictions(self, *arguments: Any) -> tuple[list[str], Iterator[Values]]:
         self._require_batch_first(1)
-        return super()._named_predictions(*arguments)
+        return super().named_predictions(*arguments)
 
-    def _labelled(self, *arguments: Any) -> tuple[str, Inputs, Any]:
+    def labelled(self, *arguments: Any) -> tuple[str, Inputs, Any]:
         self._require_batch_first(2)
-        return super()._labelled(*arguments)
+        return super().labelled(*arguments)
 
-    def _as_onnx(self) -> Any:
+    def as_onnx(self) -> Any:
         self._require_batch_first(2)
-        return super()._as_onnx()
+        return super().as_onnx()
 
     def _require_batch_first(self, ends: int) -> None:
         if (self._imported.batch_axes or (None,))[:ends] != (0,) * ends:
@@ -86,7 +85,7 @@ class ImportedModel(Model):
             x = x.astype(np.float32)
         return super()._fitting(x)
 
-    def _loss_for(self, y: Stored) -> Loss:
+    def loss_for(self, y: Stored) -> Loss:
         scores = isinstance(self.loss, MeanSquaredError) and self._imported.result[-1:] > (1,)
         return SoftmaxCrossEntropy() if scores and y.dtype.kind == "i" and len(y.shape) == 1 else self.loss
 

@@ -17,7 +17,6 @@ from veles_lite.selection import as_device
 from veles_lite.snapshot import read_snapshot, understanding
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.sources import Source
-from veles_lite.units.layers import affine  # noqa: F401 (only snapshots of imported models name it)
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.description import rebuild_network, rebuild_unit
 

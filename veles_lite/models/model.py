@@ -8,12 +8,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from veles_lite.array import Array, Shape, Values
+from veles_lite.array import Values
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, suggest
 from veles_lite.files import replace_file
-from veles_lite.locks import Lock
-from veles_lite.models import folding
 from veles_lite.models.evaluation import Evaluation, Scorer
 from veles_lite.models.inputs import fitted, read_labelled, read_unlabelled
 from veles_lite.models.predictor import Predictor
@@ -31,19 +29,13 @@ from veles_lite.units.networks.network import Network
 
 
 class Model:
-    """What `load_model` gives. It compiles kernels for one sample and for `batch_size`, each when first needed.
-
-    Any number of threads may use it. They take turns, a batch at a time.
-    """
+    """What `load_model` gives. Any number of threads may use it."""
 
     def __init__(
         self, network: Network, loss: Loss, signature: Signature, device: Device, batch_size: int, fuse: bool = True
     ) -> None:
         self.loss, self.signature, self.device, self.batch_size = loss, signature, device, batch_size
-        self._network, self._fuse = network, fuse
-        self._predictors: dict[tuple[Shape, bool], Predictor] = {}
-        self._held: list[tuple[Array, object]] = []
-        self._lock = Lock()
+        self._network, self.predictor = network, Predictor(network, device, fuse)
 
     @property
     def layers(self) -> list[Layer]:
@@ -60,7 +52,7 @@ class Model:
 
     def network(self, until: str | int = -1) -> Composite:
         """Twins of its layers, to train further, up to the one of this name or place. They share its weights."""
-        with self._lock:
+        with self.predictor.lock:
             twins = self._network.copy()
         layers = twins.layers
         named: dict[str | int, Layer] = {str(layer.name): layer for layer in layers}
@@ -81,13 +73,13 @@ class Model:
 
         `x` is any number of samples, or one or more paths of images, folders, tables or arrays.
         """
-        if paths := self._paths(x):
-            return np.stack([*self._named_predictions(paths, Dialect(missing, decimal, encoding))[1]])
+        if paths := self.paths_in(x):
+            return np.stack([*self.named_predictions(paths, Dialect(missing, decimal, encoding))[1]])
         return np.concatenate([*self._batches(x)])
 
     def _batches(self, x: object) -> Iterator[Values]:
         """What `predict` gives for these samples, a batch at a time."""
-        return (self._meaning(outputs) for _, outputs in self._outputs(self._fitting(x)))
+        return (self.meaning(outputs) for _, outputs in self.outputs(self._fitting(x)))
 
     def evaluate(
         self,
@@ -100,36 +92,33 @@ class Model:
         encoding: str | None = None,
     ) -> Evaluation:
         """Score a pair (x, y), or what `load_dataset` reads. Of data with splits, the default is the test set."""
-        name, x, y = self._labelled(data, split, label, Dialect(missing, decimal, encoding))
-        return self._scored(name, y, self._outputs(x))
+        name, x, y = self.labelled(data, split, label, Dialect(missing, decimal, encoding))
+        return self.scored(name, y, self.outputs(x))
 
     def export(self, path: Source) -> None:
         """Write it as an ONNX file that gives what `predict` does."""
-        replace_file(Path(path).expanduser(), self._as_onnx().SerializeToString())
+        replace_file(Path(path).expanduser(), self.as_onnx().SerializeToString())
 
-    def _as_onnx(self) -> Any:
+    def as_onnx(self) -> Any:
         extra("onnx", "onnx")
-        from veles_lite.onnx.writing import to_onnx
+        from veles_lite.onnx.writing.model import to_onnx
 
-        with self._lock:
-            shape = (1, *self.signature.sample)
-            predictor = Predictor(self._network, shape, np.dtype(np.float32), self.signature.ragged)
-        predictor.initialize("numpy")
-        return to_onnx(predictor.network, self.loss, self.signature)
+        with self.predictor.lock:
+            return to_onnx(self._network, self.loss, self.signature)
 
-    def _named_predictions(self, paths: Sequence[Source], dialect: Dialect) -> tuple[list[str], Iterator[Values]]:
+    def named_predictions(self, paths: Sequence[Source], dialect: Dialect) -> tuple[list[str], Iterator[Values]]:
         """The name of each sample in these files, and its prediction."""
         parts = read_unlabelled(paths, self.signature, dialect)
         names = [str(name) for part in parts for name in ([] if part.names is None else part.names)]
         return names, (sample for part in parts for batch in self._batches(part.x) for sample in batch)
 
-    def _meaning(self, outputs: Values | Sequences) -> Values:
+    def meaning(self, outputs: Values | Sequences) -> Values:
         results, scaling = self.loss.predictions(np.asarray(outputs)), self.signature.output_scaling
         if self.signature.reconstructs and results[0].size == np.prod(self.signature.sample):
             results = results.reshape(len(results), *self.signature.sample)
         return scaling.undo(results).astype(results.dtype) if scaling else results
 
-    def _labelled(self, data: Any, split: str | None, label: str | None, dialect: Dialect) -> tuple[str, Inputs, Any]:
+    def labelled(self, data: Any, split: str | None, label: str | None, dialect: Dialect) -> tuple[str, Inputs, Any]:
         """The split's name, its inputs and its targets."""
         name = "all"
         if isinstance(data, str | os.PathLike):
@@ -147,21 +136,21 @@ class Model:
             raise BadFormatError(f"There are {len(x):,} samples in x, but {len(y):,} in y.")
         return name, x, y
 
-    def _scored(self, split: str, y: Any, batches: Iterable[tuple[slice, Values | Sequences]]) -> Evaluation:
+    def scored(self, split: str, y: Any, batches: Iterable[tuple[slice, Values | Sequences]]) -> Evaluation:
         scaling = self.signature.output_scaling
-        scorer = Scorer(self._loss_for(y), np.array(scaling.deviation) if scaling else 1.0)
+        scorer = Scorer(self.loss_for(y), np.array(scaling.deviation) if scaling else 1.0)
         for rows, outputs in batches:
             targets = as_floats(y[rows]) if scaling or is_pixels(y) else np.asarray(y[rows])
             scorer.add(outputs, scaling.apply(targets) if scaling else targets)
         return scorer.result(split)
 
-    def _paths(self, x: object) -> list[Source] | None:
+    def paths_in(self, x: object) -> list[Source] | None:
         paths = [x] if isinstance(x, str | os.PathLike) else x
         if isinstance(paths, list | tuple) and paths and all(isinstance(path, str | os.PathLike) for path in paths):
             return list(paths)
         return None
 
-    def _loss_for(self, y: Stored) -> Loss:
+    def loss_for(self, y: Stored) -> Loss:
         return self.loss
 
     def _fitting(self, x: object) -> Inputs:
@@ -177,26 +166,17 @@ class Model:
             )
         return samples
 
-    def _outputs(self, x: Inputs) -> Iterator[tuple[slice, Values | Sequences]]:
+    def outputs(self, x: Inputs) -> Iterator[tuple[slice, Values | Sequences]]:
         ragged, sample = self.signature.ragged or isinstance(x, Sequences), self.signature.sample
-        if ragged and x.shape[1] > sample[0]:  # powers of two keep the kernels few
+        if ragged and x.shape[1] > sample[0]:  # powers of two keep the programs few
             sample = (1 << (x.shape[1] - 1).bit_length(), *sample[1:])
-        size, scaling = 1 if len(x) == 1 else self.batch_size, self.signature.preprocessing.inputs
-        predictor = self._predictor((size, *sample), ragged)
+        size, scaling = self._bucket(len(x)), self.signature.preprocessing.inputs
+        function = self.predictor.function((size, *sample), ragged)
         for start in range(0, len(x), size):
             batch = x[rows := slice(start, start + size)]
             values = scaling.apply(as_floats(batch)) if scaling else as_floats(batch)
-            with self._lock:
-                outputs = predictor.outputs(values, batch.lengths if isinstance(batch, Sequences) else None)
-            yield rows, outputs
+            yield rows, function(values, batch.lengths if isinstance(batch, Sequences) else None)
 
-    def _predictor(self, shape: Shape, ragged: bool) -> Predictor:
-        with self._lock:
-            held = folding.holdings(self._network)
-            if [tuple(map(id, pair)) for pair in held] != [tuple(map(id, pair)) for pair in self._held]:
-                self._held, self._predictors = held, {}
-            if (shape, ragged) not in self._predictors:
-                predictor = Predictor(folding.for_prediction(self._network), shape, self.device.dtype, ragged)
-                predictor.initialize(self.device, fuse=self._fuse)
-                self._predictors[shape, ragged] = predictor
-            return self._predictors[shape, ragged]
+    def _bucket(self, samples: int) -> int:
+        """The batch size that serves so many samples: the next power of two, or at most `batch_size`."""
+        return min(self.batch_size, 1 << (samples - 1).bit_length())

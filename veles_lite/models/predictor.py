@@ -1,47 +1,53 @@
-"""A forward pass over one batch, apart from the graph that trains."""
+"""A network's compiled programs, one for each shape, over one copy of its weights."""
 
-import numpy as np
+from collections import OrderedDict
 
 from veles_lite.array import Array, Shape, Values
-from veles_lite.flow.readers import Readers
-from veles_lite.flow.workflow import Workflow
-from veles_lite.units.batches.lengths import Lengths
-from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.batches.tensor import Tensor
-from veles_lite.units.layers.pooling import SelectingPooling
+from veles_lite.compiler.constants import Constants
+from veles_lite.compiler.executable import Options
+from veles_lite.devices.device import Device
+from veles_lite.locks import Lock
+from veles_lite.selection import with_fallback
+from veles_lite.units.layers.function import Function, Mode
 from veles_lite.units.networks.network import Network
 
+_MOST_PROGRAMS = 16
 
-class Predictor(Workflow):
-    """Runs twins of the layers, which share their weights and keep nothing for a backward pass."""
 
-    def __init__(self, network: Network, batch_shape: Shape, dtype: np.dtype[np.floating], ragged: bool) -> None:
-        super().__init__()
-        self.batch = Tensor()
-        self.batch.allocate(batch_shape, dtype)
-        self.batch.live = self._live = Array.zeros([3], np.int32)
-        self.batch.lengths = Lengths(*batch_shape[:2]) if ragged else None
-        self.network = network.copy()
-        self.end_point.link_from(last := self.network.wire(self.start_point, self, "batch"))
-        self.output = last.output.keep()
+class Predictor:
+    """Weights are constants to the compiler, which folds and packs them once. When they change, it starts anew."""
 
-    def _optimize(self, readers: Readers) -> None:
-        for unit in self.walk():
-            if isinstance(unit, SelectingPooling) and unit._runs_plainly and readers.private(unit.input_offset, [unit]):
-                unit._drop_offsets("prediction has no use for them")
+    def __init__(self, network: Network, device: Device, fuse: bool) -> None:
+        self._network, self._device, self._fuse = network, device, fuse
+        self.lock = Lock()
+        """For tracing the network."""
+        self.functions: OrderedDict[tuple[Shape, bool], Function] = OrderedDict()
+        """The least recently used comes first."""
+        self._weights: dict[Array, Values | None] = {}
+        self._constants = Constants()
 
-    def outputs(self, x: Values, lengths: Values | None) -> Values | Sequences:
-        """A partial batch is padded, so that one set of kernels serves any number of samples."""
-        missing = [(0, room - used) for room, used in zip(self.batch.shape, x.shape, strict=True)]
-        self.batch.write(x if x.shape == self.batch.shape else np.pad(x, missing))
-        if self.batch.lengths is not None:
-            lengths = np.full(len(x), x.shape[1]) if lengths is None else lengths
-            self.batch.lengths.expect(lengths)
-            self.batch.lengths.write(np.pad(lengths, missing[0]))
-        if self._live.read()[0] != len(x):
-            self._live.write([len(x), False, 0])
-        self.run()
-        results, ends = self.output.read()[: len(x)], self.output.lengths
-        if ends is None or lengths is None:
-            return results
-        return Sequences(results[:, : ends.by_origin[x.shape[1]]], ends.by_origin[lengths])
+    def function(self, shape: Shape, ragged: bool) -> Function:
+        with self.lock:
+            self._follow_the_weights()
+            if (key := (shape, ragged)) not in self.functions:
+                with_fallback(self._device, lambda device: self._compile(device, shape, ragged))
+                if len(self.functions) > _MOST_PROGRAMS:
+                    self.functions.popitem(last=False)
+            self.functions.move_to_end(key)
+            return self.functions[key]
+
+    def _compile(self, device: Device, shape: Shape, ragged: bool) -> None:
+        options = Options(device, self._fuse, device.dtype, self._constants)
+        self.functions[shape, ragged] = Function(
+            self._network.apply, shape, ragged, options, Mode(weights=self._weights)
+        )
+        self._device = device
+
+    def _follow_the_weights(self) -> None:
+        """An array's values on the host are replaced whenever anything writes it."""
+        now = {array: array.read().base for layer in self._network.layers for array in layer.state().values()}
+        if now.keys() != self._weights.keys() or any(
+            self._weights[array] is not values for array, values in now.items()
+        ):
+            self._weights, self._constants = now, Constants()
+            self.functions.clear()

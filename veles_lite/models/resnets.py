@@ -17,10 +17,9 @@ from veles_lite.units.data.signature import Signature
 from veles_lite.units.layers.activations import Relu
 from veles_lite.units.layers.conv import Conv
 from veles_lite.units.layers.fully_connected import FullyConnected
-from veles_lite.units.layers.global_pooling import GlobalAvgPooling
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.normalization.standardizing import BatchNorm
-from veles_lite.units.layers.pooling import MaxPooling
+from veles_lite.units.layers.normalization import BatchNorm
+from veles_lite.units.layers.pooling import GlobalAvgPooling, MaxPooling
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.networks.blocks import Residual
 from veles_lite.units.networks.building import build_network

@@ -1,7 +1,6 @@
 """ONNX's recurrent operators beside our layers."""
 
-from veles_lite.units.layers.recurrent.cells import GRU, LSTM, Recurrent
-from veles_lite.units.layers.recurrent.recurrence import Recurrence
+from veles_lite.units.layers.recurrent import GRU, LSTM, Recurrence, Recurrent
 
 CELLS: dict[str, tuple[type[Recurrence], list[int], list[str]]] = {
     "RNN": (Recurrent, [0], ["Tanh"]),

@@ -56,7 +56,7 @@ def examine(model: Model, data: Dataset) -> Findings:
 
 
 def first_filters(layers: list[Layer]) -> list[str]:
-    layer = next((layer for layer in layers if layer._tensors()), None)
+    layer = next((layer for layer in layers if layer.tensors()), None)
     if not isinstance(layer, Conv | FullyConnected):
         return []
     weights = np.moveaxis(layer.weights.read(), -1, 0)[:_MOST_FILTERS]

@@ -13,7 +13,8 @@ import numpy as np
 
 import veles_lite
 from veles_lite.errors import shape_text
-from veles_lite.flow.unit import Unit
+from veles_lite.flow.kernel_unit import programs_of
+from veles_lite.flow.unit import Unit, constructor_arguments, wiring
 from veles_lite.report import drawings, findings
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ _LIBRARIES = ("numpy", "pyopencl", "pycuda", "pillow", "safetensors")
 
 
 def render(training: Training) -> bytes:
-    decision, obstacle = training.decision, training._obstacle()
+    decision, obstacle = training.decision, training.why_not_alone()
     history: dict[str, list[Any]] = {
         key: [dict(epoch)[key] for epoch in decision.history] for key in decision.history[0]
     }
@@ -35,7 +36,7 @@ def render(training: Training) -> bytes:
         Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
     )
     page = template.render(
-        title=training.recorder._file("").resolve().name,
+        title=training.recorder.path_of("").resolve().name,
         decision=decision,
         seconds=sum(epoch["train_seconds"] for epoch in decision.history),
         charts=charts,
@@ -44,7 +45,7 @@ def render(training: Training) -> bytes:
         confusions=_worst_confusions(found),
         filters=findings.first_filters(training.layers),
         layers=[
-            (layer, shape_text(layer.output.shape[1:]), sum(t.size for t in layer._tensors()))
+            (layer, shape_text(layer.output.shape[1:]), sum(t.size for t in layer.tensors()))
             for layer in training.layers
         ],
         times=_milliseconds(training),
@@ -73,15 +74,14 @@ def _milliseconds(training: Training) -> list[tuple[Unit, float, float]]:
 
 
 def _launches_or_computes(unit: Unit, training: Training) -> bool:
-    program = getattr(unit, "_program", None)
-    bookkeeping = type(unit).run is Unit.run or unit in (training.decision, training.recorder, training.snapshotter)
-    bookkeeping |= type(unit).__module__.startswith("veles_lite.cli.")
-    return not bookkeeping and (program is None or bool(program.launches))
+    bookkeeping = type(unit).run is Unit.run or getattr(unit, "KEEPS_BOOKS", False)
+    idle = wiring(unit).program is not None and unit.device.backend != "numpy" and not programs_of(unit)
+    return not bookkeeping and not idle
 
 
 def _settings(training: Training) -> dict[str, object]:
     def call(unit: Unit) -> str:
-        return f"{type(unit).__name__}({', '.join(f'{k}={v!r}' for k, v in unit._constructor_arguments().items())})"
+        return f"{type(unit).__name__}({', '.join(f'{k}={v!r}' for k, v in constructor_arguments(unit).items())})"
 
     return {
         **training.settings,

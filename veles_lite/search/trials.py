@@ -33,9 +33,9 @@ class Pruner(Unit):
     def run(self) -> None:
         decision = self.decision
         for epoch in decision.history[self._reported :]:  # a resumed trial comes with several
-            self.trial.report(decision._cost(epoch), epoch["epoch"])
+            self.trial.report(decision.cost_of(epoch), epoch["epoch"])
         self._reported = len(decision.history)
-        if not decision._is_over() and self.trial.should_prune():
+        if not decision.is_over() and self.trial.should_prune():
             raise optuna.TrialPruned
 
 
@@ -62,7 +62,7 @@ def run_trial(study: Study, trial: optuna.Trial, workflow: Callable[..., Any], d
         outcome: Outcome = "diverged" if isinstance(error, DivergenceError) else "failed"
         return study.end(trial, outcome, best=decision and decision.best, cause=_cause(error))
     assert decision.best is not None
-    return study.end(trial, "finished", decision._cost(decision.best), best=decision.best)
+    return study.end(trial, "finished", decision.cost_of(decision.best), best=decision.best)
 
 
 def _cause(error: Exception) -> str:

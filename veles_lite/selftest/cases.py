@@ -22,13 +22,14 @@ from veles_lite.units import (
     Softplus, Step, Tanh, Tensor, Upsample,
 )  # fmt: skip
 from veles_lite.units.layers.activations import Clip, Erf
-from veles_lite.units.layers.affine import Affine
+from veles_lite.units.layers.normalization import Affine
 from veles_lite.units.layers.resampling import Remap
 from veles_lite.units.layers.reshaping import Transpose
 from veles_lite.units.networks.network import Part
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.selftest.case import Case
 from veles_lite.selftest.fused import FusedLayers
+from veles_lite.selftest.operations import OPERATION_CASES
 
 
 def layer(title: str, batch: Input, kind: Callable[..., Unit], *args: Any, **settings: Any) -> Case:
@@ -55,8 +56,8 @@ def optimizer(title: str, sizes: list[int], kind: Callable[..., Optimizer], *arg
     def make() -> Optimizer:
         rng, unit = np.random.default_rng(0), kind(*args, **settings)
         unit.steps_per_epoch, unit.epochs = 2, 3
-        unit.parameters = [Tensor(rng.standard_normal(size, np.float32).astype(float)) for size in sizes]
-        for tensor in unit.parameters:
+        unit.parameters = tensors = [Tensor(rng.standard_normal(size, np.float32).astype(float)) for size in sizes]
+        for tensor in tensors:
             tensor.gradient = Array(rng.standard_normal(tensor.shape, np.float32).astype(float))
         return unit
 
@@ -162,6 +163,7 @@ CASES = [
     layer("two axes", (3, 2, 19), affine, (2, 19)),
     layer("NaN and infinities", hazards((3, 5, 7)), Clip, -0.5, 1),
     layer("ragged", (3, 5, 7), Erf),
+    *OPERATION_CASES,
     twice("ragged", (3, 5, 7), Dropout, 0.3),
     twice("both ways", (9, 3, 4, 2), RandomFlip, vertical=True),
     twice("uneven", (9, 5, 6, 3), RandomShift, (1, 3)),

@@ -11,8 +11,6 @@ from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
-from rich.console import Console
-from rich.progress import track
 
 from veles_lite.array import Shape, Values
 from veles_lite.devices import cache
@@ -22,6 +20,9 @@ Item = TypeVar("Item")
 
 
 def with_progress(items: Iterable[Item], description: str, total: int | None) -> Iterable[Item]:
+    from rich.console import Console
+    from rich.progress import track
+
     return track(
         items, description, total, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
     )

@@ -49,7 +49,7 @@ class CPUDevice(KernelDevice):
 
     @property
     def compiler(self) -> str:
-        return self._toolchain.identity
+        return f"{self._toolchain.identity} {self._toolchain.header_digest}"
 
     @property
     def queue(self) -> NoReturn:
@@ -84,12 +84,9 @@ class CPUDevice(KernelDevice):
             self.synchronize()
             _as_bytes(values)[:] = buffer[: values.nbytes]
 
-    def complete(self, source: str) -> str:
-        return self._toolchain.kernel_text(source)
-
     def compile(self, source: str) -> bytes:
         try:
-            return self._toolchain.build_kernel(source)
+            return self._toolchain.build_kernel(self._toolchain.kernel_text(source))
         except CompileError as error:
             raise _in_our_words(error, source) from None
 

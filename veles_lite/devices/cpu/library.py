@@ -27,7 +27,7 @@ def load(binary: bytes, name: str, *, shared: bool = False) -> ctypes.CDLL:
         shutil.rmtree(folder, ignore_errors=True)  # Windows keeps a loaded file
     if not shared:
         # A process has only so many memory maps. At exit, workers may still be running the code.
-        weakref.finalize(library, _unload, ctypes.c_void_p(library._handle)).atexit = False
+        weakref.finalize(library, _unload, ctypes.c_void_p(library._handle)).atexit = False  # noqa: SLF001
     return library
 
 

@@ -4,6 +4,7 @@ They are called directly. `zig cc` would first build a C library, which takes up
 """
 
 import functools
+import hashlib
 import platform
 import re
 import subprocess
@@ -62,6 +63,12 @@ class Toolchain:
     def identity(self) -> str:
         """All that the machine code depends on, besides its source."""
         return " ".join([self.version, *self._flags, self.processor, *self.features])
+
+    @functools.cached_property
+    def header_digest(self) -> str:
+        """Stands for what `kernel_text` adds, which a cached kernel needn't wait for."""
+        files = [_HERE / "work_items.cl", *(_HERE / "builtins" / name for name in ("__init__.py", *builtins.FILES))]
+        return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
     def kernel_text(self, source: str) -> str:
         """The source, after what OpenCL would supply."""

@@ -11,12 +11,13 @@ from onnx import TensorProto
 from veles_lite.array import Values
 from veles_lite.onnx.reading.builder import Builder, Flow, Indices, Node, Value, reads
 from veles_lite.onnx.reading.resampling import picked
-from veles_lite.onnx.reading.views import MixingError, RefusalError, View
+from veles_lite.onnx.reading.views import MixingError, RefusalError, View, require_one_batch
+from veles_lite.ops.graph import FLOAT, INT
 from veles_lite.units.layers import activations
-from veles_lite.units.layers.affine import Affine
 from veles_lite.units.layers.fully_connected import FullyConnected
 from veles_lite.units.layers.joins import ConcatJoin, MergeJoin
 from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.normalization import Affine
 from veles_lite.units.layers.randomness import Dropout
 
 _PLAIN: dict[str, Callable[[], Layer]] = {
@@ -102,7 +103,9 @@ def _cast(builder: Builder, node: Node) -> Flow:
     flow, whole = node.flow(whole=True), node.attributes["to"] in (TensorProto.INT32, TensorProto.INT64)
     if flow.uncut and not whole:
         raise RefusalError("to integers and back")
-    return replace(flow, whole=whole, uncut=flow.uncut or (whole and not flow.whole))
+    if flow.source and flow.source.output.dtype.kind != "f":
+        raise RefusalError("on integers")
+    return replace(flow, dtype=INT if whole else FLOAT, uncut=flow.uncut or (whole and flow.dtype == FLOAT))
 
 
 @reads("Dropout", "seed ratio is_test")
@@ -153,7 +156,7 @@ def _concat(builder: Builder, node: Node) -> Flow:
         return affine(builder, nothing, offsets=constant)
 
     flows = [part if isinstance(part, Flow) else as_flow(part) for part in parts if part.shape[axis]]
-    _require_one_batch(flows)
+    require_one_batch([flow.view for flow in flows])
     source, order = builder.with_last(like, [axis])
     rows, sizes = builder.stored(source)[:-1], like.view.sizes
     sources = [builder.lay(flow, order, (*rows, flow.shape[axis])) for flow in flows]
@@ -170,7 +173,7 @@ def _merge(builder: Builder, flows: Sequence[Flow], mode: str) -> Flow:
     like = next((flow for flow in flows if flow.shape == shape), None)
     flows = [_broadcast(builder, flow, shape, like) for flow in flows]
     like = like or flows[0]
-    _require_one_batch(flows)
+    require_one_batch([flow.view for flow in flows])
     order, stored = like.view.memory_order, builder.stored(like.source)
     join = MergeJoin(len(flows), "sum" if mode == "sum" else "product")
     return Flow(builder.add(join, *(builder.lay(flow, order, stored) for flow in flows)), like.view.laid_out(order))
@@ -189,15 +192,7 @@ def _broadcast(builder: Builder, flow: Flow, shape: Sequence[int], like: Flow | 
 def _in_one_sample(view: View, constant: ArrayLike) -> Values:
     runs = [run for axis in view.axes for run in axis]
     values = np.broadcast_to(constant, view.shape).reshape([run.size for run in runs])
-    first = values[tuple(slice(None if run.step else 1) for run in runs)]
+    first = values[tuple(slice(None if run.stride else 1) for run in runs)]
     if not np.array_equal(values, np.broadcast_to(first, values.shape), equal_nan=True):
         raise MixingError
     return first.ravel()
-
-
-def _require_one_batch(flows: Sequence[Flow]) -> None:
-    def place(view: View) -> object:
-        return view.batch_axis is not None and (view.batch_axis, view.axes[view.batch_axis][0].step == 0)
-
-    if len({place(flow.view) for flow in flows}) > 1:
-        raise MixingError

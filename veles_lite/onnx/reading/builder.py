@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from veles_lite.array import Array, Shape, Values
 from veles_lite.errors import VelesError
 from veles_lite.onnx.reading.views import MixingError, RefusalError, View
+from veles_lite.ops.graph import FLOAT, DType
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.pooling import MaxPooling
 from veles_lite.units.layers.reshaping import Reshape, Transpose
@@ -24,10 +26,10 @@ class Flow:
 
     source: Source
     view: View
-    whole: bool = False
-    """Whether ONNX takes it for integers, whose arithmetic is another."""
+    dtype: DType = FLOAT
+    """What ONNX takes it for. The source may hold integers as floats."""
     uncut: bool = False
-    """Whether it was cast to integers, which no layer does. An embedding takes it, and refuses fractions."""
+    """Whether it was cast to integers, and still has its fractions. An embedding takes it, and refuses those."""
 
     @property
     def shape(self) -> Shape:
@@ -63,7 +65,7 @@ class Node:
         value = self.inputs[place]
         if not isinstance(value, Flow):
             raise RefusalError("on a pool's indices" if isinstance(value, Indices) else "on a constant")
-        if value.whole and not whole:
+        if value.dtype != FLOAT and not whole:
             raise RefusalError("on integers")
         return value
 
@@ -92,7 +94,7 @@ class Builder:
         self.network.join(layer, sources)
         # On numpy, initializing only finds the shapes, and refuses what doesn't fit.
         for added in self.network.layers[known:]:
-            for name, source in zip(added._input_names, self.network.sources[added], strict=True):
+            for name, source in zip(added.input_names, self.network.sources[added], strict=True):
                 setattr(added, name, source.output if source else self._input)
             try:
                 added.initialize("numpy")
@@ -112,7 +114,7 @@ class Builder:
         `shape` may be a test of the shape that they have. If they fail it, they take the `other`.
         """
         source, runs = flow.source, flow.view.runs(order)
-        stored = sorted(runs, key=lambda run: -run.step)
+        stored = sorted(runs, key=lambda run: -run.stride)
         if runs != stored:
             source = self._reshaped(source, tuple(run.size for run in stored))
             source = self._once(Transpose(axes := tuple(map(stored.index, runs))), source, axes)
@@ -162,7 +164,7 @@ Reader = Callable[[Builder, Node], Value | RefusalError | tuple[Value | RefusalE
 
 
 @dataclass(frozen=True)
-class Operator:
+class Reading:
     """A reader may give a RefusalError in place of an output. That counts only if the output is used."""
 
     read: Reader
@@ -170,12 +172,20 @@ class Operator:
     """Those that it understands, each with the values that it does, or None for all."""
 
 
-OPERATORS: dict[str, Operator] = {}
+LAYERS: dict[str, Reading] = {}
+"""For nodes that are built-in layers, and so can be trained, frozen and cut at by name. Snapshots list those."""
+OPERATIONS: dict[str, Reading] = {}
+"""For all other nodes."""
 
 
-def reads(kinds: str, attributes: str = "", **limited: Sequence[object]) -> Callable[[Reader], Reader]:
+def _register(
+    table: dict[str, Reading], kinds: str, attributes: str = "", **limited: Sequence[object]
+) -> Callable[[Reader], Reader]:
     def register(read: Reader) -> Reader:
-        OPERATORS.update(dict.fromkeys(kinds.split(), Operator(read, {**dict.fromkeys(attributes.split()), **limited})))
+        table.update(dict.fromkeys(kinds.split(), Reading(read, {**dict.fromkeys(attributes.split()), **limited})))
         return read
 
     return register
+
+
+reads, computes = partial(_register, LAYERS), partial(_register, OPERATIONS)

@@ -1,6 +1,7 @@
-"""Going through an ONNX graph. What doesn't depend on the input's values is worked out now, and the rest is layers."""
+"""Going through an ONNX graph. What doesn't depend on the input's values is worked out now, and the rest is traced."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +9,15 @@ import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from veles_lite.array import Shape
+from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, VelesError, shape_text
 from veles_lite.flow.graph import give_names
-from veles_lite.onnx.reading import arithmetic, dense, recurrent, resampling, windows  # noqa: F401 (they register)
-from veles_lite.onnx.reading.builder import OPERATORS, Builder, Flow, Indices, Node, Value
+from veles_lite.onnx.reading import arithmetic, dense, operations, recurrent, resampling, windows  # noqa: F401 (they register)
+from veles_lite.onnx.reading.builder import LAYERS, OPERATIONS, Builder, Flow, Indices, Node, Reading, Value
+from veles_lite.onnx.reading.tracing import Operator, traced
 from veles_lite.onnx.reading.views import MixingError, RefusalError, View
+from veles_lite.ops.graph import FLOAT, DType
+from veles_lite.ops.leaves import value_type
 from veles_lite.units.layers.reshaping import Identity
 from veles_lite.units.networks.description import describe_network
 from veles_lite.units.networks.network import Network
@@ -50,16 +54,16 @@ def read_graph(model: ModelProto, sample: Sequence[int] | None = None) -> Import
     reasons = list(_foreseen(nodes, [given.name for given in inputs]))
     if len(inputs) != 1:
         raise UnsupportedError([f"{len(inputs)} inputs", *reasons])
-    kind, whole = inputs[0].type.tensor_type, _is_whole(inputs[0])
+    kind, dtype = inputs[0].type.tensor_type, _type_of(inputs[0])
     # An input that declares no shape is taken for a batch of samples.
     sizes = [axis.dim_value for axis in kind.shape.dim] if kind.HasField("shape") else [0] * (1 + len(sample or [0]))
     first: list[RefusalError] = []
     for axis, own in _ways_to_batch(sizes, sample):
         free = axis is not None and sizes[axis] < 1
         batch = _SOME_BATCH if free or axis is None else sizes[axis]
-        imported, refusals = _attempt(model, nodes, inputs[0].name, own, whole, axis, batch)
+        imported, refusals = _attempt(model, nodes, inputs[0].name, own, dtype, axis, batch)
         if imported and free and any(node.op_type in (*_OF_THE_SHAPE, "Slice") for node in nodes):
-            other = _attempt(model, nodes, inputs[0].name, own, whole, axis, _ANOTHER_BATCH)[0]
+            other = _attempt(model, nodes, inputs[0].name, own, dtype, axis, _ANOTHER_BATCH)[0]
             if not (other and _same(imported.network, other.network)):
                 imported, refusals = None, [MixingError("results that go")]
         if imported and not reasons:
@@ -72,10 +76,11 @@ def read_graph(model: ModelProto, sample: Sequence[int] | None = None) -> Import
     raise UnsupportedError([*reasons, *map(str, first)], hint * (mixed and sample is None and min(sizes) < 1))
 
 
-def _is_whole(given: ValueInfoProto) -> bool:
+def _type_of(given: ValueInfoProto) -> DType:
     if not given.type.tensor_type.elem_type:
         raise UnsupportedError(["an input that is no tensor"])
-    return bool(helper.tensor_dtype_to_np_dtype(given.type.tensor_type.elem_type).kind in "iu")
+    dtype = helper.tensor_dtype_to_np_dtype(given.type.tensor_type.elem_type)
+    return value_type(dtype) if dtype.kind in "iu" else FLOAT
 
 
 def _ways_to_batch(sizes: list[int], given: Sequence[int] | None) -> list[tuple[int | None, Shape]]:
@@ -100,25 +105,33 @@ def _ways_to_batch(sizes: list[int], given: Sequence[int] | None) -> list[tuple[
 
 
 def _attempt(
-    model: ModelProto, nodes: list[NodeProto], name: str, sample: Shape, whole: bool, axis: int | None, batch: int
+    model: ModelProto, nodes: list[NodeProto], name: str, sample: Shape, dtype: DType, axis: int | None, batch: int
 ) -> tuple[Imported | None, list[RefusalError]]:
     builder, graph = Builder(sample or (1,)), model.graph
     values: dict[str, Value] = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     shape = sample if axis is None else (*sample[:axis], batch, *sample[axis:])
-    values[name] = Flow(None, View.plain(shape, axis), whole)
+    values[name] = Flow(None, View.plain(shape, axis), dtype)
     refusals = list(_interpret(builder, nodes, values, model))
     if refusals or graph.output[0].name not in values:
         return None, refusals
     try:
-        return _finished(builder, values[graph.output[0].name], sample, whole, axis), []
+        return _finished(builder, values[graph.output[0].name], sample, dtype != FLOAT, axis), []
     except RefusalError as refusal:
         return None, [refusal]
 
 
 def _same(first: Network, second: Network) -> bool:
     (ours, our_state), (theirs, their_state) = describe_network(first), describe_network(second)
-    pairs = ((array.read(), their_state[key].read()) for key, array in our_state.items())
-    return ours == theirs and all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
+    if ours != theirs:
+        return False
+    pairs = [(array.read(), their_state[key].read()) for key, array in our_state.items()]
+    pairs += zip(_constants(first), _constants(second), strict=True)
+    return all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
+
+
+def _constants(network: Network) -> list[Values]:
+    operators = (layer for layer in network.layers if isinstance(layer, Operator))
+    return [operand for layer in operators for operand in layer.operands if not isinstance(operand, tuple)]
 
 
 def _needed(graph: GraphProto) -> list[NodeProto]:
@@ -141,11 +154,18 @@ def _foreseen(nodes: list[NodeProto], inputs: list[str]) -> Iterator[str]:
             yield from _missing(node)
 
 
-def _missing(node: NodeProto) -> Iterator[str]:
-    if node.domain not in ("", "ai.onnx") or node.op_type not in OPERATORS:
-        yield f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-        return
-    known = OPERATORS[node.op_type].attributes
+def _missing(node: NodeProto) -> list[str]:
+    unknown = [[*_unknown_attributes(node, reading)] for reading in _readings(node)]
+    return min(unknown, key=len, default=[f"{node.domain}.{node.op_type}" if node.domain else node.op_type])
+
+
+def _readings(node: NodeProto) -> list[Reading]:
+    tables = (LAYERS, OPERATIONS) if node.domain in ("", "ai.onnx") else ()
+    return [table[node.op_type] for table in tables if node.op_type in table]
+
+
+def _unknown_attributes(node: NodeProto, reading: Reading) -> Iterator[str]:
+    known = reading.attributes
     for name, value in _attributes(node).items():
         if value not in (known[name] or [value] if name in known else []):
             yield f"{node.op_type} with {name}={value}"
@@ -168,8 +188,7 @@ def _interpret(
             elif any(_missing(node)):
                 continue
             else:
-                parsed = Node(node.op_type, inputs, _attributes(node), opsets[""], len(node.output))
-                results = OPERATORS[node.op_type].read(builder, parsed)
+                results = _read(builder, node, inputs, opsets[""])
         except RefusalError as refusal:
             results = (refusal,) * len(node.output)
         except VelesError as error:
@@ -182,6 +201,15 @@ def _interpret(
             elif name in used and name:
                 result.args = (f"{node.op_type} {result.args[0].removeprefix(f'{node.op_type} ')}",)
                 yield result
+
+
+def _read(builder: Builder, node: NodeProto, inputs: list[Value], opset: int) -> object:
+    parsed = Node(node.op_type, inputs, _attributes(node), opset, len(node.output))
+    *first, last = (reading for reading in _readings(node) if not any(_unknown_attributes(node, reading)))
+    for reading in first:
+        with suppress(RefusalError):
+            return reading.read(builder, parsed)
+    return last.read(builder, parsed)
 
 
 def _computed(node: NodeProto, inputs: list[Value], opsets: dict[str, int]) -> tuple[Any, ...]:
@@ -212,7 +240,7 @@ def _finished(builder: Builder, output: Value, sample: Shape, whole: bool, input
     if not isinstance(output, Flow):
         raise RefusalError("a pool's indices as the output" if isinstance(output, Indices) else "a constant output")
     if output.uncut:
-        raise RefusalError("Cast to integers")
+        output = traced(builder, lambda x: x, [output])
     axis, sizes = output.view.batch_axis, output.view.sizes
     if axis is not None and sizes.pop(axis) > 1:
         raise MixingError("an output whose rows go")

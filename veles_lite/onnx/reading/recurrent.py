@@ -35,7 +35,7 @@ def _recurrent(builder: Builder, node: Node) -> tuple[Flow | RefusalError, ...]:
     layers, lasts = [], []
     for side, reverse in enumerate(directions):
         first, second = map(ours, biases[side])
-        bias = {"bias": first, "recurrent_bias": second} if kind.TWO_BIASES else {"bias": first + second}
+        bias = {"bias": first, "recurrent_bias": second} if kind.CELL.TWO_BIASES else {"bias": first + second}
         matrices = {"weights": ours(weights[side]), "recurrent_weights": ours(recurrent[side])}
         layers.append(builder.add(kind(outputs, reverse=reverse), source, **matrices, **bias))
         lasts.append(builder.add(Crop((0, steps - 1) if reverse else (steps - 1, 0)), layers[-1]))

@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from veles_lite.array import Array, Values
+from veles_lite.array import Values
 from veles_lite.errors import VelesError
 from veles_lite.onnx.reading.builder import Builder, Flow, Indices, Node, Value, reads
 from veles_lite.onnx.reading.views import MixingError, RefusalError, View
+from veles_lite.ops.resampling import Taps
 from veles_lite.units.layers.embedding import Embedding
-from veles_lite.units.layers.resampling import Crop, Pad, Remap, Resampling, Taps, Upsample
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.resampling import Crop, Pad, Remap, Upsample
 from veles_lite.units.networks.network import Source
 
 _PAD_MODES = ("constant", "edge", "reflect")
@@ -194,20 +196,21 @@ def _resampled(
     return flow
 
 
-def _plainest(builder: Builder, source: Source, both: list[Taps], value: float) -> Resampling:
+def _plainest(builder: Builder, source: Source, both: list[Taps], value: float) -> Layer:
     """The everyday layer that has these taps, if there is one."""
+    probe = np.random.default_rng(0).standard_normal((1, *builder.stored(source)[:-1], 1))
+    rows, columns = ([taps.cells.tolist(), taps.weights.tolist()] for taps in both)
+    wanted = Remap(rows, columns, value)(probe, "numpy")
     for layer in _candidates(both, value, is_image=len(builder.stored(source)) == 3):
-        layer.input = Array.zeros([1, *builder.stored(source)])
         try:
-            if all(layer.taps(axis, taps.sources).equals(taps) for axis, taps in enumerate(both)):
+            if (given := layer(probe, "numpy")).shape == wanted.shape and np.allclose(given, wanted, 0, 1e-7):
                 return layer
         except VelesError:
             continue
-    rows, columns = ([taps.cells.tolist(), taps.weights.tolist()] for taps in both)
     return Remap(rows, columns, value)
 
 
-def _candidates(both: list[Taps], value: float, is_image: bool) -> Iterator[Resampling]:
+def _candidates(both: list[Taps], value: float, is_image: bool) -> Iterator[Layer]:
     def sides(befores: Sequence[int], sign: int) -> tuple[tuple[int, int], tuple[int, int]]:
         rows, columns = ((b, sign * (len(t.cells) - t.sources) - b) for b, t in zip(befores, both, strict=True))
         return (rows, columns) if is_image else ((columns[0],) * 2, (columns[1],) * 2)

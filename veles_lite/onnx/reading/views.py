@@ -17,7 +17,7 @@ from veles_lite.array import Shape, Values
 
 
 class RefusalError(Exception):
-    """What a node does that no layer can. The message follows the operator's name."""
+    """What a node does that we can't. The message follows the operator's name."""
 
 
 class MixingError(RefusalError):
@@ -26,10 +26,10 @@ class MixingError(RefusalError):
 
 
 class Run(NamedTuple):
-    """So many values, so many places apart within a sample. The step 0 stands for the batch."""
+    """A size and a stride within a sample. The stride 0 stands for the batch."""
 
     size: int
-    step: int
+    stride: int
 
 
 Axis = tuple[Run, ...]
@@ -53,16 +53,16 @@ class View:
     @property
     def sizes(self) -> list[int]:
         """Within one sample."""
-        return [math.prod(run.size for run in axis if run.step) for axis in self.axes]
+        return [math.prod(run.size for run in axis if run.stride) for axis in self.axes]
 
     @property
     def batch_axis(self) -> int | None:
-        return next((place for place, axis in enumerate(self.axes) if any(not run.step for run in axis)), None)
+        return next((place for place, axis in enumerate(self.axes) if any(not run.stride for run in axis)), None)
 
     @property
     def memory_order(self) -> list[int]:
         return sorted(
-            range(len(self.axes)), key=lambda a: -max((run.step for run in self.axes[a]), default=0) or -math.inf
+            range(len(self.axes)), key=lambda a: -max((run.stride for run in self.axes[a]), default=0) or -math.inf
         )
 
     def within_samples(self, *axes: int) -> list[int]:
@@ -73,13 +73,13 @@ class View:
         return places
 
     def runs(self, order: Sequence[int]) -> list[Run]:
-        return [run for axis in order for run in self.axes[axis] if run.step]
+        return [run for axis in order for run in self.axes[axis] if run.stride]
 
     def places(self) -> Values:
         """Where each value of a sample lies, in the tensor's own order."""
         places = np.zeros((), int)
         for run in self.runs(range(len(self.axes))):
-            places = np.add.outer(places, np.arange(run.size) * run.step)
+            places = np.add.outer(places, np.arange(run.size) * run.stride)
         return places.ravel()
 
     def laid_out(self, order: Sequence[int], sizes: Sequence[int] | None = None) -> View:
@@ -87,9 +87,9 @@ class View:
         sizes, axes, step = self.sizes if sizes is None else sizes, list(self.axes), 1
         for place in reversed(order):
             old, own = axes[place], (Run(sizes[place], step),) * (sizes[place] > 1)
-            if any(not run.step for run in old[1:-1]):
+            if any(not run.stride for run in old[1:-1]):
                 raise MixingError
-            batch = tuple(run for run in old if not run.step)
+            batch = tuple(run for run in old if not run.stride)
             axes[place], step = batch + own if old[:1] == batch else own + batch, step * sizes[place]
         return View(tuple(axes))
 
@@ -105,21 +105,29 @@ class View:
             while size > 1 or (waiting[:1] == [Run(1, 0)] and (not axis or place == len(shape) - 1)):
                 run = waiting.pop(0)
                 if size % run.size:
-                    if run.size % size or not run.step:
+                    if run.size % size or not run.stride:
                         return None
-                    waiting.insert(0, Run(run.size // size, run.step))
-                    run = Run(size, run.step * (run.size // size))
+                    waiting.insert(0, Run(run.size // size, run.stride))
+                    run = Run(size, run.stride * (run.size // size))
                 axis.append(run)
                 size //= run.size
             axes.append(tuple(axis))
         return None if waiting else View(tuple(axes))
 
 
+def require_one_batch(views: Sequence[View]) -> None:
+    def place(view: View) -> object:
+        return view.batch_axis is not None and (view.batch_axis, view.axes[view.batch_axis][0].stride == 0)
+
+    if len({*map(place, views)}) > 1:
+        raise MixingError
+
+
 def _joined(runs: list[Run]) -> list[Run]:
     """With neighbours made one where they are neighbours in memory too."""
     joined: list[Run] = []
     for run in runs:
-        if joined and run.step and joined[-1].step == run.size * run.step:
-            run = Run(joined.pop().size * run.size, run.step)
+        if joined and run.stride and joined[-1].stride == run.size * run.stride:
+            run = Run(joined.pop().size * run.size, run.stride)
         joined.append(run)
     return joined

@@ -12,9 +12,8 @@ from veles_lite.onnx.reading.builder import Builder, Flow, Indices, Node, Value,
 from veles_lite.onnx.reading.views import RefusalError, View
 from veles_lite.units.layers.conv import Conv, Deconv
 from veles_lite.units.layers.depooling import Depooling
-from veles_lite.units.layers.global_pooling import GlobalAvgPooling, GlobalMaxPooling, GlobalMinPooling
-from veles_lite.units.layers.normalization.local_response import LocalResponseNorm
-from veles_lite.units.layers.pooling import AvgPooling, MaxPooling
+from veles_lite.units.layers.normalization import LocalResponseNorm
+from veles_lite.units.layers.pooling import AvgPooling, GlobalAvgPooling, GlobalMaxPooling, GlobalMinPooling, MaxPooling
 
 _WINDOW = "kernel_shape strides dilations pads"
 _AUTO_PADS = ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]

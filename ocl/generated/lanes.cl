@@ -1,0 +1,56 @@
+// What generated statements are written in. veles_lite/compiler/expressions.py generates them.
+//
+// They compute the vector at `at` in the line whose first entry has the flat index `start`. Floats are a `vec`, and
+// all other types an `ivec`. A bool is what a comparison gives: 1 in a number, and -1 in the lanes of a vector.
+
+#include "vectors.cl"
+
+#if WIDTH == 1
+#define to_floats(x) ((float)(x))
+#define to_ints(x) ((int)(x))
+#else
+#define to_floats OF_WIDTH(convert_float, WIDTH)
+#define to_ints OF_WIDTH(convert_int, WIDTH)
+#endif
+
+// NaN wins in both.
+#define LARGER(a, b) (((a) < (b)) | ((b) != (b)) ? (b) : (a))
+#define SMALLER(a, b) (((a) > (b)) | ((b) != (b)) ? (b) : (a))
+#define SUM(a, b) ((a) + (b))
+#define PRODUCT(a, b) ((a) * (b))
+
+// Dividing by zero gives zero. That, and the least integer divided by -1, would stop a CPU.
+FUNCTION ivec floor_quotient(ivec a, ivec b) {
+  const ivec divisor = (b == 0) | (b == -1) ? (ivec)(1) : b, quotient = a / divisor;
+  const ivec rounded_up = (quotient * divisor != a) & ((a < 0) != (divisor < 0));
+  return b == 0 ? (ivec)(0) : b == -1 ? -a : rounded_up ? quotient - 1 : quotient;
+}
+
+// Lane by lane, for entries that don't lie side by side. `entry` may use `index`, the lane's own flat index.
+#define GATHER(vector, number, name, length, entry)         \
+  union { vector all; number lane[WIDTH]; } name##_lanes;   \
+  UNROLLED(lane, WIDTH) {                                   \
+    const uint index = start + min(at + lane, length - 1);  \
+    name##_lanes.lane[lane] = entry;                        \
+  }                                                         \
+  const vector name = name##_lanes.all;
+#define SCATTER(vector, number, value, length, entry) {     \
+  union { vector all; number lane[WIDTH]; } lanes;          \
+  lanes.all = value;                                        \
+  UNROLLED(lane, WIDTH) if (at + lane < length) {           \
+    const uint index = start + at + lane;                   \
+    entry = lanes.lane[lane];                               \
+  }                                                         \
+}
+
+// For READS and WRITES, which list the arrays.
+#define READ_PARAMETER(type, name) IN(type) name,
+#define WRITE_PARAMETER(type, name) OUT(type) name,
+// A list of parameters can't end in a comma, so the last one is listed apart.
+#define LAST_PARAMETER(type, name) OUT(type) name
+#define PARAMETERS READS(READ_PARAMETER) WRITES(WRITE_PARAMETER) LAST_WRITE(LAST_PARAMETER)
+// A stage is inlined into a kernel whose own pointers are `restrict`.
+#define STAGE_READ(type, name) GLOBAL const type* name,
+#define STAGE_WRITE(type, name) GLOBAL type* name,
+#define STAGE_LAST(type, name) GLOBAL type* name
+#define STAGE_PARAMETERS READS(STAGE_READ) WRITES(STAGE_WRITE) LAST_WRITE(STAGE_LAST)

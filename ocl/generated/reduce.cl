@@ -1,0 +1,92 @@
+// Generated STATEMENTS, and REDUCTIONS of some of their values. See lanes.cl.
+//
+// The entries are (outer, STEPS, MIDDLE, LENGTH), and each result is (PARTS, LINES, LENGTH), where LINES is outer ×
+// MIDDLE. A job takes SPAN neighbouring vectors through one part of the steps. With ALONG_LINES the lines are reduced
+// too: a step is then one vector, and each result is (PARTS, LINES).
+//
+// A TEAM of work-items shares a job's steps, and combines what they find in a fixed tree. In CPU shapes it is 1.
+
+#define BLOCKS (ALONG_LINES ? 1 : CEIL_DIV(VECTORS(LENGTH), SPAN))
+#define JOBS (PARTS * LINES * BLOCKS)
+#define ACROSS (GROUP_SIZE / TEAM)
+// Neighbouring work-items read neighbouring entries.
+#define MEMBER (ALONG_LINES ? LOCAL_ID % TEAM : LOCAL_ID / ACROSS)
+#define NEXT_MEMBER (ALONG_LINES ? 1 : ACROSS)
+
+#if CPU_SHAPES
+#define FOR_JOBS(job) FOR_EACH(job, JOBS)
+#else
+#define FOR_JOBS(job) const int job = GROUP_ID * ACROSS + (ALONG_LINES ? LOCAL_ID / TEAM : LOCAL_ID % ACROSS);
+#endif
+
+// Combines each lane with all others, in halves.
+#define TRADE(combine, value, lanes) value = combine(value, value.lanes);
+#if WIDTH == 16
+#define FOLD(c, v) \
+  TRADE(c, v, s89abcdef01234567) TRADE(c, v, s45670123cdef89ab) TRADE(c, v, s23016745ab89efcd) TRADE(c, v, s1032547698badcfe)
+#elif WIDTH == 8
+#define FOLD(c, v) TRADE(c, v, s45670123) TRADE(c, v, s23016745) TRADE(c, v, s10325476)
+#elif WIDTH == 4
+#define FOLD(c, v) TRADE(c, v, s2301) TRADE(c, v, s1032)
+#else
+#define FOLD(c, v)
+#endif
+
+#define DECLARE_SHARED(vector, suffix, array, value, combine, neutral) LOCAL_ARRAY vector array##_shared[GROUP_SIZE];
+#define BEGIN(vector, suffix, array, value, combine, neutral) \
+  vector array##_total[SPAN];                                 \
+  UNROLLED(v, SPAN) array##_total[v] = neutral;
+#define TAKE_IN(vector, suffix, array, value, combine, neutral) {                                               \
+  const vector term = !ALONG_LINES || LENGTH % WIDTH == 0 ? value : at + LANE_NUMBERS < LENGTH ? value : (vector)(neutral); \
+  array##_total[v] = combine(array##_total[v], term);                                                           \
+}
+#define OFFER(vector, suffix, array, value, combine, neutral) array##_shared[LOCAL_ID] = array##_total[0];
+#define MEET(vector, suffix, array, value, combine, neutral) {            \
+  const vector other = array##_shared[LOCAL_ID + distance * NEXT_MEMBER]; \
+  array##_shared[LOCAL_ID] = array##_total[0] = combine(array##_total[0], other); \
+}
+#if ALONG_LINES
+#define FINISH(vector, suffix, array, value, combine, neutral) \
+  FOLD(combine, array##_total[0])                              \
+  store_row##suffix(array + job, 0, 1, array##_total[0]);
+#else
+#define FINISH(vector, suffix, array, value, combine, neutral) \
+  UNROLLED(v, SPAN) if (left + v * WIDTH < LENGTH)             \
+    store_row##suffix(array + job / BLOCKS * LENGTH, left + v * WIDTH, LENGTH, array##_total[v]);
+#endif
+
+#ifdef STAGE
+FUNCTION void STAGE(STAGE_PARAMETERS) {
+#else
+KERNEL reduce_lines(PARAMETERS) {
+#endif
+#if TEAM > 1
+  REDUCTIONS(DECLARE_SHARED)
+#endif
+  PROLOGUE
+  FOR_JOBS(job) {
+    const int left = job % BLOCKS * SPAN * WIDTH, line = job / BLOCKS % LINES, part = job / BLOCKS / LINES;
+    const int end = job < JOBS ? min(STEPS, (part + 1) * CEIL_DIV(STEPS, PARTS)) : 0;
+    REDUCTIONS(BEGIN)
+    for (int step = part * CEIL_DIV(STEPS, PARTS) + MEMBER; step < end; step += TEAM) UNROLLED(v, SPAN) {
+#if ALONG_LINES
+      const uint start = ((uint)line * STEPS + step) / VECTORS(LENGTH) * LENGTH;
+      const int at = (uint)step % VECTORS(LENGTH) * WIDTH;
+#else
+      const uint start = ((line / MIDDLE * STEPS + step) * MIDDLE + line % MIDDLE) * LENGTH;
+      const int at = left + v * WIDTH;
+      if (VECTORS(LENGTH) % SPAN != 0 && at >= LENGTH) continue;
+#endif
+      STATEMENTS
+      REDUCTIONS(TAKE_IN)
+    }
+#if TEAM > 1
+    REDUCTIONS(OFFER)
+    for (int distance = TEAM / 2; distance > 0; distance /= 2) {
+      BARRIER();
+      if (MEMBER < distance) { REDUCTIONS(MEET) }
+    }
+#endif
+    if (MEMBER == 0 && job < JOBS) { REDUCTIONS(FINISH) }
+  }
+}

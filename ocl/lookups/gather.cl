@@ -1,0 +1,23 @@
+// Takes (OUTER, COUNT, INNER) entries from a table (OUTER, ROWS, INNER). They move as bits, so floats pass too.
+//
+// With ALONG there is an index for each entry, and otherwise one list of COUNT serves all. With FROM_THE_END, an index
+// below zero counts from there. One that is out of range gives MISSING. A step moves one entry, or BY_LINES one vector.
+
+#include "vectors.cl"
+
+#define PER_LINE (BY_LINES ? VECTORS(INNER) : INNER)
+
+KERNEL gather(IN(int) table, IN(int) indices, OUT(int) entries) {
+  FOR_EACH(step, OUTER * COUNT * PER_LINE) {
+    const int line = step / PER_LINE, at = step % PER_LINE, given = indices[ALONG ? step : line % COUNT];
+    const int row = FROM_THE_END && given < 0 ? given + ROWS : given;
+    const bool inside = row >= 0 && row < ROWS;
+    GLOBAL const int* from = table + (line / COUNT * ROWS + (inside ? row : 0)) * INNER;
+#if BY_LINES
+    const ivec found = load_row_ints(from, at * WIDTH, INNER);
+    store_row_ints(entries + line * INNER, at * WIDTH, INNER, inside ? found : (ivec)(MISSING));
+#else
+    entries[step] = inside ? from[at] : MISSING;
+#endif
+  }
+}

@@ -1,0 +1,79 @@
+// A product's epilogue: generated STATEMENTS on each `sum`, and then perhaps one choice in each window.
+//
+// TARGET is the Image of the sums. If it is plain, the statements store their own results. If it is pooled, each window
+// keeps one VALUE: its best (RANK is defined), or the one that `picks` names.
+// A product calls open_window, then consider for each sum of the window, then close_window.
+
+#include "generated/lanes.cl"
+#include "pooling/selection.cl"
+#include "products/image.cl"
+
+#define EPILOGUE_READS READS(READ_PARAMETER) IN(int) picks, IN(int) live
+#define EPILOGUE_WRITES WRITES(WRITE_PARAMETER) OUT(float) output, OUT(float) chosen_sums, OUT(int) offsets
+#define LISTED(type, name) name,
+#define EPILOGUE_ARGUMENTS {READS(LISTED) WRITES(LISTED) picks, output, chosen_sums, offsets}
+
+#define READ_FIELD(type, name) GLOBAL const type* name;
+#define WRITE_FIELD(type, name) GLOBAL type* name;
+#define UNPACK_READ(type, name) GLOBAL const type* name = epilogue.name;
+#define UNPACK_WRITE(type, name) GLOBAL type* name = epilogue.name;
+
+typedef struct {
+  READS(READ_FIELD)
+  WRITES(WRITE_FIELD)
+  GLOBAL const int* picks;
+  GLOBAL float* output;
+  GLOBAL float* chosen_sums;
+  GLOBAL int* offsets;
+} Epilogue;
+
+// `first` is the group's first channel, and `at` the vector's place among the group's FILTERS.
+typedef struct {
+  int stored, first, at;
+  vec value, sum;
+  ivec offset;
+} Window;
+
+FUNCTION Window open_window(const Epilogue epilogue, int stored_pixel, int first, int at) {
+  Window window;
+  window.stored = stored_pixel + first;
+  window.first = first;
+  window.at = at;
+  window.value = window.sum = 0.0f;
+  window.offset = PICKING ? load_row_ints(epilogue.picks + window.stored, at, FILTERS) : (ivec)(0);
+  return window;
+}
+
+FUNCTION Window consider(const Epilogue epilogue, Window window, bool is_first, vec sum, int pixel) {
+  const uint start = pixel + window.first;
+  const int at = window.at;
+  READS(UNPACK_READ)
+  WRITES(UNPACK_WRITE)
+  PROLOGUE
+  STATEMENTS
+#ifdef VALUE
+  const ivec offset = pixel + window.first + at + LANE_NUMBERS;
+#if PICKING
+  window.value = offset == window.offset ? VALUE : window.value;
+#else
+  const ivec wins = is_first ? (ivec)(-1) : (ivec)(BEATS(VALUE, window.value));
+  window.value = wins ? VALUE : window.value;
+  window.sum = wins ? sum : window.sum;
+  window.offset = wins ? offset : window.offset;
+#endif
+#endif
+  return window;
+}
+
+FUNCTION void close_window(const Epilogue epilogue, const Window window) {
+#ifdef VALUE
+  store_row(epilogue.output + window.stored, window.at, FILTERS, window.value);
+  if (STORE_SUMS) store_row(epilogue.chosen_sums + window.stored, window.at, FILTERS, window.sum);
+  if (STORE_OFFSETS) store_row_ints(epilogue.offsets + window.stored, window.at, FILTERS, window.offset);
+#endif
+}
+
+// For a plain target of one group, such as a matrix with FILTERS columns.
+FUNCTION void deliver(const Epilogue epilogue, int row, int at, vec sum) {
+  consider(epilogue, open_window(epilogue, row * FILTERS, 0, at), true, sum, row * FILTERS);
+}

@@ -1,5 +1,0 @@
-// Zeroes COUNT values.
-
-KERNEL clear(OUT(float) values) {
-  FOR_EACH(i, COUNT) values[i] = 0.0f;
-}

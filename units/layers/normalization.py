@@ -1,0 +1,127 @@
+"""Layers that rescale their values."""
+
+from veles_lite import ops, settings
+from veles_lite.array import Array
+from veles_lite.errors import BadFormatError, blame
+from veles_lite.ops import Value
+from veles_lite.ops.graph import input_text
+from veles_lite.ops.normalization import batch_norm, local_response_norm
+from veles_lite.ops.views import named
+from veles_lite.units.batches.tensor import Tensor
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.tracer import current_tracer
+
+
+class Standardizing(Layer):
+    """To mean 0 and variance 1, and then times `weights`, plus `bias`."""
+
+    NAME = "norm"
+    TRAINED = ("weights", "bias")
+
+    weights: Tensor
+    bias: Tensor
+
+    def __init__(self, epsilon: float, name: str | None, force_numpy: bool) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.epsilon = settings.number("epsilon", epsilon, least=1e-30)
+
+    def _scale_and_shift(self, x: Value) -> tuple[Value, Value]:
+        if x.ndim < 2:
+            raise BadFormatError(f"it needs (batch, features), not a {input_text(x)}.")
+        return self.parameter("weights", x.shape[-1], init=1), self.parameter("bias", x.shape[-1], init=0)
+
+
+class BatchNorm(Standardizing):
+    """Standardizes each channel: in training by the batch's statistics, and otherwise or if frozen by running ones.
+
+    Each training batch moves those by the fraction `momentum`.
+    """
+
+    MAPPING = ("batch_norm",)
+    RUNNING = ("running_mean", "running_variance")
+    STATE = ("weights", "bias", *RUNNING)
+
+    def __init__(
+        self, momentum: float = 0.1, epsilon: float = 1e-5, *, name: str | None = None, force_numpy: bool = False
+    ) -> None:
+        super().__init__(epsilon, name, force_numpy)
+        with blame(self):
+            self.momentum = settings.share("momentum", momentum)
+        self.running_mean, self.running_variance = Array(), Array()
+
+    def prepare(self) -> None:
+        super().prepare()
+        learns = self.backward_unit and not self.backward_unit.on_standby and self.workflow and not self.frozen
+        if learns and self.input.size == self.input.shape[-1]:
+            raise BadFormatError("it can't learn from one value a channel. Use a larger batch, or a LayerNorm.")
+
+    def forward(self, x: Value) -> Value:
+        (weights, bias), tracer = self._scale_and_shift(x), current_tracer()
+        old_mean = self.parameter("running_mean", x.shape[-1], init=0, trainable=False)
+        old_variance = self.parameter("running_variance", x.shape[-1], init=1, trainable=False)
+        if not self.training or any(layer.frozen for layer in tracer.callers):
+            y = (x - old_mean) * (weights / ops.sqrt(old_variance + self.epsilon)) + bias
+            state = weights, bias, old_mean, old_variance
+            return named(y, "batch_norm", x, *state, epsilon=self.epsilon, momentum=self.momentum)
+        y, mean, variance, count = batch_norm(ops.astype(x, ops.float32), weights, bias, self.epsilon)
+        unbiased = variance * (count / ops.maximum(count - 1, 1))
+        for array, old, new in [(self.running_mean, old_mean, mean), (self.running_variance, old_variance, unbiased)]:
+            # A single value says nothing of a variance.
+            tracer.trace.store(array, ops.where(count > 1, old + self.momentum * (new - old), old))
+        return y
+
+
+class LayerNorm(Standardizing):
+    """Standardizes the last axis of each sample, step or pixel by itself."""
+
+    MAPPING = ("layer_norm",)
+    STATE = ("weights", "bias")
+
+    def __init__(self, *, epsilon: float = 1e-5, name: str | None = None, force_numpy: bool = False) -> None:
+        super().__init__(epsilon, name, force_numpy)
+
+    def forward(self, x: Value) -> Value:
+        return ops.layer_norm(x, *self._scale_and_shift(x), epsilon=self.epsilon)
+
+
+class LocalResponseNorm(Layer):
+    """x / (k + alpha × the mean square of `size` neighbouring channels) ** beta"""
+
+    MAPPING = ("local_response_norm",)
+    NAME = "norm"
+
+    def __init__(
+        self,
+        size: int = 5,
+        alpha: float = 1e-4,
+        beta: float = 0.75,
+        k: float = 1.0,
+        *,
+        name: str | None = None,
+        force_numpy: bool = False,
+    ) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.size = settings.whole("size", size)
+            self.alpha, self.beta = settings.number("alpha", alpha), settings.number("beta", beta)
+            self.k = settings.number("k", k, least=1e-30)
+
+    def forward(self, x: Value) -> Value:
+        return local_response_norm(ops.astype(x, ops.float32), self.size, self.alpha, self.beta, self.k)
+
+
+class Affine(Layer):
+    """x × factors + offsets. Neither is trained, and both are shaped like one or more of the input's last axes."""
+
+    MAPPING = ("affine",)
+    STATE = ("factors", "offsets")
+
+    def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        self.factors, self.offsets = Array(), Array()
+
+    def forward(self, x: Value) -> Value:
+        shape = x.shape[1:][-len(self.factors.shape) if self.factors.allocated else -1 :]
+        factors = self.parameter("factors", shape, init=1, trainable=False)
+        return x * factors + self.parameter("offsets", shape, init=0, trainable=False)

@@ -1,1 +1,0 @@
-"""Layers that rescale their values by statistics."""

@@ -1,1 +1,0 @@
-"""Layers that carry a memory through time."""

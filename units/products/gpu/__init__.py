@@ -1,5 +1,0 @@
-"""Products in local-memory tiles, for OpenCL GPUs and CUDA alike. The kernels are in ocl/gpu/."""
-
-from veles_lite.units.products.gpu.products import correlate, matmul, weight_gradient
-
-__all__ = ["correlate", "matmul", "weight_gradient"]

@@ -1,0 +1,59 @@
+"""Constant folding. Programs that share a `Constants` share one copy of each result, on the host and on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from weakref import WeakValueDictionary
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from veles_lite.array import Array, Values
+from veles_lite.compiler.graph import unviewed
+from veles_lite.ops.elementwise import Elementwise
+from veles_lite.ops.graph import FLOAT, Node, Value, emit
+from veles_lite.ops.interpreter import evaluate
+from veles_lite.ops.leaves import Constant, Scalar, scalar
+from veles_lite.ops.views import View, broadcast_to
+
+
+class Constants:
+    def __init__(self) -> None:
+        self.prepared: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
+        """What kernels have made of constant arrays, such as packed weights."""
+        self._known: dict[Hashable, Constant] = {}
+        self._arrays: dict[Constant, Array] = {}
+
+    def frozen(self, array: Array) -> Value:
+        """The array's values as they were when it was first asked for."""
+        if array not in self._known:
+            self._known[array] = Constant(array.read())
+        return emit(self._known[array], (), array.shape, FLOAT if array.dtype.kind == "f" else array.dtype)
+
+    def array(self, value: Value, precision: DTypeLike) -> Array:
+        op = value.node.op
+        assert isinstance(op, Constant)
+        if op not in self._arrays:
+            values: Values = op.values.astype(precision if value.dtype == FLOAT else value.dtype, copy=False)
+            self._arrays[op] = Array.constant(values)
+        return self._arrays[op]
+
+    def folded(self, outputs: Sequence[Value]) -> Sequence[Value]:
+        """A node's outputs, computed now if they follow from constants and are no larger than those."""
+        node, result = outputs[0].node, outputs[0]
+        bases = [unviewed(value) for value in node.inputs]
+        known = all(isinstance(base.node.op, Constant | Scalar) for base in bases)
+        if not bases or not known or len(outputs) > 1 or isinstance(node.op, View) or not node.op.PURE:
+            return outputs
+        if isinstance(node.op, Elementwise) and all(isinstance(base.node.op, Scalar) for base in bases):
+            (number,) = evaluate(Node(node.op, bases, [((), result.dtype)]).outputs, precision=np.float64)
+            return [broadcast_to(scalar(number.item(), result.dtype), result.shape)]
+        if result.size > max(base.size for base in bases):
+            return outputs
+        if (key := _recipe(node)) not in self._known:
+            self._known[key] = Constant(evaluate(outputs, precision=np.float64)[0].astype(result.dtype))
+        return [emit(self._known[key], (), *result.type)]
+
+
+def _recipe(node: Node) -> Hashable:
+    return node.op, *(_recipe(value.node) for value in node.inputs)

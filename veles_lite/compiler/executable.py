@@ -1,0 +1,140 @@
+"""A graph, compiled for one device: the passes in their order, and the steps that they leave."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from numpy.typing import DTypeLike
+
+from veles_lite.array import Array
+from veles_lite.compiler.constants import Constants
+from veles_lite.compiler.folding import fold_scales
+from veles_lite.compiler.fusion import Fusion, Group
+from veles_lite.compiler.graph import Graph
+from veles_lite.compiler.lowering import lower
+from veles_lite.compiler.lowering.stages import staged
+from veles_lite.compiler.memory import Arena, Placement
+from veles_lite.compiler.pooled import narrow_pooled_gradients
+from veles_lite.compiler.simplification import simplify
+from veles_lite.devices.device import Device, KernelDevice, Target
+from veles_lite.errors import blame
+from veles_lite.kernels.launch import Launch
+from veles_lite.kernels.program import Program
+from veles_lite.ops.graph import FLOAT
+from veles_lite.ops.interpreter import Interpreter
+from veles_lite.ops.leaves import Constant
+from veles_lite.ops.pooling import Select
+
+
+@dataclass
+class Options:
+    device: Device
+    fuse: bool = True
+    precision: DTypeLike = FLOAT
+    """What floats are computed in on the host."""
+    constants: Constants = field(default_factory=Constants)
+
+
+class HostStep:
+    """Groups that numpy computes, one after another."""
+
+    def __init__(self, groups: Sequence[Group], placement: Placement, needed: Collection[object], precision: DTypeLike):
+        results = [value for group in groups for value in group.results]
+        given = {value for group in groups for value in group.inputs} - {*results}
+        kept = [value for value in results if value in needed]
+        self._interpreter = Interpreter(kept, given.__contains__, precision)
+        self._inputs = {value: placement.array(value) for value in self._interpreter.given}
+        self._outputs = [placement.array(value) for value in kept]
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [*self._inputs.values(), *self._outputs]
+
+    def run(self) -> None:
+        results = self._interpreter({value: array.read() for value, array in self._inputs.items()})
+        for array, values in zip(self._outputs, results, strict=True):
+            # A view of another array's values can be held too, since those never change.
+            if array.is_temporary:
+                array.hold(values.reshape(array.shape))
+            else:
+                array.write(values.reshape(array.shape))
+
+
+Step = Program | HostStep
+
+
+class Executable:
+    """`steps(position)` are what the unit at that position runs when it fires."""
+
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.options = options
+        if isinstance(options.device, KernelDevice):
+            graph = simplify(graph, options.constants)
+            if options.fuse and any(isinstance(node.op, Constant) for node in graph.nodes):
+                graph = simplify(fold_scales(graph), options.constants)
+            if options.fuse and any(isinstance(node.op, Select) for node in graph.nodes):
+                graph = narrow_pooled_gradients(graph)
+        fusion = Fusion(graph, options.fuse and isinstance(options.device, KernelDevice))
+        self.placement = Placement(graph, fusion, options.constants, options.precision)
+        self.groups, self._fused = self.placement.groups, fusion.fuse
+        self._steps: dict[int, list[Step]] = {}
+        self._owners: dict[Program, object] = {}
+        self.shared: set[Array] = set()
+
+    def steps(self, position: int) -> list[Step]:
+        """They are planned when first asked for, and compiled by `bind` or at their first run."""
+        if position not in self._steps:
+            own = (group for group in self.groups if group.scope.position == position)
+            self._steps[position] = [*map(self._step, (list(run) for _, run in itertools.groupby(own, self._kind)))]
+        return self._steps[position]
+
+    def programs(self, positions: Iterable[int]) -> list[Program]:
+        return [step for position in positions for step in self.steps(position) if isinstance(step, Program)]
+
+    def bind(self, regions: Sequence[Sequence[int]], arena: Arena | None = None, *, lasting: bool = False) -> None:
+        """Compile the steps of these positions. With an arena, they must be all, and their arrays share memory."""
+        by_region = [self.programs(positions) for positions in regions]
+        programs = [program for own in by_region for program in own]
+        if programs:
+            programs[0].device.precompile(source for program in programs for source in program.sources)
+        for program in programs:
+            with blame(self._owners[program]):
+                program.compile()
+        slots: dict[Array, Array] = {}
+        if arena is not None:
+            hosts = (step for steps in self._steps.values() for step in steps if isinstance(step, HostStep))
+            on_host = {array for step in hosts for array in step.arrays}
+            launches = ([launch for program in own for launch in program.launches] for own in by_region)
+            slots = arena.share(launches, self.placement.labelled, on_host, lasting=lasting)
+            self.shared = {*slots}
+        for program in programs:
+            with blame(self._owners[program]):
+                program.redirect(slots)
+                program.bind()
+
+    def _step(self, groups: list[Group]) -> Step:
+        device, placement = self.options.device, self.placement
+        if groups[0].scope.on_host:
+            needed = {value for group in self.groups if group not in groups for value in group.inputs}
+            needed |= {value for group in groups for value in group.results if placement.is_stored(value)}
+            return HostStep(groups, placement, needed, self.options.precision)
+
+        def lowered(target: Target) -> Iterator[Launch]:
+            for group in groups:
+                with blame(group.scope.unit):
+                    yield from lower(group, placement, target, self._fused)
+
+        def launches(target: Target) -> Iterator[Launch]:
+            return staged(lowered(target), target)
+
+        assert isinstance(device, KernelDevice)
+        with blame(groups[0].scope.unit):
+            program = Program(device, launches, self.options.constants.prepared)
+        self._owners[program] = groups[0].scope.unit
+        return program
+
+    def _kind(self, group: Group) -> object:
+        """Neighbours of one kind make one step. A host step reads all before it writes, so a copy stands alone."""
+        return group.scope.on_host and (group if group in self.placement.copies else True)

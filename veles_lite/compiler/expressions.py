@@ -1,0 +1,202 @@
+"""Generated code: the statements that compute some values at one vector of a kernel. See ocl/generated/lanes.cl.
+
+They may use `start`, the flat index at which a line of `length` entries begins, and `at`, the vector's place in it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Container, Iterable
+
+from veles_lite.array import Array
+from veles_lite.compiler.layouts import Layout, Path, path_to
+from veles_lite.devices.device import Target
+from veles_lite.kernels.launch import Include
+from veles_lite.kernels.source import literal
+from veles_lite.ops.elementwise import Elementwise, Foreign
+from veles_lite.ops.graph import BOOL, FLOAT, DType, Value
+from veles_lite.ops.leaves import Iota, Scalar
+
+_C_TYPES = {"float32": "float", "int32": "int", "int8": "signed char", "uint8": "uchar", "bool": "uchar"}
+_CALLS = {
+    name: f"{name}({{0}})" for name in ["floor", "ceil", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "erf"]
+}
+_INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "equal": "==", "not_equal": "!=", "less": "<"}
+_INFIX |= {"less_equal": "<=", "greater": ">", "greater_equal": ">="}
+_INFIX |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
+_CODE = {
+    **_CALLS,
+    **{name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()},
+    "negative": "-{0}",
+    "abs": "fabs({0})",
+    "sign": "{0} > {zero} ? {one} : {0} < {zero} ? -{one} : {0}",
+    "round": "rint({0})",
+    "power": "pow({0}, {1})",
+    "tanh": "hyperbolic({0})",
+    "sigmoid": "logistic({0})",
+    "softplus": "({0} < {zero} ? {zero} : {0}) + log1p(exp(-fabs({0})))",
+    "maximum": "LARGER({0}, {1})",
+    "minimum": "SMALLER({0}, {1})",
+    "where": "{0} ? {1} : {2}",
+    "invert": "~{0}",
+    "floor_divide": "floor_quotient({0}, {1})",
+    "mix_bits": "mix_lanes({0}, {1})",
+    "top_bits": "{0} >> 8 & 0xffffff",
+    "activate": "activate({0})",
+    # A flat stretch stops the gradient, even an infinite one.
+    "chain_rule": "slope({1}, {2}) == {zero} ? {zero} : {0} * slope({1}, {2})",
+}
+_BY_KIND = {
+    ("abs", "i"): "{0} < {zero} ? -{0} : {0}",
+    ("abs", "u"): "{0}",
+    ("multiply", "b"): "{0} & {1}",
+    ("invert", "b"): "{0} == {zero}",
+}
+_INCLUDES = {"tanh": "activations/squashing.cl", "sigmoid": "activations/squashing.cl", "mix_bits": "random/lanes.cl"}
+_WRAPS = {"int8": "((({}) & 255) ^ 128) - 128", "uint8": "({}) & 255"}
+
+
+class Expression:
+    """Values that are `in_memory` are loaded from `array_of` them, and all others are computed."""
+
+    def __init__(self, target: Target, in_memory: Container[Value], array_of: Callable[[Value], Array], length: int):
+        self._target, self._in_memory, self._array_of, self.length = target, in_memory, array_of, length
+        self._names: dict[tuple[Value, Path], str] = {}
+        self._uniform: set[str] = set()
+        self.prologue: list[str] = []
+        """What is the same for every vector."""
+        self.statements: list[str] = []
+        self._arguments: dict[Array, str] = {}
+        self.types: dict[Array, DType] = {}
+        self._loaded: set[Array] = set()
+        self._stored: set[Array] = set()
+        self.includes: list[str | Include] = ["generated/lanes.cl"]
+
+    def bind(self, value: Value, name: str) -> None:
+        """The kernel has this value in a variable of its own."""
+        self._names[value, ()] = name
+
+    def name(self, value: Value, path: Path = ()) -> str:
+        """A variable that holds the value."""
+        key = path_to(value, path, self._in_memory)
+        if key not in self._names:
+            self._names[key] = self._define(*key)
+        return self._names[key]
+
+    def store(self, variable: str, dtype: DType, array: Array, layout: Layout) -> None:
+        pointer = self.pointer(array, dtype, writes=True)
+        if dtype.itemsize == 4 and layout.stride_within(self.length) == (self.length > 1):
+            line = f"{pointer} + {layout.address('start', self.length)}"
+            self.add(f"store_row{_suffix(dtype)}({line}, at, {self.length}, {variable});")
+        else:
+            entry = f"{variable} & 1" if dtype == BOOL else variable
+            self.add(f"SCATTER({_types(dtype)}, {entry}, {self.length}, {pointer}[{layout.address('index')}])")
+
+    def pointer(self, array: Array, dtype: DType, *, writes: bool = False) -> str:
+        (self._stored if writes else self._loaded).add(array)
+        self.types.setdefault(array, dtype)
+        return self._arguments.setdefault(array, f"array{len(self._arguments)}")
+
+    def add(self, statement: str) -> None:
+        self.statements.append(statement)
+
+    @property
+    def reads(self) -> list[Array]:
+        return [array for array in self._arguments if array not in self._stored]
+
+    @property
+    def updates(self) -> list[Array]:
+        return [array for array in self._arguments if array in self._stored and array in self._loaded]
+
+    @property
+    def writes(self) -> list[Array]:
+        return [array for array in self._arguments if array not in self._loaded]
+
+    def listed(self, arrays: Iterable[Array]) -> str:
+        return " ".join(f"X({_C_TYPES[self.types[array].name]}, {self._arguments[array]})" for array in arrays)
+
+    def _define(self, value: Value, path: Path) -> str:
+        op, vector = value.node.op, vector_type(value.dtype)
+        if value in self._in_memory or isinstance(op, Iota):
+            name = self._load(value, Layout.of(value.size, path))
+            if value.dtype == BOOL:
+                return self._variable(vector, f"{name} != (ivec)(0)", uniform=name in self._uniform)
+            return name
+        if isinstance(op, Scalar):
+            true = 1 if self._target.width == 1 else -1
+            name = f"({vector})({literal(true * op.number if value.dtype == BOOL else op.number)})"
+            self._uniform.add(name)
+            return name
+        assert isinstance(op, Elementwise), op
+        inputs = [self.name(source, path) for source in value.node.inputs]
+        if (file := op.source if isinstance(op, Foreign) else _INCLUDES.get(op.name)) and file not in self.includes:
+            self.includes.append(file)
+        code = _code(op.name, value.node.inputs[-1].dtype, value.dtype)
+        return self._variable(vector, code.format(*inputs), uniform=self._uniform.issuperset(inputs))
+
+    def _load(self, value: Value, layout: Layout) -> str:
+        vector, stride = vector_type(value.dtype), layout.stride_within(self.length)
+        line, entry = layout.address("start", self.length), layout.address("index")
+        if value not in self._in_memory and stride is not None:
+            return self._variable(vector, f"(ivec)({line}) + (at + LANE_NUMBERS) * {stride}")
+        pointer = self.pointer(self._array_of(value), value.dtype) if value in self._in_memory else None
+        if stride == 0:
+            return self._variable(vector, f"({vector})({pointer}[{line}])", uniform=value.size == 1 < layout.size)
+        if stride == 1 and value.dtype.itemsize == 4:
+            return self._variable(vector, f"load_row{_suffix(value.dtype)}({pointer} + {line}, at, {self.length})")
+        name = self._fresh_name()
+        self.add(f"GATHER({_types(value.dtype)}, {name}, {self.length}, {f'{pointer}[{entry}]' if pointer else entry})")
+        return name
+
+    def _variable(self, vector: str, code: str, *, uniform: bool = False) -> str:
+        name = self._fresh_name()
+        (self.prologue if uniform else self.statements).append(f"const {vector} {name} = {code};")
+        self._uniform.update([name] * uniform)
+        return name
+
+    def _fresh_name(self) -> str:
+        return f"value{len(self.prologue) + len(self.statements)}"
+
+
+def macros(code: Expression | None) -> dict[str, object]:
+    """What a kernel file needs to take the code in."""
+    if code is None:
+        return dict.fromkeys(("READS(X)", "WRITES(X)", "PROLOGUE", "STATEMENTS"), "")
+    lists = {"READS(X)": code.listed(code.reads), "WRITES(X)": code.listed(code.updates + code.writes)}
+    return {**lists, "PROLOGUE": _lines(code.prologue), "STATEMENTS": _lines(code.statements)}
+
+
+def line_length(target: Target, whole: int, layouts: Iterable[Layout]) -> int:
+    """The longest line that all layouts have one stride along. Those with very short ones are gathered instead."""
+    return math.gcd(whole, *(layout.line for layout in layouts if 4 * layout.line > target.width and layout.runs))
+
+
+def vector_type(dtype: DType) -> str:
+    return "vec" if dtype == FLOAT else "ivec"
+
+
+@functools.cache
+def _code(name: str, given: DType, result: DType) -> str:
+    vector = vector_type(given)
+    numbers = {"zero": f"({vector})(0)", "one": f"({vector})(1)"}
+    if not name.startswith("to_"):
+        code = _BY_KIND.get((name, given.kind), _CODE[name])
+    elif result == BOOL:
+        code = "{0} != {zero}"
+    else:
+        code = "({0} & 1)" if given == BOOL else "to_ints({0})" if given == FLOAT else "{0}"
+        code = f"to_floats({code})" if result == FLOAT else code
+    return _WRAPS.get(result.name, "{}").format(code).format("{0}", "{1}", "{2}", **numbers)
+
+
+def _suffix(dtype: DType) -> str:
+    return "" if dtype == FLOAT else "_ints"
+
+
+def _types(dtype: DType) -> str:
+    return "vec, float" if dtype == FLOAT else "ivec, int"
+
+
+def _lines(statements: list[str]) -> str:
+    return "".join(f" \\\n  {statement}" for statement in statements)

@@ -1,0 +1,208 @@
+"""The pass that gathers nodes into kernels.
+
+Elementwise values join the kernel that makes their input: as a product's epilogue, or beside a reduction. Kernels that
+read the same array become one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from veles_lite.array import Array
+from veles_lite.compiler.graph import Graph, unshaped
+from veles_lite.compiler.inlining import MOST_OPERANDS, MOST_OPERATIONS, choose_roots, is_inlinable, pooled_products
+from veles_lite.compiler.layouts import Path, path_to
+from veles_lite.compiler.patterns import operands, reduction_space, unpooled_operand
+from veles_lite.ops.assembly import Assemble
+from veles_lite.ops.convolution import Conv
+from veles_lite.ops.elementwise import Elementwise, Foreign
+from veles_lite.ops.graph import Node, Scope, Value
+from veles_lite.ops.leaves import Constant, Load, Store
+from veles_lite.ops.pooling import Select
+from veles_lite.ops.products import MatMul
+from veles_lite.ops.reductions import Reduce
+from veles_lite.ops.views import View
+
+SMALL_BYTES = 64 * 1024
+"""A smaller array stays readable wherever that costs no launch."""
+
+
+@dataclass(eq=False)
+class Group:
+    """What one launch computes, or the few launches of one tuned operation. A store is a group too."""
+
+    scope: Scope
+    anchor: Node | None = None
+    """The tuned operation. Without one, the kernel is generated."""
+    pool: Node | None = None
+    """What chooses within windows of the anchor's result."""
+    results: dict[Value, None] = field(default_factory=dict)
+    """In order. A list would compare values with ==, which is an operation."""
+    inputs: dict[Value, set[Path]] = field(default_factory=dict)
+    """What it reads from memory, and along which paths."""
+    nodes: set[Node] = field(default_factory=set)
+    in_place: set[Value] = field(default_factory=set)
+    """The values that it computes at its own index."""
+    size: int = 0
+    space: tuple[tuple[int, int, int], Path] | None = None
+    """That of its reductions."""
+
+    @property
+    def takes_an_epilogue(self) -> bool:
+        return self.anchor is not None and isinstance(self.anchor.op, Conv | MatMul) and self.pool is None
+
+    def absorb(self, other: Group) -> None:
+        for value, paths in other.inputs.items():
+            if value not in self.results:
+                self.inputs.setdefault(value, set()).update(paths)
+        self.results |= other.results
+        self.nodes |= other.nodes
+        self.in_place |= other.in_place
+        self.space = self.space or other.space
+
+
+_WHOLE: Path = ((Elementwise("whole", id), ()),)
+"""The path of a tuned operation's own operand, of which it may read any entry at any time."""
+
+
+class Fusion:
+    """`groups` are in running order. Of their results, those `in_memory` are written."""
+
+    def __init__(self, graph: Graph, fuse: bool) -> None:
+        self.fuse, self._pooled = fuse, pooled_products(graph) if fuse else {}
+        self._roots = choose_roots(graph, self._pooled, fuse)
+        self._free_the_wide_values()
+        self.groups: list[Group] = []
+        self._makers: dict[Value, Group] = {}
+        self._readers: dict[Value, list[Group]] = {}
+        for node in graph.nodes:
+            if not isinstance(node.op, Load | Constant) and (not is_inlinable(node) or node.outputs[0] in self._roots):
+                self._place(node, self._group_of(node))
+        self._drop_the_unread()
+        self.in_memory = {value for group in self.groups for value in group.inputs}
+        self._keep_the_small(graph.labels)
+
+    def _free_the_wide_values(self) -> None:
+        """Between a convolution and the pool that it does itself, no value has memory."""
+        for pool, product in self._pooled.items():
+            nodes = _expression([pool.inputs[0]], set()).nodes if isinstance(pool.op, Select) else ()
+            wide = {product.outputs[0]}
+            for node in sorted(nodes, key=lambda node: node.serial):
+                wide.update(node.outputs if any(value in wide for value in node.inputs) else ())
+            self._roots -= wide
+
+    def _group_of(self, node: Node) -> Group:
+        if is_inlinable(node):
+            group = _expression(node.outputs, self._roots - {*node.outputs})
+        elif isinstance(node.op, Reduce):
+            group = _expression(node.inputs, self._roots, (space := reduction_space(node))[1])
+            group.space = space
+        elif isinstance(node.op, Assemble) or (node.scope.on_host and node.outputs):
+            group = _expression(node.inputs, self._roots, _WHOLE)
+            group.anchor = node
+        elif node in self._pooled:
+            group = _expression(node.inputs[:1], self._roots)
+            group.inputs |= {unshaped(value): {_WHOLE} for value in node.inputs[1:]}
+        else:
+            group = Group(node.scope, node, inputs={value: {_WHOLE} for value in operands(node, self.fuse)})
+            group.nodes = {
+                *filter(None, (unpooled_operand(node, place) for place in range(len(node.inputs) * self.fuse)))
+            }
+        group.scope, group.results = node.scope, dict.fromkeys(node.outputs)
+        group.size = (node.inputs if group.space or not node.outputs else node.outputs)[0].size
+        group.nodes.add(node)
+        return group
+
+    def _place(self, node: Node, new: Group) -> None:
+        home = None
+        if node in self._pooled:
+            home = self._makers[self._pooled[node].outputs[0]]
+            home.pool = home.pool or node
+        elif self.fuse and new.anchor is None and not new.scope.on_host:
+            home = self._home_for(new)
+        if home is None:
+            self.groups.append(home := new)
+        else:
+            if not self._is_ready_at(home, new):
+                self.groups.remove(home)
+                self.groups.append(home)
+                home.scope = new.scope
+            home.absorb(new)
+        self._makers.update(dict.fromkeys(new.results, home))
+        for value in new.inputs:
+            self._readers.setdefault(value, []).append(home)
+
+    def _home_for(self, new: Group) -> Group | None:
+        alike = [value for value, paths in new.inputs.items() if () in paths]
+        makers = [self._makers[value] for value in alike if value in self._makers]
+        for maker in sorted(makers, key=self.groups.index, reverse=True):
+            unread = all(reader is maker for value in maker.results for reader in self._readers.get(value, ()))
+            if _fits(maker, new) and (unread or self._is_ready_at(maker, new)):
+                return maker
+        siblings = (group for value in alike for group in self._readers.get(value, ()) if group.anchor is None)
+        return next((group for group in siblings if _fits(group, new) and self._is_ready_at(group, new)), None)
+
+    def _is_ready_at(self, home: Group, new: Group) -> bool:
+        later = self.groups[self.groups.index(home) + 1 :]
+        return not any(self._makers.get(value) in later for value in new.inputs)
+
+    def _drop_the_unread(self) -> None:
+        """Such as an unpooling whose users all go by its offsets."""
+        read: set[Value] = set()
+        for group in self.groups[::-1]:
+            if (group.anchor and isinstance(group.anchor.op, Store)) or not read.isdisjoint(group.results):
+                read.update(group.inputs)
+            else:
+                self.groups.remove(group)
+
+    def _keep_the_small(self, labels: dict[Array, Value]) -> None:
+        for value in map(unshaped, labels.values()):
+            if (maker := self._makers.get(value)) and maker.anchor is value.node and not maker.takes_an_epilogue:
+                self.in_memory.update([value] if maker.pool is None and maker in self.groups else [])
+        for value in (unshaped(value) for value in labels.values() if value.size * 4 < SMALL_BYTES):
+            near = (g for g in self.groups if g.scope.region == value.node.scope.region and not g.scope.on_host)
+            for group in (group for group in near if group.anchor is None or group.takes_an_epilogue):
+                if value in group.results or (value in group.in_place and value not in self._makers):
+                    group.results[value] = None
+                    self._makers[value] = group
+                    self.in_memory.add(value)
+                    break
+
+
+def _expression(values: Iterable[Value], roots: set[Value], path: Path = ()) -> Group:
+    """All that it takes to compute these values from memory."""
+    group, seen = Group(Scope()), set[tuple[Value, Path]]()
+    waiting = [(value, path) for value in values]
+    while waiting:
+        value, path = waiting.pop()
+        if isinstance(value.node.op, View) and value not in roots:
+            group.nodes.add(value.node)
+        if (step := path_to(value, path, roots)) in seen:
+            continue
+        seen.add(step)
+        value, path = step
+        if value in roots or not is_inlinable(value.node):
+            group.inputs.setdefault(value, set()).add(path)
+        else:
+            group.nodes.add(value.node)
+            group.in_place.update([value] if not path and isinstance(value.node.op, Elementwise) else [])
+            waiting += [(source, path) for source in value.node.inputs]
+    return group
+
+
+def _fits(home: Group, new: Group) -> bool:
+    if (home.scope.region, home.scope.on_host, home.size) != (new.scope.region, False, new.size):
+        return False
+    if not (home.anchor is None or (home.takes_an_epilogue and new.space is None)):
+        return False
+    spaces = [space for space in (home.space, new.space) if space]
+    if any(path for _, path in spaces) or len({sizes for sizes, _ in spaces}) > 1:
+        return False
+    for value in home.results:
+        if value in new.inputs and (new.inputs[value] != {()} or isinstance(value.node.op, Reduce)):
+            return False
+    nodes = home.nodes | new.nodes
+    files = {node.op.source for node in nodes if isinstance(node.op, Foreign)}
+    arrays = len({*home.inputs, *new.inputs, *home.results, *new.results})
+    return len(files) < 2 and len(nodes) <= 2 * MOST_OPERATIONS and arrays <= 2 * MOST_OPERANDS

@@ -1,0 +1,24 @@
+"""From each group of nodes to its launches."""
+
+from collections.abc import Iterable
+
+from veles_lite.compiler.fusion import Group
+from veles_lite.compiler.lowering import generated, lookups, normalization, products, recurrence, windows  # noqa: F401 (they register)
+from veles_lite.compiler.lowering.site import LOWERINGS, Opaque, Site
+from veles_lite.compiler.memory import Placement
+from veles_lite.devices.device import Target
+from veles_lite.errors import BadFormatError
+from veles_lite.kernels.launch import Launch
+from veles_lite.ops.leaves import Load, value_type
+
+
+def lower(group: Group, placement: Placement, target: Target, fused: bool) -> Iterable[Launch]:
+    for array in (value.node.op.array for value in group.inputs if isinstance(value.node.op, Load)):
+        if array.dtype.kind != "f" and array.dtype != value_type(array.dtype):
+            raise BadFormatError(f"it takes float32 or int32 arrays, not {array.dtype.name}.")
+    site = Site(group, placement, target, fused)
+    if group.anchor is None:
+        return generated.reduction(site) if group.space else generated.elementwise(site)
+    if isinstance(op := group.anchor.op, Opaque):
+        return op.launches(target, site.inputs, [*map(placement.wanted, group.anchor.outputs)])
+    return LOWERINGS[type(op)](site, op)

@@ -1,0 +1,169 @@
+"""Plans the kernels in ocl/generated/, whose statements are generated."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from veles_lite.array import MAX_ELEMENTS, Array
+from veles_lite.compiler.expressions import Expression, line_length, macros, vector_type
+from veles_lite.compiler.layouts import Layout, Path, path_to
+from veles_lite.compiler.lowering.site import Site, lowers
+from veles_lite.devices.device import Target
+from veles_lite.errors import BadFormatError
+from veles_lite.kernels.launch import Grid, Launch, ceil_div, column_teams, floor_power_of_two, group_size, spread
+from veles_lite.kernels.source import literal
+from veles_lite.ops.assembly import Assemble
+from veles_lite.ops.elementwise import Elementwise
+from veles_lite.ops.graph import FLOAT, DType, Value, emit
+from veles_lite.ops.leaves import Iota, Load, scalar
+from veles_lite.ops.reductions import Reduce, neutral
+
+_COMBINE = {"sum": "SUM", "prod": "PRODUCT", "max": "LARGER", "min": "SMALLER"}
+_STEPS_PER_PART = {"cpu": 256, "gpu": 16}
+_MOST_PARTS = {"cpu": 64, "gpu": 512}
+# With so many results to share out, a sum is cut into parts only to keep it from outgrowing its terms.
+_ENOUGH_JOBS, _LONGEST_PART = {"cpu": 64, "gpu": 2**16}, 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class GeneratedLaunch(Launch):
+    vectors: int
+    """How many it goes over."""
+    types: Mapping[Array, DType]
+
+
+def elementwise(site: Site) -> Iterator[Launch]:
+    size, values = site.group.size, _plain_results(site)
+    code = site.expression(line_length(site.target, size, _layouts(site, values)))
+    store_all(site, code, values)
+    yield _map(site.target, code, size)
+
+
+@lowers(Assemble)
+def _assemble(site: Site, op: Assemble) -> Iterator[Launch]:
+    """A launch for each part, after one for the gaps."""
+    (whole,), (array,) = site.node.outputs, site.outputs
+    parts = [
+        (x, Layout.of(whole.size, ((at, whole.shape),))) for x, at in zip(site.node.inputs, op.places, strict=True)
+    ]
+    if sum(x.size for x in site.node.inputs) < whole.size:
+        parts.insert(0, (scalar(op.fill, whole.dtype), Layout.of(whole.size)))
+    for number, (value, place) in enumerate(parts):
+        code = site.expression(line_length(site.target, place.size, [place, *_layouts(site, [value])]))
+        code.store(code.name(value), whole.dtype, array, place)
+        launch = _map(site.target, code, place.size)
+        yield replace(launch, updates=launch.writes, writes=()) if number else launch
+
+
+def reduction(site: Site) -> Iterator[Launch]:
+    assert site.group.space is not None
+    (outer, reduced, inner), path = site.group.space
+    sums = [value for value in site.group.results if isinstance(value.node.op, Reduce)]
+    terms, others = [value.node.inputs[0] for value in sums], _plain_results(site)
+    length = line_length(site.target, inner if inner > 1 else reduced, _layouts(site, terms + others, path))
+    code = site.expression(length)
+    names = [code.name(term, path) for term in terms]
+    store_all(site, code, others)
+    yield from _reduce(site.target, code, (outer, reduced, inner), sums, names, [*map(site.placement.array, sums)])
+
+
+def store_all(site: Site, code: Expression, values: list[Value]) -> None:
+    """All loads come first, since a result may take the place of an operand."""
+    for value, name in [(value, code.name(value)) for value in values]:
+        code.store(name, value.dtype, site.placement.array(value), Layout.of(value.size))
+
+
+def _plain_results(site: Site) -> list[Value]:
+    return [v for v in site.group.results if v in site.placement.in_memory and not isinstance(v.node.op, Reduce)]
+
+
+def _layouts(site: Site, values: list[Value], path: Path = ()) -> Iterator[Layout]:
+    """Of all that these values are computed from."""
+    waiting, seen = [(value, path) for value in values], set[tuple[Value, Path]]()
+    while waiting:
+        value, path = step = path_to(*waiting.pop(), site.group.inputs)
+        if step not in seen:
+            seen.add(step)
+            if value in site.group.inputs or isinstance(value.node.op, Iota):
+                yield Layout.of(value.size, path)
+            elif isinstance(value.node.op, Elementwise):
+                waiting += [(source, path) for source in value.node.inputs]
+
+
+def _map(target: Target, code: Expression, size: int) -> Launch:
+    _require_indexable(size)
+    lines = size // code.length
+    vectors = lines * ceil_div(code.length, target.width)
+    return launch_of("map", code, spread(target, vectors), vectors, LINES=lines)
+
+
+def _reduce(
+    target: Target,
+    code: Expression,
+    space: tuple[int, int, int],
+    sums: list[Value],
+    names: list[str],
+    arrays: list[Array],
+) -> Iterator[Launch]:
+    _require_indexable(math.prod(space))
+    (outer, reduced, inner), vectors = space, ceil_div(code.length, target.width)
+    along_lines, on_cpu = inner == 1, target.shapes == "cpu"
+    span = ceil_div(vectors, ceil_div(vectors, 4)) if on_cpu and not along_lines else 1
+    lines = outer * max(1, inner // code.length)
+    steps, jobs = (
+        (reduced // code.length * vectors, lines) if along_lines else (reduced, lines * ceil_div(vectors, span))
+    )
+    across, team = column_teams(target, jobs, steps)
+    if along_lines and not on_cpu:
+        team = group_size(target, steps)
+        across = min(group_size(target, 256) // team, group_size(target, jobs))
+    longest = _STEPS_PER_PART[target.shapes] if jobs * team < _ENOUGH_JOBS[target.shapes] else _LONGEST_PART
+    parts = floor_power_of_two(min(_MOST_PARTS[target.shapes], steps // (team * longest)))
+    results = arrays if parts == 1 else [Array.temporary([parts, outer * inner], value.dtype) for value in sums]
+    table = []
+    for value, name, array in zip(sums, names, results, strict=True):
+        assert isinstance(value.node.op, Reduce)
+        kind, pointer = value.node.op.kind, code.pointer(array, value.dtype, writes=True)
+        kinds = f"{vector_type(value.dtype)}, {'' if value.dtype == FLOAT else '_ints'}"
+        table.append(
+            f"X({kinds}, {pointer}, {name}, {_COMBINE[kind]}, {literal(_typed(neutral(kind, value.dtype), value))})"
+        )
+    grid = Grid(ceil_div(parts * jobs, across), across * team)
+    yield launch_of(
+        "reduce", code, spread(target, parts * jobs, max(1, 64 // (steps * span))) if on_cpu else grid,
+        jobs * steps * span,
+        ALONG_LINES=along_lines, LINES=lines, MIDDLE=lines // outer, STEPS=steps, PARTS=parts, SPAN=span, TEAM=team,
+        **{"REDUCTIONS(X)": " ".join(table)},
+    )  # fmt: skip
+    if parts > 1:
+        loaded = {emit(Load(a), (), a.shape, value.dtype): a for value, a in zip(sums, results, strict=True)}
+        final = Expression(target, loaded, loaded.__getitem__, outer * inner if outer * inner > 1 else parts)
+        yield from _reduce(target, final, (1, parts, outer * inner), sums, [*map(final.name, loaded)], arrays)
+
+
+def _typed(number: float, like: Value) -> float:
+    return float(number) if like.dtype == FLOAT else int(number)
+
+
+def launch_of(kernel: str, code: Expression, grid: int | Grid, vectors: int, **constants: object) -> Launch:
+    *others, last = code.updates + code.writes
+    lists = {"WRITES(X)": code.listed(others), "LAST_WRITE(X)": code.listed([last])}
+    return GeneratedLaunch(
+        f"generated/{kernel}.cl",
+        kernel if kernel == "stages" else f"{kernel}_lines",
+        grid=grid,
+        reads=code.reads,
+        updates=code.updates,
+        writes=code.writes,
+        constants={"LENGTH": code.length} | constants | macros(code) | lists,
+        includes=code.includes,
+        vectors=vectors,
+        types=code.types,
+    )
+
+
+def _require_indexable(size: int) -> None:
+    if size > MAX_ELEMENTS:
+        raise BadFormatError(f"it goes over {size:,} values at once, and the limit is {MAX_ELEMENTS:,}.")

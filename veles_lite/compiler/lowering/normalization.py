@@ -1,0 +1,46 @@
+"""Plans the kernels in ocl/normalization/."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from veles_lite.compiler.lowering.site import Site, lowers
+from veles_lite.kernels.launch import Grid, Launch, ceil_div, row_teams, spread
+from veles_lite.ops.normalization import (
+    LayerNorm,
+    LayerNormGradient,
+    LocalResponse,
+    LocalResponseGradient,
+    Softmax,
+    SoftmaxGradient,
+)
+
+
+@lowers(Softmax, SoftmaxGradient)
+def _softmax(site: Site, op: Softmax | SoftmaxGradient) -> Iterator[Launch]:
+    grid = row_teams(site.target, *_matrix(site))
+    yield _launch(site, "softmax", grid, LOGARITHM=op.log, BACKWARD=isinstance(op, SoftmaxGradient))
+
+
+@lowers(LayerNorm, LayerNormGradient)
+def _layer_norm(site: Site, op: LayerNorm | LayerNormGradient) -> Iterator[Launch]:
+    settings = {"BACKWARD": False, "EPSILON": op.epsilon} if isinstance(op, LayerNorm) else {"BACKWARD": True}
+    yield _launch(site, "layer_norm", row_teams(site.target, *_matrix(site)), **settings)
+
+
+@lowers(LocalResponse, LocalResponseGradient)
+def _local_response(site: Site, op: LocalResponse | LocalResponseGradient) -> Iterator[Launch]:
+    (rows, columns), norm = _matrix(site), op if isinstance(op, LocalResponse) else op.norm
+    settings = {"BEFORE": norm.reach[0], "AFTER": norm.reach[1], "ALPHA": norm.alpha, "BETA": norm.beta, "K": norm.k}
+    grid = spread(site.target, rows * ceil_div(columns, site.target.width))
+    yield _launch(site, "local_response", grid, **settings, BACKWARD=op is not norm)
+
+
+def _matrix(site: Site) -> tuple[int, int]:
+    result = site.node.outputs[0]
+    return result.size // result.shape[-1], int(result.shape[-1])
+
+
+def _launch(site: Site, kernel: str, grid: int | Grid, **constants: object) -> Launch:
+    constants["ROWS"], constants["COLUMNS"] = _matrix(site)
+    return Launch(f"normalization/{kernel}.cl", grid=grid, reads=site.inputs, writes=site.outputs, constants=constants)

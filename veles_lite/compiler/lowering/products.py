@@ -1,0 +1,78 @@
+"""Hands convolutions and matrix products to their planners, with what was fused into them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from veles_lite.array import Array
+from veles_lite.compiler import products
+from veles_lite.compiler.graph import unshaped
+from veles_lite.compiler.layouts import Layout
+from veles_lite.compiler.lowering.generated import store_all
+from veles_lite.compiler.lowering.site import Site, lowers
+from veles_lite.compiler.lowering.windows import RANKS
+from veles_lite.compiler.patterns import matrix_layout, unpooled_operand
+from veles_lite.compiler.products.geometry import Correlation
+from veles_lite.compiler.products.operands import Epilogue, Images, Matrix
+from veles_lite.kernels.launch import Launch
+from veles_lite.ops.convolution import Conv, WeightGradient
+from veles_lite.ops.pooling import Pick, Select, Unpool
+from veles_lite.ops.products import MatMul
+
+
+@lowers(Conv)
+def _convolution(site: Site, op: Conv) -> Iterable[Launch]:
+    x, weights = site.node.inputs
+    geometry = Correlation.of(op.window, int(x.shape[0]), weights.shape, op.groups)
+    geometry = geometry.reversed() if op.transposed else geometry
+    epilogue = _epilogue(site, geometry.groups if geometry.depthwise else geometry.filters)
+    return products.correlate(site.target, geometry, _images(site, 0), site.placement.array(weights), epilogue)
+
+
+@lowers(WeightGradient)
+def _weight_gradient(site: Site, op: WeightGradient) -> Iterable[Launch]:
+    (x, _, *counts), (gradient,) = site.node.inputs, site.node.outputs
+    geometry = Correlation.of(op.window, int(x.shape[0]), gradient.shape, op.groups)
+    live = site.placement.array(counts[0]) if counts else Array(np.array([geometry.batch], np.int32))
+    return products.weight_gradient(site.target, geometry, _images(site, 0), _images(site, 1), live, *site.outputs)
+
+
+@lowers(MatMul)
+def _matmul(site: Site, op: MatMul) -> Iterable[Launch]:
+    left, right = _matrix(site, 0), _matrix(site, 1)
+    live = site.placement.array(site.node.inputs[2]) if op.k_per_sample else None
+    return products.matmul(site.target, left, right, _epilogue(site, right.columns), live, op.k_per_sample)
+
+
+def _images(site: Site, place: int) -> Images:
+    if site.fused and (unpool := unpooled_operand(site.node, place)):
+        assert isinstance(unpool.op, Unpool)
+        values, offsets = map(site.placement.array, unpool.inputs)
+        return Images(values, offsets, unpool.op.window)
+    return Images(site.placement.array(site.node.inputs[place]))
+
+
+def _matrix(site: Site, place: int) -> Matrix:
+    value = site.node.inputs[place]
+    shape = value.shape if site.node.inputs[1].ndim > 2 else (math.prod(map(int, value.shape[:-1])), value.shape[-1])
+    base, layout = matrix_layout(site.node, place) or (unshaped(value), Layout.of(value.size).split(shape))
+    *stack, rows, columns = layout.runs
+    return Matrix(site.placement.array(base), rows, columns, Layout(tuple(stack), layout.offset).merged())
+
+
+def _epilogue(site: Site, length: int) -> Epilogue:
+    code, pool, placement = site.expression(length), site.group.pool, site.placement
+    code.bind(site.node.outputs[0], "sum")
+    if pool is None:
+        store_all(site, code, [value for value in site.group.results if value in placement.in_memory])
+        return Epilogue(code)
+    value, (output, *offsets) = code.name(pool.inputs[0]), pool.outputs
+    if isinstance(pool.op, Pick):
+        return Epilogue(code, value, pool.op.window, placement.array(output), picks=placement.array(pool.inputs[1]))
+    assert isinstance(pool.op, Select)
+    sums = next((placement.wanted(v) for v in site.group.results if isinstance(v.node.op, Pick)), None)
+    chosen = placement.array(output), sums, placement.wanted(offsets[0])
+    return Epilogue(code, value, pool.op.window, *chosen, rank=RANKS[pool.op.rank])

@@ -1,0 +1,86 @@
+"""Plans the kernels that move pixels: pooling, resampling and augmentation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from veles_lite.array import Array, Shape
+from veles_lite.compiler.lowering.site import Site, lowers
+from veles_lite.kernels.launch import Launch, ceil_div, spread, teams
+from veles_lite.ops.pooling import Average, Select, Unpool
+from veles_lite.ops.random import Move
+from veles_lite.ops.resampling import Resample
+from veles_lite.ops.window import Window
+
+RANKS = {"max": "(x)", "min": "(-(x))", "max_abs": "fabs(x)"}
+
+
+@lowers(Select)
+def _select(site: Site, op: Select) -> Iterator[Launch]:
+    (x, *lengths), offsets = site.inputs, site.placement.wanted(site.node.outputs[1])
+    constants = {"RANK(x)": RANKS[op.rank], "STORE_OFFSETS": offsets is not None, "RAGGED": bool(lengths)}
+    reads, output = [x, lengths[0] if lengths else None], site.placement.array(site.node.outputs[0])
+    yield _launch(site, "select_best", op.window, reads, [output, offsets], **constants)
+
+
+@lowers(Unpool)
+def _unpool(site: Site, op: Unpool) -> Iterator[Launch]:
+    yield _launch(site, "unpool", op.window, site.inputs, site.outputs)
+
+
+@lowers(Average)
+def _average(site: Site, op: Average) -> Iterator[Launch]:
+    counts = [Array(own.astype(np.float32)) for own in op.counts]
+    yield _launch(site, "average", op.window, site.inputs + counts, site.outputs, BACKWARD=op.transposed)
+
+
+@lowers(Resample)
+def _resample(site: Site, op: Resample) -> Iterator[Launch]:
+    rows, columns, shape = op.rows, op.columns, site.node.outputs[0].shape
+    tables = [
+        table for own in (rows, columns) for table in (own.cells.astype(np.int32), own.weights.astype(np.float32))
+    ]
+    sizes = dict(zip(("ROWS", "TAPS_Y", "COLUMNS", "TAPS_X"), rows.cells.shape + columns.cells.shape, strict=True))
+    sizes |= {"BATCH": shape[0], "CHANNELS": shape[-1], "SOURCE_ROWS": rows.sources, "SOURCE_COLUMNS": columns.sources}
+    yield Launch(
+        "shape/resample.cl",
+        grid=spread(site.target, _vectors(site, shape)),
+        reads=[*site.inputs, *map(Array, tables)],
+        writes=site.outputs,
+        constants={**sizes, "FILLER": float(op.fill)},
+    )
+
+
+@lowers(Move)
+def _move(site: Site, op: Move) -> Iterator[Launch]:
+    batch, rows, columns, channels = site.node.outputs[0].shape
+    constants = {"ROWS": rows, "COLUMNS": columns, "CHANNELS": channels, "BACKWARD": op.transposed}
+    constants |= dict(zip(("FLIP_Y", "FLIP_X", "SHIFT_Y", "SHIFT_X"), op.flips + op.shifts, strict=True))
+    grid = teams(site.target, int(batch), rows * columns)
+    yield Launch("random/move.cl", grid=grid, reads=site.inputs, writes=site.outputs, constants=constants)
+
+
+def _launch(
+    site: Site,
+    kernel: str,
+    window: Window,
+    reads: Sequence[Array | None],
+    writes: Sequence[Array | None],
+    **more: object,
+) -> Launch:
+    """With a step for each vector of the result."""
+    shape = site.node.outputs[0].shape
+    constants = {"BATCH": shape[0], "CHANNELS": shape[-1], **more}
+    for axis, letter, lines in ((window.y, "Y", "ROWS"), (window.x, "X", "COLUMNS")):
+        constants |= {f"WIDE_{lines}": axis.source, f"NARROW_{lines}": axis.target}
+        constants |= {f"KERNEL_{letter}": axis.kernel, f"STRIDE_{letter}": axis.stride}
+        constants |= {f"DILATION_{letter}": axis.dilation, f"PADDING_{letter}": axis.before}
+    cells = window.y.kernel * window.x.kernel if kernel == "select_best" else 1
+    grid = spread(site.target, _vectors(site, shape), ceil_div(64, cells))
+    return Launch(f"pooling/{kernel}.cl", grid=grid, reads=reads, writes=writes, constants=constants)
+
+
+def _vectors(site: Site, shape: Shape) -> int:
+    return int(np.prod(shape[:-1])) * ceil_div(shape[-1], site.target.width)

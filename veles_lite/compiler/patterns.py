@@ -1,0 +1,87 @@
+"""What the tuned kernels can do besides their own operation. Fusion and lowering both ask here."""
+
+from __future__ import annotations
+
+import math
+
+from veles_lite.compiler.graph import unshaped
+from veles_lite.compiler.layouts import Layout, Path, moving, path_to
+from veles_lite.ops.convolution import Conv, WeightGradient
+from veles_lite.ops.graph import Node, Value
+from veles_lite.ops.pooling import Unpool
+from veles_lite.ops.products import MatMul
+from veles_lite.ops.reductions import Reduce
+from veles_lite.ops.window import Window
+
+# On a GPU, one work-item holds a whole window in its registers.
+_LARGEST_WINDOW = 16
+
+
+def pools_its_target(node: Node, window: Window | None) -> bool:
+    """Whether the node is a convolution that can choose within these windows as it finishes its sums."""
+    if not isinstance(node.op, Conv) or not _can_pool(
+        node, window, node.op.window.source if node.op.transposed else node.op.window.target
+    ):
+        return False
+    return not (node.op.transposed and _is_strided(node.op.window))
+
+
+def unpooled_operand(node: Node, place: int) -> Node | None:
+    """The unpooling that makes this input, if the node can go by its offsets instead."""
+    unpool = node.inputs[place].node
+    if not isinstance(node.op, Conv | WeightGradient) or not isinstance(unpool.op, Unpool) or unpool.scope.on_host:
+        return None
+    at_target = place == 1 if isinstance(node.op, WeightGradient) else node.op.transposed
+    fits = place < 1 + isinstance(node.op, WeightGradient) and (at_target or not _is_strided(node.op.window))
+    size = node.op.window.target if at_target else node.op.window.source
+    return unpool if fits and _can_pool(node, unpool.op.window, size) else None
+
+
+def matrix_layout(node: Node, place: int) -> tuple[Value, Layout] | None:
+    """If a matrix product can read this input through its views: what lies under them, and a layout that ends in a
+    run for its rows and one for its columns. One of the two has the stride 1."""
+    if not isinstance(node.op, MatMul) or place > 1:
+        return None
+    value, (base, path) = node.inputs[place], path_to(node.inputs[place])
+    stacked = node.inputs[1].ndim > 2
+    shape = value.shape if stacked else (value.size // value.shape[-1], value.shape[-1])
+    layout = Layout.of(base.size, path).split(shape)
+    matrix = [run for run in layout.runs[-2:] if run.size > 1]
+    steady = layout.below is None and all(run.stride > 0 for run in matrix)
+    return (base, layout) if steady and (len(matrix) < 2 or 1 in [run.stride for run in matrix]) else None
+
+
+def operands(node: Node, fuse: bool) -> list[Value]:
+    """The values that a tuned kernel needs in memory."""
+    needed: list[Value] = []
+    for place, value in enumerate(node.inputs):
+        if fuse and (unpool := unpooled_operand(node, place)):
+            needed += map(unshaped, unpool.inputs)
+        else:
+            needed.append(matrix[0] if (matrix := matrix_layout(node, place)) else unshaped(value))
+    return needed
+
+
+def reduction_space(node: Node) -> tuple[tuple[int, int, int], Path]:
+    """Its input as (outer, reduced, inner), and the path that brings the reduced axes together."""
+    assert isinstance(node.op, Reduce)
+    shape, axes = node.inputs[0].shape, node.op.axes
+    outer, inner = [axis for axis in range(axes[-1]) if axis not in axes], range(axes[-1] + 1, len(shape))
+    first, second, third = (math.prod(int(shape[axis]) for axis in part) for part in (outer, axes, inner))
+    return (first, second, third), moving([*outer, *axes, *inner], shape)
+
+
+def is_depthwise(groups: int, weights: Value) -> bool:
+    return groups > 1 and weights.shape[-2:] == (1, groups)
+
+
+def _can_pool(node: Node, window: Window | None, size: tuple[int, int]) -> bool:
+    assert isinstance(node.op, Conv | WeightGradient)
+    weights = node.inputs[1] if isinstance(node.op, Conv) else node.outputs[0]
+    if window is None or node.scope.on_host or is_depthwise(node.op.groups, weights):
+        return False
+    return window.tiles and window.source == size and math.prod(window.kernel) <= _LARGEST_WINDOW
+
+
+def _is_strided(window: Window) -> bool:
+    return window.y.stride > 1 or window.x.stride > 1

@@ -1,0 +1,44 @@
+"""The sums of products behind convolutions and dense layers, planned as launches for each kind of device."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from veles_lite.array import Array
+from veles_lite.compiler.layouts import Run
+from veles_lite.compiler.products import cpu, depthwise, gpu
+from veles_lite.compiler.products.geometry import Correlation
+from veles_lite.compiler.products.operands import Epilogue, Images, Matrix
+from veles_lite.devices.device import Target
+from veles_lite.kernels.launch import Launch
+
+
+def matmul(
+    target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, live: Array | None = None, k_per_sample: int = 0
+) -> Iterator[Launch]:
+    """left × right. With `k_per_sample`, K runs over the batch, and stops after the `live` samples."""
+    plan = cpu.matmul if target.shapes == "cpu" else gpu.matmul
+    return plan(target, left, right, replace(epilogue, live=live), k_per_sample)
+
+
+def correlate(
+    target: Target, geometry: Correlation, source: Images, weights: Array, epilogue: Epilogue
+) -> Iterator[Launch]:
+    """The correlation's target, from its source and weights."""
+    if geometry.depthwise:
+        return depthwise.correlate(target, geometry, source, weights, epilogue)
+    if geometry.pointwise and not (source.pool or epilogue.pool):
+        channels, pixels = geometry.channels, geometry.batch * geometry.y.source * geometry.x.source
+        matrix = Matrix(weights, Run(channels, geometry.channel_step), Run(geometry.filters, geometry.filter_step))
+        return matmul(target, Matrix(source.values, Run(pixels, channels), Run(channels, 1)), matrix, epilogue)
+    plan = cpu.correlate if target.shapes == "cpu" else gpu.correlate
+    return plan(target, geometry, source, weights, epilogue)
+
+
+def weight_gradient(
+    target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
+) -> Iterator[Launch]:
+    """Each source patch times its target pixel's delta, summed over live samples. The geometry must not upsample."""
+    if geometry.depthwise:
+        return depthwise.weight_gradient(target, geometry, source, delta, live, gradient)
+    plan = cpu.weight_gradient if target.shapes == "cpu" else gpu.weight_gradient
+    return plan(target, geometry, source, delta, live, gradient)

@@ -1,0 +1,68 @@
+"""Plans ocl/cpu/correlate.cl."""
+
+import math
+from collections.abc import Iterator
+
+from veles_lite.array import Array
+from veles_lite.compiler.products.cpu.tasks import correlation_launch, filter_shares
+from veles_lite.compiler.products.cpu.tiles import CACHE_FLOATS, even_bands, register_tiles, step_cycles
+from veles_lite.compiler.products.geometry import Correlation
+from veles_lite.compiler.products.operands import Epilogue, Images
+from veles_lite.compiler.products.packing import Packing
+from veles_lite.devices.device import Target
+from veles_lite.kernels.launch import Launch, ceil_div, round_up
+from veles_lite.ops.window import Axis
+
+
+def correlation_cycles(target: Target, geometry: Correlation, source: Images) -> float:
+    return best_tile(target, geometry)[0]
+
+
+def correlate(
+    target: Target, geometry: Correlation, source: Images, weights: Array, epilogue: Epilogue
+) -> Iterator[Launch]:
+    y, x = geometry.y, geometry.x
+    _, tile_rows, tile_columns, vectors = best_tile(target, geometry)
+    packing = Packing.of(geometry, "yxcf", vectors * target.width)
+    packed = Array.temporary([packing.size])
+    yield packing.pack(target, weights, packed)
+
+    tiles_across = ceil_div(ceil_div(x.target, x.up), tile_columns)
+    sums_pitch = tiles_across * tile_columns * x.up * packing.lanes
+    staged_columns = _staged(x, tiles_across * tile_columns)
+    row_floats = sums_pitch + ceil_div(staged_columns * geometry.channels * y.stride, y.up)
+    band = even_bands(y.target, CACHE_FLOATS // row_floats, math.lcm(tile_rows * y.up, epilogue.window[0]))
+    staged_rows = _staged(y, band // y.up)
+    scratch = band * sums_pitch + staged_rows * staged_columns * geometry.channels
+    shares = filter_shares(target, geometry, band, packing, staging=4 * y.stride * x.stride / geometry.taps)
+    yield correlation_launch(
+        "cpu/correlate.cl", target, geometry, source, packed, epilogue, band=band, scratch=scratch, shares=shares,
+        TILE_ROWS=tile_rows, TILE_COLUMNS=tile_columns, TILE_VECTORS=vectors, TILES_ACROSS=tiles_across,
+        STAGED_ROWS=staged_rows, STAGED_COLUMNS=staged_columns, SHIFT_Y=_shift(y), SHIFT_X=_shift(x),
+        BLOCKS=packing.blocks, SHARES=shares,
+    )  # fmt: skip
+
+
+def best_tile(target: Target, geometry: Correlation) -> tuple[float, int, int, int]:
+    """Cycles for one sample and group, and the rows, columns and vectors of the tile that needs fewest."""
+    rows, columns = (ceil_div(axis.target, axis.up) for axis in (geometry.y, geometry.x))
+    options = []
+    for vectors, most in register_tiles(target, geometry.filters):
+        blocks = ceil_div(geometry.filters, vectors * target.width)
+        for tile_rows in range(1, min(rows, most, 4) + 1):
+            for tile_columns in range(1, min(columns, most // tile_rows) + 1):
+                tiles = blocks * ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
+                pixels = tile_rows * tile_columns
+                cycles = geometry.taps * geometry.channels * step_cycles(pixels, vectors) + pixels * vectors + 10
+                options.append((tiles * cycles, tile_rows, tile_columns, vectors))
+    return min(options)
+
+
+def _shift(axis: Axis) -> int:
+    """Padding beyond the axis's own, which makes the staged copy begin on a source cell."""
+    return round_up(axis.before, axis.up) - axis.before
+
+
+def _staged(axis: Axis, cells: int) -> int:
+    """How many source cells it takes to make so many target cells of every phase."""
+    return (cells - 1) * axis.stride + (axis.up - 1 + axis.reach + _shift(axis)) // axis.up + 1

@@ -1,0 +1,59 @@
+"""Plans ocl/cpu/weight_gradient.cl."""
+
+import itertools
+from collections.abc import Iterator
+
+from veles_lite.array import Array
+from veles_lite.compiler.products.cpu.tasks import gradient_launches, gradient_parts
+from veles_lite.compiler.products.cpu.tiles import (
+    CACHE_FLOATS,
+    best_shares,
+    divisors,
+    even_bands,
+    register_tiles,
+    step_cycles,
+)
+from veles_lite.compiler.products.geometry import Correlation
+from veles_lite.compiler.products.operands import Images
+from veles_lite.compiler.products.packing import Packing
+from veles_lite.devices.device import Target
+from veles_lite.kernels.launch import Launch, ceil_div
+
+
+def gradient_cycles(target: Target, geometry: Correlation, delta: Images) -> float:
+    return best_tile(target, geometry)[0]
+
+
+def weight_gradient(
+    target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
+) -> Iterator[Launch]:
+    y, x = geometry.y, geometry.x
+    _, tile_y, tile_x, tile_channels, vectors = best_tile(target, geometry)
+    packing = Packing.of(geometry, "yxcf", vectors * target.width)
+    band = even_bands(y.target, 3 * CACHE_FLOATS // 4 // (x.target * packing.lanes))
+    staged_rows, staged_columns = y.cells_under(band), x.cells_under(x.target)
+    bands, blocks = ceil_div(y.target, band), geometry.groups * packing.blocks
+    parts = gradient_parts(geometry, bands, band * x.target, blocks)
+    staging = 4 * (y.stride * x.stride / packing.lanes + 1 / geometry.channels) / geometry.taps
+    shares = best_shares(target, parts * blocks, range(1, ceil_div(geometry.channels, tile_channels) + 1), staging)
+    yield from gradient_launches(
+        "cpu/weight_gradient.cl", target, geometry, source, delta, live, gradient,
+        packing=packing, bands=bands, parts=parts, tasks_per_part=blocks * shares, SHARES=shares,
+        scratch=band * x.target * packing.lanes + staged_rows * staged_columns * geometry.channels + tile_channels,
+        TILE_Y=tile_y, TILE_X=tile_x, TILE_CHANNELS=tile_channels, TILE_VECTORS=vectors, BLOCKS=packing.blocks,
+        BAND_ROWS=band, STAGED_ROWS=staged_rows, STAGED_COLUMNS=staged_columns,
+    )  # fmt: skip
+
+
+def best_tile(target: Target, geometry: Correlation) -> tuple[float, int, int, int, int]:
+    """Cycles for one sample and group, and the taps, channels and vectors of the tile that needs fewest."""
+    options = []
+    for vectors, most in register_tiles(target, geometry.filters):
+        blocks = ceil_div(geometry.filters, vectors * target.width)
+        for tile_y, tile_x in itertools.product(divisors(geometry.y.kernel), divisors(geometry.x.kernel)):
+            taps = tile_y * tile_x
+            for channels in range(1, min(geometry.channels, most // taps) + 1):
+                tiles = blocks * geometry.taps // taps * ceil_div(geometry.channels, channels)
+                cycles = geometry.y.target * geometry.x.target * step_cycles(taps * channels, vectors)
+                options.append((tiles * cycles, tile_y, tile_x, channels, vectors))
+    return min(options)

@@ -1,0 +1,117 @@
+"""Launches whose work-items draw tasks from a counter. See ocl/cpu/tasks.cl."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from veles_lite.array import Array
+from veles_lite.compiler.products.cpu.tiles import CACHE_FLOATS, best_shares, divisors
+from veles_lite.compiler.products.geometry import Correlation
+from veles_lite.compiler.products.operands import Epilogue, Images
+from veles_lite.compiler.products.packing import Packing
+from veles_lite.devices.device import Target
+from veles_lite.kernels.launch import Grid, Include, Launch, ceil_div, floor_power_of_two, round_up
+
+
+def task_launch(
+    file: str,
+    target: Target,
+    *,
+    tasks: int,
+    scratch: int,
+    reads: Sequence[Array | None],
+    writes: Sequence[Array | None],
+    constants: dict[str, object],
+    includes: Sequence[str | Include] = (),
+) -> Launch:
+    """A work-item for each core, each with `scratch` floats of its own and room for staging to run over."""
+    workers, scratch = min(tasks, target.cores), round_up(scratch + 2 * target.width, 32)
+    return Launch(
+        file,
+        grid=Grid(workers),
+        reads=reads,
+        updates=[Array.zeros([1], np.int32)],
+        writes=writes,
+        scratch=workers * scratch,
+        constants=constants | {"TASKS": tasks, "SCRATCH": scratch},
+        includes=includes,
+    )
+
+
+def filter_shares(target: Target, geometry: Correlation, band: int, packing: Packing, staging: float) -> int:
+    """Few bands leave cores idle, unless the filters are shared out too. Staging costs as much as so many filters."""
+    bands = geometry.batch * geometry.groups * ceil_div(geometry.y.target, band)
+    return best_shares(target, bands, divisors(packing.blocks), staging / (packing.blocks * packing.lanes))
+
+
+def correlation_launch(
+    file: str,
+    target: Target,
+    geometry: Correlation,
+    source: Images,
+    packed: Array,
+    epilogue: Epilogue,
+    *,
+    band: int,
+    scratch: int,
+    shares: int = 1,
+    **constants: object,
+) -> Launch:
+    """A task for each band of target rows in each sample and group, and each of the filters' `shares`."""
+    bands = ceil_div(geometry.y.target, band)
+    constants |= {"SOURCE": source.layout(geometry.source_shape), "BAND_ROWS": band, "BANDS": bands}
+    return task_launch(
+        file,
+        target,
+        tasks=geometry.batch * geometry.groups * bands * shares,
+        scratch=scratch,
+        reads=[source.values, source.offsets, packed, *epilogue.reads],
+        writes=epilogue.writes,
+        constants=geometry.constants() | epilogue.constants(geometry.target_shape) | constants,
+        includes=epilogue.includes,
+    )
+
+
+def gradient_parts(geometry: Correlation, bands: int, pixels_per_band: int, tasks_per_part: int) -> int:
+    """Among how many partial gradients to deal the samples' bands.
+
+    It follows from the shapes alone, never from the cores, since it decides the order of the sum. More parts can keep
+    more cores busy, and each costs a pass over the weights.
+    """
+    pixels = geometry.batch * bands * pixels_per_band
+    cached = geometry.groups * geometry.taps * geometry.channels * geometry.filters <= CACHE_FLOATS
+    worthwhile = max(
+        min(pixels // (512 if cached else 2048), 64 // tasks_per_part), min(pixels // 128, ceil_div(8, tasks_per_part))
+    )
+    return floor_power_of_two(min(geometry.batch * bands, worthwhile))
+
+
+def gradient_launches(
+    file: str,
+    target: Target,
+    geometry: Correlation,
+    source: Images,
+    delta: Images,
+    live: Array,
+    gradient: Array,
+    *,
+    packing: Packing,
+    bands: int,
+    parts: int,
+    tasks_per_part: int,
+    scratch: int,
+    **constants: object,
+) -> list[Launch]:
+    """Partial weight gradients, each over a share of the samples' bands, and then their sum."""
+    sums = Array.temporary([parts, packing.size])
+    constants |= {"SOURCE": source.layout(geometry.source_shape), "TARGET": delta.layout(geometry.target_shape)}
+    partial_sums = task_launch(
+        file,
+        target,
+        tasks=parts * tasks_per_part,
+        scratch=scratch,
+        reads=[source.values, source.offsets, delta.values, delta.offsets, live],
+        writes=[sums],
+        constants=geometry.constants() | constants | {"PARTS": parts, "BANDS": bands},
+    )
+    return [partial_sums, packing.sum_parts(target, sums, gradient)]

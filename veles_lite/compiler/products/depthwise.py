@@ -1,0 +1,60 @@
+"""Plans ocl/products/depthwise.cl, for CPUs and GPUs alike. Its operands are never pooled."""
+
+from collections.abc import Iterator
+
+from veles_lite.array import Array
+from veles_lite.compiler.products.geometry import Correlation
+from veles_lite.compiler.products.operands import Epilogue, Images
+from veles_lite.compiler.products.packing import Packing
+from veles_lite.devices.device import Target
+from veles_lite.kernels.launch import Grid, Launch, ceil_div, column_teams, floor_power_of_two, round_up, spread
+
+_LONGEST_STRETCH = {"cpu": 8, "gpu": 4}
+_MOST_TAPS_IN_REGISTERS = 12
+_STRETCHES_PER_PART = {"cpu": 128, "gpu": 4}
+_MOST_PARTS = {"cpu": 64, "gpu": 256}
+
+
+def correlate(
+    target: Target, geometry: Correlation, source: Images, weights: Array, epilogue: Epilogue
+) -> Iterator[Launch]:
+    stretches, constants = _stretches(target, geometry)
+    constants |= {"FIRST_WEIGHT": geometry.first_weight, "Y_STEP": geometry.y_step}
+    yield Launch(
+        "products/depthwise.cl",
+        grid=spread(target, stretches * ceil_div(geometry.groups, target.width)),
+        reads=[source.values, weights, *epilogue.reads],
+        writes=epilogue.writes,
+        constants=constants | {"X_STEP": geometry.x_step, "TEAM": 1} | epilogue.constants(geometry.target_shape),
+        includes=epilogue.includes,
+    )
+
+
+def weight_gradient(
+    target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
+) -> Iterator[Launch]:
+    y, x, vectors = geometry.y, geometry.x, ceil_div(geometry.groups, target.width)
+    stretches, constants = _stretches(target, geometry)
+    across, team = column_teams(target, vectors, stretches)
+    worthwhile = stretches // (team * _STRETCHES_PER_PART[target.shapes])
+    count = floor_power_of_two(min(_MOST_PARTS[target.shapes], worthwhile))
+    taps = (y.kernel, geometry.y_step), (x.kernel, geometry.x_step), (1, 0)
+    packing = Packing((geometry.groups, 1), vectors * target.width, taps, start=geometry.first_weight)
+    parts, tile_y = Array.temporary([count, packing.size]), y.kernel if geometry.taps <= _MOST_TAPS_IN_REGISTERS else 1
+    constants |= Epilogue().constants(geometry.target_shape)
+    yield Launch(
+        "products/depthwise.cl",
+        grid=Grid(count * y.kernel // tile_y * ceil_div(vectors, across), across * team),
+        reads=[source.values, delta.values, live],
+        writes=[parts],
+        constants=constants | {"PARTS": count, "TEAM": team, "TILE_Y": tile_y},
+    )
+    yield packing.sum_parts(target, parts, gradient)
+
+
+def _stretches(target: Target, geometry: Correlation) -> tuple[int, dict[str, object]]:
+    y, x = geometry.y, geometry.x
+    columns = round_up(ceil_div(x.target, ceil_div(x.target, _LONGEST_STRETCH[target.shapes])), x.up)
+    constants = geometry.constants() | {"FILTERS": geometry.groups, "TILE_COLUMNS": columns}
+    constants |= {"SOURCE_ROWS": y.source, "SOURCE_COLUMNS": x.source, "TARGET_ROWS": y.target}
+    return geometry.batch * y.target * ceil_div(x.target, columns), constants | {"TARGET_COLUMNS": x.target}

@@ -1,0 +1,125 @@
+"""Each product as the matrix product that ocl/gpu/tiles.cl computes."""
+
+import math
+from collections.abc import Iterator
+
+from veles_lite.array import Array
+from veles_lite.compiler.products.geometry import Correlation
+from veles_lite.compiler.products.gpu.tiling import Product, Side, best_tiling
+from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, matmul_constants
+from veles_lite.devices.device import Target
+from veles_lite.kernels.launch import Grid, Launch, ceil_div, column_teams
+
+_MATRIX_COST = 4
+
+
+def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, k_per_sample: int) -> Iterator[Launch]:
+    product = Product(
+        problems=left.stack.size,
+        rows=left.rows,
+        columns=right.columns,
+        depth=left.columns,
+        left=Side(not left.transposed, _aligned(left), _MATRIX_COST),
+        right=Side(right.transposed, _aligned(right), _MATRIX_COST),
+    )
+    constants = matmul_constants(left, right, epilogue, k_per_sample)
+    return _launches(target, "gpu/matmul.cl", product, Images(left.values), Images(right.values), epilogue, constants)
+
+
+def correlate(
+    target: Target, geometry: Correlation, source: Images, weights: Array, epilogue: Epilogue
+) -> Iterator[Launch]:
+    axes, window, pool = (geometry.y, geometry.x), epilogue.window, epilogue.pool
+    windows = pool.target if pool else [ceil_div(axis.target, axis.up) for axis in axes]
+    tap_steps = [axis.up // math.gcd(axis.up, axis.dilation) for axis in axes]
+    taps = [ceil_div(axis.kernel, step) for axis, step in zip(axes, tap_steps, strict=True)]
+    # With one filter in all, both steps are 1, and the channels are the longer run.
+    along_depth = geometry.channel_step == 1
+    product = Product(
+        problems=geometry.groups * geometry.y.up * geometry.x.up,
+        rows=geometry.batch * math.prod(windows) * math.prod(window),
+        columns=geometry.filters,
+        depth=math.prod(taps) * geometry.channels,
+        left=Side(True, geometry.channels, _image_cost(source)),
+        right=Side(along_depth, geometry.channels if along_depth else geometry.filters, 2 * _MATRIX_COST),
+        window=math.prod(window),
+    )
+    constants = _geometry_constants(geometry, source) | epilogue.constants(geometry.target_shape)
+    constants |= {"WINDOWS_Y": windows[0], "WINDOWS_X": windows[1], "WINDOW_COLUMNS": window[1]}
+    constants |= {"TAP_STEP_Y": tap_steps[0], "TAP_STEP_X": tap_steps[1], "TAPS_X": taps[1]}
+    return _launches(target, "gpu/correlate.cl", product, source, Images(weights), epilogue, constants)
+
+
+def weight_gradient(
+    target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
+) -> Iterator[Launch]:
+    product = Product(
+        problems=geometry.groups,
+        rows=geometry.taps * geometry.channels,
+        columns=geometry.filters,
+        depth=geometry.batch * geometry.y.target * geometry.x.target,
+        left=Side(False, geometry.channels, _image_cost(source)),
+        right=Side(False, geometry.filters, _image_cost(delta) if delta.pool else _MATRIX_COST),
+    )
+    epilogue = Epilogue(output=gradient, live=live)
+    constants = _geometry_constants(geometry, source) | epilogue.constants((1, product.rows, product.columns))
+    constants["DELTA"] = delta.layout(geometry.target_shape)
+    return _launches(target, "gpu/weight_gradient.cl", product, source, delta, epilogue, constants)
+
+
+def _aligned(matrix: Matrix) -> int:
+    """How many entries lie side by side, from addresses that are multiples of as many."""
+    side_by_side = matrix.rows if matrix.transposed else matrix.columns
+    strides = [run.stride for run in (*matrix.stack.runs, matrix.across if matrix.transposed else matrix.down)]
+    return math.gcd(side_by_side, matrix.stack.offset, *strides)
+
+
+def _image_cost(images: Images) -> int:
+    return 36 if images.pool else 18
+
+
+def _geometry_constants(geometry: Correlation, source: Images) -> dict[str, object]:
+    return geometry.constants() | {
+        "SOURCE": source.layout(geometry.source_shape),
+        "FIRST_WEIGHT": geometry.first_weight,
+        "GROUP_STEP": geometry.group_step,
+        "Y_STEP": geometry.y_step,
+        "X_STEP": geometry.x_step,
+        "CHANNEL_STEP": geometry.channel_step,
+        "FILTER_STEP": geometry.filter_step,
+    }
+
+
+def _launches(
+    target: Target,
+    file: str,
+    product: Product,
+    left: Images,
+    right: Images,
+    epilogue: Epilogue,
+    constants: dict[str, object],
+) -> Iterator[Launch]:
+    tiling = best_tiling(product, target.group_limit, target.local_memory)
+    constants, includes = constants | tiling.constants(), epilogue.includes
+    sums = product.problems * product.rows * product.columns
+    parts = Array.temporary([tiling.splits, sums]) if tiling.splits > 1 else None
+    yield Launch(
+        file,
+        "tiles",
+        grid=Grid(tiling.groups, tiling.group_size),
+        reads=[left.values, left.offsets, right.values, right.offsets, *epilogue.reads],
+        writes=[*(epilogue.writes if parts is None else [None] * len(epilogue.writes)), parts],
+        constants=constants | {"FINISHING": False},
+        includes=includes,
+    )
+    if parts is not None:
+        across, team = column_teams(target, sums // product.window, tiling.splits)
+        yield Launch(
+            file,
+            "tiles",
+            grid=Grid(ceil_div(sums // product.window, across), across * team),
+            reads=[parts, *epilogue.reads],
+            writes=epilogue.writes,
+            constants=constants | {"FINISHING": True, "TEAM": team},
+            includes=includes,
+        )

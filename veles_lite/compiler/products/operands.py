@@ -1,0 +1,118 @@
+"""What goes into a product, and its epilogue."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from veles_lite.array import Array
+from veles_lite.compiler.expressions import Expression, macros
+from veles_lite.compiler.layouts import Layout, Run
+from veles_lite.kernels.launch import Include
+from veles_lite.ops.window import Window
+
+_SINGLE = Layout(())
+
+
+@dataclass(frozen=True)
+class Images:
+    """A batch of images. With a pool, `values` and `offsets` stand for its source, which is otherwise zero."""
+
+    values: Array
+    offsets: Array | None = None
+    pool: Window | None = None
+
+    @property
+    def window(self) -> tuple[int, int]:
+        return self.pool.kernel if self.pool else (1, 1)
+
+    def layout(self, shape: tuple[int, int, int]) -> tuple[int, ...]:
+        return _image(shape, self.pool)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Its rows and its columns, each a size and a stride, and where each matrix of a stack begins."""
+
+    values: Array
+    down: Run
+    across: Run
+    stack: Layout = _SINGLE
+
+    @property
+    def rows(self) -> int:
+        return self.down.size
+
+    @property
+    def columns(self) -> int:
+        return self.across.size
+
+    @property
+    def transposed(self) -> bool:
+        """Whether neighbours in a column are neighbours in memory."""
+        return (self.across.stride != 1 and self.columns > 1) or (
+            self.columns == 1 and self.down.stride == 1 < self.rows
+        )
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        return (1, self.across.stride) if self.transposed else (self.down.stride, 1)
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """`code` runs on each sum. See ocl/products/epilogue.cl.
+
+    With a pool, each window keeps one `value` in `output`: the one that `rank` puts first, or that `picks` names.
+    """
+
+    code: Expression | None = None
+    value: str | None = None
+    pool: Window | None = None
+    output: Array | None = None
+    chosen_sums: Array | None = None
+    """The winners as they were before `code`, for a backward pass."""
+    offsets: Array | None = None
+    rank: str | None = None
+    picks: Array | None = None
+    live: Array | None = None
+
+    @property
+    def window(self) -> tuple[int, int]:
+        return self.pool.kernel if self.pool else (1, 1)
+
+    @property
+    def includes(self) -> list[str | Include]:
+        return self.code.includes if self.code else []
+
+    @property
+    def reads(self) -> list[Array | None]:
+        return [*(self.code.reads if self.code else ()), self.picks, self.live]
+
+    @property
+    def writes(self) -> list[Array | None]:
+        return [*(self.code.writes if self.code else ()), self.output, self.chosen_sums, self.offsets]
+
+    def constants(self, shape: tuple[int, int, int]) -> dict[str, object]:
+        return {
+            "TARGET": _image(shape, self.pool),
+            "PICKING": self.picks is not None,
+            "STORE_SUMS": self.chosen_sums is not None,
+            "STORE_OFFSETS": self.offsets is not None,
+            **({"RANK(x)": self.rank} if self.rank else {}),
+            **({"VALUE": self.value} if self.value else {}),
+            **macros(self.code),
+        }
+
+
+def matmul_constants(left: Matrix, right: Matrix, epilogue: Epilogue, k_per_sample: int) -> dict[str, object]:
+    constants = epilogue.constants((1, left.rows, right.columns))
+    constants |= {"PROBLEMS": left.stack.size, "ROWS": left.rows, "DEPTH": left.columns, "FILTERS": right.columns}
+    constants["LEFT_ROW_STEP"], constants["LEFT_DEPTH_STEP"] = left.steps
+    constants["RIGHT_DEPTH_STEP"], constants["RIGHT_COLUMN_STEP"] = right.steps
+    constants["LEFT_START"], constants["RIGHT_START"] = (f"({side.stack.address('problem')})" for side in (left, right))
+    return constants | {"DEPTH_PER_SAMPLE": k_per_sample}
+
+
+def _image(shape: tuple[int, int, int], pool: Window | None) -> tuple[int, ...]:
+    """The fields of `Image` in ocl/products/image.cl."""
+    return (*shape, *pool.kernel, *pool.target) if pool else (*shape, 0, 0, *shape[:2])

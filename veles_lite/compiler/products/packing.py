@@ -1,0 +1,69 @@
+"""Packed layouts of weights, and sums of partial gradients. See ocl/products/packing.cl."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from veles_lite.array import Array
+from veles_lite.compiler.products.geometry import Correlation
+from veles_lite.devices.device import Target
+from veles_lite.kernels.launch import Grid, Launch, PackLaunch, ceil_div, column_teams, spread
+
+Extent = tuple[int, int]
+"""An axis of the plain weights: its length and its step."""
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The layout (groups, blocks, *axes, lanes), where the axis `cut` is cut into blocks of `lanes`."""
+
+    cut: Extent
+    lanes: int
+    axes: tuple[Extent, Extent, Extent] = ((1, 0), (1, 0), (1, 0))
+    groups: Extent = (1, 0)
+    start: int = 0
+
+    @classmethod
+    def of(cls, geometry: Correlation, order: str, lanes: int) -> Packing:
+        """`order` names the axes, the cut one last: y and x for the taps, c for channels and f for filters."""
+        extents = {
+            "y": (geometry.y.kernel, geometry.y_step),
+            "x": (geometry.x.kernel, geometry.x_step),
+            "c": (geometry.channels, geometry.channel_step),
+            "f": (geometry.filters, geometry.filter_step),
+        }
+        outer, middle, inner, cut = (extents[letter] for letter in order)
+        return cls(cut, lanes, (outer, middle, inner), (geometry.groups, geometry.group_step), geometry.first_weight)
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.cut[0], self.lanes)
+
+    @property
+    def size(self) -> int:
+        return self.groups[0] * self.blocks * math.prod(length for length, _ in self.axes) * self.lanes
+
+    def pack(self, target: Target, weights: Array, packed: Array) -> Launch:
+        grid = spread(target, self.size // target.width)
+        return PackLaunch("products/pack.cl", grid=grid, reads=[weights], writes=[packed], constants=self.constants())
+
+    def sum_parts(self, target: Target, parts: Array, gradient: Array) -> Launch:
+        """Add up `parts`, which is (parts, size), into the plain layout."""
+        count, vectors = parts.shape[0], self.size // target.width
+        across, team = column_teams(target, vectors, count)
+        return Launch(
+            "products/sum_parts.cl",
+            grid=Grid(ceil_div(vectors, across), across * team),
+            reads=[parts],
+            writes=[gradient],
+            constants={"PARTS": count, "TEAM": team, **self.constants()},
+        )
+
+    def constants(self) -> dict[str, object]:
+        constants: dict[str, object] = {"START": self.start, "BLOCKS": self.blocks, "LANES": self.lanes}
+        constants["GROUPS"], constants["GROUP_STEP"] = self.groups
+        constants["LENGTH"], constants["LANE_STEP"] = self.cut
+        for name, axis in zip(("OUTER", "MIDDLE", "INNER"), self.axes, strict=True):
+            constants[name], constants[f"{name}_STEP"] = axis
+        return constants

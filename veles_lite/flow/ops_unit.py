@@ -1,0 +1,69 @@
+"""A unit with no batch and no gradient, written in operations."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from veles_lite.array import Array
+from veles_lite.compiler.tracing import Trace
+from veles_lite.errors import BadFormatError, GraphError
+from veles_lite.flow.traced import TracedUnit, key_drawer
+from veles_lite.ops.graph import FLOAT, Operand, Scope, Value
+from veles_lite.ops.leaves import as_value
+
+
+class OpsUnit(TracedUnit):
+    """A subclass defines `forward`, and gets every backend from it.
+
+    Each parameter of `forward` names an `Array` attribute that it reads. It returns the new values of `output`, or a
+    dict of values by attribute. It may read and write the same array.
+    """
+
+    forward: Callable[..., Operand | Mapping[str, Operand]]
+
+    def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        if not hasattr(self, "forward"):
+            raise GraphError(f"{type(self).__name__} must define forward.")
+        self.output, self._draws = Array(), Array()
+        self._names = [*inspect.signature(self.forward).parameters]
+        self.demand(*self._names)
+
+    def state(self) -> dict[str, Array]:
+        return super().state() | ({"draws": self._draws} if self._draws.allocated else {})
+
+    def prepare(self) -> None:
+        trace = Trace()
+        with trace.at(Scope(self)):
+            results = self._results(trace)
+        for name, value in results.items():
+            if getattr(self, name, None) is None:
+                setattr(self, name, Array())
+            if not isinstance(array := getattr(self, name), Array):
+                raise BadFormatError(f"its forward gives {name!r}, which is no Array.")
+            if name not in self._names:
+                array.allocate(value.shape, self.device.dtype if value.dtype == FLOAT else value.dtype)
+            elif array.shape != value.shape or (array.dtype.kind != "f" and array.dtype != value.dtype):
+                raise BadFormatError(f"its forward reads {name!r} as {array}, but gives {value} for it.")
+
+    def trace_firing(self, trace: Trace, training: bool) -> None:
+        for name, value in self._results(trace).items():
+            trace.store(getattr(self, name), value)
+
+    def _results(self, trace: Trace) -> dict[str, Value]:
+        arrays = {name: getattr(self, name) for name in self._names}
+        for name, array in arrays.items():
+            if not isinstance(array, Array) or not array.allocated:
+                raise BadFormatError(f"{name!r} must be an Array with a shape, not {array!r}.")
+        trace.draw_key = key_drawer(self, trace, self._counter)
+        results = self.forward(**{name: trace.load(array) for name, array in arrays.items()})
+        return {
+            name: as_value(v) for name, v in (results if isinstance(results, Mapping) else {"output": results}).items()
+        }
+
+    def _counter(self) -> Array:
+        self._draws.allocate([1], np.int32)
+        return self._draws

@@ -1,0 +1,1 @@
+"""An operation graph as an ONNX graph."""

@@ -1,0 +1,141 @@
+"""An ONNX graph in the making, and the table of what writes each operation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from veles_lite.array import Shape, Values
+from veles_lite.errors import VelesError
+from veles_lite.ops.graph import BOOL, FLOAT, DType, Node, Value
+from veles_lite.ops.interpreter import evaluate
+from veles_lite.ops.sizes import BatchSize, Padded, Steps
+
+Input = str | ArrayLike
+"""A name, or else a constant. Arrays of integers are int64 unless they are int32, and other numbers are floats."""
+
+
+@dataclass(frozen=True)
+class Term:
+    """A value in the ONNX graph. Its image operators want the channels first, so they stay there while they can."""
+
+    name: str
+    rank: int
+    channels_first: bool = False
+
+    def axis(self, ours: int) -> int:
+        return ours if not self.channels_first or not ours else 1 if ours == self.rank - 1 else ours + 1
+
+
+class UnwritableError(VelesError):
+    def __init__(self, node: Node, what: str = "") -> None:
+        super().__init__(f"ONNX has no operator for {what}{' in ' * bool(what)}{node.scope.unit or 'the loss'}.")
+
+
+class Draft:
+    def __init__(self) -> None:
+        self.nodes: list[NodeProto] = []
+        self.constants: list[TensorProto] = []
+        self.prefix = "input"
+        """What names begin with."""
+        self.terms: dict[Value, Term] = {}
+        self.fixed: set[Value] = set()
+        """The values that don't depend on the input, or on its free sizes."""
+        self.depooled: set[Value] = set()
+        """The offsets that are used."""
+        self.choices: dict[Value, tuple[str, str]] = {}
+        """For each pool's offsets, ONNX's indices and the pool's input."""
+        self._transposed: dict[str, str] = {}
+
+    def node(self, kind: str, *inputs: Input, **attributes: Any) -> str:
+        return self.node_with(1, kind, *inputs, **attributes)[0]
+
+    def node_with(self, outputs: int, kind: str, *inputs: Input, **attributes: Any) -> list[str]:
+        name = f"{self.prefix}/{kind}_{len(self.nodes)}"
+        names = [given if isinstance(given, str) else self._constant(given) for given in inputs]
+        results = [name, *(f"{name}:{place}" for place in range(1, outputs))]
+        self.nodes.append(helper.make_node(kind, names, results, name, **attributes))
+        return results
+
+    def then(self, x: Value, kind: str, *inputs: Input, **attributes: Any) -> Term:
+        """For an operator that keeps the layout."""
+        return replace(self.term(x), name=self.node(kind, self.term(x).name, *inputs, **attributes))
+
+    def known(self, value: Value) -> Values:
+        return evaluate([value])[0].astype(stored_type(value.dtype), copy=False)
+
+    def term(self, value: Value) -> Term:
+        if value not in self.terms:
+            if value not in self.fixed:
+                raise UnwritableError(value.node, "a pool's offsets, other than to depool with,")
+            self.terms[value] = Term(self._constant(self.known(value)), value.ndim)
+        return self.terms[value]
+
+    def first(self, value: Value) -> str:
+        return self.laid_out(value, channels_first=True)
+
+    def last(self, value: Value) -> str:
+        return self.laid_out(value, channels_first=False)
+
+    def laid_out(self, value: Value, *, channels_first: bool) -> str:
+        rank = value.ndim
+        order = [0, rank - 1, *range(1, rank - 1)] if channels_first else [0, *range(2, rank), 1]
+        if value in self.fixed and channels_first and rank > 2:
+            return self._constant(self.known(value).transpose(order))
+        if (term := self.term(value)).channels_first == channels_first or rank < 3:
+            return term.name
+        if term.name not in self._transposed:
+            self._transposed[term.name] = self.node("Transpose", term.name, perm=order)
+        return self._transposed[term.name]
+
+    def permuted(self, value: Value, order: list[int]) -> Input:
+        if value in self.fixed:
+            return self.known(value).transpose(order)
+        return self.node("Transpose", self.last(value), perm=order)
+
+    def sizes(self, shape: Shape) -> Input:
+        """As a tensor, in which the batch and the time of sequences are those that the graph is given."""
+        if not any(isinstance(size, Padded) for size in shape):
+            return np.array(shape, np.int64)
+        return self.node("Concat", *map(self._size, shape), axis=0)
+
+    def _size(self, size: int) -> Input:
+        if isinstance(size, BatchSize):
+            return self.node("Mul", self.node("Shape", "input", end=1), np.array([int(size) // size.samples]))
+        if not isinstance(size, Steps):
+            return np.array([size])
+        places = (
+            (term, axis) for value, term in self.terms.items() for axis, own in enumerate(value.shape) if own is size
+        )
+        term, axis = next(places)
+        return self.node("Shape", term.name, start=term.axis(axis), end=term.axis(axis) + 1)
+
+    def _constant(self, given: ArrayLike) -> str:
+        kept = isinstance(given, np.ndarray | np.generic) and given.dtype.kind in "ib"
+        values = np.asarray(given, None if kept else np.float32)
+        self.constants.append(numpy_helper.from_array(values, f"{self.prefix}/constant_{len(self.constants)}"))
+        return self.constants[-1].name
+
+
+def stored_type(dtype: DType) -> DType:
+    """Runtimes have few operators for bytes, so those are int32."""
+    return dtype if dtype in (FLOAT, BOOL) else np.dtype(np.int32)
+
+
+Writer = Callable[..., Term]
+"""It gets the draft, the node, and the node's operands."""
+WRITERS: dict[Hashable, Writer] = {}
+"""By the class of an operation, or the name of a composed one."""
+
+
+def writes(*kinds: Hashable) -> Callable[[Writer], Writer]:
+    def register(write: Writer) -> Writer:
+        WRITERS.update(dict.fromkeys(kinds, write))
+        return write
+
+    return register

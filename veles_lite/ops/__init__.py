@@ -1,0 +1,43 @@
+"""The operations that a `forward` is written in. They take numpy's names, broadcasting and type promotion."""
+
+import math
+
+import numpy as np
+
+from veles_lite.ops.assembly import concatenate, pad, repeat, stack, tile
+from veles_lite.ops.convolution import conv, conv_transpose
+from veles_lite.ops.creation import arange, asarray, full, ones, ones_like, zeros, zeros_like
+from veles_lite.ops.elementwise import (
+    abs, add, astype, bitwise_and, bitwise_or, bitwise_xor, ceil, clip, cos, divide, equal, erf, exp, expm1, floor,
+    floor_divide, greater, greater_equal, invert, isfinite, isnan, less, less_equal, log, log1p, logical_and,
+    logical_not, logical_or, maximum, minimum, multiply, negative, not_equal, power, remainder, round, sigmoid, sign,
+    sin, softplus, sqrt, square, subtract, tanh, where,
+)  # fmt: skip
+from veles_lite.ops.gathering import scatter_add, take, take_along_axis
+from veles_lite.ops.graph import Value
+from veles_lite.ops.normalization import layer_norm, log_softmax, softmax
+from veles_lite.ops.pooling import avg_pool, depool, max_pool
+from veles_lite.ops.products import matmul
+from veles_lite.ops.random import normal, uniform
+from veles_lite.ops.reductions import all, any, argmax, argmin, logsumexp, max, mean, min, prod, std, sum, var
+from veles_lite.ops.views import (
+    broadcast_to, expand_dims, flip, moveaxis, reshape, split, squeeze, stop_gradient, swapaxes, transpose,
+)  # fmt: skip
+
+# The array API standard's names, which einops uses.
+concat, permute_dims, pow = concatenate, transpose, power
+float32, int32, int8, uint8, bool = np.float32, np.int32, np.int8, np.uint8, np.bool_
+inf, nan, pi, newaxis = math.inf, math.nan, math.pi, None
+
+__all__ = [
+    "Value", "abs", "add", "all", "any", "arange", "argmax", "argmin", "asarray", "astype", "avg_pool", "bitwise_and",
+    "bitwise_or", "bitwise_xor", "bool", "broadcast_to", "ceil", "clip", "concat", "concatenate", "conv",
+    "conv_transpose", "cos", "depool", "divide", "equal", "erf", "exp", "expand_dims", "expm1", "flip", "float32",
+    "floor", "floor_divide", "full", "greater", "greater_equal", "inf", "int8", "int32", "invert", "isfinite", "isnan",
+    "layer_norm", "less", "less_equal", "log", "log1p", "log_softmax", "logical_and", "logical_not", "logical_or",
+    "logsumexp", "matmul", "max", "max_pool", "maximum", "mean", "min", "minimum", "moveaxis", "multiply", "nan",
+    "negative", "newaxis", "normal", "not_equal", "ones", "ones_like", "pad", "permute_dims", "pi", "pow", "power",
+    "prod", "remainder", "repeat", "reshape", "round", "scatter_add", "sigmoid", "sign", "sin", "softmax", "softplus",
+    "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take",
+    "take_along_axis", "tanh", "tile", "transpose", "uint8", "uniform", "var", "where", "zeros", "zeros_like",
+]  # fmt: skip

@@ -1,0 +1,122 @@
+"""Putting values side by side: concatenation and padding."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from veles_lite.array import Shape, Values
+from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.ops.elementwise import promote
+from veles_lite.ops.gathering import take
+from veles_lite.ops.graph import Gradients, Node, Operand, Operation, Value, emit
+from veles_lite.ops.leaves import as_value
+from veles_lite.ops.masks import masked, refuse_padded
+from veles_lite.ops.sizes import BatchSize, Padded, Steps, as_shape, axis_of, broadcast_shapes
+from veles_lite.ops.views import Slice, broadcast_to, expand_dims, named, reshape
+from veles_lite.settings import choice
+
+
+@dataclass(frozen=True)
+class Assemble(Operation):
+    """Each input goes to its own slice of the output. What none covers is `fill`."""
+
+    shape: Shape
+    places: tuple[Slice, ...]
+    fill: float = 0.0
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        result = np.full(self.shape, self.fill, inputs[0].dtype)
+        for place, part in zip(self.places, inputs, strict=True):
+            result[place.key] = part
+        return result
+
+    def gradient(self, node: Node, dy: Value) -> Gradients:
+        return [emit(place, [dy], *part.type) for place, part in zip(self.places, node.inputs, strict=True)]
+
+
+def concatenate(arrays: Sequence[Operand], axis: int = 0) -> Value:
+    """One after another along an axis. Their other axes must be alike."""
+    if not arrays:
+        raise BadFormatError("concatenate needs at least one value.")
+    parts = promote(*map(as_value, arrays))
+    axis = axis_of(axis, parts[0].ndim)
+    rests = [(*part.shape[:axis], 1, *part.shape[axis + 1 :]) for part in parts]
+    if len({*rests}) > 1 or len({part.ndim for part in parts}) > 1:
+        shapes = " and ".join(shape_text(part.shape) for part in parts)
+        raise BadFormatError(f"the shapes {shapes} can't be concatenated: only axis {axis} may differ.")
+    if len(parts) == 1:
+        return parts[0]
+    sizes, shape = [part.shape[axis] for part in parts], [*broadcast_shapes(*rests)]
+    *starts, shape[axis] = itertools.accumulate(map(int, sizes), initial=0)
+    if all(isinstance(size, BatchSize) and size.step == 1 for size in sizes) and isinstance(sizes[0], BatchSize):
+        shape[axis] = sizes[0].resized(shape[axis], 1)
+    else:
+        for size in sizes:
+            refuse_padded(size, "concatenate")
+    corners = [[start * (place == axis) for place in range(len(shape))] for start in starts]
+    places = tuple(_block(corner, part.shape) for corner, part in zip(corners, parts, strict=True))
+    return named(emit(Assemble(tuple(shape), places), parts, tuple(shape), parts[0].dtype), "concat", *parts, axis=axis)
+
+
+def stack(arrays: Sequence[Operand], axis: int = 0) -> Value:
+    """One after another along a new axis."""
+    return concatenate([expand_dims(x, axis) for x in arrays], axis)
+
+
+def pad(
+    x: Operand,
+    pad_width: Any,
+    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
+    *,
+    constant_values: float = 0,
+) -> Value:
+    """With a border. `pad_width` is one number, a pair (before, after), or a pair for each axis."""
+    x, widths = as_value(x), np.asarray(pad_width)
+    choice("mode", mode, ("constant", "edge", "reflect", "wrap"))
+    if widths.dtype.kind != "i" or widths.shape not in [(), (1,), (2,), (1, 2), (x.ndim, 2)] or widths.min() < 0:
+        raise BadFormatError(f"pad_width needs whole numbers from 0 up for {x.ndim} axes, not {pad_width!r}.")
+    sides = np.broadcast_to(widths, (x.ndim, 2)).tolist()
+    grown = [axis for axis in range(x.ndim) if any(sides[axis])]
+    shape = [*x.shape]
+    for axis in grown:
+        size, more = x.shape[axis], sum(sides[axis])
+        if isinstance(size, Steps) and (mode != "constant" or constant_values):
+            raise BadFormatError("it can pad sequences of unequal length only with zeros.")
+        if not isinstance(size, Steps):
+            refuse_padded(size, "pad")
+        shape[axis] = size.through(np.arange(size + 1) + more, size + more) if isinstance(size, Steps) else size + more
+    y = masked(x, grown)
+    if mode != "constant":
+        for axis in grown:
+            y = take(y, np.pad(np.arange(x.shape[axis]), sides[axis], mode), axis)
+    elif grown:
+        place = _block([before for before, _ in sides], x.shape)
+        y = emit(Assemble(tuple(shape), (place,), float(constant_values)), [y], tuple(shape), x.dtype)
+    return named(y, "pad", x, sides=sides, mode=mode, value=constant_values)
+
+
+def repeat(x: Operand, repeats: int, axis: int) -> Value:
+    """Each entry of an axis, so many times in a row."""
+    x, (times,) = as_value(x), as_shape(repeats)
+    axis = axis_of(axis, x.ndim)
+    before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
+    copies = broadcast_to(expand_dims(x, axis + 1), (*before, times, *after))
+    return reshape(copies, (*before[:-1], before[-1] * times, *after))
+
+
+def tile(x: Operand, reps: int | Sequence[int]) -> Value:
+    """All of x, so many times along each axis."""
+    x, times = as_value(x), as_shape(reps)
+    x = expand_dims(x, range(len(times) - x.ndim))
+    pairs = [*zip((1,) * (x.ndim - len(times)) + times, x.shape, strict=True)]
+    copies = broadcast_to(expand_dims(x, range(0, 2 * x.ndim, 2)), [size for pair in pairs for size in pair])
+    return reshape(copies, [size if count == 1 and isinstance(size, Padded) else count * size for count, size in pairs])
+
+
+def _block(corner: Sequence[int], shape: Shape) -> Slice:
+    return Slice(tuple(range(start, start + size) for start, size in zip(corner, shape, strict=True)))

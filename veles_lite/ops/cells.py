@@ -1,0 +1,92 @@
+"""One step of each recurrent cell, forward and back, with PyTorch's formulas and order of gates."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from veles_lite.array import Values
+from veles_lite.ops.elementwise import logistic
+
+Gates = list[Values]
+
+
+class Cell:
+    """The kernel file ocl/recurrent/NAME.cl has the same two functions."""
+
+    NAME: ClassVar[str]
+    GATES: ClassVar[int]
+    KEPT: ClassVar[int]
+    """How many vectors a step keeps for the backward pass."""
+    MEMORIES: ClassVar[int] = 1
+    TWO_BIASES: ClassVar[bool] = False
+
+    @staticmethod
+    def advance(from_input: Gates, from_output: Gates, memory: Gates) -> tuple[Gates, Gates]:
+        """The new memory, and what `retreat` needs."""
+        raise NotImplementedError
+
+    @staticmethod
+    def retreat(kept: Gates, previous: Values, gradient: Gates) -> tuple[Gates, Gates, Gates]:
+        """From the new memory's gradient: the old one's (apart from the recurrent weights), and both sums'."""
+        raise NotImplementedError
+
+
+class PlainCell(Cell):
+    NAME = "plain"
+    GATES = KEPT = 1
+
+    @staticmethod
+    def advance(from_input: Gates, from_output: Gates, memory: Gates) -> tuple[Gates, Gates]:
+        output = [np.tanh(from_input[0] + from_output[0])]
+        return output, output
+
+    @staticmethod
+    def retreat(kept: Gates, previous: Values, gradient: Gates) -> tuple[Gates, Gates, Gates]:
+        delta = [gradient[0] * (1 - kept[0] ** 2)]
+        return [np.zeros_like(previous)], delta, delta
+
+
+class LSTMCell(Cell):
+    NAME = "lstm"
+    GATES, KEPT, MEMORIES = 4, 5, 2
+
+    @staticmethod
+    def advance(from_input: Gates, from_output: Gates, memory: Gates) -> tuple[Gates, Gates]:
+        sums = np.add(from_input, from_output)
+        entry, forget, candidate, release = logistic(sums[0]), logistic(sums[1]), np.tanh(sums[2]), logistic(sums[3])
+        cell = forget * memory[1] + entry * candidate
+        return [release * np.tanh(cell), cell], [entry, forget, candidate, release, memory[1]]
+
+    @staticmethod
+    def retreat(kept: Gates, previous: Values, gradient: Gates) -> tuple[Gates, Gates, Gates]:
+        entry, forget, candidate, release, old_cell = kept
+        squashed = np.tanh(forget * old_cell + entry * candidate)
+        of_cell = gradient[1] + gradient[0] * release * (1 - squashed**2)
+        deltas = [
+            of_cell * candidate * entry * (1 - entry),
+            of_cell * old_cell * forget * (1 - forget),
+            of_cell * entry * (1 - candidate**2),
+            gradient[0] * squashed * release * (1 - release),
+        ]
+        return [np.zeros_like(previous), of_cell * forget], deltas, deltas
+
+
+class GRUCell(Cell):
+    NAME = "gru"
+    GATES, KEPT, TWO_BIASES = 3, 4, True
+
+    @staticmethod
+    def advance(from_input: Gates, from_output: Gates, memory: Gates) -> tuple[Gates, Gates]:
+        reset, update = logistic(from_input[0] + from_output[0]), logistic(from_input[1] + from_output[1])
+        candidate = np.tanh(from_input[2] + reset * from_output[2])
+        return [candidate + update * (memory[0] - candidate)], [reset, update, candidate, from_output[2]]
+
+    @staticmethod
+    def retreat(kept: Gates, previous: Values, gradient: Gates) -> tuple[Gates, Gates, Gates]:
+        reset, update, candidate, recurrent_sum = kept
+        of_candidate = gradient[0] * (1 - update) * (1 - candidate**2)
+        of_gates = [
+            of_candidate * recurrent_sum * reset * (1 - reset),
+            gradient[0] * (previous - candidate) * update * (1 - update),
+        ]
+        return [gradient[0] * update], [*of_gates, of_candidate], [*of_gates, of_candidate * reset]

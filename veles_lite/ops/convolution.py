@@ -1,0 +1,136 @@
+"""Convolution and its transpose. Each is the other's input gradient.
+
+Weights are (rows, columns, source channels / groups, target channels). Sequences, and their weights, have no rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from veles_lite import settings
+from veles_lite.array import Shape, Values
+from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.ops.elementwise import promote
+from veles_lite.ops.graph import FLOAT, Gradients, Node, Operand, Operation, Value, emit, input_text
+from veles_lite.ops.masks import live_of, masked
+from veles_lite.ops.sizes import BatchSize
+from veles_lite.ops.window import Window, spatial_size, window_onto, window_over
+from veles_lite.settings import Padding, Size
+
+# Unfolding windows multiplies an image's size by the taps, so a batch goes through in pieces of this many values.
+_PIECE_VALUES = 2**22
+
+
+@dataclass(frozen=True)
+class Conv(Operation):
+    """From the window's source to its target, or if `transposed` the other way."""
+
+    window: Window
+    groups: int
+    transposed: bool = False
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        (x, weights), window, groups = inputs, self.window, self.groups
+        matrices, channels = _by_group(weights, groups), weights.shape[-2] * groups
+        pieces = []
+        for piece in _pieces(window, channels, len(x)):
+            if self.transposed:
+                patches = _by_group(x[piece], groups) @ matrices.transpose(0, 2, 1)
+                patches = np.moveaxis(
+                    patches.reshape(groups, -1, *window.target, *window.kernel, weights.shape[-2]), 0, -2
+                )
+                pieces.append(window.add_patches(patches.reshape(*patches.shape[:5], channels)))
+            else:
+                pieces.append((_unfold(window, x[piece], groups) @ matrices).transpose(1, 0, 2))
+        return np.concatenate(pieces).reshape(node.outputs[0].shape)
+
+    def gradient(self, node: Node, dy: Value) -> Gradients:
+        (x, weights), dy = node.inputs, masked(dy)
+        sides, batch = [dy, x] if self.transposed else [x, dy], x.shape[0]
+        if isinstance(batch, BatchSize) and batch == batch.samples and (live := live_of(batch)) is not None:
+            sides.append(live)
+        else:
+            sides = [masked(side, [0]) for side in sides]
+        dx = emit(replace(self, transposed=not self.transposed), [dy, weights], x.shape)
+        return dx, emit(WeightGradient(self.window, self.groups), sides, weights.shape)
+
+
+@dataclass(frozen=True)
+class WeightGradient(Operation):
+    """Each source patch times its target pixel, summed. A third input, the live counts, says over how many samples."""
+
+    window: Window
+    groups: int
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        source, target, *live = inputs
+        shape, groups = node.outputs[0].shape, self.groups
+        total = np.zeros((groups, np.prod(shape[:-1]), shape[-1] // groups), source.dtype)
+        for piece in _pieces(self.window, source.shape[-1], live[0][0] if live else len(source)):
+            total += _unfold(self.window, source[piece], groups).transpose(0, 2, 1) @ _by_group(target[piece], groups)
+        return total.transpose(1, 0, 2).reshape(shape)
+
+
+def conv(
+    x: Operand, weights: Operand, *, stride: Size = 1, padding: Padding = 0, dilation: Size = 1, groups: int = 1
+) -> Value:
+    """Convolution without flipping, of (batch, rows, columns, channels) or (batch, time, channels).
+
+    `weights` are (rows, columns, channels / groups, filters), or without the rows. The settings are those of `Conv`.
+    """
+    images, kernel = promote(x, weights, least=FLOAT)
+    window, shape = window_over(images, _kernel_size(images, kernel), stride, padding, dilation)
+    _require_channels(images, kernel, kernel.shape[-2] * settings.whole("groups", groups), groups)
+    return emit(Conv(window, groups), [masked(images), kernel], (*shape, kernel.shape[-1]))
+
+
+def conv_transpose(
+    x: Operand,
+    weights: Operand,
+    *,
+    stride: Size = 1,
+    padding: Padding = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+    output_padding: Size = 0,
+) -> Value:
+    """The transpose of `conv`, with weights (rows, columns, filters / groups, channels). See `Deconv`."""
+    images, kernel = promote(x, weights, least=FLOAT)
+    window, shape = window_onto(images, _kernel_size(images, kernel), stride, padding, dilation, output_padding)
+    _require_channels(images, kernel, kernel.shape[-1], settings.whole("groups", groups))
+    return emit(Conv(window, groups, True), [masked(images), kernel], (*shape, kernel.shape[-2] * groups))
+
+
+def _kernel_size(images: Value, weights: Value) -> Size:
+    spatial_size(images)
+    if weights.ndim != images.ndim:
+        raise BadFormatError(f"{shape_text(weights.shape)} weights need as many axes as its {input_text(images)}.")
+    return weights.shape[0] if images.ndim == 3 else (weights.shape[0], weights.shape[1])
+
+
+def _require_channels(images: Value, weights: Value, channels: int, groups: int) -> None:
+    if images.shape[-1] != channels or weights.shape[-1] % groups:
+        raise BadFormatError(
+            f"{shape_text(weights.shape)} weights in {groups} groups don't fit its {input_text(images)}."
+        )
+
+
+def _by_group(values: Values, groups: int) -> Values:
+    """(groups, everything else, last axis / groups)"""
+    return values.reshape(-1, groups, values.shape[-1] // groups).transpose(1, 0, 2)
+
+
+def _unfold(window: Window, source: Values, groups: int) -> Values:
+    """(groups, target pixels, taps × channels / groups)"""
+    patches = window.patches(source)
+    patches = np.moveaxis(patches.reshape(*patches.shape[:5], groups, -1), -2, 0)
+    shape: Shape = (groups, int(np.prod(patches.shape[1:4])), -1)
+    return patches.reshape(shape)
+
+
+def _pieces(window: Window, channels: int, batch: int) -> Iterator[slice]:
+    samples = max(1, _PIECE_VALUES // int(np.prod([*window.target, *window.kernel, channels])))
+    return (slice(start, min(batch, start + samples)) for start in range(0, batch, samples))

@@ -1,0 +1,56 @@
+"""Values made from nothing but numbers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from veles_lite.errors import BadFormatError
+from veles_lite.ops.elementwise import astype
+from veles_lite.ops.graph import FLOAT, INT, Operand, Value, emit
+from veles_lite.ops.leaves import Iota, as_value, constant, scalar, value_type
+from veles_lite.ops.sizes import BatchSize
+from veles_lite.ops.views import broadcast_to
+
+
+def asarray(x: Operand, dtype: DTypeLike | None = None) -> Value:
+    """Numbers and numpy arrays become constants. An `Array` is read anew at each firing."""
+    return as_value(x) if dtype is None else astype(x, dtype)
+
+
+def full(shape: int | Sequence[int], fill_value: Operand, dtype: DTypeLike | None = None) -> Value:
+    """The same value everywhere."""
+    if dtype is not None and isinstance(fill_value, int | float) and type(fill_value) in (int, float, bool):
+        return broadcast_to(scalar(fill_value, value_type(dtype)), shape)
+    return broadcast_to(asarray(fill_value, dtype), shape)
+
+
+def zeros(shape: int | Sequence[int], dtype: DTypeLike = FLOAT) -> Value:
+    """Zero everywhere."""
+    return full(shape, 0, dtype)
+
+
+def ones(shape: int | Sequence[int], dtype: DTypeLike = FLOAT) -> Value:
+    """One everywhere."""
+    return full(shape, 1, dtype)
+
+
+def zeros_like(x: Operand, dtype: DTypeLike | None = None) -> Value:
+    """Zeros, in the shape of x."""
+    x = as_value(x)
+    return full(x.shape, 0, dtype or x.dtype)
+
+
+def ones_like(x: Operand, dtype: DTypeLike | None = None) -> Value:
+    """Ones, in the shape of x."""
+    x = as_value(x)
+    return full(x.shape, 1, dtype or x.dtype)
+
+
+def arange(start: float, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None) -> Value:
+    """Evenly spaced numbers, up to but without `stop`."""
+    if stop is None and step == 1 and isinstance(start, int) and start > 0:
+        return asarray(emit(Iota(int(start)), (), (start if isinstance(start, BatchSize) else int(start),), INT), dtype)
+    if not step:
+        raise BadFormatError("arange needs a step other than 0.")
+    return asarray(constant(np.arange(0, start, step) if stop is None else np.arange(start, stop, step)), dtype)

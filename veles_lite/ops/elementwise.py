@@ -1,0 +1,239 @@
+"""Operations that take each value by itself, with numpy's broadcasting and type promotion."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from veles_lite import bits
+from veles_lite.array import Values
+from veles_lite.errors import BadFormatError
+from veles_lite.kernels.launch import Include
+from veles_lite.ops.graph import BOOL, FLOAT, INT, DType, Gradients, Node, Operand, Operation, Value, emit
+from veles_lite.ops.leaves import as_value, number_of, scalar, value_type
+from veles_lite.ops.sizes import broadcast_shapes
+from veles_lite.ops.views import broadcast_to, stretched
+
+Rule = Callable[..., Gradients]
+"""From the output's gradient, the output and the inputs, to the inputs' gradients."""
+Unary = Callable[[Operand], Value]
+Binary = Callable[[Operand, Operand], Value]
+
+
+@dataclass(frozen=True)
+class Elementwise(Operation):
+    """All its inputs have the shape of its output. Without a `rule`, the gradient is zero."""
+
+    name: str
+    function: Callable[..., Any] = field(compare=False, repr=False)
+    rule: Rule | None = field(default=None, compare=False, repr=False)
+
+    def compute(self, node: Node, *inputs: Values) -> Any:
+        return self.function(*inputs)
+
+    def gradient(self, node: Node, dy: Value) -> Gradients:
+        return self.rule(dy, *node.outputs, *node.inputs) if self.rule else ()
+
+    def __call__(self, inputs: Sequence[Value], dtype: DType | None = None) -> Value:
+        shape = broadcast_shapes(*(x.shape for x in inputs))
+        return emit(self, [stretched(x, shape) for x in inputs], shape, dtype or inputs[-1].dtype)
+
+
+@dataclass(frozen=True)
+class Foreign(Elementwise):
+    """The function `name` of a user's kernel file."""
+
+    source: Include | None = None
+    """None if it has no file, and so runs on numpy alone."""
+    owner: object = None
+
+
+def promote(*operands: Operand, least: DType = BOOL) -> list[Value]:
+    """In their common type. As in numpy, Python's numbers take the type of what they meet."""
+    given = [x if type(x) in (bool, int, float) else as_value(x) for x in operands]
+    types: list[Any] = [x.dtype if isinstance(x, Value) else x for x in given]
+    dtype = FLOAT if least == FLOAT else value_type(np.result_type(least, *types))
+    return [astype(x, dtype) if isinstance(x, Value) else scalar(x, dtype) for x in given]  # type: ignore[arg-type]
+
+
+def _function(
+    name: str, function: Callable[..., Any], rule: Rule | None = None, takes: str = "iuf", gives: DType | None = None
+) -> Callable[..., Value]:
+    """`takes` are the kinds of type that it computes in. One that takes only floats converts other values."""
+    op = Elementwise(name, function, rule)
+
+    def apply(*operands: Operand) -> Value:
+        if len(operands) != getattr(function, "nin", len(operands)):
+            raise TypeError(f"{name} takes {function.nin} operands, not {len(operands)}")  # type: ignore[attr-defined]
+        inputs = promote(*operands, least=FLOAT if takes == "f" else BOOL)
+        if inputs[0].dtype.kind not in takes:
+            raise BadFormatError(f"{name} doesn't take {inputs[0].dtype.name}. Convert the values with astype.")
+        return op(inputs, gives)
+
+    apply.__name__ = apply.__qualname__ = name
+    apply.__doc__ = f"`{name}`, element by element, with numpy's broadcasting and type promotion."
+    return apply
+
+
+def logistic(x: Values) -> Values:
+    y: Values = 1 / (1 + np.exp(-x))  # where exp overflows, the quotient is the right limit
+    return y
+
+
+def _erf(x: Values) -> Values:
+    y: Values = np.vectorize(math.erf, otypes=[x.dtype])(x)  # numpy has none
+    return y
+
+
+def _to_the_chosen(second_wins: Value, dy: Value) -> Gradients:
+    return where(second_wins, 0, dy), where(second_wins, dy, 0)
+
+
+def _power_rule(dy: Value, y: Value, x: Value, exponent: Value) -> Gradients:
+    return dy * where(exponent == 0, 0, exponent * _pow(x, exponent - 1)), dy * where(x == 0, 0, y * log(x))
+
+
+# Where it can, a rule takes the slope from the output, so that the input needn't be kept.
+add: Binary = _function("add", np.add, lambda dy, y, a, b: (dy, dy))
+subtract: Binary = _function("subtract", np.subtract, lambda dy, y, a, b: (dy, -dy))
+multiply: Binary = _function("multiply", np.multiply, lambda dy, y, a, b: (dy * b, dy * a), "biuf")
+divide: Binary = _function("divide", np.divide, lambda dy, y, a, b: (dy / b, -dy * y / b), "f")
+negative: Unary = _function("negative", np.negative, lambda dy, y, x: (-dy,))
+abs: Unary = _function("abs", np.abs, lambda dy, y, x: (dy * sign(x),))
+sign: Unary = _function("sign", np.sign)
+floor: Unary = _function("floor", np.floor, takes="f")
+ceil: Unary = _function("ceil", np.ceil, takes="f")
+round: Unary = _function("round", np.rint, takes="f")
+sqrt: Unary = _function("sqrt", np.sqrt, lambda dy, y, x: (dy / (2 * y),), "f")
+exp: Unary = _function("exp", np.exp, lambda dy, y, x: (dy * y,), "f")
+expm1: Unary = _function("expm1", np.expm1, lambda dy, y, x: (dy * (y + 1),), "f")
+log: Unary = _function("log", np.log, lambda dy, y, x: (dy / x,), "f")
+log1p: Unary = _function("log1p", np.log1p, lambda dy, y, x: (dy / (1 + x),), "f")
+sin: Unary = _function("sin", np.sin, lambda dy, y, x: (dy * cos(x),), "f")
+cos: Unary = _function("cos", np.cos, lambda dy, y, x: (-dy * sin(x),), "f")
+tanh: Unary = _function("tanh", np.tanh, lambda dy, y, x: (dy * (1 - y * y),), "f")
+sigmoid: Unary = _function("sigmoid", logistic, lambda dy, y, x: (dy * (y * (1 - y)),), "f")
+softplus: Unary = _function("softplus", lambda x: np.logaddexp(x, 0), lambda dy, y, x: (dy * -expm1(-y),), "f")
+erf: Unary = _function("erf", _erf, lambda dy, y, x: (dy * (2 / math.sqrt(math.pi) * exp(-x * x)),), "f")
+
+equal: Binary = _function("equal", np.equal, None, "biuf", BOOL)
+not_equal: Binary = _function("not_equal", np.not_equal, None, "biuf", BOOL)
+less: Binary = _function("less", np.less, None, "iuf", BOOL)
+less_equal: Binary = _function("less_equal", np.less_equal, None, "iuf", BOOL)
+greater: Binary = _function("greater", np.greater, None, "iuf", BOOL)
+greater_equal: Binary = _function("greater_equal", np.greater_equal, None, "iuf", BOOL)
+
+bitwise_and: Binary = _function("bitwise_and", np.bitwise_and, takes="biu")
+bitwise_or: Binary = _function("bitwise_or", np.bitwise_or, takes="biu")
+bitwise_xor: Binary = _function("bitwise_xor", np.bitwise_xor, takes="biu")
+invert: Unary = _function("invert", np.invert, takes="biu")
+
+mix_bits: Binary = _function("mix_bits", lambda key, counter: bits.mix(key, counter).view(INT), takes="i")
+top_bits: Unary = _function("top_bits", lambda x: x >> 8 & 0xFFFFFF, takes="i")
+"""The upper 24 of 32 bits, which a float32 holds exactly."""
+
+_floor_divide = _function("floor_divide", np.floor_divide, takes="iu")
+_pow = _function("power", np.power, _power_rule, "f")
+_maximum = _function("maximum", np.maximum, lambda dy, y, a, b: _to_the_chosen(y <= b, dy))
+_minimum = _function("minimum", np.minimum, lambda dy, y, a, b: _to_the_chosen(y >= b, dy))
+_WHERE = Elementwise("where", np.where, lambda dy, y, c, a, b: (None, where(c, dy, 0), where(c, 0, dy)))
+_CASTS = {
+    np.dtype(kind): Elementwise(f"to_{kind}", lambda x: x) for kind in ("float32", "int32", "int8", "uint8", "bool")
+}
+
+
+def astype(x: Operand, dtype: DTypeLike) -> Value:
+    """In another type. Floats become integers by dropping their fractions."""
+    x, wanted = as_value(x), value_type(dtype)
+    if np.dtype(dtype) == np.float16:
+        raise BadFormatError("values are float32, int32, int8, uint8 or bool, not float16.")
+    return x if x.dtype == wanted else _CASTS[wanted]([x], wanted)
+
+
+def where(condition: Operand, x: Operand, y: Operand) -> Value:
+    """x where the condition holds, and y elsewhere."""
+    return _WHERE([astype(condition, BOOL), *promote(x, y)])
+
+
+def maximum(x1: Operand, x2: Operand) -> Value:
+    """The larger of each pair. NaN wins. In a tie the gradient goes to a constant, or else to the second."""
+    return _maximum(*_constant_last(x1, x2))
+
+
+def minimum(x1: Operand, x2: Operand) -> Value:
+    """The smaller of each pair. NaN wins. In a tie the gradient goes to a constant, or else to the second."""
+    return _minimum(*_constant_last(x1, x2))
+
+
+def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Value:
+    """Held between two bounds."""
+    raised = as_value(x) if min is None else maximum(x, min)
+    return raised if max is None else minimum(raised, max)
+
+
+def square(x: Operand) -> Value:
+    """x × x"""
+    return multiply(x := as_value(x), x)
+
+
+def power(x1: Operand, x2: Operand) -> Value:
+    """x1 to the power of x2. Integers take only a fixed exponent from 0 up."""
+    base, exponent = promote(x1, x2)
+    fixed = number_of(exponent) if exponent.size == 1 and exponent.ndim <= base.ndim else None
+    if fixed == 0.5:
+        return sqrt(base)
+    if fixed is not None and fixed == 0:
+        return broadcast_to(scalar(1, base.dtype), base.shape)
+    if fixed is not None and fixed >= 1 and (base.dtype != FLOAT or fixed in (1, 2, 3, 4)):
+        half = power(square(base), int(fixed) // 2) if fixed > 1 else None
+        return base if half is None else half * base if fixed % 2 else half
+    if base.dtype != FLOAT:
+        raise BadFormatError("integers take only a fixed exponent from 0 up. Convert them with astype.")
+    return _pow(base, exponent)
+
+
+def floor_divide(x1: Operand, x2: Operand) -> Value:
+    """The quotient, rounded down. An integer divided by zero is zero."""
+    a, b = promote(x1, x2)
+    return floor(a / b) if a.dtype == FLOAT else _floor_divide(a, b)
+
+
+def remainder(x1: Operand, x2: Operand) -> Value:
+    """What `floor_divide` leaves, with the sign of x2."""
+    a, b = promote(x1, x2)
+    rest = a - floor_divide(a, b) * b
+    return rest if a.dtype == FLOAT else where(b == 0, 0, rest)
+
+
+def logical_and(x1: Operand, x2: Operand) -> Value:
+    """Whether both are nonzero."""
+    return astype(x1, BOOL) & astype(x2, BOOL)
+
+
+def logical_or(x1: Operand, x2: Operand) -> Value:
+    """Whether either is nonzero."""
+    return astype(x1, BOOL) | astype(x2, BOOL)
+
+
+def logical_not(x: Operand) -> Value:
+    """Whether it is zero."""
+    return ~astype(x, BOOL)
+
+
+def isnan(x: Operand) -> Value:
+    """Whether it is NaN."""
+    return not_equal(x := as_value(x), x)
+
+
+def isfinite(x: Operand) -> Value:
+    """Whether it is neither NaN nor infinite."""
+    return abs(astype(x, FLOAT)) < math.inf
+
+
+def _constant_last(*operands: Operand) -> list[Value]:
+    return sorted(promote(*operands), key=lambda x: number_of(x) is not None)

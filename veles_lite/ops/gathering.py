@@ -1,0 +1,126 @@
+"""Gather and scatter. An index below zero counts from the end. One out of range reads NaN or 0, and writes nothing."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from veles_lite.array import Shape, Values
+from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.ops.elementwise import astype, where
+from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit
+from veles_lite.ops.leaves import Constant, Scalar, as_value
+from veles_lite.ops.masks import masked, refuse_padded, time_axes
+from veles_lite.ops.sizes import BatchSize, Steps, axis_of, broadcast_shapes
+from veles_lite.ops.views import broadcast_to, reshape
+
+
+@dataclass(frozen=True)
+class Lookup(Operation):
+    """A table is (outer, rows, inner), and the entries that the indices name are (outer, count, inner).
+
+    With `along` there is an index for each entry. Otherwise one list of `count` serves all.
+    """
+
+    axis: int
+    along: bool
+
+    def sizes(self, table: Shape, entries: Shape) -> tuple[int, int, int, int]:
+        """Outer, rows, count and inner."""
+        outer, inner = (math.prod(map(int, part)) for part in (table[: self.axis], table[self.axis + 1 :]))
+        return outer, int(table[self.axis]), math.prod(map(int, entries)) // (outer * inner), inner
+
+    def locate(self, indices: Values, table: Shape, entries: Shape) -> tuple[Values, Values]:
+        """Each entry's flat place in the table, and whether it has one."""
+        outer, rows, count, inner = self.sizes(table, entries)
+        indices = indices.reshape((outer, count, inner) if self.along else (count, 1))
+        places = (np.arange(outer)[:, None, None] * rows + indices % rows) * inner + np.arange(inner)
+        inside = np.broadcast_to((indices >= -rows) & (indices < rows), places.shape)
+        return places.reshape(entries), inside.reshape(entries)
+
+
+@dataclass(frozen=True)
+class Gather(Lookup):
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        table, indices = inputs
+        places, inside = self.locate(indices, table.shape, node.outputs[0].shape)
+        return np.where(inside, table.take(places), np.nan if table.dtype.kind == "f" else 0)
+
+    def gradient(self, node: Node, dy: Value) -> Gradients:
+        table, indices = node.inputs
+        return [_scattered(dy, indices, table.shape, self.axis, self.along)]
+
+
+@dataclass(frozen=True)
+class ScatterAdd(Lookup):
+    """A table of zeros, to which each entry is added."""
+
+    shape: Shape
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        entries, indices = inputs
+        places, inside = self.locate(indices, self.shape, entries.shape)
+        return np.bincount(places[inside], entries[inside], node.outputs[0].size).reshape(self.shape)
+
+    def gradient(self, node: Node, dy: Value) -> Gradients:
+        entries, indices = node.inputs
+        taken, rows = emit(Gather(self.axis, self.along), [dy, indices], *entries.type), int(self.shape[self.axis])
+        return [where((indices >= -rows) & (indices < rows), taken, 0)]
+
+
+def take(x: Operand, indices: Operand, axis: int | None = None) -> Value:
+    """The entries of an axis that the indices name. Without an axis, x is flattened."""
+    x, axis = (reshape(x, -1), 0) if axis is None else (as_value(x), axis)
+    chosen = _indices(indices, x, axis := axis_of(axis, x.ndim))
+    return _gathered(x, chosen, axis, False, (*x.shape[:axis], *chosen.shape, *x.shape[axis + 1 :]))
+
+
+def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Value:
+    """From each line along the axis, the entries that the same line of `indices` names."""
+    x = as_value(x)
+    x, chosen = _lined_up(x, _indices(indices, x, axis := axis_of(axis, x.ndim)), axis)
+    return _gathered(x, chosen, axis, True, chosen.shape)
+
+
+def scatter_add(x: Operand, indices: Operand, values: Operand, axis: int = -1) -> Value:
+    """x, with each value added where `take_along_axis` would have taken it from. The sums have a fixed order."""
+    x = astype(x, FLOAT)
+    x, chosen = _lined_up(x, _indices(indices, x, axis := axis_of(axis, x.ndim)), axis)
+    return x + _scattered(broadcast_to(astype(values, FLOAT), chosen.shape), chosen, x.shape, axis, True)
+
+
+def _gathered(x: Value, indices: Value, axis: int, along: bool, shape: Shape) -> Value:
+    """Kernels move four bytes at a time."""
+    wide = x if x.dtype == FLOAT else astype(x, INT)
+    return astype(emit(Gather(axis, along), [wide, indices], shape, wide.dtype), x.dtype)
+
+
+def _scattered(entries: Value, indices: Value, shape: Shape, axis: int, along: bool) -> Value:
+    summed = [axis] if along else range(axis, axis + indices.ndim)
+    entries = masked(entries, sorted({*summed, *time_axes(entries.shape)}))
+    return emit(ScatterAdd(axis, along, shape), [entries, indices], shape)
+
+
+def _indices(given: Operand, x: Value, axis: int) -> Value:
+    indices, size = as_value(given), x.shape[axis]
+    if indices.dtype.kind not in "iu":
+        hint = "Use ops.where for a mask." if indices.dtype.kind == "b" else "Convert them with astype."
+        raise BadFormatError(f"indices are integers, not {indices.dtype.name}. {hint}")
+    if isinstance(indices.node.op, Constant | Scalar):
+        refuse_padded(size, "take fixed entries")
+        known = np.asarray(indices)
+        if (bad := known[(known < -size) | (known >= size)]).size:
+            raise BadFormatError(f"index {bad[0]} is out of range for axis {axis} of a {shape_text(x.shape)} value.")
+    elif not isinstance(size, Steps) and not any(isinstance(own, BatchSize) for own in indices.shape):
+        refuse_padded(size, "gather")
+    return astype(indices, INT)
+
+
+def _lined_up(x: Value, indices: Value, axis: int) -> list[Value]:
+    """Broadcast together along all other axes."""
+    if indices.ndim != x.ndim:
+        raise BadFormatError(f"{shape_text(indices.shape)} indices need as many axes as a {shape_text(x.shape)} value.")
+    rest = broadcast_shapes(*((*v.shape[:axis], 1, *v.shape[axis + 1 :]) for v in (x, indices)))
+    return [broadcast_to(v, (*rest[:axis], v.shape[axis], *rest[axis + 1 :])) for v in (x, indices)]

@@ -1,0 +1,237 @@
+"""The operation graph: values, the nodes that make them, and what every operation defines."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from veles_lite.array import Array, Shape, Values
+from veles_lite.errors import BadFormatError, shape_text
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+DType: TypeAlias = np.dtype[Any]
+Type = tuple[Shape, DType]
+Operand: TypeAlias = "Value | Array | ArrayLike"
+Gradients: TypeAlias = Sequence["Value | None"]
+
+FLOAT: DType = np.dtype(np.float32)
+INT: DType = np.dtype(np.int32)
+BOOL: DType = np.dtype(np.bool_)
+
+
+class Operation:
+    """What a node does. Equal operations on the same inputs give the same values.
+
+    Its shape rule is the function beside it, which checks the operands and calls `emit`.
+    """
+
+    PURE: ClassVar[bool] = True
+    """Whether its outputs follow from its inputs alone."""
+
+    def compute(self, node: Node, *inputs: Values) -> Any:
+        """The reference, on numpy: an array, or a tuple with one for each output."""
+        raise NotImplementedError
+
+    def gradient(self, node: Node, dy: Value) -> Gradients:
+        """From the gradient of the first output, those of `sources`. Missing ones count as zero."""
+        raise BadFormatError(f"{type(self).__name__} has no gradient.")
+
+    def sources(self, node: Node) -> Sequence[Value]:
+        """The values that a gradient flows back to."""
+        return node.inputs
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """Where a node runs: at the firing of the `position`-th unit. Only nodes of one `region` can share a kernel."""
+
+    unit: object = None
+    position: int = 0
+    region: int = 0
+    on_host: bool = False
+
+
+_SCOPE = ContextVar("scope", default=Scope())  # noqa: B039 (it is frozen)
+_SERIALS = itertools.count()
+
+
+@contextmanager
+def scoped(scope: Scope) -> Iterator[None]:
+    """Nodes that are made meanwhile belong to this scope."""
+    token = _SCOPE.set(scope)
+    try:
+        yield
+    finally:
+        _SCOPE.reset(token)
+
+
+def current_scope() -> Scope:
+    return _SCOPE.get()
+
+
+class Node:
+    """An operation, applied to values. Nodes never change: a pass makes new ones."""
+
+    __slots__ = ("inputs", "op", "outputs", "scope", "serial")
+
+    def __init__(self, op: Operation, inputs: Iterable[Value], types: Iterable[Type]) -> None:
+        self.op, self.inputs, self.scope, self.serial = op, tuple(inputs), _SCOPE.get(), next(_SERIALS)
+        self.outputs = tuple(Value(self, tuple(shape), dtype) for shape, dtype in types)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} of {len(self.inputs)} inputs>"
+
+
+def emit(op: Operation, inputs: Iterable[Value], shape: Shape, dtype: DType = FLOAT) -> Value:
+    return Node(op, inputs, [(shape, dtype)]).outputs[0]
+
+
+def ancestors(nodes: Iterable[Node], known: Callable[[Value], bool] | None = None) -> list[Node]:
+    """These nodes and all that they need, in the order of their making. The search stops at `known` values."""
+    found = dict.fromkeys(nodes)
+    waiting = list(found)
+    while waiting:
+        for value in waiting.pop().inputs:
+            if value.node not in found and not (known and known(value)):
+                found[value.node] = None
+                waiting.append(value.node)
+    return sorted(found, key=lambda node: node.serial)
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    def apply(self: Value, other: Operand) -> Value:
+        function = getattr(self.__array_namespace__(), name)
+        result: Value = function(other, self) if reflected else function(self, other)
+        return result
+
+    return apply
+
+
+def _method(name: str) -> Callable[..., Value]:
+    def apply(self: Value, *args: Any, **kwargs: Any) -> Value:
+        namespace = np if "out" in kwargs else self.__array_namespace__()  # np.sum(value) calls value.sum(out=None)
+        result: Value = getattr(namespace, name)(np.asarray(self) if namespace is np else self, *args, **kwargs)
+        return result
+
+    return apply
+
+
+class Value:
+    """An array whose shape and type are known, but not yet its values. It takes Python's operators and indexing.
+
+    All floats are float32. The reference backend computes them in float64.
+    """
+
+    __slots__ = ("dtype", "node", "origin", "shape", "size")
+    __array_priority__ = 100  # so that `numpy array * value` is ours to compute
+
+    def __init__(self, node: Node, shape: Shape, dtype: DType) -> None:
+        self.node, self.shape, self.dtype = node, shape, dtype
+        self.size: int = math.prod(map(int, shape))
+        self.origin = ""
+        """For messages: the unit whose output it is."""
+
+    @property
+    def type(self) -> Type:
+        return self.shape, self.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def T(self) -> Value:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Value:
+        return self.swapaxes(-1, -2)
+
+    def reshape(self, *shape: int | Sequence[int]) -> Value:
+        return _method("reshape")(self, _one_sequence(shape))
+
+    def transpose(self, *axes: int | Sequence[int]) -> Value:
+        return _method("transpose")(self, _one_sequence(axes) if axes else None)
+
+    astype, swapaxes, squeeze, clip = map(_method, ("astype", "swapaxes", "squeeze", "clip"))
+    sum, mean, max, min, var, std = map(_method, ("sum", "mean", "max", "min", "var", "std"))
+    prod, any, all, argmax, argmin = map(_method, ("prod", "any", "all", "argmax", "argmin"))
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", reflected=True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __and__ = __rand__ = _operator("bitwise_and")
+    __or__ = __ror__ = _operator("bitwise_or")
+    __xor__ = __rxor__ = _operator("bitwise_xor")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __neg__, __abs__, __invert__ = _method("negative"), _method("abs"), _method("invert")
+    __hash__ = object.__hash__
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __getitem__(self, key: object) -> Value:
+        from veles_lite.ops.indexing import index
+
+        return index(self, key)
+
+    def __setitem__(self, key: object, values: object) -> NoReturn:
+        raise BadFormatError("a traced value can't be changed. Make another, with ops.where or ops.concatenate.")
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a scalar has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Value]:
+        return (self[place] for place in range(len(self)))
+
+    def __bool__(self) -> NoReturn:
+        raise BadFormatError("a traced value has no contents yet, so Python can't branch on it. Use ops.where.")
+
+    def __float__(self) -> NoReturn:
+        raise BadFormatError("a traced value has no contents yet, so it is no Python number. Use the functions of ops.")
+
+    __int__ = __float__
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
+        """A value that is made of constants alone can be computed at once."""
+        from veles_lite.ops.interpreter import evaluate
+
+        return np.asarray(evaluate([self])[0], dtype)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        from veles_lite import ops
+
+        return ops
+
+    def __repr__(self) -> str:
+        return f"Value({shape_text(self.shape)}, {self.dtype.name})"
+
+
+def input_text(x: Value, shape: Shape | None = None) -> str:
+    """For messages: "4×4 input from pool1"."""
+    return f"{shape_text(x.shape if shape is None else shape)} input{f' from {x.origin}' if x.origin else ''}"
+
+
+def _one_sequence(given: Sequence[Any]) -> Sequence[int]:
+    """numpy's methods take both f(2, 3) and f((2, 3))."""
+    return tuple(given[0]) if len(given) == 1 and isinstance(given[0], Iterable) else given

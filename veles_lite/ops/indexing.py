@@ -1,0 +1,64 @@
+"""value[key], as numpy reads it."""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral
+from typing import Any
+
+from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.ops.elementwise import where
+from veles_lite.ops.gathering import take
+from veles_lite.ops.graph import Value
+from veles_lite.ops.leaves import as_value
+from veles_lite.ops.sizes import Steps
+from veles_lite.ops.views import expand_dims, reshape, sliced, squeeze, transpose
+
+
+def index(x: Value, key: object) -> Value:
+    given = _spelt_out(x, [*key] if isinstance(key, tuple) else [key])
+    x = expand_dims(x, [axis for axis, item in enumerate(given) if item is None])
+    items = [slice(None) if item is None else item for item in given]
+    x = sliced(x, {axis: item for axis, item in enumerate(items) if isinstance(item, slice)})
+    picks = {axis: item for axis, item in enumerate(items) if not isinstance(item, slice)}
+    numbers = {axis: _in_range(x, axis, item) for axis, item in picks.items() if isinstance(item, Integral)}
+    x = sliced(x, {axis: slice(number, number + 1) for axis, number in numbers.items()})
+    if len(numbers) == len(picks):
+        return squeeze(x, [*numbers])
+    # Beside arrays, numbers count as arrays in deciding where the new axes go.
+    side_by_side = max(picks) - min(picks) == len(picks) - 1
+    arrays = [as_value(item) for axis, item in picks.items() if axis not in numbers]
+    axes = [axis - sum(other < axis for other in numbers) for axis in picks if axis not in numbers]
+    x, first = squeeze(x, [*numbers]), axes[0] if side_by_side else 0
+    if not side_by_side:
+        x = transpose(x, [*axes, *(axis for axis in range(x.ndim) if axis not in axes)])
+    if len(arrays) == 1:
+        return take(x, arrays[0], first)
+    sizes, rest = x.shape[first : first + len(arrays)], x.shape[first + len(arrays) :]
+    return take(reshape(x, (*x.shape[:first], -1, *rest)), _flat_index(arrays, [*map(int, sizes)]), first)
+
+
+def _spelt_out(x: Value, items: list[Any]) -> list[Any]:
+    """With an item for each axis."""
+    dots = [place for place, item in enumerate(items) if item is Ellipsis] or [len(items)]
+    missing = x.ndim - sum(item is not None and item is not Ellipsis for item in items)
+    if missing < 0 or len(dots) > 1:
+        raise BadFormatError(f"there are too many indices for a {shape_text(x.shape)} value.")
+    return [*items[: dots[0]], *[slice(None)] * missing, *items[dots[0] + 1 :]]
+
+
+def _in_range(x: Value, axis: int, item: Any) -> int:
+    size = x.shape[axis]
+    if not -size <= item < size or isinstance(item, bool):
+        raise BadFormatError(f"index {item} is out of range for axis {axis} of a {shape_text(x.shape)} value.")
+    if item < 0 and isinstance(size, Steps):
+        raise BadFormatError("it counts steps from the end, and these sequences end at different steps.")
+    return int(item) % size
+
+
+def _flat_index(arrays: list[Value], sizes: list[int]) -> Value:
+    flat, inside = as_value(0), as_value(True)
+    for indices, size in zip(arrays, sizes, strict=True):
+        flat = flat * size + where(indices < 0, indices + size, indices)
+        inside &= (indices >= -size) & (indices < size)
+    return where(inside, flat, math.prod(sizes))

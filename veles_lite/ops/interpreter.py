@@ -1,0 +1,48 @@
+"""Computing a graph on numpy, node by node. This is the reference for every other backend."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from veles_lite.array import Values
+from veles_lite.ops.graph import FLOAT, Node, Value, ancestors
+
+
+class Interpreter:
+    """Computes `results` from the values for which `is_given` holds. Floats are computed in `precision`."""
+
+    def __init__(self, results: Sequence[Value], is_given: Callable[[Value], bool], precision: DTypeLike) -> None:
+        self._results, self._precision = results, np.dtype(precision)
+        self._nodes = ancestors([value.node for value in results if not is_given(value)], is_given)
+        needed = [*results, *(value for node in self._nodes for value in node.inputs)]
+        self.given = [*dict.fromkeys(filter(is_given, needed))]
+        self._uses = Counter(needed)
+
+    def __call__(self, given: Mapping[Value, Values]) -> list[Values]:
+        uses = self._uses.copy()
+        with np.errstate(all="ignore"):  # NaN and infinity pass through, as they do on devices
+            known = {value: self._typed(value, given[value]) for value in self.given}
+            for node in self._nodes:
+                known |= self._computed(node, known)
+                for value in node.inputs:
+                    uses[value] -= 1
+                    if not uses[value]:
+                        del known[value]
+        return [known[value] for value in self._results]
+
+    def _computed(self, node: Node, known: Mapping[Value, Values]) -> dict[Value, Values]:
+        results = node.op.compute(node, *(known[value] for value in node.inputs))
+        pairs = zip(node.outputs, results if isinstance(results, tuple) else [results], strict=True)
+        return {value: self._typed(value, values) for value, values in pairs if value in self._uses}
+
+    def _typed(self, value: Value, values: Values) -> Values:
+        dtype = self._precision if value.dtype == FLOAT else value.dtype
+        return np.asarray(values).astype(dtype, copy=False).reshape(value.shape)
+
+
+def evaluate(
+    results: Sequence[Value], given: Mapping[Value, Values] | None = None, precision: DTypeLike = FLOAT
+) -> list[Values]:
+    return Interpreter(results, (given or {}).__contains__, precision)(given or {})

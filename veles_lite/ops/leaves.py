@@ -1,0 +1,125 @@
+"""Where values come from: constants, counting, and arrays."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from veles_lite.array import Array, Shape, Values, as_numbers
+from veles_lite.errors import BadFormatError
+from veles_lite.ops.graph import BOOL, FLOAT, INT, DType, Node, Operand, Operation, Value, emit
+from veles_lite.ops.sizes import BatchSize, Steps
+
+
+@dataclass(frozen=True)
+class Scalar(Operation):
+    number: float | int | bool
+    negative_zero: bool = False  # which compares equal to zero
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        return np.asarray(self.number)
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Operation):
+    values: Values
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        return self.values
+
+
+@dataclass(frozen=True)
+class Iota(Operation):
+    """0, 1, 2 and so on."""
+
+    count: int
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        return np.arange(self.count)
+
+
+@dataclass(frozen=True)
+class Load(Operation):
+    """What an array holds when the node's region begins."""
+
+    array: Array
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        raise BadFormatError("a traced value has no contents yet, so numpy can't take it. Use the functions of ops.")
+
+
+@dataclass(frozen=True)
+class Store(Operation):
+    """Puts its input into an array. It has no output."""
+
+    array: Array
+
+
+class Context(Protocol):
+    """What operations need from whoever traces them."""
+
+    def load(self, array: Array) -> Value: ...
+
+    def random_key(self) -> Value:
+        """An int32 that differs for each call and each firing."""
+
+
+CONTEXT: ContextVar[Context | None] = ContextVar("context", default=None)
+
+
+def value_type(dtype: DTypeLike) -> DType:
+    """The type that stands for a numpy type: float32, int32, int8, uint8 or bool."""
+    given = np.dtype(dtype)
+    if given.kind not in "biuf":
+        raise BadFormatError(f"values are float32, int32, int8, uint8 or bool, not {given.name}.")
+    return FLOAT if given.kind == "f" else given if given.itemsize == 1 else INT
+
+
+def scalar(number: float, dtype: DType) -> Value:
+    if dtype == FLOAT:
+        return emit(Scalar(float(number), number == 0 and bool(np.signbit(number))), (), (), dtype)
+    if dtype != BOOL and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+        raise BadFormatError(f"{number} is out of the range of {dtype.name}.")
+    return emit(Scalar(bool(number) if dtype == BOOL else int(number)), (), (), dtype)
+
+
+def constant(values: Values, shape: Shape | None = None) -> Value:
+    """It doesn't copy them."""
+    dtype = value_type(values.dtype)
+    if not values.ndim:
+        return scalar(values.item(), dtype)
+    if not values.size:
+        raise BadFormatError("a value can't be empty.")
+    if dtype == INT and values.dtype != INT and not np.array_equal(values.astype(INT), values):
+        raise BadFormatError("some of the values are out of the range of int32.")
+    return emit(Constant(values), (), values.shape if shape is None else shape, dtype)
+
+
+def load(array: Array) -> Value:
+    context = CONTEXT.get()
+    return context.load(array) if context else constant(array.read())
+
+
+def as_value(x: Operand) -> Value:
+    if isinstance(x, Value):
+        return x
+    if isinstance(x, Array):
+        return load(x)
+    if isinstance(x, BatchSize):
+        if x.live is None:
+            raise BadFormatError("it computes with the size of the batch, which is free here.")
+        return load(x.live)[0] * (int(x) // x.samples)
+    if isinstance(x, Steps):
+        raise BadFormatError("these sequences differ in length, so it is no number. ops.mean divides each by its own.")
+    return constant(as_numbers(x, "An operand").copy())
+
+
+def number_of(value: Value) -> float | None:
+    """If the value is the same known number everywhere."""
+    while len(value.node.inputs) == 1 and getattr(value.node.op, "IS_VIEW", False):
+        (value,) = value.node.inputs
+    return value.node.op.number if isinstance(value.node.op, Scalar) else None

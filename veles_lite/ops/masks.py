@@ -1,0 +1,80 @@
+"""Padding masks: which entries belong to a real sample, and lie before the end of its sequence."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+
+from veles_lite.array import Shape
+from veles_lite.errors import BadFormatError
+from veles_lite.ops.creation import arange
+from veles_lite.ops.elementwise import bitwise_and, where
+from veles_lite.ops.graph import Value
+from veles_lite.ops.leaves import constant, load
+from veles_lite.ops.sizes import BatchSize, Padded, Steps
+from veles_lite.ops.views import broadcast_to, with_shape
+
+
+def lengths_of(steps: int) -> Value | None:
+    """(samples,), if the size is that of sequences of unequal length."""
+    if not isinstance(steps, Steps) or steps.lengths is None:
+        return None
+    lengths = load(steps.lengths)
+    return lengths if np.array_equal(steps.table, range(len(steps.table))) else constant(steps.table)[lengths]
+
+
+def live_of(batch: int) -> Value | None:
+    """The three numbers of `BatchSize.live`, if the size is that of a batch that may be partial."""
+    return load(batch.live) if isinstance(batch, BatchSize) and batch.live is not None else None
+
+
+def time_axes(shape: Shape) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if isinstance(size, Steps)]
+
+
+def valid(shape: Shape, axes: Iterable[int]) -> Value | None:
+    """Whether an entry is no padding along these axes. It broadcasts to `shape`. None means that all are."""
+    masks = [mask for axis in axes if (mask := _valid_along(shape, axis)) is not None]
+    return functools.reduce(bitwise_and, masks) if masks else None
+
+
+def masked(x: Value, axes: Iterable[int] | None = None, fill: float = 0) -> Value:
+    """With `fill` in the padding along these axes, by default the steps past each sequence's end."""
+    mask = valid(x.shape, time_axes(x.shape) if axes is None else axes)
+    return x if mask is None else where(mask, x, fill)
+
+
+def refuse_padded(size: int, what: str) -> None:
+    """For operations that have no meaning along an axis that ends in padding."""
+    if isinstance(size, Padded):
+        axis = "the batch, which may be partial" if isinstance(size, BatchSize) else "sequences of unequal length"
+        raise BadFormatError(f"it can't {what} along {axis}.")
+
+
+def _valid_along(shape: Shape, axis: int) -> Value | None:
+    size = shape[axis]
+    if (live := live_of(size)) is not None:
+        assert isinstance(size, BatchSize)
+        return _by_sample(arange(size.samples), shape, axis) < live[0]
+    if (lengths := lengths_of(size)) is None:
+        return None
+    batch = next((place for place, other in enumerate(shape) if isinstance(other, BatchSize)), None)
+    if batch is None:
+        raise BadFormatError("it mixes the steps of sequences of unequal length, apart from their batch.")
+    return _along(arange(int(size)), shape, axis) < _by_sample(lengths, shape, batch)
+
+
+def _by_sample(values: Value, shape: Shape, axis: int) -> Value:
+    """For each entry of a batch axis, the value of its sample."""
+    size = shape[axis]
+    assert isinstance(size, BatchSize)
+    if size > size.samples:
+        repeats = size // (size.samples * size.step)
+        values = broadcast_to(with_shape(values, (size.samples, 1)), (repeats, size.samples, size.step))
+    return _along(values, shape, axis)
+
+
+def _along(values: Value, shape: Shape, axis: int) -> Value:
+    return with_shape(values, tuple(size if place == axis else 1 for place, size in enumerate(shape)))

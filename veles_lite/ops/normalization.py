@@ -1,0 +1,163 @@
+"""Softmax and the norms."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from veles_lite.array import Values
+from veles_lite.ops import reductions
+from veles_lite.ops.elementwise import astype, maximum, sqrt
+from veles_lite.ops.graph import FLOAT, Gradients, Node, Operand, Operation, Value, emit
+from veles_lite.ops.masks import masked, refuse_padded
+from veles_lite.ops.sizes import Padded, axis_of
+from veles_lite.ops.views import broadcast_to, moveaxis, named, sliced, with_shape
+
+
+@dataclass(frozen=True)
+class Softmax(Operation):
+    """Along the last axis."""
+
+    log: bool
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        shifted = inputs[0] - inputs[0].max(axis=-1, keepdims=True)
+        total = np.exp(shifted).sum(axis=-1, keepdims=True)
+        y: Values = shifted - np.log(total) if self.log else np.exp(shifted) / total
+        return y
+
+    def gradient(self, node: Node, dy: Value) -> Gradients:
+        return [emit(SoftmaxGradient(self.log), [*node.outputs, masked(dy, [dy.ndim - 1])], dy.shape)]
+
+
+@dataclass(frozen=True)
+class SoftmaxGradient(Operation):
+    log: bool
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        y, dy = inputs
+        total = (dy if self.log else y * dy).sum(axis=-1, keepdims=True)
+        dx: Values = dy - np.exp(y) * total if self.log else y * (dy - total)
+        return dx
+
+
+@dataclass(frozen=True)
+class LayerNorm(Operation):
+    """Its second output has three numbers a row: the mean in two terms, and 1 / the standard deviation."""
+
+    epsilon: float
+
+    def compute(self, node: Node, *inputs: Values) -> tuple[Values, Values]:
+        x, weights, bias = inputs
+        mean, variance = x.mean(-1, float, keepdims=True), x.var(-1, float, keepdims=True)
+        centre, scale = mean.astype(x.dtype), 1 / np.sqrt(variance + self.epsilon)
+        return (x - mean) * scale * weights + bias, np.concatenate([centre, mean - centre, scale], axis=-1)
+
+    def gradient(self, node: Node, dy: Value) -> Gradients:
+        (x, weights, _), statistics, rows = node.inputs, node.outputs[1], range(dy.ndim - 1)
+        standard = (x - statistics[..., :1] - statistics[..., 1:2]) * statistics[..., 2:]
+        dx = emit(LayerNormGradient(), [x, statistics, weights, dy], x.shape)
+        return dx, reductions.sum(dy * standard, rows), reductions.sum(dy, rows)
+
+
+@dataclass(frozen=True)
+class LayerNormGradient(Operation):
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        x, statistics, weights, dy = inputs
+        centre, rest, scale = np.split(statistics, 3, axis=-1)
+        standard, scaled = (x - centre - rest) * scale, dy * weights
+        along = (scaled * standard).mean(axis=-1, keepdims=True)
+        dx: Values = (scaled - scaled.mean(axis=-1, keepdims=True) - standard * along) * scale
+        return dx
+
+
+@dataclass(frozen=True)
+class LocalResponse(Operation):
+    """x / bases ** beta, and those bases: k + alpha × the mean square of `size` neighbouring channels."""
+
+    size: int
+    alpha: float
+    beta: float
+    k: float
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        return self.size // 2, (self.size - 1) // 2
+
+    def means(self, values: Values, reach: tuple[int, int]) -> Values:
+        padded = np.pad(values, [(0, 0)] * (values.ndim - 1) + [reach])
+        means: Values = sliding_window_view(padded, self.size, axis=-1).mean(axis=-1)
+        return means
+
+    def compute(self, node: Node, *inputs: Values) -> tuple[Values, Values]:
+        bases = self.k + self.alpha * self.means(np.square(inputs[0]), self.reach)
+        return inputs[0] * bases**-self.beta, bases
+
+    def gradient(self, node: Node, dy: Value) -> Gradients:
+        return [emit(LocalResponseGradient(self), [*node.inputs, *node.outputs, dy], dy.shape)]
+
+
+@dataclass(frozen=True)
+class LocalResponseGradient(Operation):
+    norm: LocalResponse
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        (x, y, bases, dy), norm = inputs, self.norm
+        pulls = norm.means(dy * y / bases, norm.reach[::-1])
+        dx: Values = dy * bases**-norm.beta - 2 * norm.alpha * norm.beta * x * pulls
+        return dx
+
+
+def softmax(x: Operand, axis: int = -1) -> Value:
+    """Probabilities along an axis. Padding gets none."""
+    return _softmax(astype(x, FLOAT), axis, log=False)
+
+
+def log_softmax(x: Operand, axis: int = -1) -> Value:
+    """The logarithm of `softmax`, without its underflow."""
+    return _softmax(astype(x, FLOAT), axis, log=True)
+
+
+def layer_norm(x: Operand, weights: Operand = 1.0, bias: Operand = 0.0, *, epsilon: float = 1e-5) -> Value:
+    """The last axis, standardized to mean 0 and variance 1, and then times `weights`, plus `bias`."""
+    x = astype(x, FLOAT)
+    refuse_padded(x.shape[axis_of(-1, x.ndim)], "standardize")
+    inputs = [x, *(broadcast_to(astype(given, FLOAT), x.shape[-1:]) for given in (weights, bias))]
+    return Node(LayerNorm(float(epsilon)), inputs, [x.type, ((*x.shape[:-1], 3), FLOAT)]).outputs[0]
+
+
+def local_response_norm(x: Value, size: int, alpha: float, beta: float, k: float) -> Value:
+    refuse_padded(x.shape[-1], "normalize")
+    return Node(LocalResponse(size, alpha, beta, k), [x], [x.type, x.type]).outputs[0]
+
+
+def batch_norm(x: Value, weights: Value, bias: Value, epsilon: float) -> tuple[Value, Value, Value, Value | int]:
+    """Each channel, standardized by the batch's own statistics. Also their mean, their variance, and their count."""
+    axes = range(x.ndim - 1)
+    entries = reductions.count(x.shape, axes)
+    entries = with_shape(entries, ()) if isinstance(entries, Value) else entries
+    share = 1 / maximum(entries, 1)
+    # Sums are taken around a rough mean, since the squares of values far from zero would swallow their variance.
+    few = {a: slice(n // 4, None, (n + 1) // 2) for a, n in enumerate(x.shape[1:-1], 1) if not isinstance(n, Padded)}
+    centre = reductions.mean(sliced(x, few), axes)
+    deviations = x - centre
+    rest, squares = (reductions.sum(terms, axes) * share for terms in (deviations, deviations * deviations))
+    variance = maximum(squares - rest * rest, 0)
+    scale = 1 / sqrt(variance + epsilon)
+    standard = (deviations - rest) * scale
+
+    def rule(dy: Value) -> Gradients:
+        of_weights, of_bias = reductions.sum(dy * standard, axes), reductions.sum(dy, axes)
+        dx = (dy - (standard * of_weights + of_bias) * share) * (weights * scale)
+        return masked(dx, axes), of_weights, of_bias
+
+    y = named(standard * weights + bias, "batch_statistics", x, weights, bias, rule=rule)
+    return y, centre + rest, variance, entries
+
+
+def _softmax(x: Value, axis: int, *, log: bool) -> Value:
+    rows = moveaxis(masked(x, [axis_of(axis, x.ndim)], -math.inf), axis, -1)
+    return named(moveaxis(emit(Softmax(log), [rows], rows.shape), -1, axis), "softmax", x, axis=axis % x.ndim, log=log)

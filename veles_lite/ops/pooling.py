@@ -1,0 +1,237 @@
+"""Pooling, and the way back by stored offsets. An offset is a flat index into the pool's whole input."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from veles_lite.array import Shape, Values
+from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.ops.creation import arange
+from veles_lite.ops.elementwise import astype, where
+from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit, input_text
+from veles_lite.ops.leaves import as_value
+from veles_lite.ops.masks import lengths_of, masked, time_axes
+from veles_lite.ops.sizes import Steps, as_shape
+from veles_lite.ops.views import Named, named, with_shape
+from veles_lite.ops.window import Window, as_images, spatial_size, window_over
+from veles_lite.settings import Padding, Size
+
+Rank = Literal["max", "min", "max_abs"]
+
+
+@dataclass(frozen=True)
+class Select(Operation):
+    """Each window's best value, and its offset. The first of equals wins, NaN beats all, and padding never wins.
+
+    A second input holds the lengths of sequences whose windows may reach past their ends.
+    """
+
+    window: Window
+    rank: Rank
+    ceil_mode: bool = False
+
+    def compute(self, node: Node, *inputs: Values) -> tuple[Values, Values]:
+        x, *lengths = inputs
+        places = np.arange(x.size, dtype=INT).reshape(x.shape)
+        ranked = {"max": np.positive, "min": np.negative, "max_abs": np.abs}[self.rank](x)
+        cells, ranks = self._taps(places, -1), self._taps(ranked, -np.inf)
+        inside = cells >= 0
+        if lengths:
+            inside &= self._taps(
+                np.broadcast_to(np.arange(x.shape[1])[:, None] < lengths[0][:, None, None], x.shape), 0
+            )
+        ranks = np.where(inside, ranks, -np.inf)
+        wins = inside & ((ranks == ranks.max(axis=3, keepdims=True)) | np.isnan(ranks))
+        first = np.where(wins.any(axis=3), wins.argmax(axis=3), (cells >= 0).argmax(axis=3))
+        offsets = np.take_along_axis(cells, first[:, :, :, None], axis=3).reshape(node.outputs[0].shape)
+        return x.take(offsets), offsets
+
+    def gradient(self, node: Node, dy: Value) -> Gradients:
+        return [emit(Unpool(self.window), [masked(dy), node.outputs[1]], node.inputs[0].shape)]
+
+    def _taps(self, x: Values, fill: float) -> Values:
+        patches = self.window.patches(x, fill)
+        return patches.reshape(*patches.shape[:3], -1, patches.shape[-1])
+
+
+@dataclass(frozen=True)
+class Unpool(Operation):
+    """Zeros, to which each value is added at its offset. The offsets lie in the windows of their values."""
+
+    window: Window
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        values, offsets = inputs
+        return np.bincount(offsets.ravel(), values.ravel(), node.outputs[0].size).reshape(node.outputs[0].shape)
+
+    def gradient(self, node: Node, dy: Value) -> Gradients:
+        return [pick(dy, node.inputs[1], self.window)]
+
+
+@dataclass(frozen=True)
+class Pick(Operation):
+    """The values at the offsets, or zero where there are none. With a `window`, the offsets are a pool's."""
+
+    window: Window | None
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        x, offsets = inputs
+        return np.where((offsets >= 0) & (offsets < x.size), x.take(offsets, mode="clip"), 0)
+
+
+@dataclass(frozen=True)
+class Owners(Operation):
+    """For each cell, the last of the offsets that names it, or -1."""
+
+    shape: Shape
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        offsets, owners = inputs[0].ravel(), np.full(node.outputs[0].size, -1)
+        (inside,) = np.nonzero((offsets >= 0) & (offsets < owners.size))
+        np.maximum.at(owners, offsets[inside], inside)
+        return owners.reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Average(Operation):
+    """The mean of each window, or if `transposed` its adjoint."""
+
+    window: Window
+    count_padding: bool
+    transposed: bool = False
+
+    @property
+    def counts(self) -> list[Values]:
+        """For each axis, how many cells of each window count."""
+        return [axis.taps_inside(padding_counts=self.count_padding) for axis in (self.window.y, self.window.x)]
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        (x,), divisors = inputs, np.multiply.outer(*self.counts)[:, :, None]
+        if self.transposed:
+            terms = (as_images(x) / divisors)[:, :, :, None, None]
+            y = self.window.add_patches(np.broadcast_to(terms, (*terms.shape[:3], *self.window.kernel, x.shape[-1])))
+        else:
+            y = self.window.patches(x).sum(axis=(3, 4)) / divisors
+        return y.reshape(node.outputs[0].shape)
+
+    def gradient(self, node: Node, dy: Value) -> Gradients:
+        return [emit(replace(self, transposed=not self.transposed), [masked(dy)], node.inputs[0].shape)]
+
+
+def max_pool(
+    x: Operand,
+    kernel: Size = 2,
+    stride: Size | None = None,
+    padding: Padding = 0,
+    dilation: Size = 1,
+    ceil_mode: bool = False,
+) -> tuple[Value, Value]:
+    """The largest value of each window, and its offset, for `depool`. The settings are those of `MaxPooling`."""
+    return select("max", astype(x, FLOAT), kernel, stride, padding, dilation, ceil_mode)
+
+
+def select(
+    rank: Rank, x: Value, kernel: Size, stride: Size | None, padding: Padding, dilation: Size, ceil_mode: bool
+) -> tuple[Value, Value]:
+    window, shape = _window(x, kernel, stride, padding, dilation, ceil_mode)
+    return _selected(
+        x, Select(window, rank, bool(ceil_mode)), shape, reaches_past_the_ends=ceil_mode or window.x.after > 0
+    )
+
+
+def select_globally(rank: Rank, x: Value) -> tuple[Value, Value]:
+    """With one window over each image or sequence. Both results are (batch, channels)."""
+    size = spatial_size(x)
+    window, _ = window_over(with_shape(x, (*map(int, x.shape),)), size if x.ndim == 4 else size[1], 1, 0, 1)
+    return _selected(x, Select(window, rank), (x.shape[0], x.shape[-1]), reaches_past_the_ends=True)
+
+
+def avg_pool(
+    x: Operand,
+    kernel: Size = 2,
+    stride: Size | None = None,
+    padding: Padding = 0,
+    dilation: Size = 1,
+    ceil_mode: bool = False,
+    count_padding: bool = True,
+) -> Value:
+    """The mean of each window. The settings are those of `AvgPooling`."""
+    x = astype(x, FLOAT)
+    window, shape = _window(x, kernel, stride, padding, dilation, ceil_mode)
+    if time_axes(x.shape) and (ceil_mode or (window.x.after and not count_padding)):
+        raise BadFormatError(
+            "on sequences of unequal length, every window must count the same number of steps. "
+            "Use ceil_mode=False and count_padding=True."
+        )
+    return emit(Average(window, bool(count_padding)), [masked(x)], shape)
+
+
+def depool(x: Operand, offsets: Operand, shape: Sequence[int] | None = None) -> Value:
+    """Zeros of this shape, with each value at its offset. Where offsets collide, the last value wins.
+
+    For the offsets of `max_pool`, the shape is by default that of the pool's input.
+    """
+    pool = pooling_of(offsets := as_value(offsets))
+    if pool and (shape is None or as_shape(shape) == pool[1]):
+        return depool_from(astype(x, FLOAT), offsets, *pool)
+    if shape is None:
+        raise BadFormatError("these offsets don't come straight from a pool, so depool needs the shape of its result.")
+    return depool_from(astype(x, FLOAT), offsets, None, as_shape(shape))
+
+
+def pooling_of(offsets: Value) -> tuple[Window, Shape] | None:
+    """If a pool of this graph made the offsets: its window, and the shape of its input."""
+    while isinstance(offsets.node.op, Named):
+        (offsets,) = offsets.node.inputs
+    node = offsets.node
+    return (node.op.window, node.inputs[0].shape) if isinstance(node.op, Select) else None
+
+
+def depool_from(x: Value, offsets: Value, window: Window | None, shape: Shape) -> Value:
+    """`window` is that of the pool that made the offsets from an input of this shape, if one did."""
+    if offsets.dtype != INT:
+        raise BadFormatError(f"its offsets must be int32, not {offsets.dtype.name}.")
+    # A pool's offsets belong to certain pixels and channels, so the same number of values is not enough.
+    if offsets.size != x.size or (window and x.ndim == len(shape) and x.shape != offsets.shape):
+        raise BadFormatError(
+            f"its {shape_text(offsets.shape)} offsets{f' from {offsets.origin}' if offsets.origin else ''} don't fit "
+            f"its {input_text(x)}. It needs one offset for each value."
+        )
+    x = masked(with_shape(x, offsets.shape))
+    if window and not window.overlaps:
+        return named(emit(Unpool(window), [x, offsets], shape), "depool", x, offsets)
+    if any(isinstance(size, Steps) for size in shape):
+        raise BadFormatError("on sequences of unequal length, it needs a pool whose windows don't overlap.")
+    owners = emit(Owners(shape), [offsets], shape, INT)
+
+    def rule(dy: Value) -> Gradients:
+        return [where(pick(owners, offsets) == with_shape(arange(x.size), x.shape), pick(dy, offsets), 0)]
+
+    return named(pick(x, owners), "depool", x, offsets, rule=rule)
+
+
+def pick(x: Value, offsets: Value, window: Window | None = None) -> Value:
+    wide = x if x.dtype == FLOAT else astype(x, INT)
+    return astype(emit(Pick(window), [wide, offsets], offsets.shape, wide.dtype), x.dtype)
+
+
+def _selected(x: Value, op: Select, shape: Shape, *, reaches_past_the_ends: bool) -> tuple[Value, Value]:
+    lengths = lengths_of(x.shape[1]) if reaches_past_the_ends else None
+    y, offsets = Node(op, [x] if lengths is None else [x, lengths], [(shape, FLOAT), (shape, INT)]).outputs
+    return y, offsets
+
+
+def _window(
+    x: Value, kernel: Size, stride: Size | None, padding: Padding, dilation: Size, ceil_mode: bool
+) -> tuple[Window, Shape]:
+    window, shape = window_over(x, kernel, kernel if stride is None else stride, padding, dilation, ceil_mode)
+    if not all(axis.taps_inside().all() for axis in (window.y, window.x)):
+        raise BadFormatError(
+            f"a {shape_text(window.kernel[4 - x.ndim :])} window would hold only padding on its "
+            f"{input_text(x, x.shape[1:-1])}. Use less padding or dilation."
+        )
+    return window, (*shape, x.shape[-1])

@@ -1,0 +1,72 @@
+"""Random values. They follow from the seed, the unit, the step and the place in the batch, on every backend alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from veles_lite import bits
+from veles_lite.array import Values
+from veles_lite.errors import BadFormatError
+from veles_lite.ops.creation import arange
+from veles_lite.ops.elementwise import cos, log, mix_bits, sqrt, top_bits
+from veles_lite.ops.graph import Gradients, Node, Operation, Value, emit
+from veles_lite.ops.leaves import CONTEXT
+from veles_lite.ops.masks import live_of
+from veles_lite.ops.sizes import BatchSize, as_shape
+from veles_lite.ops.views import with_shape
+from veles_lite.settings import Pair
+
+
+@dataclass(frozen=True)
+class Move(Operation):
+    """Mirrors or shifts each image by the draw of its key. Zeros come in. If `transposed`, it moves them back."""
+
+    flips: tuple[bool, bool]
+    shifts: Pair
+    transposed: bool = False
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        images, keys = inputs
+        for axis, (flips, most) in enumerate(zip(self.flips, self.shifts, strict=True), start=1):
+            drawn, cells = bits.mix(keys[:, None], axis - 1).astype(int), np.arange(images.shape[axis])
+            shift = (drawn >> 1) % (2 * most + 1) - most
+            sources = np.where(drawn & flips, cells[::-1], cells - shift if self.transposed else cells + shift)
+            sources = np.expand_dims(sources, (3 - axis, 3))
+            moved = np.take_along_axis(images, sources % len(cells), axis)
+            images = np.where((sources >= 0) & (sources < len(cells)), moved, 0)
+        return images
+
+    def gradient(self, node: Node, dy: Value) -> Gradients:
+        return [emit(replace(self, transposed=not self.transposed), [dy, node.inputs[1]], dy.shape)]
+
+
+def uniform(shape: int | Sequence[int], low: float = 0.0, high: float = 1.0) -> Value:
+    """Evenly distributed from `low` up to `high`, and drawn anew at each firing."""
+    sizes = as_shape(shape)
+    rows, columns = (sizes or (1,))[0], math.prod(map(int, sizes[1:]))
+    drawn = mix_bits(with_shape(row_keys(rows), (int(rows), 1)), arange(columns))
+    values = top_bits(with_shape(drawn, sizes)) * ((high - low) / 2**24)
+    return values + low if low else values
+
+
+def normal(shape: int | Sequence[int], mean: float = 0.0, std: float = 1.0) -> Value:
+    """Normally distributed, and drawn anew at each firing."""
+    return sqrt(-2 * log(1 - uniform(shape))) * cos(uniform(shape, -math.pi, math.pi)) * std + mean
+
+
+def move(images: Value, flips: tuple[bool, bool], shifts: Pair) -> Value:
+    return emit(Move(flips, shifts), [images, row_keys(images.shape[0])], images.shape)
+
+
+def row_keys(rows: int) -> Value:
+    """A batch's rows are counted over all ranks."""
+    if (context := CONTEXT.get()) is None:
+        raise BadFormatError("random values can be drawn only in a unit's forward.")
+    numbers, live = arange(int(rows)), live_of(rows)
+    if isinstance(rows, BatchSize) and live is not None:
+        numbers += live[2] * (int(rows) // rows.samples)
+    return mix_bits(context.random_key(), numbers)

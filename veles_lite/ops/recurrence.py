@@ -1,0 +1,86 @@
+"""A recurrent cell's way through time, forward and back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from veles_lite.array import Values
+from veles_lite.ops import reductions
+from veles_lite.ops.cells import Cell
+from veles_lite.ops.graph import FLOAT, Gradients, Node, Operation, Value
+from veles_lite.ops.masks import lengths_of
+from veles_lite.ops.products import outer_sum
+
+
+@dataclass(frozen=True)
+class Recur(Operation):
+    """Its inputs are the projected sequences (batch, time, gates × outputs), the recurrent weights, their bias, the
+    first memory (memories, batch, outputs), and for sequences of unequal length their lengths.
+
+    Its outputs are the result, the last memory, and for the backward pass the output before each step, and what the
+    cell keeps. No gradient flows through the memory.
+    """
+
+    cell: type[Cell]
+    all_steps: bool
+    reverse: bool
+
+    def times(self, sequences: Values, lengths: list[Values]) -> list[tuple[int, Values]]:
+        """Each time in reading order, with a column that says which sequences reach it."""
+        batch, steps = sequences.shape[:2]
+        ends = lengths[0] if lengths else np.full(batch, steps)
+        return [(time, time < ends[:, None]) for time in range(steps)][:: -1 if self.reverse else 1]
+
+    def compute(self, node: Node, *inputs: Values) -> tuple[Values, ...]:
+        projected, weights, bias, memory, *lengths = inputs
+        outputs, previous, kept = (np.zeros(node.outputs[place].shape, weights.dtype) for place in (2, 2, 3))
+        for time, inside in self.times(projected, lengths):
+            sums = projected[:, time], memory[0] @ weights + bias
+            from_input, from_output = (np.split(values, self.cell.GATES, axis=1) for values in sums)
+            advanced, keep = self.cell.advance(from_input, from_output, list(memory))
+            previous[:, time], kept[:, time] = memory[0], np.stack(keep, axis=1)
+            memory = np.where(inside, advanced, memory)
+            outputs[:, time] = memory[0]
+        return outputs if self.all_steps else memory[0], memory, previous, kept
+
+    def gradient(self, node: Node, dy: Value) -> Gradients:
+        (projected, weights, _, _, *lengths), (*_, previous, kept) = node.inputs, node.outputs
+        types = [projected.type] * (1 + self.cell.TWO_BIASES)
+        deltas = Node(RecurGradient(self), [dy, weights, previous, kept, *lengths], types).outputs
+        return deltas[0], outer_sum(previous, deltas[-1]), reductions.sum(deltas[-1], (0, 1))
+
+
+@dataclass(frozen=True)
+class RecurGradient(Operation):
+    """The gradient of the projected sequences, and if it differs that of the recurrent sums. Zero past the ends."""
+
+    forward: Recur
+
+    def compute(self, node: Node, *inputs: Values) -> tuple[Values, ...]:
+        (dy, weights, previous, kept, *lengths), forward = inputs, self.forward
+        gradient = np.zeros((forward.cell.MEMORIES, len(dy), len(weights)), dy.dtype)
+        deltas = np.zeros((2, *node.outputs[0].shape), dy.dtype)
+        gradient[0] = 0 if forward.all_steps else dy
+        for time, inside in forward.times(previous, lengths)[::-1]:
+            gradient[0] += np.where(inside, dy[:, time], 0) if forward.all_steps else 0
+            direct, *of_sums = forward.cell.retreat(list(kept[:, time].swapaxes(0, 1)), previous[:, time], [*gradient])
+            deltas[:, :, time] = np.where(inside, [np.concatenate(gates, axis=1) for gates in of_sums], 0)
+            gradient = np.where(inside, direct, gradient)
+            gradient[0] += deltas[1, :, time] @ weights.T
+        return tuple(deltas[: len(node.outputs)])
+
+
+def recur(op: Recur, projected: Value, weights: Value, bias: Value, memory: Value) -> tuple[Value, Value]:
+    """The output, and the memory after the last step."""
+    (batch, steps, _), outputs = projected.shape, weights.shape[0]
+    shapes = [
+        (batch, steps, outputs) if op.all_steps else (batch, outputs),
+        memory.shape,
+        (batch, steps, outputs),
+        (batch, steps, op.cell.KEPT, outputs),
+    ]
+    inputs = [projected, weights, bias, memory, *([] if (lengths := lengths_of(steps)) is None else [lengths])]
+    result, last, *_ = Node(op, inputs, [(shape, FLOAT) for shape in shapes]).outputs
+    return result, last

@@ -1,0 +1,173 @@
+"""Reductions. Along the batch, and along sequences of unequal length, they leave the padding out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from veles_lite.array import Shape, Values
+from veles_lite.ops import elementwise
+from veles_lite.ops.creation import arange
+from veles_lite.ops.elementwise import astype, exp, log, sqrt, square, where
+from veles_lite.ops.graph import BOOL, FLOAT, INT, DType, Gradients, Node, Operand, Operation, Value, emit
+from veles_lite.ops.leaves import as_value
+from veles_lite.ops.masks import live_of, masked, time_axes, valid
+from veles_lite.ops.sizes import BatchSize, Steps, axes_of, axis_of
+from veles_lite.ops.views import broadcast_to, named, reshape, stop_gradient, with_shape
+
+Axes = int | Sequence[int] | None
+Kind = Literal["sum", "prod", "max", "min"]
+
+
+@dataclass(frozen=True)
+class Reduce(Operation):
+    """Its output keeps the reduced axes, with size 1."""
+
+    kind: Kind
+    axes: tuple[int, ...]
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        (x,) = inputs
+        wide = {"dtype": np.float64} if self.kind == "sum" and x.dtype.kind == "f" else {}
+        result: Values = getattr(x, self.kind)(self.axes, keepdims=True, **wide)
+        return result
+
+    def gradient(self, node: Node, dy: Value) -> Gradients:
+        (x,), (y,) = node.inputs, node.outputs
+        if self.kind == "sum":
+            return [broadcast_to(dy, x.shape)]
+        if self.kind == "prod":
+            zeros, others = sum(x == 0, self.axes, keepdims=True), where(x == 0, 1, x)
+            return [where(zeros == astype(x == 0, INT), dy * prod(others, self.axes, keepdims=True) / others, 0)]
+        chosen = x == y
+        return [where(chosen, dy / sum(chosen, self.axes, keepdims=True), 0)]
+
+
+def neutral(kind: Kind, dtype: DType) -> float:
+    """What changes no reduction."""
+    low, high = (-math.inf, math.inf) if dtype == FLOAT else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return {"sum": 0, "prod": 1, "max": low, "min": high}[kind]
+
+
+def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """The sum along these axes, by default all."""
+    return _reduce("sum", _countable(x), axis, keepdims)
+
+
+def prod(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """The product along these axes, by default all."""
+    return _reduce("prod", _countable(x), axis, keepdims)
+
+
+def max(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """The largest value along these axes. NaN wins, and ties share the gradient."""
+    return astype(_reduce("max", _countable(x := as_value(x)), axis, keepdims), x.dtype)
+
+
+def min(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """The smallest value along these axes. NaN wins, and ties share the gradient."""
+    return astype(_reduce("min", _countable(x := as_value(x)), axis, keepdims), x.dtype)
+
+
+def any(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """Whether some value along these axes is nonzero."""
+    return sum(astype(x, BOOL), axis, keepdims=keepdims) > 0
+
+
+def all(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """Whether every value along these axes is nonzero."""
+    return sum(~astype(x, BOOL), axis, keepdims=keepdims) == 0
+
+
+def count(shape: Shape, axes: Sequence[int]) -> Value | int:
+    """How many entries a reduction takes in. It broadcasts to the result with its axes kept."""
+    if (ragged := valid(shape, [axis for axis in time_axes(shape) if axis in _mixed(shape, axes)])) is not None:
+        padded = [axis for axis in axes if isinstance(ragged.shape[axis], BatchSize | Steps)]
+        return sum(ragged, padded, keepdims=True) * math.prod(int(shape[a]) for a in axes if a not in padded)
+    total: Value | int = 1
+    for size in (shape[axis] for axis in axes):
+        total = total * (int(size) if live_of(size) is None else as_value(size))
+    return total
+
+
+def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """The mean along these axes, by default all."""
+    x = astype(x, FLOAT)
+    axes = axes_of(axis, x.ndim)
+    means = sum(x, axes, keepdims=True) * _reciprocal(count(x.shape, axes))
+    return _finished(named(means, "mean", x, axes=axes), axes, keepdims)
+
+
+def var(x: Operand, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Value:
+    """The variance along these axes. The squares are divided by their number minus `ddof`."""
+    x = astype(x, FLOAT)
+    axes = axes_of(axis, x.ndim)
+    variance = mean(square(x - mean(x, axes, keepdims=True)), axes, keepdims=True)
+    entries = count(x.shape, axes)
+    return _finished(variance * entries * _reciprocal(entries - ddof) if ddof else variance, axes, keepdims)
+
+
+def std(x: Operand, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Value:
+    """The standard deviation: the root of `var`."""
+    return sqrt(var(x, axis, ddof=ddof, keepdims=keepdims))
+
+
+def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """log(sum(exp(x))), without overflow."""
+    x = astype(x, FLOAT)
+    top = stop_gradient(max(x, axes := axes_of(axis, x.ndim), keepdims=True))
+    top = where(elementwise.isfinite(top), top, 0)
+    return _finished(log(sum(exp(masked(x - top, axes, -math.inf)), axes, keepdims=True)) + top, axes, keepdims)
+
+
+def argmax(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Value:
+    """Where the first largest value lies along an axis, or in the flattened value."""
+    return _first("max", _countable(x), axis, keepdims)
+
+
+def argmin(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Value:
+    """Where the first smallest value lies along an axis, or in the flattened value."""
+    return _first("min", _countable(x), axis, keepdims)
+
+
+def _first(kind: Kind, x: Value, axis: int | None, keepdims: bool) -> Value:
+    if axis is None:
+        return with_shape(_first(kind, reshape(x, -1), 0, False), (1,) * x.ndim if keepdims else ())
+    size = int(x.shape[axis := axis_of(axis, x.ndim)])
+    places = with_shape(arange(size), (size,) + (1,) * (x.ndim - axis - 1))
+    wins = (x == _reduce(kind, x, axis, keepdims=True)) | (x != x)
+    return min(where(wins, places, size), axis, keepdims=keepdims)
+
+
+def _reduce(kind: Kind, x: Value, axis: Axes, keepdims: bool) -> Value:
+    axes = axes_of(axis, x.ndim)
+    mixed = _mixed(x.shape, axes)
+    x = masked(x, mixed, neutral(kind, x.dtype))
+    # Once the samples are mixed, their steps have no lengths any more.
+    shape = tuple(1 if a in axes else int(size) if a in mixed else size for a, size in enumerate(x.shape))
+    real = tuple(sorted(a for a in axes if x.shape[a] > 1))
+    return _finished(emit(Reduce(kind, real), [x], shape, x.dtype) if real else with_shape(x, shape), axes, keepdims)
+
+
+def _mixed(shape: Shape, axes: Sequence[int]) -> list[int]:
+    """The axes whose padding a reduction must leave out."""
+    across_samples = [axis for axis in axes if isinstance(shape[axis], BatchSize)]
+    return sorted({*axes, *(time_axes(shape) if across_samples else ())})
+
+
+def _finished(result: Value, axes: Sequence[int], keepdims: bool) -> Value:
+    return result if keepdims else with_shape(result, tuple(n for a, n in enumerate(result.shape) if a not in axes))
+
+
+def _countable(x: Operand) -> Value:
+    x = as_value(x)
+    return x if x.dtype == FLOAT else astype(x, INT)
+
+
+def _reciprocal(entries: Value | int) -> Value | float:
+    """A row of padding has no entries, and gets a mean of zero."""
+    return 1 / elementwise.maximum(entries, 1) if isinstance(entries, Value) else 1 / entries if entries else math.nan

@@ -1,0 +1,39 @@
+"""Cases for the operations and generated kernels that no built-in layer reaches."""
+
+from collections.abc import Callable
+from functools import partial
+
+from veles_lite import ops
+from veles_lite.ops import Value
+from veles_lite.selftest.case import Case
+from veles_lite.units.layers.layer import Layer
+
+
+class Operations(Layer):
+    def __init__(self, function: Callable[[Value], Value]) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, x: Value) -> Value:
+        return self._function(x)
+
+
+def case(title: str, shape: tuple[int, ...], function: Callable[[Value], Value]) -> Case:
+    return Case(title, partial(Operations, function), {"input": shape})
+
+
+def _whole(x: Value) -> Value:
+    return ops.astype(x * 40, ops.int32)
+
+
+OPERATION_CASES = [
+    case("functions", (3, 21), lambda x: ops.log1p(x * x) + ops.cos(x) * ops.expm1(x) + (2 + ops.sin(x)) ** x),
+    case("integers", (3, 21), lambda x: x * ((_whole(x) // 7 ^ _whole(x) % -5) + ops.astype(_whole(x) * 9, ops.int8))),
+    case("views", (2, 5, 6, 3), lambda x: x.transpose(0, 3, 1, 2).reshape(-1, 9, 10)[:, ::-2, 1:] * x[:, :, :1, 0]),
+    case("reductions", (2, 3, 4, 37), lambda x: ops.max(x, (1, 3), keepdims=True) * ops.var(x, -1, keepdims=True)),
+    case("long sums", (2, 9000), lambda x: ops.logsumexp(x, 1, keepdims=True) + ops.min(x, 1, keepdims=True)),
+    case("stacked products", (2, 3, 5, 19), lambda x: ops.softmax(x @ x.mT / 9) @ x),
+    case("gather", (3, 7, 5), lambda x: x[:, [6, 0, -1, 2]] * ops.take_along_axis(x, x.argmax(1, keepdims=True), 1)),
+    case("scatter", (3, 7, 5), lambda x: ops.scatter_add(x, abs(_whole(x)) % 7, x * x, axis=1)),
+    case("random values", (3, 37), lambda x: x * ops.normal(x.shape)),
+]

@@ -2,7 +2,6 @@
 
 import glob
 import re
-import runpy
 import shlex
 import shutil
 from dataclasses import replace
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from released import blocks, run_page
 from test_image_files import PICTURE, save
 from test_pretrained import small
 from typer.testing import CliRunner
@@ -24,21 +24,13 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
-
-
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")], ids=lambda page: page.name)
 def test_a_pages_code_runs(cpu, page, tmp_path, monkeypatch):
     """The examples check themselves, with asserts and with veles_lite.testing."""
     monkeypatch.setattr(selection, "BACKENDS", ("cpu", "opencl", "numpy"))  # keeps "auto" off the slow stand-in
     monkeypatch.chdir(tmp_path)
-    for kernel in blocks(page, "c"):
-        (tmp_path / re.match(r"// (\w+\.cl)", kernel)[1]).write_text(kernel)
-    code = "\n".join(blocks(page, "python"))
-    assert re.search(r"^(assert|check_)", code, re.MULTILINE)
-    (tmp_path / "page.py").write_text(code, encoding="utf-8")
-    runpy.run_path(str(tmp_path / "page.py"))
+    assert re.search(r"^(assert|check_)", "\n".join(blocks(page, "python")), re.MULTILINE)
+    run_page(page)
 
 
 def test_the_readmes_workflow_trains(tmp_path):
@@ -63,7 +55,7 @@ def test_the_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(selection, "BACKENDS", ("numpy",))
-    monkeypatch.setattr(Decision, "_is_over", lambda self: True)
+    monkeypatch.setattr(Decision, "is_over", lambda self: True)
     digits, weights = sources.read_named("digits"), small(tmp_path)[1]
     few = replace(digits, parts={name: part.take(np.arange(20)) for name, part in digits.parts.items()})
     monkeypatch.setattr(sources, "read_named", lambda name: few)

@@ -211,6 +211,7 @@ def test_selftest_prints_a_row_per_unit(label):
 
 def test_selftest_fails_on_a_wrong_kernel(monkeypatch):
     monkeypatch.setitem(expressions._CODE, "maximum", "LARGER({0}, 0.01f * {0})")
+    monkeypatch.setattr(expressions, "_code", expressions._code.__wrapped__)
     result = invoke("selftest", "Relu", "--device", "cpu")
     assert result.exit_code == 1
     assert "FAILED" in result.stdout

@@ -48,7 +48,7 @@ _CODE = {
     "chain_rule": "slope({1}, {2}) == {zero} ? {zero} : {0} * slope({1}, {2})",
 }
 _BY_KIND = {
-    ("abs", "i"): "{0} < {zero} ? -{0} : {0}",
+    ("abs", "i"): "max({0}, -{0})",
     ("abs", "u"): "{0}",
     ("multiply", "b"): "{0} & {1}",
     ("invert", "b"): "{0} == {zero}",

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from veles_lite.ops.graph import current_scope
 
 class Padded(int):
     """The size of an axis, some of whose entries may be padding."""
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return int(self), None  # a copy gets its attributes afterwards
 
 
 class BatchSize(Padded):

@@ -216,9 +216,8 @@ class Array:
     def _require_values(self) -> None:
         if self.elided is not None:
             why = self.elided if isinstance(self.elided, str) else "it is a view of another array"
-            raise VelesError(
-                f"This array's values aren't kept: {why}. Call its keep() before initialize, or link a unit to it."
-            )
+            advice = " Call its keep() before initialize, or link a unit to it." * ("`parts`" not in why)
+            raise VelesError(f"This array's values aren't kept: {why}.{advice}")
 
     def _forget(self) -> None:
         self._host, self.fresh_on = None, ()

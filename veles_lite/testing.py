@@ -1,7 +1,7 @@
 """Checks for any unit, yours too: a backend against float64 numpy, and gradients against finite differences."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,12 +14,15 @@ from veles_lite.flow.links import attributes
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import Workflow
 from veles_lite.selection import as_device
+from veles_lite.units.batches.feed import Feed, Kind
+from veles_lite.units.batches.parts import as_parts, each_part, first_part, from_parts
+from veles_lite.units.batches.tensor import Live, parts_of
 
 __all__ = ["MismatchError", "assert_close", "check_gradients", "check_parity"]
 
 TOLERANCE = 1e-4
-Input = tuple[int, ...] | Values
-"""Values, or the shape of random ones."""
+Input: TypeAlias = "tuple[int, ...] | Values | Mapping[str, Input]"
+"""Values, the shape of random ones, or a dict of those."""
 
 
 class MismatchError(VelesError, AssertionError):
@@ -34,9 +37,10 @@ class MismatchError(VelesError, AssertionError):
 class _Scoring(Protocol):
     input: Array
     target: Array
-    input_gradient: Any
 
     def take_score(self) -> Any: ...
+
+    def backward(self) -> Any: ...
 
 
 @runtime_checkable
@@ -45,7 +49,7 @@ class _Differentiable(Protocol):
     output: Array
     backward_unit: Any
 
-    def backward(self, dy: ArrayLike) -> Values: ...
+    def backward(self, dy: Any) -> Any: ...
 
     def parameters(self) -> list[Any]: ...
 
@@ -99,12 +103,12 @@ def check_parity(
         reference.run()
         gradients: dict[str, tuple[Values, Values]] = {}
         if isinstance(tested, _Differentiable) and isinstance(reference, _Differentiable):
-            dy = rng.standard_normal(reference.output.shape).astype(np.float32)
-            tested.backward(-dy)  # sets up the backward pass, so that it can be poisoned
+            dy = each_part(lambda part: part.astype(np.float32), _random_gradient(reference.output, rng))
+            tested.backward(each_part(np.negative, dy))  # sets up the backward pass, so that it can be poisoned
             _poison(tested.backward_unit)
-            gradients["the input's gradient"] = tested.backward(dy), reference.backward(dy)
+            gradients = _paired(tested.backward(dy), reference.backward(dy))
         elif isinstance(tested, _Scoring) and isinstance(reference, _Scoring):
-            gradients["the input's gradient"] = tested.input_gradient.read(), reference.input_gradient.read()
+            gradients = _paired(tested.backward(), reference.backward())
         actual = _results(tested)
         pairs = {name: (actual[name].read(), array.read()) for name, array in _results(reference).items()} | gradients
         if pairs.keys() <= inputs.keys():
@@ -122,8 +126,8 @@ def check_gradients(make: Callable[[], Unit], *, seed: int = 0, **inputs: Input)
     if not isinstance(unit, _Differentiable | _Scoring):
         raise BadFormatError(f"{name} is neither a layer nor a loss, so it has no gradients to check.")
     parameters = unit.parameters() if isinstance(unit, _Differentiable) else []
-    start = {array: array.read() for array in arrays if array not in [unit.input, *parameters]}
-    dy = rng.standard_normal(unit.output.shape) if isinstance(unit, _Differentiable) else 0
+    start = {array: array.read() for array in arrays if array not in [*parts_of(unit.input).values(), *parameters]}
+    dy = _random_gradient(unit.output, rng) if isinstance(unit, _Differentiable) else 0
 
     def objective() -> float:
         """Each firing must start from the same memory, and draw the same random bits."""
@@ -133,11 +137,12 @@ def check_gradients(make: Callable[[], Unit], *, seed: int = 0, **inputs: Input)
         if isinstance(unit, _Scoring):
             return float(unit.take_score().loss)
         added = getattr(unit.output, "added_losses", ())
-        return float(np.vdot(unit.output.read(), dy) + sum(loss.read().mean() for loss in added))
+        products = (np.vdot(parts_of(unit.output)[key].read(), part) for key, part in as_parts(dy).items())
+        return float(sum(products) + sum(loss.read().mean() for loss in added))
 
     objective()
-    dx = unit.input_gradient.read() if isinstance(unit, _Scoring) else unit.backward(dy)
-    claimed = {"input": (unit.input, dx)} if unit.input.dtype.kind == "f" else {}
+    dx = as_parts(unit.backward() if isinstance(unit, _Scoring) else unit.backward(dy))
+    claimed = {key or "input": (part, dx[key]) for key, part in parts_of(unit.input).items() if part.dtype.kind == "f"}
     claimed |= {f"parameter {i}": (tensor, tensor.gradient.read()) for i, tensor in enumerate(parameters)}
     worst, step = 0.0, 1e-6
     for what, (array, gradient) in claimed.items():
@@ -153,17 +158,39 @@ def check_gradients(make: Callable[[], Unit], *, seed: int = 0, **inputs: Input)
     return worst
 
 
-def _draw(inputs: Mapping[str, Input], rng: np.random.Generator) -> dict[str, Values]:
+def _draw(inputs: Mapping[str, Input], rng: np.random.Generator) -> dict[str, Any]:
     """Floats are rounded to float32, so that both sides get equal inputs."""
-    drawn = {name: rng.standard_normal(v) if isinstance(v, tuple) else np.asarray(v) for name, v in inputs.items()}
-    narrow = {"f": np.float32, "i": np.int32}
-    return {name: v.astype(narrow.get(v.dtype.kind, v.dtype)) if v.itemsize > 1 else v for name, v in drawn.items()}
+
+    def drawn(given: Any) -> Values:
+        values = rng.standard_normal(given) if isinstance(given, tuple) else np.asarray(given)
+        narrow = {"f": np.float32, "i": np.int32}.get(values.dtype.kind, values.dtype)
+        return values.astype(narrow) if values.itemsize > 1 else values
+
+    return {name: each_part(drawn, given) for name, given in inputs.items()}
 
 
-def _ready(make: Callable[[], Unit], device: Device, inputs: Mapping[str, Values]) -> Unit:
+def _random_gradient(output: Array, rng: np.random.Generator) -> Any:
+    parts = parts_of(output).items()
+    return from_parts(
+        {key: rng.standard_normal(part.shape) for key, part in parts if part.dtype.kind == "f" or not key}
+    )
+
+
+def _paired(actual: Any, expected: Any) -> dict[str, tuple[Values, Values]]:
+    return {
+        f"the {key or 'input'}'s gradient": (as_parts(actual)[key], part) for key, part in as_parts(expected).items()
+    }
+
+
+def _ready(make: Callable[[], Unit], device: Device, inputs: Mapping[str, Any]) -> Unit:
     unit = make()
-    for name, values in inputs.items():
-        setattr(unit, name, Array(values.astype(device.dtype) if values.dtype.kind == "f" else values))
+    for name, given in inputs.items():
+        values = each_part(lambda part: part.astype(device.dtype) if part.dtype.kind == "f" else part, given)
+        if isinstance(values, dict):
+            feed = Feed(Live(len(first_part(values))))
+            feed.arrange({key: Kind(part.shape, part.dtype) for key, part in values.items()})
+            feed.write(values)
+        setattr(unit, name, feed.batch if isinstance(values, dict) else Array(values))
     unit.initialize(device)
     return unit
 
@@ -172,6 +199,8 @@ def _results(unit: Unit) -> dict[str, Array]:
     found: dict[str, object] = {}
     for name, value in (attributes(unit) | unit.state()).items():
         items = {f"{name}[{i}]": v for i, v in enumerate(value)} if isinstance(value, list | tuple) else {name: value}
+        if isinstance(value, Array) and "" not in parts_of(value):
+            items = {f"{name}[{key!r}]": part for key, part in parts_of(value).items()}
         for label, item in items.items() if not name.startswith("_") else ():
             found |= {label: item, f"{label}.gradient": getattr(item, "gradient", None)}
     return {label: item for label, item in found.items() if isinstance(item, Array) and item.allocated}

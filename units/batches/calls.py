@@ -1,21 +1,21 @@
 """Firing a unit on numpy values, outside a workflow."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from veles_lite.array import Array, Shape, Values, as_numbers
+from veles_lite.array import Array, as_numbers
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.checks import check_demands
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.locks import Lock
-from veles_lite.ops.sizes import Lengths, Steps
 from veles_lite.selection import as_device
-from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.batches.tensor import Live, Tensor
+from veles_lite.units.batches.feed import Batch, Feed, kinds_of
+from veles_lite.units.batches.parts import as_parts, from_parts, keys_text
+from veles_lite.units.batches.tensor import Live, Tensor, gradient_of, parts_of
 
 
 class Calls:
@@ -26,39 +26,38 @@ class Calls:
         self.lock = Lock()
         """A caller holds it until it has read its results."""
         self._devices: dict[str, Device] = {}
-        self._inputs: dict[str, Tensor] = {}
+        self._feeds: dict[str, Feed] = {}
         self._live = Live(training=Bool())
         self._setup: object = None
 
     def fire(
-        self, device: Device | str | None, training: bool, settings: Callable[[], object], **inputs: ArrayLike
+        self, device: Device | str | None, training: bool, settings: Callable[[], object], **inputs: Batch
     ) -> None:
         unit, opened = self._unit, self.open(device)
+        feeds = {name: self._feeds.setdefault(name, Feed(self._live)) for name in inputs}
         for name, given in inputs.items():
-            values = as_numbers(given, f"The {name}")
-            whole = name != "input" and values.dtype.kind != "f"
-            wide = np.float64 in (values.dtype, opened.dtype)
-            tensor = self._inputs.setdefault(name, Tensor())
-            tensor.allocate(values.shape, np.int32 if whole else np.float64 if wide else np.float32)
-            tensor.write(values)
-            setattr(unit, name, tensor)
-        batch, given, demands = self._inputs["input"], inputs["input"], wiring(unit).demands
-        batch.live = self._live
+            values = {key: as_numbers(part, f"The {key or name}") for key, part in as_parts(given).items()}
+            wide = np.float64 in (*(part.dtype for part in values.values()), opened.dtype)
+            kinds = kinds_of(given, values, np.float64 if wide else np.float32, floats=name == "input")
+            feeds[name].arrange(kinds)
+            feeds[name].write(given)
+            setattr(unit, name, feeds[name].batch)
+        batch, demands = feeds["input"].batch, wiring(unit).demands
         self._live.set(batch.shape[0] if batch.shape else 0, bool(training))
         check_demands(unit)
         for name in demands:
             if isinstance(value := getattr(unit, name), np.ndarray):
                 setattr(unit, name, Array(value))
         arrays = [value for name in demands if isinstance(value := getattr(unit, name), Array)]
-        setup = (opened, isinstance(given, Sequences), [(array, array.generation) for array in arrays])
+        kinds_given = {name: feed.kinds for name, feed in feeds.items()}
+        setup = opened, kinds_given, [(array, array.generation) for array in arrays]
         if (setup, settings()) != self._setup:
             self._setup = None
-            batch.steps = Steps(batch.shape[1], Lengths(batch.shape[0])) if isinstance(given, Sequences) else None
+            for feed in feeds.values():
+                feed.forget_refusals()
             unit.initialize(opened)
             self._setup = setup, settings()
-        if isinstance(given, Sequences) and batch.steps is not None and batch.steps.lengths is not None:
-            batch.steps.lengths.expect(given.lengths)
-            batch.steps.lengths.write(given.lengths)
+        feeds["input"].check_lengths()
         unit.run()
 
     def open(self, device: Device | str | None) -> Device:
@@ -69,8 +68,22 @@ class Calls:
         return self._devices[chosen] if isinstance(chosen, str) else chosen
 
 
-def fitting_gradient(dy: ArrayLike, shape: Shape) -> Values:
-    values = as_numbers(dy, "The output's gradient")
-    if values.shape != shape:
-        raise BadFormatError(f"a {shape_text(values.shape)} gradient doesn't fit its {shape_text(shape)} output.")
-    return values
+def write_gradient(output: Tensor, dy: Batch) -> None:
+    """That of a dict may leave parts out."""
+    given, parts = as_parts(dy), output.parts or {"": output}
+    if given.keys() - parts.keys():
+        raise BadFormatError(f"its output is {keys_text(parts)}, but the gradient is {keys_text(given)}.")
+    for key, part in parts.items():
+        values = as_numbers(given[key], "The output's gradient") if key in given else np.zeros(part.shape)
+        if values.shape != part.shape:
+            raise BadFormatError(
+                f"a {shape_text(values.shape)} gradient doesn't fit its {shape_text(part.shape)} output."
+            )
+        part.gradient.allocate(part.shape, output.dtype if output.dtype.kind == "f" else np.float32)
+        part.gradient.write(values)
+
+
+def read_batch(batch: Array, *, gradient: bool = False) -> Any:
+    """A copy of its values, or of their gradient. Parts of integers have none."""
+    arrays = {key: gradient_of(part) if gradient else part for key, part in parts_of(batch).items()}
+    return from_parts({key: array.read().copy() for key, array in arrays.items() if array is not None})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -41,6 +41,10 @@ class Sequences:
     @property
     def shape(self) -> Shape:
         return self.padded.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.padded.dtype
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -1,13 +1,14 @@
 """The arrays that flow between layers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from veles_lite.array import Array, Shape, Values
-from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.errors import shape_text
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.traced import ALWAYS
 from veles_lite.flow.unit import Unit
@@ -32,6 +33,16 @@ class Live(Array):
         self.training.set(training)
 
 
+@dataclass(frozen=True)
+class Targets:
+    """What has become of a loader's targets on the way to a batch."""
+
+    versions: Mapping[Array, Sequence[Array]] = field(default_factory=dict)
+    """For each: itself, as augmentation has moved it, and after mixup that of each sample's partner."""
+    shares: Array | None = None
+    """After mixup, how much of each sample is its own."""
+
+
 class Tensor(Array):
     """An Array with a `gradient`, which is allocated if a backward pass needs it."""
 
@@ -42,8 +53,11 @@ class Tensor(Array):
         self.live: Live | None = None
         self.steps: Steps | None = None
         """For sequences of unequal length, the size of the second axis. Past each one's end, the values are zero."""
-        self.added_losses: tuple[Array, ...] = ()
-        """Those of the layers that it came through, each with a value for each sample."""
+        self.parts: dict[str, Tensor] = {}
+        """If it stands for a dict, its entries. It then has no values of its own."""
+        self.added_losses: dict[Tensor, str] = {}
+        """Those of the layers that it came through, each with a value for each sample, and their names."""
+        self.targets = Targets()
         self.known: Mapping[str, Values] = {}
         """All values to come, by split, so that a bad one is refused early."""
         self.from_bytes = False
@@ -53,6 +67,14 @@ class Tensor(Array):
         """The writers whose terms the gradient holds now."""
         self.gradient_reader: Unit | None = None
         """The Backward unit that passes the gradient on, once that is initialized."""
+
+    def arrange(self, keys: Iterable[str], batch: int, dtype: DTypeLike) -> dict[str, "Tensor"]:
+        """The tensors that are to hold these parts. A dict keeps only the size of its batch."""
+        self.parts = {key: self.parts.get(key) or Tensor(owner=self.owner) for key in keys if key}
+        if self.parts:
+            self.allocate([batch], dtype)
+            self.elided = f"it is a dict, whose arrays are in its `parts`: {', '.join(self.parts)}"
+        return self.parts or {"": self}
 
 
 class Offsets(Tensor):
@@ -73,6 +95,10 @@ def live_of(*batches: Array) -> Live:
     """The first `live` that these batches have. A batch that doesn't come from a loader is all samples."""
     lives = (batch.live for batch in batches if isinstance(batch, Tensor) and batch.live is not None)
     return next(lives, None) or Live(batches[0].shape[0])
+
+
+def parts_of(batch: Array) -> Mapping[str, Array]:
+    return batch.parts if isinstance(batch, Tensor) and batch.parts else {"": batch}
 
 
 def steps_of(batch: Array) -> Steps | None:
@@ -98,14 +124,6 @@ def numbered_below(values: Values, count: int) -> Values:
     """Which values are whole numbers from 0 to `count` - 1."""
     valid: Values = (values >= 0) & (values < count) & (values == np.floor(values))
     return valid
-
-
-def kernel_type(array: Array) -> str:
-    """What kernels call the array's elements."""
-    names = {"float32": "float", "float64": "float", "int32": "int", "uint8": "uchar"}
-    if array.dtype.name not in names:
-        raise BadFormatError(f"it takes float32 or int32 arrays, not {array.dtype.name}.")
-    return names[array.dtype.name]
 
 
 def owner_of(array: Array) -> Unit | None:

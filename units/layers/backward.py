@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import DTypeLike
@@ -20,6 +20,7 @@ from veles_lite.ops.masks import masked
 from veles_lite.ops.reductions import mean
 from veles_lite.ops.views import with_shape
 from veles_lite.units.batches.gradients import add_term, register_writer
+from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.stateful import Stateful
 from veles_lite.units.layers.tracer import Tracer
 
@@ -69,31 +70,36 @@ class Backward(TracedUnit):
         layer, output = self.layer, self.layer.output
         if not wiring(layer).ready:
             raise GraphError(f"{layer} must come before it in the same workflow.")
-        written = output.gradient_writers or output.gradient.kept or output.gradient.host_writes or self.on_standby
+        results = [*(output.parts.values() or [output])]
+        written = self.on_standby or any(map(_is_written, results))
         if output.gradient.allocated and not written:
             raise GraphError(
                 f"nothing before it writes the gradient of {layer}'s output. Between a layer and the loss, every "
                 "unit must be a Layer with a Backward unit, and those must run last layer first. If a unit of your own "
                 "writes that gradient, call output.gradient.keep()."
             )
-        output.gradient_reader = self
+        for result in results:
+            result.gradient_reader = self
         for tensor in layer.tensors():
             tensor.gradient_writers.pop(self, None)  # the layer may have been frozen since
         register_writer(self, layer.gradient_arrays() if output.gradient.allocated else ())
 
     def trace_firing(self, trace: Trace, training: bool) -> None:
-        (tracer, y), output = trace.notes[self.layer], self.layer.output
-        if (
-            y.dtype != FLOAT
-            or not (self.on_standby or output.gradient.allocated)
-            or (self.only_in_training and not training)
-        ):
+        (tracer, parts), layer = trace.notes[self.layer], self.layer
+        if not (self.on_standby or layer.output.gradient.allocated) or (self.only_in_training and not training):
             return
-        wanted = self.layer.gradient_arrays(self.on_standby)
-        for array, term in backward_terms(trace, tracer, y, output.gradient, wanted).items():
+        results = {(layer.output.parts.get(key, layer.output)): y for key, y in parts.items() if y.dtype == FLOAT}
+        if layer.output.parts and not self.on_standby:
+            results = {tensor: y for tensor, y in results.items() if _is_written(tensor)}
+        seeds = [seed_of(trace, y, tensor.gradient) for tensor, y in results.items()]
+        for name, loss in tracer.losses.items():
+            weighed = layer.added_losses[name].gradient_writers  # by a loss, which knows the samples' weights
+            seeds.append(seed_of(trace, loss, layer.added_losses[name].gradient) if weighed else (mean(loss), ones(())))
+        wanted = layer.gradient_arrays(self.on_standby)
+        for array, term in backward_terms(tracer, seeds, wanted).items():
             add_term(trace, self, array, wanted[array], term)
-        if len(output.gradient_writers) > 1:
-            trace.before_region(output.gradient_terms.clear)
+        for tensor in (tensor for tensor in results if len(tensor.gradient_writers) > 1):
+            trace.before_region(tensor.gradient_terms.clear)
 
     def traced_with(self) -> TracedUnit:
         return self.layer
@@ -108,13 +114,17 @@ class Backward(TracedUnit):
         return [self.layer.output.gradient, *self.layer.gradient_arrays().values()]
 
 
-def backward_terms(
-    trace: Trace, tracer: Tracer, y: Value, dy: Array, wanted: Mapping[Array, Array]
-) -> dict[Array, Value]:
-    """The gradients of those arrays, from that of a traced layer's output and from its own losses."""
+def _is_written(tensor: Tensor) -> bool:
+    return bool(tensor.gradient_writers or tensor.gradient.kept or tensor.gradient.host_writes)
+
+
+def seed_of(trace: Trace, y: Value, dy: Array) -> tuple[Value, Value]:
     seed = with_shape(trace.load(dy, y.type), y.shape)
-    seeds = [(y, seed if trace.stored(dy) is not None else masked(seed))]
-    seeds += [(mean(loss), ones(())) for loss in tracer.losses]
+    return y, seed if trace.stored(dy) is not None else masked(seed)
+
+
+def backward_terms(tracer: Tracer, seeds: Iterable[tuple[Value, Value]], wanted: Iterable[Array]) -> dict[Array, Value]:
+    """The gradients of those arrays, from pairs of a traced layer's result and its gradient."""
     read = [array for array in wanted if array in tracer.sources]
     terms = dict(zip(read, gradients(seeds, [tracer.sources[array] for array in read]), strict=True))
     return {array: zeros(array.shape) if (term := terms.get(array)) is None else term for array in wanted}

@@ -2,33 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, MutableMapping
+from collections.abc import Callable, Collection, Mapping, MutableMapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from veles_lite.array import Array, Shape, Values, as_numbers
+from veles_lite.array import Array, Values, as_numbers
 from veles_lite.compiler.executable import Executable, Options
-from veles_lite.compiler.gradients import gradients
 from veles_lite.compiler.memory import Arena
 from veles_lite.compiler.tracing import Trace
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, blame
 from veles_lite.flow.gates import Bool
 from veles_lite.locks import Lock
-from veles_lite.ops.creation import zeros
-from veles_lite.ops.graph import FLOAT, Scope, Value
-from veles_lite.ops.masks import masked
+from veles_lite.ops.creation import ones
+from veles_lite.ops.graph import FLOAT, Scope
 from veles_lite.ops.reductions import mean
-from veles_lite.ops.sizes import Lengths, Steps
+from veles_lite.ops.sizes import Steps
 from veles_lite.selection import with_fallback
-from veles_lite.units.batches.calls import fitting_gradient
+from veles_lite.units.batches.calls import read_batch, write_gradient
+from veles_lite.units.batches.feed import Batch, Feed, Kind, kinds_of
+from veles_lite.units.batches.parts import as_parts, each_part, first_part, from_parts
 from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.batches.tensor import Live, Offsets, Tensor
-from veles_lite.units.layers.tracer import Tracer, precision_for
+from veles_lite.units.batches.tensor import Live, Offsets, Tensor, parts_of, steps_of
+from veles_lite.units.layers.backward import backward_terms, seed_of
+from veles_lite.units.layers.tracer import Traced, Tracer, precision_for
 
-Apply = Callable[[Value], Value]
+Apply = Callable[[Any], Traced]
 
 
 @dataclass(frozen=True)
@@ -42,63 +43,62 @@ class Mode:
 
 
 class Function:
-    """It takes any batch up to its `shape`. Threads take turns at it."""
+    """It takes any batch up to the shapes of its `kinds`. Threads take turns at it."""
 
-    def __init__(self, apply: Apply, shape: Shape, ragged: bool, options: Options, mode: Mode) -> None:
+    def __init__(self, apply: Apply, kinds: Mapping[str, Kind], options: Options, mode: Mode) -> None:
         self.lock, self._live, self._mode = Lock(), Live(training=Bool()), mode
-        self._batch, self._output, self._precision = Tensor(), Tensor(), options.precision
-        self._batch.allocate(shape, options.precision)
-        self._batch.steps = Steps(shape[1], Lengths(shape[0])) if ragged else None
+        self._feed, self._output = Feed(self._live), Tensor()
+        self._feed.arrange(kinds)
         trace, on_host = Trace(), options.device.backend == "numpy"
         tracer = Tracer(trace, options.device, options.precision, mode.training, None, options.constants)
         tracer.weights, tracer.stand_ins, tracer.carry = mode.weights or (), mode.stand_ins, mode.carry
         with trace.at(Scope(on_host=on_host)), tracer.active():
-            y = apply(tracer.load(self._batch, self._live))
-            self._output.allocate(y.shape, options.precision if y.dtype == FLOAT else y.dtype)
-            self._steps = y.shape[1] if y.ndim > 1 and isinstance(y.shape[1], Steps) else None
-            trace.store(self._output, y)
+            results = as_parts(apply(tracer.load_batch(self._feed.batch, self._live)))
+            self._outputs = self._output.arrange(results, self._feed.batch.shape[0], options.precision)
+            for tensor, y in zip(self._outputs.values(), results.values(), strict=True):
+                tensor.allocate(y.shape, options.precision if y.dtype == FLOAT else y.dtype)
+                tensor.steps = y.shape[1] if y.ndim > 1 and isinstance(y.shape[1], Steps) else None
+                trace.store(tensor, y)
             if mode.weights is None:
                 _keep_offsets(tracer)
         self._sources = [] if mode.weights is not None else [*tracer.sources]
         with trace.at(Scope(None, 1, 1, on_host)):
-            if self._sources and y.dtype == FLOAT:
-                seeds = [(y, masked(trace.load(self._output.gradient, y.type)))]
-                seeds += [(mean(loss), zeros(()) + 1) for loss in tracer.losses]
-                terms = gradients(seeds, [*tracer.sources.values()])
-                for array, term in zip(self._sources, terms, strict=True):
-                    assert isinstance(array, Tensor)
-                    trace.store(array.gradient, zeros(array.shape) if term is None else term)
+            floats = {key: y for key, y in results.items() if y.dtype == FLOAT and self._sources}
+            seeds = [seed_of(trace, y, self._outputs[key].gradient) for key, y in floats.items()]
+            seeds += [(mean(loss), ones(())) for loss in tracer.losses.values() if self._sources]
+            for array, term in backward_terms(tracer, seeds, self._sources).items():
+                if isinstance(array, Tensor) and array.dtype.kind == "f":
+                    trace.store(array.gradient, term)
         self._hooks, self.executable = trace.hooks.get(0, []), Executable(trace.finish(), options)
         self.executable.bind([[0]], Arena() if mode.weights is not None and options.fuse else None)
 
-    def __call__(self, x: Values, lengths: Values | None) -> Values | Sequences:
+    def __call__(self, x: Batch) -> Any:
         """The results are read-only."""
-        batch, steps = self._batch, self._batch.steps
-        missing = [(0, room - used) for room, used in zip(batch.shape, x.shape, strict=True)]
         with self.lock:
-            batch.write(x if x.shape == batch.shape else np.pad(x, missing))
-            if steps is not None and steps.lengths is not None:
-                lengths = np.full(len(x), x.shape[1]) if lengths is None else lengths
-                steps.lengths.expect(lengths)
-                steps.lengths.write(np.pad(lengths, missing[0]))
-            self._live.set(len(x), self._mode.training)
+            self._feed.write(x)
+            self._feed.check_lengths()
+            self._live.set(count := len(np.asarray(first_part(x))), self._mode.training)
             for owner, hook in self._hooks:
                 with blame(owner):
                     hook()
             self._run(0)
-            results = self._output.read()[: len(x)]
-        if self._steps is None or lengths is None:
-            return results
-        return Sequences(results[:, : self._steps.table[x.shape[1]]], self._steps.table[lengths])
+            return from_parts({key: self._result(tensor, count, x) for key, tensor in self._outputs.items()})
 
-    def backward(self, dy: ArrayLike) -> Values:
+    def backward(self, dy: Batch) -> Any:
         with self.lock:
-            values = fitting_gradient(dy, self._output.shape)
-            for tensor in (array for array in (self._output, *self._sources) if isinstance(array, Tensor)):
+            write_gradient(self._output, dy)
+            for tensor in (array for array in self._sources if isinstance(array, Tensor) and array.dtype.kind == "f"):
                 tensor.gradient.allocate(tensor.shape, tensor.dtype)
-            self._output.gradient.write(values)
             self._run(1)
-            return self._batch.gradient.read().copy()
+            return read_batch(self._feed.batch, gradient=True)
+
+    def _result(self, tensor: Tensor, count: int, x: Batch) -> Values | Sequences:
+        values, steps = tensor.read()[:count], tensor.steps
+        if steps is None or steps.lengths is None:
+            return values
+        inputs = ((key, steps_of(part)) for key, part in parts_of(self._feed.batch).items())
+        given = next(as_parts(x)[key] for key, own in inputs if own and own.lengths is steps.lengths)
+        return Sequences(values[:, : steps.table[np.shape(given)[1]]], steps.table[steps.lengths.read()[:count]])
 
     def _run(self, position: int) -> None:
         for step in self.executable.steps(position):
@@ -119,28 +119,29 @@ class FunctionCalls:
         self,
         apply: Apply,
         settings: Callable[[], object],
-        x: ArrayLike,
+        x: Batch,
         device: Device,
         training: bool,
         carry: bool | None,
-    ) -> Values:
-        values, ragged = as_numbers(x, "The input"), isinstance(x, Sequences)
-        if not values.shape or not values.size:
+    ) -> Any:
+        values = {key: as_numbers(part, f"The {key or 'input'}") for key, part in as_parts(x).items()}
+        if not all(part.shape and part.size for part in values.values()):
             raise BadFormatError("its input holds no samples.")
-        precision, mode = precision_for(device, values), Mode(training, carry, None, self._stand_ins)
+        precision, mode = precision_for(device, *values.values()), Mode(training, carry, None, self._stand_ins)
+        kinds = kinds_of(x, values, precision, floats=True)
 
         def build(device: Device) -> None:
-            self._function = Function(apply, values.shape, ragged, Options(device, precision=precision), mode)
+            self._function = Function(apply, kinds, Options(device, precision=precision), mode)
 
-        setup = device, values.shape, precision, ragged, training, carry
+        setup = device, kinds, training, carry
         if (setup, settings()) != self._setup:
             self._setup = self._function = None
             with_fallback(device, build)
             self._setup, self.device = (setup, settings()), device  # tracing may have made weights
         assert self._function is not None
-        return np.array(self._function(values, x.lengths if isinstance(x, Sequences) else None))
+        return each_part(np.array, self._function(x))
 
-    def backward(self, dy: ArrayLike) -> Values:
+    def backward(self, dy: Batch) -> Any:
         if self._function is None:
             raise GraphError("call it on a batch before backward.")
         return self._function.backward(dy)

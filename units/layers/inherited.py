@@ -14,7 +14,7 @@ from veles_lite.errors import BadFormatError, DeviceError
 from veles_lite.kernels.launch import Launch
 from veles_lite.ops.graph import Scope
 from veles_lite.units.batches.tensor import Offsets, Tensor, steps_of
-from veles_lite.units.layers.backward import backward_terms
+from veles_lite.units.layers.backward import backward_terms, seed_of
 
 if TYPE_CHECKING:
     from veles_lite.units.layers.layer import Layer
@@ -85,14 +85,14 @@ class Inherited:
                 wanted[x] = self._dx
             trace = Trace()
             with trace.at(Scope(layer, on_host=on_host)):
-                tracer, output = layer.traced(trace, training, [x, *inputs[1:]], by_forward=True)
-                trace.store(y, output)
+                tracer, parts = layer.traced(trace, training, [x, *inputs[1:]], by_forward=True)
+                trace.store(y, parts[""])
                 for array in (
                     array for array in tracer.published if isinstance(array, Offsets) and array.owner is layer
                 ):
                     trace.store(array, tracer.published[array])
             with trace.at(Scope(layer, 1, 1, on_host)):
-                for array, term in backward_terms(trace, tracer, output, y.gradient, wanted).items():
+                for array, term in backward_terms(tracer, [seed_of(trace, parts[""], y.gradient)], wanted).items():
                     trace.store(wanted[array], term)
             options = Options(NumpyDevice() if on_host else layer.device, precision=layer.dtype)
             self._compiled[on_host, training] = Executable(trace.finish(), options)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, overload
-
-from numpy.typing import ArrayLike
 
 from veles_lite.array import Array, Shape, Values, as_numbers
 from veles_lite.compiler.tracing import Trace
@@ -16,6 +15,7 @@ from veles_lite.flow.links import Default, data_links
 from veles_lite.flow.traced import TracedUnit
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.kernels.launch import Launch
+from veles_lite.ops import recording
 from veles_lite.ops.creation import zeros
 from veles_lite.ops.elementwise import astype
 from veles_lite.ops.graph import FLOAT, Operand, Scope, Value
@@ -23,14 +23,16 @@ from veles_lite.ops.leaves import CONTEXT
 from veles_lite.ops.reductions import mean
 from veles_lite.ops.sizes import BatchSize, Padded, Steps
 from veles_lite.ops.views import broadcast_to, named, with_shape
-from veles_lite.units.batches.calls import fitting_gradient
-from veles_lite.units.batches.tensor import Offsets, Tensor, gradient_of, live_of
+from veles_lite.units.batches.calls import read_batch, write_gradient
+from veles_lite.units.batches.feed import Batch
+from veles_lite.units.batches.parts import Item, as_parts, each_part, first_part, from_parts, keys_text
+from veles_lite.units.batches.tensor import Offsets, Targets, Tensor, gradient_of, live_of, parts_of
 from veles_lite.units.layers import opaque
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.function import FunctionCalls
 from veles_lite.units.layers.inherited import Inherited
 from veles_lite.units.layers.stateful import Stateful
-from veles_lite.units.layers.tracer import Tracer, current_tracer
+from veles_lite.units.layers.tracer import Traced, Tracer, current_tracer
 
 _BY_HAND = ("numpy_forward", "numpy_backward", "forward_launches", "backward_launches", "launches", "numpy_run")
 
@@ -55,12 +57,15 @@ class Layer(Stateful):
         self.loaded_batches: list[Tensor] = []
         """A loader's, in case a user's unit doesn't pass the live rows on."""
         self._read_arrays: list[Array] = []
-        self._added_loss = Array()
+        self.added_losses: dict[str, Tensor] = {}
         self._function_calls = FunctionCalls()
         self.inherited = Inherited(self)
 
-    def forward(self, x: Value, /) -> Value:
-        """The output, from the input. It is traced, so it runs once for each shape and mode, not for each batch."""
+    def forward(self, *inputs: Any, **parts: Any) -> Traced:
+        """The output, or a dict of them, from the input. A dict's entries come by name.
+
+        It is traced, so it runs a few times for each shape, not for each batch.
+        """
         raise GraphError("it must define forward(x), or else numpy_forward(x) and its kernels.")
 
     @Default
@@ -72,10 +77,17 @@ class Layer(Stateful):
 
     def add_loss(self, name: str, values: Operand) -> None:
         """In `forward`: a loss of the layer's own, for each sample or for all. Its mean is added to the workflow's."""
-        tracer, loss = current_tracer("add_loss()"), astype(values, FLOAT)
-        if loss.ndim and not isinstance(loss.shape[0], BatchSize):
-            raise BadFormatError(f"its loss {name!r} is {shape_text(loss.shape)}. Give one number, or one a sample.")
-        tracer.losses.append(mean(loss, range(1, loss.ndim)))
+        tracer = current_tracer("add_loss()")
+        if not isinstance(name, str) or not name:
+            raise BadFormatError(f"add_loss takes a name first, not {name!r}.")
+        with recording.step("add_loss", name, values):
+            loss = astype(values, FLOAT)
+            if loss.ndim and not isinstance(loss.shape[0], BatchSize):
+                raise BadFormatError(
+                    f"its loss {name!r} is {shape_text(loss.shape)}. Give one number, or one a sample."
+                )
+            each = mean(loss, range(1, loss.ndim))
+            tracer.losses[name] = tracer.losses[name] + each if name in tracer.losses else each
 
     # What follows is for layers with backends of their own. By default each gives what `forward` does.
 
@@ -110,9 +122,9 @@ class Layer(Stateful):
     def __call__(self, x: Value, device: None = None, *, training: None = None) -> Value: ...
 
     @overload
-    def __call__(self, x: ArrayLike, device: Device | str | None = None, *, training: bool | None = None) -> Values: ...
+    def __call__(self, x: Batch, device: Device | str | None = None, *, training: bool | None = None) -> Any: ...
 
-    def __call__(self, x: Any, device: Device | str | None = None, *, training: bool | None = None) -> Value | Values:
+    def __call__(self, x: Any, device: Device | str | None = None, *, training: bool | None = None) -> Any:
         """The output for a numpy batch. The device is the last one used, or at first "auto".
 
         Dropout, batch norm and augmentation act as in `training`: by default, unless it is part of a workflow.
@@ -120,104 +132,109 @@ class Layer(Stateful):
         """
         return self._called(x, device, training, None)
 
-    def one(self, x: ArrayLike, device: Device | str | None = None, **modes: Any) -> Values:
+    def one(self, x: Batch, device: Device | str | None = None, **modes: Any) -> Any:
         """The output for a single sample, by default in evaluation."""
-        sample: Values = self(as_numbers(x, "The input")[None], device, **{"training": False} | modes)[0]
-        return sample
+        batch = each_part(lambda part: as_numbers(part, "The input")[None], x)
+        return each_part(lambda part: part[0], self(batch, device, **{"training": False} | modes))
 
-    def backward(self, dy: ArrayLike) -> Values:
+    def backward(self, dy: Batch) -> Any:
         """The input's gradient for the last call, given the output's. It also sets the parameters' gradients."""
         with self._calls.lock, blame(self):
             if self._is_wired():
                 return self._function_calls.backward(dy)
             if not wiring(self).ready or self.backward_unit is None:
                 raise GraphError("call the layer on a batch before backward.")
-            values = fitting_gradient(dy, self.output.shape)
             self.allocate_gradients(own_input=True)
-            self.output.gradient.write(values)
+            write_gradient(self.output, dy)
             self.backward_unit.run()
+            if "" not in parts_of(self.input):
+                return read_batch(self.input, gradient=True)
             assert self.input_gradient is not None
             return self.input_gradient.read().copy()
 
     # The rest is for the engine, and may change.
 
-    def apply(self, *inputs: Value, by_forward: bool = False) -> Value:
+    def apply(self, *inputs: Traced, by_forward: bool = False) -> Any:
         """Trace it on these values."""
         tracer = current_tracer("calling a layer on a traced value")
-        with tracer.inside(self):
+        with tracer.inside(self), recording.call(self, inputs) as called:
             if self.is_opaque() and not by_forward:
-                return opaque.apply(self, inputs[0], tracer)
+                tracer.outputs[self] = opaque.apply(self, _single(inputs[0]), tracer)
+                return called(tracer.outputs[self])
             self.sub_layers()  # so that they know their paths
-            y = self.forward(*inputs)
-            if not isinstance(y, Value):
-                raise BadFormatError(f"its forward must return a traced value, not {y!r}.")
+            y = self._forward_by_name(inputs[0]) if isinstance(inputs[0], Mapping) else self.forward(*inputs)
+            if not all(isinstance(part, Value) for part in as_parts(y).values()):
+                raise BadFormatError(f"its forward must return a traced value, or a dict of them, not {y!r}.")
             self._require_held(tracer)
-            return y
+            # With nodes of its own, so that a gradient can be taken at this very place.
+            tracer.outputs[self] = y = each_part(lambda part: named(part, "output"), y)
+            return called(y)
 
     def traced(
         self, trace: Trace, training: bool, inputs: Sequence[Array], by_forward: bool = False
-    ) -> tuple[Tracer, Value]:
-        """Trace it as a unit, on these arrays."""
+    ) -> tuple[Tracer, dict[str, Value]]:
+        """Trace it as a unit, on these arrays. It gives the parts of its output."""
         tracer = Tracer(trace, self.device, self.dtype, training, self)
         with tracer.active():
-            values = [tracer.load(array, self.live) for array in inputs]
-            y = self.apply(*values, by_forward=by_forward)
-            batch = values[0].shape[0]
+            values = [tracer.load_batch(array, self.live) for array in inputs]
+            parts, batch = as_parts(self.apply(*values, by_forward=by_forward)), first_part(values[0]).shape[0]
             if not self.is_opaque():
-                y = with_shape(y, _batch_first(y, batch))
-            if tracer.losses:
-                total = sum((broadcast_to(loss, (batch,)) for loss in tracer.losses), zeros((batch,)))
-                tracer.losses = [total]
-        return tracer, y
+                parts = {key: with_shape(y, _batch_first(y, batch)) for key, y in parts.items()}
+            tracer.losses = {name: broadcast_to(loss, (batch,)) for name, loss in tracer.losses.items()}
+        return tracer, parts
 
     def trace_firing(self, trace: Trace, training: bool) -> None:
-        before = self.state()
-        tracer, y = trace.notes[self] = self.traced(trace, training, self.input_arrays())
-        if y.shape != self.output.shape:
-            raise BadFormatError(
-                f"its output is {shape_text(self.output.shape)} in training, but {shape_text(y.shape)} here."
-            )
+        before, outputs = self.state(), parts_of(self.output)
+        tracer, parts = trace.notes[self] = self.traced(trace, training, self.input_arrays())
+        if (ours := _shapes_text(parts)) != (theirs := _shapes_text(outputs)):
+            raise BadFormatError(f"its output is {theirs} in training, but {ours} here.")
         if any(self.state().get(name) is not array for name, array in before.items()):
             raise GraphError(
                 "its forward makes new sub-layers each time, which would never learn. Make them in __init__."
             )
-        if tracer.losses and not self._added_loss.allocated:
-            raise BadFormatError("it adds a loss in evaluation, so it must do so in training too.")
-        trace.store(self.output, named(y, "output"))
+        for name in tracer.losses.keys() - self.added_losses.keys():
+            raise BadFormatError(f"it adds the loss {name!r} in evaluation, so it must do so in training too.")
+        for key, y in parts.items():
+            trace.store(outputs[key], y)
         for array, value in tracer.published.items():
             if isinstance(array, Offsets) and array.owner is self:
                 trace.store(array, value)
-        if self._added_loss.allocated:
-            trace.store(self._added_loss, tracer.losses[0] if tracer.losses else zeros(self._added_loss.shape))
+        for name, array in self.added_losses.items():
+            trace.store(array, tracer.losses[name] if name in tracer.losses else zeros(array.shape))
 
     def initialize(self, device: Device | str) -> None:
-        self.output.gradient_writers.clear()
-        self.output.gradient_reader = None
+        for tensor in (self.output, *self.output.parts.values(), *self.added_losses.values()):
+            tensor.gradient_writers.clear()
+            tensor.gradient_reader = None
         super().initialize(device)
 
     def prepare(self) -> None:
         super().prepare()
         if self.backward_unit is not None and self.backward_unit.on_standby and not self.backward_unit.name:
             self.backward_unit = None
-        arrays = [self._array(name) for name in self.input_names]
-        for array in [self.output, self.output.gradient, *(a for a in vars(self).values() if isinstance(a, Offsets))]:
+        arrays, output = [self._array(name) for name in self.input_names], self.output
+        for array in [output, output.gradient, *(a for a in vars(self).values() if isinstance(a, Offsets))]:
             array.elided = None
         batches = [batch for batch in self.loaded_batches if batch.shape[0] == self.input.shape[0]]
-        self.live = self.output.live = live_of(self.input, *batches)
+        self.live = output.live = live_of(self.input, *batches)
         self.inherited, self._read_arrays = Inherited(self), arrays
         if self.is_opaque():
+            _single(from_parts(parts_of(self.input)))
             self._require_floats()
         self._output_dtype = self.dtype
-        self.output.allocate(self.output_shape(self.input.shape), self._output_dtype)
+        output.allocate(self.output_shape(self.input.shape), self._output_dtype)
         if self.is_opaque():
-            self.output.steps = opaque.output_steps(self)
-        upstream = (loss for array in arrays if isinstance(array, Tensor) for loss in array.added_losses)
-        self.output.added_losses = (*dict.fromkeys(upstream), *[self._added_loss] * self._added_loss.allocated)
-        wanted = self.trained_tensors() or any(map(gradient_of, self._read_arrays)) or self.output.gradient.kept
-        if self.backward_unit is not None and wanted and self.output.dtype.kind == "f":
+            output.steps = opaque.output_steps(self)
+        tensors = [array for array in arrays if isinstance(array, Tensor)]
+        output.added_losses = {loss: name for tensor in tensors for loss, name in tensor.added_losses.items()}
+        output.added_losses |= {loss: name for name, loss in self.added_losses.items()}
+        output.targets = next((tensor.targets for tensor in tensors if tensor.targets.versions), Targets())
+        wanted = self.trained_tensors() or any(map(gradient_of, self._read_arrays)) or output.gradient.kept
+        if self.backward_unit is not None and wanted and output.dtype.kind == "f":
             self.allocate_gradients()
         else:
-            self.output.gradient.release()
+            for tensor in (output, *output.parts.values(), *self.added_losses.values()):
+                tensor.gradient.release()
 
     def follow_replacement(self, replaced: dict[str, Array]) -> None:
         backward = self.backward_unit
@@ -249,20 +266,23 @@ class Layer(Stateful):
             array: gradient for array in self._read_arrays if array not in state and (gradient := gradient_of(array))
         }
         first = self.input_gradient or (self._own_input_gradient if on_standby else None)
-        return {**own, **others, **({self.input: first} if first else {})}
+        return {**own, **others, **({self.input: first} if first and "" in parts_of(self.input) else {})}
 
     def allocate_gradients(self, own_input: bool = False) -> None:
-        for tensor in (tensor for tensor in [self.output, *self.tensors()] if tensor.allocated):
+        results = (
+            part for part in [*self.output.parts.values(), *self.added_losses.values()] if part.dtype.kind == "f"
+        )
+        for tensor in (tensor for tensor in [self.output, *results, *self.tensors()] if tensor.allocated):
             tensor.gradient.allocate(tensor.shape, tensor.dtype)
         if own_input:
             self._own_input_gradient.allocate(self.input.shape, self.dtype)
 
     def touched_arrays(self) -> Iterable[Array]:
-        return self._read_arrays
+        return [*self._read_arrays, *self.output.parts.values()]
 
     def intermediate_arrays(self, holders: Callable[[Array], Collection[Unit]]) -> Iterable[Array]:
         """An output that no other unit takes is somebody's result."""
-        if len(holders(self.output)) > 1:
+        if len(holders(self.output)) > 1 and not self.output.parts:
             yield from [self.output, *[self.output.gradient] * bool(holders(self.output.gradient))]
         yield from (array for array in vars(self).values() if isinstance(array, Offsets) and holders(array))
 
@@ -275,14 +295,14 @@ class Layer(Stateful):
         """Its own arrays are then not free for calls."""
         return self.workflow is not None or "input" in dict(data_links(self))
 
-    def _called(self, x: Any, device: Device | str | None, training: bool | None, carry: bool | None) -> Value | Values:
-        if isinstance(x, Value):
+    def _called(self, x: Any, device: Device | str | None, training: bool | None, carry: bool | None) -> Any:
+        if isinstance(first_part(x), Value):
             return self.apply(x)
         with self._calls.lock, blame(self):
             training = not self.serves_a_workflow() if training is None else training
             if not self._is_wired():
                 self._calls.fire(device, training, self.cache_key, input=x)
-                return self.output.read().copy()
+                return read_batch(self.output)
             calls = self._function_calls
             return calls.forward(
                 self.apply, self._call_key, x, self._calls.open(device or calls.device), training, carry
@@ -298,17 +318,32 @@ class Layer(Stateful):
             Backward.standing_by(self)
         return [self.backward_unit] if self.backward_unit and self.backward_unit.on_standby else []
 
+    def _forward_by_name(self, parts: Mapping[str, Value]) -> Traced:
+        try:
+            inspect.signature(self.forward).bind(**parts)
+        except TypeError:
+            raise BadFormatError(
+                f"its input is {keys_text(parts)}, so it needs forward(self, {', '.join(parts)}). "
+                "Begin with a layer of your own, which may hold other layers."
+            ) from None
+        return self.forward(**parts)
+
     def _shape_by_tracing(self) -> Shape:
         trace = Trace()
         with trace.at(Scope(self, on_host=self.device.backend == "numpy")):
-            tracer, y = self.traced(trace, True, self.input_arrays(), by_forward=True)
-        self._read_arrays, self._output_dtype = [*tracer.sources], self.dtype if y.dtype == FLOAT else y.dtype
-        self.output.steps = y.shape[1] if y.ndim > 1 and isinstance(y.shape[1], Steps) else None
+            tracer, parts = self.traced(trace, True, self.input_arrays(), by_forward=True)
+        self._read_arrays, batch = [*tracer.sources], int(first_part(from_parts(parts)).shape[0])
+        for tensor, y in zip(self.output.arrange(parts, batch, self.dtype).values(), parts.values(), strict=True):
+            tensor.allocate(y.shape, self.dtype if y.dtype == FLOAT else y.dtype)
+            tensor.live, tensor.steps = self.live, y.shape[1] if y.ndim > 1 and isinstance(y.shape[1], Steps) else None
         for array, value in tracer.published.items():
             if isinstance(array, Offsets) and array.owner is self:
                 array.take(value)
-        self._added_loss = Array.zeros(y.shape[:1], self.dtype) if tracer.losses else Array()
-        return tuple(map(int, y.shape))
+        self.added_losses = {name: self.added_losses.get(name) or Tensor(owner=self) for name in tracer.losses}
+        for loss in self.added_losses.values():
+            loss.allocate([batch], self.dtype)
+        self._output_dtype = self.output.dtype
+        return self.output.shape
 
     def _require_held(self, tracer: Tracer) -> None:
         caller = tracer.callers[-2] if len(tracer.callers) > 1 else None
@@ -316,6 +351,16 @@ class Layer(Stateful):
             raise GraphError(
                 f"it has weights or other state, so {caller} must hold it in an attribute, a list or a dict."
             )
+
+
+def _single(x: Item | Mapping[str, Item]) -> Item:
+    if isinstance(x, Mapping):
+        raise BadFormatError(f"its input is {keys_text(x)}, which only a layer that defines forward can take.")
+    return x
+
+
+def _shapes_text(parts: Mapping[str, Array | Value]) -> str:
+    return ", ".join(f"{key} {shape_text(parts[key].shape)}".lstrip() for key in sorted(parts))
 
 
 def _batch_first(y: Value, batch: int) -> Shape:

@@ -13,11 +13,12 @@ from veles_lite.array import Array, Shape, as_numbers
 from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
 from veles_lite.flow.links import data_links
 from veles_lite.flow.unit import Unit, constructor_arguments, wiring
+from veles_lite.ops import recording
 from veles_lite.ops.graph import Value
 from veles_lite.ops.sizes import BatchSize, Steps, as_shape
 from veles_lite.units.batches.batch_unit import BatchUnit
 from veles_lite.units.batches.tensor import Tensor
-from veles_lite.units.layers.parts import units_in, with_units_replaced
+from veles_lite.units.layers.sublayers import units_in, with_units_replaced
 from veles_lite.units.layers.tracer import current_tracer
 
 Init: TypeAlias = ArrayLike | Callable[[np.random.Generator, Shape], ArrayLike]
@@ -79,7 +80,8 @@ class Stateful(BatchUnit):
             values = array.read()
             array.allocate(sizes, tracer.dtype)
             array.write(values)
-        return tracer.load(array)
+        with recording.step("parameter", self, name) as made:
+            return made(tracer.load(array))
 
     def draw_counter(self) -> Array:
         """How many firings have drawn random values."""
@@ -190,7 +192,7 @@ class Stateful(BatchUnit):
                 setattr(twin, name, with_units_replaced(value, lambda unit: twins.get(unit) or _twin_of(unit)))
             elif (
                 not name.startswith("_")
-                and name not in ("part_of", "inherited")
+                and name not in ("part_of", "inherited", "added_losses")
                 and not isinstance(value, Array | Unit)
             ):
                 setattr(twin, name, value)  # settings may have changed since construction

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,7 +20,10 @@ from veles_lite.flow.traced import key_drawer
 from veles_lite.ops.graph import FLOAT, Value, current_scope, scoped
 from veles_lite.ops.leaves import CONTEXT, Load
 from veles_lite.ops.views import named, stop_gradient
-from veles_lite.units.batches.tensor import Live, Tensor, batch_type, origin_of
+from veles_lite.units.batches.parts import from_parts
+from veles_lite.units.batches.tensor import Live, Tensor, batch_type, origin_of, parts_of
+
+Traced: TypeAlias = Value | dict[str, Value]
 
 
 @dataclass
@@ -46,7 +49,10 @@ class Tracer:
     """What it has loaded that could have a gradient."""
     published: dict[Array, Value] = field(default_factory=dict)
     """What arrays would hold, such as a pool's offsets, if each layer were a unit."""
-    losses: list[Value] = field(default_factory=list)
+    outputs: dict[object, Traced] = field(default_factory=dict)
+    """Each layer's, of its last call."""
+    losses: dict[str, Value] = field(default_factory=dict)
+    """Those that layers have added, by name."""
     _drawers: dict[object, Callable[[], Value]] = field(default_factory=dict)
 
     @contextmanager
@@ -88,6 +94,10 @@ class Tracer:
             self.sources[array].origin = origin_of(array)
         return self.sources[array]
 
+    def load_batch(self, batch: Array, live: Live) -> Traced:
+        loaded: Traced = from_parts({key: self.load(part, live) for key, part in parts_of(batch).items()})
+        return loaded
+
     def variable(self, array: Array) -> Array:
         """The array that a layer is to load and store in place of this one."""
         if array not in self.stand_ins and (array in self.weights or (self.unit is None and not self._is_state(array))):
@@ -121,5 +131,6 @@ def current_tracer(what: str = "this") -> Tracer:
     return tracer
 
 
-def precision_for(device: Device, values: Values) -> np.dtype[Any]:
-    return np.dtype(np.float64 if device.backend == "numpy" and np.float64 in (values.dtype, device.dtype) else FLOAT)
+def precision_for(device: Device, *parts: Values) -> np.dtype[Any]:
+    wide = np.float64 in (device.dtype, *(values.dtype for values in parts))
+    return np.dtype(np.float64 if device.backend == "numpy" and wide else FLOAT)

@@ -11,7 +11,8 @@ from veles_lite.ops import Value
 from veles_lite.ops.views import with_shape
 from veles_lite.units.batches.tensor import Tensor, array_text, known_values, numbered_below, steps_of
 from veles_lite.units.layers.activations import Softmax
-from veles_lite.units.losses.loss import Loss, Terms
+from veles_lite.units.losses.loss import Loss
+from veles_lite.units.losses.tallies import Terms
 
 
 class SoftmaxCrossEntropy(Loss):
@@ -87,7 +88,7 @@ class SoftmaxCrossEntropy(Loss):
         own = (1 - self.smoothing) * self._weight_of(labels)
         everyone = own + self.smoothing * float(np.mean(weights))
         # Subtracting first keeps the logarithm from vanishing beside large scores.
-        loss = everyone * ops.log(ops.sum(ops.exp(gaps), -1)) - own * _at(gaps, labels)
+        loss = everyone * ops.log(ops.sum(ops.exp(gaps), -1)) - own * at_labels(gaps, labels)
         if self.smoothing:
             loss -= ops.sum(gaps * (weights * (self.smoothing / classes)), -1)
         return ops.where(counted, loss, 0)
@@ -101,7 +102,7 @@ class SoftmaxCrossEntropy(Loss):
         earlier_ties = ops.sum(
             ops.where((ops.arange(scores.shape[-1]) < labels[..., None]) & (gaps == 0), 1.0, 0.0), -1
         )
-        correct = counted & (_at(gaps, labels) == 0) & (earlier_ties == 0)
+        correct = counted & (at_labels(gaps, labels) == 0) & (earlier_ties == 0)
         if self.class_weights is None and self.ignore is None:
             return Terms(self.forward(scores, target), None, correct, None, invalid)
         return Terms(self.forward(scores, target), counted * self._weight_of(labels), correct, counted, invalid)
@@ -136,6 +137,6 @@ def _gaps(scores: Value) -> Value:
     return scores - ops.stop_gradient(ops.max(scores, -1, keepdims=True))
 
 
-def _at(values: Value, labels: Value) -> Value:
+def at_labels(values: Value, labels: Value) -> Value:
     """As a sum, which shares a kernel with the others along the row."""
     return ops.sum(ops.where(ops.arange(values.shape[-1]) == labels[..., None], values, 0), -1)

@@ -11,7 +11,8 @@ from veles_lite.ops import Value
 from veles_lite.ops.views import with_shape
 from veles_lite.units.batches.tensor import array_text, known_values
 from veles_lite.units.layers.activations import Sigmoid
-from veles_lite.units.losses.loss import Loss, Terms
+from veles_lite.units.losses.loss import Loss
+from veles_lite.units.losses.tallies import Terms
 
 
 class ElementwiseLoss(Loss):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Iterable, Mapping
+from functools import partial, reduce
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,41 +16,32 @@ from veles_lite.compiler.tracing import Trace
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
 from veles_lite.flow.kernel_unit import overrides
-from veles_lite.flow.unit import wiring
+from veles_lite.flow.unit import constructor_arguments, wiring
 from veles_lite.ops import Value
-from veles_lite.ops.graph import FLOAT, Operand
+from veles_lite.ops.graph import FLOAT
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import constant
 from veles_lite.ops.masks import masked
-from veles_lite.ops.reductions import count
-from veles_lite.ops.sizes import BatchSize
 from veles_lite.ops.views import named, with_shape
 from veles_lite.units.batches.batch_unit import BatchUnit
+from veles_lite.units.batches.calls import read_batch
+from veles_lite.units.batches.feed import Batch
 from veles_lite.units.batches.gradients import add_term, register_writer
-from veles_lite.units.batches.tensor import Tensor, array_text, batch_type, live_of, origin_of, owner_of
+from veles_lite.units.batches.parts import as_parts, each_part, from_parts, keys_text
+from veles_lite.units.batches.sequences import Sequences
+from veles_lite.units.batches.tensor import (
+    Targets,
+    Tensor,
+    array_text,
+    batch_type,
+    gradient_of,
+    live_of,
+    origin_of,
+    owner_of,
+    parts_of,
+)
 from veles_lite.units.layers.reshaping import Identity, Transpose
-
-TALLIES = ("loss", "weight", "correct", "total", "invalid")
-"""What is summed for each row of a batch, in this order."""
-
-
-@dataclass(frozen=True)
-class Score:
-    """Means over a pass."""
-
-    loss: float
-    accuracy: float | None
-
-
-@dataclass(frozen=True, eq=False)
-class Terms:
-    """What is tallied, each shaped like `loss`. Without a `weight` or a `total`, every term counts once."""
-
-    loss: Value
-    weight: Value | None = None
-    correct: Value | None = None
-    total: Value | None = None
-    invalid: Value | None = None
+from veles_lite.units.losses.tallies import Layout, Score, Terms, tallied
 
 
 class Loss(BatchUnit):
@@ -70,18 +61,22 @@ class Loss(BatchUnit):
     """A layer whose work the loss does itself."""
 
     target: Array
+    weights: Array | None = None
+    """One for each sample. The means are divided by their sum."""
 
     def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         self.demand("target")
         self.tallies, self.totals = Array(), Array()
-        """(batch, TALLIES), of the last batch and of the pass."""
+        """(batch, columns), of the last batch and of the pass. See tallies.py."""
+        self.denominators: Array | None = None
+        """Among ranks: what each of its means is divided by, in the whole batch."""
 
-    def forward(self, output: Value, target: Value, /) -> Value:
+    def forward(self, output: Any, target: Any, /) -> Value:
         """A value for each sample, or several, from the network's output and the target."""
         raise GraphError("it must define forward(output, target).")
 
-    def predict(self, output: Value, /) -> Value:
+    def predict(self, output: Any, /) -> Any:
         """What `predict` and `export` give for the network's output: by default that itself."""
         return output
 
@@ -94,36 +89,61 @@ class Loss(BatchUnit):
         """The loss of the last batch. Reading it waits for the device."""
         return self.score_of(self.tallies.read()).loss
 
-    def __call__(self, x: ArrayLike, target: ArrayLike, device: Device | str | None = None) -> float:
+    def __call__(
+        self, x: Batch, target: Batch, device: Device | str | None = None, *, weights: ArrayLike | None = None
+    ) -> float:
         """The loss of a numpy batch. The device is the last one used, or at first "auto"."""
         with self._calls.lock, blame(self):
             if self.workflow is not None:
                 raise GraphError("it belongs to a workflow. Make another one to call on your own values.")
             settings = {name: v for name, v in vars(self).items() if isinstance(v, int | float | str | tuple)}
-            self._calls.fire(device, True, lambda: settings, input=x, target=target)
+            self.weights, weighed = None, {} if weights is None else {"weights": np.asarray(weights, float)}
+            self._calls.fire(device, True, lambda: settings, input=x, target=target, **weighed)
             return self.take_score().loss
 
-    def backward(self) -> Values:
+    def backward(self) -> Any:
         """The input's gradient for the last call."""
         if not wiring(self).ready or self.input_gradient is None:
             raise GraphError(f"{self}: call the loss on a batch before backward.")
         with self._calls.lock:
-            return self.input_gradient.read().copy()
+            return (
+                self.input_gradient.read().copy()
+                if "" in parts_of(self.input)
+                else read_batch(self.input, gradient=True)
+            )
 
     # The rest is for the built-in losses and the engine, and may change.
 
-    def terms_of(self, output: Value, target: Value) -> Terms:
+    def terms_of(self, output: Any, target: Any) -> Terms:
         return Terms(self.forward(output, target))
 
     def check_target(self) -> None:
         """Refuse a target that doesn't fit the input."""
 
-    def predictions(self, output: Values) -> Values:
-        """`predict`, on the host."""
+    def heads(self) -> dict[str, tuple[Loss, float]]:
+        """The loss of each output, and its weight."""
+        return {"": (self, 1.0)}
+
+    def fresh(self) -> Loss:
+        """Another like it, which belongs to no workflow."""
+        return type(self)(**constructor_arguments(self))
+
+    def ignored_labels(self) -> dict[str, int | None]:
+        return {key: getattr(head, "ignore", None) for key, (head, _) in self.heads().items()}
+
+    def predictions(self, output: Any) -> Any:
+        """`predict`, on the host. Sequences stay so where they keep their steps."""
         if not overrides(self, Loss, "predict"):
             return output
+        given = {key: np.asarray(part) for key, part in as_parts(output).items()}
         with blame(self):
-            return np.array(evaluate([ops.asarray(self.predict(constant(output)))], None, output.dtype)[0])
+            traced = as_parts(each_part(ops.asarray, self.predict(each_part(constant, from_parts(given)))))
+            computed = evaluate([*traced.values()], None, np.result_type(np.float32, *given.values()))
+        results: dict[str, Values | Sequences] = dict(zip(traced, map(np.array, computed), strict=True))
+        for key, part in as_parts(output).items():
+            if isinstance(part, Sequences) and key in results and results[key].shape[:2] == part.shape[:2]:
+                results[key] = Sequences(np.asarray(results[key]), part.lengths)
+        return from_parts(results)
 
     def output_for(self, predictions: Values) -> Values | None:
         """The way back, if there is one: an output that means this."""
@@ -131,10 +151,27 @@ class Loss(BatchUnit):
 
     def prepare(self) -> None:
         super().prepare()
-        self._require_floats()
         batch, target = self.input.shape[0], self._array("target")
-        if not target.shape or target.shape[0] != batch:
-            raise BadFormatError(f"{shape_text(target.shape)} targets don't fit its {array_text(self.input)}.")
+        if self.weights is not None and self._array("weights").shape != (batch,):
+            raise BadFormatError(f"{shape_text(self.weights.shape)} weights don't fit its {batch} samples.")
+        self.check_input()
+        # A user's own unit between the loader and the layers may not pass the live rows on.
+        self.live = live_of(target if getattr(target, "live", None) else self.input)
+        self.layout = Layout(self.heads(), [*dict.fromkeys(self._added_losses().values())])
+        for array in (self.tallies, self.totals):
+            array.allocate([batch, self.layout.columns], self.dtype)
+        self.start_over()
+        if self.input_gradient is None:
+            self._own_input_gradient.allocate(self.input.shape, self.dtype)
+        register_writer(self, [*self._scored_arrays(), *self._added_losses()])
+
+    def check_input(self) -> None:
+        for name, array in (("input", self.input), ("target", self.target)):
+            if "" not in (parts := parts_of(array)) and overrides(self, Loss, "terms_of"):
+                raise BadFormatError(f"its {name} is {keys_text(parts)}. Give a loss for each output: loss={{...}}.")
+        self._require_floats()
+        if not self.target.shape or self.target.shape[0] != self.input.shape[0]:
+            raise BadFormatError(f"{shape_text(self.target.shape)} targets don't fit its {array_text(self.input)}.")
         last = owner_of(self.input)
         while isinstance(last, Identity | Transpose):
             last = owner_of(last.input)
@@ -143,34 +180,46 @@ class Loss(BatchUnit):
                 f"it applies {self.INCLUDES.__name__} itself, so {last} would do it twice. End before that."
             )
         self.check_target()
-        # A user's own unit between the loader and the layers may not pass the live rows on.
-        self.live = live_of(target if getattr(target, "live", None) else self.input)
-        for array in (self.tallies, self.totals):
-            array.allocate([batch, len(TALLIES)], self.dtype)
-        self.start_over()
-        if self.input_gradient is None:
-            self._own_input_gradient.allocate(self.input.shape, self.dtype)
-        register_writer(self, [self.input])
+
+    def traced_terms(self, trace: Trace, sources: dict[Array, Value]) -> list[Terms]:
+        """Those of each head, and then of each added loss. What they are made from goes into `sources`."""
+        batch, mixed = batch_type(self.input, self.live)[0][0], getattr(self.input, "targets", Targets())
+
+        def output(array: Array) -> Value:
+            if array not in sources:
+                sources[array] = named(trace.load(array, batch_type(array, self.live)), "source", rule=lambda dy: ())
+                sources[array].origin = origin_of(array)
+            return sources[array]
+
+        def target(array: Array, version: int = 0) -> Value:
+            array = mixed.versions[array][version] if array in mixed.versions else array
+            return with_shape(trace.load(array), (batch, *array.shape[1:]))
+
+        found = []
+        for head, _ in self.heads().values():
+            with blame(head if head is self else f"{self}, for {head.name!r}"):
+                x, targets = (from_parts(parts_of(array)) for array in (head.input, head.target))
+                terms = head.terms_of(each_part(output, x), each_part(target, targets)).checked()
+                if mixed.shares is not None:
+                    partners = head.terms_of(each_part(output, x), each_part(partial(target, version=1), targets))
+                    terms = terms.mixed(partners, target(mixed.shares))
+                found.append(terms)
+        for name in self.layout.added:
+            values = [output(array) for array, own in self._added_losses().items() if own == name]
+            found.append(Terms(reduce(ops.add, values)))
+        return found if self.weights is None else [terms.weighted(target(self.weights)) for terms in found]
 
     def trace_firing(self, trace: Trace, training: bool) -> None:
-        assert self.input_gradient is not None
-        (batch, *sample), _ = x_type = batch_type(self.input, self.live)
-        x = named(trace.load(self.input, x_type), "source", rule=lambda dy: ())
-        x.origin = origin_of(self.input)
-        terms = self.terms_of(x, with_shape(trace.load(self.target), (batch, *self.target.shape[1:])))
-        if not isinstance(loss := terms.loss, Value) or not loss.ndim or not isinstance(loss.shape[0], BatchSize):
-            raise BadFormatError(
-                f"its forward must give a value for each sample, not {loss!r}. Leave the mean to the loss."
-            )
-        axes = range(loss.ndim)
-        weight = count(loss.shape, axes) if terms.weight is None else ops.sum(terms.weight)
-        weight = with_shape(ops.astype(weight, FLOAT), ())
-        seed = ops.broadcast_to(ops.where(weight > 0, 1 / weight, 0), loss.shape)
-        (dx,) = gradients([(ops.astype(loss, FLOAT), masked(seed, axes))], [x])
-        dx = ops.zeros((batch, *sample)) if dx is None else masked(dx, range(x.ndim))
-        add_term(trace, self, self.input, self.input_gradient, dx)
-        tallies = self._tallies(terms, [trace.load(array) for array in self._added_losses()], weight)
-        trace.store(self.tallies, tallies)
+        sources: dict[Array, Value] = {}
+        found, seeds = self.traced_terms(trace, sources), []
+        for place, (terms, factor) in enumerate(zip(found, self.layout.factors, strict=True)):
+            weight = terms.denominator() if self.denominators is None else trace.load(self.denominators)[place]
+            seed = ops.broadcast_to(ops.where(weight > 0, factor / weight, 0), terms.loss.shape)
+            seeds.append((ops.astype(terms.loss, FLOAT), masked(seed, range(terms.loss.ndim))))
+        for (array, x), dx in zip(sources.items(), gradients(seeds, [*sources.values()]), strict=True):
+            if gradient := self.input_gradient if array is self.input else gradient_of(array):
+                add_term(trace, self, array, gradient, ops.zeros(x.shape) if dx is None else masked(dx, range(x.ndim)))
+        trace.store(self.tallies, tallies := tallied(found))
         trace.store(self.totals, trace.load(self.totals) + tallies)
 
     def touched_arrays(self) -> Iterable[Array]:
@@ -185,31 +234,17 @@ class Loss(BatchUnit):
         return totals
 
     def score_of(self, tallies: Values) -> Score:
-        loss, weight, correct, total, invalid = tallies.sum(axis=0, dtype=float)
-        if invalid:
-            with blame(self):
-                raise BadFormatError(f"{invalid:.0f} of its labels are not among {self._labels_text()}.")
-        return Score(float(loss / (weight or 1)), float(correct / (total or 1)) if self.HAS_ACCURACY else None)
+        return self.layout.score_of(tallies)
 
-    def _added_losses(self) -> tuple[Array, ...]:
-        return self.input.added_losses if isinstance(self.input, Tensor) else ()
+    def refuse_labels(self, count: float) -> None:
+        with blame(self):
+            raise BadFormatError(f"{count:.0f} of its labels are not among {self._labels_text()}.")
 
-    def _tallies(self, terms: Terms, added: list[Value], weight: Value) -> Value:
-        shape = terms.loss.shape
-        axes, column = range(1, len(shape)), ops.arange(len(TALLIES))
-        places = ops.astype(count(shape, axes), FLOAT)
-        places = with_shape(places, (shape[0], 1)) if places.ndim else places
-        defaults: list[Operand] = [0.0, places, 0.0, places, 0.0]
-        sums = [
-            default if term is None else ops.sum(ops.astype(term, FLOAT), axes)[:, None]
-            for term, default in zip(vars(terms).values(), defaults, strict=True)
-        ]
-        for loss in added:  # these are means over the samples, and the tally is divided by the weight
-            sums[0] = sums[0] + with_shape(loss, (shape[0], 1)) * (weight / ops.maximum(shape[0], 1))
-        tallies = ops.zeros((shape[0], len(TALLIES)))
-        for place, values in enumerate(sums):
-            tallies = ops.where(column == place, values, tallies)
-        return masked(tallies, [0])
+    def _scored_arrays(self) -> list[Array]:
+        return [part for head, _ in self.heads().values() for part in parts_of(head.input).values()]
+
+    def _added_losses(self) -> Mapping[Tensor, str]:
+        return self.input.added_losses if isinstance(self.input, Tensor) else {}
 
     def _labels_text(self) -> str:
         return "the values that it takes"

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any, Self, overload
 
-from numpy.typing import ArrayLike
-
-from veles_lite.array import Array, Values, as_numbers
+from veles_lite.array import Array, as_numbers
 from veles_lite.devices.device import Device
 from veles_lite.errors import GraphError, blame
 from veles_lite.flow.checks import check_demands
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.flow.workflow import Workflow
 from veles_lite.ops.graph import Value
-from veles_lite.units.batches.calls import Calls, fitting_gradient
+from veles_lite.units.batches.calls import Calls, write_gradient
+from veles_lite.units.batches.feed import Batch
+from veles_lite.units.batches.parts import each_part, first_part
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.function import FunctionCalls
 from veles_lite.units.layers.layer import Layer
@@ -93,21 +93,21 @@ class Composite(Workflow):
     @overload
     def __call__(
         self,
-        x: ArrayLike,
+        x: Batch,
         device: Device | str | None = None,
         *,
         training: bool | None = None,
         carry: bool | None = None,
-    ) -> Values: ...
+    ) -> Any: ...
 
     def __call__(
         self, x: Any, device: Device | str | None = None, *, training: bool | None = None, carry: bool | None = None
-    ) -> Value | Values:
+    ) -> Any:
         """As for a layer. With `carry=True`, recurrent layers go on from where the last call ended.
 
         Its layers' own arrays stay as they are, so they are free to join a workflow, or undisturbed in theirs.
         """
-        if isinstance(x, Value):
+        if isinstance(first_part(x), Value):
             return self._network.apply(x)
         with self._calls.lock, blame(self):
             calls, layers = self._function_calls, self.layers
@@ -116,18 +116,18 @@ class Composite(Workflow):
             self._was_called = True
             return calls.forward(self._network.apply, self._cache_key, x, opened, training, carry)
 
-    def one(self, x: ArrayLike, device: Device | str | None = None, **modes: Any) -> Values:
+    def one(self, x: Batch, device: Device | str | None = None, **modes: Any) -> Any:
         """The output for a single sample, by default in evaluation."""
-        sample: Values = self(as_numbers(x, "The input")[None], device, **{"training": False} | modes)[0]
-        return sample
+        batch = each_part(lambda part: as_numbers(part, "The input")[None], x)
+        return each_part(lambda part: part[0], self(batch, device, **{"training": False} | modes))
 
-    def backward(self, dy: ArrayLike) -> Values:
+    def backward(self, dy: Batch) -> Any:
         """The input's gradient for the last call, given the output's. It also sets the parameters' gradients."""
         with self._calls.lock, blame(self):
             if self._was_called or not self._stands_by:
                 return self._function_calls.backward(dy)
             assert isinstance(self.input, Tensor) and self.backward_unit is not None
-            self.output.gradient.write(fitting_gradient(dy, self.output.shape))
+            write_gradient(self.output, dy)
             self.backward_unit.run()
             return self.input.gradient.read().copy()
 

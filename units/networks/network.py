@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol, Self, TypeAlias, runtime_checkable
+from typing import Any, Protocol, Self, TypeAlias, runtime_checkable
 
 from veles_lite.errors import GraphError
 from veles_lite.flow.graph import give_names
 from veles_lite.flow.links import data_links
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.ops.graph import Value
-from veles_lite.ops.views import named
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.reshaping import Identity
-from veles_lite.units.layers.tracer import current_tracer
+from veles_lite.units.layers.tracer import Traced, current_tracer
 
 Source: TypeAlias = Layer | None
 """A layer's output, or with None the network's input."""
@@ -80,25 +79,26 @@ class Network:
         """In the order that they must fire. The layers need their names."""
         return (Backward(layer, name=f"{layer.name}_backward") for layer in reversed(self.layers))
 
-    def apply(self, x: Value) -> Value:
+    def apply(self, x: Traced) -> Any:
         """Trace the layers on this value."""
-        published, values = (
-            current_tracer("calling a network on a traced value").published,
-            dict[Source, Value]({None: x}),
-        )
+        tracer, values = current_tracer("calling a network on a traced value"), dict[Source, Traced]({None: x})
         # Their first weights follow from their names, but those must stay free for a workflow to give.
         unnamed = [layer for layer in self.layers if layer.name is None]
         give_names(self.layers)
         try:
             for layer, sources in self.sources.items():
-                y = values[layer] = published[layer.output] = named(
-                    layer.apply(*(values[s] for s in sources)), "output"
-                )
-                y.origin = layer.path
+                y = values[layer] = layer.apply(*(values[source] for source in sources))
+                if isinstance(y, Value):
+                    tracer.published[layer.output], y.origin = y, layer.path
         finally:
             for layer in unnamed:
                 layer.name = None
         return y
+
+    def summary(self) -> str:
+        tensors = {tensor for layer in self.layers for tensor in layer.tensors() if tensor.allocated}
+        weights = f" with {sum(tensor.size for tensor in tensors):,} parameters" * bool(tensors)
+        return f"{len(self.layers)} layer{'s' * (len(self.layers) > 1)}{weights}"
 
     def leading_to(self, last: Layer) -> Self:
         """Only the layers that this one needs."""

@@ -35,16 +35,19 @@ class Findings:
 
 
 def examine(model: Model, data: Dataset) -> Findings:
-    count = len(data.validation.x)
+    count = data.validation.samples
     rows = np.unique(np.linspace(0, count - 1, min(count, _MOST_SAMPLES)).astype(int))
-    x, y = data.validation.subset(rows)
-    evaluation = model.evaluate((x, y))
+    samples = data.validation.take(rows) if data.validation.source else data.validation.subset(rows)
+    (x, y), evaluation = samples, model.evaluate(samples)
     classes = [] if evaluation.confusion is None else model.signature.class_names(len(evaluation.confusion))
     findings = Findings(evaluation, classes, "Worst mistakes" if y is not None else "Reconstructions, worst to best")
     order = np.argsort(-evaluation.losses, kind="stable")
     shown = order[:_MOST_SHOWN] if y is not None else order[np.unique(np.linspace(0, len(order) - 1, 8).astype(int))]
     # Twice over, so that a single sample needs no kernels of its own.
-    inputs, results = as_floats(x[shown]), model.predict(x[np.tile(shown, 2)])
+    results = model.predict(samples.take(np.tile(shown, 2)).x)
+    if any(isinstance(side, dict) for side in (x, y, results)):
+        return findings
+    inputs = as_floats(x[shown])
     targets = inputs if y is None else as_floats(y[shown])
     for row, given, result, target in zip(rows[shown], inputs, results, targets, strict=False):
         name = data.names["validation"][row] if "validation" in data.names else f"validation sample {row}"

@@ -6,16 +6,16 @@ import platform
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jinja2
 import numpy as np
 
 import veles_lite
-from veles_lite.errors import shape_text
 from veles_lite.flow.kernel_unit import programs_of
 from veles_lite.flow.unit import Unit, constructor_arguments, wiring
 from veles_lite.report import drawings, findings
+from veles_lite.units.training.display import shapes_text
 
 if TYPE_CHECKING:
     from veles_lite.units.training.training import Training
@@ -25,12 +25,12 @@ _LIBRARIES = ("numpy", "pyopencl", "pycuda", "pillow", "safetensors")
 
 def render(training: Training) -> bytes:
     decision, obstacle = training.decision, training.why_not_alone()
-    history: dict[str, list[Any]] = {
-        key: [dict(epoch)[key] for epoch in decision.history] for key in decision.history[0]
-    }
-    charts = [drawings.chart("Loss", {"train": history["train_loss"], "validation": history["validation_loss"]})]
-    if history["validation_accuracy"][0] is not None:
-        charts.append(drawings.chart("Accuracy", {"validation": history["validation_accuracy"]}, ".1%"))
+    charts = [
+        drawings.chart(
+            name.capitalize() if "_" not in name else name, curves, ".1%" if name.endswith("accuracy") else "g"
+        )
+        for name, curves in decision.history.curves().items()
+    ]
     found = None if obstacle else findings.examine(training.as_model(), training.data)
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True).from_string(
         Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
@@ -40,13 +40,13 @@ def render(training: Training) -> bytes:
         decision=decision,
         seconds=sum(epoch["train_seconds"] for epoch in decision.history),
         charts=charts,
+        others=_others(training),
         obstacle=obstacle,
         found=found,
         confusions=_worst_confusions(found),
         filters=findings.first_filters(training.layers),
         layers=[
-            (layer, shape_text(layer.output.shape[1:]), sum(t.size for t in layer.tensors()))
-            for layer in training.layers
+            (layer, shapes_text(layer.output, 1), sum(t.size for t in layer.tensors())) for layer in training.layers
         ],
         times=_milliseconds(training),
         graph=drawings.graph(training),
@@ -54,6 +54,16 @@ def render(training: Training) -> bytes:
         versions=_versions(training),
     )
     return page.encode(errors="replace")  # a file's name needn't be text
+
+
+def _others(training: Training) -> dict[str, float | None]:
+    """The losses by name, and the metrics."""
+    test, best = training.decision.test, training.decision.best or {}
+    usual = ("validation_loss", "validation_accuracy")
+    figures = {f"test {name}": value for name, value in (test.others if test else {}).items()}
+    return figures | {
+        k.replace("_", " ", 1): v for k, v in best.items() if k.startswith("validation_") and k not in usual
+    }
 
 
 def _worst_confusions(found: findings.Findings | None) -> list[tuple[str, str, int]]:
@@ -86,7 +96,10 @@ def _settings(training: Training) -> dict[str, object]:
     return {
         **training.settings,
         "samples": repr(training.data).strip("<>").removeprefix("Dataset of "),
-        "loss": call(training.loss),
+        **{
+            f"loss {key}".strip(): f"{factor:g} × " * (factor != 1) + call(head)
+            for key, (head, factor) in training.loss.heads().items()
+        },
         "optimizer": call(training.optimizer),
         "epochs": training.epochs,
         "batch size": training.batch_size,

@@ -10,7 +10,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoPro
 from onnx.reference import ReferenceEvaluator
 
 from veles_lite.array import Shape, Values
-from veles_lite.errors import BadFormatError, VelesError, shape_text
+from veles_lite.errors import BadFormatError, VelesError, shape_text, spelt
 from veles_lite.flow.graph import give_names
 from veles_lite.onnx.reading import arithmetic, dense, operations, recurrent, resampling, windows  # noqa: F401 (they register)
 from veles_lite.onnx.reading.builder import LAYERS, OPERATIONS, Builder, Flow, Indices, Node, Reading, Value
@@ -25,7 +25,7 @@ from veles_lite.units.networks.network import Network
 # Views keep track of which axis the batch is. A second size shows whether the graph computes with the size itself.
 _SOME_BATCH, _ANOTHER_BATCH = 3, 37
 _OF_THE_SHAPE = ("Shape", "Size")
-_SHAPE_SETTING = "shape=(...), or --shape on the command line"
+_SHAPE_SETTING = "shape=(...)", "--shape"
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def read_graph(model: ModelProto, sample: Sequence[int] | None = None) -> Import
         first = refusals if not (mixed and first) else first
         if not mixed:
             break
-    hint = f" If its free axis is no batch, give a sample's sizes: {_SHAPE_SETTING}."
+    hint = f" If its free axis is no batch, give a sample's sizes: {spelt(*_SHAPE_SETTING)}."
     raise UnsupportedError([*reasons, *map(str, first)], hint * (mixed and sample is None and min(sizes) < 1))
 
 
@@ -92,7 +92,7 @@ def _ways_to_batch(sizes: list[int], given: Sequence[int] | None) -> list[tuple[
     shown = "×".join(str(size) if size > 0 else "?" for size in ways[axes[0]])
     if given is None:
         if "?" in shown:
-            raise BadFormatError(f"its samples are {shown}. Give their sizes: {_SHAPE_SETTING}.")
+            raise BadFormatError(f"its samples are {shown}. Give their sizes: {spelt(*_SHAPE_SETTING)}.")
         return [(axis, own) for axis, own in ways.items() if min(own, default=1) > 0]
     fits = (
         axis

@@ -38,7 +38,8 @@ class UnwritableError(VelesError):
 
 
 class Draft:
-    def __init__(self) -> None:
+    def __init__(self, first_input: str) -> None:
+        self._first_input = first_input
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
         self.prefix = "input"
@@ -106,7 +107,7 @@ class Draft:
 
     def _size(self, size: int) -> Input:
         if isinstance(size, BatchSize):
-            return self.node("Mul", self.node("Shape", "input", end=1), np.array([int(size) // size.samples]))
+            return self.node("Mul", self.node("Shape", self._first_input, end=1), np.array([int(size) // size.samples]))
         if not isinstance(size, Steps):
             return np.array([size])
         places = (

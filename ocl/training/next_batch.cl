@@ -3,9 +3,9 @@
 // `plan` describes the pass: its split (0 train, 1 validation, 2 test), its length, and the shuffle's key and half
 // bits, the last being 0 for no shuffle. `positions` holds each row's place in the pass, and moves on by
 // WHOLE_BATCH, of which these BATCH rows are the slice from FIRST_ROW on.
-// Inputs have FEATURES values of INPUT_TYPE, to be divided by INPUT_RANGE. Targets are described likewise, and
-// have no features when the inputs serve as targets. With RAGGED, the inputs are sequences with `lengths`.
-// With SCALED, `scales` is (2, FEATURES): what to subtract from the inputs, and what to divide them by.
+//
+// COLUMNS(X) lists the arrays of a sample as X(number, stored type, batch's type, values, range, scaled). Floats are
+// divided by their range. If scaled, `scales` is (2, values): what to subtract then, and what to divide by.
 //
 // With a WINDOW, the splits' arrays hold only this slice's samples among so many, in the order of the pass.
 
@@ -13,46 +13,32 @@
 #include "training/convert.cl"
 #include "training/shuffle.cl"
 
-#if WHOLE_TARGETS
-#define BATCH_TARGET int
-#else
-#define BATCH_TARGET float
-#endif
+#define SOURCES(n, stored, type, count, range, scaled) \
+  IN(float) scales##n, IN(stored) train##n, IN(stored) validation##n, IN(stored) test##n,
+#define RESULTS(n, stored, type, count, range, scaled) OUT(type) batch##n,
+#define SAMPLE(n, count) ((plan[0] == 0 ? train##n : plan[0] == 1 ? validation##n : test##n) + place * count)
 
-#define OF_SPLIT(name) (plan[0] == 0 ? train_##name : plan[0] == 1 ? validation_##name : test_##name)
-#define SAMPLE(name, length) (OF_SPLIT(name) + stored * length)
-#define SPLITS(type, name) IN(type) train_##name, IN(type) validation_##name, IN(type) test_##name
+#define COPY(n, stored, type, count, range, scaled) FOR_VECTORS(at, count) { COPY_##type(n, stored, count, range, scaled) }
+#define COPY_int(n, stored, count, range, scaled) \
+  store_row_ints(batch##n + row * count, at, count, sample < 0 ? (ivec)(0) : load_row_ints(SAMPLE(n, count), at, count));
+#define COPY_float(n, stored, count, range, scaled)                                                            \
+  vec value = 0.0f;                                                                                            \
+  if (sample >= 0) {                                                                                           \
+    value = load_as_floats(stored, SAMPLE(n, count), at, count) / range;                                       \
+    if (scaled) value = (value - load_row(scales##n, at, count)) / load_row(scales##n + count, at, count);     \
+  }                                                                                                            \
+  store_row(batch##n + row * count, at, count, value);
 
-KERNEL next_batch(IN(int) plan, IN(float) scales, SPLITS(INPUT_TYPE, inputs), SPLITS(TARGET_TYPE, targets),
-                  SPLITS(int, lengths), GLOBAL int* positions, OUT(float) inputs, OUT(BATCH_TARGET) targets,
-                  OUT(int) lengths, OUT(int) indices, OUT(int) live) {
-  const int row = GROUP_ID, position = positions[row], count = plan[1];
-  const int sample = position >= count ? -1 : plan[3] ? shuffled(position, count, plan[2], plan[3]) : position;
-  const int stored = WINDOW ? position % max(1, WINDOW) / WHOLE_BATCH * BATCH + row : sample;
-  FOR_VECTORS(at, FEATURES) {
-    vec value = 0.0f;
-    if (sample >= 0) {
-      value = load_as_floats(INPUT_TYPE, SAMPLE(inputs, FEATURES), at, FEATURES) / INPUT_RANGE;
-      if (SCALED) value = (value - load_row(scales, at, FEATURES)) / load_row(scales + FEATURES, at, FEATURES);
-    }
-    store_row(inputs + row * FEATURES, at, FEATURES, value);
-  }
-#if WHOLE_TARGETS
-  FOR_VECTORS(at, TARGET_FEATURES)
-    store_row_ints(targets + row * TARGET_FEATURES, at, TARGET_FEATURES,
-                   sample < 0 ? (ivec)(0) : load_row_ints(SAMPLE(targets, TARGET_FEATURES), at, TARGET_FEATURES));
-#else
-  FOR_VECTORS(at, TARGET_FEATURES) {
-    vec value = 0.0f;
-    if (sample >= 0) value = load_as_floats(TARGET_TYPE, SAMPLE(targets, TARGET_FEATURES), at, TARGET_FEATURES);
-    store_row(targets + row * TARGET_FEATURES, at, TARGET_FEATURES, value / TARGET_RANGE);
-  }
-#endif
+KERNEL next_batch(IN(int) plan, COLUMNS(SOURCES) GLOBAL int* positions, COLUMNS(RESULTS) OUT(int) indices,
+                  OUT(int) live) {
+  const int row = GROUP_ID, position = positions[row], samples = plan[1];
+  const int sample = position >= samples ? -1 : plan[3] ? shuffled(position, samples, plan[2], plan[3]) : position;
+  const int place = WINDOW ? position % max(1, WINDOW) / WHOLE_BATCH * BATCH + row : sample;
+  COLUMNS(COPY)
   BARRIER();
   if (LOCAL_ID == 0) {
     positions[row] = position + WHOLE_BATCH;
     indices[row] = sample;
-    if (RAGGED) lengths[row] = sample < 0 ? 0 : OF_SPLIT(lengths)[stored];
-    if (row == 0) live[0] = max(0, min(BATCH, count - position)), live[1] = plan[0] == 0, live[2] = FIRST_ROW;
+    if (row == 0) live[0] = max(0, min(BATCH, samples - position)), live[1] = plan[0] == 0, live[2] = FIRST_ROW;
   }
 }

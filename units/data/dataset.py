@@ -2,79 +2,88 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from veles_lite import settings
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.units.batches.parts import as_parts, keys_text
 from veles_lite.units.batches.sequences import Sequences
+from veles_lite.units.data.lazy import source_of
 from veles_lite.units.data.preprocessing import ImageFormat, Preprocessing
 from veles_lite.units.data.rows import chunks
 from veles_lite.units.data.samples import (
     Inputs,
-    Stored,
     as_floats,
     fit_scaling,
     is_pixels,
     read_inputs,
+    read_part,
     read_targets,
-    subset,
+    read_weights,
 )
+from veles_lite.units.data.split import Split
 
-Samples = ArrayLike | tuple[ArrayLike, ArrayLike | None]
-
-
-class Split(NamedTuple):
-    x: Inputs
-    y: Stored | None
-    """None where the network is to reconstruct x."""
-
-    def take(self, rows: Values | slice) -> Split:
-        return Split(self.x[rows], None if self.y is None else self.y[rows])
-
-    def subset(self, rows: Values) -> Split:
-        """Like `take`, but what is on disk stays there."""
-        x = self.x[rows] if isinstance(self.x, Sequences) else subset(self.x, rows)
-        return Split(x, None if self.y is None else subset(self.y, rows))
+_MOST_COLUMNS = 24  # OpenCL promises 128 arguments, and the loader takes five for each
 
 
 class Dataset:
-    """Each split is a tuple (x, y), or x alone for reconstruction, with the samples along the first axis.
+    """Each split is a tuple (x, y) or (x, y, weights), or x alone for reconstruction. Samples lie along the first axis.
+
+    x and y may be dicts of arrays. A split may also be anything with `__len__` and `__getitem__` that gives samples,
+    or a function that yields batches. If that never ends, `samples_per_epoch` says where to cut it.
 
     Without `validation`, a random tenth of `train` serves, the same on every run. Images of uint8, shaped
     (samples, rows, columns, channels), stay bytes in memory and reach the network divided by 255.
     Arrays of the right type aren't copied, so leave them unchanged while they are in use. A large memory-mapped
     one stays on disk. With `normalize`, each feature or channel reaches the network with the mean 0 and the
-    deviation 1 that it has in train.
+    deviation 1 that it has in train. Of a dict, that goes for the parts that it lists, or for all floats and images.
     """
 
     def __init__(
         self,
-        train: Samples,
-        validation: Samples | None = None,
-        test: Samples | None = None,
+        train: Any,
+        validation: Any = None,
+        test: Any = None,
         *,
         classes: Sequence[str] | None = None,
-        normalize: bool = False,
+        normalize: bool | Sequence[str] = False,
         preprocessing: Preprocessing | None = None,
+        samples_per_epoch: int | None = None,
     ) -> None:
         given = {"train": train, "validation": validation, "test": test}
-        splits = {name: _read_split(name, samples) for name, samples in given.items() if samples is not None}
+        counts = {} if samples_per_epoch is None else {"train": settings.whole("samples_per_epoch", samples_per_epoch)}
+        splits = {
+            name: _split(name, samples, counts.get(name)) for name, samples in given.items() if samples is not None
+        }
         if "train" not in splits:
             raise BadFormatError("A Dataset needs train=(x, y), or train=x for reconstruction.")
-        splits = _with_common_length(splits)
+        if counts and not splits["train"].is_a_stream:
+            raise BadFormatError("samples_per_epoch is for a function that yields batches.")
+        splits = _with_common_types(_with_common_length(_with_common_parts(splits)))
         for name, split in splits.items():
             _check_alike(name, split, splits["train"])
-        splits = _with_common_types(splits)
         if validation is None:
-            splits["train"], splits["validation"] = map(splits["train"].subset, held_out(len(splits["train"].x), 0.1))
+            if splits["train"].is_a_stream:
+                raise BadFormatError("No samples can be held out of a stream of batches. Pass validation= too.")
+            splits["train"], splits["validation"] = map(splits["train"].subset, held_out(splits["train"].samples, 0.1))
         self.train, self.validation, self.test = splits["train"], splits["validation"], splits.get("test")
         self.classes = None if classes is None else tuple(map(str, classes))
-        self.preprocessing = _fitted(preprocessing or Preprocessing(), self.train.x, normalize)
+        self.preprocessing, parts = preprocessing or Preprocessing(), as_parts(self.train.x)
+        self.part_preprocessing: dict[str, Preprocessing] = {}
+        """For each entry of a dict of inputs."""
+        if "" in parts:
+            self.preprocessing = _fitted(self.preprocessing, parts[""], bool(normalize))
+        else:
+            chosen = _normalized(parts, normalize)
+            self.part_preprocessing = {key: _fitted(Preprocessing(), x, key in chosen) for key, x in parts.items()}
+        if (self.preprocessing.targets and isinstance(self.train.y, Mapping)) or (preprocessing and "" not in parts):
+            raise BadFormatError("preprocessing= is for a single input and a single target, not for dicts.")
         self.names: dict[str, Values] = {}
         """For samples from files, by split: each one's file, line or row."""
 
@@ -82,16 +91,30 @@ class Dataset:
     def splits(self) -> dict[str, Split]:
         return {"train": self.train, "validation": self.validation} | ({"test": self.test} if self.test else {})
 
+    def preprocessing_of(self, key: str) -> Preprocessing:
+        return self.part_preprocessing[key] if key else self.preprocessing
+
     def reconstruction(self) -> Dataset:
         """The same samples without their targets, for autoencoders."""
-        preprocessing = replace(self.preprocessing, targets=None)
-        data = Dataset(*(split.x for split in self.splits.values()), preprocessing=preprocessing)
-        data.names = self.names
+        data = copy.copy(self)
+        data.train, data.validation, *test = (Split(split.x, None, split.weights) for split in self.splits.values())
+        data.test, data.classes = test[0] if test else None, None
+        data.preprocessing = replace(self.preprocessing, targets=None)
+        return data
+
+    def whole(self) -> Dataset:
+        """With the validation set as a part of train too, for a last fit."""
+        if self.train.is_a_stream or self.validation.is_a_stream:
+            raise BadFormatError("A stream of batches can't be joined with other samples. Yield them all from one.")
+        data = copy.copy(self)
+        data.train = self.train.joined(self.validation)
         return data
 
     def __repr__(self) -> str:
-        counts = ", ".join(f"{len(split.x):,} {name}" for name, split in self.splits.items())
-        return f"<Dataset of {counts} samples, each of {shape_text(self.train.x.shape[1:])} values>"
+        counts = ", ".join(f"{split.samples:,} {name}" for name, split in self.splits.items())
+        parts = as_parts(self.train.x).items()
+        shapes = " and ".join(shape_text(x.shape[1:]) + f" ({key})" * bool(key) for key, x in parts)
+        return f"<Dataset of {counts} samples, each of {shapes} values>"
 
 
 def held_out(count: int, share: float) -> tuple[Values, Values]:
@@ -111,32 +134,81 @@ def _fitted(given: Preprocessing, x: Inputs, normalize: bool) -> Preprocessing:
     return replace(given, inputs=fit_scaling(as_floats(x[rows]) for rows in chunks(x.shape))) if normalize else given
 
 
-def _read_split(name: str, samples: Samples) -> Split:
+def _normalized(parts: Mapping[str, Inputs], normalize: bool | Sequence[str]) -> Sequence[str]:
+    plain = [key for key, x in parts.items() if not isinstance(x, Sequences) and x.dtype != np.int32]
+    chosen = (
+        plain * bool(normalize)
+        if isinstance(normalize, bool)
+        else [normalize]
+        if isinstance(normalize, str)
+        else normalize
+    )
+    for key in {*chosen} - {*plain}:
+        raise BadFormatError(f"normalize names {key!r}, but the inputs of floats or images are {plain}.")
+    return chosen
+
+
+def _split(name: str, samples: object, count: int | None) -> Split:
+    if isinstance(samples, Split) and samples.source is not None:
+        return samples
+    if source := source_of(samples, f"the {name} set", count):
+        return Split(*source.sides())
+    return read_split(name, samples)
+
+
+def read_split(name: str, samples: Any) -> Split:
+    """Check a tuple of arrays, and give them the types that they are kept in."""
     if isinstance(samples, list) and len(samples) == 2 and all(isinstance(item, np.ndarray) for item in samples):
         raise BadFormatError(f"{name}= is a list of two arrays. For x and y pass a tuple; for two samples, one array.")
-    if not isinstance(samples, tuple):
-        return Split(read_inputs(samples, f"The {name} set"), None)
-    if len(samples) != 2:
-        raise BadFormatError(f"{name}= must be a pair (x, y) or an array, not a tuple of {len(samples)}.")
-    x = read_inputs(samples[0], f"The {name} set's x")
-    if samples[1] is None:
-        return Split(x, None)
-    y = read_targets(samples[1], f"The {name} set's y")
-    if len(x) != len(y):
-        raise BadFormatError(f"The {name} set has {len(x):,} samples in x, but {len(y):,} in y.")
-    if isinstance(samples[1], Sequences):
-        _check_same_lengths(name, x, samples[1])
-    return Split(x, y)
+    if isinstance(samples, tuple) and len(samples) not in (2, 3):
+        raise BadFormatError(
+            f"{name}= must be a pair (x, y), a triple with weights, or an array, not a tuple of {len(samples)}."
+        )
+    x, y, weights, *_ = (
+        (*samples, getattr(samples, "weights", None)) if isinstance(samples, tuple) else (samples, None, None)
+    )
+    the, inputs, targets = f"The {name} set", as_parts(x), {} if y is None else as_parts(y)
+    alone = the if not isinstance(samples, tuple) else f"{the}'s x"
+    columns = {
+        ("x", key): read_part(v, f"{the}'s {key}") if key else read_inputs(v, alone) for key, v in inputs.items()
+    }
+    columns |= {("y", key): read_targets(v, f"{the}'s {key or 'y'}") for key, v in targets.items()}
+    columns |= {} if weights is None else {("weights", ""): read_weights(weights, f"{the}'s weights")}
+    ((_, key), first), *others = columns.items()
+    for (side, other), values in others:
+        if len(values) != len(first):
+            raise BadFormatError(
+                f"{the} has {len(first):,} samples in {key or 'x'}, but {len(values):,} in {other or side}."
+            )
+    for values in targets.values():
+        if isinstance(values, Sequences):
+            _check_same_lengths(name, next((x for x in columns.values() if isinstance(x, Sequences)), first), values)
+    if len(columns) + sum(isinstance(values, Sequences) for values in columns.values()) > _MOST_COLUMNS:
+        raise BadFormatError(f"{the} has more than {_MOST_COLUMNS} arrays. Stack some of them into one.")
+    return Split.of(columns)
+
+
+def _with_common_parts(splits: dict[str, Split]) -> dict[str, Split]:
+    """If any split has weights, the samples of the others weigh 1."""
+    train, weighted = splits["train"], any(split.weights is not None for split in splits.values())
+    for name, split in splits.items():
+        if (split.y is None) != (train.y is None):
+            raise BadFormatError(f"Either both train and {name} have targets, as (x, y), or neither has.")
+        for side, ours, theirs in zip("xy", map(as_parts, split), map(as_parts, train), strict=True):
+            if ours.keys() != theirs.keys():
+                raise BadFormatError(
+                    f"{side} is {keys_text(ours)} in the {name} set, but {keys_text(theirs)} in train."
+                )
+        if weighted and split.weights is None:
+            splits[name] = Split(split.x, split.y, np.ones(split.samples, np.float32))
+    return splits
 
 
 def _check_alike(name: str, split: Split, train: Split) -> None:
-    for field, ours, theirs in zip(Split._fields, split, train, strict=True):
-        if ours is None or theirs is None:
-            if ours is not theirs:
-                raise BadFormatError(f"Either both train and {name} have targets, as (x, y), or neither has.")
-        elif ours.shape[1:] != theirs.shape[1:]:
+    for (side, key), ours in split.columns.items():
+        if ours.shape[1:] != (theirs := train.columns[side, key]).shape[1:]:
             raise BadFormatError(
-                f"A sample of {field} is {shape_text(ours.shape[1:])} in the {name} set, but "
+                f"A sample of {key or side} is {shape_text(ours.shape[1:])} in the {name} set, but "
                 f"{shape_text(theirs.shape[1:])} in the train set."
             )
 
@@ -151,28 +223,27 @@ def _check_same_lengths(name: str, x: Inputs, y: Sequences) -> None:
 
 def _with_common_length(splits: dict[str, Split]) -> dict[str, Split]:
     """Pad sequences to the longest of all splits, and their targets with them if those go step by step."""
-    if not any(isinstance(x, Sequences) for x, _ in splits.values()):
-        return splits
-    longest = max(x.shape[1] for x, _ in splits.values())
-    stepwise = all(y is not None and y.shape[1:2] == x.shape[1:2] for x, y in splits.values())
-
-    def padded(values: Inputs) -> Values:
-        return np.pad(values, [(0, 0), (0, longest - values.shape[1])] + [(0, 0)] * (len(values.shape) - 2))
-
-    return {
-        name: Split(
-            Sequences(padded(x), x.lengths if isinstance(x, Sequences) else [x.shape[1]] * len(x)),
-            padded(y) if stepwise and y is not None else y,
-        )
-        for name, (x, y) in splits.items()
-    }
+    tables = [split.columns for split in splits.values()]
+    for key in [key for key in tables[0] if any(isinstance(table[key], Sequences) for table in tables)]:
+        steps = [table[key].shape[1] for table in tables]
+        targets = (other for other in tables[0] if other[0] == "y")
+        stepwise = [other for other in targets if [table[other].shape[1:2] for table in tables] == [*zip(steps)]]
+        for table, own in zip(tables, steps, strict=True):
+            x = table[key]
+            for other in (key, *stepwise):
+                sides = [(0, 0), (0, max(steps) - own)] + [(0, 0)] * (len(table[other].shape) - 2)
+                table[other] = np.pad(table[other], sides)
+            table[key] = Sequences(np.asarray(table[key]), x.lengths if isinstance(x, Sequences) else [own] * len(x))
+    return dict(zip(splits, map(Split.of, tables), strict=True))
 
 
 def _with_common_types(splits: dict[str, Split]) -> dict[str, Split]:
     """One kernel reads all splits. Where their types differ, all become floats."""
-    mixed_x = len({is_pixels(split.x) for split in splits.values()}) > 1
-    mixed_y = len({split.y.dtype for split in splits.values() if split.y is not None}) > 1
-    return {
-        name: Split(as_floats(x) if mixed_x else x, as_floats(y) if mixed_y and y is not None else y)
-        for name, (x, y) in splits.items()
-    }
+    tables = [split.columns for split in splits.values()]
+    for key in [key for key in tables[0] if len({table[key].dtype for table in tables}) > 1]:
+        for table in tables:
+            values = table[key]
+            table[key] = (
+                Sequences(as_floats(values), values.lengths) if isinstance(values, Sequences) else as_floats(values)
+            )
+    return dict(zip(splits, map(Split.of, tables), strict=True))

@@ -15,16 +15,21 @@ from veles_lite.flow.gates import Bool
 from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.kernels.launch import Launch, ceil_div, teams
 from veles_lite.ops.sizes import Lengths, Steps
+from veles_lite.units.batches.parts import as_parts
 from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.batches.tensor import Live, Tensor, kernel_type
+from veles_lite.units.batches.tensor import Live, Targets, Tensor
 from veles_lite.units.data import shuffle as shuffling
-from veles_lite.units.data.dataset import Dataset, Split
+from veles_lite.units.data.dataset import Dataset
+from veles_lite.units.data.lazy import SIDES
+from veles_lite.units.data.preprocessing import Scaling
 from veles_lite.units.data.rows import Rows
 from veles_lite.units.data.samples import PIXEL_RANGE, Inputs, as_floats, is_pixels
+from veles_lite.units.data.split import Key, Split
 from veles_lite.units.data.streaming import Prefetcher, window_rows
 from veles_lite.units.parallel.ranks import Ranks
 
 SPLITS = ("train", "validation", "test")
+_C_TYPES = {"float32": "float", "int32": "int", "uint8": "uchar"}
 
 
 class Place(NamedTuple):
@@ -36,7 +41,7 @@ class Place(NamedTuple):
 
 
 class Loader(KernelUnit):
-    """Each firing puts the next batch in `output` and `target`.
+    """Each firing puts the next batch in `output`, `target` and `weights`. Of a dict, the arrays are their `parts`.
 
     An epoch is a shuffled pass over train, then a pass over validation. The last batch of a pass may be partial:
     its other rows are zero, and `output.live` tells the layers and the loss to leave them out.
@@ -64,6 +69,7 @@ class Loader(KernelUnit):
             self.data, self.batch_size, self.shuffle = data, settings.whole("batch_size", batch_size), bool(shuffle)
         self.output = Tensor(owner=self)
         self.target = self.output if data.train.y is None else Tensor(owner=self)
+        self.weights = None if data.train.weights is None else Tensor(owner=self)
         self.indices = Array()
         """Each row's sample in its split, or -1."""
         self.ranks = Ranks()
@@ -78,7 +84,7 @@ class Loader(KernelUnit):
 
     @property
     def steps_per_epoch(self) -> int:
-        return ceil_div(len(self.data.train.x), self.batch_size)
+        return ceil_div(self.data.train.samples, self.batch_size)
 
     def start_over(self) -> None:
         """Go back to before the first epoch."""
@@ -90,13 +96,23 @@ class Loader(KernelUnit):
         self.next_split = "train"
         self._pass_start, self._window_place = time.perf_counter(), Place("", 0, 0)
         self.pass_ended.set(False)
+        self._resting = False
+
+    def end_the_pass(self) -> None:
+        """Leave out the batches that are still to come."""
+        self.position = self.samples
+
+    def rest(self) -> None:
+        """Serve no more batches. A firing then ends an empty test pass."""
+        self.split, self.samples, self.position, self._resting = "test", 0, 0, True
+        self.training.set(False)
 
     def saved_progress(self) -> dict[str, Any]:
         """Where it stands, for `resume_from`."""
         seconds = time.perf_counter() - self._pass_start if self.split == "train" else self.train_seconds
         split, position = self.split, self.position
         if split == "test":  # it is scored anew at every end
-            split, position = "validation", len(self.data.validation.x)
+            split, position = "validation", self.data.validation.samples
         return {"epoch": self.epoch, "split": split, "position": position, "train_seconds": seconds}
 
     def resume_from(self, epoch: int, split: str, position: int, train_seconds: float) -> None:
@@ -104,40 +120,52 @@ class Loader(KernelUnit):
         self.train_seconds, self._pass_start = train_seconds, time.perf_counter() - train_seconds
 
     def prepare(self) -> None:
-        self._whole_batch, (x, y) = settings.whole("batch_size", self.batch_size), self.data.train
+        self._whole_batch = settings.whole("batch_size", self.batch_size)
         self._rows = self.ranks.rows(self._whole_batch)
-        batch = len(self._rows)
-        self._splits = self.data.splits
+        batch, self._splits = len(self._rows), self.data.splits
         if scaling := self.data.preprocessing.targets:
-            self._splits = {name: Split(s.x, scaling.apply(np.asarray(s.y))) for name, s in self._splits.items()}
-        self.output.allocate([batch, *x.shape[1:]], self.device.dtype)
-        if y is not None:
-            self.target.allocate([batch, *y.shape[1:]], np.int32 if y.dtype == np.int32 else self.device.dtype)
-        self.output.live = self.target.live = self.live
-        self._lengths = Lengths(batch) if isinstance(x, Sequences) else None
-        self.output.steps = None if self._lengths is None else Steps(x.shape[1], self._lengths)
-        if self._lengths is not None:
-            sequences = (given for given, _ in self._splits.values() if isinstance(given, Sequences))
-            self._lengths.expect(np.concatenate([given.lengths for given in sequences]))
-        self.target.from_bytes = is_pixels(x if y is None else y)
-        for tensor, side in ((self.output, 0), (self.target, 0 if y is None else 1)):
-            given = {name: split[side] for name, split in self._splits.items()}
-            tensor.known = {name: np.asarray(values) for name, values in given.items() if _arrives_as_it_is(values)}
-        if self.data.preprocessing.inputs:
-            self.output.known = {}
+            self._splits = {
+                name: Split(s.x, scaling.apply(np.asarray(s.y)), s.weights) for name, s in self._splits.items()
+            }
+        self._arrays: dict[Key, Array] = {}
+        train = self._splits["train"]
+        for side, whole, given in zip(
+            SIDES, (self.output, self.target, self.weights), (*train, train.weights), strict=True
+        ):
+            if whole is not None and given is not None:
+                whole.live = self.live
+                for key, tensor in whole.arrange(as_parts(given), batch, self.device.dtype).items():
+                    self._shape(tensor, (side, key), batch)
+        self.output.targets = Targets({part: [part] for part in self.target.parts.values() or [self.target]})
         self.indices.allocate([batch], np.int32)
         self._positions.allocate([batch], np.int32)
         self.streamed = not self._fits()
         if self.streamed:
-            self._window_rows = window_rows(self.data.train, self._whole_batch, self._room())
+            self._window_rows = window_rows(train, self._whole_batch, self._room())
             self._prefetcher, held = Prefetcher(self._gather), self._window_rows // self._whole_batch * batch
-            self._window_arrays = [
-                None if part is None else Array.zeros([held, *part.shape[1:]], part.dtype)
-                for part in _parts(self.data.train.take(slice(1)))
-            ]
+            empty = _arrays_of(train.take(slice(0))).items()
+            self._window_arrays = {key: Array.zeros([held, *part.shape[1:]], part.dtype) for key, part in empty}
         self.start_over()
 
+    def _shape(self, tensor: Tensor, key: Key, batch: int) -> None:
+        given = {name: split.columns[key] for name, split in self._splits.items()}
+        values, self._arrays[key] = given["train"], tensor
+        tensor.allocate([batch, *values.shape[1:]], np.int32 if values.dtype == np.int32 else self.device.dtype)
+        tensor.live, tensor.steps, tensor.from_bytes = self.live, None, is_pixels(values)
+        known = {name: np.asarray(part) for name, part in given.items() if _arrives_as_it_is(part)}
+        tensor.known = {} if self._scaling(key) else known
+        if isinstance(values, Sequences):
+            lengths = self._arrays["lengths", key[1]] = Lengths(batch)
+            tensor.steps = Steps(values.shape[1], lengths)
+            lengths.expect(np.concatenate([part.lengths for part in given.values() if isinstance(part, Sequences)]))
+
+    def _scaling(self, key: Key) -> Scaling | None:
+        return self.data.preprocessing_of(key[1]).inputs if key[0] == "x" else None
+
     def run(self) -> None:
+        if self._resting:
+            self.pass_ended.set(True)
+            return
         if self.position == self.samples:
             self._start_pass()
         if self.streamed:
@@ -150,55 +178,47 @@ class Loader(KernelUnit):
         rows = self._samples_from(Place(self.split, self.epoch, self.position), self._whole_batch)
         if self.streamed:
             first = self.position % self._window_rows // self._whole_batch * len(self._rows)
-            x, y = self._window.take(slice(first, first + len(rows)))
+            samples = self._window.take(slice(first, first + len(rows)))
         else:
-            x, y = self._splits[self.split].take(rows)
-        scaling = self.data.preprocessing.inputs
-        _write_rows(self.output, scaling.apply(as_floats(x)) if scaling else as_floats(x), 0)
-        if y is not None:
-            _write_rows(self.target, np.asarray(y) if y.dtype == np.int32 else as_floats(y), 0)
-        if self._lengths is not None and isinstance(x, Sequences):
-            _write_rows(self._lengths, x.lengths, 0)
+            samples = self._splits[self.split].take(rows)
+        for key, values in _arrays_of(samples).items():
+            values, scaling = values if values.dtype == np.int32 else as_floats(values), self._scaling(key)
+            _write_rows(self._arrays[key], scaling.apply(values) if scaling else values, 0)
         _write_rows(self.indices, rows, -1)
         self.live.write([len(rows), bool(self.training), self._rows.start])
 
     def launches(self, target: Target) -> Iterator[Launch]:
-        splits = self._splits
-        stores = [
-            self._window_arrays if self.streamed else [None if p is None else Array.constant(p) for p in _parts(split)]
-            for split in (splits.get(name, splits["validation"].take(slice(1))) for name in SPLITS)
-        ]
-        inputs, targets, lengths = zip(*stores, strict=True)
-        batch, (x, y), scaling = self.indices.size, self.data.train, self.data.preprocessing.inputs
-        features, scales = math.prod(x.shape[1:]), None
-        if scaling:
-            scales = Array(np.tile(np.array([scaling.mean, scaling.deviation], np.float32), features // x.shape[-1]))
+        own = {name: self._window_arrays if self.streamed else _constants_of(s) for name, s in self._splits.items()}
+        stored = [own.get(name, own["validation"]) for name in SPLITS]
+        reads: list[Array | None] = [self._plan]
+        table, batch = [], self.indices.size
+        for number, (key, array) in enumerate(self._arrays.items()):
+            count, scales, source = array.size // batch, None, stored[0][key]
+            if scaling := self._scaling(key):
+                pair = np.array([scaling.mean, scaling.deviation], np.float32)
+                scales = Array(np.tile(pair, count // array.shape[-1]))
+            reads += [scales, *(arrays[key] for arrays in stored)]
+            types = f"{_C_TYPES[source.dtype.name]}, {'int' if array.dtype == np.int32 else 'float'}"
+            divisor = PIXEL_RANGE if source.dtype == np.uint8 else 1
+            table.append(f"X({number}, {types}, {count}, {divisor}.0f, {int(scales is not None)})")
         yield Launch(
             "training/next_batch.cl",
-            grid=teams(target, batch, features),
-            reads=[self._plan, scales, *inputs, *targets, *lengths],
+            grid=teams(target, batch, max(array.size for array in self._arrays.values()) // batch),
+            reads=reads,
             updates=[self._positions],
-            writes=[self.output, None if y is None else self.target, self._lengths, self.indices, self.live],
+            writes=[*self._arrays.values(), self.indices, self.live],
             constants={
                 "BATCH": batch,
                 "WHOLE_BATCH": self._whole_batch,
                 "FIRST_ROW": self._rows.start,
                 "SHUFFLE_ROUNDS": shuffling.ROUNDS,
                 "WINDOW": self._window_rows if self.streamed else 0,
-                "FEATURES": features,
-                "SCALED": scales is not None,
-                "RAGGED": self._lengths is not None,
-                "INPUT_TYPE": kernel_type(inputs[0]),
-                "INPUT_RANGE": _range(x),
-                "TARGET_FEATURES": 0 if y is None else math.prod(y.shape[1:]),
-                "TARGET_TYPE": kernel_type(targets[0] or inputs[0]),
-                "TARGET_RANGE": _range(y),
-                "WHOLE_TARGETS": self.target.dtype == np.int32,
+                "COLUMNS(X)": " ".join(table),
             },
         )
 
     def _fits(self) -> bool:
-        given = [values for split in self._splits.values() for values in split if values is not None]
+        given = [values for split in self._splits.values() for values in split.columns.values()]
         if any(isinstance(values, Rows) for values in given):
             return False
         arrays = [np.asarray(values) for values in given]
@@ -223,25 +243,27 @@ class Loader(KernelUnit):
         self.split, self.epoch, self.position = place
         self.training.set(self.split == "train")
         self.next_split = "validation" if self.training else "train"
-        self.samples = len(self._splits[self.split].x)
+        self.samples = self._splits[self.split].samples
         key = self._shuffle_key(place)
         half_bits = 0 if key is None else shuffling.half_bits(self.samples)
         self._plan.write([SPLITS.index(self.split), self.samples, key or 0, half_bits])
         self._positions.write(self.position + np.array(self._rows))
 
     def _shuffle_key(self, place: Place) -> int | None:
-        return int(self.random(place.epoch).integers(2**31)) if place.split == "train" and self.shuffle else None
+        shuffled = place.split == "train" and self.shuffle and not self.data.train.is_a_stream
+        return int(self.random(place.epoch).integers(2**31)) if shuffled else None
 
     def _samples_from(self, place: Place, count: int) -> Values:
         """Those of this rank, among so many from the start of a batch on."""
-        samples, key = len(self._splits[place.split].x), self._shuffle_key(place)
+        samples, key = self._splits[place.split].samples, self._shuffle_key(place)
         positions = np.arange(place.position, min(samples, place.position + count))
         rows = positions % self._whole_batch
         positions = positions[(rows >= self._rows.start) & (rows < self._rows.stop)]
         return positions if key is None else shuffling.shuffled(positions, samples, key)
 
     def _gather(self, place: Place) -> Split:
-        return self._splits[place.split].take(self._samples_from(place, self._window_rows))
+        rows = self._samples_from(place, self._window_rows)
+        return self._splits[place.split].take(rows, place.epoch if place.split == "train" else 1)
 
     def _move_window(self) -> None:
         place = Place(self.split, self.epoch, self.position - self.position % self._window_rows)
@@ -251,24 +273,23 @@ class Loader(KernelUnit):
         if following.position >= self.samples:
             following = Place(self.next_split, self.epoch + (self.next_split == "train"), 0)
         self._window, self._window_place = self._prefetcher.take(place, following), place
-        for array, part in zip(self._window_arrays, _parts(self._window), strict=True):
-            if isinstance(self.device, KernelDevice) and array is not None and part is not None:
-                _write_rows(array, part, 0)
+        for key, values in _arrays_of(self._window).items() if isinstance(self.device, KernelDevice) else ():
+            _write_rows(self._window_arrays[key], values, 0)
 
 
-def _parts(split: Split) -> list[Values | None]:
-    """Inputs, targets and lengths."""
-    x, y = split
-    return [np.asarray(x), None if y is None else np.asarray(y), x.lengths if isinstance(x, Sequences) else None]
+def _arrays_of(split: Split) -> dict[Key, Values]:
+    columns = split.columns.items()
+    lengths = {("lengths", key): values.lengths for (_, key), values in columns if isinstance(values, Sequences)}
+    return {key: np.asarray(values) for key, values in columns} | lengths
 
 
-def _arrives_as_it_is(values: Inputs | None) -> bool:
+def _constants_of(split: Split) -> dict[Key, Array]:
+    return {key: Array.constant(values) for key, values in _arrays_of(split).items()}
+
+
+def _arrives_as_it_is(values: Inputs) -> bool:
     """Whether a unit can check all of these values beforehand, without converting them or reading the disk."""
-    return values is not None and not is_pixels(values) and not isinstance(values, Rows)
-
-
-def _range(values: Inputs | None) -> float:
-    return float(PIXEL_RANGE if values is not None and is_pixels(values) else 1)
+    return not is_pixels(values) and not isinstance(values, Rows)
 
 
 def _write_rows(array: Array, rows: Values, fill: int) -> None:

@@ -1,4 +1,4 @@
-"""Samples that stay on disk."""
+"""Samples that aren't in memory."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ _CHUNK_VALUES = 2**22
 
 
 class Rows:
-    """Some rows of a memory-mapped array. Indexing reads them, and converts them to `dtype`."""
+    """Some rows of a memory-mapped array, or of something like one. Indexing reads them, as `dtype`."""
 
-    def __init__(self, stored: Values, order: Values | None = None, dtype: DTypeLike | None = None) -> None:
+    def __init__(self, stored: Any, order: Values | None = None, dtype: DTypeLike | None = None) -> None:
         self.stored, self.order = stored, np.arange(len(stored)) if order is None else order
         self.dtype: np.dtype[Any] = stored.dtype if dtype is None else np.dtype(dtype)
 
@@ -45,6 +45,23 @@ class Rows:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
         return np.asarray(self[:], dtype)
+
+
+class Joined:
+    """The rows of two, one after the other."""
+
+    def __init__(self, first: Any, second: Any) -> None:
+        self._parts, self.dtype = (first, second), first.dtype
+        self.shape = (len(first) + len(second), *first.shape[1:])
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __getitem__(self, rows: Values) -> Values:
+        (first, second), values = self._parts, np.empty((len(rows), *self.shape[1:]), self.dtype)
+        early = rows < len(first)
+        values[early], values[~early] = first[rows[early]], second[rows[~early] - len(first)]
+        return values
 
 
 def chunks(shape: Shape) -> Iterator[slice]:

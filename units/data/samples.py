@@ -1,6 +1,7 @@
 """Checking the arrays that users give as samples, and the types that they are kept in."""
 
 from collections.abc import Iterable
+from typing import TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -32,6 +33,8 @@ def subset(values: Stored, rows: Values) -> Stored:
 
 def read_inputs(x: ArrayLike, what: str) -> Inputs:
     """Pixels stay bytes, and all else becomes float32."""
+    if _checked_when_read(x) and x.dtype != np.int32:
+        return x
     if isinstance(x, Sequences):
         return Sequences(np.asarray(_finite(x.padded, what)), x.lengths)
     values = _read_values(x, what)
@@ -41,6 +44,8 @@ def read_inputs(x: ArrayLike, what: str) -> Inputs:
 
 def read_targets(y: ArrayLike, what: str) -> Stored:
     """As inputs, but whole numbers become int32. So do images of only 0 and 1, which are masks."""
+    if _checked_when_read(y):
+        return y
     values = _read_values(y, what)
     if is_pixels(values) and any(values[rows].max() > 1 for rows in chunks(values.shape)):
         return values
@@ -48,6 +53,28 @@ def read_targets(y: ArrayLike, what: str) -> Stored:
     if values.dtype.kind == "f" or not all(np.array_equal(part, part.astype(np.int32)) for part in parts):
         return _finite(values, what)
     return values.astype(np.int32) if isinstance(values, Rows) else values.astype(np.int32, copy=False)
+
+
+def read_part(x: ArrayLike, what: str) -> Inputs:
+    """An entry of a dict of inputs. It is read as a single input is, but whole numbers stay so."""
+    if _checked_when_read(x):
+        return x
+    values = read_inputs(x, what)
+    given = x.padded if isinstance(x, Sequences) else x if isinstance(x, Rows) else as_numbers(x, what)
+    if is_pixels(values) or given.dtype.kind == "f" or (whole := read_targets(given, what)).dtype != np.int32:
+        return values
+    if isinstance(x, Sequences):
+        return Sequences(np.asarray(whole), x.lengths)
+    return np.asarray(whole)[:, None] if len(whole.shape) == 1 else whole
+
+
+def read_weights(given: ArrayLike, what: str) -> Stored:
+    if _checked_when_read(given):
+        return given
+    weights = np.asarray(_finite(_read_values(given, what), what))
+    if weights.ndim != 1 or weights.min() < 0:
+        raise BadFormatError(f"{what} must hold one number from 0 up for each sample.")
+    return weights
 
 
 def fit_scaling(parts: Iterable[Values]) -> Scaling:
@@ -62,6 +89,11 @@ def fit_scaling(parts: Iterable[Values]) -> Scaling:
     mean, squares = sums / count
     deviation = np.sqrt(np.maximum(0, squares - mean**2))
     return Scaling((first + mean).tolist(), np.where(deviation > 1e-30, deviation, 1).tolist())
+
+
+def _checked_when_read(values: object) -> TypeGuard[Rows]:
+    """Users' code may make other samples at each call, so those are read only once."""
+    return isinstance(values, Rows) and getattr(values.stored, "checks_itself", False)
 
 
 def _read_values(given: ArrayLike, what: str) -> Stored:

@@ -5,7 +5,10 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from veles_lite.array import Shape
+from veles_lite.units.batches.parts import as_parts, from_parts
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.preprocessing import Preprocessing, Scaling
@@ -19,11 +22,46 @@ class Signature:
     reconstructs: bool = False
     classes: tuple[str, ...] | None = None
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    inputs: dict[str, Signature] | None = None
+    """If it takes a dict, that of each entry. `sample` is then empty."""
+    whole: bool = False
+    """Whether the network gets this entry as integers."""
 
     @classmethod
     def of(cls, data: Dataset) -> Signature:
         x, y = data.train
+        if isinstance(x, dict):
+            parts = {
+                key: cls(
+                    v.shape[1:],
+                    isinstance(v, Sequences),
+                    whole=v.dtype == np.int32,
+                    preprocessing=data.preprocessing_of(key),
+                )
+                for key, v in x.items()
+            }
+            return cls((), False, y is None, data.classes, data.preprocessing, parts)
         return cls(x.shape[1:], isinstance(x, Sequences), y is None, data.classes, data.preprocessing)
+
+    @property
+    def parts(self) -> dict[str, Signature]:
+        return self.inputs or {"": self}
+
+    def scaling_of(self, output: str) -> Scaling | None:
+        """An output that reconstructs an entry of the input is scaled as that is."""
+        if self.inputs:
+            return self.inputs[output].preprocessing.inputs if self.reconstructs and output in self.inputs else None
+        return None if output else self.output_scaling
+
+    def unscaled(self, outputs: Any) -> Any:
+        """Predictions or targets, in the data's own units."""
+        parts = as_parts(outputs)
+        for key, values in parts.items():
+            if scaling := self.scaling_of(key):
+                shape = self.parts[key].sample if self.reconstructs else values.shape[1:]
+                flat = values.reshape(len(values), *shape) if values[0].size == np.prod(shape) else values
+                parts[key] = scaling.undo(flat).astype(values.dtype)
+        return from_parts(parts)
 
     @property
     def output_scaling(self) -> Scaling | None:
@@ -40,4 +78,13 @@ class Signature:
     def from_json(cls, fields: dict[str, Any]) -> Signature:
         classes = None if fields["classes"] is None else tuple(map(str, fields["classes"]))
         preprocessing = Preprocessing.from_json(fields["preprocessing"])
-        return cls(tuple(fields["sample"]), fields["ragged"], fields["reconstructs"], classes, preprocessing)
+        inputs = {key: cls.from_json(part) for key, part in (fields.get("inputs") or {}).items()}
+        return cls(
+            tuple(fields["sample"]),
+            fields["ragged"],
+            fields["reconstructs"],
+            classes,
+            preprocessing,
+            inputs or None,
+            bool(fields.get("whole")),
+        )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
@@ -84,7 +84,7 @@ def load_dataset(
         # The well-known sets keep the validation set that arrays get, so that their figures stay comparable.
         if kind not in ("named", "idx") or (validation, seed) != (0.1, 0):
             loaded = replace(loaded, parts=cut(loaded.parts))
-    splits = {name: (part.x, part.y) for name, part in loaded.parts.items()}
+    splits: dict[str, Any] = {name: (part.x, part.y) for name, part in loaded.parts.items()}
     data = Dataset(**splits, classes=loaded.classes, normalize=normalize, preprocessing=loaded.preprocessing)
     named = {name: part.names for name, part in loaded.parts.items() if part.names is not None}
     data.names = {name: np.asarray(named[name]) for name in data.splits if name in named}

@@ -5,19 +5,20 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-from veles_lite.units.data.dataset import Split
+from veles_lite.units.data.split import Split
 
 _WINDOW_BYTES = 32 * 2**20
+# Users' code is slow, and the first step waits for a whole window.
+_MADE_BATCHES = 8
 
 Place = TypeVar("Place", bound=Hashable)
 
 
 def window_rows(split: Split, batch_size: int, room: float) -> int:
     """A whole number of batches."""
-    sample_bytes = 4 * sum(math.prod(values.shape[1:]) for values in split if values is not None)
-    return batch_size * max(
-        1, min(int(min(_WINDOW_BYTES, room)) // (sample_bytes * batch_size), len(split.x) // batch_size)
-    )
+    sample_bytes = 4 * sum(math.prod(values.shape[1:]) for values in split.columns.values())
+    batches = min(int(min(_WINDOW_BYTES, room)) // (sample_bytes * batch_size), split.samples // batch_size)
+    return batch_size * max(1, min(batches, _MADE_BATCHES) if split.source else batches)
 
 
 class Prefetcher(Generic[Place]):

@@ -1,11 +1,14 @@
 """Image files: finding them, and decoding them upright into one size and channel count."""
 
+import io
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -24,6 +27,18 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG200
 _GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L")
 _LARGEST_KEPT, _DEFAULT_SIDE = 128 * 128, 64
 _FILES_AHEAD = 256
+
+
+@dataclass(frozen=True)
+class _Bytes:
+    name: str
+    content: bytes
+
+    def open(self, mode: str) -> IO[bytes]:
+        return io.BytesIO(self.content)
+
+    def __str__(self) -> str:
+        return self.name
 
 
 def entries(folder: Path) -> list[Path]:
@@ -88,7 +103,20 @@ def decoded(paths: Sequence[Path], read: Callable[[Path], Values]) -> Iterator[V
     yield from with_progress(in_order(), "Decoding images", len(paths))
 
 
-def read_image(path: Path, wanted: ImageFormat) -> Values:
+def read_picture(picture: Image.Image | bytes | str | Path, name: str, wanted: ImageFormat) -> Values:
+    """One that is in memory gives what its file would."""
+    if isinstance(picture, str | os.PathLike):
+        return read_image(Path(picture).expanduser(), wanted)
+    if not isinstance(picture, Image.Image):
+        return read_image(_Bytes(name, picture), wanted)
+    # One that is still to be decoded can take its file's shortcut, and isn't changed by that.
+    if getattr(picture, "tile", None) and (file := getattr(picture, "fp", None)) and not picture.tell():
+        file.seek(0)
+        return read_image(_Bytes(name, file.read()), wanted)
+    return reshaped(_as_seen(ImageOps.exif_transpose(picture), name), wanted)
+
+
+def read_image(path: Path | _Bytes, wanted: ImageFormat) -> Values:
     with _opened(path) as image:
         image.draft(None, (2 * max(wanted.rows, wanted.columns),) * 2)  # a JPEG can shrink while it is decoded
         ImageOps.exif_transpose(image, in_place=True)
@@ -121,7 +149,7 @@ def _resized(image: Image.Image, wanted: ImageFormat, resampling: Image.Resampli
     return image.resize(size, resampling)
 
 
-def _as_seen(image: Image.Image, path: Path) -> Image.Image:
+def _as_seen(image: Image.Image, path: object) -> Image.Image:
     """In 8 bits, and on white where it is transparent."""
     if image.mode[0] in "IF":
         values, top = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
@@ -136,12 +164,12 @@ def _as_seen(image: Image.Image, path: Path) -> Image.Image:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path | _Bytes) -> Iterator[Image.Image]:
     too_large = BadFormatError(
         f"{path} is too large. An image may have {MOST_PIXELS:,} pixels and {MOST_BYTES:,} bytes."
     )
     try:
-        if path.stat().st_size > MOST_BYTES:
+        if (len(path.content) if isinstance(path, _Bytes) else path.stat().st_size) > MOST_BYTES:
             raise too_large
         Image.init()
         # Given a name, Pillow maps a plain TIFF into memory, and garbles it if it is turned.

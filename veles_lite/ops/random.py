@@ -58,8 +58,8 @@ def normal(shape: int | Sequence[int], mean: float = 0.0, std: float = 1.0) -> V
     return sqrt(-2 * log(1 - uniform(shape))) * cos(uniform(shape, -math.pi, math.pi)) * std + mean
 
 
-def move(images: Value, flips: tuple[bool, bool], shifts: Pair) -> Value:
-    return emit(Move(flips, shifts), [images, row_keys(images.shape[0])], images.shape)
+def move(images: Value, keys: Value, flips: tuple[bool, bool], shifts: Pair) -> Value:
+    return emit(Move(flips, shifts), [images, keys], images.shape)
 
 
 def row_keys(rows: int) -> Value:

@@ -1,0 +1,302 @@
+"""Layers that change each image of a training batch at random. In prediction and export they are gone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from veles_lite import ops, settings
+from veles_lite.array import Array, Values
+from veles_lite.compiler.tracing import Trace
+from veles_lite.errors import BadFormatError, blame
+from veles_lite.ops import Value
+from veles_lite.ops.graph import FLOAT, input_text
+from veles_lite.ops.random import move, row_keys
+from veles_lite.ops.views import with_shape
+from veles_lite.ops.warping import warp
+from veles_lite.settings import Pair, Size
+from veles_lite.units.batches.parts import first_part, from_parts
+from veles_lite.units.batches.tensor import Targets, Tensor
+from veles_lite.units.layers.randomness import Disturbing
+from veles_lite.units.layers.tracer import Traced, current_tracer
+
+Change = Callable[[Value], Value]
+_GREY = 0.299, 0.587, 0.114
+
+
+class Augmentation(Disturbing):
+    """Of a dict, it changes all images by the same draw, and passes the rest on."""
+
+    def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        self._new_targets: dict[object, Tensor] = {}
+        self._traced_targets: dict[object, Value] = {}
+
+    def draw(self, like: Value) -> Change:
+        """What is to become of a batch in this firing."""
+        raise NotImplementedError
+
+    def takes(self, x: Value) -> bool:
+        return x.ndim == 4 and x.dtype == FLOAT
+
+    def changed_targets(self, like: Value, change: Change, targets: dict[Array, list[Value]]) -> dict[object, Value]:
+        """The new values of those that change, by (target, version), and Mixup's "shares"."""
+        return {}
+
+    def forward(self, x: Value | None = None, /, **parts: Value) -> Traced:
+        parts = parts if x is None else {"": ops.astype(x, FLOAT)}
+        if (like := next(filter(self.takes, parts.values()), None)) is None:
+            raise BadFormatError(
+                f"it needs (batch, rows, columns, channels), not a {input_text(first_part(from_parts(parts)))}."
+            )
+        change, tracer = self.draw(like) if self.training else None, current_tracer()
+        if tracer.unit is self and change:
+            self._traced_targets = self.changed_targets(like, change, self._loaded(tracer.trace, like.shape[0]))
+        changed: Traced = from_parts({key: change(v) if change and self.takes(v) else v for key, v in parts.items()})
+        return changed
+
+    def prepare(self) -> None:
+        self._traced_targets = {}
+        super().prepare()
+        old, self._new_targets = self.output.targets, {key: Tensor(owner=self) for key in self._traced_targets}
+        for key, value in self._traced_targets.items():
+            self._new_targets[key].allocate(value.shape, self.dtype if value.dtype == FLOAT else value.dtype)
+        mixes = "shares" in self._new_targets
+        versions = {
+            target: [
+                self._new_targets.get((target, place), array) for place, array in enumerate([*arrays] * (1 + mixes))
+            ]
+            for target, arrays in old.versions.items()
+        }
+        self.output.targets = Targets(versions, self._new_targets.get("shares", old.shares))
+
+    def trace_firing(self, trace: Trace, training: bool) -> None:
+        super().trace_firing(trace, training)
+        unchanged = self._loaded(trace, self.input.shape[0])
+        for key, array in self._new_targets.items():
+            if training:
+                trace.store(array, self._traced_targets[key])
+            elif isinstance(key, tuple):
+                trace.store(array, unchanged[key[0]][min(key[1], len(unchanged[key[0]]) - 1)])
+            else:
+                trace.store(array, ops.ones(array.shape))
+
+    def _loaded(self, trace: Trace, batch: int) -> dict[Array, list[Value]]:
+        versions = self.input.targets.versions if isinstance(self.input, Tensor) else {}
+        return {
+            target: [with_shape(trace.load(array), (batch, *array.shape[1:])) for array in arrays]
+            for target, arrays in versions.items()
+        }
+
+
+class Geometric(Augmentation):
+    """It moves targets that have the images' rows and columns too. Where a mask has no source, it gets `fill_label`."""
+
+    fill_label = 0
+
+    def changed_targets(self, like: Value, change: Change, targets: dict[Array, list[Value]]) -> dict[object, Value]:
+        def moved(target: Value) -> Value:
+            images = target.reshape(*like.shape[:3], -1)
+            result = change(images) if target.dtype == FLOAT else change(images - self.fill_label) + self.fill_label
+            return result.reshape(target.shape)
+
+        return {
+            (target, place): moved(value)
+            for target, values in targets.items()
+            for place, value in enumerate(values)
+            if value.ndim in (3, 4) and value.shape[1:3] == like.shape[1:3]
+        }
+
+    def takes(self, x: Value) -> bool:
+        return x.ndim == 4
+
+    def _take_fill_label(self, label: int) -> None:
+        self.fill_label = settings.whole("fill_label", label, -(2**22), 2**22)
+
+
+class Moving(Geometric):
+    flips: tuple[bool, bool] = False, False
+    shifts: Pair = 0, 0
+
+    def draw(self, like: Value) -> Change:
+        keys = row_keys(like.shape[0])
+        return lambda x: move(ops.astype(x, FLOAT), keys, self.flips, self.shifts).astype(x.dtype)
+
+
+class RandomFlip(Moving):
+    """Mirrors half of the images left to right, and with `vertical` half of them top to bottom."""
+
+    MAPPING = ("random_flip",)
+    NAME = "flip"
+
+    def __init__(
+        self, *, horizontal: bool = True, vertical: bool = False, name: str | None = None, force_numpy: bool = False
+    ) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        self.flips = bool(vertical), bool(horizontal)
+
+
+class RandomShift(Moving):
+    """Moves each image by up to so many `pixels` either way, an int or (rows, columns). Zeros come in."""
+
+    MAPPING = ("random_shift",)
+    NAME = "shift"
+
+    def __init__(
+        self, pixels: Size = 2, *, name: str | None = None, force_numpy: bool = False, fill_label: int = 0
+    ) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.shifts = settings.pair("pixels", pixels, least=0)
+            self._take_fill_label(fill_label)
+
+
+class RandomRotation(Geometric):
+    """Turns each image about its centre, by up to so many `degrees` either way. Zeros come in."""
+
+    MAPPING = ("random_rotation",)
+    YIELDS_ITS_NAME = True
+    NAME = "rotation"
+
+    def __init__(
+        self, degrees: float = 15, *, fill_label: int = 0, name: str | None = None, force_numpy: bool = False
+    ) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.degrees = settings.number("degrees", degrees)
+            self._take_fill_label(fill_label)
+
+    def draw(self, like: Value) -> Change:
+        angle = ops.uniform((like.shape[0], 1, 1), -1, 1) * math.radians(self.degrees)
+        cos, sin = ops.cos(angle), ops.sin(angle)
+        return lambda images: warp(images, lambda y, x: (cos * y - sin * x, sin * y + cos * x), outside="zero")
+
+
+class RandomResizedCrop(Geometric):
+    """Stretches a part of each image to the whole. The part's share of the area is drawn from `scale`.
+
+    Its aspect ratio, as a multiple of the image's, is drawn from `ratio`. A side that would be too long is cut.
+    """
+
+    MAPPING = ("random_resized_crop",)
+    YIELDS_ITS_NAME = True
+    NAME = "crop"
+
+    def __init__(
+        self,
+        scale: tuple[float, float] = (0.5, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        *,
+        name: str | None = None,
+        force_numpy: bool = False,
+    ) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.scale, self.ratio = _interval("scale", scale, most=1), _interval("ratio", ratio, most=100)
+
+    def draw(self, like: Value) -> Change:
+        shape = like.shape[0], 1, 1
+        area, ratio = ops.uniform(shape, *self.scale), ops.exp(ops.uniform(shape, *map(math.log, self.ratio)))
+        height, width = (ops.minimum(ops.sqrt(share), 1) for share in (area / ratio, area * ratio))
+        down, across = (ops.uniform(shape, -0.5, 0.5) * (1 - share) for share in (height, width))
+
+        def change(images: Value) -> Value:
+            rows, columns = images.shape[1:3]
+            return warp(images, lambda y, x: (y * height + down * rows, x * width + across * columns), outside="edge")
+
+        return change
+
+
+class ColorJitter(Augmentation):
+    """Scales each image's brightness, contrast and saturation by factors of 1 ± so much, and turns its hue by up to so
+    many turns. It takes pixels as they come, and doesn't clip them."""
+
+    MAPPING = ("color_jitter",)
+    YIELDS_ITS_NAME = True
+    NAME = "jitter"
+
+    def __init__(
+        self,
+        brightness: float = 0.2,
+        contrast: float = 0.2,
+        saturation: float = 0.2,
+        hue: float = 0.0,
+        *,
+        name: str | None = None,
+        force_numpy: bool = False,
+    ) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.brightness, self.contrast = (
+                settings.share("brightness", brightness),
+                settings.share("contrast", contrast),
+            )
+            self.saturation, self.hue = settings.share("saturation", saturation), settings.share("hue", hue)
+
+    def draw(self, like: Value) -> Change:
+        shape = like.shape[0], 1, 1, 1
+        spans = self.brightness, self.contrast, self.saturation
+        brightness, contrast, saturation = (ops.uniform(shape, 1 - span, 1 + span) for span in spans)
+        angle = ops.uniform(shape, -self.hue, self.hue) * (2 * math.pi)
+
+        def change(x: Value) -> Value:
+            if x.shape[-1] not in (1, 3):
+                raise BadFormatError(f"it needs grey or RGB images, not a {input_text(x)}.")
+            grey = ops.sum(x * np.array(_GREY), -1, keepdims=True) if x.shape[-1] == 3 else x
+            colour, mean = x - grey, ops.mean(grey, (1, 2), keepdims=True)
+            if self.hue and x.shape[-1] == 3:  # a turn about the axis of greys, which then keeps the luminance
+                colour = colour * ops.cos(angle) + (x[..., [2, 0, 1]] - x[..., [1, 2, 0]]) * (ops.sin(angle) / 3**0.5)
+                colour -= ops.sum(colour * np.array(_GREY), -1, keepdims=True)
+            return (mean + (grey - mean + colour * saturation) * contrast) * brightness
+
+        return change
+
+
+class Mixup(Augmentation):
+    """Blends each sample with another of its batch, by a share drawn from Beta(alpha, alpha). So does the loss."""
+
+    MAPPING = ("mixup",)
+    YIELDS_ITS_NAME = True
+
+    def __init__(self, alpha: float = 0.2, *, name: str | None = None, force_numpy: bool = False) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.alpha = settings.number("alpha", alpha, least=0.01, below=100)
+
+    def takes(self, x: Value) -> bool:
+        if x.dtype != FLOAT:
+            raise BadFormatError("it can't blend integers. Put it after the Embedding.")
+        return True
+
+    def draw(self, like: Value) -> Change:
+        table = _beta_quantiles(self.alpha)
+        self._shares = shares = ops.take(table, ops.astype(ops.uniform(like.shape[0]) * len(table), ops.int32), 0)
+        return lambda x: x + ops.expand_dims(1 - shares, range(1, x.ndim)) * (_partners(x) - x)
+
+    def changed_targets(self, like: Value, change: Change, targets: dict[Array, list[Value]]) -> dict[object, Value]:
+        if any(len(values) > 1 for values in targets.values()):
+            raise BadFormatError("its input is mixed already. Use one Mixup.")
+        partners: dict[object, Value] = {(target, 1): _partners(values[0]) for target, values in targets.items()}
+        return partners | {"shares": self._shares}
+
+
+def _partners(x: Value) -> Value:
+    """The batch backwards."""
+    return ops.take(x, ops.maximum(ops.asarray(x.shape[0]) - 1 - ops.arange(x.shape[0]), 0), axis=0)
+
+
+def _beta_quantiles(alpha: float, count: int = 1024) -> Values:
+    """Of the larger of the two shares. With the smaller one as u ** (1 / alpha) / 2, the density has no pole."""
+    smaller = ((np.arange(16 * count) + 0.5) / (16 * count)) ** (1 / alpha) / 2
+    mass = np.cumsum((1 - smaller) ** (alpha - 1))
+    return (1 - np.interp((np.arange(count) + 0.5) / count, mass / mass[-1], smaller)).astype(np.float32)
+
+
+def _interval(name: str, given: Any, most: float) -> tuple[float, float]:
+    bounds = settings.numbers(name, given)
+    if len(bounds) != 2 or not 0 < bounds[0] <= bounds[1] <= most:
+        raise BadFormatError(f"{name} must be (low, high), above 0 and at most {most}, not {given!r}.")
+    return bounds[0], bounds[1]

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from veles_lite.flow import registry
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.data.dataset import Dataset
@@ -14,12 +15,23 @@ from veles_lite.units.layers.activations import (
     Elu,
     Gelu,
     LeakyRelu,
+    Mish,
+    PRelu,
     Relu,
     Sigmoid,
+    Silu,
     Sinusoid,
     Softmax,
     Softplus,
     Tanh,
+)
+from veles_lite.units.layers.augmentation import (
+    ColorJitter,
+    Mixup,
+    RandomFlip,
+    RandomResizedCrop,
+    RandomRotation,
+    RandomShift,
 )
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.conv import Conv, Deconv
@@ -27,7 +39,7 @@ from veles_lite.units.layers.depooling import Depooling
 from veles_lite.units.layers.embedding import Embedding
 from veles_lite.units.layers.fully_connected import FullyConnected
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.normalization import BatchNorm, LayerNorm, LocalResponseNorm
+from veles_lite.units.layers.normalization import BatchNorm, GroupNorm, LayerNorm, LocalResponseNorm, RMSNorm
 from veles_lite.units.layers.pooling import (
     AvgPooling,
     GlobalAvgPooling,
@@ -37,13 +49,14 @@ from veles_lite.units.layers.pooling import (
     MaxPooling,
     MinPooling,
 )
-from veles_lite.units.layers.randomness import Dropout, RandomFlip, RandomShift
+from veles_lite.units.layers.randomness import Dropout
 from veles_lite.units.layers.recurrent import GRU, LSTM, Recurrent
 from veles_lite.units.layers.resampling import Crop, Pad, Upsample
 from veles_lite.units.layers.reshaping import Flatten, Identity, Reshape, Transpose
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.elementwise import BinaryCrossEntropy, Huber, MeanAbsoluteError, MeanSquaredError
 from veles_lite.units.losses.loss import Loss
+from veles_lite.units.losses.special import Contrastive, Dice, Focal
 from veles_lite.units.networks.blocks import Concat, Merge, Residual, Sequential
 from veles_lite.units.optimizers.rules import SGD, Adam, AdamW, RMSprop
 from veles_lite.units.optimizers.schedules import Cosine, OneCycle, OnPlateau, Schedule, Step, Warmup
@@ -58,6 +71,8 @@ if TYPE_CHECKING:
     from veles_lite.search.search import search
     from veles_lite.search.space import Range, Trial
 
+registry.mark_built_in()
+
 __all__ = [
     "GRU",
     "LSTM",
@@ -70,7 +85,9 @@ __all__ = [
     "BatchNorm",
     "BinaryCrossEntropy",
     "Clip",
+    "ColorJitter",
     "Concat",
+    "Contrastive",
     "Conv",
     "Cosine",
     "Crop",
@@ -78,16 +95,19 @@ __all__ = [
     "Decision",
     "Deconv",
     "Depooling",
+    "Dice",
     "Dropout",
     "Elu",
     "Embedding",
     "Evaluation",
     "Flatten",
+    "Focal",
     "FullyConnected",
     "Gelu",
     "GlobalAvgPooling",
     "GlobalMaxPooling",
     "GlobalMinPooling",
+    "GroupNorm",
     "Huber",
     "Identity",
     "Layer",
@@ -102,12 +122,18 @@ __all__ = [
     "MeanSquaredError",
     "Merge",
     "MinPooling",
+    "Mish",
+    "Mixup",
     "Model",
     "OnPlateau",
     "OneCycle",
+    "PRelu",
     "Pad",
+    "RMSNorm",
     "RMSprop",
     "RandomFlip",
+    "RandomResizedCrop",
+    "RandomRotation",
     "RandomShift",
     "Range",
     "Recorder",
@@ -119,6 +145,7 @@ __all__ = [
     "Sequences",
     "Sequential",
     "Sigmoid",
+    "Silu",
     "Sinusoid",
     "Softmax",
     "SoftmaxCrossEntropy",

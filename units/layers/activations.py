@@ -110,6 +110,43 @@ class Gelu(Activation):
         return named(x * (0.5 * (1 + ops.erf(x * math.sqrt(0.5)))), "gelu", x)
 
 
+class Silu(Activation):
+    """x × sigmoid(x), also called swish."""
+
+    MAPPING = ("silu",)
+    YIELDS_ITS_NAME = True
+
+    def forward(self, x: Value) -> Value:
+        return x * ops.sigmoid(x)
+
+
+class Mish(Activation):
+    """x × tanh(softplus(x))"""
+
+    MAPPING = ("mish",)
+    YIELDS_ITS_NAME = True
+
+    def forward(self, x: Value) -> Value:
+        return x * ops.tanh(ops.softplus(x))
+
+
+class PRelu(Layer):
+    """x above zero, and below it x times a trained slope for each channel, its `weights`. At first they are `slope`."""
+
+    MAPPING = ("prelu",)
+    YIELDS_ITS_NAME = True
+    NAME = "prelu"
+    STATE = TRAINED = ("weights",)
+
+    def __init__(self, slope: float = 0.25, *, name: str | None = None, force_numpy: bool = False) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.slope = settings.number("slope", slope, least=-math.inf)
+
+    def forward(self, x: Value) -> Value:
+        return ops.where(x > 0, x, x * self.parameter("weights", x.shape[-1], init=self.slope))
+
+
 class Erf(Activation):
     """The error function, of which older ONNX files build Gelu."""
 

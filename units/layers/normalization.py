@@ -85,6 +85,53 @@ class LayerNorm(Standardizing):
         return ops.layer_norm(x, *self._scale_and_shift(x), epsilon=self.epsilon)
 
 
+class GroupNorm(Standardizing):
+    """Standardizes each sample by itself, in so many `groups` of neighbouring channels."""
+
+    MAPPING = ("group_norm",)
+    YIELDS_ITS_NAME = True
+    STATE = ("weights", "bias")
+
+    def __init__(
+        self, groups: int, *, epsilon: float = 1e-5, name: str | None = None, force_numpy: bool = False
+    ) -> None:
+        super().__init__(epsilon, name, force_numpy)
+        with blame(self):
+            self.groups = settings.whole("groups", groups)
+
+    def forward(self, x: Value) -> Value:
+        weights, bias = self._scale_and_shift(x)
+        if x.shape[-1] % self.groups:
+            raise BadFormatError(f"the {x.shape[-1]} channels of its {input_text(x)} don't make {self.groups} groups.")
+
+        def group_means(values: Value) -> Value:
+            # Over the pixels first, which goes along whole rows of channels.
+            means = ops.mean(values, range(1, x.ndim - 1), keepdims=True)
+            means = ops.mean(means.reshape(*means.shape[:-1], self.groups, -1), axis=-1)
+            return ops.repeat(means, x.shape[-1] // self.groups, axis=-1)
+
+        deviations = x - group_means(x)
+        return deviations * (weights / ops.sqrt(group_means(deviations**2) + self.epsilon)) + bias
+
+
+class RMSNorm(Layer):
+    """Divides the last axis by the root of its mean square, and scales it by `weights`."""
+
+    MAPPING = ("rms_norm",)
+    YIELDS_ITS_NAME = True
+    NAME = "norm"
+    STATE = TRAINED = ("weights",)
+
+    def __init__(self, *, epsilon: float = 1e-6, name: str | None = None, force_numpy: bool = False) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.epsilon = settings.number("epsilon", epsilon, least=1e-30)
+
+    def forward(self, x: Value) -> Value:
+        scale = 1 / ops.sqrt(ops.mean(x * x, axis=-1, keepdims=True) + self.epsilon)
+        return x * scale * self.parameter("weights", x.shape[-1], init=1)
+
+
 class LocalResponseNorm(Layer):
     """x / (k + alpha × the mean square of `size` neighbouring channels) ** beta"""
 

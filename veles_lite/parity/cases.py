@@ -12,24 +12,26 @@ import numpy as np
 
 from veles_lite.array import Array, Values
 from veles_lite.flow.unit import Unit
+from veles_lite.parity.case import Case
+from veles_lite.parity.fused import FusedLayers
+from veles_lite.parity.operations import OPERATION_CASES
 from veles_lite.testing import Input
 from veles_lite.units import (
-    GRU, LSTM, SGD, Adam, AdamW, AvgPooling, BatchNorm, BinaryCrossEntropy, Concat, Conv, Cosine, Crop, Dataset, Deconv,
-    Depooling, Dropout, Elu, Embedding, Flatten, FullyConnected, Gelu, GlobalAvgPooling, GlobalMaxPooling,
-    GlobalMinPooling, Huber, Identity, Layer, LayerNorm, LeakyRelu, Loader, LocalResponseNorm, MaxAbsPooling,
-    MaxPooling, MeanAbsoluteError, MeanSquaredError, Merge, MinPooling, OneCycle, Pad, RandomFlip, RandomShift,
-    Recurrent, Relu, Reshape, Residual, RMSprop, Sequences, Sequential, Sigmoid, Sinusoid, Softmax, SoftmaxCrossEntropy,
-    Softplus, Step, Tanh, Tensor, Upsample,
+    GRU, LSTM, SGD, Adam, AdamW, AvgPooling, BatchNorm, BinaryCrossEntropy, ColorJitter, Concat, Contrastive, Conv,
+    Cosine, Crop, Dataset, Deconv, Depooling, Dice, Dropout, Elu, Embedding, Flatten, Focal, FullyConnected, Gelu,
+    GlobalAvgPooling, GlobalMaxPooling, GlobalMinPooling, GroupNorm, Huber, Identity, Layer, LayerNorm, LeakyRelu,
+    Loader, LocalResponseNorm, MaxAbsPooling, MaxPooling, MeanAbsoluteError, MeanSquaredError, Merge, MinPooling, Mish,
+    Mixup, OneCycle, Pad, PRelu, RandomFlip, RandomResizedCrop, RandomRotation, RandomShift, Recurrent, Relu, Reshape,
+    Residual, RMSNorm, RMSprop, Sequences, Sequential, Sigmoid, Silu, Sinusoid, Softmax, SoftmaxCrossEntropy, Softplus,
+    Step, Tanh, Tensor, Upsample,
 )  # fmt: skip
 from veles_lite.units.layers.activations import Clip, Erf
 from veles_lite.units.layers.normalization import Affine
 from veles_lite.units.layers.resampling import Remap
 from veles_lite.units.layers.reshaping import Transpose
+from veles_lite.units.losses.several import Losses
 from veles_lite.units.networks.network import Part
 from veles_lite.units.optimizers.optimizer import Optimizer
-from veles_lite.selftest.case import Case
-from veles_lite.selftest.fused import FusedLayers
-from veles_lite.selftest.operations import OPERATION_CASES
 
 
 def layer(title: str, batch: Input, kind: Callable[..., Unit], *args: Any, **settings: Any) -> Case:
@@ -64,7 +66,7 @@ def optimizer(title: str, sizes: list[int], kind: Callable[..., Optimizer], *arg
     return Case(title, make, firings=5)
 
 
-def loader(title: str, x: Values | Sequences, y: Values | None, batch_size: int) -> Case:
+def loader(title: str, x: object, y: Values | None, batch_size: int) -> Case:
     return Case(title, lambda: Loader(Dataset(x if y is None else (x, y)), batch_size), firings=9)
 
 
@@ -96,6 +98,10 @@ def affine(shape: tuple[int, ...]) -> Affine:
 def shared_weights() -> Sequential:
     dense = FullyConnected(5)
     return Sequential(dense, Sequential(dense.twin().freeze(), dense.twin()))
+
+
+def two_losses() -> Losses:
+    return Losses({"a": SoftmaxCrossEntropy(), "b": Huber()}, {"b": 0.3})
 
 
 COLLIDING = integers((3, 8), 15, np.int32)
@@ -162,7 +168,12 @@ CASES = [
     layer("blended, with a gap", (2, 1, 4, 3), Remap, [[[0]], [[1]]], [[[3, 0], [-1, -1]], [[0.3, 2], [0, 0]]], 1.5),
     layer("two axes", (3, 2, 19), affine, (2, 19)),
     layer("NaN and infinities", hazards((3, 5, 7)), Clip, -0.5, 1),
-    layer("ragged", (3, 5, 7), Erf),
+    *(layer("ragged", (3, 5, 7), kind) for kind in (Erf, Silu, Mish, PRelu, RMSNorm)),
+    layer("images", (2, 3, 4, 18), GroupNorm, 3),
+    twice("colour", (3, 5, 6, 3), RandomRotation, 40),
+    twice("grey", (3, 6, 5, 1), RandomResizedCrop),
+    twice("with hue", (3, 4, 5, 3), ColorJitter, hue=0.3),
+    twice("rows", (5, 19), Mixup, 1.0),
     *OPERATION_CASES,
     twice("ragged", (3, 5, 7), Dropout, 0.3),
     twice("both ways", (9, 3, 4, 2), RandomFlip, vertical=True),
@@ -195,6 +206,10 @@ CASES = [
     loss("ties", integers((3, 21), 3), integers((21, 3), 3).T, MeanAbsoluteError),
     loss("sequences", (3, 5, 7), (3, 5, 7), Huber, delta=0.8),
     loss("extreme scores", 50 * integers((3, 21), 5) - 99, integers((21, 3), 5).T / 4, BinaryCrossEntropy),
+    loss("weighted", (5, 3), integers((5,), 3, np.int32), Focal, gamma=1.5, class_weights=[1, 0.5, 3]),
+    loss("pixels", (2, 3, 4, 3), integers((2, 3, 4), 4, np.int32) - 1, Dice, ignore=-1),
+    loss("pairs", (5, 2, 3), integers((5,), 2, np.int32), Contrastive, margin=3.0),
+    loss("two outputs", {"a": (3, 4), "b": (3, 2)}, {"a": integers((3,), 4, np.int32), "b": (3, 2)}, two_losses),
     optimizer("plain", [5, 4200], SGD, 0.5),
     optimizer("momentum, steps", [19], SGD, Step(0.5, every=1), 0.9),
     optimizer("Nesterov, decay", [3, 16], SGD, 0.5, 0.8, nesterov=True, weight_decay=0.1),
@@ -205,5 +220,6 @@ CASES = [
     loader("unequal lengths", Sequences(integers((9, 4, 3), 99), 1 + integers((9,), 4, np.int32)), None, 5),
     loader("bytes and labels", integers((13, 3, 5, 2), 256, np.uint8), integers((13,), 7, np.int32), 5),
     loader("floats", integers((9, 300), 999) / 7, integers((9, 2), 99) / 3, 3),
+    loader("dicts", {"a": integers((7, 2, 2, 3), 256, np.uint8), "b": integers((7,), 9, np.int32)}, None, 4),
     loader("reconstruction", integers((4, 3), 99), None, 8),
 ]  # fmt: skip

@@ -5,7 +5,7 @@ from functools import partial
 
 from veles_lite import ops
 from veles_lite.ops import Value
-from veles_lite.selftest.case import Case
+from veles_lite.parity.case import Case
 from veles_lite.units.layers.layer import Layer
 
 

@@ -16,7 +16,9 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
 from veles_lite.files import replace_file
 
-FORMAT = 1
+FORMAT = 2
+CONSTANTS = "/constants/"
+"""How the keys of recorded constants begin. Those may be infinite, as a mask is."""
 _KEY, _CHECKSUM_KEY = "veles_lite", "veles_lite_crc32"
 
 
@@ -27,7 +29,7 @@ class Snapshot:
 
     @property
     def finite(self) -> bool:
-        return all(np.isfinite(values).all() for values in self.tensors.values())
+        return all(np.isfinite(values).all() for key, values in self.tensors.items() if not key.startswith(CONSTANTS))
 
     def write(self, path: Path) -> None:
         text = json.dumps({**self.facts, "format": FORMAT, "version": veles_lite.__version__})

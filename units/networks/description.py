@@ -10,16 +10,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from veles_lite.array import Array, Values
-from veles_lite.errors import BadFormatError, blame
+from veles_lite.array import Array
+from veles_lite.errors import BadFormatError, spelt
 from veles_lite.flow.descriptions import build_among
 from veles_lite.flow.links import data_links
 from veles_lite.flow.registry import find_type, type_names
-from veles_lite.flow.unit import Unit, constructor_arguments, wiring
+from veles_lite.flow.unit import Unit, constructor_arguments
 from veles_lite.units.batches.batch_unit import BatchUnit
 from veles_lite.units.batches.tensor import Tensor
-from veles_lite.units.layers.layer import Layer
-from veles_lite.units.networks.network import Network, Source
+from veles_lite.units.losses.loss import Loss
+from veles_lite.units.losses.several import Losses
+from veles_lite.units.networks.network import Network
+from veles_lite.units.networks.recorded import RecordedLayer, RecordedLoss
 
 Entry = dict[str, Any]
 Kind = TypeVar("Kind", bound=Unit)
@@ -30,11 +32,20 @@ _UNSAVED, _NUMBER = "instance_of", "float"
 
 def describe_unit(unit: Unit) -> Entry:
     """Defaults are spelt out, so that a later version's can't change what the file means."""
+    if isinstance(unit, RecordedLayer | RecordedLoss):
+        return {name: unit.entry[name] for name in ("type", "settings")}
     parameters = inspect.signature(type(unit).__init__).parameters.values()
     arguments = {p.name: p.default for p in parameters if p.default is not p.empty} | constructor_arguments(unit)
     arguments |= _reassigned(unit, arguments) if isinstance(unit, BatchUnit) else {}
     kind, *_ = *type_names(type(unit)), type(unit).__name__
     return {"type": kind, "settings": {name: _plain(value) for name, value in arguments.items() if name != "name"}}
+
+
+def describe_loss(loss: Loss) -> Entry:
+    if not isinstance(loss, Losses):
+        return describe_unit(loss)
+    heads = {key: describe_unit(head) for key, head in loss.losses.items()}
+    return {"type": "losses", "settings": {"losses": heads, "loss_weights": loss.loss_weights}}
 
 
 def _reassigned(unit: Unit, arguments: Mapping[str, object]) -> dict[str, object]:
@@ -76,11 +87,12 @@ def describe_network(network: Network) -> tuple[list[Entry], dict[str, Array]]:
 
 
 def rebuild_unit(entry: Entry, base: type[Kind], known: Mapping[str, Unit] | None = None) -> Kind:
-    kind = find_type(entry["type"])
+    kind = find_type(entry["type"], built_in=bool(entry.get("built_in")))
     if kind is None or not issubclass(kind, base):
+        why = f", and can't run without its class: {entry['needs_its_class']}" if "needs_its_class" in entry else ""
         raise BadFormatError(
-            f"it has a {base.__name__.lower()} of the type {entry['type']!r}, which isn't built in. Import the file "
-            "that defines it first, or on the command line add --workflow FILE."
+            f"it has a {base.__name__.lower()} of the type {entry['type']!r}, which isn't built in{why}. "
+            + spelt("Import the file that defines it first.", "Name the file that defines it: --workflow FILE.")
         )
     for name, value in entry["settings"].items():
         if isinstance(value, dict) and _UNSAVED in value:
@@ -95,27 +107,6 @@ def rebuild_unit(entry: Entry, base: type[Kind], known: Mapping[str, Unit] | Non
     )
     assert isinstance(unit, base)
     return unit
-
-
-def rebuild_network(entries: Sequence[Entry], tensors: Mapping[str, Values]) -> Network:
-    network, layers, arrays = Network(), dict[str, Layer](), dict[str, Array]()
-    for entry in entries:
-        layer = layers[entry["name"]] = rebuild_unit(entry, Layer, layers)
-        layer.name = entry["name"]
-        sources: list[Source] = [None if name is None else layers[name] for name in entry["inputs"]]
-        network.join(layer, sources).freeze(entry["frozen"])
-        layer.tune(rate_factor=entry["rate_factor"], weight_decay=entry["weight_decay"])
-        for name, (other, theirs) in entry["links"].items():
-            if name in wiring(layer).demands:
-                layer.link_attrs(layers[other], (name, theirs))
-        for name in dict.fromkeys([*layer.state(), *entry["state"]]):
-            key, values = entry["state"][name], tensors[entry["state"][name]]
-            array = layer.state_array(name, trainable=name not in entry.get("untrained", ()))
-            if arrays.setdefault(key, array) is array:
-                with blame(layer):
-                    array.write(values.astype(np.float32) if values.dtype.kind == "f" else values)
-            layer.share_state(name, arrays[key])
-    return network
 
 
 def first_difference(saved: Sequence[Entry], ours: Sequence[Entry], weights_exist: bool) -> str | None:

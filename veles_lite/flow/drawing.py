@@ -4,6 +4,7 @@ import html
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
+from veles_lite import settings
 from veles_lite.flow.links import data_links
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.flow.workflow import EndPoint, StartPoint, Workflow
@@ -69,3 +70,8 @@ def edges(flow: Workflow) -> Iterator[tuple[Unit, Unit, str]]:
         links = [*((source, "") for source in wiring(unit).sources), *((s, ", ".join(n)) for s, n in data.items())]
         for source, label in links:
             yield source.end_point if isinstance(source, Workflow) else source, entry, label
+
+
+def graph(flow: Workflow, format: str = "dot") -> str:
+    """A workflow's graph, as "dot" for Graphviz or "mermaid" for Markdown. Data links are dashed."""
+    return to_dot(flow) if settings.choice("format", format, ("dot", "mermaid")) == "dot" else to_mermaid(flow)

@@ -124,9 +124,14 @@ class Workflow(Unit):
         else:
             with _without_garbage_collection():
                 with_fallback(as_device(device), initialize_all)
+        self._wiring.ready = True
+        self.follow_links()
+
+    def follow_links(self) -> None:
+        """Take up the control links as they stand. After `initialize`, that is safe only if units were taken out."""
+        order = graphs.firing_order(self.start_point)
         self._schedule = Schedule(order, self.end_point)
         self._links = [tuple(wiring(unit).targets) for unit in order]
-        self._wiring.ready = True
 
     def run(self) -> None:
         """Fire units from the start point until the end point is reached."""

@@ -1,5 +1,6 @@
 """The operations that a `forward` is written in. They take numpy's names, broadcasting and type promotion."""
 
+import inspect
 import math
 
 import numpy as np
@@ -19,6 +20,7 @@ from veles_lite.ops.normalization import layer_norm, log_softmax, softmax
 from veles_lite.ops.pooling import avg_pool, depool, max_pool
 from veles_lite.ops.products import matmul
 from veles_lite.ops.random import normal, uniform
+from veles_lite.ops.recording import watched
 from veles_lite.ops.reductions import all, any, argmax, argmin, logsumexp, max, mean, min, prod, std, sum, var
 from veles_lite.ops.views import (
     broadcast_to, expand_dims, flip, moveaxis, reshape, split, squeeze, stop_gradient, swapaxes, transpose,
@@ -41,3 +43,5 @@ __all__ = [
     "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take",
     "take_along_axis", "tanh", "tile", "transpose", "uint8", "uniform", "var", "where", "zeros", "zeros_like",
 ]  # fmt: skip
+
+globals().update({name: watched(name, item) for name in __all__ if inspect.isfunction(item := globals()[name])})

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from veles_lite.array import Array, Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.ops.recording import watched
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -191,7 +192,7 @@ class Value:
     def __getitem__(self, key: object) -> Value:
         from veles_lite.ops.indexing import index
 
-        return index(self, key)
+        return watched("index", index)(self, key)
 
     def __setitem__(self, key: object, values: object) -> NoReturn:
         raise BadFormatError("a traced value can't be changed. Make another, with ops.where or ops.concatenate.")

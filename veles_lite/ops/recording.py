@@ -1,0 +1,63 @@
+"""Watching the calls that a `forward` makes. A snapshot holds those, so that it needs no code of the user's.
+
+They are calls of the public operations, which stay in every version. The graph under them may change.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeVar, cast
+
+Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Watcher(Protocol):
+    def saw(self, name: str, arguments: Sequence[object], options: dict[str, object], result: object) -> None: ...
+
+    def looks_into(self, layer: object) -> bool:
+        """Whether it is to see the calls that the layer makes, or only that of the layer."""
+
+
+class Noting(Protocol):
+    def __call__(self, result: Result, /) -> Result: ...
+
+
+WATCHER: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def step(name: str, /, *arguments: object, **options: object) -> Iterator[Noting]:
+    """What happens inside is one step. It gives a function to pass the step's result through."""
+    watcher, results = WATCHER.get(), list[object]()
+
+    def note(result: Result, /) -> Result:
+        results.append(result)
+        return result
+
+    token = WATCHER.set(None)
+    try:
+        yield note
+    finally:
+        WATCHER.reset(token)
+    if watcher is not None:
+        watcher.saw(name, arguments, options, results[0] if results else None)
+
+
+def call(layer: object, inputs: Sequence[object]) -> AbstractContextManager[Noting]:
+    watcher = WATCHER.get()
+    return nullcontext(lambda y: y) if watcher is None or watcher.looks_into(layer) else step("call", layer, *inputs)
+
+
+def watched(name: str, function: Function) -> Function:
+    @functools.wraps(function)
+    def apply(*arguments: Any, **options: Any) -> Any:
+        if WATCHER.get() is None:
+            return function(*arguments, **options)
+        with step(name, *arguments, **options) as note:
+            return note(function(*arguments, **options))
+
+    return cast(Function, apply)

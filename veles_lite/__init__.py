@@ -1,6 +1,8 @@
 """A dataflow workflow engine whose units run on numpy, OpenCL and CUDA."""
 
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 # In a checkout, units/, workflows/, ocl/ and cuda/ lie beside this folder; installing moves them inside it.
 if not (Path(__file__).parent / "ocl").is_dir():
@@ -11,6 +13,7 @@ from veles_lite.devices.device import Device, Target
 from veles_lite.errors import BadFormatError, DeviceError, GraphError, VelesError
 from veles_lite.flow.accelerated import AcceleratedUnit, ICUDAUnit, INumpyUnit, IOpenCLUnit
 from veles_lite.flow.descriptions import build_unit
+from veles_lite.flow.drawing import graph
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.flow.ops_unit import OpsUnit
@@ -18,6 +21,9 @@ from veles_lite.flow.unit import Repeater, Unit
 from veles_lite.flow.workflow import Workflow
 from veles_lite.kernels.launch import Grid, Launch
 from veles_lite.selection import open_device
+
+if TYPE_CHECKING:
+    from veles_lite.checks import bench, selftest
 
 __version__ = "0.1.0"
 
@@ -41,6 +47,16 @@ __all__ = [
     "Unit",
     "VelesError",
     "Workflow",
+    "bench",
     "build_unit",
+    "graph",
     "open_device",
+    "selftest",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Those two are built on the units, so they are imported only when asked for."""
+    if name not in ("bench", "selftest"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("veles_lite.checks"), name)

@@ -4,6 +4,7 @@ import difflib
 import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 
@@ -39,12 +40,22 @@ def blame(unit: object) -> Iterator[None]:
         raise
 
 
+ON_THE_COMMAND_LINE = ContextVar("on the command line", default=False)
+
+
+def spelt(in_python: str, as_a_flag: str) -> str:
+    """A setting as the reader of a message has to type it."""
+    return as_a_flag if ON_THE_COMMAND_LINE.get() else in_python
+
+
 def extra(module: str, name: str) -> Any:
     """Import what only one of the package's extras installs."""
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise VelesError(f"this needs {module}. Install it with: pip install '.[{name}]', in a checkout.") from None
+        raise VelesError(
+            f"this needs {module.partition('.')[0]}. Install it with: pip install '.[{name}]', in a checkout."
+        ) from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

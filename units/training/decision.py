@@ -1,29 +1,27 @@
 """The unit that scores each pass and decides when a run ends."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, TypedDict
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
 from veles_lite import settings
 from veles_lite.array import Array, Values
 from veles_lite.devices.device import Device
-from veles_lite.errors import BadFormatError, VelesError, blame, suggest
+from veles_lite.errors import VelesError, blame
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.unit import Unit
+from veles_lite.units.batches.parts import each_part, from_parts
+from veles_lite.units.batches.sequences import Sequences
+from veles_lite.units.batches.tensor import parts_of, steps_of
 from veles_lite.units.data.loader import Loader
-from veles_lite.units.losses.loss import Loss, Score
-
-_MEASURES = ("validation_loss", "validation_accuracy")
-
-
-class Epoch(TypedDict):
-    epoch: int
-    train_loss: float
-    train_seconds: float
-    validation_loss: float
-    validation_accuracy: float | None
+from veles_lite.units.data.signature import Signature
+from veles_lite.units.losses.loss import Loss
+from veles_lite.units.losses.tallies import Score
+from veles_lite.units.training.history import Epoch, History
+from veles_lite.units.training.metrics import Collector, Metrics
+from veles_lite.units.training.monitor import Monitor, figure_names
 
 
 class DivergenceError(VelesError):
@@ -34,12 +32,15 @@ class Decision(Unit):
     """Ends the run after `epochs`, or after `patience` epochs in a row that don't beat the best one.
 
     It then puts the best epoch's state back into `layers`, has the test set scored, and sets `complete`.
-    `monitor` is "validation_accuracy" or "validation_loss": by default the first, where it has a meaning.
+    `monitor` is a key of the history: by default "validation_accuracy" where that has a meaning, or else
+    "validation_loss". `callback` gets each epoch's record.
     """
 
     MAPPING = ("decision",)
     KEEPS_BOOKS = True
     UNIT_ARGUMENTS = ("loader", "loss", "layers")
+
+    _train: dict[str, float | None]
 
     def __init__(
         self,
@@ -51,20 +52,18 @@ class Decision(Unit):
         patience: int | None = None,
         monitor: str | None = None,
         name: str | None = None,
+        metrics: Metrics | None = None,
+        monitor_mode: Literal["max", "min"] | None = None,
+        callback: Callable[[Epoch], object] | None = None,
     ) -> None:
         super().__init__(name=name)
         self.loader, self.loss, self.layers = loader, loss, list(layers)
         with blame(self):
             self.epochs = settings.whole("epochs", epochs)
             self.patience = None if patience is None else settings.whole("patience", patience)
-            self.monitor = _MEASURES[loss.HAS_ACCURACY] if monitor is None else monitor
-            if self.monitor not in _MEASURES:
-                choices = " or ".join(map(repr, _MEASURES))
-                raise BadFormatError(
-                    f"monitor is {choices}, not {monitor!r}.{suggest(f'validation_{monitor}', _MEASURES)}"
-                )
-            if self.monitor == "validation_accuracy" and not loss.HAS_ACCURACY:
-                raise BadFormatError(f"{type(loss).__name__} has no accuracy to monitor. Use 'validation_loss'.")
+            self.metrics, self.callback, self._collector = metrics, callback, Collector(metrics)
+            self._named_metrics = {name: m for own in self._collector.metrics.values() for name, m in own.items()}
+            self.criterion = Monitor.chosen(monitor, monitor_mode, loss, self._named_metrics)
         self.epoch_ended = Bool()
         """True for one round, after the last batch of validation."""
         self.complete = Bool()
@@ -73,79 +72,148 @@ class Decision(Unit):
     def initialize(self, device: Device) -> None:
         super().initialize(device)
         settings.whole("epochs", self.epochs)
+        if self.metrics:
+            self.loss.input.keep()
         self.start_over()
 
+    @property
+    def monitor(self) -> str:
+        return self.criterion.key
+
+    @monitor.setter
+    def monitor(self, key: str) -> None:
+        self.criterion = Monitor.chosen(key, None, self.loss, self._named_metrics)
+
+    def check_monitor(self) -> None:
+        """Once the loss is initialized."""
+        with blame(self):
+            self.criterion.require_among(figure_names(self.loss, self._named_metrics, self.loss.layout.names))
+
+    def stop(self) -> None:
+        """End the run as its last epoch would. An epoch that has begun is cut short, and validated."""
+        self.stop_asked = True
+
+    def wind_down(self) -> None:
+        """Between two steps, once all ranks know of the stop."""
+        loader, self._stopping = self.loader, True
+        if loader.training and not loader.pass_ended:
+            self._train = self._pass_score().figures()
+            loader.end_the_pass()
+        elif self.epoch_ended and not self._finished:
+            self._finish()
+            if self.complete:  # only a firing of its own leads to the end point
+                self.complete.set(False)
+                loader.rest()
+
     def start_over(self) -> None:
-        self.history: list[Epoch] = []
+        self.history = History()
         self.best: Epoch | None = None
         self.test: Score | None = None
         self.best_state: dict[Array, Values] = {}
         self.latest_state: dict[Array, Values] = {}
         """What the last step left, once the best state is back in place."""
-        self._train_loss: float | None = None
+        self._train = {}
+        self.stop_asked = self._stopping = self._finished = False
+        self._collector.batches.clear()
         self.epoch_ended.set(False)
         self.complete.set(False)
 
     def saved_progress(self) -> dict[str, Any]:
         """Where it stands, for `resume_from`."""
-        return {"history": self.history, "best": self.best, "train_loss": self._train_loss}
+        stopping = self._stopping and not self.epoch_ended  # after its end, a stopped run can go on
+        return {"history": self.history, "best": self.best, "train": self._train, "stopping": stopping}
 
     def resume_from(
-        self, best_state: dict[Array, Values], history: list[Epoch], best: Epoch | None, train_loss: float | None
+        self,
+        best_state: dict[Array, Values],
+        history: list[Epoch],
+        best: Epoch | None,
+        train: dict[str, float | None] | None = None,
+        stopping: bool = False,
+        train_loss: float | None = None,
     ) -> None:
-        """The loader has resumed already."""
-        self.history, self.best, self._train_loss = list(history), best, train_loss
+        """The loader has resumed already. Format 1 has only the `train_loss`."""
+        self.history, self.best, self._train = History(history), best, train or {"loss": train_loss}
         self.best_state, loader = best_state if best else {}, self.loader
-        if history and loader.split == "validation" and loader.position == loader.samples and self.is_over():
+        self.stop_asked = self._stopping = stopping
+        if loader.split == "validation" and loader.position == loader.samples and history and self.is_over():
             # Scoring the last epoch again leads to the end as it did before.
             loader.resume_from(loader.epoch, "validation", 0, self.history.pop()["train_seconds"])
+        elif loader.split == "validation" and loader.position < loader.samples and self.metrics:
+            loader.resume_from(loader.epoch, "validation", 0, loader.train_seconds)  # metrics need the whole pass
+            self.loss.start_over()
 
     def run(self) -> None:
         loader = self.loader
         self.epoch_ended.set(loader.pass_ended and loader.split == "validation")
+        if self.metrics and not loader.training and loader.samples:
+            self._collect()
         if not loader.pass_ended:
             return
-        score = self.loss.score_of(np.concatenate(loader.ranks.gathered(self.loss.take_totals())))
-        if not math.isfinite(score.loss):
-            self._give_up(score.loss)
         if loader.split == "train":
-            self._train_loss = score.loss
+            self._train = self._pass_score().figures()
         elif loader.split == "validation":
-            self._end_epoch(score)
+            self._end_epoch(self._pass_score())
         else:
-            self.test = score
+            self.test = self._pass_score() if loader.samples else None
             self.complete.set(True)
 
+    def _pass_score(self) -> Score:
+        ranks = self.loader.ranks
+        score = self.loss.score_of(np.concatenate(ranks.gathered(self.loss.take_totals())))
+        if not math.isfinite(score.loss):
+            self._give_up(score.loss)
+        if self.loader.training or not self.metrics:
+            return score
+        self._collector.batches = [batch for own in ranks.gathered(self._collector.batches) for batch in own]
+        with blame(self):
+            return score.with_metrics(self._collector.take())
+
+    def _collect(self) -> None:
+        loss, signature = self.loss, Signature.of(self.loader.data)
+        if not (count := int(loss.live.read()[0])):
+            return
+
+        def live_rows(array: Array) -> Values | Sequences:
+            values, steps = array.read()[:count], steps_of(array)
+            return Sequences(values, steps.table[steps.lengths.read()[:count]]) if steps and steps.lengths else values
+
+        outputs, targets = (each_part(live_rows, from_parts(parts_of(array))) for array in (loss.input, loss.target))
+        weights, start = None if loss.weights is None else loss.weights.read()[:count], self.loader.indices.read()[0]
+        with blame(self):
+            predictions = signature.unscaled(loss.predictions(outputs))
+            self._collector.add(start, predictions, signature.unscaled(targets), weights, loss.ignored_labels())
+
     def _end_epoch(self, score: Score) -> None:
-        assert self._train_loss is not None
-        epoch = Epoch(
-            epoch=self.loader.epoch,
-            train_loss=self._train_loss,
-            train_seconds=self.loader.train_seconds,
-            validation_loss=score.loss,
-            validation_accuracy=score.accuracy,
-        )
+        train = {f"train_{name}": value for name, value in self._train.items() if name.endswith("loss")}
+        epoch: Epoch = {"epoch": self.loader.epoch, **train, "train_seconds": self.loader.train_seconds}
+        epoch |= {f"validation_{name}": value for name, value in score.figures().items()}
         self.history.append(epoch)
         if self.best is None or self._rank(epoch) < self._rank(self.best):
             self.best = epoch
             self.best_state = {array: array.read() for layer in self.layers for array in layer.state().values()}
+        if self.callback is not None:
+            self.callback(dict(epoch))
         if self.is_over():
-            self.latest_state = {array: array.read() for array in self.best_state}
-            self._restore_best()
-            if self.loader.data.test is None:
-                self.complete.set(True)
-            else:
-                self.loader.next_split = "test"
+            self._finish()
+
+    def _finish(self) -> None:
+        self.latest_state = {array: array.read() for array in self.best_state}
+        self._finished = True
+        self._restore_best()
+        if self.loader.data.test is None:
+            self.complete.set(True)
+        else:
+            self.loader.next_split = "test"
 
     def is_over(self) -> bool:
         assert self.best is not None
         epoch = self.history[-1]["epoch"]
-        return epoch >= self.epochs or (self.patience is not None and epoch - self.best["epoch"] >= self.patience)
+        stale = self.patience is not None and epoch - self.best["epoch"] >= self.patience
+        return bool(self._stopping or stale or epoch >= self.epochs)
 
     def cost_of(self, epoch: Epoch) -> float:
-        """What is monitored, so that less is better: the share of wrong answers, or the loss."""
-        accuracy = epoch["validation_accuracy"] if self.monitor == "validation_accuracy" else None
-        return epoch["validation_loss"] if accuracy is None else 1 - accuracy
+        return self.criterion.cost_of(epoch)
 
     def _rank(self, epoch: Epoch) -> tuple[float, float]:
         """Accuracy often ties on small sets, and then the loss decides."""

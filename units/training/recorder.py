@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from veles_lite.devices.device import Device
-from veles_lite.errors import VelesError, extra
+from veles_lite.errors import VelesError, extra, spelt
 from veles_lite.files import replace_file
 from veles_lite.flow.unit import Unit
-from veles_lite.units.training.decision import Decision, Epoch
+from veles_lite.units.training.decision import Decision
+from veles_lite.units.training.history import Epoch
 
 METRICS, SUMMARY, REPORT, EVENTS = "metrics.jsonl", "summary.json", "report.html", "tensorboard"
 BEST, LAST = "best.safetensors", "last.safetensors"
@@ -43,7 +44,8 @@ class Recorder(Unit):
         """Make sure now, and not an epoch later, that the folder can take the run."""
         super().initialize(device)
         if self.out is None and (self.resume or self.tensorboard):
-            raise VelesError(f"{'resuming' if self.resume else 'TensorBoard'} needs a folder: --out DIR, or fit(out=).")
+            what = "resuming" if self.resume else "TensorBoard"
+            raise VelesError(f"{what} needs a folder: {spelt('fit(out=...)', '--out DIR')}.")
         if self.tensorboard:
             extra("tensorboardX", "tensorboard")
         with self.claimed():
@@ -100,7 +102,11 @@ class Recorder(Unit):
         # A run that was killed before its first snapshot may have left a line of metrics, and starts anew.
         for name in (LAST, BEST, SUMMARY, REPORT) if self.resume else (METRICS, LAST, BEST, SUMMARY, REPORT):
             if self.path_of(name).exists() and self.path_of(name).stat().st_size:
-                way_on = ", or go on with that run: --resume" if self.path_of(LAST).exists() else ""
+                way_on = (
+                    f", or go on with that run: {spelt('resume=True', '--resume')}"
+                    if self.path_of(LAST).exists()
+                    else ""
+                )
                 lack = f", but no {LAST} to resume" if self.resume else ""
                 raise VelesError(f"{self.out} holds another run's {name}{lack}. Choose another folder{way_on}.")
 
@@ -108,7 +114,7 @@ class Recorder(Unit):
         if self._events is not None:
             for name, value in epoch.items():
                 if name != "epoch" and value is not None:
-                    self._events.add_scalar(name.replace("_", "/"), value, epoch["epoch"])
+                    self._events.add_scalar(name.replace("_", "/", 1), value, epoch["epoch"])
             self._events.flush()
 
     def _summary(self) -> dict[str, object]:
@@ -121,6 +127,7 @@ class Recorder(Unit):
             "best_epoch": best and best["epoch"],
             "test_loss": test and test.loss,
             "test_accuracy": test and test.accuracy,
+            **{f"test_{name}": value for name, value in (test.others if test else {}).items()},
         }
 
     @contextmanager

@@ -14,7 +14,7 @@ import numpy as np
 from veles_lite import settings
 from veles_lite.array import Values
 from veles_lite.devices.device import Device
-from veles_lite.errors import VelesError
+from veles_lite.errors import VelesError, spelt
 from veles_lite.flow.unit import Unit
 from veles_lite.snapshot import Snapshot
 from veles_lite.units.training.recorder import BEST, LAST, Recorder
@@ -42,19 +42,23 @@ class Snapshotter(Unit):
 
     def run(self) -> None:
         decision, ranks = self.recorder.decision, self.recorder.decision.loader.ranks
-        own = [self._signal, time.monotonic() >= self._due, bool(decision.complete)]
-        signalled, due, complete = ranks.largest(own)
+        own = [self._signal, time.monotonic() >= self._due, bool(decision.complete), decision.stop_asked]
+        signalled, due, complete, stopping = ranks.largest(own)
         if complete and not decision.complete:
             raise VelesError("another rank has ended the run. A unit that ends it must do so on all ranks at once.")
-        if self.recorder.out is None:
-            return
+        if self.recorder.out is not None:
+            self._save(signalled, bool(due))
+        if stopping:
+            decision.wind_down()
+
+    def _save(self, signalled: int, due: bool) -> None:
+        decision, ranks = self.recorder.decision, self.recorder.decision.loader.ranks
         # The test set comes after the last epoch, whose snapshot is written.
         if decision.loader.split != "test" and (decision.epoch_ended or signalled or due):
             written = self.write(best_too=bool(decision.epoch_ended))
             if signalled and written:
-                _LOG.warning(
-                    "Saved %s. --resume, or fit(resume=True), goes on from there.", self.recorder.path_of(LAST)
-                )
+                way_on = spelt("fit(resume=True)", "--resume")
+                _LOG.warning("Saved %s. %s goes on from there.", self.recorder.path_of(LAST), way_on)
         if signalled:
             ranks.stop_together()
             self._signal = signalled

@@ -3,40 +3,43 @@
 from __future__ import annotations
 
 import logging
-import math
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from numpy.typing import ArrayLike
-
-from veles_lite.array import Values
+from veles_lite.array import Array, Values
 from veles_lite.devices.device import Device
 from veles_lite.errors import GraphError
 from veles_lite.files import replace_file
 from veles_lite.flow.unit import Repeater, Unit, wiring
 from veles_lite.flow.workflow import Workflow
+from veles_lite.notebooks import in_a_notebook
 from veles_lite.snapshot import Snapshot, read_snapshot
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.loader import Loader
 from veles_lite.units.data.signature import Signature
-from veles_lite.units.data.sources import Source
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.randomness import Augmentation
-from veles_lite.units.layers.recurrent import Recurrence
 from veles_lite.units.losses.loss import Loss
+from veles_lite.units.losses.several import Losses
 from veles_lite.units.networks.building import build_network
 from veles_lite.units.networks.network import Part
+from veles_lite.units.networks.saving import Saver
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.optimizers.rules import Adam
 from veles_lite.units.parallel.launcher import world
-from veles_lite.units.training import progress
-from veles_lite.units.training.decision import Decision, DivergenceError, Epoch
-from veles_lite.units.training.gradient_sum import GradientSum
+from veles_lite.units.training import checkpoint
+from veles_lite.units.training.averaging import AverageSwap, GradientAccumulator, WeightAverage
+from veles_lite.units.training.decision import Decision, DivergenceError
+from veles_lite.units.training.gradient_sum import Denominators, GradientSum
+from veles_lite.units.training.history import Epoch, History
+from veles_lite.units.training.metrics import Metrics
+from veles_lite.units.training.monitor import LAST_EPOCH
 from veles_lite.units.training.recorder import LAST, REPORT, Recorder
 from veles_lite.units.training.snapshotter import Snapshotter
+from veles_lite.units.training.suitability import require_suitable
 
 if TYPE_CHECKING:
     from veles_lite.models.evaluation import Evaluation
@@ -52,6 +55,8 @@ class Training(Workflow):
 
     Batches of validation and test go from the decision straight to the snapshotter. A layer may also be given
     as a description, such as {"type": "depooling", "pool": "pool1"}. See `Decision` for `patience` and `monitor`.
+    With a dict of losses, outputs and targets are matched by key. The optimizer steps once in `accumulate` batches.
+    With `ema`, a decay such as 0.99, an average of the weights is what is validated and kept.
     Under mpiexec, the processes share each batch, and a `GradientSum` comes before the optimizer.
     """
 
@@ -62,7 +67,7 @@ class Training(Workflow):
         self,
         data: Dataset,
         layers: Part | Sequence[Part | Mapping[str, Any]],
-        loss: Loss,
+        loss: Loss | Mapping[str, Loss],
         optimizer: Optimizer | None = None,
         *,
         epochs: int = 10,
@@ -71,8 +76,17 @@ class Training(Workflow):
         patience: int | None = None,
         monitor: str | None = None,
         name: str | None = None,
+        loss_weights: Mapping[str, float] | None = None,
+        metrics: Metrics | None = None,
+        monitor_mode: Literal["max", "min"] | None = None,
+        callback: Callable[[Epoch], object] | None = None,
+        accumulate: int = 1,
+        ema: float | None = None,
     ) -> None:
         super().__init__(name=name)
+        if loss_weights is not None and not isinstance(loss, Mapping):
+            raise GraphError("loss_weights go with a dict of losses.")
+        loss = Losses(loss, loss_weights) if isinstance(loss, Mapping) else loss
         self.loss, self.optimizer = loss, Adam() if optimizer is None else optimizer
         _require_unused(self.loss, Loss, "loss")
         _require_unused(self.optimizer, Optimizer, "optimizer")
@@ -83,13 +97,17 @@ class Training(Workflow):
         self.layers = self.flat_network.layers
         """The plain layers, those of all branches, in firing order."""
         self.decision = Decision(
-            self.loader, loss, self.layers, epochs=epochs, patience=patience, monitor=monitor, name="decision"
-        )
+            self.loader, loss, self.layers, epochs=epochs, patience=patience, monitor=monitor, name="decision",
+            metrics=metrics, monitor_mode=monitor_mode, callback=callback,
+        )  # fmt: skip
+        self.accumulator = GradientAccumulator(self.loader, self.layers, accumulate, name="accumulator")
+        self.average = None if ema is None else WeightAverage(self.layers, ema, name="average")
+        self._first_state: dict[Array, Values] = {}
         self.recorder = Recorder(self.decision, name="recorder")
         self.loss.name, self.optimizer.name = loss.name or "loss", self.optimizer.name or "optimizer"
         self.link_attrs(self.loader, "batch_size").link_attrs(self.decision, "epochs")
         self.snapshotter = Snapshotter(
-            self.recorder, lambda totals: progress.capture(self, as_trained=True, totals=totals), name="snapshotter"
+            self.recorder, lambda totals: checkpoint.capture(self, as_trained=True, totals=totals), name="snapshotter"
         )
         self.settings: dict[str, object] = {}
         """Whatever else the report is to list."""
@@ -116,30 +134,71 @@ class Training(Workflow):
         fuse: bool = True,
         snapshot_seconds: float = 300,
         tensorboard: bool = False,
-    ) -> list[Epoch]:
+        progress: bool | None = None,
+        callback: Callable[[Epoch], object] | None = None,
+    ) -> History:
         """Initialize, train, and return a record for each epoch. Layers that have weights start from them.
 
         `out` gets figures, snapshots and a report. With `resume`, the run in it goes on, with its own seed.
+        `progress` shows the layers and each epoch: by default on a terminal or in a notebook.
+        `callback` gets each epoch's record.
         """
         self.recorder.out, self.recorder.resume, self.recorder.tensorboard = out, resume, tensorboard
         self.seed, self.fuse, self.snapshotter.seconds = seed, fuse, snapshot_seconds
-        self.initialize(device)
-        self.run()
+        self.decision.callback = callback or self.decision.callback
+        if self.ranks.leads and (sys.stdout.isatty() or in_a_notebook() if progress is None else progress):
+            self._fit_aloud(device)
+        else:
+            self.initialize(device)
+            self.run()
         return self.decision.history
 
-    def predict(self, x: ArrayLike | Source | Sequence[Source], **options: Any) -> Values:
-        """As `Model.predict`, with the weights as they stand."""
-        return self.as_model("predict").predict(x, **options)
+    def refit(self, out: str | Path | None = None, resume: bool = False, **options: Any) -> History:
+        """After `fit`, train anew from the same first weights, on train and validation together.
 
-    def evaluate(self, data: Source | tuple[ArrayLike, ArrayLike | None], **options: Any) -> Evaluation:
+        It runs as many epochs as the best one took, and keeps the last. The `options` are those of `fit`.
+        """
+        if (best := self.decision.best) is None:
+            raise GraphError(f"{self}: call fit() before refit(), which takes the number of epochs from it.")
+        decision, data, first = self.decision, self.data, self._first_state
+        whole, usual = data.whole(), (decision.epochs, decision.patience, decision.criterion)
+        for array, values in first.items():
+            array.write(values)
+        self.loader.data = whole
+        decision.epochs, decision.patience, decision.monitor = best["epoch"], None, LAST_EPOCH
+        try:
+            return self.fit(
+                **{"device": self.device, "seed": self.seed, "fuse": self.fuse, **options}, out=out, resume=resume
+            )
+        finally:
+            self.loader.data, (decision.epochs, decision.patience, decision.criterion) = data, usual
+
+    def stop(self) -> None:
+        """End the run, from a unit or a callback. The best epoch's weights are put back, and the test set scored."""
+        self.decision.stop()
+
+    def __repr__(self) -> str:
+        history, best = self.decision.history, self.decision.best
+        state = (
+            f"best epoch {best['epoch']} of {len(history)}, validation loss {best['validation_loss']:#.4g}"
+            if best
+            else "not trained"
+        )
+        return f"<Training of {self.flat_network.summary()} on {self.data.train.samples:,} samples: {state}>"
+
+    def predict(self, x: Any, **options: Any) -> Any:
+        """As `Model.predict`, with the weights as they stand."""
+        return self._as_model("predict").predict(x, **options)
+
+    def evaluate(self, data: Any, **options: Any) -> Evaluation:
         """As `Model.evaluate`, with the weights as they stand."""
-        return self.as_model("evaluate").evaluate(data, **options)
+        return self._as_model("evaluate").evaluate(data, **{"metrics": self.decision.metrics} | options)
 
     def save(self, path: str | Path) -> None:
         """Write a snapshot with the weights as they stand: after `fit`, the best epoch's. Only rank 0 writes."""
         self._require_initialized("save")
         if self.ranks.leads:
-            if not (snapshot := progress.capture(self, as_trained=False)).finite:
+            if not (snapshot := checkpoint.capture(self, as_trained=False)).finite:
                 raise DivergenceError(f"{self}: some of its state is NaN or infinite, so {path} isn't written.")
             snapshot.write(Path(path).expanduser())
 
@@ -151,17 +210,21 @@ class Training(Workflow):
         super().initialize(self.ranks.as_device(device), seed=seed, fuse=fuse)
         self._parameters[:] = [tensor for layer in self.layers for tensor in layer.parameters()]
         self._check_layers()
-        self._model = None
+        self._model, self.saver = None, Saver(self.flat_network, self.loss)
 
     def run(self) -> None:
         """Train for the whole schedule, from the weights as they stand, or else from where the run to resume stood."""
         self._require_initialized("run")
         recorder = self.recorder
         with recorder.claimed():
-            for unit in (self.loader, self.loss, self.decision, self.optimizer) if self.loader.epoch else ():
-                unit.start_over()
+            for unit in (
+                (self.loader, self.loss, self.decision, self.optimizer, self.average) if self.loader.epoch else ()
+            ):
+                if unit is not None:
+                    unit.start_over()
             if self.ranks.size > 1:
-                progress.start_alike(self)
+                checkpoint.start_alike(self)
+            self._first_state = {array: array.read() for layer in self.layers for array in layer.state().values()}
             self._take_up_the_snapshot()
             if recorder.out is not None and (self.profile is None or self.profiled_rounds is not None):
                 self.profile, self.profiled_rounds = {}, _ROUNDS_TIMED_FOR_THE_REPORT
@@ -172,18 +235,29 @@ class Training(Workflow):
 
                 replace_file(recorder.path_of(REPORT), page.render(self))
 
+    def _fit_aloud(self, device: Device | str) -> None:
+        from veles_lite.units.training import display, reporter  # rich is slow to import
+
+        with reporter.reporters(console := display.make_console(), self) as bar:
+            self.initialize(device)
+            console.print(f"Device {display.describe_device(self.device)}\n")
+            display.print_units(console, self)
+            console.print()
+            with bar:
+                self.run()
+
     def _to_resume(self, weights_exist: bool = True) -> Snapshot | None:
         path = self.recorder.path_of(LAST)
         if not (self.recorder.resume and self.recorder.out is not None and path.exists()):
             return None
         snapshot = read_snapshot(path)
-        progress.require_same_run(self, snapshot, path, weights_exist)
+        checkpoint.require_same_run(self, snapshot, path, weights_exist)
         return snapshot
 
     def _take_up_the_snapshot(self) -> None:
         loader = self.loader
         if snapshot := self.ranks.from_leader(self._to_resume):
-            progress.restore(self, snapshot, self.recorder.path_of(LAST))
+            checkpoint.restore(self, snapshot, self.recorder.path_of(LAST))
             if self.ranks.leads and len(self.decision.history) < len(snapshot.facts["run"]["decision"]["history"]):
                 _LOG.warning("The run had ended in epoch %d. More `epochs` or `patience` let it go on.", loader.epoch)
             if loader.split == "validation" and loader.position == loader.samples:
@@ -195,8 +269,11 @@ class Training(Workflow):
         if not wiring(self).ready:
             raise GraphError(f"{self}: call fit() or initialize() before {method}().")
 
-    def as_model(self, method: str = "as_model") -> Model:
+    def as_model(self) -> Model:
         """Its layers alone, with their weights as they stand whenever the model is used."""
+        return self._as_model("as_model")
+
+    def _as_model(self, method: str) -> Model:
         from veles_lite.models.model import Model
 
         self._require_initialized(method)
@@ -222,27 +299,25 @@ class Training(Workflow):
         return None
 
     def _check_layers(self) -> None:
-        scores = self.loss.input.shape
-        by_pixel = self.data.train.y is None or (len(scores) == 4 and math.prod(scores[1:3]) > 1)
-        for layer in self.layers:
-            problem = None
-            if isinstance(layer, Augmentation) and by_pixel:
-                problem = "it moves each image, but not its target, which goes pixel by pixel."
-            elif isinstance(layer, Recurrence) and layer.carry:
-                problem = "a Training's batches don't continue each other. Pass carry=True to calls instead."
-            if problem:
-                wiring(self).ready = False
-                raise GraphError(f"{layer}: {problem}")
+        self._wiring.ready = False
+        require_suitable(self.layers, self.loss)
+        self.decision.check_monitor()
+        self._wiring.ready = True
 
     def _wire_forward(self) -> None:
         self.repeater.link_from(self.start_point)
         last: Unit = self.loader.link_from(self.repeater)
+        if self.average is not None:
+            last = AverageSwap(self.loader, self.average, name="average_swap").link_from(last)
         last = self.flat_network.wire(last, self.loader, "output")
-        self.loss.link_from(last).link_attrs(last, ("input", "output"))
+        self.loss.link_attrs(last, ("input", "output"))
+        if self.ranks.size > 1:
+            last = Denominators(self.ranks, self.loss, name="denominators").link_from(last)
+        self.loss.link_from(last)
         for layer in self.layers:
             layer.loaded_batches = [self.loader.output]
         self.layers[-1].output.keep()
-        self.loss.link_attrs(self.loader, "target")
+        self.loss.link_attrs(self.loader, "target", "weights")
         self.recorder.link_from(self.decision.link_from(self.loss))
         self.end_point.link_from(self.recorder)
         self.repeater.gate_block, self.end_point.gate_block = self.decision.complete, ~self.decision.complete
@@ -259,10 +334,17 @@ class Training(Workflow):
             backward.only_in_training = True
         if self.ranks.size > 1:
             last = GradientSum(self.ranks, self.loss, self.layers, name="gradient_sum").link_from(last)
-        self.optimizer.link_from(last).link_attrs(self.loader, "steps_per_epoch")
+        if self.accumulator.batches > 1:
+            last = self.accumulator.link_from(last)
+        last = self.optimizer.link_from(last).link_attrs(
+            self.accumulator if last is self.accumulator else self.loader, "steps_per_epoch"
+        )
+        last = last if self.average is None else self.average.link_from(last)
+        for unit in filter(None, (self.optimizer, self.average)) if self.accumulator.batches > 1 else ():
+            unit.gate_skip = self.accumulator.waiting
         self.optimizer.link_attrs(self.decision, "epochs", "history")
         self.optimizer.parameters = self._parameters
-        self.snapshotter.link_from(Repeater(name="step_ended").link_from(self.optimizer, evaluate))
+        self.snapshotter.link_from(Repeater(name="step_ended").link_from(last, evaluate))
         self.repeater.link_from(self.snapshotter)
 
 

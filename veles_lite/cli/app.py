@@ -11,13 +11,12 @@ from typing import Annotated
 import typer
 
 import veles_lite
-from veles_lite.cli import checks, display, models, running, searching
+from veles_lite.cli import models, running, searching
 from veles_lite.cli.failures import reported
 from veles_lite.cli.options import DeviceSpec, Replay, Settings, Threads, WorkflowName
 from veles_lite.cli.settings import settings_of
 from veles_lite.cli.workflow_file import bundled, load_workflow
 from veles_lite.errors import DeviceError
-from veles_lite.flow.drawing import to_dot, to_mermaid
 from veles_lite.selection import BACKENDS, list_candidates, open_device, open_working
 
 app = typer.Typer(
@@ -92,7 +91,7 @@ def selftest(
 ) -> None:
     """Check every unit on a device, forward and backward, against float64 numpy."""
     with reported():
-        if not checks.selftest(display.make_console(), open_device(device, threads=threads), units or []):
+        if not veles_lite.selftest(open_device(device, threads=threads), units or []):
             raise typer.Exit(1)
 
 
@@ -105,7 +104,7 @@ def bench(
 ) -> None:
     """Time a training step of each benchmark net on a device."""
     with reported():
-        checks.bench(display.make_console(), open_device(device, replay=replay, threads=threads), nets or [])
+        veles_lite.bench(open_device(device, replay=replay, threads=threads), nets or [])
 
 
 @app.command()
@@ -117,7 +116,7 @@ def graph(
     """Print a workflow's graph. Control links are solid, and data links dashed."""
     with reported():
         flow = load_workflow(workflow).build(settings or [])
-        print(to_dot(flow) if format is GraphFormat.dot else to_mermaid(flow))
+        print(veles_lite.graph(flow, format.value))
 
 
 def main() -> None:

@@ -10,11 +10,12 @@ from pathlib import Path
 import typer
 
 import veles_lite
-from veles_lite.errors import VelesError
+from veles_lite.errors import ON_THE_COMMAND_LINE, VelesError
 
 
 @contextmanager
 def reported() -> Iterator[None]:
+    token = ON_THE_COMMAND_LINE.set(True)
     try:
         yield
     except KeyboardInterrupt:
@@ -34,6 +35,8 @@ def reported() -> Iterator[None]:
             raise  # a bug of ours, and the traceback is what a report needs
         print("".join(traceback.format_list(frames)) + message, end="", file=sys.stderr)
         raise typer.Exit(1) from None
+    finally:
+        ON_THE_COMMAND_LINE.reset(token)
 
 
 def _is_users(filename: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from veles_lite.cli import display, predictions
+from veles_lite.cli import predictions
 from veles_lite.cli.failures import reported
 from veles_lite.cli.options import DeviceSpec, Threads
 from veles_lite.cli.workflow_file import run_file
@@ -21,6 +21,7 @@ from veles_lite.models.model import Model
 from veles_lite.selection import open_device
 from veles_lite.units import load_model
 from veles_lite.units.data.files.tables import Dialect
+from veles_lite.units.training import display
 
 SnapshotFile = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run's best.safetensors, an .onnx file, or a pretrained model's name.")
@@ -59,7 +60,9 @@ def predict(
         models, inputs = _models_first([snapshot, *inputs])
         model = _load(models, open_device(device, threads=threads), workflow, shape)
         names, values = model.named_predictions(inputs, Dialect(missing, decimal, encoding))
-        results = zip(names, itertools.chain([next(values)], values), strict=True)
+        results = zip(names, itertools.chain([first := next(values)], values), strict=True)
+        if isinstance(first, dict) and (out.suffix.lower() if out else f".{format}") != ".jsonl":
+            raise VelesError("A model with several outputs gives JSON Lines. Use --format jsonl, or --out FILE.jsonl.")
         kind = None if out is None else "" if out.is_dir() else out.suffix.lower()
         if out is None:
             predictions.write_rows(model, results, sys.stdout, format == "jsonl")
@@ -140,7 +143,7 @@ def _print_scores(result: Evaluation, names: list[str]) -> None:
     count = f"{figures.pop('samples'):,}"
     console.print(f"All {count} samples" if result.split == "all" else f"The {result.split} set, {count} samples")
     for name, value in figures.items():
-        console.print(f"{name:10}{value:{'.2%' if name == 'accuracy' else '#.4g'}}")
+        console.print(f"{name:9} {value:{'.2%' if name.endswith('accuracy') else '#.4g'}}")
     if result.confusion is not None:
         counts = zip(names, result.confusion.diagonal(), result.confusion.sum(1), result.confusion.sum(0), strict=True)
         rows = [

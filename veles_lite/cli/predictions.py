@@ -84,19 +84,26 @@ def _write_images(model: Model | Ensemble, results: Results, names: Sequence[str
         image.save(path)
 
 
-def _record(model: Model | Ensemble, name: str, values: Values) -> dict[str, Any]:
+def _record(model: Model | Ensemble, name: str, values: Values | dict[str, Values]) -> dict[str, Any]:
+    if isinstance(values, dict):
+        return {"input": name, "prediction": {key: _numbers(part) for key, part in values.items()}}
     if values.ndim > 1 and values.size != values.shape[-1]:
         raise VelesError(
             f"The model gives {shape_text(values.shape)} values for each sample. Add --out FILE.npy, or for images "
             "--out FOLDER."
         )
-    signature, numbers = model.signature, [float(str(value)) for value in values.astype(np.float32).ravel()]
+    signature, numbers = model.signature, _numbers(values.ravel())
     if not model.loss.HAS_ACCURACY:
         columns = ["prediction"] if len(numbers) == 1 else [f"prediction_{place}" for place in range(len(numbers))]
         return {"input": name, **dict(zip(columns, numbers, strict=True))}
     numbers = [round(1 - numbers[0], 7), numbers[0]] if len(numbers) == 1 else numbers
     chances = dict(zip(signature.class_names(len(numbers)), numbers, strict=True))
     return {"input": name, "prediction": max(chances, key=lambda name: chances[name]), "probabilities": chances}
+
+
+def _numbers(values: Values) -> Any:
+    """With the digits that float32 has."""
+    return np.asarray(values, np.float32).astype(str).astype(float).tolist()
 
 
 def _as_text(cell: str) -> str:

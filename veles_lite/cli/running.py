@@ -9,10 +9,8 @@ from typing import Annotated
 
 import typer
 
-from veles_lite.cli import display
 from veles_lite.cli.failures import reported
 from veles_lite.cli.options import DeviceSpec, Replay, Settings, Threads, WorkflowName
-from veles_lite.cli.progress import attach_progress
 from veles_lite.cli.workflow_file import load_workflow
 from veles_lite.errors import VelesError
 from veles_lite.flow.workflow import Workflow
@@ -20,7 +18,9 @@ from veles_lite.units import Recorder, Training
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.parallel.launcher import world
 from veles_lite.units.parallel.ranks import Ranks
+from veles_lite.units.training import display
 from veles_lite.units.training.gradient_sum import GradientSum
+from veles_lite.units.training.reporter import reporters
 
 
 def run(
@@ -53,18 +53,18 @@ def run(
             training.snapshotter.seconds = snapshot_seconds
         console.print(f"Device {display.describe_device(opened)}. {opened.reason}\n")
         flow.seed, flow.fuse = seed, fuse and flow.fuse
-        progress = attach_progress(console, flow)
-        with console.status("Compiling kernels"):
-            flow.initialize(opened)
-        display.print_units(console, flow)
-        for unit in (unit for unit in flow.walk() if isinstance(unit, GradientSum)):
-            console.print(f"\n{ranks.size} ranks share each batch, and sum {unit.bytes_per_step:,} bytes a step.")
-        if show_kernels:
-            display.print_kernels(console, flow)
-        console.print()
-        flow.profile = {} if profile else None
-        with progress:
-            flow.run()
+        with reporters(console, flow) as progress:
+            with console.status("Compiling kernels"):
+                flow.initialize(opened)
+            display.print_units(console, flow)
+            for unit in (unit for unit in flow.walk() if isinstance(unit, GradientSum)):
+                console.print(f"\n{ranks.size} ranks share each batch, and sum {unit.bytes_per_step:,} bytes a step.")
+            if show_kernels:
+                display.print_kernels(console, flow)
+            console.print()
+            flow.profile = {} if profile else None
+            with progress:
+                flow.run()
         for training in trainings if ranks.leads else ():
             if training.data.preprocessing.targets and training.data.test and not training.why_not_alone():
                 result = training.evaluate(training.data.test)

@@ -11,16 +11,16 @@ from typing import Annotated, Literal
 
 import typer
 
-from veles_lite.cli import display
 from veles_lite.cli.failures import reported
 from veles_lite.cli.options import DeviceSpec, Threads, WorkflowName
-from veles_lite.cli.progress import score_text
 from veles_lite.cli.settings import as_text, converted, named_texts, takes_several
 from veles_lite.cli.workflow_file import load_workflow
 from veles_lite.errors import BadFormatError, VelesError, blame
 from veles_lite.units import Range, Trial
 from veles_lite.units import search as run_search
 from veles_lite.units.parallel.launcher import world
+from veles_lite.units.training import display
+from veles_lite.units.training.reporter import figures_text
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 
@@ -108,5 +108,7 @@ def _short(value: object) -> str:
 
 def _score(trial: Trial) -> str:
     assert trial.best is not None
-    score = score_text(trial.best["validation_loss"], trial.best["validation_accuracy"])
+    score = figures_text(
+        {key.removeprefix("validation_"): value for key, value in trial.best.items() if key.startswith("validation_")}
+    )
     return f"epoch {trial.best['epoch']}  validation {score}"

@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable
 
-from veles_lite.errors import DeviceError
+from veles_lite.errors import DeviceError, spelt
 
 _CAPTURE_THIS_THREAD = 1  # other threads may go on using CUDA
 
@@ -21,7 +21,8 @@ def _call(name: str, *arguments: object) -> None:
     if status := getattr(_driver(), name)(*arguments):
         text = ctypes.c_char_p()
         _driver().cuGetErrorString(status, ctypes.byref(text))
-        raise DeviceError(f"{name} failed: {(text.value or b'').decode()} (error {status}). Try --no-replay.")
+        advice = spelt("open_device(replay=False)", "--no-replay")
+        raise DeviceError(f"{name} failed: {(text.value or b'').decode()} (error {status}). Try {advice}.")
 
 
 class Graph:

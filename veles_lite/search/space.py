@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from veles_lite.errors import BadFormatError
-from veles_lite.units.training.decision import Epoch
+from veles_lite.units.training.history import Epoch
 
 
 @dataclass(frozen=True)

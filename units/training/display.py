@@ -1,4 +1,4 @@
-"""The tables that the commands print."""
+"""The tables that a run prints."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,7 +7,6 @@ from rich.table import Table
 from rich.text import Text
 
 from veles_lite.array import Array
-from veles_lite.cli.progress import Reporter
 from veles_lite.devices.device import Device, KernelDevice
 from veles_lite.errors import shape_text
 from veles_lite.flow.kernel_unit import launches_of
@@ -15,12 +14,19 @@ from veles_lite.flow.traced import TracedUnit
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import EndPoint, StartPoint, Workflow
 from veles_lite.kernels.launch import Include
-from veles_lite.units import Layer, Loader
+from veles_lite.notebooks import in_a_notebook
+from veles_lite.units.batches.tensor import parts_of
+from veles_lite.units.data.loader import Loader
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.training.reporter import Reporter
 
 
 def make_console() -> Console:
     """Users' names are never read as markup, and lines in a log are never wrapped."""
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    plain = False if in_a_notebook() else None  # there, each line would become an output of its own
+    console = Console(
+        markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False, force_terminal=plain
+    )
     if not console.is_terminal:
         console.width = 1000
     return console
@@ -46,6 +52,10 @@ def print_table(
         console.print(text)
 
 
+def shapes_text(batch: Array, first_axis: int = 0) -> str:
+    return ", ".join(f"{key} {shape_text(part.shape[first_axis:])}".lstrip() for key, part in parts_of(batch).items())
+
+
 def print_units(console: Console, flow: Workflow) -> None:
     """For a network, the units that make a batch. For any other workflow, all of them."""
     for loader in (unit for unit in flow.walk() if isinstance(unit, Loader)):
@@ -59,7 +69,7 @@ def print_units(console: Console, flow: Workflow) -> None:
         [
             unit.path,
             type(unit).__name__,
-            shape_text(outputs[unit].shape) if unit in outputs and outputs[unit].allocated else "",
+            shapes_text(outputs[unit]) if unit in outputs and outputs[unit].allocated else "",
             f"{counts[unit]:,}" if counts.get(unit) else "",
         ]
         for unit in (outputs if counts else units)

@@ -3,22 +3,23 @@
 import statistics
 from collections.abc import Collection, Sequence
 
-from rich.console import Console
 from rich.progress import track
 
 from veles_lite.benchmark import NETS, ODD_NETS, step_seconds
-from veles_lite.cli.display import describe_device, print_table
 from veles_lite.devices.device import Device
 from veles_lite.errors import VelesError, suggest
-from veles_lite.selftest.cases import CASES
+from veles_lite.parity.cases import CASES
+from veles_lite.selection import as_device
 from veles_lite.testing import TOLERANCE
 from veles_lite.units import load_dataset
+from veles_lite.units.training.display import describe_device, make_console, print_table
 
 _BENCH_TURNS = 7
 
 
-def selftest(console: Console, device: Device, units: Sequence[str]) -> bool:
-    """Print each unit's worst error, and return whether all passed."""
+def selftest(device: Device | str = "auto", units: Sequence[str] = ()) -> bool:
+    """Check every unit on a device, or those of these names. It prints their errors, and gives whether all passed."""
+    console, device = make_console(), as_device(device)
     _require_known(units, dict.fromkeys(case.unit for case in CASES), "unit")
     console.print(f"Device {describe_device(device)}\n")
     cases = [case for case in CASES if not units or case.unit in units]
@@ -42,20 +43,23 @@ def selftest(console: Console, device: Device, units: Sequence[str]) -> bool:
     return not failed
 
 
-def bench(console: Console, device: Device, names: Sequence[str]) -> None:
-    nets = NETS | ODD_NETS
-    _require_known(names, nets, "net")
+def bench(device: Device | str = "auto", nets: Sequence[str] = ()) -> dict[str, float]:
+    """Time a training step of each benchmark net, or of those of these names. It prints a table, and gives seconds."""
+    console, device, known, medians = make_console(), as_device(device), NETS | ODD_NETS, {}
+    _require_known(nets, known, "net")
     console.print(f"Device {describe_device(device)}\n")
     rows, pictures = [], load_dataset("digits").train
-    for name in track(names or list(NETS), "Timing", console=console, transient=True, disable=not console.is_terminal):
-        training = nets[name].training(pictures)
+    for name in track(nets or list(NETS), "Timing", console=console, transient=True, disable=not console.is_terminal):
+        training = known[name].training(pictures)
         training.initialize(device)
         _, *times = (step_seconds(training) for _ in range(_BENCH_TURNS + 1))  # the first warms up
         low, median, high = (1e3 * seconds for seconds in statistics.quantiles(times, n=4))
+        medians[name] = median / 1e3
         rate = 1e3 * training.batch_size / median
         rows.append([name, str(training.batch_size), f"{median:.3f}", f"{low:.3f}-{high:.3f}", f"{rate:,.0f}"])
     headers = ["net", "batch", "ms per step", "quartiles", "samples per second"]
     print_table(console, headers, rows, right=headers[1:])
+    return medians
 
 
 def _require_known(names: Sequence[str], known: Collection[str], kind: str) -> None:

@@ -13,10 +13,17 @@ import numpy as np
 from veles_lite.array import Array, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.snapshot import Snapshot, understanding
+from veles_lite.units.batches.parts import first_part
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.rows import Rows
 from veles_lite.units.data.signature import Signature
-from veles_lite.units.networks.description import changed_setting, describe_network, describe_unit, first_difference
+from veles_lite.units.networks.description import (
+    changed_setting,
+    describe_loss,
+    describe_network,
+    describe_unit,
+    first_difference,
+)
 
 if TYPE_CHECKING:
     from veles_lite.units.training.training import Training
@@ -31,7 +38,7 @@ def capture(training: Training, *, as_trained: bool, totals: Values | None = Non
 
     `totals` are the loss's, of all ranks. Without them, the other ranks' rows count as zero.
     """
-    decision, (layers, weights) = training.decision, describe_network(training.flat_network)
+    decision, (layers, weights) = training.decision, training.saver.layers()
     latest = decision.latest_state if as_trained else {}
     tensors = {key: latest[a] if a in latest else a.read() for key, a in (weights | _other_arrays(training)).items()}
     for key, array in weights.items():
@@ -43,7 +50,7 @@ def capture(training: Training, *, as_trained: bool, totals: Values | None = Non
         "seed": training.seed,
         "epochs": int(training.epochs),
         "batch_size": int(training.batch_size),
-        "shuffle": training.loader.shuffle,
+        **_stepping(training),
         "data": _fingerprints(training.data),
         "loader": training.loader.saved_progress(),
         "decision": decision.saved_progress(),
@@ -53,12 +60,12 @@ def capture(training: Training, *, as_trained: bool, totals: Values | None = Non
     facts = {
         "layers": layers,
         "obstacle": training.why_not_alone(),
-        "loss": describe_unit(training.loss),
+        "loss": training.saver.loss(),
         "optimizer": describe_unit(training.optimizer),
         "signature": Signature.of(training.data).to_json(),
         "run": run,
     }
-    return Snapshot(facts, tensors)
+    return Snapshot(facts, tensors | training.saver.constants)
 
 
 def require_same_run(training: Training, snapshot: Snapshot, path: Path, weights_exist: bool) -> None:
@@ -76,8 +83,11 @@ def start_alike(training: Training) -> None:
     own = {
         "data": _fingerprints(training.data),
         "layers": describe_network(training.flat_network)[0],
-        "settings": (training.seed, training.epochs, training.batch_size, training.loader.shuffle),
-        "loss, optimizer or decision": [*map(describe_unit, (training.loss, training.optimizer, training.decision))],
+        "settings": (training.seed, training.epochs, training.batch_size, _stepping(training)),
+        "loss, optimizer or decision": [
+            describe_loss(training.loss),
+            *map(describe_unit, (training.optimizer, training.decision)),
+        ],
     }
     first, *others = ranks.gathered(own)
     for rank, theirs in enumerate(others, start=1):
@@ -114,6 +124,11 @@ def restore(training: Training, snapshot: Snapshot, path: Path) -> None:
         training.decision.resume_from(best, **run["decision"])
 
 
+def _stepping(training: Training) -> dict[str, object]:
+    ema = training.average and training.average.decay
+    return {"shuffle": training.loader.shuffle, "accumulate": training.accumulator.batches, "ema": ema}
+
+
 def _other_arrays(training: Training) -> dict[str, Array]:
     """A layer's name can't start with a slash, so these keys are no layer's."""
     arrays = {f"/moments/{number}": array for number, array in enumerate(training.optimizer.moments)}
@@ -123,7 +138,7 @@ def _other_arrays(training: Training) -> dict[str, Array]:
 
 
 def _difference(training: Training, facts: dict[str, Any], weights_exist: bool) -> str | None:
-    run, loss, optimizer = facts["run"], describe_unit(training.loss), describe_unit(training.optimizer)
+    run, loss, optimizer = facts["run"], describe_loss(training.loss), describe_unit(training.optimizer)
     if difference := first_difference(facts["layers"], describe_network(training.flat_network)[0], weights_exist):
         return difference
     for role, ours in (("loss", loss), ("optimizer", optimizer)):
@@ -131,8 +146,8 @@ def _difference(training: Training, facts: dict[str, Any], weights_exist: bool) 
             return f"its {role} is {facts[role]['type']}, but here it is {ours['type']}"
     if change := changed_setting(facts["loss"]["settings"], loss["settings"]):
         return f"its loss {change}"
-    ours = {"batch_size": training.batch_size, "shuffle": training.loader.shuffle}
-    if change := changed_setting({name: run[name] for name in ours}, ours):
+    ours, before_format_2 = {"batch_size": training.batch_size, **_stepping(training)}, {"accumulate": 1, "ema": None}
+    if change := changed_setting({name: (before_format_2 | run)[name] for name in ours}, ours):
         return f"it {change}"
     for split, now in _fingerprints(training.data).items():
         if (then := run["data"][split])["shape"] != now["shape"]:
@@ -142,20 +157,21 @@ def _difference(training: Training, facts: dict[str, Any], weights_exist: bool) 
     saved, signature = Signature.from_json(facts["signature"]), Signature.of(training.data)
     if saved.classes != signature.classes:
         return f"its classes were {saved.classes}, but here they are {signature.classes}"
-    old, new = saved.preprocessing.inputs, signature.preprocessing.inputs
-    if not np.allclose(astuple(old) if old else np.inf, astuple(new) if new else np.inf, rtol=1e-6, atol=1e-12):
-        return "its data was normalized otherwise"
+    for key, part in signature.parts.items():
+        old, new = saved.parts[key].preprocessing.inputs, part.preprocessing.inputs
+        if not np.allclose(astuple(old) if old else np.inf, astuple(new) if new else np.inf, rtol=1e-6, atol=1e-12):
+            return "its data was normalized otherwise"
     return None
 
 
 def _fingerprints(data: Dataset) -> dict[str, Any]:
-    """Checksums of all that is in memory, and of a few samples of what is on disk."""
+    """Checksums of all that is in memory, and of a few samples on disk. What users' code makes may vary."""
     if data not in _FINGERPRINTS:
         _FINGERPRINTS[data] = {}
         for name, split in ("train", data.train), ("validation", data.validation):
-            some, checksum = np.unique(np.linspace(0, len(split.x) - 1, _SAMPLES_FROM_DISK).astype(int)), 0
-            for values in (values for values in split if values is not None):
+            some, checksum = np.unique(np.linspace(0, split.samples - 1, _SAMPLES_FROM_DISK).astype(int)), 0
+            for values in () if split.source else split.columns.values():
                 checked = np.ascontiguousarray(values[some] if isinstance(values, Rows) else values)
                 checksum = zlib.crc32(checked.data, checksum)
-            _FINGERPRINTS[data][name] = {"shape": list(split.x.shape), "crc32": checksum}
+            _FINGERPRINTS[data][name] = {"shape": list(first_part(split.x).shape), "crc32": checksum}
     return _FINGERPRINTS[data]

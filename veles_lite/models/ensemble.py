@@ -9,12 +9,14 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.models.evaluation import Evaluation
 from veles_lite.models.model import Model
+from veles_lite.units.batches.parts import as_parts, keys_text
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.files.tables import Dialect
 from veles_lite.units.data.samples import Stored
 from veles_lite.units.data.sources import Source
+from veles_lite.units.training.metrics import Metrics
 
-Batch = tuple[slice, Values | Sequences]
+Batch = tuple[slice, Any]
 
 
 class Ensemble:
@@ -30,20 +32,28 @@ class Ensemble:
                 if (theirs := _purpose(model)[what]) != ours:
                     raise BadFormatError(f"The models' {what} differ: {name} has {ours}, but {other} has {theirs}.")
 
-    def predict(self, x: Any, **options: Any) -> Values:
+    def predict(self, x: Any, **options: Any) -> Any:
         """As `Model.predict`."""
         self._require_readable(x)
         return _mean([model.predict(x, **options) for model in self.models])
 
-    def evaluate(self, data: Any, *, split: str | None = None, label: str | None = None, **options: Any) -> Evaluation:
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        split: str | None = None,
+        label: str | None = None,
+        metrics: Metrics | None = None,
+        **options: Any,
+    ) -> Evaluation:
         """As `Model.evaluate`. The loss is the first model's, of the averaged predictions."""
         self._require_readable(data)
-        names, inputs, targets = zip(
+        names, splits = zip(
             *(model.labelled(data, split, label, Dialect(**options)) for model in self.models), strict=True
         )
-        streams = (model.outputs(x) for model, x in zip(self.models, inputs, strict=True))
-        joined = (self._joined(batches, targets[0]) for batches in zip(*streams, strict=True))
-        return self.models[0].scored(names[0], targets[0], joined)
+        streams = (model.outputs(split.x) for model, split in zip(self.models, splits, strict=True))
+        joined = (self._joined(batches, splits[0].y) for batches in zip(*streams, strict=True))
+        return self.models[0].scored(names[0], splits[0], joined, metrics)
 
     def named_predictions(self, paths: Sequence[Source], dialect: Dialect) -> tuple[list[str], Iterator[Values]]:
         names, streams = zip(*(model.named_predictions(paths, dialect) for model in self.models), strict=True)
@@ -51,6 +61,8 @@ class Ensemble:
 
     def _joined(self, batches: Sequence[Batch], y: Stored) -> Batch:
         """The outputs from which the first model would have made the average prediction."""
+        if isinstance(batches[0][1], dict):
+            raise BadFormatError("Averages of several outputs can't be scored. Evaluate each model alone.")
         (rows, like), scaling, loss = batches[0], self.signature.output_scaling, self.models[0].loss_for(y)
         meanings = [model.meaning(outputs) for model, (_, outputs) in zip(self.models, batches, strict=True)]
         # Only the labels show that an imported model's plain values are scores of classes.
@@ -77,7 +89,11 @@ def _purpose(model: Model) -> dict[str, str]:
     }
 
 
-def _mean(predictions: Sequence[Values]) -> Values:
+def _mean(predictions: Sequence[Any]) -> Any:
+    if len(keys := {keys_text(as_parts(one)) for one in predictions}) > 1:
+        raise BadFormatError(f"The models' predictions can't be averaged: they are {' and '.join(sorted(keys))}.")
+    if isinstance(predictions[0], dict):
+        return {key: _mean([one[key] for one in predictions]) for key in predictions[0]}
     if len(shapes := {shape_text(values.shape) for values in predictions}) > 1:
         raise BadFormatError(f"The models' predictions can't be averaged: they are {' and '.join(sorted(shapes))}.")
     mean: Values = np.mean(predictions, axis=0)

@@ -19,8 +19,9 @@ from veles_lite.onnx.writing.model import CLASSES_KEY, SIGNATURE_KEY
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.preprocessing import ImageFormat, Preprocessing
 from veles_lite.units.data.rows import Rows
-from veles_lite.units.data.samples import Inputs, Stored
+from veles_lite.units.data.samples import Stored
 from veles_lite.units.data.signature import Signature
+from veles_lite.units.data.split import Split
 from veles_lite.units.layers.activations import Sigmoid, Softmax
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.elementwise import BinaryCrossEntropy, MeanSquaredError
@@ -44,8 +45,11 @@ class ImportedModel(Model):
         else:
             super().__init__(network, MeanSquaredError(), signature, device, batch_size)
 
-    def predict(self, x: Any, **options: Any) -> Values:
+    def predict(self, x: Any, **options: Any) -> Any:
         imported = self._imported
+        if options.get("layer"):
+            self._require_batch_first(1)
+            return super().predict(x, **options)
         if self.paths_in(x) or imported.batch_axes == (0, 0):
             return self._in_its_shape(super().predict(x, **options))
         x, axes = as_numbers(x, "x"), imported.batch_axes
@@ -65,7 +69,7 @@ class ImportedModel(Model):
         self._require_batch_first(1)
         return super().named_predictions(*arguments)
 
-    def labelled(self, *arguments: Any) -> tuple[str, Inputs, Any]:
+    def labelled(self, *arguments: Any) -> tuple[str, Split]:
         self._require_batch_first(2)
         return super().labelled(*arguments)
 

@@ -1,21 +1,27 @@
 """Reading files for a trained model, the way its training data was read."""
 
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.units.batches.parts import keys_text
+from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.files import arrays, images, sheet
 from veles_lite.units.data.files.loaded import WHOLE, Part
 from veles_lite.units.data.files.spool import spooled
 from veles_lite.units.data.files.tables import Dialect, Table, fill_gaps
 from veles_lite.units.data.preprocessing import ImageFormat
 from veles_lite.units.data.rows import Rows
-from veles_lite.units.data.samples import is_pixels
+from veles_lite.units.data.samples import Inputs, is_pixels, read_inputs, read_part
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.sources import Source, in_format, kind_of, read_files
 
@@ -85,8 +91,7 @@ def _with_our_classes(source: Source, part: Part, classes: Sequence[str] | None,
 
 def _image_format(signature: Signature, paths: list[Path]) -> ImageFormat:
     if signature.preprocessing.images is None:
-        takes = "tables" if signature.preprocessing.table else f"arrays of {shape_text(signature.sample)} samples"
-        raise BadFormatError(f"{paths[0]} can't be used: this model takes {takes}.")
+        raise BadFormatError(f"{paths[0]} can't be used: this model takes {_what_it_takes(signature)}.")
     images.survey(paths)
     return signature.preprocessing.images
 
@@ -108,6 +113,38 @@ def _rows(path: Path, signature: Signature, dialect: Dialect) -> Part:
             _LOG.warning("%s has several splits. These predictions are for its %s set.", path, split)
         part = fitted(replace(parts[split], y=None), signature)
     return Part(part.x, names=[f"{path}:{number}" for number in np.asarray(part.names)])
+
+
+def fitting_samples(x: Any, signature: Signature, key: str) -> Inputs:
+    """An input, or the entry of this key, checked and in the type that it is kept in."""
+    name, sample, listed = key or "x", signature.sample, x if isinstance(x, list | tuple) else [x]
+    if listed and all(isinstance(item, Image.Image | bytes | bytearray | str | os.PathLike) for item in listed):
+        x = _pictures(listed, signature)
+    elif isinstance(x, np.ndarray):
+        x = fitted(Part(x), signature).x
+    samples = (read_part if signature.whole else read_inputs)(x, name)
+    if signature.whole and samples.dtype != np.int32:
+        raise BadFormatError(f"{name} held integers in training, but here it holds {samples.dtype.name}.")
+    fixed = 1 if signature.ragged or isinstance(samples, Sequences) else 0
+    if samples.shape[1 + fixed :] != sample[fixed:] or len(samples.shape) != 1 + len(sample):
+        given = np.shape(samples if len(samples.shape) > 2 else np.asarray(x))
+        hint = f" For one sample, pass {name}[None]." if given == sample else ""
+        raise BadFormatError(
+            f"{name} is {shape_text(given)}, but the network takes samples of {shape_text(sample)}.{hint}"
+        )
+    return samples
+
+
+def _pictures(given: Sequence[Any], signature: Signature) -> Values:
+    if (wanted := signature.preprocessing.images) is None:
+        raise BadFormatError(f"This model takes {_what_it_takes(signature)}, not images. Train it on images of uint8.")
+    return np.stack([images.read_picture(picture, f"Image {place}", wanted) for place, picture in enumerate(given)])
+
+
+def _what_it_takes(signature: Signature) -> str:
+    if signature.inputs:
+        return f"{keys_text(signature.inputs)}, in Python"
+    return "tables" if signature.preprocessing.table else f"arrays of {shape_text(signature.sample)} samples"
 
 
 def fitted(part: Part, signature: Signature) -> Part:

@@ -17,8 +17,7 @@ from veles_lite.selection import as_device
 from veles_lite.snapshot import read_snapshot, understanding
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.sources import Source
-from veles_lite.units.losses.loss import Loss
-from veles_lite.units.networks.description import rebuild_network, rebuild_unit
+from veles_lite.units.networks.saving import rebuild_loss, rebuild_network
 
 _BATCH_SIZE, _LARGEST_BATCH = 32, 256
 
@@ -44,8 +43,8 @@ def load_model(
 ) -> Model | Ensemble:
     """Open a snapshot, an .onnx file, a ResNet's safetensors, or a name such as "timm/resnet18.a1_in1k".
 
-    A list of them is an ensemble. Nothing in a file is run as code, so layers of your own need their classes defined
-    first. `shape` is that of one sample, for an ONNX file that leaves it free.
+    A list of them is an ensemble. Nothing in a file is run as code, so layers with kernels of their own need their
+    classes defined first. `shape` is that of one sample, for an ONNX file that leaves it free.
     """
     if isinstance(source, list | tuple):
         if not source:
@@ -75,7 +74,10 @@ def load_model(
         facts = snapshot.facts
         if facts["obstacle"]:
             raise VelesError(f"it can be resumed, but not used alone: {facts['obstacle']}")
-        network, loss = rebuild_network(facts["layers"], snapshot.tensors), rebuild_unit(facts["loss"], Loss)
+        network, loss = (
+            rebuild_network(facts["layers"], snapshot.tensors),
+            rebuild_loss(facts["loss"], snapshot.tensors),
+        )
         signature, size = (
             Signature.from_json(facts["signature"]),
             size or min(facts["run"]["batch_size"], _LARGEST_BATCH),

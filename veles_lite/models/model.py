@@ -7,25 +7,33 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
+from PIL import Image
 
-from veles_lite.array import Values
+from veles_lite.array import Values, as_numbers
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, suggest
 from veles_lite.files import replace_file
 from veles_lite.models.evaluation import Evaluation, Scorer
-from veles_lite.models.inputs import fitted, read_labelled, read_unlabelled
+from veles_lite.models.inputs import fitting_samples, read_labelled, read_unlabelled
 from veles_lite.models.predictor import Predictor
+from veles_lite.models.queries import CHOSEN, OUTPUT, Query
+from veles_lite.units.batches.feed import Kind
+from veles_lite.units.batches.parts import as_parts, each_part, first_part, from_parts, keys_text
 from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.data.files.loaded import Part
 from veles_lite.units.data.files.tables import Dialect
+from veles_lite.units.data.lazy import reading, source_of
 from veles_lite.units.data.preprocessing import Preprocessing
-from veles_lite.units.data.samples import Inputs, Stored, as_floats, is_pixels, read_inputs, read_targets
+from veles_lite.units.data.samples import Inputs, Stored, as_floats, is_pixels, read_targets, read_weights
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.sources import Source
+from veles_lite.units.data.split import Split
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.composite import Composite
 from veles_lite.units.networks.network import Network
+from veles_lite.units.training.metrics import Metrics
+
+_PLAIN = Query()
 
 
 class Model:
@@ -51,7 +59,10 @@ class Model:
         return self.signature.preprocessing
 
     def network(self, until: str | int = -1) -> Composite:
-        """Twins of its layers, to train further, up to the one of this name or place. They share its weights."""
+        """Twins of its layers, to train further, up to the one of this name or place. They share its weights.
+
+        They take inputs as the first layer does, without the preprocessing. For embeddings, use `predict(x, layer=)`.
+        """
         with self.predictor.lock:
             twins = self._network.copy()
         layers = twins.layers
@@ -63,37 +74,55 @@ class Model:
 
     def predict(
         self,
-        x: ArrayLike | Source | Sequence[Source],
+        x: Any,
         *,
         missing: Literal["error", "fill"] | None = None,
         decimal: Literal[".", ","] | None = None,
         encoding: str | None = None,
-    ) -> Values:
+        layer: str | None = None,
+    ) -> Any:
         """For a classifier the probability of each class, and otherwise values in the targets' own units.
 
-        `x` is any number of samples, or one or more paths of images, folders, tables or arrays.
+        `x` is any number of samples, or one or more PIL images, images' bytes, or paths of images, folders, tables or
+        arrays. Several inputs or outputs are dicts. With `layer`, it gives the output of the layer of that name.
         """
-        if paths := self.paths_in(x):
-            return np.stack([*self.named_predictions(paths, Dialect(missing, decimal, encoding))[1]])
-        return np.concatenate([*self._batches(x)])
+        parts = self._read(x, Dialect(missing, decimal, encoding))
+        batches = (batch for part in parts for _, batch in self.outputs(part, Query(layer)))
+        return joined(batches if layer else map(self.meaning, batches))
 
-    def _batches(self, x: object) -> Iterator[Values]:
-        """What `predict` gives for these samples, a batch at a time."""
-        return (self.meaning(outputs) for _, outputs in self.outputs(self._fitting(x)))
+    def gradient(self, x: Any, classes: ArrayLike, *, layer: str | None = None, output: str | None = None) -> Any:
+        """The gradient of a class's score before the softmax, for each sample of x: at its preprocessed input, or at
+        the output of `layer`. `classes` is one number, or one for each sample. Of several outputs, name the `output`.
+        """
+        parts, chosen, results = self._read(x, Dialect()), as_numbers(classes, "classes"), []
+        counts = [len(first_part(part)) for part in parts]
+        if chosen.dtype.kind == "f" or chosen.shape not in [(), (sum(counts),)] or chosen.min() < 0:
+            raise BadFormatError(
+                f"classes must be one number from 0 up, or one for each of the {sum(counts):,} samples."
+            )
+        for part, own in zip(
+            parts, np.split(np.broadcast_to(chosen, sum(counts)), np.cumsum(counts)[:-1]), strict=True
+        ):
+            results += [batch for _, batch in self.outputs(part, Query(layer, gradient_of=output or ""), own)]
+        if np.isnan(np.asarray(first_part(gradients := joined(results)))).any():
+            raise BadFormatError(f"The gradient is NaN. Does the model have a class {chosen.max()}?")
+        return gradients
 
     def evaluate(
         self,
-        data: Source | tuple[ArrayLike, ArrayLike | None],
+        data: Any,
         *,
         split: str | None = None,
         label: str | None = None,
         missing: Literal["error", "fill"] | None = None,
         decimal: Literal[".", ","] | None = None,
         encoding: str | None = None,
+        metrics: Metrics | None = None,
     ) -> Evaluation:
-        """Score a pair (x, y), or what `load_dataset` reads. Of data with splits, the default is the test set."""
-        name, x, y = self.labelled(data, split, label, Dialect(missing, decimal, encoding))
-        return self.scored(name, y, self.outputs(x))
+        """Score a split as `Dataset` takes it, or what `load_dataset` reads: by default its test set."""
+        name, samples = self.labelled(data, split, label, Dialect(missing, decimal, encoding))
+        with reading():
+            return self.scored(name, samples, self.outputs(samples.x, Query(with_losses=True)), metrics)
 
     def export(self, path: Source) -> None:
         """Write it as an ONNX file that gives what `predict` does."""
@@ -106,43 +135,65 @@ class Model:
         with self.predictor.lock:
             return to_onnx(self._network, self.loss, self.signature)
 
-    def named_predictions(self, paths: Sequence[Source], dialect: Dialect) -> tuple[list[str], Iterator[Values]]:
+    def named_predictions(self, paths: Sequence[Source], dialect: Dialect) -> tuple[list[str], Iterator[Any]]:
         """The name of each sample in these files, and its prediction."""
         parts = read_unlabelled(paths, self.signature, dialect)
         names = [str(name) for part in parts for name in ([] if part.names is None else part.names)]
-        return names, (sample for part in parts for batch in self._batches(part.x) for sample in batch)
+        batches = (self.meaning(batch) for part in parts for _, batch in self.outputs(self._fitting(part.x)))
+        return names, (sample for batch in batches for sample in _samples_of(batch))
 
-    def meaning(self, outputs: Values | Sequences) -> Values:
-        results, scaling = self.loss.predictions(np.asarray(outputs)), self.signature.output_scaling
-        if self.signature.reconstructs and results[0].size == np.prod(self.signature.sample):
-            results = results.reshape(len(results), *self.signature.sample)
-        return scaling.undo(results).astype(results.dtype) if scaling else results
+    def meaning(self, outputs: Any) -> Any:
+        results = self.loss.predictions(each_part(np.asarray, outputs))
+        if self.signature.reconstructs and isinstance(results, np.ndarray):
+            fits = results[0].size == np.prod(self.signature.sample)
+            results = results.reshape(len(results), *self.signature.sample) if fits else results
+        return self.signature.unscaled(results)
 
-    def labelled(self, data: Any, split: str | None, label: str | None, dialect: Dialect) -> tuple[str, Inputs, Any]:
-        """The split's name, its inputs and its targets."""
+    def labelled(self, data: Any, split: str | None, label: str | None, dialect: Dialect) -> tuple[str, Split]:
+        """The split's name, and its samples."""
         name = "all"
         if isinstance(data, str | os.PathLike):
             name, part = read_labelled(data, self.signature, dialect, split, label)
             data = part.x, part.y
         elif split or label:
             raise BadFormatError("split and label are for files. A pair (x, y) is scored whole.")
-        if not isinstance(data, tuple) or len(data) != 2:
+        elif source := source_of(data, "the data", None):
+            data = Split(*source.sides())
+        if not isinstance(data, tuple) or len(data) not in (2, 3):
             raise BadFormatError(f"evaluate takes a path or a pair (x, y), such as data.test, not {data!r}.")
-        x = self._fitting(data[0])
-        if data[1] is None and not self.signature.reconstructs:
+        given, y, weights, *_ = *data, getattr(data, "weights", None)
+        x = self._fitting(given)
+        if y is None and not self.signature.reconstructs:
             raise BadFormatError("The data has no labels to score against. For predictions, use predict.")
-        y = x if self.signature.reconstructs else read_targets(data[1], "y")
-        if len(x) != len(y):
-            raise BadFormatError(f"There are {len(x):,} samples in x, but {len(y):,} in y.")
-        return name, x, y
+        y = x if self.signature.reconstructs else each_part(lambda part: read_targets(part, "y"), y)
+        samples = Split(x, y, None if weights is None else read_weights(weights, "weights"))
+        for (side, key), values in samples.columns.items():
+            if len(values) != samples.samples:
+                raise BadFormatError(
+                    f"There are {samples.samples:,} samples in x, but {len(values):,} in {key or side}."
+                )
+        return name, samples
 
-    def scored(self, split: str, y: Any, batches: Iterable[tuple[slice, Values | Sequences]]) -> Evaluation:
-        scaling = self.signature.output_scaling
-        scorer = Scorer(self.loss_for(y), np.array(scaling.deviation) if scaling else 1.0)
+    def scored(
+        self, split: str, samples: Split, batches: Iterable[tuple[slice, Any]], metrics: Metrics | None
+    ) -> Evaluation:
+        scorer = Scorer(self.loss_for(first_part(samples.y)), self.signature, metrics)
         for rows, outputs in batches:
-            targets = as_floats(y[rows]) if scaling or is_pixels(y) else np.asarray(y[rows])
-            scorer.add(outputs, scaling.apply(targets) if scaling else targets)
+            targets = {key: self._target(key, values[rows]) for key, values in as_parts(samples.y).items()}
+            scorer.add(outputs, from_parts(targets), None if samples.weights is None else samples.weights[rows])
         return scorer.result(split)
+
+    def _target(self, key: str, values: Inputs) -> Values:
+        """As the loader would give it."""
+        scaling = self.signature.scaling_of(key)
+        targets = as_floats(values) if scaling or is_pixels(values) else np.asarray(values)
+        return scaling.apply(targets) if scaling else targets
+
+    def _read(self, x: object, dialect: Dialect) -> list[Any]:
+        if paths := self.paths_in(x):
+            return [self._fitting(part.x) for part in read_unlabelled(paths, self.signature, dialect)]
+        source = None if isinstance(x, Image.Image) else source_of(x, "x", None)
+        return [self._fitting(source.sides()[0] if source else x)]
 
     def paths_in(self, x: object) -> list[Source] | None:
         paths = [x] if isinstance(x, str | os.PathLike) else x
@@ -153,30 +204,62 @@ class Model:
     def loss_for(self, y: Stored) -> Loss:
         return self.loss
 
-    def _fitting(self, x: object) -> Inputs:
-        if isinstance(x, np.ndarray):
-            x = fitted(Part(x), self.signature).x
-        samples, sample = read_inputs(x, "x"), self.signature.sample  # type: ignore[arg-type]
-        fixed = 1 if self.signature.ragged or isinstance(samples, Sequences) else 0
-        if samples.shape[1 + fixed :] != sample[fixed:] or len(samples.shape) != 1 + len(sample):
-            given = np.shape(samples if len(samples.shape) > 2 else np.asarray(x))
-            hint = " For one sample, pass x[None]." if given == sample else ""
-            raise BadFormatError(
-                f"x is {shape_text(given)}, but the network takes samples of {shape_text(sample)}.{hint}"
-            )
-        return samples
+    def outputs(self, x: Any, query: Query = _PLAIN, chosen: Values | None = None) -> Iterator[tuple[slice, Any]]:
+        """Batch by batch, with their rows. `x` is checked already."""
+        parts, signatures = as_parts(x), self.signature.parts
+        size = self._bucket(count := len(first_part(x)))
+        kinds = {key: _kind(signatures[key], values, size, self.device) for key, values in parts.items()}
+        if chosen is not None:
+            kinds = {key or OUTPUT: kind for key, kind in kinds.items()} | {CHOSEN: Kind((size,), np.dtype(np.int32))}
+        function = self.predictor.function(kinds, query)
+        for rows in (slice(start, start + size) for start in range(0, count, size)):
+            with reading():
+                batch = [_preprocessed(values[rows], signatures[key]) for key, values in parts.items()]
+            batch += [] if chosen is None else [chosen[rows]]
+            yield rows, function(from_parts(dict(zip(kinds, batch, strict=True))))
 
-    def outputs(self, x: Inputs) -> Iterator[tuple[slice, Values | Sequences]]:
-        ragged, sample = self.signature.ragged or isinstance(x, Sequences), self.signature.sample
-        if ragged and x.shape[1] > sample[0]:  # powers of two keep the programs few
-            sample = (1 << (x.shape[1] - 1).bit_length(), *sample[1:])
-        size, scaling = self._bucket(len(x)), self.signature.preprocessing.inputs
-        function = self.predictor.function((size, *sample), ragged)
-        for start in range(0, len(x), size):
-            batch = x[rows := slice(start, start + size)]
-            values = scaling.apply(as_floats(batch)) if scaling else as_floats(batch)
-            yield rows, function(values, batch.lengths if isinstance(batch, Sequences) else None)
+    def __repr__(self) -> str:
+        parts = self.signature.parts.items()
+        takes = " and ".join(shape_text(part.sample) + f" ({key})" * bool(key) for key, part in parts)
+        classes = f", {len(self.classes)} classes" if self.classes else ""
+        return f"<Model of {self._network.summary()}, for samples of {takes}{classes}, on {self.device.backend}>"
+
+    def _fitting(self, x: object) -> Any:
+        parts, signatures = as_parts(x), self.signature.parts
+        if parts.keys() != signatures.keys():
+            raise BadFormatError(f"x is {keys_text(parts)}, but the network takes {keys_text(signatures)}.")
+        fitting = {key: fitting_samples(parts[key], signature, key) for key, signature in signatures.items()}
+        if len({*map(len, fitting.values())}) > 1:
+            counts = " and ".join(f"{len(values):,} in {key}" for key, values in fitting.items())
+            raise BadFormatError(f"The parts of x must hold equally many samples, not {counts}.")
+        return from_parts(fitting)
 
     def _bucket(self, samples: int) -> int:
         """The batch size that serves so many samples: the next power of two, or at most `batch_size`."""
         return min(self.batch_size, 1 << (samples - 1).bit_length())
+
+
+def joined(batches: Iterable[Any]) -> Any:
+    listed = [*map(as_parts, batches)]
+    return from_parts({key: np.concatenate([batch[key] for batch in listed]) for key in listed[0]})
+
+
+def _samples_of(batch: Any) -> Iterable[Any]:
+    return (
+        batch
+        if isinstance(batch, np.ndarray)
+        else (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
+    )
+
+
+def _kind(signature: Signature, x: Inputs, batch: int, device: Device) -> Kind:
+    ragged, sample = signature.ragged or isinstance(x, Sequences), signature.sample
+    if ragged and x.shape[1] > sample[0]:  # powers of two keep the programs few
+        sample = (1 << (x.shape[1] - 1).bit_length(), *sample[1:])
+    return Kind((batch, *sample), np.dtype(np.int32 if signature.whole else device.dtype), ragged)
+
+
+def _preprocessed(batch: Inputs, signature: Signature) -> Inputs:
+    scaling = signature.preprocessing.inputs
+    values = np.asarray(batch) if signature.whole else scaling.apply(as_floats(batch)) if scaling else as_floats(batch)
+    return Sequences(values, batch.lengths) if isinstance(batch, Sequences) else values

@@ -1,13 +1,17 @@
 """A network's compiled programs, one for each shape, over one copy of its weights."""
 
 from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from functools import partial
 
-from veles_lite.array import Array, Shape, Values
+from veles_lite.array import Array, Values
 from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.executable import Options
 from veles_lite.devices.device import Device
 from veles_lite.locks import Lock
+from veles_lite.models.queries import Query
 from veles_lite.selection import with_fallback
+from veles_lite.units.batches.feed import Kind
 from veles_lite.units.layers.function import Function, Mode
 from veles_lite.units.networks.network import Network
 
@@ -21,26 +25,24 @@ class Predictor:
         self._network, self._device, self._fuse = network, device, fuse
         self.lock = Lock()
         """For tracing the network."""
-        self.functions: OrderedDict[tuple[Shape, bool], Function] = OrderedDict()
+        self.functions: OrderedDict[Hashable, Function] = OrderedDict()
         """The least recently used comes first."""
         self._weights: dict[Array, Values | None] = {}
         self._constants = Constants()
 
-    def function(self, shape: Shape, ragged: bool) -> Function:
+    def function(self, kinds: Mapping[str, Kind], query: Query) -> Function:
         with self.lock:
             self._follow_the_weights()
-            if (key := (shape, ragged)) not in self.functions:
-                with_fallback(self._device, lambda device: self._compile(device, shape, ragged))
+            if (key := (*kinds.items(), query)) not in self.functions:
+                with_fallback(self._device, partial(self._compile, key, kinds, query))
                 if len(self.functions) > _MOST_PROGRAMS:
                     self.functions.popitem(last=False)
             self.functions.move_to_end(key)
             return self.functions[key]
 
-    def _compile(self, device: Device, shape: Shape, ragged: bool) -> None:
-        options = Options(device, self._fuse, device.dtype, self._constants)
-        self.functions[shape, ragged] = Function(
-            self._network.apply, shape, ragged, options, Mode(weights=self._weights)
-        )
+    def _compile(self, key: Hashable, kinds: Mapping[str, Kind], query: Query, device: Device) -> None:
+        options, apply = Options(device, self._fuse, device.dtype, self._constants), partial(query.apply, self._network)
+        self.functions[key] = Function(apply, kinds, options, Mode(weights=self._weights))
         self._device = device
 
     def _follow_the_weights(self) -> None:

@@ -15,7 +15,7 @@ from turns import in_turns
 
 from veles_lite import Device, DeviceError, open_device
 from veles_lite.benchmark import NETS, step_seconds
-from veles_lite.selftest.cases import CASES
+from veles_lite.parity.cases import CASES
 from veles_lite.testing import assert_close
 from veles_lite.units import load_dataset
 

@@ -14,7 +14,7 @@ from veles_lite import Launch, open_device
 from veles_lite.benchmark import NETS, ODD_NETS, Net
 from veles_lite.flow.kernel_unit import programs_of
 from veles_lite.units import load_dataset
-from veles_lite.units.data.dataset import Split
+from veles_lite.units.data.split import Split
 
 CORES = (16, 64)
 

@@ -1,10 +1,10 @@
 """A plain PyTorch training loop on the same data and weights as one of our workflows."""
 
 import time
+from functools import partial
 
-import numpy as np
 import torch
-from torch_twin import Twin, loss_of, to_torch
+from torch_twin import Twin, to_torch
 
 from veles_lite.testing import assert_close
 from veles_lite.units import Training
@@ -23,20 +23,18 @@ class Peer:
         if mode != "default" and x.ndim == 4:
             self.x = self.x.contiguous(memory_format=torch.channels_last)
         self.y = None if y is None else torch.tensor(y, device=device).long()
-        self.loss = torch.compile(self._loss) if mode == "compile" else self._loss
+        loss = partial(self.twin.loss, training.loss)
+        self.loss = torch.compile(loss) if mode == "compile" else loss
         self.optimizer = torch.optim.Adam(self.twin.parameters(), training.optimizer.rate_at(0), fused=True)
 
     def check_same_loss(self, training: Training, tolerance: float = 1e-4) -> None:
         """Before either has trained, both must give the same loss on the first batch."""
-        x, y = training.data.train.take(slice(self.batch_size))
-        output = training.predict(x)
-        chances = None if y is None else np.take_along_axis(output, y[..., None], axis=-1)
-        ours = ((output - x) ** 2).mean() if chances is None else -np.log(chances).mean()
+        ours = training.evaluate(training.data.train.take(slice(self.batch_size))).loss
         batch = self.x[: self.batch_size]
         self.twin.eval()
         theirs = self.loss(batch, batch if self.y is None else self.y[: self.batch_size])
         self.twin.train()
-        assert_close(float(ours), theirs.item(), "our loss beside PyTorch's", tolerance)
+        assert_close(ours, theirs.item(), "our loss beside PyTorch's", tolerance)
 
     def step_seconds(self) -> float:
         """Train for an epoch."""
@@ -50,9 +48,6 @@ class Peer:
             self.optimizer.step()
         self._synchronize()
         return (time.perf_counter() - start) / len(batches)
-
-    def _loss(self, batch: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        return loss_of(self.twin(batch), target)
 
     def _synchronize(self) -> None:
         if self.device.type == "cuda":

@@ -11,6 +11,7 @@ from torch.nn import functional
 from veles_lite import ops, units
 from veles_lite.ops.window import sides_of, window_onto, window_over
 from veles_lite.units.layers.joins import ConcatJoin, MergeJoin
+from veles_lite.workflows.fashion_vae import Latent
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 Weights = list[tuple[units.Tensor, nn.Module, str, Convert]]
@@ -24,6 +25,19 @@ class Apply(nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         return self.function(*inputs) if self.inner is None else self.function(self.inner, *inputs)
+
+
+class Sampler(nn.Module):
+    """A VAE's latent layer. It leaves its KL divergence in `added_loss`."""
+
+    def __init__(self, moments: nn.Module) -> None:
+        super().__init__()
+        self.moments, self.noise = moments, torch.randn_like
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        mean, log_variance = self.moments(x).chunk(2, -1)
+        self.added_loss = 0.5 * (mean**2 + log_variance.exp() - 1 - log_variance).sum(-1).mean()
+        return mean + (log_variance / 2).exp() * self.noise(mean) if self.training else mean
 
 
 def counterpart(layer: Any, channels_last: bool, depooled: bool, in_place: bool) -> tuple[nn.Module, Weights]:
@@ -46,6 +60,18 @@ def counterpart(layer: Any, channels_last: bool, depooled: bool, in_place: bool)
         case units.LayerNorm():
             module = nn.LayerNorm(layer.input.shape[-1], layer.epsilon)
             return _channels_last(layer, module), _weights(layer, module)
+        case units.GroupNorm():
+            module = nn.GroupNorm(layer.groups, layer.input.shape[-1], layer.epsilon)
+            return _channels_first(layer, module), _weights(layer, module)
+        case units.RMSNorm():
+            module = nn.RMSNorm(layer.input.shape[-1], layer.epsilon)
+            return _channels_last(layer, module), [(layer.weights, module, "weight", _same)]
+        case units.PRelu():
+            module = nn.PReLU(layer.weights.size)
+            return _channels_first(layer, module), [(layer.weights, module, "weight", _same)]
+        case Latent():
+            module = nn.Linear(*layer.moments.weights.shape)
+            return Sampler(module), _weights(layer.moments, module, torch.t)
         case units.Embedding():
             module = nn.Embedding(layer.tokens, layer.features)
             return Apply(lambda inner, x: inner(x.long()), module), [(layer.weights, module, "weight", _same)]
@@ -179,6 +205,8 @@ _PLAIN: dict[type, Callable[[Any], nn.Module]] = {
     units.Sigmoid: lambda _: nn.Sigmoid(),
     units.Tanh: lambda _: nn.Tanh(),
     units.Softplus: lambda _: nn.Softplus(),
+    units.Silu: lambda _: nn.SiLU(),
+    units.Mish: lambda _: nn.Mish(),
     units.Gelu: lambda _: nn.GELU(),
     units.Sinusoid: lambda _: Apply(torch.sin),
     units.Softmax: lambda layer: nn.Softmax(1 if _images(layer) else -1),

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
-from torch_layers import counterpart
+from torch_layers import Sampler, counterpart
 
-from veles_lite.units import BatchNorm, Conv, Deconv, Depooling, FullyConnected, Layer
+from veles_lite.units import BatchNorm, Conv, Deconv, Depooling, FullyConnected, Layer, Loss
 from veles_lite.units.layers.joins import MergeJoin
+from veles_lite.workflows.fashion_vae import Bernoulli
 
 
 def to_torch(values: np.ndarray) -> torch.Tensor:
@@ -63,6 +64,14 @@ class Twin(nn.Module):
                 chosen[place] = indices, inputs[0].shape[2:]
             outputs[place] = x
         return x
+
+    def loss(self, kind: Loss, x: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        """As ours of this kind gives it, with those that layers add."""
+        output = self(x)
+        if isinstance(kind, Bernoulli):
+            loss = functional.binary_cross_entropy_with_logits(output, target, reduction="sum") / len(x)
+            return loss + sum(step.added_loss for step in self.steps if isinstance(step, Sampler))
+        return loss_of(output, target)
 
     def gradient_pairs(self) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
         """For each trained parameter: a label, our gradient in PyTorch's layout, and PyTorch's."""

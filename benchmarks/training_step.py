@@ -17,7 +17,7 @@ from turns import in_turns, milliseconds
 from veles_lite import Device, open_device
 from veles_lite.benchmark import NETS, ODD_NETS, step_seconds
 from veles_lite.units import Conv, Deconv, FullyConnected, Training, load_dataset
-from veles_lite.units.data.dataset import Split
+from veles_lite.units.data.split import Split
 
 _GEMM_SIDE = 1536
 
@@ -57,10 +57,10 @@ def nominal_flops(training: Training) -> float:
     """What a step's products cost when done plainly. Winograd and stored offsets do them in fewer."""
     total = 0.0
     for place, layer in enumerate(layer for layer in training.layers if layer.parameters()):
-        uses = layer.input.size // layer.weights.shape[0]
+        matrices = [tensor for tensor in layer.parameters() if len(tensor.shape) > 1]
+        uses = layer.input.size // layer.parameters()[0].shape[0]
         if isinstance(layer, Conv | Deconv):
             uses = math.prod((layer.output if isinstance(layer, Conv) else layer.input).shape[:-1])
-        matrices = [tensor for tensor in layer.parameters() if len(tensor.shape) > 1]
         total += 2 * uses * (3 * sum(tensor.size for tensor in matrices) - (0 if place else layer.weights.size))
     return total
 

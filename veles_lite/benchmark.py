@@ -8,12 +8,14 @@ import numpy as np
 
 from veles_lite.array import Shape
 from veles_lite.units import (
-    LSTM, Adam, BatchNorm, Conv, Deconv, Depooling, FullyConnected, GlobalAvgPooling, MaxPooling, MeanSquaredError,
-    Relu, Residual, SoftmaxCrossEntropy, Training,
+    LSTM, Adam, BatchNorm, Conv, Deconv, Depooling, FullyConnected, GlobalAvgPooling, Loss, MaxPooling,
+    MeanSquaredError, Relu, Residual, SoftmaxCrossEntropy, Training,
 )  # fmt: skip
-from veles_lite.units.data.dataset import Dataset, Split
+from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.samples import as_floats
+from veles_lite.units.data.split import Split
 from veles_lite.units.networks.network import Part
+from veles_lite.workflows import fashion_vae
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Net:
     layers: Callable[[], list[Part]]
     steps: int
     """In one timed epoch."""
-    reconstructs: bool = False
+    reconstruction_loss: Callable[[], Loss] | None = None
 
     def training(self, pictures: Split, steps: int | None = None) -> Training:
         """One epoch on real pictures, stretched to the net's input. Noise would kill its ReLUs and flatter it."""
@@ -35,8 +37,8 @@ class Net:
         x = x.reshape(len(x), *self.sample)
         if x.ndim == 3:  # a picture's rows are the steps, and each is to foresee where the next is brightest
             y = np.roll(x, -1, axis=1).argmax(axis=2)
-        train = Split(x, None if self.reconstructs else y)
-        loss = MeanSquaredError() if self.reconstructs else SoftmaxCrossEntropy()
+        train = Split(x, None if self.reconstruction_loss else y)
+        loss = (self.reconstruction_loss or SoftmaxCrossEntropy)()
         data = Dataset(train, train.take(np.arange(self.batch_size)))
         return Training(data, self.layers(), loss, Adam(1e-3), epochs=1, batch_size=self.batch_size)
 
@@ -44,7 +46,7 @@ class Net:
 def step_seconds(training: Training) -> float:
     """Train an initialized workflow for its epoch. A step fetches a batch, and runs forward, backward and Adam."""
     training.run()
-    return training.decision.history[-1]["train_seconds"] / training.loader.steps_per_epoch
+    return float(training.decision.history[-1]["train_seconds"]) / training.loader.steps_per_epoch
 
 
 def _classifier(first: int, second: int, kernel: int, padding: int, hidden: int) -> list[Part]:
@@ -92,10 +94,11 @@ NETS = {
     "cnn": Net(128, (28, 28, 1), lambda: _classifier(32, 64, 3, 1, 128), steps=20),
     "lenet": Net(64, (28, 28, 1), lambda: _classifier(10, 16, 5, 0, 80), steps=100),
     "mlp": Net(32, (784,), lambda: _perceptron(512, 128, 32), steps=400),
-    "autoencoder": Net(128, (28, 28, 1), lambda: _autoencoder(16, 32, 3, 1), steps=20, reconstructs=True),
+    "autoencoder": Net(128, (28, 28, 1), lambda: _autoencoder(16, 32, 3, 1), 20, MeanSquaredError),
     "resnet": Net(64, (32, 32, 3), lambda: _resnet(32, 64, 128), steps=4),
     "lstm": Net(64, (50, 40), lambda: [LSTM(80), LSTM(40), FullyConnected(40)], steps=40),
     "separable": Net(64, (32, 32, 3), lambda: _separable(32, 64, 64, 128, 128), steps=10),
+    "vae": Net(128, (784,), lambda: [*fashion_vae.layers()], 100, fashion_vae.Bernoulli),
 }
 
 # Nets of the same kinds in awkward sizes, which show whether speed depends on round ones.
@@ -103,7 +106,7 @@ ODD_NETS = {
     "odd-cnn": Net(50, (30, 22, 3), lambda: _classifier(24, 40, 5, 2, 100), steps=30),
     "odd-lenet": Net(50, (34, 26, 1), lambda: _classifier(6, 24, 5, 0, 50), steps=100),
     "odd-mlp": Net(50, (588,), lambda: _perceptron(300, 100, 40), steps=400),
-    "odd-autoencoder": Net(50, (22, 30, 3), lambda: _autoencoder(24, 40, 5, 3), steps=20, reconstructs=True),
+    "odd-autoencoder": Net(50, (22, 30, 3), lambda: _autoencoder(24, 40, 5, 3), 20, MeanSquaredError),
     "odd-resnet": Net(50, (30, 22, 3), lambda: _resnet(24, 40, 100), steps=6),
     "odd-lstm": Net(50, (37, 22), lambda: [LSTM(100), LSTM(50), FullyConnected(22)], steps=40),
 }

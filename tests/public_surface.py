@@ -30,7 +30,7 @@ MEMBERS = {
     "Array": "zeros allocated shape size dtype allocate read write keep buffer",
     "Bool": "set",
     "Device": "backend name driver kind reason dtype synchronize",
-    "Tensor": "gradient",
+    "Tensor": "gradient parts",
     "OpsUnit": "output",
     "Value": "shape dtype ndim size T mT reshape transpose swapaxes squeeze astype clip sum mean max min var std prod "
     "any all argmax argmin",
@@ -40,19 +40,21 @@ MEMBERS = {
     "Activation": "FILE SLOPE_NEEDS_INPUT function derivative constants",
     "MaxPooling": "input_offset",
     "Depooling": "output_offset output_shape_source",
-    "Split": "x y",
+    "Split": "x y weights",
+    "History": "plot",
     "LSTM": "memory __call__",
     "Sequential": "layers output parameters state freeze tune twin __call__ one backward",
     "Loss": "input target value __call__ backward take_score forward predict",
     "Optimizer": "rate step steps_per_epoch epochs history parameters",
     "Schedule": "at",
     "Sequences": "lengths padded shape",
-    "Dataset": "train validation test splits classes preprocessing reconstruction",
-    "Loader": "output target indices training pass_ended split epoch steps_per_epoch",
+    "Dataset": "train validation test splits classes preprocessing reconstruction whole",
+    "Loader": "output target indices training pass_ended split epoch steps_per_epoch weights",
     "Decision": "epoch_ended complete history best test",
-    "Training": "data layers loader loss optimizer decision ranks batch_size epochs settings fit predict evaluate save",
+    "Training": "data layers loader loss optimizer decision ranks batch_size epochs settings fit predict evaluate save "
+    "stop refit as_model",
     "Ranks": "rank size leads",
-    "Model": "layers classes preprocessing network predict evaluate export",
+    "Model": "layers classes preprocessing network predict evaluate export gradient",
     "Ensemble": "models classes predict evaluate",
 }
 
@@ -73,7 +75,7 @@ def examples(folder):
     found = [training, training.data, training.loader, training.decision, training.ranks, both, both.models[0]]
     found += [units.MaxPooling(), units.LSTM(1), units.Sequential(units.Relu()), units.Sequences([[1]]), units.Tensor()]
     found += [veles_lite.Unit(), veles_lite.Workflow(), veles_lite.KernelUnit(), veles_lite.Bool(), units.Schedule(1)]
-    found += [training.data.test, depooling := units.Depooling(units.MaxPooling())]
+    found += [training.decision.history, training.data.test, depooling := units.Depooling(units.MaxPooling())]
     depooling.output_shape_source = relu.output
     named = {"Layer": relu, "Activation": relu, "Array": relu.output, "Device": training.device, "Loss": training.loss}
     named |= {"Value": ops.zeros((1, 1)), "OpsUnit": type("Own", (veles_lite.OpsUnit,), {"forward": lambda self: 0})()}

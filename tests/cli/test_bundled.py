@@ -51,6 +51,23 @@ def test_segmentation_reports_its_iou(a_little_fashion):
     assert 0 < figure("test scenes:", output_of("segmentation", "scenes=32", "epochs=6")) < 1
 
 
+def test_the_vae_beats_the_mean_picture():
+    x = load_dataset("digits").test.x.reshape(-1, 64)
+    mean = np.clip(x.mean(axis=0), 1e-6, 1)
+    baseline = -(x * np.log(mean) + (1 - x) * np.log1p(-mean)).sum(axis=1).mean()
+    assert figure("test loss", output_of("fashion_vae", "data=digits", "epochs=25", "batch_size=32")) < baseline - 1
+
+
+def test_the_siamese_network_tells_digits_apart():
+    assert figure("test loss .* accuracy", output_of("siamese", "data=digits")) > 85
+
+
+def test_both_heads_learn():
+    output = output_of("two_heads", "data=digits", "epochs=12", "rate=0.01")
+    assert figure("test loss .* kind_f1", output) > 0.9
+    assert figure("test loss .* price_r2", output) > 0.85
+
+
 def test_the_gan_trains_and_writes_its_sheet(a_little_fashion, tmp_path):
     def sheet(*settings):
         assert "epoch 2/2" in output_of("fashion_gan", f"sheet={tmp_path / 'sheet.png'}", "epochs=2", *settings)

@@ -147,7 +147,7 @@ def test_masks_come_out_as_images_with_a_layer_of_ones_own(tmp_path):
         "--device",
         "numpy",
     ]
-    for more, said in [([], "add --workflow FILE"), (["--workflow", "mine.py"], "Add --out FILE.npy")]:
+    for more, said in [([], "--workflow FILE"), (["--workflow", "mine.py"], "Add --out FILE.npy")]:
         assert said in subprocess.run(command + more, capture_output=True, text=True).stderr
     succeed("predict", "run/best.safetensors", "masked/images", "--out", "found")
     assert np.array_equal(np.asarray(Image.open("found/3.png").convert("L")), PICTURE)

@@ -19,7 +19,7 @@ from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.devices.cpu.toolchain import Toolchain
 from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.kernels.source import kernel_source
-from veles_lite.selftest.cases import CASES
+from veles_lite.parity.cases import CASES
 from veles_lite.units import load_dataset
 
 # By the width of their vectors. The last has no fused multiply-add.

@@ -12,7 +12,7 @@ from backends import open_backend, unavailable
 from veles_lite import DeviceError
 from veles_lite.benchmark import NETS
 from veles_lite.kernels.source import kernel_source
-from veles_lite.selftest.cases import CASES
+from veles_lite.parity.cases import CASES
 
 WORKLOADS = [*NETS, "large-conv"]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from backends import unavailable
 
-from veles_lite.selftest.cases import CASES
+from veles_lite.parity.cases import CASES
 
 UNITS = sorted({case.unit for case in CASES})
 GROUPS = [UNITS[first::6] for first in range(6)]  # starting a process costs more than most units do

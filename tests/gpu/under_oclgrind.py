@@ -7,7 +7,7 @@ import planted
 
 from veles_lite import open_device
 from veles_lite.compiler.expressions import Expression
-from veles_lite.selftest.cases import CASES
+from veles_lite.parity.cases import CASES
 from veles_lite.units.layers.recurrent import Recurrence
 
 shapes, *subjects = sys.argv[1:]

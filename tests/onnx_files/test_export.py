@@ -18,8 +18,8 @@ from veles_lite.cli.app import app
 from veles_lite.cli.workflow_file import load_workflow
 from veles_lite.models.imported import model_of
 from veles_lite.models.model import Model
-from veles_lite.selftest.cases import CASES, integers
-from veles_lite.selftest.operations import Operations
+from veles_lite.parity.cases import CASES, integers
+from veles_lite.parity.operations import Operations
 from veles_lite.testing import assert_close
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.networks.building import build_network

@@ -8,7 +8,7 @@ from expressions import Expression, input_for
 from test_export import check, model_with
 
 from veles_lite import Array
-from veles_lite.selftest.fused import FusedLayers
+from veles_lite.parity.fused import FusedLayers
 from veles_lite.testing import assert_close
 
 QUICK = {"numpy": 150, "cpu": 16, "cpu-width8": 4, "cpu-width4": 4, "opencl": 2, "opencl-gpu": 3, "cuda": 3}

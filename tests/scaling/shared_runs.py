@@ -13,6 +13,7 @@ from veles_lite.units.data import rows, streaming
 from veles_lite.units.training import gradient_sum
 
 sys.path.append(str(Path(__file__).parents[1] / "units"))
+import two_headed
 from own_layers import Focal, Gain, Variational
 
 X, Y = u.load_dataset("digits").train.take(np.arange(60))
@@ -45,7 +46,22 @@ def own():
     return split(X, Y), [Variational(3), Gain(), u.FullyConnected(10)], Focal()
 
 
+def items():
+    class Items:
+        def __len__(self):
+            return 29
+
+        def __getitem__(self, number):
+            return X[number], Y[number]
+
+    layers = [u.RandomRotation(), u.RandomResizedCrop(), u.ColorJitter(), u.FullyConnected(10)]
+    return u.Dataset(Items(), lambda: [(X[29:34], Y[29:34]), (X[34:45], Y[34:45])], (X[45:], Y[45:])), layers, u.Focal()
+
+
+OPTIONS = {"two heads": {"accumulate": 2, "ema": 0.8, "metrics": {"kind": "roc_auc"}, "loss_weights": {"price": 0.1}}}
 RUNS = {
+    "two heads": two_headed.parts,
+    "items": items,
     "images": images,
     "own": own,
     "sequences": sequences,
@@ -56,14 +72,14 @@ RUNS = {
 
 def build(run, epochs=3):
     optimizer = u.SGD(u.Cosine(0.2), 0.9, clip_norm=1)
-    return u.Training(*RUNS[run](), optimizer, epochs=epochs, batch_size=7)
+    return u.Training(*RUNS[run](), optimizer, epochs=epochs, batch_size=7, **OPTIONS.get(run, {}))
 
 
 def outcome(run, device):
     """The figures, and each array of state."""
     training = build(run)
     history = training.fit(device)
-    figures = [[epoch["train_loss"], epoch["validation_loss"]] for epoch in history]
+    figures = [[value for key, value in epoch.items() if key.endswith(("loss", "auc"))] for epoch in history]
     state = {f"{layer.name}.{name}": a.read() for layer in training.layers for name, a in layer.state().items()}
     return {"losses": np.array(figures), "test": np.array(training.decision.test.loss), **state}
 
@@ -81,6 +97,8 @@ class Mishap(Unit):
             raise RuntimeError("the sensor has failed")
         if self.kind == "complete":
             self.training.decision.complete.set(True)
+        elif self.kind == "stop":
+            self.training.stop()
         else:
             os.kill(os.getpid(), getattr(signal, self.kind))
 

@@ -49,7 +49,7 @@ def test_each_rank_takes_its_share_of_the_cores():
     [
         (2, "numpy:float64", ["images", "normalized"], 1e-9),
         (3, "numpy:float64", shared_runs.RUNS, 1e-9),
-        (2, "cpu", ["images", "own"], 1e-4),
+        (2, "cpu", ["images", "own", "two heads"], 1e-4),
         (2, "opencl", ["images"], 1e-4),
         pytest.param(3, "cpu", shared_runs.RUNS, 1e-4, marks=pytest.mark.sweep),
         pytest.param(3, "opencl", shared_runs.RUNS, 1e-4, marks=pytest.mark.sweep),
@@ -90,6 +90,14 @@ def test_one_ranks_end_is_everyones_and_any_number_can_resume(tmp_path, mishap, 
     assert (resumed.returncode, resumed.stderr) == (0, "")
     assert [resumed.stdout.count(text) for text in ("built", "epoch 1/3", "epoch 2/3", "best epoch")] == [1, 0, 1, 1]
     assert_close(losses(tmp_path), shared_runs.outcome("images", "numpy:float64")["losses"], tolerance=1e-9)
+
+
+@pytest.mark.parametrize("at", [3, 8])
+def test_a_stop_on_one_rank_ends_all_of_them_well(tmp_path, at):
+    result = job(2, *RUN, "mishap=stop", f"at={at}", "--out", tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "best epoch 1  test loss" in result.stdout
+    assert len(losses(tmp_path)) == 1
 
 
 @pytest.mark.parametrize(

@@ -116,8 +116,8 @@ def flipped(path):
         (lambda path: path.write_bytes(pickle.dumps(X)), "is not a safetensors file"),
         (lambda path: safetensors.numpy.save_file({"x": X}, path), "not a snapshot of veles-lite"),
         (
-            lambda path: safetensors.numpy.save_file({}, path, {"veles_lite": '{"format": 2, "version": "9.0"}'}),
-            "format 2, from veles-lite 9.0.*Upgrade",
+            lambda path: safetensors.numpy.save_file({}, path, {"veles_lite": '{"format": 3, "version": "9.0"}'}),
+            "format 3, from veles-lite 9.0.*Upgrade",
         ),
         (rewritten(lambda facts: facts.pop("layers")), "aren't as veles-lite writes them"),
         (rewritten(lambda facts: facts["layers"][0].update(type="recorder")), "type 'recorder', which isn't built in"),
@@ -165,7 +165,7 @@ def test_shape_buckets_share_one_copy_of_the_weights(cpu):
     with ThreadPoolExecutor(8) as threads:
         for count, result in enumerate(threads.map(lambda count: training.predict(x[:count]), range(1, 37)), start=1):
             assert_close(result, expected[:count])
-    assert sorted(shape[0] for shape, _ in predictor.functions) == [1, 2, 4, 8, 16, 32]
+    assert sorted(kind.shape[0] for (_, kind), _ in predictor.functions) == [1, 2, 4, 8, 16, 32]
     programs = (program for one in predictor.functions.values() for program in one.executable.programs([0]))
     assert len({array for program in programs for array in program.inputs if array.size >= 288 * 500}) == 1
 

@@ -169,7 +169,7 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
 
 def test_a_new_run_leaves_anothers_results_alone(tmp_path):
     stopped(tmp_path, 3)
-    with pytest.raises(VelesError, match=r"another run's last.safetensors.*--resume"):
+    with pytest.raises(VelesError, match=r"another run's last.safetensors.*resume=True"):
         build().fit("numpy", out=tmp_path)
     (tmp_path / "last.safetensors").rename(tmp_path / "best.safetensors")
     with pytest.raises(VelesError, match=r"best.safetensors, but no last.safetensors to resume"):

@@ -34,6 +34,11 @@ NETWORKS = {
     "batch norm of rows": ((5, 3), u.BatchNorm),
     "frozen batch norm": (IMAGES, lambda: [u.Conv(2), u.BatchNorm().freeze()]),
     "layer norm": (IMAGES, u.LayerNorm),
+    "group norm": (IMAGES, lambda: u.GroupNorm(2)),
+    "group norm of sequences": (SEQUENCES, lambda: u.GroupNorm(4, epsilon=0.1)),
+    "rms norm": (SEQUENCES, u.RMSNorm),
+    "smooth activations": (IMAGES, lambda: u.Concat(u.Silu(), u.Mish())),
+    "trained slopes": (IMAGES, u.PRelu),
     "local response, odd": (IMAGES, lambda: u.LocalResponseNorm(3, 0.7, 0.6, 1.5)),
     "local response, even": (SEQUENCES, lambda: u.LocalResponseNorm(2, 0.7)),
     "softmax": (IMAGES, u.Softmax),
@@ -107,6 +112,21 @@ def cross_entropy(x, labels, class_weights=None, smoothing=0.0, ignore=-100):
     return functional.cross_entropy(x.movedim(-1, 1), labels, weights, ignore_index=ignore, label_smoothing=smoothing)
 
 
+def focal(x, labels, gamma):
+    log_p = -functional.cross_entropy(x.movedim(-1, 1), labels, reduction="none")
+    return -((1 - log_p.exp()) ** gamma * log_p).mean()
+
+
+def dice(x, labels, smooth):
+    guess, truth = x.softmax(-1), functional.one_hot(labels)
+    return 1 - ((2 * (guess * truth).sum((1, 2)) + smooth) / ((guess + truth).sum((1, 2)) + smooth)).mean()
+
+
+def contrastive(x, alike, margin):
+    distance = (x[:, 0] - x[:, 1]).norm(dim=-1)
+    return (alike * distance**2 + (1 - alike) * (margin - distance).relu() ** 2).mean()
+
+
 LABELS = np.random.default_rng(0).integers(4, size=IMAGES[:3])
 
 
@@ -117,6 +137,9 @@ LABELS = np.random.default_rng(0).integers(4, size=IMAGES[:3])
         (u.MeanAbsoluteError, functional.l1_loss, IMAGES, normal(IMAGES, 1), {}),
         (u.Huber, functional.huber_loss, IMAGES, normal(IMAGES, 1), {"delta": 0.7}),
         (u.BinaryCrossEntropy, functional.binary_cross_entropy_with_logits, IMAGES[:3], LABELS / 3, {}),
+        (u.Focal, focal, IMAGES, LABELS, {"gamma": 1.5}),
+        (u.Dice, dice, IMAGES, LABELS, {"smooth": 0.5}),
+        (u.Contrastive, contrastive, (6, 2, 3), LABELS[0, :, 0] % 2, {"margin": 2.0}),
         (u.SoftmaxCrossEntropy, cross_entropy, (3, 4), LABELS[:, 0, 0], {}),
         (u.SoftmaxCrossEntropy, cross_entropy, (3, 6, 4), LABELS[..., 0], {"ignore": 2}),
         (u.SoftmaxCrossEntropy, cross_entropy, (3, 6, 4), LABELS[..., 0], {"smoothing": 0.2}),

@@ -16,8 +16,8 @@ from veles_lite.benchmark import NETS, ODD_NETS
 from veles_lite.compiler.products import cpu
 from veles_lite.devices.device import Kernel
 from veles_lite.flow.kernel_unit import launches_of
-from veles_lite.selftest.cases import CASES, integers
-from veles_lite.selftest.fused import FusedLayers
+from veles_lite.parity.cases import CASES, integers
+from veles_lite.parity.fused import FusedLayers
 from veles_lite.testing import assert_close, check_parity
 from veles_lite.units import (
     Activation,
@@ -235,7 +235,7 @@ def test_reading_what_is_gone_names_keep(cpu, share_everything):
         (flow["conv1"].output, "is fused"),
         (flow["relu1"].output.gradient, "is fused"),
         (flow["pool1"].input_offset, "serves other arrays"),
-        (flow["dense1"].output.gradient, "serves other arrays"),
+        (flow["dense1"].output.gradient, "is fused"),
     ]:
         with pytest.raises(VelesError, match=rf"{why}.*keep\(\)"):
             array.read()

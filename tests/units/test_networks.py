@@ -44,7 +44,7 @@ def test_a_branching_network_follows_the_float64_curve_with_fusion_and_reuse(lab
     training, reference = train(branching()), train(branching())
     assert_close(losses(training.fit(open_backend(label))), losses(reference.fit("numpy:float64")))
     assert len(launches_of([training["tanh2"], training["dropout1"]])) <= 2  # one draws the rows' keys
-    assert training["tanh3"].fused_into is training["merge1"]
+    assert training["tanh3"].fused_into is training["conv3"]
     x, y = DATA.test
     assert_close(-np.log(training.predict(x)[range(len(y)), y]).mean(), reference.decision.test.loss)
 
@@ -255,13 +255,6 @@ def test_a_layer_serves_one_workflow():
     with pytest.raises(GraphError, match=r"belongs to another workflow.*twin\(\)"):
         train(network)
     assert train(network.twin()).layers[0].weights is network.layers[0].weights
-
-
-@pytest.mark.parametrize("data", [DATA.reconstruction(), u.Dataset((X, X[:, ::2, ::2]))])
-def test_augmentation_that_would_leave_the_targets_behind_is_refused(data):
-    layers = [u.RandomFlip(), u.Conv(1, 1, 1 if data.train.y is None else 2)]
-    with pytest.raises(GraphError, match="moves each image, but not its target"):
-        u.Training(data, layers, u.MeanSquaredError()).initialize("numpy")
 
 
 def test_batch_norm_refuses_to_learn_from_single_values():

@@ -8,7 +8,7 @@ from backends import FORCED, MAIN, open_backend
 import veles_lite.units
 from veles_lite import AcceleratedUnit
 from veles_lite.flow.registry import unit_types
-from veles_lite.selftest.cases import CASES
+from veles_lite.parity.cases import CASES
 from veles_lite.testing import check_gradients
 from veles_lite.units import Backward, Layer
 from veles_lite.units.networks.composite import Composite

@@ -8,7 +8,7 @@ from geometries import convolutions, poolings
 from hypothesis import Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 
-from veles_lite.selftest.cases import hazards
+from veles_lite.parity.cases import hazards
 from veles_lite.testing import check_parity
 from veles_lite.units import AvgPooling, Conv, Deconv, FullyConnected, MaxPooling, MinPooling
 

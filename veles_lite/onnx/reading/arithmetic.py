@@ -11,7 +11,8 @@ from onnx import TensorProto
 from veles_lite.array import Values
 from veles_lite.onnx.reading.builder import Builder, Flow, Indices, Node, Value, reads
 from veles_lite.onnx.reading.resampling import picked
-from veles_lite.onnx.reading.views import MixingError, RefusalError, View, require_one_batch
+from veles_lite.onnx.reading.views import MixingError, View, require_one_batch
+from veles_lite.onnx.refusals import RefusalError
 from veles_lite.ops.graph import FLOAT, INT
 from veles_lite.units.layers import activations
 from veles_lite.units.layers.fully_connected import FullyConnected

@@ -12,7 +12,8 @@ import numpy as np
 
 from veles_lite.array import Array, Shape, Values
 from veles_lite.errors import VelesError
-from veles_lite.onnx.reading.views import MixingError, RefusalError, View
+from veles_lite.onnx.reading.views import MixingError, View
+from veles_lite.onnx.refusals import RefusalError
 from veles_lite.ops.graph import FLOAT, DType
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.pooling import MaxPooling

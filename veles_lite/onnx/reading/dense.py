@@ -7,7 +7,7 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.onnx.reading.arithmetic import affine
 from veles_lite.onnx.reading.builder import Builder, Flow, Node, reads
-from veles_lite.onnx.reading.views import RefusalError
+from veles_lite.onnx.refusals import RefusalError
 from veles_lite.units.layers.activations import Softmax
 from veles_lite.units.layers.fully_connected import FullyConnected
 from veles_lite.units.layers.normalization import BatchNorm, LayerNorm

@@ -15,7 +15,8 @@ from veles_lite.flow.graph import give_names
 from veles_lite.onnx.reading import arithmetic, dense, operations, recurrent, resampling, windows  # noqa: F401 (they register)
 from veles_lite.onnx.reading.builder import LAYERS, OPERATIONS, Builder, Flow, Indices, Node, Reading, Value
 from veles_lite.onnx.reading.tracing import Operator, traced
-from veles_lite.onnx.reading.views import MixingError, RefusalError, View
+from veles_lite.onnx.reading.views import MixingError, View
+from veles_lite.onnx.refusals import RefusalError
 from veles_lite.ops.graph import FLOAT, DType
 from veles_lite.ops.leaves import value_type
 from veles_lite.units.layers.reshaping import Identity

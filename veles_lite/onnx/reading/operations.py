@@ -10,7 +10,8 @@ from onnx import TensorProto
 from veles_lite import ops
 from veles_lite.onnx.reading.builder import Builder, Flow, Node, computes
 from veles_lite.onnx.reading.tracing import Function, operands_of, traced, without
-from veles_lite.onnx.reading.views import MixingError, RefusalError, View
+from veles_lite.onnx.reading.views import MixingError, View
+from veles_lite.onnx.refusals import RefusalError
 from veles_lite.ops import Value
 from veles_lite.ops.graph import BOOL, FLOAT, INT
 

@@ -5,7 +5,8 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.onnx.gates import CELLS
 from veles_lite.onnx.reading.builder import Builder, Flow, Node, reads
-from veles_lite.onnx.reading.views import MixingError, RefusalError, View
+from veles_lite.onnx.reading.views import MixingError, View
+from veles_lite.onnx.refusals import RefusalError
 from veles_lite.units.layers.joins import ConcatJoin
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.resampling import Crop

@@ -9,7 +9,9 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.errors import VelesError
 from veles_lite.onnx.reading.builder import Builder, Flow, Indices, Node, Value, reads
-from veles_lite.onnx.reading.views import MixingError, RefusalError, View
+from veles_lite.onnx.reading.views import MixingError, View
+from veles_lite.onnx.refusals import RefusalError
+from veles_lite.onnx.resizing import resize_taps
 from veles_lite.ops.resampling import Taps
 from veles_lite.units.layers.embedding import Embedding
 from veles_lite.units.layers.layer import Layer
@@ -135,42 +137,9 @@ def _pad(builder: Builder, node: Node) -> Flow:
     keep_aspect_ratio_policy=["stretch"],
 )
 def _resize(builder: Builder, node: Node) -> Flow:
-    flow, sizes = node.flow(), node.given(3, "sizes", ())
-    axes = np.array(node.attributes.get("axes", range(len(flow.shape)))) % len(flow.shape)
-    old = np.array(flow.shape)[axes]
-    scales = sizes / old if len(sizes) else node.given(2 if node.opset > 10 else 1, "scales").astype(float)
-    new = sizes if len(sizes) else np.floor((scales * old).astype(np.float32)).astype(int)
-    return _resampled(
-        builder, flow, {axis: _blend(node, *rest) for axis, *rest in zip(axes, old, new, scales, strict=True)}
-    )
-
-
-def _blend(node: Node, old: int, new: int, scale: float) -> Taps:
-    cells, settings, early = np.arange(new), node.attributes, node.opset < 11
-    match settings.get("coordinate_transformation_mode", "asymmetric" if early else "half_pixel"):
-        case "asymmetric":
-            places = cells / scale
-        case "align_corners":
-            if abs(scale * old - new) > 1e-3:  # ONNX's reference and its runtimes disagree on it
-                raise RefusalError("with align_corners and a scale that gives no whole size")
-            places = np.linspace(0, old - 1, new)
-        case "pytorch_half_pixel" if new == 1:
-            places = np.zeros(1)
-        case way:
-            places = (cells + 0.5) / scale - 0.5 + (old - new / scale) / 2 * (way == "half_pixel_symmetric")
-    places = places.round(9)  # so that a tie stays one
-    if (mode := settings.get("mode", "nearest")) == "nearest":
-        rounding = settings.get("nearest_mode", "floor" if early else "round_prefer_floor")
-        shifted = places + {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
-        nearest = np.ceil(shifted) if rounding in ("ceil", "round_prefer_floor") else np.floor(shifted)
-        return Taps.picking(old, nearest.clip(0, old - 1).astype(int))
-    sources = np.floor(places).astype(int)[:, None] + (np.arange(2) if mode == "linear" else np.arange(-1, 3))
-    distance, bend = np.abs(sources - places[:, None]), settings.get("cubic_coeff_a", -0.75)
-    near, far = np.polyval([bend + 2, -bend - 3, 0, 1], distance), bend * np.polyval([1, -5, 8, -4], distance)
-    weights = 1 - distance if mode == "linear" else np.where(distance <= 1, near, far)
-    if settings.get("exclude_outside"):
-        weights = weights * ((sources >= 0) & (sources < old))
-    return Taps(old, sources.clip(0, old - 1), weights / weights.sum(axis=1, keepdims=True))
+    flow, scales = node.flow(), node.given(2 if node.opset > 10 else 1, "scales")
+    tables = resize_taps(flow.shape, node.attributes, node.opset, scales, node.given(3, "sizes"))
+    return _resampled(builder, flow, tables)
 
 
 def _resampled(

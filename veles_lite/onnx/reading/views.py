@@ -14,10 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from veles_lite.array import Shape, Values
-
-
-class RefusalError(Exception):
-    """What a node does that we can't. The message follows the operator's name."""
+from veles_lite.onnx.refusals import RefusalError
 
 
 class MixingError(RefusalError):

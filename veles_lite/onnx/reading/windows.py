@@ -9,7 +9,8 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.onnx.reading.arithmetic import affine
 from veles_lite.onnx.reading.builder import Builder, Flow, Indices, Node, Value, reads
-from veles_lite.onnx.reading.views import RefusalError, View
+from veles_lite.onnx.reading.views import View
+from veles_lite.onnx.refusals import RefusalError
 from veles_lite.units.layers.conv import Conv, Deconv
 from veles_lite.units.layers.depooling import Depooling
 from veles_lite.units.layers.normalization import LocalResponseNorm

@@ -6,6 +6,7 @@ import math
 
 from veles_lite.compiler.graph import unshaped
 from veles_lite.compiler.layouts import Layout, Path, moving, path_to
+from veles_lite.ops.attending import Attention, AttentionGradient
 from veles_lite.ops.convolution import Conv, WeightGradient
 from veles_lite.ops.graph import Node, Value
 from veles_lite.ops.pooling import Unpool
@@ -51,6 +52,18 @@ def matrix_layout(node: Node, place: int) -> tuple[Value, Layout] | None:
     return (base, layout) if steady and (len(matrix) < 2 or 1 in [run.stride for run in matrix]) else None
 
 
+def heads_layout(node: Node, place: int) -> tuple[Value, Layout] | None:
+    """If attention can read this input through its views: what lies under them, and a layout with a run for each of
+    its four axes. Only a mask's last one may have another stride than 1."""
+    op = node.op.forward if isinstance(node.op, AttentionGradient) else node.op
+    if not isinstance(op, Attention) or node.inputs[place].ndim != 4:
+        return None
+    base, path = path_to(node.inputs[place])
+    layout = Layout.of(base.size, path).split(node.inputs[place].shape)
+    any_stride = layout.runs[-1].size == 1 or (place == 3 and "mask" in op.options)
+    return (base, layout) if layout.below is None and (any_stride or layout.runs[-1].stride == 1) else None
+
+
 def operands(node: Node, fuse: bool) -> list[Value]:
     """The values that a tuned kernel needs in memory."""
     needed: list[Value] = []
@@ -58,7 +71,8 @@ def operands(node: Node, fuse: bool) -> list[Value]:
         if fuse and (unpool := unpooled_operand(node, place)):
             needed += map(unshaped, unpool.inputs)
         else:
-            needed.append(matrix[0] if (matrix := matrix_layout(node, place)) else unshaped(value))
+            strided = matrix_layout(node, place) or heads_layout(node, place)
+            needed.append(strided[0] if strided else unshaped(value))
     return needed
 
 

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from veles_lite.ops.assembly import concatenate, pad, repeat, stack, tile
+from veles_lite.ops.attending import attention
 from veles_lite.ops.convolution import conv, conv_transpose
 from veles_lite.ops.creation import arange, asarray, full, ones, ones_like, zeros, zeros_like
 from veles_lite.ops.elementwise import (
@@ -32,8 +33,8 @@ float32, int32, int8, uint8, bool = np.float32, np.int32, np.int8, np.uint8, np.
 inf, nan, pi, newaxis = math.inf, math.nan, math.pi, None
 
 __all__ = [
-    "Value", "abs", "add", "all", "any", "arange", "argmax", "argmin", "asarray", "astype", "avg_pool", "bitwise_and",
-    "bitwise_or", "bitwise_xor", "bool", "broadcast_to", "ceil", "clip", "concat", "concatenate", "conv",
+    "Value", "abs", "add", "all", "any", "arange", "argmax", "argmin", "asarray", "astype", "attention", "avg_pool",
+    "bitwise_and", "bitwise_or", "bitwise_xor", "bool", "broadcast_to", "ceil", "clip", "concat", "concatenate", "conv",
     "conv_transpose", "cos", "depool", "divide", "equal", "erf", "exp", "expand_dims", "expm1", "flip", "float32",
     "floor", "floor_divide", "full", "greater", "greater_equal", "inf", "int8", "int32", "invert", "isfinite", "isnan",
     "layer_norm", "less", "less_equal", "log", "log1p", "log_softmax", "logical_and", "logical_not", "logical_or",

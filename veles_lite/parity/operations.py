@@ -26,6 +26,11 @@ def _whole(x: Value) -> Value:
     return ops.astype(x * 40, ops.int32)
 
 
+def _masked_attention(x: Value) -> Value:
+    """Some rows see nothing."""
+    return ops.attention(x[:, :, :5], x[:, :1], x[..., 2:], mask=(x[:, :1, :5, :1] > -0.5) & (x[:, :, None, :, 0] > 0))
+
+
 OPERATION_CASES = [
     case("functions", (3, 21), lambda x: ops.log1p(x * x) + ops.cos(x) * ops.expm1(x) + (2 + ops.sin(x)) ** x),
     case("integers", (3, 21), lambda x: x * ((_whole(x) // 7 ^ _whole(x) % -5) + ops.astype(_whole(x) * 9, ops.int8))),
@@ -33,6 +38,9 @@ OPERATION_CASES = [
     case("reductions", (2, 3, 4, 37), lambda x: ops.max(x, (1, 3), keepdims=True) * ops.var(x, -1, keepdims=True)),
     case("long sums", (2, 9000), lambda x: ops.logsumexp(x, 1, keepdims=True) + ops.min(x, 1, keepdims=True)),
     case("stacked products", (2, 3, 5, 19), lambda x: ops.softmax(x @ x.mT / 9) @ x),
+    case("attention, causal", (2, 70, 2, 9), lambda x: ops.attention(*ops.split(x.swapaxes(1, 2), 3, 3), causal=True)),
+    case("attention, masked", (2, 2, 37, 19), _masked_attention),
+    case("attention, a bias and dropout", (2, 2, 7, 7), lambda x: ops.attention(x, x, x, mask=x[:, :1], dropout=0.3)),
     case("gather", (3, 7, 5), lambda x: x[:, [6, 0, -1, 2]] * ops.take_along_axis(x, x.argmax(1, keepdims=True), 1)),
     case("scatter", (3, 7, 5), lambda x: ops.scatter_add(x, abs(_whole(x)) % 7, x * x, axis=1)),
     case("random values", (3, 37), lambda x: x * ops.normal(x.shape)),

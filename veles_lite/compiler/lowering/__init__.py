@@ -3,7 +3,15 @@
 from collections.abc import Iterable
 
 from veles_lite.compiler.fusion import Group
-from veles_lite.compiler.lowering import generated, lookups, normalization, products, recurrence, windows  # noqa: F401 (they register)
+from veles_lite.compiler.lowering import (  # noqa: F401 (they register)
+    attention,
+    generated,
+    lookups,
+    normalization,
+    products,
+    recurrence,
+    windows,
+)
 from veles_lite.compiler.lowering.site import LOWERINGS, Opaque, Site
 from veles_lite.compiler.memory import Placement
 from veles_lite.devices.device import Target

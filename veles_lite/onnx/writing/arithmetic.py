@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from veles_lite.array import Values
 from veles_lite.onnx.gates import CELLS
@@ -161,3 +161,22 @@ def _recurrent(draft: Draft, node: Any, x: Value, *state: Value) -> Term:
     if not op.all_steps:
         return Term(draft.node("Squeeze", last, np.array([0])), 2)
     return Term(draft.node("Transpose", draft.node("Squeeze", every, np.array([1])), perm=[1, 0, 2]), 3)
+
+
+@writes("attention")
+def _attention(draft: Draft, node: Any, q: Value, k: Value, v: Value, *mask: Value) -> Term:
+    """Spelt out, since the operator of that name is newer than most runtimes."""
+    op, make = node.op.settings["op"], draft.node
+    if op.dropout:
+        raise UnwritableError(node, "random values")
+    keys = make("Transpose", draft.last(k), perm=[0, 1, 3, 2])
+    scores = make("Mul", make("MatMul", draft.last(q), keys), op.scale)
+    scores = make("Add", scores, draft.last(mask[0])) if mask else scores
+    if op.causal:
+        hidden = numpy_helper.from_array(np.array([-np.inf], np.float32))
+        square = make("ConstantOfShape", make("Shape", scores, start=2), value=hidden)
+        scores = make("Add", scores, make("Trilu", square, np.array(1)))
+    weights = make("Softmax", scores, axis=-1)
+    if mask:
+        weights = make("Where", make("Equal", make("ReduceMax", scores, np.array([-1])), -np.inf), 0.0, weights)
+    return Term(make("MatMul", weights, draft.last(v)), 4)

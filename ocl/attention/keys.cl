@@ -1,0 +1,38 @@
+// The gradients of attention's keys and values, from weights that are computed again. A work-item owns some keys and
+// gathers from all queries, so no sum is shared; see blocks.cl.
+
+#include "attention/blocks.cl"
+
+KERNEL keys(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float) deltas,
+            OUT(float) key_gradient, OUT(float) value_gradient) {
+  FOR_EACH(index, BATCH * HEADS * CEIL_DIV(KEYS, LANES)) {
+    const Task task = TASK(index, KEYS);
+    const int queries = task.first < task.keys ? task.queries : 0, sample = task.sample, head = task.head;
+    GLOBAL const float* dy = dys + DY_START;
+    Lanes k[PADDED(DEPTH)], values[PADDED(VALUE_DEPTH)], dk[PADDED(DEPTH)], dv[PADDED(VALUE_DEPTH)];
+    Lanes weights[BLOCK], pulls[BLOCK], one, scale;
+    FOR_LANES(v) one[v] = 1.0f, scale[v] = SCALE;
+    if (queries) {
+      take_rows(k, DEPTH, task.k, K_STEP, task.first, task.keys);
+      take_rows(values, VALUE_DEPTH, task.v, V_STEP, task.first, task.keys);
+    }
+    clear(dk, DEPTH);
+    clear(dv, VALUE_DEPTH);
+    for (int start = CAUSAL ? task.first : 0; start < queries; start += BLOCK) {
+      const int count = min(BLOCK, queries - start);
+      dot_rows(weights, k, DEPTH, task.q + start * Q_STEP, Q_STEP, count);
+      dot_rows(pulls, values, VALUE_DEPTH, dy + start * DY_STEP, DY_STEP, count);
+      FOR_BLOCK(j, count) FOR_LANES(v) {
+        const int query = start + j;
+        const vec shifted = score(task, weights[j][v], v, query, false) - LINE(statistics, 2, 0)[query];
+        const vec weight = exp(shifted) * LINE(statistics, 2, 1)[query], stays = kept(task, v, query, false);
+        pulls[j][v] = weight * (pulls[j][v] * stays - LINE(deltas, 1, 0)[query]);
+        weights[j][v] = weight * stays;
+      }
+      add_rows(dv, VALUE_DEPTH, one, weights, dy + start * DY_STEP, DY_STEP, count);
+      add_rows(dk, DEPTH, one, pulls, task.q + start * Q_STEP, Q_STEP, count);
+    }
+    give_rows(key_gradient, KEYS, DEPTH, task, dk, scale, task.keys);
+    give_rows(value_gradient, KEYS, VALUE_DEPTH, task, dv, one, task.keys);
+  }
+}

@@ -1,0 +1,52 @@
+// The gradient of attention's queries, from weights that are computed again. A work-item owns some queries; see
+// blocks.cl. It also writes their `deltas` (BATCH, HEADS, QUERIES), the result times its gradient, for keys.cl.
+// With OF_SCORES it writes the scores' gradient instead, (BATCH, HEADS, QUERIES, KEYS), which is that of a mask.
+
+#include "attention/blocks.cl"
+
+FUNCTION void store_scores(GLOBAL float* gradient, const Task task, int v, int key, vec values) {
+  Floats lanes;
+  lanes.all = own_rows(task, v) < task.queries ? values : (vec)(0.0f);
+  UNROLLED(i, WIDTH) if (task.first + v * WIDTH + i < QUERIES)
+    LINE(gradient, KEYS, 0)[(task.first + v * WIDTH + i) * KEYS + key] = lanes.lane[i];
+}
+
+KERNEL queries(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float) results,
+               OUT(float) gradient, OUT(float) deltas) {
+  FOR_EACH(index, BATCH * HEADS * CEIL_DIV(QUERIES, LANES)) {
+    const Task task = TASK(index, QUERIES);
+    const int keys = seen_keys(task), sample = task.sample, head = task.head;
+    Lanes q[PADDED(DEPTH)], dy[PADDED(VALUE_DEPTH)], sums[PADDED(DEPTH)], weights[BLOCK], pulls[BLOCK];
+    Lanes top, inverse, delta, one, scale;
+    FOR_LANES(v) {
+      top[v] = load_own(LINE(statistics, 2, 0), task, v);
+      inverse[v] = load_own(LINE(statistics, 2, 1), task, v);
+      delta[v] = 0.0f, one[v] = 1.0f, scale[v] = SCALE;
+    }
+    if (keys) {
+      Lanes result[PADDED(VALUE_DEPTH)];
+      take_rows(dy, VALUE_DEPTH, dys + DY_START, DY_STEP, task.first, task.queries);
+      take_rows(result, VALUE_DEPTH, results + RESULT_START, RESULT_STEP, task.first, task.queries);
+      FOR_DEPTH(d, VALUE_DEPTH) FOR_LANES(v) delta[v] += dy[d][v] * result[d][v];
+      take_rows(q, DEPTH, task.q, Q_STEP, task.first, task.queries);
+    }
+    clear(sums, DEPTH);
+    for (int start = 0; start < keys; start += BLOCK) {
+      const int count = min(BLOCK, keys - start);
+      dot_rows(weights, q, DEPTH, task.k + start * K_STEP, K_STEP, count);
+      dot_rows(pulls, dy, VALUE_DEPTH, task.v + start * V_STEP, V_STEP, count);
+      FOR_BLOCK(j, count) FOR_LANES(v) {
+        const vec weight = exp(score(task, weights[j][v], v, start + j, true) - top[v]) * inverse[v];
+        pulls[j][v] = weight * (pulls[j][v] * kept(task, v, start + j, true) - delta[v]);
+        if (OF_SCORES) store_scores(gradient, task, v, start + j, pulls[j][v]);
+      }
+      if (!OF_SCORES) add_rows(sums, DEPTH, one, pulls, task.k + start * K_STEP, K_STEP, count);
+    }
+    if (OF_SCORES) {
+      for (int key = keys; key < KEYS; key++) FOR_LANES(v) store_scores(gradient, task, v, key, 0.0f);
+    } else {
+      FOR_LANES(v) store_own(LINE(deltas, 1, 0), task, v, delta[v]);
+      give_rows(gradient, QUERIES, DEPTH, task, sums, scale, task.queries);
+    }
+  }
+}

@@ -1,0 +1,73 @@
+"""Plans the kernels in ocl/attention/."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from veles_lite.array import Array
+from veles_lite.compiler.graph import unshaped
+from veles_lite.compiler.layouts import Layout
+from veles_lite.compiler.lowering.site import Site, lowers
+from veles_lite.compiler.patterns import heads_layout
+from veles_lite.compiler.products.cpu.tiles import registers
+from veles_lite.devices.device import Target
+from veles_lite.kernels.launch import Grid, Launch, ceil_div, group_size, spread
+from veles_lite.ops.attending import Attention, AttentionGradient
+
+_OPERANDS = ("q", "k", "v", "mask", "query_lengths", "key_lengths", "seeds")
+# Small groups leave each work-item the most registers.
+_GPU_GROUP, _DEEPEST_IN_REGISTERS = 64, 64
+
+
+@lowers(Attention)
+def _forward(site: Site, op: Attention) -> Iterator[Launch]:
+    yield _launch(site, "forward", op, [])
+
+
+@lowers(AttentionGradient)
+def _backward(site: Site, op: AttentionGradient) -> Iterator[Launch]:
+    if op.of == "keys":
+        yield _launch(site, "keys", op.forward, ["dy", "statistics", "deltas"])
+    else:
+        yield _launch(site, "queries", op.forward, ["dy", "statistics", "result"], OF_SCORES=op.of == "scores")
+
+
+def _launch(site: Site, kernel: str, op: Attention, more: list[str], **constants: object) -> Launch:
+    arrays: dict[str, Array] = {}
+    constants |= {"MASK_START": 0, "MASK_STEP": 0, "MASK_KEY_STEP": 0}
+    for place, name in enumerate([*_OPERANDS[:3], *op.options, *more]):
+        value = site.node.inputs[place]
+        base, layout = heads_layout(site.node, place) or (unshaped(value), Layout.of(value.size).split(value.shape))
+        arrays[name] = site.placement.array(base)
+        constants |= _strides(name.upper(), layout) if value.ndim == 4 and name != "statistics" else {}
+    (batch, heads, queries, depth), (*_, keys, value_depth) = (map(int, site.node.inputs[at].shape) for at in (0, 2))
+    constants |= {"BATCH": batch, "HEADS": heads, "QUERIES": queries, "KEYS": keys, "DEPTH": depth}
+    constants |= {"VALUE_DEPTH": value_depth, "CAUSAL": op.causal, "SCALE": op.scale, "MASKED": "mask" in arrays}
+    constants |= {"RAGGED_QUERIES": "query_lengths" in arrays, "RAGGED_KEYS": "key_lengths" in arrays}
+    constants |= {"THRESHOLD": op.threshold, "KEPT": 1 / (1 - op.dropout)}
+    rows, target = keys if kernel == "keys" else queries, site.target
+    tiling = _tiling(target, rows, max(depth, value_depth))
+    tasks = batch * heads * ceil_div(rows, tiling["TILE_VECTORS"] * target.width)
+    size = group_size(target, min(tasks, _GPU_GROUP))
+    return Launch(
+        f"attention/{kernel}.cl",
+        grid=spread(target, tasks, least=1) if target.shapes == "cpu" else Grid(ceil_div(tasks, size), size),
+        reads=[arrays.get(name) for name in (*_OPERANDS, *more)],
+        writes=[*site.outputs, None][:2],
+        constants=constants | tiling,
+    )
+
+
+def _strides(name: str, layout: Layout) -> dict[str, object]:
+    sample, head, row, last = (run.stride for run in layout.runs)
+    start = f"({layout.offset} + sample * {sample} + head * {head})"
+    return {f"{name}_START": start, f"{name}_STEP": row} | ({"MASK_KEY_STEP": last} if name == "MASK" else {})
+
+
+def _tiling(target: Target, rows: int, depth: int) -> dict[str, int]:
+    """Rows are padded to a multiple of GRAIN. Deep ones take one vector, so that they fit a thread's stack."""
+    if target.shapes == "gpu":
+        return {"TILE": 2, "TILE_VECTORS": 1, "BLOCK": 2, "GRAIN": 2, "IN_REGISTERS": depth <= _DEEPEST_IN_REGISTERS}
+    vectors = 2 if rows > target.width and depth <= 256 else 1
+    tile = min(8, registers(target) // 2 // vectors)
+    return {"TILE": tile, "TILE_VECTORS": vectors, "BLOCK": 64, "GRAIN": max(tile, target.width), "IN_REGISTERS": False}

@@ -1,26 +1,33 @@
 // A stack of matrix products. `left` is (ROWS, DEPTH) and `right` is (DEPTH, FILTERS), each with its own _START
-// and _STEP constants, so either may be a view. With DEPTH_PER_SAMPLE, only live samples are summed.
+// and _STEP constants, so either may be a view. See products/live.cl for the rows that are padding.
 
 #include "gpu/operands.cl"
+#include "products/live.cl"
 
 FUNCTION Problem set_up(Problem problem, int index, GLOBAL const int* live) {
   problem.group = PROBLEMS == 1 ? 0 : index;
-  if (DEPTH_PER_SAMPLE) problem.depth = live[0] * DEPTH_PER_SAMPLE;
+  problem.depth = LIVE_DEPTH;
+  problem.live = live;
   return problem;
 }
 
 FUNCTION void fetch_left(const Problem own, uint row, uint k, float* run) {
   const uint problem = own.group;
-  load_run(run, own.left + LEFT_START + row * LEFT_ROW_STEP + k * LEFT_DEPTH_STEP, LEFT_RUN);
+  GLOBAL const int* live = own.live;
+  if (!RAGGED_ROWS || row < LIVE_ROWS)
+    load_run(run, own.left + LEFT_START + ROW_AT(row) * LEFT_ROW_STEP + K_AT(k) * LEFT_DEPTH_STEP, LEFT_RUN);
 }
 
 FUNCTION void fetch_right(const Problem own, uint column, uint k, float* run) {
   const uint problem = own.group;
-  load_run(run, own.right + RIGHT_START + k * RIGHT_DEPTH_STEP + column * RIGHT_COLUMN_STEP, RIGHT_RUN);
+  GLOBAL const int* live = own.live;
+  load_run(run, own.right + RIGHT_START + K_AT(k) * RIGHT_DEPTH_STEP + column * RIGHT_COLUMN_STEP, RIGHT_RUN);
 }
 
 FUNCTION void deliver_window(const Problem problem, const Epilogue epilogue, int row, int column, const float* sums) {
-  deliver(epilogue, problem.group * ROWS + row, column, sums[0]);
+  GLOBAL const int* live = problem.live;
+  deliver(epilogue, problem.group * ROWS + ROW_AT(row), column, RAGGED_ROWS && row >= LIVE_ROWS ? 0.0f : sums[0]);
 }
 
+#define IS_PADDING(row) (RAGGED_ROWS && (row) >= LIVE_ROWS)
 #include "gpu/tiles.cl"

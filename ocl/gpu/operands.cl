@@ -7,6 +7,7 @@ typedef struct {
   GLOBAL const float *left, *right;
   GLOBAL const int *left_offsets, *right_offsets;
   int depth, group, phase_y, phase_x;
+  GLOBAL const int* live;
 } Problem;
 
 #define WEIGHT_AT(group, ky, kx, channel, filter) \

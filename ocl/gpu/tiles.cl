@@ -5,6 +5,7 @@
 //   void fetch_left(problem, row, k, run)          LEFT_RUN elements, along k if LEFT_ALONG_DEPTH, else along rows
 //   void fetch_right(problem, column, k, run)      likewise, with RIGHT_RUN and RIGHT_ALONG_DEPTH
 //   void deliver_window(problem, epilogue, row, column, sums)   the WINDOW sums from this row down
+//   IS_PADDING(row)                                optional: whether no sums are needed from this row on
 //
 // The fetches take unsigned indices, which are cheaper to divide.
 //
@@ -18,6 +19,10 @@
 #define OPERAND_PARAMETERS IN(float) left, IN(int) left_offsets, IN(float) right, IN(int) right_offsets
 #define OPERANDS {left, right, left_offsets, right_offsets, DEPTH, 0, 0, 0}
 #define PART_AT(split, index, row, column) ((((split) * PROBLEMS + (index)) * ROWS + (row)) * FILTERS + (column))
+
+#ifndef IS_PADDING
+#define IS_PADDING(row) false
+#endif
 
 #if !FINISHING
 
@@ -97,7 +102,7 @@ KERNEL tiles(OPERAND_PARAMETERS, EPILOGUE_READS, EPILOGUE_WRITES, OUT(float) par
   const int index = GROUP_ID / blocks % PROBLEMS, split = SPLITS == 1 ? 0 : GROUP_ID / blocks / PROBLEMS;
   const int item_y = LOCAL_ID / ITEMS_ACROSS, item_x = LOCAL_ID % ITEMS_ACROSS;
   const Problem operands = OPERANDS, problem = set_up(operands, index, live);
-  const int begin = split * SPLIT_DEPTH, end = min(problem.depth, begin + SPLIT_DEPTH);
+  const int begin = split * SPLIT_DEPTH, end = IS_PADDING(top) ? begin : min(problem.depth, begin + SPLIT_DEPTH);
 
   float tile[TILE_COLUMNS][TILE_ROWS];
   UNROLLED(j, TILE_COLUMNS) UNROLLED(i, TILE_ROWS) tile[j][i] = 0.0f;

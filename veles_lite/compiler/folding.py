@@ -32,12 +32,12 @@ class _Affine:
         return replace(self, shift=operand if self.shift is None else self.shift + operand)
 
     def value(self) -> Value:
-        (x, weights), op = self.inputs, self.product.op
+        (x, weights, *live), op = self.inputs, self.product.op
         if (scale := self.scale) is not None:
             if isinstance(op, Conv) and op.transposed:  # its filters lie on the axis before the last, in groups
                 scale = repeat(reshape(scale, (op.groups, -1)).T, weights.shape[-1] // op.groups, axis=1)
             weights = weights * scale
-        sums = emit(op, [x, weights], *self.product.outputs[0].type)
+        sums = emit(op, [x, weights, *live], *self.product.outputs[0].type)
         return sums if self.shift is None else sums + self.shift
 
 
@@ -48,7 +48,7 @@ def fold_scales(graph: Graph) -> Graph:
     def rule(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
         result = node.outputs[0]
         match node.op, inputs:
-            case Conv() | MatMul(), [_, weights] if _is_constant(weights) and (
+            case Conv() | MatMul(), [_, weights, *_] if _is_constant(weights) and (
                 isinstance(node.op, Conv) or weights.ndim == 2
             ):
                 chains[result] = _Affine(node, inputs)

@@ -4,39 +4,59 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.elementwise import promote
-from veles_lite.ops.graph import FLOAT, Gradients, Node, Operand, Operation, Value, emit
-from veles_lite.ops.masks import live_of, masked
-from veles_lite.ops.sizes import BatchSize, broadcast_shapes
+from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit
+from veles_lite.ops.masks import lengths_of, live_of, masked
+from veles_lite.ops.sizes import BatchSize, Padded, Steps, broadcast_shapes
 from veles_lite.ops.views import broadcast_to, expand_dims, squeeze, with_shape
 
 
 @dataclass(frozen=True)
 class MatMul(Operation):
-    """(..., M, K) times (K, N) or (..., K, N), with equal leading axes.
+    """(..., M, K) times (K, N) or (..., K, N), with equal leading axes. A third input says what is padding.
 
-    With `k_per_sample`, K runs over the batch, and a third input, its live counts, says where to stop.
+    With `k_per_sample`, K runs over the batch, and that input has the live counts. With `ragged`, the rows or K run
+    over the steps of sequences of unequal length, and it is their `LiveRows`. Rows of padding give zeros.
     """
 
     k_per_sample: int = 0
+    ragged: Literal["rows", "k"] | None = None
 
     def compute(self, node: Node, *inputs: Values) -> Values:
         a, b, *live = inputs
-        if live:
-            a, b = a[..., : live[0][0] * self.k_per_sample], b[..., : live[0][0] * self.k_per_sample, :]
         if b.ndim == 2 and a.size:  # as one product, which numpy wouldn't do by itself
             a = a.reshape(-1, a.shape[-1])
-        return np.reshape(a @ b, node.outputs[0].shape)
+        if not live:
+            return np.reshape(a @ b, node.outputs[0].shape)
+        count = live[0][0]
+        chosen = live[0][1 : 1 + count] if self.ragged else slice(count * self.k_per_sample)
+        if self.ragged != "rows":
+            return np.reshape(a[..., chosen] @ b[..., chosen, :], node.outputs[0].shape)
+        product = np.zeros((len(a), b.shape[1]), a.dtype)
+        product[chosen] = a[chosen] @ b
+        return product
 
     def gradient(self, node: Node, dy: Value) -> Gradients:
         a, b, *_ = node.inputs
-        dy = masked(dy)
+        dy = dy if self.ragged else masked(dy)
         return matmul(dy, b.mT), matmul(a.mT, dy) if b.ndim > 2 else outer_sum(a, dy)
+
+
+@dataclass(frozen=True)
+class LiveRows(Operation):
+    """From the lengths of a batch: how many of its steps are no padding, their flat places, and then all others."""
+
+    steps: int
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        padding = (np.arange(self.steps) >= inputs[0][:, None]).ravel()
+        return np.append(np.count_nonzero(~padding), np.argsort(padding, kind="stable"))
 
 
 def matmul(x1: Operand, x2: Operand) -> Value:
@@ -49,6 +69,8 @@ def matmul(x1: Operand, x2: Operand) -> Value:
     if b.ndim == 1:
         return squeeze(matmul(a, expand_dims(b, 1)), -1)
     (k,), stack = broadcast_shapes(a.shape[-1:], b.shape[-2:-1]), broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if b.ndim == 2 and not any(isinstance(size, Padded) for size in b.shape) and (rows := _live_rows(a)) is not None:
+        return emit(MatMul(ragged="rows"), [a, b, rows], (*a.shape[:-1], b.shape[-1]))
     a = masked(broadcast_to(a, (*stack, a.shape[-2], k)))
     b = masked(broadcast_to(b, (*(stack if b.ndim > 2 else ()), k, b.shape[-1])))
     shape = (*a.shape[:-1], b.shape[-1])
@@ -61,7 +83,18 @@ def matmul(x1: Operand, x2: Operand) -> Value:
 
 def outer_sum(a: Value, b: Value) -> Value:
     """(..., M) and (..., N) give (M, N), summed over all other axes. One of them must be zero past the ends."""
+    if (rows := _live_rows(a)) is not None and not isinstance(b.shape[-1], Padded):
+        return emit(MatMul(ragged="k"), [_as_rows(a).T, _as_rows(b), rows], (a.shape[-1], b.shape[-1]))
     return matmul(_as_rows(a).T, _as_rows(b))
+
+
+def _live_rows(x: Value) -> Value | None:
+    """If x is (batch, time, features), of sequences of unequal length."""
+    match x.shape:
+        case (BatchSize() as batch, Steps() as steps, last) if batch == batch.samples and not isinstance(last, Padded):
+            lengths = lengths_of(steps)
+            return None if lengths is None else emit(LiveRows(int(steps)), [lengths], (1 + int(batch) * steps,), INT)
+    return None
 
 
 def _as_rows(x: Value) -> Value:

@@ -17,10 +17,10 @@ from veles_lite.compiler.lowering.windows import RANKS
 from veles_lite.compiler.patterns import matrix_layout, unpooled_operand
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images, Matrix
-from veles_lite.kernels.launch import Launch
+from veles_lite.kernels.launch import Launch, spread
 from veles_lite.ops.convolution import Conv, WeightGradient
 from veles_lite.ops.pooling import Pick, Select, Unpool
-from veles_lite.ops.products import MatMul
+from veles_lite.ops.products import LiveRows, MatMul
 
 
 @lowers(Conv)
@@ -43,8 +43,15 @@ def _weight_gradient(site: Site, op: WeightGradient) -> Iterable[Launch]:
 @lowers(MatMul)
 def _matmul(site: Site, op: MatMul) -> Iterable[Launch]:
     left, right = _matrix(site, 0), _matrix(site, 1)
-    live = site.placement.array(site.node.inputs[2]) if op.k_per_sample else None
-    return products.matmul(site.target, left, right, _epilogue(site, right.columns), live, op.k_per_sample)
+    live = site.placement.array(site.node.inputs[2]) if len(site.node.inputs) > 2 else None
+    return products.matmul(site.target, left, right, _epilogue(site, right.columns), live, op)
+
+
+@lowers(LiveRows)
+def _live_rows(site: Site, op: LiveRows) -> Iterable[Launch]:
+    constants = {"BATCH": (batch := site.node.inputs[0].size), "STEPS": op.steps}
+    grid = spread(site.target, batch)
+    return [Launch("products/live_rows.cl", grid=grid, reads=site.inputs, writes=site.outputs, constants=constants)]
 
 
 def _images(site: Site, place: int) -> Images:

@@ -10,14 +10,17 @@ from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images, Matrix
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch
+from veles_lite.ops.products import MatMul
+
+_WHOLE = MatMul()
 
 
 def matmul(
-    target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, live: Array | None = None, k_per_sample: int = 0
+    target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, live: Array | None = None, op: MatMul = _WHOLE
 ) -> Iterator[Launch]:
-    """left × right. With `k_per_sample`, K runs over the batch, and stops after the `live` samples."""
+    """left × right. The `op` says how `live` tells the padding."""
     plan = cpu.matmul if target.shapes == "cpu" else gpu.matmul
-    return plan(target, left, right, replace(epilogue, live=live), k_per_sample)
+    return plan(target, left, right, replace(epilogue, live=live), op)
 
 
 def correlate(

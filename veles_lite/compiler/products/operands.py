@@ -8,6 +8,7 @@ from veles_lite.array import Array
 from veles_lite.compiler.expressions import Expression, macros
 from veles_lite.compiler.layouts import Layout, Run
 from veles_lite.kernels.launch import Include
+from veles_lite.ops.products import MatMul
 from veles_lite.ops.window import Window
 
 _SINGLE = Layout(())
@@ -104,13 +105,14 @@ class Epilogue:
         }
 
 
-def matmul_constants(left: Matrix, right: Matrix, epilogue: Epilogue, k_per_sample: int) -> dict[str, object]:
+def matmul_constants(left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul) -> dict[str, object]:
     constants = epilogue.constants((1, left.rows, right.columns))
     constants |= {"PROBLEMS": left.stack.size, "ROWS": left.rows, "DEPTH": left.columns, "FILTERS": right.columns}
     constants["LEFT_ROW_STEP"], constants["LEFT_DEPTH_STEP"] = left.steps
     constants["RIGHT_DEPTH_STEP"], constants["RIGHT_COLUMN_STEP"] = right.steps
     constants["LEFT_START"], constants["RIGHT_START"] = (f"({side.stack.address('problem')})" for side in (left, right))
-    return constants | {"DEPTH_PER_SAMPLE": k_per_sample}
+    constants |= {"RAGGED_ROWS": op.ragged == "rows", "RAGGED_DEPTH": op.ragged == "k"}
+    return constants | {"DEPTH_PER_SAMPLE": op.k_per_sample}
 
 
 def _image(shape: tuple[int, int, int], pool: Window | None) -> tuple[int, ...]:

@@ -1,32 +1,37 @@
 """Plans ocl/cpu/matmul.cl."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
+from veles_lite.array import Array
 from veles_lite.compiler.products.cpu.tasks import task_launch
 from veles_lite.compiler.products.cpu.tiles import CACHE_FLOATS, even_bands, register_tiles, step_cycles
 from veles_lite.compiler.products.operands import Epilogue, Matrix, matmul_constants
+from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div
+from veles_lite.ops.products import MatMul
+
+_MANY_ROWS = 840
 
 
-def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, k_per_sample: int) -> Iterator[Launch]:
+def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul) -> Iterator[Launch]:
     rows, depth, columns = left.rows, left.columns, right.columns
-    _, tile_rows, vectors = min(
-        (
-            ceil_div(columns, vectors * target.width) * ceil_div(rows, tall) * step_cycles(tall, vectors),
-            tall,
-            vectors,
-        )
-        for vectors, most in register_tiles(target, columns)
-        # Rows that lie a power of two apart compete for one cache set, which holds 8 lines or more.
-        for tall in range(1, min(rows, most, 8 if not left.transposed else most) + 1)
-    )
+    packed = right.values.is_constant and right.stack.size == 1 and op.ragged != "k"
+    # Packed weights serve programs of all batch sizes, so their lanes mustn't depend on the rows.
+    only = _tile(target, _MANY_ROWS, columns, 8)[1] if packed else None
+    # Rows that lie a power of two apart compete for one cache set, which holds 8 lines or more.
+    tile_rows, vectors = _tile(target, rows, columns, rows if left.transposed and op.ragged != "rows" else 8, only)
     lanes = vectors * target.width
     panels = ceil_div(columns, lanes)
+    if packed:
+        packing = Packing(right.across, lanes, ((1, 0), (1, 0), right.down), start=right.stack.offset)
+        weights, right = right.values, replace(right, values=Array.temporary([packing.size]))
+        yield packing.pack(target, weights, right.values)
     piece = even_bands(depth, 3 * CACHE_FLOATS // 4 // lanes, target.width)
     # Each band stages the panels anew, so bands are as tall as keeping the cores busy allows.
     band = even_bands(rows, min(256, ceil_div(rows, ceil_div(target.cores, panels * left.stack.size))), tile_rows)
-    tiling = {"TILE_ROWS": tile_rows, "TILE_VECTORS": vectors, "BAND_ROWS": band, "SLICE": piece}
+    tiling = {"TILE_ROWS": tile_rows, "TILE_VECTORS": vectors, "BAND_ROWS": band, "SLICE": piece, "PACKED": packed}
     yield task_launch(
         "cpu/matmul.cl",
         target,
@@ -34,6 +39,17 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, k_pe
         scratch=(piece + band) * lanes,
         reads=[left.values, right.values, *epilogue.reads],
         writes=epilogue.writes,
-        constants=matmul_constants(left, right, epilogue, k_per_sample) | tiling,
+        constants=matmul_constants(left, right, epilogue, op) | tiling,
         includes=epilogue.includes,
     )
+
+
+def _tile(target: Target, rows: int, columns: int, tallest: int, only: int | None = None) -> tuple[int, int]:
+    """The rows and the vectors of the fastest register tile, or of that with `only` so many vectors."""
+    _, tall, vectors = min(
+        (ceil_div(columns, vectors * target.width) * ceil_div(rows, tall) * step_cycles(tall, vectors), tall, vectors)
+        for vectors, most in register_tiles(target, columns)
+        for tall in range(1, min(rows, most, tallest) + 1)
+        if only in (None, vectors)
+    )
+    return tall, vectors

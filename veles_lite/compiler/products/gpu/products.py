@@ -9,20 +9,26 @@ from veles_lite.compiler.products.gpu.tiling import Product, Side, best_tiling
 from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, matmul_constants
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Grid, Launch, ceil_div, column_teams
+from veles_lite.ops.products import MatMul
 
 _MATRIX_COST = 4
 
 
-def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, k_per_sample: int) -> Iterator[Launch]:
+def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul) -> Iterator[Launch]:
+    # Along an axis of sequences' steps, neighbours needn't be neighbours in memory.
+    left_gathers, right_gathers = (
+        op.ragged == ("rows" if left.transposed else "k"),
+        op.ragged == "k" and right.transposed,
+    )
     product = Product(
         problems=left.stack.size,
         rows=left.rows,
         columns=right.columns,
         depth=left.columns,
-        left=Side(not left.transposed, _aligned(left), _MATRIX_COST),
-        right=Side(right.transposed, _aligned(right), _MATRIX_COST),
+        left=Side(not left.transposed, 1 if left_gathers else _aligned(left), _MATRIX_COST),
+        right=Side(right.transposed, 1 if right_gathers else _aligned(right), _MATRIX_COST),
     )
-    constants = matmul_constants(left, right, epilogue, k_per_sample)
+    constants = matmul_constants(left, right, epilogue, op)
     return _launches(target, "gpu/matmul.cl", product, Images(left.values), Images(right.values), epilogue, constants)
 
 

@@ -25,6 +25,7 @@ from veles_lite.units.layers.activations import (
     Softplus,
     Tanh,
 )
+from veles_lite.units.layers.attention import CrossAttention, MultiHeadAttention, TransformerBlock
 from veles_lite.units.layers.augmentation import (
     ColorJitter,
     Mixup,
@@ -49,10 +50,12 @@ from veles_lite.units.layers.pooling import (
     MaxPooling,
     MinPooling,
 )
+from veles_lite.units.layers.positions import LearnedPositions, RotaryPositions, SinusoidalPositions
 from veles_lite.units.layers.randomness import Dropout
 from veles_lite.units.layers.recurrent import GRU, LSTM, Recurrent
 from veles_lite.units.layers.resampling import Crop, Pad, Upsample
 from veles_lite.units.layers.reshaping import Flatten, Identity, Reshape, Transpose
+from veles_lite.units.layers.tokens import ClassToken, FirstStep
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.elementwise import BinaryCrossEntropy, Huber, MeanAbsoluteError, MeanSquaredError
 from veles_lite.units.losses.loss import Loss
@@ -84,6 +87,7 @@ __all__ = [
     "Backward",
     "BatchNorm",
     "BinaryCrossEntropy",
+    "ClassToken",
     "Clip",
     "ColorJitter",
     "Concat",
@@ -91,6 +95,7 @@ __all__ = [
     "Conv",
     "Cosine",
     "Crop",
+    "CrossAttention",
     "Dataset",
     "Decision",
     "Deconv",
@@ -100,6 +105,7 @@ __all__ = [
     "Elu",
     "Embedding",
     "Evaluation",
+    "FirstStep",
     "Flatten",
     "Focal",
     "FullyConnected",
@@ -113,6 +119,7 @@ __all__ = [
     "Layer",
     "LayerNorm",
     "LeakyRelu",
+    "LearnedPositions",
     "Loader",
     "LocalResponseNorm",
     "Loss",
@@ -125,6 +132,7 @@ __all__ = [
     "Mish",
     "Mixup",
     "Model",
+    "MultiHeadAttention",
     "OnPlateau",
     "OneCycle",
     "PRelu",
@@ -141,12 +149,14 @@ __all__ = [
     "Relu",
     "Reshape",
     "Residual",
+    "RotaryPositions",
     "Schedule",
     "Sequences",
     "Sequential",
     "Sigmoid",
     "Silu",
     "Sinusoid",
+    "SinusoidalPositions",
     "Softmax",
     "SoftmaxCrossEntropy",
     "Softplus",
@@ -154,6 +164,7 @@ __all__ = [
     "Tanh",
     "Tensor",
     "Training",
+    "TransformerBlock",
     "Transpose",
     "Trial",
     "Upsample",

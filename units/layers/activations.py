@@ -107,7 +107,7 @@ class Gelu(Activation):
     MAPPING = ("gelu",)
 
     def forward(self, x: Value) -> Value:
-        return named(x * (0.5 * (1 + ops.erf(x * math.sqrt(0.5)))), "gelu", x)
+        return gelu(x)
 
 
 class Silu(Activation):
@@ -176,3 +176,13 @@ class Softmax(Layer):
 
     def forward(self, x: Value) -> Value:
         return ops.log_softmax(x) if self.log else ops.softmax(x)
+
+
+def gelu(x: Value) -> Value:
+    return named(x * (0.5 * (1 + ops.erf(x * math.sqrt(0.5)))), "gelu", x)
+
+
+def gelu_tanh(x: Value) -> Value:
+    """GPT-2's approximation. (1 + tanh(u)) / 2 is sigmoid(2u)."""
+    slope = 2 * math.sqrt(2 / math.pi)
+    return named(x * ops.sigmoid(x * (slope + slope * 0.044715 * (x * x))), "gelu", x, approximate="tanh")

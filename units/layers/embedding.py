@@ -1,6 +1,7 @@
 """From tokens to learned vectors."""
 
 from functools import partial
+from typing import ClassVar
 
 from veles_lite import ops, settings
 from veles_lite.array import Values
@@ -16,7 +17,8 @@ class Embedding(Layer):
     """Replaces each token, a number from 0 to `tokens` - 1, by its row of `weights`, which are (tokens, features)."""
 
     MAPPING = ("embedding",)
-    STATE = TRAINED = ("weights",)
+    STATE: ClassVar[tuple[str, ...]] = ("weights",)
+    TRAINED: ClassVar[tuple[str, ...]] = STATE
 
     weights: Tensor
 
@@ -47,3 +49,23 @@ class Embedding(Layer):
             raise BadFormatError(
                 f"{where} holds {bad[0]:g}, but its tokens are the whole numbers 0 to {self.tokens - 1}."
             )
+
+
+class PairEmbedding(Embedding):
+    """For pairs of texts. The second's tokens come with `tokens` added. Each text also gets its row of `segments`."""
+
+    MAPPING = ("pair_embedding",)
+    YIELDS_ITS_NAME = True
+    NAME = "embedding"
+    STATE = TRAINED = ("weights", "segments")
+
+    def forward(self, x: Value) -> Value:
+        current_tracer().check_on_the_host(x, partial(self._check, "its input"))
+        first, second = self.parameter("segments", (2, self.features), init=0)
+        is_second = x >= self.tokens
+        return super().forward(ops.where(is_second, x - self.tokens, x)) + ops.where(
+            is_second[..., None], second, first
+        )
+
+    def _check(self, where: str, values: Values) -> None:
+        super()._check(where, values - self.tokens * ((values >= self.tokens) & (values < 2 * self.tokens)))

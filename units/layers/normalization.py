@@ -132,6 +132,17 @@ class RMSNorm(Layer):
         return x * scale * self.parameter("weights", x.shape[-1], init=1)
 
 
+class L2Norm(Layer):
+    """Scales the last axis to the length 1."""
+
+    MAPPING = ("l2_norm",)
+    YIELDS_ITS_NAME = True
+    NAME = "norm"
+
+    def forward(self, x: Value) -> Value:
+        return x / ops.sqrt(ops.maximum(ops.sum(x * x, axis=-1, keepdims=True), 1e-24))
+
+
 class LocalResponseNorm(Layer):
     """x / (k + alpha × the mean square of `size` neighbouring channels) ** beta"""
 

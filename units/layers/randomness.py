@@ -29,7 +29,9 @@ class Dropout(Disturbing):
             self.probability = settings.number("probability", probability, below=1)
 
     def forward(self, x: Value) -> Value:
-        if not self.training:
-            return x
-        stays = ops.uniform(x.shape) >= round(self.probability * 2**24) / 2**24
-        return ops.where(stays, x * (1 / (1 - self.probability)), 0)
+        return dropped(x, self.probability) if self.training else x
+
+
+def dropped(x: Value, probability: float) -> Value:
+    stays = ops.uniform(x.shape) >= round(probability * 2**24) / 2**24
+    return ops.where(stays, x * (1 / (1 - probability)), 0)

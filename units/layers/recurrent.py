@@ -11,11 +11,11 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
 from veles_lite.ops.cells import Cell, GRUCell, LSTMCell, PlainCell
-from veles_lite.ops.graph import input_text
 from veles_lite.ops.recurrence import Recur, recur
 from veles_lite.ops.views import named
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.positions import require_sequences
 from veles_lite.units.layers.stateful import uniform
 from veles_lite.units.layers.tracer import current_tracer
 
@@ -55,9 +55,7 @@ class Recurrence(Layer):
         """(memories, batch, outputs), after the last step: the output, and for an LSTM the cell."""
 
     def forward(self, x: Value) -> Value:
-        if x.ndim != 3:
-            hint = " For tokens, put an Embedding before it." if x.ndim == 2 else ""
-            raise BadFormatError(f"it needs (batch, time, features), not a {input_text(x)}.{hint}")
+        require_sequences(x)
         init, columns = uniform(1 / math.sqrt(self.outputs)), self.CELL.GATES * self.outputs
         shapes = [(x.shape[2], columns), (self.outputs, columns), (columns,), (columns,)]
         state = [self.parameter(name, shape, init=init) for name, shape in zip(self.own_state(), shapes, strict=False)]

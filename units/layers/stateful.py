@@ -28,6 +28,10 @@ def uniform(bound: float) -> Init:
     return lambda random, shape: random.uniform(-bound, bound, shape)
 
 
+def normal(deviation: float) -> Init:
+    return lambda random, shape: random.normal(0, deviation, shape)
+
+
 class Stateful(BatchUnit):
     """The half of `Layer` that keeps state."""
 

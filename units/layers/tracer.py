@@ -22,6 +22,7 @@ from veles_lite.ops.leaves import CONTEXT, Load
 from veles_lite.ops.views import named, stop_gradient
 from veles_lite.units.batches.parts import from_parts
 from veles_lite.units.batches.tensor import Live, Tensor, batch_type, origin_of, parts_of
+from veles_lite.units.layers.decoding import Decoding
 
 Traced: TypeAlias = Value | dict[str, Value]
 
@@ -43,6 +44,7 @@ class Tracer:
     stand_ins: MutableMapping[Array, Array] = field(default_factory=dict)
     carry: bool | None = None
     """If set, it overrides that of recurrent layers."""
+    decoding: Decoding | None = None
 
     callers: list[Any] = field(default_factory=list)
     sources: dict[Array, Value] = field(default_factory=dict)

@@ -26,9 +26,13 @@ from veles_lite.units import (
     Step, Tanh, Tensor, Upsample,
 )  # fmt: skip
 from veles_lite.units.layers.activations import Clip, Erf
-from veles_lite.units.layers.normalization import Affine
+from veles_lite.units.layers.attention import CrossAttention, MultiHeadAttention, TransformerBlock
+from veles_lite.units.layers.embedding import PairEmbedding
+from veles_lite.units.layers.normalization import Affine, L2Norm
+from veles_lite.units.layers.positions import LearnedPositions, RotaryPositions, SinusoidalPositions
 from veles_lite.units.layers.resampling import Remap
 from veles_lite.units.layers.reshaping import Transpose
+from veles_lite.units.layers.tokens import ClassToken, FirstStep, Unembedding
 from veles_lite.units.losses.several import Losses
 from veles_lite.units.networks.network import Part
 from veles_lite.units.optimizers.optimizer import Optimizer
@@ -183,10 +187,19 @@ CASES = [
     layer("sequences", (3, 4, 37), LayerNorm),
     layer("even size", (2, 3, 2, 37), LocalResponseNorm, 4, 0.5, 0.6, 2.0),
     layer("sequences", integers((3, 5), 7), Embedding, 9, 19),
+    layer("two texts", integers((3, 5), 14), PairEmbedding, 7, 19),
     layer("last step, reversed", (3, 4, 5), Recurrent, 7, "last", reverse=True),
     twice("carried memory", (19, 3, 2), LSTM, 19, carry=True),
     layer("two steps", (2, 2, 3), Recurrent, 5),
     layer("all steps", (3, 4, 5), GRU, 6),
+    twice("rotary, causal, dropout", (2, 19, 12), MultiHeadAttention, 2, causal=True, rotary=True, dropout=0.2),
+    layer("other lengths", {"x": (2, 3, 6), "context": (2, 21, 5)}, CrossAttention, 3),
+    layer("norm first", (2, 5, 6), TransformerBlock, 2, 7),
+    layer("fewer steps", (2, 5, 19), LearnedPositions, 7),
+    layer("scores", (2, 3, 5), Unembedding, 19),
+    *(layer("ragged", (3, 5, 6), kind) for kind in (SinusoidalPositions, RotaryPositions)),
+    *(layer("ragged", (3, 5, 6), kind) for kind in (ClassToken, FirstStep, L2Norm)),
+    network("a transformer, unequal lengths", (3, 19, 4), lambda: [TransformerBlock(2, 5, norm="post")], 4, 19, 1),
     layer("three branches", (2, 3, 19), lambda: Concat([], FullyConnected(3), [])),
     layer("product", (3, 7), lambda: Merge(Tanh(), Sinusoid(), Identity(), mode="product")),
     layer("shortcut", (3, 5), lambda: Residual(FullyConnected(5), shortcut=Tanh())),

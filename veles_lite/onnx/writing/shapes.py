@@ -104,3 +104,10 @@ def _scatter_add(draft: Draft, node: Any, values: Value, indices: Value) -> Term
     zeros = draft.node("Expand", 0.0, draft.sizes(node.outputs[0].shape))
     operands = zeros, draft.last(indices), draft.last(values)
     return Term(draft.node("ScatterElements", *operands, axis=node.op.axis, reduction="add"), values.ndim)
+
+
+@writes("positions")
+def _positions(draft: Draft, node: Any, x: Value) -> Term:
+    axis = draft.term(x).axis(node.op.settings["axis"])
+    steps = draft.node("Squeeze", draft.node("Shape", draft.term(x).name, start=axis, end=axis + 1))
+    return Term(draft.node("Cast", draft.node("Range", np.array(0), steps, np.array(1)), to=TensorProto.INT32), 1)

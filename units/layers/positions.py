@@ -1,0 +1,106 @@
+"""Layers that tell each step where in its sequence it stands."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from veles_lite import ops, settings
+from veles_lite.errors import BadFormatError, blame
+from veles_lite.ops import Value
+from veles_lite.ops.graph import input_text
+from veles_lite.ops.sizes import Steps
+from veles_lite.ops.views import named, with_shape
+from veles_lite.units.batches.tensor import Tensor
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.stateful import normal
+from veles_lite.units.layers.tracer import current_tracer
+
+
+class LearnedPositions(Layer):
+    """Adds a row of `weights`, which are (longest, features), to each step of (batch, time, features)."""
+
+    MAPPING = ("learned_positions",)
+    YIELDS_ITS_NAME = True
+    NAME = "positions"
+    STATE = TRAINED = ("weights",)
+
+    weights: Tensor
+
+    def __init__(self, longest: int, *, name: str | None = None, force_numpy: bool = False) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.longest = settings.whole("longest", longest)
+
+    def forward(self, x: Value) -> Value:
+        steps, too_long = require_sequences(x).shape[1], f"is longer than its {self.longest:,} positions."
+        weights, places = self.parameter("weights", (self.longest, x.shape[2]), init=normal(0.02)), positions(x, 1)
+        if isinstance(steps, Steps):
+            steps.refuse(steps.table > self.longest, too_long)
+            places = ops.broadcast_to(places, x.shape[:2])  # so that the gradient knows each sample's padding
+        elif steps > self.longest:
+            raise BadFormatError(f"its {input_text(x)} {too_long}")
+        # Only padding can lie past the table's end.
+        padded = steps > self.longest or current_tracer().decoding is not None
+        return x + ops.take(weights, ops.minimum(places, self.longest - 1) if padded else places, axis=0)
+
+
+class SinusoidalPositions(Layer):
+    """Adds sin(t / base ** (2i / features)) to feature 2i of step t, and the cosine to feature 2i + 1."""
+
+    MAPPING = ("sinusoidal_positions",)
+    YIELDS_ITS_NAME = True
+    NAME = "positions"
+
+    def __init__(self, base: float = 10000.0, *, name: str | None = None, force_numpy: bool = False) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.base = settings.number("base", base, least=1)
+
+    def forward(self, x: Value) -> Value:
+        features = np.arange(require_sequences(x).shape[2])
+        angles = positions(x, 1)[:, None] * self.base ** -(features // 2 * 2 / len(features))
+        return x + ops.where(features % 2 == 0, ops.sin(angles), ops.cos(angles))
+
+
+class RotaryPositions(Layer):
+    """Turns features i and i + depth / 2 of step t, as a pair, by the angle t / base ** (2i / depth).
+
+    It is for queries and keys, as (batch, heads, time, depth) or (batch, time, depth).
+    """
+
+    MAPPING = ("rotary_positions",)
+    YIELDS_ITS_NAME = True
+    NAME = "positions"
+
+    def __init__(self, base: float = 10000.0, *, name: str | None = None, force_numpy: bool = False) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.base = settings.number("base", base, least=1)
+
+    def forward(self, x: Value) -> Value:
+        return rotated(x if x.ndim == 4 else require_sequences(x), self.base)
+
+
+def rotated(x: Value, base: float) -> Value:
+    if x.shape[-1] % 2:
+        raise BadFormatError(f"rotary positions need an even depth, not {x.shape[-1]}.")
+    first, second = ops.split(x, 2, axis=-1)
+    angles = positions(x, x.ndim - 2)[:, None] * base ** -(np.arange(first.shape[-1]) / first.shape[-1])
+    cosines, sines = ops.cos(angles), ops.sin(angles)
+    return ops.concatenate([first * cosines - second * sines, second * cosines + first * sines], axis=-1)
+
+
+def positions(x: Value, axis: int) -> Value:
+    """The number of each step along an axis. In generation, it counts those that came before too."""
+    steps, decoding = x.shape[axis], current_tracer().decoding
+    numbers = ops.arange(int(steps))
+    if isinstance(steps, Steps):
+        return named(with_shape(numbers, (steps,)), "positions", x, axis=axis)
+    return numbers if decoding is None else numbers + decoding.position
+
+
+def require_sequences(x: Value) -> Value:
+    if x.ndim != 3:
+        hint = " For tokens, put an Embedding before it." if x.ndim == 2 else ""
+        raise BadFormatError(f"it needs (batch, time, features), not a {input_text(x)}.{hint}")
+    return x

@@ -1,0 +1,54 @@
+"""The layers at the two ends of a transformer."""
+
+from __future__ import annotations
+
+from veles_lite import ops, settings
+from veles_lite.errors import blame
+from veles_lite.ops import Value
+from veles_lite.units.batches.tensor import Tensor
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.positions import positions, require_sequences
+from veles_lite.units.layers.stateful import normal
+
+
+class ClassToken(Layer):
+    """Puts a step of trained `weights` before each sequence."""
+
+    MAPPING = ("class_token",)
+    YIELDS_ITS_NAME = True
+    STATE = TRAINED = ("weights",)
+
+    weights: Tensor
+
+    def forward(self, x: Value) -> Value:
+        longer = ops.pad(require_sequences(x), ((0, 0), (1, 0), (0, 0)))
+        is_first = (positions(longer, 1) == 0)[:, None]
+        return ops.where(is_first, self.parameter("weights", x.shape[2], init=normal(0.02)), longer)
+
+
+class FirstStep(Layer):
+    """The first step of (batch, time, features), where a class token sums a sequence up."""
+
+    MAPPING = ("first_step",)
+    YIELDS_ITS_NAME = True
+
+    def forward(self, x: Value) -> Value:
+        return require_sequences(x)[:, 0]
+
+
+class Unembedding(Layer):
+    """x @ weights.T, a score for each of so many `tokens`. Its weights can be those of an `Embedding`."""
+
+    MAPPING = ("unembedding",)
+    YIELDS_ITS_NAME = True
+    STATE = TRAINED = ("weights",)
+
+    weights: Tensor
+
+    def __init__(self, tokens: int, *, name: str | None = None, force_numpy: bool = False) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.tokens = settings.whole("tokens", tokens)
+
+    def forward(self, x: Value) -> Value:
+        return x @ self.parameter("weights", (self.tokens, x.shape[-1]), init=normal(0.02)).T

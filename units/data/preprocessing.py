@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from veles_lite import settings
 from veles_lite.array import Values
+
+INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+"""In the order of Pillow's numbers for them."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,9 @@ class ImageFormat:
     share: float = 1.0
     """How much of the shorter side a crop takes."""
     channels_first: bool = False
+    interpolation: str = "bicubic"
+    exact: bool = False
+    """Whether it takes no shortcuts: a JPEG is decoded whole, and an image is resized whole before it is cropped."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -47,6 +53,22 @@ class ImageFormat:
 
     def __post_init__(self) -> None:
         settings.choice("resize", self.resize, ("stretch", "crop"))
+        settings.choice("interpolation", self.interpolation, INTERPOLATIONS)
+
+
+@dataclass(frozen=True)
+class TextFormat:
+    tokenizer: str = field(repr=False)
+    """As the tokenizers library stores one."""
+    longest: int
+    """In tokens. Longer texts are cut."""
+    pair_offset: int = 0
+    """What is added to the tokens of a pair's second text."""
+    start: int | None = None
+    end: int | None = None
+    """For a language model: the tokens that begin and end a text."""
+    column: str = "text"
+    """Where a table has the texts."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +100,8 @@ class Preprocessing:
     targets: Scaling | None = None
     """A data set holds values as they were. The loader scales them, and predictions are scaled back."""
     label: str | None = None
-    """The array of an .npz that held the labels."""
+    """The array of an .npz that held the labels, or their column beside texts."""
+    text: TextFormat | None = None
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Preprocessing:
@@ -89,4 +112,5 @@ class Preprocessing:
             inputs and Scaling(**inputs),
             targets and Scaling(**targets),
             fields["label"],
+            TextFormat(**text) if (text := fields.get("text")) else None,
         )

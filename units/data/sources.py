@@ -19,8 +19,9 @@ from veles_lite.units.data.files.image_folders import read_image_folder
 from veles_lite.units.data.files.loaded import WHOLE, Loaded, Part, cut_into_splits
 from veles_lite.units.data.files.spool import spooled
 from veles_lite.units.data.files.tables import Dialect, Table, fill_gaps, with_fills
+from veles_lite.units.data.files.texts import tokenized
 from veles_lite.units.data.named import NAMES, read_named
-from veles_lite.units.data.preprocessing import ImageFormat, Preprocessing, Scaling, TableFormat
+from veles_lite.units.data.preprocessing import Column, ImageFormat, Preprocessing, Scaling, TableFormat
 from veles_lite.units.data.rows import Rows, chunks
 from veles_lite.units.data.samples import fit_scaling, is_pixels
 
@@ -46,6 +47,7 @@ def load_dataset(
     validation: float = 0.1,
     test: float = 0.1,
     seed: int = 0,
+    text: str | None = None,
 ) -> Dataset:
     """Load a folder of images, a table, numpy or IDX files, or "digits", "fashion-mnist" or "mnist".
 
@@ -57,18 +59,24 @@ def load_dataset(
         raise BadFormatError(f"channels must be 1 or 3, not {channels!r}.")
     kind, sides = kind_of(source), None if size is None else settings.pair("size", size)
     misplaced: dict[str, object] = (
-        {"size": size, "channels": channels, "preprocessing": preprocessing} if kind == "table" else {"ignore": ignore}
+        {"size": size, "channels": channels, "preprocessing": preprocessing} if kind == "table" else {"text": text}
     )
+    if kind != "table" or text:
+        misplaced |= {"ignore": ignore, "categorical": categorical, "regression": regression, "decimal": decimal}
+    if kind == "table" and text:
+        misplaced |= {"preprocessing": None, "normalize": normalize}
     if kind != "table":
-        misplaced |= {"categorical": categorical, "regression": regression, "label": kind != "arrays" and label}
-        misplaced |= {"missing": missing != "error", "decimal": decimal, "encoding": encoding}
+        misplaced |= {"label": kind != "arrays" and label, "missing": missing != "error", "encoding": encoding}
     misplaced["test"] = kind in ("named", "idx") and test != 0.1
     settings.choice("resize", resize, ("stretch", "crop"))
     for name in filter(misplaced.get, misplaced):
         raise BadFormatError(f"The setting {name!r} has no meaning for {source}.")
 
     normalize = kind in ("table", "images") if normalize is None else normalize
-    if kind == "table":
+    if text:
+        dialect, path = Dialect(missing, None, encoding), Path(source).expanduser()
+        loaded, normalize = _from_texts(path, text, label, dialect, preprocessing, cut), False
+    elif kind == "table":
         table = Table(Path(source).expanduser(), [label] if label else [], Dialect(missing, decimal, encoding))
         form = table.fit(label, _listed(ignore), _listed(categorical))
         loaded, normalize = _from_table(table, form, regression, normalize, cut), False
@@ -166,6 +174,21 @@ def _from_table(table: Table, form: TableFormat, regression: bool, normalize: bo
     if normalize and regression:
         targets = fit_scaling([np.asarray(parts["train"].y)[:, None]])
     return Loaded(parts, classes, Preprocessing(table=form, inputs=inputs, targets=targets))
+
+
+def _from_texts(
+    path: Path, text: str, label: str | None, dialect: Dialect, preprocessing: Preprocessing | None, cut: Cut
+) -> Loaded:
+    if preprocessing is None or preprocessing.text is None or label is None:
+        raise BadFormatError("text= needs a `label`, and the `preprocessing` of a model of texts, for its tokenizer.")
+    if sheet.column_key(text) == sheet.column_key(label):
+        raise BadFormatError(f"The text and the label are both {label!r}. Name two columns.")
+    table = Table(path, [label], dialect, text)
+    classes, form = table.classes(label), replace(preprocessing.text, column=text)
+    texts, labels, lines = table.texts(text, Column(label, classes))
+    tokens, parts = tokenized(texts, form), cut({WHOLE: Part(np.arange(len(texts)), labels, lines)})
+    parts = {name: replace(part, x=tokens[np.asarray(part.x)]) for name, part in parts.items()}  # type: ignore[arg-type]
+    return Loaded(parts, classes, Preprocessing(label=label, text=form))
 
 
 def _listed(names: str | Sequence[str]) -> list[str]:

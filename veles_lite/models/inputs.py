@@ -15,11 +15,11 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.units.batches.parts import keys_text
 from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.data.files import arrays, images, sheet
+from veles_lite.units.data.files import arrays, images, sheet, texts
 from veles_lite.units.data.files.loaded import WHOLE, Part
 from veles_lite.units.data.files.spool import spooled
 from veles_lite.units.data.files.tables import Dialect, Table, fill_gaps
-from veles_lite.units.data.preprocessing import ImageFormat
+from veles_lite.units.data.preprocessing import Column, ImageFormat
 from veles_lite.units.data.rows import Rows
 from veles_lite.units.data.samples import Inputs, is_pixels, read_inputs, read_part
 from veles_lite.units.data.signature import Signature
@@ -50,7 +50,13 @@ def read_labelled(
     source: Source, signature: Signature, dialect: Dialect, split: str | None, label: str | None
 ) -> tuple[str, Part]:
     """The split of that name, or else the test set, or the validation set, or all that there is."""
-    if kind_of(source) == "table":
+    if kind_of(source) == "table" and signature.preprocessing.text:
+        parts = {
+            WHOLE: _texts(
+                Path(source).expanduser(), signature, dialect, label or signature.preprocessing.label or "label"
+            )
+        }
+    elif kind_of(source) == "table":
         parts = {WHOLE: _table(Path(source).expanduser(), signature, dialect, label=label, labelled=True)}
     else:
         loaded = read_files(
@@ -104,7 +110,9 @@ def _images(paths: list[Path], signature: Signature) -> Part:
 
 
 def _rows(path: Path, signature: Signature, dialect: Dialect) -> Part:
-    if path.suffix.lower() in sheet.SUFFIXES:
+    if path.suffix.lower() in sheet.SUFFIXES and signature.preprocessing.text:
+        part = _texts(path, signature, dialect, None)
+    elif path.suffix.lower() in sheet.SUFFIXES:
         part = _table(path, signature, dialect, label=None, labelled=False)
     else:
         parts = arrays.read_arrays(path).parts
@@ -118,6 +126,8 @@ def _rows(path: Path, signature: Signature, dialect: Dialect) -> Part:
 def fitting_samples(x: Any, signature: Signature, key: str) -> Inputs:
     """An input, or the entry of this key, checked and in the type that it is kept in."""
     name, sample, listed = key or "x", signature.sample, x if isinstance(x, list | tuple) else [x]
+    if signature.preprocessing.text and (given_texts := texts.as_texts(x)):
+        return texts.tokenized(given_texts, signature.preprocessing.text)
     if listed and all(isinstance(item, Image.Image | bytes | bytearray | str | os.PathLike) for item in listed):
         x = _pictures(listed, signature)
     elif isinstance(x, np.ndarray):
@@ -144,6 +154,8 @@ def _pictures(given: Sequence[Any], signature: Signature) -> Values:
 def _what_it_takes(signature: Signature) -> str:
     if signature.inputs:
         return f"{keys_text(signature.inputs)}, in Python"
+    if signature.preprocessing.text:
+        return "texts, in a .txt file with one a line, or in a table"
     return "tables" if signature.preprocessing.table else f"arrays of {shape_text(signature.sample)} samples"
 
 
@@ -164,3 +176,16 @@ def _table(path: Path, signature: Signature, dialect: Dialect, *, label: str | N
     assert isinstance(part.x, Rows)
     fill_gaps(form, part.x)
     return part
+
+
+def _texts(path: Path, signature: Signature, dialect: Dialect, label: str | None) -> Part:
+    form, labels = signature.preprocessing.text, None
+    assert form is not None
+    if label is None and path.suffix.lower() == ".txt":
+        found, lines = texts.lines_of(path, dialect)
+    elif label is None or signature.classes:
+        table = Table(path, [label] if label else [], dialect, form.column)
+        found, labels, lines = table.texts(form.column, Column(label, [*(signature.classes or ())]) if label else None)
+    else:
+        raise BadFormatError("This model has no classes to score. For its outputs, use predict.")
+    return Part(texts.tokenized(found, form), labels, lines)  # type: ignore[arg-type]

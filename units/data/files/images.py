@@ -26,7 +26,7 @@ _UNREADABLE = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw",
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
 _GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L")
 _LARGEST_KEPT, _DEFAULT_SIDE = 128 * 128, 64
-_FILES_AHEAD = 256
+_FILES_AHEAD, _LONGEST_RATIO = 256, 64
 
 
 @dataclass(frozen=True)
@@ -118,13 +118,15 @@ def read_picture(picture: Image.Image | bytes | str | Path, name: str, wanted: I
 
 def read_image(path: Path | _Bytes, wanted: ImageFormat) -> Values:
     with _opened(path) as image:
-        image.draft(None, (2 * max(wanted.rows, wanted.columns),) * 2)  # a JPEG can shrink while it is decoded
+        if not wanted.exact:
+            image.draft(None, (2 * max(wanted.rows, wanted.columns),) * 2)  # a JPEG can shrink while it is decoded
         ImageOps.exif_transpose(image, in_place=True)
         return reshaped(_as_seen(image, path), wanted)
 
 
 def reshaped(image: Image.Image, wanted: ImageFormat) -> Values:
-    image = _resized(image.convert("L" if wanted.channels == 1 else "RGB"), wanted, Image.Resampling.BICUBIC)
+    resampling = Image.Resampling[wanted.interpolation.upper()]
+    image = _resized(image.convert("L" if wanted.channels == 1 else "RGB"), wanted, resampling)
     pixels = np.asarray(image).reshape(wanted.rows, wanted.columns, wanted.channels)
     return pixels.transpose(2, 0, 1) if wanted.channels_first else pixels
 
@@ -144,6 +146,13 @@ def read_mask(path: Path, wanted: ImageFormat) -> Values:
 
 def _resized(image: Image.Image, wanted: ImageFormat, resampling: Image.Resampling) -> Image.Image:
     size = wanted.columns, wanted.rows
+    if wanted.resize == "crop" and wanted.exact:
+        if max(image.size) > _LONGEST_RATIO * min(image.size):  # all of it, resized, could fill the memory
+            width, height = (min(side, _LONGEST_RATIO * min(image.size)) for side in image.size)
+            image = ImageOps.fit(image, (width, height))
+        width, height = (side * round(wanted.rows / wanted.share) // min(image.size) for side in image.size)
+        left, top = (width - wanted.columns) // 2, (height - wanted.rows) // 2
+        return image.resize((width, height), resampling).crop((left, top, left + wanted.columns, top + wanted.rows))
     if wanted.resize == "crop":
         return ImageOps.fit(image, size, resampling, bleed=(1 - wanted.share) / 2)
     return image.resize(size, resampling)

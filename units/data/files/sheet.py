@@ -3,6 +3,7 @@
 import csv
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from veles_lite.errors import BadFormatError, suggest
@@ -21,9 +22,13 @@ def column_key(name: str) -> str:
 
 
 class Sheet:
-    """The header is the first row that has the `expected` columns. It decides the delimiter too."""
+    """The header is the first row that has the `expected` columns. It decides the delimiter too.
 
-    def __init__(self, path: Path, expected: Sequence[str], encoding: str) -> None:
+    Cells of `free_text` may hold anything, so nothing is guessed from them. Their quotes must be right instead.
+    """
+
+    def __init__(self, path: Path, expected: Sequence[str], encoding: str, free_text: bool = False) -> None:
+        self._free_text = free_text
         self.path, self._encoding, wanted = path, encoding, set(map(column_key, expected))
         if path.stat().st_size > MOST_BYTES:
             raise BadFormatError(f"{path} is too large. A table may have {MOST_BYTES:,} bytes.")
@@ -81,10 +86,10 @@ class Sheet:
         """Each row that isn't blank, with the line that it starts on."""
         line = 1
         try:
-            with self.path.open(encoding=self._encoding, newline="") as file:
-                reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+            with reading_text(self.path, self._encoding), self.path.open(encoding=self._encoding, newline="") as file:
+                reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=strict and self._free_text)
                 for cells in reader:
-                    spans = reader.line_num - line
+                    spans = 0 if self._free_text else reader.line_num - line
                     # A stray quote swallows whole rows, and those have as many delimiters as the others.
                     if strict and spans and "".join(cells).count(delimiter) >= max(1, spans * (len(cells) - 1)):
                         raise csv.Error(f"a quoted cell runs on to line {reader.line_num}")
@@ -94,10 +99,16 @@ class Sheet:
         except csv.Error as error:
             if strict:
                 raise BadFormatError(f"{self.path}, line {line}: {error}. Is a quote left open?") from None
-        except (UnicodeError, LookupError):
-            raise BadFormatError(
-                f"{self.path} is not text in {self._encoding.removesuffix('-sig')}. Save it as CSV in UTF-8, or name "
-                "its encoding with the `encoding` setting, such as cp1252 or utf-16."
-            ) from None
-        except OSError as error:
-            raise BadFormatError(f"{self.path} can't be read: {error.strerror}.") from None
+
+
+@contextmanager
+def reading_text(path: Path, encoding: str) -> Iterator[None]:
+    try:
+        yield
+    except (UnicodeError, LookupError):
+        raise BadFormatError(
+            f"{path} is not text in {encoding.removesuffix('-sig')}. Save it in UTF-8, or name its encoding with the "
+            "`encoding` setting, such as cp1252 or utf-16."
+        ) from None
+    except OSError as error:
+        raise BadFormatError(f"{path} can't be read: {error.strerror}.") from None

@@ -38,10 +38,13 @@ class Dialect:
 
 
 class Table:
-    def __init__(self, path: Path, expected: Sequence[str], dialect: Dialect) -> None:
-        self._sheet, self._dialect = Sheet(path, expected, dialect.encoding or "utf-8-sig"), dialect
-        self.path, self._count = path, 0
-        self._surveys = {place: Survey(self._sheet.header[place]) for place in self._sheet.places.values()}
+    """With a column of `text`, only that and the `expected` ones matter."""
+
+    def __init__(self, path: Path, expected: Sequence[str], dialect: Dialect, text: str | None = None) -> None:
+        self._sheet = Sheet(path, [*expected, *filter(None, [text])], dialect.encoding or "utf-8-sig", bool(text))
+        self.path, self._count, self._dialect = path, 0, dialect
+        places = map(self._sheet.place, expected) if text else self._sheet.places.values()
+        self._surveys = {place: Survey(self._sheet.header[place]) for place in places}
         for lines, columns in self._sheet.blocks():
             self._count += len(lines)
             for place, survey in self._surveys.items():
@@ -110,6 +113,17 @@ class Table:
         for name, count in self._gaps.items():
             _LOG.warning("%s: %d of the %d cells of column %r are filled in.", self.path, count, self._count, name)
         return Part(Rows(x), np.concatenate(labels) if labelled else None, np.array(all_lines))
+
+    def texts(self, column: str, label: Column | None) -> tuple[list[str], Values | None, Values]:
+        """Each row's text, its class and its line."""
+        texts, labels, all_lines, self._gaps = list[str](), [], list[int](), Counter()
+        for lines, cells in self._sheet.blocks():
+            texts += (cell.replace("\r\n", "\n").strip() for cell in cells[self._sheet.place(column)])
+            labels += [self._values(label, lines, cells, ".", lenient=False, is_label=True)] if label else []
+            all_lines += lines
+        if "" in texts and self._dialect.missing != "fill":
+            self._refuse(Column(column), all_lines[texts.index("")], "", is_label=False)
+        return texts, np.concatenate(labels) if labels else None, np.array(all_lines)
 
     def _survey(self, name: str) -> Survey:
         return self._surveys[self._sheet.place(name)]

@@ -17,7 +17,7 @@ UNITS = "parallel batches data layers losses networks optimizers training __init
 APPLICATIONS = "testing onnx models report search parity benchmark checks cli __main__"
 ORDER = [*ENGINE.split(), *(f"units.{name}" for name in UNITS.split()), "workflows", *APPLICATIONS.split()]
 # Training.predict and fit(out=) are public, so they reach up, inside the methods that need it.
-EXCEPTIONS = {"units.training.training": ["report.page", "models.model.Model"]}
+EXCEPTIONS = {"units.training.training": ["report.page", "models.model.Model", "models.model.Model"]}
 
 
 def place(module):

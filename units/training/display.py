@@ -16,6 +16,7 @@ from veles_lite.flow.workflow import EndPoint, StartPoint, Workflow
 from veles_lite.kernels.launch import Include
 from veles_lite.notebooks import in_a_notebook
 from veles_lite.units.batches.tensor import parts_of
+from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.loader import Loader
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.training.reporter import Reporter
@@ -53,13 +54,15 @@ def print_table(
 
 
 def shapes_text(batch: Array, first_axis: int = 0) -> str:
-    return ", ".join(f"{key} {shape_text(part.shape[first_axis:])}".lstrip() for key, part in parts_of(batch).items())
+    parts = parts_of(batch).items() if batch.allocated else ()
+    return ", ".join(f"{key} {shape_text(part.shape[first_axis:])}".lstrip() for key, part in parts)
 
 
 def print_units(console: Console, flow: Workflow) -> None:
     """For a network, the units that make a batch. For any other workflow, all of them."""
     for loader in (unit for unit in flow.walk() if isinstance(unit, Loader)):
-        _print_data(console, loader)
+        given = getattr(loader.workflow, "data", None)
+        _print_data(console, loader, given if isinstance(given, Dataset) else loader.data)
     units = [unit for unit in flow.walk() if not isinstance(unit, StartPoint | EndPoint)]
     outputs = {unit: output for unit in units if isinstance(output := getattr(unit, "output", None), Array)}
     counts: dict[Unit, int] = {
@@ -69,7 +72,7 @@ def print_units(console: Console, flow: Workflow) -> None:
         [
             unit.path,
             type(unit).__name__,
-            shapes_text(outputs[unit]) if unit in outputs and outputs[unit].allocated else "",
+            shapes_text(outputs[unit]) if unit in outputs else "",
             f"{counts[unit]:,}" if counts.get(unit) else "",
         ]
         for unit in (outputs if counts else units)
@@ -79,10 +82,12 @@ def print_units(console: Console, flow: Workflow) -> None:
     print_table(console, ["unit", "type", "output", "parameters"], rows + total, right=["parameters"])
 
 
-def _print_data(console: Console, loader: Loader) -> None:
+def _print_data(console: Console, loader: Loader, data: Dataset) -> None:
     """So that a file that was misread shows before the run."""
-    data, table = loader.data, loader.data.preprocessing.table
+    table = data.preprocessing.table
     console.print(repr(data).strip("<>") + (", streamed" if loader.streamed else ""))
+    if data is not loader.data:
+        console.print(f"The frozen layers' features are computed once. An epoch has {loader.data.train.samples:,}.")
     lists: dict[str, Sequence[str]] = {"Classes": data.classes or []}
     if table:
         lists["Numbers"] = [column.name for column in table.columns if not column.categories]

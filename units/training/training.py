@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -22,6 +23,7 @@ from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.loader import Loader
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.layers.layer import Layer
+from veles_lite.units.losses.elementwise import MeanSquaredError
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.losses.several import Losses
 from veles_lite.units.networks.building import build_network
@@ -33,6 +35,7 @@ from veles_lite.units.parallel.launcher import world
 from veles_lite.units.training import checkpoint
 from veles_lite.units.training.averaging import AverageSwap, GradientAccumulator, WeightAverage
 from veles_lite.units.training.decision import Decision, DivergenceError
+from veles_lite.units.training.features import FeatureCache
 from veles_lite.units.training.gradient_sum import Denominators, GradientSum
 from veles_lite.units.training.history import Epoch, History
 from veles_lite.units.training.metrics import Metrics
@@ -57,6 +60,7 @@ class Training(Workflow):
     as a description, such as {"type": "depooling", "pool": "pool1"}. See `Decision` for `patience` and `monitor`.
     With a dict of losses, outputs and targets are matched by key. The optimizer steps once in `accumulate` batches.
     With `ema`, a decay such as 0.99, an average of the weights is what is validated and kept.
+    With `cache_features`, the frozen layers at the start run once for each sample, and not in every epoch.
     Under mpiexec, the processes share each batch, and a `GradientSum` comes before the optimizer.
     """
 
@@ -82,6 +86,7 @@ class Training(Workflow):
         callback: Callable[[Epoch], object] | None = None,
         accumulate: int = 1,
         ema: float | None = None,
+        cache_features: bool = False,
     ) -> None:
         super().__init__(name=name)
         if loss_weights is not None and not isinstance(loss, Mapping):
@@ -96,6 +101,9 @@ class Training(Workflow):
         self.flat_network = build_network(layers)
         self.layers = self.flat_network.layers
         """The plain layers, those of all branches, in firing order."""
+        self._cache = FeatureCache(self.flat_network) if cache_features else None
+        self._wired = self._cache.head if self._cache else self.flat_network
+        self._cached: tuple[Dataset, Dataset] | None = None
         self.decision = Decision(
             self.loader, loss, self.layers, epochs=epochs, patience=patience, monitor=monitor, name="decision",
             metrics=metrics, monitor_mode=monitor_mode, callback=callback,
@@ -118,11 +126,13 @@ class Training(Workflow):
 
     @property
     def data(self) -> Dataset:
-        return self.loader.data
+        given, features = self._cached or (None, None)
+        return given if given is not None and self.loader.data is features else self.loader.data
 
     def __getitem__(self, path: str) -> Unit:
         """The unit or the block of this name."""
-        return self.flat_network.blocks.get(path) or super().__getitem__(path)
+        cached = {layer.name: layer for layer in self._cache.backbone.layers} if self._cache else {}
+        return self.flat_network.blocks.get(path) or cached.get(path) or super().__getitem__(path)
 
     def fit(
         self,
@@ -207,7 +217,10 @@ class Training(Workflow):
         self._parameters[:] = self.layers
         if snapshot := self.ranks.from_leader(partial(self._to_resume, weights_exist=False)):
             seed = snapshot.facts["run"]["seed"]
-        super().initialize(self.ranks.as_device(device), seed=seed, fuse=fuse)
+        device = self.ranks.as_device(device)
+        if self._cache:
+            self._compute_features(self._cache, device)
+        super().initialize(device, seed=seed, fuse=fuse)
         self._parameters[:] = [tensor for layer in self.layers for tensor in layer.parameters()]
         self._check_layers()
         self._model, self.saver = None, Saver(self.flat_network, self.loss)
@@ -234,6 +247,16 @@ class Training(Workflow):
                 from veles_lite.report import page
 
                 replace_file(recorder.path_of(REPORT), page.render(self))
+
+    def _compute_features(self, cache: FeatureCache, device: Device) -> None:
+        """The loader then serves those."""
+        from veles_lite.models.model import Model
+
+        data = self.data
+        signature = replace(Signature.of(data), preprocessing=replace(data.preprocessing, targets=None))
+        backbone = Model(cache.backbone, MeanSquaredError(), signature, device, self.batch_size)
+        self._cached = data, cache.dataset(data, backbone.predict, self.batch_size)
+        self.loader.data = self._cached[1]
 
     def _fit_aloud(self, device: Device | str) -> None:
         from veles_lite.units.training import display, reporter  # rich is slow to import
@@ -287,7 +310,7 @@ class Training(Workflow):
 
     def why_not_alone(self) -> str | None:
         """Why the layers alone don't do what the graph does."""
-        for unit, sources in [*self.flat_network.sources.items(), (self.loss, self.layers[-1:])]:
+        for unit, sources in [*self._wired.sources.items(), (self.loss, self.layers[-1:])]:
             for array, source in zip(
                 unit.input_arrays() if isinstance(unit, Layer) else [unit.input], sources, strict=True
             ):
@@ -300,7 +323,7 @@ class Training(Workflow):
 
     def _check_layers(self) -> None:
         self._wiring.ready = False
-        require_suitable(self.layers, self.loss)
+        require_suitable(self._wired.layers, self.loss)
         self.decision.check_monitor()
         self._wiring.ready = True
 
@@ -309,7 +332,7 @@ class Training(Workflow):
         last: Unit = self.loader.link_from(self.repeater)
         if self.average is not None:
             last = AverageSwap(self.loader, self.average, name="average_swap").link_from(last)
-        last = self.flat_network.wire(last, self.loader, "output")
+        last = self._wired.wire(last, self.loader, "output")
         self.loss.link_attrs(last, ("input", "output"))
         if self.ranks.size > 1:
             last = Denominators(self.ranks, self.loss, name="denominators").link_from(last)
@@ -329,7 +352,7 @@ class Training(Workflow):
         )
         learn.gate_block, evaluate.gate_block = ~self.loader.training, self.loader.training
         last = learn
-        for backward in self.flat_network.backward_units():
+        for backward in self._wired.backward_units():
             last = backward.link_from(last)
             backward.only_in_training = True
         if self.ranks.size > 1:

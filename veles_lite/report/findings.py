@@ -51,7 +51,7 @@ def examine(model: Model, data: Dataset) -> Findings:
     targets = inputs if y is None else as_floats(y[shown])
     for row, given, result, target in zip(rows[shown], inputs, results, targets, strict=False):
         name = data.names["validation"][row] if "validation" in data.names else f"validation sample {row}"
-        if data.preprocessing.table:
+        if data.preprocessing.table or data.preprocessing.text:
             name = f"line {name}"
         if example := _example(str(name), given, result, target, classes):
             findings.examples.append(example)
@@ -63,7 +63,7 @@ def first_filters(layers: list[Layer]) -> list[str]:
     if not isinstance(layer, Conv | FullyConnected):
         return []
     weights = np.moveaxis(layer.weights.read(), -1, 0)[:_MOST_FILTERS]
-    if isinstance(layer, FullyConnected) and pictures.is_picture(layer.input.shape[1:]):
+    if isinstance(layer, FullyConnected) and layer.workflow and pictures.is_picture(layer.input.shape[1:]):
         weights = weights.reshape(-1, *layer.input.shape[1:])
     if weights.ndim != 4:
         return []

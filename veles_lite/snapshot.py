@@ -59,6 +59,15 @@ def read_snapshot(path: Path) -> Snapshot:
     return Snapshot(facts, tensors)
 
 
+def is_foreign(path: Path) -> bool:
+    """Whether it is a sound safetensors file that another program wrote."""
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return _KEY not in (file.metadata() or {})
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
 @contextmanager
 def understanding(path: Path) -> Iterator[None]:
     """Goes around code that trusts a snapshot's facts to be as they were written."""

@@ -10,9 +10,10 @@ from typing import Any, overload
 from veles_lite import settings
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, VelesError, blame, extra
-from veles_lite.models import resnets
 from veles_lite.models.ensemble import Ensemble
 from veles_lite.models.model import Model
+from veles_lite.models.pretrained import folder_at, load_pretrained
+from veles_lite.models.pretrained.folder import Folder
 from veles_lite.selection import as_device
 from veles_lite.snapshot import read_snapshot, understanding
 from veles_lite.units.data.signature import Signature
@@ -41,7 +42,7 @@ def load_model(
     batch_size: int | None = None,
     shape: Sequence[int] | None = None,
 ) -> Model | Ensemble:
-    """Open a snapshot, an .onnx file, a ResNet's safetensors, or a name such as "timm/resnet18.a1_in1k".
+    """Open a snapshot, an .onnx file, a pretrained model's folder, or its name such as "distilbert/distilgpt2".
 
     A list of them is an ensemble. Nothing in a file is run as code, so layers with kernels of their own need their
     classes defined first. `shape` is that of one sample, for an ONNX file that leaves it free.
@@ -65,10 +66,8 @@ def load_model(
     if shape is not None:
         raise BadFormatError(f"shape is for ONNX files, and {source} has its own.")
     with blame(source):
-        if _is_a_name(source):
-            path = resnets.download(str(source))
-        if resnets.holds_a_resnet(path):
-            return resnets.load_resnet(path, as_device(device), size or _BATCH_SIZE)
+        if folder := Folder.on_the_hub(str(source)) if _is_a_name(source) else folder_at(path):
+            return load_pretrained(folder, as_device(device), size or _BATCH_SIZE)
     snapshot = read_snapshot(path)
     with understanding(path), blame(path):
         facts = snapshot.facts

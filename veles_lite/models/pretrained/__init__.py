@@ -1,0 +1,44 @@
+"""Pretrained models, from folders as the Hugging Face Hub has them."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from veles_lite.devices.device import Device
+from veles_lite.errors import BadFormatError
+from veles_lite.models.model import Model
+from veles_lite.models.pretrained import bert, gpt2, resnets, vit
+from veles_lite.models.pretrained.folder import CONFIG, Folder, Parts
+from veles_lite.snapshot import is_foreign
+from veles_lite.units.networks.building import build_network
+
+_FAMILIES: dict[str, Callable[[Folder], Parts]] = {
+    "bert": bert.load_bert,
+    "roberta": bert.load_bert,
+    "xlm-roberta": bert.load_bert,
+    "distilbert": bert.load_distilbert,
+    "gpt2": gpt2.load_gpt2,
+    "vit": vit.load_vit,
+    "dinov2": vit.load_dinov2,
+    "resnet": resnets.load_transformers_resnet,
+}
+
+
+def folder_at(path: Path) -> Folder | None:
+    """If the path is a pretrained model's folder, or its weights."""
+    if (path / CONFIG).is_file():
+        return Folder(path)
+    if is_foreign(path) and (path.with_name(CONFIG).is_file() or resnets.holds_a_resnet(path)):
+        return Folder(path.parent, weights=path)
+    return None
+
+
+def load_pretrained(folder: Folder, device: Device, batch_size: int) -> Model:
+    kind = folder.config.take("model_type", "")
+    if kind and kind not in _FAMILIES:
+        raise BadFormatError(
+            f"its model_type is {kind!r}, and those that load directly are {', '.join(_FAMILIES)} and timm's plain "
+            "ResNets. Load an ONNX export of it instead."
+        )
+    layers, loss, signature = _FAMILIES.get(kind, resnets.load_timm_resnet)(folder)
+    folder.require_all_taken()
+    return Model(build_network(layers), loss, signature, device, batch_size)

@@ -1,0 +1,87 @@
+"""GPT-2."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from veles_lite.array import Values
+from veles_lite.models.pretrained.folder import Folder, Parts, filled
+from veles_lite.models.pretrained.heads import ACTIVATIONS, Head, require_an_encoder
+from veles_lite.models.pretrained.tokenizing import read_tokenizer
+from veles_lite.units.data.preprocessing import Preprocessing, TextFormat
+from veles_lite.units.data.signature import Signature
+from veles_lite.units.layers.attention import TransformerBlock
+from veles_lite.units.layers.embedding import Embedding
+from veles_lite.units.layers.positions import LearnedPositions
+from veles_lite.units.layers.randomness import Dropout
+from veles_lite.units.layers.tokens import Unembedding
+from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
+from veles_lite.units.networks.network import Part
+
+_PARTS = {
+    "output": "attn.c_proj",
+    "attention_norm": "ln_1",
+    "up": "mlp.c_fc",
+    "down": "mlp.c_proj",
+    "dense_norm": "ln_2",
+}
+
+
+def load_gpt2(folder: Folder) -> Parts:
+    config, folder.prefix = folder.config, "transformer."
+    Head.of(config, ["GPT2Model", "Model"], "LMHeadModel")
+    require_an_encoder(config)
+    config.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
+    # The summary is another class's head, and the order of a product changes only its rounding.
+    config.pass_over("n_embd n_ctx vocab_size pad_token_id summary_* reorder_and_upcast_attn")
+    heads, hidden = config.take("n_head", 12), config.optional("n_inner")
+    activation, epsilon = (
+        config.choose("activation_function", ACTIVATIONS, "gelu_new"),
+        config.take("layer_norm_epsilon", 1e-5),
+    )
+    first_dropout, dropout, attention_dropout = (
+        config.take(f"{name}_pdrop", 0.1) for name in ("embd", "resid", "attn")
+    )
+    blocks, positions, tied = (
+        config.take("n_layer", 12),
+        config.take("n_positions", 1024),
+        config.take("tie_word_embeddings", True),
+    )
+    generation = folder.settings("generation_config.json")
+    start, end = (generation.take(key, config.take(key, 50256)) for key in ("bos_token_id", "eos_token_id"))
+    generation.require(do_sample=False, num_beams=1, repetition_penalty=1)
+    generation.pass_over("pad_token_id max_length max_new_tokens")
+    for settings in (config, generation):
+        settings.finish()
+    tokenizer, longest = read_tokenizer(folder, "gpt2", positions)
+
+    words, places = folder.take("wte.weight"), folder.take("wpe.weight")
+    embedding = filled(Embedding(*words.shape, name="embedding"), weights=words)
+    layers: list[Part] = [embedding, filled(LearnedPositions(len(places), name="positions"), weights=places)]
+    layers.append(Dropout(first_dropout))
+    for number in range(blocks):
+        block = TransformerBlock(
+            heads, hidden, causal=True, activation=activation, dropout=dropout, attention_dropout=attention_dropout,
+            epsilon=epsilon,
+        )  # fmt: skip
+        layers.append(filled(block, **_block_state(folder, f"h.{number}")))
+    head = Unembedding(len(words), name="head")
+    if tied:
+        head.weights = embedding.weights
+    else:
+        filled(head, weights=folder.take("lm_head.weight"))
+    layers += [folder.norm("ln_f", epsilon, "features"), head]
+    folder.drop("lm_head.weight *.attn.bias *.attn.masked_bias")
+    preprocessing = Preprocessing(text=TextFormat(tokenizer, longest, start=start, end=end))
+    return Parts(layers, SoftmaxCrossEntropy(), Signature((longest,), True, preprocessing=preprocessing))
+
+
+def _block_state(folder: Folder, at: str) -> dict[str, Values]:
+    """Its weights are (inputs, outputs) already, with those of queries, keys and values side by side."""
+    state: dict[str, Values] = {}
+    for ours, theirs in (("weights", "weight"), ("bias", "bias")):
+        thirds = np.array_split(folder.take(f"{at}.attn.c_attn.{theirs}"), 3, axis=-1)
+        state |= {f"{name}_{ours}": third for name, third in zip(("query", "key", "value"), thirds, strict=True)}
+        state |= {f"{name}_{ours}": folder.take(f"{at}.{key}.{theirs}") for name, key in _PARTS.items()}
+    del state["key_bias"]  # the softmax cancels it
+    return state

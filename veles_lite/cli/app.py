@@ -50,6 +50,7 @@ app.command()(running.run)
 app.command()(searching.search)
 app.command()(models.predict)
 app.command()(models.evaluate)
+app.command()(models.generate)
 app.command()(models.export)
 
 

@@ -1,4 +1,4 @@
-"""`predict`, `evaluate` and `export`: the commands that use a trained model."""
+"""`predict`, `evaluate`, `generate` and `export`: the commands that use a trained model."""
 
 import itertools
 import json
@@ -42,7 +42,8 @@ EncodingOption = Annotated[str | None, typer.Option(help="A table's encoding, if
 def predict(
     snapshot: SnapshotFile,
     inputs: Annotated[
-        list[str], typer.Argument(metavar="[MODEL]... INPUT...", help="Images, folders, tables or arrays.")
+        list[str],
+        typer.Argument(metavar="[MODEL]... INPUT...", help="Images, folders, tables, arrays, or a .txt of texts."),
     ],
     out: Annotated[Path | None, typer.Option(help="A .csv, .jsonl or .npy file, or a folder for images.")] = None,
     format: Annotated[Literal["csv", "jsonl"], typer.Option(help="What to print without --out.")] = "csv",
@@ -99,6 +100,27 @@ def evaluate(
         else:
             confusion = {} if result.confusion is None else {"classes": names, "confusion": result.confusion.tolist()}
             print(json.dumps({"split": result.split, **result.figures(), **confusion}))
+
+
+def generate(
+    snapshot: SnapshotFile,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue.")],
+    tokens: Annotated[int, typer.Option(help="The most tokens to write.")] = 100,
+    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token. Above that, one is drawn.")] = 0.0,
+    top_k: Annotated[int | None, typer.Option(help="Draw among so many of the likeliest tokens.")] = None,
+    seed: int = 0,
+    device: DeviceSpec = "auto",
+    workflow: OwnUnits = None,
+    threads: Threads = None,
+) -> None:
+    """Print a prompt, and then what a language model writes after it."""
+    with reported():
+        if workflow is not None:
+            run_file(workflow)
+        model = load_model(snapshot, open_device(device, threads=threads))
+        pieces = model.generate(prompt, tokens=tokens, temperature=temperature, top_k=top_k, seed=seed)
+        for piece in itertools.chain([prompt], pieces, "\n"):
+            print(piece, end="", flush=True)
 
 
 def export(

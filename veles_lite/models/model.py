@@ -1,5 +1,6 @@
 """A trained network with all that it takes to use it."""
 
+import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,11 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from veles_lite import settings
 from veles_lite.array import Values, as_numbers
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, suggest
 from veles_lite.files import replace_file
 from veles_lite.models.evaluation import Evaluation, Scorer
+from veles_lite.models.generation import Generator, sampler
 from veles_lite.models.inputs import fitting_samples, read_labelled, read_unlabelled
 from veles_lite.models.predictor import Predictor
 from veles_lite.models.queries import CHOSEN, OUTPUT, Query
@@ -34,6 +37,7 @@ from veles_lite.units.networks.network import Network
 from veles_lite.units.training.metrics import Metrics
 
 _PLAIN = Query()
+_SORTED_AT_ONCE, _FEWEST_TOKENS = 4096, 16
 
 
 class Model:
@@ -44,6 +48,7 @@ class Model:
     ) -> None:
         self.loss, self.signature, self.device, self.batch_size = loss, signature, device, batch_size
         self._network, self.predictor = network, Predictor(network, device, fuse)
+        self._generator = Generator(network, signature, self.predictor, device.dtype)
 
     @property
     def layers(self) -> list[Layer]:
@@ -85,10 +90,25 @@ class Model:
 
         `x` is any number of samples, or one or more PIL images, images' bytes, or paths of images, folders, tables or
         arrays. Several inputs or outputs are dicts. With `layer`, it gives the output of the layer of that name.
+        To a model of texts, a str is a text, and a tuple of two in a list is a pair. Give it a file as a Path.
         """
         parts = self._read(x, Dialect(missing, decimal, encoding))
-        batches = (batch for part in parts for _, batch in self.outputs(part, Query(layer)))
+        batches = (batch for part in parts for batch in self._in_order(part, Query(layer)))
         return joined(batches if layer else map(self.meaning, batches))
+
+    def generate(
+        self, prompt: str, *, tokens: int = 100, temperature: float = 0.0, top_k: int | None = None, seed: int = 0
+    ) -> Iterator[str]:
+        """What a language model writes after the prompt, piece by piece, for at most so many `tokens`.
+
+        At `temperature` 0 it takes the likeliest token. Above that it draws one, from the `top_k` likeliest.
+        """
+        if not isinstance(prompt, str):
+            raise BadFormatError(f"The prompt must be a str, not {prompt!r:.60}.")
+        temperature, seed = settings.number("temperature", temperature), settings.whole("seed", seed, least=0)
+        if top_k is not None and settings.whole("top_k", top_k) > 1 and not temperature:
+            raise BadFormatError("top_k limits what is drawn, and at the temperature 0 nothing is. Set a temperature.")
+        return self._generator.stream(prompt, settings.whole("tokens", tokens), sampler(temperature, top_k, seed))
 
     def gradient(self, x: Any, classes: ArrayLike, *, layer: str | None = None, output: str | None = None) -> Any:
         """The gradient of a class's score before the softmax, for each sample of x: at its preprocessed input, or at
@@ -139,7 +159,7 @@ class Model:
         """The name of each sample in these files, and its prediction."""
         parts = read_unlabelled(paths, self.signature, dialect)
         names = [str(name) for part in parts for name in ([] if part.names is None else part.names)]
-        batches = (self.meaning(batch) for part in parts for _, batch in self.outputs(self._fitting(part.x)))
+        batches = (self.meaning(batch) for part in parts for batch in self._in_order(self._fitting(part.x)))
         return names, (sample for batch in batches for sample in _samples_of(batch))
 
     def meaning(self, outputs: Any) -> Any:
@@ -197,7 +217,8 @@ class Model:
 
     def paths_in(self, x: object) -> list[Source] | None:
         paths = [x] if isinstance(x, str | os.PathLike) else x
-        if isinstance(paths, list | tuple) and paths and all(isinstance(path, str | os.PathLike) for path in paths):
+        kinds = os.PathLike if self.preprocessing.text else str | os.PathLike
+        if isinstance(paths, list | tuple) and paths and all(isinstance(path, kinds) for path in paths):
             return list(paths)
         return None
 
@@ -208,19 +229,29 @@ class Model:
         """Batch by batch, with their rows. `x` is checked already."""
         parts, signatures = as_parts(x), self.signature.parts
         size = self._bucket(count := len(first_part(x)))
-        kinds = {key: _kind(signatures[key], values, size, self.device) for key, values in parts.items()}
-        if chosen is not None:
-            kinds = {key or OUTPUT: kind for key, kind in kinds.items()} | {CHOSEN: Kind((size,), np.dtype(np.int32))}
-        function = self.predictor.function(kinds, query)
         for rows in (slice(start, start + size) for start in range(0, count, size)):
             with reading():
-                batch = [_preprocessed(values[rows], signatures[key]) for key, values in parts.items()]
-            batch += [] if chosen is None else [chosen[rows]]
-            yield rows, function(from_parts(dict(zip(kinds, batch, strict=True))))
+                batch = {key: _preprocessed(values[rows], signatures[key]) for key, values in parts.items()}
+            kinds = {key: _kind(signatures[key], values, size, self.device) for key, values in batch.items()}
+            if chosen is not None:
+                kinds = {key or OUTPUT: kind for key, kind in kinds.items()}
+                kinds[CHOSEN], batch[CHOSEN] = Kind((size,), np.dtype(np.int32)), chosen[rows]
+            yield rows, self.predictor.function(kinds, query)(from_parts(dict(zip(kinds, batch.values(), strict=True))))
+
+    def _in_order(self, x: Any, query: Query = _PLAIN) -> Iterator[Any]:
+        """The outputs, some at a time. Texts of like lengths share a batch, since each is padded to its longest."""
+        if not (self.preprocessing.text and isinstance(x, Sequences)):
+            yield from (batch for _, batch in self.outputs(x, query))
+            return
+        for some in (x[start : start + _SORTED_AT_ONCE] for start in range(0, len(x), _SORTED_AT_ONCE)):
+            order = np.argsort(-some.lengths, kind="stable")
+            results = joined(batch for _, batch in self.outputs(some[order], query))
+            yield each_part(operator.itemgetter(np.argsort(order)), results)
 
     def __repr__(self) -> str:
         parts = self.signature.parts.items()
         takes = " and ".join(shape_text(part.sample) + f" ({key})" * bool(key) for key, part in parts)
+        takes = "text" if self.preprocessing.text else takes
         classes = f", {len(self.classes)} classes" if self.classes else ""
         return f"<Model of {self._network.summary()}, for samples of {takes}{classes}, on {self.device.backend}>"
 
@@ -241,7 +272,14 @@ class Model:
 
 def joined(batches: Iterable[Any]) -> Any:
     listed = [*map(as_parts, batches)]
-    return from_parts({key: np.concatenate([batch[key] for batch in listed]) for key in listed[0]})
+    return from_parts({key: _stacked([np.asarray(batch[key]) for batch in listed]) for key in listed[0]})
+
+
+def _stacked(batches: list[Values]) -> Values:
+    """Batches of texts are as long as their longest. Zeros fill the others up."""
+    if len(steps := {batch.shape[1:2] for batch in batches}) > 1:
+        batches = [np.pad(b, [(0, 0), (0, max(steps)[0] - b.shape[1]), *[(0, 0)] * (b.ndim - 2)]) for b in batches]
+    return np.concatenate(batches)
 
 
 def _samples_of(batch: Any) -> Iterable[Any]:
@@ -254,12 +292,14 @@ def _samples_of(batch: Any) -> Iterable[Any]:
 
 def _kind(signature: Signature, x: Inputs, batch: int, device: Device) -> Kind:
     ragged, sample = signature.ragged or isinstance(x, Sequences), signature.sample
-    if ragged and x.shape[1] > sample[0]:  # powers of two keep the programs few
-        sample = (1 << (x.shape[1] - 1).bit_length(), *sample[1:])
+    if ragged and (signature.preprocessing.text or x.shape[1] > sample[0]):  # powers of two keep the programs few
+        sample = (max(_FEWEST_TOKENS, 1 << (x.shape[1] - 1).bit_length()), *sample[1:])
     return Kind((batch, *sample), np.dtype(np.int32 if signature.whole else device.dtype), ragged)
 
 
 def _preprocessed(batch: Inputs, signature: Signature) -> Inputs:
     scaling = signature.preprocessing.inputs
     values = np.asarray(batch) if signature.whole else scaling.apply(as_floats(batch)) if scaling else as_floats(batch)
-    return Sequences(values, batch.lengths) if isinstance(batch, Sequences) else values
+    if not isinstance(batch, Sequences):
+        return values
+    return Sequences(values[:, : batch.lengths.max()] if signature.preprocessing.text else values, batch.lengths)

@@ -29,21 +29,36 @@ class Writer(Unit):
         print("".join(self.alphabet[token] for token in tokens))
 
 
-def workflow(data: Path, epochs: int = 8, hidden: int = 256, rate: float = 1e-2, temperature: float = 0.6) -> Training:
+def read_characters(file: Path, more_than: int) -> str:
     try:
-        characters = data.read_text(encoding="utf-8-sig")
+        characters = file.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise BadFormatError(f"{data} can't be read as UTF-8 text: {error}") from None
-    if len(characters) <= 10 * STEPS:
-        raise BadFormatError(f"{data} has {len(characters)} characters. It needs more than {10 * STEPS}.")
+        raise BadFormatError(f"{file} can't be read as UTF-8 text: {error}") from None
+    if len(characters) <= more_than:
+        raise BadFormatError(f"{file} has {len(characters)} characters. It needs more than {more_than}.")
+    return characters
+
+
+def pieces_of(characters: str, steps: int) -> Dataset:
+    """Each step's target is the next character."""
     alphabet = sorted(set(characters))
-    tokens = np.searchsorted(alphabet, list(characters))
-    pieces = np.lib.stride_tricks.sliding_window_view(tokens, STEPS + 1)[::STEPS]
+    pieces = np.lib.stride_tricks.sliding_window_view(np.searchsorted(alphabet, list(characters)), steps + 1)[::steps]
+    return Dataset((pieces[:, :-1], pieces[:, 1:]), classes=alphabet)
+
+
+def workflow(data: Path, epochs: int = 8, hidden: int = 256, rate: float = 1e-2, temperature: float = 0.6) -> Training:
+    pieces = pieces_of(characters := read_characters(data, 10 * STEPS), STEPS)
+    alphabet = list(pieces.classes or ())
     network = Sequential(Embedding(len(alphabet), 32), LSTM(hidden), FullyConnected(len(alphabet)))
     training = Training(
-        Dataset((pieces[:, :-1], pieces[:, 1:]), classes=alphabet), network, SoftmaxCrossEntropy(),
-        Adam(Cosine(rate), clip_norm=1), epochs=epochs, monitor="validation_loss",
-    )  # fmt: skip
-    writer = Writer(network, alphabet, tokens[:16].tolist(), temperature).link_from(training.decision)
+        pieces,
+        network,
+        SoftmaxCrossEntropy(),
+        Adam(Cosine(rate), clip_norm=1),
+        epochs=epochs,
+        monitor="validation_loss",
+    )
+    opening = [alphabet.index(character) for character in characters[:16]]
+    writer = Writer(network, alphabet, opening, temperature).link_from(training.decision)
     writer.gate_block = ~training.decision.complete
     return training

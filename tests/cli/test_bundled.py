@@ -86,6 +86,14 @@ def test_the_lstm_continues_a_text(tmp_path, encoding):
     assert "Grüße aus Köln.\n" * 20 in output
 
 
+def test_the_gpt_continues_a_text(tmp_path):
+    (tmp_path / "text").write_text("Grüße aus Köln.\n" * 300, "utf-8")
+    small = "steps=17", "width=16", "blocks=1", "epochs=12", "rate=0.02"
+    output_of("char_gpt", f"data={tmp_path / 'text'}", *small, "--out", tmp_path / "run")
+    written = invoke("generate", tmp_path / "run/best.safetensors", "Grü", "--tokens", "45", "--device", "numpy")
+    assert written.stdout == "Grüße aus Köln.\n" * 3 + "\n"
+
+
 @pytest.mark.parametrize(
     ("content", "message"), [(b"short", "has 5 characters"), ("ü".encode("utf-16") * 999, "can't be read as UTF-8")]
 )

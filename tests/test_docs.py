@@ -10,13 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from released import blocks, run_page
+from test_fine_tuning import reviews
 from test_image_files import PICTURE, save
-from test_pretrained import small
+from test_resnets import small
+from tiny import saved
 from typer.testing import CliRunner
 
 from veles_lite import selection
 from veles_lite.cli.app import app
-from veles_lite.models import resnets
+from veles_lite.models.pretrained import folder as hub
 from veles_lite.units import Decision
 from veles_lite.units.data import sources
 
@@ -50,16 +52,28 @@ def test_links_lead_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
+def stand_in_for_the_hub(folder, monkeypatch):
+    small(folder)
+    saved(folder / "MiniLM", "Bert")
+    saved(folder / "gpt2", "GPT2", "LMHeadModel")
+    saved(folder / "dinov2", "Dinov2")
+    folders = {part.name: part for part in folder.iterdir() if part.is_dir()}
+    monkeypatch.setattr(hub, "download", lambda name, _: next((folders[key] for key in folders if key in name), folder))
+
+
 def test_the_commands_run(tmp_path, monkeypatch):
     """In the pages' order, on numpy, for one epoch each, with small stand-ins for the data and the download."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(selection, "BACKENDS", ("numpy",))
     monkeypatch.setattr(Decision, "is_over", lambda self: True)
-    digits, weights = sources.read_named("digits"), small(tmp_path)[1]
+    digits = sources.read_named("digits")
     few = replace(digits, parts={name: part.take(np.arange(20)) for name, part in digits.parts.items()})
     monkeypatch.setattr(sources, "read_named", lambda name: few)
-    monkeypatch.setattr(resnets, "download", lambda name: weights)
+    stand_in_for_the_hub(tmp_path, monkeypatch)
+    reviews(Path("reviews.csv"), 20)
+    for name in ("book.txt", "lines.txt"):
+        Path(name).write_text("In the beginning was a line.\n" * 60)
     pictures = [f"{folder}/{kind}/{n}.png" for folder in ("photos", "labelled") for kind in "ab" for n in range(9)]
     for number, name in enumerate([*pictures, "new.jpg", "one.jpg", "new/a.png"]):
         save(tmp_path / name, PICTURE + number)

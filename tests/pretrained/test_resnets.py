@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 from backends import unavailable
+from PIL import Image
 from test_image_files import PICTURE, save
 from torch_resnet import ResNet
 from typer.testing import CliRunner
@@ -16,8 +17,8 @@ from typer.testing import CliRunner
 from veles_lite import BadFormatError, VelesError
 from veles_lite import units as u
 from veles_lite.cli.app import app
-from veles_lite.models import resnets
 from veles_lite.models.model import Model
+from veles_lite.models.pretrained import folder
 from veles_lite.testing import assert_close
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.networks.building import build_network
@@ -56,22 +57,37 @@ def test_variants_that_would_be_wrong_are_refused(tmp_path):
     with pytest.raises(BadFormatError, match="it is a resnet18d"):
         u.load_model(path, "numpy")
     for wrong, message in [
-        ({"global_pool": "max"}, "another global_pool"),
+        ({"global_pool": "max"}, 'sets global_pool to "max"'),
         ({"label_names": ["a"]}, "names 1 classes"),
-        ({"input_size": [3, 32]}, "a wrong input size"),
+        ({"input_size": [3, 32]}, "sets input_size to"),
+        ({"crop_mode": "squash"}, "sets crop_mode"),
+        ({"stem_type": "deep"}, "sets stem_type"),
     ]:
         (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18", "pretrained_cfg": None} | wrong))
         with pytest.raises(BadFormatError, match=message):
             u.load_model(path, "numpy")
     (tmp_path / "config.json").unlink()
     safetensors.torch.save_file(net.state_dict() | {"layer1.0.se.fc1.weight": torch.ones(1)}, path)
-    with pytest.raises(BadFormatError, match=r"'layer1.0.se.fc1.weight', which no plain ResNet has"):
+    with pytest.raises(BadFormatError, match=r"'layer1.0.se.fc1.weight', which no plain model of its kind has"):
         u.load_model(path, "numpy")
+    safetensors.torch.save_file(net.state_dict() | {"conv1.weight": torch.ones(4, 3, 3, 3)}, path)
+    with pytest.raises(BadFormatError, match="its conv1 is 3×3, but in a plain ResNet it is 7×7"):
+        u.load_model(path, "numpy")
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "nearest"])
+def test_timms_interpolation_is_honoured(tmp_path, interpolation):
+    small(tmp_path)
+    settings = CONFIG | {"interpolation": interpolation, "crop_pct": 1.0}
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18", "pretrained_cfg": settings}))
+    model, noise = u.load_model(tmp_path, "numpy"), np.random.default_rng(0).integers(256, size=(90, 90, 3), dtype="u1")
+    resized = Image.fromarray(noise).resize((40, 40), Image.Resampling[interpolation.upper()])
+    assert np.array_equal(model.predict(Image.fromarray(noise)), model.predict(np.asarray(resized)[None]))
 
 
 def test_a_misspelt_path_stays_off_the_network(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(resnets, "download", lambda name: pytest.fail("went to the hub"))
+    monkeypatch.setattr(folder, "download", lambda name, patterns: pytest.fail("went to the hub"))
     (tmp_path / "runs").mkdir()
     for name in ("runs/best", "rnus/best.safetensors"):
         with pytest.raises(BadFormatError, match="No such file"):
@@ -85,7 +101,9 @@ def test_timms_resnet18_matches_pytorch(cpu):
     except VelesError as error:
         unavailable(str(error))
     net = ResNet().eval()
-    net.load_state_dict(safetensors.torch.load_file(resnets.download("timm/resnet18.a1_in1k")))
+    net.load_state_dict(
+        safetensors.torch.load_file(folder.download("timm/resnet18.a1_in1k", ["*"]) / "model.safetensors")
+    )
     x, scaling = np.random.default_rng(0).random((2, 7, 7, 3)).repeat(32, 1).repeat(32, 2), model.preprocessing.inputs
     expected = logits(net, x, scaling.mean, scaling.deviation)
     ours = np.log(model.predict(x))

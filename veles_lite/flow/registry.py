@@ -39,9 +39,10 @@ def _yields(cls: type[Any]) -> bool:
     return bool(vars(cls).get("YIELDS_ITS_NAME"))
 
 
-def mark_built_in() -> None:
-    """To be called once all the package's own units are defined."""
-    _BUILT_IN.update({name: cls for name, cls in _TYPES.items() if cls.__module__.startswith("veles_lite.")})
+def mark_built_in(*classes: type[Any]) -> None:
+    """To be called once all the package's own units are defined, or with those that it defines later."""
+    own = classes or [cls for cls in _TYPES.values() if cls.__module__.startswith("veles_lite.")]
+    _BUILT_IN.update({name: cls for cls in own for name in type_names(cls)})
 
 
 def is_built_in(cls: type[Any]) -> bool:

@@ -72,8 +72,10 @@ class RecurGradient(Operation):
         return tuple(deltas[: len(node.outputs)])
 
 
-def recur(op: Recur, projected: Value, weights: Value, bias: Value, memory: Value) -> tuple[Value, Value]:
-    """The output, and the memory after the last step."""
+def recur(
+    op: Recur, projected: Value, weights: Value, bias: Value, memory: Value, lengths: Value | None = None
+) -> tuple[Value, Value]:
+    """The output, and the memory after the last step. `lengths` are for a time axis that doesn't carry its own."""
     (batch, steps, _), outputs = projected.shape, weights.shape[0]
     shapes = [
         (batch, steps, outputs) if op.all_steps else (batch, outputs),
@@ -81,6 +83,7 @@ def recur(op: Recur, projected: Value, weights: Value, bias: Value, memory: Valu
         (batch, steps, outputs),
         (batch, steps, op.cell.KEPT, outputs),
     ]
-    inputs = [projected, weights, bias, memory, *([] if (lengths := lengths_of(steps)) is None else [lengths])]
+    lengths = lengths_of(steps) if lengths is None else lengths
+    inputs = [projected, weights, bias, memory, *([] if lengths is None else [lengths])]
     result, last, *_ = Node(op, inputs, [(shape, FLOAT) for shape in shapes]).outputs
     return result, last

@@ -1,60 +1,59 @@
-"""ONNX's own cases for the operators that we import. Run as a script, it prints the counts for the docs."""
+"""ONNX's node suite, unchanged, through its backend interface. As a script it prints the counts for the docs:
 
+python tests/onnx_files/node_cases.py [DEVICE]
+"""
+
+import sys
 import warnings
 from collections import Counter
 from functools import cache
 
-import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import TensorProto, numpy_helper
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
 
-from veles_lite import open_device
-from veles_lite.models.imported import model_of
-from veles_lite.onnx.reading.builder import LAYERS, OPERATIONS
-from veles_lite.onnx.reading.graph import UnsupportedError
-from veles_lite.testing import assert_close
+from veles_lite import BadFormatError, open_device
+from veles_lite.onnx import backend
+from veles_lite.onnx.refusals import UnsupportedError
 
-OPERATORS = LAYERS | OPERATIONS
-WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "MaxUnpool")
+OUR_TYPES = {getattr(TensorProto, name) for name in ("FLOAT", "INT32", "INT64", "INT8", "UINT8", "BOOL")}
 
 
 @cache
 def cases():
-    """Those of one node on finite float32 tensors, without windows in three dimensions."""
     with warnings.catch_warnings(action="ignore"):
-        from onnx.backend.test.case.node import collect_testcases
-
-        found = collect_testcases()
-    chosen = {}
-    for case in found:
-        nodes, x = case.model.graph.node, (case.data_sets[0][0] or [None])[0]
-        plain = (
-            len(nodes) == 1 and nodes[0].op_type in OPERATORS and isinstance(x, np.ndarray) and x.dtype == np.float32
-        )
-        if plain and x.size and np.isfinite(x).all() and not (nodes[0].op_type in WINDOWED and x.ndim > 4):
-            chosen[case.name] = case
-    return chosen
+        return {case.name: case for case in load_model_tests(kind="node")}
 
 
-def attempt(case, device):
-    """None if its first output is right, or else why it is refused. All inputs but the first become constants."""
-    model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    (x, *others), (expected, *_) = case.data_sets[0]
-    for given, values in zip(model.graph.input[1:], others, strict=True):
-        model.graph.initializer.append(numpy_helper.from_array(np.asarray(values), given.name))
+def has_our_types(case):
+    graph = case.model.graph
+    return {port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)} <= OUR_TYPES
+
+
+def refusals(case, device):
+    """Why it is refused, or nothing if all its outputs are right by the suite's own check. A wrong one raises."""
     try:
-        imported = model_of(model, device, batch_size=2)
+        prepared = backend.prepare(case.model, device)
+        for data in case.data_sets:
+            inputs, expected = (
+                [numpy_helper.to_array(x) if isinstance(x, TensorProto) else x for x in d] for d in data
+            )
+            Runner.assert_similar_outputs(expected, prepared.run(inputs), case.rtol, case.atol)
     except UnsupportedError as error:
-        return "; ".join(error.reasons)
-    actual = imported.predict(x)
-    # Some cases are written down in four digits, and come with a tolerance for that.
-    if actual.shape != expected.shape or not np.allclose(actual, expected, case.rtol, case.atol):
-        assert_close(actual, expected, case.name)
-    return None
+        return error.reasons
+    except BadFormatError as error:
+        if "out of the range of" not in str(error):
+            raise
+        return ["values beyond 32 bits"]
+    return []
 
 
 if __name__ == "__main__":
-    outcomes = Counter(attempt(case, open_device("numpy")) for case in cases().values())
-    print(f"onnx {onnx.__version__}: {outcomes.pop(None)} of {len(cases())} pass. Refused:")
-    for reason, count in sorted(outcomes.items()):
-        print(f"{count:3} {reason}")
+    device = open_device(sys.argv[1] if sys.argv[1:] else "numpy")
+    outcomes = {name: refusals(case, device) for name, case in cases().items()}
+    ours = [reasons for name, reasons in outcomes.items() if has_our_types(cases()[name])]
+    print(f"onnx {onnx.__version__}: {[*outcomes.values()].count([])} of {len(outcomes)} pass.")
+    print(f"Of the {len(ours)} that have our types, {ours.count([])} pass. The others are refused:")
+    for reason, count in sorted(Counter(reasons[0] for reasons in ours if reasons).items()):
+        print(f"{count:4} {reason}")

@@ -8,3 +8,5 @@ CELLS: dict[str, tuple[type[Recurrence], list[int], list[str]]] = {
     "GRU": (GRU, [1, 0, 2], ["Sigmoid", "Tanh"]),
 }
 """The layer, which of our gates each of ONNX's is, and the activations."""
+REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+"""For each direction of a node, whether it reads from the end."""

@@ -3,13 +3,10 @@
 import math
 from collections.abc import Iterable
 
-from veles_lite.array import MAX_ELEMENTS
 from veles_lite.errors import BadFormatError, shape_text
 
-MOST_ON_THE_HOST = 2**26
-"""How many elements a constant or an index table may have, unless the file itself holds that many."""
 LONGEST_TABLE = 2**22
-"""How long an axis may get where each of its cells has an entry in a table."""
+"""How many entries a table of indices may have that the host works out for one node."""
 
 
 class RefusalError(Exception):
@@ -22,8 +19,13 @@ class UnsupportedError(BadFormatError):
         super().__init__(f"it uses what veles-lite doesn't have: {'; '.join(self.reasons)}.")
 
 
-def require_room(shape: Iterable[int], most: int = MAX_ELEMENTS) -> None:
+def room_for(given: int) -> int:
+    """How many elements a tensor may have, if the file's constants and inputs have so many together."""
+    return max(2**27, 1024 * given)
+
+
+def require_room(shape: Iterable[int], most: int) -> None:
     """To be called before anything of this shape is allocated."""
     sizes = [int(size) for size in shape]
     if math.prod(sizes) > most:
-        raise RefusalError(f"with a result of {shape_text(sizes)} elements, where the limit is {most:,}")
+        raise RefusalError(f"that needs {shape_text(sizes)} elements, where the limit is {most:,}")

@@ -29,7 +29,6 @@ def resize_taps(
     else:
         scales = np.full(len(old), {"not_larger": np.min, "not_smaller": np.max}[policy](sizes / old))
         new = [int(size + 0.5) for size in scales * old]
-    require_room((dict(enumerate(shape)) | dict(zip(axes, new, strict=True))).values())
     require_room([max(new)], LONGEST_TABLE)
     if min(new) < 1:
         raise RefusalError("that leaves no values")
@@ -52,7 +51,8 @@ def _taps(settings: Mapping[str, Any], early: bool, old: int, new: int, scale: f
 
 
 def _places(way: str, old: int, new: int, scale: float, region: Any, dtype: type) -> Values:
-    cells, factor = np.arange(new, dtype=dtype), dtype(scale)
+    cells: Values = np.arange(new, dtype=dtype)
+    factor = dtype(scale)
     places: Values
     match way:
         case "asymmetric":

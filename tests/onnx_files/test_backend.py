@@ -1,0 +1,63 @@
+"""ONNX's backend interface, and its node suite."""
+
+import random
+import re
+from pathlib import Path
+
+import node_cases
+import numpy as np
+import onnx
+import pytest
+from backends import open_backend
+from graphs import parsed
+from onnx import helper
+
+from veles_lite.onnx import backend
+
+SWEEP = pytest.mark.sweep
+
+
+def passing(label, names):
+    """A wrong answer raises."""
+    device, cases = open_backend(label), node_cases.cases()
+    return [name for name in names if not node_cases.refusals(cases[name], device)]
+
+
+def test_no_node_case_gets_a_wrong_answer_and_the_docs_count_them():
+    cases = node_cases.cases()
+    ours = [name for name, case in cases.items() if node_cases.has_our_types(case)]
+    passed = passing("numpy", cases)
+    counts = len({*passed} & {*ours}), len(ours), len(passed), len(cases)
+    assert counts[0] > 0.9 * len(ours)
+    page = (Path(__file__).parents[2] / "docs/onnx.md").read_text(encoding="utf-8")
+    if f"onnx {onnx.__version__.rpartition('.')[0]} " in page:  # other versions have other cases
+        stated = re.findall(r"([\d,]+) of (?:the|all) ([\d,]+)", page)
+        assert tuple(int(number.replace(",", "")) for pair in stated for number in pair) == counts
+
+
+@pytest.mark.parametrize(
+    ("label", "count"),
+    [
+        ("cpu", 20),
+        pytest.param("cpu", None, marks=SWEEP),
+        *(pytest.param(label, 100, marks=SWEEP) for label in ("opencl", "opencl-gpu", "cuda")),
+    ],
+)
+def test_the_node_cases_on_devices(label, count):
+    names = [name for name, case in sorted(node_cases.cases().items()) if node_cases.has_our_types(case)]
+    names = random.Random(0).sample(names, count) if count else names
+    assert passing(label, names) == passing("numpy", names)
+
+
+def test_the_interface():
+    model = parsed(
+        "net (float[2] a, float[2] b) => (float[2] sum, bool[2] less) { sum = Add (a, b) less = Less (a, b) }"
+    )
+    a, b = np.float32([1, 5]), np.float32([2, 3])
+    outputs = backend.run_model(model, {"b": b, "a": a}, "numpy")
+    assert (outputs["sum"].tolist(), outputs[1].tolist()) == ([3, 8], [True, False])
+    assert backend.run_node(helper.make_node("Sub", ["a", "b"], ["y"]), [a, b], "numpy")[0].tolist() == [-1, 2]
+    assert backend.is_compatible(model)
+    assert not backend.is_compatible(parsed("net (float[2, 2] x) => (float y) { y = Det (x) }"))
+    assert backend.supports_device("numpy")
+    assert not backend.supports_device("abacus")

@@ -1,0 +1,129 @@
+"""The table of operators, and what each is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from veles_lite import ops
+from veles_lite.onnx.file import Graph, Node
+from veles_lite.onnx.refusals import require_room
+from veles_lite.onnx.running.tensors import Tensor, is_known
+from veles_lite.ops.graph import Value
+from veles_lite.ops.masks import refuse_padded
+from veles_lite.ops.sizes import axis_of
+
+
+class Walk(Protocol):
+    """What operators need from whoever goes through the graph."""
+
+    room: int
+    """How many elements a tensor may have."""
+    differentiated: bool
+
+    def lifted(self, tensor: Tensor) -> Value: ...
+
+    def known(self, tensor: Tensor, what: str) -> Any: ...
+
+    def require(self, holds: Value, complaint: str) -> None:
+        """Each run checks that it holds everywhere."""
+
+    def only_if(self, condition: Value) -> AbstractContextManager[None]:
+        """What is required meanwhile counts only if the condition holds."""
+
+    def subgraph(self, graph: Graph, inputs: Sequence[Tensor], outer: Mapping[str, Tensor]) -> list[Tensor]: ...
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node, with its inputs. `call["axis"]` is an attribute, and `call[0]` an input, or None if it is left out."""
+
+    node: Node
+    inputs: Sequence[Tensor]
+    wanted: Sequence[bool]
+    """For each output, whether anything uses it."""
+    walk: Walk
+    scope: Mapping[str, Tensor]
+
+    @property
+    def kind(self) -> str:
+        return self.node.kind.rpartition(".")[2]
+
+    def __getitem__(self, key: int | str) -> Any:
+        if isinstance(key, str):
+            return self.node.attributes.get(key)
+        return self.inputs[key] if key < len(self.inputs) else None
+
+    def value(self, place: int, default: Any = None) -> Any:
+        """An input as a traced value."""
+        return default if self[place] is None else self.walk.lifted(self[place])
+
+    def known(self, place: int, name: str, default: Any = None) -> Any:
+        """An input that decides shapes. Earlier versions of the operator may have had it as an attribute."""
+        if self[place] is None:
+            return default if self[name] is None else np.asarray(self[name])
+        return self.walk.known(self[place], name)
+
+    def ints(self, place: int, name: str, default: Any = None) -> Any:
+        given = self.known(place, name)
+        if given is None:
+            return default
+        require_room(given.shape, 2**16)
+        return [*map(int, given.ravel())]
+
+    def axis(self, name: str = "axis", default: int = 0) -> int:
+        """Of the first input, counted from 0."""
+        return axis_of(default if self[name] is None else self[name], self[0].ndim)
+
+    def wants(self, place: int) -> bool:
+        return any(self.wanted[place : place + 1])
+
+    def fits(self, shape: Sequence[int]) -> None:
+        require_room(shape, self.walk.room)
+
+    def indices(self, given: Tensor, size: int) -> Tensor:
+        """Into an axis of this size, checked, and counted from 0."""
+        refuse_padded(size, "gather")
+        complaint = f"an index is out of the range of an axis of size {size:,}"
+        if is_known(given):
+            if given.size and not -size <= int(given.min()) <= int(given.max()) < size:
+                raise IndexError(complaint)
+            return np.where(given < 0, given + np.int64(size), given)
+        given = given.astype(ops.int32)
+        self.require((given >= -size) & (given < size), complaint)
+        return ops.where(given < 0, given + size, given)
+
+    def require(self, holds: Value, complaint: str) -> None:
+        self.walk.require(holds, f"in its {self.node}, {complaint}.")
+
+    def require_int32(self, estimate: Value) -> None:
+        """`estimate` is the integer result, computed in floats."""
+        self.require(abs(estimate) < 2.0**31, "an integer is out of the range of int32, in which veles-lite computes")
+
+
+Compute = Callable[[Call], Any]
+"""It gives its output, or a tuple of them."""
+
+
+@dataclass(frozen=True)
+class Operator:
+    compute: Compute
+    only: Mapping[str, Sequence[object]]
+    """The attributes of which it takes only some values."""
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def computes(kinds: str, domain: str = "", **only: Sequence[object]) -> Callable[[Compute], Compute]:
+    """If all inputs are known, a result that is traced is computed at once."""
+
+    def register(compute: Compute) -> Compute:
+        OPERATORS.update({f"{domain}.{kind}".lstrip("."): Operator(compute, only) for kind in kinds.split()})
+        return compute
+
+    return register

@@ -1,0 +1,233 @@
+"""Operators that take each value by itself. Arithmetic and logic run on numpy too, with all 64 bits, for shapes."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from veles_lite import ops
+from veles_lite.onnx.file import dtype_of
+from veles_lite.onnx.refusals import RefusalError
+from veles_lite.onnx.running import patterns
+from veles_lite.onnx.running.calls import Call, computes
+from veles_lite.onnx.running.tensors import TYPES, Labels, Tensor, beneath, compact, is_known, namespace, type_name
+from veles_lite.ops.graph import FLOAT, INT, Value
+
+
+def _divide(xp: Any, a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype.kind == "f":
+        return a / b
+    quotient = a // b
+    return xp.where((quotient < 0) & (quotient * b != a), quotient + 1, quotient)
+
+
+def _power(xp: Any, base: Tensor, exponent: Tensor) -> Tensor:
+    if base.dtype.kind == "f":
+        return xp.power(base, exponent.astype(base.dtype)).astype(base.dtype)
+    if xp is np or exponent.dtype.kind == "f":
+        return xp.power(base.astype(float), exponent).astype(base.dtype)
+    # By squaring. Beyond 31, only 0, 1 and -1 have powers in range, and those go by the exponent's parity.
+    count, result = ops.where(abs(exponent) > 31, 30 + exponent % 2, abs(exponent)), ops.ones_like(base)
+    for bit in range(5):
+        result, base = ops.where((count & 1 << bit) != 0, result * base, result), base * base
+    return ops.where((exponent < 0) & (abs(result) != 1), 0, result)
+
+
+def _chained(name: str) -> Callable[..., Tensor]:
+    return lambda xp, *terms: functools.reduce(getattr(xp, name), terms)
+
+
+_NUMPYS = {name: name.lower() for name in "Abs Ceil Floor Round Sign Sqrt Equal Greater Less Where".split()}  # noqa: SIM905
+_NUMPYS |= {"Sub": "subtract", "Neg": "negative", "IsNaN": "isnan", "And": "logical_and", "Or": "logical_or"}
+_NUMPYS |= {"LessOrEqual": "less_equal", "GreaterOrEqual": "greater_equal", "Not": "logical_not", "Xor": "not_equal"}
+_NUMPYS |= {"BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or", "BitwiseXor": "bitwise_xor", "BitwiseNot": "invert"}
+_ARITHMETIC: dict[str, Callable[..., Tensor]] = {
+    **{kind: lambda xp, *terms, name=name: getattr(xp, name)(*terms) for kind, name in _NUMPYS.items()},
+    **{"Add": _chained("add"), "Sum": _chained("add"), "Mul": _chained("multiply"), "Div": _divide, "Pow": _power},
+    **{"Max": _chained("maximum"), "Min": _chained("minimum")},
+    "Mean": lambda xp, *terms: _chained("add")(xp, *terms) / len(terms),
+}
+_MAY_OVERFLOW = ("Add", "Sub", "Mul", "Sum", "Pow")
+
+
+def elementwise(call: Call, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """`function` gets numpy or `ops`, and then the tensors."""
+    call.fits(shape := np.broadcast_shapes(*(x.shape for x in tensors)))
+    if 0 in shape:
+        return np.zeros(shape, np.asarray(function(np, *(np.zeros(0, x.dtype) for x in tensors))).dtype)
+    if namespace(*tensors) is np:
+        result = np.asarray(function(np, *map(compact, tensors)))
+        return result if result.shape == shape else np.broadcast_to(result, shape)
+    return beneath(lambda *terms: patterns.recognised(function(ops, *map(call.walk.lifted, terms))), tensors)
+
+
+@computes(" ".join(_ARITHMETIC))
+def _arithmetic(call: Call) -> Tensor:
+    terms, function = [*call.inputs], _ARITHMETIC[call.kind]
+    if call["broadcast"] and call["axis"] is not None:  # before operator set 7
+        terms[1] = terms[1].reshape((*terms[1].shape, *[1] * (terms[0].ndim - call.axis() - terms[1].ndim)))
+    y = elementwise(call, function, *terms)
+    if call.kind in _MAY_OVERFLOW and isinstance(y, Value) and y.dtype == INT:
+        call.require_int32(function(ops, *(call.walk.lifted(x).astype(FLOAT) for x in terms)))
+    return y
+
+
+@computes("Mod", fmod=[0, 1])
+def _remainder(call: Call) -> Tensor:
+    def remainder(xp: Any, a: Tensor, b: Tensor) -> Tensor:
+        if xp is np:
+            return np.fmod(a, b) if call["fmod"] else np.mod(a, b)
+        rest = _float_remainder(call, a, b) if a.dtype == FLOAT else a - _divide(ops, a, b) * b
+        if call["fmod"]:
+            return rest
+        rest = ops.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+        return ops.where(rest == 0, ops.where(b < 0, -0.0, 0.0), rest) if a.dtype == FLOAT else rest
+
+    return elementwise(call, remainder, *call.inputs)
+
+
+def _float_remainder(call: Call, a: Value, b: Value) -> Value:
+    """With the sign of a. The product is taken in halves, since its rounding would swamp the remainder."""
+    top, unit = abs(a), abs(b)
+    count = ops.floor(top / unit)
+    call.require(~((count >= 2**23) & ops.isfinite(a) & (b != 0)), "a quotient is too large for float32's digits")
+    rest, parts = top, [_halves(count), _halves(unit)]
+    for first in parts[0]:
+        for second in parts[1]:
+            rest = rest - first * second
+    rest = ops.where(top < unit, top, ops.where(rest < 0, rest + unit, rest))
+    return ops.where(a < 0, -rest, rest)
+
+
+def _halves(x: Value) -> tuple[Value, Value]:
+    """Two terms of twelve bits each, by Veltkamp's splitting."""
+    wide = x * 4096 + x
+    high = ops.where(ops.isfinite(wide), wide - (wide - x), x)
+    return high, x - high
+
+
+@computes("BitShift", direction=["LEFT", "RIGHT"])
+def _shift(call: Call) -> Tensor:
+    def shift(xp: Any, x: Tensor, count: Tensor) -> Tensor:
+        left, bits = call["direction"] == "LEFT", 8 * x.dtype.itemsize
+        if xp is np:
+            return x << count if left else x >> count
+        if left and bits > 8:  # which bits fall off depends on a width that traced values don't keep
+            raise RefusalError("to the left, on more than 8 bits")
+        y, count = x.astype(INT), count.astype(INT)
+        for bit in range(5 if bits > 8 else 3):
+            y = ops.where((count & 1 << bit) != 0, y * 2**2**bit if left else y // 2**2**bit, y)
+        return ops.where((count < 0) | (count >= bits), ops.where((x < 0) & (not left), -1, 0), y).astype(x.dtype)
+
+    return elementwise(call, shift, *call.inputs)
+
+
+@computes("Cast CastLike")
+def _cast(call: Call) -> Tensor:
+    x, dtype = call[0], dtype_of(call["to"]) if call.kind == "Cast" else call[1].dtype
+    if isinstance(x, Labels) and dtype.kind == "O":
+        return x
+    if is_known(x) and x.dtype.kind in "biuf" and dtype.kind in "biuf":
+        return elementwise(call, lambda _, x: x.astype(dtype), x)
+    for lacking in (own for own in (getattr(x, "dtype", np.dtype(object)), dtype) if own not in TYPES):
+        raise RefusalError(f"{'to' if lacking is dtype else 'from'} {type_name(lacking)}")
+    if x.dtype == FLOAT and dtype.kind == "i":
+        call.require_int32(x)
+    return elementwise(call, lambda _, x: x.astype(dtype), x)
+
+
+@computes("Clip")
+def _clip(call: Call) -> Tensor:
+    y = call[0]
+    for place, name, function in ((1, "min", "maximum"), (2, "max", "minimum")):
+        bound = call[place] if call[name] is None else np.asarray(call[name], y.dtype)
+        if is_known(bound) and bound.dtype.kind == "i" and not is_known(y):
+            bound = np.asarray(bound.clip(np.iinfo(y.dtype).min, np.iinfo(y.dtype).max))
+        y = y if bound is None else elementwise(call, _chained(function), y, bound)
+    return y
+
+
+@computes("PRelu")
+def _prelu(call: Call) -> Tensor:
+    x, slope = call.inputs
+    if call.node.opset < 7 and slope.ndim == 1 and x.ndim > 2:
+        slope = slope.reshape((-1, *[1] * (x.ndim - 2)))
+    return elementwise(call, lambda xp, x, slope: xp.where(x < 0, x * slope, x), x, slope)
+
+
+@computes("Dropout")
+def _dropout(call: Call) -> tuple[Tensor, Tensor]:
+    if call.known(2, "training_mode", False) and call.known(1, "ratio", 0.5):
+        raise RefusalError("in training mode")
+    return call[0], np.broadcast_to(True, call[0].shape)
+
+
+def _odd(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    """From its values at 0 and up. With abs and sign, the gradient at 0 would be lost."""
+    return lambda x: ops.where(x < 0, -1.0, 1.0) * function(ops.where(x < 0, -x, x))
+
+
+@_odd
+def _arctan(x: Value) -> Value:
+    """Two identities bring x within tan(π/8), where the series is short."""
+    far, near = x > math.tan(3 * math.pi / 8), x <= math.tan(math.pi / 8)
+    reduced = ops.where(far, -1, ops.where(near, x, x - 1)) / ops.where(far, x, ops.where(near, 1, x + 1))
+    square, series = reduced * reduced, ops.asarray(0.0)
+    for power in range(17, 0, -2):
+        series = 1 / power - square * series
+    return ops.where(far, math.pi / 2, ops.where(near, 0.0, math.pi / 4)) + reduced * series
+
+
+@_odd
+def _arcsinh(x: Value) -> Value:
+    return ops.where(x > 1e9, ops.log1p(x) + math.log(2), ops.log1p(x + x * x / (1 + ops.sqrt(1 + x * x))))
+
+
+def _elu(x: Value, alpha: float, width: float = 1) -> Value:
+    return ops.where(x > 0, x, alpha * ops.expm1(ops.minimum(x, 0) / width))
+
+
+def _tanh_gelu(x: Value) -> Value:
+    return x * ops.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
+
+
+_FUNCTIONS: dict[str, Callable[[Value], Value]] = {
+    **{kind: getattr(ops, kind.lower()) for kind in "Cos Erf Exp Expm1 Log Log1p Sigmoid Sin Softplus Tanh".split()},  # noqa: SIM905
+    "Reciprocal": lambda x: 1 / x,
+    "Relu": lambda x: ops.maximum(x, 0),
+    "Tan": lambda x: ops.sin(x) / ops.cos(x),
+    "Sinh": lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2,
+    "Cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
+    "Atan": _arctan,
+    "Asin": lambda x: 2 * _arctan(x / (1 + ops.sqrt((1 - x) * (1 + x)))),
+    "Acos": lambda x: 2 * _arctan(ops.sqrt(1 - x) / ops.sqrt(1 + x)),
+    "Asinh": _arcsinh,
+    "Acosh": lambda x: _arcsinh(ops.sqrt(x - 1) * ops.sqrt(x + 1)),
+    "Atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2,
+    "Erfc": lambda x: 1 - ops.erf(x),  # which is no standard operator, but tf2onnx writes it for Keras's GELU
+    "Softsign": lambda x: x / (1 + abs(x)),
+    "Mish": lambda x: x * ops.tanh(ops.softplus(x)),
+    "HardSwish": lambda x: x * ops.clip(x / 6 + 0.5, 0, 1),
+}
+_WITH_SETTINGS: dict[str, Callable[[Value, Call], Value]] = {
+    "LeakyRelu": lambda x, call: ops.where(x < 0, x * call["alpha"], x),
+    "ThresholdedRelu": lambda x, call: ops.where(x > call["alpha"], x, 0),
+    "Elu": lambda x, call: _elu(x, call["alpha"]),
+    "Celu": lambda x, call: _elu(x, call["alpha"], call["alpha"]),
+    "Selu": lambda x, call: _elu(x, call["alpha"]) * call["gamma"],
+    "HardSigmoid": lambda x, call: ops.clip(x * call["alpha"] + call["beta"], 0, 1),
+    "Gelu": lambda x, call: _tanh_gelu(x) if call["approximate"] == "tanh" else patterns.gelu(x),
+    "IsInf": lambda x, call: (
+        (x == math.inf) & bool(call["detect_positive"]) | (x == -math.inf) & bool(call["detect_negative"])
+    ),
+}
+
+
+@computes(" ".join(_FUNCTIONS | _WITH_SETTINGS), approximate=["none", "tanh"])
+def _function(call: Call) -> Tensor:
+    if not call[0].size:
+        return np.zeros(call[0].shape, bool if call.kind == "IsInf" else call[0].dtype)
+    function = _FUNCTIONS.get(call.kind) or (lambda x: _WITH_SETTINGS[call.kind](x, call))
+    return beneath(function, [call.value(0)])

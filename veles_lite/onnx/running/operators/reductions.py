@@ -1,0 +1,144 @@
+"""Reductions, running totals, and the largest values."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from veles_lite import ops
+from veles_lite.onnx.running.calls import Call, computes
+from veles_lite.onnx.running.tensors import Tensor, along, beneath, is_known, namespace, reshaped, spread
+from veles_lite.ops.graph import FLOAT, INT, Value
+from veles_lite.ops.sizes import axes_of, axis_of
+
+# Up to this k, TopK takes the largest value k times. Beyond it, it ranks all values against each other.
+_FEW = 8
+
+
+def _extreme(name: str) -> Callable[..., Tensor]:
+    def reduce(xp: Any, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        if x.size:
+            return getattr(xp, name)(x, axes, keepdims=True)
+        whole = np.iinfo(x.dtype) if x.dtype.kind in "iu" else None
+        ends = (whole.min, whole.max) if whole else (-np.inf, np.inf) if x.dtype.kind == "f" else (False, True)
+        return getattr(np, name)(x, axes, keepdims=True, initial=ends[name == "min"])
+
+    return reduce
+
+
+def _sum(xp: Any, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return xp.sum(x, axes, keepdims=True)
+
+
+def _mean(xp: Any, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    if xp is ops and x.dtype == FLOAT:
+        return ops.mean(x, axes, keepdims=True)
+    total, count = _sum(xp, x, axes), math.prod(int(x.shape[axis]) for axis in axes)
+    return total / count if x.dtype.kind == "f" else xp.sign(total) * (abs(total) // count)
+
+
+def _log_sum_exp(xp: Any, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return ops.logsumexp(x, axes, keepdims=True) if x.size else np.log(_sum(np, x, axes))
+
+
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    **{"Sum": _sum, "Mean": _mean, "Max": _extreme("max"), "Min": _extreme("min"), "LogSumExp": _log_sum_exp},
+    "Prod": lambda xp, x, axes: xp.prod(x, axes, keepdims=True),
+    "L1": lambda xp, x, axes: _sum(xp, abs(x), axes),
+    "SumSquare": lambda xp, x, axes: _sum(xp, x * x, axes),
+    "L2": lambda xp, x, axes: xp.sqrt(_sum(xp, xp.square(x.astype(float)), axes)),
+    "LogSum": lambda xp, x, axes: xp.log(_sum(xp, x, axes)),
+}
+
+
+@computes(" ".join(f"Reduce{name}" for name in _REDUCTIONS))
+def _reduce(call: Call) -> Tensor:
+    x, name, xp = call[0], call.kind.removeprefix("Reduce"), namespace(call[0])
+    axes = axes_of(call.ints(1, "axes") or ([] if call["noop_with_empty_axes"] else None), x.ndim)
+    if xp is ops and x.dtype == INT and name not in ("Max", "Min"):
+        call.require_int32(_REDUCTIONS["Sum" if name == "Mean" else name](ops, x.astype(FLOAT), axes))
+    y = beneath(lambda x, *axes: _REDUCTIONS[name](xp, x, axes).astype(x.dtype), [x], axes)
+    return y if call["keepdims"] else _without(y, axes)
+
+
+@computes("GlobalAveragePool GlobalMaxPool GlobalLpPool")
+def _pool_globally(call: Call) -> Tensor:
+    def pooled(x: Value, *axes: int) -> Tensor:
+        if call.kind == "GlobalLpPool":
+            return _sum(ops, abs(x) ** call["p"], axes) ** (1 / call["p"])
+        return _REDUCTIONS["Max" if "Max" in call.kind else "Mean"](ops, x, axes)
+
+    return beneath(pooled, [call.value(0)], range(2, call[0].ndim))
+
+
+@computes("ArgMax ArgMin")
+def _first(call: Call) -> Tensor:
+    def place(x: Tensor, axis: int) -> Tensor:
+        xp = namespace(x)
+        find = xp.argmax if call.kind == "ArgMax" else xp.argmin
+        if call["select_last_index"]:
+            return int(x.shape[axis]) - 1 - find(xp.flip(x, axis), axis, keepdims=True)
+        return find(x, axis, keepdims=True)
+
+    y = beneath(place, [call[0]], [call.axis()])
+    return y if call["keepdims"] else _without(y, (call.axis(),))
+
+
+@computes("CumSum CumProd")
+def _running(call: Call) -> Tensor:
+    x, axis, adds = call[0], axis_of(call.ints(1, "axis")[0], call[0].ndim), call.kind == "CumSum"
+    xp, size = namespace(x), int(x.shape[axis])
+
+    def delayed(x: Tensor, steps: int) -> Tensor:
+        widths = [(steps * (place == axis), 0) for place in range(x.ndim)]
+        return xp.pad(x, widths, constant_values=0 if adds else 1)[along(axis, slice(size))]
+
+    def totals(y: Tensor) -> Tensor:
+        y = xp.flip(y, axis) if call["reverse"] else y
+        y = delayed(y, 1) if call["exclusive"] else y
+        for power in range(max(0, size - 1).bit_length()):  # each step doubles how far back a total reaches
+            y = y + delayed(y, 2**power) if adds else y * delayed(y, 2**power)
+        return xp.flip(y, axis) if call["reverse"] else y
+
+    if not is_known(x) and x.dtype == INT:
+        call.require_int32(totals(x.astype(FLOAT)))
+    return totals(x)
+
+
+@computes("TopK")
+def _top(call: Call) -> tuple[Tensor, Tensor]:
+    (k,), axis = call.ints(1, "k"), call.axis()
+    if not 0 <= k <= call[0].shape[axis]:
+        raise ValueError(f"k is {k}")
+    if not k:
+        shape = [0 if place == axis else size for place, size in enumerate(call[0].shape)]
+        return np.zeros(shape, call[0].dtype), np.zeros(shape, np.int64)
+    x = ops.moveaxis(call.value(0), axis, -1)
+    keys = x if x.dtype == FLOAT else x.astype(INT)
+    if call["largest"] == 0:
+        keys = -keys if x.dtype == FLOAT else ~keys
+    keys = ops.where(ops.isnan(keys), -ops.inf if call["largest"] == 0 else ops.inf, keys) if x.dtype == FLOAT else keys
+    indices = (_by_taking if k <= _FEW else _by_ranking)(keys, k)
+    return ops.moveaxis(ops.take_along_axis(x, indices), -1, axis), ops.moveaxis(indices, -1, axis)
+
+
+def _by_taking(keys: Value, k: int) -> Value:
+    """Of equal keys the first comes first, here and in `_by_ranking`."""
+    places, found = ops.arange(int(keys.shape[-1])), [ops.argmax(keys, -1, keepdims=True)]
+    lowest, best = ops.min(keys, -1, keepdims=True), ops.max(keys, -1, keepdims=True)
+    for _ in range(k - 1):
+        left = (keys < best) | (keys == best) & (places > found[-1])
+        best = ops.max(ops.where(left, keys, lowest), -1, keepdims=True)
+        found.append(ops.min(ops.where(left & (keys == best), places, places.size), -1, keepdims=True))
+    return ops.concatenate(found, -1)
+
+
+def _by_ranking(keys: Value, k: int) -> Value:
+    places, own, others = ops.arange(int(keys.shape[-1])), keys[..., None], keys[..., None, :]
+    ranks = ops.sum((others > own) | (others == own) & (places < places[:, None]), -1)
+    return ops.sum(ops.where(ranks[..., None, :] == spread(ops.arange(k), 0, 2), places, 0), -1)
+
+
+def _without(y: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return reshaped(y, [size for axis, size in enumerate(y.shape) if axis not in axes])

@@ -1,0 +1,95 @@
+"""Operators that read images between their pixels."""
+
+import itertools
+import math
+
+import numpy as np
+
+from veles_lite import ops
+from veles_lite.onnx.refusals import RefusalError
+from veles_lite.onnx.resizing import resize_taps
+from veles_lite.onnx.running.calls import Call, computes
+from veles_lite.onnx.running.tensors import Tensor, beneath, reshaped, transposed
+from veles_lite.ops.graph import FLOAT, INT, Value
+from veles_lite.ops.masks import refuse_padded
+from veles_lite.ops.resampling import Taps, resample
+
+Tap = tuple[Value, Value | float]
+"""The cells of an axis that it reads, and their weights."""
+
+
+@computes("Resize Upsample", mode=["nearest", "linear", "bilinear", "cubic"])
+def _resize(call: Call) -> Tensor:
+    x, early, settings = call.value(0), call.kind == "Upsample" or call.node.opset < 11, call.node.attributes
+    if x.dtype != FLOAT and call["mode"] != "nearest":
+        raise RefusalError("that blends integers")
+    scales = call.known(1 if early else 2, "scales", [1, 1, call["height_scale"], call["width_scale"]])
+    region = call.known(1, "region") if call["coordinate_transformation_mode"] == "tf_crop_and_resize" else None
+    tables = resize_taps(x.shape, settings, 10 if early else 11, scales, call.known(3, "sizes"), region)
+    call.fits([len(tables[axis].cells) if axis in tables else size for axis, size in enumerate(x.shape)])
+    changed = {axis: taps for axis, taps in tables.items() if not taps.equals(_unchanged(taps.sources))}
+
+    def resized(y: Value, *axes: int) -> Value:
+        own, fill = dict(zip(axes, changed.values(), strict=True)), call["extrapolation_value"] or 0.0
+        for axis in own:
+            refuse_padded(y.shape[axis], "resize")
+        for axis in sorted(own):
+            if axis in own:  # two neighbouring axes at once
+                both = [own.pop(axis), own.pop(axis + 1, None) or _unchanged(1)]
+                before, after = y.shape[:axis], y.shape[axis + 1 + (axis + 1 in axes) :]
+                images = reshaped(y.astype(FLOAT), (-1, both[0].sources, both[1].sources, math.prod(after)))
+                if y.dtype == INT:
+                    call.require(abs(images) <= 2**24, "an integer has more digits than float32")
+                sizes = [len(taps.cells) for taps in both][: 1 + (axis + 1 in axes)]
+                y = reshaped(resample(images, both[0], both[1], fill), (*before, *sizes, *after)).astype(y.dtype)
+        return y
+
+    return beneath(resized, [x], [*changed])
+
+
+def _unchanged(size: int) -> Taps:
+    return Taps.picking(size, np.arange(size))
+
+
+@computes(
+    "GridSample",
+    mode=["linear", "bilinear", "nearest", "cubic", "bicubic"],
+    padding_mode=["zeros", "border", "reflection"],
+)
+def _grid_sample(call: Call) -> Tensor:
+    x, grid = call.value(0), call.value(1)
+    if x.dtype != FLOAT:
+        raise RefusalError("on integers")
+    (batch, channels, *sizes), points = x.shape, reshaped(grid, (grid.shape[0], -1, grid.shape[-1]))
+    pixels = reshaped(transposed(x, [0, *range(2, x.ndim), 1]), (batch, -1, channels))
+    # A grid has its coordinates in the reverse order of the axes.
+    taps = [_taps(call, points[..., len(sizes) - 1 - axis, None], size) for axis, size in enumerate(sizes)]
+    terms = []
+    for corner in itertools.product(*taps):
+        place, weight, inside = ops.asarray(0), ops.asarray(1.0), ops.asarray(True)
+        for (cells, weights), size in zip(corner, sizes, strict=True):
+            place, weight = place * size + ops.clip(cells, 0, size - 1).astype(INT), weight * weights
+            inside &= (cells >= 0) & (cells < size)
+        terms.append(ops.where(inside, ops.take_along_axis(pixels, place, 1) * weight, 0))
+    y = reshaped(sum(terms[1:], terms[0]), (*grid.shape[:-1], channels))
+    return transposed(y, [0, y.ndim - 1, *range(1, y.ndim - 1)])
+
+
+def _taps(call: Call, coordinates: Value, size: int) -> list[Tap]:
+    low, width = (0.0, size - 1) if call["align_corners"] else (-0.5, size)
+
+    def bounded(places: Value) -> Value:
+        if call["padding_mode"] == "reflection" and width:
+            places = low + width - abs((places - low) % (2 * width) - width)
+        return places if call["padding_mode"] == "zeros" else ops.clip(places, 0, size - 1)
+
+    places = (coordinates + 1) / 2 * width + low if call["align_corners"] else ((coordinates + 1) * size - 1) / 2
+    if call["mode"] == "nearest":
+        return [(ops.round(bounded(places)), 1.0)]
+    if "cubic" not in call["mode"]:
+        fraction = (places := bounded(places)) - ops.floor(places)
+        return [(ops.floor(places), 1 - fraction), (ops.floor(places) + 1, fraction)]
+    fraction = places - ops.floor(places)
+    near = [(1.25 * d - 2.25) * d * d + 1 for d in (fraction, 1 - fraction)]
+    far = [((-0.75 * d + 3.75) * d - 6) * d + 3 for d in (fraction + 1, 2 - fraction)]
+    return [(bounded(ops.floor(places) + step), w) for step, w in enumerate([far[0], *near, far[1]], start=-1)]

@@ -1,0 +1,149 @@
+"""What a node takes and gives.
+
+A tensor is known, as a numpy array, if it follows from constants and shapes. Otherwise it is a traced value.
+A transpose stays pending on top of that value: operators work beneath it, so convolutions keep their channels last.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from veles_lite import ops
+from veles_lite.array import Values
+from veles_lite.onnx.refusals import RefusalError
+from veles_lite.ops.graph import Value
+from veles_lite.ops.leaves import constant, scalar, value_type
+from veles_lite.ops.sizes import Padded, axes_of
+from veles_lite.ops.views import Transpose, with_shape
+
+Tensor: TypeAlias = Any
+"""A `Value` or a numpy array. Both have the same methods, and `namespace` gives their functions."""
+
+TYPES = [*map(np.dtype, ("float32", "float64", "int32", "int64", "int8", "uint8", "bool"))]
+"""Those that a traced value can stand for."""
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A tensor of strings, as their places in a list."""
+
+    places: Tensor
+    names: Values
+
+
+@dataclass(frozen=True)
+class Maps:
+    """For each row, a dict from these keys to its values."""
+
+    rows: Tensor
+    keys: list[Any]
+
+
+def is_known(tensor: Tensor) -> bool:
+    return isinstance(tensor, np.ndarray)
+
+
+def namespace(*tensors: Tensor) -> Any:
+    return np if all(map(is_known, tensors)) else ops
+
+
+def lifted(tensor: Tensor) -> Value:
+    """As a traced value. A single number is compiled in."""
+    if isinstance(tensor, Value):
+        return tensor
+    if not is_known(tensor):
+        raise RefusalError("on what is no tensor of numbers")
+    if not tensor.size:
+        raise RefusalError("on an empty tensor")
+    small = narrowed(compact(tensor))
+    for axis in range(small.ndim):
+        first = small[(slice(None),) * axis + (slice(1),)]
+        if small.shape[axis] > 1 and np.array_equal(small.take([-1], axis), first) and (small == first).all():
+            small = first
+    value = scalar(small.item(), small.dtype) if small.size == 1 else constant(np.ascontiguousarray(small))
+    return ops.broadcast_to(value, tensor.shape)
+
+
+def narrowed(values: Values) -> Values:
+    """In the type that a traced value has for it."""
+    if values.dtype not in TYPES:
+        raise RefusalError(f"on {type_name(values.dtype)}")
+    with np.errstate(over="ignore"):
+        narrow = values.astype(value_type(values.dtype), copy=False)
+    if narrow is not values:
+        lost = np.isinf(narrow) & np.isfinite(values) if values.dtype.kind == "f" else narrow != values
+        if lost.any():
+            raise RefusalError(f"with {values[lost].flat[0]}, which is out of the range of {narrow.dtype.name}")
+    return narrow
+
+
+def type_name(dtype: np.dtype[Any]) -> str:
+    return "strings" if dtype.kind in "OUS" else dtype.name
+
+
+def compact(values: Values) -> Values:
+    """A broadcast array, with the size 1 where it only repeats."""
+    return np.asarray(values[tuple(slice(None if stride else 1) for stride in values.strides)])
+
+
+def together(*tensors: Tensor) -> tuple[Any, list[Tensor]]:
+    """The namespace that takes them all, and each as it does."""
+    xp = namespace(*tensors)
+    return xp, [*(tensors if xp is np else map(lifted, tensors))]
+
+
+def transposed(x: Tensor, order: Sequence[int]) -> Tensor:
+    """It cancels a pending transpose."""
+    order = axes_of([*order], x.ndim)
+    if is_known(x):
+        return x.transpose(order)
+    if isinstance(x.node.op, Transpose) and len(order) == x.ndim:
+        order, x = tuple(x.node.op.axes[axis] for axis in order), x.node.inputs[0]
+    return ops.transpose(x, order)
+
+
+def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
+    shape = tuple(map(int, shape))
+    return x if x.shape == shape else x.reshape(shape)
+
+
+def memory_order(*tensors: Tensor) -> list[int]:
+    """The order of axes that undoes the pending transpose of the largest."""
+    rank = max(x.ndim for x in tensors)
+    largest = max(tensors, key=lambda x: (not is_known(x) and x.ndim == rank, x.size))
+    if is_known(largest) or largest.ndim < rank or not isinstance(largest.node.op, Transpose):
+        return [*range(rank)]
+    return [*map(int, np.argsort(largest.node.op.axes))]
+
+
+def beneath(function: Callable[..., Tensor], tensors: Sequence[Tensor], axes: Sequence[int] = ()) -> Tensor:
+    """Applies a function that keeps the rank beneath a pending transpose. After the tensors, it gets these axes."""
+    order = memory_order(*tensors)
+    places = [order.index(axis) for axis in axes_of([*axes], len(order))]
+    if order == sorted(order):
+        return function(*tensors, *places)
+    return transposed(function(*(_laid_out(x, order) for x in tensors), *places), np.argsort(order).tolist())
+
+
+def _laid_out(x: Tensor, order: Sequence[int]) -> Tensor:
+    if x.size == 1 and not any(isinstance(size, Padded) for size in x.shape) and x.ndim < len(order):
+        return x
+    x = transposed(x[(None,) * (len(order) - x.ndim)] if x.ndim < len(order) else x, order)
+    if is_known(x) or not isinstance(x.node.op, Transpose):
+        return x
+    # A vector of channels only changes its shape, which lets the compiler fold it into a convolution.
+    return with_shape(x.node.inputs[0], x.shape) if x.size == max(x.shape) else x
+
+
+def along(axis: int, cut: Any) -> tuple[Any, ...]:
+    """The index that cuts one axis, counted from 0."""
+    return (*[slice(None)] * axis, cut)
+
+
+def spread(vector: Tensor, axis: int, rank: int) -> Tensor:
+    """So that it broadcasts along this axis."""
+    return vector.reshape((-1, *[1] * (rank - 1 - axis % rank)))

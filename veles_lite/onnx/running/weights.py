@@ -1,0 +1,108 @@
+"""Which of a file's initializers are weights, and how they are kept apart from its graph."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from veles_lite.array import Values
+from veles_lite.onnx.file import File, Graph, Node
+from veles_lite.onnx.gates import CELLS
+from veles_lite.onnx.running.support import OF_THE_SHAPE, objections
+from veles_lite.onnx.running.tensors import Tensor, transposed
+
+# The inputs that are floats, but settings or statistics.
+_SETTINGS = {"Resize": 1, "Upsample": 1, "Range": 0, "OneHot": 1, "Clip": 1, "Pad": 1, "Dropout": 1, "Pow": 1}
+_SETTINGS |= {"BatchNormalization": 3, "QuantizeLinear": 1, "DequantizeLinear": 1}
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "BatchNormalization")
+# Exporters fill masks with values from minus this down to minus infinity.
+_MASKING = 1e4
+_MOST_COPIED = 2**22
+
+
+def untie_initial_values(model: ModelProto, file: File) -> bool:
+    """PyTorch stores equal weights once, and names the others by Identity. All ones or all zeros are equal by chance.
+
+    It says whether it changed the model.
+    """
+    constants, copied = file.graph.constants, 0
+    for node, proto in zip(file.graph.nodes, [*model.graph.node], strict=True):
+        values = constants.get(node.inputs[0]) if node.kind == "Identity" and node.inputs and node.outputs else None
+        if values is None or values.dtype != np.float32 or not 0 < values.size < _MOST_COPIED - copied:
+            continue
+        if values.min() == values.max():
+            model.graph.initializer.append(numpy_helper.from_array(values, node.outputs[0]))
+            model.graph.node.remove(proto)
+            copied += values.size
+    return copied > 0
+
+
+def split_weights(model: ModelProto, file: File) -> tuple[bytes, dict[str, Values]]:
+    """The model without the values of its weights, and those values as they are stored."""
+    graph, (kernels, settings) = file.graph, (_kernels(file.graph), _settings(file.graph))
+    singles = {name for node in graph.nodes if _is_weighted(graph, node) for name in node.inputs}
+    first_states = {name for node in graph.nodes if node.kind in CELLS for name in node.inputs[5:7]}
+    weights = {
+        name: values.transpose(_channels_last(values.ndim)) if name in kernels and values.ndim > 2 else values
+        for name, values in graph.constants.items()
+        if values.dtype.name in ("float32", "float64")
+        and (values.size > 1 or (values.size and values.ndim and name in singles))
+        and name not in settings
+        and (values.any() or name not in first_states)
+        and -(np.inf if name in singles else _MASKING) < values.min() <= values.max() < np.inf
+    }
+    bare = ModelProto()
+    bare.CopyFrom(model)
+    for tensor in (tensor for tensor in bare.graph.initializer if tensor.name in weights):
+        fields = {"name": tensor.name, "dims": [*tensor.dims], "data_type": tensor.data_type}
+        tensor.CopyFrom(TensorProto(**fields, data_location=TensorProto.EXTERNAL))
+    return bare.SerializeToString(), weights
+
+
+def joined(bare: bytes, file: File, weights: Mapping[str, Values]) -> ModelProto:
+    """The way back. Weights that aren't given are left out."""
+    model: ModelProto = ModelProto.FromString(bare)
+    values = as_in_the_file(file, weights)
+    for tensor in [*model.graph.initializer]:
+        if tensor.name in values:
+            dtype = np.float64 if tensor.data_type == TensorProto.DOUBLE else np.float32
+            tensor.CopyFrom(numpy_helper.from_array(values[tensor.name].astype(dtype), tensor.name))
+        elif tensor.name in file.held:
+            model.graph.initializer.remove(tensor)
+    return model
+
+
+def as_in_the_file(file: File, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A convolution's are stored as ours are, so that no program has to transpose them."""
+    kernels = _kernels(file.graph)
+    return {
+        name: transposed(w, np.argsort(_channels_last(w.ndim)).tolist()) if name in kernels and w.ndim > 2 else w
+        for name, w in weights.items()
+    }
+
+
+def _channels_last(rank: int) -> list[int]:
+    return [*range(2, rank), 1, 0]
+
+
+def _kernels(graph: Graph) -> set[str]:
+    return {name for node in graph.nodes if node.kind in ("Conv", "ConvTranspose") for name in node.inputs[1:2]}
+
+
+def _is_weighted(graph: Graph, node: Node) -> bool:
+    """Whether even a single number is a weight here. Elsewhere it is more likely a constant of some formula."""
+    makers = [graph.makers[name] for name in node.inputs if name in graph.makers]
+    dense = any(maker.kind == "MatMul" and maker.inputs[-1] in graph.constants for maker in makers)
+    return node.kind in _WEIGHTED or (node.kind == "Add" and dense)
+
+
+def _settings(graph: Graph) -> set[str]:
+    """Those that reach such an input, or an operator that we lack, through constants alone."""
+    names, fixed = set[str](), {*graph.constants}
+    for node in graph.nodes:
+        fixed.update(node.outputs if node.kind in OF_THE_SHAPE or fixed.issuperset(node.reads) else ())
+    for node in reversed(graph.nodes):
+        names.update(node.inputs[0 if objections(node) else _SETTINGS.get(node.kind, len(node.inputs)) :])
+        if node.kind not in OF_THE_SHAPE and names.intersection(fixed.intersection(node.outputs)):
+            names.update(node.reads)
+    return names

@@ -16,6 +16,7 @@ from veles_lite.ops.graph import BOOL, FLOAT, DType, Node, Value
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.sizes import BatchSize, Padded, Steps
 
+OPSET = 20
 Input = str | ArrayLike
 """A name, or else a constant. Arrays of integers are int64 unless they are int32, and other numbers are floats."""
 
@@ -42,6 +43,8 @@ class Draft:
         self._first_input = first_input
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
+        self.opsets: dict[str, int] = {}
+        """Those of other domains than ONNX's own."""
         self.prefix = "input"
         """What names begin with."""
         self.terms: dict[Value, Term] = {}

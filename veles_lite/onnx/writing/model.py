@@ -14,8 +14,8 @@ from veles_lite.array import Array
 from veles_lite.compiler.graph import unshaped
 from veles_lite.compiler.tracing import Trace
 from veles_lite.devices.device import NumpyDevice
-from veles_lite.onnx.writing import arithmetic, shapes, windows  # noqa: F401 (they register)
-from veles_lite.onnx.writing.draft import WRITERS, Draft, Term, UnwritableError, stored_type
+from veles_lite.onnx.writing import arithmetic, graphs, shapes, windows  # noqa: F401 (they register)
+from veles_lite.onnx.writing.draft import OPSET, WRITERS, Draft, Term, UnwritableError, stored_type
 from veles_lite.ops.elementwise import Elementwise, astype
 from veles_lite.ops.graph import FLOAT, INT, Node, Scope, Value, emit
 from veles_lite.ops.leaves import Load, as_value
@@ -27,7 +27,7 @@ from veles_lite.units.layers.tracer import Tracer
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.network import Network
 
-OPSET, _IR_VERSION = 20, 9
+_IR_VERSION = 9
 CLASSES_KEY, SIGNATURE_KEY = "classes", "veles_lite_signature"
 # The file's batch is free. The one that is traced only has to be more than one.
 _SOME_BATCH = 3
@@ -42,7 +42,9 @@ def to_onnx(network: Network, loss: Loss, signature: Signature) -> onnx.ModelPro
     ]
     proto = helper.make_model(
         helper.make_graph(draft.nodes, "veles-lite", ends[0], ends[1], draft.constants),
-        opset_imports=[helper.make_opsetid("", OPSET)],
+        opset_imports=[
+            helper.make_opsetid(domain, version) for domain, version in ({"": OPSET} | draft.opsets).items()
+        ],
         ir_version=_IR_VERSION,
         producer_name="veles-lite",
         producer_version=veles_lite.__version__,

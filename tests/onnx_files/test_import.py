@@ -1,19 +1,15 @@
-"""Files that others wrote: ONNX's own cases, and PyTorch's exports."""
+"""PyTorch's exports of networks that are made of our layers, or nearly so."""
 
-import re
 import warnings
-from collections import Counter
 from functools import cache
 from pathlib import Path
 
-import node_cases
 import numpy as np
 import onnx
 import pytest
 import torch
 import torch_nets
 from backends import KERNEL_BACKENDS, open_backend
-from node_cases import OPERATORS
 from onnx import parser
 from PIL import Image
 from torch import nn
@@ -22,45 +18,10 @@ from typer.testing import CliRunner
 from veles_lite import BadFormatError, GraphError
 from veles_lite import units as u
 from veles_lite.cli.app import app
+from veles_lite.models.imported import GraphModel
 from veles_lite.testing import assert_close
 
-# What docs/onnx.md says is refused.
-REFUSED = [
-    r"BatchNormalization with training_mode=1",
-    r"Dropout in training mode",
-    r"GRU with linear_before_reset=0",
-    r"LSTM with peepholes",
-    r"MaxPool with storage_order=1",
-    r"MaxUnpool with indices that no MaxPool made",
-    r"(Pad|Slice) that leaves no values",
-    r"Resize with (antialias=1|keep_aspect_ratio_policy=\w+|coordinate_transformation_mode=tf_crop_and_resize)",
-    r"Resize with align_corners and a scale that gives no whole size",
-    r"ScatterElements other than to add floats",
-    r"ScatterND (other than unpooling|with reduction=\w+)",
-]
 SWEEP = pytest.mark.sweep
-
-
-def run_node_cases(label, operators, most=None):
-    passed, device = Counter(), open_backend(label)
-    for name, case in node_cases.cases().items():
-        kind = case.model.graph.node[0].op_type
-        if kind in operators and passed[kind] != most:
-            reason = node_cases.attempt(case, device)
-            assert reason is None or all(re.fullmatch("|".join(REFUSED), part) for part in reason.split("; ")), name
-            passed[kind] += reason is None
-    return passed
-
-
-def test_each_node_case_passes_or_is_refused_for_a_listed_reason():
-    assert run_node_cases("numpy", OPERATORS).total() >= 450
-
-
-@pytest.mark.parametrize("label", ["cpu", "opencl", "opencl-gpu", "cuda"])
-@pytest.mark.parametrize("most", [1, pytest.param(None, marks=SWEEP)])
-def test_the_node_cases_on_devices(label, most):
-    operators = ["ConvTranspose", "LSTM", "Mul", "Resize", "Transpose"] if most else OPERATORS
-    assert run_node_cases(label, operators, most) == run_node_cases("numpy", operators, most)
 
 
 @pytest.fixture(scope="session")
@@ -92,6 +53,7 @@ def check(net, path, device, count=5):
 )
 def test_pytorchs_exports(export, kind, dynamo, batch):
     model = check(*export(kind, dynamo, batch), "numpy")
+    assert not isinstance(model, GraphModel)
     weighted = [place for place, layer in enumerate(model.layers) if layer.tensors()]
     assert not any(isinstance(layer, u.Transpose) for layer in model.layers[weighted[0] : weighted[-1]])
 
@@ -144,9 +106,8 @@ def test_time_may_come_before_the_batch(tmp_path):
         torch.onnx.export(
             lstm, (torch.zeros(2, 2, 3),), tmp_path / "a.onnx", dynamo=False, input_names=["x"], dynamic_axes=free
         )
-    with pytest.raises(BadFormatError, match=r"its samples are \?×3. Give their sizes"):
-        u.load_model(tmp_path / "a.onnx", "numpy")
     x = torch.randn(6, 5, 3)
+    assert_close(u.load_model(tmp_path / "a.onnx", "numpy", batch_size=2).predict(x.numpy()), lstm(x)[0].detach())
     assert_close(u.load_model(tmp_path / "a.onnx", "numpy", shape=(6, 3)).predict(x.numpy()), lstm(x)[0].detach())
     with pytest.raises(BadFormatError, match="batch isn't its first axis"):
         u.load_model(tmp_path / "a.onnx", "numpy", shape=(6, 3)).evaluate((x.numpy(), np.zeros((6, 5, 4))))
@@ -200,6 +161,9 @@ def from_torch(folder, net, example, free, opset=17, **options):
             (0,),
             {},
         ),
+        (Of(lambda x, f: f(x), nn.TransformerEncoderLayer(6, 3, 7, batch_first=True)), (1, 5, 6), (), {}),
+        (Of(lambda x, f: f(x), nn.TransformerEncoderLayer(6, 3, 7, batch_first=True)), (2, 5, 6), (), {}),
+        (Of(lambda x, f: f(x.view(-1, 3)).view(len(x), 4), nn.Linear(3, 2)), (1, 6), (), {}),
         (Of(lambda x: x[:, None].repeat(1, 4, 2)), (2, 3), (0,), {}),
         (Of(lambda x, f, g: g(f(x)), nn.GroupNorm(2, 8), nn.PixelShuffle(2)), (2, 8, 3, 2), (0,), {}),
     ],
@@ -211,8 +175,9 @@ def test_everyday_exports(tmp_path, net, shape, free, options):
 
 @pytest.mark.parametrize("function", [lambda x: x / x.size(0), lambda x: x[-4:] + 1, lambda x: x ** x.size(0)])
 def test_the_size_of_a_free_batch_is_never_baked_in(tmp_path, function):
-    with pytest.raises(BadFormatError, match="across the samples of a batch"):
-        from_torch(tmp_path, Of(function), (2, 3), (0,))
+    model = from_torch(tmp_path, Of(function), (2, 3), (0,), batch_size=2)
+    for x in (torch.rand(count, 3) for count in (1, 3, 7)):
+        assert_close(model.predict(x.numpy()), function(x))
 
 
 def test_a_sigmoid_behind_a_transpose_is_not_applied_twice(tmp_path):
@@ -220,22 +185,6 @@ def test_a_sigmoid_behind_a_transpose_is_not_applied_twice(tmp_path):
     data = u.Dataset((np.zeros((4, 3, 4, 4)), np.zeros((4, 2, 4, 4))))
     with pytest.raises(GraphError, match="would do it twice"):
         u.Training(data, model.network(), u.BinaryCrossEntropy()).fit("numpy")
-
-
-def test_one_error_lists_all_that_is_missing(tmp_path):
-    path = written(
-        tmp_path,
-        """net (float[N, 1, 4, 4] x) => (float[N, 1, 3, 3] y) {
-            zero = Constant <value_ints = [0]> ()
-            a = ReduceMean (x, zero)
-            b = Atan (a)
-            c = MaxPool <kernel_shape = [2, 2], storage_order = 1> (b)
-            y = Einsum <equation = "abcd->abcd"> (c)
-        }""",
-    )
-    with pytest.raises(BadFormatError) as caught:
-        u.load_model(path, "numpy")
-    assert "Atan; MaxPool with storage_order=1; Einsum; ReduceMean across the samples of a batch" in str(caught.value)
 
 
 @pytest.mark.parametrize("content", [b"", b"not a model", None])

@@ -29,6 +29,9 @@ SnapshotFile = Annotated[
 SampleShape = Annotated[
     str | None, typer.Option(metavar="3,224,224", help="A sample's sizes, if an ONNX file leaves them free.")
 ]
+InputRange = Annotated[
+    str | None, typer.Option(metavar="0,255", help="What an ONNX file wants for black and white, if not 0,1.")
+]
 OwnUnits = Annotated[str | None, typer.Option(metavar="FILE", help="The file that defines your own layers.")]
 MissingOption = Annotated[
     Literal["error", "fill"] | None, typer.Option(help="For empty cells and unknown words. As in training by default.")
@@ -54,12 +57,13 @@ def predict(
     decimal: DecimalOption = None,
     encoding: EncodingOption = None,
     threads: Threads = None,
+    input_range: InputRange = None,
 ) -> None:
     """Print a model's predictions, or the average of several models'."""
     with reported():
         _require_new(out)
         models, inputs = _models_first([snapshot, *inputs])
-        model = _load(models, open_device(device, threads=threads), workflow, shape)
+        model = _load(models, open_device(device, threads=threads), workflow, shape, input_range)
         names, values = model.named_predictions(inputs, Dialect(missing, decimal, encoding))
         results = zip(names, itertools.chain([first := next(values)], values), strict=True)
         if isinstance(first, dict) and (out.suffix.lower() if out else f".{format}") != ".jsonl":
@@ -86,13 +90,14 @@ def evaluate(
     decimal: DecimalOption = None,
     encoding: EncodingOption = None,
     threads: Threads = None,
+    input_range: InputRange = None,
 ) -> None:
     """Score a model on labelled data, or the average of several models."""
     with reported():
         models, data = _models_first([snapshot, *data])
         if len(data) > 1:
             raise VelesError(f"evaluate takes one set of data after its models, not {' and '.join(data)}.")
-        model = _load(models, open_device(device, threads=threads), workflow, shape)
+        model = _load(models, open_device(device, threads=threads), workflow, shape, input_range)
         result = model.evaluate(data[0], split=split, label=label, missing=missing, decimal=decimal, encoding=encoding)
         names = [] if result.confusion is None else model.signature.class_names(len(result.confusion))
         if format == "text":
@@ -151,13 +156,18 @@ def _models_first(arguments: list[str]) -> tuple[list[str], list[str]]:
     return arguments[:count], arguments[count:]
 
 
-def _load(models: list[str], device: Device, workflow: str | None, shape: str | None) -> Model | Ensemble:
+def _load(
+    models: list[str], device: Device, workflow: str | None, shape: str | None, input_range: str | None
+) -> Model | Ensemble:
     if workflow is not None:
         run_file(workflow)
     if shape is not None and not re.fullmatch(r"\d+([,x×]\d+)*", shape):
         raise VelesError(f"--shape takes sizes with commas between them, not {shape!r}.")
     sizes = None if shape is None else [*map(int, re.findall(r"\d+", shape))]
-    return load_model(models if models[1:] else models[0], device, shape=sizes)
+    if input_range is not None and not re.fullmatch(r"-?\d+(\.\d+)?,-?\d+(\.\d+)?", input_range):
+        raise VelesError(f"--input-range takes two numbers with a comma between them, not {input_range!r}.")
+    ends = None if input_range is None else [*map(float, input_range.split(","))]
+    return load_model(models if models[1:] else models[0], device, shape=sizes, input_range=ends)
 
 
 def _print_scores(result: Evaluation, names: list[str]) -> None:

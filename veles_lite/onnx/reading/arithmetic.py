@@ -43,7 +43,7 @@ def affine(builder: Builder, flow: Flow, factors: ArrayLike = 1, offsets: ArrayL
     # MatMul and Add are how exporters write a dense layer on sequences.
     if isinstance(source, FullyConnected) and source.bias is None and constants.ndim == 2 and (constants[0] == 1).all():
         inputs, dense = builder.network.sources[source], FullyConnected(source.outputs)
-        return Flow(builder.add(dense, *inputs, weights=source.weights.read(), bias=constants[1]), flow.view)
+        return Flow(builder.add(dense, *inputs, weights=source.weights, bias=constants[1]), flow.view)
     return Flow(builder.add(Affine(), source, factors=constants[0], offsets=constants[1]), flow.view)
 
 
@@ -182,6 +182,7 @@ def _merge(builder: Builder, flows: Sequence[Flow], mode: str) -> Flow:
 
 def _broadcast(builder: Builder, flow: Flow, shape: Sequence[int], like: Flow | None = None) -> Flow:
     flow = replace(flow, view=View(((),) * (len(shape) - len(flow.shape)) + flow.view.axes))
+    builder.fits([size for axis, size in enumerate(shape) if axis != flow.view.batch_axis or size != flow.shape[axis]])
     # From the fastest axis on, so that each new one lands where `like` has it.
     order = like.view.memory_order if like else None
     for axis in reversed(order or range(len(shape))):

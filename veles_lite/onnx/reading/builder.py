@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from veles_lite.array import Array, Shape, Values
 from veles_lite.errors import VelesError
 from veles_lite.onnx.reading.views import MixingError, View
-from veles_lite.onnx.refusals import RefusalError
+from veles_lite.onnx.refusals import LONGEST_TABLE, RefusalError, require_room
 from veles_lite.ops.graph import FLOAT, DType
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.pooling import MaxPooling
@@ -79,17 +78,24 @@ class Node:
 
 
 class Builder:
-    def __init__(self, sample: Shape) -> None:
-        self.network, self._input = Network(), Array.zeros([1, *sample])
+    def __init__(self, sample: Shape, room: int) -> None:
+        self.network, self._input, self._room = Network(), Array.zeros([1, *sample]), room
         self._moved: dict[object, Source] = {}
 
     def stored(self, source: Source) -> Shape:
         """A sample's shape in memory."""
         return (source.output if source else self._input).shape[1:]
 
-    def add(self, layer: Layer, *sources: Source, **state: Values | None) -> Layer:
+    def fits(self, sizes: Sequence[int]) -> None:
+        """Layers hold a table for each axis that they resample, and a constant for each value of a sample."""
+        require_room(sizes, self._room)
+        require_room([max(sizes, default=1)], LONGEST_TABLE)
+
+    def add(self, layer: Layer, *sources: Source, **state: Values | Array | None) -> Layer:
         for name, values in state.items():
-            if values is not None:
+            if isinstance(values, Array):
+                layer.share_state(name, values)
+            elif values is not None:
                 getattr(layer, name).write(np.asarray(values, np.float32))
         known = len(self.network.sources)
         self.network.join(layer, sources)
@@ -101,6 +107,7 @@ class Builder:
                 added.initialize("numpy")
             except VelesError as error:
                 raise RefusalError(f"where {error.args[0].rstrip('.')}") from None
+            require_room(added.output.shape, self._room)
         return layer
 
     def apply(self, layer: Layer, flow: Flow) -> Flow:
@@ -169,24 +176,16 @@ class Reading:
     """A reader may give a RefusalError in place of an output. That counts only if the output is used."""
 
     read: Reader
-    attributes: dict[str, Sequence[object] | None] = field(default_factory=dict)
+    attributes: dict[str, Sequence[object] | None]
     """Those that it understands, each with the values that it does, or None for all."""
 
 
 LAYERS: dict[str, Reading] = {}
-"""For nodes that are built-in layers, and so can be trained, frozen and cut at by name. Snapshots list those."""
-OPERATIONS: dict[str, Reading] = {}
-"""For all other nodes."""
 
 
-def _register(
-    table: dict[str, Reading], kinds: str, attributes: str = "", **limited: Sequence[object]
-) -> Callable[[Reader], Reader]:
+def reads(kinds: str, attributes: str = "", **limited: Sequence[object]) -> Callable[[Reader], Reader]:
     def register(read: Reader) -> Reader:
-        table.update(dict.fromkeys(kinds.split(), Reading(read, {**dict.fromkeys(attributes.split()), **limited})))
+        LAYERS.update(dict.fromkeys(kinds.split(), Reading(read, {**dict.fromkeys(attributes.split()), **limited})))
         return read
 
     return register
-
-
-reads, computes = partial(_register, LAYERS), partial(_register, OPERATIONS)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from veles_lite.array import Values
-from veles_lite.onnx.gates import CELLS
+from veles_lite.onnx.gates import CELLS, REVERSED
 from veles_lite.onnx.reading.builder import Builder, Flow, Node, reads
 from veles_lite.onnx.reading.views import MixingError, View
 from veles_lite.onnx.refusals import RefusalError
@@ -11,16 +11,14 @@ from veles_lite.units.layers.joins import ConcatJoin
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.resampling import Crop
 
-_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
-
-@reads("RNN LSTM GRU", "hidden_size activations layout linear_before_reset", direction=[*_REVERSED], input_forget=[0])
+@reads("RNN LSTM GRU", "hidden_size activations layout linear_before_reset", direction=[*REVERSED], input_forget=[0])
 def _recurrent(builder: Builder, node: Node) -> tuple[Flow | RefusalError, ...]:
     x, (kind, gates, _) = node.flow(), CELLS[node.kind]
     batch, time = (0, 1) if node.attributes.get("layout") else (1, 0)
     if x.view.batch_axis not in (batch, None) or x.view.sizes[batch] > 1:
         raise MixingError
-    directions, steps = _REVERSED[node.attributes.get("direction", "forward")], x.shape[time]
+    directions, steps = REVERSED[node.attributes.get("direction", "forward")], x.shape[time]
     _require_plain(node, steps, len(directions))
     weights, recurrent = node.given(1, "weights"), node.given(2, "weights")
     biases = node.given(3, "a bias", np.zeros((len(weights), 2 * weights.shape[1]))).reshape(len(weights), 2, -1)

@@ -70,7 +70,8 @@ def _depth_to_space(builder: Builder, node: Node) -> Flow:
 @reads("Tile")
 def _tile(builder: Builder, node: Node) -> Flow:
     flow = node.flow(whole=True)
-    sides = enumerate(zip(flow.shape, node.given(1, "repeats"), strict=True))
+    sides = [*enumerate(zip(flow.shape, node.given(1, "repeats").tolist(), strict=True))]
+    builder.fits([size * times for _, (size, times) in sides])
     return _resampled(builder, flow, {a: Taps.picking(size, np.arange(size * n) % size) for a, (size, n) in sides})
 
 
@@ -114,6 +115,7 @@ def _pad(builder: Builder, node: Node) -> Flow:
     axes = np.array(node.given(3, "axes", range(len(flow.shape)))) % len(flow.shape)
     tables = {}
     for axis, (before, after) in zip(axes, np.reshape(node.given(1, "pads"), (2, -1)).T, strict=True):
+        builder.fits([flow.shape[axis] + max(0, int(before)) + max(0, int(after))])
         cells = np.arange(flow.shape[axis])[max(0, -before) : flow.shape[axis] + min(0, after)]
         sides = max(0, before), max(0, after)
         padded = np.pad(cells, sides, constant_values=-1) if mode == "constant" else np.pad(cells, sides, mode)
@@ -148,6 +150,7 @@ def _resampled(
     changed = {axis: taps for axis, taps in tables.items() if not taps.equals(_unchanged(taps.sources))}
     if any(not len(taps.cells) for taps in changed.values()):
         raise RefusalError("that leaves no values")
+    builder.fits([len(changed[axis].cells) if axis in changed else size for axis, size in enumerate(flow.view.sizes)])
     if flow.view.batch_axis in changed:
         raise MixingError
     if changed and len(flow.shape) == 4 and flow.view.sizes[0] == 1 and flow.view.batch_axis == 0 and min(changed) > 1:

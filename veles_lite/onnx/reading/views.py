@@ -18,8 +18,7 @@ from veles_lite.onnx.refusals import RefusalError
 
 
 class MixingError(RefusalError):
-    def __init__(self, subject: str = "") -> None:
-        super().__init__(f"{subject} across the samples of a batch".lstrip())
+    """It works along the axis that was taken for the batch."""
 
 
 class Run(NamedTuple):

@@ -11,16 +11,16 @@ from veles_lite.onnx.reading.arithmetic import affine
 from veles_lite.onnx.reading.builder import Builder, Flow, Indices, Node, Value, reads
 from veles_lite.onnx.reading.views import View
 from veles_lite.onnx.refusals import RefusalError
+from veles_lite.onnx.windows import AUTO_PADS, Side, sides_onto, sides_over
 from veles_lite.units.layers.conv import Conv, Deconv
 from veles_lite.units.layers.depooling import Depooling
 from veles_lite.units.layers.normalization import LocalResponseNorm
 from veles_lite.units.layers.pooling import AvgPooling, GlobalAvgPooling, GlobalMaxPooling, GlobalMinPooling, MaxPooling
 
 _WINDOW = "kernel_shape strides dilations pads"
-_AUTO_PADS = ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
-@reads("Conv", f"{_WINDOW} group", auto_pad=_AUTO_PADS)
+@reads("Conv", f"{_WINDOW} group", auto_pad=AUTO_PADS)
 def _conv(builder: Builder, node: Node) -> Flow:
     source, weights, bias = builder.channels_last(node.flow()), node.given(1, "weights"), node.given(2, "a bias")
     settings = _window(node, weights.shape[2:]) | {"groups": node.attributes.get("group", 1), "bias": bias is not None}
@@ -28,22 +28,19 @@ def _conv(builder: Builder, node: Node) -> Flow:
     return builder.channels_first(layer, node.flow())
 
 
-@reads("ConvTranspose", f"{_WINDOW} group output_padding output_shape", auto_pad=_AUTO_PADS)
+@reads("ConvTranspose", f"{_WINDOW} group output_padding output_shape", auto_pad=AUTO_PADS)
 def _deconv(builder: Builder, node: Node) -> Flow:
     source, weights, bias = builder.channels_last(node.flow()), node.given(1, "weights"), node.given(2, "a bias")
-    size, groups = np.array(node.flow().shape[2:]), node.attributes.get("group", 1)
-    strides, spans = _strides_and_spans(node, weights.shape[2:])
-    extra, pads = np.array(node.attributes.get("output_padding", 0 * size)), None
-    if "output_shape" in node.attributes or "SAME" in node.attributes.get("auto_pad", ""):
-        wanted = node.attributes.get("output_shape", size * strides)[-len(size) :]
-        total = (size - 1) * strides + spans + extra - wanted
-        pads, extra = _shared_out(np.maximum(0, total), node), extra - np.minimum(0, total)
-    settings = _window(node, weights.shape[2:], pads) | {"output_padding": _setting(extra), "bias": bias is not None}
+    sides, groups = (
+        sides_onto(node.attributes, node.flow().shape[2:], weights.shape[2:]),
+        node.attributes.get("group", 1),
+    )
+    settings = _settings(sides) | {"output_padding": _setting([s.extra for s in sides]), "bias": bias is not None}
     layer = Deconv(weights.shape[1] * groups, groups=groups, **settings)
     return builder.channels_first(builder.add(layer, source, weights=_our_layout(weights), bias=bias), node.flow())
 
 
-@reads("MaxPool", f"{_WINDOW} ceil_mode", auto_pad=_AUTO_PADS, storage_order=[0])
+@reads("MaxPool", f"{_WINDOW} ceil_mode", auto_pad=AUTO_PADS, storage_order=[0])
 def _max_pool(builder: Builder, node: Node) -> tuple[Value, Value]:
     x, source = node.flow(), builder.channels_last(node.flow())
     settings = _window(node, node.attributes["kernel_shape"])
@@ -55,7 +52,7 @@ def _max_pool(builder: Builder, node: Node) -> tuple[Value, Value]:
     return pooled, Indices(pool, x, pooled, np.broadcast_to(0, pooled.shape))
 
 
-@reads("AveragePool", f"{_WINDOW} ceil_mode count_include_pad", auto_pad=_AUTO_PADS)
+@reads("AveragePool", f"{_WINDOW} ceil_mode count_include_pad", auto_pad=AUTO_PADS)
 def _average_pool(builder: Builder, node: Node) -> Flow:
     source, settings = builder.channels_last(node.flow()), _window(node, node.attributes["kernel_shape"])
     ceil_mode, count_padding = (bool(node.attributes.get(name)) for name in ("ceil_mode", "count_include_pad"))
@@ -65,9 +62,9 @@ def _average_pool(builder: Builder, node: Node) -> Flow:
 
 @reads("MaxUnpool", "kernel_shape strides pads")
 def _unpool(builder: Builder, node: Node) -> Flow:
-    x, (strides, spans) = node.flow(), _strides_and_spans(node, node.attributes["kernel_shape"])
-    pads = np.reshape(node.attributes.get("pads", [0] * 2 * len(spans)), (2, -1)).sum(axis=0)
-    shape = node.given(2, "output_shape", [*x.shape[:2], *((np.array(x.shape[2:]) - 1) * strides + spans - pads)])
+    x = node.flow()
+    sides = sides_onto(node.attributes, x.shape[2:], node.attributes["kernel_shape"])
+    shape = node.given(2, "output_shape", [*x.shape[:2], *map(Side.grown, sides, x.shape[2:])])
     return _depooled(builder, x, node.inputs[1], shape)
 
 
@@ -119,27 +116,14 @@ def _our_layout(weights: Values) -> Values:
     return weights.transpose(*range(2, weights.ndim), 1, 0)
 
 
-def _strides_and_spans(node: Node, kernel: Sequence[int]) -> tuple[Values, Values]:
-    ones = [1] * len(kernel)
-    spans = (np.array(kernel) - 1) * node.attributes.get("dilations", ones) + 1
-    return np.array(node.attributes.get("strides", ones)), spans
+def _window(node: Node, kernel: Sequence[int]) -> dict[str, Any]:
+    return _settings(sides_over(node.attributes, node.flow().shape[2:], kernel))
 
 
-def _window(node: Node, kernel: Sequence[int], pads: Values | None = None) -> dict[str, Any]:
-    (strides, spans), size = _strides_and_spans(node, kernel), np.array(node.flow().shape[2:])
-    if pads is None and "SAME" in node.attributes.get("auto_pad", ""):
-        pads = _shared_out(np.maximum(0, (size - 1) // strides * strides + spans - size), node)
-    elif pads is None:
-        pads = np.reshape(node.attributes.get("pads", [0] * 2 * len(size)), (2, -1)).T
-    dilation = node.attributes.get("dilations", [1] * len(size))
-    padding = pads.tolist() if len(size) == 2 else pads[0].tolist()
-    return {"kernel": _setting(kernel), "stride": _setting(strides), "dilation": _setting(dilation), "padding": padding}
-
-
-def _shared_out(total: Values, node: Node) -> Values:
-    """(axes, 2): before and after."""
-    before = total // 2 if node.attributes.get("auto_pad") == "SAME_UPPER" else total - total // 2
-    return np.stack([before, total - before], axis=1)
+def _settings(sides: Sequence[Side]) -> dict[str, Any]:
+    pads = [[*map(int, side.pads)] for side in sides]
+    sizes = {name: _setting([getattr(side, name) for side in sides]) for name in ("kernel", "stride", "dilation")}
+    return sizes | {"padding": pads if len(sides) == 2 else pads[0]}
 
 
 def _setting(values: Sequence[int] | Values) -> int | list[int]:

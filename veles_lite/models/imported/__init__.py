@@ -1,0 +1,102 @@
+"""An ONNX file as a model: of built-in layers if it is made of nothing else, and otherwise of its whole graph."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+
+from veles_lite.devices.device import Device
+from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.models.imported.base import ImportedModel, image_format
+from veles_lite.models.imported.graph import GraphModel
+from veles_lite.models.imported.layers import LayersModel
+from veles_lite.models.imported.pixels import PixelRange
+from veles_lite.onnx.file import File, Port, read_file
+from veles_lite.onnx.layer import OnnxGraph
+from veles_lite.onnx.reading.graph import read_layers
+from veles_lite.onnx.running.operators.ml import class_labels
+from veles_lite.onnx.running.support import takes_doubles
+from veles_lite.onnx.running.weights import untie_initial_values
+from veles_lite.onnx.writing.model import CLASSES_KEY, SIGNATURE_KEY
+from veles_lite.units.data.preprocessing import Preprocessing
+from veles_lite.units.data.signature import Signature
+
+_LOG = logging.getLogger("veles_lite.data")
+
+
+def load_onnx(
+    path: Path, device: Device, batch_size: int, sample: Sequence[int] | None, input_range: Sequence[float] | None
+) -> ImportedModel:
+    try:
+        proto = onnx.load(path, format="protobuf")
+    except OSError as error:
+        raise BadFormatError(f"it can't be read: {error.strerror}: {error.filename}.") from None
+    except Exception as error:  # protobuf's and onnx's own
+        raise BadFormatError(f"it is truncated, lacks its data file, or is no ONNX model ({error}).") from None
+    return model_of(proto, device, batch_size, sample, input_range, str(path))
+
+
+def model_of(
+    proto: onnx.ModelProto,
+    device: Device,
+    batch_size: int,
+    sample: Sequence[int] | None = None,
+    input_range: Sequence[float] | None = None,
+    source: str = "The model",
+) -> ImportedModel:
+    file, metadata = read_file(proto), {entry.key: entry.value for entry in proto.metadata_props}
+    file = read_file(proto) if untie_initial_values(proto, file) else file
+    ours, pixels = _our_signature(metadata), PixelRange(input_range, file, source)
+    if takes_doubles(file):
+        _LOG.warning("%s takes float64, and is computed in float32.", source)
+    if imported := read_layers(file, ours.sample if ours and not sample and not ours.inputs else sample):
+        shape, images = imported.sample or (1,), imported.batch_axes and not imported.whole
+        guessed = Signature(shape, preprocessing=Preprocessing(images=image_format(shape) if images else None))
+        signature = replace(ours, sample=shape, ragged=False, inputs=None) if ours else guessed
+        signature = replace(signature, classes=signature.classes or _classes(metadata, file))
+        return LayersModel(imported, proto, signature, device, batch_size, pixels)
+    layer = OnnxGraph.of(proto, file)
+    signature = ours or replace(_declared(file, sample), classes=_classes(metadata, file))
+    return GraphModel(layer, signature, device, batch_size, pixels)
+
+
+def _our_signature(metadata: dict[str, str]) -> Signature | None:
+    try:
+        return Signature.from_json(json.loads(metadata[SIGNATURE_KEY])) if SIGNATURE_KEY in metadata else None
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise BadFormatError(f"its metadata {SIGNATURE_KEY} is damaged ({error!r}).") from None
+
+
+def _declared(file: File, sample: Sequence[int] | None) -> Signature:
+    if len(file.inputs) == 1:
+        return _of_one(next(iter(file.inputs.values())), sample)
+    if sample is not None:
+        raise BadFormatError(f"a shape is for a file with one input, and it has {len(file.inputs)}.")
+    return Signature((), inputs={name: _of_one(port, None) for name, port in file.inputs.items()})
+
+
+def _of_one(port: Port, sample: Sequence[int] | None) -> Signature:
+    """A free size is 0."""
+    sizes = tuple(size or 0 for size in (port.shape or ())[1:])
+    if sample is not None and port.shape is not None:
+        pairs = zip(sizes, sample, strict=False)
+        if len(sizes) != len(sample) or any(size not in (0, wanted) for size, wanted in pairs):
+            raise BadFormatError(f"its input is {port}, unlike samples of {shape_text(sample)}. Leave out the batch.")
+    sizes = sizes if sample is None else tuple(sample)
+    takes_pixels = port.dtype is not None and (port.dtype.kind == "f" or port.dtype.name == "uint8")
+    return Signature(sizes, preprocessing=Preprocessing(images=image_format(sizes) if takes_pixels else None))
+
+
+def _classes(metadata: dict[str, str], file: File) -> tuple[str, ...] | None:
+    try:
+        names = json.loads(metadata.get(CLASSES_KEY, "null"))
+    except ValueError:  # other programs use the key in their own ways
+        names = None
+    except RecursionError:
+        raise BadFormatError(f"its metadata {CLASSES_KEY} is damaged: it is nested too deeply.") from None
+    if not isinstance(names, list) or any(isinstance(name, list | dict) for name in names):
+        names = next(filter(None, (class_labels(node.attributes) for node in file.graph.nodes)), None)
+    return tuple(map(str, names)) if isinstance(names, list) else None

@@ -1,0 +1,171 @@
+"""A model that runs an ONNX file's whole graph, for whichever shapes it is given."""
+
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from veles_lite.array import Values, as_numbers
+from veles_lite.devices.device import Device
+from veles_lite.errors import BadFormatError, blame
+from veles_lite.models.imported.base import LOSSES, ImportedModel
+from veles_lite.models.imported.pixels import PixelRange
+from veles_lite.models.inputs import fitting_samples
+from veles_lite.models.model import Model
+from veles_lite.models.queries import Query
+from veles_lite.onnx.file import File
+from veles_lite.onnx.layer import OnnxGraph
+from veles_lite.onnx.running.batches import Batching, batching_of, declared_batch, with_its_batch
+from veles_lite.units.batches.parts import as_parts, from_parts
+from veles_lite.units.batches.sequences import Sequences
+from veles_lite.units.data.files.tables import Dialect
+from veles_lite.units.data.lazy import reading
+from veles_lite.units.data.rows import Rows
+from veles_lite.units.data.samples import is_pixels
+from veles_lite.units.data.signature import Signature
+from veles_lite.units.networks.building import build_network
+from veles_lite.units.networks.composite import Composite
+
+_PLAIN = Query()
+
+
+class GraphModel(ImportedModel):
+    """Its one layer gives the scores of a classifier, and otherwise the first output."""
+
+    def __init__(
+        self, whole: OnnxGraph, signature: Signature, device: Device, batch_size: int, pixels: PixelRange
+    ) -> None:
+        self._whole, self._file, self.session = whole, whole.file, whole.session(device)
+        self._values, self._scores, ending = _ending(whole.file)
+        network = build_network([whole.until(self._scores)])
+        super().__init__(network, LOSSES[ending](), signature, device, batch_size, pixels)
+        self._batching = lru_cache(256)(lambda samples, result: batching_of(self._file, dict(samples), result))
+
+    def network(self, until: str | int = -1) -> Composite:
+        """Its graph as a layer that shares its weights, up to the tensor of this name."""
+        if not isinstance(until, str) or until == self.layers[0].name:
+            return super().network(until)
+        return Composite(build_network([self._whole.until(until)]))
+
+    def predict(self, x: Any, *, layer: str | None = None, **dialect: Any) -> Any:
+        """The first output, or with `layer` the tensor of that name. Several inputs are a dict."""
+        result = self._tensor(layer) if layer else self._file.graph.outputs[0]
+        batches = [y for part in self._read(x, Dialect(**dialect)) for _, y in self._batches(part, result)]
+        if isinstance(batches[0], list):
+            return [row for batch in batches for row in batch]
+        return np.concatenate(batches) if batches[1:] else batches[0]
+
+    def outputs(self, x: Any, query: Query = _PLAIN, chosen: Values | None = None) -> Iterator[tuple[slice, Any]]:
+        if chosen is not None:
+            yield from self._gradients(x, query, chosen)
+            return
+        for rows, y in self._batches(x, self._tensor(query.layer) if query.layer else self._scores):
+            count = len(next(iter(as_parts(x).values()))[rows])
+            if not isinstance(y, np.ndarray) or y.dtype.kind == "O" or y.shape[:1] != (count,):
+                raise BadFormatError(
+                    "This model gives no row of numbers for each sample. Use run or predict, in Python."
+                )
+            yield rows, y.reshape(count, *(y.shape[1:] or [1])).astype(self.device.dtype)
+
+    def as_onnx(self) -> Any:
+        return self._whole.as_proto()
+
+    def __repr__(self) -> str:
+        takes = " and ".join(f"{name} ({port})" for name, port in self._file.inputs.items()) or "nothing"
+        gives = " and ".join(self._file.outputs)
+        return f"<Model of an ONNX graph from {takes} to {gives}, on {self.device.backend}>"
+
+    def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return self.session.run(inputs)
+
+    def _last_size(self) -> int:
+        shape = self._file.outputs[self._values].shape
+        return 1 if shape is not None and len(shape) < 2 else (shape and shape[-1]) or 2
+
+    def _tensor(self, name: str) -> str:
+        if name == self.layers[0].name:
+            return self._scores
+        self._whole.require_tensor(name)
+        return name
+
+    def _fitting(self, x: object) -> Any:
+        """The session checks shapes and types, so this only reads images."""
+        names, parts = [*self._file.inputs], as_parts(x)
+        if "" in parts and len(names) != 1:
+            raise BadFormatError(f"The model has {len(names)} inputs, so x must be a dict of {names}.")
+        parts = {"": parts[names[0]]} if len(names) == 1 and [*parts] == names else parts
+        return from_parts({key: self._fitting_part(key, part) for key, part in parts.items()})
+
+    def _fitting_part(self, key: str, x: Any) -> Any:
+        if isinstance(x, Sequences):
+            raise BadFormatError("An ONNX file takes no sequences of unequal length. Pad them, and pass an array.")
+        signatures = self.signature.parts
+        signature = signatures.get(key) or (next(iter(signatures.values())) if len(signatures) == 1 else Signature(()))
+        if isinstance(x[0] if isinstance(x, list | tuple) and x else x, Image.Image | bytes | bytearray):
+            return fitting_samples(x, signature, key)
+        x = x if isinstance(x, Rows) else as_numbers(x, key or "x")
+        if signature.preprocessing.images and x.dtype == np.uint8:
+            return fitting_samples(x, signature, key)
+        return np.asarray(x)[:, None] if len(x.shape) == 1 and signature.sample == (1,) else x
+
+    def _by_name(self, x: Any) -> dict[str, Any]:
+        return {key or next(iter(self._file.inputs)): part for key, part in as_parts(x).items()}
+
+    def _batches(self, x: Any, result: str) -> Iterator[tuple[slice, Any]]:
+        """In pieces where samples don't affect each other, and otherwise whole."""
+        parts = self._by_name(x)
+        counts = {part.shape[:1] for part in parts.values()}
+        count = counts.pop()[0] if len(counts) == 1 and () not in counts else 0
+        with blame(self._pixels.source):
+            size = count and self._piece_size(parts, count, result)
+            if not size:
+                yield slice(None), self.session.run(self._prepared(parts, slice(None)), [result])[result]
+            for rows in (slice(start, start + size) for start in range(0, count * bool(size), size or 1)):
+                given, real = self.session.checked(self._prepared(parts, rows), any_batch=True), len(range(count)[rows])
+                full = {name: v[np.minimum(np.arange(size), real - 1)] for name, v in given.items()}
+                (y,) = self.session.results(given if real == size else full, (result,))
+                yield rows, (y if isinstance(y, list) else with_its_batch(y, size))[:real]
+
+    def _piece_size(self, parts: Mapping[str, Any], count: int, result: str) -> int:
+        """0 for all at once."""
+        declared = declared_batch(self._file)
+        if count == declared or (declared is None and count == self._bucket(count)):
+            return 0
+        self.session.checked(self._prepared(parts, slice(1)), any_batch=True)
+        batching = self._batching(tuple((name, part.shape[1:]) for name, part in parts.items()), result)
+        return self._bucket(count) if batching is Batching.FREE else (declared or 0) * (batching is Batching.DECLARED)
+
+    def _prepared(self, parts: Mapping[str, Any], rows: slice) -> dict[str, Values]:
+        with reading():
+            batch = {name: np.asarray(part[rows] if part.shape else part) for name, part in parts.items()}
+        floats = {name for name, port in self._file.inputs.items() if port.dtype and port.dtype.kind == "f"}
+        return {name: self._pixels.apply(v) if name in floats and is_pixels(v) else v for name, v in batch.items()}
+
+    def _gradients(self, x: Any, query: Query, chosen: Values) -> Iterator[tuple[slice, Any]]:
+        """They come from the layer, for the sizes that these samples have."""
+        parts = self._by_name(x)
+        given = self.session.checked(self._prepared(parts, slice(None)), any_batch=True)
+        inputs = {name: Signature(values.shape[1:], whole=values.dtype.kind != "f") for name, values in given.items()}
+        signature = Signature((), inputs=inputs) if len(given) > 1 else next(iter(inputs.values()))
+        plain = Model(self._network, self.loss, signature, self.device, self.batch_size)
+        plain.predictor = self.predictor
+        return plain.outputs(given if len(given) > 1 else next(iter(given.values())), query, chosen)
+
+
+def _ending(file: File) -> tuple[str, str, str | None]:
+    """The first output that is made of floats, the tensor that a loss is to get, and the operator between the two."""
+    floats = (name for name, port in file.outputs.items() if port.dtype is None or port.dtype.kind == "f")
+    name = output = next(floats, file.graph.outputs[0])
+    while (maker := file.graph.makers.get(name)) and maker.kind in ("Identity", "ai.onnx.ml.ZipMap"):
+        if maker.inputs[0] not in file.graph.makers:
+            break
+        name = maker.inputs[0]
+    shape = file.outputs[output].shape
+    rank = 2 if file.outputs[output].dtype is None else None if shape is None else len(shape)
+    if maker and maker.kind in LOSSES and maker.inputs[0] in file.graph.makers:
+        axis = maker.attributes.get("axis")
+        if rank == 2 if axis is None else axis == -1 or axis + 1 == rank:
+            return output, maker.inputs[0], maker.kind
+    return output, name, None

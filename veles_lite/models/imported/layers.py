@@ -1,0 +1,122 @@
+"""A model whose ONNX file is made of built-in layers."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+
+from veles_lite.array import Values, as_numbers
+from veles_lite.devices.device import Device
+from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.models.imported.base import LOSSES, ImportedModel
+from veles_lite.models.imported.pixels import PixelRange
+from veles_lite.models.queries import Query
+from veles_lite.onnx.layer import OnnxGraph
+from veles_lite.onnx.reading.graph import Imported
+from veles_lite.onnx.running.session import Session
+from veles_lite.units.batches.sequences import Sequences
+from veles_lite.units.data.lazy import reading
+from veles_lite.units.data.rows import Rows
+from veles_lite.units.data.samples import is_pixels
+from veles_lite.units.data.signature import Signature
+from veles_lite.units.data.split import Split
+
+_PLAIN = Query()
+
+
+class LayersModel(ImportedModel):
+    def __init__(
+        self,
+        imported: Imported,
+        proto: onnx.ModelProto,
+        signature: Signature,
+        device: Device,
+        batch_size: int,
+        pixels: PixelRange,
+    ) -> None:
+        network, self._imported, self._proto = imported.network, imported, proto
+        last, ending = network.layers[-1], type(network.layers[-1]).__name__
+        if ending in LOSSES and (source := network.sources[last][0]) and not getattr(last, "log", False):
+            super().__init__(network.leading_to(source), LOSSES[ending](), signature, device, batch_size, pixels)
+        else:
+            super().__init__(network, LOSSES[None](), signature, device, batch_size, pixels)
+        self._as_read = {array: array.read() for layer in self.layers for array in layer.state().values()}
+
+    def predict(self, x: Any, **options: Any) -> Any:
+        imported = self._imported
+        x = x[self._input_name] if isinstance(x, Mapping) and [*x] == [self._input_name] else x
+        if options.get("layer"):
+            self._require_batch_first(1)
+            return super().predict(x, **options)
+        if self.paths_in(x) or imported.batch_axes == (0, 0):
+            return self._in_its_shape(super().predict(x, **options))
+        x, axes = as_numbers(x, "x"), imported.batch_axes
+        if x.ndim != len(imported.sample) + (axes is not None):
+            raise BadFormatError(f"x is {shape_text(x.shape)}, but the samples are {shape_text(imported.sample)}.")
+        if axes is not None:
+            return np.moveaxis(self._in_its_shape(super().predict(np.moveaxis(x, axes[0], 0))), 0, axes[1])
+        # A graph may keep its batch of one, or squeeze it away.
+        several = imported.sample[:1] == (1,) and len(x) > 1
+        y = self._in_its_shape(super().predict(x[:, None] if several else x[None]))
+        return (y[:, 0] if imported.result[:1] == (1,) else y) if several else y[0, ...]
+
+    def outputs(self, x: Any, query: Query = _PLAIN, chosen: Values | None = None) -> Iterator[tuple[slice, Any]]:
+        if not is_pixels(x):
+            yield from super().outputs(x, query, chosen)
+            return
+        size = self._bucket(len(x))
+        for rows in (slice(start, start + size) for start in range(0, len(x), size)):
+            with reading():
+                floats = self._pixels.apply(np.asarray(x[rows]))
+            ((_, batch),) = super().outputs(floats, query, None if chosen is None else chosen[rows])
+            yield rows, batch
+
+    def named_predictions(self, *arguments: Any) -> tuple[list[str], Iterator[Values]]:
+        self._require_batch_first(1)
+        return super().named_predictions(*arguments)
+
+    def labelled(self, *arguments: Any) -> tuple[str, Split]:
+        self._require_batch_first(2)
+        return super().labelled(*arguments)
+
+    def as_onnx(self) -> Any:
+        self._require_batch_first(2)
+        return super().as_onnx()
+
+    def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The layers have only the first output, and one shape. So the file's graph serves, until they are trained."""
+        if all(array.read().base is values.base for array, values in self._as_read.items()):
+            return self._session.run(inputs)
+        (x,), names = self._session.checked(inputs, any_batch=True).values(), [*self._session.file.outputs]
+        if names[1:]:
+            raise BadFormatError("its layers were trained further, and those give only the first output. Use predict.")
+        return {names[0]: self.predict(x)}
+
+    @cached_property
+    def _session(self) -> Session:
+        return OnnxGraph.of(self._proto).session(self.device)
+
+    @cached_property
+    def _input_name(self) -> str:
+        constants = {tensor.name for tensor in self._proto.graph.initializer}
+        return next(str(given.name) for given in self._proto.graph.input if given.name not in constants)
+
+    def _last_size(self) -> int:
+        return (1, *self._imported.result)[-1]
+
+    def _in_its_shape(self, y: Values) -> Values:
+        return y if self.signature.reconstructs else y.reshape(len(y), *self._imported.result)
+
+    def _require_batch_first(self, ends: int) -> None:
+        if (self._imported.batch_axes or (None,))[:ends] != (0,) * ends:
+            raise BadFormatError("This model's batch isn't its first axis, so it can only predict on arrays in Python.")
+
+    def _fitting(self, x: object) -> Any:
+        if isinstance(x, Sequences):
+            raise BadFormatError(f"An ONNX file's samples are all {shape_text(self._imported.sample)}. Pass an array.")
+        # The graph scales its bytes itself.
+        if self._imported.whole and isinstance(x, np.ndarray | Rows):
+            x = x.astype(np.float32)
+        return super()._fitting(x)

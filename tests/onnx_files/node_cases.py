@@ -31,14 +31,16 @@ def has_our_types(case):
     return {port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)} <= OUR_TYPES
 
 
+def arrays(given):
+    return [numpy_helper.to_array(x) if isinstance(x, TensorProto) else x for x in given]
+
+
 def refusals(case, device):
     """Why it is refused, or nothing if all its outputs are right by the suite's own check. A wrong one raises."""
     try:
         prepared = backend.prepare(case.model, device)
         for data in case.data_sets:
-            inputs, expected = (
-                [numpy_helper.to_array(x) if isinstance(x, TensorProto) else x for x in d] for d in data
-            )
+            inputs, expected = map(arrays, data)
             Runner.assert_similar_outputs(expected, prepared.run(inputs), case.rtol, case.atol)
     except UnsupportedError as error:
         return error.reasons

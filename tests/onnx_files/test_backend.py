@@ -10,9 +10,13 @@ import onnx
 import pytest
 from backends import open_backend
 from graphs import parsed
-from onnx import helper
+from onnx import helper, numpy_helper
 
+from veles_lite.models.imported import model_of
 from veles_lite.onnx import backend
+from veles_lite.onnx.file import read_file
+from veles_lite.onnx.reading.graph import read_layers
+from veles_lite.testing import assert_close
 
 SWEEP = pytest.mark.sweep
 
@@ -33,6 +37,23 @@ def test_no_node_case_gets_a_wrong_answer_and_the_docs_count_them():
     if f"onnx {onnx.__version__.rpartition('.')[0]} " in page:  # other versions have other cases
         stated = re.findall(r"([\d,]+) of (?:the|all) ([\d,]+)", page)
         assert tuple(int(number.replace(",", "")) for pair in stated for number in pair) == counts
+
+
+def test_the_node_cases_that_layers_take():
+    """With all inputs but the first as constants, as in a real file."""
+    taken = 0
+    for name, case in node_cases.cases().items():
+        if len(case.model.graph.node) == 1 and node_cases.has_our_types(case) and case.model.graph.input:
+            (x, *others), (expected, *_) = map(node_cases.arrays, case.data_sets[0])
+            proto = onnx.ModelProto.FromString(case.model.SerializeToString())
+            for given, values in zip(proto.graph.input[1:], others, strict=True):
+                proto.graph.initializer.append(numpy_helper.from_array(np.asarray(values), given.name))
+            if np.size(x) and np.isfinite(x).all() and read_layers(read_file(proto)):
+                actual, taken = model_of(proto, open_backend("numpy"), 2).predict(x), taken + 1
+                # Some cases are written down in four digits, and come with a tolerance for that.
+                if actual.shape != expected.shape or not np.allclose(actual, expected, case.rtol, case.atol):
+                    assert_close(actual, expected, name)
+    assert taken > 300
 
 
 @pytest.mark.parametrize(

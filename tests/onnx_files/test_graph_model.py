@@ -131,6 +131,16 @@ def test_a_graph_that_mixes_its_samples_gets_them_all_at_once():
         model.network()(x, "numpy")
 
 
+def test_a_mask_that_is_gathered_by_sample_keeps_the_samples_apart():
+    text = """net (float[N, 2] x) => (float[N, 2] y) <int64 zero = {0}, int64 one = {1}> {
+        count = Size (x)  flat = Range (zero, count, one)  shape = Shape (x)  places = Reshape (flat, shape)
+        rest = Constant <value_ints = [-1]> ()  values = Reshape (x, rest)  y = Gather (values, places)
+    }"""
+    model = model_from(text, batch_size=2)
+    assert_close(model.predict(x := normal(7, 2)), x)
+    assert [key[1][0] for key in model.session.programs] == [(2, 2)]
+
+
 def test_a_baked_batch_of_several_is_not_exported():
     x = texts(8)
     training = u.Training(u.Dataset((x, np.arange(8) % 5)), tied(2).network(), u.SoftmaxCrossEntropy(), epochs=1)

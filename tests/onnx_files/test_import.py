@@ -173,10 +173,13 @@ def test_everyday_exports(tmp_path, net, shape, free, options):
     assert_close(model.predict(x.numpy()), net(x).detach())
 
 
-@pytest.mark.parametrize("function", [lambda x: x / x.size(0), lambda x: x[-4:] + 1, lambda x: x ** x.size(0)])
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x / x.size(0), lambda x: x[-4:] + 1, lambda x: x[:50].exp(), lambda x: (x / 99 + 1) ** x.size(0)],
+)
 def test_the_size_of_a_free_batch_is_never_baked_in(tmp_path, function):
     model = from_torch(tmp_path, Of(function), (2, 3), (0,), batch_size=2)
-    for x in (torch.rand(count, 3) for count in (1, 3, 7)):
+    for x in (torch.rand(count, 3) for count in (1, 3, 7, 60)):
         assert_close(model.predict(x.numpy()), function(x))
 
 

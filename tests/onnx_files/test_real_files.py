@@ -10,7 +10,7 @@ import torch
 from backends import open_backend
 from graphs import by_onnxruntime, check_against_onnxruntime, normal, operations_of
 from huggingface_hub import hf_hub_download
-from sklearn import impute, linear_model, neural_network, pipeline, preprocessing
+from sklearn import impute, linear_model, metrics, neural_network, pipeline, preprocessing
 from torch import nn
 
 from veles_lite import units as u
@@ -136,7 +136,10 @@ def test_a_classifier_of_sklearns(tmp_path, make, labels):
     assert_close([[*row.values()] for row in maps], fitted.predict_proba(X))
     assert model.classes == tuple(map(str, fitted.classes_))
     numbers = np.searchsorted(fitted.classes_, labels)
-    assert model.evaluate((X, numbers)).accuracy == pytest.approx(fitted.score(X, labels))
+    scores = model.evaluate((X, numbers))
+    assert_close(
+        [scores.accuracy, scores.loss], [fitted.score(X, labels), metrics.log_loss(labels, fitted.predict_proba(X))]
+    )
 
 
 @pytest.mark.parametrize(

@@ -136,6 +136,16 @@ def test_inputs_that_dont_fit(inputs, message):
         model_from(text, w=normal(5)).run(inputs)
 
 
+def test_images_need_the_sizes_that_a_file_leaves_free():
+    proto, image = (
+        parsed("net (float[N, 3, H, W] x) => (float[N, 3, H, W] y) { y = Abs (x) }"),
+        Image.new("RGB", (4, 4), "red"),
+    )
+    with pytest.raises(BadFormatError, match=r"its samples are 3×\?×\?\. For images, give their sizes: shape="):
+        model_of(proto, NUMPY, 2).predict(image)
+    assert model_of(proto, NUMPY, 2, (3, 1, 2)).predict(image).tolist() == [[[[1, 1]], [[0, 0]], [[0, 0]]]]
+
+
 def test_a_shape_that_the_data_decides():
     with pytest.raises(BadFormatError, match="NonZero whose size the data decides"):
         model_from("net (float[N, 3] x) => (int64[2, K] y) { y = NonZero (x) }").predict(normal(2, 3))

@@ -15,6 +15,7 @@ from veles_lite.units.data.signature import Signature
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.elementwise import BinaryCrossEntropy, MeanSquaredError
 from veles_lite.units.losses.loss import Loss
+from veles_lite.units.networks.composite import Composite
 from veles_lite.units.networks.network import Network
 
 LOSSES: dict[str | None, type[Loss]] = {
@@ -38,6 +39,11 @@ class ImportedModel(Model):
         """Every output by name, for these inputs by name. They go in whole and as they are, with no preprocessing."""
         with blame(self._pixels.source):
             return self._run(inputs)
+
+    def network(self, until: str | int = -1) -> Composite:
+        if self.signature.preprocessing.images:
+            self._pixels.warn()
+        return super().network(until)
 
     @property
     def preprocessing(self) -> Preprocessing:

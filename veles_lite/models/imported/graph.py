@@ -1,7 +1,8 @@
 """A model that runs an ONNX file's whole graph, for whichever shapes it is given."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,26 +10,29 @@ from PIL import Image
 
 from veles_lite.array import Values, as_numbers
 from veles_lite.devices.device import Device
-from veles_lite.errors import BadFormatError, blame
+from veles_lite.errors import BadFormatError, blame, spelt
 from veles_lite.models.imported.base import LOSSES, ImportedModel
+from veles_lite.models.imported.endings import ending_of
 from veles_lite.models.imported.pixels import PixelRange
 from veles_lite.models.inputs import fitting_samples
 from veles_lite.models.model import Model
 from veles_lite.models.queries import Query
-from veles_lite.onnx.file import File
 from veles_lite.onnx.layer import OnnxGraph
 from veles_lite.onnx.running.batches import Batching, batching_of, declared_batch, with_its_batch
 from veles_lite.units.batches.parts import as_parts, from_parts
 from veles_lite.units.batches.sequences import Sequences
+from veles_lite.units.data.files import arrays
 from veles_lite.units.data.files.tables import Dialect
 from veles_lite.units.data.lazy import reading
 from veles_lite.units.data.rows import Rows
 from veles_lite.units.data.samples import is_pixels
 from veles_lite.units.data.signature import Signature
+from veles_lite.units.data.sources import Source
+from veles_lite.units.data.split import Split
 from veles_lite.units.networks.building import build_network
 from veles_lite.units.networks.composite import Composite
 
-_PLAIN = Query()
+_PLAIN, _PICTURE = Query(), Image.Image | bytes | bytearray
 
 
 class GraphModel(ImportedModel):
@@ -38,9 +42,9 @@ class GraphModel(ImportedModel):
         self, whole: OnnxGraph, signature: Signature, device: Device, batch_size: int, pixels: PixelRange
     ) -> None:
         self._whole, self._file, self.session = whole, whole.file, whole.session(device)
-        self._values, self._scores, ending = _ending(whole.file)
-        network = build_network([whole.until(self._scores)])
-        super().__init__(network, LOSSES[ending](), signature, device, batch_size, pixels)
+        self._ending = ending_of(whole.file)
+        network = build_network([whole.until(self._ending.scores)])
+        super().__init__(network, LOSSES[self._ending.activation](), signature, device, batch_size, pixels)
         self._batching = lru_cache(256)(lambda samples, result: batching_of(self._file, dict(samples), result))
 
     def network(self, until: str | int = -1) -> Composite:
@@ -52,6 +56,7 @@ class GraphModel(ImportedModel):
     def predict(self, x: Any, *, layer: str | None = None, **dialect: Any) -> Any:
         """The first output, or with `layer` the tensor of that name. Several inputs are a dict."""
         result = self._tensor(layer) if layer else self._file.graph.outputs[0]
+        self._require_a_size(x)
         batches = [y for part in self._read(x, Dialect(**dialect)) for _, y in self._batches(part, result)]
         if isinstance(batches[0], list):
             return [row for batch in batches for row in batch]
@@ -61,13 +66,23 @@ class GraphModel(ImportedModel):
         if chosen is not None:
             yield from self._gradients(x, query, chosen)
             return
-        for rows, y in self._batches(x, self._tensor(query.layer) if query.layer else self._scores):
+        for rows, y in self._batches(x, self._tensor(query.layer) if query.layer else self._ending.scores):
             count = len(next(iter(as_parts(x).values()))[rows])
             if not isinstance(y, np.ndarray) or y.dtype.kind == "O" or y.shape[:1] != (count,):
                 raise BadFormatError(
                     "This model gives no row of numbers for each sample. Use run or predict, in Python."
                 )
+            if self._ending.takes_a_logarithm and not query.layer:
+                y = np.log(np.maximum(y, np.finfo(np.float32).tiny))
             yield rows, y.reshape(count, *(y.shape[1:] or [1])).astype(self.device.dtype)
+
+    def named_predictions(self, paths: Sequence[Source], dialect: Dialect) -> tuple[list[str], Iterator[Any]]:
+        self._require_a_size(paths)
+        return super().named_predictions(paths, dialect)
+
+    def labelled(self, data: Any, *arguments: Any) -> tuple[str, Split]:
+        self._require_a_size(data)
+        return super().labelled(data, *arguments)
 
     def as_onnx(self) -> Any:
         return self._whole.as_proto()
@@ -81,12 +96,22 @@ class GraphModel(ImportedModel):
         return self.session.run(inputs)
 
     def _last_size(self) -> int:
-        shape = self._file.outputs[self._values].shape
+        shape = self._file.outputs[self._ending.output].shape
         return 1 if shape is not None and len(shape) < 2 else (shape and shape[-1]) or 2
+
+    def _require_a_size(self, x: Any) -> None:
+        """For images, which are stretched to it."""
+        items, sample = x if isinstance(x, list | tuple) else [x], self.signature.sample
+        files = any(Path(path).suffix.lower() not in arrays.SUFFIXES for path in self.paths_in(x) or ())
+        if len(sample) == 3 and not all(sample) and (files or any(isinstance(item, _PICTURE) for item in items[:1])):
+            shown, setting = "×".join(str(size or "?") for size in sample), spelt("shape=(...)", "--shape")
+            raise BadFormatError(
+                f"{self._pixels.source}: its samples are {shown}. For images, give their sizes: {setting}."
+            )
 
     def _tensor(self, name: str) -> str:
         if name == self.layers[0].name:
-            return self._scores
+            return self._ending.scores
         self._whole.require_tensor(name)
         return name
 
@@ -103,7 +128,7 @@ class GraphModel(ImportedModel):
             raise BadFormatError("An ONNX file takes no sequences of unequal length. Pad them, and pass an array.")
         signatures = self.signature.parts
         signature = signatures.get(key) or (next(iter(signatures.values())) if len(signatures) == 1 else Signature(()))
-        if isinstance(x[0] if isinstance(x, list | tuple) and x else x, Image.Image | bytes | bytearray):
+        if isinstance(x[0] if isinstance(x, list | tuple) and x else x, _PICTURE):
             return fitting_samples(x, signature, key)
         x = x if isinstance(x, Rows) else as_numbers(x, key or "x")
         if signature.preprocessing.images and x.dtype == np.uint8:
@@ -152,20 +177,3 @@ class GraphModel(ImportedModel):
         plain = Model(self._network, self.loss, signature, self.device, self.batch_size)
         plain.predictor = self.predictor
         return plain.outputs(given if len(given) > 1 else next(iter(given.values())), query, chosen)
-
-
-def _ending(file: File) -> tuple[str, str, str | None]:
-    """The first output that is made of floats, the tensor that a loss is to get, and the operator between the two."""
-    floats = (name for name, port in file.outputs.items() if port.dtype is None or port.dtype.kind == "f")
-    name = output = next(floats, file.graph.outputs[0])
-    while (maker := file.graph.makers.get(name)) and maker.kind in ("Identity", "ai.onnx.ml.ZipMap"):
-        if maker.inputs[0] not in file.graph.makers:
-            break
-        name = maker.inputs[0]
-    shape = file.outputs[output].shape
-    rank = 2 if file.outputs[output].dtype is None else None if shape is None else len(shape)
-    if maker and maker.kind in LOSSES and maker.inputs[0] in file.graph.makers:
-        axis = maker.attributes.get("axis")
-        if rank == 2 if axis is None else axis == -1 or axis + 1 == rank:
-            return output, maker.inputs[0], maker.kind
-    return output, name, None

@@ -19,7 +19,7 @@ from veles_lite.ops.views import with_shape
 from veles_lite.units.batches.tensor import Live
 
 # A graph that is traced alike for both doesn't compute with the size of its batch.
-_PROBES = 3, 251
+_PROBES = 3, 7
 
 
 class Batching(Enum):

@@ -59,11 +59,7 @@ def lifted(tensor: Tensor) -> Value:
         raise RefusalError("on what is no tensor of numbers")
     if not tensor.size:
         raise RefusalError("on an empty tensor")
-    small = narrowed(compact(tensor))
-    for axis in range(small.ndim):
-        first = small[(slice(None),) * axis + (slice(1),)]
-        if small.shape[axis] > 1 and np.array_equal(small.take([-1], axis), first) and (small == first).all():
-            small = first
+    small = narrowed(without_repeats(tensor))
     value = scalar(small.item(), small.dtype) if small.size == 1 else constant(np.ascontiguousarray(small))
     return ops.broadcast_to(value, tensor.shape)
 
@@ -90,10 +86,14 @@ def compact(values: Values) -> Values:
     return np.asarray(values[tuple(slice(None if stride else 1) for stride in values.strides)])
 
 
-def together(*tensors: Tensor) -> tuple[Any, list[Tensor]]:
-    """The namespace that takes them all, and each as it does."""
-    xp = namespace(*tensors)
-    return xp, [*(tensors if xp is np else map(lifted, tensors))]
+def without_repeats(values: Values) -> Values:
+    """The smallest array that broadcasts to them."""
+    small = compact(values)
+    for axis in range(small.ndim):
+        first, last = small[along(axis, slice(1))], small[along(axis, slice(-1, None))]
+        if small.shape[axis] > 1 and first.tobytes() == last.tobytes() and (small == first).all():
+            small = first
+    return small
 
 
 def transposed(x: Tensor, order: Sequence[int]) -> Tensor:

@@ -8,7 +8,16 @@ from veles_lite import ops
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.operators.elementwise import elementwise
-from veles_lite.onnx.running.tensors import Labels, Tensor, along, is_known, namespace, reshaped, spread
+from veles_lite.onnx.running.tensors import (
+    Labels,
+    Tensor,
+    along,
+    is_known,
+    namespace,
+    reshaped,
+    spread,
+    without_repeats,
+)
 from veles_lite.ops.graph import FLOAT, INT, Value, emit
 from veles_lite.ops.masks import refuse_padded
 from veles_lite.ops.pooling import Owners
@@ -24,8 +33,14 @@ def _gather(call: Call) -> Tensor:
 
 
 def gathered(call: Call, x: Tensor, given: Tensor, axis: int) -> Tensor:
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    call.fits(shape := (*before, *given.shape, *after))
+    # transformers spreads its padding mask so. As a view, it shows that the samples stay apart.
+    if isinstance(x, Value) and is_known(given) and given.size:
+        small = without_repeats(given)
+        if small.size == x.shape[axis] and np.array_equal(small.ravel(), np.arange(small.size)):
+            return ops.broadcast_to(reshaped(x, (*before, *small.shape, *after)), [*map(int, shape)])
     indices = call.indices(given, x.shape[axis])
-    call.fits(shape := (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
     if 0 in shape:
         return np.zeros(shape, x.dtype)
     if namespace(x, indices) is np:
@@ -59,11 +74,13 @@ def _gather_nd(call: Call) -> Tensor:
     call.fits(shape := (*indices.shape[:-1], *rest))
     if 0 in shape:
         return np.zeros(shape, x.dtype)
+    if not shared and is_known(indices):
+        return gathered(call, reshaped(x, (-1, *rest)), _rows(call, indices, tuple(map(int, indexed))), 0)
     xp, rows, inner = namespace(x, indices), _rows(call, indices, indexed), math.prod(map(int, rest))
     x, rows = (x, rows) if xp is np else (call.walk.lifted(x), call.walk.lifted(rows))
     table = reshaped(x, (*x.shape[:shared], -1, inner))
     if not shared:
-        return reshaped(xp.take(table, rows, 0), shape)
+        return reshaped(ops.take(table, rows, 0), shape)
     return reshaped(xp.take_along_axis(table, reshaped(rows, (*rows.shape[:shared], -1, 1)), shared), shape)
 
 

@@ -12,8 +12,10 @@ from veles_lite.onnx.refusals import LONGEST_TABLE, RefusalError, require_room
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.operators.elementwise import elementwise
 from veles_lite.onnx.running.tensors import Labels, Tensor, along, beneath, is_known, namespace, reshaped, transposed
+from veles_lite.ops.masks import refuse_padded
 from veles_lite.ops.sizes import axes_of, axis_of
 
+_TO_THE_END = 10**9
 _LITERALS = {"float": np.float32, "int": np.int64, "string": object}
 
 
@@ -143,6 +145,10 @@ def cut(x: Tensor, cuts: dict[int, slice]) -> Tensor:
     shape = [len(range(size)[cuts.get(axis, slice(None))]) for axis, size in enumerate(x.shape)]
     if 0 in shape:
         return np.zeros(shape, x.dtype)
+
+    for axis, own in cuts.items():
+        if x.shape[axis] < (own.stop or 0) < _TO_THE_END or (own.start or 0) < 0:  # it would cut a larger batch
+            refuse_padded(x.shape[axis], "slice")
 
     def sliced(x: Tensor, *axes: int) -> Tensor:
         own = dict(zip(axes, cuts.values(), strict=True))

@@ -146,6 +146,12 @@ def test_images_need_the_sizes_that_a_file_leaves_free():
     assert model_of(proto, NUMPY, 2, (3, 1, 2)).predict(image).tolist() == [[[[1, 1]], [[0, 0]], [[0, 0]]]]
 
 
+def test_recurrent_weights_that_dont_fit():
+    text = "net (float[T, N, 2] x) => (float[T, 1, N, 3] y) { y = RNN <hidden_size = 3> (x, w, r) }"
+    with pytest.raises(BadFormatError, match="its input 2 must be 1×4×2"):
+        model_from(text, w=normal(1, 3, 2), r=normal(1, 3, 4)).predict(normal(5, 2, 2))
+
+
 def test_a_shape_that_the_data_decides():
     with pytest.raises(BadFormatError, match="NonZero whose size the data decides"):
         model_from("net (float[N, 3] x) => (int64[2, K] y) { y = NonZero (x) }").predict(normal(2, 3))

@@ -44,7 +44,7 @@ class PixelRange:
         if hint:
             fix = spelt("input_range=(0, 255)", "--input-range 0,255")
             _LOG.warning(
-                "%s begins by %s, as if it wanted pixels from 0 to 255, but gets them from 0 to 1. If so, pass %s.",
+                "%s begins by %s, as if it wanted pixels from 0 to 255, but images go in from 0 to 1. If so, pass %s.",
                 *(self.source, hint, fix),
             )
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from veles_lite import ops
+from veles_lite.errors import shape_text
 from veles_lite.onnx.gates import CELLS, REVERSED
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running.calls import Call, computes
@@ -47,6 +48,7 @@ def _recurrent(call: Call) -> tuple[Tensor, ...]:
     x = call.value(0) if batch_first else transposed(call.value(0), [1, 0, 2])
     (batch, steps, _), hidden, reverses = x.shape, call[2].shape[2], REVERSED[call["direction"]]
     refuse_padded(steps, "recur")
+    _require_fitting(call, x, len(reverses), hidden)
     lengths = None if is_known(call[4]) and (call[4] == steps).all() else call.value(4)
     if lengths is not None:
         call.require((lengths >= 0) & (lengths <= steps), f"a sequence's length isn't from 0 to {steps}")
@@ -77,6 +79,16 @@ def _recurrent(call: Call) -> tuple[Tensor, ...]:
     return transposed(every, [1, 2, 0, 3]), *(transposed(last, [1, 0, 2]) for last in lasts)
 
 
+def _require_fitting(call: Call, x: Value, sides: int, hidden: int) -> None:
+    """The tuned cells trust their shapes."""
+    (batch, _, features), rows = x.shape, len(CELLS[call.kind][1]) * hidden
+    state = (batch, sides, hidden) if call["layout"] else (sides, batch, hidden)
+    shapes = [(sides, rows, features), (sides, rows, hidden), (sides, 2 * rows), (batch,), state, state]
+    for place, shape in enumerate(shapes, start=1):
+        if call[place] is not None and call[place].shape != shape:
+            raise ValueError(f"its input {place + 1} must be {shape_text(shape)}")
+
+
 def _activations(call: Call, names: list[str]) -> Iterator[Activation]:
     settings = [iter(call[name] or ()) for name in ("activation_alpha", "activation_beta")]
     for name in names:
@@ -96,7 +108,7 @@ def _tuned(call: Call, own: _Direction) -> list[Value]:
 
     first, second = map(ours, own.biases)
     first, second = (first, second) if layer.CELL.TWO_BIASES else (first + second, ops.zeros_like(second))
-    memory = ops.stack([ops.broadcast_to(part, (own.x.shape[0], part.shape[1])) for part in own.memory])
+    memory = ops.stack(own.memory)
     op, projected = Recur(layer.CELL, True, own.reverse), own.x @ ours(own.weights) + first
     every, last = recur(op, projected, ours(own.recurrent), second, memory, own.lengths)
     return [every, every[:, 0 if own.reverse else -1] if own.lengths is None else last[0], *[*last][1:]]

@@ -24,6 +24,7 @@ lint: $(VENV)/installed-dev
 bench: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/training_step.py
 	$(BIN)/python benchmarks/inference.py
+	$(BIN)/python benchmarks/text_models.py
 	$(BIN)/python benchmarks/scaling.py
 
 clean:

@@ -3,7 +3,6 @@
 import argparse
 import statistics
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +13,7 @@ import onnxruntime
 import torch
 from kernel_times import print_launch_times
 from torch_resnet import ResNet
-from turns import in_turns, milliseconds
+from turns import in_turns, milliseconds, seconds
 
 from veles_lite import open_device
 from veles_lite.testing import assert_close
@@ -34,14 +33,6 @@ def pytorch(net: ResNet, x: np.ndarray, mode: str) -> Callable[[], np.ndarray]:
     elif mode == "compile":
         twin = torch.compile(twin, dynamic=False, options={"freezing": True})
     return torch.no_grad()(lambda: twin(batch).numpy())
-
-
-def seconds(predict: Callable[[], object], repeats: int) -> float:
-    predict()  # wakes the threads
-    start = time.perf_counter()
-    for _ in range(repeats):
-        predict()
-    return (time.perf_counter() - start) / repeats
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import torch
 from torch_twin import Twin, to_torch
 
 from veles_lite.testing import assert_close
-from veles_lite.units import Training
+from veles_lite.units import AdamW, Training
 
 MODES = ("default", "channels_last", "compile")
 
@@ -25,7 +25,8 @@ class Peer:
         self.y = None if y is None else torch.tensor(y, device=device).long()
         loss = partial(self.twin.loss, training.loss)
         self.loss = torch.compile(loss) if mode == "compile" else loss
-        self.optimizer = torch.optim.Adam(self.twin.parameters(), training.optimizer.rate_at(0), fused=True)
+        kind = torch.optim.AdamW if isinstance(training.optimizer, AdamW) else torch.optim.Adam
+        self.optimizer = kind(self.twin.parameters(), training.optimizer.rate_at(0), fused=True)
 
     def check_same_loss(self, training: Training, tolerance: float = 1e-4) -> None:
         """Before either has trained, both must give the same loss on the first batch."""

@@ -40,6 +40,30 @@ class Sampler(nn.Module):
         return mean + (log_variance / 2).exp() * self.noise(mean) if self.training else mean
 
 
+class Block(nn.Module):
+    """A pre-norm transformer block as nanoGPT-like code has it: one product for queries, keys and values."""
+
+    def __init__(self, heads: int, causal: bool, epsilon: float) -> None:
+        super().__init__()
+        self.heads, self.causal, self.epsilon = heads, causal, epsilon
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weights = torch.cat([self.query_weights, self.key_weights, self.value_weights])
+        bias = torch.cat([self.query_bias, torch.zeros_like(self.query_bias), self.value_bias])
+        y = functional.linear(self._normalized("attention", x), weights, bias)
+        q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in y.chunk(3, 2))
+        y = functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
+        x = x + self._dense("output", y.transpose(1, 2).flatten(2))
+        return x + self._dense("down", functional.gelu(self._dense("up", self._normalized("dense", x))))
+
+    def _dense(self, name: str, x: torch.Tensor) -> torch.Tensor:
+        return functional.linear(x, getattr(self, f"{name}_weights"), getattr(self, f"{name}_bias"))
+
+    def _normalized(self, name: str, x: torch.Tensor) -> torch.Tensor:
+        weights, bias = getattr(self, f"{name}_norm_weights"), getattr(self, f"{name}_norm_bias")
+        return functional.layer_norm(x, x.shape[2:], weights, bias, self.epsilon)
+
+
 def counterpart(layer: Any, channels_last: bool, depooled: bool, in_place: bool) -> tuple[nn.Module, Weights]:
     match layer:
         case units.Relu():
@@ -75,6 +99,13 @@ def counterpart(layer: Any, channels_last: bool, depooled: bool, in_place: bool)
         case units.Embedding():
             module = nn.Embedding(layer.tokens, layer.features)
             return Apply(lambda inner, x: inner(x.long()), module), [(layer.weights, module, "weight", _same)]
+        case units.LearnedPositions():
+            module = nn.Embedding(*layer.weights.shape)
+            added = Apply(lambda inner, x: x + inner.weight[: x.shape[1]], module)
+            return added, [(layer.weights, module, "weight", _same)]
+        case units.TransformerBlock(norm="pre", activation="gelu", rotary=False, layer_scale=None):
+            module = Block(layer.heads, layer.causal, layer.epsilon)
+            return module, [(tensor, module, name, torch.t) for name, tensor in layer.state().items()]
         case units.Recurrent() | units.LSTM() | units.GRU():
             return _recurrent(layer)
         case units.AvgPooling() | units.MaxPooling() | units.MinPooling():

@@ -16,7 +16,16 @@ from turns import in_turns, milliseconds
 
 from veles_lite import Device, open_device
 from veles_lite.benchmark import NETS, ODD_NETS, step_seconds
-from veles_lite.units import Conv, Deconv, FullyConnected, Training, load_dataset
+from veles_lite.units import (
+    Conv,
+    Deconv,
+    Embedding,
+    FullyConnected,
+    LearnedPositions,
+    Training,
+    TransformerBlock,
+    load_dataset,
+)
 from veles_lite.units.data.split import Split
 
 _GEMM_SIDE = 1536
@@ -57,11 +66,15 @@ def nominal_flops(training: Training) -> float:
     """What a step's products cost when done plainly. Winograd and stored offsets do them in fewer."""
     total = 0.0
     for place, layer in enumerate(layer for layer in training.layers if layer.parameters()):
+        if isinstance(layer, Embedding | LearnedPositions):
+            continue
         matrices = [tensor for tensor in layer.parameters() if len(tensor.shape) > 1]
-        uses = layer.input.size // layer.parameters()[0].shape[0]
+        uses = layer.input.size // matrices[0].shape[0] if matrices else 0
         if isinstance(layer, Conv | Deconv):
             uses = math.prod((layer.output if isinstance(layer, Conv) else layer.input).shape[:-1])
         total += 2 * uses * (3 * sum(tensor.size for tensor in matrices) - (0 if place else layer.weights.size))
+        if isinstance(layer, TransformerBlock):  # two products forward and four back, and half of each if causal
+            total += 12 * layer.input.size * layer.input.shape[1] / (1 + layer.causal)
     return total
 
 

@@ -15,6 +15,14 @@ def in_turns(contenders: dict[str, Callable[[], float]], turns: int, pause: floa
     return {name: seconds[1:] for name, seconds in times.items()}
 
 
+def seconds(work: Callable[[], object], repeats: int) -> float:
+    work()  # wakes the threads
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    return (time.perf_counter() - start) / repeats
+
+
 def milliseconds(times: list[float]) -> str:
     low, median, high = statistics.quantiles(times, n=4)
     return f"{1e3 * median:.2f} ({1e3 * low:.2f} to {1e3 * high:.2f})"

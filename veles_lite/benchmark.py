@@ -8,14 +8,14 @@ import numpy as np
 
 from veles_lite.array import Shape
 from veles_lite.units import (
-    LSTM, Adam, BatchNorm, Conv, Deconv, Depooling, FullyConnected, GlobalAvgPooling, Loss, MaxPooling,
+    LSTM, Adam, AdamW, BatchNorm, Conv, Deconv, Depooling, FullyConnected, GlobalAvgPooling, Loss, MaxPooling,
     MeanSquaredError, Relu, Residual, SoftmaxCrossEntropy, Training,
 )  # fmt: skip
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.samples import as_floats
 from veles_lite.units.data.split import Split
 from veles_lite.units.networks.network import Part
-from veles_lite.workflows import fashion_vae
+from veles_lite.workflows import char_gpt, fashion_vae
 
 
 @dataclass(frozen=True)
@@ -26,21 +26,32 @@ class Net:
     steps: int
     """In one timed epoch."""
     reconstruction_loss: Callable[[], Loss] | None = None
+    tokens: int = 0
+    """A language model's vocabulary."""
 
     def training(self, pictures: Split, steps: int | None = None) -> Training:
         """One epoch on real pictures, stretched to the net's input. Noise would kill its ReLUs and flatter it."""
         rows = np.arange((steps or self.steps) * self.batch_size) % len(pictures.x)
-        x, y = pictures.take(rows)
+        train = (self._texts if self.tokens else self._pictures)(pictures.take(rows))
+        loss, optimizer = (self.reconstruction_loss or SoftmaxCrossEntropy)(), (AdamW if self.tokens else Adam)(1e-3)
+        data = Dataset(train, train.take(np.arange(self.batch_size)))
+        return Training(data, self.layers(), loss, optimizer, epochs=1, batch_size=self.batch_size)
+
+    def _pictures(self, pictures: Split) -> Split:
+        x, y = pictures
         height, width, channels = (*self.sample, 1)[:3] if len(self.sample) > 1 else (28, self.sample[0] // 28, 1)
         x = as_floats(x)[:, np.arange(height) * x.shape[1] // height][:, :, np.arange(width) * x.shape[2] // width]
         x = np.concatenate([np.roll(x, shift, axis=2) for shift in range(channels)], axis=3)
         x = x.reshape(len(x), *self.sample)
         if x.ndim == 3:  # a picture's rows are the steps, and each is to foresee where the next is brightest
             y = np.roll(x, -1, axis=1).argmax(axis=2)
-        train = Split(x, None if self.reconstruction_loss else y)
-        loss = (self.reconstruction_loss or SoftmaxCrossEntropy)()
-        data = Dataset(train, train.take(np.arange(self.batch_size)))
-        return Training(data, self.layers(), loss, Adam(1e-3), epochs=1, batch_size=self.batch_size)
+        return Split(x, None if self.reconstruction_loss else y)
+
+    def _texts(self, pictures: Split) -> Split:
+        """A picture's grey levels are the tokens, and each is to foresee the next."""
+        pixels, length = as_floats(pictures.x).reshape(len(pictures.x), -1), self.sample[0] + 1
+        tokens = np.rint(pixels[:, np.arange(length) * pixels.shape[1] // length] * (self.tokens - 1)).astype(np.int32)
+        return Split(tokens[:, :-1], tokens[:, 1:])
 
 
 def step_seconds(training: Training) -> float:
@@ -99,6 +110,7 @@ NETS = {
     "lstm": Net(64, (50, 40), lambda: [LSTM(80), LSTM(40), FullyConnected(40)], steps=40),
     "separable": Net(64, (32, 32, 3), lambda: _separable(32, 64, 64, 128, 128), steps=10),
     "vae": Net(128, (784,), lambda: [*fashion_vae.layers()], 100, fashion_vae.Bernoulli),
+    "gpt": Net(16, (128,), lambda: [*char_gpt.layers(65, 128, width=128, blocks=4, heads=4)], steps=5, tokens=65),
 }
 
 # Nets of the same kinds in awkward sizes, which show whether speed depends on round ones.
@@ -109,4 +121,5 @@ ODD_NETS = {
     "odd-autoencoder": Net(50, (22, 30, 3), lambda: _autoencoder(24, 40, 5, 3), 20, MeanSquaredError),
     "odd-resnet": Net(50, (30, 22, 3), lambda: _resnet(24, 40, 100), steps=6),
     "odd-lstm": Net(50, (37, 22), lambda: [LSTM(100), LSTM(50), FullyConnected(22)], steps=40),
+    "odd-gpt": Net(11, (150,), lambda: [*char_gpt.layers(83, 150, width=100, blocks=3, heads=5)], steps=8, tokens=83),
 }

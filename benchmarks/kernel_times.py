@@ -58,9 +58,10 @@ def main() -> None:
     for name in options.nets:
         training = nets[name].training(pictures)
         training.initialize(device)
+        programs = programs_by_unit(training)  # after an epoch, they would be those of its validation
         whole = statistics.median(step_seconds(training) for _ in range(5))
         print(f"\n{name}: {1e3 * whole:.3f} ms a step.")
-        print_launch_times(programs_by_unit(training), training.run)
+        print_launch_times(programs, training.run)
 
 
 if __name__ == "__main__":

@@ -28,10 +28,9 @@ def modelled(net: Net, pictures: Split, cores: int) -> list[tuple[str, Launch, f
     device, training = open_device("cpu", replay=False, threads=cores), net.training(pictures, steps=3)
     training.initialize(device)
     device.use_threads(1)
-    for unit in training.walk():
-        for program in programs_of(unit):
-            program.bind()
-    timings = launch_times(programs_by_unit(training), lambda: [training.run() for _ in range(5)])
+    for _, program in (programs := programs_by_unit(training)):
+        program.bind()
+    timings = launch_times(programs, lambda: [training.run() for _ in range(5)])
     calling = min(min(times) for *_, times in timings)  # the quickest launch is nearly all Python
     return [
         (name, launch, (min(times) - calling) * math.ceil(pieces(launch) / cores) / pieces(launch))

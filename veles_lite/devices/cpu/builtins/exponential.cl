@@ -153,14 +153,18 @@ BUILTIN floatn tanh(floatn x) {
   return copysign(a < 0.625f ? a * u * p + a : 1.0f - 2.0f / (exp(a + a) + 1.0f), x);
 }
 
-// One polynomial is erf(a) / a - 1 up to 1. The other is ln erfc(a) from there to 4, where erf rounds to 1.
+// One polynomial is erf(a) / a - 1 up to 1. The other is log2 erfc(a) from there to 4, where erf rounds to 1.
+// A GELU waits on that second chain, so it goes by Estrin's scheme, and has a power of two without range checks.
 BUILTIN floatn erf(floatn x) {
-  const floatn a = _veles_within(fabs(x), 0.0f, 4.0f), u = a * a, d = a - 1.0f;
+  const floatn a = fabs(x) > 4.0f ? 4.0f : fabs(x), u = a * a, d = a - 1.0f, d2 = d * d;
   floatn p = -0.026853347f + u * (0.005187162f + u * (-7.997853e-4f + u * 7.806903e-5f));
   p = 0.12837917f + u * (-0.37612626f + u * (0.11283579f + u * p));
-  floatn q = -0.041262165f + d * (0.009452441f + d * (-0.001480681f + d * 8.992566e-5f));
-  q = -1.8496056f + d * (-2.6389627f + d * (-0.8431724f + d * q));
-  return copysign(a < 1.0f ? a * p + a : 1.0f - exp(q), x);
+  const floatn high = (0.013970611f + d * -0.002396296f) + d2 * 2.0091873e-4f;
+  const floatn q = d2 * ((-1.216399f + d * -0.059711814f) + d2 * high) + (-2.6684167f + d * -3.8072217f);
+  const floatn rounded = q + (ROUNDER + 127), r = q - (rounded - (ROUNDER + 127)), r2 = r * r;
+  const floatn rest = (0.24022242f + r * 0.055507336f) + r2 * (0.009671517f + r * 0.0013264739f);
+  const floatn power = r2 * rest + (1.0f + r * 0.693147f);
+  return copysign(a < 1.0f ? a * p + a : 1.0f - power * as_floatn(as_uintn(rounded) << 23), x);
 }
 
 // erfc(a) = e^-a² t p(t) with t = 2 / (2 + a), up to 10.5, where it rounds to 0.

@@ -1,9 +1,11 @@
 // A stack of matrix products, in register tiles. `left` is (ROWS, DEPTH) and `right` is (DEPTH, FILTERS), each with its
 // own _START and _STEP constants, so either may be a view. See products/live.cl for the rows that are padding.
 //
-// A task is BAND_ROWS rows by one panel of LANES columns. Its work-item stages SLICE rows of the panel at a time,
-// and runs tiles of TILE_ROWS × TILE_VECTORS vectors over them. Each sum runs through the depth in order.
-// If PACKED, `right` is (PANELS, DEPTH, LANES) already.
+// A task is BAND_ROWS rows by a block of BLOCK panels, each of LANES columns. Its work-item stages SLICE rows of the
+// block at a time, for the second-level cache. TILE_ROWS rows of `left` then stay in the first while they meet each
+// panel, in a tile of TILE_VECTORS vectors a row. Each sum runs through the depth in order.
+// If PACKED, `right` is (PANELS, DEPTH, LANES) already. It then comes from main memory, a panel a task,
+// and each of a band's tiles prefetches a part of the slice that is likely to come next.
 
 #include "cpu/squares.cl"
 #include "cpu/tasks.cl"
@@ -12,35 +14,42 @@
 
 #define LANES (TILE_VECTORS * WIDTH)
 #define PANELS CEIL_DIV(FILTERS, LANES)
+#define BLOCKS CEIL_DIV(PANELS, BLOCK)
 #define BANDS CEIL_DIV(ROWS, BAND_ROWS)
+// The spare line keeps the staged panels from competing for one cache set.
+#define PANEL_FLOATS (SLICE * LANES + 16)
+// The floats that a tile prefetches in each of its steps.
+#define SHARE CEIL_DIV(LANES, BAND_ROWS / TILE_ROWS)
 
-FUNCTION void stage_panel(GLOBAL float* panel, GLOBAL const float* right, GLOBAL const int* live, int first_column,
-                          int first, int count) {
+FUNCTION void stage_block(GLOBAL float* block, GLOBAL const float* right, GLOBAL const int* live, int first_column,
+                          int panels, int first, int count) {
 #if RIGHT_COLUMN_STEP == 1
-  ROLLED(k, count) UNROLLED(v, TILE_VECTORS) {
-    const int at = first_column + v * WIDTH;
+  ROLLED(k, count) ROLLED(p, panels) UNROLLED(v, TILE_VECTORS) {
+    const int at = first_column + p * LANES + v * WIDTH;
     GLOBAL const float* row = right + K_AT(first + k) * RIGHT_DEPTH_STEP;
     const bool inside = FILTERS % LANES == 0 || at < FILTERS;
-    store(panel + k * LANES + v * WIDTH, inside ? load_row(row, at, FILTERS) : (vec)(0.0f));
+    store(block + p * PANEL_FLOATS + k * LANES + v * WIDTH, inside ? load_row(row, at, FILTERS) : (vec)(0.0f));
   }
-#elif RAGGED_DEPTH
-  ROLLED(k, count) ROLLED(i, LANES)
-    panel[k * LANES + i] = right[K_AT(first + k) * RIGHT_DEPTH_STEP + min(first_column + i, FILTERS - 1) * RIGHT_COLUMN_STEP];
 #else
-  ROLLED(v, TILE_VECTORS) ROLLED(square_index, VECTORS(count)) {
+  // Past the last column, any column will do: those sums are dropped.
+#define COLUMN(i) (right + min(first_column + p * LANES + (i), FILTERS - 1) * RIGHT_COLUMN_STEP)
+#if RAGGED_DEPTH
+  ROLLED(p, panels) ROLLED(k, count) ROLLED(i, LANES)
+    block[p * PANEL_FLOATS + k * LANES + i] = COLUMN(i)[K_AT(first + k) * RIGHT_DEPTH_STEP];
+#else
+  ROLLED(p, panels) ROLLED(v, TILE_VECTORS) ROLLED(square_index, VECTORS(count)) {
     const int k = square_index * WIDTH;
     vec square[WIDTH];
-    // Past the last column, any column will do: those sums are dropped.
-    UNROLLED(i, WIDTH) square[i] =
-        load_row(right + min(first_column + v * WIDTH + i, FILTERS - 1) * RIGHT_COLUMN_STEP, first + k, DEPTH);
+    UNROLLED(i, WIDTH) square[i] = load_row(COLUMN(v * WIDTH + i), first + k, DEPTH);
     transpose(square);
-    UNROLLED(i, WIDTH) store(panel + (k + i) * LANES + v * WIDTH, square[i]);
+    UNROLLED(i, WIDTH) store(block + p * PANEL_FLOATS + (k + i) * LANES + v * WIDTH, square[i]);
   }
+#endif
 #endif
 }
 
 FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOBAL float* sums, GLOBAL const int* live,
-                       int top, int first, int count) {
+                       GLOBAL const float* coming, int top, int first, int count) {
   vec tile[TILE_ROWS][TILE_VECTORS];
   GLOBAL const float* rows[TILE_ROWS];
   UNROLLED(i, TILE_ROWS) {
@@ -48,10 +57,11 @@ FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOB
     UNROLLED(v, TILE_VECTORS) tile[i][v] = 0.0f;
   }
   if (first) UNROLLED(i, TILE_ROWS) UNROLLED(v, TILE_VECTORS) tile[i][v] = load(sums + i * LANES + v * WIDTH);
-  ROLLED(k, count) {
+  _Pragma("unroll 4") for (int k = 0; k < count; k++) {
     const long along = (long)(RAGGED_DEPTH ? K_AT(first + k) : k) * LEFT_DEPTH_STEP;
     vec column[TILE_VECTORS];
     UNROLLED(v, TILE_VECTORS) column[v] = load(panel + v * WIDTH);
+    if (PACKED) UNROLLED(line, CEIL_DIV(SHARE, 16)) prefetch(coming + (long)k * SHARE + 16 * line, 1);
     UNROLLED(i, TILE_ROWS) {
       const float value = RAGGED_ROWS ? rows[i][along] : rows[0][along + i * LEFT_ROW_STEP];
       UNROLLED(v, TILE_VECTORS) tile[i][v] += value * column[v];
@@ -67,29 +77,34 @@ FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOB
 KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
               OUT(int) counter, EPILOGUE_WRITES, OUT(float) scratch) {
   const Epilogue epilogue = EPILOGUE_ARGUMENTS;
-  GLOBAL float* staged = scratch + GROUP_ID * SCRATCH;
+  GLOBAL float* block = scratch + GROUP_ID * SCRATCH;
+  GLOBAL float* all_sums = block + (PACKED ? 0 : BLOCK * PANEL_FLOATS);
   const int depth = LIVE_DEPTH;
   FOR_TASKS(task) {
-    const uint problem = PROBLEMS == 1 ? 0 : task / (PANELS * BANDS);
-    const int top = task / PANELS % BANDS * BAND_ROWS, first_column = task % PANELS * LANES;
+    const uint problem = PROBLEMS == 1 ? 0 : task / (BLOCKS * BANDS);
+    const int top = task / BLOCKS % BANDS * BAND_ROWS, first_panel = task % BLOCKS * BLOCK;
     const int bottom = min(ROWS, top + BAND_ROWS), end = min(bottom, LIVE_ROWS);
+    const int panels = PANELS % BLOCK ? min(BLOCK, PANELS - first_panel) : BLOCK;
     GLOBAL const float *left = lefts + LEFT_START, *right = rights + RIGHT_START;
     if (top < end) ROLLED(slice, max(1, CEIL_DIV(depth, SLICE))) {
       const int first = slice * SLICE, count = min(SLICE, depth - first);
-      if (!PACKED) stage_panel(staged, right, live, first_column, first, count);
-      GLOBAL const float* panel = PACKED ? rights + first_column * DEPTH + first * LANES : staged;
-      for (int row = top; row < end; row += TILE_ROWS) {
+      if (!PACKED) stage_block(block, right, live, first_panel * LANES, panels, first, count);
+      ROLLED(t, CEIL_DIV(end - top, TILE_ROWS)) ROLLED(p, panels) {
         // The last tile moves up to stay inside `left`, and delivers only its new rows.
-        const int start = min(row, ROWS - TILE_ROWS);
-        GLOBAL float* sums = staged + (SLICE + (DEPTH > SLICE ? row - top : 0)) * LANES;
-        sum_tile(left, panel, sums, live, start, first, count);
+        const int row = top + t * TILE_ROWS, start = min(row, ROWS - TILE_ROWS), first_column = (first_panel + p) * LANES;
+        GLOBAL const float* panel = PACKED ? rights + first_column * DEPTH + first * LANES : block + p * PANEL_FLOATS;
+        GLOBAL float* sums = all_sums + (DEPTH > SLICE ? t * BLOCK + p : 0) * TILE_ROWS * LANES;
+        const int next = first + count < depth ? count : GROUP_COUNT * DEPTH - first;
+        sum_tile(left, panel, sums, live, panel + next * LANES + t * SLICE * SHARE, start, first, count);
         if (first + count == depth)
           for (int i = row - start; i < (RAGGED_ROWS ? min(TILE_ROWS, end - start) : TILE_ROWS); i++)
             FOR_COLUMNS(v, first_column)
               deliver(epilogue, problem * ROWS + ROW_AT(start + i), first_column + v * WIDTH, load(sums + i * LANES + v * WIDTH));
       }
     }
-    if (RAGGED_ROWS) for (int row = max(top, end); row < bottom; row++)
+    if (RAGGED_ROWS) for (int row = max(top, end); row < bottom; row++) ROLLED(p, panels) {
+      const int first_column = (first_panel + p) * LANES;
       FOR_COLUMNS(v, first_column) deliver(epilogue, ROW_AT(row), first_column + v * WIDTH, 0.0f);
+    }
   }
 }

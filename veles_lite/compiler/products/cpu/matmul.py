@@ -13,6 +13,8 @@ from veles_lite.kernels.launch import Launch, ceil_div
 from veles_lite.ops.products import MatMul
 
 _MANY_ROWS = 840
+_SECOND_LEVEL_FLOATS = 10 * CACHE_FLOATS
+"""What a task may keep warm: most of 512 KiB."""
 
 
 def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul) -> Iterator[Launch]:
@@ -31,17 +33,28 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
     piece = even_bands(depth, 3 * CACHE_FLOATS // 4 // lanes, target.width)
     # Each band stages the panels anew, so bands are as tall as keeping the cores busy allows.
     band = even_bands(rows, min(256, ceil_div(rows, ceil_div(target.cores, panels * left.stack.size))), tile_rows)
-    tiling = {"TILE_ROWS": tile_rows, "TILE_VECTORS": vectors, "BAND_ROWS": band, "SLICE": piece, "PACKED": packed}
+    bands, floats = left.stack.size * ceil_div(rows, band), (piece + (band if depth > piece else tile_rows)) * lanes
+    block = 1 if packed else _block(target, bands, panels, _SECOND_LEVEL_FLOATS // floats)
+    tiling = {"TILE_ROWS": tile_rows, "TILE_VECTORS": vectors, "BAND_ROWS": band, "SLICE": piece, "BLOCK": block}
     yield task_launch(
         "cpu/matmul.cl",
         target,
-        tasks=left.stack.size * ceil_div(rows, band) * panels,
-        scratch=(piece + band) * lanes,
+        tasks=bands * ceil_div(panels, block),
+        scratch=block * (floats + 16),
         reads=[left.values, right.values, *epilogue.reads],
         writes=epilogue.writes,
-        constants=matmul_constants(left, right, epilogue, op) | tiling,
+        constants=matmul_constants(left, right, epilogue, op) | tiling | {"PACKED": packed},
         includes=epilogue.includes,
     )
+
+
+def _block(target: Target, bands: int, panels: int, most: int) -> int:
+    """How many panels a task takes. Each task reads its rows anew, and cores that differ in speed wait for the last."""
+
+    def cost(block: int) -> float:
+        return (ceil_div(bands * ceil_div(panels, block), target.cores) + 0.1) * (block + 0.3)
+
+    return min(range(1, min(panels, max(1, most)) + 1), key=cost)
 
 
 def _tile(target: Target, rows: int, columns: int, tallest: int, only: int | None = None) -> tuple[int, int]:

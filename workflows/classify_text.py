@@ -1,5 +1,7 @@
 """Puts a head on a pretrained text model, and trains it on a table of your own texts and their classes."""
 
+from typing import Literal
+
 from veles_lite import BadFormatError
 from veles_lite.units import (
     AdamW, Cosine, FullyConnected, GlobalAvgPooling, SoftmaxCrossEntropy, Training, Warmup, load_dataset, load_model,
@@ -15,12 +17,15 @@ def workflow(
     epochs: int = 3,
     rate: float = 1e-2,
     batch_size: int = 32,
+    missing: Literal["error", "fill"] = "error",
     encoding: str | None = None,
 ) -> Training:
     pretrained = load_model(model, device="numpy")
     if pretrained.preprocessing.text is None:
         raise BadFormatError(f"{model} takes no texts. For pictures, use finetune.")
-    texts = load_dataset(data, text=text, label=label, encoding=encoding, preprocessing=pretrained.preprocessing)
+    texts = load_dataset(
+        data, text=text, label=label, missing=missing, encoding=encoding, preprocessing=pretrained.preprocessing
+    )
     # What it has learned is to be nudged, and not overwritten.
     backbone = pretrained.network(until="features").freeze(frozen).tune(rate_factor=0.01)
     by_token = pretrained.predict("a", layer="features").ndim == 3

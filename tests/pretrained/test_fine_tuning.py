@@ -51,6 +51,15 @@ def test_classify_text_learns_and_its_tokenizer_travels(tmp_path, family, frozen
     assert_close(model.predict(table), model.predict([text for text, _ in rows]))
 
 
+def test_classify_text_takes_empty_texts_if_told_to(tmp_path):
+    saved(tmp_path / "model", "Bert")
+    (table := tmp_path / "reviews.csv").write_text("text,label\n" + "zzz,good\n,bad\n" * 20)
+    settings = [f"data={table}", "text=text", "label=label", f"model={tmp_path / 'model'}", "missing=fill"]
+    run("run", "classify_text", *settings, "frozen=true", "--out", tmp_path / "run")
+    model = u.load_model(tmp_path / "run/best.safetensors", "numpy")
+    assert model.predict(["", "zzz"]).argmax(axis=1).tolist() == [0, 1]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

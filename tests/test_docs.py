@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from backends import unavailable
 from released import blocks, run_page
 from test_fine_tuning import reviews
 from test_image_files import PICTURE, save
@@ -16,7 +17,7 @@ from test_resnets import small
 from tiny import saved
 from typer.testing import CliRunner
 
-from veles_lite import selection
+from veles_lite import VelesError, selection
 from veles_lite.cli.app import app
 from veles_lite.models.pretrained import folder as hub
 from veles_lite.units import Decision
@@ -31,6 +32,11 @@ def test_a_pages_code_runs(cpu, page, tmp_path, monkeypatch):
     """The examples check themselves, with asserts and with veles_lite.testing."""
     monkeypatch.setattr(selection, "BACKENDS", ("cpu", "opencl", "numpy"))  # keeps "auto" off the slow stand-in
     monkeypatch.chdir(tmp_path)
+    if page.name == "pretrained.md":
+        try:
+            hub.Folder.on_the_hub("sentence-transformers/all-MiniLM-L6-v2")
+        except VelesError as error:
+            unavailable(str(error))
     assert re.search(r"^(assert|check_)", "\n".join(blocks(page, "python")), re.MULTILINE)
     run_page(page)
 

@@ -1,6 +1,6 @@
 """Installs the last commit as a stranger would, into empty environments, and trains there.
 
-check_install.py [PYTHON...] tries a wheel, the sdist and a git URL with each interpreter.
+check_install.py [PYTHON...] tries a wheel, the sdist and a git URL with each interpreter, and then the `text` extra.
 """
 
 import os
@@ -37,6 +37,11 @@ def check(programs: Path, out: Path) -> None:
     print(" ", run(program, "run", "digits", "epochs=1", **bare).splitlines()[0], flush=True)
 
 
+def check_texts(programs: Path) -> None:
+    """The tests can't: beside transformers they get other versions of the extra's packages."""
+    print(" ", run(programs / "veles-lite", "generate", "distilbert/distilgpt2", "It works", "--tokens", 5).strip())
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         os.chdir(work := Path(name))
@@ -46,6 +51,7 @@ def main() -> None:
             for way, source in enumerate([*sorted((work / "dist").iterdir()), f"git+{ROOT.as_uri()}"]):
                 print(run(python, "--version").strip(), "from", source, flush=True)
                 check(new_environment(python, work / "environment", source), work / f"run-{number}-{way}")
+            check_texts(new_environment(python, work / "environment", "./clone[text]"))
         os.chdir(ROOT)
 
 

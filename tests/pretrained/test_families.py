@@ -189,6 +189,13 @@ def test_it_needs_neither_pytorch_nor_transformers(tmp_path):
     assert subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True).stdout == "(1, 12)\n"
 
 
+def test_the_later_interface_of_tokenizers_is_refused(tmp_path, monkeypatch):
+    saved(tmp_path, "Bert")
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(VelesError, match=r"needs tokenizers before 1, not 1\.0\.1"):
+        u.load_model(tmp_path, "numpy")
+
+
 def real(name, kind, device):
     try:
         return u.load_model(name, device), getattr(transformers, kind).from_pretrained(name).requires_grad_(False)

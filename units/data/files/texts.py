@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Values
-from veles_lite.errors import BadFormatError, extra
+from veles_lite.errors import BadFormatError, VelesError, extra
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.files.sheet import reading_text
 from veles_lite.units.data.files.tables import Dialect
@@ -21,9 +21,19 @@ Text = str | tuple[str, str]
 _LOG = logging.getLogger("veles_lite.data")
 
 
+def tokenizers_library() -> Any:
+    tokenizers = extra("tokenizers", "text")
+    if not tokenizers.__version__.startswith("0."):
+        raise VelesError(
+            f"this needs tokenizers before 1, not {tokenizers.__version__}. Install it with: pip install '.[text]', "
+            "in a checkout."
+        )
+    return tokenizers
+
+
 @functools.lru_cache(4)
 def tokenizer_of(described: str, longest: int | None = None) -> Any:
-    tokenizers = extra("tokenizers", "text")
+    tokenizers = tokenizers_library()
     try:
         tokenizer = tokenizers.Tokenizer.from_str(described)
     except Exception as error:  # the library raises no class of its own

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from veles_lite.errors import BadFormatError, extra
+from veles_lite.errors import BadFormatError
 from veles_lite.models.pretrained.config import Config, read_json
 from veles_lite.models.pretrained.folder import Folder
+from veles_lite.units.data.files.texts import tokenizers_library
 
 _SPECIAL = {
     "bert": ["[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"],
@@ -19,7 +20,7 @@ _CLASSES = ("Bert", "DistilBert", "Roberta", "XLMRoberta", "GPT2", "PreTrained",
 
 def read_tokenizer(folder: Folder, family: str, positions: int) -> tuple[str, int]:
     """Its JSON, and how many tokens it lets a text have."""
-    tokenizers, config = extra("tokenizers", "text"), folder.settings("tokenizer_config.json")
+    tokenizers, config = tokenizers_library(), folder.settings("tokenizer_config.json")
     if not config.take("tokenizer_class", "Bert").startswith(_CLASSES) or "Japanese" in config.take(
         "tokenizer_class", ""
     ):

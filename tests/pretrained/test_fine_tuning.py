@@ -10,10 +10,11 @@ from test_image_files import save
 from tiny import saved
 from typer.testing import CliRunner
 
-from veles_lite import BadFormatError, GraphError
+from veles_lite import BadFormatError, GraphError, Unit
 from veles_lite import units as u
 from veles_lite.cli.app import app
 from veles_lite.models.model import Model
+from veles_lite.snapshot import read_snapshot
 from veles_lite.testing import assert_close
 from veles_lite.workflows import finetune
 
@@ -100,6 +101,33 @@ def test_finetune_computes_features_once_and_resumes(tmp_path, monkeypatch, cpu,
     stopping.fit(cpu, out=tmp_path / "run", callback=lambda epoch: stopping.stop())
     assert training(3).fit(cpu, out=tmp_path / "run", resume=True)[-1]["train_loss"] == history[-1]["train_loss"]
     assert u.load_model(tmp_path / "run/best.safetensors", cpu).evaluate(tmp_path / "photos").accuracy == 1
+
+
+@pytest.mark.parametrize("cached_at_first", [False, True])
+def test_a_run_resumes_as_far_along_when_its_features_come_to_be_cached(tmp_path, cached_at_first):
+    """As a frozen `finetune` of the first release does, whose snapshot has no `epoch_samples`."""
+    data = u.Dataset((x := RANDOM.normal(size=(90, 5)), x[:, 0] > 0))
+
+    def training(cached):
+        (backbone := u.FullyConnected(5).freeze())(x, "numpy")
+        layers = [backbone, u.FullyConnected(2)]
+        optimizer = u.Adam(u.Cosine(0.1))
+        return u.Training(data, layers, u.SoftmaxCrossEntropy(), optimizer, epochs=2, cache_features=cached)
+
+    class Crash(Unit):
+        def run(self):
+            if first.optimizer.step > first.loader.steps_per_epoch * 4 // 3:
+                raise KeyboardInterrupt
+
+    Crash().link_from((first := training(cached_at_first)).loader)
+    with pytest.raises(KeyboardInterrupt):
+        first.fit("numpy", out=tmp_path, snapshot_seconds=0)
+    if not cached_at_first:
+        del (snapshot := read_snapshot(tmp_path / "last.safetensors")).facts["run"]["epoch_samples"]
+        snapshot.write(tmp_path / "last.safetensors")
+    history = (second := training(not cached_at_first)).fit("numpy", out=tmp_path, resume=True)
+    assert (len(history), history[0]) == (2, first.decision.history[0])
+    assert second.optimizer.step == 2 * second.loader.steps_per_epoch
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from dataclasses import astuple
+from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -12,6 +13,7 @@ import numpy as np
 
 from veles_lite.array import Array, Values
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.kernels.launch import ceil_div
 from veles_lite.snapshot import Snapshot, understanding
 from veles_lite.units.batches.parts import first_part
 from veles_lite.units.data.dataset import Dataset
@@ -52,6 +54,7 @@ def capture(training: Training, *, as_trained: bool, totals: Values | None = Non
         "batch_size": int(training.batch_size),
         **_stepping(training),
         "data": _fingerprints(training.data),
+        "epoch_samples": training.loader.data.train.samples,
         "loader": training.loader.saved_progress(),
         "decision": decision.saved_progress(),
         "step": training.optimizer.step,
@@ -115,13 +118,25 @@ def restore(training: Training, snapshot: Snapshot, path: Path) -> None:
         for key, array in arrays.items():
             array.write(tensors[key])
         training.loss.totals.write(tensors[_TOTALS][training.ranks.rows(training.batch_size)])
-        run = snapshot.facts["run"]
+        run = _in_our_epochs(snapshot.facts["run"], training)
         training.optimizer.step = run["step"]
         if run.get("rate") is not None:
             training.optimizer.rate = run["rate"]
         training.loader.resume_from(**run["loader"])
         best = {array: tensors.get(f"/best/{key}", tensors[key]) for key, array in weights.items()}
         training.decision.resume_from(best, **run["decision"])
+
+
+def _in_our_epochs(run: dict[str, Any], training: Training) -> dict[str, Any]:
+    """Cached features make an epoch of another length. A run that had none, or had them, is as far along as it was."""
+    then, now = run.get("epoch_samples", run["data"]["train"]["shape"][0]), training.loader.data.train.samples
+    if then == now:
+        return run
+    size, loader = training.batch_size, dict(run["loader"])
+    ratio = Fraction(ceil_div(now, size), ceil_div(then, size))
+    if loader["split"] == "train":
+        loader["position"] = min(now, int(ceil_div(loader["position"], size) * ratio) * size)
+    return run | {"loader": loader, "step": int(run["step"] * ratio)}
 
 
 def _stepping(training: Training) -> dict[str, object]:

@@ -4,8 +4,9 @@ from typing import Literal
 
 from veles_lite import BadFormatError
 from veles_lite.units import (
-    AdamW, Cosine, FullyConnected, GlobalAvgPooling, SoftmaxCrossEntropy, Training, Warmup, load_dataset, load_model,
+    AdamW, Cosine, GlobalAvgPooling, LayerNorm, SoftmaxCrossEntropy, Training, Warmup, load_dataset, load_model,
 )  # fmt: skip
+from veles_lite.workflows.finetune import new_head
 
 
 def workflow(
@@ -28,10 +29,11 @@ def workflow(
     )
     # What it has learned is to be nudged, and not overwritten.
     backbone = pretrained.network(until="features").freeze(frozen).tune(rate_factor=0.01)
-    by_token = pretrained.predict("a", layer="features").ndim == 3
-    pool = [GlobalAvgPooling().freeze(frozen)] if by_token else []
+    features = pretrained.predict("a", layer="features")
+    pool = [GlobalAvgPooling().freeze(frozen)] if features.ndim == 3 else []
+    # Embeddings of length 1 are too small for the head's rate, so they are normalized anew.
     return Training(
-        data=texts, layers=[backbone, pool, FullyConnected(len(texts.classes or ()), name="head")],
+        data=texts, layers=[backbone, pool, LayerNorm(name="head_norm"), new_head(features.shape[-1], texts)],
         loss=SoftmaxCrossEntropy(), optimizer=AdamW(Warmup(Cosine(rate))), epochs=epochs, batch_size=batch_size,
         cache_features=frozen,
     )  # fmt: skip

@@ -44,10 +44,9 @@ class LearnedPositions(Layer):
         return x + ops.take(weights, ops.minimum(places, self.longest - 1) if padded else places, axis=0)
 
 
-class SinusoidalPositions(Layer):
-    """Adds sin(t / base ** (2i / features)) to feature 2i of step t, and the cosine to feature 2i + 1."""
+class PeriodicPositions(Layer):
+    """Its wavelengths run from 2π to 2π × base."""
 
-    MAPPING = ("sinusoidal_positions",)
     YIELDS_ITS_NAME = True
     NAME = "positions"
 
@@ -55,6 +54,12 @@ class SinusoidalPositions(Layer):
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
             self.base = settings.number("base", base, least=1)
+
+
+class SinusoidalPositions(PeriodicPositions):
+    """Adds sin(t / base ** (2i / features)) to feature 2i of step t, and the cosine to feature 2i + 1."""
+
+    MAPPING = ("sinusoidal_positions",)
 
     def forward(self, x: Value) -> Value:
         features = np.arange(require_sequences(x).shape[2])
@@ -62,20 +67,13 @@ class SinusoidalPositions(Layer):
         return x + ops.where(features % 2 == 0, ops.sin(angles), ops.cos(angles))
 
 
-class RotaryPositions(Layer):
+class RotaryPositions(PeriodicPositions):
     """Turns features i and i + depth / 2 of step t, as a pair, by the angle t / base ** (2i / depth).
 
     It is for queries and keys, as (batch, heads, time, depth) or (batch, time, depth).
     """
 
     MAPPING = ("rotary_positions",)
-    YIELDS_ITS_NAME = True
-    NAME = "positions"
-
-    def __init__(self, base: float = 10000.0, *, name: str | None = None, force_numpy: bool = False) -> None:
-        super().__init__(name=name, force_numpy=force_numpy)
-        with blame(self):
-            self.base = settings.number("base", base, least=1)
 
     def forward(self, x: Value) -> Value:
         return rotated(x if x.ndim == 4 else require_sequences(x), self.base)

@@ -1,5 +1,6 @@
 // A stack of matrix products, in register tiles. `left` is (ROWS, DEPTH) and `right` is (DEPTH, FILTERS), each with its
 // own _START and _STEP constants, so either may be a view. See products/live.cl for the rows that are padding.
+// If CLEARS, those get zeros in place of the epilogue.
 //
 // A task is BAND_ROWS rows by a block of BLOCK panels, each of LANES columns. Its work-item stages SLICE rows of the
 // block at a time, for the second-level cache. TILE_ROWS rows of `left` then stay in the first while they meet each
@@ -20,6 +21,12 @@
 #define PANEL_FLOATS (SLICE * LANES + 16)
 // The floats that a tile prefetches in each of its steps.
 #define SHARE CEIL_DIV(LANES, BAND_ROWS / TILE_ROWS)
+// With each step's place to look up, an unrolled loop would spill the tile.
+#if RAGGED_DEPTH
+#define FOR_STEPS ROLLED
+#else
+#define FOR_STEPS(k, count) _Pragma("unroll 4") for (int k = 0; k < (count); k++)
+#endif
 
 FUNCTION void stage_block(GLOBAL float* block, GLOBAL const float* right, GLOBAL const int* live, int first_column,
                           int panels, int first, int count) {
@@ -53,11 +60,12 @@ FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOB
   vec tile[TILE_ROWS][TILE_VECTORS];
   GLOBAL const float* rows[TILE_ROWS];
   UNROLLED(i, TILE_ROWS) {
-    rows[i] = left + (RAGGED_ROWS ? ROW_AT(top + i) : top) * LEFT_ROW_STEP + (RAGGED_DEPTH ? 0 : first * LEFT_DEPTH_STEP);
+    rows[i] = left + (RAGGED_ROWS ? ROW_AT(top + i) : top) * LEFT_ROW_STEP;
+    rows[i] += RAGGED_DEPTH ? 0 : first * LEFT_DEPTH_STEP;
     UNROLLED(v, TILE_VECTORS) tile[i][v] = 0.0f;
   }
   if (first) UNROLLED(i, TILE_ROWS) UNROLLED(v, TILE_VECTORS) tile[i][v] = load(sums + i * LANES + v * WIDTH);
-  _Pragma("unroll 4") for (int k = 0; k < count; k++) {
+  FOR_STEPS(k, count) {
     const long along = (long)(RAGGED_DEPTH ? K_AT(first + k) : k) * LEFT_DEPTH_STEP;
     vec column[TILE_VECTORS];
     UNROLLED(v, TILE_VECTORS) column[v] = load(panel + v * WIDTH);
@@ -91,7 +99,8 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
       if (!PACKED) stage_block(block, right, live, first_panel * LANES, panels, first, count);
       ROLLED(t, CEIL_DIV(end - top, TILE_ROWS)) ROLLED(p, panels) {
         // The last tile moves up to stay inside `left`, and delivers only its new rows.
-        const int row = top + t * TILE_ROWS, start = min(row, ROWS - TILE_ROWS), first_column = (first_panel + p) * LANES;
+        const int row = top + t * TILE_ROWS, start = min(row, ROWS - TILE_ROWS);
+        const int first_column = (first_panel + p) * LANES;
         GLOBAL const float* panel = PACKED ? rights + first_column * DEPTH + first * LANES : block + p * PANEL_FLOATS;
         GLOBAL float* sums = all_sums + (DEPTH > SLICE ? t * BLOCK + p : 0) * TILE_ROWS * LANES;
         const int next = first + count < depth ? count : GROUP_COUNT * DEPTH - first;
@@ -99,12 +108,18 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
         if (first + count == depth)
           for (int i = row - start; i < (RAGGED_ROWS ? min(TILE_ROWS, end - start) : TILE_ROWS); i++)
             FOR_COLUMNS(v, first_column)
-              deliver(epilogue, problem * ROWS + ROW_AT(start + i), first_column + v * WIDTH, load(sums + i * LANES + v * WIDTH));
+              deliver(epilogue, problem * ROWS + ROW_AT(start + i), first_column + v * WIDTH,
+                      load(sums + i * LANES + v * WIDTH));
       }
     }
     if (RAGGED_ROWS) for (int row = max(top, end); row < bottom; row++) ROLLED(p, panels) {
       const int first_column = (first_panel + p) * LANES;
+#if CLEARS
+#define CLEAR(type, name) store_row(name + ROW_AT(row) * FILTERS, first_column + v * WIDTH, FILTERS, 0.0f);
+      FOR_COLUMNS(v, first_column) { WRITES(CLEAR) }
+#else
       FOR_COLUMNS(v, first_column) deliver(epilogue, ROW_AT(row), first_column + v * WIDTH, 0.0f);
+#endif
     }
   }
 }

@@ -96,6 +96,13 @@ def test_sequences_of_unequal_length_give_what_they_give_alone(device):
         assert_close(tensor.gradient.read(), sum(expected))
 
 
+def test_a_padding_mask_in_a_products_epilogue_is_kept(cpu):
+    """The pool wants -inf in the padding, where an epilogue without a mask leaves zeros."""
+    layer = u.Sequential(u.FullyConnected(9), u.Clip(high=-1), u.MaxPooling(3, 1, 1))
+    short, long = np.ones((2, 4), np.float32), np.ones((7, 4), np.float32)
+    assert_close(layer(u.Sequences([short, long]), cpu)[0][:2], layer.one(short))
+
+
 def test_training_resumes_travels_and_exports(tmp_path, cpu):
     tokens = [RANDOM.integers(8, size=RANDOM.integers(2, 12)) for _ in range(60)]
     data = u.Dataset((u.Sequences(tokens), np.array([own[0] % 3 for own in tokens])))

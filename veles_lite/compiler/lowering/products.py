@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images, Matrix
 from veles_lite.kernels.launch import Launch, spread
 from veles_lite.ops.convolution import Conv, WeightGradient
+from veles_lite.ops.graph import FLOAT
 from veles_lite.ops.pooling import Pick, Select, Unpool
 from veles_lite.ops.products import LiveRows, MatMul
 
@@ -44,7 +46,15 @@ def _weight_gradient(site: Site, op: WeightGradient) -> Iterable[Launch]:
 def _matmul(site: Site, op: MatMul) -> Iterable[Launch]:
     left, right = _matrix(site, 0), _matrix(site, 1)
     live = site.placement.array(site.node.inputs[2]) if len(site.node.inputs) > 2 else None
-    return products.matmul(site.target, left, right, _epilogue(site, right.columns), live, op)
+    epilogue = _epilogue(site, right.columns)
+    return products.matmul(site.target, left, right, replace(epilogue, masks=_may_mask(site, epilogue)), live, op)
+
+
+def _may_mask(site: Site, epilogue: Epilogue) -> bool:
+    """A padding mask is made of steps and lengths, so an epilogue of floats alone has none."""
+    assert epilogue.code is not None
+    floats = all(value.dtype == FLOAT for node in site.group.nodes - {site.node} for value in node.inputs)
+    return not floats or bool(epilogue.code.updates) or {*epilogue.code.types.values()} != {FLOAT}
 
 
 @lowers(LiveRows)

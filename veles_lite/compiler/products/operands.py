@@ -76,6 +76,8 @@ class Epilogue:
     rank: str | None = None
     picks: Array | None = None
     live: Array | None = None
+    masks: bool = True
+    """If not, nothing reads what it gives in rows of padding, and zeros will do."""
 
     @property
     def window(self) -> tuple[int, int]:

@@ -43,7 +43,9 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
         scratch=block * (floats + 16),
         reads=[left.values, right.values, *epilogue.reads],
         writes=epilogue.writes,
-        constants=matmul_constants(left, right, epilogue, op) | tiling | {"PACKED": packed},
+        constants=matmul_constants(left, right, epilogue, op)
+        | tiling
+        | {"PACKED": packed, "CLEARS": op.ragged == "rows" and not epilogue.masks},
         includes=epilogue.includes,
     )
 

@@ -7,6 +7,7 @@ from test_export import check, model_with
 
 from veles_lite import BadFormatError
 from veles_lite import units as u
+from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.testing import assert_close
 from veles_lite.units.layers.embedding import PairEmbedding
 from veles_lite.units.layers.normalization import L2Norm
@@ -96,11 +97,14 @@ def test_sequences_of_unequal_length_give_what_they_give_alone(device):
         assert_close(tensor.gradient.read(), sum(expected))
 
 
-def test_a_padding_mask_in_a_products_epilogue_is_kept(cpu):
-    """The pool wants -inf in the padding, where an epilogue without a mask leaves zeros."""
-    layer = u.Sequential(u.FullyConnected(9), u.Clip(high=-1), u.MaxPooling(3, 1, 1))
-    short, long = np.ones((2, 4), np.float32), np.ones((7, 4), np.float32)
-    assert_close(layer(u.Sequences([short, long]), cpu)[0][:2], layer.one(short))
+@pytest.mark.parametrize(("reader", "skipped"), [(u.FullyConnected, True), (u.Conv, False)])
+def test_padding_skips_an_epilogue_that_holds_no_mask(cpu, reader, skipped):
+    """A convolution needs its input masked, and a dense layer doesn't."""
+    x = u.Sequences([np.ones((length, 4)) for length in range(3, 13)])
+    layers = [u.FullyConnected(9), u.Gelu(), reader(2), u.GlobalAvgPooling()]
+    u.Training(u.Dataset((x, np.arange(10) % 2)), layers, u.SoftmaxCrossEntropy()).initialize(cpu)
+    (product,) = (launch for launch in launches_of(layers[:1]) if launch.name == "matmul")
+    assert product.constants["CLEARS"] == skipped
 
 
 def test_training_resumes_travels_and_exports(tmp_path, cpu):

@@ -40,6 +40,16 @@ def by_torch(table, x):
     return (table[torch.tensor(x["tokens"])] * mask).sum(1) / mask.sum(1) @ table.T
 
 
+def test_its_layer_goes_forward_and_backward_on_every_backend(device):
+    x, dy = texts(3), normal(3, 5)
+    table, network = torch.tensor(normal(5, 3), requires_grad=True), tied().network()
+    (scores := by_torch(table, x)).backward(torch.tensor(dy))
+    assert_close(network(x, device), scores.detach())
+    network.backward(dy)
+    (weights,) = network.parameters()
+    assert_close(weights.gradient.read(), table.grad)
+
+
 def test_lengths_vary_over_one_copy_of_the_weights():
     model, proto = tied(), parsed(TIED.format("N", -1), table=normal(5, 3))
     for length in range(1, MOST_PROGRAMS + 4):

@@ -8,6 +8,7 @@ from backends import FORCED, MAIN, open_backend
 import veles_lite.units
 from veles_lite import AcceleratedUnit
 from veles_lite.flow.registry import unit_types
+from veles_lite.onnx.layer import OnnxGraph
 from veles_lite.parity.cases import CASES
 from veles_lite.testing import check_gradients
 from veles_lite.units import Backward, Layer
@@ -17,7 +18,7 @@ BUILT_IN = {
     kind
     for kind in unit_types().values()
     if issubclass(kind, AcceleratedUnit) and kind.__module__.startswith("veles_lite.")
-} - {Backward}  # it runs in every layer's cases
+} - {Backward, OnnxGraph}  # the one runs in every layer's cases, and the other, which needs an extra, in onnx_files/
 
 
 @pytest.mark.parametrize("kind", sorted(BUILT_IN, key=str))

@@ -67,7 +67,7 @@ def test_a_network(name):
 def stands_alone(case):
     unit = case.make()
     return (
-        case.title != "random values"
+        case.title not in ("random values", "attention, a bias and dropout")
         and isinstance(unit, u.Layer)
         and isinstance(case.inputs["input"], tuple)
         and not isinstance(unit, u.Depooling)

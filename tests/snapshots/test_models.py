@@ -175,5 +175,5 @@ def test_the_programs_of_a_model_are_bounded():
     training = u.Training(data, [u.GlobalAvgPooling()], u.Huber())
     training.initialize("numpy")
     for count, steps in np.ndindex(5, 5):
-        assert (training.predict(np.ones((2**count, 3 * 2**steps, 1))) == 1).all()
+        assert (training.predict(np.ones((2**count, 12 * 2**steps, 1))) == 1).all()
     assert len(training.as_model().predictor.functions) == 16

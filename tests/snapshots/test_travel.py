@@ -1,6 +1,5 @@
 """Users' layers and losses in a snapshot, where their classes aren't defined."""
 
-import gc
 import subprocess
 import sys
 
@@ -10,6 +9,7 @@ import pytest
 
 from veles_lite import BadFormatError, ops
 from veles_lite import units as u
+from veles_lite.flow import registry
 from veles_lite.flow.registry import find_type
 from veles_lite.snapshot import read_snapshot
 from veles_lite.testing import assert_close
@@ -151,7 +151,9 @@ def test_a_file_can_name_only_operations(tmp_path, monkeypatch, step):
         u.load_model(tmp_path / "model", "numpy").predict(X)
 
 
-def test_a_users_type_may_have_the_name_of_a_newer_built_in_one(tmp_path):
+def test_a_users_type_may_have_the_name_of_a_newer_built_in_one(tmp_path, monkeypatch):
+    monkeypatch.setitem(registry._TYPES, "silu", u.Silu)  # so that later tests get it back
+
     class Swish(u.Layer):
         MAPPING = ("silu",)
 
@@ -164,5 +166,3 @@ def test_a_users_type_may_have_the_name_of_a_newer_built_in_one(tmp_path):
     training = saved(tmp_path / "model", [{"type": "silu"}, u.Silu(), u.Flatten(), u.FullyConnected(3)])
     for model in training, u.load_model(tmp_path / "model", "numpy"):
         assert [type(layer) for layer in model.layers[:2]] == [Swish, u.Silu]
-    del Swish, training, model
-    gc.collect()

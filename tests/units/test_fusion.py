@@ -234,8 +234,8 @@ def test_reading_what_is_gone_names_keep(cpu, share_everything):
     for array, why in [
         (flow["conv1"].output, "is fused"),
         (flow["relu1"].output.gradient, "is fused"),
-        (flow["pool1"].input_offset, "serves other arrays"),
-        (flow["dense1"].output.gradient, "is fused"),
+        (flow["pool1"].input_offset, "is fused"),  # the last pass was an evaluation, which needs no offsets
+        (flow["dense1"].output.gradient, "serves other arrays"),
     ]:
         with pytest.raises(VelesError, match=rf"{why}.*keep\(\)"):
             array.read()

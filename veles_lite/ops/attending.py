@@ -21,7 +21,7 @@ from veles_lite.ops.sizes import BatchSize, broadcast_shapes
 from veles_lite.ops.views import Broadcast, broadcast_to, named
 
 # A work-item keeps whole rows in its private memory.
-_DEEPEST = 1024
+DEEPEST = 1024
 _QUERIES_AT_ONCE = 256
 
 
@@ -178,8 +178,8 @@ def _fitted(q: Value, k: Value, v: Value) -> list[Value]:
         raise BadFormatError(f"attention takes (batch, heads, time, depth), but {shapes}.")
     if q.shape[3] != k.shape[3] or k.shape[2] != v.shape[2]:
         raise BadFormatError(f"attention needs one depth in q and k, and one length in k and v, but {shapes}.")
-    if max(q.shape[3], v.shape[3]) > _DEEPEST:
-        raise BadFormatError(f"attention takes a depth of at most {_DEEPEST:,}, but {shapes}. Use more heads.")
+    if max(q.shape[3], v.shape[3]) > DEEPEST:
+        raise BadFormatError(f"attention takes a depth of at most {DEEPEST:,}, but {shapes}. Use more heads.")
     for x in (q, k, v):
         refuse_padded(x.shape[3], "take attention's depth")
         if isinstance(x.shape[2], BatchSize):

@@ -11,6 +11,7 @@ import numpy as np
 
 from veles_lite import ops
 from veles_lite.onnx.running.tensors import Tensor, reshaped, transposed
+from veles_lite.ops.attending import DEEPEST
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import BOOL, FLOAT, Value
 from veles_lite.ops.leaves import number_of
@@ -18,11 +19,11 @@ from veles_lite.ops.normalization import LayerNorm
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.sizes import Padded
-from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose, named
+from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose
+from veles_lite.units.layers.activations import gelu
 
 # A score that is replaced by this or less has the same effect as one that it is added to.
 _MASKED = -1e9
-_DEEPEST = 1024
 
 
 def recognised(y: Value) -> Value:
@@ -31,10 +32,6 @@ def recognised(y: Value) -> Value:
         if (found := find(y)) is not None and found.shape == y.shape:
             return found
     return y
-
-
-def gelu(x: Value) -> Value:
-    return named(x * (0.5 * (1 + ops.erf(x * math.sqrt(0.5)))), "gelu", x)
 
 
 def attention_of(probabilities: Value, v: Value) -> Value | None:
@@ -69,7 +66,7 @@ def fused_attention(
 ) -> Value | None:
     """None if `ops.attention` doesn't take these sizes."""
     sizes = [size for x in (q, k, v) for size in x.shape[2:]]
-    if max(q.shape[3], v.shape[3]) > _DEEPEST or any(isinstance(size, Padded) for size in sizes):
+    if max(q.shape[3], v.shape[3]) > DEEPEST or any(isinstance(size, Padded) for size in sizes):
         return None
     return ops.attention(q, k, v, causal=causal, mask=mask, scale=scale)
 

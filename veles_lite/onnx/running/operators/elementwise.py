@@ -14,6 +14,7 @@ from veles_lite.onnx.running import patterns
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.tensors import TYPES, Labels, Tensor, beneath, compact, is_known, namespace, type_name
 from veles_lite.ops.graph import FLOAT, INT, Value
+from veles_lite.units.layers.activations import gelu, gelu_tanh
 
 
 def _divide(xp: Any, a: Tensor, b: Tensor) -> Tensor:
@@ -189,10 +190,6 @@ def _elu(x: Value, alpha: float, width: float = 1) -> Value:
     return ops.where(x > 0, x, alpha * ops.expm1(ops.minimum(x, 0) / width))
 
 
-def _tanh_gelu(x: Value) -> Value:
-    return x * ops.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
-
-
 _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     **{kind: getattr(ops, kind.lower()) for kind in "Cos Erf Exp Expm1 Log Log1p Sigmoid Sin Softplus Tanh".split()},  # noqa: SIM905
     "Reciprocal": lambda x: 1 / x,
@@ -218,7 +215,7 @@ _WITH_SETTINGS: dict[str, Callable[[Value, Call], Value]] = {
     "Celu": lambda x, call: _elu(x, call["alpha"], call["alpha"]),
     "Selu": lambda x, call: _elu(x, call["alpha"]) * call["gamma"],
     "HardSigmoid": lambda x, call: ops.clip(x * call["alpha"] + call["beta"], 0, 1),
-    "Gelu": lambda x, call: _tanh_gelu(x) if call["approximate"] == "tanh" else patterns.gelu(x),
+    "Gelu": lambda x, call: gelu_tanh(x) if call["approximate"] == "tanh" else gelu(x),
     "IsInf": lambda x, call: (
         (x == math.inf) & bool(call["detect_positive"]) | (x == -math.inf) & bool(call["detect_negative"])
     ),

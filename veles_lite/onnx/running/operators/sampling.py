@@ -9,7 +9,8 @@ from veles_lite import ops
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.resizing import resize_taps
 from veles_lite.onnx.running.calls import Call, computes
-from veles_lite.onnx.running.tensors import Tensor, beneath, reshaped, transposed
+from veles_lite.onnx.running.operators.windows import channels_first, channels_last
+from veles_lite.onnx.running.tensors import Tensor, beneath, reshaped
 from veles_lite.ops.graph import FLOAT, INT, Value
 from veles_lite.ops.masks import refuse_padded
 from veles_lite.ops.resampling import Taps, resample
@@ -61,7 +62,7 @@ def _grid_sample(call: Call) -> Tensor:
     if x.dtype != FLOAT:
         raise RefusalError("on integers")
     (batch, channels, *sizes), points = x.shape, reshaped(grid, (grid.shape[0], -1, grid.shape[-1]))
-    pixels = reshaped(transposed(x, [0, *range(2, x.ndim), 1]), (batch, -1, channels))
+    pixels = reshaped(channels_last(x), (batch, -1, channels))
     # A grid has its coordinates in the reverse order of the axes.
     taps = [_taps(call, points[..., len(sizes) - 1 - axis, None], size) for axis, size in enumerate(sizes)]
     terms = []
@@ -72,7 +73,7 @@ def _grid_sample(call: Call) -> Tensor:
             inside &= (cells >= 0) & (cells < size)
         terms.append(ops.where(inside, ops.take_along_axis(pixels, place, 1) * weight, 0))
     y = reshaped(sum(terms[1:], terms[0]), (*grid.shape[:-1], channels))
-    return transposed(y, [0, y.ndim - 1, *range(1, y.ndim - 1)])
+    return channels_first(y)
 
 
 def _taps(call: Call, coordinates: Value, size: int) -> list[Tap]:

@@ -17,10 +17,10 @@ from veles_lite.ops.graph import Value
 
 @computes("Conv ConvTranspose", auto_pad=AUTO_PADS)
 def _conv(call: Call) -> Tensor:
-    x, weights = _channels_last(call.value(0)), transposed(call.value(1), [*range(2, call[1].ndim), 1, 0])
+    x, weights = channels_last(call.value(0)), transposed(call.value(1), [*range(2, call[1].ndim), 1, 0])
     find = sides_over if call.kind == "Conv" else sides_onto
     y = _convolved(x, weights, find(call.node.attributes, x.shape[1:-1], weights.shape[:-2]), call)
-    return _channels_first(y if call[2] is None else y + call.value(2))
+    return channels_first(y if call[2] is None else y + call.value(2))
 
 
 def _convolved(x: Value, weights: Value, sides: Sequence[Side], call: Call) -> Value:
@@ -63,7 +63,7 @@ def _max_pool(call: Call) -> tuple[Tensor, ...]:
     x, sides, ceil_mode = _pooling(call)
     if not call.wants(1):
         y = _separably(lambda x, **own: ops.max_pool(x, **own, ceil_mode=ceil_mode)[0], x, sides)
-        return (_channels_first(y.astype(call[0].dtype)),)
+        return (channels_first(y.astype(call[0].dtype)),)
     if len(sides) > 2:
         raise RefusalError(f"with indices, in {len(sides)} dimensions")
     images = x if len(sides) == 2 else x[:, None]
@@ -72,9 +72,7 @@ def _max_pool(call: Call) -> tuple[Tensor, ...]:
     sample, pixel = offsets // (rows * columns * channels), offsets // channels % (rows * columns)
     pixel = pixel % columns * rows + pixel // columns if call["storage_order"] else pixel
     indices = (sample * channels + offsets % channels) * (rows * columns) + pixel
-    return tuple(
-        _channels_first(part if len(sides) == 2 else part[:, 0]) for part in (y.astype(call[0].dtype), indices)
-    )
+    return tuple(channels_first(part if len(sides) == 2 else part[:, 0]) for part in (y.astype(call[0].dtype), indices))
 
 
 @computes("AveragePool", auto_pad=AUTO_PADS)
@@ -85,7 +83,7 @@ def _average_pool(call: Call) -> Tensor:
         # ONNX's own case counts the taps beyond the padding, and its runtimes don't.
         raise RefusalError("with count_include_pad, and a dilated window that ceil_mode lets hang over the edge")
     y = _separably(lambda x, **own: ops.avg_pool(x, **own, ceil_mode=ceil_mode, count_padding=padding), x, sides)
-    return _channels_first(y)
+    return channels_first(y)
 
 
 @computes("LpPool", auto_pad=AUTO_PADS)
@@ -98,7 +96,7 @@ def _lp_pool(call: Call) -> Tensor:
         x = ops.pad(x, np.outer(np.arange(x.ndim) == axis, [side.pads[0], side.pads[1] + more]))
     bare = [Side(side.kernel, side.stride, side.dilation, (0, 0)) for side in sides]
     sums = _separably(ops.avg_pool, abs(x) ** call["p"], bare) * math.prod(side.kernel for side in sides)
-    return _channels_first(sums ** (1 / call["p"]))
+    return channels_first(sums ** (1 / call["p"]))
 
 
 @computes("MaxUnpool")
@@ -111,7 +109,7 @@ def _unpool(call: Call) -> Tensor:
 
 
 def _pooling(call: Call) -> tuple[Value, list[Side], bool]:
-    x = _channels_last(call.value(0).astype(ops.float32))
+    x = channels_last(call.value(0).astype(ops.float32))
     sides = sides_over(call.node.attributes, x.shape[1:-1], call["kernel_shape"])
     for size, side in zip(x.shape[1:-1], sides, strict=True):
         call.fits([8, (size + sum(side.pads)) // side.stride, side.kernel])  # the table of each window's cells
@@ -139,10 +137,10 @@ def _window(sides: Sequence[Side]) -> dict[str, Any]:
     return _settings(both) | {"kernel": tuple(side.kernel for side in both)}
 
 
-def _channels_last(x: Value) -> Value:
+def channels_last(x: Value) -> Value:
     y: Value = transposed(x, [0, *range(2, x.ndim), 1])
     return y
 
 
-def _channels_first(y: Value) -> Tensor:
+def channels_first(y: Value) -> Tensor:
     return transposed(y, [0, y.ndim - 1, *range(1, y.ndim - 1)])

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from veles_lite import Launch, Workflow, open_device
-from veles_lite.benchmark import NETS, ODD_NETS, step_seconds
+from veles_lite.benchmark import ALL_NETS, step_seconds
 from veles_lite.flow.kernel_unit import programs_of
 from veles_lite.kernels.program import Program
 from veles_lite.units import load_dataset
@@ -49,14 +49,13 @@ def print_launch_times(programs: Programs, work: Callable[[], object]) -> None:
 
 
 def main() -> None:
-    nets = NETS | ODD_NETS
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("nets", nargs="+", choices=nets)
+    parser.add_argument("nets", nargs="+", choices=ALL_NETS)
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     device, pictures = open_device(options.device, replay=False), load_dataset("fashion-mnist").train
     for name in options.nets:
-        training = nets[name].training(pictures)
+        training = ALL_NETS[name].training(pictures)
         training.initialize(device)
         programs = programs_by_unit(training)  # after an epoch, they would be those of its validation
         whole = statistics.median(step_seconds(training) for _ in range(5))

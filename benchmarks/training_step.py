@@ -15,7 +15,7 @@ from peer import MODES, Peer
 from turns import in_turns, milliseconds
 
 from veles_lite import Device, open_device
-from veles_lite.benchmark import NETS, ODD_NETS, step_seconds
+from veles_lite.benchmark import ALL_NETS, step_seconds
 from veles_lite.units import (
     Conv,
     Deconv,
@@ -79,7 +79,7 @@ def nominal_flops(training: Training) -> float:
 
 
 def compare(name: str, device: Device, pictures: Split, modes: list[str], turns: int) -> Comparison:
-    training = (NETS | ODD_NETS)[name].training(pictures)
+    training = ALL_NETS[name].training(pictures)
     training.initialize(device)
     torch.compiler.reset()
     peers = {mode: Peer(training, mode) for mode in modes}
@@ -109,7 +109,7 @@ def draw(results: dict[str, Comparison], path: Path) -> None:
 
 
 def main() -> None:
-    names = [*NETS, *ODD_NETS]
+    names = [*ALL_NETS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nets", nargs="*", default=names, help=", ".join(names))
     parser.add_argument("--device", default="cpu")

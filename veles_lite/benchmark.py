@@ -8,7 +8,7 @@ import numpy as np
 
 from veles_lite.array import Shape
 from veles_lite.units import (
-    LSTM, Adam, AdamW, BatchNorm, Conv, Deconv, Depooling, FullyConnected, GlobalAvgPooling, Loss, MaxPooling,
+    LSTM, Adam, AdamW, BatchNorm, Concat, Conv, Deconv, Depooling, FullyConnected, GlobalAvgPooling, Loss, MaxPooling,
     MeanSquaredError, Relu, Residual, SoftmaxCrossEntropy, Training,
 )  # fmt: skip
 from veles_lite.units.data.dataset import Dataset
@@ -28,6 +28,7 @@ class Net:
     reconstruction_loss: Callable[[], Loss] | None = None
     tokens: int = 0
     """A language model's vocabulary."""
+    per_pixel: bool = False
 
     def training(self, pictures: Split, steps: int | None = None) -> Training:
         """One epoch on real pictures, stretched to the net's input. Noise would kill its ReLUs and flatter it."""
@@ -45,6 +46,8 @@ class Net:
         x = x.reshape(len(x), *self.sample)
         if x.ndim == 3:  # a picture's rows are the steps, and each is to foresee where the next is brightest
             y = np.roll(x, -1, axis=1).argmax(axis=2)
+        if self.per_pixel:  # 0 is the background
+            y = np.where(x[..., 0] > 0, 1 + np.reshape(np.asarray(y), (-1, 1, 1)), 0).astype(np.int32)
         return Split(x, None if self.reconstruction_loss else y)
 
     def _texts(self, pictures: Split) -> Split:
@@ -82,15 +85,34 @@ def _autoencoder(first: int, second: int, kernel: int, channels: int) -> list[Pa
     ]  # fmt: skip
 
 
-def _resnet(*widths: int) -> list[Part]:
-    def normalized(filters: int, stride: int = 1) -> Part:
-        return [Conv(filters, 3, stride, padding=1, bias=False), BatchNorm()]
+def _normalized(filters: int, stride: int = 1, kernel: int = 3) -> Part:
+    return [Conv(filters, kernel, stride, padding=kernel // 2, bias=False), BatchNorm()]
 
+
+def _resnet(*widths: int) -> list[Part]:
     stages: list[Part] = [
-        [normalized(width, 2 if stage else 1), Relu(), Residual(normalized(width), Relu(), normalized(width)), Relu()]
-        for stage, width in enumerate(widths)
+        [_normalized(width, 2 if stage else 1), Relu(), _basic_block(width)] for stage, width in enumerate(widths)
     ]
     return [*stages, GlobalAvgPooling(), FullyConnected(10)]
+
+
+def _basic_block(width: int, stride: int = 1) -> Part:
+    shortcut = _normalized(width, stride, kernel=1) if stride > 1 else None
+    return [Residual(_normalized(width, stride), Relu(), _normalized(width), shortcut=shortcut), Relu()]
+
+
+def _resnet18() -> list[Part]:
+    stages = ([_basic_block(64 << stage, 2 if stage else 1), _basic_block(64 << stage)] for stage in range(4))
+    return [_normalized(64, 2, 7), Relu(), MaxPooling(3, 2, 1), *stages, GlobalAvgPooling(), FullyConnected(1000)]
+
+
+def _unet(width: int, levels: int) -> list[Part]:
+    def twice() -> list[Part]:
+        return [_normalized(width), Relu(), _normalized(width), Relu()]
+
+    if levels == 1:
+        return twice()
+    return [*twice(), Concat([], [MaxPooling(2), *_unet(2 * width, levels - 1), Deconv(width, 2, 2)]), *twice()]
 
 
 def _separable(first: int, *widths: int) -> list[Part]:
@@ -123,3 +145,9 @@ ODD_NETS = {
     "odd-lstm": Net(50, (37, 22), lambda: [LSTM(100), LSTM(50), FullyConnected(22)], steps=40),
     "odd-gpt": Net(11, (150,), lambda: [*char_gpt.layers(83, 150, width=100, blocks=3, heads=5)], steps=8, tokens=83),
 }
+
+LARGE_NETS = {
+    "resnet18": Net(16, (224, 224, 3), _resnet18, steps=2),
+    "unet": Net(4, (256, 256, 3), lambda: [*_unet(32, levels=5), Conv(11, 1)], steps=2, per_pixel=True),
+}
+ALL_NETS = NETS | ODD_NETS | LARGE_NETS

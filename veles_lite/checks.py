@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from rich.progress import track
 
-from veles_lite.benchmark import NETS, ODD_NETS, step_seconds
+from veles_lite.benchmark import ALL_NETS, NETS, step_seconds
 from veles_lite.devices.device import Device
 from veles_lite.errors import VelesError, suggest
 from veles_lite.parity.cases import CASES
@@ -45,7 +45,7 @@ def selftest(device: Device | str = "auto", units: Sequence[str] = ()) -> bool:
 
 def bench(device: Device | str = "auto", nets: Sequence[str] = ()) -> dict[str, float]:
     """Time a training step of each benchmark net, or of those of these names. It prints a table, and gives seconds."""
-    console, device, known, medians = make_console(), as_device(device), NETS | ODD_NETS, {}
+    console, device, known, medians = make_console(), as_device(device), ALL_NETS, {}
     _require_known(nets, known, "net")
     console.print(f"Device {describe_device(device)}\n")
     rows, pictures = [], load_dataset("digits").train

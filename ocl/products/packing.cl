@@ -26,6 +26,26 @@ FUNCTION vec load_line(GLOBAL const float* plain, const Line line) {
   return gathered.all;
 }
 
+// A stretch is the lines of STRETCH neighbours along INNER, from `first` on. Where those lie side by side in the plain
+// weights, as in a backward pass, a CPU loads them as a square and transposes it.
+#define STRETCHES CEIL_DIV(INNER, STRETCH)
+#if WIDTH > 1 && LANE_STEP != 1 && INNER_STEP == 1 && 2 * INNER >= WIDTH
+#include "cpu/squares.cl"
+#define STRETCH WIDTH
+FUNCTION void load_stretch(vec* lines, GLOBAL const float* plain, const Line line, int first) {
+  UNROLLED(i, WIDTH) {
+    GLOBAL const float* row = plain + line.start - first + min(line.at + i, LENGTH - 1) * LANE_STEP;
+    lines[i] = line.at + i < LENGTH ? load_row(row, first, INNER) : (vec)(0.0f);
+  }
+  transpose(lines);
+}
+#else
+#define STRETCH 1
+FUNCTION void load_stretch(vec* lines, GLOBAL const float* plain, const Line line, int first) {
+  lines[0] = load_line(plain, line);
+}
+#endif
+
 FUNCTION void store_line(GLOBAL float* plain, const Line line, vec value) {
   if (line.at >= LENGTH) return;
   if (LANE_STEP == 1) {

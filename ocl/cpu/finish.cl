@@ -14,9 +14,7 @@ FUNCTION void finish(const Epilogue epilogue, GLOBAL const float* sums, int row_
       Window window = open_window(epilogue, stored, group * FILTERS, from + v * WIDTH);
       UNROLLED(i, rows) UNROLLED(j, columns) {
         const int y = window_y * rows + i, x = window_x * columns + j;
-        // Only the last windows of ceil mode hang over the edge.
-        if ((image.stored_rows * rows <= image.rows || y < image.rows) &&
-            (image.stored_columns * columns <= image.columns || x < image.columns))
+        if (is_in_image(image, y, x))
           window = consider(epilogue, window, i == 0 && j == 0,
                             load(sums + (y - top) * row_pitch + x * pixel_pitch + v * WIDTH),
                             pixel_start(image, sample, y, x));

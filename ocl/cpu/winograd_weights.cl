@@ -1,23 +1,24 @@
-// Packs 3×3 weights for winograd.cl: the 3×3 taps of (GROUPS, BLOCKS, 3, 3, INNER, LANES) become 4×4 points.
-// A step transforms the taps of one vector of filters and one channel.
+// Packs weights for winograd.cl: the taps of (GROUPS, BLOCKS, TAPS, TAPS, INNER, LANES) become POINTS.
+// A step transforms the taps of a stretch of channels. See products/packing.cl.
 
+#include "cpu/winograd_points.cl"
 #include "products/packing.cl"
 
-#define TAP_VECTORS (INNER * LANES / WIDTH)
-#define TO_POINTS(a, b, c) {a, 0.5f * (a + c + b), 0.5f * (a + c - b), c}
-
 KERNEL winograd_weights(IN(float) weights, OUT(float) packed) {
-  FOR_EACH(index, GROUPS * BLOCKS * TAP_VECTORS) {
-    const int block = index / TAP_VECTORS, vector = index % TAP_VECTORS;
-    vec taps[3][3], rows[3][4];
-    ROLLED(tap, 9) taps[tap / 3][tap % 3] = load_line(weights, line_of((block * 9 + tap) * TAP_VECTORS + vector));
-    UNROLLED(y, 3) {
-      const vec line[4] = TO_POINTS(taps[y][0], taps[y][1], taps[y][2]);
-      UNROLLED(x, 4) rows[y][x] = line[x];
+  FOR_EACH(index, GROUPS * BLOCKS * STRETCHES) {
+    const int block = index / STRETCHES, first = index % STRETCHES * STRETCH;
+    vec taps[TAPS * TAPS][STRETCH * LANES / WIDTH];
+    ROLLED(tap, TAPS * TAPS) ROLLED(v, LANES / WIDTH) {
+      vec lines[STRETCH];
+      load_stretch(lines, weights, line_of(((block * TAPS * TAPS + tap) * INNER + first) * (LANES / WIDTH) + v), first);
+      UNROLLED(i, STRETCH) taps[tap][i * (LANES / WIDTH) + v] = lines[i];
     }
-    UNROLLED(x, 4) {
-      const vec line[4] = TO_POINTS(rows[0][x], rows[1][x], rows[2][x]);
-      UNROLLED(y, 4) store(packed + ((block * 16 + 4 * y + x) * TAP_VECTORS + vector) * WIDTH, line[y]);
+    ROLLED(vector, min(STRETCH, INNER - first) * (LANES / WIDTH)) {
+      vec square[POINTS];
+      UNROLLED(y, TAPS) UNROLLED(x, TAPS) square[y * SPAN + x] = taps[y * TAPS + x][vector];
+      evaluate(square, TAPS);
+      scale_points(square);
+      UNROLLED(i, POINTS) store(packed + ((block * POINTS + i) * INNER + first) * LANES + vector * WIDTH, square[i]);
     }
   }
 }

@@ -15,6 +15,12 @@ FUNCTION int stored_pixel_start(const Image image, int sample, int y, int x) {
   return ((sample * image.stored_rows + y) * image.stored_columns + x) * image.channels;
 }
 
+// Of a pixel in a stored window. Only the last windows of ceil mode hang over the edge.
+FUNCTION bool is_in_image(const Image image, int y, int x) {
+  return (image.stored_rows * image.pool_rows <= image.rows || y < image.rows) &&
+         (image.stored_columns * image.pool_columns <= image.columns || x < image.columns);
+}
+
 // Where the stored window that holds a pixel starts, or -1 for a pixel that the pool left over.
 FUNCTION int window_start(const Image image, int sample, int y, int x) {
   const int window_y = y / max(1, image.pool_rows), window_x = x / max(1, image.pool_columns);

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from test_training import DATA, Call, losses
 
 import veles_lite
-from veles_lite import Array, Bool, GraphError, Unit, VelesError, Workflow, benchmark, testing
+from veles_lite import Array, Bool, GraphError, Unit, VelesError, Workflow, benchmark, ops, testing
 from veles_lite.benchmark import NETS, ODD_NETS
 from veles_lite.compiler.products import cpu
 from veles_lite.devices.device import Kernel
@@ -159,10 +159,31 @@ def test_each_cpu_method_on_images_that_take_several_bands(label, method, monkey
     assert check_parity(make, open_backend(label), input=integers((2, 62, 46, 4), 3) - 1) <= 1e-4
 
 
+@pytest.mark.parametrize(("kernel", "side", "pool"), [(3, 2, (2, 1)), (3, 4, None), (5, 2, 2), (5, 2, None)])
+@pytest.mark.parametrize(
+    "label", ["cpu-width16", *(pytest.param(label, marks=pytest.mark.sweep) for label in CPU_SHAPES[1:])]
+)
+def test_each_winograd_square_is_exact_on_small_integers(label, kernel, side, pool, monkeypatch):
+    monkeypatch.setattr(cpu, "CORRELATIONS", [cpu.winograd])
+    monkeypatch.setattr(cpu, "GRADIENTS", [cpu.winograd])
+    monkeypatch.setattr(cpu.winograd, "SIDES", {kernel: (side,)})
+
+    def make():
+        layers = [Conv(42, kernel, padding=((0, 3), (2, 1)), groups=2), Relu()]
+        return FusedLayers([*layers, MaxPooling(pool, ceil_mode=True)] if pool else layers)
+
+    x, device = integers((5, 22, 17, 38), 3) - 1, open_backend(label)
+    assert check_parity(make, device, input=x) <= 1e-4
+    layer = Conv(20, kernel, bias=False)
+    layer(x, device)
+    layer.weights.write(weights := integers(layer.weights.shape, 5) - 2)
+    assert np.array_equal(layer(x, device), ops.conv(x, weights))
+
+
 def test_a_deep_convolution_of_one_image_keeps_several_cores_busy(monkeypatch):
     device = open_backend("cpu-width16")
     monkeypatch.setattr(device, "target", replace(device.target, cores=4))
-    layer, x = Conv(120, 3, padding=1), integers((1, 13, 9, 100), 3)
+    layer, x = Conv(120, 3, padding=1), integers((1, 21, 19, 100), 3)
     assert_close(layer(x, device), layer.twin()(x, "numpy:float64"))
     launch = launches_of([layer])[-1]
     assert launch.grid.groups > 1

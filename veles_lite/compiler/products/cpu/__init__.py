@@ -22,7 +22,7 @@ GRADIENTS = (dense_gradient, winograd, by_offsets)
 def correlate(
     target: Target, geometry: Correlation, source: Images, weights: Array, epilogue: Epilogue
 ) -> Iterator[Launch]:
-    method = min(CORRELATIONS, key=lambda way: way.correlation_cycles(target, geometry, source))
+    method = min(CORRELATIONS, key=lambda way: way.correlation_cycles(target, geometry, source, epilogue))
     yield from method.correlate(target, geometry, source, weights, epilogue)
 
 

@@ -20,7 +20,7 @@ _SHARE_FLOATS = 64 * 1024
 _LEAST_SHARE = 4
 
 
-def correlation_cycles(target: Target, geometry: Correlation, source: Images) -> float:
+def correlation_cycles(target: Target, geometry: Correlation, source: Images, epilogue: Epilogue) -> float:
     if source.pool is None or geometry.reversed().upsamples:
         return math.inf
     windows = math.prod(source.pool.target)
@@ -79,7 +79,7 @@ def weight_gradient(
     marks = (band * columns + 2 * ceil_div(band * columns, 64)) * target.width
     yield from gradient_launches(
         "cpu/weight_gradient_by_offsets.cl", target, geometry, source, delta, live, gradient,
-        packing=packing, bands=bands, parts=parts,
+        packing=packing, BANDS=bands, parts=parts,
         tasks_per_part=geometry.groups * ceil_div(geometry.filters, share), scratch=staged_rows * pitch + marks,
         SHARE=share, BAND_ROWS=band, STAGED_ROWS=staged_rows,
         **_patch_constants(target, geometry, packing.lanes, pitch),

@@ -14,7 +14,7 @@ from veles_lite.kernels.launch import Launch, ceil_div, round_up
 from veles_lite.ops.window import Axis
 
 
-def correlation_cycles(target: Target, geometry: Correlation, source: Images) -> float:
+def correlation_cycles(target: Target, geometry: Correlation, source: Images, epilogue: Epilogue) -> float:
     return best_tile(target, geometry)[0]
 
 

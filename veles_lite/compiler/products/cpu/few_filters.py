@@ -13,7 +13,7 @@ from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div, round_up
 
 
-def correlation_cycles(target: Target, geometry: Correlation, source: Images) -> float:
+def correlation_cycles(target: Target, geometry: Correlation, source: Images, epilogue: Epilogue) -> float:
     if geometry.upsamples or 2 * geometry.filters > target.width:
         return math.inf
     tiles, columns = _tiles(target, geometry)

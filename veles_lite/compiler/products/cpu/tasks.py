@@ -52,18 +52,21 @@ def correlation_launch(
     packed: Array,
     epilogue: Epilogue,
     *,
-    band: int,
     scratch: int,
+    band: int = 0,
+    pieces: int = 0,
     shares: int = 1,
     **constants: object,
 ) -> Launch:
-    """A task for each band of target rows in each sample and group, and each of the filters' `shares`."""
-    bands = ceil_div(geometry.y.target, band)
-    constants |= {"SOURCE": source.layout(geometry.source_shape), "BAND_ROWS": band, "BANDS": bands}
+    """A task for each group, each of the filters' `shares`, and each of the batch's `pieces`, or bands of rows."""
+    if band:
+        constants |= {"BAND_ROWS": band, "BANDS": (bands := ceil_div(geometry.y.target, band))}
+        pieces = geometry.batch * bands
+    constants["SOURCE"] = source.layout(geometry.source_shape)
     return task_launch(
         file,
         target,
-        tasks=geometry.batch * geometry.groups * bands * shares,
+        tasks=pieces * geometry.groups * shares,
         scratch=scratch,
         reads=[source.values, source.offsets, packed, *epilogue.reads],
         writes=epilogue.writes,
@@ -96,13 +99,12 @@ def gradient_launches(
     gradient: Array,
     *,
     packing: Packing,
-    bands: int,
     parts: int,
     tasks_per_part: int,
     scratch: int,
     **constants: object,
 ) -> list[Launch]:
-    """Partial weight gradients, each over a share of the samples' bands, and then their sum."""
+    """Partial weight gradients, each over a share of the batch, and then their sum."""
     sums = Array.temporary([parts, packing.size])
     constants |= {"SOURCE": source.layout(geometry.source_shape), "TARGET": delta.layout(geometry.target_shape)}
     partial_sums = task_launch(
@@ -112,6 +114,6 @@ def gradient_launches(
         scratch=scratch,
         reads=[source.values, source.offsets, delta.values, delta.offsets, live],
         writes=[sums],
-        constants=geometry.constants() | constants | {"PARTS": parts, "BANDS": bands},
+        constants=geometry.constants() | constants | {"PARTS": parts},
     )
     return [partial_sums, packing.sum_parts(target, sums, gradient)]

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from veles_lite.array import Array
-from veles_lite.compiler.products.cpu.tasks import correlation_launch, filter_shares, gradient_launches, gradient_parts
+from veles_lite.compiler.products.cpu.tasks import correlation_launch, gradient_launches, gradient_parts
 from veles_lite.compiler.products.cpu.tiles import best_shares, divisors, even_bands, register_tiles, step_cycles
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images
@@ -12,114 +13,143 @@ from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, PackLaunch, ceil_div, round_up, spread
 
-_POINTS = 16
-# Enough for the last register tile of a band to waste little.
-_SQUARES_PER_BAND = 64
-# With these, a gradient task's sums and points stay within a second-level cache of 512 KiB.
-_MOST_CHANNELS, _CHUNK_FLOATS = 64, 4096
+SIDES = {3: (2, 4), 5: (2,)}
+"""Of the squares, for each size of kernel. Larger ones would round too coarsely."""
 _SECOND_CACHE_FLOATS = 2**17
+# With fewer squares to a chunk, weights or sums come from the next cache more slowly than they are used.
+_LEAST_CHUNK = 24
+_PIXELS_PER_TASK, _MOST_CHANNELS = 512, 64
 # Each share transforms the other operand again, which costs about as much as so many filters or channels.
 _TRANSFORMING = 16
 
 
-def correlation_cycles(target: Target, geometry: Correlation, source: Images) -> float:
-    if not _applies(geometry):
-        return math.inf
-    packing = 100 * geometry.channels * ceil_div(geometry.filters, target.width) / geometry.batch
-    return _best_tile(target, geometry, _band(geometry, 2))[0] + packing
+class _Squares(NamedTuple):
+    """A correlation's target, cut into squares of `side` pixels."""
+
+    geometry: Correlation
+    side: int
+
+    @property
+    def points(self) -> int:
+        return (self.side + self.geometry.y.kernel - 1) ** 2
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return ceil_div(self.geometry.y.target, self.side), ceil_div(self.geometry.x.target, self.side)
+
+    @property
+    def total(self) -> int:
+        return self.geometry.batch * math.prod(self.grid)
+
+    @property
+    def transform_cycles(self) -> float:
+        """For one vector of one square, in either direction."""
+        return self.points * (3 if self.points == 16 else 5)
+
+    def constants(self) -> dict[str, object]:
+        down, across = self.grid
+        return {"SIDE": self.side, "TAPS": self.geometry.y.kernel, "SQUARES_DOWN": down, "SQUARES_ACROSS": across}
+
+
+def correlation_cycles(target: Target, geometry: Correlation, source: Images, epilogue: Epilogue) -> float:
+    return min((_tile(target, squares)[0] for squares in _cuts(geometry, epilogue)), default=math.inf)
 
 
 def correlate(
     target: Target, geometry: Correlation, source: Images, weights: Array, epilogue: Epilogue
 ) -> Iterator[Launch]:
-    band = _band(geometry, math.lcm(2, epilogue.window[0]))
-    _, squares, vectors = _best_tile(target, geometry, band)
+    squares = min(_cuts(geometry, epilogue), key=lambda squares: _tile(target, squares))
+    (_, tile, vectors), points = _tile(target, squares), squares.points
     packing = Packing.of(geometry, "yxcf", vectors * target.width)
-    packed = Array.temporary([packing.size // 9 * _POINTS])
+    packed = Array.temporary([packing.size // geometry.taps * points])
     grid = spread(target, packed.size // target.width)
-    yield PackLaunch(
-        "cpu/winograd_weights.cl", grid=grid, reads=[weights], writes=[packed], constants=packing.constants()
-    )
+    constants = packing.constants() | {"SIDE": squares.side, "TAPS": geometry.y.kernel}
+    yield PackLaunch("cpu/winograd_weights.cl", grid=grid, reads=[weights], writes=[packed], constants=constants)
 
-    across, depth = ceil_div(geometry.x.target, 2), round_up(geometry.channels, target.width)
+    depth = round_up(geometry.channels, target.width) + target.width
     # Weights that outgrow the cache are fetched anew for each chunk, so then a chunk is as many tiles as stay in it.
-    fitting = _SECOND_CACHE_FLOATS // (_POINTS * depth) if packed.size > _SECOND_CACHE_FLOATS else 1
-    chunk = even_bands(band // 2 * across, fitting, squares)
-    shares = filter_shares(target, geometry, band, packing, _TRANSFORMING)
-    sums, staged = band * 2 * across * packing.blocks * packing.lanes // shares, (band + 2) * (2 * across + 2) * depth
-    points = _POINTS * (chunk * (depth + packing.lanes) + 2 * target.width)
+    streaming = packed.size > _SECOND_CACHE_FLOATS
+    fitting = max(_LEAST_CHUNK, _SECOND_CACHE_FLOATS // (points * (depth + packing.lanes))) if streaming else 1
+    chunk = even_bands(squares.total, fitting, tile)
+    run = ceil_div(_PIXELS_PER_TASK, chunk * squares.side**2)
+    runs = ceil_div(squares.total, run * chunk)
+    transforming = _TRANSFORMING / (packing.blocks * packing.lanes)
+    shares = best_shares(target, runs * geometry.groups, divisors(packing.blocks), transforming)
     yield correlation_launch(
-        "cpu/winograd.cl", target, geometry, source, packed, epilogue, band=band, scratch=sums + points + staged,
-        shares=shares, TILE_SQUARES=squares, TILE_VECTORS=vectors, SQUARES_ACROSS=across, BLOCKS=packing.blocks,
-        CHUNK=chunk, SHARES=shares,
+        "cpu/winograd.cl", target, geometry, source, packed, epilogue, pieces=runs, shares=shares,
+        scratch=points * (chunk * (depth + packing.lanes) + 2 * target.width + depth), **squares.constants(),
+        TILE_SQUARES=tile, TILE_VECTORS=vectors, BLOCKS=packing.blocks, CHUNK=chunk, RUN=run, SHARES=shares,
+        STREAMING=streaming,
     )  # fmt: skip
 
 
 def gradient_cycles(target: Target, geometry: Correlation, delta: Images) -> float:
-    return _best_gradient_tile(target, geometry)[0] if _applies(geometry) else math.inf
+    return min((_gradient_tile(target, squares)[0] for squares in _cuts(geometry)), default=math.inf)
 
 
 def weight_gradient(
     target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
 ) -> Iterator[Launch]:
-    _, channels, vectors = _best_gradient_tile(target, geometry)
+    squares = min(_cuts(geometry), key=lambda squares: _gradient_tile(target, squares))
+    (_, channels, vectors), points = _gradient_tile(target, squares), squares.points
     packing = Packing.of(geometry, "yxcf", vectors * target.width)
-    depth, lanes, across = _slice(target, geometry), packing.lanes, ceil_div(geometry.x.target, 2)
-    band, chunk = _band(geometry, 2), min(64, _CHUNK_FLOATS // (depth + lanes))
-    bands, blocks = ceil_div(geometry.y.target, band), geometry.groups * packing.blocks
+    depth, lanes, blocks = _slice(target, geometry), packing.lanes, geometry.groups * packing.blocks
     slices = ceil_div(geometry.channels, depth)
-    parts = gradient_parts(geometry, bands, band * geometry.x.target, blocks * slices)
+    parts = gradient_parts(geometry, math.prod(squares.grid), squares.side**2, blocks * slices)
+    chunk = even_bands(ceil_div(squares.total, parts), _LEAST_CHUNK)
     # Only now may the cores have a say: thinner slices leave the parts and the chunks, and so the sums, as they are.
     shares = best_shares(target, parts * blocks * slices, divisors(depth // target.width), _TRANSFORMING / depth)
     if shares > 1:
         depth //= shares
         channels = even_bands(depth, channels)
-    points = _POINTS * (round_up(depth, channels) * lanes + chunk * (depth + lanes) + 32 + 2 * target.width)
+    per_point = round_up(depth, channels) * lanes + chunk * (depth + lanes) + 32 + 3 * target.width + max(depth, lanes)
     yield from gradient_launches(
-        "cpu/winograd_gradient.cl", target, geometry, source, delta, live, gradient,
-        packing=packing, bands=bands, parts=parts, tasks_per_part=blocks * ceil_div(geometry.channels, depth),
-        scratch=points + band * 2 * across * lanes + (band + 2) * (2 * across + 2) * depth,
+        "cpu/winograd_gradient.cl", target, geometry, source, delta, live, gradient, packing=packing, parts=parts,
+        tasks_per_part=blocks * ceil_div(geometry.channels, depth), scratch=points * per_point, **squares.constants(),
         TILE_CHANNELS=channels, TILE_VECTORS=vectors, BLOCKS=packing.blocks, DEPTH=depth, CHUNK=chunk,
-        BAND_ROWS=band, SQUARES_ACROSS=across,
     )  # fmt: skip
 
 
-def _applies(geometry: Correlation) -> bool:
-    return all((axis.kernel, axis.stride, axis.up, axis.dilation) == (3, 1, 1, 1) for axis in (geometry.y, geometry.x))
+def _cuts(geometry: Correlation, epilogue: Epilogue | None = None) -> list[_Squares]:
+    """Under a pool, a square is one window at most: rounding would break the ties of a flat window in a larger one."""
+    y, x, window = geometry.y, geometry.x, epilogue.window if epilogue else (1, 1)
+    if y.kernel != x.kernel or any((axis.stride, axis.up, axis.dilation) != (1, 1, 1) for axis in (y, x)):
+        return []
+    sides = (side for side in SIDES.get(y.kernel, ()) if window == (1, 1) or side == max(window) == 2)
+    return [_Squares(geometry, side) for side in sides]
 
 
 def _slice(target: Target, geometry: Correlation) -> int:
     return even_bands(geometry.channels, _MOST_CHANNELS, target.width)
 
 
-def _best_gradient_tile(target: Target, geometry: Correlation) -> tuple[float, int, int]:
+def _gradient_tile(target: Target, squares: _Squares) -> tuple[float, int, int]:
     """Cycles for one sample and group, and the channels and vectors of the tile that needs fewest."""
-    squares, depth = ceil_div(geometry.y.target, 2) * ceil_div(geometry.x.target, 2), _slice(target, geometry)
-    options = []
+    geometry, depth, options = squares.geometry, _slice(target, squares.geometry), []
     for vectors, most in register_tiles(target, geometry.filters):
         tasks = ceil_div(geometry.filters, vectors * target.width) * ceil_div(geometry.channels, depth)
         for channels in range(1, min(most, depth) + 1):
-            multiplying = 1.15 * _POINTS * ceil_div(depth, channels) * step_cycles(channels, vectors)
-            transforming = 40 * depth / target.width + 24 * vectors
-            finishing = 200 * depth * vectors / geometry.batch
-            options.append((tasks * (squares * (multiplying + transforming) + finishing), channels, vectors))
+            multiplying = 1.15 * squares.points * ceil_div(depth, channels) * step_cycles(channels, vectors)
+            transforming = squares.transform_cycles * (depth / target.width + 0.7 * vectors)
+            finishing = 12 * squares.points * depth * vectors
+            cycles = tasks * (squares.total * (multiplying + transforming) + finishing)
+            options.append((cycles / geometry.batch, channels, vectors))
     return min(options)
 
 
-def _band(geometry: Correlation, multiple: int) -> int:
-    return even_bands(geometry.y.target, 2 * ceil_div(_SQUARES_PER_BAND, ceil_div(geometry.x.target, 2)), multiple)
-
-
-def _best_tile(target: Target, geometry: Correlation, band: int) -> tuple[float, int, int]:
+def _tile(target: Target, squares: _Squares) -> tuple[float, int, int]:
     """Cycles for one sample and group, and the squares and vectors of the tile that needs fewest."""
-    per_band, bands = band // 2 * ceil_div(geometry.x.target, 2), ceil_div(geometry.y.target, band)
-    options = []
+    geometry, options = squares.geometry, []
+    weights = geometry.channels * ceil_div(geometry.filters, target.width)
+    cached = squares.points * weights * target.width <= _SECOND_CACHE_FLOATS
+    packing = (squares.points - geometry.taps) * weights * (10 if cached else 60)
     for vectors, most in register_tiles(target, geometry.filters):
         blocks = ceil_div(geometry.filters, vectors * target.width)
-        for squares in range(1, min(most, per_band) + 1):
-            multiplying = _POINTS * (geometry.channels * step_cycles(squares, vectors) + 1.5 * squares * vectors + 10)
-            transforming = squares * (30 * ceil_div(geometry.channels, target.width) + 24 * blocks * vectors)
-            options.append(
-                (bands * ceil_div(per_band, squares) * (blocks * multiplying + transforming), squares, vectors)
+        for tile in range(1, min(most, squares.total) + 1):
+            multiplying = squares.points * (geometry.channels * step_cycles(tile, vectors) + 1.5 * tile * vectors + 10)
+            transforming = (
+                tile * squares.transform_cycles * (ceil_div(geometry.channels, target.width) + blocks * vectors)
             )
+            cycles = ceil_div(squares.total, tile) * (blocks * multiplying + transforming) + packing
+            options.append((cycles / geometry.batch, tile, vectors))
     return min(options)

@@ -16,8 +16,9 @@
 #define DELTA_POINT (CHUNK * LANES + WIDTH)
 #define SUMS_POINT (TILES * TILE_CHANNELS * LANES + WIDTH)
 
-FUNCTION void add_chunk(GLOBAL float* sums, GLOBAL const float* inputs, GLOBAL const float* deltas, int squares) {
-  ROLLED(point, POINTS) ROLLED(t, TILES) {
+FUNCTION void add_chunk(GLOBAL float* sums, GLOBAL const float* inputs, GLOBAL const float* deltas, int squares,
+                        int channels) {
+  ROLLED(point, POINTS) ROLLED(t, CEIL_DIV(channels, TILE_CHANNELS)) {
     GLOBAL float* to = sums + point * SUMS_POINT + t * TILE_CHANNELS * LANES;
     GLOBAL const float* input = inputs + point * INPUT_POINT + t * TILE_CHANNELS;
     GLOBAL const float* delta = deltas + point * DELTA_POINT;
@@ -52,7 +53,7 @@ KERNEL winograd_gradient(IN(float) source, IN(int) source_offsets, IN(float) del
   GLOBAL float* staged = deltas + POINTS * DELTA_POINT;
   const int share = CEIL_DIV(BATCH * SQUARES_PER_SAMPLE, PARTS);
   FOR_TASKS(task) {
-    const int whole = task / SLICES, from = task % SLICES * DEPTH;
+    const int whole = task / SLICES, from = task % SLICES * DEPTH, channels = min(DEPTH, CHANNELS - from);
     const int part = whole / (GROUPS * BLOCKS), group = whole / BLOCKS % GROUPS, block = whole % BLOCKS;
     const int end = min(live[0] * SQUARES_PER_SAMPLE, (part + 1) * share);
     clear(sums, POINTS * SUMS_POINT);
@@ -65,9 +66,9 @@ KERNEL winograd_gradient(IN(float) source, IN(int) source_offsets, IN(float) del
         transform_patch(inputs + i * DEPTH, INPUT_POINT, staged, source_image, source, source_offsets, place.sample, under);
         transform_patch(deltas + i * LANES, DELTA_POINT, staged, target_image, delta, delta_offsets, place.sample, own);
       }
-      add_chunk(sums, inputs, deltas, count);
+      add_chunk(sums, inputs, deltas, count, channels);
     }
-    ROLLED(c, min(DEPTH, CHANNELS - from)) ROLLED(v, TILE_VECTORS)
+    ROLLED(c, channels) ROLLED(v, TILE_VECTORS)
       store_taps(parts + (whole * TAPS * TAPS * CHANNELS + from + c) * LANES + v * WIDTH, sums + c * LANES + v * WIDTH);
   }
 }

@@ -62,8 +62,17 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPI
         const int y = down * TILE_ROWS, x = across * TILE_COLUMNS, phase_y = phase / UP_X, phase_x = phase % UP_X;
         sum_tile(staged + y * STRIDE_Y * STAGED_PITCH + x * STRIDE_X * CHANNELS, weights,
                  sums + (y * UP_Y + phase_y) * SUMS_PITCH + (x * UP_X + phase_x) * LANES, phase_y, phase_x);
+        // Without a pool to wait for, a tile's stores can drain while the next one is summed.
+        if (!target_image.pool_rows) ROLLED(i, TILE_ROWS) ROLLED(j, TILE_COLUMNS) {
+          const int row = (y + i) * UP_Y + phase_y, column = (x + j) * UP_X + phase_x;
+          if (top + row >= target_image.rows || column >= target_image.columns) continue;
+          const int pixel = pixel_start(target_image, sample, top + row, column);
+          UNROLLED(v, TILE_VECTORS) if (FILTERS % LANES == 0 || block * LANES + v * WIDTH < FILTERS)
+            consider(epilogue, open_window(epilogue, pixel, group * FILTERS, block * LANES + v * WIDTH), true,
+                     load(sums + row * SUMS_PITCH + column * LANES + v * WIDTH), pixel);
+        }
       }
-      finish(epilogue, sums, SUMS_PITCH, LANES, TILE_VECTORS, sample, top, group, block * LANES);
+      if (target_image.pool_rows) finish(epilogue, sums, SUMS_PITCH, LANES, TILE_VECTORS, sample, top, group, block * LANES);
     }
   }
 }

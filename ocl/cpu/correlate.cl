@@ -58,6 +58,7 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPI
     ROLLED(own_block, BLOCKS / SHARES) {
       const int block = first_block + own_block;
       GLOBAL const float* weights = packed + (group * BLOCKS + block) * KERNEL_Y * KERNEL_X * CHANNELS * LANES;
+      const Epilogue own = open_part(epilogue, sample * BANDS + band % BANDS, group * FILTERS, block * LANES, TILE_VECTORS);
       ROLLED(phase, UP_Y * UP_X) ROLLED(down, CEIL_DIV(rows, TILE_ROWS)) ROLLED(across, TILES_ACROSS) {
         const int y = down * TILE_ROWS, x = across * TILE_COLUMNS, phase_y = phase / UP_X, phase_x = phase % UP_X;
         sum_tile(staged + y * STRIDE_Y * STAGED_PITCH + x * STRIDE_X * CHANNELS, weights,
@@ -68,7 +69,7 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPI
           if (top + row >= target_image.rows || column >= target_image.columns) continue;
           const int pixel = pixel_start(target_image, sample, top + row, column);
           UNROLLED(v, TILE_VECTORS) if (FILTERS % LANES == 0 || block * LANES + v * WIDTH < FILTERS)
-            consider(epilogue, open_window(epilogue, pixel, group * FILTERS, block * LANES + v * WIDTH), true,
+            consider(own, open_window(own, pixel, group * FILTERS, block * LANES + v * WIDTH), true,
                      load(sums + row * SUMS_PITCH + column * LANES + v * WIDTH), pixel);
         }
       }

@@ -3,9 +3,10 @@
 #include "products/epilogue.cl"
 
 // `sums` holds BAND_ROWS target rows from `top` on, and of each pixel `vectors` vectors from filter `from` on.
-FUNCTION void finish(const Epilogue epilogue, GLOBAL const float* sums, int row_pitch, int pixel_pitch, int vectors,
+FUNCTION void finish(const Epilogue whole, GLOBAL const float* sums, int row_pitch, int pixel_pitch, int vectors,
                      int sample, int top, int group, int from) {
   const Image image = TARGET;
+  const Epilogue epilogue = open_part(whole, sample * BANDS + top / BAND_ROWS, group * FILTERS, from, vectors);
   const int rows = max(1, image.pool_rows), columns = max(1, image.pool_columns);
   const int end = min(image.stored_rows, (top + BAND_ROWS) / rows);
   for (int window_y = top / rows; window_y < end; window_y++)

@@ -94,6 +94,7 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
     const int bottom = min(ROWS, top + BAND_ROWS), end = min(bottom, LIVE_ROWS);
     const int panels = PANELS % BLOCK ? min(BLOCK, PANELS - first_panel) : BLOCK;
     GLOBAL const float *left = lefts + LEFT_START, *right = rights + RIGHT_START;
+    const Epilogue own = open_part(epilogue, top / BAND_ROWS, 0, first_panel * LANES, panels * TILE_VECTORS);
     if (top < end) ROLLED(slice, max(1, CEIL_DIV(depth, SLICE))) {
       const int first = slice * SLICE, count = min(SLICE, depth - first);
       if (!PACKED) stage_block(block, right, live, first_panel * LANES, panels, first, count);
@@ -108,7 +109,7 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
         if (first + count == depth)
           for (int i = row - start; i < (RAGGED_ROWS ? min(TILE_ROWS, end - start) : TILE_ROWS); i++)
             FOR_COLUMNS(v, first_column)
-              deliver(epilogue, problem * ROWS + ROW_AT(start + i), first_column + v * WIDTH,
+              deliver(own, problem * ROWS + ROW_AT(start + i), first_column + v * WIDTH,
                       load(sums + i * LANES + v * WIDTH));
       }
     }

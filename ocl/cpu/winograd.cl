@@ -65,6 +65,7 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, EPIL
   FOR_TASKS(task) {
     const int run = task / (GROUPS * SHARES), group = task / SHARES % GROUPS;
     const int first_block = task % SHARES * (BLOCKS / SHARES);
+    const Epilogue own = open_part(epilogue, run, group * FILTERS, first_block * LANES, BLOCKS / SHARES * TILE_VECTORS);
     for (int first = run * RUN * CHUNK; first < min(SQUARES, (run + 1) * RUN * CHUNK); first += CHUNK) {
       const int count = min(CHUNK, SQUARES - first), tiles = TILES > 1 ? CEIL_DIV(count, TILE_SQUARES) : 1;
       // A last tile that isn't full repeats a square, so that it multiplies nothing stale.
@@ -85,7 +86,7 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, EPIL
         ROLLED(i, count) {
           const Place place = place_of(first + i);
           ROLLED(v, min(TILE_VECTORS, VECTORS(FILTERS) - block * TILE_VECTORS))
-            finish_square(epilogue, products + i * LANES + v * WIDTH, place, group, block * LANES + v * WIDTH);
+            finish_square(own, products + i * LANES + v * WIDTH, place, group, block * LANES + v * WIDTH);
         }
       }
     }

@@ -37,10 +37,14 @@ FUNCTION vec under_tap(GLOBAL const float* row, const Stretch stretch, int offse
 }
 
 #ifndef PARTS
-// A step makes one vector of a stretch.
+// A step makes one vector of a stretch. A piece is PIECE steps: one, or whole stretches if the epilogue has totals.
+#define STEPS (BATCH * STRETCHES_PER_SAMPLE * VECTORS(FILTERS))
 KERNEL depthwise(IN(float) source, IN(float) weights, EPILOGUE_READS, EPILOGUE_WRITES) {
-  const Epilogue epilogue = EPILOGUE_ARGUMENTS;
-  FOR_EACH(index, BATCH * STRETCHES_PER_SAMPLE * VECTORS(FILTERS)) {
+  const Epilogue whole = EPILOGUE_ARGUMENTS;
+  Epilogue epilogue = whole;
+  FOR_EACH(piece, CEIL_DIV(STEPS, PIECE)) ROLLED(step, STEPS % PIECE ? min(PIECE, STEPS - piece * PIECE) : PIECE) {
+    if (step == 0) epilogue = open_part(whole, piece, 0, 0, VECTORS(FILTERS));
+    const int index = piece * PIECE + step;
     const Stretch stretch = stretch_at(index / VECTORS(FILTERS));
     const int at = index % VECTORS(FILTERS) * WIDTH;
     vec sums[TILE_COLUMNS];

@@ -3,6 +3,7 @@
 // TARGET is the Image of the sums. If it is plain, the statements store their own results. If it is pooled, each window
 // keeps one VALUE: its best (RANK is defined), or the one that `picks` names.
 // A product calls open_window, then consider for each sum of the window, then close_window.
+// The statements may add to TOTALS, each (parts, all filters). A CPU's task takes its own stretch of those with open_part.
 
 #include "generated/lanes.cl"
 #include "pooling/selection.cl"
@@ -33,6 +34,21 @@ typedef struct {
   vec value, sum;
   ivec offset;
 } Window;
+
+// It zeroes `vectors` of the group's FILTERS, from `from` on.
+FUNCTION Epilogue open_part(Epilogue epilogue, int part, int first, int from, int vectors) {
+  const Image image = TARGET;
+#define OPEN_TOTAL(type, name)                                                   \
+  epilogue.name += part * image.channels;                                        \
+  for (int at = from; at < min(FILTERS, from + vectors * WIDTH); at += WIDTH) \
+    store_row(epilogue.name + first, at, FILTERS, 0.0f);
+  TOTALS(OPEN_TOTAL)
+  return epilogue;
+}
+
+FUNCTION void add_to_total(GLOBAL float* total, const Window window, vec term) {
+  store_row(total + window.first, window.at, FILTERS, load_row(total + window.first, window.at, FILTERS) + term);
+}
 
 FUNCTION Window open_window(const Epilogue epilogue, int stored_pixel, int first, int at) {
   Window window;

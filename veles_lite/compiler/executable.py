@@ -76,7 +76,9 @@ class Executable:
                 graph = simplify(fold_scales(graph), options.constants)
             if options.fuse and any(isinstance(node.op, Select) for node in graph.nodes):
                 graph = narrow_pooled_gradients(graph)
-        fusion = Fusion(graph, options.fuse and isinstance(options.device, KernelDevice))
+        target = options.device.target if isinstance(options.device, KernelDevice) else None
+        on_cpu = target is not None and target.shapes == "cpu"
+        fusion = Fusion(graph, options.fuse and target is not None, epilogues_sum=on_cpu)
         self.placement = Placement(graph, fusion, options.constants, options.precision)
         self.groups, self._fused = self.placement.groups, fusion.fuse
         self._steps: dict[int, list[Step]] = {}

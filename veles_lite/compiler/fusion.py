@@ -1,7 +1,7 @@
 """The pass that gathers nodes into kernels.
 
 Elementwise values join the kernel that makes their input: as a product's epilogue, or beside a reduction. Kernels that
-read the same array become one.
+read the same array become one. On a CPU, an epilogue also sums over all but the last axis, as for a bias's gradient.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from veles_lite.array import Array
 from veles_lite.compiler.graph import Graph, unshaped
 from veles_lite.compiler.inlining import MOST_OPERANDS, MOST_OPERATIONS, choose_roots, is_inlinable, pooled_products
 from veles_lite.compiler.layouts import Path, path_to
-from veles_lite.compiler.patterns import operands, reduction_space, unpooled_operand
+from veles_lite.compiler.patterns import operands, reduction_space, sums_the_columns, unpooled_operand
 from veles_lite.ops.assembly import Assemble
 from veles_lite.ops.convolution import Conv
 from veles_lite.ops.elementwise import Elementwise, Foreign
@@ -69,7 +69,8 @@ _WHOLE: Path = ((Elementwise("whole", id), ()),)
 class Fusion:
     """`groups` are in running order. Of their results, those `in_memory` are written."""
 
-    def __init__(self, graph: Graph, fuse: bool) -> None:
+    def __init__(self, graph: Graph, fuse: bool, *, epilogues_sum: bool = False) -> None:
+        self._epilogues_sum = epilogues_sum
         self.fuse, self._pooled = fuse, pooled_products(graph) if fuse else {}
         self._roots = choose_roots(graph, self._pooled, fuse)
         self._free_the_wide_values()
@@ -138,7 +139,7 @@ class Fusion:
         makers = [self._makers[value] for value in alike if value in self._makers]
         for maker in sorted(makers, key=self.groups.index, reverse=True):
             unread = all(reader is maker for value in maker.results for reader in self._readers.get(value, ()))
-            if _fits(maker, new) and (unread or self._is_ready_at(maker, new)):
+            if _fits(maker, new, self._epilogues_sum) and (unread or self._is_ready_at(maker, new)):
                 return maker
         siblings = (group for value in alike for group in self._readers.get(value, ()) if group.anchor is None)
         return next((group for group in siblings if _fits(group, new) and self._is_ready_at(group, new)), None)
@@ -191,10 +192,12 @@ def _expression(values: Iterable[Value], roots: set[Value], path: Path = ()) -> 
     return group
 
 
-def _fits(home: Group, new: Group) -> bool:
+def _fits(home: Group, new: Group, epilogues_sum: bool = False) -> bool:
     if (home.scope.region, home.scope.on_host, home.size) != (new.scope.region, False, new.size):
         return False
-    if not (home.anchor is None or (home.takes_an_epilogue and new.space is None)):
+    if home.anchor and not home.takes_an_epilogue:
+        return False
+    if home.anchor and new.space and not (epilogues_sum and sums_the_columns(home.anchor, [*new.results][0].node)):
         return False
     spaces = [space for space in (home.space, new.space) if space]
     if any(path for _, path in spaces) or len({sizes for sizes, _ in spaces}) > 1:

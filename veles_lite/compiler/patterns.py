@@ -8,7 +8,7 @@ from veles_lite.compiler.graph import unshaped
 from veles_lite.compiler.layouts import Layout, Path, moving, path_to
 from veles_lite.ops.attending import Attention, AttentionGradient
 from veles_lite.ops.convolution import Conv, WeightGradient
-from veles_lite.ops.graph import Node, Value
+from veles_lite.ops.graph import FLOAT, Node, Value
 from veles_lite.ops.pooling import Unpool
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
@@ -83,6 +83,17 @@ def reduction_space(node: Node) -> tuple[tuple[int, int, int], Path]:
     outer, inner = [axis for axis in range(axes[-1]) if axis not in axes], range(axes[-1] + 1, len(shape))
     first, second, third = (math.prod(int(shape[axis]) for axis in part) for part in (outer, axes, inner))
     return (first, second, third), moving([*outer, *axes, *inner], shape)
+
+
+def sums_the_columns(product: Node, node: Node) -> bool:
+    """Whether the node is a sum that has one result for each of the product's filters, which its epilogue can take."""
+    (sums,), op = product.outputs, product.op
+    if isinstance(op, MatMul) and (op.ragged or product.inputs[1].ndim > 2):
+        return False
+    filters, is_sum = int(sums.shape[-1]), isinstance(node.op, Reduce) and node.op.kind == "sum"
+    return (
+        is_sum and node.outputs[0].dtype == FLOAT and reduction_space(node) == ((1, sums.size // filters, filters), ())
+    )
 
 
 def is_depthwise(groups: int, weights: Value) -> bool:

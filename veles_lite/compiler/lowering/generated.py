@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from veles_lite.array import MAX_ELEMENTS, Array
@@ -35,7 +35,7 @@ class GeneratedLaunch(Launch):
 
 
 def elementwise(site: Site) -> Iterator[Launch]:
-    size, values = site.group.size, _plain_results(site)
+    size, values = site.group.size, plain_results(site)
     code = site.expression(line_length(site.target, size, _layouts(site, values)))
     store_all(site, code, values)
     yield _map(site.target, code, size)
@@ -60,8 +60,8 @@ def _assemble(site: Site, op: Assemble) -> Iterator[Launch]:
 def reduction(site: Site) -> Iterator[Launch]:
     assert site.group.space is not None
     (outer, reduced, inner), path = site.group.space
-    sums = [value for value in site.group.results if isinstance(value.node.op, Reduce)]
-    terms, others = [value.node.inputs[0] for value in sums], _plain_results(site)
+    sums = reduced_results(site)
+    terms, others = [value.node.inputs[0] for value in sums], plain_results(site)
     length = line_length(site.target, inner if inner > 1 else reduced, _layouts(site, terms + others, path))
     code = site.expression(length)
     names = [code.name(term, path) for term in terms]
@@ -75,8 +75,12 @@ def store_all(site: Site, code: Expression, values: list[Value]) -> None:
         code.store(name, value.dtype, site.placement.array(value), Layout.of(value.size))
 
 
-def _plain_results(site: Site) -> list[Value]:
+def plain_results(site: Site) -> list[Value]:
     return [v for v in site.group.results if v in site.placement.in_memory and not isinstance(v.node.op, Reduce)]
+
+
+def reduced_results(site: Site) -> list[Value]:
+    return [value for value in site.group.results if isinstance(value.node.op, Reduce)]
 
 
 def _layouts(site: Site, values: list[Value], path: Path = ()) -> Iterator[Layout]:
@@ -138,9 +142,15 @@ def _reduce(
         **{"REDUCTIONS(X)": " ".join(table)},
     )  # fmt: skip
     if parts > 1:
-        loaded = {emit(Load(a), (), a.shape, value.dtype): a for value, a in zip(sums, results, strict=True)}
-        final = Expression(target, loaded, loaded.__getitem__, outer * inner if outer * inner > 1 else parts)
-        yield from _reduce(target, final, (1, parts, outer * inner), sums, [*map(final.name, loaded)], arrays)
+        yield from add_parts(target, sums, results, arrays)
+
+
+def add_parts(target: Target, sums: list[Value], parts: Sequence[Array], arrays: list[Array]) -> Iterator[Launch]:
+    """Finishes reductions whose `parts` each have a row for each part."""
+    count, size = parts[0].shape
+    loaded = {emit(Load(a), (), a.shape, value.dtype): a for value, a in zip(sums, parts, strict=True)}
+    final = Expression(target, loaded, loaded.__getitem__, size if size > 1 else count)
+    return _reduce(target, final, (1, count, size), sums, [*map(final.name, loaded)], arrays)
 
 
 def _typed(number: float, like: Value) -> float:

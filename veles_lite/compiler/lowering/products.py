@@ -12,7 +12,7 @@ from veles_lite.array import Array
 from veles_lite.compiler import products
 from veles_lite.compiler.graph import unshaped
 from veles_lite.compiler.layouts import Layout
-from veles_lite.compiler.lowering.generated import store_all
+from veles_lite.compiler.lowering.generated import add_parts, plain_results, reduced_results, store_all
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.compiler.lowering.windows import RANKS
 from veles_lite.compiler.patterns import matrix_layout, unpooled_operand
@@ -31,7 +31,8 @@ def _convolution(site: Site, op: Conv) -> Iterable[Launch]:
     geometry = Correlation.of(op.window, int(x.shape[0]), weights.shape, op.groups)
     geometry = geometry.reversed() if op.transposed else geometry
     epilogue = _epilogue(site, geometry.groups if geometry.depthwise else geometry.filters)
-    return products.correlate(site.target, geometry, _images(site, 0), site.placement.array(weights), epilogue)
+    yield from products.correlate(site.target, geometry, _images(site, 0), site.placement.array(weights), epilogue)
+    yield from _add_totals(site, epilogue)
 
 
 @lowers(WeightGradient)
@@ -47,7 +48,13 @@ def _matmul(site: Site, op: MatMul) -> Iterable[Launch]:
     left, right = _matrix(site, 0), _matrix(site, 1)
     live = site.placement.array(site.node.inputs[2]) if len(site.node.inputs) > 2 else None
     epilogue = _epilogue(site, right.columns)
-    return products.matmul(site.target, left, right, replace(epilogue, masks=_may_mask(site, epilogue)), live, op)
+    yield from products.matmul(site.target, left, right, replace(epilogue, masks=_may_mask(site, epilogue)), live, op)
+    yield from _add_totals(site, epilogue)
+
+
+def _add_totals(site: Site, epilogue: Epilogue) -> Iterable[Launch]:
+    sums = reduced_results(site)
+    return add_parts(site.target, sums, epilogue.totals, [*map(site.placement.array, sums)]) if sums else ()
 
 
 def _may_mask(site: Site, epilogue: Epilogue) -> bool:
@@ -84,8 +91,11 @@ def _epilogue(site: Site, length: int) -> Epilogue:
     code, pool, placement = site.expression(length), site.group.pool, site.placement
     code.bind(site.node.outputs[0], "sum")
     if pool is None:
-        store_all(site, code, [value for value in site.group.results if value in placement.in_memory])
-        return Epilogue(code)
+        terms = {Array.temporary([1, v.size]): code.name(v.node.inputs[0]) for v in reduced_results(site)}
+        store_all(site, code, plain_results(site))
+        for array, term in terms.items():
+            code.add(f"add_to_total({code.pointer(array, FLOAT, writes=True)}, window, {term});")
+        return Epilogue(code, totals=(*terms,))
     value, (output, *offsets) = code.name(pool.inputs[0]), pool.outputs
     if isinstance(pool.op, Pick):
         return Epilogue(code, value, pool.op.window, placement.array(output), picks=placement.array(pool.inputs[1]))

@@ -12,6 +12,7 @@ from veles_lite.kernels.launch import Grid, Launch, ceil_div, column_teams, floo
 _LONGEST_STRETCH = {"cpu": 8, "gpu": 4}
 _MOST_TAPS_IN_REGISTERS = 12
 _STRETCHES_PER_PART = {"cpu": 128, "gpu": 4}
+_STRETCHES_PER_TOTAL = 32
 _MOST_PARTS = {"cpu": 64, "gpu": 256}
 
 
@@ -20,9 +21,13 @@ def correlate(
 ) -> Iterator[Launch]:
     stretches, constants = _stretches(target, geometry)
     constants |= {"FIRST_WEIGHT": geometry.first_weight, "Y_STEP": geometry.y_step}
+    vectors = ceil_div(geometry.groups, target.width)
+    piece = vectors * _STRETCHES_PER_TOTAL if epilogue.totals else 1
+    epilogue.cut_into(pieces := ceil_div(stretches * vectors, piece))
+    constants["PIECE"] = piece
     yield Launch(
         "products/depthwise.cl",
-        grid=spread(target, stretches * ceil_div(geometry.groups, target.width)),
+        grid=spread(target, pieces, ceil_div(64, piece)),
         reads=[source.values, weights, *epilogue.reads],
         writes=epilogue.writes,
         constants=constants | {"X_STEP": geometry.x_step, "TEAM": 1} | epilogue.constants(geometry.target_shape),

@@ -78,6 +78,13 @@ class Epilogue:
     live: Array | None = None
     masks: bool = True
     """If not, nothing reads what it gives in rows of padding, and zeros will do."""
+    totals: tuple[Array, ...] = ()
+    """What `code` adds to: a row of partial sums over the pixels for each part of the product."""
+
+    def cut_into(self, parts: int) -> None:
+        """The parts decide the order of those sums, so they must not depend on the cores."""
+        for array in self.totals:
+            array.allocate([parts, array.shape[-1]])
 
     @property
     def window(self) -> tuple[int, int]:
@@ -103,6 +110,7 @@ class Epilogue:
             "STORE_OFFSETS": self.offsets is not None,
             **({"RANK(x)": self.rank} if self.rank else {}),
             **({"VALUE": self.value} if self.value else {}),
+            "TOTALS(X)": self.code.listed(self.totals) if self.code else "",
             **macros(self.code),
         }
 

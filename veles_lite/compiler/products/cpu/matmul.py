@@ -13,6 +13,7 @@ from veles_lite.kernels.launch import Launch, ceil_div
 from veles_lite.ops.products import MatMul
 
 _MANY_ROWS = 840
+_CORES_FOR_TOTALS = 4
 _SECOND_LEVEL_FLOATS = 10 * CACHE_FLOATS
 """What a task may keep warm: most of 512 KiB."""
 
@@ -32,7 +33,9 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
         yield packing.pack(target, weights, right.values)
     piece = even_bands(depth, 3 * CACHE_FLOATS // 4 // lanes, target.width)
     # Each band stages the panels anew, so bands are as tall as keeping the cores busy allows.
-    band = even_bands(rows, min(256, ceil_div(rows, ceil_div(target.cores, panels * left.stack.size))), tile_rows)
+    cores = _CORES_FOR_TOTALS if epilogue.totals else target.cores
+    band = even_bands(rows, min(256, ceil_div(rows, ceil_div(cores, panels * left.stack.size))), tile_rows)
+    epilogue.cut_into(ceil_div(rows, band))
     bands, floats = left.stack.size * ceil_div(rows, band), (piece + (band if depth > piece else tile_rows)) * lanes
     block = 1 if packed else _block(target, bands, panels, _SECOND_LEVEL_FLOATS // floats)
     tiling = {"TILE_ROWS": tile_rows, "TILE_VECTORS": vectors, "BAND_ROWS": band, "SLICE": piece, "BLOCK": block}

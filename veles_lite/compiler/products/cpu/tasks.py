@@ -62,6 +62,7 @@ def correlation_launch(
     if band:
         constants |= {"BAND_ROWS": band, "BANDS": (bands := ceil_div(geometry.y.target, band))}
         pieces = geometry.batch * bands
+    epilogue.cut_into(pieces)
     constants["SOURCE"] = source.layout(geometry.source_shape)
     return task_launch(
         file,

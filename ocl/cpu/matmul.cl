@@ -7,6 +7,7 @@
 // panel, in a tile of TILE_VECTORS vectors a row. Each sum runs through the depth in order.
 // If PACKED, `right` is (PANELS, DEPTH, LANES) already. It then comes from main memory, a panel a task,
 // and each of a band's tiles prefetches a part of the slice that is likely to come next.
+// If IN_PLACE, one tile holds all rows, so staging would gain nothing: it streams a slice's few rows where they lie.
 
 #include "cpu/squares.cl"
 #include "cpu/tasks.cl"
@@ -28,14 +29,16 @@
 #define FOR_STEPS(k, count) _Pragma("unroll 4") for (int k = 0; k < (count); k++)
 #endif
 
+FUNCTION vec load_columns(GLOBAL const float* row, int at) {
+  return FILTERS % LANES == 0 || at < FILTERS ? load_row(row, at, FILTERS) : (vec)(0.0f);
+}
+
 FUNCTION void stage_block(GLOBAL float* block, GLOBAL const float* right, GLOBAL const int* live, int first_column,
                           int panels, int first, int count) {
 #if RIGHT_COLUMN_STEP == 1
   ROLLED(k, count) ROLLED(p, panels) UNROLLED(v, TILE_VECTORS) {
-    const int at = first_column + p * LANES + v * WIDTH;
     GLOBAL const float* row = right + K_AT(first + k) * RIGHT_DEPTH_STEP;
-    const bool inside = FILTERS % LANES == 0 || at < FILTERS;
-    store(block + p * PANEL_FLOATS + k * LANES + v * WIDTH, inside ? load_row(row, at, FILTERS) : (vec)(0.0f));
+    store(block + p * PANEL_FLOATS + k * LANES + v * WIDTH, load_columns(row, first_column + p * LANES + v * WIDTH));
   }
 #else
   // Past the last column, any column will do: those sums are dropped.
@@ -56,7 +59,7 @@ FUNCTION void stage_block(GLOBAL float* block, GLOBAL const float* right, GLOBAL
 }
 
 FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOBAL float* sums, GLOBAL const int* live,
-                       GLOBAL const float* coming, int top, int first, int count) {
+                       GLOBAL const float* coming, int top, int first_column, int first, int count) {
   vec tile[TILE_ROWS][TILE_VECTORS];
   GLOBAL const float* rows[TILE_ROWS];
   UNROLLED(i, TILE_ROWS) {
@@ -68,13 +71,13 @@ FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOB
   FOR_STEPS(k, count) {
     const long along = (long)(RAGGED_DEPTH ? K_AT(first + k) : k) * LEFT_DEPTH_STEP;
     vec column[TILE_VECTORS];
-    UNROLLED(v, TILE_VECTORS) column[v] = load(panel + v * WIDTH);
+    UNROLLED(v, TILE_VECTORS) column[v] = IN_PLACE ? load_columns(panel, first_column + v * WIDTH) : load(panel + v * WIDTH);
     if (PACKED) UNROLLED(line, CEIL_DIV(SHARE, 16)) prefetch(coming + (long)k * SHARE + 16 * line, 1);
     UNROLLED(i, TILE_ROWS) {
       const float value = RAGGED_ROWS ? rows[i][along] : rows[0][along + i * LEFT_ROW_STEP];
       UNROLLED(v, TILE_VECTORS) tile[i][v] += value * column[v];
     }
-    panel += LANES;
+    panel += IN_PLACE ? RIGHT_DEPTH_STEP : LANES;
   }
   UNROLLED(i, TILE_ROWS) UNROLLED(v, TILE_VECTORS) store(sums + i * LANES + v * WIDTH, tile[i][v]);
 }
@@ -86,7 +89,7 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
               OUT(int) counter, EPILOGUE_WRITES, OUT(float) scratch) {
   const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   GLOBAL float* block = scratch + GROUP_ID * SCRATCH;
-  GLOBAL float* all_sums = block + (PACKED ? 0 : BLOCK * PANEL_FLOATS);
+  GLOBAL float* all_sums = block + (PACKED || IN_PLACE ? 0 : BLOCK * PANEL_FLOATS);
   const int depth = LIVE_DEPTH;
   FOR_TASKS(task) {
     const uint problem = PROBLEMS == 1 ? 0 : task / (BLOCKS * BANDS);
@@ -97,15 +100,16 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
     const Epilogue own = open_part(epilogue, top / BAND_ROWS, 0, first_panel * LANES, panels * TILE_VECTORS);
     if (top < end) ROLLED(slice, max(1, CEIL_DIV(depth, SLICE))) {
       const int first = slice * SLICE, count = min(SLICE, depth - first);
-      if (!PACKED) stage_block(block, right, live, first_panel * LANES, panels, first, count);
+      if (!PACKED && !IN_PLACE) stage_block(block, right, live, first_panel * LANES, panels, first, count);
       ROLLED(t, CEIL_DIV(end - top, TILE_ROWS)) ROLLED(p, panels) {
         // The last tile moves up to stay inside `left`, and delivers only its new rows.
         const int row = top + t * TILE_ROWS, start = min(row, ROWS - TILE_ROWS);
         const int first_column = (first_panel + p) * LANES;
         GLOBAL const float* panel = PACKED ? rights + first_column * DEPTH + first * LANES : block + p * PANEL_FLOATS;
+        if (IN_PLACE) panel = right + first * RIGHT_DEPTH_STEP;
         GLOBAL float* sums = all_sums + (DEPTH > SLICE ? t * BLOCK + p : 0) * TILE_ROWS * LANES;
         const int next = first + count < depth ? count : GROUP_COUNT * DEPTH - first;
-        sum_tile(left, panel, sums, live, panel + next * LANES + t * SLICE * SHARE, start, first, count);
+        sum_tile(left, panel, sums, live, panel + next * LANES + t * SLICE * SHARE, start, first_column, first, count);
         if (first + count == depth)
           for (int i = row - start; i < (RAGGED_ROWS ? min(TILE_ROWS, end - start) : TILE_ROWS); i++)
             FOR_COLUMNS(v, first_column)

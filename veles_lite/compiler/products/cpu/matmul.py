@@ -14,6 +14,8 @@ from veles_lite.ops.products import MatMul
 
 _MANY_ROWS = 840
 _CORES_FOR_TOTALS = 4
+_STREAMS = 8
+"""Rows that a CPU prefetches well side by side."""
 _SECOND_LEVEL_FLOATS = 10 * CACHE_FLOATS
 """What a task may keep warm: most of 512 KiB."""
 
@@ -31,7 +33,8 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
         packing = Packing(right.across, lanes, ((1, 0), (1, 0), right.down), start=right.stack.offset)
         weights, right = right.values, replace(right, values=Array.temporary([packing.size]))
         yield packing.pack(target, weights, right.values)
-    piece = even_bands(depth, 3 * CACHE_FLOATS // 4 // lanes, target.width)
+    in_place = rows == tile_rows and not (packed or right.transposed or op.ragged == "k")
+    piece = _STREAMS if in_place else even_bands(depth, 3 * CACHE_FLOATS // 4 // lanes, target.width)
     # Each band stages the panels anew, so bands are as tall as keeping the cores busy allows.
     cores = _CORES_FOR_TOTALS if epilogue.totals else target.cores
     band = even_bands(rows, min(256, ceil_div(rows, ceil_div(cores, panels * left.stack.size))), tile_rows)
@@ -48,7 +51,7 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
         writes=epilogue.writes,
         constants=matmul_constants(left, right, epilogue, op)
         | tiling
-        | {"PACKED": packed, "CLEARS": op.ragged == "rows" and not epilogue.masks},
+        | {"PACKED": packed, "IN_PLACE": in_place, "CLEARS": op.ragged == "rows" and not epilogue.masks},
         includes=epilogue.includes,
     )
 

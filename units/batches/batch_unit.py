@@ -41,7 +41,7 @@ class BatchUnit(TracedUnit):
     def training_flag(self) -> Bool:
         return self.live.training
 
-    def host_precision(self) -> DTypeLike:
+    def host_dtype(self) -> DTypeLike:
         return self.dtype
 
     def _require_floats(self) -> None:

@@ -107,7 +107,7 @@ class Backward(TracedUnit):
     def training_flag(self) -> Bool:
         return self.layer.training_flag()
 
-    def host_precision(self) -> DTypeLike:
+    def host_dtype(self) -> DTypeLike:
         return self.layer.dtype
 
     def touched_arrays(self) -> Iterable[Array]:

@@ -27,7 +27,7 @@ from veles_lite.units.batches.parts import as_parts, each_part, first_part, from
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.batches.tensor import Live, Offsets, Tensor, parts_of, steps_of
 from veles_lite.units.layers.backward import backward_terms, seed_of
-from veles_lite.units.layers.tracer import Traced, Tracer, precision_for
+from veles_lite.units.layers.tracer import Traced, Tracer, dtype_for
 
 Apply = Callable[[Any], Traced]
 
@@ -50,13 +50,13 @@ class Function:
         self._feed, self._output = Feed(self._live), Tensor()
         self._feed.arrange(kinds)
         trace, on_host = Trace(), options.device.backend == "numpy"
-        tracer = Tracer(trace, options.device, options.precision, mode.training, None, options.constants)
+        tracer = Tracer(trace, options.device, options.dtype, mode.training, None, options.constants)
         tracer.weights, tracer.stand_ins, tracer.carry = mode.weights or (), mode.stand_ins, mode.carry
         with trace.at(Scope(on_host=on_host)), tracer.active():
             results = as_parts(apply(tracer.load_batch(self._feed.batch, self._live)))
-            self._outputs = self._output.arrange(results, self._feed.batch.shape[0], options.precision)
+            self._outputs = self._output.arrange(results, self._feed.batch.shape[0], options.dtype)
             for tensor, y in zip(self._outputs.values(), results.values(), strict=True):
-                tensor.allocate(y.shape, options.precision if y.dtype == FLOAT else y.dtype)
+                tensor.allocate(y.shape, options.dtype if y.dtype == FLOAT else y.dtype)
                 tensor.steps = y.shape[1] if y.ndim > 1 and isinstance(y.shape[1], Steps) else None
                 trace.store(tensor, y)
             if mode.weights is None:
@@ -127,11 +127,11 @@ class FunctionCalls:
         values = {key: as_numbers(part, f"The {key or 'input'}") for key, part in as_parts(x).items()}
         if not all(part.shape and part.size for part in values.values()):
             raise BadFormatError("its input holds no samples.")
-        precision, mode = precision_for(device, *values.values()), Mode(training, carry, None, self._stand_ins)
-        kinds = kinds_of(x, values, precision, floats=True)
+        dtype, mode = dtype_for(device, *values.values()), Mode(training, carry, None, self._stand_ins)
+        kinds = kinds_of(x, values, dtype, floats=True)
 
         def build(device: Device) -> None:
-            self._function = Function(apply, kinds, Options(device, precision=precision), mode)
+            self._function = Function(apply, kinds, Options(device, dtype=dtype), mode)
 
         setup = device, kinds, training, carry
         if (setup, settings()) != self._setup:

@@ -94,7 +94,7 @@ class Inherited:
             with trace.at(Scope(layer, 1, 1, on_host)):
                 for array, term in backward_terms(tracer, [seed_of(trace, parts[""], y.gradient)], wanted).items():
                     trace.store(wanted[array], term)
-            options = Options(NumpyDevice() if on_host else layer.device, precision=layer.dtype)
+            options = Options(NumpyDevice() if on_host else layer.device, dtype=layer.dtype)
             self._compiled[on_host, training] = Executable(trace.finish(), options)
         return self._compiled[on_host, training]
 

@@ -133,6 +133,6 @@ def current_tracer(what: str = "this") -> Tracer:
     return tracer
 
 
-def precision_for(device: Device, *parts: Values) -> np.dtype[Any]:
+def dtype_for(device: Device, *parts: Values) -> np.dtype[Any]:
     wide = np.float64 in (device.dtype, *(values.dtype for values in parts))
     return np.dtype(np.float64 if device.backend == "numpy" and wide else FLOAT)

@@ -32,8 +32,8 @@ class Denominators(TracedUnit):
     def training_flag(self) -> Bool:
         return self.loss.training_flag()
 
-    def host_precision(self) -> DTypeLike:
-        return self.loss.host_precision()
+    def host_dtype(self) -> DTypeLike:
+        return self.loss.host_dtype()
 
     def trace_firing(self, trace: Trace, training: bool) -> None:
         if training and (count := len(self.loss.layout.names)) > 1:

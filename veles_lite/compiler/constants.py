@@ -30,11 +30,11 @@ class Constants:
             self._known[array] = Constant(array.read())
         return emit(self._known[array], (), array.shape, FLOAT if array.dtype.kind == "f" else array.dtype)
 
-    def array(self, value: Value, precision: DTypeLike) -> Array:
+    def array(self, value: Value, dtype: DTypeLike) -> Array:
         op = value.node.op
         assert isinstance(op, Constant)
         if op not in self._arrays:
-            values: Values = op.values.astype(precision if value.dtype == FLOAT else value.dtype, copy=False)
+            values: Values = op.values.astype(dtype if value.dtype == FLOAT else value.dtype, copy=False)
             self._arrays[op] = Array.constant(values)
         return self._arrays[op]
 
@@ -46,12 +46,12 @@ class Constants:
         if not bases or not known or len(outputs) > 1 or isinstance(node.op, View) or not node.op.PURE:
             return outputs
         if isinstance(node.op, Elementwise) and all(isinstance(base.node.op, Scalar) for base in bases):
-            (number,) = evaluate(Node(node.op, bases, [((), result.dtype)]).outputs, precision=np.float64)
+            (number,) = evaluate(Node(node.op, bases, [((), result.dtype)]).outputs, dtype=np.float64)
             return [broadcast_to(scalar(number.item(), result.dtype), result.shape)]
         if result.size > max(base.size for base in bases):
             return outputs
         if (key := _recipe(node)) not in self._known:
-            self._known[key] = Constant(evaluate(outputs, precision=np.float64)[0].astype(result.dtype))
+            self._known[key] = Constant(evaluate(outputs, dtype=np.float64)[0].astype(result.dtype))
         return [emit(self._known[key], (), *result.type)]
 
 

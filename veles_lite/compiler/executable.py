@@ -32,7 +32,7 @@ from veles_lite.ops.pooling import Select
 class Options:
     device: Device
     fuse: bool = True
-    precision: DTypeLike = FLOAT
+    dtype: DTypeLike = FLOAT
     """What floats are computed in on the host."""
     constants: Constants = field(default_factory=Constants)
 
@@ -40,11 +40,11 @@ class Options:
 class HostStep:
     """Groups that numpy computes, one after another."""
 
-    def __init__(self, groups: Sequence[Group], placement: Placement, needed: Collection[object], precision: DTypeLike):
+    def __init__(self, groups: Sequence[Group], placement: Placement, needed: Collection[object], dtype: DTypeLike):
         results = [value for group in groups for value in group.results]
         given = {value for group in groups for value in group.inputs} - {*results}
         kept = [value for value in results if value in needed]
-        self._interpreter = Interpreter(kept, given.__contains__, precision)
+        self._interpreter = Interpreter(kept, given.__contains__, dtype)
         self._inputs = {value: placement.array(value) for value in self._interpreter.given}
         self._outputs = [placement.array(value) for value in kept]
 
@@ -79,7 +79,7 @@ class Executable:
         target = options.device.target if isinstance(options.device, KernelDevice) else None
         on_cpu = target is not None and target.shapes == "cpu"
         fusion = Fusion(graph, options.fuse and target is not None, epilogues_sum=on_cpu)
-        self.placement = Placement(graph, fusion, options.constants, options.precision)
+        self.placement = Placement(graph, fusion, options.constants, options.dtype)
         self.groups, self._fused = self.placement.groups, fusion.fuse
         self._steps: dict[int, list[Step]] = {}
         self._owners: dict[Program, object] = {}
@@ -121,7 +121,7 @@ class Executable:
         if groups[0].scope.on_host:
             needed = {value for group in self.groups if group not in groups for value in group.inputs}
             needed |= {value for group in groups for value in group.results if placement.is_stored(value)}
-            return HostStep(groups, placement, needed, self.options.precision)
+            return HostStep(groups, placement, needed, self.options.dtype)
 
         def lowered(target: Target) -> Iterator[Launch]:
             for group in groups:

@@ -21,8 +21,8 @@ from veles_lite.ops.views import Reshape
 class Placement:
     """The array of each value that is in memory. A store's value is computed right in its array if that is safe."""
 
-    def __init__(self, graph: Graph, fusion: Fusion, constants: Constants, precision: DTypeLike) -> None:
-        self._constants, self._precision, self.in_memory = constants, precision, fusion.in_memory
+    def __init__(self, graph: Graph, fusion: Fusion, constants: Constants, dtype: DTypeLike) -> None:
+        self._constants, self._dtype, self.in_memory = constants, dtype, fusion.in_memory
         self._arrays: dict[Value, Array] = {}
         self.groups: list[Group] = []
         """The fusion's, with copies in place of the stores that need one."""
@@ -43,8 +43,8 @@ class Placement:
         value = value if value in self.in_memory else unshaped(value)
         if value not in self._arrays:
             if isinstance(op := value.node.op, Load | Constant):
-                return op.array if isinstance(op, Load) else self._constants.array(value, self._precision)
-            self._arrays[value] = Array.temporary(value.shape, self._precision if value.dtype == FLOAT else value.dtype)
+                return op.array if isinstance(op, Load) else self._constants.array(value, self._dtype)
+            self._arrays[value] = Array.temporary(value.shape, self._dtype if value.dtype == FLOAT else value.dtype)
         return self._arrays[value]
 
     def wanted(self, value: Value) -> Array | None:

@@ -45,7 +45,7 @@ class TracedUnit(KernelUnit):
         """It is traced once for each value that this takes."""
         return ALWAYS
 
-    def host_precision(self) -> DTypeLike:
+    def host_dtype(self) -> DTypeLike:
         return self.device.dtype
 
     def touched_arrays(self) -> Iterable[Array]:
@@ -157,7 +157,7 @@ class Plan:
         in_order: bool = False,
     ) -> None:
         self._regions, self._private, self._lazy, self._in_order = [units, *followers], private, lazy, in_order
-        self._options = Options(units[0].device, fuse, units[0].host_precision())
+        self._options = Options(units[0].device, fuse, units[0].host_dtype())
         self._flag, self._arena = units[0].training_flag(), Arena() if fuse and not lazy else None
         self._variants: dict[bool, _Variant] = {}
         self._firings: list[Firing] = []

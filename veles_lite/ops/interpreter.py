@@ -11,10 +11,10 @@ from veles_lite.ops.graph import FLOAT, Node, Value, ancestors
 
 
 class Interpreter:
-    """Computes `results` from the values for which `is_given` holds. Floats are computed in `precision`."""
+    """Computes `results` from the values for which `is_given` holds. Floats are computed in `dtype`."""
 
-    def __init__(self, results: Sequence[Value], is_given: Callable[[Value], bool], precision: DTypeLike) -> None:
-        self._results, self._precision = results, np.dtype(precision)
+    def __init__(self, results: Sequence[Value], is_given: Callable[[Value], bool], dtype: DTypeLike) -> None:
+        self._results, self._dtype = results, np.dtype(dtype)
         self._nodes = ancestors([value.node for value in results if not is_given(value)], is_given)
         needed = [*results, *(value for node in self._nodes for value in node.inputs)]
         self.given = [*dict.fromkeys(filter(is_given, needed))]
@@ -38,11 +38,11 @@ class Interpreter:
         return {value: self._typed(value, values) for value, values in pairs if value in self._uses}
 
     def _typed(self, value: Value, values: Values) -> Values:
-        dtype = self._precision if value.dtype == FLOAT else value.dtype
+        dtype = self._dtype if value.dtype == FLOAT else value.dtype
         return np.asarray(values).astype(dtype, copy=False).reshape(value.shape)
 
 
 def evaluate(
-    results: Sequence[Value], given: Mapping[Value, Values] | None = None, precision: DTypeLike = FLOAT
+    results: Sequence[Value], given: Mapping[Value, Values] | None = None, dtype: DTypeLike = FLOAT
 ) -> list[Values]:
-    return Interpreter(results, (given or {}).__contains__, precision)(given or {})
+    return Interpreter(results, (given or {}).__contains__, dtype)(given or {})

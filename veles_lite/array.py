@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakKeyDictionary
@@ -51,6 +51,9 @@ class Array:
         self.fresh_on: tuple[KernelDevice, ...] = ()
         """The devices whose copy is current."""
         self.host_writes = 0
+        self.version = 0
+        """It goes up whenever anything writes the array."""
+        self._expand: Callable[[], Values] | None = None
         self.generation = 0
         """It goes up when the buffers are dropped, which outdates the launches bound to them."""
         self.is_constant = self.is_temporary = False
@@ -112,6 +115,8 @@ class Array:
         if isinstance(self.elided, Array):
             return self.elided.read().reshape(self.shape)
         self._require_values()
+        if self._expand is not None:
+            return self._expand()
         if (host := self._host) is None:
             # Under the lock, no other thread's launch comes between the copy and remembering it.
             with self.fresh_on[0].lock if self.fresh_on else nullcontext():
@@ -174,10 +179,16 @@ class Array:
     def hold(self, values: Values) -> None:
         """Take these values without a copy or a check. Nothing may change them afterwards."""
         values.flags.writeable = False
-        self._host, self.fresh_on = values, ()
+        self._host, self._expand, self.fresh_on = values, None, ()
+        self.version += 1
+
+    def compact(self, expand: Callable[[], Values]) -> None:
+        """Let go of the values. Until the next write, `expand` makes them for each read."""
+        self._host, self._expand, self.fresh_on = None, expand, ()
 
     def written_on(self, device: tuple[KernelDevice]) -> None:
-        self._host, self.fresh_on = None, device
+        self._host, self._expand, self.fresh_on = None, None, device
+        self.version += 1
 
     def release(self) -> None:
         """Go back to having no shape."""
@@ -220,6 +231,7 @@ class Array:
             raise VelesError(f"This array's values aren't kept: {why}.{advice}")
 
     def _forget(self) -> None:
-        self._host, self.fresh_on = None, ()
+        self._host, self._expand, self.fresh_on = None, None, ()
+        self.version += 1
         self._buffers.clear()
         self.generation += 1

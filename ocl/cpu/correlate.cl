@@ -11,6 +11,7 @@
 #include "cpu/finish.cl"
 #include "cpu/stage.cl"
 #include "cpu/tasks.cl"
+#include "cpu/words.cl"
 
 #define LANES (TILE_VECTORS * WIDTH)
 #define STAGED_PITCH (STAGED_COLUMNS * CHANNELS)
@@ -32,14 +33,14 @@ FUNCTION void sum_tile(GLOBAL const float* staged, GLOBAL const float* weights, 
       UNROLLED(v, TILE_VECTORS) weight[v] = load(tap + v * WIDTH);
       UNROLLED(i, TILE_ROWS) UNROLLED(j, TILE_COLUMNS) {
         const float value = source[i * STRIDE_Y * STAGED_PITCH + j * STRIDE_X * CHANNELS];
-        UNROLLED(v, TILE_VECTORS) tile[i][j][v] += value * weight[v];
+        UNROLLED(v, TILE_VECTORS) tile[i][j][v] = multiply_add(tile[i][j][v], value, weight[v]);
       }
       source++;
       tap += LANES;
     }
   }
   UNROLLED(i, TILE_ROWS) UNROLLED(j, TILE_COLUMNS) UNROLLED(v, TILE_VECTORS)
-    store(sums + i * UP_Y * SUMS_PITCH + j * UP_X * LANES + v * WIDTH, tile[i][j][v]);
+    store(sums + i * UP_Y * SUMS_PITCH + j * UP_X * LANES + v * WIDTH, finished(tile[i][j][v]));
 }
 
 KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPILOGUE_READS,

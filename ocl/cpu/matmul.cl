@@ -1,6 +1,6 @@
 // A stack of matrix products, in register tiles. `left` is (ROWS, DEPTH) and `right` is (DEPTH, FILTERS), each with its
 // own _START and _STEP constants, so either may be a view. See products/live.cl for the rows that are padding.
-// If CLEARS, those get zeros in place of the epilogue.
+// If CLEARS, those get zeros in place of the epilogue. DEPTH counts words: see words.cl.
 //
 // A task is BAND_ROWS rows by a block of BLOCK panels, each of LANES columns. Its work-item stages SLICE rows of the
 // block at a time, for the second-level cache. TILE_ROWS rows of `left` then stay in the first while they meet each
@@ -11,6 +11,7 @@
 
 #include "cpu/squares.cl"
 #include "cpu/tasks.cl"
+#include "cpu/words.cl"
 #include "products/epilogue.cl"
 #include "products/live.cl"
 
@@ -75,7 +76,7 @@ FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOB
     if (PACKED) UNROLLED(line, CEIL_DIV(SHARE, 16)) prefetch(coming + (long)k * SHARE + 16 * line, 1);
     UNROLLED(i, TILE_ROWS) {
       const float value = RAGGED_ROWS ? rows[i][along] : rows[0][along + i * LEFT_ROW_STEP];
-      UNROLLED(v, TILE_VECTORS) tile[i][v] += value * column[v];
+      UNROLLED(v, TILE_VECTORS) tile[i][v] = multiply_add(tile[i][v], value, column[v]);
     }
     panel += IN_PLACE ? RIGHT_DEPTH_STEP : LANES;
   }
@@ -90,7 +91,7 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
   const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   GLOBAL float* block = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* all_sums = block + (PACKED || IN_PLACE ? 0 : BLOCK * PANEL_FLOATS);
-  const int depth = LIVE_DEPTH;
+  const int depth = WORDS && DEPTH_PER_SAMPLE ? CEIL_DIV(LIVE_DEPTH, 2) : LIVE_DEPTH;
   FOR_TASKS(task) {
     const uint problem = PROBLEMS == 1 ? 0 : task / (BLOCKS * BANDS);
     const int top = task / BLOCKS % BANDS * BAND_ROWS, first_panel = task % BLOCKS * BLOCK;
@@ -114,7 +115,7 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
           for (int i = row - start; i < (RAGGED_ROWS ? min(TILE_ROWS, end - start) : TILE_ROWS); i++)
             FOR_COLUMNS(v, first_column)
               deliver(own, problem * ROWS + ROW_AT(start + i), first_column + v * WIDTH,
-                      load(sums + i * LANES + v * WIDTH));
+                      finished(load(sums + i * LANES + v * WIDTH)));
       }
     }
     if (RAGGED_ROWS) for (int row = max(top, end); row < bottom; row++) ROLLED(p, panels) {

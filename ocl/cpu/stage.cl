@@ -3,10 +3,19 @@
 //
 // These functions write whole vectors, front to back, so they may run over by less than one vector.
 
+#include "narrow.cl"
 #include "products/image.cl"
 
-FUNCTION void clear(GLOBAL float* to, int count) {
-  ROLLED(i, VECTORS(count)) store(to + i * WIDTH, 0.0f);
+FUNCTION void fill(GLOBAL float* to, int count, float value) {
+  ROLLED(i, VECTORS(count)) store(to + i * WIDTH, value);
+}
+
+FUNCTION void clear(GLOBAL float* to, int count) { fill(to, count, 0.0f); }
+
+// As load_row, from the entry `start` of a plain image on.
+FUNCTION vec load_entries(const Image image, GLOBAL const float* values, int start, int at, int length) {
+  return image.narrow ? load_row_bfloat16((GLOBAL const short*)values + start, at, length)
+                      : load_row(values + start, at, length);
 }
 
 // The pixels from (top, left) on, and of each the channels from `from` on among the `length` that start at `first`.
@@ -39,30 +48,33 @@ FUNCTION void unpool_row(GLOBAL float* row, const Image image, GLOBAL const floa
 FUNCTION void stage(GLOBAL float* staged, const Image image, GLOBAL const float* values, GLOBAL const int* offsets,
                     int sample, const Patch patch) {
   const int begin = clamp(-patch.left, 0, patch.columns), end = clamp(image.columns - patch.left, begin, patch.columns);
+  const float padding = image.bytes ? as_float((offsets[sample] & 255) * 0x01010101u) : 0.0f;
   ROLLED(row, patch.rows) {
     GLOBAL float* to = staged + row * patch.columns * patch.pitch;
     const int y = patch.top + row;
     if (y < 0 || y >= image.rows) {
-      clear(to, patch.columns * patch.pitch);
+      fill(to, patch.columns * patch.pitch, padding);
       continue;
     }
-    clear(to, begin * patch.pitch);
+    fill(to, begin * patch.pitch, padding);
     if (image.pool_rows == 0 && patch.pitch == image.channels && patch.length == image.channels) {
-      GLOBAL const float* run = values + pixel_start(image, sample, y, patch.left + begin);
-      const int count = (end - begin) * patch.pitch;
-      ROLLED(i, VECTORS(count)) store(to + begin * patch.pitch + i * WIDTH, load_row(run, i * WIDTH, count));
+      const int start = pixel_start(image, sample, y, patch.left + begin), count = (end - begin) * patch.pitch;
+      ROLLED(i, VECTORS(count))
+        store(to + begin * patch.pitch + i * WIDTH, load_entries(image, values, start, i * WIDTH, count));
     } else if (image.pool_rows != 0 && patch.pitch % WIDTH == 0 && y / max(1, image.pool_rows) < image.stored_rows) {
       unpool_row(to - patch.left * patch.pitch, image, values, offsets, sample, y, patch,
                  patch.left + begin, patch.left + end);
     } else {
       ROLLED(i, end - begin) for (int c = 0; c < patch.pitch; c += WIDTH) {
-        const int column = begin + i, at = patch.from + c;
-        store(to + column * patch.pitch + c,
-              at < patch.length
-                  ? load_pixel(image, values, offsets, sample, y, patch.left + column, patch.first, at, patch.length)
-                  : (vec)(0.0f));
+        const int x = patch.left + begin + i, at = patch.from + c;
+        vec value = 0.0f;
+        if (at < patch.length)
+          value = image.pool_rows
+                      ? load_pixel(image, values, offsets, sample, y, x, patch.first, at, patch.length)
+                      : load_entries(image, values, pixel_start(image, sample, y, x) + patch.first, at, patch.length);
+        store(to + (begin + i) * patch.pitch + c, value);
       }
     }
-    clear(to + end * patch.pitch, (patch.columns - end) * patch.pitch);
+    fill(to + end * patch.pitch, (patch.columns - end) * patch.pitch, padding);
   }
 }

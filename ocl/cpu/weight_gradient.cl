@@ -4,9 +4,11 @@
 // A task is one block of filters and one of SHARES of the channels, of one group and part; `parts` is
 // (PARTS, GROUPS, BLOCKS, KERNEL_Y, KERNEL_X, CHANNELS, LANES). Its work-item stages one band after another, and
 // runs tiles of TILE_Y × TILE_X taps × TILE_CHANNELS × TILE_VECTORS vectors of filters over the band's pixels.
+// In words of bfloat16, a sample here is a pair of them.
 
 #include "cpu/stage.cl"
 #include "cpu/tasks.cl"
+#include "cpu/words.cl"
 
 #define LANES (TILE_VECTORS * WIDTH)
 #define STAGED_PITCH (STAGED_COLUMNS * CHANNELS)
@@ -27,7 +29,7 @@ FUNCTION void add_to_tile(GLOBAL const float* staged, GLOBAL const float* deltas
       UNROLLED(v, TILE_VECTORS) delta[v] = load(deltas + v * WIDTH);
       FOR_TILE(i, j, c) {
         const float value = source[i * DILATION_Y * STAGED_PITCH + j * DILATION_X * CHANNELS + c];
-        UNROLLED(v, TILE_VECTORS) tile[i][j][c][v] += value * delta[v];
+        UNROLLED(v, TILE_VECTORS) tile[i][j][c][v] = multiply_add(tile[i][j][c][v], value, delta[v]);
       }
       source += STRIDE_X * CHANNELS;
       deltas += LANES;
@@ -44,7 +46,7 @@ KERNEL weight_gradient(IN(float) source, IN(int) source_offsets, IN(float) delta
   const Image source_image = SOURCE, target_image = TARGET;
   GLOBAL float* deltas = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* staged = deltas + BAND_ROWS * target_image.columns * LANES;
-  const int bands = live[0] * BANDS, share = CEIL_DIV(BATCH * BANDS, PARTS);
+  const int bands = CEIL_DIV(live[0], WORDS ? 2 : 1) * BANDS, share = CEIL_DIV(BATCH * BANDS, PARTS);
   FOR_TASKS(task) {
     const int place = task / SHARES, first_tile = task % SHARES * CHANNEL_TILES / SHARES;
     const int tiles = (task % SHARES + 1) * CHANNEL_TILES / SHARES - first_tile, from = first_tile * TILE_CHANNELS;

@@ -13,15 +13,16 @@ FUNCTION Place place_of(uint square) {
   return place;
 }
 
-FUNCTION void transform_vectors(GLOBAL float* points, int point_pitch, GLOBAL const float* pixels, int row_pitch,
-                                int pixel_pitch, int side, int vectors) {
+FUNCTION void transform_vectors(GLOBAL float* points, int point_pitch, const Image image, GLOBAL const float* values,
+                                int start, int side, int vectors) {
   ROLLED(v, vectors) {
     vec square[POINTS];
-    UNROLLED(y, side) UNROLLED(x, side) square[y * SPAN + x] = load(pixels + y * row_pitch + x * pixel_pitch);
+    UNROLLED(y, side) UNROLLED(x, side)
+      square[y * SPAN + x] = load_entries(image, values, start + v * WIDTH + pixel_start(image, 0, y, x), 0, WIDTH);
     if (side == SPAN) transform_source(square);
     else evaluate(square, side);
     UNROLLED(i, POINTS) store(points + i * point_pitch, square[i]);
-    pixels += WIDTH, points += WIDTH;
+    points += WIDTH;
   }
 }
 
@@ -34,10 +35,11 @@ FUNCTION void transform_patch(GLOBAL float* points, int point_pitch, GLOBAL floa
       patch.left + side <= image.columns &&
       pixel_start(image, sample, patch.top + side - 1, patch.left + side - 1) + first <=
           pixel_start(image, BATCH, 0, 0) - patch.pitch) {
-    transform_vectors(points, point_pitch, values + pixel_start(image, sample, patch.top, patch.left) + first,
-                      image.columns * image.channels, image.channels, side, patch.pitch / WIDTH);
+    transform_vectors(points, point_pitch, image, values, pixel_start(image, sample, patch.top, patch.left) + first,
+                      side, patch.pitch / WIDTH);
   } else {
+    const Image copy = {side, side, patch.pitch};
     stage(staged, image, values, offsets, sample, patch);
-    transform_vectors(points, point_pitch, staged, side * patch.pitch, patch.pitch, side, patch.pitch / WIDTH);
+    transform_vectors(points, point_pitch, copy, staged, 0, side, patch.pitch / WIDTH);
   }
 }

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -14,7 +15,7 @@ from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import FLOAT, Node, Value, emit
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import Constant, Scalar, scalar
-from veles_lite.ops.views import View, broadcast_to
+from veles_lite.ops.views import Reshape, Transpose, View, broadcast_to
 
 
 class Constants:
@@ -23,11 +24,14 @@ class Constants:
         """What kernels have made of constant arrays, such as packed weights."""
         self._known: dict[Hashable, Constant] = {}
         self._arrays: dict[Constant, Array] = {}
+        self._origins: dict[Constant, Array] = {}
+        self._quantized: dict[Hashable, tuple[Constant, ...]] = {}
 
     def frozen(self, array: Array) -> Value:
         """The array's values as they were when it was first asked for."""
         if array not in self._known:
             self._known[array] = Constant(array.read())
+            self._origins[self._known[array]] = array
         return emit(self._known[array], (), array.shape, FLOAT if array.dtype.kind == "f" else array.dtype)
 
     def array(self, value: Value, dtype: DTypeLike) -> Array:
@@ -53,6 +57,39 @@ class Constants:
         if (key := _recipe(node)) not in self._known:
             self._known[key] = Constant(evaluate(outputs, dtype=np.float64)[0].astype(result.dtype))
         return [emit(self._known[key], (), *result.type)]
+
+    def quantized(self, weights: Value) -> list[Value]:
+        """With the last axis first: their levels, from -127 to 127. For each entry of that axis: their scale and sum.
+
+        The floats are let go, and whatever reads them from now on gets them rounded.
+        """
+        if (key := _recipe(weights.node)) not in self._quantized:
+            values = np.moveaxis(evaluate([weights])[0], -1, 0)
+            rows = values.reshape(len(values), -1)
+            scales = np.abs(rows).max(axis=1) / 127
+            with np.errstate(all="ignore"):  # NaN and infinity pass on through the scale
+                levels = np.nan_to_num(np.rint(rows / scales[:, None])).clip(-127, 127).astype(np.int8, order="C")
+            totals, levels = levels.sum(axis=1).astype(FLOAT), levels.reshape(values.shape)
+            self._quantized[key] = tuple(map(Constant, (levels, scales, totals)))
+            self._let_go(weights, partial(_expanded, levels, scales))
+        return [emit(op, (), op.values.shape, op.values.dtype) for op in self._quantized[key]]
+
+    def _let_go(self, weights: Value, expand: Callable[[], Values]) -> None:
+        op = weights.node.op
+        if isinstance(op, Transpose | Reshape):
+            (source,) = weights.node.inputs
+            undo = Transpose(tuple(np.argsort(op.axes))) if isinstance(op, Transpose) else Reshape(source.shape)
+            self._let_go(source, lambda: undo.compute(None, expand()))  # type: ignore[arg-type]
+        elif isinstance(op, Constant) and isinstance(op.source, np.ndarray):
+            op.source = expand
+            if op in self._origins:
+                self._origins[op].compact(expand)
+
+
+def _expanded(levels: Values, scales: Values) -> Values:
+    values: Values = np.moveaxis(levels, 0, -1) * scales
+    values.flags.writeable = False
+    return values
 
 
 def _recipe(node: Node) -> Hashable:

@@ -17,6 +17,9 @@ from veles_lite.compiler.lowering import lower
 from veles_lite.compiler.lowering.stages import staged
 from veles_lite.compiler.memory import Arena, Placement
 from veles_lite.compiler.pooled import narrow_pooled_gradients
+from veles_lite.compiler.precision import Precision
+from veles_lite.compiler.quantization import quantize
+from veles_lite.compiler.rounding import round_to_bfloat16
 from veles_lite.compiler.simplification import simplify
 from veles_lite.devices.device import Device, KernelDevice, Target
 from veles_lite.errors import blame
@@ -35,6 +38,7 @@ class Options:
     dtype: DTypeLike = FLOAT
     """What floats are computed in on the host."""
     constants: Constants = field(default_factory=Constants)
+    precision: Precision = "float32"
 
 
 class HostStep:
@@ -65,21 +69,34 @@ class HostStep:
 Step = Program | HostStep
 
 
+def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
+    """Without a target, numpy is to interpret it, and it changes only as far as its precision asks."""
+    constants, fuse = options.constants, options.fuse and target is not None
+    if target is not None or options.precision == "int8":
+        graph = simplify(graph, constants)
+    if options.precision == "int8":
+        graph = quantize(graph, constants, target)
+    elif fuse and any(isinstance(node.op, Constant) for node in graph.nodes):
+        graph = simplify(fold_scales(graph), constants)
+    if fuse and any(isinstance(node.op, Select) for node in graph.nodes):
+        graph = narrow_pooled_gradients(graph)
+    if options.precision == "bfloat16":
+        graph = round_to_bfloat16(graph)
+        graph = graph if target is None else simplify(graph, constants)
+    return graph
+
+
 class Executable:
     """`steps(position)` are what the unit at that position runs when it fires."""
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self.options = options
-        if isinstance(options.device, KernelDevice):
-            graph = simplify(graph, options.constants)
-            if options.fuse and any(isinstance(node.op, Constant) for node in graph.nodes):
-                graph = simplify(fold_scales(graph), options.constants)
-            if options.fuse and any(isinstance(node.op, Select) for node in graph.nodes):
-                graph = narrow_pooled_gradients(graph)
         target = options.device.target if isinstance(options.device, KernelDevice) else None
-        on_cpu = target is not None and target.shapes == "cpu"
-        fusion = Fusion(graph, options.fuse and target is not None, epilogues_sum=on_cpu)
-        self.placement = Placement(graph, fusion, options.constants, options.dtype)
+        fuse, on_cpu = options.fuse and target is not None, target is not None and target.shapes == "cpu"
+        self._pairs = target is not None and on_cpu and options.precision == "bfloat16" and "bfloat16" in target.dots
+        graph = _optimized(graph, options, target)
+        fusion = Fusion(graph, fuse, epilogues_sum=on_cpu)
+        self.placement = Placement(graph, fusion, options.constants, options.dtype, narrow=self._pairs)
         self.groups, self._fused = self.placement.groups, fusion.fuse
         self._steps: dict[int, list[Step]] = {}
         self._owners: dict[Program, object] = {}
@@ -126,7 +143,7 @@ class Executable:
         def lowered(target: Target) -> Iterator[Launch]:
             for group in groups:
                 with blame(group.scope.unit):
-                    yield from lower(group, placement, target, self._fused)
+                    yield from lower(group, placement, target, self._fused, self._pairs)
 
         def launches(target: Target) -> Iterator[Launch]:
             return staged(lowered(target), target)

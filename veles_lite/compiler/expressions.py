@@ -17,8 +17,12 @@ from veles_lite.kernels.source import literal
 from veles_lite.ops.elementwise import Elementwise, Foreign
 from veles_lite.ops.graph import BOOL, FLOAT, DType, Value
 from veles_lite.ops.leaves import Iota, Scalar
+from veles_lite.ops.narrow import BFLOAT16_BITS
 
 _C_TYPES = {"float32": "float", "int32": "int", "int8": "signed char", "uint8": "uchar", "bool": "uchar"}
+_C_TYPES[BFLOAT16_BITS.name] = "short"
+_ROW_SUFFIXES = {"float32": "", "int32": "_ints", "int8": "_int8", "uint8": "_uint8", "bool": "_uint8"}
+_ROW_SUFFIXES[BFLOAT16_BITS.name] = "_bfloat16"
 _CALLS = {
     name: f"{name}({{0}})" for name in ["floor", "ceil", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "erf"]
 }
@@ -43,6 +47,7 @@ _CODE = {
     "floor_divide": "floor_quotient({0}, {1})",
     "mix_bits": "mix_lanes({0}, {1})",
     "top_bits": "{0} >> 8 & 0xffffff",
+    "round_to_bfloat16": "round_to_bfloat16({0})",
     "activate": "activate({0})",
     # A flat stretch stops the gradient, even an infinite one.
     "chain_rule": "slope({1}, {2}) == {zero} ? {zero} : {0} * slope({1}, {2})",
@@ -54,6 +59,7 @@ _BY_KIND = {
     ("invert", "b"): "{0} == {zero}",
 }
 _INCLUDES = {"tanh": "activations/squashing.cl", "sigmoid": "activations/squashing.cl", "mix_bits": "random/lanes.cl"}
+_INCLUDES["round_to_bfloat16"] = "narrow.cl"
 _WRAPS = {"int8": "((({}) & 255) ^ 128) - 128", "uint8": "({}) & 255"}
 
 
@@ -85,17 +91,17 @@ class Expression:
         return self._names[key]
 
     def store(self, variable: str, dtype: DType, array: Array, layout: Layout) -> None:
-        pointer = self.pointer(array, dtype, writes=True)
-        if dtype.itemsize == 4 and layout.stride_within(self.length) == (self.length > 1):
+        pointer, entry = self.pointer(array, dtype, writes=True), f"{variable} & 1" if dtype == BOOL else variable
+        if layout.stride_within(self.length) == (self.length > 1):
             line = f"{pointer} + {layout.address('start', self.length)}"
-            self.add(f"store_row{_suffix(dtype)}({line}, at, {self.length}, {variable});")
+            self.add(f"store_row{_ROW_SUFFIXES[self.types[array].name]}({line}, at, {self.length}, {entry});")
         else:
-            entry = f"{variable} & 1" if dtype == BOOL else variable
             self.add(f"SCATTER({_types(dtype)}, {entry}, {self.length}, {pointer}[{layout.address('index')}])")
 
     def pointer(self, array: Array, dtype: DType, *, writes: bool = False) -> str:
         (self._stored if writes else self._loaded).add(array)
-        self.types.setdefault(array, dtype)
+        if self.types.setdefault(array, array.dtype if array.dtype == BFLOAT16_BITS else dtype).itemsize < 4:
+            self._include("narrow.cl")
         return self._arguments.setdefault(array, f"array{len(self._arguments)}")
 
     def add(self, statement: str) -> None:
@@ -130,8 +136,7 @@ class Expression:
             return name
         assert isinstance(op, Elementwise), op
         inputs = [self.name(source, path) for source in value.node.inputs]
-        if (file := op.source if isinstance(op, Foreign) else _INCLUDES.get(op.name)) and file not in self.includes:
-            self.includes.append(file)
+        self._include(op.source if isinstance(op, Foreign) else _INCLUDES.get(op.name))
         code = _code(op.name, value.node.inputs[-1].dtype, value.dtype)
         return self._variable(vector, code.format(*inputs), uniform=self._uniform.issuperset(inputs))
 
@@ -140,14 +145,22 @@ class Expression:
         line, entry = layout.address("start", self.length), layout.address("index")
         if value not in self._in_memory and stride is not None:
             return self._variable(vector, f"(ivec)({line}) + (at + LANE_NUMBERS) * {stride}")
-        pointer = self.pointer(self._array_of(value), value.dtype) if value in self._in_memory else None
-        if stride == 0:
-            return self._variable(vector, f"({vector})({pointer}[{line}])", uniform=value.size == 1 < layout.size)
-        if stride == 1 and value.dtype.itemsize == 4:
-            return self._variable(vector, f"load_row{_suffix(value.dtype)}({pointer} + {line}, at, {self.length})")
+        if value in self._in_memory:
+            pointer = self.pointer(array := self._array_of(value), value.dtype)
+            read = (f"widened({pointer}[{{}}])" if array.dtype == BFLOAT16_BITS else f"{pointer}[{{}}]").format
+            if stride == 0:
+                return self._variable(vector, f"({vector})({read(line)})", uniform=value.size == 1 < layout.size)
+            if stride == 1:
+                suffix = _ROW_SUFFIXES[self.types[array].name]
+                return self._variable(vector, f"load_row{suffix}({pointer} + {line}, at, {self.length})")
+            entry = read(entry)
         name = self._fresh_name()
-        self.add(f"GATHER({_types(value.dtype)}, {name}, {self.length}, {f'{pointer}[{entry}]' if pointer else entry})")
+        self.add(f"GATHER({_types(value.dtype)}, {name}, {self.length}, {entry})")
         return name
+
+    def _include(self, file: str | Include | None) -> None:
+        if file and file not in self.includes:
+            self.includes.append(file)
 
     def _variable(self, vector: str, code: str, *, uniform: bool = False) -> str:
         name = self._fresh_name()
@@ -188,10 +201,6 @@ def _code(name: str, given: DType, result: DType) -> str:
         code = "({0} & 1)" if given == BOOL else "to_ints({0})" if given == FLOAT else "{0}"
         code = f"to_floats({code})" if result == FLOAT else code
     return _WRAPS.get(result.name, "{}").format(code).format("{0}", "{1}", "{2}", **numbers)
-
-
-def _suffix(dtype: DType) -> str:
-    return "" if dtype == FLOAT else "_ints"
 
 
 def _types(dtype: DType) -> str:

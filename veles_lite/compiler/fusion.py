@@ -197,7 +197,11 @@ def _fits(home: Group, new: Group, epilogues_sum: bool = False) -> bool:
         return False
     if home.anchor and not home.takes_an_epilogue:
         return False
-    if home.anchor and new.space and not (epilogues_sum and sums_the_columns(home.anchor, [*new.results][0].node)):
+    if (
+        home.anchor
+        and new.space
+        and not (epilogues_sum and sums_the_columns(home.anchor, next(iter(new.results)).node))
+    ):
         return False
     spaces = [space for space in (home.space, new.space) if space]
     if any(path for _, path in spaces) or len({sizes for sizes, _ in spaces}) > 1:

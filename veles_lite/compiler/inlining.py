@@ -13,6 +13,7 @@ from veles_lite.ops.assembly import Assemble
 from veles_lite.ops.elementwise import Elementwise, Foreign
 from veles_lite.ops.graph import FLOAT, Node, Value
 from veles_lite.ops.leaves import Iota, Scalar
+from veles_lite.ops.narrow import ROUND_TO_BFLOAT16
 from veles_lite.ops.pooling import Pick, Select
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.views import View
@@ -55,7 +56,8 @@ def pooled_products(graph: Graph) -> dict[Node, Node]:
 
 def choose_roots(graph: Graph, pooled: Collection[Node], fuse: bool) -> set[Value]:
     """The values of inlinable nodes that are computed once, into memory."""
-    roots: set[Value] = set()
+    # A value is rounded in order to be stored.
+    roots = {node.outputs[0] for node in graph.nodes if node.op == ROUND_TO_BFLOAT16}
     for node in graph.nodes:
         if not is_inlinable(node) and not isinstance(node.op, Reduce | Assemble):
             needed = node.inputs[1:] if node in pooled else operands(node, fuse)

@@ -12,16 +12,19 @@ from veles_lite.array import Array
 from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.fusion import SMALL_BYTES, Fusion, Group
 from veles_lite.compiler.graph import Graph, unshaped
+from veles_lite.compiler.patterns import float_operands
 from veles_lite.kernels.launch import Launch, ceil_div
 from veles_lite.ops.graph import FLOAT, Node, Value, scoped
 from veles_lite.ops.leaves import Constant, Load, Store
+from veles_lite.ops.narrow import BFLOAT16_BITS, ROUND_TO_BFLOAT16
 from veles_lite.ops.views import Reshape
 
 
 class Placement:
     """The array of each value that is in memory. A store's value is computed right in its array if that is safe."""
 
-    def __init__(self, graph: Graph, fusion: Fusion, constants: Constants, dtype: DTypeLike) -> None:
+    def __init__(self, graph: Graph, fusion: Fusion, constants: Constants, dtype: DTypeLike, *, narrow: bool) -> None:
+        """If `narrow`, values that are rounded to bfloat16 take 16 bits, unless something needs them as floats."""
         self._constants, self._dtype, self.in_memory = constants, dtype, fusion.in_memory
         self._arrays: dict[Value, Array] = {}
         self.groups: list[Group] = []
@@ -31,8 +34,11 @@ class Placement:
         """Labels of values that lie in another array."""
         self._place_stores(fusion.groups)
         self.labelled: set[Array] = set()
+        small = {unshaped(value) for value in graph.labels.values() if 4 * value.size < SMALL_BYTES}
+        halved = _narrow_values(self.groups, fusion.fuse) - small - self._arrays.keys() if narrow else set()
+        self._arrays |= {value: Array.temporary(value.shape, BFLOAT16_BITS) for value in halved}
         for array, labelled in graph.labels.items():
-            if (value := unshaped(labelled)) in self.in_memory:
+            if (value := unshaped(labelled)) in self.in_memory and value not in halved:
                 if value not in self._arrays and not isinstance(value.node.op, Load | Constant):
                     self._arrays[value] = array
                     self.labelled.add(array)
@@ -102,6 +108,17 @@ class Placement:
         self.in_memory.add(copy)
         self.copies.append(Group(beside.scope, results={copy: None}, inputs={value: {()}}, size=value.size))
         return self.copies[-1]
+
+
+def _narrow_values(groups: Sequence[Group], fuse: bool) -> set[Value]:
+    made = (value for group in groups if not group.scope.on_host for value in group.results)
+    values = {value for value in made if value.node.op == ROUND_TO_BFLOAT16}
+    for group in groups:
+        if group.scope.on_host:
+            values -= group.inputs.keys()
+        elif group.anchor:
+            values -= {*float_operands(group.anchor, fuse)}
+    return values
 
 
 def _overwrites_safely(group: Group, old: Value, new: Value) -> bool:

@@ -6,6 +6,7 @@ import math
 
 from veles_lite.compiler.graph import unshaped
 from veles_lite.compiler.layouts import Layout, Path, moving, path_to
+from veles_lite.ops.assembly import Assemble
 from veles_lite.ops.attending import Attention, AttentionGradient
 from veles_lite.ops.convolution import Conv, WeightGradient
 from veles_lite.ops.graph import FLOAT, Node, Value
@@ -73,6 +74,17 @@ def operands(node: Node, fuse: bool) -> list[Value]:
         else:
             strided = matrix_layout(node, place) or heads_layout(node, place)
             needed.append(strided[0] if strided else unshaped(value))
+    return needed
+
+
+def float_operands(node: Node, fuse: bool) -> list[Value]:
+    """Those of its `operands` that a CPU's kernel can't read as bfloat16."""
+    op, needed = node.op, operands(node, fuse)
+    if isinstance(op, Assemble) or (isinstance(op, MatMul) and node.inputs[1].ndim == 2):
+        return []
+    if isinstance(op, Conv | WeightGradient) and len(needed) == len(node.inputs):  # none is pooled
+        weights = node.inputs[1] if isinstance(op, Conv) else node.outputs[0]
+        return needed if is_depthwise(op.groups, weights) else needed[1 + isinstance(op, WeightGradient) :]
     return needed
 
 

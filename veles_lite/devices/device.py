@@ -36,6 +36,8 @@ class Target:
     group_limit: int
     local_memory: int
     largest_buffer: int
+    dots: frozenset[str] = frozenset()
+    """What it has a dot product for: "bfloat16" pairs, "int8" fours, or "uint8" fours times int8 ones."""
 
 
 @dataclass(frozen=True)

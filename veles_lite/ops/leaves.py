@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol
@@ -24,9 +25,14 @@ class Scalar(Operation):
         return np.asarray(self.number)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Constant(Operation):
-    values: Values
+    source: Values | Callable[[], Values]
+    """Once they are quantized, what makes the values from their bytes."""
+
+    @property
+    def values(self) -> Values:
+        return self.source if isinstance(self.source, np.ndarray) else self.source()
 
     def compute(self, node: Node, *inputs: Values) -> Values:
         return self.values

@@ -20,11 +20,11 @@ from veles_lite.kernels.launch import Launch
 from veles_lite.ops.leaves import Load, value_type
 
 
-def lower(group: Group, placement: Placement, target: Target, fused: bool) -> Iterable[Launch]:
+def lower(group: Group, placement: Placement, target: Target, fused: bool, pairs: bool = False) -> Iterable[Launch]:
     for array in (value.node.op.array for value in group.inputs if isinstance(value.node.op, Load)):
         if array.dtype.kind != "f" and array.dtype != value_type(array.dtype):
             raise BadFormatError(f"it takes float32 or int32 arrays, not {array.dtype.name}.")
-    site = Site(group, placement, target, fused)
+    site = Site(group, placement, target, fused, pairs)
     if group.anchor is None:
         return generated.reduction(site) if group.space else generated.elementwise(site)
     if isinstance(op := group.anchor.op, Opaque):

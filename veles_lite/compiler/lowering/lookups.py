@@ -16,10 +16,12 @@ def _gather(site: Site, op: Gather | Pick) -> Iterator[Launch]:
     (table, _), (entries,) = site.node.inputs, site.node.outputs
     picks = isinstance(op, Pick)
     sizes = (1, table.size, entries.size, 1) if isinstance(op, Pick) else op.sizes(table.shape, entries.shape)
+    if table.dtype.itemsize == 1:  # quantized rows, which move as words
+        sizes = (*sizes[:3], sizes[3] // 4)
     by_lines = isinstance(op, Gather) and not op.along and sizes[3] > 1
     constants = _constants(sizes) | {"BY_LINES": by_lines, "ALONG": isinstance(op, Gather) and op.along}
     constants |= {"FROM_THE_END": not picks, "MISSING": "as_int(NAN)" if table.dtype == FLOAT and not picks else 0}
-    steps = entries.size // sizes[3] * ceil_div(sizes[3], site.target.width) if by_lines else entries.size
+    steps = sizes[0] * sizes[2] * ceil_div(sizes[3], site.target.width) if by_lines else entries.size
     grid = spread(site.target, steps)
     yield Launch("lookups/gather.cl", grid=grid, reads=site.inputs, writes=site.outputs, constants=constants)
 

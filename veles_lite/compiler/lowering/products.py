@@ -17,10 +17,11 @@ from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.compiler.lowering.windows import RANKS
 from veles_lite.compiler.patterns import matrix_layout, unpooled_operand
 from veles_lite.compiler.products.geometry import Correlation
-from veles_lite.compiler.products.operands import Epilogue, Images, Matrix
+from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, Words
 from veles_lite.kernels.launch import Launch, spread
 from veles_lite.ops.convolution import Conv, WeightGradient
 from veles_lite.ops.graph import FLOAT
+from veles_lite.ops.narrow import IntegerConv, IntegerMatMul
 from veles_lite.ops.pooling import Pick, Select, Unpool
 from veles_lite.ops.products import LiveRows, MatMul
 
@@ -35,6 +36,17 @@ def _convolution(site: Site, op: Conv) -> Iterable[Launch]:
     yield from _add_totals(site, epilogue)
 
 
+@lowers(IntegerConv)
+def _integer_convolution(site: Site, op: IntegerConv) -> Iterable[Launch]:
+    (x, weights, _), (values, levels, padding) = site.node.inputs, site.inputs
+    filters, channels, window = int(weights.shape[0]), int(weights.shape[-1]) // 4, op.window
+    steps = window.x.kernel * channels, channels, 1, weights.size // (4 * filters)
+    geometry = Correlation(window.y, window.x, int(x.shape[0]), 1, channels, filters, 0, 0, *steps)
+    source, epilogue = Images(values, padding, words=Words[x.dtype.name.upper()]), _epilogue(site, filters)
+    yield from products.correlate(site.target, geometry, source, levels, epilogue)
+    yield from _add_totals(site, epilogue)
+
+
 @lowers(WeightGradient)
 def _weight_gradient(site: Site, op: WeightGradient) -> Iterable[Launch]:
     (x, _, *counts), (gradient,) = site.node.inputs, site.node.outputs
@@ -43,12 +55,18 @@ def _weight_gradient(site: Site, op: WeightGradient) -> Iterable[Launch]:
     return products.weight_gradient(site.target, geometry, _images(site, 0), _images(site, 1), live, *site.outputs)
 
 
-@lowers(MatMul)
+@lowers(MatMul, IntegerMatMul)
 def _matmul(site: Site, op: MatMul) -> Iterable[Launch]:
     left, right = _matrix(site, 0), _matrix(site, 1)
+    if isinstance(op, IntegerMatMul):
+        words = Words[site.node.inputs[0].dtype.name.upper()]
+        rows, columns = left.in_words(words), right.T.in_words(words)
+        assert rows and columns
+        left, right = rows, columns.T
     live = site.placement.array(site.node.inputs[2]) if len(site.node.inputs) > 2 else None
     epilogue = _epilogue(site, right.columns)
-    yield from products.matmul(site.target, left, right, replace(epilogue, masks=_may_mask(site, epilogue)), live, op)
+    epilogue, pairs = replace(epilogue, masks=_may_mask(site, epilogue)), site.pairs and site.node.inputs[1].ndim == 2
+    yield from products.matmul(site.target, left, right, epilogue, live, op, pairs=pairs)
     yield from _add_totals(site, epilogue)
 
 

@@ -31,6 +31,8 @@ class Site:
     placement: Placement
     target: Target
     fused: bool
+    pairs: bool
+    """Whether the operands of products are bfloat16, and the target multiplies pairs of those."""
 
     @property
     def node(self) -> Node:

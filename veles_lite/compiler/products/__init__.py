@@ -7,7 +7,7 @@ from veles_lite.array import Array
 from veles_lite.compiler.layouts import Run
 from veles_lite.compiler.products import cpu, depthwise, gpu
 from veles_lite.compiler.products.geometry import Correlation
-from veles_lite.compiler.products.operands import Epilogue, Images, Matrix
+from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, is_narrow
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch
 from veles_lite.ops.products import MatMul
@@ -16,10 +16,17 @@ _WHOLE = MatMul()
 
 
 def matmul(
-    target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, live: Array | None = None, op: MatMul = _WHOLE
+    target: Target,
+    left: Matrix,
+    right: Matrix,
+    epilogue: Epilogue,
+    live: Array | None = None,
+    op: MatMul = _WHOLE,
+    *,
+    pairs: bool = False,
 ) -> Iterator[Launch]:
-    """left × right. The `op` says how `live` tells the padding."""
-    plan = cpu.matmul if target.shapes == "cpu" else gpu.matmul
+    """left × right. The `op` says how `live` tells the padding. With `pairs`, a CPU multiplies them as bfloat16."""
+    plan = cpu.paired_matmul if pairs else cpu.matmul if target.shapes == "cpu" else gpu.matmul
     return plan(target, left, right, replace(epilogue, live=live), op)
 
 
@@ -31,8 +38,11 @@ def correlate(
         return depthwise.correlate(target, geometry, source, weights, epilogue)
     if geometry.pointwise and not (source.pool or epilogue.pool):
         channels, pixels = geometry.channels, geometry.batch * geometry.y.source * geometry.x.source
-        matrix = Matrix(weights, Run(channels, geometry.channel_step), Run(geometry.filters, geometry.filter_step))
-        return matmul(target, Matrix(source.values, Run(pixels, channels), Run(channels, 1)), matrix, epilogue)
+        left = Matrix(source.values, Run(pixels, channels), Run(channels, 1), words=source.words)
+        runs = Run(channels, geometry.channel_step), Run(geometry.filters, geometry.filter_step)
+        return matmul(
+            target, left, Matrix(weights, *runs, words=source.words), epilogue, pairs=is_narrow(source.values)
+        )
     plan = cpu.correlate if target.shapes == "cpu" else gpu.correlate
     return plan(target, geometry, source, weights, epilogue)
 

@@ -2,32 +2,52 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 
 from veles_lite.array import Array
 from veles_lite.compiler.expressions import Expression, macros
 from veles_lite.compiler.layouts import Layout, Run
 from veles_lite.kernels.launch import Include
+from veles_lite.ops.narrow import BFLOAT16_BITS
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.window import Window
 
 _SINGLE = Layout(())
 
 
+class Words(IntEnum):
+    """What 32 bits of an operand hold. See ocl/cpu/words.cl."""
+
+    FLOATS, BFLOAT16, UINT8, INT8 = range(4)
+
+    @property
+    def length(self) -> int:
+        return (1, 2, 4, 4)[self]
+
+
+def is_narrow(array: Array) -> bool:
+    return array.dtype == BFLOAT16_BITS
+
+
 @dataclass(frozen=True)
 class Images:
-    """A batch of images. With a pool, `values` and `offsets` stand for its source, which is otherwise zero."""
+    """A batch of images. With a pool, `values` and `offsets` stand for its source, which is otherwise zero.
+
+    In words of bytes, `offsets` has the byte that pads each sample.
+    """
 
     values: Array
     offsets: Array | None = None
     pool: Window | None = None
+    words: Words = Words.FLOATS
 
     @property
     def window(self) -> tuple[int, int]:
         return self.pool.kernel if self.pool else (1, 1)
 
     def layout(self, shape: tuple[int, int, int]) -> tuple[int, ...]:
-        return _image(shape, self.pool)
+        return *_image(shape, self.pool), is_narrow(self.values) and not self.words, self.words.length == 4
 
 
 @dataclass(frozen=True)
@@ -38,6 +58,19 @@ class Matrix:
     down: Run
     across: Run
     stack: Layout = _SINGLE
+    words: Words = Words.FLOATS
+
+    @property
+    def T(self) -> Matrix:
+        return replace(self, down=self.across, across=self.down)
+
+    def in_words(self, words: Words) -> Matrix | None:
+        """The same memory, with neighbours in a row as one word, if they lie so."""
+        counts = self.columns, self.down.stride * (self.rows > 1), self.stack.offset
+        if self.across.stride != 1 or any(count % words.length for count in counts):
+            return None
+        columns, pitch, start = (count // words.length for count in counts)
+        return Matrix(self.values, Run(self.rows, pitch), Run(columns, 1), Layout((), start), words)
 
     @property
     def rows(self) -> int:

@@ -44,9 +44,11 @@ class Packing:
     def size(self) -> int:
         return self.groups[0] * self.blocks * math.prod(length for length, _ in self.axes) * self.lanes
 
-    def pack(self, target: Target, weights: Array, packed: Array) -> Launch:
+    def pack(self, target: Target, weights: Array, packed: Array, *, pairs: bool = False) -> Launch:
+        """With `pairs`, the inner axis counts words of bfloat16, and the weights are still floats."""
         grid = spread(target, self.size // target.width)
-        return PackLaunch("products/pack.cl", grid=grid, reads=[weights], writes=[packed], constants=self.constants())
+        constants = self.constants() | ({"PAIR_STEP": self.axes[-1][1] // 2} if pairs else {})
+        return PackLaunch("products/pack.cl", grid=grid, reads=[weights], writes=[packed], constants=constants)
 
     def sum_parts(self, target: Target, parts: Array, gradient: Array) -> Launch:
         """Add up `parts`, which is (parts, size), into the plain layout."""

@@ -29,6 +29,13 @@ _ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "
 _TRIPLES = {"linux": "{}-linux-gnu", "darwin": "{}-apple-macos11", "win32": "{}-pc-windows-msvc"}
 _COMMON = ("--no-default-config", "-O2", "-fomit-frame-pointer", "-fno-stack-protector", "-fno-math-errno", "-w")
 _OPENCL = ("-x", "cl", "-cl-std=CL1.2", "-cl-no-stdinc")
+_DOTS = {
+    "+avx512bf16": "bfloat16",
+    "+bf16": "bfloat16",
+    "+avx512vnni": "uint8",
+    "+avxvnni": "uint8",
+    "+dotprod": "int8",
+}
 _WINDOWS_IMPORTS = {
     "kernel32.dll": ("SwitchToThread", "TlsAlloc", "TlsGetValue", "TlsSetValue"),
     "ntdll.dll": ("__chkstk",),
@@ -56,8 +63,11 @@ class Toolchain:
     @property
     def width(self) -> int:
         """Floats in the widest vector register."""
-        macros = self.features if any("sse" in feature for feature in self.features) else self._implied_features()
-        return 16 if "+avx512f" in macros else 8 if "+avx" in macros else 4
+        return 16 if "+avx512f" in self._all_features else 8 if "+avx" in self._all_features else 4
+
+    @property
+    def dots(self) -> frozenset[str]:
+        return frozenset(kind for feature, kind in _DOTS.items() if feature in self._all_features)
 
     @functools.cached_property
     def identity(self) -> str:
@@ -107,8 +117,11 @@ class Toolchain:
             imports = (f"{library}.lib" for library in _WINDOWS_IMPORTS)
             _zig("lld-link", "-dll", "-noentry", "-nodefaultlib", "-out:code.dll", "code.o", *imports, folder=folder)
 
-    def _implied_features(self) -> list[str]:
-        """A named processor's features aren't listed, but show in the compiler's macros."""
+    @functools.cached_property
+    def _all_features(self) -> list[str]:
+        """A named x86 processor's features aren't listed, but show in the compiler's macros."""
+        if self.architecture != "x86_64" or any("sse" in feature for feature in self.features):
+            return self.features
         macros = _zig("clang", *self._flags, "-x", "c", "-E", "-dM", "-")
         return [f"+{name.lower()}" for name in re.findall(r"__(AVX\w*)__", macros)]
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 from veles_lite.array import Array
 from veles_lite.compiler.products.cpu import by_offsets, dense_correlation, dense_gradient, few_filters, winograd
-from veles_lite.compiler.products.cpu.matmul import matmul
+from veles_lite.compiler.products.cpu.matmul import matmul, paired_matmul
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch
 
-__all__ = ["correlate", "matmul", "weight_gradient"]
+__all__ = ["correlate", "matmul", "paired_matmul", "weight_gradient"]
 
 CORRELATIONS = (dense_correlation, winograd, few_filters, by_offsets)
 GRADIENTS = (dense_gradient, winograd, by_offsets)
@@ -22,7 +22,8 @@ GRADIENTS = (dense_gradient, winograd, by_offsets)
 def correlate(
     target: Target, geometry: Correlation, source: Images, weights: Array, epilogue: Epilogue
 ) -> Iterator[Launch]:
-    method = min(CORRELATIONS, key=lambda way: way.correlation_cycles(target, geometry, source, epilogue))
+    methods = CORRELATIONS[:1] if source.words else CORRELATIONS
+    method = min(methods, key=lambda way: way.correlation_cycles(target, geometry, source, epilogue))
     yield from method.correlate(target, geometry, source, weights, epilogue)
 
 
@@ -35,7 +36,7 @@ def weight_gradient(
         # spreads to other taps than on numpy: it has to be much faster to be worth that.
         ways.append((1.5, geometry.reversed(), delta, source))
     options = [
-        (handicap * method.gradient_cycles(target, way, second), method, way, first, second)
+        (handicap * method.gradient_cycles(target, way, first, second), method, way, first, second)
         for handicap, way, first, second in ways
         for method in GRADIENTS
     ]

@@ -28,7 +28,7 @@ def correlation_cycles(target: Target, geometry: Correlation, source: Images, ep
     return _patch_cycles(target, geometry, geometry.filters, masks, windows * geometry.channels)
 
 
-def gradient_cycles(target: Target, geometry: Correlation, delta: Images) -> float:
+def gradient_cycles(target: Target, geometry: Correlation, source: Images, delta: Images) -> float:
     if delta.pool is None:
         return math.inf
     windows = math.prod(delta.pool.target)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from veles_lite.array import Array
 from veles_lite.compiler.products.cpu.tasks import correlation_launch, filter_shares
 from veles_lite.compiler.products.cpu.tiles import CACHE_FLOATS, even_bands, register_tiles, step_cycles
 from veles_lite.compiler.products.geometry import Correlation
-from veles_lite.compiler.products.operands import Epilogue, Images
+from veles_lite.compiler.products.operands import Epilogue, Images, Words, is_narrow
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div, round_up
@@ -15,17 +16,18 @@ from veles_lite.ops.window import Axis
 
 
 def correlation_cycles(target: Target, geometry: Correlation, source: Images, epilogue: Epilogue) -> float:
-    return best_tile(target, geometry)[0]
+    return best_tile(target, _in_pairs(geometry, source)[0])[0]
 
 
 def correlate(
     target: Target, geometry: Correlation, source: Images, weights: Array, epilogue: Epilogue
 ) -> Iterator[Launch]:
+    geometry, source = _in_pairs(geometry, source)
     y, x = geometry.y, geometry.x
-    _, tile_rows, tile_columns, vectors = best_tile(target, geometry)
+    _, tile_rows, tile_columns, vectors = best_tile(target, geometry, source.words)
     packing = Packing.of(geometry, "yxcf", vectors * target.width)
     packed = Array.temporary([packing.size])
-    yield packing.pack(target, weights, packed)
+    yield packing.pack(target, weights, packed, pairs=source.words is Words.BFLOAT16)
 
     tiles_across = ceil_div(ceil_div(x.target, x.up), tile_columns)
     sums_pitch = tiles_across * tile_columns * x.up * packing.lanes
@@ -39,15 +41,23 @@ def correlate(
         "cpu/correlate.cl", target, geometry, source, packed, epilogue, band=band, scratch=scratch, shares=shares,
         TILE_ROWS=tile_rows, TILE_COLUMNS=tile_columns, TILE_VECTORS=vectors, TILES_ACROSS=tiles_across,
         STAGED_ROWS=staged_rows, STAGED_COLUMNS=staged_columns, SHIFT_Y=_shift(y), SHIFT_X=_shift(x),
-        BLOCKS=packing.blocks, SHARES=shares,
+        BLOCKS=packing.blocks, SHARES=shares, WORDS=int(source.words),
     )  # fmt: skip
 
 
-def best_tile(target: Target, geometry: Correlation) -> tuple[float, int, int, int]:
+def _in_pairs(geometry: Correlation, source: Images) -> tuple[Correlation, Images]:
+    """Neighbouring channels in bfloat16 are a word as they lie."""
+    if not is_narrow(source.values) or geometry.channels % 2:
+        return geometry, source
+    halved = replace(geometry, channels=geometry.channels // 2, channel_step=2 * geometry.channel_step)
+    return halved, replace(source, words=Words.BFLOAT16)
+
+
+def best_tile(target: Target, geometry: Correlation, words: Words = Words.FLOATS) -> tuple[float, int, int, int]:
     """Cycles for one sample and group, and the rows, columns and vectors of the tile that needs fewest."""
     rows, columns = (ceil_div(axis.target, axis.up) for axis in (geometry.y, geometry.x))
     options = []
-    for vectors, most in register_tiles(target, geometry.filters):
+    for vectors, most in register_tiles(target, geometry.filters, words):
         blocks = ceil_div(geometry.filters, vectors * target.width)
         for tile_rows in range(1, min(rows, most, 4) + 1):
             for tile_columns in range(1, min(columns, most // tile_rows) + 1):

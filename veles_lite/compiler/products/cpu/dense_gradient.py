@@ -1,9 +1,12 @@
 """Plans ocl/cpu/weight_gradient.cl."""
 
 import itertools
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from veles_lite.array import Array
+from veles_lite.compiler.products.cpu.pairs import paired_samples
 from veles_lite.compiler.products.cpu.tasks import gradient_launches, gradient_parts
 from veles_lite.compiler.products.cpu.tiles import (
     CACHE_FLOATS,
@@ -14,19 +17,25 @@ from veles_lite.compiler.products.cpu.tiles import (
     step_cycles,
 )
 from veles_lite.compiler.products.geometry import Correlation
-from veles_lite.compiler.products.operands import Images
+from veles_lite.compiler.products.operands import Images, is_narrow
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div
 
+_PAIRING_CYCLES = 0.5
 
-def gradient_cycles(target: Target, geometry: Correlation, delta: Images) -> float:
-    return best_tile(target, geometry)[0]
+
+def gradient_cycles(target: Target, geometry: Correlation, source: Images, delta: Images) -> float:
+    return min(best_tile(target, geometry)[0], _paired_cycles(target, geometry, source, delta))
 
 
 def weight_gradient(
     target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
 ) -> Iterator[Launch]:
+    if _paired_cycles(target, geometry, source, delta) < best_tile(target, geometry)[0]:
+        source = yield from paired_samples(target, source, geometry.batch, geometry.source_shape, live)
+        delta = yield from paired_samples(target, delta, geometry.batch, geometry.target_shape, live)
+        geometry = replace(geometry, batch=ceil_div(geometry.batch, 2))
     y, x = geometry.y, geometry.x
     _, tile_y, tile_x, tile_channels, vectors = best_tile(target, geometry)
     packing = Packing.of(geometry, "yxcf", vectors * target.width)
@@ -41,8 +50,16 @@ def weight_gradient(
         packing=packing, BANDS=bands, parts=parts, tasks_per_part=blocks * shares, SHARES=shares,
         scratch=band * x.target * packing.lanes + staged_rows * staged_columns * geometry.channels + tile_channels,
         TILE_Y=tile_y, TILE_X=tile_x, TILE_CHANNELS=tile_channels, TILE_VECTORS=vectors, BLOCKS=packing.blocks,
-        BAND_ROWS=band, STAGED_ROWS=staged_rows, STAGED_COLUMNS=staged_columns,
+        BAND_ROWS=band, STAGED_ROWS=staged_rows, STAGED_COLUMNS=staged_columns, WORDS=int(source.words),
     )  # fmt: skip
+
+
+def _paired_cycles(target: Target, geometry: Correlation, source: Images, delta: Images) -> float:
+    """With two samples in each word of bfloat16. Making those takes a pass over both operands."""
+    if not (is_narrow(source.values) and is_narrow(delta.values)):
+        return math.inf
+    pairing = (math.prod(geometry.source_shape) + math.prod(geometry.target_shape)) / geometry.groups
+    return best_tile(target, geometry)[0] * ceil_div(geometry.batch, 2) / geometry.batch + _PAIRING_CYCLES * pairing
 
 
 def best_tile(target: Target, geometry: Correlation) -> tuple[float, int, int, int, int]:

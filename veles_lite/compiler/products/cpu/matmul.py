@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from veles_lite.array import Array
+from veles_lite.compiler.layouts import Run
+from veles_lite.compiler.products.cpu.pairs import paired
 from veles_lite.compiler.products.cpu.tasks import task_launch
 from veles_lite.compiler.products.cpu.tiles import CACHE_FLOATS, even_bands, register_tiles, step_cycles
-from veles_lite.compiler.products.operands import Epilogue, Matrix, matmul_constants
+from veles_lite.compiler.products.operands import Epilogue, Matrix, Words, matmul_constants
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div
@@ -20,19 +22,30 @@ _SECOND_LEVEL_FLOATS = 10 * CACHE_FLOATS
 """What a task may keep warm: most of 512 KiB."""
 
 
+def paired_matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul) -> Iterator[Launch]:
+    """Of values that are rounded to bfloat16."""
+    left = yield from paired(target, left, epilogue.live, op)
+    if _is_packed(right, op) and right.rows % 2 == 0 and not op.k_per_sample:
+        right = replace(right, down=Run(right.rows // 2, 2 * right.down.stride))
+    else:
+        right = (yield from paired(target, right.T, epilogue.live, op)).T
+    yield from matmul(target, left, right, epilogue, MatMul(1) if op.ragged == "k" else op)
+
+
 def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul) -> Iterator[Launch]:
-    rows, depth, columns = left.rows, left.columns, right.columns
-    packed = right.values.is_constant and right.stack.size == 1 and op.ragged != "k"
+    rows, depth, columns, words, packed = left.rows, left.columns, right.columns, left.words, _is_packed(right, op)
     # Packed weights serve programs of all batch sizes, so their lanes mustn't depend on the rows.
-    only = _tile(target, _MANY_ROWS, columns, 8)[1] if packed else None
+    only = _tile(target, words, _MANY_ROWS, columns, 8)[1] if packed else None
     # Rows that lie a power of two apart compete for one cache set, which holds 8 lines or more.
-    tile_rows, vectors = _tile(target, rows, columns, rows if left.transposed and op.ragged != "rows" else 8, only)
+    tile_rows, vectors = _tile(
+        target, words, rows, columns, rows if left.transposed and op.ragged != "rows" else 8, only
+    )
     lanes = vectors * target.width
     panels = ceil_div(columns, lanes)
     if packed:
         packing = Packing(right.across, lanes, ((1, 0), (1, 0), right.down), start=right.stack.offset)
         weights, right = right.values, replace(right, values=Array.temporary([packing.size]))
-        yield packing.pack(target, weights, right.values)
+        yield packing.pack(target, weights, right.values, pairs=words != right.words)
     in_place = rows == tile_rows and not (packed or right.transposed or op.ragged == "k")
     piece = _STREAMS if in_place else even_bands(depth, 3 * CACHE_FLOATS // 4 // lanes, target.width)
     # Each band stages the panels anew, so bands are as tall as keeping the cores busy allows.
@@ -51,9 +64,18 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
         writes=epilogue.writes,
         constants=matmul_constants(left, right, epilogue, op)
         | tiling
-        | {"PACKED": packed, "IN_PLACE": in_place, "CLEARS": op.ragged == "rows" and not epilogue.masks},
+        | {
+            "WORDS": int(words),
+            "PACKED": packed,
+            "IN_PLACE": in_place,
+            "CLEARS": op.ragged == "rows" and not epilogue.masks,
+        },
         includes=epilogue.includes,
     )
+
+
+def _is_packed(right: Matrix, op: MatMul) -> bool:
+    return right.values.is_constant and right.stack.size == 1 and op.ragged != "k"
 
 
 def _block(target: Target, bands: int, panels: int, most: int) -> int:
@@ -65,11 +87,13 @@ def _block(target: Target, bands: int, panels: int, most: int) -> int:
     return min(range(1, min(panels, max(1, most)) + 1), key=cost)
 
 
-def _tile(target: Target, rows: int, columns: int, tallest: int, only: int | None = None) -> tuple[int, int]:
+def _tile(
+    target: Target, words: Words, rows: int, columns: int, tallest: int, only: int | None = None
+) -> tuple[int, int]:
     """The rows and the vectors of the fastest register tile, or of that with `only` so many vectors."""
     _, tall, vectors = min(
         (ceil_div(columns, vectors * target.width) * ceil_div(rows, tall) * step_cycles(tall, vectors), tall, vectors)
-        for vectors, most in register_tiles(target, columns)
+        for vectors, most in register_tiles(target, columns, words)
         for tall in range(1, min(rows, most, tallest) + 1)
         if only in (None, vectors)
     )

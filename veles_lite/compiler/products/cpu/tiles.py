@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from veles_lite.compiler.products.operands import Words
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import ceil_div, round_up
 
@@ -13,10 +14,11 @@ def registers(target: Target) -> int:
     return 32 if target.width == 16 else 16
 
 
-def register_tiles(target: Target, filters: int) -> Iterator[tuple[int, int]]:
+def register_tiles(target: Target, filters: int, words: Words = Words.FLOATS) -> Iterator[tuple[int, int]]:
     """Each tile that fits the registers: its vectors of filters, and the most values to multiply them by."""
+    widening = words.length == 4 and words.name.lower() not in target.dots
     for vectors in range(1, min(4, ceil_div(filters, target.width)) + 1):
-        yield vectors, (registers(target) - 1 - vectors) // vectors
+        yield vectors, (registers(target) - 1 - vectors - widening * (3 + vectors)) // vectors
 
 
 def step_cycles(values: int, vectors: int) -> float:

@@ -46,7 +46,7 @@ class _Squares(NamedTuple):
         """For one vector of one square, in either direction."""
         return self.points * (3 if self.points == 16 else 5)
 
-    def constants(self) -> dict[str, object]:
+    def constants(self) -> dict[str, int]:
         down, across = self.grid
         return {"SIDE": self.side, "TAPS": self.geometry.y.kernel, "SQUARES_DOWN": down, "SQUARES_ACROSS": across}
 
@@ -83,7 +83,7 @@ def correlate(
     )  # fmt: skip
 
 
-def gradient_cycles(target: Target, geometry: Correlation, delta: Images) -> float:
+def gradient_cycles(target: Target, geometry: Correlation, source: Images, delta: Images) -> float:
     return min((_gradient_tile(target, squares)[0] for squares in _cuts(geometry)), default=math.inf)
 
 

@@ -1,0 +1,42 @@
+"""Turns bfloat16 operands into words of two neighbours along K. See ocl/cpu/words.cl and pairs.cl."""
+
+import math
+from collections.abc import Generator
+from dataclasses import replace
+
+from veles_lite.array import Array
+from veles_lite.compiler.layouts import Run
+from veles_lite.compiler.products.operands import Images, Matrix, Words, is_narrow
+from veles_lite.devices.device import Target
+from veles_lite.kernels.launch import Launch, ceil_div, spread
+from veles_lite.ops.products import MatMul
+
+
+def paired(target: Target, matrix: Matrix, live: Array | None, op: MatMul) -> Generator[Launch, None, Matrix]:
+    """Its columns are K. Where its pairs lie side by side already, it takes no launch."""
+    whole = op.ragged != "k" and not op.k_per_sample
+    if is_narrow(matrix.values) and whole and (words := matrix.in_words(Words.BFLOAT16)):
+        return words
+    lines, half, across = matrix.rows, ceil_div(matrix.columns, 2), matrix.transposed
+    values = Array.temporary([half, lines] if across else [lines, half])
+    constants = {"LINES": lines, "DEPTH": matrix.columns, "START": matrix.stack.offset, "ACROSS_LINES": across}
+    constants |= {"LINE_STEP": matrix.down.stride, "DEPTH_STEP": matrix.across.stride}
+    constants |= {"NARROW": is_narrow(matrix.values), "RAGGED_DEPTH": op.ragged == "k"}
+    yield Launch(
+        "cpu/pairs.cl",
+        grid=spread(target, values.shape[0], ceil_div(2048, values.shape[1])),
+        reads=[matrix.values, live],
+        writes=[values],
+        constants=constants | {"DEPTH_PER_SAMPLE": op.k_per_sample},
+    )
+    runs = (Run(lines, 1), Run(half, lines)) if across else (Run(lines, half), Run(half, 1))
+    return Matrix(values, *runs, words=Words.BFLOAT16)
+
+
+def paired_samples(
+    target: Target, images: Images, batch: int, shape: tuple[int, ...], live: Array
+) -> Generator[Launch, None, Images]:
+    """For a weight gradient, whose K runs over the batch."""
+    size = math.prod(shape)
+    words = yield from paired(target, Matrix(images.values, Run(size, 1), Run(batch, size)), live, MatMul(1))
+    return replace(images, values=words.values, words=Words.BFLOAT16)

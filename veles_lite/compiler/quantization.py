@@ -1,0 +1,110 @@
+"""The pass for int8 prediction.
+
+Constant weights get a scale for each output channel. Activations get a scale and a zero point as they come: for each
+row of a matrix product, and for each sample of a convolution. So no sample's result depends on the rest of its batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from veles_lite.compiler.constants import Constants
+from veles_lite.compiler.graph import Graph, unviewed
+from veles_lite.devices.device import Target
+from veles_lite.ops import elementwise
+from veles_lite.ops.convolution import Conv
+from veles_lite.ops.elementwise import astype, maximum, minimum, where
+from veles_lite.ops.gathering import Gather
+from veles_lite.ops.graph import FLOAT, INT, Node, Value, emit
+from veles_lite.ops.leaves import Constant
+from veles_lite.ops.narrow import IntegerConv, IntegerMatMul
+from veles_lite.ops.products import MatMul
+from veles_lite.ops.reductions import Reduce
+from veles_lite.ops.views import moveaxis, with_shape
+
+# With fewer inputs, such as a picture's colours, rounding them costs accuracy and saves little.
+_FEWEST_INPUTS = 16
+# Beyond this, 255 × 127 × K could pass the largest int32.
+_MOST_INPUTS = 2**16
+_LEAST_SCALE = 1e-30
+
+
+class _Levels(NamedTuple):
+    """x ≈ (levels - zero) × scale"""
+
+    levels: Value
+    zero: Value
+    scale: Value
+
+
+def quantize(graph: Graph, constants: Constants, target: Target | None) -> Graph:
+    """The graph is simplified, and must not be again: that would fold the bytes back into floats."""
+    lowest = -128 if target and "int8" in target.dots else 0
+    known: dict[tuple[Value, int], _Levels] = {}
+
+    def rule(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
+        match node.op, inputs:
+            case Gather(axis=0, along=False), [table, indices] if _is_a_table(table):
+                return [_rows(node, constants, table, indices)]
+            case MatMul(k_per_sample=0, ragged=None | "rows"), [x, weights, *_] if weights.ndim == 2:
+                first = x.ndim - 1
+            case Conv(groups=1, transposed=False), [x, weights]:
+                first = 1
+            case _:
+                return None
+        if not _is_constant(weights) or _is_constant(x) or weights.shape[-2] < _FEWEST_INPUTS:
+            return None
+        if (x, first) not in known:
+            known[x, first] = _levels(x, tuple(range(first, x.ndim)), lowest)
+        in_words = weights.shape[-2] % 4 == 0 and weights.size // weights.shape[-1] <= _MOST_INPUTS
+        in_words &= node.scope.on_host or (target is not None and target.shapes == "cpu")
+        return [_product(node, constants, known[x, first], inputs, in_words)]
+
+    return graph.rewritten(rule)
+
+
+def _levels(x: Value, axes: tuple[int, ...], lowest: int) -> _Levels:
+    """Zero is one of the 256, so padding and a ReLU's zeros stay exact. NaN passes on through the scale."""
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    low, high = minimum(emit(Reduce("min", axes), [x], shape), 0), maximum(emit(Reduce("max", axes), [x], shape), 0)
+    scale = maximum(high / 255 - low / 255, _LEAST_SCALE)
+    inverse = 1 / scale
+
+    def level(unrounded: Value, zero: Value | int) -> Value:
+        whole = elementwise.round(unrounded) + zero
+        return where(whole >= lowest, where(whole < lowest + 255, whole, lowest + 255), lowest)
+
+    zero = level(-low * inverse, lowest)
+    return _Levels(astype(level(x * inverse, zero), np.int8 if lowest else np.uint8), zero, scale)
+
+
+def _product(node: Node, constants: Constants, x: _Levels, inputs: Sequence[Value], in_words: bool) -> Value:
+    """Without a kernel for words of four bytes, the same whole numbers are multiplied as floats."""
+    (levels, scales, totals), op, result = constants.quantized(inputs[1]), node.op, node.outputs[0].type
+    if not in_words:
+        operands = [astype(x.levels, FLOAT) - x.zero, astype(moveaxis(levels, 0, -1), FLOAT)]
+        return emit(op, [*operands, *inputs[2:]], *result) * x.scale * scales
+    if isinstance(op, Conv):
+        sums = emit(IntegerConv(op.window, 1), [x.levels, levels, astype(x.zero, INT)], *result)
+    else:
+        assert isinstance(op, MatMul)
+        sums = emit(IntegerMatMul(ragged=op.ragged), [x.levels, levels.T, *inputs[2:]], *result)
+    return (sums - x.zero * totals) * x.scale * scales
+
+
+def _rows(node: Node, constants: Constants, table: Value, indices: Value) -> Value:
+    """An embedding has a scale for each row, as a product with its transpose does, which then shares its bytes."""
+    (levels, scales, _), shape = constants.quantized(table.T), node.outputs[0].shape
+    own = emit(node.op, [with_shape(scales, (table.shape[0], 1)), indices], (*shape[:-1], 1))
+    return astype(emit(node.op, [levels, indices], shape, levels.dtype), FLOAT) * own
+
+
+def _is_a_table(value: Value) -> bool:
+    return _is_constant(value) and value.ndim == 2 and value.shape[1] >= _FEWEST_INPUTS and value.shape[1] % 4 == 0
+
+
+def _is_constant(value: Value) -> bool:
+    return value.dtype == FLOAT and isinstance(unviewed(value).node.op, Constant)

@@ -1,0 +1,83 @@
+"""The pass for bfloat16: it rounds the operands of products, and the results that a backward pass keeps.
+
+A rounded value is still a float to every other pass. Where the target multiplies pairs, it is stored in 16 bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from veles_lite.compiler.graph import Graph, copied
+from veles_lite.ops.assembly import Assemble
+from veles_lite.ops.convolution import Conv, WeightGradient
+from veles_lite.ops.elementwise import Elementwise
+from veles_lite.ops.graph import FLOAT, Node, Value, emit
+from veles_lite.ops.narrow import ROUND_TO_BFLOAT16
+from veles_lite.ops.pooling import Unpool
+from veles_lite.ops.products import MatMul
+from veles_lite.ops.reductions import Reduce
+from veles_lite.ops.views import View
+
+_Product = Conv | WeightGradient | MatMul
+
+
+def round_to_bfloat16(graph: Graph) -> Graph:
+    products = [node for node in graph.nodes if isinstance(node.op, _Product)]
+    operands = {source for node in products for value in node.inputs[:2] for source in _sources(value)}
+    # All their users see these rounded, so that no kernel stores them twice.
+    stored = {value for value in operands if isinstance(value.node.op, Elementwise)}
+    stored |= {node.outputs[0] for node in products if _is_kept(graph, node, stored)}
+    known: dict[Value, Value] = {}
+
+    def rounded(value: Value) -> Value:
+        if value not in known:
+            node, moved = value.node, _moved(value.node)
+            if moved:
+                known[value] = emit(node.op, [*map(rounded, node.inputs[:moved]), *node.inputs[moved:]], *value.type)
+            else:
+                known[value] = value if node.op == ROUND_TO_BFLOAT16 else emit(ROUND_TO_BFLOAT16, [value], *value.type)
+        return known[value]
+
+    def rule(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        if isinstance(node.op, _Product):
+            inputs = [*map(rounded, inputs[:2]), *inputs[2:]]
+        outputs = copied(node, inputs)
+        return [rounded(outputs[0])] if node.outputs[0] in stored else outputs
+
+    return graph.rewritten(rule)
+
+
+def _moved(node: Node) -> int:
+    """How many of its inputs the node only moves. Rounding goes before that, where kernels expect it."""
+    if isinstance(node.op, Assemble):
+        return 0 if node.op.fill else len(node.inputs)
+    return int(isinstance(node.op, View) or (isinstance(node.op, Unpool) and not node.op.window.overlaps))
+
+
+def _sources(value: Value) -> Iterator[Value]:
+    if moved := _moved(value.node):
+        for source in value.node.inputs[:moved]:
+            yield from _sources(source)
+    else:
+        yield value
+
+
+def _is_kept(graph: Graph, product: Node, operands: set[Value]) -> bool:
+    """Whether a backward pass needs its result, which otherwise only passes through an activation or a batch norm.
+
+    What feeds a layer norm, attention, a pool or the loss stays as it is.
+    """
+    waiting, seen, kept, leads_on = [*product.outputs], set[Node](), False, False
+    while waiting:
+        if (value := waiting.pop()) in operands:
+            leads_on = True
+            continue
+        for user in graph.users[value]:
+            if user.scope.region != product.scope.region:
+                kept = True
+            elif user.outputs and not isinstance(user.op, Elementwise | View | Reduce):
+                return False
+            elif user not in seen:
+                seen.add(user)
+                waiting += (result for result in user.outputs if result.dtype == FLOAT)
+    return kept and leads_on

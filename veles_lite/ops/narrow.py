@@ -1,0 +1,38 @@
+"""Operations in bfloat16 and int8. Only the compiler's passes make them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from veles_lite.array import Values
+from veles_lite.ops.convolution import Conv
+from veles_lite.ops.elementwise import Elementwise
+from veles_lite.ops.graph import FLOAT, Node
+from veles_lite.ops.products import MatMul
+
+BFLOAT16_BITS = np.dtype(np.int16)
+"""The type of an array that holds such values in 16 bits."""
+ROUND_TO_BFLOAT16 = Elementwise("round_to_bfloat16", lambda x: x.astype(FLOAT).astype(ml_dtypes.bfloat16))
+
+
+@dataclass(frozen=True)
+class IntegerMatMul(MatMul):
+    """Of bytes, whose exact sums it gives as floats. Both operands have their K, a multiple of 4, side by side."""
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        return super().compute(node, *(operand.astype(float) for operand in inputs[:2]), *inputs[2:])
+
+
+@dataclass(frozen=True)
+class IntegerConv(Conv):
+    """The same for a convolution, with its weights' filters first. Its third input is what pads each sample."""
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        x, weights, padding = (operand.astype(float) for operand in inputs)
+        weights = np.moveaxis(weights, 0, -1)
+        totals = weights.reshape(-1, weights.shape[-1]).sum(axis=0)
+        sums: Values = super().compute(node, x - padding, weights) + padding * totals
+        return sums

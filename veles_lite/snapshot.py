@@ -1,6 +1,7 @@
 """The file itself: safetensors, with our JSON and a checksum in its metadata."""
 
 import json
+import logging
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
@@ -20,6 +22,8 @@ FORMAT = 2
 CONSTANTS = "/constants/"
 """How the keys of recorded constants begin. Those may be infinite, as a mask is."""
 _KEY, _CHECKSUM_KEY = "veles_lite", "veles_lite_crc32"
+_HALVES = (np.float16, ml_dtypes.bfloat16)
+_LOG = logging.getLogger("veles_lite.data")
 
 
 @dataclass(frozen=True)
@@ -54,9 +58,15 @@ def read_snapshot(path: Path) -> Snapshot:
                 tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is no mapping)
     except safetensors.SafetensorError as error:
         raise BadFormatError(f"{path} is truncated or damaged ({error}). Copy it again.") from None
-    if _checksum(metadata[_KEY], tensors) != metadata.get(_CHECKSUM_KEY):
+    halves = {key: values.astype(np.float32) for key, values in tensors.items() if values.dtype in _HALVES}
+    if _checksum(metadata[_KEY], tensors) == metadata.get(_CHECKSUM_KEY):
+        return Snapshot(facts, tensors)
+    if not halves:
         raise BadFormatError(f"{path} is damaged: its checksum is wrong. Copy it again.")
-    return Snapshot(facts, tensors)
+    if not (widened := Snapshot(facts, tensors | halves)).finite:
+        raise BadFormatError(f"{path} was converted to 16 bits, and some of its values overflowed. Use bfloat16.")
+    _LOG.warning("%s was converted to 16 bits, so its checksum can't show whether it is whole.", path)
+    return widened
 
 
 def is_foreign(path: Path) -> bool:

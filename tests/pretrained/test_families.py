@@ -58,6 +58,13 @@ def test_texts(tmp_path, family, head, settings):
     twin, tokenizer = saved(tmp_path, family, head, **settings)
     check_texts(model := u.load_model(tmp_path, "numpy"), twin, tokenizer)
     assert "id2label" not in settings or model.classes == ("a", "b", "c")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_weights_in_16_bits(tmp_path, dtype):
+    twin, tokenizer = saved(tmp_path, "Bert", "Model")
+    twin.to(dtype).save_pretrained(tmp_path)
+    check_texts(u.load_model(tmp_path, "numpy"), twin.float(), tokenizer)
     tokenizer.save_pretrained(tmp_path)  # now from tokenizer.json
     check_texts(u.load_model(tmp_path / "model.safetensors", "numpy"), twin, tokenizer)
 

@@ -141,7 +141,7 @@ class _Parser:
         if proto.sparse_initializer:
             raise BadFormatError("it has sparse initializers, which veles-lite doesn't read.")
         _require_text(part.name for parts in (proto.input, proto.output, proto.initializer) for part in parts)
-        constants = {tensor.name: _array(tensor) for tensor in proto.initializer if tensor.name not in held}
+        constants = {tensor.name: values_of(tensor) for tensor in proto.initializer if tensor.name not in held}
         inputs = [given.name for given in proto.input if given.name not in constants and given.name not in held]
         outputs, own = [given.name for given in proto.output], {*inputs, *constants, *held}
         nodes = self._sorted(proto.node, opsets, bound, {*outer, *own}, outputs)
@@ -229,7 +229,7 @@ def _value(attribute: AttributeProto) -> Any:
         if isinstance(value, list):
             return [*map(plain, value)]
         if isinstance(value, TensorProto):
-            return _array(value)
+            return values_of(value)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     try:
@@ -238,7 +238,7 @@ def _value(attribute: AttributeProto) -> Any:
         raise BadFormatError(f"it is damaged: its attribute {attribute.name!r} has no value.") from None
 
 
-def _array(tensor: TensorProto) -> Values:
+def values_of(tensor: TensorProto) -> Values:
     # Reading it would open whichever file it names.
     if tensor.data_location == TensorProto.EXTERNAL:
         raise BadFormatError(f"its tensor {tensor.name!r} is in a data file that wasn't loaded.")

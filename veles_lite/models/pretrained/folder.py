@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import ml_dtypes  # noqa: F401 (it teaches numpy bfloat16)
 import numpy as np
 import safetensors.numpy
 
@@ -65,8 +66,8 @@ class Folder:
             )
         try:
             found = [item for file in files for item in safetensors.numpy.load_file(file).items()]
-        except TypeError as error:
-            raise BadFormatError(f"its weights must be float32 or float16 ({error}).") from None
+        except (TypeError, AttributeError) as error:
+            raise BadFormatError(f"its weights must be float32, float16 or bfloat16 ({error}).") from None
         except (OSError, safetensors.SafetensorError) as error:
             raise BadFormatError(f"its weights are truncated or damaged ({error}). Copy them again.") from None
         return {_modern(key.removeprefix(self.prefix)): values for key, values in found}

@@ -11,9 +11,13 @@ import pytest
 import ziglang
 from backends import unavailable
 from emulated import EmulatedDevice
+from precision_cases import PRODUCTS, QUANTIZED, check_bfloat16, check_int8
 
-from veles_lite import Workflow, open_device
+from veles_lite import Array, Workflow, open_device
 from veles_lite.benchmark import NETS
+from veles_lite.compiler import products
+from veles_lite.compiler.layouts import Run
+from veles_lite.compiler.products.operands import Epilogue, Matrix, Words
 from veles_lite.devices.cpu import toolchain as toolchains
 from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.devices.cpu.toolchain import Toolchain
@@ -28,6 +32,7 @@ PROCESSORS = {
     "avx2": ("x86_64", "haswell", "Haswell-v4", 8),
     "sse": ("x86_64", "nehalem", "Nehalem", 4),
 }
+WITH_DOTS = {"arm with dots": ("aarch64", "neoverse-v1+nosve", "max", 4)}
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +41,7 @@ def emulated(tmp_path_factory):
 
     def device(name):
         if name not in devices:
-            devices[name] = EmulatedDevice(*PROCESSORS[name][:3], tmp_path_factory.mktemp(name))
+            devices[name] = EmulatedDevice(*(PROCESSORS | WITH_DOTS)[name][:3], tmp_path_factory.mktemp("qemu"))
         return devices[name]
 
     yield device
@@ -56,6 +61,50 @@ def matrix():
 def test_parity_under_emulation(emulated, name, case):
     assert emulated(name).target.width == PROCESSORS[name][3]
     assert case.check(emulated(name)) <= 1e-4
+
+
+@pytest.mark.parametrize(
+    ("check", "case"), [*((check_bfloat16, case) for case in PRODUCTS), *((check_int8, case) for case in QUANTIZED)]
+)
+def test_arms_dot_products_under_emulation(emulated, check, case):
+    assert emulated("arm with dots").target.dots == {"bfloat16", "int8"}
+    check(case, emulated("arm with dots"))
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_int8_without_a_dot_product_under_emulation(emulated, name):
+    assert not emulated(name).target.dots
+    check_int8("padded conv", emulated(name))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "processor", "words", "instruction"),
+    [
+        ("x86_64", "znver4", Words.BFLOAT16, r"vdpbf16ps\s+%zmm"),
+        ("x86_64", "icelake-server", Words.UINT8, r"vpdpbusd\s+%zmm"),
+        ("x86_64", "alderlake", Words.UINT8, r"\{vex\}\s+vpdpbusd\s+%ymm"),
+        ("x86_64", "haswell", Words.UINT8, r"vpmaddwd.*%ymm"),
+        ("aarch64", "neoverse-v1", Words.BFLOAT16, "bfdot"),
+        ("aarch64", "neoverse-n1", Words.INT8, "sdot"),
+    ],
+)
+def test_products_use_the_processors_instruction(architecture, processor, words, instruction, tmp_path):
+    """qemu has no AVX-512 and no VNNI, so this is all that can be shown of those on other processors."""
+    device = CPUDevice(Toolchain(architecture, "linux", processor))
+    assert (words.name.lower() in device.target.dots) == (processor != "haswell")
+    side = Matrix(Array.zeros([96, 96]), Run(96, 96), Run(96, 1), words=words)
+    (launch,) = products.matmul(
+        device.target, side, side, Epilogue(value="sum", rank="(x)", output=Array.zeros([96, 96]))
+    )
+    (file := tmp_path / "kernel.so").write_bytes(device.compile(kernel_source(launch, "cpu", device.target)))
+    assert (
+        len(
+            re.findall(
+                instruction, objdump(file, "-d", "--mattr=+bf16,+dotprod" if architecture == "aarch64" else "-C")
+            )
+        )
+        >= 8
+    )
 
 
 def test_the_emulator_would_refuse_an_instruction_too_new(tmp_path, monkeypatch):
@@ -84,17 +133,21 @@ def sources_of(flow, device):
     return {kernel_source(launch, "cpu", device.target) for launch in launches}
 
 
+def objdump(file, *options):
+    if not (program := shutil.which("llvm-objdump")):
+        unavailable("llvm-objdump is not installed")
+    return subprocess.run([program, *options, file], capture_output=True, text=True, check=True).stdout
+
+
 def listing(binary, folder):
     """The format, and the names that it exports and imports."""
-    if not (objdump := shutil.which("llvm-objdump")):
-        unavailable("llvm-objdump is not installed")
     (folder / "library").write_bytes(binary)
     options = (
         ["--private-headers"]
         if binary[:2] == b"MZ"
         else ["--macho", "--private-header", "--exports-trie", "--bind", "--lazy-bind"]
     )
-    return subprocess.run([objdump, *options, folder / "library"], capture_output=True, text=True, check=True).stdout
+    return objdump(folder / "library", *options)
 
 
 SYSTEMS = [

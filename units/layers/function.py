@@ -11,6 +11,7 @@ import numpy as np
 from veles_lite.array import Array, Values, as_numbers
 from veles_lite.compiler.executable import Executable, Options
 from veles_lite.compiler.memory import Arena
+from veles_lite.compiler.precision import Precision
 from veles_lite.compiler.tracing import Trace
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, blame
@@ -123,6 +124,7 @@ class FunctionCalls:
         device: Device,
         training: bool,
         carry: bool | None,
+        precision: Precision = "float32",
     ) -> Any:
         values = {key: as_numbers(part, f"The {key or 'input'}") for key, part in as_parts(x).items()}
         if not all(part.shape and part.size for part in values.values()):
@@ -131,9 +133,9 @@ class FunctionCalls:
         kinds = kinds_of(x, values, dtype, floats=True)
 
         def build(device: Device) -> None:
-            self._function = Function(apply, kinds, Options(device, dtype=dtype), mode)
+            self._function = Function(apply, kinds, Options(device, dtype=dtype, precision=precision), mode)
 
-        setup = device, kinds, training, carry
+        setup = device, kinds, training, carry, precision
         if (setup, settings()) != self._setup:
             self._setup = self._function = None
             with_fallback(device, build)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Self, overload
 
 from veles_lite.array import Array, as_numbers
+from veles_lite.compiler.precision import require_precision
 from veles_lite.devices.device import Device
 from veles_lite.errors import GraphError, blame
 from veles_lite.flow.checks import check_demands
@@ -114,7 +115,8 @@ class Composite(Workflow):
             opened = self._calls.open(device or calls.device or getattr(layers[0].workflow, "device", None))
             training = not any(layer.serves_a_workflow() for layer in layers) if training is None else training
             self._was_called = True
-            return calls.forward(self._network.apply, self._cache_key, x, opened, training, carry)
+            require_precision(self.precision, training=True)
+            return calls.forward(self._network.apply, self._cache_key, x, opened, training, carry, self.precision)
 
     def one(self, x: Batch, device: Device | str | None = None, **modes: Any) -> Any:
         """The output for a single sample, by default in evaluation."""

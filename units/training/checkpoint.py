@@ -141,7 +141,8 @@ def _in_our_epochs(run: dict[str, Any], training: Training) -> dict[str, Any]:
 
 def _stepping(training: Training) -> dict[str, object]:
     ema = training.average and training.average.decay
-    return {"shuffle": training.loader.shuffle, "accumulate": training.accumulator.batches, "ema": ema}
+    batches = {"shuffle": training.loader.shuffle, "accumulate": training.accumulator.batches}
+    return {**batches, "ema": ema, "precision": training.precision}
 
 
 def _other_arrays(training: Training) -> dict[str, Array]:
@@ -161,7 +162,8 @@ def _difference(training: Training, facts: dict[str, Any], weights_exist: bool) 
             return f"its {role} is {facts[role]['type']}, but here it is {ours['type']}"
     if change := changed_setting(facts["loss"]["settings"], loss["settings"]):
         return f"its loss {change}"
-    ours, before_format_2 = {"batch_size": training.batch_size, **_stepping(training)}, {"accumulate": 1, "ema": None}
+    ours = {"batch_size": training.batch_size, **_stepping(training)}
+    before_format_2 = {"accumulate": 1, "ema": None, "precision": "float32"}
     if change := changed_setting({name: (before_format_2 | run)[name] for name in ours}, ours):
         return f"it {change}"
     for split, now in _fingerprints(training.data).items():

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from veles_lite.array import Array, Values
+from veles_lite.compiler.precision import TrainingPrecision
 from veles_lite.devices.device import Device
 from veles_lite.errors import GraphError
 from veles_lite.files import replace_file
@@ -146,15 +147,17 @@ class Training(Workflow):
         tensorboard: bool = False,
         progress: bool | None = None,
         callback: Callable[[Epoch], object] | None = None,
+        precision: TrainingPrecision | None = None,
     ) -> History:
         """Initialize, train, and return a record for each epoch. Layers that have weights start from them.
 
         `out` gets figures, snapshots and a report. With `resume`, the run in it goes on, with its own seed.
         `progress` shows the layers and each epoch: by default on a terminal or in a notebook.
-        `callback` gets each epoch's record.
+        `callback` gets each epoch's record. `precision` is "float32" or "bfloat16", and is remembered as an attribute.
         """
         self.recorder.out, self.recorder.resume, self.recorder.tensorboard = out, resume, tensorboard
         self.seed, self.fuse, self.snapshotter.seconds = seed, fuse, snapshot_seconds
+        self.precision = self.precision if precision is None else precision
         self.decision.callback = callback or self.decision.callback
         if self.ranks.leads and (sys.stdout.isatty() or in_a_notebook() if progress is None else progress):
             self._fit_aloud(device)
@@ -305,7 +308,7 @@ class Training(Workflow):
         signature = Signature.of(self.data)
         self._model = self._model or Model(
             self.flat_network, self.loss, signature, self.device, self.batch_size, self.fuse
-        )
+        ).in_precision(self.precision)
         return self._model
 
     def why_not_alone(self) -> str | None:

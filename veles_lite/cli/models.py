@@ -13,6 +13,7 @@ from veles_lite.cli import predictions
 from veles_lite.cli.failures import reported
 from veles_lite.cli.options import DeviceSpec, Threads
 from veles_lite.cli.workflow_file import run_file
+from veles_lite.compiler.precision import Precision
 from veles_lite.devices.device import Device
 from veles_lite.errors import VelesError
 from veles_lite.models.ensemble import Ensemble
@@ -39,6 +40,7 @@ MissingOption = Annotated[
 DecimalOption = Annotated[
     Literal[".", ","] | None, typer.Option(help="A table's decimal sign, where it can't be seen.")
 ]
+PrecisionOption = Annotated[Precision, typer.Option(help="What the products multiply in.")]
 EncodingOption = Annotated[str | None, typer.Option(help="A table's encoding, if not UTF-8.")]
 
 
@@ -58,12 +60,13 @@ def predict(
     encoding: EncodingOption = None,
     threads: Threads = None,
     input_range: InputRange = None,
+    precision: PrecisionOption = "float32",
 ) -> None:
     """Print a model's predictions, or the average of several models'."""
     with reported():
         _require_new(out)
         models, inputs = _models_first([snapshot, *inputs])
-        model = _load(models, open_device(device, threads=threads), workflow, shape, input_range)
+        model = _load(models, open_device(device, threads=threads), workflow, shape, input_range, precision)
         names, values = model.named_predictions(inputs, Dialect(missing, decimal, encoding))
         results = zip(names, itertools.chain([first := next(values)], values), strict=True)
         if isinstance(first, dict) and (out.suffix.lower() if out else f".{format}") != ".jsonl":
@@ -91,13 +94,14 @@ def evaluate(
     encoding: EncodingOption = None,
     threads: Threads = None,
     input_range: InputRange = None,
+    precision: PrecisionOption = "float32",
 ) -> None:
     """Score a model on labelled data, or the average of several models."""
     with reported():
         models, data = _models_first([snapshot, *data])
         if len(data) > 1:
             raise VelesError(f"evaluate takes one set of data after its models, not {' and '.join(data)}.")
-        model = _load(models, open_device(device, threads=threads), workflow, shape, input_range)
+        model = _load(models, open_device(device, threads=threads), workflow, shape, input_range, precision)
         result = model.evaluate(data[0], split=split, label=label, missing=missing, decimal=decimal, encoding=encoding)
         names = [] if result.confusion is None else model.signature.class_names(len(result.confusion))
         if format == "text":
@@ -117,12 +121,13 @@ def generate(
     device: DeviceSpec = "auto",
     workflow: OwnUnits = None,
     threads: Threads = None,
+    precision: PrecisionOption = "float32",
 ) -> None:
     """Print a prompt, and then what a language model writes after it."""
     with reported():
         if workflow is not None:
             run_file(workflow)
-        model = load_model(snapshot, open_device(device, threads=threads))
+        model = load_model(snapshot, open_device(device, threads=threads), precision=precision)
         pieces = model.generate(prompt, tokens=tokens, temperature=temperature, top_k=top_k, seed=seed)
         for piece in itertools.chain([prompt], pieces, "\n"):
             print(piece, end="", flush=True)
@@ -157,7 +162,12 @@ def _models_first(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _load(
-    models: list[str], device: Device, workflow: str | None, shape: str | None, input_range: str | None
+    models: list[str],
+    device: Device,
+    workflow: str | None,
+    shape: str | None,
+    input_range: str | None,
+    precision: Precision,
 ) -> Model | Ensemble:
     if workflow is not None:
         run_file(workflow)
@@ -167,7 +177,7 @@ def _load(
     if input_range is not None and not re.fullmatch(r"-?\d+(\.\d+)?,-?\d+(\.\d+)?", input_range):
         raise VelesError(f"--input-range takes two numbers with a comma between them, not {input_range!r}.")
     ends = None if input_range is None else [*map(float, input_range.split(","))]
-    return load_model(models if models[1:] else models[0], device, shape=sizes, input_range=ends)
+    return load_model(models if models[1:] else models[0], device, shape=sizes, input_range=ends, precision=precision)
 
 
 def _print_scores(result: Evaluation, names: list[str]) -> None:

@@ -12,6 +12,7 @@ import typer
 from veles_lite.cli.failures import reported
 from veles_lite.cli.options import DeviceSpec, Replay, Settings, Threads, WorkflowName
 from veles_lite.cli.workflow_file import load_workflow
+from veles_lite.compiler.precision import TrainingPrecision
 from veles_lite.errors import VelesError
 from veles_lite.flow.workflow import Workflow
 from veles_lite.units import Recorder, Training
@@ -37,6 +38,7 @@ def run(
     profile: Annotated[bool, typer.Option("--profile", help="Time each unit. This slows the run.")] = False,
     threads: Threads = None,
     show_kernels: Annotated[bool, typer.Option("--show-kernels", help="List launches and generated code.")] = False,
+    precision: Annotated[TrainingPrecision | None, typer.Option(help="What the products multiply in.")] = None,
 ) -> None:
     """Run a workflow. Under mpiexec, the ranks share each batch."""
     with reported(), (ranks := world()).together(), _only_the_leader_prints(ranks):
@@ -53,6 +55,9 @@ def run(
             training.snapshotter.seconds = snapshot_seconds
         console.print(f"Device {display.describe_device(opened)}. {opened.reason}\n")
         flow.seed, flow.fuse = seed, fuse and flow.fuse
+        for unit in (flow, *flow.walk()):
+            if precision and isinstance(unit, Workflow):
+                unit.precision = precision
         with reporters(console, flow) as progress:
             with console.status("Compiling kernels"):
                 flow.initialize(opened)

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from veles_lite.array import Array
 from veles_lite.compiler.executable import Executable, Options, Step
 from veles_lite.compiler.memory import Arena
+from veles_lite.compiler.precision import Precision
 from veles_lite.compiler.tracing import Trace
 from veles_lite.devices.device import Device
 from veles_lite.errors import GraphError, blame
@@ -112,6 +113,13 @@ def key_drawer(unit: Unit, trace: Trace, draws: Callable[[], Array]) -> Callable
     return draw
 
 
+def _precision_of(unit: Unit) -> Precision:
+    """That of the innermost workflow around it that asks for a lower one."""
+    if (flow := unit.workflow) is None:
+        return "float32"
+    return _precision_of(flow) if flow.precision == "float32" else flow.precision
+
+
 class Firing:
     """One unit's share of a plan."""
 
@@ -157,7 +165,7 @@ class Plan:
         in_order: bool = False,
     ) -> None:
         self._regions, self._private, self._lazy, self._in_order = [units, *followers], private, lazy, in_order
-        self._options = Options(units[0].device, fuse, units[0].host_dtype())
+        self._options = Options(units[0].device, fuse, units[0].host_dtype(), precision=_precision_of(units[0]))
         self._flag, self._arena = units[0].training_flag(), Arena() if fuse and not lazy else None
         self._variants: dict[bool, _Variant] = {}
         self._firings: list[Firing] = []

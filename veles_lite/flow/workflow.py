@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING
 
+from veles_lite.compiler.precision import TrainingPrecision, require_precision, warn_if_no_faster
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, blame, suggest
 from veles_lite.flow import graph as graphs
@@ -56,6 +57,8 @@ class Workflow(Unit):
         self.end_point = EndPoint(name="end_point")
         self.start_point.workflow = self.end_point.workflow = self
         self.seed, self.fuse = 0, True
+        self.precision: TrainingPrecision = "float32"
+        """Set it to "bfloat16" before `initialize`, and its layers' products multiply in that."""
         self.profile: dict[Unit, Timing] | None = None
         """Set it to an empty dict, and runs add each unit's time to it."""
         self.profiled_rounds: range | None = None
@@ -110,6 +113,7 @@ class Workflow(Unit):
         if not isinstance(seed, Integral) or seed < 0:
             raise BadFormatError(f"The seed must be a whole number from 0 up, not {seed!r}.")
         self.seed, self.fuse = int(seed), outer.fuse if outer else self.fuse if fuse is None else fuse
+        require_precision(self.precision, training=True)
         self._wiring.ready = False
         units, order = self._survey()
         graphs.check(units, order, self.start_point, self.end_point)
@@ -124,6 +128,8 @@ class Workflow(Unit):
         else:
             with _without_garbage_collection():
                 with_fallback(as_device(device), initialize_all)
+        if outer is None or outer.precision != self.precision:
+            warn_if_no_faster(self.precision, self.device)
         self._wiring.ready = True
         self.follow_links()
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, overload
 
 from veles_lite import settings
+from veles_lite.compiler.precision import Precision, require_precision, warn_if_no_faster
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, VelesError, blame, extra
 from veles_lite.models.ensemble import Ensemble
@@ -32,6 +33,7 @@ def load_model(
     batch_size: int | None = ...,
     shape: Sequence[int] | None = ...,
     input_range: Sequence[float] | None = ...,
+    precision: Precision = ...,
 ) -> Model: ...
 
 
@@ -43,6 +45,7 @@ def load_model(
     batch_size: int | None = ...,
     shape: Sequence[int] | None = ...,
     input_range: Sequence[float] | None = ...,
+    precision: Precision = ...,
 ) -> Ensemble: ...
 
 
@@ -53,20 +56,36 @@ def load_model(
     batch_size: int | None = None,
     shape: Sequence[int] | None = None,
     input_range: Sequence[float] | None = None,
+    precision: Precision = "float32",
 ) -> Model | Ensemble:
     """Open a snapshot, an .onnx file, a pretrained model's folder, or its name such as "distilbert/distilgpt2".
 
     A list of them is an ensemble. Nothing in a file is run as code, so layers with kernels of their own need their
     classes defined first. `shape` is that of one sample, for an ONNX file that leaves it free.
     `input_range` is what an ONNX file wants for black and for white, if not (0, 1).
+    `precision` is "float32", "bfloat16" or "int8". In int8, rounded weights replace the file's at their first use.
     """
+    require_precision(precision, training=False)
     if isinstance(source, list | tuple):
         if not source:
             raise BadFormatError("The list of models is empty.")
-        device = as_device(device)
-        load = partial(load_model, device=device, batch_size=batch_size)
-        of_onnx = partial(load, shape=shape, input_range=input_range)
-        return Ensemble([(str(one), (of_onnx if _is_onnx(one) else load)(one)) for one in source])
+        load, of_onnx = partial(_load, device=as_device(device), batch_size=batch_size), (shape, input_range)
+        models = [load(one, *(of_onnx if _is_onnx(one) else (None, None))) for one in source]
+    else:
+        models = [_load(source, shape, input_range, device=device, batch_size=batch_size)]
+    warn_if_no_faster(precision, models[0].device)
+    models = [model.in_precision(precision) for model in models]
+    return Ensemble([*zip(map(str, source), models, strict=True)]) if isinstance(source, list | tuple) else models[0]
+
+
+def _load(
+    source: Source,
+    shape: Sequence[int] | None,
+    input_range: Sequence[float] | None,
+    *,
+    device: Device | str,
+    batch_size: int | None,
+) -> Model:
     if not isinstance(source, str | os.PathLike):
         raise BadFormatError(f"load_model takes a path or a name, not {source!r}.")
     path, size = Path(source).expanduser(), None if batch_size is None else settings.whole("batch_size", batch_size)

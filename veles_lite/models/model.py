@@ -4,7 +4,7 @@ import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +12,7 @@ from PIL import Image
 
 from veles_lite import settings
 from veles_lite.array import Values, as_numbers
+from veles_lite.compiler.precision import Precision
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, suggest
 from veles_lite.files import replace_file
@@ -62,6 +63,15 @@ class Model:
     def preprocessing(self) -> Preprocessing:
         """For `load_dataset`, to read other images as this model takes them."""
         return self.signature.preprocessing
+
+    @property
+    def precision(self) -> Precision:
+        """What its products multiply in. See `load_model`."""
+        return self.predictor.precision
+
+    def in_precision(self, precision: Precision) -> Self:
+        self.predictor.precision = precision
+        return self
 
     def network(self, until: str | int = -1) -> Composite:
         """Twins of its layers, to train further, up to the one of this name or place. They share its weights.

@@ -4,9 +4,10 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from functools import partial
 
-from veles_lite.array import Array, Values
+from veles_lite.array import Array
 from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.executable import Options
+from veles_lite.compiler.precision import Precision
 from veles_lite.devices.device import Device
 from veles_lite.locks import Lock
 from veles_lite.models.queries import Query
@@ -23,11 +24,12 @@ class Predictor:
 
     def __init__(self, network: Network, device: Device, fuse: bool) -> None:
         self._network, self._device, self._fuse = network, device, fuse
+        self.precision: Precision = "float32"
         self.lock = Lock()
         """For tracing the network."""
         self.functions: OrderedDict[Hashable, Function] = OrderedDict()
         """The least recently used comes first."""
-        self._weights: dict[Array, Values | None] = {}
+        self._weights: dict[Array, int] = {}
         self._constants = Constants()
 
     def function(self, kinds: Mapping[str, Kind], query: Query) -> Function:
@@ -41,15 +43,13 @@ class Predictor:
             return self.functions[key]
 
     def _compile(self, key: Hashable, kinds: Mapping[str, Kind], query: Query, device: Device) -> None:
-        options, apply = Options(device, self._fuse, device.dtype, self._constants), partial(query.apply, self._network)
+        options = Options(device, self._fuse, device.dtype, self._constants, self.precision)
+        apply = partial(query.apply, self._network)
         self.functions[key] = Function(apply, kinds, options, Mode(weights=self._weights))
         self._device = device
 
     def _follow_the_weights(self) -> None:
-        """An array's values on the host are replaced whenever anything writes it."""
-        now = {array: array.read().base for layer in self._network.layers for array in layer.state().values()}
-        if now.keys() != self._weights.keys() or any(
-            self._weights[array] is not values for array, values in now.items()
-        ):
+        now = {array: array.version for layer in self._network.layers for array in layer.state().values()}
+        if now != self._weights:
             self._weights, self._constants = now, Constants()
             self.functions.clear()

@@ -106,6 +106,7 @@ def _settings(training: Training) -> dict[str, object]:
         "ranks": training.ranks.size,
         "monitor": training.decision.monitor,
         "seed": training.seed,
+        "precision": training.precision,
     }
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
 from veles_lite.array import Values, as_numbers
+from veles_lite.compiler.precision import Precision
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, blame, spelt
 from veles_lite.models.imported.base import LOSSES, ImportedModel
@@ -46,6 +47,10 @@ class GraphModel(ImportedModel):
         network = build_network([whole.until(self._ending.scores)])
         super().__init__(network, LOSSES[self._ending.activation](), signature, device, batch_size, pixels)
         self._batching = lru_cache(256)(lambda samples, result: batching_of(self._file, dict(samples), result))
+
+    def in_precision(self, precision: Precision) -> Self:
+        self.session.precision = precision
+        return super().in_precision(precision)
 
     def network(self, until: str | int = -1) -> Composite:
         """Its graph as a layer that shares its weights, up to the tensor of this name."""

@@ -42,7 +42,7 @@ class LayersModel(ImportedModel):
             super().__init__(network.leading_to(source), LOSSES[ending](), signature, device, batch_size, pixels)
         else:
             super().__init__(network, LOSSES[None](), signature, device, batch_size, pixels)
-        self._as_read = {array: array.read() for layer in self.layers for array in layer.state().values()}
+        self._as_read = {array: array.version for layer in self.layers for array in layer.state().values()}
 
     def predict(self, x: Any, **options: Any) -> Any:
         imported = self._imported
@@ -87,7 +87,8 @@ class LayersModel(ImportedModel):
 
     def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The layers have only the first output, and one shape. So the file's graph serves, until they are trained."""
-        if all(array.read().base is values.base for array, values in self._as_read.items()):
+        if all(array.version == version for array, version in self._as_read.items()):
+            self._session.precision = self.precision
             return self._session.run(inputs)
         (x,), names = self._session.checked(inputs, any_batch=True).values(), [*self._session.file.outputs]
         if names[1:]:

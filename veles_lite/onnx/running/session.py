@@ -14,6 +14,7 @@ from veles_lite.array import Array, Values, as_numbers
 from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.executable import Executable, Options
 from veles_lite.compiler.memory import Arena
+from veles_lite.compiler.precision import Precision
 from veles_lite.compiler.tracing import Trace
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, shape_text, suggest
@@ -34,11 +35,12 @@ class Session:
 
     def __init__(self, file: File, weights: Mapping[str, Array], device: Device) -> None:
         self.file, self.weights, self._device = file, weights, device
+        self.precision: Precision = "float32"
         self.programs: OrderedDict[Hashable, Program] = OrderedDict()
         """The least recently used comes first."""
         self._lock, self._folded, self._constants = Lock(), Folded(), Constants()
         self._deciding: set[str] = set()
-        self._versions: list[object] = []
+        self._versions: list[int] = []
         self._compiled = 0
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
@@ -85,7 +87,7 @@ class Session:
         outputs: Sequence[str],
         device: Device,
     ) -> None:
-        trace, options = Trace(), Options(device, True, device.dtype, self._constants)
+        trace, options = Trace(), Options(device, True, device.dtype, self._constants, self.precision)
         feeds = {name: _array_for(x, device) for name, x in inputs.items() if name not in known}
         with trace.at(Scope(on_host=device.backend == "numpy")):
             weights = as_in_the_file(self.file, {name: self._constants.frozen(w) for name, w in self.weights.items()})
@@ -110,9 +112,7 @@ class Session:
             self.programs.popitem(last=False)
 
     def _follow_the_weights(self) -> None:
-        """An array's values on the host are replaced whenever anything writes it."""
-        now: list[object] = [array.read().base for array in self.weights.values()]
-        if [*map(id, now)] != [*map(id, self._versions)]:
+        if (now := [array.version for array in self.weights.values()]) != self._versions:
             self._versions = now
             self._start_anew()
 

@@ -1,0 +1,43 @@
+"""Files in 16 bits, and any file in a lower precision."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from veles_lite.testing import assert_close
+from veles_lite.units import load_model
+
+X = np.random.default_rng(0).standard_normal((3, 16, 6, 6), np.float32)
+
+
+class Gated(nn.Module):
+    """It is no chain of our layers, so it runs as a graph."""
+
+    def forward(self, x):
+        return x * torch.cumsum(x.float(), 1).to(x.dtype).cos()
+
+
+def exported(path, middle, dtype):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Conv2d(16, 20, 3, padding=1), middle(), nn.Flatten(), nn.Linear(720, 5)).to(dtype).eval()
+    torch.onnx.export(net, (torch.zeros(X.shape, dtype=dtype),), path, input_names=["x"], verbose=False)
+    return net.float()(torch.tensor(X)).detach().numpy()
+
+
+@pytest.mark.parametrize("middle", [nn.ReLU, Gated])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_file_in_16_bits_is_computed_in_float32(dtype, middle, tmp_path):
+    expected = exported(tmp_path / "net.onnx", middle, dtype)
+    model = load_model(tmp_path / "net.onnx", "cpu")
+    assert_close(model.predict(X), expected)
+    assert_close(*model.run({"x": X.astype(np.float16)}).values(), expected, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("middle", [nn.ReLU, Gated])
+def test_lower_precisions_reach_layers_and_graphs(middle, tmp_path):
+    expected = exported(tmp_path / "net.onnx", middle, torch.float32)
+    for precision in ("bfloat16", "int8"):
+        model = load_model(tmp_path / "net.onnx", "cpu", precision=precision)
+        for y in (model.predict(X), *model.run({"x": X}).values()):
+            assert assert_close(y, expected, tolerance=0.05) > 1e-4

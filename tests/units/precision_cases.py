@@ -38,12 +38,12 @@ QUANTIZED = {
     "dense": (lambda: [FullyConnected(70), Gelu()], (22, 1200)),
     "dense, one row": (lambda: [FullyConnected(33)], (1, 64)),
     "dense on steps": (lambda: [FullyConnected(19)], (3, 7, 36)),
-    "padded conv": (lambda: [Conv(44, 3, 2, 1), BatchNorm(), Relu()], (3, 11, 12, 20)),
-    "conv, pool": (lambda: [Conv(20, (2, 3), padding=2, dilation=2), MaxPooling(2)], (2, 9, 8, 16)),
-    "1×1": (lambda: [Conv(36, 1)], (3, 9, 7, 40)),
-    "conv on steps": (lambda: [Conv(8, 3, padding=1)], (2, 30, 16)),
+    "padded conv": (lambda: [Conv(44, 3, 2, 1), BatchNorm(), Relu()], (3, 11, 12, 68)),
+    "conv, pool": (lambda: [Conv(20, (2, 3), padding=2, dilation=2), MaxPooling(2)], (2, 9, 8, 72)),
+    "1×1": (lambda: [Conv(36, 1)], (3, 9, 7, 80)),
+    "conv on steps": (lambda: [Conv(8, 3, padding=1)], (2, 30, 76)),
     "odd dense": (lambda: [FullyConnected(9)], (4, 37)),
-    "odd conv": (lambda: [Conv(9, 3, padding=1)], (2, 5, 6, 17)),
+    "odd conv": (lambda: [Conv(9, 3, padding=1)], (2, 5, 6, 67)),
 }
 
 

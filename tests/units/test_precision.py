@@ -21,6 +21,7 @@ from precision_cases import (
 )  # fmt: skip
 
 from veles_lite import Array, BadFormatError, open_device
+from veles_lite.compiler.levels import to_levels
 from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.parity.fused import FusedLayers
 from veles_lite.testing import assert_close
@@ -223,6 +224,15 @@ def test_in_int8_nan_stays_in_its_sample_and_zeros_stay_zeros(device):
     assert not y[0].any()
     assert np.isnan(y[1:3]).all()
     assert_close(y[3], model.predict(x[3:])[0])
+
+
+def test_the_rounding_errors_of_a_convolutions_weights_cancel():
+    weights = np.random.default_rng(0).standard_normal((5, 3, 3, 70), np.float32)
+    levels, scales = to_levels(weights)
+    errors = levels - weights / scales[:, None, None, None]
+    assert np.abs(errors).max() < 1
+    assert np.abs(errors.sum(axis=(1, 2))).max() < 1
+    assert np.abs(errors.sum(axis=(1, 2, 3))).max() <= 0.501
 
 
 def test_an_embedding_and_its_head_share_their_bytes(device):

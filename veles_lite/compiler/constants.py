@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from veles_lite.array import Array, Values
 from veles_lite.compiler.graph import unviewed
+from veles_lite.compiler.levels import from_levels, to_levels
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import FLOAT, Node, Value, emit
 from veles_lite.ops.interpreter import evaluate
@@ -64,14 +65,10 @@ class Constants:
         The floats are let go, and whatever reads them from now on gets them rounded.
         """
         if (key := _recipe(weights.node)) not in self._quantized:
-            values = np.moveaxis(evaluate([weights])[0], -1, 0)
-            rows = values.reshape(len(values), -1)
-            scales = np.abs(rows).max(axis=1) / 127
-            with np.errstate(all="ignore"):  # NaN and infinity pass on through the scale
-                levels = np.nan_to_num(np.rint(rows / scales[:, None])).clip(-127, 127).astype(np.int8, order="C")
-            totals, levels = levels.sum(axis=1).astype(FLOAT), levels.reshape(values.shape)
+            levels, scales = to_levels(np.moveaxis(evaluate([weights])[0], -1, 0))
+            totals = levels.reshape(len(levels), -1).sum(axis=1).astype(FLOAT)
             self._quantized[key] = tuple(map(Constant, (levels, scales, totals)))
-            self._let_go(weights, partial(_expanded, levels, scales))
+            self._let_go(weights, partial(from_levels, levels, scales))
         return [emit(op, (), op.values.shape, op.values.dtype) for op in self._quantized[key]]
 
     def _let_go(self, weights: Value, expand: Callable[[], Values]) -> None:
@@ -84,12 +81,6 @@ class Constants:
             op.source = expand
             if op in self._origins:
                 self._origins[op].compact(expand)
-
-
-def _expanded(levels: Values, scales: Values) -> Values:
-    values: Values = np.moveaxis(levels, 0, -1) * scales
-    values.flags.writeable = False
-    return values
 
 
 def _recipe(node: Node) -> Hashable:

@@ -25,8 +25,9 @@ from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.views import moveaxis, with_shape
 
-# With fewer inputs, such as a picture's colours, rounding them costs accuracy and saves little.
-_FEWEST_INPUTS = 16
+# Products with fewer inputs stay in float32. They hold few weights, and their rounding errors don't average out: in
+# an image network, the first convolutions would cause most of the wrong answers.
+_FEWEST_INPUTS, _FEWEST_CHANNELS = 16, 65
 # Beyond this, 255 × 127 × K could pass the largest int32.
 _MOST_INPUTS = 2**16
 _LEAST_SCALE = 1e-30
@@ -50,12 +51,12 @@ def quantize(graph: Graph, constants: Constants, target: Target | None) -> Graph
             case Gather(axis=0, along=False), [table, indices] if _is_a_table(table):
                 return [_rows(node, constants, table, indices)]
             case MatMul(k_per_sample=0, ragged=None | "rows"), [x, weights, *_] if weights.ndim == 2:
-                first = x.ndim - 1
+                first, fewest = x.ndim - 1, _FEWEST_INPUTS
             case Conv(groups=1, transposed=False), [x, weights]:
-                first = 1
+                first, fewest = 1, _FEWEST_CHANNELS
             case _:
                 return None
-        if not _is_constant(weights) or _is_constant(x) or weights.shape[-2] < _FEWEST_INPUTS:
+        if not _is_constant(weights) or _is_constant(x) or weights.shape[-2] < fewest:
             return None
         if (x, first) not in known:
             known[x, first] = _levels(x, tuple(range(first, x.ndim)), lowest)

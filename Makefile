@@ -25,6 +25,7 @@ bench: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/training_step.py
 	$(BIN)/python benchmarks/inference.py
 	$(BIN)/python benchmarks/text_models.py
+	$(BIN)/python benchmarks/precisions.py
 	$(BIN)/python benchmarks/blocks.py
 	$(BIN)/python benchmarks/scaling.py
 

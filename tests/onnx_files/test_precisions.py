@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from graphs import model_from
 from torch import nn
 
 from veles_lite.testing import assert_close
@@ -41,3 +42,15 @@ def test_lower_precisions_reach_layers_and_graphs(middle, tmp_path):
         model = load_model(tmp_path / "net.onnx", "cpu", precision=precision)
         for y in (model.predict(X), *model.run({"x": X}).values()):
             assert assert_close(y, expected, tolerance=0.05) > 1e-4
+
+
+def test_int8_leaves_integer_products_and_masks_alone():
+    rng = np.random.default_rng(0)
+    weights, mask = rng.integers(-99, 99, (32, 5), np.int8), np.triu(np.full((20, 20), -np.inf, np.float32), 1)
+    text = """net (uint8[N, 32] x, int64[N] i) => (int32[N, 5] y, float[N, 20] z) {
+        y = MatMulInteger (x, weights)  z = Gather (mask, i)
+    }"""
+    model = model_from(text, device="cpu", weights=weights, mask=mask).in_precision("int8")
+    results = model.run({"x": (x := rng.integers(200, size=(3, 32), dtype=np.uint8)), "i": np.array([0, 7, 19])})
+    assert np.array_equal(results["y"], x.astype(int) @ weights)
+    assert np.array_equal(results["z"], mask[[0, 7, 19]])

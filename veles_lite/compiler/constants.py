@@ -35,6 +35,9 @@ class Constants:
             self._origins[self._known[array]] = array
         return emit(self._known[array], (), array.shape, FLOAT if array.dtype.kind == "f" else array.dtype)
 
+    def is_frozen(self, value: Value) -> bool:
+        return unviewed(value).node.op in self._origins
+
     def array(self, value: Value, dtype: DTypeLike) -> Array:
         op = value.node.op
         assert isinstance(op, Constant)

@@ -48,7 +48,7 @@ def quantize(graph: Graph, constants: Constants, target: Target | None) -> Graph
 
     def rule(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
         match node.op, inputs:
-            case Gather(axis=0, along=False), [table, indices] if _is_a_table(table):
+            case Gather(axis=0, along=False), [table, indices] if _is_a_table(table, constants):
                 return [_rows(node, constants, table, indices)]
             case MatMul(k_per_sample=0, ragged=None | "rows"), [x, weights, *_] if weights.ndim == 2:
                 first, fewest = x.ndim - 1, _FEWEST_INPUTS
@@ -58,6 +58,8 @@ def quantize(graph: Graph, constants: Constants, target: Target | None) -> Graph
                 return None
         if not _is_constant(weights) or _is_constant(x) or weights.shape[-2] < fewest:
             return None
+        if any(user.outputs and user.outputs[0].dtype == INT for user in graph.users[node.outputs[0]]):
+            return None  # whole numbers, as of ONNX's MatMulInteger, are meant exactly
         if (x, first) not in known:
             known[x, first] = _levels(x, tuple(range(first, x.ndim)), lowest)
         in_words = weights.shape[-2] % 4 == 0 and weights.size // weights.shape[-1] <= _MOST_INPUTS
@@ -103,8 +105,10 @@ def _rows(node: Node, constants: Constants, table: Value, indices: Value) -> Val
     return astype(emit(node.op, [levels, indices], shape, levels.dtype), FLOAT) * own
 
 
-def _is_a_table(value: Value) -> bool:
-    return _is_constant(value) and value.ndim == 2 and value.shape[1] >= _FEWEST_INPUTS and value.shape[1] % 4 == 0
+def _is_a_table(value: Value, constants: Constants) -> bool:
+    """Of a layer's weights. Others may be masks or rotations, which rounding would spoil."""
+    wide = value.ndim == 2 and value.shape[1] >= _FEWEST_INPUTS and value.shape[1] % 4 == 0
+    return wide and _is_constant(value) and constants.is_frozen(value)
 
 
 def _is_constant(value: Value) -> bool:

@@ -65,7 +65,6 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, EPIL
   FOR_TASKS(task) {
     const int run = task / (GROUPS * SHARES), group = task / SHARES % GROUPS;
     const int first_block = task % SHARES * (BLOCKS / SHARES);
-    const Epilogue own = open_part(epilogue, run, group * FILTERS, first_block * LANES, BLOCKS / SHARES * TILE_VECTORS);
     for (int first = run * RUN * CHUNK; first < min(SQUARES, (run + 1) * RUN * CHUNK); first += CHUNK) {
       const int count = min(CHUNK, SQUARES - first), tiles = TILES > 1 ? CEIL_DIV(count, TILE_SQUARES) : 1;
       // A last tile that isn't full repeats a square, so that it multiplies nothing stale.
@@ -83,7 +82,11 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, EPIL
                          inputs + point * INPUT_POINT + tile * TILE_SQUARES * INPUT_PITCH, weights,
                          weights + CHANNELS * (LANES + tile * SHARE));
         }
+        Epilogue own = epilogue;
         ROLLED(i, count) {
+          // Totals have a part for each tile, since the chunks depend on the cores.
+          if (i % TILE_SQUARES == 0)
+            own = open_part(epilogue, (first + i) / TILE_SQUARES, group * FILTERS, block * LANES, TILE_VECTORS);
           const Place place = place_of(first + i);
           ROLLED(v, min(TILE_VECTORS, VECTORS(FILTERS) - block * TILE_VECTORS))
             finish_square(own, products + i * LANES + v * WIDTH, place, group, block * LANES + v * WIDTH);

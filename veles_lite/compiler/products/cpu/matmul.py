@@ -15,7 +15,8 @@ from veles_lite.kernels.launch import Launch, ceil_div
 from veles_lite.ops.products import MatMul
 
 _MANY_ROWS = 840
-_CORES_FOR_TOTALS = 4
+_CORES_FOR_TOTALS, _ROWS_FOR_TOTALS = 32, 64
+"""Bands decide the order of an epilogue's totals, so then they are cut alike for any number of cores."""
 _STREAMS = 8
 """Rows that a CPU prefetches well side by side."""
 _SECOND_LEVEL_FLOATS = 10 * CACHE_FLOATS
@@ -49,8 +50,9 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
     in_place = rows == tile_rows and not (packed or right.transposed or op.ragged == "k")
     piece = _STREAMS if in_place else even_bands(depth, 3 * CACHE_FLOATS // 4 // lanes, target.width)
     # Each band stages the panels anew, so bands are as tall as keeping the cores busy allows.
-    cores = _CORES_FOR_TOTALS if epilogue.totals else target.cores
-    band = even_bands(rows, min(256, ceil_div(rows, ceil_div(cores, panels * left.stack.size))), tile_rows)
+    cores, least = (_CORES_FOR_TOTALS, _ROWS_FOR_TOTALS) if epilogue.totals else (target.cores, 1)
+    per_core = ceil_div(rows, ceil_div(cores, panels * left.stack.size))
+    band = even_bands(rows, min(256, max(least, per_core)), tile_rows)
     epilogue.cut_into(ceil_div(rows, band))
     bands, floats = left.stack.size * ceil_div(rows, band), (piece + (band if depth > piece else tile_rows)) * lanes
     block = 1 if packed else _block(target, bands, panels, _SECOND_LEVEL_FLOATS // floats)

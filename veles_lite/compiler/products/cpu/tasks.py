@@ -61,8 +61,7 @@ def correlation_launch(
     """A task for each group, each of the filters' `shares`, and each of the batch's `pieces`, or bands of rows."""
     if band:
         constants |= {"BAND_ROWS": band, "BANDS": (bands := ceil_div(geometry.y.target, band))}
-        pieces = geometry.batch * bands
-    epilogue.cut_into(pieces)
+        epilogue.cut_into(pieces := geometry.batch * bands)
     constants["SOURCE"] = source.layout(geometry.source_shape)
     return task_launch(
         file,

@@ -70,8 +70,10 @@ def correlate(
     # Weights that outgrow the cache are fetched anew for each chunk, so then a chunk is as many tiles as stay in it.
     streaming = packed.size > _SECOND_CACHE_FLOATS
     fitting = max(_LEAST_CHUNK, _SECOND_CACHE_FLOATS // (points * (depth + packing.lanes))) if streaming else 1
-    chunk = even_bands(squares.total, fitting, tile)
-    run = ceil_div(_PIXELS_PER_TASK, chunk * squares.side**2)
+    per_core = max(1, squares.total * geometry.groups * packing.blocks // target.cores // tile) * tile
+    chunk = even_bands(squares.total, min(fitting, per_core), tile)
+    run = min(ceil_div(_PIXELS_PER_TASK, chunk * squares.side**2), max(1, per_core // chunk))
+    epilogue.cut_into(ceil_div(squares.total, tile))
     runs = ceil_div(squares.total, run * chunk)
     transforming = _TRANSFORMING / (packing.blocks * packing.lanes)
     shares = best_shares(target, runs * geometry.groups, divisors(packing.blocks), transforming)

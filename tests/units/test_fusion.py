@@ -8,6 +8,7 @@ import pytest
 from backends import CPU_SHAPES, open_backend, random_runs
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
+from precision_cases import with_dots
 from test_training import DATA, Call, losses
 
 import veles_lite
@@ -192,7 +193,7 @@ def test_a_deep_convolution_of_one_image_keeps_several_cores_busy(monkeypatch):
 
 @pytest.mark.parametrize("label", CPU_SHAPES)
 def test_the_selftest_reaches_every_cpu_kernel(label, monkeypatch):
-    device, names = open_backend(label), set()
+    device, names = with_dots(monkeypatch, open_backend(label), "bfloat16"), set()
     monkeypatch.setattr(device, "kernel", lambda source, name: names.add(name) or Kernel(None, 1024, None))
     monkeypatch.setattr(device, "bind", lambda *arguments: None)
     for case in CASES:

@@ -53,7 +53,8 @@ def is_smooth_and_small(case):
     unit = case.make()
     # A frozen twin leaves out its share of the gradient on purpose.
     whole = isinstance(unit, Layer | Composite) and not any(layer.frozen for layer in getattr(unit, "layers", ()))
-    return whole and isinstance(shape, tuple) and math.prod(shape) < 2000
+    smooth = getattr(unit, "precision", "float32") == "float32"
+    return whole and smooth and isinstance(shape, tuple) and math.prod(shape) < 2000
 
 
 @pytest.mark.parametrize("case", list(filter(is_smooth_and_small, CASES)), ids=str)

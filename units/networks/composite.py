@@ -147,6 +147,9 @@ class Composite(Workflow):
         if self._stands_by and self.backward_unit is not None:
             self.backward_unit.initialize(self.device)
 
+    def _warn_of_the_precision(self) -> None:
+        """A network alone is no run, so its speed needs no comment."""
+
     def _keeps_all_arrays(self) -> bool:
         return True
 

@@ -129,7 +129,7 @@ class Workflow(Unit):
             with _without_garbage_collection():
                 with_fallback(as_device(device), initialize_all)
         if outer is None or outer.precision != self.precision:
-            warn_if_no_faster(self.precision, self.device)
+            self._warn_of_the_precision()
         self._wiring.ready = True
         self.follow_links()
 
@@ -187,6 +187,9 @@ class Workflow(Unit):
             with blame(unit):
                 check_links(unit)
         build(self, units, fuse=self.fuse, keep_all=self._keeps_all_arrays())
+
+    def _warn_of_the_precision(self) -> None:
+        warn_if_no_faster(self.precision, self.device)
 
     def _keeps_all_arrays(self) -> bool:
         return not self.fuse

@@ -15,6 +15,7 @@ from veles_lite.flow.unit import Unit
 from veles_lite.parity.case import Case
 from veles_lite.parity.fused import FusedLayers
 from veles_lite.parity.operations import OPERATION_CASES
+from veles_lite.parity.precisions import PRECISION_CASES
 from veles_lite.testing import Input
 from veles_lite.units import (
     GRU, LSTM, SGD, Adam, AdamW, AvgPooling, BatchNorm, BinaryCrossEntropy, ColorJitter, Concat, Contrastive, Conv,
@@ -181,6 +182,7 @@ CASES = [
     twice("with hue", (3, 4, 5, 3), ColorJitter, hue=0.3),
     twice("rows", (5, 19), Mixup, 1.0),
     *OPERATION_CASES,
+    *PRECISION_CASES,
     twice("ragged", (3, 5, 7), Dropout, 0.3),
     twice("both ways", (9, 3, 4, 2), RandomFlip, vertical=True),
     twice("uneven", (9, 5, 6, 3), RandomShift, (1, 3)),

@@ -1,0 +1,61 @@
+"""The cases for bfloat16 and int8, in which a processor's dot products meet numpy."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from veles_lite.array import Array, Shape, Values
+from veles_lite.flow.unit import Unit
+from veles_lite.models.model import Model
+from veles_lite.parity.case import Case
+from veles_lite.units import Conv, FullyConnected, Layer, MeanSquaredError, Sequential
+from veles_lite.units.data.signature import Signature
+from veles_lite.units.networks.building import build_network
+
+
+class Quantized(Unit):
+    """Predicts with one layer in int8."""
+
+    input: Array
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__()
+        self._layer, self.output = layer, Array()
+
+    def run(self) -> None:
+        x = self.input.read().astype(np.float32)
+        self._layer(x, "numpy")  # makes the same weights for any device
+        model = Model(build_network([self._layer]), MeanSquaredError(), Signature(x.shape[1:]), self.device, len(x))
+        self.output.write(model.in_precision("int8").predict(x))
+
+
+def bfloat16_case(title: str, shape: Shape, make: Callable[[], Layer]) -> Case:
+    """One product, so that all backends round the very same operands."""
+
+    def network() -> Unit:
+        sequential = Sequential(make())
+        sequential.precision = "bfloat16"
+        return sequential
+
+    return Case(f"bfloat16, {title}", network, {"input": shape})
+
+
+def int8_case(title: str, shape: Shape, make: Callable[[], Layer]) -> Case:
+    return Case(f"int8, {title}", lambda: Quantized(make()), {"input": _on_levels(shape)})
+
+
+def _on_levels(shape: Shape) -> Values:
+    """Each sample has its own scale and zero point, and no value lies where rounding could go either way."""
+    rng, each = np.random.default_rng(0), (shape[0], *[1] * (len(shape) - 1))
+    levels = rng.integers(256, size=shape)
+    levels[..., :2] = 0, 255
+    values: Values = (levels - rng.integers(256, size=each)) * rng.uniform(0.5, 1, each)
+    return values
+
+
+PRECISION_CASES = [
+    bfloat16_case("dense", (7, 38), lambda: FullyConnected(21)),
+    bfloat16_case("conv", (4, 7, 6, 18), lambda: Conv(34, 3, 2, 1)),
+    int8_case("dense", (7, 44), lambda: FullyConnected(21)),
+    int8_case("conv", (2, 5, 4, 68), lambda: Conv(19, (2, 3), padding=1)),
+]

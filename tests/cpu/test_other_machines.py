@@ -184,3 +184,7 @@ def test_windows_has_every_function_that_kernels_may_import():
     }.items():
         exported = {word for file in lists.glob(files) for word in re.findall(r"\w+", file.read_text())}
         assert set(toolchains._WINDOWS_IMPORTS[library]) <= exported
+
+
+def test_intels_slow_bfloat16_instruction_goes_unused():
+    assert Toolchain("x86_64", "linux", "sapphirerapids").dots == {"uint8"}

@@ -176,7 +176,7 @@ def test_a_device_without_the_instruction_says_so_once(tmp_path, monkeypatch, ca
     digits(1).fit(device, out=tmp_path, precision="bfloat16")
     load_model([tmp_path / "best.safetensors"] * 2, device, precision="int8")
     assert [message.partition(" has ")[2] for message in caplog.messages] == [
-        "no instruction for bfloat16 here, so it won't be faster than float32."
+        "no fast instruction for bfloat16 here, so it won't be faster than float32."
     ]
 
 

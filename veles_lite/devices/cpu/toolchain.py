@@ -67,7 +67,9 @@ class Toolchain:
 
     @property
     def dots(self) -> frozenset[str]:
-        return frozenset(kind for feature, kind in _DOTS.items() if feature in self._all_features)
+        # Intel's cores have the instruction for bfloat16 too, but it multiplies half as fast as their float32.
+        slow = () if self.processor.startswith("znver") else ("+avx512bf16",)
+        return frozenset(_DOTS[feature] for feature in _DOTS if feature in self._all_features and feature not in slow)
 
     @functools.cached_property
     def identity(self) -> str:

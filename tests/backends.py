@@ -48,7 +48,7 @@ def unavailable(reason):
 
 @cache
 def open_backend(label):
-    if label == "cuda" and (reason := cuda_glue.provide_a_driver()):
+    if label.startswith("cuda") and (reason := cuda_glue.provide_a_driver()):
         unavailable(reason)
     try:
         device = open_device(label.partition("-")[0])
@@ -56,6 +56,11 @@ def open_backend(label):
         unavailable(str(error))
     if label == "cpu-width8" and "+avx2" in host_toolchain().features:
         device = CPUDevice(Toolchain("x86_64", sys.platform, "haswell"))  # AVX2 alone, with its 16 registers
+    if label == "cuda-bindings":
+        from veles_lite.devices.cuda import device as cuda
+        from veles_lite.devices.cuda.drivers import Bindings
+
+        device = cuda.CUDADevice(0, Bindings)
     if label in FORCED:
         device.target = replace(device.target, **FORCED[label])
     return device

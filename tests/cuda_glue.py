@@ -35,14 +35,16 @@ def provide_a_driver(checks=True):
     if not importlib.util.find_spec("cuda.bindings"):
         return "cuda-bindings is not installed"
     cuda_stand_in.load()
-    from veles_lite.devices import nvrtc
-    from veles_lite.devices.cuda import CUDADevice
+    from veles_lite import selection
+    from veles_lite.devices.cuda import nvrtc
+    from veles_lite.devices.cuda.device import CUDADevice
 
     def compile_for_stand_in(device, source):
         for architecture in ARCHITECTURES:  # the real compiler must accept all that the stand-in runs
-            nvrtc.compile_cubin(source, architecture)
+            nvrtc.compile_cubin(source, max(architecture, 80 * ("mma.sync" in source)))
         return cuda_stand_in.compile_for_host(source, checks)
 
+    selection.Tuning = lambda: None  # its times mean nothing
     CUDADevice.compile = compile_for_stand_in
     CUDADevice.compiler = f"{build_driver()} {checks}"  # that path changes with the stand-in's source
     return None

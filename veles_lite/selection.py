@@ -1,7 +1,9 @@
 """Choosing a device by a short text such as "auto" or "opencl:gpu"."""
 
+import ctypes
 import itertools
 import logging
+import sys
 import typing
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -22,6 +24,7 @@ from veles_lite.devices.device import (
     Kind,
     NeedsOpenCLError,
     NumpyDevice,
+    Tuning,
 )
 from veles_lite.errors import DeviceError, suggest
 from veles_lite.kernels.launch import Launch
@@ -31,14 +34,16 @@ BACKENDS: tuple[Backend, ...] = ("cuda", "opencl", "cpu", "numpy")
 """In the order that "auto" tries them, except that OpenCL's CPUs come after "cpu"."""
 _TITLES = {"cuda": "CUDA", "opencl": "OpenCL", "cpu": "The cpu device"}
 _INSTALL = {
-    "cuda": "It needs NVIDIA's driver, and the extra `cuda`: pip install '.[cuda]' in a checkout. That compiles "
-    "pycuda, with g++ and the CUDA toolkit's headers; conda-forge has it built. "
-    "NVIDIA's OpenCL driver needs no compiler.",
+    "cuda": "Install it with: pip install '.[cuda13]' in a checkout, or '.[cuda12]' if nvidia-smi shows CUDA 12.",
     "opencl": "Install it with: pip install pyopencl",
     "cpu": "Install its compiler with: pip install 'ziglang<0.18'",
 }
 
 log = logging.getLogger("veles_lite")
+
+
+class _UnusedGpuError(DeviceError):
+    """NVIDIA's driver is installed, so the user expects its GPU to be used."""
 
 
 @dataclass(frozen=True)
@@ -50,16 +55,20 @@ class _Request:
     replay: bool
     local_rank: int
     threads: int | None
+    tune: bool
 
 
-def open_device(spec: str = "auto", *, replay: bool = True, local_rank: int = 0, threads: int | None = None) -> Device:
+def open_device(
+    spec: str = "auto", *, replay: bool = True, local_rank: int = 0, threads: int | None = None, tune: bool = True
+) -> Device:
     """Open the first device that matches and really works.
 
     `spec` is "auto", "cpu", "numpy", "opencl" or "cuda", optionally followed by a colon and an index, "gpu", "cpu" or
     part of a name. "numpy:float64" computes in double precision. The result's `reason` says why it was chosen.
     With `replay=False`, launches go to the device unit by unit instead of a step at a time. Processes on one machine
     that each pass their own `local_rank` take the matching devices of one kind in turn. `threads` is how many the
-    cpu device runs on, by default one for each core that the process may use.
+    cpu device runs on, by default one for each core that the process may use. With `tune=False`, a GPU takes no
+    time to find its fastest kernels, and ignores those that it has found. The results are the same to the bit.
     """
     backend, _, choice = str(spec).strip().lower().partition(":")
     if backend not in ("auto", *BACKENDS):
@@ -70,7 +79,7 @@ def open_device(spec: str = "auto", *, replay: bool = True, local_rank: int = 0,
     if (backend, choice) == ("numpy", "float64"):
         return NumpyDevice(np.float64)
     backends = tuple(name for name in BACKENDS if backend in ("auto", name))
-    return _open_first(_Request(spec, backends, choice, backend == "auto", replay, local_rank, threads))
+    return _open_first(_Request(spec, backends, choice, backend == "auto", replay, local_rank, threads, tune))
 
 
 def as_device(device: Device | str) -> Device:
@@ -97,12 +106,24 @@ def list_candidates(backend: Backend) -> list[Candidate]:
     """What a backend's drivers list, in the order that indices count. Raises if that is nothing."""
     if backend == "numpy":
         return [Candidate("numpy", "the host", "CPU", NumpyDevice)]
+    if backend == "cuda" and not _has_nvidias_driver():
+        raise DeviceError("NVIDIA's driver isn't installed.")
+    failure = _UnusedGpuError if backend == "cuda" else DeviceError
     try:
-        module = import_module(f"veles_lite.devices.{backend}")
+        found: list[Candidate] = import_module(f"veles_lite.devices.{backend}").candidates()
     except (ImportError, OSError) as error:
-        raise DeviceError(f"{_TITLES[backend]} can't be loaded ({error}). {_INSTALL[backend]}") from None
-    found: list[Candidate] = module.candidates()
+        raise failure(f"{_TITLES[backend]} can't be loaded ({error}). {_INSTALL[backend]}") from None
+    except DeviceError as error:
+        raise failure(str(error)) from None
     return sorted(found, key=lambda candidate: typing.get_args(Kind).index(candidate.kind))
+
+
+def _has_nvidias_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
 def open_working(candidate: Candidate, threads: int | None = None) -> Device:
@@ -122,7 +143,7 @@ def open_working(candidate: Candidate, threads: int | None = None) -> Device:
 def _open_first(request: _Request) -> Device:
     passed_over: list[str] = []
     broken: list[str] = []
-    for candidate in _in_turn(_matching(request, passed_over), request.local_rank):
+    for candidate in _in_turn(_matching(request, passed_over, broken), request.local_rank):
         try:
             device = open_working(candidate, request.threads)
         except DeviceError as error:
@@ -131,6 +152,7 @@ def _open_first(request: _Request) -> Device:
             continue
         if isinstance(device, KernelDevice):
             device.replay = request.replay
+            device.tuning = Tuning() if request.tune and device.kind.endswith("GPU") else None
         if request.automatic and candidate.backend == "cpu":
             rest = tuple(name for name in request.backends if name in ("opencl", "numpy"))
             device.fallback = cache(partial(_open_first, replace(request, backends=rest, choice="")))
@@ -142,7 +164,9 @@ def _open_first(request: _Request) -> Device:
     raise DeviceError("\n".join([f"No working device matches {request.spec!r}.", *reasons]))
 
 
-def _listed(backends: tuple[Backend, ...], passed_over: list[str]) -> Iterator[tuple[int, Candidate]]:
+def _listed(
+    backends: tuple[Backend, ...], passed_over: list[str], broken: list[str]
+) -> Iterator[tuple[int, Candidate]]:
     """In the order of preference, each with its index in its backend. A backend is loaded only when it is reached."""
     later: list[tuple[int, Candidate]] = []
     for name in backends:
@@ -153,6 +177,7 @@ def _listed(backends: tuple[Backend, ...], passed_over: list[str]) -> Iterator[t
             listed = list_candidates(name)
         except DeviceError as error:
             passed_over.append(str(error))
+            broken += [str(error)] * isinstance(error, _UnusedGpuError)
             continue
         for number, candidate in enumerate(listed):
             if name == "opencl" and not candidate.kind.endswith("GPU"):
@@ -162,9 +187,9 @@ def _listed(backends: tuple[Backend, ...], passed_over: list[str]) -> Iterator[t
     yield from later
 
 
-def _matching(request: _Request, passed_over: list[str]) -> Iterator[Candidate]:
+def _matching(request: _Request, passed_over: list[str], broken: list[str]) -> Iterator[Candidate]:
     choice = request.choice
-    for index, (number, candidate) in enumerate(_listed(request.backends, passed_over)):
+    for index, (number, candidate) in enumerate(_listed(request.backends, passed_over, broken)):
         if choice.isdecimal():
             matches = index == int(choice)
         elif choice in ("gpu", "cpu"):

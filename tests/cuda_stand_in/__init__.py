@@ -1,4 +1,4 @@
-"""A stand-in for NVIDIA's driver, which runs CUDA kernels on the CPU under the real pycuda. For tests only.
+"""A stand-in for NVIDIA's driver, which runs CUDA kernels on the CPU under pycuda or cuda-bindings. For tests only.
 
     cuda_stand_in.load()
     import pycuda.driver
@@ -13,9 +13,11 @@ fail at once.
 It says nothing about speed, registers, NVIDIA's code generation or ordering between streams.
 
     language.h, linkage.h, translate.py   CUDA's kernel language, for g++
+    tensor_cores.h                        the mma instructions
     toolchain.py                          building and caching
     driver/scheduler.cpp                  a block's threads, barriers and shuffles
     driver/memory.cpp, checker.h          allocations, and the rules for each access to them
+    driver/banks.h                        bank conflicts
     driver/hooks.cpp                      the calls that g++ plants in checked kernels
     driver/*_api.cpp                      the driver's entry points
 """
@@ -30,7 +32,7 @@ from typing import NamedTuple
 from .build_pycuda import find_cuda_headers
 from .toolchain import SONAME, CompileError, build_driver, build_module, pycuda_extension
 
-__all__ = ["CompileError", "Counts", "clear_fault", "compile_for_host", "counts", "load", "missing"]
+__all__ = ["CompileError", "Counts", "clear_fault", "compile_for_host", "count_banks", "counts", "load", "missing"]
 
 
 class Counts(NamedTuple):
@@ -40,6 +42,10 @@ class Counts(NamedTuple):
     graph_instantiations: int
     graph_launches: int
     live_allocations: int
+    unfinished: int
+    """Launches, copies and events that are queued."""
+    worst_bank_conflict: int
+    """Since the last call, while `count_banks` was on. 1 means none."""
 
 
 def missing() -> str | None:
@@ -74,6 +80,10 @@ def compile_for_host(source: str, checks: bool = True) -> bytes:
 def clear_fault() -> None:
     """Forgets a sticky error, along with any queued work and unfinished capture."""
     _library().stand_in_clear_fault()
+
+
+def count_banks(on: bool) -> None:
+    _library().stand_in_count_banks(on)
 
 
 def counts() -> Counts:

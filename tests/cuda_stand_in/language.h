@@ -24,8 +24,15 @@ constexpr int warpSize = 32;
 struct __align__(8) float2 {
     float x, y;
 };
+// It moves in one piece, as on a GPU. g++ would move its members one by one.
 struct __align__(16) float4 {
+    typedef volatile unsigned __int128 Whole;
     float x, y, z, w;
+
+    float4() = default;
+    float4(float x, float y, float z, float w) : x(x), y(y), z(z), w(w) {}
+    float4(const float4 &other) { *this = other; }
+    void operator=(const float4 &other) { *(Whole *)this = *(const Whole *)&other; }
 };
 inline float2 make_float2(float x, float y) { return {x, y}; }
 struct __align__(16) int4 {
@@ -70,6 +77,7 @@ inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline int __popc(unsigned bits) { return bits ? 1 + __popc(bits & bits - 1) : 0; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 template <class T> T __ldg(const T *address) { return *address; }
 
@@ -127,3 +135,4 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, unsigned flip, unsi
 }
 
 #include "linkage.h"
+#include "tensor_cores.h"

@@ -1,6 +1,6 @@
-"""Rewrites the two things in preprocessed CUDA source that no macro can: kernels and shared arrays.
+"""Rewrites the things in preprocessed CUDA source that no macro can: kernels, shared arrays and PTX.
 
-What it writes is defined in linkage.h.
+What it writes is defined in linkage.h and tensor_cores.h.
 """
 
 import re
@@ -11,11 +11,26 @@ DIRECTIVE = re.compile(r"^#.*$", re.MULTILINE)
 DEFINITION_HEAD = re.compile(r"(?:\A|(?<=[;{}]))[^;{}]*(?=\{)")
 ALIGNMENT = r"(?:__align__|__attribute__|alignas)\s*\([^;{}\[]*\)"
 SHARED_DECLARATION = re.compile(rf"\b(?:(?:static|volatile|{ALIGNMENT})\s*)*__shared__\b[^;]*;")
+ASSEMBLY = re.compile(r'\basm(?: volatile)?\(((?:"[^"]*"\s*)+)([^;]*);')
+FRAGMENTS = "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+INSTRUCTIONS = {
+    f"mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {FRAGMENTS}": "mma<false>",
+    f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {FRAGMENTS}": "mma<true>",
+    "cvt.rna.tf32.f32 %0, %1;": "to_tf32",
+    "cvt.rn.bf16x2.f32 %0, %1, %2;": "to_bf16x2",
+}
 
 
 def translate(source: str) -> str:
     """C++ for g++, with every line still at its own number."""
+    source = ASSEMBLY.sub(_call_instruction, source)
     return SHARED_DECLARATION.sub(_bind_shared_arrays, source) + "\n" + "".join(_export_kernels(source))
+
+
+def _call_instruction(match: re.Match) -> str:
+    function = INSTRUCTIONS["".join(re.findall(r'"([^"]*)"', match[1]))]
+    operands = re.findall(r'"[+=]?[fr]"\((.+?)\)', match[2])
+    return f"stand_in::{function}({', '.join(operands)});" + "\n" * match[0].count("\n")
 
 
 def _bind_shared_arrays(match: re.Match) -> str:

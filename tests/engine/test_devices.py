@@ -37,6 +37,7 @@ def pretend(monkeypatch):
             return type("Driver", (), {"candidates": lambda: [candidate(backend, *item) for item in listed[backend]]})
 
         monkeypatch.setattr(selection, "import_module", import_module)
+        monkeypatch.setattr(selection, "_has_nvidias_driver", lambda: "cuda" in listed)
 
     return install
 

@@ -1,4 +1,4 @@
-"""The CUDA device under the real pycuda: replay, contexts, faults and exits."""
+"""The CUDA device under the real pycuda and cuda-bindings: replay, contexts, faults and exits."""
 
 import gc
 import json
@@ -16,7 +16,8 @@ import pytest
 from backends import open_backend
 from zope.interface import implementer
 
-from veles_lite import AcceleratedUnit, Array, Bool, DeviceError, ICUDAUnit, Unit, open_device
+from veles_lite import AcceleratedUnit, Array, Bool, DeviceError, ICUDAUnit, Unit
+from veles_lite.devices.device import LAUNCHES_AHEAD
 from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.units import (
     Adam,
@@ -35,9 +36,15 @@ ROOT = Path(__file__).parents[2]
 X, Y = load_dataset("digits").train.take(np.arange(70))
 
 
-@pytest.fixture
-def cuda():
-    return open_backend("cuda")
+@pytest.fixture(params=["cuda", "cuda-bindings"])
+def cuda(request):
+    return open_backend(request.param)
+
+
+def reopened(device, replay):
+    fresh = type(device)(0, type(device._driver))
+    fresh.replay = replay
+    return fresh
 
 
 @pytest.fixture
@@ -69,7 +76,7 @@ def test_replay_on_and_off_give_the_same_bits(cuda):
     def train(replay):
         training = small_training()
         training.optimizer.gate_skip = Toggle().link_from(training.loader).on
-        history = training.fit(open_device("cuda", replay=replay))
+        history = training.fit(reopened(cuda, replay))
         weights = [tensor.read().tobytes() for tensor in training.optimizer.parameters]
         return [(epoch["train_loss"], epoch["validation_loss"]) for epoch in history], weights, training.optimizer.step
 
@@ -81,11 +88,11 @@ def test_replay_on_and_off_give_the_same_bits(cuda):
 @pytest.mark.parametrize("replay", [True, False])
 def test_a_step_becomes_one_graph_launch(stand_in, replay):
     training = small_training()
-    training.fit(open_device("cuda", replay=replay))
+    training.fit(reopened(stand_in, replay))
     training.run()
     before = cuda_stand_in.counts()
     training.run()
-    direct, recorded, replayed, _ = np.subtract(cuda_stand_in.counts(), before)
+    direct, recorded, replayed, *_ = np.subtract(cuda_stand_in.counts(), before)
     if replay:
         # A pass splits its first step, where its sums are zeroed, and its last, where they are read.
         steps, passes = 2 * (8 + 2), 4
@@ -115,13 +122,49 @@ def test_another_thread_can_run_a_workflow(cuda):
 
 
 def test_no_context_stays_current(cuda):
-    import pycuda.driver
+    from veles_lite.devices.cuda.calls import call
 
     small_training().fit(cuda)
-    assert pycuda.driver.Context.get_current() is None
+    assert int(call("cuCtxGetCurrent")) == 0
 
 
-def test_a_unit_may_call_pycuda_itself(cuda):
+def test_both_libraries_give_the_same_bits():
+    losses = [small_training().fit(open_backend(label))[-1]["validation_loss"] for label in ("cuda", "cuda-bindings")]
+    assert losses[0] == losses[1]
+
+
+def test_the_host_stays_near_the_device(stand_in):
+    layer = Relu()
+    layer(X, stand_in)
+    for _ in range(3 * LAUNCHES_AHEAD + 50):
+        layer.run()
+    assert LAUNCHES_AHEAD <= cuda_stand_in.counts().unfinished <= 2 * LAUNCHES_AHEAD + 2
+
+
+def test_the_default_stream_stays_usable_during_a_capture(stand_in, monkeypatch):
+    from veles_lite.devices.cuda import device
+    from veles_lite.devices.cuda.calls import call
+
+    def record_beside_other_work(stream, record):
+        return real(stream, lambda: (record(), used.append(call("cuMemsetD8", int(buffer), 0, 4))))
+
+    real, buffer, used = device.recorded, stand_in.allocate(4), []
+    monkeypatch.setattr(device, "recorded", record_beside_other_work)
+    small_training().fit(stand_in)
+    assert used
+
+
+def test_a_download_can_be_waited_for_later(stand_in):
+    array, staging = Array(np.arange(4, dtype=np.float32)), stand_in.staging(4)
+    staging[:] = -1
+    wait = stand_in.start_download(array.buffer(stand_in), staging)
+    assert staging.tolist() == [-1] * 4
+    wait()
+    assert staging.tolist() == [0, 1, 2, 3]
+
+
+def test_a_unit_may_call_pycuda_itself():
+    cuda = open_backend("cuda")
     import pycuda.driver
 
     @implementer(ICUDAUnit)
@@ -160,6 +203,8 @@ def run_script(tmp_path, text):
 @pytest.mark.parametrize(("ending", "code", "last_words"), [("pass", 0, ""), ("1 / 0", 1, "division by zero\n")])
 def test_the_process_exits_cleanly(cuda, tmp_path, ending, code, last_words):
     script = f"""
+        import sys
+        sys.modules.update({{"pycuda": None}} if {cuda._driver.name != "pycuda"} else {{}})
         from veles_lite import open_device
         from veles_lite.units import Relu
         layer = Relu()
@@ -173,13 +218,31 @@ def test_the_process_exits_cleanly(cuda, tmp_path, ending, code, last_words):
     assert "PyCUDA" not in result.stderr
 
 
+def test_a_run_says_why_it_leaves_the_gpu_unused(tmp_path):
+    open_backend("cuda")
+    script = """
+        import sys
+        for name in [name for name in sys.modules if name.startswith(("cuda.", "veles_lite.devices.cuda"))]:
+            del sys.modules[name]
+        sys.modules["cuda"], sys.argv = None, ["veles-lite", "run", "digits", "epochs=1"]
+        from veles_lite.cli.app import main
+        main()
+    """
+    text = " ".join(run_script(tmp_path, script).stdout.split())
+    assert "No GPU works. CUDA can't be loaded" in text
+    assert "pip install '.[cuda13]'" in text
+
+
 @pytest.mark.sweep
-def test_the_gpu_check_rehearses(stand_in, tmp_path):
+def test_the_gpu_check_rehearses(tmp_path):
+    open_backend("cuda")
     command = [sys.executable, ROOT / "benchmarks/gpu_check.py", "--rehearse", "--only", "lenet", "large-conv"]
+    command += ["--seconds", "1500"]
     result = subprocess.run([*command, "--out", tmp_path / "out.json"], capture_output=True, text=True)
     report = json.loads((tmp_path / "out.json").read_text())
     assert result.returncode == 0, report
     assert report["emulated"]
     assert report["steps"]["selftest cuda"]["worst_error"] <= 1e-4
-    assert report["steps"]["lenet"]["speed_ratio"].keys() == {"float32", "tf32"}
+    assert report["steps"]["lenet, compiled"]["speed_ratio"].keys() == {"float32", "tf32", "bfloat16"}
+    assert report["steps"]["lenet, compiled"]["modes_that_failed"] == {}
     assert report["steps"]["large-conv"]["status"] == "ok"

@@ -44,7 +44,10 @@ def cache_folder() -> Path:
 
 def fetch(key: str, make: Callable[[], bytes]) -> bytes:
     """The kernel stored under the key. If it is missing or damaged, it is made and stored."""
+    return find(key) or store(key, make())
 
+
+def find(key: str) -> bytes | None:
     def is_intact(file: IO[bytes]) -> bool:  # drivers crash on damaged binaries
         return file.read(_DIGEST_BYTES) == hashlib.sha256(file.read()).digest()
 
@@ -52,7 +55,7 @@ def fetch(key: str, make: Callable[[], bytes]) -> bytes:
     if file := read(_kernel_entry(key), is_intact):
         with suppress(OSError), file:
             return file.read()[_DIGEST_BYTES:]
-    return store(key, make())
+    return None
 
 
 def store(key: str, binary: bytes) -> bytes:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -15,6 +16,7 @@ from numpy.typing import DTypeLike
 
 from veles_lite.array import Values
 from veles_lite.devices import cache
+from veles_lite.devices.cores import usable_cores
 from veles_lite.errors import DeviceError
 from veles_lite.locks import Lock
 
@@ -23,6 +25,8 @@ Backend = Literal["numpy", "cpu", "opencl", "cuda"]
 Kind = Literal["discrete GPU", "integrated GPU", "CPU", "simulator"]
 # A long search compiles ever new shapes. Launches hold their own kernels, so the device needn't hold them all.
 _KERNELS_KEPT = 2048
+LAUNCHES_AHEAD = 256
+"""The host stays at most two such stretches ahead of a GPU, so that progress is true and Ctrl-C is prompt."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,14 @@ class Target:
     local_memory: int
     largest_buffer: int
     dots: frozenset[str] = frozenset()
-    """What it has a dot product for: "bfloat16" pairs, "int8" fours, or "uint8" fours times int8 ones."""
+    """What it has instructions for: "tf32", "bfloat16", "int8", or "uint8" times int8."""
+    precision: str = "float32"
+    """What the products at hand are to multiply in."""
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """For that precision."""
+        return self.shapes == "gpu" and self.precision in self.dots
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,19 @@ class Kernel:
     """The largest work-group that this compiled kernel can run in."""
     arguments: int | None
     """How many arguments it takes, if the driver tells."""
+
+
+@dataclass
+class Tuning:
+    """How hard to look for the fastest variant of each kernel. See kernels/tuning.py."""
+
+    variants: int = 4
+    seconds: float = 3.0
+    """In any minute. What is left over has its turn in a later run."""
+    spent: float = 0.0
+    since: float = -math.inf
+    gains: list[tuple[float, float]] = field(default_factory=list)
+    """For each kernel that this process has tuned, the seconds of the model's choice and of the fastest."""
 
 
 class Device:
@@ -93,6 +117,10 @@ class KernelDevice(Device, ABC):
     replay = True
     """Whether a sequence of launches that recurs may be recorded, and then launched as one."""
     compiles_in_parallel: ClassVar[bool] = False
+    serial = ""
+    """Tells it from other devices of the same name, if the driver can."""
+    tuning: Tuning | None = None
+    """Without it, kernels get the tiles that a model predicts to be fastest."""
 
     def __init__(self) -> None:
         self.lock = Lock()
@@ -136,6 +164,15 @@ class KernelDevice(Device, ABC):
         self.upload(buffer, values)
         return buffer
 
+    def staging(self, count: int) -> Values:
+        """So many floats of host memory, which copies reach fastest. An upload from there may still be under way."""
+        return np.empty(count, np.float32)
+
+    def start_download(self, buffer: Buffer, values: Values) -> Callable[[], None]:
+        """Queue a copy into staging memory. Calling the result waits for it, and not for what was queued after it."""
+        self.download(buffer, values)
+        return lambda: None
+
     def scratch(self, size: int) -> Buffer:
         """Working memory that lasts for one launch. Launches share it, which keeps it in the caches."""
         with self.lock:
@@ -164,7 +201,7 @@ class KernelDevice(Device, ABC):
                 self._binaries[source] = self._binary(source)
 
         if self.compiles_in_parallel:
-            with ThreadPoolExecutor(self.target.cores, "veles-lite-compile") as threads:
+            with ThreadPoolExecutor(min(self.target.cores, usable_cores()), "veles-lite-compile") as threads:
                 jobs: dict[str, Future[None]] = {}
                 for source, name in kernels:  # each starts while the next is planned
                     if (source, name) not in self._kernels and source not in self._binaries and source not in jobs:

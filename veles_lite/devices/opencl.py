@@ -3,7 +3,7 @@
 import shutil
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -12,7 +12,16 @@ import pyopencl as cl
 
 from veles_lite.array import Values
 from veles_lite.devices import pocl
-from veles_lite.devices.device import Buffer, Candidate, Kernel, KernelDevice, Kind, StaleBinaryError, Target
+from veles_lite.devices.device import (
+    LAUNCHES_AHEAD,
+    Buffer,
+    Candidate,
+    Kernel,
+    KernelDevice,
+    Kind,
+    StaleBinaryError,
+    Target,
+)
 from veles_lite.devices.forks import ForkGuard
 from veles_lite.errors import DeviceError
 
@@ -20,8 +29,6 @@ _INSTALL_A_DRIVER = (
     "Install your GPU maker's OpenCL driver or, for the CPU, PoCL "
     "(Debian and Ubuntu: apt install pocl-opencl-icd; conda-forge: pocl)."
 )
-# The host stays at most two such stretches ahead, so that progress is true and Ctrl-C is prompt.
-_LAUNCHES_AHEAD = 256
 _FORKS = ForkGuard("OpenCL")
 
 
@@ -129,6 +136,17 @@ class OpenCLDevice(KernelDevice):
                 cl.enqueue_copy(self.queue, values, buffer)
                 self._in_flight.clear()  # the copy waited for them
 
+    def start_download(self, buffer: Buffer, values: Values) -> Callable[[], None]:
+        with self._reporting("failed in a copy"):
+            event = cl.enqueue_copy(self.queue, values, buffer, is_blocking=False)
+            self.queue.flush()
+
+        def wait() -> None:
+            with self._reporting("failed in a copy"):
+                event.wait()
+
+        return wait
+
     def active(self) -> AbstractContextManager[None]:
         _FORKS.check()
         return super().active()
@@ -185,7 +203,7 @@ class OpenCLDevice(KernelDevice):
             for kernel, items, group, _ in launches:
                 event = cl.enqueue_nd_range_kernel(self.queue, kernel, items, group)
             self._queued += len(launches)
-            if self._queued >= _LAUNCHES_AHEAD:
+            if self._queued >= LAUNCHES_AHEAD:
                 self.queue.flush()
                 if self._milestone is not None:
                     self._milestone.wait()

@@ -1,7 +1,11 @@
 // Entry points for the device, its one context and errors, and the two that only tests call.
+#include <dlfcn.h>
+
 #include <cstdio>
+#include <cstring>
 
 #include "api.h"
+#include "banks.h"
 #include "scheduler.h"
 
 using namespace stand_in;
@@ -88,6 +92,15 @@ CUresult cuGetExportTable(const void **table, const CUuuid *) {
     return CUDA_ERROR_NOT_SUPPORTED;
 }
 
+// cuda-bindings asks for each function by its plain name, and expects the newest version.
+CUresult cuGetProcAddress(const char *name, void **function, int, cuuint64_t, CUdriverProcAddressQueryResult *) {
+    void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    *function = nullptr;
+    for (const char *version : {"_v3", "_v2", ""})
+        if (!*function) *function = dlsym(self, (name + std::string(version)).c_str());
+    return CUDA_SUCCESS;
+}
+
 // The device
 
 CUresult cuInit(unsigned) {
@@ -111,6 +124,10 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal) {
 
 CUresult cuDeviceGetName(char *name, int capacity, CUdevice) {
     return call(Needs::driver, [&] { snprintf(name, capacity, "CUDA stand-in on the CPU"); });
+}
+
+CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice) {
+    return call(Needs::driver, [&] { memset(uuid, 7, sizeof *uuid); });
 }
 
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice) {
@@ -161,6 +178,10 @@ CUresult cuCtxPopCurrent(CUcontext *context) {
     });
 }
 
+CUresult cuCtxGetCurrent(CUcontext *context) {
+    return call(Needs::driver, [&] { *context = pushed_contexts ? THE_CONTEXT : nullptr; });
+}
+
 CUresult cuCtxGetDevice(CUdevice *device) {
     return call(Needs::context, [&] { *device = 0; });
 }
@@ -176,6 +197,8 @@ EXPORT void stand_in_clear_fault() { call(Needs::nothing, discard_all_work); }
 // In the order of the fields of cuda_stand_in.Counts.
 EXPORT void stand_in_counts(size_t *counts) {
     std::lock_guard lock(driver_mutex);
-    for (size_t count : {kernel_launches, graph_instantiations, graph_launches, live_allocations})
+    for (size_t count : {kernel_launches, graph_instantiations, graph_launches, live_allocations,
+                         last_queued - last_finished, worst_bank_conflict})
         *counts++ = count;
+    worst_bank_conflict = 0;
 }

@@ -1,13 +1,19 @@
 // Checked kernels are compiled with g++'s sanitizers but not linked to them. These functions answer instead.
+#include "banks.h"
 #include "checker.h"
 
 using namespace stand_in;
 
 // -fsanitize=thread: called before every load and store.
 
-#define ACCESS_HOOKS(bytes)                                                                     \
-    EXPORT void __tsan_read##bytes(void *address) { check_access<Kind::read>(address, bytes); } \
-    EXPORT void __tsan_write##bytes(void *address) { check_access<Kind::write>(address, bytes); }
+#define ACCESS_HOOK(kind, bytes)                                                     \
+    EXPORT void __tsan_##kind##bytes(void *address) {                                \
+        check_access<Kind::kind>(address, bytes);                                    \
+        if (counting_banks) note_banks(__builtin_return_address(0), address, bytes); \
+    }
+#define ACCESS_HOOKS(bytes) ACCESS_HOOK(read, bytes) ACCESS_HOOK(write, bytes)
+
+EXPORT void stand_in_count_banks(bool on) { counting_banks = on; }
 
 ACCESS_HOOKS(1) ACCESS_HOOKS(2) ACCESS_HOOKS(4) ACCESS_HOOKS(8) ACCESS_HOOKS(16)
 EXPORT void __tsan_read_range(void *address, size_t bytes) { check_access<Kind::read>(address, bytes); }

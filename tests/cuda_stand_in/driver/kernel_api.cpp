@@ -85,7 +85,12 @@ void check_launch(const Launch &launch, size_t shared_bytes) {
                 std::to_string(arguments.size()));
 }
 
-std::string packed_arguments(void **extra) {
+std::string packed_arguments(const Kernel &kernel, void **addresses, void **extra) {
+    if (addresses) {  // taken to be those of pointers
+        std::string packed;
+        while (packed.size() < kernel.argument_bytes) packed.append(static_cast<char *>(*addresses++), sizeof(char *));
+        return packed;
+    }
     bool packed = extra && extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER &&
                   extra[2] == CU_LAUNCH_PARAM_BUFFER_SIZE;
     require(packed, "the stand-in takes arguments only in one buffer", CUDA_ERROR_NOT_SUPPORTED);
@@ -116,6 +121,10 @@ CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned option
         require(text.starts_with(prefix), "the image is not from compile_for_host", CUDA_ERROR_INVALID_IMAGE);
         *module = new CUmod_st{load_library(std::string(text.substr(prefix.size())))};
     });
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    return cuModuleLoadDataEx(module, image, 0, nullptr, nullptr);
 }
 
 CUresult cuModuleUnload(CUmodule module) {
@@ -149,10 +158,10 @@ CUresult cuFuncSetBlockShape(CUfunction, int, int, int) {
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                         unsigned block_x, unsigned block_y, unsigned block_z, unsigned dynamic_shared_bytes,
-                        CUstream stream, void **, void **extra) {
+                        CUstream stream, void **addresses, void **extra) {
     return call([&] {
         uint3 grid{grid_x, grid_y, grid_z}, block{block_x, block_y, block_z};
-        Launch launch{function->name, function->kernel, grid, block, packed_arguments(extra)};
+        Launch launch{function->name, function->kernel, grid, block, packed_arguments(*function->kernel, addresses, extra)};
         check_launch(launch, function->shared_bytes + dynamic_shared_bytes);
         submit(stream, [launch, module = function->module] {
             if (module->unloaded)

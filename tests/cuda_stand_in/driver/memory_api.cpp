@@ -1,5 +1,6 @@
-// Entry points that allocate, copy and fill memory. All host memory is pageable.
+// Entry points that allocate, copy and fill memory.
 #include <cstring>
+#include <set>
 
 #include "api.h"
 #include "memory.h"
@@ -42,7 +43,21 @@ struct DeviceRange {
     }
 };
 
+std::set<const void *> pinned;
+
 }  // namespace
+
+CUresult cuMemAllocHost(void **address, size_t size) {
+    return call([&] { pinned.insert(*address = malloc(size)); });
+}
+
+CUresult cuMemFreeHost(void *address) {
+    return call(Needs::context, [&] {
+        require(pinned.erase(address), "this is not pinned memory");
+        run_queue();
+        free(address);
+    });
+}
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
     return call([&] {
@@ -84,11 +99,11 @@ CUresult cuMemcpyDtoH(void *destination, CUdeviceptr source, size_t size) {
     });
 }
 
-// The source is staged before the call returns. A graph keeps only its address, and reads it at each replay.
+// A pageable source is staged before the call returns. A graph keeps only its address, and reads it at each replay.
 CUresult cuMemcpyHtoDAsync(CUdeviceptr destination, const void *source, size_t size, CUstream stream) {
     return call([&] {
         DeviceRange range(destination, size);
-        if (is_capturing(stream)) return submit(stream, [=] { range.write(source); });
+        if (is_capturing(stream) || pinned.contains(source)) return submit(stream, [=] { range.write(source); });
         std::string staged(static_cast<const char *>(source), size);
         submit(stream, [range, staged = std::move(staged)] { range.write(staged.data()); });
     });

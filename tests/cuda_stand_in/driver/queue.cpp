@@ -29,9 +29,9 @@ void require_unspoiled(const Capture &state) {
             CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
 }
 
-// The default stream waits for all the others, including the one being captured.
+// The default stream waits for all blocking ones, even for one that is being captured.
 void refuse_default_stream_during_capture(CUstream stream) {
-    if (capture && !stream)
+    if (capture && !stream && capture->stream->blocking)
         spoil_capture(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, "a synchronous or default-stream call");
 }
 
@@ -45,6 +45,8 @@ void submit(CUstream stream, Operation operation) {
         require_unspoiled(*capture);
         capture->graph.push_back(std::move(operation));
     } else {
+        // One queue orders everything, which would hide the races that such a stream allows.
+        require(!stream || stream->blocking, "a non-blocking stream can only capture here", CUDA_ERROR_NOT_SUPPORTED);
         queue.push_back(std::move(operation));
         last_queued++;
     }

@@ -6,6 +6,10 @@
 
 #include "error.h"
 
+struct CUstream_st {
+    bool blocking;
+};
+
 namespace stand_in {
 
 using Operation = std::function<void()>;

@@ -27,8 +27,6 @@ struct QueuePosition {
 
 // cuda.h leaves these types for the driver to define.
 
-struct CUstream_st {};
-
 struct CUevent_st {
     using Clock = std::chrono::steady_clock;
 
@@ -47,7 +45,7 @@ struct CUgraphExec_st {
 
 namespace {
 
-// Graph handles pass through ctypes, where a stale or truncated one is an easy mistake.
+// Handles pass as plain numbers, where a stale or truncated one is an easy mistake.
 std::set<const void *> live_handles;
 
 template <class Object> Object *make_handle(Object object) {
@@ -80,9 +78,7 @@ QueuePosition &position_of(CUevent event) {
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     return call([&] {
-        // One queue orders everything, which would hide the races that such a stream allows.
-        require(flags == 0, "the stand-in lacks non-blocking streams", CUDA_ERROR_NOT_SUPPORTED);
-        *stream = make_handle(CUstream_st{});
+        *stream = make_handle(CUstream_st{!(flags & CU_STREAM_NON_BLOCKING)});
     });
 }
 

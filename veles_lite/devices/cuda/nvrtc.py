@@ -1,20 +1,39 @@
 """CUDA C++ to machine code, with NVIDIA's run-time compiler. It needs no driver and no toolkit."""
 
+import ctypes
+import functools
+import sys
+from importlib import metadata
 from typing import Any
 
 from cuda.bindings import nvrtc
 
 from veles_lite.errors import DeviceError
 
-INSTALL_NVRTC_12 = "pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12"
+_PACKAGES = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
 
 
+def install(major: int) -> str:
+    return f"pip install '.[cuda{major}]' in a checkout"
+
+
+@functools.cache
 def version() -> str:
+    wanted = int(metadata.version("cuda-bindings").partition(".")[0])
+    _load_first(wanted)
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except (RuntimeError, OSError):
-        raise DeviceError("NVRTC's library is missing. Install it with: pip install nvidia-cuda-nvrtc") from None
+        raise DeviceError(f"NVRTC's library is missing. Install it with: {install(wanted)}") from None
     return f"{major}.{minor}"
+
+
+def _load_first(major: int) -> None:
+    """Left to itself, cuda-bindings takes the newest NVRTC that is installed, whichever CUDA it was built for."""
+    name = f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
+    for package in metadata.distributions(name=_PACKAGES.get(major, _PACKAGES[13])):
+        for file in (file for file in package.files or () if file.name == name):
+            ctypes.CDLL(str(file.locate()))
 
 
 def compile_cubin(source: str, architecture: int, *options: str) -> tuple[bytes, str]:
@@ -22,11 +41,11 @@ def compile_cubin(source: str, architecture: int, *options: str) -> tuple[bytes,
 
     A cubin, because a driver refuses PTX that is newer than itself.
     """
-    supported = nvrtc.nvrtcGetSupportedArchs()[1]
+    loaded, supported = version(), nvrtc.nvrtcGetSupportedArchs()[1]
     if architecture not in supported:
-        older = f"Older cards need NVRTC 12: {INSTALL_NVRTC_12}"
-        advice = older if architecture < max(supported) else "Upgrade cuda-bindings and nvidia-cuda-nvrtc."
-        raise DeviceError(f"NVRTC {version()} can't compile for sm_{architecture}. {advice}")
+        older = f"Older cards need NVRTC 12: {install(12)}"
+        advice = older if architecture < max(supported) else f"Newer cards need: {install(13)}, with --upgrade"
+        raise DeviceError(f"NVRTC {loaded} can't compile for sm_{architecture}. {advice}")
     flags = [flag.encode() for flag in (f"--gpu-architecture=sm_{architecture}", "--std=c++17", *options)]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:

@@ -1,5 +1,5 @@
 // The GRU cell. Its gates are reset, update and candidate; the reset acts after the recurrent weights.
-// It keeps the gates and the candidate's recurrent sum. See band.cl.
+// It keeps the gates and the candidate's recurrent sum. See layout.cl.
 
 #include "activations/squashing.cl"
 

@@ -1,5 +1,5 @@
 // The LSTM cell. Its gates are input, forget, candidate and output, and its memories the output and the cell.
-// It keeps the gates and the cell before the step. See band.cl.
+// It keeps the gates and the cell before the step. See layout.cl.
 
 #include "activations/squashing.cl"
 

@@ -1,4 +1,4 @@
-// The plain RNN cell: the hyperbolic tangent of its one sum, which it also keeps. See band.cl.
+// The plain RNN cell: the hyperbolic tangent of its one sum, which it also keeps. See layout.cl.
 
 #include "activations/squashing.cl"
 

@@ -1,6 +1,6 @@
 """Launches that are compiled and bound once, and then only replayed."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -46,14 +46,20 @@ class Program:
         """Put other arrays in the place of these, before `bind`."""
         self.launches = [launch.redirected(arrays) for launch in self.launches]
 
+    def substitute(self, launches: Sequence[Launch]) -> None:
+        """Put others that do the same in the place of its launches, before `compile`."""
+        for place, (old, new) in enumerate(zip(self.launches, launches, strict=True)):
+            if new is not old:
+                self.sources[place] = kernel_source(new, self.device.backend, self.target), new.name
+        self.launches = [*launches]
+
     def _find_inputs_and_outputs(self) -> None:
-        self.inputs: list[Array] = []
-        self.outputs: list[Array] = []
+        inputs: dict[Array, None] = {}
+        outputs: dict[Array, None] = {}
         for launch in self.launches:
-            needed = (array for array in (*launch.reads, *launch.updates) if array is not None)
-            self.inputs += [array for array in needed if array not in self.inputs + self.outputs]
-            changed = (array for array in (*launch.updates, *launch.writes) if array is not None)
-            self.outputs += [array for array in changed if array not in self.outputs]
+            inputs |= {array: None for array in filter(None, (*launch.reads, *launch.updates)) if array not in outputs}
+            outputs |= dict.fromkeys(filter(None, (*launch.updates, *launch.writes)))
+        self.inputs, self.outputs = [*inputs], [*outputs]
 
     def bind(self) -> tuple[object, ...]:
         """Allocate what has no buffer yet, and fix the arguments."""

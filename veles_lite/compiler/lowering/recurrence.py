@@ -1,22 +1,29 @@
-"""Plans the kernels in ocl/recurrent/: how samples are shared out in bands, and how each step's product is tiled."""
+"""Plans the kernels in ocl/recurrent/, in the schedule that suits the target and the layer's size."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from veles_lite.array import Array, Shape
-from veles_lite.compiler.layouts import Run
+from veles_lite.compiler import products
+from veles_lite.compiler.expressions import Expression
+from veles_lite.compiler.layouts import Layout, Run
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.compiler.products.cpu.tiles import registers, step_cycles
-from veles_lite.compiler.products.operands import Matrix
+from veles_lite.compiler.products.operands import Epilogue, Matrix
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
-from veles_lite.kernels.launch import Grid, Launch, ceil_div, floor_power_of_two, group_size, round_up
+from veles_lite.kernels.launch import Grid, Launch, ceil_div, floor_power_of_two, round_up
+from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.recurrence import Recur, RecurGradient
 
 # Each band reads all the weights at every step, so taller ones read less, but are fewer to share out.
-_TALLEST_BAND = {"cpu": 16, "gpu": 4}
-_GPU_LANES = 32
+_TALLEST_BAND = 16
+# A GPU core has 128 registers for each of 512 work-items, and the cell needs some of them.
+_MOST_RESIDENT_ITEMS, _MOST_RESIDENT_WEIGHTS, _SHORTEST_SPAN = 512, 80, 16
 
 
 @lowers(Recur)
@@ -29,7 +36,7 @@ def _forward(site: Site, op: Recur) -> Iterator[Launch]:
     writes += map(site.placement.array, (previous, kept)) if keeping else [None, None]
     reads = [projected, bias, memory, lengths[0] if lengths else None]
     matrix = Matrix(weights, Run(outputs, columns), Run(columns, 1))
-    yield from _launches(site.target, "forward", op, previous.shape, matrix, 0, reads, writes, KEEPING=keeping)
+    yield from _launches(site.target, "forward", op, previous.shape, matrix, reads, writes, KEEPING=keeping)
 
 
 @lowers(RecurGradient)
@@ -37,7 +44,7 @@ def _backward(site: Site, op: RecurGradient) -> Iterator[Launch]:
     (dy, weights, previous, kept, *lengths), (outputs, columns) = site.inputs, site.node.inputs[1].shape
     reads, writes = [dy, previous, kept, lengths[0] if lengths else None], [*site.outputs, None][:2]
     matrix, shape = Matrix(weights, Run(columns, 1), Run(outputs, columns)), site.node.inputs[2].shape
-    yield from _launches(site.target, "backward", op.forward, shape, matrix, columns + site.target.width, reads, writes)
+    yield from _launches(site.target, "backward", op.forward, shape, matrix, reads, writes)
 
 
 def _launches(
@@ -46,34 +53,81 @@ def _launches(
     op: Recur,
     shape: Shape,
     weights: Matrix,
-    room: int,
     reads: Sequence[Array | None],
     writes: Sequence[Array | None],
     **constants: object,
 ) -> Iterator[Launch]:
-    """Each sample needs `room` floats of scratch memory, besides its memory and its sums. Its lengths are read last."""
-    (batch, steps, outputs), cell, on_cpu = map(int, shape), op.cell, target.shapes == "cpu"
-    band = floor_power_of_two(min(_TALLEST_BAND[target.shapes], ceil_div(batch, target.cores)))
-    rows, vectors = _register_tile(target, band, weights.columns) if on_cpu else (band, 1)
-    lanes = vectors * target.width if on_cpu else _GPU_LANES
-    packing = Packing(weights.across, lanes, ((1, 0), (1, 0), weights.down))
-    packed, columns = Array.temporary([packing.size]), packing.blocks * lanes
-    grid = Grid(ceil_div(batch, band), 1 if on_cpu else group_size(target, columns))
-    scratch = round_up(band * (cell.MEMORIES * round_up(outputs, target.width) + room + columns + target.width), 32)
-    constants |= {"BAND": band, "TILE_ROWS": rows, "TILE_VECTORS": vectors, "SCRATCH": scratch}
-    constants |= {"BLOCKS": packing.blocks, "LANES": lanes, "DEPTH": weights.rows}
+    """The lengths are read last."""
+    (batch, steps, outputs), cell = map(int, shape), op.cell
     constants |= {name: getattr(cell, name) for name in ("GATES", "KEPT", "MEMORIES", "TWO_BIASES")}
     constants |= {"BATCH": batch, "STEPS": steps, "OUTPUTS": outputs, "RAGGED": reads[-1] is not None}
-    yield packing.pack(target, weights.values, packed)
-    yield Launch(
+    constants |= {"DEPTH": weights.rows, "COLUMNS": weights.columns, "ALL_STEPS": op.all_steps, "REVERSE": op.reverse}
+    launch = Launch(
         f"recurrent/{kernel}.cl",
-        grid=grid,
-        reads=[packed, *reads],
+        grid=batch * outputs,
+        reads=reads,
         writes=writes,
-        scratch=grid.groups * scratch,
-        constants=constants | {"ALL_STEPS": op.all_steps, "REVERSE": op.reverse},
+        constants=constants,
         includes=["vectors.cl", f"recurrent/{cell.NAME}.cl"],
     )
+    if target.shapes == "cpu":
+        return _in_bands(target, launch, weights, (cell.MEMORIES, batch, outputs))
+    resident = _resident(target, launch, weights, batch)
+    return iter([resident]) if resident else _stepwise(target, launch, weights, (cell.MEMORIES, batch, outputs), steps)
+
+
+def _scheduled(launch: Launch, schedule: str, first: Sequence[Array | None], **constants: object) -> Launch:
+    includes = [*launch.includes, f"recurrent/{schedule}.cl"]
+    return replace(
+        launch, reads=[*first, *launch.reads], includes=includes, constants={**launch.constants, **constants}
+    )
+
+
+def _in_bands(target: Target, launch: Launch, weights: Matrix, memory: Shape) -> Iterator[Launch]:
+    (memories, batch, outputs), width = memory, target.width
+    band = floor_power_of_two(min(_TALLEST_BAND, ceil_div(batch, target.cores)))
+    rows, vectors = _register_tile(target, band, weights.columns)
+    packing = Packing(weights.across, vectors * width, ((1, 0), (1, 0), weights.down))
+    packed, groups = Array.temporary([packing.size]), ceil_div(batch, band)
+    deltas = (weights.rows + width) * (launch.name == "backward")
+    scratch = round_up(
+        band * (memories * round_up(outputs, width) + deltas + packing.blocks * packing.lanes + width), 32
+    )
+    tiling = {
+        "BAND": band,
+        "TILE_ROWS": rows,
+        "TILE_VECTORS": vectors,
+        "BLOCKS": packing.blocks,
+        "LANES": packing.lanes,
+    }
+    yield packing.pack(target, weights.values, packed)
+    launch = _scheduled(launch, "bands", [packed], SCRATCH=scratch, **tiling)
+    yield replace(launch, grid=Grid(groups), scratch=groups * scratch)
+
+
+def _resident(target: Target, launch: Launch, weights: Matrix, batch: int) -> Launch | None:
+    limit = min(target.group_limit // 32 * 32, _MOST_RESIDENT_ITEMS)
+    splits = min(limit // weights.columns, ceil_div(weights.rows, _SHORTEST_SPAN))
+    if not splits or (span := round_up(ceil_div(weights.rows, splits), 4)) > _MOST_RESIDENT_WEIGHTS:
+        return None
+    steps = {"K_STEP": weights.down.stride, "COLUMN_STEP": weights.across.stride}
+    launch = _scheduled(launch, "resident", [weights.values], SPLITS=splits, SPAN=span, **steps)
+    return replace(launch, grid=Grid(batch, round_up(splits * weights.columns, 32)))
+
+
+def _stepwise(target: Target, launch: Launch, weights: Matrix, memory: Shape, steps: int) -> Iterator[Launch]:
+    batch, first = memory[1], -1 if launch.name == "forward" else 0
+    memories, sums = Array.temporary(memory), Array.temporary([batch, weights.columns])
+    deltas = None if first else Array.temporary([batch, weights.rows])
+    left = Matrix(deltas or memories, Run(batch, weights.rows), Run(weights.rows, 1))
+    code = Expression(target, (), dict[Value, Array]().__getitem__, weights.columns)
+    code.store("sum", FLOAT, sums, Layout.of(sums.size))
+    product = [*products.matmul(replace(target, precision="float32"), left, weights, Epilogue(code))]
+    launch = replace(launch, writes=[*launch.writes, memories, deltas])
+    for step in range(first, steps):
+        given = Array.constant(np.array([step], np.int32))
+        own = _scheduled(launch, "stepwise", [given, None if step == first else sums], FIRST_STEP=first)
+        yield from [own] if step == first else [*product, replace(own, updates=own.writes, writes=())]
 
 
 def _register_tile(target: Target, band: int, columns: int) -> tuple[int, int]:

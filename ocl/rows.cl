@@ -1,17 +1,23 @@
 // Kernels in which a work-group takes whole rows of a matrix, and its work-items share each row.
+// If ALONE, each work-item has rows of its own.
 // Their grid is row_teams in veles_lite/kernels/launch.py.
 
 #include "reduce.cl"
 #include "vectors.cl"
 
-#if CPU_SHAPES
+#ifndef ALONE
+#define ALONE 0
+#endif
+#define MEMBER (ALONE ? 0 : LOCAL_ID)
+
+#if CPU_SHAPES || ALONE
 #define FOR_ROWS(row, count) FOR_EACH(row, count)
 #else
 // There is a group for each row. A test of that would put barriers under a condition, which PoCL miscompiles.
 #define FOR_ROWS(row, count) for (int row = GROUP_ID, once = 1; once; once = 0)
 #endif
 
-#define FOR_VECTORS(at, length) for (int at = LOCAL_ID * WIDTH; at < (length); at += GROUP_SIZE * WIDTH)
+#define FOR_VECTORS(at, length) for (int at = MEMBER * WIDTH; at < (length); at += (ALONE ? 1 : GROUP_SIZE) * WIDTH)
 
 // The vector at `at` in a row, with `filler` in the lanes past the row's end.
 FUNCTION vec up_to_end(vec value, int at, int length, float filler) {
@@ -36,5 +42,5 @@ FUNCTION float max_of_lanes(vec value) {
 #endif
 }
 
-#define row_sum(value, shared) group_sum(sum_of_lanes(value), shared)
-#define row_max(value, shared) group_max(max_of_lanes(value), shared)
+#define row_sum(value, shared) (ALONE ? sum_of_lanes(value) : group_sum(sum_of_lanes(value), shared))
+#define row_max(value, shared) (ALONE ? max_of_lanes(value) : group_max(max_of_lanes(value), shared))

@@ -1,26 +1,85 @@
-// The adjoint of gather.cl: a table of zeros, to which the entries are added in their order.
+// The adjoint of gather.cl: a table of zeros, (OUTER, ROWS, INNER), to which the entries are added in their order.
 //
-// A work-group owns one of the PARTS of the rows, for one of OUTER, and goes through all its indices. Its work-items
-// share the columns, so no two add to the same place.
+// A job owns one of the PARTS of the rows, for one of OUTER, so no two add to the same place. It goes through the
+// indices of one of SPLITS, each of which has a table of its own; a later launch adds those up.
 
-#define IN_TEAM(i, count) for (int i = LOCAL_ID; i < (count); i += GROUP_SIZE)
+#define JOBS (SPLITS * OUTER * PARTS)
 
-FUNCTION int row_of(int index) { return index < 0 ? index + ROWS : index; }
+// It has the rows from `top` to `bottom` of `table`, and the lines of entries from `first` to `end`.
+typedef struct {
+  GLOBAL float* table;
+  int top, bottom, first, end;
+} Job;
 
-KERNEL scatter_add(IN(float) entries, IN(int) indices, OUT(float) table) {
-  const int outer = GROUP_ID / PARTS, first = GROUP_ID % PARTS * CEIL_DIV(ROWS, PARTS);
-  const int end = min(ROWS, first + CEIL_DIV(ROWS, PARTS));
-  GLOBAL float* own = table + outer * ROWS * INNER;
-  for (int row = first; row < end; row++) IN_TEAM(i, INNER) own[row * INNER + i] = 0.0f;
-  for (int line = outer * COUNT; line < (outer + 1) * COUNT; line++) {
+FUNCTION Job job_of(int number, GLOBAL float* tables) {
+  const int outer = number / PARTS % OUTER, top = number % PARTS * CEIL_DIV(ROWS, PARTS);
+  const int first = number / PARTS / OUTER * CEIL_DIV(COUNT, SPLITS);
+  const Job job = {tables + number / PARTS * ROWS * INNER, top, min(ROWS, top + CEIL_DIV(ROWS, PARTS)),
+                   outer * COUNT + first, outer * COUNT + min(COUNT, first + CEIL_DIV(COUNT, SPLITS))};
+  return job;
+}
+
+// The row that an index names, or -1 if that is another job's.
+FUNCTION int own_row(const Job job, int index) {
+  const int row = index < 0 ? index + ROWS : index;
+  return row >= job.top && row < job.bottom ? row : -1;
+}
+
 #if ALONG
-    IN_TEAM(i, INNER) {
-      const int row = row_of(indices[line * INNER + i]);
-      if (row >= first && row < end) own[row * INNER + i] += entries[line * INNER + i];
+// Each entry has an index. A step does one column of a job.
+KERNEL scatter_add(IN(float) entries, IN(int) indices, OUT(float) tables) {
+  FOR_EACH(step, JOBS * INNER) {
+    const Job job = job_of(step / INNER, tables);
+    const int i = step % INNER;
+    for (int row = job.top; row < job.bottom; row++) job.table[row * INNER + i] = 0.0f;
+    for (int line = job.first; line < job.end; line++) {
+      const int row = own_row(job, indices[line * INNER + i]);
+      if (row >= 0) job.table[row * INNER + i] += entries[line * INNER + i];
     }
-#else
-    const int row = row_of(indices[line - outer * COUNT]);
-    if (row >= first && row < end) IN_TEAM(i, INNER) own[row * INNER + i] += entries[line * INNER + i];
-#endif
   }
 }
+#elif CPU_SHAPES
+KERNEL scatter_add(IN(float) entries, IN(int) indices, OUT(float) tables) {
+  FOR_EACH(number, JOBS) {
+    const Job job = job_of(number, tables);
+    for (int at = job.top * INNER; at < job.bottom * INNER; at++) job.table[at] = 0.0f;
+    for (int line = job.first; line < job.end; line++) {
+      const int row = own_row(job, indices[line % COUNT]);
+      if (row >= 0) for (int i = 0; i < INNER; i++) job.table[row * INNER + i] += entries[line * INNER + i];
+    }
+  }
+}
+#else
+// A work-group takes GROUP_SIZE columns of a job, and looks at as many indices at once. It marks the job's own in a
+// bit mask, and each work-item then adds those in order. Its sum stays in a register until the row changes.
+#define WORDS CEIL_DIV(GROUP_SIZE, 32)
+
+KERNEL scatter_add(IN(float) entries, IN(int) indices, OUT(float) tables) {
+  LOCAL_ARRAY int rows[GROUP_SIZE];
+  LOCAL_ARRAY uint masks[WORDS];
+  const Job job = job_of(GROUP_ID % JOBS, tables);
+  const int i = GROUP_ID / JOBS * GROUP_SIZE + LOCAL_ID;
+  int held = -1;
+  float sum = 0.0f;
+  if (i < INNER) for (int row = job.top; row < job.bottom; row++) job.table[row * INNER + i] = 0.0f;
+  ROLLED(turn, CEIL_DIV(CEIL_DIV(COUNT, SPLITS), GROUP_SIZE)) {
+    const int first = job.first + turn * GROUP_SIZE, line = first + LOCAL_ID;
+    if (LOCAL_ID < WORDS) masks[LOCAL_ID] = 0;
+    rows[LOCAL_ID] = line < job.end ? own_row(job, indices[line % COUNT]) : -1;
+    BARRIER();
+    if (rows[LOCAL_ID] >= 0) atomic_add(masks + LOCAL_ID / 32, 1u << LOCAL_ID % 32);
+    BARRIER();
+    if (i < INNER) ROLLED(word, WORDS) for (uint bits = masks[word]; bits; bits &= bits - 1) {
+      const int nth = 32 * word + popcount((bits & (0u - bits)) - 1);
+      if (rows[nth] != held) {
+        if (held >= 0) job.table[held * INNER + i] = sum;
+        held = rows[nth];
+        sum = job.table[held * INNER + i];
+      }
+      sum += entries[(first + nth) * INNER + i];
+    }
+    BARRIER();
+  }
+  if (held >= 0) job.table[held * INNER + i] = sum;
+}
+#endif

@@ -26,7 +26,7 @@ KERNEL layer_norm(IN(float) input, IN(float) weights, IN(float) bias, OUT(float)
     FOR_VECTORS(at, COLUMNS)
       store_row(output + row * COLUMNS, at, COLUMNS,
                 (AT(input, row, at) - centre - rest) * scale * AT(weights, 0, at) + AT(bias, 0, at));
-    if (LOCAL_ID == 0) statistics[3 * row] = centre, statistics[3 * row + 1] = rest, statistics[3 * row + 2] = scale;
+    if (MEMBER == 0) statistics[3 * row] = centre, statistics[3 * row + 1] = rest, statistics[3 * row + 2] = scale;
   }
 }
 #else

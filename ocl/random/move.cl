@@ -1,4 +1,4 @@
-// Flips or shifts each image of (batch, ROWS, COLUMNS, CHANNELS), by its key. A work-group handles one image.
+// Flips or shifts each image of (batch, ROWS, COLUMNS, CHANNELS), by its key. PIECES work-groups share an image.
 // With FLIP_Y or FLIP_X that axis is mirrored half the time. It moves by up to SHIFT_Y and SHIFT_X, and zeros come in.
 
 #include "random/bits.cl"
@@ -14,14 +14,15 @@ FUNCTION Move draw_move(uint bits, int cells, bool flips, int most) {
 }
 
 KERNEL move(IN(float) source, IN(int) keys, OUT(float) result) {
-  const uint image_key = keys[GROUP_ID];
+  const int image = GROUP_ID / PIECES;
+  const uint image_key = keys[image];
   const Move down = draw_move(mix_bits(image_key, 0), ROWS, FLIP_Y, SHIFT_Y);
   const Move across = draw_move(mix_bits(image_key, 1), COLUMNS, FLIP_X, SHIFT_X);
-  for (int pixel = LOCAL_ID; pixel < ROWS * COLUMNS; pixel += GROUP_SIZE) {
+  for (int pixel = GROUP_ID % PIECES * GROUP_SIZE + LOCAL_ID; pixel < ROWS * COLUMNS; pixel += PIECES * GROUP_SIZE) {
     const int y = down.start + pixel / COLUMNS * down.step, x = across.start + pixel % COLUMNS * across.step;
     const bool inside = y >= 0 && y < ROWS && x >= 0 && x < COLUMNS;
     for (int c = 0; c < CHANNELS; c++)
-      result[(GROUP_ID * ROWS * COLUMNS + pixel) * CHANNELS + c] =
-          inside ? source[((GROUP_ID * ROWS + y) * COLUMNS + x) * CHANNELS + c] : 0.0f;
+      result[(image * ROWS * COLUMNS + pixel) * CHANNELS + c] =
+          inside ? source[((image * ROWS + y) * COLUMNS + x) * CHANNELS + c] : 0.0f;
   }
 }

@@ -1,7 +1,7 @@
-// Copies the next batch out of the data set. A work-group fills one row; rows past the end of the pass get zeros.
+// Copies the next batch out of the data set. PIECES work-groups share a row; rows past the pass's end get zeros.
 //
 // `plan` describes the pass: its split (0 train, 1 validation, 2 test), its length, and the shuffle's key and half
-// bits, the last being 0 for no shuffle. `positions` holds each row's place in the pass, and moves on by
+// bits, the last being 0 for no shuffle. `positions` holds each group's place in the pass, and moves on by
 // WHOLE_BATCH, of which these BATCH rows are the slice from FIRST_ROW on.
 //
 // COLUMNS(X) lists the arrays of a sample as X(number, stored type, batch's type, values, range, scaled). Floats are
@@ -9,7 +9,6 @@
 //
 // With a WINDOW, the splits' arrays hold only this slice's samples among so many, in the order of the pass.
 
-#include "rows.cl"
 #include "training/convert.cl"
 #include "training/shuffle.cl"
 
@@ -18,7 +17,10 @@
 #define RESULTS(n, stored, type, count, range, scaled) OUT(type) batch##n,
 #define SAMPLE(n, count) ((plan[0] == 0 ? train##n : plan[0] == 1 ? validation##n : test##n) + place * count)
 
-#define COPY(n, stored, type, count, range, scaled) FOR_VECTORS(at, count) { COPY_##type(n, stored, count, range, scaled) }
+#define PIECE(count) (CEIL_DIV(VECTORS(count), PIECES * GROUP_SIZE) * GROUP_SIZE * WIDTH)
+#define COPY(n, stored, type, count, range, scaled)                                                     \
+  for (int at = piece * PIECE(count) + LOCAL_ID * WIDTH; at < min(count, (piece + 1) * PIECE(count)); \
+       at += GROUP_SIZE * WIDTH) { COPY_##type(n, stored, count, range, scaled) }
 #define COPY_int(n, stored, count, range, scaled) \
   store_row_ints(batch##n + row * count, at, count, sample < 0 ? (ivec)(0) : load_row_ints(SAMPLE(n, count), at, count));
 #define COPY_float(n, stored, count, range, scaled)                                                            \
@@ -31,13 +33,13 @@
 
 KERNEL next_batch(IN(int) plan, COLUMNS(SOURCES) GLOBAL int* positions, COLUMNS(RESULTS) OUT(int) indices,
                   OUT(int) live) {
-  const int row = GROUP_ID, position = positions[row], samples = plan[1];
+  const int row = GROUP_ID / PIECES, piece = GROUP_ID % PIECES, position = positions[GROUP_ID], samples = plan[1];
   const int sample = position >= samples ? -1 : plan[3] ? shuffled(position, samples, plan[2], plan[3]) : position;
   const int place = WINDOW ? position % max(1, WINDOW) / WHOLE_BATCH * BATCH + row : sample;
   COLUMNS(COPY)
   BARRIER();
-  if (LOCAL_ID == 0) {
-    positions[row] = position + WHOLE_BATCH;
+  if (LOCAL_ID == 0) positions[GROUP_ID] = position + WHOLE_BATCH;
+  if (LOCAL_ID == 0 && piece == 0) {
     indices[row] = sample;
     if (row == 0) live[0] = max(0, min(BATCH, samples - position)), live[1] = plan[0] == 0, live[2] = FIRST_ROW;
   }

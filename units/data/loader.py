@@ -30,6 +30,8 @@ from veles_lite.units.parallel.ranks import Ranks
 
 SPLITS = ("train", "validation", "test")
 _C_TYPES = {"float32": "float", "int32": "int", "uint8": "uchar"}
+# The values of a sample that one work-group copies.
+_PIECE = {"cpu": 2**16, "gpu": 2**10}
 
 
 class Place(NamedTuple):
@@ -138,7 +140,10 @@ class Loader(KernelUnit):
                     self._shape(tensor, (side, key), batch)
         self.output.targets = Targets({part: [part] for part in self.target.parts.values() or [self.target]})
         self.indices.allocate([batch], np.int32)
-        self._positions.allocate([batch], np.int32)
+        self._largest = max(array.size for array in self._arrays.values()) // batch
+        on_gpu = isinstance(self.device, KernelDevice) and self.device.target.shapes == "gpu"
+        self._pieces = ceil_div(self._largest, _PIECE["gpu" if on_gpu else "cpu"])
+        self._positions.allocate([batch * self._pieces], np.int32)
         self.streamed = not self._fits()
         if self.streamed:
             self._window_rows = window_rows(train, self._whole_batch, self._room())
@@ -203,12 +208,13 @@ class Loader(KernelUnit):
             table.append(f"X({number}, {types}, {count}, {divisor}.0f, {int(scales is not None)})")
         yield Launch(
             "training/next_batch.cl",
-            grid=teams(target, batch, max(array.size for array in self._arrays.values()) // batch),
+            grid=teams(target, batch * self._pieces, self._largest),
             reads=reads,
             updates=[self._positions],
             writes=[*self._arrays.values(), self.indices, self.live],
             constants={
                 "BATCH": batch,
+                "PIECES": self._pieces,
                 "WHOLE_BATCH": self._whole_batch,
                 "FIRST_ROW": self._rows.start,
                 "SHUFFLE_ROUNDS": shuffling.ROUNDS,
@@ -247,7 +253,7 @@ class Loader(KernelUnit):
         key = self._shuffle_key(place)
         half_bits = 0 if key is None else shuffling.half_bits(self.samples)
         self._plan.write([SPLITS.index(self.split), self.samples, key or 0, half_bits])
-        self._positions.write(self.position + np.array(self._rows))
+        self._positions.write(self.position + np.repeat(self._rows, self._pieces))
 
     def _shuffle_key(self, place: Place) -> int | None:
         shuffled = place.split == "train" and self.shuffle and not self.data.train.is_a_stream

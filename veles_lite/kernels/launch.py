@@ -1,13 +1,15 @@
 """The description of one kernel launch, for any backend."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 
-from veles_lite.array import Array
+from veles_lite.array import Array, Values
 from veles_lite.devices.device import Target
 
 Constants = Mapping[str, object]
+SHORT_ROW = 16
+"""Up to this length, a GPU's work-item takes a row alone."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,29 @@ class PackLaunch(Launch):
     """It lays weights out anew, in a temporary array that only the next launch reads."""
 
 
+Samples = Mapping[Array, Callable[[], Values]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice(Launch):
+    """A plain launch, whose place one of its `variants` may take. See tuning.py."""
+
+    variants: Sequence[Launch]
+    """They have its arrays. The first is the likeliest to be fastest, and all give the same bits as that one."""
+    cycles: float
+    """A rough guess at its time."""
+    samples: Samples
+    """For a trial: the values of those arrays that can't hold just any."""
+    tolerance: float | None = None
+    """If the variants are unproven, how far they may differ from the plain launch, as a part of its largest result."""
+
+    @classmethod
+    def of(
+        cls, plain: Launch, variants: Sequence[Launch], cycles: float, samples: Samples, tolerance: float | None = None
+    ) -> "Choice":
+        return cls(**vars(plain), variants=variants, cycles=cycles, samples=samples, tolerance=tolerance)
+
+
 def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
 
@@ -118,8 +143,10 @@ def teams(target: Target, count: int, items: int) -> Grid:
 
 def row_teams(target: Target, rows: int, length: int) -> Grid:
     """The grid for a kernel whose body is FOR_ROWS(row, rows), from ocl/rows.cl."""
-    if target.shapes == "gpu":
+    if target.shapes == "gpu" and length > SHORT_ROW:
         return teams(target, rows, length)
+    if target.shapes == "gpu":
+        return Grid(ceil_div(rows, size := group_size(target, rows)), size)
     return Grid(max(1, min(4 * target.cores, rows, rows * ceil_div(length, target.width) // 64)))
 
 
@@ -128,5 +155,6 @@ def column_teams(target: Target, vectors: int, rows: int) -> tuple[int, int]:
     if target.shapes == "cpu":
         return 1, 1
     size = group_size(target, 256)
-    team = floor_power_of_two(min(rows // 4, size // min(32, group_size(target, vectors))))
+    # Few columns make more groups in stretches of 8, which still fill a sector of memory.
+    team = floor_power_of_two(min(rows // 4, size // min(32 if vectors > 2048 else 8, group_size(target, vectors))))
     return min(size // team, group_size(target, vectors)), team

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from veles_lite.array import Array
 from veles_lite.compiler.lowering.site import Site, lowers
-from veles_lite.kernels.launch import Launch, ceil_div, resident_groups, spread, teams
+from veles_lite.compiler.products.packing import Packing
+from veles_lite.kernels.launch import Grid, Launch, ceil_div, floor_power_of_two, group_size, resident_groups, spread
 from veles_lite.ops.gathering import Gather, ScatterAdd
 from veles_lite.ops.graph import FLOAT
 from veles_lite.ops.pooling import Owners, Pick
+
+# On a GPU, many entries for a small table are added into several copies of it.
+_LINES_PER_SPLIT, _MOST_PARTIAL_CELLS = 256, 2**22
 
 
 @lowers(Gather, Pick)
@@ -28,10 +33,23 @@ def _gather(site: Site, op: Gather | Pick) -> Iterator[Launch]:
 
 @lowers(ScatterAdd)
 def _scatter_add(site: Site, op: ScatterAdd) -> Iterator[Launch]:
-    outer, rows, _, inner = sizes = op.sizes(op.shape, site.node.inputs[0].shape)
-    parts = min(rows, ceil_div(resident_groups(site.target), outer))
-    grid, constants = teams(site.target, outer * parts, inner), _constants(sizes) | {"ALONG": op.along, "PARTS": parts}
-    yield Launch("lookups/scatter_add.cl", grid=grid, reads=site.inputs, writes=site.outputs, constants=constants)
+    outer, rows, count, inner = sizes = op.sizes(op.shape, site.node.inputs[0].shape)
+    (table,), target, cells = site.outputs, site.target, outer * rows * inner
+    on_gpu = target.shapes == "gpu"
+    splits = floor_power_of_two(min(count // _LINES_PER_SPLIT, _MOST_PARTIAL_CELLS // cells)) if on_gpu else 1
+    size = group_size(target, max(inner, 64)) if on_gpu and not op.along else 1
+    jobs = splits * outer * (ceil_div(inner, size) if on_gpu or op.along else 1)
+    parts = min(rows, ceil_div(resident_groups(target) * (256 if on_gpu and op.along else 1), jobs))
+    tables = table if splits == 1 else Array.temporary([splits, cells])
+    yield Launch(
+        "lookups/scatter_add.cl",
+        grid=Grid(jobs * parts, size) if on_gpu and not op.along else spread(target, jobs * parts, least=1),
+        reads=site.inputs,
+        writes=[tables],
+        constants=_constants(sizes) | {"ALONG": op.along, "PARTS": parts, "SPLITS": splits},
+    )
+    if splits > 1:
+        yield Packing((cells, 1), cells).sum_parts(target, tables, table)
 
 
 @lowers(Owners)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from veles_lite.compiler.lowering.site import Site, lowers
-from veles_lite.kernels.launch import Grid, Launch, ceil_div, row_teams, spread
+from veles_lite.kernels.launch import SHORT_ROW, Grid, Launch, ceil_div, row_teams, spread
 from veles_lite.ops.normalization import (
     LayerNorm,
     LayerNormGradient,
@@ -42,5 +42,6 @@ def _matrix(site: Site) -> tuple[int, int]:
 
 
 def _launch(site: Site, kernel: str, grid: int | Grid, **constants: object) -> Launch:
-    constants["ROWS"], constants["COLUMNS"] = _matrix(site)
+    constants["ROWS"], constants["COLUMNS"] = _, columns = _matrix(site)
+    constants["ALONE"] = site.target.shapes == "gpu" and columns <= SHORT_ROW
     return Launch(f"normalization/{kernel}.cl", grid=grid, reads=site.inputs, writes=site.outputs, constants=constants)

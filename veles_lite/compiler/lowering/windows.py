@@ -58,7 +58,8 @@ def _move(site: Site, op: Move) -> Iterator[Launch]:
     batch, rows, columns, channels = site.node.outputs[0].shape
     constants = {"ROWS": rows, "COLUMNS": columns, "CHANNELS": channels, "BACKWARD": op.transposed}
     constants |= dict(zip(("FLIP_Y", "FLIP_X", "SHIFT_Y", "SHIFT_X"), op.flips + op.shifts, strict=True))
-    grid = teams(site.target, int(batch), rows * columns)
+    pieces = constants["PIECES"] = ceil_div(rows * columns, 256) if site.target.shapes == "gpu" else 1
+    grid = teams(site.target, int(batch) * pieces, rows * columns)
     yield Launch("random/move.cl", grid=grid, reads=site.inputs, writes=site.outputs, constants=constants)
 
 

@@ -9,6 +9,8 @@
 #define OUT(type) type* __restrict__
 #define LOCAL_ARRAY __shared__ __align__(16)
 #define LOCAL
+// Said of a kernel's argument, it lets the compiler merge four neighbouring loads or stores into one.
+#define ALIGNED(type, name) name = (type*)__builtin_assume_aligned(name, 16);
 
 #define GLOBAL_ID ((int)(blockIdx.x * GROUP_SIZE + threadIdx.x))
 #define GROUP_ID ((int)blockIdx.x)
@@ -25,6 +27,7 @@ typedef unsigned int uint;
 #endif
 #define as_int __float_as_int
 #define as_float __int_as_float
+#define popcount __popc
 #define atomic_max atomicMax
 #define atomic_add atomicAdd
 

@@ -9,6 +9,7 @@
 #define OUT(type) global type* restrict
 #define LOCAL_ARRAY local __attribute__((aligned(WIDTH > 4 ? 4 * WIDTH : 16)))
 #define LOCAL local
+#define ALIGNED(type, name)
 
 #define GLOBAL_ID ((int)get_global_id(0))
 #define GROUP_ID ((int)get_group_id(0))

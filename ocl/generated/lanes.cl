@@ -49,6 +49,7 @@ FUNCTION ivec floor_quotient(ivec a, ivec b) {
 // A list of parameters can't end in a comma, so the last one is listed apart.
 #define LAST_PARAMETER(type, name) OUT(type) name
 #define PARAMETERS READS(READ_PARAMETER) WRITES(WRITE_PARAMETER) LAST_WRITE(LAST_PARAMETER)
+#define ALL_ALIGNED READS(ALIGNED) WRITES(ALIGNED) LAST_WRITE(ALIGNED)
 // A stage is inlined into a kernel whose own pointers are `restrict`.
 #define STAGE_READ(type, name) GLOBAL const type* name,
 #define STAGE_WRITE(type, name) GLOBAL type* name,

@@ -32,7 +32,7 @@
 #define FOLD(c, v)
 #endif
 
-#define DECLARE_SHARED(vector, suffix, array, value, combine, neutral) LOCAL_ARRAY vector array##_shared[GROUP_SIZE];
+#define DECLARE_SHARED(vector, suffix, array, value, combine, neutral) LOCAL_ARRAY vector array##_shared[SPAN][GROUP_SIZE];
 #define BEGIN(vector, suffix, array, value, combine, neutral) \
   vector array##_total[SPAN];                                 \
   UNROLLED(v, SPAN) array##_total[v] = neutral;
@@ -40,10 +40,11 @@
   const vector term = !ALONG_LINES || LENGTH % WIDTH == 0 ? value : at + LANE_NUMBERS < LENGTH ? value : (vector)(neutral); \
   array##_total[v] = combine(array##_total[v], term);                                                           \
 }
-#define OFFER(vector, suffix, array, value, combine, neutral) array##_shared[LOCAL_ID] = array##_total[0];
-#define MEET(vector, suffix, array, value, combine, neutral) {            \
-  const vector other = array##_shared[LOCAL_ID + distance * NEXT_MEMBER]; \
-  array##_shared[LOCAL_ID] = array##_total[0] = combine(array##_total[0], other); \
+#define OFFER(vector, suffix, array, value, combine, neutral) \
+  UNROLLED(v, SPAN) array##_shared[v][LOCAL_ID] = array##_total[v];
+#define MEET(vector, suffix, array, value, combine, neutral) UNROLLED(v, SPAN) {     \
+  const vector other = array##_shared[v][LOCAL_ID + distance * NEXT_MEMBER];         \
+  array##_shared[v][LOCAL_ID] = array##_total[v] = combine(array##_total[v], other); \
 }
 #if ALONG_LINES
 #define FINISH(vector, suffix, array, value, combine, neutral) \
@@ -63,6 +64,7 @@ KERNEL reduce_lines(PARAMETERS) {
 #if TEAM > 1
   REDUCTIONS(DECLARE_SHARED)
 #endif
+  ALL_ALIGNED
   PROLOGUE
   FOR_JOBS(job) {
     const int left = job % BLOCKS * SPAN * WIDTH, line = job / BLOCKS % LINES, part = job / BLOCKS / LINES;

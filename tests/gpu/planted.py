@@ -4,7 +4,7 @@ from veles_lite.kernels import program
 from veles_lite.units import FullyConnected
 
 FAULTS = {
-    "out-of-bounds write": ("store_row(array1 + (int)(start),", "store_row(array1 + (int)(start) + 1,"),
+    "out-of-bounds write": ("store_row(array1, (int)(start) +", "store_row(array1, (int)(start) + 1 +"),
     "missing barrier": ("rights[slice & 1]);\n    BARRIER();", "rights[slice & 1]);"),
 }
 
@@ -15,7 +15,9 @@ def plant(fault, setattr=setattr):
 
     def faulty_source(launch, *arguments):
         source = real(launch, *arguments)
-        assert old in source or launch.name != "matmul", "the kernel has changed, so this fault needs a new place"
+        assert old in source or launch.constants.get("FINISHING", True), (
+            "the kernel has changed, so this fault needs a new place"
+        )
         return source.replace(old, new)
 
     setattr(program, "kernel_source", faulty_source)

@@ -48,6 +48,7 @@ _CODE = {
     "mix_bits": "mix_lanes({0}, {1})",
     "top_bits": "{0} >> 8 & 0xffffff",
     "round_to_bfloat16": "round_to_bfloat16({0})",
+    "round_to_tf32": "round_to_tf32({0})",
     "activate": "activate({0})",
     # A flat stretch stops the gradient, even an infinite one.
     "chain_rule": "slope({1}, {2}) == {zero} ? {zero} : {0} * slope({1}, {2})",
@@ -59,7 +60,7 @@ _BY_KIND = {
     ("invert", "b"): "{0} == {zero}",
 }
 _INCLUDES = {"tanh": "activations/squashing.cl", "sigmoid": "activations/squashing.cl", "mix_bits": "random/lanes.cl"}
-_INCLUDES["round_to_bfloat16"] = "narrow.cl"
+_INCLUDES["round_to_bfloat16"] = _INCLUDES["round_to_tf32"] = "narrow.cl"
 _WRAPS = {"int8": "((({}) & 255) ^ 128) - 128", "uint8": "({}) & 255"}
 
 
@@ -93,8 +94,8 @@ class Expression:
     def store(self, variable: str, dtype: DType, array: Array, layout: Layout) -> None:
         pointer, entry = self.pointer(array, dtype, writes=True), f"{variable} & 1" if dtype == BOOL else variable
         if layout.stride_within(self.length) == (self.length > 1):
-            line = f"{pointer} + {layout.address('start', self.length)}"
-            self.add(f"store_row{_ROW_SUFFIXES[self.types[array].name]}({line}, at, {self.length}, {entry});")
+            place = self._place(pointer, layout.address("start", self.length))
+            self.add(f"store_row{_ROW_SUFFIXES[self.types[array].name]}({place}, {entry});")
         else:
             self.add(f"SCATTER({_types(dtype)}, {entry}, {self.length}, {pointer}[{layout.address('index')}])")
 
@@ -152,11 +153,16 @@ class Expression:
                 return self._variable(vector, f"({vector})({read(line)})", uniform=value.size == 1 < layout.size)
             if stride == 1:
                 suffix = _ROW_SUFFIXES[self.types[array].name]
-                return self._variable(vector, f"load_row{suffix}({pointer} + {line}, at, {self.length})")
+                return self._variable(vector, f"load_row{suffix}({self._place(pointer, line)})")
             entry = read(entry)
         name = self._fresh_name()
         self.add(f"GATHER({_types(value.dtype)}, {name}, {self.length}, {entry})")
         return name
+
+    def _place(self, pointer: str, line: str) -> str:
+        """With one index, a GPU's compiler can see that four neighbours are aligned."""
+        row, at = (pointer, f"{line} + at") if self._target.width == 1 else (f"{pointer} + {line}", "at")
+        return f"{row}, {at}, {self.length}"
 
     def _include(self, file: str | Include | None) -> None:
         if file and file not in self.includes:

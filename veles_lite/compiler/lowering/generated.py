@@ -25,6 +25,7 @@ _STEPS_PER_PART = {"cpu": 256, "gpu": 16}
 _MOST_PARTS = {"cpu": 64, "gpu": 512}
 # With so many results to share out, a sum is cut into parts only to keep it from outgrowing its terms.
 _ENOUGH_JOBS, _LONGEST_PART = {"cpu": 64, "gpu": 2**16}, 4096
+_LEAST_IN_FOURS = 2**17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +101,13 @@ def _map(target: Target, code: Expression, size: int) -> Launch:
     _require_indexable(size)
     lines = size // code.length
     vectors = lines * ceil_div(code.length, target.width)
-    return launch_of("map", code, spread(target, vectors), vectors, LINES=lines)
+    span = _gpu_span(target, code, size)
+    return launch_of("map", code, spread(target, vectors // span), vectors, LINES=lines, SPAN=span)
+
+
+def _gpu_span(target: Target, code: Expression, size: int) -> int:
+    """A GPU's work-item takes four neighbours, which load as one, if there are enough to go round."""
+    return 4 if target.shapes == "gpu" and code.length % 4 == 0 and size >= _LEAST_IN_FOURS else 1
 
 
 def _reduce(
@@ -115,6 +122,8 @@ def _reduce(
     (outer, reduced, inner), vectors = space, ceil_div(code.length, target.width)
     along_lines, on_cpu = inner == 1, target.shapes == "cpu"
     span = ceil_div(vectors, ceil_div(vectors, 4)) if on_cpu and not along_lines else 1
+    if not (on_cpu or along_lines) and 16 * len(sums) * group_size(target, 256) <= target.local_memory:
+        span = _gpu_span(target, code, math.prod(space) // _STEPS_PER_PART["gpu"])
     lines = outer * max(1, inner // code.length)
     steps, jobs = (
         (reduced // code.length * vectors, lines) if along_lines else (reduced, lines * ceil_div(vectors, span))

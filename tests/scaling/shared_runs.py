@@ -10,7 +10,7 @@ import numpy as np
 from veles_lite import Unit
 from veles_lite import units as u
 from veles_lite.units.data import rows, streaming
-from veles_lite.units.training import gradient_sum
+from veles_lite.units.training import buckets
 
 sys.path.append(str(Path(__file__).parents[1] / "units"))
 import two_headed
@@ -25,7 +25,15 @@ def split(x, y):
 
 
 def images(*more):
-    layers = [u.RandomShift(1), u.RandomFlip(), u.Conv(3), *more, u.Tanh(), u.Dropout(0.2), u.FullyConnected(10)]
+    layers = [
+        u.RandomShift(1),
+        u.RandomFlip(),
+        u.Conv(3, bias=not more),
+        *more,
+        u.Tanh(),
+        u.Dropout(0.2),
+        u.FullyConnected(10),
+    ]
     loss = u.SoftmaxCrossEntropy(class_weights=range(1, 11), ignore=3)
     return split(X, Y), layers, loss
 
@@ -59,6 +67,7 @@ def items():
 
 
 OPTIONS = {"two heads": {"accumulate": 2, "ema": 0.8, "metrics": {"kind": "roc_auc"}, "loss_weights": {"price": 0.1}}}
+OPTIONS["synchronized"] = {"sync_batch_norm": True}
 RUNS = {
     "two heads": two_headed.parts,
     "items": items,
@@ -67,6 +76,7 @@ RUNS = {
     "sequences": sequences,
     "streamed": streamed,
     "normalized": lambda: images(u.BatchNorm()),
+    "synchronized": lambda: images(u.BatchNorm(), u.Conv(2, 2, bias=False), u.Residual(u.BatchNorm())),
 }
 
 
@@ -114,6 +124,6 @@ def workflow(mishap: str = "", at: int = 11, uneven: bool = False) -> u.Training
 
 if __name__ == "__main__":
     device, folder, *runs = sys.argv[1:]
-    streaming._WINDOW_BYTES, gradient_sum._BUCKET_VALUES = 4000, 10
+    streaming._WINDOW_BYTES, buckets._BUCKET_VALUES = 4000, 10
     for run in runs:
         np.savez(Path(folder, f"{run}-{os.environ['PMI_RANK']}"), **outcome(run, device))

@@ -49,8 +49,9 @@ def test_each_rank_takes_its_share_of_the_cores():
     [
         (2, "numpy:float64", ["images", "normalized"], 1e-9),
         (3, "numpy:float64", shared_runs.RUNS, 1e-9),
-        (2, "cpu", ["images", "own", "two heads"], 1e-4),
+        (2, "cpu", ["images", "own", "two heads", "normalized", "synchronized"], 1e-4),
         (2, "opencl", ["images"], 1e-4),
+        (2, "cuda", ["streamed"], 1e-4),
         pytest.param(3, "cpu", shared_runs.RUNS, 1e-4, marks=pytest.mark.sweep),
         pytest.param(3, "opencl", shared_runs.RUNS, 1e-4, marks=pytest.mark.sweep),
         pytest.param(3, "cuda", shared_runs.RUNS, 1e-4, marks=pytest.mark.sweep),
@@ -70,6 +71,19 @@ def test_ranks_train_as_one_process_does(tmp_path, ranks, device, runs, toleranc
                 assert_close(first[name], expected, f"{run}: {name}", tolerance)
             elif "running" in name:
                 assert 0 < np.abs(first[name] - expected).max() < 0.1
+
+
+def test_a_bucket_sets_out_before_the_backward_pass_has_ended():
+    steps = """if True:
+        from veles_lite.units.training import buckets
+        buckets._BUCKET_VALUES, events = 10, []
+        t = build("images", epochs=1)
+        t.initialize("cpu")
+        start, written_last = t.ranks.start_sum, t.layers[2].weights.gradient
+        t.ranks.start_sum = lambda *given, **options: events.append(written_last.version) or start(*given, **options)
+        t.run()
+        assert events[-1] == events[-2] + 1 and len(events) == 10, events"""
+    assert (done := job(2, "-c", SCRIPT + steps)).returncode == 0, done.stderr
 
 
 def losses(folder):

@@ -1,6 +1,6 @@
 """The arrays that flow between layers."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -26,6 +26,8 @@ class Live(Array):
     def __init__(self, rows: int = 0, training: Bool = ALWAYS) -> None:
         super().__init__(np.array([rows, bool(training), 0], np.int32))
         self.training = training
+        self.add_up: Callable[[Values], Values] | None = None
+        """If batch norms are to standardize by the whole batch: it sums an array over all of its slices."""
 
     def set(self, rows: int, training: bool) -> None:
         if self.read()[:2].tolist() != [rows, training]:

@@ -7,7 +7,7 @@ from veles_lite.ops import Value
 from veles_lite.ops.graph import input_text
 from veles_lite.ops.normalization import batch_norm, local_response_norm
 from veles_lite.ops.views import named
-from veles_lite.units.batches.tensor import Tensor
+from veles_lite.units.batches.tensor import Tensor, live_of
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.tracer import current_tracer
 
@@ -64,7 +64,8 @@ class BatchNorm(Standardizing):
             y = (x - old_mean) * (weights / ops.sqrt(old_variance + self.epsilon)) + bias
             state = weights, bias, old_mean, old_variance
             return named(y, "batch_norm", x, *state, epsilon=self.epsilon, momentum=self.momentum)
-        y, mean, variance, count = batch_norm(ops.astype(x, ops.float32), weights, bias, self.epsilon)
+        add_up = live_of(*tracer.unit.input_arrays()).add_up if tracer.unit else None
+        y, mean, variance, count = batch_norm(ops.astype(x, ops.float32), weights, bias, self.epsilon, add_up)
         unbiased = variance * (count / ops.maximum(count - 1, 1))
         for array, old, new in [(self.running_mean, old_mean, mean), (self.running_variance, old_variance, unbiased)]:
             # A single value says nothing of a variance.

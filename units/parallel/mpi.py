@@ -29,6 +29,7 @@ class MPIRanks(Ranks):
     def __init__(self) -> None:
         # A copy keeps a user's own messages apart from ours, and pkl5 lifts the limit of 2 GiB.
         self._world = pkl5.Intracomm(MPI.COMM_WORLD.Dup())
+        self._background = MPI.COMM_WORLD.Dup()
         self.rank, self.size = self._world.rank, self._world.size
         self._stopping, self._exchanges, self._neighbours_exchanges = False, 0, np.zeros(1, np.int64)
         self._farewell = self._world.Irecv(self._neighbours_exchanges, (self.rank - 1) % self.size)
@@ -43,9 +44,9 @@ class MPIRanks(Ranks):
         for name in ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"):  # before and since PoCL 4
             os.environ.setdefault(name, str(self._cores))
 
-    def open_device(self, spec: str, *, replay: bool = True, threads: int | None = None) -> Device:
+    def open_device(self, spec: str, *, replay: bool = True, threads: int | None = None, tune: bool = True) -> Device:
         threads = self._cores if threads is None else threads
-        device = open_device(spec, replay=replay, local_rank=self._local_rank, threads=threads)
+        device = open_device(spec, replay=replay, local_rank=self._local_rank, threads=threads, tune=tune)
         kinds = self.gathered(f"{device.backend} on a {device.kind}")
         for rank, kind in enumerate(kinds):
             if kind != kinds[0]:
@@ -69,8 +70,9 @@ class MPIRanks(Ranks):
         self._wait(self._world.Iallreduce(MPI.IN_PLACE, values, MPI.MAX), _give_way)
         return list(map(int, values))
 
-    def start_sum(self, values: Values) -> Callable[[], None]:
-        return partial(self._wait, self._world.Iallreduce(MPI.IN_PLACE, values, MPI.SUM), _give_way)
+    def start_sum(self, values: Values, *, in_background: bool = False) -> Callable[[], None]:
+        world = self._background if in_background else self._world
+        return partial(self._wait, world.Iallreduce(MPI.IN_PLACE, values, MPI.SUM), _give_way)
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -30,8 +30,8 @@ class Ranks:
         first = self.rank * each + min(self.rank, spare)
         return range(first, first + each + (self.rank < spare))
 
-    def open_device(self, spec: str, *, replay: bool = True, threads: int | None = None) -> Device:
-        return open_device(spec, replay=replay, threads=threads)
+    def open_device(self, spec: str, *, replay: bool = True, threads: int | None = None, tune: bool = True) -> Device:
+        return open_device(spec, replay=replay, threads=threads, tune=tune)
 
     def as_device(self, device: Device | str) -> Device:
         return device if isinstance(device, Device) else self.open_device(device)
@@ -48,9 +48,17 @@ class Ranks:
         """Of each number, the largest that any rank has. It is quick enough for every step."""
         return list(numbers)
 
-    def start_sum(self, values: Values) -> Callable[[], None]:
-        """Begin to add up all ranks' values in place. Calling the result waits for the sum."""
+    def start_sum(self, values: Values, *, in_background: bool = False) -> Callable[[], None]:
+        """Begin to add up all ranks' values in place. Calling the result waits for the sum.
+
+        Sums in the background need to keep their order only among themselves.
+        """
         return lambda: None
+
+    def add_up(self, values: Values) -> Values:
+        total = values.copy()
+        self.start_sum(total)()
+        return total
 
     @contextmanager
     def together(self) -> Iterator[None]:

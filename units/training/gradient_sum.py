@@ -1,29 +1,31 @@
 """The unit that turns the gradients of each rank's slice into those of the whole batch."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from veles_lite import ops
-from veles_lite.array import Array, Values
+from veles_lite.array import Array
 from veles_lite.compiler.tracing import Trace
 from veles_lite.devices.device import Device
 from veles_lite.flow.gates import Bool
+from veles_lite.flow.kernel_unit import programs_of
 from veles_lite.flow.traced import TracedUnit
-from veles_lite.flow.unit import Unit
+from veles_lite.flow.unit import Unit, wiring
+from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.losses.loss import Loss
-from veles_lite.units.losses.tallies import TALLIES
 from veles_lite.units.parallel.ranks import Ranks
-
-# One bucket is on its way while the next is fetched from the device.
-_BUCKET_VALUES, _MOST_BUCKETS = 2**20, 4
+from veles_lite.units.training.buckets import Bucket, Weighting, in_buckets
 
 
 class Denominators(TracedUnit):
-    """Fires before a loss that is the sum of several means. It tells it what each is divided by in the whole batch."""
+    """Tells the loss what each of its means is divided by in the whole batch.
+
+    That is needed where it has several, or where batch norms mix the ranks' gradients.
+    """
 
     def __init__(self, ranks: Ranks, loss: Loss, *, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -36,7 +38,10 @@ class Denominators(TracedUnit):
         return self.loss.host_dtype()
 
     def trace_firing(self, trace: Trace, training: bool) -> None:
-        if training and (count := len(self.loss.layout.names)) > 1:
+        count = len(self.loss.layout.names)
+        if count == 1 and self.loss.live.add_up is None:
+            self.loss.denominators = None
+        elif training:
             self.loss.denominators = self.loss.denominators or Array()
             for array in (self._own, self.loss.denominators):
                 array.allocate([count], self.loss.dtype)
@@ -45,8 +50,7 @@ class Denominators(TracedUnit):
     def run(self) -> None:
         super().run()
         if self.loss.denominators is not None and self.loss.training_flag():
-            self.ranks.start_sum(sums := self._own.read().copy())()
-            self.loss.denominators.write(sums)
+            self.loss.denominators.write(self.ranks.add_up(self._own.read()))
 
 
 class GradientSum(Unit):
@@ -54,63 +58,65 @@ class GradientSum(Unit):
 
     A rank's gradients are of the mean over its own slice, so they count by what that mean was divided by. With
     `Denominators` they are terms of the whole batch's means already, and are only added.
+    A bucket of gradients sets out as soon as the backward pass has written it, while that goes on.
     """
 
     def __init__(self, ranks: Ranks, loss: Loss, layers: Sequence[Layer], *, name: str | None = None) -> None:
         super().__init__(name=name)
         self.ranks, self.loss, self.layers = ranks, loss, layers
+        self._watched: list[Backward] = []
 
     def initialize(self, device: Device) -> None:
         super().initialize(device)
-        tensors = dict.fromkeys(tensor for layer in self.layers for tensor in layer.parameters())
-        gradients = [tensor.gradient for tensor in tensors if tensor.gradient.allocated]
-        running = [array for layer in self.layers for array in layer.running_arrays()]
-        self._gradients = [_Bucket(arrays) for arrays in _in_buckets(gradients)]
-        self._running = [_Bucket([*dict.fromkeys(running)])] if running else []
+        tensors = dict.fromkeys(tensor for layer in reversed(self.layers) for tensor in layer.parameters())
+        self._owners = {tensor.gradient: tensor for tensor in tensors if tensor.gradient.allocated}
+        self._running = [*dict.fromkeys(array for layer in self.layers for array in layer.running_arrays())]
+        self._buckets: list[Bucket] = []
+        self._packed = 0
+        while self._watched:
+            self._watched.pop().after_firing = None
 
     @property
     def bytes_per_step(self) -> int:
         """What each rank puts into the sums."""
-        return sum(bucket.values.nbytes for bucket in self._gradients + self._running)
+        buckets = [*filter(None, [self._running, *in_buckets([*self._owners])])]
+        return sum(arrays[0].dtype.itemsize * (1 + sum(array.size for array in arrays)) for arrays in buckets)
 
     def run(self) -> None:
-        weight = float(self.loss.tallies.read()[:, TALLIES.index("weight")].sum())
-        samples = int(self.loss.live.read()[0])
-        whole = self.loss.denominators is not None
-        endings = [bucket.send(self.ranks, min(1, samples) if whole else weight, whole) for bucket in self._gradients]
-        endings += [bucket.send(self.ranks, samples) for bucket in self._running]
-        for receive in endings:
-            receive()
+        if not self._buckets:
+            self._plan()
+        self._send(len(self._buckets))
+        self._packed = 0
+        for bucket in self._buckets:
+            bucket.start(self.ranks)
+            bucket.finish()
 
+    def _send(self, count: int) -> None:
+        for bucket in self._buckets[self._packed : count]:
+            bucket.pack()
+            if self.device.kind == "CPU":  # waiting for a GPU's copy would keep the rest of its pass from being queued
+                bucket.start(self.ranks)
+        self._packed = count
 
-class _Bucket:
-    """Some arrays times a weight, side by side, and last that weight."""
+    def _plan(self) -> None:
+        """It needs the compiled backward pass, since fusion may move a gradient into a later unit's kernel."""
+        weighting: Weighting = "denominator" if self.loss.denominators is None else "none"
+        self._buckets = [Bucket(self.device, self._running, self.loss, "samples")] if self._running else []
+        self._buckets += [Bucket(self.device, arrays, self.loss, weighting) for arrays in in_buckets([*self._owners])]
+        self._watched, unwritten = self._unbroken_pass(), set[Array]()
+        for unit in reversed(self._watched):
+            ready = itertools.takewhile(lambda bucket: unwritten.isdisjoint(bucket.places), self._buckets)
+            unit.after_firing = partial(self._send, len([*ready]))
+            unwritten.update(array for program in programs_of(unit) for array in program.outputs)
+            unwritten.update(array for array, tensor in self._owners.items() if unit in tensor.gradient_writers)
 
-    def __init__(self, arrays: Sequence[Array]) -> None:
-        *starts, size = itertools.accumulate((array.size for array in arrays), initial=0)
-        self.values: Values = np.zeros(size + 1, arrays[0].dtype)
-        self._places = {a: self.values[at : at + a.size].reshape(a.shape) for a, at in zip(arrays, starts, strict=True)}
-
-    def send(self, ranks: Ranks, weight: float, summed: bool = False) -> Callable[[], None]:
-        """Calling the result puts the weighted means over all ranks into the arrays, or if `summed` the sums."""
-        with np.errstate(all="ignore"):  # the decision finds what isn't finite
-            for array, place in self._places.items():
-                np.multiply(array.read() if weight else 0, weight, out=place)
-        self.values[-1] = weight
-        wait = ranks.start_sum(self.values)
-
-        def receive() -> None:
-            wait()
-            with np.errstate(all="ignore"):
-                self.values /= 1 if summed else self.values[-1].item() or 1
-            for array, place in self._places.items():
-                array.write(place)
-
-        return receive
-
-
-def _in_buckets(arrays: Sequence[Array]) -> list[list[Array]]:
-    room = max(_BUCKET_VALUES, sum(array.size for array in arrays) / _MOST_BUCKETS)
-    starts = itertools.accumulate((array.size for array in arrays), initial=0)
-    groups = itertools.groupby(zip(arrays, starts, strict=False), lambda pair: pair[1] // room)
-    return [[array for array, _ in group] for _, group in groups]
+    def _unbroken_pass(self) -> list[Backward]:
+        """The backward units that always fire right before this one, so that nothing else can touch a gradient."""
+        assert self.workflow is not None
+        order, units = self.workflow.units, list[Backward]()
+        for unit in () if wiring(self).gated else reversed(order[: order.index(self)]):
+            follower = units[0] if units else self
+            if not (isinstance(unit, Backward) and unit.fires_plainly() and [*wiring(follower).sources] == [unit]):
+                break
+            units.insert(0, unit)
+        return units

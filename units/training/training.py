@@ -62,7 +62,8 @@ class Training(Workflow):
     With a dict of losses, outputs and targets are matched by key. The optimizer steps once in `accumulate` batches.
     With `ema`, a decay such as 0.99, an average of the weights is what is validated and kept.
     With `cache_features`, the frozen layers at the start run once for each sample, and not in every epoch.
-    Under mpiexec, the processes share each batch, and a `GradientSum` comes before the optimizer.
+    Under mpiexec, the processes share each batch, and a `GradientSum` comes before the optimizer. With
+    `sync_batch_norm`, batch norms then standardize by the whole batch, and not by each process's slice.
     """
 
     batch_size: int
@@ -88,6 +89,7 @@ class Training(Workflow):
         accumulate: int = 1,
         ema: float | None = None,
         cache_features: bool = False,
+        sync_batch_norm: bool = False,
     ) -> None:
         super().__init__(name=name)
         if loss_weights is not None and not isinstance(loss, Mapping):
@@ -99,6 +101,7 @@ class Training(Workflow):
         self.repeater = Repeater(name="repeater")
         self.loader = Loader(data, batch_size, shuffle=shuffle, name="loader")
         self.ranks = self.loader.ranks = world()
+        self.sync_batch_norm = sync_batch_norm
         self.flat_network = build_network(layers)
         self.layers = self.flat_network.layers
         """The plain layers, those of all branches, in firing order."""
@@ -153,7 +156,7 @@ class Training(Workflow):
 
         `out` gets figures, snapshots and a report. With `resume`, the run in it goes on, with its own seed.
         `progress` shows the layers and each epoch: by default on a terminal or in a notebook.
-        `callback` gets each epoch's record. `precision` is "float32" or "bfloat16", and is remembered as an attribute.
+        `callback` gets each epoch's record. `precision` is "float32", "tf32" or "bfloat16", and is remembered.
         """
         self.recorder.out, self.recorder.resume, self.recorder.tensorboard = out, resume, tensorboard
         self.seed, self.fuse, self.snapshotter.seconds = seed, fuse, snapshot_seconds
@@ -221,6 +224,7 @@ class Training(Workflow):
         if snapshot := self.ranks.from_leader(partial(self._to_resume, weights_exist=False)):
             seed = snapshot.facts["run"]["seed"]
         device = self.ranks.as_device(device)
+        self.loader.live.add_up = self.ranks.add_up if self.sync_batch_norm and self.ranks.size > 1 else None
         if self._cache:
             self._compute_features(self._cache, device)
         super().initialize(device, seed=seed, fuse=fuse)

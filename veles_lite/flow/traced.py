@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -33,6 +34,8 @@ class TracedUnit(KernelUnit):
 
     fused_into: Unit | None = None
     """The unit whose kernels do this one's work, if it has none left."""
+    after_firing: Callable[[], None] | None = None
+    """For the engine's own units: unlike a unit linked after this one, it doesn't end the region."""
 
     def trace_firing(self, trace: Trace, training: bool) -> None:
         """Load the arrays that a firing reads, and store those that it writes."""
@@ -126,6 +129,7 @@ class Firing:
     def __init__(self, plan: Plan, scope: Scope, region: Sequence[TracedUnit]) -> None:
         self.plan, self.scope, self.region, self.opens_a_region = plan, scope, region, region[0] is scope.unit
         self.steps: list[Step] | None = None
+        self._unit = cast(TracedUnit, scope.unit)
 
     @property
     def programs(self) -> list[Program]:
@@ -136,6 +140,8 @@ class Firing:
             self.steps = self.plan.current.executable.steps(self.scope.position)
         for step in self.steps:
             step.run()
+        if self._unit.after_firing is not None:
+            self._unit.after_firing()
 
 
 @dataclass

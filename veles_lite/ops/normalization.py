@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from veles_lite.array import Values
 from veles_lite.ops import reductions
+from veles_lite.ops.collectives import AddUp, pooled_moments, pooled_sums
 from veles_lite.ops.elementwise import astype, maximum, sqrt
 from veles_lite.ops.graph import FLOAT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.masks import masked, refuse_padded
@@ -134,8 +135,13 @@ def local_response_norm(x: Value, size: int, alpha: float, beta: float, k: float
     return Node(LocalResponse(size, alpha, beta, k), [x], [x.type, x.type]).outputs[0]
 
 
-def batch_norm(x: Value, weights: Value, bias: Value, epsilon: float) -> tuple[Value, Value, Value, Value | int]:
-    """Each channel, standardized by the batch's own statistics. Also their mean, their variance, and their count."""
+def batch_norm(
+    x: Value, weights: Value, bias: Value, epsilon: float, add_up: AddUp | None = None
+) -> tuple[Value, Value, Value, Value | int]:
+    """Each channel, standardized by the batch's own statistics. Also their mean, their variance, and their count.
+
+    With `add_up`, x is one slice of the batch.
+    """
     axes = range(x.ndim - 1)
     entries = reductions.count(x.shape, axes)
     entries = with_shape(entries, ()) if isinstance(entries, Value) else entries
@@ -146,12 +152,16 @@ def batch_norm(x: Value, weights: Value, bias: Value, epsilon: float) -> tuple[V
     deviations = x - centre
     rest, squares = (reductions.sum(terms, axes) * share for terms in (deviations, deviations * deviations))
     variance = maximum(squares - rest * rest, 0)
+    if add_up is not None:
+        entries, rest, variance = pooled_moments(add_up, astype(entries, FLOAT), centre, rest, variance)
+        share = 1 / maximum(entries, 1)
     scale = 1 / sqrt(variance + epsilon)
     standard = (deviations - rest) * scale
 
     def rule(dy: Value) -> Gradients:
         of_weights, of_bias = reductions.sum(dy * standard, axes), reductions.sum(dy, axes)
-        dx = (dy - (standard * of_weights + of_bias) * share) * (weights * scale)
+        along, level = (of_weights, of_bias) if add_up is None else pooled_sums(add_up, of_weights, of_bias)
+        dx = (dy - (standard * along + level) * share) * (weights * scale)
         return masked(dx, axes), of_weights, of_bias
 
     y = named(standard * weights + bias, "batch_statistics", x, weights, bias, rule=rule)

@@ -41,6 +41,9 @@ FUNCTION vec round_to_bfloat16(vec x) {
   return with_bits(bits + 0x7fff + (bits >> 16 & 1) & UPPER_HALF);
 }
 
+// To 10 bits after the point, and in a tie away from zero, as tensor cores do.
+FUNCTION vec round_to_tf32(vec x) { return with_bits((x != x ? (ivec)(0x7fc00000) : bits_of(x)) + 0x1000 & -0x2000); }
+
 #define widened(upper) as_float((upper) * 0x10000)
 
 FUNCTION vec load_row_bfloat16(GLOBAL const short* row, int at, int length) {

@@ -1,4 +1,4 @@
-// Attention's result, with a running softmax. A work-item owns some queries; see blocks.cl.
+// Attention's result, with a running softmax. A task has some queries; see blocks.cl.
 // `statistics` is (BATCH, HEADS, 2, QUERIES): each row's largest score, and 1 / the sum of its exponentials.
 
 #include "attention/blocks.cl"
@@ -6,10 +6,10 @@
 FUNCTION vec finite_top(vec top) { return top == -INFINITY ? (vec)(0.0f) : top; }
 
 KERNEL forward(OPERAND_PARAMETERS, OUT(float) result, OUT(float) statistics) {
-  FOR_EACH(index, BATCH * HEADS * CEIL_DIV(QUERIES, LANES)) {
+  FOR_TASKS(index, QUERIES) {
     const Task task = TASK(index, QUERIES);
     const int keys = seen_keys(task);
-    Lanes q[PADDED(DEPTH)], sums[PADDED(VALUE_DEPTH)], weights[BLOCK], top, total, factor;
+    Lanes q[PADDED(DEPTH)], sums[PADDED(VALUE_DEPTH)], weights[HELD(BLOCK)], top, total, factor;
     if (keys) take_rows(q, DEPTH, task.q, Q_STEP, task.first, task.queries);
     clear(sums, VALUE_DEPTH);
     FOR_LANES(v) top[v] = -INFINITY, total[v] = 0.0f;
@@ -18,21 +18,23 @@ KERNEL forward(OPERAND_PARAMETERS, OUT(float) result, OUT(float) statistics) {
       dot_rows(weights, q, DEPTH, task.k + start * K_STEP, K_STEP, count);
       FOR_LANES(v) factor[v] = top[v];
       FOR_BLOCK(j, count) FOR_LANES(v) {
-        weights[j][v] = score(task, weights[j][v], v, start + j, true);
+        weights[j][v] = score(task, weights[j][v], v, start + PLACE(j), true);
         top[v] = weights[j][v] > top[v] ? weights[j][v] : top[v];
       }
       FOR_LANES(v) {
+        top[v] = largest_of_holders(top[v]);
         factor[v] = exp(factor[v] - finite_top(top[v]));
         total[v] *= factor[v];
       }
       FOR_BLOCK(j, count) FOR_LANES(v) {
         const vec weight = exp(weights[j][v] - finite_top(top[v]));
         total[v] += weight;
-        weights[j][v] = weight * kept(task, v, start + j, true);
+        weights[j][v] = weight * kept(task, v, start + PLACE(j), true);
       }
       add_rows(sums, VALUE_DEPTH, factor, weights, task.v + start * V_STEP, V_STEP, count);
     }
     FOR_LANES(v) {
+      total[v] = sum_of_holders(total[v]);
       factor[v] = total[v] == 0.0f ? (vec)(0.0f) : 1.0f / total[v];
       store_own(LINE(statistics, 2, 0), task, v, finite_top(top[v]));
       store_own(LINE(statistics, 2, 1), task, v, factor[v]);

@@ -1,16 +1,16 @@
-// The gradients of attention's keys and values, from weights that are computed again. A work-item owns some keys and
+// The gradients of attention's keys and values, from weights that are computed again. A task has some keys and
 // gathers from all queries, so no sum is shared; see blocks.cl.
 
 #include "attention/blocks.cl"
 
 KERNEL keys(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float) deltas,
             OUT(float) key_gradient, OUT(float) value_gradient) {
-  FOR_EACH(index, BATCH * HEADS * CEIL_DIV(KEYS, LANES)) {
+  FOR_TASKS(index, KEYS) {
     const Task task = TASK(index, KEYS);
     const int queries = task.first < task.keys ? task.queries : 0, sample = task.sample, head = task.head;
     GLOBAL const float* dy = dys + DY_START;
     Lanes k[PADDED(DEPTH)], values[PADDED(VALUE_DEPTH)], dk[PADDED(DEPTH)], dv[PADDED(VALUE_DEPTH)];
-    Lanes weights[BLOCK], pulls[BLOCK], one, scale;
+    Lanes weights[HELD(BLOCK)], pulls[HELD(BLOCK)], one, scale;
     FOR_LANES(v) one[v] = 1.0f, scale[v] = SCALE;
     if (queries) {
       take_rows(k, DEPTH, task.k, K_STEP, task.first, task.keys);
@@ -23,7 +23,7 @@ KERNEL keys(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float) d
       dot_rows(weights, k, DEPTH, task.q + start * Q_STEP, Q_STEP, count);
       dot_rows(pulls, values, VALUE_DEPTH, dy + start * DY_STEP, DY_STEP, count);
       FOR_BLOCK(j, count) FOR_LANES(v) {
-        const int query = start + j;
+        const int query = start + PLACE(j);
         const vec shifted = score(task, weights[j][v], v, query, false) - LINE(statistics, 2, 0)[query];
         const vec weight = exp(shifted) * LINE(statistics, 2, 1)[query], stays = kept(task, v, query, false);
         pulls[j][v] = weight * (pulls[j][v] * stays - LINE(deltas, 1, 0)[query]);

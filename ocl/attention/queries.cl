@@ -1,4 +1,4 @@
-// The gradient of attention's queries, from weights that are computed again. A work-item owns some queries; see
+// The gradient of attention's queries, from weights that are computed again. A task has some queries; see
 // blocks.cl. It also writes their `deltas` (BATCH, HEADS, QUERIES), the result times its gradient, for keys.cl.
 // With OF_SCORES it writes the scores' gradient instead, (BATCH, HEADS, QUERIES, KEYS), which is that of a mask.
 
@@ -13,10 +13,10 @@ FUNCTION void store_scores(GLOBAL float* gradient, const Task task, int v, int k
 
 KERNEL queries(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float) results,
                OUT(float) gradient, OUT(float) deltas) {
-  FOR_EACH(index, BATCH * HEADS * CEIL_DIV(QUERIES, LANES)) {
+  FOR_TASKS(index, QUERIES) {
     const Task task = TASK(index, QUERIES);
     const int keys = seen_keys(task), sample = task.sample, head = task.head;
-    Lanes q[PADDED(DEPTH)], dy[PADDED(VALUE_DEPTH)], sums[PADDED(DEPTH)], weights[BLOCK], pulls[BLOCK];
+    Lanes q[PADDED(DEPTH)], dy[PADDED(VALUE_DEPTH)], sums[PADDED(DEPTH)], weights[HELD(BLOCK)], pulls[HELD(BLOCK)];
     Lanes top, inverse, delta, one, scale;
     FOR_LANES(v) {
       top[v] = load_own(LINE(statistics, 2, 0), task, v);
@@ -27,7 +27,8 @@ KERNEL queries(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float
       Lanes result[PADDED(VALUE_DEPTH)];
       take_rows(dy, VALUE_DEPTH, dys + DY_START, DY_STEP, task.first, task.queries);
       take_rows(result, VALUE_DEPTH, results + RESULT_START, RESULT_STEP, task.first, task.queries);
-      FOR_DEPTH(d, VALUE_DEPTH) FOR_LANES(v) delta[v] += dy[d][v] * result[d][v];
+      FOR_DEPTH(d, HELD(VALUE_DEPTH)) FOR_LANES(v) delta[v] += dy[d][v] * result[d][v];
+      FOR_LANES(v) delta[v] = sum_of_holders(delta[v]);
       take_rows(q, DEPTH, task.q, Q_STEP, task.first, task.queries);
     }
     clear(sums, DEPTH);
@@ -36,9 +37,9 @@ KERNEL queries(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float
       dot_rows(weights, q, DEPTH, task.k + start * K_STEP, K_STEP, count);
       dot_rows(pulls, dy, VALUE_DEPTH, task.v + start * V_STEP, V_STEP, count);
       FOR_BLOCK(j, count) FOR_LANES(v) {
-        const vec weight = exp(score(task, weights[j][v], v, start + j, true) - top[v]) * inverse[v];
-        pulls[j][v] = weight * (pulls[j][v] * kept(task, v, start + j, true) - delta[v]);
-        if (OF_SCORES) store_scores(gradient, task, v, start + j, pulls[j][v]);
+        const vec weight = exp(score(task, weights[j][v], v, start + PLACE(j), true) - top[v]) * inverse[v];
+        pulls[j][v] = weight * (pulls[j][v] * kept(task, v, start + PLACE(j), true) - delta[v]);
+        if (OF_SCORES) store_scores(gradient, task, v, start + PLACE(j), pulls[j][v]);
       }
       if (!OF_SCORES) add_rows(sums, DEPTH, one, pulls, task.k + start * K_STEP, K_STEP, count);
     }

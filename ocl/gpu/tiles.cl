@@ -11,7 +11,8 @@
 //
 // A work-group of ITEMS_DOWN × ITEMS_ACROSS work-items makes a block of the result, and each work-item a tile of
 // TILE_ROWS × TILE_COLUMNS. They pass through the depth SLICE at a time, and fetch the next slice from global memory
-// while they multiply this one.
+// while they multiply this one, as register_tiles.cl or tensor_tiles.cuh says. With a PACK of 2, a word in local
+// memory holds two entries that are 8 apart along K.
 //
 // Where there are too few blocks to fill a GPU, the depth is cut into SPLITS of SPLIT_DEPTH. The sums then go to
 // `parts`, (SPLITS, PROBLEMS, ROWS, FILTERS), and a second launch with FINISHING adds them in a fixed order.
@@ -26,81 +27,71 @@
 
 #if !FINISHING
 
-#define BLOCK_ROWS (ITEMS_DOWN * TILE_ROWS)
-#define BLOCK_COLUMNS (ITEMS_ACROSS * TILE_COLUMNS)
-// The pitch keeps fours aligned, and moves neighbouring k to other memory banks.
-#define PITCH(outer) (CEIL_DIV(outer, 4) * 4 + 4)
-#define TURNS(outer, run) CEIL_DIV((outer) * SLICE / (run), GROUP_SIZE)
-#define QUAD (TILE_COLUMNS < 4 ? TILE_COLUMNS : 4)
+#define TURNS(outer, run) CEIL_DIV((outer) * WORD_ROWS / (run), GROUP_SIZE)
+#define STRIP (WORD_ROWS % 8 ? 4 : 8)
 
-// Where in a slice a run begins. Neighbouring work-items take runs that are neighbours in global memory.
+// Where in a slice a run begins. Neighbouring work-items take runs that are neighbours in global memory: along K, a
+// STRIP at a time, which is a whole sector there and meets no bank twice here.
 typedef struct { int outer, k; bool exists; } Spot;
 
 FUNCTION Spot spot_of(int turn, int outers, int run, bool along_depth) {
-  const int index = turn * GROUP_SIZE + LOCAL_ID, runs = outers * SLICE / run;
-  const int per_line = max(1, (along_depth ? SLICE : outers) / run);
-  const int line = index / per_line, at = index % per_line * run;
-  const Spot spot = {along_depth ? line : at, along_depth ? at : line, runs % GROUP_SIZE == 0 || index < runs};
+  const uint index = turn * GROUP_SIZE + LOCAL_ID, runs = outers * WORD_ROWS / run;
+  const uint per_line = max(1, (along_depth ? STRIP : outers) / run), line = index / per_line;
+  const uint at = index % per_line * run;
+  const Spot spot = {(int)(along_depth ? line % outers : at), (int)(along_depth ? line / outers * STRIP + at : line),
+                     runs % GROUP_SIZE == 0 || index < runs};
   return spot;
 }
 
-// A work-item's columns are ITEMS_ACROSS apart, so that stores coalesce. In local memory they lie in fours.
-FUNCTION int column_slot(int column) {
-  const int nth = column / ITEMS_ACROSS;
-  return (nth / QUAD * ITEMS_ACROSS + column % ITEMS_ACROSS) * QUAD + nth % QUAD;
-}
-
-FUNCTION void load_local(float* to, LOCAL const float* from, int count) {
-  if (count % 4 == 0) {
-    UNROLLED(i, count / 4) {
-      const float4 four = ((LOCAL const float4*)from)[i];
-      to[4 * i] = four.x, to[4 * i + 1] = four.y, to[4 * i + 2] = four.z, to[4 * i + 3] = four.w;
-    }
-  } else {
-    UNROLLED(i, count) to[i] = from[i];
-  }
-}
-
 typedef struct {
-  float left[TURNS(BLOCK_ROWS, LEFT_RUN)][4], right[TURNS(BLOCK_COLUMNS, RIGHT_RUN)][4];
+  float left[TURNS(BLOCK_ROWS, LEFT_RUN)][PACK][4], right[TURNS(BLOCK_COLUMNS, RIGHT_RUN)][PACK][4];
 } Fetched;
 
 #define FOR_SPOTS(spot, turn, SIDE, outers)                                       \
   UNROLLED(turn, TURNS(outers, SIDE##_RUN))                                       \
   for (Spot spot = spot_of(turn, outers, SIDE##_RUN, SIDE##_ALONG_DEPTH); spot.exists; spot.exists = false)
+#define K_OF(spot, part) (k + (PACK == 1 ? spot.k : spot.k / 8 * 16 + spot.k % 8 + 8 * part))
 
 FUNCTION void fetch(Fetched* fetched, const Problem problem, int top, int first_column, int k, int end) {
-  FOR_SPOTS(spot, turn, LEFT, BLOCK_ROWS) {
-    UNROLLED(i, LEFT_RUN) fetched->left[turn][i] = 0.0f;
-    if ((ROWS % BLOCK_ROWS == 0 || top + spot.outer < ROWS) && k + spot.k < end)
-      fetch_left(problem, top + spot.outer, k + spot.k, fetched->left[turn]);
+  FOR_SPOTS(spot, turn, LEFT, BLOCK_ROWS) UNROLLED(part, PACK) {
+    UNROLLED(i, LEFT_RUN) fetched->left[turn][part][i] = 0.0f;
+    if ((ROWS % BLOCK_ROWS == 0 || top + spot.outer < ROWS) && K_OF(spot, part) < end)
+      fetch_left(problem, top + spot.outer, K_OF(spot, part), fetched->left[turn][part]);
   }
-  FOR_SPOTS(spot, turn, RIGHT, BLOCK_COLUMNS) {
-    UNROLLED(i, RIGHT_RUN) fetched->right[turn][i] = 0.0f;
-    if ((FILTERS % BLOCK_COLUMNS == 0 || first_column + spot.outer < FILTERS) && k + spot.k < end)
-      fetch_right(problem, first_column + spot.outer, k + spot.k, fetched->right[turn]);
+  FOR_SPOTS(spot, turn, RIGHT, BLOCK_COLUMNS) UNROLLED(part, PACK) {
+    UNROLLED(i, RIGHT_RUN) fetched->right[turn][part][i] = 0.0f;
+    if ((FILTERS % BLOCK_COLUMNS == 0 || first_column + spot.outer < FILTERS) && K_OF(spot, part) < end)
+      fetch_right(problem, first_column + spot.outer, K_OF(spot, part), fetched->right[turn][part]);
+  }
+}
+
+FUNCTION void share_run(LOCAL float* slice, int pitch, const Spot spot, const float run[PACK][4], int length,
+                        bool along_depth) {
+  LOCAL float* to = slice + spot.k * pitch + spot.outer;
+#define WORD(i) slice_word(run[0][i], run[PACK - 1][i])
+  if (length == 4 && !along_depth) {
+    float4 four;
+    four.x = WORD(0), four.y = WORD(1), four.z = WORD(2), four.w = WORD(3);
+    *(LOCAL float4*)to = four;
+  } else {
+    UNROLLED(i, length) to[i * pitch] = WORD(i);
   }
 }
 
 FUNCTION void share(const Fetched* fetched, LOCAL float* lefts, LOCAL float* rights) {
-  FOR_SPOTS(spot, turn, LEFT, BLOCK_ROWS) UNROLLED(i, LEFT_RUN) {
-    const int k = spot.k + (LEFT_ALONG_DEPTH ? i : 0), row = spot.outer + (LEFT_ALONG_DEPTH ? 0 : i);
-    lefts[k * PITCH(BLOCK_ROWS) + row] = fetched->left[turn][i];
-  }
-  FOR_SPOTS(spot, turn, RIGHT, BLOCK_COLUMNS) UNROLLED(i, RIGHT_RUN) {
-    const int k = spot.k + (RIGHT_ALONG_DEPTH ? i : 0), column = spot.outer + (RIGHT_ALONG_DEPTH ? 0 : i);
-    rights[k * PITCH(BLOCK_COLUMNS) + column_slot(column)] = fetched->right[turn][i];
-  }
+  FOR_SPOTS(spot, turn, LEFT, BLOCK_ROWS)
+    share_run(lefts, PITCH(BLOCK_ROWS), spot, fetched->left[turn], LEFT_RUN, LEFT_ALONG_DEPTH);
+  FOR_SPOTS(spot, turn, RIGHT, BLOCK_COLUMNS)
+    share_run(rights, PITCH(BLOCK_COLUMNS), spot, fetched->right[turn], RIGHT_RUN, RIGHT_ALONG_DEPTH);
 }
 
 KERNEL tiles(OPERAND_PARAMETERS, EPILOGUE_READS, EPILOGUE_WRITES, OUT(float) parts) {
   // Two slices take turns, so one barrier per slice is enough.
-  LOCAL_ARRAY float lefts[2][SLICE * PITCH(BLOCK_ROWS)];
-  LOCAL_ARRAY float rights[2][SLICE * PITCH(BLOCK_COLUMNS)];
+  LOCAL_ARRAY float lefts[2][WORD_ROWS * PITCH(BLOCK_ROWS)];
+  LOCAL_ARRAY float rights[2][WORD_ROWS * PITCH(BLOCK_COLUMNS)];
   const int across = CEIL_DIV(FILTERS, BLOCK_COLUMNS), blocks = across * CEIL_DIV(ROWS, BLOCK_ROWS);
   const int first_column = GROUP_ID % across * BLOCK_COLUMNS, top = GROUP_ID % blocks / across * BLOCK_ROWS;
   const int index = GROUP_ID / blocks % PROBLEMS, split = SPLITS == 1 ? 0 : GROUP_ID / blocks / PROBLEMS;
-  const int item_y = LOCAL_ID / ITEMS_ACROSS, item_x = LOCAL_ID % ITEMS_ACROSS;
   const Problem operands = OPERANDS, problem = set_up(operands, index, live);
   const int begin = split * SPLIT_DEPTH, end = IS_PADDING(top) ? begin : min(problem.depth, begin + SPLIT_DEPTH);
 
@@ -112,23 +103,19 @@ KERNEL tiles(OPERAND_PARAMETERS, EPILOGUE_READS, EPILOGUE_WRITES, OUT(float) par
     share(&fetched, lefts[slice & 1], rights[slice & 1]);
     BARRIER();
     if (SPLIT_DEPTH > SLICE) fetch(&fetched, problem, top, first_column, begin + (slice + 1) * SLICE, end);
-    UNROLLED(k, SLICE) {
-      float column[TILE_ROWS], row[TILE_COLUMNS];
-      load_local(column, lefts[slice & 1] + k * PITCH(BLOCK_ROWS) + item_y * TILE_ROWS, TILE_ROWS);
-      UNROLLED(q, TILE_COLUMNS / QUAD)
-        load_local(row + q * QUAD,
-                   rights[slice & 1] + k * PITCH(BLOCK_COLUMNS) + (q * ITEMS_ACROSS + item_x) * QUAD, QUAD);
-      UNROLLED(j, TILE_COLUMNS) UNROLLED(i, TILE_ROWS) tile[j][i] += column[i] * row[j];
-    }
+    multiply_slice(tile, lefts[slice & 1], rights[slice & 1]);
   }
 
+  READS(ALIGNED) WRITES(ALIGNED) ALIGNED(float, output) ALIGNED(float, parts)
   const Epilogue epilogue = EPILOGUE_ARGUMENTS;
-  UNROLLED(w, TILE_ROWS / WINDOW) UNROLLED(j, TILE_COLUMNS) {
-    const int row = top + item_y * TILE_ROWS + w * WINDOW, column = first_column + j * ITEMS_ACROSS + item_x;
-    if ((ROWS % BLOCK_ROWS == 0 || row < ROWS) && (FILTERS % BLOCK_COLUMNS == 0 || column < FILTERS)) {
-      if (SPLITS == 1) deliver_window(problem, epilogue, row, column, tile[j] + w * WINDOW);
-      else UNROLLED(i, WINDOW) parts[PART_AT(split, index, row + i, column)] = tile[j][w * WINDOW + i];
-    }
+  UNROLLED(w, TILE_ROWS / WINDOW) UNROLLED(q, TILE_COLUMNS / QUAD) {
+    const int row = top + tile_row(w * WINDOW), corner = first_column + tile_column(q * QUAD);
+    if ((ROWS % BLOCK_ROWS == 0 || row < ROWS) && (FILTERS % BLOCK_COLUMNS == 0 || corner < FILTERS))
+      UNROLLED(j, QUAD) if (FILTERS % QUAD == 0 || corner + j < FILTERS) {
+        const float* sums = tile[q * QUAD + j] + w * WINDOW;
+        if (SPLITS == 1) deliver_window(problem, epilogue, row, corner + j, sums);
+        else UNROLLED(i, WINDOW) parts[PART_AT(split, index, row + i, corner + j)] = sums[i];
+      }
   }
 }
 

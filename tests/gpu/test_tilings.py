@@ -1,12 +1,15 @@
 """The selftest's small shapes get small tiles. Here they run in the tiles that large layers get."""
 
+import cuda_glue
+import cuda_stand_in
+import numpy as np
 import pytest
 from backends import open_backend
 
 from veles_lite.compiler.products.gpu import products, tiling
 from veles_lite.compiler.products.gpu.tiling import Product, Side, Tiling, best_tiling
 from veles_lite.testing import check_parity
-from veles_lite.units import Conv, Deconv, FullyConnected
+from veles_lite.units import Conv, Deconv, FullyConnected, Sequential
 
 LAYERS = {
     "conv": (lambda: Conv(132, 2, padding=1), (2, 8, 7, 8)),
@@ -22,6 +25,24 @@ def test_forced_tiles(label, shape, layer, monkeypatch):
     monkeypatch.setattr(products, "best_tiling", lambda product, *limits: Tiling(product, *shape))
     make, batch = LAYERS[layer]
     assert check_parity(make, open_backend(label), input=batch) <= 1e-4
+
+
+@pytest.mark.parametrize("shape", [(16, 16, 8, 8, 8, 64), (8, 16, 4, 4, 32, 64), (16, 8, 8, 8, 16, 64, 1)], ids=str)
+@pytest.mark.parametrize("inputs", [64, 63], ids=["in fours", "one by one"])
+def test_local_memory_has_no_bank_conflicts(shape, inputs, monkeypatch):
+    device = open_backend("cuda")
+    if cuda_glue.has_real_driver():
+        pytest.skip("this looks inside the stand-in, and a real driver is installed")
+    monkeypatch.setattr(products, "best_tiling", lambda product, *limits: Tiling(product, *shape))
+    layer = Sequential(FullyConnected(64))
+    layer.precision = "tf32"
+    layer.backward(layer(np.ones((64, inputs)), device))
+    cuda_stand_in.count_banks(True)
+    try:
+        layer.backward(layer(np.ones((64, inputs)), device))
+        assert cuda_stand_in.counts().worst_bank_conflict == 1
+    finally:
+        cuda_stand_in.count_banks(False)
 
 
 @pytest.mark.parametrize("group_limit", [1, 8, 64, 96, 1024])

@@ -13,7 +13,7 @@ import typer
 import veles_lite
 from veles_lite.cli import models, running, searching
 from veles_lite.cli.failures import reported
-from veles_lite.cli.options import DeviceSpec, Replay, Settings, Threads, WorkflowName
+from veles_lite.cli.options import DeviceSpec, Replay, Settings, Threads, Tune, WorkflowName
 from veles_lite.cli.settings import settings_of
 from veles_lite.cli.workflow_file import bundled, load_workflow
 from veles_lite.errors import DeviceError
@@ -47,6 +47,7 @@ def _options(
 
 
 app.command()(running.run)
+app.command()(running.tune)
 app.command()(searching.search)
 app.command()(models.predict)
 app.command()(models.evaluate)
@@ -102,10 +103,11 @@ def bench(
     device: DeviceSpec = "auto",
     replay: Replay = True,
     threads: Threads = None,
+    tune: Tune = True,
 ) -> None:
     """Time a training step of each benchmark net on a device."""
     with reported():
-        veles_lite.bench(open_device(device, replay=replay, threads=threads), nets or [])
+        veles_lite.bench(open_device(device, replay=replay, threads=threads, tune=tune), nets or [])
 
 
 @app.command()

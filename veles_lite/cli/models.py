@@ -11,7 +11,7 @@ import typer
 
 from veles_lite.cli import predictions
 from veles_lite.cli.failures import reported
-from veles_lite.cli.options import DeviceSpec, Threads
+from veles_lite.cli.options import DeviceSpec, Threads, Tune
 from veles_lite.cli.workflow_file import run_file
 from veles_lite.compiler.precision import Precision
 from veles_lite.devices.device import Device
@@ -61,12 +61,13 @@ def predict(
     threads: Threads = None,
     input_range: InputRange = None,
     precision: PrecisionOption = "float32",
+    tune: Tune = True,
 ) -> None:
     """Print a model's predictions, or the average of several models'."""
     with reported():
         _require_new(out)
         models, inputs = _models_first([snapshot, *inputs])
-        model = _load(models, open_device(device, threads=threads), workflow, shape, input_range, precision)
+        model = _load(models, open_device(device, threads=threads, tune=tune), workflow, shape, input_range, precision)
         names, values = model.named_predictions(inputs, Dialect(missing, decimal, encoding))
         results = zip(names, itertools.chain([first := next(values)], values), strict=True)
         if isinstance(first, dict) and (out.suffix.lower() if out else f".{format}") != ".jsonl":
@@ -95,13 +96,14 @@ def evaluate(
     threads: Threads = None,
     input_range: InputRange = None,
     precision: PrecisionOption = "float32",
+    tune: Tune = True,
 ) -> None:
     """Score a model on labelled data, or the average of several models."""
     with reported():
         models, data = _models_first([snapshot, *data])
         if len(data) > 1:
             raise VelesError(f"evaluate takes one set of data after its models, not {' and '.join(data)}.")
-        model = _load(models, open_device(device, threads=threads), workflow, shape, input_range, precision)
+        model = _load(models, open_device(device, threads=threads, tune=tune), workflow, shape, input_range, precision)
         result = model.evaluate(data[0], split=split, label=label, missing=missing, decimal=decimal, encoding=encoding)
         names = [] if result.confusion is None else model.signature.class_names(len(result.confusion))
         if format == "text":
@@ -122,12 +124,13 @@ def generate(
     workflow: OwnUnits = None,
     threads: Threads = None,
     precision: PrecisionOption = "float32",
+    tune: Tune = True,
 ) -> None:
     """Print a prompt, and then what a language model writes after it."""
     with reported():
         if workflow is not None:
             run_file(workflow)
-        model = load_model(snapshot, open_device(device, threads=threads), precision=precision)
+        model = load_model(snapshot, open_device(device, threads=threads, tune=tune), precision=precision)
         pieces = model.generate(prompt, tokens=tokens, temperature=temperature, top_k=top_k, seed=seed)
         for piece in itertools.chain([prompt], pieces, "\n"):
             print(piece, end="", flush=True)

@@ -16,3 +16,4 @@ Replay = Annotated[bool, typer.Option(help="Hand each step to the device as a wh
 Threads = Annotated[
     int | None, typer.Option(min=1, help="For the cpu device. By default, one for each core that may be used.")
 ]
+Tune = Annotated[bool, typer.Option(help="On a GPU, time a few variants of each kernel at its first use.")]

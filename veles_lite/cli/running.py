@@ -1,6 +1,7 @@
-"""The `run` command."""
+"""The commands `run` and `tune`."""
 
 import logging
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -10,9 +11,10 @@ from typing import Annotated
 import typer
 
 from veles_lite.cli.failures import reported
-from veles_lite.cli.options import DeviceSpec, Replay, Settings, Threads, WorkflowName
+from veles_lite.cli.options import DeviceSpec, Replay, Settings, Threads, Tune, WorkflowName
 from veles_lite.cli.workflow_file import load_workflow
 from veles_lite.compiler.precision import TrainingPrecision
+from veles_lite.devices.device import KernelDevice, Tuning
 from veles_lite.errors import VelesError
 from veles_lite.flow.workflow import Workflow
 from veles_lite.units import Recorder, Training
@@ -22,6 +24,8 @@ from veles_lite.units.parallel.ranks import Ranks
 from veles_lite.units.training import display
 from veles_lite.units.training.gradient_sum import GradientSum
 from veles_lite.units.training.reporter import reporters
+
+PrecisionOption = Annotated[TrainingPrecision | None, typer.Option(help="What the products multiply in.")]
 
 
 def run(
@@ -38,12 +42,16 @@ def run(
     profile: Annotated[bool, typer.Option("--profile", help="Time each unit. This slows the run.")] = False,
     threads: Threads = None,
     show_kernels: Annotated[bool, typer.Option("--show-kernels", help="List launches and generated code.")] = False,
-    precision: Annotated[TrainingPrecision | None, typer.Option(help="What the products multiply in.")] = None,
+    precision: PrecisionOption = None,
+    tune: Tune = True,
+    sync_batch_norm: Annotated[
+        bool, typer.Option("--sync-batch-norm", help="Among ranks, standardize by the whole batch.")
+    ] = False,
 ) -> None:
     """Run a workflow. Under mpiexec, the ranks share each batch."""
     with reported(), (ranks := world()).together(), _only_the_leader_prints(ranks):
         console, file = display.make_console(), load_workflow(workflow)
-        opened = ranks.open_device(device, replay=replay, threads=threads)
+        opened = ranks.open_device(device, replay=replay, threads=threads, tune=tune)
         flow = file.build(settings or [])
         trainings = _trainings(flow, ranks)
         if (resume or tensorboard) and not trainings:
@@ -53,11 +61,10 @@ def run(
         for training in trainings:
             training.recorder.resume, training.recorder.tensorboard = resume, tensorboard
             training.snapshotter.seconds = snapshot_seconds
+            training.sync_batch_norm |= sync_batch_norm
         console.print(f"Device {display.describe_device(opened)}. {opened.reason}\n")
         flow.seed, flow.fuse = seed, fuse and flow.fuse
-        for unit in (flow, *flow.walk()):
-            if precision and isinstance(unit, Workflow):
-                unit.precision = precision
+        _set_precision(flow, precision)
         with reporters(console, flow) as progress:
             with console.status("Compiling kernels"):
                 flow.initialize(opened)
@@ -79,6 +86,37 @@ def run(
         if profile:
             console.print()
             display.print_profile(console, flow)
+
+
+def tune(
+    workflow: WorkflowName,
+    settings: Settings = None,
+    device: DeviceSpec = "auto",
+    precision: PrecisionOption = None,
+    variants: Annotated[int, typer.Option(min=2, help="The most to time of each kernel.")] = 18,
+) -> None:
+    """Time many variants of a workflow's kernels on a GPU. Later runs use the fastest, with the same results."""
+    with reported(), (ranks := world()).together(), _only_the_leader_prints(ranks):
+        console, flow = display.make_console(), load_workflow(workflow).build(settings or [])
+        opened = ranks.open_device(device)
+        if not isinstance(opened, KernelDevice) or opened.tuning is None:
+            console.print(f"Only a GPU's kernels are tuned, and the device is {opened}. {opened.reason}")
+            return
+        tuning = opened.tuning = Tuning(variants, seconds=math.inf)
+        _set_precision(flow, precision)
+        with console.status("Timing kernels"):
+            flow.initialize(opened)
+        before, after = (1e3 * sum(times[side] for times in tuning.gains) for side in (0, 1))
+        gain = f"{len(tuning.gains)} kernels take {after:.3f} ms in all, where untuned they take {before:.3f} ms"
+        console.print(
+            f"On {opened}, {gain if tuning.gains else 'its kernels are tuned already, or too short to gain'}."
+        )
+
+
+def _set_precision(flow: Workflow, precision: TrainingPrecision | None) -> None:
+    for unit in (flow, *flow.walk()):
+        if precision and isinstance(unit, Workflow):
+            unit.precision = precision
 
 
 def _trainings(flow: Workflow, ranks: Ranks) -> list[Training]:

@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 import typer
 
 from veles_lite.cli.failures import reported
-from veles_lite.cli.options import DeviceSpec, Threads, WorkflowName
+from veles_lite.cli.options import DeviceSpec, Threads, Tune, WorkflowName
 from veles_lite.cli.settings import as_text, converted, named_texts, takes_several
 from veles_lite.cli.workflow_file import load_workflow
 from veles_lite.errors import BadFormatError, VelesError, blame
@@ -38,6 +38,7 @@ def search(
     device: DeviceSpec = "auto",
     seed: Annotated[int, typer.Option(min=0, help="For the sampler, and for each trial.")] = 0,
     threads: Threads = None,
+    tune: Tune = True,
 ) -> None:
     """Search for a workflow's best settings, by the validation score."""
     console = display.make_console()
@@ -53,7 +54,7 @@ def search(
             shown = " ".join(f"{name}={_short(trial.settings[name])}" for name in varied)
             console.print(f"trial {trial.number}  {shown}  {trial.outcome}  {trial.cause or _score(trial)}")
 
-        opened = ranks.open_device(device, threads=threads)
+        opened = ranks.open_device(device, threads=threads, tune=tune)
         standings = run_search(
             function, space, out, trials=trials, device=opened, seed=seed, sampler=sampler, prune=prune, keep=keep,
             on_trial=announce,

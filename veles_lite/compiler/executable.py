@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from numpy.typing import DTypeLike
 
@@ -19,12 +19,13 @@ from veles_lite.compiler.memory import Arena, Placement
 from veles_lite.compiler.pooled import narrow_pooled_gradients
 from veles_lite.compiler.precision import Precision
 from veles_lite.compiler.quantization import quantize
-from veles_lite.compiler.rounding import round_to_bfloat16
+from veles_lite.compiler.rounding import round_to_bfloat16, round_to_tf32
 from veles_lite.compiler.simplification import simplify
 from veles_lite.devices.device import Device, KernelDevice, Target
 from veles_lite.errors import blame
 from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
+from veles_lite.kernels.tuning import tune
 from veles_lite.ops.graph import FLOAT
 from veles_lite.ops.interpreter import Interpreter
 from veles_lite.ops.leaves import Constant
@@ -80,8 +81,9 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         graph = simplify(fold_scales(graph), constants)
     if fuse and any(isinstance(node.op, Select) for node in graph.nodes):
         graph = narrow_pooled_gradients(graph)
-    if options.precision == "bfloat16":
-        graph = round_to_bfloat16(graph)
+    if options.precision in ("tf32", "bfloat16"):
+        on_gpu = target is not None and target.shapes == "gpu"
+        graph = round_to_tf32(graph, on_gpu=on_gpu) if options.precision == "tf32" else round_to_bfloat16(graph)
         graph = graph if target is None else simplify(graph, constants)
     return graph
 
@@ -101,12 +103,15 @@ class Executable:
         self._steps: dict[int, list[Step]] = {}
         self._owners: dict[Program, object] = {}
         self.shared: set[Array] = set()
+        self._bound = False
 
     def steps(self, position: int) -> list[Step]:
         """They are planned when first asked for, and compiled by `bind` or at their first run."""
         if position not in self._steps:
             own = (group for group in self.groups if group.scope.position == position)
             self._steps[position] = [*map(self._step, (list(run) for _, run in itertools.groupby(own, self._kind)))]
+            if self._bound:
+                tune(self.programs([position]))
         return self._steps[position]
 
     def programs(self, positions: Iterable[int]) -> list[Program]:
@@ -116,6 +121,8 @@ class Executable:
         """Compile the steps of these positions. With an arena, they must be all, and their arrays share memory."""
         by_region = [self.programs(positions) for positions in regions]
         programs = [program for own in by_region for program in own]
+        tune(programs)
+        self._bound = True
         if programs:
             programs[0].device.precompile(source for program in programs for source in program.sources)
         for program in programs:
@@ -146,7 +153,7 @@ class Executable:
                     yield from lower(group, placement, target, self._fused, self._pairs)
 
         def launches(target: Target) -> Iterator[Launch]:
-            return staged(lowered(target), target)
+            return staged(lowered(replace(target, precision=self.options.precision)), target)
 
         assert isinstance(device, KernelDevice)
         with blame(groups[0].scope.unit):

@@ -8,12 +8,13 @@ from veles_lite import settings
 from veles_lite.devices.device import Device, KernelDevice
 from veles_lite.errors import BadFormatError
 
-TrainingPrecision = Literal["float32", "bfloat16"]
-Precision = Literal["float32", "bfloat16", "int8"]
+TrainingPrecision = Literal["float32", "tf32", "bfloat16"]
+Precision = Literal["float32", "tf32", "bfloat16", "int8"]
 
 _LOG = logging.getLogger("veles_lite.run")
-_INSTRUCTIONS: dict[str, Sequence[str]] = {"bfloat16": ["bfloat16"], "int8": ["int8", "uint8"]}
+_INSTRUCTIONS: dict[str, Sequence[str]] = {"tf32": ["tf32"], "bfloat16": ["bfloat16"], "int8": ["int8", "uint8"]}
 _ALL_THE_SAME = {
+    "tf32": "it won't be faster than float32",
     "bfloat16": "it won't be faster than float32",
     "int8": "it saves memory, but may be slower than float32",
 }
@@ -22,7 +23,7 @@ _ALL_THE_SAME = {
 def require_precision(precision: object, *, training: bool) -> None:
     if training and precision == "int8":
         raise BadFormatError("int8 is for prediction. Train in 'float32' or 'bfloat16', and load the model in 'int8'.")
-    settings.choice("precision", precision, ["float32", "bfloat16", *["int8"] * (not training)])
+    settings.choice("precision", precision, ["float32", "tf32", "bfloat16", *["int8"] * (not training)])
 
 
 def warn_if_no_faster(precision: Precision, device: Device) -> None:

@@ -1,18 +1,19 @@
-"""The pass for bfloat16: it rounds the operands of products, and the results that a backward pass keeps.
+"""The passes for TF32 and bfloat16. They round products' operands, and in bfloat16 what a backward pass keeps.
 
 A rounded value is still a float to every other pass. Where the target multiplies pairs, it is stored in 16 bits.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from veles_lite.compiler.graph import Graph, copied
+from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.ops.assembly import Assemble
 from veles_lite.ops.convolution import Conv, WeightGradient
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import FLOAT, Node, Value, emit
-from veles_lite.ops.narrow import ROUND_TO_BFLOAT16
+from veles_lite.ops.narrow import ROUND_TO_BFLOAT16, ROUND_TO_TF32
 from veles_lite.ops.pooling import Unpool
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
@@ -27,6 +28,24 @@ def round_to_bfloat16(graph: Graph) -> Graph:
     # All their users see these rounded, so that no kernel stores them twice.
     stored = {value for value in operands if isinstance(value.node.op, Elementwise)}
     stored |= {node.outputs[0] for node in products if _is_kept(graph, node, stored)}
+    return _rounded(graph, ROUND_TO_BFLOAT16, {*products}, stored)
+
+
+def round_to_tf32(graph: Graph, *, on_gpu: bool) -> Graph:
+    """A GPU's tiled kernel rounds as it loads, which leaves only depthwise convolutions to this pass."""
+    products = (node for node in graph.nodes if isinstance(node.op, _Product))
+    rest = {node for node in products if not on_gpu or node.scope.on_host or _is_depthwise(node)}
+    return _rounded(graph, ROUND_TO_TF32, rest, set())
+
+
+def _is_depthwise(node: Node) -> bool:
+    if not isinstance(node.op, Conv | WeightGradient):
+        return False
+    weights = node.inputs[1] if isinstance(node.op, Conv) else node.outputs[0]
+    return Correlation.of(node.op.window, 1, weights.shape, node.op.groups).depthwise
+
+
+def _rounded(graph: Graph, rounding: Elementwise, products: Container[Node], stored: Container[Value]) -> Graph:
     known: dict[Value, Value] = {}
 
     def rounded(value: Value) -> Value:
@@ -35,11 +54,11 @@ def round_to_bfloat16(graph: Graph) -> Graph:
             if moved:
                 known[value] = emit(node.op, [*map(rounded, node.inputs[:moved]), *node.inputs[moved:]], *value.type)
             else:
-                known[value] = value if node.op == ROUND_TO_BFLOAT16 else emit(ROUND_TO_BFLOAT16, [value], *value.type)
+                known[value] = value if node.op == rounding else emit(rounding, [value], *value.type)
         return known[value]
 
     def rule(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        if isinstance(node.op, _Product):
+        if node in products:
             inputs = [*map(rounded, inputs[:2]), *inputs[2:]]
         outputs = copied(node, inputs)
         return [rounded(outputs[0])] if node.outputs[0] in stored else outputs

@@ -58,7 +58,7 @@ class Workflow(Unit):
         self.start_point.workflow = self.end_point.workflow = self
         self.seed, self.fuse = 0, True
         self.precision: TrainingPrecision = "float32"
-        """Set it to "bfloat16" before `initialize`, and its layers' products multiply in that."""
+        """Set it to "tf32" or "bfloat16" before `initialize`, and its layers' products multiply in that."""
         self.profile: dict[Unit, Timing] | None = None
         """Set it to an empty dict, and runs add each unit's time to it."""
         self.profiled_rounds: range | None = None

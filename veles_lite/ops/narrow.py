@@ -1,4 +1,4 @@
-"""Operations in bfloat16 and int8. Only the compiler's passes make them."""
+"""Operations in TF32, bfloat16 and int8. Only the compiler's passes make them."""
 
 from __future__ import annotations
 
@@ -16,6 +16,15 @@ from veles_lite.ops.products import MatMul
 BFLOAT16_BITS = np.dtype(np.int16)
 """The type of an array that holds such values in 16 bits."""
 ROUND_TO_BFLOAT16 = Elementwise("round_to_bfloat16", lambda x: x.astype(FLOAT).astype(ml_dtypes.bfloat16))
+
+
+def _round_to_tf32(x: Values) -> Values:
+    bits = np.where(np.isnan(x), np.nan, x).astype(FLOAT).view(np.uint32)
+    rounded: Values = np.asarray((bits + np.uint32(0x1000)) & np.uint32(0xFFFFE000)).view(FLOAT)
+    return rounded
+
+
+ROUND_TO_TF32 = Elementwise("round_to_tf32", _round_to_tf32)
 
 
 @dataclass(frozen=True)

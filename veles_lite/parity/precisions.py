@@ -1,10 +1,11 @@
-"""The cases for bfloat16 and int8, in which a processor's dot products meet numpy."""
+"""The cases for TF32, bfloat16 and int8, in which dot products and tensor cores meet numpy."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from veles_lite.array import Array, Shape, Values
+from veles_lite.compiler.precision import TrainingPrecision
 from veles_lite.flow.unit import Unit
 from veles_lite.models.model import Model
 from veles_lite.parity.case import Case
@@ -29,15 +30,15 @@ class Quantized(Unit):
         self.output.write(model.in_precision("int8").predict(x))
 
 
-def bfloat16_case(title: str, shape: Shape, make: Callable[[], Layer]) -> Case:
+def rounded_case(precision: TrainingPrecision, title: str, shape: Shape, make: Callable[[], Layer]) -> Case:
     """One product, so that all backends round the very same operands."""
 
     def network() -> Unit:
         sequential = Sequential(make())
-        sequential.precision = "bfloat16"
+        sequential.precision = precision
         return sequential
 
-    return Case(f"bfloat16, {title}", network, {"input": shape})
+    return Case(f"{precision}, {title}", network, {"input": shape})
 
 
 def int8_case(title: str, shape: Shape, make: Callable[[], Layer]) -> Case:
@@ -54,8 +55,10 @@ def _on_levels(shape: Shape) -> Values:
 
 
 PRECISION_CASES = [
-    bfloat16_case("dense", (7, 38), lambda: FullyConnected(21)),
-    bfloat16_case("conv", (4, 7, 6, 18), lambda: Conv(34, 3, 2, 1)),
+    rounded_case("tf32", "dense", (37, 72), lambda: FullyConnected(40)),
+    rounded_case("tf32", "conv", (2, 7, 6, 8), lambda: Conv(34, 3, 2, 1)),
+    rounded_case("bfloat16", "dense", (7, 38), lambda: FullyConnected(21)),
+    rounded_case("bfloat16", "conv", (4, 7, 6, 18), lambda: Conv(34, 3, 2, 1)),
     int8_case("dense", (7, 44), lambda: FullyConnected(21)),
     int8_case("conv", (2, 5, 4, 68), lambda: Conv(19, (2, 3), padding=1)),
 ]

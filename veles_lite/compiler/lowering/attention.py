@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
 
 from veles_lite.array import Array
 from veles_lite.compiler.graph import unshaped
@@ -11,12 +15,14 @@ from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.compiler.patterns import heads_layout
 from veles_lite.compiler.products.cpu.tiles import registers
 from veles_lite.devices.device import Target
-from veles_lite.kernels.launch import Grid, Launch, ceil_div, group_size, spread
+from veles_lite.kernels.launch import Choice, Grid, Launch, ceil_div, group_size, spread
 from veles_lite.ops.attending import Attention, AttentionGradient
 
 _OPERANDS = ("q", "k", "v", "mask", "query_lengths", "key_lengths", "seeds")
 # Small groups leave each work-item the most registers.
 _GPU_GROUP, _DEEPEST_IN_REGISTERS = 64, 64
+# Tensor cores round the attention weights, which the plain kernel doesn't: four times that rounding error.
+_TOLERANCES = {"tf32": 2**-9, "bfloat16": 2**-6}
 
 
 @lowers(Attention)
@@ -49,13 +55,27 @@ def _launch(site: Site, kernel: str, op: Attention, more: list[str], **constants
     tiling = _tiling(target, rows, max(depth, value_depth))
     tasks = batch * heads * ceil_div(rows, tiling["TILE_VECTORS"] * target.width)
     size = group_size(target, min(tasks, _GPU_GROUP))
-    return Launch(
+    plain = Launch(
         f"attention/{kernel}.cl",
         grid=spread(target, tasks, least=1) if target.shapes == "cpu" else Grid(ceil_div(tasks, size), size),
         reads=[arrays.get(name) for name in (*_OPERANDS, *more)],
         writes=[*site.outputs, None][:2],
         constants=constants | tiling,
+        includes=["attention/lanes.cl"],
     )
+    if not target.has_tensor_cores or max(depth, value_depth) > _DEEPEST_IN_REGISTERS or constants.get("OF_SCORES"):
+        return plain
+    warps, fragments = batch * heads * ceil_div(rows, 16), {"TILE_VECTORS": 2, "BLOCK": 16 if more else 32}
+    on_tensor_cores = replace(
+        plain,
+        grid=Grid(ceil_div(32 * warps, _GPU_GROUP), _GPU_GROUP),
+        constants=constants | fragments | {"PACK": 1 + (target.precision == "bfloat16")},
+        includes=["attention/fragments.cl"],
+    )
+    lengths = {"query_lengths": queries, "key_lengths": keys}
+    samples = {arrays[name]: partial(np.full, batch, full) for name, full in lengths.items() if name in arrays}
+    cycles = warps * queries * keys / rows * depth / 128
+    return Choice.of(plain, [on_tensor_cores], cycles, samples, tolerance=_TOLERANCES[target.precision])
 
 
 def _strides(name: str, layout: Layout) -> dict[str, object]:

@@ -1,17 +1,23 @@
 """Each product as the matrix product that ocl/gpu/tiles.cl computes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
-from veles_lite.array import Array
+import numpy as np
+
+from veles_lite.array import Array, Shape, Values
 from veles_lite.compiler.products.geometry import Correlation
-from veles_lite.compiler.products.gpu.tiling import Product, Side, best_tiling
+from veles_lite.compiler.products.gpu.tiling import Product, Side, Tiling, best_tiling, rivals
 from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, matmul_constants
 from veles_lite.devices.device import Target
-from veles_lite.kernels.launch import Grid, Launch, ceil_div, column_teams
+from veles_lite.kernels.launch import Choice, Grid, Launch, Samples, ceil_div, column_teams
 from veles_lite.ops.products import MatMul
+from veles_lite.ops.window import Window
 
 _MATRIX_COST = 4
+# A trial's sums are exact, so only the epilogue's rounding can differ.
+_TOLERANCE = 1e-5
 
 
 def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul) -> Iterator[Launch]:
@@ -29,7 +35,10 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
         right=Side(right.transposed, 1 if right_gathers else _aligned(right), _MATRIX_COST),
     )
     constants = matmul_constants(left, right, epilogue, op)
-    return _launches(target, "gpu/matmul.cl", product, Images(left.values), Images(right.values), epilogue, constants)
+    live = product.rows if op.ragged == "rows" else product.depth // (1 if op.ragged else op.k_per_sample or 1)
+    samples = _all_live(epilogue.live, live)
+    operands = Images(left.values), Images(right.values)
+    return _launches(target, "gpu/matmul.cl", product, *operands, epilogue, constants, samples)
 
 
 def correlate(
@@ -53,7 +62,9 @@ def correlate(
     constants = _geometry_constants(geometry, source) | epilogue.constants(geometry.target_shape)
     constants |= {"WINDOWS_Y": windows[0], "WINDOWS_X": windows[1], "WINDOW_COLUMNS": window[1]}
     constants |= {"TAP_STEP_Y": tap_steps[0], "TAP_STEP_X": tap_steps[1], "TAPS_X": taps[1]}
-    return _launches(target, "gpu/correlate.cl", product, source, Images(weights), epilogue, constants)
+    samples = _corners(source.offsets, source.pool, geometry.source_shape)
+    samples |= _corners(epilogue.picks, pool, geometry.target_shape)
+    return _launches(target, "gpu/correlate.cl", product, source, Images(weights), epilogue, constants, samples)
 
 
 def weight_gradient(
@@ -70,7 +81,28 @@ def weight_gradient(
     epilogue = Epilogue(output=gradient, live=live)
     constants = _geometry_constants(geometry, source) | epilogue.constants((1, product.rows, product.columns))
     constants["DELTA"] = delta.layout(geometry.target_shape)
-    return _launches(target, "gpu/weight_gradient.cl", product, source, delta, epilogue, constants)
+    samples = _all_live(live, geometry.batch) | _corners(source.offsets, source.pool, geometry.source_shape)
+    samples |= _corners(delta.offsets, delta.pool, geometry.target_shape)
+    return _launches(target, "gpu/weight_gradient.cl", product, source, delta, epilogue, constants, samples)
+
+
+def _all_live(live: Array | None, count: int) -> dict[Array, Callable[[], Values]]:
+    """For trials: see ocl/products/live.cl."""
+    return {live: lambda: np.append(count, np.arange(live.size - 1))} if live else {}
+
+
+def _corners(offsets: Array | None, pool: Window | None, shape: Shape) -> dict[Array, Callable[[], Values]]:
+    """For trials: offsets that name the first cell of each window."""
+    if offsets is None or pool is None:
+        return {}
+    (rows, columns), (down, across) = pool.target, pool.kernel
+
+    def make() -> Values:
+        batch = offsets.size // (rows * columns * shape[-1])
+        cells = np.arange(batch * math.prod(shape), dtype=np.int32).reshape(batch, *shape)
+        return cells[:, : rows * down : down, : columns * across : across]
+
+    return {offsets: make}
 
 
 def _aligned(matrix: Matrix) -> int:
@@ -104,20 +136,31 @@ def _launches(
     right: Images,
     epilogue: Epilogue,
     constants: dict[str, object],
+    samples: Samples,
 ) -> Iterator[Launch]:
-    tiling = best_tiling(product, target.group_limit, target.local_memory)
-    constants, includes = constants | tiling.constants(), epilogue.includes
+    limits = target.group_limit, target.local_memory
+    tiling = best_tiling(product, *limits, target.has_tensor_cores * (1 + (target.precision == "bfloat16")))
+    constants, includes = constants | {"IN_TF32": target.precision == "tf32"}, epilogue.includes
     sums = product.problems * product.rows * product.columns
     parts = Array.temporary([tiling.splits, sums]) if tiling.splits > 1 else None
-    yield Launch(
-        file,
-        "tiles",
-        grid=Grid(tiling.groups, tiling.group_size),
-        reads=[left.values, left.offsets, right.values, right.offsets, *epilogue.reads],
-        writes=[*(epilogue.writes if parts is None else [None] * len(epilogue.writes)), parts],
-        constants=constants | {"FINISHING": False},
-        includes=includes,
-    )
+
+    def launch(own: Tiling) -> Launch:
+        return Launch(
+            file,
+            "tiles",
+            grid=Grid(own.groups, own.group_size),
+            reads=[left.values, left.offsets, right.values, right.offsets, *epilogue.reads],
+            writes=[*(epilogue.writes if parts is None else [None] * len(epilogue.writes)), parts],
+            constants=constants | own.constants() | {"FINISHING": False},
+            includes=[*includes, "gpu/tensor_tiles.cl" if own.tensor_words else "gpu/register_tiles.cl"],
+        )
+
+    variants = [*map(launch, dict.fromkeys([tiling, *rivals(tiling, *limits)]))]
+    if tiling.tensor_words:
+        plain = launch(rivals(replace(tiling, tensor_words=0), *limits)[0])
+        yield Choice.of(plain, variants, tiling.cycles(), samples, _TOLERANCE)
+    else:
+        yield Choice.of(variants[0], variants, tiling.cycles(), samples)
     if parts is not None:
         across, team = column_teams(target, sums // product.window, tiling.splits)
         yield Launch(
@@ -126,6 +169,6 @@ def _launches(
             grid=Grid(ceil_div(sums // product.window, across), across * team),
             reads=[parts, *epilogue.reads],
             writes=epilogue.writes,
-            constants=constants | {"FINISHING": True, "TEAM": team},
+            constants=constants | tiling.constants() | {"FINISHING": True, "TEAM": team},
             includes=includes,
         )

@@ -18,6 +18,7 @@ _LATENCY_CYCLES = 600
 _LAUNCH_CYCLES = 4000
 _FLOATS_PER_CYCLE = 400
 _MOST_PART_FLOATS = 2**24
+_MOST_RIVALS = 18
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,12 @@ class Tiling:
     tile_columns: int
     slice: int
     split_depth: int
+    tensor_words: int = 0
+    """On tensor cores, the entries that a word holds: 1 of TF32, or 2 of bfloat16."""
+
+    @property
+    def pack(self) -> int:
+        return self.tensor_words or 1
 
     @property
     def group_size(self) -> int:
@@ -76,13 +83,13 @@ class Tiling:
 
     @property
     def local_bytes(self) -> int:
-        return 2 * 4 * self.slice * sum(round_up(outer, 4) + 4 for outer in self.block)
+        return 2 * 4 * self.slice // self.pack * sum(round_up(outer, 8) + 4 for outer in self.block)
 
     def fetches(self) -> list[tuple[Side, int, int]]:
         """For each side: the length of its runs, and how many of them a work-item fetches per slice."""
-        sides = zip((self.product.left, self.product.right), self.block, strict=True)
+        sides, rows = zip((self.product.left, self.product.right), self.block, strict=True), self.slice // self.pack
         return [
-            (side, side.run(outer), ceil_div(outer * self.slice // side.run(outer), self.group_size))
+            (side, side.run(outer), self.pack * ceil_div(outer * rows // side.run(outer), self.group_size))
             for side, outer in sides
         ]
 
@@ -90,7 +97,8 @@ class Tiling:
     def registers(self) -> int:
         # Each run in flight also holds on to the part of its address that doesn't change.
         in_flight = sum(turns * (run + max(3, side.cost // 4)) for side, run, turns in self.fetches())
-        return self.tile_rows * self.tile_columns + self.tile_rows + self.tile_columns + in_flight + 24
+        operands = self.tile_rows * (2 if self.tensor_words else 1) + self.tile_columns
+        return self.tile_rows * self.tile_columns + operands + in_flight + 24
 
     def cycles(self) -> float:
         product, sums = self.product, self.tile_rows * self.tile_columns
@@ -98,6 +106,9 @@ class Tiling:
         fetching = sum(turns * (side.cost + 2 * run) for side, run, turns in self.fetches())
         # A load from local memory takes as long as four multiplies, though the two can overlap.
         per_slice = self.slice * max(sums + local_loads, 4 * local_loads) + fetching + 8
+        if self.tensor_words:  # for 8 words of K; an instruction takes as long as four multiplies
+            local_loads = (2 * self.tile_rows + self.tile_columns) / 4
+            per_slice = self.slice / (8 * self.pack) * max(sums + local_loads, 16 * local_loads) + fetching + 8
         slices = ceil_div(min(self.split_depth, product.depth), self.slice)
         instructions = slices * per_slice + 6 * sums + 60
         per_core, warps = ceil_div(self.groups, _CORES), ceil_div(self.group_size, _WARP)
@@ -113,7 +124,7 @@ class Tiling:
         product = self.product
         constants: dict[str, object] = {"PROBLEMS": product.problems, "ROWS": product.rows, "DEPTH": product.depth}
         constants |= {"FILTERS": product.columns, "WINDOW": product.window, "SPLITS": self.splits}
-        for name in ("items_down", "items_across", "tile_rows", "tile_columns", "slice", "split_depth"):
+        for name in ("items_down", "items_across", "tile_rows", "tile_columns", "slice", "split_depth", "pack"):
             constants[name.upper()] = getattr(self, name)
         for name, (side, run, _) in zip(("LEFT", "RIGHT"), self.fetches(), strict=True):
             constants |= {f"{name}_RUN": run, f"{name}_ALONG_DEPTH": side.along_depth}
@@ -121,12 +132,39 @@ class Tiling:
 
 
 @functools.lru_cache(maxsize=256)
-def best_tiling(product: Product, group_limit: int, local_memory: int) -> Tiling:
-    options = [tiling for tiling in _blocks(product, group_limit) if tiling.local_bytes <= local_memory]
+def best_tiling(product: Product, group_limit: int, local_memory: int, tensor_words: int = 0) -> Tiling:
+    """With `tensor_words`, it may be one for tensor cores."""
+    options = _options(product, group_limit, local_memory, 0)
+    if tensor_words and 4 % product.window == 0:
+        options += _options(product, group_limit, local_memory, tensor_words)
+    return min((split for tiling in options for split in _splits(tiling)), key=Tiling.cycles)
+
+
+@functools.lru_cache(maxsize=256)
+def rivals(best: Tiling, group_limit: int, local_memory: int) -> list[Tiling]:
+    """Tilings that sum in its order, the likeliest first. Those with a new block or tile go before the others."""
+    options = _options(best.product, group_limit, local_memory, best.tensor_words)
+    ranked = sorted((replace(tiling, split_depth=best.split_depth) for tiling in options), key=Tiling.cycles)
+    kinds = {(tiling.block, tiling.group_size): tiling for tiling in reversed(ranked)}
+    unlike = sorted(kinds.values(), key=Tiling.cycles)[: _MOST_RIVALS * 2 // 3]
+    return [*dict.fromkeys([*unlike, *ranked[:_MOST_RIVALS]])][:_MOST_RIVALS]
+
+
+def _options(product: Product, group_limit: int, local_memory: int, tensor_words: int) -> list[Tiling]:
+    blocks = _tensor_blocks(product, tensor_words) if tensor_words else _blocks(product, group_limit)
+    options = [tiling for tiling in blocks if tiling.local_bytes <= local_memory and tiling.group_size <= group_limit]
+    if tensor_words:  # two groups share a core
+        return [tiling for tiling in options if tiling.registers <= (120 if tiling.group_size > 128 else 220)]
     # 128 registers leave room for two full work-groups on a core. Tiny work-groups can't stay within that.
     most_registers = max(128, min(tiling.registers for tiling in options))
-    splits = (split for tiling in options if tiling.registers <= most_registers for split in _splits(tiling))
-    return min(splits, key=Tiling.cycles)
+    return [tiling for tiling in options if tiling.registers <= most_registers]
+
+
+def _tensor_blocks(product: Product, words: int) -> Iterator[Tiling]:
+    for down, across, tall, wide, rows in itertools.product((1, 2, 4, 8), (1, 2, 4), (4, 8), (8, 16), (8, 16)):
+        if 2 <= down * across <= 8:
+            depth = rows * words
+            yield Tiling(product, 8 * down, 4 * across, tall, wide, depth, round_up(product.depth, depth), words)
 
 
 def _blocks(product: Product, group_limit: int) -> Iterator[Tiling]:

@@ -5,23 +5,27 @@ It compiles with NVRTC and runs nothing, so it needs no GPU and no driver.
 
 import argparse
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 from large_conv import large_conv
 
 from veles_lite import Launch, Target, Workflow
 from veles_lite.array import Values
-from veles_lite.benchmark import NETS
-from veles_lite.devices import cache, nvrtc
+from veles_lite.benchmark import ALL_NETS
+from veles_lite.devices import cache
+from veles_lite.devices.cuda import nvrtc
 from veles_lite.devices.device import Buffer, Kernel, KernelDevice
 from veles_lite.flow.kernel_unit import launches_of
+from veles_lite.kernels import tuning
 from veles_lite.kernels.source import kernel_source
 from veles_lite.units import load_dataset
 
-H100 = Target("gpu", width=1, cores=132, group_limit=1024, local_memory=48 * 1024, largest_buffer=80 * 2**30)
-WORKLOADS = [*NETS, "large-conv"]
+H100 = Target("gpu", 1, 132, 1024, 48 * 1024, 80 * 2**30, dots=frozenset(["tf32", "bfloat16"]))
+WORKLOADS = [*ALL_NETS, "large-conv"]
 
 
 class PaperGpu(KernelDevice):
@@ -55,11 +59,17 @@ class Resources:
     """Spills, and arrays that didn't make it into registers."""
 
 
-def planned_launches(workload: str) -> Iterator[tuple[str, Launch]]:
-    flow: Workflow = NETS[workload].training(load_dataset("digits").train, 1) if workload in NETS else large_conv()
-    flow.initialize(PaperGpu())
+def planned_launches(workload: str | Workflow, precision: str = "float32") -> Iterator[tuple[str, Launch]]:
+    """Those of one step, without the repeats of a recurrent layer. Tensor cores are taken to work."""
+    flow = large_conv() if workload == "large-conv" else workload
+    if isinstance(flow, str):
+        flow = ALL_NETS[flow].training(load_dataset("digits").train, 1)
+    flow.precision = precision
+    with mock.patch.object(tuning, "_is_proven", return_value=True):
+        flow.initialize(PaperGpu())
     for unit in flow.walk():
-        yield from ((unit.path, launch) for launch in launches_of([unit]))
+        distinct = {(launch.name, str(launch.constants)): launch for launch in launches_of([unit])}
+        yield from ((unit.path, launch) for launch in distinct.values())
 
 
 def resources(launch: Launch, architecture: int) -> Resources:
@@ -76,8 +86,16 @@ def resources(launch: Launch, architecture: int) -> Resources:
     )
 
 
+def global_moves(launch: Launch) -> Counter[tuple[str, int]]:
+    """Its loads and stores in the PTX, by "ld" or "st" and the numbers that each moves."""
+    _, program = nvrtc.nvrtc.nvrtcCreateProgram(kernel_source(launch, "cuda", H100).encode(), b"kernel.cu", 0, [], [])
+    nvrtc.nvrtc.nvrtcCompileProgram(program, 1, [b"--gpu-architecture=compute_90"])
+    ptx = nvrtc._fetch(program, nvrtc.nvrtc.nvrtcGetPTXSize, nvrtc.nvrtc.nvrtcGetPTX).decode()
+    return Counter((kind, int(count or 1)) for kind, count in re.findall(r"(ld|st)\.global(?:\.nc)?(?:\.v(\d))?", ptx))
+
+
 def tile_figures(launch: Launch) -> list[str]:
-    """A product's block, its cuts in depth, and the floats it loads from global memory per useful multiply."""
+    """A product's block, its splits of K, and the floats it loads from global memory per useful multiply."""
     c = launch.constants
     if c.get("FINISHING", True):
         return ["", "", ""]
@@ -90,6 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
     parser.add_argument("--architecture", type=int, default=90)
+    parser.add_argument("--precision", default="float32")
     options = parser.parse_args()
     line = "{:18}{:24}{:>8}{:>6}{:>11}{:>8}{:>9}{:>13}{:>8}{:>16}".format
     for workload in options.workloads:
@@ -108,7 +127,7 @@ def main() -> None:
                 "loads/multiply",
             )
         )
-        for unit, launch in planned_launches(workload):
+        for unit, launch in planned_launches(workload, options.precision):
             grid, used = launch.grid_on(H100), resources(launch, options.architecture)
             kernel = Path(launch.file).stem + (", finish" if launch.constants.get("FINISHING") else "")
             figures = used.registers, used.shared_bytes, used.spilled_bytes, *tile_figures(launch)

@@ -2,7 +2,9 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
+import logging.handlers
 import statistics
 import sys
 import time
@@ -14,12 +16,16 @@ from large_conv import SHAPE, large_conv
 from turns import in_turns
 
 from veles_lite import Device, DeviceError, open_device
-from veles_lite.benchmark import NETS, step_seconds
+from veles_lite.benchmark import ALL_NETS, step_seconds
 from veles_lite.parity.cases import CASES
 from veles_lite.testing import assert_close
-from veles_lite.units import load_dataset
+from veles_lite.units import Training, load_dataset
 
 Report = dict[str, object]
+Makers = dict[tuple[str, str], Callable[[], Callable[[], float]]]
+PRECISIONS = ("float32", "tf32", "bfloat16")
+# cuDNN may go through Winograd, rounds to TF32 in its own way, and gives its results in bfloat16.
+_CONV_TOLERANCES = {"float32": 1e-3, "tf32": 4e-3, "bfloat16": 2e-2}
 
 
 def selftest(spec: str, part: bool) -> Report:
@@ -40,58 +46,88 @@ def selftest(spec: str, part: bool) -> Report:
     }
 
 
-def with_tf32(allowed: bool, measure: Callable[[], float]) -> float:
+def with_tf32(allowed: bool, measure: Callable[[], object]) -> object:
     import torch
 
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed
     return measure()
 
 
-def compare(ours: dict[str, Callable[[], float]], peers: dict[str, Callable[[], float]], rehearsal: bool) -> Report:
-    """Median milliseconds, and how many times as fast we are as PyTorch's best mode, with TF32 off and on."""
+def compare(ours: Makers, peers: Makers, rehearsal: bool) -> Report:
+    """Median milliseconds, and in each precision how many times as fast we are as PyTorch's best mode.
+
+    The keys are pairs of a precision and a mode. A mode that PyTorch can't run is reported, and left out.
+    """
     import torch
 
     torch.backends.cudnn.benchmark = True
-    settings = {"float32": False, "tf32": True}
-    theirs = {f"torch {m} {s}": partial(with_tf32, settings[s], peer) for m, peer in peers.items() for s in settings}
-    times = in_turns(ours | theirs, turns=1 if rehearsal else 7, pause=0)
-    medians = {name: 1e3 * statistics.median(seconds) for name, seconds in times.items()}
-    best = {s: min(medians[f"torch {mode} {s}"] for mode in peers) for s in settings}
+    torch.compiler.config.recompile_limit = 64  # past it, a peer would silently run uncompiled
+    warnings, failures = logging.handlers.BufferingHandler(10**6), {}
+    logging.getLogger("veles_lite.run").addHandler(warnings)
+    contenders = {key: make() for key, make in ours.items()}
+    for key, make in peers.items():
+        try:
+            contenders[key] = partial(with_tf32, key[0] != "float32", make())
+            contenders[key]()
+        except RuntimeError as error:
+            contenders.pop(key, None)
+            failures[", ".join(key)] = str(error)[-500:]
+    times = in_turns(contenders, turns=1 if rehearsal else 5, pause=0)
+    medians = {key: 1e3 * statistics.median(seconds) for key, seconds in times.items()}
+    best = {key[0]: key for key in sorted(medians.keys() & peers.keys(), key=medians.get, reverse=True)}
     return {
         "status": "ok",
         "torch": torch.__version__,
         "cudnn": torch.backends.cudnn.version(),
-        "median_ms": medians,
-        "range_ms": {name: [1e3 * min(seconds), 1e3 * max(seconds)] for name, seconds in times.items()},
-        "speed_ratio": {setting: best[setting] / medians["veles-lite"] for setting in settings},
+        "median_ms": {", ".join(key): median for key, median in medians.items()},
+        "range_ms": {", ".join(key): [1e3 * min(seconds), 1e3 * max(seconds)] for key, seconds in times.items()},
+        "best_mode": dict(best.values()),
+        "speed_ratio": {kind: round(medians[key] / medians[kind, "veles-lite"], 3) for kind, key in best.items()},
+        "modes_that_failed": failures,
+        "our_warnings": [record.getMessage() for record in warnings.buffer],
     }
 
 
-def net(name: str, rehearsal: bool) -> Report:
-    from peer import Peer
+def net(name: str, rehearsal: bool, compiled: bool) -> Report:
+    """Compiling takes PyTorch long, so its modes are a step of their own. That has the other modes too."""
+    from peer import GRAPH_MODES, MODES, Peer
 
-    spec = dataclasses.replace(NETS[name], batch_size=1) if rehearsal else NETS[name]
-    devices = {"veles-lite": open_device("cuda"), "veles-lite without replay": open_device("cuda", replay=False)}
-    trainings = {label: spec.training(load_dataset("digits").train, 1 if rehearsal else 200) for label in devices}
-    for label, training in trainings.items():
-        training.initialize(devices[label])
-    training = trainings["veles-lite"]
-    peers = {mode: Peer(training, mode, "cpu" if rehearsal else "cuda") for mode in ("default", "channels_last")}
-    for peer in peers.values():
-        with_tf32(False, partial(peer.check_same_loss, training))
-    ours = {label: partial(step_seconds, training) for label, training in trainings.items()}
-    return compare(ours, {mode: peer.step_seconds for mode, peer in peers.items()}, rehearsal)
+    spec = dataclasses.replace(ALL_NETS[name], batch_size=1) if rehearsal else ALL_NETS[name]
+    steps, pictures = 1 if rehearsal else min(100, 4 * spec.steps), load_dataset("digits").train
+
+    def initialized(precision: str, **options: bool) -> Training:
+        training = spec.training(pictures, steps)
+        training.precision = precision
+        training.initialize(open_device("cuda", **options))
+        return training
+
+    def ours(precision: str, **options: bool) -> Callable[[], float]:
+        return partial(step_seconds, initialized(precision, **options))
+
+    def peer(precision: str, mode: str) -> Callable[[], float]:
+        made = Peer(untrained, mode, "cpu" if rehearsal else "cuda", autocast=precision == "bfloat16")
+        with_tf32(False, partial(made.check_same_loss, untrained))
+        return made.step_seconds
+
+    untrained, modes = initialized("float32"), [m for m in MODES + GRAPH_MODES if compiled or "compile" not in m]
+    own = {(precision, "veles-lite"): partial(ours, precision) for precision in PRECISIONS}
+    own["float32", "veles-lite, untuned"] = partial(ours, "float32", tune=False)
+    return compare(own, {key: partial(peer, *key) for key in itertools.product(PRECISIONS, modes)}, rehearsal)
 
 
 def convolution(rehearsal: bool) -> Report:
     import torch
+    from peer import captured
     from torch_twin import Twin, from_torch, to_torch
 
     device: Device = open_device("cuda")
-    flow, place, repeats = (large_conv((2, 4, 4, 8)), "cpu", 3) if rehearsal else (large_conv(SHAPE), "cuda", 20)
-    flow.initialize(device)
-    flow.run()
-    conv, backward = flow["conv"], flow["conv_backward"]
+    shape, place, repeats = ((2, 4, 4, 8), torch.device("cpu"), 3) if rehearsal else (SHAPE, torch.device("cuda"), 20)
+    flows = {precision: large_conv(shape) for precision in PRECISIONS}
+    for precision, flow in flows.items():
+        flow.precision = precision
+        flow.initialize(device)
+        flow.run()
+    conv = flows["float32"]["conv"]
 
     def timed(step: Callable[[], object], synchronize: Callable[[], None]) -> float:
         synchronize()
@@ -101,37 +137,47 @@ def convolution(rehearsal: bool) -> Report:
         synchronize()
         return (time.perf_counter() - start) / repeats
 
-    peers = {}
-    for mode, layout in {"default": torch.contiguous_format, "channels_last": torch.channels_last}.items():
-        twin = Twin([conv], mode == "channels_last").to(place)
+    def ours(precision: str) -> Callable[[], float]:
+        units = flows[precision]["conv"], flows[precision]["conv_backward"]
+        return partial(timed, lambda: [unit.run() for unit in units], device.synchronize)
+
+    def peer(precision: str, mode: str) -> Callable[[], float]:
+        layout = torch.contiguous_format if mode == "default" else torch.channels_last
+        twin = Twin([conv], mode != "default").to(place)
         x, dy = (
             to_torch(a.read()).to(place).contiguous(memory_format=layout) for a in (conv.input, conv.output.gradient)
         )
         x.requires_grad_()
 
-        def step(twin: Twin = twin, x: torch.Tensor = x, dy: torch.Tensor = dy) -> tuple[torch.Tensor, ...]:
-            return torch.autograd.grad(twin(x), [x, *twin.parameters()], dy)
+        def step() -> tuple[torch.Tensor, ...]:
+            with torch.autocast(place.type, torch.bfloat16, precision == "bfloat16", cache_enabled=False):
+                y = twin(x)
+            return torch.autograd.grad(y, [x, *twin.parameters()], dy.to(y.dtype))
 
-        # cuDNN may go through Winograd.
-        assert_close(conv.input.gradient.read(), from_torch(with_tf32(False, step)[0]), "the input's gradient", 1e-3)
-        peers[mode] = partial(timed, step, (lambda: None) if rehearsal else torch.cuda.synchronize)
-    ours = partial(timed, lambda: (conv.run(), backward.run()), device.synchronize)
-    return compare({"veles-lite": ours}, peers, rehearsal)
+        theirs, own = from_torch(with_tf32(precision != "float32", step)[0]), flows[precision]["conv"].input.gradient
+        assert_close(own.read(), theirs, "the input's gradient", _CONV_TOLERANCES[precision])
+        run = with_tf32(precision != "float32", partial(captured, step, place)) if "graph" in mode else step
+        return partial(timed, run, (lambda: None) if rehearsal else torch.cuda.synchronize)
+
+    modes = itertools.product(PRECISIONS, ["default", "channels_last", "channels_last+graph"])
+    own = {(precision, "veles-lite"): partial(ours, precision) for precision in PRECISIONS}
+    return compare(own, {key: partial(peer, *key) for key in modes}, rehearsal)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", choices=["cuda", "opencl", "sanitized", *NETS, "large-conv"])
+    parser.add_argument("step", choices=["cuda", "opencl", "part", *ALL_NETS, "large-conv"])
     parser.add_argument("result", type=Path)
     parser.add_argument("--rehearsal", action="store_true")
+    parser.add_argument("--compiled", action="store_true")
     options = parser.parse_args()
-    if options.step in NETS:
-        report = net(options.step, options.rehearsal)
+    if options.step in ALL_NETS:
+        report = net(options.step, options.rehearsal, options.compiled)
     elif options.step == "large-conv":
         report = convolution(options.rehearsal)
     else:
         spec = "opencl:gpu" if options.step == "opencl" else "cuda"
-        report = selftest(spec, part=options.step == "sanitized" or options.rehearsal)
+        report = selftest(spec, part=options.step == "part" or options.rehearsal)
     options.result.write_text(json.dumps(report))
     sys.exit(report["status"] == "failed")
 

@@ -1,6 +1,8 @@
 """A plain PyTorch training loop on the same data and weights as one of our workflows."""
 
 import time
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -10,13 +12,31 @@ from veles_lite.testing import assert_close
 from veles_lite.units import AdamW, Training
 
 MODES = ("default", "channels_last", "compile")
+GRAPH_MODES = tuple(f"{mode}+graph" for mode in MODES)
+"""For a GPU: the whole step, with its optimizer, is replayed as a CUDA graph."""
+
+
+def captured(step: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    """The step as a CUDA graph. A rehearsal on the CPU gets the step itself."""
+    if device.type != "cuda":
+        return step
+    graph, aside = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    aside.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(aside):  # compiling, cuDNN's search and the optimizer's state can't be captured
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(aside)
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
 
 
 class Peer:
-    """`mode` is one of MODES. "compile" is torch.compile on top of channels_last."""
+    """`mode` is one of MODES or GRAPH_MODES. "compile" is torch.compile on top of channels_last."""
 
-    def __init__(self, training: Training, mode: str, device: str = "cpu") -> None:
-        x, y = training.data.train
+    def __init__(self, training: Training, mode: str, device: str = "cpu", *, autocast: bool = False) -> None:
+        (x, y), (mode, graphed, _) = training.data.train, mode.partition("+graph")
+        self.graphed, self.autocast, self._replay = bool(graphed), autocast, None
         self.device, self.batch_size = torch.device(device), training.batch_size
         self.twin = Twin(training.layers, channels_last=mode != "default").to(device)
         self.x = to_torch(x).to(device)
@@ -26,7 +46,8 @@ class Peer:
         loss = partial(self.twin.loss, training.loss)
         self.loss = torch.compile(loss) if mode == "compile" else loss
         kind = torch.optim.AdamW if isinstance(training.optimizer, AdamW) else torch.optim.Adam
-        self.optimizer = kind(self.twin.parameters(), training.optimizer.rate_at(0), fused=True)
+        capturable = self.graphed and self.device.type == "cuda"
+        self.optimizer = kind(self.twin.parameters(), training.optimizer.rate_at(0), fused=True, capturable=capturable)
 
     def check_same_loss(self, training: Training, tolerance: float = 1e-4) -> None:
         """Before either has trained, both must give the same loss on the first batch."""
@@ -39,16 +60,28 @@ class Peer:
 
     def step_seconds(self) -> float:
         """Train for an epoch."""
+        if self.graphed and self._replay is None:
+            self._rows = torch.arange(self.batch_size, device=self.device)
+            self._replay = captured(partial(self._step, self._rows), self.device)
         self._synchronize()
         start = time.perf_counter()
         batches = torch.randperm(len(self.x), device=self.device).split(self.batch_size)
         for rows in batches:
-            batch = self.x[rows]
-            self.optimizer.zero_grad()
-            self.loss(batch, batch if self.y is None else self.y[rows]).backward()
-            self.optimizer.step()
+            if self._replay is None:
+                self._step(rows)
+            else:
+                self._rows.copy_(rows)
+                self._replay()
         self._synchronize()
         return (time.perf_counter() - start) / len(batches)
+
+    def _step(self, rows: torch.Tensor) -> None:
+        batch = self.x[rows]
+        self.optimizer.zero_grad()
+        with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if self.autocast else nullcontext():
+            loss = self.loss(batch, batch if self.y is None else self.y[rows])
+        loss.backward()
+        self.optimizer.step()
 
     def _synchronize(self) -> None:
         if self.device.type == "cuda":

@@ -149,5 +149,6 @@ ODD_NETS = {
 LARGE_NETS = {
     "resnet18": Net(16, (224, 224, 3), _resnet18, steps=2),
     "unet": Net(4, (256, 256, 3), lambda: [*_unet(32, levels=5), Conv(11, 1)], steps=2, per_pixel=True),
+    "lstm-512": Net(64, (50, 40), lambda: [LSTM(512), FullyConnected(40)], steps=4),
 }
 ALL_NETS = NETS | ODD_NETS | LARGE_NETS

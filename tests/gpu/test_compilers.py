@@ -1,6 +1,7 @@
 """The GPU shapes under real GPU compilers. The parity tests also pass each CUDA kernel through NVRTC."""
 
 import importlib.util
+import itertools
 import re
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 from backends import open_backend, unavailable
 
 from veles_lite import DeviceError
-from veles_lite.benchmark import NETS
+from veles_lite.benchmark import ALL_NETS, NETS
 from veles_lite.kernels.source import kernel_source
 from veles_lite.parity.cases import CASES
 
@@ -24,10 +25,22 @@ def gpu_kernels():
     return importlib.import_module("gpu_kernels")
 
 
-@pytest.mark.parametrize("architecture", [pytest.param(75, marks=pytest.mark.sweep), 90])
-@pytest.mark.parametrize("workload", WORKLOADS)
-def test_the_benchmark_kernels_spill_no_registers(gpu_kernels, workload, architecture):
-    launches = list(gpu_kernels.planned_launches(workload))
+def compilations():
+    quick = [(workload, "float32", 90) for workload in [*WORKLOADS, "lstm-512"]]
+    quick += [("large-conv", p, a) for p in ("tf32", "bfloat16") for a in (80, 90, 120)]
+    quick += [("gpt", "tf32", 80), ("gpt", "bfloat16", 120)]
+    for case in itertools.product([*ALL_NETS, "large-conv"], ["float32", "tf32", "bfloat16"], [75, 80, 90, 120]):
+        if case[1:] not in [("tf32", 75), ("bfloat16", 75)]:
+            yield pytest.param(*case, marks=[] if case in quick else [pytest.mark.sweep])
+
+
+@pytest.mark.parametrize(("workload", "precision", "architecture"), [*compilations()])
+def test_the_benchmark_kernels_spill_no_registers(gpu_kernels, workload, precision, architecture):
+    launches = list(gpu_kernels.planned_launches(workload, precision))
+    if workload in ("gpt", "large-conv") and precision != "float32":
+        launches = [
+            (unit, launch) for unit, launch in launches if "mma" in kernel_source(launch, "cuda", gpu_kernels.H100)
+        ]
     used = {(unit, i): gpu_kernels.resources(launch, architecture) for i, (unit, launch) in enumerate(launches)}
     assert len(used) >= 3
     assert {key: resources for key, resources in used.items() if resources.spilled_bytes} == {}
@@ -43,6 +56,20 @@ def test_small_layers_still_fill_a_large_gpu(gpu_kernels):
     for unit, launch in gpu_kernels.planned_launches("cnn"):
         if launch.constants.get("FINISHING") is False and not unit.startswith("dense2"):
             assert launch.grid.groups >= 0.7 * gpu_kernels.H100.cores, unit
+
+
+def test_a_convolution_and_a_batch_norm_move_their_arrays_in_fours(gpu_kernels):
+    launches = [pair for pair in gpu_kernels.planned_launches("resnet") if pair[0].startswith(("conv2", "norm2"))]
+    large = [
+        launch
+        for _, launch in launches
+        if getattr(launch, "vectors", 0) >= 2**20 or launch.constants.get("FINISHING") is False
+    ]
+    assert len(large) >= 6
+    for launch in large:
+        moves = gpu_kernels.global_moves(launch)
+        assert moves["ld", 4] > moves["ld", 1]
+        assert launch.name == "reduce_lines" or (moves["st", 4] and not moves["st", 1])
 
 
 def test_a_card_too_old_for_nvrtc_gets_advice(gpu_kernels):

@@ -14,6 +14,8 @@ from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div, round_up
 from veles_lite.ops.window import Axis
 
+_STREAMED_FLOATS = 2**17
+
 
 def correlation_cycles(target: Target, geometry: Correlation, source: Images, epilogue: Epilogue) -> float:
     return best_tile(target, _in_pairs(geometry, source)[0])[0]
@@ -33,7 +35,9 @@ def correlate(
     sums_pitch = tiles_across * tile_columns * x.up * packing.lanes
     staged_columns = _staged(x, tiles_across * tile_columns)
     row_floats = sums_pitch + ceil_div(staged_columns * geometry.channels * y.stride, y.up)
-    band = even_bands(y.target, CACHE_FLOATS // row_floats, math.lcm(tile_rows * y.up, epilogue.window[0]))
+    # Each band reads all the weights. Where they outgrow the second-level cache, a band fills that in place of the first.
+    room = _STREAMED_FLOATS // 2 if packing.size > _STREAMED_FLOATS else CACHE_FLOATS
+    band = even_bands(y.target, room // row_floats, math.lcm(tile_rows * y.up, epilogue.window[0]))
     staged_rows = _staged(y, band // y.up)
     scratch = band * sums_pitch + staged_rows * staged_columns * geometry.channels
     shares = filter_shares(target, geometry, band, packing, staging=4 * y.stride * x.stride / geometry.taps)

@@ -1,3 +1,9 @@
+import os
+
+# Each core has a test of its own, and libraries' idle threads would spin on the others. Workers inherit this.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("MKL_NUM_THREADS", "1")
+
 import pytest
 from backends import EVERY_BACKEND, KERNEL_BACKENDS, open_backend
 from hypothesis import HealthCheck, settings

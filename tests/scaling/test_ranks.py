@@ -106,9 +106,9 @@ def test_one_ranks_end_is_everyones_and_any_number_can_resume(tmp_path, mishap, 
     assert_close(losses(tmp_path), shared_runs.outcome("images", "numpy:float64")["losses"], tolerance=1e-9)
 
 
-@pytest.mark.parametrize("at", [3, 8])
-def test_a_stop_on_one_rank_ends_all_of_them_well(tmp_path, at):
-    result = job(2, *RUN, "mishap=stop", f"at={at}", "--out", tmp_path)
+@pytest.mark.parametrize(("way", "at"), [("stop", 3), ("stop", 8), ("complete", 3)])
+def test_a_stop_on_one_rank_ends_all_of_them_well(tmp_path, way, at):
+    result = job(2, *RUN, f"mishap={way}", f"at={at}", "--out", tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
     assert "best epoch 1  test loss" in result.stdout
     assert len(losses(tmp_path)) == 1
@@ -118,7 +118,6 @@ def test_a_stop_on_one_rank_ends_all_of_them_well(tmp_path, at):
     ("arguments", "message"),
     [
         ([*RUN, "uneven=true"], "Rank 1 differs from rank 0 in its settings"),
-        ([*RUN, "mishap=complete"], "another rank has ended the run"),
         (["-m", "veles_lite", "run", "heat", "--device", "numpy"], "Ranks can share only a Training"),
     ],
 )

@@ -35,7 +35,7 @@ def correlate(
     sums_pitch = tiles_across * tile_columns * x.up * packing.lanes
     staged_columns = _staged(x, tiles_across * tile_columns)
     row_floats = sums_pitch + ceil_div(staged_columns * geometry.channels * y.stride, y.up)
-    # Each band reads all the weights. Where they outgrow the second-level cache, a band fills that in place of the first.
+    # Each band reads all the weights. Where they outgrow L2, a band is sized for that in place of L1.
     room = _STREAMED_FLOATS // 2 if packing.size > _STREAMED_FLOATS else CACHE_FLOATS
     band = even_bands(y.target, room // row_floats, math.lcm(tile_rows * y.up, epilogue.window[0]))
     staged_rows = _staged(y, band // y.up)

@@ -83,17 +83,13 @@ def test_a_number_that_reads_two_ways_needs_the_decimal_sign(tmp_path):
         (CLEAN + "Source: a garden\n", "line 8: it has 1 cells"),
         (CLEAN + "1200.85,red,42,Total\n", "line 8: 'Total' looks like a row of totals"),
         (CLEAN.replace("green", '"green'), "line 3"),
-        (CLEAN.replace("green", '"').replace("grün", '"'), "line 3: a quoted cell runs on to line 6"),
         (CLEAN + CLEAN, "line 8: the header comes again"),
         ('a,kind\n1.027,x\n"1,5",x\n2.113,y\n', "has a decimal point"),
-        ("a,kind\n" + "".join(f"Jan {n + 1} 2000,{n % 2}\n" for n in range(9)), "dates"),
         (CLEAN.replace("colour", "Width"), "two columns are named 'Width'"),
         (CLEAN.replace("kind", "kinds"), "has no column 'kind'. Did you mean 'kinds'"),
         (CLEAN.partition("\n")[0], "no rows below it"),
         ("\n", "is empty"),
-        ("a,kind\n" + "".join(f"{n}.5 kg,{n % 2}\n" for n in range(9)), "numbers with units.*`ignore`"),
-        ("a,kind\n" + "".join(f"2024-01-0{n},{n % 2}\n" for n in range(9)), "dates"),
-        ("a,kind\n" + "".join(f"name {n},{n % 2}\n" for n in range(30)), "as names and identifiers do"),
+        ("a,kind\n" + "".join(f"name {n},{n % 2}\n" for n in range(30)), "0 features.*as identifiers do"),
         ("a,kind\n" + "".join(f"{n},{n}.5\n" for n in range(30)), "use regress_table"),
         ("a,kind\n1,x\n2,x\n", "at least two classes"),
     ],
@@ -101,6 +97,16 @@ def test_a_number_that_reads_two_ways_needs_the_decimal_sign(tmp_path):
 def test_a_bad_table_says_where_and_why(tmp_path, text, message):
     with pytest.raises(BadFormatError, match=message):
         load(tmp_path, text)
+
+
+def test_a_quoted_cell_may_hold_anything_and_one_that_swallows_rows_is_named(tmp_path, caplog):
+    lines = CLEAN.splitlines()
+    notes = ["note", '"one, two,\nthree, ""four"", five, six, 7"', "inf", "1,5".join('""'), "", "2024-13-45", "-3.4e38"]
+    text = "".join(f"{line},{note}\n" for line, note in zip(lines, notes, strict=True))
+    assert_close(in_file_order(load(tmp_path, text, ignore="note"))[0], ENCODED)
+    assert "look like" not in caplog.text
+    load(tmp_path, CLEAN.replace("green", '"').replace("grün", '"') + CLEAN.partition("\n")[2])
+    assert "line 3: a quoted cell holds what look like 4 rows" in caplog.text
 
 
 def test_a_class_named_like_its_column_and_codes_that_differ_in_case(tmp_path):

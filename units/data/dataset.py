@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,13 +14,16 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.units.batches.parts import as_parts, keys_text
 from veles_lite.units.batches.sequences import Sequences
+from veles_lite.units.data.classes import class_counts
 from veles_lite.units.data.lazy import source_of
 from veles_lite.units.data.preprocessing import ImageFormat, Preprocessing
 from veles_lite.units.data.rows import chunks
 from veles_lite.units.data.samples import (
     Inputs,
     as_floats,
+    column_names,
     fit_scaling,
+    in_order_of,
     is_pixels,
     read_inputs,
     read_part,
@@ -28,6 +31,7 @@ from veles_lite.units.data.samples import (
     read_weights,
 )
 from veles_lite.units.data.split import Split
+from veles_lite.units.data.splitting import fold_numbers
 
 _MOST_COLUMNS = 24  # OpenCL promises 128 arguments, and the loader takes five for each
 
@@ -56,7 +60,8 @@ class Dataset:
         preprocessing: Preprocessing | None = None,
         samples_per_epoch: int | None = None,
     ) -> None:
-        given = {"train": train, "validation": validation, "test": test}
+        names = column_names(train[0] if isinstance(train, tuple) and train else train)
+        given = {"train": train, "validation": _by_name(validation, names), "test": _by_name(test, names)}
         counts = {} if samples_per_epoch is None else {"train": settings.whole("samples_per_epoch", samples_per_epoch)}
         splits = {
             name: _split(name, samples, counts.get(name)) for name, samples in given.items() if samples is not None
@@ -86,6 +91,15 @@ class Dataset:
             raise BadFormatError("preprocessing= is for a single input and a single target, not for dicts.")
         self.names: dict[str, Values] = {}
         """For samples from files, by split: each one's file, line or row."""
+        self.groups: dict[str, Values] = {}
+        """The same for their groups, if it was split by those."""
+        self.notes: dict[str, str] = {}
+        self.warnings: list[str] = []
+        """What was decided about the files, by column or subject, and what seemed odd in them."""
+        self.baselines: dict[str, Callable[[Any], Values]] = {}
+        """Trivial ways to predict the targets from x, for the report."""
+        if names and "" in parts:
+            self.preprocessing = replace(self.preprocessing, names=names)
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -110,6 +124,30 @@ class Dataset:
         data.train = self.train.joined(self.validation)
         return data
 
+    def class_weights(self) -> list[float]:
+        """For a loss, so that each class counts alike in the train set."""
+        if (counts := class_counts(self)) is None:
+            raise BadFormatError("Only data with `classes`, and a label for each sample or pixel, can be balanced.")
+        weights: list[float] = (counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).tolist()
+        return weights
+
+    def folds(self, count: int) -> list[Dataset]:
+        """For cross-validation: train and validation together, with another part as the validation set in each."""
+        whole = self.whole().train
+        lists = [
+            np.concatenate([own["train"], own["validation"]]) if own else None for own in (self.names, self.groups)
+        ]
+        numbers = fold_numbers(whole.y, lists[1], whole.samples, settings.whole("folds", count, least=2))
+        folds = [copy.copy(self) for _ in range(count)]
+        for number, data in enumerate(folds):
+            rows = {"train": np.flatnonzero(numbers != number), "validation": np.flatnonzero(numbers == number)}
+            data.train, data.validation = map(whole.subset, rows.values())
+            data.names, data.groups = (
+                {} if joined is None else own | {name: joined[chosen] for name, chosen in rows.items()}
+                for own, joined in zip((self.names, self.groups), lists, strict=True)
+            )
+        return folds
+
     def __repr__(self) -> str:
         counts = ", ".join(f"{split.samples:,} {name}" for name, split in self.splits.items())
         parts = as_parts(self.train.x).items()
@@ -124,6 +162,12 @@ def held_out(count: int, share: float) -> tuple[Values, Values]:
     held = np.zeros(count, bool)
     held[np.random.default_rng(0).permutation(count)[: max(1, round(count * share))]] = True
     return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def _by_name(samples: Any, names: list[str] | None) -> Any:
+    if isinstance(samples, tuple) and samples and column_names(samples[0]):
+        return in_order_of(names, samples[0]), *samples[1:]
+    return in_order_of(names, samples)
 
 
 def _fitted(given: Preprocessing, x: Inputs, normalize: bool) -> Preprocessing:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -20,6 +21,10 @@ class Scaling:
 
     mean: list[float]
     deviation: list[float]
+
+    def __post_init__(self) -> None:
+        if len(self.mean) != len(self.deviation) or not np.isfinite([self.mean, self.deviation]).all():
+            raise ValueError("a scaling needs a finite deviation for each finite mean")
 
     def apply(self, values: Values) -> Values:
         # numpy is slow along a short last axis, so it gets whole rows of pixels.
@@ -45,6 +50,12 @@ class ImageFormat:
     interpolation: str = "bicubic"
     exact: bool = False
     """Whether it takes no shortcuts: a JPEG is decoded whole, and an image is resized whole before it is cropped."""
+    deep: bool = False
+    """Whether it keeps more than 8 bits, as floats with 65,535 as 1."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float32 if self.deep else np.uint8)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -73,15 +84,48 @@ class TextFormat:
 
 @dataclass(frozen=True)
 class Column:
+    """How a column becomes features: its numbers first, then a 0 or 1 for each category or word, and for a gap."""
+
     name: str
     categories: list[str] | None = None
-    """One feature for each, or None for a number."""
     fill: float = 0.0
-    """What stands in for a missing number."""
+    """What stands in for a missing number or date."""
+    kind: Literal["plain", "embedded", "date", "text"] = "plain"
+    """A plain one has numbers, or a feature for each category. An embedded one has its category's place, from 1."""
+    flagged: bool = False
+    """Whether a gap has a feature of its own."""
+    words: list[str] = field(default_factory=list)
+    """Those that recur among numbers, a text's vocabulary, or the parts of a date."""
+    unit: str = ""
+    origin: float = 0.0
+    """It is subtracted before float32 could lose the differences."""
+    day_first: bool | None = None
+
+    @property
+    def numbers(self) -> int:
+        """How many of its features are measurements."""
+        return len(self.words) if self.kind == "date" else int(self.categories is None)
 
     @property
     def width(self) -> int:
-        return 1 if self.categories is None else len(self.categories)
+        if self.kind == "embedded":
+            return 1
+        return self.numbers + len(self.categories or ()) + len(self.words) * (self.kind != "date") + self.flagged
+
+
+@dataclass(frozen=True)
+class SeriesFormat:
+    """A forecaster takes the last `context` values, and the calendar of the step after them."""
+
+    time: Column
+    value: Column
+    context: int
+    horizon: int
+    step: float
+    in_months: bool
+    """Whether the step counts months, and not seconds or plain numbers."""
+    season: int
+    decimal: str = "."
 
 
 @dataclass(frozen=True)
@@ -90,6 +134,12 @@ class TableFormat:
     label: str
     missing: str
     decimal: str = "."
+    label_unit: str = ""
+
+    @property
+    def starts(self) -> list[int]:
+        """Each column's first feature, and then the number of all."""
+        return [*itertools.accumulate((column.width for column in self.columns), initial=0)]
 
 
 @dataclass(frozen=True)
@@ -102,10 +152,14 @@ class Preprocessing:
     label: str | None = None
     """The array of an .npz that held the labels, or their column beside texts."""
     text: TextFormat | None = None
+    series: SeriesFormat | None = None
+    names: list[str] | None = None
+    """Of the columns of a frame that was given as an array."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Preprocessing:
         images, table, inputs, targets = (fields[name] for name in ("images", "table", "inputs", "targets"))
+        series: Any = fields.get("series")
         return cls(
             images and ImageFormat(**images),
             table and TableFormat(**table | {"columns": [Column(**column) for column in table["columns"]]}),
@@ -113,4 +167,6 @@ class Preprocessing:
             targets and Scaling(**targets),
             fields["label"],
             TextFormat(**text) if (text := fields.get("text")) else None,
+            series and SeriesFormat(**series | {name: Column(**series[name]) for name in ("time", "value")}),
+            fields.get("names"),
         )

@@ -1,13 +1,14 @@
 """Checking the arrays that users give as samples, and the types that they are kept in."""
 
+import logging
 from collections.abc import Iterable
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from veles_lite.array import Values, as_numbers
-from veles_lite.errors import BadFormatError
+from veles_lite.errors import BadFormatError, suggest
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.preprocessing import Scaling
 from veles_lite.units.data.rows import Rows, chunks
@@ -25,6 +26,21 @@ def as_floats(values: Inputs) -> Values:
     """Values as the network gets them, but for normalization."""
     floats = np.asarray(values, np.float32)
     return floats / np.float32(PIXEL_RANGE) if is_pixels(values) else floats
+
+
+def column_names(x: Any) -> list[str] | None:
+    """Of a frame whose columns have names, and not just numbers."""
+    columns = [*x.columns] if hasattr(x, "columns") and hasattr(x, "shape") else []
+    return columns if columns and all(isinstance(name, str) for name in columns) else None
+
+
+def in_order_of(names: list[str] | None, x: Any) -> Any:
+    """A frame's columns of these names. Anything else stays as it is."""
+    if not (names and (own := column_names(x))) or own == names:
+        return x
+    for name in (name for name in names if name not in own):
+        raise BadFormatError(f"The frame has no column {name!r}, which the train set had.{suggest(name, own)}")
+    return x[names]
 
 
 def subset(values: Stored, rows: Values) -> Stored:
@@ -118,4 +134,17 @@ def _finite(values: Stored, what: str) -> Stored:
                     f"{what} holds {values[rows][place]} in sample {rows.start + place[0]}. "
                     "Values must be finite in float32."
                 )
+    if values.dtype.itemsize > 4 or values.dtype.kind in "iu":
+        _warn_of_lost_differences(values[next(chunks(values.shape))], what)
     return floats
+
+
+def _warn_of_lost_differences(values: Values, what: str) -> None:
+    """Such as those of timestamps within an hour. Rounding noise around a constant doesn't count."""
+    columns = values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1)[:10_000].astype(float)
+    size, spread = np.abs(columns).max(axis=0), np.ptp(columns, axis=0)
+    for place in np.flatnonzero((spread < 1e-5 * size) & (spread > 1e-13 * size))[:1].tolist():
+        logging.getLogger("veles_lite.data").warning(
+            "%s%s varies by only %g around %g, and float32 keeps little of that. Subtract a typical value first.",
+            what, f", in feature {place}," * (values.ndim > 1), spread[place], columns[0, place],
+        )  # fmt: skip

@@ -27,6 +27,15 @@ class Signature:
     whole: bool = False
     """Whether the network gets this entry as integers."""
 
+    def __post_init__(self) -> None:
+        scaling, table = self.preprocessing.inputs, self.preprocessing.table
+        if not all(isinstance(size, int | np.integer) and size >= 0 for size in self.sample):
+            raise ValueError(f"a sample can't be {self.sample}")
+        if scaling and self.sample and len(scaling.mean) not in (1, self.sample[-1]):
+            raise ValueError(f"{len(scaling.mean)} means don't fit samples of {self.sample}")
+        if table and self.sample != (table.starts[-1],):
+            raise ValueError(f"a table's {table.starts[-1]} features don't fit samples of {self.sample}")
+
     @classmethod
     def of(cls, data: Dataset) -> Signature:
         x, y = data.train

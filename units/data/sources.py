@@ -1,7 +1,10 @@
 """Data sets by name or by path."""
 
+import logging
 import os
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,25 +15,29 @@ from PIL import Image
 
 from veles_lite import settings
 from veles_lite.errors import BadFormatError, shape_text, suggest
+from veles_lite.units.data.classes import warn_of_odd_classes
 from veles_lite.units.data.dataset import Dataset
-from veles_lite.units.data.files import arrays, images, sheet
+from veles_lite.units.data.files import arrays, images
 from veles_lite.units.data.files.idx import holds_idx, read_idx_folder
 from veles_lite.units.data.files.image_folders import read_image_folder
-from veles_lite.units.data.files.loaded import WHOLE, Loaded, Part, cut_into_splits
+from veles_lite.units.data.files.loaded import WHOLE, Loaded, Part
 from veles_lite.units.data.files.spool import spooled
-from veles_lite.units.data.files.tables import Dialect, Table, fill_gaps, with_fills
 from veles_lite.units.data.files.texts import tokenized
 from veles_lite.units.data.named import NAMES, read_named
-from veles_lite.units.data.preprocessing import Column, ImageFormat, Preprocessing, Scaling, TableFormat
+from veles_lite.units.data.preprocessing import Column, ImageFormat, Preprocessing
 from veles_lite.units.data.rows import Rows, chunks
-from veles_lite.units.data.samples import fit_scaling, is_pixels
+from veles_lite.units.data.samples import is_pixels
+from veles_lite.units.data.splitting import cut_into_splits
+from veles_lite.units.data.tables import series, sheet
+from veles_lite.units.data.tables.decisions import Choices
+from veles_lite.units.data.tables.loading import Cut, from_table
+from veles_lite.units.data.tables.table import Dialect, Table
 
 Source = str | os.PathLike[str]
-Cut = Callable[[dict[str, Part]], dict[str, Part]]
 
 
 def load_dataset(
-    source: Source,
+    source: Any,
     *,
     label: str | None = None,
     regression: bool = False,
@@ -48,13 +55,18 @@ def load_dataset(
     test: float = 0.1,
     seed: int = 0,
     text: str | None = None,
+    day_first: bool | None = None,
+    time: str | None = None,
+    group: str | None = None,
+    as_images: bool = False,
+    horizon: int | None = None,
+    context: int | None = None,
 ) -> Dataset:
-    """Load a folder of images, a table, numpy or IDX files, or "digits", "fashion-mnist" or "mnist".
+    """Load a folder of images, a table or a frame, numpy or IDX files, or "digits", "fashion-mnist" or "mnist".
 
     A name wins over a folder like it. docs/data.md describes the files and the settings.
     """
-    settings.number("validation", validation, least=1e-9, below=1 - settings.number("test", test, below=1))
-    cut = partial(cut_into_splits, validation=validation, test=test, seed=settings.whole("seed", seed, least=0))
+    cut = cutter(validation, test, seed)
     if channels not in (None, 1, 3):
         raise BadFormatError(f"channels must be 1 or 3, not {channels!r}.")
     kind, sides = kind_of(source), None if size is None else settings.pair("size", size)
@@ -63,43 +75,87 @@ def load_dataset(
     )
     if kind != "table" or text:
         misplaced |= {"ignore": ignore, "categorical": categorical, "regression": regression, "decimal": decimal}
+        misplaced |= {"day_first": day_first is not None, "time": time, "group": group, "horizon": horizon}
+    if horizon is None:
+        misplaced["context"] = context
+    else:
+        misplaced |= {"ignore": ignore, "categorical": categorical, "group": group}
     if kind == "table" and text:
         misplaced |= {"preprocessing": None, "normalize": normalize}
     if kind != "table":
-        misplaced |= {"label": kind != "arrays" and label, "missing": missing != "error", "encoding": encoding}
+        misplaced |= {"label": kind in ("named", "idx") and label, "missing": missing != "error", "encoding": encoding}
     misplaced["test"] = kind in ("named", "idx") and test != 0.1
     settings.choice("resize", resize, ("stretch", "crop"))
+    where = "a table" if sheet.is_a_frame(source) else source
     for name in filter(misplaced.get, misplaced):
-        raise BadFormatError(f"The setting {name!r} has no meaning for {source}.")
+        raise BadFormatError(f"The setting {name!r} has no meaning for {where}.")
 
     normalize = kind in ("table", "images") if normalize is None else normalize
-    if text:
-        dialect, path = Dialect(missing, None, encoding), Path(source).expanduser()
-        loaded, normalize = _from_texts(path, text, label, dialect, preprocessing, cut), False
-    elif kind == "table":
-        table = Table(Path(source).expanduser(), [label] if label else [], Dialect(missing, decimal, encoding))
-        form = table.fit(label, _listed(ignore), _listed(categorical))
-        loaded, normalize = _from_table(table, form, regression, normalize, cut), False
-    elif preprocessing is not None:
-        if kind != "images" or (wanted := preprocessing.images) is None or sides or channels:
-            raise BadFormatError("preprocessing= takes that of a model of images, a folder of images, and no size.")
-        loaded, normalize = read_files(source, partial(_surveyed, wanted), label), False
-        loaded = Loaded(cut(loaded.parts), loaded.classes, Preprocessing(wanted, inputs=preprocessing.inputs))
-    else:
-        loaded = read_files(source, partial(images.fitting_format, size=sides, channels=channels, resize=resize), label)
-        if kind != "images" and (sides or channels):
-            loaded = _resized(loaded, sides, channels, resize)
-        # The well-known sets keep the validation set that arrays get, so that their figures stay comparable.
-        if kind not in ("named", "idx") or (validation, seed) != (0.1, 0):
-            loaded = replace(loaded, parts=cut(loaded.parts))
+    dialect, fitting = Dialect(missing, decimal, encoding, day_first), partial(images.fitting_format, resize=resize)
+    with noting_warnings() as warnings:
+        if text:
+            loaded = _from_texts(source, text, label, dialect, preprocessing, cut)
+        elif horizon is not None:
+            loaded = series.from_series(source, dialect, time, label, horizon, context, (validation, test))
+        elif kind == "table":
+            table = Table(source, [label] if label else [], dialect)
+            choices = Choices(listed(ignore), listed(categorical))
+            loaded = from_table(table, label, choices, cut, regression, normalize, time, group)
+        elif preprocessing is not None:
+            if kind != "images" or (wanted := preprocessing.images) is None or sides or channels:
+                raise BadFormatError("preprocessing= takes that of a model of images, a folder of images, and no size.")
+            loaded, inputs = read_files(source, partial(_surveyed, wanted), label), preprocessing.inputs
+            loaded = Loaded(cut(loaded.parts), loaded.classes, Preprocessing(wanted, inputs=inputs, label=label))
+        else:
+            loaded = read_files(source, partial(fitting, size=sides, channels=channels), label)
+            loaded = arrays.as_images(source, loaded) if as_images and kind != "images" else loaded
+            if kind != "images" and (sides or channels):
+                loaded = _resized(loaded, sides, channels, resize)
+            # The well-known sets keep the validation set that arrays get, so that their figures stay comparable.
+            if kind not in ("named", "idx") or (validation, seed) != (0.1, 0):
+                loaded = replace(loaded, parts=cut(loaded.parts))
+        # Tables are scaled as they are read, and a model's own preprocessing has its scaling.
+        return dataset_of(source, loaded, normalize and kind != "table" and preprocessing is None, warnings)
+
+
+def cutter(validation: float, test: float, seed: int) -> Cut:
+    settings.number("validation", validation, least=1e-9, below=1 - settings.number("test", test, below=1))
+    return partial(cut_into_splits, validation=validation, test=test, seed=settings.whole("seed", seed, least=0))
+
+
+@contextmanager
+def noting_warnings(known: Sequence[str] = ()) -> Iterator[list[str]]:
+    """Those about data that this thread logs meanwhile. The `known` ones aren't shown again."""
+    log, warnings, thread = logging.getLogger("veles_lite.data"), list[str](), threading.get_ident()
+
+    def note(record: logging.LogRecord) -> bool:
+        warnings.extend([record.getMessage()] * (record.thread == thread))
+        return record.getMessage() not in known
+
+    log.addFilter(note)
+    try:
+        yield warnings
+    finally:
+        log.removeFilter(note)
+
+
+def dataset_of(source: object, loaded: Loaded, normalize: bool, warnings: list[str]) -> Dataset:
     splits: dict[str, Any] = {name: (part.x, part.y) for name, part in loaded.parts.items()}
     data = Dataset(**splits, classes=loaded.classes, normalize=normalize, preprocessing=loaded.preprocessing)
-    named = {name: part.names for name, part in loaded.parts.items() if part.names is not None}
-    data.names = {name: np.asarray(named[name]) for name in data.splits if name in named}
+    parts = {name: loaded.parts[name] for name in data.splits if name in loaded.parts}
+    data.names = {name: np.asarray(part.names) for name, part in parts.items() if part.names is not None}
+    data.groups = {name: part.groups for name, part in parts.items() if part.groups is not None}
+    data.baselines = series.baselines(form) if (form := loaded.preprocessing.series) else {}
+    data.notes, data.warnings = loaded.notes, warnings
+    warn_of_odd_classes("The table" if sheet.is_a_frame(source) else source, data)
     return data
 
 
-def kind_of(source: Source) -> Literal["named", "idx", "images", "table", "arrays"]:
+def kind_of(source: Any) -> Literal["named", "idx", "images", "table", "arrays"]:
+    if sheet.is_a_frame(source):
+        return "table"
+    if not isinstance(source, str | os.PathLike):
+        raise BadFormatError(f"The data must be a path, a name, a frame or a list of dicts, not {source!r:.60}.")
     if isinstance(source, str) and source in NAMES:
         return "named"
     path = Path(source).expanduser()
@@ -109,8 +165,8 @@ def kind_of(source: Source) -> Literal["named", "idx", "images", "table", "array
         return "table" if path.suffix.lower() in sheet.SUFFIXES else "arrays"
     problem = "is of no kind that can be read" if path.exists() else "doesn't exist"
     raise BadFormatError(
-        f"{str(source)!r} {problem}. Give a folder of images or IDX files, a .csv, .tsv, .npy or .npz file, or one of: "
-        f"{', '.join(NAMES)}.{suggest(str(source).lower(), NAMES)}"
+        f"{str(source)!r} {problem}. Give a folder of images or IDX files, a .csv, .tsv, .xlsx, .parquet, "
+        f".npy or .npz file, or one of: {', '.join(NAMES)}.{suggest(str(source).lower(), NAMES)}"
     )
 
 
@@ -128,7 +184,7 @@ def read_files(
         case "idx":
             return read_idx_folder(path)
         case "images":
-            return read_image_folder(path, choose_format, classes)
+            return read_image_folder(path, choose_format, classes, label)
     return arrays.read_arrays(path, label, classes)
 
 
@@ -144,7 +200,7 @@ def in_format(part: Part, wanted: ImageFormat) -> Part:
         )
     pictures = (picture for rows in chunks(x.shape) for picture in x[rows])
     pieces = (images.reshaped(Image.fromarray(p[..., 0] if x.shape[3] == 1 else p), wanted) for p in pictures)
-    return replace(part, x=Rows(spooled(pieces, shape, np.uint8)))
+    return replace(part, x=Rows(spooled(pieces, shape, wanted.dtype)))
 
 
 def _surveyed(wanted: ImageFormat, paths: list[Path]) -> ImageFormat:
@@ -160,30 +216,14 @@ def _resized(loaded: Loaded, size: settings.Pair | None, channels: int | None, r
     return Loaded(parts, loaded.classes, replace(loaded.preprocessing, images=wanted))
 
 
-def _from_table(table: Table, form: TableFormat, regression: bool, normalize: bool, cut: Cut) -> Loaded:
-    classes = None if regression else table.classes(form.label)
-    parts = cut({WHOLE: table.encode(form, classes, labelled=True)})
-    x, inputs, targets = parts["train"].x, None, None
-    assert isinstance(x, Rows)
-    fill_gaps(form := replace(with_fills(form, x), decimal=table.decimal), x)
-    if normalize:
-        # Scaling a rare category up would drown the other features.
-        numeric = np.repeat([not c.categories for c in form.columns], [c.width for c in form.columns])
-        fitted = fit_scaling(x[rows] for rows in chunks(x.shape))
-        inputs = Scaling(np.where(numeric, fitted.mean, 0).tolist(), np.where(numeric, fitted.deviation, 1).tolist())
-    if normalize and regression:
-        targets = fit_scaling([np.asarray(parts["train"].y)[:, None]])
-    return Loaded(parts, classes, Preprocessing(table=form, inputs=inputs, targets=targets))
-
-
 def _from_texts(
-    path: Path, text: str, label: str | None, dialect: Dialect, preprocessing: Preprocessing | None, cut: Cut
+    source: Any, text: str, label: str | None, dialect: Dialect, preprocessing: Preprocessing | None, cut: Cut
 ) -> Loaded:
     if preprocessing is None or preprocessing.text is None or label is None:
         raise BadFormatError("text= needs a `label`, and the `preprocessing` of a model of texts, for its tokenizer.")
     if sheet.column_key(text) == sheet.column_key(label):
         raise BadFormatError(f"The text and the label are both {label!r}. Name two columns.")
-    table = Table(path, [label], dialect, text)
+    table = Table(source, [label, text], dialect, only_those=True)
     classes, form = table.classes(label), replace(preprocessing.text, column=text)
     texts, labels, lines = table.texts(text, Column(label, classes))
     tokens, parts = tokenized(texts, form), cut({WHOLE: Part(np.arange(len(texts)), labels, lines)})
@@ -191,5 +231,5 @@ def _from_texts(
     return Loaded(parts, classes, Preprocessing(label=label, text=form))
 
 
-def _listed(names: str | Sequence[str]) -> list[str]:
+def listed(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)

@@ -21,7 +21,7 @@ from veles_lite.models.evaluation import Evaluation
 from veles_lite.models.model import Model
 from veles_lite.selection import open_device
 from veles_lite.units import load_model
-from veles_lite.units.data.files.tables import Dialect
+from veles_lite.units.data.tables.table import Dialect
 from veles_lite.units.training import display
 
 SnapshotFile = Annotated[
@@ -41,6 +41,9 @@ DecimalOption = Annotated[
     Literal[".", ","] | None, typer.Option(help="A table's decimal sign, where it can't be seen.")
 ]
 PrecisionOption = Annotated[Precision, typer.Option(help="What the products multiply in.")]
+DayFirst = Annotated[
+    bool | None, typer.Option("--day-first/--month-first", help="The order in dates, where it can't be seen.")
+]
 EncodingOption = Annotated[str | None, typer.Option(help="A table's encoding, if not UTF-8.")]
 
 
@@ -62,23 +65,28 @@ def predict(
     input_range: InputRange = None,
     precision: PrecisionOption = "float32",
     tune: Tune = True,
+    day_first: DayFirst = None,
+    keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="A table's column to carry through.")] = None,
 ) -> None:
     """Print a model's predictions, or the average of several models'."""
     with reported():
         _require_new(out)
         models, inputs = _models_first([snapshot, *inputs])
         model = _load(models, open_device(device, threads=threads, tune=tune), workflow, shape, input_range, precision)
-        names, values = model.named_predictions(inputs, Dialect(missing, decimal, encoding))
+        names, values = model.named_predictions(inputs, Dialect(missing, decimal, encoding, day_first))
+        kept = predictions.kept_cells(model, inputs, keep, encoding) if keep else itertools.repeat({})
         results = zip(names, itertools.chain([first := next(values)], values), strict=True)
         if isinstance(first, dict) and (out.suffix.lower() if out else f".{format}") != ".jsonl":
             raise VelesError("A model with several outputs gives JSON Lines. Use --format jsonl, or --out FILE.jsonl.")
         kind = None if out is None else "" if out.is_dir() else out.suffix.lower()
+        if keep and kind in ("", ".npy"):
+            raise VelesError("--keep needs rows to put its columns in: .csv or .jsonl.")
         if out is None:
-            predictions.write_rows(model, results, sys.stdout, format == "jsonl")
+            predictions.write_rows(model, results, kept, sys.stdout, format == "jsonl")
         elif kind not in ("", ".npy", ".csv", ".jsonl"):
             raise VelesError(f"--out takes a .csv, .jsonl or .npy file, or a folder for images, not {out}.")
         else:
-            predictions.write_out(model, results, names, out, kind)
+            predictions.write_out(model, results, kept, names, out, kind)
 
 
 def evaluate(
@@ -97,6 +105,7 @@ def evaluate(
     input_range: InputRange = None,
     precision: PrecisionOption = "float32",
     tune: Tune = True,
+    day_first: DayFirst = None,
 ) -> None:
     """Score a model on labelled data, or the average of several models."""
     with reported():
@@ -104,7 +113,9 @@ def evaluate(
         if len(data) > 1:
             raise VelesError(f"evaluate takes one set of data after its models, not {' and '.join(data)}.")
         model = _load(models, open_device(device, threads=threads, tune=tune), workflow, shape, input_range, precision)
-        result = model.evaluate(data[0], split=split, label=label, missing=missing, decimal=decimal, encoding=encoding)
+        result = model.evaluate(
+            data[0], split=split, label=label, missing=missing, decimal=decimal, encoding=encoding, day_first=day_first
+        )
         names = [] if result.confusion is None else model.signature.class_names(len(result.confusion))
         if format == "text":
             _print_scores(result, names)

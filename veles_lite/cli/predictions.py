@@ -18,14 +18,41 @@ from veles_lite.models.model import Model
 from veles_lite.report import pictures
 from veles_lite.units.data.files import images
 from veles_lite.units.data.files.image_folders import colour_of
+from veles_lite.units.data.tables import sheet
 
 Results = Iterable[tuple[str, Values]]
 """Each sample's name, and what the model makes of it."""
+Kept = Iterable[dict[str, str]]
 
 
-def write_rows(model: Model | Ensemble, results: Results, file: TextIO, as_json: bool) -> None:
+def kept_cells(model: Model | Ensemble, paths: Sequence[str], names: Sequence[str], encoding: str | None) -> Kept:
+    """A name may list several columns, with commas between them."""
+    own, rows = model.signature.preprocessing, list[dict[str, str]]()
+    needed = [column.name for column in own.table.columns] if own.table else [own.text.column] if own.text else []
+    if not needed or any(Path(path).suffix.lower() not in sheet.SUFFIXES for path in paths):
+        raise VelesError("--keep takes columns of tables, for a model that gives a prediction for each of their rows.")
+    for table in (sheet.open_sheet(path, needed, encoding) for path in paths):
+        listed = (
+            part for name in names for part in ([name] if sheet.column_key(name) in table.places else name.split(","))
+        )
+        places = {name: table.only_place(name) for name in listed}
+        for name in (name for name in places if re.fullmatch(r"input|probabilities|prediction(_\d+)?|p\(.*\)", name)):
+            raise VelesError(f"The column {name!r} can't be kept, since the output has one of that name.")
+        for _, block in table.blocks():
+            rows += (
+                dict(zip(places, cells, strict=True))
+                for cells in zip(*(block[at] for at in places.values()), strict=True)
+            )
+    return rows
+
+
+def write_rows(model: Model | Ensemble, results: Results, kept: Kept, file: TextIO, as_json: bool) -> None:
     writer = csv.writer(file, lineterminator="\n")
-    for number, record in enumerate(_record(model, name, values) for name, values in results):
+    records = (
+        {"input": name} | cells | _record(model, name, values)
+        for (name, values), cells in zip(results, kept, strict=False)
+    )
+    for number, record in enumerate(records):
         if as_json:
             file.write(json.dumps(record, ensure_ascii=False) + "\n")
             continue
@@ -36,7 +63,9 @@ def write_rows(model: Model | Ensemble, results: Results, file: TextIO, as_json:
         writer.writerow(_as_text(cell) if isinstance(cell, str) else cell for cell in cells.values())
 
 
-def write_out(model: Model | Ensemble, results: Results, names: Sequence[str], out: Path, kind: str) -> None:
+def write_out(
+    model: Model | Ensemble, results: Results, kept: Kept, names: Sequence[str], out: Path, kind: str
+) -> None:
     """A file appears only when it is whole."""
     draft = out.parent / f".{out.name}.part"
     try:
@@ -47,7 +76,7 @@ def write_out(model: Model | Ensemble, results: Results, names: Sequence[str], o
             _write_array(results, len(names), draft)
         else:
             with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
-                write_rows(model, results, file, as_json=kind == ".jsonl")
+                write_rows(model, results, kept, file, as_json=kind == ".jsonl")
         draft.replace(out)
     except OSError as error:
         raise VelesError(f"{out} can't be written: {error.strerror}.") from None

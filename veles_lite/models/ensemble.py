@@ -11,9 +11,9 @@ from veles_lite.models.evaluation import Evaluation
 from veles_lite.models.model import Model
 from veles_lite.units.batches.parts import as_parts, keys_text
 from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.data.files.tables import Dialect
 from veles_lite.units.data.samples import Stored
 from veles_lite.units.data.sources import Source
+from veles_lite.units.data.tables.table import Dialect
 from veles_lite.units.training.metrics import Metrics
 
 Batch = tuple[slice, Any]
@@ -75,8 +75,8 @@ class Ensemble:
 
     def _require_readable(self, data: object) -> None:
         tables = [model.preprocessing.table for model in self.models]
-        layouts = {str([(column.name, column.categories) for column in table.columns]) for table in tables if table}
-        if len(layouts) > 1 and not self.models[0].paths_in(data):
+        layouts = {str([(c.name, c.categories, c.width) for c in table.columns]) for table in tables if table}
+        if len(layouts) > 1 and not (self.models[0].paths_in(data) or self.models[0].is_a_table(data)):
             raise BadFormatError("The models lay out a table's columns in different ways. Give a file, not an array.")
 
 

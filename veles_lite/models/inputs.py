@@ -15,15 +15,17 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.units.batches.parts import keys_text
 from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.data.files import arrays, images, sheet, texts
+from veles_lite.units.data.files import arrays, images, texts
 from veles_lite.units.data.files.loaded import WHOLE, Part
 from veles_lite.units.data.files.spool import spooled
-from veles_lite.units.data.files.tables import Dialect, Table, fill_gaps
 from veles_lite.units.data.preprocessing import Column, ImageFormat
 from veles_lite.units.data.rows import Rows
-from veles_lite.units.data.samples import Inputs, is_pixels, read_inputs, read_part
+from veles_lite.units.data.samples import Inputs, in_order_of, is_pixels, read_inputs, read_part
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.sources import Source, in_format, kind_of, read_files
+from veles_lite.units.data.tables import sheet
+from veles_lite.units.data.tables.series import read_series
+from veles_lite.units.data.tables.table import Dialect, Table, fill_gaps
 
 _LOG = logging.getLogger("veles_lite.data")
 
@@ -47,21 +49,19 @@ def read_unlabelled(sources: Sequence[Source], signature: Signature, dialect: Di
 
 
 def read_labelled(
-    source: Source, signature: Signature, dialect: Dialect, split: str | None, label: str | None
+    source: Any, signature: Signature, dialect: Dialect, split: str | None, label: str | None
 ) -> tuple[str, Part]:
     """The split of that name, or else the test set, or the validation set, or all that there is."""
-    if kind_of(source) == "table" and signature.preprocessing.text:
-        parts = {
-            WHOLE: _texts(
-                Path(source).expanduser(), signature, dialect, label or signature.preprocessing.label or "label"
-            )
-        }
-    elif kind_of(source) == "table":
-        parts = {WHOLE: _table(Path(source).expanduser(), signature, dialect, label=label, labelled=True)}
+    if kind_of(source) == "table":
+        parts = {WHOLE: table_rows(source, signature, dialect, label=label, labelled=True)}
     else:
         loaded = read_files(
             source, partial(_image_format, signature), label or signature.preprocessing.label, signature.classes
         )
+        if signature.classes and len(signature.sample) == 3 and kind_of(source) == "arrays":
+            loaded = replace(
+                loaded, parts={n: replace(p, y=arrays.class_numbers(p.y)) for n, p in loaded.parts.items()}
+            )
         parts = {
             name: _with_our_classes(source, part, loaded.classes, signature) for name, part in loaded.parts.items()
         }
@@ -105,15 +105,15 @@ def _image_format(signature: Signature, paths: list[Path]) -> ImageFormat:
 def _images(paths: list[Path], signature: Signature) -> Part:
     wanted = _image_format(signature, paths)
     pieces = images.decoded(paths, partial(images.read_image, wanted=wanted))
-    x = spooled(pieces, (len(paths), *wanted.shape), np.uint8)
+    x = spooled(pieces, (len(paths), *wanted.shape), wanted.dtype)
     return Part(Rows(x), names=list(map(str, paths)))
 
 
 def _rows(path: Path, signature: Signature, dialect: Dialect) -> Part:
-    if path.suffix.lower() in sheet.SUFFIXES and signature.preprocessing.text:
-        part = _texts(path, signature, dialect, None)
-    elif path.suffix.lower() in sheet.SUFFIXES:
-        part = _table(path, signature, dialect, label=None, labelled=False)
+    if path.suffix.lower() in sheet.SUFFIXES:
+        part = table_rows(path, signature, dialect)
+        if signature.preprocessing.series:
+            return part
     else:
         parts = arrays.read_arrays(path).parts
         split = "test" if "test" in parts else next(iter(parts))
@@ -125,6 +125,7 @@ def _rows(path: Path, signature: Signature, dialect: Dialect) -> Part:
 
 def fitting_samples(x: Any, signature: Signature, key: str) -> Inputs:
     """An input, or the entry of this key, checked and in the type that it is kept in."""
+    x = in_order_of(signature.preprocessing.names, x)
     name, sample, listed = key or "x", signature.sample, x if isinstance(x, list | tuple) else [x]
     if signature.preprocessing.text and (given_texts := texts.as_texts(x)):
         return texts.tokenized(given_texts, signature.preprocessing.text)
@@ -156,7 +157,7 @@ def _what_it_takes(signature: Signature) -> str:
         return f"{keys_text(signature.inputs)}, in Python"
     if signature.preprocessing.text:
         return "texts, in a .txt file with one a line, or in a table"
-    return "tables" if signature.preprocessing.table else f"arrays of {shape_text(signature.sample)} samples"
+    return "tables" if takes_tables(signature) else f"arrays of {shape_text(signature.sample)} samples"
 
 
 def fitted(part: Part, signature: Signature) -> Part:
@@ -164,27 +165,56 @@ def fitted(part: Part, signature: Signature) -> Part:
     wanted = signature.preprocessing.images
     if wanted and part.x.dtype == np.uint8 and len(part.x.shape) == 3 and part.x.shape != wanted.shape:
         part = replace(part, x=np.asarray(part.x)[..., None])
+    if wanted and wanted.deep and part.x.dtype == np.uint16:
+        part = replace(part, x=np.asarray(part.x, np.float32) / (2**16 - 1))
+    if len(signature.sample) == 3 and part.x.shape[1:] != signature.sample and not (wanted and wanted.channels_first):
+        moved = arrays.channels_last(part.x)
+        resizable = wanted and is_pixels(part.x)
+        part = replace(part, x=moved) if resizable or moved.shape[1:] == signature.sample else part
     return in_format(part, wanted) if wanted and is_pixels(part.x) else part
 
 
-def _table(path: Path, signature: Signature, dialect: Dialect, *, label: str | None, labelled: bool) -> Part:
-    if (form := signature.preprocessing.table) is None:
-        raise BadFormatError(f"{path} is a table, and this model wasn't trained on one.")
+def takes_tables(signature: Signature) -> bool:
+    return bool(signature.preprocessing.table or signature.preprocessing.series)
+
+
+def table_rows(
+    source: Any, signature: Signature, dialect: Dialect, *, label: str | None = None, labelled: bool = False
+) -> Part:
+    """Of a file or a frame. Of a series, that is the window at its end, whose names are the times to come."""
+    source, own = Path(source).expanduser() if isinstance(source, str) else source, signature.preprocessing
+    if own.text:
+        return _texts(source, signature, dialect, (label or own.label or "label") if labelled else None)
+    if own.series:
+        series = read_series(source, own.series, dialect)
+        end = len(series.values)
+        if labelled and end < own.series.context + own.series.horizon:
+            raise BadFormatError(f"It takes {own.series.context + own.series.horizon} steps to score a forecast.")
+        future = series.names(end + np.arange(own.series.horizon))
+        return series.windows(0, end) if labelled else Part(series.inputs(np.array([end])), names=future)
+    if (form := own.table) is None:
+        raise BadFormatError(f"{source} is a table, and this model wasn't trained on one.")
     form, labelled = replace(form, label=label or form.label), labelled and not signature.reconstructs
-    table = Table(path, [*(column.name for column in form.columns), *[form.label] * labelled], dialect)
+    table = Table(
+        source, [*(column.name for column in form.columns), *[form.label] * labelled], dialect, only_those=True
+    )
+    lenient = labelled and form.missing == "fill"
+    if lenient and (skipped := table.skip_unlabelled(form.label, signature.classes is None)):
+        _LOG.warning("%s: %d rows without a label are left out.", table.name, skipped)
     part = table.encode(form, signature.classes, labelled=labelled)
     assert isinstance(part.x, Rows)
+    table.warn_of_gaps()
     fill_gaps(form, part.x)
     return part
 
 
-def _texts(path: Path, signature: Signature, dialect: Dialect, label: str | None) -> Part:
+def _texts(source: Any, signature: Signature, dialect: Dialect, label: str | None) -> Part:
     form, labels = signature.preprocessing.text, None
     assert form is not None
-    if label is None and path.suffix.lower() == ".txt":
-        found, lines = texts.lines_of(path, dialect)
+    if label is None and isinstance(source, Path) and source.suffix.lower() == ".txt":
+        found, lines = texts.lines_of(source, dialect)
     elif label is None or signature.classes:
-        table = Table(path, [label] if label else [], dialect, form.column)
+        table = Table(source, [form.column, *filter(None, [label])], dialect, only_those=True)
         found, labels, lines = table.texts(form.column, Column(label, [*(signature.classes or ())]) if label else None)
     else:
         raise BadFormatError("This model has no classes to score. For its outputs, use predict.")

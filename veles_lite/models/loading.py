@@ -112,8 +112,10 @@ def _load(
         )
         signature, size = (
             Signature.from_json(facts["signature"]),
-            size or min(facts["run"]["batch_size"], _LARGEST_BATCH),
+            size or min(settings.whole("its batch_size", facts["run"]["batch_size"]), _LARGEST_BATCH),
         )
+        if not network.layers:
+            raise ValueError("it has no layers")
     return Model(network, loss, signature, as_device(device), size)
 
 

@@ -18,19 +18,20 @@ from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, sug
 from veles_lite.files import replace_file
 from veles_lite.models.evaluation import Evaluation, Scorer
 from veles_lite.models.generation import Generator, sampler
-from veles_lite.models.inputs import fitting_samples, read_labelled, read_unlabelled
+from veles_lite.models.inputs import fitting_samples, read_labelled, read_unlabelled, table_rows, takes_tables
 from veles_lite.models.predictor import Predictor
 from veles_lite.models.queries import CHOSEN, OUTPUT, Query
 from veles_lite.units.batches.feed import Kind
 from veles_lite.units.batches.parts import as_parts, each_part, first_part, from_parts, keys_text
 from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.data.files.tables import Dialect
 from veles_lite.units.data.lazy import reading, source_of
 from veles_lite.units.data.preprocessing import Preprocessing
 from veles_lite.units.data.samples import Inputs, Stored, as_floats, is_pixels, read_targets, read_weights
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.sources import Source
 from veles_lite.units.data.split import Split
+from veles_lite.units.data.tables.sheet import is_a_frame
+from veles_lite.units.data.tables.table import Dialect
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.composite import Composite
@@ -95,16 +96,18 @@ class Model:
         decimal: Literal[".", ","] | None = None,
         encoding: str | None = None,
         layer: str | None = None,
+        day_first: bool | None = None,
     ) -> Any:
         """For a classifier the probability of each class, and otherwise values in the targets' own units.
 
         `x` is any number of samples, or one or more PIL images, images' bytes, or paths of images, folders, tables or
-        arrays. Several inputs or outputs are dicts. With `layer`, it gives the output of the layer of that name.
+        arrays. A frame or a list of dicts serves as a table. A forecaster gives the steps after a table's last row.
+        Several inputs or outputs are dicts. With `layer`, it gives the output of the layer of that name.
         To a model of texts, a str is a text, and a tuple of two in a list is a pair. Give it a file as a Path.
         """
-        parts = self._read(x, Dialect(missing, decimal, encoding))
+        parts = self._read(x, Dialect(missing, decimal, encoding, day_first))
         batches = (batch for part in parts for batch in self._in_order(part, Query(layer)))
-        return joined(batches if layer else map(self.meaning, batches))
+        return joined(batches) if layer else _without_nan(joined(map(self.meaning, batches)))
 
     def generate(
         self, prompt: str, *, tokens: int = 100, temperature: float = 0.0, top_k: int | None = None, seed: int = 0
@@ -148,9 +151,10 @@ class Model:
         decimal: Literal[".", ","] | None = None,
         encoding: str | None = None,
         metrics: Metrics | None = None,
+        day_first: bool | None = None,
     ) -> Evaluation:
         """Score a split as `Dataset` takes it, or what `load_dataset` reads: by default its test set."""
-        name, samples = self.labelled(data, split, label, Dialect(missing, decimal, encoding))
+        name, samples = self.labelled(data, split, label, Dialect(missing, decimal, encoding, day_first))
         with reading():
             return self.scored(name, samples, self.outputs(samples.x, Query(with_losses=True)), metrics)
 
@@ -170,7 +174,10 @@ class Model:
         parts = read_unlabelled(paths, self.signature, dialect)
         names = [str(name) for part in parts for name in ([] if part.names is None else part.names)]
         batches = (self.meaning(batch) for part in parts for batch in self._in_order(self._fitting(part.x)))
-        return names, (sample for batch in batches for sample in _samples_of(batch))
+        samples = (sample for batch in batches for sample in _samples_of(batch))
+        if self.preprocessing.series:  # a line for each time to come
+            samples = (step for sample in samples for step in sample[:, None])
+        return names, (_without_nan(sample, name) for name, sample in zip(names, samples, strict=True))
 
     def meaning(self, outputs: Any) -> Any:
         results = self.loss.predictions(each_part(np.asarray, outputs))
@@ -182,7 +189,7 @@ class Model:
     def labelled(self, data: Any, split: str | None, label: str | None, dialect: Dialect) -> tuple[str, Split]:
         """The split's name, and its samples."""
         name = "all"
-        if isinstance(data, str | os.PathLike):
+        if isinstance(data, str | os.PathLike) or self.is_a_table(data):
             name, part = read_labelled(data, self.signature, dialect, split, label)
             data = part.x, part.y
         elif split or label:
@@ -222,8 +229,17 @@ class Model:
     def _read(self, x: object, dialect: Dialect) -> list[Any]:
         if paths := self.paths_in(x):
             return [self._fitting(part.x) for part in read_unlabelled(paths, self.signature, dialect)]
+        if self.is_a_table(x):
+            return [self._fitting(table_rows(x, self.signature, dialect).x)]
         source = None if isinstance(x, Image.Image) else source_of(x, "x", None)
         return [self._fitting(source.sides()[0] if source else x)]
+
+    def is_a_table(self, x: Any) -> bool:
+        """Whether x is one in memory, and the model reads such. A frame without names is an array of features."""
+        names = getattr(x, "column_names", getattr(x, "columns", [""]))
+        named = is_a_frame(x) and any(isinstance(name, str) for name in names)
+        reads = takes_tables(self.signature) or self.preprocessing.text is not None
+        return reads and (named or isinstance(x, dict))
 
     def paths_in(self, x: object) -> list[Source] | None:
         paths = [x] if isinstance(x, str | os.PathLike) else x
@@ -283,6 +299,15 @@ class Model:
 def joined(batches: Iterable[Any]) -> Any:
     listed = [*map(as_parts, batches)]
     return from_parts({key: _stacked([np.asarray(batch[key]) for batch in listed]) for key in listed[0]})
+
+
+def _without_nan(results: Any, name: str = "") -> Any:
+    """Of many samples, or of the one of this `name`."""
+    for values in as_parts(results).values():
+        for row, *_ in np.argwhere(np.isnan(np.atleast_1d(values)))[:1]:
+            where = name or f"Sample {row}"
+            raise BadFormatError(f"{where}: its prediction is NaN. Is one of its values far beyond those of training?")
+    return results
 
 
 def _stacked(batches: list[Values]) -> Values:

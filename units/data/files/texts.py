@@ -13,9 +13,9 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, VelesError, extra
 from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.data.files.sheet import reading_text
-from veles_lite.units.data.files.tables import Dialect
 from veles_lite.units.data.preprocessing import TextFormat
+from veles_lite.units.data.tables.sheet import reading_text
+from veles_lite.units.data.tables.table import Dialect
 
 Text = str | tuple[str, str]
 _LOG = logging.getLogger("veles_lite.data")

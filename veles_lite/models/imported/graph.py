@@ -23,13 +23,13 @@ from veles_lite.onnx.running.batches import Batching, batching_of, declared_batc
 from veles_lite.units.batches.parts import as_parts, from_parts
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.files import arrays
-from veles_lite.units.data.files.tables import Dialect
 from veles_lite.units.data.lazy import reading
 from veles_lite.units.data.rows import Rows
 from veles_lite.units.data.samples import is_pixels
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.sources import Source
 from veles_lite.units.data.split import Split
+from veles_lite.units.data.tables.table import Dialect
 from veles_lite.units.networks.building import build_network
 from veles_lite.units.networks.composite import Composite
 

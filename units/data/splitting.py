@@ -1,0 +1,82 @@
+"""Holding samples out: at random within each class, by time or by group, and in folds."""
+
+from typing import Any
+
+import numpy as np
+
+from veles_lite.array import Values
+from veles_lite.errors import BadFormatError
+from veles_lite.units.data.files.loaded import WHOLE, Part
+
+
+def cut_into_splits(parts: dict[str, Part], validation: float, test: float, seed: int) -> dict[str, Part]:
+    """Hold out what is missing. Files that come with splits of their own get no test set from their train set."""
+    random, splits = np.random.default_rng(seed), dict(parts)
+    if WHOLE in splits:
+        splits["train"] = splits.pop(WHOLE)
+        if test and len(splits["train"].x) > 2:
+            splits["train"], splits["test"] = _hold_out(splits["train"], test, random)
+            validation /= 1 - test
+    if "validation" not in splits:
+        splits["train"], splits["validation"] = _hold_out(splits["train"], validation, random)
+    return splits
+
+
+def fold_numbers(y: Any, groups: Values | None, count: int, folds: int) -> Values:
+    """Each sample's fold. They have even shares of each class, or else whole groups."""
+    random = np.random.default_rng(0)
+    if groups is None:
+        if count < folds:
+            raise BadFormatError(f"{count} samples can't make {folds} folds.")
+        return np.argsort(_by_class(_labels(y, count), random)) % folds
+    _, members, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    if len(sizes) < folds:
+        raise BadFormatError(f"{len(sizes)} groups can't make {folds} folds.")
+    filled, own = np.zeros(folds), np.zeros(len(sizes), int)
+    for group in np.lexsort([random.random(len(sizes)), -sizes]):
+        own[group] = filled.argmin()
+        filled[own[group]] += sizes[group]
+    return own[members]
+
+
+def _hold_out(part: Part, share: float, random: np.random.Generator) -> tuple[Part, Part]:
+    """The rest, and the share."""
+    if part.times is not None:
+        held = _last(part.times, share, "times")
+    elif part.groups is not None:
+        held = _last(random.permutation(part.groups.max() + 1)[part.groups], share, "groups")
+    else:
+        held = _of_each_class(_labels(part.y, len(part.x)), share, random)
+    return part.take(np.flatnonzero(~held)), part.take(np.flatnonzero(held))
+
+
+def _last(keys: Values, share: float, what: str) -> Values:
+    """Those with the largest keys. Equal keys stay together."""
+    distinct, counts = np.unique(keys, return_counts=True)
+    if len(distinct) < 2:
+        raise BadFormatError(f"There are too few different {what} to hold any out. It takes at least three.")
+    held: Values = keys > distinct[np.abs(np.cumsum(counts)[:-1] - (1 - share) * len(keys)).argmin()]
+    return held
+
+
+def _of_each_class(labels: Values, share: float, random: np.random.Generator) -> Values:
+    """Every class keeps a sample in the rest."""
+    count, order = len(labels), _by_class(labels, random)
+    spare = order[1:][labels[order][1:] == labels[order][:-1]]
+    if not len(spare):
+        raise BadFormatError(f"Too few samples to hold any out: {count} in {len(set(labels))} classes. Give more.")
+    # Even steps through samples that are sorted by class give each class its share.
+    wanted = min(len(spare), max(1, round(count * share)))
+    held = np.zeros(count, bool)
+    held[spare[((np.arange(wanted) + 0.5) * len(spare) / wanted).astype(int)]] = True
+    return held
+
+
+def _labels(y: Any, count: int) -> Values:
+    labelled = hasattr(y, "dtype") and y.dtype.kind != "f" and y.shape[1:] in ((), (1,))
+    return np.asarray(y).ravel() if labelled else np.zeros(count)
+
+
+def _by_class(labels: Values, random: np.random.Generator) -> Values:
+    order = random.permutation(len(labels))
+    return order[np.argsort(labels[order], kind="stable")]

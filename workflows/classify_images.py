@@ -4,9 +4,10 @@ import math
 from typing import Literal
 
 from veles_lite import BadFormatError
+from veles_lite.errors import blame
 from veles_lite.units import (
-    AdamW, BatchNorm, Conv, Dropout, FullyConnected, GlobalAvgPooling, MaxPooling, OneCycle, RandomFlip, RandomShift,
-    Relu, Sequential, SoftmaxCrossEntropy, Training, load_dataset,
+    AdamW, BatchNorm, Conv, Dataset, Dropout, FullyConnected, GlobalAvgPooling, MaxPooling, OneCycle, RandomFlip,
+    RandomShift, Relu, Sequential, SoftmaxCrossEntropy, Training, load_dataset,
 )  # fmt: skip
 
 
@@ -23,14 +24,24 @@ def workflow(
     rate: float = 3e-3,
     width: int = 16,
     batch_size: int = 32,
+    label: str | None = None,
+    balance: bool = False,
 ) -> Training:
-    pictures = load_dataset(data, size=size, resize=resize, normalize=True)
+    pictures = load_dataset(data, label=label, size=size, resize=resize, normalize=True, as_images=True)
+    with blame(data):
+        return training_for(pictures, flip, epochs, rate, width, batch_size, balance)
+
+
+def training_for(
+    pictures: Dataset, flip: bool, epochs: int = 30, rate: float = 3e-3, width: int = 16, batch_size: int = 32,
+    balance: bool = False,
+) -> Training:  # fmt: skip
     x, y = pictures.train
-    if y is None or len(y.shape) != 1 or len(x.shape) != 4:
-        raise BadFormatError(f"{data} must hold images with a class each: put each class's images in a folder.")
-    side, classes = min(x.shape[1:3]), len(pictures.classes or range(int(y[:].max()) + 1))
+    if y is None or len(y.shape) != 1 or pictures.classes is None:
+        raise BadFormatError("it must hold images with a class each: put each class's images in a folder.")
+    side, classes = min(x.shape[1:3]), len(pictures.classes)
     if classes < 2:
-        raise BadFormatError(f"{data} has only one class. Put each class's images in a folder of their own.")
+        raise BadFormatError("it has only one class. Put each class's images in a folder of their own.")
     # Halve the image until it is about four pixels across, with more filters each time.
     widths = [width << min(stage, 3) for stage in range(max(1, round(math.log2(side / 4))))]
     return Training(
@@ -40,6 +51,7 @@ def workflow(
             [[conv(filters), MaxPooling(2, ceil_mode=True)] for filters in widths], conv(2 * widths[-1]),
             GlobalAvgPooling(), Dropout(0.2), FullyConnected(classes),
         ],
-        loss=SoftmaxCrossEntropy(), optimizer=AdamW(OneCycle(rate), weight_decay=0.05),
+        loss=SoftmaxCrossEntropy(class_weights=pictures.class_weights() if balance else None),
+        optimizer=AdamW(OneCycle(rate), weight_decay=0.05),
         epochs=epochs, batch_size=batch_size,
     )  # fmt: skip

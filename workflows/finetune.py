@@ -37,6 +37,8 @@ def workflow(
     epochs: int = 8,
     rate: float = 1e-2,
     batch_size: int = 16,
+    label: str | None = None,
+    balance: bool = False,
 ) -> Training:
     pretrained = load_model(model, device="numpy")
     if pretrained.preprocessing.text:
@@ -44,7 +46,7 @@ def workflow(
             f"{model} takes texts. Use: classify_text data=FILE text=COLUMN label=COLUMN model={model}"
         )
     end, features = backbone_of(pretrained.layers, model)
-    pictures = load_dataset(data, preprocessing=pretrained.preprocessing)
+    pictures = load_dataset(data, label=label, preprocessing=pretrained.preprocessing)
     if len(pictures.classes or ()) < 2 or len(pictures.train.x.shape) != 4:
         raise BadFormatError(f"{data} needs a folder of images for each of at least two classes.")
     # What it has learned is to be nudged, and not overwritten.
@@ -54,6 +56,7 @@ def workflow(
     epsilon, decay = (0.03, 1 / (0.03 * pictures.train.samples)) if frozen else (1e-8, 0.01)
     return Training(
         data=pictures, layers=[RandomFlip(horizontal=mirrored), backbone, new_head(features, pictures)],
-        loss=SoftmaxCrossEntropy(), optimizer=AdamW(Warmup(Cosine(rate)), epsilon=epsilon, weight_decay=decay),
+        loss=SoftmaxCrossEntropy(class_weights=pictures.class_weights() if balance else None),
+        optimizer=AdamW(Warmup(Cosine(rate)), epsilon=epsilon, weight_decay=decay),
         epochs=epochs, batch_size=batch_size, cache_features=frozen,
     )  # fmt: skip

@@ -208,3 +208,26 @@ def test_bad_masks_are_explained(tmp_path, spoil, message):
     spoil(with_masks(tmp_path, PICTURE))
     with pytest.raises(BadFormatError, match=message):
         load_dataset(tmp_path)
+
+
+def test_dim_images_of_16_bits_keep_their_depth(tmp_path):
+    for name, low in (("dim", 20), ("bright", 100)):
+        for number in range(5):
+            save(tmp_path / name / f"{number}.tif", np.full((8, 8), low + number, np.uint16))
+    found = by_name(load_dataset(tmp_path))
+    assert [round(65535 * found[name][0].mean()) for name in ("dim/1.tif", "bright/4.tif")] == [21, 104]
+
+
+def test_masks_and_copies_among_the_samples_are_named(tmp_path):
+    classes(tmp_path, cat=6, dog=6)
+    save(tmp_path / "cat/0_mask.png", PICTURE // 200)
+    save(tmp_path / "dog/copy.png")
+    said = " ".join(load_dataset(tmp_path).warnings)
+    assert "1 images look like masks of others, such as 0_mask.png" in said
+    assert "copies of one in another class" in said
+
+
+def test_a_side_has_its_limit(tmp_path):
+    save(classes(tmp_path, cat=2, dog=2) / "cat/thread.png", np.zeros((1, 70_000), np.uint8))
+    with pytest.raises(BadFormatError, match=r"thread.png is too large.*65,535 along a side"):
+        load_dataset(tmp_path)

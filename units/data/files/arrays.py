@@ -6,24 +6,26 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from veles_lite.array import Values
-from veles_lite.errors import BadFormatError, suggest
+from veles_lite.errors import BadFormatError, shape_text, suggest
 from veles_lite.units.data import rows
 from veles_lite.units.data.files.loaded import SPLIT_NAMES, WHOLE, Loaded, Part, in_natural_order, tidy
 from veles_lite.units.data.files.spool import cached
 from veles_lite.units.data.preprocessing import Preprocessing
 from veles_lite.units.data.rows import Rows
+from veles_lite.units.data.samples import Stored
 
 SUFFIXES = (".npy", ".npz")
 _ROLES = {
     **dict.fromkeys(["x", "images", "inputs", "features", "data", "arr_0"], "x"),
     **dict.fromkeys(["y", "labels", "label", "targets", "target", "masks", "arr_1"], "y"),
 }
-_PIECE_BYTES = 2**24
+_PIECE_BYTES, _MOST_CLASSES = 2**24, 100_000
 
 
 def read_arrays(path: Path, label: str | None = None, classes: Sequence[str] | None = None) -> Loaded:
@@ -46,6 +48,44 @@ def read_arrays(path: Path, label: str | None = None, classes: Sequence[str] | N
         parts[split] = Part(Rows(x), None if y is None else Rows(y), np.arange(len(x)))
     named = classes if first is not None and first.dtype.kind in "US" else None
     return Loaded(parts, named, Preprocessing(label=label if path.suffix.lower() == ".npz" else None))
+
+
+def as_images(source: object, loaded: Loaded) -> Loaded:
+    """In the layouts that PyTorch and Keras users save: channels first or none, and labels in a column or one-hot."""
+    parts = {
+        name: replace(part, x=channels_last(part.x), y=class_numbers(part.y)) for name, part in loaded.parts.items()
+    }
+    first = next(iter(parts.values()))
+    if len(first.x.shape) != 4:
+        raise BadFormatError(f"{source} holds samples of {shape_text(first.x.shape[1:])} values, which are no images.")
+    classes, labels = loaded.classes, [part.y for part in parts.values() if part.y is not None]
+    if classes is None and labels and all(y.dtype.kind != "f" for y in labels):
+        if (least := min(int(y[:].min()) for y in labels)) < 0:
+            raise BadFormatError(f"{source} has the label {least}. Number the classes from 0.")
+        classes = [*map(str, range(1 + min(_MOST_CLASSES, max(int(y[:].max()) for y in labels))))]
+    return replace(loaded, parts=parts, classes=classes)
+
+
+def channels_last(x: Stored) -> Stored:
+    first = len(x.shape) == 4 and x.shape[1] <= 4 < x.shape[3]
+    if not first and len(x.shape) != 3:
+        return x
+    stored = x.stored if isinstance(x, Rows) else x
+    moved = np.moveaxis(stored, 1, -1) if first else stored[..., None]
+    return Rows(moved, x.order, x.dtype) if isinstance(x, Rows) else moved
+
+
+def class_numbers(y: Stored | None) -> Stored | None:
+    """From a column, from one-hot rows, from masks with a channel, or from whole numbers in floats."""
+    if y is None:
+        return None
+    values = np.asarray(y)
+    if values.ndim == 2 and values.shape[1] > 1 and np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all():
+        return np.asarray(values.argmax(axis=1))
+    values = np.asarray(channels_last(values)) if values.ndim == 4 else values
+    values = values[..., 0] if values.ndim in (2, 4) and values.shape[-1] == 1 else values
+    whole = values.ndim in (1, 3) and np.isfinite(values).all() and np.array_equal(values, values.astype(np.int32))
+    return values.astype(np.int32) if whole else y
 
 
 def _read_npy(path: Path) -> Values:

@@ -1,8 +1,9 @@
-"""Folders of images: a folder for each class, images beside their masks, or images alone."""
+"""Folders of images: a folder for each class, images beside their masks or a table of labels, or images alone."""
 
+import hashlib
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, suggest
 from veles_lite.units.data.files import images
+from veles_lite.units.data.files.label_tables import listed_in_tables
 from veles_lite.units.data.files.loaded import SPLIT_NAMES, WHOLE, Loaded, Part, in_natural_order, tidy
 from veles_lite.units.data.files.spool import cached, spooled
 from veles_lite.units.data.preprocessing import ImageFormat, Preprocessing
@@ -18,17 +20,25 @@ from veles_lite.units.data.rows import Rows, chunks
 
 _MOST_MASK_CLASSES = 256
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini")
+_MASK = re.compile(r"[-_ .](mask|seg|segmentation|gt|label)(_\d+)?$", re.IGNORECASE)
 _LOG = logging.getLogger("veles_lite.data")
 
-Listing = dict[Path, str | Path | None]
+Listing = Mapping[Path, str | Path | None]
 """Each image, with its class, its mask or nothing."""
 
 
 def read_image_folder(
-    folder: Path, choose_format: Callable[[list[Path]], ImageFormat], classes: Sequence[str] | None = None
+    folder: Path,
+    choose_format: Callable[[list[Path]], ImageFormat],
+    classes: Sequence[str] | None = None,
+    label: str | None = None,
 ) -> Loaded:
-    """Unless `classes` are given, they are those of the train set."""
-    listings = {split: _listing(path) for split, path in _split_folders(folder).items()}
+    """Unless `classes` are given, they are those of the train set. `label` is a column of a table in the folder."""
+    listings: Mapping[str, Listing] = (
+        {split: _listing(path) for split, path in _split_folders(folder).items()}
+        if label is None
+        else {**listed_in_tables(folder, label)}
+    )
     first, kind = next(iter(listings)), type(next(iter(next(iter(listings.values())).values())))
     for split, listing in listings.items():
         if not isinstance(next(iter(listing.values())), kind):
@@ -36,7 +46,10 @@ def read_image_folder(
                 f"The {split} folder of {folder} isn't laid out like its {first} folder. If its images have no "
                 "labels, move it away, and give it to `veles-lite predict`."
             )
-    _count_skipped(folder)
+    if label is None:
+        _count_skipped(folder)
+    if issubclass(kind, str):
+        _warn_of_strays(folder, listings)
     wanted = choose_format([path for listing in listings.values() for path in listing])
     labels: dict[str, Values] = {}
     if issubclass(kind, str):
@@ -50,10 +63,10 @@ def read_image_folder(
     for split, listing in listings.items():
         paths, shape = list(listing), (len(listing), *wanted.shape)
         pieces = images.decoded(paths, partial(images.read_image, wanted=wanted))
-        x = cached(f"{folder.resolve()} {split} {wanted}", paths, pieces, shape, np.uint8)
+        x = cached(f"{folder.resolve()} {split} {wanted}", paths, pieces, shape, wanted.dtype)
         names = [path.relative_to(folder).as_posix() for path in paths]
         parts[split] = Part(Rows(x), Rows(labels[split]) if labels else None, names)
-    return Loaded(parts, classes, Preprocessing(images=wanted))
+    return Loaded(parts, classes, Preprocessing(images=wanted, label=label))
 
 
 def colour_name(colour: int) -> str:
@@ -78,6 +91,31 @@ def _count_skipped(folder: Path) -> None:
     if skipped := others(folder):
         kinds = ", ".join(sorted({path.suffix or path.name for path in skipped})[:8])
         _LOG.warning("%s: %d files that can't be read as images are left out (%s).", folder, len(skipped), kinds)
+
+
+def _warn_of_strays(folder: Path, listings: Mapping[str, Listing]) -> None:
+    """Masks among the samples, and the same file in two classes or splits."""
+    places = {path: (split, name) for split, listing in listings.items() for path, name in listing.items()}
+    stems = {path.with_suffix("") for path in places}
+    masks = [p for p in places if (own := _MASK.sub("", p.stem)) not in ("", p.stem) and p.with_name(own) in stems]
+    if masks:
+        _LOG.warning(
+            "%s: %d images look like masks of others, such as %s, but are taken for samples. Move them away, or to "
+            "segment, into images/ and masks/.", folder, len(masks), masks[0].name,
+        )  # fmt: skip
+    by_size: dict[int, list[Path]] = {}
+    for path in places.keys() - masks:
+        by_size.setdefault(path.stat().st_size, []).append(path)
+    first: dict[bytes, Path] = {}
+    copies = []
+    for path in sorted(path for alike in by_size.values() if alike[1:] for path in alike):
+        if path.stat().st_size <= images.MOST_BYTES:
+            other = first.setdefault(hashlib.sha256(path.read_bytes()).digest(), path)
+            copies += [(other, path)] * (places[other] != places[path])
+    if copies:
+        _LOG.warning(
+            "%d images are copies of one in another class or split, such as %s and %s.", len(copies), *copies[0]
+        )
 
 
 def _split_of(name: str) -> str | None:

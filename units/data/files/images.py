@@ -1,6 +1,7 @@
 """Image files: finding them, and decoding them upright into one size and channel count."""
 
 import io
+import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -19,14 +20,15 @@ from veles_lite.units.data.files.loaded import in_natural_order
 from veles_lite.units.data.files.spool import with_progress
 from veles_lite.units.data.preprocessing import ImageFormat
 
-MOST_PIXELS, MOST_BYTES = 80_000_000, 2**30
+MOST_PIXELS, LONGEST_SIDE, MOST_BYTES = 80_000_000, 65_535, 2**30
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".jp2")
 # Passing over these in silence would lose a part of the data.
 _UNREADABLE = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm")
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
 _GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L")
 _LARGEST_KEPT, _DEFAULT_SIDE = 128 * 128, 64
-_FILES_AHEAD, _LONGEST_RATIO = 256, 64
+_FILES_AHEAD, _LONGEST_RATIO, _FEWEST_LEVELS = 256, 64, 16
+_LOG = logging.getLogger("veles_lite.data")
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,8 @@ def images_in(folder: Path) -> list[Path]:
     ]
 
 
-def survey(paths: Sequence[Path]) -> list[tuple[int, int, bool]]:
-    """Each image's upright rows and columns, and whether it is grey. It reads headers, so limits tell at once."""
+def survey(paths: Sequence[Path]) -> list[tuple[int, int, str]]:
+    """Each image's upright rows and columns, and Pillow's mode. It reads headers, so limits tell at once."""
     found = []
     for path in paths:
         with warnings.catch_warnings(action="ignore"), _opened(path) as image:
@@ -76,20 +78,22 @@ def survey(paths: Sequence[Path]) -> list[tuple[int, int, bool]]:
             tags = image.getexif() if image.format != "PNG" or "exif" in image.info else {}
             turned = image.format != "TIFF" and tags.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             rows, columns = image.size if turned else image.size[::-1]
-            found.append((rows, columns, image.mode in _GREY_MODES))
+            found.append((rows, columns, image.mode))
     return found
 
 
 def fitting_format(
     paths: Sequence[Path], size: tuple[int, int] | None, channels: int | None, resize: str
 ) -> ImageFormat:
-    """Unless told otherwise: small images that are all alike keep their size, and grey ones their one channel."""
+    """By default, small images that are all alike keep their size, grey ones one channel, and deep ones their bits."""
     found = survey(paths)
     sizes = {(rows, columns) for rows, columns, _ in found}
     if size is None:
         alike = len(sizes) == 1 and np.prod(next(iter(sizes))) <= _LARGEST_KEPT
         size = sizes.pop() if alike else (_DEFAULT_SIDE, _DEFAULT_SIDE)
-    return ImageFormat(*size, channels or (1 if all(grey for *_, grey in found) else 3), resize)
+    modes = {mode for *_, mode in found}
+    grey, deep = modes <= {*_GREY_MODES}, all(mode[0] in "IF" for mode in modes)
+    return ImageFormat(*size, channels or (1 if grey else 3), resize, deep=deep)
 
 
 def decoded(paths: Sequence[Path], read: Callable[[Path], Values]) -> Iterator[Values]:
@@ -113,19 +117,25 @@ def read_picture(picture: Image.Image | bytes | str | Path, name: str, wanted: I
     if getattr(picture, "tile", None) and (file := getattr(picture, "fp", None)) and not picture.tell():
         file.seek(0)
         return read_image(_Bytes(name, file.read()), wanted)
-    return reshaped(_as_seen(ImageOps.exif_transpose(picture), name), wanted)
+    return reshaped(_as_seen(ImageOps.exif_transpose(picture), name, wanted), wanted)
 
 
 def read_image(path: Path | _Bytes, wanted: ImageFormat) -> Values:
     with _opened(path) as image:
         if not wanted.exact:
             image.draft(None, (2 * max(wanted.rows, wanted.columns),) * 2)  # a JPEG can shrink while it is decoded
+        deep = image.mode[0] not in "IF" and ";16" in str(getattr(image, "tile", ""))
         ImageOps.exif_transpose(image, in_place=True)
-        return reshaped(_as_seen(image, path), wanted)
+        if deep and image.format in ("PNG", "TIFF"):  # Pillow keeps only the upper byte of colours
+            _warn_if_dim(np.asarray(image)[..., :3].max(), path)
+        return reshaped(_as_seen(image, path, wanted), wanted)
 
 
 def reshaped(image: Image.Image, wanted: ImageFormat) -> Values:
     resampling = Image.Resampling[wanted.interpolation.upper()]
+    if wanted.deep:
+        grey = image if image.mode == "F" else Image.fromarray(np.asarray(image.convert("L"), np.float32) / 255)
+        return np.repeat(np.asarray(_resized(grey, wanted, resampling))[..., None], wanted.channels, axis=2)
     image = _resized(image.convert("L" if wanted.channels == 1 else "RGB"), wanted, resampling)
     pixels = np.asarray(image).reshape(wanted.rows, wanted.columns, wanted.channels)
     return pixels.transpose(2, 0, 1) if wanted.channels_first else pixels
@@ -158,14 +168,22 @@ def _resized(image: Image.Image, wanted: ImageFormat, resampling: Image.Resampli
     return image.resize(size, resampling)
 
 
-def _as_seen(image: Image.Image, path: object) -> Image.Image:
-    """In 8 bits, and on white where it is transparent."""
+def _warn_if_dim(brightest: float, path: object) -> None:
+    if brightest < _FEWEST_LEVELS:
+        _LOG.warning("%s is so dim that 8 bits keep only %d levels of it. Scale its values up.", path, brightest + 1)
+
+
+def _as_seen(image: Image.Image, path: object, wanted: ImageFormat) -> Image.Image:
+    """In 8 bits or else as floats, and on white where it is transparent."""
     if image.mode[0] in "IF":
         values, top = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
+        if wanted.deep and np.isfinite(values).all():
+            return Image.fromarray((values / top).astype(np.float32))
         if image.mode == "I" and image.format == "TIFF" and values.max() < 256:  # 32 bits say nothing of the range
             top = 255
         if not 0 <= values.min() <= values.max() <= top:
             raise BadFormatError(f"{path} has values from {values.min():g} to {values.max():g}, not from 0 to {top}.")
+        _warn_if_dim(float(values.max()) * 255 // top, path)
         return Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -175,7 +193,8 @@ def _as_seen(image: Image.Image, path: object) -> Image.Image:
 @contextmanager
 def _opened(path: Path | _Bytes) -> Iterator[Image.Image]:
     too_large = BadFormatError(
-        f"{path} is too large. An image may have {MOST_PIXELS:,} pixels and {MOST_BYTES:,} bytes."
+        f"{path} is too large. An image may have {MOST_PIXELS:,} pixels, {LONGEST_SIDE:,} along a side, and "
+        f"{MOST_BYTES:,} bytes."
     )
     try:
         if (len(path.content) if isinstance(path, _Bytes) else path.stat().st_size) > MOST_BYTES:
@@ -183,7 +202,7 @@ def _opened(path: Path | _Bytes) -> Iterator[Image.Image]:
         Image.init()
         # Given a name, Pillow maps a plain TIFF into memory, and garbles it if it is turned.
         with path.open("rb") as file, Image.open(file, formats=[n for n in _FORMATS if n in Image.OPEN]) as image:
-            if image.width * image.height > MOST_PIXELS:
+            if image.width * image.height > MOST_PIXELS or max(image.size) > LONGEST_SIDE:
                 raise too_large
             yield image
     except Image.DecompressionBombError:

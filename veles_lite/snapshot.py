@@ -83,7 +83,7 @@ def understanding(path: Path) -> Iterator[None]:
     """Goes around code that trusts a snapshot's facts to be as they were written."""
     try:
         yield
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
         raise BadFormatError(f"{path} is damaged: its contents aren't as veles-lite writes them ({error!r}).") from None
 
 

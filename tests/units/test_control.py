@@ -113,3 +113,18 @@ def test_refit_trains_anew_on_all_the_data_for_the_best_number_of_epochs(cpu, tm
     assert np.array_equal(weights(training), weights(expected))
     assert np.array_equal(u.load_model(tmp_path / "best.safetensors", cpu).predict(X), expected.predict(X))
     assert (training.data, training.epochs) == (misleading, 6)
+
+
+def test_a_unit_that_sets_complete_ends_the_run_as_stop_does():
+    stopped, completed = build(epochs=9), build(epochs=9)
+    for training, action in [(stopped, stopped.stop), (completed, lambda: completed.decision.complete.set(True))]:
+        AtFiring(11, action).link_from(training.loss)
+        assert len(training.fit("numpy")) == 2
+    assert np.array_equal(weights(completed), weights(stopped))
+    assert completed.decision.test.loss == stopped.decision.test.loss
+
+
+def test_a_huge_batch_shrinks():
+    huge, whole = build(batch_size=10**7), build(batch_size=42)
+    assert_close(losses(huge.fit("numpy")), losses(whole.fit("numpy")))
+    assert huge.loader.output.shape[0] == 4096

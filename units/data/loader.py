@@ -30,6 +30,7 @@ from veles_lite.units.parallel.ranks import Ranks
 
 SPLITS = ("train", "validation", "test")
 _C_TYPES = {"float32": "float", "int32": "int", "uint8": "uchar"}
+_ALWAYS_GRANTED = 4096
 # The values of a sample that one work-group copies.
 _PIECE = {"cpu": 2**16, "gpu": 2**10}
 
@@ -69,6 +70,7 @@ class Loader(KernelUnit):
             )
         with blame(self):
             self.data, self.batch_size, self.shuffle = data, settings.whole("batch_size", batch_size), bool(shuffle)
+        self.batch_size = self.shrunk(self.batch_size)
         self.output = Tensor(owner=self)
         self.target = self.output if data.train.y is None else Tensor(owner=self)
         self.weights = None if data.train.weights is None else Tensor(owner=self)
@@ -87,6 +89,10 @@ class Loader(KernelUnit):
     @property
     def steps_per_epoch(self) -> int:
         return ceil_div(self.data.train.samples, self.batch_size)
+
+    def shrunk(self, batch_size: int) -> int:
+        """A batch far larger than any split would be nearly all padding."""
+        return min(batch_size, max(_ALWAYS_GRANTED, *(split.samples for split in self.data.splits.values())))
 
     def start_over(self) -> None:
         """Go back to before the first epoch."""

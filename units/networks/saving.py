@@ -97,8 +97,8 @@ def rebuild_network(entries: Sequence[Entry], tensors: Tensors) -> Network:
 
     for entry in entries:
         layer = _by_its_class(entry, tensors, lambda own: filled(own, rebuild_unit(own, Layer, layers)), record_layer)
-        layer = layers[entry["name"]] = layer or filled(entry, _recorded_layer(entry, tensors))
         sources: list[Source] = [None if name is None else layers[name] for name in entry["inputs"]]
+        layer = layers[entry["name"]] = layer or filled(entry, _recorded_layer(entry, tensors))
         network.join(layer, sources)
     return network
 

@@ -164,6 +164,7 @@ def _difference(training: Training, facts: dict[str, Any], weights_exist: bool) 
         return f"its loss {change}"
     ours = {"batch_size": training.batch_size, **_stepping(training)}
     before_format_2 = {"accumulate": 1, "ema": None, "precision": "float32"}
+    run = run | {"batch_size": training.loader.shrunk(run["batch_size"])}
     if change := changed_setting({name: (before_format_2 | run)[name] for name in ours}, ours):
         return f"it {change}"
     for split, now in _fingerprints(training.data).items():

@@ -28,6 +28,21 @@ class DivergenceError(VelesError):
     """A loss that is no longer a finite number."""
 
 
+class _Complete(Bool):
+    """In a Training, a user's unit that sets it asks for the end, which takes a validation first."""
+
+    asks: Callable[[], None] | None = None
+
+    def set(self, value: object) -> None:
+        if value and self.asks is not None:
+            self.asks()
+        else:
+            self.decide(value)
+
+    def decide(self, value: object) -> None:
+        super().set(value)
+
+
 class Decision(Unit):
     """Ends the run after `epochs`, or after `patience` epochs in a row that don't beat the best one.
 
@@ -66,7 +81,7 @@ class Decision(Unit):
             self.criterion = Monitor.chosen(monitor, monitor_mode, loss, self._named_metrics)
         self.epoch_ended = Bool()
         """True for one round, after the last batch of validation."""
-        self.complete = Bool()
+        self.complete = _Complete()
         self.start_over()
 
     def initialize(self, device: Device) -> None:
@@ -102,7 +117,7 @@ class Decision(Unit):
         elif self.epoch_ended and not self._finished:
             self._finish()
             if self.complete:  # only a firing of its own leads to the end point
-                self.complete.set(False)
+                self.complete.decide(False)
                 loader.rest()
 
     def start_over(self) -> None:
@@ -116,7 +131,7 @@ class Decision(Unit):
         self.stop_asked = self._stopping = self._finished = False
         self._collector.batches.clear()
         self.epoch_ended.set(False)
-        self.complete.set(False)
+        self.complete.decide(False)
 
     def saved_progress(self) -> dict[str, Any]:
         """Where it stands, for `resume_from`."""
@@ -156,7 +171,7 @@ class Decision(Unit):
             self._end_epoch(self._pass_score())
         else:
             self.test = self._pass_score() if loader.samples else None
-            self.complete.set(True)
+            self.complete.decide(True)
 
     def _pass_score(self) -> Score:
         ranks = self.loader.ranks
@@ -202,7 +217,7 @@ class Decision(Unit):
         self._finished = True
         self._restore_best()
         if self.loader.data.test is None:
-            self.complete.set(True)
+            self.complete.decide(True)
         else:
             self.loader.next_split = "test"
 

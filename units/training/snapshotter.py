@@ -14,7 +14,7 @@ import numpy as np
 from veles_lite import settings
 from veles_lite.array import Values
 from veles_lite.devices.device import Device
-from veles_lite.errors import VelesError, spelt
+from veles_lite.errors import spelt
 from veles_lite.flow.unit import Unit
 from veles_lite.snapshot import Snapshot
 from veles_lite.units.training.recorder import BEST, LAST, Recorder
@@ -42,10 +42,8 @@ class Snapshotter(Unit):
 
     def run(self) -> None:
         decision, ranks = self.recorder.decision, self.recorder.decision.loader.ranks
-        own = [self._signal, time.monotonic() >= self._due, bool(decision.complete), decision.stop_asked]
-        signalled, due, complete, stopping = ranks.largest(own)
-        if complete and not decision.complete:
-            raise VelesError("another rank has ended the run. A unit that ends it must do so on all ranks at once.")
+        own = [self._signal, time.monotonic() >= self._due, decision.stop_asked]
+        signalled, due, stopping = ranks.largest(own)
         if self.recorder.out is not None:
             self._save(signalled, bool(due))
         if stopping:

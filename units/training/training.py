@@ -112,6 +112,7 @@ class Training(Workflow):
             self.loader, loss, self.layers, epochs=epochs, patience=patience, monitor=monitor, name="decision",
             metrics=metrics, monitor_mode=monitor_mode, callback=callback,
         )  # fmt: skip
+        self.decision.complete.asks = self.stop
         self.accumulator = GradientAccumulator(self.loader, self.layers, accumulate, name="accumulator")
         self.average = None if ema is None else WeightAverage(self.layers, ema, name="average")
         self._first_state: dict[Array, Values] = {}

@@ -59,7 +59,7 @@ def test_images(tmp_path):
     for name in ("left", NASTY):
         save(tmp_path / f"split/validation/{name}/<b>.png", PICTURE)
     (tmp_path / "photos").rename(tmp_path / "split/train")
-    assert f"Classes: {NASTY}, left" in succeed(
+    assert f"Classes in train: {NASTY} (10), left (11)" in succeed(
         "run", "classify_images", "data=split", "size=8", "epochs=30", "--out", "run"
     )
 
@@ -95,7 +95,7 @@ def write_table(path):
 def test_classes_from_a_table(tmp_path):
     write_table(tmp_path / "flats.csv")
     output = succeed("run", "classify_table", "data=flats.csv", "label=range", "ignore=price", "--out", "run")
-    assert "Numbers: rooms\nCategories: town (2)" in output
+    assert "rooms  number\ntown   2 categories\nprice  left out, as asked" in output
     (tmp_path / "new.csv").write_text("Town,Rooms\nulm,1\n\nKöln,8\nBonn,\n", encoding="utf-8")
     assert "new.csv, line 5, column 'rooms'" in fail("predict", "run/best.safetensors", "new.csv")
     succeed("predict", "run/best.safetensors", "new.csv", "--missing", "fill", "--out", "out.csv")

@@ -16,10 +16,13 @@ from veles_lite.flow.workflow import EndPoint, StartPoint, Workflow
 from veles_lite.kernels.launch import Include
 from veles_lite.notebooks import in_a_notebook
 from veles_lite.units.batches.tensor import parts_of
+from veles_lite.units.data.classes import class_counts
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.loader import Loader
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.training.reporter import Reporter
+
+_MOST_LISTED = 20
 
 
 def make_console() -> Console:
@@ -40,9 +43,14 @@ def describe_device(device: Device) -> str:
 
 
 def print_table(
-    console: Console, headers: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[str] = ()
+    console: Console,
+    headers: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    right: Sequence[str] = (),
+    *,
+    headed: bool = True,
 ) -> None:
-    table = Table(box=None, pad_edge=False)
+    table = Table(box=None, pad_edge=False, show_header=headed)
     for header in headers:
         table.add_column(header, justify="right" if header in right else "left", overflow="fold")
     for row in rows:
@@ -62,7 +70,11 @@ def print_units(console: Console, flow: Workflow) -> None:
     """For a network, the units that make a batch. For any other workflow, all of them."""
     for loader in (unit for unit in flow.walk() if isinstance(unit, Loader)):
         given = getattr(loader.workflow, "data", None)
-        _print_data(console, loader, given if isinstance(given, Dataset) else loader.data)
+        print_data(console, data := given if isinstance(given, Dataset) else loader.data, loader.streamed)
+        if data is not loader.data:
+            console.print(
+                f"The frozen layers' features are computed once. An epoch has {loader.data.train.samples:,}.\n"
+            )
     units = [unit for unit in flow.walk() if not isinstance(unit, StartPoint | EndPoint)]
     outputs = {unit: output for unit in units if isinstance(output := getattr(unit, "output", None), Array)}
     counts: dict[Unit, int] = {
@@ -82,20 +94,25 @@ def print_units(console: Console, flow: Workflow) -> None:
     print_table(console, ["unit", "type", "output", "parameters"], rows + total, right=["parameters"])
 
 
-def _print_data(console: Console, loader: Loader, data: Dataset) -> None:
+def print_data(console: Console, data: Dataset, streamed: bool = False) -> None:
     """So that a file that was misread shows before the run."""
-    table = data.preprocessing.table
-    console.print(repr(data).strip("<>") + (", streamed" if loader.streamed else ""))
-    if data is not loader.data:
-        console.print(f"The frozen layers' features are computed once. An epoch has {loader.data.train.samples:,}.")
-    lists: dict[str, Sequence[str]] = {"Classes": data.classes or []}
-    if table:
-        lists["Numbers"] = [column.name for column in table.columns if not column.categories]
-        lists["Categories"] = [f"{column.name} ({column.width})" for column in table.columns if column.categories]
-    for title, names in lists.items():
-        if names:
-            console.print(f"{title}: {', '.join(names[:20])}{f', and {len(names) - 20:,} more' if names[20:] else ''}")
+    console.print(repr(data).strip("<>") + (", streamed" if streamed else ""))
+    if names := [*(data.classes or ())][:_MOST_LISTED]:
+        counts = class_counts(data)
+        listed = (
+            names if counts is None else (f"{name} ({count:,})" for name, count in zip(names, counts, strict=False))
+        )
+        console.print(f"Classes{' in train' * (counts is not None)}: {', '.join(listed)}{_more(data.classes or ())}")
+    # What is out of the ordinary shows, however many columns there are.
+    plain = [name for name, note in data.notes.items() if note == "number"][_MOST_LISTED:]
+    if notes := [(name, note) for name, note in data.notes.items() if name not in {*plain}]:
+        console.print()
+        print_table(console, ["", ""], [*notes, *[(f"and {len(plain):,} more", "number")] * bool(plain)], headed=False)
     console.print()
+
+
+def _more(names: Sequence[str]) -> str:
+    return f", and {len(names) - _MOST_LISTED:,} more" if names[_MOST_LISTED:] else ""
 
 
 def print_profile(console: Console, flow: Workflow) -> None:

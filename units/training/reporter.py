@@ -10,6 +10,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import Workflow
 from veles_lite.notebooks import in_a_notebook
+from veles_lite.units.losses.tallies import MAIN
 from veles_lite.units.training.decision import Decision
 
 _TEXT_WIDTH = 56
@@ -59,8 +60,16 @@ class Reporter(Unit):
             self.progress.update(self._task, description=where, completed=done, total=total, visible=True, refresh=True)
 
 
+def worth_showing(figures: Mapping[str, float | None]) -> dict[str, float]:
+    """Without the terms of a loss, if those that layers add in training alone leave only one."""
+    known = {name: value for name, value in figures.items() if value is not None}
+    terms = [name for name in known if name.endswith("_loss")]
+    idle = f"{MAIN}_loss" in known and not any(known[name] for name in terms if name != f"{MAIN}_loss")
+    return {name: value for name, value in known.items() if not (idle and name in terms)}
+
+
 def figures_text(figures: Mapping[str, float | None]) -> str:
-    known = ((name, value) for name, value in figures.items() if value is not None)
+    known = worth_showing(figures).items()
     return "  ".join(f"{name} {value:{'.2%' if name.endswith('accuracy') else '#.4g'}}" for name, value in known)
 
 

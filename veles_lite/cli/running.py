@@ -17,6 +17,7 @@ from veles_lite.compiler.precision import TrainingPrecision
 from veles_lite.devices.device import KernelDevice, Tuning
 from veles_lite.errors import VelesError
 from veles_lite.flow.workflow import Workflow
+from veles_lite.report.scores import scored_figures
 from veles_lite.units import Recorder, Training
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.parallel.launcher import world
@@ -79,8 +80,8 @@ def run(
                 flow.run()
         for training in trainings if ranks.leads else ():
             if training.data.preprocessing.targets and training.data.test and not training.why_not_alone():
-                result = training.evaluate(training.data.test)
-                console.print(f"in the label's own units, the test RMSE is {result.rmse:,.6g}")
+                for figure in scored_figures(training, ["test"]):
+                    console.print(f"in the label's own units, the test RMSE is {figure.text}, {figure.remark}")
         if out is not None and trainings:
             console.print(f"\nThe model is best.safetensors, and the report is report.html, in {out}")
         if profile:

@@ -8,6 +8,7 @@ from veles_lite.array import Values
 from veles_lite.models.evaluation import Evaluation
 from veles_lite.models.model import Model
 from veles_lite.report import pictures
+from veles_lite.report.scores import some_of
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.samples import as_floats
 from veles_lite.units.layers.conv import Conv
@@ -15,6 +16,7 @@ from veles_lite.units.layers.fully_connected import FullyConnected
 from veles_lite.units.layers.layer import Layer
 
 _MOST_SAMPLES, _MOST_SHOWN, _MOST_FILTERS = 5000, 16, 64
+_ROWS_TO_SHUFFLE, _MOST_COLUMNS = 40_000, 1000
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,7 @@ class Findings:
 
 
 def examine(model: Model, data: Dataset) -> Findings:
-    count = data.validation.samples
-    rows = np.unique(np.linspace(0, count - 1, min(count, _MOST_SAMPLES)).astype(int))
-    samples = data.validation.take(rows) if data.validation.source else data.validation.subset(rows)
+    rows, samples = some_of(data.validation, _MOST_SAMPLES)
     (x, y), evaluation = samples, model.evaluate(samples)
     classes = [] if evaluation.confusion is None else model.signature.class_names(len(evaluation.confusion))
     findings = Findings(evaluation, classes, "Worst mistakes" if y is not None else "Reconstructions, worst to best")
@@ -58,6 +58,21 @@ def examine(model: Model, data: Dataset) -> Findings:
     return findings
 
 
+def important_columns(model: Model, data: Dataset) -> list[tuple[str, float]]:
+    """How far the validation loss rises when a column is shuffled among the rows, as a part of the largest rise."""
+    form = data.preprocessing.table
+    if form is None or data.validation.y is None:
+        return []
+    x, y = map(np.asarray, some_of(data.validation, max(50, min(2000, _ROWS_TO_SHUFFLE // len(form.columns))))[1])
+    usual, order, rises = model.evaluate((x, y)).loss, np.random.default_rng(0).permutation(len(x)), {}
+    for column, start in [*zip(form.columns, form.starts, strict=False)][:_MOST_COLUMNS]:
+        shuffled = x.copy()
+        shuffled[:, start : start + column.width] = x[order, start : start + column.width]
+        rises[column.name] = model.evaluate((shuffled, y)).loss - usual
+    ranked = sorted((pair for pair in rises.items() if pair[1] > 0), key=lambda pair: -pair[1])[:_MOST_SHOWN]
+    return [(name, rise / ranked[0][1]) for name, rise in ranked]
+
+
 def first_filters(layers: list[Layer]) -> list[str]:
     layer = next((layer for layer in layers if layer.tensors()), None)
     if not isinstance(layer, Conv | FullyConnected):
@@ -75,7 +90,7 @@ def _example(name: str, given: Values, result: Values, target: Values, classes: 
     def drawn(*images: Values) -> list[str]:
         if not pictures.is_picture(images[0].shape):
             return []
-        by = np.array([min(0, images[0].min()), max(1, images[0].max())])
+        by = np.array([min(0, images[0].min()), 1 if 0.1 < images[0].max() < 1 else images[0].max() or 1])
         return [pictures.data_address(pictures.stretched(image, by)) for image in images]
 
     if classes and result.shape[-1] == 1:

@@ -15,7 +15,11 @@ import veles_lite
 from veles_lite.flow.kernel_unit import programs_of
 from veles_lite.flow.unit import Unit, constructor_arguments, wiring
 from veles_lite.report import drawings, findings
+from veles_lite.report.scores import Figure, scored_figures
+from veles_lite.units.data.classes import class_counts
+from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.training.display import shapes_text
+from veles_lite.units.training.reporter import worth_showing
 
 if TYPE_CHECKING:
     from veles_lite.units.training.training import Training
@@ -23,24 +27,37 @@ if TYPE_CHECKING:
 _LIBRARIES = ("numpy", "pyopencl", "pycuda", "pillow", "safetensors")
 
 
-def render(training: Training) -> bytes:
-    decision, obstacle = training.decision, training.why_not_alone()
+def render(
+    training: Training, figures: list[Figure] | None = None, whole: Dataset | None = None, title: str = ""
+) -> bytes:
+    """For the average of folds, of which the training is the first: its `figures`, and the `whole` data."""
+    decision, obstacle, data = training.decision, training.why_not_alone(), whole or training.data
+    best = {
+        key.removeprefix("validation_"): v for key, v in (decision.best or {}).items() if key.startswith("validation_")
+    }
+    shown = worth_showing(best)
     charts = [
         drawings.chart(
             name.capitalize() if "_" not in name else name, curves, ".1%" if name.endswith("accuracy") else "g"
         )
         for name, curves in decision.history.curves().items()
+        if name in shown or not name.endswith("_loss")
     ]
     found = None if obstacle else findings.examine(training.as_model(), training.data)
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True).from_string(
         Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
     )
     page = template.render(
-        title=training.recorder.path_of("").resolve().name,
+        title=title or training.recorder.path_of("").resolve().name,
+        figures=figures or ([] if obstacle else scored_figures(training, ["test", "validation"])),
+        of_folds=whole is not None,
+        data=data,
+        counts=[] if (counts := class_counts(data)) is None else [*zip(data.classes or (), counts, strict=True)],
+        columns=[] if obstacle else findings.important_columns(training.as_model(), training.data),
         decision=decision,
         seconds=sum(epoch["train_seconds"] for epoch in decision.history),
         charts=charts,
-        others=_others(training),
+        others=[] if whole else _others(training, shown, with_accuracy=bool(obstacle)),
         obstacle=obstacle,
         found=found,
         confusions=_worst_confusions(found),
@@ -56,14 +73,16 @@ def render(training: Training) -> bytes:
     return page.encode(errors="replace")  # a file's name needn't be text
 
 
-def _others(training: Training) -> dict[str, float | None]:
-    """The losses by name, and the metrics."""
-    test, best = training.decision.test, training.decision.best or {}
-    usual = ("validation_loss", "validation_accuracy")
-    figures = {f"test {name}": value for name, value in (test.others if test else {}).items()}
-    return figures | {
-        k.replace("_", " ", 1): v for k, v in best.items() if k.startswith("validation_") and k not in usual
-    }
+def _others(training: Training, validation: dict[str, float], *, with_accuracy: bool) -> list[Figure]:
+    """The losses, and the metrics."""
+    test, splits = training.decision.test, training.data.splits
+    scores = {"test": worth_showing(test.figures()) if test else {}, "validation": validation}
+    return [
+        Figure(f"{split} {name}", value, splits[split].samples, {}, independent=False)
+        for split, own in scores.items()
+        for name, value in own.items()
+        if with_accuracy or name != "accuracy"
+    ]
 
 
 def _worst_confusions(found: findings.Findings | None) -> list[tuple[str, str, int]]:

@@ -29,6 +29,7 @@ from veles_lite.units import (
 from veles_lite.units.layers.activations import Clip, Erf
 from veles_lite.units.layers.attention import CrossAttention, MultiHeadAttention, TransformerBlock
 from veles_lite.units.layers.embedding import PairEmbedding
+from veles_lite.units.layers.tabular import BatchEnsemble, TableEmbedding
 from veles_lite.units.layers.normalization import Affine, L2Norm
 from veles_lite.units.layers.positions import LearnedPositions, RotaryPositions, SinusoidalPositions
 from veles_lite.units.layers.resampling import Remap
@@ -191,6 +192,8 @@ CASES = [
     layer("sequences", (3, 4, 37), LayerNorm),
     layer("even size", (2, 3, 2, 37), LocalResponseNorm, 4, 0.5, 0.6, 2.0),
     layer("sequences", integers((3, 5), 7), Embedding, 9, 19),
+    layer("numbers, flags and categories", integers((5, 4), 3), TableEmbedding, (0, 3), (1,), (3,), waves=5),
+    twice("scores", (5, 7), BatchEnsemble, 3, (9, 6), 4, scores=True),
     layer("two texts", integers((3, 5), 14), PairEmbedding, 7, 19),
     layer("last step, reversed", (3, 4, 5), Recurrent, 7, "last", reverse=True),
     twice("carried memory", (19, 3, 2), LSTM, 19, carry=True),

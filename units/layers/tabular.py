@@ -1,0 +1,124 @@
+"""The two halves of a network for tables: an embedding of each column, and several perceptrons trained as one.
+
+After RealMLP (Holzmüller et al., 2024), and TabM (Gorishniy et al., 2025).
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from veles_lite import ops, settings
+from veles_lite.array import Shape, Values
+from veles_lite.errors import BadFormatError, blame
+from veles_lite.ops import Value
+from veles_lite.ops.graph import input_text
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.stateful import uniform
+
+
+class TableEmbedding(Layer):
+    """The features at the places `numbers` are clipped smoothly, and each gets `width` more from periodic waves.
+
+    Those at the places `categories` are indices, below as many `counts`, into learned vectors. All others pass.
+    """
+
+    MAPPING = ("table_embedding",)
+    YIELDS_ITS_NAME = True
+    NAME = "embedding"
+
+    def __init__(
+        self,
+        numbers: Sequence[int] = (),
+        categories: Sequence[int] = (),
+        counts: Sequence[int] = (),
+        *,
+        waves: int = 24,
+        frequency: float = 0.8,
+        width: int = 8,
+        name: str | None = None,
+        force_numpy: bool = False,
+    ) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.numbers, self.categories, self.counts = (
+                tuple(settings.whole("each place and count", number, least=0) for number in given)
+                for given in (numbers, categories, counts)
+            )
+            self.waves, self.width = settings.whole("waves", waves), settings.whole("width", width, least=0)
+            self.frequency = settings.number("frequency", frequency)
+
+    def forward(self, x: Value) -> Value:
+        if x.ndim != 2 or max((*self.numbers, *self.categories, -1)) >= x.shape[1]:
+            raise BadFormatError(f"its places don't fit its {input_text(x)}.")
+        others = sorted({*range(x.shape[1])} - {*self.numbers, *self.categories})
+        parts = [ops.take(x, np.array(others), axis=1)] if others else []
+        if self.numbers:
+            scaled = ops.clip(ops.take(x, np.array(self.numbers), axis=1), -1e6, 1e6)
+            clipped = scaled / ops.sqrt(1 + (scaled / 3) ** 2)
+            parts += [clipped, self._periodic(clipped)] if self.width else [clipped]
+        if self.categories:
+            *firsts, rows = np.cumsum([0, *self.counts])
+            # From zero, a category that training never meets stays neutral.
+            vectors = self.parameter("vectors", (rows, 8), init=0)
+            indices = ops.clip(ops.take(x, np.array(self.categories), axis=1), 0, np.array(self.counts) - 1.0)
+            found = ops.take(vectors, ops.astype(indices + np.array(firsts), ops.int32), axis=0)
+            parts.append(found.reshape(x.shape[0], -1))
+        return ops.concatenate(parts, axis=1)
+
+    def _periodic(self, numbers: Value) -> Value:
+        shape = len(self.numbers), self.waves
+        frequencies = self.parameter("frequencies", shape, init=lambda rng, size: rng.normal(0, self.frequency, size))
+        phases = self.parameter("phases", shape, init=uniform(math.pi))
+        weights = self.parameter("weights", (*shape, self.width), init=uniform(1 / math.sqrt(self.waves)))
+        waves = ops.cos(2 * math.pi * frequencies[:, None] * numbers.T[..., None] + phases[:, None])
+        return (waves @ weights).swapaxes(0, 1).reshape(numbers.shape[0], -1)
+
+
+class BatchEnsemble(Layer):
+    """Perceptrons that share their `hidden` layers, each with its own scales and head. It gives their mean.
+
+    Each member is to learn by itself. The members' mean loss is that of their mean plus their disagreement, which
+    this layer adds in training: for `scores` of classes a cross-entropy's, and otherwise a squared error's.
+    """
+
+    MAPPING = ("batch_ensemble",)
+    YIELDS_ITS_NAME = True
+    NAME = "members"
+
+    def __init__(
+        self,
+        outputs: int,
+        hidden: Sequence[int] = (256, 256),
+        members: int = 8,
+        *,
+        scores: bool = False,
+        dropout: float = 0.1,
+        name: str | None = None,
+        force_numpy: bool = False,
+    ) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.outputs, self.members = settings.whole("outputs", outputs), settings.whole("members", members)
+            self.hidden = tuple(settings.whole("each of hidden", width) for width in hidden)
+            self.scores, self.dropout = bool(scores), settings.number("dropout", dropout, below=1)
+
+    def forward(self, x: Value) -> Value:
+        x = x[:, None] * self.parameter("input_scales", (self.members, x.shape[-1]), init=_signs)
+        for number, width in enumerate(self.hidden):
+            init = uniform(1 / math.sqrt(x.shape[-1]))
+            x = x @ self.parameter(f"weights{number}", (x.shape[-1], width), init=init)
+            x = ops.maximum(x + self.parameter(f"bias{number}", (self.members, width), init=init), 0)
+            if self.training and self.dropout:
+                x = ops.where(ops.uniform(x.shape) >= self.dropout, x / (1 - self.dropout), 0)
+        heads = self.parameter("heads", (self.members, x.shape[-1], self.outputs), init=uniform(x.shape[-1] ** -0.5))
+        each = (x.swapaxes(0, 1) @ heads).swapaxes(0, 1) + self.parameter("bias", self.outputs, init=0)
+        mean = ops.mean(each, axis=1)
+        if self.training:
+            spread = ops.logsumexp(each, -1) - ops.logsumexp(mean, -1)[:, None] if self.scores else None
+            self.add_loss("disagreement", (each - mean[:, None]) ** 2 if spread is None else spread)
+        return mean
+
+
+def _signs(random: np.random.Generator, shape: Shape) -> Values:
+    return random.choice([-1.0, 1.0], shape)

@@ -1,4 +1,4 @@
-"""Learns a table's column of classes from its other columns. Give it a CSV or TSV file, and that column's name."""
+"""Learns a table's column of classes from its other columns. Give it the file, and that column's name."""
 
 from typing import Literal
 
@@ -18,10 +18,14 @@ def workflow(
     patience: int | None = 15,
     rate: float = 3e-3,
     batch_size: int = 32,
+    day_first: bool | None = None,
+    time: str | None = None,
+    group: str | None = None,
+    balance: bool = False,
 ) -> Training:
     table = load_dataset(
         data, label=label, ignore=ignore, categorical=categorical,
-        missing=missing, decimal=decimal, encoding=encoding,
+        missing=missing, decimal=decimal, encoding=encoding, day_first=day_first, time=time, group=group,
     )  # fmt: skip
     return Training(
         data=table,
@@ -29,6 +33,7 @@ def workflow(
             [[FullyConnected(width), Relu(), Dropout(0.1)] for width in hidden],
             FullyConnected(len(table.classes or ())),
         ],
-        loss=SoftmaxCrossEntropy(), optimizer=AdamW(Cosine(rate), weight_decay=0.05),
+        loss=SoftmaxCrossEntropy(class_weights=table.class_weights() if balance else None),
+        optimizer=AdamW(Cosine(rate), weight_decay=0.05),
         epochs=epochs, batch_size=batch_size, patience=patience, monitor="validation_loss",
     )  # fmt: skip

@@ -20,6 +20,7 @@ def workflow(
     batch_size: int = 32,
     missing: Literal["error", "fill"] = "error",
     encoding: str | None = None,
+    balance: bool = False,
 ) -> Training:
     pretrained = load_model(model, device="numpy")
     if pretrained.preprocessing.text is None:
@@ -34,6 +35,6 @@ def workflow(
     # Embeddings of length 1 are too small for the head's rate, so they are normalized anew.
     return Training(
         data=texts, layers=[backbone, pool, LayerNorm(name="head_norm"), new_head(features.shape[-1], texts)],
-        loss=SoftmaxCrossEntropy(), optimizer=AdamW(Warmup(Cosine(rate))), epochs=epochs, batch_size=batch_size,
-        cache_features=frozen,
+        loss=SoftmaxCrossEntropy(class_weights=texts.class_weights() if balance else None),
+        optimizer=AdamW(Warmup(Cosine(rate))), epochs=epochs, batch_size=batch_size, cache_features=frozen,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Learns a table's column of numbers from its other columns. Give it a CSV or TSV file, and that column's name."""
+"""Learns a table's column of numbers from its other columns. Give it the file, and that column's name."""
 
 from typing import Literal
 
@@ -18,10 +18,13 @@ def workflow(
     patience: int | None = 15,
     rate: float = 3e-3,
     batch_size: int = 32,
+    day_first: bool | None = None,
+    time: str | None = None,
+    group: str | None = None,
 ) -> Training:
     table = load_dataset(
         data, label=label, regression=True, ignore=ignore, categorical=categorical,
-        missing=missing, decimal=decimal, encoding=encoding,
+        missing=missing, decimal=decimal, encoding=encoding, day_first=day_first, time=time, group=group,
     )  # fmt: skip
     return Training(
         data=table,

@@ -14,7 +14,7 @@ ENGINE = (
     "errors notebooks settings files locks array bits devices kernels selection snapshot ops compiler flow __init__"
 )
 UNITS = "parallel batches data layers losses networks optimizers training __init__"
-APPLICATIONS = "testing onnx models report search parity benchmark checks cli __main__"
+APPLICATIONS = "testing onnx models report search automatic estimators parity benchmark checks cli __main__"
 ORDER = [*ENGINE.split(), *(f"units.{name}" for name in UNITS.split()), "workflows", *APPLICATIONS.split()]
 # Training.predict and fit(out=) are public, so they reach up, inside the methods that need it.
 EXCEPTIONS = {"units.training.training": ["report.page", "models.model.Model", "models.model.Model"]}

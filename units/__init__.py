@@ -9,6 +9,7 @@ from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.loader import Loader
 from veles_lite.units.data.sources import load_dataset
+from veles_lite.units.layers import tabular  # noqa: F401 (snapshots may hold its layers)
 from veles_lite.units.layers.activation import Activation
 from veles_lite.units.layers.activations import (
     Clip,
@@ -68,6 +69,7 @@ from veles_lite.units.training.recorder import Recorder
 from veles_lite.units.training.training import Training
 
 if TYPE_CHECKING:
+    from veles_lite.automatic.train import train
     from veles_lite.models.evaluation import Evaluation
     from veles_lite.models.loading import load_model
     from veles_lite.models.model import Model
@@ -172,6 +174,7 @@ __all__ = [
     "load_dataset",
     "load_model",
     "search",
+    "train",
 ]
 
 # These are built on the units, so they are imported only when asked for.
@@ -182,6 +185,7 @@ _APPLICATIONS = {
     "Trial": "search.space",
     "load_model": "models.loading",
     "search": "search.search",
+    "train": "automatic.train",
 }
 
 

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import veles_lite
-from veles_lite.cli import models, running, searching
+from veles_lite.cli import models, running, searching, training
 from veles_lite.cli.failures import reported
 from veles_lite.cli.options import DeviceSpec, Replay, Settings, Threads, Tune, WorkflowName
 from veles_lite.cli.settings import settings_of
@@ -46,6 +46,7 @@ def _options(
     """Train and run neural networks as dataflow workflows, on a CPU, OpenCL or CUDA."""
 
 
+app.command()(training.train)
 app.command()(running.run)
 app.command()(running.tune)
 app.command()(searching.search)

@@ -48,7 +48,9 @@ def named_texts(function: Callable[..., object], arguments: Sequence[str]) -> It
             raise BadFormatError(f"{argument!r} is not a setting. Write name=value, with no spaces. {offer}")
         name = name.replace("-", "_")
         if name not in known:
-            option = f" Did you mean --{name}?" if name in ("device", "seed", "out", "resume", "trials") else ""
+            option = (
+                f" Did you mean --{name}?" if name in ("device", "seed", "out", "resume", "trials", "label") else ""
+            )
             raise BadFormatError(f"There is no setting {name!r}.{option or suggest(name, known)} {offer}")
         if name in given:
             raise BadFormatError(f"{name} is given twice.")

@@ -12,6 +12,7 @@ import typer
 from typer.testing import CliRunner
 
 import veles_lite
+import veles_lite.estimators
 import veles_lite.testing
 from veles_lite import ops, units
 from veles_lite.cli.app import app
@@ -48,7 +49,7 @@ MEMBERS = {
     "Optimizer": "rate step steps_per_epoch epochs history parameters",
     "Schedule": "at",
     "Sequences": "lengths padded shape",
-    "Dataset": "train validation test splits classes preprocessing reconstruction whole",
+    "Dataset": "train validation test splits classes preprocessing reconstruction whole folds class_weights",
     "Loader": "output target indices training pass_ended split epoch steps_per_epoch weights",
     "Decision": "epoch_ended complete history best test",
     "Training": "data layers loader loss optimizer decision ranks batch_size epochs settings fit predict evaluate save "
@@ -98,7 +99,7 @@ def printed_fields(folder):
 
 
 def lines():
-    for module in (veles_lite, ops, units, veles_lite.testing):
+    for module in (veles_lite, ops, units, veles_lite.testing, veles_lite.estimators):
         for name in module.__all__:
             item = getattr(module, name)
             function = item.__init__ if isinstance(item, type) else item

@@ -12,7 +12,7 @@ import pytest
 from backends import unavailable
 from released import blocks, run_page
 from test_fine_tuning import reviews
-from test_image_files import PICTURE, save
+from test_image_files import PICTURE, save, with_masks
 from test_resnets import small
 from tiny import saved
 from typer.testing import CliRunner
@@ -86,6 +86,9 @@ def test_the_commands_run(tmp_path, monkeypatch):
     for name in ("plants.csv", "flats.csv"):
         rows = "".join(f"{n},s{n % 3},{n % 7},{100 + n},k{n % 2}\n" for n in range(30))
         Path(name).write_text(f"id,street,size,price,species\n{rows}")
+    with_masks(tmp_path / "scenes", PICTURE)
+    days = np.datetime64("2024-01-01") + np.arange(120)
+    Path("sales.csv").write_text("day,sold\n" + "".join(f"{day},{n % 7}\n" for n, day in enumerate(days)))
     for name in ("cnn.py", "net.py"):
         Path(name).write_text(blocks(PAGES[0], "python")[0], encoding="utf-8")
     script = "\n".join(block for page in PAGES for block in blocks(page, "sh"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -140,10 +141,10 @@ class Array:
         self._require_values()
         if values.dtype.kind == "f" and self.dtype.kind != "f":
             raise BadFormatError(f"{values.dtype.name} values don't fit an array of {self.dtype.name}.")
-        copy = values.astype(self.dtype, order="C")
-        if self.dtype.kind != "f" and values.dtype != self.dtype and not np.array_equal(copy, values):
+        own = values.astype(self.dtype, order="C")
+        if self.dtype.kind != "f" and values.dtype != self.dtype and not np.array_equal(own, values):
             raise BadFormatError(f"some of the values are out of the range of {self.dtype.name}.")
-        self.hold(copy)
+        self.hold(own)
         self.host_writes += 1
 
     def keep(self) -> Self:
@@ -181,6 +182,15 @@ class Array:
         values.flags.writeable = False
         self._host, self._expand, self.fresh_on = values, None, ()
         self.version += 1
+
+    def frozen(self) -> Self:
+        """A constant one with the values that it has now."""
+        other = copy.copy(self)
+        vars(other).update(_buffers=WeakKeyDictionary(), is_constant=True)
+        if self.allocated and not isinstance(self.elided, str):
+            other.elided = None
+            other.hold(self.read())
+        return other
 
     def compact(self, expand: Callable[[], Values]) -> None:
         """Let go of the values. Until the next write, `expand` makes them for each read."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -69,6 +70,11 @@ class Tensor(Array):
         """The writers whose terms the gradient holds now."""
         self.gradient_reader: Unit | None = None
         """The Backward unit that passes the gradient on, once that is initialized."""
+
+    def frozen(self) -> Self:
+        other = super().frozen()
+        other.gradient, other.parts = self.gradient.frozen(), {key: part.frozen() for key, part in self.parts.items()}
+        return other
 
     def arrange(self, keys: Iterable[str], batch: int, dtype: DTypeLike) -> dict[str, "Tensor"]:
         """The tensors that are to hold these parts. A dict keeps only the size of its batch."""

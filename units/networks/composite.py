@@ -78,6 +78,12 @@ class Composite(Workflow):
             layer.tune(rate_factor=rate_factor, weight_decay=weight_decay)
         return self
 
+    def on_device(self, device: Device | str) -> Self:
+        """Put each of its layers there."""
+        for layer in self.layers:
+            layer.on_device(device)
+        return super().on_device(device)
+
     def twin(self) -> Self:
         """A new network of the same form, which shares this one's weights. Their gradients add up."""
         network = self._network.copy()

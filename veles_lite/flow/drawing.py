@@ -72,6 +72,13 @@ def edges(flow: Workflow) -> Iterator[tuple[Unit, Unit, str]]:
             yield source.end_point if isinstance(source, Workflow) else source, entry, label
 
 
+def outline(flow: Workflow) -> tuple[list[tuple[str, str]], list[tuple[int, int, str]]]:
+    """Each plain unit's path and class in firing order, and the `edges` between their places."""
+    places = {unit: place for place, unit in enumerate(unit for unit in flow.walk() if not isinstance(unit, Workflow))}
+    links = [(places[source], places[target], data) for source, target, data in edges(flow)]
+    return [(unit.path, type(unit).__name__) for unit in places], links
+
+
 def graph(flow: Workflow, format: str = "dot") -> str:
     """A workflow's graph, as "dot" for Graphviz or "mermaid" for Markdown. Data links are dashed."""
     return to_dot(flow) if settings.choice("format", format, ("dot", "mermaid")) == "dot" else to_mermaid(flow)

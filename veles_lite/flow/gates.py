@@ -20,21 +20,28 @@ class Bool:
         return self._value
 
     def __invert__(self) -> Bool:
-        return _Expression(lambda: not self)
+        return _Expression(lambda: not self, self)
 
     def __and__(self, other: Bool) -> Bool:
-        return _Expression(lambda: bool(self) and bool(other))
+        return _Expression(lambda: bool(self) and bool(other), self, other)
 
     def __or__(self, other: Bool) -> Bool:
-        return _Expression(lambda: bool(self) or bool(other))
+        return _Expression(lambda: bool(self) or bool(other), self, other)
+
+    def flags(self) -> list[Bool]:
+        """Those that it follows, or else itself."""
+        return [self]
 
     def __repr__(self) -> str:
         return f"Bool({bool(self)})"
 
 
 class _Expression(Bool):
-    def __init__(self, evaluate: Callable[[], bool]) -> None:
-        self._evaluate = evaluate
+    def __init__(self, evaluate: Callable[[], bool], *operands: object) -> None:
+        self._evaluate, self._operands = evaluate, operands
+
+    def flags(self) -> list[Bool]:
+        return [flag for operand in self._operands if isinstance(operand, Bool) for flag in operand.flags()]
 
     def set(self, value: object) -> None:
         raise GraphError("An expression made with ~, & or | can't be set. Set one of the flags it is made of.")

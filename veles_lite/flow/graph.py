@@ -143,5 +143,16 @@ def dependency_order(order: Sequence[Unit]) -> list[Unit]:
     return [order[index] for knot in in_order for index in members[knot]]
 
 
+def loop_heads(order: Sequence[Unit]) -> list[Unit]:
+    """The Repeater by which each outermost loop is entered."""
+    repeaters = [unit for unit in order if isinstance(unit, Repeater)]
+    if len(repeaters) < 2:
+        return [*repeaters]
+    import networkx as nx
+
+    loops = (loop for loop in nx.strongly_connected_components(control_graph(order)) if loop.intersection(repeaters))
+    return [min(loop, key=order.index) for loop in loops]
+
+
 def listing(units: Iterable[Unit]) -> str:
     return " and ".join(map(str, units))

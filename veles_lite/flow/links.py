@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from veles_lite.errors import GraphError
 
 _NOTHING = object()
+AS_FIRED: ContextVar[Mapping[Slot, object] | None] = ContextVar("as fired", default=None)
+"""On a worker thread: the values that its unit's linked attributes had when it fired."""
 
 
 class Slot:
@@ -77,6 +80,8 @@ class _Linkable:
         if unit is not None:
             slot = slots(unit).get(self.name)
             if slot is not None and slot.source is not None:
+                if (as_fired := AS_FIRED.get()) and slot in as_fired:
+                    return as_fired[slot]
                 origin = slot.origin()
                 return getattr(origin.unit, origin.name)
             value = unit.__dict__.get(self.name, value)
@@ -89,6 +94,8 @@ class _Linkable:
     def __set__(self, unit: Any, value: object) -> None:
         slot = slots(unit).get(self.name)
         if slot is not None and slot.source is not None:
+            if AS_FIRED.get() is not None:
+                raise GraphError(f"a threaded unit can set only its own attributes, and {self.name!r} is linked.")
             origin = slot.origin()
             setattr(origin.unit, origin.name, value)
         else:

@@ -1,11 +1,23 @@
 """Running a graph: passing signals from the start point until the end point fires."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import cached_property, partial
 from heapq import heapify, heappop, heappush
+from typing import TypedDict
 
 from veles_lite.errors import GraphError, VelesError
-from veles_lite.flow.graph import listing
+from veles_lite.flow.graph import listing, loop_heads
 from veles_lite.flow.unit import Repeater, Unit, wiring
+from veles_lite.flow.workers import Workers
+
+
+class Signals(TypedDict):
+    """Where a run stands between two rounds, by units' names."""
+
+    ready: list[str]
+    heard: dict[str, list[str]]
+    """Those that wait for more sources, and the ones that have signalled."""
 
 
 class Schedule:
@@ -19,12 +31,34 @@ class Schedule:
         self._end, self._wirings = place[end], [*map(wiring, order)]
         self._targets = [[place[target] for target in wiring(unit).targets] for unit in order]
         self._needed = [1 if isinstance(unit, Repeater) else len(wiring(unit).sources) for unit in order]
+        self.workers = Workers(self.order)
 
-    def run(self, rounds: Iterator[Sequence[Callable[[], None]]]) -> None:
-        """Run to the end point. `rounds` gives, for each round, what to call for each unit."""
+    def run(
+        self,
+        rounds: Iterator[Sequence[Callable[[], None]]],
+        first: Signals | None = None,
+        between_steps: Callable[[Callable[[], Signals]], None] | None = None,
+    ) -> None:
+        """Run to the end point, from the start point or the `first` signals.
+
+        `rounds` gives, for each round, what to call for each unit. `between_steps` is called whenever only outermost
+        loops are about to go round again, with a function that gives the signals.
+        """
+        place = {unit.name: index for index, unit in enumerate(self.order)} if first else {}
+        ready = sorted(place[name] for name in first["ready"]) if first else [0]
+        heard = {place[name]: {place[s] for s in own} for name, own in first["heard"].items()} if first else {}
+        with self.workers.working() if self.workers.threaded else nullcontext():
+            self._fire(rounds, ready, heard, between_steps)
+
+    def _fire(
+        self,
+        rounds: Iterator[Sequence[Callable[[], None]]],
+        ready: list[int],
+        heard: dict[int, set[int]],
+        between_steps: Callable[[Callable[[], Signals]], None] | None,
+    ) -> None:
         order, wirings, targets, needed = self.order, self._wirings, self._targets, self._needed
-        heard: dict[int, set[int]] = {}
-        ready, ended = [0], False
+        threaded, ended = self.workers.threaded, False
         for actions in rounds:
             next_round: set[int] = set()
             blocked: list[Unit] = []
@@ -34,12 +68,17 @@ class Schedule:
                 if index == last:  # a Repeater that was signalled twice in one round
                     continue
                 last, unit, gates = index, order[index], wirings[index]
+                if threaded:
+                    self.workers.before(index)
                 if gates.gate_block:
                     blocked.append(unit)
                     continue
                 if not gates.gate_skip:
                     try:
-                        actions[index]()
+                        if index in threaded:
+                            self.workers.start(index, actions[index])
+                        else:
+                            actions[index]()
                     except VelesError as error:
                         error.where = error.where or str(unit)
                         raise
@@ -58,9 +97,21 @@ class Schedule:
             if ended:
                 return
             if not next_round:
+                self.workers.wait()
                 raise self._stalled(heard, blocked)
             ready = list(next_round)
             heapify(ready)
+            if between_steps is not None and next_round <= self._loop_heads:
+                between_steps(partial(self._signals, ready, heard))
+
+    @cached_property
+    def _loop_heads(self) -> set[int]:
+        return {*map(self.order.index, loop_heads(self.order))}
+
+    def _signals(self, ready: list[int], heard: dict[int, set[int]]) -> Signals:
+        names = [str(unit.name) for unit in self.order]
+        waiting = {names[index]: [names[source] for source in own] for index, own in heard.items()}
+        return {"ready": [names[index] for index in ready], "heard": waiting}
 
     def _stalled(self, heard: dict[int, set[int]], blocked: list[Unit]) -> GraphError:
         facts = [f"{unit} was blocked by its gate_block" for unit in blocked]

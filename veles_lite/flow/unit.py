@@ -36,6 +36,7 @@ class Wiring:
     """Whether it was initialized."""
     program: Any = None
     """What a unit with kernels or operations runs."""
+    own_device: Device | str | None = None
 
     @property
     def gated(self) -> bool:
@@ -102,6 +103,9 @@ class Unit:
     SHAPE_ONLY: ClassVar[tuple[str, ...]] = ()
     """Linked arrays whose values the unit never reads."""
 
+    THREADED: bool = False
+    """Whether `run` goes to a worker thread. It then sees its linked attributes as they were when it fired."""
+
     gate_block = _Gate()
     """While true, the unit neither runs nor signals."""
     gate_skip = _Gate()
@@ -166,6 +170,13 @@ class Unit:
                         links.link(self, mine, other, theirs)
                     case _:
                         raise GraphError(f'link_attrs takes "name" or ("mine", "theirs"), not {name!r}.')
+        return self
+
+    def on_device(self, device: Device | str) -> Self:
+        """Compute on this device from the next `initialize` on, whatever the workflow's is. Arrays cross as needed."""
+        if not isinstance(device, Device | str):
+            raise GraphError(f'{self}: on_device takes a Device, or a name such as "cuda:1", not {device!r}.')
+        self._wiring.own_device = device
         return self
 
     def demand(self, *names: str) -> None:

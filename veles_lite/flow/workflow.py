@@ -17,7 +17,8 @@ from veles_lite.errors import BadFormatError, GraphError, blame, suggest
 from veles_lite.flow import graph as graphs
 from veles_lite.flow.building import build
 from veles_lite.flow.checks import check_demands, check_links
-from veles_lite.flow.schedule import Schedule
+from veles_lite.flow.placement import Placement
+from veles_lite.flow.schedule import Schedule, Signals
 from veles_lite.flow.unit import Unit, is_being_initialized_by_a_workflow, wiring
 from veles_lite.selection import as_device, with_fallback
 
@@ -51,6 +52,8 @@ class Workflow(Unit):
 
     MAPPING = ("workflow",)
 
+    placement: Placement
+
     def __init__(self, *, name: str | None = None) -> None:
         super().__init__(name=name)
         self.start_point = StartPoint(name="start_point")
@@ -65,6 +68,9 @@ class Workflow(Unit):
         """The only rounds of a run to time, if not all."""
         self.running_profile: dict[Unit, Timing] | None = None
         """The profile, while it is being added to."""
+        self.first_signals: Signals | None = None
+        self.between_steps: Callable[[Callable[[], Signals]], None] | None = None
+        """For snapshots. See `Schedule.run`."""
         self._schedule: Schedule | None = None
         self._links: list[tuple[Unit, ...]] = []
 
@@ -119,12 +125,12 @@ class Workflow(Unit):
         graphs.check(units, order, self.start_point, self.end_point)
 
         def initialize_all(device: Device) -> None:
-            self._initialize_units(device, order)
+            self._initialize_units(Placement(device), order)
             # Outer units may link to inner ones, so only the outermost workflow knows who reads what.
             self._finish()
 
         if outer:
-            self._initialize_units(as_device(device), order)
+            self._initialize_units(outer.placement if device is self.device else Placement(as_device(device)), order)
         else:
             with _without_garbage_collection():
                 with_fallback(as_device(device), initialize_all)
@@ -146,9 +152,20 @@ class Workflow(Unit):
         order = self._schedule.order
         if self._links != [tuple(wiring(unit).targets) for unit in order]:
             raise GraphError(f"{self}: its links have changed. Call initialize(device) again before run().")
-        self._schedule.run(self._rounds(order))
+        self._schedule.run(self._rounds(order), self.first_signals, self.between_steps)
         if self.workflow is None:
-            self.device.synchronize()
+            self._synchronize()
+
+    def wait_for_workers(self) -> None:
+        """Until no threaded unit of this workflow, or of one around it, is running."""
+        if self._schedule is not None:
+            self._schedule.workers.wait()
+        if self.workflow is not None:
+            self.workflow.wait_for_workers()
+
+    def _synchronize(self) -> None:
+        for device in self.placement.devices:
+            device.synchronize()
 
     def _survey(self) -> tuple[list[Unit], list[Unit]]:
         """Find, adopt and name the units. Gives them all, and those that can fire in their order."""
@@ -165,19 +182,21 @@ class Workflow(Unit):
         graphs.give_names(list(dict.fromkeys([*order, *units])))
         return units, order
 
-    def _initialize_units(self, device: Device, order: list[Unit]) -> None:
+    def _initialize_units(self, placement: Placement, order: list[Unit]) -> None:
+        self.placement, devices = placement, {}
         for unit in order:
             with blame(unit):
-                unit.check_device(device)
-        super().initialize(device)
+                devices[unit] = placement.device_of(unit)
+                unit.check_device(devices[unit])
+        super().initialize(placement.device_of(self))
         self._wiring.initializing = True
         try:
             for unit in graphs.dependency_order(order):
                 with blame(unit):
                     wiring(unit).optimized = False
                     check_demands(unit)
-                    unit.device = device
-                    unit.initialize(device)
+                    unit.device = devices[unit]
+                    unit.initialize(devices[unit])
         finally:
             self._wiring.initializing = False
 
@@ -203,7 +222,7 @@ class Workflow(Unit):
         for number in itertools.count():
             self.running_profile = profile if chosen is None or number in chosen else None
             if self.running_profile is not None:
-                self.device.synchronize()  # or the first unit would be charged with earlier work
+                self._synchronize()  # or the first unit would be charged with earlier work
             yield plain if self.running_profile is None else timed
 
     def _timed(self, unit: Unit, profile: dict[Unit, Timing]) -> Callable[[], None]:
@@ -212,7 +231,8 @@ class Workflow(Unit):
         def run() -> None:
             start = time.perf_counter()
             unit.run()
-            self.device.synchronize()
+            if not unit.THREADED:
+                self._synchronize()
             timing.seconds += time.perf_counter() - start
             timing.firings += 1
 

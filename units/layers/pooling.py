@@ -85,6 +85,34 @@ class MaxAbsPooling(SelectingPooling):
     RANK = "max_abs"
 
 
+class StochasticPooling(SelectingPooling):
+    """In training, one value of each window, drawn with a chance in proportion to it (Zeiler and Fergus, 2013).
+
+    Otherwise it gives the mean under those chances, with the offset of the likeliest value. Negative values have no
+    chance, and a window without any gives its largest.
+    """
+
+    MAPPING = ("stochastic_pooling",)
+    RANK: ClassVar[Rank] = "max"
+
+    def forward(self, x: Value) -> Value:
+        x, window = ops.astype(x, ops.float32), self._window_settings()
+        chosen, offsets = select(self.RANK, x, *window, drawn=self.training)
+        if self.training:
+            return self._publish(chosen, offsets)
+        weights = ops.maximum(x, 0) if self.RANK == "max" else ops.abs(x)
+        total = ops.avg_pool(weights, *window)
+        mean = ops.avg_pool(weights * x, *window) / ops.where(total > 0, total, 1)
+        return self._publish(ops.where(total > 0, mean, chosen), offsets)
+
+
+class StochasticAbsPooling(StochasticPooling):
+    """As `StochasticPooling`, with chances in proportion to the absolute values."""
+
+    MAPPING = ("stochastic_abs_pooling",)
+    RANK = "max_abs"
+
+
 class AvgPooling(Pooling):
     """The mean of each window. Padding counts as zeros unless `count_padding=False`; overhang never counts."""
 

@@ -15,6 +15,7 @@ from veles_lite.ops.elementwise import astype, where
 from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit, input_text
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import lengths_of, masked, time_axes
+from veles_lite.ops.random import uniform
 from veles_lite.ops.sizes import Steps, as_shape
 from veles_lite.ops.views import Named, named, with_shape
 from veles_lite.ops.window import Window, as_images, spatial_size, window_over
@@ -27,15 +28,18 @@ Rank = Literal["max", "min", "max_abs"]
 class Select(Operation):
     """Each window's best value, and its offset. The first of equals wins, NaN beats all, and padding never wins.
 
-    A second input holds the lengths of sequences whose windows may reach past their ends.
+    If `drawn`, a second input has a number from 0 up to 1 for each window. It picks a value with a chance in proportion
+    to its rank, wherever the positive ranks have a finite sum. A last input holds the lengths of sequences whose
+    windows may reach past their ends.
     """
 
     window: Window
     rank: Rank
     ceil_mode: bool = False
+    drawn: bool = False
 
     def compute(self, node: Node, *inputs: Values) -> tuple[Values, Values]:
-        x, *lengths = inputs
+        x, lengths = inputs[0], inputs[1 + self.drawn :]
         places = np.arange(x.size, dtype=INT).reshape(x.shape)
         ranked = {"max": np.positive, "min": np.negative, "max_abs": np.abs}[self.rank](x)
         cells, ranks = self._taps(places, -1), self._taps(ranked, -np.inf)
@@ -47,6 +51,7 @@ class Select(Operation):
         ranks = np.where(inside, ranks, -np.inf)
         wins = inside & ((ranks == ranks.max(axis=3, keepdims=True)) | np.isnan(ranks))
         first = np.where(wins.any(axis=3), wins.argmax(axis=3), (cells >= 0).argmax(axis=3))
+        first = _drawn_taps(ranks, as_images(inputs[1]), first) if self.drawn else first
         offsets = np.take_along_axis(cells, first[:, :, :, None], axis=3).reshape(node.outputs[0].shape)
         return x.take(offsets), offsets
 
@@ -56,6 +61,17 @@ class Select(Operation):
     def _taps(self, x: Values, fill: float) -> Values:
         patches = self.window.patches(x, fill)
         return patches.reshape(*patches.shape[:3], -1, patches.shape[-1])
+
+
+def _drawn_taps(ranks: Values, draws: Values, otherwise: Values) -> Values:
+    """In float32 and in the kernel's order, so that all backends draw the same."""
+    with np.errstate(all="ignore"):
+        weights = np.maximum(ranks, 0).astype(np.float32)
+        sums = np.cumsum(weights, axis=3)
+        before, total = np.concatenate([np.zeros_like(sums[:, :, :, :1]), sums[:, :, :, :-1]], 3), sums[:, :, :, -1]
+        reached = (weights > 0) & (before <= (draws.astype(np.float32) * total)[:, :, :, None])
+    last = reached.shape[3] - 1 - reached[:, :, :, ::-1].argmax(axis=3)
+    return np.where((total > 0) & (total < np.inf), last, otherwise)
 
 
 @dataclass(frozen=True)
@@ -135,12 +151,19 @@ def max_pool(
 
 
 def select(
-    rank: Rank, x: Value, kernel: Size, stride: Size | None, padding: Padding, dilation: Size, ceil_mode: bool
+    rank: Rank,
+    x: Value,
+    kernel: Size,
+    stride: Size | None,
+    padding: Padding,
+    dilation: Size,
+    ceil_mode: bool,
+    *,
+    drawn: bool = False,
 ) -> tuple[Value, Value]:
     window, shape = _window(x, kernel, stride, padding, dilation, ceil_mode)
-    return _selected(
-        x, Select(window, rank, bool(ceil_mode)), shape, reaches_past_the_ends=ceil_mode or window.x.after > 0
-    )
+    op = Select(window, rank, bool(ceil_mode), drawn)
+    return _selected(x, op, shape, reaches_past_the_ends=ceil_mode or window.x.after > 0)
 
 
 def select_globally(rank: Rank, x: Value) -> tuple[Value, Value]:
@@ -221,7 +244,8 @@ def pick(x: Value, offsets: Value, window: Window | None = None) -> Value:
 
 def _selected(x: Value, op: Select, shape: Shape, *, reaches_past_the_ends: bool) -> tuple[Value, Value]:
     lengths = lengths_of(x.shape[1]) if reaches_past_the_ends else None
-    y, offsets = Node(op, [x] if lengths is None else [x, lengths], [(shape, FLOAT), (shape, INT)]).outputs
+    inputs = [x, *([uniform(shape)] if op.drawn else []), *([] if lengths is None else [lengths])]
+    y, offsets = Node(op, inputs, [(shape, FLOAT), (shape, INT)]).outputs
     return y, offsets
 
 

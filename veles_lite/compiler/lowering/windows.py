@@ -19,9 +19,11 @@ RANKS = {"max": "(x)", "min": "(-(x))", "max_abs": "fabs(x)"}
 
 @lowers(Select)
 def _select(site: Site, op: Select) -> Iterator[Launch]:
-    (x, *lengths), offsets = site.inputs, site.placement.wanted(site.node.outputs[1])
-    constants = {"RANK(x)": RANKS[op.rank], "STORE_OFFSETS": offsets is not None, "RAGGED": bool(lengths)}
-    reads, output = [x, lengths[0] if lengths else None], site.placement.array(site.node.outputs[0])
+    (x, *others), offsets = site.inputs, site.placement.wanted(site.node.outputs[1])
+    draws, lengths = others.pop(0) if op.drawn else None, others[0] if others else None
+    constants = {"RANK(x)": RANKS[op.rank], "STORE_OFFSETS": offsets is not None}
+    constants |= {"DRAWN": op.drawn, "RAGGED": lengths is not None}
+    reads, output = [x, draws, lengths], site.placement.array(site.node.outputs[0])
     yield _launch(site, "select_best", op.window, reads, [output, offsets], **constants)
 
 

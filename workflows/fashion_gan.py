@@ -4,13 +4,13 @@ import itertools
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from veles_lite import Array, Bool, Repeater, Unit, VelesError, Workflow
+from veles_lite import Array, Bool, Repeater, Unit, Workflow
 from veles_lite.units import (
     Adam, Backward, BatchNorm, BinaryCrossEntropy, Conv, Deconv, FullyConnected, Identity, LeakyRelu, Loader, Relu,
     Reshape, Sequential, Sigmoid, load_dataset,
 )  # fmt: skip
+from veles_lite.units.unsupervised.sheet import write_sheet
 
 BATCH, SEEDS = 64, 64
 
@@ -34,11 +34,7 @@ class Sheet(Unit):
 
     def run(self) -> None:
         pictures = self.generator(self.random().standard_normal((8 * 12, SEEDS)))
-        sheet = pictures.reshape(8, 12, 28, 28).swapaxes(1, 2).reshape(8 * 28, 12 * 28)
-        try:
-            Image.fromarray((255 * sheet).round().astype(np.uint8)).save(self.file)
-        except (OSError, ValueError) as error:
-            raise VelesError(f"it can't write {self.file}: {error}") from None
+        write_sheet(self.file, pictures.reshape(8, 12, 28, 28, 1))
         print(f"epoch {self.loader.epoch}/{self.epochs}  wrote {self.file}")
         self.done.set(self.loader.epoch >= self.epochs)
 

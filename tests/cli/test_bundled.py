@@ -125,3 +125,19 @@ def test_heat_gives_the_same_in_operations(device):
 
     assert_close(plate("ops"), plate("kernel"))
     assert 24 < plate("ops")[4, 4] < 26
+
+
+def test_the_map_orders_itself_and_is_drawn(tmp_path):
+    output = output_of("kohonen", f"sheet={tmp_path / 'map.png'}", "side=6", "epochs=4")
+    x = load_dataset("digits").train.x
+    assert (
+        figure("4/4  quantization error", output) < 0.8 * np.linalg.norm((x - x.mean(0)).reshape(-1, 64), axis=1).mean()
+    )
+    assert figure("4/4 .* topographic error", output) < 10
+    tiles = np.asarray(Image.open(tmp_path / "map.png"), float).reshape(6, 24, 6, 24)
+    assert np.abs(tiles[1:] - tiles[:-1]).mean() < 0.7 * np.abs(tiles[3:] - tiles[:-3]).mean()
+
+
+def test_the_boltzmann_machine_beats_the_mean_picture(tmp_path):
+    output, x = output_of("boltzmann", f"sheet={tmp_path / 'weights.png'}", "epochs=12"), load_dataset("digits").train.x
+    assert figure("12/12  reconstruction RMSE", output) < 0.8 * np.sqrt(x.var(axis=0).mean())

@@ -24,7 +24,7 @@ from veles_lite.units import (
     Loader, LocalResponseNorm, MaxAbsPooling, MaxPooling, MeanAbsoluteError, MeanSquaredError, Merge, MinPooling, Mish,
     Mixup, OneCycle, Pad, PRelu, RandomFlip, RandomResizedCrop, RandomRotation, RandomShift, Recurrent, Relu, Reshape,
     Residual, RMSNorm, RMSprop, Sequences, Sequential, Sigmoid, Silu, Sinusoid, Softmax, SoftmaxCrossEntropy, Softplus,
-    Step, Tanh, Tensor, Upsample,
+    Step, StochasticAbsPooling, StochasticPooling, Tanh, Tensor, Upsample,
 )  # fmt: skip
 from veles_lite.units.layers.activations import Clip, Erf
 from veles_lite.units.layers.attention import CrossAttention, MultiHeadAttention, TransformerBlock
@@ -38,6 +38,8 @@ from veles_lite.units.layers.tokens import ClassToken, FirstStep, Unembedding
 from veles_lite.units.losses.several import Losses
 from veles_lite.units.networks.network import Part
 from veles_lite.units.optimizers.optimizer import Optimizer
+from veles_lite.units.unsupervised.boltzmann import ContrastiveDivergence, GibbsStep, RestrictedBoltzmann
+from veles_lite.units.unsupervised.kohonen import KohonenMap, KohonenTrainer
 
 
 def layer(title: str, batch: Input, kind: Callable[..., Unit], *args: Any, **settings: Any) -> Case:
@@ -110,6 +112,7 @@ def two_losses() -> Losses:
     return Losses({"a": SoftmaxCrossEntropy(), "b": Huber()}, {"b": 0.3})
 
 
+MACHINE: dict[str, Input] = {"weights": (7, 19), "hidden_bias": (19,), "visible_bias": (7,)}
 COLLIDING = integers((3, 8), 15, np.int32)
 
 CASES = [
@@ -146,6 +149,19 @@ CASES = [
             layer("dilated, NaN", hazards((2, 6, 9, 2)), kind, (2, 3), (1, 2), ((0, 1), (2, 1)), 2),
         )
     ),
+    *(
+        case
+        for kind in (StochasticPooling, StochasticAbsPooling)
+        for case in (
+            twice("overlapping", (2, 7, 6, 19), kind, 3, 2, 1, ceil_mode=True),
+            layer("ties, NaN", hazards((2, 6, 9, 2)), kind, 2),
+        )
+    ),
+    layer("images", (5, 3, 2, 3), KohonenMap, 3, 7),
+    Case("3×7", lambda: KohonenTrainer(steps=3), {"input": (5, 9), "distances": (5, 3, 7), "weights": (3, 7, 9)}, 4),
+    layer("images", (5, 3, 2, 3), RestrictedBoltzmann, 19),
+    Case("two chains", partial(GibbsStep, steps=2), {"start": integers((5, 19), 9) / 8, **MACHINE}, 3),
+    Case("ragged", ContrastiveDivergence, {"input": (5, 2, 3), "start": (5, 19), "visible": (5, 6), "hidden": (5, 19)}),
     layer("sequences", (2, 9, 5), MaxPooling, 3, 2, 1),
     layer("images", (2, 17, 16, 3), GlobalAvgPooling),
     layer("ties, NaN", hazards((3, 2, 2, 19)), GlobalMaxPooling),

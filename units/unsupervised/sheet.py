@@ -1,0 +1,22 @@
+"""Many small pictures as one file."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from veles_lite.array import Values
+from veles_lite.errors import VelesError
+
+_LEAST_SIDE = 24
+
+
+def write_sheet(file: Path, pictures: Values) -> None:
+    """They are (sheet's rows, sheet's columns, rows, columns, 1 or 3 channels), from 0 to 1. Tiny ones are enlarged."""
+    zoom = -(-_LEAST_SIDE // max(pictures.shape[2:4]))
+    pixels = (255 * pictures.clip(0, 1)).round().astype(np.uint8).repeat(zoom, 2).repeat(zoom, 3)
+    sheet = np.hstack([*np.hstack([*pixels])])
+    try:
+        Image.fromarray(sheet[..., 0] if sheet.shape[2] == 1 else sheet).save(file)
+    except (OSError, ValueError) as error:
+        raise VelesError(f"it can't write {file}: {error}") from None

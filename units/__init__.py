@@ -50,6 +50,8 @@ from veles_lite.units.layers.pooling import (
     MaxAbsPooling,
     MaxPooling,
     MinPooling,
+    StochasticAbsPooling,
+    StochasticPooling,
 )
 from veles_lite.units.layers.positions import LearnedPositions, RotaryPositions, SinusoidalPositions
 from veles_lite.units.layers.randomness import Dropout
@@ -64,9 +66,12 @@ from veles_lite.units.losses.special import Contrastive, Dice, Focal
 from veles_lite.units.networks.blocks import Concat, Merge, Residual, Sequential
 from veles_lite.units.optimizers.rules import SGD, Adam, AdamW, RMSprop
 from veles_lite.units.optimizers.schedules import Cosine, OneCycle, OnPlateau, Schedule, Step, Warmup
+from veles_lite.units.training.by_hand import load_state, run_with_snapshots
 from veles_lite.units.training.decision import Decision
 from veles_lite.units.training.recorder import Recorder
 from veles_lite.units.training.training import Training
+from veles_lite.units.unsupervised.boltzmann import ContrastiveDivergence, GibbsStep, RestrictedBoltzmann
+from veles_lite.units.unsupervised.kohonen import KohonenMap, KohonenTrainer
 
 if TYPE_CHECKING:
     from veles_lite.automatic.train import train
@@ -94,6 +99,7 @@ __all__ = [
     "ColorJitter",
     "Concat",
     "Contrastive",
+    "ContrastiveDivergence",
     "Conv",
     "Cosine",
     "Crop",
@@ -112,12 +118,15 @@ __all__ = [
     "Focal",
     "FullyConnected",
     "Gelu",
+    "GibbsStep",
     "GlobalAvgPooling",
     "GlobalMaxPooling",
     "GlobalMinPooling",
     "GroupNorm",
     "Huber",
     "Identity",
+    "KohonenMap",
+    "KohonenTrainer",
     "Layer",
     "LayerNorm",
     "LeakyRelu",
@@ -151,6 +160,7 @@ __all__ = [
     "Relu",
     "Reshape",
     "Residual",
+    "RestrictedBoltzmann",
     "RotaryPositions",
     "Schedule",
     "Sequences",
@@ -163,6 +173,8 @@ __all__ = [
     "SoftmaxCrossEntropy",
     "Softplus",
     "Step",
+    "StochasticAbsPooling",
+    "StochasticPooling",
     "Tanh",
     "Tensor",
     "Training",
@@ -173,6 +185,8 @@ __all__ = [
     "Warmup",
     "load_dataset",
     "load_model",
+    "load_state",
+    "run_with_snapshots",
     "search",
     "train",
 ]

@@ -53,7 +53,7 @@ def capture(training: Training, *, as_trained: bool, totals: Values | None = Non
         "epochs": int(training.epochs),
         "batch_size": int(training.batch_size),
         **_stepping(training),
-        "data": _fingerprints(training.data),
+        "data": fingerprints(training.data),
         "epoch_samples": training.loader.data.train.samples,
         "loader": training.loader.saved_progress(),
         "decision": decision.saved_progress(),
@@ -84,7 +84,7 @@ def start_alike(training: Training) -> None:
     """Make sure that all ranks have built the same run, and give them the weights of rank 0."""
     ranks, arrays = training.ranks, [array for layer in training.layers for array in layer.state().values()]
     own = {
-        "data": _fingerprints(training.data),
+        "data": fingerprints(training.data),
         "layers": describe_network(training.flat_network)[0],
         "settings": (training.seed, training.epochs, training.batch_size, _stepping(training)),
         "loss, optimizer or decision": [
@@ -154,6 +154,8 @@ def _other_arrays(training: Training) -> dict[str, Array]:
 
 
 def _difference(training: Training, facts: dict[str, Any], weights_exist: bool) -> str | None:
+    if "workflow" in facts:
+        return "its workflow was wired by hand"
     run, loss, optimizer = facts["run"], describe_loss(training.loss), describe_unit(training.optimizer)
     if difference := first_difference(facts["layers"], describe_network(training.flat_network)[0], weights_exist):
         return difference
@@ -167,7 +169,7 @@ def _difference(training: Training, facts: dict[str, Any], weights_exist: bool) 
     run = run | {"batch_size": training.loader.shrunk(run["batch_size"])}
     if change := changed_setting({name: (before_format_2 | run)[name] for name in ours}, ours):
         return f"it {change}"
-    for split, now in _fingerprints(training.data).items():
+    for split, now in fingerprints(training.data).items():
         if (then := run["data"][split])["shape"] != now["shape"]:
             return f"its {split} set was {shape_text(then['shape'])}, but here it is {shape_text(now['shape'])}"
         if then != now:
@@ -182,7 +184,7 @@ def _difference(training: Training, facts: dict[str, Any], weights_exist: bool) 
     return None
 
 
-def _fingerprints(data: Dataset) -> dict[str, Any]:
+def fingerprints(data: Dataset) -> dict[str, Any]:
     """Checksums of all that is in memory, and of a few samples on disk. What users' code makes may vary."""
     if data not in _FINGERPRINTS:
         _FINGERPRINTS[data] = {}

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -53,19 +53,8 @@ class Recorder(Unit):
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keeps other runs out of the folder. The system lifts the lock if the process is killed."""
-        with ExitStack() as stack:
+        with locked(self.path_of("")) if self.is_writing else nullcontext():
             if self.is_writing:
-                import filelock  # slow to import
-
-                try:
-                    with self._writing():
-                        self.path_of("").mkdir(parents=True, exist_ok=True)
-                        stack.enter_context(filelock.FileLock(self.path_of(".lock"), timeout=0))
-                except filelock.Timeout:
-                    raise VelesError(
-                        f"another run is using {self.out}. Wait for it, or choose another folder."
-                    ) from None
                 self._require_no_results()
             yield
 
@@ -75,7 +64,7 @@ class Recorder(Unit):
         with ExitStack() as stack:
             if self.is_writing:
                 replace_file(self.path_of(METRICS), "".join(map(_line, self.decision.history)).encode())
-                with self._writing():
+                with _writing(self.out):
                     outdated = [*self.path_of(EVENTS).glob("events.out.tfevents.*")] if self.tensorboard else []
                     for path in [self.path_of(SUMMARY), self.path_of(REPORT), *outdated] if self.resume else ():
                         path.unlink(missing_ok=True)
@@ -90,7 +79,7 @@ class Recorder(Unit):
     def run(self) -> None:
         decision = self.decision
         if self.is_writing and decision.epoch_ended:
-            with self._writing(), self.path_of(METRICS).open("a", encoding="utf-8") as file:
+            with _writing(self.out), self.path_of(METRICS).open("a", encoding="utf-8") as file:
                 file.write(_line(decision.history[-1]))
                 self._add_events(decision.history[-1])
         if self.is_writing and decision.complete:
@@ -130,14 +119,30 @@ class Recorder(Unit):
             **{f"test_{name}": value for name, value in (test.others if test else {}).items()},
         }
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other runs out of the folder. The system lifts the lock if the process is killed."""
+    import filelock  # slow to import
+
+    with ExitStack() as stack:
         try:
-            yield
-        except TimeoutError:
-            raise
-        except OSError as error:
-            raise VelesError(f"it can't write into {self.out}: {error.strerror}.") from None
+            with _writing(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+        except filelock.Timeout:
+            raise VelesError(f"another run is using {folder}. Wait for it, or choose another folder.") from None
+        yield
+
+
+@contextmanager
+def _writing(folder: object) -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise
+    except OSError as error:
+        raise VelesError(f"it can't write into {folder}: {error.strerror}.") from None
 
 
 def _line(epoch: Epoch) -> str:

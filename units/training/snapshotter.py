@@ -2,12 +2,9 @@
 
 import logging
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -18,6 +15,7 @@ from veles_lite.errors import spelt
 from veles_lite.flow.unit import Unit
 from veles_lite.snapshot import Snapshot
 from veles_lite.units.training.recorder import BEST, LAST, Recorder
+from veles_lite.units.training.signals import HeldSignals
 
 _LOG = logging.getLogger("veles_lite.run")
 
@@ -33,8 +31,7 @@ class Snapshotter(Unit):
     def __init__(self, recorder: Recorder, capture: Callable[[Values], Snapshot], *, name: str | None = None) -> None:
         super().__init__(name=name)
         self.recorder, self.seconds, self._capture = recorder, 300.0, capture
-        self._due, self._signal = 0.0, 0
-        self._handlers: dict[int, Any] = {}
+        self._due, self._signals = 0.0, HeldSignals()
 
     def initialize(self, device: Device) -> None:
         super().initialize(device)
@@ -42,7 +39,7 @@ class Snapshotter(Unit):
 
     def run(self) -> None:
         decision, ranks = self.recorder.decision, self.recorder.decision.loader.ranks
-        own = [self._signal, time.monotonic() >= self._due, decision.stop_asked]
+        own = [self._signals.number, time.monotonic() >= self._due, decision.stop_asked]
         signalled, due, stopping = ranks.largest(own)
         if self.recorder.out is not None:
             self._save(signalled, bool(due))
@@ -59,12 +56,13 @@ class Snapshotter(Unit):
                 _LOG.warning("Saved %s. %s goes on from there.", self.recorder.path_of(LAST), way_on)
         if signalled:
             ranks.stop_together()
-            self._signal = signalled
-            self._release_signals()
+            self._signals.number = signalled
+            self._signals.release()
 
     def write(self, *, best_too: bool) -> bool:
         """`best_too` is for the end of an epoch. The last good snapshot stays if the run has diverged."""
         decision = self.recorder.decision
+        self.workflow.wait_for_workers()
         totals = np.concatenate(decision.loader.ranks.gathered(decision.loss.totals.read()))
         snapshot = self._capture(totals) if self.recorder.is_writing else None
         if written := snapshot is not None and snapshot.finite:
@@ -76,27 +74,6 @@ class Snapshotter(Unit):
         self._due = time.monotonic() + self.seconds if self.recorder.is_writing else math.inf
         return written
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Holds SIGINT and SIGTERM back until the step has ended and is saved. A second one acts at once."""
+    def watching(self) -> AbstractContextManager[None]:
         self._due = time.monotonic() + self.seconds
-        if self.recorder.out is not None and threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._handlers[number] = signal.signal(number, self._hold)
-        try:
-            yield
-        finally:
-            self._release_signals()
-
-    def _hold(self, number: int, frame: object) -> None:
-        again, self._signal = self._signal, number
-        if again:
-            self._release_signals()
-
-    def _release_signals(self) -> None:
-        while self._handlers:
-            signal.signal(*self._handlers.popitem())
-        number, self._signal = self._signal, 0
-        if number:
-            signal.raise_signal(number)
+        return nullcontext() if self.recorder.out is None else self._signals.holding()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -43,6 +44,7 @@ from veles_lite.units.training.metrics import Metrics
 from veles_lite.units.training.monitor import LAST_EPOCH
 from veles_lite.units.training.recorder import LAST, REPORT, Recorder
 from veles_lite.units.training.snapshotter import Snapshotter
+from veles_lite.units.training.status import reporting_status
 from veles_lite.units.training.suitability import require_suitable
 
 if TYPE_CHECKING:
@@ -50,8 +52,6 @@ if TYPE_CHECKING:
     from veles_lite.models.model import Model
 
 _LOG = logging.getLogger("veles_lite.run")
-# The first steps warm up.
-_ROUNDS_TIMED_FOR_THE_REPORT = range(2, 12)
 
 
 class Training(Workflow):
@@ -247,9 +247,8 @@ class Training(Workflow):
                 checkpoint.start_alike(self)
             self._first_state = {array: array.read() for layer in self.layers for array in layer.state().values()}
             self._take_up_the_snapshot()
-            if recorder.out is not None and (self.profile is None or self.profiled_rounds is not None):
-                self.profile, self.profiled_rounds = {}, _ROUNDS_TIMED_FOR_THE_REPORT
-            with recorder.recording(), self.snapshotter.watching():
+            status = reporting_status(self, recorder.path_of(""), self.settings) if recorder.is_writing else None
+            with recorder.recording(), status or nullcontext(), self.snapshotter.watching():
                 super().run()
             if recorder.is_writing:
                 from veles_lite.report import page

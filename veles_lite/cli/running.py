@@ -18,7 +18,7 @@ from veles_lite.devices.device import KernelDevice, Tuning
 from veles_lite.errors import VelesError
 from veles_lite.flow.workflow import Workflow
 from veles_lite.report.scores import scored_figures
-from veles_lite.units import Recorder, Training
+from veles_lite.units import Recorder, Training, run_with_snapshots
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.parallel.launcher import world
 from veles_lite.units.parallel.ranks import Ranks
@@ -55,12 +55,10 @@ def run(
         opened = ranks.open_device(device, replay=replay, threads=threads, tune=tune)
         flow = file.build(settings or [])
         trainings = _trainings(flow, ranks)
-        if (resume or tensorboard) and not trainings:
-            raise VelesError("--resume and --tensorboard need a workflow that is a Training, or holds one.")
-        if out is not None:
-            _record_into(flow, out)
+        if resume and out is None and not trainings:
+            raise VelesError("--resume needs a folder: --out DIR.")
+        _record_into(flow, out, resume, tensorboard)
         for training in trainings:
-            training.recorder.resume, training.recorder.tensorboard = resume, tensorboard
             training.snapshotter.seconds = snapshot_seconds
             training.sync_batch_norm |= sync_batch_norm
         console.print(f"Device {display.describe_device(opened)}. {opened.reason}\n")
@@ -77,13 +75,18 @@ def run(
             console.print()
             flow.profile = {} if profile else None
             with progress:
-                flow.run()
+                if out is None or trainings:
+                    flow.run()
+                else:
+                    run_with_snapshots(flow, out, resume=resume, snapshot_seconds=snapshot_seconds)
         for training in trainings if ranks.leads else ():
             if training.data.preprocessing.targets and training.data.test and not training.why_not_alone():
                 for figure in scored_figures(training, ["test"]):
                     console.print(f"in the label's own units, the test RMSE is {figure.text}, {figure.remark}")
         if out is not None and trainings:
             console.print(f"\nThe model is best.safetensors, and the report is report.html, in {out}")
+        elif out is not None:
+            console.print(f"\nThe units' state is final.safetensors, in {out}")
         if profile:
             console.print()
             display.print_profile(console, flow)
@@ -129,12 +132,14 @@ def _trainings(flow: Workflow, ranks: Ranks) -> list[Training]:
     return trainings
 
 
-def _record_into(flow: Workflow, out: Path) -> None:
+def _record_into(flow: Workflow, out: Path | None, resume: bool, tensorboard: bool) -> None:
     recorders = [unit for unit in flow.walk() if isinstance(unit, Recorder)]
-    if not recorders:
-        raise VelesError("--out needs a workflow with a Recorder unit, as every Training has.")
+    if tensorboard and not recorders:
+        raise VelesError("--tensorboard needs a workflow with a Recorder unit, as every Training has.")
     for recorder in recorders:
-        recorder.out = out if len(recorders) == 1 else out / recorder.path
+        recorder.resume, recorder.tensorboard = resume, tensorboard
+        if out is not None:
+            recorder.out = out if len(recorders) == 1 else out / recorder.path
 
 
 @contextmanager

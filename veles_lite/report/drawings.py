@@ -1,13 +1,10 @@
 """Where the lines of a report's charts and of its graph go. The template turns them into SVG."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-
-from veles_lite.flow.drawing import edges
-from veles_lite.flow.workflow import Workflow
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 430, 12, 220
 _ROW = 30
@@ -60,16 +57,15 @@ class Graph:
     """Each one's course, and the attributes that it links, if it is a data link."""
 
 
-def graph(flow: Workflow) -> Graph:
-    units = [unit for unit in flow.walk() if not isinstance(unit, Workflow)]
-    top = {unit: _ROW * row for row, unit in enumerate(units)}
+def graph(nodes: Sequence[tuple[str, str]], links: Iterable[tuple[int, int, str]]) -> Graph:
+    """Of a workflow's `outline`."""
     paths = []
-    for source, target, data in edges(flow):
-        start, end = top[source] + 10, top[target] + 10
+    for source, target, data in links:
+        start, end = _ROW * source + 10, _ROW * target + 10
         if end - start == _ROW and not data:
             paths.append((f"M300 {start + 10}V{end - 10}", ""))
         elif end - start != _ROW:
             side, bulge = (150, -1) if data else (450, 1)
             out = side + bulge * round(min(180, 12 * math.sqrt(abs(end - start) / 4)))
             paths.append((f"M{side} {start}C{out} {start} {out} {end} {side} {end}", data))
-    return Graph(_ROW * len(units), [(top[unit], unit.path, type(unit).__name__) for unit in units], paths)
+    return Graph(_ROW * len(nodes), [(_ROW * row, path, kind) for row, (path, kind) in enumerate(nodes)], paths)

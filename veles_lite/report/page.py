@@ -8,18 +8,19 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import jinja2
 import numpy as np
 
 import veles_lite
-from veles_lite.flow.kernel_unit import programs_of
-from veles_lite.flow.unit import Unit, constructor_arguments, wiring
+from veles_lite.flow.drawing import outline
+from veles_lite.flow.unit import Unit, constructor_arguments
 from veles_lite.report import drawings, findings
 from veles_lite.report.scores import Figure, scored_figures
+from veles_lite.report.templates import template
 from veles_lite.units.data.classes import class_counts
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.training.display import shapes_text
 from veles_lite.units.training.reporter import worth_showing
+from veles_lite.units.training.status import unit_seconds, working_units
 
 if TYPE_CHECKING:
     from veles_lite.units.training.training import Training
@@ -44,10 +45,7 @@ def render(
         if name in shown or not name.endswith("_loss")
     ]
     found = None if obstacle else findings.examine(training.as_model(), training.data)
-    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True).from_string(
-        Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
-    )
-    page = template.render(
+    page = template(Path(__file__).with_name("report.html.jinja")).render(
         title=title or training.recorder.path_of("").resolve().name,
         figures=figures or ([] if obstacle else scored_figures(training, ["test", "validation"])),
         of_folds=whole is not None,
@@ -66,7 +64,7 @@ def render(
             (layer, shapes_text(layer.output, 1), sum(t.size for t in layer.tensors())) for layer in training.layers
         ],
         times=_milliseconds(training),
-        graph=drawings.graph(training),
+        graph=drawings.graph(*outline(training)),
         settings=_settings(training),
         versions=_versions(training),
     )
@@ -97,15 +95,8 @@ def _worst_confusions(found: findings.Findings | None) -> list[tuple[str, str, i
 
 def _milliseconds(training: Training) -> list[tuple[Unit, float, float]]:
     """Each unit that takes time, with its time per firing and its share."""
-    timings = (training.profile or {}).items()
-    spent = {unit: t.seconds / t.firings for unit, t in timings if t.firings and _launches_or_computes(unit, training)}
+    spent = unit_seconds(training, working_units(training))
     return [(unit, 1e3 * seconds, seconds / sum(spent.values())) for unit, seconds in spent.items()]
-
-
-def _launches_or_computes(unit: Unit, training: Training) -> bool:
-    bookkeeping = type(unit).run is Unit.run or getattr(unit, "KEEPS_BOOKS", False)
-    idle = wiring(unit).program is not None and unit.device.backend != "numpy" and not programs_of(unit)
-    return not bookkeeping and not idle
 
 
 def _settings(training: Training) -> dict[str, object]:

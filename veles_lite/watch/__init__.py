@@ -1,0 +1,1 @@
+"""A status page for headless runs. It only reads their folders."""

@@ -19,13 +19,14 @@ from veles_lite.cli.app import app
 from veles_lite.cli.workflow_file import bundled, load_workflow
 from veles_lite.flow.registry import unit_types
 from veles_lite.flow.unit import name_stem
+from veles_lite.serving.openapi import describe
 from veles_lite.units.data import preprocessing
 from veles_lite.units.data.signature import Signature
 
 # The documented members, by an object that has them. Any other attribute may change.
 MEMBERS = {
     "Unit": "MAPPING STATE UNIT_ARGUMENTS name gate_block gate_skip initialize run link_from unlink_from link_attrs "
-    "demand describe state random path",
+    "demand describe state random path THREADED on_device",
     "Workflow": "start_point end_point graph units profile __getitem__ walk initialize run",
     "KernelUnit": "prepare launches numpy_init numpy_run ocl_init ocl_run cuda_init cuda_run",
     "Array": "zeros allocated shape size dtype allocate read write keep buffer",
@@ -54,6 +55,8 @@ MEMBERS = {
     "Decision": "epoch_ended complete history best test",
     "Training": "data layers loader loss optimizer decision ranks batch_size epochs settings fit predict evaluate save "
     "stop refit as_model",
+    "KohonenTrainer": "winners",
+    "GibbsStep": "visible hidden done",
     "Ranks": "rank size leads",
     "Model": "layers classes preprocessing network predict evaluate export gradient",
     "Ensemble": "models classes predict evaluate",
@@ -77,6 +80,7 @@ def examples(folder):
     found += [units.MaxPooling(), units.LSTM(1), units.Sequential(units.Relu()), units.Sequences([[1]]), units.Tensor()]
     found += [veles_lite.Unit(), veles_lite.Workflow(), veles_lite.KernelUnit(), veles_lite.Bool(), units.Schedule(1)]
     found += [training.decision.history, training.data.test, depooling := units.Depooling(units.MaxPooling())]
+    found += [units.KohonenTrainer(), units.GibbsStep()]
     depooling.output_shape_source = relu.output
     named = {"Layer": relu, "Activation": relu, "Array": relu.output, "Device": training.device, "Loss": training.loss}
     named |= {"Value": ops.zeros((1, 1)), "OpsUnit": type("Own", (veles_lite.OpsUnit,), {"forward": lambda self: 0})()}
@@ -122,6 +126,8 @@ def lines():
             default = f" = {parameter.default}" if parameter.opts[0].startswith("-") else ""
             yield f"command {name} {' '.join(parameter.opts + parameter.secondary_opts)}{default}"
         yield f"command {name}"
+    for path, methods in describe([])["paths"].items():
+        yield f"route {' '.join(methods)} {path}"
     for name in bundled():
         yield f"workflow {name}{signature(load_workflow(name).function)}"
     for name, kind in sorted(unit_types().items()):

@@ -10,11 +10,12 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 # Each may import itself, and what comes before it.
-ENGINE = (
-    "errors notebooks settings files locks array bits devices kernels selection snapshot ops compiler flow __init__"
+ENGINE = "errors addresses notebooks settings files locks array bits devices kernels selection snapshot ops compiler"
+ENGINE += " flow __init__"
+UNITS = "parallel batches data layers losses networks optimizers training unsupervised __init__"
+APPLICATIONS = (
+    "testing onnx models report watch serving search automatic estimators parity benchmark checks cli __main__"
 )
-UNITS = "parallel batches data layers losses networks optimizers training __init__"
-APPLICATIONS = "testing onnx models report search automatic estimators parity benchmark checks cli __main__"
 ORDER = [*ENGINE.split(), *(f"units.{name}" for name in UNITS.split()), "workflows", *APPLICATIONS.split()]
 # Training.predict and fit(out=) are public, so they reach up, inside the methods that need it.
 EXCEPTIONS = {"units.training.training": ["report.page", "models.model.Model", "models.model.Model"]}

@@ -1,10 +1,7 @@
 """Data sets by name or by path."""
 
-import logging
 import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,6 +21,7 @@ from veles_lite.units.data.files.loaded import WHOLE, Loaded, Part
 from veles_lite.units.data.files.spool import spooled
 from veles_lite.units.data.files.texts import tokenized
 from veles_lite.units.data.named import NAMES, read_named
+from veles_lite.units.data.noting import noting_warnings
 from veles_lite.units.data.preprocessing import Column, ImageFormat, Preprocessing
 from veles_lite.units.data.rows import Rows, chunks
 from veles_lite.units.data.samples import is_pixels
@@ -121,22 +119,6 @@ def load_dataset(
 def cutter(validation: float, test: float, seed: int) -> Cut:
     settings.number("validation", validation, least=1e-9, below=1 - settings.number("test", test, below=1))
     return partial(cut_into_splits, validation=validation, test=test, seed=settings.whole("seed", seed, least=0))
-
-
-@contextmanager
-def noting_warnings(known: Sequence[str] = ()) -> Iterator[list[str]]:
-    """Those about data that this thread logs meanwhile. The `known` ones aren't shown again."""
-    log, warnings, thread = logging.getLogger("veles_lite.data"), list[str](), threading.get_ident()
-
-    def note(record: logging.LogRecord) -> bool:
-        warnings.extend([record.getMessage()] * (record.thread == thread))
-        return record.getMessage() not in known
-
-    log.addFilter(note)
-    try:
-        yield warnings
-    finally:
-        log.removeFilter(note)
 
 
 def dataset_of(source: object, loaded: Loaded, normalize: bool, warnings: list[str]) -> Dataset:

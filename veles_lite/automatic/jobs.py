@@ -13,7 +13,8 @@ from veles_lite.models.loading import load_model
 from veles_lite.units import Dataset, Training, load_dataset
 from veles_lite.units.data.files import images
 from veles_lite.units.data.files.label_tables import tables_in
-from veles_lite.units.data.sources import kind_of, noting_warnings
+from veles_lite.units.data.noting import noting_warnings
+from veles_lite.units.data.sources import kind_of
 from veles_lite.units.data.tables.table import Table
 from veles_lite.workflows import classify_images, classify_text, finetune, segment_images
 

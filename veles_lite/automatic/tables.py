@@ -8,7 +8,8 @@ import numpy as np
 from veles_lite.automatic.settings import Job, Settings
 from veles_lite.errors import BadFormatError
 from veles_lite.units import AdamW, Cosine, Dataset, MeanSquaredError, SoftmaxCrossEntropy, Training, Warmup
-from veles_lite.units.data.sources import cutter, dataset_of, noting_warnings
+from veles_lite.units.data.noting import noting_warnings
+from veles_lite.units.data.sources import cutter, dataset_of
 from veles_lite.units.data.tables import sheet
 from veles_lite.units.data.tables.decisions import Choices
 from veles_lite.units.data.tables.loading import from_table

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import veles_lite
-from veles_lite.cli import models, running, searching, training
+from veles_lite.cli import models, running, searching, servers, training
 from veles_lite.cli.failures import reported
 from veles_lite.cli.options import DeviceSpec, Replay, Settings, Threads, Tune, WorkflowName
 from veles_lite.cli.settings import settings_of
@@ -54,6 +54,8 @@ app.command()(models.predict)
 app.command()(models.evaluate)
 app.command()(models.generate)
 app.command()(models.export)
+app.command()(servers.serve)
+app.command()(servers.watch)
 
 
 @app.command("list")

@@ -72,7 +72,8 @@ def predict(
     with reported():
         _require_new(out)
         models, inputs = _models_first([snapshot, *inputs])
-        model = _load(models, open_device(device, threads=threads, tune=tune), workflow, shape, input_range, precision)
+        opened = open_device(device, threads=threads, tune=tune)
+        model = load_models(models, opened, workflow, shape, input_range, precision)
         names, values = model.named_predictions(inputs, Dialect(missing, decimal, encoding, day_first))
         kept = predictions.kept_cells(model, inputs, keep, encoding) if keep else itertools.repeat({})
         results = zip(names, itertools.chain([first := next(values)], values), strict=True)
@@ -112,7 +113,8 @@ def evaluate(
         models, data = _models_first([snapshot, *data])
         if len(data) > 1:
             raise VelesError(f"evaluate takes one set of data after its models, not {' and '.join(data)}.")
-        model = _load(models, open_device(device, threads=threads, tune=tune), workflow, shape, input_range, precision)
+        opened = open_device(device, threads=threads, tune=tune)
+        model = load_models(models, opened, workflow, shape, input_range, precision)
         result = model.evaluate(
             data[0], split=split, label=label, missing=missing, decimal=decimal, encoding=encoding, day_first=day_first
         )
@@ -175,13 +177,14 @@ def _models_first(arguments: list[str]) -> tuple[list[str], list[str]]:
     return arguments[:count], arguments[count:]
 
 
-def _load(
+def load_models(
     models: list[str],
     device: Device,
     workflow: str | None,
     shape: str | None,
     input_range: str | None,
     precision: Precision,
+    batch_size: int | None = None,
 ) -> Model | Ensemble:
     if workflow is not None:
         run_file(workflow)
@@ -191,7 +194,8 @@ def _load(
     if input_range is not None and not re.fullmatch(r"-?\d+(\.\d+)?,-?\d+(\.\d+)?", input_range):
         raise VelesError(f"--input-range takes two numbers with a comma between them, not {input_range!r}.")
     ends = None if input_range is None else [*map(float, input_range.split(","))]
-    return load_model(models if models[1:] else models[0], device, shape=sizes, input_range=ends, precision=precision)
+    source = models if models[1:] else models[0]
+    return load_model(source, device, batch_size=batch_size, shape=sizes, input_range=ends, precision=precision)
 
 
 def _print_scores(result: Evaluation, names: list[str]) -> None:

@@ -13,6 +13,7 @@ from PIL import Image
 
 from veles_lite.array import Values
 from veles_lite.errors import VelesError, shape_text
+from veles_lite.models.answers import answer_of
 from veles_lite.models.ensemble import Ensemble
 from veles_lite.models.model import Model
 from veles_lite.report import pictures
@@ -49,8 +50,7 @@ def kept_cells(model: Model | Ensemble, paths: Sequence[str], names: Sequence[st
 def write_rows(model: Model | Ensemble, results: Results, kept: Kept, file: TextIO, as_json: bool) -> None:
     writer = csv.writer(file, lineterminator="\n")
     records = (
-        {"input": name} | cells | _record(model, name, values)
-        for (name, values), cells in zip(results, kept, strict=False)
+        {"input": name} | cells | _record(model, values) for (name, values), cells in zip(results, kept, strict=False)
     )
     for number, record in enumerate(records):
         if as_json:
@@ -113,26 +113,16 @@ def _write_images(model: Model | Ensemble, results: Results, names: Sequence[str
         image.save(path)
 
 
-def _record(model: Model | Ensemble, name: str, values: Values | dict[str, Values]) -> dict[str, Any]:
-    if isinstance(values, dict):
-        return {"input": name, "prediction": {key: _numbers(part) for key, part in values.items()}}
-    if values.ndim > 1 and values.size != values.shape[-1]:
+def _record(model: Model | Ensemble, values: Values | dict[str, Values]) -> dict[str, Any]:
+    if not isinstance(values, dict) and values.ndim > 1 and values.size != values.shape[-1]:
         raise VelesError(
             f"The model gives {shape_text(values.shape)} values for each sample. Add --out FILE.npy, or for images "
             "--out FOLDER."
         )
-    signature, numbers = model.signature, _numbers(values.ravel())
-    if not model.loss.HAS_ACCURACY:
-        columns = ["prediction"] if len(numbers) == 1 else [f"prediction_{place}" for place in range(len(numbers))]
-        return {"input": name, **dict(zip(columns, numbers, strict=True))}
-    numbers = [round(1 - numbers[0], 7), numbers[0]] if len(numbers) == 1 else numbers
-    chances = dict(zip(signature.class_names(len(numbers)), numbers, strict=True))
-    return {"input": name, "prediction": max(chances, key=lambda name: chances[name]), "probabilities": chances}
-
-
-def _numbers(values: Values) -> Any:
-    """With the digits that float32 has."""
-    return np.asarray(values, np.float32).astype(str).astype(float).tolist()
+    record = answer_of(model, values if isinstance(values, dict) else values.ravel())
+    if not isinstance(numbers := record["prediction"], list):
+        return record
+    return {f"prediction_{place}": number for place, number in enumerate(numbers)}
 
 
 def _as_text(cell: str) -> str:

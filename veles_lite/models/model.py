@@ -39,7 +39,7 @@ from veles_lite.units.networks.network import Network
 from veles_lite.units.training.metrics import Metrics
 
 _PLAIN = Query()
-_SORTED_AT_ONCE, _FEWEST_TOKENS = 4096, 16
+_SORTED_AT_ONCE, FEWEST_TOKENS = 4096, 16
 
 
 class Model:
@@ -51,6 +51,8 @@ class Model:
         self.loss, self.signature, self.device, self.batch_size = loss, signature, device, batch_size
         self._network, self.predictor = network, Predictor(network, device, fuse)
         self._generator = Generator(network, signature, self.predictor, device.dtype)
+        self.one_bucket = False
+        """Whether several samples always run as a whole batch, so that fewer programs serve."""
 
     @property
     def layers(self) -> list[Layer]:
@@ -106,8 +108,8 @@ class Model:
         To a model of texts, a str is a text, and a tuple of two in a list is a pair. Give it a file as a Path.
         """
         parts = self._read(x, Dialect(missing, decimal, encoding, day_first))
-        batches = (batch for part in parts for batch in self._in_order(part, Query(layer)))
-        return joined(batches) if layer else _without_nan(joined(map(self.meaning, batches)))
+        batches = (batch for part in parts for batch in self.in_order(part, Query(layer)))
+        return joined(batches) if layer else without_nan(joined(map(self.meaning, batches)))
 
     def generate(
         self, prompt: str, *, tokens: int = 100, temperature: float = 0.0, top_k: int | None = None, seed: int = 0
@@ -173,11 +175,11 @@ class Model:
         """The name of each sample in these files, and its prediction."""
         parts = read_unlabelled(paths, self.signature, dialect)
         names = [str(name) for part in parts for name in ([] if part.names is None else part.names)]
-        batches = (self.meaning(batch) for part in parts for batch in self._in_order(self._fitting(part.x)))
+        batches = (self.meaning(batch) for part in parts for batch in self.in_order(self.fitting(part.x)))
         samples = (sample for batch in batches for sample in _samples_of(batch))
         if self.preprocessing.series:  # a line for each time to come
             samples = (step for sample in samples for step in sample[:, None])
-        return names, (_without_nan(sample, name) for name, sample in zip(names, samples, strict=True))
+        return names, (without_nan(sample, name) for name, sample in zip(names, samples, strict=True))
 
     def meaning(self, outputs: Any) -> Any:
         results = self.loss.predictions(each_part(np.asarray, outputs))
@@ -199,7 +201,7 @@ class Model:
         if not isinstance(data, tuple) or len(data) not in (2, 3):
             raise BadFormatError(f"evaluate takes a path or a pair (x, y), such as data.test, not {data!r}.")
         given, y, weights, *_ = *data, getattr(data, "weights", None)
-        x = self._fitting(given)
+        x = self.fitting(given)
         if y is None and not self.signature.reconstructs:
             raise BadFormatError("The data has no labels to score against. For predictions, use predict.")
         y = x if self.signature.reconstructs else each_part(lambda part: read_targets(part, "y"), y)
@@ -228,11 +230,11 @@ class Model:
 
     def _read(self, x: object, dialect: Dialect) -> list[Any]:
         if paths := self.paths_in(x):
-            return [self._fitting(part.x) for part in read_unlabelled(paths, self.signature, dialect)]
+            return [self.fitting(part.x) for part in read_unlabelled(paths, self.signature, dialect)]
         if self.is_a_table(x):
-            return [self._fitting(table_rows(x, self.signature, dialect).x)]
+            return [self.fitting(table_rows(x, self.signature, dialect).x)]
         source = None if isinstance(x, Image.Image) else source_of(x, "x", None)
-        return [self._fitting(source.sides()[0] if source else x)]
+        return [self.fitting(source.sides()[0] if source else x)]
 
     def is_a_table(self, x: Any) -> bool:
         """Whether x is one in memory, and the model reads such. A frame without names is an array of features."""
@@ -264,7 +266,7 @@ class Model:
                 kinds[CHOSEN], batch[CHOSEN] = Kind((size,), np.dtype(np.int32)), chosen[rows]
             yield rows, self.predictor.function(kinds, query)(from_parts(dict(zip(kinds, batch.values(), strict=True))))
 
-    def _in_order(self, x: Any, query: Query = _PLAIN) -> Iterator[Any]:
+    def in_order(self, x: Any, query: Query = _PLAIN) -> Iterator[Any]:
         """The outputs, some at a time. Texts of like lengths share a batch, since each is padded to its longest."""
         if not (self.preprocessing.text and isinstance(x, Sequences)):
             yield from (batch for _, batch in self.outputs(x, query))
@@ -281,7 +283,8 @@ class Model:
         classes = f", {len(self.classes)} classes" if self.classes else ""
         return f"<Model of {self._network.summary()}, for samples of {takes}{classes}, on {self.device.backend}>"
 
-    def _fitting(self, x: object) -> Any:
+    def fitting(self, x: object) -> Any:
+        """The samples, checked, and as `outputs` takes them."""
         parts, signatures = as_parts(x), self.signature.parts
         if parts.keys() != signatures.keys():
             raise BadFormatError(f"x is {keys_text(parts)}, but the network takes {keys_text(signatures)}.")
@@ -293,7 +296,8 @@ class Model:
 
     def _bucket(self, samples: int) -> int:
         """The batch size that serves so many samples: the next power of two, or at most `batch_size`."""
-        return min(self.batch_size, 1 << (samples - 1).bit_length())
+        whole = self.one_bucket and samples > 1
+        return self.batch_size if whole else min(self.batch_size, 1 << (samples - 1).bit_length())
 
 
 def joined(batches: Iterable[Any]) -> Any:
@@ -301,7 +305,7 @@ def joined(batches: Iterable[Any]) -> Any:
     return from_parts({key: _stacked([np.asarray(batch[key]) for batch in listed]) for key in listed[0]})
 
 
-def _without_nan(results: Any, name: str = "") -> Any:
+def without_nan(results: Any, name: str = "") -> Any:
     """Of many samples, or of the one of this `name`."""
     for values in as_parts(results).values():
         for row, *_ in np.argwhere(np.isnan(np.atleast_1d(values)))[:1]:
@@ -328,7 +332,7 @@ def _samples_of(batch: Any) -> Iterable[Any]:
 def _kind(signature: Signature, x: Inputs, batch: int, device: Device) -> Kind:
     ragged, sample = signature.ragged or isinstance(x, Sequences), signature.sample
     if ragged and (signature.preprocessing.text or x.shape[1] > sample[0]):  # powers of two keep the programs few
-        sample = (max(_FEWEST_TOKENS, 1 << (x.shape[1] - 1).bit_length()), *sample[1:])
+        sample = (max(FEWEST_TOKENS, 1 << (x.shape[1] - 1).bit_length()), *sample[1:])
     return Kind((batch, *sample), np.dtype(np.int32 if signature.whole else device.dtype), ragged)
 
 

@@ -107,6 +107,12 @@ def decoded(paths: Sequence[Path], read: Callable[[Path], Values]) -> Iterator[V
     yield from with_progress(in_order(), "Decoding images", len(paths))
 
 
+def pixels_in(content: bytes, name: str) -> int:
+    """From an image's header alone."""
+    with _opened(_Bytes(name, content)) as image:
+        return image.width * image.height
+
+
 def read_picture(picture: Image.Image | bytes | str | Path, name: str, wanted: ImageFormat) -> Values:
     """One that is in memory gives what its file would."""
     if isinstance(picture, str | os.PathLike):

@@ -120,7 +120,7 @@ class GraphModel(ImportedModel):
         self._whole.require_tensor(name)
         return name
 
-    def _fitting(self, x: object) -> Any:
+    def fitting(self, x: object) -> Any:
         """The session checks shapes and types, so this only reads images."""
         names, parts = [*self._file.inputs], as_parts(x)
         if "" in parts and len(names) != 1:

@@ -88,15 +88,15 @@ class LayersModel(ImportedModel):
     def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The layers have only the first output, and one shape. So the file's graph serves, until they are trained."""
         if all(array.version == version for array, version in self._as_read.items()):
-            self._session.precision = self.precision
-            return self._session.run(inputs)
-        (x,), names = self._session.checked(inputs, any_batch=True).values(), [*self._session.file.outputs]
+            self.session.precision = self.precision
+            return self.session.run(inputs)
+        (x,), names = self.session.checked(inputs, any_batch=True).values(), [*self.session.file.outputs]
         if names[1:]:
             raise BadFormatError("its layers were trained further, and those give only the first output. Use predict.")
         return {names[0]: self.predict(x)}
 
     @cached_property
-    def _session(self) -> Session:
+    def session(self) -> Session:
         return OnnxGraph.of(self._proto).session(self.device)
 
     @cached_property
@@ -114,10 +114,10 @@ class LayersModel(ImportedModel):
         if (self._imported.batch_axes or (None,))[:ends] != (0,) * ends:
             raise BadFormatError("This model's batch isn't its first axis, so it can only predict on arrays in Python.")
 
-    def _fitting(self, x: object) -> Any:
+    def fitting(self, x: object) -> Any:
         if isinstance(x, Sequences):
             raise BadFormatError(f"An ONNX file's samples are all {shape_text(self._imported.sample)}. Pass an array.")
         # The graph scales its bytes itself.
         if self._imported.whole and isinstance(x, np.ndarray | Rows):
             x = x.astype(np.float32)
-        return super()._fitting(x)
+        return super().fitting(x)

@@ -1,0 +1,1 @@
+"""An HTTP server for models. It needs the extra `serve`."""

@@ -1,0 +1,94 @@
+"""POST /predict: from images, rows or texts to classes and probabilities."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from veles_lite.array import Values
+from veles_lite.models.answers import answer_of
+from veles_lite.serving import limits
+from veles_lite.serving.batching import Job
+from veles_lite.serving.limits import RequestError, require_at_most
+from veles_lite.serving.protocol import numbers_in, parsed, require_finite
+from veles_lite.serving.served import Served
+from veles_lite.units.batches.parts import from_parts
+from veles_lite.units.data.tables.sheet import column_key
+
+_KEYS = ("images", "rows", "texts", "inputs")
+
+
+@dataclass(frozen=True)
+class Question:
+    job: Job
+    times: Sequence[str] = ()
+    """Those that a forecast is for."""
+
+
+def read_question(served: Served, content_type: str, body: bytes, uploads: Sequence[bytes]) -> Question:
+    if content_type == "multipart/form-data":
+        return Question(served.from_images(uploads))
+    if content_type.startswith("image/") or content_type == "application/octet-stream":
+        return Question(served.from_images([body]))
+    if content_type == "text/plain":
+        try:
+            return Question(served.from_texts([body.decode("utf-8-sig")]))
+        except UnicodeError:
+            raise RequestError("The body is not text in UTF-8.") from None
+    if content_type != "application/json":
+        raise RequestError("Content-Type must be application/json, multipart/form-data, text/plain or an image's.", 415)
+    fields = parsed(body)
+    if len(fields) != 1 or (key := next(iter(fields))) not in _KEYS:
+        raise RequestError(f'The body must have one key, such as "{served.takes}". The keys are {", ".join(_KEYS)}.')
+    if key == "inputs":
+        given = fields[key] if isinstance(fields[key], dict) and fields[key] else {"": fields[key]}
+        parts = {name: numbers_in(values, f"The input {name or key!r:.80}") for name, values in given.items()}
+        return Question(served.from_arrays(from_parts(parts)))
+    if not isinstance(items := fields[key], list):
+        raise RequestError(f'"{key}" must be a list.')
+    if key == "rows":
+        columns = _columns(served, items)
+        job = served.from_table(columns)
+        return Question(job, served.future_of(columns) if served.model.preprocessing.series else ())
+    return Question(served.from_texts(items) if key == "texts" else served.from_images([*map(_from_base64, items)]))
+
+
+def write_predictions(served: Served, question: Question, outputs: dict[str, Values], warnings: Sequence[str]) -> bytes:
+    for values in outputs.values():
+        require_finite(values, "The prediction")
+    if question.times:
+        steps = zip(question.times, outputs[""][0], strict=True)
+        answers = [{"time": time, **answer_of(served.model, value[None])} for time, value in steps]
+    else:
+        samples = (from_parts(dict(zip(outputs, row, strict=True))) for row in zip(*outputs.values(), strict=True))
+        answers = [answer_of(served.model, sample) for sample in samples]
+    return orjson.dumps({"model": served.name, "predictions": answers, "warnings": [*dict.fromkeys(warnings)]})
+
+
+def _columns(served: Served, rows: list[Any]) -> dict[str, list[Any]]:
+    """Those that the model uses. A row may lack one that others have, which is then a gap."""
+    if served.takes != "rows" or not rows:
+        return {}
+    require_at_most(len(rows), 8 * limits.ROWS, "rows")
+    wanted, columns = {column_key(column.name): column.name for column in served.columns}, dict[str, list[Any]]()
+    for place, row in enumerate(rows):
+        if not isinstance(row, dict):
+            raise RequestError(f"Row {place} must be an object, with the columns as its keys.")
+        for key, cell in row.items():
+            if name := wanted.get(column_key(key)):
+                cells = columns.setdefault(name, [None] * len(rows))
+                if isinstance(cell, list | dict) or cells[place] is not None:
+                    raise RequestError(f"Row {place} must have one number or string for the column {name!r}.")
+                cells[place] = cell
+    for name in (name for name in wanted.values() if name not in columns):
+        raise RequestError(f"No row has the column {name!r}. Where its value is unknown, give null.")
+    return columns
+
+
+def _from_base64(text: object) -> bytes:
+    try:
+        return base64.b64decode(text, validate=True)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise RequestError("Each image must be its file's bytes, in Base64.") from None

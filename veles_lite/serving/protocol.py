@@ -1,0 +1,194 @@
+"""The Open Inference Protocol's tensors, in JSON and in its binary extension."""
+
+import itertools
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import orjson
+
+from veles_lite.array import Values
+from veles_lite.serving import limits
+from veles_lite.serving.limits import RequestError, require_at_most
+
+HEADER_LENGTH = "inference-header-content-length"
+DATATYPES = {
+    "BOOL": np.dtype(bool),
+    **{
+        f"{sign}INT{bits}": np.dtype(f"<{kind}{bits // 8}")
+        for sign, kind in ("Uu", ("", "i"))
+        for bits in (8, 16, 32, 64)
+    },
+    **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+    "BYTES": np.dtype(object),
+}
+_NAMES = {dtype: name for name, dtype in DATATYPES.items()}
+_MOST_AXES = 16
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output, as the metadata lists it. A free size is -1."""
+
+    name: str
+    datatype: str
+    shape: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Inference:
+    inputs: dict[str, Values]
+    outputs: dict[str, bool]
+    """Those that are wanted, and whether in binary."""
+    id: str | None
+
+
+def datatype_of(dtype: np.dtype[Any] | None) -> str:
+    return _NAMES.get(np.dtype(np.float32) if dtype is None else dtype, "BYTES")
+
+
+def parsed(text: bytes) -> dict[str, Any]:
+    try:
+        fields = orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        raise RequestError(f"The body is not JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise RequestError("The body must be a JSON object.")
+    return fields
+
+
+def read_inference(body: bytes, header_length: str | None, offered: Sequence[Port]) -> Inference:
+    """With a `header_length`, raw tensors follow so many bytes of JSON."""
+    if header_length is not None and not (header_length.isdecimal() and int(header_length[:20]) <= len(body)):
+        raise RequestError("Inference-Header-Content-Length must count the bytes of JSON at the start of the body.")
+    end = len(body) if header_length is None else int(header_length[:20])
+    request, rest, inputs = parsed(body[:end]), memoryview(body)[end:], {}
+    for tensor in _named(request, "inputs"):
+        name, size = tensor["name"], _parameters(tensor, "binary_data_size").get("binary_data_size")
+        if size is not None and not (type(size) is int and 0 <= size <= len(rest)):
+            raise RequestError(f"The binary_data_size of {name!r} doesn't fit the {len(rest):,} bytes that are left.")
+        inputs[name], rest = _read_tensor(tensor, None if size is None else rest[:size]), rest[size or 0 :]
+    if len(rest):
+        raise RequestError(f"The body ends in {len(rest):,} bytes that belong to no input.")
+    binary, names = bool(_parameters(request).get("binary_data_output")), [port.name for port in offered]
+    wanted = {
+        output["name"]: bool(_parameters(output, "binary_data").get("binary_data", binary))
+        for output in (_named(request, "outputs") if request.get("outputs") else ())
+    }
+    for name in wanted.keys() - names:
+        raise RequestError(f"The model has no output {name!r:.80}. It has {', '.join(names)}.")
+    if not isinstance(request.get("id", ""), str):
+        raise RequestError("The id must be a string.")
+    return Inference(inputs, wanted or dict.fromkeys(names, binary), request.get("id"))
+
+
+def write_answer(
+    model: str, asked: Inference, outputs: Mapping[str, Values], warnings: Sequence[str]
+) -> tuple[bytes, int | None]:
+    """The body, and the length of its JSON if raw tensors follow."""
+    tensors, raw = [], list[bytes]()
+    for name, binary in asked.outputs.items():
+        values = np.ascontiguousarray(outputs[name]).ravel()
+        tensor: dict[str, Any] = {"name": name, "datatype": datatype_of(values.dtype), "shape": outputs[name].shape}
+        texts = [*map(str, values)] if tensor["datatype"] == "BYTES" else None
+        if binary:
+            raw.append(values.tobytes() if texts is None else b"".join(_with_length(text.encode()) for text in texts))
+            tensor["parameters"] = {"binary_data_size": len(raw[-1])}
+        else:
+            require_finite(values, f"The output {name!r}")
+            tensor["data"] = values if texts is None else texts
+        tensors.append(tensor)
+    answer: dict[str, Any] = {"model_name": model, "model_version": "1", "outputs": tensors}
+    answer |= {} if asked.id is None else {"id": asked.id}
+    answer |= {"parameters": {"warnings": " ".join(warnings)}} if warnings else {}
+    header = orjson.dumps(answer, option=orjson.OPT_SERIALIZE_NUMPY)
+    return b"".join([header, *raw]), len(header) if raw else None
+
+
+def require_finite(values: Values, what: str) -> None:
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        raise RequestError(f"{what} is NaN or infinite. Is a value far beyond those of training?", 422)
+
+
+def _named(request: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    items = request.get(key)
+    if not isinstance(items, list) or not all(isinstance(i, dict) and isinstance(i.get("name"), str) for i in items):
+        raise RequestError(f'"{key}" must be a list of objects, each with a "name".')
+    if len({item["name"] for item in items}) < len(items):
+        raise RequestError(f"Two of the {key} have the same name.")
+    return items
+
+
+def _parameters(owner: dict[str, Any], only: str | None = None) -> dict[str, Any]:
+    """Passing over one such as `classification` would give something else than what was asked for."""
+    given = owner.get("parameters", {})
+    if not isinstance(given, dict):
+        raise RequestError('"parameters" must be an object.')
+    for name in given.keys() - {only, "content_type"} if only else ():
+        raise RequestError(f"The parameter {name!r:.80} of {owner['name']!r:.80} isn't supported.")
+    return given
+
+
+def _read_tensor(tensor: dict[str, Any], raw: memoryview | None) -> Values:
+    what, shape, datatype = f"The input {tensor['name']!r:.80}", tensor.get("shape"), tensor.get("datatype")
+    if not isinstance(datatype, str) or datatype not in DATATYPES:
+        raise RequestError(f"{what} needs a datatype, one of {', '.join(DATATYPES)}.")
+    if not (isinstance(shape, list) and len(shape) <= _MOST_AXES and all(type(n) is int and n > 0 for n in shape)):
+        raise RequestError(f"{what} needs a shape: a list of sizes from 1 up.")
+    dtype, count = DATATYPES[datatype], math.prod(shape)
+    require_at_most(shape[0] if shape else 1, limits.ROWS, "rows")
+    if raw is None:
+        values = _from_json(tensor.get("data"), dtype, what)
+    elif datatype == "BYTES":
+        values = _strings(raw, what)
+    elif len(raw) % dtype.itemsize:
+        raise RequestError(f"{what} has {len(raw):,} bytes, which are no whole number of {datatype}.")
+    else:
+        values = np.frombuffer(raw, np.uint8) != 0 if datatype == "BOOL" else np.frombuffer(raw, dtype)
+    if values.size != count:
+        raise RequestError(f"{what} has {values.size:,} values, but its shape {shape} takes {count:,}.")
+    return values.reshape(shape)
+
+
+def _from_json(data: object, dtype: np.dtype[Any], what: str) -> Values:
+    if dtype.kind == "O":
+        strings = np.array(data, object)
+        if not isinstance(data, list) or not all(isinstance(item, str) for item in strings.ravel()):
+            raise RequestError(f'{what} needs "data", a list of strings.')
+        return strings
+    given = numbers_in(data, f'The "data" of {what[0].lower()}{what[1:]}')
+    with np.errstate(all="ignore"):
+        values = given.astype(dtype)
+    if not (np.isfinite(values).all() if dtype.kind == "f" else np.array_equal(values, given)):
+        raise RequestError(f"{what} has values that {_NAMES[dtype]} can't hold.")
+    return values
+
+
+def numbers_in(data: object, what: str) -> Values:
+    """Of nested lists. A string among them would make every item as long as that, so those are looked for first."""
+    level: list[Any] = data if isinstance(data, list) else []
+    while (kinds := {*map(type, level)}) == {list}:
+        level = [*itertools.chain.from_iterable(level)]
+    if kinds and kinds <= {int, float, bool}:
+        with suppress(ValueError):  # rows of unequal length
+            return np.array(data, float if float in kinds else None)
+    raise RequestError(f"{what} must be a list of numbers, or of equally long lists of them.")
+
+
+def _strings(raw: memoryview, what: str) -> Values:
+    found: list[bytes] = []
+    while len(raw):
+        size = int.from_bytes(raw[:4], "little")
+        if 4 + size > len(raw) or len(found) >= 2 * limits.ROWS:
+            raise RequestError(f"{what} must hold a few strings, each after its length in four bytes.")
+        found.append(bytes(raw[4 : 4 + size]))
+        raw = raw[4 + size :]
+    return np.array(found, object)
+
+
+def _with_length(content: bytes) -> bytes:
+    return struct.pack("<I", len(content)) + content

@@ -1,0 +1,110 @@
+"""An ONNX file as a server offers it. The inference protocol has the file's own inputs and outputs."""
+
+import logging
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from veles_lite.array import Values
+from veles_lite.errors import VelesError
+from veles_lite.models.imported.graph import GraphModel
+from veles_lite.models.imported.layers import LayersModel
+from veles_lite.onnx import file as files
+from veles_lite.onnx.running.batches import Batching, batching_of
+from veles_lite.serving import limits
+from veles_lite.serving.batching import Job, Parts
+from veles_lite.serving.limits import RequestError, require_at_most
+from veles_lite.serving.protocol import Port, datatype_of
+from veles_lite.serving.served import Served
+
+_LOG = logging.getLogger("veles_lite.run")
+
+
+class ServedOnnx(Served):
+    def __init__(self, name: str, model: GraphModel | LayersModel) -> None:
+        super().__init__(name, model)
+        self._session, self._file = model.session, model.session.file
+        self._session.precision, self.outputs = model.precision, _ports(self._file.outputs)
+        self._keeps_apart = lru_cache(256)(self._keeps_samples_apart)
+
+    @property
+    def inputs(self) -> list[Port]:
+        return _ports(self._file.inputs)
+
+    def warm_up(self) -> None:
+        known = self.model.signature.parts.values()
+        samples = {name: part.sample for name, part in zip(self._file.inputs, known, strict=False)}
+        try:
+            if not all(size for sample in samples.values() for size in sample):
+                raise VelesError("some of its sizes are free. For one input, --shape gives them")
+            for size in self.batch_sizes() if self._keeps_apart(tuple(samples.items())) else [None]:
+                self._run(self._session.checked(self._zeros(samples, size)))
+            super().warm_up()
+        except VelesError as error:
+            _LOG.warning("%s compiles at the first request of each shape: %s.", self.name, str(error).rstrip("."))
+        self.ready = True
+
+    def from_tensors(self, tensors: Mapping[str, Values]) -> Job:
+        if any(values.dtype == object for values in tensors.values()):
+            raise RequestError("An ONNX file takes numbers here. Send images, rows and texts to /predict.")
+        inputs = self._session.checked(tensors)
+        counts = {values.shape[:1] for values in inputs.values()}
+        kind = tuple((name, values.shape[1:]) for name, values in inputs.items())
+        if len(counts) == 1 and () not in counts and self._keeps_apart(kind):
+            return Job(self._run_in_buckets, inputs, counts.pop()[0], kind)
+        return Job(self._run, inputs, 1, None)
+
+    def tensors_of(self, outputs: dict[str, Values]) -> dict[str, Values]:
+        return outputs
+
+    def _shares_batches(self, parts: Parts) -> bool:
+        names = (key or next(iter(self._file.inputs)) for key in parts)
+        return self._keeps_apart(tuple(zip(names, (part.shape[1:] for part in parts.values()), strict=True)))
+
+    def _keeps_samples_apart(self, samples: tuple[tuple[str, tuple[int, ...]], ...]) -> bool:
+        file, free = self._file, all(port.shape and port.shape[0] is None for port in self._file.inputs.values())
+        whole = dict(samples).keys() == file.inputs.keys()
+        return free and whole and all(batching_of(file, dict(samples), y) is Batching.FREE for y in file.outputs)
+
+    def _describe(self, outputs: Mapping[str, Values]) -> None:
+        """The file does."""
+
+    def _zeros(self, samples: Mapping[str, tuple[int, ...]], batch: int | None) -> dict[str, Values]:
+        shapes = {name: port.shape or () for name, port in self._file.inputs.items()}
+        return {n: np.zeros([*(batch or own or 1 for own in s[:1]), *samples[n]][: len(s)]) for n, s in shapes.items()}
+
+    def _run_in_buckets(self, inputs: Parts) -> dict[str, Values]:
+        """Only the sizes that were compiled are used. The last sample fills a batch up."""
+        count, sizes, pieces = len(next(iter(inputs.values()))), self.batch_sizes(), []
+        for start in range(0, count, sizes[-1]):
+            size = next((size for size in sizes if size >= count - start), sizes[-1])
+            rows = np.minimum(start + np.arange(size), count - 1)
+            pieces.append(self._run({name: values[rows] for name, values in inputs.items()}))
+        return {name: np.concatenate([piece[name] for piece in pieces])[:count] for name in pieces[0]}
+
+    def _run(self, inputs: Parts) -> dict[str, Values]:
+        names = (*self._file.outputs,)
+        outputs = dict(zip(names, map(_as_tensor, self._session.results(inputs, names)), strict=True))
+        require_at_most(sum(values.size for values in outputs.values()), limits.ANSWER_VALUES, "values in its answer")
+        return outputs
+
+
+def _as_tensor(result: Any) -> Values:
+    """The protocol has no sequences or maps, so their items become rows."""
+    if isinstance(result, list):
+        try:
+            return np.array([[*row.values()] if isinstance(row, dict) else row for row in result], np.float32)
+        except ValueError:
+            raise RequestError(
+                "The model gives a sequence of unequal tensors, which the protocol can't hold."
+            ) from None
+    return np.asarray(result)
+
+
+def _ports(declared: Mapping[str, files.Port]) -> list[Port]:
+    return [
+        Port(name, datatype_of(port.dtype), [-1, -1] if port.shape is None else [size or -1 for size in port.shape])
+        for name, port in declared.items()
+    ]

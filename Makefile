@@ -28,6 +28,7 @@ bench: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/precisions.py
 	$(BIN)/python benchmarks/blocks.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/forecasts.py
 

@@ -58,7 +58,7 @@ MEMBERS = {
     "KohonenTrainer": "winners",
     "GibbsStep": "visible hidden done",
     "Ranks": "rank size leads",
-    "Model": "layers classes preprocessing network predict evaluate export gradient",
+    "Model": "layers classes preprocessing network predict evaluate export gradient generate precision",
     "Ensemble": "models classes predict evaluate",
 }
 

@@ -1,5 +1,6 @@
 """The code and the commands in the README and the docs run as they stand."""
 
+import doctest
 import glob
 import re
 import shlex
@@ -17,7 +18,8 @@ from test_resnets import small
 from tiny import saved
 from typer.testing import CliRunner
 
-from veles_lite import VelesError, selection
+import veles_lite
+from veles_lite import VelesError, selection, testing, units
 from veles_lite.cli.app import app
 from veles_lite.models.pretrained import folder as hub
 from veles_lite.units import Decision
@@ -39,6 +41,20 @@ def test_a_pages_code_runs(cpu, page, tmp_path, monkeypatch):
             unavailable(str(error))
     assert re.search(r"^(assert|check_)", "\n".join(blocks(page, "python")), re.MULTILINE)
     run_page(page)
+
+
+PUBLIC = {name: getattr(module, name) for module in (veles_lite, units, testing) for name in module.__all__}
+# Results, and what is meant to be subclassed, which the guides show.
+WITHOUT_EXAMPLE = {"Activation", "Evaluation", "Layer", "Loss", "Model", "Trial", "load_state", "run_with_snapshots"}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_docstrings_example_runs(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(selection, "BACKENDS", ("numpy",))
+    monkeypatch.chdir(tmp_path)
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, PUBLIC | {"np": np}, name, None, None)
+    assert example.examples or name in WITHOUT_EXAMPLE or name not in units.__all__
+    assert not doctest.DocTestRunner().run(example).failed
 
 
 def test_the_readmes_workflow_trains(tmp_path):
@@ -91,6 +107,7 @@ def test_the_commands_run(tmp_path, monkeypatch):
     Path("sales.csv").write_text("day,sold\n" + "".join(f"{day},{n % 7}\n" for n, day in enumerate(days)))
     for name in ("cnn.py", "net.py"):
         Path(name).write_text(blocks(PAGES[0], "python")[0], encoding="utf-8")
+    Path("tutorial.py").write_text(blocks(ROOT / "docs/tutorial.md", "python")[0], encoding="utf-8")
     script = "\n".join(block for page in PAGES for block in blocks(page, "sh"))
     commands = [shlex.split(line, comments=True) for line in re.findall(r"\bveles-lite (.*)", script)]
     assert len(commands) > 12

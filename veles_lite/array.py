@@ -41,6 +41,12 @@ class Array:
 
     An Array made without values takes its shape from `allocate` or from its first `write`.
     Devices hold float64 values as float32.
+
+    Examples:
+        >>> array = Array(np.zeros(3, np.float32))
+        >>> array.write([1, 2, 3])
+        >>> array.read().tolist()
+        [1.0, 2.0, 3.0]
     """
 
     def __init__(self, values: ArrayLike | None = None) -> None:

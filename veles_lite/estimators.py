@@ -27,15 +27,6 @@ _LABEL = "(label)"
 
 
 class _TableEstimator(BaseEstimator):  # type: ignore[misc]
-    """X is an array of numbers, with NaN for gaps, or a frame, whose columns are read as `train` reads them.
-
-    Args:
-        epochs, folds: By default they follow from the number of rows.
-        categorical, ignore: Names of a frame's columns, or places in an array.
-        device: As for `open_device`.
-        random_state: Decides the initial weights and the shuffling.
-    """
-
     def __init__(
         self,
         *,
@@ -102,7 +93,18 @@ class _TableEstimator(BaseEstimator):  # type: ignore[misc]
 
 
 class TableClassifier(ClassifierMixin, _TableEstimator):  # type: ignore[misc]
-    __doc__ = f"Predicts a class from a table's row. {_TableEstimator.__doc__}"
+    """Predicts a class from a table's row.
+
+    X is an array of numbers, with NaN for gaps, or a frame, whose columns are read as `train` reads them.
+
+    Args:
+        epochs: By default they follow from the number of rows.
+        folds: It averages so many networks: by default five for up to 5,000 rows, and else one.
+        categorical: Names of a frame's columns, or places in an array, to read as categories.
+        ignore: The same, to leave out.
+        device: As for `open_device`.
+        random_state: Decides the initial weights and the shuffling.
+    """
 
     def fit(self, X: Any, y: Any) -> Self:
         y = _targets(y, dtype=None)
@@ -124,7 +126,7 @@ class TableClassifier(ClassifierMixin, _TableEstimator):  # type: ignore[misc]
 
 
 class TableRegressor(RegressorMixin, _TableEstimator):  # type: ignore[misc]
-    __doc__ = f"Predicts a number from a table's row. {_TableEstimator.__doc__}"
+    """Predicts a number from a table's row. Its arguments are those of `TableClassifier`."""
 
     def fit(self, X: Any, y: Any) -> Self:
         return self._fit(X, _targets(y, dtype=float), "number")

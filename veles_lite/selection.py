@@ -69,6 +69,10 @@ def open_device(
     that each pass their own `local_rank` take the matching devices of one kind in turn. `threads` is how many the
     cpu device runs on, by default one for each core that the process may use. With `tune=False`, a GPU takes no
     time to find its fastest kernels, and ignores those that it has found. The results are the same to the bit.
+
+    Examples:
+        >>> open_device("numpy:float64").dtype.name
+        'float64'
     """
     backend, _, choice = str(spec).strip().lower().partition(":")
     if backend not in ("auto", *BACKENDS):

@@ -60,6 +60,10 @@ def assert_close(
     """Return the largest error as a share of the largest expected magnitude, or raise if it is too large.
 
     Integers, NaN and infinities must be equal.
+
+    Examples:
+        >>> assert_close([1.00001, 2], [1, 2]) < 1e-5
+        True
     """
     actual, expected = np.asarray(actual), np.asarray(expected)
     if actual.shape != expected.shape:
@@ -92,6 +96,10 @@ def check_parity(
 
     `make` gives a fresh unit, and each of `inputs` becomes an Array attribute of it. A layer also runs backward,
     from a random gradient. Whatever kernels should write is filled with NaN first.
+
+    Examples:
+        >>> check_parity(lambda: Conv(4), "auto", input=(2, 5, 5, 3)) < 1e-4
+        True
     """
     rng = np.random.default_rng(seed)
     values = _draw(inputs, rng)
@@ -119,7 +127,12 @@ def check_parity(
 
 
 def check_gradients(make: Callable[[], Unit], *, seed: int = 0, **inputs: Input) -> float:
-    """Compare a layer's or a loss's gradients with finite differences in float64, and return the worst error."""
+    """Compare a layer's or a loss's gradients with finite differences in float64, and return the worst error.
+
+    Examples:
+        >>> check_gradients(Tanh, input=(2, 5)) < 1e-6
+        True
+    """
     rng = np.random.default_rng(seed)
     unit = _ready(make, NumpyDevice(np.float64), _draw(inputs, rng))
     fire, name, arrays = unit.run, str(unit), _results(unit).values()

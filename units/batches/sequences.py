@@ -17,6 +17,10 @@ class Sequences:
     """A list of sequences, each (time, features) or (time,), or else a padded array and its `lengths`.
 
     It serves wherever an array of samples does. Each sequence then gives what it would give alone.
+
+    Examples:
+        >>> Sequences([np.ones((5, 2)), np.ones((3, 2))]).lengths.tolist()
+        [5, 3]
     """
 
     def __init__(self, sequences: Iterable[ArrayLike], lengths: ArrayLike | None = None) -> None:

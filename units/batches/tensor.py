@@ -47,7 +47,14 @@ class Targets:
 
 
 class Tensor(Array):
-    """An Array with a `gradient`, which is allocated if a backward pass needs it."""
+    """An Array with a `gradient`, which is allocated if a backward pass needs it.
+
+    Examples:
+        >>> dense = FullyConnected(2)
+        >>> _ = dense.backward(np.ones_like(dense(np.ones((4, 3)))))
+        >>> dense.weights.gradient.read().shape
+        (3, 2)
+    """
 
     def __init__(self, values: ArrayLike | None = None, *, owner: Unit | None = None) -> None:
         super().__init__(values)

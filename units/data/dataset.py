@@ -47,6 +47,10 @@ class Dataset:
     Arrays of the right type aren't copied, so leave them unchanged while they are in use. A large memory-mapped
     one stays on disk. With `normalize`, each feature or channel reaches the network with the mean 0 and the
     deviation 1 that it has in train. Of a dict, that goes for the parts that it lists, or for all floats and images.
+
+    Examples:
+        >>> Dataset(train=(np.ones((80, 3)), np.arange(80) % 2), test=(np.ones((9, 3)), np.zeros(9, int)))
+        <Dataset of 72 train, 8 validation, 9 test samples, each of 3 values>
     """
 
     def __init__(

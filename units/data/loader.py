@@ -50,6 +50,18 @@ class Loader(KernelUnit):
     its other rows are zero, and `output.live` tells the layers and the loss to leave them out.
     The data set lies on the device if it fits. Otherwise it is `streamed`, in the same order. Among several `ranks`,
     each serves its own slice of every batch.
+
+    Args:
+        data: A `Dataset`.
+        batch_size: The rows of each batch.
+        shuffle: Whether each epoch has an order of its own.
+
+    Examples:
+        >>> loader = Loader(load_dataset("digits"), batch_size=16)
+        >>> loader.initialize("auto")
+        >>> loader.run()
+        >>> loader.output.shape, loader.split
+        ((16, 8, 8, 1), 'train')
     """
 
     MAPPING = ("loader",)

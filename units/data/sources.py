@@ -62,7 +62,11 @@ def load_dataset(
 ) -> Dataset:
     """Load a folder of images, a table or a frame, numpy or IDX files, or "digits", "fashion-mnist" or "mnist".
 
-    A name wins over a folder like it. docs/data.md describes the files and the settings.
+    A name wins over a folder like it. The manual's page Data describes the files and the settings.
+
+    Examples:
+        >>> load_dataset("digits").test.x.shape
+        (359, 8, 8, 1)
     """
     cut = cutter(validation, test, seed)
     if channels not in (None, 1, 3):

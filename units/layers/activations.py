@@ -17,7 +17,12 @@ def _with_slope(y: Value, name: str, x: Value, chain_rule: Callable[[Value], Val
 
 
 class Relu(Activation):
-    """max(x, 0). NaN stays NaN."""
+    """max(x, 0). NaN stays NaN.
+
+    Examples:
+        >>> Relu()(np.array([[-2.0, 3]])).tolist()
+        [[0.0, 3.0]]
+    """
 
     MAPPING = ("relu",)
 
@@ -26,7 +31,12 @@ class Relu(Activation):
 
 
 class LeakyRelu(Activation):
-    """x above zero, and leak × x below."""
+    """x above zero, and leak × x below.
+
+    Examples:
+        >>> LeakyRelu(leak=0.25)(np.array([[-2.0, 3]])).tolist()
+        [[-0.5, 3.0]]
+    """
 
     MAPPING = ("leaky_relu",)
 
@@ -41,7 +51,12 @@ class LeakyRelu(Activation):
 
 
 class Elu(Activation):
-    """x above zero, and alpha × (exp(x) - 1) below."""
+    """x above zero, and alpha × (exp(x) - 1) below.
+
+    Examples:
+        >>> Elu(alpha=1)(np.array([[-2.0, 3]])).round(2).tolist()
+        [[-0.86, 3.0]]
+    """
 
     MAPPING = ("elu",)
 
@@ -56,7 +71,12 @@ class Elu(Activation):
 
 
 class Clip(Activation):
-    """x held between `low` and `high`. ReLU6 is Clip(0, 6)."""
+    """x held between `low` and `high`. ReLU6 is Clip(0, 6).
+
+    Examples:
+        >>> Clip(0, 6)(np.array([[-2.0, 3, 9]])).tolist()
+        [[0.0, 3.0, 6.0]]
+    """
 
     MAPPING = ("clip",)
 
@@ -75,7 +95,12 @@ class Clip(Activation):
 
 
 class Sigmoid(Activation):
-    """1 / (1 + exp(-x))"""
+    """1 / (1 + exp(-x))
+
+    Examples:
+        >>> Sigmoid()(np.array([[-2.0, 0]])).round(2).tolist()
+        [[0.12, 0.5]]
+    """
 
     MAPPING = ("sigmoid",)
 
@@ -84,7 +109,12 @@ class Sigmoid(Activation):
 
 
 class Tanh(Activation):
-    """The hyperbolic tangent."""
+    """The hyperbolic tangent.
+
+    Examples:
+        >>> Tanh()(np.array([[-2.0, 0]])).round(2).tolist()
+        [[-0.96, 0.0]]
+    """
 
     MAPPING = ("tanh",)
 
@@ -93,7 +123,12 @@ class Tanh(Activation):
 
 
 class Softplus(Activation):
-    """log(1 + exp(x))"""
+    """log(1 + exp(x))
+
+    Examples:
+        >>> Softplus()(np.array([[-2.0, 3]])).round(2).tolist()
+        [[0.13, 3.05]]
+    """
 
     MAPPING = ("softplus",)
 
@@ -102,7 +137,12 @@ class Softplus(Activation):
 
 
 class Gelu(Activation):
-    """x times the normal distribution's probability of a value below x: the exact form, not the one with tanh."""
+    """x times the normal distribution's probability of a value below x: the exact form, not the one with tanh.
+
+    Examples:
+        >>> Gelu()(np.array([[-2.0, 3]])).round(2).tolist()
+        [[-0.05, 3.0]]
+    """
 
     MAPPING = ("gelu",)
 
@@ -111,7 +151,12 @@ class Gelu(Activation):
 
 
 class Silu(Activation):
-    """x × sigmoid(x), also called swish."""
+    """x × sigmoid(x), also called swish.
+
+    Examples:
+        >>> Silu()(np.array([[-2.0, 3]])).round(2).tolist()
+        [[-0.24, 2.86]]
+    """
 
     MAPPING = ("silu",)
     YIELDS_ITS_NAME = True
@@ -121,7 +166,12 @@ class Silu(Activation):
 
 
 class Mish(Activation):
-    """x × tanh(softplus(x))"""
+    """x × tanh(softplus(x))
+
+    Examples:
+        >>> Mish()(np.array([[-2.0, 3]])).round(2).tolist()
+        [[-0.25, 2.99]]
+    """
 
     MAPPING = ("mish",)
     YIELDS_ITS_NAME = True
@@ -131,7 +181,12 @@ class Mish(Activation):
 
 
 class PRelu(Layer):
-    """x above zero, and below it x times a trained slope for each channel, its `weights`. At first they are `slope`."""
+    """x above zero, and below it x times a trained slope for each channel, its `weights`. At first they are `slope`.
+
+    Examples:
+        >>> PRelu(slope=0.25)(np.array([[-2.0, 3]])).tolist()
+        [[-0.5, 3.0]]
+    """
 
     MAPPING = ("prelu",)
     YIELDS_ITS_NAME = True
@@ -157,7 +212,12 @@ class Erf(Activation):
 
 
 class Sinusoid(Activation):
-    """The sine."""
+    """The sine.
+
+    Examples:
+        >>> Sinusoid()(np.array([[0, np.pi / 2]])).round(2).tolist()
+        [[0.0, 1.0]]
+    """
 
     MAPPING = ("sinusoid",)
 
@@ -166,7 +226,12 @@ class Sinusoid(Activation):
 
 
 class Softmax(Layer):
-    """Probabilities along the last axis, or with `log` their logarithms. SoftmaxCrossEntropy has its own."""
+    """Probabilities along the last axis, or with `log` their logarithms. SoftmaxCrossEntropy has its own.
+
+    Examples:
+        >>> Softmax()(np.log([[1.0, 3]])).round(2).tolist()
+        [[0.25, 0.75]]
+    """
 
     MAPPING = ("softmax",)
 

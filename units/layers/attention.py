@@ -64,7 +64,12 @@ class Attending(Layer):
 class MultiHeadAttention(Attending):
     """Each step of (batch, time, features) attends to all steps, or with `causal` to those up to itself.
 
-    `dropout` acts on the attention's weights. With `rotary`, queries and keys get `RotaryPositions`.
+    `dropout` acts on the attention's weights. With `rotary`, queries and keys get `RotaryPositions`. The number of
+    `heads` must divide the features.
+
+    Examples:
+        >>> MultiHeadAttention(heads=2, causal=True)(np.ones((2, 5, 8))).shape
+        (2, 5, 8)
     """
 
     MAPPING = ("multi_head_attention",)
@@ -88,7 +93,14 @@ class MultiHeadAttention(Attending):
 
 
 class CrossAttention(Attending):
-    """It takes a dict. Each step of "x" attends to all steps of "context", whose length and features may differ."""
+    """It takes a dict. Each step of "x" attends to all steps of "context", whose length and features may differ.
+
+    `heads` and `dropout` are as for `MultiHeadAttention`.
+
+    Examples:
+        >>> CrossAttention(heads=2)({"x": np.ones((2, 5, 8)), "context": np.ones((2, 9, 6))}).shape
+        (2, 5, 8)
+    """
 
     MAPPING = ("cross_attention",)
 
@@ -107,7 +119,12 @@ class TransformerBlock(Attending):
     `hidden` is four times the input's features by default. Each half has a layer norm, "attention_norm" and
     "dense_norm": with `norm="pre"` on its input, and with "post" on the sum. `dropout` acts on what a half adds, and
     `attention_dropout` on the attention's weights. With `layer_scale`, what a half adds is multiplied by trained
-    factors that start at this number.
+    factors that start at this number. `heads`, `causal` and `rotary` are as for `MultiHeadAttention`, and `epsilon` as
+    for `LayerNorm`. The `activation` is "gelu", "gelu_tanh" or "relu".
+
+    Examples:
+        >>> TransformerBlock(heads=2, causal=True)(np.ones((2, 5, 8))).shape
+        (2, 5, 8)
     """
 
     MAPPING = ("transformer_block",)

@@ -127,7 +127,12 @@ class Moving(Geometric):
 
 
 class RandomFlip(Moving):
-    """Mirrors half of the images left to right, and with `vertical` half of them top to bottom."""
+    """Mirrors half of the images left to right, and with `vertical` half of them top to bottom.
+
+    Examples:
+        >>> RandomFlip(horizontal=False, vertical=True)(np.ones((2, 6, 6, 3))).shape
+        (2, 6, 6, 3)
+    """
 
     MAPPING = ("random_flip",)
     NAME = "flip"
@@ -140,7 +145,14 @@ class RandomFlip(Moving):
 
 
 class RandomShift(Moving):
-    """Moves each image by up to so many `pixels` either way, an int or (rows, columns). Zeros come in."""
+    """Moves each image by up to so many `pixels` either way, an int or (rows, columns). Zeros come in.
+
+    In a mask, `fill_label` does.
+
+    Examples:
+        >>> RandomShift(pixels=2)(np.ones((2, 6, 6, 3))).shape
+        (2, 6, 6, 3)
+    """
 
     MAPPING = ("random_shift",)
     NAME = "shift"
@@ -155,7 +167,14 @@ class RandomShift(Moving):
 
 
 class RandomRotation(Geometric):
-    """Turns each image about its centre, by up to so many `degrees` either way. Zeros come in."""
+    """Turns each image about its centre, by up to so many `degrees` either way. Zeros come in.
+
+    In a mask, `fill_label` does.
+
+    Examples:
+        >>> RandomRotation(degrees=15)(np.ones((2, 6, 6, 3))).shape
+        (2, 6, 6, 3)
+    """
 
     MAPPING = ("random_rotation",)
     YIELDS_ITS_NAME = True
@@ -179,6 +198,10 @@ class RandomResizedCrop(Geometric):
     """Stretches a part of each image to the whole. The part's share of the area is drawn from `scale`.
 
     Its aspect ratio, as a multiple of the image's, is drawn from `ratio`. A side that would be too long is cut.
+
+    Examples:
+        >>> RandomResizedCrop(scale=(0.5, 1))(np.ones((2, 6, 6, 3))).shape
+        (2, 6, 6, 3)
     """
 
     MAPPING = ("random_resized_crop",)
@@ -212,7 +235,12 @@ class RandomResizedCrop(Geometric):
 
 class ColorJitter(Augmentation):
     """Scales each image's brightness, contrast and saturation by factors of 1 ± so much, and turns its hue by up to so
-    many turns. It takes pixels as they come, and doesn't clip them."""
+    many turns. It takes pixels as they come, and doesn't clip them.
+
+    Examples:
+        >>> ColorJitter(brightness=0.2, contrast=0.2, saturation=0, hue=0.1)(np.ones((2, 6, 6, 3))).shape
+        (2, 6, 6, 3)
+    """
 
     MAPPING = ("color_jitter",)
     YIELDS_ITS_NAME = True
@@ -256,7 +284,12 @@ class ColorJitter(Augmentation):
 
 
 class Mixup(Augmentation):
-    """Blends each sample with another of its batch, by a share drawn from Beta(alpha, alpha). So does the loss."""
+    """Blends each sample with another of its batch, by a share drawn from Beta(alpha, alpha). So does the loss.
+
+    Examples:
+        >>> Mixup(alpha=0.2)(np.ones((2, 6, 6, 3))).shape
+        (2, 6, 6, 3)
+    """
 
     MAPPING = ("mixup",)
     YIELDS_ITS_NAME = True

@@ -34,6 +34,10 @@ class Backward(TracedUnit):
 
     It has nothing to do if the layer and all before it are frozen. For a network, such as a Sequential,
     `Backward(network)` is a workflow with such a unit for each of its layers.
+
+    Examples:
+        >>> dense = FullyConnected(10)
+        >>> backward = Backward(layer=dense)
     """
 
     MAPPING = ("backward",)

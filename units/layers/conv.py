@@ -67,6 +67,19 @@ class Conv(Convolution):
     """Convolution without flipping, with weights (rows, columns, channels / groups, filters).
 
     On sequences they have no rows. With `padding="same"` the output is the input divided by the stride, rounded up.
+
+    Args:
+        filters: The output's channels.
+        kernel: An int, or (rows, columns). So are `stride` and `dilation`.
+        stride: The step from one window to the next.
+        padding: Zeros around the input: an int, (rows, columns), ((top, bottom), (left, right)), or "same".
+        dilation: The step between a kernel's taps.
+        groups: Each filter sees only its group of channels. As many groups as channels make it depthwise.
+        bias: Whether it adds a trained `bias` for each filter.
+
+    Examples:
+        >>> Conv(8, kernel=3, padding=1)(np.ones((2, 6, 6, 3))).shape
+        (2, 6, 6, 8)
     """
 
     MAPPING = ("conv",)
@@ -78,8 +91,13 @@ class Conv(Convolution):
 class Deconv(Convolution):
     """Transposed convolution, with weights (rows, columns, filters / groups, channels).
 
-    `padding` crops the output, and `output_padding` extends it at the bottom and right. With `padding="same"`
-    the output is the input times the stride.
+    `padding` crops the output, and `output_padding` extends it at the bottom and right. With `padding="same"` the
+    output is the input times the stride. `filters`, `kernel`, `stride`, `dilation`, `groups` and `bias` are as for
+    `Conv`.
+
+    Examples:
+        >>> Deconv(8, kernel=4, stride=2, padding=1)(np.ones((2, 6, 6, 3))).shape
+        (2, 12, 12, 8)
     """
 
     MAPPING = ("deconv",)

@@ -20,6 +20,11 @@ class Depooling(Layer):
 
     `Depooling(pool)` links both from a selecting pool; otherwise assign or link them. Offsets are int32 flat
     indices into the whole output. Where they collide, the last input wins, and only it gets a gradient.
+
+    Examples:
+        >>> pool = MaxPooling(2)
+        >>> Depooling(pool)(pool(np.array([[[1.0], [3], [2], [0]]]))).ravel().tolist()
+        [0.0, 3.0, 2.0, 0.0]
     """
 
     MAPPING = ("depooling",)

@@ -14,7 +14,12 @@ from veles_lite.units.layers.tracer import current_tracer
 
 
 class Embedding(Layer):
-    """Replaces each token, a number from 0 to `tokens` - 1, by its row of `weights`, which are (tokens, features)."""
+    """Replaces each token, a number from 0 to `tokens` - 1, by its row of `weights`, which are (tokens, features).
+
+    Examples:
+        >>> Embedding(tokens=50, features=8)(np.array([[4, 0, 49]])).shape
+        (1, 3, 8)
+    """
 
     MAPPING = ("embedding",)
     STATE: ClassVar[tuple[str, ...]] = ("weights",)

@@ -16,6 +16,14 @@ class FullyConnected(Layer):
     """x @ weights + bias, with weights (inputs, outputs).
 
     It flattens images, and acts on each step of (batch, time, features).
+
+    Args:
+        outputs: The size of the output's last axis.
+        bias: Whether it adds a trained `bias`.
+
+    Examples:
+        >>> FullyConnected(10)(np.ones((2, 6, 6, 3))).shape
+        (2, 10)
     """
 
     MAPPING = ("fully_connected",)

@@ -35,7 +35,12 @@ class Standardizing(Layer):
 class BatchNorm(Standardizing):
     """Standardizes each channel: in training by the batch's statistics, and otherwise or if frozen by running ones.
 
-    Each training batch moves those by the fraction `momentum`.
+    Each training batch moves those by the fraction `momentum`. It then scales by `weights` and shifts by `bias`.
+    `epsilon` is added to the variance.
+
+    Examples:
+        >>> BatchNorm()(np.array([[1.0], [5]]), training=True).round(2).tolist()
+        [[-1.0], [1.0]]
     """
 
     MAPPING = ("batch_norm",)
@@ -74,7 +79,14 @@ class BatchNorm(Standardizing):
 
 
 class LayerNorm(Standardizing):
-    """Standardizes the last axis of each sample, step or pixel by itself."""
+    """Standardizes the last axis of each sample, step or pixel by itself.
+
+    It then scales by `weights` and shifts by `bias`. `epsilon` is added to the variance.
+
+    Examples:
+        >>> LayerNorm()(np.array([[1.0, 5]])).round(2).tolist()
+        [[-1.0, 1.0]]
+    """
 
     MAPPING = ("layer_norm",)
     STATE = ("weights", "bias")
@@ -87,7 +99,14 @@ class LayerNorm(Standardizing):
 
 
 class GroupNorm(Standardizing):
-    """Standardizes each sample by itself, in so many `groups` of neighbouring channels."""
+    """Standardizes each sample by itself, in so many `groups` of neighbouring channels.
+
+    It then scales by `weights` and shifts by `bias`. `epsilon` is added to the variance.
+
+    Examples:
+        >>> GroupNorm(groups=2)(np.ones((2, 6, 6, 8))).shape
+        (2, 6, 6, 8)
+    """
 
     MAPPING = ("group_norm",)
     YIELDS_ITS_NAME = True
@@ -116,7 +135,14 @@ class GroupNorm(Standardizing):
 
 
 class RMSNorm(Layer):
-    """Divides the last axis by the root of its mean square, and scales it by `weights`."""
+    """Divides the last axis by the root of its mean square, and scales it by `weights`.
+
+    `epsilon` is added to the mean square.
+
+    Examples:
+        >>> RMSNorm()(np.array([[-3.0, 3]])).round(2).tolist()
+        [[-1.0, 1.0]]
+    """
 
     MAPPING = ("rms_norm",)
     YIELDS_ITS_NAME = True
@@ -145,7 +171,12 @@ class L2Norm(Layer):
 
 
 class LocalResponseNorm(Layer):
-    """x / (k + alpha × the mean square of `size` neighbouring channels) ** beta"""
+    """x / (k + alpha × the mean square of `size` neighbouring channels) ** beta
+
+    Examples:
+        >>> LocalResponseNorm(size=5, alpha=1e-4, beta=0.75, k=1)(np.ones((2, 6, 6, 8))).shape
+        (2, 6, 6, 8)
+    """
 
     MAPPING = ("local_response_norm",)
     NAME = "norm"

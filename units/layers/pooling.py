@@ -65,21 +65,49 @@ class SelectingPooling(Pooling, StoringOffsets):
 
 
 class MaxPooling(SelectingPooling):
-    """The largest value of each window."""
+    """The largest value of each window.
+
+    It stores where each value came from in `input_offset`, for a `Depooling`.
+
+    Args:
+        kernel: An int, or (rows, columns).
+        stride: By default, the kernel.
+        padding: As for `Conv`. It never wins.
+        dilation: The step between a window's cells.
+        ceil_mode: Whether to add a last window that hangs over the edge.
+
+    Examples:
+        >>> MaxPooling(2)(np.ones((2, 6, 6, 3))).shape
+        (2, 3, 3, 3)
+    """
 
     MAPPING = ("max_pooling",)
     RANK = "max"
 
 
 class MinPooling(SelectingPooling):
-    """The smallest value of each window."""
+    """The smallest value of each window.
+
+    Its arguments are those of `MaxPooling`.
+
+    Examples:
+        >>> MinPooling(2)(np.array([[[1.0], [-3], [2], [0]]])).ravel().tolist()
+        [-3.0, 0.0]
+    """
 
     MAPPING = ("min_pooling",)
     RANK = "min"
 
 
 class MaxAbsPooling(SelectingPooling):
-    """The value of each window that is farthest from zero, with its sign."""
+    """The value of each window that is farthest from zero, with its sign.
+
+    Its arguments are those of `MaxPooling`.
+
+    Examples:
+        >>> MaxAbsPooling(2)(np.array([[[1.0], [-3], [2], [0]]])).ravel().tolist()
+        [-3.0, 2.0]
+    """
 
     MAPPING = ("max_abs_pooling",)
     RANK = "max_abs"
@@ -89,7 +117,11 @@ class StochasticPooling(SelectingPooling):
     """In training, one value of each window, drawn with a chance in proportion to it (Zeiler and Fergus, 2013).
 
     Otherwise it gives the mean under those chances, with the offset of the likeliest value. Negative values have no
-    chance, and a window without any gives its largest.
+    chance, and a window without any gives its largest. Its arguments are those of `MaxPooling`.
+
+    Examples:
+        >>> StochasticPooling(2)(np.array([[[1.0], [3]]]), training=False).item()
+        2.5
     """
 
     MAPPING = ("stochastic_pooling",)
@@ -107,14 +139,26 @@ class StochasticPooling(SelectingPooling):
 
 
 class StochasticAbsPooling(StochasticPooling):
-    """As `StochasticPooling`, with chances in proportion to the absolute values."""
+    """As `StochasticPooling`, with chances in proportion to the absolute values.
+
+    Examples:
+        >>> StochasticAbsPooling(2)(np.array([[[1.0], [-3]]]), training=False).item()
+        -2.0
+    """
 
     MAPPING = ("stochastic_abs_pooling",)
     RANK = "max_abs"
 
 
 class AvgPooling(Pooling):
-    """The mean of each window. Padding counts as zeros unless `count_padding=False`; overhang never counts."""
+    """The mean of each window. Padding counts as zeros unless `count_padding=False`; overhang never counts.
+
+    Its other arguments are those of `MaxPooling`.
+
+    Examples:
+        >>> AvgPooling(2)(np.array([[[1.0], [-3], [2], [0]]])).ravel().tolist()
+        [-1.0, 1.0]
+    """
 
     MAPPING = ("avg_pooling",)
 
@@ -138,7 +182,12 @@ class AvgPooling(Pooling):
 
 
 class GlobalAvgPooling(Layer):
-    """The mean of each channel over a whole image or sequence, which leaves (batch, channels)."""
+    """The mean of each channel over a whole image or sequence, which leaves (batch, channels).
+
+    Examples:
+        >>> GlobalAvgPooling()(np.ones((2, 6, 6, 3))).shape
+        (2, 3)
+    """
 
     MAPPING = ("global_avg_pooling",)
     NAME = "pool"
@@ -156,14 +205,24 @@ class GlobalSelectingPooling(StoringOffsets):
 
 
 class GlobalMaxPooling(GlobalSelectingPooling):
-    """The largest value of each channel."""
+    """The largest value of each channel.
+
+    Examples:
+        >>> GlobalMaxPooling()(np.ones((2, 6, 6, 3))).shape
+        (2, 3)
+    """
 
     MAPPING = ("global_max_pooling",)
     RANK = "max"
 
 
 class GlobalMinPooling(GlobalSelectingPooling):
-    """The smallest value of each channel."""
+    """The smallest value of each channel.
+
+    Examples:
+        >>> GlobalMinPooling()(np.ones((2, 6, 6, 3))).shape
+        (2, 3)
+    """
 
     MAPPING = ("global_min_pooling",)
     RANK = "min"

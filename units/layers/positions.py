@@ -17,7 +17,12 @@ from veles_lite.units.layers.tracer import current_tracer
 
 
 class LearnedPositions(Layer):
-    """Adds a row of `weights`, which are (longest, features), to each step of (batch, time, features)."""
+    """Adds a row of `weights`, which are (longest, features), to each step of (batch, time, features).
+
+    Examples:
+        >>> LearnedPositions(longest=64)(np.ones((2, 5, 8))).shape
+        (2, 5, 8)
+    """
 
     MAPPING = ("learned_positions",)
     YIELDS_ITS_NAME = True
@@ -57,7 +62,12 @@ class PeriodicPositions(Layer):
 
 
 class SinusoidalPositions(PeriodicPositions):
-    """Adds sin(t / base ** (2i / features)) to feature 2i of step t, and the cosine to feature 2i + 1."""
+    """Adds sin(t / base ** (2i / features)) to feature 2i of step t, and the cosine to feature 2i + 1.
+
+    Examples:
+        >>> SinusoidalPositions()(np.zeros((1, 2, 2))).round(2).tolist()
+        [[[0.0, 1.0], [0.84, 0.54]]]
+    """
 
     MAPPING = ("sinusoidal_positions",)
 
@@ -71,6 +81,10 @@ class RotaryPositions(PeriodicPositions):
     """Turns features i and i + depth / 2 of step t, as a pair, by the angle t / base ** (2i / depth).
 
     It is for queries and keys, as (batch, heads, time, depth) or (batch, time, depth).
+
+    Examples:
+        >>> RotaryPositions()(np.array([[[1.0, 0], [1, 0]]])).round(2).tolist()
+        [[[1.0, 0.0], [0.54, 0.84]]]
     """
 
     MAPPING = ("rotary_positions",)

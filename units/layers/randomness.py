@@ -19,7 +19,12 @@ class Disturbing(Layer):
 
 
 class Dropout(Disturbing):
-    """Zeroes each value with this `probability`, and scales the others up to keep the mean."""
+    """Zeroes each value with this `probability`, and scales the others up to keep the mean.
+
+    Examples:
+        >>> np.unique(Dropout(0.5)(np.ones((1, 99)), training=True)).tolist()
+        [0.0, 2.0]
+    """
 
     MAPPING = ("dropout",)
 

@@ -101,14 +101,32 @@ class Recurrence(Layer):
 
 
 class Recurrent(Recurrence):
-    """A plain RNN: tanh(x @ weights + previous @ recurrent_weights + bias)."""
+    """A plain RNN: tanh(x @ weights + previous @ recurrent_weights + bias).
+
+    Args:
+        outputs: The size of its memory, and of each step's output.
+        steps: "all" gives (batch, time, outputs), and "last" gives (batch, outputs).
+        reverse: Whether it reads each sequence from its end.
+        carry: Whether a batch starts from the `memory` that the last one left.
+
+    Examples:
+        >>> Recurrent(8)(np.ones((2, 5, 3))).shape
+        (2, 5, 8)
+    """
 
     MAPPING = ("recurrent",)
     CELL = PlainCell
 
 
 class LSTM(Recurrence):
-    """Long short-term memory. The gates are input, forget, candidate and output."""
+    """Long short-term memory. The gates are input, forget, candidate and output.
+
+    Its arguments are those of `Recurrent`.
+
+    Examples:
+        >>> LSTM(8, steps="last")(np.ones((2, 5, 3))).shape
+        (2, 8)
+    """
 
     MAPPING = ("lstm",)
     CELL = LSTMCell
@@ -117,7 +135,12 @@ class LSTM(Recurrence):
 class GRU(Recurrence):
     """The gated recurrent unit. The gates are reset, update and candidate.
 
-    The reset acts after the recurrent weights, so those have a `recurrent_bias` of their own.
+    The reset acts after the recurrent weights, so those have a `recurrent_bias` of their own. Its arguments are those
+    of `Recurrent`.
+
+    Examples:
+        >>> GRU(8, reverse=True)(np.ones((2, 5, 3))).shape
+        (2, 5, 8)
     """
 
     MAPPING = ("gru",)

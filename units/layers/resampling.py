@@ -18,7 +18,14 @@ from veles_lite.units.layers.layer import Layer
 
 
 class Pad(Layer):
-    """A border of `value`, or with `mode="edge"` of the outermost cells, or with "reflect" of their mirror image."""
+    """A border of `value`, or with `mode="edge"` of the outermost cells, or with "reflect" of their mirror image.
+
+    `padding` is written as for `Conv`.
+
+    Examples:
+        >>> Pad((1, 2), mode="edge")(np.ones((2, 6, 6, 3))).shape
+        (2, 8, 10, 3)
+    """
 
     MAPPING = ("pad",)
 
@@ -43,7 +50,12 @@ class Pad(Layer):
 
 
 class Crop(Layer):
-    """Cuts a `margin` off each side."""
+    """Cuts a `margin` off each side.
+
+    Examples:
+        >>> Crop(((1, 0), (2, 2)))(np.ones((2, 6, 6, 3))).shape
+        (2, 5, 2, 3)
+    """
 
     MAPPING = ("crop",)
 
@@ -63,7 +75,14 @@ class Crop(Layer):
 
 
 class Upsample(Layer):
-    """Enlarges by a whole `factor`. "bilinear" takes cells as areas, unless `align_corners` pins the outer centres."""
+    """Enlarges by a whole `factor`. "bilinear" takes cells as areas, unless `align_corners` pins the outer centres.
+
+    `mode` is "nearest" or "bilinear".
+
+    Examples:
+        >>> Upsample(2)(np.ones((2, 6, 6, 3))).shape
+        (2, 12, 12, 3)
+    """
 
     MAPPING = ("upsample",)
 

@@ -12,7 +12,12 @@ from veles_lite.units.layers.layer import Layer
 
 
 class Identity(Layer):
-    """The input, unchanged. Without a Backward unit, it is where a gradient stops."""
+    """The input, unchanged. Without a Backward unit, it is where a gradient stops.
+
+    Examples:
+        >>> Identity()(np.ones((2, 3))).shape
+        (2, 3)
+    """
 
     MAPPING = ("identity",)
 
@@ -21,7 +26,12 @@ class Identity(Layer):
 
 
 class Flatten(Identity):
-    """Each sample as one row."""
+    """Each sample as one row.
+
+    Examples:
+        >>> Flatten()(np.ones((2, 6, 6, 3))).shape
+        (2, 108)
+    """
 
     MAPPING = ("flatten",)
 
@@ -30,7 +40,12 @@ class Flatten(Identity):
 
 
 class Reshape(Identity):
-    """Each sample in another `shape`, which leaves out the batch. One size may be -1, for the rest."""
+    """Each sample in another `shape`, which leaves out the batch. One size may be -1, for the rest.
+
+    Examples:
+        >>> Reshape((4, -1))(np.ones((2, 12))).shape
+        (2, 4, 3)
+    """
 
     MAPPING = ("reshape",)
 
@@ -54,7 +69,12 @@ class Reshape(Identity):
 
 
 class Transpose(Layer):
-    """Each sample with its axes in another `order`: (1, 2, 0) takes channels from the front to the back."""
+    """Each sample with its axes in another `order`: (1, 2, 0) takes channels from the front to the back.
+
+    Examples:
+        >>> Transpose((1, 2, 0))(np.ones((2, 3, 6, 5))).shape
+        (2, 6, 5, 3)
+    """
 
     MAPPING = ("transpose",)
 

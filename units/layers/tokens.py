@@ -12,7 +12,12 @@ from veles_lite.units.layers.stateful import normal
 
 
 class ClassToken(Layer):
-    """Puts a step of trained `weights` before each sequence."""
+    """Puts a step of trained `weights` before each sequence.
+
+    Examples:
+        >>> ClassToken()(np.ones((2, 5, 8))).shape
+        (2, 6, 8)
+    """
 
     MAPPING = ("class_token",)
     YIELDS_ITS_NAME = True
@@ -27,7 +32,12 @@ class ClassToken(Layer):
 
 
 class FirstStep(Layer):
-    """The first step of (batch, time, features), where a class token sums a sequence up."""
+    """The first step of (batch, time, features), where a class token sums a sequence up.
+
+    Examples:
+        >>> FirstStep()(np.ones((2, 5, 8))).shape
+        (2, 8)
+    """
 
     MAPPING = ("first_step",)
     YIELDS_ITS_NAME = True

@@ -20,6 +20,10 @@ class SoftmaxCrossEntropy(Loss):
 
     `class_weights` weigh the mean, `smoothing` spreads that fraction of each label over all classes, and the label
     `ignore` counts for nothing.
+
+    Examples:
+        >>> round(SoftmaxCrossEntropy()(np.zeros((1, 2)), np.array([1])), 3)
+        0.693
     """
 
     MAPPING = ("softmax_cross_entropy",)

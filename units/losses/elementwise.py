@@ -30,7 +30,12 @@ class ElementwiseLoss(Loss):
 
 
 class MeanSquaredError(ElementwiseLoss):
-    """The mean over all values of the squared difference between input and target."""
+    """The mean over all values of the squared difference between input and target.
+
+    Examples:
+        >>> MeanSquaredError()(np.array([[1.0, 3]]), np.zeros((1, 2)))
+        5.0
+    """
 
     MAPPING = ("mean_squared_error",)
 
@@ -39,7 +44,12 @@ class MeanSquaredError(ElementwiseLoss):
 
 
 class MeanAbsoluteError(ElementwiseLoss):
-    """The mean over all values of the distance between input and target."""
+    """The mean over all values of the distance between input and target.
+
+    Examples:
+        >>> MeanAbsoluteError()(np.array([[1.0, -3]]), np.zeros((1, 2)))
+        2.0
+    """
 
     MAPPING = ("mean_absolute_error",)
 
@@ -48,7 +58,12 @@ class MeanAbsoluteError(ElementwiseLoss):
 
 
 class Huber(ElementwiseLoss):
-    """Half the squared difference up to `delta`, and from there a straight line, so that outliers pull less."""
+    """Half the squared difference up to `delta`, and from there a straight line, so that outliers pull less.
+
+    Examples:
+        >>> Huber(delta=1)(np.array([[1.0, -3]]), np.zeros((1, 2)))
+        1.5
+    """
 
     MAPPING = ("huber",)
 
@@ -63,7 +78,12 @@ class Huber(ElementwiseLoss):
 
 
 class BinaryCrossEntropy(ElementwiseLoss):
-    """For answers of yes or no. The input holds scores, to which it applies the sigmoid; targets are from 0 to 1."""
+    """For answers of yes or no. The input holds scores, to which it applies the sigmoid; targets are from 0 to 1.
+
+    Examples:
+        >>> round(BinaryCrossEntropy()(np.zeros((1, 1)), np.ones((1, 1))), 3)
+        0.693
+    """
 
     MAPPING = ("binary_cross_entropy",)
     HAS_ACCURACY = True

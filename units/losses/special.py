@@ -14,7 +14,14 @@ from veles_lite.units.losses.tallies import Terms
 
 
 class Focal(SoftmaxCrossEntropy):
-    """The cross-entropy times (1 - p) ** gamma, where p is the label's probability. So easy samples count less."""
+    """The cross-entropy times (1 - p) ** gamma, where p is the label's probability. So easy samples count less.
+
+    `class_weights` and `ignore` are as for `SoftmaxCrossEntropy`.
+
+    Examples:
+        >>> round(Focal(gamma=2)(np.zeros((1, 2)), np.array([1])), 3)
+        0.173
+    """
 
     MAPPING = ("focal",)
     YIELDS_ITS_NAME = True
@@ -42,7 +49,12 @@ class Focal(SoftmaxCrossEntropy):
 class Dice(SoftmaxCrossEntropy):
     """For masks: 1 minus the Dice coefficient of the probabilities, averaged over each image's classes.
 
-    `smooth` is added above and below the line, so a class that is rightly absent scores 1.
+    `smooth` is added above and below the line, so a class that is rightly absent scores 1. Pixels with the label
+    `ignore` count for nothing.
+
+    Examples:
+        >>> round(Dice()(np.zeros((1, 2, 2, 2)), np.array([[[0, 0], [1, 1]]])), 3)
+        0.4
     """
 
     MAPPING = ("dice",)
@@ -76,6 +88,10 @@ class Contrastive(Loss):
 
     Those cost their distance squared, and these what it lacks of the `margin`, squared. It predicts the distance, and
     takes a pair for alike below half the margin.
+
+    Examples:
+        >>> round(Contrastive(margin=1)(np.array([[[0.0], [0.25]]]), np.array([0])), 2)
+        0.56
     """
 
     MAPPING = ("contrastive",)

@@ -9,7 +9,12 @@ from veles_lite.units.networks.network import Network, Part
 
 
 class Sequential(Composite):
-    """Layers one after another."""
+    """Layers one after another.
+
+    Examples:
+        >>> Sequential(FullyConnected(8), Relu(), FullyConnected(3))(np.ones((2, 5))).shape
+        (2, 3)
+    """
 
     MAPPING = ("sequential",)
     UNIT_ARGUMENTS = ("layers",)
@@ -21,7 +26,14 @@ class Sequential(Composite):
 
 
 class Concat(Composite):
-    """Gives each branch the input, and puts their outputs side by side along the last axis."""
+    """Gives each branch the input, and puts their outputs side by side along the last axis.
+
+    A branch is a layer or a list of them. An empty list passes the input on.
+
+    Examples:
+        >>> Concat([], FullyConnected(3))(np.ones((2, 5))).shape
+        (2, 8)
+    """
 
     MAPPING = ("concat",)
     UNIT_ARGUMENTS = ("branches",)
@@ -31,7 +43,14 @@ class Concat(Composite):
 
 
 class Merge(Composite):
-    """Gives each branch the input, and takes the sum or the product of their outputs."""
+    """Gives each branch the input, and takes the sum or the product of their outputs.
+
+    `mode` is "sum" or "product". All branches must end in the same shape.
+
+    Examples:
+        >>> Merge([], Relu(), mode="product")(np.array([[-2.0, 3]])).tolist()
+        [[-0.0, 9.0]]
+    """
 
     MAPPING = ("merge",)
     UNIT_ARGUMENTS = ("branches",)
@@ -41,7 +60,12 @@ class Merge(Composite):
 
 
 class Residual(Composite):
-    """The layers' output plus their input, which goes through `shortcut` if its shape has to change."""
+    """The layers' output plus their input, which goes through `shortcut` if its shape has to change.
+
+    Examples:
+        >>> Residual(Conv(8, padding=1), shortcut=Conv(8, 1))(np.ones((2, 6, 6, 3))).shape
+        (2, 6, 6, 8)
+    """
 
     MAPPING = ("residual",)
     UNIT_ARGUMENTS = ("layers", "shortcut")

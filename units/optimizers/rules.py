@@ -15,7 +15,17 @@ _LEAST_EPSILON = 1e-30
 
 
 class SGD(Optimizer):
-    """Gradient descent. `weight_decay` adds that share of each parameter to its gradient."""
+    """Gradient descent. `weight_decay` adds that share of each parameter to its gradient.
+
+    Args:
+        rate: A number or a `Schedule`. It may be assigned during a run.
+        momentum: How much of the last step carries over.
+        nesterov: Whether the momentum looks a step ahead.
+        clip_norm: All gradients are scaled down together to at most this norm.
+
+    Examples:
+        >>> optimizer = SGD(Cosine(0.1), momentum=0.9, weight_decay=5e-4)
+    """
 
     MAPPING = ("sgd",)
     FILE = "optimizers/sgd.cl"
@@ -52,7 +62,14 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Adam. `weight_decay` adds that share of each parameter to its gradient."""
+    """Adam. `weight_decay` adds that share of each parameter to its gradient.
+
+    `betas` are the decays of the two moments, and `epsilon` is added to the second's root. `rate` and `clip_norm` are
+    as for `SGD`.
+
+    Examples:
+        >>> optimizer = Adam(1e-3, clip_norm=1)
+    """
 
     MAPPING = ("adam",)
     FILE = "optimizers/adam.cl"
@@ -94,7 +111,13 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Adam whose `weight_decay` shrinks each parameter by that share times the rate, whatever its gradient."""
+    """Adam whose `weight_decay` shrinks each parameter by that share times the rate, whatever its gradient.
+
+    Its other arguments are those of `Adam`.
+
+    Examples:
+        >>> optimizer = AdamW(Warmup(Cosine(3e-4)), weight_decay=0.1)
+    """
 
     MAPPING = ("adamw",)
     DECAYS_DIRECTLY = True
@@ -117,7 +140,13 @@ class AdamW(Adam):
 
 
 class RMSprop(Optimizer):
-    """Divides the gradient by the root of its running mean square, of which the share `alpha` stays at each step."""
+    """Divides the gradient by the root of its running mean square, of which the share `alpha` stays at each step.
+
+    `epsilon` is added to that root. `rate`, `momentum`, `weight_decay` and `clip_norm` are as for `SGD`.
+
+    Examples:
+        >>> optimizer = RMSprop(1e-3, momentum=0.9)
+    """
 
     MAPPING = ("rmsprop",)
     FILE = "optimizers/rmsprop.cl"

@@ -12,7 +12,12 @@ History = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Schedule:
-    """A constant rate. Subclasses override `at`."""
+    """A constant rate. Subclasses override `at`.
+
+    Examples:
+        >>> Schedule(rate=0.1).at(step=50, steps_per_epoch=10, epochs=10)
+        0.1
+    """
 
     rate: float
 
@@ -34,7 +39,12 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Cosine(Schedule):
-    """Falls from `rate` to `final` along half a cosine, step by step, over the whole run."""
+    """Falls from `rate` to `final` along half a cosine, step by step, over the whole run.
+
+    Examples:
+        >>> round(Cosine(0.1).at(step=50, steps_per_epoch=10, epochs=10), 3)
+        0.05
+    """
 
     final: float = 0.0
 
@@ -48,7 +58,12 @@ class Cosine(Schedule):
 
 @dataclass(frozen=True)
 class Step(Schedule):
-    """Multiplies the rate by `factor` after `every` so many epochs."""
+    """Multiplies the rate by `factor` after `every` so many epochs.
+
+    Examples:
+        >>> round(Step(rate=0.1, every=3).at(step=50, steps_per_epoch=10, epochs=10), 3)
+        0.01
+    """
 
     every: int
     factor: float = 0.1
@@ -64,7 +79,12 @@ class Step(Schedule):
 
 @dataclass(frozen=True)
 class OneCycle(Schedule):
-    """Rises from `rate` / 25 to `rate` over the share `rise` of the run, and falls to next to nothing, in cosines."""
+    """Rises from `rate` / 25 to `rate` over the share `rise` of the run, and falls to next to nothing, in cosines.
+
+    Examples:
+        >>> round(OneCycle(0.1).at(step=0, steps_per_epoch=10, epochs=10), 3)
+        0.004
+    """
 
     rise: float = 0.3
 
@@ -82,7 +102,13 @@ class OneCycle(Schedule):
 
 @dataclass(frozen=True)
 class OnPlateau(Schedule):
-    """Multiplies the rate by `factor` whenever more than `patience` epochs haven't lowered the validation loss."""
+    """Multiplies the rate by `factor` whenever more than `patience` epochs haven't lowered the validation loss.
+
+    It never goes below `floor`.
+
+    Examples:
+        >>> optimizer = Adam(OnPlateau(rate=1e-3, factor=0.5, patience=2))
+    """
 
     factor: float = 0.1
     patience: int = 2
@@ -113,7 +139,12 @@ class OnPlateau(Schedule):
 
 @dataclass(frozen=True, init=False)
 class Warmup(Schedule):
-    """Another schedule, or a constant rate, which over the first `epochs` is faded in along a straight line."""
+    """Another schedule, or a constant rate, which over the first `epochs` is faded in along a straight line.
+
+    Examples:
+        >>> round(Warmup(schedule=0.1, epochs=2).at(step=9, steps_per_epoch=10, epochs=10), 3)
+        0.05
+    """
 
     schedule: Schedule
     epochs: float

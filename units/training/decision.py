@@ -46,9 +46,14 @@ class _Complete(Bool):
 class Decision(Unit):
     """Ends the run after `epochs`, or after `patience` epochs in a row that don't beat the best one.
 
-    It then puts the best epoch's state back into `layers`, has the test set scored, and sets `complete`.
-    `monitor` is a key of the history: by default "validation_accuracy" where that has a meaning, or else
-    "validation_loss". `callback` gets each epoch's record.
+    It then puts the best epoch's state back into `layers`, has the test set scored, and sets `complete`. `monitor` is a
+    key of the history: by default "validation_accuracy" where that has a meaning, or else "validation_loss". `callback`
+    gets each epoch's record. It scores the passes of the `loader` by the `loss`. `metrics` and `monitor_mode` are as
+    for `Training`.
+
+    Examples:
+        >>> loader, loss = Loader(load_dataset("digits")), SoftmaxCrossEntropy()
+        >>> Workflow().end_point.gate_block = ~Decision(loader, loss, epochs=5).complete
     """
 
     MAPPING = ("decision",)

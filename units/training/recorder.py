@@ -21,6 +21,10 @@ class Recorder(Unit):
     """Writes a line of metrics.jsonl when an epoch has ended, and summary.json when the run is complete.
 
     With no `out` folder it writes nothing, and among several ranks only the first writes.
+
+    Examples:
+        >>> decision = Decision(Loader(load_dataset("digits")), SoftmaxCrossEntropy(), epochs=5)
+        >>> recorder = Recorder(decision, out="runs/first").link_from(decision)
     """
 
     MAPPING = ("recorder",)

@@ -55,15 +55,34 @@ _LOG = logging.getLogger("veles_lite.run")
 
 
 class Training(Workflow):
-    """repeater → loader → layers → loss → decision → backward units → optimizer → snapshotter → repeater.
+    """Trains layers on a data set. It is a workflow, so units of your own can be linked in.
 
-    Batches of validation and test go from the decision straight to the snapshotter. A layer may also be given
-    as a description, such as {"type": "depooling", "pool": "pool1"}. See `Decision` for `patience` and `monitor`.
-    With a dict of losses, outputs and targets are matched by key. The optimizer steps once in `accumulate` batches.
-    With `ema`, a decay such as 0.99, an average of the weights is what is validated and kept.
-    With `cache_features`, the frozen layers at the start run once for each sample, and not in every epoch.
-    Under mpiexec, the processes share each batch, and a `GradientSum` comes before the optimizer. With
-    `sync_batch_norm`, batch norms then standardize by the whole batch, and not by each process's slice.
+    repeater → loader → layers → loss → decision → backward units → optimizer → snapshotter → repeater. Batches of
+    validation and test go from the decision straight to the snapshotter. Under mpiexec, the processes share each batch.
+
+    Args:
+        data: A `Dataset`.
+        layers: Layers, networks, or descriptions such as {"type": "depooling", "pool": "pool1"}.
+        loss: A loss, or a dict of them that matches outputs and targets by key.
+        optimizer: By default, `Adam()`.
+        epochs: The most passes over the train set.
+        batch_size: The last batch of a pass may be partial.
+        shuffle: Whether each epoch has an order of its own, the same on every backend.
+        patience: Stop after so many epochs in a row that don't beat the best.
+        monitor: The key of the history that picks the best epoch. By default the accuracy, or else the loss.
+        loss_weights: A factor for each of a dict of losses.
+        metrics: Names such as "f1", or functions of targets and predictions.
+        monitor_mode: "max" or "min", to monitor such a function.
+        callback: It gets each epoch's record.
+        accumulate: The optimizer steps once in so many batches.
+        ema: A decay such as 0.99. A moving average of the weights is then validated and kept.
+        cache_features: The frozen layers at the start run once for each sample, and not in every epoch.
+        sync_batch_norm: Among ranks, batch norms standardize by the whole batch.
+
+    Examples:
+        >>> training = Training(load_dataset("digits"), [FullyConnected(10)], SoftmaxCrossEntropy(), Adam(1e-2))
+        >>> training.fit()[-1]["validation_accuracy"] > 0.9
+        True
     """
 
     batch_size: int

@@ -18,6 +18,10 @@ class RestrictedBoltzmann(Layer):
     """The probability of each of its `hidden` units, given visible values from 0 to 1.
 
     `weights` is (visible, hidden). It flattens its input.
+
+    Examples:
+        >>> RestrictedBoltzmann(hidden=16)(np.ones((2, 8, 8, 1))).shape
+        (2, 16)
     """
 
     MAPPING = ("restricted_boltzmann",)
@@ -48,6 +52,11 @@ class GibbsStep(OpsUnit):
         steps: After so many firings `done` is true, and the next one begins at `start` again.
 
     `visible` holds the drawn values, and `hidden` the probabilities that follow from them.
+
+    Examples:
+        >>> rbm, chain, again = RestrictedBoltzmann(16), Repeater(), Unit()
+        >>> gibbs = GibbsStep(rbm, steps=3).link_from(chain.link_from(rbm, again))
+        >>> again.link_from(gibbs).gate_block = gibbs.done
     """
 
     MAPPING = ("gibbs_step",)
@@ -94,6 +103,11 @@ class ContrastiveDivergence(BatchRule):
     """Writes the gradients of the machine's parameters, for any optimizer to follow.
 
     They are the statistics at the end of the `chain`, less those of the batch.
+
+    Examples:
+        >>> rbm = RestrictedBoltzmann(16)
+        >>> gibbs = GibbsStep(rbm)
+        >>> ContrastiveDivergence(rbm, gibbs).link_from(gibbs).gate_block = ~gibbs.done
     """
 
     MAPPING = ("contrastive_divergence",)

@@ -16,6 +16,10 @@ class KohonenMap(Layer):
     """Each sample's squared distance to each prototype, as (batch, rows, columns).
 
     `weights` is (rows, columns, features). A `KohonenTrainer` moves them.
+
+    Examples:
+        >>> KohonenMap(rows=4, columns=5)(np.ones((2, 3))).shape
+        (2, 4, 5)
     """
 
     MAPPING = ("kohonen_map",)
@@ -50,6 +54,10 @@ class KohonenTrainer(BatchRule):
         radius: The same for the deviation of the Gaussian neighbourhood, in cells of the grid.
 
     `winners` holds each sample's nearest prototype, counted row by row.
+
+    Examples:
+        >>> som = KohonenMap(4, 5)
+        >>> trainer = KohonenTrainer(som, steps=5000).link_from(som)
     """
 
     MAPPING = ("kohonen_trainer",)

@@ -58,7 +58,7 @@ def train(
         progress: Print what it found and how it does. By default on a terminal or in a notebook.
         settings: They override its decisions, such as `ignore=["id"]`, `time="date"` or `job="number"`.
 
-    Example:
+    Examples:
         >>> rows = [{"width": n % 7, "kind": "ab"[n % 7 > 3]} for n in range(60)]
         >>> train(rows, "kind", device="numpy", epochs=2).job
         'class'

@@ -17,6 +17,8 @@ from veles_lite.selection import as_device, with_fallback
 
 
 class INumpyUnit(Interface):
+    """A unit's backend on the host."""
+
     def numpy_init() -> None:
         """Get ready to compute on the host."""
 
@@ -25,6 +27,8 @@ class INumpyUnit(Interface):
 
 
 class IOpenCLUnit(Interface):
+    """A unit's OpenCL backend."""
+
     def ocl_init() -> None:
         """Compile and bind OpenCL kernels."""
 
@@ -33,6 +37,8 @@ class IOpenCLUnit(Interface):
 
 
 class ICUDAUnit(Interface):
+    """A unit's CUDA backend."""
+
     def cuda_init() -> None:
         """Compile and bind CUDA kernels."""
 

@@ -13,6 +13,10 @@ def build_unit(description: Mapping[str, Any], units: Mapping[str, Unit] | None 
     """Make a unit from a description such as {"type": "depooling", "pool": "pool1"}.
 
     `units` holds the units that the description may refer to by name.
+
+    Examples:
+        >>> build_unit({"type": "conv", "filters": 8}).filters
+        8
     """
     return build_among(description, dict(units or {}), unit_types())
 

@@ -8,7 +8,15 @@ from veles_lite.errors import GraphError
 
 
 class Bool:
-    """A flag that can be set. `~`, `&` and `|` make expressions that follow their flags."""
+    """A flag that can be set. `~`, `&` and `|` make expressions that follow their flags.
+
+    Examples:
+        >>> done = Bool()
+        >>> waiting = ~done
+        >>> done.set(True)
+        >>> bool(waiting)
+        False
+    """
 
     def __init__(self, value: object = False) -> None:
         self._value = bool(value)

@@ -20,6 +20,17 @@ class OpsUnit(TracedUnit):
 
     Each parameter of `forward` names an `Array` attribute that it reads. It returns the new values of `output`, or a
     dict of values by attribute. It may read and write the same array.
+
+    Examples:
+        >>> class Doubler(OpsUnit):
+        ...     def forward(self, input):
+        ...         return 2 * input
+        >>> unit = Doubler()
+        >>> unit.input = Array(np.ones(2, np.float32))
+        >>> unit.initialize("auto")
+        >>> unit.run()
+        >>> unit.output.read().tolist()
+        [2.0, 2.0]
     """
 
     forward: Callable[..., Operand | Mapping[str, Operand]]

@@ -88,7 +88,18 @@ class _Gate:
 
 
 class Unit:
-    """Fires when all its sources have signalled. Subclasses override `initialize` and `run`."""
+    """Fires when all its sources have signalled. Subclasses override `initialize` and `run`.
+
+    Examples:
+        >>> class Greeter(Unit):
+        ...     def run(self):
+        ...         print("hello")
+        >>> flow = Workflow()
+        >>> _ = flow.end_point.link_from(Greeter().link_from(flow.start_point))
+        >>> flow.initialize()
+        >>> flow.run()
+        hello
+    """
 
     MAPPING: ClassVar[tuple[str, ...]] = ()
     """Type names for descriptions. The first is the one that `describe` writes."""

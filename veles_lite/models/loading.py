@@ -64,6 +64,12 @@ def load_model(
     classes defined first. `shape` is that of one sample, for an ONNX file that leaves it free.
     `input_range` is what an ONNX file wants for black and for white, if not (0, 1).
     `precision` is "float32", "tf32", "bfloat16" or "int8". In int8, rounded weights replace the file's.
+
+    Examples:
+        >>> training = Training(load_dataset("digits"), [FullyConnected(10)], SoftmaxCrossEntropy(), epochs=1)
+        >>> history = training.fit(out="run")
+        >>> load_model("run/best.safetensors").predict(np.zeros((5, 8, 8, 1))).shape
+        (5, 10)
     """
     require_precision(precision, training=False)
     if isinstance(source, list | tuple):

@@ -34,7 +34,16 @@ def search(
     or has tried all there are.
 
     It returns the trials that have ended: first the finished ones, from the best validation score on. The first `keep`
-    keep their snapshots, or more if the study was once told so.
+    keep their snapshots, or more if the study was once told so. `space` has a `Range` or a list of choices for each
+    parameter. `sampler` is "tpe" or "genetic". With `prune`, a trial that lags behind the others ends early. `on_trial`
+    gets each one as it ends.
+
+    Examples:
+        >>> def workflow(rate):
+        ...     data = load_dataset("digits")
+        ...     return Training(data, [FullyConnected(10)], SoftmaxCrossEntropy(), SGD(rate), epochs=1)
+        >>> search(workflow, {"rate": [0.001, 0.5]}, "study")[0].settings
+        {'rate': 0.5}
     """
     _check(workflow, space)
     trials, keep, seed = settings.whole("trials", trials), settings.whole("keep", keep), settings.whole("seed", seed, 0)

@@ -12,7 +12,11 @@ from veles_lite.units.training.history import Epoch
 
 @dataclass(frozen=True)
 class Range:
-    """Any number from `low` to `high`: a whole one if both are ints. With `log`, each tenfold is as likely."""
+    """Any number from `low` to `high`: a whole one if both are ints. With `log`, each tenfold is as likely.
+
+    Examples:
+        >>> space = {"rate": Range(1e-4, 1e-1, log=True), "width": Range(16, 128)}
+    """
 
     low: float
     high: float
@@ -36,6 +40,8 @@ Outcome = Literal["finished", "pruned", "diverged", "failed"]
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of a search."""
+
     number: int
     settings: dict[str, object]
     outcome: Outcome

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test test-full lint bench clean
+.PHONY: demo test test-full lint docs bench clean
 
 demo: $(VENV)/installed
 	$(BIN)/veles-lite run digits
@@ -21,6 +21,12 @@ lint: $(VENV)/installed-dev
 	$(BIN)/pip install --quiet --no-deps --target build/site .
 	cd build/site && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p veles_lite
 
+docs: $(VENV)/installed
+	rm -rf build
+	$(BIN)/pip install --quiet --editable ".[docs]"
+	$(BIN)/pip install --quiet --no-deps --target build/site .
+	$(BIN)/zensical build --clean --strict
+
 bench: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/training_step.py
 	$(BIN)/python benchmarks/inference.py
@@ -33,7 +39,7 @@ bench: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/forecasts.py
 
 clean:
-	rm -rf $(VENV) build *.egg-info .*_cache
+	rm -rf $(VENV) build *.egg-info .cache .*_cache
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)

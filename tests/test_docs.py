@@ -83,7 +83,8 @@ def stand_in_for_the_hub(folder, monkeypatch):
     monkeypatch.setattr(hub, "download", lambda name, _: next((folders[key] for key in folders if key in name), folder))
 
 
-def test_the_commands_run(tmp_path, monkeypatch):
+@pytest.mark.parametrize("pages", [PAGES, sorted(ROOT.glob("tests/releases/*/commands.txt"))], ids=["now", "released"])
+def test_the_commands_run(pages, tmp_path, monkeypatch):
     """In the pages' order, on numpy, for one epoch each, with small stand-ins for the data and the download."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path / "cache"))
@@ -108,7 +109,7 @@ def test_the_commands_run(tmp_path, monkeypatch):
     for name in ("cnn.py", "net.py"):
         Path(name).write_text(blocks(PAGES[0], "python")[0], encoding="utf-8")
     Path("tutorial.py").write_text(blocks(ROOT / "docs/tutorial.md", "python")[0], encoding="utf-8")
-    script = "\n".join(block for page in PAGES for block in blocks(page, "sh"))
+    script = "\n".join(block for page in pages for block in blocks(page, "sh"))
     commands = [shlex.split(line, comments=True) for line in re.findall(r"\bveles-lite (.*)", script)]
     assert len(commands) > 12
     for words in commands:

@@ -65,7 +65,8 @@ FUNCTION void add_rows(Lanes* own, int depth, const Lanes keep, const Lanes* wei
   UNROLLED(d, HELD(depth)) FOR_LANES(v) own[d][v] *= keep[v];
   UNROLLED(k, HELD(BLOCK) / (2 * PACK)) {
     Lanes left[2 * PACK];
-    UNROLLED(i, 2 * PACK) FOR_LANES(v) left[i][v] = PLACE(2 * PACK * k + i) < count ? weights[2 * PACK * k + i][v] : 0.0f;
+    UNROLLED(i, 2 * PACK) FOR_LANES(v)
+      left[i][v] = PLACE(2 * PACK * k + i) < count ? weights[2 * PACK * k + i][v] : 0.0f;
     UNROLLED(part, HELD(depth) / 2) {
       float right[2 * PACK];
       UNROLLED(i, 2 * PACK) {

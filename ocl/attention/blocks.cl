@@ -20,7 +20,8 @@ FUNCTION vec score(const Task task, vec product, int v, int other, bool own_quer
 // What dropout multiplies those weights by.
 FUNCTION vec kept(const Task task, int v, int other, bool own_queries) {
   if (!THRESHOLD) return 1.0f;
-  const ivec own = own_rows(task, v), query = own_queries ? own : (ivec)(other), key = own_queries ? (ivec)(other) : own;
+  const ivec own = own_rows(task, v);
+  const ivec query = own_queries ? own : (ivec)(other), key = own_queries ? (ivec)(other) : own;
   const ivec drawn = mix_lanes(mix_lanes((ivec)(task.seed), query), key) >> 8 & 0xffffff;
   return drawn >= THRESHOLD ? (vec)(KEPT) : (vec)(0.0f);
 }

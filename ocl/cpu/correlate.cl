@@ -1,5 +1,5 @@
-// Convolution, its input gradient and deconvolution, in register tiles. Correlation in veles_lite/compiler/products/geometry.py
-// gives the formula and the constants.
+// Convolution, its input gradient and deconvolution, in register tiles. Correlation in
+// veles_lite/compiler/products/geometry.py gives the formula and the constants.
 //
 // A task is a band of BAND_ROWS target rows of one sample and group, and one of SHARES of the filters' blocks. Its
 // work-item stages the source pixels, sums tiles of TILE_ROWS × TILE_COLUMNS pixels × TILE_VECTORS vectors of filters,
@@ -59,7 +59,8 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPI
     ROLLED(own_block, BLOCKS / SHARES) {
       const int block = first_block + own_block;
       GLOBAL const float* weights = packed + (group * BLOCKS + block) * KERNEL_Y * KERNEL_X * CHANNELS * LANES;
-      const Epilogue own = open_part(epilogue, sample * BANDS + band % BANDS, group * FILTERS, block * LANES, TILE_VECTORS);
+      const Epilogue own =
+          open_part(epilogue, sample * BANDS + band % BANDS, group * FILTERS, block * LANES, TILE_VECTORS);
       ROLLED(phase, UP_Y * UP_X) ROLLED(down, CEIL_DIV(rows, TILE_ROWS)) ROLLED(across, TILES_ACROSS) {
         const int y = down * TILE_ROWS, x = across * TILE_COLUMNS, phase_y = phase / UP_X, phase_x = phase % UP_X;
         sum_tile(staged + y * STRIDE_Y * STAGED_PITCH + x * STRIDE_X * CHANNELS, weights,
@@ -74,7 +75,8 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPI
                      load(sums + row * SUMS_PITCH + column * LANES + v * WIDTH), pixel);
         }
       }
-      if (target_image.pool_rows) finish(epilogue, sums, SUMS_PITCH, LANES, TILE_VECTORS, sample, top, group, block * LANES);
+      if (target_image.pool_rows)
+        finish(epilogue, sums, SUMS_PITCH, LANES, TILE_VECTORS, sample, top, group, block * LANES);
     }
   }
 }

@@ -72,7 +72,8 @@ FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOB
   FOR_STEPS(k, count) {
     const long along = (long)(RAGGED_DEPTH ? K_AT(first + k) : k) * LEFT_DEPTH_STEP;
     vec column[TILE_VECTORS];
-    UNROLLED(v, TILE_VECTORS) column[v] = IN_PLACE ? load_columns(panel, first_column + v * WIDTH) : load(panel + v * WIDTH);
+    UNROLLED(v, TILE_VECTORS)
+      column[v] = IN_PLACE ? load_columns(panel, first_column + v * WIDTH) : load(panel + v * WIDTH);
     if (PACKED) UNROLLED(line, CEIL_DIV(SHARE, 16)) prefetch(coming + (long)k * SHARE + 16 * line, 1);
     UNROLLED(i, TILE_ROWS) {
       const float value = RAGGED_ROWS ? rows[i][along] : rows[0][along + i * LEFT_ROW_STEP];

@@ -34,7 +34,8 @@ FUNCTION void multiply_point(GLOBAL float* products, GLOBAL const float* inputs,
   UNROLLED(i, TILE_SQUARES) UNROLLED(v, TILE_VECTORS) store(products + i * LANES + v * WIDTH, tile[i][v]);
 }
 
-FUNCTION void finish_square(const Epilogue epilogue, GLOBAL const float* products, const Place place, int group, int at) {
+FUNCTION void finish_square(const Epilogue epilogue, GLOBAL const float* products,
+    const Place place, int group, int at) {
   const Image image = TARGET;
   const int rows = max(1, image.pool_rows), columns = max(1, image.pool_columns);
   vec square[POINTS], sums[SIDE][SIDE];
@@ -44,7 +45,8 @@ FUNCTION void finish_square(const Epilogue epilogue, GLOBAL const float* product
   ROLLED(down, SIDE / rows) UNROLLED(across, SIDE / columns) {
     const int window_y = place.y / rows + down, window_x = place.x / columns + across;
     if (window_y >= image.stored_rows || window_x >= image.stored_columns) continue;
-    Window window = open_window(epilogue, stored_pixel_start(image, place.sample, window_y, window_x), group * FILTERS, at);
+    Window window =
+        open_window(epilogue, stored_pixel_start(image, place.sample, window_y, window_x), group * FILTERS, at);
     UNROLLED(i, rows) UNROLLED(j, columns) {
       const int y = window_y * rows + i, x = window_x * columns + j;
       if (is_in_image(image, y, x))
@@ -70,7 +72,8 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, EPIL
       // A last tile that isn't full repeats a square, so that it multiplies nothing stale.
       ROLLED(i, tiles * TILE_SQUARES) {
         const Place place = place_of(min(first + i, SQUARES - 1));
-        const Patch patch = {place.y - PADDING_Y, place.x - PADDING_X, SPAN, SPAN, group * CHANNELS, 0, CHANNELS, DEPTH};
+        const Patch patch =
+            {place.y - PADDING_Y, place.x - PADDING_X, SPAN, SPAN, group * CHANNELS, 0, CHANNELS, DEPTH};
         transform_patch(inputs + i * INPUT_PITCH, INPUT_POINT, staged, source_image, source, source_offsets,
                         place.sample, patch);
       }

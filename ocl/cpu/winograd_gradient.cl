@@ -61,9 +61,11 @@ KERNEL winograd_gradient(IN(float) source, IN(int) source_offsets, IN(float) del
       const int count = min(CHUNK, end - first);
       ROLLED(i, count) {
         const Place place = place_of(first + i);
-        const Patch under = {place.y - PADDING_Y, place.x - PADDING_X, SPAN, SPAN, group * CHANNELS, from, CHANNELS, DEPTH};
+        const Patch under =
+            {place.y - PADDING_Y, place.x - PADDING_X, SPAN, SPAN, group * CHANNELS, from, CHANNELS, DEPTH};
         const Patch own = {place.y, place.x, SIDE, SIDE, group * FILTERS, block * LANES, FILTERS, LANES};
-        transform_patch(inputs + i * DEPTH, INPUT_POINT, staged, source_image, source, source_offsets, place.sample, under);
+        transform_patch(inputs + i * DEPTH, INPUT_POINT, staged, source_image, source,
+            source_offsets, place.sample, under);
         transform_patch(deltas + i * LANES, DELTA_POINT, staged, target_image, delta, delta_offsets, place.sample, own);
       }
       add_chunk(sums, inputs, deltas, count, channels);

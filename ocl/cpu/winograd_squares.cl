@@ -1,4 +1,5 @@
-// The batch's target pixels, cut into squares of SIDE × SIDE and numbered on across samples; and their way to the points.
+// The batch's target pixels, cut into squares of SIDE × SIDE and numbered on across samples; and their way to the
+// points.
 
 #include "cpu/stage.cl"
 #include "cpu/winograd_points.cl"

@@ -23,7 +23,8 @@
 #define TRADE(combine, value, lanes) value = combine(value, value.lanes);
 #if WIDTH == 16
 #define FOLD(c, v) \
-  TRADE(c, v, s89abcdef01234567) TRADE(c, v, s45670123cdef89ab) TRADE(c, v, s23016745ab89efcd) TRADE(c, v, s1032547698badcfe)
+  TRADE(c, v, s89abcdef01234567) TRADE(c, v, s45670123cdef89ab) \
+  TRADE(c, v, s23016745ab89efcd) TRADE(c, v, s1032547698badcfe)
 #elif WIDTH == 8
 #define FOLD(c, v) TRADE(c, v, s45670123) TRADE(c, v, s23016745) TRADE(c, v, s10325476)
 #elif WIDTH == 4
@@ -32,12 +33,14 @@
 #define FOLD(c, v)
 #endif
 
-#define DECLARE_SHARED(vector, suffix, array, value, combine, neutral) LOCAL_ARRAY vector array##_shared[SPAN][GROUP_SIZE];
+#define DECLARE_SHARED(vector, suffix, array, value, combine, neutral) \
+  LOCAL_ARRAY vector array##_shared[SPAN][GROUP_SIZE];
 #define BEGIN(vector, suffix, array, value, combine, neutral) \
   vector array##_total[SPAN];                                 \
   UNROLLED(v, SPAN) array##_total[v] = neutral;
 #define TAKE_IN(vector, suffix, array, value, combine, neutral) {                                               \
-  const vector term = !ALONG_LINES || LENGTH % WIDTH == 0 ? value : at + LANE_NUMBERS < LENGTH ? value : (vector)(neutral); \
+  const vector term = \
+      !ALONG_LINES || LENGTH % WIDTH == 0 ? value : at + LANE_NUMBERS < LENGTH ? value : (vector)(neutral); \
   array##_total[v] = combine(array##_total[v], term);                                                           \
 }
 #define OFFER(vector, suffix, array, value, combine, neutral) \

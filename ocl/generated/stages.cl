@@ -1,4 +1,5 @@
-// Several small generated kernels as one, for a single work-item. Each is a function, and STATEMENTS call them in order.
+// Several small generated kernels as one, for a single work-item. Each is a function, and STATEMENTS call them in
+// order.
 
 KERNEL stages(PARAMETERS) {
   STATEMENTS

@@ -1,5 +1,5 @@
-// For each of CELLS, the last of COUNT offsets that names it, or -1. An integer maximum finds that in whatever order the
-// work-items run.
+// For each of CELLS, the last of COUNT offsets that names it, or -1. An integer maximum finds that in whatever order
+// the work-items run.
 
 KERNEL disown(OUT(int) owners) {
   FOR_EACH(cell, CELLS) owners[cell] = -1;

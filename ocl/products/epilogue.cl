@@ -3,7 +3,8 @@
 // TARGET is the Image of the sums. If it is plain, the statements store their own results. If it is pooled, each window
 // keeps one VALUE: its best (RANK is defined), or the one that `picks` names.
 // A product calls open_window, then consider for each sum of the window, then close_window.
-// The statements may add to TOTALS, each (parts, all filters). A CPU's task takes its own stretch of those with open_part.
+// The statements may add to TOTALS, each (parts, all filters). A CPU's task takes its own stretch of those with
+// open_part.
 
 #include "generated/lanes.cl"
 #include "pooling/selection.cl"

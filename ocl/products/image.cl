@@ -2,11 +2,14 @@
 //
 // A pooled operand is stored small, as values with their flat offsets, and stands for the image that is zero
 // everywhere else. Its windows of pool_rows × pool_columns tile that image. A plain one has pool_rows == 0.
-// On a CPU, a plain one may be `narrow`, stored in bfloat16, or words of `bytes`, with what pads each sample as its offsets.
+// On a CPU, a plain one may be `narrow`, stored in bfloat16, or words of `bytes`, with what pads each sample as its
+// offsets.
 
 #include "vectors.cl"
 
-typedef struct { int rows, columns, channels, pool_rows, pool_columns, stored_rows, stored_columns, narrow, bytes; } Image;
+typedef struct {
+  int rows, columns, channels, pool_rows, pool_columns, stored_rows, stored_columns, narrow, bytes;
+} Image;
 
 FUNCTION int pixel_start(const Image image, int sample, int y, int x) {
   return ((sample * image.rows + y) * image.columns + x) * image.channels;

@@ -1,5 +1,6 @@
 // The schedule for large layers on GPUs: a launch for each step, with a tiled product for the whole batch between
-// them. `given` holds the step. The forward pass begins with a launch at -1, for the first product's sake. See layout.cl.
+// them. `given` holds the step. The forward pass begins with a launch at -1, for the first product's sake. See
+// layout.cl.
 
 #include "recurrent/layout.cl"
 

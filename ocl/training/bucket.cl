@@ -1,5 +1,6 @@
 // Gathers several arrays into a `bucket` of SIZE floats, each times a weight, and puts that weight last. After the
-// ranks have summed their buckets, UNPACKING divides by the summed weight, unless it is SUMMED alone, and scatters them.
+// ranks have summed their buckets, UNPACKING divides by the summed weight, unless it is SUMMED alone, and scatters
+// them.
 //
 // ARRAYS(X) lists them as X(number, size, first work-group, place in the bucket). A work-group moves CHUNK values.
 
@@ -15,7 +16,8 @@
 #define PARAMETER(n, size, first_group, own_place) IN(float) array_##n,
 #endif
 #define CHOOSE(n, size, first_group, own_place) \
-  if (GROUP_ID >= first_group) array = array_##n, length = size, start = (GROUP_ID - first_group) * CHUNK, place = own_place;
+  if (GROUP_ID >= first_group) \
+    array = array_##n, length = size, start = (GROUP_ID - first_group) * CHUNK, place = own_place;
 #define FOR_CHUNK(at)                      \
   MOVED array = array_0;                   \
   int length = 0, start = 0, place = 0;    \
@@ -25,12 +27,14 @@
 
 #if UNPACKING
 KERNEL move(IN(float) bucket ARRAYS(PARAMETER)) {
-  FOR_CHUNK(at) store_row(array, at, length, load_row(bucket + place, at, length) / (SUMMED || weight == 0.0f ? 1.0f : weight));
+  FOR_CHUNK(at)
+    store_row(array, at, length, load_row(bucket + place, at, length) / (SUMMED || weight == 0.0f ? 1.0f : weight));
 }
 #else
 // What has no weight may be NaN.
 KERNEL move(ARRAYS(PARAMETER) OUT(float) bucket) {
-  FOR_CHUNK(at) store_row(bucket + place, at, length, weight == 0.0f ? (vec)(0.0f) : load_row(array, at, length) * weight);
+  FOR_CHUNK(at)
+    store_row(bucket + place, at, length, weight == 0.0f ? (vec)(0.0f) : load_row(array, at, length) * weight);
 }
 #endif
 

@@ -22,7 +22,8 @@
   for (int at = piece * PIECE(count) + LOCAL_ID * WIDTH; at < min(count, (piece + 1) * PIECE(count)); \
        at += GROUP_SIZE * WIDTH) { COPY_##type(n, stored, count, range, scaled) }
 #define COPY_int(n, stored, count, range, scaled) \
-  store_row_ints(batch##n + row * count, at, count, sample < 0 ? (ivec)(0) : load_row_ints(SAMPLE(n, count), at, count));
+  store_row_ints(batch##n + row * count, at, count, \
+      sample < 0 ? (ivec)(0) : load_row_ints(SAMPLE(n, count), at, count));
 #define COPY_float(n, stored, count, range, scaled)                                                            \
   vec value = 0.0f;                                                                                            \
   if (sample >= 0) {                                                                                           \

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 from veles_lite import BadFormatError, GraphError, VelesError
 from veles_lite import units as u
 from veles_lite.cli.app import app
+from veles_lite.compiler.cache import MOST_SHAPES
 from veles_lite.models.imported import GraphModel
-from veles_lite.onnx.running.session import MOST_PROGRAMS
 from veles_lite.testing import assert_close
 
 # Its embedding is also its head.
@@ -52,10 +52,10 @@ def test_its_layer_goes_forward_and_backward_on_every_backend(device):
 
 def test_lengths_vary_over_one_copy_of_the_weights():
     model, proto = tied(), parsed(TIED.format("N", -1), table=normal(5, 3))
-    for length in range(1, MOST_PROGRAMS + 4):
+    for length in range(1, MOST_SHAPES + 4):
         check_against_onnxruntime(model, proto, texts(2, length))
-    assert len(model.session.programs) == MOST_PROGRAMS
-    assert len(model.session._constants._arrays) == 1
+    assert len(model.session.programs) == MOST_SHAPES
+    assert len(model.session.programs.constants._arrays) == 1
 
 
 def test_threads_get_their_own_answers():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 from veles_lite import ops
 from veles_lite.array import Array, Values, as_numbers
-from veles_lite.compiler.constants import Constants
+from veles_lite.compiler.cache import ShapeCache
 from veles_lite.compiler.executable import Executable, Options
 from veles_lite.compiler.memory import Arena
 from veles_lite.compiler.precision import Precision
@@ -27,21 +26,16 @@ from veles_lite.onnx.running.weights import as_in_the_file
 from veles_lite.ops.graph import FLOAT, Scope, Value
 from veles_lite.selection import with_fallback
 
-MOST_PROGRAMS = 16
-
 
 class Session:
-    """Any number of threads may use it. Weights are constants to the compiler. When they change, it starts anew."""
+    """Any number of threads may use it."""
 
     def __init__(self, file: File, weights: Mapping[str, Array], device: Device) -> None:
         self.file, self.weights, self._device = file, weights, device
         self.precision: Precision = "float32"
-        self.programs: OrderedDict[Hashable, Program] = OrderedDict()
-        """The least recently used comes first."""
-        self._lock, self._folded, self._constants = Lock(), Folded(), Constants()
+        self.programs = ShapeCache[Program]()
+        self._lock, self._folded = Lock(), Folded()
         self._deciding: set[str] = set()
-        self._versions: list[int] = []
-        self._compiled = 0
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
         names = tuple(self.file.outputs if outputs is None else outputs)
@@ -61,7 +55,7 @@ class Session:
     def results(self, inputs: Mapping[str, Values], outputs: tuple[str, ...]) -> list[Any]:
         """The inputs are checked already."""
         with self._lock:
-            self._follow_the_weights()
+            self.programs.follow(self.weights.values())
             while True:
                 try:
                     program = self._program(inputs, outputs)
@@ -73,11 +67,8 @@ class Session:
     def _program(self, inputs: Mapping[str, Values], outputs: tuple[str, ...]) -> Program:
         known = {name: x.copy() for name, x in inputs.items() if name in self._deciding or not x.size}
         key = outputs, *((x.shape, name in known and x.tobytes()) for name, x in inputs.items())
-        if key not in self.programs:
-            self._make_room()
-            with_fallback(self._device, partial(self._compile, key, inputs, known, outputs))
-        self.programs.move_to_end(key)
-        return self.programs[key]
+        compile_on = partial(self._compile, key, inputs, known, outputs)
+        return self.programs.fetch(key, partial(with_fallback, self._device, compile_on))
 
     def _compile(
         self,
@@ -87,10 +78,11 @@ class Session:
         outputs: Sequence[str],
         device: Device,
     ) -> None:
-        trace, options = Trace(), Options(device, True, device.dtype, self._constants, self.precision)
+        constants = self.programs.constants
+        trace, options = Trace(), Options(device, True, device.dtype, constants, self.precision)
         feeds = {name: _array_for(x, device) for name, x in inputs.items() if name not in known}
         with trace.at(Scope(on_host=device.backend == "numpy")):
-            weights = as_in_the_file(self.file, {name: self._constants.frozen(w) for name, w in self.weights.items()})
+            weights = as_in_the_file(self.file, {name: constants.frozen(w) for name, w in self.weights.items()})
             given = {name: trace.load(array) for name, array in feeds.items()}
             walk = GraphWalk(self.file, {**given, **known}, weights, self._folded)
             results = walk.outputs(outputs)
@@ -102,23 +94,7 @@ class Session:
         executable.bind([[0]], Arena())
         ports = [self.file.outputs.get(name) for name in outputs]
         self.programs[key] = Program(executable, feeds, stored, [*zip(results, ports, strict=True)], checks)
-        self._device, self._compiled = device, self._compiled + 1
-
-    def _make_room(self) -> None:
-        # The constants that the compiler made for programs that are gone would pile up.
-        if self._compiled >= 16 * MOST_PROGRAMS:
-            self._start_anew()
-        if len(self.programs) >= MOST_PROGRAMS:
-            self.programs.popitem(last=False)
-
-    def _follow_the_weights(self) -> None:
-        if (now := [array.version for array in self.weights.values()]) != self._versions:
-            self._versions = now
-            self._start_anew()
-
-    def _start_anew(self) -> None:
-        self._constants, self._compiled = Constants(), 0
-        self.programs.clear()
+        self._device = device
 
 
 class Program:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -103,3 +104,13 @@ def upsampling_taps(cells: int, factor: int, mode: str, align_corners: bool) -> 
     fraction, first = np.modf(np.clip(place, 0, cells - 1))
     sources = np.stack([first, np.where(fraction > 0, first + 1, -1)], axis=1).astype(int)
     return Taps(cells, sources, np.stack([1 - fraction, fraction], axis=1))
+
+
+def cubic_near(distance: Any, bend: float = -0.75) -> Any:
+    """Keys's cubic kernel up to a distance of 1, for arrays or values. PyTorch and ONNX bend it by -0.75."""
+    return ((bend + 2) * distance - (bend + 3)) * distance * distance + 1
+
+
+def cubic_far(distance: Any, bend: float = -0.75) -> Any:
+    """The same kernel from 1 to 2."""
+    return bend * (distance - 1) * (distance - 2) * (distance - 2)

@@ -13,6 +13,7 @@ from veles_lite.models.pretrained.config import Config
 from veles_lite.models.pretrained.folder import Folder, Parts, filled
 from veles_lite.models.pretrained.heads import ACTIVATIONS, Head, require_an_encoder
 from veles_lite.models.pretrained.pictures import read_preprocessing
+from veles_lite.ops.resampling import cubic_far, cubic_near
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.layers.attention import TransformerBlock
 from veles_lite.units.layers.conv import Conv
@@ -98,9 +99,9 @@ def _resampled(places: Values, rows: int, columns: int) -> Values:
 
 
 def _bicubic(old: int, new: int) -> Values:
-    """(new, old), as PyTorch interpolates: Keys's kernel with a = -0.75, repeated edges, and no antialiasing."""
+    """(new, old), as PyTorch interpolates: with repeated edges and no antialiasing."""
     cells = np.arange(-2, old + 2)
-    far = np.abs(((np.arange(new) + 0.5) * old / new - 0.5)[:, None] - cells)
-    weights = np.where(far < 1, (1.25 * far - 2.25) * far**2 + 1, -0.75 * (far - 1) * (far - 2) ** 2 * (far < 2))
+    distance = np.abs(((np.arange(new) + 0.5) * old / new - 0.5)[:, None] - cells)
+    weights = np.select([distance < 1, distance < 2], [cubic_near(distance), cubic_far(distance)])
     matrix: Values = weights @ (np.clip(cells, 0, old - 1)[:, None] == np.arange(old))
     return matrix

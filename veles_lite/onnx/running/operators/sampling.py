@@ -13,7 +13,7 @@ from veles_lite.onnx.running.operators.windows import channels_first, channels_l
 from veles_lite.onnx.running.tensors import Tensor, beneath, reshaped
 from veles_lite.ops.graph import FLOAT, INT, Value
 from veles_lite.ops.masks import refuse_padded
-from veles_lite.ops.resampling import Taps, resample
+from veles_lite.ops.resampling import Taps, cubic_far, cubic_near, resample
 
 Tap = tuple[Value, Value | float]
 """The cells of an axis that it reads, and their weights."""
@@ -91,6 +91,5 @@ def _taps(call: Call, coordinates: Value, size: int) -> list[Tap]:
         fraction = (places := bounded(places)) - ops.floor(places)
         return [(ops.floor(places), 1 - fraction), (ops.floor(places) + 1, fraction)]
     fraction = places - ops.floor(places)
-    near = [(1.25 * d - 2.25) * d * d + 1 for d in (fraction, 1 - fraction)]
-    far = [((-0.75 * d + 3.75) * d - 6) * d + 3 for d in (fraction + 1, 2 - fraction)]
-    return [(bounded(ops.floor(places) + step), w) for step, w in enumerate([far[0], *near, far[1]], start=-1)]
+    weights = cubic_far(fraction + 1), cubic_near(fraction), cubic_near(1 - fraction), cubic_far(2 - fraction)
+    return [(bounded(ops.floor(places) + step), weight) for step, weight in enumerate(weights, start=-1)]

@@ -9,7 +9,7 @@ from typing import Any
 
 
 class VelesError(Exception):
-    """A mistake that the user can mend. The message starts with the unit it happened in."""
+    """A mistake that the user can fix. The message starts with the unit it happened in."""
 
     where: str | None = None
 

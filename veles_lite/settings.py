@@ -34,7 +34,7 @@ def numbers(name: str, values: object) -> list[float]:
     return [number(f"each of {name}", value) for value in values]
 
 
-def share(name: str, value: object) -> float:
+def fraction(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise BadFormatError(f"{name} must be a number from 0 to 1, not {value!r}.")
     return float(value)

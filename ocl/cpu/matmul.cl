@@ -22,7 +22,7 @@
 // The spare line keeps the staged panels from competing for one cache set.
 #define PANEL_FLOATS (SLICE * LANES + 16)
 // The floats that a tile prefetches in each of its steps.
-#define SHARE CEIL_DIV(LANES, BAND_ROWS / TILE_ROWS)
+#define PREFETCHED CEIL_DIV(LANES, BAND_ROWS / TILE_ROWS)
 // With each step's place to look up, an unrolled loop would spill the tile.
 #if RAGGED_DEPTH
 #define FOR_STEPS ROLLED
@@ -74,7 +74,7 @@ FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOB
     vec column[TILE_VECTORS];
     UNROLLED(v, TILE_VECTORS)
       column[v] = IN_PLACE ? load_columns(panel, first_column + v * WIDTH) : load(panel + v * WIDTH);
-    if (PACKED) UNROLLED(line, CEIL_DIV(SHARE, 16)) prefetch(coming + (long)k * SHARE + 16 * line, 1);
+    if (PACKED) UNROLLED(line, CEIL_DIV(PREFETCHED, 16)) prefetch(coming + (long)k * PREFETCHED + 16 * line, 1);
     UNROLLED(i, TILE_ROWS) {
       const float value = RAGGED_ROWS ? rows[i][along] : rows[0][along + i * LEFT_ROW_STEP];
       UNROLLED(v, TILE_VECTORS) tile[i][v] = multiply_add(tile[i][v], value, column[v]);
@@ -111,7 +111,8 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
         if (IN_PLACE) panel = right + first * RIGHT_DEPTH_STEP;
         GLOBAL float* sums = all_sums + (DEPTH > SLICE ? t * BLOCK + p : 0) * TILE_ROWS * LANES;
         const int next = first + count < depth ? count : GROUP_COUNT * DEPTH - first;
-        sum_tile(left, panel, sums, live, panel + next * LANES + t * SLICE * SHARE, start, first_column, first, count);
+        sum_tile(left, panel, sums, live, panel + next * LANES + t * SLICE * PREFETCHED,
+                 start, first_column, first, count);
         if (first + count == depth)
           for (int i = row - start; i < (RAGGED_ROWS ? min(TILE_ROWS, end - start) : TILE_ROWS); i++)
             FOR_COLUMNS(v, first_column)

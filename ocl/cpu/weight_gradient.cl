@@ -1,7 +1,7 @@
 // The weight gradient of a correlation with UP == 1: each source patch times the delta of its target pixel.
 //
 // The live samples' bands of BAND_ROWS target rows are dealt into PARTS, which sum_parts adds up afterwards.
-// A task is one block of filters and one of SHARES of the channels, of one group and part; `parts` is
+// A task is one block of filters and one of SHARDS of the channels, of one group and part; `parts` is
 // (PARTS, GROUPS, BLOCKS, KERNEL_Y, KERNEL_X, CHANNELS, LANES). Its work-item stages one band after another, and
 // runs tiles of TILE_Y × TILE_X taps × TILE_CHANNELS × TILE_VECTORS vectors of filters over the band's pixels.
 // In words of bfloat16, a sample here is a pair of them.
@@ -46,15 +46,15 @@ KERNEL weight_gradient(IN(float) source, IN(int) source_offsets, IN(float) delta
   const Image source_image = SOURCE, target_image = TARGET;
   GLOBAL float* deltas = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* staged = deltas + BAND_ROWS * target_image.columns * LANES;
-  const int bands = CEIL_DIV(live[0], WORDS ? 2 : 1) * BANDS, share = CEIL_DIV(BATCH * BANDS, PARTS);
+  const int bands = CEIL_DIV(live[0], WORDS ? 2 : 1) * BANDS, per_part = CEIL_DIV(BATCH * BANDS, PARTS);
   FOR_TASKS(task) {
-    const int place = task / SHARES, first_tile = task % SHARES * CHANNEL_TILES / SHARES;
-    const int tiles = (task % SHARES + 1) * CHANNEL_TILES / SHARES - first_tile, from = first_tile * TILE_CHANNELS;
+    const int place = task / SHARDS, first_tile = task % SHARDS * CHANNEL_TILES / SHARDS;
+    const int tiles = (task % SHARDS + 1) * CHANNEL_TILES / SHARDS - first_tile, from = first_tile * TILE_CHANNELS;
     const int part = place / (GROUPS * BLOCKS), group = place / BLOCKS % GROUPS, block = place % BLOCKS;
     GLOBAL float* sums = parts + place * BLOCK_FLOATS;
     ROLLED(tap, KERNEL_Y * KERNEL_X)
       clear(sums + IN_BLOCK(0, tap, from), min(tiles * TILE_CHANNELS, CHANNELS - from) * LANES);
-    for (int band = part * share; band < min(bands, (part + 1) * share); band++) {
+    for (int band = part * per_part; band < min(bands, (part + 1) * per_part); band++) {
       const int sample = band / BANDS, top = band % BANDS * BAND_ROWS, rows = min(BAND_ROWS, target_image.rows - top);
       const Patch delta_patch = {top, 0, rows, target_image.columns, group * FILTERS, block * LANES, FILTERS, LANES};
       const Patch source_patch = {top * STRIDE_Y - PADDING_Y, -PADDING_X, STAGED_ROWS, STAGED_COLUMNS,

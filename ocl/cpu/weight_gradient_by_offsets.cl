@@ -1,7 +1,7 @@
 // The weight gradient of a correlation with UP == 1 whose delta is pooled: only the winners' source patches count.
 //
 // The live samples' bands of BAND_ROWS stored rows are dealt into PARTS, which sum_parts adds up afterwards.
-// A task is a SHARE of the filters of one group and part; `parts` is
+// A task is a SHARD of the filters of one group and part; `parts` is
 // (PARTS, GROUPS, FILTERS, KERNEL_Y, KERNEL_X, LANES), with the channels on the lanes.
 // A tile of it stays in registers while a filter's winners go by.
 
@@ -9,7 +9,7 @@
 #include "cpu/tasks.cl"
 #include "cpu/winners.cl"
 
-#define SHARES CEIL_DIV(FILTERS, SHARE)
+#define SHARDS CEIL_DIV(FILTERS, SHARD)
 
 // For one vector of filters and each stored pixel of a band: where the winner's patch starts in the staged source.
 // For every 32 pixels: a word with a bit for each whose delta isn't zero.
@@ -43,8 +43,8 @@ KERNEL weight_gradient_by_offsets(IN(float) source, IN(int) source_offsets, IN(f
   GLOBAL float* masks = places + BAND_ROWS * image.stored_columns * WIDTH;
   const int bands = live[0] * BANDS, bands_per_part = CEIL_DIV(BATCH * BANDS, PARTS);
   FOR_TASKS(task) {
-    const int part = task / (GROUPS * SHARES), group = task / SHARES % GROUPS;
-    const int from = task % SHARES * SHARE, end = min(FILTERS, from + SHARE);
+    const int part = task / (GROUPS * SHARDS), group = task / SHARDS % GROUPS;
+    const int from = task % SHARDS * SHARD, end = min(FILTERS, from + SHARD);
     GLOBAL float* sums = parts + (part * GROUPS + group) * FILTERS * PATCH_FLOATS;
     clear(sums + from * PATCH_FLOATS, (end - from) * PATCH_FLOATS);
     for (int band = part * bands_per_part; band < min(bands, (part + 1) * bands_per_part); band++) {
@@ -54,7 +54,7 @@ KERNEL weight_gradient_by_offsets(IN(float) source, IN(int) source_offsets, IN(f
       stage(staged, source_image, source, source_offsets, sample, patch);
       for (int f = from; f < end; f++) {
         const int lane = f % WIDTH;
-        if (lane == 0 || (SHARE % WIDTH != 0 && f == from))
+        if (lane == 0 || (SHARD % WIDTH != 0 && f == from))
           mark_winners(places, masks, image, delta, delta_offsets, sample, top, group * FILTERS, f - lane);
         GLOBAL const float* values = delta + stored_pixel_start(image, sample, top, 0) + group * FILTERS + f;
         FOR_PATCH_TILES(ky, kx, at) {

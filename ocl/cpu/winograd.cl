@@ -1,6 +1,6 @@
 // A 3×3 or 5×5 correlation with no stride or dilation, by Winograd's algorithm. See winograd_points.cl.
 //
-// A task is RUN chunks of CHUNK squares, of one group, and one of SHARES of the filters' blocks. Its work-item
+// A task is RUN chunks of CHUNK squares, of one group, and one of SHARDS of the filters' blocks. Its work-item
 // transforms a chunk's source pixels. Then, for each block, it multiplies at each point in register tiles of
 // TILE_SQUARES, and transforms the products back. A pool's windows must tile the squares.
 // `packed` is (GROUPS, BLOCKS, POINTS, CHANNELS, LANES), from winograd_weights.cl.
@@ -19,7 +19,7 @@
 #define INPUT_POINT ODD(CHUNK * INPUT_PITCH)
 #define PRODUCT_POINT ODD(CHUNK * LANES)
 // The floats of the next point's weights that a tile prefetches in each of its steps.
-#define SHARE CEIL_DIV(LANES, TILES)
+#define PREFETCHED CEIL_DIV(LANES, TILES)
 
 FUNCTION void multiply_point(GLOBAL float* products, GLOBAL const float* inputs, GLOBAL const float* weights,
                              GLOBAL const float* coming) {
@@ -28,7 +28,7 @@ FUNCTION void multiply_point(GLOBAL float* products, GLOBAL const float* inputs,
   _Pragma("unroll 2") for (long c = 0; c < CHANNELS; c++) {
     vec weight[TILE_VECTORS];
     UNROLLED(v, TILE_VECTORS) weight[v] = load(weights + c * LANES + v * WIDTH);
-    if (STREAMING) UNROLLED(line, CEIL_DIV(SHARE, 16)) prefetch(coming + c * SHARE + 16 * line, 1);
+    if (STREAMING) UNROLLED(line, CEIL_DIV(PREFETCHED, 16)) prefetch(coming + c * PREFETCHED + 16 * line, 1);
     UNROLLED(i, TILE_SQUARES) UNROLLED(v, TILE_VECTORS) tile[i][v] += inputs[i * INPUT_PITCH + c] * weight[v];
   }
   UNROLLED(i, TILE_SQUARES) UNROLLED(v, TILE_VECTORS) store(products + i * LANES + v * WIDTH, tile[i][v]);
@@ -65,8 +65,8 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, EPIL
   GLOBAL float* products = inputs + POINTS * INPUT_POINT;
   GLOBAL float* staged = products + POINTS * PRODUCT_POINT;
   FOR_TASKS(task) {
-    const int run = task / (GROUPS * SHARES), group = task / SHARES % GROUPS;
-    const int first_block = task % SHARES * (BLOCKS / SHARES);
+    const int run = task / (GROUPS * SHARDS), group = task / SHARDS % GROUPS;
+    const int first_block = task % SHARDS * (BLOCKS / SHARDS);
     for (int first = run * RUN * CHUNK; first < min(SQUARES, (run + 1) * RUN * CHUNK); first += CHUNK) {
       const int count = min(CHUNK, SQUARES - first), tiles = TILES > 1 ? CEIL_DIV(count, TILE_SQUARES) : 1;
       // A last tile that isn't full repeats a square, so that it multiplies nothing stale.
@@ -77,13 +77,13 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, EPIL
         transform_patch(inputs + i * INPUT_PITCH, INPUT_POINT, staged, source_image, source, source_offsets,
                         place.sample, patch);
       }
-      ROLLED(own_block, BLOCKS / SHARES) {
+      ROLLED(own_block, BLOCKS / SHARDS) {
         const int block = first_block + own_block;
         ROLLED(point, POINTS) ROLLED(tile, tiles) {
           GLOBAL const float* weights = packed + ((group * BLOCKS + block) * POINTS + point) * CHANNELS * LANES;
           multiply_point(products + point * PRODUCT_POINT + tile * TILE_SQUARES * LANES,
                          inputs + point * INPUT_POINT + tile * TILE_SQUARES * INPUT_PITCH, weights,
-                         weights + CHANNELS * (LANES + tile * SHARE));
+                         weights + CHANNELS * (LANES + tile * PREFETCHED));
         }
         Epilogue own = epilogue;
         ROLLED(i, count) {

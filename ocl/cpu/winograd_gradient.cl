@@ -51,13 +51,13 @@ KERNEL winograd_gradient(IN(float) source, IN(int) source_offsets, IN(float) del
   GLOBAL float* inputs = sums + POINTS * SUMS_POINT;
   GLOBAL float* deltas = inputs + POINTS * INPUT_POINT;
   GLOBAL float* staged = deltas + POINTS * DELTA_POINT;
-  const int share = CEIL_DIV(BATCH * SQUARES_PER_SAMPLE, PARTS);
+  const int per_part = CEIL_DIV(BATCH * SQUARES_PER_SAMPLE, PARTS);
   FOR_TASKS(task) {
     const int whole = task / SLICES, from = task % SLICES * DEPTH, channels = min(DEPTH, CHANNELS - from);
     const int part = whole / (GROUPS * BLOCKS), group = whole / BLOCKS % GROUPS, block = whole % BLOCKS;
-    const int end = min(live[0] * SQUARES_PER_SAMPLE, (part + 1) * share);
+    const int end = min(live[0] * SQUARES_PER_SAMPLE, (part + 1) * per_part);
     clear(sums, POINTS * SUMS_POINT);
-    for (int first = part * share; first < end; first += CHUNK) {
+    for (int first = part * per_part; first < end; first += CHUNK) {
       const int count = min(CHUNK, end - first);
       ROLLED(i, count) {
         const Place place = place_of(first + i);

@@ -65,7 +65,7 @@ FUNCTION void fetch(Fetched* fetched, const Problem problem, int top, int first_
   }
 }
 
-FUNCTION void share_run(LOCAL float* slice, int pitch, const Spot spot, const float run[PACK][4], int length,
+FUNCTION void stage_run(LOCAL float* slice, int pitch, const Spot spot, const float run[PACK][4], int length,
                         bool along_depth) {
   LOCAL float* to = slice + spot.k * pitch + spot.outer;
 #define WORD(i) slice_word(run[0][i], run[PACK - 1][i])
@@ -78,11 +78,11 @@ FUNCTION void share_run(LOCAL float* slice, int pitch, const Spot spot, const fl
   }
 }
 
-FUNCTION void share(const Fetched* fetched, LOCAL float* lefts, LOCAL float* rights) {
+FUNCTION void stage_slice(const Fetched* fetched, LOCAL float* lefts, LOCAL float* rights) {
   FOR_SPOTS(spot, turn, LEFT, BLOCK_ROWS)
-    share_run(lefts, PITCH(BLOCK_ROWS), spot, fetched->left[turn], LEFT_RUN, LEFT_ALONG_DEPTH);
+    stage_run(lefts, PITCH(BLOCK_ROWS), spot, fetched->left[turn], LEFT_RUN, LEFT_ALONG_DEPTH);
   FOR_SPOTS(spot, turn, RIGHT, BLOCK_COLUMNS)
-    share_run(rights, PITCH(BLOCK_COLUMNS), spot, fetched->right[turn], RIGHT_RUN, RIGHT_ALONG_DEPTH);
+    stage_run(rights, PITCH(BLOCK_COLUMNS), spot, fetched->right[turn], RIGHT_RUN, RIGHT_ALONG_DEPTH);
 }
 
 KERNEL tiles(OPERAND_PARAMETERS, EPILOGUE_READS, EPILOGUE_WRITES, OUT(float) parts) {
@@ -100,7 +100,7 @@ KERNEL tiles(OPERAND_PARAMETERS, EPILOGUE_READS, EPILOGUE_WRITES, OUT(float) par
   Fetched fetched;
   fetch(&fetched, problem, top, first_column, begin, end);
   ROLLED(slice, CEIL_DIV(end - begin, SLICE)) {
-    share(&fetched, lefts[slice & 1], rights[slice & 1]);
+    stage_slice(&fetched, lefts[slice & 1], rights[slice & 1]);
     BARRIER();
     if (SPLIT_DEPTH > SLICE) fetch(&fetched, problem, top, first_column, begin + (slice + 1) * SLICE, end);
     multiply_slice(tile, lefts[slice & 1], rights[slice & 1]);

@@ -3,7 +3,7 @@
 
 #include "vectors.cl"
 
-#define SHARE (ALPHA / (BEFORE + 1 + AFTER))
+#define ALPHA_PER_CHANNEL (ALPHA / (BEFORE + 1 + AFTER))
 #define FOR_EACH_VECTOR(index) FOR_EACH(index, ROWS * VECTORS(COLUMNS))
 
 // The vector at any place in a row. Outside it, lanes read as `outside`.
@@ -23,7 +23,7 @@ KERNEL local_response(IN(float) input, OUT(float) output, OUT(float) bases) {
       const vec x = load_anywhere(input + start, at + i, 0.0f);
       squares += x * x;
     }
-    const vec base = K + SHARE * squares;
+    const vec base = K + ALPHA_PER_CHANNEL * squares;
     store_row(bases + start, at, COLUMNS, base);
     store_row(output + start, at, COLUMNS, load_row(input + start, at, COLUMNS) * exp(-BETA * log(base)));
   }
@@ -39,7 +39,7 @@ KERNEL local_response(IN(float) input, IN(float) output, IN(float) bases, IN(flo
              load_anywhere(bases + start, at + i, 1.0f);
     const vec x = load_row(input + start, at, COLUMNS), dy = load_row(output_gradient + start, at, COLUMNS);
     const vec scale = exp(-BETA * log(load_anywhere(bases + start, at, 1.0f)));
-    store_row(input_gradient + start, at, COLUMNS, dy * scale - 2.0f * SHARE * BETA * x * sum);
+    store_row(input_gradient + start, at, COLUMNS, dy * scale - 2.0f * ALPHA_PER_CHANNEL * BETA * x * sum);
   }
 }
 #endif

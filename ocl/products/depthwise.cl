@@ -70,11 +70,11 @@ KERNEL depthwise(IN(float) source, IN(float) delta, IN(int) live, OUT(float) par
   const int vector = GROUP_ID % groups_across * ACROSS + LOCAL_ID % ACROSS;
   const int at = min(vector, VECTORS(FILTERS) - 1) * WIDTH;
   const int top = GROUP_ID / groups_across % groups_down * TILE_Y, part = GROUP_ID / (groups_across * groups_down);
-  const int share = CEIL_DIV(BATCH * STRETCHES_PER_SAMPLE, PARTS);
-  const int end = min((part + 1) * share, live[0] * STRETCHES_PER_SAMPLE);
+  const int per_part = CEIL_DIV(BATCH * STRETCHES_PER_SAMPLE, PARTS);
+  const int end = min((part + 1) * per_part, live[0] * STRETCHES_PER_SAMPLE);
   vec sums[TILE_Y][KERNEL_X];
   UNROLLED(i, TILE_Y) UNROLLED(kx, KERNEL_X) sums[i][kx] = 0.0f;
-  for (int index = part * share + MEMBER; index < end; index += TEAM) {
+  for (int index = part * per_part + MEMBER; index < end; index += TEAM) {
     const Stretch stretch = stretch_at(index);
     GLOBAL const float* deltas = delta + (stretch.sample * TARGET_ROWS + stretch.y) * TARGET_COLUMNS * FILTERS;
     UNROLLED(i, TILE_Y) {

@@ -27,7 +27,7 @@ KERNEL forward(FIRST_PARAMETERS, IN(float) projected, IN(float) recurrent_bias, 
           from_output[g] = SUM_AT(row, g * OUTPUTS, at);
           if (TWO_BIASES) from_output[g] += load_row(recurrent_bias + g * OUTPUTS, at, OUTPUTS);
         }
-        advance(from_input, from_output, memory, keep);
+        step_forward(from_input, from_output, memory, keep);
         UNROLLED(m, MEMORIES) put(MEMORY(m, row, at), memory[m]);
         if (KEEPING) UNROLLED(k, KEPT) store(kept + (place * KEPT + k) * PITCH + at, keep[k]);
       }

@@ -3,7 +3,7 @@
 
 #include "activations/squashing.cl"
 
-FUNCTION void advance(const vec* from_input, const vec* from_output, vec* memory, vec* kept) {
+FUNCTION void step_forward(const vec* from_input, const vec* from_output, vec* memory, vec* kept) {
   UNROLLED(g, 4) {
     const vec sum = from_input[g] + from_output[g];
     kept[g] = g == 2 ? hyperbolic(sum) : logistic(sum);
@@ -13,7 +13,7 @@ FUNCTION void advance(const vec* from_input, const vec* from_output, vec* memory
   memory[0] = kept[3] * hyperbolic(memory[1]);
 }
 
-FUNCTION void retreat(const vec* kept, vec previous, vec* gradient, vec* of_input, vec* of_output) {
+FUNCTION void step_backward(const vec* kept, vec previous, vec* gradient, vec* of_input, vec* of_output) {
   const vec entry = kept[0], forget = kept[1], candidate = kept[2], release = kept[3], old_cell = kept[4];
   const vec squashed = hyperbolic(forget * old_cell + entry * candidate);
   const vec of_cell = gradient[1] + gradient[0] * release * (1.0f - squashed * squashed);

@@ -2,11 +2,11 @@
 
 #include "activations/squashing.cl"
 
-FUNCTION void advance(const vec* from_input, const vec* from_output, vec* memory, vec* kept) {
+FUNCTION void step_forward(const vec* from_input, const vec* from_output, vec* memory, vec* kept) {
   memory[0] = kept[0] = hyperbolic(from_input[0] + from_output[0]);
 }
 
-FUNCTION void retreat(const vec* kept, vec previous, vec* gradient, vec* of_input, vec* of_output) {
+FUNCTION void step_backward(const vec* kept, vec previous, vec* gradient, vec* of_input, vec* of_output) {
   of_input[0] = of_output[0] = gradient[0] * (1.0f - kept[0] * kept[0]);
   gradient[0] = 0.0f;
 }

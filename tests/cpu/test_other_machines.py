@@ -16,7 +16,7 @@ from precision_cases import PRODUCTS, QUANTIZED, check_bfloat16, check_int8
 from veles_lite import Array, Workflow, open_device
 from veles_lite.benchmark import NETS
 from veles_lite.compiler import products
-from veles_lite.compiler.layouts import Run
+from veles_lite.compiler.layouts import Dim
 from veles_lite.compiler.products.operands import Epilogue, Matrix, Words
 from veles_lite.devices.cpu import toolchain as toolchains
 from veles_lite.devices.cpu.device import CPUDevice
@@ -92,7 +92,7 @@ def test_products_use_the_processors_instruction(architecture, processor, words,
     """qemu has no AVX-512 and no VNNI, so this is all that can be shown of those on other processors."""
     device = CPUDevice(Toolchain(architecture, "linux", processor))
     assert (words.name.lower() in device.target.dots) == (processor != "haswell")
-    side = Matrix(Array.zeros([96, 96]), Run(96, 96), Run(96, 1), words=words)
+    side = Matrix(Array.zeros([96, 96]), Dim(96, 96), Dim(96, 1), words=words)
     (launch,) = products.matmul(
         device.target, side, side, Epilogue(value="sum", rank="(x)", output=Array.zeros([96, 96]))
     )

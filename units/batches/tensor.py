@@ -42,7 +42,7 @@ class Targets:
 
     versions: Mapping[Array, Sequence[Array]] = field(default_factory=dict)
     """For each: itself, as augmentation has moved it, and after mixup that of each sample's partner."""
-    shares: Array | None = None
+    fractions: Array | None = None
     """After mixup, how much of each sample is its own."""
 
 

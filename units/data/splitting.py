@@ -23,7 +23,7 @@ def cut_into_splits(parts: dict[str, Part], validation: float, test: float, seed
 
 
 def fold_numbers(y: Any, groups: Values | None, count: int, folds: int) -> Values:
-    """Each sample's fold. They have even shares of each class, or else whole groups."""
+    """Each sample's fold. They have even fractions of each class, or else whole groups."""
     random = np.random.default_rng(0)
     if groups is None:
         if count < folds:
@@ -39,34 +39,34 @@ def fold_numbers(y: Any, groups: Values | None, count: int, folds: int) -> Value
     return own[members]
 
 
-def _hold_out(part: Part, share: float, random: np.random.Generator) -> tuple[Part, Part]:
-    """The rest, and the share."""
+def _hold_out(part: Part, fraction: float, random: np.random.Generator) -> tuple[Part, Part]:
+    """The rest, and the fraction."""
     if part.times is not None:
-        held = _last(part.times, share, "times")
+        held = _last(part.times, fraction, "times")
     elif part.groups is not None:
-        held = _last(random.permutation(part.groups.max() + 1)[part.groups], share, "groups")
+        held = _last(random.permutation(part.groups.max() + 1)[part.groups], fraction, "groups")
     else:
-        held = _of_each_class(_labels(part.y, len(part.x)), share, random)
+        held = _of_each_class(_labels(part.y, len(part.x)), fraction, random)
     return part.take(np.flatnonzero(~held)), part.take(np.flatnonzero(held))
 
 
-def _last(keys: Values, share: float, what: str) -> Values:
+def _last(keys: Values, fraction: float, what: str) -> Values:
     """Those with the largest keys. Equal keys stay together."""
     distinct, counts = np.unique(keys, return_counts=True)
     if len(distinct) < 2:
         raise BadFormatError(f"There are too few different {what} to hold any out. It takes at least three.")
-    held: Values = keys > distinct[np.abs(np.cumsum(counts)[:-1] - (1 - share) * len(keys)).argmin()]
+    held: Values = keys > distinct[np.abs(np.cumsum(counts)[:-1] - (1 - fraction) * len(keys)).argmin()]
     return held
 
 
-def _of_each_class(labels: Values, share: float, random: np.random.Generator) -> Values:
+def _of_each_class(labels: Values, fraction: float, random: np.random.Generator) -> Values:
     """Every class keeps a sample in the rest."""
     count, order = len(labels), _by_class(labels, random)
     spare = order[1:][labels[order][1:] == labels[order][:-1]]
     if not len(spare):
         raise BadFormatError(f"Too few samples to hold any out: {count} in {len(set(labels))} classes. Give more.")
-    # Even steps through samples that are sorted by class give each class its share.
-    wanted = min(len(spare), max(1, round(count * share)))
+    # Even steps through samples that are sorted by class give each class its fraction.
+    wanted = min(len(spare), max(1, round(count * fraction)))
     held = np.zeros(count, bool)
     held[spare[((np.arange(wanted) + 0.5) * len(spare) / wanted).astype(int)]] = True
     return held

@@ -43,7 +43,7 @@ class Augmentation(Disturbing):
         return x.ndim == 4 and x.dtype == FLOAT
 
     def changed_targets(self, like: Value, change: Change, targets: dict[Array, list[Value]]) -> dict[object, Value]:
-        """The new values of those that change, by (target, version), and Mixup's "shares"."""
+        """The new values of those that change, by (target, version), and Mixup's "fractions"."""
         return {}
 
     def forward(self, x: Value | None = None, /, **parts: Value) -> Traced:
@@ -64,14 +64,14 @@ class Augmentation(Disturbing):
         old, self._new_targets = self.output.targets, {key: Tensor(owner=self) for key in self._traced_targets}
         for key, value in self._traced_targets.items():
             self._new_targets[key].allocate(value.shape, self.dtype if value.dtype == FLOAT else value.dtype)
-        mixes = "shares" in self._new_targets
+        mixes = "fractions" in self._new_targets
         versions = {
             target: [
                 self._new_targets.get((target, place), array) for place, array in enumerate([*arrays] * (1 + mixes))
             ]
             for target, arrays in old.versions.items()
         }
-        self.output.targets = Targets(versions, self._new_targets.get("shares", old.shares))
+        self.output.targets = Targets(versions, self._new_targets.get("fractions", old.fractions))
 
     def trace_firing(self, trace: Trace, training: bool) -> None:
         super().trace_firing(trace, training)
@@ -195,7 +195,7 @@ class RandomRotation(Geometric):
 
 
 class RandomResizedCrop(Geometric):
-    """Stretches a part of each image to the whole. The part's share of the area is drawn from `scale`.
+    """Stretches a part of each image to the whole. The part's fraction of the area is drawn from `scale`.
 
     Its aspect ratio, as a multiple of the image's, is drawn from `ratio`. A side that would be too long is cut.
 
@@ -223,8 +223,8 @@ class RandomResizedCrop(Geometric):
     def draw(self, like: Value) -> Change:
         shape = like.shape[0], 1, 1
         area, ratio = ops.uniform(shape, *self.scale), ops.exp(ops.uniform(shape, *map(math.log, self.ratio)))
-        height, width = (ops.minimum(ops.sqrt(share), 1) for share in (area / ratio, area * ratio))
-        down, across = (ops.uniform(shape, -0.5, 0.5) * (1 - share) for share in (height, width))
+        height, width = (ops.minimum(ops.sqrt(fraction), 1) for fraction in (area / ratio, area * ratio))
+        down, across = (ops.uniform(shape, -0.5, 0.5) * (1 - fraction) for fraction in (height, width))
 
         def change(images: Value) -> Value:
             rows, columns = images.shape[1:3]
@@ -259,10 +259,10 @@ class ColorJitter(Augmentation):
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
             self.brightness, self.contrast = (
-                settings.share("brightness", brightness),
-                settings.share("contrast", contrast),
+                settings.fraction("brightness", brightness),
+                settings.fraction("contrast", contrast),
             )
-            self.saturation, self.hue = settings.share("saturation", saturation), settings.share("hue", hue)
+            self.saturation, self.hue = settings.fraction("saturation", saturation), settings.fraction("hue", hue)
 
     def draw(self, like: Value) -> Change:
         shape = like.shape[0], 1, 1, 1
@@ -284,7 +284,7 @@ class ColorJitter(Augmentation):
 
 
 class Mixup(Augmentation):
-    """Blends each sample with another of its batch, by a share drawn from Beta(alpha, alpha). So does the loss.
+    """Blends each sample with another of its batch, by a fraction drawn from Beta(alpha, alpha). So does the loss.
 
     Examples:
         >>> Mixup(alpha=0.2)(np.ones((2, 6, 6, 3))).shape
@@ -306,14 +306,14 @@ class Mixup(Augmentation):
 
     def draw(self, like: Value) -> Change:
         table = _beta_quantiles(self.alpha)
-        self._shares = shares = ops.take(table, ops.astype(ops.uniform(like.shape[0]) * len(table), ops.int32), 0)
-        return lambda x: x + ops.expand_dims(1 - shares, range(1, x.ndim)) * (_partners(x) - x)
+        self._fractions = fractions = ops.take(table, ops.astype(ops.uniform(like.shape[0]) * len(table), ops.int32), 0)
+        return lambda x: x + ops.expand_dims(1 - fractions, range(1, x.ndim)) * (_partners(x) - x)
 
     def changed_targets(self, like: Value, change: Change, targets: dict[Array, list[Value]]) -> dict[object, Value]:
         if any(len(values) > 1 for values in targets.values()):
             raise BadFormatError("its input is mixed already. Use one Mixup.")
         partners: dict[object, Value] = {(target, 1): _partners(values[0]) for target, values in targets.items()}
-        return partners | {"shares": self._shares}
+        return partners | {"fractions": self._fractions}
 
 
 def _partners(x: Value) -> Value:
@@ -322,7 +322,7 @@ def _partners(x: Value) -> Value:
 
 
 def _beta_quantiles(alpha: float, count: int = 1024) -> Values:
-    """Of the larger of the two shares. With the smaller one as u ** (1 / alpha) / 2, the density has no pole."""
+    """Of the larger of the two fractions. With the smaller one as u ** (1 / alpha) / 2, the density has no pole."""
     smaller = ((np.arange(16 * count) + 0.5) / (16 * count)) ** (1 / alpha) / 2
     mass = np.cumsum((1 - smaller) ** (alpha - 1))
     return (1 - np.interp((np.arange(count) + 0.5) / count, mass / mass[-1], smaller)).astype(np.float32)

@@ -52,7 +52,7 @@ class BatchNorm(Standardizing):
     ) -> None:
         super().__init__(epsilon, name, force_numpy)
         with blame(self):
-            self.momentum = settings.share("momentum", momentum)
+            self.momentum = settings.fraction("momentum", momentum)
         self.running_mean, self.running_variance = Array(), Array()
 
     def prepare(self) -> None:

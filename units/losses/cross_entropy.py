@@ -44,7 +44,7 @@ class SoftmaxCrossEntropy(Loss):
             self.class_weights = None if class_weights is None else settings.numbers("class_weights", class_weights)
             if self.class_weights is not None and not any(self.class_weights):
                 raise BadFormatError("at least one of class_weights must be above 0.")
-            self.smoothing = settings.share("smoothing", smoothing)
+            self.smoothing = settings.fraction("smoothing", smoothing)
             self.ignore = None if ignore is None else settings.whole("ignore", ignore, -(2**24), 2**24)
 
     @property

@@ -200,9 +200,9 @@ class Loss(BatchUnit):
             with blame(head if head is self else f"{self}, for {head.name!r}"):
                 x, targets = (from_parts(parts_of(array)) for array in (head.input, head.target))
                 terms = head.terms_of(each_part(output, x), each_part(target, targets)).checked()
-                if mixed.shares is not None:
+                if mixed.fractions is not None:
                     partners = head.terms_of(each_part(output, x), each_part(partial(target, version=1), targets))
-                    terms = terms.mixed(partners, target(mixed.shares))
+                    terms = terms.mixed(partners, target(mixed.fractions))
                 found.append(terms)
         for name in self.layout.added:
             values = [output(array) for array, own in self._added_losses().items() if own == name]

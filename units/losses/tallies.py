@@ -67,9 +67,9 @@ class Terms:
             each * self.loss, weight, None if self.correct is None else each * self.correct, total, self.invalid
         )
 
-    def mixed(self, partners: Terms, shares: Value) -> Terms:
-        """Mixup's: each sample counts for its share by its own target, and for the rest by its partner's."""
-        own = self._spread(shares)
+    def mixed(self, partners: Terms, fractions: Value) -> Terms:
+        """Mixup's: each sample counts for its fraction by its own target, and for the rest by its partner's."""
+        own = self._spread(fractions)
         ours, theirs = self.weight, partners.weight
         weight = None if ours is None or theirs is None else own * ours + (1 - own) * theirs
         return replace(self, loss=own * self.loss + (1 - own) * partners.loss, weight=weight)

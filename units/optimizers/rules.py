@@ -15,7 +15,7 @@ _LEAST_EPSILON = 1e-30
 
 
 class SGD(Optimizer):
-    """Gradient descent. `weight_decay` adds that share of each parameter to its gradient.
+    """Gradient descent. `weight_decay` adds that fraction of each parameter to its gradient.
 
     Args:
         rate: A number or a `Schedule`. It may be assigned during a run.
@@ -62,7 +62,7 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Adam. `weight_decay` adds that share of each parameter to its gradient.
+    """Adam. `weight_decay` adds that fraction of each parameter to its gradient.
 
     `betas` are the decays of the two moments, and `epsilon` is added to the second's root. `rate` and `clip_norm` are
     as for `SGD`.
@@ -107,11 +107,11 @@ class Adam(Optimizer):
         return direction
 
     def constants(self) -> dict[str, object]:
-        return {"MEAN_SHARE": 1 - self.betas[0], "SQUARE_SHARE": 1 - self.betas[1]}
+        return {"MEAN_RATE": 1 - self.betas[0], "SQUARE_RATE": 1 - self.betas[1]}
 
 
 class AdamW(Adam):
-    """Adam whose `weight_decay` shrinks each parameter by that share times the rate, whatever its gradient.
+    """Adam whose `weight_decay` shrinks each parameter by that fraction times the rate, whatever its gradient.
 
     Its other arguments are those of `Adam`.
 
@@ -140,7 +140,7 @@ class AdamW(Adam):
 
 
 class RMSprop(Optimizer):
-    """Divides the gradient by the root of its running mean square, of which the share `alpha` stays at each step.
+    """Divides the gradient by the root of its running mean square, of which the fraction `alpha` stays at each step.
 
     `epsilon` is added to that root. `rate`, `momentum`, `weight_decay` and `clip_norm` are as for `SGD`.
 
@@ -181,4 +181,4 @@ class RMSprop(Optimizer):
         return direction
 
     def constants(self) -> dict[str, object]:
-        return {"SQUARE_SHARE": 1 - self.alpha, "EPSILON": self.epsilon, "MOMENTUM": self.momentum}
+        return {"SQUARE_RATE": 1 - self.alpha, "EPSILON": self.epsilon, "MOMENTUM": self.momentum}

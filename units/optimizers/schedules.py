@@ -79,7 +79,7 @@ class Step(Schedule):
 
 @dataclass(frozen=True)
 class OneCycle(Schedule):
-    """Rises from `rate` / 25 to `rate` over the share `rise` of the run, and falls to next to nothing, in cosines.
+    """Rises from `rate` / 25 to `rate` over the fraction `rise` of the run, and falls to next to nothing, in cosines.
 
     Examples:
         >>> round(OneCycle(0.1).at(step=0, steps_per_epoch=10, epochs=10), 3)

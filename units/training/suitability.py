@@ -24,7 +24,7 @@ def _problem(part: Stateful, unit: Layer, loss: Loss) -> str | None:
     arrived: Targets = getattr(loss.input, "targets", Targets())
     if isinstance(part, Recurrence) and part.carry:
         return "a Training's batches don't continue each other. Pass carry=True to calls instead."
-    if isinstance(part, Mixup) and (part is not unit or arrived.shares is None):
+    if isinstance(part, Mixup) and (part is not unit or arrived.fractions is None):
         return "the loss can't learn how it mixed the samples. Put it in the Training's own list of layers."
     if isinstance(part, Mixup) and loss.weights is not None:
         return "it can't mix samples that have weights."

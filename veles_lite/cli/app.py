@@ -70,7 +70,7 @@ def list_workflows() -> None:
 
 @app.command()
 def devices() -> None:
-    """Try every device, and say how to mend those that don't work."""
+    """Try every device, and say how to fix those that don't work."""
     for backend in BACKENDS:
         try:
             candidates = list_candidates(backend)

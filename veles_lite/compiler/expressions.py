@@ -188,7 +188,7 @@ def macros(code: Expression | None) -> dict[str, object]:
 
 def line_length(target: Target, whole: int, layouts: Iterable[Layout]) -> int:
     """The longest line that all layouts have one stride along. Those with very short ones are gathered instead."""
-    return math.gcd(whole, *(layout.line for layout in layouts if 4 * layout.line > target.width and layout.runs))
+    return math.gcd(whole, *(layout.line for layout in layouts if 4 * layout.line > target.width and layout.dims))
 
 
 def vector_type(dtype: DType) -> str:

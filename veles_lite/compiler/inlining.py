@@ -136,7 +136,7 @@ def _is_worth_memory(node: Node, uses: set[tuple[Node, Path]], cost: _Cost) -> b
 
 
 def _repeats(path: Path, size: int) -> bool:
-    return any(not run.stride for run in Layout.of(size, path).runs)
+    return any(not dim.stride for dim in Layout.of(size, path).dims)
 
 
 def _pooled_product(graph: Graph, pool: Node) -> dict[Node, Node]:

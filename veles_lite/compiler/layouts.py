@@ -13,7 +13,9 @@ from veles_lite.ops.graph import Operation, Value
 from veles_lite.ops.views import Broadcast, Slice, Transpose, View
 
 
-class Run(NamedTuple):
+class Dim(NamedTuple):
+    """A dimension in memory. Axes that lie one after another can merge into one."""
+
     size: int
     stride: int
 
@@ -27,87 +29,87 @@ Reshapes are left out, since they change no flat index.
 
 @dataclass(frozen=True)
 class Layout:
-    """A flat index, split by the runs' sizes and summed by their strides, gives the address.
+    """A flat index, split by the dims' sizes and summed by their strides, gives the address.
 
     Where strides can't express a reshape, that gives only the flat index into the layout `below`.
     """
 
-    runs: tuple[Run, ...]
+    dims: tuple[Dim, ...]
     offset: int = 0
     below: Layout | None = None
 
     @staticmethod
     @functools.lru_cache(1024)
     def of(size: int, path: Path = ()) -> Layout:
-        layout = Layout((Run(int(size), 1),))
+        layout = Layout((Dim(int(size), 1),))
         for view, shape in path:
             layout = layout.split(shape).viewed(view)
         return layout.merged()
 
     @property
     def size(self) -> int:
-        return math.prod(run.size for run in self.runs)
+        return math.prod(dim.size for dim in self.dims)
 
     @property
     def contiguous(self) -> bool:
         return (
             self.below is None
             and not self.offset
-            and all(run.stride == 1 for run in self.runs[-1:])
-            and len(self.runs) < 2
+            and all(dim.stride == 1 for dim in self.dims[-1:])
+            and len(self.dims) < 2
         )
 
     @property
     def line(self) -> int:
         """Any stretch of so many entries, starting at a multiple of that, has one stride."""
-        return 1 if self.below else self.runs[-1].size if self.runs else 1
+        return 1 if self.below else self.dims[-1].size if self.dims else 1
 
     def stride_within(self, length: int) -> int | None:
         """The stride along lines of this length, if they have one."""
         if length == 1:
             return 0
-        return None if self.line % length else self.runs[-1].stride
+        return None if self.line % length else self.dims[-1].stride
 
     def merged(self) -> Layout:
-        """With as few runs as will do."""
-        runs: list[Run] = []
-        for size, stride in (run for run in self.runs if run.size > 1):
-            if runs and runs[-1].stride == size * stride:
-                size *= runs.pop().size
-            runs.append(Run(size, stride))
-        return Layout(tuple(runs), self.offset, self.below)
+        """With as few dims as will do."""
+        dims: list[Dim] = []
+        for size, stride in (dim for dim in self.dims if dim.size > 1):
+            if dims and dims[-1].stride == size * stride:
+                size *= dims.pop().size
+            dims.append(Dim(size, stride))
+        return Layout(tuple(dims), self.offset, self.below)
 
     def split(self, shape: Shape) -> Layout:
-        """With one run for each axis of this shape."""
-        waiting, runs = [*self.merged().runs], []
+        """With one dim for each axis of this shape."""
+        waiting, dims = [*self.merged().dims], []
         for size in map(int, shape):
             if size > 1 and waiting[0].size % size:
-                return Layout((Run(self.size, 1),), 0, self.merged()).split(shape)
+                return Layout((Dim(self.size, 1),), 0, self.merged()).split(shape)
             if size > 1:
                 whole = waiting.pop(0)
                 rest = whole.size // size
-                waiting[:0] = [Run(rest, whole.stride)] * (rest > 1)
-            runs.append(Run(size, whole.stride * rest if size > 1 else 0))
-        return Layout(tuple(runs), self.offset, self.below)
+                waiting[:0] = [Dim(rest, whole.stride)] * (rest > 1)
+            dims.append(Dim(size, whole.stride * rest if size > 1 else 0))
+        return Layout(tuple(dims), self.offset, self.below)
 
     def viewed(self, view: Operation) -> Layout:
-        """It has a run for each axis of the view's input."""
-        runs, offset = self.runs, self.offset
+        """It has a dim for each axis of the view's input."""
+        dims, offset = self.dims, self.offset
         match view:
             case Transpose(axes):
-                runs = tuple(runs[axis] for axis in axes)
+                dims = tuple(dims[axis] for axis in axes)
             case Broadcast(shape):
-                strides = [0] * (len(shape) - len(runs)) + [run.stride for run in runs]
-                runs = tuple(Run(int(size), stride) for size, stride in zip(shape, strides, strict=True))
+                strides = [0] * (len(shape) - len(dims)) + [dim.stride for dim in dims]
+                dims = tuple(Dim(int(size), stride) for size, stride in zip(shape, strides, strict=True))
             case Slice(ranges):
-                offset += sum(own.start * run.stride for own, run in zip(ranges, runs, strict=True))
-                runs = tuple(Run(len(own), own.step * run.stride) for own, run in zip(ranges, runs, strict=True))
-        return Layout(runs, offset, self.below)
+                offset += sum(own.start * dim.stride for own, dim in zip(ranges, dims, strict=True))
+                dims = tuple(Dim(len(own), own.step * dim.stride) for own, dim in zip(ranges, dims, strict=True))
+        return Layout(dims, offset, self.below)
 
     def address(self, index: str, multiple_of: int = 1) -> str:
         """The address as a C expression of an unsigned flat index."""
         terms, inner, total = [str(self.offset)] * bool(self.offset), self.size, self.size
-        for size, stride in self.runs:
+        for size, stride in self.dims:
             inner //= size
             if stride and multiple_of % (inner * size):
                 term = f"{index} / {inner}" if inner > 1 else index

@@ -48,9 +48,9 @@ def matrix_layout(node: Node, place: int) -> tuple[Value, Layout] | None:
     stacked = node.inputs[1].ndim > 2
     shape = value.shape if stacked else (value.size // value.shape[-1], value.shape[-1])
     layout = Layout.of(base.size, path).split(shape)
-    matrix = [run for run in layout.runs[-2:] if run.size > 1]
-    steady = layout.below is None and all(run.stride > 0 for run in matrix)
-    return (base, layout) if steady and (len(matrix) < 2 or 1 in [run.stride for run in matrix]) else None
+    matrix = [dim for dim in layout.dims[-2:] if dim.size > 1]
+    steady = layout.below is None and all(dim.stride > 0 for dim in matrix)
+    return (base, layout) if steady and (len(matrix) < 2 or 1 in [dim.stride for dim in matrix]) else None
 
 
 def heads_layout(node: Node, place: int) -> tuple[Value, Layout] | None:
@@ -61,8 +61,8 @@ def heads_layout(node: Node, place: int) -> tuple[Value, Layout] | None:
         return None
     base, path = path_to(node.inputs[place])
     layout = Layout.of(base.size, path).split(node.inputs[place].shape)
-    any_stride = layout.runs[-1].size == 1 or (place == 3 and "mask" in op.options)
-    return (base, layout) if layout.below is None and (any_stride or layout.runs[-1].stride == 1) else None
+    any_stride = layout.dims[-1].size == 1 or (place == 3 and "mask" in op.options)
+    return (base, layout) if layout.below is None and (any_stride or layout.dims[-1].stride == 1) else None
 
 
 def operands(node: Node, fuse: bool) -> list[Value]:

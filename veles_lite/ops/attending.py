@@ -148,7 +148,7 @@ def attention(
 
     `mask` broadcasts to (batch, heads, queries, keys). If it is bool, it says where a query may attend. With `causal`,
     query i sees the keys up to i. The padding of sequences of unequal length is never seen, and a query with nothing
-    to attend to gives zeros. `dropout` zeroes that share of the weights, so pass it only in training.
+    to attend to gives zeros. `dropout` zeroes that fraction of the weights, so pass it only in training.
     """
     q, k, v = _fitted(*(astype(x, FLOAT) for x in (q, k, v)))
     (batch, heads, queries, depth), keys = q.shape, k.shape[2]

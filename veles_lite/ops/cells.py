@@ -21,12 +21,12 @@ class Cell:
     TWO_BIASES: ClassVar[bool] = False
 
     @staticmethod
-    def advance(from_input: Gates, from_output: Gates, memory: Gates) -> tuple[Gates, Gates]:
-        """The new memory, and what `retreat` needs."""
+    def step_forward(from_input: Gates, from_output: Gates, memory: Gates) -> tuple[Gates, Gates]:
+        """The new memory, and what `step_backward` needs."""
         raise NotImplementedError
 
     @staticmethod
-    def retreat(kept: Gates, previous: Values, gradient: Gates) -> tuple[Gates, Gates, Gates]:
+    def step_backward(kept: Gates, previous: Values, gradient: Gates) -> tuple[Gates, Gates, Gates]:
         """From the new memory's gradient: the old one's (apart from the recurrent weights), and both sums'."""
         raise NotImplementedError
 
@@ -36,12 +36,12 @@ class PlainCell(Cell):
     GATES = KEPT = 1
 
     @staticmethod
-    def advance(from_input: Gates, from_output: Gates, memory: Gates) -> tuple[Gates, Gates]:
+    def step_forward(from_input: Gates, from_output: Gates, memory: Gates) -> tuple[Gates, Gates]:
         output = [np.tanh(from_input[0] + from_output[0])]
         return output, output
 
     @staticmethod
-    def retreat(kept: Gates, previous: Values, gradient: Gates) -> tuple[Gates, Gates, Gates]:
+    def step_backward(kept: Gates, previous: Values, gradient: Gates) -> tuple[Gates, Gates, Gates]:
         delta = [gradient[0] * (1 - kept[0] ** 2)]
         return [np.zeros_like(previous)], delta, delta
 
@@ -51,14 +51,14 @@ class LSTMCell(Cell):
     GATES, KEPT, MEMORIES = 4, 5, 2
 
     @staticmethod
-    def advance(from_input: Gates, from_output: Gates, memory: Gates) -> tuple[Gates, Gates]:
+    def step_forward(from_input: Gates, from_output: Gates, memory: Gates) -> tuple[Gates, Gates]:
         sums = np.add(from_input, from_output)
         entry, forget, candidate, release = logistic(sums[0]), logistic(sums[1]), np.tanh(sums[2]), logistic(sums[3])
         cell = forget * memory[1] + entry * candidate
         return [release * np.tanh(cell), cell], [entry, forget, candidate, release, memory[1]]
 
     @staticmethod
-    def retreat(kept: Gates, previous: Values, gradient: Gates) -> tuple[Gates, Gates, Gates]:
+    def step_backward(kept: Gates, previous: Values, gradient: Gates) -> tuple[Gates, Gates, Gates]:
         entry, forget, candidate, release, old_cell = kept
         squashed = np.tanh(forget * old_cell + entry * candidate)
         of_cell = gradient[1] + gradient[0] * release * (1 - squashed**2)
@@ -76,13 +76,13 @@ class GRUCell(Cell):
     GATES, KEPT, TWO_BIASES = 3, 4, True
 
     @staticmethod
-    def advance(from_input: Gates, from_output: Gates, memory: Gates) -> tuple[Gates, Gates]:
+    def step_forward(from_input: Gates, from_output: Gates, memory: Gates) -> tuple[Gates, Gates]:
         reset, update = logistic(from_input[0] + from_output[0]), logistic(from_input[1] + from_output[1])
         candidate = np.tanh(from_input[2] + reset * from_output[2])
         return [candidate + update * (memory[0] - candidate)], [reset, update, candidate, from_output[2]]
 
     @staticmethod
-    def retreat(kept: Gates, previous: Values, gradient: Gates) -> tuple[Gates, Gates, Gates]:
+    def step_backward(kept: Gates, previous: Values, gradient: Gates) -> tuple[Gates, Gates, Gates]:
         reset, update, candidate, recurrent_sum = kept
         of_candidate = gradient[0] * (1 - update) * (1 - candidate**2)
         of_gates = [

@@ -145,23 +145,23 @@ def batch_norm(
     axes = range(x.ndim - 1)
     entries = reductions.count(x.shape, axes)
     entries = with_shape(entries, ()) if isinstance(entries, Value) else entries
-    share = 1 / maximum(entries, 1)
+    per_entry = 1 / maximum(entries, 1)
     # Sums are taken around a rough mean, since the squares of values far from zero would swallow their variance.
     few = {a: slice(n // 4, None, (n + 1) // 2) for a, n in enumerate(x.shape[1:-1], 1) if not isinstance(n, Padded)}
     centre = reductions.mean(sliced(x, few), axes)
     deviations = x - centre
-    rest, squares = (reductions.sum(terms, axes) * share for terms in (deviations, deviations * deviations))
+    rest, squares = (reductions.sum(terms, axes) * per_entry for terms in (deviations, deviations * deviations))
     variance = maximum(squares - rest * rest, 0)
     if add_up is not None:
         entries, rest, variance = pooled_moments(add_up, astype(entries, FLOAT), centre, rest, variance)
-        share = 1 / maximum(entries, 1)
+        per_entry = 1 / maximum(entries, 1)
     scale = 1 / sqrt(variance + epsilon)
     standard = (deviations - rest) * scale
 
     def rule(dy: Value) -> Gradients:
         of_weights, of_bias = reductions.sum(dy * standard, axes), reductions.sum(dy, axes)
         along, level = (of_weights, of_bias) if add_up is None else pooled_sums(add_up, of_weights, of_bias)
-        dx = (dy - (standard * along + level) * share) * (weights * scale)
+        dx = (dy - (standard * along + level) * per_entry) * (weights * scale)
         return masked(dx, axes), of_weights, of_bias
 
     y = named(standard * weights + bias, "batch_statistics", x, weights, bias, rule=rule)

@@ -39,7 +39,7 @@ class Recur(Operation):
         for time, inside in self.times(projected, lengths):
             sums = projected[:, time], memory[0] @ weights + bias
             from_input, from_output = (np.split(values, self.cell.GATES, axis=1) for values in sums)
-            advanced, keep = self.cell.advance(from_input, from_output, list(memory))
+            advanced, keep = self.cell.step_forward(from_input, from_output, list(memory))
             previous[:, time], kept[:, time] = memory[0], np.stack(keep, axis=1)
             memory = np.where(inside, advanced, memory)
             outputs[:, time] = memory[0]
@@ -65,7 +65,9 @@ class RecurGradient(Operation):
         gradient[0] = 0 if forward.all_steps else dy
         for time, inside in forward.times(previous, lengths)[::-1]:
             gradient[0] += np.where(inside, dy[:, time], 0) if forward.all_steps else 0
-            direct, *of_sums = forward.cell.retreat(list(kept[:, time].swapaxes(0, 1)), previous[:, time], [*gradient])
+            direct, *of_sums = forward.cell.step_backward(
+                list(kept[:, time].swapaxes(0, 1)), previous[:, time], [*gradient]
+            )
             deltas[:, :, time] = np.where(inside, [np.concatenate(gates, axis=1) for gates in of_sums], 0)
             gradient = np.where(inside, direct, gradient)
             gradient[0] += deltas[1, :, time] @ weights.T

@@ -13,7 +13,7 @@ from veles_lite.errors import BadFormatError, VelesError, extra
 from veles_lite.search.space import Range, Space, Trial
 from veles_lite.units.parallel.launcher import world
 
-# So many failures, with no other outcome, point to a mistake that no setting mends.
+# So many failures, with no other outcome, point to a mistake that no setting fixes.
 _HOPELESS = 10
 
 

@@ -120,7 +120,7 @@ class Study:
             return [self._as_trial(past) for past in finished + others]
 
     def forget(self) -> None:
-        """Drop the trials, which have all failed, so that the same search can start anew once that is mended."""
+        """Drop the trials, which have all failed, so that the same search can start anew once that is fixed."""
         with self._locked():
             if not any(map(self._is_held, self._study.trials)):
                 self._study = self._emptied()

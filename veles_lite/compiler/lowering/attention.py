@@ -79,7 +79,7 @@ def _launch(site: Site, kernel: str, op: Attention, more: list[str], **constants
 
 
 def _strides(name: str, layout: Layout) -> dict[str, object]:
-    sample, head, row, last = (run.stride for run in layout.runs)
+    sample, head, row, last = (dim.stride for dim in layout.dims)
     start = f"({layout.offset} + sample * {sample} + head * {head})"
     return {f"{name}_START": start, f"{name}_STEP": row} | ({"MASK_KEY_STEP": last} if name == "MASK" else {})
 

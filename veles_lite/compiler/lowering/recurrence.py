@@ -10,7 +10,7 @@ import numpy as np
 from veles_lite.array import Array, Shape
 from veles_lite.compiler import products
 from veles_lite.compiler.expressions import Expression
-from veles_lite.compiler.layouts import Layout, Run
+from veles_lite.compiler.layouts import Dim, Layout
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.compiler.products.cpu.tiles import registers, step_cycles
 from veles_lite.compiler.products.operands import Epilogue, Matrix
@@ -35,7 +35,7 @@ def _forward(site: Site, op: Recur) -> Iterator[Launch]:
         site.placement.array(kept).allocate([*kept.shape[:-1], round_up(outputs, site.target.width)])
     writes += map(site.placement.array, (previous, kept)) if keeping else [None, None]
     reads = [projected, bias, memory, lengths[0] if lengths else None]
-    matrix = Matrix(weights, Run(outputs, columns), Run(columns, 1))
+    matrix = Matrix(weights, Dim(outputs, columns), Dim(columns, 1))
     yield from _launches(site.target, "forward", op, previous.shape, matrix, reads, writes, KEEPING=keeping)
 
 
@@ -43,7 +43,7 @@ def _forward(site: Site, op: Recur) -> Iterator[Launch]:
 def _backward(site: Site, op: RecurGradient) -> Iterator[Launch]:
     (dy, weights, previous, kept, *lengths), (outputs, columns) = site.inputs, site.node.inputs[1].shape
     reads, writes = [dy, previous, kept, lengths[0] if lengths else None], [*site.outputs, None][:2]
-    matrix, shape = Matrix(weights, Run(columns, 1), Run(outputs, columns)), site.node.inputs[2].shape
+    matrix, shape = Matrix(weights, Dim(columns, 1), Dim(outputs, columns)), site.node.inputs[2].shape
     yield from _launches(site.target, "backward", op.forward, shape, matrix, reads, writes)
 
 
@@ -119,7 +119,7 @@ def _stepwise(target: Target, launch: Launch, weights: Matrix, memory: Shape, st
     batch, first = memory[1], -1 if launch.name == "forward" else 0
     memories, sums = Array.temporary(memory), Array.temporary([batch, weights.columns])
     deltas = None if first else Array.temporary([batch, weights.rows])
-    left = Matrix(deltas or memories, Run(batch, weights.rows), Run(weights.rows, 1))
+    left = Matrix(deltas or memories, Dim(batch, weights.rows), Dim(weights.rows, 1))
     code = Expression(target, (), dict[Value, Array]().__getitem__, weights.columns)
     code.store("sum", FLOAT, sums, Layout.of(sums.size))
     product = [*products.matmul(replace(target, precision="float32"), left, weights, Epilogue(code))]

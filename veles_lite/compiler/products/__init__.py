@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from veles_lite.array import Array
-from veles_lite.compiler.layouts import Run
+from veles_lite.compiler.layouts import Dim
 from veles_lite.compiler.products import cpu, depthwise, gpu
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, is_narrow
@@ -38,10 +38,10 @@ def correlate(
         return depthwise.correlate(target, geometry, source, weights, epilogue)
     if geometry.pointwise and not (source.pool or epilogue.pool):
         channels, pixels = geometry.channels, geometry.batch * geometry.y.source * geometry.x.source
-        left = Matrix(source.values, Run(pixels, channels), Run(channels, 1), words=source.words)
-        runs = Run(channels, geometry.channel_step), Run(geometry.filters, geometry.filter_step)
+        left = Matrix(source.values, Dim(pixels, channels), Dim(channels, 1), words=source.words)
+        dims = Dim(channels, geometry.channel_step), Dim(geometry.filters, geometry.filter_step)
         return matmul(
-            target, left, Matrix(weights, *runs, words=source.words), epilogue, pairs=is_narrow(source.values)
+            target, left, Matrix(weights, *dims, words=source.words), epilogue, pairs=is_narrow(source.values)
         )
     plan = cpu.correlate if target.shapes == "cpu" else gpu.correlate
     return plan(target, geometry, source, weights, epilogue)

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 from veles_lite.array import Array
 from veles_lite.compiler.expressions import Expression, macros
-from veles_lite.compiler.layouts import Layout, Run
+from veles_lite.compiler.layouts import Dim, Layout
 from veles_lite.kernels.launch import Include
 from veles_lite.ops.narrow import BFLOAT16_BITS
 from veles_lite.ops.products import MatMul
@@ -55,8 +55,8 @@ class Matrix:
     """Its rows and its columns, each a size and a stride, and where each matrix of a stack begins."""
 
     values: Array
-    down: Run
-    across: Run
+    down: Dim
+    across: Dim
     stack: Layout = _SINGLE
     words: Words = Words.FLOATS
 
@@ -70,7 +70,7 @@ class Matrix:
         if self.across.stride != 1 or any(count % words.length for count in counts):
             return None
         columns, pitch, start = (count // words.length for count in counts)
-        return Matrix(self.values, Run(self.rows, pitch), Run(columns, 1), Layout((), start), words)
+        return Matrix(self.values, Dim(self.rows, pitch), Dim(columns, 1), Layout((), start), words)
 
     @property
     def rows(self) -> int:

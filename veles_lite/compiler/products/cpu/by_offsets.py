@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from veles_lite.array import Array
 from veles_lite.compiler.products.cpu.tasks import correlation_launch, gradient_launches, gradient_parts
-from veles_lite.compiler.products.cpu.tiles import CACHE_FLOATS, best_shares, divisors, even_bands, registers
+from veles_lite.compiler.products.cpu.tiles import CACHE_FLOATS, best_shards, divisors, even_bands, registers
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images
 from veles_lite.compiler.products.packing import Packing
@@ -14,10 +14,10 @@ from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div, round_up
 from veles_lite.ops.window import Axis
 
-# For comparing with the dense kernels: the share of winners that a ReLU leaves.
+# For comparing with the dense kernels: the fraction of winners that a ReLU leaves.
 _DENSITY = 0.6
-_SHARE_FLOATS = 64 * 1024
-_LEAST_SHARE = 4
+_SHARD_FLOATS = 64 * 1024
+_LEAST_SHARD = 4
 
 
 def correlation_cycles(target: Target, geometry: Correlation, source: Images, epilogue: Epilogue) -> float:
@@ -71,17 +71,17 @@ def weight_gradient(
     # A tile is loaded and stored once for each filter and band, so bands must not be small.
     band = even_bands(rows, max(CACHE_FLOATS // (pitch * delta.window[0] * y.stride), ceil_div(48, columns)))
     staged_rows = y.cells_under(band * delta.window[0])
-    share = even_bands(geometry.filters, _SHARE_FLOATS // (geometry.taps * packing.lanes), target.width)
-    bands, tasks = ceil_div(rows, band), geometry.groups * ceil_div(geometry.filters, share)
+    shard = even_bands(geometry.filters, _SHARD_FLOATS // (geometry.taps * packing.lanes), target.width)
+    bands, tasks = ceil_div(rows, band), geometry.groups * ceil_div(geometry.filters, shard)
     parts = gradient_parts(geometry, bands, band * columns, tasks)
-    staging = 4 * math.prod(delta.window) * y.stride * x.stride / (_DENSITY * geometry.taps * share)
-    share //= best_shares(target, parts * tasks, divisors(share // _LEAST_SHARE), staging)
+    staging = 4 * math.prod(delta.window) * y.stride * x.stride / (_DENSITY * geometry.taps * shard)
+    shard //= best_shards(target, parts * tasks, divisors(shard // _LEAST_SHARD), staging)
     marks = (band * columns + 2 * ceil_div(band * columns, 64)) * target.width
     yield from gradient_launches(
         "cpu/weight_gradient_by_offsets.cl", target, geometry, source, delta, live, gradient,
         packing=packing, BANDS=bands, parts=parts,
-        tasks_per_part=geometry.groups * ceil_div(geometry.filters, share), scratch=staged_rows * pitch + marks,
-        SHARE=share, BAND_ROWS=band, STAGED_ROWS=staged_rows,
+        tasks_per_part=geometry.groups * ceil_div(geometry.filters, shard), scratch=staged_rows * pitch + marks,
+        SHARD=shard, BAND_ROWS=band, STAGED_ROWS=staged_rows,
         **_patch_constants(target, geometry, packing.lanes, pitch),
     )  # fmt: skip
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from veles_lite.array import Array
-from veles_lite.compiler.products.cpu.tasks import correlation_launch, filter_shares
+from veles_lite.compiler.products.cpu.tasks import correlation_launch, filter_shards
 from veles_lite.compiler.products.cpu.tiles import CACHE_FLOATS, even_bands, register_tiles, step_cycles
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images, Words, is_narrow
@@ -40,12 +40,12 @@ def correlate(
     band = even_bands(y.target, room // row_floats, math.lcm(tile_rows * y.up, epilogue.window[0]))
     staged_rows = _staged(y, band // y.up)
     scratch = band * sums_pitch + staged_rows * staged_columns * geometry.channels
-    shares = filter_shares(target, geometry, band, packing, staging=4 * y.stride * x.stride / geometry.taps)
+    shards = filter_shards(target, geometry, band, packing, staging=4 * y.stride * x.stride / geometry.taps)
     yield correlation_launch(
-        "cpu/correlate.cl", target, geometry, source, packed, epilogue, band=band, scratch=scratch, shares=shares,
+        "cpu/correlate.cl", target, geometry, source, packed, epilogue, band=band, scratch=scratch, shards=shards,
         TILE_ROWS=tile_rows, TILE_COLUMNS=tile_columns, TILE_VECTORS=vectors, TILES_ACROSS=tiles_across,
         STAGED_ROWS=staged_rows, STAGED_COLUMNS=staged_columns, SHIFT_Y=_shift(y), SHIFT_X=_shift(x),
-        BLOCKS=packing.blocks, SHARES=shares, WORDS=int(source.words),
+        BLOCKS=packing.blocks, SHARDS=shards, WORDS=int(source.words),
     )  # fmt: skip
 
 

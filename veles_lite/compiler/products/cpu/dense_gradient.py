@@ -10,7 +10,7 @@ from veles_lite.compiler.products.cpu.pairs import paired_samples
 from veles_lite.compiler.products.cpu.tasks import gradient_launches, gradient_parts
 from veles_lite.compiler.products.cpu.tiles import (
     CACHE_FLOATS,
-    best_shares,
+    best_shards,
     divisors,
     even_bands,
     register_tiles,
@@ -44,10 +44,10 @@ def weight_gradient(
     bands, blocks = ceil_div(y.target, band), geometry.groups * packing.blocks
     parts = gradient_parts(geometry, bands, band * x.target, blocks)
     staging = 4 * (y.stride * x.stride / packing.lanes + 1 / geometry.channels) / geometry.taps
-    shares = best_shares(target, parts * blocks, range(1, ceil_div(geometry.channels, tile_channels) + 1), staging)
+    shards = best_shards(target, parts * blocks, range(1, ceil_div(geometry.channels, tile_channels) + 1), staging)
     yield from gradient_launches(
         "cpu/weight_gradient.cl", target, geometry, source, delta, live, gradient,
-        packing=packing, BANDS=bands, parts=parts, tasks_per_part=blocks * shares, SHARES=shares,
+        packing=packing, BANDS=bands, parts=parts, tasks_per_part=blocks * shards, SHARDS=shards,
         scratch=band * x.target * packing.lanes + staged_rows * staged_columns * geometry.channels + tile_channels,
         TILE_Y=tile_y, TILE_X=tile_x, TILE_CHANNELS=tile_channels, TILE_VECTORS=vectors, BLOCKS=packing.blocks,
         BAND_ROWS=band, STAGED_ROWS=staged_rows, STAGED_COLUMNS=staged_columns, WORDS=int(source.words),

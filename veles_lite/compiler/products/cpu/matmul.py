@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from veles_lite.array import Array
-from veles_lite.compiler.layouts import Run
+from veles_lite.compiler.layouts import Dim
 from veles_lite.compiler.products.cpu.pairs import paired
 from veles_lite.compiler.products.cpu.tasks import task_launch
 from veles_lite.compiler.products.cpu.tiles import CACHE_FLOATS, even_bands, register_tiles, step_cycles
@@ -27,7 +27,7 @@ def paired_matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogu
     """Of values that are rounded to bfloat16."""
     left = yield from paired(target, left, epilogue.live, op)
     if _is_packed(right, op) and right.rows % 2 == 0 and not op.k_per_sample:
-        right = replace(right, down=Run(right.rows // 2, 2 * right.down.stride))
+        right = replace(right, down=Dim(right.rows // 2, 2 * right.down.stride))
     else:
         right = (yield from paired(target, right.T, epilogue.live, op)).T
     yield from matmul(target, left, right, epilogue, MatMul(1) if op.ragged == "k" else op)

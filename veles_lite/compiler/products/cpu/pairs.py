@@ -5,7 +5,7 @@ from collections.abc import Generator
 from dataclasses import replace
 
 from veles_lite.array import Array
-from veles_lite.compiler.layouts import Run
+from veles_lite.compiler.layouts import Dim
 from veles_lite.compiler.products.operands import Images, Matrix, Words, is_narrow
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div, spread
@@ -29,8 +29,8 @@ def paired(target: Target, matrix: Matrix, live: Array | None, op: MatMul) -> Ge
         writes=[values],
         constants=constants | {"DEPTH_PER_SAMPLE": op.k_per_sample},
     )
-    runs = (Run(lines, 1), Run(half, lines)) if across else (Run(lines, half), Run(half, 1))
-    return Matrix(values, *runs, words=Words.BFLOAT16)
+    dims = (Dim(lines, 1), Dim(half, lines)) if across else (Dim(lines, half), Dim(half, 1))
+    return Matrix(values, *dims, words=Words.BFLOAT16)
 
 
 def paired_samples(
@@ -38,5 +38,5 @@ def paired_samples(
 ) -> Generator[Launch, None, Images]:
     """For a weight gradient, whose K runs over the batch."""
     size = math.prod(shape)
-    words = yield from paired(target, Matrix(images.values, Run(size, 1), Run(batch, size)), live, MatMul(1))
+    words = yield from paired(target, Matrix(images.values, Dim(size, 1), Dim(batch, size)), live, MatMul(1))
     return replace(images, values=words.values, words=Words.BFLOAT16)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from veles_lite.array import Array
-from veles_lite.compiler.products.cpu.tiles import CACHE_FLOATS, best_shares, divisors
+from veles_lite.compiler.products.cpu.tiles import CACHE_FLOATS, best_shards, divisors
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images
 from veles_lite.compiler.products.packing import Packing
@@ -38,10 +38,10 @@ def task_launch(
     )
 
 
-def filter_shares(target: Target, geometry: Correlation, band: int, packing: Packing, staging: float) -> int:
+def filter_shards(target: Target, geometry: Correlation, band: int, packing: Packing, staging: float) -> int:
     """Few bands leave cores idle, unless the filters are shared out too. Staging costs as much as so many filters."""
     bands = geometry.batch * geometry.groups * ceil_div(geometry.y.target, band)
-    return best_shares(target, bands, divisors(packing.blocks), staging / (packing.blocks * packing.lanes))
+    return best_shards(target, bands, divisors(packing.blocks), staging / (packing.blocks * packing.lanes))
 
 
 def correlation_launch(
@@ -55,10 +55,10 @@ def correlation_launch(
     scratch: int,
     band: int = 0,
     pieces: int = 0,
-    shares: int = 1,
+    shards: int = 1,
     **constants: object,
 ) -> Launch:
-    """A task for each group, each of the filters' `shares`, and each of the batch's `pieces`, or bands of rows."""
+    """A task for each group, each of the filters' `shards`, and each of the batch's `pieces`, or bands of rows."""
     if band:
         constants |= {"BAND_ROWS": band, "BANDS": (bands := ceil_div(geometry.y.target, band))}
         epilogue.cut_into(pieces := geometry.batch * bands)
@@ -66,7 +66,7 @@ def correlation_launch(
     return task_launch(
         file,
         target,
-        tasks=pieces * geometry.groups * shares,
+        tasks=pieces * geometry.groups * shards,
         scratch=scratch,
         reads=[source.values, source.offsets, packed, *epilogue.reads],
         writes=epilogue.writes,
@@ -104,7 +104,7 @@ def gradient_launches(
     scratch: int,
     **constants: object,
 ) -> list[Launch]:
-    """Partial weight gradients, each over a share of the batch, and then their sum."""
+    """Partial weight gradients, each over a part of the batch, and then their sum."""
     sums = Array.temporary([parts, packing.size])
     constants |= {"SOURCE": source.layout(geometry.source_shape), "TARGET": delta.layout(geometry.target_shape)}
     partial_sums = task_launch(

@@ -27,12 +27,12 @@ def step_cycles(values: int, vectors: int) -> float:
     return max(values * vectors / 2, loads / 2, 4) + loads / 16 + 0.5
 
 
-def best_shares(target: Target, tasks: int, options: Iterable[int], repeated: float) -> int:
-    """Into how many shares to cut each task, if there are too few for the cores. Cutting must change no sum.
+def best_shards(target: Target, tasks: int, options: Iterable[int], repeated: float) -> int:
+    """Into how many shards to cut each task, if there are too few for the cores. Cutting must change no sum.
 
-    `repeated` is the work that each share does anew, such as staging, as a part of the work that they share.
+    `repeated` is the work that each shard does anew, such as staging, as a part of the work that they share.
     """
-    return min(options, key=lambda shares: (ceil_div(tasks * shares, target.cores) * (1 / shares + repeated), shares))
+    return min(options, key=lambda shards: (ceil_div(tasks * shards, target.cores) * (1 / shards + repeated), shards))
 
 
 def divisors(number: int) -> list[int]:

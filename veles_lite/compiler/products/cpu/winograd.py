@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from veles_lite.array import Array
 from veles_lite.compiler.products.cpu.tasks import correlation_launch, gradient_launches, gradient_parts
-from veles_lite.compiler.products.cpu.tiles import best_shares, divisors, even_bands, register_tiles, step_cycles
+from veles_lite.compiler.products.cpu.tiles import best_shards, divisors, even_bands, register_tiles, step_cycles
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images
 from veles_lite.compiler.products.packing import Packing
@@ -19,7 +19,7 @@ _SECOND_CACHE_FLOATS = 2**17
 # With fewer squares to a chunk, weights or sums come from the next cache more slowly than they are used.
 _LEAST_CHUNK = 24
 _PIXELS_PER_TASK, _MOST_CHANNELS = 512, 64
-# Each share transforms the other operand again, which costs about as much as so many filters or channels.
+# Each shard transforms the other operand again, which costs about as much as so many filters or channels.
 _TRANSFORMING = 16
 
 
@@ -76,11 +76,11 @@ def correlate(
     epilogue.cut_into(ceil_div(squares.total, tile))
     runs = ceil_div(squares.total, run * chunk)
     transforming = _TRANSFORMING / (packing.blocks * packing.lanes)
-    shares = best_shares(target, runs * geometry.groups, divisors(packing.blocks), transforming)
+    shards = best_shards(target, runs * geometry.groups, divisors(packing.blocks), transforming)
     yield correlation_launch(
-        "cpu/winograd.cl", target, geometry, source, packed, epilogue, pieces=runs, shares=shares,
+        "cpu/winograd.cl", target, geometry, source, packed, epilogue, pieces=runs, shards=shards,
         scratch=points * (chunk * (depth + packing.lanes) + 2 * target.width + depth), **squares.constants(),
-        TILE_SQUARES=tile, TILE_VECTORS=vectors, BLOCKS=packing.blocks, CHUNK=chunk, RUN=run, SHARES=shares,
+        TILE_SQUARES=tile, TILE_VECTORS=vectors, BLOCKS=packing.blocks, CHUNK=chunk, RUN=run, SHARDS=shards,
         STREAMING=streaming,
     )  # fmt: skip
 
@@ -100,9 +100,9 @@ def weight_gradient(
     parts = gradient_parts(geometry, math.prod(squares.grid), squares.side**2, blocks * slices)
     chunk = even_bands(ceil_div(squares.total, parts), _LEAST_CHUNK)
     # Only now may the cores have a say: thinner slices leave the parts and the chunks, and so the sums, as they are.
-    shares = best_shares(target, parts * blocks * slices, divisors(depth // target.width), _TRANSFORMING / depth)
-    if shares > 1:
-        depth //= shares
+    shards = best_shards(target, parts * blocks * slices, divisors(depth // target.width), _TRANSFORMING / depth)
+    if shards > 1:
+        depth //= shards
         channels = even_bands(depth, channels)
     per_point = round_up(depth, channels) * lanes + chunk * (depth + lanes) + 32 + 3 * target.width + max(depth, lanes)
     yield from gradient_launches(

@@ -108,7 +108,7 @@ def _corners(offsets: Array | None, pool: Window | None, shape: Shape) -> dict[A
 def _aligned(matrix: Matrix) -> int:
     """How many entries lie side by side, from addresses that are multiples of as many."""
     side_by_side = matrix.rows if matrix.transposed else matrix.columns
-    strides = [run.stride for run in (*matrix.stack.runs, matrix.across if matrix.transposed else matrix.down)]
+    strides = [dim.stride for dim in (*matrix.stack.dims, matrix.across if matrix.transposed else matrix.down)]
     return math.gcd(side_by_side, matrix.stack.offset, *strides)
 
 

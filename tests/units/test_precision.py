@@ -183,7 +183,9 @@ def test_a_device_without_the_instruction_says_so_once(tmp_path, monkeypatch, ca
 def test_other_precisions_are_refused():
     with pytest.raises(BadFormatError, match="int8 is for prediction"):
         digits(1).fit("numpy", precision="int8")
-    with pytest.raises(BadFormatError, match="precision must be 'float32', 'bfloat16' or 'int8', not 'float16'"):
+    with pytest.raises(
+        BadFormatError, match="precision must be 'float32', 'tf32', 'bfloat16' or 'int8', not 'float16'"
+    ):
         load_model("absent.safetensors", precision="float16")
 
 

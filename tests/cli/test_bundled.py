@@ -47,8 +47,9 @@ def test_the_resnet_learns_digits():
     assert figure("test loss .* accuracy", output_of("fashion_resnet", "data=digits", "epochs=3", "width=8")) > 70
 
 
-def test_segmentation_reports_its_iou(a_little_fashion):
-    assert 0 < figure("test scenes:", output_of("segmentation", "scenes=32", "epochs=6")) < 1
+def test_segmentation_beats_calling_all_background(cpu):
+    require_fashion()
+    assert figure("test scenes:", output_of("segmentation", "scenes=2560", "epochs=4", device="cpu")) > 2 / 11
 
 
 def test_the_vae_beats_the_mean_picture():

@@ -56,11 +56,10 @@ class Feed:
         """What is missing is padding."""
         for key, values in as_parts(given).items():
             part, x = self._parts[key], np.asarray(values)
-            missing = [(0, room - used) for room, used in zip(part.shape, x.shape, strict=True)]
-            part.write(x if x.shape == part.shape else np.pad(x, missing))
+            part.write(_padded(x, part.shape))
             if part.steps is not None and part.steps.lengths is not None:
                 lengths = values.lengths if isinstance(values, Sequences) else np.full(len(x), x.shape[1])
-                part.steps.lengths.write(np.pad(lengths, missing[0]))
+                part.steps.lengths.write(_padded(lengths, part.shape[:1]))
 
     def check_lengths(self) -> None:
         for lengths in self._lengths():
@@ -73,3 +72,12 @@ class Feed:
 
     def _lengths(self) -> list[Lengths]:
         return [part.steps.lengths for part in self._parts.values() if part.steps and part.steps.lengths]
+
+
+def _padded(x: Values, shape: tuple[int, ...]) -> Values:
+    """np.pad takes as long as a small network does."""
+    if x.shape == shape:
+        return x
+    padded = np.zeros(shape, x.dtype)
+    padded[tuple(map(slice, x.shape))] = x
+    return padded

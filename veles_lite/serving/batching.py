@@ -1,9 +1,10 @@
 """Requests that wait at the same time run as one batch."""
 
 import asyncio
-import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ from veles_lite.units.batches.sequences import Sequences
 
 Parts = dict[str, Any]
 """Arrays or `Sequences`, by name."""
+# A shorter batch runs on the event loop, since a thread would spend longer on waiting for the GIL.
+_QUICK_SECONDS, _MOST_QUICK_SHAPES = 0.01, 64
 
 
 @dataclass(frozen=True)
@@ -33,29 +36,47 @@ class _Waiting:
 
 
 class Batcher:
-    """Its thread takes whatever has gathered while it was busy, so a lone request waits for nothing."""
+    """It takes whatever has gathered while it was busy, so a lone request waits for nothing."""
 
     def __init__(self, most_rows: int, observe: Callable[[int], None]) -> None:
         self._most_rows, self._observe = most_rows, observe
-        self._queue, self._arrived = deque[_Waiting](), threading.Event()
-        threading.Thread(target=self._work, name="veles-lite-batches", daemon=True).start()
+        self._queue, self._quick = deque[_Waiting](), deque[Hashable](maxlen=_MOST_QUICK_SHAPES)
+        self._thread = ThreadPoolExecutor(1, "veles-lite-batches")
+        self._working: asyncio.Task[None] | None = None
 
     def submit(self, job: Job) -> asyncio.Future[dict[str, Values]]:
         loop = asyncio.get_running_loop()
         self._queue.append(waiting := _Waiting(job, loop.create_future()))
-        if not self._arrived.is_set():
-            loop.call_soon(self._arrived.set)  # after the other requests that the loop has read
+        if self._working is None or self._working.done():
+            self._working = loop.create_task(self._work())
         return waiting.answer
 
-    def _work(self) -> None:
-        while self._arrived.wait():
-            self._arrived.clear()
-            while self._queue:
-                batch = self._next_batch()
-                self._observe(sum(waiting.job.rows for waiting in batch))
-                results = _results([waiting.job for waiting in batch])
-                if not (loop := batch[0].answer.get_loop()).is_closed():
-                    loop.call_soon_threadsafe(_deliver, batch, results)
+    async def _work(self) -> None:
+        while self._queue:
+            await self._gather()
+            batch = self._next_batch()
+            _deliver(batch, await self._run([waiting.job for waiting in batch]))
+
+    async def _gather(self) -> None:
+        """Let in the requests that have reached the sockets. Each takes two turns of the loop to get here."""
+        count = 0
+        while count < min(len(self._queue), self._most_rows):
+            count = len(self._queue)
+            await asyncio.sleep(0)
+            await asyncio.sleep(0)
+
+    async def _run(self, jobs: Sequence[Job]) -> list[dict[str, Values] | Exception]:
+        """A new shape may have to be compiled, so it goes to the thread until it has proved quick."""
+        self._observe(rows := sum(job.rows for job in jobs))
+        shape = jobs[0].run, jobs[0].kind, (rows - 1).bit_length()
+        if shape in self._quick:
+            self._quick.remove(shape)
+            results, seconds = _timed(jobs)
+        else:
+            results, seconds = await asyncio.get_running_loop().run_in_executor(self._thread, _timed, jobs)
+        if seconds < _QUICK_SECONDS and jobs[0].kind is not None:
+            self._quick.append(shape)
+        return results
 
     def _next_batch(self) -> list[_Waiting]:
         """The oldest, and those that fit with it."""
@@ -70,6 +91,11 @@ class Batcher:
                 passed.append(waiting)
         self._queue.extendleft(reversed(passed))
         return batch
+
+
+def _timed(jobs: Sequence[Job]) -> tuple[list[dict[str, Values] | Exception], float]:
+    start = time.perf_counter()
+    return _results(jobs), time.perf_counter() - start
 
 
 def _results(jobs: Sequence[Job]) -> list[dict[str, Values] | Exception]:

@@ -1,26 +1,24 @@
 """The routes."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import prometheus_client
-from starlette.applications import Starlette
 from starlette.datastructures import UploadFile
-from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
-from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 import veles_lite
 from veles_lite.array import Values
 from veles_lite.devices.cores import usable_cores
-from veles_lite.errors import BadFormatError, suggest
+from veles_lite.errors import suggest
 from veles_lite.serving import limits, plain, protocol
 from veles_lite.serving.batching import Batcher, Job
 from veles_lite.serving.gate import Gate, Metrics, refusal
@@ -37,30 +35,31 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inl
 
 def application(models: Sequence[Served], token: str | None = None) -> ASGIApp:
     routes, one = _Routes(models), ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
-    app = Starlette(
-        routes=[
-            *(Route(f"{path}/infer", routes.infer, methods=["POST"]) for path in one),
-            Route("/predict", routes.predict, methods=["POST"]),
-            *(Route(path, routes.metadata) for path in one),
-            *(Route(f"{path}/ready", routes.ready) for path in ("/v2/health", *one)),
-            Route("/v2/health/live", routes.live),
-            Route("/v2", routes.server),
-            Route("/models", routes.listing),
-            Route("/metrics", routes.prometheus),
-            Route("/openapi.json", routes.openapi),
-            Route("/", routes.page),
-        ],
-        exception_handlers=dict.fromkeys([RequestError, BadFormatError, HTTPException], _refused),
-    )
-    app.router.redirect_slashes = False
-    return Gate(app, token, routes.metrics)
+    posts = {f"{path}/infer": routes.infer for path in one} | {"/predict": routes.predict}
+    gets = {
+        **dict.fromkeys(one, routes.metadata),
+        **{f"{path}/ready": routes.ready for path in ("/v2/health", *one)},
+        "/v2/health/live": routes.live,
+        "/v2": routes.server,
+        "/models": routes.listing,
+        "/metrics": routes.prometheus,
+        "/openapi.json": routes.openapi,
+        "/": routes.page,
+    }
+    table = [Route(path, _Endpoint(answer), methods=["POST"]) for path, answer in posts.items()]
+    table += [Route(path, _Endpoint(answer), methods=["GET"]) for path, answer in gets.items()]
+    return Gate(Router(table, redirect_slashes=False), token, routes.metrics)
 
 
-async def _refused(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        message = f"{error.detail}. /openapi.json lists the routes."
-        return refusal(message, error.status_code, {**(error.headers or {})})
-    return refusal(str(error), getattr(error, "status", 400))
+@dataclass(frozen=True)
+class _Endpoint:
+    """Starlette's own wrappers for errors take longer than a small model does, and `Gate` does their work."""
+
+    answer: Callable[[Request], Awaitable[Response]]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self.answer(Request(scope))
+        await response(scope, receive, send)
 
 
 class _Routes:

@@ -4,14 +4,16 @@ import asyncio
 import hmac
 import time
 import zlib
+from functools import cache
 
 import orjson
 import prometheus_client
-from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from veles_lite.errors import BadFormatError
 from veles_lite.serving import limits
 from veles_lite.serving.limits import RequestError, require_at_most
 
@@ -35,6 +37,12 @@ class Metrics:
             buckets=[2**power for power in range(11)],
         )  # fmt: skip
         self.open = prometheus_client.Gauge("veles_lite_open_requests", "POSTs not yet answered.", registry=registry)
+        self._requests_of, self._seconds_of = cache(self.requests.labels), cache(self.seconds.labels)
+
+    def answered(self, model: str, status: int, seconds: float) -> None:
+        self._requests_of(model, status).inc()
+        if model:
+            self._seconds_of(model).observe(seconds)
 
 
 def refusal(message: str, status: int, headers: dict[str, str] | None = None) -> Response:
@@ -43,7 +51,7 @@ def refusal(message: str, status: int, headers: dict[str, str] | None = None) ->
 
 
 class Gate:
-    """It reads a POST's whole body, and leaves it in the scope as "body"."""
+    """It reads a POST's whole body, and leaves it in the scope as "body". It answers for the errors of `app`."""
 
     def __init__(self, app: ASGIApp, token: str | None, metrics: Metrics) -> None:
         self._app, self._token, self._metrics = app, token and token.encode(), metrics
@@ -53,14 +61,13 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        start, headers, posted = time.perf_counter(), Headers(scope=scope), scope["method"] == "POST"
+        start, headers, posted = time.perf_counter(), dict(scope["headers"]), scope["method"] == "POST"
+        scope["app"] = self  # with one, the router raises its 404 and 405
         pieces: list[bytes] = []
 
         async def counted(message: Message) -> None:
             if "status" in message:
-                self._metrics.requests.labels(model := scope.get("model", ""), message["status"]).inc()
-                if model:
-                    self._metrics.seconds.labels(model).observe(time.perf_counter() - start)
+                self._metrics.answered(scope.get("model", ""), message["status"], time.perf_counter() - start)
             await send(message)
 
         self._requests += posted
@@ -69,25 +76,28 @@ class Gate:
             if posted:
                 await self._read(receive, headers, pieces)
                 scope["body"] = b"".join(pieces)
-        except RequestError as error:
-            await refusal(str(error), error.status)(scope, receive, counted)
+            await self._app(scope, receive, counted)
+        except (RequestError, BadFormatError) as error:
+            await refusal(str(error), getattr(error, "status", 400))(scope, receive, counted)
+        except HTTPException as error:
+            message = f"{error.detail}. /openapi.json lists the routes."
+            await refusal(message, error.status_code, {**(error.headers or {})})(scope, receive, counted)
         except ClientDisconnect:
             pass
-        else:
-            await self._app(scope, receive, counted)
         finally:
             self._requests -= posted
             self._bytes -= sum(map(len, pieces))
 
-    def _require_token(self, path: str, headers: Headers) -> None:
+    def _require_token(self, path: str, headers: dict[bytes, bytes]) -> None:
         if self._token and path not in OPEN_PATHS:
-            scheme, _, token = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(token.strip().encode("latin-1"), self._token):
+            scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), self._token):
                 raise RequestError("This server needs the header Authorization: Bearer TOKEN, with its token.", 401)
 
-    async def _read(self, receive: Receive, headers: Headers, pieces: list[bytes]) -> None:
-        require_at_most(int(headers.get("content-length", 0)), limits.BODY_BYTES, "bytes")
-        if (encoding := headers.get("content-encoding", "identity").lower()) not in ("identity", "gzip", "deflate"):
+    async def _read(self, receive: Receive, headers: dict[bytes, bytes], pieces: list[bytes]) -> None:
+        require_at_most(int(headers.get(b"content-length", 0)), limits.BODY_BYTES, "bytes")
+        encoding = headers.get(b"content-encoding", b"identity").decode("latin-1").lower()
+        if encoding not in ("identity", "gzip", "deflate"):
             raise RequestError("Content-Encoding may be gzip or deflate.", 415)
         self._require_room()
         unpacker, size, more = None if encoding == "identity" else zlib.decompressobj(32 + zlib.MAX_WBITS), 0, True

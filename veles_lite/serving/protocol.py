@@ -6,6 +6,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ DATATYPES = {
     "BYTES": np.dtype(object),
 }
 _NAMES = {dtype: name for name, dtype in DATATYPES.items()}
-_MOST_AXES = 16
+_MOST_AXES, _LONGEST_KEPT_HEADER = 16, 1024
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,17 @@ class Inference:
     outputs: dict[str, bool]
     """Those that are wanted, and whether in binary."""
     id: str | None
+
+
+@dataclass(frozen=True)
+class _Declared:
+    """An input as the JSON gives it: with its `data`, or with the `span` of its bytes after the JSON."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: list[int]
+    data: object
+    span: slice | None
 
 
 def datatype_of(dtype: np.dtype[Any] | None) -> str:
@@ -66,15 +78,24 @@ def read_inference(body: bytes, header_length: str | None, offered: Sequence[Por
     if header_length is not None and not (header_length.isdecimal() and int(header_length[:20]) <= len(body)):
         raise RequestError("Inference-Header-Content-Length must count the bytes of JSON at the start of the body.")
     end = len(body) if header_length is None else int(header_length[:20])
-    request, rest, inputs = parsed(body[:end]), memoryview(body)[end:], {}
+    read = _read_known_header if end <= min(_LONGEST_KEPT_HEADER, len(body) - 1) else _read_header
+    declared, outputs, label = read(body[:end], len(body) - end, tuple(port.name for port in offered))
+    raw = memoryview(body)[end:]
+    return Inference({tensor.name: _read_tensor(tensor, raw) for tensor in declared}, outputs, label)
+
+
+def _read_header(text: bytes, raw_bytes: int, names: Sequence[str]) -> tuple[list[_Declared], dict[str, bool], Any]:
+    request, declared, used = parsed(text), [], 0
     for tensor in _named(request, "inputs"):
         name, size = tensor["name"], _parameters(tensor, "binary_data_size").get("binary_data_size")
-        if size is not None and not (type(size) is int and 0 <= size <= len(rest)):
-            raise RequestError(f"The binary_data_size of {name!r} doesn't fit the {len(rest):,} bytes that are left.")
-        inputs[name], rest = _read_tensor(tensor, None if size is None else rest[:size]), rest[size or 0 :]
-    if len(rest):
-        raise RequestError(f"The body ends in {len(rest):,} bytes that belong to no input.")
-    binary, names = bool(_parameters(request).get("binary_data_output")), [port.name for port in offered]
+        if size is not None and not (type(size) is int and 0 <= size <= raw_bytes - used):
+            left = raw_bytes - used
+            raise RequestError(f"The binary_data_size of {name!r} doesn't fit the {left:,} bytes that are left.")
+        declared.append(_declared(tensor, None if size is None else slice(used, used + size)))
+        used += size or 0
+    if used < raw_bytes:
+        raise RequestError(f"The body ends in {raw_bytes - used:,} bytes that belong to no input.")
+    binary = bool(_parameters(request).get("binary_data_output"))
     wanted = {
         output["name"]: bool(_parameters(output, "binary_data").get("binary_data", binary))
         for output in (_named(request, "outputs") if request.get("outputs") else ())
@@ -83,7 +104,11 @@ def read_inference(body: bytes, header_length: str | None, offered: Sequence[Por
         raise RequestError(f"The model has no output {name!r:.80}. It has {', '.join(names)}.")
     if not isinstance(request.get("id", ""), str):
         raise RequestError("The id must be a string.")
-    return Inference(inputs, wanted or dict.fromkeys(names, binary), request.get("id"))
+    return declared, wanted or dict.fromkeys(names, binary), request.get("id")
+
+
+# A client of binary tensors sends the same header again and again.
+_read_known_header = lru_cache(256)(_read_header)
 
 
 def write_answer(
@@ -109,8 +134,13 @@ def write_answer(
     return b"".join([header, *raw]), len(header) if raw else None
 
 
+def is_finite(values: Values) -> bool:
+    """For a few values, `all` would take longer than the test."""
+    return 0 not in np.isfinite(values).tobytes()
+
+
 def require_finite(values: Values, what: str) -> None:
-    if values.dtype.kind == "f" and not np.isfinite(values).all():
+    if values.dtype.kind == "f" and not is_finite(values):
         raise RequestError(f"{what} is NaN or infinite. Is a value far beyond those of training?", 422)
 
 
@@ -133,25 +163,30 @@ def _parameters(owner: dict[str, Any], only: str | None = None) -> dict[str, Any
     return given
 
 
-def _read_tensor(tensor: dict[str, Any], raw: memoryview | None) -> Values:
+def _declared(tensor: dict[str, Any], span: slice | None) -> _Declared:
     what, shape, datatype = f"The input {tensor['name']!r:.80}", tensor.get("shape"), tensor.get("datatype")
     if not isinstance(datatype, str) or datatype not in DATATYPES:
         raise RequestError(f"{what} needs a datatype, one of {', '.join(DATATYPES)}.")
     if not (isinstance(shape, list) and len(shape) <= _MOST_AXES and all(type(n) is int and n > 0 for n in shape)):
         raise RequestError(f"{what} needs a shape: a list of sizes from 1 up.")
-    dtype, count = DATATYPES[datatype], math.prod(shape)
     require_at_most(shape[0] if shape else 1, limits.ROWS, "rows")
+    return _Declared(tensor["name"], DATATYPES[datatype], shape, tensor.get("data"), span)
+
+
+def _read_tensor(tensor: _Declared, after_json: memoryview) -> Values:
+    what, dtype, count = f"The input {tensor.name!r:.80}", tensor.dtype, math.prod(tensor.shape)
+    raw = None if tensor.span is None else after_json[tensor.span]
     if raw is None:
-        values = _from_json(tensor.get("data"), dtype, what)
-    elif datatype == "BYTES":
+        values = _from_json(tensor.data, dtype, what)
+    elif dtype.kind == "O":
         values = _strings(raw, what)
     elif len(raw) % dtype.itemsize:
-        raise RequestError(f"{what} has {len(raw):,} bytes, which are no whole number of {datatype}.")
+        raise RequestError(f"{what} has {len(raw):,} bytes, which are no whole number of {_NAMES[dtype]}.")
     else:
-        values = np.frombuffer(raw, np.uint8) != 0 if datatype == "BOOL" else np.frombuffer(raw, dtype)
+        values = np.frombuffer(raw, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(raw, dtype)
     if values.size != count:
-        raise RequestError(f"{what} has {values.size:,} values, but its shape {shape} takes {count:,}.")
-    return values.reshape(shape)
+        raise RequestError(f"{what} has {values.size:,} values, but its shape {tensor.shape} takes {count:,}.")
+    return values.reshape(tensor.shape)
 
 
 def _from_json(data: object, dtype: np.dtype[Any], what: str) -> Values:
@@ -160,12 +195,21 @@ def _from_json(data: object, dtype: np.dtype[Any], what: str) -> Values:
         if not isinstance(data, list) or not all(isinstance(item, str) for item in strings.ravel()):
             raise RequestError(f'{what} needs "data", a list of strings.')
         return strings
-    given = numbers_in(data, f'The "data" of {what[0].lower()}{what[1:]}')
+    given = _flat_floats(data) if dtype.kind == "f" else None
+    given = numbers_in(data, f'The "data" of {what[0].lower()}{what[1:]}') if given is None else given
     with np.errstate(all="ignore"):
         values = given.astype(dtype)
-    if not (np.isfinite(values).all() if dtype.kind == "f" else np.array_equal(values, given)):
+    if not (is_finite(values) if dtype.kind == "f" else np.array_equal(values, given)):
         raise RequestError(f"{what} has values that {_NAMES[dtype]} can't hold.")
     return values
+
+
+def _flat_floats(data: object) -> Values | None:
+    """The usual case, which struct checks and converts several times as fast as numpy."""
+    with suppress(struct.error):
+        if isinstance(data, list) and data:
+            return np.frombuffer(struct.pack(f"{len(data)}d", *data))
+    return None
 
 
 def numbers_in(data: object, what: str) -> Values:

@@ -5,6 +5,7 @@ Nothing from a request reaches `Model.predict`, to which a string may be a path.
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +16,7 @@ from veles_lite.models.model import FEWEST_TOKENS, Model, joined
 from veles_lite.serving import limits
 from veles_lite.serving.batching import Job, Parts
 from veles_lite.serving.limits import RequestError, require_at_most
-from veles_lite.serving.protocol import Port, datatype_of, require_finite
+from veles_lite.serving.protocol import Port, datatype_of, is_finite, require_finite
 from veles_lite.units.batches.parts import as_parts, from_parts
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.files import images, texts
@@ -35,14 +36,17 @@ class Served:
         if own.text:  # each length has programs of its own
             model.batch_size, model.one_bucket = min(model.batch_size, _MOST_TEXTS_A_BATCH), True
         self.ready, self.outputs = False, list[Port]()
-        self._independent, self._width = False, 0
+        self._independent, self._width, signature = False, 0, model.signature
+        plain = self.takes in ("images", "inputs") and not (signature.inputs or signature.whole or signature.ragged)
+        self._exact = signature.sample if plain else None
+        """Finite float32 samples of this shape need no fitting."""
 
     @property
     def columns(self) -> list[Column]:
         own = self.model.preprocessing
         return own.table.columns if own.table else [own.series.time, own.series.value] if own.series else []
 
-    @property
+    @cached_property
     def inputs(self) -> list[Port]:
         if self.takes == "texts":
             return [Port("text", "BYTES", [-1])]
@@ -82,6 +86,8 @@ class Served:
         if tensors.keys() != {*names}:
             raise RequestError(f"The model's inputs are {', '.join(names)}, not {', '.join(tensors) or 'none':.200}.")
         first = tensors[names[0]]
+        if first.shape[1:] == self._exact and first.dtype == np.float32 and is_finite(first):
+            return self.job_of(first)
         if self.takes == "rows":
             return self.from_table({name: _cells(name, values) for name, values in tensors.items()})
         if self.takes == "texts":

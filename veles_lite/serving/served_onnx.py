@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ class ServedOnnx(Served):
         self._session.precision, self.outputs = model.precision, _ports(self._file.outputs)
         self._keeps_apart = lru_cache(256)(self._keeps_samples_apart)
 
-    @property
+    @cached_property
     def inputs(self) -> list[Port]:
         return _ports(self._file.inputs)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from veles_lite.array import Shape, Values
 from veles_lite.onnx.refusals import LONGEST_TABLE, RefusalError, require_room
-from veles_lite.ops.resampling import Taps, cubic_far, cubic_near
+from veles_lite.ops.resampling import Taps
 
 
 def resize_taps(
@@ -92,7 +92,8 @@ def _blend(settings: Mapping[str, Any], old: int, places: Values, scale: float) 
     reach = math.ceil((1 + cubic) / narrowing)
     sources = np.floor(places).astype(int)[:, None] + np.arange(1 - reach, 1 + reach)
     distance, bend = np.abs(sources - places[:, None]) * narrowing, settings.get("cubic_coeff_a", -0.75)
-    near, far = cubic_near(distance, bend), cubic_far(distance, bend)
+    # Snapshots hold these weights, and resuming compares them exactly, so their rounding must stay.
+    near, far = np.polyval([bend + 2, -bend - 3, 0, 1], distance), bend * np.polyval([1, -5, 8, -4], distance)
     weights = np.select([distance <= 1, distance < 2], [near, far]) if cubic else np.maximum(0, 1 - distance)
     if settings.get("exclude_outside"):
         weights = weights * ((sources >= 0) & (sources < old))

@@ -106,11 +106,11 @@ def upsampling_taps(cells: int, factor: int, mode: str, align_corners: bool) -> 
     return Taps(cells, sources, np.stack([1 - fraction, fraction], axis=1))
 
 
-def cubic_near(distance: Any, bend: float = -0.75) -> Any:
-    """Keys's cubic kernel up to a distance of 1, for arrays or values. PyTorch and ONNX bend it by -0.75."""
-    return ((bend + 2) * distance - (bend + 3)) * distance * distance + 1
+def cubic_near(distance: Any) -> Any:
+    """Keys's cubic kernel with a = -0.75, as in PyTorch, up to a distance of 1. It takes arrays or values."""
+    return (1.25 * distance - 2.25) * distance * distance + 1
 
 
-def cubic_far(distance: Any, bend: float = -0.75) -> Any:
+def cubic_far(distance: Any) -> Any:
     """The same kernel from 1 to 2."""
-    return bend * (distance - 1) * (distance - 2) * (distance - 2)
+    return -0.75 * (distance - 1) * (distance - 2) * (distance - 2)

@@ -188,3 +188,8 @@ def test_a_file_that_scales_its_own_pixels(last, tmp_path, monkeypatch, caplog):
     assert CliRunner().invoke(app, command).exit_code == 0
     assert_close(np.load("y.npy"), expected[:1])
     assert not caplog.text
+
+
+def test_an_output_without_a_value():
+    with pytest.raises(BadFormatError, match="an output without a value"):
+        model_from('g (float[N, 3] x) => (float[N, 3] y) { y = Identity("") }').predict(normal(2, 3))

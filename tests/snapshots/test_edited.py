@@ -8,6 +8,7 @@ import safetensors.numpy
 
 from veles_lite import BadFormatError, VelesError
 from veles_lite.snapshot import _checksum, read_snapshot
+from veles_lite.testing import assert_close
 from veles_lite.units import Dataset, FullyConnected, SoftmaxCrossEntropy, Training, load_model
 
 X = np.random.default_rng(0).normal(size=(40, 16))
@@ -19,7 +20,16 @@ EDITS = {
     "its own input": lambda facts: facts["layers"][0].update(inputs=["dense1"]),
     "scaling": lambda facts: facts["signature"]["preprocessing"].update(inputs={"mean": [1, 2], "deviation": [1, 1]}),
     "sample": lambda facts: facts["signature"].update(sample=[-16]),
+    "ragged": lambda facts: facts["signature"].update(ragged=[1]),
+    "a category": lambda facts: with_column(facts, categories=[7]),
+    "an origin": lambda facts: with_column(facts, origin="x"),
+    "a date's part": lambda facts: with_column(facts, kind="date", words=["era"]),
 }
+
+
+def with_column(facts, **fields):
+    columns = [{"name": f"c{n}", **fields} for n in range(16)]
+    facts["signature"]["preprocessing"]["table"] = {"columns": columns, "label": "y", "missing": "error"}
 
 
 @pytest.fixture(scope="module")
@@ -44,3 +54,11 @@ def test_an_edit_gets_one_line(trained, tmp_path, name):
 def test_a_prediction_that_overflows_names_its_sample(trained):
     with pytest.raises(BadFormatError, match="Sample 1: its prediction is NaN"):
         trained.predict([X[0], 3e38 * np.sign(trained.layers[0].weights.read()[:, 0])])
+
+
+def test_a_flag_counts_by_its_truth(cpu, trained, tmp_path):
+    trained.save(path := tmp_path / "model.safetensors")
+    snapshot = read_snapshot(path)
+    snapshot.facts["layers"][0]["settings"]["force_numpy"] = []
+    snapshot.write(path)
+    assert_close(load_model(path, cpu).predict(X), trained.predict(X))

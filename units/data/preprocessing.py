@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
 
 from veles_lite import settings
 from veles_lite.array import Values
+from veles_lite.units.data.tables import dates
 
 INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 """In the order of Pillow's numbers for them."""
@@ -101,6 +103,14 @@ class Column:
     """It is subtracted before float32 could lose the differences."""
     day_first: bool | None = None
 
+    def __post_init__(self) -> None:
+        if not all(isinstance(text, str) for text in (self.name, self.unit, *(self.categories or ()), *self.words)):
+            raise ValueError("a column's name, unit, categories and words must be strings")
+        if not all(isinstance(number, Real) for number in (self.fill, self.origin)):
+            raise ValueError(f"the column {self.name!r} needs numbers as its fill and origin")
+        if self.kind == "date" and not {*self.words} <= dates.PARTS.keys():
+            raise ValueError(f"the column {self.name!r} names unknown parts of a date")
+
     @property
     def numbers(self) -> int:
         """How many of its features are measurements."""
@@ -135,6 +145,10 @@ class TableFormat:
     missing: str
     decimal: str = "."
     label_unit: str = ""
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(text, str) for text in (self.label, self.label_unit, self.decimal)):
+            raise ValueError("a table's label, its unit and the decimal mark must be strings")
 
     @property
     def starts(self) -> list[int]:

@@ -31,6 +31,8 @@ class Signature:
         scaling, table = self.preprocessing.inputs, self.preprocessing.table
         if not all(isinstance(size, int | np.integer) and size >= 0 for size in self.sample):
             raise ValueError(f"a sample can't be {self.sample}")
+        if self.ragged not in (False, True) or self.reconstructs not in (False, True):
+            raise ValueError("ragged and reconstructs must be true or false")
         if scaling and self.sample and len(scaling.mean) not in (1, self.sample[-1]):
             raise ValueError(f"{len(scaling.mean)} means don't fit samples of {self.sample}")
         if table and self.sample != (table.starts[-1],):

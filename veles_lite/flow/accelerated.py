@@ -62,7 +62,7 @@ class AcceleratedUnit(Unit):
 
     def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name)
-        self.force_numpy = force_numpy
+        self.force_numpy = bool(force_numpy)
         self._backend_run: Callable[[], None] | None = None
         self._inputs: list[tuple[str, Array]] = []
 

@@ -73,6 +73,8 @@ class GraphWalk:
     def outputs(self, names: Sequence[str]) -> list[Tensor]:
         scope = {**self._file.graph.constants, **self._weights, **self._inputs}
         results = self._through(self._file.graph, scope, names)
+        if any(y is None for y in results):
+            raise UnsupportedError(["an output without a value"])
         try:
             self._require_room(traced_in(results))
         except RefusalError as refusal:

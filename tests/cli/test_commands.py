@@ -14,7 +14,7 @@ from backends import open_backend
 from typer.testing import CliRunner
 
 from veles_lite import BadFormatError
-from veles_lite.benchmark import NETS
+from veles_lite.benchmark import ALL_NETS
 from veles_lite.cli.app import app
 from veles_lite.cli.settings import parse_settings
 from veles_lite.compiler import expressions
@@ -219,7 +219,7 @@ def test_selftest_fails_on_a_wrong_kernel(monkeypatch):
 
 
 def test_bench_times_a_net(monkeypatch):
-    monkeypatch.setitem(NETS, "mlp", replace(NETS["mlp"], steps=2))
+    monkeypatch.setitem(ALL_NETS, "mlp", replace(ALL_NETS["mlp"], steps=2))
     name, batch, milliseconds, *_ = invoke("bench", "mlp", "--device", "numpy").stdout.splitlines()[-1].split()
     assert (name, batch) == ("mlp", "32")
     assert float(milliseconds) > 0

@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Each core has a test of its own, and libraries' idle threads would spin on the others. Workers inherit this.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from veles_lite.compiler import fusion, memory
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and passes that on
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -133,9 +132,7 @@ def command(folder, *settings):
 @pytest.mark.parametrize(("name", "code", "position"), [("SIGKILL", -9, 14), ("SIGTERM", 143, 24), ("SIGINT", 130, 24)])
 def test_a_real_signal(tmp_path, name, code, position):
     build().fit("numpy", out=tmp_path / "whole")
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job passes SIG_IGN on
     result = command(tmp_path / "broken", f"at={ROUNDS + 3}", f"send={name}")
-    signal.signal(signal.SIGINT, previous)
     assert result.returncode == code
     assert ("--resume" in result.stderr) == (name != "SIGKILL")
     assert read_snapshot(tmp_path / "broken/last.safetensors").facts["run"]["loader"]["position"] == position

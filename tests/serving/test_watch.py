@@ -1,6 +1,7 @@
 """`veles-lite watch`, and the report, in a browser."""
 
 import json
+import re
 import threading
 
 import httpx
@@ -68,7 +69,7 @@ def test_a_run_is_followed_live_beside_another(tmp_path, monkeypatch):
         row = page.get_by_role("row").filter(has_text="/live")
         row.filter(has_text="running").filter(has_text="2.0 of 4").wait_for()
         assert " s" in row.get_by_role("cell").nth(4).inner_text()
-        assert "ms" in page.locator("svg text").filter(has_text="<b>dense ").text_content()
+        page.locator("svg text").filter(has_text=re.compile(r"<b>dense\s*[\d.]+ ms")).wait_for()
         may_go_on.set()
         row.filter(has_text="finished").wait_for()
         assert [line.get_attribute("points").count(",") for line in page.locator("polyline").all()] == [4] * 6

@@ -1,5 +1,7 @@
 """Features that were built apart, used together."""
 
+import json
+import urllib.request
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +11,14 @@ import onnxruntime
 import pytest
 import torch
 from backends import EVERY_BACKEND, open_backend
+from servers import started
 from test_fusion import Valley
 from test_ranks import job
 from typer.testing import CliRunner
 
-from veles_lite import selection
+from veles_lite import ops, selection
 from veles_lite import units as u
-from veles_lite.benchmark import NETS
+from veles_lite.benchmark import ALL_NETS
 from veles_lite.cli.app import app
 from veles_lite.testing import assert_close
 
@@ -101,7 +104,7 @@ def test_each_command_on_each_backend(backend, tmp_path, monkeypatch):
     open_backend(backend)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(selection, "BACKENDS", (*{backend} - {"numpy"}, "numpy"))
-    monkeypatch.setitem(NETS, "mlp", replace(NETS["mlp"], layers=lambda: [u.FullyConnected(10)], steps=1))
+    monkeypatch.setitem(ALL_NETS, "mlp", replace(ALL_NETS["mlp"], layers=lambda: [u.FullyConnected(10)], steps=1))
     Path("t.csv").write_text("a,b,kind\n" + "".join(f"{n % 2 + n / 99},{n % 5},k{n % 2}\n" for n in range(40)))
     table = "classify_table data=t.csv label=kind hidden=[] epochs=9"
     for command, expected in [
@@ -115,6 +118,88 @@ def test_each_command_on_each_backend(backend, tmp_path, monkeypatch):
         ("evaluate run/best.safetensors a.onnx study/trials/1/best.safetensors t.csv", "100.00%"),
         ("selftest Identity", "1 of 1 cases agree"),
         ("bench mlp", "ms per step"),
+        (f"tune {table}", "Only a GPU's kernels" if backend != "cuda" else "kernels"),
+        ("train t.csv --label kind ignore=b categorical=a folds=1 epochs=1 --out trained", "test accuracy"),
+        ("run heat size=5 --out plate", "settled at 25.00"),
     ]:
         result = CliRunner().invoke(app, command.split())
         assert (result.exit_code, expected in result.stdout) == (0, True), (command, result.output)
+
+
+OWN = """
+import os, signal
+import numpy as np
+from veles_lite import Unit, ops
+from veles_lite.units import *
+
+class Gate(Layer):
+    def forward(self, x):
+        noise = ops.normal(x.shape, std=0.1) if self.training else 0
+        return x * ops.sigmoid(x @ self.parameter("weights", (x.shape[1], x.shape[1]), init=0.1) + noise)
+
+class Cut(Unit):
+    def run(self):
+        if self.step == self.at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+def workflow(at: int = -1):
+    layers = [FullyConnected(5), Gate(), FullyConnected(3)]
+    training = Training(load_dataset("data.npz"), layers, SoftmaxCrossEntropy(), SGD(0.1), epochs=3, batch_size=6)
+    Cut().link_from(training.optimizer).link_attrs(training.optimizer, "step").at = at
+    return training
+"""
+
+
+def test_a_users_layer_with_ranks_resume_export_and_serving(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("data.npz", x=X, y=Y)
+    Path("own.py").write_text(OWN)
+    run = "-m", "veles_lite", "run", "own.py", "--device", "numpy", "--out"
+    assert job(1, *run, "alone").returncode == 0
+    assert job(2, *run, "shared", "at=5").returncode != 0
+    assert job(2, *run, "shared", "--resume").returncode == 0
+    Path("own.py").unlink()
+    expected = u.load_model("alone/best.safetensors", "numpy").predict(X)
+    u.load_model("shared/best.safetensors", "numpy").export("exported.onnx")
+    with started("serve", "shared/best.safetensors", "exported.onnx", "--device", "numpy") as (_, url):
+        for name in ("shared", "exported"):
+            body = json.dumps({"inputs": X.tolist()}).encode()
+            request = urllib.request.Request(f"{url}/predict?model={name}", body, {"Content-Type": "application/json"})
+            answers = json.load(urllib.request.urlopen(request))["predictions"]
+            assert_close([[*answer["probabilities"].values()] for answer in answers], expected)
+
+
+@pytest.mark.parametrize("label", in_sweeps_but("cpu"))
+def test_attention_with_unequal_lengths_and_bfloat16(label):
+    def trained(padding, precision):
+        lengths = 1 + np.arange(21) % 6
+        x = np.where(np.arange(6)[:, None] < lengths[:, None, None], X.reshape(21, 6, 12), padding)
+        layers = [u.TransformerBlock(2, 16, causal=True), u.GlobalAvgPooling(), u.FullyConnected(3)]
+        data = u.Dataset((u.Sequences(x, lengths), Y))
+        training = u.Training(data, layers, u.SoftmaxCrossEntropy(), u.SGD(0.1), epochs=3, batch_size=8)
+        return training, losses(training.fit(open_backend(label), precision=precision))
+
+    training, curve = trained(0, "bfloat16")
+    assert curve == trained(9, "bfloat16")[1]
+    assert assert_close(curve, trained(0, "float32")[1], tolerance=2**-6) > 1e-6  # bfloat16 keeps eight bits
+    x = training.data.train.x
+    assert_close(training.predict(x[1][None]), training.predict(x[:5])[1:2], tolerance=2**-6)
+
+
+def test_several_inputs_with_search(tmp_path):
+    class Both(u.Layer):
+        def __init__(self):
+            super().__init__()
+            self.head = u.FullyConnected(1)
+
+        def forward(self, a, b):
+            return self.head(ops.concatenate([a, b], axis=1))
+
+    def workflow(rate):
+        data = u.Dataset((x, x["a"] - 2 * x["b"]))
+        return u.Training(data, [Both()], u.MeanSquaredError(), u.SGD(rate), epochs=30, batch_size=8)
+
+    x = {"a": X[:, 0, 0, :1], "b": X[:, 1, 1, :1]}
+    best, *others = u.search(workflow, {"rate": [1e-4, 0.1, 99]}, tmp_path, device="numpy")
+    assert (best.settings, [trial.outcome for trial in others]) == ({"rate": 0.1}, ["finished", "diverged"])
+    assert_close(u.load_model(best.snapshot, "numpy").predict(x), x["a"] - 2 * x["b"], tolerance=1e-3)

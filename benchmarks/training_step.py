@@ -95,14 +95,16 @@ def draw(results: dict[str, Comparison], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 0.9 + 0.32 * len(results)), layout="constrained")
+    figure = Figure(figsize=(1 + 0.45 * len(results), 3), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(list(results), [result.ratio for result in results.values()], height=0.6, color="#2b6cb0")
-    axes.bar_label(bars, fmt="%.1f×", padding=3)
-    axes.axvline(1, color="#dd6b20")
-    axes.set_xlabel("Training steps per second, with PyTorch's best mode as 1")
-    axes.invert_yaxis()
-    axes.margins(x=0.08)
+    ratios = {name: result.ratio for name, result in sorted(results.items(), key=lambda item: -item[1].ratio)}
+    axes.bar_label(axes.bar([*ratios], [*ratios.values()], width=0.7, color="#2b6cb0"), fmt="%.1f×", padding=3)
+    axes.axhline(1, color="#dd6b20")
+    axes.set_title("Training steps per second, with PyTorch's best mode as 1", fontsize="medium")
+    axes.tick_params("x", labelrotation=40)
+    for label in axes.get_xticklabels():
+        label.set(horizontalalignment="right", rotation_mode="anchor")
+    axes.margins(x=0.01, y=0.12)
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "veles-lite"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test test-full lint docs bench clean
+.PHONY: demo test test-slow test-full lint docs bench clean
 
 demo: $(VENV)/installed
 	$(BIN)/veles-lite run digits
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -q -rs -n auto --dist worksteal
+	$(BIN)/pytest -q -rs -n auto --dist worksteal -m "not slow and not sweep"
+
+test-slow: $(VENV)/installed-dev
+	$(BIN)/pytest -q -rs -n auto --dist worksteal -m "slow and not sweep"
 
 test-full: $(VENV)/installed-dev
 	$(BIN)/pytest -q -rs -n auto --dist worksteal -m ""

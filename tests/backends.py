@@ -29,7 +29,7 @@ FORCED = {
     "opencl-gpu1": GPU | {"group_limit": 1},
 }
 CPU_SHAPES = [label for label in FORCED if "width" in label]
-# Compiling is what tests spend their time on. `make test` is thorough on these, and samples the other shapes.
+# Compiling is what tests spend their time on. CI is thorough on these, and samples the other shapes.
 MAIN = ["cpu-width16", "cpu-width8", "opencl-width16", "opencl-gpu", "cuda"]
 
 

@@ -18,6 +18,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Compiling for OpenCL and CUDA takes half of all the time, so only the tests about them do it in `make test`."""
+    for item in items:
+        given = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        compiles = any(isinstance(value, str) and value.startswith(("opencl", "cuda")) for value in given)
+        if compiles and item.path.parent.name not in ("engine", "gpu") and item.originalname != "test_parity":
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(params=EVERY_BACKEND)
 def device(request):
     return open_backend(request.param)

@@ -17,6 +17,7 @@ from veles_lite.estimators import TableClassifier, TableRegressor
     [{"epochs": 3, "folds": 1, "device": "numpy:float64"}, pytest.param({}, marks=pytest.mark.sweep)],
     ids=["brief", "defaults"],
 )
+@pytest.mark.slow
 def test_scikit_learns_checks(kind, settings):
     results = check_estimator(kind(**settings), on_fail=None, on_skip=None)
     assert len(results) > 45

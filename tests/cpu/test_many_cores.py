@@ -32,6 +32,7 @@ def nets_and_widths():
 
 
 @pytest.mark.parametrize(("name", "width"), list(nets_and_widths()))
+@pytest.mark.slow
 def test_the_number_of_threads_changes_no_bit(name, width):
     def weights(threads):
         flow = (NETS | ODD_NETS)[name].training(load_dataset("digits").train, steps=2)

@@ -26,6 +26,8 @@ from veles_lite.kernels.source import kernel_source
 from veles_lite.parity.cases import CASES
 from veles_lite.units import load_dataset
 
+pytestmark = pytest.mark.slow
+
 # By the width of their vectors. The last has no fused multiply-add.
 PROCESSORS = {
     "arm": ("aarch64", "cortex-a72", "cortex-a72", 4),

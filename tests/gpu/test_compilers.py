@@ -15,6 +15,8 @@ from veles_lite.benchmark import ALL_NETS, NETS
 from veles_lite.kernels.source import kernel_source
 from veles_lite.parity.cases import CASES
 
+pytestmark = pytest.mark.slow
+
 WORKLOADS = [*NETS, "large-conv"]
 
 

@@ -10,6 +10,8 @@ from backends import unavailable
 
 from veles_lite.parity.cases import CASES
 
+pytestmark = pytest.mark.slow
+
 UNITS = sorted({case.unit for case in CASES})
 GROUPS = [UNITS[first::6] for first in range(6)]  # starting a process costs more than most units do
 

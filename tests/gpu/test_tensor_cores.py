@@ -13,6 +13,8 @@ from veles_lite.compiler.products.gpu.tiling import Tiling
 from veles_lite.kernels import program, tuning
 from veles_lite.testing import assert_close, check_parity
 
+pytestmark = pytest.mark.slow
+
 PRECISIONS = ["tf32", "bfloat16"]
 LAYERS = {
     "conv": (lambda: [u.Conv(36, 2, padding=1)], (2, 6, 5, 8)),

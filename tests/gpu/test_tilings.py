@@ -11,6 +11,8 @@ from veles_lite.compiler.products.gpu.tiling import Product, Side, Tiling, best_
 from veles_lite.testing import check_parity
 from veles_lite.units import Conv, Deconv, FullyConnected, Sequential
 
+pytestmark = pytest.mark.slow
+
 LAYERS = {
     "conv": (lambda: Conv(132, 2, padding=1), (2, 8, 7, 8)),
     "deconv": (lambda: Deconv(5, 3, 2), (3, 5, 4, 7)),

@@ -95,6 +95,7 @@ def losses(folder):
     ("mishap", "cause", "ranks_after"),
     [("raise", "the sensor has failed\nThis happened on rank 1", 3), ("SIGKILL", "Killed", 1), ("SIGTERM", "Saved", 2)],
 )
+@pytest.mark.slow
 def test_one_ranks_end_is_everyones_and_any_number_can_resume(tmp_path, mishap, cause, ranks_after):
     seconds = 300 if mishap == "SIGTERM" else 0
     stopped = job(2, *RUN, f"mishap={mishap}", "--out", tmp_path, "--snapshot-seconds", seconds)

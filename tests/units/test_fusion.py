@@ -192,6 +192,7 @@ def test_a_deep_convolution_of_one_image_keeps_several_cores_busy(monkeypatch):
 
 
 @pytest.mark.parametrize("label", CPU_SHAPES)
+@pytest.mark.slow
 def test_the_selftest_reaches_every_cpu_kernel(label, monkeypatch):
     device, names = with_dots(monkeypatch, open_backend(label), "bfloat16"), set()
     monkeypatch.setattr(device, "kernel", lambda source, name: names.add(name) or Kernel(None, 1024, None))

@@ -34,12 +34,14 @@ def test_every_exported_unit_is_registered():
 
 
 def matrix():
-    """The other shapes take turns at a quick case, each at a share of them. The rest are sweeps."""
+    """The other shapes take turns at the cases; the rest are sweeps. In `make test`, OpenCL and CUDA take turns."""
     others = [label for label in FORCED if label not in MAIN]
     for label in ["numpy", *FORCED, "cuda"]:
         for number, case in enumerate(CASES):
-            quick = label not in others or label == others[number % len(others)]
-            yield pytest.param(label, case, id=f"{label}-{case}", marks=[] if quick else [pytest.mark.sweep])
+            sweep = label in others and label != others[number % len(others)]
+            slow = label.startswith(("opencl", "cuda")) and label != ("opencl-gpu", "cuda")[number % 2]
+            marks = [pytest.mark.sweep] * sweep + [pytest.mark.slow] * slow
+            yield pytest.param(label, case, id=f"{label}-{case}", marks=marks)
 
 
 @pytest.mark.parametrize(("label", "case"), list(matrix()))

@@ -79,3 +79,15 @@ def test_an_array_keeps_its_shape():
     walk.drift = Array.zeros([2, 1, 3])
     with pytest.raises(BadFormatError, match="reads 'place' as"):
         walk.initialize("numpy")
+
+
+def test_an_index_just_out_of_range_gives_nan(device):
+    class Take(OpsUnit):
+        def forward(self, table, indices):
+            return {"output": ops.take(table, indices, axis=1)}
+
+    unit = Take()
+    unit.table, unit.indices = Array(np.float32([[1, 2], [3, 4]])), Array(np.int32([-3, -2, 1, 2]))
+    unit.initialize(device)
+    unit.run()
+    assert_close(unit.output.read(), [[np.nan, 1, 2, np.nan], [np.nan, 3, 4, np.nan]])

@@ -16,11 +16,13 @@ from veles_lite.units import (
     Elu,
     FullyConnected,
     Gelu,
+    LayerNorm,
     MaxAbsPooling,
     MaxPooling,
     MinPooling,
     Relu,
     Sigmoid,
+    Softmax,
     SoftmaxCrossEntropy,
     Softplus,
     Tanh,
@@ -184,6 +186,15 @@ def test_deconv_with_output_padding(device):
     layer = along_row(Deconv, 3, 2, 1, filters=1, output_padding=(0, 1), bias=False)
     layer.weights.write(np.reshape([1.0, 2.0, 3.0], (1, 3, 1, 1)))
     assert_array_equal(layer(row([2]), device), row([4, 6]))
+
+
+def test_softmax_of_scores_far_below_zero(device):
+    assert_allclose(Softmax()(np.float32([[-1000, -1000, -2000]]), device), [[0.5, 0.5, 0]], atol=1e-7)
+
+
+def test_layer_norm_of_values_far_from_zero(kernel_device):
+    """Their mean lies between two floats."""
+    assert_allclose(LayerNorm()(np.float32([[2**23, 2**23 + 1] * 2]), kernel_device), [[-1, 1] * 2], rtol=1e-4)
 
 
 def test_cross_entropy_of_extreme_scores(device):

@@ -129,6 +129,12 @@ def test_idx_folders_as_users_have_them(tmp_path, files):
     assert data.test.y.tolist() == [0, 1, 2, 0]
 
 
+@pytest.mark.parametrize(("code", "dtype"), [(9, "i1"), (11, ">i2"), (12, ">i4"), (13, ">f4"), (14, ">f8")])
+def test_each_type_of_idx(tmp_path, code, dtype):
+    (path := tmp_path / "values").write_bytes(idx(values := np.array([[1, -2], [100, 0]], dtype), code))
+    assert np.array_equal(idx_files.read_idx(path), values)
+
+
 def test_a_large_archive_is_unpacked_once_and_again_if_it_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path / "cache"))
     path, sizes, read = tmp_path / "images.gz", [], idx_files._read

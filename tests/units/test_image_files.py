@@ -195,6 +195,13 @@ def test_masks_become_class_numbers(tmp_path, mask, names):
     assert np.array_equal(data.train.y[0], PICTURE[::2, ::2] > 99)
 
 
+def test_a_mask_is_turned_as_its_exif_says(tmp_path):
+    (exif := Image.Exif())[274] = 3  # upside down
+    for path in [*with_masks(tmp_path, PICTURE).glob("masks/*")]:
+        save(path, PICTURE[::-1, ::-1] > 99, exif=exif)
+    assert np.array_equal(load_dataset(tmp_path, size=(8, 12)).train.y[0], PICTURE[::2, ::2] > 99)
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [

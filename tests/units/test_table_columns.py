@@ -73,6 +73,17 @@ def test_a_recurring_word_among_numbers_stays_a_value_of_its_own():
     assert x[:3, 0].tolist() == [0, 1, 2]
 
 
+def test_such_a_word_is_not_flagged_as_a_gap():
+    x = in_file_order(planned(rows(["0.5", "1", "2", "3+", None] * 9)))[0]
+    assert x[:5, 1:].T.tolist() == [[0, 0, 0, 1, 0], [0, 0, 0, 0, 1]]
+
+
+def test_times_in_other_zones_are_the_same_moments():
+    zoned = ["2024-01-02T01:00+02:00", "2024-01-09T20:00-05:00", "2024-02-03T09:30+05:30", "2024-03-01T12:00Z"]
+    plain = ["2024-01-01T23:00Z", "2024-01-10T01:00Z", "2024-02-03T04:00Z", "2024-03-01T12:00Z"]
+    assert features(zoned).tolist() == features(plain).tolist()
+
+
 def test_numbers_far_from_zero_keep_their_differences():
     assert features([str(1_700_000_000 + n) for n in range(4)])[:, 0].tolist() == [0, 1, 2, 3]
 

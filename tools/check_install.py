@@ -1,8 +1,9 @@
 """Installs the last commit as a stranger would, into empty environments, and trains there.
 
-check_install.py [PYTHON...] tries a wheel, the sdist and a git URL with each interpreter, and then the `text` extra.
+check_install.py [PYTHON...] tries a wheel, the sdist and a git URL with each interpreter, and then each extra alone.
 """
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -10,6 +11,39 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+_PRELUDE = """
+import subprocess, sys, urllib.request
+from veles_lite.units import *
+rows = [{"a": n % 5, "y": n % 2} for n in range(40)]
+def workflow(rate=0.1):
+    return Training(load_dataset(rows, label="y"), [FullyConnected(2)], SoftmaxCrossEntropy(), SGD(rate), epochs=1)
+(training := workflow()).fit(out="run")
+"""
+# Something that needs it, for each.
+EXTRAS = {
+    "cuda12": "import veles_lite.devices.cuda.nvrtc",
+    "cuda13": "import veles_lite.devices.cuda.nvrtc",
+    "mpi": "import veles_lite.units.parallel.mpi",
+    "onnx": "training.as_model().export('a.onnx'); load_model('a.onnx').predict(rows)",
+    "plot": "training.decision.history.plot().savefig('a.png')",
+    "pretrained": "load_model('timm/resnet18.a1_in1k')",
+    "search": "search(workflow, {'rate': [0.1, 0.2]}, 'study')",
+    "serve": """
+command = [sys.executable, "-m", "veles_lite", "serve", "run/best.safetensors", "--port", "0"]
+with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    url = next(line for line in server.stdout if line.startswith("Ready")).split()[-1] + "/predict"
+    try:
+        request = urllib.request.Request(url, b'{"rows": [{"a": 1}]}', {"Content-Type": "application/json"})
+        urllib.request.urlopen(request)
+    finally:
+        server.terminate()""",
+    "sklearn": "from veles_lite.estimators import *; TableRegressor(folds=1).fit([[1], [2], [3]] * 9, [1, 2, 3] * 9)",
+    "tables": """
+import pyarrow.parquet, python_calamine
+pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet"); training.predict("a.parquet")""",
+    "tensorboard": "workflow().fit(out='logged', tensorboard=True)",
+    "text": "list(load_model('distilbert/distilgpt2').generate('It works', tokens=5))",
+}
 
 
 def run(*command: object, **environment: str) -> str:
@@ -19,10 +53,10 @@ def run(*command: object, **environment: str) -> str:
     return done.stdout
 
 
-def new_environment(python: str, folder: Path, requirement: object) -> Path:
+def new_environment(python: str, folder: Path, *requirements: object) -> Path:
     run(python, "-m", "venv", "--clear", folder)
     programs = folder / ("Scripts" if os.name == "nt" else "bin")
-    run(programs / "pip", "install", requirement)
+    run(programs / "pip", "install", *requirements)
     return programs
 
 
@@ -37,9 +71,11 @@ def check(programs: Path, out: Path) -> None:
     print(" ", run(program, "run", "digits", "epochs=1", **bare).splitlines()[0], flush=True)
 
 
-def check_texts(programs: Path) -> None:
-    """The tests can't: beside transformers they get other versions of the extra's packages."""
-    print(" ", run(programs / "veles-lite", "generate", "distilbert/distilgpt2", "It works", "--tokens", 5).strip())
+def check_extra(name: str, programs: Path, work: Path) -> None:
+    """The tests can't: among all their packages, one that an extra forgets goes unnoticed."""
+    with tempfile.TemporaryDirectory(dir=work) as scratch, contextlib.chdir(scratch):
+        run(programs / "python", "-c", _PRELUDE + EXTRAS[name])
+    print(f"  the extra {name} works alone", flush=True)
 
 
 def main() -> None:
@@ -51,7 +87,9 @@ def main() -> None:
             for way, source in enumerate([*sorted((work / "dist").iterdir()), f"git+{ROOT.as_uri()}"]):
                 print(run(python, "--version").strip(), "from", source, flush=True)
                 check(new_environment(python, work / "environment", source), work / f"run-{number}-{way}")
-            check_texts(new_environment(python, work / "environment", "./clone[text]"))
+            for name in EXTRAS:
+                wanted = f"./clone[{name}]", *["mpich"] * (name == "mpi")  # the extra leaves the choice of an MPI open
+                check_extra(name, new_environment(python, work / "environment", *wanted), work)
         os.chdir(ROOT)
 
 

@@ -4,7 +4,9 @@ import json
 
 import numpy as np
 import pytest
+import runs
 import safetensors.numpy
+from own_layers import Gain
 
 from veles_lite import BadFormatError, VelesError
 from veles_lite.snapshot import _checksum, read_snapshot
@@ -22,6 +24,7 @@ EDITS = {
     "sample": lambda facts: facts["signature"].update(sample=[-16]),
     "ragged": lambda facts: facts["signature"].update(ragged=[1]),
     "a category": lambda facts: with_column(facts, categories=[7]),
+    "no list of categories": lambda facts: with_column(facts, categories=0, flagged=True),
     "an origin": lambda facts: with_column(facts, origin="x"),
     "a date's part": lambda facts: with_column(facts, kind="date", words=["era"]),
 }
@@ -62,3 +65,38 @@ def test_a_flag_counts_by_its_truth(cpu, trained, tmp_path):
     snapshot.facts["layers"][0]["settings"]["force_numpy"] = []
     snapshot.write(path)
     assert_close(load_model(path, cpu).predict(X), trained.predict(X))
+
+
+@pytest.mark.parametrize("inputs", [[{"": 7}], [{"": [2, "float32", False]}], [{"": [["x"], "float32", False]}]])
+def test_a_recorded_layers_inputs_are_checked_as_it_loads(tmp_path, inputs):
+    training = Training(Dataset((X, np.arange(40) % 3)), [Gain()], SoftmaxCrossEntropy(), epochs=1)
+    training.initialize("numpy")
+    training.save(path := tmp_path / "model.safetensors")
+    snapshot = read_snapshot(path)
+    snapshot.facts["layers"][0]["type"] = "Unknown"
+    snapshot.write(path)
+    assert load_model(path, "numpy").predict(X).shape == X.shape
+    snapshot.facts["layers"][0]["recording"]["inputs"] = inputs
+    snapshot.write(path)
+    with pytest.raises(BadFormatError, match="is damaged"):
+        load_model(path, "numpy")
+
+
+def test_a_scaling_that_does_not_fit_the_outputs(trained, tmp_path):
+    trained.save(path := tmp_path / "model.safetensors")
+    snapshot = read_snapshot(path)
+    snapshot.facts["signature"]["preprocessing"]["targets"] = {"mean": [1, 2], "deviation": [1, 1]}
+    snapshot.write(path)
+    with pytest.raises(BadFormatError, match="3 outputs don't fit the scaling of the 2 targets"):
+        load_model(path, "numpy").predict(X)
+
+
+@pytest.mark.parametrize("link", ["output_offset", "output_shape_source"])
+def test_a_link_to_nothing(tmp_path, link):
+    (training := runs.build()).initialize("numpy")
+    training.save(path := tmp_path / "model.safetensors")
+    snapshot = read_snapshot(path)
+    next(layer for layer in snapshot.facts["layers"] if layer["links"])["links"][link][1] = "gone"
+    snapshot.write(path)
+    with pytest.raises(VelesError, match=f"'{link}' must be an Array"):
+        load_model(path, "numpy").predict(runs.X)

@@ -52,7 +52,7 @@ class BatchUnit(TracedUnit):
 
     def _array(self, name: str) -> Array:
         """A demanded attribute as an Array with a shape. Plain numpy values are wrapped."""
-        value = getattr(self, name)
+        value = getattr(self, name, None)  # a loaded model's links have met no workflow's checks
         if isinstance(value, np.ndarray):
             setattr(self, name, value := Array(value))
         if not isinstance(value, Array):

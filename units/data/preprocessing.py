@@ -104,7 +104,8 @@ class Column:
     day_first: bool | None = None
 
     def __post_init__(self) -> None:
-        if not all(isinstance(text, str) for text in (self.name, self.unit, *(self.categories or ()), *self.words)):
+        categories = () if self.categories is None else self.categories
+        if not all(isinstance(text, str) for text in (self.name, self.unit, *categories, *self.words)):
             raise ValueError("a column's name, unit, categories and words must be strings")
         if not all(isinstance(number, Real) for number in (self.fill, self.origin)):
             raise ValueError(f"the column {self.name!r} needs numbers as its fill and origin")

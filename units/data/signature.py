@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Shape
+from veles_lite.errors import BadFormatError
 from veles_lite.units.batches.parts import as_parts, from_parts
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.dataset import Dataset
@@ -71,6 +72,10 @@ class Signature:
             if scaling := self.scaling_of(key):
                 shape = self.parts[key].sample if self.reconstructs else values.shape[1:]
                 flat = values.reshape(len(values), *shape) if values[0].size == np.prod(shape) else values
+                if len(scaling.mean) not in (1, flat.shape[-1]):
+                    raise BadFormatError(
+                        f"The {flat.shape[-1]} outputs don't fit the scaling of the {len(scaling.mean)} targets."
+                    )
                 parts[key] = scaling.undo(flat).astype(values.dtype)
         return from_parts(parts)
 

@@ -50,7 +50,7 @@ class Depooling(Layer):
             self.link_attrs(pool, ("output_offset", "input_offset"), ("output_shape_source", "input"))
 
     def forward(self, x: Value) -> Value:
-        tracer, given = current_tracer(), self.output_offset
+        tracer, given = current_tracer(), getattr(self, "output_offset", None)
         if isinstance(given, Array) and given in tracer.published:
             offsets, array = tracer.published[given], None
         else:
@@ -71,7 +71,7 @@ class Depooling(Layer):
         link, tracer = dict(data_links(self)).get("output_shape_source"), current_tracer()
         if pool and link and (link.unit, link.name) == (owner_of(self.output_offset), "input"):
             shape = pool[1]
-        elif isinstance(source := self.output_shape_source, Array) and source in tracer.published:
+        elif isinstance(source := getattr(self, "output_shape_source", None), Array) and source in tracer.published:
             shape = tracer.published[source].shape
         else:
             shape = batch_type(self._array("output_shape_source"), None)[0]

@@ -193,3 +193,9 @@ def test_a_file_that_scales_its_own_pixels(last, tmp_path, monkeypatch, caplog):
 def test_an_output_without_a_value():
     with pytest.raises(BadFormatError, match="an output without a value"):
         model_from('g (float[N, 3] x) => (float[N, 3] y) { y = Identity("") }').predict(normal(2, 3))
+
+
+def test_more_axes_than_numpy_has():
+    shape = f"s = Constant<value_ints = {[1] * 48}>()"
+    with pytest.raises(BadFormatError, match=r"Expand.*dimensions"):
+        model_from(f"g (float[N, 3] x) => (float[N, 3] y) {{ {shape} y = Expand(x, s) }}").predict(normal(2, 3))

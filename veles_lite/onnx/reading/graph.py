@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Shape
-from veles_lite.errors import BadFormatError, VelesError, shape_text
+from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.graph import give_names
 from veles_lite.onnx import file as files
 from veles_lite.onnx.file import File
@@ -17,7 +17,7 @@ from veles_lite.onnx.reading.sharing import Sharing
 from veles_lite.onnx.reading.views import MixingError, View
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running.support import OF_THE_SHAPE
-from veles_lite.onnx.running.walk import Folded, GraphWalk
+from veles_lite.onnx.running.walk import MISFITS, Folded, GraphWalk
 from veles_lite.ops.graph import FLOAT, DType
 from veles_lite.ops.leaves import value_type
 from veles_lite.units.layers.reshaping import Identity
@@ -61,7 +61,7 @@ def read_layers(file: File, sample: Sequence[int] | None = None) -> Imported | N
             return imported
         except MixingError:
             continue
-        except (RefusalError, VelesError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
+        except (RefusalError, *MISFITS):
             break  # tracing the graph either works, or says what is wrong with it
     return None
 

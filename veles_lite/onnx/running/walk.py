@@ -25,7 +25,7 @@ from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import Constant
 
 _MOST_DECIDING = 64
-_MISFITS = (VelesError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
+MISFITS = (VelesError, ValueError, RuntimeError, LookupError, TypeError, AttributeError, ArithmeticError)
 
 
 class NeedsValuesError(UnsupportedError):
@@ -138,7 +138,7 @@ class GraphWalk:
                 refusals += error.reasons
             except RefusalError as refusal:
                 refusals.append(f"{node.kind} {refusal}")
-            except _MISFITS as error:
+            except MISFITS as error:
                 shapes = " and ".join(shape_text(x.shape) for x in call.inputs if hasattr(x, "shape"))
                 why = str(error.args[0] if error.args else type(error).__name__).splitlines()[0].rstrip(". ")
                 raise MisfitError(f"its {node} can't take inputs of {shapes or 'nothing'}: {why}.") from None

@@ -4,7 +4,6 @@ python tests/kill_often.py [KILLS] [--device D] [--seed N]. Whenever the run rea
 """
 
 import argparse
-import json
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -15,8 +14,6 @@ import time
 from pathlib import Path
 
 from snapshots import runs
-
-from veles_lite.snapshot import read_snapshot
 
 FORK = multiprocessing.get_context("fork")  # a fresh interpreter would spend its life importing
 
@@ -50,10 +47,7 @@ def attempt(out: Path, device: str, delay: float | None, after_a_step: bool = Tr
 
 
 def results(out: Path) -> list[object]:
-    epochs = [json.loads(line) | {"train_seconds": 0} for line in (out / "metrics.jsonl").read_text().splitlines()]
-    snapshots = (read_snapshot(out / f"{name}.safetensors").tensors for name in ("last", "best"))
-    tensors = [{key: values.tobytes() for key, values in own.items()} for own in snapshots]
-    return [epochs, tensors, (out / "summary.json").read_text(), (out / "report.html").exists()]
+    return [runs.results(out, with_count=True), (out / "report.html").exists()]
 
 
 def main() -> None:

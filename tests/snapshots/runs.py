@@ -1,5 +1,6 @@
 """A run with everything that makes resuming hard. It also serves as a workflow file."""
 
+import json
 import os
 import signal
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from veles_lite import Array, Unit
 from veles_lite import units as u
+from veles_lite.snapshot import read_snapshot
 
 X, Y = u.load_dataset("digits").train.take(np.arange(70))
 
@@ -45,6 +47,17 @@ def build(epochs=3, at=0, action=None, filters=4, rate=None, data=None, **option
     training = u.Training(data, layers, u.SoftmaxCrossEntropy(smoothing=0.1), optimizer, epochs=epochs, **options)
     Tripwire(at, action).link_from(training.loader)
     return training
+
+
+def results(folder, *, with_count=False):
+    """All that a run leaves, but for times. The tripwire's count grows if a validation pass is scored again."""
+    lines = [json.loads(line) | {"train_seconds": 0} for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    snapshots = [read_snapshot(folder / f"{name}.safetensors").tensors for name in ("best", "last")]
+    bits = [
+        {key: values.tobytes() for key, values in tensors.items() if with_count or "tripwire" not in key}
+        for tensors in snapshots
+    ]
+    return lines, (folder / "summary.json").read_text(), bits
 
 
 def workflow(epochs: int = 3, at: int = 0, send: str = "SIGKILL") -> u.Training:

@@ -1,7 +1,6 @@
 """Runs that are stopped, and go on."""
 
 import errno
-import json
 import os
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 import runs
 from backends import open_backend
-from runs import X, Y, build
+from runs import X, Y, build, results
 
 from veles_lite import BadFormatError, VelesError
 from veles_lite import units as u
@@ -35,16 +34,6 @@ def cut():
 @pytest.fixture(autouse=True)
 def no_reports(monkeypatch):
     monkeypatch.setattr(page, "render", lambda training: b"")
-
-
-def results(folder):
-    """All that a run leaves, but for times."""
-    lines = [json.loads(line) | {"train_seconds": 0} for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    snapshots = [read_snapshot(folder / f"{name}.safetensors").tensors for name in ("best", "last")]
-    bits = [
-        {key: values.tobytes() for key, values in tensors.items() if "tripwire" not in key} for tensors in snapshots
-    ]
-    return lines, (folder / "summary.json").read_text(), bits
 
 
 def stopped(folder, at, device="numpy", seconds=0, **options):

@@ -1,11 +1,10 @@
 """Features that were built apart, used together."""
 
-import json
-import urllib.request
 import warnings
 from dataclasses import replace
 from pathlib import Path
 
+import httpx
 import numpy as np
 import onnxruntime
 import pytest
@@ -163,9 +162,8 @@ def test_a_users_layer_with_ranks_resume_export_and_serving(tmp_path, monkeypatc
     u.load_model("shared/best.safetensors", "numpy").export("exported.onnx")
     with started("serve", "shared/best.safetensors", "exported.onnx", "--device", "numpy") as (_, url):
         for name in ("shared", "exported"):
-            body = json.dumps({"inputs": X.tolist()}).encode()
-            request = urllib.request.Request(f"{url}/predict?model={name}", body, {"Content-Type": "application/json"})
-            answers = json.load(urllib.request.urlopen(request))["predictions"]
+            response = httpx.post(f"{url}/predict?model={name}", json={"inputs": X.tolist()}, timeout=60)
+            answers = response.raise_for_status().json()["predictions"]
             assert_close([[*answer["probabilities"].values()] for answer in answers], expected)
 
 

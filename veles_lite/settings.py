@@ -13,8 +13,8 @@ Size = int | Pair
 Padding = int | Pair | Sides | Literal["same"]
 
 
-def whole(name: str, value: object, least: int = 1, most: int | None = None) -> int:
-    if not _is_whole(value, least) or (most is not None and value > most):
+def integer(name: str, value: object, least: int = 1, most: int | None = None) -> int:
+    if not _is_integer(value, least) or (most is not None and value > most):
         limit = "up" if most is None else f"to {most}"
         raise BadFormatError(f"{name} must be a whole number from {least} {limit}, not {value!r}.")
     return int(value)
@@ -57,7 +57,7 @@ def margins(name: str, value: object, alternative: str = "") -> Sides:
     match value:
         case (rows, columns) if (vertical := _as_pair(rows, 0)) and (horizontal := _as_pair(columns, 0)):
             return vertical, horizontal
-        case _ if _is_whole(value, 0):
+        case _ if _is_integer(value, 0):
             return (int(value), int(value)), (int(value), int(value))
     raise BadFormatError(
         f"{name} must be {alternative}a whole number from 0 up, (rows, columns) or ((top, bottom), (left, right)), "
@@ -71,10 +71,10 @@ def sides(value: object) -> Sides | Literal["same"]:
 
 def _as_pair(value: object, least: int) -> Pair | None:
     match value if isinstance(value, tuple | list) else (value, value):
-        case (first, second) if _is_whole(first, least) and _is_whole(second, least):
+        case (first, second) if _is_integer(first, least) and _is_integer(second, least):
             return int(first), int(second)
     return None
 
 
-def _is_whole(value: object, least: int) -> TypeGuard[int]:
+def _is_integer(value: object, least: int) -> TypeGuard[int]:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least

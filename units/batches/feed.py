@@ -26,9 +26,9 @@ def kinds_of(given: Batch, values: Mapping[str, Values], precision: DTypeLike, *
     """Integers stay integers. With `floats` that holds only in a dict."""
     kinds = {}
     for key, part in values.items():
-        whole = part.dtype.kind != "f" and (key or not floats)
+        integer = part.dtype.kind != "f" and (key or not floats)
         ragged = isinstance(as_parts(given)[key], Sequences) and floats
-        kinds[key] = Kind(part.shape, np.dtype(np.int32 if whole else precision), ragged)
+        kinds[key] = Kind(part.shape, np.dtype(np.int32 if integer else precision), ragged)
     if len(counts := {kind.shape[:1] for kind in kinds.values()}) > 1:
         raise BadFormatError(f"the parts of a batch must hold equally many samples, not {sorted(counts)}.")
     return kinds

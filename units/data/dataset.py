@@ -66,7 +66,9 @@ class Dataset:
     ) -> None:
         names = column_names(train[0] if isinstance(train, tuple) and train else train)
         given = {"train": train, "validation": _by_name(validation, names), "test": _by_name(test, names)}
-        counts = {} if samples_per_epoch is None else {"train": settings.whole("samples_per_epoch", samples_per_epoch)}
+        counts = (
+            {} if samples_per_epoch is None else {"train": settings.integer("samples_per_epoch", samples_per_epoch)}
+        )
         splits = {
             name: _split(name, samples, counts.get(name)) for name, samples in given.items() if samples is not None
         }
@@ -141,7 +143,7 @@ class Dataset:
         lists = [
             np.concatenate([own["train"], own["validation"]]) if own else None for own in (self.names, self.groups)
         ]
-        numbers = fold_numbers(whole.y, lists[1], whole.samples, settings.whole("folds", count, least=2))
+        numbers = fold_numbers(whole.y, lists[1], whole.samples, settings.integer("folds", count, least=2))
         folds = [copy.copy(self) for _ in range(count)]
         for number, data in enumerate(folds):
             rows = {"train": np.flatnonzero(numbers != number), "validation": np.flatnonzero(numbers == number)}

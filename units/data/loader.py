@@ -81,7 +81,7 @@ class Loader(KernelUnit):
                 f"data must be a Dataset, not a {type(data).__name__}. Use Dataset(train=(x, y)) or load_dataset(name)."
             )
         with blame(self):
-            self.data, self.batch_size, self.shuffle = data, settings.whole("batch_size", batch_size), bool(shuffle)
+            self.data, self.batch_size, self.shuffle = data, settings.integer("batch_size", batch_size), bool(shuffle)
         self.batch_size = self.shrunk(self.batch_size)
         self.output = Tensor(owner=self)
         self.target = self.output if data.train.y is None else Tensor(owner=self)
@@ -140,7 +140,7 @@ class Loader(KernelUnit):
         self.train_seconds, self._pass_start = train_seconds, time.perf_counter() - train_seconds
 
     def prepare(self) -> None:
-        self._whole_batch = settings.whole("batch_size", self.batch_size)
+        self._whole_batch = settings.integer("batch_size", self.batch_size)
         self._rows = self.ranks.rows(self._whole_batch)
         batch, self._splits = len(self._rows), self.data.splits
         if scaling := self.data.preprocessing.targets:

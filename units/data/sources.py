@@ -122,7 +122,7 @@ def load_dataset(
 
 def cutter(validation: float, test: float, seed: int) -> Cut:
     settings.number("validation", validation, least=1e-9, below=1 - settings.number("test", test, below=1))
-    return partial(cut_into_splits, validation=validation, test=test, seed=settings.whole("seed", seed, least=0))
+    return partial(cut_into_splits, validation=validation, test=test, seed=settings.integer("seed", seed, least=0))
 
 
 def dataset_of(source: object, loaded: Loaded, normalize: bool, warnings: list[str]) -> Dataset:

@@ -37,7 +37,7 @@ class Attending(Layer):
     def __init__(self, heads: int, causal: bool, rotary: bool, name: str | None, force_numpy: bool) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.heads = settings.whole("heads", heads)
+            self.heads = settings.integer("heads", heads)
         self.causal, self.rotary = bool(causal), bool(rotary)
 
     def _attended(self, x: Value, context: Value, dropout: float) -> Value:
@@ -148,7 +148,7 @@ class TransformerBlock(Attending):
     ) -> None:
         super().__init__(heads, causal, rotary, name, force_numpy)
         with blame(self):
-            self.hidden = None if hidden is None else settings.whole("hidden", hidden)
+            self.hidden = None if hidden is None else settings.integer("hidden", hidden)
             self.norm = settings.choice("norm", norm, ("pre", "post"))
             self.activation = settings.choice("activation", activation, [*ACTIVATIONS])
             self.dropout = settings.number("dropout", dropout, below=1)

@@ -114,7 +114,7 @@ class Geometric(Augmentation):
         return x.ndim == 4
 
     def _take_fill_label(self, label: int) -> None:
-        self.fill_label = settings.whole("fill_label", label, -(2**22), 2**22)
+        self.fill_label = settings.integer("fill_label", label, -(2**22), 2**22)
 
 
 class Moving(Geometric):

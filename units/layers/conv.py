@@ -38,7 +38,7 @@ class Convolution(Layer):
     ) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.filters, self.groups = settings.whole("filters", filters), settings.whole("groups", groups)
+            self.filters, self.groups = settings.integer("filters", filters), settings.integer("groups", groups)
             self.kernel, self.stride = settings.pair("kernel", kernel), settings.pair("stride", stride)
             self.padding, self.dilation = settings.sides(padding), settings.pair("dilation", dilation)
             if filters % groups:

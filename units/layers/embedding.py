@@ -31,8 +31,8 @@ class Embedding(Layer):
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
             # Batches hold tokens as float32, which counts no further.
-            self.tokens = settings.whole("tokens", tokens, most=2**24)
-            self.features = settings.whole("features", features)
+            self.tokens = settings.integer("tokens", tokens, most=2**24)
+            self.features = settings.integer("features", features)
 
     def prepare(self) -> None:
         for split, values in known_values(self._array("input")).items():

@@ -36,7 +36,7 @@ class FullyConnected(Layer):
     def __init__(self, outputs: int, *, bias: bool = True, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.outputs = settings.whole("outputs", outputs)
+            self.outputs = settings.integer("outputs", outputs)
         self.bias = self.bias if bias else None
 
     def forward(self, x: Value) -> Value:

@@ -17,7 +17,7 @@ class Join(Layer):
     def __init__(self, count: int = 2, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.input_names += [f"input{number + 1}" for number in range(1, settings.whole("count", count, 2))]
+            self.input_names += [f"input{number + 1}" for number in range(1, settings.integer("count", count, 2))]
         self.demand(*self.input_names)
 
 

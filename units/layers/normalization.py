@@ -117,7 +117,7 @@ class GroupNorm(Standardizing):
     ) -> None:
         super().__init__(epsilon, name, force_numpy)
         with blame(self):
-            self.groups = settings.whole("groups", groups)
+            self.groups = settings.integer("groups", groups)
 
     def forward(self, x: Value) -> Value:
         weights, bias = self._scale_and_shift(x)
@@ -193,7 +193,7 @@ class LocalResponseNorm(Layer):
     ) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.size = settings.whole("size", size)
+            self.size = settings.integer("size", size)
             self.alpha, self.beta = settings.number("alpha", alpha), settings.number("beta", beta)
             self.k = settings.number("k", k, least=1e-30)
 

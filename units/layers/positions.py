@@ -34,7 +34,7 @@ class LearnedPositions(Layer):
     def __init__(self, longest: int, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.longest = settings.whole("longest", longest)
+            self.longest = settings.integer("longest", longest)
 
     def forward(self, x: Value) -> Value:
         steps, too_long = require_sequences(x).shape[1], f"is longer than its {self.longest:,} positions."

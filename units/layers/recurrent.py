@@ -47,7 +47,7 @@ class Recurrence(Layer):
     ) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.outputs = settings.whole("outputs", outputs)
+            self.outputs = settings.integer("outputs", outputs)
             self.steps = settings.choice("steps", steps, ("all", "last"))
         self.reverse, self.carry = bool(reverse), bool(carry)
         self.recurrent_bias = self.recurrent_bias if self.CELL.TWO_BIASES else None

@@ -53,7 +53,7 @@ class Reshape(Identity):
         super().__init__(name=name, force_numpy=force_numpy)
         sizes = list(shape) if isinstance(shape, tuple | list) else [shape]
         with blame(self):
-            self.shape = tuple(-1 if size == -1 else settings.whole("each size but -1", size) for size in sizes)
+            self.shape = tuple(-1 if size == -1 else settings.integer("each size but -1", size) for size in sizes)
             if self.shape.count(-1) > 1 or not self.shape:
                 raise BadFormatError(f"shape must have at least one size, and at most one -1, not {shape!r}.")
 

@@ -42,10 +42,10 @@ class TableEmbedding(Layer):
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
             self.numbers, self.categories, self.counts = (
-                tuple(settings.whole("each place and count", number, least=0) for number in given)
+                tuple(settings.integer("each place and count", number, least=0) for number in given)
                 for given in (numbers, categories, counts)
             )
-            self.waves, self.width = settings.whole("waves", waves), settings.whole("width", width, least=0)
+            self.waves, self.width = settings.integer("waves", waves), settings.integer("width", width, least=0)
             self.frequency = settings.number("frequency", frequency)
 
     def forward(self, x: Value) -> Value:
@@ -99,8 +99,8 @@ class BatchEnsemble(Layer):
     ) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.outputs, self.members = settings.whole("outputs", outputs), settings.whole("members", members)
-            self.hidden = tuple(settings.whole("each of hidden", width) for width in hidden)
+            self.outputs, self.members = settings.integer("outputs", outputs), settings.integer("members", members)
+            self.hidden = tuple(settings.integer("each of hidden", width) for width in hidden)
             self.scores, self.dropout = bool(scores), settings.number("dropout", dropout, below=1)
 
     def forward(self, x: Value) -> Value:

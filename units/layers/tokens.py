@@ -58,7 +58,7 @@ class Unembedding(Layer):
     def __init__(self, tokens: int, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.tokens = settings.whole("tokens", tokens)
+            self.tokens = settings.integer("tokens", tokens)
 
     def forward(self, x: Value) -> Value:
         return x @ self.parameter("weights", (self.tokens, x.shape[-1]), init=normal(0.02)).T

@@ -45,7 +45,7 @@ class SoftmaxCrossEntropy(Loss):
             if self.class_weights is not None and not any(self.class_weights):
                 raise BadFormatError("at least one of class_weights must be above 0.")
             self.smoothing = settings.fraction("smoothing", smoothing)
-            self.ignore = None if ignore is None else settings.whole("ignore", ignore, -(2**24), 2**24)
+            self.ignore = None if ignore is None else settings.integer("ignore", ignore, -(2**24), 2**24)
 
     @property
     def classes(self) -> int:

@@ -70,7 +70,7 @@ class Step(Schedule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        settings.whole("every", self.every)
+        settings.integer("every", self.every)
         settings.number("factor", self.factor)
 
     def at(self, step: int, steps_per_epoch: int, epochs: int) -> float:
@@ -118,7 +118,7 @@ class OnPlateau(Schedule):
     def __post_init__(self) -> None:
         super().__post_init__()
         settings.number("factor", self.factor, below=1)
-        settings.whole("patience", self.patience, least=0)
+        settings.integer("patience", self.patience, least=0)
         settings.number("floor", self.floor)
 
     @property

@@ -24,7 +24,7 @@ class GradientAccumulator(TracedUnit):
 
     def __init__(self, loader: Loader, layers: Sequence[Layer], batches: int, *, name: str | None = None) -> None:
         super().__init__(name=name)
-        self.loader, self.layers, self.batches = loader, layers, settings.whole("accumulate", batches)
+        self.loader, self.layers, self.batches = loader, layers, settings.integer("accumulate", batches)
         self.waiting, self._factors = Bool(), Array.zeros([2])
         self._sums: dict[Array, Array] = {}
 

@@ -79,8 +79,8 @@ class Decision(Unit):
         super().__init__(name=name)
         self.loader, self.loss, self.layers = loader, loss, list(layers)
         with blame(self):
-            self.epochs = settings.whole("epochs", epochs)
-            self.patience = None if patience is None else settings.whole("patience", patience)
+            self.epochs = settings.integer("epochs", epochs)
+            self.patience = None if patience is None else settings.integer("patience", patience)
             self.metrics, self.callback, self._collector = metrics, callback, Collector(metrics)
             self._named_metrics = {name: m for own in self._collector.metrics.values() for name, m in own.items()}
             self.criterion = Monitor.chosen(monitor, monitor_mode, loss, self._named_metrics)
@@ -91,7 +91,7 @@ class Decision(Unit):
 
     def initialize(self, device: Device) -> None:
         super().initialize(device)
-        settings.whole("epochs", self.epochs)
+        settings.integer("epochs", self.epochs)
         if self.metrics:
             self.loss.input.keep()
         self.start_over()

@@ -35,7 +35,7 @@ class RestrictedBoltzmann(Layer):
     def __init__(self, hidden: int, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.hidden = settings.whole("hidden", hidden)
+            self.hidden = settings.integer("hidden", hidden)
 
     def forward(self, x: Value) -> Value:
         visible = x.reshape(x.shape[0], -1)
@@ -75,7 +75,7 @@ class GibbsStep(OpsUnit):
     ) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.steps = settings.whole("steps", steps)
+            self.steps = settings.integer("steps", steps)
         self.visible, self.hidden, self.done = Array(), Array(), Bool()
         # The host counts too, so that the gate needn't wait for the device.
         self.taken, self.firings = Array.zeros([1], np.int32), 0

@@ -30,7 +30,7 @@ class KohonenMap(Layer):
     def __init__(self, rows: int, columns: int, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.rows, self.columns = settings.whole("rows", rows), settings.whole("columns", columns)
+            self.rows, self.columns = settings.integer("rows", rows), settings.integer("columns", columns)
 
     def forward(self, x: Value) -> Value:
         samples = ops.astype(x, ops.float32).reshape(x.shape[0], -1)
@@ -76,7 +76,7 @@ class KohonenTrainer(BatchRule):
     ) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.steps = settings.whole("steps", steps)
+            self.steps = settings.integer("steps", steps)
             self.rate, self.radius = _first_and_last("rate", rate), _first_and_last("radius", radius)
         self.step, self.winners = Array.zeros([1], np.int32), Array()
         if som is not None:

@@ -94,13 +94,13 @@ def _load(
 ) -> Model:
     if not isinstance(source, str | os.PathLike):
         raise BadFormatError(f"load_model takes a path or a name, not {source!r}.")
-    path, size = Path(source).expanduser(), None if batch_size is None else settings.whole("batch_size", batch_size)
+    path, size = Path(source).expanduser(), None if batch_size is None else settings.integer("batch_size", batch_size)
     if _is_onnx(path):
         extra("onnx", "onnx")
         from veles_lite.models.imported import load_onnx
 
         with blame(path):
-            sample = None if shape is None else [settings.whole("each size of shape", side) for side in shape]
+            sample = None if shape is None else [settings.integer("each size of shape", side) for side in shape]
             return load_onnx(path, as_device(device), size or _BATCH_SIZE, sample, input_range)
     for name in (name for name, given in (("shape", shape), ("input_range", input_range)) if given is not None):
         raise BadFormatError(f"{name} is for ONNX files, and {source} has its own.")
@@ -118,7 +118,7 @@ def _load(
         )
         signature, size = (
             Signature.from_json(facts["signature"]),
-            size or min(settings.whole("its batch_size", facts["run"]["batch_size"]), _LARGEST_BATCH),
+            size or min(settings.integer("its batch_size", facts["run"]["batch_size"]), _LARGEST_BATCH),
         )
         if not network.layers:
             raise ValueError("it has no layers")

@@ -120,10 +120,10 @@ class Model:
         """
         if not isinstance(prompt, str):
             raise BadFormatError(f"The prompt must be a str, not {prompt!r:.60}.")
-        temperature, seed = settings.number("temperature", temperature), settings.whole("seed", seed, least=0)
-        if top_k is not None and settings.whole("top_k", top_k) > 1 and not temperature:
+        temperature, seed = settings.number("temperature", temperature), settings.integer("seed", seed, least=0)
+        if top_k is not None and settings.integer("top_k", top_k) > 1 and not temperature:
             raise BadFormatError("top_k limits what is drawn, and at the temperature 0 nothing is. Set a temperature.")
-        return self._generator.stream(prompt, settings.whole("tokens", tokens), sampler(temperature, top_k, seed))
+        return self._generator.stream(prompt, settings.integer("tokens", tokens), sampler(temperature, top_k, seed))
 
     def gradient(self, x: Any, classes: ArrayLike, *, layer: str | None = None, output: str | None = None) -> Any:
         """The gradient of a class's score before the softmax, for each sample of x: at its preprocessed input, or at

@@ -83,7 +83,7 @@ def conv(
     """
     images, kernel = promote(x, weights, least=FLOAT)
     window, shape = window_over(images, _kernel_size(images, kernel), stride, padding, dilation)
-    _require_channels(images, kernel, kernel.shape[-2] * settings.whole("groups", groups), groups)
+    _require_channels(images, kernel, kernel.shape[-2] * settings.integer("groups", groups), groups)
     return emit(Conv(window, groups), [masked(images), kernel], (*shape, kernel.shape[-1]))
 
 
@@ -100,7 +100,7 @@ def conv_transpose(
     """The transpose of `conv`, with weights (rows, columns, filters / groups, channels). See `Deconv`."""
     images, kernel = promote(x, weights, least=FLOAT)
     window, shape = window_onto(images, _kernel_size(images, kernel), stride, padding, dilation, output_padding)
-    _require_channels(images, kernel, kernel.shape[-1], settings.whole("groups", groups))
+    _require_channels(images, kernel, kernel.shape[-1], settings.integer("groups", groups))
     return emit(Conv(window, groups, True), [masked(images), kernel], (*shape, kernel.shape[-2] * groups))
 
 

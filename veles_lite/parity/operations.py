@@ -22,7 +22,7 @@ def case(title: str, shape: tuple[int, ...], function: Callable[[Value], Value])
     return Case(title, partial(Operations, function), {"input": shape})
 
 
-def _whole(x: Value) -> Value:
+def _integers(x: Value) -> Value:
     return ops.astype(x * 40, ops.int32)
 
 
@@ -33,7 +33,11 @@ def _masked_attention(x: Value) -> Value:
 
 OPERATION_CASES = [
     case("functions", (3, 21), lambda x: ops.log1p(x * x) + ops.cos(x) * ops.expm1(x) + (2 + ops.sin(x)) ** x),
-    case("integers", (3, 21), lambda x: x * ((_whole(x) // 7 ^ _whole(x) % -5) + ops.astype(_whole(x) * 9, ops.int8))),
+    case(
+        "integers",
+        (3, 21),
+        lambda x: x * ((_integers(x) // 7 ^ _integers(x) % -5) + ops.astype(_integers(x) * 9, ops.int8)),
+    ),
     case("views", (2, 5, 6, 3), lambda x: x.transpose(0, 3, 1, 2).reshape(-1, 9, 10)[:, ::-2, 1:] * x[:, :, :1, 0]),
     case("reductions", (2, 3, 4, 37), lambda x: ops.max(x, (1, 3), keepdims=True) * ops.var(x, -1, keepdims=True)),
     case("long sums", (2, 9000), lambda x: ops.logsumexp(x, 1, keepdims=True) + ops.min(x, 1, keepdims=True)),
@@ -42,6 +46,6 @@ OPERATION_CASES = [
     case("attention, masked", (2, 2, 37, 19), _masked_attention),
     case("attention, a bias and dropout", (2, 2, 7, 7), lambda x: ops.attention(x, x, x, mask=x[:, :1], dropout=0.3)),
     case("gather", (3, 7, 5), lambda x: x[:, [6, 0, -1, 2]] * ops.take_along_axis(x, x.argmax(1, keepdims=True), 1)),
-    case("scatter", (3, 7, 5), lambda x: ops.scatter_add(x, abs(_whole(x)) % 7, x * x, axis=1)),
+    case("scatter", (3, 7, 5), lambda x: ops.scatter_add(x, abs(_integers(x)) % 7, x * x, axis=1)),
     case("random values", (3, 37), lambda x: x * ops.normal(x.shape)),
 ]

@@ -46,7 +46,11 @@ def search(
         {'rate': 0.5}
     """
     _check(workflow, space)
-    trials, keep, seed = settings.whole("trials", trials), settings.whole("keep", keep), settings.whole("seed", seed, 0)
+    trials, keep, seed = (
+        settings.integer("trials", trials),
+        settings.integer("keep", keep),
+        settings.integer("seed", seed, 0),
+    )
     genetic = settings.choice("sampler", sampler, ("tpe", "genetic")) == "genetic"
     with _quiet_optuna():
         from veles_lite.search.study import Study

@@ -82,8 +82,8 @@ def from_series(
     if not (time and label):
         raise BadFormatError("A forecast needs the columns `time` and `label`.")
     horizon, context = (
-        settings.whole("horizon", horizon),
-        None if context is None else settings.whole("context", context),
+        settings.integer("horizon", horizon),
+        None if context is None else settings.integer("context", context),
     )
     table = Table(source, [time, label], replace(dialect, missing="fill"), only_those=True)
     if not table.survey(label).is_numeric:

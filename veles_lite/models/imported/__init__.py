@@ -55,7 +55,7 @@ def model_of(
     if takes_doubles(file):
         _LOG.warning("%s takes float64, and is computed in float32.", source)
     if imported := read_layers(file, ours.sample if ours and not sample and not ours.inputs else sample):
-        shape, images = imported.sample or (1,), imported.batch_axes and not imported.whole
+        shape, images = imported.sample or (1,), imported.batch_axes and not imported.integer
         guessed = Signature(shape, preprocessing=Preprocessing(images=image_format(shape) if images else None))
         signature = replace(ours, sample=shape, ragged=False, inputs=None) if ours else guessed
         signature = replace(signature, classes=signature.classes or _classes(metadata, file))

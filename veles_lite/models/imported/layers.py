@@ -118,6 +118,6 @@ class LayersModel(ImportedModel):
         if isinstance(x, Sequences):
             raise BadFormatError(f"An ONNX file's samples are all {shape_text(self._imported.sample)}. Pass an array.")
         # The graph scales its bytes itself.
-        if self._imported.whole and isinstance(x, np.ndarray | Rows):
+        if self._imported.integer and isinstance(x, np.ndarray | Rows):
             x = x.astype(np.float32)
         return super().fitting(x)

@@ -101,12 +101,12 @@ def _identity(builder: Builder, node: Node) -> Value:
 
 @reads("Cast", "saturate round_mode", to=[TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64])
 def _cast(builder: Builder, node: Node) -> Flow:
-    flow, whole = node.flow(whole=True), node.attributes["to"] in (TensorProto.INT32, TensorProto.INT64)
-    if flow.uncut and not whole:
+    flow, integer = node.flow(integer=True), node.attributes["to"] in (TensorProto.INT32, TensorProto.INT64)
+    if flow.uncut and not integer:
         raise RefusalError("to integers and back")
     if flow.source and flow.source.output.dtype.kind != "f":
         raise RefusalError("on integers")
-    return replace(flow, dtype=INT if whole else FLOAT, uncut=flow.uncut or (whole and flow.dtype == FLOAT))
+    return replace(flow, dtype=INT if integer else FLOAT, uncut=flow.uncut or (integer and flow.dtype == FLOAT))
 
 
 @reads("Dropout", "seed ratio is_test")
@@ -142,7 +142,7 @@ def _arithmetic(builder: Builder, node: Node) -> Value:
 
 @reads("Expand")
 def _expand(builder: Builder, node: Node) -> Flow:
-    flow = node.flow(whole=True)
+    flow = node.flow(integer=True)
     return _broadcast(builder, flow, np.broadcast_shapes(flow.shape, node.given(1, "a shape").tolist()))
 
 

@@ -61,11 +61,11 @@ class Node:
     opset: int
     outputs: int = 1
 
-    def flow(self, place: int = 0, *, whole: bool = False) -> Flow:
+    def flow(self, place: int = 0, *, integer: bool = False) -> Flow:
         value = self.inputs[place]
         if not isinstance(value, Flow):
             raise RefusalError("on a pool's indices" if isinstance(value, Indices) else "on a constant")
-        if value.dtype != FLOAT and not whole:
+        if value.dtype != FLOAT and not integer:
             raise RefusalError("on integers")
         return value
 

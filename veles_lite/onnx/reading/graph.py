@@ -32,7 +32,7 @@ _SOME_BATCH, _ANOTHER_BATCH = 3, 37
 class Imported:
     network: Network
     sample: Shape
-    whole: bool
+    integer: bool
     """Whether the input is of integers."""
     batch_axes: tuple[int, int] | None
     """Of the input and of the output. None if the graph takes one sample without such an axis."""
@@ -135,7 +135,7 @@ def _same(first: Network, second: Network) -> bool:
     return ours == theirs and all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
 
 
-def _finished(builder: Builder, output: Value, sample: Shape, whole: bool, input_axis: int | None) -> Imported:
+def _finished(builder: Builder, output: Value, sample: Shape, integer: bool, input_axis: int | None) -> Imported:
     if not isinstance(output, Flow) or output.uncut:
         raise RefusalError("an output that no layer gives")
     axis, sizes = output.view.batch_axis, output.view.sizes
@@ -145,4 +145,4 @@ def _finished(builder: Builder, output: Value, sample: Shape, whole: bool, input
     network = builder.network.leading_to(last)
     give_names(network.layers)
     batch_axes = None if input_axis is None or axis is None else (input_axis, axis)
-    return Imported(network, sample, whole, batch_axes, tuple(sizes))
+    return Imported(network, sample, integer, batch_axes, tuple(sizes))

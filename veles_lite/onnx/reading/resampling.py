@@ -53,7 +53,7 @@ def _squeeze(builder: Builder, node: Node) -> Value:
 
 @reads("Transpose", "perm")
 def _transpose(builder: Builder, node: Node) -> Flow:
-    flow = node.flow(whole=True)
+    flow = node.flow(integer=True)
     return replace(flow, view=flow.view.transposed(node.attributes.get("perm", range(len(flow.shape))[::-1])))
 
 
@@ -69,7 +69,7 @@ def _depth_to_space(builder: Builder, node: Node) -> Flow:
 
 @reads("Tile")
 def _tile(builder: Builder, node: Node) -> Flow:
-    flow = node.flow(whole=True)
+    flow = node.flow(integer=True)
     sides = [*enumerate(zip(flow.shape, node.given(1, "repeats").tolist(), strict=True))]
     builder.fits([size * times for _, (size, times) in sides])
     return _resampled(builder, flow, {a: Taps.picking(size, np.arange(size * n) % size) for a, (size, n) in sides})
@@ -77,7 +77,7 @@ def _tile(builder: Builder, node: Node) -> Flow:
 
 @reads("Slice", "starts ends axes")
 def _slice(builder: Builder, node: Node) -> Flow:
-    flow, starts, ends = node.flow(whole=True), node.given(1, "starts"), node.given(2, "ends")
+    flow, starts, ends = node.flow(integer=True), node.given(1, "starts"), node.given(2, "ends")
     axes, steps = node.given(3, "axes", range(len(starts))), node.given(4, "steps", [1] * len(starts))
     cuts = zip(np.array(axes) % len(flow.shape), map(slice, starts, ends, steps), strict=True)
     return _resampled(builder, flow, {a: Taps.picking(flow.shape[a], np.arange(flow.shape[a])[cut]) for a, cut in cuts})
@@ -85,7 +85,7 @@ def _slice(builder: Builder, node: Node) -> Flow:
 
 @reads("Split", "axis split num_outputs")
 def _split(builder: Builder, node: Node) -> tuple[Flow, ...]:
-    flow, axis = node.flow(whole=True), node.attributes.get("axis", 0) % len(_shape_of(node))
+    flow, axis = node.flow(integer=True), node.attributes.get("axis", 0) % len(_shape_of(node))
     sizes = node.given(1, "split", [-(-flow.shape[axis] // node.outputs)] * node.outputs)
     pieces = np.split(np.arange(flow.shape[axis]), np.cumsum(sizes)[:-1])
     return tuple(picked(builder, flow, axis, cells) for cells in pieces)
@@ -97,11 +97,11 @@ def _gather(builder: Builder, node: Node) -> Flow:
     if isinstance(table, np.ndarray):
         if table.ndim != 2 or axis % 2 or table.dtype.kind != "f":
             raise RefusalError("from a constant that is no table of embeddings")
-        tokens, layer = node.flow(1, whole=True), Embedding(*table.shape)
+        tokens, layer = node.flow(1, integer=True), Embedding(*table.shape)
         order, rank = tokens.view.memory_order, len(tokens.shape)
         builder.add(layer, builder.lay(tokens, order, lambda _: True), weights=table)
         return Flow(layer, View((*tokens.view.axes, ())).laid_out([*order, rank], [*tokens.view.sizes, table.shape[1]]))
-    flow, cells = node.flow(whole=True), node.given(1, "indices")
+    flow, cells = node.flow(integer=True), node.given(1, "indices")
     (axis,) = flow.view.within_samples(axis)
     taken, axes = picked(builder, flow, axis, cells.ravel() % flow.shape[axis]), flow.view.axes
     middle = View(taken.view.axes[axis : axis + 1]).reshaped(cells.shape)
@@ -210,4 +210,4 @@ def _shape_of(node: Node) -> tuple[int, ...]:
 def _in_shape(builder: Builder, node: Node, shape: Sequence[int]) -> Value:
     if isinstance(indices := node.inputs[0], Indices):
         return replace(indices, shift=indices.shift.reshape(shape))
-    return builder.reshape(node.flow(whole=True), shape)
+    return builder.reshape(node.flow(integer=True), shape)

@@ -50,7 +50,7 @@ MEMBERS = {
     "Optimizer": "rate step steps_per_epoch epochs history parameters",
     "Schedule": "at",
     "Sequences": "lengths padded shape",
-    "Dataset": "train validation test splits classes preprocessing reconstruction whole folds class_weights",
+    "Dataset": "train validation test splits classes preprocessing reconstruction merge_validation folds class_weights",
     "Loader": "output target indices training pass_ended split epoch steps_per_epoch weights",
     "Decision": "epoch_ended complete history best test",
     "Training": "data layers loader loss optimizer decision ranks batch_size epochs settings fit predict evaluate save "

@@ -122,8 +122,8 @@ class Dataset:
         data.preprocessing = replace(self.preprocessing, targets=None)
         return data
 
-    def whole(self) -> Dataset:
-        """With the validation set as a part of train too, for a last fit."""
+    def merge_validation(self) -> Dataset:
+        """A copy whose train set includes the validation set, for a last fit."""
         if self.train.is_a_stream or self.validation.is_a_stream:
             raise BadFormatError("A stream of batches can't be joined with other samples. Yield them all from one.")
         data = copy.copy(self)
@@ -139,15 +139,15 @@ class Dataset:
 
     def folds(self, count: int) -> list[Dataset]:
         """For cross-validation: train and validation together, with another part as the validation set in each."""
-        whole = self.whole().train
+        merged = self.merge_validation().train
         lists = [
             np.concatenate([own["train"], own["validation"]]) if own else None for own in (self.names, self.groups)
         ]
-        numbers = fold_numbers(whole.y, lists[1], whole.samples, settings.integer("folds", count, least=2))
+        numbers = fold_numbers(merged.y, lists[1], merged.samples, settings.integer("folds", count, least=2))
         folds = [copy.copy(self) for _ in range(count)]
         for number, data in enumerate(folds):
             rows = {"train": np.flatnonzero(numbers != number), "validation": np.flatnonzero(numbers == number)}
-            data.train, data.validation = map(whole.subset, rows.values())
+            data.train, data.validation = map(merged.subset, rows.values())
             data.names, data.groups = (
                 {} if joined is None else own | {name: joined[chosen] for name, chosen in rows.items()}
                 for own, joined in zip((self.names, self.groups), lists, strict=True)

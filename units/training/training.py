@@ -197,10 +197,10 @@ class Training(Workflow):
         if (best := self.decision.best) is None:
             raise GraphError(f"{self}: call fit() before refit(), which takes the number of epochs from it.")
         decision, data, first = self.decision, self.data, self._first_state
-        whole, usual = data.whole(), (decision.epochs, decision.patience, decision.criterion)
+        merged, usual = data.merge_validation(), (decision.epochs, decision.patience, decision.criterion)
         for array, values in first.items():
             array.write(values)
-        self.loader.data = whole
+        self.loader.data = merged
         decision.epochs, decision.patience, decision.monitor = best["epoch"], None, LAST_EPOCH
         try:
             return self.fit(

@@ -24,7 +24,7 @@ from veles_lite.kernels import tuning
 from veles_lite.kernels.source import kernel_source
 from veles_lite.units import load_dataset
 
-H100 = Target("gpu", 1, 132, 1024, 48 * 1024, 80 * 2**30, dots=frozenset(["tf32", "bfloat16"]))
+H100 = Target("gpu", 1, 132, 1024, 48 * 1024, 80 * 2**30, dot_types=frozenset(["tf32", "bfloat16"]))
 WORKLOADS = [*ALL_NETS, "large-conv"]
 
 

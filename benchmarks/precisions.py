@@ -107,7 +107,7 @@ def main() -> None:
     parser.add_argument("--launches", action="store_true", help="also time each launch in int8")
     options = parser.parse_args()
     device = open_device("cpu", replay=not options.launches)
-    print(f"{device}, with dot products for {', '.join(sorted(device.target.dots)) or 'nothing but float32'}\n")
+    print(f"{device}, with dot products for {', '.join(sorted(device.target.dot_types)) or 'nothing but float32'}\n")
     print("| Work | In | ms | Beside float32 |\n" + "|---" * 4 + "|")
     for part in options.parts:
         parts[part](device, options)

@@ -69,13 +69,13 @@ def test_parity_under_emulation(emulated, name, case):
     ("check", "case"), [*((check_bfloat16, case) for case in PRODUCTS), *((check_int8, case) for case in QUANTIZED)]
 )
 def test_arms_dot_products_under_emulation(emulated, check, case):
-    assert emulated("arm with dots").target.dots == {"bfloat16", "int8"}
+    assert emulated("arm with dots").target.dot_types == {"bfloat16", "int8"}
     check(case, emulated("arm with dots"))
 
 
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_int8_without_a_dot_product_under_emulation(emulated, name):
-    assert not emulated(name).target.dots
+    assert not emulated(name).target.dot_types
     check_int8("padded conv", emulated(name))
 
 
@@ -93,7 +93,7 @@ def test_int8_without_a_dot_product_under_emulation(emulated, name):
 def test_products_use_the_processors_instruction(architecture, processor, words, instruction, tmp_path):
     """qemu has no AVX-512 and no VNNI, so this is all that can be shown of those on other processors."""
     device = CPUDevice(Toolchain(architecture, "linux", processor))
-    assert (words.name.lower() in device.target.dots) == (processor != "haswell")
+    assert (words.name.lower() in device.target.dot_types) == (processor != "haswell")
     side = Matrix(Array.zeros([96, 96]), Dim(96, 96), Dim(96, 1), words=words)
     (launch,) = products.matmul(
         device.target, side, side, Epilogue(value="sum", rank="(x)", output=Array.zeros([96, 96]))
@@ -189,4 +189,4 @@ def test_windows_has_every_function_that_kernels_may_import():
 
 
 def test_intels_slow_bfloat16_instruction_goes_unused():
-    assert Toolchain("x86_64", "linux", "sapphirerapids").dots == {"uint8"}
+    assert Toolchain("x86_64", "linux", "sapphirerapids").dot_types == {"uint8"}

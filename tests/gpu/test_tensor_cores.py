@@ -127,7 +127,7 @@ def test_a_proof_holds_for_one_card(cuda, monkeypatch, tmp_path):
 
 
 def test_a_card_without_them_rounds_alike_and_says_so(cuda, launched, monkeypatch, caplog):
-    monkeypatch.setattr(cuda, "target", replace(cuda.target, dots=frozenset()))
+    monkeypatch.setattr(cuda, "target", replace(cuda.target, dot_types=frozenset()))
     assert check_parity(lambda: network([u.FullyConnected(40), u.Relu()], "tf32"), cuda, input=(9, 32)) <= 1e-4
     assert launched and not any(launched)
     data = u.Dataset((np.ones((8, 3)), np.arange(8) % 2))

@@ -54,7 +54,7 @@ def in_bfloat16(flow):
 
 def with_dots(monkeypatch, device, *kinds):
     """Kernels then take the path for these instructions, with plain arithmetic in place of any that is missing."""
-    monkeypatch.setattr(device, "target", replace(device.target, dots=frozenset(kinds)))
+    monkeypatch.setattr(device, "target", replace(device.target, dot_types=frozenset(kinds)))
     return device
 
 

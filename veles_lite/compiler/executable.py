@@ -95,7 +95,9 @@ class Executable:
         self.options = options
         target = options.device.target if isinstance(options.device, KernelDevice) else None
         fuse, on_cpu = options.fuse and target is not None, target is not None and target.shapes == "cpu"
-        self._pairs = target is not None and on_cpu and options.precision == "bfloat16" and "bfloat16" in target.dots
+        self._pairs = (
+            target is not None and on_cpu and options.precision == "bfloat16" and "bfloat16" in target.dot_types
+        )
         graph = _optimized(graph, options, target)
         fusion = Fusion(graph, fuse, epilogues_sum=on_cpu)
         self.placement = Placement(graph, fusion, options.constants, options.dtype, narrow=self._pairs)

@@ -27,6 +27,6 @@ def require_precision(precision: object, *, training: bool) -> None:
 
 
 def warn_if_no_faster(precision: Precision, device: Device) -> None:
-    dots = device.target.dots if isinstance(device, KernelDevice) else frozenset()
+    dots = device.target.dot_types if isinstance(device, KernelDevice) else frozenset()
     if precision != "float32" and dots.isdisjoint(_INSTRUCTIONS[precision]):
         _LOG.warning("%s has no fast instruction for %s here, so %s.", device, precision, _ALL_THE_SAME[precision])

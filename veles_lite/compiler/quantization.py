@@ -43,7 +43,7 @@ class _Levels(NamedTuple):
 
 def quantize(graph: Graph, constants: Constants, target: Target | None) -> Graph:
     """The graph is simplified, and must not be again: that would fold the bytes back into floats."""
-    lowest = -128 if target and "int8" in target.dots else 0
+    lowest = -128 if target and "int8" in target.dot_types else 0
     known: dict[tuple[Value, int], _Levels] = {}
 
     def rule(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:

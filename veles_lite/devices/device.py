@@ -40,15 +40,15 @@ class Target:
     group_limit: int
     local_memory: int
     largest_buffer: int
-    dots: frozenset[str] = frozenset()
-    """What it has instructions for: "tf32", "bfloat16", "int8", or "uint8" times int8."""
+    dot_types: frozenset[str] = frozenset()
+    """The types that it has dot-product instructions for: "tf32", "bfloat16", "int8", or "uint8" times int8."""
     precision: str = "float32"
     """What the products at hand are to multiply in."""
 
     @property
     def has_tensor_cores(self) -> bool:
         """For that precision."""
-        return self.shapes == "gpu" and self.precision in self.dots
+        return self.shapes == "gpu" and self.precision in self.dot_types
 
 
 @dataclass(frozen=True)

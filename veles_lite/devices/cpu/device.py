@@ -42,7 +42,7 @@ class CPUDevice(KernelDevice):
             group_limit=_GROUP_LIMIT,
             local_memory=2**19,
             largest_buffer=4 * MAX_ELEMENTS,
-            dots=toolchain.dots,
+            dot_types=toolchain.dot_types,
         )
         with _STARTING:
             self._pool = _process_pool()

@@ -66,7 +66,7 @@ class Toolchain:
         return 16 if "+avx512f" in self._all_features else 8 if "+avx" in self._all_features else 4
 
     @property
-    def dots(self) -> frozenset[str]:
+    def dot_types(self) -> frozenset[str]:
         # Intel's cores have the instruction for bfloat16 too, but it multiplies half as fast as their float32.
         slow = () if self.processor.startswith("znver") else ("+avx512bf16",)
         return frozenset(_DOTS[feature] for feature in _DOTS if feature in self._all_features and feature not in slow)

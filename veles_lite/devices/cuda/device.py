@@ -83,7 +83,7 @@ class CUDADevice(KernelDevice):
             group_limit=attribute(index, "MAX_THREADS_PER_BLOCK"),
             local_memory=attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK"),
             largest_buffer=call("cuDeviceTotalMem", call("cuDeviceGet", index)),
-            dots=frozenset(["tf32", "bfloat16"] if self.architecture >= _FIRST_WITH_TF32 else []),
+            dot_types=frozenset(["tf32", "bfloat16"] if self.architecture >= _FIRST_WITH_TF32 else []),
         )
         self._serials = itertools.count()
         self._held: dict[_Launch, None] = {}

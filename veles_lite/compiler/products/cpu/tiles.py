@@ -16,7 +16,7 @@ def registers(target: Target) -> int:
 
 def register_tiles(target: Target, filters: int, words: Words = Words.FLOATS) -> Iterator[tuple[int, int]]:
     """Each tile that fits the registers: its vectors of filters, and the most values to multiply them by."""
-    widening = words.length == 4 and words.name.lower() not in target.dots
+    widening = words.length == 4 and words.name.lower() not in target.dot_types
     for vectors in range(1, min(4, ceil_div(filters, target.width)) + 1):
         yield vectors, (registers(target) - 1 - vectors - widening * (3 + vectors)) // vectors
 

@@ -68,16 +68,22 @@ def _function(
     op = Elementwise(name, function, rule)
 
     def apply(*operands: Operand) -> Value:
-        if len(operands) != getattr(function, "nin", len(operands)):
-            raise TypeError(f"{name} takes {function.nin} operands, not {len(operands)}")  # type: ignore[attr-defined]
         inputs = promote(*operands, least=FLOAT if takes == "f" else BOOL)
         if inputs[0].dtype.kind not in takes:
             raise BadFormatError(f"{name} doesn't take {inputs[0].dtype.name}. Convert the values with astype.")
         return op(inputs, gives)
 
-    apply.__name__ = apply.__qualname__ = name
-    apply.__doc__ = f"`{name}`, element by element, with numpy's broadcasting and type promotion."
-    return apply
+    def unary(x: Operand) -> Value:
+        return apply(x)
+
+    def binary(x1: Operand, x2: Operand) -> Value:
+        return apply(x1, x2)
+
+    operands = function.nin if isinstance(function, np.ufunc) else function.__code__.co_argcount
+    public: Callable[..., Value] = unary if operands == 1 else binary
+    public.__name__ = public.__qualname__ = name
+    public.__doc__ = f"`{name}`, element by element, with numpy's broadcasting and type promotion."
+    return public
 
 
 def logistic(x: Values) -> Values:

@@ -68,7 +68,7 @@ def samples(shape):
 def model_of(layers, x, device, precision):
     """Untrained, and with the same weights each time."""
     Sequential(*layers)(x, "numpy")
-    signature = Signature(x.shape[1:], whole=x.dtype.kind == "i")
+    signature = Signature(x.shape[1:], integer=x.dtype.kind == "i")
     network = build_network([layer.twin() for layer in layers])
     return Model(network, MeanSquaredError(), signature, device, len(x)).in_precision(precision)
 

@@ -105,7 +105,7 @@ class Dataset:
         self.baselines: dict[str, Callable[[Any], Values]] = {}
         """Trivial ways to predict the targets from x, for the report."""
         if names and "" in parts:
-            self.preprocessing = replace(self.preprocessing, names=names)
+            self.preprocessing = replace(self.preprocessing, feature_names=names)
 
     @property
     def splits(self) -> dict[str, Split]:

@@ -50,14 +50,14 @@ class ImageFormat:
     """How much of the shorter side a crop takes."""
     channels_first: bool = False
     interpolation: str = "bicubic"
-    exact: bool = False
+    exact_resize: bool = False
     """Whether it takes no shortcuts: a JPEG is decoded whole, and an image is resized whole before it is cropped."""
-    deep: bool = False
+    high_bit_depth: bool = False
     """Whether it keeps more than 8 bits, as floats with 65,535 as 1."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.float32 if self.deep else np.uint8)
+        return np.dtype(np.float32 if self.high_bit_depth else np.uint8)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -73,7 +73,7 @@ class ImageFormat:
 class TextFormat:
     tokenizer: str = field(repr=False)
     """As the tokenizers library stores one."""
-    longest: int
+    max_length: int
     """In tokens. Longer texts are cut."""
     pair_offset: int = 0
     """What is added to the tokens of a pair's second text."""
@@ -168,8 +168,8 @@ class Preprocessing:
     """The array of an .npz that held the labels, or their column beside texts."""
     text: TextFormat | None = None
     series: SeriesFormat | None = None
-    names: list[str] | None = None
-    """Of the columns of a frame that was given as an array."""
+    feature_names: list[str] | None = None
+    """The columns of a data frame that was given as an array."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Preprocessing:
@@ -183,5 +183,5 @@ class Preprocessing:
             fields["label"],
             TextFormat(**text) if (text := fields.get("text")) else None,
             series and SeriesFormat(**series | {name: Column(**series[name]) for name in ("time", "value")}),
-            fields.get("names"),
+            fields.get("feature_names"),
         )

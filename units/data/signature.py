@@ -25,7 +25,7 @@ class Signature:
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     inputs: dict[str, Signature] | None = None
     """If it takes a dict, that of each entry. `sample` is then empty."""
-    whole: bool = False
+    integer: bool = False
     """Whether the network gets this entry as integers."""
 
     def __post_init__(self) -> None:
@@ -47,7 +47,7 @@ class Signature:
                 key: cls(
                     v.shape[1:],
                     isinstance(v, Sequences),
-                    whole=v.dtype == np.int32,
+                    integer=v.dtype == np.int32,
                     preprocessing=data.preprocessing_of(key),
                 )
                 for key, v in x.items()
@@ -102,5 +102,5 @@ class Signature:
             classes,
             preprocessing,
             inputs or None,
-            bool(fields.get("whole")),
+            bool(fields.get("integer")),
         )

@@ -17,10 +17,10 @@ from veles_lite.units.layers.tracer import current_tracer
 
 
 class LearnedPositions(Layer):
-    """Adds a row of `weights`, which are (longest, features), to each step of (batch, time, features).
+    """Adds a row of `weights`, which are (max_length, features), to each step of (batch, time, features).
 
     Examples:
-        >>> LearnedPositions(longest=64)(np.ones((2, 5, 8))).shape
+        >>> LearnedPositions(max_length=64)(np.ones((2, 5, 8))).shape
         (2, 5, 8)
     """
 
@@ -31,22 +31,22 @@ class LearnedPositions(Layer):
 
     weights: Tensor
 
-    def __init__(self, longest: int, *, name: str | None = None, force_numpy: bool = False) -> None:
+    def __init__(self, max_length: int, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.longest = settings.integer("longest", longest)
+            self.max_length = settings.integer("max_length", max_length)
 
     def forward(self, x: Value) -> Value:
-        steps, too_long = require_sequences(x).shape[1], f"is longer than its {self.longest:,} positions."
-        weights, places = self.parameter("weights", (self.longest, x.shape[2]), init=normal(0.02)), positions(x, 1)
+        steps, too_long = require_sequences(x).shape[1], f"is longer than its {self.max_length:,} positions."
+        weights, places = self.parameter("weights", (self.max_length, x.shape[2]), init=normal(0.02)), positions(x, 1)
         if isinstance(steps, Steps):
-            steps.refuse(steps.table > self.longest, too_long)
+            steps.refuse(steps.table > self.max_length, too_long)
             places = ops.broadcast_to(places, x.shape[:2])  # so that the gradient knows each sample's padding
-        elif steps > self.longest:
+        elif steps > self.max_length:
             raise BadFormatError(f"its {input_text(x)} {too_long}")
         # Only padding can lie past the table's end.
-        padded = steps > self.longest or current_tracer().decoding is not None
-        return x + ops.take(weights, ops.minimum(places, self.longest - 1) if padded else places, axis=0)
+        padded = steps > self.max_length or current_tracer().decoding is not None
+        return x + ops.take(weights, ops.minimum(places, self.max_length - 1) if padded else places, axis=0)
 
 
 class PeriodicPositions(Layer):

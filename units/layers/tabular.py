@@ -18,9 +18,15 @@ from veles_lite.units.layers.stateful import uniform
 
 
 class TableEmbedding(Layer):
-    """The features at the places `numbers` are clipped smoothly, and each gets `width` more from periodic waves.
+    """Embeds a table's features, which are (batch, features). Those that it isn't told of pass unchanged.
 
-    Those at the places `categories` are indices, below as many `counts`, into learned vectors. All others pass.
+    Args:
+        numbers: The indices of numeric features. Each is clipped smoothly, and gets a periodic embedding.
+        categories: The indices of features that hold category codes. Each gets a learned vector.
+        cardinalities: The number of codes of each of those.
+        frequency_count: The learned frequencies of each periodic embedding.
+        frequency_scale: Their standard deviation at first.
+        width: The size of each periodic embedding, or 0 for none.
     """
 
     MAPPING = ("table_embedding",)
@@ -31,26 +37,29 @@ class TableEmbedding(Layer):
         self,
         numbers: Sequence[int] = (),
         categories: Sequence[int] = (),
-        counts: Sequence[int] = (),
+        cardinalities: Sequence[int] = (),
         *,
-        waves: int = 24,
-        frequency: float = 0.8,
+        frequency_count: int = 24,
+        frequency_scale: float = 0.8,
         width: int = 8,
         name: str | None = None,
         force_numpy: bool = False,
     ) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.numbers, self.categories, self.counts = (
-                tuple(settings.integer("each place and count", number, least=0) for number in given)
-                for given in (numbers, categories, counts)
+            self.numbers, self.categories, self.cardinalities = (
+                tuple(settings.integer("each index and cardinality", number, least=0) for number in given)
+                for given in (numbers, categories, cardinalities)
             )
-            self.waves, self.width = settings.integer("waves", waves), settings.integer("width", width, least=0)
-            self.frequency = settings.number("frequency", frequency)
+            self.frequency_count, self.width = (
+                settings.integer("frequency_count", frequency_count),
+                settings.integer("width", width, least=0),
+            )
+            self.frequency_scale = settings.number("frequency_scale", frequency_scale)
 
     def forward(self, x: Value) -> Value:
         if x.ndim != 2 or max((*self.numbers, *self.categories, -1)) >= x.shape[1]:
-            raise BadFormatError(f"its places don't fit its {input_text(x)}.")
+            raise BadFormatError(f"its feature indices don't fit its {input_text(x)}.")
         others = sorted({*range(x.shape[1])} - {*self.numbers, *self.categories})
         parts = [ops.take(x, np.array(others), axis=1)] if others else []
         if self.numbers:
@@ -58,19 +67,21 @@ class TableEmbedding(Layer):
             clipped = scaled / ops.sqrt(1 + (scaled / 3) ** 2)
             parts += [clipped, self._periodic(clipped)] if self.width else [clipped]
         if self.categories:
-            *firsts, rows = np.cumsum([0, *self.counts])
+            *firsts, rows = np.cumsum([0, *self.cardinalities])
             # From zero, a category that training never meets stays neutral.
             vectors = self.parameter("vectors", (rows, 8), init=0)
-            indices = ops.clip(ops.take(x, np.array(self.categories), axis=1), 0, np.array(self.counts) - 1.0)
+            indices = ops.clip(ops.take(x, np.array(self.categories), axis=1), 0, np.array(self.cardinalities) - 1.0)
             found = ops.take(vectors, ops.astype(indices + np.array(firsts), ops.int32), axis=0)
             parts.append(found.reshape(x.shape[0], -1))
         return ops.concatenate(parts, axis=1)
 
     def _periodic(self, numbers: Value) -> Value:
-        shape = len(self.numbers), self.waves
-        frequencies = self.parameter("frequencies", shape, init=lambda rng, size: rng.normal(0, self.frequency, size))
+        shape = len(self.numbers), self.frequency_count
+        frequencies = self.parameter(
+            "frequencies", shape, init=lambda rng, size: rng.normal(0, self.frequency_scale, size)
+        )
         phases = self.parameter("phases", shape, init=uniform(math.pi))
-        weights = self.parameter("weights", (*shape, self.width), init=uniform(1 / math.sqrt(self.waves)))
+        weights = self.parameter("weights", (*shape, self.width), init=uniform(1 / math.sqrt(self.frequency_count)))
         waves = ops.cos(2 * math.pi * frequencies[:, None] * numbers.T[..., None] + phases[:, None])
         return (waves @ weights).swapaxes(0, 1).reshape(numbers.shape[0], -1)
 
@@ -79,7 +90,7 @@ class BatchEnsemble(Layer):
     """Perceptrons that share their `hidden` layers, each with its own scales and head. It gives their mean.
 
     Each member is to learn by itself. The members' mean loss is that of their mean plus their disagreement, which
-    this layer adds in training: for `scores` of classes a cross-entropy's, and otherwise a squared error's.
+    this layer adds in training: for `logits` a cross-entropy's, and otherwise a squared error's.
     """
 
     MAPPING = ("batch_ensemble",)
@@ -92,7 +103,7 @@ class BatchEnsemble(Layer):
         hidden: Sequence[int] = (256, 256),
         members: int = 8,
         *,
-        scores: bool = False,
+        logits: bool = False,
         dropout: float = 0.1,
         name: str | None = None,
         force_numpy: bool = False,
@@ -101,7 +112,7 @@ class BatchEnsemble(Layer):
         with blame(self):
             self.outputs, self.members = settings.integer("outputs", outputs), settings.integer("members", members)
             self.hidden = tuple(settings.integer("each of hidden", width) for width in hidden)
-            self.scores, self.dropout = bool(scores), settings.number("dropout", dropout, below=1)
+            self.logits, self.dropout = bool(logits), settings.number("dropout", dropout, below=1)
 
     def forward(self, x: Value) -> Value:
         x = x[:, None] * self.parameter("input_scales", (self.members, x.shape[-1]), init=_signs)
@@ -115,7 +126,7 @@ class BatchEnsemble(Layer):
         each = (x.swapaxes(0, 1) @ heads).swapaxes(0, 1) + self.parameter("bias", self.outputs, init=0)
         mean = ops.mean(each, axis=1)
         if self.training:
-            spread = ops.logsumexp(each, -1) - ops.logsumexp(mean, -1)[:, None] if self.scores else None
+            spread = ops.logsumexp(each, -1) - ops.logsumexp(mean, -1)[:, None] if self.logits else None
             self.add_loss("disagreement", (each - mean[:, None]) ** 2 if spread is None else spread)
         return mean
 

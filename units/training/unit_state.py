@@ -111,7 +111,7 @@ def _encoded(value: Any, tensors: dict[str, Any]) -> Any:
     if isinstance(value, np.random.Generator):
         return {"generator": _encoded(value.bit_generator.state, tensors)}
     if isinstance(value, deque):
-        return {"deque": _encoded([*value], tensors), "longest": value.maxlen}
+        return {"deque": _encoded([*value], tensors), "maxlen": value.maxlen}
     if kind := next((name for name, kind in _CONTAINERS.items() if isinstance(value, kind)), None):
         return {kind: [_encoded(item, tensors) for item in (value.items() if kind == "dict" else value)]}
     tensors[""] = type(value).__name__
@@ -124,8 +124,8 @@ def _decoded(encoded: Any, tensors: Mapping[str, Values]) -> Any:
             return tensors[key].reshape(shape).copy()[()]
         case {"flag": flag}:
             return Bool(flag)
-        case {"deque": items, "longest": longest}:
-            return deque(_decoded(items, tensors), longest)
+        case {"deque": items, "maxlen": maxlen}:
+            return deque(_decoded(items, tensors), maxlen)
         case {"generator": state}:
             state = _decoded(state, tensors)
             bits = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}[state["bit_generator"]]()

@@ -127,7 +127,7 @@ def _labels_beside(folder: Path) -> Path | None:
 def _suits_a_backbone(source: str, data: Dataset, settings: Settings) -> bool:
     """It knows photographs of 8 bits, and is slow for many of them."""
     form = data.preprocessing.images
-    ordinary = kind_of(source) == "images" and form is not None and not form.deep and settings.size is None
+    ordinary = kind_of(source) == "images" and form is not None and not form.high_bit_depth and settings.size is None
     large = min(data.train.x.shape[1:3]) >= _LEAST_SIDE_FOR_A_BACKBONE
     return ordinary and large and data.train.samples <= _MOST_FOR_A_BACKBONE
 

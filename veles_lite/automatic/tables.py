@@ -84,7 +84,7 @@ def table_training(data: Dataset, settings: Settings, folds: int) -> Training:
         data,
         [
             TableEmbedding(numbers, [*embedded], [*embedded.values()], width=width).tune(weight_decay=0),
-            BatchEnsemble(len(data.classes) if data.classes else 1, scores=data.classes is not None),
+            BatchEnsemble(len(data.classes) if data.classes else 1, logits=data.classes is not None),
         ],
         SoftmaxCrossEntropy(class_weights=weights) if data.classes else MeanSquaredError(),
         AdamW(Warmup(Cosine(2e-2)), weight_decay=0.1, betas=(0.9, 0.95)),

@@ -88,7 +88,7 @@ class Generator:
                 yield token
 
     def _window(self) -> int:
-        tables = [layer.longest for layer in self._network.layers if isinstance(layer, LearnedPositions)]
+        tables = [layer.max_length for layer in self._network.layers if isinstance(layer, LearnedPositions)]
         return min(tables, default=self._signature.sample[0]) if self._takes_a_cache() else self._signature.sample[0]
 
     def _takes_a_cache(self) -> bool:

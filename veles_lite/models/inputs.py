@@ -125,7 +125,7 @@ def _rows(path: Path, signature: Signature, dialect: Dialect) -> Part:
 
 def fitting_samples(x: Any, signature: Signature, key: str) -> Inputs:
     """An input, or the entry of this key, checked and in the type that it is kept in."""
-    x = in_order_of(signature.preprocessing.names, x)
+    x = in_order_of(signature.preprocessing.feature_names, x)
     name, sample, listed = key or "x", signature.sample, x if isinstance(x, list | tuple) else [x]
     if signature.preprocessing.text and (given_texts := texts.as_texts(x)):
         return texts.tokenized(given_texts, signature.preprocessing.text)
@@ -133,8 +133,8 @@ def fitting_samples(x: Any, signature: Signature, key: str) -> Inputs:
         x = _pictures(listed, signature)
     elif isinstance(x, np.ndarray):
         x = fitted(Part(x), signature).x
-    samples = (read_part if signature.whole else read_inputs)(x, name)
-    if signature.whole and samples.dtype != np.int32:
+    samples = (read_part if signature.integer else read_inputs)(x, name)
+    if signature.integer and samples.dtype != np.int32:
         raise BadFormatError(f"{name} held integers in training, but here it holds {samples.dtype.name}.")
     fixed = 1 if signature.ragged or isinstance(samples, Sequences) else 0
     if samples.shape[1 + fixed :] != sample[fixed:] or len(samples.shape) != 1 + len(sample):
@@ -165,7 +165,7 @@ def fitted(part: Part, signature: Signature) -> Part:
     wanted = signature.preprocessing.images
     if wanted and part.x.dtype == np.uint8 and len(part.x.shape) == 3 and part.x.shape != wanted.shape:
         part = replace(part, x=np.asarray(part.x)[..., None])
-    if wanted and wanted.deep and part.x.dtype == np.uint16:
+    if wanted and wanted.high_bit_depth and part.x.dtype == np.uint16:
         part = replace(part, x=np.asarray(part.x, np.float32) / (2**16 - 1))
     if len(signature.sample) == 3 and part.x.shape[1:] != signature.sample and not (wanted and wanted.channels_first):
         moved = arrays.channels_last(part.x)

@@ -333,12 +333,14 @@ def _kind(signature: Signature, x: Inputs, batch: int, device: Device) -> Kind:
     ragged, sample = signature.ragged or isinstance(x, Sequences), signature.sample
     if ragged and (signature.preprocessing.text or x.shape[1] > sample[0]):  # powers of two keep the programs few
         sample = (max(FEWEST_TOKENS, 1 << (x.shape[1] - 1).bit_length()), *sample[1:])
-    return Kind((batch, *sample), np.dtype(np.int32 if signature.whole else device.dtype), ragged)
+    return Kind((batch, *sample), np.dtype(np.int32 if signature.integer else device.dtype), ragged)
 
 
 def _preprocessed(batch: Inputs, signature: Signature) -> Inputs:
     scaling = signature.preprocessing.inputs
-    values = np.asarray(batch) if signature.whole else scaling.apply(as_floats(batch)) if scaling else as_floats(batch)
+    values = (
+        np.asarray(batch) if signature.integer else scaling.apply(as_floats(batch)) if scaling else as_floats(batch)
+    )
     if not isinstance(batch, Sequences):
         return values
     return Sequences(values[:, : batch.lengths.max()] if signature.preprocessing.text else values, batch.lengths)

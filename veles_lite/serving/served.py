@@ -37,7 +37,7 @@ class Served:
             model.batch_size, model.one_bucket = min(model.batch_size, _MOST_TEXTS_A_BATCH), True
         self.ready, self.outputs = False, list[Port]()
         self._independent, self._width, signature = False, 0, model.signature
-        plain = self.takes in ("images", "inputs") and not (signature.inputs or signature.whole or signature.ragged)
+        plain = self.takes in ("images", "inputs") and not (signature.inputs or signature.integer or signature.ragged)
         self._exact = signature.sample if plain else None
         """Finite float32 samples of this shape need no fitting."""
 
@@ -56,7 +56,7 @@ class Served:
         return [
             Port(
                 key or "input",
-                "INT32" if part.whole else "FP32",
+                "INT32" if part.integer else "FP32",
                 [-1, *[-1] * part.ragged, *part.sample[part.ragged :]],
             )
             for key, part in self.model.signature.parts.items()
@@ -172,7 +172,7 @@ class Served:
                 **as_parts(self.model.fitting(from_parts({k: random.integers(2, size=s) for k, s in shapes.items()})))
             }
             return
-        lengths = {min(form.longest, FEWEST_TOKENS << n) for n in range(form.longest.bit_length())}
+        lengths = {min(form.max_length, FEWEST_TOKENS << n) for n in range(form.max_length.bit_length())}
         for length in sorted(lengths):
             yield {"": Sequences(random.integers(2, size=(count, length)).astype(np.float32))}
 

@@ -93,7 +93,7 @@ def fitting_format(
         size = sizes.pop() if alike else (_DEFAULT_SIDE, _DEFAULT_SIDE)
     modes = {mode for *_, mode in found}
     grey, deep = modes <= {*_GREY_MODES}, all(mode[0] in "IF" for mode in modes)
-    return ImageFormat(*size, channels or (1 if grey else 3), resize, deep=deep)
+    return ImageFormat(*size, channels or (1 if grey else 3), resize, high_bit_depth=deep)
 
 
 def decoded(paths: Sequence[Path], read: Callable[[Path], Values]) -> Iterator[Values]:
@@ -128,7 +128,7 @@ def read_picture(picture: Image.Image | bytes | str | Path, name: str, wanted: I
 
 def read_image(path: Path | _Bytes, wanted: ImageFormat) -> Values:
     with _opened(path) as image:
-        if not wanted.exact:
+        if not wanted.exact_resize:
             image.draft(None, (2 * max(wanted.rows, wanted.columns),) * 2)  # a JPEG can shrink while it is decoded
         deep = image.mode[0] not in "IF" and ";16" in str(getattr(image, "tile", ""))
         ImageOps.exif_transpose(image, in_place=True)
@@ -139,7 +139,7 @@ def read_image(path: Path | _Bytes, wanted: ImageFormat) -> Values:
 
 def reshaped(image: Image.Image, wanted: ImageFormat) -> Values:
     resampling = Image.Resampling[wanted.interpolation.upper()]
-    if wanted.deep:
+    if wanted.high_bit_depth:
         grey = image if image.mode == "F" else Image.fromarray(np.asarray(image.convert("L"), np.float32) / 255)
         return np.repeat(np.asarray(_resized(grey, wanted, resampling))[..., None], wanted.channels, axis=2)
     image = _resized(image.convert("L" if wanted.channels == 1 else "RGB"), wanted, resampling)
@@ -162,7 +162,7 @@ def read_mask(path: Path, wanted: ImageFormat) -> Values:
 
 def _resized(image: Image.Image, wanted: ImageFormat, resampling: Image.Resampling) -> Image.Image:
     size = wanted.columns, wanted.rows
-    if wanted.resize == "crop" and wanted.exact:
+    if wanted.resize == "crop" and wanted.exact_resize:
         if max(image.size) > _LONGEST_RATIO * min(image.size):  # all of it, resized, could fill the memory
             width, height = (min(side, _LONGEST_RATIO * min(image.size)) for side in image.size)
             image = ImageOps.fit(image, (width, height))
@@ -183,7 +183,7 @@ def _as_seen(image: Image.Image, path: object, wanted: ImageFormat) -> Image.Ima
     """In 8 bits or else as floats, and on white where it is transparent."""
     if image.mode[0] in "IF":
         values, top = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
-        if wanted.deep and np.isfinite(values).all():
+        if wanted.high_bit_depth and np.isfinite(values).all():
             return Image.fromarray((values / top).astype(np.float32))
         if image.mode == "I" and image.format == "TIFF" and values.max() < 256:  # 32 bits say nothing of the range
             top = 255

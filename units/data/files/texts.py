@@ -32,14 +32,14 @@ def tokenizers_library() -> Any:
 
 
 @functools.lru_cache(4)
-def tokenizer_of(described: str, longest: int | None = None) -> Any:
+def tokenizer_of(described: str, max_length: int | None = None) -> Any:
     tokenizers = tokenizers_library()
     try:
         tokenizer = tokenizers.Tokenizer.from_str(described)
     except Exception as error:  # the library raises no class of its own
         raise BadFormatError(f"The model's tokenizer is damaged: {error}") from None
-    if longest is not None:
-        tokenizer.enable_truncation(longest)
+    if max_length is not None:
+        tokenizer.enable_truncation(max_length)
     return tokenizer
 
 
@@ -57,11 +57,11 @@ def as_texts(x: object) -> list[Text] | None:
 
 def tokenized(texts: Sequence[Text], form: TextFormat) -> Sequences:
     try:
-        encodings = tokenizer_of(form.tokenizer, form.longest).encode_batch(list(texts))
+        encodings = tokenizer_of(form.tokenizer, form.max_length).encode_batch(list(texts))
     except TypeError:
         raise BadFormatError("A text isn't valid Unicode: it has a lone surrogate.") from None
     if cut := sum(bool(encoding.overflowing) for encoding in encodings):
-        _LOG.warning("%d of %d texts are cut to the model's %d tokens.", cut, len(encodings), form.longest)
+        _LOG.warning("%d of %d texts are cut to the model's %d tokens.", cut, len(encodings), form.max_length)
     for place in (place for place, encoding in enumerate(encodings) if not len(encoding)):
         raise BadFormatError(f"Text {place} is empty, and this model needs at least one token.")
     return Sequences(

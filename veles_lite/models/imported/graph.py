@@ -177,7 +177,7 @@ class GraphModel(ImportedModel):
         """They come from the layer, for the sizes that these samples have."""
         parts = self._by_name(x)
         given = self.session.checked(self._prepared(parts, slice(None)), any_batch=True)
-        inputs = {name: Signature(values.shape[1:], whole=values.dtype.kind != "f") for name, values in given.items()}
+        inputs = {name: Signature(values.shape[1:], integer=values.dtype.kind != "f") for name, values in given.items()}
         signature = Signature((), inputs=inputs) if len(given) > 1 else next(iter(inputs.values()))
         plain = Model(self._network, self.loss, signature, self.device, self.batch_size)
         plain.predictor = self.predictor

@@ -94,8 +94,8 @@ def _load(folder: Folder, encoder: _Encoder) -> Parts:
     config.pass_over("vocab_size *_token_id tie_word_embeddings")
     positions = config.take("max_position_embeddings", 512) - encoder.first_position
     config.finish()
-    tokenizer, longest = read_tokenizer(folder, encoder.family, positions)
-    ending, longest = _pooling(folder, positions, longest)
+    tokenizer, max_length = read_tokenizer(folder, encoder.family, positions)
+    ending, max_length = _pooling(folder, positions, max_length)
     embedding, pair_offset = _embedding(folder, encoder)
     layers: list[Part] = [*embedding]
     for number in range(encoder.blocks):
@@ -109,8 +109,8 @@ def _load(folder: Folder, encoder: _Encoder) -> Parts:
         ending = [Dropout(encoder.head_dropout, name="features"), folder.dense("classifier", "head")]
     folder.drop("*.position_ids *.token_type_ids pooler.* cls.* lm_head.* vocab_*")
     loss, classes = head.meaning(folder, ending[-1])
-    preprocessing = Preprocessing(text=TextFormat(tokenizer, longest, pair_offset))
-    return Parts([*layers, *ending], loss, Signature((longest,), True, classes=classes, preprocessing=preprocessing))
+    preprocessing = Preprocessing(text=TextFormat(tokenizer, max_length, pair_offset))
+    return Parts([*layers, *ending], loss, Signature((max_length,), True, classes=classes, preprocessing=preprocessing))
 
 
 def _embedding(folder: Folder, encoder: _Encoder) -> tuple[list[Layer], int]:
@@ -130,10 +130,10 @@ def _embedding(folder: Folder, encoder: _Encoder) -> tuple[list[Layer], int]:
     ], len(words) * pairs
 
 
-def _pooling(folder: Folder, positions: int, longest: int) -> tuple[list[Layer], int]:
+def _pooling(folder: Folder, positions: int, max_length: int) -> tuple[list[Layer], int]:
     """The layers that make an embedding of the tokens' states, and the most tokens. By default it is their mean."""
     if not (file := folder.path / "modules.json").is_file():
-        return [GlobalAvgPooling(name="features")], longest
+        return [GlobalAvgPooling(name="features")], max_length
     modules = [Config(file.name, module) for module in read_json(file)]
     kinds = [module.take("type", "").rpartition(".")[2] for module in modules]
     if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"], ["Transformer"]):
@@ -144,12 +144,12 @@ def _pooling(folder: Folder, positions: int, longest: int) -> tuple[list[Layer],
     folder.settings("config_sentence_transformers.json").require(default_prompt_name=None, truncate_dim=None)
     text = folder.settings("sentence_bert_config.json")
     text.require(do_lower_case=False)
-    longest = min(positions, text.take("max_seq_length", longest))
+    max_length = min(positions, text.take("max_seq_length", max_length))
     text.finish()
     if len(kinds) == 1:
-        return [GlobalAvgPooling(name="features")], longest
+        return [GlobalAvgPooling(name="features")], max_length
     pool = _pool(folder.settings(f"{modules[1].take('path', '')}/config.json"))
-    return [pool(name="pool"), L2Norm(name="features")] if "Normalize" in kinds else [pool(name="features")], longest
+    return [pool(name="pool"), L2Norm(name="features")] if "Normalize" in kinds else [pool(name="features")], max_length
 
 
 def _pool(config: Config) -> Callable[..., Layer]:

@@ -53,7 +53,7 @@ def load_gpt2(folder: Folder) -> Parts:
     generation.pass_over("pad_token_id max_length max_new_tokens")
     for settings in (config, generation):
         settings.finish()
-    tokenizer, longest = read_tokenizer(folder, "gpt2", positions)
+    tokenizer, max_length = read_tokenizer(folder, "gpt2", positions)
 
     words, places = folder.take("wte.weight"), folder.take("wpe.weight")
     embedding = filled(Embedding(*words.shape, name="embedding"), weights=words)
@@ -72,8 +72,8 @@ def load_gpt2(folder: Folder) -> Parts:
         filled(head, weights=folder.take("lm_head.weight"))
     layers += [folder.norm("ln_f", epsilon, "features"), head]
     folder.drop("lm_head.weight *.attn.bias *.attn.masked_bias")
-    preprocessing = Preprocessing(text=TextFormat(tokenizer, longest, start=start, end=end))
-    return Parts(layers, SoftmaxCrossEntropy(), Signature((longest,), True, preprocessing=preprocessing))
+    preprocessing = Preprocessing(text=TextFormat(tokenizer, max_length, start=start, end=end))
+    return Parts(layers, SoftmaxCrossEntropy(), Signature((max_length,), True, preprocessing=preprocessing))
 
 
 def _block_state(folder: Folder, at: str) -> dict[str, Values]:

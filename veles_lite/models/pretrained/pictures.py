@@ -32,7 +32,7 @@ def read_preprocessing(folder: Folder, usual: str) -> Preprocessing:
         "crop" if shorter else "stretch",
         rows / (shorter or rows),
         interpolation=interpolation,
-        exact=True,
+        exact_resize=True,
     )
     # Bytes arrive divided by 255.
     factor = 255 * (config.take("rescale_factor", 1 / 255) if config.take("do_rescale", True) else 1)

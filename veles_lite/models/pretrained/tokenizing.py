@@ -46,14 +46,14 @@ def read_tokenizer(folder: Folder, family: str, positions: int) -> tuple[str, in
     ]:
         if (value := config.optional(theirs)) is not None and ours in part:
             part[ours] = bool(value)
-    longest = min(positions, config.take("model_max_length", config.take("max_len", float(positions))))
+    max_length = min(positions, config.take("model_max_length", config.take("max_len", float(positions))))
     # Those about padding and truncation record some earlier call.
     config.pass_over(
         "*_token *_tokens *_file added_tokens_decoder clean_up_tokenization_spaces errors trim_offsets max_length "
         "stride truncation_strategy pad* model_input_names backend is_local local_files_only sp_model_kwargs use_fast"
     )
     config.finish()
-    return json.dumps(described | {"padding": None, "truncation": None}), int(longest)
+    return json.dumps(described | {"padding": None, "truncation": None}), int(max_length)
 
 
 def _from_its_vocabulary(tokenizers: Any, folder: Folder, family: str, config: Config) -> Any:

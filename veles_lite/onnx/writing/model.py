@@ -114,7 +114,7 @@ def _traced(network: Network, loss: Loss, signature: Signature) -> tuple[dict[st
     with trace.at(Scope(on_host=True)), tracer.active():
         for key, part in signature.parts.items():
             shape = (batch, *([Steps(part.sample[0], None)] if part.ragged else part.sample[:1]), *part.sample[1:])
-            x = inputs[key or "input"] = emit(Load(Array()), (), shape, INT if part.whole else FLOAT)
+            x = inputs[key or "input"] = emit(Load(Array()), (), shape, INT if part.integer else FLOAT)
             scaling = part.preprocessing.inputs
             scaled[key] = (x - np.array(scaling.mean)) / np.array(scaling.deviation) if scaling else x
         for key, y in as_parts(each_part(as_value, loss.predict(network.apply(from_parts(scaled))))).items():

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -94,6 +95,7 @@ def networks(draw):
     return make, (draw(st.integers(1, 4)), *size, draw(st.sampled_from([1, 3, 16, 20])))
 
 
+@mock.patch.dict(cpu.winograd.SIDES, {3: (2,)})  # the larger squares spread NaN, and have a test of their own
 def check_with_nan(make, batch, device):
     """All must agree exactly as it does without NaN, but for one thing.
 
@@ -179,6 +181,19 @@ def test_each_winograd_square_is_exact_on_small_integers(label, kernel, side, po
     layer(x, device)
     layer.weights.write(weights := integers(layer.weights.shape, 5) - 2)
     assert np.array_equal(layer(x, device), ops.conv(x, weights))
+
+
+def test_the_larger_winograd_squares_lose_no_nan_and_spread_it_only_within_a_square(monkeypatch):
+    monkeypatch.setattr(cpu, "CORRELATIONS", [cpu.winograd])
+    monkeypatch.setattr(cpu.winograd, "SIDES", {3: (4,)})
+    layer, x = Conv(20, 3), integers((2, 14, 14, 18), 3).astype(np.float32)
+    x[0, 5, 3, 0] = np.nan
+    ours = layer(x, open_backend("cpu-width16"))
+    expected = layer.twin()(x, "numpy:float64")
+    assert np.isnan(expected).sum() == 9 * 20
+    assert np.isnan(ours[np.isnan(expected)]).all()
+    ours[0, :8, :4] = expected[0, :8, :4] = 0  # the two squares that read that pixel
+    assert_close(ours, expected)
 
 
 def test_a_deep_convolution_of_one_image_keeps_several_cores_busy(monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from backends import open_backend
 
-from veles_lite import Array, ops
+from veles_lite import Array, OpsUnit, ops
 from veles_lite import units as u
 from veles_lite.parity.fused import FusedLayers
 from veles_lite.testing import assert_close
@@ -55,3 +55,16 @@ def test_a_pools_gradient_is_added_to_a_dense_one(cpu):
     y = torch.max_pool2d(x.movedim(3, 1), 2).movedim(1, 3) + x.mean((1, 2), keepdim=True)
     y.backward(torch.tensor(flow.output.gradient.read()))
     assert_close(flow.batch.gradient.read(), x.grad)
+
+
+def test_constants_that_differ_only_in_type_are_folded_apart(cpu):
+    class Both(OpsUnit):
+        def forward(self, x, counts):
+            mask = ops.asarray(np.tril(np.ones((3, 3), bool)))
+            return {"kept": counts * ops.where(mask, 1, 0), "output": x @ ops.where(mask, 1.0, 0.0)}
+
+    unit = Both()
+    unit.x, unit.counts = Array(np.ones((1, 3), np.float32)), Array(np.ones((3, 3), np.int32))
+    unit.initialize(cpu)
+    unit.run()
+    assert (unit.output.read().tolist(), unit.kept.read().sum()) == ([[3, 2, 1]], 6)

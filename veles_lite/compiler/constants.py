@@ -58,7 +58,7 @@ class Constants:
             return [broadcast_to(scalar(number.item(), result.dtype), result.shape)]
         if result.size > max(base.size for base in bases):
             return outputs
-        if (key := _recipe(node)) not in self._known:
+        if (key := _cache_key(node)) not in self._known:
             self._known[key] = Constant(evaluate(outputs, dtype=np.float64)[0].astype(result.dtype))
         return [emit(self._known[key], (), *result.type)]
 
@@ -67,7 +67,7 @@ class Constants:
 
         The floats are let go, and whatever reads them from now on gets them rounded.
         """
-        if (key := _recipe(weights.node)) not in self._quantized:
+        if (key := _cache_key(weights.node)) not in self._quantized:
             levels, scales = to_levels(np.moveaxis(evaluate([weights])[0], -1, 0))
             totals = levels.reshape(len(levels), -1).sum(axis=1).astype(FLOAT)
             self._quantized[key] = tuple(map(Constant, (levels, scales, totals)))
@@ -86,5 +86,6 @@ class Constants:
                 self._origins[op].compact(expand)
 
 
-def _recipe(node: Node) -> Hashable:
-    return node.op, *(_recipe(value.node) for value in node.inputs)
+def _cache_key(node: Node) -> Hashable:
+    """With the types, since 1, 1.0 and True are equal."""
+    return node.op, *(value.type for value in node.outputs), *(_cache_key(value.node) for value in node.inputs)

@@ -56,7 +56,7 @@ STAND_IN_UNARY(log) STAND_IN_UNARY(log2) STAND_IN_UNARY(log1p)
 STAND_IN_UNARY(sin) STAND_IN_UNARY(cos) STAND_IN_UNARY(tanh)
 STAND_IN_UNARY(erf) STAND_IN_UNARY(erfc) STAND_IN_UNARY(sqrt) STAND_IN_UNARY(fabs)
 STAND_IN_UNARY(floor) STAND_IN_UNARY(ceil) STAND_IN_UNARY(rint) STAND_IN_UNARY(trunc)
-STAND_IN_BINARY(fmin) STAND_IN_BINARY(fmax) STAND_IN_BINARY(pow) STAND_IN_BINARY(copysign)
+STAND_IN_BINARY(fmin) STAND_IN_BINARY(fmax) STAND_IN_BINARY(pow) STAND_IN_BINARY(copysign) STAND_IN_BINARY(fmod)
 
 extern "C" float fmaf(float, float, float);
 extern "C" double fma(double, double, double);

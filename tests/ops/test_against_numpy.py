@@ -19,6 +19,7 @@ ARRAYS = {
 GROUPS = {
     "promotion": "f + i; i * 2.5; u + 200; c + u; c * c; u - u[:1]; b * i; b + 1; i / 2; -c; abs(c); u / u[0]; i ** 3",
     "division": "i // 4; i % -4; i // i[0]; i % i[0]; f // 2; f % -2; u // 3; 7 // i; c % 5",
+    "remainders": "(f * 1e8) % 3; f % m.inf; f % 0.1; f // 0.1; f // -0.3; h // f; h % f; f // h; f % h",
     "logic": "b & (i > 0); ~b | (f <= 0); b ^ (u != 3); i & 5; ~u; h == h; m.logical_or(i, f); m.logical_not(u)",
     "casts": "f.astype(m.int32); i.astype(m.uint8); u.astype(m.int8); h.astype(m.bool); b.astype(m.float32)",
     "rounding": "m.round(f); m.floor(f); m.ceil(f); m.sign(h); m.sign(i); m.clip(i, -2, 3); m.clip(h, -1, 0.5)",

@@ -37,6 +37,7 @@ _CODE = {
     "sign": "{0} > {zero} ? {one} : {0} < {zero} ? -{one} : {0}",
     "round": "rint({0})",
     "power": "pow({0}, {1})",
+    "fmod": "fmod({0}, {1})",
     "tanh": "hyperbolic({0})",
     "sigmoid": "logistic({0})",
     "softplus": "({0} < {zero} ? {zero} : {0}) + log1p(exp(-fabs({0})))",

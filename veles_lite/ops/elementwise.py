@@ -144,6 +144,8 @@ top_bits: Unary = _function("top_bits", lambda x: x >> 8 & 0xFFFFFF, takes="i")
 """The upper 24 of 32 bits, which a float32 holds exactly."""
 
 _floor_divide = _function("floor_divide", np.floor_divide, takes="iu")
+fmod: Binary = _function("fmod", np.fmod, lambda dy, y, a, b: (dy, -dy * round((a - y) / b)), "f")
+"""The exact remainder, with the sign of the dividend."""
 _pow = _function("power", np.power, _power_rule, "f")
 _maximum = _function("maximum", np.maximum, lambda dy, y, a, b: _to_the_chosen(y <= b, dy))
 _minimum = _function("minimum", np.minimum, lambda dy, y, a, b: _to_the_chosen(y >= b, dy))
@@ -206,14 +208,23 @@ def power(x1: Operand, x2: Operand) -> Value:
 def floor_divide(x1: Operand, x2: Operand) -> Value:
     """The quotient, rounded down. An integer divided by zero is zero."""
     a, b = promote(x1, x2)
-    return floor(a / b) if a.dtype == FLOAT else _floor_divide(a, b)
+    if a.dtype != FLOAT:
+        return _floor_divide(a, b)
+    rest = fmod(a, b)  # a / b may round up to a whole number
+    return where(b == 0, floor(a / b), round((a - rest) / b) - astype(_differs_in_sign(rest, b), FLOAT))
 
 
 def remainder(x1: Operand, x2: Operand) -> Value:
     """What `floor_divide` leaves, with the sign of x2."""
     a, b = promote(x1, x2)
-    rest = a - floor_divide(a, b) * b
-    return rest if a.dtype == FLOAT else where(b == 0, 0, rest)
+    if a.dtype != FLOAT:
+        return where(b == 0, 0, a - _floor_divide(a, b) * b)
+    rest = fmod(a, b)
+    return where(_differs_in_sign(rest, b), rest + b, rest)
+
+
+def _differs_in_sign(rest: Value, divisor: Value) -> Value:
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
 
 
 def logical_and(x1: Operand, x2: Operand) -> Value:

@@ -38,6 +38,7 @@ OPERATION_CASES = [
         (3, 21),
         lambda x: x * ((_integers(x) // 7 ^ _integers(x) % -5) + ops.astype(_integers(x) * 9, ops.int8)),
     ),
+    case("remainders", (3, 21), lambda x: (9 * x) % (x * x - 2.5) + x * ((9 * x) // 1.25)),
     case("views", (2, 5, 6, 3), lambda x: x.transpose(0, 3, 1, 2).reshape(-1, 9, 10)[:, ::-2, 1:] * x[:, :, :1, 0]),
     case("reductions", (2, 3, 4, 37), lambda x: ops.max(x, (1, 3), keepdims=True) * ops.var(x, -1, keepdims=True)),
     case("long sums", (2, 9000), lambda x: ops.logsumexp(x, 1, keepdims=True) + ops.min(x, 1, keepdims=True)),

@@ -59,6 +59,8 @@ def _composed(draft: Draft, name: str, names: list[str], given: Value, result: V
         return node(_ON_BOOLS[name], *names)
     if name in ("expm1", "log1p"):
         return node("Sub", node("Exp", *names), 1) if name == "expm1" else node("Log", node("Add", *names, 1))
+    if name == "fmod":
+        return node("Mod", *names, fmod=1)
     if name == "floor_divide":
         nothing = node("Equal", names[1], np.int32(0))
         divisor = node("Where", nothing, np.int32(1), names[1])

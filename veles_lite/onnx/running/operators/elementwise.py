@@ -13,6 +13,7 @@ from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running import patterns
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.tensors import TYPES, Labels, Tensor, beneath, compact, is_known, namespace, type_name
+from veles_lite.ops.elementwise import fmod
 from veles_lite.ops.graph import FLOAT, INT, Value
 from veles_lite.units.layers.activations import gelu, gelu_tanh
 
@@ -80,33 +81,13 @@ def _remainder(call: Call) -> Tensor:
     def remainder(xp: Any, a: Tensor, b: Tensor) -> Tensor:
         if xp is np:
             return np.fmod(a, b) if call["fmod"] else np.mod(a, b)
-        rest = _float_remainder(call, a, b) if a.dtype == FLOAT else a - _divide(ops, a, b) * b
+        rest = fmod(a, b) if a.dtype == FLOAT else a - _divide(ops, a, b) * b
         if call["fmod"]:
             return rest
         rest = ops.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
         return ops.where(rest == 0, ops.where(b < 0, -0.0, 0.0), rest) if a.dtype == FLOAT else rest
 
     return elementwise(call, remainder, *call.inputs)
-
-
-def _float_remainder(call: Call, a: Value, b: Value) -> Value:
-    """With the sign of a. The product is taken in halves, since its rounding would swamp the remainder."""
-    top, unit = abs(a), abs(b)
-    count = ops.floor(top / unit)
-    call.require(~((count >= 2**23) & ops.isfinite(a) & (b != 0)), "a quotient is too large for float32's digits")
-    rest, parts = top, [_halves(count), _halves(unit)]
-    for first in parts[0]:
-        for second in parts[1]:
-            rest = rest - first * second
-    rest = ops.where(top < unit, top, ops.where(rest < 0, rest + unit, rest))
-    return ops.where(a < 0, -rest, rest)
-
-
-def _halves(x: Value) -> tuple[Value, Value]:
-    """Two terms of twelve bits each, by Veltkamp's splitting."""
-    wide = x * 4096 + x
-    high = ops.where(ops.isfinite(wide), wide - (wide - x), x)
-    return high, x - high
 
 
 @computes("BitShift", direction=["LEFT", "RIGHT"])

@@ -23,6 +23,7 @@ GROUPS = {
     "logic": "b & (i > 0); ~b | (f <= 0); b ^ (u != 3); i & 5; ~u; h == h; m.logical_or(i, f); m.logical_not(u)",
     "casts": "f.astype(m.int32); i.astype(m.uint8); u.astype(m.int8); h.astype(m.bool); b.astype(m.float32)",
     "rounding": "m.round(f); m.floor(f); m.ceil(f); m.sign(h); m.sign(i); m.clip(i, -2, 3); m.clip(h, -1, 0.5)",
+    "rounded integers": "m.floor(i + 2**24); m.ceil(c); m.round(u); m.split(i, np.int64(3))[1]",
     "NaN": "m.maximum(h, f); m.minimum(f, h); m.isnan(h); m.isfinite(h); m.where(b, h, 1); h.max(-1); h.min((0, 1))",
     "reductions": "u.sum(); b.sum(1); c.max(0); i.prod(0); b.any(1); i.all(-1); i.mean((0, 2)); f.std(1, ddof=1)",
     "ties": "f.argmax(-1); i.argmin(1); h.argmax(2); f.argmax(); b.argmax(0, keepdims=True)",
@@ -41,7 +42,7 @@ class Formulas(OpsUnit):
         self.formulas = formulas
 
     def forward(self, f, h, i, c, u, b):
-        names = {"m": ops, **locals()}
+        names = {"m": ops, "np": np, **locals()}
         return {f"result{place}": eval(formula, names) for place, formula in enumerate(self.formulas)}
 
 
@@ -56,7 +57,7 @@ def test_a_formula_gives_what_numpy_does(label, group):
     unit.run()
     for place, formula in enumerate(unit.formulas):
         with np.errstate(all="ignore"):
-            expected, actual = eval(formula, {"m": np, **ARRAYS}), getattr(unit, f"result{place}").read()
+            expected, actual = eval(formula, {"m": np, "np": np, **ARRAYS}), getattr(unit, f"result{place}").read()
         narrow = np.float32 if expected.dtype.kind == "f" else np.int32 if expected.itemsize > 1 else expected.dtype
         assert actual.dtype == narrow, formula
         assert_close(actual + 0, expected + 0, formula)

@@ -23,6 +23,7 @@ Rule = Callable[..., Gradients]
 """From the output's gradient, the output and the inputs, to the inputs' gradients."""
 Unary = Callable[[Operand], Value]
 Binary = Callable[[Operand, Operand], Value]
+_ROUNDINGS = ("floor", "ceil", "round")
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def _function(
         inputs = promote(*operands, least=FLOAT if takes == "f" else BOOL)
         if inputs[0].dtype.kind not in takes:
             raise BadFormatError(f"{name} doesn't take {inputs[0].dtype.name}. Convert the values with astype.")
-        return op(inputs, gives)
+        return inputs[0] if name in _ROUNDINGS and inputs[0].dtype != FLOAT else op(inputs, gives)
 
     def unary(x: Operand) -> Value:
         return apply(x)
@@ -112,9 +113,9 @@ divide: Binary = _function("divide", np.divide, lambda dy, y, a, b: (dy / b, -dy
 negative: Unary = _function("negative", np.negative, lambda dy, y, x: (-dy,))
 abs: Unary = _function("abs", np.abs, lambda dy, y, x: (dy * sign(x),))
 sign: Unary = _function("sign", np.sign)
-floor: Unary = _function("floor", np.floor, takes="f")
-ceil: Unary = _function("ceil", np.ceil, takes="f")
-round: Unary = _function("round", np.rint, takes="f")
+floor: Unary = _function("floor", np.floor)
+ceil: Unary = _function("ceil", np.ceil)
+round: Unary = _function("round", np.rint)
 sqrt: Unary = _function("sqrt", np.sqrt, lambda dy, y, x: (dy / (2 * y),), "f")
 exp: Unary = _function("exp", np.exp, lambda dy, y, x: (dy * y,), "f")
 expm1: Unary = _function("expm1", np.expm1, lambda dy, y, x: (dy * (y + 1),), "f")

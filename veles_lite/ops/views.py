@@ -213,7 +213,7 @@ def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -
     """Cut into so many equal parts along an axis, or at these indices."""
     x = as_value(x)
     size, cuts = x.shape[axis := axis_of(axis, x.ndim)], indices_or_sections
-    if isinstance(cuts, int):
+    if isinstance(cuts, int | np.integer):
         if cuts < 1 or size % cuts:
             raise BadFormatError(f"an axis of size {size} can't be split into {cuts} equal parts.")
         cuts = range(0, size, size // cuts)[1:]

@@ -29,6 +29,7 @@ GROUPS = {
     "ties": "f.argmax(-1); i.argmin(1); h.argmax(2); f.argmax(); b.argmax(0, keepdims=True)",
     "slices": "f[1]; f[..., -1]; i[:, None, ::-2]; u[::2, :, 3:-2:5]; c.T; m.flip(f, (0, 2)); m.moveaxis(b, 0, -1)",
     "fancy indices": "f[[2, 0]]; f[:, [[1], [3]]]; f[[0, 2], :, [5, -1]]; f[1, :, [2, 3]]; c[:, i]; f[:, i[0] % 4, 2]",
+    "indices of bytes": "f[u % 3, u % 4]; f[:, c % 4, c % 19]",
     "assembly": "m.concatenate([i, u], 1); m.stack([b, ~b], -1); m.tile(c, (2, 1, 2)); m.repeat(u, 3, 1); "
     "m.pad(i, 1, constant_values=7); m.pad(f, [(0, 1), (2, 0), (3, 3)], 'reflect'); m.split(f, [2, 9], -1)[1]",
     "products": "f @ f.mT; f @ f[0, 0]; f[0, 0] @ f.mT; f[:, None] @ f.mT; f[0, 0] @ f[0, 1]",

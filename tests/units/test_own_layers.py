@@ -193,6 +193,9 @@ def test_einops():
         (lambda x: math.exp(x[:, 0].sum()), "no Python number"),
         (lambda x: x[1:], "picks samples out of the batch"),
         (lambda x: x[:, 4], "index 4 is out of range"),
+        (lambda x: x.reshape(-1, 2, 2)[:, [0, 2], [0, 1]], "index 2 is out of range"),
+        (lambda x: x.reshape(-1, 2, 2)[:, [True, False], [True, False]], "Use ops.where for a mask"),
+        (lambda x: ops.avg_pool(x[None], 3), "needs the batch, which may be partial, as the first axis"),
     ],
 )
 def test_a_mistake_raises_at_the_users_line(mistake, message):
@@ -200,6 +203,19 @@ def test_a_mistake_raises_at_the_users_line(mistake, message):
         layer_of(mistake)(np.ones((3, 4)), "numpy")
     ours = [frame for frame in traceback.extract_tb(caught.tb) if frame.filename == __file__]
     assert ours[-1].lineno == mistake.__code__.co_firstlineno
+
+
+def test_a_computed_index_reads_no_padding(device):
+    x = u.Sequences(np.arange(1.0, 7).reshape(2, 3, 1), [2, 3])
+
+    def step(index):
+        layer = layer_of(lambda x: ops.take_along_axis(x + 1, index(ops.argmin(x, 1, keepdims=True)), 1)[:, 0, 0])
+        return layer(x, device)
+
+    assert_close(step(lambda first: first + 2), [0, 7])
+    assert_close(step(lambda first: first - 1), [np.nan, np.nan])
+    with pytest.raises(BadFormatError, match="counts steps from the end"):
+        step(lambda first: ops.full(first.shape, -1))
 
 
 def test_weights_that_nobody_holds_are_refused():

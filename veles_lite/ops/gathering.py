@@ -11,7 +11,7 @@ from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.elementwise import astype, where
 from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit
-from veles_lite.ops.leaves import Constant, Scalar, as_value
+from veles_lite.ops.leaves import Constant, Scalar, as_value, number_of
 from veles_lite.ops.masks import masked, refuse_padded, time_axes
 from veles_lite.ops.sizes import BatchSize, Steps, axis_of, broadcast_shapes
 from veles_lite.ops.views import broadcast_to, reshape
@@ -73,26 +73,27 @@ class ScatterAdd(Lookup):
 def take(x: Operand, indices: Operand, axis: int | None = None) -> Value:
     """The entries of an axis that the indices name. Without an axis, x is flattened."""
     x, axis = (reshape(x, -1), 0) if axis is None else (as_value(x), axis)
-    chosen = _indices(indices, x, axis := axis_of(axis, x.ndim))
+    chosen = checked_indices(indices, x, axis := axis_of(axis, x.ndim))
     return _gathered(x, chosen, axis, False, (*x.shape[:axis], *chosen.shape, *x.shape[axis + 1 :]))
 
 
 def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Value:
     """From each line along the axis, the entries that the same line of `indices` names."""
     x = as_value(x)
-    x, chosen = _lined_up(x, _indices(indices, x, axis := axis_of(axis, x.ndim)), axis)
+    x, chosen = _lined_up(x, checked_indices(indices, x, axis := axis_of(axis, x.ndim)), axis)
     return _gathered(x, chosen, axis, True, chosen.shape)
 
 
 def scatter_add(x: Operand, indices: Operand, values: Operand, axis: int = -1) -> Value:
     """x, with each value added where `take_along_axis` would have taken it from. The sums have a fixed order."""
     x = astype(x, FLOAT)
-    x, chosen = _lined_up(x, _indices(indices, x, axis := axis_of(axis, x.ndim)), axis)
+    x, chosen = _lined_up(x, checked_indices(indices, x, axis := axis_of(axis, x.ndim)), axis)
     return x + _scattered(broadcast_to(astype(values, FLOAT), chosen.shape), chosen, x.shape, axis, True)
 
 
 def _gathered(x: Value, indices: Value, axis: int, along: bool, shape: Shape) -> Value:
-    """Kernels move four bytes at a time."""
+    """Gathers in 32 bits and casts back, since kernels move four bytes at a time."""
+    x = masked(x, [axis]) if isinstance(x.shape[axis], Steps) else x
     wide = x if x.dtype == FLOAT else astype(x, INT)
     return astype(emit(Gather(axis, along), [wide, indices], shape, wide.dtype), x.dtype)
 
@@ -103,7 +104,8 @@ def _scattered(entries: Value, indices: Value, shape: Shape, axis: int, along: b
     return emit(ScatterAdd(axis, along, shape), [entries, indices], shape)
 
 
-def _indices(given: Operand, x: Value, axis: int) -> Value:
+def checked_indices(given: Operand, x: Value, axis: int) -> Value:
+    """Indices into an axis of x, as int32. Fixed ones must be in range."""
     indices, size = as_value(given), x.shape[axis]
     if indices.dtype.kind not in "iu":
         hint = "Use ops.where for a mask." if indices.dtype.kind == "b" else "Convert them with astype."
@@ -113,7 +115,11 @@ def _indices(given: Operand, x: Value, axis: int) -> Value:
         known = np.asarray(indices)
         if (bad := known[(known < -size) | (known >= size)]).size:
             raise BadFormatError(f"index {bad[0]} is out of range for axis {axis} of a {shape_text(x.shape)} value.")
-    elif not isinstance(size, Steps) and not any(isinstance(own, BatchSize) for own in indices.shape):
+    elif isinstance(size, Steps):
+        if (number_of(indices) or 0) < 0:
+            raise BadFormatError("it counts steps from the end, and these sequences end at different steps.")
+        indices = where(indices < 0, int(size), astype(indices, INT))  # from the end would be from the padding's
+    elif not any(isinstance(own, BatchSize) for own in indices.shape):
         refuse_padded(size, "gather")
     return astype(indices, INT)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.elementwise import where
-from veles_lite.ops.gathering import take
+from veles_lite.ops.gathering import checked_indices, take
 from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.sizes import Steps
@@ -34,6 +34,7 @@ def index(x: Value, key: object) -> Value:
         x = transpose(x, [*axes, *(axis for axis in range(x.ndim) if axis not in axes)])
     if len(arrays) == 1:
         return take(x, arrays[0], first)
+    arrays = [checked_indices(indices, x, axis) for axis, indices in enumerate(arrays, first)]
     sizes, rest = x.shape[first : first + len(arrays)], x.shape[first + len(arrays) :]
     return take(reshape(x, (*x.shape[:first], -1, *rest)), _flat_index(arrays, [*map(int, sizes)]), first)
 

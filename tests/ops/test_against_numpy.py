@@ -94,3 +94,18 @@ def test_an_index_just_out_of_range_gives_nan(device):
     unit.initialize(device)
     unit.run()
     assert_close(unit.output.read(), [[np.nan, 1, 2, np.nan], [np.nan, 3, 4, np.nan]])
+
+
+def test_no_backend_wraps_an_int64(device):
+    class Next(OpsUnit):
+        def forward(self, input):
+            return input + 1
+
+    def run():
+        unit.initialize(device)
+        unit.run()
+
+    unit = Next()
+    unit.input = Array(np.array([2**33 + 5, 1]))
+    with pytest.raises(BadFormatError, match="int32"):
+        run()

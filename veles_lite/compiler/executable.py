@@ -28,7 +28,7 @@ from veles_lite.kernels.program import Program
 from veles_lite.kernels.tuning import tune
 from veles_lite.ops.graph import FLOAT
 from veles_lite.ops.interpreter import Interpreter
-from veles_lite.ops.leaves import Constant
+from veles_lite.ops.leaves import Constant, in_range
 from veles_lite.ops.pooling import Select
 
 
@@ -58,7 +58,7 @@ class HostStep:
         return [*self._inputs.values(), *self._outputs]
 
     def run(self) -> None:
-        results = self._interpreter({value: array.read() for value, array in self._inputs.items()})
+        results = self._interpreter({value: in_range(array.read()) for value, array in self._inputs.items()})
         for array, values in zip(self._outputs, results, strict=True):
             # A view of another array's values can be held too, since those never change.
             if array.is_temporary:

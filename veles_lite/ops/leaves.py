@@ -93,16 +93,21 @@ def scalar(number: float, dtype: DType) -> Value:
     return emit(Scalar(bool(number) if dtype == BOOL else int(number)), (), (), dtype)
 
 
-def constant(values: Values, shape: Shape | None = None) -> Value:
-    """It doesn't copy them."""
+def constant(values: Values) -> Value:
+    """Wraps a numpy array as a constant, without copying it."""
     dtype = value_type(values.dtype)
     if not values.ndim:
         return scalar(values.item(), dtype)
     if not values.size:
         raise BadFormatError("a value can't be empty.")
-    if dtype == INT and values.dtype != INT and not np.array_equal(values.astype(INT), values):
+    return emit(Constant(in_range(values)), (), values.shape, dtype)
+
+
+def in_range(values: Values) -> Values:
+    """Refuses wide integers that int32 would wrap."""
+    if values.dtype.kind in "iu" and not np.can_cast(values.dtype, INT) and (values.astype(INT) != values).any():
         raise BadFormatError("some of the values are out of the range of int32.")
-    return emit(Constant(values), (), values.shape if shape is None else shape, dtype)
+    return values
 
 
 def load(array: Array) -> Value:

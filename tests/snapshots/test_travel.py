@@ -134,7 +134,7 @@ def test_a_class_that_has_changed_since_is_not_used(tmp_path):
 
 
 def test_what_cannot_be_recorded_needs_its_class(tmp_path, monkeypatch):
-    saved(tmp_path / "model", [stranger(lambda self, x: x / int(x.shape[0])), u.Flatten(), u.FullyConnected(3)])
+    saved(tmp_path / "model", [stranger(lambda self, x: x.reshape(len(x), -1)), u.Flatten(), u.FullyConnected(3)])
     without_classes(monkeypatch)
     with pytest.raises(BadFormatError, match=r"'Stranger'.*depend on the size of the batch.*Import the file"):
         u.load_model(tmp_path / "model", "numpy")

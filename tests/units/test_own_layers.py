@@ -218,6 +218,54 @@ def test_a_computed_index_reads_no_padding(device):
         step(lambda first: ops.full(first.shape, -1))
 
 
+def fitted(function, x, loss=None):
+    layers = [layer_of(function), u.GlobalAvgPooling(), u.FullyConnected(1)]
+    training = u.Training(u.Dataset((x, np.ones((9, 1)))), layers, loss or u.MeanSquaredError(), epochs=1, batch_size=5)
+    return training.fit("numpy")
+
+
+EQUAL = np.ones((9, 4, 2))
+UNEQUAL = u.Sequences(EQUAL, [4, 2, 3] * 3)
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: x - x.sum(0) / len(x), EQUAL),
+        (lambda x: x - x.sum() / x.size, EQUAL),
+        (lambda x: x * (1.0 / x.shape[0]), EQUAL),
+        (lambda x: x / (x.shape[0] - 1), EQUAL),
+        (lambda x: x / math.sqrt(x.shape[1]), UNEQUAL),
+        (lambda x: x * (ops.arange(x.shape[1]) < x.shape[1] - 1)[:, None], UNEQUAL),
+    ],
+)
+def test_arithmetic_on_a_padded_size_is_refused(function, x):
+    with pytest.raises(GraphError, match="computes with a size that counts padding"):
+        fitted(function, x)
+
+
+def test_a_loss_may_not_divide_by_a_padded_size_either():
+    class Halved(u.Loss):
+        def forward(self, output, target):
+            return (output - target) ** 2 / len(output)
+
+    with pytest.raises(GraphError, match="computes with a size that counts padding"):
+        fitted(lambda x: x, EQUAL, Halved())
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: x.reshape(len(x), 2, -1) / math.sqrt(x.shape[1]), EQUAL),
+        (lambda x: x - x.sum(0) / (ops.asarray(x.shape[0]) + 1), EQUAL),
+        (lambda x: x * np.random.default_rng().random(), EQUAL),
+        (lambda x: x + np.sin(np.arange(x.shape[1]))[:, None] / x.shape[2], UNEQUAL),
+    ],
+)
+def test_other_uses_of_sizes_are_not(function, x):
+    assert len(fitted(function, x)) == 1
+
+
 def test_weights_that_nobody_holds_are_refused():
     with pytest.raises(GraphError, match="must hold it in an attribute"):
         layer_of(lambda x: u.FullyConnected(2)(x))(np.ones((3, 4)), "numpy")

@@ -27,7 +27,7 @@ Kinds = Sequence[Mapping[str, Any]]
 """For each input, by key: the shape of a sample, its type, and whether it is a sequence of any length."""
 
 # A program that is the same for both doesn't depend on the size of the batch.
-_BATCHES = 3, 7
+BATCHES = 3, 7
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def kinds_of(arrays: Sequence[Array]) -> Kinds:
 
 
 def record_layer(layer: Layer, kinds: Kinds) -> Recording:
-    def programs(trace: _Tracing, constants: list[Values]) -> dict[str, Program | None]:
+    def programs(trace: Tracing, constants: list[Values]) -> dict[str, Program | None]:
         layers = {"": layer, **layer.sub_layers()}
         with trace(False) as inputs:
             found: dict[str, Program | None] = {"evaluation": record(layer.apply, inputs, layers, constants)}
@@ -58,7 +58,7 @@ def record_layer(layer: Layer, kinds: Kinds) -> Recording:
 
 
 def record_loss(loss: Loss, kinds: Kinds) -> Recording:
-    def programs(trace: _Tracing, constants: list[Values]) -> dict[str, Any]:
+    def programs(trace: Tracing, constants: list[Values]) -> dict[str, Any]:
         with trace(False) as inputs:
             terms = record(lambda *both: vars(loss.terms_of(*both)), inputs, {}, constants)
             predict = record(loss.predict, inputs[:1], {}, constants)
@@ -68,7 +68,7 @@ def record_loss(loss: Loss, kinds: Kinds) -> Recording:
 
 
 @dataclass(frozen=True)
-class _Tracing:
+class Tracing:
     kinds: Kinds
     batch: int
     shorter: int = 0
@@ -91,18 +91,18 @@ class _Tracing:
             ]
 
 
-def _recording(programs: Callable[[_Tracing, list[Values]], dict[str, Any]], kinds: Kinds) -> Recording:
+def _recording(programs: Callable[[Tracing, list[Values]], dict[str, Any]], kinds: Kinds) -> Recording:
     constants: list[Values] = []
-    found = programs(_Tracing(kinds, _BATCHES[0]), constants)
+    found = programs(Tracing(kinds, BATCHES[0]), constants)
 
-    def is_the_same(tracing: _Tracing) -> bool:
+    def is_the_same(tracing: Tracing) -> bool:
         try:
             return programs(tracing, [*constants]) == found
         except VelesError:
             return False
 
-    if not is_the_same(_Tracing(kinds, _BATCHES[1])):
+    if not is_the_same(Tracing(kinds, BATCHES[1])):
         raise UnrecordableError("its operations depend on the size of the batch, or differ from call to call")
     lengths = [sample[0] for parts in kinds for sample, _, ragged in parts.values() if ragged]
-    any_length = min(lengths, default=0) > 1 and is_the_same(_Tracing(kinds, _BATCHES[0], shorter=1))
+    any_length = min(lengths, default=0) > 1 and is_the_same(Tracing(kinds, BATCHES[0], shorter=1))
     return Recording({"inputs": kinds, "any_length": any_length, **found}, constants)

@@ -10,14 +10,22 @@ from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.recurrent import Recurrence
 from veles_lite.units.layers.stateful import Stateful
 from veles_lite.units.losses.loss import Loss
+from veles_lite.units.networks.padded_sizes import computes_with_a_padded_size
 
 
 def require_suitable(layers: Sequence[Layer], loss: Loss) -> None:
-    """They are initialized."""
+    """Raises if an initialized layer or loss would train wrongly in a Training."""
     for layer in layers:
         for part in (layer, *layer.sub_layers().values()):
             if problem := _problem(part, layer, loss):
                 raise GraphError(f"{part}: {problem}")
+    units: list[Layer | Loss] = [*layers, *(head for head, _ in loss.heads().values())]
+    for unit in units:
+        if computes_with_a_padded_size(unit):
+            raise GraphError(
+                f"{unit}: its forward computes with a size that counts padding, such as len(x) or x.size. The last "
+                "batch is partial, and sequences may end early. Use ops.mean, or count with ops.asarray(x.shape[0])."
+            )
 
 
 def _problem(part: Stateful, unit: Layer, loss: Loss) -> str | None:

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
-from veles_lite.array import Array, Shape, Values, as_numbers
+from veles_lite.array import Array, Values, as_numbers
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.graph import BOOL, FLOAT, INT, DType, Node, Operand, Operation, Value, emit
 from veles_lite.ops.sizes import BatchSize, Steps

@@ -119,3 +119,13 @@ def test_a_figure_of_one_output_is_the_monitor(key, choose):
 def test_what_has_no_meaning_is_refused(options, message):
     with pytest.raises(BadFormatError, match=message):
         two_headed(**options).fit("numpy")
+
+
+def test_the_metrics_of_pairs_agree_with_their_accuracy():
+    alike = np.arange(20) % 2
+    pairs = np.stack([np.zeros(20), np.where(alike, 0.1, 2.0)], axis=1)[..., None]
+    layers, metrics = [u.PRelu()], ["accuracy", "roc_auc", "f1"]
+    training = u.Training(u.Dataset((pairs, alike), (pairs, alike)), layers, u.Contrastive(), metrics=metrics, epochs=1)
+    (epoch,) = training.fit("numpy")
+    assert [epoch[f"validation_{name}"] for name in metrics] == [1, 1, 1]
+    assert training.predict(pairs[:2]).ravel().tolist() == pytest.approx([1 / 5, 1 / 1.2])

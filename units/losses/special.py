@@ -86,8 +86,8 @@ class Dice(SoftmaxCrossEntropy):
 class Contrastive(Loss):
     """For pairs of embeddings, (batch, 2, features), whose target is 1 if they are alike and otherwise 0.
 
-    Those cost their distance squared, and these what it lacks of the `margin`, squared. It predicts the distance, and
-    takes a pair for alike below half the margin.
+    An alike pair costs distance², and an unlike pair max(margin - distance, 0)². It predicts the similarity
+    margin / (margin + 2 × distance), so a pair counts as alike above 0.5, which is below half the margin.
 
     Examples:
         >>> round(Contrastive(margin=1)(np.array([[[0.0], [0.25]]]), np.array([0])), 2)
@@ -115,16 +115,20 @@ class Contrastive(Loss):
                 raise BadFormatError(f"the {split} set has the target {bad[0]:g}, but targets must be 0 or 1.")
 
     def forward(self, pairs: Value, alike: Value) -> Value:
-        distance = self.predict(pairs)[:, 0]
+        distance = _distance(pairs)
         return ops.where(alike, distance, ops.maximum(self.margin - distance, 0)) ** 2
 
     def predict(self, pairs: Value) -> Value:
-        return ops.sqrt(ops.sum((pairs[:, 0] - pairs[:, 1]) ** 2, axis=-1, keepdims=True) + 1e-12)
+        return self.margin / (self.margin + 2 * _distance(pairs)[:, None])
 
     def terms_of(self, pairs: Value, target: Value) -> Terms:
         alike = with_shape(target, pairs.shape[:1])
-        correct = (self.predict(pairs)[:, 0] < self.margin / 2) == (alike == 1)
+        correct = (_distance(pairs) < self.margin / 2) == (alike == 1)
         return replace(super().terms_of(pairs, alike), correct=correct, invalid=(alike != 0) & (alike != 1))
 
     def _labels_text(self) -> str:
         return "0 and 1"
+
+
+def _distance(pairs: Value) -> Value:
+    return ops.sqrt(ops.sum((pairs[:, 0] - pairs[:, 1]) ** 2, axis=-1) + 1e-12)

@@ -248,3 +248,10 @@ def test_debians_fashion_mnist_is_found():
 def test_no_setting_is_silently_ignored(setting):
     with pytest.raises(BadFormatError, match=next(iter(setting))):
         load_dataset("digits", **setting)
+
+
+def test_whole_amounts_are_held_out_at_random_and_not_as_classes(tmp_path):
+    prices = np.random.default_rng(0).lognormal(6, 2, 3000).astype(int)
+    np.savez(tmp_path / "prices.npz", x=np.ones((3000, 2)), y=prices)
+    medians = [np.median(split.y) for split in load_dataset(tmp_path / "prices.npz").splits.values()]
+    assert medians == pytest.approx([np.median(prices)] * 3, rel=0.25)

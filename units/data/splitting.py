@@ -73,8 +73,14 @@ def _of_each_class(labels: Values, fraction: float, random: np.random.Generator)
 
 
 def _labels(y: Any, count: int) -> Values:
-    labelled = hasattr(y, "dtype") and y.dtype.kind != "f" and y.shape[1:] in ((), (1,))
-    return np.asarray(y).ravel() if labelled else np.zeros(count)
+    """Each sample's class, or zeros if the targets are no classes."""
+    if not (hasattr(y, "dtype") and y.dtype.kind != "f" and y.shape[1:] in ((), (1,))):
+        return np.zeros(count)
+    labels = np.asarray(y).ravel()
+    values, counts = np.unique(labels, return_counts=True)
+    # Class numbers leave few gaps. Of amounts such as prices, only the common ones would ever be held out.
+    amounts = len(values) > 20 and counts.min() == 1 and int(values[-1]) - int(values[0]) > 2 * len(values)
+    return np.zeros(count) if amounts else labels
 
 
 def _by_class(labels: Values, random: np.random.Generator) -> Values:

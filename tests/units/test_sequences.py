@@ -170,3 +170,9 @@ def test_mistakes_are_explained(make, message):
 def test_a_number_that_is_no_token_is_refused(device, token):
     with pytest.raises(VelesError, match=f"holds {token}, but its tokens are the whole numbers 0 to 2"):
         u.Embedding(3, 4)([[0, token]], device)
+
+
+def test_padding_is_no_class():
+    lengths = [2] * 9 + [50]
+    x, y = (u.Sequences([np.arange(length) % 2 for length in lengths]) for _ in range(2))
+    assert u.Dataset((x, y), (x, y), classes=["even", "odd"]).class_weights() == [1, 1]

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.units.batches.parts import as_parts
+from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.rows import Rows, chunks
 
 if TYPE_CHECKING:
@@ -20,13 +22,16 @@ _NO_CLASS = re.compile(r"\?|na|n/a|nan|null|unlabell?ed|unsorted|images|masks|la
 
 
 def class_counts(data: Dataset, split: str = "train") -> Values | None:
-    """Of samples, or of pixels."""
+    """Of samples, pixels, or the steps that are no padding."""
     y = data.splits[split].y
     if not isinstance(y, np.ndarray | Rows) or y.dtype != np.int32 or data.splits[split].source:
         return None
     count = len(data.classes or ())
     if not count:
         return None
+    inputs = as_parts(data.splits[split].x).values()
+    for x in (x for x in inputs if isinstance(x, Sequences) and x.shape[:2] == y.shape[:2]):
+        y = np.where((np.arange(x.shape[1]) < x.lengths[:, None]).T, np.asarray(y).T, -1).T
     parts = (np.bincount(y[rows].clip(-1, count).ravel() + 1, minlength=count + 2) for rows in chunks(y.shape))
     counts: Values = np.sum([*parts], axis=0)
     return counts[1:-1]

@@ -170,6 +170,19 @@ def test_a_subclass_may_call_the_backends_that_it_inherits(kind, settings, label
     assert_close(curve(Watched), curve(kind))
 
 
+def test_a_recurrent_subclass_may_have_parameters_of_its_own():
+    class Scaled(u.LSTM):
+        def forward(self, x):
+            return super().forward(x * self.parameter("gains", x.shape[-1:], init=1.0))
+
+    x, own, plain = np.random.default_rng(0).normal(size=(2, 3, 8)), Scaled(2), u.LSTM(2)
+    y = own(x, "numpy")
+    plain(x, "numpy")
+    for name, array in plain.state().items():
+        array.write(own.state()[name].read())
+    assert_close(y, plain(x, "numpy"))
+
+
 def test_einops():
     def patches(x):
         cut = einops.rearrange(x, "b (h p) (w q) c -> b (h w) (p q c)", p=2, q=3)

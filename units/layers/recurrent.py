@@ -58,7 +58,8 @@ class Recurrence(Layer):
         require_sequences(x)
         init, columns = uniform(1 / math.sqrt(self.outputs)), self.CELL.GATES * self.outputs
         shapes = [(x.shape[2], columns), (self.outputs, columns), (columns,), (columns,)]
-        state = [self.parameter(name, shape, init=init) for name, shape in zip(self.own_state(), shapes, strict=False)]
+        names = Recurrence.STATE[: 3 + self.CELL.TWO_BIASES]
+        state = [self.parameter(name, shape, init=init) for name, shape in zip(names, shapes, strict=False)]
         weights, recurrent_weights, bias, recurrent_bias = [*state, ops.zeros(columns)][:4]
         op, (array, memory) = Recur(self.CELL, self.steps == "all", self.reverse), self._first_memory(int(x.shape[0]))
         y, last = recur(op, x @ weights + bias, recurrent_weights, recurrent_bias, memory)

@@ -2,6 +2,7 @@
 
 import math
 import traceback
+from collections import OrderedDict
 
 import einops.array_api as einops
 import numpy as np
@@ -181,6 +182,13 @@ def test_a_recurrent_subclass_may_have_parameters_of_its_own():
     for name, array in plain.state().items():
         array.write(own.state()[name].read())
     assert_close(y, plain(x, "numpy"))
+
+
+def test_sub_layers_in_an_ordered_dict():
+    layer = layer_of(lambda x: layer.held["dense"](x))
+    layer.held = OrderedDict(dense=u.FullyConnected(2))
+    assert layer(np.ones((3, 4)), "numpy").shape == (3, 2)
+    assert len(layer.parameters()) == 2
 
 
 def test_einops():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -33,6 +34,6 @@ def with_units_replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
 def _found(path: str, value: object) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Unit):
         yield path, value
-    elif type(value) in (dict, list, tuple):
+    elif type(value) in (dict, OrderedDict, list, tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):  # type: ignore[arg-type]
             yield from _found(f"{path}/{key}", item)

@@ -136,3 +136,14 @@ def test_a_bad_source_is_named(train, message):
 def test_an_error_in_users_code_reaches_the_caller(cpu):
     with pytest.raises(ZeroDivisionError):
         curve(Items(42, lambda n: (X[n], 1 // (n - 30) % 10)), cpu)
+
+
+def test_a_stream_gets_the_epoch_though_it_has_a_default():
+    seen = set()
+
+    def batches(epoch=0):
+        seen.add(epoch)
+        yield X[:16], Y[:16]
+
+    build(data=u.Dataset(batches, (X[:8], Y[:8]))).fit("numpy")
+    assert seen == {1, 2, 3}

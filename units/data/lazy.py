@@ -133,7 +133,8 @@ class Batches(Source):
 
     def __init__(self, function: Callable[..., Iterable[object]], what: str, count: int | None) -> None:
         self._function, self._what, self._lock, self._endless = function, what, Lock(), count is not None
-        self._takes_the_epoch = any(p.default is p.empty for p in inspect.signature(function).parameters.values())
+        first_parameter = [*inspect.signature(function).parameters.values()][:1]
+        self._takes_the_epoch = any(p.default is p.empty or p.name == "epoch" for p in first_parameter)
         self._restart(1)
         if (first := next(self._batches, None)) is None:
             raise BadFormatError(f"{what} yields no batches.")

@@ -142,6 +142,8 @@ def test_a_split_by_time_holds_the_latest_out():
     data = load_dataset(rows([str(np.datetime64("2024-01-01") + day) for day in days]), label="kind", time="a")
     held = [sorted({*days[data.names[split]]}) for split in data.splits]
     assert held == [[*range(40)], [*range(40, 45)], [*range(45, 50)]]
+    with pytest.raises(BadFormatError, match="Folds would validate on the past"):
+        data.folds(3)
 
 
 def test_no_group_is_in_two_splits_or_folds():

@@ -99,6 +99,7 @@ class Dataset:
         """For samples from files, by split: each one's file, line or row."""
         self.groups: dict[str, Values] = {}
         """The same for their groups, if it was split by those."""
+        self.split_by_time = False
         self.notes: dict[str, str] = {}
         self.warnings: list[str] = []
         """What was decided about the files, by column or subject, and what seemed odd in them."""
@@ -139,6 +140,8 @@ class Dataset:
 
     def folds(self, count: int) -> list[Dataset]:
         """For cross-validation: train and validation together, with another part as the validation set in each."""
+        if self.split_by_time:
+            raise BadFormatError("Folds would validate on the past, which `time` is to prevent. Leave one of them out.")
         merged = self.merge_validation().train
         lists = [
             np.concatenate([own["train"], own["validation"]]) if own else None for own in (self.names, self.groups)

@@ -62,8 +62,6 @@ def table_dataset(table: Table, label: str, settings: Settings, *, regression: b
 
 def folds_for(data: Dataset, settings: Settings) -> int:
     """A small table can't spare a validation set, and trains so fast that each row can take its turn."""
-    if settings.time and (settings.folds or 1) > 1:
-        raise BadFormatError("Folds would validate on the past, which `time` is to prevent. Leave one of them out.")
     if settings.folds is not None or settings.time:
         return 1 if settings.folds is None else settings.folds
     rows = data.train.samples + data.validation.samples

@@ -65,3 +65,8 @@ def test_it_beats_the_naive_and_the_seasonal_forecast_on_real_sales(tmp_path):
     steps = rows_of(succeed("predict", "run/best.safetensors", "drinks.csv"))
     assert [step["input"] for step in steps][::5] == ["2017-10-01", "2018-03-01"]
     assert all(8_000 < float(step["prediction"]) < 16_000 for step in steps)
+
+
+def test_windows_are_always_normalized():
+    with pytest.raises(BadFormatError, match="'normalize' has no meaning"):
+        windows(series(), normalize=False)

@@ -81,7 +81,7 @@ def load_dataset(
     if horizon is None:
         misplaced["context"] = context
     else:
-        misplaced |= {"ignore": ignore, "categorical": categorical, "group": group}
+        misplaced |= {"ignore": ignore, "categorical": categorical, "group": group, "normalize": normalize is False}
     if kind == "table" and text:
         misplaced |= {"preprocessing": None, "normalize": normalize}
     if kind != "table":

@@ -20,6 +20,7 @@ from veles_lite.devices import temporary
 from veles_lite.units import Dataset, Loader, load_dataset
 from veles_lite.units.data import named as sources
 from veles_lite.units.data.files import idx as idx_files
+from veles_lite.units.data.preprocessing import Preprocessing, Scaling
 from veles_lite.units.data.shuffle import shuffled
 
 IMAGES = np.arange(20 * 6, dtype=np.uint8).reshape(20, 2, 3)
@@ -255,3 +256,11 @@ def test_whole_amounts_are_held_out_at_random_and_not_as_classes(tmp_path):
     np.savez(tmp_path / "prices.npz", x=np.ones((3000, 2)), y=prices)
     medians = [np.median(split.y) for split in load_dataset(tmp_path / "prices.npz").splits.values()]
     assert medians == pytest.approx([np.median(prices)] * 3, rel=0.25)
+
+
+def test_whole_targets_are_scaled_as_floats():
+    scaling = Preprocessing(targets=Scaling([1.5], [0.5]))
+    loader = Loader(Dataset(*[(np.ones((3, 2)), np.array([1, 2, 3]))] * 2, preprocessing=scaling), 3, shuffle=False)
+    loader.initialize("numpy")
+    loader.run()
+    assert loader.target.read().ravel().tolist() == [-1, 1, 3]

@@ -29,6 +29,7 @@ class Scaling:
             raise ValueError("a scaling needs a finite deviation for each finite mean")
 
     def apply(self, values: Values) -> Values:
+        values = values if values.dtype.kind == "f" else values.astype(np.float32)
         # numpy is slow along a short last axis, so it gets whole rows of pixels.
         repeats = (values.shape[-2] if values.ndim > 2 else 1, 1)
         mean, deviation = (np.tile(np.array(part, values.dtype), repeats) for part in (self.mean, self.deviation))

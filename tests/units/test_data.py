@@ -10,6 +10,7 @@ import threading
 import weakref
 
 import numpy as np
+import pandas
 import pytest
 from backends import unavailable
 from hypothesis import given
@@ -264,3 +265,15 @@ def test_whole_targets_are_scaled_as_floats():
     loader.initialize("numpy")
     loader.run()
     assert loader.target.read().ravel().tolist() == [-1, 1, 3]
+
+
+def test_a_frame_of_targets_is_matched_by_name():
+    x, y = np.ones((4, 1)), pandas.DataFrame({"a": [1.0] * 4, "b": [2.0] * 4})
+    assert Dataset((x, y), (x, y[["b", "a"]])).validation.y[0].tolist() == [1, 2]
+
+
+def test_images_as_bytes_beside_unscaled_ones_are_refused():
+    images = np.full((2, 3, 3, 1), 200, np.uint8)
+    assert Dataset(images, images / 255).train.x.max() == pytest.approx(200 / 255)
+    with pytest.raises(BadFormatError, match=r"validation set's x goes up to 200.*Give all splits the same type"):
+        Dataset(images, images.astype(int))

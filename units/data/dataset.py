@@ -34,6 +34,7 @@ from veles_lite.units.data.split import Split
 from veles_lite.units.data.splitting import fold_numbers
 
 _MOST_COLUMNS = 24  # OpenCL promises 128 arguments, and the loader takes five for each
+_LARGEST_SCALED_PIXEL = 8  # noise may take one past 1
 
 
 class Dataset:
@@ -65,7 +66,7 @@ class Dataset:
         samples_per_epoch: int | None = None,
     ) -> None:
         names = column_names(train[0] if isinstance(train, tuple) and train else train)
-        given = {"train": train, "validation": _by_name(validation, names), "test": _by_name(test, names)}
+        given = {"train": train, "validation": _by_name(validation, train), "test": _by_name(test, train)}
         counts = (
             {} if samples_per_epoch is None else {"train": settings.integer("samples_per_epoch", samples_per_epoch)}
         )
@@ -173,10 +174,13 @@ def held_out(count: int, share: float) -> tuple[Values, Values]:
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 
-def _by_name(samples: Any, names: list[str] | None) -> Any:
-    if isinstance(samples, tuple) and samples and column_names(samples[0]):
-        return in_order_of(names, samples[0]), *samples[1:]
-    return in_order_of(names, samples)
+def _by_name(samples: Any, train: Any) -> Any:
+    """With the columns of its frames, x and y alike, in the order that train's have."""
+    if isinstance(samples, tuple) and isinstance(train, tuple) and any(map(column_names, samples)):
+        return *(in_order_of(column_names(own), side) for own, side in zip(train, samples[:2], strict=False)), *samples[
+            2:
+        ]
+    return in_order_of(column_names(train), samples)
 
 
 def _fitted(given: Preprocessing, x: Inputs, normalize: bool) -> Preprocessing:
@@ -294,8 +298,14 @@ def _with_common_types(splits: dict[str, Split]) -> dict[str, Split]:
     """One kernel reads all splits. Where their types differ, all become floats."""
     tables = [split.columns for split in splits.values()]
     for key in [key for key in tables[0] if len({table[key].dtype for table in tables}) > 1]:
-        for table in tables:
+        has_bytes = any(is_pixels(table[key]) for table in tables)
+        for name, table in zip(splits, tables, strict=True):
             values = table[key]
+            if has_bytes and not is_pixels(values) and (top := np.max(values)) > _LARGEST_SCALED_PIXEL:
+                raise BadFormatError(
+                    f"The {name} set's {key[1] or key[0]} goes up to {top:g}, but another split's is of uint8, which "
+                    "is divided by 255. Give all splits the same type."
+                )
             table[key] = (
                 Sequences(as_floats(values), values.lengths) if isinstance(values, Sequences) else as_floats(values)
             )

@@ -131,7 +131,7 @@ def dataset_of(source: object, loaded: Loaded, normalize: bool, warnings: list[s
     parts = {name: loaded.parts[name] for name in data.splits if name in loaded.parts}
     data.names = {name: np.asarray(part.names) for name, part in parts.items() if part.names is not None}
     data.groups = {name: part.groups for name, part in parts.items() if part.groups is not None}
-    data.split_by_time = loaded.preprocessing.series is not None or loaded.parts["train"].times is not None
+    data.split_by_time = bool(loaded.preprocessing.series) or any(part.times is not None for part in parts.values())
     data.baselines = series.baselines(form) if (form := loaded.preprocessing.series) else {}
     data.notes, data.warnings = loaded.notes, warnings
     warn_of_odd_classes("The table" if sheet.is_a_frame(source) else source, data)

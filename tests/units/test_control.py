@@ -115,6 +115,17 @@ def test_refit_trains_anew_on_all_the_data_for_the_best_number_of_epochs(cpu, tm
     assert (training.data, training.epochs) == (misleading, 6)
 
 
+def test_refit_starts_from_the_first_rate():
+    def divide(epoch):
+        rates.append(training.optimizer.rate)
+        training.optimizer.rate /= 2
+
+    rates, training = [], build(callback=divide, monitor="epoch")
+    training.fit("numpy")
+    training.refit()
+    assert rates == [0.2, 0.1, 0.05] * 2
+
+
 def test_a_unit_that_sets_complete_ends_the_run_as_stop_does():
     stopped, completed = build(epochs=9), build(epochs=9)
     for training, action in [(stopped, stopped.stop), (completed, lambda: completed.decision.complete.set(True))]:

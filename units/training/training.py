@@ -135,6 +135,7 @@ class Training(Workflow):
         self.accumulator = GradientAccumulator(self.loader, self.layers, accumulate, name="accumulator")
         self.average = None if ema is None else WeightAverage(self.layers, ema, name="average")
         self._first_state: dict[Array, Values] = {}
+        self._first_rate = self.optimizer.rate
         self.recorder = Recorder(self.decision, name="recorder")
         self.loss.name, self.optimizer.name = loss.name or "loss", self.optimizer.name or "optimizer"
         self.link_attrs(self.loader, "batch_size").link_attrs(self.decision, "epochs")
@@ -190,7 +191,7 @@ class Training(Workflow):
         return self.decision.history
 
     def refit(self, out: str | Path | None = None, resume: bool = False, **options: Any) -> History:
-        """After `fit`, train anew from the same first weights, on train and validation together.
+        """After `fit`, train anew from the same first weights and rate, on train and validation together.
 
         It runs as many epochs as the best one took, and keeps the last. The `options` are those of `fit`.
         """
@@ -200,7 +201,7 @@ class Training(Workflow):
         merged, usual = data.merge_validation(), (decision.epochs, decision.patience, decision.criterion)
         for array, values in first.items():
             array.write(values)
-        self.loader.data = merged
+        self.loader.data, self.optimizer.rate = merged, self._first_rate
         decision.epochs, decision.patience, decision.monitor = best["epoch"], None, LAST_EPOCH
         try:
             return self.fit(
@@ -265,6 +266,7 @@ class Training(Workflow):
             if self.ranks.size > 1:
                 checkpoint.start_alike(self)
             self._first_state = {array: array.read() for layer in self.layers for array in layer.state().values()}
+            self._first_rate = self.optimizer.rate
             self._take_up_the_snapshot()
             status = reporting_status(self, recorder.path_of(""), self.settings) if recorder.is_writing else None
             with recorder.recording(), status or nullcontext(), self.snapshotter.watching():

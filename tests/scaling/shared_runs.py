@@ -67,6 +67,7 @@ def items():
 
 
 OPTIONS = {"two heads": {"accumulate": 2, "ema": 0.8, "metrics": {"kind": "roc_auc"}, "loss_weights": {"price": 0.1}}}
+OPTIONS["sequences"] = {"accumulate": 2}
 OPTIONS["synchronized"] = {"sync_batch_norm": True}
 RUNS = {
     "two heads": two_headed.parts,

@@ -69,6 +69,16 @@ def test_accumulated_batches_step_as_one_large_one(device):
     assert_close(weights(small), weights(large))
 
 
+def test_accumulated_batches_count_by_their_weights(device):
+    data = u.Dataset((X[:42], Y[:42], np.arange(42) % 16 // 4 * 3), DATA.validation)
+    small, large = (
+        build(data=data, accumulate=4, batch_size=4, shuffle=False),
+        build(data=data, batch_size=16, shuffle=False),
+    )
+    assert_close(losses(small.fit(device)), losses(large.fit(device)))
+    assert_close(weights(small), weights(large))
+
+
 def test_the_average_is_validated_and_kept_while_the_weights_train_on(device):
     plain, seen = build(u.BatchNorm(), monitor="epoch"), []
 

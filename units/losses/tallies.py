@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 TALLIES = ("loss", "weight", "correct", "total", "invalid")
 """The columns of each output's loss, and then of each added loss."""
+WEIGHT = TALLIES.index("weight")
 MAIN = "output"
 """What the only output is called, beside added losses."""
 

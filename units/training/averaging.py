@@ -14,47 +14,59 @@ from veles_lite.kernels.launch import ceil_div
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.data.loader import Loader
 from veles_lite.units.layers.layer import Layer
+from veles_lite.units.losses.loss import Loss
+from veles_lite.units.losses.tallies import WEIGHT
 
 
 class GradientAccumulator(TracedUnit):
-    """Turns the gradients into their mean over so many `batches`, each weighted by its samples.
+    """Turns the gradients into those of one batch made of so many `batches`.
 
+    Each counts by what its loss was divided by. With several losses, which have one each, it counts by its samples.
     A pass ends its last group early. The optimizer is to skip while it is `waiting`.
     """
 
-    def __init__(self, loader: Loader, layers: Sequence[Layer], batches: int, *, name: str | None = None) -> None:
+    def __init__(
+        self, loader: Loader, layers: Sequence[Layer], loss: Loss, batches: int, *, name: str | None = None
+    ) -> None:
         super().__init__(name=name)
-        self.loader, self.layers, self.batches = loader, layers, settings.integer("accumulate", batches)
-        self.waiting, self._factors = Bool(), Array.zeros([2])
-        self._sums: dict[Array, Array] = {}
+        self.loader, self.layers, self.loss = loader, layers, loss
+        self.batches = settings.integer("accumulate", batches)
+        self.waiting, self._factors, self._total_weight = Bool(), Array.zeros([2]), Array()
+        self._means: dict[Array, Array] = {}
 
     @property
     def steps_per_epoch(self) -> int:
         return ceil_div(self.loader.steps_per_epoch, self.batches)
 
     def state(self) -> dict[str, Array]:
-        return {str(number): array for number, array in enumerate(self._sums.values())}
+        return {str(number): array for number, array in enumerate([*self._means.values(), self._total_weight])}
 
     def prepare(self) -> None:
         gradients = (tensor.gradient for tensor in _trained(self.layers))
-        self._sums = {gradient: Array.zeros(gradient.shape, gradient.dtype) for gradient in gradients}
+        self._means = {gradient: Array.zeros(gradient.shape, gradient.dtype) for gradient in gradients}
         self._factors.allocate([2], self.device.dtype)
+        self._total_weight.allocate([1], self.device.dtype)
 
     def trace_firing(self, trace: Trace, training: bool) -> None:
         goes_on, weight = trace.load(self._factors)
-        for gradient, sums in self._sums.items():
-            total = ops.where(goes_on, trace.load(sums), 0) + weight * trace.load(gradient)
-            trace.store(sums, total)
-            trace.store(gradient, total)
+        if len(self.loss.layout.names) == self.loader.ranks.size == 1:
+            weight = ops.sum(trace.load(self.loss.tallies)[:, WEIGHT])
+        trace.store(self._total_weight, total := ops.where(goes_on, trace.load(self._total_weight), 0) + weight)
+        fraction = ops.where(total > 0, weight / total, 0)[0]
+        for gradient, means in self._means.items():
+            mean = ops.where(goes_on, trace.load(means), 0) * (1 - fraction) + fraction * trace.load(gradient)
+            trace.store(means, mean)
+            trace.store(gradient, mean)
 
     def run(self) -> None:
         size, end = self.loader.batch_size, self.loader.position
         start, group_start = (end - 1) // size * size, (end - 1) // (size * self.batches) * size * self.batches
-        group_end = min(self.loader.samples, group_start + size * self.batches)
-        factors = np.array([start > group_start, (end - start) / (group_end - group_start)], self._factors.dtype)
+        factors = np.array([start > group_start, end - start], self._factors.dtype)
+        if len(self.loss.layout.names) == 1 < self.loader.ranks.size:
+            factors[1:] = self.loader.ranks.add_up(self.loss.tallies.read()[:, WEIGHT].sum(keepdims=True))
         if not np.array_equal(factors, self._factors.read()):
             self._factors.write(factors)
-        self.waiting.set(end < group_end)
+        self.waiting.set(end < min(self.loader.samples, group_start + size * self.batches))
         super().run()
 
 

@@ -11,7 +11,7 @@ from veles_lite.devices.device import Device, KernelDevice, Target
 from veles_lite.kernels.launch import Launch, ceil_div, teams
 from veles_lite.kernels.program import Program
 from veles_lite.units.losses.loss import Loss
-from veles_lite.units.losses.tallies import TALLIES
+from veles_lite.units.losses.tallies import WEIGHT
 from veles_lite.units.parallel.ranks import Ranks
 
 Weighting = Literal["denominator", "samples", "none"]
@@ -20,7 +20,6 @@ Weighting = Literal["denominator", "samples", "none"]
 _BUCKET_VALUES, _MOST_BUCKETS = 2**20, 4
 _ARRAYS_PER_LAUNCH = 100
 _CHUNK = {"cpu": 16384, "gpu": 1024}
-_WEIGHT = TALLIES.index("weight")
 
 
 def in_buckets(arrays: Sequence[Array]) -> list[list[Array]]:
@@ -53,7 +52,7 @@ class Bucket:
             self._copied = self._device.start_download(self._flat.buffer(self._device), self.values)
             return
         samples = int(self._loss.live.read()[0])
-        weights = {"denominator": self._loss.tallies.read()[:, _WEIGHT].sum(), "samples": samples, "none": samples > 0}
+        weights = {"denominator": self._loss.tallies.read()[:, WEIGHT].sum(), "samples": samples, "none": samples > 0}
         self.values[-1] = weight = float(weights[self._weighting])
         with np.errstate(all="ignore"):  # the decision finds what isn't finite
             for array, start in self.places.items():
@@ -80,7 +79,7 @@ class Bucket:
 
     def _weigh(self, target: Target) -> Launch:
         (rows, columns), most = self._loss.tallies.shape, {"denominator": 0, "samples": 2**31 - 1, "none": 1}
-        constants = {"ROWS": rows, "COLUMNS": columns, "COLUMN": _WEIGHT, "MOST_SAMPLES": most[self._weighting]}
+        constants = {"ROWS": rows, "COLUMNS": columns, "COLUMN": WEIGHT, "MOST_SAMPLES": most[self._weighting]}
         return Launch(
             "training/bucket.cl",
             "weigh",

@@ -132,7 +132,7 @@ class Training(Workflow):
             metrics=metrics, monitor_mode=monitor_mode, callback=callback,
         )  # fmt: skip
         self.decision.complete.asks = self.stop
-        self.accumulator = GradientAccumulator(self.loader, self.layers, accumulate, name="accumulator")
+        self.accumulator = GradientAccumulator(self.loader, self.layers, loss, accumulate, name="accumulator")
         self.average = None if ema is None else WeightAverage(self.layers, ema, name="average")
         self._first_state: dict[Array, Values] = {}
         self._first_rate = self.optimizer.rate

@@ -14,8 +14,11 @@ from test_against_torch import NETWORKS
 
 from veles_lite import BadFormatError, VelesError
 from veles_lite import units as u
+from veles_lite.flow.unit import constructor_arguments
+from veles_lite.parity.cases import CASES
 from veles_lite.snapshot import Snapshot, read_snapshot
 from veles_lite.testing import assert_close
+from veles_lite.units.batches.arguments import current_arguments
 
 FORMAT_1 = Path(__file__).with_name("format-1.safetensors")
 
@@ -177,3 +180,26 @@ def test_the_programs_of_a_model_are_bounded():
     for count, steps in np.ndindex(5, 5):
         assert (training.predict(np.ones((2**count, 12 * 2**steps, 1))) == 1).all()
     assert len(training.as_model().predictor.functions) == 16
+
+
+def test_settings_that_were_assigned_later_are_saved_and_evaluated(tmp_path):
+    conv, pool, loss = u.Conv(2), u.MaxPooling(1), u.SoftmaxCrossEntropy()
+    conv.dilation, pool.kernel, loss.smoothing, loss.class_weights = (2, 2), (2, 2), 0.5, [1, 9] * 5
+    training = u.Training(u.Dataset((X, Y), (X, Y)), [conv, pool, u.FullyConnected(10)], loss, epochs=1)
+    (epoch,) = training.fit("numpy", out=tmp_path)
+    for model in (training, u.load_model(tmp_path / "best.safetensors", "numpy")):
+        assert_close(model.evaluate((X, Y)).loss, epoch["validation_loss"])
+
+
+def test_a_call_sees_a_list_that_has_changed():
+    loss, batch = u.SoftmaxCrossEntropy(class_weights=[1, 1]), (np.array([[0.0, 1], [0, 1]]), np.array([0, 1]))
+    loss(*batch, "numpy")
+    loss.class_weights = [1, 9]
+    assert loss(*batch) == u.SoftmaxCrossEntropy(class_weights=[1, 9])(*batch, "numpy")
+
+
+def test_a_units_own_form_of_a_setting_is_no_change():
+    made = [case.make() for case in CASES]
+    for unit in (unit for unit in made if isinstance(unit, u.Layer | u.Loss)):
+        now = current_arguments(unit)
+        assert all(now[name] is value for name, value in constructor_arguments(unit).items()), unit

@@ -16,6 +16,7 @@ from veles_lite.flow.unit import Unit, constructor_arguments, wiring
 from veles_lite.ops import recording
 from veles_lite.ops.graph import Value
 from veles_lite.ops.sizes import BatchSize, Steps, as_shape
+from veles_lite.units.batches.arguments import plain_settings
 from veles_lite.units.batches.batch_unit import BatchUnit
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.sublayers import units_in, with_units_replaced
@@ -210,8 +211,7 @@ class Stateful(BatchUnit):
 
     def cache_key(self) -> object:
         """Its settings and weights. When they change, what was compiled for its calls is out of date."""
-        plain = {k: v for k, v in vars(self).items() if isinstance(v, int | float | str | tuple) and k[0] != "_"}
-        own = {name: value for name, value in plain.items() if name not in ("part_of", "carry")}
+        own = {name: value for name, value in plain_settings(self).items() if name not in ("part_of", "carry")}
         return own, [part.cache_key() for path, part in self.sub_layers().items() if part.part_of == (self, path)]
 
     @property

@@ -16,13 +16,14 @@ from veles_lite.compiler.tracing import Trace
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
 from veles_lite.flow.kernel_unit import overrides
-from veles_lite.flow.unit import constructor_arguments, wiring
+from veles_lite.flow.unit import wiring
 from veles_lite.ops import Value
 from veles_lite.ops.graph import FLOAT
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import constant
 from veles_lite.ops.masks import masked
 from veles_lite.ops.views import named, with_shape
+from veles_lite.units.batches.arguments import current_arguments, plain_settings
 from veles_lite.units.batches.batch_unit import BatchUnit
 from veles_lite.units.batches.calls import read_batch
 from veles_lite.units.batches.feed import Batch
@@ -96,7 +97,7 @@ class Loss(BatchUnit):
         with self._calls.lock, blame(self):
             if self.workflow is not None:
                 raise GraphError("it belongs to a workflow. Make another one to call on your own values.")
-            settings = {name: v for name, v in vars(self).items() if isinstance(v, int | float | str | tuple)}
+            settings = plain_settings(self)
             self.weights, weighed = None, {} if weights is None else {"weights": np.asarray(weights, float)}
             self._calls.fire(device, True, lambda: settings, input=x, target=target, **weighed)
             return self.take_score().loss
@@ -126,7 +127,7 @@ class Loss(BatchUnit):
 
     def fresh(self) -> Loss:
         """Another like it, which belongs to no workflow."""
-        return type(self)(**constructor_arguments(self))
+        return type(self)(**current_arguments(self))
 
     def ignored_labels(self) -> dict[str, int | None]:
         return {key: getattr(head, "ignore", None) for key, (head, _) in self.heads().items()}

@@ -16,6 +16,7 @@ from veles_lite.flow.descriptions import build_among
 from veles_lite.flow.links import data_links
 from veles_lite.flow.registry import find_type, type_names
 from veles_lite.flow.unit import Unit, constructor_arguments
+from veles_lite.units.batches.arguments import current_arguments
 from veles_lite.units.batches.batch_unit import BatchUnit
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.losses.loss import Loss
@@ -35,8 +36,8 @@ def describe_unit(unit: Unit) -> Entry:
     if isinstance(unit, RecordedLayer | RecordedLoss):
         return {name: unit.entry[name] for name in ("type", "settings")}
     parameters = inspect.signature(type(unit).__init__).parameters.values()
-    arguments = {p.name: p.default for p in parameters if p.default is not p.empty} | constructor_arguments(unit)
-    arguments |= _reassigned(unit, arguments) if isinstance(unit, BatchUnit) else {}
+    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+    arguments = current_arguments(unit) if isinstance(unit, BatchUnit) else defaults | constructor_arguments(unit)
     kind, *_ = *type_names(type(unit)), type(unit).__name__
     return {"type": kind, "settings": {name: _plain(value) for name, value in arguments.items() if name != "name"}}
 
@@ -46,22 +47,6 @@ def describe_loss(loss: Loss) -> Entry:
         return describe_unit(loss)
     heads = {key: describe_unit(head) for key, head in loss.losses.items()}
     return {"type": "losses", "settings": {"losses": heads, "loss_weights": loss.loss_weights}}
-
-
-def _reassigned(unit: Unit, arguments: Mapping[str, object]) -> dict[str, object]:
-    """Plain settings that were changed after construction, as in `layer.leak = 0.2`."""
-    plain = {name: value for name, value in vars(unit).items() if isinstance(value, int | float | str)}
-    changed = {
-        name: plain[name] for name in plain.keys() & arguments.keys() if not _equal(plain[name], arguments[name])
-    }
-    changed.pop("name", None)
-    # A constructor may store something else under an argument's name.
-    fresh = vars(type(unit)(**constructor_arguments(unit))) if changed else {}
-    return {name: value for name, value in changed.items() if _equal(fresh.get(name), arguments[name])}
-
-
-def _equal(first: object, second: object) -> bool:
-    return _plain(first) == _plain(second)
 
 
 def describe_network(network: Network) -> tuple[list[Entry], dict[str, Array]]:

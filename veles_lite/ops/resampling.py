@@ -29,6 +29,10 @@ class Taps:
     def picking(cls, sources: int, cells: Values) -> Taps:
         return cls(sources, cells[:, None], np.ones((len(cells), 1)))
 
+    @classmethod
+    def identity(cls, size: int) -> Taps:
+        return cls.picking(size, np.arange(size))
+
     def reversed(self) -> Taps:
         """The adjoint: the new cells that each source went into."""
         new, tap = np.nonzero(self.cells >= 0)

@@ -77,6 +77,8 @@ def _selu(builder: Builder, node: Node) -> Flow:
 @reads("PRelu")
 def _prelu(builder: Builder, node: Node) -> Flow:
     x = node.flow()
+    if node.opset < 7:
+        raise RefusalError("whose slopes go along the channels")
     below = affine(builder, builder.apply(activations.Clip(high=0), x), node.given(1, "a slope"))
     return _merge(builder, [builder.apply(activations.Relu(), x), below], "sum")
 

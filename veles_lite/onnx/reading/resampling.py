@@ -8,6 +8,7 @@ import numpy as np
 
 from veles_lite.array import Values
 from veles_lite.errors import VelesError
+from veles_lite.onnx import shapes
 from veles_lite.onnx.reading.builder import Builder, Flow, Indices, Node, Value, reads
 from veles_lite.onnx.reading.views import MixingError, View
 from veles_lite.onnx.refusals import RefusalError
@@ -39,16 +40,13 @@ def _reshape(builder: Builder, node: Node) -> Value:
 
 @reads("Flatten", "axis")
 def _flatten(builder: Builder, node: Node) -> Value:
-    shape, axis = _shape_of(node), node.attributes.get("axis", 1)
-    return _in_shape(builder, node, [math.prod(shape[:axis]), math.prod(shape[axis:])])
+    return _in_shape(builder, node, shapes.flattened(_shape_of(node), node.attributes.get("axis", 1)))
 
 
 @reads("Squeeze Unsqueeze", "axes")
 def _squeeze(builder: Builder, node: Node) -> Value:
-    stand_in, axes = np.broadcast_to(0, _shape_of(node)), node.given(1, "axes")
-    if node.kind == "Unsqueeze":
-        return _in_shape(builder, node, np.expand_dims(stand_in, tuple(axes)).shape)
-    return _in_shape(builder, node, stand_in.squeeze(None if axes is None else tuple(axes)).shape)
+    shape = shapes.squeezed(_shape_of(node), node.given(1, "axes"), unsqueeze=node.kind == "Unsqueeze")
+    return _in_shape(builder, node, shape)
 
 
 @reads("Transpose", "perm")
@@ -78,17 +76,16 @@ def _tile(builder: Builder, node: Node) -> Flow:
 @reads("Slice", "starts ends axes")
 def _slice(builder: Builder, node: Node) -> Flow:
     flow, starts, ends = node.flow(integer=True), node.given(1, "starts"), node.given(2, "ends")
-    axes, steps = node.given(3, "axes", range(len(starts))), node.given(4, "steps", [1] * len(starts))
-    cuts = zip(np.array(axes) % len(flow.shape), map(slice, starts, ends, steps), strict=True)
+    cuts = shapes.slices(flow.shape, starts, ends, node.given(3, "axes"), node.given(4, "steps")).items()
     return _resampled(builder, flow, {a: Taps.picking(flow.shape[a], np.arange(flow.shape[a])[cut]) for a, cut in cuts})
 
 
 @reads("Split", "axis split num_outputs")
 def _split(builder: Builder, node: Node) -> tuple[Flow, ...]:
     flow, axis = node.flow(integer=True), node.attributes.get("axis", 0) % len(_shape_of(node))
-    sizes = node.given(1, "split", [-(-flow.shape[axis] // node.outputs)] * node.outputs)
-    pieces = np.split(np.arange(flow.shape[axis]), np.cumsum(sizes)[:-1])
-    return tuple(picked(builder, flow, axis, cells) for cells in pieces)
+    size = flow.shape[axis]
+    cuts = shapes.split_slices(size, node.given(1, "split", shapes.split_sizes(size, node.outputs)))
+    return tuple(picked(builder, flow, axis, np.arange(size)[cut]) for cut in cuts)
 
 
 @reads("Gather", "axis")
@@ -103,7 +100,7 @@ def _gather(builder: Builder, node: Node) -> Flow:
         return Flow(layer, View((*tokens.view.axes, ())).laid_out([*order, rank], [*tokens.view.sizes, table.shape[1]]))
     flow, cells = node.flow(integer=True), node.given(1, "indices")
     (axis,) = flow.view.within_samples(axis)
-    taken, axes = picked(builder, flow, axis, cells.ravel() % flow.shape[axis]), flow.view.axes
+    taken, axes = picked(builder, flow, axis, shapes.from_zero(cells.ravel(), flow.shape[axis])), flow.view.axes
     middle = View(taken.view.axes[axis : axis + 1]).reshaped(cells.shape)
     assert middle is not None
     return replace(taken, view=View(taken.view.axes[:axis] + middle.axes + taken.view.axes[axis + 1 : len(axes)]))
@@ -112,10 +109,9 @@ def _gather(builder: Builder, node: Node) -> Flow:
 @reads("Pad", "pads value", mode=[*_PAD_MODES, "wrap"])
 def _pad(builder: Builder, node: Node) -> Flow:
     flow, mode = node.flow(), node.attributes.get("mode", "constant")
-    axes = np.array(node.given(3, "axes", range(len(flow.shape)))) % len(flow.shape)
-    tables = {}
-    for axis, (before, after) in zip(axes, np.reshape(node.given(1, "pads"), (2, -1)).T, strict=True):
-        builder.fits([flow.shape[axis] + max(0, int(before)) + max(0, int(after))])
+    tables, widths = {}, shapes.pad_widths(len(flow.shape), node.given(1, "pads"), node.given(3, "axes"))
+    for axis, (before, after) in widths.items():
+        builder.fits([flow.shape[axis] + max(0, before) + max(0, after)])
         cells = np.arange(flow.shape[axis])[max(0, -before) : flow.shape[axis] + min(0, after)]
         sides = max(0, before), max(0, after)
         padded = np.pad(cells, sides, constant_values=-1) if mode == "constant" else np.pad(cells, sides, mode)
@@ -147,22 +143,23 @@ def _resize(builder: Builder, node: Node) -> Flow:
 def _resampled(
     builder: Builder, flow: Flow, tables: Mapping[int, Taps], value: float = 0.0, order: Sequence[int] | None = None
 ) -> Flow:
-    changed = {axis: taps for axis, taps in tables.items() if not taps.equals(_unchanged(taps.sources))}
+    changed = {axis: taps for axis, taps in tables.items() if not taps.equals(Taps.identity(taps.sources))}
     if any(not len(taps.cells) for taps in changed.values()):
         raise RefusalError("that leaves no values")
     builder.fits([len(changed[axis].cells) if axis in changed else size for axis, size in enumerate(flow.view.sizes)])
     if flow.view.batch_axis in changed:
         raise MixingError
     if changed and len(flow.shape) == 4 and flow.view.sizes[0] == 1 and flow.view.batch_axis == 0 and min(changed) > 1:
-        both = [changed.get(axis, _unchanged(flow.shape[axis])) for axis in (2, 3)]
+        both = [changed.get(axis, Taps.identity(flow.shape[axis])) for axis in (2, 3)]
         source = builder.channels_last(flow)
-        return builder.channels_first(builder.add(_plainest(builder, source, both, value), source), flow)
+        moved = builder.channels_first(builder.add(_plainest(builder, source, both, value), source), flow)
+        return replace(flow, source=moved.source, view=moved.view)
     for axis, taps in changed.items():
         sizes, axes = flow.view.sizes, list(order or flow.view.memory_order)
         before = math.prod(sizes[other] for other in axes[: axes.index(axis)])
         shape = (before, taps.sources, math.prod(sizes) // before // taps.sources)
         source = builder.lay(flow, axes, shape[before == 1 :])
-        layer = builder.add(_plainest(builder, source, [_unchanged(before), taps], value), source)
+        layer = builder.add(_plainest(builder, source, [Taps.identity(before), taps], value), source)
         sizes[axis] = len(taps.cells)
         flow = replace(flow, source=layer, view=flow.view.laid_out(axes, sizes))
     return flow
@@ -196,10 +193,6 @@ def _candidates(both: list[Taps], value: float, is_image: bool) -> Iterator[Laye
     rows, columns = (max(1, len(taps.cells) // taps.sources) for taps in both)
     factor = (rows if is_image else columns, columns)
     yield from (Upsample(factor), Upsample(factor, "bilinear"), Upsample(factor, "bilinear", align_corners=True))
-
-
-def _unchanged(size: int) -> Taps:
-    return Taps.picking(size, np.arange(size))
 
 
 def _shape_of(node: Node) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from veles_lite import ops
+from veles_lite.onnx import shapes
 from veles_lite.onnx.file import Graph, Node
 from veles_lite.onnx.refusals import require_room
 from veles_lite.onnx.running.tensors import Tensor, is_known
@@ -88,13 +89,10 @@ class Call:
     def indices(self, given: Tensor, size: int) -> Tensor:
         """Into an axis of this size, checked, and counted from 0."""
         refuse_padded(size, "gather")
-        complaint = f"an index is out of the range of an axis of size {size:,}"
         if is_known(given):
-            if given.size and not -size <= int(given.min()) <= int(given.max()) < size:
-                raise IndexError(complaint)
-            return np.where(given < 0, given + np.int64(size), given)
+            return shapes.from_zero(given, size)
         given = given.astype(ops.int32)
-        self.require((given >= -size) & (given < size), complaint)
+        self.require((given >= -size) & (given < size), shapes.out_of_range(size))
         return ops.where(given < 0, given + size, given)
 
     def require(self, holds: Value, complaint: str) -> None:

@@ -3,8 +3,6 @@
 import itertools
 import math
 
-import numpy as np
-
 from veles_lite import ops
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.resizing import resize_taps
@@ -28,7 +26,7 @@ def _resize(call: Call) -> Tensor:
     region = call.known(1, "region") if call["coordinate_transformation_mode"] == "tf_crop_and_resize" else None
     tables = resize_taps(x.shape, settings, 10 if early else 11, scales, call.known(3, "sizes"), region)
     call.fits([len(tables[axis].cells) if axis in tables else size for axis, size in enumerate(x.shape)])
-    changed = {axis: taps for axis, taps in tables.items() if not taps.equals(_unchanged(taps.sources))}
+    changed = {axis: taps for axis, taps in tables.items() if not taps.equals(Taps.identity(taps.sources))}
 
     def resized(y: Value, *axes: int) -> Value:
         own, fill = dict(zip(axes, changed.values(), strict=True)), call["extrapolation_value"] or 0.0
@@ -36,7 +34,7 @@ def _resize(call: Call) -> Tensor:
             refuse_padded(y.shape[axis], "resize")
         for axis in sorted(own):
             if axis in own:  # two neighbouring axes at once
-                both = [own.pop(axis), own.pop(axis + 1, None) or _unchanged(1)]
+                both = [own.pop(axis), own.pop(axis + 1, None) or Taps.identity(1)]
                 before, after = y.shape[:axis], y.shape[axis + 1 + (axis + 1 in axes) :]
                 images = reshaped(y.astype(FLOAT), (-1, both[0].sources, both[1].sources, math.prod(after)))
                 if y.dtype == INT:
@@ -46,10 +44,6 @@ def _resize(call: Call) -> Tensor:
         return y
 
     return beneath(resized, [x], [*changed])
-
-
-def _unchanged(size: int) -> Taps:
-    return Taps.picking(size, np.arange(size))
 
 
 @computes(

@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from veles_lite import ops
+from veles_lite.onnx import shapes
 from veles_lite.onnx.file import dtype_of
 from veles_lite.onnx.refusals import LONGEST_TABLE, RefusalError, require_room
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.operators.elementwise import elementwise
 from veles_lite.onnx.running.tensors import Labels, Tensor, along, beneath, is_known, namespace, reshaped, transposed
 from veles_lite.ops.masks import refuse_padded
-from veles_lite.ops.sizes import axes_of, axis_of
+from veles_lite.ops.sizes import axis_of
 
 _TO_THE_END = 10**9
 _LITERALS = {"float": np.float32, "int": np.int64, "string": object}
@@ -69,16 +70,13 @@ def _reshape(call: Call) -> Tensor:
 
 @computes("Flatten")
 def _flatten(call: Call) -> Tensor:
-    shape, axis = _numbers(call[0]).shape, call["axis"]
-    return _in_shape(call[0], [math.prod(shape[:axis]), math.prod(shape[axis:])])
+    return _in_shape(call[0], shapes.flattened(_numbers(call[0]).shape, call["axis"]))
 
 
 @computes("Squeeze Unsqueeze")
 def _squeeze(call: Call) -> Tensor:
-    stand_in, axes = np.broadcast_to(0, _numbers(call[0]).shape), call.ints(1, "axes")
-    if call.kind == "Unsqueeze":
-        return _in_shape(call[0], np.expand_dims(stand_in, tuple(axes)).shape)
-    return _in_shape(call[0], stand_in.squeeze(tuple(axes) if axes else None).shape)
+    shape = shapes.squeezed(_numbers(call[0]).shape, call.ints(1, "axes"), unsqueeze=call.kind == "Unsqueeze")
+    return _in_shape(call[0], shape)
 
 
 @computes("Transpose")
@@ -119,26 +117,18 @@ def stacked(call: Call, tensors: Sequence[Tensor], axis: int) -> Tensor:
 
 @computes("Split")
 def _split(call: Call) -> tuple[Tensor, ...]:
-    count = len(call.wanted)
-    size, piece = int(call[0].shape[call.axis()]), -(-call[0].shape[call.axis()] // count)
-    even = [max(0, min(piece, size - piece * place)) for place in range(count)]
+    even = shapes.split_sizes(int(call[0].shape[call.axis()]), len(call.wanted))
     return tuple(pieces(call[0], call.axis(), call.ints(1, "split") or even))
 
 
 def pieces(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
-    if sum(sizes) != x.shape[axis] or min(sizes) < 0:
-        raise ValueError(f"pieces of {sizes} don't make up its axis {axis}")
-    ends = np.cumsum(sizes).tolist()
-    return [cut(x, {axis: slice(end - size, end)}) for size, end in zip(sizes, ends, strict=True)]
+    return [cut(x, {axis: own}) for own in shapes.split_slices(x.shape[axis], sizes)]
 
 
 @computes("Slice")
 def _slice(call: Call) -> Tensor:
     x, starts, ends = call[0], call.ints(1, "starts"), call.ints(2, "ends")
-    axes, steps = axes_of(call.ints(3, "axes", range(len(starts))), x.ndim), call.ints(4, "steps", [1] * len(starts))
-    # Going backwards from before the first entry, ONNX takes that entry, and Python none.
-    starts = [max(start, -int(x.shape[axis])) for start, axis in zip(starts, axes, strict=True)]
-    return cut(x, dict(zip(axes, map(slice, starts, ends, steps), strict=True)))
+    return cut(x, shapes.slices(x.shape, starts, ends, call.ints(3, "axes"), call.ints(4, "steps")))
 
 
 def cut(x: Tensor, cuts: dict[int, slice]) -> Tensor:
@@ -159,9 +149,8 @@ def cut(x: Tensor, cuts: dict[int, slice]) -> Tensor:
 
 @computes("Pad", mode=["constant", "edge", "reflect", "wrap"])
 def _pad(call: Call) -> Tensor:
-    x, widths = call[0], call["paddings"] or call.ints(1, "pads")
-    axes = axes_of(call.ints(3, "axes", range(x.ndim)), x.ndim)
-    sides = dict(zip(axes, zip(widths[: len(axes)], widths[len(axes) :], strict=True), strict=True))
+    x = call[0]
+    sides = shapes.pad_widths(x.ndim, call["paddings"] or call.ints(1, "pads"), call.ints(3, "axes"))
     call.fits(shape := [int(size) + sum(sides.get(axis, ())) for axis, size in enumerate(x.shape)])
     x = cut(x, {a: slice(max(0, -before), min(0, after) or None) for a, (before, after) in sides.items()})
     grown = {axis: (max(0, before), max(0, after)) for axis, (before, after) in sides.items() if max(before, after) > 0}

@@ -113,7 +113,7 @@ def _pooling(call: Call) -> tuple[Value, list[Side], bool]:
     sides = sides_over(call.node.attributes, x.shape[1:-1], call["kernel_shape"])
     for size, side in zip(x.shape[1:-1], sides, strict=True):
         call.fits([8, (size + sum(side.pads)) // side.stride, side.kernel])  # the table of each window's cells
-    return x, sides, bool(call["ceil_mode"]) and call["auto_pad"] == "NOTSET"
+    return x, sides, bool(call["ceil_mode"])
 
 
 def _separably(pool: Callable[..., Value], x: Value, sides: Sequence[Side]) -> Value:

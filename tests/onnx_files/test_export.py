@@ -161,6 +161,14 @@ def test_a_bundled_network(name, arguments, tmp_path, monkeypatch):
         assert_close(again.predict("table.csv"), training.predict("table.csv"))
 
 
+def test_a_regressor_that_ends_in_a_sigmoid_comes_back_as_one(tmp_path):
+    pair = integers((9, 3), 4), integers((9, 1), 5) / 5
+    training = u.Training(u.Dataset(pair), [u.FullyConnected(1), u.Sigmoid()], u.MeanSquaredError(), epochs=1)
+    training.fit("numpy")
+    training.as_model().export(tmp_path / "model.onnx")
+    assert_close(u.load_model(tmp_path / "model.onnx", "numpy").evaluate(pair).rmse, training.evaluate(pair).rmse)
+
+
 def test_sequences_of_any_length():
     data = u.Dataset((u.Sequences(integers((9, 5), 4), 1 + integers((9,), 5, int)), integers((9,), 2, int)))
     layers = [u.Embedding(4, 3), u.Conv(3, padding=1), u.Concat(u.GRU(2, "last", reverse=True), u.GlobalMaxPooling())]

@@ -21,7 +21,7 @@ from veles_lite.onnx.reading.graph import read_layers
 from veles_lite.onnx.running.operators.ml import class_labels
 from veles_lite.onnx.running.support import takes_doubles
 from veles_lite.onnx.running.weights import untie_initial_values
-from veles_lite.onnx.writing.model import CLASSES_KEY, SIGNATURE_KEY
+from veles_lite.onnx.writing.model import CLASSES_KEY, REGRESSION_KEY, SIGNATURE_KEY
 from veles_lite.units.data.preprocessing import Preprocessing
 from veles_lite.units.data.signature import Signature
 
@@ -52,6 +52,7 @@ def model_of(
     file, metadata = read_file(proto), {entry.key: entry.value for entry in proto.metadata_props}
     file = read_file(proto) if untie_initial_values(proto, file) else file
     ours, pixels = _our_signature(metadata), PixelRange(input_range, file, source)
+    may_classify = REGRESSION_KEY not in metadata
     if takes_doubles(file):
         _LOG.warning("%s takes float64, and is computed in float32.", source)
     if imported := read_layers(file, ours.sample if ours and not sample and not ours.inputs else sample):
@@ -59,10 +60,10 @@ def model_of(
         guessed = Signature(shape, preprocessing=Preprocessing(images=image_format(shape) if images else None))
         signature = replace(ours, sample=shape, ragged=False, inputs=None) if ours else guessed
         signature = replace(signature, classes=signature.classes or _classes(metadata, file))
-        return LayersModel(imported, proto, signature, device, batch_size, pixels)
+        return LayersModel(imported, proto, signature, device, batch_size, pixels, may_classify)
     layer = OnnxGraph.of(proto, file)
     signature = ours or replace(_declared(file, sample), classes=_classes(metadata, file))
-    return GraphModel(layer, signature, device, batch_size, pixels)
+    return GraphModel(layer, signature, device, batch_size, pixels, may_classify)
 
 
 def _our_signature(metadata: dict[str, str]) -> Signature | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from veles_lite.onnx.file import File, Graph, Node
 
-_UNCHANGING = ("Identity", "ai.onnx.ml.ZipMap")
+_UNCHANGING = ("Identity", "Dropout", "ai.onnx.ml.ZipMap")
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,12 @@ class Ending:
     """Whether `scores` are probabilities already, since one node holds the product and the activation."""
 
 
-def ending_of(file: File) -> Ending:
-    graph, floats = (
-        file.graph,
-        (name for name, port in file.outputs.items() if not port.dtype or port.dtype.kind == "f"),
-    )
+def ending_of(file: File, may_classify: bool) -> Ending:
+    graph = file.graph
+    floats = (name for name, port in file.outputs.items() if not port.dtype or port.dtype.kind == "f")
     output = next(floats, graph.outputs[0])
+    if not may_classify:
+        return Ending(output, output)
     name, maker = _behind(graph, output, _UNCHANGING)
     port, linear = file.outputs[output], _behind(graph, name, ("ai.onnx.ml.Normalizer",))[1]
     if linear and linear.kind == "ai.onnx.ml.LinearClassifier" and linear.attributes["post_transform"] != "NONE":

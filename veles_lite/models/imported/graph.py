@@ -40,10 +40,16 @@ class GraphModel(ImportedModel):
     """Its one layer gives the scores of a classifier, and otherwise the first output."""
 
     def __init__(
-        self, whole: OnnxGraph, signature: Signature, device: Device, batch_size: int, pixels: PixelRange
+        self,
+        whole: OnnxGraph,
+        signature: Signature,
+        device: Device,
+        batch_size: int,
+        pixels: PixelRange,
+        may_classify: bool,
     ) -> None:
         self._whole, self._file, self.session = whole, whole.file, whole.session(device)
-        self._ending = ending_of(whole.file)
+        self._ending = ending_of(whole.file, may_classify)
         network = build_network([whole.until(self._ending.scores)])
         super().__init__(network, LOSSES[self._ending.activation](), signature, device, batch_size, pixels)
         self._batching = lru_cache(256)(lambda samples, result: batching_of(self._file, dict(samples), result))

@@ -22,6 +22,7 @@ from veles_lite.units.data.rows import Rows
 from veles_lite.units.data.samples import is_pixels
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.split import Split
+from veles_lite.units.layers.randomness import Dropout
 
 _PLAIN = Query()
 
@@ -35,11 +36,15 @@ class LayersModel(ImportedModel):
         device: Device,
         batch_size: int,
         pixels: PixelRange,
+        may_classify: bool,
     ) -> None:
         network, self._imported, self._proto = imported.network, imported, proto
-        last, ending = network.layers[-1], type(network.layers[-1]).__name__
-        if ending in LOSSES and (source := network.sources[last][0]) and not getattr(last, "log", False):
-            super().__init__(network.leading_to(source), LOSSES[ending](), signature, device, batch_size, pixels)
+        last = network.layers[-1]
+        while isinstance(last, Dropout) and (source := network.sources[last][0]):
+            last = source
+        ending, scores = type(last).__name__, network.sources[last][0]
+        if may_classify and ending in LOSSES and scores and not getattr(last, "log", False):
+            super().__init__(network.leading_to(scores), LOSSES[ending](), signature, device, batch_size, pixels)
         else:
             super().__init__(network, LOSSES[None](), signature, device, batch_size, pixels)
         self._as_read = {array: array.version for layer in self.layers for array in layer.state().values()}

@@ -14,6 +14,7 @@ from veles_lite.array import Array
 from veles_lite.compiler.graph import unshaped
 from veles_lite.compiler.tracing import Trace
 from veles_lite.devices.device import NumpyDevice
+from veles_lite.flow.kernel_unit import overrides
 from veles_lite.onnx.writing import arithmetic, graphs, shapes, windows  # noqa: F401 (they register)
 from veles_lite.onnx.writing.draft import OPSET, WRITERS, Draft, Term, UnwritableError, stored_type
 from veles_lite.ops.elementwise import Elementwise, astype
@@ -28,7 +29,7 @@ from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.network import Network
 
 _IR_VERSION = 9
-CLASSES_KEY, SIGNATURE_KEY = "classes", "veles_lite_signature"
+CLASSES_KEY, SIGNATURE_KEY, REGRESSION_KEY = "classes", "veles_lite_signature", "veles_lite_regression"
 # The file's batch is free. The one that is traced only has to be more than one.
 _SOME_BATCH = 3
 
@@ -49,9 +50,9 @@ def to_onnx(network: Network, loss: Loss, signature: Signature) -> onnx.ModelPro
         producer_name="veles-lite",
         producer_version=veles_lite.__version__,
     )
-    metadata = {SIGNATURE_KEY: _unscaled(signature).to_json()} | (
-        {CLASSES_KEY: signature.classes} if signature.classes else {}
-    )
+    metadata: dict[str, object] = {SIGNATURE_KEY: _unscaled(signature).to_json()}
+    metadata |= {CLASSES_KEY: signature.classes} if signature.classes else {}
+    metadata |= {} if overrides(loss, Loss, "predict") else {REGRESSION_KEY: True}
     helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
     return proto
 

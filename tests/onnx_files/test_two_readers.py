@@ -5,6 +5,7 @@ import pytest
 from graphs import by_onnxruntime, model_from, normal, parsed
 
 from veles_lite import VelesError
+from veles_lite.models.ensemble import Ensemble
 from veles_lite.testing import assert_close
 
 IMAGE = np.arange(25, dtype=np.float32).reshape(1, 1, 5, 5) + 0.7
@@ -47,3 +48,13 @@ def test_an_old_prelu_has_a_slope_for_each_channel():
 def test_neither_takes_constants_that_dont_fit(body, message):
     with pytest.raises(VelesError, match=message):
         model_from(text(body, x := normal(1, 4)), given=np.array([1, 6])).predict(x)
+
+
+@pytest.mark.parametrize("ending", ["Dropout (p)", "Flatten (p)", "Cast <to = 1> (p)"])
+@pytest.mark.parametrize("first", ["Relu", "Floor"], ids=["layers", "graph"])
+def test_a_softmax_is_not_applied_twice(first, ending):
+    x = np.float32([[5, 1, 0], [0, 1, 5]])
+    model = model_from(text(f"z = {first} (x)  p = Softmax (z)  y = {ending}", x).replace("?, ?", "N, 3"))
+    expected = np.log(1 + np.exp(-4) + np.exp(-5))
+    for own in (model, Ensemble([("one", model), ("two", model)])):
+        assert_close(own.evaluate((x, np.array([0, 2]))).loss, expected)

@@ -8,7 +8,7 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.models.evaluation import Evaluation
-from veles_lite.models.model import Model
+from veles_lite.models.model import Model, as_logits
 from veles_lite.units.batches.parts import as_parts, keys_text
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.samples import Stored
@@ -66,7 +66,7 @@ class Ensemble:
         (rows, like), scaling, loss = batches[0], self.signature.output_scaling, self.models[0].loss_for(y)
         meanings = [model.meaning(outputs) for model, (_, outputs) in zip(self.models, batches, strict=True)]
         # Only the labels show that an imported model's plain values are scores of classes.
-        mean = _mean(meanings if loss is self.loss else [*map(loss.predictions, meanings)])
+        mean = _mean(meanings if loss is self.loss else [loss.predictions(as_logits(own)) for own in meanings])
         outputs = loss.output_for(scaling.apply(mean) if scaling else mean)
         if outputs is None:
             raise BadFormatError(f"{type(loss).__name__} can't score averaged predictions. Evaluate each model alone.")

@@ -216,8 +216,9 @@ class Model:
     def scored(
         self, split: str, samples: Split, batches: Iterable[tuple[slice, Any]], metrics: Metrics | None
     ) -> Evaluation:
-        scorer = Scorer(self.loss_for(first_part(samples.y)), self.signature, metrics)
+        scorer = Scorer(loss := self.loss_for(first_part(samples.y)), self.signature, metrics)
         for rows, outputs in batches:
+            outputs = outputs if loss is self.loss else as_logits(outputs)
             targets = {key: self._target(key, values[rows]) for key, values in as_parts(samples.y).items()}
             scorer.add(outputs, from_parts(targets), None if samples.weights is None else samples.weights[rows])
         return scorer.result(split)
@@ -303,6 +304,12 @@ class Model:
 def joined(batches: Iterable[Any]) -> Any:
     listed = [*map(as_parts, batches)]
     return from_parts({key: _stacked([np.asarray(batch[key]) for batch in listed]) for key in listed[0]})
+
+
+def as_logits(outputs: Values) -> Values:
+    """An imported model's softmax may hide behind a reshape or a cast, and mustn't be applied twice."""
+    are_probabilities = outputs.min() >= 0 and np.allclose(outputs.sum(axis=-1), 1, atol=1e-3)
+    return np.log(np.maximum(outputs, np.finfo(np.float32).tiny)) if are_probabilities else outputs
 
 
 def without_nan(results: Any, name: str = "") -> Any:

@@ -62,7 +62,7 @@ class ImportedModel(Model):
         raise NotImplementedError
 
     def _last_size(self) -> int:
-        """Of the output."""
+        """The size of the output's last axis."""
         raise NotImplementedError
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -84,8 +85,10 @@ class Signature:
         return self.preprocessing.inputs if self.reconstructs else self.preprocessing.targets
 
     def class_names(self, count: int) -> list[str]:
-        """Classes without a name go by their number."""
-        return [*(self.classes or ()), *map(str, range(len(self.classes or ()), count))][:count]
+        """Classes without a name go by their number. Those that share a name get their number added."""
+        names = [*(self.classes or ()), *map(str, range(len(self.classes or ()), count))][:count]
+        uses = Counter(names)
+        return [name if uses[name] == 1 else f"{name} ({number})" for number, name in enumerate(names)]
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -2,8 +2,10 @@
 
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from veles_lite.errors import VelesError
 
@@ -11,19 +13,27 @@ _RETRIES, _RETRY_SECONDS = 50, 0.1
 
 
 def replace_file(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which takes the path's place only if all goes well."""
     draft = path.with_name(f".{path.name}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         _replace(draft, path)
     except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
         earlier = " The earlier one is intact." if path.is_file() else ""
         raise VelesError(f"{path} can't be written: {error.strerror}.{earlier}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
 
 
 def _replace(draft: Path, path: Path) -> None:

@@ -1,18 +1,19 @@
 """What `predict` writes: rows of CSV or JSON, an array, or images."""
 
+import codecs
 import csv
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 import numpy as np
 from PIL import Image
 
 from veles_lite.array import Values
 from veles_lite.errors import VelesError, shape_text
+from veles_lite.files import replacing
 from veles_lite.models.answers import answer_of
 from veles_lite.models.ensemble import Ensemble
 from veles_lite.models.model import Model
@@ -47,10 +48,13 @@ def kept_cells(model: Model | Ensemble, paths: Sequence[str], names: Sequence[st
     return rows
 
 
-def write_rows(model: Model | Ensemble, results: Results, kept: Kept, file: TextIO, as_json: bool) -> None:
+def write_rows(
+    model: Model | Ensemble, results: Results, kept: Kept, file: TextIO | codecs.StreamWriter, as_json: bool
+) -> None:
     writer = csv.writer(file, lineterminator="\n")
     records = (
-        {"input": name} | cells | _record(model, values) for (name, values), cells in zip(results, kept, strict=False)
+        {"input": name} | cells | _record(model, values)
+        for (name, values), cells in zip(results if as_json else _of_one_shape(results), kept, strict=False)
     )
     for number, record in enumerate(records):
         if as_json:
@@ -67,31 +71,36 @@ def write_out(
     model: Model | Ensemble, results: Results, kept: Kept, names: Sequence[str], out: Path, kind: str
 ) -> None:
     """A file appears only when it is whole."""
-    draft = out.parent / f".{out.name}.part"
-    try:
-        if not kind:
+    if not kind:
+        try:
             return _write_images(model, results, names, out)
-        out.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise VelesError(f"{out} can't be written: {error.strerror}.") from None
+    with replacing(out) as file:
         if kind == ".npy":
-            _write_array(results, len(names), draft)
+            _write_array(_of_one_shape(results), len(names), file)
         else:
-            with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
-                write_rows(model, results, kept, file, as_json=kind == ".jsonl")
-        draft.replace(out)
-    except OSError as error:
-        raise VelesError(f"{out} can't be written: {error.strerror}.") from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+            write_rows(model, results, kept, codecs.getwriter("utf-8")(file, "replace"), as_json=kind == ".jsonl")
 
 
-def _write_array(results: Results, count: int, path: Path) -> None:
-    with path.open("wb") as file:
-        for number, (_, values) in enumerate(results):
-            if number == 0:
-                header = {"descr": "<f4", "fortran_order": False, "shape": (count, *values.shape)}
-                np.lib.format.write_array_header_1_0(file, header)
-            file.write(values.astype("<f4").tobytes())
+def _of_one_shape(results: Results) -> Results:
+    """An array's rows and a CSV file's lines must all be alike."""
+    first = None
+    for name, values in results:
+        shape = shape_text(np.shape(values))
+        if shape != (first := first or shape):
+            raise VelesError(
+                f"{name} gives {shape} values, but those before it gave {first}. Predict each size by itself."
+            )
+        yield name, values
+
+
+def _write_array(results: Results, count: int, file: BinaryIO) -> None:
+    for number, (_, values) in enumerate(results):
+        if number == 0:
+            header = {"descr": "<f4", "fortran_order": False, "shape": (count, *values.shape)}
+            np.lib.format.write_array_header_1_0(file, header)
+        file.write(values.astype("<f4").tobytes())
 
 
 def _write_images(model: Model | Ensemble, results: Results, names: Sequence[str], folder: Path) -> None:
@@ -127,7 +136,9 @@ def _record(model: Model | Ensemble, values: Values | dict[str, Values]) -> dict
 
 def _as_text(cell: str) -> str:
     """A spreadsheet would run a cell that starts like a formula. A signed number is none."""
-    formula = re.match(r"\s*[-+=@]|[\t\r]", cell) and not re.fullmatch(r"[-+]\d+(\.\d+)?", cell)
+    formula = re.match(r"\s*[-+=@]|[\t\r]", cell) and not re.fullmatch(
+        r"[-+](\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", cell
+    )
     return f"'{cell}" if formula else cell
 
 

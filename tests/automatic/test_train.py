@@ -44,9 +44,9 @@ def test_a_tables_number_from_the_file_to_predictions(tmp_path, caplog):
     assert decided["price"] == "label: number in $"
     assert output.index("20 categories, embedded") < output.index("epoch 1/")
 
-    (tmp_path / "new.csv").write_text(f"id,sold,noise,rooms,{NASTY}\n=7,2023-01-01,0,4,town 3\n8,,0,,Atlantis\n")
+    (tmp_path / "new.csv").write_text(f"id,sold,noise,rooms,{NASTY}\n=7,2023-01-01,0,4,town 3\n-1.5e-3,,0,,Atlantis\n")
     first, second = rows_of(succeed("predict", "run/best.safetensors", "new.csv", "--keep", "id"))
-    assert (first["id"], second["id"]) == ("'=7", "8")
+    assert (first["id"], second["id"]) == ("'=7", "-1.5e-3")
     assert float(first["prediction"]) == pytest.approx(170_000, abs=20_000)
     assert f"1 of the 2 cells of column {NASTY!r} are no known category" in caplog.text
     assert "1 of the 2 cells of column 'sold' are filled in" in caplog.text

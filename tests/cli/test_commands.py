@@ -182,6 +182,14 @@ def test_settings_follow_the_parameters_types():
     }
 
 
+@pytest.mark.parametrize("text", ["id,Price (USD)", "[id, Price (USD)]", " (id,Price (USD),) "])
+def test_a_list_keeps_its_items_brackets(text):
+    def workflow(ignore: tuple[str, ...]):
+        pass
+
+    assert parse_settings(workflow, [f"ignore={text}"]) == {"ignore": ("id", "Price (USD)")}
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [

@@ -105,7 +105,9 @@ def _convert(text: str, kind: Any) -> object:
     if origin is typing.Literal:
         return {str(member): member for member in members}[text]
     if origin in (tuple, list, Sequence):
-        items = [item.strip() for item in text.strip("()[] ").split(",") if item.strip()]
+        listed = text.strip()
+        listed = listed[1:-1] if listed[:1] + listed[-1:] in ("()", "[]") else listed
+        items = [item.strip() for item in listed.split(",") if item.strip()]
         fixed = origin is tuple and members and ... not in members
         kinds = members if fixed else [members[0] if members else Any] * len(items)
         return (list if origin is list else tuple)(_convert(*pair) for pair in zip(items, kinds, strict=True))

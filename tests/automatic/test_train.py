@@ -107,6 +107,7 @@ def test_the_label_picks_the_job(labels, settings, job):
         ("price", {"balance": True}, "'balance' has no meaning for the job 'number'"),
         ("price", {"time": "sold", "folds": 3}, "Folds would validate on the past"),
         ("price", {"job": "images"}, "takes a folder of images"),
+        ("range", {"job": "text", "texts": NASTY, "backbone": "none"}, "To do without one, pass job=class"),
     ],
 )
 def test_settings_that_will_not_do(label, settings, message):
@@ -164,6 +165,11 @@ def test_few_photographs_start_from_a_backbone(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(jobs, "find_spec", lambda name: None)
     assert network(4) == "convolutions, from scratch"
     assert "pip install '.[pretrained]'" in caplog.text
+
+
+def test_a_backbone_takes_no_size(tmp_path):
+    with pytest.raises(BadFormatError, match="Leave out `size`"):
+        train(photos(tmp_path, "{kind}/{number}.png", 1), backbone="timm/resnet18.a1_in1k", size=64)
 
 
 def test_masks_are_learned(tmp_path):

@@ -80,7 +80,8 @@ def _for_text(source: Any, table: Table, label: str, settings: Settings) -> Plan
     training = classify_text.workflow(
         source, column, label, backbone, missing="fill", encoding=settings.encoding, balance=settings.balance, **options
     )
-    training.data.notes = {"(job)": "text, since one column holds sentences", "(network)": f"{backbone}, fine-tuned"}
+    why = "you asked for it" if asked else "one column holds sentences"
+    training.data.notes = {"(job)": f"text, since {why}", "(network)": f"{backbone}, fine-tuned"}
     training.data.notes |= table.notes | {label: "label: class", column: "text, as tokens"}
     return Plan("text", training.data, [training])
 
@@ -102,6 +103,8 @@ def _for_images(source: str, label: str | None, settings: Settings) -> Plan:
     backbone = None
     if job == "images" and (settings.backbone != "auto" or _suits_a_backbone(source, seen, settings)):
         backbone = _backbone(settings, _IMAGE_BACKBONE, ["huggingface_hub"], "pretrained", needed=False)
+    if backbone and settings.size is not None:
+        raise BadFormatError(f"{backbone} takes images in a size of its own. Leave out `size`, or pass backbone=none.")
     if backbone:
         with noting_warnings(known=seen.warnings):
             training = finetune.workflow(source, backbone, label=label, **options)
@@ -135,6 +138,8 @@ def _suits_a_backbone(source: str, data: Dataset, settings: Settings) -> bool:
 def _backbone(settings: Settings, usual: str, modules: list[str], extra: str, *, needed: bool) -> str | None:
     if settings.backbone not in ("auto", "none"):
         return settings.backbone
+    if needed and settings.backbone == "none":
+        raise BadFormatError("The job 'text' fine-tunes a backbone. To do without one, pass job=class.")
     if needed or settings.backbone == "none":
         return usual if needed else None
     if not all(map(find_spec, modules)):

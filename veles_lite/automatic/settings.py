@@ -55,6 +55,7 @@ class Settings:
         return cls(**given | lists)
 
     def require_meaningful(self, job: Job) -> None:
-        for field in fields(self)[2:]:
-            if getattr(self, field.name) != field.default and field.name not in _MEANINGFUL[job].split():
+        meaningful = ["job", "epochs", *_MEANINGFUL[job].split()]
+        for field in fields(self):
+            if getattr(self, field.name) != field.default and field.name not in meaningful:
                 raise BadFormatError(f"The setting {field.name!r} has no meaning for the job {job!r}.")

@@ -1,6 +1,7 @@
 """POST /predict: from images, rows or texts to classes and probabilities."""
 
 import base64
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -72,19 +73,20 @@ def _columns(served: Served, rows: list[Any]) -> dict[str, list[Any]]:
     if served.takes != "rows" or not rows:
         return {}
     require_at_most(len(rows), 8 * limits.ROWS, "rows")
-    wanted, columns = {column_key(column.name): column.name for column in served.columns}, dict[str, list[Any]]()
+    wanted = {column_key(column.name): column.name for column in served.columns}
+    columns: dict[str, list[Any]] = defaultdict(lambda: [None] * len(rows))
     for place, row in enumerate(rows):
         if not isinstance(row, dict):
             raise RequestError(f"Row {place} must be an object, with the columns as its keys.")
         for key, cell in row.items():
             if name := wanted.get(column_key(key)):
-                cells = columns.setdefault(name, [None] * len(rows))
+                cells = columns[name]
                 if isinstance(cell, list | dict) or cells[place] is not None:
                     raise RequestError(f"Row {place} must have one number or string for the column {name!r}.")
                 cells[place] = cell
     for name in (name for name in wanted.values() if name not in columns):
         raise RequestError(f"No row has the column {name!r}. Where its value is unknown, give null.")
-    return columns
+    return dict(columns)
 
 
 def _from_base64(text: object) -> bytes:

@@ -15,6 +15,8 @@ from veles_lite import units as u
 from veles_lite.cli.app import app
 from veles_lite.compiler.cache import MOST_SHAPES
 from veles_lite.models.imported import GraphModel
+from veles_lite.serving import limits
+from veles_lite.serving.served_onnx import ServedOnnx
 from veles_lite.testing import assert_close
 
 # Its embedding is also its head.
@@ -205,3 +207,11 @@ def test_the_command_line(tmp_path, monkeypatch):
     assert CliRunner().invoke(app, "predict a.onnx data.npz --out y.npy --device numpy").exit_code == 0
     assert_close(np.load("y.npy"), torch.tensor(x).abs().softmax(1))
     assert "100.00%" in CliRunner().invoke(app, "evaluate a.onnx data.npz --device numpy").stdout
+
+
+def test_the_limit_on_answers_holds_for_predict_too(monkeypatch):
+    served = ServedOnnx("wide", model_from("net (float[N, 3] x) => (float[N, 3] y) { y = Floor (x) }"))
+    served.warm_up()
+    monkeypatch.setattr(limits, "ANSWER_VALUES", 5)
+    with pytest.raises(limits.RequestError, match="6 values in its answer"):
+        served.from_arrays(np.ones((2, 3), np.float32))

@@ -70,7 +70,11 @@ class Served:
             for size in self.batch_sizes():
                 among = self._predict({name: part[:size] for name, part in x.items()})
                 agree += [_are_close(among[name][:1], values) for name, values in alone.items()]
-            self._describe(alone)
+            shapes = {key: self._shape_of(y) for key, y in alone.items()}
+            self._width = sum(abs(int(np.prod(shape))) for shape in shapes.values())
+            self.outputs = self.outputs or [
+                Port(key or "output", datatype_of(y.dtype), shapes[key]) for key, y in alone.items()
+            ]
         self._independent = all(agree)
         if not self._independent:
             _LOG.warning("%s: a sample's result depends on the rest of its batch, so requests run alone.", self.name)
@@ -154,14 +158,10 @@ class Served:
         with np.errstate(all="ignore"):
             return {**as_parts(joined(map(model.meaning, model.in_order(from_parts(x)))))}
 
-    def _describe(self, outputs: Mapping[str, Values]) -> None:
-        """From one sample's."""
+    def _shape_of(self, y: Values) -> list[int]:
+        """An output's, with -1 for its free sizes."""
         ragged = self.takes == "texts" or any(part.ragged for part in self.model.signature.parts.values())
-        shapes = {
-            key: [-1, *[-1] * (skip := ragged and y.ndim > 2), *y.shape[1 + skip :]] for key, y in outputs.items()
-        }
-        self.outputs = [Port(key or "output", datatype_of(outputs[key].dtype), shape) for key, shape in shapes.items()]
-        self._width = sum(abs(int(np.prod(shape))) for shape in shapes.values())
+        return [-1, -1, *y.shape[2:]] if ragged and y.ndim > 2 else [-1, *y.shape[1:]]
 
     def _probes(self) -> Iterator[Parts]:
         """Whole batches of made-up samples. Zeros and ones are valid as tokens, categories and pixels alike."""

@@ -68,9 +68,6 @@ class ServedOnnx(Served):
         whole = dict(samples).keys() == file.inputs.keys()
         return free and whole and all(batching_of(file, dict(samples), y) is Batching.FREE for y in file.outputs)
 
-    def _describe(self, outputs: Mapping[str, Values]) -> None:
-        """The file does."""
-
     def _zeros(self, samples: Mapping[str, tuple[int, ...]], batch: int | None) -> dict[str, Values]:
         shapes = {name: port.shape or () for name, port in self._file.inputs.items()}
         return {n: np.zeros([*(batch or own or 1 for own in s[:1]), *samples[n]][: len(s)]) for n, s in shapes.items()}

@@ -139,6 +139,14 @@ def test_images(tmp_path, family, head, settings):
     assert np.isfinite(model.predict(Image.new("RGB", (1, 3_000_000)))).all()
 
 
+@pytest.mark.parametrize(("family", "left_out"), [("Dinov2", ["image_mean", "image_std"]), ("ResNet", ["size"])])
+def test_a_processors_defaults_are_those_of_transformers(tmp_path, family, left_out):
+    twin, processor = saved(tmp_path, family)
+    file = tmp_path / "preprocessor_config.json"
+    file.write_text(json.dumps({key: v for key, v in json.loads(file.read_text()).items() if key not in left_out}))
+    check_photo(u.load_model(tmp_path, "numpy"), twin, type(processor).from_pretrained(tmp_path))
+
+
 @pytest.mark.parametrize(
     ("family", "file", "settings"),
     [

@@ -12,6 +12,9 @@ from veles_lite.units.data.preprocessing import INTERPOLATIONS, ImageFormat, Pre
 
 _FILE = "preprocessor_config.json"
 _LARGEST_CROPPED = 383  # ConvNext's processor stretches larger images
+# What transformers takes where a file names none. Bit's are CLIP's.
+_BIT_SCALING = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
+_SIDES = {"ViT": 224, "Bit": 224, "ConvNext": 384}
 
 
 def read_preprocessing(folder: Folder, usual: str) -> Preprocessing:
@@ -36,7 +39,7 @@ def read_preprocessing(folder: Folder, usual: str) -> Preprocessing:
     )
     # Bytes arrive divided by 255.
     factor = 255 * (config.take("rescale_factor", 1 / 255) if config.take("do_rescale", True) else 1)
-    mean, deviation = (config.take(key, [0.5] * 3) for key in ("image_mean", "image_std"))
+    mean, deviation = (config.take(key, own if kind == "Bit" else [0.5] * 3) for key, own in _BIT_SCALING.items())
     if not config.take("do_normalize", True):
         mean, deviation = [0.0] * 3, [1.0] * 3
     config.finish()
@@ -49,10 +52,10 @@ def read_preprocessing(folder: Folder, usual: str) -> Preprocessing:
 def _sizes(config: Config, kind: str) -> tuple[int, int, int | None]:
     """The rows and columns, and if they are cropped out, the shorter side before that."""
     if kind == "ViT":
-        return *_sides(config, "size", "height", "width"), None
-    shorter, _ = _sides(config, "size", "shortest_edge", "shortest_edge")
+        return *_sides(config, kind, "size", "height", "width"), None
+    shorter, _ = _sides(config, kind, "size", "shortest_edge", "shortest_edge")
     if kind == "Bit":
-        rows, columns = _sides(config, "crop_size", "height", "width")
+        rows, columns = _sides(config, kind, "crop_size", "height", "width")
         if max(rows, columns) > shorter:
             config.refuse("crop_size", "It must fit the resized image.")
         return rows, columns, shorter
@@ -60,8 +63,8 @@ def _sizes(config: Config, kind: str) -> tuple[int, int, int | None]:
     return shorter, shorter, int(shorter / share) if shorter <= _LARGEST_CROPPED else None
 
 
-def _sides(config: Config, key: str, *names: str) -> tuple[int, int]:
-    given: Any = config.optional(key) or 224
+def _sides(config: Config, kind: str, key: str, *names: str) -> tuple[int, int]:
+    given: Any = config.optional(key) or _SIDES[kind]
     sides = (
         {name: side for name, side in given.items() if side} if isinstance(given, dict) else dict.fromkeys(names, given)
     )

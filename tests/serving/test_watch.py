@@ -12,7 +12,7 @@ from test_own_files import NASTY
 
 from veles_lite import units as u
 from veles_lite.units.training import status
-from veles_lite.watch.page import render
+from veles_lite.watch.page import _duration, render
 from veles_lite.watch.runs import runs_in
 
 X, Y = u.load_dataset("digits").train.take(np.arange(90))
@@ -89,3 +89,7 @@ def test_the_report_shows_in_a_browser(tmp_path):
         assert page.get_by_role("img", name="Loss by epoch").bounding_box()["height"] > 200
         widths = page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)")
         assert widths and all(widths)
+
+
+def test_a_minute_has_no_sixtieth_second():
+    assert [*map(_duration, (59.4, 119.7, 3599.6))] == ["59 s", "2 min 0 s", "1 h 0 min"]

@@ -1,6 +1,6 @@
 // What attention's kernels share, after lanes.cl or fragments.cuh. See task.cl.
 
-FUNCTION void clear(Lanes* own, int depth) { FOR_DEPTH(d, PADDED(depth)) FOR_LANES(v) own[d][v] = 0.0f; }
+FUNCTION void clear(Lanes* own, int dim) { FOR_DIM(d, PADDED(dim)) FOR_LANES(v) own[d][v] = 0.0f; }
 
 // The scores between the own rows of vector v and one row of the other side, from their products.
 FUNCTION vec score(const Task task, vec product, int v, int other, bool own_queries) {

@@ -9,13 +9,13 @@ KERNEL forward(OPERAND_PARAMETERS, OUT(float) result, OUT(float) statistics) {
   FOR_TASKS(index, QUERIES) {
     const Task task = TASK(index, QUERIES);
     const int keys = seen_keys(task);
-    Lanes q[PADDED(DEPTH)], sums[PADDED(VALUE_DEPTH)], weights[HELD(BLOCK)], top, total, factor;
-    if (keys) take_rows(q, DEPTH, task.q, Q_STEP, task.first, task.queries);
-    clear(sums, VALUE_DEPTH);
+    Lanes q[PADDED(HEAD_DIM)], sums[PADDED(VALUE_DIM)], weights[HELD(BLOCK)], top, total, factor;
+    if (keys) take_rows(q, HEAD_DIM, task.q, Q_STEP, task.first, task.queries);
+    clear(sums, VALUE_DIM);
     FOR_LANES(v) top[v] = -INFINITY, total[v] = 0.0f;
     for (int start = 0; start < keys; start += BLOCK) {
       const int count = min(BLOCK, keys - start);
-      dot_rows(weights, q, DEPTH, task.k + start * K_STEP, K_STEP, count);
+      dot_rows(weights, q, HEAD_DIM, task.k + start * K_STEP, K_STEP, count);
       FOR_LANES(v) factor[v] = top[v];
       FOR_BLOCK(j, count) FOR_LANES(v) {
         weights[j][v] = score(task, weights[j][v], v, start + PLACE(j), true);
@@ -31,7 +31,7 @@ KERNEL forward(OPERAND_PARAMETERS, OUT(float) result, OUT(float) statistics) {
         total[v] += weight;
         weights[j][v] = weight * kept(task, v, start + PLACE(j), true);
       }
-      add_rows(sums, VALUE_DEPTH, factor, weights, task.v + start * V_STEP, V_STEP, count);
+      add_rows(sums, VALUE_DIM, factor, weights, task.v + start * V_STEP, V_STEP, count);
     }
     FOR_LANES(v) {
       total[v] = sum_of_holders(total[v]);
@@ -39,6 +39,6 @@ KERNEL forward(OPERAND_PARAMETERS, OUT(float) result, OUT(float) statistics) {
       store_own(LINE(statistics, 2, 0), task, v, finite_top(top[v]));
       store_own(LINE(statistics, 2, 1), task, v, factor[v]);
     }
-    give_rows(result, QUERIES, VALUE_DEPTH, task, sums, factor, task.queries);
+    give_rows(result, QUERIES, VALUE_DIM, task, sums, factor, task.queries);
   }
 }

@@ -9,19 +9,19 @@ KERNEL keys(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float) d
     const Task task = TASK(index, KEYS);
     const int queries = task.first < task.keys ? task.queries : 0, sample = task.sample, head = task.head;
     GLOBAL const float* dy = dys + DY_START;
-    Lanes k[PADDED(DEPTH)], values[PADDED(VALUE_DEPTH)], dk[PADDED(DEPTH)], dv[PADDED(VALUE_DEPTH)];
+    Lanes k[PADDED(HEAD_DIM)], values[PADDED(VALUE_DIM)], dk[PADDED(HEAD_DIM)], dv[PADDED(VALUE_DIM)];
     Lanes weights[HELD(BLOCK)], pulls[HELD(BLOCK)], one, scale;
     FOR_LANES(v) one[v] = 1.0f, scale[v] = SCALE;
     if (queries) {
-      take_rows(k, DEPTH, task.k, K_STEP, task.first, task.keys);
-      take_rows(values, VALUE_DEPTH, task.v, V_STEP, task.first, task.keys);
+      take_rows(k, HEAD_DIM, task.k, K_STEP, task.first, task.keys);
+      take_rows(values, VALUE_DIM, task.v, V_STEP, task.first, task.keys);
     }
-    clear(dk, DEPTH);
-    clear(dv, VALUE_DEPTH);
+    clear(dk, HEAD_DIM);
+    clear(dv, VALUE_DIM);
     for (int start = CAUSAL ? task.first : 0; start < queries; start += BLOCK) {
       const int count = min(BLOCK, queries - start);
-      dot_rows(weights, k, DEPTH, task.q + start * Q_STEP, Q_STEP, count);
-      dot_rows(pulls, values, VALUE_DEPTH, dy + start * DY_STEP, DY_STEP, count);
+      dot_rows(weights, k, HEAD_DIM, task.q + start * Q_STEP, Q_STEP, count);
+      dot_rows(pulls, values, VALUE_DIM, dy + start * DY_STEP, DY_STEP, count);
       FOR_BLOCK(j, count) FOR_LANES(v) {
         const int query = start + PLACE(j);
         const vec shifted = score(task, weights[j][v], v, query, false) - LINE(statistics, 2, 0)[query];
@@ -29,10 +29,10 @@ KERNEL keys(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float) d
         pulls[j][v] = weight * (pulls[j][v] * stays - LINE(deltas, 1, 0)[query]);
         weights[j][v] = weight * stays;
       }
-      add_rows(dv, VALUE_DEPTH, one, weights, dy + start * DY_STEP, DY_STEP, count);
-      add_rows(dk, DEPTH, one, pulls, task.q + start * Q_STEP, Q_STEP, count);
+      add_rows(dv, VALUE_DIM, one, weights, dy + start * DY_STEP, DY_STEP, count);
+      add_rows(dk, HEAD_DIM, one, pulls, task.q + start * Q_STEP, Q_STEP, count);
     }
-    give_rows(key_gradient, KEYS, DEPTH, task, dk, scale, task.keys);
-    give_rows(value_gradient, KEYS, VALUE_DEPTH, task, dv, one, task.keys);
+    give_rows(key_gradient, KEYS, HEAD_DIM, task, dk, scale, task.keys);
+    give_rows(value_gradient, KEYS, VALUE_DIM, task, dv, one, task.keys);
   }
 }

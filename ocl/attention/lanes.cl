@@ -8,9 +8,9 @@
 #endif
 
 #define FOR_TASKS(index, rows) FOR_EACH(index, TASKS(rows))
-// Of a row's depth or a block's rows: how many a work-item holds, has room for, and which its j-th is.
+// Of a row's entries or a block's rows: how many a work-item holds, has room for, and which its j-th is.
 #define HELD(count) (count)
-#define PADDED(depth) (CEIL_DIV(depth, GRAIN) * GRAIN)
+#define PADDED(dim) (CEIL_DIV(dim, GRAIN) * GRAIN)
 #define PLACE(j) (j)
 // Among the work-items that share an own row.
 #define IS_FIRST_HOLDER true
@@ -18,10 +18,10 @@
 #define sum_of_holders(x) (x)
 // On a GPU, a row stays in registers only if every index into it is a constant.
 #if IN_REGISTERS
-#define FOR_DEPTH UNROLLED
+#define FOR_DIM UNROLLED
 #define FOR_BLOCK(j, count) UNROLLED(j, BLOCK) if (j < (count))
 #else
-#define FOR_DEPTH ROLLED
+#define FOR_DIM ROLLED
 #define FOR_BLOCK ROLLED
 #endif
 
@@ -29,11 +29,11 @@ FUNCTION int own_first(const Task task, int v) { return task.first + v * WIDTH; 
 FUNCTION ivec own_rows(const Task task, int v) { return own_first(task, v) + LANE_NUMBERS; }
 
 // Lanes past the last of `count` rows repeat it.
-FUNCTION void take_rows(Lanes* own, int depth, GLOBAL const float* rows, int step, int first, int count) {
-  FOR_DEPTH(square_index, VECTORS(depth)) ROLLED(v, TILE_VECTORS) {
+FUNCTION void take_rows(Lanes* own, int dim, GLOBAL const float* rows, int step, int first, int count) {
+  FOR_DIM(square_index, VECTORS(dim)) ROLLED(v, TILE_VECTORS) {
     const int d = square_index * WIDTH;
     vec square[WIDTH];
-    UNROLLED(i, WIDTH) square[i] = load_row(rows + min(first + v * WIDTH + i, count - 1) * step, d, depth);
+    UNROLLED(i, WIDTH) square[i] = load_row(rows + min(first + v * WIDTH + i, count - 1) * step, d, dim);
 #if WIDTH > 1
     transpose(square);
 #endif
@@ -42,9 +42,9 @@ FUNCTION void take_rows(Lanes* own, int depth, GLOBAL const float* rows, int ste
 }
 
 // Stores own × factor, and zeros from row `length` on.
-FUNCTION void give_rows(GLOBAL float* result, int rows, int depth, const Task task, const Lanes* own,
+FUNCTION void give_rows(GLOBAL float* result, int rows, int dim, const Task task, const Lanes* own,
                         const Lanes factor, int length) {
-  FOR_DEPTH(square_index, VECTORS(depth)) ROLLED(v, TILE_VECTORS) {
+  FOR_DIM(square_index, VECTORS(dim)) ROLLED(v, TILE_VECTORS) {
     const int d = square_index * WIDTH, top = task.first + v * WIDTH;
     vec square[WIDTH];
     UNROLLED(i, WIDTH) square[i] = own_rows(task, v) < length ? own[d + i][v] * factor[v] : (vec)(0.0f);
@@ -52,13 +52,13 @@ FUNCTION void give_rows(GLOBAL float* result, int rows, int depth, const Task ta
     transpose(square);
 #endif
     UNROLLED(i, WIDTH) if (rows % LANES == 0 || top + i < rows)
-      store_row(result + ((task.sample * rows + top + i) * HEADS + task.head) * depth, d, depth, square[i]);
+      store_row(result + ((task.sample * rows + top + i) * HEADS + task.head) * dim, d, dim, square[i]);
   }
 }
 
 // products[j] is each own row times the other side's row j.
-FUNCTION void dot_rows(Lanes* products, const Lanes* own, int depth, GLOBAL const float* others, int step, int count) {
-  FOR_DEPTH(part, BLOCK / TILE) {
+FUNCTION void dot_rows(Lanes* products, const Lanes* own, int dim, GLOBAL const float* others, int step, int count) {
+  FOR_DIM(part, BLOCK / TILE) {
     if (part * TILE >= count) break;
     vec tile[TILE][TILE_VECTORS];
     GLOBAL const float* rows[TILE];
@@ -66,19 +66,19 @@ FUNCTION void dot_rows(Lanes* products, const Lanes* own, int depth, GLOBAL cons
       rows[j] = others + min(part * TILE + j, count - 1) * step;
       FOR_LANES(v) tile[j][v] = 0.0f;
     }
-    FOR_DEPTH(d, depth) UNROLLED(j, TILE) FOR_LANES(v) tile[j][v] += rows[j][d] * own[d][v];
+    FOR_DIM(d, dim) UNROLLED(j, TILE) FOR_LANES(v) tile[j][v] += rows[j][d] * own[d][v];
     UNROLLED(j, TILE) FOR_LANES(v) products[part * TILE + j][v] = tile[j][v];
   }
 }
 
 // own = own × keep + the other side's rows, each times its weights.
-FUNCTION void add_rows(Lanes* own, int depth, const Lanes keep, const Lanes* weights, GLOBAL const float* others,
+FUNCTION void add_rows(Lanes* own, int dim, const Lanes keep, const Lanes* weights, GLOBAL const float* others,
                        int step, int count) {
-  FOR_DEPTH(part, CEIL_DIV(depth, TILE)) {
+  FOR_DIM(part, CEIL_DIV(dim, TILE)) {
     vec tile[TILE][TILE_VECTORS];
     UNROLLED(i, TILE) FOR_LANES(v) tile[i][v] = own[part * TILE + i][v] * keep[v];
     FOR_BLOCK(j, count) UNROLLED(i, TILE) {
-      const float value = others[j * step + (depth % TILE ? min(part * TILE + i, depth - 1) : part * TILE + i)];
+      const float value = others[j * step + (dim % TILE ? min(part * TILE + i, dim - 1) : part * TILE + i)];
       FOR_LANES(v) tile[i][v] += value * weights[j][v];
     }
     UNROLLED(i, TILE) FOR_LANES(v) own[part * TILE + i][v] = tile[i][v];

@@ -16,7 +16,7 @@ KERNEL queries(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float
   FOR_TASKS(index, QUERIES) {
     const Task task = TASK(index, QUERIES);
     const int keys = seen_keys(task), sample = task.sample, head = task.head;
-    Lanes q[PADDED(DEPTH)], dy[PADDED(VALUE_DEPTH)], sums[PADDED(DEPTH)], weights[HELD(BLOCK)], pulls[HELD(BLOCK)];
+    Lanes q[PADDED(HEAD_DIM)], dy[PADDED(VALUE_DIM)], sums[PADDED(HEAD_DIM)], weights[HELD(BLOCK)], pulls[HELD(BLOCK)];
     Lanes top, inverse, delta, one, scale;
     FOR_LANES(v) {
       top[v] = load_own(LINE(statistics, 2, 0), task, v);
@@ -24,30 +24,30 @@ KERNEL queries(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float
       delta[v] = 0.0f, one[v] = 1.0f, scale[v] = SCALE;
     }
     if (keys) {
-      Lanes result[PADDED(VALUE_DEPTH)];
-      take_rows(dy, VALUE_DEPTH, dys + DY_START, DY_STEP, task.first, task.queries);
-      take_rows(result, VALUE_DEPTH, results + RESULT_START, RESULT_STEP, task.first, task.queries);
-      FOR_DEPTH(d, HELD(VALUE_DEPTH)) FOR_LANES(v) delta[v] += dy[d][v] * result[d][v];
+      Lanes result[PADDED(VALUE_DIM)];
+      take_rows(dy, VALUE_DIM, dys + DY_START, DY_STEP, task.first, task.queries);
+      take_rows(result, VALUE_DIM, results + RESULT_START, RESULT_STEP, task.first, task.queries);
+      FOR_DIM(d, HELD(VALUE_DIM)) FOR_LANES(v) delta[v] += dy[d][v] * result[d][v];
       FOR_LANES(v) delta[v] = sum_of_holders(delta[v]);
-      take_rows(q, DEPTH, task.q, Q_STEP, task.first, task.queries);
+      take_rows(q, HEAD_DIM, task.q, Q_STEP, task.first, task.queries);
     }
-    clear(sums, DEPTH);
+    clear(sums, HEAD_DIM);
     for (int start = 0; start < keys; start += BLOCK) {
       const int count = min(BLOCK, keys - start);
-      dot_rows(weights, q, DEPTH, task.k + start * K_STEP, K_STEP, count);
-      dot_rows(pulls, dy, VALUE_DEPTH, task.v + start * V_STEP, V_STEP, count);
+      dot_rows(weights, q, HEAD_DIM, task.k + start * K_STEP, K_STEP, count);
+      dot_rows(pulls, dy, VALUE_DIM, task.v + start * V_STEP, V_STEP, count);
       FOR_BLOCK(j, count) FOR_LANES(v) {
         const vec weight = exp(score(task, weights[j][v], v, start + PLACE(j), true) - top[v]) * inverse[v];
         pulls[j][v] = weight * (pulls[j][v] * kept(task, v, start + PLACE(j), true) - delta[v]);
         if (OF_SCORES) store_scores(gradient, task, v, start + PLACE(j), pulls[j][v]);
       }
-      if (!OF_SCORES) add_rows(sums, DEPTH, one, pulls, task.k + start * K_STEP, K_STEP, count);
+      if (!OF_SCORES) add_rows(sums, HEAD_DIM, one, pulls, task.k + start * K_STEP, K_STEP, count);
     }
     if (OF_SCORES) {
       for (int key = keys; key < KEYS; key++) FOR_LANES(v) store_scores(gradient, task, v, key, 0.0f);
     } else {
       FOR_LANES(v) store_own(LINE(deltas, 1, 0), task, v, delta[v]);
-      give_rows(gradient, QUERIES, DEPTH, task, sums, scale, task.queries);
+      give_rows(gradient, QUERIES, HEAD_DIM, task, sums, scale, task.queries);
     }
   }
 }

@@ -1,5 +1,5 @@
 // A task of attention: LANES rows of one head, queries or keys. It passes over the other side's rows BLOCK at a time.
-// Each operand X has its head at X_START and its rows X_STEP apart. Results are (BATCH, time, HEADS, depth).
+// Each operand X has its head at X_START and its rows X_STEP apart. Results are (BATCH, time, HEADS, HEAD_DIM).
 //
 // lanes.cl, or fragments.cuh on tensor cores, says who holds which part of a task, and multiplies.
 

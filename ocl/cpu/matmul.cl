@@ -1,11 +1,11 @@
-// A stack of matrix products, in register tiles. `left` is (ROWS, DEPTH) and `right` is (DEPTH, FILTERS), each with its
+// Stacked matrix products, in register tiles. `left` is (ROWS, K_SIZE) and `right` is (K_SIZE, FILTERS), each with its
 // own _START and _STEP constants, so either may be a view. See products/live.cl for the rows that are padding.
-// If CLEARS, those get zeros in place of the epilogue. DEPTH counts words: see words.cl.
+// If CLEARS, those get zeros in place of the epilogue. K_SIZE counts words: see words.cl.
 //
 // A task is BAND_ROWS rows by a block of BLOCK panels, each of LANES columns. Its work-item stages SLICE rows of the
 // block at a time, for the second-level cache. TILE_ROWS rows of `left` then stay in the first while they meet each
-// panel, in a tile of TILE_VECTORS vectors a row. Each sum runs through the depth in order.
-// If PACKED, `right` is (PANELS, DEPTH, LANES) already. It then comes from main memory, a panel a task,
+// panel, in a tile of TILE_VECTORS vectors a row. Each sum runs through K in order.
+// If PACKED, `right` is (PANELS, K_SIZE, LANES) already. It then comes from main memory, a panel a task,
 // and each of a band's tiles prefetches a part of the slice that is likely to come next.
 // If IN_PLACE, one tile holds all rows, so staging would gain nothing: it streams a slice's few rows where they lie.
 
@@ -24,7 +24,7 @@
 // The floats that a tile prefetches in each of its steps.
 #define PREFETCHED CEIL_DIV(LANES, BAND_ROWS / TILE_ROWS)
 // With each step's place to look up, an unrolled loop would spill the tile.
-#if RAGGED_DEPTH
+#if RAGGED_K
 #define FOR_STEPS ROLLED
 #else
 #define FOR_STEPS(k, count) _Pragma("unroll 4") for (int k = 0; k < (count); k++)
@@ -38,20 +38,20 @@ FUNCTION void stage_block(GLOBAL float* block, GLOBAL const float* right, GLOBAL
                           int panels, int first, int count) {
 #if RIGHT_COLUMN_STEP == 1
   ROLLED(k, count) ROLLED(p, panels) UNROLLED(v, TILE_VECTORS) {
-    GLOBAL const float* row = right + K_AT(first + k) * RIGHT_DEPTH_STEP;
+    GLOBAL const float* row = right + K_AT(first + k) * RIGHT_K_STEP;
     store(block + p * PANEL_FLOATS + k * LANES + v * WIDTH, load_columns(row, first_column + p * LANES + v * WIDTH));
   }
 #else
   // Past the last column, any column will do: those sums are dropped.
 #define COLUMN(i) (right + min(first_column + p * LANES + (i), FILTERS - 1) * RIGHT_COLUMN_STEP)
-#if RAGGED_DEPTH
+#if RAGGED_K
   ROLLED(p, panels) ROLLED(k, count) ROLLED(i, LANES)
-    block[p * PANEL_FLOATS + k * LANES + i] = COLUMN(i)[K_AT(first + k) * RIGHT_DEPTH_STEP];
+    block[p * PANEL_FLOATS + k * LANES + i] = COLUMN(i)[K_AT(first + k) * RIGHT_K_STEP];
 #else
   ROLLED(p, panels) ROLLED(v, TILE_VECTORS) ROLLED(square_index, VECTORS(count)) {
     const int k = square_index * WIDTH;
     vec square[WIDTH];
-    UNROLLED(i, WIDTH) square[i] = load_row(COLUMN(v * WIDTH + i), first + k, DEPTH);
+    UNROLLED(i, WIDTH) square[i] = load_row(COLUMN(v * WIDTH + i), first + k, K_SIZE);
     transpose(square);
     UNROLLED(i, WIDTH) store(block + p * PANEL_FLOATS + (k + i) * LANES + v * WIDTH, square[i]);
   }
@@ -65,12 +65,12 @@ FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOB
   GLOBAL const float* rows[TILE_ROWS];
   UNROLLED(i, TILE_ROWS) {
     rows[i] = left + (RAGGED_ROWS ? ROW_AT(top + i) : top) * LEFT_ROW_STEP;
-    rows[i] += RAGGED_DEPTH ? 0 : first * LEFT_DEPTH_STEP;
+    rows[i] += RAGGED_K ? 0 : first * LEFT_K_STEP;
     UNROLLED(v, TILE_VECTORS) tile[i][v] = 0.0f;
   }
   if (first) UNROLLED(i, TILE_ROWS) UNROLLED(v, TILE_VECTORS) tile[i][v] = load(sums + i * LANES + v * WIDTH);
   FOR_STEPS(k, count) {
-    const long along = (long)(RAGGED_DEPTH ? K_AT(first + k) : k) * LEFT_DEPTH_STEP;
+    const long along = (long)(RAGGED_K ? K_AT(first + k) : k) * LEFT_K_STEP;
     vec column[TILE_VECTORS];
     UNROLLED(v, TILE_VECTORS)
       column[v] = IN_PLACE ? load_columns(panel, first_column + v * WIDTH) : load(panel + v * WIDTH);
@@ -79,7 +79,7 @@ FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOB
       const float value = RAGGED_ROWS ? rows[i][along] : rows[0][along + i * LEFT_ROW_STEP];
       UNROLLED(v, TILE_VECTORS) tile[i][v] = multiply_add(tile[i][v], value, column[v]);
     }
-    panel += IN_PLACE ? RIGHT_DEPTH_STEP : LANES;
+    panel += IN_PLACE ? RIGHT_K_STEP : LANES;
   }
   UNROLLED(i, TILE_ROWS) UNROLLED(v, TILE_VECTORS) store(sums + i * LANES + v * WIDTH, tile[i][v]);
 }
@@ -92,7 +92,7 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
   const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   GLOBAL float* block = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* all_sums = block + (PACKED || IN_PLACE ? 0 : BLOCK * PANEL_FLOATS);
-  const int depth = WORDS && DEPTH_PER_SAMPLE ? CEIL_DIV(LIVE_DEPTH, 2) : LIVE_DEPTH;
+  const int k_size = WORDS && K_PER_SAMPLE ? CEIL_DIV(LIVE_K, 2) : LIVE_K;
   FOR_TASKS(task) {
     const uint problem = PROBLEMS == 1 ? 0 : task / (BLOCKS * BANDS);
     const int top = task / BLOCKS % BANDS * BAND_ROWS, first_panel = task % BLOCKS * BLOCK;
@@ -100,20 +100,20 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
     const int panels = PANELS % BLOCK ? min(BLOCK, PANELS - first_panel) : BLOCK;
     GLOBAL const float *left = lefts + LEFT_START, *right = rights + RIGHT_START;
     const Epilogue own = open_part(epilogue, top / BAND_ROWS, 0, first_panel * LANES, panels * TILE_VECTORS);
-    if (top < end) ROLLED(slice, max(1, CEIL_DIV(depth, SLICE))) {
-      const int first = slice * SLICE, count = min(SLICE, depth - first);
+    if (top < end) ROLLED(slice, max(1, CEIL_DIV(k_size, SLICE))) {
+      const int first = slice * SLICE, count = min(SLICE, k_size - first);
       if (!PACKED && !IN_PLACE) stage_block(block, right, live, first_panel * LANES, panels, first, count);
       ROLLED(t, CEIL_DIV(end - top, TILE_ROWS)) ROLLED(p, panels) {
         // The last tile moves up to stay inside `left`, and delivers only its new rows.
         const int row = top + t * TILE_ROWS, start = min(row, ROWS - TILE_ROWS);
         const int first_column = (first_panel + p) * LANES;
-        GLOBAL const float* panel = PACKED ? rights + first_column * DEPTH + first * LANES : block + p * PANEL_FLOATS;
-        if (IN_PLACE) panel = right + first * RIGHT_DEPTH_STEP;
-        GLOBAL float* sums = all_sums + (DEPTH > SLICE ? t * BLOCK + p : 0) * TILE_ROWS * LANES;
-        const int next = first + count < depth ? count : GROUP_COUNT * DEPTH - first;
+        GLOBAL const float* panel = PACKED ? rights + first_column * K_SIZE + first * LANES : block + p * PANEL_FLOATS;
+        if (IN_PLACE) panel = right + first * RIGHT_K_STEP;
+        GLOBAL float* sums = all_sums + (K_SIZE > SLICE ? t * BLOCK + p : 0) * TILE_ROWS * LANES;
+        const int next = first + count < k_size ? count : GROUP_COUNT * K_SIZE - first;
         sum_tile(left, panel, sums, live, panel + next * LANES + t * SLICE * PREFETCHED,
                  start, first_column, first, count);
-        if (first + count == depth)
+        if (first + count == k_size)
           for (int i = row - start; i < (RAGGED_ROWS ? min(TILE_ROWS, end - start) : TILE_ROWS); i++)
             FOR_COLUMNS(v, first_column)
               deliver(own, problem * ROWS + ROW_AT(start + i), first_column + v * WIDTH,

@@ -17,8 +17,8 @@
 
 // A patch is (KERNEL_Y, KERNEL_X, LANES). It is handled in tiles that fit the registers.
 #define FOR_PATCH_TILES(ky, kx, at)                                                                            \
-  ROLLED(down, KERNEL_Y / TILE_Y) ROLLED(across, KERNEL_X / TILE_X) ROLLED(deep, LANES / WIDTH / TILE_VECTORS) \
-    for (int ky = down * TILE_Y, kx = across * TILE_X, at = deep * TILE_VECTORS * WIDTH, once = 1; once; once = 0)
+  ROLLED(down, KERNEL_Y / TILE_Y) ROLLED(across, KERNEL_X / TILE_X) ROLLED(piece, LANES / WIDTH / TILE_VECTORS) \
+    for (int ky = down * TILE_Y, kx = across * TILE_X, at = piece * TILE_VECTORS * WIDTH, once = 1; once; once = 0)
 #define FOR_TILE(i, j, v) UNROLLED(i, TILE_Y) UNROLLED(j, TILE_X) UNROLLED(v, TILE_VECTORS)
 #define PATCH_FLOATS (KERNEL_Y * KERNEL_X * LANES)
 #define IN_PATCH(ky, kx, at) (((ky) * KERNEL_X + (kx)) * LANES + (at))

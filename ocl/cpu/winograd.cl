@@ -10,12 +10,12 @@
 #include "products/epilogue.cl"
 
 #define LANES (TILE_VECTORS * WIDTH)
-#define DEPTH (VECTORS(CHANNELS) * WIDTH)
+#define PADDED_CHANNELS (VECTORS(CHANNELS) * WIDTH)
 #define SQUARES (BATCH * SQUARES_PER_SAMPLE)
 #define TILES (CHUNK / TILE_SQUARES)
 // Odd numbers of vectors keep the squares, and the points, from falling into the same cache sets.
 #define ODD(floats) (((floats) / WIDTH | 1) * WIDTH)
-#define INPUT_PITCH (DEPTH < 128 ? DEPTH : ODD(DEPTH))
+#define INPUT_PITCH (PADDED_CHANNELS < 128 ? PADDED_CHANNELS : ODD(PADDED_CHANNELS))
 #define INPUT_POINT ODD(CHUNK * INPUT_PITCH)
 #define PRODUCT_POINT ODD(CHUNK * LANES)
 // The floats of the next point's weights that a tile prefetches in each of its steps.
@@ -73,7 +73,7 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, EPIL
       ROLLED(i, tiles * TILE_SQUARES) {
         const Place place = place_of(min(first + i, SQUARES - 1));
         const Patch patch =
-            {place.y - PADDING_Y, place.x - PADDING_X, SPAN, SPAN, group * CHANNELS, 0, CHANNELS, DEPTH};
+            {place.y - PADDING_Y, place.x - PADDING_X, SPAN, SPAN, group * CHANNELS, 0, CHANNELS, PADDED_CHANNELS};
         transform_patch(inputs + i * INPUT_PITCH, INPUT_POINT, staged, source_image, source, source_offsets,
                         place.sample, patch);
       }

@@ -1,7 +1,7 @@
 // The weight gradient of winograd.cl's correlation, by its adjoint, with as few multiplies.
 //
 // The live samples' squares are dealt into PARTS, which sum_parts adds up afterwards. A task is one block of LANES
-// filters and one slice of DEPTH channels, of one group and part. Its work-item transforms the deltas and the source
+// filters and SLICE channels, of one group and part. Its work-item transforms the deltas and the source
 // pixels of CHUNK squares, and adds their products to the sums of each point, in tiles of TILE_CHANNELS × TILE_VECTORS.
 // Only the final sums are transformed to taps. `parts` is (PARTS, GROUPS, BLOCKS, TAPS, TAPS, CHANNELS, LANES).
 
@@ -9,10 +9,10 @@
 #include "cpu/winograd_squares.cl"
 
 #define LANES (TILE_VECTORS * WIDTH)
-#define SLICES CEIL_DIV(CHANNELS, DEPTH)
-#define TILES CEIL_DIV(DEPTH, TILE_CHANNELS)
+#define SLICES CEIL_DIV(CHANNELS, SLICE)
+#define TILES CEIL_DIV(SLICE, TILE_CHANNELS)
 // The surplus holds the last tile's extra channels, whose sums are dropped, and parts the points' cache sets.
-#define INPUT_POINT (CHUNK * DEPTH + 32 + WIDTH)
+#define INPUT_POINT (CHUNK * SLICE + 32 + WIDTH)
 #define DELTA_POINT (CHUNK * LANES + WIDTH)
 #define SUMS_POINT (TILES * TILE_CHANNELS * LANES + WIDTH)
 
@@ -28,7 +28,7 @@ FUNCTION void add_chunk(GLOBAL float* sums, GLOBAL const float* inputs, GLOBAL c
       vec dy[TILE_VECTORS];
       UNROLLED(v, TILE_VECTORS) dy[v] = load(delta + v * WIDTH);
       UNROLLED(c, TILE_CHANNELS) UNROLLED(v, TILE_VECTORS) tile[c][v] += input[c] * dy[v];
-      input += DEPTH;
+      input += SLICE;
       delta += LANES;
     }
     UNROLLED(c, TILE_CHANNELS) UNROLLED(v, TILE_VECTORS)
@@ -53,7 +53,7 @@ KERNEL winograd_gradient(IN(float) source, IN(int) source_offsets, IN(float) del
   GLOBAL float* staged = deltas + POINTS * DELTA_POINT;
   const int per_part = CEIL_DIV(BATCH * SQUARES_PER_SAMPLE, PARTS);
   FOR_TASKS(task) {
-    const int whole = task / SLICES, from = task % SLICES * DEPTH, channels = min(DEPTH, CHANNELS - from);
+    const int whole = task / SLICES, from = task % SLICES * SLICE, channels = min(SLICE, CHANNELS - from);
     const int part = whole / (GROUPS * BLOCKS), group = whole / BLOCKS % GROUPS, block = whole % BLOCKS;
     const int end = min(live[0] * SQUARES_PER_SAMPLE, (part + 1) * per_part);
     clear(sums, POINTS * SUMS_POINT);
@@ -62,9 +62,9 @@ KERNEL winograd_gradient(IN(float) source, IN(int) source_offsets, IN(float) del
       ROLLED(i, count) {
         const Place place = place_of(first + i);
         const Patch under =
-            {place.y - PADDING_Y, place.x - PADDING_X, SPAN, SPAN, group * CHANNELS, from, CHANNELS, DEPTH};
+            {place.y - PADDING_Y, place.x - PADDING_X, SPAN, SPAN, group * CHANNELS, from, CHANNELS, SLICE};
         const Patch own = {place.y, place.x, SIDE, SIDE, group * FILTERS, block * LANES, FILTERS, LANES};
-        transform_patch(inputs + i * DEPTH, INPUT_POINT, staged, source_image, source,
+        transform_patch(inputs + i * SLICE, INPUT_POINT, staged, source_image, source,
             source_offsets, place.sample, under);
         transform_patch(deltas + i * LANES, DELTA_POINT, staged, target_image, delta, delta_offsets, place.sample, own);
       }

@@ -2,7 +2,7 @@
 // Correlation in veles_lite/compiler/products/geometry.py gives the formula and the constants.
 //
 // A row is a target pixel, ordered so that the WINDOW pixels of a pooling window follow each other; there are
-// WINDOWS_Y × WINDOWS_X windows. The depth is (TAPS_Y, TAPS_X, CHANNELS), and a column is a filter.
+// WINDOWS_Y × WINDOWS_X windows. K is (TAPS_Y, TAPS_X, CHANNELS), and a column is a filter.
 // There is a problem for each group and, with UP > 1, for each phase of the target's pixels. A phase meets only
 // every TAP_STEP-th tap of the kernel.
 
@@ -35,7 +35,7 @@ FUNCTION Problem set_up(Problem problem, int index, GLOBAL const int* live) {
   problem.group = index / (UP_Y * UP_X);
   problem.phase_y = index / UP_X % UP_Y;
   problem.phase_x = index % UP_X;
-  problem.depth = CEIL_DIV(max(0, KERNEL_Y - FIRST_TAP(Y, problem.phase_y)), TAP_STEP_Y) * TAPS_X * CHANNELS;
+  problem.k_size = CEIL_DIV(max(0, KERNEL_Y - FIRST_TAP(Y, problem.phase_y)), TAP_STEP_Y) * TAPS_X * CHANNELS;
   return problem;
 }
 

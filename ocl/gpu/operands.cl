@@ -2,11 +2,11 @@
 
 #include "products/epilogue.cl"
 
-// One matrix product among the launch's PROBLEMS. `depth` may be less than DEPTH.
+// One matrix product among the launch's PROBLEMS. `k_size` may be less than K_SIZE.
 typedef struct {
   GLOBAL const float *left, *right;
   GLOBAL const int *left_offsets, *right_offsets;
-  int depth, group, phase_y, phase_x;
+  int k_size, group, phase_y, phase_x;
   GLOBAL const int* live;
 } Problem;
 

@@ -1,24 +1,24 @@
-// PROBLEMS matrix products of (ROWS, DEPTH) by (DEPTH, FILTERS), tiled in local memory and registers.
+// PROBLEMS matrix products of (ROWS, K_SIZE) by (K_SIZE, FILTERS), tiled in local memory and registers.
 //
 // The file that includes this one says what the matrices are, by defining:
 //   Problem set_up(problem, index, live)           the index-th problem
-//   void fetch_left(problem, row, k, run)          LEFT_RUN elements, along k if LEFT_ALONG_DEPTH, else along rows
-//   void fetch_right(problem, column, k, run)      likewise, with RIGHT_RUN and RIGHT_ALONG_DEPTH
+//   void fetch_left(problem, row, k, run)          LEFT_RUN elements, along k if LEFT_ALONG_K, else along rows
+//   void fetch_right(problem, column, k, run)      likewise, with RIGHT_RUN and RIGHT_ALONG_K
 //   void deliver_window(problem, epilogue, row, column, sums)   the WINDOW sums from this row down
 //   IS_PADDING(row)                                optional: whether no sums are needed from this row on
 //
 // The fetches take unsigned indices, which are cheaper to divide.
 //
 // A work-group of ITEMS_DOWN × ITEMS_ACROSS work-items makes a block of the result, and each work-item a tile of
-// TILE_ROWS × TILE_COLUMNS. They pass through the depth SLICE at a time, and fetch the next slice from global memory
+// TILE_ROWS × TILE_COLUMNS. They go along K in slices of SLICE, and fetch the next slice from global memory
 // while they multiply this one, as register_tiles.cl or tensor_tiles.cuh says. With a PACK of 2, a word in local
 // memory holds two entries that are 8 apart along K.
 //
-// Where there are too few blocks to fill a GPU, the depth is cut into SPLITS of SPLIT_DEPTH. The sums then go to
+// Where there are too few blocks to fill a GPU, K is cut into SPLITS of SPLIT_K. The sums then go to
 // `parts`, (SPLITS, PROBLEMS, ROWS, FILTERS), and a second launch with FINISHING adds them in a fixed order.
 
 #define OPERAND_PARAMETERS IN(float) left, IN(int) left_offsets, IN(float) right, IN(int) right_offsets
-#define OPERANDS {left, right, left_offsets, right_offsets, DEPTH, 0, 0, 0}
+#define OPERANDS {left, right, left_offsets, right_offsets, K_SIZE, 0, 0, 0}
 #define PART_AT(split, index, row, column) ((((split) * PROBLEMS + (index)) * ROWS + (row)) * FILTERS + (column))
 
 #ifndef IS_PADDING
@@ -34,11 +34,11 @@
 // STRIP at a time, which is a whole sector there and meets no bank twice here.
 typedef struct { int outer, k; bool exists; } Spot;
 
-FUNCTION Spot spot_of(int turn, int outers, int run, bool along_depth) {
+FUNCTION Spot spot_of(int turn, int outers, int run, bool along_k) {
   const uint index = turn * GROUP_SIZE + LOCAL_ID, runs = outers * WORD_ROWS / run;
-  const uint per_line = max(1, (along_depth ? STRIP : outers) / run), line = index / per_line;
+  const uint per_line = max(1, (along_k ? STRIP : outers) / run), line = index / per_line;
   const uint at = index % per_line * run;
-  const Spot spot = {(int)(along_depth ? line % outers : at), (int)(along_depth ? line / outers * STRIP + at : line),
+  const Spot spot = {(int)(along_k ? line % outers : at), (int)(along_k ? line / outers * STRIP + at : line),
                      runs % GROUP_SIZE == 0 || index < runs};
   return spot;
 }
@@ -49,7 +49,7 @@ typedef struct {
 
 #define FOR_SPOTS(spot, turn, SIDE, outers)                                       \
   UNROLLED(turn, TURNS(outers, SIDE##_RUN))                                       \
-  for (Spot spot = spot_of(turn, outers, SIDE##_RUN, SIDE##_ALONG_DEPTH); spot.exists; spot.exists = false)
+  for (Spot spot = spot_of(turn, outers, SIDE##_RUN, SIDE##_ALONG_K); spot.exists; spot.exists = false)
 #define K_OF(spot, part) (k + (PACK == 1 ? spot.k : spot.k / 8 * 16 + spot.k % 8 + 8 * part))
 
 FUNCTION void fetch(Fetched* fetched, const Problem problem, int top, int first_column, int k, int end) {
@@ -66,10 +66,10 @@ FUNCTION void fetch(Fetched* fetched, const Problem problem, int top, int first_
 }
 
 FUNCTION void stage_run(LOCAL float* slice, int pitch, const Spot spot, const float run[PACK][4], int length,
-                        bool along_depth) {
+                        bool along_k) {
   LOCAL float* to = slice + spot.k * pitch + spot.outer;
 #define WORD(i) slice_word(run[0][i], run[PACK - 1][i])
-  if (length == 4 && !along_depth) {
+  if (length == 4 && !along_k) {
     float4 four;
     four.x = WORD(0), four.y = WORD(1), four.z = WORD(2), four.w = WORD(3);
     *(LOCAL float4*)to = four;
@@ -80,9 +80,9 @@ FUNCTION void stage_run(LOCAL float* slice, int pitch, const Spot spot, const fl
 
 FUNCTION void stage_slice(const Fetched* fetched, LOCAL float* lefts, LOCAL float* rights) {
   FOR_SPOTS(spot, turn, LEFT, BLOCK_ROWS)
-    stage_run(lefts, PITCH(BLOCK_ROWS), spot, fetched->left[turn], LEFT_RUN, LEFT_ALONG_DEPTH);
+    stage_run(lefts, PITCH(BLOCK_ROWS), spot, fetched->left[turn], LEFT_RUN, LEFT_ALONG_K);
   FOR_SPOTS(spot, turn, RIGHT, BLOCK_COLUMNS)
-    stage_run(rights, PITCH(BLOCK_COLUMNS), spot, fetched->right[turn], RIGHT_RUN, RIGHT_ALONG_DEPTH);
+    stage_run(rights, PITCH(BLOCK_COLUMNS), spot, fetched->right[turn], RIGHT_RUN, RIGHT_ALONG_K);
 }
 
 KERNEL tiles(OPERAND_PARAMETERS, EPILOGUE_READS, EPILOGUE_WRITES, OUT(float) parts) {
@@ -93,7 +93,7 @@ KERNEL tiles(OPERAND_PARAMETERS, EPILOGUE_READS, EPILOGUE_WRITES, OUT(float) par
   const int first_column = GROUP_ID % across * BLOCK_COLUMNS, top = GROUP_ID % blocks / across * BLOCK_ROWS;
   const int index = GROUP_ID / blocks % PROBLEMS, split = SPLITS == 1 ? 0 : GROUP_ID / blocks / PROBLEMS;
   const Problem operands = OPERANDS, problem = set_up(operands, index, live);
-  const int begin = split * SPLIT_DEPTH, end = IS_PADDING(top) ? begin : min(problem.depth, begin + SPLIT_DEPTH);
+  const int begin = split * SPLIT_K, end = IS_PADDING(top) ? begin : min(problem.k_size, begin + SPLIT_K);
 
   float tile[TILE_COLUMNS][TILE_ROWS];
   UNROLLED(j, TILE_COLUMNS) UNROLLED(i, TILE_ROWS) tile[j][i] = 0.0f;
@@ -102,7 +102,7 @@ KERNEL tiles(OPERAND_PARAMETERS, EPILOGUE_READS, EPILOGUE_WRITES, OUT(float) par
   ROLLED(slice, CEIL_DIV(end - begin, SLICE)) {
     stage_slice(&fetched, lefts[slice & 1], rights[slice & 1]);
     BARRIER();
-    if (SPLIT_DEPTH > SLICE) fetch(&fetched, problem, top, first_column, begin + (slice + 1) * SLICE, end);
+    if (SPLIT_K > SLICE) fetch(&fetched, problem, top, first_column, begin + (slice + 1) * SLICE, end);
     multiply_slice(tile, lefts[slice & 1], rights[slice & 1]);
   }
 
@@ -135,7 +135,7 @@ KERNEL tiles(IN(float) parts, EPILOGUE_READS, EPILOGUE_WRITES) {
       for (int split = MEMBER; split < SPLITS; split += TEAM) sum += parts[PART_AT(split, index, row + i, column)];
     sums[i] = team_total(sum, team_sums[i]);
   }
-  const Problem nothing = {0, 0, 0, 0, DEPTH, 0, 0, 0};
+  const Problem nothing = {0, 0, 0, 0, K_SIZE, 0, 0, 0};
   const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   if (MEMBER == 0 && index < PROBLEMS) deliver_window(set_up(nothing, index, live), epilogue, row, column, sums);
 }

@@ -24,13 +24,13 @@
 #define put store
 #define put_row store_row
 
-// The weights are packed as (BLOCKS, DEPTH, LANES), and a register tile is TILE_ROWS × TILE_VECTORS.
+// The weights are packed as (BLOCKS, K_SIZE, LANES), and a register tile is TILE_ROWS × TILE_VECTORS.
 FUNCTION void multiply(GLOBAL float* sums, GLOBAL const float* left, int left_pitch, GLOBAL const float* packed) {
   ROLLED(block, BLOCKS) for (int top = 0; top < BAND; top += TILE_ROWS) {
-    GLOBAL const float* weights = packed + block * DEPTH * LANES;
+    GLOBAL const float* weights = packed + block * K_SIZE * LANES;
     vec tile[TILE_ROWS][TILE_VECTORS];
     UNROLLED(i, TILE_ROWS) UNROLLED(v, TILE_VECTORS) tile[i][v] = 0.0f;
-    ROLLED(k, DEPTH) {
+    ROLLED(k, K_SIZE) {
       vec weight[TILE_VECTORS];
       UNROLLED(v, TILE_VECTORS) weight[v] = load(weights + k * LANES + v * WIDTH);
       UNROLLED(i, TILE_ROWS) UNROLLED(v, TILE_VECTORS) tile[i][v] += left[(top + i) * left_pitch + k] * weight[v];

@@ -1,7 +1,7 @@
 // What the passes through time share, whichever schedule they run in: bands.cl, resident.cl or stepwise.cl.
 //
 // A cell file gives the step itself. It has GATES sums for each of OUTPUTS, MEMORIES vectors that it carries (the
-// first is its output), and KEPT vectors for its backward pass. Each step also takes a product of DEPTH by COLUMNS.
+// first is its output), and KEPT vectors for its backward pass. Each step also takes a product of K_SIZE by COLUMNS.
 //
 // A work-group has a BAND of samples, from `first` on. A schedule defines:
 //   OPEN                     declares `first`, and the band's `memories` and `step_deltas`

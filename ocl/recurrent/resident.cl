@@ -18,8 +18,8 @@
   const int first = GROUP_ID, first_k = min(LOCAL_ID / COLUMNS, SPLITS - 1) * SPAN;               \
   float own[SPAN];                                                                                \
   UNROLLED(k, SPAN)                                                                               \
-    own[k] = first_k + k < DEPTH ? weights[(first_k + k) * K_STEP + LOCAL_ID % COLUMNS * COLUMN_STEP] : 0.0f; \
-  IN_GROUP(k, SPLITS * SPAN) if (k >= DEPTH) memories[k] = step_deltas[k] = 0.0f;
+    own[k] = first_k + k < K_SIZE ? weights[(first_k + k) * K_STEP + LOCAL_ID % COLUMNS * COLUMN_STEP] : 0.0f; \
+  IN_GROUP(k, SPLITS * SPAN) if (k >= K_SIZE) memories[k] = step_deltas[k] = 0.0f;
 #define STARTS true
 #define ENDS true
 #define FOR_STEPS(step) ROLLED(step, STEPS)

@@ -84,10 +84,13 @@ class Attending(u.Layer):
 
 
 @pytest.mark.parametrize(("precision", "rounding"), [("tf32", 2**-11), ("bfloat16", 2**-8)])
-@pytest.mark.parametrize(("depth", "causal", "lengths"), [(16, True, None), (10, False, [37, 5])])
-def test_attention_is_within_rounding_of_float32(cuda, precision, rounding, depth, causal, lengths, launched):
+@pytest.mark.parametrize(("head_dim", "causal", "lengths"), [(16, True, None), (10, False, [37, 5])])
+def test_attention_is_within_rounding_of_float32(cuda, precision, rounding, head_dim, causal, lengths, launched):
     rng = np.random.default_rng(0)
-    x, dy = rng.standard_normal((2, 37, 6 * depth), np.float32), rng.standard_normal((2, 37, 2 * depth), np.float32)
+    x, dy = (
+        rng.standard_normal((2, 37, 6 * head_dim), np.float32),
+        rng.standard_normal((2, 37, 2 * head_dim), np.float32),
+    )
     x = x if lengths is None else u.Sequences(x, lengths)
     ours, exact = network([Attending(causal)], precision), network([Attending(causal)], "float32")
     assert_close(np.asarray(ours(x, cuda)), np.asarray(exact(x, "numpy")), tolerance=4 * rounding)

@@ -54,5 +54,5 @@ def test_a_tiling_keeps_within_the_devices_limits(sizes, local_memory, group_lim
     chosen = best_tiling(Product(*sizes, Side(True, 4, 18), Side(False, 1, 4)), group_limit, local_memory)
     assert chosen.group_size <= group_limit
     assert chosen.local_bytes <= local_memory
-    assert chosen.split_depth % chosen.slice == 0
+    assert chosen.split_k % chosen.slice == 0
     assert chosen.splits == 1 or chosen.splits * sizes[0] * sizes[1] * sizes[2] <= tiling._MOST_PART_FLOATS

@@ -111,9 +111,9 @@ def test_memory_grows_linearly(backend):
 @pytest.mark.parametrize(
     ("shapes", "settings", "message"),
     [
-        ([(2, 3, 4)] * 3, {}, r"takes \(batch, heads, time, depth\), but q is 2×3×4"),
-        ([(1, 1, 3, 4), (1, 1, 3, 5), (1, 1, 3, 4)], {}, "one depth in q and k"),
-        ([(1, 1, 1, 1025)] * 3, {}, "depth of at most 1,024"),
+        ([(2, 3, 4)] * 3, {}, r"takes \(batch, heads, time, head_dim\), but q is 2×3×4"),
+        ([(1, 1, 3, 4), (1, 1, 3, 5), (1, 1, 3, 4)], {}, "one head_dim in q and k"),
+        ([(1, 1, 1, 1025)] * 3, {}, "head_dim of at most 1,024"),
         ([(1, 1, 3, 4)] * 3, {"mask": np.ones((3, 3), int)}, "mask != 0"),
         ([(1, 1, 3, 4)] * 3, {"mask": np.ones((3, 2), bool)}, "broadcast"),
         ([(1, 1, 3, 4)] * 3, {"dropout": 1}, "dropout must be"),

@@ -140,7 +140,7 @@ def test_every_kind_exports():
     [
         (u.TransformerBlock(3), X, "the 8 features of its 3×7×8 input don't make 3 heads"),
         (u.MultiHeadAttention(1), X[0], "put an Embedding before it"),
-        (u.MultiHeadAttention(8, rotary=True), X, "even depth, not 1"),
+        (u.MultiHeadAttention(8, rotary=True), X, "even head_dim, not 1"),
         (u.LearnedPositions(6), X, "3×7×8 input is longer than its 6 positions"),
         (u.LearnedPositions(6), u.Sequences([X[0], X[1, :2]]), "a sequence of 7 steps is longer than its 6 positions"),
     ],

@@ -30,9 +30,9 @@ class Decoding:
         return ops.attention(q, self._extended((layer, "keys"), k), self._extended((layer, "values"), v), mask=seen)
 
     def _extended(self, key: tuple[object, str], new: Value) -> Value:
-        _, heads, steps, depth = new.shape
+        _, heads, steps, head_dim = new.shape
         if key not in self.caches:
-            self.caches[key] = Array.zeros([1, heads, self.capacity, depth], np.dtype(self.dtype))
+            self.caches[key] = Array.zeros([1, heads, self.capacity, head_dim], np.dtype(self.dtype))
         places = ops.arange(self.capacity) - self.position
         new = ops.take(new, ops.clip(places, 0, steps - 1), axis=2) if steps > 1 else new
         whole = ops.where(((places >= 0) & (places < steps))[:, None], new, self.trace.load(self.caches[key]))

@@ -78,9 +78,9 @@ class SinusoidalPositions(PeriodicPositions):
 
 
 class RotaryPositions(PeriodicPositions):
-    """Turns features i and i + depth / 2 of step t, as a pair, by the angle t / base ** (2i / depth).
+    """Turns features i and i + head_dim / 2 of step t, as a pair, by the angle t / base ** (2i / head_dim).
 
-    It is for queries and keys, as (batch, heads, time, depth) or (batch, time, depth).
+    It is for queries and keys, as (batch, heads, time, head_dim) or (batch, time, head_dim).
 
     Examples:
         >>> RotaryPositions()(np.array([[[1.0, 0], [1, 0]]])).round(2).tolist()
@@ -95,7 +95,7 @@ class RotaryPositions(PeriodicPositions):
 
 def rotated(x: Value, base: float) -> Value:
     if x.shape[-1] % 2:
-        raise BadFormatError(f"rotary positions need an even depth, not {x.shape[-1]}.")
+        raise BadFormatError(f"rotary positions need an even head_dim, not {x.shape[-1]}.")
     first, second = ops.split(x, 2, axis=-1)
     angles = positions(x, x.ndim - 2)[:, None] * base ** -(np.arange(first.shape[-1]) / first.shape[-1])
     cosines, sines = ops.cos(angles), ops.sin(angles)

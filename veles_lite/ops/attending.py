@@ -21,7 +21,7 @@ from veles_lite.ops.sizes import BatchSize, broadcast_shapes
 from veles_lite.ops.views import Broadcast, broadcast_to, named
 
 # A work-item keeps whole rows in its private memory.
-DEEPEST = 1024
+LARGEST_HEAD = 1024
 _QUERIES_AT_ONCE = 256
 
 
@@ -30,7 +30,7 @@ class Attention(Operation):
     """Its inputs are q, k and v, and then those that `options` names: a float `mask` in the shape of the scores, and
     for each sample its `query_lengths`, `key_lengths` and dropout's `seeds`.
 
-    Its outputs are the result as (batch, queries, heads, depth), and (batch, heads, 2, queries): each row's largest
+    Its outputs are the result as (batch, queries, heads, head_dim), and (batch, heads, 2, queries): each row's largest
     score, and 1 / the sum of its exponentials.
     """
 
@@ -144,15 +144,15 @@ def attention(
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> Value:
-    """softmax(q @ k.mT × scale + mask) @ v, on (batch, heads, time, depth). `scale` is 1 / √depth by default.
+    """softmax(q @ k.mT × scale + mask) @ v, on (batch, heads, time, head_dim). `scale` is 1 / √head_dim by default.
 
     `mask` broadcasts to (batch, heads, queries, keys). If it is bool, it says where a query may attend. With `causal`,
     query i sees the keys up to i. The padding of sequences of unequal length is never seen, and a query with nothing
     to attend to gives zeros. `dropout` zeroes that fraction of the weights, so pass it only in training.
     """
     q, k, v = _fitted(*(astype(x, FLOAT) for x in (q, k, v)))
-    (batch, heads, queries, depth), keys = q.shape, k.shape[2]
-    scale = 1 / math.sqrt(depth) if scale is None else settings.number("scale", scale, least=-math.inf)
+    (batch, heads, queries, head_dim), keys = q.shape, k.shape[2]
+    scale = 1 / math.sqrt(head_dim) if scale is None else settings.number("scale", scale, least=-math.inf)
     dropout = settings.number("dropout", dropout, below=1)
     added = None if mask is None else _additive(as_value(mask))
     optional = {
@@ -175,13 +175,13 @@ def attention(
 def _fitted(q: Value, k: Value, v: Value) -> list[Value]:
     shapes = ", ".join(f"{name} is {shape_text(x.shape)}" for name, x in zip("qkv", (q, k, v), strict=True))
     if {q.ndim, k.ndim, v.ndim} != {4}:
-        raise BadFormatError(f"attention takes (batch, heads, time, depth), but {shapes}.")
+        raise BadFormatError(f"attention takes (batch, heads, time, head_dim), but {shapes}.")
     if q.shape[3] != k.shape[3] or k.shape[2] != v.shape[2]:
-        raise BadFormatError(f"attention needs one depth in q and k, and one length in k and v, but {shapes}.")
-    if max(q.shape[3], v.shape[3]) > DEEPEST:
-        raise BadFormatError(f"attention takes a depth of at most {DEEPEST:,}, but {shapes}. Use more heads.")
+        raise BadFormatError(f"attention needs one head_dim in q and k, and one length in k and v, but {shapes}.")
+    if max(q.shape[3], v.shape[3]) > LARGEST_HEAD:
+        raise BadFormatError(f"attention takes a head_dim of at most {LARGEST_HEAD:,}, but {shapes}. Use more heads.")
     for x in (q, k, v):
-        refuse_padded(x.shape[3], "take attention's depth")
+        refuse_padded(x.shape[3], "take attention's head_dim")
         if isinstance(x.shape[2], BatchSize):
             refuse_padded(x.shape[2], "attend")
     stack, keys = broadcast_shapes(*(x.shape[:2] for x in (q, k, v))), broadcast_shapes(k.shape[2:3], v.shape[2:3])

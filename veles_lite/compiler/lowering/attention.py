@@ -20,7 +20,7 @@ from veles_lite.ops.attending import Attention, AttentionGradient
 
 _OPERANDS = ("q", "k", "v", "mask", "query_lengths", "key_lengths", "seeds")
 # Small groups leave each work-item the most registers.
-_GPU_GROUP, _DEEPEST_IN_REGISTERS = 64, 64
+_GPU_GROUP, _LARGEST_HEAD_IN_REGISTERS = 64, 64
 # Tensor cores round the attention weights, which the plain kernel doesn't: four times that rounding error.
 _TOLERANCES = {"tf32": 2**-9, "bfloat16": 2**-6}
 
@@ -46,13 +46,13 @@ def _launch(site: Site, kernel: str, op: Attention, more: list[str], **constants
         base, layout = heads_layout(site.node, place) or (unshaped(value), Layout.of(value.size).split(value.shape))
         arrays[name] = site.placement.array(base)
         constants |= _strides(name.upper(), layout) if value.ndim == 4 and name != "statistics" else {}
-    (batch, heads, queries, depth), (*_, keys, value_depth) = (map(int, site.node.inputs[at].shape) for at in (0, 2))
-    constants |= {"BATCH": batch, "HEADS": heads, "QUERIES": queries, "KEYS": keys, "DEPTH": depth}
-    constants |= {"VALUE_DEPTH": value_depth, "CAUSAL": op.causal, "SCALE": op.scale, "MASKED": "mask" in arrays}
+    (batch, heads, queries, dim), (*_, keys, value_dim) = (map(int, site.node.inputs[at].shape) for at in (0, 2))
+    constants |= {"BATCH": batch, "HEADS": heads, "QUERIES": queries, "KEYS": keys, "HEAD_DIM": dim}
+    constants |= {"VALUE_DIM": value_dim, "CAUSAL": op.causal, "SCALE": op.scale, "MASKED": "mask" in arrays}
     constants |= {"RAGGED_QUERIES": "query_lengths" in arrays, "RAGGED_KEYS": "key_lengths" in arrays}
     constants |= {"THRESHOLD": op.threshold, "KEPT": 1 / (1 - op.dropout)}
     rows, target = keys if kernel == "keys" else queries, site.target
-    tiling = _tiling(target, rows, max(depth, value_depth))
+    tiling = _tiling(target, rows, max(dim, value_dim))
     tasks = batch * heads * ceil_div(rows, tiling["TILE_VECTORS"] * target.width)
     size = group_size(target, min(tasks, _GPU_GROUP))
     plain = Launch(
@@ -63,7 +63,7 @@ def _launch(site: Site, kernel: str, op: Attention, more: list[str], **constants
         constants=constants | tiling,
         includes=["attention/lanes.cl"],
     )
-    if not target.has_tensor_cores or max(depth, value_depth) > _DEEPEST_IN_REGISTERS or constants.get("OF_SCORES"):
+    if not target.has_tensor_cores or max(dim, value_dim) > _LARGEST_HEAD_IN_REGISTERS or constants.get("OF_SCORES"):
         return plain
     warps, fragments = batch * heads * ceil_div(rows, 16), {"TILE_VECTORS": 2, "BLOCK": 16 if more else 32}
     on_tensor_cores = replace(
@@ -74,7 +74,7 @@ def _launch(site: Site, kernel: str, op: Attention, more: list[str], **constants
     )
     lengths = {"query_lengths": queries, "key_lengths": keys}
     samples = {arrays[name]: partial(np.full, batch, full) for name, full in lengths.items() if name in arrays}
-    cycles = warps * queries * keys / rows * depth / 128
+    cycles = warps * queries * keys / rows * dim / 128
     return Choice.of(plain, [on_tensor_cores], cycles, samples, tolerance=_TOLERANCES[target.precision])
 
 
@@ -84,10 +84,10 @@ def _strides(name: str, layout: Layout) -> dict[str, object]:
     return {f"{name}_START": start, f"{name}_STEP": row} | ({"MASK_KEY_STEP": last} if name == "MASK" else {})
 
 
-def _tiling(target: Target, rows: int, depth: int) -> dict[str, int]:
-    """Rows are padded to a multiple of GRAIN. Deep ones take one vector, so that they fit a thread's stack."""
+def _tiling(target: Target, rows: int, dim: int) -> dict[str, int]:
+    """Rows are padded to a multiple of GRAIN. Long ones take one vector, so that they fit a thread's stack."""
     if target.shapes == "gpu":
-        return {"TILE": 2, "TILE_VECTORS": 1, "BLOCK": 2, "GRAIN": 2, "IN_REGISTERS": depth <= _DEEPEST_IN_REGISTERS}
-    vectors = 2 if rows > target.width and depth <= 256 else 1
+        return {"TILE": 2, "TILE_VECTORS": 1, "BLOCK": 2, "GRAIN": 2, "IN_REGISTERS": dim <= _LARGEST_HEAD_IN_REGISTERS}
+    vectors = 2 if rows > target.width and dim <= 256 else 1
     tile = min(8, registers(target) // 2 // vectors)
     return {"TILE": tile, "TILE_VECTORS": vectors, "BLOCK": 64, "GRAIN": max(tile, target.width), "IN_REGISTERS": False}

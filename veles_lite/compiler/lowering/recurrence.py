@@ -61,7 +61,7 @@ def _launches(
     (batch, steps, outputs), cell = map(int, shape), op.cell
     constants |= {name: getattr(cell, name) for name in ("GATES", "KEPT", "MEMORIES", "TWO_BIASES")}
     constants |= {"BATCH": batch, "STEPS": steps, "OUTPUTS": outputs, "RAGGED": reads[-1] is not None}
-    constants |= {"DEPTH": weights.rows, "COLUMNS": weights.columns, "ALL_STEPS": op.all_steps, "REVERSE": op.reverse}
+    constants |= {"K_SIZE": weights.rows, "COLUMNS": weights.columns, "ALL_STEPS": op.all_steps, "REVERSE": op.reverse}
     launch = Launch(
         f"recurrent/{kernel}.cl",
         grid=batch * outputs,

@@ -150,12 +150,12 @@ class Epilogue:
 
 def matmul_constants(left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul) -> dict[str, object]:
     constants = epilogue.constants((1, left.rows, right.columns))
-    constants |= {"PROBLEMS": left.stack.size, "ROWS": left.rows, "DEPTH": left.columns, "FILTERS": right.columns}
-    constants["LEFT_ROW_STEP"], constants["LEFT_DEPTH_STEP"] = left.steps
-    constants["RIGHT_DEPTH_STEP"], constants["RIGHT_COLUMN_STEP"] = right.steps
+    constants |= {"PROBLEMS": left.stack.size, "ROWS": left.rows, "K_SIZE": left.columns, "FILTERS": right.columns}
+    constants["LEFT_ROW_STEP"], constants["LEFT_K_STEP"] = left.steps
+    constants["RIGHT_K_STEP"], constants["RIGHT_COLUMN_STEP"] = right.steps
     constants["LEFT_START"], constants["RIGHT_START"] = (f"({side.stack.address('problem')})" for side in (left, right))
-    constants |= {"RAGGED_ROWS": op.ragged == "rows", "RAGGED_DEPTH": op.ragged == "k"}
-    return constants | {"DEPTH_PER_SAMPLE": op.k_per_sample}
+    constants |= {"RAGGED_ROWS": op.ragged == "rows", "RAGGED_K": op.ragged == "k"}
+    return constants | {"K_PER_SAMPLE": op.k_per_sample}
 
 
 def _image(shape: tuple[int, int, int], pool: Window | None) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from veles_lite import ops
 from veles_lite.onnx.running.tensors import Tensor, reshaped, transposed
-from veles_lite.ops.attending import DEEPEST
+from veles_lite.ops.attending import LARGEST_HEAD
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import BOOL, FLOAT, Value
 from veles_lite.ops.leaves import number_of
@@ -66,7 +66,7 @@ def fused_attention(
 ) -> Value | None:
     """None if `ops.attention` doesn't take these sizes."""
     sizes = [size for x in (q, k, v) for size in x.shape[2:]]
-    if max(q.shape[3], v.shape[3]) > DEEPEST or any(isinstance(size, Padded) for size in sizes):
+    if max(q.shape[3], v.shape[3]) > LARGEST_HEAD or any(isinstance(size, Padded) for size in sizes):
         return None
     return ops.attention(q, k, v, causal=causal, mask=mask, scale=scale)
 

@@ -34,7 +34,7 @@ def paired_matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogu
 
 
 def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul) -> Iterator[Launch]:
-    rows, depth, columns, words, packed = left.rows, left.columns, right.columns, left.words, _is_packed(right, op)
+    rows, k_size, columns, words, packed = left.rows, left.columns, right.columns, left.words, _is_packed(right, op)
     # Packed weights serve programs of all batch sizes, so their lanes mustn't depend on the rows.
     only = _tile(target, words, _MANY_ROWS, columns, 8)[1] if packed else None
     # Rows that lie a power of two apart compete for one cache set, which holds 8 lines or more.
@@ -48,13 +48,13 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
         weights, right = right.values, replace(right, values=Array.temporary([packing.size]))
         yield packing.pack(target, weights, right.values, pairs=words != right.words)
     in_place = rows == tile_rows and not (packed or right.transposed or op.ragged == "k")
-    piece = _STREAMS if in_place else even_bands(depth, 3 * CACHE_FLOATS // 4 // lanes, target.width)
+    piece = _STREAMS if in_place else even_bands(k_size, 3 * CACHE_FLOATS // 4 // lanes, target.width)
     # Each band stages the panels anew, so bands are as tall as keeping the cores busy allows.
     cores, least = (_CORES_FOR_TOTALS, _ROWS_FOR_TOTALS) if epilogue.totals else (target.cores, 1)
     per_core = ceil_div(rows, ceil_div(cores, panels * left.stack.size))
     band = even_bands(rows, min(256, max(least, per_core)), tile_rows)
     epilogue.cut_into(ceil_div(rows, band))
-    bands, floats = left.stack.size * ceil_div(rows, band), (piece + (band if depth > piece else tile_rows)) * lanes
+    bands, floats = left.stack.size * ceil_div(rows, band), (piece + (band if k_size > piece else tile_rows)) * lanes
     block = 1 if packed else _block(target, bands, panels, _SECOND_LEVEL_FLOATS // floats)
     tiling = {"TILE_ROWS": tile_rows, "TILE_VECTORS": vectors, "BAND_ROWS": band, "SLICE": piece, "BLOCK": block}
     yield task_launch(

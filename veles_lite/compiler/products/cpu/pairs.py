@@ -19,15 +19,15 @@ def paired(target: Target, matrix: Matrix, live: Array | None, op: MatMul) -> Ge
         return words
     lines, half, across = matrix.rows, ceil_div(matrix.columns, 2), matrix.transposed
     values = Array.temporary([half, lines] if across else [lines, half])
-    constants = {"LINES": lines, "DEPTH": matrix.columns, "START": matrix.stack.offset, "ACROSS_LINES": across}
-    constants |= {"LINE_STEP": matrix.down.stride, "DEPTH_STEP": matrix.across.stride}
-    constants |= {"NARROW": is_narrow(matrix.values), "RAGGED_DEPTH": op.ragged == "k"}
+    constants = {"LINES": lines, "K_SIZE": matrix.columns, "START": matrix.stack.offset, "ACROSS_LINES": across}
+    constants |= {"LINE_STEP": matrix.down.stride, "K_STEP": matrix.across.stride}
+    constants |= {"NARROW": is_narrow(matrix.values), "RAGGED_K": op.ragged == "k"}
     yield Launch(
         "cpu/pairs.cl",
         grid=spread(target, values.shape[0], ceil_div(2048, values.shape[1])),
         reads=[matrix.values, live],
         writes=[values],
-        constants=constants | {"DEPTH_PER_SAMPLE": op.k_per_sample},
+        constants=constants | {"K_PER_SAMPLE": op.k_per_sample},
     )
     dims = (Dim(lines, 1), Dim(half, lines)) if across else (Dim(lines, half), Dim(half, 1))
     return Matrix(values, *dims, words=Words.BFLOAT16)

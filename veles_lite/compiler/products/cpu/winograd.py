@@ -66,10 +66,10 @@ def correlate(
     constants = packing.constants() | {"SIDE": squares.side, "TAPS": geometry.y.kernel}
     yield PackLaunch("cpu/winograd_weights.cl", grid=grid, reads=[weights], writes=[packed], constants=constants)
 
-    depth = round_up(geometry.channels, target.width) + target.width
+    pitch = round_up(geometry.channels, target.width) + target.width
     # Weights that outgrow the cache are fetched anew for each chunk, so then a chunk is as many tiles as stay in it.
     streaming = packed.size > _SECOND_CACHE_FLOATS
-    fitting = max(_LEAST_CHUNK, _SECOND_CACHE_FLOATS // (points * (depth + packing.lanes))) if streaming else 1
+    fitting = max(_LEAST_CHUNK, _SECOND_CACHE_FLOATS // (points * (pitch + packing.lanes))) if streaming else 1
     per_core = max(1, squares.total * geometry.groups * packing.blocks // target.cores // tile) * tile
     chunk = even_bands(squares.total, min(fitting, per_core), tile)
     run = min(ceil_div(_PIXELS_PER_TASK, chunk * squares.side**2), max(1, per_core // chunk))
@@ -79,7 +79,7 @@ def correlate(
     shards = best_shards(target, runs * geometry.groups, divisors(packing.blocks), transforming)
     yield correlation_launch(
         "cpu/winograd.cl", target, geometry, source, packed, epilogue, pieces=runs, shards=shards,
-        scratch=points * (chunk * (depth + packing.lanes) + 2 * target.width + depth), **squares.constants(),
+        scratch=points * (chunk * (pitch + packing.lanes) + 2 * target.width + pitch), **squares.constants(),
         TILE_SQUARES=tile, TILE_VECTORS=vectors, BLOCKS=packing.blocks, CHUNK=chunk, RUN=run, SHARDS=shards,
         STREAMING=streaming,
     )  # fmt: skip
@@ -95,20 +95,20 @@ def weight_gradient(
     squares = min(_cuts(geometry), key=lambda squares: _gradient_tile(target, squares))
     (_, channels, vectors), points = _gradient_tile(target, squares), squares.points
     packing = Packing.of(geometry, "yxcf", vectors * target.width)
-    depth, lanes, blocks = _slice(target, geometry), packing.lanes, geometry.groups * packing.blocks
-    slices = ceil_div(geometry.channels, depth)
+    piece, lanes, blocks = _slice(target, geometry), packing.lanes, geometry.groups * packing.blocks
+    slices = ceil_div(geometry.channels, piece)
     parts = gradient_parts(geometry, math.prod(squares.grid), squares.side**2, blocks * slices)
     chunk = even_bands(ceil_div(squares.total, parts), _LEAST_CHUNK)
     # Only now may the cores have a say: thinner slices leave the parts and the chunks, and so the sums, as they are.
-    shards = best_shards(target, parts * blocks * slices, divisors(depth // target.width), _TRANSFORMING / depth)
+    shards = best_shards(target, parts * blocks * slices, divisors(piece // target.width), _TRANSFORMING / piece)
     if shards > 1:
-        depth //= shards
-        channels = even_bands(depth, channels)
-    per_point = round_up(depth, channels) * lanes + chunk * (depth + lanes) + 32 + 3 * target.width + max(depth, lanes)
+        piece //= shards
+        channels = even_bands(piece, channels)
+    per_point = round_up(piece, channels) * lanes + chunk * (piece + lanes) + 32 + 3 * target.width + max(piece, lanes)
     yield from gradient_launches(
         "cpu/winograd_gradient.cl", target, geometry, source, delta, live, gradient, packing=packing, parts=parts,
-        tasks_per_part=blocks * ceil_div(geometry.channels, depth), scratch=points * per_point, **squares.constants(),
-        TILE_CHANNELS=channels, TILE_VECTORS=vectors, BLOCKS=packing.blocks, DEPTH=depth, CHUNK=chunk,
+        tasks_per_part=blocks * ceil_div(geometry.channels, piece), scratch=points * per_point, **squares.constants(),
+        TILE_CHANNELS=channels, TILE_VECTORS=vectors, BLOCKS=packing.blocks, SLICE=piece, CHUNK=chunk,
     )  # fmt: skip
 
 
@@ -127,13 +127,13 @@ def _slice(target: Target, geometry: Correlation) -> int:
 
 def _gradient_tile(target: Target, squares: _Squares) -> tuple[float, int, int]:
     """Cycles for one sample and group, and the channels and vectors of the tile that needs fewest."""
-    geometry, depth, options = squares.geometry, _slice(target, squares.geometry), []
+    geometry, piece, options = squares.geometry, _slice(target, squares.geometry), []
     for vectors, most in register_tiles(target, geometry.filters):
-        tasks = ceil_div(geometry.filters, vectors * target.width) * ceil_div(geometry.channels, depth)
-        for channels in range(1, min(most, depth) + 1):
-            multiplying = 1.15 * squares.points * ceil_div(depth, channels) * step_cycles(channels, vectors)
-            transforming = squares.transform_cycles * (depth / target.width + 0.7 * vectors)
-            finishing = 12 * squares.points * depth * vectors
+        tasks = ceil_div(geometry.filters, vectors * target.width) * ceil_div(geometry.channels, piece)
+        for channels in range(1, min(most, piece) + 1):
+            multiplying = 1.15 * squares.points * ceil_div(piece, channels) * step_cycles(channels, vectors)
+            transforming = squares.transform_cycles * (piece / target.width + 0.7 * vectors)
+            finishing = 12 * squares.points * piece * vectors
             cycles = tasks * (squares.total * (multiplying + transforming) + finishing)
             options.append((cycles / geometry.batch, channels, vectors))
     return min(options)

@@ -30,12 +30,12 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
         problems=left.stack.size,
         rows=left.rows,
         columns=right.columns,
-        depth=left.columns,
+        k_size=left.columns,
         left=Side(not left.transposed, 1 if left_gathers else _aligned(left), _MATRIX_COST),
         right=Side(right.transposed, 1 if right_gathers else _aligned(right), _MATRIX_COST),
     )
     constants = matmul_constants(left, right, epilogue, op)
-    live = product.rows if op.ragged == "rows" else product.depth // (1 if op.ragged else op.k_per_sample or 1)
+    live = product.rows if op.ragged == "rows" else product.k_size // (1 if op.ragged else op.k_per_sample or 1)
     samples = _all_live(epilogue.live, live)
     operands = Images(left.values), Images(right.values)
     return _launches(target, "gpu/matmul.cl", product, *operands, epilogue, constants, samples)
@@ -49,14 +49,14 @@ def correlate(
     tap_steps = [axis.up // math.gcd(axis.up, axis.dilation) for axis in axes]
     taps = [ceil_div(axis.kernel, step) for axis, step in zip(axes, tap_steps, strict=True)]
     # With one filter in all, both steps are 1, and the channels are the longer run.
-    along_depth = geometry.channel_step == 1
+    along_k = geometry.channel_step == 1
     product = Product(
         problems=geometry.groups * geometry.y.up * geometry.x.up,
         rows=geometry.batch * math.prod(windows) * math.prod(window),
         columns=geometry.filters,
-        depth=math.prod(taps) * geometry.channels,
+        k_size=math.prod(taps) * geometry.channels,
         left=Side(True, geometry.channels, _image_cost(source)),
-        right=Side(along_depth, geometry.channels if along_depth else geometry.filters, 2 * _MATRIX_COST),
+        right=Side(along_k, geometry.channels if along_k else geometry.filters, 2 * _MATRIX_COST),
         window=math.prod(window),
     )
     constants = _geometry_constants(geometry, source) | epilogue.constants(geometry.target_shape)
@@ -74,7 +74,7 @@ def weight_gradient(
         problems=geometry.groups,
         rows=geometry.taps * geometry.channels,
         columns=geometry.filters,
-        depth=geometry.batch * geometry.y.target * geometry.x.target,
+        k_size=geometry.batch * geometry.y.target * geometry.x.target,
         left=Side(False, geometry.channels, _image_cost(source)),
         right=Side(False, geometry.filters, _image_cost(delta) if delta.pool else _MATRIX_COST),
     )

@@ -1,6 +1,6 @@
 """How a matrix product is cut into work-groups, by a rough model of a large GPU. See ocl/gpu/tiles.cl.
 
-The cut of the depth decides the order of the sums. So the model never asks how many cores the device has: it plans
+The cut of K decides the order of the sums. So the model never asks how many cores the device has: it plans
 for a large GPU, and a small one simply runs the same work-groups in more waves.
 """
 
@@ -25,15 +25,15 @@ _MOST_RIVALS = 18
 class Side:
     """How an operand lies in memory."""
 
-    along_depth: bool
-    """Whether neighbours in memory are neighbours in depth, rather than in rows or columns."""
+    along_k: bool
+    """Whether neighbours in memory are neighbours along K, rather than in rows or columns."""
     contiguous: int
     """How many elements lie side by side in that direction, from an address that is a multiple of as many."""
     cost: int
     """Instructions to find and load a run."""
 
     def run(self, outer: int) -> int:
-        return 4 if self.contiguous % 4 == 0 and (self.along_depth or outer % 4 == 0) else 1
+        return 4 if self.contiguous % 4 == 0 and (self.along_k or outer % 4 == 0) else 1
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Product:
     problems: int
     rows: int
     columns: int
-    depth: int
+    k_size: int
     left: Side
     right: Side
     window: int = 1
@@ -56,7 +56,7 @@ class Tiling:
     tile_rows: int
     tile_columns: int
     slice: int
-    split_depth: int
+    split_k: int
     tensor_words: int = 0
     """On tensor cores, the entries that a word holds: 1 of TF32, or 2 of bfloat16."""
 
@@ -74,7 +74,7 @@ class Tiling:
 
     @property
     def splits(self) -> int:
-        return ceil_div(self.product.depth, self.split_depth)
+        return ceil_div(self.product.k_size, self.split_k)
 
     @property
     def groups(self) -> int:
@@ -109,7 +109,7 @@ class Tiling:
         if self.tensor_words:  # for 8 words of K; an instruction takes as long as four multiplies
             local_loads = (2 * self.tile_rows + self.tile_columns) / 4
             per_slice = self.slice / (8 * self.pack) * max(sums + local_loads, 16 * local_loads) + fetching + 8
-        slices = ceil_div(min(self.split_depth, product.depth), self.slice)
+        slices = ceil_div(min(self.split_k, product.k_size), self.slice)
         instructions = slices * per_slice + 6 * sums + 60
         per_core, warps = ceil_div(self.groups, _CORES), ceil_div(self.group_size, _WARP)
         resident = max(1, min(per_core, 16, _REGISTERS_PER_CORE // (self.registers * warps * _WARP)))
@@ -122,12 +122,12 @@ class Tiling:
 
     def constants(self) -> dict[str, object]:
         product = self.product
-        constants: dict[str, object] = {"PROBLEMS": product.problems, "ROWS": product.rows, "DEPTH": product.depth}
+        constants: dict[str, object] = {"PROBLEMS": product.problems, "ROWS": product.rows, "K_SIZE": product.k_size}
         constants |= {"FILTERS": product.columns, "WINDOW": product.window, "SPLITS": self.splits}
-        for name in ("items_down", "items_across", "tile_rows", "tile_columns", "slice", "split_depth", "pack"):
+        for name in ("items_down", "items_across", "tile_rows", "tile_columns", "slice", "split_k", "pack"):
             constants[name.upper()] = getattr(self, name)
         for name, (side, run, _) in zip(("LEFT", "RIGHT"), self.fetches(), strict=True):
-            constants |= {f"{name}_RUN": run, f"{name}_ALONG_DEPTH": side.along_depth}
+            constants |= {f"{name}_RUN": run, f"{name}_ALONG_K": side.along_k}
         return constants
 
 
@@ -144,7 +144,7 @@ def best_tiling(product: Product, group_limit: int, local_memory: int, tensor_wo
 def rivals(best: Tiling, group_limit: int, local_memory: int) -> list[Tiling]:
     """Tilings that sum in its order, the likeliest first. Those with a new block or tile go before the others."""
     options = _options(best.product, group_limit, local_memory, best.tensor_words)
-    ranked = sorted((replace(tiling, split_depth=best.split_depth) for tiling in options), key=Tiling.cycles)
+    ranked = sorted((replace(tiling, split_k=best.split_k) for tiling in options), key=Tiling.cycles)
     kinds = {(tiling.block, tiling.group_size): tiling for tiling in reversed(ranked)}
     unlike = sorted(kinds.values(), key=Tiling.cycles)[: _MOST_RIVALS * 2 // 3]
     return [*dict.fromkeys([*unlike, *ranked[:_MOST_RIVALS]])][:_MOST_RIVALS]
@@ -163,30 +163,30 @@ def _options(product: Product, group_limit: int, local_memory: int, tensor_words
 def _tensor_blocks(product: Product, words: int) -> Iterator[Tiling]:
     for down, across, tall, wide, rows in itertools.product((1, 2, 4, 8), (1, 2, 4), (4, 8), (8, 16), (8, 16)):
         if 2 <= down * across <= 8:
-            depth = rows * words
-            yield Tiling(product, 8 * down, 4 * across, tall, wide, depth, round_up(product.depth, depth), words)
+            piece = rows * words
+            yield Tiling(product, 8 * down, 4 * across, tall, wide, piece, round_up(product.k_size, piece), words)
 
 
 def _blocks(product: Product, group_limit: int) -> Iterator[Tiling]:
     sizes = {min(size, floor_power_of_two(group_limit)) for size in (64, 128, 256)}
     heights = [product.window * count for count in (1, 2, 4, 8) if count == 1 or product.window * count <= 8]
-    slices = [depth for depth in (4, 8, 12, 16, 32) if depth < product.depth + 4]
+    slices = [piece for piece in (4, 8, 12, 16, 32) if piece < product.k_size + 4]
     for size, across, tall, wide in itertools.product(sorted(sizes), (1, 2, 4, 8, 16, 32), heights, (1, 2, 4, 8)):
         # Fewer than 8 work-items across would waste most of each 32-byte store.
         if (
             min(8, size, floor_power_of_two(product.columns)) <= across <= size
             and wide * across < 2 * product.columns + 8
         ):
-            for depth in slices:
-                yield Tiling(product, size // across, across, tall, wide, depth, round_up(product.depth, depth))
+            for piece in slices:
+                yield Tiling(product, size // across, across, tall, wide, piece, round_up(product.k_size, piece))
 
 
 def _splits(whole: Tiling) -> Iterator[Tiling]:
     yield whole
     product = whole.product
     most = min(
-        product.depth // (2 * whole.slice), _MOST_PART_FLOATS // (product.problems * product.rows * product.columns)
+        product.k_size // (2 * whole.slice), _MOST_PART_FLOATS // (product.problems * product.rows * product.columns)
     )
     for count in sorted({min(most, waves * _CORES // whole.groups) for waves in (1, 2, 4)}):
         if count > 1:
-            yield replace(whole, split_depth=round_up(ceil_div(product.depth, count), whole.slice))
+            yield replace(whole, split_k=round_up(ceil_div(product.k_size, count), whole.slice))

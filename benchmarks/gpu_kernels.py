@@ -39,7 +39,7 @@ class PaperGpu(KernelDevice):
     def allocate(self, size: int) -> Buffer:
         return size
 
-    def share(self, values: Values) -> Buffer:
+    def constant_buffer(self, values: Values) -> Buffer:
         return values.nbytes
 
     def bind(self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int) -> object:

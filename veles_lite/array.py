@@ -224,7 +224,7 @@ class Array:
         if device not in self._buffers:
             self.check_fits(device)
             if self.is_constant:
-                self._buffers[device] = device.share(self.read().astype(self._device_dtype, copy=False))
+                self._buffers[device] = device.constant_buffer(self.read().astype(self._device_dtype, copy=False))
                 self.fresh_on += (device,)
             else:
                 self._buffers[device] = device.allocate(self.device_bytes)

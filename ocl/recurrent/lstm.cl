@@ -14,14 +14,15 @@ FUNCTION void step_forward(const vec* from_input, const vec* from_output, vec* m
 }
 
 FUNCTION void step_backward(const vec* kept, vec previous, vec* gradient, vec* of_input, vec* of_output) {
-  const vec entry = kept[0], forget = kept[1], candidate = kept[2], release = kept[3], old_cell = kept[4];
-  const vec squashed = hyperbolic(forget * old_cell + entry * candidate);
-  const vec of_cell = gradient[1] + gradient[0] * release * (1.0f - squashed * squashed);
-  of_input[0] = of_cell * candidate * entry * (1.0f - entry);
-  of_input[1] = of_cell * old_cell * forget * (1.0f - forget);
-  of_input[2] = of_cell * entry * (1.0f - candidate * candidate);
-  of_input[3] = gradient[0] * squashed * release * (1.0f - release);
+  const vec input_gate = kept[0], forget_gate = kept[1], candidate = kept[2];
+  const vec output_gate = kept[3], old_cell = kept[4];
+  const vec squashed = hyperbolic(forget_gate * old_cell + input_gate * candidate);
+  const vec of_cell = gradient[1] + gradient[0] * output_gate * (1.0f - squashed * squashed);
+  of_input[0] = of_cell * candidate * input_gate * (1.0f - input_gate);
+  of_input[1] = of_cell * old_cell * forget_gate * (1.0f - forget_gate);
+  of_input[2] = of_cell * input_gate * (1.0f - candidate * candidate);
+  of_input[3] = gradient[0] * squashed * output_gate * (1.0f - output_gate);
   UNROLLED(g, 4) of_output[g] = of_input[g];
   gradient[0] = 0.0f;
-  gradient[1] = of_cell * forget;
+  gradient[1] = of_cell * forget_gate;
 }

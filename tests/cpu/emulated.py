@@ -41,7 +41,7 @@ class EmulatedDevice(CPUDevice):
         assert self._used <= MEMORY_BYTES
         return self._memory[start : start + size]
 
-    def share(self, values):
+    def constant_buffer(self, values):
         return self._copy(values.tobytes())
 
     def load(self, binary, name):

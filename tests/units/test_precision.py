@@ -21,7 +21,7 @@ from precision_cases import (
 )  # fmt: skip
 
 from veles_lite import Array, BadFormatError, open_device
-from veles_lite.compiler.levels import to_levels
+from veles_lite.compiler.levels import quantize_weights
 from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.parity.fused import FusedLayers
 from veles_lite.testing import assert_close
@@ -230,7 +230,7 @@ def test_in_int8_nan_stays_in_its_sample_and_zeros_stay_zeros(device):
 
 def test_the_rounding_errors_of_a_convolutions_weights_cancel():
     weights = np.random.default_rng(0).standard_normal((5, 3, 3, 70), np.float32)
-    levels, scales = to_levels(weights)
+    levels, scales = quantize_weights(weights)
     errors = levels - weights / scales[:, None, None, None]
     assert np.abs(errors).max() < 1
     assert np.abs(errors.sum(axis=(1, 2))).max() < 1

@@ -27,7 +27,7 @@ class Live(Array):
     def __init__(self, rows: int = 0, training: Bool = ALWAYS) -> None:
         super().__init__(np.array([rows, bool(training), 0], np.int32))
         self.training = training
-        self.add_up: Callable[[Values], Values] | None = None
+        self.all_reduce: Callable[[Values], Values] | None = None
         """If batch norms are to standardize by the whole batch: it sums an array over all of its slices."""
 
     def set(self, rows: int, training: bool) -> None:

@@ -251,9 +251,9 @@ class Layer(Stateful):
     def defines_forward(self) -> bool:
         return overrides(self, Layer, "forward")
 
-    def fires_plainly(self) -> bool:
+    def is_fusible(self) -> bool:
         """Kernels of its own may do anything with the arrays that they can see."""
-        return super().fires_plainly() and not self.is_opaque()
+        return super().is_fusible() and not self.is_opaque()
 
     def input_arrays(self) -> list[Array]:
         return [getattr(self, name) for name in self.input_names]

@@ -69,8 +69,8 @@ class BatchNorm(Standardizing):
             y = (x - old_mean) * (weights / ops.sqrt(old_variance + self.epsilon)) + bias
             state = weights, bias, old_mean, old_variance
             return named(y, "batch_norm", x, *state, epsilon=self.epsilon, momentum=self.momentum)
-        add_up = live_of(*tracer.unit.input_arrays()).add_up if tracer.unit else None
-        y, mean, variance, count = batch_norm(ops.astype(x, ops.float32), weights, bias, self.epsilon, add_up)
+        all_reduce = live_of(*tracer.unit.input_arrays()).all_reduce if tracer.unit else None
+        y, mean, variance, count = batch_norm(ops.astype(x, ops.float32), weights, bias, self.epsilon, all_reduce)
         unbiased = variance * (count / ops.maximum(count - 1, 1))
         for array, old, new in [(self.running_mean, old_mean, mean), (self.running_variance, old_variance, unbiased)]:
             # A single value says nothing of a variance.

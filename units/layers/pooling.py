@@ -5,7 +5,7 @@ from typing import ClassVar
 from veles_lite import ops, settings
 from veles_lite.errors import blame
 from veles_lite.ops import Value
-from veles_lite.ops.pooling import Rank, select, select_globally
+from veles_lite.ops.pooling import Criterion, select, select_globally
 from veles_lite.ops.window import spatial_size
 from veles_lite.settings import Padding, Size
 from veles_lite.units.batches.tensor import Offsets
@@ -44,7 +44,7 @@ class StoringOffsets(Layer):
     """A pool that a Depooling can undo."""
 
     NAME = "pool"
-    RANK: ClassVar[Rank]
+    RANK: ClassVar[Criterion]
 
     def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
@@ -125,7 +125,7 @@ class StochasticPooling(SelectingPooling):
     """
 
     MAPPING = ("stochastic_pooling",)
-    RANK: ClassVar[Rank] = "max"
+    RANK: ClassVar[Criterion] = "max"
 
     def forward(self, x: Value) -> Value:
         x, window = ops.astype(x, ops.float32), self._window_settings()

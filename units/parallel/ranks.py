@@ -55,7 +55,7 @@ class Ranks:
         """
         return lambda: None
 
-    def add_up(self, values: Values) -> Values:
+    def all_reduce(self, values: Values) -> Values:
         total = values.copy()
         self.start_sum(total)()
         return total

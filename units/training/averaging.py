@@ -63,7 +63,7 @@ class GradientAccumulator(TracedUnit):
         start, group_start = (end - 1) // size * size, (end - 1) // (size * self.batches) * size * self.batches
         factors = np.array([start > group_start, end - start], self._factors.dtype)
         if len(self.loss.layout.names) == 1 < self.loader.ranks.size:
-            factors[1:] = self.loader.ranks.add_up(self.loss.tallies.read()[:, WEIGHT].sum(keepdims=True))
+            factors[1:] = self.loader.ranks.all_reduce(self.loss.tallies.read()[:, WEIGHT].sum(keepdims=True))
         if not np.array_equal(factors, self._factors.read()):
             self._factors.write(factors)
         self.waiting.set(end < min(self.loader.samples, group_start + size * self.batches))

@@ -39,7 +39,7 @@ class Denominators(TracedUnit):
 
     def trace_firing(self, trace: Trace, training: bool) -> None:
         count = len(self.loss.layout.names)
-        if count == 1 and self.loss.live.add_up is None:
+        if count == 1 and self.loss.live.all_reduce is None:
             self.loss.denominators = None
         elif training:
             self.loss.denominators = self.loss.denominators or Array()
@@ -50,7 +50,7 @@ class Denominators(TracedUnit):
     def run(self) -> None:
         super().run()
         if self.loss.denominators is not None and self.loss.training_flag():
-            self.loss.denominators.write(self.ranks.add_up(self._own.read()))
+            self.loss.denominators.write(self.ranks.all_reduce(self._own.read()))
 
 
 class GradientSum(Unit):
@@ -116,7 +116,7 @@ class GradientSum(Unit):
         order, units = self.workflow.units, list[Backward]()
         for unit in () if wiring(self).gated else reversed(order[: order.index(self)]):
             follower = units[0] if units else self
-            if not (isinstance(unit, Backward) and unit.fires_plainly() and [*wiring(follower).sources] == [unit]):
+            if not (isinstance(unit, Backward) and unit.is_fusible() and [*wiring(follower).sources] == [unit]):
                 break
             units.insert(0, unit)
         return units

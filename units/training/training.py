@@ -245,7 +245,7 @@ class Training(Workflow):
         if snapshot := self.ranks.from_leader(partial(self._to_resume, weights_exist=False)):
             seed = snapshot.facts["run"]["seed"]
         device = self.ranks.as_device(device)
-        self.loader.live.add_up = self.ranks.add_up if self.sync_batch_norm and self.ranks.size > 1 else None
+        self.loader.live.all_reduce = self.ranks.all_reduce if self.sync_batch_norm and self.ranks.size > 1 else None
         if self._cache:
             self._compute_features(self._cache, device)
         super().initialize(device, seed=seed, fuse=fuse)

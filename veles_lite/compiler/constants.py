@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from veles_lite.array import Array, Values
 from veles_lite.compiler.graph import unviewed
-from veles_lite.compiler.levels import from_levels, to_levels
+from veles_lite.compiler.levels import dequantize_weights, quantize_weights
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import FLOAT, Node, Value, emit
 from veles_lite.ops.interpreter import evaluate
@@ -68,18 +68,18 @@ class Constants:
         The floats are let go, and whatever reads them from now on gets them rounded.
         """
         if (key := _cache_key(weights.node)) not in self._quantized:
-            levels, scales = to_levels(np.moveaxis(evaluate([weights])[0], -1, 0))
+            levels, scales = quantize_weights(np.moveaxis(evaluate([weights])[0], -1, 0))
             totals = levels.reshape(len(levels), -1).sum(axis=1).astype(FLOAT)
             self._quantized[key] = tuple(map(Constant, (levels, scales, totals)))
-            self._let_go(weights, partial(from_levels, levels, scales))
+            self._release_floats(weights, partial(dequantize_weights, levels, scales))
         return [emit(op, (), op.values.shape, op.values.dtype) for op in self._quantized[key]]
 
-    def _let_go(self, weights: Value, expand: Callable[[], Values]) -> None:
+    def _release_floats(self, weights: Value, expand: Callable[[], Values]) -> None:
         op = weights.node.op
         if isinstance(op, Transpose | Reshape):
             (source,) = weights.node.inputs
             undo = Transpose(tuple(np.argsort(op.axes))) if isinstance(op, Transpose) else Reshape(source.shape)
-            self._let_go(source, lambda: undo.compute(None, expand()))  # type: ignore[arg-type]
+            self._release_floats(source, lambda: undo.compute(None, expand()))  # type: ignore[arg-type]
         elif isinstance(op, Constant) and isinstance(op.source, np.ndarray):
             op.source = expand
             if op in self._origins:

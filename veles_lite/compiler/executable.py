@@ -15,8 +15,8 @@ from veles_lite.compiler.fusion import Fusion, Group
 from veles_lite.compiler.graph import Graph
 from veles_lite.compiler.lowering import lower
 from veles_lite.compiler.lowering.stages import staged
-from veles_lite.compiler.memory import Arena, Placement
-from veles_lite.compiler.pooled import narrow_pooled_gradients
+from veles_lite.compiler.memory import Arena, BufferAssignment
+from veles_lite.compiler.pooled import sink_unpools
 from veles_lite.compiler.precision import Precision
 from veles_lite.compiler.quantization import quantize
 from veles_lite.compiler.rounding import round_to_bfloat16, round_to_tf32
@@ -29,7 +29,7 @@ from veles_lite.kernels.tuning import tune
 from veles_lite.ops.graph import FLOAT
 from veles_lite.ops.interpreter import Interpreter
 from veles_lite.ops.leaves import Constant, in_range
-from veles_lite.ops.pooling import Select
+from veles_lite.ops.pooling import SelectPool
 
 
 @dataclass
@@ -45,7 +45,9 @@ class Options:
 class HostStep:
     """Groups that numpy computes, one after another."""
 
-    def __init__(self, groups: Sequence[Group], placement: Placement, needed: Collection[object], dtype: DTypeLike):
+    def __init__(
+        self, groups: Sequence[Group], placement: BufferAssignment, needed: Collection[object], dtype: DTypeLike
+    ):
         results = [value for group in groups for value in group.results]
         given = {value for group in groups for value in group.inputs} - {*results}
         kept = [value for value in results if value in needed]
@@ -79,8 +81,8 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         graph = quantize(graph, constants, target)
     elif fuse and any(isinstance(node.op, Constant) for node in graph.nodes):
         graph = simplify(fold_scales(graph), constants)
-    if fuse and any(isinstance(node.op, Select) for node in graph.nodes):
-        graph = narrow_pooled_gradients(graph)
+    if fuse and any(isinstance(node.op, SelectPool) for node in graph.nodes):
+        graph = sink_unpools(graph)
     if options.precision in ("tf32", "bfloat16"):
         on_gpu = target is not None and target.shapes == "gpu"
         graph = round_to_tf32(graph, on_gpu=on_gpu) if options.precision == "tf32" else round_to_bfloat16(graph)
@@ -100,7 +102,7 @@ class Executable:
         )
         graph = _optimized(graph, options, target)
         fusion = Fusion(graph, fuse, epilogues_sum=on_cpu)
-        self.placement = Placement(graph, fusion, options.constants, options.dtype, narrow=self._pairs)
+        self.placement = BufferAssignment(graph, fusion, options.constants, options.dtype, narrow=self._pairs)
         self.groups, self._fused = self.placement.groups, fusion.fuse
         self._steps: dict[int, list[Step]] = {}
         self._owners: dict[Program, object] = {}
@@ -135,7 +137,7 @@ class Executable:
             hosts = (step for steps in self._steps.values() for step in steps if isinstance(step, HostStep))
             on_host = {array for step in hosts for array in step.arrays}
             launches = ([launch for program in own for launch in program.launches] for own in by_region)
-            slots = arena.share(launches, self.placement.labelled, on_host, lasting=lasting)
+            slots = arena.assign_slots(launches, self.placement.labelled, on_host, lasting=lasting)
             self.shared = {*slots}
         for program in programs:
             with blame(self._owners[program]):

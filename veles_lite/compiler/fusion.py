@@ -19,7 +19,7 @@ from veles_lite.ops.convolution import Conv
 from veles_lite.ops.elementwise import Elementwise, Foreign
 from veles_lite.ops.graph import Node, Scope, Value
 from veles_lite.ops.leaves import Constant, Load, Store
-from veles_lite.ops.pooling import Select
+from veles_lite.ops.pooling import SelectPool
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.views import View
@@ -36,7 +36,7 @@ class Group:
     anchor: Node | None = None
     """The tuned operation. Without one, the kernel is generated."""
     pool: Node | None = None
-    """What chooses within windows of the anchor's result."""
+    """The selecting pool that is fused into the anchor's epilogue."""
     results: dict[Value, None] = field(default_factory=dict)
     """In order. A list would compare values with ==, which is an operation."""
     inputs: dict[Value, set[Path]] = field(default_factory=dict)
@@ -46,7 +46,7 @@ class Group:
     """The values that it computes at its own index."""
     size: int = 0
     space: tuple[tuple[int, int, int], Path] | None = None
-    """That of its reductions."""
+    """The (outer, reduced, inner) sizes of its reductions, and the views that give that order."""
 
     @property
     def takes_an_epilogue(self) -> bool:
@@ -87,7 +87,7 @@ class Fusion:
     def _free_the_wide_values(self) -> None:
         """Between a convolution and the pool that it does itself, no value has memory."""
         for pool, product in self._pooled.items():
-            nodes = _expression([pool.inputs[0]], set()).nodes if isinstance(pool.op, Select) else ()
+            nodes = _expression([pool.inputs[0]], set()).nodes if isinstance(pool.op, SelectPool) else ()
             wide = {product.outputs[0]}
             for node in sorted(nodes, key=lambda node: node.serial):
                 wide.update(node.outputs if any(value in wide for value in node.inputs) else ())
@@ -149,7 +149,7 @@ class Fusion:
         return not any(self._makers.get(value) in later for value in new.inputs)
 
     def _drop_the_unread(self) -> None:
-        """Such as an unpooling whose users all go by its offsets."""
+        """Drops groups whose results nothing reads, such as an unpooling whose users all go by its offsets."""
         read: set[Value] = set()
         for group in self.groups[::-1]:
             if (group.anchor and isinstance(group.anchor.op, Store)) or not read.isdisjoint(group.results):
@@ -158,6 +158,7 @@ class Fusion:
                 self.groups.remove(group)
 
     def _keep_the_small(self, labels: dict[Array, Value]) -> None:
+        """Also stores small outputs of layers where that costs no launch, so that users can read them."""
         for value in map(unshaped, labels.values()):
             if (maker := self._makers.get(value)) and maker.anchor is value.node and not maker.takes_an_epilogue:
                 self.in_memory.update([value] if maker.pool is None and maker in self.groups else [])

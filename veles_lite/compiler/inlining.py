@@ -14,12 +14,12 @@ from veles_lite.ops.elementwise import Elementwise, Foreign
 from veles_lite.ops.graph import FLOAT, Node, Value
 from veles_lite.ops.leaves import Iota, Scalar
 from veles_lite.ops.narrow import ROUND_TO_BFLOAT16
-from veles_lite.ops.pooling import Pick, Select
+from veles_lite.ops.pooling import Pick, SelectPool
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.views import View
 
 # In simple operations. Computing a value twice must cost less than writing and reading it.
-_CHEAP, _DEAR = 4, 8
+_CHEAP, _EXPENSIVE = 4, 8
 _SIMPLE = {"add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where", "equal", "not_equal"}
 _SIMPLE |= {"less", "less_equal", "greater", "greater_equal", "invert", "bitwise_and", "bitwise_or", "top_bits"}
 # A kernel's text and its arguments stay within what every compiler takes.
@@ -45,7 +45,7 @@ def pooled_products(graph: Graph) -> dict[Node, Node]:
     """The pools and picks that a convolution's kernel can do, so that its wide result never exists; and that node."""
     found: dict[Node, Node] = {}
     for node in graph.nodes:
-        if isinstance(node.op, Select) and len(node.inputs) == 1:
+        if isinstance(node.op, SelectPool) and len(node.inputs) == 1:
             found |= _pooled_product(graph, node)
         elif isinstance(node.op, Pick) and node not in found:
             (wide, _), product = node.inputs, node.inputs[0].node
@@ -117,13 +117,13 @@ def _sum(node: Node, parts: list[_Cost]) -> _Cost:
     assert isinstance(node.op, Elementwise)
     simple = node.op.name in _SIMPLE or node.op.name.startswith("to_")
     # A kernel computes a scalar before its loop.
-    work = 0 if node.outputs[0].size == 1 else (1 if simple else _DEAR) + sum(part.work for part in parts)
+    work = 0 if node.outputs[0].size == 1 else (1 if simple else _EXPENSIVE) + sum(part.work for part in parts)
     nodes = frozenset([node]).union(*(part.nodes for part in parts))
     return _Cost(work, sum(part.reads for part in parts), nodes, frozenset().union(*(part.leaves for part in parts)))
 
 
 def _is_too_large(cost: _Cost) -> bool:
-    """Users' kernel files all define the same names, so a kernel can include only one."""
+    """Whether it exceeds one kernel's limits, or needs two users' kernel files, whose names would clash."""
     files = {node.op.source for node in cost.nodes if isinstance(node.op, Foreign)}
     return len(cost.nodes) > MOST_OPERATIONS or len(cost.leaves) > MOST_OPERANDS or len(files) > 1
 
@@ -141,7 +141,7 @@ def _repeats(path: Path, size: int) -> bool:
 
 def _pooled_product(graph: Graph, pool: Node) -> dict[Node, Node]:
     """Only elementwise nodes may lie between the two, and nothing else may need their values."""
-    assert isinstance(pool.op, Select)
+    assert isinstance(pool.op, SelectPool)
     between, products, waiting = {pool}, set[Node](), [pool.inputs[0].node]
     while waiting:
         node = waiting.pop()

@@ -51,15 +51,6 @@ class Layout:
         return math.prod(dim.size for dim in self.dims)
 
     @property
-    def contiguous(self) -> bool:
-        return (
-            self.below is None
-            and not self.offset
-            and all(dim.stride == 1 for dim in self.dims[-1:])
-            and len(self.dims) < 2
-        )
-
-    @property
     def line(self) -> int:
         """Any stretch of so many entries, starting at a multiple of that, has one stride."""
         return 1 if self.below else self.dims[-1].size if self.dims else 1

@@ -7,7 +7,7 @@ from veles_lite.array import Values
 _AT_ONCE = 2**20
 
 
-def to_levels(weights: Values) -> tuple[Values, Values]:
+def quantize_weights(weights: Values) -> tuple[Values, Values]:
     """From (filters, taps..., channels): whole numbers from -127 to 127, and each filter's scale.
 
     Inputs share a mean, and neighbouring pixels are alike, so errors that add up cost far more than those that cancel.
@@ -26,7 +26,7 @@ def to_levels(weights: Values) -> tuple[Values, Values]:
     return levels, scales
 
 
-def from_levels(levels: Values, scales: Values) -> Values:
+def dequantize_weights(levels: Values, scales: Values) -> Values:
     """With the filters last."""
     weights: Values = np.moveaxis(levels, 0, -1) * scales
     weights.flags.writeable = False

@@ -20,7 +20,7 @@ from veles_lite.ops.narrow import BFLOAT16_BITS, ROUND_TO_BFLOAT16
 from veles_lite.ops.views import Reshape
 
 
-class Placement:
+class BufferAssignment:
     """The array of each value that is in memory. A store's value is computed right in its array if that is safe."""
 
     def __init__(self, graph: Graph, fusion: Fusion, constants: Constants, dtype: DTypeLike, *, narrow: bool) -> None:
@@ -128,7 +128,7 @@ def _overwrites_safely(group: Group, old: Value, new: Value) -> bool:
 
 
 @dataclass
-class _Life:
+class _LiveRange:
     """From the launch that writes an array to the last that uses it."""
 
     array: Array
@@ -142,13 +142,13 @@ class Arena:
     def __init__(self) -> None:
         self._slots: list[Array] = []
 
-    def share(
+    def assign_slots(
         self, regions: Iterable[Iterable[Launch]], also: Collection[Array], never: Collection[Array], *, lasting: bool
     ) -> dict[Array, Array]:
         """A slot for each large temporary array. With `lasting`, what passes between regions gets none."""
         lives = _lives(regions, also, lasting)
         lives = [life for life in lives if life.array.device_bytes >= SMALL_BYTES and life.array not in never]
-        tenants: dict[Array, list[_Life]] = {slot: [] for slot in self._slots}
+        tenants: dict[Array, list[_LiveRange]] = {slot: [] for slot in self._slots}
         for life in sorted(lives, key=lambda life: -life.array.device_bytes):
             fitting = (slot for slot in reversed(tenants) if slot.device_bytes >= life.array.device_bytes)
             free = (s for s in fitting if all(t.last < life.first or life.last < t.first for t in tenants[s]))
@@ -159,16 +159,16 @@ class Arena:
         return {life.array: slot for slot, lives in tenants.items() for life in lives}
 
 
-def _lives(regions: Iterable[Iterable[Launch]], candidates: Collection[Array], lasting: bool) -> list[_Life]:
+def _lives(regions: Iterable[Iterable[Launch]], candidates: Collection[Array], lasting: bool) -> list[_LiveRange]:
     """Of the arrays that are written before they are used."""
-    lives: dict[Array, _Life | None] = {}
+    lives: dict[Array, _LiveRange | None] = {}
     born: dict[Array, int] = {}
     launches = ((region, launch) for region, own in enumerate(regions) for launch in own)
     for moment, (region, launch) in enumerate(launches):
         for array in filter(None, launch.arrays):
             if array.is_temporary or array in candidates:
                 fresh = array not in launch.reads and array not in launch.updates
-                if life := lives.setdefault(array, _Life(array, moment, moment) if fresh else None):
+                if life := lives.setdefault(array, _LiveRange(array, moment, moment) if fresh else None):
                     life.last = moment
                 if born.setdefault(array, region) != region and lasting:
                     lives[array] = None

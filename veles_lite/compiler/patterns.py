@@ -41,7 +41,7 @@ def unpooled_operand(node: Node, place: int) -> Node | None:
 
 def matrix_layout(node: Node, place: int) -> tuple[Value, Layout] | None:
     """If a matrix product can read this input through its views: what lies under them, and a layout that ends in a
-    run for its rows and one for its columns. One of the two has the stride 1."""
+    size and stride for its rows and its columns. One of the two has the stride 1."""
     if not isinstance(node.op, MatMul) or place > 1:
         return None
     value, (base, path) = node.inputs[place], path_to(node.inputs[place])
@@ -54,7 +54,7 @@ def matrix_layout(node: Node, place: int) -> tuple[Value, Layout] | None:
 
 
 def heads_layout(node: Node, place: int) -> tuple[Value, Layout] | None:
-    """If attention can read this input through its views: what lies under them, and a layout with a run for each of
+    """If attention can read this input through its views: what lies under them, and a size and stride for each of
     its four axes. Only a mask's last one may have another stride than 1."""
     op = node.op.forward if isinstance(node.op, AttentionGradient) else node.op
     if not isinstance(op, Attention) or node.inputs[place].ndim != 4:

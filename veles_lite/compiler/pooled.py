@@ -13,18 +13,18 @@ from veles_lite.ops.convolution import Conv
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import Node, Value, current_scope, emit, scoped
 from veles_lite.ops.leaves import Store, number_of
-from veles_lite.ops.pooling import Pick, Select, Unpool
+from veles_lite.ops.pooling import Pick, SelectPool, Unpool
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.views import Broadcast, with_shape
 
 
-def narrow_pooled_gradients(graph: Graph) -> Graph:
+def sink_unpools(graph: Graph) -> Graph:
     # A user's unit may overwrite an array that it can see.
     visible = {unshaped(node.inputs[0]) for node in graph.nodes if isinstance(node.op, Store)}
     winners: dict[Node, dict[Value, Value | None]] = {}
 
     def rule(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
-        if isinstance(node.op, Select):
+        if isinstance(node.op, SelectPool):
             pool = Node(node.op, inputs, [value.type for value in node.outputs])
             winners[pool] = {} if node.outputs[0] in visible else {inputs[0]: pool.outputs[0]}
             return pool.outputs
@@ -52,7 +52,7 @@ def _is_sparse(value: Value) -> bool:
     if not isinstance(node.op, Unpool) or node.op.window.overlaps or node.scope.region != here.region or here.on_host:
         return False
     narrow, offsets = node.inputs
-    return isinstance(offsets.node.op, Select) and narrow.ndim == value.ndim
+    return isinstance(offsets.node.op, SelectPool) and narrow.ndim == value.ndim
 
 
 def _is_linear(node: Node, inputs: Sequence[Value], place: int) -> bool:
@@ -78,7 +78,7 @@ def _at_winners(value: Value, pool: Node, known: dict[Value, Value | None]) -> V
     """The wide value at the pool's offsets, if that can be had without keeping it."""
     if value not in known:
         node, offsets = value.node, pool.outputs[1]
-        assert isinstance(pool.op, Select)
+        assert isinstance(pool.op, SelectPool)
         known[value] = None
         if isinstance(node.op, Broadcast) and all(size == 1 for size in node.inputs[0].shape[1 - value.ndim : -1]):
             known[value] = emit(Broadcast(offsets.shape), node.inputs, offsets.shape, value.dtype)

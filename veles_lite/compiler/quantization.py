@@ -33,7 +33,7 @@ _MOST_INPUTS = 2**16
 _LEAST_SCALE = 1e-30
 
 
-class _Levels(NamedTuple):
+class _Quantized(NamedTuple):
     """x ≈ (levels - zero) × scale"""
 
     levels: Value
@@ -44,7 +44,7 @@ class _Levels(NamedTuple):
 def quantize(graph: Graph, constants: Constants, target: Target | None) -> Graph:
     """The graph is simplified, and must not be again: that would fold the bytes back into floats."""
     lowest = -128 if target and "int8" in target.dot_types else 0
-    known: dict[tuple[Value, int], _Levels] = {}
+    known: dict[tuple[Value, int], _Quantized] = {}
 
     def rule(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
         match node.op, inputs:
@@ -69,7 +69,7 @@ def quantize(graph: Graph, constants: Constants, target: Target | None) -> Graph
     return graph.rewritten(rule)
 
 
-def _levels(x: Value, axes: tuple[int, ...], lowest: int) -> _Levels:
+def _levels(x: Value, axes: tuple[int, ...], lowest: int) -> _Quantized:
     """Zero is one of the 256, so padding and a ReLU's zeros stay exact. NaN passes on through the scale."""
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     low, high = minimum(emit(Reduce("min", axes), [x], shape), 0), maximum(emit(Reduce("max", axes), [x], shape), 0)
@@ -81,10 +81,10 @@ def _levels(x: Value, axes: tuple[int, ...], lowest: int) -> _Levels:
         return where(whole >= lowest, where(whole < lowest + 255, whole, lowest + 255), lowest)
 
     zero = level(-low * inverse, lowest)
-    return _Levels(astype(level(x * inverse, zero), np.int8 if lowest else np.uint8), zero, scale)
+    return _Quantized(astype(level(x * inverse, zero), np.int8 if lowest else np.uint8), zero, scale)
 
 
-def _product(node: Node, constants: Constants, x: _Levels, inputs: Sequence[Value], in_words: bool) -> Value:
+def _product(node: Node, constants: Constants, x: _Quantized, inputs: Sequence[Value], in_words: bool) -> Value:
     """Without a kernel for words of four bytes, the same whole numbers are multiplied as floats."""
     (levels, scales, totals), op, result = constants.quantized(inputs[1]), node.op, node.outputs[0].type
     if not in_words:

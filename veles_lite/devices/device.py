@@ -47,7 +47,7 @@ class Target:
 
     @property
     def has_tensor_cores(self) -> bool:
-        """For that precision."""
+        """Whether it is a GPU with tensor cores for `precision`."""
         return self.shapes == "gpu" and self.precision in self.dot_types
 
 
@@ -158,7 +158,7 @@ class KernelDevice(Device, ABC):
         if self.kind == "CPU":
             self.target = replace(self.target, cores=min(self.target.cores, count))
 
-    def share(self, values: Values) -> Buffer:
+    def constant_buffer(self, values: Values) -> Buffer:
         """A buffer with values that never change. A device that can see host memory needs no copy."""
         buffer = self.allocate(values.nbytes)
         self.upload(buffer, values)

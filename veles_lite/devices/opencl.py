@@ -119,9 +119,9 @@ class OpenCLDevice(KernelDevice):
         with self._reporting(f"can't allocate {size:,} bytes"):
             return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, 1))
 
-    def share(self, values: Values) -> Buffer:
+    def constant_buffer(self, values: Values) -> Buffer:
         if not self._is_cpu or not values.size:
-            return super().share(values)
+            return super().constant_buffer(values)
         with self._reporting("can't share the host's memory"):
             return cl.Buffer(self.context, cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR, hostbuf=values)
 

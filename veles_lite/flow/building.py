@@ -55,8 +55,8 @@ def _plans(flow: Unit, units: Sequence[Unit], fuse: bool, keep_all: bool) -> lis
     plans = [plan.joined_by(own) for plan, own in strays.items()]
     for region in (region for region in regions if region[0].traced_with() is None):
         later = followers[id(region)]
-        in_order = all(_follows(own[0], region[-1]) and own[0].fires_plainly() for own in [region, *later][1:])
-        plans.append(Plan(region, later, private, fuse=fuse, in_order=in_order and region[0].fires_plainly()))
+        in_order = all(_follows(own[0], region[-1]) and own[0].is_fusible() for own in [region, *later][1:])
+        plans.append(Plan(region, later, private, fuse=fuse, in_order=in_order and region[0].is_fusible()))
     return plans
 
 
@@ -67,7 +67,7 @@ def _continues(before: Unit, unit: TracedUnit, region_of: dict[Unit | None, Regi
     leaders = [member.traced_with() for member in (before, unit)]
     if any(leaders) and (region_of.get(leaders[0]) is not region_of.get(leaders[1]) or leaders[0] not in region_of):
         return False
-    plain = isinstance(unit.device, KernelDevice) and before.fires_plainly() and unit.fires_plainly()
+    plain = isinstance(unit.device, KernelDevice) and before.is_fusible() and unit.is_fusible()
     return plain and before.training_flag() is unit.training_flag()
 
 

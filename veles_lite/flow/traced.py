@@ -70,7 +70,7 @@ class TracedUnit(KernelUnit):
             self.prepare()
         self._watch_inputs()
 
-    def fires_plainly(self) -> bool:
+    def is_fusible(self) -> bool:
         """Whether it does its traced work whenever it is signalled, and nothing else."""
         backends = ("ocl_init", "ocl_run", "cuda_init", "cuda_run")
         return not (self._wiring.gated or overrides(self, TracedUnit, "run", *backends))
@@ -110,7 +110,7 @@ def key_drawer(unit: Unit, trace: Trace, draws: Callable[[], Array]) -> Callable
             trace.store(counter, steps[0] + 1)
         stream = next(streams)
         # As an array, so that other seeds need no other kernels.
-        seed = constant(unit.random(*[stream][:stream]).integers(2**31, size=1).astype(np.int32))
+        seed = constant((unit.random(stream) if stream else unit.random()).integers(2**31, size=1).astype(np.int32))
         return mix_bits(seed, steps[0])
 
     return draw
@@ -149,7 +149,7 @@ class _Variant:
     executable: Executable
     elided: set[Array]
     hooks: dict[int, list[tuple[object, Callable[[], None]]]]
-    fates: dict[Array, str | Array | None]
+    elisions: dict[Array, str | Array | None]
     """For `Array.elided`."""
 
 
@@ -200,8 +200,8 @@ class Plan:
         for firing, unit in zip(self._firings, itertools.chain(*self._regions), strict=True):
             wiring(unit).program = firing
             wiring(unit).optimized = len(firing.region) > 1 or bool(self._in_order and self.current.executable.shared)
-            unit.fused_into = self._host_of(unit)
-        self._show(self.current)
+            unit.fused_into = self._fused_into(unit)
+        self._mark_elided(self.current)
 
     def joined_by(self, units: Sequence[TracedUnit]) -> Plan:
         """With followers that are initialized later, or in another workflow. They replace any that they repeat."""
@@ -243,7 +243,7 @@ class Plan:
         self._training, self.current = training, self._variants[training]
         for firing in self._firings:
             firing.steps = None
-        self._show(self.current)
+        self._mark_elided(self.current)
 
     def _traced(self, training: bool) -> Trace:
         trace = Trace(self._private)
@@ -267,14 +267,14 @@ class Plan:
         placement, shared = executable.placement, "its memory serves other arrays too"
         for array in variant.elided:
             home = placement.mirrors.get(array, array if array in placement.labelled else None)
-            fate = "it is fused into its neighbours' kernels" if home is None else None if home is array else home
-            variant.fates[array] = shared if home in executable.shared else fate
+            elision = "it is fused into its neighbours' kernels" if home is None else None if home is array else home
+            variant.elisions[array] = shared if home in executable.shared else elision
 
-    def _show(self, variant: _Variant) -> None:
-        for array, fate in variant.fates.items():
-            array.elided = fate
+    def _mark_elided(self, variant: _Variant) -> None:
+        for array, elision in variant.elisions.items():
+            array.elided = elision
 
-    def _host_of(self, unit: TracedUnit) -> Unit | None:
+    def _fused_into(self, unit: TracedUnit) -> Unit | None:
         groups = self.current.executable.groups
         if any(group.scope.unit is unit for group in groups):
             return None

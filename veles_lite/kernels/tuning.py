@@ -45,7 +45,7 @@ def tune(programs: Sequence[Program]) -> None:
 
 def _chosen(device: KernelDevice, choice: Choice) -> Launch:
     first, tuning = choice.variants[0], device.tuning
-    if choice.tolerance is not None and not _is_proven(device, choice, choice.tolerance):
+    if choice.tolerance is not None and not _is_verified(device, choice, choice.tolerance):
         return choice
     if tuning is None or len(choice.variants) == 1 or choice.cycles < _LEAST_CYCLES:
         return first
@@ -63,7 +63,7 @@ def _chosen(device: KernelDevice, choice: Choice) -> Launch:
     return variant
 
 
-def _is_proven(device: KernelDevice, choice: Choice, tolerance: float) -> bool:
+def _is_verified(device: KernelDevice, choice: Choice, tolerance: float) -> bool:
     """A proof is remembered for the very card and driver. A failure is found anew, so that every run warns."""
     if cache.find(key := _key(device, "proven", choice.variants[0])):
         return True

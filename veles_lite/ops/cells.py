@@ -53,22 +53,27 @@ class LSTMCell(Cell):
     @staticmethod
     def step_forward(from_input: Gates, from_output: Gates, memory: Gates) -> tuple[Gates, Gates]:
         sums = np.add(from_input, from_output)
-        entry, forget, candidate, release = logistic(sums[0]), logistic(sums[1]), np.tanh(sums[2]), logistic(sums[3])
-        cell = forget * memory[1] + entry * candidate
-        return [release * np.tanh(cell), cell], [entry, forget, candidate, release, memory[1]]
+        input_gate, forget_gate, candidate, output_gate = (
+            logistic(sums[0]),
+            logistic(sums[1]),
+            np.tanh(sums[2]),
+            logistic(sums[3]),
+        )
+        cell = forget_gate * memory[1] + input_gate * candidate
+        return [output_gate * np.tanh(cell), cell], [input_gate, forget_gate, candidate, output_gate, memory[1]]
 
     @staticmethod
     def step_backward(kept: Gates, previous: Values, gradient: Gates) -> tuple[Gates, Gates, Gates]:
-        entry, forget, candidate, release, old_cell = kept
-        squashed = np.tanh(forget * old_cell + entry * candidate)
-        of_cell = gradient[1] + gradient[0] * release * (1 - squashed**2)
+        input_gate, forget_gate, candidate, output_gate, old_cell = kept
+        squashed = np.tanh(forget_gate * old_cell + input_gate * candidate)
+        of_cell = gradient[1] + gradient[0] * output_gate * (1 - squashed**2)
         deltas = [
-            of_cell * candidate * entry * (1 - entry),
-            of_cell * old_cell * forget * (1 - forget),
-            of_cell * entry * (1 - candidate**2),
-            gradient[0] * squashed * release * (1 - release),
+            of_cell * candidate * input_gate * (1 - input_gate),
+            of_cell * old_cell * forget_gate * (1 - forget_gate),
+            of_cell * input_gate * (1 - candidate**2),
+            gradient[0] * squashed * output_gate * (1 - output_gate),
         ]
-        return [np.zeros_like(previous), of_cell * forget], deltas, deltas
+        return [np.zeros_like(previous), of_cell * forget_gate], deltas, deltas
 
 
 class GRUCell(Cell):

@@ -10,17 +10,17 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.ops.graph import Node, Operation, Value, current_scope, scoped
 
-AddUp = Callable[[Values], Values]
+AllReduce = Callable[[Values], Values]
 
 
 @dataclass(frozen=True, eq=False)
 class _Sums(Operation):
-    add_up: AddUp
+    all_reduce: AllReduce
 
     PURE = False
 
     def compute(self, node: Node, *inputs: Values) -> tuple[Values, ...]:
-        return tuple(self.add_up(np.array(inputs, float)))
+        return tuple(self.all_reduce(np.array(inputs, float)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,18 +29,20 @@ class _Moments(_Sums):
         count, centre, rest, variance = (values.astype(float) for values in inputs)
         mean = centre + rest
         moments = np.array([np.ones_like(mean), mean, variance + mean**2])
-        counts, sums, squares = self.add_up(count * moments if count else np.zeros_like(moments))
+        counts, sums, squares = self.all_reduce(count * moments if count else np.zeros_like(moments))
         mean = sums / np.maximum(counts, 1)
         return np.array(counts[0]), mean - centre, np.maximum(squares / np.maximum(counts, 1) - mean**2, 0)
 
 
-def pooled_sums(add_up: AddUp, *sums: Value) -> Sequence[Value]:
-    return _on_the_host(_Sums(add_up), sums, sums)
+def all_reduced_sums(all_reduce: AllReduce, *sums: Value) -> Sequence[Value]:
+    return _on_the_host(_Sums(all_reduce), sums, sums)
 
 
-def pooled_moments(add_up: AddUp, count: Value, centre: Value, rest: Value, variance: Value) -> Sequence[Value]:
+def all_reduced_moments(
+    all_reduce: AllReduce, count: Value, centre: Value, rest: Value, variance: Value
+) -> Sequence[Value]:
     """A slice's mean is centre + rest. Gives the whole batch's count, its rest from that centre, and its variance."""
-    return _on_the_host(_Moments(add_up), [count, centre, rest, variance], [count, rest, variance])
+    return _on_the_host(_Moments(all_reduce), [count, centre, rest, variance], [count, rest, variance])
 
 
 def _on_the_host(op: Operation, inputs: Sequence[Value], like: Sequence[Value]) -> Sequence[Value]:

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from veles_lite.array import Values
 from veles_lite.ops import reductions
-from veles_lite.ops.collectives import AddUp, pooled_moments, pooled_sums
+from veles_lite.ops.collectives import AllReduce, all_reduced_moments, all_reduced_sums
 from veles_lite.ops.elementwise import astype, maximum, sqrt
 from veles_lite.ops.graph import FLOAT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.masks import masked, refuse_padded
@@ -136,11 +136,11 @@ def local_response_norm(x: Value, size: int, alpha: float, beta: float, k: float
 
 
 def batch_norm(
-    x: Value, weights: Value, bias: Value, epsilon: float, add_up: AddUp | None = None
+    x: Value, weights: Value, bias: Value, epsilon: float, all_reduce: AllReduce | None = None
 ) -> tuple[Value, Value, Value, Value | int]:
     """Each channel, standardized by the batch's own statistics. Also their mean, their variance, and their count.
 
-    With `add_up`, x is one slice of the batch.
+    With `all_reduce`, x is one slice of the batch.
     """
     axes = range(x.ndim - 1)
     entries = reductions.count(x.shape, axes)
@@ -152,15 +152,17 @@ def batch_norm(
     deviations = x - centre
     rest, squares = (reductions.sum(terms, axes) * per_entry for terms in (deviations, deviations * deviations))
     variance = maximum(squares - rest * rest, 0)
-    if add_up is not None:
-        entries, rest, variance = pooled_moments(add_up, astype(entries, FLOAT), centre, rest, variance)
+    if all_reduce is not None:
+        entries, rest, variance = all_reduced_moments(all_reduce, astype(entries, FLOAT), centre, rest, variance)
         per_entry = 1 / maximum(entries, 1)
     scale = 1 / sqrt(variance + epsilon)
     standard = (deviations - rest) * scale
 
     def rule(dy: Value) -> Gradients:
         of_weights, of_bias = reductions.sum(dy * standard, axes), reductions.sum(dy, axes)
-        along, level = (of_weights, of_bias) if add_up is None else pooled_sums(add_up, of_weights, of_bias)
+        along, level = (
+            (of_weights, of_bias) if all_reduce is None else all_reduced_sums(all_reduce, of_weights, of_bias)
+        )
         dx = (dy - (standard * along + level) * per_entry) * (weights * scale)
         return masked(dx, axes), of_weights, of_bias
 

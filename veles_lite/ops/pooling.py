@@ -21,11 +21,11 @@ from veles_lite.ops.views import Named, named, with_shape
 from veles_lite.ops.window import Window, as_images, spatial_size, window_over
 from veles_lite.settings import Padding, Size
 
-Rank = Literal["max", "min", "max_abs"]
+Criterion = Literal["max", "min", "max_abs"]
 
 
 @dataclass(frozen=True)
-class Select(Operation):
+class SelectPool(Operation):
     """Each window's best value, and its offset. The first of equals wins, NaN beats all, and padding never wins.
 
     If `drawn`, a second input has a number from 0 up to 1 for each window. It picks a value with a chance in proportion
@@ -34,7 +34,7 @@ class Select(Operation):
     """
 
     window: Window
-    rank: Rank
+    rank: Criterion
     ceil_mode: bool = False
     drawn: bool = False
 
@@ -151,7 +151,7 @@ def max_pool(
 
 
 def select(
-    rank: Rank,
+    rank: Criterion,
     x: Value,
     kernel: Size,
     stride: Size | None,
@@ -162,15 +162,15 @@ def select(
     drawn: bool = False,
 ) -> tuple[Value, Value]:
     window, shape = _window(x, kernel, stride, padding, dilation, ceil_mode)
-    op = Select(window, rank, bool(ceil_mode), drawn)
+    op = SelectPool(window, rank, bool(ceil_mode), drawn)
     return _selected(x, op, shape, reaches_past_the_ends=ceil_mode or window.x.after > 0)
 
 
-def select_globally(rank: Rank, x: Value) -> tuple[Value, Value]:
+def select_globally(rank: Criterion, x: Value) -> tuple[Value, Value]:
     """With one window over each image or sequence. Both results are (batch, channels)."""
     size = spatial_size(x)
     window, _ = window_over(with_shape(x, (*map(int, x.shape),)), size if x.ndim == 4 else size[1], 1, 0, 1)
-    return _selected(x, Select(window, rank), (x.shape[0], x.shape[-1]), reaches_past_the_ends=True)
+    return _selected(x, SelectPool(window, rank), (x.shape[0], x.shape[-1]), reaches_past_the_ends=True)
 
 
 def avg_pool(
@@ -211,7 +211,7 @@ def pooling_of(offsets: Value) -> tuple[Window, Shape] | None:
     while isinstance(offsets.node.op, Named):
         (offsets,) = offsets.node.inputs
     node = offsets.node
-    return (node.op.window, node.inputs[0].shape) if isinstance(node.op, Select) else None
+    return (node.op.window, node.inputs[0].shape) if isinstance(node.op, SelectPool) else None
 
 
 def depool_from(x: Value, offsets: Value, window: Window | None, shape: Shape) -> Value:
@@ -242,7 +242,7 @@ def pick(x: Value, offsets: Value, window: Window | None = None) -> Value:
     return astype(emit(Pick(window), [wide, offsets], offsets.shape, wide.dtype), x.dtype)
 
 
-def _selected(x: Value, op: Select, shape: Shape, *, reaches_past_the_ends: bool) -> tuple[Value, Value]:
+def _selected(x: Value, op: SelectPool, shape: Shape, *, reaches_past_the_ends: bool) -> tuple[Value, Value]:
     lengths = lengths_of(x.shape[1]) if reaches_past_the_ends else None
     inputs = [x, *([uniform(shape)] if op.drawn else []), *([] if lengths is None else [lengths])]
     y, offsets = Node(op, inputs, [(shape, FLOAT), (shape, INT)]).outputs

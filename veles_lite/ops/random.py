@@ -22,7 +22,7 @@ from veles_lite.settings import Pair
 
 
 @dataclass(frozen=True)
-class Move(Operation):
+class RandomFlipShift(Operation):
     """Mirrors or shifts each image by the draw of its key. Zeros come in. If `transposed`, it moves them back."""
 
     flips: tuple[bool, bool]
@@ -59,11 +59,11 @@ def normal(shape: int | Sequence[int], mean: float = 0.0, std: float = 1.0) -> V
 
 
 def move(images: Value, keys: Value, flips: tuple[bool, bool], shifts: Pair) -> Value:
-    return emit(Move(flips, shifts), [images, keys], images.shape)
+    return emit(RandomFlipShift(flips, shifts), [images, keys], images.shape)
 
 
 def row_keys(rows: int) -> Value:
-    """A batch's rows are counted over all ranks."""
+    """A random key for each row. Rows are numbered over all ranks, so splitting a batch changes no draw."""
     if (context := CONTEXT.get()) is None:
         raise BadFormatError("random values can be drawn only in a unit's forward.")
     numbers, live = arange(int(rows)), live_of(rows)

@@ -13,14 +13,16 @@ from veles_lite.compiler.lowering import (  # noqa: F401 (they register)
     windows,
 )
 from veles_lite.compiler.lowering.site import LOWERINGS, Opaque, Site
-from veles_lite.compiler.memory import Placement
+from veles_lite.compiler.memory import BufferAssignment
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError
 from veles_lite.kernels.launch import Launch
 from veles_lite.ops.leaves import Load, value_type
 
 
-def lower(group: Group, placement: Placement, target: Target, fused: bool, pairs: bool = False) -> Iterable[Launch]:
+def lower(
+    group: Group, placement: BufferAssignment, target: Target, fused: bool, pairs: bool = False
+) -> Iterable[Launch]:
     for array in (value.node.op.array for value in group.inputs if isinstance(value.node.op, Load)):
         if array.dtype.kind != "f" and array.dtype != value_type(array.dtype):
             raise BadFormatError(f"it takes float32 or int32 arrays, not {array.dtype.name}.")

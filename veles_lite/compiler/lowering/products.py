@@ -22,7 +22,7 @@ from veles_lite.kernels.launch import Launch, spread
 from veles_lite.ops.convolution import Conv, WeightGradient
 from veles_lite.ops.graph import FLOAT
 from veles_lite.ops.narrow import IntegerConv, IntegerMatMul
-from veles_lite.ops.pooling import Pick, Select, Unpool
+from veles_lite.ops.pooling import Pick, SelectPool, Unpool
 from veles_lite.ops.products import LiveRows, MatMul
 
 
@@ -117,7 +117,7 @@ def _epilogue(site: Site, length: int) -> Epilogue:
     value, (output, *offsets) = code.name(pool.inputs[0]), pool.outputs
     if isinstance(pool.op, Pick):
         return Epilogue(code, value, pool.op.window, placement.array(output), picks=placement.array(pool.inputs[1]))
-    assert isinstance(pool.op, Select)
+    assert isinstance(pool.op, SelectPool)
     sums = next((placement.wanted(v) for v in site.group.results if isinstance(v.node.op, Pick)), None)
     chosen = placement.array(output), sums, placement.wanted(offsets[0])
     return Epilogue(code, value, pool.op.window, *chosen, rank=RANKS[pool.op.rank])

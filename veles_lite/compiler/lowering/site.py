@@ -9,7 +9,7 @@ from typing import Any
 from veles_lite.array import Array
 from veles_lite.compiler.expressions import Expression
 from veles_lite.compiler.fusion import Group
-from veles_lite.compiler.memory import Placement
+from veles_lite.compiler.memory import BufferAssignment
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch
 from veles_lite.ops.graph import Node, Operation
@@ -28,7 +28,7 @@ class Opaque(Operation):
 @dataclass(frozen=True)
 class Site:
     group: Group
-    placement: Placement
+    placement: BufferAssignment
     target: Target
     fused: bool
     pairs: bool

@@ -9,16 +9,16 @@ import numpy as np
 from veles_lite.array import Array, Shape
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.kernels.launch import Launch, ceil_div, spread, teams
-from veles_lite.ops.pooling import Average, Select, Unpool
-from veles_lite.ops.random import Move
+from veles_lite.ops.pooling import Average, SelectPool, Unpool
+from veles_lite.ops.random import RandomFlipShift
 from veles_lite.ops.resampling import Resample
 from veles_lite.ops.window import Window
 
 RANKS = {"max": "(x)", "min": "(-(x))", "max_abs": "fabs(x)"}
 
 
-@lowers(Select)
-def _select(site: Site, op: Select) -> Iterator[Launch]:
+@lowers(SelectPool)
+def _select(site: Site, op: SelectPool) -> Iterator[Launch]:
     (x, *others), offsets = site.inputs, site.placement.wanted(site.node.outputs[1])
     draws, lengths = others.pop(0) if op.drawn else None, others[0] if others else None
     constants = {"RANK(x)": RANKS[op.rank], "STORE_OFFSETS": offsets is not None}
@@ -55,8 +55,8 @@ def _resample(site: Site, op: Resample) -> Iterator[Launch]:
     )
 
 
-@lowers(Move)
-def _move(site: Site, op: Move) -> Iterator[Launch]:
+@lowers(RandomFlipShift)
+def _move(site: Site, op: RandomFlipShift) -> Iterator[Launch]:
     batch, rows, columns, channels = site.node.outputs[0].shape
     constants = {"ROWS": rows, "COLUMNS": columns, "CHANNELS": channels, "BACKWARD": op.transposed}
     constants |= dict(zip(("FLIP_Y", "FLIP_X", "SHIFT_Y", "SHIFT_X"), op.flips + op.shifts, strict=True))

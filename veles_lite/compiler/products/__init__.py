@@ -7,7 +7,7 @@ from veles_lite.array import Array
 from veles_lite.compiler.layouts import Dim
 from veles_lite.compiler.products import cpu, depthwise, gpu
 from veles_lite.compiler.products.geometry import Correlation
-from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, is_narrow
+from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, is_bfloat16
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch
 from veles_lite.ops.products import MatMul
@@ -41,7 +41,7 @@ def correlate(
         left = Matrix(source.values, Dim(pixels, channels), Dim(channels, 1), words=source.words)
         dims = Dim(channels, geometry.channel_step), Dim(geometry.filters, geometry.filter_step)
         return matmul(
-            target, left, Matrix(weights, *dims, words=source.words), epilogue, pairs=is_narrow(source.values)
+            target, left, Matrix(weights, *dims, words=source.words), epilogue, pairs=is_bfloat16(source.values)
         )
     plan = cpu.correlate if target.shapes == "cpu" else gpu.correlate
     return plan(target, geometry, source, weights, epilogue)

@@ -26,7 +26,7 @@ class Words(IntEnum):
         return (1, 2, 4, 4)[self]
 
 
-def is_narrow(array: Array) -> bool:
+def is_bfloat16(array: Array) -> bool:
     return array.dtype == BFLOAT16_BITS
 
 
@@ -47,7 +47,7 @@ class Images:
         return self.pool.kernel if self.pool else (1, 1)
 
     def layout(self, shape: tuple[int, int, int]) -> tuple[int, ...]:
-        return *_image(shape, self.pool), is_narrow(self.values) and not self.words, self.words.length == 4
+        return *_image(shape, self.pool), is_bfloat16(self.values) and not self.words, self.words.length == 4
 
 
 @dataclass(frozen=True)

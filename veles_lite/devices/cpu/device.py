@@ -72,7 +72,7 @@ class CPUDevice(KernelDevice):
             ) from None
         return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
 
-    def share(self, values: Values) -> Buffer:
+    def constant_buffer(self, values: Values) -> Buffer:
         return _as_bytes(np.require(values, requirements=["CONTIGUOUS", "ALIGNED"]))
 
     def upload(self, buffer: Buffer, values: Values) -> None:

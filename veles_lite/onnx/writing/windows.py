@@ -11,7 +11,7 @@ from veles_lite.onnx.writing.draft import Draft, Term, UnwritableError, writes
 from veles_lite.ops.convolution import Conv
 from veles_lite.ops.graph import Value
 from veles_lite.ops.masks import time_axes
-from veles_lite.ops.pooling import Average, Select
+from veles_lite.ops.pooling import Average, SelectPool
 from veles_lite.ops.resampling import Resample
 from veles_lite.ops.window import Axis, Window
 
@@ -44,7 +44,7 @@ def _average(draft: Draft, node: Any, x: Value) -> Term:
     return Term(draft.node("Mul", means, functools.reduce(np.outer, factors)), x.ndim, True)
 
 
-@writes(Select)
+@writes(SelectPool)
 def _select(draft: Draft, node: Any, x: Value) -> Term:
     """ONNX can only take the largest, so the others are ranked for it."""
     (result, offsets), rank = node.outputs, node.op.rank

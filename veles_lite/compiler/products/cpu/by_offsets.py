@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from veles_lite.array import Array
 from veles_lite.compiler.products.cpu.tasks import correlation_launch, gradient_launches, gradient_parts
-from veles_lite.compiler.products.cpu.tiles import CACHE_FLOATS, best_shards, divisors, even_bands, registers
+from veles_lite.compiler.products.cpu.tiles import L1_FLOATS, best_shards, divisors, even_bands, registers
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images
 from veles_lite.compiler.products.packing import Packing
@@ -48,7 +48,7 @@ def correlate(
     margin_left = max(0, x.reach - x.before)
     pitch = (margin_left + max(x.target, (columns - 1) * x.up + x.before + 1)) * packing.lanes
     # The winners near a band's edge are visited from both sides, so bands must be tall beside a patch.
-    fitting = max(CACHE_FLOATS // pitch, 8 * (y.reach + source.window[0] * y.up))
+    fitting = max(L1_FLOATS // pitch, 8 * (y.reach + source.window[0] * y.up))
     band = even_bands(y.target, fitting, epilogue.window[0])
     spans = [_landing_rows(y, source, top, band) for top in range(0, y.target, band)]
     margin_top = max(0, *(-low for low, _ in spans))
@@ -69,7 +69,7 @@ def weight_gradient(
     packing = Packing.of(geometry, "fyxc", round_up(geometry.channels, target.width))
     pitch = x.cells_under(x.target) * packing.lanes
     # A tile is loaded and stored once for each filter and band, so bands must not be small.
-    band = even_bands(rows, max(CACHE_FLOATS // (pitch * delta.window[0] * y.stride), ceil_div(48, columns)))
+    band = even_bands(rows, max(L1_FLOATS // (pitch * delta.window[0] * y.stride), ceil_div(48, columns)))
     staged_rows = y.cells_under(band * delta.window[0])
     shard = even_bands(geometry.filters, _SHARD_FLOATS // (geometry.taps * packing.lanes), target.width)
     bands, tasks = ceil_div(rows, band), geometry.groups * ceil_div(geometry.filters, shard)

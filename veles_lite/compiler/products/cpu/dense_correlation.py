@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from veles_lite.array import Array
 from veles_lite.compiler.products.cpu.tasks import correlation_launch, filter_shards
-from veles_lite.compiler.products.cpu.tiles import CACHE_FLOATS, even_bands, register_tiles, step_cycles
+from veles_lite.compiler.products.cpu.tiles import L1_FLOATS, even_bands, register_tiles, step_cycles
 from veles_lite.compiler.products.geometry import Correlation
-from veles_lite.compiler.products.operands import Epilogue, Images, Words, is_narrow
+from veles_lite.compiler.products.operands import Epilogue, Images, Words, is_bfloat16
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div, round_up
@@ -36,7 +36,7 @@ def correlate(
     staged_columns = _staged(x, tiles_across * tile_columns)
     row_floats = sums_pitch + ceil_div(staged_columns * geometry.channels * y.stride, y.up)
     # Each band reads all the weights. Where they outgrow L2, a band is sized for that in place of L1.
-    room = _STREAMED_FLOATS // 2 if packing.size > _STREAMED_FLOATS else CACHE_FLOATS
+    room = _STREAMED_FLOATS // 2 if packing.size > _STREAMED_FLOATS else L1_FLOATS
     band = even_bands(y.target, room // row_floats, math.lcm(tile_rows * y.up, epilogue.window[0]))
     staged_rows = _staged(y, band // y.up)
     scratch = band * sums_pitch + staged_rows * staged_columns * geometry.channels
@@ -51,7 +51,7 @@ def correlate(
 
 def _in_pairs(geometry: Correlation, source: Images) -> tuple[Correlation, Images]:
     """Neighbouring channels in bfloat16 are a word as they lie."""
-    if not is_narrow(source.values) or geometry.channels % 2:
+    if not is_bfloat16(source.values) or geometry.channels % 2:
         return geometry, source
     halved = replace(geometry, channels=geometry.channels // 2, channel_step=2 * geometry.channel_step)
     return halved, replace(source, words=Words.BFLOAT16)

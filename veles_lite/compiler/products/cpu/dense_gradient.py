@@ -9,7 +9,7 @@ from veles_lite.array import Array
 from veles_lite.compiler.products.cpu.pairs import paired_samples
 from veles_lite.compiler.products.cpu.tasks import gradient_launches, gradient_parts
 from veles_lite.compiler.products.cpu.tiles import (
-    CACHE_FLOATS,
+    L1_FLOATS,
     best_shards,
     divisors,
     even_bands,
@@ -17,7 +17,7 @@ from veles_lite.compiler.products.cpu.tiles import (
     step_cycles,
 )
 from veles_lite.compiler.products.geometry import Correlation
-from veles_lite.compiler.products.operands import Images, is_narrow
+from veles_lite.compiler.products.operands import Images, is_bfloat16
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div
@@ -39,7 +39,7 @@ def weight_gradient(
     y, x = geometry.y, geometry.x
     _, tile_y, tile_x, tile_channels, vectors = best_tile(target, geometry)
     packing = Packing.of(geometry, "yxcf", vectors * target.width)
-    band = even_bands(y.target, 3 * CACHE_FLOATS // 4 // (x.target * packing.lanes))
+    band = even_bands(y.target, 3 * L1_FLOATS // 4 // (x.target * packing.lanes))
     staged_rows, staged_columns = y.cells_under(band), x.cells_under(x.target)
     bands, blocks = ceil_div(y.target, band), geometry.groups * packing.blocks
     parts = gradient_parts(geometry, bands, band * x.target, blocks)
@@ -56,7 +56,7 @@ def weight_gradient(
 
 def _paired_cycles(target: Target, geometry: Correlation, source: Images, delta: Images) -> float:
     """With two samples in each word of bfloat16. Making those takes a pass over both operands."""
-    if not (is_narrow(source.values) and is_narrow(delta.values)):
+    if not (is_bfloat16(source.values) and is_bfloat16(delta.values)):
         return math.inf
     pairing = (math.prod(geometry.source_shape) + math.prod(geometry.target_shape)) / geometry.groups
     return best_tile(target, geometry)[0] * ceil_div(geometry.batch, 2) / geometry.batch + _PAIRING_CYCLES * pairing

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from veles_lite.array import Array
 from veles_lite.compiler.products.cpu.tasks import correlation_launch
-from veles_lite.compiler.products.cpu.tiles import CACHE_FLOATS, even_bands, step_cycles
+from veles_lite.compiler.products.cpu.tiles import L1_FLOATS, even_bands, step_cycles
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images
 from veles_lite.compiler.products.packing import Packing
@@ -31,7 +31,7 @@ def correlate(
 
     tiles, columns = _tiles(target, geometry)
     staged_columns = x.cells_under(tiles * columns)
-    fitting = CACHE_FLOATS // (staged_columns * packing.lanes * y.stride)
+    fitting = L1_FLOATS // (staged_columns * packing.lanes * y.stride)
     band = even_bands(y.target, max(fitting, 2 * y.reach), epilogue.window[0])
     staged_rows = y.cells_under(band)
     scratch = staged_rows * staged_columns * packing.lanes + band * tiles * columns * geometry.filters

@@ -7,7 +7,7 @@ from veles_lite.array import Array
 from veles_lite.compiler.layouts import Dim
 from veles_lite.compiler.products.cpu.pairs import paired
 from veles_lite.compiler.products.cpu.tasks import task_launch
-from veles_lite.compiler.products.cpu.tiles import CACHE_FLOATS, even_bands, register_tiles, step_cycles
+from veles_lite.compiler.products.cpu.tiles import L1_FLOATS, even_bands, register_tiles, step_cycles
 from veles_lite.compiler.products.operands import Epilogue, Matrix, Words, matmul_constants
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
@@ -19,7 +19,7 @@ _CORES_FOR_TOTALS, _ROWS_FOR_TOTALS = 32, 64
 """Bands decide the order of an epilogue's totals, so then they are cut alike for any number of cores."""
 _STREAMS = 8
 """Rows that a CPU prefetches well side by side."""
-_SECOND_LEVEL_FLOATS = 10 * CACHE_FLOATS
+_SECOND_LEVEL_FLOATS = 10 * L1_FLOATS
 """What a task may keep warm: most of 512 KiB."""
 
 
@@ -48,7 +48,7 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
         weights, right = right.values, replace(right, values=Array.temporary([packing.size]))
         yield packing.pack(target, weights, right.values, pairs=words != right.words)
     in_place = rows == tile_rows and not (packed or right.transposed or op.ragged == "k")
-    piece = _STREAMS if in_place else even_bands(k_size, 3 * CACHE_FLOATS // 4 // lanes, target.width)
+    piece = _STREAMS if in_place else even_bands(k_size, 3 * L1_FLOATS // 4 // lanes, target.width)
     # Each band stages the panels anew, so bands are as tall as keeping the cores busy allows.
     cores, least = (_CORES_FOR_TOTALS, _ROWS_FOR_TOTALS) if epilogue.totals else (target.cores, 1)
     per_core = ceil_div(rows, ceil_div(cores, panels * left.stack.size))

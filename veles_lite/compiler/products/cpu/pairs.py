@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from veles_lite.array import Array
 from veles_lite.compiler.layouts import Dim
-from veles_lite.compiler.products.operands import Images, Matrix, Words, is_narrow
+from veles_lite.compiler.products.operands import Images, Matrix, Words, is_bfloat16
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div, spread
 from veles_lite.ops.products import MatMul
@@ -15,13 +15,13 @@ from veles_lite.ops.products import MatMul
 def paired(target: Target, matrix: Matrix, live: Array | None, op: MatMul) -> Generator[Launch, None, Matrix]:
     """Its columns are K. Where its pairs lie side by side already, it takes no launch."""
     whole = op.ragged != "k" and not op.k_per_sample
-    if is_narrow(matrix.values) and whole and (words := matrix.in_words(Words.BFLOAT16)):
+    if is_bfloat16(matrix.values) and whole and (words := matrix.in_words(Words.BFLOAT16)):
         return words
     lines, half, across = matrix.rows, ceil_div(matrix.columns, 2), matrix.transposed
     values = Array.temporary([half, lines] if across else [lines, half])
     constants = {"LINES": lines, "K_SIZE": matrix.columns, "START": matrix.stack.offset, "ACROSS_LINES": across}
     constants |= {"LINE_STEP": matrix.down.stride, "K_STEP": matrix.across.stride}
-    constants |= {"NARROW": is_narrow(matrix.values), "RAGGED_K": op.ragged == "k"}
+    constants |= {"NARROW": is_bfloat16(matrix.values), "RAGGED_K": op.ragged == "k"}
     yield Launch(
         "cpu/pairs.cl",
         grid=spread(target, values.shape[0], ceil_div(2048, values.shape[1])),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from veles_lite.array import Array
-from veles_lite.compiler.products.cpu.tiles import CACHE_FLOATS, best_shards, divisors
+from veles_lite.compiler.products.cpu.tiles import L1_FLOATS, best_shards, divisors
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images
 from veles_lite.compiler.products.packing import Packing
@@ -82,7 +82,7 @@ def gradient_parts(geometry: Correlation, bands: int, pixels_per_band: int, task
     more cores busy, and each costs a pass over the weights.
     """
     pixels = geometry.batch * bands * pixels_per_band
-    cached = geometry.groups * geometry.taps * geometry.channels * geometry.filters <= CACHE_FLOATS
+    cached = geometry.groups * geometry.taps * geometry.channels * geometry.filters <= L1_FLOATS
     worthwhile = max(
         min(pixels // (512 if cached else 2048), 64 // tasks_per_part), min(pixels // 128, ceil_div(8, tasks_per_part))
     )

@@ -6,7 +6,7 @@ from veles_lite.compiler.products.operands import Words
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import ceil_div, round_up
 
-CACHE_FLOATS = 8192
+L1_FLOATS = 8192
 """What a work-item may keep hot: 32 KiB, the smallest first-level cache in common use."""
 
 

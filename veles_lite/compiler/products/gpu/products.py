@@ -8,7 +8,7 @@ import numpy as np
 
 from veles_lite.array import Array, Shape, Values
 from veles_lite.compiler.products.geometry import Correlation
-from veles_lite.compiler.products.gpu.tiling import Product, Side, Tiling, best_tiling, rivals
+from veles_lite.compiler.products.gpu.tiling import Product, Side, Tiling, best_tiling, candidates
 from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, matmul_constants
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Choice, Grid, Launch, Samples, ceil_div, column_teams
@@ -155,9 +155,9 @@ def _launches(
             includes=[*includes, "gpu/tensor_tiles.cl" if own.tensor_words else "gpu/register_tiles.cl"],
         )
 
-    variants = [*map(launch, dict.fromkeys([tiling, *rivals(tiling, *limits)]))]
+    variants = [*map(launch, dict.fromkeys([tiling, *candidates(tiling, *limits)]))]
     if tiling.tensor_words:
-        plain = launch(rivals(replace(tiling, tensor_words=0), *limits)[0])
+        plain = launch(candidates(replace(tiling, tensor_words=0), *limits)[0])
         yield Choice.of(plain, variants, tiling.cycles(), samples, _TOLERANCE)
     else:
         yield Choice.of(variants[0], variants, tiling.cycles(), samples)

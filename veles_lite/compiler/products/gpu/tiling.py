@@ -141,7 +141,7 @@ def best_tiling(product: Product, group_limit: int, local_memory: int, tensor_wo
 
 
 @functools.lru_cache(maxsize=256)
-def rivals(best: Tiling, group_limit: int, local_memory: int) -> list[Tiling]:
+def candidates(best: Tiling, group_limit: int, local_memory: int) -> list[Tiling]:
     """Tilings that sum in its order, the likeliest first. Those with a new block or tile go before the others."""
     options = _options(best.product, group_limit, local_memory, best.tensor_words)
     ranked = sorted((replace(tiling, split_k=best.split_k) for tiling in options), key=Tiling.cycles)

@@ -6,15 +6,13 @@ from dataclasses import replace
 
 from veles_lite.array import Array
 from veles_lite.compiler.products.cpu.tasks import correlation_launch, filter_shards
-from veles_lite.compiler.products.cpu.tiles import L1_FLOATS, even_bands, register_tiles, step_cycles
+from veles_lite.compiler.products.cpu.tiles import L1_FLOATS, L2_FLOATS, even_bands, register_tiles, step_cycles
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images, Words, is_bfloat16
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div, round_up
 from veles_lite.ops.window import Axis
-
-_STREAMED_FLOATS = 2**17
 
 
 def correlation_cycles(target: Target, geometry: Correlation, source: Images, epilogue: Epilogue) -> float:
@@ -36,7 +34,7 @@ def correlate(
     staged_columns = _staged(x, tiles_across * tile_columns)
     row_floats = sums_pitch + ceil_div(staged_columns * geometry.channels * y.stride, y.up)
     # Each band reads all the weights. Where they outgrow L2, a band is sized for that in place of L1.
-    room = _STREAMED_FLOATS // 2 if packing.size > _STREAMED_FLOATS else L1_FLOATS
+    room = L2_FLOATS // 2 if packing.size > L2_FLOATS else L1_FLOATS
     band = even_bands(y.target, room // row_floats, math.lcm(tile_rows * y.up, epilogue.window[0]))
     staged_rows = _staged(y, band // y.up)
     scratch = band * sums_pitch + staged_rows * staged_columns * geometry.channels

@@ -19,7 +19,7 @@ _CORES_FOR_TOTALS, _ROWS_FOR_TOTALS = 32, 64
 """Bands decide the order of an epilogue's totals, so then they are cut alike for any number of cores."""
 _STREAMS = 8
 """Rows that a CPU prefetches well side by side."""
-_SECOND_LEVEL_FLOATS = 10 * L1_FLOATS
+_WARM_FLOATS = 10 * L1_FLOATS
 """What a task may keep warm: most of 512 KiB."""
 
 
@@ -55,7 +55,7 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
     band = even_bands(rows, min(256, max(least, per_core)), tile_rows)
     epilogue.cut_into(ceil_div(rows, band))
     bands, floats = left.stack.size * ceil_div(rows, band), (piece + (band if k_size > piece else tile_rows)) * lanes
-    block = 1 if packed else _block(target, bands, panels, _SECOND_LEVEL_FLOATS // floats)
+    block = 1 if packed else _block(target, bands, panels, _WARM_FLOATS // floats)
     tiling = {"TILE_ROWS": tile_rows, "TILE_VECTORS": vectors, "BAND_ROWS": band, "SLICE": piece, "BLOCK": block}
     yield task_launch(
         "cpu/matmul.cl",

@@ -8,6 +8,8 @@ from veles_lite.kernels.launch import ceil_div, round_up
 
 L1_FLOATS = 8192
 """What a work-item may keep hot: 32 KiB, the smallest first-level cache in common use."""
+L2_FLOATS = 2**17
+"""512 KiB, a common second-level cache. Larger weights are streamed."""
 
 
 def registers(target: Target) -> int:

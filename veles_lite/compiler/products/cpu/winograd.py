@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 from veles_lite.array import Array
 from veles_lite.compiler.products.cpu.tasks import correlation_launch, gradient_launches, gradient_parts
-from veles_lite.compiler.products.cpu.tiles import best_shards, divisors, even_bands, register_tiles, step_cycles
+from veles_lite.compiler.products.cpu.tiles import (
+    L2_FLOATS,
+    best_shards,
+    divisors,
+    even_bands,
+    register_tiles,
+    step_cycles,
+)
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images
 from veles_lite.compiler.products.packing import Packing
@@ -15,7 +22,6 @@ from veles_lite.kernels.launch import Launch, PackLaunch, ceil_div, round_up, sp
 
 SIDES = {3: (2, 4), 5: (2,)}
 """Of the squares, for each size of kernel. Larger ones would round too coarsely."""
-_SECOND_CACHE_FLOATS = 2**17
 # With fewer squares to a chunk, weights or sums come from the next cache more slowly than they are used.
 _LEAST_CHUNK = 24
 _PIXELS_PER_TASK, _MOST_CHANNELS = 512, 64
@@ -68,8 +74,8 @@ def correlate(
 
     pitch = round_up(geometry.channels, target.width) + target.width
     # Weights that outgrow the cache are fetched anew for each chunk, so then a chunk is as many tiles as stay in it.
-    streaming = packed.size > _SECOND_CACHE_FLOATS
-    fitting = max(_LEAST_CHUNK, _SECOND_CACHE_FLOATS // (points * (pitch + packing.lanes))) if streaming else 1
+    streaming = packed.size > L2_FLOATS
+    fitting = max(_LEAST_CHUNK, L2_FLOATS // (points * (pitch + packing.lanes))) if streaming else 1
     per_core = max(1, squares.total * geometry.groups * packing.blocks // target.cores // tile) * tile
     chunk = even_bands(squares.total, min(fitting, per_core), tile)
     run = min(ceil_div(_PIXELS_PER_TASK, chunk * squares.side**2), max(1, per_core // chunk))
@@ -143,7 +149,7 @@ def _tile(target: Target, squares: _Squares) -> tuple[float, int, int]:
     """Cycles for one sample and group, and the squares and vectors of the tile that needs fewest."""
     geometry, options = squares.geometry, []
     weights = geometry.channels * ceil_div(geometry.filters, target.width)
-    cached = squares.points * weights * target.width <= _SECOND_CACHE_FLOATS
+    cached = squares.points * weights * target.width <= L2_FLOATS
     packing = (squares.points - geometry.taps) * weights * (10 if cached else 60)
     for vectors, most in register_tiles(target, geometry.filters):
         blocks = ceil_div(geometry.filters, vectors * target.width)

@@ -14,7 +14,7 @@ from veles_lite.units import (
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.samples import as_floats
 from veles_lite.units.data.split import Split
-from veles_lite.units.networks.network import Part
+from veles_lite.units.networks.network import LayerLike
 from veles_lite.workflows import char_gpt, fashion_vae
 
 
@@ -22,7 +22,7 @@ from veles_lite.workflows import char_gpt, fashion_vae
 class Net:
     batch_size: int
     sample: Shape
-    layers: Callable[[], list[Part]]
+    layers: Callable[[], list[LayerLike]]
     steps: int
     """In one timed epoch."""
     reconstruction_loss: Callable[[], Loss] | None = None
@@ -63,7 +63,7 @@ def step_seconds(training: Training) -> float:
     return float(training.decision.history[-1]["train_seconds"]) / training.loader.steps_per_epoch
 
 
-def _classifier(first: int, second: int, kernel: int, padding: int, hidden: int) -> list[Part]:
+def _classifier(first: int, second: int, kernel: int, padding: int, hidden: int) -> list[LayerLike]:
     return [
         Conv(first, kernel, padding=padding), Relu(), MaxPooling(2),
         Conv(second, kernel, padding=padding), Relu(), MaxPooling(2),
@@ -71,11 +71,11 @@ def _classifier(first: int, second: int, kernel: int, padding: int, hidden: int)
     ]  # fmt: skip
 
 
-def _perceptron(*widths: int) -> list[Part]:
+def _perceptron(*widths: int) -> list[LayerLike]:
     return [*(layer for width in widths for layer in (FullyConnected(width), Relu())), FullyConnected(10)]
 
 
-def _autoencoder(first: int, second: int, kernel: int, channels: int) -> list[Part]:
+def _autoencoder(first: int, second: int, kernel: int, channels: int) -> list[LayerLike]:
     outer, inner, padding = MaxPooling(2), MaxPooling(2), kernel // 2
     return [
         Conv(first, kernel, padding=padding), Relu(), outer,
@@ -85,29 +85,29 @@ def _autoencoder(first: int, second: int, kernel: int, channels: int) -> list[Pa
     ]  # fmt: skip
 
 
-def _normalized(filters: int, stride: int = 1, kernel: int = 3) -> Part:
+def _normalized(filters: int, stride: int = 1, kernel: int = 3) -> LayerLike:
     return [Conv(filters, kernel, stride, padding=kernel // 2, bias=False), BatchNorm()]
 
 
-def _resnet(*widths: int) -> list[Part]:
-    stages: list[Part] = [
+def _resnet(*widths: int) -> list[LayerLike]:
+    stages: list[LayerLike] = [
         [_normalized(width, 2 if stage else 1), Relu(), _basic_block(width)] for stage, width in enumerate(widths)
     ]
     return [*stages, GlobalAvgPooling(), FullyConnected(10)]
 
 
-def _basic_block(width: int, stride: int = 1) -> Part:
+def _basic_block(width: int, stride: int = 1) -> LayerLike:
     shortcut = _normalized(width, stride, kernel=1) if stride > 1 else None
     return [Residual(_normalized(width, stride), Relu(), _normalized(width), shortcut=shortcut), Relu()]
 
 
-def _resnet18() -> list[Part]:
+def _resnet18() -> list[LayerLike]:
     stages = ([_basic_block(64 << stage, 2 if stage else 1), _basic_block(64 << stage)] for stage in range(4))
     return [_normalized(64, 2, 7), Relu(), MaxPooling(3, 2, 1), *stages, GlobalAvgPooling(), FullyConnected(1000)]
 
 
-def _unet(width: int, levels: int) -> list[Part]:
-    def twice() -> list[Part]:
+def _unet(width: int, levels: int) -> list[LayerLike]:
+    def twice() -> list[LayerLike]:
         return [_normalized(width), Relu(), _normalized(width), Relu()]
 
     if levels == 1:
@@ -115,8 +115,8 @@ def _unet(width: int, levels: int) -> list[Part]:
     return [*twice(), Concat([], [MaxPooling(2), *_unet(2 * width, levels - 1), Deconv(width, 2, 2)]), *twice()]
 
 
-def _separable(first: int, *widths: int) -> list[Part]:
-    blocks: list[Part] = [
+def _separable(first: int, *widths: int) -> list[LayerLike]:
+    blocks: list[LayerLike] = [
         [Conv(channels, 3, 1 + (filters > channels), 1, groups=channels), Relu(), Conv(filters, 1), Relu()]
         for channels, filters in itertools.pairwise([first, *widths])
     ]

@@ -14,7 +14,7 @@ from veles_lite.flow.links import attributes
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import Workflow
 from veles_lite.selection import as_device
-from veles_lite.units.batches.feed import Feed, Kind
+from veles_lite.units.batches.feed import Feed, InputSpec
 from veles_lite.units.batches.parts import as_parts, each_part, first_part, from_parts
 from veles_lite.units.batches.tensor import Live, parts_of
 
@@ -201,7 +201,7 @@ def _ready(make: Callable[[], Unit], device: Device, inputs: Mapping[str, Any]) 
         values = each_part(lambda part: part.astype(device.dtype) if part.dtype.kind == "f" else part, given)
         if isinstance(values, dict):
             feed = Feed(Live(len(first_part(values))))
-            feed.arrange({key: Kind(part.shape, part.dtype) for key, part in values.items()})
+            feed.arrange({key: InputSpec(part.shape, part.dtype) for key, part in values.items()})
             feed.write(values)
         setattr(unit, name, feed.batch if isinstance(values, dict) else Array(values))
     unit.initialize(device)

@@ -6,7 +6,7 @@ import numpy as np
 
 from veles_lite import Bool, Repeater, Unit, Workflow
 from veles_lite.units import Adam, ContrastiveDivergence, GibbsStep, Loader, RestrictedBoltzmann, load_dataset
-from veles_lite.units.unsupervised.sheet import write_sheet
+from veles_lite.units.unsupervised.image_grid import write_image_grid
 
 
 class Score(Unit):
@@ -27,7 +27,7 @@ class Score(Unit):
             )
             side = int(np.sqrt(rbm.hidden))
             shown = weights.T[: side**2] / (2 * np.abs(weights).max()) + 0.5
-            write_sheet(self.file, shown.reshape(side, side, *x.shape[1:]))
+            write_image_grid(self.file, shown.reshape(side, side, *x.shape[1:]))
             self.done.set(loader.epoch >= self.epochs)
             self.squares = 0.0
 

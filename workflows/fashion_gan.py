@@ -10,7 +10,7 @@ from veles_lite.units import (
     Adam, Backward, BatchNorm, BinaryCrossEntropy, Conv, Deconv, FullyConnected, Identity, LeakyRelu, Loader, Relu,
     Reshape, Sequential, Sigmoid, load_dataset,
 )  # fmt: skip
-from veles_lite.units.unsupervised.sheet import write_sheet
+from veles_lite.units.unsupervised.image_grid import write_image_grid
 
 BATCH, SEEDS = 64, 64
 
@@ -34,7 +34,7 @@ class Sheet(Unit):
 
     def run(self) -> None:
         pictures = self.generator(self.random().standard_normal((8 * 12, SEEDS)))
-        write_sheet(self.file, pictures.reshape(8, 12, 28, 28, 1))
+        write_image_grid(self.file, pictures.reshape(8, 12, 28, 28, 1))
         print(f"epoch {self.loader.epoch}/{self.epochs}  wrote {self.file}")
         self.done.set(self.loader.epoch >= self.epochs)
 

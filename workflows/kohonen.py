@@ -6,7 +6,7 @@ import numpy as np
 
 from veles_lite import Array, BadFormatError, Bool, Repeater, Unit, Workflow
 from veles_lite.units import KohonenMap, KohonenTrainer, Loader, load_dataset
-from veles_lite.units.unsupervised.sheet import write_sheet
+from veles_lite.units.unsupervised.image_grid import write_image_grid
 
 
 class Score(Unit):
@@ -38,7 +38,7 @@ class Drawing(Unit):
         self.file, self.picture = file, picture
 
     def run(self) -> None:
-        write_sheet(self.file, self.weights.read().reshape(*self.weights.shape[:2], *self.picture))
+        write_image_grid(self.file, self.weights.read().reshape(*self.weights.shape[:2], *self.picture))
 
 
 def workflow(data: str = "digits", sheet: Path = Path("kohonen.png"), side: int = 12, epochs: int = 20) -> Workflow:

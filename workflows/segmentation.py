@@ -34,10 +34,7 @@ class MeanIoU(Unit):
         self.training = training
 
     def run(self) -> None:
-        scenes, truth = self.training.data.splits["test"]
-        guess, classes = self.training.predict(scenes).argmax(axis=-1), np.unique(np.asarray(truth))
-        shares = [((truth == c) & (guess == c)).sum() / ((truth == c) | (guess == c)).sum() for c in classes]
-        print(f"mean IoU on the test scenes: {np.mean(shares):.3f}")
+        print(f"mean IoU on the test scenes: {self.training.evaluate(self.training.data.test).mean_iou:.3f}")
 
 
 def conv(filters: int) -> Sequential:

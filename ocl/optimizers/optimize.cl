@@ -22,7 +22,7 @@ KERNEL optimize(IN(float) rates, IN(float) scale, PARAMETERS(GRADIENT_PARAMETER)
     vec weight = load_row(weights, at, length), gradient = load_row(gradients, at, length), state[MOMENTS + 1];
     UNROLLED(m, MOMENTS) state[m] = load_row(moments + m * length, at, length);
     if (CLIPPED) gradient *= scale[0];
-    if (DECAYS_DIRECTLY) weight -= rate * decay * weight;
+    if (DECOUPLED_DECAY) weight -= rate * decay * weight;
     else if (decay != 0.0f) gradient += decay * weight;
     store_row(weights, at, length, weight - rate * direction(gradient, state, corrections));
     // The moments of a dead unit fade into denormals, which many CPUs compute a hundred times slower.

@@ -13,7 +13,7 @@ from veles_lite.flow.gates import Bool
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.locks import Lock
 from veles_lite.selection import as_device
-from veles_lite.units.batches.feed import Batch, Feed, kinds_of
+from veles_lite.units.batches.feed import Batch, Feed, input_specs
 from veles_lite.units.batches.parts import as_parts, from_parts, keys_text
 from veles_lite.units.batches.tensor import Live, Tensor, gradient_of, parts_of
 
@@ -38,7 +38,7 @@ class Calls:
         for name, given in inputs.items():
             values = {key: as_numbers(part, f"The {key or name}") for key, part in as_parts(given).items()}
             wide = np.float64 in (*(part.dtype for part in values.values()), opened.dtype)
-            kinds = kinds_of(given, values, np.float64 if wide else np.float32, floats=name == "input")
+            kinds = input_specs(given, values, np.float64 if wide else np.float32, floats=name == "input")
             feeds[name].arrange(kinds)
             feeds[name].write(given)
             setattr(unit, name, feeds[name].batch)
@@ -69,7 +69,7 @@ class Calls:
 
 
 def write_gradient(output: Tensor, dy: Batch) -> None:
-    """That of a dict may leave parts out."""
+    """Writes dy into the output's gradient. Keys that it lacks get zeros."""
     given, parts = as_parts(dy), output.parts or {"": output}
     if given.keys() - parts.keys():
         raise BadFormatError(f"its output is {keys_text(parts)}, but the gradient is {keys_text(given)}.")

@@ -16,19 +16,21 @@ from veles_lite.units.batches.tensor import Live, Tensor
 Batch: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
 
 
-class Kind(NamedTuple):
+class InputSpec(NamedTuple):
     shape: Shape
     dtype: np.dtype[Any]
     ragged: bool = False
 
 
-def kinds_of(given: Batch, values: Mapping[str, Values], precision: DTypeLike, *, floats: bool) -> dict[str, Kind]:
+def input_specs(
+    given: Batch, values: Mapping[str, Values], precision: DTypeLike, *, floats: bool
+) -> dict[str, InputSpec]:
     """Integers stay integers. With `floats` that holds only in a dict."""
     kinds = {}
     for key, part in values.items():
         integer = part.dtype.kind != "f" and (key or not floats)
         ragged = isinstance(as_parts(given)[key], Sequences) and floats
-        kinds[key] = Kind(part.shape, np.dtype(np.int32 if integer else precision), ragged)
+        kinds[key] = InputSpec(part.shape, np.dtype(np.int32 if integer else precision), ragged)
     if len(counts := {kind.shape[:1] for kind in kinds.values()}) > 1:
         raise BadFormatError(f"the parts of a batch must hold equally many samples, not {sorted(counts)}.")
     return kinds
@@ -36,11 +38,11 @@ def kinds_of(given: Batch, values: Mapping[str, Values], precision: DTypeLike, *
 
 class Feed:
     def __init__(self, live: Live) -> None:
-        self.batch, self.kinds = Tensor(), dict[str, Kind]()
+        self.batch, self.kinds = Tensor(), dict[str, InputSpec]()
         self.batch.live = live
         self._parts: Mapping[str, Tensor] = {}
 
-    def arrange(self, kinds: Mapping[str, Kind]) -> None:
+    def arrange(self, kinds: Mapping[str, InputSpec]) -> None:
         if kinds == self.kinds:
             return
         self.kinds, self.batch.elided = dict(kinds), None
@@ -75,7 +77,7 @@ class Feed:
 
 
 def _padded(x: Values, shape: tuple[int, ...]) -> Values:
-    """np.pad takes as long as a small network does."""
+    """Pads with zeros. np.pad alone would take as long as a small network's prediction."""
     if x.shape == shape:
         return x
     padded = np.zeros(shape, x.dtype)

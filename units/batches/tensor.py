@@ -38,7 +38,7 @@ class Live(Array):
 
 @dataclass(frozen=True)
 class Targets:
-    """What has become of a loader's targets on the way to a batch."""
+    """A loader's targets after augmentation and mixup, for the loss."""
 
     versions: Mapping[Array, Sequence[Array]] = field(default_factory=dict)
     """For each: itself, as augmentation has moved it, and after mixup that of each sample's partner."""

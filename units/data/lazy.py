@@ -30,7 +30,7 @@ Columns = dict[tuple[str, str], Values]
 @dataclass
 class _Reading:
     epoch: int = 1
-    fetched: dict[Source, tuple[Values, Columns]] = field(default_factory=dict)
+    fetched: dict[SampleSource, tuple[Values, Columns]] = field(default_factory=dict)
     """The last rows of each."""
 
 
@@ -48,7 +48,7 @@ def reading(epoch: int = 1) -> Iterator[None]:
         _READING.reset(token)
 
 
-class Source:
+class SampleSource:
     """Its first sample decides the shapes and types."""
 
     def __init__(self, what: str, count: int, first: Columns) -> None:
@@ -56,7 +56,7 @@ class Source:
 
     def sides(self) -> list[Any]:
         """x, y and the weights, or None for those that it lacks."""
-        found = [{key: Rows(Column(self, (own, key))) for own, key in self._first if own == side} for side in SIDES]
+        found = [{key: Rows(LazyArray(self, (own, key))) for own, key in self._first if own == side} for side in SIDES]
         return [from_parts(parts) if parts else None for parts in found]
 
     def fetch(self, rows: Values, epoch: int) -> Columns:
@@ -85,8 +85,8 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Column:
-    source: Source
+class LazyArray:
+    source: SampleSource
     key: tuple[str, str]
     checks_itself = True
 
@@ -110,7 +110,7 @@ class Column:
         return now.fetched[self.source][1][self.key]
 
 
-class Items(Source):
+class Items(SampleSource):
     """Anything with `__len__` and `__getitem__`, whose items are x, (x, y) or (x, y, weight)."""
 
     def __init__(self, items: Any, what: str) -> None:
@@ -128,7 +128,7 @@ class Items(Source):
         return _columns(self._items[row], f"Item {row} of {self._what}", one=True)
 
 
-class Batches(Source):
+class Batches(SampleSource):
     """A function that yields batches, each x, (x, y) or (x, y, weights). If it takes an argument, that is the epoch."""
 
     def __init__(self, function: Callable[..., Iterable[object]], what: str, count: int | None) -> None:
@@ -183,7 +183,7 @@ class Batches(Source):
         return count
 
 
-def source_of(given: object, what: str, count: int | None) -> Source | None:
+def source_of(given: object, what: str, count: int | None) -> SampleSource | None:
     """None for arrays, and what numpy reads as one."""
     if isinstance(given, tuple | list | Mapping | str | bytes | bytearray | Rows | None) or hasattr(given, "__array__"):
         return None

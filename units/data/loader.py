@@ -82,7 +82,7 @@ class Loader(KernelUnit):
             )
         with blame(self):
             self.data, self.batch_size, self.shuffle = data, settings.integer("batch_size", batch_size), bool(shuffle)
-        self.batch_size = self.shrunk(self.batch_size)
+        self.batch_size = self.capped_batch_size(self.batch_size)
         self.output = Tensor(owner=self)
         self.target = self.output if data.train.y is None else Tensor(owner=self)
         self.weights = None if data.train.weights is None else Tensor(owner=self)
@@ -102,7 +102,7 @@ class Loader(KernelUnit):
     def steps_per_epoch(self) -> int:
         return ceil_div(self.data.train.samples, self.batch_size)
 
-    def shrunk(self, batch_size: int) -> int:
+    def capped_batch_size(self, batch_size: int) -> int:
         """A batch far larger than any split would be nearly all padding."""
         return min(batch_size, max(_ALWAYS_GRANTED, *(split.samples for split in self.data.splits.values())))
 

@@ -14,7 +14,7 @@ from veles_lite.devices.temporary import process_folder
 from veles_lite.errors import BadFormatError, VelesError
 from veles_lite.units.data.dataset import held_out
 from veles_lite.units.data.files.idx import read_idx_folder
-from veles_lite.units.data.files.loaded import Loaded, Part
+from veles_lite.units.data.files.loaded import Loaded, RawSplit
 from veles_lite.units.data.preprocessing import ImageFormat, Preprocessing
 
 
@@ -76,7 +76,7 @@ def read_named(name: str) -> Loaded:
 def _digits() -> Loaded:
     """Optical Recognition of Handwritten Digits: E. Alpaydin and C. Kaynak, UCI, CC BY 4.0. Values are 0 to 16."""
     with np.load(Path(__file__).with_name("digits.npz")) as file:
-        whole = Part(file["images"][..., None] / np.float32(16), file["labels"])
+        whole = RawSplit(file["images"][..., None] / np.float32(16), file["labels"])
     train, test = map(whole.take, held_out(len(whole.x), 0.2))
     return Loaded({"train": train, "test": test}, _DIGITS, Preprocessing(images=ImageFormat(8, 8, 1)))
 

@@ -17,7 +17,7 @@ from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.files import arrays, images
 from veles_lite.units.data.files.idx import holds_idx, read_idx_folder
 from veles_lite.units.data.files.image_folders import read_image_folder
-from veles_lite.units.data.files.loaded import WHOLE, Loaded, Part
+from veles_lite.units.data.files.loaded import WHOLE, Loaded, RawSplit
 from veles_lite.units.data.files.spool import spooled
 from veles_lite.units.data.files.texts import tokenized
 from veles_lite.units.data.named import NAMES, read_named
@@ -31,7 +31,7 @@ from veles_lite.units.data.tables.decisions import Choices
 from veles_lite.units.data.tables.loading import Cut, from_table
 from veles_lite.units.data.tables.table import Dialect, Table
 
-Source = str | os.PathLike[str]
+PathLike = str | os.PathLike[str]
 
 
 def load_dataset(
@@ -158,7 +158,7 @@ def kind_of(source: Any) -> Literal["named", "idx", "images", "table", "arrays"]
 
 
 def read_files(
-    source: Source,
+    source: PathLike,
     choose_format: Callable[[list[Path]], ImageFormat],
     label: str | None,
     classes: Sequence[str] | None = None,
@@ -175,7 +175,7 @@ def read_files(
     return arrays.read_arrays(path, label, classes)
 
 
-def in_format(part: Part, wanted: ImageFormat) -> Part:
+def in_format(part: RawSplit, wanted: ImageFormat) -> RawSplit:
     """Images that came as an array of bytes, as if they had come as files."""
     x, shape = part.x, (len(part.x), *wanted.shape)
     if x.shape == shape:
@@ -213,7 +213,7 @@ def _from_texts(
     table = Table(source, [label, text], dialect, only_those=True)
     classes, form = table.classes(label), replace(preprocessing.text, column=text)
     texts, labels, lines = table.texts(text, Column(label, classes))
-    tokens, parts = tokenized(texts, form), cut({WHOLE: Part(np.arange(len(texts)), labels, lines)})
+    tokens, parts = tokenized(texts, form), cut({WHOLE: RawSplit(np.arange(len(texts)), labels, lines)})
     parts = {name: replace(part, x=tokens[np.asarray(part.x)]) for name, part in parts.items()}  # type: ignore[arg-type]
     return Loaded(parts, classes, Preprocessing(label=label, text=form))
 

@@ -10,7 +10,7 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.units.batches.parts import as_parts, first_part, from_parts
 from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.data.lazy import SIDES, Batches, Column, reading
+from veles_lite.units.data.lazy import SIDES, Batches, LazyArray, reading
 from veles_lite.units.data.rows import Joined, Rows
 from veles_lite.units.data.samples import Inputs, Stored, subset
 
@@ -54,7 +54,7 @@ class Split(_Pair):
         """What makes its samples, if users' code does."""
         values = first_part(self.x)
         stored = values.stored if isinstance(values, Rows) else None
-        return stored.source if isinstance(stored, Column) else stored if isinstance(stored, Joined) else None
+        return stored.source if isinstance(stored, LazyArray) else stored if isinstance(stored, Joined) else None
 
     @property
     def is_a_stream(self) -> bool:

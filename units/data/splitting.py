@@ -6,10 +6,10 @@ import numpy as np
 
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
-from veles_lite.units.data.files.loaded import WHOLE, Part
+from veles_lite.units.data.files.loaded import WHOLE, RawSplit
 
 
-def cut_into_splits(parts: dict[str, Part], validation: float, test: float, seed: int) -> dict[str, Part]:
+def cut_into_splits(parts: dict[str, RawSplit], validation: float, test: float, seed: int) -> dict[str, RawSplit]:
     """Hold out what is missing. Files that come with splits of their own get no test set from their train set."""
     random, splits = np.random.default_rng(seed), dict(parts)
     if WHOLE in splits:
@@ -39,7 +39,7 @@ def fold_numbers(y: Any, groups: Values | None, count: int, folds: int) -> Value
     return own[members]
 
 
-def _hold_out(part: Part, fraction: float, random: np.random.Generator) -> tuple[Part, Part]:
+def _hold_out(part: RawSplit, fraction: float, random: np.random.Generator) -> tuple[RawSplit, RawSplit]:
     """The rest, and the fraction."""
     if part.times is not None:
         held = _last(part.times, fraction, "times")

@@ -1,1 +1,1 @@
-"""The layers: each with its forward and backward pass, on numpy and as launches."""
+"""The built-in layers, and what traces a layer's `forward`."""

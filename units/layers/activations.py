@@ -159,7 +159,7 @@ class Silu(Activation):
     """
 
     MAPPING = ("silu",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
 
     def forward(self, x: Value) -> Value:
         return x * ops.sigmoid(x)
@@ -174,7 +174,7 @@ class Mish(Activation):
     """
 
     MAPPING = ("mish",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
 
     def forward(self, x: Value) -> Value:
         return x * ops.tanh(ops.softplus(x))
@@ -189,7 +189,7 @@ class PRelu(Layer):
     """
 
     MAPPING = ("prelu",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
     NAME = "prelu"
     STATE = TRAINED = ("weights",)
 

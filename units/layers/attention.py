@@ -25,13 +25,13 @@ ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
 _ROTARY_BASE = 10000.0
 
 
-class Attending(Layer):
+class AttentionBase(Layer):
     """Has the projections "query", "key", "value" and "output", each as NAME_weights and NAME_bias.
 
     The keys have no bias, since the softmax would cancel it.
     """
 
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
     NAME = "attention"
 
     def __init__(self, heads: int, causal: bool, rotary: bool, name: str | None, force_numpy: bool) -> None:
@@ -61,7 +61,7 @@ class Attending(Layer):
         return x @ weights if name == "key" else x @ weights + self.parameter(f"{name}_bias", outputs, init=0)
 
 
-class MultiHeadAttention(Attending):
+class MultiHeadAttention(AttentionBase):
     """Each step of (batch, time, features) attends to all steps, or with `causal` to those up to itself.
 
     `dropout` acts on the attention's weights. With `rotary`, queries and keys get `RotaryPositions`. The number of
@@ -92,7 +92,7 @@ class MultiHeadAttention(Attending):
         return self._attended(x, x, self.dropout)
 
 
-class CrossAttention(Attending):
+class CrossAttention(AttentionBase):
     """It takes a dict. Each step of "x" attends to all steps of "context", whose length and features may differ.
 
     `heads` and `dropout` are as for `MultiHeadAttention`.
@@ -113,7 +113,7 @@ class CrossAttention(Attending):
         return self._attended(x, context, self.dropout)
 
 
-class TransformerBlock(Attending):
+class TransformerBlock(AttentionBase):
     """Self-attention, and then two dense layers, "up" to `hidden` features and "down". Each half adds to its input.
 
     `hidden` is four times the input's features by default. Each half has a layer norm, "attention_norm" and

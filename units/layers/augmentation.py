@@ -20,14 +20,14 @@ from veles_lite.ops.warping import warp
 from veles_lite.settings import Pair, Size
 from veles_lite.units.batches.parts import first_part, from_parts
 from veles_lite.units.batches.tensor import Targets, Tensor
-from veles_lite.units.layers.randomness import Disturbing
+from veles_lite.units.layers.randomness import RandomLayer
 from veles_lite.units.layers.tracer import Traced, current_tracer
 
 Change = Callable[[Value], Value]
 _GREY = 0.299, 0.587, 0.114
 
 
-class Augmentation(Disturbing):
+class Augmentation(RandomLayer):
     """Of a dict, it changes all images by the same draw, and passes the rest on."""
 
     def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
@@ -36,7 +36,7 @@ class Augmentation(Disturbing):
         self._traced_targets: dict[object, Value] = {}
 
     def draw(self, like: Value) -> Change:
-        """What is to become of a batch in this firing."""
+        """Draws this batch's random parameters, and returns the function that applies them."""
         raise NotImplementedError
 
     def takes(self, x: Value) -> bool:
@@ -117,7 +117,7 @@ class Geometric(Augmentation):
         self.fill_label = settings.integer("fill_label", label, -(2**22), 2**22)
 
 
-class Moving(Geometric):
+class FlipOrShift(Geometric):
     flips: tuple[bool, bool] = False, False
     shifts: Pair = 0, 0
 
@@ -126,7 +126,7 @@ class Moving(Geometric):
         return lambda x: move(ops.astype(x, FLOAT), keys, self.flips, self.shifts).astype(x.dtype)
 
 
-class RandomFlip(Moving):
+class RandomFlip(FlipOrShift):
     """Mirrors half of the images left to right, and with `vertical` half of them top to bottom.
 
     Examples:
@@ -144,7 +144,7 @@ class RandomFlip(Moving):
         self.flips = bool(vertical), bool(horizontal)
 
 
-class RandomShift(Moving):
+class RandomShift(FlipOrShift):
     """Moves each image by up to so many `pixels` either way, an int or (rows, columns). Zeros come in.
 
     In a mask, `fill_label` does.
@@ -177,7 +177,7 @@ class RandomRotation(Geometric):
     """
 
     MAPPING = ("random_rotation",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
     NAME = "rotation"
 
     def __init__(
@@ -205,7 +205,7 @@ class RandomResizedCrop(Geometric):
     """
 
     MAPPING = ("random_resized_crop",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
     NAME = "crop"
 
     def __init__(
@@ -243,7 +243,7 @@ class ColorJitter(Augmentation):
     """
 
     MAPPING = ("color_jitter",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
     NAME = "jitter"
 
     def __init__(
@@ -292,7 +292,7 @@ class Mixup(Augmentation):
     """
 
     MAPPING = ("mixup",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
 
     def __init__(self, alpha: float = 0.2, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)

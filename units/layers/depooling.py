@@ -11,7 +11,7 @@ from veles_lite.ops.pooling import depool_from, pooling_of
 from veles_lite.ops.window import Window
 from veles_lite.units.batches.tensor import Offsets, batch_type, origin_of, owner_of
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.pooling import StoringOffsets
+from veles_lite.units.layers.pooling import PoolingWithOffsets
 from veles_lite.units.layers.tracer import current_tracer
 
 
@@ -37,7 +37,7 @@ class Depooling(Layer):
 
     def __init__(
         self,
-        pool: StoringOffsets | None = None,
+        pool: PoolingWithOffsets | None = None,
         *,
         name: str | None = None,
         force_numpy: bool = False,
@@ -45,7 +45,7 @@ class Depooling(Layer):
         super().__init__(name=name, force_numpy=force_numpy)
         self.demand("output_offset", "output_shape_source")
         if pool is not None:
-            if not isinstance(pool, StoringOffsets):
+            if not isinstance(pool, PoolingWithOffsets):
                 raise BadFormatError(f"{self}: it needs a pool that stores offsets, such as MaxPooling, not {pool!r}.")
             self.link_attrs(pool, ("output_offset", "input_offset"), ("output_shape_source", "input"))
 

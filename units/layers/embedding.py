@@ -60,7 +60,7 @@ class PairEmbedding(Embedding):
     """For pairs of texts. The second's tokens come with `tokens` added. Each text also gets its row of `segments`."""
 
     MAPPING = ("pair_embedding",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
     NAME = "embedding"
     STATE = TRAINED = ("weights", "segments")
 

@@ -23,7 +23,7 @@ from veles_lite.ops.reductions import mean
 from veles_lite.ops.sizes import Steps
 from veles_lite.selection import with_fallback
 from veles_lite.units.batches.calls import read_batch, write_gradient
-from veles_lite.units.batches.feed import Batch, Feed, Kind, kinds_of
+from veles_lite.units.batches.feed import Batch, Feed, InputSpec, input_specs
 from veles_lite.units.batches.parts import as_parts, each_part, first_part, from_parts
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.batches.tensor import Live, Offsets, Tensor, parts_of, steps_of
@@ -40,19 +40,19 @@ class Mode:
     training: bool = False
     carry: bool | None = None
     weights: Collection[Array] | None = None
-    stand_ins: MutableMapping[Array, Array] = field(default_factory=dict)
+    substitutes: MutableMapping[Array, Array] = field(default_factory=dict)
 
 
 class Function:
     """It takes any batch up to the shapes of its `kinds`. Threads take turns at it."""
 
-    def __init__(self, apply: Apply, kinds: Mapping[str, Kind], options: Options, mode: Mode) -> None:
+    def __init__(self, apply: Apply, kinds: Mapping[str, InputSpec], options: Options, mode: Mode) -> None:
         self.lock, self._live, self._mode = Lock(), Live(training=Bool()), mode
         self._feed, self._output = Feed(self._live), Tensor()
         self._feed.arrange(kinds)
         trace, on_host = Trace(), options.device.backend == "numpy"
         tracer = Tracer(trace, options.device, options.dtype, mode.training, None, options.constants)
-        tracer.weights, tracer.stand_ins, tracer.carry = mode.weights or (), mode.stand_ins, mode.carry
+        tracer.weights, tracer.substitutes, tracer.carry = mode.weights or (), mode.substitutes, mode.carry
         with trace.at(Scope(on_host=on_host)), tracer.active():
             results = as_parts(apply(tracer.load_batch(self._feed.batch, self._live)))
             self._outputs = self._output.arrange(results, self._feed.batch.shape[0], options.dtype)
@@ -107,7 +107,10 @@ class Function:
 
 
 class FunctionCalls:
-    """Calls on numpy values. It compiles again only when a shape, a mode, a setting or the device has changed."""
+    """Calls on numpy values, for layers whose own arrays belong to a workflow, so that `Calls` can't feed them.
+
+    It compiles again only when a shape, a mode, a setting or the device has changed.
+    """
 
     def __init__(self) -> None:
         self.device: Device | None = None
@@ -130,7 +133,7 @@ class FunctionCalls:
         if not all(part.shape and part.size for part in values.values()):
             raise BadFormatError("its input holds no samples.")
         dtype, mode = dtype_for(device, *values.values()), Mode(training, carry, None, self._stand_ins)
-        kinds = kinds_of(x, values, dtype, floats=True)
+        kinds = input_specs(x, values, dtype, floats=True)
 
         def build(device: Device) -> None:
             self._function = Function(apply, kinds, Options(device, dtype=dtype, precision=precision), mode)

@@ -34,7 +34,7 @@ from veles_lite.units.layers.inherited import Inherited
 from veles_lite.units.layers.stateful import Stateful
 from veles_lite.units.layers.tracer import Traced, Tracer, current_tracer
 
-_BY_HAND = ("numpy_forward", "numpy_backward", "forward_launches", "backward_launches", "launches", "numpy_run")
+_BACKEND_METHODS = ("numpy_forward", "numpy_backward", "forward_launches", "backward_launches", "launches", "numpy_run")
 
 
 class Layer(Stateful):
@@ -246,7 +246,7 @@ class Layer(Stateful):
 
     def is_opaque(self) -> bool:
         """Whether it has backends of its own, and so is one opaque operation in a graph."""
-        return overrides(self, Layer, *_BY_HAND)
+        return overrides(self, Layer, *_BACKEND_METHODS)
 
     def defines_forward(self) -> bool:
         return overrides(self, Layer, "forward")

@@ -12,7 +12,7 @@ from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.tracer import current_tracer
 
 
-class Standardizing(Layer):
+class Normalization(Layer):
     """To mean 0 and variance 1, and then times `weights`, plus `bias`."""
 
     NAME = "norm"
@@ -32,7 +32,7 @@ class Standardizing(Layer):
         return self.parameter("weights", x.shape[-1], init=1), self.parameter("bias", x.shape[-1], init=0)
 
 
-class BatchNorm(Standardizing):
+class BatchNorm(Normalization):
     """Standardizes each channel: in training by the batch's statistics, and otherwise or if frozen by running ones.
 
     Each training batch moves those by the fraction `momentum`. It then scales by `weights` and shifts by `bias`.
@@ -78,7 +78,7 @@ class BatchNorm(Standardizing):
         return y
 
 
-class LayerNorm(Standardizing):
+class LayerNorm(Normalization):
     """Standardizes the last axis of each sample, step or pixel by itself.
 
     It then scales by `weights` and shifts by `bias`. `epsilon` is added to the variance.
@@ -98,7 +98,7 @@ class LayerNorm(Standardizing):
         return ops.layer_norm(x, *self._scale_and_shift(x), epsilon=self.epsilon)
 
 
-class GroupNorm(Standardizing):
+class GroupNorm(Normalization):
     """Standardizes each sample by itself, in so many `groups` of neighbouring channels.
 
     It then scales by `weights` and shifts by `bias`. `epsilon` is added to the variance.
@@ -109,7 +109,7 @@ class GroupNorm(Standardizing):
     """
 
     MAPPING = ("group_norm",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
     STATE = ("weights", "bias")
 
     def __init__(
@@ -145,7 +145,7 @@ class RMSNorm(Layer):
     """
 
     MAPPING = ("rms_norm",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
     NAME = "norm"
     STATE = TRAINED = ("weights",)
 
@@ -163,7 +163,7 @@ class L2Norm(Layer):
     """Scales the last axis to the length 1."""
 
     MAPPING = ("l2_norm",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
     NAME = "norm"
 
     def forward(self, x: Value) -> Value:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class ByHand(Opaque):
+class CustomForward(Opaque):
     """The layer's forward pass. `arrays` are where it expects the node's inputs.
 
     A layer that is `nested` is no unit of the graph that it is traced in, and on the host is fired as a whole.
@@ -57,10 +57,10 @@ class ByHand(Opaque):
 
 
 @dataclass(frozen=True, eq=False)
-class BackwardByHand(Opaque):
+class CustomBackward(Opaque):
     """From the forward pass's inputs, its output and the output's gradient, to the input's and the tensors'."""
 
-    forward: ByHand
+    forward: CustomForward
     tensors: Sequence[Tensor]
 
     def compute(self, node: Node, *inputs: Values) -> tuple[Values, ...]:
@@ -97,7 +97,7 @@ def apply(layer: Layer, x: Value, tracer: Tracer) -> Value:
         scope = replace(scope, on_host=scope.on_host or whole)
         if scope.on_host:
             layer.initialize(layer.device)
-    op, batch, tensors = ByHand(layer, [*inputs], nested, tracer.training), x.shape[0], layer.tensors()
+    op, batch, tensors = CustomForward(layer, [*inputs], nested, tracer.training), x.shape[0], layer.tensors()
     first = batch if layer.output.shape[0] == batch else layer.output.shape[0]
     time = layer.output.shape[1:2] if layer.output.steps is None else [layer.output.steps]
     with scoped(scope):
@@ -105,7 +105,7 @@ def apply(layer: Layer, x: Value, tracer: Tracer) -> Value:
 
         def rule(dy: Value) -> Gradients:
             types = [x.type, *((tensor.shape, FLOAT) for tensor in tensors)]
-            return Node(BackwardByHand(op, tensors), [*inputs.values(), y, masked(dy)], types).outputs
+            return Node(CustomBackward(op, tensors), [*inputs.values(), y, masked(dy)], types).outputs
 
         return named(y, "opaque", x, *map(tracer.load, tensors), rule=rule, layer=str(tracer.callers[-1]))
 

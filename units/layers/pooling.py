@@ -40,7 +40,7 @@ class Pooling(Layer):
         return self.kernel, self.stride, self.padding, self.dilation, self.ceil_mode
 
 
-class StoringOffsets(Layer):
+class PoolingWithOffsets(Layer):
     """A pool that a Depooling can undo."""
 
     NAME = "pool"
@@ -57,7 +57,7 @@ class StoringOffsets(Layer):
         return y
 
 
-class SelectingPooling(Pooling, StoringOffsets):
+class SelectingPooling(Pooling, PoolingWithOffsets):
     """Takes one value from each window. The first of equals wins, NaN beats every number, and padding never wins."""
 
     def forward(self, x: Value) -> Value:
@@ -197,7 +197,7 @@ class GlobalAvgPooling(Layer):
         return ops.mean(x, range(1, x.ndim - 1))
 
 
-class GlobalSelectingPooling(StoringOffsets):
+class GlobalSelectingPooling(PoolingWithOffsets):
     """Chooses as a pool with one large window would, and leaves (batch, channels)."""
 
     def forward(self, x: Value) -> Value:

@@ -25,7 +25,7 @@ class LearnedPositions(Layer):
     """
 
     MAPPING = ("learned_positions",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
     NAME = "positions"
     STATE = TRAINED = ("weights",)
 
@@ -52,7 +52,7 @@ class LearnedPositions(Layer):
 class PeriodicPositions(Layer):
     """Its wavelengths run from 2π to 2π × base."""
 
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
     NAME = "positions"
 
     def __init__(self, base: float = 10000.0, *, name: str | None = None, force_numpy: bool = False) -> None:

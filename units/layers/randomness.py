@@ -9,7 +9,7 @@ from veles_lite.ops import Value
 from veles_lite.units.layers.layer import Layer
 
 
-class Disturbing(Layer):
+class RandomLayer(Layer):
     STATE = ("draws",)
 
     def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
@@ -18,7 +18,7 @@ class Disturbing(Layer):
         """How many training batches it has seen."""
 
 
-class Dropout(Disturbing):
+class Dropout(RandomLayer):
     """Zeroes each value with this `probability`, and scales the others up to keep the mean.
 
     Examples:

@@ -106,7 +106,7 @@ class Upsample(Layer):
 
 
 class Remap(Layer):
-    """Any other way, as imported graphs have them. `rows` and `columns` each hold the two tables of `Taps`."""
+    """Resamples by tables, for imported graphs. `rows` and `columns` each hold the indices and weights of `Taps`."""
 
     MAPPING = ("remap",)
 

@@ -30,7 +30,7 @@ class TableEmbedding(Layer):
     """
 
     MAPPING = ("table_embedding",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
     NAME = "embedding"
 
     def __init__(
@@ -94,7 +94,7 @@ class BatchEnsemble(Layer):
     """
 
     MAPPING = ("batch_ensemble",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
     NAME = "members"
 
     def __init__(

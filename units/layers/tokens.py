@@ -20,7 +20,7 @@ class ClassToken(Layer):
     """
 
     MAPPING = ("class_token",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
     STATE = TRAINED = ("weights",)
 
     weights: Tensor
@@ -40,7 +40,7 @@ class FirstStep(Layer):
     """
 
     MAPPING = ("first_step",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
 
     def forward(self, x: Value) -> Value:
         return require_sequences(x)[:, 0]
@@ -50,7 +50,7 @@ class Unembedding(Layer):
     """x @ weights.T, a score for each of so many `tokens`. Its weights can be those of an `Embedding`."""
 
     MAPPING = ("unembedding",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
     STATE = TRAINED = ("weights",)
 
     weights: Tensor

@@ -31,7 +31,7 @@ Traced: TypeAlias = Value | dict[str, Value]
 class Tracer:
     """Traces one `unit` of a workflow on its own arrays, or any layers as a function, which leaves theirs alone.
 
-    A function takes the arrays in `weights` as constants. What else its layers keep between calls goes to `stand_ins`.
+    A function takes the arrays in `weights` as constants. Its layers' other state goes to `substitutes`.
     """
 
     trace: Trace
@@ -41,7 +41,7 @@ class Tracer:
     unit: Any = None
     constants: Constants = field(default_factory=Constants)
     weights: Collection[Array] = ()
-    stand_ins: MutableMapping[Array, Array] = field(default_factory=dict)
+    substitutes: MutableMapping[Array, Array] = field(default_factory=dict)
     carry: bool | None = None
     """If set, it overrides that of recurrent layers."""
     decoding: Decoding | None = None
@@ -83,7 +83,7 @@ class Tracer:
             return self.published[array]
         if array in self.weights:
             return self.constants.frozen(array)
-        array = self.stand_ins.get(array, array)
+        array = self.substitutes.get(array, array)
         live = live or (array.live if isinstance(array, Tensor) else None)
         value = self.trace.load(array, batch_type(array, live) if live else None)
         if live is None and not (isinstance(array, Tensor) and value.dtype == FLOAT):
@@ -102,9 +102,11 @@ class Tracer:
 
     def variable(self, array: Array) -> Array:
         """The array that a layer is to load and store in place of this one."""
-        if array not in self.stand_ins and (array in self.weights or (self.unit is None and not self._is_state(array))):
-            self.stand_ins[array] = Array(array.read() if array in self.weights else None)
-        return self.stand_ins.get(array, array)
+        if array not in self.substitutes and (
+            array in self.weights or (self.unit is None and not self._is_state(array))
+        ):
+            self.substitutes[array] = Array(array.read() if array in self.weights else None)
+        return self.substitutes.get(array, array)
 
     def random_key(self) -> Value:
         layer = self.callers[-1]

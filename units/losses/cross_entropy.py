@@ -88,7 +88,7 @@ class SoftmaxCrossEntropy(Loss):
     def forward(self, scores: Value, target: Value) -> Value:
         labels, counted, _ = self._labels(scores, target)
         classes, weights = scores.shape[-1], self._weights()
-        gaps = _gaps(scores)
+        gaps = _shifted_logits(scores)
         own = (1 - self.smoothing) * self._weight_of(labels)
         everyone = own + self.smoothing * float(np.mean(weights))
         # Subtracting first keeps the logarithm from vanishing beside large scores.
@@ -102,7 +102,7 @@ class SoftmaxCrossEntropy(Loss):
         return ops.softmax(scores)
 
     def terms_of(self, scores: Value, target: Value) -> Terms:
-        (labels, counted, invalid), gaps = self._labels(scores, target), _gaps(scores)
+        (labels, counted, invalid), gaps = self._labels(scores, target), _shifted_logits(scores)
         earlier_ties = ops.sum(
             ops.where((ops.arange(scores.shape[-1]) < labels[..., None]) & (gaps == 0), 1.0, 0.0), -1
         )
@@ -136,7 +136,7 @@ class SoftmaxCrossEntropy(Loss):
         return f"its classes, 0 to {self.classes - 1}"
 
 
-def _gaps(scores: Value) -> Value:
+def _shifted_logits(scores: Value) -> Value:
     """Each score minus the largest of its row."""
     return scores - ops.stop_gradient(ops.max(scores, -1, keepdims=True))
 

@@ -42,7 +42,7 @@ from veles_lite.units.batches.tensor import (
     parts_of,
 )
 from veles_lite.units.layers.reshaping import Identity, Transpose
-from veles_lite.units.losses.tallies import Layout, Score, Terms, tallied
+from veles_lite.units.losses.tallies import Score, TallyColumns, Terms, tallied
 
 
 class Loss(BatchUnit):
@@ -147,7 +147,7 @@ class Loss(BatchUnit):
         return from_parts(results)
 
     def output_for(self, predictions: Values) -> Values | None:
-        """The way back, if there is one: an output that means this."""
+        """The inverse of `predict`, or None if it has none."""
         return None if overrides(self, Loss, "predict") else predictions
 
     def prepare(self) -> None:
@@ -158,7 +158,7 @@ class Loss(BatchUnit):
         self.check_input()
         # A user's own unit between the loader and the layers may not pass the live rows on.
         self.live = live_of(target if getattr(target, "live", None) else self.input)
-        self.layout = Layout(self.heads(), [*dict.fromkeys(self._added_losses().values())])
+        self.layout = TallyColumns(self.heads(), [*dict.fromkeys(self._added_losses().values())])
         for array in (self.tallies, self.totals):
             array.allocate([batch, self.layout.columns], self.dtype)
         self.start_over()

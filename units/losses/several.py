@@ -18,7 +18,7 @@ class Losses(Loss):
     """
 
     MAPPING = ("losses",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
 
     def __init__(
         self, losses: Mapping[str, Loss], loss_weights: Mapping[str, float] | None = None, *, name: str | None = None

@@ -24,7 +24,7 @@ class Focal(SoftmaxCrossEntropy):
     """
 
     MAPPING = ("focal",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Dice(SoftmaxCrossEntropy):
     """
 
     MAPPING = ("dice",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
 
     def __init__(
         self, smooth: float = 1.0, *, ignore: int | None = None, name: str | None = None, force_numpy: bool = False
@@ -95,7 +95,7 @@ class Contrastive(Loss):
     """
 
     MAPPING = ("contrastive",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
     HAS_ACCURACY = True
 
     def __init__(self, margin: float = 1.0, *, name: str | None = None, force_numpy: bool = False) -> None:

@@ -101,7 +101,7 @@ def tallied(found: Sequence[Terms]) -> Value:
     return masked(tallies, [0])
 
 
-class Layout:
+class TallyColumns:
     """Which losses the columns belong to."""
 
     def __init__(self, heads: Mapping[str, tuple[Loss, float]], added: Sequence[str]) -> None:

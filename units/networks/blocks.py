@@ -5,7 +5,7 @@ from typing import Any, Literal
 from veles_lite.errors import GraphError
 from veles_lite.units.layers.joins import ConcatJoin, Join, MergeJoin
 from veles_lite.units.networks.composite import Composite
-from veles_lite.units.networks.network import Network, Part
+from veles_lite.units.networks.network import LayerLike, Network
 
 
 class Sequential(Composite):
@@ -19,7 +19,7 @@ class Sequential(Composite):
     MAPPING = ("sequential",)
     UNIT_ARGUMENTS = ("layers",)
 
-    def __init__(self, *layers: Part, name: str | None = None) -> None:
+    def __init__(self, *layers: LayerLike, name: str | None = None) -> None:
         network = Network()
         network.add(layers, None, "Sequential's layers")
         super().__init__(network, name=name)
@@ -38,7 +38,7 @@ class Concat(Composite):
     MAPPING = ("concat",)
     UNIT_ARGUMENTS = ("branches",)
 
-    def __init__(self, *branches: Part, name: str | None = None) -> None:
+    def __init__(self, *branches: LayerLike, name: str | None = None) -> None:
         super().__init__(_joined(self, branches, ConcatJoin), name=name)
 
 
@@ -55,7 +55,7 @@ class Merge(Composite):
     MAPPING = ("merge",)
     UNIT_ARGUMENTS = ("branches",)
 
-    def __init__(self, *branches: Part, mode: Literal["sum", "product"] = "sum", name: str | None = None) -> None:
+    def __init__(self, *branches: LayerLike, mode: Literal["sum", "product"] = "sum", name: str | None = None) -> None:
         super().__init__(_joined(self, branches, MergeJoin, mode=mode), name=name)
 
 
@@ -70,14 +70,14 @@ class Residual(Composite):
     MAPPING = ("residual",)
     UNIT_ARGUMENTS = ("layers", "shortcut")
 
-    def __init__(self, *layers: Part, shortcut: "Part | None" = None, name: str | None = None) -> None:
+    def __init__(self, *layers: LayerLike, shortcut: "LayerLike | None" = None, name: str | None = None) -> None:
         if not layers:
             raise GraphError("Residual needs at least one layer.")
         branches = layers, () if shortcut is None else shortcut
         super().__init__(_joined(self, branches, MergeJoin), name=name)
 
 
-def _joined(block: Composite, branches: tuple[Part, ...], join: type[Join], **settings: Any) -> Network:
+def _joined(block: Composite, branches: tuple[LayerLike, ...], join: type[Join], **settings: Any) -> Network:
     kind, network = type(block).__name__, Network()
     if len(branches) < 2:
         raise GraphError(f"{kind} needs at least two branches, each an argument of its own: {kind}(first, second).")

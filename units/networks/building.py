@@ -8,10 +8,10 @@ from veles_lite.flow.descriptions import build_unit
 from veles_lite.flow.graph import give_names
 from veles_lite.flow.unit import Unit
 from veles_lite.units.networks.composite import Composite
-from veles_lite.units.networks.network import Network, Part
+from veles_lite.units.networks.network import LayerLike, Network
 
 
-def build_network(given: "Part | Sequence[Part | Mapping[str, Any]]") -> Network:
+def build_network(given: "LayerLike | Sequence[LayerLike | Mapping[str, Any]]") -> Network:
     items = given if isinstance(given, list | tuple) else [given]
     network = Network()
     chosen = [name for item in items for name in _given_names(item)]

@@ -22,9 +22,8 @@ from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.losses.several import Losses
 from veles_lite.units.networks.network import Network
-from veles_lite.units.networks.recorded import RecordedLayer, RecordedLoss
+from veles_lite.units.networks.recorded import Entry, RecordedLayer, RecordedLoss
 
-Entry = dict[str, Any]
 Kind = TypeVar("Kind", bound=Unit)
 
 _TUNING = ("frozen", "rate_factor", "weight_decay")

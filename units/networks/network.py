@@ -25,7 +25,7 @@ class Block(Protocol):
         """Add its layers to the network, and give the one whose output is its own."""
 
 
-Part: TypeAlias = "Layer | Block | Sequence[Part]"
+LayerLike: TypeAlias = "Layer | Block | Sequence[LayerLike]"
 
 
 class Network:
@@ -39,7 +39,7 @@ class Network:
         """The last one's output is the network's."""
         return list(self.sources)
 
-    def add(self, part: Part, source: Source, place: str = "a network's part") -> Source:
+    def add(self, part: LayerLike, source: Source, place: str = "a network's part") -> Source:
         """Add a layer, a block or a list of them after `source`, and give their end."""
         if isinstance(part, list | tuple):
             for index, item in enumerate(part):

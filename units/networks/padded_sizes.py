@@ -12,7 +12,7 @@ from veles_lite.ops.recording import WATCHER
 from veles_lite.ops.sizes import Padded
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.losses.loss import Loss
-from veles_lite.units.networks.recordings import BATCHES, Tracing, kinds_of
+from veles_lite.units.networks.recordings import BATCHES, Tracing, sample_specs
 
 
 class _Numbers:
@@ -38,11 +38,11 @@ def computes_with_a_padded_size(unit: Layer | Loss) -> bool:
         return False
     function: Callable[..., object]
     if isinstance(unit, Loss):
-        function, kinds = unit.forward, kinds_of([unit.input, unit.target])
+        function, kinds = unit.forward, sample_specs([unit.input, unit.target])
     elif any(isinstance(part, Layer) and part.is_opaque() for part in (unit, *unit.sub_layers().values())):
         return False  # tracing it would shape its kernels anew
     else:
-        function, kinds = unit.apply, kinds_of(unit.input_arrays())
+        function, kinds = unit.apply, sample_specs(unit.input_arrays())
 
     def numbers(tracing: Tracing) -> list[str]:
         token = WATCHER.set(watcher := _Numbers())

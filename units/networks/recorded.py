@@ -18,6 +18,7 @@ from veles_lite.units.losses.tallies import Terms
 from veles_lite.units.networks.programs import replay
 
 Entry = dict[str, Any]
+"""A unit as a snapshot describes it."""
 
 
 class _Input(NamedTuple):

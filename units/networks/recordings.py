@@ -23,7 +23,7 @@ from veles_lite.units.layers.tracer import Tracer
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.programs import Program, UnrecordableError, record
 
-Kinds = Sequence[Mapping[str, Any]]
+SampleSpecs = Sequence[Mapping[str, Any]]
 """For each input, by key: the shape of a sample, its type, and whether it is a sequence of any length."""
 
 # A program that is the same for both doesn't depend on the size of the batch.
@@ -36,14 +36,14 @@ class Recording:
     constants: list[Values]
 
 
-def kinds_of(arrays: Sequence[Array]) -> Kinds:
+def sample_specs(arrays: Sequence[Array]) -> SampleSpecs:
     def kind(part: Array) -> list[object]:
         return [[*part.shape[1:]], value_type(part.dtype).name, steps_of(part) is not None]
 
     return [{key: kind(part) for key, part in parts_of(array).items()} for array in arrays]
 
 
-def record_layer(layer: Layer, kinds: Kinds) -> Recording:
+def record_layer(layer: Layer, kinds: SampleSpecs) -> Recording:
     def programs(trace: Tracing, constants: list[Values]) -> dict[str, Program | None]:
         layers = {"": layer, **layer.sub_layers()}
         with trace(False) as inputs:
@@ -57,7 +57,7 @@ def record_layer(layer: Layer, kinds: Kinds) -> Recording:
     return _recording(programs, kinds)
 
 
-def record_loss(loss: Loss, kinds: Kinds) -> Recording:
+def record_loss(loss: Loss, kinds: SampleSpecs) -> Recording:
     def programs(trace: Tracing, constants: list[Values]) -> dict[str, Any]:
         with trace(False) as inputs:
             terms = record(lambda *both: vars(loss.terms_of(*both)), inputs, {}, constants)
@@ -69,7 +69,7 @@ def record_loss(loss: Loss, kinds: Kinds) -> Recording:
 
 @dataclass(frozen=True)
 class Tracing:
-    kinds: Kinds
+    kinds: SampleSpecs
     batch: int
     shorter: int = 0
 
@@ -91,7 +91,7 @@ class Tracing:
             ]
 
 
-def _recording(programs: Callable[[Tracing, list[Values]], dict[str, Any]], kinds: Kinds) -> Recording:
+def _recording(programs: Callable[[Tracing, list[Values]], dict[str, Any]], kinds: SampleSpecs) -> Recording:
     constants: list[Values] = []
     found = programs(Tracing(kinds, BATCHES[0]), constants)
 

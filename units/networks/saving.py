@@ -17,17 +17,17 @@ from veles_lite.snapshot import CONSTANTS
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.losses.several import Losses
-from veles_lite.units.networks.description import Entry, describe_loss, describe_network, describe_unit, rebuild_unit
+from veles_lite.units.networks.description import describe_loss, describe_network, describe_unit, rebuild_unit
 from veles_lite.units.networks.network import Network, Source
-from veles_lite.units.networks.recorded import Holder, RecordedLayer, RecordedLoss
-from veles_lite.units.networks.recordings import Kinds, Recording, kinds_of, record_layer, record_loss
+from veles_lite.units.networks.recorded import Entry, Holder, RecordedLayer, RecordedLoss
+from veles_lite.units.networks.recordings import Recording, SampleSpecs, record_layer, record_loss, sample_specs
 
 Kind = TypeVar("Kind", bound=Unit)
 Tensors = Mapping[str, Values]
 
 
 class Saver:
-    """Records each unit once. They are initialized."""
+    """Describes an initialized network and its loss for snapshots. It records each of the user's units once."""
 
     def __init__(self, network: Network, loss: Loss) -> None:
         self._network, self._loss = network, loss
@@ -37,14 +37,14 @@ class Saver:
     def layers(self) -> tuple[list[Entry], dict[str, Array]]:
         entries, arrays = describe_network(self._network)
         return [
-            entry | self._travelling(layer) for entry, layer in zip(entries, self._network.layers, strict=True)
+            entry | self._portable_entry(layer) for entry, layer in zip(entries, self._network.layers, strict=True)
         ], arrays
 
     def loss(self) -> Entry:
-        heads = {key: self._travelling(head) for key, (head, _) in self._loss.heads().items()}
+        heads = {key: self._portable_entry(head) for key, (head, _) in self._loss.heads().items()}
         return describe_loss(self._loss) | heads.get("", {"built_in": True, "heads": heads})
 
-    def _travelling(self, unit: Layer | Loss) -> Entry:
+    def _portable_entry(self, unit: Layer | Loss) -> Entry:
         if unit not in self._entries:
             try:
                 self._entries[unit] = {"built_in": True} if is_built_in(type(unit)) else self._recorded(unit)
@@ -56,9 +56,9 @@ class Saver:
         if isinstance(unit, RecordedLayer | RecordedLoss):
             recording, parts = Recording(unit.entry["recording"], [*unit.constants]), unit.entry.get("parts", {})
         elif isinstance(unit, Layer):
-            recording, parts = record_layer(unit, kinds_of(unit.input_arrays())), _describe_parts(unit)
+            recording, parts = record_layer(unit, sample_specs(unit.input_arrays())), _describe_parts(unit)
         else:
-            recording, parts = record_loss(unit, kinds_of([unit.input, unit.target])), {}
+            recording, parts = record_loss(unit, sample_specs([unit.input, unit.target])), {}
         keys = [f"{CONSTANTS}{len(self.constants) + number}" for number in range(len(recording.constants))]
         self.constants |= dict(zip(keys, recording.constants, strict=True))
         return {"recording": recording.facts, "parts": parts, "constants": keys}
@@ -113,7 +113,7 @@ def rebuild_loss(entry: Entry, tensors: Tensors) -> Loss:
 
 
 def _by_its_class(
-    entry: Entry, tensors: Tensors, build: Callable[[Entry], Kind], record: Callable[[Kind, Kinds], Recording]
+    entry: Entry, tensors: Tensors, build: Callable[[Entry], Kind], record: Callable[[Kind, SampleSpecs], Recording]
 ) -> Kind | None:
     """A class that is defined serves only if it still does what the recording does."""
     if "recording" not in entry:

@@ -41,7 +41,7 @@ class Optimizer(KernelUnit):
 
     NAME = "optimizer"
     FILE: ClassVar[str]
-    DECAYS_DIRECTLY: ClassVar[bool] = False
+    DECOUPLED_DECAY: ClassVar[bool] = False
     """Whether weight decay shrinks the weights, rather than adding to their gradient."""
 
     parameters: Sequence[Tensor | Layer | Composite]
@@ -159,7 +159,7 @@ class Optimizer(KernelUnit):
                 scale = min(self.clip_norm / (norm + _NORM_EPSILON), 1.0)
             for tensor, array, (factor, decay) in zip(self._trained, self.moments, self._tunings, strict=True):
                 weights, gradient, moments = tensor.read(), scale * tensor.gradient.read(), array.read().copy()
-                if decay and self.DECAYS_DIRECTLY:
+                if decay and self.DECOUPLED_DECAY:
                     weights = weights * (1 - factor * rate * decay)
                 elif decay:
                     gradient = gradient + decay * weights
@@ -187,7 +187,7 @@ class Optimizer(KernelUnit):
                     "CHUNK": chunk,
                     "MOMENTS": self.moment_count,
                     "CLIPPED": scale is not None,
-                    "DECAYS_DIRECTLY": self.DECAYS_DIRECTLY,
+                    "DECOUPLED_DECAY": self.DECOUPLED_DECAY,
                     **self.constants(),
                 },
             )

@@ -120,7 +120,7 @@ class AdamW(Adam):
     """
 
     MAPPING = ("adamw",)
-    DECAYS_DIRECTLY = True
+    DECOUPLED_DECAY = True
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ from veles_lite.devices.cores import allowed_cores, usable_cores
 from veles_lite.devices.device import Device
 from veles_lite.errors import DeviceError, VelesError
 from veles_lite.selection import open_device
-from veles_lite.units.parallel.ranks import Ranks, Value
+from veles_lite.units.parallel.ranks import Item, Ranks
 
 # Most errors hit all ranks. This is for rank 0 to report one, and end the job before the others repeat it.
 _HEAD_START_SECONDS = 2
@@ -55,14 +55,14 @@ class MPIRanks(Ranks):
                 )
         return device
 
-    def gathered(self, value: Value) -> list[Value]:
+    def gathered(self, value: Item) -> list[Item]:
         self._wait(self._world.Ibarrier(), _doze)
         return self._world.allgather(value)
 
-    def from_leader(self, make: Callable[[], Value]) -> Value:
+    def from_leader(self, make: Callable[[], Item]) -> Item:
         made = make() if self.leads else None
         self._wait(self._world.Ibarrier(), _doze)
-        value: Value = self._world.bcast(made)
+        value: Item = self._world.bcast(made)
         return value
 
     def largest(self, numbers: Sequence[int]) -> list[int]:

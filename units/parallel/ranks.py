@@ -9,7 +9,7 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError
 from veles_lite.selection import open_device
 
-Value = TypeVar("Value")
+Item = TypeVar("Item")
 
 
 class Ranks:
@@ -36,11 +36,11 @@ class Ranks:
     def as_device(self, device: Device | str) -> Device:
         return device if isinstance(device, Device) else self.open_device(device)
 
-    def gathered(self, value: Value) -> list[Value]:
+    def gathered(self, value: Item) -> list[Item]:
         """Every rank's."""
         return [value]
 
-    def from_leader(self, make: Callable[[], Value]) -> Value:
+    def from_leader(self, make: Callable[[], Item]) -> Item:
         """What rank 0 makes. The others wait for it."""
         return make()
 

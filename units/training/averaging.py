@@ -100,7 +100,7 @@ class WeightAverage(TracedUnit):
                 average, trace.load(average) + (1 - self.decay) / mass[0] * (trace.load(array) - trace.load(average))
             )
 
-    def stand_in(self, wanted: bool) -> None:
+    def swap_in(self, wanted: bool) -> None:
         """Put the averages into the layers, and keep the weights here. Or back again."""
         if self._swapped.read()[0] != wanted and self._mass.read()[0]:
             for array, other in self._averages.items():
@@ -113,14 +113,14 @@ class WeightAverage(TracedUnit):
 class AverageSwap(Unit):
     """Fires before the layers, so that validation and test see the averages."""
 
-    KEEPS_BOOKS = True
+    IS_BOOKKEEPING = True
 
     def __init__(self, loader: Loader, average: WeightAverage, *, name: str | None = None) -> None:
         super().__init__(name=name)
         self.loader, self.average = loader, average
 
     def run(self) -> None:
-        self.average.stand_in(not self.loader.training)
+        self.average.swap_in(not self.loader.training)
 
 
 def _trained(layers: Sequence[Layer]) -> list[Tensor]:

@@ -82,7 +82,9 @@ class _Run:
         self._optimizers = [unit for unit in self._units if isinstance(unit, Optimizer)]
         self._epochs = self._ended_epochs()
         self.identity = {
-            "units": [f"{unit.path} ({type(unit).__name__})" for unit in self._units if not _only_prints(unit)],
+            "units": [
+                f"{unit.path} ({type(unit).__name__})" for unit in self._units if not hasattr(unit, "ONLY_PRINTS")
+            ],
             "seed": flow.seed,
             "precision": flow.precision,
             "batches": [[loader.batch_size, loader.shuffle] for loader in self._loaders],
@@ -137,10 +139,6 @@ class _Run:
         tensors = (tensor for optimizer in self._optimizers for tensor in optimizer.listed_tensors())
         pending = any(getattr(tensor, "gradient_terms", None) for tensor in tensors)
         return not pending and not any("test" in (loader.split, loader.next_split) for loader in self._loaders)
-
-
-def _only_prints(unit: object) -> bool:
-    return type(unit).__module__.endswith(".training.reporter")
 
 
 def _require_same(snapshot: Snapshot, identity: dict[str, Any]) -> None:

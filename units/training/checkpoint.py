@@ -80,7 +80,7 @@ def require_same_run(training: Training, snapshot: Snapshot, path: Path, weights
         )
 
 
-def start_alike(training: Training) -> None:
+def synchronize_ranks(training: Training) -> None:
     """Make sure that all ranks have built the same run, and give them the weights of rank 0."""
     ranks, arrays = training.ranks, [array for layer in training.layers for array in layer.state().values()]
     own = {
@@ -166,7 +166,7 @@ def _difference(training: Training, facts: dict[str, Any], weights_exist: bool) 
         return f"its loss {change}"
     ours = {"batch_size": training.batch_size, **_stepping(training)}
     before_format_2 = {"accumulate": 1, "ema": None, "precision": "float32"}
-    run = run | {"batch_size": training.loader.shrunk(run["batch_size"])}
+    run = run | {"batch_size": training.loader.capped_batch_size(run["batch_size"])}
     if change := changed_setting({name: (before_format_2 | run)[name] for name in ours}, ours):
         return f"it {change}"
     for split, now in fingerprints(training.data).items():

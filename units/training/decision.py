@@ -21,7 +21,7 @@ from veles_lite.units.losses.loss import Loss
 from veles_lite.units.losses.tallies import Score
 from veles_lite.units.training.history import Epoch, History
 from veles_lite.units.training.metrics import Collector, Metrics
-from veles_lite.units.training.monitor import Monitor, figure_names
+from veles_lite.units.training.monitor import Monitor, metric_names
 
 
 class DivergenceError(VelesError):
@@ -57,7 +57,7 @@ class Decision(Unit):
     """
 
     MAPPING = ("decision",)
-    KEEPS_BOOKS = True
+    IS_BOOKKEEPING = True
     UNIT_ARGUMENTS = ("loader", "loss", "layers")
 
     _train: dict[str, float | None]
@@ -107,7 +107,7 @@ class Decision(Unit):
     def check_monitor(self) -> None:
         """Once the loss is initialized."""
         with blame(self):
-            self.criterion.require_among(figure_names(self.loss, self._named_metrics, self.loss.layout.names))
+            self.criterion.require_among(metric_names(self.loss, self._named_metrics, self.loss.layout.names))
 
     def stop(self) -> None:
         """End the run as its last epoch would. An epoch that has begun is cut short, and validated."""

@@ -1,5 +1,6 @@
 """A run's figures, epoch by epoch."""
 
+import math
 from typing import Any, TypeAlias
 
 from veles_lite.errors import extra
@@ -23,7 +24,7 @@ class History(list[Epoch]):
         curves = self.curves()
         figure = extra("matplotlib.pyplot", "plot").figure(layout="constrained")
         columns = min(3, len(curves)) or 1
-        rows = -(-len(curves) // columns) or 1
+        rows = math.ceil(len(curves) / columns) or 1
         figure.set_size_inches(4 * columns, 3 * rows)
         for place, (name, splits) in enumerate(curves.items(), start=1):
             chart = figure.add_subplot(rows, columns, place, xlabel="epoch")

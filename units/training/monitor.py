@@ -30,7 +30,7 @@ class Monitor:
         default = "min" if key.endswith("_loss") else "max"
         monitor = cls(key, settings.choice("monitor_mode", mode or default, ("max", "min")) == "max")
         if not key.endswith("_loss"):  # layers name their losses only when they are traced
-            monitor.require_among(figure_names(loss, metrics))
+            monitor.require_among(metric_names(loss, metrics))
         return monitor
 
     def require_among(self, names: Collection[str]) -> None:
@@ -46,7 +46,7 @@ class Monitor:
         return float("inf") if value is None else 1 - value if self.maximize else value
 
 
-def figure_names(loss: Loss, metrics: Collection[str], added: Collection[str] = ()) -> list[str]:
+def metric_names(loss: Loss, metrics: Collection[str], added: Collection[str] = ()) -> list[str]:
     heads = loss.heads().items()
     accuracies = (f"{key}_accuracy" if key else "accuracy" for key, (head, _) in heads if head.HAS_ACCURACY)
     return [*dict.fromkeys(["loss", *(f"{name}_loss" for name in added), *accuracies, *metrics])]

@@ -28,7 +28,7 @@ class Recorder(Unit):
     """
 
     MAPPING = ("recorder",)
-    KEEPS_BOOKS = True
+    IS_BOOKKEEPING = True
     UNIT_ARGUMENTS = ("decision",)
 
     def __init__(self, decision: Decision, out: str | Path | None = None, *, name: str | None = None) -> None:

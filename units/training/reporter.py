@@ -19,7 +19,9 @@ _TEXT_WIDTH = 56
 class Reporter(Unit):
     """Follows a Decision, and prints what it finds."""
 
-    KEEPS_BOOKS = True
+    IS_BOOKKEEPING = True
+    ONLY_PRINTS = True
+    """So a run may be resumed with or without it."""
 
     def __init__(self, decision: Decision, progress: Progress, bar_as_text: bool) -> None:
         super().__init__()
@@ -34,10 +36,10 @@ class Reporter(Unit):
             figures = {key.removeprefix("validation_"): v for key, v in epoch.items() if key.startswith("validation_")}
             self._print(
                 f"epoch {epoch['epoch']}/{decision.epochs}  train loss {epoch['train_loss']:#.4g}  "
-                f"validation {figures_text(figures)}  {epoch['train_seconds']:.2f} s"
+                f"validation {metrics_text(figures)}  {epoch['train_seconds']:.2f} s"
             )
         if decision.complete and decision.best:
-            test = f"  test {figures_text(decision.test.figures())}" if decision.test else ""
+            test = f"  test {metrics_text(decision.test.figures())}" if decision.test else ""
             self._print(f"best epoch {decision.best['epoch']}{test}")
         elif (self._bar_as_text or not self.progress.disable) and time.monotonic() >= self._next_refresh:
             self._next_refresh = time.monotonic() + 0.1
@@ -68,7 +70,7 @@ def worth_showing(figures: Mapping[str, float | None]) -> dict[str, float]:
     return {name: value for name, value in known.items() if not (idle and name in terms)}
 
 
-def figures_text(figures: Mapping[str, float | None]) -> str:
+def metrics_text(figures: Mapping[str, float | None]) -> str:
     known = worth_showing(figures).items()
     return "  ".join(f"{name} {value:{'.2%' if name.endswith('accuracy') else '#.4g'}}" for name, value in known)
 

@@ -26,7 +26,7 @@ class Snapshotter(Unit):
     Ranks agree here on when to write and when to stop.
     """
 
-    KEEPS_BOOKS = True
+    IS_BOOKKEEPING = True
 
     def __init__(self, recorder: Recorder, capture: Callable[[Values], Snapshot], *, name: str | None = None) -> None:
         super().__init__(name=name)

@@ -60,7 +60,7 @@ def unit_seconds(flow: Workflow, units: Iterable[Unit]) -> dict[Unit, float]:
 
 
 def _works(unit: Unit) -> bool:
-    bookkeeping = type(unit).run is Unit.run or isinstance(unit, Workflow) or getattr(unit, "KEEPS_BOOKS", False)
+    bookkeeping = type(unit).run is Unit.run or isinstance(unit, Workflow) or getattr(unit, "IS_BOOKKEEPING", False)
     return not bookkeeping and not (
         wiring(unit).program is not None and unit.device.backend != "numpy" and not programs_of(unit)
     )

@@ -29,7 +29,7 @@ from veles_lite.units.losses.elementwise import MeanSquaredError
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.losses.several import Losses
 from veles_lite.units.networks.building import build_network
-from veles_lite.units.networks.network import Part
+from veles_lite.units.networks.network import LayerLike
 from veles_lite.units.networks.saving import Saver
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.optimizers.rules import Adam
@@ -91,7 +91,7 @@ class Training(Workflow):
     def __init__(
         self,
         data: Dataset,
-        layers: Part | Sequence[Part | Mapping[str, Any]],
+        layers: LayerLike | Sequence[LayerLike | Mapping[str, Any]],
         loss: Loss | Mapping[str, Loss],
         optimizer: Optimizer | None = None,
         *,
@@ -184,7 +184,7 @@ class Training(Workflow):
         self.precision = self.precision if precision is None else precision
         self.decision.callback = callback or self.decision.callback
         if self.ranks.leads and (sys.stdout.isatty() or in_a_notebook() if progress is None else progress):
-            self._fit_aloud(device)
+            self._fit_with_progress(device)
         else:
             self.initialize(device)
             self.run()
@@ -264,10 +264,10 @@ class Training(Workflow):
                 if unit is not None:
                     unit.start_over()
             if self.ranks.size > 1:
-                checkpoint.start_alike(self)
+                checkpoint.synchronize_ranks(self)
             self._first_state = {array: array.read() for layer in self.layers for array in layer.state().values()}
             self._first_rate = self.optimizer.rate
-            self._take_up_the_snapshot()
+            self._resume()
             status = reporting_status(self, recorder.path_of(""), self.settings) if recorder.is_writing else None
             with recorder.recording(), status or nullcontext(), self.snapshotter.watching():
                 super().run()
@@ -286,7 +286,7 @@ class Training(Workflow):
         self._cached = data, cache.dataset(data, backbone.predict, self.batch_size)
         self.loader.data = self._cached[1]
 
-    def _fit_aloud(self, device: Device | str) -> None:
+    def _fit_with_progress(self, device: Device | str) -> None:
         from veles_lite.units.training import display, reporter  # rich is slow to import
 
         with reporter.reporters(console := display.make_console(), self) as bar:
@@ -305,7 +305,7 @@ class Training(Workflow):
         checkpoint.require_same_run(self, snapshot, path, weights_exist)
         return snapshot
 
-    def _take_up_the_snapshot(self) -> None:
+    def _resume(self) -> None:
         loader = self.loader
         if snapshot := self.ranks.from_leader(self._to_resume):
             checkpoint.restore(self, snapshot, self.recorder.path_of(LAST))

@@ -1,5 +1,6 @@
 """Many small pictures as one file."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,9 @@ from veles_lite.errors import VelesError
 _LEAST_SIDE = 24
 
 
-def write_sheet(file: Path, pictures: Values) -> None:
+def write_image_grid(file: Path, pictures: Values) -> None:
     """They are (sheet's rows, sheet's columns, rows, columns, 1 or 3 channels), from 0 to 1. Tiny ones are enlarged."""
-    zoom = -(-_LEAST_SIDE // max(pictures.shape[2:4]))
+    zoom = math.ceil(_LEAST_SIDE / max(pictures.shape[2:4]))
     pixels = (255 * pictures.clip(0, 1)).round().astype(np.uint8).repeat(zoom, 2).repeat(zoom, 3)
     sheet = np.hstack([*np.hstack([*pixels])])
     try:

@@ -20,7 +20,7 @@ from veles_lite.units import Range, Trial
 from veles_lite.units import search as run_search
 from veles_lite.units.parallel.launcher import world
 from veles_lite.units.training import display
-from veles_lite.units.training.reporter import figures_text
+from veles_lite.units.training.reporter import metrics_text
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 
@@ -109,7 +109,7 @@ def _short(value: object) -> str:
 
 def _score(trial: Trial) -> str:
     assert trial.best is not None
-    score = figures_text(
+    score = metrics_text(
         {key.removeprefix("validation_"): value for key, value in trial.best.items() if key.startswith("validation_")}
     )
     return f"epoch {trial.best['epoch']}  validation {score}"

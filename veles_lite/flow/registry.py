@@ -36,7 +36,7 @@ def register(cls: type[Any]) -> None:
 
 def _yields(cls: type[Any]) -> bool:
     """Built-in types since the first release leave their names to users' classes, which may have had them first."""
-    return bool(vars(cls).get("YIELDS_ITS_NAME"))
+    return bool(vars(cls).get("MAPPING_OVERRIDABLE"))
 
 
 def mark_built_in(*classes: type[Any]) -> None:

@@ -12,7 +12,7 @@ from veles_lite.models.model import Model, as_logits
 from veles_lite.units.batches.parts import as_parts, keys_text
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.samples import Stored
-from veles_lite.units.data.sources import Source
+from veles_lite.units.data.sources import PathLike
 from veles_lite.units.data.tables.table import Dialect
 from veles_lite.units.training.metrics import Metrics
 
@@ -55,7 +55,7 @@ class Ensemble:
         joined = (self._joined(batches, splits[0].y) for batches in zip(*streams, strict=True))
         return self.models[0].scored(names[0], splits[0], joined, metrics)
 
-    def named_predictions(self, paths: Sequence[Source], dialect: Dialect) -> tuple[list[str], Iterator[Values]]:
+    def named_predictions(self, paths: Sequence[PathLike], dialect: Dialect) -> tuple[list[str], Iterator[Values]]:
         names, streams = zip(*(model.named_predictions(paths, dialect) for model in self.models), strict=True)
         return names[0], map(_mean, zip(*streams, strict=True))
 

@@ -16,7 +16,7 @@ from veles_lite.units.data.signature import Signature
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.elementwise import BinaryCrossEntropy
 from veles_lite.units.losses.loss import Loss
-from veles_lite.units.losses.tallies import TALLIES, Layout
+from veles_lite.units.losses.tallies import TALLIES, TallyColumns
 from veles_lite.units.training.metrics import Collector, Metrics
 
 
@@ -76,7 +76,7 @@ class Scorer:
     def result(self, split: str) -> Evaluation:
         heads, weights = {key: head.result(split) for key, head in self._heads.items()}, np.concatenate(self._weights)
         added = {name: np.concatenate(batches) for name, batches in self._added.items()}
-        layout, tallies = Layout(self._loss.heads(), [*added]), [head.tallies for head in self._heads.values()]
+        layout, tallies = TallyColumns(self._loss.heads(), [*added]), [head.tallies for head in self._heads.values()]
         tallies += [
             np.pad(np.stack([weights * own, weights], 1), [(0, 0), (0, len(TALLIES) - 2)]) for own in added.values()
         ]

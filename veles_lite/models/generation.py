@@ -17,12 +17,12 @@ from veles_lite.locks import Lock
 from veles_lite.models.predictor import Predictor
 from veles_lite.models.queries import Query
 from veles_lite.ops.views import with_shape
-from veles_lite.units.batches.feed import Kind
+from veles_lite.units.batches.feed import InputSpec
 from veles_lite.units.batches.parts import as_parts
 from veles_lite.units.data.files.texts import tokenizer_of
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.layers.activation import Activation
-from veles_lite.units.layers.attention import Attending
+from veles_lite.units.layers.attention import AttentionBase
 from veles_lite.units.layers.decoding import Decoding
 from veles_lite.units.layers.embedding import Embedding
 from veles_lite.units.layers.fully_connected import FullyConnected
@@ -110,7 +110,7 @@ class Generator:
 
     def _scores_anew(self, tokens: list[int]) -> Values:
         seen, window = tokens[-self._signature.sample[0] :], self._signature.sample[0]
-        function = self._predictor.function({"": Kind((1, window), self._dtype)}, Query())
+        function = self._predictor.function({"": InputSpec((1, window), self._dtype)}, Query())
         return _of_step(function(np.array([seen], self._dtype)), len(seen) - 1)
 
     def _caching(self, query: _Cached, window: int) -> Scorer:
@@ -122,7 +122,7 @@ class Generator:
                 first, cached = len(tokens) - (window + 1) // 2, 0
             while new := tokens[first + cached :][: min(_PROMPT_STEPS, window)]:
                 steps = min(_PROMPT_STEPS, window) if new[1:] else 1
-                kinds = {"tokens": Kind((1, steps), self._dtype), "position": Kind((1,), np.dtype(np.int32))}
+                kinds = {"tokens": InputSpec((1, steps), self._dtype), "position": InputSpec((1,), np.dtype(np.int32))}
                 given = {"tokens": np.array([new], self._dtype), "position": np.array([cached], np.int32)}
                 scores, cached = (
                     _of_step(self._predictor.function(kinds, query)(given), len(new) - 1),
@@ -192,7 +192,7 @@ def sampler(temperature: float, top_k: int | None, seed: int) -> Callable[[Value
 
 def _can_be_cached(layer: Layer) -> bool:
     """Whether it is known to look at no other steps than those in a key-value cache."""
-    causal = isinstance(layer, Attending) and layer.causal
+    causal = isinstance(layer, AttentionBase) and layer.causal
     return is_built_in(type(layer)) and (causal or isinstance(layer, _STEP_BY_STEP))
 
 

@@ -16,13 +16,13 @@ from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.units.batches.parts import keys_text
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.files import arrays, images, texts
-from veles_lite.units.data.files.loaded import WHOLE, Part
+from veles_lite.units.data.files.loaded import WHOLE, RawSplit
 from veles_lite.units.data.files.spool import spooled
 from veles_lite.units.data.preprocessing import Column, ImageFormat
 from veles_lite.units.data.rows import Rows
 from veles_lite.units.data.samples import Inputs, in_order_of, is_pixels, read_inputs, read_part
 from veles_lite.units.data.signature import Signature
-from veles_lite.units.data.sources import Source, in_format, kind_of, read_files
+from veles_lite.units.data.sources import PathLike, in_format, kind_of, read_files
 from veles_lite.units.data.tables import sheet
 from veles_lite.units.data.tables.series import read_series
 from veles_lite.units.data.tables.table import Dialect, Table, fill_gaps
@@ -30,7 +30,7 @@ from veles_lite.units.data.tables.table import Dialect, Table, fill_gaps
 _LOG = logging.getLogger("veles_lite.data")
 
 
-def read_unlabelled(sources: Sequence[Source], signature: Signature, dialect: Dialect) -> list[Part]:
+def read_unlabelled(sources: Sequence[PathLike], signature: Signature, dialect: Dialect) -> list[RawSplit]:
     """Images, folders of them, tables and arrays, in the order given. Each sample is named after its place."""
     runs: list[Path | list[Path]] = []
     for path in (Path(source).expanduser() for source in sources):
@@ -50,7 +50,7 @@ def read_unlabelled(sources: Sequence[Source], signature: Signature, dialect: Di
 
 def read_labelled(
     source: Any, signature: Signature, dialect: Dialect, split: str | None, label: str | None
-) -> tuple[str, Part]:
+) -> tuple[str, RawSplit]:
     """The split of that name, or else the test set, or the validation set, or all that there is."""
     if kind_of(source) == "table":
         parts = {WHOLE: table_rows(source, signature, dialect, label=label, labelled=True)}
@@ -71,7 +71,9 @@ def read_labelled(
     return name, fitted(parts[name], signature)
 
 
-def _with_our_classes(source: Source, part: Part, classes: Sequence[str] | None, signature: Signature) -> Part:
+def _with_our_classes(
+    source: PathLike, part: RawSplit, classes: Sequence[str] | None, signature: Signature
+) -> RawSplit:
     """Where only the data or only the model has names for the classes, a name that is a number is that label."""
     ours, y = signature.classes, part.y
     if (
@@ -102,14 +104,14 @@ def _image_format(signature: Signature, paths: list[Path]) -> ImageFormat:
     return signature.preprocessing.images
 
 
-def _images(paths: list[Path], signature: Signature) -> Part:
+def _images(paths: list[Path], signature: Signature) -> RawSplit:
     wanted = _image_format(signature, paths)
     pieces = images.decoded(paths, partial(images.read_image, wanted=wanted))
     x = spooled(pieces, (len(paths), *wanted.shape), wanted.dtype)
-    return Part(Rows(x), names=list(map(str, paths)))
+    return RawSplit(Rows(x), names=list(map(str, paths)))
 
 
-def _rows(path: Path, signature: Signature, dialect: Dialect) -> Part:
+def _rows(path: Path, signature: Signature, dialect: Dialect) -> RawSplit:
     if path.suffix.lower() in sheet.SUFFIXES:
         part = table_rows(path, signature, dialect)
         if signature.preprocessing.series:
@@ -120,7 +122,7 @@ def _rows(path: Path, signature: Signature, dialect: Dialect) -> Part:
         if len(parts) > 1:
             _LOG.warning("%s has several splits. These predictions are for its %s set.", path, split)
         part = fitted(replace(parts[split], y=None), signature)
-    return Part(part.x, names=[f"{path}:{number}" for number in np.asarray(part.names)])
+    return RawSplit(part.x, names=[f"{path}:{number}" for number in np.asarray(part.names)])
 
 
 def fitting_samples(x: Any, signature: Signature, key: str) -> Inputs:
@@ -132,7 +134,7 @@ def fitting_samples(x: Any, signature: Signature, key: str) -> Inputs:
     if listed and all(isinstance(item, Image.Image | bytes | bytearray | str | os.PathLike) for item in listed):
         x = _pictures(listed, signature)
     elif isinstance(x, np.ndarray):
-        x = fitted(Part(x), signature).x
+        x = fitted(RawSplit(x), signature).x
     samples = (read_part if signature.integer else read_inputs)(x, name)
     if signature.integer and samples.dtype != np.int32:
         raise BadFormatError(f"{name} held integers in training, but here it holds {samples.dtype.name}.")
@@ -160,7 +162,7 @@ def _what_it_takes(signature: Signature) -> str:
     return "tables" if takes_tables(signature) else f"arrays of {shape_text(signature.sample)} samples"
 
 
-def fitted(part: Part, signature: Signature) -> Part:
+def fitted(part: RawSplit, signature: Signature) -> RawSplit:
     """An array of images gets the size that files would."""
     wanted = signature.preprocessing.images
     if wanted and part.x.dtype == np.uint8 and len(part.x.shape) == 3 and part.x.shape != wanted.shape:
@@ -180,7 +182,7 @@ def takes_tables(signature: Signature) -> bool:
 
 def table_rows(
     source: Any, signature: Signature, dialect: Dialect, *, label: str | None = None, labelled: bool = False
-) -> Part:
+) -> RawSplit:
     """Of a file or a frame. Of a series, that is the window at its end, whose names are the times to come."""
     source, own = Path(source).expanduser() if isinstance(source, str) else source, signature.preprocessing
     if own.text:
@@ -191,7 +193,7 @@ def table_rows(
         if labelled and end < own.series.context + own.series.horizon:
             raise BadFormatError(f"It takes {own.series.context + own.series.horizon} steps to score a forecast.")
         future = series.names(end + np.arange(own.series.horizon))
-        return series.windows(0, end) if labelled else Part(series.inputs(np.array([end])), names=future)
+        return series.windows(0, end) if labelled else RawSplit(series.inputs(np.array([end])), names=future)
     if (form := own.table) is None:
         raise BadFormatError(f"{source} is a table, and this model wasn't trained on one.")
     form, labelled = replace(form, label=label or form.label), labelled and not signature.reconstructs
@@ -208,7 +210,7 @@ def table_rows(
     return part
 
 
-def _texts(source: Any, signature: Signature, dialect: Dialect, label: str | None) -> Part:
+def _texts(source: Any, signature: Signature, dialect: Dialect, label: str | None) -> RawSplit:
     form, labels = signature.preprocessing.text, None
     assert form is not None
     if label is None and isinstance(source, Path) and source.suffix.lower() == ".txt":
@@ -218,4 +220,4 @@ def _texts(source: Any, signature: Signature, dialect: Dialect, label: str | Non
         found, labels, lines = table.texts(form.column, Column(label, [*(signature.classes or ())]) if label else None)
     else:
         raise BadFormatError("This model has no classes to score. For its outputs, use predict.")
-    return Part(texts.tokenized(found, form), labels, lines)  # type: ignore[arg-type]
+    return RawSplit(texts.tokenized(found, form), labels, lines)  # type: ignore[arg-type]

@@ -19,7 +19,7 @@ from veles_lite.onnx import layer  # noqa: F401 (snapshots may hold one)
 from veles_lite.selection import as_device
 from veles_lite.snapshot import read_snapshot, understanding
 from veles_lite.units.data.signature import Signature
-from veles_lite.units.data.sources import Source
+from veles_lite.units.data.sources import PathLike
 from veles_lite.units.networks.saving import rebuild_loss, rebuild_network
 
 _BATCH_SIZE, _LARGEST_BATCH = 32, 256
@@ -27,7 +27,7 @@ _BATCH_SIZE, _LARGEST_BATCH = 32, 256
 
 @overload
 def load_model(
-    source: Source,
+    source: PathLike,
     device: Device | str = ...,
     *,
     batch_size: int | None = ...,
@@ -50,7 +50,7 @@ def load_model(
 
 
 def load_model(
-    source: Source | list[Source],
+    source: PathLike | list[PathLike],
     device: Device | str = "auto",
     *,
     batch_size: int | None = None,
@@ -85,7 +85,7 @@ def load_model(
 
 
 def _load(
-    source: Source,
+    source: PathLike,
     shape: Sequence[int] | None,
     input_range: Sequence[float] | None,
     *,
@@ -125,11 +125,11 @@ def _load(
     return Model(network, loss, signature, as_device(device), size)
 
 
-def _is_onnx(source: Source) -> bool:
+def _is_onnx(source: PathLike) -> bool:
     return str(source).lower().endswith(".onnx")
 
 
-def _is_a_name(source: Source) -> bool:
+def _is_a_name(source: PathLike) -> bool:
     """A misspelt path shouldn't go to the network."""
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         return False

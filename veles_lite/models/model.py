@@ -21,14 +21,14 @@ from veles_lite.models.generation import Generator, sampler
 from veles_lite.models.inputs import fitting_samples, read_labelled, read_unlabelled, table_rows, takes_tables
 from veles_lite.models.predictor import Predictor
 from veles_lite.models.queries import CHOSEN, OUTPUT, Query
-from veles_lite.units.batches.feed import Kind
+from veles_lite.units.batches.feed import InputSpec
 from veles_lite.units.batches.parts import as_parts, each_part, first_part, from_parts, keys_text
 from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.data.lazy import reading, source_of
 from veles_lite.units.data.preprocessing import Preprocessing
 from veles_lite.units.data.samples import Inputs, Stored, as_floats, is_pixels, read_targets, read_weights
 from veles_lite.units.data.signature import Signature
-from veles_lite.units.data.sources import Source
+from veles_lite.units.data.sources import PathLike
 from veles_lite.units.data.split import Split
 from veles_lite.units.data.tables.sheet import is_a_frame
 from veles_lite.units.data.tables.table import Dialect
@@ -160,7 +160,7 @@ class Model:
         with reading():
             return self.scored(name, samples, self.outputs(samples.x, Query(with_losses=True)), metrics)
 
-    def export(self, path: Source) -> None:
+    def export(self, path: PathLike) -> None:
         """Write it as an ONNX file that gives what `predict` does."""
         replace_file(Path(path).expanduser(), self.as_onnx().SerializeToString())
 
@@ -171,7 +171,7 @@ class Model:
         with self.predictor.lock:
             return to_onnx(self._network, self.loss, self.signature)
 
-    def named_predictions(self, paths: Sequence[Source], dialect: Dialect) -> tuple[list[str], Iterator[Any]]:
+    def named_predictions(self, paths: Sequence[PathLike], dialect: Dialect) -> tuple[list[str], Iterator[Any]]:
         """The name of each sample in these files, and its prediction."""
         parts = read_unlabelled(paths, self.signature, dialect)
         names = [str(name) for part in parts for name in ([] if part.names is None else part.names)]
@@ -244,7 +244,7 @@ class Model:
         reads = takes_tables(self.signature) or self.preprocessing.text is not None
         return reads and (named or isinstance(x, dict))
 
-    def paths_in(self, x: object) -> list[Source] | None:
+    def paths_in(self, x: object) -> list[PathLike] | None:
         paths = [x] if isinstance(x, str | os.PathLike) else x
         kinds = os.PathLike if self.preprocessing.text else str | os.PathLike
         if isinstance(paths, list | tuple) and paths and all(isinstance(path, kinds) for path in paths):
@@ -264,7 +264,7 @@ class Model:
             kinds = {key: _kind(signatures[key], values, size, self.device) for key, values in batch.items()}
             if chosen is not None:
                 kinds = {key or OUTPUT: kind for key, kind in kinds.items()}
-                kinds[CHOSEN], batch[CHOSEN] = Kind((size,), np.dtype(np.int32)), chosen[rows]
+                kinds[CHOSEN], batch[CHOSEN] = InputSpec((size,), np.dtype(np.int32)), chosen[rows]
             yield rows, self.predictor.function(kinds, query)(from_parts(dict(zip(kinds, batch.values(), strict=True))))
 
     def in_order(self, x: Any, query: Query = _PLAIN) -> Iterator[Any]:
@@ -336,11 +336,11 @@ def _samples_of(batch: Any) -> Iterable[Any]:
     )
 
 
-def _kind(signature: Signature, x: Inputs, batch: int, device: Device) -> Kind:
+def _kind(signature: Signature, x: Inputs, batch: int, device: Device) -> InputSpec:
     ragged, sample = signature.ragged or isinstance(x, Sequences), signature.sample
     if ragged and (signature.preprocessing.text or x.shape[1] > sample[0]):  # powers of two keep the programs few
         sample = (max(FEWEST_TOKENS, 1 << (x.shape[1] - 1).bit_length()), *sample[1:])
-    return Kind((batch, *sample), np.dtype(np.int32 if signature.integer else device.dtype), ragged)
+    return InputSpec((batch, *sample), np.dtype(np.int32 if signature.integer else device.dtype), ragged)
 
 
 def _preprocessed(batch: Inputs, signature: Signature) -> Inputs:

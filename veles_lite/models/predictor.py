@@ -10,7 +10,7 @@ from veles_lite.devices.device import Device
 from veles_lite.locks import Lock
 from veles_lite.models.queries import Query
 from veles_lite.selection import with_fallback
-from veles_lite.units.batches.feed import Kind
+from veles_lite.units.batches.feed import InputSpec
 from veles_lite.units.layers.function import Function, Mode
 from veles_lite.units.networks.network import Network
 
@@ -23,13 +23,13 @@ class Predictor:
         """For tracing the network."""
         self.functions = ShapeCache[Function]()
 
-    def function(self, kinds: Mapping[str, Kind], query: Query) -> Function:
+    def function(self, kinds: Mapping[str, InputSpec], query: Query) -> Function:
         with self.lock:
             self.functions.follow(array for layer in self._network.layers for array in layer.state().values())
             compile_on = partial(self._compile, key := (*kinds.items(), query), kinds, query)
             return self.functions.fetch(key, partial(with_fallback, self._device, compile_on))
 
-    def _compile(self, key: Hashable, kinds: Mapping[str, Kind], query: Query, device: Device) -> None:
+    def _compile(self, key: Hashable, kinds: Mapping[str, InputSpec], query: Query, device: Device) -> None:
         options = Options(device, self._fuse, device.dtype, self.functions.constants, self.precision)
         apply = partial(query.apply, self._network)
         self.functions[key] = Function(apply, kinds, options, Mode(weights=self.functions.weights))

@@ -29,7 +29,7 @@ class OnnxGraph(Layer):
     """
 
     MAPPING = ("onnx_graph",)
-    YIELDS_ITS_NAME = True
+    MAPPING_OVERRIDABLE = True
     STATE = ("graph",)
 
     def __init__(self, result: str, *, name: str | None = None, force_numpy: bool = False) -> None:

@@ -36,7 +36,7 @@ from veles_lite.units.layers.resampling import Remap
 from veles_lite.units.layers.reshaping import Transpose
 from veles_lite.units.layers.tokens import ClassToken, FirstStep, Unembedding
 from veles_lite.units.losses.several import Losses
-from veles_lite.units.networks.network import Part
+from veles_lite.units.networks.network import LayerLike
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.unsupervised.boltzmann import ContrastiveDivergence, GibbsStep, RestrictedBoltzmann
 from veles_lite.units.unsupervised.kohonen import KohonenMap, KohonenTrainer
@@ -87,7 +87,7 @@ def twice(title: str, batch: Input, kind: Callable[..., Unit], *args: Any, **set
     return replace(layer(title, batch, kind, *args, **settings), firings=2)
 
 
-def network(title: str, shape: tuple[int, ...], layers: Callable[[], list[Part]], *lengths: int) -> Case:
+def network(title: str, shape: tuple[int, ...], layers: Callable[[], list[LayerLike]], *lengths: int) -> Case:
     inputs: dict[str, Input] = {"lengths": np.array(lengths, np.int32)} if lengths else {}
     return Case(title, lambda: FusedLayers(layers(), whole_weights=False), {"input": shape, **inputs})
 

@@ -13,7 +13,7 @@ from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.pooling import SelectingPooling
 from veles_lite.units.losses.elementwise import MeanSquaredError
-from veles_lite.units.networks.network import Network, Part
+from veles_lite.units.networks.network import LayerLike, Network
 
 
 class FusedLayers(Workflow):
@@ -25,7 +25,7 @@ class FusedLayers(Workflow):
     input: Array
     lengths: Array | None = None
 
-    def __init__(self, layers: Sequence[Part], fuse: bool = True, *, whole_weights: bool = True) -> None:
+    def __init__(self, layers: Sequence[LayerLike], fuse: bool = True, *, whole_weights: bool = True) -> None:
         super().__init__()
         network, self.fuse, self._whole_weights = Network(), fuse, whole_weights
         network.add(layers, None)

@@ -14,7 +14,7 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text, suggest
 from veles_lite.units.data import rows
-from veles_lite.units.data.files.loaded import SPLIT_NAMES, WHOLE, Loaded, Part, in_natural_order, tidy
+from veles_lite.units.data.files.loaded import SPLIT_NAMES, WHOLE, Loaded, RawSplit, in_natural_order, tidy
 from veles_lite.units.data.files.spool import cached
 from veles_lite.units.data.preprocessing import Preprocessing
 from veles_lite.units.data.rows import Rows
@@ -45,7 +45,7 @@ def read_arrays(path: Path, label: str | None = None, classes: Sequence[str] | N
         if y is not None and len(y) != len(x):
             raise BadFormatError(f"{path} has {len(x):,} samples, but {len(y):,} targets for them.")
         x = x[..., None] if x.dtype == np.uint8 and x.ndim == 3 else x  # grey images
-        parts[split] = Part(Rows(x), None if y is None else Rows(y), np.arange(len(x)))
+        parts[split] = RawSplit(Rows(x), None if y is None else Rows(y), np.arange(len(x)))
     named = classes if first is not None and first.dtype.kind in "US" else None
     return Loaded(parts, named, Preprocessing(label=label if path.suffix.lower() == ".npz" else None))
 

@@ -12,7 +12,7 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.units.data.files.images import entries
-from veles_lite.units.data.files.loaded import Loaded, Part
+from veles_lite.units.data.files.loaded import Loaded, RawSplit
 from veles_lite.units.data.files.spool import cached
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -83,5 +83,5 @@ def read_idx_folder(folder: Path) -> Loaded:
                     raise BadFormatError(f"{folder} has no IDX file of {owner} {part}.")
         images = read_idx(found[split, "images"])
         labels = read_idx(found[split, "labels"]) if (split, "labels") in found else None
-        splits[split] = Part(images[..., None] if images.ndim == 3 else images, labels)
+        splits[split] = RawSplit(images[..., None] if images.ndim == 3 else images, labels)
     return Loaded(splits)

@@ -13,7 +13,7 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, suggest
 from veles_lite.units.data.files import images
 from veles_lite.units.data.files.label_tables import listed_in_tables
-from veles_lite.units.data.files.loaded import SPLIT_NAMES, WHOLE, Loaded, Part, in_natural_order, tidy
+from veles_lite.units.data.files.loaded import SPLIT_NAMES, WHOLE, Loaded, RawSplit, in_natural_order, tidy
 from veles_lite.units.data.files.spool import cached, spooled
 from veles_lite.units.data.preprocessing import ImageFormat, Preprocessing
 from veles_lite.units.data.rows import Rows, chunks
@@ -65,7 +65,7 @@ def read_image_folder(
         pieces = images.decoded(paths, partial(images.read_image, wanted=wanted))
         x = cached(f"{folder.resolve()} {split} {wanted}", paths, pieces, shape, wanted.dtype)
         names = [path.relative_to(folder).as_posix() for path in paths]
-        parts[split] = Part(Rows(x), Rows(labels[split]) if labels else None, names)
+        parts[split] = RawSplit(Rows(x), Rows(labels[split]) if labels else None, names)
     return Loaded(parts, classes, Preprocessing(images=wanted, label=label))
 
 
@@ -129,7 +129,7 @@ def _split_folders(folder: Path) -> dict[str, Path]:
     named = [path for path, role in roles.items() if role]
     splits = {role: path for path, role in roles.items() if role}
     if "train" in splits and named != subfolders and not any(map(Path.is_dir, images.entries(splits["train"]))):
-        return {WHOLE: folder}  # the kind that runs on rails
+        return {WHOLE: folder}  # "train" is a class here, and not a split
     if "train" not in splits:
         if named and len(named) == len(subfolders):
             raise BadFormatError(f"{folder} has a {named[0].name} folder, but no train folder.")

@@ -44,7 +44,7 @@ class _Bytes:
 
 
 def entries(folder: Path) -> list[Path]:
-    """What the user put there, and not their system."""
+    """A folder's entries, without hidden and system files."""
     try:
         names = [name for name in os.listdir(folder) if name[0] != "." and name not in ("__MACOSX", "@eaDir")]
     except OSError as error:
@@ -70,7 +70,7 @@ def images_in(folder: Path) -> list[Path]:
 
 
 def survey(paths: Sequence[Path]) -> list[tuple[int, int, str]]:
-    """Each image's upright rows and columns, and Pillow's mode. It reads headers, so limits tell at once."""
+    """Each image's upright rows and columns, and Pillow's mode. It reads only headers, and so refuses early."""
     found = []
     for path in paths:
         with warnings.catch_warnings(action="ignore"), _opened(path) as image:

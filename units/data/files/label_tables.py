@@ -45,9 +45,7 @@ def listed_in_tables(folder: Path, label: str) -> dict[str, dict[Path, str]]:
 def _columns(path: Path, label: str) -> list[str]:
     try:
         return [*sheet.open_sheet(path, [label], None).places]
-    except BadFormatError as error:
-        if "has no column" not in str(error):
-            raise
+    except sheet.MissingColumnError:
         return []
 
 

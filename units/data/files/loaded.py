@@ -25,7 +25,7 @@ SPLIT_NAMES = {
 
 
 @dataclass(frozen=True)
-class Part:
+class RawSplit:
     x: Stored
     y: Stored | None = None
     names: Sequence[str] | Values | None = None
@@ -34,14 +34,14 @@ class Part:
     groups: Values | None = None
     """What it is to be split by, if not at random."""
 
-    def take(self, rows: Values) -> Part:
+    def take(self, rows: Values) -> RawSplit:
         lists = (None if own is None else np.asarray(own)[rows] for own in (self.names, self.times, self.groups))
-        return Part(subset(self.x, rows), None if self.y is None else subset(self.y, rows), *lists)
+        return RawSplit(subset(self.x, rows), None if self.y is None else subset(self.y, rows), *lists)
 
 
 @dataclass(frozen=True)
 class Loaded:
-    parts: dict[str, Part]
+    parts: dict[str, RawSplit]
     classes: Sequence[str] | None = None
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     notes: dict[str, str] = field(default_factory=dict)

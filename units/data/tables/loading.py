@@ -7,7 +7,7 @@ import numpy as np
 
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
-from veles_lite.units.data.files.loaded import WHOLE, Loaded, Part
+from veles_lite.units.data.files.loaded import WHOLE, Loaded, RawSplit
 from veles_lite.units.data.preprocessing import Column, Preprocessing, Scaling, TableFormat
 from veles_lite.units.data.rows import Rows, chunks
 from veles_lite.units.data.samples import fit_scaling
@@ -16,7 +16,7 @@ from veles_lite.units.data.tables.cells import category_key
 from veles_lite.units.data.tables.decisions import Choices
 from veles_lite.units.data.tables.table import Table, fill_gaps
 
-Cut = Callable[[dict[str, Part]], dict[str, Part]]
+Cut = Callable[[dict[str, RawSplit]], dict[str, RawSplit]]
 _ROWS_FOR_QUANTILES = 100_000
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from veles_lite.array import Values
-from veles_lite.units.data.files.loaded import Part
+from veles_lite.units.data.files.loaded import RawSplit
 from veles_lite.units.data.preprocessing import TableFormat
 
 _LOG = logging.getLogger("veles_lite.data")
@@ -16,7 +16,7 @@ _PLACEHOLDERS = (-99999, -9999, -999, -99, 999, 9999, 99999, 999999)
 _LEAKING = 0.01
 
 
-def check(where: str, form: TableFormat, parts: Mapping[str, Part], regression: bool) -> None:
+def check(where: str, form: TableFormat, parts: Mapping[str, RawSplit], regression: bool) -> None:
     step = 1 + len(parts["train"].x) * form.starts[-1] // _MOST_VALUES
     x, y = (np.asarray(side[::step]) for side in (parts["train"].x, np.asarray(parts["train"].y)))
     if len(x) < _FEWEST_ROWS:

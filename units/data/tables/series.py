@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from veles_lite import settings
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
-from veles_lite.units.data.files.loaded import Loaded, Part
+from veles_lite.units.data.files.loaded import Loaded, RawSplit
 from veles_lite.units.data.preprocessing import Column, Preprocessing, Scaling, SeriesFormat
 from veles_lite.units.data.rows import Rows
 from veles_lite.units.data.tables import dates, decisions
@@ -51,12 +51,12 @@ class Series:
         counts[2] &= "season's sine" in self.form.time.words
         return np.hstack([windows, np.sin(angles) * counts, np.cos(angles) * counts]).astype(np.float32)
 
-    def windows(self, first: int, end: int) -> Part:
+    def windows(self, first: int, end: int) -> RawSplit:
         """Those whose targets lie between these steps, and have no gap."""
         origins = np.arange(max(first, self.form.context), end - self.form.horizon + 1)
         y = sliding_window_view(self.values, self.form.horizon)[origins]
         whole = np.isfinite(y).all(axis=1)
-        return Part(Rows(self.inputs(origins[whole])), y[whole].astype(np.float32), self.names(origins[whole]))
+        return RawSplit(Rows(self.inputs(origins[whole])), y[whole].astype(np.float32), self.names(origins[whole]))
 
 
 def read_series(source: Any, form: SeriesFormat, dialect: Dialect) -> Series:

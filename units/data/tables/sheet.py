@@ -28,6 +28,10 @@ Reading = Callable[[bool], Iterator[tuple[int, list[str]]]]
 """Gives each row with its line. If asked to be strict, it raises where the file is invalid."""
 
 
+class MissingColumnError(BadFormatError):
+    pass
+
+
 def column_key(name: str) -> str:
     """Names match whatever their case and spacing."""
     return " ".join(tidy(name).casefold().replace("_", " ").split())
@@ -51,7 +55,7 @@ class Sheet:
     def place(self, name: str) -> int:
         if column_key(name) not in self.places:
             shown = ", ".join(repr(cell[:40]) for cell in self.header[:20] if cell)
-            raise BadFormatError(f"{self.name} has no column {name!r}.{suggest(name, self.header)} It has {shown}.")
+            raise MissingColumnError(f"{self.name} has no column {name!r}.{suggest(name, self.header)} It has {shown}.")
         return self.places[column_key(name)]
 
     def only_place(self, name: str) -> int:

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from veles_lite import settings
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
-from veles_lite.units.data.files.loaded import Part
+from veles_lite.units.data.files.loaded import RawSplit
 from veles_lite.units.data.files.spool import spooled, with_progress
 from veles_lite.units.data.preprocessing import Column, TableFormat
 from veles_lite.units.data.rows import Rows, chunks
@@ -68,8 +68,8 @@ class Table:
         if label is None:
             raise BadFormatError(f"{self.name} needs a `label`, one of: {', '.join(filter(None, self.sheet.header))}.")
         target, columns = self.survey(label), []
-        named = ((field.name, getattr(choices, field.name)) for field in fields(choices)[:-1][::-1])  # `ignore` wins
-        forced = {self.surveys[self.sheet.place(name)]: kind for kind, names in named for name in names}
+        named = ((kind, getattr(choices, kind)) for kind in ("texts", "dates", "numeric", "categorical", "ignore"))
+        forced = {self.surveys[self.sheet.place(name)]: kind for kind, names in named for name in names}  # last wins
         for place, name in enumerate(self.sheet.header[: max(self.surveys)]):
             if not name:
                 _LOG.warning("%s: column %d has no name, and is left out.", self.name, place + 1)
@@ -116,7 +116,7 @@ class Table:
             raise BadFormatError(f"{self.name}: the label {survey.name!r} needs at least two classes, not {names}.")
         return names
 
-    def encode(self, form: TableFormat, classes: Sequence[str] | None, *, labelled: bool) -> Part:
+    def encode(self, form: TableFormat, classes: Sequence[str] | None, *, labelled: bool) -> RawSplit:
         """Missing numbers, where they are allowed, are NaN. Without `classes`, the label is a number."""
         label = Column(form.label, None if classes is None else list(classes), unit=form.label_unit)
         if labelled and classes is None and not self.survey(form.label).is_numeric:
@@ -143,7 +143,7 @@ class Table:
 
         x = spooled(with_progress(pieces(), "Reading the table", None), (self.count, form.starts[-1]), np.float32)
         self.gaps, self.unseen = encoder.gaps, encoder.unseen
-        return Part(Rows(x), np.concatenate(labels) if labelled else None, np.array(all_lines))
+        return RawSplit(Rows(x), np.concatenate(labels) if labelled else None, np.array(all_lines))
 
     def warn_of_gaps(self) -> None:
         """Those of the last `encode`."""

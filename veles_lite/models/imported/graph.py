@@ -27,7 +27,7 @@ from veles_lite.units.data.lazy import reading
 from veles_lite.units.data.rows import Rows
 from veles_lite.units.data.samples import is_pixels
 from veles_lite.units.data.signature import Signature
-from veles_lite.units.data.sources import Source
+from veles_lite.units.data.sources import PathLike
 from veles_lite.units.data.split import Split
 from veles_lite.units.data.tables.table import Dialect
 from veles_lite.units.networks.building import build_network
@@ -87,7 +87,7 @@ class GraphModel(ImportedModel):
                 y = np.log(np.maximum(y, np.finfo(np.float32).tiny))
             yield rows, y.reshape(count, *(y.shape[1:] or [1])).astype(self.device.dtype)
 
-    def named_predictions(self, paths: Sequence[Source], dialect: Dialect) -> tuple[list[str], Iterator[Any]]:
+    def named_predictions(self, paths: Sequence[PathLike], dialect: Dialect) -> tuple[list[str], Iterator[Any]]:
         self._require_a_size(paths)
         return super().named_predictions(paths, dialect)
 

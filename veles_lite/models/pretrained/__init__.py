@@ -7,11 +7,11 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError
 from veles_lite.models.model import Model
 from veles_lite.models.pretrained import bert, gpt2, resnets, vit
-from veles_lite.models.pretrained.folder import CONFIG, Folder, Parts
+from veles_lite.models.pretrained.folder import CONFIG, Folder, Pretrained
 from veles_lite.snapshot import is_foreign
 from veles_lite.units.networks.building import build_network
 
-_FAMILIES: dict[str, Callable[[Folder], Parts]] = {
+_FAMILIES: dict[str, Callable[[Folder], Pretrained]] = {
     "bert": bert.load_bert,
     "roberta": bert.load_bert,
     "xlm-roberta": bert.load_bert,

@@ -8,7 +8,7 @@ from typing import Any
 
 from veles_lite.errors import BadFormatError
 from veles_lite.models.pretrained.config import Config, read_json
-from veles_lite.models.pretrained.folder import Folder, Parts, filled
+from veles_lite.models.pretrained.folder import Folder, Pretrained, filled
 from veles_lite.models.pretrained.heads import ACTIVATIONS, Head, require_an_encoder
 from veles_lite.models.pretrained.tokenizing import read_tokenizer
 from veles_lite.units.data.preprocessing import Preprocessing, TextFormat
@@ -22,7 +22,7 @@ from veles_lite.units.layers.pooling import GlobalAvgPooling, GlobalMaxPooling
 from veles_lite.units.layers.positions import LearnedPositions
 from veles_lite.units.layers.randomness import Dropout
 from veles_lite.units.layers.tokens import FirstStep
-from veles_lite.units.networks.network import Part
+from veles_lite.units.networks.network import LayerLike
 
 _BERT_PARTS = (
     "attention.self.query attention.self.key attention.self.value attention.output.dense attention.output.LayerNorm "
@@ -48,11 +48,11 @@ class _Encoder:
     first_position: int = 0
 
 
-def load_bert(folder: Folder) -> Parts:
+def load_bert(folder: Folder) -> Pretrained:
     config = folder.config
     family = "bert" if config.take("model_type", "") == "bert" else "roberta"
     config.require(position_embedding_type="absolute")
-    config.pass_over("hidden_size type_vocab_size directionality pooler_*")  # the weights tell these
+    config.ignore("hidden_size type_vocab_size directionality pooler_*")  # the weights tell these
     block = {
         "heads": config.take("num_attention_heads", 12),
         "hidden": config.take("intermediate_size", 3072),
@@ -68,9 +68,9 @@ def load_bert(folder: Folder) -> Parts:
     return _load(folder, _Encoder(family, blocks, block, keys, head, Tanh, head_dropout, first))
 
 
-def load_distilbert(folder: Folder) -> Parts:
+def load_distilbert(folder: Folder) -> Pretrained:
     config, folder.prefix = folder.config, "distilbert."
-    config.pass_over("dim qa_dropout tie_weights_ sinusoidal_pos_embds")  # the weights hold the positions either way
+    config.ignore("dim qa_dropout tie_weights_ sinusoidal_pos_embds")  # the weights hold the positions either way
     block = {
         "heads": config.take("n_heads", 12),
         "hidden": config.take("hidden_dim", 3072),
@@ -84,20 +84,20 @@ def load_distilbert(folder: Folder) -> Parts:
     return _load(folder, _Encoder("bert", blocks, block, keys, head, Relu, head_dropout))
 
 
-def _load(folder: Folder, encoder: _Encoder) -> Parts:
+def _load(folder: Folder, encoder: _Encoder) -> Pretrained:
     config = folder.config
     head = Head.of(
         config, ["Model", "ForMaskedLM", "ForPreTraining"], "ForSequenceClassification", "ForTokenClassification"
     )
     require_an_encoder(config)
     config.require(sbert_ce_default_activation_function="torch.nn.modules.linear.Identity")
-    config.pass_over("vocab_size *_token_id tie_word_embeddings")
+    config.ignore("vocab_size *_token_id tie_word_embeddings")
     positions = config.take("max_position_embeddings", 512) - encoder.first_position
     config.finish()
     tokenizer, max_length = read_tokenizer(folder, encoder.family, positions)
     ending, max_length = _pooling(folder, positions, max_length)
     embedding, pair_offset = _embedding(folder, encoder)
-    layers: list[Part] = [*embedding]
+    layers: list[LayerLike] = [*embedding]
     for number in range(encoder.blocks):
         state = folder.block_state(f"{encoder.block_keys[0]}.{number}", encoder.block_keys[1].split())
         layers.append(filled(TransformerBlock(**encoder.block_settings, norm="post"), **state))
@@ -108,9 +108,11 @@ def _load(folder: Folder, encoder: _Encoder) -> Parts:
     elif head.kind:
         ending = [Dropout(encoder.head_dropout, name="features"), folder.dense("classifier", "head")]
     folder.drop("*.position_ids *.token_type_ids pooler.* cls.* lm_head.* vocab_*")
-    loss, classes = head.meaning(folder, ending[-1])
+    loss, classes = head.loss_and_classes(folder, ending[-1])
     preprocessing = Preprocessing(text=TextFormat(tokenizer, max_length, pair_offset))
-    return Parts([*layers, *ending], loss, Signature((max_length,), True, classes=classes, preprocessing=preprocessing))
+    return Pretrained(
+        [*layers, *ending], loss, Signature((max_length,), True, classes=classes, preprocessing=preprocessing)
+    )
 
 
 def _embedding(folder: Folder, encoder: _Encoder) -> tuple[list[Layer], int]:
@@ -158,7 +160,7 @@ def _pool(config: Config) -> Callable[..., Layer]:
     chosen += [config.choose("pooling_mode", _POOLS, "")] if config.optional("pooling_mode") else []
     config.require(pooling_mode_mean_sqrt_len_tokens=False, pooling_mode_weightedmean_tokens=False)
     config.require(pooling_mode_lasttoken=False)
-    config.pass_over("*embedding_dimension include_prompt")
+    config.ignore("*embedding_dimension include_prompt")
     config.finish()
     if len(chosen) != 1:
         raise BadFormatError(f"its {config.name} must choose exactly one pooling_mode, of {', '.join(_POOLS)}.")

@@ -25,7 +25,7 @@ class Config:
         if not isinstance(entries, Mapping):
             raise BadFormatError(f"its {name} is damaged: it must hold a JSON object.")
         self.name, self._entries, self._unread = name, entries, set(entries)
-        self.pass_over(_WITHOUT_EFFECT)
+        self.ignore(_WITHOUT_EFFECT)
 
     def __bool__(self) -> bool:
         return bool(self._entries)
@@ -56,7 +56,7 @@ class Config:
             if self.optional(key) not in (None, value):
                 self.refuse(key, f"It can only be {json.dumps(value)}.")
 
-    def pass_over(self, patterns: str) -> None:
+    def ignore(self, patterns: str) -> None:
         """For settings that change no output."""
         self._unread = {key for key in self._unread if not any(fnmatchcase(key, own) for own in patterns.split())}
 

@@ -20,7 +20,7 @@ from veles_lite.units.layers.fully_connected import FullyConnected
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.normalization import LayerNorm
 from veles_lite.units.losses.loss import Loss
-from veles_lite.units.networks.network import Part
+from veles_lite.units.networks.network import LayerLike
 
 CONFIG, _WEIGHTS, _SHARDS = "config.json", "model.safetensors", "model-*-of-*.safetensors"
 _SMALL_FILES = [
@@ -30,8 +30,8 @@ _SMALL_FILES = [
 Filled = TypeVar("Filled", bound=Layer)
 
 
-class Parts(NamedTuple):
-    layers: list[Part]
+class Pretrained(NamedTuple):
+    layers: list[LayerLike]
     loss: Loss
     signature: Signature
 

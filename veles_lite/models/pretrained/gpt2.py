@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from veles_lite.array import Values
-from veles_lite.models.pretrained.folder import Folder, Parts, filled
+from veles_lite.models.pretrained.folder import Folder, Pretrained, filled
 from veles_lite.models.pretrained.heads import ACTIVATIONS, Head, require_an_encoder
 from veles_lite.models.pretrained.tokenizing import read_tokenizer
 from veles_lite.units.data.preprocessing import Preprocessing, TextFormat
@@ -16,7 +16,7 @@ from veles_lite.units.layers.positions import LearnedPositions
 from veles_lite.units.layers.randomness import Dropout
 from veles_lite.units.layers.tokens import Unembedding
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
-from veles_lite.units.networks.network import Part
+from veles_lite.units.networks.network import LayerLike
 
 _PARTS = {
     "output": "attn.c_proj",
@@ -27,13 +27,13 @@ _PARTS = {
 }
 
 
-def load_gpt2(folder: Folder) -> Parts:
+def load_gpt2(folder: Folder) -> Pretrained:
     config, folder.prefix = folder.config, "transformer."
     Head.of(config, ["GPT2Model", "Model"], "LMHeadModel")
     require_an_encoder(config)
     config.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
     # The summary is another class's head, and the order of a product changes only its rounding.
-    config.pass_over("n_embd n_ctx vocab_size pad_token_id summary_* reorder_and_upcast_attn")
+    config.ignore("n_embd n_ctx vocab_size pad_token_id summary_* reorder_and_upcast_attn")
     heads, hidden = config.take("n_head", 12), config.optional("n_inner")
     activation, epsilon = (
         config.choose("activation_function", ACTIVATIONS, "gelu_new"),
@@ -50,14 +50,14 @@ def load_gpt2(folder: Folder) -> Parts:
     generation = folder.settings("generation_config.json")
     start, end = (generation.take(key, config.take(key, 50256)) for key in ("bos_token_id", "eos_token_id"))
     generation.require(do_sample=False, num_beams=1, repetition_penalty=1)
-    generation.pass_over("pad_token_id max_length max_new_tokens")
+    generation.ignore("pad_token_id max_length max_new_tokens")
     for settings in (config, generation):
         settings.finish()
     tokenizer, max_length = read_tokenizer(folder, "gpt2", positions)
 
     words, places = folder.take("wte.weight"), folder.take("wpe.weight")
     embedding = filled(Embedding(*words.shape, name="embedding"), weights=words)
-    layers: list[Part] = [embedding, filled(LearnedPositions(len(places), name="positions"), weights=places)]
+    layers: list[LayerLike] = [embedding, filled(LearnedPositions(len(places), name="positions"), weights=places)]
     layers.append(Dropout(first_dropout))
     for number in range(blocks):
         block = TransformerBlock(
@@ -73,7 +73,7 @@ def load_gpt2(folder: Folder) -> Parts:
     layers += [folder.norm("ln_f", epsilon, "features"), head]
     folder.drop("lm_head.weight *.attn.bias *.attn.masked_bias")
     preprocessing = Preprocessing(text=TextFormat(tokenizer, max_length, start=start, end=end))
-    return Parts(layers, SoftmaxCrossEntropy(), Signature((max_length,), True, preprocessing=preprocessing))
+    return Pretrained(layers, SoftmaxCrossEntropy(), Signature((max_length,), True, preprocessing=preprocessing))
 
 
 def _block_state(folder: Folder, at: str) -> dict[str, Values]:

@@ -42,7 +42,7 @@ class Head:
         loss = config.choose("problem_type", _LOSSES, "single_label_classification")
         return cls(next(filter(name.endswith, kinds), ""), loss, config.take("id2label", dict[str, str]()))
 
-    def meaning(self, folder: Folder, last: Layer) -> tuple[Loss, tuple[str, ...] | None]:
+    def loss_and_classes(self, folder: Folder, last: Layer) -> tuple[Loss, tuple[str, ...] | None]:
         """The loss, whose `predict` applies, and the classes. A single score stays as it is."""
         if not (self.kind and isinstance(last, FullyConnected)) or self.loss is MeanSquaredError:
             return MeanSquaredError(), None

@@ -25,7 +25,7 @@ def read_preprocessing(folder: Folder, usual: str) -> Preprocessing:
     if (kind := next(filter(name.startswith, ("ViT", "Bit", "ConvNext")), None)) is None:
         config.refuse("image_processor_type", "It can be that of ViT, Bit or ConvNext.")
     config.require(do_resize=True, do_center_crop=kind == "Bit", do_pad=False, data_format="channels_first")
-    config.pass_over("do_convert_rgb default_to_square")
+    config.ignore("do_convert_rgb default_to_square")
     interpolation = config.choose("resample", dict(enumerate(INTERPOLATIONS)), 2 if kind == "ViT" else 3)
     rows, columns, shorter = _sizes(config, kind)
     images = ImageFormat(

@@ -7,7 +7,7 @@ import safetensors
 
 from veles_lite.errors import BadFormatError
 from veles_lite.models.pretrained.config import Config
-from veles_lite.models.pretrained.folder import CONFIG, Folder, Parts, filled
+from veles_lite.models.pretrained.folder import CONFIG, Folder, Pretrained, filled
 from veles_lite.models.pretrained.heads import Head
 from veles_lite.models.pretrained.pictures import read_preprocessing
 from veles_lite.units.data.preprocessing import INTERPOLATIONS, ImageFormat, Preprocessing, Scaling
@@ -19,7 +19,7 @@ from veles_lite.units.layers.normalization import BatchNorm
 from veles_lite.units.layers.pooling import GlobalAvgPooling, MaxPooling
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.networks.blocks import Residual
-from veles_lite.units.networks.network import Part
+from veles_lite.units.networks.network import LayerLike
 
 _NORM = {"weights": "weight", "bias": "bias", "running_mean": "running_mean", "running_variance": "running_var"}
 _TIMMS_NOTES = (
@@ -33,7 +33,7 @@ def holds_a_resnet(path: Path) -> bool:
         return {"conv1.weight", "layer1.0.conv1.weight"} <= set(file.keys())
 
 
-def load_timm_resnet(folder: Folder) -> Parts:
+def load_timm_resnet(folder: Folder) -> Pretrained:
     """Without a config, it is taken to have been trained as is usual on ImageNet."""
     outer = folder.config
     # Variants with the same weights but other strides or activations would load, and be wrong.
@@ -41,7 +41,7 @@ def load_timm_resnet(folder: Folder) -> Parts:
         raise BadFormatError(f"it is a {kind}, and of timm's models only plain ResNets load. Export it to ONNX.")
     config = Config(CONFIG, outer.take("pretrained_cfg", {}) | outer.unread())
     config.require(model_args={}, global_pool="avg")
-    config.pass_over(_TIMMS_NOTES)
+    config.ignore(_TIMMS_NOTES)
     size, share = config.take("input_size", [3, 224, 224]), config.take("crop_pct", 0.875)
     mean, deviation = config.take("mean", [0.485, 0.456, 0.406]), config.take("std", [0.229, 0.224, 0.225])
     interpolation = config.choose("interpolation", {name: name for name in INTERPOLATIONS}, "bicubic")
@@ -56,23 +56,23 @@ def load_timm_resnet(folder: Folder) -> Parts:
         raise BadFormatError(f"its {CONFIG} names {len(classes)} classes, which isn't as many as its weights have.")
     preprocessing = Preprocessing(images, inputs=Scaling(mean, deviation))
     signature = Signature(images.shape, classes=classes, preprocessing=preprocessing)
-    return Parts([*layers, head], SoftmaxCrossEntropy(), signature)
+    return Pretrained([*layers, head], SoftmaxCrossEntropy(), signature)
 
 
-def load_transformers_resnet(folder: Folder) -> Parts:
+def load_transformers_resnet(folder: Folder) -> Pretrained:
     config, folder.prefix = folder.config, "resnet."
     head = Head.of(config, ["Model"], "ForImageClassification")
     config.require(downsample_in_first_stage=False, downsample_in_bottleneck=False, hidden_act="relu", num_channels=3)
-    config.pass_over("depths embedding_size hidden_sizes layer_type out_features out_indices stage_names")
+    config.ignore("depths embedding_size hidden_sizes layer_type out_features out_indices stage_names")
     config.finish()
     preprocessing = read_preprocessing(folder, "ConvNext")
     assert preprocessing.images is not None
     folder.tensors = {_as_timm_names(key): values for key, values in folder.tensors.items()}
     layers = _backbone(folder)
     last: list[Layer] = [folder.dense("classifier.1", "fc")] if head.kind else []
-    loss, classes = head.meaning(folder, last[0] if last else Relu())
+    loss, classes = head.loss_and_classes(folder, last[0] if last else Relu())
     signature = Signature(preprocessing.images.shape, classes=classes, preprocessing=preprocessing)
-    return Parts([*layers, *last], loss, signature)
+    return Pretrained([*layers, *last], loss, signature)
 
 
 def _as_timm_names(key: str) -> str:
@@ -83,8 +83,8 @@ def _as_timm_names(key: str) -> str:
     return key.replace("shortcut.convolution", "downsample.0").replace("shortcut.normalization", "downsample.1")
 
 
-def _backbone(folder: Folder) -> list[Part]:
-    def normalized(conv: str, norm: str, size: int, stride: int) -> list[Part]:
+def _backbone(folder: Folder) -> list[LayerLike]:
+    def normalized(conv: str, norm: str, size: int, stride: int) -> list[LayerLike]:
         weights = folder.take(f"{conv}.weight")
         # Another kernel, such as the 3×3 stem for small images, comes with other strides and pools.
         if weights.shape[2:] != (size, size):
@@ -97,7 +97,7 @@ def _backbone(folder: Folder) -> list[Part]:
         return [filled(layer, weights=weights.transpose(2, 3, 1, 0)), filled(BatchNorm(name=norm), **state)]
 
     folder.drop("*.num_batches_tracked")
-    layers: list[Part] = [normalized("conv1", "bn1", 7, 2), Relu(), MaxPooling(3, 2, 1)]
+    layers: list[LayerLike] = [normalized("conv1", "bn1", 7, 2), Relu(), MaxPooling(3, 2, 1)]
     matches = filter(None, (re.match(r"layer(\d+)\.(\d+)\.", key) for key in folder.tensors))
     for stage, block in sorted({tuple(map(int, found.groups())) for found in matches}):
         at, stride = f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1

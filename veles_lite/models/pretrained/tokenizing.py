@@ -48,7 +48,7 @@ def read_tokenizer(folder: Folder, family: str, positions: int) -> tuple[str, in
             part[ours] = bool(value)
     max_length = min(positions, config.take("model_max_length", config.take("max_len", float(positions))))
     # Those about padding and truncation record some earlier call.
-    config.pass_over(
+    config.ignore(
         "*_token *_tokens *_file added_tokens_decoder clean_up_tokenization_spaces errors trim_offsets max_length "
         "stride truncation_strategy pad* model_input_names backend is_local local_files_only sp_model_kwargs use_fast"
     )

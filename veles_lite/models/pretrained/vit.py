@@ -10,7 +10,7 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
 from veles_lite.models.pretrained.config import Config
-from veles_lite.models.pretrained.folder import Folder, Parts, filled
+from veles_lite.models.pretrained.folder import Folder, Pretrained, filled
 from veles_lite.models.pretrained.heads import ACTIVATIONS, Head, require_an_encoder
 from veles_lite.models.pretrained.pictures import read_preprocessing
 from veles_lite.ops.resampling import cubic_far, cubic_near
@@ -28,17 +28,17 @@ _VIT_PARTS = f"{_ATTENTION} layernorm_before intermediate.dense output.dense lay
 _DINOV2_PARTS = f"{_ATTENTION} norm1 mlp.fc1 mlp.fc2 norm2"
 
 
-def load_vit(folder: Folder) -> Parts:
+def load_vit(folder: Folder) -> Pretrained:
     config, folder.prefix = folder.config, "vit."
-    config.pass_over("encoder_stride pooler_*")  # of heads that aren't loaded
+    config.ignore("encoder_stride pooler_*")  # of heads that aren't loaded
     block = _block_settings(config, 1e-12) | {"hidden": config.take("intermediate_size", 3072)}
     return _load(folder, Head.of(config, ["Model"], "ForImageClassification"), block, "ViT", _VIT_PARTS)
 
 
-def load_dinov2(folder: Folder) -> Parts:
+def load_dinov2(folder: Folder) -> Pretrained:
     config, folder.prefix = folder.config, "dinov2."
     config.require(use_swiglu_ffn=False, drop_path_rate=0)
-    config.pass_over("use_mask_token apply_layernorm reshape_hidden_states out_features out_indices stage_names")
+    config.ignore("use_mask_token apply_layernorm reshape_hidden_states out_features out_indices stage_names")
     hidden = int(config.take("hidden_size", 768) * config.take("mlp_ratio", 4.0))
     block = _block_settings(config, 1e-6) | {"hidden": hidden, "layer_scale": config.take("layerscale_value", 1.0)}
     return _load(folder, Head.of(config, ["Model"]), block, "Bit", _DINOV2_PARTS)
@@ -47,7 +47,7 @@ def load_dinov2(folder: Folder) -> Parts:
 def _block_settings(config: Config, epsilon: float) -> dict[str, Any]:
     require_an_encoder(config)
     config.require(qkv_bias=True, num_channels=3)
-    config.pass_over("hidden_size image_size patch_size")  # the weights tell these
+    config.ignore("hidden_size image_size patch_size")  # the weights tell these
     return {
         "heads": config.take("num_attention_heads", 12),
         "activation": config.choose("hidden_act", ACTIVATIONS, "gelu"),
@@ -57,7 +57,7 @@ def _block_settings(config: Config, epsilon: float) -> dict[str, Any]:
     }
 
 
-def _load(folder: Folder, head: Head, block: dict[str, Any], processor: str, parts: str) -> Parts:
+def _load(folder: Folder, head: Head, block: dict[str, Any], processor: str, parts: str) -> Pretrained:
     blocks = folder.config.take("num_hidden_layers", 12)
     folder.config.finish()
     preprocessing = read_preprocessing(folder, processor)
@@ -86,8 +86,10 @@ def _load(folder: Folder, head: Head, block: dict[str, Any], processor: str, par
     layers += [FirstStep(), folder.norm("layernorm", block["epsilon"], "features")]
     layers += [folder.dense("classifier", "head")] if head.kind else []
     folder.drop("pooler.* embeddings.mask_token")
-    loss, classes = head.meaning(folder, layers[-1])
-    return Parts([*layers], loss, Signature(preprocessing.images.shape, classes=classes, preprocessing=preprocessing))
+    loss, classes = head.loss_and_classes(folder, layers[-1])
+    return Pretrained(
+        [*layers], loss, Signature(preprocessing.images.shape, classes=classes, preprocessing=preprocessing)
+    )
 
 
 def _resampled(places: Values, rows: int, columns: int) -> Values:

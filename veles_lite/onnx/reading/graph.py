@@ -115,8 +115,8 @@ def _attempt(
             raise refusal
         flows = {name: value for name, value in given.items() if isinstance(value, Flow | Indices)}
         if node.kind in OF_THE_SHAPE or not flows:
-            stand_ins = {name: np.broadcast_to(np.float32(0), value.shape) for name, value in flows.items()}
-            values |= zip(filter(None, node.outputs), walk.constants_of(node, given | stand_ins), strict=True)
+            substitutes = {name: np.broadcast_to(np.float32(0), value.shape) for name, value in flows.items()}
+            values |= zip(filter(None, node.outputs), walk.constants_of(node, given | substitutes), strict=True)
             sharing.pass_on(node)
             continue
         parsed = Node(node.kind, [*map(given.get, node.inputs)], _stated(node), node.opset, len(node.outputs))

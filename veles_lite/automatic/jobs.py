@@ -24,7 +24,7 @@ _IMAGE_BACKBONE, _TEXT_BACKBONE = "timm/resnet18.a1_in1k", "sentence-transformer
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     """Several trainings are the folds of `data`."""
 
     job: Job
@@ -32,7 +32,7 @@ class Plan:
     trainings: list[Training]
 
 
-def plan(source: Any, label: str | None, settings: Settings) -> Plan:
+def plan(source: Any, label: str | None, settings: Settings) -> TrainingPlan:
     if kind_of(source) != "table":
         return _for_images(str(source), label, settings)
     table = tables.open_table(source, label, settings)
@@ -44,7 +44,7 @@ def plan(source: Any, label: str | None, settings: Settings) -> Plan:
     return for_table(source, table, label, settings)
 
 
-def for_table(source: Any, table: Table, label: str, settings: Settings) -> Plan:
+def for_table(source: Any, table: Table, label: str, settings: Settings) -> TrainingPlan:
     job, why = (settings.job, "you asked for it") if settings.job else tables.job_for(table, label, settings)
     if job in ("images", "masks"):
         raise BadFormatError(f"The job {job!r} takes a folder of images, and {table.name} names none.")
@@ -57,7 +57,7 @@ def for_table(source: Any, table: Table, label: str, settings: Settings) -> Plan
     network = "an ensemble of perceptrons" + f" for each of {folds} folds, averaged" * (folds > 1)
     data.notes = {"(job)": f"{job}, since {why}", "(network)": network, **data.notes}
     each = [data] if folds == 1 else data.folds(folds)
-    return Plan(job, data, [tables.table_training(own, settings, folds) for own in each])
+    return TrainingPlan(job, data, [tables.table_training(own, settings, folds) for own in each])
 
 
 def _names_images(table: Table) -> bool:
@@ -65,7 +65,7 @@ def _names_images(table: Table) -> bool:
     return any(all(Path(cell.strip()).suffix.lower() in images.SUFFIXES for cell in some) for some in cells)
 
 
-def _for_text(source: Any, table: Table, label: str, settings: Settings) -> Plan | None:
+def _for_text(source: Any, table: Table, label: str, settings: Settings) -> TrainingPlan | None:
     asked = settings.job == "text"
     column = settings.texts[0] if asked and len(settings.texts) == 1 else tables.prose_column(table, label, settings)
     if column is None and asked:
@@ -83,10 +83,10 @@ def _for_text(source: Any, table: Table, label: str, settings: Settings) -> Plan
     why = "you asked for it" if asked else "one column holds sentences"
     training.data.notes = {"(job)": f"text, since {why}", "(network)": f"{backbone}, fine-tuned"}
     training.data.notes |= table.notes | {label: "label: class", column: "text, as tokens"}
-    return Plan("text", training.data, [training])
+    return TrainingPlan("text", training.data, [training])
 
 
-def _for_images(source: str, label: str | None, settings: Settings) -> Plan:
+def _for_images(source: str, label: str | None, settings: Settings) -> TrainingPlan:
     if label is None and kind_of(source) == "images" and (found := _labels_beside(Path(source).expanduser())):
         raise BadFormatError(
             f"If {found} has the images' classes, name their column with {spelt('label=', '--label')}."
@@ -117,7 +117,7 @@ def _for_images(source: str, label: str | None, settings: Settings) -> Plan:
     mirrored = "at random; pass flip=false if left and right matter" if settings.flip else "never"
     training.data.notes = {"(job)": f"{job}, since {why}", "(network)": network, "(mirrored)": mirrored}
     training.data.warnings += [text for text in seen.warnings if text not in training.data.warnings]
-    return Plan(job, training.data, [training])
+    return TrainingPlan(job, training.data, [training])
 
 
 def _labels_beside(folder: Path) -> Path | None:

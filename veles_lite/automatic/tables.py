@@ -33,7 +33,7 @@ def choices_of(settings: Settings) -> Choices:
 
 
 def job_for(table: Table, label: str, settings: Settings) -> tuple[Job, str]:
-    """And why."""
+    """Picks classification or regression, and says why."""
     survey = table.survey(label)
     values = survey.categories()
     if survey.is_dated:

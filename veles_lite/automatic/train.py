@@ -87,7 +87,7 @@ def train(
 
 
 def fitted(
-    plan: jobs.Plan,
+    plan: jobs.TrainingPlan,
     device: Device,
     seed: int,
     folder: Path | None = None,

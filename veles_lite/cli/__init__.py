@@ -1,1 +1,1 @@
-"""The `veles-lite` command. It is the only part of the engine that may import units."""
+"""The `veles-lite` command."""

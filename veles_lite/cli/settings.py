@@ -71,7 +71,7 @@ def converted(function: Callable[..., object], name: str, text: str) -> Any:
 
 
 def as_text(value: object) -> str:
-    """The way back."""
+    """A value as it is typed on the command line."""
     return f"[{','.join(map(as_text, value))}]" if isinstance(value, list | tuple) else str(value)
 
 

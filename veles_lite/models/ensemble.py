@@ -53,7 +53,7 @@ class Ensemble:
         )
         streams = (model.outputs(split.x) for model, split in zip(self.models, splits, strict=True))
         joined = (self._joined(batches, splits[0].y) for batches in zip(*streams, strict=True))
-        return self.models[0].scored(names[0], splits[0], joined, metrics)
+        return self.models[0].score_outputs(names[0], splits[0], joined, metrics)
 
     def named_predictions(self, paths: Sequence[PathLike], dialect: Dialect) -> tuple[list[str], Iterator[Values]]:
         names, streams = zip(*(model.named_predictions(paths, dialect) for model in self.models), strict=True)
@@ -64,9 +64,9 @@ class Ensemble:
         if isinstance(batches[0][1], dict):
             raise BadFormatError("Averages of several outputs can't be scored. Evaluate each model alone.")
         (rows, like), scaling, loss = batches[0], self.signature.output_scaling, self.models[0].loss_for(y)
-        meanings = [model.meaning(outputs) for model, (_, outputs) in zip(self.models, batches, strict=True)]
+        predictions = [model.postprocess(outputs) for model, (_, outputs) in zip(self.models, batches, strict=True)]
         # Only the labels show that an imported model's plain values are scores of classes.
-        mean = _mean(meanings if loss is self.loss else [loss.predictions(as_logits(own)) for own in meanings])
+        mean = _mean(predictions if loss is self.loss else [loss.predictions(as_logits(own)) for own in predictions])
         outputs = loss.output_for(scaling.apply(mean) if scaling else mean)
         if outputs is None:
             raise BadFormatError(f"{type(loss).__name__} can't score averaged predictions. Evaluate each model alone.")

@@ -41,7 +41,7 @@ _STEP_BY_STEP = (
     Unembedding,
 )  # fmt: skip
 _PROMPT_STEPS, _SMALLEST_CACHE = 32, 128
-Scorer = Callable[[list[int]], Values]
+NextLogits = Callable[[list[int]], Values]
 """From all tokens so far to the scores of the next."""
 
 
@@ -61,7 +61,7 @@ class _Cached(Query):
         return scores
 
 
-class Generator:
+class TextGenerator:
     def __init__(
         self, network: Network, signature: Signature, predictor: Predictor, dtype: np.dtype[np.floating]
     ) -> None:
@@ -95,7 +95,7 @@ class Generator:
         return all(map(_can_be_cached, self._network.layers))
 
     @contextmanager
-    def _scorer(self, length: int) -> Iterator[Scorer]:
+    def _scorer(self, length: int) -> Iterator[NextLogits]:
         if not self._takes_a_cache():
             yield self._scores_anew
             return
@@ -113,7 +113,7 @@ class Generator:
         function = self._predictor.function({"": InputSpec((1, window), self._dtype)}, Query())
         return _of_step(function(np.array([seen], self._dtype)), len(seen) - 1)
 
-    def _caching(self, query: _Cached, window: int) -> Scorer:
+    def _caching(self, query: _Cached, window: int) -> NextLogits:
         first = cached = 0
 
         def scores_after(tokens: list[int]) -> Values:

@@ -125,7 +125,7 @@ def _rows(path: Path, signature: Signature, dialect: Dialect) -> RawSplit:
     return RawSplit(part.x, names=[f"{path}:{number}" for number in np.asarray(part.names)])
 
 
-def fitting_samples(x: Any, signature: Signature, key: str) -> Inputs:
+def checked_samples(x: Any, signature: Signature, key: str) -> Inputs:
     """An input, or the entry of this key, checked and in the type that it is kept in."""
     x = in_order_of(signature.preprocessing.feature_names, x)
     name, sample, listed = key or "x", signature.sample, x if isinstance(x, list | tuple) else [x]

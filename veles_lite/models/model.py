@@ -17,10 +17,10 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, suggest
 from veles_lite.files import replace_file
 from veles_lite.models.evaluation import Evaluation, Scorer
-from veles_lite.models.generation import Generator, sampler
-from veles_lite.models.inputs import fitting_samples, read_labelled, read_unlabelled, table_rows, takes_tables
+from veles_lite.models.generation import TextGenerator, sampler
+from veles_lite.models.inputs import checked_samples, read_labelled, read_unlabelled, table_rows, takes_tables
 from veles_lite.models.predictor import Predictor
-from veles_lite.models.queries import CHOSEN, OUTPUT, Query
+from veles_lite.models.queries import CHOSEN, OUTPUT, OUTPUTS_ONLY, Query
 from veles_lite.units.batches.feed import InputSpec
 from veles_lite.units.batches.parts import as_parts, each_part, first_part, from_parts, keys_text
 from veles_lite.units.batches.sequences import Sequences
@@ -38,7 +38,6 @@ from veles_lite.units.networks.composite import Composite
 from veles_lite.units.networks.network import Network
 from veles_lite.units.training.metrics import Metrics
 
-_PLAIN = Query()
 _SORTED_AT_ONCE, FEWEST_TOKENS = 4096, 16
 
 
@@ -50,7 +49,7 @@ class Model:
     ) -> None:
         self.loss, self.signature, self.device, self.batch_size = loss, signature, device, batch_size
         self._network, self.predictor = network, Predictor(network, device, fuse)
-        self._generator = Generator(network, signature, self.predictor, device.dtype)
+        self._generator = TextGenerator(network, signature, self.predictor, device.dtype)
         self.one_bucket = False
         """Whether several samples always run as a whole batch, so that fewer programs serve."""
 
@@ -73,6 +72,7 @@ class Model:
         return self.predictor.precision
 
     def in_precision(self, precision: Precision) -> Self:
+        """Sets the precision. It must come before the first prediction."""
         self.predictor.precision = precision
         return self
 
@@ -109,7 +109,7 @@ class Model:
         """
         parts = self._read(x, Dialect(missing, decimal, encoding, day_first))
         batches = (batch for part in parts for batch in self.in_order(part, Query(layer)))
-        return joined(batches) if layer else without_nan(joined(map(self.meaning, batches)))
+        return joined(batches) if layer else require_no_nan(joined(map(self.postprocess, batches)))
 
     def generate(
         self, prompt: str, *, tokens: int = 100, temperature: float = 0.0, top_k: int | None = None, seed: int = 0
@@ -158,7 +158,7 @@ class Model:
         """Score a split as `Dataset` takes it, or what `load_dataset` reads: by default its test set."""
         name, samples = self.labelled(data, split, label, Dialect(missing, decimal, encoding, day_first))
         with reading():
-            return self.scored(name, samples, self.outputs(samples.x, Query(with_losses=True)), metrics)
+            return self.score_outputs(name, samples, self.outputs(samples.x, Query(with_losses=True)), metrics)
 
     def export(self, path: PathLike) -> None:
         """Write it as an ONNX file that gives what `predict` does."""
@@ -175,13 +175,14 @@ class Model:
         """The name of each sample in these files, and its prediction."""
         parts = read_unlabelled(paths, self.signature, dialect)
         names = [str(name) for part in parts for name in ([] if part.names is None else part.names)]
-        batches = (self.meaning(batch) for part in parts for batch in self.in_order(self.fitting(part.x)))
+        batches = (self.postprocess(batch) for part in parts for batch in self.in_order(self.checked_inputs(part.x)))
         samples = (sample for batch in batches for sample in _samples_of(batch))
         if self.preprocessing.series:  # a line for each time to come
             samples = (step for sample in samples for step in sample[:, None])
-        return names, (without_nan(sample, name) for name, sample in zip(names, samples, strict=True))
+        return names, (require_no_nan(sample, name) for name, sample in zip(names, samples, strict=True))
 
-    def meaning(self, outputs: Any) -> Any:
+    def postprocess(self, outputs: Any) -> Any:
+        """Turns raw outputs into predictions: it applies the loss's `predict`, and undoes the targets' scaling."""
         results = self.loss.predictions(each_part(np.asarray, outputs))
         if self.signature.reconstructs and isinstance(results, np.ndarray):
             fits = results[0].size == np.prod(self.signature.sample)
@@ -201,7 +202,7 @@ class Model:
         if not isinstance(data, tuple) or len(data) not in (2, 3):
             raise BadFormatError(f"evaluate takes a path or a pair (x, y), such as data.test, not {data!r}.")
         given, y, weights, *_ = *data, getattr(data, "weights", None)
-        x = self.fitting(given)
+        x = self.checked_inputs(given)
         if y is None and not self.signature.reconstructs:
             raise BadFormatError("The data has no labels to score against. For predictions, use predict.")
         y = x if self.signature.reconstructs else each_part(lambda part: read_targets(part, "y"), y)
@@ -213,7 +214,7 @@ class Model:
                 )
         return name, samples
 
-    def scored(
+    def score_outputs(
         self, split: str, samples: Split, batches: Iterable[tuple[slice, Any]], metrics: Metrics | None
     ) -> Evaluation:
         scorer = Scorer(loss := self.loss_for(first_part(samples.y)), self.signature, metrics)
@@ -231,11 +232,11 @@ class Model:
 
     def _read(self, x: object, dialect: Dialect) -> list[Any]:
         if paths := self.paths_in(x):
-            return [self.fitting(part.x) for part in read_unlabelled(paths, self.signature, dialect)]
+            return [self.checked_inputs(part.x) for part in read_unlabelled(paths, self.signature, dialect)]
         if self.is_a_table(x):
-            return [self.fitting(table_rows(x, self.signature, dialect).x)]
+            return [self.checked_inputs(table_rows(x, self.signature, dialect).x)]
         source = None if isinstance(x, Image.Image) else source_of(x, "x", None)
-        return [self.fitting(source.sides()[0] if source else x)]
+        return [self.checked_inputs(source.sides()[0] if source else x)]
 
     def is_a_table(self, x: Any) -> bool:
         """Whether x is one in memory, and the model reads such. A frame without names is an array of features."""
@@ -254,7 +255,7 @@ class Model:
     def loss_for(self, y: Stored) -> Loss:
         return self.loss
 
-    def outputs(self, x: Any, query: Query = _PLAIN, chosen: Values | None = None) -> Iterator[tuple[slice, Any]]:
+    def outputs(self, x: Any, query: Query = OUTPUTS_ONLY, chosen: Values | None = None) -> Iterator[tuple[slice, Any]]:
         """Batch by batch, with their rows. `x` is checked already."""
         parts, signatures = as_parts(x), self.signature.parts
         size = self._bucket(count := len(first_part(x)))
@@ -267,7 +268,7 @@ class Model:
                 kinds[CHOSEN], batch[CHOSEN] = InputSpec((size,), np.dtype(np.int32)), chosen[rows]
             yield rows, self.predictor.function(kinds, query)(from_parts(dict(zip(kinds, batch.values(), strict=True))))
 
-    def in_order(self, x: Any, query: Query = _PLAIN) -> Iterator[Any]:
+    def in_order(self, x: Any, query: Query = OUTPUTS_ONLY) -> Iterator[Any]:
         """The outputs, some at a time. Texts of like lengths share a batch, since each is padded to its longest."""
         if not (self.preprocessing.text and isinstance(x, Sequences)):
             yield from (batch for _, batch in self.outputs(x, query))
@@ -284,21 +285,26 @@ class Model:
         classes = f", {len(self.classes)} classes" if self.classes else ""
         return f"<Model of {self._network.summary()}, for samples of {takes}{classes}, on {self.device.backend}>"
 
-    def fitting(self, x: object) -> Any:
+    def checked_inputs(self, x: object) -> Any:
         """The samples, checked, and as `outputs` takes them."""
         parts, signatures = as_parts(x), self.signature.parts
         if parts.keys() != signatures.keys():
             raise BadFormatError(f"x is {keys_text(parts)}, but the network takes {keys_text(signatures)}.")
-        fitting = {key: fitting_samples(parts[key], signature, key) for key, signature in signatures.items()}
-        if len({*map(len, fitting.values())}) > 1:
-            counts = " and ".join(f"{len(values):,} in {key}" for key, values in fitting.items())
+        checked = {key: checked_samples(parts[key], signature, key) for key, signature in signatures.items()}
+        if len({*map(len, checked.values())}) > 1:
+            counts = " and ".join(f"{len(values):,} in {key}" for key, values in checked.items())
             raise BadFormatError(f"The parts of x must hold equally many samples, not {counts}.")
-        return from_parts(fitting)
+        return from_parts(checked)
 
     def _bucket(self, samples: int) -> int:
         """The batch size that serves so many samples: the next power of two, or at most `batch_size`."""
         whole = self.one_bucket and samples > 1
         return self.batch_size if whole else min(self.batch_size, 1 << (samples - 1).bit_length())
+
+
+def padded_length(steps: int) -> int:
+    """What sequences are padded to. Powers of two keep the programs few."""
+    return max(FEWEST_TOKENS, 1 << (steps - 1).bit_length())
 
 
 def joined(batches: Iterable[Any]) -> Any:
@@ -312,8 +318,8 @@ def as_logits(outputs: Values) -> Values:
     return np.log(np.maximum(outputs, np.finfo(np.float32).tiny)) if are_probabilities else outputs
 
 
-def without_nan(results: Any, name: str = "") -> Any:
-    """Of many samples, or of the one of this `name`."""
+def require_no_nan(results: Any, name: str = "") -> Any:
+    """Raises if a prediction is NaN. `name` is the sample's, if there is only one."""
     for values in as_parts(results).values():
         for row, *_ in np.argwhere(np.isnan(np.atleast_1d(values)))[:1]:
             where = name or f"Sample {row}"
@@ -338,8 +344,8 @@ def _samples_of(batch: Any) -> Iterable[Any]:
 
 def _kind(signature: Signature, x: Inputs, batch: int, device: Device) -> InputSpec:
     ragged, sample = signature.ragged or isinstance(x, Sequences), signature.sample
-    if ragged and (signature.preprocessing.text or x.shape[1] > sample[0]):  # powers of two keep the programs few
-        sample = (max(FEWEST_TOKENS, 1 << (x.shape[1] - 1).bit_length()), *sample[1:])
+    if ragged and (signature.preprocessing.text or x.shape[1] > sample[0]):
+        sample = (padded_length(x.shape[1]), *sample[1:])
     return InputSpec((batch, *sample), np.dtype(np.int32 if signature.integer else device.dtype), ragged)
 
 

@@ -69,3 +69,6 @@ def _gradients(y: Traced, key: str, chosen: Value, at: Traced) -> Any:
     found = gradients([(scores, ops.broadcast_to(seed, scores.shape))], [*places.values()])
     terms = zip(places.items(), found, strict=True)
     return from_parts({name: ops.zeros_like(part) if term is None else term for (name, part), term in terms})
+
+
+OUTPUTS_ONLY = Query()

@@ -67,7 +67,7 @@ class Graph:
         return nodes[::-1], names
 
     @cached_property
-    def makers(self) -> dict[str, Node]:
+    def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs if name}
 
 

@@ -79,7 +79,7 @@ class OnnxGraph(Layer):
         return layer
 
     def require_tensor(self, name: str) -> None:
-        if name not in (names := [*self.file.graph.makers, *self.file.graph.outputs]):
+        if name not in (names := [*self.file.graph.producers, *self.file.graph.outputs]):
             raise GraphError(f"The graph has no tensor {name!r}.{suggest(name, names)}")
 
     def session(self, device: Device) -> Session:

@@ -13,7 +13,7 @@ _WIDEST = 2**16
 
 
 @dataclass(frozen=True)
-class Side:
+class WindowAxis:
     """A window along one axis."""
 
     kernel: int
@@ -32,10 +32,10 @@ class Side:
         return (size - 1) * self.stride + self.span - sum(self.pads) + self.extra
 
 
-UNCHANGED = Side(1, 1, 1, (0, 0))
+UNCHANGED = WindowAxis(1, 1, 1, (0, 0))
 
 
-def sides_over(attributes: Mapping[str, Any], size: Sequence[int], kernel: Sequence[int]) -> list[Side]:
+def conv_axes(attributes: Mapping[str, Any], size: Sequence[int], kernel: Sequence[int]) -> list[WindowAxis]:
     sides = _as_written(attributes, kernel)
     if "SAME" not in attributes.get("auto_pad", ""):
         return sides
@@ -45,8 +45,8 @@ def sides_over(attributes: Mapping[str, Any], size: Sequence[int], kernel: Seque
     ]
 
 
-def sides_onto(attributes: Mapping[str, Any], size: Sequence[int], kernel: Sequence[int]) -> list[Side]:
-    """Of a transposed convolution."""
+def conv_transpose_axes(attributes: Mapping[str, Any], size: Sequence[int], kernel: Sequence[int]) -> list[WindowAxis]:
+    """Each axis's window, with auto_pad and output_shape resolved."""
     sides = _as_written(attributes, kernel)
     if "output_shape" not in attributes and "SAME" not in attributes.get("auto_pad", ""):
         return sides
@@ -61,7 +61,7 @@ def sides_onto(attributes: Mapping[str, Any], size: Sequence[int], kernel: Seque
     ]
 
 
-def _as_written(attributes: Mapping[str, Any], kernel: Sequence[int]) -> list[Side]:
+def _as_written(attributes: Mapping[str, Any], kernel: Sequence[int]) -> list[WindowAxis]:
     rank = len(kernel)
     strides, dilations = (attributes.get(name) or [1] * rank for name in ("strides", "dilations"))
     pads, extras = attributes.get("pads") or [0] * 2 * rank, attributes.get("output_padding") or [0] * rank
@@ -69,7 +69,7 @@ def _as_written(attributes: Mapping[str, Any], kernel: Sequence[int]) -> list[Si
         raise RefusalError(f"with a kernel, a stride or padding of over {_WIDEST:,}")
     require_room([max(kernel), 1 + max(pads) // max(1, min(strides))], LONGEST_TABLE)
     pairs = zip(pads[:rank], pads[rank:], strict=True)
-    return [Side(*row) for row in zip(map(int, kernel), strides, dilations, pairs, extras, strict=True)]
+    return [WindowAxis(*row) for row in zip(map(int, kernel), strides, dilations, pairs, extras, strict=True)]
 
 
 def _halves(total: int, attributes: Mapping[str, Any]) -> tuple[int, int]:

@@ -25,13 +25,13 @@ from veles_lite.units.training.status import unit_seconds, working_units
 if TYPE_CHECKING:
     from veles_lite.units.training.training import Training
 
-_LIBRARIES = ("numpy", "pyopencl", "pycuda", "pillow", "safetensors")
+_LIBRARIES = ("numpy", "ziglang", "pyopencl", "cuda-bindings", "pycuda", "pillow", "safetensors")
 
 
 def render(
     training: Training, figures: list[Figure] | None = None, whole: Dataset | None = None, title: str = ""
 ) -> bytes:
-    """For the average of folds, of which the training is the first: its `figures`, and the `whole` data."""
+    """Renders report.html. For cross-validation, pass the first fold, the pooled `figures` and the `whole` data."""
     decision, obstacle, data = training.decision, training.why_not_alone(), whole or training.data
     best = {
         key.removeprefix("validation_"): v for key, v in (decision.best or {}).items() if key.startswith("validation_")

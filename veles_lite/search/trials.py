@@ -18,7 +18,7 @@ from veles_lite.units.training.decision import Decision, DivergenceError
 from veles_lite.units.training.recorder import LAST
 from veles_lite.units.training.training import Training
 
-# As when its settings take more memory than there is.
+# A trial fails after so many kills without a new snapshot, as when it takes more memory than there is.
 _MOST_STALLS = 3
 
 

@@ -21,8 +21,8 @@ from veles_lite.devices.cores import usable_cores
 from veles_lite.errors import suggest
 from veles_lite.serving import limits, plain, protocol
 from veles_lite.serving.batching import Batcher, Job
-from veles_lite.serving.gate import Gate, Metrics, refusal
 from veles_lite.serving.limits import RequestError
+from veles_lite.serving.middleware import Middleware, ServerMetrics, refusal
 from veles_lite.serving.openapi import describe
 from veles_lite.serving.served import Served
 from veles_lite.units.data.noting import noting_warnings
@@ -48,12 +48,12 @@ def application(models: Sequence[Served], token: str | None = None) -> ASGIApp:
     }
     table = [Route(path, _Endpoint(answer), methods=["POST"]) for path, answer in posts.items()]
     table += [Route(path, _Endpoint(answer), methods=["GET"]) for path, answer in gets.items()]
-    return Gate(Router(table, redirect_slashes=False), token, routes.metrics)
+    return Middleware(Router(table, redirect_slashes=False), token, routes.metrics)
 
 
 @dataclass(frozen=True)
 class _Endpoint:
-    """Starlette's own wrappers for errors take longer than a small model does, and `Gate` does their work."""
+    """Starlette's own wrappers for errors take longer than a small model does, and `Middleware` does their work."""
 
     answer: Callable[[Request], Awaitable[Response]]
 
@@ -64,7 +64,7 @@ class _Endpoint:
 
 class _Routes:
     def __init__(self, models: Sequence[Served]) -> None:
-        self._models, self.metrics = {served.name: served for served in models}, Metrics()
+        self._models, self.metrics = {served.name: served for served in models}, ServerMetrics()
         self._batchers = {m: Batcher(m.model.batch_size, self.metrics.rows.labels(m.name).observe) for m in models}
         self._threads = ThreadPoolExecutor(min(4, usable_cores()), "veles-lite-requests")
 

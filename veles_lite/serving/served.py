@@ -12,7 +12,7 @@ import numpy as np
 
 from veles_lite.array import Values
 from veles_lite.models.inputs import table_rows, takes_tables
-from veles_lite.models.model import FEWEST_TOKENS, Model, joined
+from veles_lite.models.model import FEWEST_TOKENS, Model, joined, padded_length
 from veles_lite.serving import limits
 from veles_lite.serving.batching import Job, Parts
 from veles_lite.serving.limits import RequestError, require_at_most
@@ -105,7 +105,7 @@ class Served:
     def from_arrays(self, x: Values | Mapping[str, Values]) -> Job:
         if any(part.dtype == object or not part.ndim for part in as_parts(x).values()):
             raise RequestError("The model takes numbers, with its samples along the first axis.")
-        return self.job_of(self.model.fitting(x))
+        return self.job_of(self.model.checked_inputs(x))
 
     def from_images(self, files: Sequence[object]) -> Job:
         self._require("images", len(files))
@@ -115,18 +115,20 @@ class Served:
         pixels = sum(images.pixels_in(content, f"Image {place}") for place, content in enumerate(contents))
         sample = self.model.signature.sample
         require_at_most(max(pixels, len(files) * int(np.prod(sample)) // 3), limits.PIXELS, "pixels")
-        return self.job_of(self.model.fitting(contents))
+        return self.job_of(self.model.checked_inputs(contents))
 
     def from_texts(self, given: Sequence[object]) -> Job:
         self._require("texts", len(given))
         if not (checked := texts.as_texts([*given])):
             raise RequestError("Each text must be a string, or a pair of them.")
         require_at_most(max(len("".join(text)) for text in checked), _LONGEST_TEXT, "characters in a text")
-        return self.job_of(self.model.fitting(checked))
+        return self.job_of(self.model.checked_inputs(checked))
 
     def from_table(self, columns: dict[str, list[Any]]) -> Job:
         self._require("rows", max(map(len, columns.values()), default=0))
-        return self.job_of(self.model.fitting(np.asarray(table_rows(columns, self.model.signature, Dialect()).x)))
+        return self.job_of(
+            self.model.checked_inputs(np.asarray(table_rows(columns, self.model.signature, Dialect()).x))
+        )
 
     def future_of(self, columns: dict[str, list[Any]]) -> list[str]:
         """The times that a forecast is for."""
@@ -137,7 +139,7 @@ class Served:
         rows, steps = len(first := next(iter(parts.values()))), 1
         require_at_most(rows, limits.ROWS, "rows")
         if self.takes == "texts":
-            steps = max(FEWEST_TOKENS, 1 << (first.shape[1] - 1).bit_length())
+            steps = padded_length(first.shape[1])
         per_step = self.takes == "texts" and len(self.outputs[0].shape) > 2
         require_at_most(rows * self._width * steps**per_step, limits.ANSWER_VALUES, "values in its answer")
         kind = steps if self.takes == "texts" else tuple((part.shape[1:], part.dtype) for part in parts.values())
@@ -156,7 +158,7 @@ class Served:
     def _predict(self, x: Parts) -> dict[str, Values]:
         model = self.model
         with np.errstate(all="ignore"):
-            return {**as_parts(joined(map(model.meaning, model.in_order(from_parts(x)))))}
+            return {**as_parts(joined(map(model.postprocess, model.in_order(from_parts(x)))))}
 
     def _shape_of(self, y: Values) -> list[int]:
         """An output's, with -1 for its free sizes."""
@@ -169,7 +171,9 @@ class Served:
         if (form := signature.preprocessing.text) is None:
             shapes = {key: (count, *part.sample) for key, part in signature.parts.items()}
             yield {
-                **as_parts(self.model.fitting(from_parts({k: random.integers(2, size=s) for k, s in shapes.items()})))
+                **as_parts(
+                    self.model.checked_inputs(from_parts({k: random.integers(2, size=s) for k, s in shapes.items()}))
+                )
             }
             return
         lengths = {min(form.max_length, FEWEST_TOKENS << n) for n in range(form.max_length.bit_length())}

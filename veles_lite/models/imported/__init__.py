@@ -15,7 +15,7 @@ from veles_lite.models.imported.graph import GraphModel
 from veles_lite.models.imported.layers import LayersModel
 from veles_lite.models.imported.pixels import PixelRange
 from veles_lite.onnx.file import File, Port, read_file
-from veles_lite.onnx.halves import widen_halves
+from veles_lite.onnx.float16 import widen_float16
 from veles_lite.onnx.layer import OnnxGraph
 from veles_lite.onnx.reading.graph import read_layers
 from veles_lite.onnx.running.operators.ml import class_labels
@@ -37,7 +37,7 @@ def load_onnx(
         raise BadFormatError(f"it can't be read: {error.strerror}: {error.filename}.") from None
     except Exception as error:  # protobuf's and onnx's own
         raise BadFormatError(f"it is truncated, lacks its data file, or is no ONNX model ({error}).") from None
-    widen_halves(proto)
+    widen_float16(proto)
     return model_of(proto, device, batch_size, sample, input_range, str(path))
 
 

@@ -29,7 +29,7 @@ def ending_of(file: File, may_classify: bool) -> Ending:
     if linear and linear.kind == "ai.onnx.ml.LinearClassifier" and linear.attributes["post_transform"] != "NONE":
         return Ending(output, name, "Softmax", takes_a_logarithm=True)
     maker = _sigmoid_of_two_classes(graph, maker) or maker
-    if maker and maker.kind in ("Softmax", "Sigmoid") and maker.inputs[0] in graph.makers:
+    if maker and maker.kind in ("Softmax", "Sigmoid") and maker.inputs[0] in graph.producers:
         rank = 2 if port.dtype is None else None if port.shape is None else len(port.shape)
         axis = maker.attributes.get("axis")
         if rank == 2 if axis is None else axis == -1 or axis + 1 == rank:
@@ -39,7 +39,7 @@ def ending_of(file: File, may_classify: bool) -> Ending:
 
 def _behind(graph: Graph, name: str, kinds: tuple[str, ...]) -> tuple[str, Node | None]:
     """The tensor that comes before nodes of these kinds, and the node that makes it."""
-    while (maker := graph.makers.get(name)) and maker.kind in kinds and maker.inputs[0] in graph.makers:
+    while (maker := graph.producers.get(name)) and maker.kind in kinds and maker.inputs[0] in graph.producers:
         name = maker.inputs[0]
     return name, maker
 
@@ -48,7 +48,7 @@ def _sigmoid_of_two_classes(graph: Graph, node: Node | None) -> Node | None:
     """skl2onnx puts 1 - p beside p."""
     if node is None or node.kind != "Concat" or len(node.inputs) != 2:
         return None
-    rest, sigmoid = map(graph.makers.get, node.inputs)
+    rest, sigmoid = map(graph.producers.get, node.inputs)
     if not (rest and sigmoid and (rest.kind, sigmoid.kind) == ("Sub", "Sigmoid") and rest.inputs[1] == node.inputs[1]):
         return None
     one = graph.constants.get(rest.inputs[0])

@@ -15,9 +15,9 @@ from veles_lite.errors import BadFormatError, blame, spelt
 from veles_lite.models.imported.base import LOSSES, ImportedModel
 from veles_lite.models.imported.endings import ending_of
 from veles_lite.models.imported.pixels import PixelRange
-from veles_lite.models.inputs import fitting_samples
+from veles_lite.models.inputs import checked_samples
 from veles_lite.models.model import Model
-from veles_lite.models.queries import Query
+from veles_lite.models.queries import OUTPUTS_ONLY, Query
 from veles_lite.onnx.layer import OnnxGraph
 from veles_lite.onnx.running.batches import Batching, batching_of, declared_batch, with_its_batch
 from veles_lite.units.batches.parts import as_parts, from_parts
@@ -33,7 +33,7 @@ from veles_lite.units.data.tables.table import Dialect
 from veles_lite.units.networks.building import build_network
 from veles_lite.units.networks.composite import Composite
 
-_PLAIN, _PICTURE = Query(), Image.Image | bytes | bytearray
+_PICTURE = Image.Image | bytes | bytearray
 
 
 class GraphModel(ImportedModel):
@@ -41,16 +41,16 @@ class GraphModel(ImportedModel):
 
     def __init__(
         self,
-        whole: OnnxGraph,
+        graph_layer: OnnxGraph,
         signature: Signature,
         device: Device,
         batch_size: int,
         pixels: PixelRange,
         may_classify: bool,
     ) -> None:
-        self._whole, self._file, self.session = whole, whole.file, whole.session(device)
-        self._ending = ending_of(whole.file, may_classify)
-        network = build_network([whole.until(self._ending.scores)])
+        self._graph_layer, self._file, self.session = graph_layer, graph_layer.file, graph_layer.session(device)
+        self._ending = ending_of(graph_layer.file, may_classify)
+        network = build_network([graph_layer.until(self._ending.scores)])
         super().__init__(network, LOSSES[self._ending.activation](), signature, device, batch_size, pixels)
         self._batching = lru_cache(256)(lambda samples, result: batching_of(self._file, dict(samples), result))
 
@@ -62,7 +62,7 @@ class GraphModel(ImportedModel):
         """Its graph as a layer that shares its weights, up to the tensor of this name."""
         if not isinstance(until, str) or until == self.layers[0].name:
             return super().network(until)
-        return Composite(build_network([self._whole.until(until)]))
+        return Composite(build_network([self._graph_layer.until(until)]))
 
     def predict(self, x: Any, *, layer: str | None = None, **dialect: Any) -> Any:
         """The first output, or with `layer` the tensor of that name. Several inputs are a dict."""
@@ -73,7 +73,7 @@ class GraphModel(ImportedModel):
             return [row for batch in batches for row in batch]
         return np.concatenate(batches) if batches[1:] else batches[0]
 
-    def outputs(self, x: Any, query: Query = _PLAIN, chosen: Values | None = None) -> Iterator[tuple[slice, Any]]:
+    def outputs(self, x: Any, query: Query = OUTPUTS_ONLY, chosen: Values | None = None) -> Iterator[tuple[slice, Any]]:
         if chosen is not None:
             yield from self._gradients(x, query, chosen)
             return
@@ -96,7 +96,7 @@ class GraphModel(ImportedModel):
         return super().labelled(data, *arguments)
 
     def as_onnx(self) -> Any:
-        return self._whole.as_proto()
+        return self._graph_layer.as_proto()
 
     def __repr__(self) -> str:
         takes = " and ".join(f"{name} ({port})" for name, port in self._file.inputs.items()) or "nothing"
@@ -123,10 +123,10 @@ class GraphModel(ImportedModel):
     def _tensor(self, name: str) -> str:
         if name == self.layers[0].name:
             return self._ending.scores
-        self._whole.require_tensor(name)
+        self._graph_layer.require_tensor(name)
         return name
 
-    def fitting(self, x: object) -> Any:
+    def checked_inputs(self, x: object) -> Any:
         """The session checks shapes and types, so this only reads images."""
         names, parts = [*self._file.inputs], as_parts(x)
         if "" in parts and len(names) != 1:
@@ -140,10 +140,10 @@ class GraphModel(ImportedModel):
         signatures = self.signature.parts
         signature = signatures.get(key) or (next(iter(signatures.values())) if len(signatures) == 1 else Signature(()))
         if isinstance(x[0] if isinstance(x, list | tuple) and x else x, _PICTURE):
-            return fitting_samples(x, signature, key)
+            return checked_samples(x, signature, key)
         x = x if isinstance(x, Rows) else as_numbers(x, key or "x")
         if signature.preprocessing.images and x.dtype == np.uint8:
-            return fitting_samples(x, signature, key)
+            return checked_samples(x, signature, key)
         return np.asarray(x)[:, None] if len(x.shape) == 1 and signature.sample == (1,) else x
 
     def _by_name(self, x: Any) -> dict[str, Any]:
@@ -165,7 +165,7 @@ class GraphModel(ImportedModel):
                 yield rows, (y if isinstance(y, list) else with_its_batch(y, size))[:real]
 
     def _piece_size(self, parts: Mapping[str, Any], count: int, result: str) -> int:
-        """0 for all at once."""
+        """The batch size to run at, or 0 to pass the input unsplit."""
         declared = declared_batch(self._file)
         if count == declared or (declared is None and count == self._bucket(count)):
             return 0

@@ -12,7 +12,7 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.models.imported.base import LOSSES, ImportedModel
 from veles_lite.models.imported.pixels import PixelRange
-from veles_lite.models.queries import Query
+from veles_lite.models.queries import OUTPUTS_ONLY, Query
 from veles_lite.onnx.layer import OnnxGraph
 from veles_lite.onnx.reading.graph import Imported
 from veles_lite.onnx.running.session import Session
@@ -23,8 +23,6 @@ from veles_lite.units.data.samples import is_pixels
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.split import Split
 from veles_lite.units.layers.randomness import Dropout
-
-_PLAIN = Query()
 
 
 class LayersModel(ImportedModel):
@@ -67,7 +65,7 @@ class LayersModel(ImportedModel):
         y = self._in_its_shape(super().predict(x[:, None] if several else x[None]))
         return (y[:, 0] if imported.result[:1] == (1,) else y) if several else y[0, ...]
 
-    def outputs(self, x: Any, query: Query = _PLAIN, chosen: Values | None = None) -> Iterator[tuple[slice, Any]]:
+    def outputs(self, x: Any, query: Query = OUTPUTS_ONLY, chosen: Values | None = None) -> Iterator[tuple[slice, Any]]:
         if not is_pixels(x):
             yield from super().outputs(x, query, chosen)
             return
@@ -119,10 +117,10 @@ class LayersModel(ImportedModel):
         if (self._imported.batch_axes or (None,))[:ends] != (0,) * ends:
             raise BadFormatError("This model's batch isn't its first axis, so it can only predict on arrays in Python.")
 
-    def fitting(self, x: object) -> Any:
+    def checked_inputs(self, x: object) -> Any:
         if isinstance(x, Sequences):
             raise BadFormatError(f"An ONNX file's samples are all {shape_text(self._imported.sample)}. Pass an array.")
         # The graph scales its bytes itself.
         if self._imported.integer and isinstance(x, np.ndarray | Rows):
             x = x.astype(np.float32)
-        return super().fitting(x)
+        return super().checked_inputs(x)

@@ -29,7 +29,7 @@ class PixelRange:
         self._hint = None if self.stated else _sign_of_bytes(file)
 
     def apply(self, pixels: Values) -> Values:
-        """From bytes."""
+        """Scales uint8 pixels to the file's input range."""
         self.warn()
         floats: Values = pixels.astype(np.float32) * np.float32(self._white - self._black) / np.float32(PIXEL_RANGE)
         return floats + np.float32(self._black)
@@ -64,7 +64,7 @@ def _sign_of_bytes(file: File) -> str | None:
 
 def _operand(file: File, node: Node) -> Values | None:
     for name in node.inputs:
-        maker = file.graph.makers.get(name)
+        maker = file.graph.producers.get(name)
         values = maker.attributes.get("value") if maker and maker.kind == "Constant" else file.graph.constants.get(name)
         if isinstance(values, np.ndarray) and values.dtype.kind == "f" and values.size:
             return values

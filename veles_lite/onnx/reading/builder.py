@@ -11,7 +11,7 @@ import numpy as np
 
 from veles_lite.array import Array, Shape, Values
 from veles_lite.errors import VelesError
-from veles_lite.onnx.reading.views import MixingError, View
+from veles_lite.onnx.reading.views import BatchAxisError, View
 from veles_lite.onnx.refusals import LONGEST_TABLE, RefusalError, require_room
 from veles_lite.ops.graph import FLOAT, DType
 from veles_lite.units.layers.layer import Layer
@@ -21,14 +21,14 @@ from veles_lite.units.networks.network import Network, Source
 
 
 @dataclass(frozen=True)
-class Flow:
+class DataTensor:
     """A tensor that depends on the input."""
 
     source: Source
     view: View
     dtype: DType = FLOAT
     """What ONNX takes it for. The source may hold integers as floats."""
-    uncut: bool = False
+    needs_truncation: bool = False
     """Whether it was cast to integers, and still has its fractions. An embedding takes it, and refuses those."""
 
     @property
@@ -41,8 +41,8 @@ class Indices:
     """What a pool chose, counted as ONNX does, plus a constant `shift`."""
 
     pool: MaxPooling
-    unpooled: Flow
-    pooled: Flow
+    unpooled: DataTensor
+    pooled: DataTensor
     shift: Values
 
     @property
@@ -50,7 +50,7 @@ class Indices:
         return self.shift.shape
 
 
-Value = Flow | Indices | Values | None
+Value = DataTensor | Indices | Values | None
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,9 @@ class Node:
     opset: int
     outputs: int = 1
 
-    def flow(self, place: int = 0, *, integer: bool = False) -> Flow:
+    def tensor(self, place: int = 0, *, integer: bool = False) -> DataTensor:
         value = self.inputs[place]
-        if not isinstance(value, Flow):
+        if not isinstance(value, DataTensor):
             raise RefusalError("on a pool's indices" if isinstance(value, Indices) else "on a constant")
         if value.dtype != FLOAT and not integer:
             raise RefusalError("on integers")
@@ -72,7 +72,7 @@ class Node:
     def given(self, place: int, name: str, default: Any = None) -> Any:
         """A constant input, which earlier versions of the operator may have had as an attribute."""
         value = self.inputs[place] if place < len(self.inputs) else None
-        if isinstance(value, Flow | Indices):
+        if isinstance(value, DataTensor | Indices):
             raise RefusalError(f"with {name} that the input decides")
         return self.attributes.get(name, default) if value is None else value
 
@@ -110,54 +110,58 @@ class Builder:
             require_room(added.output.shape, self._room)
         return layer
 
-    def apply(self, layer: Layer, flow: Flow) -> Flow:
+    def apply(self, layer: Layer, tensor: DataTensor) -> DataTensor:
         """For a layer that takes each value by itself."""
-        return Flow(self.add(layer, flow.source), flow.view)
+        return DataTensor(self.add(layer, tensor.source), tensor.view)
 
-    def lay(
-        self, flow: Flow, order: Sequence[int], shape: Shape | Callable[[Shape], bool], other: Shape = ()
+    def materialize(
+        self, tensor: DataTensor, order: Sequence[int], shape: Shape | Callable[[Shape], bool], other: Shape = ()
     ) -> Source:
         """The values with their axes in this order, and in this shape.
 
         `shape` may be a test of the shape that they have. If they fail it, they take the `other`.
         """
-        source, runs = flow.source, flow.view.runs(order)
-        stored = sorted(runs, key=lambda run: -run.stride)
-        if runs != stored:
-            source = self._reshaped(source, tuple(run.size for run in stored))
-            source = self._once(Transpose(axes := tuple(map(stored.index, runs))), source, axes)
+        source, dims = tensor.source, tensor.view.dims(order)
+        stored = sorted(dims, key=lambda dim: -dim.stride)
+        if dims != stored:
+            source = self._reshaped(source, tuple(dim.size for dim in stored))
+            source = self._once(Transpose(axes := tuple(map(stored.index, dims))), source, axes)
         if callable(shape):
             shape = self.stored(source) if shape(self.stored(source)) else other
         return self._reshaped(source, shape)
 
-    def channels_last(self, flow: Flow) -> Source:
+    def channels_last(self, tensor: DataTensor) -> Source:
         """From ONNX's (batch, channels, ...) to our images or sequences."""
-        sizes = flow.view.sizes
+        sizes = tensor.view.sizes
         if len(sizes) not in (3, 4):
             raise RefusalError(f"in {len(sizes) - 2} dimensions")
-        if sizes[0] > 1 or flow.view.batch_axis not in (0, None):
-            raise MixingError
-        return self.lay(flow, [0, *range(2, len(sizes)), 1], (*sizes[2:], sizes[1]))
+        if sizes[0] > 1 or tensor.view.batch_axis not in (0, None):
+            raise BatchAxisError
+        return self.materialize(tensor, [0, *range(2, len(sizes)), 1], (*sizes[2:], sizes[1]))
 
-    def channels_first(self, layer: Layer, like: Flow) -> Flow:
-        """The way back, which moves nothing."""
+    def channels_first(self, layer: Layer, like: DataTensor) -> DataTensor:
+        """Views a channels-last output as ONNX's (batch, channels, ...), without copying."""
         *size, channels = self.stored(layer)
-        return Flow(layer, like.view.laid_out([0, *range(2, 2 + len(size)), 1], [1, channels, *size]))
+        return DataTensor(layer, like.view.laid_out([0, *range(2, 2 + len(size)), 1], [1, channels, *size]))
 
-    def with_last(self, flow: Flow, axes: Sequence[int], ranks: Sequence[int] = (1, 2, 3)) -> tuple[Source, list[int]]:
+    def with_last(
+        self, tensor: DataTensor, axes: Sequence[int], ranks: Sequence[int] = (1, 2, 3)
+    ) -> tuple[Source, list[int]]:
         """The values with these axes as their last one, and the order that all axes then have."""
-        order = [*(axis for axis in flow.view.memory_order if axis not in axes), *axes]
-        last = math.prod(flow.view.sizes[axis] for axis in axes)
-        rows = (math.prod(flow.view.sizes) // last, last)
-        return self.lay(flow, order, lambda shape: shape[-1] == last and len(shape) in ranks, rows), order
+        order = [*(axis for axis in tensor.view.memory_order if axis not in axes), *axes]
+        last = math.prod(tensor.view.sizes[axis] for axis in axes)
+        rows = (math.prod(tensor.view.sizes) // last, last)
+        return self.materialize(tensor, order, lambda shape: shape[-1] == last and len(shape) in ranks, rows), order
 
-    def reshape(self, flow: Flow, shape: Sequence[int]) -> Flow:
-        if (view := flow.view.reshaped(shape)) is None:
-            order = range(len(flow.shape))
-            flow = replace(flow, source=self.lay(flow, order, lambda _: True), view=flow.view.laid_out(order))
-            if (view := flow.view.reshaped(shape)) is None:
-                raise MixingError
-        return replace(flow, view=view)
+    def reshape(self, tensor: DataTensor, shape: Sequence[int]) -> DataTensor:
+        if (view := tensor.view.reshaped(shape)) is None:
+            order = range(len(tensor.shape))
+            tensor = replace(
+                tensor, source=self.materialize(tensor, order, lambda _: True), view=tensor.view.laid_out(order)
+            )
+            if (view := tensor.view.reshaped(shape)) is None:
+                raise BatchAxisError
+        return replace(tensor, view=view)
 
     def _reshaped(self, source: Source, shape: Shape) -> Source:
         return source if self.stored(source) == shape else self._once(Reshape(shape), source, shape)
@@ -180,12 +184,12 @@ class Reading:
     """Those that it understands, each with the values that it does, or None for all."""
 
 
-LAYERS: dict[str, Reading] = {}
+READERS: dict[str, Reading] = {}
 
 
 def reads(kinds: str, attributes: str = "", **limited: Sequence[object]) -> Callable[[Reader], Reader]:
     def register(read: Reader) -> Reader:
-        LAYERS.update(dict.fromkeys(kinds.split(), Reading(read, {**dict.fromkeys(attributes.split()), **limited})))
+        READERS.update(dict.fromkeys(kinds.split(), Reading(read, {**dict.fromkeys(attributes.split()), **limited})))
         return read
 
     return register

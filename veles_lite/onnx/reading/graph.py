@@ -12,11 +12,11 @@ from veles_lite.flow.graph import give_names
 from veles_lite.onnx import file as files
 from veles_lite.onnx.file import File
 from veles_lite.onnx.reading import arithmetic, dense, recurrent, resampling, windows  # noqa: F401 (they register)
-from veles_lite.onnx.reading.builder import LAYERS, Builder, Flow, Indices, Node, Value
+from veles_lite.onnx.reading.builder import READERS, Builder, DataTensor, Indices, Node, Value
 from veles_lite.onnx.reading.sharing import Sharing
-from veles_lite.onnx.reading.views import MixingError, View
+from veles_lite.onnx.reading.views import BatchAxisError, View
 from veles_lite.onnx.refusals import RefusalError
-from veles_lite.onnx.running.support import OF_THE_SHAPE
+from veles_lite.onnx.running.support import SHAPE_OPS
 from veles_lite.onnx.running.walk import MISFITS, Folded, GraphWalk
 from veles_lite.ops.graph import FLOAT, DType
 from veles_lite.ops.leaves import value_type
@@ -55,11 +55,11 @@ def read_layers(file: File, sample: Sequence[int] | None = None) -> Imported | N
         free = axis is not None and sizes[axis] < 1
         try:
             imported = _attempt(file, nodes, own, dtype, axis, _SOME_BATCH if free or axis is None else sizes[axis])
-            if free and any(node.kind in (*OF_THE_SHAPE, "Slice") for node in nodes):
+            if free and any(node.kind in (*SHAPE_OPS, "Slice") for node in nodes):
                 other = _attempt(file, nodes, own, dtype, axis, _ANOTHER_BATCH)
                 return imported if _same(imported.network, other.network) else None
             return imported
-        except MixingError:
+        except BatchAxisError:
             continue
         except (RefusalError, *MISFITS):
             break  # tracing the graph either works, or says what is wrong with it
@@ -68,11 +68,11 @@ def read_layers(file: File, sample: Sequence[int] | None = None) -> Imported | N
 
 def _are_layers(nodes: list[files.Node], changing: set[str]) -> bool:
     for node in nodes:
-        if node.kind not in OF_THE_SHAPE and changing.intersection(node.reads):
+        if node.kind not in SHAPE_OPS and changing.intersection(node.reads):
             changing.update(node.outputs)
-            if node.kind not in LAYERS or node.body:
+            if node.kind not in READERS or node.body:
                 return False
-            known = LAYERS[node.kind].attributes
+            known = READERS[node.kind].attributes
             if not all(name in known and value in (known[name] or [value]) for name, value in _stated(node).items()):
                 return False
     return True
@@ -108,20 +108,20 @@ def _attempt(
     shape, (name,) = sample if axis is None else (*sample[:axis], batch, *sample[axis:]), file.inputs
     walk = GraphWalk(file, {name: np.broadcast_to(0, sample)}, {}, Folded())
     builder, sharing = Builder(sample or (1,), walk.room // 8), Sharing(file.graph.constants)
-    values: dict[str, Any] = {**file.graph.constants, name: Flow(None, View.plain(shape, axis), dtype)}
+    values: dict[str, Any] = {**file.graph.constants, name: DataTensor(None, View.plain(shape, axis), dtype)}
     for node in nodes:
         given = {name: values[name] for name in node.reads}
         for refusal in (value for value in given.values() if isinstance(value, RefusalError)):
             raise refusal
-        flows = {name: value for name, value in given.items() if isinstance(value, Flow | Indices)}
-        if node.kind in OF_THE_SHAPE or not flows:
-            substitutes = {name: np.broadcast_to(np.float32(0), value.shape) for name, value in flows.items()}
+        tensors = {name: value for name, value in given.items() if isinstance(value, DataTensor | Indices)}
+        if node.kind in SHAPE_OPS or not tensors:
+            substitutes = {name: np.broadcast_to(np.float32(0), value.shape) for name, value in tensors.items()}
             values |= zip(filter(None, node.outputs), walk.constants_of(node, given | substitutes), strict=True)
             sharing.pass_on(node)
             continue
         parsed = Node(node.kind, [*map(given.get, node.inputs)], _stated(node), node.opset, len(node.outputs))
         known = len(builder.network.sources)
-        results = LAYERS[node.kind].read(builder, parsed)
+        results = READERS[node.kind].read(builder, parsed)
         values |= zip(node.outputs, results if isinstance(results, tuple) else [results], strict=False)
         sharing.note(node, builder.network.layers[known:])
     imported = _finished(builder, values[file.graph.outputs[0]], sample, dtype != FLOAT, axis)
@@ -136,12 +136,12 @@ def _same(first: Network, second: Network) -> bool:
 
 
 def _finished(builder: Builder, output: Value, sample: Shape, integer: bool, input_axis: int | None) -> Imported:
-    if not isinstance(output, Flow) or output.uncut:
+    if not isinstance(output, DataTensor) or output.needs_truncation:
         raise RefusalError("an output that no layer gives")
     axis, sizes = output.view.batch_axis, output.view.sizes
     if axis is not None and sizes.pop(axis) > 1:
-        raise MixingError
-    last = builder.lay(output, range(len(output.shape)), tuple(sizes) or (1,)) or builder.add(Identity(), None)
+        raise BatchAxisError
+    last = builder.materialize(output, range(len(output.shape)), tuple(sizes) or (1,)) or builder.add(Identity(), None)
     network = builder.network.leading_to(last)
     give_names(network.layers)
     batch_axes = None if input_axis is None or axis is None else (input_axis, axis)

@@ -9,8 +9,8 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.errors import VelesError
 from veles_lite.onnx import shapes
-from veles_lite.onnx.reading.builder import Builder, Flow, Indices, Node, Value, reads
-from veles_lite.onnx.reading.views import MixingError, View
+from veles_lite.onnx.reading.builder import Builder, DataTensor, Indices, Node, Value, reads
+from veles_lite.onnx.reading.views import BatchAxisError, View
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.resizing import resize_taps
 from veles_lite.ops.resampling import Taps
@@ -22,9 +22,11 @@ from veles_lite.units.networks.network import Source
 _PAD_MODES = ("constant", "edge", "reflect")
 
 
-def picked(builder: Builder, flow: Flow, axis: int, cells: Values, order: Sequence[int] | None = None) -> Flow:
+def picked(
+    builder: Builder, tensor: DataTensor, axis: int, cells: Values, order: Sequence[int] | None = None
+) -> DataTensor:
     """Those cells of an axis, with zero for -1."""
-    return _resampled(builder, flow, {axis: Taps.picking(flow.shape[axis], cells)}, order=order)
+    return _resampled(builder, tensor, {axis: Taps.picking(tensor.shape[axis], cells)}, order=order)
 
 
 @reads("Reshape", allowzero=[0, 1])
@@ -50,73 +52,77 @@ def _squeeze(builder: Builder, node: Node) -> Value:
 
 
 @reads("Transpose", "perm")
-def _transpose(builder: Builder, node: Node) -> Flow:
-    flow = node.flow(integer=True)
-    return replace(flow, view=flow.view.transposed(node.attributes.get("perm", range(len(flow.shape))[::-1])))
+def _transpose(builder: Builder, node: Node) -> DataTensor:
+    tensor = node.tensor(integer=True)
+    return replace(tensor, view=tensor.view.transposed(node.attributes.get("perm", range(len(tensor.shape))[::-1])))
 
 
 @reads("DepthToSpace", "blocksize", mode=["DCR", "CRD"])
-def _depth_to_space(builder: Builder, node: Node) -> Flow:
-    (batch, channels, rows, columns), block = node.flow().shape, node.attributes["blocksize"]
+def _depth_to_space(builder: Builder, node: Node) -> DataTensor:
+    (batch, channels, rows, columns), block = node.tensor().shape, node.attributes["blocksize"]
     depth, depth_first = channels // block**2, node.attributes.get("mode") == "CRD"
     parts = (depth, block, block) if depth_first else (block, block, depth)
-    flow = builder.reshape(node.flow(), (batch, *parts, rows, columns))
-    flow = replace(flow, view=flow.view.transposed([0, 1, 4, 2, 5, 3] if depth_first else [0, 3, 4, 1, 5, 2]))
-    return builder.reshape(flow, (batch, depth, rows * block, columns * block))
+    tensor = builder.reshape(node.tensor(), (batch, *parts, rows, columns))
+    tensor = replace(tensor, view=tensor.view.transposed([0, 1, 4, 2, 5, 3] if depth_first else [0, 3, 4, 1, 5, 2]))
+    return builder.reshape(tensor, (batch, depth, rows * block, columns * block))
 
 
 @reads("Tile")
-def _tile(builder: Builder, node: Node) -> Flow:
-    flow = node.flow(integer=True)
-    sides = [*enumerate(zip(flow.shape, node.given(1, "repeats").tolist(), strict=True))]
+def _tile(builder: Builder, node: Node) -> DataTensor:
+    tensor = node.tensor(integer=True)
+    sides = [*enumerate(zip(tensor.shape, node.given(1, "repeats").tolist(), strict=True))]
     builder.fits([size * times for _, (size, times) in sides])
-    return _resampled(builder, flow, {a: Taps.picking(size, np.arange(size * n) % size) for a, (size, n) in sides})
+    return _resampled(builder, tensor, {a: Taps.picking(size, np.arange(size * n) % size) for a, (size, n) in sides})
 
 
 @reads("Slice", "starts ends axes")
-def _slice(builder: Builder, node: Node) -> Flow:
-    flow, starts, ends = node.flow(integer=True), node.given(1, "starts"), node.given(2, "ends")
-    cuts = shapes.slices(flow.shape, starts, ends, node.given(3, "axes"), node.given(4, "steps")).items()
-    return _resampled(builder, flow, {a: Taps.picking(flow.shape[a], np.arange(flow.shape[a])[cut]) for a, cut in cuts})
+def _slice(builder: Builder, node: Node) -> DataTensor:
+    tensor, starts, ends = node.tensor(integer=True), node.given(1, "starts"), node.given(2, "ends")
+    cuts = shapes.slices(tensor.shape, starts, ends, node.given(3, "axes"), node.given(4, "steps")).items()
+    return _resampled(
+        builder, tensor, {a: Taps.picking(tensor.shape[a], np.arange(tensor.shape[a])[cut]) for a, cut in cuts}
+    )
 
 
 @reads("Split", "axis split num_outputs")
-def _split(builder: Builder, node: Node) -> tuple[Flow, ...]:
-    flow, axis = node.flow(integer=True), node.attributes.get("axis", 0) % len(_shape_of(node))
-    size = flow.shape[axis]
+def _split(builder: Builder, node: Node) -> tuple[DataTensor, ...]:
+    tensor, axis = node.tensor(integer=True), node.attributes.get("axis", 0) % len(_shape_of(node))
+    size = tensor.shape[axis]
     cuts = shapes.split_slices(size, node.given(1, "split", shapes.split_sizes(size, node.outputs)))
-    return tuple(picked(builder, flow, axis, np.arange(size)[cut]) for cut in cuts)
+    return tuple(picked(builder, tensor, axis, np.arange(size)[cut]) for cut in cuts)
 
 
 @reads("Gather", "axis")
-def _gather(builder: Builder, node: Node) -> Flow:
+def _gather(builder: Builder, node: Node) -> DataTensor:
     table, axis = node.inputs[0], node.attributes.get("axis", 0)
     if isinstance(table, np.ndarray):
         if table.ndim != 2 or axis % 2 or table.dtype.kind != "f":
             raise RefusalError("from a constant that is no table of embeddings")
-        tokens, layer = node.flow(1, integer=True), Embedding(*table.shape)
+        tokens, layer = node.tensor(1, integer=True), Embedding(*table.shape)
         order, rank = tokens.view.memory_order, len(tokens.shape)
-        builder.add(layer, builder.lay(tokens, order, lambda _: True), weights=table)
-        return Flow(layer, View((*tokens.view.axes, ())).laid_out([*order, rank], [*tokens.view.sizes, table.shape[1]]))
-    flow, cells = node.flow(integer=True), node.given(1, "indices")
-    (axis,) = flow.view.within_samples(axis)
-    taken, axes = picked(builder, flow, axis, shapes.from_zero(cells.ravel(), flow.shape[axis])), flow.view.axes
+        builder.add(layer, builder.materialize(tokens, order, lambda _: True), weights=table)
+        return DataTensor(
+            layer, View((*tokens.view.axes, ())).laid_out([*order, rank], [*tokens.view.sizes, table.shape[1]])
+        )
+    tensor, cells = node.tensor(integer=True), node.given(1, "indices")
+    (axis,) = tensor.view.within_samples(axis)
+    taken, axes = picked(builder, tensor, axis, shapes.from_zero(cells.ravel(), tensor.shape[axis])), tensor.view.axes
     middle = View(taken.view.axes[axis : axis + 1]).reshaped(cells.shape)
     assert middle is not None
     return replace(taken, view=View(taken.view.axes[:axis] + middle.axes + taken.view.axes[axis + 1 : len(axes)]))
 
 
 @reads("Pad", "pads value", mode=[*_PAD_MODES, "wrap"])
-def _pad(builder: Builder, node: Node) -> Flow:
-    flow, mode = node.flow(), node.attributes.get("mode", "constant")
-    tables, widths = {}, shapes.pad_widths(len(flow.shape), node.given(1, "pads"), node.given(3, "axes"))
+def _pad(builder: Builder, node: Node) -> DataTensor:
+    tensor, mode = node.tensor(), node.attributes.get("mode", "constant")
+    tables, widths = {}, shapes.pad_widths(len(tensor.shape), node.given(1, "pads"), node.given(3, "axes"))
     for axis, (before, after) in widths.items():
-        builder.fits([flow.shape[axis] + max(0, before) + max(0, after)])
-        cells = np.arange(flow.shape[axis])[max(0, -before) : flow.shape[axis] + min(0, after)]
+        builder.fits([tensor.shape[axis] + max(0, before) + max(0, after)])
+        cells = np.arange(tensor.shape[axis])[max(0, -before) : tensor.shape[axis] + min(0, after)]
         sides = max(0, before), max(0, after)
         padded = np.pad(cells, sides, constant_values=-1) if mode == "constant" else np.pad(cells, sides, mode)
-        tables[axis] = Taps.picking(flow.shape[axis], padded)
-    return _resampled(builder, flow, tables, np.asarray(node.given(2, "value", 0)).item())
+        tables[axis] = Taps.picking(tensor.shape[axis], padded)
+    return _resampled(builder, tensor, tables, np.asarray(node.given(2, "value", 0)).item())
 
 
 @reads(
@@ -134,35 +140,45 @@ def _pad(builder: Builder, node: Node) -> Flow:
     antialias=[0],
     keep_aspect_ratio_policy=["stretch"],
 )
-def _resize(builder: Builder, node: Node) -> Flow:
-    flow, scales = node.flow(), node.given(2 if node.opset > 10 else 1, "scales")
-    tables = resize_taps(flow.shape, node.attributes, node.opset, scales, node.given(3, "sizes"))
-    return _resampled(builder, flow, tables)
+def _resize(builder: Builder, node: Node) -> DataTensor:
+    tensor, scales = node.tensor(), node.given(2 if node.opset > 10 else 1, "scales")
+    tables = resize_taps(tensor.shape, node.attributes, node.opset, scales, node.given(3, "sizes"))
+    return _resampled(builder, tensor, tables)
 
 
 def _resampled(
-    builder: Builder, flow: Flow, tables: Mapping[int, Taps], value: float = 0.0, order: Sequence[int] | None = None
-) -> Flow:
+    builder: Builder,
+    tensor: DataTensor,
+    tables: Mapping[int, Taps],
+    value: float = 0.0,
+    order: Sequence[int] | None = None,
+) -> DataTensor:
     changed = {axis: taps for axis, taps in tables.items() if not taps.equals(Taps.identity(taps.sources))}
     if any(not len(taps.cells) for taps in changed.values()):
         raise RefusalError("that leaves no values")
-    builder.fits([len(changed[axis].cells) if axis in changed else size for axis, size in enumerate(flow.view.sizes)])
-    if flow.view.batch_axis in changed:
-        raise MixingError
-    if changed and len(flow.shape) == 4 and flow.view.sizes[0] == 1 and flow.view.batch_axis == 0 and min(changed) > 1:
-        both = [changed.get(axis, Taps.identity(flow.shape[axis])) for axis in (2, 3)]
-        source = builder.channels_last(flow)
-        moved = builder.channels_first(builder.add(_plainest(builder, source, both, value), source), flow)
-        return replace(flow, source=moved.source, view=moved.view)
+    builder.fits([len(changed[axis].cells) if axis in changed else size for axis, size in enumerate(tensor.view.sizes)])
+    if tensor.view.batch_axis in changed:
+        raise BatchAxisError
+    if (
+        changed
+        and len(tensor.shape) == 4
+        and tensor.view.sizes[0] == 1
+        and tensor.view.batch_axis == 0
+        and min(changed) > 1
+    ):
+        both = [changed.get(axis, Taps.identity(tensor.shape[axis])) for axis in (2, 3)]
+        source = builder.channels_last(tensor)
+        moved = builder.channels_first(builder.add(_plainest(builder, source, both, value), source), tensor)
+        return replace(tensor, source=moved.source, view=moved.view)
     for axis, taps in changed.items():
-        sizes, axes = flow.view.sizes, list(order or flow.view.memory_order)
+        sizes, axes = tensor.view.sizes, list(order or tensor.view.memory_order)
         before = math.prod(sizes[other] for other in axes[: axes.index(axis)])
         shape = (before, taps.sources, math.prod(sizes) // before // taps.sources)
-        source = builder.lay(flow, axes, shape[before == 1 :])
+        source = builder.materialize(tensor, axes, shape[before == 1 :])
         layer = builder.add(_plainest(builder, source, [Taps.identity(before), taps], value), source)
         sizes[axis] = len(taps.cells)
-        flow = replace(flow, source=layer, view=flow.view.laid_out(axes, sizes))
-    return flow
+        tensor = replace(tensor, source=layer, view=tensor.view.laid_out(axes, sizes))
+    return tensor
 
 
 def _plainest(builder: Builder, source: Source, both: list[Taps], value: float) -> Layer:
@@ -203,4 +219,4 @@ def _shape_of(node: Node) -> tuple[int, ...]:
 def _in_shape(builder: Builder, node: Node, shape: Sequence[int]) -> Value:
     if isinstance(indices := node.inputs[0], Indices):
         return replace(indices, shift=indices.shift.reshape(shape))
-    return builder.reshape(node.flow(integer=True), shape)
+    return builder.reshape(node.tensor(integer=True), shape)

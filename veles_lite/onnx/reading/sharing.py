@@ -8,7 +8,7 @@ import numpy as np
 from veles_lite.array import Array, Values
 from veles_lite.onnx.file import Node
 from veles_lite.onnx.refusals import RefusalError
-from veles_lite.onnx.running.support import OF_THE_SHAPE
+from veles_lite.onnx.running.support import SHAPE_OPS
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.networks.network import Network
@@ -26,7 +26,7 @@ class Sharing:
 
     def pass_on(self, node: Node) -> None:
         """The node makes constants."""
-        self._origins |= dict.fromkeys(node.outputs, set() if node.kind in OF_THE_SHAPE else self._origins_of(node))
+        self._origins |= dict.fromkeys(node.outputs, set() if node.kind in SHAPE_OPS else self._origins_of(node))
 
     def note(self, node: Node, layers: Sequence[Layer]) -> None:
         for name in sorted(self._origins_of(node)):

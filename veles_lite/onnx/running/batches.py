@@ -8,7 +8,7 @@ from veles_lite.array import Array, Shape
 from veles_lite.compiler.tracing import Trace
 from veles_lite.errors import BadFormatError, VelesError, shape_text
 from veles_lite.onnx.file import File, Port
-from veles_lite.onnx.running.tensors import Labels, Maps, Tensor, lifted, reshaped
+from veles_lite.onnx.running.tensors import Labels, Maps, Tensor, as_traced, reshaped
 from veles_lite.onnx.running.walk import Folded, GraphWalk
 from veles_lite.onnx.running.weights import as_in_the_file
 from veles_lite.ops.graph import FLOAT, Scope, Value, ancestors, emit
@@ -64,7 +64,7 @@ def on_a_batch(
     for start in range(0, batch, size):
         rows = {name: _filled(x[start : start + size], size) for name, x in given.items()}
         y = numbers_of(GraphWalk(file, rows, weights, folded, differentiated=True).outputs([result])[0])
-        pieces.append(with_its_batch(lifted(y), size)[: batch - start])
+        pieces.append(with_its_batch(as_traced(y), size)[: batch - start])
     y = ops.concatenate(pieces)
     y = with_shape(y, (batch, *(y.shape[1:] or [1])))
     # Inside, nothing knows of the padding, so its gradient must be zero.

@@ -13,7 +13,7 @@ from veles_lite import ops
 from veles_lite.onnx import shapes
 from veles_lite.onnx.file import Graph, Node
 from veles_lite.onnx.refusals import require_room
-from veles_lite.onnx.running.tensors import Tensor, is_known
+from veles_lite.onnx.running.tensors import Tensor, is_constant
 from veles_lite.ops.graph import Value
 from veles_lite.ops.masks import refuse_padded
 from veles_lite.ops.sizes import axis_of
@@ -26,7 +26,7 @@ class Walk(Protocol):
     """How many elements a tensor may have."""
     differentiated: bool
 
-    def lifted(self, tensor: Tensor) -> Value: ...
+    def as_traced(self, tensor: Tensor) -> Value: ...
 
     def known(self, tensor: Tensor, what: str) -> Any: ...
 
@@ -61,7 +61,7 @@ class Call:
 
     def value(self, place: int, default: Any = None) -> Any:
         """An input as a traced value."""
-        return default if self[place] is None else self.walk.lifted(self[place])
+        return default if self[place] is None else self.walk.as_traced(self[place])
 
     def known(self, place: int, name: str, default: Any = None) -> Any:
         """An input that decides shapes. Earlier versions of the operator may have had it as an attribute."""
@@ -89,7 +89,7 @@ class Call:
     def indices(self, given: Tensor, size: int) -> Tensor:
         """Into an axis of this size, checked, and counted from 0."""
         refuse_padded(size, "gather")
-        if is_known(given):
+        if is_constant(given):
             return shapes.from_zero(given, size)
         given = given.astype(ops.int32)
         self.require((given >= -size) & (given < size), shapes.out_of_range(size))

@@ -20,7 +20,7 @@ from veles_lite.errors import BadFormatError, shape_text, suggest
 from veles_lite.locks import Lock
 from veles_lite.onnx.file import File, Port
 from veles_lite.onnx.refusals import RefusalError
-from veles_lite.onnx.running.tensors import Labels, Maps, Tensor, is_known, narrowed
+from veles_lite.onnx.running.tensors import Labels, Maps, Tensor, is_constant, narrowed
 from veles_lite.onnx.running.walk import Folded, GraphWalk, NeedsValuesError, traced_in
 from veles_lite.onnx.running.weights import as_in_the_file
 from veles_lite.ops.graph import FLOAT, Scope, Value
@@ -35,7 +35,7 @@ class Session:
         self.precision: Precision = "float32"
         self.programs = ShapeCache[Program]()
         self._lock, self._folded = Lock(), Folded()
-        self._deciding: set[str] = set()
+        self._shape_inputs: set[str] = set()
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
         names = tuple(self.file.outputs if outputs is None else outputs)
@@ -61,11 +61,11 @@ class Session:
                     program = self._program(inputs, outputs)
                     break
                 except NeedsValuesError as error:
-                    self._deciding.update(error.names)
+                    self._shape_inputs.update(error.names)
         return program(inputs)
 
     def _program(self, inputs: Mapping[str, Values], outputs: tuple[str, ...]) -> Program:
-        known = {name: x.copy() for name, x in inputs.items() if name in self._deciding or not x.size}
+        known = {name: x.copy() for name, x in inputs.items() if name in self._shape_inputs or not x.size}
         key = outputs, *((x.shape, name in known and x.tobytes()) for name, x in inputs.items())
         compile_on = partial(self._compile, key, inputs, known, outputs)
         return self.programs.fetch(key, partial(with_fallback, self._device, compile_on))
@@ -130,7 +130,7 @@ class Program:
             return [dict(zip(y.keys, row, strict=True)) for row in self._read(y.rows).tolist()]
         if isinstance(y, list):
             return [*map(self._read, y)]
-        return np.array(y if is_known(y) else self._stored[y].read(), dtype)
+        return np.array(y if is_constant(y) else self._stored[y].read(), dtype)
 
 
 def _array_for(x: Tensor, device: Device) -> Array:

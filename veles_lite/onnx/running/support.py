@@ -9,7 +9,7 @@ from veles_lite.onnx.running.calls import OPERATORS
 from veles_lite.onnx.running.tensors import TYPES, type_name
 
 NEWEST_OPSET = 29
-OF_THE_SHAPE = ("Shape", "Size")
+SHAPE_OPS = ("Shape", "Size")
 # Their results vary from run to run, or take memory that their shapes don't show.
 _NEVER_CONSTANT = ("Random", "Bernoulli", "Multinomial", "ImageDecoder", "Sequence", "String", "ai.", "com.")
 
@@ -39,7 +39,7 @@ def is_foldable(node: Node) -> bool:
     return node.schema is not None and not node.subgraphs and not node.kind.startswith(_NEVER_CONSTANT)
 
 
-def objections(node: Node) -> list[str]:
+def unsupported_features(node: Node) -> list[str]:
     if node.body is not None:
         return []
     if node.kind not in OPERATORS and not is_a_function(node):
@@ -57,8 +57,8 @@ def objections(node: Node) -> list[str]:
 def _missing(graph: Graph, inputs: Iterable[str]) -> Iterator[str]:
     changing = {*inputs}
     for node in graph.needed(graph.outputs)[0]:
-        if not is_foldable(node) or (node.kind not in OF_THE_SHAPE and changing.intersection(node.reads)):
+        if not is_foldable(node) or (node.kind not in SHAPE_OPS and changing.intersection(node.reads)):
             changing.update(node.outputs)
-            yield from objections(node)
+            yield from unsupported_features(node)
         for inner in filter(None, [*node.subgraphs, node.body]):
             yield from _missing(inner, [*inner.inputs, *changing.intersection(inner.captured)])

@@ -43,19 +43,19 @@ class Maps:
     keys: list[Any]
 
 
-def is_known(tensor: Tensor) -> bool:
+def is_constant(tensor: Tensor) -> bool:
     return isinstance(tensor, np.ndarray)
 
 
 def namespace(*tensors: Tensor) -> Any:
-    return np if all(map(is_known, tensors)) else ops
+    return np if all(map(is_constant, tensors)) else ops
 
 
-def lifted(tensor: Tensor) -> Value:
+def as_traced(tensor: Tensor) -> Value:
     """As a traced value. A single number is compiled in."""
     if isinstance(tensor, Value):
         return tensor
-    if not is_known(tensor):
+    if not is_constant(tensor):
         raise RefusalError("on what is no tensor of numbers")
     if not tensor.size:
         raise RefusalError("on an empty tensor")
@@ -99,7 +99,7 @@ def without_repeats(values: Values) -> Values:
 def transposed(x: Tensor, order: Sequence[int]) -> Tensor:
     """It cancels a pending transpose."""
     order = axes_of([*order], x.ndim)
-    if is_known(x):
+    if is_constant(x):
         return x.transpose(order)
     if isinstance(x.node.op, Transpose) and len(order) == x.ndim:
         order, x = tuple(x.node.op.axes[axis] for axis in order), x.node.inputs[0]
@@ -114,13 +114,13 @@ def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
 def memory_order(*tensors: Tensor) -> list[int]:
     """The order of axes that undoes the pending transpose of the largest."""
     rank = max(x.ndim for x in tensors)
-    largest = max(tensors, key=lambda x: (not is_known(x) and x.ndim == rank, x.size))
-    if is_known(largest) or largest.ndim < rank or not isinstance(largest.node.op, Transpose):
+    largest = max(tensors, key=lambda x: (not is_constant(x) and x.ndim == rank, x.size))
+    if is_constant(largest) or largest.ndim < rank or not isinstance(largest.node.op, Transpose):
         return [*range(rank)]
     return [*map(int, np.argsort(largest.node.op.axes))]
 
 
-def beneath(function: Callable[..., Tensor], tensors: Sequence[Tensor], axes: Sequence[int] = ()) -> Tensor:
+def under_transpose(function: Callable[..., Tensor], tensors: Sequence[Tensor], axes: Sequence[int] = ()) -> Tensor:
     """Applies a function that keeps the rank beneath a pending transpose. After the tensors, it gets these axes."""
     order = memory_order(*tensors)
     places = [order.index(axis) for axis in axes_of([*axes], len(order))]
@@ -133,7 +133,7 @@ def _laid_out(x: Tensor, order: Sequence[int]) -> Tensor:
     if x.size == 1 and not any(isinstance(size, Padded) for size in x.shape) and x.ndim < len(order):
         return x
     x = transposed(x[(None,) * (len(order) - x.ndim)] if x.ndim < len(order) else x, order)
-    if is_known(x) or not isinstance(x.node.op, Transpose):
+    if is_constant(x) or not isinstance(x.node.op, Transpose):
         return x
     # A vector of channels only changes its shape, which lets the compiler fold it into a convolution.
     return with_shape(x.node.inputs[0], x.shape) if x.size == max(x.shape) else x

@@ -18,8 +18,8 @@ from veles_lite.onnx.file import MOST_NODES, File, Graph, Node, read_function
 from veles_lite.onnx.refusals import RefusalError, UnsupportedError, require_room, room_for
 from veles_lite.onnx.running.calls import OPERATORS, Call
 from veles_lite.onnx.running.reference import by_the_reference
-from veles_lite.onnx.running.support import is_foldable, objections
-from veles_lite.onnx.running.tensors import Labels, Maps, Tensor, is_known, lifted
+from veles_lite.onnx.running.support import is_foldable, unsupported_features
+from veles_lite.onnx.running.tensors import Labels, Maps, Tensor, as_traced, is_constant
 from veles_lite.ops.graph import INT, Value, ancestors, emit
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import Constant
@@ -90,22 +90,22 @@ class GraphWalk:
         own = graph.constants | dict(zip(graph.inputs, inputs, strict=True))
         return self._through(graph, ChainMap(own, outer), graph.outputs)  # type: ignore[arg-type]
 
-    def lifted(self, tensor: Tensor) -> Value:
-        if not is_known(tensor):
-            return lifted(tensor)
+    def as_traced(self, tensor: Tensor) -> Value:
+        if not is_constant(tensor):
+            return as_traced(tensor)
         if (key := id(tensor)) not in self._lifted:
             shared = self._folded.arrays.get(key)
-            value = lifted(tensor) if shared is None else emit(shared, (), tensor.shape, shared.values.dtype)
+            value = as_traced(tensor) if shared is None else emit(shared, (), tensor.shape, shared.values.dtype)
             if key in self._folded.arrays and isinstance(value.node.op, Constant):
                 self._folded.arrays[key] = value.node.op
             self._lifted[key] = tensor, value
         return self._lifted[key][1]
 
     def known(self, tensor: Tensor, what: str) -> Any:
-        if is_known(tensor):
+        if is_constant(tensor):
             return tensor
-        nodes = {*ancestors([lifted(tensor).node])}
-        sources = {name: x for name, x in self._inputs.items() if not is_known(x) and x.node in nodes}
+        nodes = {*ancestors([as_traced(tensor).node])}
+        sources = {name: x for name, x in self._inputs.items() if not is_constant(x) and x.node in nodes}
         if sources and all(x.ndim < 2 and x.size <= _MOST_DECIDING for x in sources.values()):
             raise NeedsValuesError([*sources])
         raise RefusalError(f"whose {what} the data decides")
@@ -151,11 +151,11 @@ class GraphWalk:
         if call.node in self._folded.results:
             return self._folded.results[call.node]
         given = [call.scope[name] for name in call.node.reads]
-        constant = all(x is None or is_known(x) for x in given)
+        constant = all(x is None or is_constant(x) for x in given)
         with np.errstate(all="ignore"):
             made = self._computed(call, constant)
         results = tuple(self._settled(y, constant) for y in (made if isinstance(made, tuple) else [made]))
-        if shared and all(id(x) in self._folded.arrays for x in given) and all(map(is_known, results)):
+        if shared and all(id(x) in self._folded.arrays for x in given) and all(map(is_constant, results)):
             self._folded.results[call.node] = results
             for values in results:
                 self._folded.arrays.setdefault(id(values), None)
@@ -163,7 +163,7 @@ class GraphWalk:
 
     def _computed(self, call: Call, constant: bool) -> Any:
         node = call.node
-        if reasons := objections(node):
+        if reasons := unsupported_features(node):
             if constant and is_foldable(node):
                 return by_the_reference(node, call.inputs, self.room)
             raise UnsupportedError(reasons)
@@ -204,7 +204,7 @@ class GraphWalk:
             y = np.array(evaluate([y])[0], np.int64 if y.dtype == INT else y.dtype)
         if isinstance(y, Value | np.ndarray):
             require_room(y.shape, self.room)
-        if is_known(y) and y.flags.owndata and id(y) not in self._folded.arrays:
+        if is_constant(y) and y.flags.owndata and id(y) not in self._folded.arrays:
             self._host_elements += y.size
             require_room([self._host_elements], self.room)
         return y

@@ -8,10 +8,10 @@ from onnx import ModelProto, TensorProto, numpy_helper
 from veles_lite.array import Values
 from veles_lite.onnx.file import File, Graph, Node
 from veles_lite.onnx.gates import CELLS
-from veles_lite.onnx.running.support import OF_THE_SHAPE, objections
+from veles_lite.onnx.running.support import SHAPE_OPS, unsupported_features
 from veles_lite.onnx.running.tensors import Tensor, transposed
 
-# The inputs that are floats, but settings or statistics.
+# For each operator, the first of its inputs that are floats, but settings or statistics and not weights.
 _SETTINGS = {"Resize": 1, "Upsample": 1, "Range": 0, "OneHot": 1, "Clip": 1, "Pad": 1, "Dropout": 1, "Pow": 1}
 _SETTINGS |= {"BatchNormalization": 3, "QuantizeLinear": 1, "DequantizeLinear": 1}
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "BatchNormalization")
@@ -42,14 +42,19 @@ def split_weights(model: ModelProto, file: File) -> tuple[bytes, dict[str, Value
     graph, (kernels, settings) = file.graph, (_kernels(file.graph), _settings(file.graph))
     singles = {name for node in graph.nodes if _is_weighted(graph, node) for name in node.inputs}
     first_states = {name for node in graph.nodes if node.kind in CELLS for name in node.inputs[5:7]}
+
+    def is_trainable(name: str, values: Values) -> bool:
+        if values.dtype.name not in ("float32", "float64") or not values.size or name in settings:
+            return False
+        is_a_scalar = values.size == 1 and not (values.ndim and name in singles)
+        is_a_blank_state = name in first_states and not values.any()
+        is_a_mask = not -(np.inf if name in singles else _MASKING) < values.min() <= values.max() < np.inf
+        return not (is_a_scalar or is_a_blank_state or is_a_mask)
+
     weights = {
         name: values.transpose(_channels_last(values.ndim)) if name in kernels and values.ndim > 2 else values
         for name, values in graph.constants.items()
-        if values.dtype.name in ("float32", "float64")
-        and (values.size > 1 or (values.size and values.ndim and name in singles))
-        and name not in settings
-        and (values.any() or name not in first_states)
-        and -(np.inf if name in singles else _MASKING) < values.min() <= values.max() < np.inf
+        if is_trainable(name, values)
     }
     bare = ModelProto()
     bare.CopyFrom(model)
@@ -60,7 +65,7 @@ def split_weights(model: ModelProto, file: File) -> tuple[bytes, dict[str, Value
 
 
 def joined(bare: bytes, file: File, weights: Mapping[str, Values]) -> ModelProto:
-    """The way back. Weights that aren't given are left out."""
+    """Puts the weights back into a model from `split_weights`. Those that aren't given are left out."""
     model: ModelProto = ModelProto.FromString(bare)
     values = as_in_the_file(file, weights)
     for tensor in [*model.graph.initializer]:
@@ -91,8 +96,8 @@ def _kernels(graph: Graph) -> set[str]:
 
 def _is_weighted(graph: Graph, node: Node) -> bool:
     """Whether even a single number is a weight here. Elsewhere it is more likely a constant of some formula."""
-    makers = [graph.makers[name] for name in node.inputs if name in graph.makers]
-    dense = any(maker.kind == "MatMul" and maker.inputs[-1] in graph.constants for maker in makers)
+    producers = [graph.producers[name] for name in node.inputs if name in graph.producers]
+    dense = any(maker.kind == "MatMul" and maker.inputs[-1] in graph.constants for maker in producers)
     return node.kind in _WEIGHTED or (node.kind == "Add" and dense)
 
 
@@ -100,9 +105,9 @@ def _settings(graph: Graph) -> set[str]:
     """Those that reach such an input, or an operator that we lack, through constants alone."""
     names, fixed = set[str](), {*graph.constants}
     for node in graph.nodes:
-        fixed.update(node.outputs if node.kind in OF_THE_SHAPE or fixed.issuperset(node.reads) else ())
+        fixed.update(node.outputs if node.kind in SHAPE_OPS or fixed.issuperset(node.reads) else ())
     for node in reversed(graph.nodes):
-        names.update(node.inputs[0 if objections(node) else _SETTINGS.get(node.kind, len(node.inputs)) :])
-        if node.kind not in OF_THE_SHAPE and names.intersection(fixed.intersection(node.outputs)):
+        names.update(node.inputs[0 if unsupported_features(node) else _SETTINGS.get(node.kind, len(node.inputs)) :])
+        if node.kind not in SHAPE_OPS and names.intersection(fixed.intersection(node.outputs)):
             names.update(node.reads)
     return names

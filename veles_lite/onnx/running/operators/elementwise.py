@@ -12,7 +12,16 @@ from veles_lite.onnx.file import dtype_of
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running import patterns
 from veles_lite.onnx.running.calls import Call, computes
-from veles_lite.onnx.running.tensors import TYPES, Labels, Tensor, beneath, compact, is_known, namespace, type_name
+from veles_lite.onnx.running.tensors import (
+    TYPES,
+    Labels,
+    Tensor,
+    compact,
+    is_constant,
+    namespace,
+    type_name,
+    under_transpose,
+)
 from veles_lite.ops.elementwise import fmod
 from veles_lite.ops.graph import FLOAT, INT, Value
 from veles_lite.units.layers.activations import gelu, gelu_tanh
@@ -62,7 +71,7 @@ def elementwise(call: Call, function: Callable[..., Tensor], *tensors: Tensor) -
     if namespace(*tensors) is np:
         result = np.asarray(function(np, *map(compact, tensors)))
         return result if result.shape == shape else np.broadcast_to(result, shape)
-    return beneath(lambda *terms: patterns.recognised(function(ops, *map(call.walk.lifted, terms))), tensors)
+    return under_transpose(lambda *terms: patterns.recognised(function(ops, *map(call.walk.as_traced, terms))), tensors)
 
 
 @computes(" ".join(_ARITHMETIC))
@@ -72,7 +81,7 @@ def _arithmetic(call: Call) -> Tensor:
         terms[1] = terms[1].reshape((*terms[1].shape, *[1] * (terms[0].ndim - call.axis() - terms[1].ndim)))
     y = elementwise(call, function, *terms)
     if call.kind in _MAY_OVERFLOW and isinstance(y, Value) and y.dtype == INT:
-        call.require_int32(function(ops, *(call.walk.lifted(x).astype(FLOAT) for x in terms)))
+        call.require_int32(function(ops, *(call.walk.as_traced(x).astype(FLOAT) for x in terms)))
     return y
 
 
@@ -111,7 +120,7 @@ def _cast(call: Call) -> Tensor:
     x, dtype = call[0], dtype_of(call["to"]) if call.kind == "Cast" else call[1].dtype
     if isinstance(x, Labels) and dtype.kind == "O":
         return x
-    if is_known(x) and x.dtype.kind in "biuf" and dtype.kind in "biuf":
+    if is_constant(x) and x.dtype.kind in "biuf" and dtype.kind in "biuf":
         return elementwise(call, lambda _, x: x.astype(dtype), x)
     for lacking in (own for own in (getattr(x, "dtype", np.dtype(object)), dtype) if own not in TYPES):
         raise RefusalError(f"{'to' if lacking is dtype else 'from'} {type_name(lacking)}")
@@ -125,7 +134,7 @@ def _clip(call: Call) -> Tensor:
     y = call[0]
     for place, name, function in ((1, "min", "maximum"), (2, "max", "minimum")):
         bound = call[place] if call[name] is None else np.asarray(call[name], y.dtype)
-        if is_known(bound) and bound.dtype.kind == "i" and not is_known(y):
+        if is_constant(bound) and bound.dtype.kind == "i" and not is_constant(y):
             bound = np.asarray(bound.clip(np.iinfo(y.dtype).min, np.iinfo(y.dtype).max))
         y = y if bound is None else elementwise(call, _chained(function), y, bound)
     return y
@@ -208,4 +217,4 @@ def _function(call: Call) -> Tensor:
     if not call[0].size:
         return np.zeros(call[0].shape, bool if call.kind == "IsInf" else call[0].dtype)
     function = _FUNCTIONS.get(call.kind) or (lambda x: _WITH_SETTINGS[call.kind](x, call))
-    return beneath(function, [call.value(0)])
+    return under_transpose(function, [call.value(0)])

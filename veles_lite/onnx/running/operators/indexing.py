@@ -12,7 +12,7 @@ from veles_lite.onnx.running.tensors import (
     Labels,
     Tensor,
     along,
-    is_known,
+    is_constant,
     namespace,
     reshaped,
     spread,
@@ -36,7 +36,7 @@ def gathered(call: Call, x: Tensor, given: Tensor, axis: int) -> Tensor:
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     call.fits(shape := (*before, *given.shape, *after))
     # transformers spreads its padding mask so. As a view, it shows that the samples stay apart.
-    if isinstance(x, Value) and is_known(given) and given.size:
+    if isinstance(x, Value) and is_constant(given) and given.size:
         small = without_repeats(given)
         if small.size == x.shape[axis] and np.array_equal(small.ravel(), np.arange(small.size)):
             return ops.broadcast_to(reshaped(x, (*before, *small.shape, *after)), [*map(int, shape)])
@@ -45,14 +45,14 @@ def gathered(call: Call, x: Tensor, given: Tensor, axis: int) -> Tensor:
         return np.zeros(shape, x.dtype)
     if namespace(x, indices) is np:
         return np.take(x, indices, axis)
-    if is_known(x) and x.dtype.kind == "O":
+    if is_constant(x) and x.dtype.kind == "O":
         return Labels(gathered(call, np.arange(x.size).reshape(x.shape), given, axis), x.ravel())
-    if not is_known(indices):  # unwrapped, so that an index below the range reads NaN too where nothing checks it
-        return ops.take(call.walk.lifted(x), given, axis)
+    if not is_constant(indices):  # unwrapped, so that an index below the range reads NaN too where nothing checks it
+        return ops.take(call.walk.as_traced(x), given, axis)
     first = int(indices.flat[0])
     if np.array_equal(indices.ravel(), range(first, first + indices.size)):  # a view, which costs nothing
         return reshaped(x[along(axis, slice(first, first + indices.size))], shape)
-    return ops.take(x, call.walk.lifted(indices), axis)
+    return ops.take(x, call.walk.as_traced(indices), axis)
 
 
 @computes("GatherElements")
@@ -64,7 +64,7 @@ def _gather_elements(call: Call) -> Tensor:
     x = x[tuple(slice(None if place == axis else int(size)) for place, size in enumerate(indices.shape))]
     if namespace(x, indices) is np:
         return np.take_along_axis(x, indices, axis)
-    return ops.take_along_axis(call.walk.lifted(x), call.walk.lifted(indices), axis)
+    return ops.take_along_axis(call.walk.as_traced(x), call.walk.as_traced(indices), axis)
 
 
 @computes("GatherND")
@@ -74,10 +74,10 @@ def _gather_nd(call: Call) -> Tensor:
     call.fits(shape := (*indices.shape[:-1], *rest))
     if 0 in shape:
         return np.zeros(shape, x.dtype)
-    if not shared and is_known(indices):
+    if not shared and is_constant(indices):
         return gathered(call, reshaped(x, (-1, *rest)), _rows(call, indices, tuple(map(int, indexed))), 0)
     xp, rows, inner = namespace(x, indices), _rows(call, indices, indexed), math.prod(map(int, rest))
-    x, rows = (x, rows) if xp is np else (call.walk.lifted(x), call.walk.lifted(rows))
+    x, rows = (x, rows) if xp is np else (call.walk.as_traced(x), call.walk.as_traced(rows))
     table = reshaped(x, (*x.shape[:shared], -1, inner))
     if not shared:
         return reshaped(ops.take(table, rows, 0), shape)
@@ -108,8 +108,8 @@ def _scatter_elements(call: Call) -> Tensor:
 
 def scattered(call: Call, x: Tensor, rows: Tensor, updates: Tensor, inner: int, reduction: str | None) -> Tensor:
     """x is taken as rows of `inner` entries. Without a reduction, the last update of a row wins."""
-    table, places = call.walk.lifted(x).reshape(-1, inner), call.walk.lifted(rows).reshape(-1)
-    values = call.walk.lifted(updates).reshape(places.size, inner)
+    table, places = call.walk.as_traced(x).reshape(-1, inner), call.walk.as_traced(rows).reshape(-1)
+    values = call.walk.as_traced(updates).reshape(places.size, inner)
     refuse_padded(table.shape[0], "scatter")
     if reduction in (None, "none"):
         owners = emit(Owners((len(table),)), [places], (len(table),), INT)

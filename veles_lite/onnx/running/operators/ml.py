@@ -53,7 +53,7 @@ def _extract(call: Call) -> Tensor:
 
 @computes("OneHotEncoder", cats_strings=[])
 def _encode(call: Call) -> Tensor:
-    hits = call.value(0).astype(ops.int32)[..., None] == call.walk.lifted(np.array(call["cats_int64s"]))
+    hits = call.value(0).astype(ops.int32)[..., None] == call.walk.as_traced(np.array(call["cats_int64s"]))
     if not call["zeros"]:
         call.require(ops.any(hits, -1), "a value is none of its categories")
     return hits.astype(FLOAT)

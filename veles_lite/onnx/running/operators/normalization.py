@@ -8,7 +8,7 @@ from veles_lite import ops
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running import patterns
 from veles_lite.onnx.running.calls import Call, computes
-from veles_lite.onnx.running.tensors import Tensor, along, beneath, reshaped, spread
+from veles_lite.onnx.running.tensors import Tensor, along, reshaped, spread, under_transpose
 from veles_lite.ops.graph import Value
 
 
@@ -24,7 +24,7 @@ def _softmax(call: Call) -> Tensor:
     function = {"Softmax": ops.softmax, "LogSoftmax": patterns.log_softmax, "Hardmax": hardmax}[call.kind]
     if call.node.opset < 13 and axis < x.ndim - 1:  # it took all axes from that one on
         return reshaped(function(reshaped(x, (*x.shape[:axis], -1)), axis), x.shape)
-    return beneath(function, [x], [axis])
+    return under_transpose(function, [x], [axis])
 
 
 @computes("LayerNormalization")
@@ -54,7 +54,7 @@ def _batch_norm(call: Call) -> tuple[Tensor, ...]:
         raise RefusalError("in training mode, before operator set 14")
     terms = mean, weights / ops.sqrt(variance + call["epsilon"]), bias
     lined_up = [spread(term, 1, x.ndim) if term.ndim == 1 and x.ndim > 1 else term for term in terms]
-    return beneath(lambda x, mean, scale, bias: (x - mean) * scale + bias, [x, *lined_up]), *running
+    return under_transpose(lambda x, mean, scale, bias: (x - mean) * scale + bias, [x, *lined_up]), *running
 
 
 @computes("InstanceNormalization GroupNormalization")
@@ -73,7 +73,7 @@ def _lp_norm(call: Call) -> Tensor:
         total = ops.sum(abs(x) if call["p"] == 1 else x * x, axis, keepdims=True)
         return x / ops.where(total == 0, 1, total) ** (1 / call["p"])
 
-    return beneath(normalized, [call.value(0)], [call.axis()])
+    return under_transpose(normalized, [call.value(0)], [call.axis()])
 
 
 @computes("LRN")
@@ -85,4 +85,4 @@ def _local_response(call: Call) -> Tensor:
         total = sum(squares[along(axis, slice(start, start + channels))] for start in range(before + after + 1))
         return x * (call["bias"] + call["alpha"] / size * ops.asarray(total)) ** -float(call["beta"])
 
-    return beneath(normalized, [call.value(0)], [1])
+    return under_transpose(normalized, [call.value(0)], [1])

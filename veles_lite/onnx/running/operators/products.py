@@ -30,7 +30,7 @@ def _gemm(call: Call) -> Tensor:
     product = _product(call, a, b)
     if not product.size:
         return product
-    y = call.walk.lifted(product) if call["alpha"] == 1 else call.walk.lifted(product) * call["alpha"]
+    y = call.walk.as_traced(product) if call["alpha"] == 1 else call.walk.as_traced(product) * call["alpha"]
     if call[2] is not None and call["beta"]:
         y = y + (call.value(2) if call["beta"] == 1 else call.value(2) * call["beta"])
     return y.astype(product.dtype)
@@ -42,7 +42,7 @@ def _product(call: Call, a: Tensor, b: Tensor) -> Tensor:
         return np.matmul(
             np.broadcast_to(np.zeros((), a.dtype), a.shape), np.broadcast_to(np.zeros((), a.dtype), b.shape)
         )
-    a, b = call.walk.lifted(a), call.walk.lifted(b)
+    a, b = call.walk.as_traced(a), call.walk.as_traced(b)
     if a.dtype == FLOAT:
         attention = patterns.attention_of(a, b)
         return a @ b if attention is None else attention

@@ -10,7 +10,7 @@ from veles_lite.errors import shape_text
 from veles_lite.onnx.gates import CELLS, REVERSED
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running.calls import Call, computes
-from veles_lite.onnx.running.tensors import Tensor, is_known, transposed
+from veles_lite.onnx.running.tensors import Tensor, is_constant, transposed
 from veles_lite.ops.graph import Value
 from veles_lite.ops.masks import refuse_padded
 from veles_lite.ops.recurrence import Recur, recur
@@ -49,7 +49,7 @@ def _recurrent(call: Call) -> tuple[Tensor, ...]:
     (batch, steps, _), hidden, reverses = x.shape, call[2].shape[2], REVERSED[call["direction"]]
     refuse_padded(steps, "recur")
     _require_fitting(call, x, len(reverses), hidden)
-    lengths = None if is_known(call[4]) and (call[4] == steps).all() else call.value(4)
+    lengths = None if is_constant(call[4]) and (call[4] == steps).all() else call.value(4)
     if lengths is not None:
         call.require((lengths >= 0) & (lengths <= steps), f"a sequence's length isn't from 0 to {steps}")
     names = (call["activations"] or usual * len(reverses))[: len(usual) * len(reverses)]

@@ -8,7 +8,7 @@ import numpy as np
 
 from veles_lite import ops
 from veles_lite.onnx.running.calls import Call, computes
-from veles_lite.onnx.running.tensors import Tensor, along, beneath, is_known, namespace, reshaped, spread
+from veles_lite.onnx.running.tensors import Tensor, along, is_constant, namespace, reshaped, spread, under_transpose
 from veles_lite.ops.graph import FLOAT, INT, Value
 from veles_lite.ops.sizes import axes_of, axis_of
 
@@ -58,7 +58,7 @@ def _reduce(call: Call) -> Tensor:
     axes = axes_of(call.ints(1, "axes") or ([] if call["noop_with_empty_axes"] else None), x.ndim)
     if xp is ops and x.dtype == INT and name not in ("Max", "Min"):
         call.require_int32(_REDUCTIONS["Sum" if name == "Mean" else name](ops, x.astype(FLOAT), axes))
-    y = beneath(lambda x, *axes: _REDUCTIONS[name](xp, x, axes).astype(x.dtype), [x], axes)
+    y = under_transpose(lambda x, *axes: _REDUCTIONS[name](xp, x, axes).astype(x.dtype), [x], axes)
     return y if call["keepdims"] else _without(y, axes)
 
 
@@ -69,7 +69,7 @@ def _pool_globally(call: Call) -> Tensor:
             return _sum(ops, abs(x) ** call["p"], axes) ** (1 / call["p"])
         return _REDUCTIONS["Max" if "Max" in call.kind else "Mean"](ops, x, axes)
 
-    return beneath(pooled, [call.value(0)], range(2, call[0].ndim))
+    return under_transpose(pooled, [call.value(0)], range(2, call[0].ndim))
 
 
 @computes("ArgMax ArgMin")
@@ -81,7 +81,7 @@ def _first(call: Call) -> Tensor:
             return int(x.shape[axis]) - 1 - find(xp.flip(x, axis), axis, keepdims=True)
         return find(x, axis, keepdims=True)
 
-    y = beneath(place, [call[0]], [call.axis()])
+    y = under_transpose(place, [call[0]], [call.axis()])
     return y if call["keepdims"] else _without(y, (call.axis(),))
 
 
@@ -101,7 +101,7 @@ def _running(call: Call) -> Tensor:
             y = y + delayed(y, 2**power) if adds else y * delayed(y, 2**power)
         return xp.flip(y, axis) if call["reverse"] else y
 
-    if not is_known(x) and x.dtype == INT:
+    if not is_constant(x) and x.dtype == INT:
         call.require_int32(totals(x.astype(FLOAT)))
     return totals(x)
 

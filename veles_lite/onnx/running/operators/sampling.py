@@ -8,7 +8,7 @@ from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.resizing import resize_taps
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.operators.windows import channels_first, channels_last
-from veles_lite.onnx.running.tensors import Tensor, beneath, reshaped
+from veles_lite.onnx.running.tensors import Tensor, reshaped, under_transpose
 from veles_lite.ops.graph import FLOAT, INT, Value
 from veles_lite.ops.masks import refuse_padded
 from veles_lite.ops.resampling import Taps, cubic_far, cubic_near, resample
@@ -43,7 +43,7 @@ def _resize(call: Call) -> Tensor:
                 y = reshaped(resample(images, both[0], both[1], fill), (*before, *sizes, *after)).astype(y.dtype)
         return y
 
-    return beneath(resized, [x], [*changed])
+    return under_transpose(resized, [x], [*changed])
 
 
 @computes(

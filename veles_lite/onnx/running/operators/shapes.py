@@ -12,7 +12,16 @@ from veles_lite.onnx.file import dtype_of
 from veles_lite.onnx.refusals import LONGEST_TABLE, RefusalError, require_room
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.operators.elementwise import elementwise
-from veles_lite.onnx.running.tensors import Labels, Tensor, along, beneath, is_known, namespace, reshaped, transposed
+from veles_lite.onnx.running.tensors import (
+    Labels,
+    Tensor,
+    along,
+    is_constant,
+    namespace,
+    reshaped,
+    transposed,
+    under_transpose,
+)
 from veles_lite.ops.masks import refuse_padded
 from veles_lite.ops.sizes import axis_of
 
@@ -107,7 +116,9 @@ def concatenated(call: Call, tensors: Sequence[Tensor], axis: int) -> Tensor:
     parts = [x for x in tensors if x.size] or tensors
     if namespace(*parts) is np:
         return np.concatenate(parts, axis)
-    return beneath(lambda *given: ops.concatenate([*map(call.walk.lifted, given[:-1])], given[-1]), parts, [axis])
+    return under_transpose(
+        lambda *given: ops.concatenate([*map(call.walk.as_traced, given[:-1])], given[-1]), parts, [axis]
+    )
 
 
 def stacked(call: Call, tensors: Sequence[Tensor], axis: int) -> Tensor:
@@ -144,7 +155,7 @@ def cut(x: Tensor, cuts: dict[int, slice]) -> Tensor:
         own = dict(zip(axes, cuts.values(), strict=True))
         return x[(*(own.get(axis, slice(None)) for axis in range(x.ndim)), ...)]
 
-    return beneath(sliced, [x], [*cuts])
+    return under_transpose(sliced, [x], [*cuts])
 
 
 @computes("Pad", mode=["constant", "edge", "reflect", "wrap"])
@@ -165,12 +176,12 @@ def _pad(call: Call) -> Tensor:
         widths = [own.get(axis, (0, 0)) for axis in range(x.ndim)]
         if call["mode"] != "constant":
             return namespace(x).pad(x, widths, call["mode"])
-        if is_known(fill) and (is_known(x) or fill == np.float32(fill)):
+        if is_constant(fill) and (is_constant(x) or fill == np.float32(fill)):
             return namespace(x).pad(x, widths, constant_values=fill.item())
         inside = ops.pad(ops.ones(x.shape), widths) > 0
-        return ops.where(inside, ops.pad(call.walk.lifted(x), widths), call.walk.lifted(fill))
+        return ops.where(inside, ops.pad(call.walk.as_traced(x), widths), call.walk.as_traced(fill))
 
-    return beneath(padded, [x], [*grown]) if grown else x
+    return under_transpose(padded, [x], [*grown]) if grown else x
 
 
 @computes("DepthToSpace SpaceToDepth", mode=["DCR", "CRD"])
@@ -192,7 +203,7 @@ def _triangle(call: Call) -> Tensor:
     if not x.size:
         return x
     k = np.array(0) if call[1] is None else reshaped(call[1], ())
-    xp, k = namespace(x, k), np.asarray(k.clip(-rows, columns)) if is_known(k) else k
+    xp, k = namespace(x, k), np.asarray(k.clip(-rows, columns)) if is_constant(k) else k
     distance = xp.arange(columns) - xp.arange(rows)[:, None]
     kept = distance >= k if call["upper"] else distance <= k
     return elementwise(call, lambda xp, *terms: xp.where(*terms), kept, x, np.zeros((), x.dtype))

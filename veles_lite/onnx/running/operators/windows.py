@@ -11,19 +11,19 @@ from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.operators.indexing import scattered
 from veles_lite.onnx.running.tensors import Tensor, reshaped, transposed
-from veles_lite.onnx.windows import AUTO_PADS, UNCHANGED, Side, sides_onto, sides_over
+from veles_lite.onnx.windows import AUTO_PADS, UNCHANGED, WindowAxis, conv_axes, conv_transpose_axes
 from veles_lite.ops.graph import Value
 
 
 @computes("Conv ConvTranspose", auto_pad=AUTO_PADS)
 def _conv(call: Call) -> Tensor:
     x, weights = channels_last(call.value(0)), transposed(call.value(1), [*range(2, call[1].ndim), 1, 0])
-    find = sides_over if call.kind == "Conv" else sides_onto
+    find = conv_axes if call.kind == "Conv" else conv_transpose_axes
     y = _convolved(x, weights, find(call.node.attributes, x.shape[1:-1], weights.shape[:-2]), call)
     return channels_first(y if call[2] is None else y + call.value(2))
 
 
-def _convolved(x: Value, weights: Value, sides: Sequence[Side], call: Call) -> Value:
+def _convolved(x: Value, weights: Value, sides: Sequence[WindowAxis], call: Call) -> Value:
     if len(sides) == 1:
         return _convolved(x[:, None], weights[None], [UNCHANGED, *sides], call)[:, 0]
     if len(sides) == 2 and call.kind == "Conv":
@@ -94,7 +94,7 @@ def _lp_pool(call: Call) -> Tensor:
         room = x.shape[axis] + sum(side.pads) - side.span
         more = -room % side.stride if ceil_mode and room + -room % side.stride < x.shape[axis] + side.pads[0] else 0
         x = ops.pad(x, np.outer(np.arange(x.ndim) == axis, [side.pads[0], side.pads[1] + more]))
-    bare = [Side(side.kernel, side.stride, side.dilation, (0, 0)) for side in sides]
+    bare = [WindowAxis(side.kernel, side.stride, side.dilation, (0, 0)) for side in sides]
     sums = _separably(ops.avg_pool, abs(x) ** call["p"], bare) * math.prod(side.kernel for side in sides)
     return channels_first(sums ** (1 / call["p"]))
 
@@ -102,21 +102,21 @@ def _lp_pool(call: Call) -> Tensor:
 @computes("MaxUnpool")
 def _unpool(call: Call) -> Tensor:
     x = call.value(0)
-    sides = sides_onto(call.node.attributes, x.shape[2:], call["kernel_shape"])
+    sides = conv_transpose_axes(call.node.attributes, x.shape[2:], call["kernel_shape"])
     grown = [side.grown(int(size)) for side, size in zip(sides, x.shape[2:], strict=True)]
     call.fits(shape := call.ints(2, "output_shape", [*map(int, x.shape[:2]), *grown]))
     return scattered(call, ops.zeros(shape), call.indices(call[1], math.prod(shape)), x, 1, None)
 
 
-def _pooling(call: Call) -> tuple[Value, list[Side], bool]:
+def _pooling(call: Call) -> tuple[Value, list[WindowAxis], bool]:
     x = channels_last(call.value(0).astype(ops.float32))
-    sides = sides_over(call.node.attributes, x.shape[1:-1], call["kernel_shape"])
+    sides = conv_axes(call.node.attributes, x.shape[1:-1], call["kernel_shape"])
     for size, side in zip(x.shape[1:-1], sides, strict=True):
         call.fits([8, (size + sum(side.pads)) // side.stride, side.kernel])  # the table of each window's cells
     return x, sides, bool(call["ceil_mode"])
 
 
-def _separably(pool: Callable[..., Value], x: Value, sides: Sequence[Side]) -> Value:
+def _separably(pool: Callable[..., Value], x: Value, sides: Sequence[WindowAxis]) -> Value:
     """Both the largest value and the mean of a box can be taken axis by axis."""
     if len(sides) < 3:
         y = pool(x if len(sides) == 2 else x[:, None], **_window(sides))
@@ -126,12 +126,12 @@ def _separably(pool: Callable[..., Value], x: Value, sides: Sequence[Side]) -> V
     return y.reshape(*y.shape[:2], *planes.shape[1:])
 
 
-def _settings(sides: Sequence[Side]) -> dict[str, Any]:
+def _settings(sides: Sequence[WindowAxis]) -> dict[str, Any]:
     names = {"stride": "stride", "dilation": "dilation", "padding": "pads"}
     return {ours: tuple(getattr(side, name) for side in sides) for ours, name in names.items()}
 
 
-def _window(sides: Sequence[Side]) -> dict[str, Any]:
+def _window(sides: Sequence[WindowAxis]) -> dict[str, Any]:
     """A pool's settings. A sequence is an image of one row."""
     both = [UNCHANGED, *sides][-2:]
     return _settings(both) | {"kernel": tuple(side.kernel for side in both)}

@@ -21,7 +21,7 @@ OPEN_PATHS = ("/", "/v2/health/live", "/v2/health/ready")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
-class Metrics:
+class ServerMetrics:
     def __init__(self) -> None:
         self.registry = registry = prometheus_client.CollectorRegistry()
         prometheus_client.ProcessCollector(registry=registry)
@@ -50,10 +50,10 @@ def refusal(message: str, status: int, headers: dict[str, str] | None = None) ->
     return Response(content, status, _HEADERS.get(status, {}) | (headers or {}), "application/json")
 
 
-class Gate:
+class Middleware:
     """It reads a POST's whole body, and leaves it in the scope as "body". It answers for the errors of `app`."""
 
-    def __init__(self, app: ASGIApp, token: str | None, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, token: str | None, metrics: ServerMetrics) -> None:
         self._app, self._token, self._metrics = app, token and token.encode(), metrics
         self._requests = self._bytes = 0
         metrics.open.set_function(lambda: self._requests)

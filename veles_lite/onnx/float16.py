@@ -11,7 +11,7 @@ _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _NAMING_A_TYPE = ("to", "dtype", "output_dtype", "output_datatype", "softmax_precision", "stash_type")
 
 
-def widen_halves(model: ModelProto) -> None:
+def widen_float16(model: ModelProto) -> None:
     _widen_graph(model.graph)
     for function in model.functions:
         _widen_nodes(function.node)

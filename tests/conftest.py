@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         given = item.callspec.params.values() if hasattr(item, "callspec") else ()
         compiles = any(isinstance(value, str) and value.startswith(("opencl", "cuda")) for value in given)
-        if compiles and item.path.parent.name not in ("engine", "gpu") and item.originalname != "test_parity":
+        if compiles and item.path.parent.name not in ("engine", "gpu") and not item.get_closest_marker("quick"):
             item.add_marker(pytest.mark.slow)
 
 

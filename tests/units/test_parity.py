@@ -39,8 +39,8 @@ def matrix():
     for label in ["numpy", *FORCED, "cuda"]:
         for number, case in enumerate(CASES):
             sweep = label in others and label != others[number % len(others)]
-            slow = label.startswith(("opencl", "cuda")) and label != ("opencl-gpu", "cuda")[number % 2]
-            marks = [pytest.mark.sweep] * sweep + [pytest.mark.slow] * slow
+            quick = label == ("opencl-gpu", "cuda")[number % 2]
+            marks = [pytest.mark.sweep] * sweep + [pytest.mark.quick] * quick
             yield pytest.param(label, case, id=f"{label}-{case}", marks=marks)
 
 

@@ -2,7 +2,10 @@
 
 import argparse
 import csv
-import time
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +15,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_union
 
 from veles_lite.units import Dataset, Training, load_model
-from veles_lite.workflows import classify_text, finetune
+from veles_lite.workflows import classify_images, classify_text, finetune
+
+Scores = Iterator[tuple[str, float]]
+_SPLITS = ("test", "validation", "train")
 
 
 def regression_accuracy(features: dict[str, Any], data: Dataset) -> float:
@@ -33,32 +39,64 @@ def tf_idf(file: Path, column: str, data: Dataset) -> dict[str, Any]:
     return {name: union.transform(own) for name, own in texts.items()}
 
 
-def score(training: Training, seed: int) -> str:
-    start = time.perf_counter()
-    training.fit(seed=seed, progress=False)
-    return f"{training.decision.test.accuracy:.1%} in {time.perf_counter() - start:.0f} s"
+def accuracy(training: Training) -> float:
+    training.fit(progress=False)
+    return training.decision.test.accuracy
+
+
+def on_features(model: str, data: Dataset) -> float:
+    predict = load_model(model).predict
+    return regression_accuracy({name: predict(split.x, layer="features") for name, split in data.splits.items()}, data)
+
+
+def split_at_random(pictures: Path, seed: int, into: Path) -> str:
+    """Of each class, a third is for test and an eighth for validation."""
+    random = np.random.default_rng(seed)
+    for kind in sorted(pictures.iterdir()):
+        files = random.permutation(sorted(kind.iterdir()))
+        for split, some in zip(_SPLITS, np.split(files, [len(files) // 3, 11 * len(files) // 24]), strict=True):
+            (folder := into / split / kind.name).mkdir(parents=True)
+            for file in some:
+                shutil.copy(file, folder)
+    return str(into)
+
+
+def of_pictures(folder: str, model: str, more: bool) -> Scores:
+    frozen = finetune.workflow(folder, model)
+    yield "finetune", accuracy(frozen)
+    yield "logistic regression on its features", on_features(model, frozen.data)
+    if more:
+        yield "finetune frozen=false", accuracy(finetune.workflow(folder, model, frozen=False))
+        yield "classify_images", accuracy(classify_images.workflow(folder))
+
+
+def of_texts(file: Path, model: str) -> Scores:
+    frozen, tuned = (classify_text.workflow(str(file), "text", "label", model, frozen) for frozen in (True, False))
+    yield "classify_text", accuracy(tuned)
+    yield "classify_text frozen=true", accuracy(frozen)
+    yield "logistic regression on its features", on_features(model, frozen.data)
+    yield "logistic regression on TF-IDF", regression_accuracy(tf_idf(file, "text", frozen.data), frozen.data)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder of pictures, or a CSV file with the columns text and label")
+    parser.add_argument("data", type=Path, help="a folder for each class, or a CSV file of text and label")
     parser.add_argument("model")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--frozen-only", action="store_true")
+    parser.add_argument("--splits", type=int, default=8, help="of pictures")
+    parser.add_argument("--more", action="store_true", help="on the first split, also unfrozen, and from scratch")
     options = parser.parse_args()
-
-    def workflow(frozen: bool) -> Training:
-        if options.data.is_dir():
-            return finetune.workflow(str(options.data), options.model, frozen)
-        return classify_text.workflow(str(options.data), "text", "label", options.model, frozen)
-
-    data, model = workflow(True).data, load_model(options.model)
-    features = {name: model.predict(split.x, layer="features") for name, split in data.splits.items()}
-    print(f"{data}\nLogistic regression on the model's features: {regression_accuracy(features, data):.1%}")
-    if options.data.is_file():
-        print(f"Logistic regression on TF-IDF: {regression_accuracy(tf_idf(options.data, 'text', data), data):.1%}")
-    for frozen in (True,) if options.frozen_only else (True, False):
-        print(f"{frozen=}:", ", ".join(score(workflow(frozen), seed) for seed in range(options.seeds)), flush=True)
+    scores = defaultdict(list)
+    for seed in range(options.splits if options.data.is_dir() else 1):
+        with tempfile.TemporaryDirectory() as folder:
+            if options.data.is_dir():
+                split = split_at_random(options.data, seed, Path(folder))
+                found = of_pictures(split, options.model, options.more and not seed)
+            else:
+                found = of_texts(options.data, options.model)
+            for name, score in found:
+                scores[name].append(score)
+    for name, own in scores.items():
+        print(f"{name}: {np.mean(own):.1%} ({', '.join(f'{score:.1%}' for score in own)})")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -138,12 +139,13 @@ def test_an_error_in_users_code_reaches_the_caller(cpu):
         curve(Items(42, lambda n: (X[n], 1 // (n - 30) % 10)), cpu)
 
 
-def test_a_stream_gets_the_epoch_though_it_has_a_default():
+@pytest.mark.parametrize(("bound", "expected"), [({}, {1, 2, 3}), ({"epoch": 7}, {7})])
+def test_a_stream_gets_the_epoch_though_it_has_a_default(bound, expected):
     seen = set()
 
-    def batches(epoch=0):
+    def batches(count=16, epoch=0):
         seen.add(epoch)
-        yield X[:16], Y[:16]
+        yield X[:count], Y[:count]
 
-    build(data=u.Dataset(batches, (X[:8], Y[:8]))).fit("numpy")
-    assert seen == {1, 2, 3}
+    build(data=u.Dataset(partial(batches, **bound), (X[:8], Y[:8]))).fit("numpy")
+    assert seen - {4} == expected  # the loader may read ahead

@@ -132,9 +132,8 @@ class Batches(SampleSource):
     """A function that yields batches, each x, (x, y) or (x, y, weights). If it takes an argument, that is the epoch."""
 
     def __init__(self, function: Callable[..., Iterable[object]], what: str, count: int | None) -> None:
-        self._function, self._what, self._lock, self._endless = function, what, Lock(), count is not None
-        first_parameter = [*inspect.signature(function).parameters.values()][:1]
-        self._takes_the_epoch = any(p.default is p.empty or p.name == "epoch" for p in first_parameter)
+        self._what, self._lock, self._endless = what, Lock(), count is not None
+        self._of_epoch = _taking_the_epoch(function)
         self._restart(1)
         if (first := next(self._batches, None)) is None:
             raise BadFormatError(f"{what} yields no batches.")
@@ -159,7 +158,7 @@ class Batches(SampleSource):
         return {key: np.concatenate([piece[key] for piece in pieces])[np.argsort(order)] for key in pieces[0]}
 
     def _restart(self, epoch: int) -> None:
-        batches = enumerate(self._function(epoch) if self._takes_the_epoch else self._function())
+        batches = enumerate(self._of_epoch(epoch))
         self._batches = (_columns(batch, f"Batch {number} of {self._what}", one=False) for number, batch in batches)
         self._epoch, self._start, self._end = epoch, 0, 0
 
@@ -181,6 +180,13 @@ class Batches(SampleSource):
                 due = np.inf
                 _LOG.warning("%s is still being counted. If it never ends, give samples_per_epoch.", self._what)
         return count
+
+
+def _taking_the_epoch(function: Callable[..., Iterable[object]]) -> Callable[[int], Iterable[object]]:
+    parameters = inspect.signature(function).parameters
+    if "epoch" in parameters and "epoch" not in getattr(function, "keywords", ()):  # unless a partial has bound it
+        return function if parameters["epoch"].kind.name == "POSITIONAL_ONLY" else lambda epoch: function(epoch=epoch)
+    return function if any(p.default is p.empty for p in parameters.values()) else lambda _: function()
 
 
 def source_of(given: object, what: str, count: int | None) -> SampleSource | None:

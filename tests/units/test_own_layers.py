@@ -254,6 +254,9 @@ UNEQUAL = u.Sequences(EQUAL, [4, 2, 3] * 3)
     [
         (lambda x: x - x.sum(0) / len(x), EQUAL),
         (lambda x: x - x.sum() / x.size, EQUAL),
+        (lambda x: x / ops.asarray(len(x)), EQUAL),
+        (lambda x: x / np.array(len(x)), EQUAL),
+        (lambda x: x * ops.full(x.shape, len(x)), EQUAL),
         (lambda x: x * (1.0 / x.shape[0]), EQUAL),
         (lambda x: x / (x.shape[0] - 1), EQUAL),
         (lambda x: x / math.sqrt(x.shape[1]), UNEQUAL),

@@ -7,6 +7,8 @@ sizes, and the numbers that it computes with must be the same.
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 
+import numpy as np
+
 from veles_lite.ops import elementwise
 from veles_lite.ops.recording import WATCHER
 from veles_lite.ops.sizes import Padded
@@ -26,10 +28,11 @@ class _Numbers:
 
     def saw(self, name: str, arguments: Sequence[object], options: dict[str, object], result: object) -> None:
         key = arguments[1] if name == "index" and isinstance(arguments[1], tuple) else ()
-        takes_integers = name == "index" or hasattr(elementwise, name)
-        for item in (*arguments, *key, *options.values()):
-            if isinstance(item, Real) and not isinstance(item, Padded):
-                self.found += [f"{name} {item}"] * (takes_integers or not isinstance(item, Integral))
+        takes_integers = name in ("index", "asarray", "full") or hasattr(elementwise, name)
+        for item in (*(arguments[1:] if name == "full" else arguments), *key, *options.values()):
+            number = item.item() if isinstance(item, np.ndarray) and not item.ndim else item
+            if isinstance(number, Real) and not isinstance(number, Padded):
+                self.found += [f"{name} {number}"] * (takes_integers or not isinstance(number, Integral))
 
 
 def computes_with_a_padded_size(unit: Layer | Loss) -> bool:

@@ -131,6 +131,7 @@ def test_a_class_that_has_changed_since_is_not_used(tmp_path):
     model = u.load_model(tmp_path / "model", "numpy")
     assert isinstance(model.loss, RecordedLoss)
     assert_close(model.evaluate((X, Y)).loss, expected)
+    assert "veles_lite_regression" in [entry.key for entry in model.as_onnx().metadata_props]
 
 
 def test_what_cannot_be_recorded_needs_its_class(tmp_path, monkeypatch):

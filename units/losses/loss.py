@@ -132,9 +132,13 @@ class Loss(BatchUnit):
     def ignored_labels(self) -> dict[str, int | None]:
         return {key: getattr(head, "ignore", None) for key, (head, _) in self.heads().items()}
 
+    def predicts_the_output(self) -> bool:
+        """Whether `predict` leaves the network's output as it is."""
+        return not overrides(self, Loss, "predict")
+
     def predictions(self, output: Any) -> Any:
         """`predict`, on the host. Sequences stay so where they keep their steps."""
-        if not overrides(self, Loss, "predict"):
+        if self.predicts_the_output():
             return output
         given = {key: np.asarray(part) for key, part in as_parts(output).items()}
         with blame(self):
@@ -148,7 +152,7 @@ class Loss(BatchUnit):
 
     def output_for(self, predictions: Values) -> Values | None:
         """The inverse of `predict`, or None if it has none."""
-        return None if overrides(self, Loss, "predict") else predictions
+        return predictions if self.predicts_the_output() else None
 
     def prepare(self) -> None:
         super().prepare()

@@ -77,8 +77,8 @@ class RecordedLoss(Loss):
     def predict(self, output: Any, /) -> Any:
         return replay(self.entry["recording"]["predict"], [output], {}, self.constants)
 
-    def output_for(self, predictions: Values) -> Values | None:
-        return None if self.entry["recording"]["predict"]["steps"] else predictions
+    def predicts_the_output(self) -> bool:
+        return bool(self.entry["recording"]["predict"] == {"result": {"value": 0}, "steps": []})
 
     def __str__(self) -> str:
         return _label(self, self.entry)

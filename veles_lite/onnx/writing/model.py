@@ -14,7 +14,6 @@ from veles_lite.array import Array
 from veles_lite.compiler.graph import unshaped
 from veles_lite.compiler.tracing import Trace
 from veles_lite.devices.device import NumpyDevice
-from veles_lite.flow.kernel_unit import overrides
 from veles_lite.onnx.writing import arithmetic, graphs, shapes, windows  # noqa: F401 (they register)
 from veles_lite.onnx.writing.draft import OPSET, WRITERS, Draft, Term, UnwritableError, stored_type
 from veles_lite.ops.elementwise import Elementwise, astype
@@ -52,7 +51,7 @@ def to_onnx(network: Network, loss: Loss, signature: Signature) -> onnx.ModelPro
     )
     metadata: dict[str, object] = {SIGNATURE_KEY: _unscaled(signature).to_json()}
     metadata |= {CLASSES_KEY: signature.classes} if signature.classes else {}
-    metadata |= {} if overrides(loss, Loss, "predict") else {REGRESSION_KEY: True}
+    metadata |= {REGRESSION_KEY: True} if loss.predicts_the_output() else {}
     helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
     return proto
 

@@ -183,7 +183,8 @@ def test_the_programs_of_a_model_are_bounded():
 
 
 def test_settings_that_were_assigned_later_are_saved_and_evaluated(tmp_path):
-    conv, pool, loss = u.Conv(2), u.MaxPooling(1), u.SoftmaxCrossEntropy()
+    conv, pool, loss = u.Conv(2), u.MaxPooling(1), u.SoftmaxCrossEntropy(ignore=1)
+    loss.ignore = None
     conv.dilation, pool.kernel, loss.smoothing, loss.class_weights = (2, 2), (2, 2), 0.5, [1, 9] * 5
     training = u.Training(u.Dataset((X, Y), (X, Y)), [conv, pool, u.FullyConnected(10)], loss, epochs=1)
     (epoch,) = training.fit("numpy", out=tmp_path)

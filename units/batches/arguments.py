@@ -18,9 +18,14 @@ def current_arguments(unit: Unit) -> dict[str, Any]:
     """What makes another unit like it: its constructor's arguments, with those that were assigned since."""
     parameters, given = inspect.signature(type(unit).__init__).parameters.values(), constructor_arguments(unit)
     arguments, now = {p.name: p.default for p in parameters if p.default is not p.empty} | given, plain_settings(unit)
+    now |= {name: None for name in arguments if vars(unit).get(name, ...) is None}
     listed = dict.fromkeys([*(p.name for p in parameters), *given])
-    names = [name for name in listed if name != "name" and name in arguments.keys() & now and _is_plain(now[name])]
-    if all(_is_plain(arguments[name]) and now[name] == _frozen(arguments[name]) for name in names):
+    names = [
+        name
+        for name in listed
+        if name != "name" and name in arguments.keys() & now and (now[name] is None or _is_plain(now[name]))
+    ]
+    if all(_is_as_given(now[name], arguments[name]) for name in names):
         return arguments
     # A constructor may store an argument in another form, derive it from an earlier one, or store something else.
     fresh = plain_settings(type(unit)(**given))
@@ -31,6 +36,10 @@ def current_arguments(unit: Unit) -> dict[str, Any]:
                 if (other := plain_settings(type(unit)(**changed))).get(name) == now[name]:
                     arguments, fresh = changed, other
     return arguments
+
+
+def _is_as_given(setting: object, argument: object) -> bool:
+    return (argument is None or _is_plain(argument)) and setting == _frozen(argument)
 
 
 def _is_plain(value: object) -> bool:

@@ -175,12 +175,12 @@ def held_out(count: int, share: float) -> tuple[Values, Values]:
 
 
 def _by_name(samples: Any, train: Any) -> Any:
-    """With the columns of its frames, x and y alike, in the order that train's have."""
-    if isinstance(samples, tuple) and isinstance(train, tuple) and any(map(column_names, samples)):
-        return *(in_order_of(column_names(own), side) for own, side in zip(train, samples[:2], strict=False)), *samples[
-            2:
-        ]
-    return in_order_of(column_names(train), samples)
+    """With the columns of its frames in the order that train's have. A single target may go by any name."""
+    if not (isinstance(samples, tuple) and isinstance(train, tuple) and any(map(column_names, samples))):
+        return in_order_of(column_names(train), samples)
+    x_names, y_names, *_ = *map(column_names, train), None, None
+    orders = x_names, y_names if len(y_names or ()) > 1 else None
+    return *(in_order_of(names, side) for names, side in zip(orders, samples, strict=False)), *samples[2:]
 
 
 def _fitted(given: Preprocessing, x: Inputs, normalize: bool) -> Preprocessing:

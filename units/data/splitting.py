@@ -79,7 +79,8 @@ def _labels(y: Any, count: int) -> Values:
     labels = np.asarray(y).ravel()
     values, counts = np.unique(labels, return_counts=True)
     # Class numbers leave few gaps. Of amounts such as prices, only the common ones would ever be held out.
-    amounts = len(values) > 20 and counts.min() == 1 and int(values[-1]) - int(values[0]) > 2 * len(values)
+    sparse = len(values) > 20 and int(values[-1]) - int(values[0]) > 2 * len(values)
+    amounts = sparse and np.mean(counts == 1) > 0.1
     return np.zeros(count) if amounts else labels
 
 

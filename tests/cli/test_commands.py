@@ -188,6 +188,7 @@ def test_a_list_keeps_its_items_brackets(text):
         pass
 
     assert parse_settings(workflow, [f"ignore={text}"]) == {"ignore": ("id", "Price (USD)")}
+    assert parse_settings(workflow, ["ignore=(a),(b)"]) == {"ignore": ("(a)", "(b)")}
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import inspect
 import math
+import re
 import types
 import typing
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,8 @@ from typing import Any
 
 from veles_lite.errors import BadFormatError, suggest
 
+_ENCLOSED = re.compile(r"\(([^()]|\([^()]*\))*\)|\[([^\[\]]|\[[^\[\]]*\])*\]")
+"""A list in one pair of brackets, whose items may have their own."""
 _FLAGS = {
     "true": True,
     "yes": True,
@@ -106,7 +109,7 @@ def _convert(text: str, kind: Any) -> object:
         return {str(member): member for member in members}[text]
     if origin in (tuple, list, Sequence):
         listed = text.strip()
-        listed = listed[1:-1] if listed[:1] + listed[-1:] in ("()", "[]") else listed
+        listed = listed[1:-1] if _ENCLOSED.fullmatch(listed) else listed
         items = [item.strip() for item in listed.split(",") if item.strip()]
         fixed = origin is tuple and members and ... not in members
         kinds = members if fixed else [members[0] if members else Any] * len(items)

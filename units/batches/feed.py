@@ -66,11 +66,13 @@ class Feed:
     def check_lengths(self) -> None:
         for lengths in self._lengths():
             lengths.expect(lengths.read())
+        for lengths in self._lengths():
+            lengths.check_partners()
 
     def forget_refusals(self) -> None:
         """For tracing anew, with other settings."""
         for lengths in self._lengths():
-            lengths.refusals.clear()
+            lengths.forget_refusals()
 
     def _lengths(self) -> list[Lengths]:
         return [part.steps.lengths for part in self._parts.values() if part.steps and part.steps.lengths]

@@ -12,7 +12,7 @@ from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.elementwise import astype, where
 from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import Constant, Scalar, as_value, number_of
-from veles_lite.ops.masks import masked, refuse_padded, time_axes
+from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded, time_axes
 from veles_lite.ops.sizes import BatchSize, Steps, axis_of, broadcast_shapes
 from veles_lite.ops.views import broadcast_to, reshape
 
@@ -121,6 +121,10 @@ def checked_indices(given: Operand, x: Value, axis: int) -> Value:
         indices = where(indices < 0, int(size), astype(indices, INT))  # from the end would be from the padding's
     elif not any(isinstance(own, BatchSize) for own in indices.shape):
         refuse_padded(size, "gather")
+    elif isinstance(size, BatchSize) and size.live is not None:
+        refuse_across_sequences(x.shape, axis, "gather")
+        end = size if size == size.samples * size.step else 2 * int(size)  # out of range, with padding in between
+        indices = where(indices < 0, astype(indices, INT) + end, indices)
     return astype(indices, INT)
 
 

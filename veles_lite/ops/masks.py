@@ -53,6 +53,12 @@ def refuse_padded(size: int, what: str) -> None:
         raise BadFormatError(f"it can't {what} along {axis}.")
 
 
+def refuse_across_sequences(shape: Shape, axis: int, what: str) -> None:
+    """For operations along the batch that can't take each sample's length along."""
+    if isinstance(shape[axis], BatchSize) and time_axes(shape):
+        raise BadFormatError(f"it can't {what} across a batch of sequences of unequal length. Pool each one first.")
+
+
 def _valid_along(shape: Shape, axis: int) -> Value | None:
     size = shape[axis]
     if (live := live_of(size)) is not None:
@@ -60,10 +66,11 @@ def _valid_along(shape: Shape, axis: int) -> Value | None:
         return _by_sample(arange(size.samples), shape, axis) < live[0]
     if (lengths := lengths_of(size)) is None:
         return None
-    batch = next((place for place, other in enumerate(shape) if isinstance(other, BatchSize)), None)
-    if batch is None:
-        raise BadFormatError("it mixes the steps of sequences of unequal length, apart from their batch.")
-    return _along(arange(int(size)), shape, axis) < _by_sample(lengths, shape, batch)
+    batches = [place for place, other in enumerate(shape) if isinstance(other, BatchSize)]
+    if len(batches) != 1:
+        where = "beside two axes of their batch. Pool each sequence first" if batches else "apart from their batch"
+        raise BadFormatError(f"it mixes the steps of sequences of unequal length, {where}.")
+    return _along(arange(int(size)), shape, axis) < _by_sample(lengths, shape, batches[0])
 
 
 def _by_sample(values: Value, shape: Shape, axis: int) -> Value:

@@ -13,7 +13,7 @@ from veles_lite.ops import reductions
 from veles_lite.ops.collectives import AllReduce, all_reduced_moments, all_reduced_sums
 from veles_lite.ops.elementwise import astype, maximum, sqrt
 from veles_lite.ops.graph import FLOAT, Gradients, Node, Operand, Operation, Value, emit
-from veles_lite.ops.masks import masked, refuse_padded
+from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded
 from veles_lite.ops.sizes import Padded, axis_of
 from veles_lite.ops.views import broadcast_to, moveaxis, named, sliced, with_shape
 
@@ -171,5 +171,6 @@ def batch_norm(
 
 
 def _softmax(x: Value, axis: int, *, log: bool) -> Value:
+    refuse_across_sequences(x.shape, axis_of(axis, x.ndim), "take a softmax")
     rows = moveaxis(masked(x, [axis_of(axis, x.ndim)], -math.inf), axis, -1)
     return named(moveaxis(emit(Softmax(log), [rows], rows.shape), -1, axis), "softmax", x, axis=axis % x.ndim, log=log)

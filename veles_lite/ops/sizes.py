@@ -62,14 +62,36 @@ class Lengths(Array):
         self.allocate([batch], np.int32)
         self.refusals: dict[int, tuple[object, str]] = {}
         self._expected: list[int] = []
+        self.by_sample: Values | None = None
+        self._partners: dict[Lengths, object] = {}
 
     def expect(self, lengths: Values | None = None) -> None:
         """Whoever feeds the network says here what is to come."""
-        self._expected = self._expected if lengths is None else np.unique(lengths).tolist()
+        if lengths is not None:
+            self._expected, self.by_sample = np.unique(lengths).tolist(), lengths
         for length in self.refusals.keys() & self._expected:
             unit, why = self.refusals[length]
             with blame(unit):
                 raise BadFormatError(f"a sequence of {length} steps {why}")
+
+    def pair_with(self, other: Lengths) -> None:
+        """An operation combines the steps of two inputs, which must then end together."""
+        self._partners.setdefault(other, current_scope().unit)
+        self.check_partners()
+
+    def check_partners(self) -> None:
+        """To be called once all inputs have said what is to come."""
+        for other, unit in self._partners.items():
+            ours, theirs = self.by_sample, other.by_sample
+            if ours is not None and theirs is not None and (rows := np.flatnonzero(ours != theirs)).size:
+                with blame(unit):
+                    raise BadFormatError(
+                        f"it combines two inputs step by step, but a sample has {ours[rows[0]]} steps in one and "
+                        f"{theirs[rows[0]]} in the other. Pass each through the layers by itself."
+                    )
+
+    def forget_refusals(self) -> None:
+        self.refusals, self._partners, self.by_sample = {}, {}, None
 
 
 class Steps(Padded):
@@ -132,6 +154,8 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
                 raise BadFormatError(f"the shapes {' and '.join(map(shape_text, shapes))} don't broadcast together.")
             if isinstance(size, Steps) and isinstance(other, Steps) and other is not size:
                 size.refuse(size.table != other.table, "comes out of its branches at different lengths.")
+                if size.lengths and other.lengths and other.lengths is not size.lengths:
+                    size.lengths.pair_with(other.lengths)
         result.append(size)
     return tuple(result)
 

@@ -1,0 +1,49 @@
+"""A user's operations must leave padding out, or be refused."""
+
+import numpy as np
+import pytest
+from test_own_layers import layer_of
+
+from veles_lite import BadFormatError, ops
+from veles_lite import units as u
+from veles_lite.testing import assert_close
+
+ITEMS = [[[1.0]], [[10.0], [20], [30]]]
+
+
+class Pair(u.Layer):
+    def forward(self, left, right):
+        return self.parameter("gain", (1,), init=1.0) * ops.concatenate([left, right], -1).sum(1)
+
+
+def test_two_inputs_combine_step_by_step_only_if_their_lengths_agree():
+    layer, equal = Pair(), {"left": u.Sequences(ITEMS), "right": u.Sequences(ITEMS)}
+    unequal = equal | {"right": u.Sequences(ITEMS[::-1])}
+    assert layer(equal, "numpy").tolist() == [[1, 1], [60, 60]]
+    training = u.Training(u.Dataset(*[(equal, np.ones((2, 2)))] * 2), [Pair()], u.MeanSquaredError(), epochs=1)
+    training.fit("numpy")
+    wrong = u.Training(u.Dataset(*[(unequal, np.ones((2, 2)))] * 2), [Pair()], u.MeanSquaredError())
+    for attempt in (lambda: layer(unequal), lambda: training.predict(unequal), lambda: wrong.fit("numpy")):
+        with pytest.raises(BadFormatError, match=r"has . steps in one and . in the other"):
+            attempt()
+    assert layer(equal).tolist() == [[1, 1], [60, 60]]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: (x[:, None, :, None, 0] * x[None, :, None, :, 0]).max(3).sum((1, 2)), "two axes of their batch"),
+        (lambda x: x[(ops.arange(x.shape[0]) + 1) % x.shape[0]].sum(1), "can't gather across a batch"),
+        (lambda x: ops.softmax(x, axis=0).sum(1), "can't take a softmax across a batch"),
+    ],
+)
+def test_what_would_give_a_sequence_anothers_length_is_refused(function, message):
+    with pytest.raises(BadFormatError, match=message):
+        layer_of(function)(u.Sequences(ITEMS), "numpy")
+
+
+def test_a_negative_index_counts_from_the_last_real_sample(device):
+    layers = [layer_of(lambda x: x[ops.arange(x.shape[0]) - 1]), u.PRelu()]
+    training = u.Training(u.Dataset(np.ones((9, 1))), layers, u.MeanSquaredError(), batch_size=4)
+    training.initialize(device)
+    assert_close(training.predict(np.array([[1.0], [2], [3]])), [[3], [1], [2]])

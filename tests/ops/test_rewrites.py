@@ -68,3 +68,15 @@ def test_constants_that_differ_only_in_type_are_folded_apart(cpu):
     unit.initialize(cpu)
     unit.run()
     assert (unit.output.read().tolist(), unit.kept.read().sum()) == ([[3, 2, 1]], 6)
+
+
+def test_constants_are_folded_in_float32(cpu):
+    class Compare(OpsUnit):
+        def forward(self, x):
+            return x * (ops.asarray(np.float32([0.1, 0.3, 0.4])) <= 0.3) + ops.floor(ops.full(3, 0.29) * 100)
+
+    unit = Compare()
+    unit.x = Array(np.ones(3, np.float32))
+    unit.initialize(cpu)
+    unit.run()
+    assert unit.output.read().tolist() == [30, 30, 29]

@@ -54,12 +54,12 @@ class Constants:
         if not bases or not known or len(outputs) > 1 or isinstance(node.op, View) or not node.op.PURE:
             return outputs
         if isinstance(node.op, Elementwise) and all(isinstance(base.node.op, Scalar) for base in bases):
-            (number,) = evaluate(Node(node.op, bases, [((), result.dtype)]).outputs, dtype=np.float64)
+            (number,) = evaluate(Node(node.op, bases, [((), result.dtype)]).outputs)
             return [broadcast_to(scalar(number.item(), result.dtype), result.shape)]
         if result.size > max(base.size for base in bases):
             return outputs
         if (key := _cache_key(node)) not in self._known:
-            self._known[key] = Constant(evaluate(outputs, dtype=np.float64)[0].astype(result.dtype))
+            self._known[key] = Constant(evaluate(outputs)[0])
         return [emit(self._known[key], (), *result.type)]
 
     def quantized(self, weights: Value) -> list[Value]:

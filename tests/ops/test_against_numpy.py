@@ -1,5 +1,7 @@
 """`ops` follows numpy: its types, its edge cases and its indexing."""
 
+import warnings
+
 import numpy as np
 import pytest
 from backends import open_backend
@@ -30,6 +32,7 @@ GROUPS = {
     "slices": "f[1]; f[..., -1]; i[:, None, ::-2]; u[::2, :, 3:-2:5]; c.T; m.flip(f, (0, 2)); m.moveaxis(b, 0, -1)",
     "fancy indices": "f[[2, 0]]; f[:, [[1], [3]]]; f[[0, 2], :, [5, -1]]; f[1, :, [2, 3]]; c[:, i]; f[:, i[0] % 4, 2]",
     "indices of bytes": "f[u % 3, u % 4]; f[:, c % 4, c % 19]",
+    "corners": "f[:, [1, 0, 2], ..., [0, 1, 2]]; (i[:2, 0] * 0.0 + m.arange(2)[:, None]).var(0, ddof=3)",
     "assembly": "m.concatenate([i, u], 1); m.stack([b, ~b], -1); m.tile(c, (2, 1, 2)); m.repeat(u, 3, 1); "
     "m.pad(i, 1, constant_values=7); m.pad(f, [(0, 1), (2, 0), (3, 3)], 'reflect'); m.split(f, [2, 9], -1)[1]",
     "products": "f @ f.mT; f @ f[0, 0]; f[0, 0] @ f.mT; f[:, None] @ f.mT; f[0, 0] @ f[0, 1]",
@@ -57,7 +60,7 @@ def test_a_formula_gives_what_numpy_does(label, group):
     unit.initialize(open_backend(label))
     unit.run()
     for place, formula in enumerate(unit.formulas):
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             expected, actual = eval(formula, {"m": np, "np": np, **ARRAYS}), getattr(unit, f"result{place}").read()
         narrow = np.float32 if expected.dtype.kind == "f" else np.int32 if expected.itemsize > 1 else expected.dtype
         assert actual.dtype == narrow, formula

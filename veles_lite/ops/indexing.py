@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from numbers import Integral
+from types import EllipsisType
 from typing import Any
 
 from veles_lite.errors import BadFormatError, shape_text
@@ -16,7 +17,8 @@ from veles_lite.ops.views import expand_dims, reshape, sliced, squeeze, transpos
 
 
 def index(x: Value, key: object) -> Value:
-    given = _spelt_out(x, [*key] if isinstance(key, tuple) else [key])
+    written = [*key] if isinstance(key, tuple) else [key]
+    given = _spelt_out(x, written)
     x = expand_dims(x, [axis for axis, item in enumerate(given) if item is None])
     items = [slice(None) if item is None else item for item in given]
     x = sliced(x, {axis: item for axis, item in enumerate(items) if isinstance(item, slice)})
@@ -26,7 +28,8 @@ def index(x: Value, key: object) -> Value:
     if len(numbers) == len(picks):
         return squeeze(x, [*numbers])
     # Beside arrays, numbers count as arrays in deciding where the new axes go.
-    side_by_side = max(picks) - min(picks) == len(picks) - 1
+    places = [place for place, item in enumerate(written) if not isinstance(item, slice | EllipsisType | None)]
+    side_by_side = places[-1] - places[0] == len(places) - 1
     arrays = [as_value(item) for axis, item in picks.items() if axis not in numbers]
     axes = [axis - sum(other < axis for other in numbers) for axis in picks if axis not in numbers]
     x, first = squeeze(x, [*numbers]), axes[0] if side_by_side else 0

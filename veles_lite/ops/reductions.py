@@ -170,4 +170,6 @@ def _countable(x: Operand) -> Value:
 
 def _reciprocal(entries: Value | int) -> Value | float:
     """A row of padding has no entries, and gets a mean of zero."""
-    return 1 / elementwise.maximum(entries, 1) if isinstance(entries, Value) else 1 / entries if entries else math.nan
+    return (
+        1 / elementwise.maximum(entries, 1) if isinstance(entries, Value) else 1 / entries if entries > 0 else math.inf
+    )

@@ -65,7 +65,7 @@ def planned_launches(workload: str | Workflow, precision: str = "float32") -> It
     if isinstance(flow, str):
         flow = ALL_NETS[flow].training(load_dataset("digits").train, 1)
     flow.precision = precision
-    with mock.patch.object(tuning, "_is_proven", return_value=True):
+    with mock.patch.object(tuning, "_is_verified", return_value=True):
         flow.initialize(PaperGpu())
     for unit in flow.walk():
         distinct = {(launch.name, str(launch.constants)): launch for launch in launches_of([unit])}

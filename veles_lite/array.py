@@ -124,15 +124,8 @@ class Array:
         self._require_values()
         if self._expand is not None:
             return self._expand()
-        if (host := self._host) is None:
-            # Under the lock, no other thread's launch comes between the copy and remembering it.
-            with self.fresh_on[0].lock if self.fresh_on else nullcontext():
-                values = np.zeros(self.shape, self._device_dtype)
-                if self.fresh_on:
-                    self.fresh_on[0].download(self._buffers[self.fresh_on[0]], values)
-                host = values.astype(self.dtype, copy=False)
-                host.flags.writeable = False
-                self._host = host
+        while (host := self._host) is None:
+            self._download()
         return host.view()
 
     def write(self, values: ArrayLike) -> None:
@@ -239,6 +232,18 @@ class Array:
     @property
     def _device_dtype(self) -> np.dtype[Any]:
         return np.dtype(np.float32) if self.dtype.kind == "f" else self.dtype
+
+    def _download(self) -> None:
+        fresh_on = self.fresh_on
+        # Under the lock, no other thread's launch comes between the copy and remembering it.
+        with fresh_on[0].lock if fresh_on else nullcontext():
+            version, values = self.version, np.zeros(self.shape, self._device_dtype)
+            if fresh_on:
+                fresh_on[0].download(self._buffers[fresh_on[0]], values)
+            host = values.astype(self.dtype, copy=False)
+            host.flags.writeable = False
+            if self._host is None and self.version == version and self.fresh_on == fresh_on:  # a write takes no lock
+                self._host = host
 
     def _require_values(self) -> None:
         if self.elided is not None:

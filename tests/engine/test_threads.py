@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from veles_lite import Array
 from veles_lite import units as u
 
 X = np.random.default_rng(0).normal(size=(64, 16)).astype(np.float32)
@@ -89,6 +90,18 @@ def test_reading_weights_from_another_thread_leaves_a_run_as_it_is(device):
             watched.layers[0].weights.read()
     running.result()
     assert np.array_equal(watched.layers[0].weights.read(), undisturbed.layers[0].weights.read())
+
+
+def test_a_write_is_not_undone_by_a_read_that_began_before_it(cpu, monkeypatch):
+    def download_and_be_overtaken(*arguments):
+        download(*arguments)
+        array.write([2, 2])
+
+    array, download = Array(np.ones(2, np.float32)), cpu.download
+    array.buffer(cpu, write=True)
+    monkeypatch.setattr(cpu, "download", download_and_be_overtaken)
+    array.read()
+    assert array.read().tolist() == [2, 2]
 
 
 def test_a_layer_with_its_lock_can_be_copied():

@@ -14,12 +14,17 @@ def plain_settings(unit: Unit) -> dict[str, object]:
     return {name: _frozen(value) for name, value in public if isinstance(value, tuple) or _is_plain(value)}
 
 
+def first_arguments(unit: Unit) -> dict[str, Any]:
+    """Those that its constructor got, with the defaults spelt out."""
+    parameters = inspect.signature(type(unit).__init__).parameters.values()
+    return {p.name: p.default for p in parameters if p.default is not p.empty} | constructor_arguments(unit)
+
+
 def current_arguments(unit: Unit) -> dict[str, Any]:
     """What makes another unit like it: its constructor's arguments, with those that were assigned since."""
-    parameters, given = inspect.signature(type(unit).__init__).parameters.values(), constructor_arguments(unit)
-    arguments, now = {p.name: p.default for p in parameters if p.default is not p.empty} | given, plain_settings(unit)
+    arguments, given, now = first_arguments(unit), constructor_arguments(unit), plain_settings(unit)
     now |= {name: None for name in arguments if vars(unit).get(name, ...) is None}
-    listed = dict.fromkeys([*(p.name for p in parameters), *given])
+    listed = dict.fromkeys([*inspect.signature(type(unit).__init__).parameters, *given])
     names = [
         name
         for name in listed

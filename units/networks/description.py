@@ -1,6 +1,5 @@
 """A network as plain data, and back. Only types that the program has defined can come of it."""
 
-import inspect
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -15,8 +14,8 @@ from veles_lite.errors import BadFormatError, spelt
 from veles_lite.flow.descriptions import build_among
 from veles_lite.flow.links import data_links
 from veles_lite.flow.registry import find_type, type_names
-from veles_lite.flow.unit import Unit, constructor_arguments
-from veles_lite.units.batches.arguments import current_arguments
+from veles_lite.flow.unit import Unit
+from veles_lite.units.batches.arguments import current_arguments, first_arguments
 from veles_lite.units.batches.batch_unit import BatchUnit
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.losses.loss import Loss
@@ -34,9 +33,7 @@ def describe_unit(unit: Unit) -> Entry:
     """Defaults are spelt out, so that a later version's can't change what the file means."""
     if isinstance(unit, RecordedLayer | RecordedLoss):
         return {name: unit.entry[name] for name in ("type", "settings")}
-    parameters = inspect.signature(type(unit).__init__).parameters.values()
-    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-    arguments = current_arguments(unit) if isinstance(unit, BatchUnit) else defaults | constructor_arguments(unit)
+    arguments = current_arguments(unit) if isinstance(unit, BatchUnit) else first_arguments(unit)
     kind, *_ = *type_names(type(unit)), type(unit).__name__
     return {"type": kind, "settings": {name: _plain(value) for name, value in arguments.items() if name != "name"}}
 

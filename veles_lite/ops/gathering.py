@@ -13,7 +13,7 @@ from veles_lite.ops.elementwise import astype, where
 from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import Constant, Scalar, as_value, number_of
 from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded, time_axes
-from veles_lite.ops.sizes import BatchSize, Steps, axis_of, broadcast_shapes
+from veles_lite.ops.sizes import FROM_THE_END, BatchSize, Steps, axis_of, broadcast_shapes
 from veles_lite.ops.views import broadcast_to, reshape
 
 
@@ -117,7 +117,7 @@ def checked_indices(given: Operand, x: Value, axis: int) -> Value:
             raise BadFormatError(f"index {bad[0]} is out of range for axis {axis} of a {shape_text(x.shape)} value.")
     elif isinstance(size, Steps):
         if (number_of(indices) or 0) < 0:
-            raise BadFormatError("it counts steps from the end, and these sequences end at different steps.")
+            raise BadFormatError(FROM_THE_END)
         indices = where(indices < 0, int(size), astype(indices, INT))  # from the end would be from the padding's
     elif not any(isinstance(own, BatchSize) for own in indices.shape):
         refuse_padded(size, "gather")

@@ -12,7 +12,7 @@ from veles_lite.ops.elementwise import where
 from veles_lite.ops.gathering import checked_indices, take
 from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import as_value
-from veles_lite.ops.sizes import Steps
+from veles_lite.ops.sizes import FROM_THE_END, Steps
 from veles_lite.ops.views import expand_dims, reshape, sliced, squeeze, transpose
 
 
@@ -56,7 +56,7 @@ def _in_range(x: Value, axis: int, item: Any) -> int:
     if not -size <= item < size or isinstance(item, bool):
         raise BadFormatError(f"index {item} is out of range for axis {axis} of a {shape_text(x.shape)} value.")
     if item < 0 and isinstance(size, Steps):
-        raise BadFormatError("it counts steps from the end, and these sequences end at different steps.")
+        raise BadFormatError(FROM_THE_END)
     return int(item) % size
 
 

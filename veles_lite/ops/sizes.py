@@ -16,6 +16,8 @@ from veles_lite.array import Array, Shape, Values
 from veles_lite.errors import BadFormatError, blame, shape_text
 from veles_lite.ops.graph import current_scope
 
+FROM_THE_END = "it counts steps from the end, and these sequences end at different steps."
+
 
 class Padded(int):
     """The size of an axis, some of whose entries may be padding."""

@@ -14,6 +14,7 @@ from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.graph import Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.sizes import (
+    FROM_THE_END,
     BatchSize,
     Padded,
     Steps,
@@ -231,6 +232,6 @@ def _cut(size: int, cut: slice) -> int:
         return size.resized(len(taken), size.step)
     assert isinstance(size, Steps)
     if taken.step < 0 or (cut.start or 0) < 0:
-        raise BadFormatError("it counts steps from the end, and these sequences end at different steps.")
+        raise BadFormatError(FROM_THE_END)
     table = [len(range(length)[cut]) for length in range(size + 1)]
     return size if table == [*range(size + 1)] else size.through(table, len(taken))

@@ -112,8 +112,7 @@ class SoftmaxCrossEntropy(Loss):
         return Terms(self.forward(scores, target), counted * self._weight_of(labels), correct, counted, invalid)
 
     def output_for(self, predictions: Values) -> Values:
-        logarithms: Values = np.log(np.maximum(predictions, np.finfo(np.float32).tiny))
-        return logarithms
+        return log_of(predictions)
 
     def _labels(self, scores: Value, target: Value) -> tuple[Value, Value, Value]:
         """As integers, and which of them count, and which are invalid."""
@@ -144,3 +143,9 @@ def _shifted_logits(scores: Value) -> Value:
 def at_labels(values: Value, labels: Value) -> Value:
     """As a sum, which shares a kernel with the others along the row."""
     return ops.sum(ops.where(ops.arange(values.shape[-1]) == labels[..., None], values, 0), -1)
+
+
+def log_of(probabilities: Values) -> Values:
+    """It stays finite at zero."""
+    logarithms: Values = np.log(np.maximum(probabilities, np.finfo(np.float32).tiny))
+    return logarithms

@@ -33,6 +33,7 @@ from veles_lite.units.data.split import Split
 from veles_lite.units.data.tables.sheet import is_a_frame
 from veles_lite.units.data.tables.table import Dialect
 from veles_lite.units.layers.layer import Layer
+from veles_lite.units.losses.cross_entropy import log_of
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.composite import Composite
 from veles_lite.units.networks.network import Network
@@ -315,7 +316,7 @@ def joined(batches: Iterable[Any]) -> Any:
 def as_logits(outputs: Values) -> Values:
     """An imported model's softmax may hide behind a reshape or a cast, and mustn't be applied twice."""
     are_probabilities = outputs.min() >= 0 and np.allclose(outputs.sum(axis=-1), 1, atol=1e-3)
-    return np.log(np.maximum(outputs, np.finfo(np.float32).tiny)) if are_probabilities else outputs
+    return log_of(outputs) if are_probabilities else outputs
 
 
 def require_no_nan(results: Any, name: str = "") -> Any:

@@ -30,6 +30,7 @@ from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.sources import PathLike
 from veles_lite.units.data.split import Split
 from veles_lite.units.data.tables.table import Dialect
+from veles_lite.units.losses.cross_entropy import log_of
 from veles_lite.units.networks.building import build_network
 from veles_lite.units.networks.composite import Composite
 
@@ -84,7 +85,7 @@ class GraphModel(ImportedModel):
                     "This model gives no row of numbers for each sample. Use run or predict, in Python."
                 )
             if self._ending.takes_a_logarithm and not query.layer:
-                y = np.log(np.maximum(y, np.finfo(np.float32).tiny))
+                y = log_of(y)
             yield rows, y.reshape(count, *(y.shape[1:] or [1])).astype(self.device.dtype)
 
     def named_predictions(self, paths: Sequence[PathLike], dialect: Dialect) -> tuple[list[str], Iterator[Any]]:

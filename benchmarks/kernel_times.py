@@ -52,10 +52,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nets", nargs="+", choices=ALL_NETS)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--precision", default="float32")
     options = parser.parse_args()
     device, pictures = open_device(options.device, replay=False), load_dataset("fashion-mnist").train
     for name in options.nets:
         training = ALL_NETS[name].training(pictures)
+        training.precision = options.precision
         training.initialize(device)
         programs = programs_by_unit(training)  # after an epoch, they would be those of its validation
         whole = statistics.median(step_seconds(training) for _ in range(5))

@@ -47,3 +47,10 @@ def test_a_negative_index_counts_from_the_last_real_sample(device):
     training = u.Training(u.Dataset(np.ones((9, 1))), layers, u.MeanSquaredError(), batch_size=4)
     training.initialize(device)
     assert_close(training.predict(np.array([[1.0], [2], [3]])), [[3], [1], [2]])
+
+
+@pytest.mark.parametrize("layer", [u.LayerNorm, u.BatchNorm, u.PRelu, lambda: u.LearnedPositions(4)])
+def test_the_loss_may_be_the_first_to_need_the_lengths(layer):
+    x = u.Sequences([np.arange(3.0 * steps).reshape(steps, 3) for steps in (2, 4, 3)])
+    fits = [u.Training(u.Dataset(x, x), [layer()], u.MeanSquaredError(), epochs=1).fit(on) for on in ("cpu", "numpy")]
+    assert_close(*(history[0]["validation_loss"] for history in fits))

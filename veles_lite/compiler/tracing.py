@@ -53,6 +53,9 @@ class Trace:
         """`as_type` marks the padded axes, and is needed for an array that has no shape yet."""
         if array not in self._contents:
             self._contents[array] = emit(Load(array), (), *(as_type or (array.shape, value_type(array.dtype))))
+        elif array not in self._writers and self._contents[array].node.scope.position > current_scope().position:
+            # Stores are recorded last, at their writers' positions, where a later unit's load hasn't happened yet.
+            self._contents[array] = emit(Load(array), (), *self._contents[array].type)
         return self._contents[array]
 
     def store(self, array: Array, value: Value) -> None:

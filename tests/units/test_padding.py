@@ -10,6 +10,46 @@ from veles_lite.testing import assert_close
 
 ITEMS = [[[1.0]], [[10.0], [20], [30]]]
 
+UNEQUAL = [np.random.default_rng(steps).uniform(0.5, 1.5, (steps, 2)) for steps in (3, 8, 5)]
+
+
+class Pooled(u.Layer):
+    """A function of x and a table of weights, averaged over time."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        table = self.parameter("table", (12, 2), init=np.linspace(0.5, 2, 24).reshape(12, 2))
+        return (self.function(x, table) ** 2).mean(1) * table[0]
+
+
+def assert_as_alone(function, device):
+    def results(x, on):
+        layer = Pooled(function)
+        y = layer(x, on)
+        return y, np.asarray(layer.backward(np.ones_like(y))), layer.table.gradient.read()
+
+    y, dx, dw = results(u.Sequences(UNEQUAL), device)
+    ys, dxs, dws = zip(*(results(x[None], "numpy") for x in UNEQUAL), strict=True)
+    assert_close(y, np.concatenate(ys))
+    assert_close(u.Sequences(dx, [*map(len, UNEQUAL)]).padded, u.Sequences([own[0] for own in dxs]).padded)
+    assert_close(dw, sum(dws))
+
+
+@pytest.mark.parametrize("on", ["numpy", "cpu"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, _: x[:, :-1] / x[:, 1:],
+        lambda x, _: ops.sqrt(x[:, 2:] * x[:, :-2]),
+        lambda x, _: ops.pad(x, [(0, 0), (1, 0), (0, 0)])[:, :-1] / x,
+    ],
+)
+def test_nan_in_the_padding_of_a_slice_reaches_no_gradient(function, on):
+    assert_as_alone(function, on)
+
 
 class Pair(u.Layer):
     def forward(self, left, right):

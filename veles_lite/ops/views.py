@@ -83,8 +83,12 @@ class Slice(View):
 
     def gradient(self, node: Node, dy: Value) -> Gradients:
         from veles_lite.ops.assembly import Assemble
+        from veles_lite.ops.masks import masked, time_axes
 
-        return [emit(Assemble(node.inputs[0].shape, (self,)), [dy], *node.inputs[0].type)]
+        (x,) = node.inputs
+        # The padding of x[:, :-1] begins on the last real step of x.
+        dy = masked(dy, [axis for axis in time_axes(dy.shape) if dy.shape[axis] is not x.shape[axis]])
+        return [emit(Assemble(x.shape, (self,)), [dy], *x.type)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """A user's operations must leave padding out, or be refused."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from test_own_layers import layer_of
 
@@ -94,3 +95,81 @@ def test_the_loss_may_be_the_first_to_need_the_lengths(layer):
     x = u.Sequences([np.arange(3.0 * steps).reshape(steps, 3) for steps in (2, 4, 3)])
     fits = [u.Training(u.Dataset(x, x), [layer()], u.MeanSquaredError(), epochs=1).fit(on) for on in ("cpu", "numpy")]
     assert_close(*(history[0]["validation_loss"] for history in fits))
+
+
+def steps(x):
+    return ops.arange(x.shape[1])
+
+
+def earlier(x):
+    return steps(x)[:, None] >= steps(x)
+
+
+BY_STEP = {
+    "a ramp": lambda x, _: x * (ops.arange(0, x.shape[1]) + 1.0)[:, None],
+    "a running sum": lambda x, _: ops.astype(earlier(x), ops.float32) @ x,
+    "every step gathered": lambda x, _: x[:, steps(x)],
+    "every step twice": lambda x, _: x[:, steps(x) // 2] / x,
+    "looked-up positions": lambda x, table: x + table[steps(x)],
+    "sliced positions": lambda x, table: x + table[: x.shape[1]],
+    "projected positions": lambda x, table: x + ops.layer_norm(table[: x.shape[1]] @ table[:2]),
+    "learned frequencies": lambda x, table: x + ops.sin(steps(x)[:, None] * table[0]),
+    "a product with positions": lambda x, table: x.mT @ table[: x.shape[1]],
+    "trimmed padding": lambda x, _: ops.pad(x, [(0, 0), (2, 0), (0, 0)])[:, : x.shape[1]],
+    "trimmed at both ends": lambda x, _: ops.pad(x, [(0, 0), (2, 0), (0, 0)])[:, 1 : x.shape[1]],
+    "a causal mask": lambda x, _: ops.attention(*[x[:, None]] * 3, mask=earlier(x))[:, 0],
+    "relative positions": lambda x, table: (
+        ops.softmax(x @ x.mT + table[:, 0][ops.abs(steps(x)[:, None] - steps(x))]) @ x
+    ),
+}
+
+
+@pytest.mark.parametrize("on", ["numpy", "cpu"])
+@pytest.mark.parametrize("name", BY_STEP)
+def test_what_counts_steps_ends_with_each_sequence(name, on):
+    assert_as_alone(BY_STEP[name], on)
+
+
+@pytest.mark.parametrize("name", BY_STEP)
+def test_it_is_exported_for_any_length(name):
+    data = u.Sequences(UNEQUAL), np.ones((3, 2))
+    training = u.Training(u.Dataset(data, data), [Pooled(BY_STEP[name])], u.MeanSquaredError(), epochs=1)
+    training.fit("numpy")
+    session = onnxruntime.InferenceSession(training.as_model().as_onnx().SerializeToString())
+    for x in (own[None].astype(np.float32) for own in UNEQUAL):
+        assert_close(session.run(None, {"input": x})[0], training.predict(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, _: x / ops.sum(steps(x)), "apart from their batch"),
+        (lambda x, table: x * ops.softmax(table[: x.shape[1]], axis=0), "apart from their batch"),
+        (lambda x, table: x @ (table[: x.shape[1]].T @ table[: x.shape[1]]), "apart from their batch"),
+        (lambda x, _: x * ops.flip(steps(x))[:, None], "from the end"),
+        (lambda x, table: x + table[x.shape[1] :].sum(0), "from the end"),
+        (lambda x, _: ops.split(x, 2, axis=1)[0], "into equal parts"),
+    ],
+)
+def test_what_would_count_the_padded_steps_is_refused(function, message):
+    with pytest.raises(BadFormatError, match=message):
+        Pooled(function)(u.Sequences(UNEQUAL), "numpy")
+
+
+def test_the_advice_to_broadcast_works():
+    assert_as_alone(lambda x, table: x * ops.softmax(ops.broadcast_to(table[: x.shape[1]], x.shape), axis=1), "numpy")
+
+
+def test_built_in_layers_take_positions():
+    class Positions(u.Layer):
+        def __init__(self):
+            super().__init__()
+            self.inner = u.Sequential(u.Embedding(8, 3), u.FullyConnected(2), u.LayerNorm())
+
+        def forward(self, x):
+            return (x + self.inner(steps(x))).mean(1)
+
+    layer = Positions()
+    together = layer(u.Sequences(UNEQUAL), "numpy")
+    layer.backward(np.ones((3, 2)))
+    assert_close(together, [layer.one(x) for x in UNEQUAL])

@@ -9,7 +9,6 @@ from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
 from veles_lite.ops.graph import input_text
 from veles_lite.ops.sizes import Steps
-from veles_lite.ops.views import named, with_shape
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.stateful import normal
@@ -104,10 +103,7 @@ def rotated(x: Value, base: float) -> Value:
 
 def positions(x: Value, axis: int) -> Value:
     """The number of each step along an axis. In generation, it counts those that came before too."""
-    steps, decoding = x.shape[axis], current_tracer().decoding
-    numbers = ops.arange(int(steps))
-    if isinstance(steps, Steps):
-        return named(with_shape(numbers, (steps,)), "positions", x, axis=axis)
+    numbers, decoding = ops.arange(x.shape[axis]), current_tracer().decoding
     return numbers if decoding is None else numbers + decoding.position
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from veles_lite.ops.graph import FLOAT, Node, Value, current_scope, scoped
+from veles_lite.ops.masks import differentiating
 from veles_lite.ops.views import broadcast_to, with_shape
 
 
@@ -22,7 +23,7 @@ def gradients(seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Value]) -> 
     nodes, reached = _between(inputs, [*found])
     for node in reversed(nodes):
         if (dy := found.get(node.outputs[0])) is not None:
-            with scoped(on_host if node.scope.on_host and not here.on_host else here):
+            with scoped(on_host if node.scope.on_host and not here.on_host else here), differentiating():
                 terms = node.op.gradient(node, dy)
             for source, term in zip(node.op.sources(node), terms, strict=False):
                 if term is not None and source in reached:

@@ -9,7 +9,7 @@ from veles_lite.errors import BadFormatError
 from veles_lite.ops.elementwise import astype
 from veles_lite.ops.graph import FLOAT, INT, Operand, Value, emit
 from veles_lite.ops.leaves import Iota, as_value, constant, scalar, value_type
-from veles_lite.ops.sizes import BatchSize
+from veles_lite.ops.sizes import Padded, as_shape
 from veles_lite.ops.views import broadcast_to
 
 
@@ -49,8 +49,10 @@ def ones_like(x: Operand, dtype: DTypeLike | None = None) -> Value:
 
 def arange(start: float, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None) -> Value:
     """Evenly spaced numbers, up to but without `stop`."""
+    if isinstance(stop, Padded) and start == 0:
+        start, stop = stop, None
     if stop is None and step == 1 and isinstance(start, int) and start > 0:
-        return asarray(emit(Iota(int(start)), (), (start if isinstance(start, BatchSize) else int(start),), INT), dtype)
+        return asarray(emit(Iota(int(start)), (), as_shape(start), INT), dtype)
     if not step:
         raise BadFormatError("arange needs a step other than 0.")
     return asarray(constant(np.arange(0, start, step) if stop is None else np.arange(start, stop, step)), dtype)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -15,6 +17,8 @@ from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import constant, load
 from veles_lite.ops.sizes import BatchSize, Padded, Steps
 from veles_lite.ops.views import broadcast_to, with_shape
+
+_DIFFERENTIATING = ContextVar("differentiating", default=False)
 
 
 def lengths_of(steps: int) -> Value | None:
@@ -42,8 +46,28 @@ def valid(shape: Shape, axes: Iterable[int]) -> Value | None:
 
 def masked(x: Value, axes: Iterable[int] | None = None, fill: float = 0) -> Value:
     """With `fill` in the padding along these axes, by default the steps past each sequence's end."""
-    mask = valid(x.shape, time_axes(x.shape) if axes is None else axes)
+    if axes is None:
+        axes = time_axes(x.shape) if _batch_axes(x.shape) else []
+    mask = valid(x.shape, axes)
     return x if mask is None else where(mask, x, fill)
+
+
+@contextmanager
+def differentiating() -> Iterator[None]:
+    """Gradients may sum over the steps of what has no batch, such as positions: the padding adds only zeros there."""
+    token = _DIFFERENTIATING.set(True)
+    try:
+        yield
+    finally:
+        _DIFFERENTIATING.reset(token)
+
+
+def require_batch(shape: Shape, steps: int) -> None:
+    """For operations that mix these steps. Only the batch says where each sequence ends."""
+    if isinstance(steps, Steps) and steps.lengths and not (_batch_axes(shape) or _DIFFERENTIATING.get()):
+        raise BadFormatError(
+            "it mixes the steps of sequences of unequal length, apart from their batch. Broadcast it to x first."
+        )
 
 
 def refuse_padded(size: int, what: str) -> None:
@@ -59,17 +83,23 @@ def refuse_across_sequences(shape: Shape, axis: int, what: str) -> None:
         raise BadFormatError(f"it can't {what} across a batch of sequences of unequal length. Pool each one first.")
 
 
+def _batch_axes(shape: Shape) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if isinstance(size, BatchSize)]
+
+
 def _valid_along(shape: Shape, axis: int) -> Value | None:
     size = shape[axis]
     if (live := live_of(size)) is not None:
         assert isinstance(size, BatchSize)
         return _by_sample(arange(size.samples), shape, axis) < live[0]
-    if (lengths := lengths_of(size)) is None:
+    require_batch(shape, size)
+    if not (batches := _batch_axes(shape)) or (lengths := lengths_of(size)) is None:
         return None
-    batches = [place for place, other in enumerate(shape) if isinstance(other, BatchSize)]
-    if len(batches) != 1:
-        where = "beside two axes of their batch. Pool each sequence first" if batches else "apart from their batch"
-        raise BadFormatError(f"it mixes the steps of sequences of unequal length, {where}.")
+    if len(batches) > 1:
+        raise BadFormatError(
+            "it mixes the steps of sequences of unequal length, beside two axes of their batch. "
+            "Pool each sequence first."
+        )
     return _along(arange(int(size)), shape, axis) < _by_sample(lengths, shape, batches[0])
 
 

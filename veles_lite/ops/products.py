@@ -12,7 +12,7 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.elementwise import promote
 from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit
-from veles_lite.ops.masks import lengths_of, live_of, masked
+from veles_lite.ops.masks import lengths_of, live_of, masked, require_batch
 from veles_lite.ops.sizes import BatchSize, Padded, Steps, broadcast_shapes
 from veles_lite.ops.views import broadcast_to, expand_dims, squeeze, with_shape
 
@@ -71,6 +71,7 @@ def matmul(x1: Operand, x2: Operand) -> Value:
     (k,), stack = broadcast_shapes(a.shape[-1:], b.shape[-2:-1]), broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if b.ndim == 2 and not any(isinstance(size, Padded) for size in b.shape) and (rows := _live_rows(a)) is not None:
         return emit(MatMul(ragged="rows"), [a, b, rows], (*a.shape[:-1], b.shape[-1]))
+    require_batch((*a.shape, *b.shape), k)
     a = masked(broadcast_to(a, (*stack, a.shape[-2], k)))
     b = masked(broadcast_to(b, (*(stack if b.ndim > 2 else ()), k, b.shape[-1])))
     shape = (*a.shape[:-1], b.shape[-1])

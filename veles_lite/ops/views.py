@@ -204,7 +204,7 @@ def sliced(x: Value, cuts: Mapping[int, slice]) -> Value:
     whole = all(own == range(size) for own, size in zip(ranges, x.shape, strict=True))
     y = with_shape(x, shape) if whole else emit(Slice(ranges), [x], shape, x.dtype)
     # Where a size is free, export needs to know from which end each bound counts.
-    free = any(isinstance(x.shape[axis], Padded) and shape[axis] is not x.shape[axis] for axis in cuts)
+    free = any(shape[a] is not x.shape[a] and any(isinstance(own[a], Padded) for own in (x.shape, shape)) for a in cuts)
     return named(y, "slice", x, cuts=cuts) if free else y
 
 
@@ -219,6 +219,8 @@ def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -
     x = as_value(x)
     size, cuts = x.shape[axis := axis_of(axis, x.ndim)], indices_or_sections
     if isinstance(cuts, int | np.integer):
+        if cuts > 1 and isinstance(size, Steps):
+            raise BadFormatError("it can't split sequences of unequal length into equal parts.")
         if cuts < 1 or size % cuts:
             raise BadFormatError(f"an axis of size {size} can't be split into {cuts} equal parts.")
         cuts = range(0, size, size // cuts)[1:]
@@ -227,6 +229,10 @@ def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -
 
 def _cut(size: int, cut: slice) -> int:
     taken = range(size)[cut]
+    if isinstance(cut.start, Steps) or (isinstance(cut.stop, Steps) and taken.step < 0):
+        raise BadFormatError(FROM_THE_END)
+    if isinstance(cut.stop, Steps) and cut.stop is not size and not isinstance(size, BatchSize):
+        return _cut_to_lengths(size, cut, len(taken))
     if not isinstance(size, Padded) or (taken == range(size) and not isinstance(size, Steps)):
         return size if taken == range(size) else len(taken)
     if isinstance(size, BatchSize):
@@ -239,3 +245,19 @@ def _cut(size: int, cut: slice) -> int:
         raise BadFormatError(FROM_THE_END)
     table = [len(range(length)[cut]) for length in range(size + 1)]
     return size if table == [*range(size + 1)] else size.through(table, len(taken))
+
+
+def _cut_to_lengths(size: int, cut: slice, taken: int) -> Steps:
+    """As in `table[: x.shape[1]]`, where each sequence means its own length."""
+    stop: Steps = cut.stop
+    if (cut.start or 0) < 0:
+        raise BadFormatError(FROM_THE_END)
+    if isinstance(size, Steps) and (size.lengths is not stop.lengths or len(size.table) != len(stop.table)):
+        raise BadFormatError("it cuts the sequences of one input to the lengths of another.")
+    sizes = size.table if isinstance(size, Steps) else [size] * len(stop.table)
+    table = np.array([len(range(own)[cut.start : end : cut.step]) for own, end in zip(sizes, stop.table, strict=True)])
+    if np.array_equal(table, stop.table):
+        return stop
+    steps = Steps(taken, stop.lengths, table)
+    steps.refuse(table == 0, "is too short for it. Add padding.")
+    return steps

@@ -9,7 +9,8 @@ from onnx import TensorProto
 from veles_lite.onnx.writing.draft import Draft, Term, writes
 from veles_lite.ops.gathering import Gather, ScatterAdd
 from veles_lite.ops.graph import Value
-from veles_lite.ops.sizes import BatchSize, Padded
+from veles_lite.ops.leaves import Iota
+from veles_lite.ops.sizes import BatchSize, Padded, Steps
 from veles_lite.ops.views import Broadcast, Named, Reshape, Slice, Transpose
 
 _END = 2**62
@@ -67,7 +68,8 @@ def _bounds(size: int, cut: slice) -> tuple[int, int, int]:
         taken = range(size)[cut]
         return size.resized(taken.start, size.step), size.resized(taken.stop, size.step), 1
     start, stop = (0, _END) if (cut.step or 1) > 0 else (_END, -_END)
-    return int(start if cut.start is None else cut.start), int(stop if cut.stop is None else cut.stop), cut.step or 1
+    stop = cut.stop if isinstance(cut.stop, Steps) else int(stop if cut.stop is None else cut.stop)
+    return int(start if cut.start is None else cut.start), stop, cut.step or 1
 
 
 @writes("concat")
@@ -106,8 +108,7 @@ def _scatter_add(draft: Draft, node: Any, values: Value, indices: Value) -> Term
     return Term(draft.node("ScatterElements", *operands, axis=node.op.axis, reduction="add"), values.ndim)
 
 
-@writes("positions")
-def _positions(draft: Draft, node: Any, x: Value) -> Term:
-    axis = draft.term(x).axis(node.op.settings["axis"])
-    steps = draft.node("Squeeze", draft.node("Shape", draft.term(x).name, start=axis, end=axis + 1))
-    return Term(draft.node("Cast", draft.node("Range", np.array(0), steps, np.array(1)), to=TensorProto.INT32), 1)
+@writes(Iota)
+def _iota(draft: Draft, node: Any) -> Term:
+    count = draft.node("Squeeze", draft.sizes(node.outputs[0].shape))
+    return Term(draft.node("Cast", draft.node("Range", np.array(0), count, np.array(1)), to=TensorProto.INT32), 1)

@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from test_own_layers import layer_of
+from test_travel import without_classes
 
 from veles_lite import BadFormatError, ops
 from veles_lite import units as u
@@ -173,3 +174,41 @@ def test_built_in_layers_take_positions():
     together = layer(u.Sequences(UNEQUAL), "numpy")
     layer.backward(np.ones((3, 2)))
     assert_close(together, [layer.one(x) for x in UNEQUAL])
+
+
+class Standardized(u.Loss):
+    def forward(self, output, target):
+        return ((output - target) ** 2).mean(1) / ops.var(target, axis=1) + ops.log(target).sum(1)
+
+
+def test_a_target_ends_where_its_output_does(tmp_path, monkeypatch):
+    targets = [x**2 for x in UNEQUAL]
+    data = u.Sequences(UNEQUAL), u.Sequences(targets)
+    expected = np.mean([Standardized()(x[None], y[None], "numpy") for x, y in zip(UNEQUAL, targets, strict=True)])
+    assert_close([Standardized()(*data, on) for on in ("numpy", "cpu")], [expected] * 2)
+    training = u.Training(u.Dataset(data, data), [u.PRelu()], Standardized(), epochs=1)
+    assert_close(training.fit("cpu", out=tmp_path)[0]["validation_loss"], expected)
+    without_classes(monkeypatch)
+    model = u.load_model(tmp_path / "best.safetensors", "numpy")
+    assert type(model.loss) is not Standardized
+    assert_close(model.evaluate(training.data.validation).loss, expected)
+    short = UNEQUAL[0][None], targets[0][None]
+    assert_close(model.evaluate(tuple(map(u.Sequences, short))).loss, Standardized()(*short, "numpy"))
+
+
+def loss_of(forward, **more):
+    return type("OwnLoss", (u.Loss,), {"forward": lambda self, *both: forward(*both), **more})()
+
+
+def test_a_target_whose_lengths_the_output_lacks_is_refused():
+    x = u.Sequences(UNEQUAL)
+    with pytest.raises(BadFormatError, match=r"has . steps in one and . in the other"):
+        Standardized()(x, u.Sequences(UNEQUAL[::-1]), "numpy")
+    with pytest.raises(BadFormatError, match="from the end"):
+        loss_of(lambda y, target: y.mean(1) - target[:, -1])(x, x, "numpy")
+    for data in (x, (x, x)):
+        pooled = u.Training(u.Dataset(data, data), [u.GlobalAvgPooling()], loss_of(lambda y, t: y - t.mean(1)))
+        with pytest.raises(BadFormatError, match="doesn't go step by step"):
+            pooled.initialize("numpy")
+    unused = u.Training(u.Dataset(x, x), [u.PRelu(), u.GlobalAvgPooling()], loss_of(lambda y, _: y), epochs=1)
+    assert_close(unused.fit("numpy")[0]["validation_loss"], np.mean([own.mean() for own in UNEQUAL]))

@@ -57,7 +57,8 @@ class Calls:
                 feed.forget_refusals()
             unit.initialize(opened)
             self._setup = setup, settings()
-        feeds["input"].check_lengths()
+        for feed in reversed(feeds.values()):  # the input's lengths are compared with the target's
+            feed.check_lengths()
         unit.run()
 
     def open(self, device: Device | str | None) -> Device:

@@ -29,7 +29,7 @@ def input_specs(
     kinds = {}
     for key, part in values.items():
         integer = part.dtype.kind != "f" and (key or not floats)
-        ragged = isinstance(as_parts(given)[key], Sequences) and floats
+        ragged = isinstance(as_parts(given)[key], Sequences)
         kinds[key] = InputSpec(part.shape, np.dtype(np.int32 if integer else precision), ragged)
     if len(counts := {kind.shape[:1] for kind in kinds.values()}) > 1:
         raise BadFormatError(f"the parts of a batch must hold equally many samples, not {sorted(counts)}.")

@@ -77,6 +77,9 @@ class Dataset:
             raise BadFormatError("A Dataset needs train=(x, y), or train=x for reconstruction.")
         if counts and not splits["train"].is_a_stream:
             raise BadFormatError("samples_per_epoch is for a function that yields batches.")
+        targets = (as_parts(pair[1]) for pair in given.values() if isinstance(pair, tuple))
+        self.sequence_targets = {key for parts in targets for key, y in parts.items() if isinstance(y, Sequences)}
+        """The keys of those that came as `Sequences`. They are held as padded arrays, and end where x does."""
         splits = _with_common_types(_with_common_length(_with_common_parts(splits)))
         for name, split in splits.items():
             _check_alike(name, split, splits["train"])

@@ -17,7 +17,7 @@ from veles_lite.kernels.launch import Launch, ceil_div, teams
 from veles_lite.ops.sizes import Lengths, Steps
 from veles_lite.units.batches.parts import as_parts
 from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.batches.tensor import Live, Targets, Tensor
+from veles_lite.units.batches.tensor import Live, Targets, Tensor, parts_of, steps_of
 from veles_lite.units.data import shuffle as shuffling
 from veles_lite.units.data.dataset import Dataset
 from veles_lite.units.data.lazy import SIDES
@@ -156,6 +156,9 @@ class Loader(KernelUnit):
                 whole.live = self.live
                 for key, tensor in whole.arrange(as_parts(given), batch, self.device.dtype).items():
                     self._shape(tensor, (side, key), batch)
+        steps = next(filter(None, map(steps_of, parts_of(self.output).values())), None)
+        for key in self.data.sequence_targets if train.y is not None else ():
+            (self.target.parts[key] if key else self.target).steps = steps
         self.output.targets = Targets({part: [part] for part in self.target.parts.values() or [self.target]})
         self.indices.allocate([batch], np.int32)
         self._largest = max(array.size for array in self._arrays.values()) // batch

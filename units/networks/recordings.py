@@ -36,11 +36,15 @@ class Recording:
     constants: list[Values]
 
 
-def sample_specs(arrays: Sequence[Array]) -> SampleSpecs:
+def sample_specs(arrays: Sequence[Array], steps: Callable[[Array], Steps | None] = steps_of) -> SampleSpecs:
     def kind(part: Array) -> list[object]:
-        return [[*part.shape[1:]], value_type(part.dtype).name, steps_of(part) is not None]
+        return [[*part.shape[1:]], value_type(part.dtype).name, steps(part) is not None]
 
     return [{key: kind(part) for key, part in parts_of(array).items()} for array in arrays]
+
+
+def loss_specs(loss: Loss) -> SampleSpecs:
+    return [*sample_specs([loss.input]), *sample_specs([loss.target], loss.target_steps)]
 
 
 def record_layer(layer: Layer, kinds: SampleSpecs) -> Recording:
@@ -73,27 +77,27 @@ class Tracing:
     batch: int
     shorter: int = 0
 
+    @property
+    def steps(self) -> list[int]:
+        """Of each input that is a sequence of any length."""
+        return [sample[0] for parts in self.kinds for sample, _, ragged in parts.values() if ragged]
+
     @contextmanager
     def __call__(self, training: bool) -> Iterator[list[Any]]:
         trace, batch = Trace(), BatchSize(self.batch, Live(self.batch))
-        steps = [sample[0] for parts in self.kinds for sample, _, ragged in parts.values() if ragged]
-        sizes = {size: Steps(size - self.shorter, Lengths(self.batch)) for size in steps}
+        sizes = {size: Steps(size - self.shorter, Lengths(self.batch)) for size in self.steps}
 
-        def value(sample: list[int], dtype: str, ragged: bool, is_a_target: bool) -> object:
-            timed = ragged or (is_a_target and sample[:1] and sample[0] in sizes)
-            shape = (batch, *([sizes[sample[0]], *sample[1:]] if timed else sample))
+        def value(sample: list[int], dtype: str, ragged: bool) -> object:
+            shape = (batch, *([sizes[sample[0]], *sample[1:]] if ragged else sample))
             return emit(Load(Array()), (), shape, np.dtype(dtype))
 
         with trace.at(Scope(on_host=True)), Tracer(trace, NumpyDevice(), FLOAT, training, carry=False).active():
-            yield [
-                from_parts({key: value(*kind, is_a_target=place > 0) for key, kind in parts.items()})  # type: ignore[misc]
-                for place, parts in enumerate(self.kinds)
-            ]
+            yield [from_parts({key: value(*kind) for key, kind in parts.items()}) for parts in self.kinds]
 
 
 def _recording(programs: Callable[[Tracing, list[Values]], dict[str, Any]], kinds: SampleSpecs) -> Recording:
     constants: list[Values] = []
-    found = programs(Tracing(kinds, BATCHES[0]), constants)
+    found = programs(usual := Tracing(kinds, BATCHES[0]), constants)
 
     def is_the_same(tracing: Tracing) -> bool:
         try:
@@ -103,6 +107,5 @@ def _recording(programs: Callable[[Tracing, list[Values]], dict[str, Any]], kind
 
     if not is_the_same(Tracing(kinds, BATCHES[1])):
         raise UnrecordableError("its operations depend on the size of the batch, or differ from call to call")
-    lengths = [sample[0] for parts in kinds for sample, _, ragged in parts.values() if ragged]
-    any_length = min(lengths, default=0) > 1 and is_the_same(Tracing(kinds, BATCHES[0], shorter=1))
+    any_length = min(usual.steps, default=0) > 1 and is_the_same(Tracing(kinds, BATCHES[0], shorter=1))
     return Recording({"inputs": kinds, "any_length": any_length, **found}, constants)

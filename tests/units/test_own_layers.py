@@ -261,6 +261,12 @@ UNEQUAL = u.Sequences(EQUAL, [4, 2, 3] * 3)
         (lambda x: x / (x.shape[0] - 1), EQUAL),
         (lambda x: x / math.sqrt(x.shape[1]), UNEQUAL),
         (lambda x: x * (ops.arange(x.shape[1]) < x.shape[1] - 1)[:, None], UNEQUAL),
+        (lambda x: x[:, : x.shape[1] - 1], UNEQUAL),
+        (lambda x: x[:, x.shape[1] // 4 :], UNEQUAL),
+        (lambda x: x[:, : x.shape[1] // 2], u.Sequences(np.ones((9, 5, 2)), [5, 2, 3] * 3)),
+        (lambda x: x / ops.sum(ops.arange(1, x.shape[1] + 1)), UNEQUAL),
+        (lambda x: x * np.linspace(0, 1, x.shape[1])[:, None], UNEQUAL),
+        (lambda x: ops.asarray(np.tri(x.shape[1])) @ x, UNEQUAL),
     ],
 )
 def test_arithmetic_on_a_padded_size_is_refused(function, x):
@@ -284,6 +290,8 @@ def test_a_loss_may_not_divide_by_a_padded_size_either():
         (lambda x: x - x.sum(0) / (ops.asarray(x.shape[0]) + 1), EQUAL),
         (lambda x: x * np.random.default_rng().random(), EQUAL),
         (lambda x: x + np.sin(np.arange(x.shape[1]))[:, None] / x.shape[2], UNEQUAL),
+        (lambda x: ops.where(np.tri(x.shape[1], dtype=bool), x @ x.mT, 0) @ x[:, : x.shape[1], :1], UNEQUAL),
+        (lambda x: ops.concatenate([x, x])[: len(x)] * (ops.arange(len(x)) >= 0)[:, None, None], UNEQUAL),
     ],
 )
 def test_other_uses_of_sizes_are_not(function, x):

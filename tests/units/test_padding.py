@@ -212,3 +212,14 @@ def test_a_target_whose_lengths_the_output_lacks_is_refused():
             pooled.initialize("numpy")
     unused = u.Training(u.Dataset(x, x), [u.PRelu(), u.GlobalAvgPooling()], loss_of(lambda y, _: y), epochs=1)
     assert_close(unused.fit("numpy")[0]["validation_loss"], np.mean([own.mean() for own in UNEQUAL]))
+
+
+@pytest.mark.parametrize(
+    "predict", [lambda y: y.mean(1), lambda y: ops.softmax(y, axis=1), lambda y: y[:, 1:] - y[:, :-1], ops.sigmoid]
+)
+def test_a_losss_predict_leaves_the_padding_out(predict):
+    x, loss = u.Sequences(UNEQUAL), loss_of(lambda y, target: (y - target) ** 2, predict=staticmethod(predict))
+    training = u.Training(u.Dataset(x, x), [u.PRelu()], loss, epochs=1)
+    training.fit("numpy")
+    alone = [np.asarray(predict(ops.asarray(own[None])))[0] for own in UNEQUAL]
+    assert_close(training.predict(x), u.Sequences(alone).padded)

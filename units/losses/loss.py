@@ -19,8 +19,6 @@ from veles_lite.flow.kernel_unit import overrides
 from veles_lite.flow.unit import wiring
 from veles_lite.ops import Value
 from veles_lite.ops.graph import FLOAT, ancestors
-from veles_lite.ops.interpreter import evaluate
-from veles_lite.ops.leaves import constant
 from veles_lite.ops.masks import masked
 from veles_lite.ops.sizes import Steps
 from veles_lite.ops.views import named, with_shape
@@ -30,7 +28,6 @@ from veles_lite.units.batches.calls import read_batch
 from veles_lite.units.batches.feed import Batch
 from veles_lite.units.batches.gradients import add_term, register_writer
 from veles_lite.units.batches.parts import as_parts, each_part, from_parts, keys_text
-from veles_lite.units.batches.sequences import Sequences
 from veles_lite.units.batches.tensor import (
     Targets,
     Tensor,
@@ -44,6 +41,7 @@ from veles_lite.units.batches.tensor import (
     steps_of,
 )
 from veles_lite.units.layers.reshaping import Identity, Transpose
+from veles_lite.units.losses.predictions import predicted
 from veles_lite.units.losses.tallies import Score, TallyColumns, Terms, tallied
 
 
@@ -139,18 +137,11 @@ class Loss(BatchUnit):
         return not overrides(self, Loss, "predict")
 
     def predictions(self, output: Any) -> Any:
-        """`predict`, on the host. Sequences stay so where they keep their steps."""
+        """`predict`, on the host."""
         if self.predicts_the_output():
             return output
-        given = {key: np.asarray(part) for key, part in as_parts(output).items()}
         with blame(self):
-            traced = as_parts(each_part(ops.asarray, self.predict(each_part(constant, from_parts(given)))))
-            computed = evaluate([*traced.values()], None, np.result_type(np.float32, *given.values()))
-        results: dict[str, Values | Sequences] = dict(zip(traced, map(np.array, computed), strict=True))
-        for key, part in as_parts(output).items():
-            if isinstance(part, Sequences) and key in results and results[key].shape[:2] == part.shape[:2]:
-                results[key] = Sequences(np.asarray(results[key]), part.lengths)
-        return from_parts(results)
+            return predicted(self.predict, output)
 
     def output_for(self, predictions: Values) -> Values | None:
         """The inverse of `predict`, or None if it has none."""
@@ -195,6 +186,20 @@ class Loss(BatchUnit):
         fitting = (steps_of(output) for output in [*named] or outputs.values())
         return next((steps for steps in fitting if steps is not None and target.shape[1:2] == (steps,)), None)
 
+    def check_lengths(self, targets: Any, terms: Terms) -> None:
+        """A target takes its lengths from the output, so one that has lengths of its own must agree with it."""
+        used = {*ancestors([terms.loss.node])}
+        for array, value in zip(parts_of(self.target).values(), as_parts(targets).values(), strict=True):
+            if (own := steps_of(array)) is None or value.node not in used:
+                continue
+            if (steps := self.target_steps(array)) is None:
+                raise BadFormatError(
+                    f"its target is Sequences, but its {array_text(self.input)} doesn't go step by step with them. "
+                    "Give the network an output for each step, or give a target for each sample."
+                )
+            if steps.lengths and own.lengths and steps.lengths is not own.lengths:
+                steps.lengths.pair_with(own.lengths)
+
     def traced_terms(self, trace: Trace, sources: dict[Array, Value]) -> list[Terms]:
         """Those of each head, and then of each added loss. What they are made from goes into `sources`."""
         batch, mixed = batch_type(self.input, self.live)[0][0], getattr(self.input, "targets", Targets())
@@ -221,7 +226,7 @@ class Loss(BatchUnit):
                 x = each_part(output, from_parts(parts_of(head.input)))
                 terms = head.terms_of(x, own := targets(head, 0)).checked()
                 if has_own_forward(head):
-                    head._require_lengths(own, terms)
+                    head.check_lengths(own, terms)
                 if mixed.fractions is not None:
                     terms = terms.mixed(head.terms_of(x, targets(head, 1)), by_sample(mixed.fractions))
                 found.append(terms)
@@ -260,20 +265,6 @@ class Loss(BatchUnit):
     def refuse_labels(self, count: float) -> None:
         with blame(self):
             raise BadFormatError(f"{count:.0f} of its labels are not among {self._labels_text()}.")
-
-    def _require_lengths(self, targets: Any, terms: Terms) -> None:
-        """A target takes its lengths from the output, so one that has lengths of its own must agree with it."""
-        used = {*ancestors([terms.loss.node])}
-        for array, value in zip(parts_of(self.target).values(), as_parts(targets).values(), strict=True):
-            if (own := steps_of(array)) is None or value.node not in used:
-                continue
-            if (steps := self.target_steps(array)) is None:
-                raise BadFormatError(
-                    f"its target is Sequences, but its {array_text(self.input)} doesn't go step by step with them. "
-                    "Give the network an output for each step, or give a target for each sample."
-                )
-            if steps.lengths and own.lengths and steps.lengths is not own.lengths:
-                steps.lengths.pair_with(own.lengths)
 
     def _scored_arrays(self) -> list[Array]:
         return [part for head, _ in self.heads().values() for part in parts_of(head.input).values()]

@@ -24,7 +24,8 @@ def require_suitable(layers: Sequence[Layer], loss: Loss) -> None:
         if computes_with_a_padded_size(unit):
             raise GraphError(
                 f"{unit}: its forward computes with a size that counts padding, such as len(x) or x.size. The last "
-                "batch is partial, and sequences may end early. Use ops.mean, or count with ops.asarray(x.shape[0])."
+                "batch is partial, and sequences may end early. Use ops.mean, count with ops.asarray(x.shape[0]), "
+                "and number the steps with ops.arange(x.shape[1])."
             )
 
 

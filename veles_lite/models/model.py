@@ -109,8 +109,8 @@ class Model:
         To a model of texts, a str is a text, and a tuple of two in a list is a pair. Give it a file as a Path.
         """
         parts = self._read(x, Dialect(missing, decimal, encoding, day_first))
-        batches = (batch for part in parts for batch in self.in_order(part, Query(layer)))
-        return joined(batches) if layer else require_no_nan(joined(map(self.postprocess, batches)))
+        results = joined(batch for part in parts for batch in self.in_order(part, layer))
+        return results if layer else require_no_nan(results)
 
     def generate(
         self, prompt: str, *, tokens: int = 100, temperature: float = 0.0, top_k: int | None = None, seed: int = 0
@@ -176,7 +176,7 @@ class Model:
         """The name of each sample in these files, and its prediction."""
         parts = read_unlabelled(paths, self.signature, dialect)
         names = [str(name) for part in parts for name in ([] if part.names is None else part.names)]
-        batches = (self.postprocess(batch) for part in parts for batch in self.in_order(self.checked_inputs(part.x)))
+        batches = (batch for part in parts for batch in self.in_order(self.checked_inputs(part.x)))
         samples = (sample for batch in batches for sample in _samples_of(batch))
         if self.preprocessing.series:  # a line for each time to come
             samples = (step for sample in samples for step in sample[:, None])
@@ -184,7 +184,7 @@ class Model:
 
     def postprocess(self, outputs: Any) -> Any:
         """Turns raw outputs into predictions: it applies the loss's `predict`, and undoes the targets' scaling."""
-        results = self.loss.predictions(each_part(np.asarray, outputs))
+        results = each_part(np.asarray, self.loss.predictions(outputs))
         if self.signature.reconstructs and isinstance(results, np.ndarray):
             fits = results[0].size == np.prod(self.signature.sample)
             results = results.reshape(len(results), *self.signature.sample) if fits else results
@@ -269,14 +269,19 @@ class Model:
                 kinds[CHOSEN], batch[CHOSEN] = InputSpec((size,), np.dtype(np.int32)), chosen[rows]
             yield rows, self.predictor.function(kinds, query)(from_parts(dict(zip(kinds, batch.values(), strict=True))))
 
-    def in_order(self, x: Any, query: Query = OUTPUTS_ONLY) -> Iterator[Any]:
-        """The outputs, some at a time. Texts of like lengths share a batch, since each is padded to its longest."""
+    def in_order(self, x: Any, layer: str | None = None) -> Iterator[Any]:
+        """The predictions, or a layer's outputs, some at a time."""
+
+        def batches(samples: Any) -> Iterator[Any]:
+            return (batch if layer else self.postprocess(batch) for _, batch in self.outputs(samples, Query(layer)))
+
         if not (self.preprocessing.text and isinstance(x, Sequences)):
-            yield from (batch for _, batch in self.outputs(x, query))
+            yield from batches(x)
             return
+        # Texts of like lengths share a batch, since each is padded to its longest.
         for some in (x[start : start + _SORTED_AT_ONCE] for start in range(0, len(x), _SORTED_AT_ONCE)):
             order = np.argsort(-some.lengths, kind="stable")
-            results = joined(batch for _, batch in self.outputs(some[order], query))
+            results = joined(batches(some[order]))
             yield each_part(operator.itemgetter(np.argsort(order)), results)
 
     def __repr__(self) -> str:

@@ -156,9 +156,8 @@ class Served:
         return self._independent
 
     def _predict(self, x: Parts) -> dict[str, Values]:
-        model = self.model
         with np.errstate(all="ignore"):
-            return {**as_parts(joined(map(model.postprocess, model.in_order(from_parts(x)))))}
+            return {**as_parts(joined(self.model.in_order(from_parts(x))))}
 
     def _shape_of(self, y: Values) -> list[int]:
         """An output's, with -1 for its free sizes."""

@@ -1,0 +1,39 @@
+"""Applying a loss's `predict` to outputs on the host."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from veles_lite.array import Values
+from veles_lite.ops.graph import Value
+from veles_lite.ops.interpreter import evaluate
+from veles_lite.ops.leaves import as_value, constant
+from veles_lite.ops.masks import masked
+from veles_lite.ops.sizes import BatchSize, Lengths, Steps
+from veles_lite.ops.views import with_shape
+from veles_lite.units.batches.parts import as_parts, each_part, from_parts
+from veles_lite.units.batches.sequences import Sequences
+
+
+def predicted(predict: Callable[[Any], Any], output: Any) -> Any:
+    """Sequences stay so where they keep their steps."""
+    traced = as_parts(each_part(as_value, predict(each_part(_traced, output))))
+    dtype = np.result_type(np.float32, *(part.dtype for part in as_parts(output).values()))
+    computed = evaluate([*map(masked, traced.values())], None, dtype)
+    return from_parts({key: _result(y, values) for (key, y), values in zip(traced.items(), computed, strict=True)})
+
+
+def _traced(part: Values | Sequences) -> Value:
+    if not isinstance(part, Sequences):
+        return constant(np.asarray(part))
+    (batch, steps, *rest), lengths = part.shape, Lengths(len(part))
+    lengths.write(part.lengths)
+    lengths.expect(part.lengths)
+    return with_shape(constant(part.padded), (BatchSize(batch, None), Steps(steps, lengths), *rest))
+
+
+def _result(y: Value, values: Values) -> Values | Sequences:
+    if y.ndim in (2, 3) and isinstance(steps := y.shape[1], Steps) and steps.lengths:
+        return Sequences(values, steps.table[steps.lengths.read()])
+    return np.array(values)

@@ -200,18 +200,51 @@ def loss_of(forward, **more):
     return type("OwnLoss", (u.Loss,), {"forward": lambda self, *both: forward(*both), **more})()
 
 
-def test_a_target_whose_lengths_the_output_lacks_is_refused():
-    x = u.Sequences(UNEQUAL)
+def fitted(x, y, layers, loss):
+    training = u.Training(u.Dataset(*[x if y is None else (x, y)] * 2), layers, loss, u.SGD(1e-12), epochs=1)
+    return training, training.fit("numpy")[0]["validation_loss"]
+
+
+def test_a_target_of_other_lengths_is_refused():
+    x, other = u.Sequences(UNEQUAL), u.Sequences(UNEQUAL[::-1])
     with pytest.raises(BadFormatError, match=r"has . steps in one and . in the other"):
-        Standardized()(x, u.Sequences(UNEQUAL[::-1]), "numpy")
+        Standardized()(x, other, "numpy")
     with pytest.raises(BadFormatError, match="from the end"):
         loss_of(lambda y, target: y.mean(1) - target[:, -1])(x, x, "numpy")
-    for data in (x, (x, x)):
-        pooled = u.Training(u.Dataset(data, data), [u.GlobalAvgPooling()], loss_of(lambda y, t: y - t.mean(1)))
-        with pytest.raises(BadFormatError, match="doesn't go step by step"):
-            pooled.initialize("numpy")
-    unused = u.Training(u.Dataset(x, x), [u.PRelu(), u.GlobalAvgPooling()], loss_of(lambda y, _: y), epochs=1)
-    assert_close(unused.fit("numpy")[0]["validation_loss"], np.mean([own.mean() for own in UNEQUAL]))
+    model = fitted(x, x, [u.PRelu()], u.MeanSquaredError())[0].as_model()
+    with pytest.raises(BadFormatError, match="has 3 steps in x, but 5 in y"):
+        model.evaluate((x, other))
+    assert model.evaluate((x[::2], u.Sequences(UNEQUAL[::2]))).loss == 0
+
+
+@pytest.mark.parametrize("reconstructs", [False, True])
+@pytest.mark.parametrize(
+    ("layer", "forward"),
+    [
+        (lambda x: x.mean(1), lambda y, target: y - target.min(1)),
+        (lambda x: x[:, ::2], lambda y, target: (y * target[:, ::2]).mean(1) - target.min(1)),
+    ],
+)
+def test_a_target_keeps_its_lengths_beside_any_output(layer, forward, reconstructs):
+    x = u.Sequences(UNEQUAL)
+    training, loss = fitted(x, None if reconstructs else x, [u.PRelu(), layer_of(layer)], loss_of(forward))
+    expected = np.mean([forward(layer(own[None]), own[None]) for own in UNEQUAL])
+    assert_close([loss, training.as_model().evaluate(training.data.validation).loss], [expected] * 2)
+
+
+def test_a_plain_target_has_no_lengths_whatever_its_width():
+    items = [UNEQUAL[0][:1], UNEQUAL[1][:2]]
+    x, y = u.Sequences(items), np.array([[1.0, 2], [3, 4]])
+    training, loss = fitted(x, y, [u.PRelu()], loss_of(lambda output, target: (output.mean(1) - target) ** 2))
+    expected = np.mean(([own.mean(0) for own in items] - y) ** 2)
+    assert_close([loss, training.as_model().evaluate((x, y)).loss], [expected] * 2)
+
+
+def test_a_step_of_the_output_may_have_any_shape():
+    x, layers = u.Sequences(UNEQUAL), [u.PRelu(), layer_of(lambda x: ops.stack([x, -x], axis=2))]
+    training, loss = fitted(x, x, layers, loss_of(lambda y, target: (y - target[:, :, None]) ** 2))
+    assert_close(training.predict(x), np.stack([x.padded, -x.padded], axis=2))
+    assert_close(training.as_model().evaluate((x, x)).loss, loss)
 
 
 @pytest.mark.parametrize(

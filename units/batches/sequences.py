@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Iterator
 from typing import Any, overload
 
@@ -62,9 +61,7 @@ class Sequences:
     def __getitem__(self, rows: int | slice | Values) -> Values | Sequences:
         if isinstance(rows, int | np.integer):
             return self.padded[rows, : self.lengths[rows]]
-        some = copy.copy(self)  # a rank's slice of a batch may hold none
-        some.padded, some.lengths = self.padded[rows], self.lengths[rows]
-        return some
+        return padded_sequences(self.padded[rows], self.lengths[rows])  # a rank's slice of a batch may hold none
 
     def __iter__(self) -> Iterator[Values]:
         return (row[:length] for row, length in zip(self.padded, self.lengths, strict=True))
@@ -74,6 +71,13 @@ class Sequences:
 
     def __repr__(self) -> str:
         return f"<{len(self):,} Sequences of {self.lengths.min()} to {self.lengths.max()} steps>"
+
+
+def padded_sequences(padded: Values, lengths: Values) -> Sequences:
+    """Unchecked, for the engine's own: they are zero past their ends already, and a step may have any shape."""
+    sequences = Sequences.__new__(Sequences)
+    sequences.padded, sequences.lengths = padded, lengths
+    return sequences
 
 
 def _checked_lengths(given: ArrayLike | None, room: list[int]) -> Values:

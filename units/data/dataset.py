@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -78,7 +78,8 @@ class Dataset:
         if counts and not splits["train"].is_a_stream:
             raise BadFormatError("samples_per_epoch is for a function that yields batches.")
         targets = (as_parts(pair[1]) for pair in given.values() if isinstance(pair, tuple))
-        self.sequence_targets = {key for parts in targets for key, y in parts.items() if isinstance(y, Sequences)}
+        keys = {key for parts in targets for key, y in parts.items() if isinstance(y, Sequences)}
+        self.sequence_targets = tuple(sorted(keys))
         """The keys of those that came as `Sequences`. They are held as padded arrays, and end where x does."""
         splits = _with_common_types(_with_common_length(_with_common_parts(splits)))
         for name, split in splits.items():
@@ -123,7 +124,7 @@ class Dataset:
         """The same samples without their targets, for autoencoders."""
         data = copy.copy(self)
         data.train, data.validation, *test = (Split(split.x, None, split.weights) for split in self.splits.values())
-        data.test, data.classes = test[0] if test else None, None
+        data.test, data.classes, data.sequence_targets = test[0] if test else None, None, ()
         data.preprocessing = replace(self.preprocessing, targets=None)
         return data
 
@@ -242,7 +243,7 @@ def read_split(name: str, samples: Any) -> Split:
             )
     for values in targets.values():
         if isinstance(values, Sequences):
-            _check_same_lengths(name, next((x for x in columns.values() if isinstance(x, Sequences)), first), values)
+            check_same_lengths(name, columns.values(), values)
     if len(columns) + sum(isinstance(values, Sequences) for values in columns.values()) > _MOST_COLUMNS:
         raise BadFormatError(f"{the} has more than {_MOST_COLUMNS} arrays. Stack some of them into one.")
     return Split.of(columns)
@@ -273,7 +274,9 @@ def _check_alike(name: str, split: Split, train: Split) -> None:
             )
 
 
-def _check_same_lengths(name: str, x: Inputs, y: Sequences) -> None:
+def check_same_lengths(name: str, inputs: Collection[Inputs], y: Sequences) -> None:
+    """A target ends where the first input of unequal lengths does."""
+    x = next((x for x in inputs if isinstance(x, Sequences)), next(iter(inputs)))
     lengths = x.lengths if isinstance(x, Sequences) else np.full(len(x), x.shape[1])
     if (other := np.flatnonzero(lengths != y.lengths)).size:
         raise BadFormatError(

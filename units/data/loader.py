@@ -157,7 +157,7 @@ class Loader(KernelUnit):
                 for key, tensor in whole.arrange(as_parts(given), batch, self.device.dtype).items():
                     self._shape(tensor, (side, key), batch)
         steps = next(filter(None, map(steps_of, parts_of(self.output).values())), None)
-        for key in self.data.sequence_targets if train.y is not None else ():
+        for key in self.data.sequence_targets:
             (self.target.parts[key] if key else self.target).steps = steps
         self.output.targets = Targets({part: [part] for part in self.target.parts.values() or [self.target]})
         self.indices.allocate([batch], np.int32)

@@ -28,6 +28,8 @@ class Signature:
     """If it takes a dict, that of each entry. `sample` is then empty."""
     integer: bool = False
     """Whether the network gets this entry as integers."""
+    sequence_targets: tuple[str, ...] = ()
+    """The keys of the targets that came as `Sequences`, and so end where the input does."""
 
     def __post_init__(self) -> None:
         scaling, table = self.preprocessing.inputs, self.preprocessing.table
@@ -43,6 +45,8 @@ class Signature:
     @classmethod
     def of(cls, data: Dataset) -> Signature:
         x, y = data.train
+        common: dict[str, Any] = {"reconstructs": y is None, "classes": data.classes}
+        common |= {"preprocessing": data.preprocessing, "sequence_targets": data.sequence_targets}
         if isinstance(x, dict):
             parts = {
                 key: cls(
@@ -53,8 +57,8 @@ class Signature:
                 )
                 for key, v in x.items()
             }
-            return cls((), False, y is None, data.classes, data.preprocessing, parts)
-        return cls(x.shape[1:], isinstance(x, Sequences), y is None, data.classes, data.preprocessing)
+            return cls((), False, inputs=parts, **common)
+        return cls(x.shape[1:], isinstance(x, Sequences), **common)
 
     @property
     def parts(self) -> dict[str, Signature]:
@@ -106,4 +110,5 @@ class Signature:
             preprocessing,
             inputs or None,
             bool(fields.get("integer")),
+            tuple(map(str, fields.get("sequence_targets", ()))),
         )

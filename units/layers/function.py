@@ -25,7 +25,7 @@ from veles_lite.selection import with_fallback
 from veles_lite.units.batches.calls import read_batch, write_gradient
 from veles_lite.units.batches.feed import Batch, Feed, InputSpec, input_specs
 from veles_lite.units.batches.parts import as_parts, each_part, first_part, from_parts
-from veles_lite.units.batches.sequences import Sequences
+from veles_lite.units.batches.sequences import Sequences, padded_sequences
 from veles_lite.units.batches.tensor import Live, Offsets, Tensor, parts_of, steps_of
 from veles_lite.units.layers.backward import backward_terms, seed_of
 from veles_lite.units.layers.tracer import Traced, Tracer, dtype_for
@@ -99,7 +99,7 @@ class Function:
             return values
         inputs = ((key, steps_of(part)) for key, part in parts_of(self._feed.batch).items())
         given = next(as_parts(x)[key] for key, own in inputs if own and own.lengths is steps.lengths)
-        return Sequences(values[:, : steps.table[np.shape(given)[1]]], steps.table[steps.lengths.read()[:count]])
+        return padded_sequences(values[:, : steps.table[np.shape(given)[1]]], steps.table[steps.lengths.read()[:count]])
 
     def _run(self, position: int) -> None:
         for step in self.executable.steps(position):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,16 +18,15 @@ from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
 from veles_lite.flow.kernel_unit import overrides
 from veles_lite.flow.unit import wiring
 from veles_lite.ops import Value
-from veles_lite.ops.graph import FLOAT, ancestors
+from veles_lite.ops.graph import FLOAT
 from veles_lite.ops.masks import masked
-from veles_lite.ops.sizes import Steps
 from veles_lite.ops.views import named, with_shape
 from veles_lite.units.batches.arguments import current_arguments, plain_settings
 from veles_lite.units.batches.batch_unit import BatchUnit
 from veles_lite.units.batches.calls import read_batch
 from veles_lite.units.batches.feed import Batch
 from veles_lite.units.batches.gradients import add_term, register_writer
-from veles_lite.units.batches.parts import as_parts, each_part, from_parts, keys_text
+from veles_lite.units.batches.parts import each_part, from_parts, keys_text
 from veles_lite.units.batches.tensor import (
     Targets,
     Tensor,
@@ -38,7 +37,6 @@ from veles_lite.units.batches.tensor import (
     origin_of,
     owner_of,
     parts_of,
-    steps_of,
 )
 from veles_lite.units.layers.reshaping import Identity, Transpose
 from veles_lite.units.losses.predictions import predicted
@@ -179,27 +177,6 @@ class Loss(BatchUnit):
             )
         self.check_target()
 
-    def target_steps(self, target: Array) -> Steps | None:
-        """Those of the output that this part of the target goes step by step with: first that of the same key."""
-        outputs = parts_of(self.input)
-        named = (outputs[key] for key, part in parts_of(self.target).items() if part is target and key in outputs)
-        fitting = (steps_of(output) for output in [*named] or outputs.values())
-        return next((steps for steps in fitting if steps is not None and target.shape[1:2] == (steps,)), None)
-
-    def check_lengths(self, targets: Any, terms: Terms) -> None:
-        """A target takes its lengths from the output, so one that has lengths of its own must agree with it."""
-        used = {*ancestors([terms.loss.node])}
-        for array, value in zip(parts_of(self.target).values(), as_parts(targets).values(), strict=True):
-            if (own := steps_of(array)) is None or value.node not in used:
-                continue
-            if (steps := self.target_steps(array)) is None:
-                raise BadFormatError(
-                    f"its target is Sequences, but its {array_text(self.input)} doesn't go step by step with them. "
-                    "Give the network an output for each step, or give a target for each sample."
-                )
-            if steps.lengths and own.lengths and steps.lengths is not own.lengths:
-                steps.lengths.pair_with(own.lengths)
-
     def traced_terms(self, trace: Trace, sources: dict[Array, Value]) -> list[Terms]:
         """Those of each head, and then of each added loss. What they are made from goes into `sources`."""
         batch, mixed = batch_type(self.input, self.live)[0][0], getattr(self.input, "targets", Targets())
@@ -210,30 +187,23 @@ class Loss(BatchUnit):
                 sources[array].origin = origin_of(array)
             return sources[array]
 
-        def by_sample(array: Array, steps: Steps | None = None) -> Value:
-            return with_shape(trace.load(array), (batch, *([steps] if steps else array.shape[1:2]), *array.shape[2:]))
-
-        def targets(head: Loss, version: int) -> Any:
-            def part(array: Array) -> Value:
-                moved = mixed.versions[array][version] if array in mixed.versions else array
-                return by_sample(moved, head.target_steps(array))
-
-            return each_part(part, from_parts(parts_of(head.target)))
+        def target(array: Array, version: int = 0) -> Value:
+            moved = mixed.versions[array][version] if array in mixed.versions else array
+            return with_shape(trace.load(moved), (batch, *batch_type(array, None)[0][1:]))
 
         found = []
         for head, _ in self.heads().values():
             with blame(head if head is self else f"{self}, for {head.name!r}"):
-                x = each_part(output, from_parts(parts_of(head.input)))
-                terms = head.terms_of(x, own := targets(head, 0)).checked()
-                if has_own_forward(head):
-                    head.check_lengths(own, terms)
+                x, targets = (from_parts(parts_of(array)) for array in (head.input, head.target))
+                terms = head.terms_of(each_part(output, x), each_part(target, targets)).checked()
                 if mixed.fractions is not None:
-                    terms = terms.mixed(head.terms_of(x, targets(head, 1)), by_sample(mixed.fractions))
+                    partners = head.terms_of(each_part(output, x), each_part(partial(target, version=1), targets))
+                    terms = terms.mixed(partners, target(mixed.fractions))
                 found.append(terms)
         for name in self.layout.added:
             values = [output(array) for array, own in self._added_losses().items() if own == name]
             found.append(Terms(reduce(ops.add, values)))
-        return found if self.weights is None else [terms.weighted(by_sample(self.weights)) for terms in found]
+        return found if self.weights is None else [terms.weighted(target(self.weights)) for terms in found]
 
     def trace_firing(self, trace: Trace, training: bool) -> None:
         sources: dict[Array, Value] = {}
@@ -274,9 +244,3 @@ class Loss(BatchUnit):
 
     def _labels_text(self) -> str:
         return "the values that it takes"
-
-
-def has_own_forward(unit: object) -> bool:
-    """Whether it is a layer or a loss whose `forward` a user wrote."""
-    forward = getattr(type(unit), "forward", None)
-    return forward is not None and not forward.__module__.startswith("veles_lite.")

@@ -13,7 +13,7 @@ from veles_lite.ops.masks import masked
 from veles_lite.ops.sizes import BatchSize, Lengths, Steps
 from veles_lite.ops.views import with_shape
 from veles_lite.units.batches.parts import as_parts, each_part, from_parts
-from veles_lite.units.batches.sequences import Sequences
+from veles_lite.units.batches.sequences import Sequences, padded_sequences
 
 
 def predicted(predict: Callable[[Any], Any], output: Any) -> Any:
@@ -34,6 +34,6 @@ def _traced(part: Values | Sequences) -> Value:
 
 
 def _result(y: Value, values: Values) -> Values | Sequences:
-    if y.ndim in (2, 3) and isinstance(steps := y.shape[1], Steps) and steps.lengths:
-        return Sequences(values, steps.table[steps.lengths.read()])
+    if y.ndim > 1 and isinstance(steps := y.shape[1], Steps) and steps.lengths:
+        return padded_sequences(values, steps.table[steps.lengths.read()])
     return np.array(values)

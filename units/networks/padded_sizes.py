@@ -14,8 +14,8 @@ from veles_lite.ops import Value, elementwise
 from veles_lite.ops.recording import WATCHER
 from veles_lite.ops.sizes import BatchSize, Padded
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.losses.loss import Loss, has_own_forward
-from veles_lite.units.networks.recordings import BATCHES, Tracing, loss_specs, sample_specs
+from veles_lite.units.losses.loss import Loss
+from veles_lite.units.networks.recordings import BATCHES, Tracing, sample_specs
 
 
 class _Numbers:
@@ -29,7 +29,7 @@ class _Numbers:
         self._over_time = over_time
 
     def looks_into(self, layer: object) -> bool:
-        return has_own_forward(layer)
+        return _has_own_forward(layer)
 
     def saw(self, name: str, arguments: Sequence[object], options: dict[str, object], result: object) -> None:
         key = arguments[1] if name == "index" and isinstance(arguments[1], tuple) else ()
@@ -62,11 +62,11 @@ def _extents(items: Sequence[object], result: object) -> Iterator[object]:
 
 def computes_with_a_padded_size(unit: Layer | Loss) -> bool:
     """The unit is initialized."""
-    if not has_own_forward(unit):
+    if not _has_own_forward(unit):
         return False
     function: Callable[..., object]
     if isinstance(unit, Loss):
-        function, kinds = unit.forward, loss_specs(unit)
+        function, kinds = unit.forward, sample_specs([unit.input, unit.target])
     elif any(isinstance(part, Layer) and part.is_opaque() for part in (unit, *unit.sub_layers().values())):
         return False  # tracing it would shape its kernels anew
     else:
@@ -96,3 +96,7 @@ def _numbers_differ(function: Callable[..., object], usual: Tracing, other: Trac
         return comparable and not first.agrees_with(second) and first.agrees_with(numbers(usual))
     except Exception:  # a user's code may work at its own sizes only
         return False
+
+
+def _has_own_forward(unit: object) -> bool:
+    return isinstance(unit, Layer | Loss) and not type(unit).forward.__module__.startswith("veles_lite.")

@@ -36,15 +36,11 @@ class Recording:
     constants: list[Values]
 
 
-def sample_specs(arrays: Sequence[Array], steps: Callable[[Array], Steps | None] = steps_of) -> SampleSpecs:
+def sample_specs(arrays: Sequence[Array]) -> SampleSpecs:
     def kind(part: Array) -> list[object]:
-        return [[*part.shape[1:]], value_type(part.dtype).name, steps(part) is not None]
+        return [[*part.shape[1:]], value_type(part.dtype).name, steps_of(part) is not None]
 
     return [{key: kind(part) for key, part in parts_of(array).items()} for array in arrays]
-
-
-def loss_specs(loss: Loss) -> SampleSpecs:
-    return [*sample_specs([loss.input]), *sample_specs([loss.target], loss.target_steps)]
 
 
 def record_layer(layer: Layer, kinds: SampleSpecs) -> Recording:
@@ -87,12 +83,16 @@ class Tracing:
         trace, batch = Trace(), BatchSize(self.batch, Live(self.batch))
         sizes = {size: Steps(size - self.shorter, Lengths(self.batch)) for size in self.steps}
 
-        def value(sample: list[int], dtype: str, ragged: bool) -> object:
-            shape = (batch, *([sizes[sample[0]], *sample[1:]] if ragged else sample))
+        def value(sample: list[int], dtype: str, ragged: bool, is_a_target: bool) -> object:
+            timed = ragged or (is_a_target and sample[:1] and sample[0] in sizes)
+            shape = (batch, *([sizes[sample[0]], *sample[1:]] if timed else sample))
             return emit(Load(Array()), (), shape, np.dtype(dtype))
 
         with trace.at(Scope(on_host=True)), Tracer(trace, NumpyDevice(), FLOAT, training, carry=False).active():
-            yield [from_parts({key: value(*kind) for key, kind in parts.items()}) for parts in self.kinds]
+            yield [
+                from_parts({key: value(*kind, is_a_target=place > 0) for key, kind in parts.items()})  # type: ignore[misc]
+                for place, parts in enumerate(self.kinds)
+            ]
 
 
 def _recording(programs: Callable[[Tracing, list[Values]], dict[str, Any]], kinds: SampleSpecs) -> Recording:

@@ -20,14 +20,7 @@ from veles_lite.units.losses.several import Losses
 from veles_lite.units.networks.description import describe_loss, describe_network, describe_unit, rebuild_unit
 from veles_lite.units.networks.network import Network, Source
 from veles_lite.units.networks.recorded import Entry, Holder, RecordedLayer, RecordedLoss
-from veles_lite.units.networks.recordings import (
-    Recording,
-    SampleSpecs,
-    loss_specs,
-    record_layer,
-    record_loss,
-    sample_specs,
-)
+from veles_lite.units.networks.recordings import Recording, SampleSpecs, record_layer, record_loss, sample_specs
 
 Kind = TypeVar("Kind", bound=Unit)
 Tensors = Mapping[str, Values]
@@ -65,7 +58,7 @@ class Saver:
         elif isinstance(unit, Layer):
             recording, parts = record_layer(unit, sample_specs(unit.input_arrays())), _describe_parts(unit)
         else:
-            recording, parts = record_loss(unit, loss_specs(unit)), {}
+            recording, parts = record_loss(unit, sample_specs([unit.input, unit.target])), {}
         keys = [f"{CONSTANTS}{len(self.constants) + number}" for number in range(len(recording.constants))]
         self.constants |= dict(zip(keys, recording.constants, strict=True))
         return {"recording": recording.facts, "parts": parts, "constants": keys}

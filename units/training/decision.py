@@ -13,7 +13,7 @@ from veles_lite.errors import VelesError, blame
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.unit import Unit
 from veles_lite.units.batches.parts import each_part, from_parts
-from veles_lite.units.batches.sequences import Sequences
+from veles_lite.units.batches.sequences import Sequences, padded_sequences
 from veles_lite.units.batches.tensor import parts_of, steps_of
 from veles_lite.units.data.loader import Loader
 from veles_lite.units.data.signature import Signature
@@ -196,7 +196,11 @@ class Decision(Unit):
 
         def live_rows(array: Array) -> Values | Sequences:
             values, steps = array.read()[:count], steps_of(array)
-            return Sequences(values, steps.table[steps.lengths.read()[:count]]) if steps and steps.lengths else values
+            return (
+                padded_sequences(values, steps.table[steps.lengths.read()[:count]])
+                if steps and steps.lengths
+                else values
+            )
 
         outputs, targets = (each_part(live_rows, from_parts(parts_of(array))) for array in (loss.input, loss.target))
         weights, start = None if loss.weights is None else loss.weights.read()[:count], self.loader.indices.read()[0]

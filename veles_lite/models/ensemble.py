@@ -10,7 +10,7 @@ from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.models.evaluation import Evaluation
 from veles_lite.models.model import Model, as_logits
 from veles_lite.units.batches.parts import as_parts, keys_text
-from veles_lite.units.batches.sequences import Sequences
+from veles_lite.units.batches.sequences import Sequences, padded_sequences
 from veles_lite.units.data.samples import Stored
 from veles_lite.units.data.sources import PathLike
 from veles_lite.units.data.tables.table import Dialect
@@ -71,7 +71,7 @@ class Ensemble:
         if outputs is None:
             raise BadFormatError(f"{type(loss).__name__} can't score averaged predictions. Evaluate each model alone.")
         outputs = outputs.reshape(like.shape)
-        return rows, Sequences(outputs, like.lengths) if isinstance(like, Sequences) else outputs
+        return rows, padded_sequences(outputs, like.lengths) if isinstance(like, Sequences) else outputs
 
     def _require_readable(self, data: object) -> None:
         tables = [model.preprocessing.table for model in self.models]

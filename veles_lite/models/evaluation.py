@@ -104,8 +104,8 @@ class _HeadScorer:
         self._tallies.append(loss.tallies.read())
         if isinstance(outputs, dict) or isinstance(targets, dict):
             return
-        scores = np.asarray(outputs)
-        self._by_pixel = scores.ndim == 4 and math.prod(scores.shape[1:3]) > 1
+        scores, targets = np.asarray(outputs), np.asarray(targets)
+        self._by_pixel = not isinstance(outputs, Sequences) and scores.ndim == 4 and math.prod(scores.shape[1:3]) > 1
         inside = np.ones(len(scores), bool)
         if isinstance(outputs, Sequences):
             inside = np.arange(scores.shape[1]) < outputs.lengths[:, None]

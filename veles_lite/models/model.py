@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -23,7 +24,8 @@ from veles_lite.models.predictor import Predictor
 from veles_lite.models.queries import CHOSEN, OUTPUT, OUTPUTS_ONLY, Query
 from veles_lite.units.batches.feed import InputSpec
 from veles_lite.units.batches.parts import as_parts, each_part, first_part, from_parts, keys_text
-from veles_lite.units.batches.sequences import Sequences
+from veles_lite.units.batches.sequences import Sequences, padded_sequences
+from veles_lite.units.data.dataset import check_same_lengths
 from veles_lite.units.data.lazy import reading, source_of
 from veles_lite.units.data.preprocessing import Preprocessing
 from veles_lite.units.data.samples import Inputs, Stored, as_floats, is_pixels, read_targets, read_weights
@@ -206,7 +208,7 @@ class Model:
         x = self.checked_inputs(given)
         if y is None and not self.signature.reconstructs:
             raise BadFormatError("The data has no labels to score against. For predictions, use predict.")
-        y = x if self.signature.reconstructs else each_part(lambda part: read_targets(part, "y"), y)
+        y = x if self.signature.reconstructs else each_part(partial(_read_target, name, x), y)
         samples = Split(x, y, None if weights is None else read_weights(weights, "weights"))
         for (side, key), values in samples.columns.items():
             if len(values) != samples.samples:
@@ -222,8 +224,17 @@ class Model:
         for rows, outputs in batches:
             outputs = outputs if loss is self.loss else as_logits(outputs)
             targets = {key: self._target(key, values[rows]) for key, values in as_parts(samples.y).items()}
+            for key, lengths in self._target_lengths(samples.x).items():
+                targets |= {key: padded_sequences(targets[key], lengths[rows])} if key in targets else {}
             scorer.add(outputs, from_parts(targets), None if samples.weights is None else samples.weights[rows])
         return scorer.result(split)
+
+    def _target_lengths(self, x: Any) -> dict[str, Values]:
+        """By key, of the targets that had lengths in training."""
+        lengths = {key: part.lengths for key, part in as_parts(x).items() if isinstance(part, Sequences)}
+        if self.signature.reconstructs or not lengths:
+            return lengths
+        return dict.fromkeys(self.signature.sequence_targets, next(iter(lengths.values())))
 
     def _target(self, key: str, values: Inputs) -> Values:
         """As the loader would give it."""
@@ -331,6 +342,16 @@ def require_no_nan(results: Any, name: str = "") -> Any:
             where = name or f"Sample {row}"
             raise BadFormatError(f"{where}: its prediction is NaN. Is one of its values far beyond those of training?")
     return results
+
+
+def _read_target(split: str, x: Any, y: Any) -> Stored:
+    inputs = as_parts(x).values()
+    if isinstance(y, Sequences) and len(y) == len(first_part(x)):
+        check_same_lengths(split, inputs, y)
+        # Either may be padded further than its longest sequence.
+        steps = next((part.shape[1] for part in inputs if isinstance(part, Sequences)), y.shape[1])
+        y = np.pad(y.padded[:, :steps], [(0, 0), (0, max(0, steps - y.shape[1])), *[(0, 0)] * (len(y.shape) - 2)])
+    return read_targets(y, "y")
 
 
 def _stacked(batches: list[Values]) -> Values:

@@ -6,7 +6,7 @@ They are ints that know more. Shape rules pass them on, so whatever mixes values
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from numbers import Integral
 from typing import Any, Self
 
@@ -65,7 +65,7 @@ class Lengths(Array):
         self.refusals: dict[int, tuple[object, str]] = {}
         self._expected: list[int] = []
         self.by_sample: Values | None = None
-        self._partners: dict[Lengths, object] = {}
+        self._partners: dict[Hashable, tuple[Values, Lengths, Values, object]] = {}
 
     def expect(self, lengths: Values | None = None) -> None:
         """Whoever feeds the network says here what is to come."""
@@ -76,16 +76,19 @@ class Lengths(Array):
             with blame(unit):
                 raise BadFormatError(f"a sequence of {length} steps {why}")
 
-    def pair_with(self, other: Lengths) -> None:
-        """An operation combines the steps of two inputs, which must then end together."""
-        self._partners.setdefault(other, current_scope().unit)
+    def pair_with(self, table: Values, other: Lengths, others_table: Values) -> None:
+        """An operation combines the steps of two inputs, which must then end together. See `Steps` for the tables."""
+        key = table.tobytes(), other, others_table.tobytes()
+        self._partners.setdefault(key, (table, other, others_table, current_scope().unit))
         self.check_partners()
 
     def check_partners(self) -> None:
         """To be called once all inputs have said what is to come."""
-        for other, unit in self._partners.items():
-            ours, theirs = self.by_sample, other.by_sample
-            if ours is not None and theirs is not None and (rows := np.flatnonzero(ours != theirs)).size:
+        for table, other, others_table, unit in self._partners.values():
+            if self.by_sample is None or other.by_sample is None:
+                continue
+            ours, theirs = table[self.by_sample], others_table[other.by_sample]
+            if (rows := np.flatnonzero(ours != theirs)).size:
                 with blame(unit):
                     raise BadFormatError(
                         f"it combines two inputs step by step, but a sample has {ours[rows[0]]} steps in one and "
@@ -112,6 +115,12 @@ class Steps(Padded):
         steps = Steps(size, self.lengths, np.where(self.table > 0, np.maximum(0, table)[self.table], 0))
         steps.refuse(steps.table == 0, "is too short for it. Add padding.")
         return steps
+
+    def require_same(self, other: Steps) -> None:
+        if self.lengths and self.lengths is other.lengths:
+            self.refuse(self.table != other.table, "comes out of its branches at different lengths.")
+        elif self.lengths and other.lengths:
+            self.lengths.pair_with(self.table, other.lengths, other.table)
 
     def refuse(self, unfit: Values, why: str) -> None:
         """`unfit` is a mask like `table`."""
@@ -155,9 +164,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             if other not in (1, size):
                 raise BadFormatError(f"the shapes {' and '.join(map(shape_text, shapes))} don't broadcast together.")
             if isinstance(size, Steps) and isinstance(other, Steps) and other is not size:
-                size.refuse(size.table != other.table, "comes out of its branches at different lengths.")
-                if size.lengths and other.lengths and other.lengths is not size.lengths:
-                    size.lengths.pair_with(other.lengths)
+                size.require_same(other)
         result.append(size)
     return tuple(result)
 

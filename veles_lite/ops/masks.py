@@ -46,9 +46,7 @@ def valid(shape: Shape, axes: Iterable[int]) -> Value | None:
 
 def masked(x: Value, axes: Iterable[int] | None = None, fill: float = 0) -> Value:
     """With `fill` in the padding along these axes, by default the steps past each sequence's end."""
-    if axes is None:
-        axes = time_axes(x.shape) if _batch_axes(x.shape) else []
-    mask = valid(x.shape, axes)
+    mask = valid(x.shape, time_axes(x.shape) if axes is None else axes)
     return x if mask is None else where(mask, x, fill)
 
 
@@ -64,7 +62,7 @@ def differentiating() -> Iterator[None]:
 
 def require_batch(shape: Shape, steps: int) -> None:
     """For operations that mix these steps. Only the batch says where each sequence ends."""
-    if isinstance(steps, Steps) and steps.lengths and not (_batch_axes(shape) or _DIFFERENTIATING.get()):
+    if isinstance(steps, Steps) and steps.lengths and not (batch_axes(shape) or _DIFFERENTIATING.get()):
         raise BadFormatError(
             "it mixes the steps of sequences of unequal length, apart from their batch. Broadcast it to x first."
         )
@@ -83,7 +81,7 @@ def refuse_across_sequences(shape: Shape, axis: int, what: str) -> None:
         raise BadFormatError(f"it can't {what} across a batch of sequences of unequal length. Pool each one first.")
 
 
-def _batch_axes(shape: Shape) -> list[int]:
+def batch_axes(shape: Shape) -> list[int]:
     return [axis for axis, size in enumerate(shape) if isinstance(size, BatchSize)]
 
 
@@ -93,7 +91,7 @@ def _valid_along(shape: Shape, axis: int) -> Value | None:
         assert isinstance(size, BatchSize)
         return _by_sample(arange(size.samples), shape, axis) < live[0]
     require_batch(shape, size)
-    if not (batches := _batch_axes(shape)) or (lengths := lengths_of(size)) is None:
+    if not (batches := batch_axes(shape)) or (lengths := lengths_of(size)) is None:
         return None
     if len(batches) > 1:
         raise BadFormatError(

@@ -12,7 +12,7 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.elementwise import promote
 from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit
-from veles_lite.ops.masks import lengths_of, live_of, masked, require_batch
+from veles_lite.ops.masks import batch_axes, lengths_of, live_of, masked, require_batch
 from veles_lite.ops.sizes import BatchSize, Padded, Steps, broadcast_shapes
 from veles_lite.ops.views import broadcast_to, expand_dims, squeeze, with_shape
 
@@ -72,8 +72,8 @@ def matmul(x1: Operand, x2: Operand) -> Value:
     if b.ndim == 2 and not any(isinstance(size, Padded) for size in b.shape) and (rows := _live_rows(a)) is not None:
         return emit(MatMul(ragged="rows"), [a, b, rows], (*a.shape[:-1], b.shape[-1]))
     require_batch((*a.shape, *b.shape), k)
-    a = masked(broadcast_to(a, (*stack, a.shape[-2], k)))
-    b = masked(broadcast_to(b, (*(stack if b.ndim > 2 else ()), k, b.shape[-1])))
+    a, b = broadcast_to(a, (*stack, a.shape[-2], k)), broadcast_to(b, (*(stack if b.ndim > 2 else ()), k, b.shape[-1]))
+    a, b = (masked(x) if batch_axes(x.shape) else x for x in (a, b))
     shape = (*a.shape[:-1], b.shape[-1])
     if isinstance(k, BatchSize) and k == k.samples * k.step and (live := live_of(k)) is not None:
         return emit(MatMul(k.step), [a, b, live], shape)

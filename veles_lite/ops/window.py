@@ -12,6 +12,7 @@ from veles_lite import settings
 from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.graph import Value, input_text
+from veles_lite.ops.masks import require_batch
 from veles_lite.ops.sizes import BatchSize, Steps
 from veles_lite.settings import Padding, Pair, Sides, Size
 
@@ -170,6 +171,7 @@ def spatial_size(images: Value) -> Pair:
         case (_, rows, columns, _) if not isinstance(rows, Steps) and not isinstance(columns, Steps):
             return int(rows), int(columns)
         case (_, steps, features) if not isinstance(features, Steps):
+            require_batch(images.shape, steps)
             return 1, int(steps)
     raise BadFormatError(
         f"it needs (batch, rows, columns, channels) or (batch, time, features), not a {input_text(images)}."

@@ -23,7 +23,7 @@ class Pooled(u.Layer):
         self.function = function
 
     def forward(self, x):
-        table = self.parameter("table", (12, 2), init=np.linspace(0.5, 2, 24).reshape(12, 2))
+        table = self.parameter("table", (16, 2), init=np.linspace(0.5, 2, 32).reshape(16, 2))
         return (self.function(x, table) ** 2).mean(1) * table[0]
 
 
@@ -118,6 +118,9 @@ BY_STEP = {
     "a product with positions": lambda x, table: x.mT @ table[: x.shape[1]],
     "trimmed padding": lambda x, _: ops.pad(x, [(0, 0), (2, 0), (0, 0)])[:, : x.shape[1]],
     "trimmed at both ends": lambda x, _: ops.pad(x, [(0, 0), (2, 0), (0, 0)])[:, 1 : x.shape[1]],
+    "the first steps": lambda x, _: x[:, :9],
+    "an unbiased variance": lambda x, _: x * ops.var(x, axis=1, ddof=1, keepdims=True),
+    "the largest step": lambda x, _: x * (1 + ops.argmax(x, axis=1, keepdims=True)),
     "a causal mask": lambda x, _: ops.attention(*[x[:, None]] * 3, mask=earlier(x))[:, 0],
     "relative positions": lambda x, table: (
         ops.softmax(x @ x.mT + table[:, 0][ops.abs(steps(x)[:, None] - steps(x))]) @ x
@@ -137,7 +140,7 @@ def test_it_is_exported_for_any_length(name):
     training = u.Training(u.Dataset(data, data), [Pooled(BY_STEP[name])], u.MeanSquaredError(), epochs=1)
     training.fit("numpy")
     session = onnxruntime.InferenceSession(training.as_model().as_onnx().SerializeToString())
-    for x in (own[None].astype(np.float32) for own in UNEQUAL):
+    for x in (own[None].astype(np.float32) for own in [*UNEQUAL, np.vstack(UNEQUAL[:2])]):
         assert_close(session.run(None, {"input": x})[0], training.predict(x))
 
 

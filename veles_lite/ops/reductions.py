@@ -11,7 +11,7 @@ import numpy as np
 
 from veles_lite.array import Shape, Values
 from veles_lite.ops import elementwise
-from veles_lite.ops.creation import arange
+from veles_lite.ops.creation import arange, ones
 from veles_lite.ops.elementwise import astype, exp, log, sqrt, square, where
 from veles_lite.ops.graph import BOOL, FLOAT, INT, DType, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import as_value
@@ -90,7 +90,10 @@ def count(shape: Shape, axes: Sequence[int]) -> Value | int:
         return sum(ragged, padded, keepdims=True) * math.prod(int(shape[a]) for a in axes if a not in padded)
     total: Value | int = 1
     for size in (shape[axis] for axis in axes):
-        total = total * (int(size) if live_of(size) is None else as_value(size))
+        if isinstance(size, Steps):  # of a graph for export, in which it is free
+            total = total * sum(ones((size,), INT))
+        else:
+            total = total * (int(size) if live_of(size) is None else as_value(size))
     return total
 
 
@@ -137,10 +140,11 @@ def argmin(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Va
 def _first(kind: Kind, x: Value, axis: int | None, keepdims: bool) -> Value:
     if axis is None:
         return with_shape(_first(kind, reshape(x, -1), 0, False), (1,) * x.ndim if keepdims else ())
-    size = int(x.shape[axis := axis_of(axis, x.ndim)])
+    size = x.shape[axis := axis_of(axis, x.ndim)]
+    size, beyond = (size, np.iinfo(INT).max) if isinstance(size, Steps) else (int(size), int(size))
     places = with_shape(arange(size), (size,) + (1,) * (x.ndim - axis - 1))
     wins = (x == _reduce(kind, x, axis, keepdims=True)) | (x != x)
-    return min(where(wins, places, size), axis, keepdims=keepdims)
+    return min(where(wins, places, beyond), axis, keepdims=keepdims)
 
 
 def _reduce(kind: Kind, x: Value, axis: Axes, keepdims: bool) -> Value:

@@ -204,7 +204,7 @@ def sliced(x: Value, cuts: Mapping[int, slice]) -> Value:
     whole = all(own == range(size) for own, size in zip(ranges, x.shape, strict=True))
     y = with_shape(x, shape) if whole else emit(Slice(ranges), [x], shape, x.dtype)
     # Where a size is free, export needs to know from which end each bound counts.
-    free = any(shape[a] is not x.shape[a] and any(isinstance(own[a], Padded) for own in (x.shape, shape)) for a in cuts)
+    free = any(_is_free(x.shape[axis], shape[axis], cut) for axis, cut in cuts.items())
     return named(y, "slice", x, cuts=cuts) if free else y
 
 
@@ -225,6 +225,13 @@ def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -
             raise BadFormatError(f"an axis of size {size} can't be split into {cuts} equal parts.")
         cuts = range(0, size, size // cuts)[1:]
     return [sliced(x, {axis: slice(start, stop)}) for start, stop in zip([0, *cuts], [*cuts, size], strict=True)]
+
+
+def _is_free(size: int, taken: int, cut: slice) -> bool:
+    """`x[:, :12]` takes all of 9 steps, but not of the 14 that an exported graph may get."""
+    if isinstance(size, Steps):
+        return cut != slice(None)
+    return taken is not size and (isinstance(size, Padded) or isinstance(taken, Padded))
 
 
 def _cut(size: int, cut: slice) -> int:

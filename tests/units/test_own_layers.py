@@ -259,6 +259,7 @@ UNEQUAL = u.Sequences(EQUAL, [4, 2, 3] * 3)
         (lambda x: x * ops.full(x.shape, len(x)), EQUAL),
         (lambda x: x * (1.0 / x.shape[0]), EQUAL),
         (lambda x: x / (x.shape[0] - 1), EQUAL),
+        (lambda x: x * np.full((len(x), 1, 1), 1 / len(x)), EQUAL),
         (lambda x: x / math.sqrt(x.shape[1]), UNEQUAL),
         (lambda x: x * (ops.arange(x.shape[1]) < x.shape[1] - 1)[:, None], UNEQUAL),
         (lambda x: x[:, : x.shape[1] - 1], UNEQUAL),
@@ -281,6 +282,13 @@ def test_a_loss_may_not_divide_by_a_padded_size_either():
 
     with pytest.raises(GraphError, match="computes with a size that counts padding"):
         fitted(lambda x: x, EQUAL, Halved())
+
+    class Scaled(u.MeanSquaredError):
+        def predict(self, output):
+            return output / len(output)
+
+    with pytest.raises(GraphError, match="computes with a size that counts padding"):
+        fitted(lambda x: x, EQUAL, Scaled())
 
 
 @pytest.mark.parametrize(

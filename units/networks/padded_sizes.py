@@ -5,6 +5,7 @@ sizes, and the numbers that it computes with must be the same.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from numbers import Integral, Real
 
 import numpy as np
@@ -19,9 +20,9 @@ from veles_lite.units.networks.recordings import BATCHES, Tracing, sample_specs
 
 
 class _Numbers:
-    """Collects the plain numbers among operands and indices. Other integers are shapes, which may differ.
+    """Collects the plain numbers and arrays among operands and indices. Other integers are shapes, which may differ.
 
-    With `over_time`, only the steps differ, and so must no bound, no array and no unmarked axis of a batch.
+    With `over_time`, only the steps differ. It then also collects bounds, and the unmarked sizes of batches.
     """
 
     def __init__(self, over_time: bool) -> None:
@@ -29,19 +30,19 @@ class _Numbers:
         self._over_time = over_time
 
     def looks_into(self, layer: object) -> bool:
-        return _has_own_forward(layer)
+        return _has_own_code(layer)
 
     def saw(self, name: str, arguments: Sequence[object], options: dict[str, object], result: object) -> None:
         key = arguments[1] if name == "index" and isinstance(arguments[1], tuple) else ()
         takes_integers = name in ("index", "asarray", "full") or hasattr(elementwise, name)
         items = [*(arguments[1:] if name == "full" else arguments), *key, *options.values()]
+        self.found += (item for item in items if isinstance(item, np.ndarray))
         if self._over_time:
             takes_integers |= name == "arange"
             self.found += map(np.array, _extents(items, result))
         for item in items:
-            number = item.item() if isinstance(item, np.ndarray) and not item.ndim else item
-            if isinstance(number, Real) and not isinstance(number, Padded):
-                self.found += [np.array(number)] * (takes_integers or not isinstance(number, Integral))
+            if isinstance(item, Real) and not isinstance(item, Padded):
+                self.found += [np.array(item)] * (takes_integers or not isinstance(item, Integral))
 
     def agrees_with(self, other: "_Numbers") -> bool:
         """Arrays may differ in length, as tables of positions do."""
@@ -53,7 +54,6 @@ class _Numbers:
 
 
 def _extents(items: Sequence[object], result: object) -> Iterator[object]:
-    yield from (item for item in items if isinstance(item, np.ndarray))
     sizes = [bound for item in items if isinstance(item, slice) for bound in (item.start, item.stop, item.step)]
     if isinstance(result, Value) and any(isinstance(size, BatchSize) for size in result.shape):
         sizes += result.shape
@@ -62,11 +62,11 @@ def _extents(items: Sequence[object], result: object) -> Iterator[object]:
 
 def computes_with_a_padded_size(unit: Layer | Loss) -> bool:
     """The unit is initialized."""
-    if not _has_own_forward(unit):
+    if not _has_own_code(unit):
         return False
     function: Callable[..., object]
     if isinstance(unit, Loss):
-        function, kinds = unit.forward, sample_specs([unit.input, unit.target])
+        function, kinds = partial(_forward_and_predict, unit), sample_specs([unit.input, unit.target])
     elif any(isinstance(part, Layer) and part.is_opaque() for part in (unit, *unit.sub_layers().values())):
         return False  # tracing it would shape its kernels anew
     else:
@@ -76,6 +76,11 @@ def computes_with_a_padded_size(unit: Layer | Loss) -> bool:
     shorter = {1, max(1, min(usual.steps) // 2)} if usual.steps else set()
     others = [Tracing(kinds, BATCHES[1]), *(Tracing(kinds, BATCHES[0], steps) for steps in shorter)]
     return any(_numbers_differ(function, usual, other) for other in others)
+
+
+def _forward_and_predict(loss: Loss, output: object, target: object) -> None:
+    loss.forward(output, target)
+    loss.predict(output)
 
 
 def _numbers_differ(function: Callable[..., object], usual: Tracing, other: Tracing) -> bool:
@@ -98,5 +103,8 @@ def _numbers_differ(function: Callable[..., object], usual: Tracing, other: Trac
         return False
 
 
-def _has_own_forward(unit: object) -> bool:
-    return isinstance(unit, Layer | Loss) and not type(unit).forward.__module__.startswith("veles_lite.")
+def _has_own_code(unit: object) -> bool:
+    if not isinstance(unit, Layer | Loss):
+        return False
+    methods = [unit.forward, unit.predict] if isinstance(unit, Loss) else [unit.forward]
+    return not all(method.__module__.startswith("veles_lite.") for method in methods)

@@ -23,9 +23,9 @@ def require_suitable(layers: Sequence[Layer], loss: Loss) -> None:
     for unit in units:
         if computes_with_a_padded_size(unit):
             raise GraphError(
-                f"{unit}: its forward computes with a size that counts padding, such as len(x) or x.size. The last "
-                "batch is partial, and sequences may end early. Use ops.mean, count with ops.asarray(x.shape[0]), "
-                "and number the steps with ops.arange(x.shape[1])."
+                f"{unit}: it computes with a size that counts padding, such as len(x), x.size or x.shape[1] + 1. The "
+                "last batch is partial, and sequences may end early. Use ops.mean, count the samples with "
+                "ops.asarray(x.shape[0]), and number the steps with ops.arange(x.shape[1])."
             )
 
 

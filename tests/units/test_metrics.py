@@ -80,6 +80,20 @@ def test_the_padding_of_sequences_does_not_count(cpu):
     assert_close([training.decision.best["validation_f1"], training.evaluate((x, y)).others["f1"]], [expected] * 2)
 
 
+def test_a_users_function_gets_only_the_real_steps():
+    class Signal(u.Layer):
+        def forward(self, x):
+            return x @ self.parameter("weights", x.shape[-1:], init=0.1)
+
+    def explained(truth, guess):
+        return sk.r2_score(truth, guess)
+
+    x, y = u.Sequences(X.reshape(15, 6, 6), 1 + np.arange(15) % 6), LABELS.reshape(15, 6)
+    training = u.Training(u.Dataset((x, y), (x, y)), [Signal()], u.MeanSquaredError(), metrics=["r2", explained])
+    epoch = training.fit("numpy")[0]
+    assert_close(epoch["validation_explained"], epoch["validation_r2"])
+
+
 @pytest.mark.parametrize(("mode", "best"), [("max", 2), ("min", 3)])
 def test_a_users_function_is_the_monitor(mode, best):
     values = iter([5, 9, 1, 7])

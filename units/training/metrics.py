@@ -88,20 +88,24 @@ def _rows(
 ) -> tuple[Values, ...]:
     """Targets, predictions and weights with a row for each sample, step or pixel. Then the first two as they are."""
     guess = np.asarray(predictions)
-    guess = guess[:, None] if guess.ndim == 1 else guess
+    guess = guess[..., None] if guess.ndim == 1 + isinstance(predictions, Sequences) else guess
     places, columns = guess.shape[:-1], guess.shape[-1]
     if truth.size not in (guess.size, guess.size // columns):
         raise BadFormatError(f"Metrics can't compare targets of {truth.shape} with predictions of {guess.shape}.")
-    inside = np.ones(places, bool)
+    inside, as_given = np.ones(places, bool), (truth, np.asarray(predictions))
     if isinstance(predictions, Sequences):
-        inside[np.arange(places[1]) >= predictions.lengths[:, None]] = False
+        if truth.shape[:2] != places[:2]:
+            raise BadFormatError(f"Metrics need a target for each step of {guess.shape}, unlike {truth.shape}.")
+        steps = np.arange(places[1]) < predictions.lengths[:, None]
+        inside[~steps] = False
+        as_given = as_given[0][steps], as_given[1][steps]
     labels = truth.reshape(*places, -1)
     inside &= labels[..., 0] != ignore
     each = np.broadcast_to(np.reshape(1.0 if weights is None else weights, (-1, *[1] * (len(places) - 1))), places)
     rows = guess[inside]
     if labels_only and columns > max(2, labels.shape[-1]):  # a segmentation's probabilities would fill the memory
         rows = rows.argmax(axis=-1).astype(np.int32)
-    as_given = (truth, np.asarray(predictions)) if whole else (truth[:0], guess[:0])
+    as_given = as_given if whole else (truth[:0], guess[:0])
     return labels[inside], rows, each[inside].astype(np.float32), *as_given
 
 

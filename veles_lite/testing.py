@@ -16,12 +16,13 @@ from veles_lite.flow.workflow import Workflow
 from veles_lite.selection import as_device
 from veles_lite.units.batches.feed import Feed, InputSpec
 from veles_lite.units.batches.parts import as_parts, each_part, first_part, from_parts
+from veles_lite.units.batches.sequences import Sequences, padded_sequences
 from veles_lite.units.batches.tensor import Live, parts_of
 
 __all__ = ["MismatchError", "assert_close", "check_gradients", "check_parity"]
 
 TOLERANCE = 1e-4
-Input: TypeAlias = "tuple[int, ...] | Values | Mapping[str, Input]"
+Input: TypeAlias = "tuple[int, ...] | Values | Sequences | Mapping[str, Input]"
 """Values, the shape of random ones, or a dict of those."""
 
 
@@ -174,7 +175,9 @@ def check_gradients(make: Callable[[], Unit], *, seed: int = 0, **inputs: Input)
 def _draw(inputs: Mapping[str, Input], rng: np.random.Generator) -> dict[str, Any]:
     """Floats are rounded to float32, so that both sides get equal inputs."""
 
-    def drawn(given: Any) -> Values:
+    def drawn(given: Any) -> Values | Sequences:
+        if isinstance(given, Sequences):
+            return padded_sequences(np.asarray(drawn(given.padded)), given.lengths)
         values = rng.standard_normal(given) if isinstance(given, tuple) else np.asarray(given)
         narrow = {"f": np.float32, "i": np.int32}.get(values.dtype.kind, values.dtype)
         return values.astype(narrow) if values.itemsize > 1 else values
@@ -198,12 +201,17 @@ def _paired(actual: Any, expected: Any) -> dict[str, tuple[Values, Values]]:
 def _ready(make: Callable[[], Unit], device: Device, inputs: Mapping[str, Any]) -> Unit:
     unit = make()
     for name, given in inputs.items():
-        values = each_part(lambda part: part.astype(device.dtype) if part.dtype.kind == "f" else part, given)
-        if isinstance(values, dict):
-            feed = Feed(Live(len(first_part(values))))
-            feed.arrange({key: InputSpec(part.shape, part.dtype) for key, part in values.items()})
-            feed.write(values)
-        setattr(unit, name, feed.batch if isinstance(values, dict) else Array(values))
+        kinds = {
+            key: InputSpec(part.shape, device.dtype if part.dtype.kind == "f" else part.dtype, type(part) is Sequences)
+            for key, part in as_parts(given).items()
+        }
+        if isinstance(given, dict | Sequences):
+            feed = Feed(Live(len(first_part(given))))
+            feed.arrange(kinds)
+            feed.write(given)
+            setattr(unit, name, feed.batch)
+        else:
+            setattr(unit, name, Array(given.astype(kinds[""].dtype)))
     unit.initialize(device)
     return unit
 

@@ -1,5 +1,7 @@
 """A user's operations must leave padding out, or be refused."""
 
+from functools import partial
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -8,7 +10,7 @@ from test_travel import without_classes
 
 from veles_lite import BadFormatError, ops
 from veles_lite import units as u
-from veles_lite.testing import assert_close
+from veles_lite.testing import assert_close, check_gradients, check_parity
 
 ITEMS = [[[1.0]], [[10.0], [20], [30]]]
 
@@ -262,3 +264,13 @@ def test_a_losss_predict_leaves_the_padding_out(predict):
     training.fit("numpy")
     alone = [np.asarray(predict(ops.asarray(own[None])))[0] for own in UNEQUAL]
     assert_close(training.predict(x), u.Sequences(alone).padded)
+
+
+def test_the_checkers_know_the_lengths():
+    x = u.Sequences(UNEQUAL)
+    directions = partial(layer_of, lambda x: x / ops.sqrt((x**2).sum(-1, keepdims=True)) - x.mean(1, keepdims=True))
+    assert check_gradients(directions, input=x) < 1e-6
+    assert check_gradients(Standardized, input=x, target=u.Sequences([own**2 for own in UNEQUAL])) < 1e-6
+    assert check_parity(directions, "cpu", input=x) < 1e-4
+    with pytest.raises(BadFormatError, match="from the end"):
+        check_parity(partial(layer_of, lambda x: x[:, -1]), "cpu", input=x)

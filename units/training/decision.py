@@ -196,11 +196,9 @@ class Decision(Unit):
 
         def live_rows(array: Array) -> Values | Sequences:
             values, steps = array.read()[:count], steps_of(array)
-            return (
-                padded_sequences(values, steps.table[steps.lengths.read()[:count]])
-                if steps and steps.lengths
-                else values
-            )
+            if steps is None or steps.lengths is None:
+                return values
+            return padded_sequences(values, steps.table[steps.lengths.read()[:count]])
 
         outputs, targets = (each_part(live_rows, from_parts(parts_of(array))) for array in (loss.input, loss.target))
         weights, start = None if loss.weights is None else loss.weights.read()[:count], self.loader.indices.read()[0]

@@ -221,11 +221,12 @@ class Model:
         self, split: str, samples: Split, batches: Iterable[tuple[slice, Any]], metrics: Metrics | None
     ) -> Evaluation:
         scorer = Scorer(loss := self.loss_for(first_part(samples.y)), self.signature, metrics)
+        lengths = self._target_lengths(samples.x)
         for rows, outputs in batches:
             outputs = outputs if loss is self.loss else as_logits(outputs)
-            targets = {key: self._target(key, values[rows]) for key, values in as_parts(samples.y).items()}
-            for key, lengths in self._target_lengths(samples.x).items():
-                targets |= {key: padded_sequences(targets[key], lengths[rows])} if key in targets else {}
+            targets: dict[str, Inputs] = {key: self._target(key, y[rows]) for key, y in as_parts(samples.y).items()}
+            for key in lengths.keys() & targets.keys():
+                targets[key] = padded_sequences(np.asarray(targets[key]), lengths[key][rows])
             scorer.add(outputs, from_parts(targets), None if samples.weights is None else samples.weights[rows])
         return scorer.result(split)
 

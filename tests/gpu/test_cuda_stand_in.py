@@ -16,6 +16,8 @@ import pytest
 from cuda_stand_in import build_pycuda
 from numpy.testing import assert_allclose, assert_array_equal
 
+pytestmark = pytest.mark.slow
+
 KERNELS = Path(cuda_stand_in.__file__).parent / "kernels"
 CAPTURE_INVALIDATED = 901
 

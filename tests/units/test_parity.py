@@ -19,6 +19,7 @@ BUILT_IN = {
     for kind in unit_types().values()
     if issubclass(kind, AcceleratedUnit) and kind.__module__.startswith("veles_lite.")
 } - {Backward, OnnxGraph}  # the one runs in every layer's cases, and the other, which needs an extra, in onnx_files/
+IN_TURNS = "opencl-gpu", "cuda", "cpu-width8"
 
 
 @pytest.mark.parametrize("kind", sorted(BUILT_IN, key=str))
@@ -34,13 +35,14 @@ def test_every_exported_unit_is_registered():
 
 
 def matrix():
-    """The other shapes take turns at the cases; the rest are sweeps. In `make test`, OpenCL and CUDA take turns."""
+    """The other shapes take turns at the cases; the rest are sweeps. In `make test`, those of IN_TURNS do too."""
     others = [label for label in FORCED if label not in MAIN]
     for label in ["numpy", *FORCED, "cuda"]:
         for number, case in enumerate(CASES):
             sweep = label in others and label != others[number % len(others)]
-            quick = label == ("opencl-gpu", "cuda")[number % 2]
-            marks = [pytest.mark.sweep] * sweep + [pytest.mark.quick] * quick
+            marks = [pytest.mark.sweep] * sweep
+            if label in IN_TURNS:
+                marks.append(pytest.mark.quick if label == IN_TURNS[number % len(IN_TURNS)] else pytest.mark.slow)
             yield pytest.param(label, case, id=f"{label}-{case}", marks=marks)
 
 

@@ -99,6 +99,7 @@ def test_an_imported_model_on_several_ranks(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["numpy", "cpu", "opencl", "cuda"])
+@pytest.mark.slow
 def test_each_command_on_each_backend(backend, tmp_path, monkeypatch):
     open_backend(backend)
     monkeypatch.chdir(tmp_path)

@@ -84,6 +84,7 @@ def stand_in_for_the_hub(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("pages", [PAGES, sorted(ROOT.glob("tests/releases/*/commands.txt"))], ids=["now", "released"])
+@pytest.mark.slow
 def test_the_commands_run(pages, tmp_path, monkeypatch):
     """In the pages' order, on numpy, for one epoch each, with small stand-ins for the data and the download."""
     monkeypatch.chdir(tmp_path)

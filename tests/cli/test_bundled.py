@@ -47,6 +47,7 @@ def test_the_resnet_learns_digits():
     assert figure("test loss .* accuracy", output_of("fashion_resnet", "data=digits", "epochs=3", "width=8")) > 70
 
 
+@pytest.mark.slow
 def test_segmentation_beats_calling_all_background(cpu):
     require_fashion()
     assert figure("test scenes:", output_of("segmentation", "scenes=2560", "epochs=4", device="cpu")) > 2 / 11

@@ -15,6 +15,8 @@ from veles_lite.ops.narrow import IntegerConv, IntegerMatMul
 from veles_lite.testing import check_parity
 from veles_lite.units.data import loader
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 
 

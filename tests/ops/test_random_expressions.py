@@ -38,6 +38,7 @@ def compare(seed, device, fuse):
 
 
 @pytest.mark.parametrize(("label", "seed"), list(runs()))
+@pytest.mark.slow
 def test_an_expression_agrees_with_pytorch(label, seed, share_everything):
     for fuse in (True, False):
         compare(seed, open_backend(label), fuse)

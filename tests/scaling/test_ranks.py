@@ -57,6 +57,7 @@ def test_each_rank_takes_its_share_of_the_cores():
         pytest.param(3, "cuda", shared_runs.RUNS, 1e-4, marks=pytest.mark.sweep),
     ],
 )
+@pytest.mark.slow
 def test_ranks_train_as_one_process_does(tmp_path, ranks, device, runs, tolerance):
     open_backend(device.partition(":")[0])
     script = f"import sys, runpy; sys.path[:] = {sys.path}; import backends; backends.open_backend('cuda'); "

@@ -295,6 +295,7 @@ def test_what_cannot_be_served_says_so(site):
     assert "can't listen" in invoke("serve", table, "--port", port, "--device", "numpy").stderr
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_nothing(site, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     options = ["--checks", checks, "--max-examples", os.environ.get("EXAMPLES", "15"), "--generation-deterministic"]

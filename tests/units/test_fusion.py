@@ -122,6 +122,7 @@ def check_with_nan(make, batch, device):
 
 
 @pytest.mark.parametrize(("label", "examples"), random_runs(quick=3, long=8))
+@pytest.mark.slow
 def test_random_networks_agree_with_numpy_fused_or_not(label, examples):
     device = open_backend(label)
 

@@ -114,6 +114,7 @@ def test_rounded_floats_match_numpy(label, case, monkeypatch):
 @pytest.mark.parametrize(
     ("net", "lengths"), [("residual", None), ("transformer", None), ("transformer", [50, 3, 9, 1, 40, 50, 8])]
 )
+@pytest.mark.slow
 def test_activations_in_16_bits_give_what_rounded_floats_do(net, lengths, monkeypatch):
     (make, shape), device = NETS[net], open_backend("cpu")
     x = np.random.default_rng(0).standard_normal(shape, np.float32)

@@ -1,9 +1,10 @@
-"""Writing a file so that a crash or a full disk leaves the old one whole."""
+"""The one way to write a user's file, and the one way to have a folder to oneself."""
 
+import glob
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,21 +13,26 @@ from veles_lite.errors import VelesError
 _RETRIES, _RETRY_SECONDS = 50, 0.1
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    with replacing(path) as file:
+def replace_file(path: Path, content: bytes, *, new: bool = False) -> None:
+    with replacing(path, new=new) as file:
         file.write(content)
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which takes the path's place only if all goes well."""
-    draft = path.with_name(f".{path.name}.part")
+def replacing(path: Path, *, new: bool = False) -> Iterator[BinaryIO]:
+    """A file to write, which takes the path's place only if all goes well. Each writer has a draft of its own.
+
+    With `new`, it never replaces another file, even one that appeared meanwhile.
+    """
+    draft = path.with_name(f"{_draft_prefix(path)}{os.urandom(6).hex()}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
+        with draft.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if new:
+            _reserve(path)
         _replace(draft, path)
     except OSError as error:
         earlier = " The earlier one is intact." if path.is_file() else ""
@@ -34,6 +40,56 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def require_new(path: Path) -> None:
+    """Call it before the work whose result `replacing(path, new=True)` would refuse."""
+    if path.is_file():
+        raise _exists(path)
+
+
+def remove_drafts(path: Path) -> None:
+    """Removes what killed writers of the file left behind. Call it only in a claimed folder."""
+    for draft in path.parent.glob(f"{glob.escape(_draft_prefix(path))}*part"):
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Makes the folder, and keeps other claims out. The system lifts the claim if the process is killed."""
+    import filelock  # slow to import
+
+    with ExitStack() as stack:
+        with writing_into(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+            except filelock.Timeout:
+                raise VelesError(f"another run is using {folder}. Wait for it, or choose another folder.") from None
+        yield
+
+
+@contextmanager
+def writing_into(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise VelesError(f"it can't write into {folder}: {error.strerror}.") from None
+
+
+def _draft_prefix(path: Path) -> str:
+    return f".{path.name[:50]}."  # the whole of a long name would leave no room for the rest
+
+
+def _reserve(path: Path) -> None:
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        raise _exists(path) from None
+
+
+def _exists(path: Path) -> VelesError:
+    return VelesError(f"{path} exists already. Remove it, or choose another name.")
 
 
 def _replace(draft: Path, path: Path) -> None:

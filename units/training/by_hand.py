@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite import settings
-from veles_lite.errors import BadFormatError, GraphError, VelesError, blame, spelt
+from veles_lite.errors import BadFormatError, GraphError, blame, spelt
 from veles_lite.flow.schedule import Signals
 from veles_lite.flow.unit import wiring
 from veles_lite.flow.workflow import Workflow
@@ -19,13 +19,13 @@ from veles_lite.units.data.loader import Loader
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.training.checkpoint import fingerprints
 from veles_lite.units.training.decision import Decision, DivergenceError
-from veles_lite.units.training.recorder import LAST, Recorder, locked
+from veles_lite.units.training.recorder import Recorder
+from veles_lite.units.training.run_folder import FINAL, LAST, claimed_for_a_run
 from veles_lite.units.training.signals import HeldSignals
 from veles_lite.units.training.status import reporting_status
 from veles_lite.units.training.training import Training
 from veles_lite.units.training.unit_state import UnitState
 
-FINAL = "final.safetensors"
 _OBSTACLE = "its workflow was wired by hand. Build that, and call load_state(flow, path)."
 _LOG = logging.getLogger("veles_lite.run")
 
@@ -43,16 +43,15 @@ def run_with_snapshots(flow: Workflow, out: str | Path, *, resume: bool = False,
         raise GraphError("A Training keeps its own snapshots. Use fit(out=...).")
     run = _Run(flow, folder, settings.number("snapshot_seconds", snapshot_seconds))
     with ExitStack() as stack:
-        stack.enter_context(locked(folder))
+        stack.enter_context(claimed_for_a_run(folder, resume))
         stack.callback(vars(flow).update, first_signals=None, between_steps=None)
-        for name in (name for name in (LAST, FINAL) if not resume and (folder / name).exists()):
-            way_on = spelt("resume=True", "--resume")
-            raise VelesError(f"{out} holds another run's {name}. Choose another folder, or go on with it: {way_on}.")
         if resume and (folder / LAST).exists():
             run.take_up(folder / LAST)
         elif resume:
             _LOG.warning("%s holds no snapshot to resume, so the run starts from the beginning.", out)
         for recorder in (unit for unit in flow.walk() if isinstance(unit, Recorder)):
+            if recorder.path_of("").resolve() != folder.resolve():
+                stack.enter_context(recorder.claimed())
             stack.enter_context(recorder.recording())
         stack.enter_context(reporting_status(flow, folder, {}))
         stack.enter_context(run.signals.holding())

@@ -2,19 +2,17 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from veles_lite.devices.device import Device
 from veles_lite.errors import VelesError, extra, spelt
-from veles_lite.files import replace_file
-from veles_lite.flow.unit import Unit
+from veles_lite.files import claimed, replace_file, writing_into
+from veles_lite.flow.unit import Unit, wiring
 from veles_lite.units.training.decision import Decision
 from veles_lite.units.training.history import Epoch
-
-METRICS, SUMMARY, REPORT, EVENTS = "metrics.jsonl", "summary.json", "report.html", "tensorboard"
-BEST, LAST = "best.safetensors", "last.safetensors"
+from veles_lite.units.training.run_folder import EVENTS, METRICS, REPORT, SUMMARY, claimed_for_a_run
 
 
 class Recorder(Unit):
@@ -36,6 +34,8 @@ class Recorder(Unit):
         self.decision, self.out = decision, out
         self.resume = self.tensorboard = False
         self._events: Any = None
+        self._is_recording = self._has_written = False
+        wiring(self).around_runs = self._claimed_unless_recording
 
     @property
     def is_writing(self) -> bool:
@@ -52,23 +52,25 @@ class Recorder(Unit):
             raise VelesError(f"{what} needs a folder: {spelt('fit(out=...)', '--out DIR')}.")
         if self.tensorboard:
             extra("tensorboardX", "tensorboard")
+        self._has_written = False
         with self.claimed():
             pass
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        with locked(self.path_of("")) if self.is_writing else nullcontext():
-            if self.is_writing:
-                self._require_no_results()
-            yield
+    def claimed(self) -> AbstractContextManager[None]:
+        return claimed_for_a_run(self.path_of(""), self.resume) if self.is_writing else nullcontext()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Starts the files over from the history so far, which drops what a killed run wrote after its snapshot."""
+        """Starts the files over from the history so far, which drops what a killed run wrote after its snapshot.
+
+        The caller has claimed the folder.
+        """
         with ExitStack() as stack:
+            self._is_recording = True
+            stack.callback(setattr, self, "_is_recording", False)
             if self.is_writing:
                 replace_file(self.path_of(METRICS), "".join(map(_line, self.decision.history)).encode())
-                with _writing(self.out):
+                with writing_into(self.path_of("")):
                     outdated = [*self.path_of(EVENTS).glob("events.out.tfevents.*")] if self.tensorboard else []
                     for path in [self.path_of(SUMMARY), self.path_of(REPORT), *outdated] if self.resume else ():
                         path.unlink(missing_ok=True)
@@ -81,27 +83,19 @@ class Recorder(Unit):
             yield
 
     def run(self) -> None:
-        decision = self.decision
+        decision, self._has_written = self.decision, True
         if self.is_writing and decision.epoch_ended:
-            with _writing(self.out), self.path_of(METRICS).open("a", encoding="utf-8") as file:
+            with writing_into(self.path_of("")), self.path_of(METRICS).open("a", encoding="utf-8") as file:
                 file.write(_line(decision.history[-1]))
                 self._add_events(decision.history[-1])
         if self.is_writing and decision.complete:
             replace_file(self.path_of(SUMMARY), (json.dumps(self._summary(), indent=2) + "\n").encode())
 
-    def _require_no_results(self) -> None:
-        if self.resume and self.path_of(LAST).exists():
-            return
-        # A run that was killed before its first snapshot may have left a line of metrics, and starts anew.
-        for name in (LAST, BEST, SUMMARY, REPORT) if self.resume else (METRICS, LAST, BEST, SUMMARY, REPORT):
-            if self.path_of(name).exists() and self.path_of(name).stat().st_size:
-                way_on = (
-                    f", or go on with that run: {spelt('resume=True', '--resume')}"
-                    if self.path_of(LAST).exists()
-                    else ""
-                )
-                lack = f", but no {LAST} to resume" if self.resume else ""
-                raise VelesError(f"{self.out} holds another run's {name}{lack}. Choose another folder{way_on}.")
+    def _claimed_unless_recording(self) -> AbstractContextManager[None]:
+        """A workflow that is wired by hand and simply run has nobody else to claim the folder. It may run again."""
+        if self._is_recording or not self.is_writing:
+            return nullcontext()
+        return claimed(self.path_of("")) if self._has_written else self.claimed()
 
     def _add_events(self, epoch: Epoch) -> None:
         if self._events is not None:
@@ -122,31 +116,6 @@ class Recorder(Unit):
             "test_accuracy": test and test.accuracy,
             **{f"test_{name}": value for name, value in (test.others if test else {}).items()},
         }
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keeps other runs out of the folder. The system lifts the lock if the process is killed."""
-    import filelock  # slow to import
-
-    with ExitStack() as stack:
-        try:
-            with _writing(folder):
-                folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
-        except filelock.Timeout:
-            raise VelesError(f"another run is using {folder}. Wait for it, or choose another folder.") from None
-        yield
-
-
-@contextmanager
-def _writing(folder: object) -> Iterator[None]:
-    try:
-        yield
-    except TimeoutError:
-        raise
-    except OSError as error:
-        raise VelesError(f"it can't write into {folder}: {error.strerror}.") from None
 
 
 def _line(epoch: Epoch) -> str:

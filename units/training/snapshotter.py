@@ -14,7 +14,8 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import spelt
 from veles_lite.flow.unit import Unit
 from veles_lite.snapshot import Snapshot
-from veles_lite.units.training.recorder import BEST, LAST, Recorder
+from veles_lite.units.training.recorder import Recorder
+from veles_lite.units.training.run_folder import BEST, LAST
 from veles_lite.units.training.signals import HeldSignals
 
 _LOG = logging.getLogger("veles_lite.run")

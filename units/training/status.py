@@ -15,8 +15,8 @@ from veles_lite.flow.kernel_unit import programs_of
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.flow.workflow import Workflow
 from veles_lite.units.data.loader import Loader
+from veles_lite.units.training.run_folder import STATUS
 
-STATUS = ".status.json"
 BEAT_SECONDS = 2.0
 # The first steps warm up.
 _TIMED_ROUNDS = range(2, 12)

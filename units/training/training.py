@@ -42,7 +42,8 @@ from veles_lite.units.training.gradient_sum import Denominators, GradientSum
 from veles_lite.units.training.history import Epoch, History
 from veles_lite.units.training.metrics import Metrics
 from veles_lite.units.training.monitor import LAST_EPOCH
-from veles_lite.units.training.recorder import LAST, REPORT, Recorder
+from veles_lite.units.training.recorder import Recorder
+from veles_lite.units.training.run_folder import LAST, REPORT
 from veles_lite.units.training.snapshotter import Snapshotter
 from veles_lite.units.training.status import reporting_status
 from veles_lite.units.training.suitability import require_suitable

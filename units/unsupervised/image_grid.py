@@ -8,6 +8,7 @@ from PIL import Image
 
 from veles_lite.array import Values
 from veles_lite.errors import VelesError
+from veles_lite.files import replacing
 
 _LEAST_SIDE = 24
 
@@ -17,7 +18,7 @@ def write_image_grid(file: Path, pictures: Values) -> None:
     zoom = math.ceil(_LEAST_SIDE / max(pictures.shape[2:4]))
     pixels = (255 * pictures.clip(0, 1)).round().astype(np.uint8).repeat(zoom, 2).repeat(zoom, 3)
     sheet = np.hstack([*np.hstack([*pixels])])
-    try:
-        Image.fromarray(sheet[..., 0] if sheet.shape[2] == 1 else sheet).save(file)
-    except (OSError, ValueError) as error:
-        raise VelesError(f"it can't write {file}: {error}") from None
+    if (form := Image.registered_extensions().get(file.suffix.lower())) not in Image.SAVE:
+        raise VelesError(f"it can't write {file}: the name must end in a format of images, such as .png.")
+    with replacing(file) as draft:
+        Image.fromarray(sheet[..., 0] if sheet.shape[2] == 1 else sheet).save(draft, form)

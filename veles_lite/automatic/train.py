@@ -13,7 +13,6 @@ from rich.console import Console
 from veles_lite.automatic import jobs
 from veles_lite.automatic.settings import Job, Settings
 from veles_lite.devices.device import Device
-from veles_lite.errors import VelesError, spelt
 from veles_lite.files import replace_file
 from veles_lite.models.model import Model
 from veles_lite.notebooks import in_a_notebook
@@ -23,8 +22,8 @@ from veles_lite.units import Dataset, Merge, Training
 from veles_lite.units.layers.normalization import Affine
 from veles_lite.units.parallel.launcher import world
 from veles_lite.units.training import display
-from veles_lite.units.training.recorder import BEST, REPORT, SUMMARY
 from veles_lite.units.training.reporter import reporters
+from veles_lite.units.training.run_folder import BEST, FOLDS, REPORT, SUMMARY, claimed_for_a_run, fold_name
 
 
 @dataclass(frozen=True)
@@ -71,15 +70,17 @@ def train(
     console.print(f"Device {display.describe_device(device)}. {device.reason}\n")
     for training in plan.trainings:
         training.settings = {"job": plan.job, **settings}
-    final = fitted(plan, device, seed, folder, resume, console)
     folds = plan.trainings if plan.trainings[1:] else []
-    figures = scored_figures(final, ["test"] if folds else ["test", "validation"]) + fold_figures(folds)
-    if folds and folder is not None and ranks.leads:
-        final.save(folder / BEST)
-        replace_file(folder / REPORT, page.render(folds[0], figures, plan.data, folder.resolve().name))
-        scores = {figure.name.replace(" ", "_").lower(): figure.value for figure in figures}
-        summary = json.dumps({"folds": len(folds), "seed": seed, **scores}, indent=2)
-        replace_file(folder / SUMMARY, f"{summary}\n".encode())
+    own_folder = folder if folds and ranks.leads else None  # a single training claims the folder itself
+    with claimed_for_a_run(own_folder, resume, FOLDS) if own_folder else contextlib.nullcontext():
+        final = fitted(plan, device, seed, folder, resume, console)
+        figures = scored_figures(final, ["test"] if folds else ["test", "validation"]) + fold_figures(folds)
+        if own_folder:
+            final.save(own_folder / BEST)
+            replace_file(own_folder / REPORT, page.render(folds[0], figures, plan.data, own_folder.resolve().name))
+            scores = {figure.name.replace(" ", "_").lower(): figure.value for figure in figures}
+            summary = json.dumps({"folds": len(folds), "seed": seed, **scores}, indent=2)
+            replace_file(own_folder / SUMMARY, f"{summary}\n".encode())
     _print_figures(console, figures)
     if folder is not None:
         console.print(f"\nThe model is {BEST}, and the report is {REPORT}, in {folder}")
@@ -103,12 +104,8 @@ def fitted(
             with bar or contextlib.nullcontext():
                 first.run()
         return first
-    if folder is not None and not resume and (folder / BEST).exists():
-        raise VelesError(
-            f"{folder} holds another run's {BEST}. Choose another folder, or go on: {spelt('resume=True', '--resume')}."
-        )
     for number, training in enumerate(plan.trainings, start=1):
-        own = folder and folder / f"fold-{number}"
+        own = folder and folder / fold_name(number)
         training.fit(device, seed * len(plan.trainings) + number, own, resume, progress=False)
         if console and (best := training.decision.best):
             which = f"fold {number}/{len(plan.trainings)}"

@@ -16,6 +16,7 @@ from veles_lite.cli.workflow_file import run_file
 from veles_lite.compiler.precision import Precision
 from veles_lite.devices.device import Device
 from veles_lite.errors import VelesError
+from veles_lite.files import replace_file, require_new
 from veles_lite.models.ensemble import Ensemble
 from veles_lite.models.evaluation import Evaluation
 from veles_lite.models.model import Model
@@ -70,7 +71,8 @@ def predict(
 ) -> None:
     """Print a model's predictions, or the average of several models'."""
     with reported():
-        _require_new(out)
+        if out is not None:
+            require_new(out)
         models, inputs = _models_first([snapshot, *inputs])
         opened = open_device(device, threads=threads, tune=tune)
         model = load_models(models, opened, workflow, shape, input_range, precision)
@@ -158,15 +160,10 @@ def export(
     with reported():
         if file.suffix.lower() != ".onnx":
             raise VelesError(f"The file to write must end in .onnx, unlike {file}.")
-        _require_new(file)
+        require_new(file)
         if workflow is not None:
             run_file(workflow)
-        load_model(snapshot, "numpy").export(file)
-
-
-def _require_new(file: Path | None) -> None:
-    if file is not None and file.is_file():
-        raise VelesError(f"{file} exists already. Remove it, or choose another name.")
+        replace_file(file, load_model(snapshot, "numpy").as_onnx().SerializeToString(), new=True)
 
 
 def _models_first(arguments: list[str]) -> tuple[list[str], list[str]]:

@@ -13,7 +13,7 @@ from PIL import Image
 
 from veles_lite.array import Values
 from veles_lite.errors import VelesError, shape_text
-from veles_lite.files import replacing
+from veles_lite.files import claimed, replacing
 from veles_lite.models.answers import answer_of
 from veles_lite.models.ensemble import Ensemble
 from veles_lite.models.model import Model
@@ -72,11 +72,9 @@ def write_out(
 ) -> None:
     """A file appears only when it is whole."""
     if not kind:
-        try:
+        with claimed(out):
             return _write_images(model, results, names, out)
-        except OSError as error:
-            raise VelesError(f"{out} can't be written: {error.strerror}.") from None
-    with replacing(out) as file:
+    with replacing(out, new=True) as file:
         if kind == ".npy":
             _write_array(_of_one_shape(results), len(names), file)
         else:
@@ -118,8 +116,8 @@ def _write_images(model: Model | Ensemble, results: Results, names: Sequence[str
         # A mask is of most use laid over its image.
         if model.loss.HAS_ACCURACY and form and form.resize == "stretch" and Path(name).is_file():
             image = image.resize(images.survey([Path(name)])[0][1::-1], Image.Resampling.NEAREST)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        image.save(path)
+        with replacing(path, new=True) as file:
+            image.save(file, "PNG")
 
 
 def _record(model: Model | Ensemble, values: Values | dict[str, Values]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -37,6 +38,8 @@ class Wiring:
     program: Any = None
     """What a unit with kernels or operations runs."""
     own_device: Device | str | None = None
+    around_runs: Callable[[], AbstractContextManager[object]] | None = None
+    """What its workflow enters for the length of each run."""
 
     @property
     def gated(self) -> bool:

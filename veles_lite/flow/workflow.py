@@ -6,7 +6,7 @@ import gc
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING
@@ -152,7 +152,11 @@ class Workflow(Unit):
         order = self._schedule.order
         if self._links != [tuple(wiring(unit).targets) for unit in order]:
             raise GraphError(f"{self}: its links have changed. Call initialize(device) again before run().")
-        self._schedule.run(self._rounds(order), self.first_signals, self.between_steps)
+        with ExitStack() as stack:
+            for unit in order:
+                if around_runs := wiring(unit).around_runs:
+                    stack.enter_context(around_runs())
+            self._schedule.run(self._rounds(order), self.first_signals, self.between_steps)
         if self.workflow is None:
             self._synchronize()
 

@@ -24,7 +24,7 @@ from sqlalchemy.exc import DBAPIError
 
 from veles_lite.errors import VelesError
 from veles_lite.search.space import Outcome, Range, Space, Trial
-from veles_lite.units.training.recorder import BEST, LAST
+from veles_lite.units.training.run_folder import BEST, LAST
 
 DATABASE, FORMAT = "study.db", 1
 _LOG = logging.getLogger("veles_lite.run")

@@ -15,7 +15,7 @@ from veles_lite.search.space import Outcome, Trial
 from veles_lite.search.study import Study
 from veles_lite.units.parallel.launcher import alone
 from veles_lite.units.training.decision import Decision, DivergenceError
-from veles_lite.units.training.recorder import LAST
+from veles_lite.units.training.run_folder import LAST
 from veles_lite.units.training.training import Training
 
 # A trial fails after so many kills without a new snapshot, as when it takes more memory than there is.

@@ -12,8 +12,8 @@ from typing import Any
 
 from veles_lite.units.data.files.loaded import in_natural_order
 from veles_lite.units.training.history import History
-from veles_lite.units.training.recorder import METRICS, SUMMARY
-from veles_lite.units.training.status import BEAT_SECONDS, STATUS
+from veles_lite.units.training.run_folder import METRICS, STATUS, SUMMARY
+from veles_lite.units.training.status import BEAT_SECONDS
 
 MOST_RUNS = 500
 _DEPTH, _MOST_FOLDERS, _MOST_BYTES = 3, 5000, 2**24

@@ -1,9 +1,9 @@
-"""Everything that needs an NVIDIA GPU, in one command that needs no network and ends within 8 minutes.
+"""Everything that needs an NVIDIA GPU, in one command that needs no network and ends within 10 minutes.
 
-It runs the selftest on CUDA and on an OpenCL GPU, a part of it under compute-sanitizer, and the benchmarks beside
-PyTorch's best mode, and writes the results as JSON. The most telling steps come first, and `--resume` goes on with
-those that there was no time for. The machine needs Python with a CUDA build of PyTorch; gather_wheels.py gathers
-the rest. Nothing is installed.
+Parity on CUDA and on an OpenCL GPU runs first, side by side with a part of it under compute-sanitizer. Then come our
+own timings, and only then the races against PyTorch. Each failure is printed with its reason, and the results are
+written as JSON. `--resume` runs every step again that hasn't passed. The machine needs Python with a CUDA build of
+PyTorch; gather_wheels.py gathers the rest. Nothing is installed.
 """
 
 import argparse
@@ -15,14 +15,22 @@ import signal
 import subprocess
 import sys
 import tempfile
+import textwrap
+import threading
 import time
 import zipfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 SANITIZERS = ("memcheck", "racecheck")
 TELLING = ("large-conv", "cnn", "gpt", "lstm-512", "resnet")
-STEP_SECONDS = 200
+# The shares of the time limit that one step may take, so that a hang leaves time for the others.
+PARITY_SHARE, TIMING_SHARE, RACE_SHARE = 0.4, 0.1, 0.3
+MOST_RESTARTS, MOST_PRINTED = 20, 10
+Report = dict[str, Any]
 
 
 def unpack_missing(wheels: Path, folder: Path) -> None:
@@ -39,60 +47,124 @@ def unpack_missing(wheels: Path, folder: Path) -> None:
 
 
 class Runner:
-    """Runs steps within a time limit, and rewrites the report after each, so that a hang loses only one."""
+    """Runs steps within a time limit, and rewrites the results after each."""
 
     def __init__(self, options: argparse.Namespace, work: Path) -> None:
         self.options, self.work, self.deadline = options, work, time.monotonic() + options.seconds
         paths = [ROOT, work / "packages", *filter(None, [os.environ.get("PYTHONPATH")])]
         self.environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
-        self.python = [sys.executable, *([ROOT / "tests" / "cuda_glue.py"] if options.rehearse else [])]
+        self.python = [sys.executable, *(["-m", "tests.cuda_glue"] if options.rehearse else [])]
         earlier = json.loads(options.out.read_text())["steps"] if options.resume and options.out.exists() else {}
-        self.steps = {title: step for title, step in earlier.items() if step["status"] != "out of time"}
+        self.steps = {title: step for title, step in earlier.items() if step["status"] == "ok"}
+        self._printing = threading.Lock()
 
     def benchmark_names(self) -> list[str]:
         code = "from veles_lite.benchmark import ALL_NETS; print(*ALL_NETS, 'large-conv')"
         return subprocess.check_output([sys.executable, "-c", code], env=self.environment, text=True).split()
 
-    def run(self, title: str, *arguments: str, wrapper: tuple[str, ...] = ()) -> None:
-        result, start = self.work / f"{len(self.steps)}.json", time.monotonic()
+    def check_parity(self, title: str, *arguments: str, wrapper: Sequence[str] = ()) -> None:
+        """A process that crashes or loses its device fails one case, and a new one goes on with the next."""
         if title in self.steps:
             return
-        if start >= self.deadline:
-            self.record(title, {"status": "out of time"})
+        result, deadline = self.work / f"{title}.json", self._deadline_for(PARITY_SHARE)
+        report: Report = {"begun": 0}
+        failures, start = [], time.monotonic()
+        for _ in range(MOST_RESTARTS):
+            begun = report["begun"]
+            failure = self._run([*wrapper, *self.python, self._script("gpu_parity"), result, *arguments], deadline)
+            report = json.loads(result.read_text()) if result.exists() else report
+            if failure:
+                failures.append(f"{report['running']}: {failure}" if report.get("running") else failure)
+            if report["begun"] in (begun, report.get("cases")) or time.monotonic() >= deadline:
+                break
+        if left := report.get("cases", 0) - report["begun"]:
+            failures.append(f"{left} of the {report['cases']} cases didn't run.")
+        summary = f"{len(report.get('errors', ()))} cases agree with numpy"
+        self.record(title, report | {"failures": report.get("failures", []) + failures, "summary": summary}, start)
+
+    def sanitize(self, tool: str) -> None:
+        sanitizer = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
+        if sanitizer is None:
+            self.record(tool, {"failures": [f"compute-sanitizer isn't on the PATH. Add it, or --skip {tool}."]})
             return
-        command = [*wrapper, *self.python, ROOT / "benchmarks" / "gpu_steps.py", *arguments, result]
-        with subprocess.Popen(
-            command + ["--rehearsal"] * self.options.rehearse,
-            env=self.environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            start_new_session=True,
-        ) as process:
+        # cuda-bindings probes the driver with calls that are meant to fail.
+        flags = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+        self.check_parity(tool, "cuda", "--part", wrapper=[sanitizer, *flags])
+
+    def benchmark(self, title: str, share: float, *arguments: str) -> None:
+        """What a step had measured when it failed or ran out of time stays in its report."""
+        if title in self.steps:
+            return
+        result, start = self.work / f"{title}.json", time.monotonic()
+        command = [*self.python, self._script("gpu_steps"), result, *arguments]
+        failure = self._run([*command, "--rehearsal"] if self.options.rehearse else command, self._deadline_for(share))
+        report = json.loads(result.read_text()) if result.exists() else {}
+        self.record(title, report | {"failures": [*report.get("failures", ()), *filter(None, [failure])]}, start)
+
+    def record(self, title: str, report: Report, start: float | None = None) -> None:
+        failures, seconds = report["failures"], 0 if start is None else time.monotonic() - start
+        with self._printing:
+            self.steps[title] = report | {"status": "failed" if failures else "ok", "seconds": round(seconds, 1)}
+            print(f"{title:36}{self.steps[title]['status']:8}{seconds:4.0f} s  {report.get('summary', '')}")
+            for failure in failures[:MOST_PRINTED]:
+                print(textwrap.indent(failure, "    "))
+            if failures[MOST_PRINTED:]:
+                print(f"    {self.options.out} has {len(failures) - MOST_PRINTED} more.")
+            sys.stdout.flush()
+            results = {"emulated": self.options.rehearse, "steps": self.steps}
+            self.options.out.write_text(json.dumps(results, indent=2) + "\n")
+
+    def _script(self, name: str) -> Path:
+        return ROOT / "benchmarks" / f"{name}.py"
+
+    def _deadline_for(self, share: float) -> float:
+        return min(self.deadline, time.monotonic() + share * self.options.seconds)
+
+    def _run(self, command: Sequence[object], deadline: float) -> str | None:
+        """Gives the reason, if the command fails."""
+        if (seconds := deadline - time.monotonic()) <= 0:
+            return "There was no time left. Go on with --resume."
+        with tempfile.TemporaryFile("w+", errors="replace") as log:
+            process = subprocess.Popen(command, env=self.environment, stdout=log, stderr=log, start_new_session=True)
             try:
-                output, _ = process.communicate(timeout=min(STEP_SECONDS, self.deadline - start))
-                report = json.loads(result.read_text()) if result.exists() else {}
-                report |= {"status": "failed", "output": output[-4000:]} if process.returncode else {}
+                code = process.wait(seconds)
             except subprocess.TimeoutExpired:
                 os.killpg(process.pid, signal.SIGKILL)
-                report = {"status": "out of time"}
-        self.record(title, report | {"seconds": round(time.monotonic() - start, 1)})
+                process.wait()
+                return f"It was stopped after {seconds:.0f} s."
+            log.seek(0)
+            lines = log.read().splitlines()
+        # A sanitizer's first finding says the most, and a traceback's end.
+        shown = lines if len(lines) <= 24 else [*lines[:12], "...", *lines[-12:]]
+        ending = f"It died of {signal.Signals(-code).name}." if code < 0 else f"It ended with status {code}."
+        return "\n".join([ending, *shown]) if code else None
 
-    def record(self, title: str, report: dict[str, object]) -> None:
-        self.steps[title] = report
-        print(f"{title:28}{report['status']:12}{report.get('speed_ratio', '')}", flush=True)
-        self.options.out.write_text(
-            json.dumps({"emulated": self.options.rehearse, "steps": self.steps}, indent=2) + "\n"
-        )
+
+def run_steps(runner: Runner, names: Sequence[str], skipped: Sequence[str]) -> None:
+    part = ["--part"] if runner.options.rehearse else []
+    with ThreadPoolExecutor() as threads:
+        jobs = [threads.submit(runner.check_parity, "parity on CUDA", "cuda", *part)]
+        if "opencl" not in skipped:
+            jobs.append(threads.submit(runner.check_parity, "parity on an OpenCL GPU", "opencl:gpu", *part))
+        jobs += [threads.submit(runner.sanitize, tool) for tool in SANITIZERS if tool not in skipped]
+    for job in jobs:
+        job.result()
+    names = [*(name for name in TELLING if name in names), *(name for name in names if name not in TELLING)]
+    for name in names:
+        runner.benchmark(name, TIMING_SHARE, name)
+    for peers in (peers for peers in ("eager", "compiled") if peers not in skipped):
+        for name in (name for name in names if (name, peers) != ("large-conv", "compiled")):
+            runner.benchmark(f"{name}, beside {peers} PyTorch", RACE_SHARE, name, "--peers", peers)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wheels", type=Path, help="the folder that gather_wheels.py filled")
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
-    parser.add_argument("--seconds", type=float, default=470, help="the time limit")
-    parser.add_argument("--resume", action="store_true", help="keep the steps that --out has, and run the others")
+    parser.add_argument("--seconds", type=float, default=570, help="the time limit")
+    parser.add_argument("--resume", action="store_true", help="keep the steps that passed in --out, and run the others")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="of the benchmarks, only these")
+    parser.add_argument("--skip", nargs="+", default=[], choices=["opencl", *SANITIZERS, "eager", "compiled"])
     parser.add_argument(
         "--rehearse", action="store_true", help="tiny sizes on the tests' stand-in driver; the times mean nothing"
     )
@@ -101,26 +173,11 @@ def main() -> None:
         runner = Runner(options, Path(work))
         if options.wheels:
             unpack_missing(options.wheels, runner.work / "packages")
-        names = options.only or runner.benchmark_names()
-        first = [name for name in TELLING if name in names]
-        runner.run("a case of each unit", "part")
-        for name in first:
-            runner.run(name, name)
-        runner.run("selftest cuda", "cuda")
-        for name in (name for name in first if name != "large-conv"):
-            runner.run(f"{name}, compiled", name, "--compiled")
-        runner.run("selftest opencl", "opencl")
-        sanitizer = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
-        for tool in SANITIZERS:
-            if sanitizer:
-                runner.run(tool, "part", wrapper=(sanitizer, "--tool", tool, "--error-exitcode", "1"))
-            else:
-                runner.record(tool, {"status": "absent", "reason": "compute-sanitizer is not on the PATH"})
-        for flags in ((), ("--compiled",)):
-            for name in (name for name in names if name not in first):
-                runner.run(name + ", compiled" * bool(flags), name, *flags)
-    print(f"Wrote {options.out}")
-    sys.exit(any(step["status"] not in ("ok", "absent") for step in runner.steps.values()))
+        skipped = [*options.skip, "opencl", *SANITIZERS] if options.rehearse else options.skip
+        run_steps(runner, options.only or runner.benchmark_names(), skipped)
+    failed = [title for title, step in runner.steps.items() if step["status"] != "ok"]
+    print(f"Wrote {options.out}. {len(runner.steps) - len(failed)} of {len(runner.steps)} steps passed.")
+    sys.exit(bool(failed))
 
 
 if __name__ == "__main__":

@@ -88,9 +88,7 @@ def resources(launch: Launch, architecture: int) -> Resources:
 
 def global_moves(launch: Launch) -> Counter[tuple[str, int]]:
     """Its loads and stores in the PTX, by "ld" or "st" and the numbers that each moves."""
-    _, program = nvrtc.nvrtc.nvrtcCreateProgram(kernel_source(launch, "cuda", H100).encode(), b"kernel.cu", 0, [], [])
-    nvrtc.nvrtc.nvrtcCompileProgram(program, 1, [b"--gpu-architecture=compute_90"])
-    ptx = nvrtc._fetch(program, nvrtc.nvrtc.nvrtcGetPTXSize, nvrtc.nvrtc.nvrtcGetPTX).decode()
+    ptx = nvrtc.compile_ptx(kernel_source(launch, "cuda", H100), 90)
     return Counter((kind, int(count or 1)) for kind, count in re.findall(r"(ld|st)\.global(?:\.nc)?(?:\.v(\d))?", ptx))
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import sys
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
@@ -29,11 +30,19 @@ def version() -> str:
 
 
 def _load_first(major: int) -> None:
-    """Left to itself, cuda-bindings takes the newest NVRTC that is installed, whichever CUDA it was built for."""
-    name = f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
-    for package in metadata.distributions(name=_PACKAGES.get(major, _PACKAGES[13])):
-        for file in (file for file in package.files or () if file.name == name):
-            ctypes.CDLL(str(file.locate()))
+    """Left to itself, cuda-bindings takes the newest NVRTC that is installed, whichever CUDA it was built for.
+
+    NVRTC opens its built-ins by their name alone, and some wheels don't tell the loader where those lie.
+    """
+    windows = sys.platform == "win32"
+    builtins = f"nvrtc-builtins64_{major}*.dll" if windows else f"libnvrtc-builtins.so.{major}.*"
+    library = f"nvrtc64_{major}0_0.dll" if windows else f"libnvrtc.so.{major}"
+    package = next(iter(metadata.distributions(name=_PACKAGES.get(major, _PACKAGES[13]))), None)
+    files = (package and package.files) or []
+    for pattern in (builtins, library):
+        for file in files:
+            if file.match(pattern):
+                ctypes.CDLL(str(file.locate()))
 
 
 def compile_cubin(source: str, architecture: int, *options: str) -> tuple[bytes, str]:
@@ -46,7 +55,18 @@ def compile_cubin(source: str, architecture: int, *options: str) -> tuple[bytes,
         older = f"Older cards need NVRTC 12: {install(12)}"
         advice = older if architecture < max(supported) else f"Newer cards need: {install(13)}, with --upgrade"
         raise DeviceError(f"NVRTC {loaded} can't compile for sm_{architecture}. {advice}")
-    flags = [flag.encode() for flag in (f"--gpu-architecture=sm_{architecture}", "--std=c++17", *options)]
+    return _compile(source, f"sm_{architecture}", options, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+
+
+def compile_ptx(source: str, architecture: int, *options: str) -> str:
+    """For looking at a kernel, or only checking it."""
+    version()
+    ptx, _ = _compile(source, f"compute_{architecture}", options, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+    return ptx.rstrip(b"\0").decode()
+
+
+def _compile(source: str, target: str, options: Sequence[str], get_size: Any, get: Any) -> tuple[bytes, str]:
+    flags = [flag.encode() for flag in (f"--gpu-architecture={target}", "--std=c++17", *options)]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
@@ -54,7 +74,7 @@ def compile_cubin(source: str, architecture: int, *options: str) -> tuple[bytes,
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             errors = [line for line in log.splitlines() if "error" in line]
             raise DeviceError("a kernel doesn't compile:\n" + "\n".join(errors or [log or status.name]))
-        return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
+        return _fetch(program, get_size, get), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

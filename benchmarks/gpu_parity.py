@@ -1,0 +1,125 @@
+"""The parity steps of gpu_check.py. The report is written before each case, and a new process goes on from it.
+
+A process ends at the first error of its device, since CUDA's context is unusable after an illegal address.
+"""
+
+import argparse
+import json
+import logging.handlers
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from veles_lite import Device, DeviceError, VelesError, open_device, ops
+from veles_lite import units as u
+from veles_lite.compiler.products.gpu import products
+from veles_lite.compiler.products.gpu.tiling import Product, Tiling
+from veles_lite.files import replace_file
+from veles_lite.parity.cases import CASES
+from veles_lite.testing import MismatchError, assert_close, check_parity
+
+Check = Callable[[Device], float]
+ROUNDINGS = {"tf32": 2**-11, "bfloat16": 2**-8}
+# The layers, their input, and a tiling: the warps down and across, a thread's rows and columns, and a slice's rows.
+PRODUCTS = {
+    "conv": (lambda: [u.Conv(36, 2, padding=1)], (2, 6, 5, 8), (2, 1, 4, 8, 8)),
+    "deconv": (lambda: [u.Deconv(5, 3, 2)], (2, 5, 4, 7), (2, 1, 8, 8, 8)),
+    "dense": (lambda: [u.FullyConnected(68)], (70, 44), (1, 2, 8, 16, 16)),
+    "pooled": (lambda: [u.Conv(12, padding=1, bias=False), u.MaxPooling(2)], (2, 6, 6, 4), (2, 1, 4, 8, 8)),
+}
+ATTENTIONS = {"causal attention": (16, True, None), "attention over unequal lengths": (10, False, [37, 5])}
+
+
+class Attending(u.Layer):
+    def __init__(self, causal: bool) -> None:
+        super().__init__()
+        self.causal = causal
+
+    def forward(self, x: ops.Value) -> ops.Value:
+        q, k, v = (part.reshape(*x.shape[:2], 2, -1).swapaxes(1, 2) for part in ops.split(x, 3, axis=-1))
+        return ops.attention(q, k, v, causal=self.causal).swapaxes(1, 2).reshape(*x.shape[:2], -1)
+
+
+def network(layers: list[u.Layer], precision: str) -> u.Sequential:
+    made = u.Sequential(*layers)
+    made.precision = precision
+    return made
+
+
+def forced_tiling(down: int, across: int, tall: int, wide: int, rows: int) -> mock._patch:
+    """The cost model would leave such small products to the plain kernel."""
+
+    def tiling(product: Product, group_limit: int, local_memory: int, words: int) -> Tiling:
+        return Tiling(product, 8 * down, 4 * across, tall, wide, rows * words, 32, words)
+
+    return mock.patch.object(products, "best_tiling", tiling)
+
+
+def check_product(name: str, precision: str, device: Device) -> float:
+    make, shape, tiling = PRODUCTS[name]
+    with forced_tiling(*tiling):
+        return check_parity(lambda: network(make(), precision), device, input=shape)
+
+
+def check_attention(name: str, precision: str, device: Device) -> float:
+    """Tensor cores round the attention weights too, which numpy doesn't."""
+    (head_dim, causal, lengths), rng = ATTENTIONS[name], np.random.default_rng(0)
+    x, dy = (rng.standard_normal((2, 37, parts * head_dim), np.float32) for parts in (6, 2))
+    x = x if lengths is None else u.Sequences(x, lengths)
+    ours, exact = network([Attending(causal)], precision), network([Attending(causal)], "float32")
+    pairs = [(ours(x, device), exact(x, "numpy")), (ours.backward(dy), exact.backward(dy))]
+    return max(assert_close(*map(np.asarray, pair), tolerance=4 * ROUNDINGS[precision]) for pair in pairs)
+
+
+def checks_for(device: Device, part: bool) -> dict[str, Check]:
+    """With `part`, one case of each unit. Those for tensor cores come first, since they are the least tried."""
+    checks: dict[str, Check] = {}
+    for precision in sorted(ROUNDINGS.keys() & device.target.dot_types):
+        for names, check in ((PRODUCTS, check_product), (ATTENTIONS, check_attention)):
+            checks |= {f"Tensor cores, {precision} {name}": partial(check, name, precision) for name in names}
+    cases = {case.unit: case for case in reversed(CASES)}.values() if part else CASES
+    return checks | {f"{number}. {case}": case.check for number, case in enumerate(cases, start=1)}
+
+
+def run_checks(checks: dict[str, Check], device: Device, result: Path) -> dict[str, object]:
+    fresh = {"device": str(device), "cases": len(checks), "begun": 0, "running": None, "errors": {}, "failures": []}
+    report = json.loads(result.read_text()) if result.exists() else fresh
+    warnings = logging.handlers.BufferingHandler(10**6)
+    logging.getLogger("veles_lite.run").addHandler(warnings)
+    for name, check in [*checks.items()][report["begun"] :]:
+        report |= {"begun": report["begun"] + 1, "running": name}
+        replace_file(result, json.dumps(report).encode())
+        try:
+            report["errors"][name] = check(device)
+        except VelesError as error:
+            report["failures"].append(f"{name}: {error}")
+            if not isinstance(error, MismatchError):
+                break
+        finally:
+            # After a failed proof the plain kernel runs, and so the case itself passes.
+            texts = [record.getMessage() for record in warnings.buffer]
+            report["failures"] += [f"{name}: {text}" for text in texts if "for tensor cores" in text]
+            warnings.flush()
+    return report | {"running": None}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("result", type=Path)
+    parser.add_argument("device")
+    parser.add_argument("--part", action="store_true")
+    options = parser.parse_args()
+    try:
+        device = open_device(options.device, tune=False)
+    except DeviceError as error:
+        sys.exit(str(error))
+    report = run_checks(checks_for(device, options.part), device, options.result)
+    replace_file(options.result, json.dumps(report).encode())
+
+
+if __name__ == "__main__":
+    main()

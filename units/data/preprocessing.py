@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from veles_lite import settings
+from veles_lite import limits, settings
 from veles_lite.array import Values
 from veles_lite.units.data.tables import dates
 
@@ -68,6 +68,9 @@ class ImageFormat:
     def __post_init__(self) -> None:
         settings.choice("resize", self.resize, ("stretch", "crop"))
         settings.choice("interpolation", self.interpolation, INTERPOLATIONS)
+        rows, columns, channels = (settings.integer("each size of an image", size) for size in self.shape)
+        share = settings.number("share", self.share, least=1e-3)
+        limits.require_values(rows * columns * channels / min(1, share) ** 2, "one image")
 
 
 @dataclass(frozen=True)
@@ -138,6 +141,10 @@ class SeriesFormat:
     """Whether the step counts months, and not seconds or plain numbers."""
     season: int
     decimal: str = "."
+
+    def __post_init__(self) -> None:
+        for name in ("context", "horizon", "season"):
+            limits.require_axis(settings.integer(name, getattr(self, name), least=0))
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
+from veles_lite import limits
 from veles_lite.array import Shape
 from veles_lite.errors import BadFormatError
 from veles_lite.units.batches.parts import as_parts, from_parts
@@ -35,6 +37,8 @@ class Signature:
         scaling, table = self.preprocessing.inputs, self.preprocessing.table
         if not all(isinstance(size, int | np.integer) and size >= 0 for size in self.sample):
             raise ValueError(f"a sample can't be {self.sample}")
+        limits.require_values(math.prod(self.sample), "one sample")
+        limits.require_axis(self.sample[0] if self.ragged and self.sample else 0)
         if self.ragged not in (False, True) or self.reconstructs not in (False, True):
             raise ValueError("ragged and reconstructs must be true or false")
         if scaling and self.sample and len(scaling.mean) not in (1, self.sample[-1]):
@@ -98,6 +102,7 @@ class Signature:
         return asdict(self)
 
     @classmethod
+    @limits.bounded(0)
     def from_json(cls, fields: dict[str, Any]) -> Signature:
         classes = None if fields["classes"] is None else tuple(map(str, fields["classes"]))
         preprocessing = Preprocessing.from_json(fields["preprocessing"])

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from veles_lite import settings
+from veles_lite import limits, settings
 from veles_lite.array import Array, Shape, as_numbers
 from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
 from veles_lite.flow.links import data_links
@@ -68,6 +68,8 @@ class Stateful(BatchUnit):
             raise BadFormatError(f"the shape of its {name} goes by the size of the batch. Leave out x.shape[0].")
         array = self._state_array(name, trainable)
         if not array.allocated:
+            if limits.ALLOWANCE.get():
+                raise BadFormatError(f"its file has no values for its {name}.")
             Array().allocate(sizes)  # refuses too large a shape before any values are drawn
             values = as_numbers(
                 init(self.random(*name.encode()), sizes) if callable(init) else init, f"The init of {name}"

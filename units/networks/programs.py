@@ -12,15 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite import ops
+from veles_lite import limits, ops, settings
 from veles_lite.array import Array, Values
 from veles_lite.errors import BadFormatError, VelesError
 from veles_lite.flow.registry import is_built_in
 from veles_lite.ops import Value
+from veles_lite.ops.cost import require_affordable
+from veles_lite.ops.graph import ancestors
 from veles_lite.ops.indexing import index
 from veles_lite.ops.recording import WATCHER
 from veles_lite.ops.sizes import BatchSize, Padded
-from veles_lite.ops.views import Named, Reshape, with_shape
+from veles_lite.ops.views import Named, Reshape
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.stateful import Stateful
 from veles_lite.units.layers.tracer import current_tracer
@@ -131,6 +133,7 @@ def record(
 def replay(program: Program, inputs: Sequence[object], layers: Mapping[str, Layer], constants: Sequence[Values]) -> Any:
     """No name from the program is looked up anywhere but in `ops` and in these layers."""
     values = [*_values_in(inputs)]
+    given = set(values)
 
     def decoded(item: Any) -> Any:
         if not isinstance(item, dict):
@@ -153,15 +156,27 @@ def replay(program: Program, inputs: Sequence[object], layers: Mapping[str, Laye
         return decoders[kind]()
 
     functions = {name: getattr(ops, name) for name in ops.__all__ if not isinstance(getattr(ops, name), type)}
-    functions |= {"index": index, "with_shape": with_shape, "parameter": _parameter, "call": Layer.apply}
+    functions |= {"index": index, "with_shape": _with_shape, "parameter": _parameter, "call": _call}
     functions |= {"add_loss": layers[""].add_loss} if layers else {}
+    weights = (array for layer in layers.values() for array in layer.own_state().values() if array.allocated)
     try:
-        for name, arguments, options in program["steps"]:
-            result = functions[name](*map(decoded, arguments), **{key: decoded(item) for key, item in options.items()})
-            values += _values_in(result)
+        with limits.bounded(sum(item.size for item in (*given, *constants, *weights))):
+            for name, arguments, options in program["steps"]:
+                keywords = {key: decoded(item) for key, item in options.items()}
+                values += _values_in(functions[name](*map(decoded, arguments), **keywords))
+            require_affordable(ancestors((value.node for value in values if value not in given), given.__contains__))
         return decoded(program["result"])
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
         raise BadFormatError(f"its recorded operations are damaged ({error!r}).") from None
+
+
+def _with_shape(x: Value, shape: Sequence[int]) -> Value:
+    """The reshape checks the sizes. The broadcast then only marks the batch and the time."""
+    return ops.broadcast_to(ops.reshape(x, shape), shape)
+
+
+def _call(layer: Layer, *inputs: Any) -> Any:
+    return Layer.apply(layer, *inputs)
 
 
 def _parameter(layer: Layer, name: str) -> Value:
@@ -170,12 +185,12 @@ def _parameter(layer: Layer, name: str) -> Value:
 
 
 def _times(size: int, factor: int) -> int:
-    return size if factor == 1 else size * factor
+    return size if factor == 1 else size * settings.integer("the factor of a size", factor)
 
 
 def _values_in(item: object) -> Iterator[Value]:
     if isinstance(item, Value):
         yield item
-    elif isinstance(item, Mapping | Sequence):
+    elif isinstance(item, Mapping | list | tuple):
         for part in (item[key] for key in sorted(item)) if isinstance(item, Mapping) else item:
             yield from _values_in(part)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from numpy.typing import DTypeLike
 
+from veles_lite import limits
 from veles_lite.array import Array
 from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.folding import fold_scales
@@ -26,6 +27,7 @@ from veles_lite.errors import blame
 from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
 from veles_lite.kernels.tuning import tune
+from veles_lite.ops.cost import require_affordable
 from veles_lite.ops.graph import FLOAT
 from veles_lite.ops.interpreter import Interpreter
 from veles_lite.ops.leaves import Constant, in_range
@@ -100,7 +102,9 @@ class Executable:
         self._pairs = (
             target is not None and on_cpu and options.precision == "bfloat16" and "bfloat16" in target.dot_types
         )
-        graph = _optimized(graph, options, target)
+        require_affordable(graph.nodes)
+        with limits.bounded(None):  # the passes' copies of the nodes don't count
+            graph = _optimized(graph, options, target)
         fusion = Fusion(graph, fuse, epilogues_sum=on_cpu)
         self.placement = BufferAssignment(graph, fusion, options.constants, options.dtype, narrow=self._pairs)
         self.groups, self._fused = self.placement.groups, fusion.fuse

@@ -1,5 +1,6 @@
 """Opening a model: a snapshot, an ONNX file, or a pretrained network."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -7,19 +8,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
-from veles_lite import settings
+from veles_lite import limits, settings
 from veles_lite.compiler.precision import Precision, require_precision, warn_if_no_faster
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, VelesError, blame, extra
+from veles_lite.flow.unit import wiring
 from veles_lite.models.ensemble import Ensemble
 from veles_lite.models.model import Model
 from veles_lite.models.pretrained import folder_at, load_pretrained
 from veles_lite.models.pretrained.folder import Folder
-from veles_lite.onnx import layer  # noqa: F401 (snapshots may hold one)
+from veles_lite.onnx.layer import OnnxGraph  # noqa: F401 (snapshots may hold one)
+from veles_lite.ops.cost import require_affordable
+from veles_lite.ops.graph import ancestors
+from veles_lite.ops.leaves import as_value
 from veles_lite.selection import as_device
 from veles_lite.snapshot import read_snapshot, understanding
+from veles_lite.units.batches.parts import as_parts, each_part
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.data.sources import PathLike
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.losses.loss import Loss
+from veles_lite.units.networks.network import Network
+from veles_lite.units.networks.recordings import BATCHES, Tracing
 from veles_lite.units.networks.saving import rebuild_loss, rebuild_network
 
 _BATCH_SIZE, _LARGEST_BATCH = 32, 256
@@ -80,7 +90,8 @@ def load_model(
     else:
         models = [_load(source, shape, input_range, device=device, batch_size=batch_size)]
     warn_if_no_faster(precision, models[0].device)
-    models = [model.in_precision(precision) for model in models]
+    for model in models:
+        model.in_precision(precision).predictor.from_a_file = True
     return Ensemble([*zip(map(str, source), models, strict=True)]) if isinstance(source, list | tuple) else models[0]
 
 
@@ -112,17 +123,33 @@ def _load(
         facts = snapshot.facts
         if facts["obstacle"]:
             raise VelesError(f"it can be resumed, but not used alone: {facts['obstacle']}")
-        network, loss = (
-            rebuild_network(facts["layers"], snapshot.tensors),
-            rebuild_loss(facts["loss"], snapshot.tensors),
-        )
-        signature, size = (
-            Signature.from_json(facts["signature"]),
-            size or min(settings.integer("its batch_size", facts["run"]["batch_size"]), _LARGEST_BATCH),
-        )
+        signature = Signature.from_json(facts["signature"])
+        size = size or min(settings.integer("its batch_size", facts["run"]["batch_size"]), _LARGEST_BATCH)
+        samples = [math.prod(part.sample) for part in signature.parts.values()]
+        given = sum(samples) + sum(values.size for values in snapshot.tensors.values())
+        with limits.bounded(BATCHES[-1] * given):  # a class that is defined is tried on so many samples
+            network = rebuild_network(facts["layers"], snapshot.tensors)
+            loss = rebuild_loss(facts["loss"], snapshot.tensors)
         if not network.layers:
             raise ValueError("it has no layers")
+        if not any("needs_its_class" in entry for entry in facts["layers"]) and all(map(_is_linked, network.layers)):
+            with limits.bounded(given):
+                _trace_one_sample(network, loss, signature)
     return Model(network, loss, signature, as_device(device), size)
+
+
+def _is_linked(layer: Layer) -> bool:
+    """A layer may demand an attribute that its user assigns after loading."""
+    return all(getattr(layer, name, None) is not None for name in {*wiring(layer).demands} - {*layer.input_names})
+
+
+def _trace_one_sample(network: Network, loss: Loss, signature: Signature) -> None:
+    """Refuses shapes that don't fit, and a job past the limits, whatever the model is then used for."""
+    parts = signature.parts.items()
+    specs = {key: [[*part.sample], "int32" if part.integer else "float32", part.ragged] for key, part in parts}
+    with Tracing([specs], batch=1)(training=False) as (x,):
+        predictions = as_parts(each_part(as_value, loss.predict(network.apply(x))))
+    require_affordable(ancestors(y.node for y in predictions.values()))
 
 
 def _is_onnx(source: PathLike) -> bool:

@@ -17,6 +17,7 @@ from veles_lite.compiler.precision import Precision
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, suggest
 from veles_lite.files import replace_file
+from veles_lite.limits import LimitError
 from veles_lite.models.evaluation import Evaluation, Scorer
 from veles_lite.models.generation import TextGenerator, sampler
 from veles_lite.models.inputs import checked_samples, read_labelled, read_unlabelled, table_rows, takes_tables
@@ -279,7 +280,22 @@ class Model:
             if chosen is not None:
                 kinds = {key or OUTPUT: kind for key, kind in kinds.items()}
                 kinds[CHOSEN], batch[CHOSEN] = InputSpec((size,), np.dtype(np.int32)), chosen[rows]
-            yield rows, self.predictor.function(kinds, query)(from_parts(dict(zip(kinds, batch.values(), strict=True))))
+            yield rows, self._run_in_pieces(kinds, dict(zip(kinds, batch.values(), strict=True)), query)
+
+    def _run_in_pieces(self, kinds: dict[str, InputSpec], batch: dict[str, Any], query: Query) -> Any:
+        """A batch that exceeds the limits on files is halved until its pieces fit."""
+        try:
+            function = self.predictor.function(kinds, query)
+        except LimitError:
+            if not (half := first_part(from_parts(kinds)).shape[0] // 2):
+                raise
+        else:
+            return function(from_parts(batch))
+        smaller = {key: spec._replace(shape=(half, *spec.shape[1:])) for key, spec in kinds.items()}
+        starts = range(0, len(first_part(from_parts(batch))), half)
+        pieces = ({key: values[start : start + half] for key, values in batch.items()} for start in starts)
+        results = [as_parts(self._run_in_pieces(smaller, piece, query)) for piece in pieces]
+        return from_parts({key: _concatenated([result[key] for result in results]) for key in results[0]})
 
     def in_order(self, x: Any, layer: str | None = None) -> Iterator[Any]:
         """The predictions, or a layer's outputs, some at a time."""
@@ -360,6 +376,13 @@ def _stacked(batches: list[Values]) -> Values:
     if len(steps := {batch.shape[1:2] for batch in batches}) > 1:
         batches = [np.pad(b, [(0, 0), (0, max(steps)[0] - b.shape[1]), *[(0, 0)] * (b.ndim - 2)]) for b in batches]
     return np.concatenate(batches)
+
+
+def _concatenated(pieces: list[Any]) -> Values | Sequences:
+    values = np.concatenate([*map(np.asarray, pieces)])
+    if isinstance(pieces[0], Sequences):
+        return padded_sequences(values, np.concatenate([piece.lengths for piece in pieces]))
+    return values
 
 
 def _samples_of(batch: Any) -> Iterable[Any]:

@@ -1,8 +1,10 @@
 """A network's compiled programs, one for each shape, over one copy of its weights."""
 
+import math
 from collections.abc import Hashable, Mapping
 from functools import partial
 
+from veles_lite import limits
 from veles_lite.compiler.cache import ShapeCache
 from veles_lite.compiler.executable import Options
 from veles_lite.compiler.precision import Precision
@@ -22,6 +24,8 @@ class Predictor:
         self.lock = Lock()
         """For tracing the network."""
         self.functions = ShapeCache[Function]()
+        self.from_a_file = False
+        """Whether the limits on files apply."""
 
     def function(self, kinds: Mapping[str, InputSpec], query: Query) -> Function:
         with self.lock:
@@ -32,5 +36,7 @@ class Predictor:
     def _compile(self, key: Hashable, kinds: Mapping[str, InputSpec], query: Query, device: Device) -> None:
         options = Options(device, self._fuse, device.dtype, self.functions.constants, self.precision)
         apply = partial(query.apply, self._network)
-        self.functions[key] = Function(apply, kinds, options, Mode(weights=self.functions.weights))
+        shapes = [spec.shape for spec in kinds.values()] + [a.shape for a in self.functions.weights if a.allocated]
+        with limits.bounded(sum(map(math.prod, shapes)) if self.from_a_file else None):
+            self.functions[key] = Function(apply, kinds, options, Mode(weights=self.functions.weights))
         self._device = device

@@ -19,11 +19,6 @@ class UnsupportedError(BadFormatError):
         super().__init__(f"it uses what veles-lite doesn't have: {'; '.join(self.reasons)}.")
 
 
-def room_for(given: int) -> int:
-    """How many elements a tensor may have, if the file's constants and inputs have so many together."""
-    return max(2**27, 1024 * given)
-
-
 def require_room(shape: Iterable[int], most: int) -> None:
     """To be called before anything of this shape is allocated."""
     sizes = [int(size) for size in shape]

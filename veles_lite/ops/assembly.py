@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from veles_lite import limits
 from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.elementwise import promote
@@ -85,6 +86,7 @@ def pad(
     shape = [*x.shape]
     for axis in grown:
         size, more = x.shape[axis], sum(sides[axis])
+        limits.require_axis(size + more)
         if isinstance(size, Steps) and (mode != "constant" or constant_values):
             raise BadFormatError("it can pad sequences of unequal length only with zeros.")
         if not isinstance(size, Steps):

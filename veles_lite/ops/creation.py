@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
+from veles_lite import limits
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.elementwise import astype
 from veles_lite.ops.graph import FLOAT, INT, Operand, Value, emit
@@ -55,4 +56,6 @@ def arange(start: float, stop: float | None = None, step: float = 1, dtype: DTyp
         return asarray(emit(Iota(int(start)), (), as_shape(start), INT), dtype)
     if not step:
         raise BadFormatError("arange needs a step other than 0.")
-    return asarray(constant(np.arange(0, start, step) if stop is None else np.arange(start, stop, step)), dtype)
+    start, stop = (0, start) if stop is None else (start, stop)
+    limits.require_axis((stop - start) / step)
+    return asarray(constant(np.arange(start, stop, step)), dtype)

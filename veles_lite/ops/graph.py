@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from veles_lite import limits
 from veles_lite.array import Array, Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.recording import watched
@@ -89,6 +90,7 @@ class Node:
     def __init__(self, op: Operation, inputs: Iterable[Value], types: Iterable[Type]) -> None:
         self.op, self.inputs, self.scope, self.serial = op, tuple(inputs), _SCOPE.get(), next(_SERIALS)
         self.outputs = tuple(Value(self, tuple(shape), dtype) for shape, dtype in types)
+        limits.count_operation(value.shape for value in self.outputs)
 
     def __repr__(self) -> str:
         return f"<{self.op} of {len(self.inputs)} inputs>"

@@ -7,7 +7,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from veles_lite.array import Values
+from veles_lite.ops.cost import require_affordable
 from veles_lite.ops.graph import FLOAT, Node, Value, ancestors
+from veles_lite.ops.leaves import Scalar
+from veles_lite.ops.views import Broadcast
 
 
 class Interpreter:
@@ -16,14 +19,22 @@ class Interpreter:
     def __init__(self, results: Sequence[Value], is_given: Callable[[Value], bool], dtype: DTypeLike) -> None:
         self._results, self._dtype = results, np.dtype(dtype)
         self._nodes = ancestors([value.node for value in results if not is_given(value)], is_given)
+        require_affordable(self._nodes, interpreted=True)
         needed = [*results, *(value for node in self._nodes for value in node.inputs)]
         self.given = [*dict.fromkeys(filter(is_given, needed))]
         self._uses = Counter(needed)
+        # Numbers and their broadcasts take no memory, and are a third of most graphs.
+        self._numbers: dict[Value, Values] = {}
+        for node in self._nodes:
+            if isinstance(node.op, Scalar) or (isinstance(node.op, Broadcast) and node.inputs[0] in self._numbers):
+                with np.errstate(all="ignore"):
+                    self._numbers |= self._computed(node, self._numbers)
+        self._nodes = [node for node in self._nodes if node.outputs[0] not in self._numbers]
 
     def __call__(self, given: Mapping[Value, Values]) -> list[Values]:
-        uses = self._uses.copy()
+        uses = dict(self._uses)
         with np.errstate(all="ignore"):  # NaN and infinity pass through, as they do on devices
-            known = {value: self._typed(value, given[value]) for value in self.given}
+            known = self._numbers | {value: self._typed(value, given[value]) for value in self.given}
             for node in self._nodes:
                 known |= self._computed(node, known)
                 for value in node.inputs:
@@ -39,6 +50,8 @@ class Interpreter:
 
     def _typed(self, value: Value, values: Values) -> Values:
         dtype = self._dtype if value.dtype == FLOAT else value.dtype
+        if type(values) is np.ndarray and values.dtype == dtype and values.shape == value.shape:
+            return values
         return np.asarray(values).astype(dtype, copy=False).reshape(value.shape)
 
 

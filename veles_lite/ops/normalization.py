@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from veles_lite import limits
 from veles_lite.array import Values
 from veles_lite.ops import reductions
 from veles_lite.ops.collectives import AllReduce, all_reduced_moments, all_reduced_sums
@@ -132,6 +133,7 @@ def layer_norm(x: Operand, weights: Operand = 1.0, bias: Operand = 0.0, *, epsil
 
 def local_response_norm(x: Value, size: int, alpha: float, beta: float, k: float) -> Value:
     refuse_padded(x.shape[-1], "normalize")
+    limits.require_values(x.size // x.shape[-1] * size, "a padded input")
     return Node(LocalResponse(size, alpha, beta, k), [x], [x.type, x.type]).outputs[0]
 
 

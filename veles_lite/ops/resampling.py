@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite import limits
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.graph import Gradients, Node, Operation, Value, emit
@@ -101,6 +102,7 @@ def upsample(x: Value, factor: Pair, mode: str, align_corners: bool) -> Value:
 
 
 def upsampling_taps(cells: int, factor: int, mode: str, align_corners: bool) -> Taps:
+    limits.require_axis(cells * factor)
     new = np.arange(cells * factor)
     if mode == "nearest":
         return Taps.picking(cells, new // factor)

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from veles_lite import settings
+from veles_lite import limits, settings
 from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.graph import Value, input_text
@@ -41,6 +41,7 @@ class Axis:
     @property
     def taps(self) -> Values:
         """The cell under each tap of each window, (target, kernel). Some lie outside."""
+        limits.require_axis(self.target * self.kernel)
         return np.add.outer(np.arange(self.target) * self.stride, np.arange(self.kernel) * self.dilation) - self.before
 
     def taps_inside(self, *, padding_counts: bool = False) -> Values:
@@ -128,6 +129,7 @@ def window_over(
             f"a {shape_text(window.kernel[-rank:])} kernel{dilated} doesn't fit its "
             f"{input_text(images, images.shape[1:-1])}. Add padding, or use a smaller kernel."
         )
+    _require_room(window, images)
     if not isinstance(steps, Steps):
         return window, (images.shape[0], *window.target[-rank:])
     if padding == "same" and window.x.stride > 1:
@@ -155,6 +157,7 @@ def window_onto(
             f"padding {settings.sides(padding)} crops away all that its {input_text(images, images.shape[1:-1])} "
             "gives. Use less padding."
         )
+    _require_room(window, images)
     if not isinstance(steps, Steps):
         return window, (images.shape[0], *window.source[4 - images.ndim :])
     table = window.x.source - (steps - np.arange(steps + 1)) * window.x.stride
@@ -209,6 +212,13 @@ def _axes(images: Value, kernel: Size, stride: Size, padding: Padding, dilation:
     margins: Sides | Literal["same"] = settings.sides(padding)
     sides = ((0, 0), (0, 0)) if margins == "same" else sides_of(images, "padding", margins)
     return [Axis(size[i], 0, pairs[0][i], pairs[1][i], pairs[2][i], *sides[i]) for i in range(2)]
+
+
+def _require_room(window: Window, images: Value) -> None:
+    """A stride can hide any amount of padding from the result's shape."""
+    rows, columns = _padded(window.y), _padded(window.x)
+    limits.require_axis(max(rows, columns, window.y.stride, window.x.stride, window.y.dilation, window.x.dilation))
+    limits.require_values(int(images.shape[0]) * rows * columns * int(images.shape[-1]), "a padded input")
 
 
 def _padded_by(axis: Axis, total: int) -> Axis:

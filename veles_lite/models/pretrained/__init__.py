@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from veles_lite import limits
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError
 from veles_lite.models.model import Model
@@ -39,6 +40,10 @@ def load_pretrained(folder: Folder, device: Device, batch_size: int) -> Model:
             f"its model_type is {kind!r}, and those that load directly are {', '.join(_FAMILIES)} and timm's plain "
             "ResNets. Load an ONNX export of it instead."
         )
-    layers, loss, signature = _FAMILIES.get(kind, resnets.load_timm_resnet)(folder)
+    try:
+        with limits.bounded(0):
+            layers, loss, signature = _FAMILIES.get(kind, resnets.load_timm_resnet)(folder)
+    except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+        raise BadFormatError(f"its settings and its weights don't fit each other ({error!r}).") from None
     folder.require_all_taken()
     return Model(build_network(layers), loss, signature, device, batch_size)

@@ -117,9 +117,12 @@ def _load(folder: Folder, encoder: _Encoder) -> Pretrained:
 
 def _embedding(folder: Folder, encoder: _Encoder) -> tuple[list[Layer], int]:
     """Also what is added to the tokens of a pair's second text."""
-    words = folder.take("embeddings.word_embeddings.weight")
-    places = folder.take("embeddings.position_embeddings.weight")[encoder.first_position :]
-    types = folder.take(key) if (key := "embeddings.token_type_embeddings.weight") in folder.tensors else places[:1] * 0
+    words = folder.take("embeddings.word_embeddings.weight", 2)
+    places = folder.take("embeddings.position_embeddings.weight", 2)[encoder.first_position :]
+    key = "embeddings.token_type_embeddings.weight"
+    types = folder.take(key, 2) if key in folder.tensors else places[:1] * 0
+    if types.shape[1] != places.shape[1]:
+        raise BadFormatError(f"its {key} has {types.shape[1]} features, but its positions have {places.shape[1]}.")
     if pairs := len(types) > 1:
         embedding: Layer = filled(PairEmbedding(*words.shape, name="embedding"), weights=words, segments=types[:2])
     else:

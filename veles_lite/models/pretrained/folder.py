@@ -8,12 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import ml_dtypes  # noqa: F401 (it teaches numpy bfloat16)
+import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
 from veles_lite.array import Values
-from veles_lite.errors import BadFormatError, VelesError, extra
+from veles_lite.errors import BadFormatError, VelesError, extra, shape_text
 from veles_lite.models.pretrained.config import Config, read_json
 from veles_lite.units.data.signature import Signature
 from veles_lite.units.layers.fully_connected import FullyConnected
@@ -72,10 +72,17 @@ class Folder:
             raise BadFormatError(f"its weights are truncated or damaged ({error}). Copy them again.") from None
         return {_modern(key.removeprefix(self.prefix)): values for key, values in found}
 
-    def take(self, key: str) -> Values:
+    def take(self, key: str, axes: int) -> Values:
         if key not in self.tensors:
             raise BadFormatError(f"its weights lack {key!r}, so they aren't those of the model that it claims to be.")
-        return self.tensors.pop(key).astype(np.float32, copy=False)
+        values = self.tensors.pop(key)
+        if values.dtype.kind != "f" and values.dtype != ml_dtypes.bfloat16:
+            raise BadFormatError(
+                f"its {key} holds {values.dtype.name}. Weights must be floats, so load a copy that isn't quantized."
+            )
+        if values.ndim != axes or not values.size:
+            raise BadFormatError(f"its {key} is {shape_text(values.shape)}, but must have {axes} axes, none empty.")
+        return values.astype(np.float32, copy=False)
 
     def drop(self, patterns: str) -> None:
         """For tensors that our outputs don't depend on."""
@@ -86,15 +93,16 @@ class Folder:
         if self.tensors:
             raise BadFormatError(f"its weights have {min(self.tensors)!r}, which no plain model of its kind has.")
 
-    def linear(self, key: str, name: str = "") -> dict[str, Values]:
-        return {f"{name}weights": self.take(f"{key}.weight").T, f"{name}bias": self.take(f"{key}.bias")}
+    def linear(self, key: str, name: str = "", axes: int = 2) -> dict[str, Values]:
+        """The state of a dense layer, or with one axis that of a norm."""
+        return {f"{name}weights": self.take(f"{key}.weight", axes).T, f"{name}bias": self.take(f"{key}.bias", 1)}
 
     def dense(self, key: str, name: str) -> FullyConnected:
         state = self.linear(key)
         return filled(FullyConnected(len(state["bias"]), name=name), **state)
 
     def norm(self, key: str, epsilon: float, name: str) -> LayerNorm:
-        return filled(LayerNorm(epsilon=epsilon, name=name), **self.linear(key))
+        return filled(LayerNorm(epsilon=epsilon, name=name), **self.linear(key, axes=1))
 
     def block_state(self, at: str, theirs: Iterable[str]) -> dict[str, Values]:
         """A transformer block's, from their names for its eight parts."""
@@ -103,7 +111,7 @@ class Folder:
             dict[str, Values](),
         )
         for name, key in zip(ours, theirs, strict=True):
-            state |= self.linear(f"{at}.{key}", f"{name}_")
+            state |= self.linear(f"{at}.{key}", f"{name}_", axes=1 if name.endswith("norm") else 2)
         del state["key_bias"]  # the softmax cancels it
         return state
 

@@ -55,7 +55,7 @@ def load_gpt2(folder: Folder) -> Pretrained:
         settings.finish()
     tokenizer, max_length = read_tokenizer(folder, "gpt2", positions)
 
-    words, places = folder.take("wte.weight"), folder.take("wpe.weight")
+    words, places = folder.take("wte.weight", 2), folder.take("wpe.weight", 2)
     embedding = filled(Embedding(*words.shape, name="embedding"), weights=words)
     layers: list[LayerLike] = [embedding, filled(LearnedPositions(len(places), name="positions"), weights=places)]
     layers.append(Dropout(first_dropout))
@@ -69,7 +69,7 @@ def load_gpt2(folder: Folder) -> Pretrained:
     if tied:
         head.weights = embedding.weights
     else:
-        filled(head, weights=folder.take("lm_head.weight"))
+        filled(head, weights=folder.take("lm_head.weight", 2))
     layers += [folder.norm("ln_f", epsilon, "features"), head]
     folder.drop("lm_head.weight *.attn.bias *.attn.masked_bias")
     preprocessing = Preprocessing(text=TextFormat(tokenizer, max_length, start=start, end=end))
@@ -79,9 +79,10 @@ def load_gpt2(folder: Folder) -> Pretrained:
 def _block_state(folder: Folder, at: str) -> dict[str, Values]:
     """Its weights are (inputs, outputs) already, with those of queries, keys and values side by side."""
     state: dict[str, Values] = {}
-    for ours, theirs in (("weights", "weight"), ("bias", "bias")):
-        thirds = np.array_split(folder.take(f"{at}.attn.c_attn.{theirs}"), 3, axis=-1)
+    for ours, theirs, axes in (("weights", "weight", 2), ("bias", "bias", 1)):
+        thirds = np.array_split(folder.take(f"{at}.attn.c_attn.{theirs}", axes), 3, axis=-1)
         state |= {f"{name}_{ours}": third for name, third in zip(("query", "key", "value"), thirds, strict=True)}
-        state |= {f"{name}_{ours}": folder.take(f"{at}.{key}.{theirs}") for name, key in _PARTS.items()}
+        for name, key in _PARTS.items():
+            state[f"{name}_{ours}"] = folder.take(f"{at}.{key}.{theirs}", 1 if name.endswith("norm") else axes)
     del state["key_bias"]  # the softmax cancels it
     return state

@@ -85,14 +85,14 @@ def _as_timm_names(key: str) -> str:
 
 def _backbone(folder: Folder) -> list[LayerLike]:
     def normalized(conv: str, norm: str, size: int, stride: int) -> list[LayerLike]:
-        weights = folder.take(f"{conv}.weight")
+        weights = folder.take(f"{conv}.weight", 4)
         # Another kernel, such as the 3×3 stem for small images, comes with other strides and pools.
         if weights.shape[2:] != (size, size):
             raise BadFormatError(
                 f"its {conv} is {'×'.join(map(str, weights.shape[2:]))}, but in a plain ResNet it is {size}×{size}. "
                 "Its strides can't be known from its weights, so export it to ONNX."
             )
-        state = {ours: folder.take(f"{norm}.{theirs}") for ours, theirs in _NORM.items()}
+        state = {ours: folder.take(f"{norm}.{theirs}", 1) for ours, theirs in _NORM.items()}
         layer = Conv(len(weights), size, stride, size // 2, bias=False, name=conv)
         return [filled(layer, weights=weights.transpose(2, 3, 1, 0)), filled(BatchNorm(name=norm), **state)]
 

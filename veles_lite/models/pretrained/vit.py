@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite import limits
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
 from veles_lite.models.pretrained.config import Config
@@ -62,11 +63,13 @@ def _load(folder: Folder, head: Head, block: dict[str, Any], processor: str, par
     folder.config.finish()
     preprocessing = read_preprocessing(folder, processor)
     assert preprocessing.images is not None
-    weights, bias = (folder.take(f"embeddings.patch_embeddings.projection.{name}") for name in ("weight", "bias"))
+    projection = "embeddings.patch_embeddings.projection"
+    weights, bias = folder.take(f"{projection}.weight", 4), folder.take(f"{projection}.bias", 1)
     features, _, *patch = weights.shape
     grid = preprocessing.images.rows // patch[0], preprocessing.images.columns // patch[1]
-    places = folder.take("embeddings.position_embeddings")[0]
+    places = folder.take("embeddings.position_embeddings", 3).squeeze(0)
     if "layer_scale" in block:
+        limits.require_values(math.prod(grid) * features, "its positions")
         places = _resampled(places, *grid)
     elif len(places) != 1 + math.prod(grid):
         raise BadFormatError(f"its images make {math.prod(grid)} patches, but it has positions for {len(places) - 1}.")
@@ -74,14 +77,14 @@ def _load(folder: Folder, head: Head, block: dict[str, Any], processor: str, par
     layers: list[Layer] = [
         filled(Conv(features, sides, sides, name="patches"), weights=weights.transpose(2, 3, 1, 0), bias=bias),
         Reshape((-1, features)),
-        filled(ClassToken(name="class_token"), weights=folder.take("embeddings.cls_token").ravel()),
+        filled(ClassToken(name="class_token"), weights=folder.take("embeddings.cls_token", 3).ravel()),
         filled(LearnedPositions(len(places), name="positions"), weights=places),
         Dropout(block["dropout"]),
     ]
     for at in (f"encoder.layer.{number}" for number in range(blocks)):
         state = folder.block_state(at, parts.split())
         for number, half in enumerate(("attention", "dense") if "layer_scale" in block else (), start=1):
-            state[f"{half}_scale"] = folder.take(f"{at}.layer_scale{number}.lambda1")
+            state[f"{half}_scale"] = folder.take(f"{at}.layer_scale{number}.lambda1", 1)
         layers.append(filled(TransformerBlock(**block), **state))
     layers += [FirstStep(), folder.norm("layernorm", block["epsilon"], "features")]
     layers += [folder.dense("classifier", "head")] if head.kind else []

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite import ops
+from veles_lite import limits, ops
 from veles_lite.array import Array, Values, as_numbers
 from veles_lite.compiler.cache import ShapeCache
 from veles_lite.compiler.executable import Executable, Options
@@ -68,7 +68,12 @@ class Session:
         known = {name: x.copy() for name, x in inputs.items() if name in self._shape_inputs or not x.size}
         key = outputs, *((x.shape, name in known and x.tobytes()) for name, x in inputs.items())
         compile_on = partial(self._compile, key, inputs, known, outputs)
-        return self.programs.fetch(key, partial(with_fallback, self._device, compile_on))
+
+        def compile_within_limits() -> None:
+            with limits.bounded(self.file.elements + sum(x.size for x in inputs.values())):
+                with_fallback(self._device, compile_on)
+
+        return self.programs.fetch(key, compile_within_limits)
 
     def _compile(
         self,

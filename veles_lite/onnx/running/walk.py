@@ -14,8 +14,9 @@ from onnx import helper
 
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, VelesError, shape_text
+from veles_lite.limits import allowance_for
 from veles_lite.onnx.file import MOST_NODES, File, Graph, Node, read_function
-from veles_lite.onnx.refusals import RefusalError, UnsupportedError, require_room, room_for
+from veles_lite.onnx.refusals import RefusalError, UnsupportedError, require_room
 from veles_lite.onnx.running.calls import OPERATORS, Call
 from veles_lite.onnx.running.reference import by_the_reference
 from veles_lite.onnx.running.support import is_foldable, unsupported_features
@@ -60,7 +61,7 @@ class GraphWalk:
         folded: Folded,
         differentiated: bool = False,
     ) -> None:
-        self.room = room_for(file.elements + sum(x.size for x in inputs.values()))
+        self.room = allowance_for(file.elements + sum(x.size for x in inputs.values())).values
         self.differentiated = differentiated
         self.checks: list[tuple[Value, str]] = []
         self._file, self._inputs, self._weights, self._folded = file, inputs, weights, folded

@@ -5,15 +5,18 @@ import sys
 from dataclasses import replace
 from functools import cache
 
-import cuda_glue
 import pytest
 
-from veles_lite import DeviceError, open_device
+from tests import cuda_glue
+from veles_lite import DeviceError, VelesError, open_device
 from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.devices.cpu.toolchain import Toolchain, host_toolchain
+from veles_lite.models.pretrained.folder import Folder
 
-KERNEL_BACKENDS = ["cpu", "opencl", "opencl-gpu", "cuda"]
+KERNEL_BACKENDS = ["cpu", "opencl", "cuda"]
 EVERY_BACKEND = ["numpy", *KERNEL_BACKENDS]
+# One backend for CPU shapes and one for GPU shapes. Both check more than PoCL, and compile three times as fast.
+EVERY_SHAPE = ["cpu", "cuda"]
 
 GPU = {"shapes": "gpu", "width": 1, "group_limit": 256, "local_memory": 32768}
 # Shapes forced onto a device, whatever its own are.
@@ -29,14 +32,12 @@ FORCED = {
     "opencl-gpu1": GPU | {"group_limit": 1},
 }
 CPU_SHAPES = [label for label in FORCED if "width" in label]
-# Compiling is what tests spend their time on. CI is thorough on these, and samples the other shapes.
-MAIN = ["cpu-width16", "cpu-width8", "opencl-width16", "opencl-gpu", "cuda"]
 
 
 def random_runs(quick, long):
-    """Pairs of a label and a number of examples: a few on the main backends, and a sweep on all."""
+    """Pairs of a label and a number of examples: a few in each shape, and a sweep on all."""
     sweeps = [pytest.param(label, long, marks=pytest.mark.sweep) for label in [*FORCED, "cuda"]]
-    return [(label, quick) for label in MAIN] + sweeps
+    return [(label, quick) for label in EVERY_SHAPE] + sweeps
 
 
 def unavailable(reason):
@@ -44,6 +45,13 @@ def unavailable(reason):
     if os.environ.get("CI"):
         pytest.fail(f"CI must run this: {reason}")
     pytest.skip(reason)
+
+
+def require_the_hub():
+    try:
+        Folder.on_the_hub("sentence-transformers/all-MiniLM-L6-v2")
+    except VelesError as error:
+        unavailable(str(error))
 
 
 @cache

@@ -1,14 +1,11 @@
-import os
+import gc
 import signal
 
-# Each core has a test of its own, and libraries' idle threads would spin on the others. Workers inherit this.
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-os.environ.setdefault("MKL_NUM_THREADS", "1")
-
 import pytest
-from backends import EVERY_BACKEND, KERNEL_BACKENDS, open_backend
 from hypothesis import HealthCheck, settings
 
+from tests import ROOT
+from tests.backends import EVERY_SHAPE, open_backend
 from veles_lite.compiler import fusion, memory
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and passes that on
@@ -20,20 +17,26 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Compiling for OpenCL and CUDA takes half of all the time, so only the tests about them do it in `make test`."""
+    """In `make test`, only the tests about OpenCL and CUDA compile for them."""
     for item in items:
         given = item.callspec.params.values() if hasattr(item, "callspec") else ()
         compiles = any(isinstance(value, str) and value.startswith(("opencl", "cuda")) for value in given)
-        if compiles and item.path.parent.name not in ("engine", "gpu") and not item.get_closest_marker("quick"):
+        about_them = {"flow", "devices", "kernels"} & {*item.path.relative_to(ROOT).parts}
+        if compiles and not about_them and not item.get_closest_marker("quick"):
             item.add_marker(pytest.mark.slow)
 
 
-@pytest.fixture(params=EVERY_BACKEND)
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would search all of PyTorch
+
+
+@pytest.fixture(params=["numpy", *EVERY_SHAPE])
 def device(request):
+    """For what a unit computes. The drivers add nothing to that, and the parity tests cover them."""
     return open_backend(request.param)
 
 
-@pytest.fixture(params=KERNEL_BACKENDS)
+@pytest.fixture(params=EVERY_SHAPE)
 def kernel_device(request):
     return open_backend(request.param)
 

@@ -1,6 +1,6 @@
 """Puts the stand-in driver under the product, where there is no real one.
 
-As a script, it runs another Python program that way: python tests/cuda_glue.py SCRIPT [ARGUMENT]...
+As a script, it runs another Python program that way: python -m tests.cuda_glue SCRIPT [ARGUMENT]...
 """
 
 import ctypes
@@ -10,10 +10,12 @@ import runpy
 import sys
 from pathlib import Path
 
-import cuda_stand_in
-from cuda_stand_in.toolchain import build_driver
+from tests import cuda_stand_in
+from tests.cuda_stand_in.toolchain import build_driver
 
-ARCHITECTURES = (75, 90)
+ARCHITECTURES = ()
+"""NVRTC's front end checks every kernel. For these, it goes on to machine code, which takes three times as long."""
+QUICKLY = ("--minimal", "--Ofast-compile=max")
 
 
 @functools.cache
@@ -40,8 +42,10 @@ def provide_a_driver(checks=True):
     from veles_lite.devices.cuda.device import CUDADevice
 
     def compile_for_stand_in(device, source):
-        for architecture in ARCHITECTURES:  # the real compiler must accept all that the stand-in runs
+        for architecture in ARCHITECTURES:
             nvrtc.compile_cubin(source, max(architecture, 80 * ("mma.sync" in source)))
+        if not ARCHITECTURES:
+            nvrtc.compile_ptx(source, 90, *QUICKLY)
         return cuda_stand_in.compile_for_host(source, checks)
 
     selection.Tuning = lambda: None  # its times mean nothing

@@ -1,14 +1,12 @@
-"""Feeds damaged snapshots and ONNX files to `load_model` and `predict`, under caps on memory and time.
+"""Feeds damaged snapshots and ONNX files to `load_model` and `predict`, and watches their memory and time.
 
-python tests/fuzz_readers.py [SECONDS] [--device D] [--seed N]. Each may work or raise a VelesError. Anything else is
-printed, with the file that caused it. Snapshots get a fresh checksum, or nearly all would fail at that.
+python -m tests.fuzz_readers [SECONDS] [--device D] [--seed N]. Each must raise a VelesError, or give what numpy gives.
+Anything else is printed, with the file that caused it.
 """
 
 import argparse
-import copy
 import faulthandler
 import itertools
-import json
 import logging
 import os
 import random
@@ -21,19 +19,18 @@ import traceback
 import warnings
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
-import onnx
-import safetensors.numpy
-from snapshots import runs
 
+from tests.damage import MARKER, damage_onnx, damage_snapshot
+from tests.releases import second_release
+from tests.units.training import runs
 from veles_lite import VelesError, open_device, ops
 from veles_lite import units as u
-from veles_lite.snapshot import _checksum, read_snapshot
 
-MOST_BYTES, MOST_SECONDS = 4 * 2**30, 20
-NUMBERS = [0, -1, 1, 2, 3, 7, 255, 10**4, 10**6, 2**31 - 1, -(2**31), 10**12]
-ODDITIES = [*NUMBERS, 0.5, -1e30, float("nan"), None, True, "", "same", "conv1", [], [1], [[1, 2], [3]], {}]
+MOST_BYTES, MOST_SECONDS = 2**30, 30
+OUTCOMES = {0: "worked", 10: "refused", 11: "traceback", 12: "differs from numpy", 1: "hang"}
 
 
 class Own(u.Layer):
@@ -56,76 +53,43 @@ def seeds(folder: Path) -> dict[Path, object]:
         training.save(folder / f"{name}.safetensors")
         training.as_model().export(folder / f"{name}.onnx")
         found |= dict.fromkeys([folder / f"{name}.safetensors", folder / f"{name}.onnx"], runs.X[:2])
-    for path in (Path(__file__).parent / "onnx_files/keras").glob("*.onnx"):
+    for path in (Path(__file__).parent / "onnx/keras").glob("*.onnx"):
         found[path] = np.ones([2, *(size or 5 for size in u.load_model(path, "numpy").signature.sample)], np.float32)
+    for name, (_, x) in second_release.TRAININGS.items():
+        found[second_release.FOLDER / f"{name}.safetensors"] = x
     return found
 
 
-def places(tree):
-    for key in [*tree] if isinstance(tree, dict) else range(min(len(tree), 40)) if isinstance(tree, list) else ():
-        yield tree, key
-        yield from places(tree[key])
+def attempt(path: Path, x: object, device) -> int:
+    def compile_checked(source, *rest, real=device.compile, **options):
+        assert MARKER not in source, "the file's text is in a kernel"
+        return real(source, *rest, **options)
 
-
-def damage_snapshot(source: Path, path: Path, dice: random.Random) -> None:
-    snapshot = read_snapshot(source)
-    facts, tensors = snapshot.facts, snapshot.tensors
-    spots = [spot for part in ("layers", "layers", "signature", "loss") for spot in places(facts[part])]
-    for owner, key in dice.sample(spots, dice.choice([1, 1, 2])):
-        other, its_key = dice.choice(spots)
-        owner[key] = copy.deepcopy(other[its_key] if dice.random() < 0.2 else dice.choice(ODDITIES))
-    if dice.random() < 0.2:
-        values = tensors[key := dice.choice([*tensors])]
-        tensors[key] = np.ascontiguousarray(
-            dice.choice([values.ravel(), values[:-1], values.T, values.astype(np.int8)])
-        )
-    text = json.dumps(facts)
-    safetensors.numpy.save_file(tensors, path, {"veles_lite": text, "veles_lite_crc32": _checksum(text, tensors)})
-
-
-def damage_onnx(source: Path, path: Path, dice: random.Random) -> None:
-    graph = (model := onnx.load(source)).graph
-    node, tensor, number = dice.choice(graph.node), dice.choice(graph.initializer), dice.choice(NUMBERS)
-    attributes = [attribute for node in graph.node for attribute in node.attribute if attribute.ints or attribute.i]
-    integers = [tensor for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.INT64]
-    match dice.randrange(7):
-        case 0 if attributes and (attribute := dice.choice(attributes)).ints:
-            attribute.ints[dice.randrange(len(attribute.ints))] = number
-        case 0 | 1 if attributes:
-            dice.choice(attributes).i = number
-        case 2 if integers and (values := onnx.numpy_helper.to_array(tensor := dice.choice(integers)).copy()).size:
-            values.flat[dice.randrange(values.size)] = number
-            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
-        case 3:
-            node.op_type = dice.choice(graph.node).op_type
-        case 4 if node.input:
-            node.input[dice.randrange(len(node.input))] = dice.choice([tensor.name, "", graph.input[0].name])
-        case 5:
-            tensor.dims[:] = dice.choice([tensor.dims[::-1], [*tensor.dims, 1], [number]])
-        case _:
-            model = None
-    content = bytearray(model.SerializeToString() if model else source.read_bytes())
-    for _ in range(0 if model else dice.choice([1, 3])):
-        content[dice.randrange(len(content))] = dice.randrange(256)
-    path.write_bytes(content)
+    try:
+        with mock.patch.object(device, "compile", compile_checked):
+            ours = u.load_model(path, device).predict(x)
+        exact = u.load_model(path, "numpy").predict(x)
+    except VelesError:
+        return 10
+    except BaseException as error:
+        print(*traceback.format_exception(error)[-3:], sep="", end="", flush=True)
+        return 11
+    # A kernel that reads past its buffers need not crash.
+    return 0 if np.allclose(ours, exact, rtol=1e-2, atol=1e-3 * np.abs(exact).max(initial=1), equal_nan=True) else 12
 
 
 def outcome(path: Path, x: object, device) -> str:
     """In a child, which may crash or hang."""
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if not (child := os.fork()):
         faulthandler.enable()
         faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
-        resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-        try:
-            u.load_model(path, device).predict(x)
-        except (VelesError, MemoryError):  # the command line reports both in a line
-            os._exit(10)
-        except BaseException as error:
-            print(*traceback.format_exception(error)[-3:], sep="", end="", flush=True)
-            os._exit(11)
-        os._exit(0)
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    return {0: "worked", 10: "refused", 11: "traceback", 1: "hang"}.get(code, "crash")
+        resource.setrlimit(resource.RLIMIT_DATA, (6 * MOST_BYTES, 6 * MOST_BYTES))
+        os._exit(attempt(path, x, device))
+    _, status, usage = os.wait4(child, 0)
+    if 1024 * (usage.ru_maxrss - before) > MOST_BYTES:
+        return "too much memory"
+    return OUTCOMES.get(os.waitstatus_to_exitcode(status), "crash")
 
 
 def main() -> None:
@@ -142,7 +106,7 @@ def main() -> None:
     deadline = time.monotonic() + options.seconds
     for number in itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count()):
         dice = random.Random(f"{options.seed} {number}")
-        suffix, damage = [(".safetensors", damage_snapshot), (".onnx", damage_onnx)][number % 2]
+        suffix, damage = (".safetensors", damage_snapshot) if number % 4 else (".onnx", damage_onnx)
         source = dice.choice([path for path in sound if path.suffix == suffix])
         damage(source, path := folder / f"{number}{suffix}", dice)
         counts[found := outcome(path, sound[source], device)] += 1

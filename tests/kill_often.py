@@ -1,6 +1,6 @@
 """Kills a run at random moments, resumes it each time, and demands the bits of a run that was left alone.
 
-python tests/kill_often.py [KILLS] [--device D] [--seed N]. Whenever the run reaches its end, a new one begins.
+python -m tests.kill_often [KILLS] [--device D] [--seed N]. Whenever the run reaches its end, a new one begins.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from snapshots import runs
+from tests.units.training import runs
 
 FORK = multiprocessing.get_context("fork")  # a fresh interpreter would spend its life importing
 

@@ -9,12 +9,12 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from backends import EVERY_BACKEND, open_backend
-from servers import started
-from test_fusion import Valley
-from test_ranks import job
 from typer.testing import CliRunner
 
+from tests.backends import EVERY_BACKEND, open_backend
+from tests.compiler.test_fusion import Valley
+from tests.serving.servers import started
+from tests.units.parallel.test_ranks import job
 from veles_lite import ops, selection
 from veles_lite import units as u
 from veles_lite.benchmark import ALL_NETS

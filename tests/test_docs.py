@@ -10,23 +10,31 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from backends import unavailable
-from released import blocks, run_page
-from test_fine_tuning import reviews
-from test_image_files import PICTURE, save, with_masks
-from test_resnets import small
-from tiny import saved
 from typer.testing import CliRunner
 
 import veles_lite
-from veles_lite import VelesError, selection, testing, units
+from tests import ROOT
+from tests.backends import require_the_hub
+from tests.models.pretrained.test_fine_tuning import reviews
+from tests.models.pretrained.test_resnets import small
+from tests.models.pretrained.tiny import saved
+from tests.releases.released import RELEASES, blocks, run_page
+from tests.units.data.test_image_files import PICTURE, save, with_masks
+from veles_lite import selection, testing, units
 from veles_lite.cli.app import app
 from veles_lite.models.pretrained import folder as hub
 from veles_lite.units import Decision
 from veles_lite.units.data import sources
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return blocks(page, "python") + blocks(page, "c")
+
+
+# The tests of releases run the code that is as it was in one of them.
+RUN_ELSEWHERE = [code_of(page) for folder in RELEASES for page in folder.glob("*.md")]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")], ids=lambda page: page.name)
@@ -35,12 +43,10 @@ def test_a_pages_code_runs(cpu, page, tmp_path, monkeypatch):
     monkeypatch.setattr(selection, "BACKENDS", ("cpu", "opencl", "numpy"))  # keeps "auto" off the slow stand-in
     monkeypatch.chdir(tmp_path)
     if page.name == "pretrained.md":
-        try:
-            hub.Folder.on_the_hub("sentence-transformers/all-MiniLM-L6-v2")
-        except VelesError as error:
-            unavailable(str(error))
+        require_the_hub()
     assert re.search(r"^(assert|check_)", "\n".join(blocks(page, "python")), re.MULTILINE)
-    run_page(page)
+    if code_of(page) not in RUN_ELSEWHERE:
+        run_page(page)
 
 
 PUBLIC = {name: getattr(module, name) for module in (veles_lite, units, testing) for name in module.__all__}

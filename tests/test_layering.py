@@ -10,7 +10,9 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 # Each may import itself, and what comes before it.
-ENGINE = "errors addresses notebooks settings files locks array bits devices kernels selection snapshot ops compiler"
+ENGINE = (
+    "errors addresses notebooks settings limits files locks array bits devices kernels selection snapshot ops compiler"
+)
 ENGINE += " flow __init__"
 UNITS = "parallel batches data layers losses networks optimizers training unsupervised __init__"
 APPLICATIONS = (

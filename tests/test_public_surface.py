@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-import public_surface
+from tests import public_surface
 
 
 def test_the_public_surface_is_as_pinned():

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from sklearn.model_selection import cross_val_score
 from sklearn.utils.estimator_checks import check_estimator
-from test_train import sales
 
+from tests.automatic.test_train import sales
 from veles_lite.estimators import TableClassifier, TableRegressor
 
 
@@ -24,10 +24,10 @@ def test_scikit_learns_checks(kind, settings):
     assert [(own["check_name"], own["exception"]) for own in results if own["status"] == "failed"] == []
 
 
-def test_a_frame_with_dates_and_words(cpu):
+def test_a_frame_with_dates_and_words():
     table = sales()
     x, y = table.drop(columns=["price", "range"]), table["range"]
-    estimator = TableClassifier(folds=1, device="cpu")
+    estimator = TableClassifier(folds=1, device="numpy")
     assert cross_val_score(estimator, x, y, cv=2).min() > 0.8
     copy = pickle.loads(pickle.dumps(estimator.fit(x, y)))
     assert np.array_equal(copy.predict_proba(x), estimator.predict_proba(x))

@@ -5,15 +5,16 @@ import json
 import numpy as np
 import pandas
 import pytest
-from test_fine_tuning import reviews
-from test_image_files import PICTURE, save, with_masks
-from test_own_files import NASTY, Page, fail, in_own_folder, rows_of, succeed  # noqa: F401
-from test_resnets import small
-from tiny import saved
 
+from tests.cli.test_own_files import NASTY, Page, fail, in_own_folder, rows_of, succeed  # noqa: F401
+from tests.models.pretrained.test_fine_tuning import reviews
+from tests.models.pretrained.test_resnets import small
+from tests.models.pretrained.tiny import saved
+from tests.units.data.test_image_files import PICTURE, save, with_masks
 from veles_lite import BadFormatError, VelesError
 from veles_lite.automatic import jobs
 from veles_lite.automatic.settings import Settings
+from veles_lite.files import claimed
 from veles_lite.testing import assert_close
 from veles_lite.units import load_model, train
 
@@ -57,12 +58,12 @@ def test_a_tables_number_from_the_file_to_predictions(tmp_path, caplog):
     assert {*text[text.index("Most important columns") + 2 :][:2]} == {"rooms", NASTY}
 
 
-def test_folds_make_one_model_that_averages_them(tmp_path, cpu):
+def test_folds_make_one_model_that_averages_them(tmp_path):
     table = sales(200).drop(columns="price")
-    result = train(table, "range", out="run", device=cpu, folds=2, epochs=12)
+    result = train(table, "range", out="run", device="numpy", folds=2, epochs=12)
     folds = [load_model(f"run/fold-{number}/best.safetensors", "numpy").predict(table) for number in (1, 2)]
     mean = np.sqrt(folds[0] * folds[1])
-    assert_close(load_model("run/best.safetensors", cpu).predict(table), mean / mean.sum(axis=1, keepdims=True))
+    assert_close(load_model("run/best.safetensors", "numpy").predict(table), mean / mean.sum(axis=1, keepdims=True))
     assert result.scores["cross-validation accuracy"] > 0.65
     assert json.loads((tmp_path / "run/summary.json").read_text())["folds"] == 2
     assert any("of 180 samples (95% interval" in line for line in Page(tmp_path / "run/report.html").text)
@@ -187,3 +188,23 @@ def test_arrays_as_pytorch_and_keras_users_save_them(layout):
     np.savez("set.npz", x=x.transpose(0, 3, 1, 2) if layout == "channels first" else x, y=labels)
     result = train("set.npz", device="numpy", size=8, flip=False, epochs=20)
     assert result.model.evaluate("set.npz").accuracy == 1
+
+
+@pytest.mark.parametrize("resume", [False, True])
+@pytest.mark.parametrize(("first", "second"), [(1, 2), (2, 1)])
+def test_one_training_and_folds_leave_each_others_folder_alone(tmp_path, first, second, resume):
+    def contents():
+        return {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
+
+    table, options = sales(40)[["noise", "range"]], {"out": "run", "device": "numpy", "epochs": 1}
+    train(table, "range", folds=first, **options)
+    before = contents()
+    with pytest.raises(VelesError, match="holds another run's"):
+        train(table, "range", folds=second, resume=resume, **options)
+    assert contents() == before
+
+
+def test_folds_claim_the_folder_before_the_first_starts(tmp_path):
+    with claimed(tmp_path / "run"), pytest.raises(VelesError, match="another run is using run"):
+        train(sales(40), "range", out="run", device="numpy", folds=2, epochs=1)
+    assert not (tmp_path / "run/fold-1").exists()

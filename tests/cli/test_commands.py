@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Literal
 
 import pytest
-from backends import open_backend
 from typer.testing import CliRunner
 
+from tests.backends import open_backend
 from veles_lite import BadFormatError
 from veles_lite.benchmark import ALL_NETS
 from veles_lite.cli.app import app

@@ -10,8 +10,9 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 from PIL import Image
-from test_commands import invoke, workflow_file
-from test_image_files import PICTURE, save, turned, with_masks
+
+from tests.cli.test_commands import invoke, workflow_file
+from tests.units.data.test_image_files import PICTURE, save, turned, with_masks
 
 NASTY = "=1+1<img src=x onerror=alert(1)>"
 

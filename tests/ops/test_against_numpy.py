@@ -4,8 +4,8 @@ import warnings
 
 import numpy as np
 import pytest
-from backends import open_backend
 
+from tests.backends import open_backend
 from veles_lite import Array, BadFormatError, OpsUnit, ops
 from veles_lite.testing import assert_close, check_parity
 
@@ -52,7 +52,7 @@ class Formulas(OpsUnit):
 
 @pytest.mark.parametrize("group", GROUPS)
 @pytest.mark.parametrize(
-    "label", ["numpy", "cpu", "opencl-gpu", *(pytest.param(one, marks=pytest.mark.sweep) for one in ("opencl", "cuda"))]
+    "label", ["numpy", "cpu", "cuda", *(pytest.param(one, marks=pytest.mark.sweep) for one in ("opencl", "opencl-gpu"))]
 )
 def test_a_formula_gives_what_numpy_does(label, group):
     unit = Formulas(GROUPS[group].split("; "))

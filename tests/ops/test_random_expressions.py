@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from backends import FORCED, open_backend
-from expressions import Expression, input_for
-from test_export import check, model_with
 
+from tests.backends import FORCED, open_backend
+from tests.onnx.test_export import check, model_with
+from tests.ops.expressions import Expression, input_for
 from veles_lite import Array
 from veles_lite.parity.fused import FusedLayers
 from veles_lite.testing import assert_close

@@ -11,8 +11,8 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from released import Interruption, curve
 
+from tests.releases.released import Interruption, curve
 from veles_lite import Repeater, Unit, Workflow, ops
 from veles_lite import units as u
 from veles_lite.automatic import tables

@@ -19,6 +19,7 @@ from onnx import parser, save
 from veles_lite import Unit, Workflow
 from veles_lite import units as u
 
+RELEASES = [Path(__file__).with_name(commit) for commit in ("fdb918b", "efaa747")]
 _GRAPH = """<ir_version: 9, opset_import: ["": 20]> net (float[N, 2, 3, 3] x) => (float[N, 50] y)
 <float[2, 1, 1] slopes = {0.1, 0.3}, int64[2] last = {5, 5}> {
     a = PRelu (x, slopes)  b = Resize <mode = "cubic", axes = [2, 3]> (a, , , last)  c = HardSwish (b)  y = Flatten (c)

@@ -3,23 +3,32 @@
 import json
 import runpy
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
-import format_2
+import numpy as np
 import pytest
-from released import curve, losses_of, runs
 
+from tests.backends import require_the_hub
+from tests.releases import format_2, second_release
+from tests.releases.released import RELEASES, curve, losses_of, runs
 from veles_lite import selection
 from veles_lite.testing import assert_close
 from veles_lite.units import Range, load_model, run_with_snapshots, search
 
-RECORDS = {file.parent: json.loads(file.read_text()) for file in Path(__file__).parent.glob("*/figures.json")}
+RECORDS = {folder: json.loads((folder / "figures.json").read_text()) for folder in RELEASES}
+SECOND = RECORDS[second_release.FOLDER]
 FORMAT_2 = json.loads((format_2.FOLDER / "expected.json").read_text())
 
 
 def recorded(kind):
-    entries = ((folder, *entry) for folder, record in RECORDS.items() for entry in record[kind].items())
+    entries = ((folder, *entry) for folder, record in RECORDS.items() for entry in record.get(kind, {}).items())
     return [pytest.param(*entry, id=f"{entry[0].name}-{entry[1]}") for entry in entries]
+
+
+# Releases may have a page in common.
+EXAMPLES = {(case.values[0] / f"{case.values[1]}.md").read_bytes(): case for case in recorded("examples")}
 
 
 @pytest.fixture(autouse=True)
@@ -28,8 +37,10 @@ def in_a_folder_of_its_own(cpu, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize(("folder", "page", "expected"), recorded("examples"))
+@pytest.mark.parametrize(("folder", "page", "expected"), EXAMPLES.values())
 def test_a_documented_example_gives_the_same_losses(folder, page, expected):
+    if page == "pretrained":
+        require_the_hub()
     for ours, theirs in zip(losses_of(folder / f"{page}.md"), expected, strict=True):
         assert_close(ours, theirs)
 
@@ -69,3 +80,42 @@ def test_format_2_resumes_a_workflow_wired_by_hand():
     (flow := format_2.by_hand())["map"].weights.write(0 * flow["map"].weights.read())  # only the file has them
     run_with_snapshots(flow, ".", resume=True)
     assert_close(flow["map"].weights.read(), FORMAT_2["prototypes"])
+
+
+@pytest.mark.parametrize("label", ["numpy", "cpu"])
+@pytest.mark.parametrize("name", second_release.QUESTIONS)
+def test_what_the_second_release_stored_predicts(name, label):
+    assert_close(second_release.answers(name, label), SECOND["answers"][name])
+
+
+def test_recorded_layers_predict_without_their_classes():
+    code = "import json, sys; from veles_lite.units import Sequences, load_model\n"
+    code += "for file, x, lengths in json.load(sys.stdin):\n"
+    code += "    print(load_model(file, 'numpy').predict(Sequences(x, lengths) if lengths else x).tolist())"
+    names = ["timed.safetensors", "changes.safetensors", "batched.safetensors"]
+    questions = [(second_release.FOLDER / name, second_release.QUESTIONS[name]) for name in names]
+    plain = [
+        [str(file), np.asarray(x).tolist(), np.asarray(getattr(x, "lengths", [])).tolist()] for file, x in questions
+    ]
+    output = subprocess.check_output([sys.executable, "-c", code], input=json.dumps(plain), text=True)
+    for name, line in zip(names, output.splitlines(), strict=True):
+        assert_close(json.loads(line), SECOND["answers"][name])
+
+
+@pytest.mark.parametrize("name", second_release.TRAININGS)
+def test_what_the_second_release_stored_resumes(name):
+    shutil.copy(second_release.FOLDER / f"{name}.safetensors", "last.safetensors")
+    history = second_release.TRAININGS[name][0]().fit("numpy", out=".", resume=True)
+    assert_close(curve(history), SECOND["losses"][name])
+
+
+def test_the_second_releases_folds_resume():
+    shutil.copytree(second_release.FOLDER / "table", "table")
+    assert second_release.train_table("table", resume=True).scores == pytest.approx(SECOND["table"], rel=1e-4)
+
+
+def test_the_second_releases_run_that_was_wired_by_hand_resumes(caplog):
+    shutil.copy(second_release.FOLDER / "by-hand.safetensors", "last.safetensors")
+    run_with_snapshots(flow := second_release.by_hand(), ".", resume=True)
+    assert "from the beginning" not in caplog.text
+    assert_close(second_release.outcome_by_hand(flow), SECOND["by hand"])

@@ -6,8 +6,9 @@ import shutil
 import subprocess
 import sys
 
-from backends import unavailable
 from playwright.sync_api import sync_playwright
+
+from tests.backends import unavailable
 
 
 @contextlib.contextmanager

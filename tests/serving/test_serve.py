@@ -17,13 +17,13 @@ import numpy as np
 import onnx
 import pytest
 import tritonclient.http as triton
-from graphs import normal, parsed
 from PIL import Image
-from servers import browser_page, started
-from test_commands import invoke
-from test_own_files import NASTY
-from tiny import TEXTS, saved
 
+from tests.cli.test_commands import invoke
+from tests.cli.test_own_files import NASTY
+from tests.models.pretrained.tiny import TEXTS, saved
+from tests.onnx.graphs import normal, parsed
+from tests.serving.servers import browser_page, started
 from veles_lite import ops
 from veles_lite import units as u
 from veles_lite.serving import limits

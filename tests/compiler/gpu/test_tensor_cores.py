@@ -1,0 +1,108 @@
+"""Kernels for tensor cores, and the guard before them. Without a GPU, the stand-in emulates the instructions."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from gpu_parity import ATTENTIONS, PRODUCTS, Attending, check_attention, check_product, forced_tiling, network
+
+from tests.backends import open_backend
+from veles_lite import units as u
+from veles_lite.kernels import program, tuning
+from veles_lite.testing import assert_close, check_parity
+
+pytestmark = pytest.mark.slow
+
+PRECISIONS = ["tf32", "bfloat16"]
+
+
+@pytest.fixture
+def cuda():
+    return open_backend("cuda")
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """For each product or attention that gets bound outside a trial, whether it is on tensor cores."""
+    found, real = [], tuning.tune
+
+    def tune(programs):
+        real(programs)
+        found.extend(
+            "mma.sync" in text
+            for one in programs
+            for text, _ in one.sources
+            if "#define TILE_" in text and "FINISHING 1" not in text
+        )
+
+    monkeypatch.setattr("veles_lite.compiler.executable.tune", tune)
+    return found
+
+
+@pytest.fixture
+def forced():
+    with forced_tiling(2, 1, 4, 8, 8):
+        yield
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products_match_numpy_with_the_same_rounding(cuda, name, precision, launched, caplog):
+    assert check_product(name, precision, cuda) <= 1e-4
+    assert len(launched) >= 3 and all(launched)
+    assert "tensor cores" not in caplog.text
+
+
+@pytest.mark.parametrize(("precision", "rounding"), [("tf32", 2**-11), ("bfloat16", 2**-8)])
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_is_within_rounding_of_float32(cuda, precision, rounding, name, launched):
+    assert check_attention(name, precision, cuda) <= 4 * rounding
+    assert launched == [True] * 3
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(
+    ("layer", "fault"),
+    [(lambda: u.FullyConnected(40), ("as_int(b[0][n]), as_int(b[1][n])", "as_int(b[1][n]), as_int(b[0][n])")),
+     (lambda: Attending(True), ("8 * part + LANE_GROUP, count - 1", "8 * part + LANE_PLACE, count - 1"))],
+    ids=["product", "attention"],
+)  # fmt: skip
+def test_a_wrong_kernel_is_caught_and_the_plain_one_runs(
+    cuda, layer, fault, precision, forced, launched, monkeypatch, caplog
+):
+    real = program.kernel_source
+    for module in (program, tuning):
+        monkeypatch.setattr(module, "kernel_source", lambda *arguments: real(*arguments).replace(*fault))
+    x = np.random.default_rng(0).standard_normal((1, 20, 48), np.float32)
+    assert_close(network([layer()], precision)(x, cuda), network([layer()], precision)(x, "numpy"))
+    assert launched == [False]
+    assert "for tensor cores gives other results than the plain one. The plain one runs instead." in caplog.text
+
+
+def test_a_proof_holds_for_one_card(cuda, forced, monkeypatch, tmp_path):
+    monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path))
+    trials, real = [], tuning._Trial
+    monkeypatch.setattr(
+        tuning, "_Trial", lambda *given, **options: trials.append(cuda.serial) or real(*given, **options)
+    )
+    for serial in "aab":
+        monkeypatch.setattr(cuda, "serial", serial)
+        network([u.FullyConnected(8)], "tf32")(np.ones((4, 16)), cuda)
+    assert trials == ["a", "b"]
+
+
+def test_a_card_without_them_rounds_alike_and_says_so(cuda, launched, monkeypatch, caplog):
+    monkeypatch.setattr(cuda, "target", replace(cuda.target, dot_types=frozenset()))
+    assert check_parity(lambda: network([u.FullyConnected(40), u.Relu()], "tf32"), cuda, input=(9, 32)) <= 1e-4
+    assert launched and not any(launched)
+    data = u.Dataset((np.ones((8, 3)), np.arange(8) % 2))
+    u.Training(data, [u.FullyConnected(2)], u.SoftmaxCrossEntropy(), epochs=1).fit(cuda, precision="tf32")
+    assert "no fast instruction for tf32" in caplog.text
+
+
+@pytest.mark.parametrize("label", ["cpu", "cuda"])
+def test_a_depthwise_convolution_rounds_to_tf32_too(label):
+    make = lambda precision: network([u.Conv(8, groups=8)], precision)  # noqa: E731
+    assert check_parity(lambda: make("tf32"), open_backend(label), input=(2, 5, 5, 8)) <= 1e-5
+    x = np.random.default_rng(0).random((2, 5, 5, 8))
+    assert 1e-5 < np.abs(make("tf32")(x, open_backend(label)) - make("float32")(x, "numpy")).max() < 3e-3

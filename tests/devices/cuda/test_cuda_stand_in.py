@@ -1,0 +1,364 @@
+"""The stand-in driver must run correct CUDA correctly, and catch each fault that it promises to."""
+
+import contextlib
+import ctypes
+import math
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tests import cuda_stand_in
+from tests.cuda_stand_in import build_pycuda
+
+pytestmark = pytest.mark.slow
+
+KERNELS = Path(cuda_stand_in.__file__).parent / "kernels"
+CAPTURE_INVALIDATED = 901
+
+
+class Gpu:
+    """Short forms of the calls that these tests repeat, all on one stream."""
+
+    def __init__(self, cuda):
+        self.cuda = cuda
+        self.stream = cuda.Stream()
+        self.handle = ctypes.c_void_p(self.stream.handle)
+        self.driver = ctypes.CDLL("libcuda.so.1")
+
+    def kernel(self, name, signature, file="clean.cu", checks=True):
+        image = cuda_stand_in.compile_for_host((KERNELS / file).read_text(), checks)
+        return self.cuda.module_from_buffer(image).get_function(name).prepare(signature)
+
+    def launch(self, kernel, *arguments, grid=(1, 1), block=(32, 1, 1)):
+        kernel.prepared_async_call(grid, block, self.stream, *arguments)
+
+    def zeros(self, count):
+        return self.cuda.to_device(np.zeros(count, np.float32))
+
+    def read(self, buffer, shape, dtype=np.float32):
+        return self.cuda.from_device(buffer, shape, dtype)
+
+    def begin_capture(self):
+        assert self.driver.cuStreamBeginCapture_v2(self.handle, 0) == 0
+
+    def end_capture(self):
+        graph = ctypes.c_void_p()
+        return self.driver.cuStreamEndCapture(self.handle, ctypes.byref(graph)), graph
+
+    @contextlib.contextmanager
+    def captured(self):
+        """Yields the handle that is an executable graph once the block ends."""
+        executable = ctypes.c_void_p()
+        self.begin_capture()
+        yield executable
+        status, graph = self.end_capture()
+        assert status == 0
+        flags = ctypes.c_ulonglong(0)
+        assert self.driver.cuGraphInstantiateWithFlags(ctypes.byref(executable), graph, flags) == 0
+        assert self.driver.cuGraphDestroy(graph) == 0
+
+
+@pytest.fixture(scope="module")
+def cuda():
+    if reason := cuda_stand_in.missing():
+        (pytest.fail if "CI" in os.environ else pytest.skip)(reason)
+    cuda_stand_in.load()
+    import pycuda.driver
+
+    pycuda.driver.init()
+    return pycuda.driver
+
+
+@pytest.fixture(scope="module")
+def context(cuda):
+    return cuda.Device(0).retain_primary_context()
+
+
+@pytest.fixture
+def gpu(cuda, context):
+    context.push()
+    try:
+        yield Gpu(cuda)
+    finally:
+        cuda_stand_in.clear_fault()
+        context.pop()
+
+
+# Correct kernels
+
+
+def test_describes_the_device(cuda):
+    device = cuda.Device(0)
+    assert "stand-in" in device.name()
+    assert (cuda.Device.count(), device.compute_capability(), device.total_memory()) == (1, (9, 0), 4 << 30)
+    assert (device.multiprocessor_count, device.max_shared_memory_per_block) == (132, 48 << 10)
+    assert (device.warp_size, device.max_threads_per_block, device.max_grid_dim_y) == (32, 1024, 65535)
+
+
+def test_describes_a_kernel(gpu):
+    matmul, increment = gpu.kernel("matmul", "PPPiii"), gpu.kernel("increment", "Pi")
+    assert (matmul.max_threads_per_block, matmul.shared_size_bytes) == (256, 4 * 16 * (16 + 17))
+    assert (increment.max_threads_per_block, increment.shared_size_bytes) == (1024, 0)
+
+
+@pytest.mark.parametrize("checks", [True, False])
+def test_tiled_matmul_from_two_modules_of_one_source(gpu, checks):
+    rng = np.random.default_rng(0)
+    a, b = rng.random((37, 50), np.float32), rng.random((50, 45), np.float32)
+    inputs = gpu.cuda.to_device(a), gpu.cuda.to_device(b)
+    for matmul in [gpu.kernel("matmul", "PPPiii", checks=checks) for _ in range(2)]:
+        c = gpu.cuda.mem_alloc(4 * 37 * 45)
+        gpu.launch(matmul, *inputs, c, 37, 45, 50, grid=(3, 3), block=(16, 16, 1))
+        # A checked kernel must accept the result as initialised, whichever kind wrote it.
+        gpu.launch(gpu.kernel("increment", "Pi"), c, 37 * 45, grid=(53, 1))
+        assert_allclose(gpu.read(c, (37, 45)), a @ b + 1, rtol=1e-5)
+
+
+def test_shuffles_and_atomics(gpu):
+    x = np.random.default_rng(0).integers(1000, size=192, dtype=np.int32)
+    values, results = gpu.cuda.to_device(x), gpu.zeros(2)
+    gpu.launch(gpu.kernel("sum_and_max", "PP"), values, results, grid=(3, 1), block=(64, 1, 1))
+    assert_array_equal(gpu.read(results, 2, np.int32), [x.sum(), x.max()])
+
+
+def test_float4_through_aligned_shared_memory(gpu):
+    x = gpu.cuda.to_device(np.arange(128, dtype=np.float32))
+    gpu.launch(gpu.kernel("reverse", "P"), x)
+    assert_array_equal(gpu.read(x, 128), np.arange(128)[::-1])
+
+
+def test_tables_local_arrays_bytes_and_a_null_argument(gpu):
+    out = gpu.cuda.mem_alloc(7)
+    gpu.launch(gpu.kernel("look_up", "PP"), out, 0, block=(7, 1, 1))
+    assert_array_equal(gpu.read(out, 7, np.uint8), [2, 4, 9, 16, 2, 4, 9])
+
+
+def test_mathematics(gpu):
+    x, y = 1.25, -0.5
+    unary = ["exp", "log", "log1p", "expm1", "sqrt", "tanh", "erf", "sin", "cos", "floor"]
+    both_forms = [getattr(math, name)(x) for name in unary] + [x**-0.5, -y, x, y, x**y, x * y + x]
+    expected = [*np.repeat(both_forms, 2), True, x, 127, 5]
+    out = gpu.zeros(len(expected))
+    gpu.launch(gpu.kernel("mathematics", "Pff"), out, x, y, block=(1, 1, 1))
+    assert_allclose(gpu.read(out, len(expected)), expected, rtol=1e-6)
+
+
+def test_120_pointers_after_a_padded_scalar(gpu):
+    inputs, out = [gpu.cuda.to_device(np.float32([i])) for i in range(120)], gpu.zeros(120)
+    gpu.launch(gpu.kernel("gather_120", "f" + "P" * 121), 2.0, out, *inputs, block=(1, 1, 1))
+    assert_array_equal(gpu.read(out, 120), 2 * np.arange(120))
+
+
+@pytest.mark.parametrize("file", ["clean.cu", "faulty.cu"])
+def test_nvrtc_accepts_the_same_source_in_the_same_process(cuda, file):
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+    _, program = nvrtc.nvrtcCreateProgram((KERNELS / file).read_bytes(), file.encode(), 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, 1, [b"--gpu-architecture=sm_90"])
+    nvrtc.nvrtcDestroyProgram(program)
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS
+
+
+# Ordering
+
+
+def test_results_are_stale_until_a_synchronizing_call(gpu):
+    increment, x, host = gpu.kernel("increment", "Pi"), gpu.zeros(4), np.zeros(4, np.float32)
+    gpu.launch(increment, x, 4)
+    gpu.cuda.memcpy_dtoh_async(host, x, gpu.stream)
+    assert_array_equal(host, 0)
+    gpu.stream.synchronize()
+    assert_array_equal(host, 1)
+
+
+def test_an_upload_consumes_its_source_at_once_and_keeps_its_turn(gpu):
+    x, host = gpu.cuda.mem_alloc(16), np.ones(2, np.float32)
+    gpu.cuda.memset_d8_async(x, 0, 16, gpu.stream)
+    gpu.cuda.memcpy_htod_async(x, host, gpu.stream)
+    host[:] = 7
+    assert_array_equal(gpu.read(x, 4), [1, 1, 0, 0])
+
+
+def test_an_event_waits_only_for_the_work_before_it(gpu):
+    x, early, late = gpu.zeros(1), np.ones(1, np.float32), np.ones(1, np.float32)
+    gpu.cuda.memcpy_dtoh_async(early, x, gpu.stream)
+    first = gpu.cuda.Event().record(gpu.stream)
+    gpu.cuda.memcpy_dtoh_async(late, x, gpu.stream)
+    second = gpu.cuda.Event().record(gpu.stream)
+    first.synchronize()
+    assert (early[0], late[0], first.query()) == (0, 1, True)
+    assert [second.query(), second.query(), late[0]] == [False, True, 0]
+
+
+def test_a_graph_runs_only_when_replayed(gpu):
+    increment, x = gpu.kernel("increment", "Pi"), gpu.zeros(4)
+    before = cuda_stand_in.counts()
+    gpu.launch(increment, x, 1)
+    with gpu.captured() as graph:
+        gpu.launch(increment, x, 4)
+        gpu.launch(increment, x, 2)
+    assert_array_equal(gpu.read(x, 4), [1, 0, 0, 0])
+    assert [gpu.driver.cuGraphLaunch(graph, gpu.handle) for _ in range(3)] == [0, 0, 0]
+    assert gpu.driver.cuGraphExecDestroy(graph) == 0
+    assert_array_equal(gpu.read(x, 4), [7, 6, 3, 3])
+    assert list(np.subtract(cuda_stand_in.counts(), before)[:3]) == [1, 1, 3]
+    assert gpu.driver.cuGraphLaunch(graph, gpu.handle) != 0
+
+
+# Planted faults
+
+FAULTS = {
+    "write_past_end": r"out-of-bounds write: 4 bytes at offset 512 of the 512-byte .* thread \(63, 0, 0\)",
+    "read_before_start": "out-of-bounds read: 4 bytes at offset -4 ",
+    "null_pointer": "out-of-bounds read: .* outside device memory",
+    "past_shared_row": r"out-of-bounds array index at .*:\d+",
+    "past_shared_array": "out-of-bounds write: .* shared array first",
+    "past_local_array": "out-of-bounds array index",
+    "no_barrier_before_read": "data race with another thread's write: .* shared array staged",
+    "no_barrier_before_overwrite": "data race with another thread's",
+    "shuffle_as_barrier": "data race with another thread's read",
+    "blocks_write_one_place": "data race with another block's write",
+    "block_overwrites_input": "data race with another block's read",
+    "total_read_too_early": "data race with another block's write",
+    "two_barriers": r"divergent barrier .* thread \(32, 0, 0\) waits",
+    "return_before_barrier": r"divergent barrier .* thread \(60, 0, 0\) has returned",
+    "half_warp_shuffles": "divergent shuffle",
+    "misaligned_global": "misaligned address",
+    "shared_without_align": "misaligned address",
+    "uninitialised_global": "read of uninitialised memory: .* allocation",
+    "shared_left_by_another_block": r"read of uninitialised memory: .* staged .* block \(1, 0, 0\)",
+    "divide_by_zero": "integer division by zero",
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_caught_and_sticks_until_cleared(gpu, name):
+    faulty, increment = gpu.kernel(name, "PP", "faulty.cu"), gpu.kernel("increment", "Pi")
+    x, fresh, bystander = gpu.zeros(128), gpu.cuda.mem_alloc(512), gpu.zeros(64)
+    gpu.launch(faulty, x, fresh, grid=(2, 1), block=(64, 1, 1))
+    with pytest.raises(gpu.cuda.Error, match=FAULTS[name]):
+        gpu.stream.synchronize()
+    with pytest.raises(gpu.cuda.Error, match=f"in {name}, block"):
+        gpu.cuda.mem_alloc(4)
+    cuda_stand_in.clear_fault()
+    gpu.launch(increment, bystander, 64, block=(64, 1, 1))
+    assert_array_equal(gpu.read(bystander, 64), 1)
+
+
+def test_a_partial_upload_initialises_only_its_part(gpu):
+    increment, x = gpu.kernel("increment", "Pi"), gpu.cuda.mem_alloc(16)
+    gpu.cuda.memcpy_htod(x, np.zeros(3, np.float32))
+    gpu.launch(increment, x, 4)
+    with pytest.raises(gpu.cuda.Error, match="uninitialised memory: 4 bytes at offset 12"):
+        gpu.stream.synchronize()
+
+
+@pytest.mark.parametrize(
+    ("signature", "grid", "block", "message"),
+    [
+        ("Pi", (1, 1), (64, 32, 1), "size is 2048, but must be from 1 to 1024"),
+        ("Pi", (1, 65536), (1, 1, 1), "grid.y is 65536"),
+        ("Pi", (0, 1), (1, 1, 1), "grid.x is 0"),
+        ("Pq", (1, 1), (1, 1, 1), "takes 12 bytes of arguments, but got 16"),
+    ],
+)
+def test_a_bad_launch_is_refused(gpu, signature, grid, block, message):
+    with pytest.raises(gpu.cuda.Error, match=message):
+        gpu.launch(gpu.kernel("increment", signature), 0, 0, grid=grid, block=block)
+
+
+def test_launch_bounds_are_enforced(gpu):
+    with pytest.raises(gpu.cuda.Error, match="size is 33, but must be from 1 to 32"):
+        gpu.launch(gpu.kernel("reverse", "P"), 0, block=(33, 1, 1))
+
+
+def test_another_thread_has_no_context(gpu):
+    with ThreadPoolExecutor(1) as pool, pytest.raises(gpu.cuda.Error, match="no current context"):
+        pool.submit(gpu.cuda.mem_alloc, 4).result()
+
+
+@pytest.mark.parametrize(
+    "forbidden",
+    [
+        pytest.param(lambda gpu, x: gpu.stream.synchronize(), id="synchronize"),
+        pytest.param(lambda gpu, x: gpu.read(x, 1), id="download"),
+        pytest.param(lambda gpu, x: gpu.cuda.memcpy_htod(x, bytes(4)), id="upload"),
+        pytest.param(lambda gpu, x: gpu.cuda.mem_alloc(4), id="allocate"),
+        pytest.param(lambda gpu, x: gpu.cuda.Event().synchronize(), id="event"),
+    ],
+)
+def test_a_synchronous_call_fails_and_spoils_a_capture(gpu, forbidden):
+    x = gpu.zeros(1)
+    gpu.begin_capture()
+    with pytest.raises(gpu.cuda.Error, match="during stream capture"):
+        forbidden(gpu, x)
+    status, graph = gpu.end_capture()
+    assert (status, graph.value) == (CAPTURE_INVALIDATED, None)
+    name = ctypes.c_char_p()
+    gpu.driver.cuGetErrorName(status, ctypes.byref(name))
+    assert name.value == b"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED"
+
+
+@pytest.mark.parametrize(("dropped", "message"), [("buffer", "out-of-bounds"), ("kernel", "was unloaded")])
+def test_a_graph_must_not_outlive_what_it_uses(gpu, dropped, message):
+    used = {"kernel": gpu.kernel("increment", "Pi"), "buffer": gpu.zeros(4)}
+    with gpu.captured() as graph:
+        gpu.launch(used["kernel"], used["buffer"], 4)
+    del used[dropped]
+    gpu.driver.cuGraphLaunch(graph, gpu.handle)
+    gpu.driver.cuGraphExecDestroy(graph)
+    with pytest.raises(gpu.cuda.Error, match=message):
+        gpu.stream.synchronize()
+
+
+def test_allocations_are_counted_and_bounded(gpu):
+    x = gpu.zeros(4)
+    with pytest.raises(gpu.cuda.MemoryError):
+        gpu.cuda.mem_alloc(4 << 30)
+    with pytest.raises(gpu.cuda.Error, match="not inside one device allocation"):
+        gpu.read(x, 5)
+    live = cuda_stand_in.counts().live_allocations
+    x.free()
+    assert cuda_stand_in.counts().live_allocations == live - 1
+
+
+def test_what_the_stand_in_lacks_fails_by_name(gpu):
+    with pytest.raises(gpu.cuda.Error, match="lacks cuMemHostAlloc"):
+        gpu.cuda.pagelocked_empty(1, np.float32)
+
+
+# Building
+
+
+def test_a_compile_error_names_the_original_line(cuda):
+    with pytest.raises(cuda_stand_in.CompileError, match=r"unit\.cu:8:.*INFINITY"):
+        cuda_stand_in.compile_for_host('#line 7 "unit.cu"\n\n__device__ float x = INFINITY;\n')
+
+
+def test_simultaneous_requests_build_once(cuda, tmp_path):
+    target, builds, together = tmp_path / "module.so", [], threading.Barrier(4)
+
+    def build(output):
+        builds.append(output)
+        subprocess.run(["g++", "--version"], capture_output=True, check=True)  # lets the others catch up
+        output.write_text("whole")
+
+    def request(_):
+        together.wait()
+        return cuda_stand_in.toolchain.build_once(target, build).read_text()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(request, range(4))) == ["whole"] * 4
+    assert len(builds) == 1
+
+
+def test_build_pycuda_names_a_missing_tool(cuda, tmp_path):
+    command = [sys.executable, build_pycuda.__file__, tmp_path]
+    done = subprocess.run(command, env={**os.environ, "PATH": str(tmp_path)}, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "Can't build pycuda: g++ is not on the PATH.\n")

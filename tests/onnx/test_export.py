@@ -1,0 +1,192 @@
+"""Exported files under onnxruntime, and imported again."""
+
+import json
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+from tests.units.layers.geometries import convolutions, poolings
+from tests.units.layers.test_against_torch import NETWORKS
+from veles_lite import BadFormatError, VelesError, open_device, ops
+from veles_lite import units as u
+from veles_lite.cli.app import app
+from veles_lite.cli.workflow_file import load_workflow
+from veles_lite.models.imported import model_of
+from veles_lite.models.model import Model
+from veles_lite.parity.cases import CASES, integers
+from veles_lite.parity.operations import Operations
+from veles_lite.testing import assert_close
+from veles_lite.units.data.signature import Signature
+from veles_lite.units.networks.building import build_network
+
+NUMPY = open_device("numpy")
+
+
+def by_onnxruntime(proto, x):
+    onnx.checker.check_model(proto, full_check=True)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    return session.run(None, {"input": np.asarray(x, np.float32)})[0]
+
+
+def check(model, x, *, and_back=True):
+    proto, expected = model.as_onnx(), model.predict(x)
+    assert_close(by_onnxruntime(proto, x), expected)
+    assert_close(by_onnxruntime(proto, x[:1]), model.predict(x[:1]))
+    if and_back:
+        assert_close(model_of(proto, NUMPY, 2).predict(x), expected)
+    return proto
+
+
+def model_with(layers, x):
+    network = u.Sequential(layers)
+    network(x, NUMPY)
+    for seed, (name, array) in enumerate(network.state().items()):
+        if "draws" not in name:
+            values = np.random.default_rng(seed).standard_normal(array.shape) / 2
+            array.write(np.abs(values) + 0.1 if "variance" in name else values)
+    return Model(build_network([network]), u.MeanSquaredError(), Signature(x.shape[1:]), NUMPY, 2)
+
+
+def normal(shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_network(name):
+    shape, make = NETWORKS[name]
+    check(model_with(make(), x := normal(shape)), x, and_back=name != "local response, even")
+
+
+def stands_alone(case):
+    unit = case.make()
+    return (
+        case.title not in ("random values", "attention, a bias and dropout")
+        and isinstance(unit, u.Layer)
+        and isinstance(case.inputs["input"], tuple)
+        and not isinstance(unit, u.Depooling)
+    )
+
+
+@pytest.mark.parametrize("case", list(filter(stands_alone, CASES)), ids=str)
+def test_a_selftest_case(case):
+    layer, x = case.make(), normal(case.inputs["input"])
+    layer.carry = False
+    check(model_with(layer, x), x, and_back=not isinstance(layer, u.MaxAbsPooling | u.LocalResponseNorm))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: u.MaxPooling(3, 1, 1), lambda: u.MinPooling(2, 3), lambda: u.MaxAbsPooling(2), u.GlobalMinPooling]
+)
+@pytest.mark.parametrize("shape", [(3, 7, 5, 2), (3, 7, 2)])
+def test_depooling_with_ties_and_collisions(make, shape):
+    pool, x = make(), integers(shape, 5) - 2
+    check(model_with([pool, u.Sinusoid(), u.Depooling(pool)], x), x, and_back=type(pool) is u.MaxPooling)
+
+
+@pytest.mark.parametrize("kind", [u.AvgPooling, u.MinPooling, u.MaxAbsPooling])
+@pytest.mark.parametrize("shape", [(2, 7, 6, 2), (2, 7, 2)])
+def test_a_dilated_pool_with_wide_padding(kind, shape):
+    check(model_with(kind(2, 2, 2, 3, ceil_mode=True), x := normal(shape)), x, and_back=kind is u.AvgPooling)
+
+
+@pytest.mark.parametrize("kind", [u.AvgPooling, u.MaxPooling])
+def test_ceil_mode_that_adds_a_row_but_no_column(kind):
+    check(model_with(kind(2, (2, 3), ceil_mode=True), x := normal((2, 5, 3, 2))), x)
+
+
+def test_padding_after_a_transpose():
+    check(model_with([u.GRU(2), u.Pad((1, 2))], x := normal((2, 4, 3))), x)
+
+
+@settings(max_examples=40)
+@given(st.one_of(convolutions(), convolutions(transposed=True)), poolings(), st.data())
+def test_a_random_network(conv, pooling, data):
+    (shape, conv_settings), choose = conv, lambda *options: data.draw(st.sampled_from(options))
+    pool = choose(u.MaxPooling, u.MinPooling, u.AvgPooling)(**pooling[1])
+    layers = [
+        (u.Deconv if "output_padding" in conv_settings else u.Conv)(**conv_settings),
+        choose(u.BatchNorm, u.LayerNorm, u.Dropout)(),
+        u.Residual(choose(u.Gelu, u.Tanh, u.Softmax)()),
+        u.Upsample(2, choose("nearest", "bilinear")) if isinstance(pool, u.AvgPooling) else u.Pad(1, "constant", 0.5),
+        pool,
+        choose([], u.Concat(u.GlobalAvgPooling(), u.FullyConnected(3)), [u.Reshape((-1, 1)), u.LSTM(2, "last")]),
+    ]
+    try:
+        model = model_with(layers, x := normal(shape))
+    except BadFormatError:
+        assume(False)
+    check(model, x)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("digits", []),
+        ("fashion_cnn", ["data=digits"]),
+        ("fashion_autoencoder", ["data=digits"]),
+        ("fashion_resnet", ["data=digits"]),
+        ("classify_images", ["data=digits"]),
+        ("segmentation", ["scenes=4"]),
+        ("char_lstm", [f"data={__file__}", "hidden=16"]),
+        ("classify_table", ["data=table.csv", "label=kind"]),
+        ("regress_table", ["data=table.csv", "label=price"]),
+    ],
+)
+def test_a_bundled_network(name, arguments, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "table.csv").write_text(
+        "age,price,kind\n" + "".join(f"{n},{9 * n + 500},k{n % 3}\n" for n in range(30))
+    )
+    training = load_workflow(name).build([*arguments, "epochs=1"])
+    training.initialize("numpy")
+    if name != "fashion_resnet":  # an epoch of it takes long on numpy
+        training.run()
+    training.save("snapshot")
+    assert CliRunner().invoke(app, ["export", "snapshot", "model.onnx"]).exit_code == 0
+    x = training.data.validation.x[:3]
+    x, proto = x / 255 if x.dtype == np.uint8 else x, onnx.load("model.onnx")
+    assert_close(by_onnxruntime(proto, x), training.predict(x))
+    again = u.load_model("model.onnx", "numpy")
+    assert_close(again.predict(x), training.predict(x))
+    metadata = {entry.key: json.loads(entry.value) for entry in proto.metadata_props}
+    assert tuple(metadata.get("classes", ())) == (training.data.classes or ()) == (again.classes or ())
+    if "table" in name:
+        assert_close(again.predict("table.csv"), training.predict("table.csv"))
+
+
+def test_a_regressor_that_ends_in_a_sigmoid_comes_back_as_one(tmp_path):
+    pair = integers((9, 3), 4), integers((9, 1), 5) / 5
+    training = u.Training(u.Dataset(pair), [u.FullyConnected(1), u.Sigmoid()], u.MeanSquaredError(), epochs=1)
+    training.fit("numpy")
+    training.as_model().export(tmp_path / "model.onnx")
+    assert_close(u.load_model(tmp_path / "model.onnx", "numpy").evaluate(pair).rmse, training.evaluate(pair).rmse)
+
+
+def test_sequences_of_any_length():
+    data = u.Dataset((u.Sequences(integers((9, 5), 4), 1 + integers((9,), 5, int)), integers((9,), 2, int)))
+    layers = [u.Embedding(4, 3), u.Conv(3, padding=1), u.Concat(u.GRU(2, "last", reverse=True), u.GlobalMaxPooling())]
+    training = u.Training(data, layers, u.SoftmaxCrossEntropy(), epochs=1)
+    training.fit("numpy")
+    for steps in (2, 11):
+        check(training.as_model(), integers((3, steps), 4), and_back=False)
+
+
+def test_random_values_are_refused():
+    with pytest.raises(VelesError, match="no operator for random values in operations1"):
+        model_with(Operations(lambda x: x + ops.uniform(x.shape)), normal((2, 3))).as_onnx()
+
+
+def test_a_layer_with_backends_of_its_own_is_named():
+    class Double(u.Layer):
+        def numpy_forward(self, x):
+            return 2 * x
+
+    with pytest.raises(VelesError, match=r"no operator for double1 \(Double\)"):
+        model_with(Double(), normal((2, 3))).as_onnx()

@@ -1,0 +1,83 @@
+"""Every unit on every backend, against float64 numpy."""
+
+import math
+
+import numpy as np
+import pytest
+
+import veles_lite.units
+from tests import cuda_glue
+from tests.backends import FORCED, open_backend
+from veles_lite import AcceleratedUnit, testing
+from veles_lite.flow.registry import unit_types
+from veles_lite.onnx.layer import OnnxGraph
+from veles_lite.parity.cases import CASES
+from veles_lite.testing import check_gradients
+from veles_lite.units import Backward, Layer
+from veles_lite.units.networks.composite import Composite
+
+BUILT_IN = {
+    kind
+    for kind in unit_types().values()
+    if issubclass(kind, AcceleratedUnit) and kind.__module__.startswith("veles_lite.")
+} - {Backward, OnnxGraph}  # the one runs in every layer's cases, and the other, which needs an extra, in tests/onnx
+FIRST_CASES = [*{case.unit: case for case in reversed(CASES)}.values()]
+
+
+def test_every_registered_unit_has_cases():
+    made = [case.make() for case in CASES]
+    assert BUILT_IN - {type(unit) for whole in made for unit in [whole, *getattr(whole, "layers", ())]} == set()
+
+
+def test_every_exported_unit_is_registered():
+    exported = [getattr(veles_lite.units, name) for name in veles_lite.units.__all__]
+    concrete = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, AcceleratedUnit)}
+    assert concrete - BUILT_IN == {Backward, Layer, veles_lite.units.Activation, veles_lite.units.Loss}
+
+
+def matrix():
+    """Every case runs on the three backends. The other shapes take turns at the cases, and the rest are sweeps."""
+    whole = ["numpy", "cpu", "opencl-gpu", "cuda"]
+    # PoCL takes longest to compile, so some turns stay empty.
+    turns = [label for label in FORCED if label not in whole] + ["cpu-width16", "cpu-width4"] + [None] * 10
+    for label in dict.fromkeys([*whole, *FORCED]):
+        for number, case in enumerate(CASES):
+            taken = label in whole or label == turns[number % len(turns)]
+            mark = pytest.mark.sweep if not taken else pytest.mark.slow if "width" in label else ()
+            yield pytest.param(label, case, id=f"{label}-{case}", marks=mark)
+
+
+@pytest.mark.parametrize(("label", "case"), list(matrix()))
+def test_parity(label, case, monkeypatch):
+    monkeypatch.setattr(cuda_glue, "ARCHITECTURES", (75,))
+    assert case.check(open_backend(label)) <= 1e-4
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("case", FIRST_CASES, ids=str)
+@pytest.mark.parametrize("label", ["opencl", "cuda"])
+def test_every_unit_fires_on_every_driver(label, case):
+    values = testing._draw(case.inputs, np.random.default_rng(0))
+    tested, reference = (testing._ready(case.make, open_backend(on), values) for on in (label, "numpy:float64"))
+    testing._poison(tested)
+    tested.run()
+    reference.run()
+    actual, expected = testing._results(tested), testing._results(reference)
+    assert expected.keys() - values.keys()
+    for name, array in expected.items():
+        testing.assert_close(actual[name].read(), array.read(), name)
+
+
+def is_smooth_and_small(case):
+    """Given values hold ties or NaN, where there is no derivative."""
+    shape = case.inputs.get("input")
+    unit = case.make()
+    # A frozen twin leaves out its share of the gradient on purpose.
+    whole = isinstance(unit, Layer | Composite) and not any(layer.frozen for layer in getattr(unit, "layers", ()))
+    smooth = getattr(unit, "precision", "float32") == "float32"
+    return whole and smooth and isinstance(shape, tuple) and math.prod(shape) < 2000
+
+
+@pytest.mark.parametrize("case", list(filter(is_smooth_and_small, CASES)), ids=str)
+def test_numpy_gradients_match_finite_differences(case):
+    assert check_gradients(case.make, **case.inputs) <= 1e-6

@@ -59,7 +59,7 @@ def refused_cheaply(path, message):
     [
         (lambda: u.AvgPooling(2), {"padding": 40_000_000}),
         (lambda: u.Conv(1, 1), {"padding": 40_000, "stride": 40_000}),
-        (lambda: u.MaxPooling(2), {"kernel": 3000, "padding": 1500, "stride": 1}),
+        (lambda: u.MaxPooling(2), {"kernel": 30_000, "padding": 14_999}),
         (lambda: u.Pad(1), {"padding": 40_000_000, "mode": "edge"}),
         (u.Upsample, {"factor": 10**8}),
         (u.LocalResponseNorm, {"size": 10**9 + 1}),

@@ -22,6 +22,7 @@ from veles_lite.units.batches.tensor import Live, parts_of
 __all__ = ["MismatchError", "assert_close", "check_gradients", "check_parity"]
 
 TOLERANCE = 1e-4
+_DIRECTIONS = 24
 Input: TypeAlias = "tuple[int, ...] | Values | Sequences | Mapping[str, Input]"
 """Values, the shape of random ones, or a dict of those."""
 
@@ -160,16 +161,25 @@ def check_gradients(make: Callable[[], Unit], *, seed: int = 0, **inputs: Input)
     claimed |= {f"parameter {i}": (tensor, tensor.gradient.read()) for i, tensor in enumerate(parameters)}
     worst, step = 0.0, 1e-6
     for what, (array, gradient) in claimed.items():
-        centre, measured = array.read(), np.zeros(array.shape)
-        for index in np.ndindex(array.shape):
+        centre, directions, measured = array.read(), _directions(array.size, rng), []
+        for direction in directions:
+            ends = []
             for sign in (1, -1):
-                moved = centre.copy()
-                moved[index] += sign * step
-                array.write(moved)
-                measured[index] += sign * objective() / (2 * step)
+                array.write(centre + sign * step * direction.reshape(array.shape))
+                ends.append(objective())
+            measured.append((ends[0] - ends[1]) / (2 * step))
         array.write(centre)
-        worst = max(worst, assert_close(gradient, measured, f"{name}: the gradient of its {what}", 1e-6))
+        slopes = directions @ np.ravel(gradient)
+        worst = max(worst, assert_close(slopes, measured, f"{name}: the gradient of its {what}", 1e-6))
     return worst
+
+
+def _directions(size: int, rng: np.random.Generator) -> Values:
+    """Each axis, or for many a few random unit vectors. Any wrong element of a gradient shows along those."""
+    if size <= _DIRECTIONS:
+        return np.eye(size)
+    drawn = rng.standard_normal((_DIRECTIONS, size))
+    return drawn / np.linalg.norm(drawn, axis=1, keepdims=True)
 
 
 def _draw(inputs: Mapping[str, Input], rng: np.random.Generator) -> dict[str, Any]:

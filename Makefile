@@ -2,10 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test test-slow test-full lint docs bench clean
+.PHONY: demo check test test-slow test-full lint docs bench clean
 
 demo: $(VENV)/installed
 	$(BIN)/veles-lite run digits
+
+check: $(VENV)/installed-dev
+	$(BIN)/pytest -q -n auto --dist worksteal -m "not slow and not sweep" --no-compiler \
+		tests/flow tests/ops tests/compiler tests/parity tests/units/layers tests/units/networks tests/test_layering.py
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -q -rs -n auto --dist worksteal -m "not slow and not sweep"
@@ -49,8 +53,11 @@ $(VENV)/installed: setup.cfg
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-# Where pycuda can't be built, the CUDA tests skip and say why.
+# Where pycuda can't be built, or NVIDIA has no wheel, the CUDA tests skip and say why.
 $(VENV)/installed-dev: $(VENV)/installed
-	$(BIN)/pip install --quiet --editable ".[dev]"
-	-$(BIN)/python tests/cuda_stand_in/build_pycuda.py $(VENV)/wheels && $(BIN)/pip install --quiet $(VENV)/wheels/pycuda*.whl
+	$(BIN)/python tests/cuda_stand_in/build_pycuda.py $(VENV)/wheels & \
+		$(BIN)/pip install --quiet --no-compile --editable ".[dev]"; status=$$?; wait; exit $$status
+	-$(BIN)/pip install --quiet $(VENV)/wheels/pycuda*.whl
+	-$(BIN)/pip install --quiet --upgrade --target $(VENV)/nvrtc-13.0 "nvidia-cuda-nvrtc==13.0.*"
+	-$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib  # pip would do it on one core
 	touch $@

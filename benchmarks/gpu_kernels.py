@@ -6,49 +6,24 @@ It compiles with NVRTC and runs nothing, so it needs no GPU and no driver.
 import argparse
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
 from large_conv import large_conv
+from paper_device import H100, PaperDevice
 
-from veles_lite import Launch, Target, Workflow
-from veles_lite.array import Values
+from veles_lite import Launch, Workflow
 from veles_lite.benchmark import ALL_NETS
 from veles_lite.devices import cache
 from veles_lite.devices.cuda import nvrtc
-from veles_lite.devices.device import Buffer, Kernel, KernelDevice
 from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.kernels import tuning
 from veles_lite.kernels.source import kernel_source
 from veles_lite.units import load_dataset
 
-H100 = Target("gpu", 1, 132, 1024, 48 * 1024, 80 * 2**30, dot_types=frozenset(["tf32", "bfloat16"]))
 WORKLOADS = [*ALL_NETS, "large-conv"]
-
-
-class PaperGpu(KernelDevice):
-    """Lets a workflow plan its launches, and does nothing with them."""
-
-    backend, name, driver, compiler, target = "cuda", "paper GPU", "none", "none", H100
-
-    def kernel(self, source: str, name: str) -> Kernel:
-        return Kernel(None, self.target.group_limit, None)
-
-    def allocate(self, size: int) -> Buffer:
-        return size
-
-    def constant_buffer(self, values: Values) -> Buffer:
-        return values.nbytes
-
-    def bind(self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int) -> object:
-        return None
-
-    def _refuse(self, *arguments: Values) -> None:
-        raise NotImplementedError("A paper GPU runs nothing.")
-
-    upload = download = compile = load = submit = _refuse
 
 
 @dataclass(frozen=True)
@@ -66,7 +41,7 @@ def planned_launches(workload: str | Workflow, precision: str = "float32") -> It
         flow = ALL_NETS[flow].training(load_dataset("digits").train, 1)
     flow.precision = precision
     with mock.patch.object(tuning, "_is_verified", return_value=True):
-        flow.initialize(PaperGpu())
+        flow.initialize(PaperDevice(H100))
     for unit in flow.walk():
         distinct = {(launch.name, str(launch.constants)): launch for launch in launches_of([unit])}
         yield from ((unit.path, launch) for launch in distinct.values())

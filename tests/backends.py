@@ -13,6 +13,8 @@ from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.devices.cpu.toolchain import Toolchain, host_toolchain
 from veles_lite.models.pretrained.folder import Folder
 
+COMPILING = True
+"""False in `make check`."""
 KERNEL_BACKENDS = ["cpu", "opencl", "cuda"]
 EVERY_BACKEND = ["numpy", *KERNEL_BACKENDS]
 # One backend for CPU shapes and one for GPU shapes. Both check more than PoCL, and compile three times as fast.
@@ -56,6 +58,8 @@ def require_the_hub():
 
 @cache
 def open_backend(label):
+    if not (COMPILING or label.startswith("numpy")):
+        pytest.skip("it needs a compiler")
     if label.startswith("cuda") and (reason := cuda_glue.provide_a_driver()):
         unavailable(reason)
     try:

@@ -1,12 +1,18 @@
 import gc
 import signal
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import ROOT
+from tests import ROOT, backends
 from tests.backends import EVERY_SHAPE, open_backend
+from veles_lite.automatic import tables
 from veles_lite.compiler import fusion, memory
+from veles_lite.devices.cpu import toolchain
+from veles_lite.devices.cpu.pool import Pool
+from veles_lite.devices.device import KernelDevice
+from veles_lite.report import page
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and passes that on
 settings.register_profile(
@@ -26,8 +32,45 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each collection would search all of PyTorch
+def pytest_addoption(parser):
+    parser.addoption("--no-compiler", action="store_true", help="skip whatever would compile a kernel")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def without_a_compiler(request):
+    def skip(*arguments):
+        pytest.skip("it needs a compiler")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--no-compiler"):
+            patch.setattr(backends, "COMPILING", False)
+            patch.setattr(KernelDevice, "_binary", skip)
+            patch.setattr(toolchain, "_zig", skip)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """Or each collection would search all that was imported so far, PyTorch included."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def no_idle_threads(request, monkeypatch):
+    """Each core has a test of its own, so the cpu device's workers would only spin. The tests of kernels keep them."""
+    if not {"compiler", "devices", "parity"} & {*request.path.relative_to(ROOT).parts}:
+        monkeypatch.setattr(Pool, "submit", lambda pool, launches, _, real=Pool.submit: real(pool, launches, 1))
+
+
+@pytest.fixture
+def no_reports(monkeypatch):
+    monkeypatch.setattr(page, "render", lambda training: b"")
+
+
+@pytest.fixture
+def small_table_nets(monkeypatch):
+    monkeypatch.setattr(tables, "BatchEnsemble", partial(tables.BatchEnsemble, hidden=(64,), members=2))
 
 
 @pytest.fixture(params=["numpy", *EVERY_SHAPE])

@@ -89,9 +89,16 @@ def stand_in_for_the_hub(folder, monkeypatch):
     monkeypatch.setattr(hub, "download", lambda name, _: next((folders[key] for key in folders if key in name), folder))
 
 
-@pytest.mark.parametrize("pages", [PAGES, sorted(ROOT.glob("tests/releases/*/commands.txt"))], ids=["now", "released"])
+def commands_in(*pages):
+    return tuple(re.findall(r"\bveles-lite (.*)", "\n".join(block for page in pages for block in blocks(page, "sh"))))
+
+
+SCRIPTS = {commands_in(folder / "commands.txt"): folder.name for folder in RELEASES} | {commands_in(*PAGES): "now"}
+
+
+@pytest.mark.parametrize("lines", SCRIPTS, ids=SCRIPTS.values())
 @pytest.mark.slow
-def test_the_commands_run(pages, tmp_path, monkeypatch):
+def test_the_commands_run(lines, tmp_path, monkeypatch):
     """In the pages' order, on numpy, for one epoch each, with small stand-ins for the data and the download."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path / "cache"))
@@ -116,8 +123,7 @@ def test_the_commands_run(pages, tmp_path, monkeypatch):
     for name in ("cnn.py", "net.py"):
         Path(name).write_text(blocks(PAGES[0], "python")[0], encoding="utf-8")
     Path("tutorial.py").write_text(blocks(ROOT / "docs/tutorial.md", "python")[0], encoding="utf-8")
-    script = "\n".join(block for page in pages for block in blocks(page, "sh"))
-    commands = [shlex.split(line, comments=True) for line in re.findall(r"\bveles-lite (.*)", script)]
+    commands = [shlex.split(line, comments=True) for line in lines]
     assert len(commands) > 12
     for words in commands:
         if "--out" in words:

@@ -10,6 +10,8 @@ from sklearn.utils.estimator_checks import check_estimator
 from tests.automatic.test_train import sales
 from veles_lite.estimators import TableClassifier, TableRegressor
 
+pytestmark = pytest.mark.usefixtures("small_table_nets")
+
 
 @pytest.mark.parametrize("kind", [TableClassifier, TableRegressor])
 @pytest.mark.parametrize(
@@ -27,7 +29,7 @@ def test_scikit_learns_checks(kind, settings):
 def test_a_frame_with_dates_and_words():
     table = sales()
     x, y = table.drop(columns=["price", "range"]), table["range"]
-    estimator = TableClassifier(folds=1, device="numpy")
+    estimator = TableClassifier(folds=1, epochs=30, device="numpy")
     assert cross_val_score(estimator, x, y, cv=2).min() > 0.8
     copy = pickle.loads(pickle.dumps(estimator.fit(x, y)))
     assert np.array_equal(copy.predict_proba(x), estimator.predict_proba(x))

@@ -92,7 +92,7 @@ def compile_wheel(python: str, out: Path, work: Path) -> None:
         "CUDA_ROOT": str(headers.parent),
         "CUDA_ENABLE_CURAND": False,
         "CUDADRV_LIB_DIR": [str(work)],
-        "CXXFLAGS": ["-O1", "-g0", "-w"],
+        "CXXFLAGS": ["-O0", "-g0", "-w"],
         "LDFLAGS": ["-s"],
     }
     (source / "siteconf.py").write_text("".join(f"{name} = {value!r}\n" for name, value in settings.items()))

@@ -48,8 +48,8 @@ def test_one_model(device, snapshot):
     assert_each_gets_its_own(u.load_model(snapshot, device).predict, PARTS)
 
 
-def test_an_ensemble_that_evaluates(device, snapshot):
-    ensemble = u.load_model([snapshot, snapshot], device)
+def test_an_ensemble_that_evaluates(cpu, snapshot):
+    ensemble = u.load_model([snapshot, snapshot], cpu)
     assert_each_gets_its_own(lambda x: ensemble.evaluate((x, Y[: len(x)])).losses, PARTS, calls=40)
 
 

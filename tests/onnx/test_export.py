@@ -146,7 +146,7 @@ def test_a_bundled_network(name, arguments, tmp_path, monkeypatch):
     )
     training = load_workflow(name).build([*arguments, "epochs=1"])
     training.initialize("numpy")
-    if name != "fashion_resnet":  # an epoch of it takes long on numpy
+    if "table" in name or name == "digits":  # an epoch of the others takes long on numpy
         training.run()
     training.save("snapshot")
     assert CliRunner().invoke(app, ["export", "snapshot", "model.onnx"]).exit_code == 0

@@ -1,5 +1,7 @@
 """Files in 16 bits, and any file in a lower precision."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -22,7 +24,8 @@ class Gated(nn.Module):
 def exported(path, middle, dtype):
     torch.manual_seed(0)
     net = nn.Sequential(nn.Conv2d(16, 20, 3, padding=1), middle(), nn.Flatten(), nn.Linear(720, 5)).to(dtype).eval()
-    torch.onnx.export(net, (torch.zeros(X.shape, dtype=dtype),), path, input_names=["x"], verbose=False)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(net, (torch.zeros(X.shape, dtype=dtype),), path, input_names=["x"], dynamo=False)
     return net.float()(torch.tensor(X)).detach().numpy()
 
 
@@ -30,7 +33,7 @@ def exported(path, middle, dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_file_in_16_bits_is_computed_in_float32(dtype, middle, tmp_path):
     expected = exported(tmp_path / "net.onnx", middle, dtype)
-    model = load_model(tmp_path / "net.onnx", "cpu")
+    model = load_model(tmp_path / "net.onnx", "numpy")
     assert_close(model.predict(X), expected)
     assert_close(*model.run({"x": X.astype(np.float16)}).values(), expected, tolerance=2e-3)
 

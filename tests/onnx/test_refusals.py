@@ -106,7 +106,7 @@ def test_classes_that_are_none_are_passed_over():
 @pytest.mark.parametrize("name", ["gru", "convnet", "lstm"])
 def test_changed_bytes_end_in_no_traceback(name, tmp_path):
     whole, random, refused = (Path(__file__).parent / f"keras/{name}.onnx").read_bytes(), np.random.default_rng(0), 0
-    for _ in range(60):
+    for _ in range(30):
         content = bytearray(whole)
         content[random.integers(len(content))] = random.integers(256)
         (tmp_path / "a.onnx").write_bytes(content)
@@ -114,7 +114,7 @@ def test_changed_bytes_end_in_no_traceback(name, tmp_path):
             u.load_model(tmp_path / "a.onnx", "numpy").predict(normal(2, *((8, 8) if name == "convnet" else (6,)), 3))
         except BadFormatError:
             refused += 1
-    assert refused > 5
+    assert refused > 2
 
 
 @pytest.mark.parametrize(

@@ -101,8 +101,8 @@ NETS = {
     UNet: (3, 8, 6),
     SegNet: (3, 10, 12),
     Classic: (3, 12, 10),
-    Tagger: (6, 3),
-    Reader: (6,),
+    Tagger: (4, 3),
+    Reader: (4,),
 }
 
 

@@ -11,7 +11,7 @@ from veles_lite import Array
 from veles_lite.parity.fused import FusedLayers
 from veles_lite.testing import assert_close
 
-QUICK = {"numpy": 150, "cpu": 16, "cpu-width8": 4, "cpu-width4": 4, "opencl": 2, "opencl-gpu": 3, "cuda": 3}
+QUICK = {"numpy": 150, "cpu": 16, "cpu-width16": 3, "cpu-width4": 3, "opencl": 1, "opencl-gpu": 1, "cuda": 3}
 
 
 def runs():

@@ -8,7 +8,7 @@ import pytest
 import veles_lite.units
 from tests import cuda_glue
 from tests.backends import FORCED, open_backend
-from veles_lite import AcceleratedUnit, testing
+from veles_lite import AcceleratedUnit, ops, testing
 from veles_lite.flow.registry import unit_types
 from veles_lite.onnx.layer import OnnxGraph
 from veles_lite.parity.cases import CASES
@@ -36,10 +36,10 @@ def test_every_exported_unit_is_registered():
 
 
 def matrix():
-    """Every case runs on the three backends. The other shapes take turns at the cases, and the rest are sweeps."""
-    whole = ["numpy", "cpu", "opencl-gpu", "cuda"]
+    """Every case runs on these backends, and under Oclgrind for OpenCL. The other shapes take turns, or are sweeps."""
+    whole = ["numpy", "cpu", "cuda"]
     # PoCL takes longest to compile, so some turns stay empty.
-    turns = [label for label in FORCED if label not in whole] + ["cpu-width16", "cpu-width4"] + [None] * 10
+    turns = [*FORCED, "cpu-width16", "cpu-width4", "opencl-gpu", "opencl-gpu"] + [None] * 7
     for label in dict.fromkeys([*whole, *FORCED]):
         for number, case in enumerate(CASES):
             taken = label in whole or label == turns[number % len(turns)]
@@ -81,3 +81,12 @@ def is_smooth_and_small(case):
 @pytest.mark.parametrize("case", list(filter(is_smooth_and_small, CASES)), ids=str)
 def test_numpy_gradients_match_finite_differences(case):
     assert check_gradients(case.make, **case.inputs) <= 1e-6
+
+
+def test_one_wrong_element_in_a_large_gradient_is_noticed():
+    class Skewed(Layer):
+        def forward(self, x):
+            return x + 0.01 * ops.stop_gradient(x) * (np.arange(5000) == 1234)
+
+    with pytest.raises(testing.MismatchError, match="the gradient of its input"):
+        check_gradients(Skewed, input=(1, 5000))

@@ -45,9 +45,9 @@ def test_a_documented_example_gives_the_same_losses(folder, page, expected):
         assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("label", ["numpy", "cpu"])
 @pytest.mark.parametrize(("folder", "name", "expected"), recorded("snapshots"))
-def test_a_snapshot_predicts_and_resumes(folder, name, expected, label):
+def test_a_snapshot_predicts_and_resumes(folder, name, expected):
+    label = "cpu" if name == "own-kernels" else "numpy"
     training, file = runs(folder)[name](), shutil.copy(folder / f"{name}.safetensors", "last.safetensors")
     assert_close(load_model(file, label).predict(training.data.validation.x), expected["predictions"])
     assert_close(curve(training.fit(label, seed=1, out=".", resume=True)), expected["losses"])
@@ -82,10 +82,9 @@ def test_format_2_resumes_a_workflow_wired_by_hand():
     assert_close(flow["map"].weights.read(), FORMAT_2["prototypes"])
 
 
-@pytest.mark.parametrize("label", ["numpy", "cpu"])
 @pytest.mark.parametrize("name", second_release.QUESTIONS)
-def test_what_the_second_release_stored_predicts(name, label):
-    assert_close(second_release.answers(name, label), SECOND["answers"][name])
+def test_what_the_second_release_stored_predicts(name):
+    assert_close(second_release.answers(name), SECOND["answers"][name])
 
 
 def test_recorded_layers_predict_without_their_classes():

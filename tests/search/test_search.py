@@ -15,16 +15,11 @@ from veles_lite import BadFormatError, VelesError
 from veles_lite import units as u
 from veles_lite.cli.app import app
 from veles_lite.cli.searching import parse_space
-from veles_lite.report import page
 from veles_lite.testing import assert_close
 
+pytestmark = pytest.mark.usefixtures("no_reports")
 SEARCH = ["search", tunable.__file__, "--device", "numpy"]
 RATES = {"rate": u.Range(1e-3, 0.3, log=True)}
-
-
-@pytest.fixture(autouse=True)
-def no_reports(monkeypatch):
-    monkeypatch.setattr(page, "render", lambda training: b"")
 
 
 def invoke(*arguments):

@@ -18,11 +18,12 @@ from veles_lite.snapshot import read_snapshot
 from veles_lite.testing import assert_close
 from veles_lite.workflows import finetune
 
+pytestmark = pytest.mark.usefixtures("no_reports")
 RANDOM = np.random.default_rng(0)
 
 
 def run(*arguments):
-    result = CliRunner().invoke(app, [*map(str, arguments), "--device", "cpu"])
+    result = CliRunner().invoke(app, [*map(str, arguments), "--device", "numpy"])
     assert result.exit_code == 0, result.output
     return result.stdout
 

@@ -61,11 +61,11 @@ class OwnAttention(u.Layer):
     ],
     ids=["cached", "rotary", "computed anew"],
 )
-def test_a_model_of_characters_writes_on_past_its_window(cpu, middle, caplog):
-    data = pieces_of(VERSE * 60, 12)
+def test_a_model_of_characters_writes_on_past_its_window(middle, caplog):
+    data = pieces_of(VERSE * 30, 12)
     layers = [u.Embedding(len(data.classes), 24), middle(), u.FullyConnected(len(data.classes))]
     training = u.Training(data, layers, u.SoftmaxCrossEntropy(), u.Adam(0.01), epochs=40, monitor="validation_loss")
-    training.fit(cpu)
+    training.fit("numpy")
     assert "".join(training.as_model().generate(VERSE[:15], tokens=71)) == (2 * VERSE)[15:]
     assert "sees only the last 12" in caplog.text
     with pytest.raises(BadFormatError, match="The prompt has 'Q'"):

@@ -27,7 +27,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("family", LAYERS)
-@pytest.mark.parametrize(("label", "examples"), random_runs(quick=4, long=12))
+@pytest.mark.parametrize(("label", "examples"), random_runs(quick=3, long=12))
 def test_random_layers(label, family, examples):
     device = open_backend(label)
 

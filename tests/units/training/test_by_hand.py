@@ -7,6 +7,7 @@ import signal
 import numpy as np
 import pytest
 
+from tests.backends import open_backend
 from tests.cli.test_commands import invoke
 from tests.flow.test_workers import Calls, loop
 from tests.workflows.test_bundled import a_little_fashion  # noqa: F401
@@ -74,16 +75,17 @@ def with_a_decision():
         ("decision", [], [3, 7, 8, 17, 23]),
     ],
 )
-def test_a_run_that_is_cut_short_goes_on_bit_for_bit(cpu, tmp_path, monkeypatch, request, capsys, name, settings, cuts):
+def test_a_run_that_is_cut_short_goes_on_bit_for_bit(tmp_path, monkeypatch, request, capsys, name, settings, cuts):
     monkeypatch.chdir(tmp_path)
+    device = open_backend("cpu" if name in ("heat", "decision") else "numpy")
     if name == "fashion_gan":
         request.getfixturevalue("a_little_fashion")
     make = with_a_decision if name == "decision" else lambda: load_workflow(name).build(settings)
-    whole, printed = run(make, tmp_path / "whole", cpu, seconds=300), capsys.readouterr().out
+    whole, printed = run(make, tmp_path / "whole", device, seconds=300), capsys.readouterr().out
     for at in cuts:
         with pytest.raises(PowerCut):
-            run(make, tmp_path / "cut", cpu, at, resume=True)
-    resumed = run(make, tmp_path / "cut", cpu, resume=True)
+            run(make, tmp_path / "cut", device, at, resume=True)
+    resumed = run(make, tmp_path / "cut", device, resume=True)
     assert final(tmp_path / "cut") == final(tmp_path / "whole")
     assert {*capsys.readouterr().out.splitlines()} == {*printed.splitlines()}
     assert resumed["tripwire1"].count == whole["tripwire1"].count

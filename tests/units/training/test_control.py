@@ -39,18 +39,18 @@ def interrupt():
 
 @pytest.mark.parametrize("data", [DATA, u.Dataset((X, Y))], ids=["with test", "without"])
 @pytest.mark.parametrize("by", ["callback", "unit"])
-def test_a_stop_after_an_epoch_ends_the_run_as_its_last_epoch_would(device, data, by, tmp_path):
-    (expected := build(epochs=2, data=data)).fit(device)
+def test_a_stop_after_an_epoch_ends_the_run_as_its_last_epoch_would(data, by, tmp_path):
+    (expected := build(epochs=2, data=data)).fit("numpy")
     training = build(epochs=9, data=data)
     if by == "unit":
         AtFiring(2, training.stop).link_from(training.decision).gate_block = ~training.decision.epoch_ended
     callback = (lambda epoch: epoch["epoch"] == 2 and training.stop()) if by == "callback" else None
-    assert losses(training.fit(device, out=tmp_path, callback=callback)) == losses(expected.decision.history)
+    assert losses(training.fit("numpy", out=tmp_path, callback=callback)) == losses(expected.decision.history)
     assert training.decision.test == expected.decision.test
     assert np.array_equal(weights(training), weights(expected))
     assert (tmp_path / "report.html").exists()
-    went_on = build(epochs=3, data=data).fit(device, out=tmp_path, resume=True)
-    assert losses(went_on) == losses(build(epochs=3, data=data).fit(device))
+    went_on = build(epochs=3, data=data).fit("numpy", out=tmp_path, resume=True)
+    assert losses(went_on) == losses(build(epochs=3, data=data).fit("numpy"))
 
 
 def test_a_stop_within_an_epoch_cuts_it_short(device):
@@ -95,7 +95,7 @@ def test_the_average_is_validated_and_kept_while_the_weights_train_on(device):
 
 
 @pytest.mark.parametrize("firing", [2, 5, 6, 7, 8, 9, 15, 24])
-def test_all_of_it_resumes_bit_for_bit(cpu, tmp_path, firing):
+def test_all_of_it_resumes_bit_for_bit(cpu, tmp_path, firing, no_reports):
     def run():
         return build(u.BatchNorm(), u.Dropout(0.2), accumulate=4, ema=0.9, metrics="roc_auc")
 

@@ -4,6 +4,7 @@ import errno
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +15,11 @@ from tests.units.training import runs
 from tests.units.training.runs import X, Y, build, results
 from veles_lite import BadFormatError, VelesError
 from veles_lite import units as u
-from veles_lite.report import page
 from veles_lite.snapshot import read_snapshot
 from veles_lite.testing import assert_close
 from veles_lite.units.data import rows, streaming
 
+pytestmark = pytest.mark.usefixtures("no_reports")
 ROUNDS = 8  # of an epoch: six of training, and two of validation
 
 
@@ -30,9 +31,16 @@ def cut():
     raise PowerCut
 
 
-@pytest.fixture(autouse=True)
-def no_reports(monkeypatch):
-    monkeypatch.setattr(page, "render", lambda training: b"")
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """What an unbroken run leaves."""
+
+    @cache
+    def run(label="numpy", seed=3):
+        build().fit(open_backend(label), seed=seed, out=(folder := tmp_path_factory.mktemp("whole")))
+        return results(folder)
+
+    return run
 
 
 def stopped(folder, at, device="numpy", seconds=0, **options):
@@ -45,13 +53,12 @@ def stopped(folder, at, device="numpy", seconds=0, **options):
     [("cpu", ROUNDS + 4), ("opencl", ROUNDS + 4), ("cuda", ROUNDS + 4)]
     + [("numpy", at) for at in (1, 2, 7, 8, 9, 20, 3 * ROUNDS, 3 * ROUNDS + 2)],
 )
-def test_a_resumed_run_gives_the_same_bits(tmp_path, label, at):
+def test_a_resumed_run_gives_the_same_bits(tmp_path, whole, label, at):
     device = open_backend(label)
-    build().fit(device, seed=3, out=tmp_path / "whole")
     stopped(tmp_path / "broken", at, device)
     resumed = build()
     resumed.fit(device, seed=3 if at == 1 else 0, out=tmp_path / "broken", resume=True)
-    assert results(tmp_path / "broken") == results(tmp_path / "whole")
+    assert results(tmp_path / "broken") == whole(label)
     # The last validation pass is scored again if the run was cut in the test set.
     assert resumed["tripwire"].count.read() == 3 * ROUNDS + (4 if at > 3 * ROUNDS else 2)
 
@@ -98,8 +105,7 @@ def test_a_run_goes_on_on_another_backend(tmp_path, cpu):
     assert_close(*([epoch["train_loss"] for epoch in run] for run in (history, build().fit("numpy", seed=3))))
 
 
-def test_a_kill_between_any_two_writes_loses_nothing(tmp_path, monkeypatch):
-    build().fit("numpy", seed=3, out=tmp_path / "whole")
+def test_a_kill_between_any_two_writes_loses_nothing(tmp_path, monkeypatch, whole):
     real = Path.replace
     for writes in range(1, 7):
         left = iter(range(writes))
@@ -109,7 +115,7 @@ def test_a_kill_between_any_two_writes_loses_nothing(tmp_path, monkeypatch):
             )
             build().fit("numpy", seed=3, out=tmp_path / str(writes))
         build().fit("numpy", seed=3, out=tmp_path / str(writes), resume=True)
-        assert results(tmp_path / str(writes)) == results(tmp_path / "whole")
+        assert results(tmp_path / str(writes)) == whole("numpy")
 
 
 def command(folder, *settings):
@@ -118,14 +124,13 @@ def command(folder, *settings):
 
 
 @pytest.mark.parametrize(("name", "code", "position"), [("SIGKILL", -9, 14), ("SIGTERM", 143, 24), ("SIGINT", 130, 24)])
-def test_a_real_signal(tmp_path, name, code, position):
-    build().fit("numpy", out=tmp_path / "whole")
+def test_a_real_signal(tmp_path, whole, name, code, position):
     result = command(tmp_path / "broken", f"at={ROUNDS + 3}", f"send={name}")
     assert result.returncode == code
     assert ("--resume" in result.stderr) == (name != "SIGKILL")
     assert read_snapshot(tmp_path / "broken/last.safetensors").facts["run"]["loader"]["position"] == position
-    assert command(tmp_path / "broken", "--resume").returncode == 0
-    assert results(tmp_path / "broken") == results(tmp_path / "whole")
+    build().fit("numpy", out=tmp_path / "broken", resume=True)
+    assert results(tmp_path / "broken") == whole(seed=0)
 
 
 def test_a_full_disk_leaves_the_earlier_snapshot(tmp_path, monkeypatch):

@@ -50,7 +50,9 @@ def argument(dice):
 
 
 def edit_a_recorded_graph(facts, dice):
-    programs = [owner for owner, key in places([facts["layers"], facts["loss"]]) if key == "steps" and owner[key]]
+    programs = [
+        owner for owner, key in places([facts["layers"], facts["loss"]]) if key == "result" and owner.get("steps")
+    ]
     if not programs:
         return edit_settings(facts, dice)
     steps = (program := dice.choice(programs))["steps"]

@@ -69,6 +69,13 @@ def test_settings_that_ask_for_too_much(tmp_path, layer, settings):
     refused_cheaply(stored(tmp_path, layer(), lambda entry: entry["settings"].update(settings)), "the file asks for")
 
 
+def test_a_join_of_too_many_inputs(tmp_path):
+    snapshot = read_snapshot(path := stored(tmp_path, u.Residual(u.Tanh())))
+    next(layer for layer in snapshot.facts["layers"] if "count" in layer["settings"])["settings"]["count"] = 2**31
+    snapshot.write(path)
+    refused_cheaply(path, "inputs of one layer")
+
+
 @pytest.mark.parametrize(
     ("steps", "message"),
     [

@@ -72,6 +72,11 @@ def require_work(count: int) -> None:
         _require(count, allowance.work, "multiply-adds")
 
 
+def require_inputs(count: int) -> None:
+    if allowance := ALLOWANCE.get():
+        _require(count, allowance.operations, "inputs of one layer")
+
+
 def count_operation(shapes: Iterable[Iterable[int]]) -> None:
     if allowance := ALLOWANCE.get():
         allowance.traced += 1

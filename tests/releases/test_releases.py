@@ -14,7 +14,7 @@ from tests.backends import require_the_hub
 from tests.releases import format_2, second_release
 from tests.releases.released import RELEASES, curve, losses_of, runs
 from veles_lite import selection
-from veles_lite.testing import assert_close
+from veles_lite.testing import TOLERANCE, assert_close
 from veles_lite.units import Range, load_model, run_with_snapshots, search
 
 RECORDS = {folder: json.loads((folder / "figures.json").read_text()) for folder in RELEASES}
@@ -42,7 +42,8 @@ def test_a_documented_example_gives_the_same_losses(folder, page, expected):
     if page == "pretrained":
         require_the_hub()
     for ours, theirs in zip(losses_of(folder / f"{page}.md"), expected, strict=True):
-        assert_close(ours, theirs)
+        # Processors' instructions for bfloat16 round their sums in their own ways.
+        assert_close(ours, theirs, tolerance=2**-8 if page == "precision" else TOLERANCE)
 
 
 @pytest.mark.parametrize(("folder", "name", "expected"), recorded("snapshots"))

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Literal
 
-from veles_lite import ops, settings
+from veles_lite import limits, ops, settings
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
 from veles_lite.ops.graph import input_text
@@ -17,7 +17,8 @@ class Join(Layer):
     def __init__(self, count: int = 2, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.input_names += [f"input{number + 1}" for number in range(1, settings.integer("count", count, 2))]
+            limits.require_inputs(count := settings.integer("count", count, 2))
+        self.input_names += [f"input{number + 1}" for number in range(1, count)]
         self.demand(*self.input_names)
 
 

@@ -179,7 +179,8 @@ def _directions(size: int, rng: np.random.Generator) -> Values:
     if size <= _DIRECTIONS:
         return np.eye(size)
     drawn = rng.standard_normal((_DIRECTIONS, size))
-    return drawn / np.linalg.norm(drawn, axis=1, keepdims=True)
+    drawn /= np.linalg.norm(drawn, axis=1, keepdims=True)
+    return drawn
 
 
 def _draw(inputs: Mapping[str, Input], rng: np.random.Generator) -> dict[str, Any]:

@@ -159,8 +159,9 @@ def replay(program: Program, inputs: Sequence[object], layers: Mapping[str, Laye
     functions |= {"index": index, "with_shape": _with_shape, "parameter": _parameter, "call": _call}
     functions |= {"add_loss": layers[""].add_loss} if layers else {}
     weights = (array for layer in layers.values() for array in layer.own_state().values() if array.allocated)
+    stored: list[Any] = [*given, *constants, *weights]
     try:
-        with limits.bounded(sum(item.size for item in (*given, *constants, *weights))):
+        with limits.bounded(sum(item.size for item in stored)):
             for name, arguments, options in program["steps"]:
                 keywords = {key: decoded(item) for key, item in options.items()}
                 values += _values_in(functions[name](*map(decoded, arguments), **keywords))

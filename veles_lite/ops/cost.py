@@ -65,7 +65,7 @@ def _moves(node: Node) -> int:
             batch, *_, channels = map(int, node.inputs[0].shape)
             return max(largest, math.prod([batch, *window.target, *window.kernel, channels]))
         case Resample(rows, columns):
-            return largest * max(rows.cells.shape[1], columns.cells.shape[1])
+            return largest * int(max(rows.cells.shape[1], columns.cells.shape[1]))
         case LocalResponse(size):
             return largest * size
     return largest

@@ -10,6 +10,7 @@ from turns import in_turns, milliseconds
 
 from veles_lite import ops
 from veles_lite.benchmark import NETS, Net, step_seconds
+from veles_lite.data.split import Split
 from veles_lite.units import (
     AdamW,
     Dataset,
@@ -24,7 +25,6 @@ from veles_lite.units import (
     TransformerBlock,
     load_dataset,
 )  # fmt: skip
-from veles_lite.units.data.split import Split
 
 _WIDTH, _HEADS = 128, 4
 

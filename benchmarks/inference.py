@@ -65,7 +65,7 @@ def main() -> None:
         ratio = min(medians[best], medians["onnxruntime"]) / medians["ours"]
         print(f"| {batch} | {cells} | {best} | {ratio:.2f}× |", flush=True)
         if options.launches:
-            (function,) = model.predictor.functions.values()
+            (function,) = model.predictor.function.programs
             programs = [("", program) for program in function.executable.programs([0])]
             print_launch_times(programs, partial(seconds, ways["ours"], repeats))
 

@@ -12,8 +12,8 @@ from kernel_times import launch_times, programs_by_unit
 
 from veles_lite import Launch, open_device
 from veles_lite.benchmark import NETS, ODD_NETS, Net
+from veles_lite.data.split import Split
 from veles_lite.units import load_dataset
-from veles_lite.units.data.split import Split
 
 CORES = (16, 64)
 

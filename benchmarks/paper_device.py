@@ -6,7 +6,7 @@ from veles_lite import Target
 from veles_lite.array import Values
 from veles_lite.devices.device import Buffer, Kernel, KernelDevice
 
-H100 = Target("gpu", 1, 132, 1024, 48 * 1024, 80 * 2**30, dot_types=frozenset(["tf32", "bfloat16"]))
+H100 = Target("gpu", 1, 132, 1024, 48 * 1024, 80 * 2**30, dot_types=frozenset(["tf32", "bfloat16"]), argument_limit=512)
 
 
 class PaperDevice(KernelDevice):
@@ -33,4 +33,4 @@ class PaperDevice(KernelDevice):
     def _refuse(self, *arguments: Values) -> None:
         raise NotImplementedError("A paper device runs nothing.")
 
-    upload = download = compile = load = submit = _refuse
+    upload = download = copy = compile = load = submit = _refuse

@@ -75,7 +75,7 @@ def report(work: str, times: dict[str, list[float]], modes: list[str]) -> None:
 
 def show_launches(model: Model, work: Callable[[], object]) -> None:
     work()
-    *_, latest = model.predictor.functions.values()
+    latest, *_ = model.predictor.function.programs
     print_launch_times([("", program) for program in latest.executable.programs([0])], work)
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from veles_lite import ops, units
 from veles_lite.ops.window import sides_of, window_onto, window_over
+from veles_lite.units.layers.holdings import tensors
 from veles_lite.units.layers.joins import ConcatJoin, MergeJoin
 from veles_lite.workflows.fashion_vae import Latent
 
@@ -191,7 +192,7 @@ def _recurrent(layer: Any) -> tuple[nn.Module, Weights]:
     kind = {units.Recurrent: nn.RNN, units.LSTM: nn.LSTM, units.GRU: nn.GRU}[type(layer)]
     module = kind(layer.input.shape[2], layer.outputs, batch_first=True)
     module.bias_hh_l0 = nn.Parameter(torch.zeros_like(module.bias_hh_l0), requires_grad=False)
-    names = zip(layer.tensors(), ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"), strict=False)
+    names = zip(tensors(layer), ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"), strict=False)
     reverse, last = layer.reverse, layer.steps == "last"
 
     def apply(inner: nn.Module, x: torch.Tensor) -> torch.Tensor:

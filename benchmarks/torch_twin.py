@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch_layers import Sampler, counterpart
 
 from veles_lite.units import BatchNorm, Conv, Deconv, Depooling, FullyConnected, Layer, Loss
+from veles_lite.units.layers.holdings import input_arrays
 from veles_lite.units.layers.joins import MergeJoin
 from veles_lite.workflows.fashion_vae import Bernoulli
 
@@ -33,9 +34,9 @@ class Twin(nn.Module):
         super().__init__()
         self.layers = list(layers)
         places = {layer.output: place for place, layer in enumerate(layers)}
-        linked = any(array in places for layer in layers for array in layer.input_arrays())
+        linked = any(array in places for layer in layers for array in input_arrays(layer))
         self.sources = [
-            [places.get(array, -1) for array in layer.input_arrays()] if linked else [place - 1]
+            [places.get(array, -1) for array in input_arrays(layer)] if linked else [place - 1]
             for place, layer in enumerate(layers)
         ]
         # For each depooling, the place of its pool.

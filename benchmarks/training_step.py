@@ -16,6 +16,7 @@ from turns import in_turns, milliseconds
 
 from veles_lite import Device, open_device
 from veles_lite.benchmark import ALL_NETS, step_seconds
+from veles_lite.data.split import Split
 from veles_lite.units import (
     Conv,
     Deconv,
@@ -26,7 +27,6 @@ from veles_lite.units import (
     TransformerBlock,
     load_dataset,
 )
-from veles_lite.units.data.split import Split
 
 _GEMM_SIDE = 1536
 

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import ROOT, backends
 from tests.backends import EVERY_SHAPE, open_backend
+from veles_lite import selection
 from veles_lite.automatic import tables
 from veles_lite.compiler import fusion, memory
 from veles_lite.devices.cpu import toolchain
@@ -61,6 +62,12 @@ def no_idle_threads(request, monkeypatch):
     """Each core has a test of its own, so the cpu device's workers would only spin. The tests of kernels keep them."""
     if not {"compiler", "devices", "parity"} & {*request.path.relative_to(ROOT).parts}:
         monkeypatch.setattr(Pool, "submit", lambda pool, launches, _, real=Pool.submit: real(pool, launches, 1))
+
+
+@pytest.fixture(autouse=True)
+def own_shared_devices():
+    """Tests change what "auto" means, so none may find a device that another has opened by name."""
+    selection._SHARED.clear()
 
 
 @pytest.fixture

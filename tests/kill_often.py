@@ -47,7 +47,7 @@ def attempt(out: Path, device: str, delay: float | None, after_a_step: bool = Tr
 
 
 def results(out: Path) -> list[object]:
-    return [runs.results(out, with_count=True), (out / "report.html").exists()]
+    return [runs.results(out), (out / "report.html").exists()]
 
 
 def main() -> None:

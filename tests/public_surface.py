@@ -17,11 +17,11 @@ import veles_lite.testing
 from veles_lite import ops, units
 from veles_lite.cli.app import app
 from veles_lite.cli.workflow_file import bundled, load_workflow
+from veles_lite.data import preprocessing
+from veles_lite.data.signature import Signature
 from veles_lite.flow.registry import unit_types
 from veles_lite.flow.unit import name_stem
 from veles_lite.serving.openapi import describe
-from veles_lite.units.data import preprocessing
-from veles_lite.units.data.signature import Signature
 
 # The documented members, by an object that has them. Any other attribute may change.
 MEMBERS = {
@@ -47,7 +47,8 @@ MEMBERS = {
     "LSTM": "memory __call__",
     "Sequential": "layers output parameters state freeze tune twin __call__ one backward",
     "Loss": "input target value __call__ backward take_score forward predict",
-    "Optimizer": "rate step steps_per_epoch epochs history parameters",
+    "Optimizer": "rate step steps_per_epoch epochs history parameters DECOUPLED_DECAY moment_count corrections "
+    "direction update minimize",
     "Schedule": "at",
     "Sequences": "lengths padded shape",
     "Dataset": "train validation test splits classes preprocessing reconstruction merge_validation folds class_weights",

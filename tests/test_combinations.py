@@ -19,6 +19,7 @@ from veles_lite import ops, selection
 from veles_lite import units as u
 from veles_lite.benchmark import ALL_NETS
 from veles_lite.cli.app import app
+from veles_lite.flow.unit import wiring
 from veles_lite.testing import assert_close
 
 SWEEP = pytest.mark.sweep
@@ -48,7 +49,7 @@ def test_branches_with_fusion_depooling_and_export(label, tmp_path):
         return training, losses(training.fit(device, fuse=fuse))
 
     (training, curve), (reference, expected) = trained(open_backend(label), True), trained("numpy:float64", False)
-    assert (training["pool1"].fused_into is None) == (label == "numpy")
+    assert (wiring(training["pool1"]).fused_into is None) == (label == "numpy")
     assert_close(curve, expected)
     training.save(tmp_path / "snapshot")
     u.load_model(tmp_path / "snapshot", "numpy").export(tmp_path / "a.onnx")

@@ -15,16 +15,16 @@ from typer.testing import CliRunner
 import veles_lite
 from tests import ROOT
 from tests.backends import require_the_hub
+from tests.data.test_image_files import PICTURE, save, with_masks
 from tests.models.pretrained.test_fine_tuning import reviews
 from tests.models.pretrained.test_resnets import small
 from tests.models.pretrained.tiny import saved
 from tests.releases.released import RELEASES, blocks, run_page
-from tests.units.data.test_image_files import PICTURE, save, with_masks
 from veles_lite import selection, testing, units
 from veles_lite.cli.app import app
+from veles_lite.data import sources
 from veles_lite.models.pretrained import folder as hub
 from veles_lite.units import Decision
-from veles_lite.units.data import sources
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

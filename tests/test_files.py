@@ -64,6 +64,6 @@ def test_the_source_has_no_other_way_to_write_a_file():
         "veles_lite/files.py",
         "veles_lite/estimators.py",  # into a temporary folder
         "veles_lite/search/study.py",  # many processes share a study, with a lock for each trial
-        "units/data/named.py",  # the downloader's draft
+        "veles_lite/data/named.py",  # the downloader's draft
         "units/training/recorder.py",  # a line at a time, in a claimed folder
     }

@@ -11,10 +11,10 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # Each may import itself, and what comes before it.
 ENGINE = (
-    "errors addresses notebooks settings limits files locks array bits devices kernels selection snapshot ops compiler"
+    "errors addresses notebooks settings limits files locks arithmetic array sequences bits devices kernels selection"
 )
-ENGINE += " flow __init__"
-UNITS = "parallel batches data layers losses networks optimizers training unsupervised __init__"
+ENGINE += " migrations snapshot ops compiler transforms flow __init__ data"
+UNITS = "parallel batches loading layers losses networks optimizers training unsupervised __init__"
 APPLICATIONS = (
     "testing onnx models report watch serving search automatic estimators parity benchmark checks cli __main__"
 )
@@ -61,7 +61,7 @@ def test_imports_point_one_way():
     [
         ("flow.unit", "def run():\n  from veles_lite.units import Conv"),
         ("units.layers.conv", "import veles_lite.units.training.training"),
-        ("units.data.loader", "from veles_lite import units"),
+        ("units.loading.loader", "from veles_lite import units"),
     ],
 )
 def test_an_import_against_the_order_would_be_found(module, code):
@@ -96,7 +96,7 @@ def test_training_needs_nothing_that_only_posix_has(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-@pytest.mark.parametrize("package", ["flow", "compiler"])
+@pytest.mark.parametrize("package", ["flow", "compiler", "ops"])
 def test_no_modules_import_each_other_in_a_circle(package):
     files = (ROOT / "veles_lite" / package).rglob("[!_]*.py")
     modules = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in files}

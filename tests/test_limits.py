@@ -14,7 +14,6 @@ from veles_lite import units as u
 from veles_lite.models.queries import Query
 from veles_lite.snapshot import read_snapshot
 from veles_lite.testing import assert_close
-from veles_lite.units.batches.feed import InputSpec
 
 X = np.random.default_rng(0).random((8, 4, 4, 1), np.float32)
 BATCH, LAST = {"size": [0, 0, 1]}, {"value": -1}
@@ -115,7 +114,7 @@ def test_a_batch_past_the_limits_runs_in_pieces_and_users_own_code_has_none(tmp_
     monkeypatch.setattr(limits, "_GROWTH", 1)
     assert_close((model := u.load_model(path, "numpy")).predict(X), whole)
     with pytest.raises(limits.LimitError):
-        model.predictor.function({"": InputSpec(X.shape, X.dtype)}, Query())
+        model.predictor.run({"": X}, Query())
     monkeypatch.setattr(limits, "_LEAST_VALUES", 1)
     assert Spread()(X, "numpy").shape == (8, 4, 4)
 

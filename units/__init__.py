@@ -3,12 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from veles_lite.flow import registry
-from veles_lite.units.batches.sequences import Sequences
+from veles_lite.data.dataset import Dataset
+from veles_lite.data.sources import load_dataset
+from veles_lite.sequences import Sequences
 from veles_lite.units.batches.tensor import Tensor
-from veles_lite.units.data.dataset import Dataset
-from veles_lite.units.data.loader import Loader
-from veles_lite.units.data.sources import load_dataset
 from veles_lite.units.layers import tabular  # noqa: F401 (snapshots may hold its layers)
 from veles_lite.units.layers.activation import Activation
 from veles_lite.units.layers.activations import (
@@ -59,11 +57,13 @@ from veles_lite.units.layers.recurrent import GRU, LSTM, Recurrent
 from veles_lite.units.layers.resampling import Crop, Pad, Upsample
 from veles_lite.units.layers.reshaping import Flatten, Identity, Reshape, Transpose
 from veles_lite.units.layers.tokens import ClassToken, FirstStep
+from veles_lite.units.loading.loader import Loader
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.elementwise import BinaryCrossEntropy, Huber, MeanAbsoluteError, MeanSquaredError
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.losses.special import Contrastive, Dice, Focal
 from veles_lite.units.networks.blocks import Concat, Merge, Residual, Sequential
+from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.optimizers.rules import SGD, Adam, AdamW, RMSprop
 from veles_lite.units.optimizers.schedules import Cosine, OneCycle, OnPlateau, Schedule, Step, Warmup
 from veles_lite.units.training.by_hand import load_state, run_with_snapshots
@@ -81,7 +81,6 @@ if TYPE_CHECKING:
     from veles_lite.search.search import search
     from veles_lite.search.space import Range, Trial
 
-registry.mark_built_in()
 
 __all__ = [
     "GRU",
@@ -146,6 +145,7 @@ __all__ = [
     "MultiHeadAttention",
     "OnPlateau",
     "OneCycle",
+    "Optimizer",
     "PRelu",
     "Pad",
     "RMSNorm",

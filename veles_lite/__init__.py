@@ -21,6 +21,8 @@ from veles_lite.flow.unit import Repeater, Unit
 from veles_lite.flow.workflow import Workflow
 from veles_lite.kernels.launch import Grid, Launch
 from veles_lite.selection import open_device
+from veles_lite.transforms.function import jit
+from veles_lite.transforms.grad import grad, value_and_grad
 
 if TYPE_CHECKING:
     from veles_lite.checks import bench, selftest
@@ -49,9 +51,12 @@ __all__ = [
     "Workflow",
     "bench",
     "build_unit",
+    "grad",
     "graph",
+    "jit",
     "open_device",
     "selftest",
+    "value_and_grad",
 ]
 
 

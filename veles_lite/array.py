@@ -6,22 +6,41 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, Self
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from veles_lite.arithmetic import Arithmetic
 from veles_lite.errors import BadFormatError, DeviceError, VelesError, shape_text
 
 if TYPE_CHECKING:
-    from veles_lite.devices.device import Buffer, KernelDevice
+    from veles_lite.devices.device import Buffer, Device, KernelDevice
 
 Values = NDArray[Any]
 Shape = tuple[int, ...]
 
 # Kernels index with 32-bit integers.
 MAX_ELEMENTS = 2**31 - 1
+_FLOAT32 = np.dtype(np.float32)
+
+
+class Tracing(Protocol):
+    """What arrays tell the trace that is under way, so that it misses nothing that a function does with them."""
+
+    def operand(self, array: Array) -> Any: ...
+
+    def note_new(self, array: Array) -> None: ...
+
+    def note_read(self, array: Array) -> None: ...
+
+    def takes_write(self, array: Array, values: Any) -> bool:
+        """Whether the write has become a part of each run."""
+
+
+TRACE: ContextVar[Tracing | None] = ContextVar("trace", default=None)
 
 
 def as_numbers(values: ArrayLike, what: str) -> Values:
@@ -36,11 +55,12 @@ def as_numbers(values: ArrayLike, what: str) -> Values:
     return array
 
 
-class Array:
+class Array(Arithmetic):
     """`read()` gives the current values and `write(values)` sets them, wherever they were computed.
 
     An Array made without values takes its shape from `allocate` or from its first `write`.
-    Devices hold float64 values as float32.
+    Devices hold float64 values as float32. In a `forward` or a `jit` function, operators, `ops` and `write` act at each
+    run. Elsewhere, operators give numpy arrays.
 
     Examples:
         >>> array = Array(np.zeros(3, np.float32))
@@ -49,10 +69,15 @@ class Array:
         [1.0, 2.0, 3.0]
     """
 
+    reshapings: ClassVar[list[int]] = [0]
+    """It goes up whenever any array changes its shape or its buffer, so that one comparison tells that none has."""
+
     def __init__(self, values: ArrayLike | None = None) -> None:
-        self.dtype: np.dtype[Any] = np.dtype(np.float32)
+        self.dtype: np.dtype[Any] = _FLOAT32
         self.kept = False
         self._shape: Shape | None = None
+        self.layout: tuple[Shape | None, np.dtype[Any]] = None, self.dtype
+        self._capacity = 0  # the bytes of each buffer
         self._host: Values | None = None  # None while it is stale, or while nothing was written
         self._buffers: WeakKeyDictionary[KernelDevice, Buffer] = WeakKeyDictionary()
         self.fresh_on: tuple[KernelDevice, ...] = ()
@@ -62,8 +87,10 @@ class Array:
         """It goes up whenever anything writes the array."""
         self._expand: Callable[[], Values] | None = None
         self.generation = 0
-        """It goes up when the buffers are dropped, which outdates the launches bound to them."""
+        """It goes up with each new shape or buffer, so that the launches that are bound to the array check it."""
         self.is_constant = self.is_temporary = False
+        self.takes_any_rows = False
+        """Whether a write may change the size of its first axis."""
         self.elided: str | Array | None = None
         """If it was optimized away: why, or the array that has the same values."""
         if values is not None:
@@ -105,6 +132,10 @@ class Array:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
     def allocate(self, shape: Sequence[int], dtype: DTypeLike = np.float32) -> None:
         """Give the array a shape and type. It then reads as zeros, unless it had both already."""
         shape = tuple(map(int, shape))
@@ -113,26 +144,29 @@ class Array:
                 f"a {shape_text(shape)} array has {math.prod(shape):,} elements, and the limit is "
                 f"{MAX_ELEMENTS:,}. Use a smaller batch or a smaller layer."
             )
-        if (shape, np.dtype(dtype)) != (self._shape, self.dtype):
-            self._shape, self.dtype = shape, np.dtype(dtype)
+        if (shape, np.dtype(dtype)) != self.layout:
+            self._lay_out(shape, np.dtype(dtype))
             self._forget()
+            if (trace := TRACE.get()) is not None:
+                trace.note_new(self)
 
     def read(self) -> Values:
         """The current values. They are read-only, and later runs and writes leave them as they are."""
-        if isinstance(self.elided, Array):
-            return self.elided.read().reshape(self.shape)
-        self._require_values()
-        if self._expand is not None:
-            return self._expand()
-        while (host := self._host) is None:
-            self._download()
-        return host.view()
+        if (trace := TRACE.get()) is not None:
+            trace.note_read(self)
+        values = self.peek().copy()  # PyTorch writes even to what is read-only
+        values.flags.writeable = False
+        return values
 
     def write(self, values: ArrayLike) -> None:
         """Set all values from a copy of these."""
+        if (trace := TRACE.get()) is not None and trace.takes_write(self, values):
+            return
         values = as_numbers(values, "An Array")
         if self._shape is None:
             self.allocate(values.shape, values.dtype.newbyteorder("="))
+        elif self.takes_any_rows and values.ndim == self.ndim and values.shape[1:] == self._shape[1:]:
+            self.allocate(values.shape, self.dtype)
         if values.shape != self._shape:
             raise BadFormatError(f"{shape_text(values.shape)} values don't fit a {shape_text(self.shape)} array.")
         if self.is_constant:
@@ -162,6 +196,15 @@ class Array:
             self.written_on((device,))
         return self._buffers[device]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the values, and nothing on a device."""
+        has_values = self.allocated and not isinstance(self.elided, str)
+        state = {"_host": self.peek() if has_values else None, "_expand": None, "fresh_on": (), "elided": None}
+        return vars(self) | state | {"_buffers": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _buffers=WeakKeyDictionary())
+
     def __repr__(self) -> str:
         return f"Array({shape_text(self.shape)}, {self.dtype.name})" if self.allocated else "Array()"
 
@@ -176,6 +219,57 @@ class Array:
         """Whether reading it needs no device."""
         return self._host is not None
 
+    @property
+    def traced_shape(self) -> Shape:
+        return self.shape
+
+    def as_operand(self) -> Any:
+        trace = TRACE.get()
+        return self.read() if trace is None else trace.operand(self)
+
+    def peek(self) -> Values:
+        """As `read`, without a copy."""
+        if isinstance(self.elided, Array):
+            return self.elided.peek().reshape(self.shape)
+        self._require_values()
+        if self._expand is not None:
+            return self._expand()
+        while (host := self._host) is None:
+            self._download()
+        return host
+
+    def truncate(self, rows: int) -> None:
+        """Keep only the first rows, where they lie."""
+        self._lay_out((rows, *self.shape[1:]), self.dtype)
+        self._host = None if self._host is None else self._host[:rows]
+
+    def take_from(self, other: Array, device: Device) -> None:
+        """Take the values of an array of the same layout. If only this device has them, they stay there."""
+        if other.on_host or other.elided is not None or device not in other.fresh_on:
+            self.hold(other.peek().astype(self.dtype, copy=False))
+            return
+        (home,) = other.fresh_on
+        with home.lock:
+            home.copy(self.reserve(home), other.reserve(home), self.device_bytes)
+            self.written_on((home,))
+
+    def borrow_from(self, other: Array) -> None:
+        """Take another array's values and its buffer. `give_back` must come before that one is written again."""
+        self._shape, self.dtype = self.layout = other.layout
+        self._host, self.fresh_on = other._host, other.fresh_on
+        for device in self.fresh_on:
+            self._buffers[device] = other._buffers[device]
+
+    def give_back(self) -> None:
+        borrowed, self._buffers = self._buffers, WeakKeyDictionary()
+        self.generation += 1
+        Array.reshapings[0] += 1
+        if self._host is not None:
+            self.fresh_on = ()
+        for device in self.fresh_on:
+            with device.lock:
+                device.copy(self.reserve(device), borrowed[device], self.device_bytes)
+
     def hold(self, values: Values) -> None:
         """Take these values without a copy or a check. Nothing may change them afterwards."""
         values.flags.writeable = False
@@ -185,10 +279,7 @@ class Array:
     def frozen(self) -> Self:
         """A constant one with the values that it has now."""
         other = copy.copy(self)
-        vars(other).update(_buffers=WeakKeyDictionary(), is_constant=True)
-        if self.allocated and not isinstance(self.elided, str):
-            other.elided = None
-            other.hold(self.read())
+        other.is_constant, other.elided = True, self.elided if isinstance(self.elided, str) else None
         return other
 
     def compact(self, expand: Callable[[], Values]) -> None:
@@ -202,7 +293,7 @@ class Array:
     def release(self) -> None:
         """Go back to having no shape."""
         if self._shape is not None:
-            self._shape = None
+            self._lay_out(None, self.dtype)
             self._forget()
 
     def check_fits(self, device: KernelDevice) -> None:
@@ -217,21 +308,21 @@ class Array:
         if device not in self._buffers:
             self.check_fits(device)
             if self.is_constant:
-                self._buffers[device] = device.constant_buffer(self.read().astype(self._device_dtype, copy=False))
+                self._buffers[device] = device.constant_buffer(self.peek().astype(self._device_dtype, copy=False))
                 self.fresh_on += (device,)
             else:
-                self._buffers[device] = device.allocate(self.device_bytes)
+                self._buffers[device] = device.allocate(max(self._capacity, self.device_bytes))
         return self._buffers[device]
 
     def send(self, device: KernelDevice) -> None:
         buffer = self.reserve(device)
         if device not in self.fresh_on:
-            device.upload(buffer, self.read().astype(self._device_dtype, copy=False))
+            device.upload(buffer, self.peek().astype(self._device_dtype, copy=False))
             self.fresh_on += (device,)
 
     @property
     def _device_dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.float32) if self.dtype.kind == "f" else self.dtype
+        return _FLOAT32 if self.dtype.kind == "f" else self.dtype
 
     def _download(self) -> None:
         fresh_on = self.fresh_on
@@ -254,5 +345,12 @@ class Array:
     def _forget(self) -> None:
         self._host, self._expand, self.fresh_on = None, None, ()
         self.version += 1
-        self._buffers.clear()
+
+    def _lay_out(self, shape: Shape | None, dtype: np.dtype[Any]) -> None:
+        """Buffers stay while they are large enough, so that a smaller batch takes no more memory."""
+        Array.reshapings[0] += self._shape is not None
+        self._shape, self.dtype = self.layout = shape, dtype
         self.generation += 1
+        if shape is None or self.is_constant or self.device_bytes > self._capacity:
+            self._buffers.clear()
+            self._capacity = 0 if shape is None else self.device_bytes

@@ -11,9 +11,9 @@ from veles_lite.units import (
     LSTM, Adam, AdamW, BatchNorm, Concat, Conv, Deconv, Depooling, FullyConnected, GlobalAvgPooling, Loss, MaxPooling,
     MeanSquaredError, Relu, Residual, SoftmaxCrossEntropy, Training,
 )  # fmt: skip
-from veles_lite.units.data.dataset import Dataset
-from veles_lite.units.data.samples import as_floats
-from veles_lite.units.data.split import Split
+from veles_lite.data.dataset import Dataset
+from veles_lite.data.samples import as_floats
+from veles_lite.data.split import Split
 from veles_lite.units.networks.network import LayerLike
 from veles_lite.workflows import char_gpt, fashion_vae
 

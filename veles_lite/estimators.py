@@ -10,11 +10,11 @@ from veles_lite.array import Values
 from veles_lite.automatic import jobs, tables
 from veles_lite.automatic.settings import Settings
 from veles_lite.automatic.train import fitted
+from veles_lite.data.tables.sheet import as_columns, is_a_frame
 from veles_lite.errors import BadFormatError, extra
 from veles_lite.models.loading import load_model
 from veles_lite.models.model import Model
 from veles_lite.selection import as_device
-from veles_lite.units.data.tables.sheet import as_columns, is_a_frame
 
 extra("sklearn", "sklearn")
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib import import_module
 from numbers import Integral
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -29,6 +30,7 @@ from veles_lite.devices.device import (
 from veles_lite.errors import DeviceError, suggest
 from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
+from veles_lite.locks import Lock
 
 BACKENDS: tuple[Backend, ...] = ("cuda", "opencl", "cpu", "numpy")
 """In the order that "auto" tries them, except that OpenCL's CPUs come after "cpu"."""
@@ -40,6 +42,8 @@ _INSTALL = {
 }
 
 log = logging.getLogger("veles_lite")
+_SHARED: WeakValueDictionary[str, Device] = WeakValueDictionary()
+_OPENING = Lock()
 
 
 class _UnusedGpuError(DeviceError):
@@ -88,6 +92,15 @@ def open_device(
 
 def as_device(device: Device | str) -> Device:
     return device if isinstance(device, Device) else open_device(device)
+
+
+def shared_device(device: Device | str) -> Device:
+    """Functions and layers that name the same device get the same one, so that arrays needn't cross between them."""
+    if isinstance(device, Device):
+        return device
+    with _OPENING:
+        opened = _SHARED[device] = _SHARED.get(device) or open_device(device)
+    return opened
 
 
 def with_fallback(device: Device, initialize: Callable[[Device], None]) -> None:

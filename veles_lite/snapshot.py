@@ -17,8 +17,9 @@ import veles_lite
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
 from veles_lite.files import replace_file
+from veles_lite.migrations import migrated
 
-FORMAT = 2
+FORMAT = 3
 CONSTANTS = "/constants/"
 """How the keys of recorded constants begin. Those may be infinite, as a mask is."""
 _KEY, _CHECKSUM_KEY = "veles_lite", "veles_lite_crc32"
@@ -58,15 +59,21 @@ def read_snapshot(path: Path) -> Snapshot:
                 tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is no mapping)
     except safetensors.SafetensorError as error:
         raise BadFormatError(f"{path} is truncated or damaged ({error}). Copy it again.") from None
+    if _checksum(metadata[_KEY], tensors) != metadata.get(_CHECKSUM_KEY):
+        tensors = _widened(path, tensors)
+    with understanding(path):
+        return Snapshot(*migrated(facts, tensors))
+
+
+def _widened(path: Path, tensors: dict[str, Values]) -> dict[str, Values]:
+    """A wrong checksum is forgiven only in a file that another tool has converted to 16 bits."""
     halves = {key: values.astype(np.float32) for key, values in tensors.items() if values.dtype in _HALVES}
-    if _checksum(metadata[_KEY], tensors) == metadata.get(_CHECKSUM_KEY):
-        return Snapshot(facts, tensors)
     if not halves:
         raise BadFormatError(f"{path} is damaged: its checksum is wrong. Copy it again.")
-    if not (widened := Snapshot(facts, tensors | halves)).finite:
+    if not Snapshot({}, tensors | halves).finite:
         raise BadFormatError(f"{path} was converted to 16 bits, and some of its values overflowed. Use bfloat16.")
     _LOG.warning("%s was converted to 16 bits, so its checksum can't show whether it is whole.", path)
-    return widened
+    return tensors | halves
 
 
 def is_foreign(path: Path) -> bool:

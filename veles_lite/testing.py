@@ -7,17 +7,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from veles_lite.array import Array, Values
+from veles_lite.data.parts import as_parts, each_part, first_part, from_parts
 from veles_lite.devices.device import Device, NumpyDevice
 from veles_lite.errors import BadFormatError, VelesError, shape_text
 from veles_lite.flow.kernel_unit import programs_of
 from veles_lite.flow.links import attributes
-from veles_lite.flow.unit import Unit
+from veles_lite.flow.unit import Unit, wiring
 from veles_lite.flow.workflow import Workflow
 from veles_lite.selection import as_device
+from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.units.batches.feed import Feed, InputSpec
-from veles_lite.units.batches.parts import as_parts, each_part, first_part, from_parts
-from veles_lite.units.batches.sequences import Sequences, padded_sequences
 from veles_lite.units.batches.tensor import Live, parts_of
+from veles_lite.units.layers.holdings import is_a_layer
 
 __all__ = ["MismatchError", "assert_close", "check_gradients", "check_parity"]
 
@@ -49,7 +50,6 @@ class _Scoring(Protocol):
 class _Differentiable(Protocol):
     input: Array
     output: Array
-    backward_unit: Any
 
     def backward(self, dy: Any) -> Any: ...
 
@@ -115,7 +115,7 @@ def check_parity(
         if isinstance(tested, _Differentiable) and isinstance(reference, _Differentiable):
             dy = each_part(lambda part: part.astype(np.float32), _random_gradient(reference.output, rng))
             tested.backward(each_part(np.negative, dy))  # sets up the backward pass, so that it can be poisoned
-            _poison(tested.backward_unit)
+            _poison(_backward_unit(tested))
             gradients = _paired(tested.backward(dy), reference.backward(dy))
         elif isinstance(tested, _Scoring) and isinstance(reference, _Scoring):
             gradients = _paired(tested.backward(), reference.backward())
@@ -236,6 +236,12 @@ def _results(unit: Unit) -> dict[str, Array]:
         for label, item in items.items() if not name.startswith("_") else ():
             found |= {label: item, f"{label}.gradient": getattr(item, "gradient", None)}
     return {label: item for label, item in found.items() if isinstance(item, Array) and item.allocated}
+
+
+def _backward_unit(called: Any) -> Unit:
+    """What runs the backward pass of a layer or a network."""
+    unit: Unit = wiring(called).work.backward if is_a_layer(called) else called.backward_unit
+    return unit
 
 
 def _poison(unit: Unit) -> None:

@@ -17,9 +17,9 @@ class Score(Unit):
         self.rbm, self.loader, self.epochs, self.file, self.done, self.squares = rbm, loader, epochs, file, Bool(), 0.0
 
     def run(self) -> None:
-        rbm, loader, live = self.rbm, self.loader, self.loader.indices.read() >= 0
-        x, weights = loader.output.read()[live], rbm.weights.read()
-        back = 0.5 + 0.5 * np.tanh((rbm.output.read()[live] @ weights.T + rbm.visible_bias.read()) / 2)
+        rbm, loader = self.rbm, self.loader
+        x, weights = loader.output.read(), rbm.weights.read()
+        back = 0.5 + 0.5 * np.tanh((rbm.output.read() @ weights.T + rbm.visible_bias.read()) / 2)
         self.squares += float(np.square(back - x.reshape(back.shape)).mean(axis=1).sum())
         if loader.pass_ended:
             print(

@@ -18,7 +18,7 @@ class Score(Unit):
 
     def run(self) -> None:
         loader, grid = self.loader, self.som.output.shape[1:]
-        squares = self.som.output.read()[loader.indices.read() >= 0].reshape(-1, np.prod(grid))
+        squares = self.som.output.read().reshape(-1, np.prod(grid))
         nearest = np.array(np.unravel_index(squares.argsort(axis=1)[:, :2], grid))
         self.sums += np.sqrt(squares.min(axis=1)).sum(), (np.ptp(nearest, axis=2).max(axis=0) > 1).sum()
         if loader.pass_ended:

@@ -92,7 +92,7 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
   const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   GLOBAL float* block = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* all_sums = block + (PACKED || IN_PLACE ? 0 : BLOCK * PANEL_FLOATS);
-  const int k_size = WORDS && K_PER_SAMPLE ? CEIL_DIV(LIVE_K, 2) : LIVE_K;
+  const int k_size = RAGGED_PAIRS ? CEIL_DIV(live[0], 2) : LIVE_K;
   FOR_TASKS(task) {
     const uint problem = PROBLEMS == 1 ? 0 : task / (BLOCKS * BANDS);
     const int top = task / BLOCKS % BANDS * BAND_ROWS, first_panel = task % BLOCKS * BLOCK;

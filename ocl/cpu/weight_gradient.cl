@@ -1,6 +1,6 @@
 // The weight gradient of a correlation with UP == 1: each source patch times the delta of its target pixel.
 //
-// The live samples' bands of BAND_ROWS target rows are dealt into PARTS, which sum_parts adds up afterwards.
+// The samples' bands of BAND_ROWS target rows are dealt into PARTS, which sum_parts adds up afterwards.
 // A task is one block of filters and one of SHARDS of the channels, of one group and part; `parts` is
 // (PARTS, GROUPS, BLOCKS, KERNEL_Y, KERNEL_X, CHANNELS, LANES). Its work-item stages one band after another, and
 // runs tiles of TILE_Y × TILE_X taps × TILE_CHANNELS × TILE_VECTORS vectors of filters over the band's pixels.
@@ -42,11 +42,11 @@ FUNCTION void add_to_tile(GLOBAL const float* staged, GLOBAL const float* deltas
 }
 
 KERNEL weight_gradient(IN(float) source, IN(int) source_offsets, IN(float) delta, IN(int) delta_offsets,
-                       IN(int) live, OUT(int) counter, OUT(float) parts, OUT(float) scratch) {
+                       OUT(int) counter, OUT(float) parts, OUT(float) scratch) {
   const Image source_image = SOURCE, target_image = TARGET;
   GLOBAL float* deltas = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* staged = deltas + BAND_ROWS * target_image.columns * LANES;
-  const int bands = CEIL_DIV(live[0], WORDS ? 2 : 1) * BANDS, per_part = CEIL_DIV(BATCH * BANDS, PARTS);
+  const int bands = BATCH * BANDS, per_part = CEIL_DIV(bands, PARTS);
   FOR_TASKS(task) {
     const int place = task / SHARDS, first_tile = task % SHARDS * CHANNEL_TILES / SHARDS;
     const int tiles = (task % SHARDS + 1) * CHANNEL_TILES / SHARDS - first_tile, from = first_tile * TILE_CHANNELS;

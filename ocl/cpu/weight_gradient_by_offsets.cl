@@ -1,6 +1,6 @@
 // The weight gradient of a correlation with UP == 1 whose delta is pooled: only the winners' source patches count.
 //
-// The live samples' bands of BAND_ROWS stored rows are dealt into PARTS, which sum_parts adds up afterwards.
+// The samples' bands of BAND_ROWS stored rows are dealt into PARTS, which sum_parts adds up afterwards.
 // A task is a SHARD of the filters of one group and part; `parts` is
 // (PARTS, GROUPS, FILTERS, KERNEL_Y, KERNEL_X, LANES), with the channels on the lanes.
 // A tile of it stays in registers while a filter's winners go by.
@@ -36,12 +36,12 @@ FUNCTION void mark_winners(GLOBAL float* places, GLOBAL float* masks, const Imag
 }
 
 KERNEL weight_gradient_by_offsets(IN(float) source, IN(int) source_offsets, IN(float) delta, IN(int) delta_offsets,
-                                  IN(int) live, OUT(int) counter, OUT(float) parts, OUT(float) scratch) {
+                                  OUT(int) counter, OUT(float) parts, OUT(float) scratch) {
   const Image source_image = SOURCE, image = TARGET;
   GLOBAL float* staged = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* places = staged + STAGED_ROWS * PITCH;
   GLOBAL float* masks = places + BAND_ROWS * image.stored_columns * WIDTH;
-  const int bands = live[0] * BANDS, bands_per_part = CEIL_DIV(BATCH * BANDS, PARTS);
+  const int bands = BATCH * BANDS, bands_per_part = CEIL_DIV(BATCH * BANDS, PARTS);
   FOR_TASKS(task) {
     const int part = task / (GROUPS * SHARDS), group = task / SHARDS % GROUPS;
     const int from = task % SHARDS * SHARD, end = min(FILTERS, from + SHARD);

@@ -1,6 +1,6 @@
 // The weight gradient of winograd.cl's correlation, by its adjoint, with as few multiplies.
 //
-// The live samples' squares are dealt into PARTS, which sum_parts adds up afterwards. A task is one block of LANES
+// The samples' squares are dealt into PARTS, which sum_parts adds up afterwards. A task is one block of LANES
 // filters and SLICE channels, of one group and part. Its work-item transforms the deltas and the source
 // pixels of CHUNK squares, and adds their products to the sums of each point, in tiles of TILE_CHANNELS × TILE_VECTORS.
 // Only the final sums are transformed to taps. `parts` is (PARTS, GROUPS, BLOCKS, TAPS, TAPS, CHANNELS, LANES).
@@ -45,7 +45,7 @@ FUNCTION void store_taps(GLOBAL float* taps, GLOBAL const float* points) {
 }
 
 KERNEL winograd_gradient(IN(float) source, IN(int) source_offsets, IN(float) delta, IN(int) delta_offsets,
-                         IN(int) live, OUT(int) counter, OUT(float) parts, OUT(float) scratch) {
+                         OUT(int) counter, OUT(float) parts, OUT(float) scratch) {
   const Image source_image = SOURCE, target_image = TARGET;
   GLOBAL float* sums = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* inputs = sums + POINTS * SUMS_POINT;
@@ -55,7 +55,7 @@ KERNEL winograd_gradient(IN(float) source, IN(int) source_offsets, IN(float) del
   FOR_TASKS(task) {
     const int whole = task / SLICES, from = task % SLICES * SLICE, channels = min(SLICE, CHANNELS - from);
     const int part = whole / (GROUPS * BLOCKS), group = whole / BLOCKS % GROUPS, block = whole % BLOCKS;
-    const int end = min(live[0] * SQUARES_PER_SAMPLE, (part + 1) * per_part);
+    const int end = min(BATCH * SQUARES_PER_SAMPLE, (part + 1) * per_part);
     clear(sums, POINTS * SUMS_POINT);
     for (int first = part * per_part; first < end; first += CHUNK) {
       const int count = min(CHUNK, end - first);

@@ -1,13 +1,12 @@
 // The weight gradient of a correlation with UP == 1, as a matrix product whose left side is never built.
 //
 // A row is (KERNEL_Y, KERNEL_X, CHANNELS), a column is a filter, and K runs over the target pixels of the
-// live samples. `left` is the source and `right` the delta, whose Image is DELTA. There is a problem for each group.
+// samples. `left` is the source and `right` the delta, whose Image is DELTA. There is a problem for each group.
 
 #include "gpu/operands.cl"
 
 FUNCTION Problem set_up(Problem problem, int index, GLOBAL const int* live) {
   problem.group = index;
-  problem.k_size = live[0] * (K_SIZE / BATCH);
   return problem;
 }
 

@@ -62,16 +62,16 @@ KERNEL depthwise(IN(float) source, IN(float) weights, EPILOGUE_READS, EPILOGUE_W
   }
 }
 #else
-// A team sums one vector of TILE_Y kernel rows over one of PARTS of the live stretches.
+// A team sums one vector of TILE_Y kernel rows over one of PARTS of the stretches.
 // `parts` is (PARTS, KERNEL_Y, KERNEL_X, whole vectors).
-KERNEL depthwise(IN(float) source, IN(float) delta, IN(int) live, OUT(float) parts) {
+KERNEL depthwise(IN(float) source, IN(float) delta, OUT(float) parts) {
   LOCAL_ARRAY vec shared[GROUP_SIZE];
   const int groups_across = CEIL_DIV(VECTORS(FILTERS), ACROSS), groups_down = KERNEL_Y / TILE_Y;
   const int vector = GROUP_ID % groups_across * ACROSS + LOCAL_ID % ACROSS;
   const int at = min(vector, VECTORS(FILTERS) - 1) * WIDTH;
   const int top = GROUP_ID / groups_across % groups_down * TILE_Y, part = GROUP_ID / (groups_across * groups_down);
   const int per_part = CEIL_DIV(BATCH * STRETCHES_PER_SAMPLE, PARTS);
-  const int end = min((part + 1) * per_part, live[0] * STRETCHES_PER_SAMPLE);
+  const int end = min((part + 1) * per_part, BATCH * STRETCHES_PER_SAMPLE);
   vec sums[TILE_Y][KERNEL_X];
   UNROLLED(i, TILE_Y) UNROLLED(kx, KERNEL_X) sums[i][kx] = 0.0f;
   for (int index = part * per_part + MEMBER; index < end; index += TEAM) {

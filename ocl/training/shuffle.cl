@@ -1,4 +1,4 @@
-// A shuffle with no table: the twin of units/data/shuffle.py, which explains it.
+// A shuffle with no table: the twin of units/loading/shuffle.py, which explains it.
 
 #include "random/bits.cl"
 

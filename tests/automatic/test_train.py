@@ -7,10 +7,10 @@ import pandas
 import pytest
 
 from tests.cli.test_own_files import NASTY, Page, fail, in_own_folder, rows_of, succeed  # noqa: F401
+from tests.data.test_image_files import PICTURE, save, with_masks
 from tests.models.pretrained.test_fine_tuning import reviews
 from tests.models.pretrained.test_resnets import small
 from tests.models.pretrained.tiny import saved
-from tests.units.data.test_image_files import PICTURE, save, with_masks
 from veles_lite import BadFormatError, VelesError
 from veles_lite.automatic import jobs
 from veles_lite.automatic.settings import Settings

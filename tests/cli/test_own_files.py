@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from tests.cli.test_commands import invoke, workflow_file
-from tests.units.data.test_image_files import PICTURE, save, turned, with_masks
+from tests.data.test_image_files import PICTURE, save, turned, with_masks
 
 NASTY = "=1+1<img src=x onerror=alert(1)>"
 

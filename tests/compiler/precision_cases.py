@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from veles_lite import open_device
+from veles_lite.data.signature import Signature
 from veles_lite.models.model import Model
 from veles_lite.testing import assert_close, check_parity
 from veles_lite.units import (
@@ -18,7 +19,6 @@ from veles_lite.units import (
     Relu,
     Sequential,
 )  # fmt: skip
-from veles_lite.units.data.signature import Signature
 from veles_lite.units.networks.building import build_network
 
 # One product each, so that all backends round the very same operands.

@@ -18,6 +18,7 @@ from veles_lite.benchmark import NETS, ODD_NETS
 from veles_lite.compiler.products import cpu
 from veles_lite.devices.device import Kernel
 from veles_lite.flow.kernel_unit import launches_of
+from veles_lite.flow.unit import wiring
 from veles_lite.parity.cases import CASES, integers
 from veles_lite.parity.fused import FusedLayers
 from veles_lite.testing import assert_close, check_parity
@@ -64,7 +65,7 @@ def ready(layers, shape, device):
 
 
 def fusions(flow):
-    return {layer.name: layer.fused_into.name for layer in flow.layers if layer.fused_into}
+    return {layer.name: wiring(layer).fused_into.name for layer in flow.layers if wiring(layer).fused_into}
 
 
 @st.composite
@@ -247,12 +248,12 @@ def test_a_pool_that_does_not_tile_or_select_stays_apart(cpu, pool):
     assert fusions(ready([Conv(2), Relu(), pool()], (1, 7, 7, 1), cpu)) == {"relu1": "conv1"}
 
 
-def test_a_subclass_with_its_own_launches_stays_apart(cpu):
-    class Own(Relu):
-        def forward_launches(self, target):
-            return super().forward_launches(target)
+def test_launches_beside_a_forward_are_refused():
+    with pytest.raises(GraphError, match="its forward_launches would go unused"):
 
-    assert fusions(ready([Conv(2), Own()], (1, 7, 7, 1), cpu)) == {}
+        class Own(Relu):
+            def forward_launches(self, target):
+                return []
 
 
 def training(**options):
@@ -362,7 +363,7 @@ def test_prediction_keeps_nothing_for_a_backward_pass(cpu, share_everything):
         expected = flow.predict(DATA.test.x)
         flow.initialize(cpu)
         assert_close(flow.predict(DATA.test.x), expected)
-        (only,) = flow.as_model().predictor.functions.values()
+        (only,) = flow.as_model().predictor.function.programs
         return only
 
     one_activation = 64 * 8 * 8 * 4 * 4

@@ -17,10 +17,10 @@ import pytest
 
 from tests.flow.test_accelerated import Scale, scaling
 from veles_lite import DeviceError, VelesError
+from veles_lite.data import rows
+from veles_lite.data.files.spool import cached, spooled
 from veles_lite.devices import cache, temporary
 from veles_lite.devices.temporary import DAY, LockedFolder, process_folder
-from veles_lite.units.data import rows
-from veles_lite.units.data.files.spool import cached, spooled
 
 VALUES = np.arange(4000, dtype=np.int32).reshape(4, 1000)
 PRELUDE = """

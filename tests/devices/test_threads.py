@@ -107,4 +107,4 @@ def test_a_write_is_not_undone_by_a_read_that_began_before_it(cpu, monkeypatch):
 def test_a_layer_with_its_lock_can_be_copied():
     layer = u.FullyConnected(8)
     expected = layer(X, "numpy")
-    assert np.array_equal(copy.deepcopy(layer)(X), expected)
+    assert np.array_equal(copy.deepcopy(layer)(X, "numpy"), expected)

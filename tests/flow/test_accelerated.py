@@ -13,7 +13,6 @@ from veles_lite import (
     Array,
     BadFormatError,
     DeviceError,
-    GraphError,
     INumpyUnit,
     IOpenCLUnit,
     KernelUnit,
@@ -144,8 +143,9 @@ def test_a_reallocated_array_is_not_read_stale(kernel_device):
     flow = scaling(unit := Scale(2.0))
     flow.initialize(kernel_device)
     unit.input.allocate([5])
-    with pytest.raises(GraphError, match="Initialize the workflow again"):
-        flow.run()
+    unit.input.write(np.arange(5))
+    flow.run()
+    assert unit.output.read().tolist() == [0, 2, 4, 6, 8]
 
 
 @implementer(INumpyUnit)

@@ -7,6 +7,7 @@ from tests.flow.test_workers import Doubler, loop, run
 from veles_lite import DeviceError, Workflow
 from veles_lite import units as u
 from veles_lite.testing import assert_close
+from veles_lite.units.layers.work import layer_work
 
 X, Y = u.load_dataset("digits").train.take(np.arange(50))
 
@@ -28,7 +29,7 @@ def test_a_block_trains_on_another_device_with_its_backward_pass(cpu, opencl):
         return training
 
     spread, plain = trained(opencl, "numpy"), trained("cpu", "auto")
-    homes = [[unit.device.backend for unit in (layer, layer.backward_unit)] for layer in spread.layers]
+    homes = [[unit.device.backend for unit in (layer, layer_work(layer).backward)] for layer in spread.layers]
     assert homes == [["cpu"] * 2] * 2 + [["opencl"] * 2] * 3 + [["numpy"] * 2]
     assert {layer.device for layer in plain.layers} == {cpu}
     assert_close(spread.layers[0].weights.read(), plain.layers[0].weights.read())

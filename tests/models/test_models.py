@@ -14,11 +14,10 @@ from tests.units.layers.test_against_torch import NETWORKS
 from tests.units.training.runs import MISLEADING, X, Y, build
 from veles_lite import BadFormatError, VelesError
 from veles_lite import units as u
-from veles_lite.flow.unit import constructor_arguments
 from veles_lite.parity.cases import CASES
 from veles_lite.snapshot import Snapshot, read_snapshot
 from veles_lite.testing import assert_close
-from veles_lite.units.batches.arguments import current_arguments
+from veles_lite.units.batches.arguments import current_arguments, plain_settings
 
 FORMAT_1 = Path(__file__).with_name("format-1.safetensors")
 
@@ -119,8 +118,8 @@ def flipped(path):
         (lambda path: path.write_bytes(pickle.dumps(X)), "is not a safetensors file"),
         (lambda path: safetensors.numpy.save_file({"x": X}, path), "not a snapshot of veles-lite"),
         (
-            lambda path: safetensors.numpy.save_file({}, path, {"veles_lite": '{"format": 3, "version": "9.0"}'}),
-            "format 3, from veles-lite 9.0.*Upgrade",
+            lambda path: safetensors.numpy.save_file({}, path, {"veles_lite": '{"format": 99, "version": "9.0"}'}),
+            "format 99, from veles-lite 9.0.*Upgrade",
         ),
         (rewritten(lambda facts: facts.pop("layers")), "aren't as veles-lite writes them"),
         (rewritten(lambda facts: facts["layers"][0].update(type="recorder")), "type 'recorder', which isn't built in"),
@@ -168,8 +167,8 @@ def test_shape_buckets_share_one_copy_of_the_weights(cpu):
     with ThreadPoolExecutor(8) as threads:
         for count, result in enumerate(threads.map(lambda count: training.predict(x[:count]), range(1, 37)), start=1):
             assert_close(result, expected[:count])
-    assert sorted(kind.shape[0] for (_, kind), _ in predictor.functions) == [1, 2, 4, 8, 16, 32]
-    programs = (program for one in predictor.functions.values() for program in one.executable.programs([0]))
+    assert sorted(len(one.recorded.inputs[0].value) for one in predictor.function.programs) == [1, 2, 4, 8, 16, 32]
+    programs = (program for one in predictor.function.programs for program in one.executable.programs([0]))
     assert len({array for program in programs for array in program.inputs if array.size >= 288 * 500}) == 1
 
 
@@ -179,7 +178,7 @@ def test_the_programs_of_a_model_are_bounded():
     training.initialize("numpy")
     for count, steps in np.ndindex(5, 5):
         assert (training.predict(np.ones((2**count, 12 * 2**steps, 1))) == 1).all()
-    assert len(training.as_model().predictor.functions) == 16
+    assert len(training.as_model().predictor.function.programs) == 16
 
 
 def test_settings_that_were_assigned_later_are_saved_and_evaluated(tmp_path):
@@ -202,5 +201,4 @@ def test_a_call_sees_a_list_that_has_changed():
 def test_a_units_own_form_of_a_setting_is_no_change():
     made = [case.make() for case in CASES]
     for unit in (unit for unit in made if isinstance(unit, u.Layer | u.Loss)):
-        now = current_arguments(unit)
-        assert all(now[name] is value for name, value in constructor_arguments(unit).items()), unit
+        assert plain_settings(type(unit)(**current_arguments(unit))) == plain_settings(unit), unit

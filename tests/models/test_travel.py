@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from tests.releases import second_release
 from veles_lite import BadFormatError, ops
 from veles_lite import units as u
 from veles_lite.flow import registry
@@ -14,6 +15,7 @@ from veles_lite.flow.registry import find_type
 from veles_lite.snapshot import read_snapshot
 from veles_lite.testing import assert_close
 from veles_lite.units.networks.recorded import RecordedLayer, RecordedLoss
+from veles_lite.units.networks.saving import recording_difference
 from veles_lite.workflows import fashion_vae
 
 RNG = np.random.default_rng(0)
@@ -79,6 +81,7 @@ FORWARDS = {
     "indexing": (lambda self, x: x[:, ::-1, 1:5:2] + x[..., [0, 5]] * x[:, :1, None, 0], {}),
     "constants": (lambda self, x: ops.where(x > np.float32(0.5), x @ np.eye(6)[::-1], -np.inf).clip(-2, None), {}),
     "the batch": (lambda self, x: ops.tanh(x.reshape(x.shape[0] * 4, 6)).reshape(x.shape[0], 2, -1), {}),
+    "len": (lambda self, x: x.reshape(len(x), -1) + ops.zeros((len(x) * 2, 12)).reshape(-1, 24), {}),
     "types": (lambda self, x: ops.astype((x * 9).astype(np.int32) % 4, float) + ops.arange(6), {}),
     "sub-layers": (nested, {"__init__": with_parts}),
 }
@@ -134,11 +137,73 @@ def test_a_class_that_has_changed_since_is_not_used(tmp_path):
     assert "veles_lite_regression" in [entry.key for entry in model.as_onnx().metadata_props]
 
 
-def test_what_cannot_be_recorded_needs_its_class(tmp_path, monkeypatch):
-    saved(tmp_path / "model", [stranger(lambda self, x: x.reshape(len(x), -1)), u.Flatten(), u.FullyConnected(3)])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: x * (len(x) // 2),
+        lambda self, x: x / min(len(x), 100),
+        lambda self, x: x / max(len(x) - 1, 1),
+        lambda self, x: x + np.arange(len(x))[:, None, None],
+    ],
+)
+def test_what_cannot_be_recorded_needs_its_class(tmp_path, monkeypatch, forward):
+    saved(tmp_path / "model", [stranger(forward), u.Flatten(), u.FullyConnected(3)])
     without_classes(monkeypatch)
     with pytest.raises(BadFormatError, match=r"'Stranger'.*depend on the size of the batch.*Import the file"):
         u.load_model(tmp_path / "model", "numpy")
+
+
+def test_numbers_that_are_linear_in_the_size_of_the_batch_are_stored(tmp_path, monkeypatch):
+    def forward(self, x):
+        return x * (len(x) - 1) + len(x) / 3 + x.size
+
+    saved(tmp_path / "model", [layer := stranger(forward), u.Flatten(), u.FullyConnected(3)])
+    snapshot = read_snapshot(tmp_path / "model")
+    assert recording_difference(snapshot.facts["layers"][0], snapshot.tensors, layer) is None
+    without_classes(monkeypatch)
+    recorded = u.load_model(tmp_path / "model", "numpy").layers[0]
+    for count in (1, 2, 20):
+        assert_close(recorded(X[:count], "numpy", training=False), forward(None, X[:count]))
+
+
+def test_a_difference_from_the_recording_is_named(tmp_path):
+    def forward(self, x):
+        return x * self.factors[self.training](len(x))
+
+    layer = stranger(forward, factors=(np.ones_like, int))
+    saved(tmp_path / "model", [layer, u.Flatten(), u.FullyConnected(3)])
+    snapshot = read_snapshot(tmp_path / "model")
+
+    def difference(*factors):
+        layer.factors = factors
+        return recording_difference(snapshot.facts["layers"][0], snapshot.tensors, layer)
+
+    assert difference(np.ones_like, int) is None
+    assert difference(np.zeros_like, int).startswith("its forward calls other operations")
+    for changed in (lambda size: size + 1, lambda size: min(size, 100)):
+        assert difference(np.ones_like, changed).startswith("in training, its forward")
+
+
+@pytest.mark.parametrize("name", ["timed", "changes", "batched"])
+def test_a_releases_recording_is_matched_to_its_class(name):
+    model = u.load_model(second_release.FOLDER / f"{name}.safetensors", "numpy")
+    assert type(model.layers[0]) is getattr(second_release, name.title())
+    assert not isinstance(model.loss, RecordedLoss)
+
+
+def test_a_releases_squeeze_keeps_a_batch_of_one(tmp_path, monkeypatch):
+    layer = stranger(lambda self, x: ops.max(ops.squeeze(x[:, :1]), axis=1, keepdims=True))
+    expected = saved(tmp_path / "model", [layer, u.FullyConnected(3)]).predict(X)
+    snapshot = read_snapshot(tmp_path / "model")
+    del snapshot.facts["layers"][0]["recording"]["format"]
+    snapshot.write(tmp_path / "model")
+    assert recording_difference(snapshot.facts["layers"][0], snapshot.tensors, layer) is None
+    without_classes(monkeypatch)
+    model = u.load_model(tmp_path / "model", "numpy")
+    assert_close(model.predict(X[:1]), expected[:1])
+    assert_close(
+        onnxruntime.InferenceSession(model.as_onnx().SerializeToString()).run(None, {"input": X[:1]})[0], expected[:1]
+    )
 
 
 @pytest.mark.parametrize("step", [["__import__", ["os"], {}], ["Value", [], {}], ["exp", [{"value": 99}], {}], 7])
@@ -152,8 +217,8 @@ def test_a_file_can_name_only_operations(tmp_path, monkeypatch, step):
         u.load_model(tmp_path / "model", "numpy").predict(X)
 
 
-def test_a_users_type_may_have_the_name_of_a_newer_built_in_one(tmp_path, monkeypatch):
-    monkeypatch.setitem(registry._TYPES, "silu", u.Silu)  # so that later tests get it back
+def test_a_users_type_may_have_the_name_of_a_built_in_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_TYPES", dict(registry._TYPES))  # so that later tests get the name back
 
     class Swish(u.Layer):
         MAPPING = ("silu",)

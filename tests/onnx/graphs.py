@@ -42,7 +42,7 @@ def check_against_onnxruntime(model, source, inputs):
 
 def operations_of(model):
     """Those that its latest program computes, counted by their class, or by their name if they are elementwise."""
-    groups = next(reversed(model.session.programs.values())).executable.groups
+    groups = next(iter(model.session.function.programs)).executable.groups
     nodes = {node for group in groups for node in group.nodes}
     return Counter(getattr(node.op, "name", type(node.op).__name__) for node in nodes)
 

@@ -16,12 +16,12 @@ from veles_lite import BadFormatError, VelesError, open_device, ops
 from veles_lite import units as u
 from veles_lite.cli.app import app
 from veles_lite.cli.workflow_file import load_workflow
+from veles_lite.data.signature import Signature
 from veles_lite.models.imported import model_of
 from veles_lite.models.model import Model
 from veles_lite.parity.cases import CASES, integers
 from veles_lite.parity.operations import Operations
 from veles_lite.testing import assert_close
-from veles_lite.units.data.signature import Signature
 from veles_lite.units.networks.building import build_network
 
 NUMPY = open_device("numpy")
@@ -190,3 +190,61 @@ def test_a_layer_with_backends_of_its_own_is_named():
 
     with pytest.raises(VelesError, match=r"no operator for double1 \(Double\)"):
         model_with(Double(), normal((2, 3))).as_onnx()
+
+
+def exported(function, sample=(6,)):
+    return Model(build_network([Operations(function)]), u.MeanSquaredError(), Signature(sample), NUMPY, 2).as_onnx()
+
+
+def recurrence(x, xp):
+    state = xp.zeros((len(x), 2))
+    for step in range(3):
+        state = xp.tanh(x[:, step : step + 2] + state @ np.tri(2))
+    return state
+
+
+WITH_THE_BATCH_SIZE = {
+    "a state of zeros": recurrence,
+    "numpy's zeros": lambda x, xp: xp.concatenate([x, np.full((x.shape[0], 2), 0.5)], axis=1),
+    "a mean": lambda x, xp: x - x.sum(0) / len(x) + x.mean(0) * x.std(0).max(),
+    "arithmetic": lambda x, xp: x * (len(x) - 1) + 0.1 * len(x) + x.size + xp.maximum(x, len(x) - 23),
+    "flip": lambda x, xp: xp.flip(x, 0),
+    "roll": lambda x, xp: xp.concatenate([x[-1:], x[:-1]]) - xp.concatenate([x[1:], x[:1]]) * 2,
+    "roll by indices": lambda x, xp: x[(xp.arange(len(x)) + 1) % len(x)],
+    "the rows' numbers": lambda x, xp: x + xp.sin(xp.arange(len(x)) * 0.5)[:, None],
+    "two views": lambda x, xp: xp.exp(xp.concatenate([x, -x]))[len(x) :],
+    "pairs": lambda x, xp: (x[:, None] * x).reshape(len(x), len(x), 2, 3).sum(1),
+    "a reshape across samples": lambda x, xp: x.reshape(6, len(x)).T,
+}
+
+
+@pytest.mark.parametrize("name", WITH_THE_BATCH_SIZE)
+def test_a_forward_that_uses_the_size_of_the_batch(name):
+    function = WITH_THE_BATCH_SIZE[name]
+    proto = exported(lambda x: function(x, ops))
+    for x in map(normal, [(1, 6), (2, 6), (3, 6), (40, 6)]):
+        assert_close(by_onnxruntime(proto, x), function(x, np))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ops.stack([2 * row for row in x]),
+        lambda x: x * (len(x) // 2),
+        lambda x: x / min(len(x), 16),
+        lambda x: x / min(len(x), 1000),
+        lambda x: x / max(len(x) - 1, 1),
+        lambda x: x - x.mean(0) if len(x) > 1 else x,
+        lambda x: x + np.arange(len(x))[:, None],
+        lambda x: ops.pad(x, [(0, 0), (0, len(x))]),
+    ],
+)
+def test_what_is_not_linear_in_the_size_of_the_batch_is_refused(function):
+    with pytest.raises(VelesError, match=r"what operations1 .* depends on the size of the batch"):
+        exported(function)
+
+
+def test_built_in_layers_need_no_arithmetic_on_shapes():
+    x = normal((2, 4, 4, 2))
+    layers = [u.Conv(3, 3), u.BatchNorm(), u.Flatten(), u.FullyConnected(8), u.Reshape((2, 4)), u.GRU(3, "last")]
+    assert "Shape" not in {node.op_type for node in check(model_with(layers, x), x).graph.node}

@@ -13,11 +13,11 @@ from tests.onnx.graphs import by_onnxruntime, check_against_onnxruntime, model_f
 from veles_lite import BadFormatError, GraphError, VelesError
 from veles_lite import units as u
 from veles_lite.cli.app import app
-from veles_lite.compiler.cache import MOST_SHAPES
 from veles_lite.models.imported import GraphModel
 from veles_lite.serving import limits
 from veles_lite.serving.served_onnx import ServedOnnx
 from veles_lite.testing import assert_close
+from veles_lite.transforms.cache import MOST_PROGRAMS
 
 # Its embedding is also its head.
 TIED = """net (int64[{0}, T] tokens, float[{0}, T] mask) => (float[{0}, 5] chances, float[{0}, 3] pooled)
@@ -54,10 +54,10 @@ def test_its_layer_goes_forward_and_backward_on_every_backend(device):
 
 def test_lengths_vary_over_one_copy_of_the_weights():
     model, proto = tied(), parsed(TIED.format("N", -1), table=normal(5, 3))
-    for length in range(1, MOST_SHAPES + 4):
+    for length in range(1, MOST_PROGRAMS + 4):
         check_against_onnxruntime(model, proto, texts(2, length))
-    assert len(model.session.programs) == MOST_SHAPES
-    assert len(model.session.programs.constants._arrays) == 1
+    assert len(model.session.function.programs) == MOST_PROGRAMS
+    assert len(model.session.function.programs.constants._arrays) == 1
 
 
 def test_threads_get_their_own_answers():
@@ -72,7 +72,7 @@ def test_a_small_input_may_decide_shapes():
     model = model_from("net (float[6] x, int64[2] shape) => (float[A, B] y) { y = Reshape (x, shape) }")
     for shape in ([2, 3], [3, 2], [2, 3]):
         assert model.run({"x": range(6), "shape": shape})["y"].tolist() == np.arange(6).reshape(shape).tolist()
-    assert len(model.session.programs) == 2
+    assert len(model.session.function.programs) == 2
 
 
 @pytest.mark.parametrize(("batch", "label"), [("N", "numpy"), (1, "numpy"), (2, "numpy"), ("N", "cpu")])
@@ -86,7 +86,7 @@ def test_training_matches_pytorch_with_a_partial_batch(batch, label):
         data, model.network(), u.SoftmaxCrossEntropy(), u.SGD(0.5, momentum=0), epochs=1, batch_size=7
     )
     training.fit(open_backend(label))
-    assert training.loader.output.shape == (7,)
+    assert training.loader.output.shape == (5,)
     torch.nn.functional.cross_entropy(by_torch(table, x), torch.tensor(y)).backward()
     expected = by_torch(table - 0.5 * table.grad, x).softmax(1).detach()
     assert len(training.layers[0].parameters()) == 1
@@ -150,7 +150,18 @@ def test_a_mask_that_is_gathered_by_sample_keeps_the_samples_apart():
     }"""
     model = model_from(text, batch_size=2)
     assert_close(model.predict(x := normal(7, 2)), x)
-    assert [key[1][0] for key in model.session.programs] == [(2, 2)]
+    assert [one.recorded.inputs[0].value.shape for one in model.session.function.programs] == [(2, 2)]
+
+
+def test_a_graph_that_indexes_its_batch_takes_it_whole():
+    text = """net (float[N, 3] x) => (float[N, 3] y) {
+        first = Constant <value_int = 0> ()  count = Shape <end = 1> (x)  size = Squeeze (count)
+        one = Constant <value_int = 1> ()  rows = Range (first, size, one)  next = Add (rows, one)
+        places = Mod (next, size)  y = Gather (x, places)
+    }"""
+    model, x = model_from(text, batch_size=2), normal(7, 3)
+    assert_close(model.predict(x), np.roll(x, -1, 0))
+    assert_close(model.network()(x, "numpy"), np.roll(x, -1, 0))
 
 
 def test_a_baked_batch_of_several_is_not_exported():

@@ -20,6 +20,7 @@ from veles_lite import units as u
 from veles_lite.cli.app import app
 from veles_lite.models.imported import GraphModel
 from veles_lite.testing import assert_close
+from veles_lite.units.layers.holdings import tensors
 
 SWEEP = pytest.mark.sweep
 
@@ -54,7 +55,7 @@ def check(net, path, device, count=5):
 def test_pytorchs_exports(export, kind, dynamo, batch):
     model = check(*export(kind, dynamo, batch), "numpy")
     assert not isinstance(model, GraphModel)
-    weighted = [place for place, layer in enumerate(model.layers) if layer.tensors()]
+    weighted = [place for place, layer in enumerate(model.layers) if tensors(layer)]
     assert not any(isinstance(layer, u.Transpose) for layer in model.layers[weighted[0] : weighted[-1]])
 
 

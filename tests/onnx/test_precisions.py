@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tests.onnx.graphs import model_from
+from veles_lite import BadFormatError
 from veles_lite.testing import assert_close
 from veles_lite.units import load_model
 
@@ -45,6 +46,16 @@ def test_lower_precisions_reach_layers_and_graphs(middle, tmp_path):
         model = load_model(tmp_path / "net.onnx", "cpu", precision=precision)
         for y in (model.predict(X), *model.run({"x": X}).values()):
             assert assert_close(y, expected, tolerance=0.05) > 1e-4
+
+
+@pytest.mark.parametrize("middle", [nn.ReLU, Gated])
+def test_a_model_in_int8_refuses_to_hand_out_its_weights(middle, tmp_path):
+    exported(tmp_path / "net.onnx", middle, torch.float32)
+    model = load_model(tmp_path / "net.onnx", "numpy", precision="int8")
+    for ask in (lambda: model.export(tmp_path / "again.onnx"), model.network, lambda: model.network("x")):
+        with pytest.raises(BadFormatError, match="Load it again in float32"):
+            ask()
+    assert not (tmp_path / "again.onnx").exists()
 
 
 def test_int8_leaves_integer_products_and_masks_alone():

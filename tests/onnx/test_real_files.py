@@ -69,7 +69,7 @@ def test_an_encoder_predicts_in_batches_and_has_pytorchs_gradients(encoder):
     net.zero_grad()
     expected = net(*map(torch.tensor, x.values()))[0]
     assert_close(model.predict(x), expected.detach())
-    assert [key[1][0] for key in model.session.programs] == [(2, 5)]
+    assert [one.recorded.inputs[0].value.shape for one in model.session.function.programs] == [(2, 5)]
     network, dy = model.network(), normal(5, 8)
     assert_close(network(x, "numpy"), expected.detach())
     network.backward(dy)

@@ -13,7 +13,7 @@ from veles_lite.flow.registry import unit_types
 from veles_lite.onnx.layer import OnnxGraph
 from veles_lite.parity.cases import CASES
 from veles_lite.testing import check_gradients
-from veles_lite.units import Backward, Layer
+from veles_lite.units import Activation, Backward, Layer, Loss, Optimizer
 from veles_lite.units.networks.composite import Composite
 
 BUILT_IN = {
@@ -32,7 +32,7 @@ def test_every_registered_unit_has_cases():
 def test_every_exported_unit_is_registered():
     exported = [getattr(veles_lite.units, name) for name in veles_lite.units.__all__]
     concrete = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, AcceleratedUnit)}
-    assert concrete - BUILT_IN == {Backward, Layer, veles_lite.units.Activation, veles_lite.units.Loss}
+    assert concrete - BUILT_IN == {Backward, Layer, Activation, Loss, Optimizer}
 
 
 def matrix():

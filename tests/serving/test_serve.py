@@ -235,7 +235,8 @@ def test_each_of_many_callers_gets_its_own_answer(site):
 
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(ask, range(48)))
-    assert "centred: a sample's result depends on the rest of its batch" in site.log
+    alone = [line.partition(":")[0] for line in site.log.splitlines() if "may depend on the rest of its batch" in line]
+    assert alone == ["centred", "mixing"]
     assert 'veles_lite_requests_total{model="heads",status="400"}' in site.client.get("/metrics").text
 
 

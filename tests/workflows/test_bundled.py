@@ -11,9 +11,9 @@ from tests.backends import unavailable
 from tests.cli.test_commands import invoke
 from veles_lite import units
 from veles_lite.cli.workflow_file import load_workflow
+from veles_lite.data.named import DOWNLOADS
 from veles_lite.testing import assert_close
 from veles_lite.units import Dataset, load_dataset
-from veles_lite.units.data.named import DOWNLOADS
 
 
 def require_fashion():

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from veles_lite.array import Shape, Values
+from veles_lite.data.parts import as_parts
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.sizes import Lengths, Steps
-from veles_lite.units.batches.parts import as_parts
-from veles_lite.units.batches.sequences import Sequences
+from veles_lite.sequences import Sequences
 from veles_lite.units.batches.tensor import Live, Tensor
 
 Batch: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
@@ -50,38 +50,18 @@ class Feed:
         self._parts = self.batch.arrange(kinds, (*next(iter(kinds.values())).shape, 0)[0], precision)
         for part, (shape, dtype, ragged) in zip(self._parts.values(), kinds.values(), strict=True):
             part.allocate(shape, dtype)
-            part.live, part.steps = self.batch.live, Steps(shape[1], Lengths(shape[0])) if ragged else None
+            part.live, earlier, part.steps = self.batch.live, part.steps, None
+            if ragged:
+                lengths = Lengths(shape[0]) if earlier is None or earlier.lengths is None else earlier.lengths
+                lengths.allocate(shape[:1], np.int32)
+                part.steps = Steps(shape[1], lengths)
             if self.batch.parts and dtype.kind == "f":
                 part.gradient.allocate(shape, dtype)
 
     def write(self, given: Batch) -> None:
-        """What is missing is padding."""
         for key, values in as_parts(given).items():
-            part, x = self._parts[key], np.asarray(values)
-            part.write(_padded(x, part.shape))
+            part = self._parts[key]
+            part.write(values)
             if part.steps is not None and part.steps.lengths is not None:
-                lengths = values.lengths if isinstance(values, Sequences) else np.full(len(x), x.shape[1])
-                part.steps.lengths.write(_padded(lengths, part.shape[:1]))
-
-    def check_lengths(self) -> None:
-        for lengths in self._lengths():
-            lengths.expect(lengths.read())
-        for lengths in self._lengths():
-            lengths.check_partners()
-
-    def forget_refusals(self) -> None:
-        """For tracing anew, with other settings."""
-        for lengths in self._lengths():
-            lengths.forget_refusals()
-
-    def _lengths(self) -> list[Lengths]:
-        return [part.steps.lengths for part in self._parts.values() if part.steps and part.steps.lengths]
-
-
-def _padded(x: Values, shape: tuple[int, ...]) -> Values:
-    """Pads with zeros. np.pad alone would take as long as a small network's prediction."""
-    if x.shape == shape:
-        return x
-    padded = np.zeros(shape, x.dtype)
-    padded[tuple(map(slice, x.shape))] = x
-    return padded
+                part.steps.lengths.write(values.lengths)
+                part.steps.lengths.expect(part.steps.lengths.peek())

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from veles_lite.array import Array
-from veles_lite.compiler.tracing import Trace
 from veles_lite.errors import GraphError
 from veles_lite.flow.unit import Unit, root_of
 from veles_lite.ops.elementwise import where
 from veles_lite.ops.graph import Value
+from veles_lite.transforms.tracing import Trace
 from veles_lite.units.batches.tensor import Tensor, gradient_of
 
 
@@ -34,6 +34,7 @@ def writers_beside(unit: Unit, tensor: Tensor) -> list[Unit]:
 
 def add_term(trace: Trace, unit: Unit, array: Array, gradient: Array, term: Value) -> None:
     """Store the unit's term of the array's gradient."""
+    trace.resize(gradient, term.shape)
     earlier = trace.stored(gradient)
     if isinstance(array, Tensor) and len(writers := writers_beside(unit, array)) > 1:
         first, adding = writers[0] is unit, Array(np.ones(1, np.int32))
@@ -41,11 +42,11 @@ def add_term(trace: Trace, unit: Unit, array: Array, gradient: Array, term: Valu
         def begin() -> None:
             if first or unit in array.gradient_terms:
                 array.gradient_terms.clear()
-            if adding.read()[0] != bool(array.gradient_terms):
+            if adding.peek()[0] != bool(array.gradient_terms):
                 adding.write([bool(array.gradient_terms)])
             array.gradient_terms.add(unit)
 
         trace.before_region(begin)
         if earlier is None and not first:
-            earlier = where(trace.load(adding)[0], trace.load(gradient, term.type), 0)
+            earlier = where(trace.load(adding)[0], trace.load_like(gradient, term), 0)
     trace.store(gradient, term if earlier is None else earlier + term)

@@ -2,36 +2,40 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from veles_lite.array import Array, Shape, Values
-from veles_lite.errors import shape_text
-from veles_lite.flow.gates import Bool
-from veles_lite.flow.traced import ALWAYS
+from veles_lite.devices.device import Device
+from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.flow.gates import ALWAYS, Bool
 from veles_lite.flow.unit import Unit
-from veles_lite.ops.graph import Type, Value
-from veles_lite.ops.leaves import value_type
+from veles_lite.ops.graph import Value
 from veles_lite.ops.pooling import pooling_of
-from veles_lite.ops.sizes import BatchSize, Steps
+from veles_lite.ops.sizes import Samples, Steps
 from veles_lite.ops.window import Window
+from veles_lite.transforms.tracing import Trace, untraced
 
 
 class Live(Array):
-    """Three int32: how many rows of a batch hold samples, whether they are being trained on, and how many rows come
-    before them in the whole batch, of which this may be a slice. The host knows the second as `training`."""
+    """Three int32, for layers' own kernels: a batch's samples, whether it trains, and its first row among ranks.
+
+    A rank that has no sample left repeats one, and counts 0.
+    """
 
     def __init__(self, rows: int = 0, training: Bool = ALWAYS) -> None:
         super().__init__(np.array([rows, bool(training), 0], np.int32))
-        self.training = training
+        self.training, self.first_row = training, 0
+        self.is_shared = False
+        """Whether the batch is one rank's slice."""
         self.all_reduce: Callable[[Values], Values] | None = None
         """If batch norms are to standardize by the whole batch: it sums an array over all of its slices."""
 
     def set(self, rows: int, training: bool) -> None:
-        if self.read()[:2].tolist() != [rows, training]:
+        if self.peek()[:2].tolist() != [rows, training]:
             self.write([rows, training, 0])
         self.training.set(training)
 
@@ -78,8 +82,27 @@ class Tensor(Array):
         self.gradient_reader: Unit | None = None
         """The Backward unit that passes the gradient on, once that is initialized."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy belongs to no workflow."""
+        fresh = {name: value for name, value in vars(Tensor()).items() if name not in vars(Array())}
+        del fresh["gradient_writers"]
+        return super().__getstate__() | fresh | {"owner": self.owner, "gradient_writers": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"gradient_writers": WeakKeyDictionary()})
+
+    @property
+    def traced_shape(self) -> Shape:
+        return self.shape if self.steps is None else (Samples(self.shape[0]), self.steps, *self.shape[2:])
+
+    @property
+    def time(self) -> object:
+        """What `steps` stands for, to compare."""
+        return self.steps and (self.steps.lengths, self.steps.table.tobytes())
+
     def frozen(self) -> Self:
         other = super().frozen()
+        other.live, other.steps = self.live, self.steps
         other.gradient, other.parts = self.gradient.frozen(), {key: part.frozen() for key, part in self.parts.items()}
         return other
 
@@ -100,16 +123,31 @@ class Offsets(Tensor):
     last_call: "Offsets | None" = None
     """Those of a call on a pool that belongs to a workflow."""
 
-    def take(self, offsets: Value) -> None:
-        """Get ready to hold these."""
-        self.allocate(offsets.shape, offsets.dtype)
-        self.pooled = pooling_of(offsets)
+    def put(self, trace: Trace, offsets: Value) -> None:
+        pooled = pooling_of(offsets)
+        if not self.allocated:
+            self.allocate(offsets.shape, offsets.dtype)
+        trace.on_entry(lambda: setattr(self, "pooled", pooled))
+        put_batch(trace, self, offsets)
 
 
-def live_of(*batches: Array) -> Live:
-    """The first `live` that these batches have. A batch that doesn't come from a loader is all samples."""
-    lives = (batch.live for batch in batches if isinstance(batch, Tensor) and batch.live is not None)
-    return next(lives, None) or Live(batches[0].shape[0])
+def load_batch(trace: Trace, batch: Array) -> Value:
+    if isinstance(batch, Tensor) and batch.steps is not None and trace.stored(batch) is None:
+        trace.guards.expect(batch, "time")
+    return trace.load(batch)
+
+
+def put_batch(trace: Trace, batch: Tensor, value: Value) -> None:
+    """Store it, in whatever shape this trace gives it."""
+    steps = value.shape[1] if value.ndim > 1 and isinstance(value.shape[1], Steps) else None
+    trace.resize(batch, value.shape, value.dtype)
+    trace.on_entry(lambda: setattr(batch, "steps", steps))
+    trace.store(batch, value)
+
+
+def live_of(*batches: Array) -> Live | None:
+    """The first `live` that these batches have. Only a loader or a call gives one."""
+    return next((batch.live for batch in batches if isinstance(batch, Tensor) and batch.live is not None), None)
 
 
 def parts_of(batch: Array) -> Mapping[str, Array]:
@@ -118,12 +156,6 @@ def parts_of(batch: Array) -> Mapping[str, Array]:
 
 def steps_of(batch: Array) -> Steps | None:
     return batch.steps if isinstance(batch, Tensor) else None
-
-
-def batch_type(batch: Array, live: Live | None) -> Type:
-    """Its shape, with the padded axes marked, and its type."""
-    time = [steps] if (steps := steps_of(batch)) is not None else batch.shape[1:2]
-    return (BatchSize(batch.shape[0], live), *time, *batch.shape[2:]), value_type(batch.dtype)
 
 
 def gradient_of(array: Array) -> Array | None:
@@ -153,3 +185,29 @@ def origin_of(array: Array) -> str:
 def array_text(array: Array) -> str:
     """For messages: "4×4 input from pool1"."""
     return f"{shape_text(array.shape)} input{f' from {origin_of(array)}' if origin_of(array) else ''}"
+
+
+def demanded_array(unit: Unit, name: str) -> Array:
+    """An attribute as an Array with a shape. Plain numpy values are wrapped."""
+    value = getattr(unit, name, None)  # a loaded model's links have met no workflow's checks
+    if isinstance(value, np.ndarray):
+        with untraced():
+            setattr(unit, name, value := Array(value))
+    if not isinstance(value, Array):
+        raise BadFormatError(f"{name!r} must be an Array, not {value!r}.")
+    if not value.allocated:
+        raise BadFormatError(f"{name!r} has no shape yet. The unit that makes it must be initialized first.")
+    return value
+
+
+def float_type(batch: Array, device: Device) -> np.dtype[Any]:
+    """What a unit computes in: float32, or on numpy float64 if its input is."""
+    if not batch.shape or not batch.size:
+        raise BadFormatError(f"its {array_text(batch)} holds no samples.")
+    given = (batch if batch.dtype.kind == "f" else device).dtype
+    return np.dtype(np.float64 if device.backend == "numpy" and given == np.float64 else np.float32)
+
+
+def require_floats(batch: Array) -> None:
+    if batch.dtype.kind != "f":
+        raise BadFormatError(f"it computes on floats, but its {array_text(batch)} holds {batch.dtype.name}.")

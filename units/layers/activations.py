@@ -159,7 +159,6 @@ class Silu(Activation):
     """
 
     MAPPING = ("silu",)
-    MAPPING_OVERRIDABLE = True
 
     def forward(self, x: Value) -> Value:
         return x * ops.sigmoid(x)
@@ -174,7 +173,6 @@ class Mish(Activation):
     """
 
     MAPPING = ("mish",)
-    MAPPING_OVERRIDABLE = True
 
     def forward(self, x: Value) -> Value:
         return x * ops.tanh(ops.softplus(x))
@@ -189,7 +187,6 @@ class PRelu(Layer):
     """
 
     MAPPING = ("prelu",)
-    MAPPING_OVERRIDABLE = True
     NAME = "prelu"
     STATE = TRAINED = ("weights",)
 

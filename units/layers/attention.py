@@ -11,10 +11,10 @@ from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
 from veles_lite.ops.graph import input_text
 from veles_lite.units.layers.activations import gelu, gelu_tanh
+from veles_lite.units.layers.holdings import uniform
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.positions import require_sequences, rotated
 from veles_lite.units.layers.randomness import dropped
-from veles_lite.units.layers.stateful import uniform
 from veles_lite.units.layers.tracer import current_tracer
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
@@ -31,8 +31,8 @@ class AttentionBase(Layer):
     The keys have no bias, since the softmax would cancel it.
     """
 
-    MAPPING_OVERRIDABLE = True
     NAME = "attention"
+    _MAKES_WEIGHTS_LATE = True
 
     def __init__(self, heads: int, causal: bool, rotary: bool, name: str | None, force_numpy: bool) -> None:
         super().__init__(name=name, force_numpy=force_numpy)

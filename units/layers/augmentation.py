@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from veles_lite import ops, settings
 from veles_lite.array import Array, Values
-from veles_lite.compiler.tracing import Trace
+from veles_lite.data.parts import first_part, from_parts
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
 from veles_lite.ops.graph import FLOAT, input_text
 from veles_lite.ops.random import move, row_keys
-from veles_lite.ops.views import with_shape
 from veles_lite.ops.warping import warp
 from veles_lite.settings import Pair, Size
-from veles_lite.units.batches.parts import first_part, from_parts
-from veles_lite.units.batches.tensor import Targets, Tensor
+from veles_lite.transforms.tracing import Trace, untraced
+from veles_lite.units.batches.tensor import Targets, Tensor, load_batch, put_batch
 from veles_lite.units.layers.randomness import RandomLayer
 from veles_lite.units.layers.tracer import Traced, current_tracer
 
@@ -33,7 +33,7 @@ class Augmentation(RandomLayer):
     def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         self._new_targets: dict[object, Tensor] = {}
-        self._traced_targets: dict[object, Value] = {}
+        """Where the results of `changed_targets` go, while it is a unit."""
 
     def draw(self, like: Value) -> Change:
         """Draws this batch's random parameters, and returns the function that applies them."""
@@ -53,17 +53,15 @@ class Augmentation(RandomLayer):
                 f"it needs (batch, rows, columns, channels), not a {input_text(first_part(from_parts(parts)))}."
             )
         change, tracer = self.draw(like) if self.training else None, current_tracer()
-        if tracer.unit is self and change:
-            self._traced_targets = self.changed_targets(like, change, self._loaded(tracer.trace, like.shape[0]))
+        if tracer.unit is self:
+            self._put_targets(tracer.trace, like, change)
         changed: Traced = from_parts({key: change(v) if change and self.takes(v) else v for key, v in parts.items()})
         return changed
 
     def prepare(self) -> None:
-        self._traced_targets = {}
-        super().prepare()
-        old, self._new_targets = self.output.targets, {key: Tensor(owner=self) for key in self._traced_targets}
-        for key, value in self._traced_targets.items():
-            self._new_targets[key].allocate(value.shape, self.dtype if value.dtype == FLOAT else value.dtype)
+        self._new_targets = {}
+        super().prepare()  # which traces a training batch, and so makes them
+        old = self.output.targets
         mixes = "fractions" in self._new_targets
         versions = {
             target: [
@@ -73,23 +71,26 @@ class Augmentation(RandomLayer):
         }
         self.output.targets = Targets(versions, self._new_targets.get("fractions", old.fractions))
 
-    def trace_firing(self, trace: Trace, training: bool) -> None:
-        super().trace_firing(trace, training)
-        unchanged = self._loaded(trace, self.input.shape[0])
-        for key, array in self._new_targets.items():
-            if training:
-                trace.store(array, self._traced_targets[key])
-            elif isinstance(key, tuple):
-                trace.store(array, unchanged[key[0]][min(key[1], len(unchanged[key[0]]) - 1)])
-            else:
-                trace.store(array, ops.ones(array.shape))
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state["attributes"]["_new_targets"] = {}  # they belong to a workflow
+        return state
 
-    def _loaded(self, trace: Trace, batch: int) -> dict[Array, list[Value]]:
+    def _put_targets(self, trace: Trace, like: Value, change: Change | None) -> None:
         versions = self.input.targets.versions if isinstance(self.input, Tensor) else {}
-        return {
-            target: [with_shape(trace.load(array), (batch, *array.shape[1:])) for array in arrays]
-            for target, arrays in versions.items()
-        }
+        targets = {target: [load_batch(trace, array) for array in arrays] for target, arrays in versions.items()}
+        if change is not None:
+            values = self.changed_targets(like, change, targets)
+        else:
+            values = {key: _unchanged(key, targets, len(like)) for key in self._new_targets}
+        for key, value in values.items():
+            with untraced():
+                if key not in self._new_targets:
+                    self._new_targets[key] = Tensor(owner=self)
+                    self._new_targets[key].allocate(
+                        value.shape, trace.options.dtype if value.dtype == FLOAT else value.dtype
+                    )
+            put_batch(trace, self._new_targets[key], value)
 
 
 class Geometric(Augmentation):
@@ -118,8 +119,14 @@ class Geometric(Augmentation):
 
 
 class FlipOrShift(Geometric):
-    flips: tuple[bool, bool] = False, False
-    shifts: Pair = 0, 0
+    @property
+    def flips(self) -> tuple[bool, bool]:
+        """Along the rows, and along the columns."""
+        return False, False
+
+    @property
+    def shifts(self) -> Pair:
+        return 0, 0
 
     def draw(self, like: Value) -> Change:
         keys = row_keys(like.shape[0])
@@ -141,7 +148,11 @@ class RandomFlip(FlipOrShift):
         self, *, horizontal: bool = True, vertical: bool = False, name: str | None = None, force_numpy: bool = False
     ) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
-        self.flips = bool(vertical), bool(horizontal)
+        self.horizontal, self.vertical = bool(horizontal), bool(vertical)
+
+    @property
+    def flips(self) -> tuple[bool, bool]:
+        return bool(self.vertical), bool(self.horizontal)
 
 
 class RandomShift(FlipOrShift):
@@ -162,8 +173,12 @@ class RandomShift(FlipOrShift):
     ) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.shifts = settings.pair("pixels", pixels, least=0)
+            self.pixels = settings.pair("pixels", pixels, least=0)
             self._take_fill_label(fill_label)
+
+    @property
+    def shifts(self) -> Pair:
+        return settings.pair("pixels", self.pixels, least=0)
 
 
 class RandomRotation(Geometric):
@@ -177,7 +192,6 @@ class RandomRotation(Geometric):
     """
 
     MAPPING = ("random_rotation",)
-    MAPPING_OVERRIDABLE = True
     NAME = "rotation"
 
     def __init__(
@@ -205,7 +219,6 @@ class RandomResizedCrop(Geometric):
     """
 
     MAPPING = ("random_resized_crop",)
-    MAPPING_OVERRIDABLE = True
     NAME = "crop"
 
     def __init__(
@@ -243,7 +256,6 @@ class ColorJitter(Augmentation):
     """
 
     MAPPING = ("color_jitter",)
-    MAPPING_OVERRIDABLE = True
     NAME = "jitter"
 
     def __init__(
@@ -292,7 +304,6 @@ class Mixup(Augmentation):
     """
 
     MAPPING = ("mixup",)
-    MAPPING_OVERRIDABLE = True
 
     def __init__(self, alpha: float = 0.2, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
@@ -306,19 +317,36 @@ class Mixup(Augmentation):
 
     def draw(self, like: Value) -> Change:
         table = _beta_quantiles(self.alpha)
-        self._fractions = fractions = ops.take(table, ops.astype(ops.uniform(like.shape[0]) * len(table), ops.int32), 0)
-        return lambda x: x + ops.expand_dims(1 - fractions, range(1, x.ndim)) * (_partners(x) - x)
+        return _Blend(ops.take(table, ops.astype(ops.uniform(like.shape[0]) * len(table), ops.int32), 0))
 
     def changed_targets(self, like: Value, change: Change, targets: dict[Array, list[Value]]) -> dict[object, Value]:
         if any(len(values) > 1 for values in targets.values()):
             raise BadFormatError("its input is mixed already. Use one Mixup.")
         partners: dict[object, Value] = {(target, 1): _partners(values[0]) for target, values in targets.items()}
-        return partners | {"fractions": self._fractions}
+        assert isinstance(change, _Blend)
+        return partners | {"fractions": change.fractions}
+
+
+@dataclass(frozen=True, eq=False)
+class _Blend:
+    fractions: Value
+    """How much of each sample is its own."""
+
+    def __call__(self, x: Value) -> Value:
+        return x + ops.expand_dims(1 - self.fractions, range(1, x.ndim)) * (_partners(x) - x)
+
+
+def _unchanged(key: object, targets: dict[Array, list[Value]], batch: int) -> Value:
+    """In evaluation, each sample is wholly its own, and its own partner."""
+    if not isinstance(key, tuple):
+        return ops.ones(batch)
+    versions = targets[key[0]]
+    return versions[min(int(key[1]), len(versions) - 1)]
 
 
 def _partners(x: Value) -> Value:
     """The batch backwards."""
-    return ops.take(x, ops.maximum(ops.asarray(x.shape[0]) - 1 - ops.arange(x.shape[0]), 0), axis=0)
+    return ops.take(x, len(x) - 1 - ops.arange(x.shape[0]), axis=0)
 
 
 def _beta_quantiles(alpha: float, count: int = 1024) -> Values:

@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from numpy.typing import DTypeLike
 
 from veles_lite.array import Array
 from veles_lite.compiler.gradients import gradients
-from veles_lite.compiler.tracing import Trace
 from veles_lite.errors import GraphError
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.traced import TracedUnit
-from veles_lite.flow.unit import wiring
+from veles_lite.flow.unit import Unit, wiring
 from veles_lite.ops.creation import ones, zeros
 from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.masks import masked
 from veles_lite.ops.reductions import mean
-from veles_lite.ops.views import with_shape
+from veles_lite.transforms.tracing import Trace, untraced
 from veles_lite.units.batches.gradients import add_term, register_writer
 from veles_lite.units.batches.tensor import Tensor
-from veles_lite.units.layers.stateful import Stateful
+from veles_lite.units.layers.holdings import is_a_layer, output_of, tensors
 from veles_lite.units.layers.tracer import Tracer
 
 if TYPE_CHECKING:
     from veles_lite.units.layers.layer import Layer
+    from veles_lite.units.layers.work import LayerWork
     from veles_lite.units.networks.composite import Composite
 
 
@@ -44,34 +44,31 @@ class Backward(TracedUnit):
     UNIT_ARGUMENTS = ("layer",)
 
     def __new__(cls, layer: Any = None, *, name: str | None = None) -> Any:
-        if hasattr(layer, "backward_workflow"):
+        if hasattr(type(layer), "backward_workflow"):
             return layer.backward_workflow(name)
         return super().__new__(cls, layer, name=name)
 
     def __init__(self, layer: Layer | Composite, *, name: str | None = None) -> None:
-        if not isinstance(layer, Stateful):
+        if not is_a_layer(layer):
             raise GraphError(f"Backward takes a layer, not {layer!r}.")
-        super().__init__(name=name, force_numpy=layer.force_numpy)
-        self.layer: Layer = layer
+        own = cast("Layer", layer)
+        super().__init__(name=name, force_numpy=own.force_numpy)
+        self.layer = own
+        self._work: LayerWork = wiring(layer).work
+        self._trained: list[Tensor] | None = None
         self.only_in_training = False
         """Set it if the unit never runs on batches of validation or test. Those then keep nothing for it."""
         self.on_standby = False
         """Whether it is there only in case somebody calls `backward`."""
-        layer.backward_unit = self
-
-    @classmethod
-    def standing_by(cls, layer: Layer) -> Backward:
-        """One that is ready as soon as the layer's plan is."""
-        unit: Backward = cls(layer)
-        unit.stand_by()
-        return unit
+        self._work.backward = self
 
     def stand_by(self) -> None:
+        """It is then ready as soon as the layer's plan is."""
         self.on_standby, self.device = True, self.layer.device
-        self._backend_run = self.numpy_run
+        wiring(self).backend_run = self.numpy_run
 
     def prepare(self) -> None:
-        layer, output = self.layer, self.layer.output
+        layer, output = self.layer, output_of(self.layer)
         if not wiring(layer).ready:
             raise GraphError(f"{layer} must come before it in the same workflow.")
         results = [*(output.parts.values() or [output])]
@@ -84,38 +81,47 @@ class Backward(TracedUnit):
             )
         for result in results:
             result.gradient_reader = self
-        for tensor in layer.tensors():
+        for tensor in tensors(layer):
             tensor.gradient_writers.pop(self, None)  # the layer may have been frozen since
-        register_writer(self, layer.gradient_arrays() if output.gradient.allocated else ())
+        register_writer(self, self._work.gradient_arrays() if output.gradient.allocated else ())
+        self._trained = tensors(layer, trained=True)
 
     def trace_firing(self, trace: Trace, training: bool) -> None:
-        (tracer, parts), layer = trace.notes[self.layer], self.layer
-        if not (self.on_standby or layer.output.gradient.allocated) or (self.only_in_training and not training):
+        (tracer, parts), output, added = trace.notes[self.layer], output_of(self.layer), self._work.added_losses
+        if self.only_in_training and not training:
             return
-        results = {(layer.output.parts.get(key, layer.output)): y for key, y in parts.items() if y.dtype == FLOAT}
-        if layer.output.parts and not self.on_standby:
+        if not self.on_standby and self._trained != tensors(self.layer, trained=True):
+            raise GraphError(
+                f"{self.layer} was frozen or unfrozen after its workflow was initialized. Call fit or initialize "
+                "again. To hold a layer still for a part of a run, use tune(rate_factor=0)."
+            )
+        if not (self.on_standby or output.gradient.allocated):
+            return
+        results = {output.parts.get(key, output): y for key, y in parts.items() if y.dtype == FLOAT}
+        if output.parts and not self.on_standby:
             results = {tensor: y for tensor, y in results.items() if _is_written(tensor)}
         seeds = [seed_of(trace, y, tensor.gradient) for tensor, y in results.items()]
         for name, loss in tracer.losses.items():
-            weighed = layer.added_losses[name].gradient_writers  # by a loss, which knows the samples' weights
-            seeds.append(seed_of(trace, loss, layer.added_losses[name].gradient) if weighed else (mean(loss), ones(())))
-        wanted = layer.gradient_arrays(self.on_standby)
+            weighed = added[name].gradient_writers  # by a loss, which knows the samples' weights
+            seeds.append(seed_of(trace, loss, added[name].gradient) if weighed else (mean(loss), ones(())))
+        with untraced():
+            wanted = self._work.gradient_arrays(self.on_standby)
         for array, term in backward_terms(tracer, seeds, wanted).items():
             add_term(trace, self, array, wanted[array], term)
         for tensor in (tensor for tensor in results if len(tensor.gradient_writers) > 1):
             trace.before_region(tensor.gradient_terms.clear)
 
-    def traced_with(self) -> TracedUnit:
+    def traced_with(self) -> Unit:
         return self.layer
 
     def training_flag(self) -> Bool:
-        return self.layer.training_flag()
+        return self._work.training_flag()
 
     def host_dtype(self) -> DTypeLike:
-        return self.layer.dtype
+        return self._work.dtype
 
     def touched_arrays(self) -> Iterable[Array]:
-        return [self.layer.output.gradient, *self.layer.gradient_arrays().values()]
+        return [output_of(self.layer).gradient, *self._work.gradient_arrays().values()]
 
 
 def _is_written(tensor: Tensor) -> bool:
@@ -123,7 +129,7 @@ def _is_written(tensor: Tensor) -> bool:
 
 
 def seed_of(trace: Trace, y: Value, dy: Array) -> tuple[Value, Value]:
-    seed = with_shape(trace.load(dy, y.type), y.shape)
+    seed = trace.load_like(dy, y)
     return y, seed if trace.stored(dy) is not None else masked(seed)
 
 

@@ -11,8 +11,8 @@ from veles_lite.ops.views import named
 from veles_lite.ops.window import per_axis, spatial_size
 from veles_lite.settings import Padding, Size
 from veles_lite.units.batches.tensor import Tensor
+from veles_lite.units.layers.holdings import uniform
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.stateful import uniform
 
 
 class Convolution(Layer):

@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 
 from veles_lite import ops
 from veles_lite.array import Array
-from veles_lite.compiler.tracing import Trace
 from veles_lite.ops import Value
+from veles_lite.transforms.tracing import Trace
 
 
 @dataclass(frozen=True)

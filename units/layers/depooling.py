@@ -9,7 +9,7 @@ from veles_lite.flow.links import data_links
 from veles_lite.ops import Value
 from veles_lite.ops.pooling import depool_from, pooling_of
 from veles_lite.ops.window import Window
-from veles_lite.units.batches.tensor import Offsets, batch_type, origin_of, owner_of
+from veles_lite.units.batches.tensor import Offsets, demanded_array, load_batch, origin_of, owner_of
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.pooling import PoolingWithOffsets
 from veles_lite.units.layers.tracer import current_tracer
@@ -54,13 +54,17 @@ class Depooling(Layer):
         if isinstance(given, Array) and given in tracer.published:
             offsets, array = tracer.published[given], None
         else:
-            given = self._array("output_offset")
-            array = given if tracer.unit else getattr(given, "last_call", None) or given
+            array = given = demanded_array(self, "output_offset")
+            if isinstance(given, Offsets) and tracer.unit is None:
+                tracer.trace.guards.expect(given, "last_call")
+                array = given.last_call or given
             if array.dtype != np.int32:
                 raise BadFormatError(f"its offsets must be int32, not {array.dtype.name}.")
             offsets = ops.asarray(array)
             offsets.origin = origin_of(given)
-        pool = pooling_of(offsets) or (array.pooled if isinstance(array, Offsets) else None)
+        if (pool := pooling_of(offsets)) is None and isinstance(array, Offsets):
+            tracer.trace.guards.expect(array, "pooled")  # inputs of two sizes may give offsets of one
+            pool = array.pooled
         shape = self._unpooled_shape(x, pool)
         window = pool[0] if pool and pool[1] == shape else None
         if array is not None and pooling_of(offsets) is None:
@@ -74,7 +78,7 @@ class Depooling(Layer):
         elif isinstance(source := getattr(self, "output_shape_source", None), Array) and source in tracer.published:
             shape = tracer.published[source].shape
         else:
-            shape = batch_type(self._array("output_shape_source"), None)[0]
+            shape = load_batch(tracer.trace, demanded_array(self, "output_shape_source")).shape
         return (x.shape[0] if x.shape[0] == shape[0] else int(shape[0]), *shape[1:])
 
 
@@ -88,7 +92,7 @@ class _OffsetCheck:
         array, window, cells = self._array, self._window, int(np.prod(self._shape))
         if array.host_writes == self._checked_writes and (array.on_host or window):
             return
-        offsets = array.read().ravel()
+        offsets = array.peek().ravel()
         if (outside := np.flatnonzero((offsets < 0) | (offsets >= cells))).size:
             raise BadFormatError(
                 f"offset {offsets[outside[0]]} (at index {outside[0]}) is outside its {shape_text(self._shape)} "

@@ -8,9 +8,9 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
 from veles_lite.ops.views import named
-from veles_lite.units.batches.tensor import Tensor, known_values, numbered_below
+from veles_lite.units.batches.tensor import Tensor, demanded_array, known_values, numbered_below
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.tracer import current_tracer
+from veles_lite.units.layers.tracer import check_on_the_host, current_tracer
 
 
 class Embedding(Layer):
@@ -35,7 +35,7 @@ class Embedding(Layer):
             self.features = settings.integer("features", features)
 
     def prepare(self) -> None:
-        for split, values in known_values(self._array("input")).items():
+        for split, values in known_values(demanded_array(self, "input")).items():
             self._check(f"the {split} set", values)
         super().prepare()
 
@@ -43,7 +43,7 @@ class Embedding(Layer):
         shape = self.tokens, self.features
         weights = self.parameter("weights", shape, init=lambda random, size: random.standard_normal(size))
         # Tokens that a kernel wrote stay on the device. There, a bad one turns into NaN.
-        current_tracer().check_on_the_host(x, partial(self._check, "its input"))
+        check_on_the_host(current_tracer().trace, x, partial(self._check, "its input"))
         tokens = x if x.dtype == ops.int32 else ops.astype(x, ops.float32)
         valid = (tokens >= 0) & (tokens < self.tokens) & (tokens == ops.floor(tokens))
         rows = ops.astype(ops.where(valid, tokens, self.tokens), ops.int32)
@@ -60,12 +60,11 @@ class PairEmbedding(Embedding):
     """For pairs of texts. The second's tokens come with `tokens` added. Each text also gets its row of `segments`."""
 
     MAPPING = ("pair_embedding",)
-    MAPPING_OVERRIDABLE = True
     NAME = "embedding"
     STATE = TRAINED = ("weights", "segments")
 
     def forward(self, x: Value) -> Value:
-        current_tracer().check_on_the_host(x, partial(self._check, "its input"))
+        check_on_the_host(current_tracer().trace, x, partial(self._check, "its input"))
         first, second = self.parameter("segments", (2, self.features), init=0)
         is_second = x >= self.tokens
         return super().forward(ops.where(is_second, x - self.tokens, x)) + ops.where(

@@ -8,8 +8,8 @@ from veles_lite.ops import Value
 from veles_lite.ops.graph import input_text
 from veles_lite.ops.views import named
 from veles_lite.units.batches.tensor import Tensor
+from veles_lite.units.layers.holdings import uniform
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.stateful import uniform
 
 
 class FullyConnected(Layer):

@@ -8,6 +8,7 @@ from veles_lite import limits, ops, settings
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
 from veles_lite.ops.graph import input_text
+from veles_lite.units.layers.holdings import holdings_of
 from veles_lite.units.layers.layer import Layer
 
 
@@ -18,8 +19,9 @@ class Join(Layer):
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
             limits.require_inputs(count := settings.integer("count", count, 2))
-        self.input_names += [f"input{number + 1}" for number in range(1, count)]
-        self.demand(*self.input_names)
+        others = [f"input{number + 1}" for number in range(1, count)]
+        holdings_of(self).inputs += others
+        self.demand(*others)
 
 
 class ConcatJoin(Join):

@@ -1,43 +1,48 @@
-"""The life cycle that all layers share."""
+"""The base of all layers: settings, parameters and `forward`."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, overload
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, Self
 
-from veles_lite.array import Array, Shape, Values, as_numbers
-from veles_lite.compiler.tracing import Trace
+import numpy as np
+
+from veles_lite import settings
+from veles_lite.array import Array, Shape, Values
 from veles_lite.devices.device import Device, Target
 from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
-from veles_lite.flow.kernel_unit import KernelUnit, overrides
+from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.flow.links import Default, data_links
-from veles_lite.flow.traced import TracedUnit
-from veles_lite.flow.unit import Unit, wiring
+from veles_lite.flow.registry import is_built_in
+from veles_lite.flow.traced import CompiledUnit
+from veles_lite.flow.unit import engine_name, wiring
 from veles_lite.kernels.launch import Launch
 from veles_lite.ops import recording
-from veles_lite.ops.creation import zeros
 from veles_lite.ops.elementwise import astype
-from veles_lite.ops.graph import FLOAT, Operand, Scope, Value
-from veles_lite.ops.leaves import CONTEXT
+from veles_lite.ops.graph import FLOAT, Operand, Value
 from veles_lite.ops.reductions import mean
-from veles_lite.ops.sizes import BatchSize, Padded, Steps
-from veles_lite.ops.views import broadcast_to, named, with_shape
-from veles_lite.units.batches.calls import read_batch, write_gradient
+from veles_lite.ops.sizes import as_shape
+from veles_lite.ops.views import stop_gradient
+from veles_lite.transforms.tracing import current_trace, untraced
+from veles_lite.units.batches.calls import Calls, read_batch, write_gradient
+from veles_lite.units.batches.copying import portable_state, restore_state
 from veles_lite.units.batches.feed import Batch
-from veles_lite.units.batches.parts import Item, as_parts, each_part, first_part, from_parts, keys_text
-from veles_lite.units.batches.tensor import Offsets, Targets, Tensor, gradient_of, live_of, parts_of
-from veles_lite.units.layers import opaque
-from veles_lite.units.layers.backward import Backward
-from veles_lite.units.layers.function import FunctionCalls
-from veles_lite.units.layers.inherited import Inherited
-from veles_lite.units.layers.stateful import Stateful
-from veles_lite.units.layers.tracer import Traced, Tracer, current_tracer
+from veles_lite.units.batches.tensor import Tensor, parts_of
+from veles_lite.units.layers import holdings
+from veles_lite.units.layers.applying import apply_layer, call_in_a_trace, serves_a_workflow, weights_for
+from veles_lite.units.layers.calls import FunctionCalls, on_one_sample, split_off_the_device
+from veles_lite.units.layers.holdings import Init, LaterWeights, holdings_of, output_of, sub_layers
+from veles_lite.units.layers.names import attribute_for
+from veles_lite.units.layers.opaque import BACKEND_METHODS
+from veles_lite.units.layers.tracer import Tracer, current_tracer
+from veles_lite.units.layers.twins import twin_of
+from veles_lite.units.layers.work import LayerWork, layer_work
 
-_BACKEND_METHODS = ("numpy_forward", "numpy_backward", "forward_launches", "backward_launches", "launches", "numpy_run")
 
-
-class Layer(Stateful):
+class Layer(CompiledUnit):
     """Turns a batch `input` into a batch `output`. A `Backward` unit runs its backward pass.
 
     A subclass defines `forward` in `veles_lite.ops`, and gets its gradient, every backend and export from that:
@@ -47,33 +52,60 @@ class Layer(Stateful):
                 return x * self.parameter("gains", x.shape[-1:], init=1.0)
 
     Or it brings its own backends: `output_shape`, `numpy_forward` and `numpy_backward`, and for devices
-    `forward_launches` and `backward_launches`.
+    `forward_launches` and `backward_launches`. Layers can be copied and pickled.
     """
+
+    RUNNING: ClassVar[tuple[str, ...]] = ()
+    """The part of `STATE` that follows the training batches, unless the layer is frozen. Ranks average it."""
+    TRAINED: ClassVar[tuple[str, ...]] = ()
+    """The part of `STATE` that is a Tensor from the layer's construction on, so it can be written or shared at once."""
+    _HAS_OWN_BACKENDS: ClassVar[bool] = False
+    _MAKES_WEIGHTS_LATE: ClassVar[bool] = False
+
+    input: Array
+    output: Tensor
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        own = [name for name in BACKEND_METHODS if getattr(cls, name) is not getattr(Layer, name)]
+        cls._HAS_OWN_BACKENDS = bool(own)
+        if own and cls.forward is not Layer.forward:
+            raise GraphError(
+                f"{cls.__name__} has a forward, from which all its backends come, so its {own[0]} would go unused. "
+                "Override forward, or derive the class from Layer and give it all its backends."
+            )
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        layer = super().__new__(cls, *arguments, **keywords)
+        work = wiring(layer).work = LayerWork(layer)
+        work.calls = Calls(layer), FunctionCalls(layer, partial(apply_layer, layer))
+        return layer
 
     def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
+        self.demand(engine_name(self, "input"))
         self.output = Tensor(owner=self)
-        self.backward_unit: Backward | None = None
-        self.loaded_batches: list[Tensor] = []
-        """A loader's, in case a user's unit doesn't pass the live rows on."""
-        self._read_arrays: list[Array] = []
-        self.added_losses: dict[str, Tensor] = {}
-        self._function_calls = FunctionCalls()
-        self.inherited = Inherited(self)
+        vars(self).update({name: Tensor(owner=self) for name in self.TRAINED})
 
-    def forward(self, *inputs: Any, **parts: Any) -> Traced:
+    def forward(self, *inputs: Any, **parts: Any) -> Any:
         """The output, or a dict of them, from the input. A dict's entries come by name.
 
-        It is traced, so it runs a few times for each shape, not for each batch.
+        It is traced: it runs for each new shape and when something that it read has changed, but not for each batch.
         """
         raise GraphError("it must define forward(x), or else numpy_forward(x) and its kernels.")
 
-    @Default
-    def training(self) -> bool:
-        """In `forward`: whether the batch is one to learn from."""
-        if not isinstance(tracer := CONTEXT.get(), Tracer):
-            raise AttributeError(f"{self} knows `training` only in its forward")
-        return tracer.training
+    def parameter(self, name: str, shape: int | Sequence[int], *, init: Init, trainable: bool = True) -> Value:
+        """In `forward`: the weights of this name, which are also a `Tensor` attribute from then on.
+
+        At first they are `init`: a number, an array, or a function of a numpy generator and the shape. Values that the
+        attribute was given beforehand stay.
+        """
+        tracer, sizes = current_tracer("parameter()"), as_shape(shape, least=1)
+        with untraced():
+            weights_for(self, name, sizes, init, trainable, np.dtype(tracer.trace.options.dtype))
+        with recording.step("parameter", self, name) as made:
+            value = tracer.operand(getattr(self, name))
+            return made(stop_gradient(value) if name in holdings_of(self).untrainable else value)
 
     def add_loss(self, name: str, values: Operand) -> None:
         """In `forward`: a loss of the layer's own, for each sample or for all. Its mean is added to the workflow's."""
@@ -82,300 +114,189 @@ class Layer(Stateful):
             raise BadFormatError(f"add_loss takes a name first, not {name!r}.")
         with recording.step("add_loss", name, values):
             loss = astype(values, FLOAT)
-            if loss.ndim and not isinstance(loss.shape[0], BatchSize):
+            if loss.ndim and tracer.rows and len(loss) != tracer.rows:
                 raise BadFormatError(
                     f"its loss {name!r} is {shape_text(loss.shape)}. Give one number, or one a sample."
                 )
             each = mean(loss, range(1, loss.ndim))
-            tracer.losses[name] = tracer.losses[name] + each if name in tracer.losses else each
+            earlier = tracer.losses.get(name)
+            fits = earlier is not None and (not earlier.ndim or not each.ndim or earlier.shape == each.shape)
+            tracer.losses[name] = each if earlier is None else earlier + each if fits else mean(earlier) + mean(each)
+            tracer.added.append((each, []))
 
-    # What follows is for layers with backends of their own. By default each gives what `forward` does.
+    @Default
+    def training(self) -> bool:
+        """In `forward`: whether the batch is one to learn from."""
+        trace = current_trace()
+        if trace is None or not isinstance(trace.reader, Tracer):
+            raise AttributeError(f"{self} knows `training` only in its forward")
+        return trace.reader.training
+
+    def __call__(self, *arguments: Any, training: bool | None = None, **keywords: Any) -> Any:
+        """The output for a numpy batch. Further arguments and keywords go to `forward`.
+
+        The `device`, a second argument or a keyword, is the last one used, or at first "auto". Dropout, batch norm and
+        augmentation act as in `training`: by default, unless the layer is part of a workflow. In a `forward` or a `jit`
+        function it takes and gives traced values, and by default acts as the layer that calls it does.
+        """
+        return call_layer(self, arguments, keywords, training)
+
+    def one(self, x: Batch, device: Device | str | None = None, **modes: Any) -> Any:
+        """The output for a single sample, by default in evaluation."""
+        return on_one_sample(self, x, device, modes)
+
+    def backward(self, dy: Batch) -> Any:
+        """The input's gradient for the last call, given the output's. It also sets the parameters' gradients."""
+        work = layer_work(self)
+        firings, functions = work.calls
+        with firings.lock, blame(self):
+            if is_wired(self) or functions.was_last:
+                return functions.backward(dy)
+            if not wiring(self).ready or work.backward is None:
+                raise GraphError("call the layer on a batch before backward.")
+            work.allocate_gradients(own_input=True)
+            write_gradient(output_of(self), dy)
+            work.backward.run()
+            return (
+                np.array(work.input_gradient) if "" in parts_of(work.input) else read_batch(work.input, gradient=True)
+            )
+
+    def state(self) -> dict[str, Array]:
+        """The arrays that `STATE` names, those that `parameter` has made, and those of sub-layers."""
+        return holdings.whole_state(self)
+
+    def parameters(self) -> list[Tensor]:
+        """What an optimizer trains: its tensors and those of its sub-layers, unless they are frozen.
+
+        Until the layer is first traced, an empty tensor stands for those that it will make then.
+        """
+        trained = holdings.tensors(self, trained=True)
+        makes_more = (self._MAKES_WEIGHTS_LATE or not is_built_in(type(self))) and not self._HAS_OWN_BACKENDS
+        if makes_more and not holdings_of(self).was_traced:
+            trained.append(LaterWeights(np.zeros(0, np.float32), owner=self))
+        return trained
+
+    @Default
+    def frozen(self) -> bool:
+        return holdings_of(self).tuning.frozen
+
+    def freeze(self, frozen: bool = True) -> Self:
+        """From the next `initialize` on, it and its sub-layers don't train. Gradients still pass through."""
+        layers: list[Layer] = [self, *sub_layers(self).values()]
+        for layer in layers:
+            holdings_of(layer).tuning.frozen = bool(frozen)
+        return self
+
+    def tune(self, *, rate_factor: float | None = None, weight_decay: float | None = None) -> Self:
+        """Train this layer at a multiple of the optimizer's rate, or with its own weight decay."""
+        with blame(self):
+            if rate_factor is not None:
+                holdings_of(self).tuning.rate_factor = settings.number("rate_factor", rate_factor)
+            if weight_decay is not None:
+                holdings_of(self).tuning.weight_decay = settings.number("weight_decay", weight_decay)
+        return self
+
+    def twin(self) -> Self:
+        """A new layer with the same settings, which shares this one's weights. Their gradients add up."""
+        twin = twin_of(self, {})
+        twin.name = None
+        return twin
+
+    # For layers with backends of their own.
 
     def output_shape(self, shape: Shape) -> Shape:
-        """Check the input's shape, set up what depends on it, and give the output's."""
-        return self._shape_by_tracing() if self.defines_forward() else shape
+        """Check the input's shape, set up what depends on it, and give the output's. It is asked for each new shape."""
+        return shape
 
     def output_lengths(self, lengths: Values) -> Values | None:
         """For sequences of these lengths, those of the output, or None if the layer sums each one up."""
-        return self.inherited.output_lengths(lengths)
+        if output_of(self).shape[:2] != layer_work(self).input.shape[:2]:
+            raise BadFormatError(
+                'it would take the padding of shorter sequences for data. Use steps="last" or a global pool.'
+            )
+        return lengths
 
     def numpy_forward(self, x: Values) -> Values:
-        return self.inherited.numpy_forward(x)
+        raise NotImplementedError(f"{self} must define forward(x), or else numpy_forward(x)")
 
     def numpy_backward(self, dy: Values) -> Values | None:
         """Write the parameters' gradients, and return the input's. That may be None if `input_gradient` is."""
-        return self.inherited.numpy_backward(dy)
+        raise NotImplementedError(f"{self} must define forward(x), or else numpy_backward(dy)")
 
     def forward_launches(self, target: Target) -> Iterable[Launch]:
-        return self.inherited.launches(target, 0) if self.defines_forward() else KernelUnit.launches(self, target)
+        return KernelUnit.launches(self, target)
 
     def backward_launches(self, target: Target) -> Iterable[Launch]:
         """From `output.gradient`, write the parameters' gradients, and `input_gradient` unless that is None."""
-        return self.inherited.launches(target, 1) if self.defines_forward() else KernelUnit.launches(self, target)
+        return KernelUnit.launches(self, target)
+
+    input_gradient = Default(lambda layer: layer_work(layer).input_gradient)
+    """Where the input's gradient goes, or None if nothing needs it."""
+    live = Default(lambda layer: layer_work(layer).live)
+    dtype = Default(lambda layer: layer_work(layer).dtype)
+    """What it computes in: float32, or on numpy float64 if the input is."""
+
+    # As a unit.
 
     def launches(self, target: Target) -> Iterable[Launch]:
         return self.forward_launches(target)
 
-    # Calls.
-
-    @overload
-    def __call__(self, x: Value, device: None = None, *, training: None = None) -> Value: ...
-
-    @overload
-    def __call__(self, x: Batch, device: Device | str | None = None, *, training: bool | None = None) -> Any: ...
-
-    def __call__(self, x: Any, device: Device | str | None = None, *, training: bool | None = None) -> Any:
-        """The output for a numpy batch. The device is the last one used, or at first "auto".
-
-        Dropout, batch norm and augmentation act as in `training`: by default, unless it is part of a workflow.
-        In another layer's `forward`, it takes and gives a traced value.
-        """
-        return self._called(x, device, training, None)
-
-    def one(self, x: Batch, device: Device | str | None = None, **modes: Any) -> Any:
-        """The output for a single sample, by default in evaluation."""
-        batch = each_part(lambda part: as_numbers(part, "The input")[None], x)
-        return each_part(lambda part: part[0], self(batch, device, **{"training": False} | modes))
-
-    def backward(self, dy: Batch) -> Any:
-        """The input's gradient for the last call, given the output's. It also sets the parameters' gradients."""
-        with self._calls.lock, blame(self):
-            if self._is_wired():
-                return self._function_calls.backward(dy)
-            if not wiring(self).ready or self.backward_unit is None:
-                raise GraphError("call the layer on a batch before backward.")
-            self.allocate_gradients(own_input=True)
-            write_gradient(self.output, dy)
-            self.backward_unit.run()
-            if "" not in parts_of(self.input):
-                return read_batch(self.input, gradient=True)
-            assert self.input_gradient is not None
-            return self.input_gradient.read().copy()
-
-    # The rest is for the engine, and may change.
-
-    def apply(self, *inputs: Traced, by_forward: bool = False) -> Any:
-        """Trace it on these values."""
-        tracer = current_tracer("calling a layer on a traced value")
-        with tracer.inside(self), recording.call(self, inputs) as called:
-            if self.is_opaque() and not by_forward:
-                tracer.outputs[self] = opaque.apply(self, _single(inputs[0]), tracer)
-                return called(tracer.outputs[self])
-            self.sub_layers()  # so that they know their paths
-            y = self._forward_by_name(inputs[0]) if isinstance(inputs[0], Mapping) else self.forward(*inputs)
-            if not all(isinstance(part, Value) for part in as_parts(y).values()):
-                raise BadFormatError(f"its forward must return a traced value, or a dict of them, not {y!r}.")
-            self._require_held(tracer)
-            # With nodes of its own, so that a gradient can be taken at this very place.
-            tracer.outputs[self] = y = each_part(lambda part: named(part, "output"), y)
-            return called(y)
-
-    def traced(
-        self, trace: Trace, training: bool, inputs: Sequence[Array], by_forward: bool = False
-    ) -> tuple[Tracer, dict[str, Value]]:
-        """Trace it as a unit, on these arrays. It gives the parts of its output."""
-        tracer = Tracer(trace, self.device, self.dtype, training, self)
-        with tracer.active():
-            values = [tracer.load_batch(array, self.live) for array in inputs]
-            parts, batch = as_parts(self.apply(*values, by_forward=by_forward)), first_part(values[0]).shape[0]
-            if not self.is_opaque():
-                parts = {key: with_shape(y, _batch_first(y, batch)) for key, y in parts.items()}
-            tracer.losses = {name: broadcast_to(loss, (batch,)) for name, loss in tracer.losses.items()}
-        return tracer, parts
-
-    def trace_firing(self, trace: Trace, training: bool) -> None:
-        before, outputs = self.state(), parts_of(self.output)
-        tracer, parts = trace.notes[self] = self.traced(trace, training, self.input_arrays())
-        if (ours := _shapes_text(parts)) != (theirs := _shapes_text(outputs)):
-            raise BadFormatError(f"its output is {theirs} in training, but {ours} here.")
-        if any(self.state().get(name) is not array for name, array in before.items()):
-            raise GraphError(
-                "its forward makes new sub-layers each time, which would never learn. Make them in __init__."
-            )
-        for name in tracer.losses.keys() - self.added_losses.keys():
-            raise BadFormatError(f"it adds the loss {name!r} in evaluation, so it must do so in training too.")
-        for key, y in parts.items():
-            trace.store(outputs[key], y)
-        for array, value in tracer.published.items():
-            if isinstance(array, Offsets) and array.owner is self:
-                trace.store(array, value)
-        for name, array in self.added_losses.items():
-            trace.store(array, tracer.losses[name] if name in tracer.losses else zeros(array.shape))
-
     def initialize(self, device: Device | str) -> None:
-        for tensor in (self.output, *self.output.parts.values(), *self.added_losses.values()):
+        for tensor in layer_work(self).results():
             tensor.gradient_writers.clear()
             tensor.gradient_reader = None
+        layer_work(self).calls[1].was_last = False
         super().initialize(device)
 
     def prepare(self) -> None:
-        super().prepare()
-        if self.backward_unit is not None and self.backward_unit.on_standby and not self.backward_unit.name:
-            self.backward_unit = None
-        arrays, output = [self._array(name) for name in self.input_names], self.output
-        for array in [output, output.gradient, *(a for a in vars(self).values() if isinstance(a, Offsets))]:
-            array.elided = None
-        batches = [batch for batch in self.loaded_batches if batch.shape[0] == self.input.shape[0]]
-        self.live = output.live = live_of(self.input, *batches)
-        self.inherited, self._read_arrays = Inherited(self), arrays
-        if self.is_opaque():
-            _single(from_parts(parts_of(self.input)))
-            self._require_floats()
-        self._output_dtype = self.dtype
-        output.allocate(self.output_shape(self.input.shape), self._output_dtype)
-        if self.is_opaque():
-            output.steps = opaque.output_steps(self)
-        tensors = [array for array in arrays if isinstance(array, Tensor)]
-        output.added_losses = {loss: name for tensor in tensors for loss, name in tensor.added_losses.items()}
-        output.added_losses |= {loss: name for name, loss in self.added_losses.items()}
-        output.targets = next((tensor.targets for tensor in tensors if tensor.targets.versions), Targets())
-        wanted = self.trained_tensors() or any(map(gradient_of, self._read_arrays)) or output.gradient.kept
-        if self.backward_unit is not None and wanted and output.dtype.kind == "f":
-            self.allocate_gradients()
+        layer_work(self).prepare()
+
+    @property
+    def path(self) -> str:
+        part_of = holdings_of(self).part_of
+        return super().path if part_of is None else f"{part_of[0].path}/{part_of[1]}"
+
+    def __str__(self) -> str:
+        return f"{self.path} ({type(self).__name__})" if holdings_of(self).part_of else super().__str__()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "frozen" and isinstance(value, bool):
+            Layer.freeze(self, value)
         else:
-            for tensor in (output, *output.parts.values(), *self.added_losses.values()):
-                tensor.gradient.release()
+            super().__setattr__(attribute_for(self, Layer, name, value), value)
 
-    def follow_replacement(self, replaced: dict[str, Array]) -> None:
-        backward = self.backward_unit
-        if backward and not backward.on_standby and replaced.keys() & self.own_state().keys():
-            raise GraphError("an optimizer may hold its old weights. Use weights.write(), or initialize the workflow.")
-        self.prepare()
-        self._watch_inputs()
-        self.backward_unit = backward
-
-    def is_opaque(self) -> bool:
-        """Whether it has backends of its own, and so is one opaque operation in a graph."""
-        return overrides(self, Layer, *_BACKEND_METHODS)
-
-    def defines_forward(self) -> bool:
-        return overrides(self, Layer, "forward")
-
-    def is_fusible(self) -> bool:
-        """Kernels of its own may do anything with the arrays that they can see."""
-        return super().is_fusible() and not self.is_opaque()
-
-    def input_arrays(self) -> list[Array]:
-        return [getattr(self, name) for name in self.input_names]
-
-    def gradient_arrays(self, on_standby: bool = False) -> dict[Array, Array]:
-        """Where the gradient of each array that it reads goes. On standby, those needn't be allocated yet."""
-        own: dict[Array, Array] = {tensor: tensor.gradient for tensor in self.trained_tensors()}
-        state = self.state().values()
-        others = {
-            array: gradient for array in self._read_arrays if array not in state and (gradient := gradient_of(array))
+    def __getstate__(self) -> dict[str, Any]:
+        own, ports = holdings_of(self), [*holdings.input_names(self), engine_name(self, "output")]
+        return portable_state(self, ports, Layer) | {
+            "holdings": replace(own, tuning=copy.copy(own.tuning), part_of=None)
         }
-        first = self.input_gradient or (self._own_input_gradient if on_standby else None)
-        return {**own, **others, **({self.input: first} if first and "" in parts_of(self.input) else {})}
 
-    def allocate_gradients(self, own_input: bool = False) -> None:
-        results = (
-            part for part in [*self.output.parts.values(), *self.added_losses.values()] if part.dtype.kind == "f"
-        )
-        for tensor in (tensor for tensor in [self.output, *results, *self.tensors()] if tensor.allocated):
-            tensor.gradient.allocate(tensor.shape, tensor.dtype)
-        if own_input:
-            self._own_input_gradient.allocate(self.input.shape, self.dtype)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore_state(self, state)
+        layer_work(self).holdings, self.output = state["holdings"], Tensor(owner=self)
 
-    def touched_arrays(self) -> Iterable[Array]:
-        return [*self._read_arrays, *self.output.parts.values()]
-
-    def intermediate_arrays(self, holders: Callable[[Array], Collection[Unit]]) -> Iterable[Array]:
-        """An output that no other unit takes is somebody's result."""
-        if len(holders(self.output)) > 1 and not self.output.parts:
-            yield from [self.output, *[self.output.gradient] * bool(holders(self.output.gradient))]
-        yield from (array for array in vars(self).values() if isinstance(array, Offsets) and holders(array))
-
-    def serves_a_workflow(self) -> bool:
-        """Whether it, or the layer whose weights it shares, is part of one."""
-        units = [self, *(tensor.owner for tensor in self.tensors())]
-        return any(_outermost(unit).workflow for unit in units if unit)
-
-    def _is_wired(self) -> bool:
-        """Its own arrays are then not free for calls."""
-        return self.workflow is not None or "input" in dict(data_links(self))
-
-    def _called(self, x: Any, device: Device | str | None, training: bool | None, carry: bool | None) -> Any:
-        if isinstance(first_part(x), Value):
-            return self.apply(x)
-        with self._calls.lock, blame(self):
-            training = not self.serves_a_workflow() if training is None else training
-            if not self._is_wired():
-                self._calls.fire(device, training, self.cache_key, input=x)
-                return read_batch(self.output)
-            calls = self._function_calls
-            return calls.forward(
-                self.apply, self._call_key, x, self._calls.open(device or calls.device), training, carry
-            )
-
-    def _call_key(self) -> object:
-        linked = (getattr(self, name, None) for name, _ in data_links(self))
-        offsets = [array.last_call for array in linked if isinstance(array, Offsets)]
-        return self.cache_key(), self.state(), [array and (array, array.generation) for array in offsets]
-
-    def _standby_followers(self) -> Sequence[TracedUnit]:
-        if self.backward_unit is None or self.backward_unit.on_standby:
-            Backward.standing_by(self)
-        return [self.backward_unit] if self.backward_unit and self.backward_unit.on_standby else []
-
-    def _forward_by_name(self, parts: Mapping[str, Value]) -> Traced:
-        try:
-            inspect.signature(self.forward).bind(**parts)
-        except TypeError:
-            raise BadFormatError(
-                f"its input is {keys_text(parts)}, so it needs forward(self, {', '.join(parts)}). "
-                "Begin with a layer of your own, which may hold other layers."
-            ) from None
-        return self.forward(**parts)
-
-    def _shape_by_tracing(self) -> Shape:
-        trace = Trace()
-        with trace.at(Scope(self, on_host=self.device.backend == "numpy")):
-            tracer, parts = self.traced(trace, True, self.input_arrays(), by_forward=True)
-        self._read_arrays, batch = [*tracer.sources], int(first_part(from_parts(parts)).shape[0])
-        for tensor, y in zip(self.output.arrange(parts, batch, self.dtype).values(), parts.values(), strict=True):
-            tensor.allocate(y.shape, self.dtype if y.dtype == FLOAT else y.dtype)
-            tensor.live, tensor.steps = self.live, y.shape[1] if y.ndim > 1 and isinstance(y.shape[1], Steps) else None
-        for array, value in tracer.published.items():
-            if isinstance(array, Offsets) and array.owner is self:
-                array.take(value)
-        self.added_losses = {name: self.added_losses.get(name) or Tensor(owner=self) for name in tracer.losses}
-        for loss in self.added_losses.values():
-            loss.allocate([batch], self.dtype)
-        self._output_dtype = self.output.dtype
-        return self.output.shape
-
-    def _require_held(self, tracer: Tracer) -> None:
-        caller = tracer.callers[-2] if len(tracer.callers) > 1 else None
-        if caller is not None and self.own_state() and self not in caller.sub_layers().values():
-            raise GraphError(
-                f"it has weights or other state, so {caller} must hold it in an attribute, a list or a dict."
-            )
+    def _run_seed(self) -> int:
+        flow = holdings.outermost(self).workflow
+        return flow.seed if flow else 0
 
 
-def _single(x: Item | Mapping[str, Item]) -> Item:
-    if isinstance(x, Mapping):
-        raise BadFormatError(f"its input is {keys_text(x)}, which only a layer that defines forward can take.")
-    return x
+def call_layer(
+    layer: Layer, arguments: Any, keywords: dict[str, Any], training: bool | None, carry: bool | None = None
+) -> Any:
+    if (trace := current_trace()) is not None:
+        apply = partial(apply_layer, layer)
+        return call_in_a_trace(trace, layer, apply, arguments, keywords, training=training, carry=carry)
+    (arguments, device), (firings, functions) = split_off_the_device(arguments, keywords), layer_work(layer).calls
+    with firings.lock, blame(layer):
+        training = not serves_a_workflow(layer) if training is None else training
+        functions.was_last = is_wired(layer) or len(arguments) != 1 or bool(keywords)
+        if functions.was_last:
+            device = device or functions.device or getattr(layer, "device", "auto")
+            return functions.forward(arguments, keywords, device, training, carry, "float32")
+        firings.fire(device, training, input=arguments[0])
+        return read_batch(output_of(layer))
 
 
-def _shapes_text(parts: Mapping[str, Array | Value]) -> str:
-    return ", ".join(f"{key} {shape_text(parts[key].shape)}".lstrip() for key in sorted(parts))
-
-
-def _batch_first(y: Value, batch: int) -> Shape:
-    misplaced = any(isinstance(size, Padded) for size in y.shape[2:]) or (
-        y.ndim > 1 and isinstance(y.shape[1], BatchSize)
-    )
-    if y.shape[:1] != (batch,) or misplaced:
-        raise BadFormatError(
-            f"its output is {shape_text(y.shape)}, but must have the {batch} samples of its input as its first axis, "
-            "and the steps of sequences of unequal length as its second."
-        )
-    return (batch, *y.shape[1:])
-
-
-def _outermost(unit: Unit) -> Unit:
-    while part_of := getattr(unit, "part_of", None):
-        unit = part_of[0]
-    return unit
+def is_wired(layer: Layer) -> bool:
+    """Its own arrays are then not free for calls."""
+    return layer.workflow is not None or engine_name(layer, "input") in dict(data_links(layer))

@@ -7,9 +7,11 @@ from veles_lite.ops import Value
 from veles_lite.ops.graph import input_text
 from veles_lite.ops.normalization import batch_norm, local_response_norm
 from veles_lite.ops.views import named
-from veles_lite.units.batches.tensor import Tensor, live_of
+from veles_lite.units.batches.tensor import Tensor
+from veles_lite.units.layers.holdings import holdings_of
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.tracer import current_tracer
+from veles_lite.units.layers.work import layer_work
 
 
 class Normalization(Layer):
@@ -57,7 +59,8 @@ class BatchNorm(Normalization):
 
     def prepare(self) -> None:
         super().prepare()
-        learns = self.backward_unit and not self.backward_unit.on_standby and self.workflow and not self.frozen
+        backward = layer_work(self).backward
+        learns = backward and not backward.on_standby and self.workflow and not holdings_of(self).tuning.frozen
         if learns and self.input.size == self.input.shape[-1]:
             raise BadFormatError("it can't learn from one value a channel. Use a larger batch, or a LayerNorm.")
 
@@ -65,14 +68,20 @@ class BatchNorm(Normalization):
         (weights, bias), tracer = self._scale_and_shift(x), current_tracer()
         old_mean = self.parameter("running_mean", x.shape[-1], init=0, trainable=False)
         old_variance = self.parameter("running_variance", x.shape[-1], init=1, trainable=False)
-        if not self.training or any(layer.frozen for layer in tracer.callers):
+        if not self.training or holdings_of(self).tuning.frozen:
             y = (x - old_mean) * (weights / ops.sqrt(old_variance + self.epsilon)) + bias
             state = weights, bias, old_mean, old_variance
             return named(y, "batch_norm", x, *state, epsilon=self.epsilon, momentum=self.momentum)
-        all_reduce = live_of(*tracer.unit.input_arrays()).all_reduce if tracer.unit else None
-        y, mean, variance, count = batch_norm(ops.astype(x, ops.float32), weights, bias, self.epsilon, all_reduce)
+        live = tracer.live
+        # A rank that has no sample left repeats one, which must not count.
+        counts = None if live is None or not live.is_shared else tracer.trace.load(live)[0] > 0
+        all_reduce = None if live is None else live.all_reduce
+        y, mean, variance, count = batch_norm(
+            ops.astype(x, ops.float32), weights, bias, self.epsilon, all_reduce, counts
+        )
         unbiased = variance * (count / ops.maximum(count - 1, 1))
-        for array, old, new in [(self.running_mean, old_mean, mean), (self.running_variance, old_variance, unbiased)]:
+        for running, new in [(self.running_mean, mean), (self.running_variance, unbiased)]:
+            old = tracer.trace.load(array := tracer.variable(running))
             # A single value says nothing of a variance.
             tracer.trace.store(array, ops.where(count > 1, old + self.momentum * (new - old), old))
         return y
@@ -109,7 +118,6 @@ class GroupNorm(Normalization):
     """
 
     MAPPING = ("group_norm",)
-    MAPPING_OVERRIDABLE = True
     STATE = ("weights", "bias")
 
     def __init__(
@@ -145,7 +153,6 @@ class RMSNorm(Layer):
     """
 
     MAPPING = ("rms_norm",)
-    MAPPING_OVERRIDABLE = True
     NAME = "norm"
     STATE = TRAINED = ("weights",)
 
@@ -163,7 +170,6 @@ class L2Norm(Layer):
     """Scales the last axis to the length 1."""
 
     MAPPING = ("l2_norm",)
-    MAPPING_OVERRIDABLE = True
     NAME = "norm"
 
     def forward(self, x: Value) -> Value:

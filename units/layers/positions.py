@@ -10,8 +10,8 @@ from veles_lite.ops import Value
 from veles_lite.ops.graph import input_text
 from veles_lite.ops.sizes import Steps
 from veles_lite.units.batches.tensor import Tensor
+from veles_lite.units.layers.holdings import normal
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.stateful import normal
 from veles_lite.units.layers.tracer import current_tracer
 
 
@@ -24,7 +24,6 @@ class LearnedPositions(Layer):
     """
 
     MAPPING = ("learned_positions",)
-    MAPPING_OVERRIDABLE = True
     NAME = "positions"
     STATE = TRAINED = ("weights",)
 
@@ -51,7 +50,6 @@ class LearnedPositions(Layer):
 class PeriodicPositions(Layer):
     """Its wavelengths run from 2π to 2π × base."""
 
-    MAPPING_OVERRIDABLE = True
     NAME = "positions"
 
     def __init__(self, base: float = 10000.0, *, name: str | None = None, force_numpy: bool = False) -> None:

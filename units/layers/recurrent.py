@@ -3,21 +3,20 @@
 import math
 from typing import Any, ClassVar, Literal
 
-import numpy as np
-
 from veles_lite import ops, settings
 from veles_lite.array import Array
-from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
 from veles_lite.ops.cells import Cell, GRUCell, LSTMCell, PlainCell
 from veles_lite.ops.recurrence import Recur, recur
-from veles_lite.ops.views import named
+from veles_lite.ops.views import named, with_shape
+from veles_lite.transforms.tracing import current_trace, untraced
 from veles_lite.units.batches.tensor import Tensor
-from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.holdings import outermost, uniform
+from veles_lite.units.layers.layer import Layer, call_layer, is_wired
 from veles_lite.units.layers.positions import require_sequences
-from veles_lite.units.layers.stateful import uniform
 from veles_lite.units.layers.tracer import current_tracer
+from veles_lite.units.layers.work import layer_work
 
 
 class Recurrence(Layer):
@@ -51,7 +50,7 @@ class Recurrence(Layer):
             self.steps = settings.choice("steps", steps, ("all", "last"))
         self.reverse, self.carry = bool(reverse), bool(carry)
         self.recurrent_bias = self.recurrent_bias if self.CELL.TWO_BIASES else None
-        self.memory = Array()
+        self.memory = Tensor(owner=self)
         """(memories, batch, outputs), after the last step: the output, and for an LSTM the cell."""
 
     def forward(self, x: Value) -> Value:
@@ -61,44 +60,56 @@ class Recurrence(Layer):
         names = Recurrence.STATE[: 3 + self.CELL.TWO_BIASES]
         state = [self.parameter(name, shape, init=init) for name, shape in zip(names, shapes, strict=False)]
         weights, recurrent_weights, bias, recurrent_bias = [*state, ops.zeros(columns)][:4]
-        op, (array, memory) = Recur(self.CELL, self.steps == "all", self.reverse), self._first_memory(int(x.shape[0]))
-        y, last = recur(op, x @ weights + bias, recurrent_weights, recurrent_bias, memory)
+        op, batch, trace = Recur(self.CELL, self.steps == "all", self.reverse), int(x.shape[0]), current_tracer().trace
+        array, memory = self._first_memory(batch)
+        is_whole = memory.shape[1] == batch
+        first = memory if is_whole else memory[:, :batch]
+        y, last = recur(op, x @ weights + bias, recurrent_weights, recurrent_bias, first)
         if array is not None:
-            current_tracer().trace.store(array, last)
+            last = with_shape(ops.stop_gradient(last), (self.CELL.MEMORIES, batch, self.outputs))
+            trace.store(array, last if is_whole else ops.concatenate([last, memory[:, batch:]], axis=1))
         return named(y, "recurrent", x, *state, op=op)
 
     def __call__(
-        self, x: Any, device: Device | str | None = None, *, training: bool | None = None, carry: bool | None = None
+        self, *arguments: Any, training: bool | None = None, carry: bool | None = None, **keywords: Any
     ) -> Any:
         """As for any layer. With `carry=True` it goes on from where the last call ended."""
-        with self._calls.lock:
-            setting = self.carry
-            # In a workflow, its own setting must stay as it is.
-            wanted = setting if carry is None else bool(carry)
-            self.carry = setting if self._is_wired() else wanted
+        if current_trace() is not None:
+            return call_layer(self, arguments, keywords, training, carry)
+        with layer_work(self).calls[0].lock:
+            if carry is None or is_wired(self):
+                return call_layer(self, arguments, keywords, training, carry)
+            # It fires as a unit, which goes by the setting.
+            setting, self.carry = self.carry, bool(carry)
             try:
-                return self._called(x, device, training, wanted)
+                return call_layer(self, arguments, keywords, training, carry)
             finally:
                 self.carry = setting
 
     def _first_memory(self, batch: int) -> tuple[Array | None, Value]:
-        """The array that keeps the memory between firings, if any, and what this one starts from."""
+        """The array that keeps the memory between firings, if any, and what this one starts from.
+
+        In a workflow that may have more rows than a short last batch, which leaves the others as they are.
+        """
         tracer, shape = current_tracer(), (self.CELL.MEMORIES, batch, self.outputs)
-        carry = self.carry if tracer.carry is None else tracer.carry
-        if not carry and (tracer.weights or len(tracer.callers) > 1):
+        carry, trace = self.carry if tracer.carry is None else tracer.carry, tracer.trace
+        if not carry and (trace.frozen or len(tracer.callers) > 1):
             return None, ops.zeros(shape)
         array = tracer.variable(self.memory)
-        carried = array.read() if carry and array.allocated else None
-        if carried is not None and carried.shape[1] != batch:
-            raise BadFormatError(f"it can't carry the memory of {carried.shape[1]} sequences on to {batch}.")
-        array.allocate(shape, tracer.dtype)
-        if carried is not None:
-            array.write(carried)
-        if tracer.unit is not self:
-            return array, tracer.trace.load(array) if carry else ops.zeros(shape)
-        flag = Array(np.array([carry], np.int32))
-        tracer.trace.before_region(lambda: None if flag.read()[0] == self.carry else flag.write([self.carry]))
-        return array, ops.where(ops.asarray(flag)[0], array, 0)
+        with untraced():
+            if not array.allocated:
+                array.allocate(shape, trace.options.dtype)
+            elif array.dtype != trace.options.dtype:
+                values = array.peek()
+                array.allocate(values.shape, trace.options.dtype)
+                array.write(values)
+            in_a_workflow = tracer.unit is not None and outermost(self).workflow is not None
+        if not carry:
+            trace.resize(array, shape)
+            return array, ops.zeros(shape)
+        if (rows := array.shape[1]) < batch or (rows > batch and not in_a_workflow):
+            raise BadFormatError(f"it can't carry the memory of {rows} sequences on to {batch}.")
+        return array, trace.load(array)
 
 
 class Recurrent(Recurrence):

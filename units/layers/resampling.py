@@ -11,7 +11,7 @@ from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
 from veles_lite.ops.graph import input_text
 from veles_lite.ops.resampling import Taps, resample, upsample
-from veles_lite.ops.views import sliced
+from veles_lite.ops.slicing import sliced
 from veles_lite.ops.window import sides_of, spatial_size
 from veles_lite.settings import Pair, Sides, Size
 from veles_lite.units.layers.layer import Layer

@@ -13,8 +13,8 @@ from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
 from veles_lite.ops.graph import input_text
+from veles_lite.units.layers.holdings import uniform
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.stateful import uniform
 
 
 class TableEmbedding(Layer):
@@ -30,8 +30,8 @@ class TableEmbedding(Layer):
     """
 
     MAPPING = ("table_embedding",)
-    MAPPING_OVERRIDABLE = True
     NAME = "embedding"
+    _MAKES_WEIGHTS_LATE = True
 
     def __init__(
         self,
@@ -94,8 +94,8 @@ class BatchEnsemble(Layer):
     """
 
     MAPPING = ("batch_ensemble",)
-    MAPPING_OVERRIDABLE = True
     NAME = "members"
+    _MAKES_WEIGHTS_LATE = True
 
     def __init__(
         self,

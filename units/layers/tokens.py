@@ -6,9 +6,9 @@ from veles_lite import ops, settings
 from veles_lite.errors import blame
 from veles_lite.ops import Value
 from veles_lite.units.batches.tensor import Tensor
+from veles_lite.units.layers.holdings import normal
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.positions import positions, require_sequences
-from veles_lite.units.layers.stateful import normal
 
 
 class ClassToken(Layer):
@@ -20,7 +20,6 @@ class ClassToken(Layer):
     """
 
     MAPPING = ("class_token",)
-    MAPPING_OVERRIDABLE = True
     STATE = TRAINED = ("weights",)
 
     weights: Tensor
@@ -40,7 +39,6 @@ class FirstStep(Layer):
     """
 
     MAPPING = ("first_step",)
-    MAPPING_OVERRIDABLE = True
 
     def forward(self, x: Value) -> Value:
         return require_sequences(x)[:, 0]
@@ -50,7 +48,6 @@ class Unembedding(Layer):
     """x @ weights.T, a score for each of so many `tokens`. Its weights can be those of an `Embedding`."""
 
     MAPPING = ("unembedding",)
-    MAPPING_OVERRIDABLE = True
     STATE = TRAINED = ("weights",)
 
     weights: Tensor

@@ -2,139 +2,152 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
-import numpy as np
-from numpy.typing import DTypeLike
-
 from veles_lite.array import Array, Values
-from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.graph import unshaped
-from veles_lite.compiler.tracing import Trace
-from veles_lite.devices.device import Device
 from veles_lite.errors import GraphError, blame
-from veles_lite.flow.traced import key_drawer
+from veles_lite.flow.unit import Unit
 from veles_lite.ops.graph import FLOAT, Value, current_scope, scoped
-from veles_lite.ops.leaves import CONTEXT, Load
-from veles_lite.ops.views import named, stop_gradient
-from veles_lite.units.batches.parts import from_parts
-from veles_lite.units.batches.tensor import Live, Tensor, batch_type, origin_of, parts_of
+from veles_lite.ops.leaves import Load
+from veles_lite.ops.views import stop_gradient
+from veles_lite.transforms.tracing import Reader, Trace, current_trace, key_drawer, untraced
+from veles_lite.units.batches.tensor import Live, Tensor, load_batch, origin_of
 from veles_lite.units.layers.decoding import Decoding
+from veles_lite.units.layers.holdings import holdings_of, own_state, state_array, sub_layers
 
 Traced: TypeAlias = Value | dict[str, Value]
 
 
-@dataclass
-class Tracer:
-    """Traces one `unit` of a workflow on its own arrays, or any layers as a function, which leaves theirs alone.
+class Tracer(Reader):
+    """Traces one `unit` of a workflow on its own arrays, or else any layers that a function calls.
 
-    A function takes the arrays in `weights` as constants. Its layers' other state goes to `substitutes`.
+    With `substitutes`, the layers' arrays that are no state, and the trace's frozen ones, are left as they are.
     """
 
-    trace: Trace
-    device: Device
-    dtype: DTypeLike
-    training: bool
-    unit: Any = None
-    constants: Constants = field(default_factory=Constants)
-    weights: Collection[Array] = ()
-    substitutes: MutableMapping[Array, Array] = field(default_factory=dict)
-    carry: bool | None = None
-    """If set, it overrides that of recurrent layers."""
-    decoding: Decoding | None = None
-
-    callers: list[Any] = field(default_factory=list)
-    sources: dict[Array, Value] = field(default_factory=dict)
-    """What it has loaded that could have a gradient."""
-    published: dict[Array, Value] = field(default_factory=dict)
-    """What arrays would hold, such as a pool's offsets, if each layer were a unit."""
-    outputs: dict[object, Traced] = field(default_factory=dict)
-    """Each layer's, of its last call."""
-    losses: dict[str, Value] = field(default_factory=dict)
-    """Those that layers have added, by name."""
-    _drawers: dict[object, Callable[[], Value]] = field(default_factory=dict)
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        token = CONTEXT.set(self)
-        try:
-            yield
-        finally:
-            CONTEXT.reset(token)
+    def __init__(
+        self,
+        trace: Trace,
+        training: bool,
+        unit: Any = None,
+        *,
+        live: Live | None = None,
+        carry: bool | None = None,
+        substitutes: MutableMapping[Array, Array] | None = None,
+    ) -> None:
+        super().__init__(trace)
+        self.training, self.unit, self.live, self.substitutes = training, unit, live, substitutes
+        self.carry = carry
+        """If set, it overrides that of recurrent layers."""
+        self.modes: dict[str, bool] = {}
+        """What calls on the way here have given as `training=` and `carry=`."""
+        self.rows = 0
+        """Of the unit's input."""
+        self.decoding: Decoding | None = None
+        self.callers: list[Any] = []
+        self.published: dict[Array, Value] = {}
+        """What arrays would hold, such as a pool's offsets, if each layer were a unit."""
+        self.outputs: dict[object, Any] = {}
+        """Each layer's, of its last call."""
+        self.losses: dict[str, Value] = {}
+        """Those that layers have added, by name."""
+        self.added: list[tuple[Value, list[Value]]] = []
+        """The same losses, each with the outputs of the calls within which it was added."""
+        self.names: dict[Unit, str] = {}
+        """Those that a function's unnamed layers and networks go by while they are traced."""
+        self._drawers: dict[object, Callable[[], Value]] = {}
+        self._held: dict[object, set[object]] = {}
 
     @contextmanager
     def inside(self, layer: Any) -> Iterator[None]:
         """Goes around a layer's forward."""
         scope = current_scope()
-        own = replace(scope, unit=scope.unit if self.unit else layer, on_host=scope.on_host or layer.force_numpy)
+        own = replace(scope, owner=scope.owner if self.unit else layer, on_host=scope.on_host or layer.force_numpy)
+        if layer not in self._held:
+            with untraced():
+                self._held[layer] = {*sub_layers(layer).values()}  # which also tells them their paths
         self.callers.append(layer)
         try:
             with blame(layer), scoped(own):
                 yield
+                self._require_held(layer)
         finally:
             self.callers.pop()
 
-    def load(self, array: Array, live: Live | None = None) -> Value:
-        """With `live`, the array is a batch."""
+    @contextmanager
+    def in_modes(self, **given: bool | None) -> Iterator[None]:
+        earlier = self.modes, self.training, self.carry
+        self.modes = self.modes | {name: bool(mode) for name, mode in given.items() if mode is not None}
+        vars(self).update(self.modes)
+        try:
+            yield
+        finally:
+            self.modes, self.training, self.carry = earlier
+
+    def operand(self, array: Array) -> Value:
         if array in self.published:
             return self.published[array]
-        if array in self.weights:
-            return self.constants.frozen(array)
-        array = self.substitutes.get(array, array)
-        live = live or (array.live if isinstance(array, Tensor) else None)
-        value = self.trace.load(array, batch_type(array, live) if live else None)
-        if live is None and not (isinstance(array, Tensor) and value.dtype == FLOAT):
+        value = self.trace.load((self.substitutes or {}).get(array, array))
+        if value.dtype != FLOAT or array in self.trace.frozen:
             return value
-        if live is None and any(layer.frozen for layer in self.callers):
+        if isinstance(array, Tensor) and self.callers and holdings_of(self.callers[-1]).tuning.frozen:
             return stop_gradient(value)
-        if array not in self.sources:
-            # A node of its own ends the search for gradients here.
-            self.sources[array] = named(value, "source", rule=lambda dy: ())
-            self.sources[array].origin = origin_of(array)
-        return self.sources[array]
+        return self.source(array, value)
 
-    def load_batch(self, batch: Array, live: Live) -> Traced:
-        loaded: Traced = from_parts({key: self.load(part, live) for key, part in parts_of(batch).items()})
-        return loaded
+    def batch(self, array: Array) -> Value:
+        value = self.source(array, load_batch(self.trace, array))
+        value.origin, self.rows = origin_of(array), self.rows or len(value)
+        return value
 
     def variable(self, array: Array) -> Array:
         """The array that a layer is to load and store in place of this one."""
-        if array not in self.substitutes and (
-            array in self.weights or (self.unit is None and not self._is_state(array))
-        ):
-            self.substitutes[array] = Array(array.read() if array in self.weights else None)
+        if self.substitutes is None:
+            return array
+        with untraced():
+            if array not in self.substitutes and array in self.trace.frozen:
+                self.substitutes[array] = Array(array.peek())
+            elif array not in self.substitutes and array not in own_state(self.callers[-1]).values():
+                self.substitutes[array] = Array()
         return self.substitutes.get(array, array)
 
     def random_key(self) -> Value:
         layer = self.callers[-1]
         if layer not in self._drawers:
-            self._drawers[layer] = key_drawer(layer, self.trace, lambda: self.variable(layer.draw_counter()))
+            self._drawers[layer] = key_drawer(self.trace, partial(Unit.random, layer), partial(self._counter, layer))
         return self._drawers[layer]()
 
-    def check_on_the_host(self, value: Value, check: Callable[[Values], None]) -> None:
-        """Before each firing, if the value is an array that the host has. Asking a device would stall it."""
-        if isinstance(load := unshaped(value).node.op, Load):
-            live = getattr(value.shape[0], "live", None)
+    def first_row(self, rows: int) -> int:
+        return self.live.first_row if self.live is not None and rows == self.rows else 0
 
-            def hook() -> None:
-                if load.array.on_host:
-                    check(load.array.read()[: live and live.read()[0]])
+    def _counter(self, layer: Any) -> Array:
+        """How many firings have drawn random values."""
+        with untraced():
+            counter = state_array(layer, "draws", trainable=False)
+            counter.allocate([1], "int32")
+        return self.variable(counter)
 
-            self.trace.before_region(hook)
-
-    def _is_state(self, array: Array) -> bool:
-        return any(array is own for own in self.callers[-1].state().values())
+    def _require_held(self, layer: Any) -> None:
+        if len(self.callers) < 2 or layer in self._held[caller := self.callers[-2]]:
+            return
+        with untraced():
+            if own_state(layer) and layer not in sub_layers(caller).values():
+                raise GraphError(
+                    f"it has weights or other state, so {caller} must hold it in an attribute, a list or a dict."
+                )
 
 
 def current_tracer(what: str = "this") -> Tracer:
-    if not isinstance(tracer := CONTEXT.get(), Tracer):
+    trace = current_trace()
+    if trace is None or not isinstance(trace.reader, Tracer):
         raise GraphError(f"{what} works only while a layer's forward is traced.")
-    return tracer
+    return trace.reader
 
 
-def dtype_for(device: Device, *parts: Values) -> np.dtype[Any]:
-    wide = np.float64 in (device.dtype, *(values.dtype for values in parts))
-    return np.dtype(np.float64 if device.backend == "numpy" and wide else FLOAT)
+def check_on_the_host(trace: Trace, value: Value, check: Callable[[Values], None]) -> None:
+    """Before each run, if the value is an array that the host has. Asking a device would stall it."""
+    if isinstance(load := unshaped(value).node.op, Load):
+        trace.before_region(lambda: check(load.array.peek()) if load.array.on_host else None)

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.data.parts import as_parts, each_part, from_parts
 from veles_lite.ops.graph import Value
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import as_value, constant
 from veles_lite.ops.masks import masked
-from veles_lite.ops.sizes import BatchSize, Lengths, Steps
+from veles_lite.ops.sizes import Lengths, Samples, Steps
 from veles_lite.ops.views import with_shape
-from veles_lite.units.batches.parts import as_parts, each_part, from_parts
-from veles_lite.units.batches.sequences import Sequences, padded_sequences
+from veles_lite.sequences import Sequences, padded_sequences
 
 
 def predicted(predict: Callable[[Any], Any], output: Any) -> Any:
@@ -30,7 +30,7 @@ def _traced(part: Values | Sequences) -> Value:
     (batch, steps, *rest), lengths = part.shape, Lengths(len(part))
     lengths.write(part.lengths)
     lengths.expect(part.lengths)
-    return with_shape(constant(part.padded), (BatchSize(batch, None), Steps(steps, lengths), *rest))
+    return with_shape(constant(part.padded), (Samples(batch), Steps(steps, lengths), *rest))
 
 
 def _result(y: Value, values: Values) -> Values | Sequences:

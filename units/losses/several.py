@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from veles_lite import settings
+from veles_lite.data.parts import as_parts, keys_text
 from veles_lite.errors import BadFormatError, GraphError, blame, suggest
 from veles_lite.flow.unit import wiring
-from veles_lite.units.batches.parts import as_parts, keys_text
 from veles_lite.units.batches.tensor import owner_of, parts_of
 from veles_lite.units.losses.loss import Loss
 
@@ -18,7 +18,6 @@ class Losses(Loss):
     """
 
     MAPPING = ("losses",)
-    MAPPING_OVERRIDABLE = True
 
     def __init__(
         self, losses: Mapping[str, Loss], loss_weights: Mapping[str, float] | None = None, *, name: str | None = None

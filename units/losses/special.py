@@ -24,7 +24,6 @@ class Focal(SoftmaxCrossEntropy):
     """
 
     MAPPING = ("focal",)
-    MAPPING_OVERRIDABLE = True
 
     def __init__(
         self,
@@ -58,7 +57,6 @@ class Dice(SoftmaxCrossEntropy):
     """
 
     MAPPING = ("dice",)
-    MAPPING_OVERRIDABLE = True
 
     def __init__(
         self, smooth: float = 1.0, *, ignore: int | None = None, name: str | None = None, force_numpy: bool = False
@@ -95,7 +93,6 @@ class Contrastive(Loss):
     """
 
     MAPPING = ("contrastive",)
-    MAPPING_OVERRIDABLE = True
     HAS_ACCURACY = True
 
     def __init__(self, margin: float = 1.0, *, name: str | None = None, force_numpy: bool = False) -> None:

@@ -11,9 +11,8 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
 from veles_lite.ops import Value
 from veles_lite.ops.graph import FLOAT, Operand
-from veles_lite.ops.masks import masked
 from veles_lite.ops.reductions import count
-from veles_lite.ops.sizes import BatchSize
+from veles_lite.ops.sizes import Steps
 from veles_lite.ops.views import with_shape
 
 if TYPE_CHECKING:
@@ -53,12 +52,22 @@ class Terms:
     total: Value | None = None
     invalid: Value | None = None
 
-    def checked(self) -> Terms:
-        if not isinstance(loss := self.loss, Value) or not loss.ndim or not isinstance(loss.shape[0], BatchSize):
-            raise BadFormatError(
-                f"its forward must give a value for each sample, not {loss!r}. Leave the mean to the loss."
-            )
-        return self
+    def by_sample(self, rows: int, *, is_weighted: bool) -> Terms:
+        """One number for the whole batch counts as that of each of its samples."""
+        loss = self.loss
+        if not isinstance(loss, Value) or loss.shape[:1] not in ((), (rows,)):
+            raise BadFormatError(f"its forward must give one number, or a value for each sample, not {loss!r}.")
+        if loss.ndim:
+            return self
+        if is_weighted:
+            raise BadFormatError("with sample weights or mixup, its forward must give a value for each sample.")
+        return Terms(ops.broadcast_to(loss, (rows,)))
+
+    def measure(self) -> object:
+        """Terms of the same measure have denominators that are in proportion, whatever the batch."""
+        if self.weight is not None:
+            return object()
+        return [(size.lengths, size.table.tobytes()) for size in self.loss.shape if isinstance(size, Steps)]
 
     def weighted(self, weights: Value) -> Terms:
         """By a weight for each sample."""
@@ -93,12 +102,14 @@ class Terms:
         return ops.broadcast_to(ops.expand_dims(values, range(1, self.loss.ndim)), self.loss.shape)
 
 
-def tallied(found: Sequence[Terms]) -> Value:
+def tallied(found: Sequence[Terms], rows: int) -> Value:
+    """So many rows, of which those past the batch are zero."""
     sums = [column for terms in found for column in terms.row_sums()]
     tallies, column = ops.zeros((found[0].loss.shape[0], len(sums))), ops.arange(len(sums))
     for place, values in enumerate(sums):
         tallies = ops.where(column == place, values, tallies)
-    return masked(tallies, [0])
+    tallies = with_shape(tallies, (len(tallies), len(sums)))
+    return tallies if len(tallies) == rows else ops.pad(tallies, [(0, rows - len(tallies)), (0, 0)])
 
 
 class TallyColumns:
@@ -107,10 +118,16 @@ class TallyColumns:
     def __init__(self, heads: Mapping[str, tuple[Loss, float]], added: Sequence[str]) -> None:
         self._losses, self.added = [loss for loss, _ in heads.values()], added
         self.names = [*(key or MAIN for key in heads), *added]
-        self.factors = [factor for _, factor in heads.values()] + [1.0] * len(added)
+        self.weigh(heads)
         self.columns, self._plain = len(TALLIES) * len(self.names), "" in heads
+        self.are_in_proportion = True
+        """Whether the losses' denominators are, from batch to batch."""
+        self.are_counted_ahead = False
         for name in {*added} & {key or MAIN for key in heads}:
             raise BadFormatError(f"a layer adds a loss named {name!r}, as an output is. Give it another name.")
+
+    def weigh(self, heads: Mapping[str, tuple[Loss, float]]) -> None:
+        self.factors = [factor for _, factor in heads.values()] + [1.0] * len(self.added)
 
     def score_of(self, tallies: Values) -> Score:
         sums = tallies.sum(axis=0, dtype=float).reshape(len(self.names), -1).tolist()

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any, Self, overload
+from functools import partial
+from typing import Any, Self
 
-from veles_lite.array import Array, as_numbers
+import numpy as np
+
+from veles_lite.array import Array
 from veles_lite.compiler.precision import require_precision
 from veles_lite.devices.device import Device
-from veles_lite.errors import GraphError, blame
+from veles_lite.errors import BadFormatError, GraphError, blame
 from veles_lite.flow.checks import check_demands
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.flow.workflow import Workflow
-from veles_lite.ops.graph import Value
-from veles_lite.units.batches.calls import Calls, write_gradient
+from veles_lite.locks import Lock
+from veles_lite.transforms.tracing import current_trace
+from veles_lite.units.batches.calls import write_gradient
 from veles_lite.units.batches.feed import Batch
-from veles_lite.units.batches.parts import each_part, first_part
 from veles_lite.units.batches.tensor import Tensor
-from veles_lite.units.layers.function import FunctionCalls
+from veles_lite.units.layers.applying import call_in_a_trace, serves_a_workflow
+from veles_lite.units.layers.calls import FunctionCalls, on_one_sample
+from veles_lite.units.layers.holdings import output_of, whole_state
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.networks.network import Network, Source
+
+_NOT_COPIED = {"input", "output", "backward_unit", "_network", "_lock", "_calls", "_stands_by"}
 
 
 class Composite(Workflow):
@@ -36,10 +43,10 @@ class Composite(Workflow):
         if not network.layers:
             raise GraphError(f"{self} needs at least one layer.")
         self.demand("input")
-        self._network, self.output = network, network.layers[-1].output
+        self._network, self.output = network, output_of(network.layers[-1])
         self.backward_unit: Workflow | None = None
-        self._calls, self._function_calls = Calls(self), FunctionCalls()
-        self._was_called = self._stands_by = False
+        self._lock, self._calls = Lock(), FunctionCalls(self, partial(network.apply, owner=self))
+        self._stands_by = False
 
     @property
     def layers(self) -> list[Layer]:
@@ -60,22 +67,22 @@ class Composite(Workflow):
         return layer
 
     def parameters(self) -> list[Tensor]:
-        return list(dict.fromkeys(tensor for layer in self.layers for tensor in layer.parameters()))
+        return list(dict.fromkeys(tensor for layer in self.layers for tensor in Layer.parameters(layer)))
 
     def state(self) -> dict[str, Array]:
-        states = ((layer.name or place, layer.state()) for place, layer in enumerate(self.layers))
+        states = ((layer.name or place, whole_state(layer)) for place, layer in enumerate(self.layers))
         return {f"{owner}/{name}": array for owner, state in states for name, array in state.items()}
 
     def freeze(self, frozen: bool = True) -> Self:
         """Freeze each of its layers."""
         for layer in self.layers:
-            layer.freeze(frozen)
+            Layer.freeze(layer, frozen)
         return self
 
     def tune(self, *, rate_factor: float | None = None, weight_decay: float | None = None) -> Self:
         """Tune each of its layers."""
         for layer in self.layers:
-            layer.tune(rate_factor=rate_factor, weight_decay=weight_decay)
+            Layer.tune(layer, rate_factor=rate_factor, weight_decay=weight_decay)
         return self
 
     def on_device(self, device: Device | str) -> Self:
@@ -94,19 +101,6 @@ class Composite(Workflow):
         Composite.__init__(twin, network)
         return twin
 
-    @overload
-    def __call__(self, x: Value) -> Value: ...
-
-    @overload
-    def __call__(
-        self,
-        x: Batch,
-        device: Device | str | None = None,
-        *,
-        training: bool | None = None,
-        carry: bool | None = None,
-    ) -> Any: ...
-
     def __call__(
         self, x: Any, device: Device | str | None = None, *, training: bool | None = None, carry: bool | None = None
     ) -> Any:
@@ -114,34 +108,35 @@ class Composite(Workflow):
 
         Its layers' own arrays stay as they are, so they are free to join a workflow, or undisturbed in theirs.
         """
-        if isinstance(first_part(x), Value):
-            return self._network.apply(x)
-        with self._calls.lock, blame(self):
-            calls, layers = self._function_calls, self.layers
-            opened = self._calls.open(device or calls.device or getattr(layers[0].workflow, "device", None))
-            training = not any(layer.serves_a_workflow() for layer in layers) if training is None else training
-            self._was_called = True
+        if not isinstance(device, Device | str | None):
+            raise BadFormatError(f"{self} takes one input, which may be a dict. Write a Layer that takes several.")
+        if (trace := current_trace()) is not None:
+            apply = partial(self._network.apply, owner=self)
+            return call_in_a_trace(trace, self, apply, (x,), {}, training=training, carry=carry)
+        with self._lock, blame(self):
+            device = device or self._calls.device or getattr(self.layers[0].workflow, "device", None) or "auto"
+            training = not serves_a_workflow(self) if training is None else training
+            self._calls.was_last = True
             require_precision(self.precision, training=True)
-            return calls.forward(self._network.apply, self._cache_key, x, opened, training, carry, self.precision)
+            return self._calls.forward((x,), {}, device, training, carry, self.precision)
 
     def one(self, x: Batch, device: Device | str | None = None, **modes: Any) -> Any:
         """The output for a single sample, by default in evaluation."""
-        batch = each_part(lambda part: as_numbers(part, "The input")[None], x)
-        return each_part(lambda part: part[0], self(batch, device, **{"training": False} | modes))
+        return on_one_sample(self, x, device, modes)
 
     def backward(self, dy: Batch) -> Any:
         """The input's gradient for the last call, given the output's. It also sets the parameters' gradients."""
-        with self._calls.lock, blame(self):
-            if self._was_called or not self._stands_by:
-                return self._function_calls.backward(dy)
+        with self._lock, blame(self):
+            if self._calls.was_last or not self._stands_by:
+                return self._calls.backward(dy)
             assert isinstance(self.input, Tensor) and self.backward_unit is not None
             write_gradient(self.output, dy)
             self.backward_unit.run()
-            return self.input.gradient.read().copy()
+            return np.array(self.input.gradient)
 
     def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
         """With no workflow around it, it is ready for `backward` after any firing."""
-        self._was_called = False
+        self._calls.was_last = False
         self._stands_by = self.workflow is None and (self._stands_by or self.backward_unit is None)
         if self._stands_by:
             with blame(self):
@@ -153,14 +148,22 @@ class Composite(Workflow):
         if self._stands_by and self.backward_unit is not None:
             self.backward_unit.initialize(self.device)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the layers, and belongs to no workflow."""
+        engines = {*vars(Workflow()), "device", *_NOT_COPIED} - {"name", "precision"}
+        attributes = {name: value for name, value in vars(self).items() if name not in engines}
+        return {"network": self._network, "arguments": wiring(self).arguments, "attributes": attributes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Composite.__init__(self, state["network"])
+        wiring(self).arguments = state["arguments"]
+        vars(self).update(state["attributes"])
+
     def _warn_of_the_precision(self) -> None:
         """A network alone is no run, so its speed needs no comment."""
 
     def _keeps_all_arrays(self) -> bool:
         return True
-
-    def _cache_key(self) -> object:
-        return [(layer.cache_key(), layer.state(), getattr(layer, "carry", None)) for layer in self.layers]
 
     def _survey(self) -> tuple[list[Unit], list[Unit]]:
         """Only now is it certain that it is to be a workflow of its own."""

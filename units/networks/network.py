@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol, Self, TypeAlias, runtime_checkable
 
 from veles_lite.errors import GraphError
@@ -10,10 +11,14 @@ from veles_lite.flow.graph import give_names
 from veles_lite.flow.links import data_links
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.ops.graph import Value
+from veles_lite.transforms.tracing import untraced
+from veles_lite.units.layers.applying import apply_layer
 from veles_lite.units.layers.backward import Backward
+from veles_lite.units.layers.holdings import holdings_of, input_names, output_of, tensors
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.reshaping import Identity
 from veles_lite.units.layers.tracer import Traced, current_tracer
+from veles_lite.units.layers.twins import twin_of
 
 Source: TypeAlias = Layer | None
 """A layer's output, or with None the network's input."""
@@ -57,8 +62,8 @@ class Network:
             raise GraphError(
                 f"{layer} stands in two places. Each place needs a layer of its own; its twin() shares its weights."
             )
-        if len(sources) != len(layer.input_names):
-            raise GraphError(f"{layer} takes {len(layer.input_names)} inputs, not {len(sources)}.")
+        if len(sources) != len(input_names(layer)):
+            raise GraphError(f"{layer} takes {len(input_names(layer))} inputs, not {len(sources)}.")
         # Snapshots name a layer for each input.
         distinct = [self.join(Identity(), [s]) if s in sources[:place] else s for place, s in enumerate(sources)]
         self.sources[layer] = distinct
@@ -71,7 +76,7 @@ class Network:
                 raise GraphError(f"{layer} belongs to another workflow. Make a new one, or take its twin().")
         for layer, sources in self.sources.items():
             first = layer.link_from(first)
-            for name, source in zip(layer.input_names, sources, strict=True):
+            for name, source in zip(input_names(layer), sources, strict=True):
                 layer.link_attrs(source or provider, (name, "output" if source else attribute))
         return layer
 
@@ -79,26 +84,21 @@ class Network:
         """In the order that they must fire. The layers need their names."""
         return (Backward(layer, name=f"{layer.name}_backward") for layer in reversed(self.layers))
 
-    def apply(self, x: Traced) -> Any:
-        """Trace the layers on this value."""
+    def apply(self, x: Traced, owner: Unit | None = None) -> Any:
+        """Trace the layers on this value. The `owner`'s name sets their first weights apart from another network's."""
         tracer, values = current_tracer("calling a network on a traced value"), dict[Source, Traced]({None: x})
-        # Their first weights follow from their names, but those must stay free for a workflow to give.
-        unnamed = [layer for layer in self.layers if layer.name is None]
-        give_names(self.layers)
-        try:
+        with self._named_meanwhile(owner):
             for layer, sources in self.sources.items():
-                y = values[layer] = layer.apply(*(values[source] for source in sources))
+                y = values[layer] = apply_layer(layer, *(values[source] for source in sources))
                 if isinstance(y, Value):
-                    tracer.published[layer.output], y.origin = y, layer.path
-        finally:
-            for layer in unnamed:
-                layer.name = None
+                    with untraced():
+                        tracer.published[output_of(layer)], y.origin = y, layer.path
         return y
 
     def summary(self) -> str:
-        tensors = {tensor for layer in self.layers for tensor in layer.tensors() if tensor.allocated}
-        weights = f" with {sum(tensor.size for tensor in tensors):,} parameters" * bool(tensors)
-        return f"{len(self.layers)} layer{'s' * (len(self.layers) > 1)}{weights}"
+        weights = {tensor for layer in self.layers for tensor in tensors(layer) if tensor.allocated}
+        count = "1 layer" if len(self.layers) == 1 else f"{len(self.layers)} layers"
+        return f"{count} with {sum(tensor.size for tensor in weights):,} parameters" if weights else count
 
     def leading_to(self, last: Layer) -> Self:
         """Only the layers that this one needs."""
@@ -115,8 +115,27 @@ class Network:
         copy, twins = type(self)(), dict[Unit, Unit]()
         by_source: dict[Source, Source] = {None: None}
         for layer, sources in self.sources.items():
-            twins[layer] = by_source[layer] = copy.join(layer.twin_among(twins), [by_source[s] for s in sources])
+            twins[layer] = by_source[layer] = copy.join(twin_of(layer, twins), [by_source[s] for s in sources])
         return copy
+
+    @contextmanager
+    def _named_meanwhile(self, owner: Unit | None) -> Iterator[None]:
+        """First weights follow from names, but those must stay free for a workflow to give."""
+        with untraced():
+            unnamed = [layer for layer in self.layers if layer.name is None]
+            give_names(self.layers)
+            adopted = []
+            for layer in self.layers:
+                if owner and owner.name and layer.workflow is None and holdings_of(layer).part_of is None:
+                    holdings_of(layer).part_of = owner, str(layer.name)
+                    adopted.append(layer)
+        try:
+            yield
+        finally:
+            for layer in adopted:
+                holdings_of(layer).part_of = None
+            for layer in unnamed:
+                layer.name = None
 
 
 def require_part(part: object, place: str) -> None:

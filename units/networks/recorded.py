@@ -2,23 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from veles_lite import ops
 from veles_lite.array import Values
+from veles_lite.data.parts import as_parts, first_part, keys_text
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.unit import Unit
 from veles_lite.ops import Value
+from veles_lite.ops.recording import WATCHER
 from veles_lite.ops.sizes import Steps
-from veles_lite.units.batches.parts import as_parts, keys_text
+from veles_lite.units.layers.holdings import holdings_of
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.stateful import Stateful
+from veles_lite.units.layers.tracer import current_tracer
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.losses.tallies import Terms
-from veles_lite.units.networks.programs import replay
+from veles_lite.units.networks.programs import layers_by_path, replay
+from veles_lite.units.networks.recordings import Tracing
 
 Entry = dict[str, Any]
 """A unit as a snapshot describes it."""
+
+_SEVERAL = 3
+
+
+class Stored(NamedTuple):
+    entry: Entry
+    constants: Sequence[Values]
 
 
 class _Input(NamedTuple):
@@ -39,31 +52,28 @@ class RecordedLayer(Layer):
         self, entry: Entry, constants: Sequence[Values], parts: dict[str, Layer], *, name: str | None = None
     ) -> None:
         super().__init__(name=name)
-        self.entry, self.constants, self.parts = entry, constants, parts
+        # All are private, since any public name may be that of one of its weights.
+        self._stored, self._parts_by_path = Stored(entry, constants), parts
         self._takes = _recorded_inputs(entry["recording"])
-        self.input_names += [f"input{number + 1}" for number in range(1, len(entry["recording"]["inputs"]))]
-        self.demand(*self.input_names)
-
-    def sub_layers(self) -> dict[str, Stateful]:
-        for path, part in self.parts.items():
-            part.part_of = self, path
-        return dict(self.parts)
+        holdings_of(self).inputs += [f"input{number + 1}" for number in range(1, len(self._takes))]
+        self.demand(*holdings_of(self).inputs)
 
     def forward(self, *inputs: Value, **parts: Value) -> Any:
-        recording, given = self.entry["recording"], inputs or [parts]
+        recording, given = self._stored.entry["recording"], inputs or [parts]
         _require_as_recorded(self._takes, given)
-        if (program := recording["training" if self.training else "evaluation"]) is None:
-            raise BadFormatError(f"it can be trained only with its class. {_advice(self.entry)}")
-        return replay(program, given, {"": self, **self.parts}, self.constants)
+        name = "training" if current_tracer().training else "evaluation"
+        if recording[name] is None:
+            raise BadFormatError(f"it can be trained only with its class. {_advice(self._stored.entry)}")
+        return _replayed(self, name, given, layers_by_path(self))
 
     def __str__(self) -> str:
-        return _label(self, self.entry)
+        return _label(self, self._stored.entry)
 
 
 class RecordedLoss(Loss):
     def __init__(self, entry: Entry, constants: Sequence[Values], *, name: str | None = None) -> None:
         super().__init__(name=name)
-        self.entry, self.constants = entry, constants
+        self._stored = Stored(entry, constants)
         self._takes = _recorded_inputs(entry["recording"])
         vars(self)["HAS_ACCURACY"] = bool(entry["recording"]["has_accuracy"])
 
@@ -72,16 +82,51 @@ class RecordedLoss(Loss):
 
     def terms_of(self, output: Any, target: Any) -> Terms:
         _require_as_recorded(self._takes, [output, target])
-        return Terms(**replay(self.entry["recording"]["terms"], [output, target], {}, self.constants))
+        return Terms(**_replayed(self, "terms", [output, target], {}))
 
     def predict(self, output: Any, /) -> Any:
-        return replay(self.entry["recording"]["predict"], [output], {}, self.constants)
+        return _replayed(self, "predict", [output], {})
 
     def predicts_the_output(self) -> bool:
-        return bool(self.entry["recording"]["predict"] == {"result": {"value": 0}, "steps": []})
+        return bool(self._stored.entry["recording"]["predict"] == {"result": {"value": 0}, "steps": []})
 
     def __str__(self) -> str:
-        return _label(self, self.entry)
+        return _label(self, self._stored.entry)
+
+
+def stored_of(unit: RecordedLayer | RecordedLoss) -> Stored:
+    """What the snapshot held of the unit."""
+    return unit._stored  # noqa: SLF001
+
+
+def _replayed(unit: RecordedLayer | RecordedLoss, name: str, inputs: Sequence[Any], layers: Mapping[str, Layer]) -> Any:
+    recording = stored_of(unit).entry["recording"]
+    program = recording[name]
+    if "format" in recording or len(first_part(inputs[0])) > 1 or "squeeze" not in str(program):
+        return replay(program, inputs, layers, stored_of(unit).constants)
+    axes = _squeezed_axes(unit, name, len(inputs), layers)
+    return replay(program, inputs, layers, stored_of(unit).constants, lambda x, axis=None: ops.squeeze(x, axes.pop(0)))
+
+
+def _squeezed_axes(unit: RecordedLayer | RecordedLoss, name: str, count: int, layers: Mapping[str, Layer]) -> list[Any]:
+    """In a recording without a format, `squeeze` keeps a batch of one. A larger batch shows what each one drops."""
+    recording, axes = stored_of(unit).entry["recording"], []
+
+    def noting(x: Any, axis: Any = None) -> Value:
+        shape = x.shape if isinstance(x, Value) else np.shape(x)
+        ones = [place for place, size in enumerate(shape) if size == 1 and not isinstance(size, Steps)]
+        axes.append(ones if axis is None else axis)
+        return ops.squeeze(x, axis)
+
+    tracing, token = Tracing(recording["inputs"], _SEVERAL), WATCHER.set(None)
+    try:
+        with tracing(training=name == "training") as inputs, current_tracer().inside(unit):
+            replay(recording[name], inputs[:count], layers, stored_of(unit).constants, noting)
+    except (TypeError, ValueError, LookupError) as error:
+        raise BadFormatError(f"its recorded inputs are damaged ({error!r}).") from None
+    finally:
+        WATCHER.reset(token)
+    return axes
 
 
 def _recorded_inputs(recording: Entry) -> list[dict[str, _Input]]:

@@ -1,39 +1,60 @@
-"""Recording users' layers and losses for a snapshot."""
+"""Recording users' layers and losses for a snapshot, and comparing them with what a snapshot recorded."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from veles_lite.array import Array, Values
-from veles_lite.compiler.tracing import Trace
+from veles_lite.compiler.constants import Constants
+from veles_lite.compiler.executable import Options
+from veles_lite.data.parts import from_parts
+from veles_lite.data.signature import Signature
 from veles_lite.devices.device import NumpyDevice
 from veles_lite.errors import VelesError
-from veles_lite.ops.graph import FLOAT, Scope, emit
+from veles_lite.ops.graph import emit
 from veles_lite.ops.leaves import Load, value_type
-from veles_lite.ops.sizes import BatchSize, Lengths, Steps
-from veles_lite.units.batches.parts import from_parts
-from veles_lite.units.batches.tensor import Live, parts_of, steps_of
+from veles_lite.ops.sizes import Lengths, Samples, Steps
+from veles_lite.transforms.batch_size import (
+    FIRST_SIZE,
+    SECOND_SIZE,
+    BatchSizeError,
+    fitted,
+    holds_at,
+    traced_at,
+    traced_large,
+)
+from veles_lite.transforms.guards import Guards
+from veles_lite.transforms.tracing import Trace
+from veles_lite.units.batches.tensor import parts_of, steps_of
+from veles_lite.units.layers.applying import apply_layer
+from veles_lite.units.layers.holdings import input_arrays
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.tracer import Tracer
+from veles_lite.units.layers.tracer import Tracer, current_tracer
 from veles_lite.units.losses.loss import Loss
-from veles_lite.units.networks.programs import Program, UnrecordableError, record
+from veles_lite.units.networks.programs import Program, UnrecordableError, layers_by_path, record, replay, stored_form
 
 SampleSpecs = Sequence[Mapping[str, Any]]
 """For each input, by key: the shape of a sample, its type, and whether it is a sequence of any length."""
 
-# A program that is the same for both doesn't depend on the size of the batch.
-BATCHES = 3, 7
+FORMAT = 2
+"""Recordings without a format take the batch from a value's size, and their `squeeze` keeps a batch of one."""
 
 
 @dataclass(frozen=True)
 class Recording:
     facts: dict[str, Any]
     constants: list[Values]
+
+
+def unit_specs(unit: Layer | Loss) -> SampleSpecs:
+    """What an initialized layer or loss takes."""
+    return sample_specs(input_arrays(unit) if isinstance(unit, Layer) else [unit.input, unit.target])
 
 
 def sample_specs(arrays: Sequence[Array]) -> SampleSpecs:
@@ -43,35 +64,24 @@ def sample_specs(arrays: Sequence[Array]) -> SampleSpecs:
     return [{key: kind(part) for key, part in parts_of(array).items()} for array in arrays]
 
 
-def record_layer(layer: Layer, kinds: SampleSpecs) -> Recording:
-    def programs(trace: Tracing, constants: list[Values]) -> dict[str, Program | None]:
-        layers = {"": layer, **layer.sub_layers()}
-        with trace(False) as inputs:
-            found: dict[str, Program | None] = {"evaluation": record(layer.apply, inputs, layers, constants)}
-        try:
-            with trace(True) as inputs:
-                return found | {"training": record(layer.apply, inputs, layers, constants)}
-        except UnrecordableError:
-            return found | {"training": None}
-
-    return _recording(programs, kinds)
-
-
-def record_loss(loss: Loss, kinds: SampleSpecs) -> Recording:
-    def programs(trace: Tracing, constants: list[Values]) -> dict[str, Any]:
-        with trace(False) as inputs:
-            terms = record(lambda *both: vars(loss.terms_of(*both)), inputs, {}, constants)
-            predict = record(loss.predict, inputs[:1], {}, constants)
-        return {"terms": terms, "predict": predict, "has_accuracy": loss.HAS_ACCURACY}
-
-    return _recording(programs, kinds)
+def signature_specs(signature: Signature) -> SampleSpecs:
+    parts = signature.parts.items()
+    return [{key: [[*part.sample], "int32" if part.integer else "float32", part.ragged] for key, part in parts}]
 
 
 @dataclass(frozen=True)
 class Tracing:
+    """Gives placeholders for a batch, on which layers can be traced apart from any workflow or device."""
+
     kinds: SampleSpecs
     batch: int
     shorter: int = 0
+    unequal: bool = True
+    """Whether the sequences of a batch may differ in length."""
+    weights: Collection[Array] = ()
+    """The arrays that are taken as constants, which `constants` then holds."""
+    constants: Constants = field(default_factory=Constants)
+    guards: Guards | None = None
 
     @property
     def steps(self) -> list[int]:
@@ -80,32 +90,127 @@ class Tracing:
 
     @contextmanager
     def __call__(self, training: bool) -> Iterator[list[Any]]:
-        trace, batch = Trace(), BatchSize(self.batch, Live(self.batch))
+        trace = Trace(Options(NumpyDevice(), constants=self.constants), self.guards)
+        trace.frozen, samples = self.weights, Samples(self.batch)
         sizes = {size: Steps(size - self.shorter, Lengths(self.batch)) for size in self.steps}
 
         def value(sample: list[int], dtype: str, ragged: bool, is_a_target: bool) -> object:
-            timed = ragged or (is_a_target and sample[:1] and sample[0] in sizes)
-            shape = (batch, *([sizes[sample[0]], *sample[1:]] if timed else sample))
+            shape = (self.batch, *sample)
+            if ragged or (is_a_target and sample[:1] and sample[0] in sizes):
+                shape = (samples, sizes[sample[0]] if self.unequal else Steps(sample[0], None), *sample[1:])
             return emit(Load(Array()), (), shape, np.dtype(dtype))
 
-        with trace.at(Scope(on_host=True)), Tracer(trace, NumpyDevice(), FLOAT, training, carry=False).active():
+        with trace.at(), trace.read_by(Tracer(trace, training, carry=False, substitutes={})):
             yield [
                 from_parts({key: value(*kind, is_a_target=place > 0) for key, kind in parts.items()})  # type: ignore[misc]
                 for place, parts in enumerate(self.kinds)
             ]
 
 
-def _recording(programs: Callable[[Tracing, list[Values]], dict[str, Any]], kinds: SampleSpecs) -> Recording:
-    constants: list[Values] = []
-    found = programs(usual := Tracing(kinds, BATCHES[0]), constants)
+@dataclass(frozen=True)
+class _Method:
+    """One of the things that a unit does, each of which is a program in its recording."""
 
-    def is_the_same(tracing: Tracing) -> bool:
+    function: Callable[..., object]
+    layers: Mapping[str, Any]
+    training: bool = False
+    input_count: int | None = None
+
+    def recorded(self, tracing: Tracing, constants: list[Values]) -> Program:
+        with tracing(self.training) as inputs:
+            return record(self.function, inputs[: self.input_count], self.layers, constants)
+
+
+def _methods(unit: Layer | Loss) -> dict[str, _Method]:
+    if isinstance(unit, Layer):
+        apply, layers = partial(apply_layer, unit), layers_by_path(unit)
+        return {"evaluation": _Method(apply, layers), "training": _Method(apply, layers, training=True)}
+    terms = _Method(lambda *both: vars(unit.terms_of(*both)), {})
+    return {"terms": terms, "predict": _Method(unit.predict, {}, input_count=1)}
+
+
+def record_unit(unit: Layer | Loss, kinds: SampleSpecs, guards: Guards | None = None) -> Recording:
+    """The `guards` are told which arrays the recording depends on."""
+    usual, constants = Tracing(kinds, FIRST_SIZE, guards=guards), list[Values]()
+    facts: dict[str, Any] = {"format": FORMAT, "inputs": kinds, "any_length": min(usual.steps, default=0) > 1}
+    for name, method in _methods(unit).items():
         try:
-            return programs(tracing, [*constants]) == found
-        except VelesError:
-            return False
+            program, constants = _for_any_batch(method, usual, constants)
+        except (UnrecordableError, BatchSizeError):
+            if not method.training:
+                raise
+            facts[name] = None  # it can still predict without its class
+            continue
+        facts[name] = stored_form(program)
+        facts["any_length"] = facts["any_length"] and _holds_for_fewer_steps(method, usual, program, constants)
+    if isinstance(unit, Loss):
+        facts["has_accuracy"] = unit.HAS_ACCURACY
+    return Recording(facts, constants)
 
-    if not is_the_same(Tracing(kinds, BATCHES[1])):
-        raise UnrecordableError("its operations depend on the size of the batch, or differ from call to call")
-    any_length = min(usual.steps, default=0) > 1 and is_the_same(Tracing(kinds, BATCHES[0], shorter=1))
-    return Recording({"inputs": kinds, "any_length": any_length, **found}, constants)
+
+def _for_any_batch(method: _Method, usual: Tracing, earlier: list[Values]) -> tuple[Program, list[Values]]:
+    """The program, with a `Linear` for each number that goes by the batch, and the constants with its own added."""
+    constants = [*earlier]
+
+    def program_at(size: int) -> Program:
+        return method.recorded(replace(usual, batch=size), constants if size == FIRST_SIZE else [*constants])
+
+    program: Program = fitted(traced_at(FIRST_SIZE, program_at), traced_at(SECOND_SIZE, program_at))
+    stored_form(program)  # refuses arrays that grow with the batch, before a large one makes them
+    others = [traced_large(program_at)]
+    # A forward that fails on one sample, as x[1:] does, has no result there for the program to differ from.
+    with suppress(VelesError):
+        others.append((1, traced_at(1, program_at)))
+    if not all(holds_at(size, program, other) for size, other in others):
+        raise BatchSizeError("its operations depend on the size of the batch, other than as a * len(x) + b")
+    return program, constants
+
+
+def _holds_for_fewer_steps(method: _Method, usual: Tracing, program: Program, constants: list[Values]) -> bool:
+    try:
+        return holds_at(usual.batch, program, method.recorded(replace(usual, shorter=1), [*constants]))
+    except VelesError:
+        return False
+
+
+def changed_program(unit: Layer | Loss, stored: Recording) -> str | None:
+    """The name of the first program of a recording that the unit no longer follows, or None.
+
+    Versions write the same calls in different ways, so the stored program is replayed and recorded anew.
+    """
+    usual = Tracing(stored.facts["inputs"], FIRST_SIZE)
+    for name, method in _methods(unit).items():
+        if stored.facts[name] is None:
+            continue
+        replayed = replace(method, function=partial(_replayed, unit, stored.facts[name], stored.constants))
+        if not _do_the_same(method, replayed, usual, stored.facts):
+            return name
+    return None
+
+
+def _replayed(unit: Layer | Loss, program: Program, constants: Sequence[Values], *inputs: object) -> object:
+    if isinstance(unit, Loss):
+        return replay(program, inputs, {}, constants)
+    with current_tracer().inside(unit):
+        return replay(program, inputs, layers_by_path(unit), constants)
+
+
+def _do_the_same(method: _Method, replayed: _Method, usual: Tracing, facts: Mapping[str, Any]) -> bool:
+    constants: list[Values] = []  # equal arrays get equal numbers
+
+    def both(size: int, shorter: int = 0) -> tuple[Program, Program]:
+        tracing = replace(usual, batch=size, shorter=shorter)
+        return method.recorded(tracing, constants), replayed.recorded(tracing, constants)
+
+    try:
+        ours, theirs = zip(traced_at(FIRST_SIZE, both), traced_at(SECOND_SIZE, both), strict=True)
+        program = fitted(*ours)
+        if not (holds_at(FIRST_SIZE, program, theirs[0]) and holds_at(SECOND_SIZE, program, theirs[1])):
+            return False
+        if facts["any_length"] and not _holds_for_fewer_steps(method, usual, program, constants):
+            return False
+        if "format" in facts:  # earlier ones promise nothing about other sizes
+            _for_any_batch(method, usual, constants)
+    except VelesError:
+        return False
+    return True

@@ -1,46 +1,68 @@
-"""What all optimizers share: rates, decay, clipping and launches. Each supplies only its rule."""
+"""What all optimizers share: rates, decay, clipping and moments. Each supplies only its rule."""
 
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from veles_lite import settings
+from veles_lite import ops, settings
 from veles_lite.array import Array, Values
-from veles_lite.devices.device import Target
-from veles_lite.errors import BadFormatError, GraphError, blame
-from veles_lite.flow.graph import listing
-from veles_lite.flow.kernel_unit import KernelUnit
-from veles_lite.flow.unit import Unit, root_of
-from veles_lite.flow.workflow import Workflow
-from veles_lite.kernels.launch import Launch, ceil_div, teams
+from veles_lite.compiler.planned import PlannedArray
+from veles_lite.compiler.sealing import sealed
+from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
+from veles_lite.flow.traced import TracedUnit
+from veles_lite.ops import Value
+from veles_lite.ops.norms import sum_of_squares
+from veles_lite.transforms.tracing import Trace, current_trace, untraced
 from veles_lite.units.batches.gradients import writers_beside
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.tracer import Tracer
 from veles_lite.units.networks.composite import Composite
+from veles_lite.units.optimizers.minimizing import gradients_of, trained_arrays, with_added_losses
+from veles_lite.units.optimizers.parameters import (
+    Tunings,
+    is_frozen,
+    listed_arrays,
+    listed_layers,
+    owner_of,
+    tunings_of,
+)
 from veles_lite.units.optimizers.schedules import History, Schedule
 
-# Rates are planned on the host, in double precision, and uploaded for this many steps at a time.
-_PLANNED_STEPS = 512
-# OpenCL promises 1024 bytes of arguments, and each parameter takes three pointers.
-_PARAMETERS_PER_LAUNCH = 40
-_CHUNK = {"cpu": 4096, "gpu": 1024}
 # As in PyTorch: it keeps a norm of zero from dividing.
 _NORM_EPSILON = 1e-6
+# The moments of a dead unit fade into denormals, which many CPUs compute a hundred times slower.
+_LEAST_MOMENT = 1e-30
 
 
-class Optimizer(KernelUnit):
-    """Trains `parameters`, after scaling their gradients down together to a norm of at most `clip_norm`.
+class Optimizer(TracedUnit):
+    """The base of all optimizers. A subclass gives `moment_count`, and `direction` in `ops`.
 
-    `parameters` lists tensors, or layers and networks, whose weights needn't exist before `initialize`.
-    A schedule also needs `steps_per_epoch` and `epochs`, and OnPlateau a Decision's `history`, assigned or linked.
+    An optimizer trains `parameters`, which lists tensors, or layers and networks, whose weights needn't exist before
+    `initialize`. A schedule also needs `steps_per_epoch` and `epochs`, and OnPlateau a Decision's `history`, assigned
+    or linked. In a `jit` function, `minimize` takes a step.
+
+    Args:
+        rate: A number or a `Schedule`. It may be assigned during a run.
+        weight_decay: That fraction of each parameter is added to its gradient.
+        clip_norm: All gradients are scaled down together to at most this norm.
+
+    Examples:
+        >>> from veles_lite import ops
+        >>> class Adagrad(Optimizer):
+        ...     moment_count = 1
+        ...
+        ...     def direction(self, gradient, moments, corrections):
+        ...         moments[0] += gradient * gradient
+        ...         return gradient / (ops.sqrt(moments[0]) + 1e-10)
+        >>> optimizer = Adagrad(0.01, clip_norm=1)
     """
 
     NAME = "optimizer"
-    FILE: ClassVar[str]
     DECOUPLED_DECAY: ClassVar[bool] = False
     """Whether weight decay shrinks the weights, rather than adding to their gradient."""
 
@@ -50,7 +72,13 @@ class Optimizer(KernelUnit):
     history: History = ()
 
     def __init__(
-        self, rate: float | Schedule, weight_decay: float, clip_norm: float | None, name: str | None, force_numpy: bool
+        self,
+        rate: float | Schedule,
+        *,
+        weight_decay: float = 0.0,
+        clip_norm: float | None = None,
+        name: str | None = None,
+        force_numpy: bool = False,
     ) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         self.step = 0
@@ -60,11 +88,8 @@ class Optimizer(KernelUnit):
             self.weight_decay = settings.number("weight_decay", weight_decay)
             self.clip_norm = None if clip_norm is None else settings.number("clip_norm", clip_norm, least=1e-30)
         self.demand("parameters")
-        self.moments: list[Array] = []
-        """For each parameter, (moment_count, *shape)."""
-        self._rates = Array.zeros([_PLANNED_STEPS, 3])
-        self._clocks: list[Array] = []
-        self._epochs_seen = 0
+        self._moments: dict[Array, list[Array]] = {}
+        self._scale = 1.0
 
     @property
     def rate(self) -> float | Schedule:
@@ -73,172 +98,231 @@ class Optimizer(KernelUnit):
 
     @rate.setter
     def rate(self, rate: float | Schedule) -> None:
+        if current_trace() is not None:
+            raise GraphError("make an optimizer, and assign its rate, outside the function that is compiled.")
         if isinstance(rate, Schedule):
             self.demand("steps_per_epoch", "epochs")
         self._rate = rate if isinstance(rate, Schedule) else settings.number("rate", rate)
-        self._planned = range(0)
+        self._scaled_for: object = None
         self.assigned_rate = self._rate if self.step and not isinstance(self._rate, Schedule) else None
         """One that was set during the run, which a snapshot keeps."""
 
     @property
     def moment_count(self) -> int:
-        raise NotImplementedError
+        """How many arrays of each parameter's shape the rule keeps. They start at zero."""
+        return 0
 
-    def corrections(self, step: int) -> tuple[float, float]:
-        """Two numbers for `direction` that change with the step."""
-        return 0.0, 0.0
+    def corrections(self, step: int) -> tuple[float, ...]:
+        """Numbers for `direction` that change with the step, which counts from 0. They are asked for ahead of time."""
+        return ()
 
-    def direction(self, gradient: Values, moments: Values, corrections: tuple[float, float]) -> Values:
-        """What the weights move against, at a rate of 1. It changes the moments in place."""
-        raise NotImplementedError
+    def direction(self, gradient: Value, moments: list[Value], corrections: Sequence[Value]) -> Value:
+        """What the weights move against, at a rate of 1. Assign the new moments to the items of `moments`."""
+        raise BadFormatError("it has no rule. Define direction(self, gradient, moments, corrections).")
 
-    def constants(self) -> dict[str, object]:
-        raise NotImplementedError
+    def update(
+        self,
+        weights: Value,
+        gradient: Value,
+        moments: list[Value],
+        corrections: Sequence[Value],
+        rate: Value,
+        weight_decay: float,
+    ) -> Value:
+        """One parameter's new weights. The gradient is clipped already, and the rate and decay are its layer's own."""
+        if weight_decay > 0 and self.DECOUPLED_DECAY:
+            weights = weights - rate * weight_decay * weights
+        elif weight_decay > 0:
+            gradient = gradient + weights * weight_decay
+        return weights - rate * self.direction(gradient, moments, corrections)
+
+    def minimize(self, loss: Value, parameters: object) -> Value:
+        """In a `jit` function: take one step against the gradient of `loss`, which is one number.
+
+        `parameters` is a layer, a network or an `Array`, or a list or dict of them. Frozen layers stay as they are.
+        What layers add with `add_loss`, in the calls that the loss comes from, counts too. The sum is returned.
+
+        Examples:
+            >>> from veles_lite import Array, jit
+            >>> position, optimizer = Array(np.float32([4])), SGD(0.25)
+            >>> step = jit(lambda: optimizer.minimize((position**2).sum(), position))
+            >>> float(step()), position.read().tolist()
+            (16.0, [2.0])
+        """
+        with blame(self):
+            trace = current_trace()
+            if trace is None or isinstance(trace.reader, Tracer):
+                raise GraphError("minimize works only in a jit function, and outside of any layer's forward.")
+            self._require_what_the_schedule_needs()
+            total, trainers = with_added_losses(trace, loss), trained_arrays(parameters)
+            gradients = gradients_of(total, trainers)
+            self._trace_step(trace, gradients, tunings_of(trainers, self.weight_decay), trace.options.dtype)
+        return total
 
     def rate_at(self, step: int) -> float:
         rate = self._rate
         if not isinstance(rate, Schedule):
             return rate
-        return rate.at(step, self.steps_per_epoch, self.epochs) * rate.scale(self.history)
+        # A schedule goes through the whole history for its scale, which is too slow for every step.
+        history = self.history
+        known = len(history), history[-1] if history else None
+        if known != self._scaled_for:
+            self._scaled_for, self._scale = known, rate.scale(history)
+        return rate.at(step, self.steps_per_epoch, self.epochs) * self._scale
 
     def prepare(self) -> None:
         self._trained = []
         for tensor in self.listed_tensors():
             if not isinstance(tensor, Tensor):
                 raise BadFormatError(f"its parameters must come from layer.parameters(), unlike {tensor!r}.")
-            if _is_frozen(tensor.owner) and not writers_beside(self, tensor):
+            if is_frozen(owner_of(tensor)) and not writers_beside(self, tensor):
                 continue
             if not tensor.gradient.allocated:
                 raise GraphError(f"nothing computes the gradients of {tensor.owner}. Link in a Backward unit for it.")
             self._trained.append(tensor)
-        self._require_no_unlisted_weights()
-        if isinstance(self._rate, Schedule) and self._rate.needs_history and self.history == ():
-            raise GraphError("its schedule follows the validation loss. Call link_attrs(decision, 'history').")
-        self.moments = [Array.zeros([self.moment_count, *tensor.shape], tensor.dtype) for tensor in self._trained]
-        self._tunings = [self._tuning(tensor) for tensor in self._trained]
-        self.step, self._planned, self.assigned_rate = 0, range(0), None
+        owners = [tensor.owner for tensor in self.listed_tensors() if isinstance(tensor, Tensor)]
+        layers = [*listed_layers(self.parameters), *(owner for owner in owners if owner is not None)]
+        self._were_frozen = {layer: is_frozen(layer) for layer in layers}
+        self._require_what_the_schedule_needs()
+        settings.number("weight_decay", self.weight_decay)
+        self._moments = {tensor: [] for tensor in self._trained}
+        self.start_over()
 
     def listed_tensors(self) -> list[object]:
         """A layer or a network among `parameters` stands for what it trains by now."""
-        listed = ((part.parameters() if isinstance(part, Layer | Composite) else [part]) for part in self.parameters)
-        return [*dict.fromkeys(itertools.chain(*listed))]
+        return listed_arrays(self.parameters)
 
-    def _require_no_unlisted_weights(self) -> None:
-        root = root_of(self)
-        units = [*root.walk()] if isinstance(root, Workflow) else []
-        layers = [unit.layer for unit in units if isinstance(unit, Backward) and unit.layer.unlisted_tensors()]
-        optimizers = [unit for unit in units if isinstance(unit, Optimizer)] if layers else []
-        listed = {tensor for unit in optimizers for tensor in unit.listed_tensors()}
-        for layer in (layer for layer in layers if not listed.issuperset(layer.unlisted_tensors())):
-            raise GraphError(
-                f"{layer} made its weights only now, after its parameters() were listed, so nothing would train them. "
-                "List the layer itself in the optimizer's parameters."
-            )
+    def _require_what_the_schedule_needs(self) -> None:
+        with untraced():
+            if not isinstance(self._rate, Schedule):
+                return
+            if not (hasattr(self, "steps_per_epoch") and hasattr(self, "epochs")):
+                raise GraphError("its schedule spans a run. Assign the optimizer's steps_per_epoch and epochs.")
+            if self._rate.needs_history and self.history == ():
+                raise GraphError(
+                    "its schedule follows the validation loss. Call link_attrs(decision, 'history'), or assign a "
+                    "list as its history, and append {'validation_loss': ...} to that after each epoch."
+                )
+
+    def read_moments(self) -> list[Values]:
+        """For each parameter that it trains, (moment_count, *shape)."""
+        stacks = []
+        for tensor in self._moments:
+            values = [array.read() for array in self._moments_of(tensor)]
+            stacks.append(np.array(values, tensor.dtype).reshape(len(values), *tensor.shape))
+        return stacks
+
+    def write_moments(self, moments: Sequence[Values]) -> None:
+        """Momentum may have been turned on or off since they were read: missing moments are zero."""
+        if len(moments) != len(self._moments):
+            raise BadFormatError(f"{self} trains {len(self._moments)} parameters, but got moments for {len(moments)}.")
+        for number, (tensor, stack) in enumerate(zip(self._moments, moments, strict=True)):
+            if not np.ndim(stack) or np.shape(stack)[1:] != tensor.shape:
+                raise BadFormatError(
+                    f"{self}: the moments of parameter {number} must be "
+                    f"{shape_text((self.moment_count, *tensor.shape))}, not {shape_text(np.shape(stack))}."
+                )
+        self._clear_moments()
+        for tensor, stack in zip(self._moments, moments, strict=True):
+            for array, values in zip(self._moments_of(tensor), stack, strict=False):
+                array.write(values)
+
+    def arrays_with_moments(self) -> list[Array]:
+        """In the order of `read_moments`."""
+        return [*self._moments]
+
+    def keep_moments_for(self, arrays: Sequence[Array]) -> None:
+        """Lets `write_moments` come before the first `minimize`."""
+        self._moments = {array: self._moments.get(array, []) for array in arrays}
+
+    def saved_progress(self) -> dict[str, object]:
+        """Where it stands, for `resume_from`."""
+        return {"step": self.step, "rate": self.assigned_rate, "moments": self.read_moments()}
+
+    def resume_from(self, step: int, rate: float | None, moments: Sequence[Values]) -> None:
+        self.step = step
+        if rate is not None:
+            self.rate = rate
+        if moments:
+            self.write_moments(moments)
 
     def start_over(self) -> None:
         """Go back to the first step, with no momentum."""
-        self.step, self._planned, self.assigned_rate = 0, range(0), None
-        for moments in self.moments:
-            moments.write(np.zeros(moments.shape, moments.dtype))
+        self.step, self.assigned_rate = 0, None
+        self._clear_moments()
 
-    def run(self) -> None:
-        if isinstance(self._rate, Schedule) and self._rate.needs_history and len(self.history) != self._epochs_seen:
-            self._planned = range(0)
-        if self.device.backend != "numpy" and self.step not in self._planned:
-            self._plan()
-        super().run()
-        self.step += 1
+    def _clear_moments(self) -> None:
+        for array in itertools.chain(*self._moments.values()):
+            array.write(np.zeros(array.shape, array.dtype))
+
+    def _moments_of(self, tensor: Array) -> list[Array]:
+        """Missing ones are made. Surplus ones are kept, since a program that was traced earlier may hold them."""
+        count = settings.integer("moment_count", self.moment_count, 0)
+        with untraced():
+            arrays = self._moments.setdefault(tensor, [])
+            while len(arrays) < count:
+                arrays.append(Array.zeros(tensor.shape, tensor.dtype))
+        return arrays[:count]
+
+    def host_dtype(self) -> DTypeLike:
+        return np.result_type(self.device.dtype, *{tensor.dtype for tensor in self._trained})
+
+    def touched_arrays(self) -> Iterable[Array]:
+        return [array for tensor in self._trained for array in (tensor, tensor.gradient)]
+
+    def trace_firing(self, trace: Trace, training: bool) -> None:
+        for layer, was_frozen in self._were_frozen.items():
+            if is_frozen(layer) != was_frozen:
+                raise GraphError(
+                    f"{layer} was frozen or unfrozen after its workflow was initialized. Call fit or initialize again. "
+                    "To hold a layer still for a part of a run, use tune(rate_factor=0)."
+                )
+        gradients: dict[Array, Value] = {tensor: trace.load(tensor.gradient) for tensor in self._trained}
+        trainers: dict[Array, list[Layer]] = {
+            tensor: [unit.layer for unit in writers_beside(self, tensor) if isinstance(unit, Backward)]
+            for tensor in self._trained
+        }
+        self._trace_step(trace, gradients, tunings_of(trainers, self.weight_decay), self.host_dtype())
         for tensor in self._trained:
-            tensor.gradient_terms.clear()
+            if len(tensor.gradient_writers) > 1:
+                trace.before_region(tensor.gradient_terms.clear)
 
-    def numpy_run(self) -> None:
-        rate, corrections, scale = self.rate_at(self.step), self.corrections(self.step), 1.0
-        with np.errstate(all="ignore"):
-            if self.clip_norm is not None:
-                norm = math.sqrt(sum(np.square(t.gradient.read(), dtype=float).sum() for t in self._trained))
-                scale = min(self.clip_norm / (norm + _NORM_EPSILON), 1.0)
-            for tensor, array, (factor, decay) in zip(self._trained, self.moments, self._tunings, strict=True):
-                weights, gradient, moments = tensor.read(), scale * tensor.gradient.read(), array.read().copy()
-                if decay and self.DECOUPLED_DECAY:
-                    weights = weights * (1 - factor * rate * decay)
-                elif decay:
-                    gradient = gradient + decay * weights
-                tensor.write(weights - factor * rate * self.direction(gradient, moments, corrections))
-                array.write(moments)
+    def _trace_step(self, trace: Trace, gradients: Mapping[Array, Value], tunings: Tunings, dtype: DTypeLike) -> None:
+        numbers = PlannedArray(self._numbers_at, 1 + len(self.corrections(0)), dtype)
 
-    def launches(self, target: Target) -> Iterator[Launch]:
-        chunk, self._clocks = _CHUNK[target.shapes], []
-        everyone = range(len(self._trained))
-        batches = [everyone[start : start + _PARAMETERS_PER_LAUNCH] for start in everyone[::_PARAMETERS_PER_LAUNCH]]
-        scale = None if self.clip_norm is None or not batches else Array.temporary([1])
-        if scale is not None:
-            yield from self._clipping_launches(target, batches, scale)
-        for numbers in batches:
-            table, groups = self._table(numbers, chunk)
-            self._clocks.append(Array.zeros([groups], np.int32))
-            yield Launch(
-                "optimizers/optimize.cl",
-                grid=teams(target, groups, chunk),
-                reads=[self._rates, scale, *(self._trained[n].gradient for n in numbers)],
-                updates=[*(array for n in numbers for array in (self._trained[n], self.moments[n])), self._clocks[-1]],
-                includes=["vectors.cl", self.FILE],
-                constants={
-                    "PARAMETERS(X)": table,
-                    "CHUNK": chunk,
-                    "MOMENTS": self.moment_count,
-                    "CLIPPED": scale is not None,
-                    "DECOUPLED_DECAY": self.DECOUPLED_DECAY,
-                    **self.constants(),
-                },
+        def begin_step() -> None:
+            numbers.move_to(self.step)
+            self.step += 1
+
+        trace.before_region(begin_step)
+        with sealed():
+            rate, *corrections = trace.load(numbers)
+            for tensor, gradient in self._clipped(gradients).items():
+                arrays, (factor, decay) = self._moments_of(tensor), tunings[tensor]
+                moments = [trace.load(array) for array in arrays]
+                weights = self.update(trace.load(tensor), gradient, moments, tuple(corrections), rate * factor, decay)
+                _check_results(tensor, weights, moments, len(arrays))
+                trace.store(tensor, weights)
+                for array, moment in zip(arrays, moments, strict=True):
+                    trace.store(array, ops.where(abs(moment) < _LEAST_MOMENT, 0, moment))
+
+    def _numbers_at(self, step: int) -> tuple[float, ...]:
+        return self.rate_at(step), *self.corrections(step)
+
+    def _clipped(self, gradients: Mapping[Array, Value]) -> Mapping[Array, Value]:
+        if self.clip_norm is None:
+            return gradients
+        norm = ops.sqrt(sum_of_squares(gradients.values()))
+        scale = ops.minimum(ops.divide(self.clip_norm, norm + _NORM_EPSILON), 1.0)
+        return {tensor: gradient * scale for tensor, gradient in gradients.items()}
+
+
+def _check_results(tensor: Array, weights: object, moments: Sequence[object], count: int) -> None:
+    if len(moments) != count:
+        raise BadFormatError(f"its rule leaves {len(moments)} moments, but its moment_count is {count}.")
+    for name, value in [("new weights", weights), *((f"moments[{n}]", moment) for n, moment in enumerate(moments))]:
+        if not isinstance(value, Value) or value.shape != tensor.shape:
+            raise BadFormatError(
+                f"its rule gives {value!r} as the {name} of a {shape_text(tensor.shape)} parameter. "
+                "Compute a value of that shape, with ops."
             )
-
-    def _clipping_launches(self, target: Target, batches: list[range], scale: Array) -> Iterator[Launch]:
-        chunk, done = _CHUNK[target.shapes], 0
-        squares = Array.zeros([sum(ceil_div(tensor.size, chunk) for tensor in self._trained)])
-        for numbers in batches:
-            table, groups = self._table(numbers, chunk)
-            yield Launch(
-                "optimizers/sum_squares.cl",
-                grid=teams(target, groups, chunk),
-                reads=[self._trained[n].gradient for n in numbers],
-                updates=[squares],
-                constants={"PARAMETERS(X)": table, "CHUNK": chunk, "FIRST_CHUNK": done},
-            )
-            done += groups
-        constants = {"CHUNKS": done, "CLIP_NORM": self.clip_norm, "EPSILON": _NORM_EPSILON}
-        yield Launch(
-            "optimizers/clip.cl", grid=teams(target, 1, done), reads=[squares], writes=[scale], constants=constants
-        )
-
-    def _table(self, numbers: range, chunk: int) -> tuple[str, int]:
-        """The PARAMETERS of ocl/optimizers/chunks.cl, and how many work-groups they take."""
-        *firsts, groups = itertools.accumulate((ceil_div(self._trained[n].size, chunk) for n in numbers), initial=0)
-        entries = (
-            "X({}, {}, {}, {!r}f, {!r}f)".format(n - numbers[0], self._trained[n].size, first, *self._tunings[n])
-            for n, first in zip(numbers, firsts, strict=True)
-        )
-        return " ".join(entries), groups
-
-    def _tuning(self, tensor: Tensor) -> tuple[float, float]:
-        """The rate's factor and the decay, from whichever of the layers that train the tensor is tuned."""
-        writers = [unit.layer for unit in writers_beside(self, tensor) if isinstance(unit, Backward)]
-        layers = writers or ([tensor.owner] if isinstance(tensor.owner, Layer) else [])
-        tuned = {layer.tuning_of(tensor): layer for layer in layers}
-        tuned.pop((1, None), None)
-        if len(tuned) > 1:
-            raise GraphError(f"{listing(tuned.values())} share weights, but are tuned differently.")
-        factor, decay = next(iter(tuned), (1, None))
-        decay = self.weight_decay if decay is None else decay
-        return settings.number("rate_factor", factor), settings.number("weight_decay", decay)
-
-    def _plan(self) -> None:
-        self._planned, self._epochs_seen = range(self.step, self.step + _PLANNED_STEPS), len(self.history)
-        self._rates.write([(self.rate_at(step), *self.corrections(step)) for step in self._planned])
-        for clocks in self._clocks:
-            clocks.write(np.zeros(clocks.shape, np.int32))
-
-
-def _is_frozen(owner: Unit | None) -> bool:
-    while isinstance(owner, Layer) and not owner.frozen:
-        owner = owner.part_of[0] if owner.part_of else None
-    return isinstance(owner, Layer)

@@ -1,12 +1,10 @@
-"""The optimizers, with PyTorch's formulas. Their kernel files are in ocl/optimizers/."""
+"""The optimizers, with PyTorch's formulas."""
 
-import math
+from collections.abc import Sequence
 
-import numpy as np
-
-from veles_lite import settings
-from veles_lite.array import Values
+from veles_lite import ops, settings
 from veles_lite.errors import BadFormatError, blame
+from veles_lite.ops import Value
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.optimizers.schedules import Schedule
 
@@ -28,7 +26,6 @@ class SGD(Optimizer):
     """
 
     MAPPING = ("sgd",)
-    FILE = "optimizers/sgd.cl"
 
     def __init__(
         self,
@@ -41,7 +38,7 @@ class SGD(Optimizer):
         name: str | None = None,
         force_numpy: bool = False,
     ) -> None:
-        super().__init__(rate, weight_decay, clip_norm, name, force_numpy)
+        super().__init__(rate, weight_decay=weight_decay, clip_norm=clip_norm, name=name, force_numpy=force_numpy)
         with blame(self):
             self.momentum, self.nesterov = settings.number("momentum", momentum, below=1), bool(nesterov)
             if nesterov and not momentum:
@@ -49,16 +46,13 @@ class SGD(Optimizer):
 
     @property
     def moment_count(self) -> int:
-        return 1 if self.momentum else 0
+        return 1 if self.momentum > 0 else 0
 
-    def direction(self, gradient: Values, moments: Values, corrections: tuple[float, float]) -> Values:
-        if self.momentum:
+    def direction(self, gradient: Value, moments: list[Value], corrections: Sequence[Value]) -> Value:
+        if self.momentum > 0:
             moments[0] = self.momentum * moments[0] + gradient
             gradient = gradient + self.momentum * moments[0] if self.nesterov else moments[0]
         return gradient
-
-    def constants(self) -> dict[str, object]:
-        return {"MOMENTUM": self.momentum, "NESTEROV": self.nesterov}
 
 
 class Adam(Optimizer):
@@ -72,7 +66,6 @@ class Adam(Optimizer):
     """
 
     MAPPING = ("adam",)
-    FILE = "optimizers/adam.cl"
 
     def __init__(
         self,
@@ -85,7 +78,7 @@ class Adam(Optimizer):
         name: str | None = None,
         force_numpy: bool = False,
     ) -> None:
-        super().__init__(rate, weight_decay, clip_norm, name, force_numpy)
+        super().__init__(rate, weight_decay=weight_decay, clip_norm=clip_norm, name=name, force_numpy=force_numpy)
         with blame(self):
             if not isinstance(betas, tuple | list) or len(betas) != 2:
                 raise BadFormatError(f"betas must be two numbers, not {betas!r}.")
@@ -96,18 +89,15 @@ class Adam(Optimizer):
     def moment_count(self) -> int:
         return 2
 
-    def corrections(self, step: int) -> tuple[float, float]:
-        mean_bias, root_bias = 1 - self.betas[0] ** (step + 1), math.sqrt(1 - self.betas[1] ** (step + 1))
+    def corrections(self, step: int) -> tuple[float, ...]:
+        """Both bias corrections, folded into a factor and into what is added to the root."""
+        mean_bias, root_bias = 1 - self.betas[0] ** (step + 1), (1 - self.betas[1] ** (step + 1)) ** 0.5
         return root_bias / mean_bias, self.epsilon * root_bias
 
-    def direction(self, gradient: Values, moments: Values, corrections: tuple[float, float]) -> Values:
+    def direction(self, gradient: Value, moments: list[Value], corrections: Sequence[Value]) -> Value:
         moments[0] += (1 - self.betas[0]) * (gradient - moments[0])
         moments[1] += (1 - self.betas[1]) * (gradient * gradient - moments[1])
-        direction: Values = corrections[0] * moments[0] / (np.sqrt(moments[1]) + corrections[1])
-        return direction
-
-    def constants(self) -> dict[str, object]:
-        return {"MEAN_RATE": 1 - self.betas[0], "SQUARE_RATE": 1 - self.betas[1]}
+        return corrections[0] * moments[0] / (ops.sqrt(moments[1]) + corrections[1])
 
 
 class AdamW(Adam):
@@ -149,7 +139,6 @@ class RMSprop(Optimizer):
     """
 
     MAPPING = ("rmsprop",)
-    FILE = "optimizers/rmsprop.cl"
 
     def __init__(
         self,
@@ -163,7 +152,7 @@ class RMSprop(Optimizer):
         name: str | None = None,
         force_numpy: bool = False,
     ) -> None:
-        super().__init__(rate, weight_decay, clip_norm, name, force_numpy)
+        super().__init__(rate, weight_decay=weight_decay, clip_norm=clip_norm, name=name, force_numpy=force_numpy)
         with blame(self):
             self.momentum = settings.number("momentum", momentum, below=1)
             self.alpha = settings.number("alpha", alpha, below=1)
@@ -171,14 +160,11 @@ class RMSprop(Optimizer):
 
     @property
     def moment_count(self) -> int:
-        return 2 if self.momentum else 1
+        return 2 if self.momentum > 0 else 1
 
-    def direction(self, gradient: Values, moments: Values, corrections: tuple[float, float]) -> Values:
+    def direction(self, gradient: Value, moments: list[Value], corrections: Sequence[Value]) -> Value:
         moments[0] += (1 - self.alpha) * (gradient * gradient - moments[0])
-        direction: Values = gradient / (np.sqrt(moments[0]) + self.epsilon)
-        if self.momentum:
+        direction = gradient / (ops.sqrt(moments[0]) + self.epsilon)
+        if self.momentum > 0:
             direction = moments[1] = self.momentum * moments[1] + direction
         return direction
-
-    def constants(self) -> dict[str, object]:
-        return {"SQUARE_RATE": 1 - self.alpha, "EPSILON": self.epsilon, "MOMENTUM": self.momentum}

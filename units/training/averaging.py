@@ -6,14 +6,15 @@ import numpy as np
 
 from veles_lite import ops, settings
 from veles_lite.array import Array
-from veles_lite.compiler.tracing import Trace
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.traced import TracedUnit
 from veles_lite.flow.unit import Unit
 from veles_lite.kernels.launch import ceil_div
+from veles_lite.transforms.tracing import Trace
 from veles_lite.units.batches.tensor import Tensor
-from veles_lite.units.data.loader import Loader
+from veles_lite.units.layers.holdings import running_arrays
 from veles_lite.units.layers.layer import Layer
+from veles_lite.units.loading.loader import Loader
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.losses.tallies import WEIGHT
 
@@ -21,8 +22,8 @@ from veles_lite.units.losses.tallies import WEIGHT
 class GradientAccumulator(TracedUnit):
     """Turns the gradients into those of one batch made of so many `batches`.
 
-    Each counts by what its loss was divided by. With several losses, which have one each, it counts by its samples.
-    A pass ends its last group early. The optimizer is to skip while it is `waiting`.
+    Each counts by what its loss was divided by. A pass ends its last group early.
+    The optimizer is to skip while it is `waiting`.
     """
 
     def __init__(
@@ -49,12 +50,13 @@ class GradientAccumulator(TracedUnit):
 
     def trace_firing(self, trace: Trace, training: bool) -> None:
         goes_on, weight = trace.load(self._factors)
-        if len(self.loss.layout.names) == self.loader.ranks.size == 1:
+        if self.loader.ranks.size == 1:
             weight = ops.sum(trace.load(self.loss.tallies)[:, WEIGHT])
         trace.store(self._total_weight, total := ops.where(goes_on, trace.load(self._total_weight), 0) + weight)
         fraction = ops.where(total > 0, weight / total, 0)[0]
+        earlier, own = (1 - fraction, fraction) if self.loss.layout.are_in_proportion else (1, 1)  # see LookAhead
         for gradient, means in self._means.items():
-            mean = ops.where(goes_on, trace.load(means), 0) * (1 - fraction) + fraction * trace.load(gradient)
+            mean = ops.where(goes_on, trace.load(means), 0) * earlier + own * trace.load(gradient)
             trace.store(means, mean)
             trace.store(gradient, mean)
 
@@ -62,7 +64,7 @@ class GradientAccumulator(TracedUnit):
         size, end = self.loader.batch_size, self.loader.position
         start, group_start = (end - 1) // size * size, (end - 1) // (size * self.batches) * size * self.batches
         factors = np.array([start > group_start, end - start], self._factors.dtype)
-        if len(self.loss.layout.names) == 1 < self.loader.ranks.size:
+        if self.loader.ranks.size > 1:
             factors[1:] = self.loader.ranks.all_reduce(self.loss.tallies.read()[:, WEIGHT].sum(keepdims=True))
         if not np.array_equal(factors, self._factors.read()):
             self._factors.write(factors)
@@ -84,7 +86,7 @@ class WeightAverage(TracedUnit):
         return averages | {"mass": self._mass, "swapped": self._swapped}
 
     def prepare(self) -> None:
-        arrays = [*_trained(self.layers), *(array for layer in self.layers for array in layer.running_arrays())]
+        arrays = [*_trained(self.layers), *(array for layer in self.layers for array in running_arrays(layer))]
         self._averages = {array: Array.zeros(array.shape, array.dtype) for array in arrays}
         self._mass.allocate([1], self.device.dtype)
         self.start_over()
@@ -124,5 +126,5 @@ class AverageSwap(Unit):
 
 
 def _trained(layers: Sequence[Layer]) -> list[Tensor]:
-    tensors = dict.fromkeys(tensor for layer in layers for tensor in layer.parameters())
+    tensors = dict.fromkeys(tensor for layer in layers for tensor in Layer.parameters(layer))
     return [tensor for tensor in tensors if tensor.gradient.allocated]

@@ -1,22 +1,24 @@
 """The unit that scores each pass and decides when a run ends."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import numpy as np
 
 from veles_lite import settings
 from veles_lite.array import Array, Values
+from veles_lite.data.parts import each_part, from_parts
+from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
 from veles_lite.errors import VelesError, blame
+from veles_lite.flow.checkpoint import state_of
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.unit import Unit
-from veles_lite.units.batches.parts import each_part, from_parts
-from veles_lite.units.batches.sequences import Sequences, padded_sequences
+from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.units.batches.tensor import parts_of, steps_of
-from veles_lite.units.data.loader import Loader
-from veles_lite.units.data.signature import Signature
+from veles_lite.units.loading.loader import Loader
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.losses.tallies import Score
 from veles_lite.units.training.history import Epoch, History
@@ -59,6 +61,7 @@ class Decision(Unit):
     MAPPING = ("decision",)
     IS_BOOKKEEPING = True
     UNIT_ARGUMENTS = ("loader", "loss", "layers")
+    TRANSIENT = ("history", "best", "test", "best_state", "complete", "stop_asked", "finished")
 
     _train: dict[str, float | None]
 
@@ -119,46 +122,62 @@ class Decision(Unit):
         if loader.training and not loader.pass_ended:
             self._train = self._pass_score().figures()
             loader.end_the_pass()
-        elif self.epoch_ended and not self._finished:
-            self._finish()
-            if self.complete:  # only a firing of its own leads to the end point
-                self.complete.decide(False)
-                loader.rest()
+        elif self.epoch_ended and not self.finished:
+            self._finish_between_steps()
 
     def start_over(self) -> None:
         self.history = History()
         self.best: Epoch | None = None
         self.test: Score | None = None
         self.best_state: dict[Array, Values] = {}
-        self.latest_state: dict[Array, Values] = {}
+        self._latest_state: dict[Array, Values] = {}
         """What the last step left, once the best state is back in place."""
         self._train = {}
-        self.stop_asked = self._stopping = self._finished = False
+        self.stop_asked = self._stopping = False
+        self.finished = False
+        """Whether the last epoch is over."""
         self._collector.batches.clear()
         self.epoch_ended.set(False)
         self.complete.decide(False)
 
+    @contextmanager
+    def as_trained(self) -> Iterator[None]:
+        """Inside, the layers have the state that the last step left, even if the best one is back in place."""
+        for array, values in self._latest_state.items():
+            array.write(values)
+        try:
+            yield
+        finally:
+            if self._latest_state:
+                self._restore_best()
+
     def saved_progress(self) -> dict[str, Any]:
-        """Where it stands, for `resume_from`."""
-        stopping = self._stopping and not self.epoch_ended  # after its end, a stopped run can go on
-        return {"history": self.history, "best": self.best, "train": self._train, "stopping": stopping}
+        """Where it stands, for `resume_from`. Of the best state, None stands for what the layers hold anyway."""
+        return {
+            "history": self.history,
+            "best": self.best,
+            "best_state": [None if np.array_equal(best, a.peek()) else best for a, best in self.best_state.items()],
+            "train": self._train,
+            "stopping": self._stopping and not self.epoch_ended,  # after its end, a stopped run can go on
+        }
 
     def resume_from(
         self,
-        best_state: dict[Array, Values],
         history: list[Epoch],
         best: Epoch | None,
-        train: dict[str, float | None] | None = None,
-        stopping: bool = False,
-        train_loss: float | None = None,
+        best_state: list[Values | None],
+        train: dict[str, float | None],
+        stopping: bool,
     ) -> None:
-        """The loader has resumed already. Format 1 has only the `train_loss`."""
-        self.history, self.best, self._train = History(history), best, train or {"loss": train_loss}
-        self.best_state, loader = best_state if best else {}, self.loader
+        """The layers, the loader and the loss have resumed already."""
+        self.history, self.best, self._train, loader = History(history), best, train, self.loader
+        if best is not None:
+            pairs = zip(self._layers_state().items(), best_state, strict=True)
+            self.best_state = {array: now if saved is None else saved for (array, now), saved in pairs}
         self.stop_asked = self._stopping = stopping
+        self.complete.decide(False)
         if loader.split == "validation" and loader.position == loader.samples and history and self.is_over():
-            # Scoring the last epoch again leads to the end as it did before.
-            loader.resume_from(loader.epoch, "validation", 0, self.history.pop()["train_seconds"])
+            self._finish_between_steps()
         elif loader.split == "validation" and loader.position < loader.samples and self.metrics:
             loader.resume_from(loader.epoch, "validation", 0, loader.train_seconds)  # metrics need the whole pass
             self.loss.start_over()
@@ -191,16 +210,17 @@ class Decision(Unit):
 
     def _collect(self) -> None:
         loss, signature = self.loss, Signature.of(self.loader.data)
-        if not (count := int(loss.live.read()[0])):
+        if not loss.live.peek()[0]:
             return
+        count = loss.input.shape[0]
 
-        def live_rows(array: Array) -> Values | Sequences:
+        def on_the_host(array: Array) -> Values | Sequences:
             values, steps = array.read()[:count], steps_of(array)
             if steps is None or steps.lengths is None:
                 return values
             return padded_sequences(values, steps.table[steps.lengths.read()[:count]])
 
-        outputs, targets = (each_part(live_rows, from_parts(parts_of(array))) for array in (loss.input, loss.target))
+        outputs, targets = (each_part(on_the_host, from_parts(parts_of(array))) for array in (loss.input, loss.target))
         weights, start = None if loss.weights is None else loss.weights.read()[:count], self.loader.indices.read()[0]
         with blame(self):
             predictions = signature.unscaled(loss.predictions(outputs))
@@ -213,15 +233,24 @@ class Decision(Unit):
         self.history.append(epoch)
         if self.best is None or self._rank(epoch) < self._rank(self.best):
             self.best = epoch
-            self.best_state = {array: array.read() for layer in self.layers for array in layer.state().values()}
+            self.best_state = self._layers_state()
         if self.callback is not None:
             self.callback(dict(epoch))
         if self.is_over():
             self._finish()
 
+    def _layers_state(self) -> dict[Array, Values]:
+        return {array: array.peek() for layer in self.layers for array in state_of(layer).values()}
+
+    def _finish_between_steps(self) -> None:
+        self._finish()
+        if self.complete:  # only a firing of its own leads to the end point
+            self.complete.decide(False)
+            self.loader.rest()
+
     def _finish(self) -> None:
-        self.latest_state = {array: array.read() for array in self.best_state}
-        self._finished = True
+        self._latest_state = {array: array.peek() for array in self.best_state}
+        self.finished = True
         self._restore_best()
         if self.loader.data.test is None:
             self.complete.decide(True)

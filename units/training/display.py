@@ -7,19 +7,19 @@ from rich.table import Table
 from rich.text import Text
 
 from veles_lite.array import Array
+from veles_lite.data.classes import class_counts
+from veles_lite.data.dataset import Dataset
 from veles_lite.devices.device import Device, KernelDevice
 from veles_lite.errors import shape_text
 from veles_lite.flow.kernel_unit import launches_of
-from veles_lite.flow.traced import TracedUnit
-from veles_lite.flow.unit import Unit
+from veles_lite.flow.unit import Unit, wiring
 from veles_lite.flow.workflow import EndPoint, StartPoint, Workflow
 from veles_lite.kernels.launch import Include
 from veles_lite.notebooks import in_a_notebook
 from veles_lite.units.batches.tensor import parts_of
-from veles_lite.units.data.classes import class_counts
-from veles_lite.units.data.dataset import Dataset
-from veles_lite.units.data.loader import Loader
+from veles_lite.units.layers.holdings import tensors
 from veles_lite.units.layers.layer import Layer
+from veles_lite.units.loading.loader import Loader
 from veles_lite.units.training.reporter import Reporter
 
 _MOST_LISTED = 20
@@ -78,7 +78,7 @@ def print_units(console: Console, flow: Workflow) -> None:
     units = [unit for unit in flow.walk() if not isinstance(unit, StartPoint | EndPoint)]
     outputs = {unit: output for unit in units if isinstance(output := getattr(unit, "output", None), Array)}
     counts: dict[Unit, int] = {
-        unit: sum(tensor.size for tensor in unit.tensors()) for unit in units if isinstance(unit, Layer)
+        unit: sum(tensor.size for tensor in tensors(unit)) for unit in units if isinstance(unit, Layer)
     }
     rows = [
         [
@@ -89,8 +89,8 @@ def print_units(console: Console, flow: Workflow) -> None:
         ]
         for unit in (outputs if counts else units)
     ]
-    tensors = {tensor for unit in units if isinstance(unit, Layer) for tensor in unit.tensors()}
-    total = [["total", "", "", f"{sum(tensor.size for tensor in tensors):,}"]] if counts else []
+    weights = {tensor for unit in units if isinstance(unit, Layer) for tensor in tensors(unit)}
+    total = [["total", "", "", f"{sum(tensor.size for tensor in weights):,}"]] if counts else []
     print_table(console, ["unit", "type", "output", "parameters"], rows + total, right=["parameters"])
 
 
@@ -135,7 +135,8 @@ def print_profile(console: Console, flow: Workflow) -> None:
 
 
 def _fused_into(unit: Unit) -> str:
-    return unit.fused_into.path if isinstance(unit, TracedUnit) and unit.fused_into else ""
+    host = wiring(unit).fused_into
+    return host.path if host else ""
 
 
 def print_kernels(console: Console, flow: Workflow) -> None:

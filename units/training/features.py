@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.data.dataset import Dataset
+from veles_lite.data.files.spool import spooled, with_progress
+from veles_lite.data.preprocessing import Preprocessing
+from veles_lite.data.rows import Rows
+from veles_lite.data.split import Split
 from veles_lite.errors import GraphError
 from veles_lite.flow.links import data_links
 from veles_lite.flow.registry import is_built_in
 from veles_lite.kernels.launch import ceil_div
-from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.data.dataset import Dataset
-from veles_lite.units.data.files.spool import spooled, with_progress
-from veles_lite.units.data.preprocessing import Preprocessing
-from veles_lite.units.data.rows import Rows
-from veles_lite.units.data.split import Split
+from veles_lite.sequences import Sequences
 from veles_lite.units.layers.augmentation import RandomFlip
+from veles_lite.units.layers.holdings import holdings_of, tensors, whole_state
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.networks.network import Network
 from veles_lite.units.networks.recorded import RecordedLayer
@@ -49,7 +50,7 @@ class FeatureCache:
         """The train set comes in each of its flips. A small one is repeated, since its epochs cost next to nothing."""
         if any(split.is_a_stream or isinstance(split.x, dict) or split.y is None for split in data.splits.values()):
             raise GraphError("cache_features needs one input and its targets, and no stream of batches.")
-        if not all(array.allocated for layer in self.backbone.layers for array in layer.state().values()):
+        if not all(array.allocated for layer in self.backbone.layers for array in whole_state(layer).values()):
             raise GraphError("cache_features needs frozen layers that have their weights, such as a loaded model's.")
         flippable = [axis for axis, flips in enumerate(self._flip.flips if self._flip else (), start=1) if flips]
         views = [axes for count in range(len(flippable) + 1) for axes in itertools.combinations(flippable, count)]
@@ -85,7 +86,8 @@ def _featured(split: Split, predict: Callable[[Any], Any], views: list[tuple[int
 
 def _is_fixed(layer: Layer) -> bool:
     """A user's layer is recorded as it runs in the workflow, so it has to stay there."""
-    return layer.frozen and (is_built_in(type(layer)) or isinstance(layer, RecordedLayer))
+    is_frozen = holdings_of(layer).tuning.frozen and not tensors(layer, trained=True)
+    return is_frozen and (is_built_in(type(layer)) or isinstance(layer, RecordedLayer))
 
 
 def _separates(network: Network, cut: int) -> bool:

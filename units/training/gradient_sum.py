@@ -8,13 +8,14 @@ from numpy.typing import DTypeLike
 
 from veles_lite import ops
 from veles_lite.array import Array
-from veles_lite.compiler.tracing import Trace
 from veles_lite.devices.device import Device
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.kernel_unit import programs_of
 from veles_lite.flow.traced import TracedUnit
 from veles_lite.flow.unit import Unit, wiring
+from veles_lite.transforms.tracing import Trace
 from veles_lite.units.layers.backward import Backward
+from veles_lite.units.layers.holdings import running_arrays
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.parallel.ranks import Ranks
@@ -45,11 +46,12 @@ class Denominators(TracedUnit):
             self.loss.denominators = self.loss.denominators or Array()
             for array in (self._own, self.loss.denominators):
                 array.allocate([count], self.loss.dtype)
-            trace.store(self._own, ops.stack([terms.denominator() for terms in self.loss.traced_terms(trace, {})]))
+            own = ops.stack([terms.denominator() for terms in self.loss.traced_terms(trace, {})])
+            trace.store(self._own, self.loss.unless_idle(trace, own))
 
     def run(self) -> None:
         super().run()
-        if self.loss.denominators is not None and self.loss.training_flag():
+        if self.loss.denominators is not None and self.loss.training_flag() and not self.loss.layout.are_counted_ahead:
             self.loss.denominators.write(self.ranks.all_reduce(self._own.read()))
 
 
@@ -68,9 +70,9 @@ class GradientSum(Unit):
 
     def initialize(self, device: Device) -> None:
         super().initialize(device)
-        tensors = dict.fromkeys(tensor for layer in reversed(self.layers) for tensor in layer.parameters())
+        tensors = dict.fromkeys(tensor for layer in reversed(self.layers) for tensor in Layer.parameters(layer))
         self._owners = {tensor.gradient: tensor for tensor in tensors if tensor.gradient.allocated}
-        self._running = [*dict.fromkeys(array for layer in self.layers for array in layer.running_arrays())]
+        self._running = [*dict.fromkeys(array for layer in self.layers for array in running_arrays(layer))]
         self._buckets: list[Bucket] = []
         self._packed = 0
         while self._watched:

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.data.parts import as_parts, keys_text
 from veles_lite.errors import BadFormatError, suggest
-from veles_lite.units.batches.parts import as_parts, keys_text
-from veles_lite.units.batches.sequences import Sequences
+from veles_lite.sequences import Sequences
 
 Metric: TypeAlias = str | Callable[[Values, Values], float]
 Metrics: TypeAlias = Metric | Sequence[Metric] | Mapping[str, Metric | Sequence[Metric]]

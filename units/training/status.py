@@ -14,7 +14,7 @@ from veles_lite.flow.drawing import outline
 from veles_lite.flow.kernel_unit import programs_of
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.flow.workflow import Workflow
-from veles_lite.units.data.loader import Loader
+from veles_lite.units.loading.loader import Loader
 from veles_lite.units.training.run_folder import STATUS
 
 BEAT_SECONDS = 2.0

@@ -6,30 +6,21 @@ from collections.abc import Sequence
 from veles_lite.errors import GraphError
 from veles_lite.units.batches.tensor import Targets, parts_of
 from veles_lite.units.layers.augmentation import Geometric, Mixup
+from veles_lite.units.layers.holdings import sub_layers
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.recurrent import Recurrence
-from veles_lite.units.layers.stateful import Stateful
 from veles_lite.units.losses.loss import Loss
-from veles_lite.units.networks.padded_sizes import computes_with_a_padded_size
 
 
 def require_suitable(layers: Sequence[Layer], loss: Loss) -> None:
     """Raises if an initialized layer or loss would train wrongly in a Training."""
     for layer in layers:
-        for part in (layer, *layer.sub_layers().values()):
+        for part in (layer, *sub_layers(layer).values()):
             if problem := _problem(part, layer, loss):
                 raise GraphError(f"{part}: {problem}")
-    units: list[Layer | Loss] = [*layers, *(head for head, _ in loss.heads().values())]
-    for unit in units:
-        if computes_with_a_padded_size(unit):
-            raise GraphError(
-                f"{unit}: it computes with a size that counts padding, such as len(x), x.size or x.shape[1] + 1. The "
-                "last batch is partial, and sequences may end early. Use ops.mean, count the samples with "
-                "ops.asarray(x.shape[0]), and number the steps with ops.arange(x.shape[1])."
-            )
 
 
-def _problem(part: Stateful, unit: Layer, loss: Loss) -> str | None:
+def _problem(part: Layer, unit: Layer, loss: Loss) -> str | None:
     arrived: Targets = getattr(loss.input, "targets", Targets())
     if isinstance(part, Recurrence) and part.carry:
         return "a Training's batches don't continue each other. Pass carry=True to calls instead."

@@ -11,20 +11,25 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
 from veles_lite.array import Array, Values
 from veles_lite.compiler.precision import TrainingPrecision
+from veles_lite.data.dataset import Dataset
+from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
 from veles_lite.errors import GraphError
 from veles_lite.files import replace_file
+from veles_lite.flow.checkpoint import state_of
 from veles_lite.flow.unit import Repeater, Unit, wiring
 from veles_lite.flow.workflow import Workflow
 from veles_lite.notebooks import in_a_notebook
 from veles_lite.snapshot import Snapshot, read_snapshot
 from veles_lite.units.batches.tensor import Tensor
-from veles_lite.units.data.dataset import Dataset
-from veles_lite.units.data.loader import Loader
-from veles_lite.units.data.signature import Signature
+from veles_lite.units.layers.holdings import input_arrays, output_of
 from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.work import layer_work
+from veles_lite.units.loading.loader import Loader
 from veles_lite.units.losses.elementwise import MeanSquaredError
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.losses.several import Losses
@@ -34,12 +39,13 @@ from veles_lite.units.networks.saving import Saver
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.optimizers.rules import Adam
 from veles_lite.units.parallel.launcher import world
-from veles_lite.units.training import checkpoint
+from veles_lite.units.training import resuming
 from veles_lite.units.training.averaging import AverageSwap, GradientAccumulator, WeightAverage
 from veles_lite.units.training.decision import Decision, DivergenceError
 from veles_lite.units.training.features import FeatureCache
 from veles_lite.units.training.gradient_sum import Denominators, GradientSum
 from veles_lite.units.training.history import Epoch, History
+from veles_lite.units.training.look_ahead import LookAhead
 from veles_lite.units.training.metrics import Metrics
 from veles_lite.units.training.monitor import LAST_EPOCH
 from veles_lite.units.training.recorder import Recorder
@@ -67,7 +73,7 @@ class Training(Workflow):
         loss: A loss, or a dict of them that matches outputs and targets by key.
         optimizer: By default, `Adam()`.
         epochs: The most passes over the train set.
-        batch_size: The last batch of a pass may be partial.
+        batch_size: The last batch of a pass may be smaller.
         shuffle: Whether each epoch has an order of its own, the same on every backend.
         patience: Stop after so many epochs in a row that don't beat the best.
         monitor: The key of the history that picks the best epoch. By default the accuracy, or else the loss.
@@ -140,9 +146,8 @@ class Training(Workflow):
         self.recorder = Recorder(self.decision, name="recorder")
         self.loss.name, self.optimizer.name = loss.name or "loss", self.optimizer.name or "optimizer"
         self.link_attrs(self.loader, "batch_size").link_attrs(self.decision, "epochs")
-        self.snapshotter = Snapshotter(
-            self.recorder, lambda totals: checkpoint.capture(self, as_trained=True, totals=totals), name="snapshotter"
-        )
+        self.snapshotter = Snapshotter(self.recorder, self._capture, name="snapshotter")
+        self.between_steps = lambda signals: self.snapshotter.after_round()
         self.settings: dict[str, object] = {}
         """Whatever else the report is to list."""
         self._parameters: list[Tensor | Layer] = []
@@ -236,7 +241,8 @@ class Training(Workflow):
         """Write a snapshot with the weights as they stand: after `fit`, the best epoch's. Only rank 0 writes."""
         self._require_initialized("save")
         if self.ranks.leads:
-            if not (snapshot := checkpoint.capture(self, as_trained=False)).finite:
+            snapshot = resuming.RunSnapshots(self).capture(self.loss.totals.read())
+            if snapshot is None:
                 raise DivergenceError(f"{self}: some of its state is NaN or infinite, so {path} isn't written.")
             snapshot.write(Path(path).expanduser())
 
@@ -250,7 +256,7 @@ class Training(Workflow):
         if self._cache:
             self._compute_features(self._cache, device)
         super().initialize(device, seed=seed, fuse=fuse)
-        self._parameters[:] = [tensor for layer in self.layers for tensor in layer.parameters()]
+        self._parameters[:] = [tensor for layer in self.layers for tensor in Layer.parameters(layer)]
         self._check_layers()
         self._model, self.saver = None, Saver(self.flat_network, self.loss)
 
@@ -265,13 +271,16 @@ class Training(Workflow):
                 if unit is not None:
                     unit.start_over()
             if self.ranks.size > 1:
-                checkpoint.synchronize_ranks(self)
-            self._first_state = {array: array.read() for layer in self.layers for array in layer.state().values()}
+                resuming.synchronize_ranks(self)
+            self._first_state = {array: array.peek() for layer in self.layers for array in state_of(layer).values()}
             self._first_rate = self.optimizer.rate
-            self._resume()
+            if recorder.out is not None:
+                self._snapshots = resuming.RunSnapshots(self)
+                self._resume()
             status = reporting_status(self, recorder.path_of(""), self.settings) if recorder.is_writing else None
             with recorder.recording(), status or nullcontext(), self.snapshotter.watching():
                 super().run()
+                self.snapshotter.after_round()
             if recorder.is_writing:
                 from veles_lite.report import page
 
@@ -303,16 +312,24 @@ class Training(Workflow):
         if not (self.recorder.resume and self.recorder.out is not None and path.exists()):
             return None
         snapshot = read_snapshot(path)
-        checkpoint.require_same_run(self, snapshot, path, weights_exist)
+        resuming.require_same_run(self, snapshot, path, weights_exist)
         return snapshot
+
+    def _capture(self) -> Snapshot | None:
+        self.wait_for_workers()
+        totals = np.concatenate(self.ranks.gathered(self.loss.totals.read()))
+        if not self.recorder.is_writing:
+            return None
+        with self.decision.as_trained():
+            return self._snapshots.capture(totals)
 
     def _resume(self) -> None:
         loader = self.loader
         if snapshot := self.ranks.from_leader(self._to_resume):
-            checkpoint.restore(self, snapshot, self.recorder.path_of(LAST))
-            if self.ranks.leads and len(self.decision.history) < len(snapshot.facts["run"]["decision"]["history"]):
+            self._snapshots.restore(snapshot, self.recorder.path_of(LAST))
+            if self.ranks.leads and self.decision.finished:
                 _LOG.warning("The run had ended in epoch %d. More `epochs` or `patience` let it go on.", loader.epoch)
-            if loader.split == "validation" and loader.position == loader.samples:
+            if not loader.training and loader.position == loader.samples:
                 self.snapshotter.write(best_too=True)
         elif self.recorder.resume and self.ranks.leads:
             _LOG.warning("%s holds no snapshot yet, so the run starts from the beginning.", self.recorder.out)
@@ -341,9 +358,9 @@ class Training(Workflow):
         """Why the layers alone don't do what the graph does."""
         for unit, sources in [*self._wired.sources.items(), (self.loss, self.layers[-1:])]:
             for array, source in zip(
-                unit.input_arrays() if isinstance(unit, Layer) else [unit.input], sources, strict=True
+                input_arrays(unit) if isinstance(unit, Layer) else [self.loss.input], sources, strict=True
             ):
-                if array is not (source or self.loader).output:
+                if array is not output_of(source or self.loader):
                     return (
                         f"another unit stands between {source or self.loader} and {unit}. "
                         "Make it a Layer, and put it in the list."
@@ -359,6 +376,8 @@ class Training(Workflow):
     def _wire_forward(self) -> None:
         self.repeater.link_from(self.start_point)
         last: Unit = self.loader.link_from(self.repeater)
+        if self.accumulator.batches > 1:
+            last = LookAhead(self.loader, self.loss, self.accumulator.batches, name="look_ahead").link_from(last)
         if self.average is not None:
             last = AverageSwap(self.loader, self.average, name="average_swap").link_from(last)
         last = self._wired.wire(last, self.loader, "output")
@@ -367,8 +386,8 @@ class Training(Workflow):
             last = Denominators(self.ranks, self.loss, name="denominators").link_from(last)
         self.loss.link_from(last)
         for layer in self.layers:
-            layer.loaded_batches = [self.loader.output]
-        self.layers[-1].output.keep()
+            layer_work(layer).loaded_batches = [self.loader.output]
+        output_of(self.layers[-1]).keep()
         self.loss.link_attrs(self.loader, "target", "weights")
         self.recorder.link_from(self.decision.link_from(self.loss))
         self.end_point.link_from(self.recorder)

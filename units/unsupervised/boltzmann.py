@@ -9,9 +9,8 @@ from veles_lite.flow.gates import Bool
 from veles_lite.flow.ops_unit import OpsUnit
 from veles_lite.ops import Value
 from veles_lite.units.batches.tensor import Tensor
+from veles_lite.units.layers.holdings import normal
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.stateful import normal
-from veles_lite.units.unsupervised.batch_rule import BatchRule, live_rows
 
 
 class RestrictedBoltzmann(Layer):
@@ -99,7 +98,7 @@ class GibbsStep(OpsUnit):
         return {"visible": visible, "hidden": hidden, "taken": (taken + 1) % self.steps}
 
 
-class ContrastiveDivergence(BatchRule):
+class ContrastiveDivergence(OpsUnit):
     """Writes the gradients of the machine's parameters, for any optimizer to follow.
 
     They are the statistics at the end of the `chain`, less those of the batch.
@@ -128,9 +127,8 @@ class ContrastiveDivergence(BatchRule):
         if chain is not None:
             self.link_attrs(chain, "visible", "hidden")
 
-    def forward(self, input: Value, start: Value, visible: Value, hidden: Value, live: Value) -> dict[str, Value]:
-        data, start, visible, hidden = (live_rows(batch, live) for batch in (input, start, visible, hidden))
-        count = ops.maximum(live[0], 1)
+    def forward(self, input: Value, start: Value, visible: Value, hidden: Value) -> dict[str, Value]:
+        data, count = input.reshape(len(input), -1), len(input)
         return {
             "weights_gradient": (visible.T @ hidden - data.T @ start) / count,
             "hidden_bias_gradient": ops.sum(hidden - start, axis=0) / count,

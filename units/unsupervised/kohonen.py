@@ -5,11 +5,11 @@ import numpy as np
 from veles_lite import ops, settings
 from veles_lite.array import Array
 from veles_lite.errors import BadFormatError, blame
+from veles_lite.flow.ops_unit import OpsUnit
 from veles_lite.ops import Value
 from veles_lite.units.batches.tensor import Tensor
+from veles_lite.units.layers.holdings import uniform
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.stateful import uniform
-from veles_lite.units.unsupervised.batch_rule import BatchRule, live_rows
 
 
 class KohonenMap(Layer):
@@ -42,7 +42,7 @@ class KohonenMap(Layer):
         return ops.maximum(squares - 2 * (samples @ prototypes.T), 0).reshape(x.shape[0], self.rows, self.columns)
 
 
-class KohonenTrainer(BatchRule):
+class KohonenTrainer(OpsUnit):
     """Each firing pulls the prototypes around each sample's nearest one toward that sample.
 
     With a batch of one this is Kohonen's online rule, and with a large one at a rate of 1 his batch rule.
@@ -82,15 +82,15 @@ class KohonenTrainer(BatchRule):
         if som is not None:
             self.link_attrs(som, "input", ("distances", "output"), "weights")
 
-    def forward(self, input: Value, distances: Value, weights: Value, live: Value, step: Value) -> dict[str, Value]:
+    def forward(self, input: Value, distances: Value, weights: Value, step: Value) -> dict[str, Value]:
         done = ops.minimum(step / max(1, self.steps - 1), 1)
         rate, radius = (first * ops.exp(done * float(np.log(last / first))) for first, last in (self.rate, self.radius))
         rows, columns, features = weights.shape
         winners, cells = ops.argmin(distances.reshape(len(distances), -1), axis=1), ops.arange(rows * columns)
         down, across = cells // columns - winners[:, None] // columns, cells % columns - winners[:, None] % columns
-        pulls = live_rows(ops.exp(-(down * down + across * across) / (2 * radius**2)), live)
+        pulls = ops.exp(-(down * down + across * across) / (2 * radius**2))
         total, prototypes = ops.sum(pulls, axis=0)[:, None], weights.reshape(-1, features)
-        moves = (pulls.T @ live_rows(input, live) - total * prototypes) / ops.maximum(total, 1)
+        moves = (pulls.T @ input.reshape(len(input), -1) - total * prototypes) / ops.maximum(total, 1)
         return {"weights": (prototypes + rate * moves).reshape(weights.shape), "winners": winners, "step": step + 1}
 
 

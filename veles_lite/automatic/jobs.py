@@ -8,14 +8,14 @@ from typing import Any
 
 from veles_lite.automatic import tables
 from veles_lite.automatic.settings import Job, Settings
+from veles_lite.data.files import images
+from veles_lite.data.files.label_tables import tables_in
+from veles_lite.data.noting import noting_warnings
+from veles_lite.data.sources import kind_of
+from veles_lite.data.tables.table import Table
 from veles_lite.errors import BadFormatError, VelesError, spelt
 from veles_lite.models.loading import load_model
 from veles_lite.units import Dataset, Training, load_dataset
-from veles_lite.units.data.files import images
-from veles_lite.units.data.files.label_tables import tables_in
-from veles_lite.units.data.noting import noting_warnings
-from veles_lite.units.data.sources import kind_of
-from veles_lite.units.data.tables.table import Table
 from veles_lite.workflows import classify_images, classify_text, finetune, segment_images
 
 _LOG = logging.getLogger("veles_lite.data")

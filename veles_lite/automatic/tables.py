@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from veles_lite.automatic.settings import Job, Settings
+from veles_lite.data.noting import noting_warnings
+from veles_lite.data.sources import cutter, dataset_of
+from veles_lite.data.tables import sheet
+from veles_lite.data.tables.decisions import Choices
+from veles_lite.data.tables.loading import from_table
+from veles_lite.data.tables.table import Dialect, Table
 from veles_lite.errors import BadFormatError
 from veles_lite.units import AdamW, Cosine, Dataset, MeanSquaredError, SoftmaxCrossEntropy, Training, Warmup
-from veles_lite.units.data.noting import noting_warnings
-from veles_lite.units.data.sources import cutter, dataset_of
-from veles_lite.units.data.tables import sheet
-from veles_lite.units.data.tables.decisions import Choices
-from veles_lite.units.data.tables.loading import from_table
-from veles_lite.units.data.tables.table import Dialect, Table
 from veles_lite.units.layers.tabular import BatchEnsemble, TableEmbedding
 
 _MOST_NUMBERED_CLASSES, _WORDS_OF_PROSE = 10, 4

@@ -14,6 +14,7 @@ from veles_lite.cli.failures import reported
 from veles_lite.cli.options import DeviceSpec, Threads, Tune
 from veles_lite.cli.workflow_file import run_file
 from veles_lite.compiler.precision import Precision
+from veles_lite.data.tables.table import Dialect
 from veles_lite.devices.device import Device
 from veles_lite.errors import VelesError
 from veles_lite.files import replace_file, require_new
@@ -22,7 +23,6 @@ from veles_lite.models.evaluation import Evaluation
 from veles_lite.models.model import Model
 from veles_lite.selection import open_device
 from veles_lite.units import load_model
-from veles_lite.units.data.tables.table import Dialect
 from veles_lite.units.training import display
 
 SnapshotFile = Annotated[

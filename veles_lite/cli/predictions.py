@@ -12,15 +12,15 @@ import numpy as np
 from PIL import Image
 
 from veles_lite.array import Values
+from veles_lite.data.files import images
+from veles_lite.data.files.image_folders import colour_of
+from veles_lite.data.tables import sheet
 from veles_lite.errors import VelesError, shape_text
 from veles_lite.files import claimed, replacing
 from veles_lite.models.answers import answer_of
 from veles_lite.models.ensemble import Ensemble
 from veles_lite.models.model import Model
 from veles_lite.report import pictures
-from veles_lite.units.data.files import images
-from veles_lite.units.data.files.image_folders import colour_of
-from veles_lite.units.data.tables import sheet
 
 Results = Iterable[tuple[str, Values]]
 """Each sample's name, and what the model makes of it."""

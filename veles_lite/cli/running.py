@@ -33,7 +33,9 @@ def run(
     workflow: WorkflowName,
     settings: Settings = None,
     device: DeviceSpec = "auto",
-    seed: Annotated[int, typer.Option(min=0, help="Decides the initial weights and the shuffling.")] = 0,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="Decides the first weights and the shuffling. By default the workflow's.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write figures, snapshots and a report here.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
     snapshot_seconds: Annotated[float, typer.Option(min=0, help="The longest time between snapshots.")] = 300,
@@ -62,7 +64,7 @@ def run(
             training.snapshotter.seconds = snapshot_seconds
             training.sync_batch_norm |= sync_batch_norm
         console.print(f"Device {display.describe_device(opened)}. {opened.reason}\n")
-        flow.seed, flow.fuse = seed, fuse and flow.fuse
+        flow.seed, flow.fuse = flow.seed if seed is None else seed, fuse and flow.fuse
         _set_precision(flow, precision)
         with reporters(console, flow) as progress:
             with console.status("Compiling kernels"):

@@ -26,14 +26,19 @@ class Constants:
         self._known: dict[Hashable, Constant] = {}
         self._arrays: dict[Constant, Array] = {}
         self._origins: dict[Constant, Array] = {}
+        self._versions: dict[Array, int] = {}
         self._quantized: dict[Hashable, tuple[Constant, ...]] = {}
 
     def frozen(self, array: Array) -> Value:
         """The array's values as they were when it was first asked for."""
         if array not in self._known:
-            self._known[array] = Constant(array.read())
-            self._origins[self._known[array]] = array
+            self._known[array] = Constant(array.peek())
+            self._origins[self._known[array]], self._versions[array] = array, array.version
         return emit(self._known[array], (), array.shape, FLOAT if array.dtype.kind == "f" else array.dtype)
+
+    def is_stale(self) -> bool:
+        """Whether an array was written after it was frozen."""
+        return any(array.version != version for array, version in self._versions.items())
 
     def is_frozen(self, value: Value) -> bool:
         return unviewed(value).node.op in self._origins

@@ -15,6 +15,7 @@ from veles_lite.compiler.folding import fold_scales
 from veles_lite.compiler.fusion import Fusion, Group
 from veles_lite.compiler.graph import Graph
 from veles_lite.compiler.lowering import lower
+from veles_lite.compiler.lowering.merging import merged
 from veles_lite.compiler.lowering.stages import staged
 from veles_lite.compiler.memory import Arena, BufferAssignment
 from veles_lite.compiler.pooled import sink_unpools
@@ -62,7 +63,7 @@ class HostStep:
         return [*self._inputs.values(), *self._outputs]
 
     def run(self) -> None:
-        results = self._interpreter({value: in_range(array.read()) for value, array in self._inputs.items()})
+        results = self._interpreter({value: in_range(array.peek()) for value, array in self._inputs.items()})
         for array, values in zip(self._outputs, results, strict=True):
             # A view of another array's values can be held too, since those never change.
             if array.is_temporary:
@@ -93,7 +94,7 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
 
 
 class Executable:
-    """`steps(position)` are what the unit at that position runs when it fires."""
+    """`steps(position)` compute the nodes whose scope has that position."""
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self.options = options
@@ -151,22 +152,22 @@ class Executable:
     def _step(self, groups: list[Group]) -> Step:
         device, placement = self.options.device, self.placement
         if groups[0].scope.on_host:
-            needed = {value for group in self.groups if group not in groups for value in group.inputs}
+            needed = {value for group in {*self.groups} - {*groups} for value in group.inputs}
             needed |= {value for group in groups for value in group.results if placement.is_stored(value)}
             return HostStep(groups, placement, needed, self.options.dtype)
 
         def lowered(target: Target) -> Iterator[Launch]:
             for group in groups:
-                with blame(group.scope.unit):
+                with blame(group.scope.owner):
                     yield from lower(group, placement, target, self._fused, self._pairs)
 
         def launches(target: Target) -> Iterator[Launch]:
-            return staged(lowered(replace(target, precision=self.options.precision)), target)
+            return staged(merged(lowered(replace(target, precision=self.options.precision)), target), target)
 
         assert isinstance(device, KernelDevice)
-        with blame(groups[0].scope.unit):
+        with blame(groups[0].scope.owner):
             program = Program(device, launches, self.options.constants.prepared)
-        self._owners[program] = groups[0].scope.unit
+        self._owners[program] = groups[0].scope.owner
         return program
 
     def _kind(self, group: Group) -> object:

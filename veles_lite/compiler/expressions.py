@@ -68,6 +68,9 @@ _WRAPS = {"int8": "((({}) & 255) ^ 128) - 128", "uint8": "({}) & 255"}
 class Expression:
     """Values that are `in_memory` are loaded from `array_of` them, and all others are computed."""
 
+    POINTER = "array"
+    """The stem of its pointers' names."""
+
     def __init__(self, target: Target, in_memory: Container[Value], array_of: Callable[[Value], Array], length: int):
         self._target, self._in_memory, self._array_of, self.length = target, in_memory, array_of, length
         self._names: dict[tuple[Value, Path], str] = {}
@@ -104,7 +107,7 @@ class Expression:
         (self._stored if writes else self._loaded).add(array)
         if self.types.setdefault(array, array.dtype if array.dtype == BFLOAT16_BITS else dtype).itemsize < 4:
             self._include("narrow.cl")
-        return self._arguments.setdefault(array, f"array{len(self._arguments)}")
+        return self._arguments.setdefault(array, f"{self.POINTER}{len(self._arguments)}")
 
     def add(self, statement: str) -> None:
         self.statements.append(statement)

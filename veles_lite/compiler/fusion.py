@@ -14,7 +14,7 @@ from veles_lite.compiler.graph import Graph, unshaped
 from veles_lite.compiler.inlining import MOST_OPERANDS, MOST_OPERATIONS, choose_roots, is_inlinable, pooled_products
 from veles_lite.compiler.layouts import Path, path_to
 from veles_lite.compiler.patterns import operands, reduction_space, sums_the_columns, unpooled_operand
-from veles_lite.ops.assembly import Assemble
+from veles_lite.compiler.sealing import is_seal_between, is_sealed
 from veles_lite.ops.convolution import Conv
 from veles_lite.ops.elementwise import Elementwise, Foreign
 from veles_lite.ops.graph import Node, Scope, Value
@@ -22,6 +22,7 @@ from veles_lite.ops.leaves import Constant, Load, Store
 from veles_lite.ops.pooling import SelectPool
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
+from veles_lite.ops.slicing import Assemble
 from veles_lite.ops.views import View
 
 SMALL_BYTES = 64 * 1024
@@ -120,7 +121,7 @@ class Fusion:
         if node in self._pooled:
             home = self._makers[self._pooled[node].outputs[0]]
             home.pool = home.pool or node
-        elif self.fuse and new.anchor is None and not new.scope.on_host:
+        elif (self.fuse or is_sealed(new.scope)) and new.anchor is None and not new.scope.on_host:
             home = self._home_for(new)
         if home is None:
             self.groups.append(home := new)
@@ -196,7 +197,7 @@ def _expression(values: Iterable[Value], roots: set[Value], path: Path = ()) -> 
 def _fits(home: Group, new: Group, epilogues_sum: bool = False) -> bool:
     if (home.scope.region, home.scope.on_host, home.size) != (new.scope.region, False, new.size):
         return False
-    if home.anchor and not home.takes_an_epilogue:
+    if is_seal_between(home.scope, new.scope) or (home.anchor and not home.takes_an_epilogue):
         return False
     if (
         home.anchor

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from veles_lite.compiler.graph import Graph, unviewed
 from veles_lite.compiler.layouts import Layout, Path, path_to
 from veles_lite.compiler.patterns import operands, pools_its_target
-from veles_lite.ops.assembly import Assemble
+from veles_lite.compiler.sealing import is_seal_between, is_sealed
 from veles_lite.ops.elementwise import Elementwise, Foreign
 from veles_lite.ops.graph import FLOAT, Node, Value
 from veles_lite.ops.leaves import Iota, Scalar
 from veles_lite.ops.narrow import ROUND_TO_BFLOAT16
 from veles_lite.ops.pooling import Pick, SelectPool
 from veles_lite.ops.reductions import Reduce
+from veles_lite.ops.slicing import Assemble
 from veles_lite.ops.views import View
 
 # In simple operations. Computing a value twice must cost less than writing and reading it.
@@ -108,7 +109,9 @@ def _costs(graph: Graph, roots: set[Value], fuse: bool) -> dict[Value, _Cost]:
         costs[value] = cost
         is_mask = value.size == 1 or (value.dtype != FLOAT and cost.work <= _CHEAP and not cost.reads)
         crossing = any(user.scope.on_host != node.scope.on_host for user in graph.users[value])
-        if (crossing and node.scope.on_host) or ((node.scope.on_host or not fuse) and not is_mask):
+        fuses = (fuse or is_sealed(node.scope)) and not node.scope.on_host
+        at_a_seal = any(is_seal_between(node.scope, user.scope) for user in graph.users[value])
+        if (crossing and node.scope.on_host) or ((at_a_seal or not fuses) and not is_mask):
             roots.add(value)
     return costs
 

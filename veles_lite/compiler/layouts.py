@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from veles_lite.array import Shape
 from veles_lite.ops.graph import Operation, Value
-from veles_lite.ops.views import Broadcast, Slice, Transpose, View
+from veles_lite.ops.slicing import Slice
+from veles_lite.ops.views import Broadcast, Transpose, View
 
 
 class Dim(NamedTuple):

@@ -6,13 +6,13 @@ import math
 
 from veles_lite.compiler.graph import unshaped
 from veles_lite.compiler.layouts import Layout, Path, moving, path_to
-from veles_lite.ops.assembly import Assemble
 from veles_lite.ops.attending import Attention, AttentionGradient
 from veles_lite.ops.convolution import Conv, WeightGradient
 from veles_lite.ops.graph import FLOAT, Node, Value
 from veles_lite.ops.pooling import Unpool
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
+from veles_lite.ops.slicing import Assemble
 from veles_lite.ops.window import Window
 
 # On a GPU, one work-item holds a whole window in its registers.

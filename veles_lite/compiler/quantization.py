@@ -50,7 +50,7 @@ def quantize(graph: Graph, constants: Constants, target: Target | None) -> Graph
         match node.op, inputs:
             case Gather(axis=0, along=False), [table, indices] if _is_a_table(table, constants):
                 return [_rows(node, constants, table, indices)]
-            case MatMul(k_per_sample=0, ragged=None | "rows"), [x, weights, *_] if weights.ndim == 2:
+            case MatMul(ragged=None | "rows"), [x, weights, *_] if weights.ndim == 2:
                 first, fewest = x.ndim - 1, _FEWEST_INPUTS
             case Conv(groups=1, transposed=False), [x, weights]:
                 first, fewest = 1, _FEWEST_CHANNELS

@@ -9,7 +9,6 @@ from collections.abc import Container, Iterator, Sequence
 
 from veles_lite.compiler.graph import Graph, copied
 from veles_lite.compiler.products.geometry import Correlation
-from veles_lite.ops.assembly import Assemble
 from veles_lite.ops.convolution import Conv, WeightGradient
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import FLOAT, Node, Value, emit
@@ -17,6 +16,7 @@ from veles_lite.ops.narrow import ROUND_TO_BFLOAT16, ROUND_TO_TF32
 from veles_lite.ops.pooling import Unpool
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
+from veles_lite.ops.slicing import Assemble
 from veles_lite.ops.views import View
 
 _Product = Conv | WeightGradient | MatMul

@@ -6,11 +6,11 @@ from collections.abc import Hashable, Sequence
 
 from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.graph import Graph, copied
-from veles_lite.ops.assembly import Assemble
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import Node, Value, emit
 from veles_lite.ops.leaves import number_of
-from veles_lite.ops.views import Broadcast, Named, Reshape, Slice, Transpose
+from veles_lite.ops.slicing import Assemble, Slice
+from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose
 
 
 def simplify(graph: Graph, constants: Constants) -> Graph:

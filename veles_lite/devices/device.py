@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -44,6 +44,8 @@ class Target:
     """The types that it has dot-product instructions for: "tf32", "bfloat16", "int8", or "uint8" times int8."""
     precision: str = "float32"
     """What the products at hand are to multiply in."""
+    argument_limit: int = 128
+    """How many arrays a kernel can take. OpenCL promises 1024 bytes of arguments."""
 
     @property
     def has_tensor_cores(self) -> bool:
@@ -85,6 +87,9 @@ class Device:
     dtype: np.dtype[Any] = np.dtype(np.float32)
     fallback: Callable[[], Device] | None = None
     """If "auto" chose this one: opens what it would have taken next, for units that this one can't run."""
+
+    def flush(self) -> None:
+        """Start what was submitted, without waiting for it."""
 
     def synchronize(self) -> None:
         """Wait until all launched work is done."""
@@ -129,6 +134,9 @@ class KernelDevice(Device, ABC):
         self._binaries: dict[str, bytes] = {}
         self._scratch: tuple[int, Buffer] = (-1, None)
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
     @abstractmethod
     def allocate(self, size: int) -> Buffer:
         """A buffer of so many bytes."""
@@ -138,6 +146,10 @@ class KernelDevice(Device, ABC):
 
     @abstractmethod
     def download(self, buffer: Buffer, values: Values) -> None: ...
+
+    @abstractmethod
+    def copy(self, destination: Buffer, source: Buffer, size: int) -> None:
+        """Copies so many bytes, after all that was submitted."""
 
     @abstractmethod
     def compile(self, source: str) -> bytes: ...

@@ -103,6 +103,7 @@ class OpenCLDevice(KernelDevice):
             group_limit=min(device.max_work_group_size, device.max_work_item_sizes[0]),
             local_memory=device.local_mem_size,
             largest_buffer=device.max_mem_alloc_size,
+            argument_limit=min(device.max_parameter_size // 8, 512),
         )
         self._last_built: tuple[bytes, cl.Program] | None = None
         self._queued = 0
@@ -135,6 +136,10 @@ class OpenCLDevice(KernelDevice):
             with self._reporting("failed in a copy"):
                 cl.enqueue_copy(self.queue, values, buffer)
                 self._in_flight.clear()  # the copy waited for them
+
+    def copy(self, destination: Buffer, source: Buffer, size: int) -> None:
+        with self._reporting("failed in a copy"):
+            cl.enqueue_copy(self.queue, destination, source, byte_count=size)
 
     def start_download(self, buffer: Buffer, values: Values) -> Callable[[], None]:
         with self._reporting("failed in a copy"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from zope.interface import Interface, Invalid
 from zope.interface.verify import verifyObject
@@ -12,8 +12,10 @@ from veles_lite.devices.device import Device, NeedsOpenCLError, NumpyDevice
 from veles_lite.errors import DeviceError, GraphError, blame
 from veles_lite.flow.checks import check_demands
 from veles_lite.flow.links import data_links
+from veles_lite.flow.refitting import note_preparation, refit
 from veles_lite.flow.unit import Unit, is_being_initialized_by_a_workflow, wiring
 from veles_lite.selection import as_device, with_fallback
+from veles_lite.transforms.results import plain
 
 
 class INumpyUnit(Interface):
@@ -63,11 +65,12 @@ class AcceleratedUnit(Unit):
     def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name)
         self.force_numpy = bool(force_numpy)
-        self._backend_run: Callable[[], None] | None = None
-        self._inputs: list[tuple[str, Array]] = []
 
     def prepare(self) -> None:
-        """Check the inputs' shapes and allocate the outputs. It comes before the backend's own init."""
+        """Check the inputs' shapes and allocate the outputs. It comes before the backend's own init.
+
+        Both come again when an input's shape changes.
+        """
 
     def initialize(self, device: Device | str) -> None:
         if is_being_initialized_by_a_workflow(self):
@@ -82,46 +85,48 @@ class AcceleratedUnit(Unit):
         if self.force_numpy and device.backend != "numpy":
             device = NumpyDevice()
         super().initialize(device)
-        self._backend_run, wiring(self).ready = None, False
+        wiring(self).backend_run, wiring(self).ready = None, False
         with blame(self):
             prefix = self._verify_backend()
             check_demands(self)
-            self.prepare()
-            self._watch_inputs()
-            with device.active():
-                getattr(self, f"{prefix}_init")()
-        self._backend_run = self._with_driver(getattr(self, f"{prefix}_run"))
+            for name, value in [*vars(self).items()]:
+                if isinstance(value, Array):
+                    vars(self)[name] = plain(value)
+            self._prepare_with_backend()
+            self._note_preparation()
+        wiring(self).backend_run = self._with_driver(getattr(self, f"{prefix}_run"))
         wiring(self).ready = True
 
-    def _state_names(self) -> Iterable[str]:
-        return self.STATE
+    def _note_preparation(self) -> None:
+        note_preparation(self)
 
-    def _watch_inputs(self) -> None:
-        names = [*wiring(self).demands, *dict(data_links(self)), *self._state_names()]
-        inputs = {name: getattr(self, name, None) for name in names}
-        self._inputs = [(name, value) for name, value in inputs.items() if isinstance(value, Array)]
-
-    def _rebind(self) -> None:
-        """Take up arrays that were replaced. If their shapes and types are the same, the unit's state stays."""
-        if not all(alike(getattr(self, name), old) for name, old in self._inputs):
-            self.initialize(self.device)
-            return
-        self._watch_inputs()
+    def _prepare_with_backend(self) -> None:
+        self.prepare()
+        watch_inputs(self)
         with self.device.active():
-            if self.device.backend != "numpy":
-                getattr(self, f"{self._verify_backend()}_init")()
+            getattr(self, f"{_BACKENDS[self.device.backend][1]}_init")()
 
     def _follow_inputs(self) -> Callable[[], None]:
-        """The backend's run method, bound anew if an array that it demands, links or keeps was replaced."""
-        for name, array in self._inputs:
-            if getattr(self, name) is not array:
-                if wiring(self).optimized:
-                    raise GraphError(f"{name!r} is another array now. Initialize the workflow again.")
+        """The backend's run method, bound anew if an array that it demands, links or keeps is another now."""
+        for name, array, layout in self._wiring.inputs:
+            if getattr(self, name) is not array or (array.layout is not layout and array.layout != layout):
                 self._rebind()
                 break
-        if self._backend_run is None:
+        if self._wiring.backend_run is None:
             raise GraphError(f"{self}: call initialize(device) before run().")
-        return self._backend_run
+        return self._wiring.backend_run
+
+    def _rebind(self) -> None:
+        replaced = replaced_inputs(self)
+        if not all(alike(getattr(self, name), old) for name, old in replaced.items()):
+            self.initialize(self.device)
+        elif reshaped_inputs(self):
+            refit(self, self._prepare_with_backend)
+        else:
+            watch_inputs(self)
+            with self.device.active():
+                if self.device.backend != "numpy":
+                    getattr(self, f"{self._verify_backend()}_init")()
 
     def _with_driver(self, run: Callable[[], None]) -> Callable[[], None]:
         """A backend that is written by hand may call the driver itself."""
@@ -161,3 +166,22 @@ def alike(new: object, old: Array) -> bool:
     return (
         isinstance(new, Array) and new.allocated and old.allocated and (new.shape, new.dtype) == (old.shape, old.dtype)
     )
+
+
+def watch_inputs(unit: Unit) -> None:
+    names = [
+        *wiring(unit).demands,
+        *dict(data_links(unit)),
+        *(name for name in type(unit).state(unit) if "/" not in name),
+    ]
+    arrays = {name: array for name in names if isinstance(array := getattr(unit, name, None), Array)}
+    wiring(unit).inputs = [(name, array, array.layout) for name, array in arrays.items()]
+
+
+def replaced_inputs(unit: Unit) -> dict[str, Array]:
+    """The old arrays, by name."""
+    return {name: array for name, array, _ in wiring(unit).inputs if getattr(unit, name) is not array}
+
+
+def reshaped_inputs(unit: Unit) -> bool:
+    return any(array.layout != layout for _, array, layout in wiring(unit).inputs)

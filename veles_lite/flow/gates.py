@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from veles_lite.errors import GraphError
+from veles_lite.transforms.guards import Watched
 
 
-class Bool:
+class Bool(Watched):
     """A flag that can be set. `~`, `&` and `|` make expressions that follow their flags.
 
     Examples:
@@ -19,13 +20,13 @@ class Bool:
     """
 
     def __init__(self, value: object = False) -> None:
-        self._value = bool(value)
+        self.value = bool(value)
 
     def set(self, value: object) -> None:
-        self._value = bool(value)
+        self.value = bool(value)
 
     def __bool__(self) -> bool:
-        return self._value
+        return self.value
 
     def __invert__(self) -> Bool:
         return _Expression(lambda: not self, self)
@@ -56,3 +57,6 @@ class _Expression(Bool):
 
     def __bool__(self) -> bool:
         return self._evaluate()
+
+
+ALWAYS = Bool(True)

@@ -146,12 +146,22 @@ def dependency_order(order: Sequence[Unit]) -> list[Unit]:
 def loop_heads(order: Sequence[Unit]) -> list[Unit]:
     """The Repeater by which each outermost loop is entered."""
     repeaters = [unit for unit in order if isinstance(unit, Repeater)]
-    if len(repeaters) < 2:
-        return [*repeaters]
-    import networkx as nx
+    reached = {repeater: _downstream(repeater) for repeater in repeaters}
+    return [
+        repeater
+        for place, repeater in enumerate(repeaters)
+        if not any(earlier in reached[repeater] and repeater in reached[earlier] for earlier in repeaters[:place])
+    ]
 
-    loops = (loop for loop in nx.strongly_connected_components(control_graph(order)) if loop.intersection(repeaters))
-    return [min(loop, key=order.index) for loop in loops]
+
+def _downstream(unit: Unit) -> set[Unit]:
+    """All units that its signals can lead to."""
+    reached, waiting = set[Unit](), [unit]
+    while waiting:
+        new = {*wiring(waiting.pop()).targets} - reached
+        reached |= new
+        waiting += new
+    return reached
 
 
 def listing(units: Iterable[Unit]) -> str:

@@ -10,6 +10,7 @@ from veles_lite.flow.accelerated import AcceleratedUnit, ICUDAUnit, INumpyUnit, 
 from veles_lite.flow.unit import Unit, is_being_initialized_by_a_workflow, wiring
 from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
+from veles_lite.transforms.guards import Guards
 
 
 @implementer(INumpyUnit, IOpenCLUnit, ICUDAUnit)
@@ -17,7 +18,7 @@ class KernelUnit(AcceleratedUnit):
     """Subclasses supply `prepare`, `numpy_run` and `launches`."""
 
     def launches(self, target: Target) -> Iterable[Launch]:
-        """The kernels of one firing, in order. It is asked at initialization, not at each firing."""
+        """The kernels of one firing, in order. It is asked again only when a shape or what it read has changed."""
         raise DeviceError("it has no kernels. Define launches(target), or make it with force_numpy=True.")
 
     def numpy_init(self) -> None:
@@ -33,6 +34,8 @@ class KernelUnit(AcceleratedUnit):
             self._build_alone()
 
     def ocl_run(self) -> None:
+        if not self._wiring.program.guards.hold():
+            self._build_alone()
         self._wiring.program.run()
 
     def cuda_init(self) -> None:
@@ -58,9 +61,20 @@ def overrides(unit: Unit, base: type[Unit], *methods: str) -> bool:
     return any(getattr(getattr(unit, name), "__func__", None) is not getattr(base, name) for name in methods)
 
 
+class _GuardedProgram(Program):
+    def __init__(self, device: KernelDevice, unit: KernelUnit) -> None:
+        self.guards = Guards()
+
+        def launches(target: Target) -> list[Launch]:
+            with self.guards.recording():
+                return [*unit.launches(target)]
+
+        super().__init__(device, launches)
+
+
 def plan_launches(unit: KernelUnit) -> Program:
     assert isinstance(unit.device, KernelDevice)
-    program = wiring(unit).program = Program(unit.device, unit.launches)
+    program = wiring(unit).program = _GuardedProgram(unit.device, unit)
     return program
 
 

@@ -8,11 +8,14 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from veles_lite.array import Array
-from veles_lite.compiler.tracing import Trace
 from veles_lite.errors import BadFormatError, GraphError
-from veles_lite.flow.traced import TracedUnit, key_drawer
-from veles_lite.ops.graph import FLOAT, Operand, Scope, Value
+from veles_lite.flow.accelerated import reshaped_inputs, watch_inputs
+from veles_lite.flow.kernel_unit import overrides
+from veles_lite.flow.refitting import note_preparation, refit
+from veles_lite.flow.traced import TracedUnit
+from veles_lite.ops.graph import FLOAT, Operand, Value
 from veles_lite.ops.leaves import as_value
+from veles_lite.transforms.tracing import Reader, Trace, key_drawer
 
 
 class OpsUnit(TracedUnit):
@@ -48,7 +51,7 @@ class OpsUnit(TracedUnit):
 
     def prepare(self) -> None:
         trace = Trace()
-        with trace.at(Scope(self)):
+        with trace.at(self):
             results = self._results(trace)
         for name, value in results.items():
             if getattr(self, name, None) is None:
@@ -57,23 +60,38 @@ class OpsUnit(TracedUnit):
                 raise BadFormatError(f"its forward gives {name!r}, which is no Array.")
             if name not in self._names:
                 array.allocate(value.shape, self.device.dtype if value.dtype == FLOAT else value.dtype)
-            elif array.shape != value.shape or (array.dtype.kind != "f" and array.dtype != value.dtype):
-                raise BadFormatError(f"its forward reads {name!r} as {array}, but gives {value} for it.")
+
+    def _note_preparation(self) -> None:
+        note_preparation(self)
+
+    def follow_shapes(self) -> None:
+        if overrides(self, OpsUnit, "prepare") and reshaped_inputs(self):
+            refit(self, self.prepare)
+            watch_inputs(self)
 
     def trace_firing(self, trace: Trace, training: bool) -> None:
         for name, value in self._results(trace).items():
-            trace.store(getattr(self, name), value)
+            if not isinstance(array := getattr(self, name, None), Array) or not array.allocated:
+                raise GraphError(f"its forward gives {name!r} now, but didn't at first. Initialize it again.")
+            if name not in self._names:
+                trace.resize(array, value.shape, value.dtype)
+            trace.store(array, value)
 
     def _results(self, trace: Trace) -> dict[str, Value]:
         arrays = {name: getattr(self, name) for name in self._names}
         for name, array in arrays.items():
             if not isinstance(array, Array) or not array.allocated:
                 raise BadFormatError(f"{name!r} must be an Array with a shape, not {array!r}.")
-        trace.draw_key = key_drawer(self, trace, self._counter)
-        results = self.forward(**{name: trace.load(array) for name, array in arrays.items()})
-        return {
-            name: as_value(v) for name, v in (results if isinstance(results, Mapping) else {"output": results}).items()
-        }
+        with trace.read_by(Reader(trace, key_drawer(trace, self.random, self._counter))):
+            given = self.forward(**{name: trace.load(array) for name, array in arrays.items()})
+            results = {
+                name: as_value(v) for name, v in (given if isinstance(given, Mapping) else {"output": given}).items()
+            }
+        for name in results.keys() & arrays.keys():
+            array, value = arrays[name], results[name]
+            if array.shape != value.shape or (array.dtype.kind != "f" and array.dtype != value.dtype):
+                raise BadFormatError(f"its forward reads {name!r} as {array}, but gives {value} for it.")
+        return results
 
     def _counter(self) -> Array:
         self._draws.allocate([1], np.int32)

@@ -1,7 +1,7 @@
 """Which device each unit of a workflow computes on."""
 
 from veles_lite.devices.device import Device
-from veles_lite.flow.traced import TracedUnit
+from veles_lite.flow.traced import CompiledUnit, work_of
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.selection import open_device
 
@@ -16,7 +16,7 @@ class Placement:
 
     def device_of(self, unit: Unit) -> Device:
         """Its own, or that of the nearest workflow around it that has one. A backward pass follows its layer."""
-        holder: Unit | None = (unit.traced_with() if isinstance(unit, TracedUnit) else None) or unit
+        holder: Unit | None = (work_of(unit).traced_with() if isinstance(unit, CompiledUnit) else None) or unit
         while holder is not None and wiring(holder).own_device is None:
             holder = holder.workflow
         own = self._usual if holder is None else wiring(holder).own_device

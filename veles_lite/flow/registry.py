@@ -1,12 +1,11 @@
-"""Type names for unit classes."""
+"""Type names for unit classes. A user's class may take a built-in one's, since snapshots say which they mean."""
 
 from typing import Any
 
 from veles_lite.errors import GraphError
 
-_TYPES: dict[str, type[Any]] = {}
-_UNMAPPED: dict[str, type[Any]] = {}
-_BUILT_IN: dict[str, type[Any]] = {}
+_TYPES: dict[tuple[bool, str], type[Any]] = {}
+"""By whether the class is built in, and by its type name. A class with no MAPPING goes by its own name."""
 
 
 def type_names(cls: type[Any]) -> tuple[str, ...]:
@@ -17,47 +16,28 @@ def type_names(cls: type[Any]) -> tuple[str, ...]:
     return tuple(sorted(names) if isinstance(names, set | frozenset) else names)
 
 
+def is_built_in(cls: type[Any]) -> bool:
+    ours = cls.__module__.startswith("veles_lite.") and not cls.__module__.startswith("veles_lite.workflows.")
+    return ours and bool(type_names(cls))
+
+
 def register(cls: type[Any]) -> None:
-    if not type_names(cls):
-        _UNMAPPED[cls.__name__] = cls
-    for name in type_names(cls):
-        taken = _TYPES.get(name, cls)
-        if _yields(cls) and taken is not cls:
-            _BUILT_IN[name] = cls
-            continue
+    for name in type_names(cls) or [cls.__name__]:
+        taken = _TYPES.get((is_built_in(cls), name), cls)
         # A workflow file that is loaded twice defines its classes twice.
-        if not _yields(taken) and (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):
+        if type_names(taken) and (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):
             raise GraphError(
                 f"{cls.__name__}: the type name {name!r} belongs to {taken.__module__}.{taken.__name__}. "
                 "Choose another MAPPING."
             )
-        _TYPES[name] = cls
-
-
-def _yields(cls: type[Any]) -> bool:
-    """Built-in types since the first release leave their names to users' classes, which may have had them first."""
-    return bool(vars(cls).get("MAPPING_OVERRIDABLE"))
-
-
-def mark_built_in(*classes: type[Any]) -> None:
-    """To be called once all the package's own units are defined, or with those that it defines later."""
-    own = classes or [cls for cls in _TYPES.values() if cls.__module__.startswith("veles_lite.")]
-    _BUILT_IN.update({name: cls for cls in own for name in type_names(cls)})
-
-
-def is_built_in(cls: type[Any]) -> bool:
-    return any(_BUILT_IN.get(name) is cls for name in type_names(cls))
+        _TYPES[is_built_in(cls), name] = cls
 
 
 def unit_types() -> dict[str, type[Any]]:
-    """Every unit class imported so far, by type name."""
-    return dict(_TYPES)
+    """Every class with a MAPPING that was imported so far, by type name. A user's hides a built-in one."""
+    built_in_first = sorted(_TYPES, key=lambda key: not key[0])
+    return {name: cls for built_in, name in built_in_first if type_names(cls := _TYPES[built_in, name])}
 
 
-def find_type(name: str, built_in: bool = False) -> type[Any] | None:
-    """By its type name, or else the latest class that has this name and no MAPPING.
-
-    A type that yields its name is found only as a `built_in` one.
-    """
-    found = _BUILT_IN.get(name) if built_in else _TYPES.get(name) or _UNMAPPED.get(name)
-    return None if found is None or (_yields(found) and not built_in) else found
+def find_type(name: str, built_in: bool) -> type[Any] | None:
+    return _TYPES.get((built_in, name))

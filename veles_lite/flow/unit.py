@@ -16,6 +16,15 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import GraphError, blame
 from veles_lite.flow import links, registry
 from veles_lite.flow.gates import Bool
+from veles_lite.transforms.guards import Watched
+
+_ENGINE_CALLS = {
+    "initialize": ["self", "device"],
+    "run": ["self"],
+    "prepare": ["self"],
+    "state": ["self"],
+    "launches": ["self", "target"],
+}
 
 
 @dataclass(eq=False, slots=True)
@@ -37,6 +46,17 @@ class Wiring:
     """Whether it was initialized."""
     program: Any = None
     """What a unit with kernels or operations runs."""
+    work: Any = None
+    """Of a unit that is compiled from operations: see traced.py."""
+    fused_into: Unit | None = None
+    """The unit whose kernels do this one's work, if it has none left."""
+    backend_run: Callable[[], None] | None = None
+    inputs: list[tuple[str, Array, object]] = field(default_factory=list)
+    """The arrays that it demands, links or keeps, each with its name and the layout that it was prepared for."""
+    prepared: dict[str, Any] = field(default_factory=dict)
+    """What its last preparation left in its attributes."""
+    renamed: dict[str, str] = field(default_factory=dict)
+    """Where the engine's attributes are, if the unit's author has taken their names."""
     own_device: Device | str | None = None
     around_runs: Callable[[], AbstractContextManager[object]] | None = None
     """What its workflow enters for the length of each run."""
@@ -48,6 +68,10 @@ class Wiring:
 
 def wiring(unit: Unit) -> Wiring:
     return unit._wiring  # noqa: SLF001
+
+
+def engine_name(unit: Unit, name: str) -> str:
+    return wiring(unit).renamed.get(name, name)
 
 
 class _TooLate(Bool):
@@ -90,7 +114,7 @@ class _Gate:
         setattr(wiring(unit), self.name, gate)
 
 
-class Unit:
+class Unit(Watched):
     """Fires when all its sources have signalled. Subclasses override `initialize` and `run`.
 
     Examples:
@@ -129,9 +153,10 @@ class Unit:
     _wiring: Wiring
 
     def __init_subclass__(cls) -> None:
-        for method, parameters in (("initialize", ["self", "device"]), ("run", ["self"])):
+        for method, parameters in _ENGINE_CALLS.items():
             try:
-                inspect.signature(getattr(cls, method)).bind(*parameters)
+                if any(hasattr(base, method) for base in cls.__bases__):
+                    inspect.signature(getattr(cls, method)).bind(*parameters)
             except TypeError:
                 raise GraphError(f"{cls.__name__}.{method} must take ({', '.join(parameters)}).") from None
         registry.register(cls)
@@ -181,7 +206,7 @@ class Unit:
             for name in names:
                 match (name, name) if isinstance(name, str) else name:
                     case (str(mine), str(theirs)):
-                        links.link(self, mine, other, theirs)
+                        links.link(self, engine_name(self, mine), other, engine_name(other, theirs))
                     case _:
                         raise GraphError(f'link_attrs takes "name" or ("mine", "theirs"), not {name!r}.')
         return self

@@ -18,6 +18,7 @@ from veles_lite.flow import graph as graphs
 from veles_lite.flow.building import build
 from veles_lite.flow.checks import check_demands, check_links
 from veles_lite.flow.placement import Placement
+from veles_lite.flow.refitting import allow_any_rows
 from veles_lite.flow.schedule import Schedule, Signals
 from veles_lite.flow.unit import Unit, is_being_initialized_by_a_workflow, wiring
 from veles_lite.selection import as_device, with_fallback
@@ -182,7 +183,7 @@ class Workflow(Unit):
                 )
         order = graphs.firing_order(self.start_point)
         for unit in units:
-            unit.workflow = self
+            vars(unit)["workflow"] = self  # layers refuse that from anybody else
         graphs.give_names(list(dict.fromkeys([*order, *units])))
         return units, order
 
@@ -209,6 +210,7 @@ class Workflow(Unit):
         for unit in units:
             with blame(unit):
                 check_links(unit)
+        allow_any_rows(units)
         build(self, units, fuse=self.fuse, keep_all=self._keeps_all_arrays())
 
     def _warn_of_the_precision(self) -> None:

@@ -27,7 +27,9 @@ class Program:
         self.device, self._describe, self._prepared = device, describe, {} if prepared is None else prepared
         self.bound: tuple[object, ...] | None = None
         self._overwritten: list[tuple[Buffer, int]] = []
-        self._layouts: list[tuple[Array, int]] = []
+        self._generations: list[int] = []
+        self._checked_at = -1
+        self._layouts: dict[Array, tuple[object, Buffer]] = {}
         self._compiled = False
         self.launches: list[Launch]
         self.sources: list[tuple[str, str]]
@@ -66,7 +68,8 @@ class Program:
         if not self._compiled:
             self.compile()
         self._find_inputs_and_outputs()
-        self._layouts = [(array, array.generation) for array in self.inputs + self.outputs]
+        self._layouts = {array: (array.layout, array.reserve(self.device)) for array in self.inputs + self.outputs}
+        self._generations = [array.generation for array in self._layouts]
         written = (array for array in self.outputs if array not in self.inputs)
         self._overwritten = [(array.reserve(self.device), array.device_bytes) for array in written]
         self.bound = tuple(map(self._bind, self.launches, self._kernels))
@@ -74,10 +77,11 @@ class Program:
 
     def run(self) -> None:
         device = self.device
-        bound = self.bind() if self.bound is None else self.bound
-        for array, layout in self._layouts:
-            if array.generation != layout:
-                raise GraphError("one of its arrays was allocated anew. Initialize the workflow again.")
+        if self.bound is None:
+            self.bind()
+        elif self._checked_at != Array.reshapings[0]:
+            self._follow_the_arrays()
+        bound = self.bound
         for array in self.inputs:
             if device not in array.fresh_on:
                 array.send(device)
@@ -92,6 +96,18 @@ class Program:
         """For tests: fill all that the launches should overwrite with NaN, or -1 in integers."""
         for buffer, size in self._overwritten:
             self.device.upload(buffer, np.full(size, 0xFF, np.uint8))
+
+    def _follow_the_arrays(self) -> None:
+        """They may have had other shapes meanwhile, and may have other buffers now."""
+        now = Array.reshapings[0]
+        if self._generations == [array.generation for array in self._layouts]:
+            self._checked_at = now
+            return
+        if any(array.layout != layout for array, (layout, _) in self._layouts.items()):
+            raise GraphError("one of its arrays was allocated anew. Initialize the workflow again.")
+        if any(array.reserve(self.device) is not buffer for array, (_, buffer) in self._layouts.items()):
+            self.bind()
+        self._checked_at, self._generations = now, [array.generation for array in self._layouts]
 
     def _plan(self, target: Target) -> None:
         self.target, self.launches = target, list(self._describe(target))

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.data.parts import as_parts, keys_text
+from veles_lite.data.samples import Stored
+from veles_lite.data.sources import PathLike
+from veles_lite.data.tables.table import Dialect
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.models.evaluation import Evaluation
 from veles_lite.models.model import Model, as_logits
-from veles_lite.units.batches.parts import as_parts, keys_text
-from veles_lite.units.batches.sequences import Sequences, padded_sequences
-from veles_lite.units.data.samples import Stored
-from veles_lite.units.data.sources import PathLike
-from veles_lite.units.data.tables.table import Dialect
+from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.units.training.metrics import Metrics
 
 Batch = tuple[slice, Any]

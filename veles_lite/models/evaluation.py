@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.data.parts import as_parts, first_part, from_parts, keys_text
+from veles_lite.data.preprocessing import Scaling
+from veles_lite.data.signature import Signature
 from veles_lite.errors import BadFormatError
 from veles_lite.models.queries import LOSS, OUTPUT
-from veles_lite.units.batches.parts import as_parts, first_part, from_parts, keys_text
-from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.data.preprocessing import Scaling
-from veles_lite.units.data.signature import Signature
+from veles_lite.sequences import Sequences
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.elementwise import BinaryCrossEntropy
 from veles_lite.units.losses.loss import Loss
@@ -101,7 +101,7 @@ class _HeadScorer:
     def add(self, outputs: Any, targets: Any, weights: Values | None) -> None:
         loss = self._loss
         loss(outputs, targets, "numpy", weights=weights)
-        self._tallies.append(loss.tallies.read())
+        self._tallies.append(loss.tallies.read()[: loss.input.shape[0]])
         if isinstance(outputs, dict) or isinstance(targets, dict):
             return
         scores, targets = np.asarray(outputs), np.asarray(targets)

@@ -11,16 +11,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from veles_lite.array import Array, Values
+from veles_lite.data.files.texts import tokenizer_of
+from veles_lite.data.parts import as_parts
+from veles_lite.data.signature import Signature
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.registry import is_built_in
 from veles_lite.locks import Lock
 from veles_lite.models.predictor import Predictor
 from veles_lite.models.queries import Query
 from veles_lite.ops.views import with_shape
-from veles_lite.units.batches.feed import InputSpec
-from veles_lite.units.batches.parts import as_parts
-from veles_lite.units.data.files.texts import tokenizer_of
-from veles_lite.units.data.signature import Signature
 from veles_lite.units.layers.activation import Activation
 from veles_lite.units.layers.attention import AttentionBase
 from veles_lite.units.layers.decoding import Decoding
@@ -56,7 +55,7 @@ class _Cached(Query):
     def apply(self, network: Network, x: Traced) -> Traced:
         inputs, tracer = as_parts(x), current_tracer()
         position = with_shape(inputs["position"], ())
-        tracer.decoding = Decoding(position, self.capacity, self.caches, tracer.trace, tracer.dtype)
+        tracer.decoding = Decoding(position, self.capacity, self.caches, tracer.trace, tracer.trace.options.dtype)
         scores: Traced = network.apply(inputs["tokens"])
         return scores
 
@@ -110,8 +109,11 @@ class TextGenerator:
 
     def _scores_anew(self, tokens: list[int]) -> Values:
         seen, window = tokens[-self._signature.sample[0] :], self._signature.sample[0]
-        function = self._predictor.function({"": InputSpec((1, window), self._dtype)}, Query())
-        return _of_step(function(np.array([seen], self._dtype)), len(seen) - 1)
+        return _of_step(self._predictor.run({"": self._row_of(seen, window)}, Query()), len(seen) - 1)
+
+    def _row_of(self, tokens: list[int], steps: int) -> Values:
+        """The scores of a language model's step don't depend on the zeros that follow it."""
+        return np.array([tokens + [0] * (steps - len(tokens))], self._dtype)
 
     def _caching(self, query: _Cached, window: int) -> NextLogits:
         first = cached = 0
@@ -122,12 +124,9 @@ class TextGenerator:
                 first, cached = len(tokens) - (window + 1) // 2, 0
             while new := tokens[first + cached :][: min(_PROMPT_STEPS, window)]:
                 steps = min(_PROMPT_STEPS, window) if new[1:] else 1
-                kinds = {"tokens": InputSpec((1, steps), self._dtype), "position": InputSpec((1,), np.dtype(np.int32))}
-                given = {"tokens": np.array([new], self._dtype), "position": np.array([cached], np.int32)}
-                scores, cached = (
-                    _of_step(self._predictor.function(kinds, query)(given), len(new) - 1),
-                    cached + len(new),
-                )
+                given = {"tokens": self._row_of(new, steps), "position": np.array([cached], np.int32)}
+                scores = _of_step(self._predictor.run(given, query), len(new) - 1)
+                cached += len(new)
             return scores
 
         return scores_after

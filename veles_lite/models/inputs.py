@@ -12,20 +12,20 @@ import numpy as np
 from PIL import Image
 
 from veles_lite.array import Values
+from veles_lite.data.files import arrays, images, texts
+from veles_lite.data.files.loaded import WHOLE, RawSplit
+from veles_lite.data.files.spool import spooled
+from veles_lite.data.parts import keys_text
+from veles_lite.data.preprocessing import Column, ImageFormat
+from veles_lite.data.rows import Rows
+from veles_lite.data.samples import Inputs, in_order_of, is_pixels, read_inputs, read_part
+from veles_lite.data.signature import Signature
+from veles_lite.data.sources import PathLike, in_format, kind_of, read_files
+from veles_lite.data.tables import sheet
+from veles_lite.data.tables.series import read_series
+from veles_lite.data.tables.table import Dialect, Table, fill_gaps
 from veles_lite.errors import BadFormatError, shape_text
-from veles_lite.units.batches.parts import keys_text
-from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.data.files import arrays, images, texts
-from veles_lite.units.data.files.loaded import WHOLE, RawSplit
-from veles_lite.units.data.files.spool import spooled
-from veles_lite.units.data.preprocessing import Column, ImageFormat
-from veles_lite.units.data.rows import Rows
-from veles_lite.units.data.samples import Inputs, in_order_of, is_pixels, read_inputs, read_part
-from veles_lite.units.data.signature import Signature
-from veles_lite.units.data.sources import PathLike, in_format, kind_of, read_files
-from veles_lite.units.data.tables import sheet
-from veles_lite.units.data.tables.series import read_series
-from veles_lite.units.data.tables.table import Dialect, Table, fill_gaps
+from veles_lite.sequences import Sequences
 
 _LOG = logging.getLogger("veles_lite.data")
 

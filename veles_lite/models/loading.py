@@ -10,6 +10,9 @@ from typing import Any, overload
 
 from veles_lite import limits, settings
 from veles_lite.compiler.precision import Precision, require_precision, warn_if_no_faster
+from veles_lite.data.parts import as_parts, each_part
+from veles_lite.data.signature import Signature
+from veles_lite.data.sources import PathLike
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, VelesError, blame, extra
 from veles_lite.flow.unit import wiring
@@ -23,13 +26,12 @@ from veles_lite.ops.graph import ancestors
 from veles_lite.ops.leaves import as_value
 from veles_lite.selection import as_device
 from veles_lite.snapshot import read_snapshot, understanding
-from veles_lite.units.batches.parts import as_parts, each_part
-from veles_lite.units.data.signature import Signature
-from veles_lite.units.data.sources import PathLike
+from veles_lite.transforms.batch_size import FIRST_SIZE
+from veles_lite.units.layers.holdings import input_names
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.network import Network
-from veles_lite.units.networks.recordings import BATCHES, Tracing
+from veles_lite.units.networks.recordings import Tracing, signature_specs
 from veles_lite.units.networks.saving import rebuild_loss, rebuild_network
 
 _BATCH_SIZE, _LARGEST_BATCH = 32, 256
@@ -73,7 +75,7 @@ def load_model(
     A list of them is an ensemble. Nothing in a file is run as code, so layers with kernels of their own need their
     classes defined first. `shape` is that of one sample, for an ONNX file that leaves it free.
     `input_range` is what an ONNX file wants for black and for white, if not (0, 1).
-    `precision` is "float32", "tf32", "bfloat16" or "int8". In int8, rounded weights replace the file's.
+    `precision` is "float32", "tf32", "bfloat16" or "int8". A model in int8 can't be exported or trained further.
 
     Examples:
         >>> training = Training(load_dataset("digits"), [FullyConnected(10)], SoftmaxCrossEntropy(), epochs=1)
@@ -127,7 +129,7 @@ def _load(
         size = size or min(settings.integer("its batch_size", facts["run"]["batch_size"]), _LARGEST_BATCH)
         samples = [math.prod(part.sample) for part in signature.parts.values()]
         given = sum(samples) + sum(values.size for values in snapshot.tensors.values())
-        with limits.bounded(BATCHES[-1] * given):  # a class that is defined is tried on so many samples
+        with limits.bounded(FIRST_SIZE * given):  # a class that is defined is tried on so many samples
             network = rebuild_network(facts["layers"], snapshot.tensors)
             loss = rebuild_loss(facts["loss"], snapshot.tensors)
         if not network.layers:
@@ -140,14 +142,12 @@ def _load(
 
 def _is_linked(layer: Layer) -> bool:
     """A layer may demand an attribute that its user assigns after loading."""
-    return all(getattr(layer, name, None) is not None for name in {*wiring(layer).demands} - {*layer.input_names})
+    return all(getattr(layer, name, None) is not None for name in {*wiring(layer).demands} - {*input_names(layer)})
 
 
 def _trace_one_sample(network: Network, loss: Loss, signature: Signature) -> None:
     """Refuses shapes that don't fit, and a job past the limits, whatever the model is then used for."""
-    parts = signature.parts.items()
-    specs = {key: [[*part.sample], "int32" if part.integer else "float32", part.ragged] for key, part in parts}
-    with Tracing([specs], batch=1)(training=False) as (x,):
+    with Tracing(signature_specs(signature), batch=1)(training=False) as (x,):
         predictions = as_parts(each_part(as_value, loss.predict(network.apply(x))))
     require_affordable(ancestors(y.node for y in predictions.values()))
 

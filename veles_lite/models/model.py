@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -14,6 +14,16 @@ from PIL import Image
 from veles_lite import settings
 from veles_lite.array import Values, as_numbers
 from veles_lite.compiler.precision import Precision
+from veles_lite.data.dataset import check_same_lengths
+from veles_lite.data.lazy import reading, source_of
+from veles_lite.data.parts import as_parts, each_part, first_part, from_parts, keys_text
+from veles_lite.data.preprocessing import Preprocessing
+from veles_lite.data.samples import Inputs, Stored, as_floats, is_pixels, read_targets, read_weights
+from veles_lite.data.signature import Signature
+from veles_lite.data.sources import PathLike
+from veles_lite.data.split import Split
+from veles_lite.data.tables.sheet import is_a_frame
+from veles_lite.data.tables.table import Dialect
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, suggest
 from veles_lite.files import replace_file
@@ -21,20 +31,10 @@ from veles_lite.limits import LimitError
 from veles_lite.models.evaluation import Evaluation, Scorer
 from veles_lite.models.generation import TextGenerator, sampler
 from veles_lite.models.inputs import checked_samples, read_labelled, read_unlabelled, table_rows, takes_tables
-from veles_lite.models.predictor import Predictor
-from veles_lite.models.queries import CHOSEN, OUTPUT, OUTPUTS_ONLY, Query
-from veles_lite.units.batches.feed import InputSpec
-from veles_lite.units.batches.parts import as_parts, each_part, first_part, from_parts, keys_text
-from veles_lite.units.batches.sequences import Sequences, padded_sequences
-from veles_lite.units.data.dataset import check_same_lengths
-from veles_lite.units.data.lazy import reading, source_of
-from veles_lite.units.data.preprocessing import Preprocessing
-from veles_lite.units.data.samples import Inputs, Stored, as_floats, is_pixels, read_targets, read_weights
-from veles_lite.units.data.signature import Signature
-from veles_lite.units.data.sources import PathLike
-from veles_lite.units.data.split import Split
-from veles_lite.units.data.tables.sheet import is_a_frame
-from veles_lite.units.data.tables.table import Dialect
+from veles_lite.models.predictor import Predictor, with_steps
+from veles_lite.models.queries import CHOSEN, OUTPUT, OUTPUTS_ONLY, Predictions, Query
+from veles_lite.ops.leaves import in_range
+from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.losses.cross_entropy import log_of
 from veles_lite.units.losses.loss import Loss
@@ -73,11 +73,11 @@ class Model:
     @property
     def precision(self) -> Precision:
         """What its products multiply in. See `load_model`."""
-        return self.predictor.precision
+        return self.predictor.function.precision
 
     def in_precision(self, precision: Precision) -> Self:
         """Sets the precision. It must come before the first prediction."""
-        self.predictor.precision = precision
+        self.predictor.function.precision = precision
         return self
 
     def network(self, until: str | int = -1) -> Composite:
@@ -85,6 +85,7 @@ class Model:
 
         They take inputs as the first layer does, without the preprocessing. For embeddings, use `predict(x, layer=)`.
         """
+        self._require_its_weights("be trained further")
         with self.predictor.lock:
             twins = self._network.copy()
         layers = twins.layers
@@ -169,6 +170,7 @@ class Model:
         replace_file(Path(path).expanduser(), self.as_onnx().SerializeToString())
 
     def as_onnx(self) -> Any:
+        self._require_its_weights("be exported")
         extra("onnx", "onnx")
         from veles_lite.onnx.writing.model import to_onnx
 
@@ -271,31 +273,45 @@ class Model:
 
     def outputs(self, x: Any, query: Query = OUTPUTS_ONLY, chosen: Values | None = None) -> Iterator[tuple[slice, Any]]:
         """Batch by batch, with their rows. `x` is checked already."""
-        parts, signatures = as_parts(x), self.signature.parts
         size = self._bucket(count := len(first_part(x)))
         for rows in (slice(start, start + size) for start in range(0, count, size)):
-            with reading():
-                batch = {key: _preprocessed(values[rows], signatures[key]) for key, values in parts.items()}
-            kinds = {key: _kind(signatures[key], values, size, self.device) for key, values in batch.items()}
+            batch, steps = self._batch_of(x, rows)
             if chosen is not None:
-                kinds = {key or OUTPUT: kind for key, kind in kinds.items()}
-                kinds[CHOSEN], batch[CHOSEN] = InputSpec((size,), np.dtype(np.int32)), chosen[rows]
-            yield rows, self._run_in_pieces(kinds, dict(zip(kinds, batch.values(), strict=True)), query)
+                batch = {key or OUTPUT: part for key, part in batch.items()}
+                steps = {key or OUTPUT: room for key, room in steps.items()}
+                batch[CHOSEN] = in_range(chosen[rows]).astype(np.int32)
+            yield rows, self._run_in_pieces(batch, query, size, steps)
 
-    def _run_in_pieces(self, kinds: dict[str, InputSpec], batch: dict[str, Any], query: Query) -> Any:
+    def rows_are_independent(self, x: Any) -> bool:
+        """Whether the graph shows that the prediction for such a sample doesn't depend on the rest of its batch."""
+        batch, steps = self._batch_of(x, slice(1))
+        return self.predictor.rows_are_independent(with_steps(batch, steps), Predictions(loss=self.loss))
+
+    def _batch_of(self, x: Any, rows: slice) -> tuple[dict[str, Inputs], dict[str, int]]:
+        """These rows as the network takes them, and the steps that its sequences are padded to."""
+        signatures, dtype = self.signature.parts, self.device.dtype
+        with reading():
+            batch = {key: _preprocessed(values[rows], signatures[key], dtype) for key, values in as_parts(x).items()}
+        ragged = (key for key, part in batch.items() if signatures[key].ragged or isinstance(part, Sequences))
+        return batch, {key: _room_for(batch[key].shape[1], signatures[key]) for key in ragged}
+
+    def _run_in_pieces(self, batch: Mapping[str, Inputs], query: Query, size: int, steps: dict[str, int]) -> Any:
         """A batch that exceeds the limits on files is halved until its pieces fit."""
         try:
-            function = self.predictor.function(kinds, query)
+            return self.predictor.run(batch, query, rows=size, steps=steps)
         except LimitError:
-            if not (half := first_part(from_parts(kinds)).shape[0] // 2):
+            if not (half := size // 2):
                 raise
-        else:
-            return function(from_parts(batch))
-        smaller = {key: spec._replace(shape=(half, *spec.shape[1:])) for key, spec in kinds.items()}
-        starts = range(0, len(first_part(from_parts(batch))), half)
+        starts = range(0, len(next(iter(batch.values()))), half)
         pieces = ({key: values[start : start + half] for key, values in batch.items()} for start in starts)
-        results = [as_parts(self._run_in_pieces(smaller, piece, query)) for piece in pieces]
+        results = [as_parts(self._run_in_pieces(piece, query, half, steps)) for piece in pieces]
         return from_parts({key: _concatenated([result[key] for result in results]) for key in results[0]})
+
+    def _require_its_weights(self, purpose: str) -> None:
+        if self.precision == "int8":
+            raise BadFormatError(
+                f"A model in int8 keeps only rounded weights, so it can't {purpose}. Load it again in float32."
+            )
 
     def in_order(self, x: Any, layer: str | None = None) -> Iterator[Any]:
         """The predictions, or a layer's outputs, some at a time."""
@@ -393,18 +409,17 @@ def _samples_of(batch: Any) -> Iterable[Any]:
     )
 
 
-def _kind(signature: Signature, x: Inputs, batch: int, device: Device) -> InputSpec:
-    ragged, sample = signature.ragged or isinstance(x, Sequences), signature.sample
-    if ragged and (signature.preprocessing.text or x.shape[1] > sample[0]):
-        sample = (padded_length(x.shape[1]), *sample[1:])
-    return InputSpec((batch, *sample), np.dtype(np.int32 if signature.integer else device.dtype), ragged)
+def _room_for(steps: int, signature: Signature) -> int:
+    usual = signature.sample[0]
+    return padded_length(steps) if signature.preprocessing.text or steps > usual else usual
 
 
-def _preprocessed(batch: Inputs, signature: Signature) -> Inputs:
-    scaling = signature.preprocessing.inputs
-    values = (
-        np.asarray(batch) if signature.integer else scaling.apply(as_floats(batch)) if scaling else as_floats(batch)
-    )
+def _preprocessed(batch: Inputs, signature: Signature, dtype: np.dtype[Any]) -> Inputs:
+    if signature.integer:
+        values = in_range(np.asarray(batch)).astype(np.int32, copy=False)
+    else:
+        scaling = signature.preprocessing.inputs
+        values = (scaling.apply(as_floats(batch)) if scaling else as_floats(batch)).astype(dtype, copy=False)
     if not isinstance(batch, Sequences):
         return values
     return Sequences(values[:, : batch.lengths.max()] if signature.preprocessing.text else values, batch.lengths)

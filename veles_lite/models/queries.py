@@ -7,11 +7,13 @@ from typing import Any
 
 from veles_lite import ops
 from veles_lite.compiler.gradients import gradients
+from veles_lite.data.parts import as_parts, first_part, from_parts, keys_text
 from veles_lite.errors import BadFormatError, GraphError, shape_text, suggest
 from veles_lite.ops import Value
 from veles_lite.ops.graph import FLOAT
-from veles_lite.units.batches.parts import as_parts, first_part, from_parts, keys_text
+from veles_lite.units.layers.holdings import sub_layers
 from veles_lite.units.layers.tracer import Traced, current_tracer
+from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.network import Network
 
 # No user's key has this form, so these can travel in the same dicts.
@@ -29,7 +31,7 @@ class Query:
     gradient, at `layer` or else at the input."""
 
     def apply(self, network: Network, x: Traced) -> Any:
-        inputs = as_parts(x)
+        inputs = dict(as_parts(x))
         chosen = inputs.pop(CHOSEN, None)
         x = inputs.get(OUTPUT, inputs) if chosen is not None else x
         y = network.apply(x)
@@ -43,15 +45,26 @@ class Query:
         return {key or OUTPUT: part for key, part in as_parts(asked).items()} | added
 
 
+@dataclass(frozen=True, kw_only=True)
+class Predictions(Query):
+    """The outputs after a loss's `predict`."""
+
+    loss: Loss
+
+    def apply(self, network: Network, x: Traced) -> Any:
+        return self.loss.predict(network.apply(x))
+
+
 def _output_of(network: Network, name: str) -> Traced:
     layers: dict[str, object] = {key: block.layers[-1] for key, block in network.blocks.items()}  # type: ignore[attr-defined]
     for layer in network.layers:
-        layers |= {f"{layer.name}/{path}": part for path, part in layer.sub_layers().items()} | {str(layer.name): layer}
+        layers |= {f"{layer.name}/{path}": part for path, part in sub_layers(layer).items()} | {str(layer.name): layer}
     outputs = current_tracer().outputs
     if layers.get(name) not in outputs:
         known = [key for key, layer in layers.items() if layer in outputs]
         raise GraphError(f"The model has no layer {name!r}.{suggest(name, known)} It has {', '.join(known[:40])}.")
-    return outputs[layers[name]]
+    output: Traced = outputs[layers[name]]
+    return output
 
 
 def _gradients(y: Traced, key: str, chosen: Value, at: Traced) -> Any:

@@ -10,9 +10,9 @@ import numpy as np
 from veles_lite.array import Array
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, extra, suggest
-from veles_lite.flow.registry import mark_built_in
 from veles_lite.ops.graph import Value
 from veles_lite.ops.views import named
+from veles_lite.units.layers.holdings import own_state, share_state, state_array
 from veles_lite.units.layers.layer import Layer
 
 if TYPE_CHECKING:
@@ -29,7 +29,6 @@ class OnnxGraph(Layer):
     """
 
     MAPPING = ("onnx_graph",)
-    MAPPING_OVERRIDABLE = True
     STATE = ("graph",)
 
     def __init__(self, result: str, *, name: str | None = None, force_numpy: bool = False) -> None:
@@ -48,7 +47,7 @@ class OnnxGraph(Layer):
         (bare, weights), layer = split_weights(model, file), cls(file.graph.outputs[0])
         layer.graph.write(np.frombuffer(bare, np.uint8))
         for name, attribute in layer._attributes().items():
-            layer.state_array(attribute, trainable=True).write(weights[name].astype(np.float32, copy=False))
+            state_array(layer, attribute, trainable=True).write(weights[name].astype(np.float32, copy=False))
         return layer
 
     @property
@@ -58,7 +57,7 @@ class OnnxGraph(Layer):
             from veles_lite.onnx.file import read_file
 
             try:
-                model = onnx.ModelProto.FromString(self.graph.read().tobytes())
+                model = onnx.ModelProto.FromString(self.graph.peek().tobytes())
             except Exception as error:  # protobuf's own
                 raise BadFormatError(f"its graph is damaged ({error}).") from None
             self._file = read_file(model, apart=True)
@@ -66,7 +65,7 @@ class OnnxGraph(Layer):
 
     def weights(self) -> dict[str, Array]:
         """Those that it has, by their names in the file."""
-        state = self.own_state()
+        state = own_state(self)
         return {name: state[attribute] for name, attribute in self._attributes().items() if attribute in state}
 
     def until(self, result: str) -> OnnxGraph:
@@ -75,7 +74,7 @@ class OnnxGraph(Layer):
         layer, used = OnnxGraph(result, name=self.name), self.file.graph.needed([result])[1]
         layer.graph, layer._file, attributes = self.graph, self.file, self._attributes()
         for name in (name for name in self.weights() if name in used):
-            layer.share_state(attributes[name], getattr(self, attributes[name]))
+            share_state(layer, attributes[name], getattr(self, attributes[name]))
         return layer
 
     def require_tensor(self, name: str) -> None:
@@ -91,7 +90,7 @@ class OnnxGraph(Layer):
         """With the weights as they stand."""
         from veles_lite.onnx.running.weights import joined
 
-        return joined(self.graph.read().tobytes(), self.file, {n: w.read() for n, w in self.weights().items()})
+        return joined(self.graph.peek().tobytes(), self.file, {n: w.peek() for n, w in self.weights().items()})
 
     def forward(self, /, *inputs: Value, **parts: Value) -> Any:
         file, attributes = self.file, self._attributes()
@@ -105,6 +104,3 @@ class OnnxGraph(Layer):
 
     def _attributes(self) -> dict[str, str]:
         return {name: f"weights{number}" for number, name in enumerate(self.file.held)}
-
-
-mark_built_in(OnnxGraph)

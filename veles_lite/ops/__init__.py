@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import sys
 
 import numpy as np
 
@@ -16,15 +17,18 @@ from veles_lite.ops.elementwise import (
     sin, softplus, sqrt, square, subtract, tanh, where,
 )  # fmt: skip
 from veles_lite.ops.gathering import scatter_add, take, take_along_axis
-from veles_lite.ops.graph import Value
+from veles_lite.ops.graph import Methods, Value
+from veles_lite.ops.indexing import index
+from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.normalization import layer_norm, log_softmax, softmax
 from veles_lite.ops.pooling import avg_pool, depool, max_pool
 from veles_lite.ops.products import matmul
 from veles_lite.ops.random import normal, uniform
 from veles_lite.ops.recording import watched
 from veles_lite.ops.reductions import all, any, argmax, argmin, logsumexp, max, mean, min, prod, std, sum, var
+from veles_lite.ops.slicing import flip, split
 from veles_lite.ops.views import (
-    broadcast_to, expand_dims, flip, moveaxis, reshape, split, squeeze, stop_gradient, swapaxes, transpose,
+    broadcast_to, expand_dims, moveaxis, reshape, squeeze, stop_gradient, swapaxes, transpose,
 )  # fmt: skip
 
 # The array API standard's names, which einops uses.
@@ -46,3 +50,4 @@ __all__ = [
 ]  # fmt: skip
 
 globals().update({name: watched(name, item) for name in __all__ if inspect.isfunction(item := globals()[name])})
+Value.methods = Methods(sys.modules[__name__], watched("index", index), evaluate)

@@ -4,40 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from veles_lite import limits
-from veles_lite.array import Shape, Values
+from veles_lite.array import Shape
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.elementwise import promote
 from veles_lite.ops.gathering import take
-from veles_lite.ops.graph import Gradients, Node, Operand, Operation, Value, emit
+from veles_lite.ops.graph import Operand, Value, emit
 from veles_lite.ops.leaves import as_value
-from veles_lite.ops.masks import masked, refuse_padded
-from veles_lite.ops.sizes import BatchSize, Padded, Steps, as_shape, axis_of, broadcast_shapes
-from veles_lite.ops.views import Slice, broadcast_to, expand_dims, named, reshape
+from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded
+from veles_lite.ops.sizes import Marked, Samples, Steps, as_shape, axis_of, broadcast_shapes
+from veles_lite.ops.slicing import Assemble, Slice
+from veles_lite.ops.views import broadcast_to, expand_dims, named, reshape
 from veles_lite.settings import choice
-
-
-@dataclass(frozen=True)
-class Assemble(Operation):
-    """Each input goes to its own slice of the output. What none covers is `fill`."""
-
-    shape: Shape
-    places: tuple[Slice, ...]
-    fill: float = 0.0
-
-    def compute(self, node: Node, *inputs: Values) -> Values:
-        result = np.full(self.shape, self.fill, inputs[0].dtype)
-        for place, part in zip(self.places, inputs, strict=True):
-            result[place.key] = part
-        return result
-
-    def gradient(self, node: Node, dy: Value) -> Gradients:
-        return [emit(place, [dy], *part.type) for place, part in zip(self.places, node.inputs, strict=True)]
 
 
 def concatenate(arrays: Sequence[Operand], axis: int = 0) -> Value:
@@ -54,11 +36,13 @@ def concatenate(arrays: Sequence[Operand], axis: int = 0) -> Value:
         return parts[0]
     sizes, shape = [part.shape[axis] for part in parts], [*broadcast_shapes(*rests)]
     *starts, shape[axis] = itertools.accumulate(map(int, sizes), initial=0)
-    if all(isinstance(size, BatchSize) and size.step == 1 for size in sizes) and isinstance(sizes[0], BatchSize):
+    for part in parts:
+        refuse_padded(part.shape[axis], "concatenate")
+    if all(isinstance(size, Samples) and size.step == 1 for size in sizes) and isinstance(sizes[0], Samples):
         shape[axis] = sizes[0].resized(shape[axis], 1)
     else:
-        for size in sizes:
-            refuse_padded(size, "concatenate")
+        for part in parts:
+            refuse_across_sequences(part.shape, axis, "concatenate")
     corners = [[start * (place == axis) for place in range(len(shape))] for start in starts]
     places = tuple(_block(corner, part.shape) for corner, part in zip(corners, parts, strict=True))
     return named(emit(Assemble(tuple(shape), places), parts, tuple(shape), parts[0].dtype), "concat", *parts, axis=axis)
@@ -89,8 +73,7 @@ def pad(
         limits.require_axis(size + more)
         if isinstance(size, Steps) and (mode != "constant" or constant_values):
             raise BadFormatError("it can pad sequences of unequal length only with zeros.")
-        if not isinstance(size, Steps):
-            refuse_padded(size, "pad")
+        refuse_across_sequences(x.shape, axis, "pad")
         shape[axis] = size.through(np.arange(size + 1) + more, size + more) if isinstance(size, Steps) else size + more
     y = masked(x, grown)
     if mode != "constant":
@@ -117,7 +100,7 @@ def tile(x: Operand, reps: int | Sequence[int]) -> Value:
     x = expand_dims(x, range(len(times) - x.ndim))
     pairs = [*zip((1,) * (x.ndim - len(times)) + times, x.shape, strict=True)]
     copies = broadcast_to(expand_dims(x, range(0, 2 * x.ndim, 2)), [size for pair in pairs for size in pair])
-    return reshape(copies, [size if count == 1 and isinstance(size, Padded) else count * size for count, size in pairs])
+    return reshape(copies, [size if count == 1 and isinstance(size, Marked) else count * size for count, size in pairs])
 
 
 def _block(corner: Sequence[int], shape: Shape) -> Slice:

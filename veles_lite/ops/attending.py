@@ -15,9 +15,9 @@ from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.elementwise import astype, where
 from veles_lite.ops.graph import BOOL, FLOAT, Gradients, Node, Operand, Operation, Value
 from veles_lite.ops.leaves import as_value
-from veles_lite.ops.masks import lengths_of, refuse_padded
+from veles_lite.ops.masks import lengths_of, refuse_across_sequences, refuse_padded
 from veles_lite.ops.random import row_keys
-from veles_lite.ops.sizes import BatchSize, broadcast_shapes
+from veles_lite.ops.sizes import Samples, broadcast_shapes
 from veles_lite.ops.views import Broadcast, broadcast_to, named
 
 # A work-item keeps whole rows in its private memory.
@@ -162,9 +162,7 @@ def attention(
         "seeds": row_keys(batch) if dropout else None,
     }
     given = {name: value for name, value in optional.items() if value is not None}
-    if any(name.endswith("lengths") for name in given) and not (
-        isinstance(batch, BatchSize) and batch == batch.samples
-    ):
+    if any(name.endswith("lengths") for name in given) and not (isinstance(batch, Samples) and batch == batch.count):
         raise BadFormatError("attention needs the batch of sequences of unequal length as its first axis, by itself.")
     op = Attention(bool(causal), scale, dropout, (*given,))
     types = [((batch, queries, heads, v.shape[3]), FLOAT), ((batch, heads, 2, queries), FLOAT)]
@@ -182,8 +180,7 @@ def _fitted(q: Value, k: Value, v: Value) -> list[Value]:
         raise BadFormatError(f"attention takes a head_dim of at most {LARGEST_HEAD:,}, but {shapes}. Use more heads.")
     for x in (q, k, v):
         refuse_padded(x.shape[3], "take attention's head_dim")
-        if isinstance(x.shape[2], BatchSize):
-            refuse_padded(x.shape[2], "attend")
+        refuse_across_sequences(x.shape, 2, "attend")
     stack, keys = broadcast_shapes(*(x.shape[:2] for x in (q, k, v))), broadcast_shapes(k.shape[2:3], v.shape[2:3])
     return [broadcast_to(q, stack + q.shape[2:]), *(broadcast_to(x, stack + keys + x.shape[3:]) for x in (k, v))]
 

@@ -15,8 +15,7 @@ from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.elementwise import promote
 from veles_lite.ops.graph import FLOAT, Gradients, Node, Operand, Operation, Value, emit, input_text
-from veles_lite.ops.masks import live_of, masked
-from veles_lite.ops.sizes import BatchSize
+from veles_lite.ops.masks import masked
 from veles_lite.ops.window import Window, spatial_size, window_onto, window_over
 from veles_lite.settings import Padding, Size
 
@@ -49,27 +48,23 @@ class Conv(Operation):
 
     def gradient(self, node: Node, dy: Value) -> Gradients:
         (x, weights), dy = node.inputs, masked(dy)
-        sides, batch = [dy, x] if self.transposed else [x, dy], x.shape[0]
-        if isinstance(batch, BatchSize) and batch == batch.samples and (live := live_of(batch)) is not None:
-            sides.append(live)
-        else:
-            sides = [masked(side, [0]) for side in sides]
+        sides = [dy, x] if self.transposed else [x, dy]
         dx = emit(replace(self, transposed=not self.transposed), [dy, weights], x.shape)
         return dx, emit(WeightGradient(self.window, self.groups), sides, weights.shape)
 
 
 @dataclass(frozen=True)
 class WeightGradient(Operation):
-    """Each source patch times its target pixel, summed. A third input, the live counts, says over how many samples."""
+    """Each source patch times its target pixel, summed."""
 
     window: Window
     groups: int
 
     def compute(self, node: Node, *inputs: Values) -> Values:
-        source, target, *live = inputs
+        source, target = inputs
         shape, groups = node.outputs[0].shape, self.groups
         total = np.zeros((groups, np.prod(shape[:-1]), shape[-1] // groups), source.dtype)
-        for piece in _pieces(self.window, source.shape[-1], live[0][0] if live else len(source)):
+        for piece in _pieces(self.window, source.shape[-1], len(source)):
             total += _unfold(self.window, source[piece], groups).transpose(0, 2, 1) @ _by_group(target[piece], groups)
         return total.transpose(1, 0, 2).reshape(shape)
 

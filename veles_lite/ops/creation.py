@@ -9,8 +9,8 @@ from veles_lite import limits
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.elementwise import astype
 from veles_lite.ops.graph import FLOAT, INT, Operand, Value, emit
-from veles_lite.ops.leaves import Iota, as_value, constant, scalar, value_type
-from veles_lite.ops.sizes import Padded, as_shape
+from veles_lite.ops.leaves import Iota, as_value, constant, is_weak, scalar, value_type
+from veles_lite.ops.sizes import Steps, as_shape
 from veles_lite.ops.views import broadcast_to
 
 
@@ -21,7 +21,7 @@ def asarray(x: Operand, dtype: DTypeLike | None = None) -> Value:
 
 def full(shape: int | Sequence[int], fill_value: Operand, dtype: DTypeLike | None = None) -> Value:
     """The same value everywhere."""
-    if dtype is not None and isinstance(fill_value, int | float) and type(fill_value) in (int, float, bool):
+    if dtype is not None and is_weak(fill_value):
         return broadcast_to(scalar(fill_value, value_type(dtype)), shape)
     return broadcast_to(asarray(fill_value, dtype), shape)
 
@@ -50,7 +50,7 @@ def ones_like(x: Operand, dtype: DTypeLike | None = None) -> Value:
 
 def arange(start: float, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None) -> Value:
     """Evenly spaced numbers, up to but without `stop`."""
-    if isinstance(stop, Padded) and start == 0:
+    if isinstance(stop, Steps) and start == 0:
         start, stop = stop, None
     if stop is None and step == 1 and isinstance(start, int) and start > 0:
         return asarray(emit(Iota(int(start)), (), as_shape(start), INT), dtype)

@@ -15,7 +15,7 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
 from veles_lite.kernels.launch import Include
 from veles_lite.ops.graph import BOOL, FLOAT, INT, DType, Gradients, Node, Operand, Operation, Value, emit
-from veles_lite.ops.leaves import as_value, number_of, scalar, value_type
+from veles_lite.ops.leaves import as_value, is_weak, number_of, scalar, value_type
 from veles_lite.ops.sizes import broadcast_shapes
 from veles_lite.ops.views import broadcast_to, stretched
 
@@ -56,10 +56,15 @@ class Foreign(Elementwise):
 
 def promote(*operands: Operand, least: DType = BOOL) -> list[Value]:
     """In their common type. As in numpy, Python's numbers take the type of what they meet."""
-    given = [x if type(x) in (bool, int, float) else as_value(x) for x in operands]
-    types: list[Any] = [x.dtype if isinstance(x, Value) else x for x in given]
+    given = [x if is_weak(x) else as_value(x) for x in operands]
+    types: list[Any] = [x.dtype if isinstance(x, Value) else _weak_type(x) for x in given]
     dtype = FLOAT if least == FLOAT else value_type(np.result_type(least, *types))
-    return [astype(x, dtype) if isinstance(x, Value) else scalar(x, dtype) for x in given]  # type: ignore[arg-type]
+    return [astype(x, dtype) if isinstance(x, Value) else scalar(x, dtype) for x in given]
+
+
+def _weak_type(number: object) -> object:
+    """numpy takes a Python number, whatever its value, for a weak type."""
+    return 0.0 if isinstance(number, float) else False if isinstance(number, bool) else 0
 
 
 def _function(

@@ -13,7 +13,7 @@ from veles_lite.ops.elementwise import astype, where
 from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import Constant, Scalar, as_value, number_of
 from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded, time_axes
-from veles_lite.ops.sizes import FROM_THE_END, BatchSize, Steps, axis_of, broadcast_shapes
+from veles_lite.ops.sizes import FROM_THE_END, Steps, axis_of, broadcast_shapes
 from veles_lite.ops.views import broadcast_to, reshape
 
 
@@ -110,6 +110,7 @@ def checked_indices(given: Operand, x: Value, axis: int) -> Value:
     if indices.dtype.kind not in "iu":
         hint = "Use ops.where for a mask." if indices.dtype.kind == "b" else "Convert them with astype."
         raise BadFormatError(f"indices are integers, not {indices.dtype.name}. {hint}")
+    refuse_across_sequences(x.shape, axis, "gather")
     if isinstance(indices.node.op, Constant | Scalar):
         refuse_padded(size, "take fixed entries")
         known = np.asarray(indices)
@@ -119,12 +120,6 @@ def checked_indices(given: Operand, x: Value, axis: int) -> Value:
         if (number_of(indices) or 0) < 0:
             raise BadFormatError(FROM_THE_END)
         indices = where(indices < 0, int(size), astype(indices, INT))  # from the end would be from the padding's
-    elif not any(isinstance(own, BatchSize) for own in indices.shape):
-        refuse_padded(size, "gather")
-    elif isinstance(size, BatchSize) and size.live is not None:
-        refuse_across_sequences(x.shape, axis, "gather")
-        end = size if size == size.samples * size.step else 2 * int(size)  # out of range, with padding in between
-        indices = where(indices < 0, astype(indices, INT) + end, indices)
     return astype(indices, INT)
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -17,7 +17,6 @@ from numpy.typing import ArrayLike, DTypeLike
 from veles_lite import limits
 from veles_lite.array import Array, Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
-from veles_lite.ops.recording import watched
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -56,9 +55,10 @@ class Operation:
 
 @dataclass(frozen=True, eq=False)
 class Scope:
-    """Where a node runs: at the firing of the `position`-th unit. Only nodes of one `region` can share a kernel."""
+    """When a node runs: with the other nodes of its `position`. Only nodes of one `region` can share a kernel."""
 
-    unit: object = None
+    owner: object = None
+    """What errors name."""
     position: int = 0
     region: int = 0
     on_host: bool = False
@@ -66,6 +66,7 @@ class Scope:
 
 _SCOPE = ContextVar("scope", default=Scope())  # noqa: B039 (it is frozen)
 _SERIALS = itertools.count()
+_UFUNC_NAMES = {"absolute": "abs", "rint": "round"}
 
 
 @contextmanager
@@ -130,6 +131,14 @@ def _method(name: str) -> Callable[..., Value]:
     return apply
 
 
+class Methods(NamedTuple):
+    """What values' operators and methods call. The package supplies it, since those functions are built on values."""
+
+    namespace: ModuleType
+    subscript: Callable[[Value, object], Value]
+    evaluate: Callable[[Sequence[Value]], list[Values]]
+
+
 class Value:
     """An array whose shape and type are known, but not yet its values. It takes Python's operators and indexing.
 
@@ -137,7 +146,7 @@ class Value:
     """
 
     __slots__ = ("dtype", "node", "origin", "shape", "size")
-    __array_priority__ = 100  # so that `numpy array * value` is ours to compute
+    methods: ClassVar[Methods]
 
     def __init__(self, node: Node, shape: Shape, dtype: DType) -> None:
         self.node, self.shape, self.dtype = node, shape, dtype
@@ -192,9 +201,8 @@ class Value:
         return self
 
     def __getitem__(self, key: object) -> Value:
-        from veles_lite.ops.indexing import index
-
-        return watched("index", index)(self, key)
+        result: Value = Value.methods.subscript(self, key)
+        return result
 
     def __setitem__(self, key: object, values: object) -> NoReturn:
         raise BadFormatError("a traced value can't be changed. Make another, with ops.where or ops.concatenate.")
@@ -217,14 +225,18 @@ class Value:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
         """A value that is made of constants alone can be computed at once."""
-        from veles_lite.ops.interpreter import evaluate
+        return np.asarray(Value.methods.evaluate([self])[0], dtype)
 
-        return np.asarray(evaluate([self])[0], dtype)
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """numpy's functions of single elements become ours of the same name. So does `array += value`."""
+        ours = getattr(Value.methods.namespace, _UFUNC_NAMES.get(ufunc.__name__, ufunc.__name__), None)
+        in_place = options.keys() == {"out"} and options["out"][0] is inputs[0]
+        if ours is not None and method == "__call__" and (in_place or not options):
+            return ours(*inputs)
+        return getattr(ufunc, method)(*(np.asarray(x) if isinstance(x, Value) else x for x in inputs), **options)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
-        from veles_lite import ops
-
-        return ops
+        return Value.methods.namespace
 
     def __repr__(self) -> str:
         return f"Value({shape_text(self.shape)}, {self.dtype.name})"

@@ -13,7 +13,8 @@ from veles_lite.ops.gathering import checked_indices, take
 from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.sizes import FROM_THE_END, Steps
-from veles_lite.ops.views import expand_dims, reshape, sliced, squeeze, transpose
+from veles_lite.ops.slicing import sliced
+from veles_lite.ops.views import expand_dims, reshape, squeeze, transpose
 
 
 def index(x: Value, key: object) -> Value:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from veles_lite.array import Array, Values, as_numbers
 from veles_lite.errors import BadFormatError
+from veles_lite.ops.context import CONTEXT
 from veles_lite.ops.graph import BOOL, FLOAT, INT, DType, Node, Operand, Operation, Value, emit
-from veles_lite.ops.sizes import BatchSize, Steps
+from veles_lite.ops.numbers import Varying
+from veles_lite.ops.sizes import Samples, Steps
 
 
 @dataclass(frozen=True)
@@ -65,18 +66,6 @@ class Store(Operation):
     array: Array
 
 
-class Context(Protocol):
-    """What operations need from whoever traces them."""
-
-    def load(self, array: Array) -> Value: ...
-
-    def random_key(self) -> Value:
-        """An int32 that differs for each call and each firing."""
-
-
-CONTEXT: ContextVar[Context | None] = ContextVar("context", default=None)
-
-
 def value_type(dtype: DTypeLike) -> DType:
     """The type that stands for a numpy type: float32, int32, int8, uint8 or bool."""
     given = np.dtype(dtype)
@@ -85,7 +74,14 @@ def value_type(dtype: DTypeLike) -> DType:
     return FLOAT if given.kind == "f" else given if given.itemsize == 1 else INT
 
 
-def scalar(number: float, dtype: DType) -> Value:
+def scalar(number: Any, dtype: DType) -> Value:
+    context = CONTEXT.get()
+    if type(number) is Varying:
+        if context is not None and number.is_in_its_trace():
+            return context.run_time_number(number.read, dtype)
+        number = number.pinned()
+    if dtype == FLOAT and context is not None and context.is_volatile(float(number)):
+        return emit(Constant(np.array(number, float)), (), (), dtype)
     if dtype == FLOAT:
         return emit(Scalar(float(number), number == 0 and bool(np.signbit(number))), (), (), dtype)
     if dtype != BOOL and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
@@ -112,7 +108,7 @@ def in_range(values: Values) -> Values:
 
 def load(array: Array) -> Value:
     context = CONTEXT.get()
-    return context.load(array) if context else constant(array.read())
+    return context.operand(array) if context else constant(array.peek())
 
 
 def as_value(x: Operand) -> Value:
@@ -120,10 +116,8 @@ def as_value(x: Operand) -> Value:
         return x
     if isinstance(x, Array):
         return load(x)
-    if isinstance(x, BatchSize):
-        if x.live is None:
-            raise BadFormatError("it computes with the size of the batch, which is free here.")
-        return load(x.live)[0] * (int(x) // x.samples)
+    if type(x) is Varying:
+        return scalar(x, value_type(np.result_type(x.value)))
     if isinstance(x, Steps):
         raise BadFormatError("these sequences differ in length, so it is no number. ops.mean divides each by its own.")
     return constant(as_numbers(x, "An operand").copy())
@@ -134,3 +128,8 @@ def number_of(value: Value) -> float | None:
     while len(value.node.inputs) == 1 and getattr(value.node.op, "IS_VIEW", False):
         (value,) = value.node.inputs
     return value.node.op.number if isinstance(value.node.op, Scalar) else None
+
+
+def is_weak(x: object) -> bool:
+    """Whether it is a Python number, which takes the type of what it meets."""
+    return x.__class__ in (bool, int, float, Samples)

@@ -1,4 +1,4 @@
-"""Padding masks: which entries belong to a real sample, and lie before the end of its sequence."""
+"""Padding masks: which entries lie before the end of their sequence."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from veles_lite.ops.creation import arange
 from veles_lite.ops.elementwise import bitwise_and, where
 from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import constant, load
-from veles_lite.ops.sizes import BatchSize, Padded, Steps
+from veles_lite.ops.sizes import Samples, Steps
 from veles_lite.ops.views import broadcast_to, with_shape
 
 _DIFFERENTIATING = ContextVar("differentiating", default=False)
@@ -27,11 +27,6 @@ def lengths_of(steps: int) -> Value | None:
         return None
     lengths = load(steps.lengths)
     return lengths if np.array_equal(steps.table, range(len(steps.table))) else constant(steps.table)[lengths]
-
-
-def live_of(batch: int) -> Value | None:
-    """The three numbers of `BatchSize.live`, if the size is that of a batch that may be partial."""
-    return load(batch.live) if isinstance(batch, BatchSize) and batch.live is not None else None
 
 
 def time_axes(shape: Shape) -> list[int]:
@@ -70,26 +65,22 @@ def require_batch(shape: Shape, steps: int) -> None:
 
 def refuse_padded(size: int, what: str) -> None:
     """For operations that have no meaning along an axis that ends in padding."""
-    if isinstance(size, Padded):
-        axis = "the batch, which may be partial" if isinstance(size, BatchSize) else "sequences of unequal length"
-        raise BadFormatError(f"it can't {what} along {axis}.")
+    if isinstance(size, Steps):
+        raise BadFormatError(f"it can't {what} along sequences of unequal length.")
 
 
 def refuse_across_sequences(shape: Shape, axis: int, what: str) -> None:
     """For operations along the batch that can't take each sample's length along."""
-    if isinstance(shape[axis], BatchSize) and time_axes(shape):
+    if isinstance(shape[axis], Samples) and time_axes(shape):
         raise BadFormatError(f"it can't {what} across a batch of sequences of unequal length. Pool each one first.")
 
 
 def batch_axes(shape: Shape) -> list[int]:
-    return [axis for axis, size in enumerate(shape) if isinstance(size, BatchSize)]
+    return [axis for axis, size in enumerate(shape) if isinstance(size, Samples)]
 
 
 def _valid_along(shape: Shape, axis: int) -> Value | None:
     size = shape[axis]
-    if (live := live_of(size)) is not None:
-        assert isinstance(size, BatchSize)
-        return _by_sample(arange(size.samples), shape, axis) < live[0]
     require_batch(shape, size)
     if not (batches := batch_axes(shape)) or (lengths := lengths_of(size)) is None:
         return None
@@ -104,10 +95,10 @@ def _valid_along(shape: Shape, axis: int) -> Value | None:
 def _by_sample(values: Value, shape: Shape, axis: int) -> Value:
     """For each entry of a batch axis, the value of its sample."""
     size = shape[axis]
-    assert isinstance(size, BatchSize)
-    if size > size.samples:
-        repeats = size // (size.samples * size.step)
-        values = broadcast_to(with_shape(values, (size.samples, 1)), (repeats, size.samples, size.step))
+    assert isinstance(size, Samples)
+    if size > size.count:
+        repeats = size // (size.count * size.step)
+        values = broadcast_to(with_shape(values, (size.count, 1)), (repeats, size.count, size.step))
     return _along(values, shape, axis)
 
 

@@ -12,11 +12,12 @@ from veles_lite import limits
 from veles_lite.array import Values
 from veles_lite.ops import reductions
 from veles_lite.ops.collectives import AllReduce, all_reduced_moments, all_reduced_sums
-from veles_lite.ops.elementwise import astype, maximum, sqrt
+from veles_lite.ops.elementwise import astype, maximum, sqrt, where
 from veles_lite.ops.graph import FLOAT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded
-from veles_lite.ops.sizes import Padded, axis_of
-from veles_lite.ops.views import broadcast_to, moveaxis, named, sliced, with_shape
+from veles_lite.ops.sizes import Steps, axis_of
+from veles_lite.ops.slicing import sliced
+from veles_lite.ops.views import broadcast_to, moveaxis, named, with_shape
 
 
 @dataclass(frozen=True)
@@ -138,22 +139,29 @@ def local_response_norm(x: Value, size: int, alpha: float, beta: float, k: float
 
 
 def batch_norm(
-    x: Value, weights: Value, bias: Value, epsilon: float, all_reduce: AllReduce | None = None
+    x: Value,
+    weights: Value,
+    bias: Value,
+    epsilon: float,
+    all_reduce: AllReduce | None = None,
+    counts: Value | None = None,
 ) -> tuple[Value, Value, Value, Value | int]:
     """Each channel, standardized by the batch's own statistics. Also their mean, their variance, and their count.
 
-    With `all_reduce`, x is one slice of the batch.
+    With `all_reduce`, x is one slice of the batch. Where `counts` is false, that slice stands for no samples.
     """
     axes = range(x.ndim - 1)
     entries = reductions.count(x.shape, axes)
     entries = with_shape(entries, ()) if isinstance(entries, Value) else entries
     per_entry = 1 / maximum(entries, 1)
     # Sums are taken around a rough mean, since the squares of values far from zero would swallow their variance.
-    few = {a: slice(n // 4, None, (n + 1) // 2) for a, n in enumerate(x.shape[1:-1], 1) if not isinstance(n, Padded)}
+    few = {a: slice(n // 4, None, (n + 1) // 2) for a, n in enumerate(x.shape[1:-1], 1) if not isinstance(n, Steps)}
     centre = reductions.mean(sliced(x, few), axes)
     deviations = x - centre
     rest, squares = (reductions.sum(terms, axes) * per_entry for terms in (deviations, deviations * deviations))
     variance = maximum(squares - rest * rest, 0)
+    if counts is not None:
+        entries = where(counts, entries, 0)
     if all_reduce is not None:
         entries, rest, variance = all_reduced_moments(all_reduce, astype(entries, FLOAT), centre, rest, variance)
         per_entry = 1 / maximum(entries, 1)
@@ -166,7 +174,7 @@ def batch_norm(
             (of_weights, of_bias) if all_reduce is None else all_reduced_sums(all_reduce, of_weights, of_bias)
         )
         dx = (dy - (standard * along + level) * per_entry) * (weights * scale)
-        return masked(dx, axes), of_weights, of_bias
+        return masked(dx if counts is None else where(counts, dx, 0), axes), of_weights, of_bias
 
     y = named(standard * weights + bias, "batch_statistics", x, weights, bias, rule=rule)
     return y, centre + rest, variance, entries

@@ -12,21 +12,21 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.elementwise import promote
 from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit
-from veles_lite.ops.masks import batch_axes, lengths_of, live_of, masked, require_batch
-from veles_lite.ops.sizes import BatchSize, Padded, Steps, broadcast_shapes
+from veles_lite.ops.masks import batch_axes, lengths_of, masked, require_batch
+from veles_lite.ops.sizes import Samples, Steps, broadcast_shapes
 from veles_lite.ops.views import broadcast_to, expand_dims, squeeze, with_shape
 
 
 @dataclass(frozen=True)
 class MatMul(Operation):
-    """(..., M, K) times (K, N) or (..., K, N), with equal leading axes. A third input says what is padding.
+    """(..., M, K) times (K, N) or (..., K, N), with equal leading axes.
 
-    With `k_per_sample`, K runs over the batch, and that input has the live counts. With `ragged`, the rows or K run
-    over the steps of sequences of unequal length, and it is their `LiveRows`. Rows of padding give zeros.
+    With `ragged`, the rows or K run over the steps of sequences of unequal length, and a third input is their
+    `LiveRows`. Rows of padding give zeros.
     """
 
-    k_per_sample: int = 0
-    ragged: Literal["rows", "k"] | None = None
+    ragged: Literal["rows", "k", "pairs"] | None = None
+    """Only kernels know "pairs": the live steps along K lie at the front, two in a word."""
 
     def compute(self, node: Node, *inputs: Values) -> Values:
         a, b, *live = inputs
@@ -34,8 +34,7 @@ class MatMul(Operation):
             a = a.reshape(-1, a.shape[-1])
         if not live:
             return np.reshape(a @ b, node.outputs[0].shape)
-        count = live[0][0]
-        chosen = live[0][1 : 1 + count] if self.ragged else slice(count * self.k_per_sample)
+        chosen = live[0][1 : 1 + live[0][0]]
         if self.ragged != "rows":
             return np.reshape(a[..., chosen] @ b[..., chosen, :], node.outputs[0].shape)
         product = np.zeros((len(a), b.shape[1]), a.dtype)
@@ -69,22 +68,17 @@ def matmul(x1: Operand, x2: Operand) -> Value:
     if b.ndim == 1:
         return squeeze(matmul(a, expand_dims(b, 1)), -1)
     (k,), stack = broadcast_shapes(a.shape[-1:], b.shape[-2:-1]), broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    if b.ndim == 2 and not any(isinstance(size, Padded) for size in b.shape) and (rows := _live_rows(a)) is not None:
+    if b.ndim == 2 and not any(isinstance(size, Steps) for size in b.shape) and (rows := _live_rows(a)) is not None:
         return emit(MatMul(ragged="rows"), [a, b, rows], (*a.shape[:-1], b.shape[-1]))
     require_batch((*a.shape, *b.shape), k)
     a, b = broadcast_to(a, (*stack, a.shape[-2], k)), broadcast_to(b, (*(stack if b.ndim > 2 else ()), k, b.shape[-1]))
     a, b = (masked(x) if batch_axes(x.shape) else x for x in (a, b))
-    shape = (*a.shape[:-1], b.shape[-1])
-    if isinstance(k, BatchSize) and k == k.samples * k.step and (live := live_of(k)) is not None:
-        return emit(MatMul(k.step), [a, b, live], shape)
-    if isinstance(k, BatchSize):
-        a, b = masked(a, [a.ndim - 1]), masked(b, [b.ndim - 2])
-    return emit(MatMul(), [a, b], shape)
+    return emit(MatMul(), [a, b], (*a.shape[:-1], b.shape[-1]))
 
 
 def outer_sum(a: Value, b: Value) -> Value:
     """(..., M) and (..., N) give (M, N), summed over all other axes. One of them must be zero past the ends."""
-    if (rows := _live_rows(a)) is not None and not isinstance(b.shape[-1], Padded):
+    if (rows := _live_rows(a)) is not None and not isinstance(b.shape[-1], Steps):
         return emit(MatMul(ragged="k"), [_as_rows(a).T, _as_rows(b), rows], (a.shape[-1], b.shape[-1]))
     return matmul(_as_rows(a).T, _as_rows(b))
 
@@ -92,7 +86,7 @@ def outer_sum(a: Value, b: Value) -> Value:
 def _live_rows(x: Value) -> Value | None:
     """If x is (batch, time, features), of sequences of unequal length."""
     match x.shape:
-        case (BatchSize() as batch, Steps() as steps, last) if batch == batch.samples and not isinstance(last, Padded):
+        case (Samples() as batch, Steps() as steps, last) if batch == batch.count and not isinstance(last, Steps):
             lengths = lengths_of(steps)
             return None if lengths is None else emit(LiveRows(int(steps)), [lengths], (1 + int(batch) * steps,), INT)
     return None
@@ -100,8 +94,4 @@ def _live_rows(x: Value) -> Value | None:
 
 def _as_rows(x: Value) -> Value:
     """All axes but the last as one."""
-    rows, batch = math.prod(map(int, x.shape[:-1])), x.shape[0]
-    others = [axis for axis in range(1, x.ndim - 1) if isinstance(x.shape[axis], BatchSize)]
-    if isinstance(batch, BatchSize):
-        rows = batch.resized(rows, batch.step * rows // batch)
-    return with_shape(masked(x, others), (rows, x.shape[-1]))
+    return with_shape(x, (math.prod(map(int, x.shape[:-1])), x.shape[-1]))

@@ -11,12 +11,11 @@ import numpy as np
 from veles_lite import bits
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
+from veles_lite.ops.context import CONTEXT
 from veles_lite.ops.creation import arange
 from veles_lite.ops.elementwise import cos, log, mix_bits, sqrt, top_bits
 from veles_lite.ops.graph import Gradients, Node, Operation, Value, emit
-from veles_lite.ops.leaves import CONTEXT
-from veles_lite.ops.masks import live_of
-from veles_lite.ops.sizes import BatchSize, as_shape
+from veles_lite.ops.sizes import as_shape
 from veles_lite.ops.views import with_shape
 from veles_lite.settings import Pair
 
@@ -65,8 +64,6 @@ def move(images: Value, keys: Value, flips: tuple[bool, bool], shifts: Pair) -> 
 def row_keys(rows: int) -> Value:
     """A random key for each row. Rows are numbered over all ranks, so splitting a batch changes no draw."""
     if (context := CONTEXT.get()) is None:
-        raise BadFormatError("random values can be drawn only in a unit's forward.")
-    numbers, live = arange(int(rows)), live_of(rows)
-    if isinstance(rows, BatchSize) and live is not None:
-        numbers += live[2] * (int(rows) // rows.samples)
-    return mix_bits(context.random_key(), numbers)
+        raise BadFormatError("random values can be drawn only in a forward, or in a jit function.")
+    numbers, first = arange(int(rows)), context.first_row(rows)
+    return mix_bits(context.random_key(), numbers + first if first else numbers)

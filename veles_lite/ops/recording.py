@@ -47,9 +47,11 @@ def step(name: str, /, *arguments: object, **options: object) -> Iterator[Noting
         watcher.saw(name, arguments, options, results[0] if results else None)
 
 
-def call(layer: object, inputs: Sequence[object]) -> AbstractContextManager[Noting]:
+def call(layer: object, arguments: Sequence[object], keywords: dict[str, object]) -> AbstractContextManager[Noting]:
     watcher = WATCHER.get()
-    return nullcontext(lambda y: y) if watcher is None or watcher.looks_into(layer) else step("call", layer, *inputs)
+    if watcher is None or watcher.looks_into(layer):
+        return nullcontext(lambda y: y)
+    return step("call", layer, *arguments, **keywords)
 
 
 def watched(name: str, function: Function) -> Function:

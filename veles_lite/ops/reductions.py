@@ -1,4 +1,4 @@
-"""Reductions. Along the batch, and along sequences of unequal length, they leave the padding out."""
+"""Reductions. Along sequences of unequal length, they leave the padding out."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from veles_lite.ops.creation import arange, ones
 from veles_lite.ops.elementwise import astype, exp, log, sqrt, square, where
 from veles_lite.ops.graph import BOOL, FLOAT, INT, DType, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import as_value
-from veles_lite.ops.masks import live_of, masked, time_axes, valid
-from veles_lite.ops.sizes import BatchSize, Steps, axes_of, axis_of
+from veles_lite.ops.masks import masked, time_axes, valid
+from veles_lite.ops.sizes import Samples, Steps, axes_of, axis_of
 from veles_lite.ops.views import broadcast_to, named, reshape, stop_gradient, with_shape
 
 Axes = int | Sequence[int] | None
@@ -86,14 +86,12 @@ def all(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
 def count(shape: Shape, axes: Sequence[int]) -> Value | int:
     """How many entries a reduction takes in. It broadcasts to the result with its axes kept."""
     if (ragged := valid(shape, [axis for axis in time_axes(shape) if axis in _mixed(shape, axes)])) is not None:
-        padded = [axis for axis in axes if isinstance(ragged.shape[axis], BatchSize | Steps)]
+        padded = [axis for axis in axes if isinstance(ragged.shape[axis], Samples | Steps)]
         return sum(ragged, padded, keepdims=True) * math.prod(int(shape[a]) for a in axes if a not in padded)
     total: Value | int = 1
     for size in (shape[axis] for axis in axes):
-        if isinstance(size, Steps):  # of a graph for export, in which it is free
-            total = total * sum(ones((size,), INT))
-        else:
-            total = total * (int(size) if live_of(size) is None else as_value(size))
+        is_free = isinstance(size, Steps)  # as in a graph for export
+        total = total * (sum(ones((size,), INT)) if is_free else int(size))
     return total
 
 
@@ -159,7 +157,7 @@ def _reduce(kind: Kind, x: Value, axis: Axes, keepdims: bool) -> Value:
 
 def _mixed(shape: Shape, axes: Sequence[int]) -> list[int]:
     """The axes whose padding a reduction must leave out."""
-    across_samples = [axis for axis in axes if isinstance(shape[axis], BatchSize)]
+    across_samples = [axis for axis in axes if isinstance(shape[axis], Samples)]
     return sorted({*axes, *(time_axes(shape) if across_samples else ())})
 
 
@@ -173,7 +171,7 @@ def _countable(x: Operand) -> Value:
 
 
 def _reciprocal(entries: Value | int) -> Value | float:
-    """A row of padding has no entries, and gets a mean of zero."""
+    """A sequence of no steps has no entries, and gets a mean of zero."""
     return (
         1 / elementwise.maximum(entries, 1) if isinstance(entries, Value) else 1 / entries if entries > 0 else math.inf
     )

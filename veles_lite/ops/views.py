@@ -14,9 +14,7 @@ from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.graph import Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.sizes import (
-    FROM_THE_END,
-    BatchSize,
-    Padded,
+    Marked,
     Steps,
     as_shape,
     axes_of,
@@ -63,32 +61,9 @@ class Broadcast(View):
     def gradient(self, node: Node, dy: Value) -> Gradients:
         shape = node.inputs[0].shape
         own = (1,) * (dy.ndim - len(shape)) + shape
-        # A batch of one may be padding too.
-        grown = [axis for axis, size in enumerate(own) if size == 1 and not isinstance(size, Padded)]
+        # The mark on a size of 1 is worth keeping.
+        grown = [axis for axis, size in enumerate(own) if size == 1 and not isinstance(size, Marked)]
         return [with_shape(dy.sum(grown), shape)]
-
-
-@dataclass(frozen=True)
-class Slice(View):
-    """For each axis, the entries that it takes."""
-
-    ranges: tuple[range, ...]
-
-    @property
-    def key(self) -> tuple[slice, ...]:
-        return tuple(slice(own.start, own.stop if own.stop >= 0 else None, own.step) for own in self.ranges)
-
-    def compute(self, node: Node, *inputs: Values) -> Values:
-        return inputs[0][self.key]
-
-    def gradient(self, node: Node, dy: Value) -> Gradients:
-        from veles_lite.ops.assembly import Assemble
-        from veles_lite.ops.masks import masked, time_axes
-
-        (x,) = node.inputs
-        # The padding of x[:, :-1] begins on the last real step of x.
-        dy = masked(dy, [axis for axis in time_axes(dy.shape) if dy.shape[axis] is not x.shape[axis]])
-        return [emit(Assemble(x.shape, (self,)), [dy], *x.type)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +100,7 @@ def stop_gradient(x: Operand) -> Value:
 
 
 def with_shape(x: Value, shape: Shape) -> Value:
-    """A reshape that takes the marks of batch and time from `shape`, unchecked."""
+    """A reshape that takes the marks of samples and time from `shape`, unchecked."""
     return x if x.shape == shape and same_marks(x.shape, shape) else emit(Reshape(shape), [x], shape, x.dtype)
 
 
@@ -148,9 +123,9 @@ def expand_dims(x: Operand, axis: int | Sequence[int]) -> Value:
 
 
 def squeeze(x: Operand, axis: int | Sequence[int] | None = None) -> Value:
-    """Without these axes of size 1. By default that is all of them but the batch."""
+    """Without these axes of size 1. By default that is all of them."""
     x = as_value(x)
-    ones = [place for place, size in enumerate(x.shape) if size == 1 and not isinstance(size, Padded)]
+    ones = [place for place, size in enumerate(x.shape) if size == 1 and not isinstance(size, Steps)]
     gone = ones if axis is None else axes_of(axis, x.ndim)
     if any(x.shape[place] != 1 for place in gone):
         raise BadFormatError(f"axis {axis!r} of a {shape_text(x.shape)} value can't be squeezed: its size isn't 1.")
@@ -193,78 +168,3 @@ def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Value:
 def stretched(x: Value, shape: Shape) -> Value:
     """A broadcast to a shape that is known to fit."""
     return x if x.shape == shape and same_marks(x.shape, shape) else emit(Broadcast(shape), [x], shape, x.dtype)
-
-
-def sliced(x: Value, cuts: Mapping[int, slice]) -> Value:
-    """Each of these axes, cut as Python cuts a list."""
-    ranges = tuple(range(size)[cuts.get(axis, slice(None))] for axis, size in enumerate(x.shape))
-    if not all(ranges):
-        raise BadFormatError(f"the slice leaves nothing of a {shape_text(x.shape)} value.")
-    shape = tuple(_cut(size, cuts.get(axis, slice(None))) for axis, size in enumerate(x.shape))
-    whole = all(own == range(size) for own, size in zip(ranges, x.shape, strict=True))
-    y = with_shape(x, shape) if whole else emit(Slice(ranges), [x], shape, x.dtype)
-    # Where a size is free, export needs to know from which end each bound counts.
-    free = any(_is_free(x.shape[axis], shape[axis], cut) for axis, cut in cuts.items())
-    return named(y, "slice", x, cuts=cuts) if free else y
-
-
-def flip(x: Operand, axis: int | Sequence[int] | None = None) -> Value:
-    """Reversed along these axes."""
-    x = as_value(x)
-    return sliced(x, dict.fromkeys(axes_of(axis, x.ndim), slice(None, None, -1)))
-
-
-def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Value]:
-    """Cut into so many equal parts along an axis, or at these indices."""
-    x = as_value(x)
-    size, cuts = x.shape[axis := axis_of(axis, x.ndim)], indices_or_sections
-    if isinstance(cuts, int | np.integer):
-        if cuts > 1 and isinstance(size, Steps):
-            raise BadFormatError("it can't split sequences of unequal length into equal parts.")
-        if cuts < 1 or size % cuts:
-            raise BadFormatError(f"an axis of size {size} can't be split into {cuts} equal parts.")
-        cuts = range(0, size, size // cuts)[1:]
-    return [sliced(x, {axis: slice(start, stop)}) for start, stop in zip([0, *cuts], [*cuts, size], strict=True)]
-
-
-def _is_free(size: int, taken: int, cut: slice) -> bool:
-    """`x[:, :12]` takes all of 9 steps, but not of the 14 that an exported graph may get."""
-    if isinstance(size, Steps):
-        return cut != slice(None)
-    return taken is not size and (isinstance(size, Padded) or isinstance(taken, Padded))
-
-
-def _cut(size: int, cut: slice) -> int:
-    taken = range(size)[cut]
-    if isinstance(cut.start, Steps) or (isinstance(cut.stop, Steps) and taken.step < 0):
-        raise BadFormatError(FROM_THE_END)
-    if isinstance(cut.stop, Steps) and cut.stop is not size and not isinstance(size, BatchSize):
-        return _cut_to_lengths(size, cut, len(taken))
-    if not isinstance(size, Padded) or (taken == range(size) and not isinstance(size, Steps)):
-        return size if taken == range(size) else len(taken)
-    if isinstance(size, BatchSize):
-        batch = size.samples * size.step
-        if taken.step != 1 or taken.start % batch or len(taken) % batch:
-            raise BadFormatError("it picks samples out of the batch, which may be partial. Index the other axes.")
-        return size.resized(len(taken), size.step)
-    assert isinstance(size, Steps)
-    if taken.step < 0 or (cut.start or 0) < 0:
-        raise BadFormatError(FROM_THE_END)
-    table = [len(range(length)[cut]) for length in range(size + 1)]
-    return size if table == [*range(size + 1)] else size.through(table, len(taken))
-
-
-def _cut_to_lengths(size: int, cut: slice, taken: int) -> Steps:
-    """As in `table[: x.shape[1]]`, where each sequence means its own length."""
-    stop: Steps = cut.stop
-    if (cut.start or 0) < 0:
-        raise BadFormatError(FROM_THE_END)
-    if isinstance(size, Steps) and (size.lengths is not stop.lengths or len(size.table) != len(stop.table)):
-        raise BadFormatError("it cuts the sequences of one input to the lengths of another.")
-    sizes = size.table if isinstance(size, Steps) else [size] * len(stop.table)
-    table = np.array([len(range(own)[cut.start : end : cut.step]) for own, end in zip(sizes, stop.table, strict=True)])
-    if np.array_equal(table, stop.table):
-        return stop
-    steps = Steps(taken, stop.lengths, table)
-    steps.refuse(table == 0, "is too short for it. Add padding.")
-    return steps

@@ -12,8 +12,8 @@ from veles_lite import limits, settings
 from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.graph import Value, input_text
-from veles_lite.ops.masks import require_batch
-from veles_lite.ops.sizes import BatchSize, Steps
+from veles_lite.ops.masks import require_batch, time_axes
+from veles_lite.ops.sizes import Samples, Steps
 from veles_lite.settings import Padding, Pair, Sides, Size
 
 
@@ -166,10 +166,8 @@ def window_onto(
 
 def spatial_size(images: Value) -> Pair:
     """The rows and columns of a batch of images or sequences."""
-    if any(isinstance(size, BatchSize) for size in images.shape[1:]):
-        raise BadFormatError(
-            f"it needs the batch, which may be partial, as the first axis of its {input_text(images)}."
-        )
+    if time_axes(images.shape) and any(isinstance(size, Samples) for size in images.shape[1:]):
+        raise BadFormatError(f"it needs the samples as the first axis of its {input_text(images)}.")
     match images.shape:
         case (_, rows, columns, _) if not isinstance(rows, Steps) and not isinstance(columns, Steps):
             return int(rows), int(columns)

@@ -252,6 +252,7 @@ CASES = [
     optimizer("cosine, decay", [7, 1100], Adam, Cosine(0.5), weight_decay=0.1),
     optimizer("many parameters", [*range(1, 44)], Adam, 0.5, betas=(0.5, 0.9), epsilon=0.1),
     optimizer("one cycle, clipped", [7, 4200], AdamW, OneCycle(0.5), weight_decay=0.3, epsilon=0.01, clip_norm=2),
+    optimizer("many parameters, clipped", [1, 1100, *range(1, 140)], SGD, 0.5, 0.5, clip_norm=9),
     optimizer("momentum, clipping unused", [19], RMSprop, 0.1, 0.5, weight_decay=0.1, clip_norm=99),
     loader("unequal lengths", Sequences(integers((9, 4, 3), 99), 1 + integers((9,), 4, np.int32)), None, 5),
     loader("bytes and labels", integers((13, 3, 5, 2), 256, np.uint8), integers((13,), 7, np.int32), 5),

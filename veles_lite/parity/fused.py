@@ -30,13 +30,14 @@ class FusedLayers(Workflow):
         network, self.fuse, self._whole_weights = Network(), fuse, whole_weights
         network.add(layers, None)
         self.layers, self.batch, self._loss = network.layers, Tensor(), MeanSquaredError()
+        self.network = network
         last: Unit = network.wire(self.start_point, self, "batch")
         last = self._loss.link_from(last).link_attrs(last, ("input", "output"))
         for layer in reversed(self.layers):
             last = Backward(layer).link_from(last)
         self.end_point.link_from(last)
         self.output = self.layers[-1].output
-        self.parameters = [tensor for layer in self.layers for tensor in layer.parameters()]
+        self.parameters: list[Tensor] = []
         self.offsets = [layer.input_offset for layer in self.layers if isinstance(layer, SelectingPooling)]
 
     def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
@@ -51,6 +52,7 @@ class FusedLayers(Workflow):
         # A first pass on the host finds the shapes.
         self._loss.target = self.output
         super().initialize("numpy")
+        self.parameters = [tensor for layer in self.layers for tensor in layer.parameters()]
         rng = np.random.default_rng(0)
         self._loss.target = Array(rng.standard_normal(self.output.shape, np.float32))
         for tensor in self.parameters if self._whole_weights else ():

@@ -6,11 +6,11 @@ import numpy as np
 
 from veles_lite.array import Array, Shape, Values
 from veles_lite.compiler.precision import TrainingPrecision
+from veles_lite.data.signature import Signature
 from veles_lite.flow.unit import Unit
 from veles_lite.models.model import Model
 from veles_lite.parity.case import Case
 from veles_lite.units import Conv, FullyConnected, Layer, MeanSquaredError, Sequential
-from veles_lite.units.data.signature import Signature
 from veles_lite.units.networks.building import build_network
 
 

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.data.dataset import Dataset
+from veles_lite.data.samples import as_floats
 from veles_lite.models.evaluation import Evaluation
 from veles_lite.models.model import Model
 from veles_lite.report import pictures
 from veles_lite.report.scores import some_of
-from veles_lite.units.data.dataset import Dataset
-from veles_lite.units.data.samples import as_floats
 from veles_lite.units.layers.conv import Conv
 from veles_lite.units.layers.fully_connected import FullyConnected
+from veles_lite.units.layers.holdings import tensors
 from veles_lite.units.layers.layer import Layer
 
 _MOST_SAMPLES, _MOST_SHOWN, _MOST_FILTERS = 5000, 16, 64
@@ -74,7 +75,7 @@ def important_columns(model: Model, data: Dataset) -> list[tuple[str, float]]:
 
 
 def first_filters(layers: list[Layer]) -> list[str]:
-    layer = next((layer for layer in layers if layer.tensors()), None)
+    layer = next((layer for layer in layers if tensors(layer)), None)
     if not isinstance(layer, Conv | FullyConnected):
         return []
     weights = np.moveaxis(layer.weights.read(), -1, 0)[:_MOST_FILTERS]

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import veles_lite
+from veles_lite.data.classes import class_counts
+from veles_lite.data.dataset import Dataset
 from veles_lite.flow.drawing import outline
 from veles_lite.flow.unit import Unit, constructor_arguments
 from veles_lite.report import drawings, findings
 from veles_lite.report.scores import Figure, scored_figures
 from veles_lite.report.templates import template
-from veles_lite.units.data.classes import class_counts
-from veles_lite.units.data.dataset import Dataset
+from veles_lite.units.layers.holdings import tensors
 from veles_lite.units.training.display import shapes_text
 from veles_lite.units.training.reporter import worth_showing
 from veles_lite.units.training.status import unit_seconds, working_units
@@ -61,7 +62,7 @@ def render(
         confusions=_worst_confusions(found),
         filters=findings.first_filters(training.layers),
         layers=[
-            (layer, shapes_text(layer.output, 1), sum(t.size for t in layer.tensors())) for layer in training.layers
+            (layer, shapes_text(layer.output, 1), sum(t.size for t in tensors(layer))) for layer in training.layers
         ],
         times=_milliseconds(training),
         graph=drawings.graph(*outline(training)),

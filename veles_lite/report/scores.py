@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.data.dataset import Dataset
+from veles_lite.data.samples import as_floats
+from veles_lite.data.split import Split
 from veles_lite.models.evaluation import Evaluation
-from veles_lite.units.data.dataset import Dataset
-from veles_lite.units.data.samples import as_floats
-from veles_lite.units.data.split import Split
 
 if TYPE_CHECKING:
     from veles_lite.units.training.training import Training

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 import veles_lite
 from veles_lite.array import Values
+from veles_lite.data.noting import noting_warnings
 from veles_lite.devices.cores import usable_cores
 from veles_lite.errors import suggest
 from veles_lite.serving import limits, plain, protocol
@@ -25,7 +26,6 @@ from veles_lite.serving.limits import RequestError
 from veles_lite.serving.middleware import Middleware, ServerMetrics, refusal
 from veles_lite.serving.openapi import describe
 from veles_lite.serving.served import Served
-from veles_lite.units.data.noting import noting_warnings
 
 Result = TypeVar("Result")
 # Smaller tensors are read and written in less time than a hand-over to a thread takes.

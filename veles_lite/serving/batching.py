@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Values
-from veles_lite.units.batches.sequences import Sequences
+from veles_lite.sequences import Sequences
 
 Parts = dict[str, Any]
 """Arrays or `Sequences`, by name."""

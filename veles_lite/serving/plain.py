@@ -9,14 +9,14 @@ from typing import Any
 import orjson
 
 from veles_lite.array import Values
+from veles_lite.data.parts import from_parts
+from veles_lite.data.tables.sheet import column_key
 from veles_lite.models.answers import answer_of
 from veles_lite.serving import limits
 from veles_lite.serving.batching import Job
 from veles_lite.serving.limits import RequestError, require_at_most
 from veles_lite.serving.protocol import numbers_in, parsed, require_finite
 from veles_lite.serving.served import Served
-from veles_lite.units.batches.parts import from_parts
-from veles_lite.units.data.tables.sheet import column_key
 
 _KEYS = ("images", "rows", "texts", "inputs")
 

@@ -11,17 +11,17 @@ from typing import Any, Literal
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.data.files import images, texts
+from veles_lite.data.parts import as_parts, from_parts
+from veles_lite.data.preprocessing import Column
+from veles_lite.data.tables.table import Dialect
 from veles_lite.models.inputs import table_rows, takes_tables
 from veles_lite.models.model import FEWEST_TOKENS, Model, joined, padded_length
+from veles_lite.sequences import Sequences
 from veles_lite.serving import limits
 from veles_lite.serving.batching import Job, Parts
 from veles_lite.serving.limits import RequestError, require_at_most
 from veles_lite.serving.protocol import Port, datatype_of, is_finite, require_finite
-from veles_lite.units.batches.parts import as_parts, from_parts
-from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.data.files import images, texts
-from veles_lite.units.data.preprocessing import Column
-from veles_lite.units.data.tables.table import Dialect
 
 Takes = Literal["images", "rows", "texts", "inputs"]
 _LOG = logging.getLogger("veles_lite.run")
@@ -64,20 +64,20 @@ class Served:
 
     def warm_up(self) -> None:
         """Compile for each size of batch, and see whether a sample's result depends on the others."""
-        agree = []
+        independent = []
         for x in self._probes():
+            independent.append(self.model.rows_are_independent(from_parts(x)))
             alone = self._predict({name: part[:1] for name, part in x.items()})
             for size in self.batch_sizes():
-                among = self._predict({name: part[:size] for name, part in x.items()})
-                agree += [_are_close(among[name][:1], values) for name, values in alone.items()]
+                self._predict({name: part[:size] for name, part in x.items()})
             shapes = {key: self._shape_of(y) for key, y in alone.items()}
             self._width = sum(abs(int(np.prod(shape))) for shape in shapes.values())
             self.outputs = self.outputs or [
                 Port(key or "output", datatype_of(y.dtype), shapes[key]) for key, y in alone.items()
             ]
-        self._independent = all(agree)
+        self._independent = all(independent)
         if not self._independent:
-            _LOG.warning("%s: a sample's result depends on the rest of its batch, so requests run alone.", self.name)
+            _LOG.warning("%s: a sample's result may depend on the rest of its batch, so requests run alone.", self.name)
         self.ready = True
 
     def batch_sizes(self) -> list[int]:
@@ -195,9 +195,3 @@ def _cells(name: str, values: Values) -> list[Any]:
         return [cell.decode() if isinstance(cell, bytes) else cell for cell in values.ravel().tolist()]
     except UnicodeError:
         raise RequestError(f"The input {name!r} is not text in UTF-8.") from None
-
-
-def _are_close(among: Values, alone: Values) -> bool:
-    """Kernels for other batches round differently."""
-    scale = 1e-3 * np.abs(alone.astype(float)).max()
-    return among.shape == alone.shape and np.allclose(among, alone, 0, scale, equal_nan=True)

@@ -26,7 +26,7 @@ class ServedOnnx(Served):
     def __init__(self, name: str, model: GraphModel | LayersModel) -> None:
         super().__init__(name, model)
         self._session, self._file = model.session, model.session.file
-        self._session.precision, self.outputs = model.precision, _ports(self._file.outputs)
+        self._session.function.precision, self.outputs = model.precision, _ports(self._file.outputs)
         self._keeps_apart = lru_cache(256)(self._keeps_samples_apart)
 
     @cached_property

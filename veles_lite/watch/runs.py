@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from veles_lite.units.data.files.loaded import in_natural_order
+from veles_lite.data.files.loaded import in_natural_order
 from veles_lite.units.training.history import History
 from veles_lite.units.training.run_folder import METRICS, STATUS, SUMMARY
 from veles_lite.units.training.status import BEAT_SECONDS

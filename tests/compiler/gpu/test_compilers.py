@@ -104,9 +104,9 @@ def test_every_units_kernels_compile_for_amd(monkeypatch):
     device, sources = open_backend("cuda"), set()
 
     def in_both_dialects(launch, backend, target):
-        if "mma" not in (source := kernel_source(launch, backend, target)):
+        if not target.has_tensor_cores:
             sources.add(kernel_source(launch, "opencl", target))
-        return source
+        return kernel_source(launch, backend, target)
 
     monkeypatch.setattr(program, "kernel_source", in_both_dialects)
     for case in FIRST_CASES:

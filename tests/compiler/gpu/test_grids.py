@@ -13,7 +13,7 @@ from veles_lite.compiler.lowering import generated, lookups, recurrence
 from veles_lite.compiler.lowering.site import LOWERINGS
 from veles_lite.ops.narrow import IntegerConv, IntegerMatMul
 from veles_lite.testing import check_parity
-from veles_lite.units.data import loader
+from veles_lite.units.loading import loader
 
 pytestmark = pytest.mark.slow
 

@@ -85,7 +85,8 @@ def test_replay_on_and_off_give_the_same_bits(cuda):
 def test_a_step_becomes_one_graph_launch(stand_in, replay):
     training = small_training()
     training.fit(reopened(stand_in, replay))
-    training.run()
+    for _ in range(2):  # a sequence is recorded when it recurs, and some come only once in a run
+        training.run()
     before = cuda_stand_in.counts()
     training.run()
     direct, recorded, replayed, *_ = np.subtract(cuda_stand_in.counts(), before)

@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from tests.data.test_image_files import save
 from tests.models.pretrained.tiny import saved
-from tests.units.data.test_image_files import save
 from veles_lite import BadFormatError, GraphError, Unit
 from veles_lite import units as u
 from veles_lite.cli.app import app
 from veles_lite.models.model import Model
-from veles_lite.snapshot import read_snapshot
 from veles_lite.testing import assert_close
 from veles_lite.workflows import finetune
 
@@ -106,7 +105,7 @@ def test_finetune_computes_features_once_and_resumes(tmp_path, monkeypatch, fami
 
 @pytest.mark.parametrize("cached_at_first", [False, True])
 def test_a_run_resumes_as_far_along_when_its_features_come_to_be_cached(tmp_path, cached_at_first):
-    """As a frozen `finetune` of the first release does, whose snapshot has no `epoch_samples`."""
+    """As a frozen `finetune` of the first release does."""
     data = u.Dataset((x := RANDOM.normal(size=(90, 5)), x[:, 0] > 0))
 
     def training(cached):
@@ -123,9 +122,6 @@ def test_a_run_resumes_as_far_along_when_its_features_come_to_be_cached(tmp_path
     Crash().link_from((first := training(cached_at_first)).loader)
     with pytest.raises(KeyboardInterrupt):
         first.fit("numpy", out=tmp_path, snapshot_seconds=0)
-    if not cached_at_first:
-        del (snapshot := read_snapshot(tmp_path / "last.safetensors")).facts["run"]["epoch_samples"]
-        snapshot.write(tmp_path / "last.safetensors")
     history = (second := training(not cached_at_first)).fit("numpy", out=tmp_path, resume=True)
     assert (len(history), history[0]) == (2, first.decision.history[0])
     assert second.optimizer.step == 2 * second.loader.steps_per_epoch

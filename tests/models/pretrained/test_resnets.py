@@ -13,14 +13,14 @@ from torch_resnet import ResNet
 from typer.testing import CliRunner
 
 from tests.backends import unavailable
-from tests.units.data.test_image_files import PICTURE, save
+from tests.data.test_image_files import PICTURE, save
 from veles_lite import BadFormatError, VelesError
 from veles_lite import units as u
 from veles_lite.cli.app import app
+from veles_lite.data.signature import Signature
 from veles_lite.models.model import Model
 from veles_lite.models.pretrained import folder
 from veles_lite.testing import assert_close
-from veles_lite.units.data.signature import Signature
 from veles_lite.units.networks.building import build_network
 
 CONFIG = {"input_size": [3, 40, 40], "crop_pct": 0.9, "mean": [0.5, 0.4, 0.3], "std": [0.2, 0.3, 0.4]}
@@ -135,9 +135,9 @@ def test_batch_norm_is_folded_where_it_can_be(cpu):
     network(x, "numpy")
     model = Model(build_network([network]), u.MeanSquaredError(), Signature(x.shape[1:]), cpu, 8)
     assert_close(model.predict(x), network(x, training=False))
-    (function,) = model.predictor.functions.values()
+    (function,) = model.predictor.function.programs
     nodes = (node for group in function.executable.groups for node in group.nodes)
-    scaled = {node.scope.unit.name for node in nodes if getattr(node.op, "name", "") == "multiply"}
+    scaled = {node.scope.owner.name for node in nodes if getattr(node.op, "name", "") == "multiply"}
     assert scaled == {"norm2"}, "only the norm whose input has another reader is left"
 
 
@@ -146,7 +146,7 @@ def test_prediction_packs_weights_once_and_follows_new_ones(kernel_device):
     training = u.Training(data, [conv := u.Conv(2, 4), u.Flatten()], u.SoftmaxCrossEntropy(), batch_size=4)
     training.initialize(kernel_device)
     assert not np.allclose(training.predict(data.train.x), 0.5)
-    (function,) = training.as_model().predictor.functions.values()
+    (function,) = training.as_model().predictor.function.programs
     (program,) = function.executable.programs([0])
     assert "pack" not in [launch.name for launch in program.launches]
     for tensor in conv.parameters():

@@ -113,9 +113,10 @@ def test_mixup_blends_the_loss_as_it_does_the_samples(device):
     spy = Spy(training, [layers[0].output.keep().read, layers[1].output.read, lambda: training.loss.value])
     training.fit(device)
     for (mixed, scores, loss), count in zip(spy.seen, (8, 8, 4), strict=True):
-        assert ((mixed[:count, :20] > 1e-6).sum(axis=1) == 2).all()
-        soft = torch.tensor(mixed[:count, :20] @ np.eye(4)[labels])
-        assert_close(loss, functional.cross_entropy(torch.tensor(scores[:count], dtype=float), soft).item())
+        assert len(mixed) == count
+        assert ((mixed[:, :20] > 1e-6).sum(axis=1) == 2).all()
+        soft = torch.tensor(mixed[:, :20] @ np.eye(4)[labels])
+        assert_close(loss, functional.cross_entropy(torch.tensor(scores, dtype=float), soft).item())
 
 
 @pytest.mark.parametrize("alpha", [0.2, 1, 4])

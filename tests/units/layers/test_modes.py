@@ -59,16 +59,13 @@ def normalized(batch_size):
     return u.Training(DATA, layers, u.SoftmaxCrossEntropy(), u.SGD(0.1), epochs=2, batch_size=batch_size)
 
 
-def test_a_last_batch_of_one_sample_and_stale_rows_reach_no_statistic(device):
-    clean, spoilt = normalized(41), normalized(41)
-    loader = spoilt.loader
-
-    def spoil():
-        loader.output.write(np.where((loader.indices.read() < 0)[:, None, None, None], np.nan, loader.output.read()))
-
-    spoilt["dense1"].unlink_from(loader).link_from(Call(spoil).link_from(loader))
-    assert losses(spoilt.fit(device)) == losses(clean.fit(device))
-    assert np.isfinite([array.read() for array in spoilt["norm1"].state().values()]).all()
+def test_a_last_batch_of_one_sample_leaves_the_running_statistics_alone(device):
+    training, seen = normalized(41), []
+    watch = Call(lambda: seen.append((len(training.loader.indices.read()), training["norm1"].running_variance.read())))
+    watch.link_from(training.loss)
+    assert np.isfinite(losses(training.fit(device))).all()
+    assert [rows for rows, _ in seen[:2]] == [41, 1]
+    assert np.array_equal(seen[0][1], seen[1][1])
 
 
 def test_validation_leaves_the_running_statistics_alone(device):
@@ -78,3 +75,10 @@ def test_validation_leaves_the_running_statistics_alone(device):
     training.fit(device)
     assert [split for split, _ in seen[:4]] == ["train", "train", "validation", "train"]
     assert seen[1][1] == seen[2][1] != seen[3][1]
+
+
+def test_a_setting_that_is_assigned_takes_effect(device):
+    flip, shift = u.RandomFlip(), u.RandomShift()
+    assert not np.array_equal(shift(flip(IMAGES, device), device), IMAGES)
+    flip.horizontal, shift.pixels = False, 0
+    assert np.array_equal(shift(flip(IMAGES)), IMAGES)

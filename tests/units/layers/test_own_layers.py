@@ -151,24 +151,10 @@ def test_a_layer_with_kernels_of_its_own_can_be_a_sub_layer(device):
     assert_close(layer.backward(np.ones((3, 4)))[:, 1:], 2 * np.cos(inner) * np.sign(x[:, 1:]))
 
 
-@pytest.mark.parametrize(("kind", "settings"), [(u.Conv, [3]), (u.MaxPooling, []), (u.BatchNorm, []), (u.Dropout, [])])
-@pytest.mark.parametrize("label", ["numpy", "cpu"])
-def test_a_subclass_may_call_the_backends_that_it_inherits(kind, settings, label):
-    class Watched(kind):
-        def numpy_forward(self, x):
-            return super().numpy_forward(x)
-
-        def numpy_backward(self, dy):
-            return super().numpy_backward(dy)
-
-        def forward_launches(self, target):
-            yield from super().forward_launches(target)
-
-    def curve(kind):
-        layers = [u.Conv(2), kind(*settings, name="middle"), u.FullyConnected(10)]
-        return losses(u.Training(DATA, layers, u.SoftmaxCrossEntropy(), u.SGD(0.1), epochs=1).fit(label))
-
-    assert_close(curve(Watched), curve(kind))
+@pytest.mark.parametrize("kind", [u.Conv, u.MaxPooling, u.BatchNorm, u.Dropout])
+def test_a_subclass_of_a_layer_with_a_forward_cannot_have_backends_of_its_own(kind):
+    with pytest.raises(GraphError, match="its numpy_forward would go unused"):
+        type("Watched", (kind,), {"numpy_forward": lambda self, x: x})
 
 
 def test_a_recurrent_subclass_may_have_parameters_of_its_own():
@@ -209,14 +195,11 @@ def test_einops():
         (lambda x: x + x.T[:2], "the shapes 3×4 and 2×3 don't broadcast"),
         (lambda x: x @ np.ones((5, 2)), "a 3×4 value can't be multiplied by a 5×2 one"),
         (lambda x: np.concatenate([x, x]), "numpy can't take it"),
-        (lambda x: np.exp(x), "numpy can't take it"),
         (lambda x: np.sum(x), "numpy can't take it"),
         (lambda x: math.exp(x[:, 0].sum()), "no Python number"),
-        (lambda x: x[1:], "picks samples out of the batch"),
         (lambda x: x[:, 4], "index 4 is out of range"),
         (lambda x: x.reshape(-1, 2, 2)[:, [0, 2], [0, 1]], "index 2 is out of range"),
         (lambda x: x.reshape(-1, 2, 2)[:, [True, False], [True, False]], "Use ops.where for a mask"),
-        (lambda x: ops.avg_pool(x[None], 3), "needs the batch, which may be partial, as the first axis"),
     ],
 )
 def test_a_mistake_raises_at_the_users_line(mistake, message):
@@ -224,6 +207,16 @@ def test_a_mistake_raises_at_the_users_line(mistake, message):
         layer_of(mistake)(np.ones((3, 4)), "numpy")
     ours = [frame for frame in traceback.extract_tb(caught.tb) if frame.filename == __file__]
     assert ours[-1].lineno == mistake.__code__.co_firstlineno
+
+
+def test_numpys_elementwise_functions_take_traced_values():
+    assert_close(layer_of(np.exp)(np.ones((3, 4)), "numpy"), np.full((3, 4), math.e))
+
+
+@pytest.mark.parametrize("function", [lambda x: x[1:], lambda x: x[None]])
+def test_an_output_that_loses_the_batch_is_refused(function):
+    with pytest.raises(BadFormatError, match="must have the 3 samples of its input as its first axis"):
+        layer_of(function)(np.ones((3, 4)), "numpy")
 
 
 def test_a_computed_index_reads_no_padding(device):
@@ -237,73 +230,6 @@ def test_a_computed_index_reads_no_padding(device):
     assert_close(step(lambda first: first - 1), [np.nan, np.nan])
     with pytest.raises(BadFormatError, match="counts steps from the end"):
         step(lambda first: ops.full(first.shape, -1))
-
-
-def fitted(function, x, loss=None):
-    layers = [layer_of(function), u.GlobalAvgPooling(), u.FullyConnected(1)]
-    training = u.Training(u.Dataset((x, np.ones((9, 1)))), layers, loss or u.MeanSquaredError(), epochs=1, batch_size=5)
-    return training.fit("numpy")
-
-
-EQUAL = np.ones((9, 4, 2))
-UNEQUAL = u.Sequences(EQUAL, [4, 2, 3] * 3)
-
-
-@pytest.mark.parametrize(
-    ("function", "x"),
-    [
-        (lambda x: x - x.sum(0) / len(x), EQUAL),
-        (lambda x: x - x.sum() / x.size, EQUAL),
-        (lambda x: x / ops.asarray(len(x)), EQUAL),
-        (lambda x: x / np.array(len(x)), EQUAL),
-        (lambda x: x * ops.full(x.shape, len(x)), EQUAL),
-        (lambda x: x * (1.0 / x.shape[0]), EQUAL),
-        (lambda x: x / (x.shape[0] - 1), EQUAL),
-        (lambda x: x * np.full((len(x), 1, 1), 1 / len(x)), EQUAL),
-        (lambda x: x / math.sqrt(x.shape[1]), UNEQUAL),
-        (lambda x: x * (ops.arange(x.shape[1]) < x.shape[1] - 1)[:, None], UNEQUAL),
-        (lambda x: x[:, : x.shape[1] - 1], UNEQUAL),
-        (lambda x: x[:, x.shape[1] // 4 :], UNEQUAL),
-        (lambda x: x[:, : x.shape[1] // 2], u.Sequences(np.ones((9, 5, 2)), [5, 2, 3] * 3)),
-        (lambda x: x / ops.sum(ops.arange(1, x.shape[1] + 1)), UNEQUAL),
-        (lambda x: x * np.linspace(0, 1, x.shape[1])[:, None], UNEQUAL),
-        (lambda x: ops.asarray(np.tri(x.shape[1])) @ x, UNEQUAL),
-    ],
-)
-def test_arithmetic_on_a_padded_size_is_refused(function, x):
-    with pytest.raises(GraphError, match="computes with a size that counts padding"):
-        fitted(function, x)
-
-
-def test_a_loss_may_not_divide_by_a_padded_size_either():
-    class Halved(u.Loss):
-        def forward(self, output, target):
-            return (output - target) ** 2 / len(output)
-
-    with pytest.raises(GraphError, match="computes with a size that counts padding"):
-        fitted(lambda x: x, EQUAL, Halved())
-
-    class Scaled(u.MeanSquaredError):
-        def predict(self, output):
-            return output / len(output)
-
-    with pytest.raises(GraphError, match="computes with a size that counts padding"):
-        fitted(lambda x: x, EQUAL, Scaled())
-
-
-@pytest.mark.parametrize(
-    ("function", "x"),
-    [
-        (lambda x: x.reshape(len(x), 2, -1) / math.sqrt(x.shape[1]), EQUAL),
-        (lambda x: x - x.sum(0) / (ops.asarray(x.shape[0]) + 1), EQUAL),
-        (lambda x: x * np.random.default_rng().random(), EQUAL),
-        (lambda x: x + np.sin(np.arange(x.shape[1]))[:, None] / x.shape[2], UNEQUAL),
-        (lambda x: ops.where(np.tri(x.shape[1], dtype=bool), x @ x.mT, 0) @ x[:, : x.shape[1], :1], UNEQUAL),
-        (lambda x: ops.concatenate([x, x])[: len(x)] * (ops.arange(len(x)) >= 0)[:, None, None], UNEQUAL),
-    ],
-)
-def test_other_uses_of_sizes_are_not(function, x):
-    assert len(fitted(function, x)) == 1
 
 
 def test_weights_that_nobody_holds_are_refused():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.units.training.test_training import losses
-from veles_lite import BadFormatError, VelesError
+from veles_lite import BadFormatError, VelesError, Workflow
 from veles_lite import units as u
 from veles_lite.testing import assert_close
 
@@ -69,6 +69,19 @@ def test_memory_outlasts_a_change_of_type_but_not_of_batch_size():
     assert_close(layer.one(ITEMS[0][4:].tolist(), carry=True), whole[4:])
     with pytest.raises(BadFormatError, match="can't carry the memory of 1 sequences on to 2"):
         layer(np.ones((2, 2, 2)), carry=True)
+
+
+def test_in_a_workflow_a_short_batch_carries_on_the_first_sequences(device):
+    flow, layer, x = Workflow(), u.LSTM(3, carry=True), np.random.default_rng(0).random((3, 6, 2), np.float32)
+    flow.end_point.link_from(layer.link_from(flow.start_point))
+    layer.input = u.Tensor(x[:, :2])
+    flow.initialize(device)
+    for batch in (x[:, :2], x[:2, 2:4], np.concatenate([x[:2, 4:], x[2:, 2:4]])):
+        layer.input.allocate(batch.shape)
+        layer.input.write(batch)
+        flow.run()
+    whole = layer.twin()(x, "numpy", carry=False)
+    assert_close(layer.output.read(), np.concatenate([whole[:2, 4:], whole[2:, 2:4]]))
 
 
 def test_a_sequence_that_is_too_short_is_refused_before_a_run_and_in_prediction():

@@ -9,7 +9,9 @@ from tests.units.training.test_training import DATA, Call, X, losses
 from veles_lite import Array, Bool, GraphError, VelesError, Workflow, build_unit
 from veles_lite import units as u
 from veles_lite.flow.kernel_unit import launches_of
+from veles_lite.flow.unit import wiring
 from veles_lite.testing import assert_close
+from veles_lite.units.layers.holdings import input_arrays
 
 ROWS = np.random.default_rng(0).standard_normal((4, 3)).astype(np.float32)
 
@@ -32,7 +34,7 @@ def branching():
 def test_branches_become_units_of_the_graph():
     training = train([u.Sequential(u.Conv(2), u.Residual(u.Conv(2, 1), name="block")), u.FullyConnected(10)])
     assert [layer.name for layer in training.layers] == ["conv1", "conv2", "merge1", "dense1"]
-    assert training["merge1"].input_arrays() == [training["conv2"].output, training["conv1"].output]
+    assert input_arrays(training["merge1"]) == [training["conv2"].output, training["conv1"].output]
     assert training["merge1_backward"].layer is training["merge1"] is training["block"][-1]
     training["block"].freeze()
     assert (training["conv1"].frozen, training["conv2"].frozen) == (False, True)
@@ -42,7 +44,7 @@ def test_a_branching_network_follows_the_float64_curve_with_fusion_and_reuse(ker
     training, reference = train(branching()), train(branching())
     assert_close(losses(training.fit(kernel_device)), losses(reference.fit("numpy:float64")))
     assert len(launches_of([training["tanh2"], training["dropout1"]])) <= 2  # one draws the rows' keys
-    assert training["tanh3"].fused_into is training["conv3"]
+    assert wiring(training["tanh3"]).fused_into is training["conv3"]
     x, y = DATA.test
     assert_close(-np.log(training.predict(x)[range(len(y)), y]).mean(), reference.decision.test.loss)
 
@@ -194,7 +196,7 @@ def test_a_network_wired_by_hand_is_a_nested_workflow(device):
     flow.end_point.link_from(u.Backward(network).link_from(loss))
     flow.initialize(device)
     flow.run()
-    assert flow["net/tanh1"].fused_into is (None if device.backend == "numpy" else flow["net/dense1"])
+    assert wiring(flow["net/tanh1"]).fused_into is (None if device.backend == "numpy" else flow["net/dense1"])
     wired = [tensor.gradient.read() for tensor in network.parameters()]
     network.backward(network(ROWS, "numpy") / 2)
     for gradient, tensor in zip(wired, network.parameters(), strict=True):

@@ -11,7 +11,8 @@ from tests.units.layers.own_layers import Focal, Gain, Variational
 from tests.units.training import two_headed
 from veles_lite import Unit
 from veles_lite import units as u
-from veles_lite.units.data import rows, streaming
+from veles_lite.data import rows
+from veles_lite.units.loading import streaming
 from veles_lite.units.training import buckets
 
 X, Y = u.load_dataset("digits").train.take(np.arange(60))

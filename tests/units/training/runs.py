@@ -49,14 +49,11 @@ def build(epochs=3, at=0, action=None, filters=4, rate=None, data=None, **option
     return training
 
 
-def results(folder, *, with_count=False):
-    """All that a run leaves, but for times. The tripwire's count grows if a validation pass is scored again."""
+def results(folder):
+    """All that a run leaves, but for times."""
     lines = [json.loads(line) | {"train_seconds": 0} for line in (folder / "metrics.jsonl").read_text().splitlines()]
     snapshots = [read_snapshot(folder / f"{name}.safetensors").tensors for name in ("best", "last")]
-    bits = [
-        {key: values.tobytes() for key, values in tensors.items() if with_count or "tripwire" not in key}
-        for tensors in snapshots
-    ]
+    bits = [{key: values.tobytes() for key, values in tensors.items()} for tensors in snapshots]
     return lines, (folder / "summary.json").read_text(), bits
 
 

@@ -46,7 +46,7 @@ def run(make, out, device, at=0, action=cut, seconds=0, seed=0, **options):
 
 def final(folder):
     snapshot = read_snapshot(folder / "final.safetensors")
-    return {key: snapshot.tensors[key].tobytes() for key in snapshot.facts["learned"]}
+    return {key: snapshot.tensors[key].tobytes() for key in snapshot.facts["checkpoint"]["state"]}
 
 
 def with_a_decision():
@@ -97,19 +97,17 @@ def test_a_run_that_is_cut_short_goes_on_bit_for_bit(tmp_path, monkeypatch, requ
         assert ours.test.loss == theirs.test.loss
 
 
-def test_plain_attributes_are_kept_and_settings_may_change(tmp_path, caplog):
+def test_plain_attributes_are_kept_and_settings_may_change(tmp_path):
     def step(unit):
         unit._recent.append(unit.random_numbers.random())
         unit.table[len(unit.table), "x"] = {np.float32(unit.factor * sum(unit._recent))}
         unit.sums += 1
-        unit.other = object()
 
     def make(factor):
         plain = {"_recent": collections.deque(maxlen=2), "table": {}, "sums": np.zeros((2, 1))}
         return lambda: loop(5, Calls(step, factor=factor, random_numbers=np.random.default_rng(0), **plain))[0]
 
     whole = run(make(1), tmp_path / "whole", "numpy")["calls2"]
-    assert caplog.text.count("its 'other' changes, but a snapshot can't hold a object") == 1
     with pytest.raises(PowerCut):
         run(make(1), tmp_path / "cut", "numpy", at=4)
     resumed = run(make(0), tmp_path / "cut", "numpy", resume=True)["calls2"]
@@ -120,7 +118,7 @@ def test_plain_attributes_are_kept_and_settings_may_change(tmp_path, caplog):
 def test_a_signal_waits_for_a_snapshot(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run(with_a_decision, tmp_path, "numpy", 3, lambda: signal.raise_signal(signal.SIGINT), seconds=300)
-    assert read_snapshot(tmp_path / "last.safetensors").facts["values"]["optimizer1/step"] == 3
+    assert read_snapshot(tmp_path / "last.safetensors").facts["checkpoint"]["progress"]["optimizer1"]["step"] == 3
     assert json.loads((tmp_path / ".status.json").read_text())["state"] == "stopped"
 
 

@@ -148,4 +148,4 @@ def test_a_unit_that_sets_complete_ends_the_run_as_stop_does():
 def test_a_huge_batch_shrinks():
     huge, whole = build(batch_size=10**7), build(batch_size=42)
     assert_close(losses(huge.fit("numpy")), losses(whole.fit("numpy")))
-    assert huge.loader.output.shape[0] == 4096
+    assert huge.loader.batch_size == 4096

@@ -15,9 +15,10 @@ from tests.units.training import runs
 from tests.units.training.runs import X, Y, build, results
 from veles_lite import BadFormatError, VelesError
 from veles_lite import units as u
+from veles_lite.data import rows
 from veles_lite.snapshot import read_snapshot
 from veles_lite.testing import assert_close
-from veles_lite.units.data import rows, streaming
+from veles_lite.units.loading import streaming
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 ROUNDS = 8  # of an epoch: six of training, and two of validation
@@ -43,6 +44,10 @@ def whole(tmp_path_factory):
     return run
 
 
+def loader_progress(folder):
+    return read_snapshot(folder / "last.safetensors").facts["checkpoint"]["progress"]["/loader"]
+
+
 def stopped(folder, at, device="numpy", seconds=0, **options):
     with pytest.raises(PowerCut):
         build(at=at, action=cut, **options).fit(device, seed=3, out=folder, snapshot_seconds=seconds)
@@ -59,8 +64,7 @@ def test_a_resumed_run_gives_the_same_bits(tmp_path, whole, label, at):
     resumed = build()
     resumed.fit(device, seed=3 if at == 1 else 0, out=tmp_path / "broken", resume=True)
     assert results(tmp_path / "broken") == whole(label)
-    # The last validation pass is scored again if the run was cut in the test set.
-    assert resumed["tripwire"].count.read() == 3 * ROUNDS + (4 if at > 3 * ROUNDS else 2)
+    assert resumed["tripwire"].count.read() == 3 * ROUNDS + 2
 
 
 def test_streamed_data_and_a_plateau_resume_too(tmp_path, monkeypatch):
@@ -128,7 +132,7 @@ def test_a_real_signal(tmp_path, whole, name, code, position):
     result = command(tmp_path / "broken", f"at={ROUNDS + 3}", f"send={name}")
     assert result.returncode == code
     assert ("--resume" in result.stderr) == (name != "SIGKILL")
-    assert read_snapshot(tmp_path / "broken/last.safetensors").facts["run"]["loader"]["position"] == position
+    assert loader_progress(tmp_path / "broken")["position"] == position
     build().fit("numpy", out=tmp_path / "broken", resume=True)
     assert results(tmp_path / "broken") == whole(seed=0)
 
@@ -139,7 +143,7 @@ def test_a_full_disk_leaves_the_earlier_snapshot(tmp_path, monkeypatch):
 
     with pytest.raises(VelesError, match=r"No space left on device. The earlier one is intact"):
         build(at=ROUNDS + 1, action=lambda: monkeypatch.setattr(os, "fsync", no_room)).fit("numpy", out=tmp_path)
-    assert read_snapshot(tmp_path / "last.safetensors").facts["run"]["loader"]["epoch"] == 1
+    assert loader_progress(tmp_path)["epoch"] == 1
     assert not list(tmp_path.glob(".*.part"))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from veles_lite import BadFormatError, GraphError, Repeater, Unit, VelesError, Workflow, open_device
+from veles_lite.compiler import planned
 from veles_lite.testing import assert_close
 from veles_lite.units import (
     SGD,
@@ -26,7 +27,6 @@ from veles_lite.units import (
     Training,
     load_dataset,
 )
-from veles_lite.units.optimizers import optimizer as optimizers
 
 X, Y = load_dataset("digits").train.take(np.arange(70))
 DATA = Dataset((X[:42], Y[:42]), (X[42:56], Y[42:56]), (X[56:], Y[56:]))
@@ -61,7 +61,7 @@ def test_every_backend_follows_the_float64_curve(device):
 
 def test_rates_are_planned_again_before_they_run_out(kernel_device, monkeypatch):
     expected = losses(small_cnn().fit(kernel_device))
-    monkeypatch.setattr(optimizers, "_PLANNED_STEPS", 4)
+    monkeypatch.setattr(planned, "_PLANNED_STEPS", 4)
     assert losses(small_cnn().fit(kernel_device)) == expected
 
 
@@ -71,27 +71,24 @@ def test_each_epoch_sees_each_sample_once_in_an_order_that_all_backends_share(de
         spy = Call(lambda: seen.extend(training.loader.indices.read().tolist())).link_from(training.loader)
         spy.gate_block = ~training.loader.training
         training.fit(device)
-        return seen[:48], seen[48:]
+        return seen[:42], seen[42:]
 
     first, second = orders(device)
-    assert sorted(first) == sorted(second) == [-1] * 6 + list(range(42))
+    assert sorted(first) == sorted(second) == list(range(42))
     assert first != second
     assert (first, second) == orders("numpy")
 
 
-def test_stale_rows_reach_no_gradient(device):
-    clean, spoilt = small_cnn(), small_cnn()
-    loader = spoilt.loader
-
-    def spoil():
-        dead = (loader.indices.read() < 0)[:, None, None, None]
-        loader.output.write(np.where(dead, np.nan, loader.output.read()))
-
-    spoilt["conv1"].unlink_from(loader).link_from(Call(spoil).link_from(loader))
-    assert losses(spoilt.fit(device)) == losses(clean.fit(device))
+def test_the_last_batch_has_its_true_size(device):
+    training, sizes = small_cnn(epochs=2), []
+    arrays = training.loader.output, training.loader.target, training.layers[-1].output
+    spy = Call(lambda: sizes.append({array.shape[0] for array in arrays})).link_from(training.decision)
+    spy.gate_block = ~training.loader.training
+    training.fit(device)
+    assert sizes == ([{8}] * 5 + [{2}]) * 2
 
 
-def test_accuracy_counts_only_live_rows(device):
+def test_accuracy_counts_each_sample_once(device):
     x, labels = np.eye(2, dtype=np.float32)[[0, 1, 0, 1, 0]], np.array([0, 1, 0, 1, 1])
     layer = FullyConnected(2, bias=False)
     layer.weights.write(np.eye(2))

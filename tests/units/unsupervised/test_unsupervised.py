@@ -10,14 +10,12 @@ from sklearn.neural_network import BernoulliRBM
 from veles_lite import Array
 from veles_lite import units as u
 from veles_lite.testing import assert_close
-from veles_lite.units.batches.tensor import Live
 
 RANDOM = np.random.default_rng(0)
 
 
-def ready(device, layer, x, *rules, live=None):
+def ready(device, layer, x, *rules):
     layer.input = u.Tensor(np.float32(x))
-    layer.input.live = Live(len(x) if live is None else live)
     for unit in (layer, *rules):
         unit.initialize(device)
     return [layer, *rules]
@@ -44,9 +42,9 @@ def test_with_a_batch_of_one_the_map_learns_as_minisom_does(device):
 
 
 def test_with_a_narrow_radius_a_batch_moves_each_prototype_to_its_samples_mean():
-    som, x = u.KohonenMap(1, 2), [[0.0], [1], [9], [12], [100]]
+    som, x = u.KohonenMap(1, 2), [[0.0], [1], [9], [12]]
     som.weights.write([[[2.0], [8]]])
-    fire(ready("numpy", som, x, u.KohonenTrainer(som, rate=(1, 1), radius=(0.1, 0.1)), live=4))
+    fire(ready("numpy", som, x, u.KohonenTrainer(som, rate=(1, 1), radius=(0.1, 0.1))))
     assert_close(som.weights.read().ravel(), [0.5, 10.5])
 
 
@@ -65,10 +63,7 @@ STATES = np.array([*itertools.product([0.0, 1], repeat=3)])
 
 def test_a_long_chain_gives_the_likelihoods_own_gradient(cpu):
     (rbm, theirs), x = machine(), np.tile(STATES[[1, 6, 6, 3]], (5000, 1))
-    padded = np.concatenate([x, np.full((5000, 3), 9)])
-    _, gibbs, gradients = ready(
-        cpu, rbm, padded, g := u.GibbsStep(rbm, 20), u.ContrastiveDivergence(rbm, g), live=len(x)
-    )
+    _, gibbs, gradients = ready(cpu, rbm, x, g := u.GibbsStep(rbm, 20), u.ContrastiveDivergence(rbm, g))
     rbm.run()
     assert_close(rbm.output.read()[:4], theirs.transform(x[:4]))
     assert [gibbs.run() or bool(gibbs.done) for _ in range(20)] == [False] * 19 + [True]
@@ -78,7 +73,7 @@ def test_a_long_chain_gives_the_likelihoods_own_gradient(cpu):
         return theirs._free_energy(x[:4]).mean() + np.log(np.exp(-theirs._free_energy(STATES)).sum())
 
     chances = np.exp(-theirs._free_energy(STATES))
-    drawn = np.bincount((gibbs.visible.read() @ [4, 2, 1]).astype(int)) / len(padded)
+    drawn = np.bincount((gibbs.visible.read() @ [4, 2, 1]).astype(int)) / len(x)
     assert np.abs(drawn - chances / chances.sum()).max() < 0.01
     for ours, name in [
         (rbm.weights, "components_"),
@@ -90,6 +85,19 @@ def test_a_long_chain_gives_the_likelihoods_own_gradient(cpu):
             setattr(theirs, name, moved := centre.copy())
             before, moved[index] = cost(), moved[index] + 1e-6
             assert ours.gradient.read().T[index] == pytest.approx((cost() - before) / 1e-6, abs=0.01)
+
+
+def test_the_rules_follow_a_smaller_batch(device):
+    def gradient(first):
+        rbm, _ = machine()
+        units = ready(device, rbm, first, gibbs := u.GibbsStep(rbm), u.ContrastiveDivergence(rbm, gibbs))
+        fire(units)
+        rbm.input.allocate((3, 3))
+        rbm.input.write(STATES[2:5])
+        fire(units)
+        return rbm.weights.gradient.read()
+
+    assert_close(gradient(STATES), gradient(STATES[:3]))
 
 
 def test_each_chain_starts_from_the_batch():

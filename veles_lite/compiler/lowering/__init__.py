@@ -8,6 +8,7 @@ from veles_lite.compiler.lowering import (  # noqa: F401 (they register)
     generated,
     lookups,
     normalization,
+    norms,
     products,
     recurrence,
     windows,

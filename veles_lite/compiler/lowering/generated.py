@@ -14,11 +14,11 @@ from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError
 from veles_lite.kernels.launch import Grid, Launch, ceil_div, column_teams, floor_power_of_two, group_size, spread
 from veles_lite.kernels.source import literal
-from veles_lite.ops.assembly import Assemble
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import FLOAT, DType, Value, emit
 from veles_lite.ops.leaves import Iota, Load, scalar
 from veles_lite.ops.reductions import Reduce, neutral
+from veles_lite.ops.slicing import Assemble
 
 _COMBINE = {"sum": "SUM", "prod": "PRODUCT", "max": "LARGER", "min": "SMALLER"}
 _STEPS_PER_PART = {"cpu": 256, "gpu": 16}
@@ -33,13 +33,20 @@ class GeneratedLaunch(Launch):
     vectors: int
     """How many it goes over."""
     types: Mapping[Array, DType]
+    site: Site | None = None
+    """If the launch computes a whole elementwise group: that group, from which merging generates other code."""
+
+    @property
+    def is_built_in(self) -> bool:
+        """Users' kernel files all define the same names, so a launch that includes one can't share a kernel."""
+        return all(isinstance(file, str) for file in self.includes)
 
 
 def elementwise(site: Site) -> Iterator[Launch]:
     size, values = site.group.size, plain_results(site)
     code = site.expression(line_length(site.target, size, _layouts(site, values)))
     store_all(site, code, values)
-    yield _map(site.target, code, size)
+    yield replace(_map(site.target, code, size), site=site)
 
 
 @lowers(Assemble)
@@ -97,7 +104,7 @@ def _layouts(site: Site, values: list[Value], path: Path = ()) -> Iterator[Layou
                 waiting += [(source, path) for source in value.node.inputs]
 
 
-def _map(target: Target, code: Expression, size: int) -> Launch:
+def _map(target: Target, code: Expression, size: int) -> GeneratedLaunch:
     _require_indexable(size)
     lines = size // code.length
     vectors = lines * ceil_div(code.length, target.width)
@@ -166,9 +173,7 @@ def _typed(number: float, like: Value) -> float:
     return float(number) if like.dtype == FLOAT else int(number)
 
 
-def launch_of(kernel: str, code: Expression, grid: int | Grid, vectors: int, **constants: object) -> Launch:
-    *others, last = code.updates + code.writes
-    lists = {"WRITES(X)": code.listed(others), "LAST_WRITE(X)": code.listed([last])}
+def launch_of(kernel: str, code: Expression, grid: int | Grid, vectors: int, **constants: object) -> GeneratedLaunch:
     return GeneratedLaunch(
         f"generated/{kernel}.cl",
         kernel if kernel == "stages" else f"{kernel}_lines",
@@ -176,11 +181,17 @@ def launch_of(kernel: str, code: Expression, grid: int | Grid, vectors: int, **c
         reads=code.reads,
         updates=code.updates,
         writes=code.writes,
-        constants={"LENGTH": code.length} | constants | macros(code) | lists,
+        constants={"LENGTH": code.length} | constants | kernel_macros(code),
         includes=code.includes,
         vectors=vectors,
         types=code.types,
     )
+
+
+def kernel_macros(code: Expression) -> dict[str, object]:
+    """For a kernel whose PARAMETERS are all generated."""
+    *others, last = code.updates + code.writes
+    return macros(code) | {"WRITES(X)": code.listed(others), "LAST_WRITE(X)": code.listed([last])}
 
 
 def _require_indexable(size: int) -> None:

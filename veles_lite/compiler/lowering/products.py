@@ -6,8 +6,6 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-import numpy as np
-
 from veles_lite.array import Array
 from veles_lite.compiler import products
 from veles_lite.compiler.graph import unshaped
@@ -49,10 +47,9 @@ def _integer_convolution(site: Site, op: IntegerConv) -> Iterable[Launch]:
 
 @lowers(WeightGradient)
 def _weight_gradient(site: Site, op: WeightGradient) -> Iterable[Launch]:
-    (x, _, *counts), (gradient,) = site.node.inputs, site.node.outputs
+    (x, _), (gradient,) = site.node.inputs, site.node.outputs
     geometry = Correlation.of(op.window, int(x.shape[0]), gradient.shape, op.groups)
-    live = site.placement.array(counts[0]) if counts else Array(np.array([geometry.batch], np.int32))
-    return products.weight_gradient(site.target, geometry, _images(site, 0), _images(site, 1), live, *site.outputs)
+    return products.weight_gradient(site.target, geometry, _images(site, 0), _images(site, 1), *site.outputs)
 
 
 @lowers(MatMul, IntegerMatMul)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import cast
 
 from veles_lite.array import Array
@@ -17,19 +17,21 @@ _MOST_VECTORS, _MOST_ARRAYS = 512, 100
 
 
 def staged(launches: Iterable[Launch], target: Target) -> Iterator[Launch]:
-    for small, run in itertools.groupby(launches, _is_small):
+    for _, run in itertools.groupby(launches, _is_small):
         stages = [*run]
-        few = len(stages) > 1 and sum(len(stage.arrays) for stage in stages) < _MOST_ARRAYS
-        if small and few and target.shapes == "cpu":
+        if len(stages) > 1 and can_be_staged(stages, target):
             yield _joined(cast(list[GeneratedLaunch], stages), target)
         else:
             yield from stages
 
 
+def can_be_staged(launches: Sequence[Launch], target: Target) -> bool:
+    few = sum(len(launch.arrays) for launch in launches) < _MOST_ARRAYS
+    return target.shapes == "cpu" and few and all(map(_is_small, launches))
+
+
 def _is_small(launch: Launch) -> bool:
-    """Users' kernel files all define the same names, so they stay apart."""
-    built_in = all(isinstance(file, str) for file in launch.includes)
-    return isinstance(launch, GeneratedLaunch) and launch.vectors <= _MOST_VECTORS and built_in
+    return isinstance(launch, GeneratedLaunch) and launch.vectors <= _MOST_VECTORS and launch.is_built_in
 
 
 def _joined(stages: list[GeneratedLaunch], target: Target) -> Launch:

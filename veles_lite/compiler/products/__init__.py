@@ -48,10 +48,10 @@ def correlate(
 
 
 def weight_gradient(
-    target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
+    target: Target, geometry: Correlation, source: Images, delta: Images, gradient: Array
 ) -> Iterator[Launch]:
-    """Each source patch times its target pixel's delta, summed over live samples. The geometry must not upsample."""
+    """Each source patch times its target pixel's delta, summed over the samples. The geometry must not upsample."""
     if geometry.depthwise:
-        return depthwise.weight_gradient(target, geometry, source, delta, live, gradient)
+        return depthwise.weight_gradient(target, geometry, source, delta, gradient)
     plan = cpu.weight_gradient if target.shapes == "cpu" else gpu.weight_gradient
-    return plan(target, geometry, source, delta, live, gradient)
+    return plan(target, geometry, source, delta, gradient)

@@ -36,7 +36,7 @@ def correlate(
 
 
 def weight_gradient(
-    target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
+    target: Target, geometry: Correlation, source: Images, delta: Images, gradient: Array
 ) -> Iterator[Launch]:
     y, x, vectors = geometry.y, geometry.x, ceil_div(geometry.groups, target.width)
     stretches, constants = _stretches(target, geometry)
@@ -50,7 +50,7 @@ def weight_gradient(
     yield Launch(
         "products/depthwise.cl",
         grid=Grid(count * y.kernel // tile_y * ceil_div(vectors, across), across * team),
-        reads=[source.values, delta.values, live],
+        reads=[source.values, delta.values],
         writes=[parts],
         constants=constants | {"PARTS": count, "TEAM": team, "TILE_Y": tile_y},
     )

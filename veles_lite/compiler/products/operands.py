@@ -154,8 +154,7 @@ def matmul_constants(left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul
     constants["LEFT_ROW_STEP"], constants["LEFT_K_STEP"] = left.steps
     constants["RIGHT_K_STEP"], constants["RIGHT_COLUMN_STEP"] = right.steps
     constants["LEFT_START"], constants["RIGHT_START"] = (f"({side.stack.address('problem')})" for side in (left, right))
-    constants |= {"RAGGED_ROWS": op.ragged == "rows", "RAGGED_K": op.ragged == "k"}
-    return constants | {"K_PER_SAMPLE": op.k_per_sample}
+    return constants | {"RAGGED_ROWS": op.ragged == "rows", "RAGGED_K": op.ragged == "k"}
 
 
 def _image(shape: tuple[int, int, int], pool: Window | None) -> tuple[int, ...]:

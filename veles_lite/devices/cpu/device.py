@@ -43,6 +43,7 @@ class CPUDevice(KernelDevice):
             local_memory=2**19,
             largest_buffer=4 * MAX_ELEMENTS,
             dot_types=toolchain.dot_types,
+            argument_limit=256,  # each work-group is handed all of them, so more would cost time
         )
         with _STARTING:
             self._pool = _process_pool()
@@ -77,13 +78,16 @@ class CPUDevice(KernelDevice):
 
     def upload(self, buffer: Buffer, values: Values) -> None:
         with self.lock:
-            self.synchronize()
+            self._pool.synchronize()
             buffer[: values.nbytes] = _as_bytes(values)
 
     def download(self, buffer: Buffer, values: Values) -> None:
         with self.lock:
-            self.synchronize()
+            self._pool.synchronize()
             _as_bytes(values)[:] = buffer[: values.nbytes]
+
+    def copy(self, destination: Buffer, source: Buffer, size: int) -> None:
+        self.upload(destination, source[:size])
 
     def compile(self, source: str) -> bytes:
         try:
@@ -102,6 +106,10 @@ class CPUDevice(KernelDevice):
     def submit(self, launches: tuple[Any, ...]) -> None:
         self._pool.submit(launches, self.target.cores)
         if not self.replay:
+            self._pool.flush()
+
+    def flush(self) -> None:
+        with self.lock:
             self._pool.flush()
 
     def synchronize(self) -> None:

@@ -64,8 +64,9 @@ class Pool:
             self._help(leave=len(batch))
 
     def synchronize(self) -> None:
-        self.flush()
-        self._help(leave=0)
+        if self._held or self._in_flight:
+            self.flush()
+            self._help(leave=0)
 
     def _hand_over(self, batch: list[BoundLaunch]) -> None:
         packed, count, rest = b"".join(batch), len(batch), dict.fromkeys([*self._held][len(batch) :])

@@ -84,6 +84,7 @@ class CUDADevice(KernelDevice):
             local_memory=attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK"),
             largest_buffer=call("cuDeviceTotalMem", call("cuDeviceGet", index)),
             dot_types=frozenset(["tf32", "bfloat16"] if self.architecture >= _FIRST_WITH_TF32 else []),
+            argument_limit=512,  # 4096 bytes
         )
         self._serials = itertools.count()
         self._held: dict[_Launch, None] = {}
@@ -148,6 +149,10 @@ class CUDADevice(KernelDevice):
                 self._driver.download(buffer, values.reshape(-1))
                 call("cuStreamSynchronize", self._handle)
 
+    def copy(self, destination: Buffer, source: Buffer, size: int) -> None:
+        with self.active():
+            self._driver.copy(destination, source, size)
+
     def start_download(self, buffer: Buffer, values: Values) -> Callable[[], None]:
         with self.active():
             self._driver.download(buffer, values)
@@ -173,16 +178,16 @@ class CUDADevice(KernelDevice):
     def submit(self, launches: tuple[Any, ...]) -> None:
         FORKS.check()
         if launches and launches[0] in self._held:
-            self._flush()
+            self.flush()
         self._held.update(dict.fromkeys(launches))
         if not self.replay:
-            self._flush()
+            self.flush()
 
     def synchronize(self) -> None:
         with self.active():
             call("cuStreamSynchronize", self._handle)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         with self.active():
             pass
 

@@ -40,6 +40,9 @@ class Driver(Protocol):
     def download(self, buffer: Buffer, values: Values) -> None:
         """Queues the copy."""
 
+    def copy(self, destination: Buffer, source: Buffer, size: int) -> None:
+        """Queues the copy."""
+
     def load(self, cubin: bytes, name: str) -> tuple[Any, int]:
         """A kernel, and the most threads that a block of it can have."""
 
@@ -84,6 +87,9 @@ class PyCuda:
 
     def download(self, buffer: Buffer, values: Values) -> None:
         self._cuda.memcpy_dtoh_async(values, buffer, self.stream)
+
+    def copy(self, destination: Buffer, source: Buffer, size: int) -> None:
+        self._cuda.memcpy_dtod_async(destination, source, size, self.stream)
 
     def load(self, cubin: bytes, name: str) -> tuple[Any, int]:
         kernel = self._cuda.module_from_buffer(cubin).get_function(name)
@@ -149,6 +155,9 @@ class Bindings:
 
     def download(self, buffer: Buffer, values: Values) -> None:
         call("cuMemcpyDtoHAsync", values.ctypes.data, buffer.handle, values.nbytes, self.stream)
+
+    def copy(self, destination: Buffer, source: Buffer, size: int) -> None:
+        call("cuMemcpyDtoDAsync", destination.handle, source.handle, size, self.stream)
 
     def load(self, cubin: bytes, name: str) -> tuple[Any, int]:
         module = Owned(call("cuModuleLoadData", cubin), "cuModuleUnload")

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import onnx
 
+from veles_lite.data.preprocessing import Preprocessing
+from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.models.imported.base import ImportedModel, image_format
@@ -22,8 +24,6 @@ from veles_lite.onnx.running.operators.ml import class_labels
 from veles_lite.onnx.running.support import takes_doubles
 from veles_lite.onnx.running.weights import untie_initial_values
 from veles_lite.onnx.writing.model import CLASSES_KEY, REGRESSION_KEY, SIGNATURE_KEY
-from veles_lite.units.data.preprocessing import Preprocessing
-from veles_lite.units.data.signature import Signature
 
 _LOG = logging.getLogger("veles_lite.data")
 

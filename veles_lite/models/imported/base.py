@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from veles_lite.array import Shape
+from veles_lite.data.preprocessing import ImageFormat, Preprocessing
+from veles_lite.data.samples import Stored
+from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
 from veles_lite.errors import blame
 from veles_lite.models.imported.pixels import PixelRange
 from veles_lite.models.model import Model
-from veles_lite.units.data.preprocessing import ImageFormat, Preprocessing
-from veles_lite.units.data.samples import Stored
-from veles_lite.units.data.signature import Signature
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.elementwise import BinaryCrossEntropy, MeanSquaredError
 from veles_lite.units.losses.loss import Loss

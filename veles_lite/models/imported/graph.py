@@ -10,6 +10,15 @@ from PIL import Image
 
 from veles_lite.array import Values, as_numbers
 from veles_lite.compiler.precision import Precision
+from veles_lite.data.files import arrays
+from veles_lite.data.lazy import reading
+from veles_lite.data.parts import as_parts, from_parts
+from veles_lite.data.rows import Rows
+from veles_lite.data.samples import is_pixels
+from veles_lite.data.signature import Signature
+from veles_lite.data.sources import PathLike
+from veles_lite.data.split import Split
+from veles_lite.data.tables.table import Dialect
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, blame, spelt
 from veles_lite.models.imported.base import LOSSES, ImportedModel
@@ -20,16 +29,7 @@ from veles_lite.models.model import Model
 from veles_lite.models.queries import OUTPUTS_ONLY, Query
 from veles_lite.onnx.layer import OnnxGraph
 from veles_lite.onnx.running.batches import Batching, batching_of, declared_batch, with_its_batch
-from veles_lite.units.batches.parts import as_parts, from_parts
-from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.data.files import arrays
-from veles_lite.units.data.lazy import reading
-from veles_lite.units.data.rows import Rows
-from veles_lite.units.data.samples import is_pixels
-from veles_lite.units.data.signature import Signature
-from veles_lite.units.data.sources import PathLike
-from veles_lite.units.data.split import Split
-from veles_lite.units.data.tables.table import Dialect
+from veles_lite.sequences import Sequences
 from veles_lite.units.losses.cross_entropy import log_of
 from veles_lite.units.networks.building import build_network
 from veles_lite.units.networks.composite import Composite
@@ -56,13 +56,14 @@ class GraphModel(ImportedModel):
         self._batching = lru_cache(256)(lambda samples, result: batching_of(self._file, dict(samples), result))
 
     def in_precision(self, precision: Precision) -> Self:
-        self.session.precision = precision
+        self.session.function.precision = precision
         return super().in_precision(precision)
 
     def network(self, until: str | int = -1) -> Composite:
         """Its graph as a layer that shares its weights, up to the tensor of this name."""
         if not isinstance(until, str) or until == self.layers[0].name:
             return super().network(until)
+        self._require_its_weights("be trained further")
         return Composite(build_network([self._graph_layer.until(until)]))
 
     def predict(self, x: Any, *, layer: str | None = None, **dialect: Any) -> Any:
@@ -96,7 +97,12 @@ class GraphModel(ImportedModel):
         self._require_a_size(data)
         return super().labelled(data, *arguments)
 
+    def rows_are_independent(self, x: Any) -> bool:
+        samples = tuple((name, part.shape[1:]) for name, part in self._by_name(x).items())
+        return self._batching(samples, self._ending.scores) is Batching.FREE
+
     def as_onnx(self) -> Any:
+        self._require_its_weights("be exported")
         return self._graph_layer.as_proto()
 
     def __repr__(self) -> str:

@@ -8,6 +8,11 @@ import numpy as np
 import onnx
 
 from veles_lite.array import Values, as_numbers
+from veles_lite.data.lazy import reading
+from veles_lite.data.rows import Rows
+from veles_lite.data.samples import is_pixels
+from veles_lite.data.signature import Signature
+from veles_lite.data.split import Split
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.models.imported.base import LOSSES, ImportedModel
@@ -16,12 +21,7 @@ from veles_lite.models.queries import OUTPUTS_ONLY, Query
 from veles_lite.onnx.layer import OnnxGraph
 from veles_lite.onnx.reading.graph import Imported
 from veles_lite.onnx.running.session import Session
-from veles_lite.units.batches.sequences import Sequences
-from veles_lite.units.data.lazy import reading
-from veles_lite.units.data.rows import Rows
-from veles_lite.units.data.samples import is_pixels
-from veles_lite.units.data.signature import Signature
-from veles_lite.units.data.split import Split
+from veles_lite.sequences import Sequences
 from veles_lite.units.layers.randomness import Dropout
 
 
@@ -91,7 +91,7 @@ class LayersModel(ImportedModel):
     def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The layers have only the first output, and one shape. So the file's graph serves, until they are trained."""
         if all(array.version == version for array, version in self._as_read.items()):
-            self.session.precision = self.precision
+            self.session.function.precision = self.precision
             return self.session.run(inputs)
         (x,), names = self.session.checked(inputs, any_batch=True).values(), [*self.session.file.outputs]
         if names[1:]:

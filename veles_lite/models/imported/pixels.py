@@ -8,10 +8,10 @@ import numpy as np
 
 from veles_lite import settings
 from veles_lite.array import Values
+from veles_lite.data.preprocessing import Scaling
+from veles_lite.data.samples import PIXEL_RANGE
 from veles_lite.errors import BadFormatError, spelt
 from veles_lite.onnx.file import File, Node
-from veles_lite.units.data.preprocessing import Scaling
-from veles_lite.units.data.samples import PIXEL_RANGE
 
 _LOG = logging.getLogger("veles_lite.data")
 _MOVING = ("Identity", "Cast", "Transpose", "Reshape", "Pad", "Resize", "Slice", "Gather")

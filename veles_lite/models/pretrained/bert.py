@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from veles_lite.data.preprocessing import Preprocessing, TextFormat
+from veles_lite.data.signature import Signature
 from veles_lite.errors import BadFormatError
 from veles_lite.models.pretrained.config import Config, read_json
 from veles_lite.models.pretrained.folder import Folder, Pretrained, filled
 from veles_lite.models.pretrained.heads import ACTIVATIONS, Head, require_an_encoder
 from veles_lite.models.pretrained.tokenizing import read_tokenizer
-from veles_lite.units.data.preprocessing import Preprocessing, TextFormat
-from veles_lite.units.data.signature import Signature
 from veles_lite.units.layers.activations import Relu, Tanh
 from veles_lite.units.layers.attention import TransformerBlock
 from veles_lite.units.layers.embedding import Embedding, PairEmbedding

@@ -13,10 +13,11 @@ import numpy as np
 import safetensors.numpy
 
 from veles_lite.array import Values
+from veles_lite.data.signature import Signature
 from veles_lite.errors import BadFormatError, VelesError, extra, shape_text
 from veles_lite.models.pretrained.config import Config, read_json
-from veles_lite.units.data.signature import Signature
 from veles_lite.units.layers.fully_connected import FullyConnected
+from veles_lite.units.layers.holdings import state_array
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.normalization import LayerNorm
 from veles_lite.units.losses.loss import Loss
@@ -123,7 +124,7 @@ class Folder:
 
 def filled(layer: Filled, **state: Values) -> Filled:
     for name, values in state.items():
-        layer.state_array(name, trainable=True).write(values)
+        state_array(layer, name, trainable=True).write(values)
     return layer
 
 

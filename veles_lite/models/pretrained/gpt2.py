@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.data.preprocessing import Preprocessing, TextFormat
+from veles_lite.data.signature import Signature
 from veles_lite.models.pretrained.folder import Folder, Pretrained, filled
 from veles_lite.models.pretrained.heads import ACTIVATIONS, Head, require_an_encoder
 from veles_lite.models.pretrained.tokenizing import read_tokenizer
-from veles_lite.units.data.preprocessing import Preprocessing, TextFormat
-from veles_lite.units.data.signature import Signature
 from veles_lite.units.layers.attention import TransformerBlock
 from veles_lite.units.layers.embedding import Embedding
 from veles_lite.units.layers.positions import LearnedPositions

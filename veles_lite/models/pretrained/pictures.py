@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from veles_lite import settings
+from veles_lite.data.preprocessing import INTERPOLATIONS, ImageFormat, Preprocessing, Scaling
 from veles_lite.errors import BadFormatError
 from veles_lite.models.pretrained.config import Config
 from veles_lite.models.pretrained.folder import Folder
-from veles_lite.units.data.preprocessing import INTERPOLATIONS, ImageFormat, Preprocessing, Scaling
 
 _FILE = "preprocessor_config.json"
 _LARGEST_CROPPED = 383  # ConvNext's processor stretches larger images

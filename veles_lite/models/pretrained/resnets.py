@@ -5,13 +5,13 @@ from pathlib import Path
 
 import safetensors
 
+from veles_lite.data.preprocessing import INTERPOLATIONS, ImageFormat, Preprocessing, Scaling
+from veles_lite.data.signature import Signature
 from veles_lite.errors import BadFormatError
 from veles_lite.models.pretrained.config import Config
 from veles_lite.models.pretrained.folder import CONFIG, Folder, Pretrained, filled
 from veles_lite.models.pretrained.heads import Head
 from veles_lite.models.pretrained.pictures import read_preprocessing
-from veles_lite.units.data.preprocessing import INTERPOLATIONS, ImageFormat, Preprocessing, Scaling
-from veles_lite.units.data.signature import Signature
 from veles_lite.units.layers.activations import Relu
 from veles_lite.units.layers.conv import Conv
 from veles_lite.units.layers.layer import Layer

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from veles_lite.data.files.texts import tokenizers_library
 from veles_lite.errors import BadFormatError
 from veles_lite.models.pretrained.config import Config, read_json
 from veles_lite.models.pretrained.folder import Folder
-from veles_lite.units.data.files.texts import tokenizers_library
 
 _SPECIAL = {
     "bert": ["[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"],

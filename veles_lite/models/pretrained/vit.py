@@ -9,13 +9,13 @@ import numpy as np
 
 from veles_lite import limits
 from veles_lite.array import Values
+from veles_lite.data.signature import Signature
 from veles_lite.errors import BadFormatError
 from veles_lite.models.pretrained.config import Config
 from veles_lite.models.pretrained.folder import Folder, Pretrained, filled
 from veles_lite.models.pretrained.heads import ACTIVATIONS, Head, require_an_encoder
 from veles_lite.models.pretrained.pictures import read_preprocessing
 from veles_lite.ops.resampling import cubic_far, cubic_near
-from veles_lite.units.data.signature import Signature
 from veles_lite.units.layers.attention import TransformerBlock
 from veles_lite.units.layers.conv import Conv
 from veles_lite.units.layers.layer import Layer

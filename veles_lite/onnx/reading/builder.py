@@ -14,6 +14,7 @@ from veles_lite.errors import VelesError
 from veles_lite.onnx.reading.views import BatchAxisError, View
 from veles_lite.onnx.refusals import LONGEST_TABLE, RefusalError, require_room
 from veles_lite.ops.graph import FLOAT, DType
+from veles_lite.units.layers.holdings import input_names, share_state
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.pooling import MaxPooling
 from veles_lite.units.layers.reshaping import Reshape, Transpose
@@ -94,14 +95,14 @@ class Builder:
     def add(self, layer: Layer, *sources: Source, **state: Values | Array | None) -> Layer:
         for name, values in state.items():
             if isinstance(values, Array):
-                layer.share_state(name, values)
+                share_state(layer, name, values)
             elif values is not None:
                 getattr(layer, name).write(np.asarray(values, np.float32))
         known = len(self.network.sources)
         self.network.join(layer, sources)
         # On numpy, initializing only finds the shapes, and refuses what doesn't fit.
         for added in self.network.layers[known:]:
-            for name, source in zip(added.input_names, self.network.sources[added], strict=True):
+            for name, source in zip(input_names(added), self.network.sources[added], strict=True):
                 setattr(added, name, source.output if source else self._input)
             try:
                 added.initialize("numpy")

@@ -131,7 +131,7 @@ def _attempt(
 
 def _same(first: Network, second: Network) -> bool:
     (ours, our_state), (theirs, their_state) = describe_network(first), describe_network(second)
-    pairs = ((array.read(), their_state[key].read()) for key, array in our_state.items())
+    pairs = ((array.peek(), their_state[key].peek()) for key, array in our_state.items())
     return ours == theirs and all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
 
 

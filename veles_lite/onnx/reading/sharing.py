@@ -10,6 +10,7 @@ from veles_lite.onnx.file import Node
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running.support import SHAPE_OPS
 from veles_lite.units.batches.tensor import Tensor
+from veles_lite.units.layers.holdings import own_state, share_state, tensors
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.networks.network import Network
 
@@ -30,7 +31,7 @@ class Sharing:
 
     def note(self, node: Node, layers: Sequence[Layer]) -> None:
         for name in sorted(self._origins_of(node)):
-            self._uses[name].append([tensor for layer in layers for tensor in layer.tensors()])
+            self._uses[name].append([tensor for layer in layers for tensor in tensors(layer)])
 
     def tie(self, network: Network) -> None:
         """Refuses weights that its layers hold in different layouts."""
@@ -39,18 +40,18 @@ class Sharing:
             if len(uses) < 2 or not any(uses):
                 continue
             values = np.sort(self._initializers[name].astype(np.float32), axis=None)
-            holders = [t for tensors in uses for t in [t for t in tensors if _holds(t, values)][:1]]
-            if len(holders) == len(uses) and all(np.array_equal(t.read(), holders[0].read()) for t in holders):
+            holders = [t for own in uses for t in [t for t in own if _holds(t, values)][:1]]
+            if len(holders) == len(uses) and all(np.array_equal(t.peek(), holders[0].peek()) for t in holders):
                 firsts |= dict.fromkeys(holders, holders[0])
             elif values[0] != values[-1]:  # a constant, such as a first state of zeros
                 raise RefusalError("weights that layers can't share")
         for layer in network.layers:
-            for name, array in layer.own_state().items():
-                layer.share_state(name, firsts.get(array, array))
+            for name, array in own_state(layer).items():
+                share_state(layer, name, firsts.get(array, array))
 
     def _origins_of(self, node: Node) -> set[str]:
         return {origin for name in node.reads for origin in self._origins.get(name, ())}
 
 
 def _holds(tensor: Tensor, sorted_values: Values) -> bool:
-    return tensor.size == sorted_values.size and np.array_equal(np.sort(tensor.read(), axis=None), sorted_values)
+    return tensor.size == sorted_values.size and np.array_equal(np.sort(tensor.peek(), axis=None), sorted_values)

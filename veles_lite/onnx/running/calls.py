@@ -15,7 +15,6 @@ from veles_lite.onnx.file import Graph, Node
 from veles_lite.onnx.refusals import require_room
 from veles_lite.onnx.running.tensors import Tensor, is_constant
 from veles_lite.ops.graph import Value
-from veles_lite.ops.masks import refuse_padded
 from veles_lite.ops.sizes import axis_of
 
 
@@ -88,7 +87,6 @@ class Call:
 
     def indices(self, given: Tensor, size: int) -> Tensor:
         """Into an axis of this size, checked, and counted from 0."""
-        refuse_padded(size, "gather")
         if is_constant(given):
             return shapes.from_zero(given, size)
         given = given.astype(ops.int32)

@@ -18,7 +18,6 @@ from veles_lite.ops.leaves import number_of
 from veles_lite.ops.normalization import LayerNorm
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
-from veles_lite.ops.sizes import Padded
 from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose
 from veles_lite.units.layers.activations import gelu
 
@@ -65,8 +64,7 @@ def fused_attention(
     q: Value, k: Value, v: Value, mask: Value | None, scale: float, causal: bool = False
 ) -> Value | None:
     """None if `ops.attention` doesn't take these sizes."""
-    sizes = [size for x in (q, k, v) for size in x.shape[2:]]
-    if max(q.shape[3], v.shape[3]) > LARGEST_HEAD or any(isinstance(size, Padded) for size in sizes):
+    if max(q.shape[3], v.shape[3]) > LARGEST_HEAD:
         return None
     return ops.attention(q, k, v, causal=causal, mask=mask, scale=scale)
 

@@ -17,7 +17,7 @@ from veles_lite.array import Values
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import constant, scalar, value_type
-from veles_lite.ops.sizes import Padded, axes_of
+from veles_lite.ops.sizes import axes_of
 from veles_lite.ops.views import Transpose, with_shape
 
 Tensor: TypeAlias = Any
@@ -130,7 +130,7 @@ def under_transpose(function: Callable[..., Tensor], tensors: Sequence[Tensor], 
 
 
 def _laid_out(x: Tensor, order: Sequence[int]) -> Tensor:
-    if x.size == 1 and not any(isinstance(size, Padded) for size in x.shape) and x.ndim < len(order):
+    if x.size == 1 and x.ndim < len(order):
         return x
     x = transposed(x[(None,) * (len(order) - x.ndim)] if x.ndim < len(order) else x, order)
     if is_constant(x) or not isinstance(x.node.op, Transpose):

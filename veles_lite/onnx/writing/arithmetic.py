@@ -6,12 +6,14 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from veles_lite.array import Values
+from veles_lite.compiler.graph import unviewed
 from veles_lite.onnx.gates import CELLS
 from veles_lite.onnx.writing.draft import Draft, Term, UnwritableError, stored_type, writes
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import BOOL, FLOAT, Value
 from veles_lite.ops.leaves import number_of
 from veles_lite.ops.normalization import LayerNorm, LocalResponse
+from veles_lite.ops.norms import SumOfSquares
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.views import Broadcast, with_shape
@@ -34,7 +36,7 @@ def unbroadcast(inputs: tuple[Value, ...]) -> list[Value]:
 @writes(Elementwise)
 def _elementwise(draft: Draft, node: Any, *operands: Value) -> Term:
     (result,), name = node.outputs, node.op.name
-    if name == "maximum" and number_of(operands[1]) == 0 and result.dtype == FLOAT:
+    if name == "maximum" and _is_zero(draft, operands[1]) and result.dtype == FLOAT:
         return draft.then(operands[0], "Relu")
     first = any(draft.term(x).channels_first for x in operands if x not in draft.fixed and x.ndim == result.ndim)
     names = [_aligned(draft, x, result.ndim) if first and x.ndim else draft.last(x) for x in operands]
@@ -45,6 +47,10 @@ def _elementwise(draft: Draft, node: Any, *operands: Value) -> Term:
         shift = np.int32(128 * (result.dtype.kind == "i"))
         code = draft.node("Sub", draft.node("BitwiseAnd", draft.node("Add", code, shift), np.int32(255)), shift)
     return Term(code, result.ndim, first)
+
+
+def _is_zero(draft: Draft, x: Value) -> bool:
+    return number_of(x) == 0 and unviewed(x) in draft.fixed
 
 
 def _composed(draft: Draft, name: str, names: list[str], given: Value, result: Value) -> str | None:
@@ -102,6 +108,11 @@ def _reduce(draft: Draft, node: Any, x: Value) -> Term:
     kind, axes = (node.op.kind, node.op.axes) if isinstance(node.op, Reduce) else ("mean", node.op.settings["axes"])
     theirs = np.array([draft.term(x).axis(axis) for axis in axes], np.int64)
     return draft.then(x, f"Reduce{kind.title()}", theirs) if axes else draft.term(x)
+
+
+@writes(SumOfSquares)
+def _sum_of_squares(draft: Draft, node: Any, *values: Value) -> Term:
+    return Term(draft.node("Sum", *(draft.node("ReduceSumSquare", draft.term(x).name, keepdims=0) for x in values)), 0)
 
 
 @writes(MatMul)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,11 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from veles_lite.array import Shape, Values
+from veles_lite.array import Values
 from veles_lite.errors import VelesError
 from veles_lite.ops.graph import BOOL, FLOAT, DType, Node, Value
 from veles_lite.ops.interpreter import evaluate
-from veles_lite.ops.sizes import BatchSize, Padded, Steps
+from veles_lite.ops.sizes import Steps
+from veles_lite.transforms.batch_size import Linear
+from veles_lite.transforms.free_batch import FreeGraph
 
 OPSET = 20
 Input = str | ArrayLike
@@ -35,12 +37,12 @@ class Term:
 
 class UnwritableError(VelesError):
     def __init__(self, node: Node, what: str = "") -> None:
-        super().__init__(f"ONNX has no operator for {what}{' in ' * bool(what)}{node.scope.unit or 'the loss'}.")
+        super().__init__(f"ONNX has no operator for {what}{' in ' * bool(what)}{node.scope.owner or 'the loss'}.")
 
 
 class Draft:
-    def __init__(self, first_input: str) -> None:
-        self._first_input = first_input
+    def __init__(self, graph: FreeGraph, first_input: str) -> None:
+        self.graph, self._first_input = graph, first_input
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
         self.opsets: dict[str, int] = {}
@@ -102,15 +104,27 @@ class Draft:
             return self.known(value).transpose(order)
         return self.node("Transpose", self.last(value), perm=order)
 
-    def sizes(self, shape: Shape) -> Input:
+    def sizes(self, shape: Sequence[int | Linear]) -> Input:
         """As a tensor, in which the batch and the time of sequences are those that the graph is given."""
-        if not any(isinstance(size, Padded) for size in shape):
+        if not any(map(is_free, shape)):
             return np.array(shape, np.int64)
         return self.node("Concat", *map(self._size, shape), axis=0)
 
-    def _size(self, size: int) -> Input:
-        if isinstance(size, BatchSize):
-            return self.node("Mul", self.node("Shape", self._first_input, end=1), np.array([int(size) // size.samples]))
+    def shape_of(self, value: Value) -> Input:
+        return self.sizes(self.graph.shapes[value])
+
+    def number(self, line: Linear) -> str:
+        """A tensor of one entry, computed from the size of the batch that the graph is given."""
+        name, dtype = self.node("Shape", self._first_input, end=1), np.result_type(line.slope)
+        if dtype.kind == "f":
+            name = self.node("Cast", name, to=TensorProto.FLOAT)
+        if line.slope != 1:
+            name = self.node("Mul", name, np.array([line.slope], dtype))
+        return self.node("Add", name, np.array([line.offset], dtype)) if line.offset else name
+
+    def _size(self, size: int | Linear) -> Input:
+        if isinstance(size, Linear):
+            return self.number(size)
         if not isinstance(size, Steps):
             return np.array([size])
         places = (
@@ -124,6 +138,11 @@ class Draft:
         values = np.asarray(given, None if kept else np.float32)
         self.constants.append(numpy_helper.from_array(values, f"{self.prefix}/constant_{len(self.constants)}"))
         return self.constants[-1].name
+
+
+def is_free(size: int | Linear) -> bool:
+    """Whether a size goes by the batch or by the time of sequences."""
+    return isinstance(size, Linear | Steps)
 
 
 def stored_type(dtype: DType) -> DType:

@@ -1,5 +1,7 @@
 """A model as an ONNX file. Its input and output are laid out as ours."""
 
+from __future__ import annotations
+
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -10,34 +12,48 @@ import onnx
 from onnx import helper
 
 import veles_lite
-from veles_lite.array import Array
+from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.graph import unshaped
-from veles_lite.compiler.tracing import Trace
-from veles_lite.devices.device import NumpyDevice
+from veles_lite.data.parts import as_parts, each_part, from_parts
+from veles_lite.data.signature import Signature
+from veles_lite.errors import VelesError
 from veles_lite.onnx.writing import arithmetic, graphs, shapes, windows  # noqa: F401 (they register)
-from veles_lite.onnx.writing.draft import OPSET, WRITERS, Draft, Term, UnwritableError, stored_type
+from veles_lite.onnx.writing.draft import OPSET, WRITERS, Draft, Term, UnwritableError, is_free, stored_type
 from veles_lite.ops.elementwise import Elementwise, astype
-from veles_lite.ops.graph import FLOAT, INT, Node, Scope, Value, emit
-from veles_lite.ops.leaves import Load, as_value
-from veles_lite.ops.sizes import BatchSize, Padded, Steps
+from veles_lite.ops.graph import FLOAT, Node, Value, ancestors
+from veles_lite.ops.leaves import Iota, Load, Scalar, as_value
+from veles_lite.ops.sizes import Steps
+from veles_lite.ops.slicing import Slice
 from veles_lite.ops.views import Named
-from veles_lite.units.batches.parts import as_parts, each_part, from_parts
-from veles_lite.units.data.signature import Signature
-from veles_lite.units.layers.tracer import Tracer
+from veles_lite.transforms.batch_size import BatchSizeError, Linear, traced_at
+from veles_lite.transforms.free_batch import Ends, FreeGraph, dependence_error
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.network import Network
+from veles_lite.units.networks.recordings import Tracing, signature_specs
 
 _IR_VERSION = 9
 CLASSES_KEY, SIGNATURE_KEY, REGRESSION_KEY = "classes", "veles_lite_signature", "veles_lite_regression"
-# The file's batch is free. The one that is traced only has to be more than one.
-_SOME_BATCH = 3
+# The writers of these take their numbers from `Draft.graph`, where they may go by the size of the batch.
+_WITH_FREE_SETTINGS = Scalar, Iota, Slice, "slice", Named
 
 
 def to_onnx(network: Network, loss: Loss, signature: Signature) -> onnx.ModelProto:
-    inputs, outputs = _traced(network, loss, signature)
-    draft = write_graph(inputs, outputs)
+    prediction = _Prediction(network, loss, signature)
+    try:
+        graph = _free_graph(prediction)
+    except BatchSizeError as error:
+        raise VelesError(
+            f"The network can't be exported, since {error.args[0]}. A file's batch is free, so don't loop over "
+            "the samples, use len(x) only as a * len(x) + b, and number the samples with ops.arange(len(x))."
+        ) from error
+    inputs = dict(zip(prediction.input_names, graph.inputs, strict=True))
+    outputs = dict(zip(prediction.output_names, graph.outputs, strict=True))
+    draft = _written(graph, inputs, outputs)
     ends = [
-        [_described(name, value, f"{name}_{time}" if len(values) > 1 else time) for name, value in values.items()]
+        [
+            _described(graph, name, value, f"{name}_{time}" if len(values) > 1 else time)
+            for name, value in values.items()
+        ]
         for values, time in ((inputs, "time"), (outputs, "steps"))
     ]
     proto = helper.make_model(
@@ -56,10 +72,13 @@ def to_onnx(network: Network, loss: Loss, signature: Signature) -> onnx.ModelPro
     return proto
 
 
-def _described(name: str, value: Value, time: str) -> onnx.ValueInfoProto:
-    sizes = [
-        time if isinstance(size, Steps) else "batch" if isinstance(size, BatchSize) else size for size in value.shape
-    ]
+def _described(graph: FreeGraph, name: str, value: Value, time: str) -> onnx.ValueInfoProto:
+    def described(size: int | Linear) -> str | int | None:
+        if isinstance(size, Linear):
+            return "batch" if size == Linear(1, 0) else None
+        return time if isinstance(size, Steps) else size
+
+    sizes = [*map(described, graph.shapes[value])]
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(stored_type(value.dtype)), sizes)
 
 
@@ -68,27 +87,45 @@ def _unscaled(signature: Signature) -> Signature:
     return replace(signature, preprocessing=replace(signature.preprocessing, inputs=None, targets=None), inputs=inputs)
 
 
-def write_graph(inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> Draft:
-    draft, operands, waiting = (
-        Draft(next(iter(inputs))),
-        dict[Node, Sequence[Value]](),
-        [y.node for y in outputs.values()],
-    )
-    while waiting:
-        if (node := waiting.pop()) not in operands:
-            operands[node] = _operands(node)
-            waiting += (value.node for value in operands[node])
-            draft.depooled.update(map(unshaped, operands[node][1:]) if _kind(node) == "depool" else ())
+def _free_graph(prediction: _Prediction) -> FreeGraph:
+    graph = FreeGraph(prediction.trace_at, _operands)
+    for node in graph.nodes:
+        if graph.has_free_settings(node) and _kind(node) not in _WITH_FREE_SETTINGS:
+            raise dependence_error(node)
+    graph.confirm_large()
+    try:
+        single = traced_at(1, prediction.trace_at)
+    except VelesError:  # as for x[1:]. The file then has no result of ours to differ from.
+        return graph
+    graph.confirm_single(single)
+    return graph
+
+
+def _require_pure(inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+    """Raises unless the outputs follow from the inputs and from constants."""
+    given = {x.node for x in inputs}
+    for node in ancestors(y.node for y in outputs):
+        if not node.op.PURE:
+            raise UnwritableError(node)
+        if isinstance(node.op, Load) and node not in given:
+            raise UnwritableError(node, "random values")
+
+
+def _written(graph: FreeGraph, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> Draft:
+    draft = Draft(graph, next(iter(inputs)))
     draft.terms |= {x: Term(name, x.ndim) for name, x in inputs.items()}
-    for node in sorted(operands.keys() - {x.node for x in inputs.values()}, key=lambda node: node.serial):
-        free = any(isinstance(size, Padded) for size in node.outputs[0].shape)
-        if draft.fixed.issuperset(operands[node]) and not free and node.op.PURE and not isinstance(node.op, Load):
+    nodes = [node for node in graph.nodes if node.outputs[0] not in draft.terms]
+    draft.depooled.update(unshaped(_operands(node)[1]) for node in nodes if _kind(node) == "depool")
+    for node in nodes:
+        operands = _operands(node)
+        free = any(map(is_free, graph.shapes[node.outputs[0]])) or graph.has_free_settings(node)
+        if draft.fixed.issuperset(operands) and not free:
             draft.fixed.update(node.outputs)
         elif _kind(node) not in WRITERS:
-            raise UnwritableError(node, "random values" if isinstance(node.op, Load) else "")
+            raise UnwritableError(node)
         elif unshaped(node.outputs[0]) not in draft.depooled:
-            draft.prefix = getattr(node.scope.unit, "path", "output" if draft.nodes else "input")
-            draft.terms[node.outputs[0]] = WRITERS[_kind(node)](draft, node, *operands[node])
+            draft.prefix = getattr(node.scope.owner, "path", "output" if draft.nodes else "input")
+            draft.terms[node.outputs[0]] = WRITERS[_kind(node)](draft, node, *operands)
     for name, y in outputs.items():
         last = draft.last(y)
         draft.nodes.append(helper.make_node("Identity", [last], [name]))
@@ -105,28 +142,36 @@ def _operands(node: Node) -> Sequence[Value]:
     return arithmetic.unbroadcast(node.inputs) if isinstance(node.op, Elementwise) else node.inputs
 
 
-def _traced(network: Network, loss: Loss, signature: Signature) -> tuple[dict[str, Value], dict[str, Value]]:
-    """From a batch to what `predict` gives for it, under their names in the file."""
-    trace, batch = Trace(), BatchSize(_SOME_BATCH, None)
-    weights = {array for layer in network.layers for array in layer.state().values()}
-    tracer = Tracer(trace, NumpyDevice(), FLOAT, False, weights=weights, carry=False)
-    inputs, scaled, outputs = {}, {}, {}
-    with trace.at(Scope(on_host=True)), tracer.active():
-        for key, part in signature.parts.items():
-            shape = (batch, *([Steps(part.sample[0], None)] if part.ragged else part.sample[:1]), *part.sample[1:])
-            x = inputs[key or "input"] = emit(Load(Array()), (), shape, INT if part.integer else FLOAT)
-            scaling = part.preprocessing.inputs
-            scaled[key] = (x - np.array(scaling.mean)) / np.array(scaling.deviation) if scaling else x
-        for key, y in as_parts(each_part(as_value, loss.predict(network.apply(from_parts(scaled))))).items():
-            scaling, like = signature.scaling_of(key), signature.parts.get(key)
-            if (
-                signature.reconstructs
-                and like
-                and (scaling or not key)
-                and y.size == _SOME_BATCH * math.prod(like.sample)
-            ):
-                y = y if y.shape[1:] == like.sample else y.reshape(y.shape[0], *like.sample)
-            if scaling:
-                y = astype(y, FLOAT) * np.array(scaling.deviation) + np.array(scaling.mean)
-            outputs[f"{key}_output" if key in inputs else key or "output"] = y  # ONNX has one name for each value
-    return inputs, outputs
+class _Prediction:
+    """From a batch to what `predict` gives for it."""
+
+    def __init__(self, network: Network, loss: Loss, signature: Signature) -> None:
+        self._network, self._loss, self._signature = network, loss, signature
+        self._weights = {array for layer in network.layers for array in layer.state().values()}
+        self._constants = Constants()  # so that all traces share one copy of the weights
+        self.input_names = [key or "input" for key in signature.parts]
+        self.output_names: list[str] = []
+        """Known once it has been traced."""
+
+    def trace_at(self, batch: int) -> Ends:
+        specs = signature_specs(self._signature)
+        tracing = Tracing(specs, batch, unequal=False, weights=self._weights, constants=self._constants)
+        with tracing(training=False) as (x,):
+            inputs = as_parts(x)
+            scaled = from_parts({key: self._scaled(key, part) for key, part in inputs.items()})
+            predicted = as_parts(each_part(as_value, self._loss.predict(self._network.apply(scaled))))
+            outputs = [self._in_the_targets_units(key, y, batch) for key, y in predicted.items()]
+        _require_pure([*inputs.values()], outputs)
+        # ONNX has one name for each value.
+        self.output_names = [f"{key}_output" if key in self.input_names else key or "output" for key in predicted]
+        return [*inputs.values()], outputs
+
+    def _scaled(self, key: str, x: Value) -> Value:
+        scaling = self._signature.parts[key].preprocessing.inputs
+        return (x - np.array(scaling.mean)) / np.array(scaling.deviation) if scaling else x
+
+    def _in_the_targets_units(self, key: str, y: Value, batch: int) -> Value:
+        scaling, like = self._signature.scaling_of(key), self._signature.parts.get(key)
+        if self._signature.reconstructs and like and (scaling or not key) and y.size == batch * math.prod(like.sample):
+            y = y if y.shape[1:] == like.sample else y.reshape(y.shape[0], *like.sample)
+        return astype(y, FLOAT) * np.array(scaling.deviation) + np.array(scaling.mean) if scaling else y

@@ -4,14 +4,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
-from veles_lite.onnx.writing.draft import Draft, Term, writes
+from veles_lite.onnx.writing.draft import Draft, Term, is_free, stored_type, writes
 from veles_lite.ops.gathering import Gather, ScatterAdd
 from veles_lite.ops.graph import Value
-from veles_lite.ops.leaves import Iota
-from veles_lite.ops.sizes import BatchSize, Padded, Steps
-from veles_lite.ops.views import Broadcast, Named, Reshape, Slice, Transpose
+from veles_lite.ops.leaves import Constant, Iota, Scalar
+from veles_lite.ops.slicing import Slice
+from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose
+from veles_lite.transforms.batch_size import Linear
 
 _END = 2**62
 
@@ -23,17 +24,13 @@ def _unchanged(draft: Draft, node: Any, x: Value) -> Term:
 
 @writes(Reshape)
 def _reshape(draft: Draft, node: Any, x: Value) -> Term:
-    shape, term = node.outputs[0].shape, draft.term(x)
-    if shape == x.shape:
+    old, shape, term = draft.graph.shapes[x], draft.graph.shapes[node.outputs[0]], draft.term(x)
+    if shape == old:
         return term
-    one_pixel = all(size == 1 and not isinstance(size, Padded) for size in x.shape[1:-1])
+    one_pixel = all(size == 1 for size in old[1:-1]) and not any(map(is_free, old[1:]))
     # 0 copies the input's size, and -1 takes the rest.
-    copied = [
-        axis < x.ndim and size == x.shape[axis] and type(size) is type(x.shape[axis]) for axis, size in enumerate(shape)
-    ]
-    sizes = [
-        (0 if same else -1) if isinstance(size, Padded) else size for size, same in zip(shape, copied, strict=True)
-    ]
+    copied = [axis < x.ndim and size == old[axis] and type(size) is type(old[axis]) for axis, size in enumerate(shape)]
+    sizes = [(0 if same else -1) if is_free(size) else size for size, same in zip(shape, copied, strict=True)]
     wanted = np.array(sizes, np.int64) if sizes.count(-1) < 2 else draft.sizes(shape)
     return Term(draft.node("Reshape", term.name if one_pixel else draft.last(x), wanted), len(shape))
 
@@ -47,29 +44,42 @@ def _transpose(draft: Draft, node: Any, x: Value) -> Term:
 
 @writes(Broadcast)
 def _broadcast(draft: Draft, node: Any, x: Value) -> Term:
-    return Term(draft.node("Expand", draft.last(x), draft.sizes(node.outputs[0].shape)), node.outputs[0].ndim)
+    return Term(draft.node("Expand", draft.last(x), draft.shape_of(node.outputs[0])), node.outputs[0].ndim)
 
 
-@writes(Slice, "slice")
+@writes(Slice)
 def _slice(draft: Draft, node: Any, x: Value) -> Term:
-    given = node.op.settings["cuts"] if isinstance(node.op, Named) else dict(enumerate(node.op.key))
-    cuts = {axis: cut for axis, cut in given.items() if range(x.shape[axis])[cut] != range(x.shape[axis])}
-    if isinstance(node.op, Named):
-        cuts |= {
-            axis: cut for axis, cut in given.items() if cut != slice(None) and not isinstance(x.shape[axis], BatchSize)
-        }
-    starts, ends, steps = zip(*(_bounds(x.shape[axis], cut) for axis, cut in cuts.items()), strict=True)
-    axes = np.array([draft.term(x).axis(axis) for axis in cuts], np.int64)
-    return draft.then(x, "Slice", draft.sizes(starts), draft.sizes(ends), axes, np.array(steps, np.int64))
+    sizes, ranges = draft.graph.shapes[x], draft.graph.settings[node]["ranges"]
+    cuts = {axis: _as_cut(own, sizes[axis]) for axis, own in enumerate(ranges) if own != slice(0, sizes[axis], 1)}
+    return _sliced(draft, x, cuts)
 
 
-def _bounds(size: int, cut: slice) -> tuple[int, int, int]:
-    if isinstance(size, BatchSize):
-        taken = range(size)[cut]
-        return size.resized(taken.start, size.step), size.resized(taken.stop, size.step), 1
-    start, stop = (0, _END) if (cut.step or 1) > 0 else (_END, -_END)
-    stop = cut.stop if isinstance(cut.stop, Steps) else int(stop if cut.stop is None else cut.stop)
-    return int(start if cut.start is None else cut.start), stop, cut.step or 1
+@writes("slice")
+def _slice_of_steps(draft: Draft, node: Any, x: Value) -> Term:
+    cuts = draft.graph.settings[node]["cuts"]
+    return _sliced(draft, x, {axis: cut for axis, cut in cuts.items() if cut != slice(None)})
+
+
+def _as_cut(taken: slice, size: int | Linear) -> slice:
+    """From the bounds of a range. Those that keep their distance to the end of a free axis count from there."""
+
+    def bound(place: int | Linear) -> object:
+        if isinstance(place, Linear) and isinstance(size, Linear) and place.slope == size.slope:
+            return place.offset - size.offset or None
+        return None if place == -1 else place
+
+    return slice(bound(taken.start), bound(taken.stop), taken.step)
+
+
+def _sliced(draft: Draft, x: Value, cuts: dict[int, slice]) -> Term:
+    starts, ends, steps = map(draft.sizes, zip(*map(_bounds, cuts.values()), strict=True))
+    return draft.then(x, "Slice", starts, ends, np.array([draft.term(x).axis(axis) for axis in cuts], np.int64), steps)
+
+
+def _bounds(cut: slice) -> tuple[int | Linear, ...]:
+    step = cut.step or 1
+    start, stop = (0, _END) if (step.slope if isinstance(step, Linear) else step) > 0 else (_END, -_END)
+    return start if cut.start is None else cut.start, stop if cut.stop is None else cut.stop, step
 
 
 @writes("concat")
@@ -103,12 +113,25 @@ def _gather(draft: Draft, node: Any, x: Value, indices: Value) -> Term:
 
 @writes(ScatterAdd)
 def _scatter_add(draft: Draft, node: Any, values: Value, indices: Value) -> Term:
-    zeros = draft.node("Expand", 0.0, draft.sizes(node.outputs[0].shape))
+    zeros = draft.node("Expand", 0.0, draft.shape_of(node.outputs[0]))
     operands = zeros, draft.last(indices), draft.last(values)
     return Term(draft.node("ScatterElements", *operands, axis=node.op.axis, reduction="add"), values.ndim)
 
 
+@writes(Scalar)
+def _number_from_the_batch_size(draft: Draft, node: Any) -> Term:
+    number = draft.node("Squeeze", draft.number(draft.graph.settings[node]["number"]))
+    return Term(draft.node("Cast", number, to=helper.np_dtype_to_tensor_dtype(stored_type(node.outputs[0].dtype))), 0)
+
+
+@writes(Constant)
+def _repeated_row(draft: Draft, node: Any) -> Term:
+    (y,) = node.outputs
+    row = draft.graph.settings[node]["values"].astype(stored_type(y.dtype))
+    return Term(draft.node("Expand", row, draft.shape_of(y)), y.ndim)
+
+
 @writes(Iota)
 def _iota(draft: Draft, node: Any) -> Term:
-    count = draft.node("Squeeze", draft.sizes(node.outputs[0].shape))
+    count = draft.node("Squeeze", draft.shape_of(node.outputs[0]))
     return Term(draft.node("Cast", draft.node("Range", np.array(0), count, np.array(1)), to=TensorProto.INT32), 1)

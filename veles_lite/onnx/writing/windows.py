@@ -128,7 +128,7 @@ def _padded(draft: Draft, node: Any, name: str, value: float) -> tuple[str, dict
     x = node.inputs[0]
     if node.outputs[-1] in draft.depooled or time_axes(x.shape):
         raise VelesError(
-            f"{node.scope.unit} has too much padding for ONNX's runtimes. It must be less than the kernel."
+            f"{node.scope.owner} has too much padding for ONNX's runtimes. It must be less than the kernel."
         )
     axes = _axes(node.op.window, x)
     window = {key: setting for key, setting in _attributes(axes).items() if key != "pads"}

@@ -28,7 +28,7 @@ def correlate(
 
 
 def weight_gradient(
-    target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
+    target: Target, geometry: Correlation, source: Images, delta: Images, gradient: Array
 ) -> Iterator[Launch]:
     ways = [(1.0, geometry, source, delta)]
     if not geometry.reversed().upsamples:
@@ -41,4 +41,4 @@ def weight_gradient(
         for method in GRADIENTS
     ]
     _, method, geometry, source, delta = min(options, key=lambda option: option[0])
-    yield from method.weight_gradient(target, geometry, source, delta, live, gradient)
+    yield from method.weight_gradient(target, geometry, source, delta, gradient)

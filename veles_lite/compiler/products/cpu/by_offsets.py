@@ -62,7 +62,7 @@ def correlate(
 
 
 def weight_gradient(
-    target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
+    target: Target, geometry: Correlation, source: Images, delta: Images, gradient: Array
 ) -> Iterator[Launch]:
     assert delta.pool is not None
     y, x, (rows, columns) = geometry.y, geometry.x, delta.pool.target
@@ -78,7 +78,7 @@ def weight_gradient(
     shard //= best_shards(target, parts * tasks, divisors(shard // _LEAST_SHARD), staging)
     marks = (band * columns + 2 * ceil_div(band * columns, 64)) * target.width
     yield from gradient_launches(
-        "cpu/weight_gradient_by_offsets.cl", target, geometry, source, delta, live, gradient,
+        "cpu/weight_gradient_by_offsets.cl", target, geometry, source, delta, gradient,
         packing=packing, BANDS=bands, parts=parts,
         tasks_per_part=geometry.groups * ceil_div(geometry.filters, shard), scratch=staged_rows * pitch + marks,
         SHARD=shard, BAND_ROWS=band, STAGED_ROWS=staged_rows,

@@ -30,11 +30,11 @@ def gradient_cycles(target: Target, geometry: Correlation, source: Images, delta
 
 
 def weight_gradient(
-    target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
+    target: Target, geometry: Correlation, source: Images, delta: Images, gradient: Array
 ) -> Iterator[Launch]:
     if _paired_cycles(target, geometry, source, delta) < best_tile(target, geometry)[0]:
-        source = yield from paired_samples(target, source, geometry.batch, geometry.source_shape, live)
-        delta = yield from paired_samples(target, delta, geometry.batch, geometry.target_shape, live)
+        source = yield from paired_samples(target, source, geometry.batch, geometry.source_shape)
+        delta = yield from paired_samples(target, delta, geometry.batch, geometry.target_shape)
         geometry = replace(geometry, batch=ceil_div(geometry.batch, 2))
     y, x = geometry.y, geometry.x
     _, tile_y, tile_x, tile_channels, vectors = best_tile(target, geometry)
@@ -46,7 +46,7 @@ def weight_gradient(
     staging = 4 * (y.stride * x.stride / packing.lanes + 1 / geometry.channels) / geometry.taps
     shards = best_shards(target, parts * blocks, range(1, ceil_div(geometry.channels, tile_channels) + 1), staging)
     yield from gradient_launches(
-        "cpu/weight_gradient.cl", target, geometry, source, delta, live, gradient,
+        "cpu/weight_gradient.cl", target, geometry, source, delta, gradient,
         packing=packing, BANDS=bands, parts=parts, tasks_per_part=blocks * shards, SHARDS=shards,
         scratch=band * x.target * packing.lanes + staged_rows * staged_columns * geometry.channels + tile_channels,
         TILE_Y=tile_y, TILE_X=tile_x, TILE_CHANNELS=tile_channels, TILE_VECTORS=vectors, BLOCKS=packing.blocks,

@@ -26,11 +26,11 @@ _WARM_FLOATS = 10 * L1_FLOATS
 def paired_matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul) -> Iterator[Launch]:
     """Of values that are rounded to bfloat16."""
     left = yield from paired(target, left, epilogue.live, op)
-    if _is_packed(right, op) and right.rows % 2 == 0 and not op.k_per_sample:
+    if _is_packed(right, op) and right.rows % 2 == 0:
         right = replace(right, down=Dim(right.rows // 2, 2 * right.down.stride))
     else:
         right = (yield from paired(target, right.T, epilogue.live, op)).T
-    yield from matmul(target, left, right, epilogue, MatMul(1) if op.ragged == "k" else op)
+    yield from matmul(target, left, right, epilogue, MatMul("pairs") if op.ragged == "k" else op)
 
 
 def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul) -> Iterator[Launch]:
@@ -70,6 +70,7 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
             "WORDS": int(words),
             "PACKED": packed,
             "IN_PLACE": in_place,
+            "RAGGED_PAIRS": op.ragged == "pairs",
             "CLEARS": op.ragged == "rows" and not epilogue.masks,
         },
         includes=epilogue.includes,

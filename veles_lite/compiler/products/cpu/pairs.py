@@ -14,8 +14,7 @@ from veles_lite.ops.products import MatMul
 
 def paired(target: Target, matrix: Matrix, live: Array | None, op: MatMul) -> Generator[Launch, None, Matrix]:
     """Its columns are K. Where its pairs lie side by side already, it takes no launch."""
-    whole = op.ragged != "k" and not op.k_per_sample
-    if is_bfloat16(matrix.values) and whole and (words := matrix.in_words(Words.BFLOAT16)):
+    if is_bfloat16(matrix.values) and op.ragged != "k" and (words := matrix.in_words(Words.BFLOAT16)):
         return words
     lines, half, across = matrix.rows, ceil_div(matrix.columns, 2), matrix.transposed
     values = Array.temporary([half, lines] if across else [lines, half])
@@ -27,16 +26,16 @@ def paired(target: Target, matrix: Matrix, live: Array | None, op: MatMul) -> Ge
         grid=spread(target, values.shape[0], ceil_div(2048, values.shape[1])),
         reads=[matrix.values, live],
         writes=[values],
-        constants=constants | {"K_PER_SAMPLE": op.k_per_sample},
+        constants=constants,
     )
     dims = (Dim(lines, 1), Dim(half, lines)) if across else (Dim(lines, half), Dim(half, 1))
     return Matrix(values, *dims, words=Words.BFLOAT16)
 
 
 def paired_samples(
-    target: Target, images: Images, batch: int, shape: tuple[int, ...], live: Array
+    target: Target, images: Images, batch: int, shape: tuple[int, ...]
 ) -> Generator[Launch, None, Images]:
     """For a weight gradient, whose K runs over the batch."""
     size = math.prod(shape)
-    words = yield from paired(target, Matrix(images.values, Dim(size, 1), Dim(batch, size)), live, MatMul(1))
+    words = yield from paired(target, Matrix(images.values, Dim(size, 1), Dim(batch, size)), None, MatMul())
     return replace(images, values=words.values, words=Words.BFLOAT16)

@@ -95,7 +95,6 @@ def gradient_launches(
     geometry: Correlation,
     source: Images,
     delta: Images,
-    live: Array,
     gradient: Array,
     *,
     packing: Packing,
@@ -112,7 +111,7 @@ def gradient_launches(
         target,
         tasks=parts * tasks_per_part,
         scratch=scratch,
-        reads=[source.values, source.offsets, delta.values, delta.offsets, live],
+        reads=[source.values, source.offsets, delta.values, delta.offsets],
         writes=[sums],
         constants=geometry.constants() | constants | {"PARTS": parts},
     )

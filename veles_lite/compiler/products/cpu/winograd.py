@@ -96,7 +96,7 @@ def gradient_cycles(target: Target, geometry: Correlation, source: Images, delta
 
 
 def weight_gradient(
-    target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
+    target: Target, geometry: Correlation, source: Images, delta: Images, gradient: Array
 ) -> Iterator[Launch]:
     squares = min(_cuts(geometry), key=lambda squares: _gradient_tile(target, squares))
     (_, channels, vectors), points = _gradient_tile(target, squares), squares.points
@@ -112,7 +112,7 @@ def weight_gradient(
         channels = even_bands(piece, channels)
     per_point = round_up(piece, channels) * lanes + chunk * (piece + lanes) + 32 + 3 * target.width + max(piece, lanes)
     yield from gradient_launches(
-        "cpu/winograd_gradient.cl", target, geometry, source, delta, live, gradient, packing=packing, parts=parts,
+        "cpu/winograd_gradient.cl", target, geometry, source, delta, gradient, packing=packing, parts=parts,
         tasks_per_part=blocks * ceil_div(geometry.channels, piece), scratch=points * per_point, **squares.constants(),
         TILE_CHANNELS=channels, TILE_VECTORS=vectors, BLOCKS=packing.blocks, SLICE=piece, CHUNK=chunk,
     )  # fmt: skip

@@ -35,8 +35,7 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
         right=Side(right.transposed, 1 if right_gathers else _aligned(right), _MATRIX_COST),
     )
     constants = matmul_constants(left, right, epilogue, op)
-    live = product.rows if op.ragged == "rows" else product.k_size // (1 if op.ragged else op.k_per_sample or 1)
-    samples = _all_live(epilogue.live, live)
+    samples = _all_live(epilogue.live, product.rows if op.ragged == "rows" else product.k_size)
     operands = Images(left.values), Images(right.values)
     return _launches(target, "gpu/matmul.cl", product, *operands, epilogue, constants, samples)
 
@@ -68,7 +67,7 @@ def correlate(
 
 
 def weight_gradient(
-    target: Target, geometry: Correlation, source: Images, delta: Images, live: Array, gradient: Array
+    target: Target, geometry: Correlation, source: Images, delta: Images, gradient: Array
 ) -> Iterator[Launch]:
     product = Product(
         problems=geometry.groups,
@@ -78,10 +77,10 @@ def weight_gradient(
         left=Side(False, geometry.channels, _image_cost(source)),
         right=Side(False, geometry.filters, _image_cost(delta) if delta.pool else _MATRIX_COST),
     )
-    epilogue = Epilogue(output=gradient, live=live)
+    epilogue = Epilogue(output=gradient)
     constants = _geometry_constants(geometry, source) | epilogue.constants((1, product.rows, product.columns))
     constants["DELTA"] = delta.layout(geometry.target_shape)
-    samples = _all_live(live, geometry.batch) | _corners(source.offsets, source.pool, geometry.source_shape)
+    samples = _corners(source.offsets, source.pool, geometry.source_shape)
     samples |= _corners(delta.offsets, delta.pool, geometry.target_shape)
     return _launches(target, "gpu/weight_gradient.cl", product, source, delta, epilogue, constants, samples)
 

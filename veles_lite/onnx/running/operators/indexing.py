@@ -19,7 +19,6 @@ from veles_lite.onnx.running.tensors import (
     without_repeats,
 )
 from veles_lite.ops.graph import FLOAT, INT, Value, emit
-from veles_lite.ops.masks import refuse_padded
 from veles_lite.ops.pooling import Owners
 from veles_lite.ops.sizes import axis_of
 
@@ -110,7 +109,6 @@ def scattered(call: Call, x: Tensor, rows: Tensor, updates: Tensor, inner: int, 
     """x is taken as rows of `inner` entries. Without a reduction, the last update of a row wins."""
     table, places = call.walk.as_traced(x).reshape(-1, inner), call.walk.as_traced(rows).reshape(-1)
     values = call.walk.as_traced(updates).reshape(places.size, inner)
-    refuse_padded(table.shape[0], "scatter")
     if reduction in (None, "none"):
         owners = emit(Owners((len(table),)), [places], (len(table),), INT)
         y = ops.where(owners[:, None] < 0, table, ops.take(values, ops.maximum(owners, 0), 0))
@@ -155,7 +153,6 @@ def _nonzero(call: Call) -> Tensor:
 @computes("ReverseSequence")
 def _reverse_sequence(call: Call) -> Tensor:
     x, time = call.value(0), call.axis("time_axis")
-    refuse_padded(x.shape[time], "reverse")
     lengths = spread(call.value(1), call.axis("batch_axis"), x.ndim)
     steps = spread(ops.arange(x.shape[time]), time, x.ndim)
     call.require((lengths >= 0) & (lengths <= x.shape[time]), "a length is out of range")

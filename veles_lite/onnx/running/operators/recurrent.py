@@ -12,7 +12,6 @@ from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.tensors import Tensor, is_constant, transposed
 from veles_lite.ops.graph import Value
-from veles_lite.ops.masks import refuse_padded
 from veles_lite.ops.recurrence import Recur, recur
 
 Activation = Callable[[Value], Value]
@@ -47,7 +46,6 @@ def _recurrent(call: Call) -> tuple[Tensor, ...]:
     batch_first, (layer, _, usual) = bool(call["layout"]), CELLS[call.kind]
     x = call.value(0) if batch_first else transposed(call.value(0), [1, 0, 2])
     (batch, steps, _), hidden, reverses = x.shape, call[2].shape[2], REVERSED[call["direction"]]
-    refuse_padded(steps, "recur")
     _require_fitting(call, x, len(reverses), hidden)
     lengths = None if is_constant(call[4]) and (call[4] == steps).all() else call.value(4)
     if lengths is not None:

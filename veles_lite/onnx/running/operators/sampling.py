@@ -10,7 +10,6 @@ from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.operators.windows import channels_first, channels_last
 from veles_lite.onnx.running.tensors import Tensor, reshaped, under_transpose
 from veles_lite.ops.graph import FLOAT, INT, Value
-from veles_lite.ops.masks import refuse_padded
 from veles_lite.ops.resampling import Taps, cubic_far, cubic_near, resample
 
 Tap = tuple[Value, Value | float]
@@ -30,8 +29,6 @@ def _resize(call: Call) -> Tensor:
 
     def resized(y: Value, *axes: int) -> Value:
         own, fill = dict(zip(axes, changed.values(), strict=True)), call["extrapolation_value"] or 0.0
-        for axis in own:
-            refuse_padded(y.shape[axis], "resize")
         for axis in sorted(own):
             if axis in own:  # two neighbouring axes at once
                 both = [own.pop(axis), own.pop(axis + 1, None) or Taps.identity(1)]

@@ -22,10 +22,8 @@ from veles_lite.onnx.running.tensors import (
     transposed,
     under_transpose,
 )
-from veles_lite.ops.masks import refuse_padded
 from veles_lite.ops.sizes import axis_of
 
-_TO_THE_END = 10**9
 _LITERALS = {"float": np.float32, "int": np.int64, "string": object}
 
 
@@ -146,10 +144,6 @@ def cut(x: Tensor, cuts: dict[int, slice]) -> Tensor:
     shape = [len(range(size)[cuts.get(axis, slice(None))]) for axis, size in enumerate(x.shape)]
     if 0 in shape:
         return np.zeros(shape, x.dtype)
-
-    for axis, own in cuts.items():
-        if x.shape[axis] < (own.stop or 0) < _TO_THE_END or (own.start or 0) < 0:  # it would cut a larger batch
-            refuse_padded(x.shape[axis], "slice")
 
     def sliced(x: Tensor, *axes: int) -> Tensor:
         own = dict(zip(axes, cuts.values(), strict=True))

@@ -1,1 +1,0 @@
-"""Data sets, where they come from, and the unit that serves them in batches."""

@@ -1,0 +1,1 @@
+"""Serving a data set to a workflow, batch by batch."""

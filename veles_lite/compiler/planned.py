@@ -1,0 +1,78 @@
+"""Numbers that change at each step, but that the host knows ahead, so that a step needs no upload."""
+
+from collections.abc import Callable, Hashable
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from veles_lite.array import Array, Values
+
+Row = tuple[float, ...]
+_PLANNED_STEPS = 512
+_LONGEST_STRIDE = 16
+
+
+class PlannedArray(Array):
+    """Holds `row_at(step)` for the step that it was last moved to. A graph loads it like any array.
+
+    A merged launch reads `table` instead, at the row that its clock gives, and advances that clock. Each step's row is
+    checked against the table, so `row_at` may change its mind at any time.
+    """
+
+    def __init__(self, row_at: Callable[[int], Row], columns: int, dtype: DTypeLike) -> None:
+        super().__init__()
+        self.allocate([columns], dtype)
+        self.table = Array.zeros([_PLANNED_STEPS, columns])
+        self._row_at = row_at
+        self._row: Row = ()
+        self._step = 0
+        self._plan: list[Row] = []
+        self._position = 0
+        self._clocks: dict[Hashable, Array] = {}
+        self._first_versions: list[tuple[Array, int]] = []
+
+    def move_to(self, step: int) -> None:
+        """Call this before each run of the launches that read the array."""
+        self._row = self._row_at(step)
+        self.compact(self._current_values)
+        self.version += 1
+        previous, self._step = self._step, step
+        if not self._clocks:
+            return
+        self._position += 1
+        if not self._plan or step <= previous:  # a run begins, or begins again
+            self._plan_ahead(_PLANNED_STEPS, 1)
+        elif self._position == len(self._plan):
+            # A program that takes two steps at each run has two arrays, and each sees every other step.
+            stride = step - previous if 0 < step - previous <= _LONGEST_STRIDE else 1
+            self._plan_ahead(min(2 * len(self._plan), _PLANNED_STEPS), stride)
+        elif self._plan[self._position] != self._row or not self._clocks_are_right():
+            self._plan_ahead(1, 1)
+
+    def clock(self, launch: Hashable, groups: int) -> Array:
+        """A cell for each of a launch's work-groups. A launch that is planned again keeps its clock."""
+        if launch not in self._clocks:
+            self._clocks[launch] = Array.zeros([groups], np.int32)
+            if self._row:
+                self._plan_ahead(1, 1)
+        return self._clocks[launch]
+
+    def _current_values(self) -> Values:
+        return np.array(self._row, self.dtype)
+
+    def _clocks_are_right(self) -> bool:
+        """Each run raises a clock's version by one. An interrupted step may have left some launches out."""
+        for clock, first in self._first_versions:  # noqa: SIM110 (a generator would double the time)
+            if clock.version - first != self._position:
+                return False
+        return True
+
+    def _plan_ahead(self, rows: int, stride: int) -> None:
+        plan = [self._row, *(self._row_at(self._step + ahead * stride) for ahead in range(1, rows))]
+        table = np.zeros(self.table.shape, self.table.dtype)
+        table[:rows] = plan
+        self.table.hold(table)
+        for clock in self._clocks.values():
+            clock.hold(np.zeros(clock.shape, np.int32))
+        self._first_versions = [(clock, clock.version) for clock in self._clocks.values()]
+        self._plan, self._position = plan, 0

@@ -1,0 +1,25 @@
+"""Stretches of a graph whose nodes fuse only with each other, and do so even where fusion is off.
+
+An optimizer's step is one. In the epilogue of a gradient's product, it could neither update in place nor be merged.
+"""
+
+from contextlib import AbstractContextManager
+
+from veles_lite.ops.graph import Scope, current_scope, scoped
+
+
+class _SealedScope(Scope):
+    pass
+
+
+def sealed() -> AbstractContextManager[None]:
+    """The nodes that are made meanwhile form one sealed stretch."""
+    return scoped(_SealedScope(**vars(current_scope())))
+
+
+def is_sealed(scope: Scope) -> bool:
+    return isinstance(scope, _SealedScope)
+
+
+def is_seal_between(one: Scope, other: Scope) -> bool:
+    return one is not other and (is_sealed(one) or is_sealed(other))

@@ -1,0 +1,67 @@
+"""Decoded data on its way to a memory-mapped file, so that its size is no matter of the host's memory."""
+
+import hashlib
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from veles_lite.array import Shape, Values
+from veles_lite.data import rows
+from veles_lite.devices import cache
+
+Item = TypeVar("Item")
+
+
+def with_progress(items: Iterable[Item], description: str, total: int | None) -> Iterable[Item]:
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(
+        items, description, total, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    )
+
+
+def spooled(pieces: Iterable[Values], shape: Shape, dtype: DTypeLike) -> Values:
+    """The pieces one after another: in memory, or if they are large in a file that goes with the array."""
+    if math.prod(shape) * np.dtype(dtype).itemsize <= rows.IN_MEMORY_BYTES:
+        whole, done = np.empty(math.prod(shape), dtype), 0
+        for piece in pieces:
+            whole[done : (done := done + piece.size)] = piece.ravel()
+        return whole.reshape(shape)
+    with cache.write("decoded/spool", _as_bytes(pieces, dtype), keep=False) as file:
+        return np.memmap(file, dtype, "r+", shape=shape)
+
+
+def cached(subject: str, files: Sequence[Path], pieces: Iterable[Values], shape: Shape, dtype: DTypeLike) -> Values:
+    """Like `spooled`, but kept until one of the files changes. The pieces are drawn only if they are needed."""
+    stamps = [(str(path.resolve()), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in files]
+    stem = f"decoded/{_digest((subject, shape[1:]))}"
+    entry, size = f"{stem}-{_digest(stamps)}", math.prod(shape) * np.dtype(dtype).itemsize
+    if not (file := cache.read(entry, lambda found: found.seek(0, os.SEEK_END) == size)):
+        _remove_outdated(stem, entry)
+        file = cache.write(entry, _as_bytes(pieces, dtype))
+    with file:
+        return np.memmap(file, dtype, "r", shape=shape)
+
+
+def _remove_outdated(stem: str, current: str) -> None:
+    root = cache.cache_folder()
+    with suppress(OSError):  # the cache may be read-only, or another run may have the file open
+        for outdated in set(root.glob(f"{stem}-*")) - {root / current}:  # another rank may just have made that
+            outdated.unlink()
+
+
+def _as_bytes(pieces: Iterable[Values], dtype: DTypeLike) -> Iterator[bytes]:
+    # Writing through the map would turn a full disk into a bus error.
+    return (piece.astype(dtype, copy=False).tobytes() for piece in pieces)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]

@@ -1,0 +1,195 @@
+"""How a user's files become a network's input. It is fitted once, and travels with the model."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+
+from veles_lite import limits, settings
+from veles_lite.array import Values
+from veles_lite.data.tables import dates
+
+INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+"""In the order of Pillow's numbers for them."""
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """(value - mean) / deviation, along the last axis."""
+
+    mean: list[float]
+    deviation: list[float]
+
+    def __post_init__(self) -> None:
+        if len(self.mean) != len(self.deviation) or not np.isfinite([self.mean, self.deviation]).all():
+            raise ValueError("a scaling needs a finite deviation for each finite mean")
+
+    def apply(self, values: Values) -> Values:
+        values = values if values.dtype.kind == "f" else values.astype(np.float32)
+        # numpy is slow along a short last axis, so it gets whole rows of pixels.
+        repeats = (values.shape[-2] if values.ndim > 2 else 1, 1)
+        mean, deviation = (np.tile(np.array(part, values.dtype), repeats) for part in (self.mean, self.deviation))
+        scaled: Values = (values - mean) / deviation if values.ndim > 1 else (values - mean[0]) / deviation[0]
+        return scaled
+
+    def undo(self, values: Values) -> Values:
+        restored: Values = values * np.array(self.deviation) + self.mean
+        return restored
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    rows: int
+    columns: int
+    channels: int
+    resize: str = "stretch"
+    share: float = 1.0
+    """How much of the shorter side a crop takes."""
+    channels_first: bool = False
+    interpolation: str = "bicubic"
+    exact_resize: bool = False
+    """Whether it takes no shortcuts: a JPEG is decoded whole, and an image is resized whole before it is cropped."""
+    high_bit_depth: bool = False
+    """Whether it keeps more than 8 bits, as floats with 65,535 as 1."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float32 if self.high_bit_depth else np.uint8)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        size = self.rows, self.columns
+        return (self.channels, *size) if self.channels_first else (*size, self.channels)
+
+    def __post_init__(self) -> None:
+        settings.choice("resize", self.resize, ("stretch", "crop"))
+        settings.choice("interpolation", self.interpolation, INTERPOLATIONS)
+        rows, columns, channels = (settings.integer("each size of an image", size) for size in self.shape)
+        share = settings.number("share", self.share, least=1e-3)
+        limits.require_values(rows * columns * channels / min(1, share) ** 2, "one image")
+
+
+@dataclass(frozen=True)
+class TextFormat:
+    tokenizer: str = field(repr=False)
+    """As the tokenizers library stores one."""
+    max_length: int
+    """In tokens. Longer texts are cut."""
+    pair_offset: int = 0
+    """What is added to the tokens of a pair's second text."""
+    start: int | None = None
+    end: int | None = None
+    """For a language model: the tokens that begin and end a text."""
+    column: str = "text"
+    """Where a table has the texts."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """How a column becomes features: its numbers first, then a 0 or 1 for each category or word, and for a gap."""
+
+    name: str
+    categories: list[str] | None = None
+    fill: float = 0.0
+    """What stands in for a missing number or date."""
+    kind: Literal["plain", "embedded", "date", "text"] = "plain"
+    """A plain one has numbers, or a feature for each category. An embedded one has its category's place, from 1."""
+    flagged: bool = False
+    """Whether a gap has a feature of its own."""
+    words: list[str] = field(default_factory=list)
+    """Those that recur among numbers, a text's vocabulary, or the parts of a date."""
+    unit: str = ""
+    origin: float = 0.0
+    """It is subtracted before float32 could lose the differences."""
+    day_first: bool | None = None
+
+    def __post_init__(self) -> None:
+        categories = () if self.categories is None else self.categories
+        if not all(isinstance(text, str) for text in (self.name, self.unit, *categories, *self.words)):
+            raise ValueError("a column's name, unit, categories and words must be strings")
+        if not all(isinstance(number, Real) for number in (self.fill, self.origin)):
+            raise ValueError(f"the column {self.name!r} needs numbers as its fill and origin")
+        if self.kind == "date" and not {*self.words} <= dates.PARTS.keys():
+            raise ValueError(f"the column {self.name!r} names unknown parts of a date")
+
+    @property
+    def numbers(self) -> int:
+        """How many of its features are measurements."""
+        return len(self.words) if self.kind == "date" else int(self.categories is None)
+
+    @property
+    def width(self) -> int:
+        if self.kind == "embedded":
+            return 1
+        return self.numbers + len(self.categories or ()) + len(self.words) * (self.kind != "date") + self.flagged
+
+
+@dataclass(frozen=True)
+class SeriesFormat:
+    """A forecaster takes the last `context` values, and the calendar of the step after them."""
+
+    time: Column
+    value: Column
+    context: int
+    horizon: int
+    step: float
+    in_months: bool
+    """Whether the step counts months, and not seconds or plain numbers."""
+    season: int
+    decimal: str = "."
+
+    def __post_init__(self) -> None:
+        for name in ("context", "horizon", "season"):
+            limits.require_axis(settings.integer(name, getattr(self, name), least=0))
+
+
+@dataclass(frozen=True)
+class TableFormat:
+    columns: list[Column]
+    label: str
+    missing: str
+    decimal: str = "."
+    label_unit: str = ""
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(text, str) for text in (self.label, self.label_unit, self.decimal)):
+            raise ValueError("a table's label, its unit and the decimal mark must be strings")
+
+    @property
+    def starts(self) -> list[int]:
+        """Each column's first feature, and then the number of all."""
+        return [*itertools.accumulate((column.width for column in self.columns), initial=0)]
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    images: ImageFormat | None = None
+    table: TableFormat | None = None
+    inputs: Scaling | None = None
+    targets: Scaling | None = None
+    """A data set holds values as they were. The loader scales them, and predictions are scaled back."""
+    label: str | None = None
+    """The array of an .npz that held the labels, or their column beside texts."""
+    text: TextFormat | None = None
+    series: SeriesFormat | None = None
+    feature_names: list[str] | None = None
+    """The columns of a data frame that was given as an array."""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Preprocessing:
+        images, table, inputs, targets = (fields[name] for name in ("images", "table", "inputs", "targets"))
+        series: Any = fields.get("series")
+        return cls(
+            images and ImageFormat(**images),
+            table and TableFormat(**table | {"columns": [Column(**column) for column in table["columns"]]}),
+            inputs and Scaling(**inputs),
+            targets and Scaling(**targets),
+            fields["label"],
+            TextFormat(**text) if (text := fields.get("text")) else None,
+            series and SeriesFormat(**series | {name: Column(**series[name]) for name in ("time", "value")}),
+            fields.get("feature_names"),
+        )

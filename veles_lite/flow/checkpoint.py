@@ -1,0 +1,220 @@
+"""The running state of a workflow between two steps: capturing it, and putting it back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, cast, runtime_checkable
+
+import numpy as np
+
+from veles_lite.array import Array, Values
+from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
+from veles_lite.flow.attributes import Attribute, Survey
+from veles_lite.flow.traced import CompiledUnit, work_of
+from veles_lite.flow.unit import Unit
+from veles_lite.flow.workflow import Workflow
+from veles_lite.snapshot import Snapshot
+from veles_lite.transforms.places import is_ours
+
+
+@runtime_checkable
+class Resumable(Protocol):
+    """A unit whose progress takes more to restore than assigning its attributes."""
+
+    def saved_progress(self) -> dict[str, Any]:
+        """Keywords for `resume_from`: JSON, numpy arrays, or lists of those."""
+
+    def resume_from(self, *args: Any, **progress: Any) -> None:
+        """Called in firing order, once all arrays and attributes are back."""
+
+
+@runtime_checkable
+class Minimizer(Resumable, Protocol):
+    """An optimizer. One that a unit holds for its own step learns only in that step which arrays it trains."""
+
+    def arrays_with_moments(self) -> list[Array]: ...
+
+    def keep_moments_for(self, arrays: Sequence[Array]) -> None: ...
+
+
+def state_of(unit: Unit) -> dict[str, Array]:
+    """By way of the class, since a layer may have an attribute named `state`."""
+    return type(unit).state(unit)
+
+
+class Checkpointer:
+    """Make it as a run begins. Attributes that stay as they are then aren't saved, so they may differ on resuming.
+
+    Args:
+        flow: An initialized workflow.
+        names: What to call some units in place of their paths. These come first, and needn't be in the graph.
+        is_batch: Given this, built-in units' Arrays aren't saved unless they are state, nor are the arrays that it
+            picks. It gets an array's holder, the array, and whether the attribute had none as the run began.
+    """
+
+    def __init__(
+        self,
+        flow: Workflow,
+        names: Mapping[Unit, str] | None = None,
+        is_batch: Callable[[object, Array | Values, bool], bool] | None = None,
+    ) -> None:
+        self._flow, self._is_batch = flow, is_batch
+        self._names = dict(names or {})
+        for unit in flow.walk():
+            self._names.setdefault(unit, unit.path)
+        self._names[flow] = ""
+        self._had_arrays: set[str] | None = None
+        self._first = self._survey(None)
+        self._had_arrays = {*self._first.numpy}
+        self._versions = {key: (array, array.version) for key, array in self._first.arrays.items()}
+
+    def capture(self, *, to_resume: bool = True) -> Snapshot | None:
+        """None if the run has diverged. A checkpoint `to_resume` refuses changes that it can't hold."""
+        self._flow.wait_for_workers()
+        tensors = {key: array.read() for key, array in self._state().items() if _has_values(array)}
+        facts: dict[str, Any] = {"state": [*tensors], "values": {}, "progress": {}}
+        now = self._survey(self._first)
+        held = {key: unit for key, unit in now.objects.items() if isinstance(unit, Unit) and unit not in self._names}
+        for key, array in _own_state(held).items():
+            if now.arrays.get(key) is array and self._has_changed(key, array):
+                facts["state"].append(key)
+                tensors[key] = array.read()
+        optimizers = {unit: key for key, unit in held.items() if to_resume and isinstance(unit, Minimizer)}
+        facts["trained"] = {key: _trained_keys(unit, key, now) for unit, key in optimizers.items()}
+        for unit, name in (*self._names.items(), *optimizers.items()):
+            if isinstance(unit, Resumable):
+                progress = unit.saved_progress().items()
+                facts["progress"][name] = {k: _stored(value, f"{name}/progress/{k}", tensors) for k, value in progress}
+        if not all(np.isfinite(values).all() for values in tensors.values()):
+            return None
+        if to_resume:
+            for attribute, value in now.unknown:
+                _refuse_if_it_matters(attribute, value)
+        for key, array in now.arrays.items():
+            if key not in tensors and self._has_changed(key, array):
+                tensors[key] = array.read()
+        for key, encoded in now.values.items():
+            if key not in self._first.values or encoded != self._first.values[key]:
+                facts["values"][key] = encoded
+                tensors |= now.numpy.get(key, {})
+        return Snapshot({"checkpoint": facts}, tensors)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        facts, tensors = snapshot.facts["checkpoint"], snapshot.tensors
+        self.restore_state(snapshot)
+        for key, array in self._first.arrays.items():
+            if key in tensors and array.elided is None:
+                # A batch may have had fewer rows.
+                array.allocate(tensors[key].shape, array.dtype if array.allocated else tensors[key].dtype)
+                array.write(tensors[key])
+        for key, encoded in facts["values"].items():
+            self._first.assign(key, encoded, tensors)
+            self._first.values.pop(key, None)  # it counts as changed from now on
+        resumed: list[tuple[object, str]] = [*self._names.items()]
+        for name, keys in facts.get("trained", {}).items():
+            if isinstance(optimizer := self._first.objects.get(name), Minimizer):
+                optimizer.keep_moments_for([cast(Array, self._first.objects[key]) for key in keys])
+                resumed.append((optimizer, name))
+        for holder, name in resumed:
+            if isinstance(holder, Resumable) and name in facts["progress"]:
+                holder.resume_from(**{key: _loaded(value, tensors) for key, value in facts["progress"][name].items()})
+
+    def restore_state(self, snapshot: Snapshot) -> None:
+        """Put back only what the units had learned."""
+        state, tensors = {key: array for key, array in self._state().items() if array.elided is None}, snapshot.tensors
+        for key, array in state.items():
+            if array.allocated and (key not in tensors or tensors[key].shape != array.shape):
+                found = shape_text(tensors[key].shape) if key in tensors else "missing"
+                raise BadFormatError(f"its {key} is {found}, and this run has {array}.")
+        for key in state.keys() & tensors.keys():
+            state[key].write(tensors[key])
+        for key in snapshot.facts["checkpoint"]["state"]:
+            if key not in state and (held := self._held_array(key)) is not None:
+                with blame(key):
+                    held.write(tensors[key])
+                self._first.objects[key] = held
+
+    def _held_array(self, key: str) -> Array | None:
+        """State of a layer that is in no graph. It may not exist yet."""
+        path, _, name = key.rpartition("/")
+        unit = self._first.objects.get(path)
+        if not isinstance(unit, CompiledUnit) or unit in self._names:
+            return None
+        state = state_of(unit)
+        return state[name] if name in state else work_of(unit).state_array(name)
+
+    def _has_changed(self, key: str, array: Array) -> bool:
+        return _has_values(array) and self._versions.get(key) != (array, array.version)
+
+    def _state(self) -> dict[str, Array]:
+        """A shared array has the key of its first holder."""
+        keys: dict[Array, str] = {}
+        for unit, path in self._names.items():
+            if not isinstance(unit, Workflow):  # a block's state is that of its layers
+                for name, array in state_of(unit).items():
+                    keys.setdefault(array, f"{path}/{name}")
+        return {key: array for array, key in keys.items()}
+
+    def _survey(self, first: Survey | None) -> Survey:
+        known = {**self._state(), **{name: unit for unit, name in self._names.items()}}
+        return Survey(known, self._is_skipped, first)
+
+    def _is_skipped(self, attribute: Attribute, array: Array | Values) -> bool:
+        holder = attribute.holder
+        if isinstance(holder, CompiledUnit) and isinstance(array, Array) and array in state_of(holder).values():
+            return False
+        if isinstance(array, Array) and not attribute.is_users:
+            if holder not in self._names:  # what a sub-layer computes lasts for one call
+                return array not in state_of(holder).values()
+            return self._is_batch is not None
+        is_new = self._had_arrays is not None and attribute.key not in self._had_arrays
+        return self._is_batch is not None and self._is_batch(holder, array, is_new)
+
+
+def _has_values(array: Array) -> bool:
+    return array.allocated and array.elided is None
+
+
+def _own_state(units: Mapping[str, Unit]) -> dict[str, Array]:
+    """Sub-layers are among the units, under keys of their own."""
+    states = ((path, state_of(unit)) for path, unit in units.items() if isinstance(unit, CompiledUnit))
+    return {f"{path}/{name}": array for path, state in states for name, array in state.items() if "/" not in name}
+
+
+def _trained_keys(optimizer: Minimizer, name: str, survey: Survey) -> list[str]:
+    arrays = optimizer.arrays_with_moments()
+    if any(id(array) not in survey.keys for array in arrays):
+        raise GraphError(
+            f"{name} trains weights that no unit holds, so the run couldn't be resumed. Keep the network in an "
+            "attribute, beside its optimizer."
+        )
+    return [survey.keys[id(array)] for array in arrays]
+
+
+def _refuse_if_it_matters(attribute: Attribute, value: object) -> None:
+    """Skipped arrays don't matter, nor do the engine's own objects in a layer, such as traced values."""
+    kind = type(attribute.holder)
+    of_the_engine = isinstance(attribute.holder, CompiledUnit) and (
+        is_ours(type(value).__module__) or isinstance(value, np.dtype)
+    )
+    if attribute.is_users and value is not None and not of_the_engine:
+        with blame(attribute.holder if isinstance(attribute.holder, Unit) else attribute.key.rpartition("/")[0]):
+            raise GraphError(
+                f"its {attribute.name!r} was given a new {getattr(value, '__name__', type(value).__name__)}, which a "
+                "snapshot can't hold, so the run couldn't be resumed. Make that object before the run, or keep "
+                f"numbers, text and arrays. If resuming needs none of it, give {kind.__name__} the class attribute "
+                f'TRANSIENT = ("{attribute.name}",).'
+            )
+
+
+def _stored(value: Any, key: str, tensors: dict[str, Values]) -> Any:
+    if isinstance(value, np.ndarray):
+        tensors[key] = value
+        return {"tensor": key}
+    if isinstance(value, list):
+        return [_stored(item, f"{key}/{place}", tensors) for place, item in enumerate(value)]
+    return value
+
+
+def _loaded(value: Any, tensors: Mapping[str, Values]) -> Any:
+    if isinstance(value, list):
+        return [_loaded(item, tensors) for item in value]
+    return tensors[value["tensor"]] if isinstance(value, dict) and "tensor" in value else value

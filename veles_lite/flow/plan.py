@@ -1,0 +1,187 @@
+"""An unbroken run of traced units as one compiled function, of which each unit runs its share when it fires."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from veles_lite.array import Array
+from veles_lite.compiler.executable import Options, Step
+from veles_lite.compiler.memory import Arena
+from veles_lite.compiler.precision import Precision
+from veles_lite.errors import GraphError, blame
+from veles_lite.flow.accelerated import replaced_inputs
+from veles_lite.flow.gates import ALWAYS
+from veles_lite.flow.unit import Unit, wiring
+from veles_lite.kernels.program import Program
+from veles_lite.transforms.cache import Cache, Compiled
+from veles_lite.transforms.tracing import Trace
+
+if TYPE_CHECKING:
+    from veles_lite.flow.traced import Work
+
+Elisions = dict[Array, str | Array | None]
+"""For `Array.elided`."""
+
+
+class Firing:
+    """One unit's share of a plan."""
+
+    def __init__(self, plan: Plan, work: Work, position: int, region_number: int, region: Sequence[Work]) -> None:
+        self.plan, self.work, self.position, self.region_number = plan, work, position, region_number
+        self.region, self.opens_a_region = [member.unit for member in region], region[0] is work
+        self.steps: list[Step] | None = None
+
+    @property
+    def programs(self) -> list[Program]:
+        return self.plan.current.executable.programs([self.position])
+
+    def run(self) -> None:
+        if self.steps is None:
+            self.steps = self.plan.current.executable.steps(self.position)
+        for step in self.steps:
+            step.run()
+        if self.work.after_firing is not None:
+            self.work.after_firing()
+
+
+class Plan:
+    """`works` fire one after another, in region 0. Each list of `followers` is a later region, which continues them.
+
+    The `private` arrays are seen by nobody outside their region. Unless the plan is `lazy`, which compiles followers
+    at their first firing, large arrays share memory. With `in_order`, each region fires at most once after the first.
+    """
+
+    def __init__(
+        self,
+        works: Sequence[Work],
+        followers: Sequence[Sequence[Work]] = (),
+        private: Collection[Array] = (),
+        *,
+        fuse: bool = True,
+        lazy: bool = False,
+        in_order: bool = False,
+    ) -> None:
+        self._regions, self._private, self._lazy, self._in_order = [works, *followers], private, lazy, in_order
+        first = works[0]
+        self._options = Options(first.unit.device, fuse, first.host_dtype(), precision=_precision_of(first.unit))
+        self._flag, self._arena = first.training_flag(), Arena() if fuse and not lazy else None
+        self._firings: list[Firing] = []
+        for number, region in enumerate(self._regions):
+            for work in region:
+                self._firings.append(Firing(self, work, len(self._firings), number, region))
+        self._cache = Cache[Elisions](first.unit)
+        if not lazy and self._flag is not ALWAYS:
+            self._record(False, Trace(self._options))  # so that its mistakes don't wait for the first validation
+        self.current = self._compile(bool(self._flag) if lazy else True)
+
+    @property
+    def programs(self) -> Iterator[Program]:
+        """Those that `bind` compiles. Each is planned when its turn comes."""
+        for position in itertools.chain(*self._eager()):
+            yield from self.current.executable.programs([position])
+
+    def bind(self) -> None:
+        """Compile, and let the units run by this plan."""
+        self._bind(self.current)
+        for firing in self._firings:
+            own = wiring(firing.work.unit)
+            own.program, own.fused_into = firing, self._fused_into(firing.work.unit)
+            own.optimized = len(firing.region) > 1 or bool(self._in_order and self.current.executable.shared)
+        self._enter(self.current)
+
+    def joined_by(self, works: Sequence[Work]) -> Plan:
+        """With followers that are initialized later, or in another workflow. They replace any that they repeat."""
+        leaders = {work.traced_with() for work in works}
+        rest = [region for region in self._regions[1:] if leaders.isdisjoint(work.traced_with() for work in region)]
+        regions = [*rest, *([work] for work in works)]
+        return Plan(self._regions[0], regions, self._private, fuse=self._options.fuse, lazy=True)
+
+    def begin(self, firing: Firing) -> None:
+        """Before the first unit of a region fires."""
+        if not firing.region_number and (self.current.key != bool(self._flag) or not self.current.guards.hold()):
+            if self._follow_inputs():
+                self._replanned().begin(wiring(firing.work.unit).program)
+                return
+            self._enter(self._cache.find(bool(self._flag)) or self._bind(self._compile(bool(self._flag))))
+        elif not firing.region_number and self._entered_at != Array.reshapings[0]:
+            self._enter(self.current)  # something else, such as a checkpoint, may have reshaped its outputs
+        self.current.before(firing.region_number)
+
+    def _follow_inputs(self) -> bool:
+        """Whether any array was replaced by another."""
+        any_replaced = False
+        for work in self._regions[0]:
+            with blame(work.unit):
+                replaced = replaced_inputs(work.unit)
+                if gone := [name for name, old in replaced.items() if old in self._private]:
+                    raise GraphError(f"{gone[0]!r} is another array now. Initialize the workflow again.")
+                if replaced:
+                    work.follow_replacement(replaced)
+                    any_replaced = True
+                work.follow_shapes()
+        return any_replaced
+
+    def _replanned(self) -> Plan:
+        settings = {"fuse": self._options.fuse, "lazy": self._lazy, "in_order": self._in_order}
+        plan = Plan(self._regions[0], self._regions[1:], self._private, **settings)
+        plan.bind()
+        return plan
+
+    def _compile(self, training: bool) -> Compiled[Elisions]:
+        return self._cache.compile(training, self._options, partial(self._record, training))
+
+    def _record(self, training: bool, trace: Trace) -> Elisions:
+        trace.private = self._private
+        for firing in self._firings:
+            unit = firing.work.unit
+            with blame(unit), trace.at(unit, firing.position, firing.region_number):
+                for name, _, _ in wiring(unit).inputs:
+                    getattr(unit, name)  # so that it is guarded
+                firing.work.trace_firing(trace, training)
+        return {}
+
+    def _eager(self) -> list[list[int]]:
+        regions = itertools.groupby(self._firings, lambda firing: firing.region_number)
+        return [[firing.position for firing in firings] for _, firings in regions][: 1 if self._lazy else None]
+
+    def _bind(self, compiled: Compiled[Elisions]) -> Compiled[Elisions]:
+        executable = compiled.executable
+        executable.bind(self._eager(), self._arena, lasting=not self._in_order)
+        placement = executable.placement
+        for array in compiled.elided:
+            home = placement.mirrors.get(array, array if array in placement.labelled else None)
+            if home in executable.shared:
+                compiled.recorded[array] = "its memory serves other arrays too"
+            elif home is None:
+                compiled.recorded[array] = "it is fused into its neighbours' kernels"
+            else:
+                compiled.recorded[array] = None if home is array else home
+        self._cache.keep(compiled)
+        return compiled
+
+    def _enter(self, compiled: Compiled[Elisions]) -> None:
+        self.current = compiled
+        compiled.enter()
+        self._entered_at = Array.reshapings[0]
+        for firing in self._firings:
+            firing.steps = None
+        for array, elision in compiled.recorded.items():
+            array.elided = elision
+
+    def _fused_into(self, unit: Unit) -> Unit | None:
+        groups = self.current.executable.groups
+        if any(group.scope.owner is unit for group in groups):
+            return None
+        hosts = (group.scope.owner for group in groups if any(node.scope.owner is unit for node in group.nodes))
+        host = next(hosts, None)
+        return host if isinstance(host, Unit) else None
+
+
+def _precision_of(unit: Unit) -> Precision:
+    """The precision that the nearest enclosing workflow sets."""
+    if (flow := unit.workflow) is None:
+        return "float32"
+    return _precision_of(flow) if flow.precision == "float32" else flow.precision

@@ -1,0 +1,87 @@
+"""Brings snapshots of earlier formats up to the current one."""
+
+from typing import Any
+
+from veles_lite.array import Values
+
+Facts = dict[str, Any]
+Tensors = dict[str, Values]
+
+# Any other type in such a file is a user's, even if a built-in layer has its name today.
+_BUILT_IN_AT_FORMAT_1 = """
+    affine avg_pooling batch_norm binary_cross_entropy clip concat_join conv crop deconv depooling dropout elu
+    embedding erf flatten fully_connected gelu global_avg_pooling global_max_pooling global_min_pooling gru huber
+    identity layer_norm leaky_relu local_response_norm lstm max_abs_pooling max_pooling mean_absolute_error
+    mean_squared_error merge_join min_pooling pad random_flip random_shift recurrent relu remap reshape sigmoid
+    sinusoid softmax softmax_cross_entropy softplus tanh transpose upsample
+"""
+
+
+def migrated(facts: Facts, tensors: Tensors) -> tuple[Facts, Tensors]:
+    if facts["format"] == 1:
+        facts = _from_format_1(facts)
+    if facts["format"] == 2:
+        facts, tensors = (_by_hand_from_format_2 if "workflow" in facts else _training_from_format_2)(facts, tensors)
+    return facts, tensors
+
+
+def _from_format_1(facts: Facts) -> Facts:
+    def marked(entry: Facts) -> Facts:
+        return entry | {"built_in": entry["type"] in _BUILT_IN_AT_FORMAT_1.split()}
+
+    run = {"accumulate": 1, "ema": None, "precision": "float32"} | facts["run"]
+    decision = {"stopping": False} | run["decision"]
+    decision.setdefault("train", {"loss": decision.pop("train_loss", None)})
+    model = {"layers": [*map(marked, facts["layers"])], "loss": marked(facts["loss"])}
+    return facts | model | {"format": 2, "run": run | {"decision": decision}}
+
+
+def _training_from_format_2(facts: Facts, tensors: Tensors) -> tuple[Facts, Tensors]:
+    run = {"epoch_samples": facts["run"]["data"]["train"]["shape"][0], "first_model": None} | facts["run"]
+    # Its units were recorded only once, so the run may have changed any of them since.
+    run["changing"] = [*(layer["name"] for layer in facts["layers"]), "/loss"]
+    weights = dict.fromkeys(key for layer in facts["layers"] for key in layer["state"].values())
+    others = [key.removeprefix("/units/") for key in tensors if key.startswith("/units/")]
+    best = [{"tensor": f"/best/{key}"} if f"/best/{key}" in tensors else None for key in weights]
+    progress = {
+        "/loader": run.pop("loader"),
+        "/loss": {"totals": {"tensor": "/totals"}},
+        "/decision": run.pop("decision") | {"best_state": best},
+        "/optimizer": {"step": run.pop("step"), "rate": run.pop("rate", None), "moments": _listed("/moments", tensors)},
+    }
+    checkpoint = {"state": [*weights, *others], "values": {}, "progress": progress}
+    renamed = {key.removeprefix("/units/"): values for key, values in tensors.items()}
+    layers = [*map(_frozen_by_part, facts["layers"])]
+    return facts | {"format": 3, "layers": layers, "run": run, "checkpoint": checkpoint}, renamed
+
+
+def _frozen_by_part(layer: Facts) -> Facts:
+    """A layer's `frozen` used to cover its parts, whatever their own said."""
+    if "parts" not in layer or not layer["frozen"]:
+        return layer
+    return layer | {"parts": {path: part | {"frozen": True} for path, part in layer["parts"].items()}}
+
+
+def _by_hand_from_format_2(facts: Facts, tensors: Tensors) -> tuple[Facts, Tensors]:
+    facts = dict(facts)
+    values, progress = facts.pop("values"), facts.pop("progress")
+    for path, own in progress.items():
+        if "history" in own:  # a Decision
+            own["best_state"] = _listed(f"/best/{path}", tensors)
+    # The file doesn't tell which units are optimizers. Progress under the name of another unit is never read.
+    for path in {key.removesuffix("/step") for key in values if key.endswith("/step")} - progress.keys():
+        step, rate = values[f"{path}/step"], values.get(f"{path}/assigned_rate")
+        progress[path] = {"step": step, "rate": rate, "moments": _listed(f"{path}/moments", tensors)}
+    # A layer's tuning was among its attributes. Other units have no tuning, and pass these over.
+    for key, value in [*values.items()]:
+        path, _, name = key.rpartition("/")
+        if name in ("frozen", "rate_factor", "weight_decay"):
+            values[f"{path}/_tuning/{name}"] = value
+    checkpoint = {"state": facts.pop("learned"), "values": values, "progress": progress}
+    return facts | {"format": 3, "checkpoint": checkpoint}, tensors
+
+
+def _listed(prefix: str, tensors: Tensors) -> list[dict[str, str]]:
+    """References to the tensors PREFIX/0, PREFIX/1 and so on."""
+    count = sum(key.rpartition("/")[0] == prefix for key in tensors)
+    return [{"tensor": f"{prefix}/{number}"} for number in range(count)]

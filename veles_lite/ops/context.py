@@ -1,0 +1,35 @@
+"""What operations need from the trace that they are recorded in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Protocol, cast
+
+from veles_lite.array import TRACE, Array
+
+if TYPE_CHECKING:
+    from veles_lite.ops.graph import DType, Value
+
+
+class Context(Protocol):
+    def operand(self, array: Array) -> Value:
+        """The array's values at each run."""
+
+    def run_time_number(self, read: Callable[[], float], dtype: DType) -> Value:
+        """A scalar that the host reads before each run."""
+
+    def is_volatile(self, number: float) -> bool:
+        """Whether the next trace is likely to have another number in its place, so that no kernel should hold it."""
+
+    def random_key(self) -> Value:
+        """An int32 that differs for each call and each run."""
+
+    def first_row(self, rows: int) -> int:
+        """How many samples other ranks have before these, if so many rows are this rank's slice of a batch."""
+
+    def before_region(self, hook: Callable[[], None]) -> None:
+        """Has the host call this before each run."""
+
+
+CONTEXT = cast("ContextVar[Context | None]", TRACE)

@@ -1,0 +1,121 @@
+"""The one way from a function to what runs it: trace, guard, compile, and keep a program for each shape."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Generic, TypeVar
+
+from veles_lite.compiler.constants import Constants
+from veles_lite.compiler.executable import Executable, Options
+from veles_lite.errors import VelesError
+from veles_lite.transforms.guards import Guards, is_a_number
+from veles_lite.transforms.places import Place
+from veles_lite.transforms.tracing import Trace, untraced
+
+MOST_PROGRAMS = 16
+
+_LOG = logging.getLogger("veles_lite.run")
+_RETRACES_BEFORE_A_WARNING = 20
+
+Recorded = TypeVar("Recorded")
+
+
+class Compiled(Generic[Recorded]):
+    """One trace, ready to bind. `recorded` is what the function that was traced gave."""
+
+    def __init__(self, key: Hashable, trace: Trace, recorded: Recorded) -> None:
+        self.key, self.recorded = key, recorded
+        graph = trace.finish()
+        with untraced():
+            self.executable = Executable(graph, trace.options)
+        self.guards, self.hooks, self.elided, self.numbers = trace.guards, trace.hooks, trace.elided, trace.numbers
+        self._entry_hooks = trace.entry_hooks
+
+    def enter(self) -> None:
+        """Give the arrays that it writes their shapes."""
+        for hook in self._entry_hooks:
+            hook()
+
+    def before(self, region: int) -> None:
+        for owner, hook in self.hooks.get(region, ()):
+            try:
+                hook()
+            except VelesError as error:
+                error.where = error.where or (None if owner is None else str(owner))
+                raise
+
+
+class Cache(Generic[Recorded]):
+    """The programs of one function, which share its constants. The last one used comes first."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+        self._varying: dict[tuple[int, object], Place] = {}
+        self._retraces = 0
+        self.clear()
+
+    def __len__(self) -> int:
+        return len(self._programs)
+
+    def __iter__(self) -> Iterator[Compiled[Recorded]]:
+        return iter(self._programs)
+
+    def clear(self) -> None:
+        self._programs: list[Compiled[Recorded]] = []
+        self.constants, self._compiled = Constants(), 0
+
+    def find(self, key: Hashable) -> Compiled[Recorded] | None:
+        for place, program in enumerate(self._programs):
+            if program.key == key and program.guards.hold():
+                if place:
+                    self._programs.insert(0, self._programs.pop(place))
+                self._retraces = 0
+                return program
+        return None
+
+    def compile(self, key: Hashable, options: Options, record: Callable[[Trace], Recorded]) -> Compiled[Recorded]:
+        """Traces `record`. Call `keep` once the result is bound."""
+        # The constants of programs that are gone would pile up.
+        if self.constants.is_stale() or self._compiled >= 16 * MOST_PROGRAMS:
+            self.clear()
+        outdated = next((old for old in self._programs if old.key == key and old.guards.fit_the_arrays()), None)
+        if outdated is not None:
+            self._learn_from(outdated.guards)
+        options = replace(options, constants=self.constants)
+
+        def traced(guards: Guards) -> Compiled[Recorded]:
+            trace = Trace(options, guards)
+            trace.earlier_numbers = outdated.numbers if outdated is not None and self._retraces > 1 else None
+            with ExitStack() as stack:
+                for program in self._programs:
+                    stack.enter_context(program.guards.forgiving())
+                with guards.recording(trace):
+                    recorded = record(trace)
+            return Compiled(key, trace, recorded)
+
+        try:
+            return traced(Guards(self._varying))
+        except (TypeError, ValueError, VelesError):
+            if not self._varying:
+                raise
+        return traced(Guards())  # the code may need a real number, as a C library does
+
+    def keep(self, program: Compiled[Recorded]) -> None:
+        self._programs = [program, *self._programs[: MOST_PROGRAMS - 1]]
+        self._compiled += 1
+
+    def _learn_from(self, guards: Guards) -> None:
+        for place, old, new in guards.changed_places():
+            if is_a_number(old) and is_a_number(new):
+                self._varying[place.identity] = place
+        self._retraces += 1
+        if self._retraces == _RETRACES_BEFORE_A_WARNING:
+            _LOG.warning(
+                "%s is traced anew at each call, since %s keeps changing. That is slow. Pass it as an argument, or "
+                "keep it in an Array.",
+                self._owner,
+                guards.cause(),
+            )

@@ -1,0 +1,200 @@
+"""`jit`: a Python function, compiled for each form of its arguments."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, overload
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from veles_lite import settings
+from veles_lite.array import TRACE, Array
+from veles_lite.compiler.executable import Options
+from veles_lite.compiler.memory import Arena
+from veles_lite.compiler.precision import Precision, TrainingPrecision, require_precision
+from veles_lite.devices.device import Device
+from veles_lite.errors import BadFormatError, blame
+from veles_lite.locks import Lock
+from veles_lite.selection import shared_device, with_fallback
+from veles_lite.transforms.arguments import Call, Input, Output, is_run_time
+from veles_lite.transforms.cache import Cache, Compiled
+from veles_lite.transforms.padded_time import is_users, refuse_padded_time
+from veles_lite.transforms.tracing import Reader, Trace, current_trace, key_drawer
+from veles_lite.transforms.trees import leaves_of, map_leaves, structure_of
+
+# Writing so much takes longer than waking a thread does.
+_BYTES_OF_A_LONG_CALL = 2**21
+
+
+@dataclass
+class Ends:
+    inputs: list[Input]
+    outputs: list[Output]
+    results: Any
+    """The function's tree, with an `Output` for each array."""
+    is_long: bool = False
+    """Whether it pays to start it at once, so that the device works while the caller prepares the next call."""
+
+
+class Function:
+    """What `jit` gives. Threads take turns at it."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        device: Device | str = "auto",
+        precision: Precision = "float32",
+        seed: int = 0,
+        *,
+        fuse: bool = True,
+        shares_memory: bool = True,
+        name: object = None,
+    ) -> None:
+        """Without `shares_memory`, what it computes stays, for the positions of its trace after the first."""
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.device, self.precision, self.fuse = function, device, precision, fuse
+        self.name = name or getattr(function, "__name__", "A jit function")
+        self.lock, self.programs = Lock(), Cache[Ends](self.name)
+        self._modes = WeakKeyDictionary[object, bool]()
+        self._seed, self.draws, self._shares_memory = seed, Array.zeros([1], np.int32), shares_memory and fuse
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if TRACE.get() is not None:
+            return self._inline(arguments, keywords)
+        call = Call()
+        key = structure_of(arguments, call.take), keywords and structure_of(keywords, call.take)
+        with self.lock:
+            program = self.programs.find(key) or self._compile(key, call, (arguments, keywords))
+            ends = program.recorded
+            for feed, leaf in zip(ends.inputs, call, strict=True):
+                feed.write(leaf)
+            for output in ends.outputs:
+                output.reclaim()
+            program.enter()
+            for region in program.hooks:
+                program.before(region)
+            for step in program.executable.steps(0):
+                step.run()
+            if ends.is_long:
+                program.executable.options.device.flush()
+            return map_leaves(_result_of, ends.results)
+
+    def run_later_position(self, position: int) -> None:
+        """Continue the last call, as a backward pass does."""
+        with self.lock:
+            for step in next(iter(self.programs)).executable.steps(position):
+                step.run()
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        """As a method."""
+        return self if instance is None else MethodType(self, instance)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy compiles anew."""
+        return vars(self) | {"programs": Cache[Ends](self.name), "_modes": {**self._modes}}
+
+    def __repr__(self) -> str:
+        return f"<jit of {self.name}>"
+
+    def _inline(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        trace = current_trace()
+        assert trace is not None
+        trace.guards.follow(self.function)
+        return self.function(*arguments, **keywords)
+
+    def _compile(self, key: Hashable, call: Call, given: Any) -> Compiled[Ends]:
+        for leaf in leaves_of(given):
+            if not is_run_time(leaf) and not isinstance(leaf, Hashable):
+                raise BadFormatError(
+                    f"{self.name}: an argument is a {type(leaf).__name__}, which is neither an array nor hashable. "
+                    "Pass its parts in a tuple or a dict."
+                )
+
+        def compile_on(device: Device) -> None:
+            with blame(self.name):
+                dtype = call.float_type(device)
+            options = Options(device, self.fuse, dtype, precision=self.precision)
+            program = self.programs.compile(key, options, functools.partial(self._record, call, given))
+            program.executable.bind([[0]], Arena() if self._shares_memory else None)
+            written = (array for own in program.executable.programs([0]) for array in own.outputs)
+            program.recorded.is_long = sum(array.device_bytes for array in written) >= _BYTES_OF_A_LONG_CALL
+            self.programs.keep(program)
+            self.device = device
+
+        with_fallback(shared_device(self.device), compile_on)
+        return next(iter(self.programs))
+
+    def _record(self, call: Call, given: Any, trace: Trace) -> Ends:
+        trace.guards.follow(self.function)
+        trace.guards.watch_flags()
+        trace.modes = self._modes
+        trace.reader = Reader(trace, key_drawer(trace, self._generator, lambda: self.draws))
+        with trace.at():
+            inputs = [Input(trace, leaf) for leaf in call]
+            values = (feed.value for feed in inputs)
+
+            def traced(leaf: object) -> object:
+                if is_run_time(leaf):
+                    return next(values)
+                trace.guards.follow(leaf)
+                return leaf
+
+            arguments, keywords = map_leaves(traced, given)
+            if is_users(self.function):
+                with blame(self.name):
+                    refuse_padded_time(trace.options, self._try_out, (arguments, keywords))
+                trace.guards.restore_flags()
+            results = self.function(*arguments, **keywords)
+            results = map_leaves(lambda leaf: Output(trace, leaf) if Output.is_needed_for(leaf) else leaf, results)
+        return Ends(inputs, [leaf for leaf in leaves_of(results) if isinstance(leaf, Output)], results)
+
+    def _try_out(self, trace: Trace, given: Any) -> None:
+        trace.reader = Reader(trace, key_drawer(trace, self._generator, lambda: self.draws))
+        self.function(*given[0], **given[1])
+
+    def _generator(self, *counters: int) -> np.random.Generator:
+        return np.random.default_rng([self._seed, zlib.crc32(str(self.name).encode()), len(counters), *counters])
+
+
+def _result_of(leaf: object) -> object:
+    return leaf.result() if type(leaf) is Output else leaf
+
+
+@overload
+def jit(
+    function: Callable[..., Any], *, device: Device | str = ..., precision: TrainingPrecision = ..., seed: int = ...
+) -> Function: ...
+@overload
+def jit(
+    *, device: Device | str = ..., precision: TrainingPrecision = ..., seed: int = ...
+) -> Callable[[Callable[..., Any]], Function]: ...
+def jit(
+    function: Callable[..., Any] | None = None,
+    *,
+    device: Device | str = "auto",
+    precision: TrainingPrecision = "float32",
+    seed: int = 0,
+) -> Any:
+    """Compile a function that is written in `veles_lite.ops`, for each form of its arguments.
+
+    Arguments and results are arrays, or tuples, lists and dicts of them. Results are `Array`s that stay on the device.
+    A float is a run-time argument. Ints, bools, text, None and layers choose a program. Layers, optimizers and `Array`s
+    that it reaches are read at each call, and updated in place. Its own random draws follow from its name and `seed`.
+
+    Examples:
+        >>> @jit
+        ... def scaled_sum(x, factor):
+        ...     return factor * x.sum()
+        >>> float(scaled_sum(np.ones(3, np.float32), 0.5))
+        1.5
+    """
+    require_precision(precision, training=True)
+    compiled = functools.partial(Function, device=device, precision=precision, seed=settings.integer("seed", seed, 0))
+    if function is not None and not callable(function):
+        raise BadFormatError(f"jit takes a function, not {function!r}. Name a device as jit(device=...).")
+    return compiled if function is None else compiled(function)

@@ -1,0 +1,61 @@
+"""The arrays that compiled functions return."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from veles_lite.array import TRACE, Array
+
+
+class Result(Array):
+    """Unlike other Arrays, which are told apart by identity, it also compares, tests and prints by its values."""
+
+    __slots__ = ("_plain",)
+    __hash__ = Array.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return self.as_operand() == (other.as_operand() if isinstance(other, Array) else other)
+
+    def __ne__(self, other: object) -> Any:
+        return ~(self == other)
+
+    def __bool__(self) -> bool:
+        return bool(self._operand_without_a_copy())
+
+    def __float__(self) -> float:
+        return float(self._operand_without_a_copy())
+
+    def __int__(self) -> int:
+        return int(self._operand_without_a_copy())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a scalar has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.as_operand())
+
+    def __index__(self) -> int:
+        return int(self._operand_without_a_copy().__index__())
+
+    def __format__(self, style: str) -> str:
+        return format(self.peek(), style)
+
+    def __repr__(self) -> str:
+        return f"Array({self.peek()}, {self.dtype.name})"
+
+    def plain(self) -> Array:
+        if not hasattr(self, "_plain"):
+            self._plain = Array.__new__(Array)
+            self._plain.__dict__ = self.__dict__
+        return self._plain
+
+    def _operand_without_a_copy(self) -> Any:
+        return self.peek() if TRACE.get() is None else self.as_operand()
+
+
+def plain(array: Array) -> Array:
+    """For the engine, which asks `if array` and `array in arrays`: the same array, under the class that allows that."""
+    return array.plain() if type(array) is Result else array

@@ -1,0 +1,277 @@
+"""Recording what a function computes, from the arrays that it loads to those that it stores."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from veles_lite.array import TRACE, Array, Shape
+from veles_lite.compiler.executable import Options
+from veles_lite.compiler.graph import Graph
+from veles_lite.devices.device import NumpyDevice
+from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.ops.elementwise import astype, mix_bits
+from veles_lite.ops.graph import FLOAT, DType, Node, Scope, Value, current_scope, emit, scoped
+from veles_lite.ops.leaves import Load, Store, as_value, constant, value_type
+from veles_lite.ops.masks import masked, time_axes
+from veles_lite.ops.views import Named, named, with_shape
+from veles_lite.transforms.guards import Guards, unguarded
+from veles_lite.transforms.results import plain
+
+Hook = Callable[[], None]
+
+
+class Reader:
+    """Whoever is being traced: it says what arrays stand for, and where random bits come from."""
+
+    def __init__(self, trace: Trace, draw_key: Callable[[], Value] | None = None) -> None:
+        self.trace, self._draw_key = trace, draw_key
+        self.sources: dict[Array, Value] = {}
+        """What it has loaded that could have a gradient."""
+
+    def operand(self, array: Array) -> Value:
+        value = self.trace.load(array)
+        return self.source(array, value) if value.dtype == FLOAT else value
+
+    def source(self, array: Array, value: Value) -> Value:
+        """A node of its own ends the search for gradients here."""
+        if array not in self.sources or self.sources[array].node.inputs[0] is not value:
+            self.sources[array] = named(value, "source", rule=lambda dy: (), array=plain(array))
+        return self.sources[array]
+
+    def random_key(self) -> Value:
+        if self._draw_key is None:
+            raise BadFormatError("random values can be drawn only in a forward, or in a jit function.")
+        return self._draw_key()
+
+    def first_row(self, rows: int) -> int:
+        return 0
+
+
+class Trace:
+    """Within a region, loading an array gives the value that was last stored in it, and only the last store counts.
+
+    Nothing is stored in the `private` arrays, which nobody outside the region sees. The `frozen` ones are constants.
+    """
+
+    def __init__(self, options: Options | None = None, guards: Guards | None = None) -> None:
+        self.options, self.guards = options or Options(NumpyDevice()), guards or Guards()
+        self.private: Collection[Array] = ()
+        self.frozen: Collection[Array] = ()
+        self.reader = Reader(self)
+        self.notes: dict[object, Any] = {}
+        """What one part of the traced code leaves for another, as a forward pass does for its backward pass."""
+        self.modes: MutableMapping[object, bool] = {}
+        """Whether each layer acted as in training when the function first called it."""
+        self.is_in_a_loss = False
+        self.elided: set[Array] = set()
+        """The private arrays that it would have stored to."""
+        self.hooks: dict[int, list[tuple[object, Hook]]] = {}
+        """By region: what the host has to do before it, and whom errors name."""
+        self.entry_hooks: list[Hook] = []
+        """What makes the arrays fit this trace, after another has run."""
+        self.numbers: set[float] = set()
+        self.earlier_numbers: Collection[float] | None = None
+        """Those of the last trace, if this one is needed because a number keeps changing."""
+        self._region = 0
+        self._contents: dict[Array, Value] = {}
+        self._writers: dict[Array, Scope] = {}
+        self._stores: list[Node] = []
+        self._labels: dict[Array, Value] = {}
+        self._loaded: set[Array] = set()
+        self._written: set[Array] = set()
+        self._resized: set[Array] = set()
+        self._new: set[Array] = set()
+
+    @contextmanager
+    def at(self, owner: object = None, position: int = 0, region: int = 0) -> Iterator[None]:
+        """Operations are recorded here while it lasts."""
+        if region != self._region:
+            self._end_region()
+            self._region = region
+        with self._within(Scope(owner, position, region, self.options.device.backend == "numpy")):
+            yield
+
+    @contextmanager
+    def read_by(self, reader: Reader) -> Iterator[None]:
+        earlier, self.reader = self.reader, reader
+        try:
+            yield
+        finally:
+            self.reader = earlier
+
+    def load(self, array: Array) -> Value:
+        array = plain(array)
+        if array not in self._contents:
+            if array in self.frozen:
+                self.guards.expect(array, "version")
+                return self.options.constants.frozen(array)
+            if array not in self._resized:
+                self._loaded.add(array)
+                self.guards.expect(array, "layout")
+            self._contents[array] = emit(Load(array), (), array.traced_shape, value_type(array.dtype))
+        elif array not in self._writers and self._contents[array].node.scope.position > current_scope().position:
+            # Stores are recorded last, at their writers' positions, where a later unit's load hasn't happened yet.
+            self._contents[array] = emit(Load(array), (), *self._contents[array].type)
+        return self._contents[array]
+
+    def load_like(self, array: Array, like: Value) -> Value:
+        """Load what somebody will have written in the shape of a value, such as its gradient."""
+        self.resize(array, like.shape)
+        if array not in self._contents:
+            self._contents[array] = emit(Load(array), (), *like.type)
+        return with_shape(self.load(array), like.shape)
+
+    def store(self, array: Array, value: Value) -> None:
+        array = plain(array)
+        self._contents[array], self._writers[array] = value, current_scope()
+        self._written.add(array)
+
+    def stored(self, array: Array) -> Value | None:
+        """What this region has put there so far."""
+        return self._contents[array] if array in self._writers else None
+
+    def resize(self, array: Array, shape: Shape, dtype: DType | None = None) -> None:
+        """If the array has a shape, it has this one whenever the trace runs."""
+        if array in self._loaded and array.shape != shape:
+            raise BadFormatError(
+                f"it reads an array as {shape_text(array.shape)}, but gives {shape_text(shape)} for it."
+            )
+        kept = dtype is None or (dtype == FLOAT and array.dtype.kind == "f")
+        own = None if kept else self.options.dtype if dtype == FLOAT else dtype
+        self._resized.add(array)
+        self.on_entry(lambda: array.allocate(shape, own or array.dtype) if array.allocated else None)
+
+    def on_entry(self, hook: Hook) -> None:
+        """Call it now, and whenever this trace takes over from another."""
+        self.entry_hooks.append(hook)
+        with untraced():
+            hook()
+
+    def finish(self) -> Graph:
+        self._end_region()
+        return Graph(self._stores, self._labels)
+
+    # What operations ask for. See ops/context.py.
+
+    def operand(self, array: Array) -> Value:
+        return self.reader.operand(array)
+
+    def run_time_number(self, read: Callable[[], float], dtype: DType) -> Value:
+        array, last = Array.zeros((), self.options.dtype if dtype == FLOAT else dtype), list[float | None]([None])
+
+        def refresh() -> None:
+            if (number := read()) is not last[0]:
+                array.write(number)
+                last[0] = number
+
+        self.before_region(refresh)
+        return self.load(array)
+
+    def is_volatile(self, number: float) -> bool:
+        self.numbers.add(number)
+        return self.earlier_numbers is not None and number not in self.earlier_numbers
+
+    def random_key(self) -> Value:
+        return self.reader.random_key()
+
+    def first_row(self, rows: int) -> int:
+        return self.reader.first_row(rows)
+
+    def before_region(self, hook: Hook) -> None:
+        self.hooks.setdefault(self._region, []).append((current_scope().owner, hook))
+
+    # What arrays tell it. See array.py.
+
+    def note_new(self, array: Array) -> None:
+        self._new.add(array)
+
+    def note_read(self, array: Array) -> None:
+        if plain(array) in self._written:
+            raise BadFormatError("it calls read() on an array that it has written. Use the array itself as an operand.")
+        self.guards.expect(array, "version")
+
+    def takes_write(self, array: Array, values: Any) -> bool:
+        """Plain values for an array that the traced code has just made are only its first ones."""
+        is_traced = isinstance(values, Value | Array)
+        if not is_traced and (array in self._new or not array.allocated):
+            return False
+        value = as_value(values)
+        if not array.allocated:
+            array.allocate(value.shape, self.options.dtype if value.dtype == FLOAT else value.dtype)
+        if array.is_constant or array in self.frozen:
+            raise BadFormatError("this array is constant here, so it can't be written.")
+        if value.shape != array.shape:
+            raise BadFormatError(f"{shape_text(value.shape)} values don't fit a {shape_text(array.shape)} array.")
+        if value.dtype == FLOAT and array.dtype.kind != "f":
+            raise BadFormatError(f"float32 values don't fit an array of {array.dtype.name}.")
+        self.guards.expect(array, "layout")
+        self.store(array, astype(value, value_type(array.dtype)))
+        return True
+
+    @contextmanager
+    def _within(self, scope: Scope) -> Iterator[None]:
+        token = TRACE.set(self)
+        try:
+            with scoped(scope):
+                yield
+        finally:
+            TRACE.reset(token)
+
+    def _end_region(self) -> None:
+        for array, scope in [*self._writers.items()]:
+            value = self._contents[array]
+            if array not in self.private:
+                with self._within(scope):
+                    value = astype(masked(value), value_type(array.dtype) if array.allocated else value.dtype)
+                    self._stores.append(Node(Store(array), [value], ()))
+                continue
+            self.elided.add(array)
+            if not time_axes(value.shape):  # or its padding wouldn't be zero
+                self._labels[array] = value
+        self._contents, self._writers = {}, {}
+
+
+def source_array(value: Value) -> Array | None:
+    """The array that a `Reader` gave this value for, if one did."""
+    op = value.node.op
+    return op.settings["array"] if isinstance(op, Named) and op.name == "source" else None
+
+
+def current_trace() -> Trace | None:
+    trace = TRACE.get()
+    assert isinstance(trace, Trace | None)
+    return trace
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """What happens inside happens once, now, and isn't guarded."""
+    token = TRACE.set(None)
+    try:
+        with unguarded():
+            yield
+    finally:
+        TRACE.reset(token)
+
+
+def key_drawer(
+    trace: Trace, generator: Callable[..., np.random.Generator], counter: Callable[[], Array]
+) -> Callable[[], Value]:
+    """For a `Reader`. `generator` gives the seed of each draw in a run, and `counter` counts the runs that drew."""
+    streams, steps = itertools.count(), list[Value]()
+
+    def draw() -> Value:
+        if not steps:
+            steps.append(trace.load(array := counter()))
+            trace.store(array, steps[0] + 1)
+        stream = next(streams)
+        # As an array, so that other seeds need no other kernels.
+        seed = (generator(stream) if stream else generator()).integers(2**31, size=1).astype(np.int32)
+        return mix_bits(constant(seed), steps[0])
+
+    return draw

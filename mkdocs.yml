@@ -43,6 +43,7 @@ nav:
       - precision.md
       - scaling.md
       - own-layers.md
+      - functions.md
       - writing-a-unit.md
       - other-frameworks.md
   - Concepts:

@@ -50,6 +50,21 @@ def test_a_flag_of_the_first_call_serves_that_call(batch):
     assert_close([float(average(batch, factor)) for factor in (1.0, 2.0, 3.0)], [1, 1.1, 1.29])
 
 
+def test_state_that_the_first_call_makes_is_set_only_then():
+    state = {"total": None}
+
+    @jit(device="numpy")
+    def add(x):
+        if state["total"] is None:
+            state["total"] = Array.zeros([])
+            state["total"].write(x)
+        else:
+            state["total"].write(state["total"] + x)
+        return state["total"]
+
+    assert [float(add(x)) for x in (1.0, 2.0, 3.0)] == [1, 3, 6]
+
+
 def test_a_layer_may_not_write_an_array_under_such_a_flag():
     class Centring(u.Layer):
         def __init__(self):

@@ -94,7 +94,7 @@ class Guards:
         self._read: dict[tuple[int, Any], Place] = {}
         self._roots: list[tuple[object, str]] = []
         self._known: set[object] = set()
-        self._flags: list[tuple[Place, bool]] = []
+        self._flags: list[tuple[Place, bool | None]] = []
         self._is_spent = False
 
     @contextmanager
@@ -128,10 +128,10 @@ class Guards:
         self._roots.append((function, getattr(function, "__name__", "an argument")))
 
     def watch_flags(self) -> None:
-        """A trace that flips one, as in `if first: first = False`, serves only one call."""
+        """A trace that flips one, as in `if first: first = False`, or fills in a None, serves only one call."""
         with unguarded():
             values = ((place, place.reader()()) for place in Reach(self._roots, _is_watched).places)
-            self._flags = [(place, value) for place, value in values if type(value) is bool]
+            self._flags = [(place, value) for place, value in values if value is None or type(value) is bool]
 
     def restore_flags(self) -> None:
         """After a trace that was only a trial."""
@@ -211,7 +211,7 @@ class Guards:
     def _assume(self, reader: Reader, expected: object) -> None:
         self._assumptions.add(reader, expected, None)
 
-    def _flipped_flags(self) -> Iterator[tuple[Place, bool]]:
+    def _flipped_flags(self) -> Iterator[tuple[Place, bool | None]]:
         for place, first in self._flags:
             with suppress(IndexError):
                 if place.reader()() is not first:

@@ -15,7 +15,7 @@ from veles_lite.flow.gates import ALWAYS, Bool
 from veles_lite.flow.unit import Unit
 from veles_lite.ops.graph import Value
 from veles_lite.ops.pooling import pooling_of
-from veles_lite.ops.sizes import Samples, Steps
+from veles_lite.ops.sizes import Samples, Steps, time_of
 from veles_lite.ops.window import Window
 from veles_lite.transforms.tracing import Trace, untraced
 
@@ -139,7 +139,7 @@ def load_batch(trace: Trace, batch: Array) -> Value:
 
 def put_batch(trace: Trace, batch: Tensor, value: Value) -> None:
     """Store it, in whatever shape this trace gives it."""
-    steps = value.shape[1] if value.ndim > 1 and isinstance(value.shape[1], Steps) else None
+    steps = time_of(value.shape)
     trace.resize(batch, value.shape, value.dtype)
     trace.on_entry(lambda: setattr(batch, "steps", steps))
     trace.store(batch, value)

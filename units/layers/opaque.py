@@ -22,7 +22,7 @@ from veles_lite.kernels.launch import Launch
 from veles_lite.ops.elementwise import astype
 from veles_lite.ops.graph import FLOAT, Gradients, Node, Value, current_scope, emit, scoped
 from veles_lite.ops.masks import masked
-from veles_lite.ops.sizes import Steps
+from veles_lite.ops.sizes import time_of
 from veles_lite.ops.views import named
 from veles_lite.transforms.guards import Guards
 from veles_lite.transforms.tracing import untraced
@@ -179,7 +179,7 @@ def _shape_twin(twin: Layer, layer: Layer, x: Value, tracer: Tracer) -> dict[Arr
                 slots(twin)[name].source = None
             setattr(twin, name, own := Tensor())
             own.allocate(value.shape, options.dtype if value.dtype == FLOAT else value.dtype)
-            own.steps = value.shape[1] if value.ndim > 1 and isinstance(value.shape[1], Steps) else None
+            own.steps = time_of(value.shape)
             inputs[own] = value
         is_the_batch = tracer.live is not None and tracer.live.is_shared and len(x) == tracer.rows
         wiring(twin).work.input.live = tracer.live if is_the_batch else Live(len(x), Bool(tracer.training))

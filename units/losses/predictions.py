@@ -11,7 +11,7 @@ from veles_lite.ops.graph import Value
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import as_value, constant
 from veles_lite.ops.masks import masked
-from veles_lite.ops.sizes import Lengths, Samples, Steps
+from veles_lite.ops.sizes import Lengths, Samples, Steps, time_of
 from veles_lite.ops.views import with_shape
 from veles_lite.sequences import Sequences, padded_sequences
 
@@ -34,6 +34,6 @@ def _traced(part: Values | Sequences) -> Value:
 
 
 def _result(y: Value, values: Values) -> Values | Sequences:
-    if y.ndim > 1 and isinstance(steps := y.shape[1], Steps) and steps.lengths:
+    if (steps := time_of(y.shape)) is not None and steps.lengths:
         return padded_sequences(values, steps.table[steps.lengths.read()])
     return np.array(values)

@@ -14,7 +14,7 @@ from veles_lite.errors import BadFormatError, blame, shape_text
 from veles_lite.ops import Value
 from veles_lite.ops.graph import FLOAT
 from veles_lite.ops.leaves import as_value
-from veles_lite.ops.sizes import Steps
+from veles_lite.ops.sizes import time_of
 from veles_lite.transforms.padded_time import is_users, refuse_padded_time
 from veles_lite.transforms.tracing import Trace, current_trace, untraced
 from veles_lite.units.batches.tensor import Tensor
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 def head_terms(loss: Loss, output: Any, target: Any, *, is_weighted: bool) -> Terms:
     if isinstance(output, Value) and isinstance(target, Value):
-        ours, theirs = _steps_of(output), _steps_of(target)
+        ours, theirs = time_of(output.shape), time_of(target.shape)
         if ours is not None and theirs is not None and ours == theirs and ours.lengths is not theirs.lengths:
             ours.require_same(theirs)
     trace = current_trace()
@@ -65,16 +65,12 @@ def traced_loss(trace: Trace, loss: Loss, output: Any, target: Any, weights: Any
     return reduce(ops.add, means)
 
 
-def _steps_of(value: Value) -> Steps | None:
-    return steps if value.ndim > 1 and isinstance(steps := value.shape[1], Steps) else None
-
-
 def _shaped_like(batch: Any) -> Tensor:
     """It holds no values, so it takes no memory."""
     tensor, parts = Tensor(), as_parts(batch)
     for own, part in zip(tensor.arrange(parts, len(first_part(batch)), FLOAT).values(), parts.values(), strict=True):
         own.allocate(part.shape, part.dtype)
-        own.steps = _steps_of(part)
+        own.steps = time_of(part.shape)
     return tensor
 
 

@@ -20,7 +20,7 @@ from veles_lite.locks import Lock
 from veles_lite.models.queries import Query
 from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import as_value, value_type
-from veles_lite.ops.sizes import Lengths, Steps
+from veles_lite.ops.sizes import Lengths, Steps, time_of
 from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.transforms.batch_size import FIRST_SIZE
 from veles_lite.transforms.free_batch import Ends
@@ -127,7 +127,8 @@ class Predictor:
 
 
 def _lengths_of(x: Value) -> Lengths | None:
-    return x.shape[1].lengths if x.ndim > 1 and isinstance(x.shape[1], Steps) else None
+    steps = time_of(x.shape)
+    return None if steps is None else steps.lengths
 
 
 def with_steps(batch: Parts, steps: Mapping[str, int]) -> Parts:

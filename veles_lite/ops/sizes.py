@@ -117,6 +117,11 @@ def _check_the_expected(check: Callable[..., None], *inputs: Lengths) -> None:
         context.before_region(check_if_new)
 
 
+def time_of(shape: Shape) -> Steps | None:
+    """The second axis, if it is the time of sequences."""
+    return shape[1] if len(shape) > 1 and isinstance(shape[1], Steps) else None
+
+
 def as_shape(sizes: int | Sequence[int], least: int = 1) -> Shape:
     listed = sizes if isinstance(sizes, Sequence | np.ndarray) else [sizes]
     if not all(isinstance(size, int | np.integer) and (size >= 1 or size == least) for size in listed):

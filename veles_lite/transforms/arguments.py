@@ -14,7 +14,7 @@ from veles_lite.errors import BadFormatError
 from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.leaves import as_value, value_type
 from veles_lite.ops.numbers import Varying
-from veles_lite.ops.sizes import Lengths, Samples, Steps
+from veles_lite.ops.sizes import Lengths, Samples, Steps, time_of
 from veles_lite.ops.views import with_shape
 from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.transforms.results import Result
@@ -86,8 +86,7 @@ class Output:
     def __init__(self, trace: Trace, leaf: Any) -> None:
         value = as_value(leaf)
         self.array = Array.zeros(value.shape, trace.options.dtype if value.dtype == FLOAT else value.dtype)
-        steps = value.shape[1] if value.ndim > 1 else None
-        self._steps = steps if isinstance(steps, Steps) else None
+        self._steps = time_of(value.shape)
         self._borrower: weakref.ref[Result] | None = None
         trace.store(self.array, value)
 

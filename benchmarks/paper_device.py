@@ -27,7 +27,9 @@ class PaperDevice(KernelDevice):
     def constant_buffer(self, values: Values) -> Buffer:
         return values.nbytes
 
-    def bind(self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int) -> object:
+    def bind(
+        self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int, sizes: Sequence[int] = ()
+    ) -> object:
         return None
 
     def _refuse(self, *arguments: Values) -> None:

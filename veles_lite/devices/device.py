@@ -158,8 +158,10 @@ class KernelDevice(Device, ABC):
     def load(self, binary: bytes, name: str) -> Kernel: ...
 
     @abstractmethod
-    def bind(self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int) -> object:
-        """Fix a launch's arguments once, for `submit`."""
+    def bind(
+        self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int, sizes: Sequence[int] = ()
+    ) -> object:
+        """Fix a launch's arguments once, for `submit`. Only cpu needs `sizes`, which others are compiled with."""
 
     @abstractmethod
     def submit(self, launches: tuple[Any, ...]) -> None:

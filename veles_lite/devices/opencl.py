@@ -193,7 +193,9 @@ class OpenCLDevice(KernelDevice):
             raise DeviceError(f"kernel {name!r} takes {arguments} arrays, and {self.name} allows {most}.")
         return Kernel((program, name), limit, arguments)
 
-    def bind(self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int) -> object:
+    def bind(
+        self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int, sizes: Sequence[int] = ()
+    ) -> object:
         # Arguments stick to a kernel object, so each launch has its own.
         bound = cl.Kernel(*kernel.handle)
         with self._reporting("refuses a kernel's arguments, which must all be pointers"):

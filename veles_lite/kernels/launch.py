@@ -50,6 +50,9 @@ class Launch:
     constants: Constants = field(default_factory=dict)
     includes: Sequence[str | Path | Include] = ()
     """Files to put before the kernel's own."""
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """Constants that the cpu device passes at run time, so that other values share the machine code. They can't
+    stand in an #if, or give an array's length."""
 
     @property
     def name(self) -> str:

@@ -162,7 +162,7 @@ class Program:
             buffers.append(self.device.scratch(4 * launch.scratch))
             self._overwritten.append((buffers[-1], 4 * launch.scratch))
         grid = launch.grid_on(self.target)
-        return self.device.bind(kernel, buffers, grid.groups, grid.group_size)
+        return self.device.bind(kernel, buffers, grid.groups, grid.group_size, [*launch.sizes.values()])
 
     def _check_arguments(self, launch: Launch) -> None:
         for array in launch.arrays:

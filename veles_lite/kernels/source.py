@@ -26,6 +26,7 @@ def kernel_source(launch: Launch, backend: Backend, target: Target) -> str:
             yield from _expand(_find(file, backend, beside=None), backend, seen)
 
     lines = _defined(item for item in own.items() if item[0] not in launch.constants)
+    lines += _defined(_sizes(launch, backend))
     for include in (file for file in launch.includes if isinstance(file, Include)):
         if include.constants:  # with other constants, it is other code
             seen.discard(_find(include.file, backend, beside=None))
@@ -36,6 +37,12 @@ def kernel_source(launch: Launch, backend: Backend, target: Target) -> str:
     arguments = ", ".join(f"_arguments[{index}]" for index in range(launch.argument_count))
     lines += [f'#line 1 "{Path(launch.file).name}"', f"ENTRY({launch.name}, {launch.argument_count}, ({arguments}))"]
     return "\n".join(lines) + "\n"
+
+
+def _sizes(launch: Launch, backend: Backend) -> Iterable[tuple[str, object]]:
+    if backend != "cpu":
+        return launch.sizes.items()
+    return ((name, f"RUN_TIME_SIZE({place})") for place, name in enumerate(launch.sizes))
 
 
 def _defined(constants: Iterable[tuple[str, object]]) -> list[str]:

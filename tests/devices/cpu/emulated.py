@@ -47,8 +47,9 @@ class EmulatedDevice(CPUDevice):
     def load(self, binary, name):
         return Kernel(self._ask("k", 0, self._file(binary)), self.target.group_limit, None)
 
-    def bind(self, kernel, buffers, groups, group_size):
-        arguments = self._copy(np.array([0 if b is None else self._address(b) for b in buffers], np.uint64).tobytes())
+    def bind(self, kernel, buffers, groups, group_size, sizes=()):
+        pointers = [0 if buffer is None else self._address(buffer) for buffer in buffers]
+        arguments = self._copy(np.array([*pointers, *sizes], np.int64).tobytes())
         return self._copy(struct.pack("QQii", kernel.handle, self._address(arguments), groups, THREADS))
 
     def submit(self, launches):

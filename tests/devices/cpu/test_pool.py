@@ -71,8 +71,8 @@ def test_devices_with_different_numbers_of_threads_share_the_pool():
 def test_a_training_step_goes_over_in_one_call(monkeypatch):
     device, flow = open_device("cpu"), NETS["mlp"].training(load_dataset("digits").train, steps=50)
     flow.fit(device)
-    pushed, push = [], device._pool._push
-    monkeypatch.setattr(device._pool, "_push", lambda launches, count: pushed.append(count) or push(launches, count))
+    pushed, push = [], device.pool._push
+    monkeypatch.setattr(device.pool, "_push", lambda launches, count: pushed.append(count) or push(launches, count))
     flow.run()
     assert pushed.count(max(pushed)) >= 48
 
@@ -89,7 +89,7 @@ def test_all_threads_take_part_and_then_sleep_until_they_are_needed():
     for _ in range(3):
         assert meeting(device, 9) == 9
         deadline = time.monotonic() + 60
-        while len(device._pool._asleep) < device._pool._started - 1:
+        while len(device.pool._asleep) < device.pool._started - 1:
             assert time.monotonic() < deadline, "a worker is still spinning"
             time.sleep(0.01)
 
@@ -147,7 +147,7 @@ def test_interrupts_lose_no_launch_and_repeat_none():
     try:
         for _ in range(20):
             program.run()
-            while device._pool._held or device._pool._in_flight:
+            while device.pool._held or device.pool._in_flight:
                 try:
                     state["armed"] = True
                     device.synchronize()

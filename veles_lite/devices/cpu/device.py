@@ -46,8 +46,8 @@ class CPUDevice(KernelDevice):
             argument_limit=256,  # each work-group is handed all of them, so more would cost time
         )
         with _STARTING:
-            self._pool = _process_pool()
-        self.lock = self._pool.lock
+            self.pool = _process_pool()
+        self.lock = self.pool.lock
 
     @property
     def compiler(self) -> str:
@@ -78,12 +78,12 @@ class CPUDevice(KernelDevice):
 
     def upload(self, buffer: Buffer, values: Values) -> None:
         with self.lock:
-            self._pool.synchronize()
+            self.pool.synchronize()
             buffer[: values.nbytes] = _as_bytes(values)
 
     def download(self, buffer: Buffer, values: Values) -> None:
         with self.lock:
-            self._pool.synchronize()
+            self.pool.synchronize()
             _as_bytes(values)[:] = buffer[: values.nbytes]
 
     def copy(self, destination: Buffer, source: Buffer, size: int) -> None:
@@ -98,23 +98,25 @@ class CPUDevice(KernelDevice):
     def load(self, binary: bytes, name: str) -> Kernel:
         return Kernel(library.load(binary, "kernel.dll"), _GROUP_LIMIT, None)
 
-    def bind(self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int) -> object:
-        entry = ctypes.addressof(ctypes.c_char.in_dll(kernel.handle, "veles_entry"))
+    def bind(
+        self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int, sizes: Sequence[int] = ()
+    ) -> object:
         pointers = [0 if buffer is None else buffer.ctypes.data for buffer in buffers]
-        return BoundLaunch.of(entry, pointers, groups, self.target.cores, owners=(kernel, buffers))
+        arguments = np.array([*pointers, *sizes], np.int64)
+        return BoundLaunch.of(entry_of(kernel), arguments, groups, self.target.cores, owners=(kernel, buffers))
 
     def submit(self, launches: tuple[Any, ...]) -> None:
-        self._pool.submit(launches, self.target.cores)
+        self.pool.submit(launches, self.target.cores)
         if not self.replay:
-            self._pool.flush()
+            self.pool.flush()
 
     def flush(self) -> None:
         with self.lock:
-            self._pool.flush()
+            self.pool.flush()
 
     def synchronize(self) -> None:
         with self.lock:
-            self._pool.synchronize()
+            self.pool.synchronize()
 
 
 class _NotOpenCLError(NeedsOpenCLError, AttributeError):
@@ -127,6 +129,11 @@ def _process_pool() -> Pool:
     text = toolchain.pool_text()
     binary = cache.fetch(f"{toolchain.identity}\n{text}", lambda: toolchain.build(text))
     return Pool(library.load(binary, POOL_FILE, shared=True))
+
+
+def entry_of(kernel: Kernel) -> int:
+    """The address of the function that runs its work-groups."""
+    return ctypes.addressof(ctypes.c_char.in_dll(kernel.handle, "veles_entry"))
 
 
 def _as_bytes(values: Values) -> Values:

@@ -109,6 +109,16 @@ EXPORT int help(int leave) {
   return unfinished();
 }
 
+// Runs launches on this thread alone, past the queue, which must be empty. It suits those of a few microseconds.
+EXPORT void run_alone(const Launch* launches, int count) {
+  WorkItem item;
+  set_work_item(&item);
+  const FloatMode mode = swap_float_mode(IEEE_MODE);
+  for (const Launch* launch = launches; launch < launches + count; launch++)
+    launch->kernel(launch->arguments, 0, launch->groups, launch->groups);
+  swap_float_mode(mode);
+}
+
 // A worker works until it isn't needed. Returns whether that is for lack of launches.
 EXPORT int serve(int thread) {
   WorkItem item;

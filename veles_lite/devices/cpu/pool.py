@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from queue import SimpleQueue
 
+from veles_lite.array import Values
 from veles_lite.locks import Lock
 
 MOST_THREADS = 1024
@@ -22,9 +23,9 @@ class BoundLaunch(bytes):
     referents: object
 
     @classmethod
-    def of(cls, entry: int, pointers: Sequence[int], groups: int, threads: int, owners: object) -> "BoundLaunch":
-        arguments = (ctypes.c_void_p * len(pointers))(*pointers)
-        launch = cls(struct.pack("PPii", entry, ctypes.addressof(arguments), groups, threads))
+    def of(cls, entry: int, arguments: Values, groups: int, threads: int, owners: object) -> "BoundLaunch":
+        """`arguments` are its pointers and then its sizes, as int64. They may be changed while no launch is due."""
+        launch = cls(struct.pack("PPii", entry, arguments.ctypes.data, groups, threads))
         launch.referents = arguments, owners
         return launch
 
@@ -42,6 +43,7 @@ class Pool:
         # These two keep the GIL, so that no worker falls asleep between a push and the waking.
         self._unfinished = ctypes.PYFUNCTYPE(ctypes.c_int)(("unfinished", library))
         self._push = ctypes.PYFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int)(("push", library))
+        self._run_alone = ctypes.PYFUNCTYPE(None)(("run_alone", library))
         self._held: dict[BoundLaunch, None] = {}
         self._in_flight: deque[BoundLaunch] = deque()
         self._threads = 1
@@ -67,6 +69,12 @@ class Pool:
         if self._held or self._in_flight:
             self.flush()
             self._help(leave=0)
+
+    def run_alone(self, packed: bytes, count: int) -> None:
+        """Run these launches on the caller's thread, after all that was submitted."""
+        if self._held or self._in_flight:
+            self.synchronize()
+        self._run_alone(packed, count)
 
     def _hand_over(self, batch: list[BoundLaunch]) -> None:
         packed, count, rest = b"".join(batch), len(batch), dict.fromkeys([*self._held][len(batch) :])

@@ -11,8 +11,11 @@
 #define __local
 
 // The pool keeps one for each thread. Its fields are long, so the compiler knows that no array of ints overlaps them.
-typedef struct { long _groups, _group, _member; } _veles_WorkItem;
+typedef struct { long _groups, _group, _member; global const long* _sizes; } _veles_WorkItem;
 global _veles_WorkItem* veles_work_item(void) __attribute__((const));
+
+// A launch's sizes follow its pointers.
+#define RUN_TIME_SIZE(place) ((int)veles_work_item()->_sizes[place])
 
 #define get_work_dim() 1u
 #define get_global_offset(axis) ((unsigned long)0)
@@ -41,7 +44,7 @@ constant int _fltused = 0;  // the C runtime's start-up code would define it
 #define ENTRY(name, count, argument_list)                                                                    \
   _VELES_EXPORT void veles_entry(global void* global const* _arguments, int _first, int _end, int _groups) { \
     global _veles_WorkItem* _item = veles_work_item();                                                       \
-    _item->_groups = _groups;                                                                                \
+    _item->_groups = _groups, _item->_sizes = (global const long*)(_arguments + count);                      \
     _Pragma("unroll 1") for (int _group = _first; _group < _end; _group++)                                   \
       for (int _member = 0; _member < GROUP_SIZE; _member++) {                                               \
         _item->_group = _group, _item->_member = _member;                                                    \

@@ -171,7 +171,9 @@ class CUDADevice(KernelDevice):
                     f"Update it, or for CUDA 12: {nvrtc.install(12)}"
                 ) from None
 
-    def bind(self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int) -> object:
+    def bind(
+        self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int, sizes: Sequence[int] = ()
+    ) -> object:
         pointers = [0 if buffer is None else int(buffer) for buffer in buffers]
         return _Launch(next(self._serials), self._driver.bind(kernel.handle, pointers, groups, group_size), buffers)
 

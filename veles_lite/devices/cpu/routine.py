@@ -1,0 +1,77 @@
+"""Launches that the caller waits for, and whose arrays and sizes may change from call to call."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from veles_lite.array import Values
+from veles_lite.devices.cpu.device import CPUDevice, entry_of
+from veles_lite.devices.cpu.pool import BoundLaunch
+from veles_lite.devices.device import Kernel
+
+LEAST_SHARED_BYTES = 2**18
+"""Launches that read and write less than this in all end before a second thread would be of use."""
+
+
+class Step(NamedTuple):
+    """A launch, with numbered slots in place of its arrays."""
+
+    kernel: Kernel
+    slots: Sequence[int | None]
+    sizes: Sequence[int]
+    groups: int
+
+
+class Routine:
+    """All its launches' arguments lie in one table. Callers hold the device's lock."""
+
+    def __init__(self, device: CPUDevice, steps: Sequence[Step]) -> None:
+        self._pool, self._threads = device.pool, device.target.cores
+        self._table = np.zeros(sum(len(step.slots) + len(step.sizes) for step in steps), np.int64)
+        self._memory: dict[int, Values] = {}
+        places: dict[int | None, list[int]] = {}
+        size_places: list[int] = []
+        launches, start = [], 0
+        for step in steps:
+            middle = start + len(step.slots)
+            end = middle + len(step.sizes)
+            for place, slot in enumerate(step.slots, start):
+                places.setdefault(slot, []).append(place)
+            size_places += range(middle, end)
+            self._table[middle:end] = step.sizes
+            arguments, owners = self._table[start:end], (step.kernel, self._memory)
+            launches.append(BoundLaunch.of(entry_of(step.kernel), arguments, step.groups, self._threads, owners))
+            start = end
+        self._places = {slot: np.array(own) for slot, own in places.items()}
+        self._size_places = np.array(size_places, np.intp)
+        self._launches, self._packed = tuple(launches), b"".join(launches)
+        self._is_running = False
+
+    def point(self, slot: int, memory: Values) -> None:
+        """From now on the slot is this contiguous memory, where it lies."""
+        self.finish()
+        if slot in self._places:
+            self._memory[slot] = memory
+            self._table[self._places[slot]] = memory.ctypes.data
+
+    def resize(self, sizes: Values) -> None:
+        """Set the sizes of all steps, in their order."""
+        self.finish()
+        self._table[self._size_places] = sizes
+
+    def run_alone(self) -> None:
+        self._pool.run_alone(self._packed, len(self._launches))
+
+    def run(self) -> None:
+        """On all the device's threads."""
+        if self._launches:
+            self._is_running = True
+            self._pool.submit(self._launches, self._threads)
+            self.finish()
+
+    def finish(self) -> None:
+        """A run that was interrupted goes on in the workers, so nothing that it reads may change before this."""
+        if self._is_running:
+            self._pool.synchronize()
+            self._is_running = False

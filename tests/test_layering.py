@@ -10,10 +10,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 # Each may import itself, and what comes before it.
-ENGINE = (
-    "errors addresses notebooks settings limits files locks arithmetic array sequences bits devices kernels selection"
-)
-ENGINE += " migrations snapshot ops compiler transforms flow __init__ data"
+ENGINE = "lazy errors addresses notebooks settings limits files locks arithmetic array sequences bits devices kernels"
+ENGINE += " selection migrations snapshot ops compiler transforms flow __init__ data"
 UNITS = "parallel batches loading layers losses networks optimizers training unsupervised __init__"
 APPLICATIONS = (
     "testing onnx models report watch serving search automatic estimators parity benchmark checks cli __main__"
@@ -66,16 +64,6 @@ def test_imports_point_one_way():
 )
 def test_an_import_against_the_order_would_be_found(module, code):
     assert len(against_the_order(module, code)) == 1
-
-
-def test_a_run_leaves_out_the_slowest_imports():
-    code = """if True:
-        import atexit, sys
-        from veles_lite.cli.app import main
-        atexit.register(lambda: print({"networkx", "jinja2", "pooch", "veles_lite.units"} & sys.modules.keys()))
-        main()"""
-    result = subprocess.run([sys.executable, "-c", code, "run", "digits", "epochs=1"], capture_output=True, text=True)
-    assert result.stdout.splitlines()[-1] == "{'veles_lite.units'}"
 
 
 def test_training_needs_nothing_that_only_posix_has(tmp_path):

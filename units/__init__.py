@@ -1,85 +1,84 @@
 """Layers, losses, optimizers, data and training."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
-from veles_lite.data.dataset import Dataset
-from veles_lite.data.sources import load_dataset
-from veles_lite.sequences import Sequences
-from veles_lite.units.batches.tensor import Tensor
-from veles_lite.units.layers import tabular  # noqa: F401 (snapshots may hold its layers)
-from veles_lite.units.layers.activation import Activation
-from veles_lite.units.layers.activations import (
-    Clip,
-    Elu,
-    Gelu,
-    LeakyRelu,
-    Mish,
-    PRelu,
-    Relu,
-    Sigmoid,
-    Silu,
-    Sinusoid,
-    Softmax,
-    Softplus,
-    Tanh,
-)
-from veles_lite.units.layers.attention import CrossAttention, MultiHeadAttention, TransformerBlock
-from veles_lite.units.layers.augmentation import (
-    ColorJitter,
-    Mixup,
-    RandomFlip,
-    RandomResizedCrop,
-    RandomRotation,
-    RandomShift,
-)
-from veles_lite.units.layers.backward import Backward
-from veles_lite.units.layers.conv import Conv, Deconv
-from veles_lite.units.layers.depooling import Depooling
-from veles_lite.units.layers.embedding import Embedding
-from veles_lite.units.layers.fully_connected import FullyConnected
-from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.normalization import BatchNorm, GroupNorm, LayerNorm, LocalResponseNorm, RMSNorm
-from veles_lite.units.layers.pooling import (
-    AvgPooling,
-    GlobalAvgPooling,
-    GlobalMaxPooling,
-    GlobalMinPooling,
-    MaxAbsPooling,
-    MaxPooling,
-    MinPooling,
-    StochasticAbsPooling,
-    StochasticPooling,
-)
-from veles_lite.units.layers.positions import LearnedPositions, RotaryPositions, SinusoidalPositions
-from veles_lite.units.layers.randomness import Dropout
-from veles_lite.units.layers.recurrent import GRU, LSTM, Recurrent
-from veles_lite.units.layers.resampling import Crop, Pad, Upsample
-from veles_lite.units.layers.reshaping import Flatten, Identity, Reshape, Transpose
-from veles_lite.units.layers.tokens import ClassToken, FirstStep
-from veles_lite.units.loading.loader import Loader
-from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
-from veles_lite.units.losses.elementwise import BinaryCrossEntropy, Huber, MeanAbsoluteError, MeanSquaredError
-from veles_lite.units.losses.loss import Loss
-from veles_lite.units.losses.special import Contrastive, Dice, Focal
-from veles_lite.units.networks.blocks import Concat, Merge, Residual, Sequential
-from veles_lite.units.optimizers.optimizer import Optimizer
-from veles_lite.units.optimizers.rules import SGD, Adam, AdamW, RMSprop
-from veles_lite.units.optimizers.schedules import Cosine, OneCycle, OnPlateau, Schedule, Step, Warmup
-from veles_lite.units.training.by_hand import load_state, run_with_snapshots
-from veles_lite.units.training.decision import Decision
-from veles_lite.units.training.recorder import Recorder
-from veles_lite.units.training.training import Training
-from veles_lite.units.unsupervised.boltzmann import ContrastiveDivergence, GibbsStep, RestrictedBoltzmann
-from veles_lite.units.unsupervised.kohonen import KohonenMap, KohonenTrainer
+from veles_lite.lazy import load_name
 
 if TYPE_CHECKING:
     from veles_lite.automatic.train import train
+    from veles_lite.data.dataset import Dataset
+    from veles_lite.data.sources import load_dataset
     from veles_lite.models.evaluation import Evaluation
     from veles_lite.models.loading import load_model
     from veles_lite.models.model import Model
     from veles_lite.search.search import search
     from veles_lite.search.space import Range, Trial
+    from veles_lite.sequences import Sequences
+    from veles_lite.units.batches.tensor import Tensor
+    from veles_lite.units.layers.activation import Activation
+    from veles_lite.units.layers.activations import (
+        Clip,
+        Elu,
+        Gelu,
+        LeakyRelu,
+        Mish,
+        PRelu,
+        Relu,
+        Sigmoid,
+        Silu,
+        Sinusoid,
+        Softmax,
+        Softplus,
+        Tanh,
+    )
+    from veles_lite.units.layers.attention import CrossAttention, MultiHeadAttention, TransformerBlock
+    from veles_lite.units.layers.augmentation import (
+        ColorJitter,
+        Mixup,
+        RandomFlip,
+        RandomResizedCrop,
+        RandomRotation,
+        RandomShift,
+    )
+    from veles_lite.units.layers.backward import Backward
+    from veles_lite.units.layers.conv import Conv, Deconv
+    from veles_lite.units.layers.depooling import Depooling
+    from veles_lite.units.layers.embedding import Embedding
+    from veles_lite.units.layers.fully_connected import FullyConnected
+    from veles_lite.units.layers.layer import Layer
+    from veles_lite.units.layers.normalization import BatchNorm, GroupNorm, LayerNorm, LocalResponseNorm, RMSNorm
+    from veles_lite.units.layers.pooling import (
+        AvgPooling,
+        GlobalAvgPooling,
+        GlobalMaxPooling,
+        GlobalMinPooling,
+        MaxAbsPooling,
+        MaxPooling,
+        MinPooling,
+        StochasticAbsPooling,
+        StochasticPooling,
+    )
+    from veles_lite.units.layers.positions import LearnedPositions, RotaryPositions, SinusoidalPositions
+    from veles_lite.units.layers.randomness import Dropout
+    from veles_lite.units.layers.recurrent import GRU, LSTM, Recurrent
+    from veles_lite.units.layers.resampling import Crop, Pad, Upsample
+    from veles_lite.units.layers.reshaping import Flatten, Identity, Reshape, Transpose
+    from veles_lite.units.layers.tokens import ClassToken, FirstStep
+    from veles_lite.units.loading.loader import Loader
+    from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
+    from veles_lite.units.losses.elementwise import BinaryCrossEntropy, Huber, MeanAbsoluteError, MeanSquaredError
+    from veles_lite.units.losses.loss import Loss
+    from veles_lite.units.losses.special import Contrastive, Dice, Focal
+    from veles_lite.units.networks.blocks import Concat, Merge, Residual, Sequential
+    from veles_lite.units.optimizers.optimizer import Optimizer
+    from veles_lite.units.optimizers.rules import SGD, Adam, AdamW, RMSprop
+    from veles_lite.units.optimizers.schedules import Cosine, OneCycle, OnPlateau, Schedule, Step, Warmup
+    from veles_lite.units.training.by_hand import load_state, run_with_snapshots
+    from veles_lite.units.training.decision import Decision
+    from veles_lite.units.training.recorder import Recorder
+    from veles_lite.units.training.training import Training
+    from veles_lite.units.unsupervised.boltzmann import ContrastiveDivergence, GibbsStep, RestrictedBoltzmann
+    from veles_lite.units.unsupervised.kohonen import KohonenMap, KohonenTrainer
 
 
 __all__ = [
@@ -191,23 +190,10 @@ __all__ = [
     "train",
 ]
 
-# These are built on the units, so they are imported only when asked for.
-_APPLICATIONS = {
-    "Evaluation": "models.evaluation",
-    "Model": "models.model",
-    "Range": "search.space",
-    "Trial": "search.space",
-    "load_model": "models.loading",
-    "search": "search.search",
-    "train": "automatic.train",
-}
-
 
 def __getattr__(name: str) -> object:
-    if name not in _APPLICATIONS:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"veles_lite.{_APPLICATIONS[name]}"), name)
+    return load_name(__name__, name)
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *_APPLICATIONS]
+    return sorted({*globals(), *__all__})

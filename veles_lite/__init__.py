@@ -1,31 +1,31 @@
 """A dataflow workflow engine whose units run on numpy, OpenCL and CUDA."""
 
-from importlib import import_module
-from pathlib import Path
+import os
 from typing import TYPE_CHECKING
 
 # In a checkout, units/, workflows/, ocl/ and cuda/ lie beside this folder; installing moves them inside it.
-if not (Path(__file__).parent / "ocl").is_dir():
-    __path__.append(str(Path(__file__).parent.parent))
+if not os.path.isdir(os.path.join(__path__[0], "ocl")):
+    __path__.append(os.path.dirname(__path__[0]))
 
-from veles_lite.array import Array
-from veles_lite.devices.device import Device, Target
-from veles_lite.errors import BadFormatError, DeviceError, GraphError, VelesError
-from veles_lite.flow.accelerated import AcceleratedUnit, ICUDAUnit, INumpyUnit, IOpenCLUnit
-from veles_lite.flow.descriptions import build_unit
-from veles_lite.flow.drawing import graph
-from veles_lite.flow.gates import Bool
-from veles_lite.flow.kernel_unit import KernelUnit
-from veles_lite.flow.ops_unit import OpsUnit
-from veles_lite.flow.unit import Repeater, Unit
-from veles_lite.flow.workflow import Workflow
-from veles_lite.kernels.launch import Grid, Launch
-from veles_lite.selection import open_device
-from veles_lite.transforms.function import jit
-from veles_lite.transforms.grad import grad, value_and_grad
+from veles_lite.lazy import load_name
 
 if TYPE_CHECKING:
+    from veles_lite.array import Array
     from veles_lite.checks import bench, selftest
+    from veles_lite.devices.device import Device, Target
+    from veles_lite.errors import BadFormatError, DeviceError, GraphError, VelesError
+    from veles_lite.flow.accelerated import AcceleratedUnit, ICUDAUnit, INumpyUnit, IOpenCLUnit
+    from veles_lite.flow.descriptions import build_unit
+    from veles_lite.flow.drawing import graph
+    from veles_lite.flow.gates import Bool
+    from veles_lite.flow.kernel_unit import KernelUnit
+    from veles_lite.flow.ops_unit import OpsUnit
+    from veles_lite.flow.unit import Repeater, Unit
+    from veles_lite.flow.workflow import Workflow
+    from veles_lite.kernels.launch import Grid, Launch
+    from veles_lite.selection import open_device
+    from veles_lite.transforms.function import jit
+    from veles_lite.transforms.grad import grad, value_and_grad
 
 __version__ = "0.1.0"
 
@@ -61,7 +61,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """Those two are built on the units, so they are imported only when asked for."""
-    if name not in ("bench", "selftest"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("veles_lite.checks"), name)
+    return load_name(__name__, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

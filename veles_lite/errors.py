@@ -1,6 +1,5 @@
 """The errors that users are meant to read."""
 
-import difflib
 import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -60,6 +59,8 @@ def extra(module: str, name: str) -> Any:
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or nothing if none is near."""
+    import difflib
+
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 

@@ -15,7 +15,6 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from veles_lite.array import Array
 from veles_lite.devices.device import (
     Backend,
     Candidate,
@@ -27,9 +26,8 @@ from veles_lite.devices.device import (
     NumpyDevice,
     Tuning,
 )
+from veles_lite.devices.opencl_drivers import may_have_a_gpu
 from veles_lite.errors import DeviceError, suggest
-from veles_lite.kernels.launch import Launch
-from veles_lite.kernels.program import Program
 from veles_lite.locks import Lock
 
 BACKENDS: tuple[Backend, ...] = ("cuda", "opencl", "cpu", "numpy")
@@ -144,17 +142,26 @@ def _has_nvidias_driver() -> bool:
 
 
 def open_working(candidate: Candidate, threads: int | None = None) -> Device:
-    """Open a device and run a kernel on it, since drivers also list devices that they can't compile for."""
     device = candidate.open()
     device.kind = candidate.kind
     if isinstance(device, KernelDevice):
         if threads is not None:
             device.use_threads(int(threads))
-        squares = Array.zeros([5], np.int32)
-        Program(device, lambda _: [Launch("probe.cl", grid=5, writes=[squares], constants={"COUNT": 5})]).run()
-        if squares.read().tolist() != [0, 1, 4, 9, 16]:
-            raise DeviceError("It gave a wrong result for a test kernel. Update its driver.")
+        if device.backend != "cpu":  # which has just built and started its pool of threads
+            _probe(device)
     return device
+
+
+def _probe(device: KernelDevice) -> None:
+    """Drivers also list devices that they can't compile for."""
+    from veles_lite.array import Array
+    from veles_lite.kernels.launch import Launch
+    from veles_lite.kernels.program import Program
+
+    squares = Array.zeros([5], np.int32)
+    Program(device, lambda _: [Launch("probe.cl", grid=5, writes=[squares], constants={"COUNT": 5})]).run()
+    if squares.read().tolist() != [0, 1, 4, 9, 16]:
+        raise DeviceError("It gave a wrong result for a test kernel. Update its driver.")
 
 
 def _open_first(request: _Request) -> Device:
@@ -185,6 +192,8 @@ def _listed(
     backends: tuple[Backend, ...], passed_over: list[str], broken: list[str]
 ) -> Iterator[tuple[int, Candidate]]:
     """In the order of preference, each with its index in its backend. A backend is loaded only when it is reached."""
+    if "cpu" in backends and "opencl" in backends and not may_have_a_gpu():
+        backends = tuple(sorted(backends, key=lambda name: name in ("opencl", "numpy")))
     later: list[tuple[int, Candidate]] = []
     for name in backends:
         if name == "numpy":

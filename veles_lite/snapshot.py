@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
@@ -23,7 +22,7 @@ FORMAT = 3
 CONSTANTS = "/constants/"
 """How the keys of recorded constants begin. Those may be infinite, as a mask is."""
 _KEY, _CHECKSUM_KEY = "veles_lite", "veles_lite_crc32"
-_HALVES = (np.float16, ml_dtypes.bfloat16)
+_HALVES = ("float16", "bfloat16")
 _LOG = logging.getLogger("veles_lite.data")
 
 
@@ -56,7 +55,7 @@ def read_snapshot(path: Path) -> Snapshot:
                         f"{path} is a snapshot of format {facts['format']}, from veles-lite {facts.get('version')}. "
                         f"This version reads up to format {FORMAT}. Upgrade veles-lite."
                     )
-                tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is no mapping)
+                tensors = tensors_of(file)
     except safetensors.SafetensorError as error:
         raise BadFormatError(f"{path} is truncated or damaged ({error}). Copy it again.") from None
     if _checksum(metadata[_KEY], tensors) != metadata.get(_CHECKSUM_KEY):
@@ -65,9 +64,17 @@ def read_snapshot(path: Path) -> Snapshot:
         return Snapshot(*migrated(facts, tensors))
 
 
+def tensors_of(file: Any) -> dict[str, Values]:
+    """All those of an open safetensors file."""
+    keys = file.keys()
+    if any(file.get_slice(key).get_dtype() == "BF16" for key in keys):
+        import ml_dtypes  # noqa: F401 (it teaches numpy that type, and is slow to import)
+    return {key: file.get_tensor(key) for key in keys}
+
+
 def _widened(path: Path, tensors: dict[str, Values]) -> dict[str, Values]:
     """A wrong checksum is forgiven only in a file that another tool has converted to 16 bits."""
-    halves = {key: values.astype(np.float32) for key, values in tensors.items() if values.dtype in _HALVES}
+    halves = {key: values.astype(np.float32) for key, values in tensors.items() if values.dtype.name in _HALVES}
     if not halves:
         raise BadFormatError(f"{path} is damaged: its checksum is wrong. Copy it again.")
     if not Snapshot({}, tensors | halves).finite:

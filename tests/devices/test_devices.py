@@ -38,6 +38,8 @@ def pretend(monkeypatch):
 
         monkeypatch.setattr(selection, "import_module", import_module)
         monkeypatch.setattr(selection, "_has_nvidias_driver", lambda: "cuda" in listed)
+        gpus = [kind for _, kind in listed.get("opencl", []) if kind.endswith("GPU")]
+        monkeypatch.setattr(selection, "may_have_a_gpu", lambda: bool(gpus))
 
     return install
 

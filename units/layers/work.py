@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from veles_lite.array import Array
-from veles_lite.compiler.executable import Options
+from veles_lite.compiler.options import Options
 from veles_lite.data.parts import as_parts, from_parts, keys_text
 from veles_lite.errors import BadFormatError, GraphError, shape_text
 from veles_lite.flow.accelerated import watch_inputs

@@ -12,7 +12,7 @@ import numpy as np
 
 from veles_lite.array import Array, Values
 from veles_lite.compiler.constants import Constants
-from veles_lite.compiler.executable import Options
+from veles_lite.compiler.options import Options
 from veles_lite.data.parts import from_parts
 from veles_lite.data.signature import Signature
 from veles_lite.devices.device import NumpyDevice

@@ -1,5 +1,6 @@
 """The commands."""
 
+import atexit
 import gc
 import io
 import logging
@@ -14,10 +15,7 @@ import veles_lite
 from veles_lite.cli import models, running, searching, servers, training
 from veles_lite.cli.failures import reported
 from veles_lite.cli.options import DeviceSpec, Replay, Settings, Threads, Tune, WorkflowName
-from veles_lite.cli.settings import settings_of
-from veles_lite.cli.workflow_file import bundled, load_workflow
 from veles_lite.errors import DeviceError
-from veles_lite.selection import BACKENDS, list_candidates, open_device, open_working
 
 app = typer.Typer(
     add_completion=False,
@@ -61,6 +59,9 @@ app.command()(servers.watch)
 @app.command("list")
 def list_workflows() -> None:
     """List the bundled workflows and their settings."""
+    from veles_lite.cli.settings import settings_of
+    from veles_lite.cli.workflow_file import bundled, load_workflow
+
     for name, path in bundled().items():
         file = load_workflow(str(path))
         settings = settings_of(file.function).values()
@@ -71,6 +72,8 @@ def list_workflows() -> None:
 @app.command()
 def devices() -> None:
     """Try every device, and say how to fix those that don't work."""
+    from veles_lite.selection import BACKENDS, list_candidates, open_device, open_working
+
     for backend in BACKENDS:
         try:
             candidates = list_candidates(backend)
@@ -95,6 +98,8 @@ def selftest(
     threads: Threads = None,
 ) -> None:
     """Check every unit on a device, forward and backward, against float64 numpy."""
+    from veles_lite.selection import open_device
+
     with reported():
         if not veles_lite.selftest(open_device(device, threads=threads), units or []):
             raise typer.Exit(1)
@@ -109,6 +114,8 @@ def bench(
     tune: Tune = True,
 ) -> None:
     """Time a training step of each benchmark net on a device."""
+    from veles_lite.selection import open_device
+
     with reported():
         veles_lite.bench(open_device(device, replay=replay, threads=threads, tune=tune), nets or [])
 
@@ -120,13 +127,15 @@ def graph(
     format: Annotated[GraphFormat, typer.Option(help="For Graphviz, or for Markdown.")] = GraphFormat.dot,
 ) -> None:
     """Print a workflow's graph. Control links are solid, and data links dashed."""
+    from veles_lite.cli.workflow_file import load_workflow
+
     with reported():
         flow = load_workflow(workflow).build(settings or [])
         print(veles_lite.graph(flow, format.value))
 
 
 def main() -> None:
-    gc.freeze()  # all that was imported stays, so collections needn't search it
+    atexit.register(gc.freeze)  # spares the last collection a search of all that was imported
     logging.getLogger("veles_lite").addHandler(logging.NullHandler())  # the commands print the device themselves
     for name in ("veles_lite.data", "veles_lite.run"):
         logging.getLogger(name).addHandler(logging.StreamHandler())

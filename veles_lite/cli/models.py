@@ -1,29 +1,25 @@
 """`predict`, `evaluate`, `generate` and `export`: the commands that use a trained model."""
 
+from __future__ import annotations
+
 import itertools
-import json
 import re
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from veles_lite.cli import predictions
 from veles_lite.cli.failures import reported
 from veles_lite.cli.options import DeviceSpec, Threads, Tune
-from veles_lite.cli.workflow_file import run_file
 from veles_lite.compiler.precision import Precision
-from veles_lite.data.tables.table import Dialect
-from veles_lite.devices.device import Device
 from veles_lite.errors import VelesError
-from veles_lite.files import replace_file, require_new
-from veles_lite.models.ensemble import Ensemble
-from veles_lite.models.evaluation import Evaluation
-from veles_lite.models.model import Model
-from veles_lite.selection import open_device
-from veles_lite.units import load_model
-from veles_lite.units.training import display
+
+if TYPE_CHECKING:
+    from veles_lite.devices.device import Device
+    from veles_lite.models.ensemble import Ensemble
+    from veles_lite.models.evaluation import Evaluation
+    from veles_lite.models.model import Model
 
 SnapshotFile = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run's best.safetensors, an .onnx file, or a pretrained model's name.")
@@ -70,6 +66,11 @@ def predict(
     keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="A table's column to carry through.")] = None,
 ) -> None:
     """Print a model's predictions, or the average of several models'."""
+    from veles_lite.cli import predictions
+    from veles_lite.data.tables.table import Dialect
+    from veles_lite.files import require_new
+    from veles_lite.selection import open_device
+
     with reported():
         if out is not None:
             require_new(out)
@@ -111,6 +112,10 @@ def evaluate(
     day_first: DayFirst = None,
 ) -> None:
     """Score a model on labelled data, or the average of several models."""
+    import json
+
+    from veles_lite.selection import open_device
+
     with reported():
         models, data = _models_first([snapshot, *data])
         if len(data) > 1:
@@ -142,6 +147,10 @@ def generate(
     tune: Tune = True,
 ) -> None:
     """Print a prompt, and then what a language model writes after it."""
+    from veles_lite.cli.workflow_file import run_file
+    from veles_lite.selection import open_device
+    from veles_lite.units import load_model
+
     with reported():
         if workflow is not None:
             run_file(workflow)
@@ -157,6 +166,10 @@ def export(
     workflow: OwnUnits = None,
 ) -> None:
     """Write a model as an ONNX file."""
+    from veles_lite.cli.workflow_file import run_file
+    from veles_lite.files import replace_file, require_new
+    from veles_lite.units import load_model
+
     with reported():
         if file.suffix.lower() != ".onnx":
             raise VelesError(f"The file to write must end in .onnx, unlike {file}.")
@@ -183,6 +196,9 @@ def load_models(
     precision: Precision,
     batch_size: int | None = None,
 ) -> Model | Ensemble:
+    from veles_lite.cli.workflow_file import run_file
+    from veles_lite.units import load_model
+
     if workflow is not None:
         run_file(workflow)
     if shape is not None and not re.fullmatch(r"\d+([,x×]\d+)*", shape):
@@ -196,6 +212,8 @@ def load_models(
 
 
 def _print_scores(result: Evaluation, names: list[str]) -> None:
+    from veles_lite.units.training import display
+
     console, figures = display.make_console(), result.figures()
     count = f"{figures.pop('samples'):,}"
     console.print(f"All {count} samples" if result.split == "all" else f"The {result.split} set, {count} samples")

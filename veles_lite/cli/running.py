@@ -1,30 +1,26 @@
 """The commands `run` and `tune`."""
 
+from __future__ import annotations
+
 import logging
 import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from veles_lite.cli.failures import reported
 from veles_lite.cli.options import DeviceSpec, Replay, Settings, Threads, Tune, WorkflowName
-from veles_lite.cli.workflow_file import load_workflow
 from veles_lite.compiler.precision import TrainingPrecision
-from veles_lite.devices.device import KernelDevice, Tuning
 from veles_lite.errors import VelesError
-from veles_lite.flow.workflow import Workflow
-from veles_lite.report.scores import scored_figures
-from veles_lite.units import Recorder, Training, run_with_snapshots
-from veles_lite.units.optimizers.optimizer import Optimizer
-from veles_lite.units.parallel.launcher import world
-from veles_lite.units.parallel.ranks import Ranks
-from veles_lite.units.training import display
-from veles_lite.units.training.gradient_sum import GradientSum
-from veles_lite.units.training.reporter import reporters
+
+if TYPE_CHECKING:
+    from veles_lite.flow.workflow import Workflow
+    from veles_lite.units import Training
+    from veles_lite.units.parallel.ranks import Ranks
 
 PrecisionOption = Annotated[TrainingPrecision | None, typer.Option(help="What the products multiply in.")]
 
@@ -52,6 +48,14 @@ def run(
     ] = False,
 ) -> None:
     """Run a workflow. Under mpiexec, the ranks share each batch."""
+    from veles_lite.cli.workflow_file import load_workflow
+    from veles_lite.report.scores import scored_figures
+    from veles_lite.units import run_with_snapshots
+    from veles_lite.units.parallel.launcher import world
+    from veles_lite.units.training import display
+    from veles_lite.units.training.gradient_sum import GradientSum
+    from veles_lite.units.training.reporter import reporters
+
     with reported(), (ranks := world()).together(), _only_the_leader_prints(ranks):
         console, file = display.make_console(), load_workflow(workflow)
         opened = ranks.open_device(device, replay=replay, threads=threads, tune=tune)
@@ -102,6 +106,11 @@ def tune(
     variants: Annotated[int, typer.Option(min=2, help="The most to time of each kernel.")] = 18,
 ) -> None:
     """Time many variants of a workflow's kernels on a GPU. Later runs use the fastest, with the same results."""
+    from veles_lite.cli.workflow_file import load_workflow
+    from veles_lite.devices.device import KernelDevice, Tuning
+    from veles_lite.units.parallel.launcher import world
+    from veles_lite.units.training import display
+
     with reported(), (ranks := world()).together(), _only_the_leader_prints(ranks):
         console, flow = display.make_console(), load_workflow(workflow).build(settings or [])
         opened = ranks.open_device(device)
@@ -120,12 +129,17 @@ def tune(
 
 
 def _set_precision(flow: Workflow, precision: TrainingPrecision | None) -> None:
+    from veles_lite.flow.workflow import Workflow
+
     for unit in (flow, *flow.walk()):
         if precision and isinstance(unit, Workflow):
             unit.precision = precision
 
 
 def _trainings(flow: Workflow, ranks: Ranks) -> list[Training]:
+    from veles_lite.units import Training
+    from veles_lite.units.optimizers.optimizer import Optimizer
+
     units = [flow, *flow.walk()]
     trainings = [unit for unit in units if isinstance(unit, Training)]
     by_hand = {unit for unit in units if isinstance(unit, Optimizer)} - {training.optimizer for training in trainings}
@@ -135,6 +149,8 @@ def _trainings(flow: Workflow, ranks: Ranks) -> list[Training]:
 
 
 def _record_into(flow: Workflow, out: Path | None, resume: bool, tensorboard: bool) -> None:
+    from veles_lite.units import Recorder
+
     recorders = [unit for unit in flow.walk() if isinstance(unit, Recorder)]
     if tensorboard and not recorders:
         raise VelesError("--tensorboard needs a workflow with a Recorder unit, as every Training has.")

@@ -1,26 +1,23 @@
 """The `search` command."""
 
+from __future__ import annotations
+
 import os
 import re
 import shlex
-import subprocess
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from veles_lite.cli.failures import reported
 from veles_lite.cli.options import DeviceSpec, Threads, Tune, WorkflowName
-from veles_lite.cli.settings import as_text, converted, named_texts, takes_several
-from veles_lite.cli.workflow_file import load_workflow
 from veles_lite.errors import BadFormatError, VelesError, blame
-from veles_lite.units import Range, Trial
-from veles_lite.units import search as run_search
-from veles_lite.units.parallel.launcher import world
-from veles_lite.units.training import display
-from veles_lite.units.training.reporter import metrics_text
+
+if TYPE_CHECKING:
+    from veles_lite.units import Range, Trial
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 
@@ -41,6 +38,15 @@ def search(
     tune: Tune = True,
 ) -> None:
     """Search for a workflow's best settings, by the validation score."""
+    import subprocess
+
+    from veles_lite.cli.settings import as_text
+    from veles_lite.cli.workflow_file import load_workflow
+    from veles_lite.units import Range
+    from veles_lite.units import search as run_search
+    from veles_lite.units.parallel.launcher import world
+    from veles_lite.units.training import display
+
     console = display.make_console()
     with reported(), (ranks := world()).together():
         function = load_workflow(workflow).function
@@ -79,6 +85,9 @@ def search(
 
 
 def parse_space(function: Callable[..., object], arguments: Sequence[str]) -> dict[str, Range | list[object]]:
+    from veles_lite.cli.settings import converted, named_texts
+    from veles_lite.units import Range
+
     space: dict[str, Range | list[object]] = {}
     for name, text in named_texts(function, arguments):
         if found := re.fullmatch(rf"({_NUMBER})\.\.({_NUMBER})(:.*)?", text):
@@ -94,20 +103,29 @@ def parse_space(function: Callable[..., object], arguments: Sequence[str]) -> di
 
 def _choices(function: Callable[..., object], name: str, text: str) -> list[str]:
     """Where a setting takes several values, each choice is one number or is in brackets: [64,64],[128]."""
+    from veles_lite.cli.settings import takes_several
+
     if takes_several(function, name) and not re.fullmatch(rf"{_NUMBER}(,{_NUMBER})*", text):
         return re.split(r"(?<=[\])]),", text)
     return [text] if text == "," or Path(text).expanduser().exists() else [part.strip() for part in text.split(",")]
 
 
 def _ways(ways: Range | list[object]) -> str:
+    from veles_lite.cli.settings import as_text
+    from veles_lite.units import Range
+
     return str(ways) if isinstance(ways, Range) else " or ".join(map(as_text, ways))
 
 
 def _short(value: object) -> str:
+    from veles_lite.cli.settings import as_text
+
     return f"{value:.4g}" if isinstance(value, float) else as_text(value)
 
 
 def _score(trial: Trial) -> str:
+    from veles_lite.units.training.reporter import metrics_text
+
     assert trial.best is not None
     score = metrics_text(
         {key.removeprefix("validation_"): value for key, value in trial.best.items() if key.startswith("validation_")}

@@ -6,12 +6,10 @@ from typing import Annotated
 
 import typer
 
-from veles_lite.addresses import url_of
 from veles_lite.cli.failures import reported
 from veles_lite.cli.models import InputRange, OwnUnits, PrecisionOption, SampleShape, load_models
 from veles_lite.cli.options import DeviceSpec, Threads, Tune
 from veles_lite.errors import VelesError, extra
-from veles_lite.selection import open_device
 
 Host = Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")]
@@ -36,6 +34,8 @@ def serve(
     tune: Tune = True,
 ) -> None:
     """Serve models over HTTP: POST /predict, and the Open Inference Protocol."""
+    from veles_lite.selection import open_device
+
     with reported():
         for module in ("starlette", "uvicorn", "orjson", "prometheus_client", "python_multipart"):
             extra(module, "serve")
@@ -59,6 +59,7 @@ def watch(
     port: Port = 8001,
 ) -> None:
     """Show runs live, on a page that only reads their folders."""
+    from veles_lite.addresses import url_of
     from veles_lite.watch.page import server_for
 
     with reported():

@@ -9,8 +9,6 @@ import typer
 from veles_lite.automatic.settings import Settings as TrainSettings
 from veles_lite.cli.failures import reported
 from veles_lite.cli.options import DeviceSpec, Threads, Tune
-from veles_lite.cli.settings import parse_settings
-from veles_lite.units.parallel.launcher import world
 
 _NAMES = ", ".join(inspect.signature(TrainSettings).parameters)
 
@@ -27,7 +25,9 @@ def train(
     tune: Tune = True,
 ) -> None:
     """Look at your data, pick a job and a network for it, and train that."""
+    from veles_lite.cli.settings import parse_settings
     from veles_lite.units import train as run
+    from veles_lite.units.parallel.launcher import world
 
     with reported(), (ranks := world()).together():
         chosen = parse_settings(TrainSettings, settings or [])

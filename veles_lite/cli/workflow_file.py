@@ -11,7 +11,6 @@ import veles_lite.workflows
 from veles_lite.cli.settings import parse_settings, settings_of
 from veles_lite.errors import VelesError, suggest
 from veles_lite.flow.workflow import Workflow
-from veles_lite.units import Training
 
 
 def bundled() -> dict[str, Path]:
@@ -26,6 +25,8 @@ class WorkflowFile:
     function: Callable[..., object]
 
     def build(self, settings: Sequence[str]) -> Workflow:
+        from veles_lite.units import Training
+
         values = parse_settings(self.function, settings)
         flow = self.function(**values)
         if not isinstance(flow, Workflow):

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from numpy.typing import DTypeLike
 
 from veles_lite import limits
 from veles_lite.array import Array
-from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.folding import fold_scales
 from veles_lite.compiler.fusion import Fusion, Group
 from veles_lite.compiler.graph import Graph
@@ -18,31 +17,20 @@ from veles_lite.compiler.lowering import lower
 from veles_lite.compiler.lowering.merging import merged
 from veles_lite.compiler.lowering.stages import staged
 from veles_lite.compiler.memory import Arena, BufferAssignment
+from veles_lite.compiler.options import Options
 from veles_lite.compiler.pooled import sink_unpools
-from veles_lite.compiler.precision import Precision
 from veles_lite.compiler.quantization import quantize
 from veles_lite.compiler.rounding import round_to_bfloat16, round_to_tf32
 from veles_lite.compiler.simplification import simplify
-from veles_lite.devices.device import Device, KernelDevice, Target
+from veles_lite.devices.device import KernelDevice, Target
 from veles_lite.errors import blame
 from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
 from veles_lite.kernels.tuning import tune
 from veles_lite.ops.cost import require_affordable
-from veles_lite.ops.graph import FLOAT
 from veles_lite.ops.interpreter import Interpreter
 from veles_lite.ops.leaves import Constant, in_range
 from veles_lite.ops.pooling import SelectPool
-
-
-@dataclass
-class Options:
-    device: Device
-    fuse: bool = True
-    dtype: DTypeLike = FLOAT
-    """What floats are computed in on the host."""
-    constants: Constants = field(default_factory=Constants)
-    precision: Precision = "float32"
 
 
 class HostStep:

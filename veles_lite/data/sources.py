@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from PIL import Image
 
 from veles_lite import settings
 from veles_lite.data.classes import warn_of_odd_classes
@@ -177,6 +176,8 @@ def read_files(
 
 def in_format(part: RawSplit, wanted: ImageFormat) -> RawSplit:
     """Images that came as an array of bytes, as if they had come as files."""
+    from PIL import Image
+
     x, shape = part.x, (len(part.x), *wanted.shape)
     if x.shape == shape:
         return part

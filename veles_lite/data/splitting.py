@@ -1,5 +1,7 @@
 """Holding samples out: at random within each class, by time or by group, and in folds."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

@@ -1,6 +1,5 @@
 """A workflow as text for Graphviz or Mermaid. Control links are solid and data links dashed."""
 
-import html
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
@@ -25,6 +24,8 @@ def to_dot(flow: Workflow) -> str:
 
 
 def to_mermaid(flow: Workflow) -> str:
+    import html
+
     ids = _identifiers(flow)
 
     def quoted(lines: list[str]) -> str:

@@ -8,8 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from veles_lite.array import Array
-from veles_lite.compiler.executable import Options, Step
 from veles_lite.compiler.memory import Arena
+from veles_lite.compiler.options import Options
 from veles_lite.compiler.precision import Precision
 from veles_lite.errors import GraphError, blame
 from veles_lite.flow.accelerated import replaced_inputs
@@ -20,6 +20,7 @@ from veles_lite.transforms.cache import Cache, Compiled
 from veles_lite.transforms.tracing import Trace
 
 if TYPE_CHECKING:
+    from veles_lite.compiler.executable import Step
     from veles_lite.flow.traced import Work
 
 Elisions = dict[Array, str | Array | None]

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from veles_lite.array import Values
 from veles_lite.data.files import arrays, images, texts
@@ -131,7 +130,9 @@ def checked_samples(x: Any, signature: Signature, key: str) -> Inputs:
     name, sample, listed = key or "x", signature.sample, x if isinstance(x, list | tuple) else [x]
     if signature.preprocessing.text and (given_texts := texts.as_texts(x)):
         return texts.tokenized(given_texts, signature.preprocessing.text)
-    if listed and all(isinstance(item, Image.Image | bytes | bytearray | str | os.PathLike) for item in listed):
+    if listed and all(
+        images.is_picture(item) or isinstance(item, bytes | bytearray | str | os.PathLike) for item in listed
+    ):
         x = _pictures(listed, signature)
     elif isinstance(x, np.ndarray):
         x = fitted(RawSplit(x), signature).x

@@ -20,7 +20,6 @@ from veles_lite.models.ensemble import Ensemble
 from veles_lite.models.model import Model
 from veles_lite.models.pretrained import folder_at, load_pretrained
 from veles_lite.models.pretrained.folder import Folder
-from veles_lite.onnx.layer import OnnxGraph  # noqa: F401 (snapshots may hold one)
 from veles_lite.ops.cost import require_affordable
 from veles_lite.ops.graph import ancestors
 from veles_lite.ops.leaves import as_value

@@ -9,12 +9,12 @@ from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image
 
 from veles_lite import settings
 from veles_lite.array import Values, as_numbers
 from veles_lite.compiler.precision import Precision
 from veles_lite.data.dataset import check_same_lengths
+from veles_lite.data.files.images import is_picture
 from veles_lite.data.lazy import reading, source_of
 from veles_lite.data.parts import as_parts, each_part, first_part, from_parts, keys_text
 from veles_lite.data.preprocessing import Preprocessing
@@ -251,7 +251,7 @@ class Model:
             return [self.checked_inputs(part.x) for part in read_unlabelled(paths, self.signature, dialect)]
         if self.is_a_table(x):
             return [self.checked_inputs(table_rows(x, self.signature, dialect).x)]
-        source = None if isinstance(x, Image.Image) else source_of(x, "x", None)
+        source = None if is_picture(x) else source_of(x, "x", None)
         return [self.checked_inputs(source.sides()[0] if source else x)]
 
     def is_a_table(self, x: Any) -> bool:

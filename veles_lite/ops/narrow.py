@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from veles_lite.array import Values
@@ -15,7 +14,15 @@ from veles_lite.ops.products import MatMul
 
 BFLOAT16_BITS = np.dtype(np.int16)
 """The type of an array that holds such values in 16 bits."""
-ROUND_TO_BFLOAT16 = Elementwise("round_to_bfloat16", lambda x: x.astype(FLOAT).astype(ml_dtypes.bfloat16))
+
+
+def _round_to_bfloat16(x: Values) -> Values:
+    import ml_dtypes  # slow to import
+
+    return x.astype(FLOAT).astype(ml_dtypes.bfloat16)
+
+
+ROUND_TO_BFLOAT16 = Elementwise("round_to_bfloat16", _round_to_bfloat16)
 
 
 def _round_to_tf32(x: Values) -> Values:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from veles_lite.compiler.constants import Constants
-from veles_lite.compiler.executable import Executable, Options
+from veles_lite.compiler.options import Options
 from veles_lite.errors import VelesError
 from veles_lite.transforms.guards import Guards, is_a_number
 from veles_lite.transforms.places import Place
@@ -27,6 +27,8 @@ class Compiled(Generic[Recorded]):
     """One trace, ready to bind. `recorded` is what the function that was traced gave."""
 
     def __init__(self, key: Hashable, trace: Trace, recorded: Recorded) -> None:
+        from veles_lite.compiler.executable import Executable  # a warm start may compile nothing
+
         self.key, self.recorded = key, recorded
         graph = trace.finish()
         with untraced():

@@ -14,8 +14,8 @@ import numpy as np
 
 from veles_lite import settings
 from veles_lite.array import TRACE, Array
-from veles_lite.compiler.executable import Options
 from veles_lite.compiler.memory import Arena
+from veles_lite.compiler.options import Options
 from veles_lite.compiler.precision import Precision, TrainingPrecision, require_precision
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, blame

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Array, Values
-from veles_lite.compiler.executable import Options
+from veles_lite.compiler.options import Options
 from veles_lite.errors import GraphError
 from veles_lite.ops import Value, elementwise
 from veles_lite.ops.graph import emit

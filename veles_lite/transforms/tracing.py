@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import TRACE, Array, Shape
-from veles_lite.compiler.executable import Options
 from veles_lite.compiler.graph import Graph
+from veles_lite.compiler.options import Options
 from veles_lite.devices.device import NumpyDevice
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.elementwise import astype, mix_bits

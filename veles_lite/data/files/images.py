@@ -1,24 +1,29 @@
 """Image files: finding them, and decoding them upright into one size and channel count."""
 
+from __future__ import annotations
+
 import io
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from veles_lite.array import Values
 from veles_lite.data.files.loaded import in_natural_order
 from veles_lite.data.files.spool import with_progress
 from veles_lite.data.preprocessing import ImageFormat
 from veles_lite.errors import BadFormatError
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 MOST_PIXELS, LONGEST_SIDE, MOST_BYTES = 80_000_000, 65_535, 2**30
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".jp2")
@@ -71,6 +76,8 @@ def images_in(folder: Path) -> list[Path]:
 
 def survey(paths: Sequence[Path]) -> list[tuple[int, int, str]]:
     """Each image's upright rows and columns, and Pillow's mode. It reads only headers, and so refuses early."""
+    from PIL import ExifTags
+
     found = []
     for path in paths:
         with warnings.catch_warnings(action="ignore"), _opened(path) as image:
@@ -113,8 +120,15 @@ def pixels_in(content: bytes, name: str) -> int:
         return image.width * image.height
 
 
+def is_picture(item: object) -> bool:
+    """Whether it is one of Pillow's images. There can be none before Pillow is imported."""
+    return isinstance(item, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+
+
 def read_picture(picture: Image.Image | bytes | str | Path, name: str, wanted: ImageFormat) -> Values:
     """One that is in memory gives what its file would."""
+    from PIL import Image, ImageOps
+
     if isinstance(picture, str | os.PathLike):
         return read_image(Path(picture).expanduser(), wanted)
     if not isinstance(picture, Image.Image):
@@ -127,6 +141,8 @@ def read_picture(picture: Image.Image | bytes | str | Path, name: str, wanted: I
 
 
 def read_image(path: Path | _Bytes, wanted: ImageFormat) -> Values:
+    from PIL import ImageOps
+
     with _opened(path) as image:
         if not wanted.exact_resize:
             image.draft(None, (2 * max(wanted.rows, wanted.columns),) * 2)  # a JPEG can shrink while it is decoded
@@ -138,6 +154,8 @@ def read_image(path: Path | _Bytes, wanted: ImageFormat) -> Values:
 
 
 def reshaped(image: Image.Image, wanted: ImageFormat) -> Values:
+    from PIL import Image
+
     resampling = Image.Resampling[wanted.interpolation.upper()]
     if wanted.high_bit_depth:
         grey = image if image.mode == "F" else Image.fromarray(np.asarray(image.convert("L"), np.float32) / 255)
@@ -149,6 +167,8 @@ def reshaped(image: Image.Image, wanted: ImageFormat) -> Values:
 
 def read_mask(path: Path, wanted: ImageFormat) -> Values:
     """Each pixel's colour as 0xRRGGBB. A grey value of 16 bits that no colour has is negative."""
+    from PIL import Image, ImageOps
+
     with _opened(path) as image:
         if image.format == "JPEG":
             raise BadFormatError(f"{path} is a JPEG, which blurs a mask's labels. Save masks as PNG.")
@@ -161,6 +181,8 @@ def read_mask(path: Path, wanted: ImageFormat) -> Values:
 
 
 def _resized(image: Image.Image, wanted: ImageFormat, resampling: Image.Resampling) -> Image.Image:
+    from PIL import ImageOps
+
     size = wanted.columns, wanted.rows
     if wanted.resize == "crop" and wanted.exact_resize:
         if max(image.size) > _LONGEST_RATIO * min(image.size):  # all of it, resized, could fill the memory
@@ -181,6 +203,8 @@ def _warn_if_dim(brightest: float, path: object) -> None:
 
 def _as_seen(image: Image.Image, path: object, wanted: ImageFormat) -> Image.Image:
     """In 8 bits or else as floats, and on white where it is transparent."""
+    from PIL import Image
+
     if image.mode[0] in "IF":
         values, top = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
         if wanted.high_bit_depth and np.isfinite(values).all():
@@ -198,6 +222,8 @@ def _as_seen(image: Image.Image, path: object, wanted: ImageFormat) -> Image.Ima
 
 @contextmanager
 def _opened(path: Path | _Bytes) -> Iterator[Image.Image]:
+    from PIL import Image, UnidentifiedImageError
+
     too_large = BadFormatError(
         f"{path} is too large. An image may have {MOST_PIXELS:,} pixels, {LONGEST_SIDE:,} along a side, and "
         f"{MOST_BYTES:,} bytes."

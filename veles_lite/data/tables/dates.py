@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
-from dateutil import parser
 
 from veles_lite.array import Values
 
@@ -75,6 +74,8 @@ def as_text(seconds: float) -> str:
 
 
 def _moment(cell: str, day_first: bool) -> float:
+    from dateutil import parser
+
     if not looks_like_a_date(cell):
         return np.nan
     if quarter := _QUARTER.fullmatch(cell.casefold()):

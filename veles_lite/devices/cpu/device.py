@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import marshal
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -97,6 +98,14 @@ class CPUDevice(KernelDevice):
 
     def load(self, binary: bytes, name: str) -> Kernel:
         return Kernel(library.load(binary, "kernel.dll"), _GROUP_LIMIT, None)
+
+    def bundle(self, kernels: Sequence[tuple[str, str]]) -> bytes:
+        """The machine code for these sources and names, which `load_bundle` takes in any process with this compiler."""
+        self.precompile(kernels)
+        return marshal.dumps([self._binary(source) for source, _ in kernels])
+
+    def load_bundle(self, bundle: bytes) -> list[Kernel]:
+        return [self.load(binary, "") for binary in marshal.loads(bundle)]
 
     def bind(
         self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int, sizes: Sequence[int] = ()

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from PIL import Image
 
 from veles_lite.array import Values, as_numbers
 from veles_lite.compiler.precision import Precision
 from veles_lite.data.files import arrays
+from veles_lite.data.files.images import is_picture
 from veles_lite.data.lazy import reading
 from veles_lite.data.parts import as_parts, from_parts
 from veles_lite.data.rows import Rows
@@ -33,8 +33,6 @@ from veles_lite.sequences import Sequences
 from veles_lite.units.losses.cross_entropy import log_of
 from veles_lite.units.networks.building import build_network
 from veles_lite.units.networks.composite import Composite
-
-_PICTURE = Image.Image | bytes | bytearray
 
 
 class GraphModel(ImportedModel):
@@ -121,7 +119,7 @@ class GraphModel(ImportedModel):
         """For images, which are stretched to it."""
         items, sample = x if isinstance(x, list | tuple) else [x], self.signature.sample
         files = any(Path(path).suffix.lower() not in arrays.SUFFIXES for path in self.paths_in(x) or ())
-        if len(sample) == 3 and not all(sample) and (files or any(isinstance(item, _PICTURE) for item in items[:1])):
+        if len(sample) == 3 and not all(sample) and (files or any(map(_is_picture, items[:1]))):
             shown, setting = "×".join(str(size or "?") for size in sample), spelt("shape=(...)", "--shape")
             raise BadFormatError(
                 f"{self._pixels.source}: its samples are {shown}. For images, give their sizes: {setting}."
@@ -146,7 +144,7 @@ class GraphModel(ImportedModel):
             raise BadFormatError("An ONNX file takes no sequences of unequal length. Pad them, and pass an array.")
         signatures = self.signature.parts
         signature = signatures.get(key) or (next(iter(signatures.values())) if len(signatures) == 1 else Signature(()))
-        if isinstance(x[0] if isinstance(x, list | tuple) and x else x, _PICTURE):
+        if _is_picture(x[0] if isinstance(x, list | tuple) and x else x):
             return checked_samples(x, signature, key)
         x = x if isinstance(x, Rows) else as_numbers(x, key or "x")
         if signature.preprocessing.images and x.dtype == np.uint8:
@@ -195,3 +193,7 @@ class GraphModel(ImportedModel):
         plain = Model(self._network, self.loss, signature, self.device, self.batch_size)
         plain.predictor = self.predictor
         return plain.outputs(given if len(given) > 1 else next(iter(given.values())), query, chosen)
+
+
+def _is_picture(item: object) -> bool:
+    return is_picture(item) or isinstance(item, bytes | bytearray)

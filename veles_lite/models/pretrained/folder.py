@@ -8,14 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import ml_dtypes
 import numpy as np
-import safetensors.numpy
+import safetensors
 
 from veles_lite.array import Values
 from veles_lite.data.signature import Signature
 from veles_lite.errors import BadFormatError, VelesError, extra, shape_text
 from veles_lite.models.pretrained.config import Config, read_json
+from veles_lite.snapshot import tensors_of
 from veles_lite.units.layers.fully_connected import FullyConnected
 from veles_lite.units.layers.holdings import state_array
 from veles_lite.units.layers.layer import Layer
@@ -66,7 +66,10 @@ class Folder:
                 f"it has no {_WEIGHTS}. Other files of weights can run code, so save it anew with save_pretrained."
             )
         try:
-            found = [item for file in files for item in safetensors.numpy.load_file(file).items()]
+            found: list[tuple[str, Values]] = []
+            for file in files:
+                with safetensors.safe_open(file, "np") as opened:
+                    found += tensors_of(opened).items()
         except (TypeError, AttributeError) as error:
             raise BadFormatError(f"its weights must be float32, float16 or bfloat16 ({error}).") from None
         except (OSError, safetensors.SafetensorError) as error:
@@ -77,7 +80,7 @@ class Folder:
         if key not in self.tensors:
             raise BadFormatError(f"its weights lack {key!r}, so they aren't those of the model that it claims to be.")
         values = self.tensors.pop(key)
-        if values.dtype.kind != "f" and values.dtype != ml_dtypes.bfloat16:
+        if values.dtype.kind != "f" and values.dtype.name != "bfloat16":
             raise BadFormatError(
                 f"its {key} holds {values.dtype.name}. Weights must be floats, so load a copy that isn't quantized."
             )

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo check test test-slow test-full lint docs bench clean
+.PHONY: demo check test test-slow test-full lint docs bench races clean
 
 demo: $(VENV)/installed
 	$(BIN)/veles-lite run digits
@@ -45,12 +45,20 @@ bench: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/forecasts.py
 
+# As in: make races RACES="calls --seed 1"
+races: $(VENV)/installed-races
+	$(BIN)/python -m benchmarks.races $(RACES)
+
 clean:
 	rm -rf $(VENV) build *.egg-info .cache .*_cache
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/installed-races: $(VENV)/installed
+	$(BIN)/pip install --quiet --editable ".[onnx,races,serve,tables,text]"
 	touch $@
 
 # Where pycuda can't be built, or NVIDIA has no wheel, the CUDA tests skip and say why.

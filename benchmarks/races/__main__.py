@@ -1,0 +1,75 @@
+"""Times veles-lite against the fastest installed peer, and prints the worst gap to a target first."""
+
+import argparse
+import os
+import secrets
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from benchmarks.races.isolation import all_races, run_each
+from benchmarks.races.race import Options
+from benchmarks.races.report import cells, report
+
+_ENVIRONMENT = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "JAX_PLATFORMS": "cpu",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+def chosen(names: Iterable[str], filters: Sequence[str]) -> list[str]:
+    """A filter is a race's whole name, or else any part of names, with wildcards."""
+    names = list(names)
+    patterns = [text if text in names else f"*{text}*" for text in filters or [""]]
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def _arguments() -> argparse.Namespace:
+    def folder(text: str) -> Path:
+        if not Path(text, "veles_lite").is_dir():
+            raise argparse.ArgumentTypeError(f"{text} holds no veles_lite")
+        return Path(text).resolve()
+
+    parser = argparse.ArgumentParser("python -m benchmarks.races", description=__doc__)
+    add = parser.add_argument
+    add("filters", nargs="*", metavar="FILTER", help="a part of the races' names, as in calls/one or 'starts/*/cold'")
+    add("--list", action="store_true", help="only name the races")
+    add("--seed", type=int, default=secrets.randbelow(10**6), help="draws the sizes and nets; by default a fresh one")
+    add("--turns", type=int, default=Options.turns, help="the most that a race takes")
+    add("--peers", type=lambda text: text.lower().split(","), default=(), help="only these, as in onnxruntime,jax")
+    add("--torch-compile", action="store_true", help="also try torch.compile, which takes up to a minute for each net")
+    add("--checkout", type=folder, default=Options.checkout, help="race the veles_lite in this folder")
+    add("--older", type=folder, help="cold starts must take half the time of the veles_lite in this folder")
+    return parser.parse_intermixed_args()
+
+
+def main() -> int:
+    given = _arguments()
+    options = Options(given.seed, given.turns, given.peers, given.torch_compile, given.checkout, given.older)
+    os.environ.update(_ENVIRONMENT)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
+    if not (names := chosen(all_races(options), given.filters)):
+        sys.exit("No race has such a name. --list names them all.")
+    if given.list:
+        print(*names, sep="\n")
+        return 0
+    print(
+        f"Seed {options.seed}. A ratio is the peer's time over ours, and a gap is how much faster we must get.\n",
+        flush=True,
+    )
+    results, start = [], time.perf_counter()
+    for result in run_each(names, options, preload=len(names) > 4):
+        results.append(result)
+        outcome = f"{result.name} FAILED" if result.failure else " | ".join(cells(result))
+        print(f"{len(results)}/{len(names)} at {time.perf_counter() - start:.0f} s: {outcome}", file=sys.stderr)
+    print(report(results))
+    return int(any(result.failure for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

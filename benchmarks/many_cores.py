@@ -12,6 +12,7 @@ from kernel_times import launch_times, programs_by_unit
 
 from veles_lite import Launch, open_device
 from veles_lite.benchmark import NETS, ODD_NETS, Net
+from veles_lite.compiler.products.cpu.tasks import TaskLaunch
 from veles_lite.data.split import Split
 from veles_lite.units import load_dataset
 
@@ -19,7 +20,7 @@ CORES = (16, 64)
 
 
 def pieces(launch: Launch) -> int:
-    return launch.constants.get("TASKS", launch.grid.groups)
+    return launch.tasks if isinstance(launch, TaskLaunch) else launch.grid.groups
 
 
 def modelled(net: Net, pictures: Split, cores: int) -> list[tuple[str, Launch, float]]:

@@ -1,7 +1,7 @@
 // Convolution, its input gradient and deconvolution, in register tiles. Correlation in
 // veles_lite/compiler/products/geometry.py gives the formula and the constants.
 //
-// A task is a band of BAND_ROWS target rows of one sample and group, and one of SHARDS of the filters' blocks. Its
+// A task is a band of BAND_ROWS target rows of one sample and group, and one shard of the filters' blocks. Its
 // work-item stages the source pixels, sums tiles of TILE_ROWS × TILE_COLUMNS pixels × TILE_VECTORS vectors of filters,
 // and finishes them. `packed` is (GROUPS, BLOCKS, KERNEL_Y, KERNEL_X, CHANNELS, LANES).
 //
@@ -49,14 +49,15 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPI
   const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   GLOBAL float* sums = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* staged = sums + BAND_ROWS * SUMS_PITCH;
-  FOR_TASKS(task) {
-    const int band = task / SHARDS, first_block = task % SHARDS * (BLOCKS / SHARDS);
+  const int shards = ARE_PLENTY(BATCH * GROUPS * BANDS) ? 1 : MOST_SHARDS, own_blocks = BLOCKS / shards;
+  FOR_TASKS(task, BATCH * GROUPS * BANDS * shards) {
+    const int band = task / shards, first_block = task % shards * own_blocks;
     const int sample = band / (GROUPS * BANDS), group = band / BANDS % GROUPS, top = band % BANDS * BAND_ROWS;
     const int rows = CEIL_DIV(min(BAND_ROWS, target_image.rows - top), UP_Y);
     const Patch patch = {(top * STRIDE_Y - PADDING_Y - SHIFT_Y) / UP_Y, (-PADDING_X - SHIFT_X) / UP_X,
                          STAGED_ROWS, STAGED_COLUMNS, group * CHANNELS, 0, CHANNELS, CHANNELS};
     stage(staged, source_image, source, source_offsets, sample, patch);
-    ROLLED(own_block, BLOCKS / SHARDS) {
+    ROLLED(own_block, own_blocks) {
       const int block = first_block + own_block;
       GLOBAL const float* weights = packed + (group * BLOCKS + block) * KERNEL_Y * KERNEL_X * CHANNELS * LANES;
       const Epilogue own =

@@ -65,7 +65,7 @@ KERNEL correlate_by_offsets(IN(float) source, IN(int) source_offsets, IN(float) 
   const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   GLOBAL float* sums = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* masks = sums + SUMS_ROWS * PITCH;
-  FOR_TASKS(task) {
+  FOR_TASKS(task, BATCH * GROUPS * BANDS) {
     const int sample = task / (GROUPS * BANDS), group = task / BANDS % GROUPS, top = task % BANDS * BAND_ROWS;
     // Tap ky takes source row y to target row y * UP_Y + PADDING_Y - ky * DILATION_Y.
     const int window = image.pool_rows * UP_Y, reach = top + BAND_ROWS - PADDING_Y + (KERNEL_Y - 1) * DILATION_Y;

@@ -31,7 +31,7 @@ KERNEL few_filters(IN(float) source, IN(int) source_offsets, IN(float) packed, E
   const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   GLOBAL float* staged = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* sums = staged + STAGED_ROWS * STAGED_COLUMNS * PADDED_CHANNELS;
-  FOR_TASKS(task) {
+  FOR_TASKS(task, BATCH * GROUPS * BANDS) {
     const int sample = task / (GROUPS * BANDS), group = task / BANDS % GROUPS, top = task % BANDS * BAND_ROWS;
     const Patch patch = {top * STRIDE_Y - PADDING_Y, -PADDING_X, STAGED_ROWS, STAGED_COLUMNS, group * CHANNELS, 0,
                          CHANNELS, PADDED_CHANNELS};

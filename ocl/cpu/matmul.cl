@@ -8,6 +8,7 @@
 // If PACKED, `right` is (PANELS, K_SIZE, LANES) already. It then comes from main memory, a panel a task,
 // and each of a band's tiles prefetches a part of the slice that is likely to come next.
 // If IN_PLACE, one tile holds all rows, so staging would gain nothing: it streams a slice's few rows where they lie.
+// With ANY_ROWS, the last tile may have fewer rows than it has room for. Otherwise there are at least TILE_ROWS.
 
 #include "cpu/squares.cl"
 #include "cpu/tasks.cl"
@@ -21,8 +22,8 @@
 #define BANDS CEIL_DIV(ROWS, BAND_ROWS)
 // The spare line keeps the staged panels from competing for one cache set.
 #define PANEL_FLOATS (SLICE * LANES + 16)
-// The floats that a tile prefetches in each of its steps.
-#define PREFETCHED CEIL_DIV(LANES, BAND_ROWS / TILE_ROWS)
+// A lower tile would be no faster, since each sum has to wait for its last step.
+#define LOW_TILE_ROWS (8 / TILE_VECTORS)
 // With each step's place to look up, an unrolled loop would spill the tile.
 #if RAGGED_K
 #define FOR_STEPS ROLLED
@@ -36,7 +37,7 @@ FUNCTION vec load_columns(GLOBAL const float* row, int at) {
 
 FUNCTION void stage_block(GLOBAL float* block, GLOBAL const float* right, GLOBAL const int* live, int first_column,
                           int panels, int first, int count) {
-#if RIGHT_COLUMN_STEP == 1
+#if !TRANSPOSED
   ROLLED(k, count) ROLLED(p, panels) UNROLLED(v, TILE_VECTORS) {
     GLOBAL const float* row = right + K_AT(first + k) * RIGHT_K_STEP;
     store(block + p * PANEL_FLOATS + k * LANES + v * WIDTH, load_columns(row, first_column + p * LANES + v * WIDTH));
@@ -59,29 +60,33 @@ FUNCTION void stage_block(GLOBAL float* block, GLOBAL const float* right, GLOBAL
 #endif
 }
 
+// Of the rows from `top` on, at most `height`. Each step prefetches `ahead` floats of what is `coming`.
 FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOBAL float* sums, GLOBAL const int* live,
-                       GLOBAL const float* coming, int top, int first_column, int first, int count) {
+                       GLOBAL const float* coming, int ahead, int top, int height, int first_column, int first,
+                       int count) {
+#define FOR_ROWS(i) UNROLLED(i, TILE_ROWS) if (i < height)
   vec tile[TILE_ROWS][TILE_VECTORS];
   GLOBAL const float* rows[TILE_ROWS];
-  UNROLLED(i, TILE_ROWS) {
-    rows[i] = left + (RAGGED_ROWS ? ROW_AT(top + i) : top) * LEFT_ROW_STEP;
+  FOR_ROWS(i) {
+    rows[i] = left + (ANY_ROWS ? ROW_AT(min(top + i, ROWS - 1)) : ROW_AT(top)) * LEFT_ROW_STEP;
     rows[i] += RAGGED_K ? 0 : first * LEFT_K_STEP;
     UNROLLED(v, TILE_VECTORS) tile[i][v] = 0.0f;
   }
-  if (first) UNROLLED(i, TILE_ROWS) UNROLLED(v, TILE_VECTORS) tile[i][v] = load(sums + i * LANES + v * WIDTH);
+  if (first) FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) tile[i][v] = load(sums + i * LANES + v * WIDTH);
   FOR_STEPS(k, count) {
     const long along = (long)(RAGGED_K ? K_AT(first + k) : k) * LEFT_K_STEP;
     vec column[TILE_VECTORS];
     UNROLLED(v, TILE_VECTORS)
       column[v] = IN_PLACE ? load_columns(panel, first_column + v * WIDTH) : load(panel + v * WIDTH);
-    if (PACKED) UNROLLED(line, CEIL_DIV(PREFETCHED, 16)) prefetch(coming + (long)k * PREFETCHED + 16 * line, 1);
-    UNROLLED(i, TILE_ROWS) {
-      const float value = RAGGED_ROWS ? rows[i][along] : rows[0][along + i * LEFT_ROW_STEP];
+    if (PACKED) UNROLLED(line, height == TILE_ROWS && ANY_ROWS ? 1 : CEIL_DIV(LANES, 16))
+      prefetch(coming + (long)k * ahead + 16 * line, 1);
+    FOR_ROWS(i) {
+      const float value = ANY_ROWS ? rows[i][along] : rows[0][along + i * LEFT_ROW_STEP];
       UNROLLED(v, TILE_VECTORS) tile[i][v] = multiply_add(tile[i][v], value, column[v]);
     }
     panel += IN_PLACE ? RIGHT_K_STEP : LANES;
   }
-  UNROLLED(i, TILE_ROWS) UNROLLED(v, TILE_VECTORS) store(sums + i * LANES + v * WIDTH, tile[i][v]);
+  FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) store(sums + i * LANES + v * WIDTH, tile[i][v]);
 }
 
 #define FOR_COLUMNS(v, first_column) \
@@ -93,28 +98,31 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
   GLOBAL float* block = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* all_sums = block + (PACKED || IN_PLACE ? 0 : BLOCK * PANEL_FLOATS);
   const int k_size = RAGGED_PAIRS ? CEIL_DIV(live[0], 2) : LIVE_K;
-  FOR_TASKS(task) {
+  FOR_TASKS(task, PROBLEMS * BANDS * BLOCKS) {
     const uint problem = PROBLEMS == 1 ? 0 : task / (BLOCKS * BANDS);
     const int top = task / BLOCKS % BANDS * BAND_ROWS, first_panel = task % BLOCKS * BLOCK;
     const int bottom = min(ROWS, top + BAND_ROWS), end = min(bottom, LIVE_ROWS);
-    const int panels = PANELS % BLOCK ? min(BLOCK, PANELS - first_panel) : BLOCK;
+    const int panels = PACKED ? 1 : min(BLOCK, PANELS - first_panel), tiles = CEIL_DIV(end - top, TILE_ROWS);
+    const int ahead = CEIL_DIV(LANES, max(1, tiles));
     GLOBAL const float *left = lefts + LEFT_START, *right = rights + RIGHT_START;
     const Epilogue own = open_part(epilogue, top / BAND_ROWS, 0, first_panel * LANES, panels * TILE_VECTORS);
     if (top < end) ROLLED(slice, max(1, CEIL_DIV(k_size, SLICE))) {
       const int first = slice * SLICE, count = min(SLICE, k_size - first);
       if (!PACKED && !IN_PLACE) stage_block(block, right, live, first_panel * LANES, panels, first, count);
-      ROLLED(t, CEIL_DIV(end - top, TILE_ROWS)) ROLLED(p, panels) {
-        // The last tile moves up to stay inside `left`, and delivers only its new rows.
-        const int row = top + t * TILE_ROWS, start = min(row, ROWS - TILE_ROWS);
+      ROLLED(t, tiles) ROLLED(p, panels) {
+        // Unless ANY_ROWS, the last tile moves up to stay inside `left`, and delivers only its new rows.
+        const int row = top + t * TILE_ROWS, start = ANY_ROWS ? row : min(row, ROWS - TILE_ROWS);
         const int first_column = (first_panel + p) * LANES;
         GLOBAL const float* panel = PACKED ? rights + first_column * K_SIZE + first * LANES : block + p * PANEL_FLOATS;
         if (IN_PLACE) panel = right + first * RIGHT_K_STEP;
         GLOBAL float* sums = all_sums + (K_SIZE > SLICE ? t * BLOCK + p : 0) * TILE_ROWS * LANES;
         const int next = first + count < k_size ? count : GROUP_COUNT * K_SIZE - first;
-        sum_tile(left, panel, sums, live, panel + next * LANES + t * SLICE * PREFETCHED,
-                 start, first_column, first, count);
+        GLOBAL const float* coming = panel + next * LANES + t * SLICE * ahead;
+        if (ANY_ROWS && LOW_TILE_ROWS < TILE_ROWS && end - row <= LOW_TILE_ROWS)
+          sum_tile(left, panel, sums, live, coming, ahead, start, LOW_TILE_ROWS, first_column, first, count);
+        else sum_tile(left, panel, sums, live, coming, ahead, start, TILE_ROWS, first_column, first, count);
         if (first + count == k_size)
-          for (int i = row - start; i < (RAGGED_ROWS ? min(TILE_ROWS, end - start) : TILE_ROWS); i++)
+          for (int i = row - start; i < (ANY_ROWS || RAGGED_ROWS ? min(TILE_ROWS, end - start) : TILE_ROWS); i++)
             FOR_COLUMNS(v, first_column)
               deliver(own, problem * ROWS + ROW_AT(start + i), first_column + v * WIDTH,
                       finished(load(sums + i * LANES + v * WIDTH)));

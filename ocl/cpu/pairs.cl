@@ -20,7 +20,7 @@ FUNCTION uint entry(GLOBAL const STORED* matrix, GLOBAL const int* live, int lin
 
 KERNEL pairs(IN(STORED) matrix, IN(int) live, OUT(uint) words) {
   const int k_size = LIVE_K;
-  FOR_EACH(row, LINES * HALF / ROW) for (int i = 0; i < ROW; i++) {
+  FOR_EACH(row, ACROSS_LINES ? HALF : LINES) for (int i = 0; i < ROW; i++) {
     const int line = ACROSS_LINES ? i : row, k = 2 * (ACROSS_LINES ? row : i);
     words[row * ROW + i] = entry(matrix, live, line, k, k_size) | entry(matrix, live, line, k + 1, k_size) << 16;
   }

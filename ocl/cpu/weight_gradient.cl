@@ -1,7 +1,7 @@
 // The weight gradient of a correlation with UP == 1: each source patch times the delta of its target pixel.
 //
 // The samples' bands of BAND_ROWS target rows are dealt into PARTS, which sum_parts adds up afterwards.
-// A task is one block of filters and one of SHARDS of the channels, of one group and part; `parts` is
+// A task is one block of filters and one of CHANNEL_SHARDS of the channels, of one group and part; `parts` is
 // (PARTS, GROUPS, BLOCKS, KERNEL_Y, KERNEL_X, CHANNELS, LANES). Its work-item stages one band after another, and
 // runs tiles of TILE_Y × TILE_X taps × TILE_CHANNELS × TILE_VECTORS vectors of filters over the band's pixels.
 // In words of bfloat16, a sample here is a pair of them.
@@ -47,9 +47,10 @@ KERNEL weight_gradient(IN(float) source, IN(int) source_offsets, IN(float) delta
   GLOBAL float* deltas = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* staged = deltas + BAND_ROWS * target_image.columns * LANES;
   const int bands = BATCH * BANDS, per_part = CEIL_DIV(bands, PARTS);
-  FOR_TASKS(task) {
-    const int place = task / SHARDS, first_tile = task % SHARDS * CHANNEL_TILES / SHARDS;
-    const int tiles = (task % SHARDS + 1) * CHANNEL_TILES / SHARDS - first_tile, from = first_tile * TILE_CHANNELS;
+  FOR_TASKS(task, PARTS * GROUPS * BLOCKS * CHANNEL_SHARDS) {
+    const int place = task / CHANNEL_SHARDS, first_tile = task % CHANNEL_SHARDS * CHANNEL_TILES / CHANNEL_SHARDS;
+    const int tiles = (task % CHANNEL_SHARDS + 1) * CHANNEL_TILES / CHANNEL_SHARDS - first_tile;
+    const int from = first_tile * TILE_CHANNELS;
     const int part = place / (GROUPS * BLOCKS), group = place / BLOCKS % GROUPS, block = place % BLOCKS;
     GLOBAL float* sums = parts + place * BLOCK_FLOATS;
     ROLLED(tap, KERNEL_Y * KERNEL_X)

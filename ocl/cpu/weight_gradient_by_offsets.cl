@@ -42,7 +42,7 @@ KERNEL weight_gradient_by_offsets(IN(float) source, IN(int) source_offsets, IN(f
   GLOBAL float* places = staged + STAGED_ROWS * PITCH;
   GLOBAL float* masks = places + BAND_ROWS * image.stored_columns * WIDTH;
   const int bands = BATCH * BANDS, bands_per_part = CEIL_DIV(BATCH * BANDS, PARTS);
-  FOR_TASKS(task) {
+  FOR_TASKS(task, PARTS * GROUPS * SHARDS) {
     const int part = task / (GROUPS * SHARDS), group = task / SHARDS % GROUPS;
     const int from = task % SHARDS * SHARD, end = min(FILTERS, from + SHARD);
     GLOBAL float* sums = parts + (part * GROUPS + group) * FILTERS * PATCH_FLOATS;

@@ -1,7 +1,7 @@
 // A 3×3 or 5×5 correlation with no stride or dilation, by Winograd's algorithm. See winograd_points.cl.
 //
-// A task is RUN chunks of CHUNK squares, of one group, and one of SHARDS of the filters' blocks. Its work-item
-// transforms a chunk's source pixels. Then, for each block, it multiplies at each point in register tiles of
+// A task is a run of chunks of up to CHUNK squares, of one group, and one shard of the filters' blocks. Its
+// work-item transforms a chunk's source pixels. Then, for each block, it multiplies at each point in register tiles of
 // TILE_SQUARES, and transforms the products back. A pool's windows must tile the squares.
 // `packed` is (GROUPS, BLOCKS, POINTS, CHANNELS, LANES), from winograd_weights.cl.
 
@@ -18,17 +18,16 @@
 #define INPUT_PITCH (PADDED_CHANNELS < 128 ? PADDED_CHANNELS : ODD(PADDED_CHANNELS))
 #define INPUT_POINT ODD(CHUNK * INPUT_PITCH)
 #define PRODUCT_POINT ODD(CHUNK * LANES)
-// The floats of the next point's weights that a tile prefetches in each of its steps.
-#define PREFETCHED CEIL_DIV(LANES, TILES)
 
+// Each step prefetches `ahead` floats of the next point's weights.
 FUNCTION void multiply_point(GLOBAL float* products, GLOBAL const float* inputs, GLOBAL const float* weights,
-                             GLOBAL const float* coming) {
+                             GLOBAL const float* coming, int ahead) {
   vec tile[TILE_SQUARES][TILE_VECTORS];
   UNROLLED(i, TILE_SQUARES) UNROLLED(v, TILE_VECTORS) tile[i][v] = 0.0f;
   _Pragma("unroll 2") for (long c = 0; c < CHANNELS; c++) {
     vec weight[TILE_VECTORS];
     UNROLLED(v, TILE_VECTORS) weight[v] = load(weights + c * LANES + v * WIDTH);
-    if (STREAMING) UNROLLED(line, CEIL_DIV(PREFETCHED, 16)) prefetch(coming + c * PREFETCHED + 16 * line, 1);
+    if (STREAMING) prefetch(coming + c * ahead, 1);
     UNROLLED(i, TILE_SQUARES) UNROLLED(v, TILE_VECTORS) tile[i][v] += inputs[i * INPUT_PITCH + c] * weight[v];
   }
   UNROLLED(i, TILE_SQUARES) UNROLLED(v, TILE_VECTORS) store(products + i * LANES + v * WIDTH, tile[i][v]);
@@ -64,11 +63,15 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, EPIL
   GLOBAL float* inputs = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* products = inputs + POINTS * INPUT_POINT;
   GLOBAL float* staged = products + POINTS * PRODUCT_POINT;
-  FOR_TASKS(task) {
-    const int run = task / (GROUPS * SHARDS), group = task / SHARDS % GROUPS;
-    const int first_block = task % SHARDS * (BLOCKS / SHARDS);
-    for (int first = run * RUN * CHUNK; first < min(SQUARES, (run + 1) * RUN * CHUNK); first += CHUNK) {
-      const int count = min(CHUNK, SQUARES - first), tiles = TILES > 1 ? CEIL_DIV(count, TILE_SQUARES) : 1;
+  const int chunk = CEIL_DIV(CEIL_DIV(SQUARES, CEIL_DIV(SQUARES, CHUNK)), TILE_SQUARES) * TILE_SQUARES;
+  const int run = chunk * max(1, min(LONGEST_RUN, SQUARES / (chunk * 8 * GROUP_COUNT))), runs = CEIL_DIV(SQUARES, run);
+  const int shards = ARE_PLENTY(runs * GROUPS) ? 1 : MOST_SHARDS, own_blocks = BLOCKS / shards;
+  FOR_TASKS(task, runs * GROUPS * shards) {
+    const int start = task / (GROUPS * shards) * run, group = task / shards % GROUPS;
+    const int first_block = task % shards * own_blocks;
+    for (int first = start; first < min(SQUARES, start + run); first += chunk) {
+      const int count = min(chunk, SQUARES - first), tiles = TILES > 1 ? CEIL_DIV(count, TILE_SQUARES) : 1;
+      const int ahead = min(16, CEIL_DIV(LANES, tiles));
       // A last tile that isn't full repeats a square, so that it multiplies nothing stale.
       ROLLED(i, tiles * TILE_SQUARES) {
         const Place place = place_of(min(first + i, SQUARES - 1));
@@ -77,13 +80,13 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, EPIL
         transform_patch(inputs + i * INPUT_PITCH, INPUT_POINT, staged, source_image, source, source_offsets,
                         place.sample, patch);
       }
-      ROLLED(own_block, BLOCKS / SHARDS) {
+      ROLLED(own_block, own_blocks) {
         const int block = first_block + own_block;
         ROLLED(point, POINTS) ROLLED(tile, tiles) {
           GLOBAL const float* weights = packed + ((group * BLOCKS + block) * POINTS + point) * CHANNELS * LANES;
           multiply_point(products + point * PRODUCT_POINT + tile * TILE_SQUARES * LANES,
                          inputs + point * INPUT_POINT + tile * TILE_SQUARES * INPUT_PITCH, weights,
-                         weights + CHANNELS * (LANES + tile * PREFETCHED));
+                         weights + CHANNELS * (LANES + tile * ahead), ahead);
         }
         Epilogue own = epilogue;
         ROLLED(i, count) {

@@ -52,7 +52,7 @@ KERNEL winograd_gradient(IN(float) source, IN(int) source_offsets, IN(float) del
   GLOBAL float* deltas = inputs + POINTS * INPUT_POINT;
   GLOBAL float* staged = deltas + POINTS * DELTA_POINT;
   const int per_part = CEIL_DIV(BATCH * SQUARES_PER_SAMPLE, PARTS);
-  FOR_TASKS(task) {
+  FOR_TASKS(task, PARTS * GROUPS * BLOCKS * SLICES) {
     const int whole = task / SLICES, from = task % SLICES * SLICE, channels = min(SLICE, CHANNELS - from);
     const int part = whole / (GROUPS * BLOCKS), group = whole / BLOCKS % GROUPS, block = whole % BLOCKS;
     const int end = min(BATCH * SQUARES_PER_SAMPLE, (part + 1) * per_part);

@@ -1,4 +1,5 @@
 // Generated STATEMENTS, for each entry of LINES lines of LENGTH. A step handles SPAN vectors. See lanes.cl.
+// With ENTRIES in their place there is one line, whose `length` the statements are told.
 
 #ifdef STAGE
 FUNCTION void STAGE(STAGE_PARAMETERS) {
@@ -7,9 +8,21 @@ KERNEL map_lines(PARAMETERS) {
 #endif
   ALL_ALIGNED
   PROLOGUE
+#ifdef ENTRIES
+  const uint start = 0;
+  FOR_EACH(step, ENTRIES / WIDTH) {
+    const int at = step * WIDTH, length = at + WIDTH;  // so the compiler sees that the vector is whole
+    STATEMENTS
+  }
+  if (GLOBAL_ID == 0 && ENTRIES % WIDTH != 0) {
+    const int length = ENTRIES, at = length / WIDTH * WIDTH;
+    STATEMENTS
+  }
+#else
   FOR_EACH(step, LINES * VECTORS(LENGTH) / SPAN) UNROLLED(v, SPAN) {
     const uint start = (uint)step / (VECTORS(LENGTH) / SPAN) * LENGTH;
     const int at = ((uint)step % (VECTORS(LENGTH) / SPAN) * SPAN + v) * WIDTH;
     STATEMENTS
   }
+#endif
 }

@@ -1,11 +1,12 @@
 // Generated STATEMENTS, and REDUCTIONS of some of their values. See lanes.cl.
 //
-// The entries are (outer, STEPS, MIDDLE, LENGTH), and each result is (PARTS, LINES, LENGTH), where LINES is outer ×
+// The entries are (outer, TERMS, MIDDLE, LENGTH), and each result is (PARTS, LINES, LENGTH), where LINES is outer ×
 // MIDDLE. A job takes SPAN neighbouring vectors through one part of the steps. With ALONG_LINES the lines are reduced
 // too: a step is then one vector, and each result is (PARTS, LINES).
 //
 // A TEAM of work-items shares a job's steps, and combines what they find in a fixed tree. In CPU shapes it is 1.
 
+#define STEPS (ALONG_LINES ? TERMS * VECTORS(LENGTH) : TERMS)
 #define BLOCKS (ALONG_LINES ? 1 : CEIL_DIV(VECTORS(LENGTH), SPAN))
 #define JOBS (PARTS * LINES * BLOCKS)
 #define ACROSS (GROUP_SIZE / TEAM)
@@ -70,7 +71,8 @@ KERNEL reduce_lines(PARAMETERS) {
   ALL_ALIGNED
   PROLOGUE
   FOR_JOBS(job) {
-    const int left = job % BLOCKS * SPAN * WIDTH, line = job / BLOCKS % LINES, part = job / BLOCKS / LINES;
+    const int left = job % BLOCKS * SPAN * WIDTH, part = PARTS == 1 ? 0 : job / BLOCKS / LINES;
+    const int line = job / BLOCKS - part * LINES;
     const int end = job < JOBS ? min(STEPS, (part + 1) * CEIL_DIV(STEPS, PARTS)) : 0;
     REDUCTIONS(BEGIN)
     for (int step = part * CEIL_DIV(STEPS, PARTS) + MEMBER; step < end; step += TEAM) UNROLLED(v, SPAN) {

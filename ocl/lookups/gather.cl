@@ -9,10 +9,11 @@
 
 KERNEL gather(IN(int) table, IN(int) indices, OUT(int) entries) {
   FOR_EACH(step, OUTER * COUNT * PER_LINE) {
-    const int line = step / PER_LINE, at = step % PER_LINE, given = indices[ALONG ? step : line % COUNT];
+    const int line = step / PER_LINE, at = step % PER_LINE, outer = ONE_TABLE ? 0 : line / COUNT;
+    const int given = indices[ALONG ? step : line - outer * COUNT];
     const int row = FROM_THE_END && given < 0 ? given + ROWS : given;
     const bool inside = row >= 0 && row < ROWS;
-    GLOBAL const int* from = table + (line / COUNT * ROWS + (inside ? row : 0)) * INNER;
+    GLOBAL const int* from = table + (outer * ROWS + (inside ? row : 0)) * INNER;
 #if BY_LINES
     const ivec found = load_row_ints(from, at * WIDTH, INNER);
     store_row_ints(entries + line * INNER, at * WIDTH, INNER, inside ? found : (ivec)(MISSING));

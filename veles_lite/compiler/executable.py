@@ -24,6 +24,7 @@ from veles_lite.compiler.rounding import round_to_bfloat16, round_to_tf32
 from veles_lite.compiler.simplification import simplify
 from veles_lite.devices.device import KernelDevice, Target
 from veles_lite.errors import blame
+from veles_lite.kernels.free_sizes import free_names
 from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
 from veles_lite.kernels.tuning import tune
@@ -67,17 +68,17 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
     """Without a target, numpy is to interpret it, and it changes only as far as its precision asks."""
     constants, fuse = options.constants, options.fuse and target is not None
     if target is not None or options.precision == "int8":
-        graph = simplify(graph, constants)
+        graph = simplify(graph, constants, options.free)
     if options.precision == "int8":
         graph = quantize(graph, constants, target)
     elif fuse and any(isinstance(node.op, Constant) for node in graph.nodes):
-        graph = simplify(fold_scales(graph), constants)
+        graph = simplify(fold_scales(graph), constants, options.free)
     if fuse and any(isinstance(node.op, SelectPool) for node in graph.nodes):
         graph = sink_unpools(graph)
     if options.precision in ("tf32", "bfloat16"):
         on_gpu = target is not None and target.shapes == "gpu"
         graph = round_to_tf32(graph, on_gpu=on_gpu) if options.precision == "tf32" else round_to_bfloat16(graph)
-        graph = graph if target is None else simplify(graph, constants)
+        graph = graph if target is None else simplify(graph, constants, options.free)
     return graph
 
 
@@ -150,7 +151,11 @@ class Executable:
                     yield from lower(group, placement, target, self._fused, self._pairs)
 
         def launches(target: Target) -> Iterator[Launch]:
-            return staged(merged(lowered(replace(target, precision=self.options.precision)), target), target)
+            free = self.options.free
+            own = lowered(replace(target, precision=self.options.precision, free=free))
+            if free:  # what is small now needn't stay so, so nothing is merged or staged
+                return (replace(launch, sizes={**launch.sizes, **free_names(free)}) for launch in own)
+            return staged(merged(own, target), target)
 
         assert isinstance(device, KernelDevice)
         with blame(groups[0].scope.owner):

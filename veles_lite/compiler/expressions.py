@@ -12,6 +12,7 @@ from collections.abc import Callable, Container, Iterable
 from veles_lite.array import Array
 from veles_lite.compiler.layouts import Layout, Path, path_to
 from veles_lite.devices.device import Target
+from veles_lite.kernels.free_sizes import size_code
 from veles_lite.kernels.launch import Include
 from veles_lite.kernels.source import literal
 from veles_lite.ops.elementwise import Elementwise, Foreign
@@ -73,6 +74,8 @@ class Expression:
 
     def __init__(self, target: Target, in_memory: Container[Value], array_of: Callable[[Value], Array], length: int):
         self._target, self._in_memory, self._array_of, self.length = target, in_memory, array_of, length
+        self.length_code = size_code(length, target.free)
+        """What the statements call the length of a line."""
         self._names: dict[tuple[Value, Path], str] = {}
         self._uniform: set[str] = set()
         self.prologue: list[str] = []
@@ -98,10 +101,11 @@ class Expression:
     def store(self, variable: str, dtype: DType, array: Array, layout: Layout) -> None:
         pointer, entry = self.pointer(array, dtype, writes=True), f"{variable} & 1" if dtype == BOOL else variable
         if layout.stride_within(self.length) == (self.length > 1):
-            place = self._place(pointer, layout.address("start", self.length))
+            place = self._place(pointer, layout.address("start", self.length, self._target.free))
             self.add(f"store_row{_ROW_SUFFIXES[self.types[array].name]}({place}, {entry});")
         else:
-            self.add(f"SCATTER({_types(dtype)}, {entry}, {self.length}, {pointer}[{layout.address('index')}])")
+            place = layout.address("index", free=self._target.free)
+            self.add(f"SCATTER({_types(dtype)}, {entry}, {self.length_code}, {pointer}[{place}])")
 
     def pointer(self, array: Array, dtype: DType, *, writes: bool = False) -> str:
         (self._stored if writes else self._loaded).add(array)
@@ -147,9 +151,10 @@ class Expression:
 
     def _load(self, value: Value, layout: Layout) -> str:
         vector, stride = vector_type(value.dtype), layout.stride_within(self.length)
-        line, entry = layout.address("start", self.length), layout.address("index")
+        free = self._target.free
+        line, entry = layout.address("start", self.length, free), layout.address("index", free=free)
         if value not in self._in_memory and stride is not None:
-            return self._variable(vector, f"(ivec)({line}) + (at + LANE_NUMBERS) * {stride}")
+            return self._variable(vector, f"(ivec)({line}) + (at + LANE_NUMBERS) * {size_code(stride, free)}")
         if value in self._in_memory:
             pointer = self.pointer(array := self._array_of(value), value.dtype)
             read = (f"widened({pointer}[{{}}])" if array.dtype == BFLOAT16_BITS else f"{pointer}[{{}}]").format
@@ -160,13 +165,13 @@ class Expression:
                 return self._variable(vector, f"load_row{suffix}({self._place(pointer, line)})")
             entry = read(entry)
         name = self._fresh_name()
-        self.add(f"GATHER({_types(value.dtype)}, {name}, {self.length}, {entry})")
+        self.add(f"GATHER({_types(value.dtype)}, {name}, {self.length_code}, {entry})")
         return name
 
     def _place(self, pointer: str, line: str) -> str:
         """With one index, a GPU's compiler can see that four neighbours are aligned."""
         row, at = (pointer, f"{line} + at") if self._target.width == 1 else (f"{pointer} + {line}", "at")
-        return f"{row}, {at}, {self.length}"
+        return f"{row}, {at}, {self.length_code}"
 
     def _include(self, file: str | Include | None) -> None:
         if file and file not in self.includes:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from veles_lite.array import Shape
+from veles_lite.kernels.free_sizes import Markers, size_code
 from veles_lite.ops.graph import Operation, Value
 from veles_lite.ops.slicing import Slice
 from veles_lite.ops.views import Broadcast, Transpose, View
@@ -98,17 +99,17 @@ class Layout:
                 dims = tuple(Dim(len(own), own.step * dim.stride) for own, dim in zip(ranges, dims, strict=True))
         return Layout(dims, offset, self.below)
 
-    def address(self, index: str, multiple_of: int = 1) -> str:
+    def address(self, index: str, multiple_of: int = 1, free: Markers = ()) -> str:
         """The address as a C expression of an unsigned flat index."""
         terms, inner, total = [str(self.offset)] * bool(self.offset), self.size, self.size
         for size, stride in self.dims:
             inner //= size
             if stride and multiple_of % (inner * size):
-                term = f"{index} / {inner}" if inner > 1 else index
-                term += f" % {size}" * (inner * size < total)
-                terms.append(f"(int)({term})" + f" * {stride}" * (stride != 1))
+                term = f"{index} / {size_code(inner, free)}" if inner > 1 else index
+                term += f" % {size_code(size, free)}" * (inner * size < total)
+                terms.append(f"(int)({term})" + f" * {size_code(stride, free)}" * (stride != 1))
         address = " + ".join(terms) or "0"
-        return self.below.address(f"(uint)({address})") if self.below else address
+        return self.below.address(f"(uint)({address})", free=free) if self.below else address
 
 
 def path_to(value: Value, path: Path = (), in_memory: Container[Value] = ()) -> tuple[Value, Path]:

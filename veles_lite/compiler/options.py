@@ -18,3 +18,5 @@ class Options:
     """What floats are computed in on the host."""
     constants: Constants = field(default_factory=Constants)
     precision: Precision = "float32"
+    free: tuple[int, ...] = ()
+    """The markers of the sizes that it leaves free. See kernels/free_sizes.py."""

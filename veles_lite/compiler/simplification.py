@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.graph import Graph, copied
+from veles_lite.kernels.free_sizes import Markers, is_free
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import Node, Value, emit
 from veles_lite.ops.leaves import number_of
@@ -13,15 +14,20 @@ from veles_lite.ops.slicing import Assemble, Slice
 from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose
 
 
-def simplify(graph: Graph, constants: Constants) -> Graph:
+def simplify(graph: Graph, constants: Constants, free: Markers = ()) -> Graph:
+    """What has a `free` size isn't computed ahead, since that would serve only one."""
     seen: dict[Hashable, Sequence[Value]] = {}
 
     def rule(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         scope, types = node.scope, tuple(value.type for value in node.outputs)
         key = node.op, scope.region, scope.on_host, types, *map(id, inputs)
         if key not in seen:
-            simpler = _simpler(node, inputs)
-            seen[key] = [simpler] if simpler is not None else constants.folded(copied(node, inputs))
+            if (simpler := _simpler(node, inputs)) is not None:
+                seen[key] = [simpler]
+            elif free and any(is_free(value.size, free) for value in (*inputs, *node.outputs)):
+                seen[key] = copied(node, inputs)
+            else:
+                seen[key] = constants.folded(copied(node, inputs))
         return seen[key]
 
     return graph.rewritten(rule)

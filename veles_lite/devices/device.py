@@ -46,6 +46,8 @@ class Target:
     """What the products at hand are to multiply in."""
     argument_limit: int = 128
     """How many arrays a kernel can take. OpenCL promises 1024 bytes of arguments."""
+    free: tuple[int, ...] = ()
+    """The markers of the sizes that the program at hand leaves free. See kernels/free_sizes.py."""
 
     @property
     def has_tensor_cores(self) -> bool:

@@ -131,7 +131,12 @@ def spread(target: Target, count: int, least: int = 64) -> int | Grid:
     """
     if target.shapes == "gpu":
         return count
-    return Grid(max(1, min(4 * target.cores, count // least)))
+    return _stretches(target, count // least)
+
+
+def _stretches(target: Target, worthwhile: int) -> Grid:
+    """With free sizes, the work may be any amount."""
+    return Grid(4 * target.cores if target.free else max(1, min(4 * target.cores, worthwhile)))
 
 
 def resident_groups(target: Target) -> int:
@@ -150,7 +155,7 @@ def row_teams(target: Target, rows: int, length: int) -> Grid:
         return teams(target, rows, length)
     if target.shapes == "gpu":
         return Grid(ceil_div(rows, size := group_size(target, rows)), size)
-    return Grid(max(1, min(4 * target.cores, rows, rows * ceil_div(length, target.width) // 64)))
+    return _stretches(target, min(rows, rows * ceil_div(length, target.width) // 64))
 
 
 def column_teams(target: Target, vectors: int, rows: int) -> tuple[int, int]:

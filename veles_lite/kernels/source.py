@@ -26,13 +26,12 @@ def kernel_source(launch: Launch, backend: Backend, target: Target) -> str:
             yield from _expand(_find(file, backend, beside=None), backend, seen)
 
     lines = _defined(item for item in own.items() if item[0] not in launch.constants)
-    lines += _defined(_sizes(launch, backend))
     for include in (file for file in launch.includes if isinstance(file, Include)):
         if include.constants:  # with other constants, it is other code
             seen.discard(_find(include.file, backend, beside=None))
         lines += [*expanded("prelude.cl", "vectors.cl"), *_defined(include.constants), *expanded(include.file)]
         lines += [f"#undef {name.partition('(')[0]}" for name, _ in include.constants]
-    lines += _defined(launch.constants.items())
+    lines += _defined([*_sizes(launch, backend), *launch.constants.items()])
     lines += expanded("prelude.cl", *(file for file in launch.includes if not isinstance(file, Include)), launch.file)
     arguments = ", ".join(f"_arguments[{index}]" for index in range(launch.argument_count))
     lines += [f'#line 1 "{Path(launch.file).name}"', f"ENTRY({launch.name}, {launch.argument_count}, ({arguments}))"]

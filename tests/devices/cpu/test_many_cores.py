@@ -10,6 +10,7 @@ import pytest
 
 from veles_lite import open_device
 from veles_lite.benchmark import NETS, ODD_NETS
+from veles_lite.compiler.products.cpu.tasks import TaskLaunch
 from veles_lite.devices import cores
 from veles_lite.devices.device import Kernel
 from veles_lite.flow.kernel_unit import launches_of
@@ -55,7 +56,7 @@ def test_each_large_product_is_cut_for_many_cores(name, least, width, monkeypatc
     flow = (NETS | ODD_NETS)[name].training(load_dataset("digits").train, steps=1)
     flow.initialize(device)
     launches = launches_of(flow.walk())
-    products = [launch for launch in launches if "TASKS" in launch.constants]
+    products = [launch for launch in launches if isinstance(launch, TaskLaunch)]
     large = [launch for launch in products if max(array.size for array in launch.reads if array) > 2**17]
     assert len(large) >= 5
     assert [(launch.name, launch.grid.groups) for launch in large if launch.grid.groups < least] == []

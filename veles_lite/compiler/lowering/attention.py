@@ -15,6 +15,7 @@ from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.compiler.patterns import heads_layout
 from veles_lite.compiler.products.cpu.tiles import registers
 from veles_lite.devices.device import Target
+from veles_lite.kernels.free_sizes import Markers, require_fixed, size_code
 from veles_lite.kernels.launch import Choice, Grid, Launch, ceil_div, group_size, spread
 from veles_lite.ops.attending import Attention, AttentionGradient
 
@@ -40,14 +41,17 @@ def _backward(site: Site, op: AttentionGradient) -> Iterator[Launch]:
 
 def _launch(site: Site, kernel: str, op: Attention, more: list[str], **constants: object) -> Launch:
     arrays: dict[str, Array] = {}
+    free = site.target.free
     constants |= {"MASK_START": 0, "MASK_STEP": 0, "MASK_KEY_STEP": 0}
     for place, name in enumerate([*_OPERANDS[:3], *op.options, *more]):
         value = site.node.inputs[place]
         base, layout = heads_layout(site.node, place) or (unshaped(value), Layout.of(value.size).split(value.shape))
         arrays[name] = site.placement.array(base)
-        constants |= _strides(name.upper(), layout) if value.ndim == 4 and name != "statistics" else {}
+        constants |= _strides(name.upper(), layout, free) if value.ndim == 4 and name != "statistics" else {}
     (batch, heads, queries, dim), (*_, keys, value_dim) = (map(int, site.node.inputs[at].shape) for at in (0, 2))
-    constants |= {"BATCH": batch, "HEADS": heads, "QUERIES": queries, "KEYS": keys, "HEAD_DIM": dim}
+    require_fixed(free, dim, value_dim)
+    counts = {"HEADS": heads, "QUERIES": queries, "KEYS": keys, "HEAD_DIM": dim}
+    constants |= {name: size_code(count, free) for name, count in counts.items()}
     constants |= {"VALUE_DIM": value_dim, "CAUSAL": op.causal, "SCALE": op.scale, "MASKED": "mask" in arrays}
     constants |= {"RAGGED_QUERIES": "query_lengths" in arrays, "RAGGED_KEYS": "key_lengths" in arrays}
     constants |= {"THRESHOLD": op.threshold, "KEPT": 1 / (1 - op.dropout)}
@@ -62,6 +66,7 @@ def _launch(site: Site, kernel: str, op: Attention, more: list[str], **constants
         writes=[*site.outputs, None][:2],
         constants=constants | tiling,
         includes=["attention/lanes.cl"],
+        sizes={"BATCH": batch},
     )
     if not target.has_tensor_cores or max(dim, value_dim) > _LARGEST_HEAD_IN_REGISTERS or constants.get("OF_SCORES"):
         return plain
@@ -78,8 +83,8 @@ def _launch(site: Site, kernel: str, op: Attention, more: list[str], **constants
     return Choice.of(plain, [on_tensor_cores], cycles, samples, tolerance=_TOLERANCES[target.precision])
 
 
-def _strides(name: str, layout: Layout) -> dict[str, object]:
-    sample, head, row, last = (dim.stride for dim in layout.dims)
+def _strides(name: str, layout: Layout, free: Markers) -> dict[str, object]:
+    sample, head, row, last = (size_code(dim.stride, free) for dim in layout.dims)
     start = f"({layout.offset} + sample * {sample} + head * {head})"
     return {f"{name}_START": start, f"{name}_STEP": row} | ({"MASK_KEY_STEP": last} if name == "MASK" else {})
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from veles_lite.array import MAX_ELEMENTS, Array
@@ -12,6 +12,7 @@ from veles_lite.compiler.layouts import Layout, Path, path_to
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError
+from veles_lite.kernels.free_sizes import size_code
 from veles_lite.kernels.launch import Grid, Launch, ceil_div, column_teams, floor_power_of_two, group_size, spread
 from veles_lite.kernels.source import literal
 from veles_lite.ops.elementwise import Elementwise
@@ -44,7 +45,7 @@ class GeneratedLaunch(Launch):
 
 def elementwise(site: Site) -> Iterator[Launch]:
     size, values = site.group.size, plain_results(site)
-    code = site.expression(line_length(site.target, size, _layouts(site, values)))
+    code = _map_code(site, size, _layouts(site, values))
     store_all(site, code, values)
     yield replace(_map(site.target, code, size), site=site)
 
@@ -59,7 +60,7 @@ def _assemble(site: Site, op: Assemble) -> Iterator[Launch]:
     if sum(x.size for x in site.node.inputs) < whole.size:
         parts.insert(0, (scalar(op.fill, whole.dtype), Layout.of(whole.size)))
     for number, (value, place) in enumerate(parts):
-        code = site.expression(line_length(site.target, place.size, [place, *_layouts(site, [value])]))
+        code = _map_code(site, place.size, [place, *_layouts(site, [value])])
         code.store(code.name(value), whole.dtype, array, place)
         launch = _map(site.target, code, place.size)
         yield replace(launch, updates=launch.writes, writes=()) if number else launch
@@ -104,12 +105,27 @@ def _layouts(site: Site, values: list[Value], path: Path = ()) -> Iterator[Layou
                 waiting += [(source, path) for source in value.node.inputs]
 
 
+def _map_code(site: Site, size: int, layouts: Iterable[Layout]) -> Expression:
+    code = site.expression(line_length(site.target, size, layouts))
+    if _is_flat(site.target, code, size):
+        code.length_code = "length"
+    return code
+
+
+def _is_flat(target: Target, code: Expression, size: int) -> bool:
+    """Whether a CPU goes over a single line, whose length is then left to run time."""
+    return target.shapes == "cpu" and code.length == size > 1
+
+
 def _map(target: Target, code: Expression, size: int) -> GeneratedLaunch:
     _require_indexable(size)
     lines = size // code.length
     vectors = lines * ceil_div(code.length, target.width)
     span = _gpu_span(target, code, size)
-    return launch_of("map", code, spread(target, vectors // span), vectors, LINES=lines, SPAN=span)
+    grid = spread(target, vectors // span)
+    if _is_flat(target, code, size):
+        return launch_of("map", code, grid, vectors, {"ENTRIES": size})
+    return launch_of("map", code, grid, vectors, {"LINES": lines}, LENGTH=code.length_code, SPAN=span)
 
 
 def _gpu_span(target: Target, code: Expression, size: int) -> int:
@@ -151,10 +167,14 @@ def _reduce(
             f"X({kinds}, {pointer}, {name}, {_COMBINE[kind]}, {literal(_typed(neutral(kind, value.dtype), value))})"
         )
     grid = Grid(ceil_div(parts * jobs, across), across * team)
+    # The outermost size is the one that follows the batch.
+    fixed = {"LINES": lines, "TERMS": reduced // code.length if along_lines else reduced, "MIDDLE": lines // outer}
+    sizes = {name: fixed.pop(name) for name in ["LINES" if outer > 1 else "TERMS"]}
     yield launch_of(
         "reduce", code, spread(target, parts * jobs, max(1, 64 // (steps * span))) if on_cpu else grid,
-        jobs * steps * span,
-        ALONG_LINES=along_lines, LINES=lines, MIDDLE=lines // outer, STEPS=steps, PARTS=parts, SPAN=span, TEAM=team,
+        jobs * steps * span, sizes,
+        LENGTH=code.length_code, ALONG_LINES=along_lines, PARTS=parts, SPAN=span, TEAM=team,
+        **{name: size_code(size, target.free) for name, size in fixed.items()},
         **{"REDUCTIONS(X)": " ".join(table)},
     )  # fmt: skip
     if parts > 1:
@@ -173,7 +193,9 @@ def _typed(number: float, like: Value) -> float:
     return float(number) if like.dtype == FLOAT else int(number)
 
 
-def launch_of(kernel: str, code: Expression, grid: int | Grid, vectors: int, **constants: object) -> GeneratedLaunch:
+def launch_of(
+    kernel: str, code: Expression, grid: int | Grid, vectors: int, sizes: Mapping[str, int], **constants: object
+) -> GeneratedLaunch:
     return GeneratedLaunch(
         f"generated/{kernel}.cl",
         kernel if kernel == "stages" else f"{kernel}_lines",
@@ -181,7 +203,8 @@ def launch_of(kernel: str, code: Expression, grid: int | Grid, vectors: int, **c
         reads=code.reads,
         updates=code.updates,
         writes=code.writes,
-        constants={"LENGTH": code.length} | constants | kernel_macros(code),
+        constants=constants | kernel_macros(code),
+        sizes=sizes,
         includes=code.includes,
         vectors=vectors,
         types=code.types,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from veles_lite.array import Array
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.compiler.products.packing import Packing
+from veles_lite.kernels.free_sizes import size_code
 from veles_lite.kernels.launch import Grid, Launch, ceil_div, floor_power_of_two, group_size, resident_groups, spread
 from veles_lite.ops.gathering import Gather, ScatterAdd
 from veles_lite.ops.graph import FLOAT
@@ -24,11 +25,21 @@ def _gather(site: Site, op: Gather | Pick) -> Iterator[Launch]:
     if table.dtype.itemsize == 1:  # quantized rows, which move as words
         sizes = (*sizes[:3], sizes[3] // 4)
     by_lines = isinstance(op, Gather) and not op.along and sizes[3] > 1
-    constants = _constants(sizes) | {"BY_LINES": by_lines, "ALONG": isinstance(op, Gather) and op.along}
+    constants = {name: size_code(size, site.target.free) for name, size in _constants(sizes).items()}
+    leading = "OUTER" if sizes[0] > 1 else "COUNT"
+    del constants[leading]
+    constants |= {"BY_LINES": by_lines, "ALONG": isinstance(op, Gather) and op.along}
     constants |= {"FROM_THE_END": not picks, "MISSING": "as_int(NAN)" if table.dtype == FLOAT and not picks else 0}
     steps = sizes[0] * sizes[2] * ceil_div(sizes[3], site.target.width) if by_lines else entries.size
     grid = spread(site.target, steps)
-    yield Launch("lookups/gather.cl", grid=grid, reads=site.inputs, writes=site.outputs, constants=constants)
+    yield Launch(
+        "lookups/gather.cl",
+        grid=grid,
+        reads=site.inputs,
+        writes=site.outputs,
+        constants=constants | {"ONE_TABLE": sizes[0] == 1},
+        sizes={leading: _constants(sizes)[leading]},
+    )
 
 
 @lowers(ScatterAdd)
@@ -61,5 +72,5 @@ def _owners(site: Site, op: Owners) -> Iterator[Launch]:
     yield Launch(file, "claim", grid=grid, reads=site.inputs, updates=site.outputs, constants=constants)
 
 
-def _constants(sizes: tuple[int, int, int, int]) -> dict[str, object]:
+def _constants(sizes: tuple[int, int, int, int]) -> dict[str, int]:
     return dict(zip(("OUTER", "ROWS", "COUNT", "INNER"), sizes, strict=True))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from veles_lite.compiler.lowering.site import Site, lowers
+from veles_lite.kernels.free_sizes import size_code
 from veles_lite.kernels.launch import SHORT_ROW, Grid, Launch, ceil_div, row_teams, spread
 from veles_lite.ops.normalization import (
     LayerNorm,
@@ -42,6 +43,8 @@ def _matrix(site: Site) -> tuple[int, int]:
 
 
 def _launch(site: Site, kernel: str, grid: int | Grid, **constants: object) -> Launch:
-    constants["ROWS"], constants["COLUMNS"] = _, columns = _matrix(site)
+    rows, columns = _matrix(site)
+    constants["COLUMNS"] = size_code(columns, site.target.free)
     constants["ALONE"] = site.target.shapes == "gpu" and columns <= SHORT_ROW
-    return Launch(f"normalization/{kernel}.cl", grid=grid, reads=site.inputs, writes=site.outputs, constants=constants)
+    file = f"normalization/{kernel}.cl"
+    return Launch(file, grid=grid, reads=site.inputs, writes=site.outputs, constants=constants, sizes={"ROWS": rows})

@@ -16,6 +16,7 @@ from veles_lite.compiler.lowering.windows import RANKS
 from veles_lite.compiler.patterns import matrix_layout, unpooled_operand
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, Words
+from veles_lite.kernels.free_sizes import size_code
 from veles_lite.kernels.launch import Launch, spread
 from veles_lite.ops.convolution import Conv, WeightGradient
 from veles_lite.ops.graph import FLOAT
@@ -81,9 +82,17 @@ def _may_mask(site: Site, epilogue: Epilogue) -> bool:
 
 @lowers(LiveRows)
 def _live_rows(site: Site, op: LiveRows) -> Iterable[Launch]:
-    constants = {"BATCH": (batch := site.node.inputs[0].size), "STEPS": op.steps}
-    grid = spread(site.target, batch)
-    return [Launch("products/live_rows.cl", grid=grid, reads=site.inputs, writes=site.outputs, constants=constants)]
+    batch, free, (order,) = site.node.inputs[0].size, site.target.free, site.outputs
+    if free:  # with its count in front, its size would be no product of sizes
+        order.allocate([2 * batch * op.steps], order.dtype)
+    yield Launch(
+        "products/live_rows.cl",
+        grid=spread(site.target, batch),
+        reads=site.inputs,
+        writes=[order],
+        constants={"STEPS": size_code(op.steps, free)},
+        sizes={"BATCH": batch},
+    )
 
 
 def _images(site: Site, place: int) -> Images:

@@ -60,7 +60,7 @@ def _launches(
     """The lengths are read last."""
     (batch, steps, outputs), cell = map(int, shape), op.cell
     constants |= {name: getattr(cell, name) for name in ("GATES", "KEPT", "MEMORIES", "TWO_BIASES")}
-    constants |= {"BATCH": batch, "STEPS": steps, "OUTPUTS": outputs, "RAGGED": reads[-1] is not None}
+    constants |= {"OUTPUTS": outputs, "RAGGED": reads[-1] is not None}
     constants |= {"K_SIZE": weights.rows, "COLUMNS": weights.columns, "ALL_STEPS": op.all_steps, "REVERSE": op.reverse}
     launch = Launch(
         f"recurrent/{kernel}.cl",
@@ -69,6 +69,7 @@ def _launches(
         writes=writes,
         constants=constants,
         includes=["vectors.cl", f"recurrent/{cell.NAME}.cl"],
+        sizes={"BATCH": batch, "STEPS": steps},
     )
     if target.shapes == "cpu":
         return _in_bands(target, launch, weights, (cell.MEMORIES, batch, outputs))

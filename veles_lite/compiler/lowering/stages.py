@@ -45,5 +45,6 @@ def _joined(stages: list[GeneratedLaunch], target: Target) -> Launch:
         for array in filter(None, [*stage.updates, *stage.writes]):
             pointers[array] = code.pointer(array, stage.types[array], writes=True)
         code.add(f"stage{number}({', '.join(pointers[array] for array in filter(None, stage.arrays))});")
-        code.includes.append(Include(stage.file, (*stage.constants.items(), ("STAGE", f"stage{number}"))))
-    return launch_of("stages", code, Grid(1), sum(stage.vectors for stage in stages))
+        constants = {**stage.sizes, **stage.constants, "STAGE": f"stage{number}"}
+        code.includes.append(Include(stage.file, (*constants.items(),)))
+    return launch_of("stages", code, Grid(1), sum(stage.vectors for stage in stages), {})

@@ -45,13 +45,14 @@ def _resample(site: Site, op: Resample) -> Iterator[Launch]:
         table for own in (rows, columns) for table in (own.cells.astype(np.int32), own.weights.astype(np.float32))
     ]
     sizes = dict(zip(("ROWS", "TAPS_Y", "COLUMNS", "TAPS_X"), rows.cells.shape + columns.cells.shape, strict=True))
-    sizes |= {"BATCH": shape[0], "CHANNELS": shape[-1], "SOURCE_ROWS": rows.sources, "SOURCE_COLUMNS": columns.sources}
+    sizes |= {"CHANNELS": shape[-1], "SOURCE_ROWS": rows.sources, "SOURCE_COLUMNS": columns.sources}
     yield Launch(
         "shape/resample.cl",
         grid=spread(site.target, _vectors(site, shape)),
         reads=[*site.inputs, *map(Array, tables)],
         writes=site.outputs,
         constants={**sizes, "FILLER": float(op.fill)},
+        sizes={"BATCH": shape[0]},
     )
 
 
@@ -75,14 +76,16 @@ def _launch(
 ) -> Launch:
     """With a step for each vector of the result."""
     shape = site.node.outputs[0].shape
-    constants = {"BATCH": shape[0], "CHANNELS": shape[-1], **more}
+    constants = {"CHANNELS": shape[-1], **more}
     for axis, letter, lines in ((window.y, "Y", "ROWS"), (window.x, "X", "COLUMNS")):
         constants |= {f"WIDE_{lines}": axis.source, f"NARROW_{lines}": axis.target}
         constants |= {f"KERNEL_{letter}": axis.kernel, f"STRIDE_{letter}": axis.stride}
         constants |= {f"DILATION_{letter}": axis.dilation, f"PADDING_{letter}": axis.before}
     cells = window.y.kernel * window.x.kernel if kernel == "select_best" else 1
     grid = spread(site.target, _vectors(site, shape), ceil_div(64, cells))
-    return Launch(f"pooling/{kernel}.cl", grid=grid, reads=reads, writes=writes, constants=constants)
+    return Launch(
+        f"pooling/{kernel}.cl", grid=grid, reads=reads, writes=writes, constants=constants, sizes={"BATCH": shape[0]}
+    )
 
 
 def _vectors(site: Site, shape: Shape) -> int:

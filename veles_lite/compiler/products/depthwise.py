@@ -32,6 +32,7 @@ def correlate(
         writes=epilogue.writes,
         constants=constants | {"X_STEP": geometry.x_step, "TEAM": 1} | epilogue.constants(geometry.target_shape),
         includes=epilogue.includes,
+        sizes={"BATCH": geometry.batch},
     )
 
 
@@ -52,7 +53,8 @@ def weight_gradient(
         grid=Grid(count * y.kernel // tile_y * ceil_div(vectors, across), across * team),
         reads=[source.values, delta.values],
         writes=[parts],
-        constants=constants | {"PARTS": count, "TEAM": team, "TILE_Y": tile_y},
+        constants=constants | {"TEAM": team, "TILE_Y": tile_y},
+        sizes={"BATCH": geometry.batch, "PARTS": count},
     )
     yield packing.sum_parts(target, parts, gradient)
 

@@ -76,7 +76,7 @@ class Correlation(Window):
         return *self.target, self.groups * self.filters
 
     def constants(self) -> dict[str, object]:
-        constants: dict[str, object] = {"BATCH": self.batch, "GROUPS": self.groups}
+        constants: dict[str, object] = {"GROUPS": self.groups}
         constants |= {"CHANNELS": self.channels, "FILTERS": self.filters}
         for axis, letter in ((self.y, "Y"), (self.x, "X")):
             constants |= {

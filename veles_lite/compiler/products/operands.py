@@ -8,6 +8,7 @@ from enum import IntEnum
 from veles_lite.array import Array
 from veles_lite.compiler.expressions import Expression, macros
 from veles_lite.compiler.layouts import Dim, Layout
+from veles_lite.kernels.free_sizes import Markers, size_code
 from veles_lite.kernels.launch import Include
 from veles_lite.ops.narrow import BFLOAT16_BITS
 from veles_lite.ops.products import MatMul
@@ -148,12 +149,16 @@ class Epilogue:
         }
 
 
-def matmul_constants(left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul) -> dict[str, object]:
+def matmul_constants(
+    left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul, free: Markers = ()
+) -> dict[str, object]:
+    sizes = {"PROBLEMS": left.stack.size, "ROWS": left.rows, "K_SIZE": left.columns, "FILTERS": right.columns}
+    sizes["LEFT_ROW_STEP"], sizes["LEFT_K_STEP"] = left.steps
+    sizes["RIGHT_K_STEP"], sizes["RIGHT_COLUMN_STEP"] = right.steps
     constants = epilogue.constants((1, left.rows, right.columns))
-    constants |= {"PROBLEMS": left.stack.size, "ROWS": left.rows, "K_SIZE": left.columns, "FILTERS": right.columns}
-    constants["LEFT_ROW_STEP"], constants["LEFT_K_STEP"] = left.steps
-    constants["RIGHT_K_STEP"], constants["RIGHT_COLUMN_STEP"] = right.steps
-    constants["LEFT_START"], constants["RIGHT_START"] = (f"({side.stack.address('problem')})" for side in (left, right))
+    constants |= {name: size_code(size, free) for name, size in sizes.items()}
+    for name, side in (("LEFT_START", left), ("RIGHT_START", right)):
+        constants[name] = f"({side.stack.address('problem', free=free)})"
     return constants | {"RAGGED_ROWS": op.ragged == "rows", "RAGGED_K": op.ragged == "k"}
 
 

@@ -59,7 +59,8 @@ class Packing:
             grid=Grid(ceil_div(vectors, across), across * team),
             reads=[parts],
             writes=[gradient],
-            constants={"PARTS": count, "TEAM": team, **self.constants()},
+            constants={"TEAM": team, **self.constants()},
+            sizes={"PARTS": count},
         )
 
     def constants(self) -> dict[str, object]:

@@ -47,7 +47,7 @@ def weight_gradient(
     shards = best_shards(target, parts * blocks, range(1, ceil_div(geometry.channels, tile_channels) + 1), staging)
     yield from gradient_launches(
         "cpu/weight_gradient.cl", target, geometry, source, delta, gradient,
-        packing=packing, BANDS=bands, parts=parts, tasks_per_part=blocks * shards, SHARDS=shards,
+        packing=packing, BANDS=bands, parts=parts, tasks_per_part=blocks * shards, shards=shards,
         scratch=band * x.target * packing.lanes + staged_rows * staged_columns * geometry.channels + tile_channels,
         TILE_Y=tile_y, TILE_X=tile_x, TILE_CHANNELS=tile_channels, TILE_VECTORS=vectors, BLOCKS=packing.blocks,
         BAND_ROWS=band, STAGED_ROWS=staged_rows, STAGED_COLUMNS=staged_columns, WORDS=int(source.words),

@@ -11,10 +11,13 @@ from veles_lite.compiler.products.cpu.tiles import L1_FLOATS, even_bands, regist
 from veles_lite.compiler.products.operands import Epilogue, Matrix, Words, matmul_constants
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
+from veles_lite.kernels.free_sizes import is_free, require_fixed
 from veles_lite.kernels.launch import Launch, ceil_div
 from veles_lite.ops.products import MatMul
 
 _MANY_ROWS = 840
+_TALLEST = 8
+"""Rows that lie a power of two apart compete for one cache set, which holds 8 lines or more."""
 _CORES_FOR_TOTALS, _ROWS_FOR_TOTALS = 32, 64
 """Bands decide the order of an epilogue's totals, so then they are cut alike for any number of cores."""
 _STREAMS = 8
@@ -34,29 +37,50 @@ def paired_matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogu
 
 
 def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul) -> Iterator[Launch]:
-    rows, k_size, columns, words, packed = left.rows, left.columns, right.columns, left.words, _is_packed(right, op)
+    words, packed, free = left.words, _is_packed(right, op), target.free
+    rows, k_size, columns, problems = (
+        _MANY_ROWS if is_free(size, free) else size
+        for size in (left.rows, left.columns, right.columns, left.stack.size)
+    )
+    # Rows are samples, and one kernel serves any number of them, unless this is the gradient of weights.
+    any_rows = rows > 1 and (not left.transposed or op.ragged == "rows" or is_free(left.rows, free))
     # Packed weights serve programs of all batch sizes, so their lanes mustn't depend on the rows.
-    only = _tile(target, words, _MANY_ROWS, columns, 8)[1] if packed else None
-    # Rows that lie a power of two apart compete for one cache set, which holds 8 lines or more.
+    only = _tile(target, words, _MANY_ROWS, columns, _TALLEST)[1] if packed else None
     tile_rows, vectors = _tile(
-        target, words, rows, columns, rows if left.transposed and op.ragged != "rows" else 8, only
+        target, words, _MANY_ROWS if any_rows else rows, columns, _TALLEST if any_rows else rows, only
     )
     lanes = vectors * target.width
     panels = ceil_div(columns, lanes)
     if packed:
+        require_fixed(free, right.rows, right.columns)
         packing = Packing(right.across, lanes, ((1, 0), (1, 0), right.down), start=right.stack.offset)
         weights, right = right.values, replace(right, values=Array.temporary([packing.size]))
         yield packing.pack(target, weights, right.values, pairs=words != right.words)
-    in_place = rows == tile_rows and not (packed or right.transposed or op.ragged == "k")
+    in_place = rows <= tile_rows and not (packed or right.transposed or op.ragged == "k")
     piece = _STREAMS if in_place else even_bands(k_size, 3 * L1_FLOATS // 4 // lanes, target.width)
     # Each band stages the panels anew, so bands are as tall as keeping the cores busy allows.
     cores, least = (_CORES_FOR_TOTALS, _ROWS_FOR_TOTALS) if epilogue.totals else (target.cores, 1)
-    per_core = ceil_div(rows, ceil_div(cores, panels * left.stack.size))
+    per_core = ceil_div(rows, ceil_div(cores, panels * problems))
     band = even_bands(rows, min(256, max(least, per_core)), tile_rows)
     epilogue.cut_into(ceil_div(rows, band))
-    bands, floats = left.stack.size * ceil_div(rows, band), (piece + (band if k_size > piece else tile_rows)) * lanes
+    is_sliced = k_size > piece or is_free(left.columns, free)
+    bands, floats = problems * ceil_div(rows, band), (piece + (band if is_sliced else tile_rows)) * lanes
     block = 1 if packed else _block(target, bands, panels, _WARM_FLOATS // floats)
-    tiling = {"TILE_ROWS": tile_rows, "TILE_VECTORS": vectors, "BAND_ROWS": band, "SLICE": piece, "BLOCK": block}
+    constants = matmul_constants(left, right, epilogue, op, free) | {"TARGET": (1, 1, columns), "SLICE": piece}
+    constants |= {"TILE_ROWS": tile_rows, "TILE_VECTORS": vectors, "ANY_ROWS": any_rows}
+    constants |= {"WORDS": int(words), "PACKED": packed, "IN_PLACE": in_place, "TRANSPOSED": right.steps[1] != 1}
+    constants |= {"RAGGED_PAIRS": op.ragged == "pairs", "CLEARS": op.ragged == "rows" and not epilogue.masks}
+    sizes = {"BAND_ROWS": band}
+    if any_rows:
+        sizes["ROWS"] = left.rows
+    elif left.transposed:
+        sizes |= {"K_SIZE": left.columns, "SLICE": piece}
+    if problems > 1:
+        sizes["PROBLEMS"] = left.stack.size
+    if packed:
+        constants["BLOCK"] = 1
+    else:
+        sizes["BLOCK"] = block
     yield task_launch(
         "cpu/matmul.cl",
         target,
@@ -64,15 +88,8 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
         scratch=block * (floats + 16),
         reads=[left.values, right.values, *epilogue.reads],
         writes=epilogue.writes,
-        constants=matmul_constants(left, right, epilogue, op)
-        | tiling
-        | {
-            "WORDS": int(words),
-            "PACKED": packed,
-            "IN_PLACE": in_place,
-            "RAGGED_PAIRS": op.ragged == "pairs",
-            "CLEARS": op.ragged == "rows" and not epilogue.masks,
-        },
+        constants={name: value for name, value in constants.items() if name not in sizes},
+        sizes=sizes,
         includes=epilogue.includes,
     )
 

@@ -8,6 +8,7 @@ from veles_lite.array import Array
 from veles_lite.compiler.layouts import Dim
 from veles_lite.compiler.products.operands import Images, Matrix, Words, is_bfloat16
 from veles_lite.devices.device import Target
+from veles_lite.kernels.free_sizes import require_fixed
 from veles_lite.kernels.launch import Launch, ceil_div, spread
 from veles_lite.ops.products import MatMul
 
@@ -17,8 +18,9 @@ def paired(target: Target, matrix: Matrix, live: Array | None, op: MatMul) -> Ge
     if is_bfloat16(matrix.values) and op.ragged != "k" and (words := matrix.in_words(Words.BFLOAT16)):
         return words
     lines, half, across = matrix.rows, ceil_div(matrix.columns, 2), matrix.transposed
+    require_fixed(target.free, matrix.columns, matrix.down.stride, matrix.across.stride)
     values = Array.temporary([half, lines] if across else [lines, half])
-    constants = {"LINES": lines, "K_SIZE": matrix.columns, "START": matrix.stack.offset, "ACROSS_LINES": across}
+    constants = {"K_SIZE": matrix.columns, "START": matrix.stack.offset, "ACROSS_LINES": across}
     constants |= {"LINE_STEP": matrix.down.stride, "K_STEP": matrix.across.stride}
     constants |= {"NARROW": is_bfloat16(matrix.values), "RAGGED_K": op.ragged == "k"}
     yield Launch(
@@ -27,6 +29,7 @@ def paired(target: Target, matrix: Matrix, live: Array | None, op: MatMul) -> Ge
         reads=[matrix.values, live],
         writes=[values],
         constants=constants,
+        sizes={"LINES": lines},
     )
     dims = (Dim(lines, 1), Dim(half, lines)) if across else (Dim(lines, half), Dim(half, 1))
     return Matrix(values, *dims, words=Words.BFLOAT16)

@@ -1,6 +1,7 @@
 """Launches whose work-items draw tasks from a counter. See ocl/cpu/tasks.cl."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +11,14 @@ from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
+from veles_lite.kernels.free_sizes import is_free
 from veles_lite.kernels.launch import Grid, Include, Launch, ceil_div, floor_power_of_two, round_up
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskLaunch(Launch):
+    tasks: int
+    """The kernel counts them itself, from its sizes."""
 
 
 def task_launch(
@@ -22,25 +30,33 @@ def task_launch(
     reads: Sequence[Array | None],
     writes: Sequence[Array | None],
     constants: dict[str, object],
+    sizes: dict[str, int],
     includes: Sequence[str | Include] = (),
 ) -> Launch:
     """A work-item for each core, each with `scratch` floats of its own and room for staging to run over."""
-    workers, scratch = min(tasks, target.cores), round_up(scratch + 2 * target.width, 32)
-    return Launch(
+    workers = target.cores if target.free else min(tasks, target.cores)
+    scratch = round_up(scratch + 2 * target.width, 32)
+    return TaskLaunch(
         file,
         grid=Grid(workers),
         reads=reads,
         updates=[Array.zeros([1], np.int32)],
         writes=writes,
         scratch=workers * scratch,
-        constants=constants | {"TASKS": tasks, "SCRATCH": scratch},
+        constants=constants,
         includes=includes,
+        sizes=sizes | {"SCRATCH": scratch},
+        tasks=tasks,
     )
+
+
+def least_batch(target: Target, geometry: Correlation) -> int:
+    return 1 if is_free(geometry.batch, target.free) else geometry.batch
 
 
 def filter_shards(target: Target, geometry: Correlation, band: int, packing: Packing, staging: float) -> int:
     """Few bands leave cores idle, unless the filters are shared out too. Staging costs as much as so many filters."""
-    bands = geometry.batch * geometry.groups * ceil_div(geometry.y.target, band)
+    bands = least_batch(target, geometry) * geometry.groups * ceil_div(geometry.y.target, band)
     return best_shards(target, bands, divisors(packing.blocks), staging / (packing.blocks * packing.lanes))
 
 
@@ -56,6 +72,7 @@ def correlation_launch(
     band: int = 0,
     pieces: int = 0,
     shards: int = 1,
+    run: int = 1,
     **constants: object,
 ) -> Launch:
     """A task for each group, each of the filters' `shards`, and each of the batch's `pieces`, or bands of rows."""
@@ -71,6 +88,7 @@ def correlation_launch(
         reads=[source.values, source.offsets, packed, *epilogue.reads],
         writes=epilogue.writes,
         constants=geometry.constants() | epilogue.constants(geometry.target_shape) | constants,
+        sizes={"BATCH": geometry.batch, "MOST_SHARDS": shards, "LONGEST_RUN": run},
         includes=epilogue.includes,
     )
 
@@ -101,6 +119,7 @@ def gradient_launches(
     parts: int,
     tasks_per_part: int,
     scratch: int,
+    shards: int = 1,
     **constants: object,
 ) -> list[Launch]:
     """Partial weight gradients, each over a part of the batch, and then their sum."""
@@ -113,6 +132,7 @@ def gradient_launches(
         scratch=scratch,
         reads=[source.values, source.offsets, delta.values, delta.offsets],
         writes=[sums],
-        constants=geometry.constants() | constants | {"PARTS": parts},
+        constants=geometry.constants() | constants,
+        sizes={"BATCH": geometry.batch, "PARTS": parts, "CHANNEL_SHARDS": shards},
     )
     return [partial_sums, packing.sum_parts(target, sums, gradient)]

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from veles_lite.array import Array
-from veles_lite.compiler.products.cpu.tasks import correlation_launch, gradient_launches, gradient_parts
+from veles_lite.compiler.products.cpu.tasks import correlation_launch, gradient_launches, gradient_parts, least_batch
 from veles_lite.compiler.products.cpu.tiles import (
     L2_FLOATS,
     best_shards,
@@ -18,6 +19,7 @@ from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
+from veles_lite.kernels.free_sizes import is_free
 from veles_lite.kernels.launch import Launch, PackLaunch, ceil_div, round_up, spread
 
 SIDES = {3: (2, 4), 5: (2,)}
@@ -27,6 +29,8 @@ _LEAST_CHUNK = 24
 _PIXELS_PER_TASK, _MOST_CHANNELS = 512, 64
 # Each shard transforms the other operand again, which costs about as much as so many filters or channels.
 _TRANSFORMING = 16
+# A free batch is planned for as if it were this one. From so many squares on, the last tile's waste doesn't count.
+_USUAL_BATCH, _MANY_SQUARES = 4, 128
 
 
 class _Squares(NamedTuple):
@@ -76,18 +80,16 @@ def correlate(
     # Weights that outgrow the cache are fetched anew for each chunk, so then a chunk is as many tiles as stay in it.
     streaming = packed.size > L2_FLOATS
     fitting = max(_LEAST_CHUNK, L2_FLOATS // (points * (pitch + packing.lanes))) if streaming else 1
-    per_core = max(1, squares.total * geometry.groups * packing.blocks // target.cores // tile) * tile
-    chunk = even_bands(squares.total, min(fitting, per_core), tile)
-    run = min(ceil_div(_PIXELS_PER_TASK, chunk * squares.side**2), max(1, per_core // chunk))
+    chunk = round_up(fitting, tile)
     epilogue.cut_into(ceil_div(squares.total, tile))
-    runs = ceil_div(squares.total, run * chunk)
+    chunks = ceil_div(least_batch(target, geometry) * math.prod(squares.grid), chunk)
     transforming = _TRANSFORMING / (packing.blocks * packing.lanes)
-    shards = best_shards(target, runs * geometry.groups, divisors(packing.blocks), transforming)
+    shards = best_shards(target, chunks * geometry.groups, divisors(packing.blocks), transforming)
     yield correlation_launch(
-        "cpu/winograd.cl", target, geometry, source, packed, epilogue, pieces=runs, shards=shards,
+        "cpu/winograd.cl", target, geometry, source, packed, epilogue, pieces=chunks, shards=shards,
+        run=ceil_div(_PIXELS_PER_TASK, chunk * squares.side**2),
         scratch=points * (chunk * (pitch + packing.lanes) + 2 * target.width + pitch), **squares.constants(),
-        TILE_SQUARES=tile, TILE_VECTORS=vectors, BLOCKS=packing.blocks, CHUNK=chunk, RUN=run, SHARDS=shards,
-        STREAMING=streaming,
+        TILE_SQUARES=tile, TILE_VECTORS=vectors, BLOCKS=packing.blocks, CHUNK=chunk, STREAMING=streaming,
     )  # fmt: skip
 
 
@@ -104,7 +106,8 @@ def weight_gradient(
     piece, lanes, blocks = _slice(target, geometry), packing.lanes, geometry.groups * packing.blocks
     slices = ceil_div(geometry.channels, piece)
     parts = gradient_parts(geometry, math.prod(squares.grid), squares.side**2, blocks * slices)
-    chunk = even_bands(ceil_div(squares.total, parts), _LEAST_CHUNK)
+    per_part = ceil_div(squares.total, parts)
+    chunk = _LEAST_CHUNK if per_part >= _MANY_SQUARES else even_bands(per_part, _LEAST_CHUNK)
     # Only now may the cores have a say: thinner slices leave the parts and the chunks, and so the sums, as they are.
     shards = best_shards(target, parts * blocks * slices, divisors(piece // target.width), _TRANSFORMING / piece)
     if shards > 1:
@@ -147,6 +150,8 @@ def _gradient_tile(target: Target, squares: _Squares) -> tuple[float, int, int]:
 
 def _tile(target: Target, squares: _Squares) -> tuple[float, int, int]:
     """Cycles for one sample and group, and the squares and vectors of the tile that needs fewest."""
+    if is_free(squares.geometry.batch, target.free):
+        squares = _Squares(replace(squares.geometry, batch=_USUAL_BATCH), squares.side)
     geometry, options = squares.geometry, []
     weights = geometry.channels * ceil_div(geometry.filters, target.width)
     cached = squares.points * weights * target.width <= L2_FLOATS
@@ -158,6 +163,7 @@ def _tile(target: Target, squares: _Squares) -> tuple[float, int, int]:
             transforming = (
                 tile * squares.transform_cycles * (ceil_div(geometry.channels, target.width) + blocks * vectors)
             )
-            cycles = ceil_div(squares.total, tile) * (blocks * multiplying + transforming) + packing
+            tiles = squares.total / tile if squares.total >= _MANY_SQUARES else ceil_div(squares.total, tile)
+            cycles = tiles * (blocks * multiplying + transforming) + packing
             options.append((cycles / geometry.batch, tile, vectors))
     return min(options)

@@ -79,7 +79,7 @@ def weight_gradient(
     )
     epilogue = Epilogue(output=gradient)
     constants = _geometry_constants(geometry, source) | epilogue.constants((1, product.rows, product.columns))
-    constants["DELTA"] = delta.layout(geometry.target_shape)
+    constants |= {"BATCH": geometry.batch, "DELTA": delta.layout(geometry.target_shape)}
     samples = _corners(source.offsets, source.pool, geometry.source_shape)
     samples |= _corners(delta.offsets, delta.pool, geometry.target_shape)
     return _launches(target, "gpu/weight_gradient.cl", product, source, delta, epilogue, constants, samples)

@@ -35,15 +35,15 @@ docs: $(VENV)/installed
 	$(BIN)/zensical build --clean --strict
 
 bench: $(VENV)/installed-dev
-	$(BIN)/python benchmarks/training_step.py
-	$(BIN)/python benchmarks/inference.py
-	$(BIN)/python benchmarks/text_models.py
-	$(BIN)/python benchmarks/precisions.py
-	$(BIN)/python benchmarks/blocks.py
-	$(BIN)/python benchmarks/scaling.py
-	$(BIN)/python benchmarks/serving.py
-	$(BIN)/python benchmarks/tables.py
-	$(BIN)/python benchmarks/forecasts.py
+	$(BIN)/python -m benchmarks.training_step
+	$(BIN)/python -m benchmarks.inference
+	$(BIN)/python -m benchmarks.text_models
+	$(BIN)/python -m benchmarks.precisions
+	$(BIN)/python -m benchmarks.blocks
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.tables
+	$(BIN)/python -m benchmarks.forecasts
 
 # As in: make races RACES="calls --seed 1"
 races: $(VENV)/installed-races

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from turns import in_turns, milliseconds
 
+from benchmarks.turns import in_turns, milliseconds
 from veles_lite import ops
 from veles_lite.benchmark import NETS, Net, step_seconds
 from veles_lite.data.split import Split

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 import torch
 from torch import nn
-from turns import in_turns, seconds
 
+from benchmarks.turns import in_turns, seconds
 from veles_lite import open_device
 from veles_lite.workflows.cartpole import BATCH_SIZE, DISCOUNT, Agent
 

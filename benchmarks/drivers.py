@@ -4,8 +4,7 @@ import argparse
 import statistics
 from functools import partial
 
-from turns import in_turns, milliseconds
-
+from benchmarks.turns import in_turns, milliseconds
 from veles_lite import open_device
 from veles_lite.benchmark import NETS, ODD_NETS, step_seconds
 from veles_lite.units import load_dataset

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
-from large_conv import large_conv
-from paper_device import H100, PaperDevice
-
+from benchmarks.large_conv import large_conv
+from benchmarks.paper_device import H100, PaperDevice
 from veles_lite import Launch, Workflow
 from veles_lite.benchmark import ALL_NETS
 from veles_lite.devices import cache

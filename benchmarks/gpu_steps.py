@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from large_conv import SHAPE, large_conv
-from turns import in_turns
-
+from benchmarks.large_conv import SHAPE, large_conv
+from benchmarks.turns import in_turns
 from veles_lite import Device, VelesError, open_device
 from veles_lite.benchmark import ALL_NETS, step_seconds
 from veles_lite.files import replace_file
@@ -105,7 +104,7 @@ def net(name: str, rehearsal: bool, peers: str | None) -> Iterator[Report]:
     own = {(precision, "veles-lite"): partial(ours, precision) for precision in PRECISIONS}
     if peers is None:
         return measure(own | {("float32", "veles-lite, untuned"): partial(ours, "float32", tune=False)}, {}, rehearsal)
-    from peer import GRAPH_MODES, MODES, Peer
+    from benchmarks.peer import GRAPH_MODES, MODES, Peer
 
     untrained = initialized("float32")
     modes = [mode for mode in MODES + GRAPH_MODES if peers == "compiled" or "compile" not in mode]
@@ -138,8 +137,9 @@ def convolution(rehearsal: bool, peers: str | None) -> Iterator[Report]:
     if peers is None:
         return measure(own, {}, rehearsal)
     import torch
-    from peer import captured
-    from torch_twin import Twin, from_torch, to_torch
+
+    from benchmarks.peer import captured
+    from benchmarks.torch_twin import Twin, from_torch, to_torch
 
     place = torch.device("cpu" if rehearsal else "cuda")
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import torch
-from kernel_times import print_launch_times
-from torch_resnet import ResNet
-from turns import in_turns, milliseconds, seconds
 
+from benchmarks.kernel_times import print_launch_times
+from benchmarks.torch_resnet import ResNet
+from benchmarks.turns import in_turns, milliseconds, seconds
 from veles_lite import open_device
 from veles_lite.testing import assert_close
 from veles_lite.units import load_model

@@ -8,8 +8,7 @@ bandwidth, the wait between launches, and Python.
 import argparse
 import math
 
-from kernel_times import launch_times, programs_by_unit
-
+from benchmarks.kernel_times import launch_times, programs_by_unit
 from veles_lite import Launch, open_device
 from veles_lite.benchmark import NETS, ODD_NETS, Net
 from veles_lite.compiler.products.cpu.tasks import TaskLaunch

@@ -6,8 +6,8 @@ import time
 from functools import partial
 
 import numpy as np
-from turns import in_turns, milliseconds
 
+from benchmarks.turns import in_turns, milliseconds
 from veles_lite import jit, open_device
 from veles_lite.benchmark import NETS, step_seconds
 from veles_lite.units import Adam, Sequential, SoftmaxCrossEntropy, load_dataset

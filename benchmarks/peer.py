@@ -6,8 +6,8 @@ from contextlib import nullcontext
 from functools import partial
 
 import torch
-from torch_twin import Twin, to_torch
 
+from benchmarks.torch_twin import Twin, to_torch
 from veles_lite.testing import assert_close
 from veles_lite.units import AdamW, Training
 

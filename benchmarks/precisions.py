@@ -15,10 +15,10 @@ import torch
 from huggingface_hub import hf_hub_download
 from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
-from text_models import MINILM, MINILM_ONNX, embed, equally_long, sentences, show_launches
 from tokenizers import Tokenizer
-from turns import in_turns, milliseconds, seconds
 
+from benchmarks.text_models import MINILM, MINILM_ONNX, embed, equally_long, sentences, show_launches
+from benchmarks.turns import in_turns, milliseconds, seconds
 from veles_lite import Device, open_device
 from veles_lite.benchmark import NETS, step_seconds
 from veles_lite.units import Model, load_dataset, load_model

@@ -8,8 +8,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from turns import in_turns, milliseconds
-
+from benchmarks.turns import in_turns, milliseconds
 from veles_lite.benchmark import NETS, step_seconds
 from veles_lite.units import load_dataset
 

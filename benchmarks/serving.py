@@ -18,8 +18,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from turns import in_turns
 
+from benchmarks.turns import in_turns
 from veles_lite.benchmark import NETS
 from veles_lite.units import load_dataset, load_model
 

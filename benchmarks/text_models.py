@@ -16,11 +16,11 @@ import onnxruntime
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from kernel_times import print_launch_times
 from onnxruntime.transformers.optimizer import optimize_model
 from tokenizers import Tokenizer
-from turns import in_turns, milliseconds, seconds
 
+from benchmarks.kernel_times import print_launch_times
+from benchmarks.turns import in_turns, milliseconds, seconds
 from veles_lite import Device, open_device
 from veles_lite.testing import assert_close
 from veles_lite.units import Model, load_model

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
-from torch_layers import Sampler, counterpart
 
+from benchmarks.torch_layers import Sampler, counterpart
 from veles_lite.units import BatchNorm, Conv, Deconv, Depooling, FullyConnected, Layer, Loss
 from veles_lite.units.layers.holdings import input_arrays
 from veles_lite.units.layers.joins import MergeJoin

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from peer import MODES, Peer
-from turns import in_turns, milliseconds
 
+from benchmarks.peer import MODES, Peer
+from benchmarks.turns import in_turns, milliseconds
 from veles_lite import Device, open_device
 from veles_lite.benchmark import ALL_NETS, step_seconds
 from veles_lite.data.split import Split

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.append(str(ROOT / "benchmarks"))  # scripts, which import each other by their bare names
 
 # Each core has a test of its own, and libraries' idle threads would spin on the others. Workers inherit this.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

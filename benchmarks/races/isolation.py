@@ -1,4 +1,4 @@
-"""Each race runs in a process of its own, so that it neither inherits another's threads and memory nor ends the rest."""
+"""Each race runs in its own process, so that it inherits no threads and no memory, and its crash ends no other."""
 
 import contextlib
 import multiprocessing

@@ -14,7 +14,7 @@ MINILM, RESNET50, GPT2 = "sentence-transformers/all-MiniLM-L6-v2", "microsoft/re
 
 
 def kept(name: str, write: Callable[[Path], object]) -> Path:
-    """The file or folder of this name, which is written if it isn't there. A change to its contents needs a new name."""
+    """The file or folder of this name, which is written if it isn't there. Other contents need another name."""
     path = platformdirs.user_cache_path("veles-lite-races", ensure_exists=True) / name
     if not path.exists():
         write(unfinished := path.with_name(f"{os.getpid()}-{name}"))

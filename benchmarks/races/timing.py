@@ -100,7 +100,7 @@ class _Contender:
 
 
 def settle() -> None:
-    """Waits until this process is idle. A library's threads spin for a while after its work, on the next one's cores."""
+    """Waits until this process is idle. A library's threads spin for a while after its work, and take cores."""
     for _ in range(100):
         used = time.process_time()
         time.sleep(0.01)

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from paper_device import H100, PaperDevice
 
+from benchmarks.paper_device import H100, PaperDevice
 from tests.backends import EVERY_SHAPE, open_backend
 from veles_lite import Array, ops
 from veles_lite import units as u

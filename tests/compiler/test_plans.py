@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from paper_device import H100, PaperDevice
 
+from benchmarks.paper_device import H100, PaperDevice
 from veles_lite import Target, testing
 from veles_lite.benchmark import ODD_NETS
 from veles_lite.flow.kernel_unit import launches_of

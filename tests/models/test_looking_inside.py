@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch_twin import Twin, from_torch, to_torch
 
+from benchmarks.torch_twin import Twin, from_torch, to_torch
 from veles_lite import VelesError
 from veles_lite import units as u
 from veles_lite.testing import assert_close

@@ -25,7 +25,7 @@ WORKLOADS = [*NETS, "large-conv"]
 def gpu_kernels():
     if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
         unavailable("cuda-bindings is not installed")
-    return importlib.import_module("gpu_kernels")
+    return importlib.import_module("benchmarks.gpu_kernels")
 
 
 def compilations():

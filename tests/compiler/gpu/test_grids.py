@@ -57,7 +57,7 @@ LARGE = {
 
 
 def test_large_shapes_of_every_operation_fill_the_gpu(monkeypatch):
-    kernels, seen, real = importlib.import_module("gpu_kernels"), set(), executable.lower
+    kernels, seen, real = importlib.import_module("benchmarks.gpu_kernels"), set(), executable.lower
     monkeypatch.setattr(
         executable, "lower", lambda group, *more: seen.add(group.anchor and type(group.anchor.op)) or real(group, *more)
     )
@@ -76,7 +76,7 @@ def test_large_shapes_of_every_operation_fill_the_gpu(monkeypatch):
 
 
 def test_a_large_recurrent_layer_reads_each_weight_for_many_samples():
-    kernels = importlib.import_module("gpu_kernels")
+    kernels = importlib.import_module("benchmarks.gpu_kernels")
     steps = [launch for unit, launch in kernels.planned_launches(LARGE["few tokens"]()) if "lstm" in unit]
     products = [launch for launch in steps if launch.constants.get("ROWS") == 64 and not launch.constants["FINISHING"]]
     assert len(products) == 2

@@ -4,8 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from gpu_parity import ATTENTIONS, PRODUCTS, Attending, check_attention, check_product, forced_tiling, network
 
+from benchmarks.gpu_parity import (
+    ATTENTIONS,
+    PRODUCTS,
+    Attending,
+    check_attention,
+    check_product,
+    forced_tiling,
+    network,
+)
 from tests.backends import open_backend
 from veles_lite import units as u
 from veles_lite.kernels import program, tuning

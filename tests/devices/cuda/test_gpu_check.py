@@ -5,9 +5,9 @@ import subprocess
 import sys
 from argparse import Namespace
 
-import gpu_check
 import pytest
 
+from benchmarks import gpu_check
 from tests import ROOT
 from tests.backends import open_backend
 
@@ -15,8 +15,7 @@ from tests.backends import open_backend
 PARITY = """
 import json, os, sys
 from pathlib import Path
-sys.path.append(sys.argv[-1])
-from gpu_parity import DeviceError, MismatchError, run_checks
+from benchmarks.gpu_parity import DeviceError, MismatchError, run_checks
 
 def failing(error):
     def check(device):
@@ -46,7 +45,7 @@ def runner_in(folder, *, seconds=100, resume=False):
 
 
 def test_parity_goes_on_after_a_crash_and_prints_each_reason(tmp_path, capsys):
-    (runner := runner_in(tmp_path)).check_parity("parity", ROOT / "benchmarks")
+    (runner := runner_in(tmp_path)).check_parity("parity")
     assert [*runner.steps["parity"]["errors"]] == ["sound", "last"]
     output = capsys.readouterr().out
     for reason in ("failed", "differs: by 0.5", "lost: illegal address", "crashes: It died of SIGABRT"):

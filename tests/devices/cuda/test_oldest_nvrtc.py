@@ -9,7 +9,7 @@ from tests.backends import unavailable
 
 FOLDER = Path(sys.prefix, "nvrtc-13.0")
 COMPILE = """
-import tests, gpu_kernels
+from benchmarks import gpu_kernels
 
 launches = [launch for _, launch in gpu_kernels.planned_launches("large-conv", "bfloat16")]
 print(gpu_kernels.nvrtc.version(), [gpu_kernels.resources(launch, 90).spilled_bytes for launch in launches[:2]])

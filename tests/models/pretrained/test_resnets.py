@@ -9,9 +9,9 @@ import pytest
 import safetensors.torch
 import torch
 from PIL import Image
-from torch_resnet import ResNet
 from typer.testing import CliRunner
 
+from benchmarks.torch_resnet import ResNet
 from tests.backends import unavailable
 from tests.data.test_image_files import PICTURE, save
 from veles_lite import BadFormatError, VelesError

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional
-from torch_twin import Twin, from_torch, to_torch
 
+from benchmarks.torch_twin import Twin, from_torch, to_torch
 from veles_lite import Array
 from veles_lite import units as u
 from veles_lite.testing import assert_close

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from torch_twin import Twin, from_torch, to_torch
 
+from benchmarks.torch_twin import Twin, from_torch, to_torch
 from tests.units.layers import naive
 from tests.units.layers.geometries import convolutions, poolings
 from veles_lite import BadFormatError

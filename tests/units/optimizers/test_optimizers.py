@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from paper_device import H100, PaperDevice
 
+from benchmarks.paper_device import H100, PaperDevice
 from tests.backends import EVERY_SHAPE, open_backend
 from veles_lite import Array, BadFormatError, GraphError, Target, Workflow, jit, ops
 from veles_lite import units as u

@@ -7,9 +7,9 @@ import onnxruntime
 import pytest
 import torch
 from torch.nn import functional
-from torch_twin import Twin
 from typer.testing import CliRunner
 
+from benchmarks.torch_twin import Twin
 from tests.units.training.two_headed import KINDS, PICTURES, ROWS, WEIGHTS, X, Y, parts, rows_of, triple, two_headed
 from veles_lite import BadFormatError, VelesError, ops
 from veles_lite import units as u

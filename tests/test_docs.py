@@ -23,7 +23,7 @@ from tests.releases.released import RELEASES, blocks, run_page
 from veles_lite import selection, testing, units
 from veles_lite.cli.app import app
 from veles_lite.data import sources
-from veles_lite.models.pretrained import folder as hub
+from veles_lite.models import hub
 from veles_lite.units import Decision
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -86,7 +86,9 @@ def stand_in_for_the_hub(folder, monkeypatch):
     saved(folder / "gpt2", "GPT2", "LMHeadModel")
     saved(folder / "dinov2", "Dinov2")
     folders = {part.name: part for part in folder.iterdir() if part.is_dir()}
-    monkeypatch.setattr(hub, "download", lambda name, _: next((folders[key] for key in folders if key in name), folder))
+    monkeypatch.setattr(
+        hub, "download", lambda name, *_: next((folders[key] for key in folders if key in name), folder)
+    )
 
 
 def commands_in(*pages):

@@ -72,7 +72,7 @@ def test_weights_in_bfloat16_import_their_type(tmp_path):
     header = b'{"w": {"dtype": "BF16", "shape": [1], "data_offsets": [0, 2]}}'
     (path := tmp_path / "w.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"\xc0\x3f")
     code = f"""if True:
-        import safetensors
-        from veles_lite.snapshot import tensors_of
-        print(tensors_of(safetensors.safe_open({str(path)!r}, "np"))["w"].astype(float))"""
+        import numpy
+        from veles_lite.tensor_files import parse_tensors
+        print(parse_tensors(numpy.fromfile({str(path)!r}, "uint8")).tensors["w"].astype(float))"""
     assert last_line(code) == "[1.5]"

@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # Each may import itself, and what comes before it.
 ENGINE = "lazy errors addresses notebooks settings limits files locks arithmetic array sequences bits devices kernels"
-ENGINE += " selection migrations snapshot ops compiler transforms flow __init__ data"
+ENGINE += " selection migrations tensor_files snapshot ops compiler transforms flow __init__ data"
 UNITS = "parallel batches loading layers losses networks optimizers training unsupervised __init__"
 APPLICATIONS = (
     "testing onnx models report watch serving search automatic estimators parity benchmark checks cli __main__"

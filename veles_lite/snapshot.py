@@ -17,6 +17,7 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
 from veles_lite.files import replace_file
 from veles_lite.migrations import migrated
+from veles_lite.tensor_files import DamagedFileError, UnknownTypeError, parse_tensors
 
 FORMAT = 3
 CONSTANTS = "/constants/"
@@ -42,34 +43,31 @@ class Snapshot:
 
 
 def read_snapshot(path: Path) -> Snapshot:
-    _require_safetensors(path)
+    with opening(path):
+        require_safetensors(path)
+        data = np.fromfile(path, np.uint8)
+    return parse_snapshot(path, data)
+
+
+def parse_snapshot(path: Path, data: Values) -> Snapshot:
+    """From the file's bytes, of which its tensors are views."""
     try:
-        with safetensors.safe_open(path, "np") as file:
-            metadata = file.metadata() or {}
-            if _KEY not in metadata:
-                raise BadFormatError(f"{path} is a safetensors file, but not a snapshot of veles-lite.")
-            with understanding(path):
-                facts = json.loads(metadata[_KEY])
-                if facts["format"] > FORMAT:
-                    raise BadFormatError(
-                        f"{path} is a snapshot of format {facts['format']}, from veles-lite {facts.get('version')}. "
-                        f"This version reads up to format {FORMAT}. Upgrade veles-lite."
-                    )
-                tensors = tensors_of(file)
-    except safetensors.SafetensorError as error:
+        tensors, metadata = parse_tensors(data)
+    except DamagedFileError as error:
         raise BadFormatError(f"{path} is truncated or damaged ({error}). Copy it again.") from None
+    if _KEY not in metadata:
+        raise BadFormatError(f"{path} is a safetensors file, but not a snapshot of veles-lite.")
+    with understanding(path):
+        facts = json.loads(metadata[_KEY])
+        if facts["format"] > FORMAT:
+            raise BadFormatError(
+                f"{path} is a snapshot of format {facts['format']}, from veles-lite {facts.get('version')}. "
+                f"This version reads up to format {FORMAT}. Upgrade veles-lite."
+            )
     if _checksum(metadata[_KEY], tensors) != metadata.get(_CHECKSUM_KEY):
         tensors = _widened(path, tensors)
     with understanding(path):
         return Snapshot(*migrated(facts, tensors))
-
-
-def tensors_of(file: Any) -> dict[str, Values]:
-    """All those of an open safetensors file."""
-    keys = file.keys()
-    if any(file.get_slice(key).get_dtype() == "BF16" for key in keys):
-        import ml_dtypes  # noqa: F401 (it teaches numpy that type, and is slow to import)
-    return {key: file.get_tensor(key) for key in keys}
 
 
 def _widened(path: Path, tensors: dict[str, Values]) -> dict[str, Values]:
@@ -83,13 +81,12 @@ def _widened(path: Path, tensors: dict[str, Values]) -> dict[str, Values]:
     return tensors | halves
 
 
-def is_foreign(path: Path) -> bool:
-    """Whether it is a sound safetensors file that another program wrote."""
+def is_foreign(data: Values) -> bool:
+    """Whether these bytes are a sound safetensors file that another program wrote."""
     try:
-        with safetensors.safe_open(path, "np") as file:
-            return _KEY not in (file.metadata() or {})
-    except (OSError, safetensors.SafetensorError):
-        return False
+        return _KEY not in parse_tensors(data).metadata
+    except DamagedFileError as error:
+        return isinstance(error, UnknownTypeError)
 
 
 @contextmanager
@@ -101,13 +98,20 @@ def understanding(path: Path) -> Iterator[None]:
         raise BadFormatError(f"{path} is damaged: its contents aren't as veles-lite writes them ({error!r}).") from None
 
 
-def _require_safetensors(path: Path) -> None:
+@contextmanager
+def opening(path: Path) -> Iterator[None]:
+    """Goes around reading what should be a snapshot."""
     try:
-        with path.open("rb") as file:
-            start = file.read(9)
+        yield
     except OSError as error:
         hint = " Name its best.safetensors or last.safetensors." if path.is_dir() else ""
         raise BadFormatError(f"{path} can't be read: {error.strerror}.{hint}") from None
+
+
+def require_safetensors(path: Path) -> None:
+    """Goes by its start, so that a large file of another kind isn't read."""
+    with path.open("rb") as file:
+        start = file.read(9)
     if len(start) < 9:
         raise BadFormatError(f"{path} is truncated: it has only {len(start)} bytes.")
     if start[8:] != b"{":
@@ -117,5 +121,6 @@ def _require_safetensors(path: Path) -> None:
 def _checksum(text: str, tensors: Mapping[str, Values]) -> str:
     checksum = zlib.crc32(text.encode())
     for key in sorted(tensors):
-        checksum = zlib.crc32(tensors[key].tobytes(), zlib.crc32(f"{key} {tensors[key].shape}".encode(), checksum))
+        checksum = zlib.crc32(f"{key} {tensors[key].shape}".encode(), checksum)
+        checksum = zlib.crc32(tensors[key].reshape(-1).view(np.uint8).data, checksum)
     return f"{checksum:08x}"

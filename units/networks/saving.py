@@ -128,7 +128,7 @@ def rebuild_network(entries: Sequence[Entry], tensors: Tensors) -> Network:
             array = state_array(holder, attribute, trainable=name not in entry.get("untrained", ()))
             if arrays.setdefault(key, array) is array:
                 with blame(layer):
-                    array.write(values.astype(np.float32) if values.dtype.kind == "f" else values)
+                    array.write(values.astype(np.float32, copy=False) if values.dtype.kind == "f" else values)
             share_state(holder, attribute, arrays[key])
         return layer
 

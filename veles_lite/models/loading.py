@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -16,15 +15,17 @@ from veles_lite.data.sources import PathLike
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, VelesError, blame, extra
 from veles_lite.flow.unit import wiring
+from veles_lite.models import hub
+from veles_lite.models.contents import Contents
 from veles_lite.models.ensemble import Ensemble
 from veles_lite.models.model import Model
-from veles_lite.models.pretrained import folder_at, load_pretrained
-from veles_lite.models.pretrained.folder import Folder
+from veles_lite.models.pretrained import folder_of_weights, load_pretrained
+from veles_lite.models.pretrained.folder import CONFIG, Folder
 from veles_lite.ops.cost import require_affordable
 from veles_lite.ops.graph import ancestors
 from veles_lite.ops.leaves import as_value
 from veles_lite.selection import as_device
-from veles_lite.snapshot import read_snapshot, understanding
+from veles_lite.snapshot import opening, parse_snapshot, require_safetensors, understanding
 from veles_lite.transforms.batch_size import FIRST_SIZE
 from veles_lite.units.layers.holdings import input_names
 from veles_lite.units.layers.layer import Layer
@@ -113,13 +114,24 @@ def _load(
 
         with blame(path):
             sample = None if shape is None else [settings.integer("each size of shape", side) for side in shape]
-            return load_onnx(path, as_device(device), size or _BATCH_SIZE, sample, input_range)
+            return load_onnx(Contents(path.parent), path, as_device(device), size or _BATCH_SIZE, sample, input_range)
     for name in (name for name, given in (("shape", shape), ("input_range", input_range)) if given is not None):
         raise BadFormatError(f"{name} is for ONNX files, and {source} has its own.")
+    contents = Contents(path.parent)
+    if hub.is_a_name(source):
+        with blame(source):
+            return load_pretrained(Folder.on_the_hub(str(source)), as_device(device), size or _BATCH_SIZE)
+    if (inside := Contents(path)).has(CONFIG):
+        with blame(source):
+            return load_pretrained(Folder(inside), as_device(device), size or _BATCH_SIZE)
+    with opening(path):
+        if not contents.was_read(path.name):
+            require_safetensors(path)
+        data = contents.read(path.name)
     with blame(source):
-        if folder := Folder.on_the_hub(str(source)) if _is_a_name(source) else folder_at(path):
+        if folder := folder_of_weights(contents, path.name):
             return load_pretrained(folder, as_device(device), size or _BATCH_SIZE)
-    snapshot = read_snapshot(path)
+    snapshot = parse_snapshot(path, data)
     with understanding(path), blame(path):
         facts = snapshot.facts
         if facts["obstacle"]:
@@ -153,10 +165,3 @@ def _trace_one_sample(network: Network, loss: Loss, signature: Signature) -> Non
 
 def _is_onnx(source: PathLike) -> bool:
     return str(source).lower().endswith(".onnx")
-
-
-def _is_a_name(source: PathLike) -> bool:
-    """A misspelt path shouldn't go to the network."""
-    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
-        return False
-    return not source.endswith(".safetensors") and not Path(source).parent.exists()

@@ -243,7 +243,9 @@ def values_of(tensor: TensorProto) -> Values:
     if tensor.data_location == TensorProto.EXTERNAL:
         raise BadFormatError(f"its tensor {tensor.name!r} is in a data file that wasn't loaded.")
     try:
-        if min(tensor.dims, default=0) < 0 or math.prod(tensor.dims) > 8 * tensor.ByteSize():
+        # ByteSize copies the data. For floats, nothing is allocated by the shape, so numpy's own check will do.
+        is_too_short = tensor.data_type != TensorProto.FLOAT and math.prod(tensor.dims) > 8 * tensor.ByteSize()
+        if min(tensor.dims, default=0) < 0 or is_too_short:
             raise ValueError
         return numpy_helper.to_array(tensor)
     except (ValueError, LookupError, TypeError):

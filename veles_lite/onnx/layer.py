@@ -47,7 +47,9 @@ class OnnxGraph(Layer):
         (bare, weights), layer = split_weights(model, file), cls(file.graph.outputs[0])
         layer.graph.write(np.frombuffer(bare, np.uint8))
         for name, attribute in layer._attributes().items():
-            state_array(layer, attribute, trainable=True).write(weights[name].astype(np.float32, copy=False))
+            array = state_array(layer, attribute, trainable=True)
+            array.allocate(weights[name].shape)
+            array.hold(np.require(weights[name], np.float32, ["C", "ALIGNED"]))  # nothing writes a file's constants
         return layer
 
     @property

@@ -18,8 +18,8 @@ from veles_lite import BadFormatError, VelesError
 from veles_lite import units as u
 from veles_lite.cli.app import app
 from veles_lite.data.signature import Signature
+from veles_lite.models import hub
 from veles_lite.models.model import Model
-from veles_lite.models.pretrained import folder
 from veles_lite.testing import assert_close
 from veles_lite.units.networks.building import build_network
 
@@ -87,7 +87,7 @@ def test_timms_interpolation_is_honoured(tmp_path, interpolation):
 
 def test_a_misspelt_path_stays_off_the_network(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(folder, "download", lambda name, patterns: pytest.fail("went to the hub"))
+    monkeypatch.setattr(hub, "download", lambda name, patterns: pytest.fail("went to the hub"))
     (tmp_path / "runs").mkdir()
     for name in ("runs/best", "rnus/best.safetensors"):
         with pytest.raises(BadFormatError, match="No such file"):
@@ -101,9 +101,7 @@ def test_timms_resnet18_matches_pytorch(cpu):
     except VelesError as error:
         unavailable(str(error))
     net = ResNet().eval()
-    net.load_state_dict(
-        safetensors.torch.load_file(folder.download("timm/resnet18.a1_in1k", ["*"]) / "model.safetensors")
-    )
+    net.load_state_dict(safetensors.torch.load_file(hub.download("timm/resnet18.a1_in1k", ["*"]) / "model.safetensors"))
     x, scaling = np.random.default_rng(0).random((2, 7, 7, 3)).repeat(32, 1).repeat(32, 2), model.preprocessing.inputs
     expected = logits(net, x, scaling.mean, scaling.deviation)
     ours = np.log(model.predict(x))

@@ -8,14 +8,17 @@ from pathlib import Path
 
 import onnx
 
+from veles_lite.array import Values
 from veles_lite.data.preprocessing import Preprocessing
 from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.models.contents import Contents
 from veles_lite.models.imported.base import ImportedModel, image_format
 from veles_lite.models.imported.graph import GraphModel
 from veles_lite.models.imported.layers import LayersModel
 from veles_lite.models.imported.pixels import PixelRange
+from veles_lite.onnx import data_files
 from veles_lite.onnx.file import File, Port, read_file
 from veles_lite.onnx.float16 import widen_float16
 from veles_lite.onnx.layer import OnnxGraph
@@ -29,10 +32,23 @@ _LOG = logging.getLogger("veles_lite.data")
 
 
 def load_onnx(
-    path: Path, device: Device, batch_size: int, sample: Sequence[int] | None, input_range: Sequence[float] | None
+    contents: Contents,
+    path: Path,
+    device: Device,
+    batch_size: int,
+    sample: Sequence[int] | None,
+    input_range: Sequence[float] | None,
 ) -> ImportedModel:
+    """`contents` are those of the file's folder."""
+
+    def read_data_file(name: str) -> Values:
+        if not contents.was_read(name):
+            data_files.require_beside(name, contents.folder)
+        return contents.read(name)
+
     try:
-        proto = onnx.load(path, format="protobuf")
+        proto = onnx.ModelProto.FromString(contents.read(path.name).data)
+        data_files.fill_in(proto, read_data_file)
     except OSError as error:
         raise BadFormatError(f"it can't be read: {error.strerror}: {error.filename}.") from None
     except Exception as error:  # protobuf's and onnx's own

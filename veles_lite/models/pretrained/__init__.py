@@ -1,11 +1,11 @@
 """Pretrained models, from folders as the Hugging Face Hub has them."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 from veles_lite import limits
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError
+from veles_lite.models.contents import Contents
 from veles_lite.models.model import Model
 from veles_lite.models.pretrained import bert, gpt2, resnets, vit
 from veles_lite.models.pretrained.folder import CONFIG, Folder, Pretrained
@@ -24,12 +24,10 @@ _FAMILIES: dict[str, Callable[[Folder], Pretrained]] = {
 }
 
 
-def folder_at(path: Path) -> Folder | None:
-    """If the path is a pretrained model's folder, or its weights."""
-    if (path / CONFIG).is_file():
-        return Folder(path)
-    if is_foreign(path) and (path.with_name(CONFIG).is_file() or resnets.holds_a_resnet(path)):
-        return Folder(path.parent, weights=path)
+def folder_of_weights(contents: Contents, name: str) -> Folder | None:
+    """If the file of this name holds a pretrained model's weights."""
+    if is_foreign(data := contents.read(name)) and (contents.has(CONFIG) or resnets.holds_a_resnet(data)):
+        return Folder(contents, weights=name)
     return None
 
 

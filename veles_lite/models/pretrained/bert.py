@@ -9,7 +9,7 @@ from typing import Any
 from veles_lite.data.preprocessing import Preprocessing, TextFormat
 from veles_lite.data.signature import Signature
 from veles_lite.errors import BadFormatError
-from veles_lite.models.pretrained.config import Config, read_json
+from veles_lite.models.pretrained.config import Config
 from veles_lite.models.pretrained.folder import Folder, Pretrained, filled
 from veles_lite.models.pretrained.heads import ACTIVATIONS, Head, require_an_encoder
 from veles_lite.models.pretrained.tokenizing import read_tokenizer
@@ -137,9 +137,9 @@ def _embedding(folder: Folder, encoder: _Encoder) -> tuple[list[Layer], int]:
 
 def _pooling(folder: Folder, positions: int, max_length: int) -> tuple[list[Layer], int]:
     """The layers that make an embedding of the tokens' states, and the most tokens. By default it is their mean."""
-    if not (file := folder.path / "modules.json").is_file():
+    if not folder.contents.has(file := "modules.json"):
         return [GlobalAvgPooling(name="features")], max_length
-    modules = [Config(file.name, module) for module in read_json(file)]
+    modules = [Config(file, module) for module in folder.json(file)]
     kinds = [module.take("type", "").rpartition(".")[2] for module in modules]
     if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"], ["Transformer"]):
         raise BadFormatError(

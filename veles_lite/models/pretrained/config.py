@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from veles_lite.errors import BadFormatError
@@ -70,10 +69,3 @@ class Config:
     def refuse(self, key: str, advice: str) -> NoReturn:
         value = json.dumps(self._entries.get(key))[:80]
         raise BadFormatError(f"its {self.name} sets {key} to {value}, which isn't supported. {advice}")
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise BadFormatError(f"its {path.name} is damaged or can't be read: {error}.") from None

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import safetensors
 
 from veles_lite.array import Values
 from veles_lite.data.signature import Signature
-from veles_lite.errors import BadFormatError, VelesError, extra, shape_text
-from veles_lite.models.pretrained.config import Config, read_json
-from veles_lite.snapshot import tensors_of
+from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.models import hub
+from veles_lite.models.contents import Contents
+from veles_lite.models.pretrained.config import Config
+from veles_lite.tensor_files import DamagedFileError, UnknownTypeError, parse_tensors
 from veles_lite.units.layers.fully_connected import FullyConnected
 from veles_lite.units.layers.holdings import state_array
 from veles_lite.units.layers.layer import Layer
@@ -40,39 +42,44 @@ class Pretrained(NamedTuple):
 class Folder:
     """The weights are read when first needed, so a config that is refused costs no large download."""
 
-    def __init__(self, path: Path, *, weights: Path | None = None, hub_name: str | None = None) -> None:
-        self.path, self._weights, self._hub_name = path, weights, hub_name
+    def __init__(self, contents: Contents, *, weights: str | None = None, hub_name: str | None = None) -> None:
+        self.contents, self._weights, self._hub_name = contents, weights, hub_name
         self.config = self.settings(CONFIG)
         self.prefix = ""
         """What the names of some tensors begin with, where a model has a head."""
 
     @classmethod
     def on_the_hub(cls, name: str) -> Folder:
-        if not ((path := download(name, _SMALL_FILES)) / CONFIG).is_file():
+        if not (contents := Contents(hub.download(name, _SMALL_FILES))).has(CONFIG):
             raise BadFormatError(f"it has no {CONFIG}.")
-        return cls(path, hub_name=name)
+        return cls(contents, hub_name=name)
 
     def settings(self, name: str) -> Config:
         """A file that isn't there sets nothing."""
-        return Config(name, read_json(self.path / name) if (self.path / name).is_file() else {})
+        return Config(name, self.json(name) if self.contents.has(name) else {})
+
+    def json(self, name: str) -> Any:
+        try:
+            return json.loads(self.contents.read(name).tobytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise BadFormatError(f"its {Path(name).name} is damaged or can't be read: {error}.") from None
 
     @cached_property
     def tensors(self) -> dict[str, Values]:
         """Those that no layer has taken yet."""
-        path = download(self._hub_name, [_WEIGHTS, _SHARDS]) if self._hub_name else self.path
-        files = [self._weights] if self._weights else [*path.glob(_WEIGHTS)] or sorted(path.glob(_SHARDS))
+        contents = self.contents
+        if self._hub_name:
+            hub.download(self._hub_name, [_WEIGHTS, _SHARDS], contents.folder.name)
+        files = [self._weights] if self._weights else contents.matching(_WEIGHTS) or contents.matching(_SHARDS)
         if not files:
             raise BadFormatError(
                 f"it has no {_WEIGHTS}. Other files of weights can run code, so save it anew with save_pretrained."
             )
         try:
-            found: list[tuple[str, Values]] = []
-            for file in files:
-                with safetensors.safe_open(file, "np") as opened:
-                    found += tensors_of(opened).items()
-        except (TypeError, AttributeError) as error:
+            found = [item for file in files for item in parse_tensors(contents.read(file)).tensors.items()]
+        except UnknownTypeError as error:
             raise BadFormatError(f"its weights must be float32, float16 or bfloat16 ({error}).") from None
-        except (OSError, safetensors.SafetensorError) as error:
+        except (OSError, DamagedFileError) as error:
             raise BadFormatError(f"its weights are truncated or damaged ({error}). Copy them again.") from None
         return {_modern(key.removeprefix(self.prefix)): values for key, values in found}
 
@@ -129,16 +136,6 @@ def filled(layer: Filled, **state: Values) -> Filled:
     for name, values in state.items():
         state_array(layer, name, trainable=True).write(values)
     return layer
-
-
-def download(name: str, patterns: list[str]) -> Path:
-    """The folder of a model on the Hugging Face Hub, with those of these files that it has."""
-    hub = extra("huggingface_hub", "pretrained")
-    try:
-        return Path(hub.snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # the hub's own, and those of its HTTP client
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise VelesError(f"it is no file here, and can't be downloaded from the Hugging Face Hub: {cause}") from None
 
 
 def _modern(key: str) -> str:

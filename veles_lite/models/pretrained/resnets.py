@@ -1,10 +1,8 @@
 """ResNets, from weights that are named as timm and torchvision name them, or as transformers does."""
 
 import re
-from pathlib import Path
 
-import safetensors
-
+from veles_lite.array import Values
 from veles_lite.data.preprocessing import INTERPOLATIONS, ImageFormat, Preprocessing, Scaling
 from veles_lite.data.signature import Signature
 from veles_lite.errors import BadFormatError
@@ -12,6 +10,7 @@ from veles_lite.models.pretrained.config import Config
 from veles_lite.models.pretrained.folder import CONFIG, Folder, Pretrained, filled
 from veles_lite.models.pretrained.heads import Head
 from veles_lite.models.pretrained.pictures import read_preprocessing
+from veles_lite.tensor_files import DamagedFileError, parse_tensors
 from veles_lite.units.layers.activations import Relu
 from veles_lite.units.layers.conv import Conv
 from veles_lite.units.layers.layer import Layer
@@ -28,9 +27,11 @@ _TIMMS_NOTES = (
 )
 
 
-def holds_a_resnet(path: Path) -> bool:
-    with safetensors.safe_open(path, "np") as file:
-        return {"conv1.weight", "layer1.0.conv1.weight"} <= set(file.keys())
+def holds_a_resnet(data: Values) -> bool:
+    try:
+        return {"conv1.weight", "layer1.0.conv1.weight"} <= parse_tensors(data).tensors.keys()
+    except DamagedFileError:
+        return False
 
 
 def load_timm_resnet(folder: Folder) -> Pretrained:

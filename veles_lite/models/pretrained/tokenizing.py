@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from veles_lite.data.files.texts import tokenizers_library
 from veles_lite.errors import BadFormatError
-from veles_lite.models.pretrained.config import Config, read_json
+from veles_lite.models.pretrained.config import Config
 from veles_lite.models.pretrained.folder import Folder
 
 _SPECIAL = {
@@ -28,8 +30,8 @@ def read_tokenizer(folder: Folder, family: str, positions: int) -> tuple[str, in
     config.require(truncation_side="right", do_basic_tokenize=True, never_split=[], split_special_tokens=False)
     config.require(add_bos_token=False, add_eos_token=False, init_inputs=[])
     try:
-        if (file := folder.path / "tokenizer.json").is_file():
-            described = json.loads(tokenizers.Tokenizer.from_file(str(file)).to_str())
+        if folder.contents.has(file := "tokenizer.json"):
+            described = json.loads(tokenizers.Tokenizer.from_buffer(folder.contents.read(file).tobytes()).to_str())
         else:
             described = json.loads(_from_its_vocabulary(tokenizers, folder, family, config).to_str())
     except BadFormatError:
@@ -57,16 +59,19 @@ def read_tokenizer(folder: Folder, family: str, positions: int) -> tuple[str, in
 
 
 def _from_its_vocabulary(tokenizers: Any, folder: Folder, family: str, config: Config) -> Any:
-    files = [folder.path / name for name in (["vocab.txt"] if family == "bert" else ["vocab.json", "merges.txt"])]
-    if not all(file.is_file() for file in files):
-        raise BadFormatError(f"it has no tokenizer.json, nor {' and '.join(file.name for file in files)}.")
+    files = ["vocab.txt"] if family == "bert" else ["vocab.json", "merges.txt"]
+    if not all(map(folder.contents.has, files)):
+        raise BadFormatError(f"it has no tokenizer.json, nor {' and '.join(files)}.")
     kind = tokenizers.BertWordPieceTokenizer if family == "bert" else tokenizers.ByteLevelBPETokenizer
-    tokenizer = kind(*map(str, files))
+    with TemporaryDirectory() as copies:  # the library parses these only from files
+        for file in files:
+            folder.contents.read(file).tofile(os.path.join(copies, file))
+        tokenizer = kind(*(os.path.join(copies, file) for file in files))
     tokenizer.add_special_tokens([token for token in _SPECIAL[family] if tokenizer.token_to_id(token) is not None])
     if family == "roberta":
         ends = [(token, tokenizer.token_to_id(token)) for token in ("</s>", "<s>")]
         tokenizer.post_processor = tokenizers.processors.RobertaProcessing(*ends)
-    added = read_json(file) if (file := folder.path / "added_tokens.json").is_file() else {}
+    added = folder.json(file) if folder.contents.has(file := "added_tokens.json") else {}
     added |= {
         entry["content"]: int(number) for number, entry in config.take("added_tokens_decoder", dict[str, Any]()).items()
     }

@@ -55,7 +55,7 @@ def read_layers(file: File, sample: Sequence[int] | None = None) -> Imported | N
         free = axis is not None and sizes[axis] < 1
         try:
             imported = _attempt(file, nodes, own, dtype, axis, _SOME_BATCH if free or axis is None else sizes[axis])
-            if free and any(node.kind in (*SHAPE_OPS, "Slice") for node in nodes):
+            if free and _may_use_the_batch_size(nodes, {*file.inputs}):
                 other = _attempt(file, nodes, own, dtype, axis, _ANOTHER_BATCH)
                 return imported if _same(imported.network, other.network) else None
             return imported
@@ -76,6 +76,14 @@ def _are_layers(nodes: list[files.Node], changing: set[str]) -> bool:
             if not all(name in known and value in (known[name] or [value]) for name, value in _stated(node).items()):
                 return False
     return True
+
+
+def _may_use_the_batch_size(nodes: list[files.Node], changing: set[str]) -> bool:
+    for node in (node for node in nodes if changing.intersection(node.reads)):
+        if node.kind in (*SHAPE_OPS, "Slice"):
+            return True
+        changing.update(node.outputs)
+    return False
 
 
 def _stated(node: files.Node) -> dict[str, Any]:

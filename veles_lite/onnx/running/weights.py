@@ -1,9 +1,10 @@
 """Which of a file's initializers are weights, and how they are kept apart from its graph."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 
 from veles_lite.array import Values
 from veles_lite.onnx.file import File, Graph, Node
@@ -56,11 +57,13 @@ def split_weights(model: ModelProto, file: File) -> tuple[bytes, dict[str, Value
         for name, values in graph.constants.items()
         if is_trainable(name, values)
     }
-    bare = ModelProto()
-    bare.CopyFrom(model)
-    for tensor in (tensor for tensor in bare.graph.initializer if tensor.name in weights):
-        fields = {"name": tensor.name, "dims": [*tensor.dims], "data_type": tensor.data_type}
-        tensor.CopyFrom(TensorProto(**fields, data_location=TensorProto.EXTERNAL))
+    bare = ModelProto(**_fields(model, but="graph"), graph=GraphProto(**_fields(model.graph, but="initializer")))
+    for tensor in model.graph.initializer:
+        if tensor.name in weights:
+            fields = {"name": tensor.name, "dims": [*tensor.dims], "data_type": tensor.data_type}
+            bare.graph.initializer.add(**fields, data_location=TensorProto.EXTERNAL)
+        else:
+            bare.graph.initializer.append(tensor)
     return bare.SerializeToString(), weights
 
 
@@ -84,6 +87,10 @@ def as_in_the_file(file: File, weights: Mapping[str, Tensor]) -> dict[str, Tenso
         name: transposed(w, np.argsort(_channels_last(w.ndim)).tolist()) if name in kernels and w.ndim > 2 else w
         for name, w in weights.items()
     }
+
+
+def _fields(message: ModelProto | GraphProto, but: str) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields() if field.name != but}
 
 
 def _channels_last(rank: int) -> list[int]:

@@ -45,7 +45,7 @@ def without_a_compiler(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.config.getoption("--no-compiler"):
             patch.setattr(backends, "COMPILING", False)
-            patch.setattr(KernelDevice, "_binary", skip)
+            patch.setattr(KernelDevice, "_find", skip)
             patch.setattr(toolchain, "_zig", skip)
         yield
 

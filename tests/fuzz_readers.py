@@ -61,12 +61,12 @@ def seeds(folder: Path) -> dict[Path, object]:
 
 
 def attempt(path: Path, x: object, device) -> int:
-    def compile_checked(source, *rest, real=device.compile, **options):
-        assert MARKER not in source, "the file's text is in a kernel"
-        return real(source, *rest, **options)
+    def compile_checked(sources, real=device.compile_together):
+        assert MARKER not in "".join(sources), "the file's text is in a kernel"
+        return real(sources)
 
     try:
-        with mock.patch.object(device, "compile", compile_checked):
+        with mock.patch.object(device, "compile_together", compile_checked):
             ours = u.load_model(path, device).predict(x)
         exact = u.load_model(path, "numpy").predict(x)
     except VelesError:

@@ -130,8 +130,8 @@ def test_pocl_without_a_linker_is_refused(opencl, monkeypatch):
 def scaled_twice(spec, monkeypatch):
     """How many kernels a fresh device compiles to run a small workflow."""
     device, compiled = open_device(spec), []
-    real = device.compile
-    monkeypatch.setattr(device, "compile", lambda source: compiled.append(source) or real(source))
+    real = device.compile_together
+    monkeypatch.setattr(device, "compile_together", lambda sources: compiled.extend(sources) or real(sources))
     flow = scaling(Scale(2.0), last := Scale(2.0))
     flow.initialize(device)
     flow.run()
@@ -144,7 +144,9 @@ def test_kernels_compile_once_and_again_only_if_the_cache_is_damaged(spec, tmp_p
     monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path))
     assert [scaled_twice(spec, monkeypatch) for _ in range(2)] == [1, 0]
     for file in (tmp_path / "kernels").iterdir():
-        file.write_bytes(file.read_bytes()[:200])
+        start = file.read_bytes()[:200]
+        file.unlink()  # it may be loaded
+        file.write_bytes(start)
     assert [scaled_twice(spec, monkeypatch) for _ in range(2)] == [1, 0]
 
 

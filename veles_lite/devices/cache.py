@@ -24,8 +24,8 @@ from veles_lite.devices.temporary import DAY, LockedFolder, process_folder, rest
 from veles_lite.errors import VelesError
 
 LIMIT_BYTES = {"kernels": 2**30, "decoded": 32 * 2**30}
-# Entries used this recently outlast the limit. Removing data that another node has mapped would crash its run.
-_SPARED_SECONDS = {"kernels": 60, "decoded": DAY}
+# Entries used this recently outlast the limit. Removing a file that another node has mapped would crash its run.
+_SPARED_SECONDS = DAY
 _STARTED = time.time()
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _NO_HOME = Path(os.devnull, "veles-lite")  # can't be made
@@ -42,9 +42,12 @@ def cache_folder() -> Path:
         return _NO_HOME
 
 
-def fetch(key: str, make: Callable[[], bytes]) -> bytes:
-    """The kernel stored under the key. If it is missing or damaged, it is made and stored."""
-    return find(key) or store(key, make())
+def fetch(key: str, make: Callable[[], bytes], *, cheap: bool = False) -> bytes:
+    """The kernel stored under the key. If it is missing or damaged, it is made and stored.
+
+    What is `cheap` to make is worth no warning if the cache can't take it.
+    """
+    return find(key) or store(key, make(), cheap=cheap)
 
 
 def find(key: str) -> bytes | None:
@@ -58,9 +61,9 @@ def find(key: str) -> bytes | None:
     return None
 
 
-def store(key: str, binary: bytes) -> bytes:
+def store(key: str, binary: bytes, *, cheap: bool = False) -> bytes:
     with suppress(VelesError):  # with nowhere to keep it, a kernel only costs time
-        write(_kernel_entry(key), [hashlib.sha256(binary).digest() + binary]).close()
+        write(_kernel_entry(key), [hashlib.sha256(binary).digest() + binary], cheap=cheap).close()
     return binary
 
 
@@ -80,10 +83,10 @@ def read(entry: str, is_intact: Callable[[IO[bytes]], bool]) -> IO[bytes] | None
     return None
 
 
-def write(entry: str, chunks: Iterable[bytes], *, keep: bool = True) -> IO[bytes]:
+def write(entry: str, chunks: Iterable[bytes], *, keep: bool = True, cheap: bool = False) -> IO[bytes]:
     """Writes the entry and returns it open. Without `keep`, the file has no name and goes when it is closed."""
     _sweep_once(cache_folder())
-    draft = _Draft(entry, keep)
+    draft = _Draft(entry, keep, cheap)
     try:
         for chunk in chunks:
             draft.append(chunk)
@@ -98,8 +101,8 @@ class _Draft:
 
     _file: IO[bytes]
 
-    def __init__(self, entry: str, keep: bool) -> None:
-        self._entry, self._keep = entry, keep
+    def __init__(self, entry: str, keep: bool, cheap: bool) -> None:
+        self._entry, self._keep, self._cheap = entry, keep, cheap
         self._in_cache = True
         self._folder: LockedFolder | None = None
         for retries in (2, 1, 0):  # the cache may be deleted between making a folder and opening a file in it
@@ -163,6 +166,8 @@ class _Draft:
             raise _nowhere_to_write(error) from None
 
     def _fall_back(self, error: OSError) -> None:
+        if self._cheap:
+            raise VelesError(f"{self._entry} can't be written ({error.strerror}).") from None
         if not self._in_cache:
             raise _nowhere_to_write(error) from None
         self._in_cache = False
@@ -219,7 +224,7 @@ def _prune_if_due(section: Path, added_bytes: int) -> None:
     entries = sorted(_files(section))
     excess = sum(size for _, size, _ in entries) - limit
     for used, size, path in entries:
-        if excess <= 0 or used > _STARTED - _SPARED_SECONDS[section.name]:
+        if excess <= 0 or used > _STARTED - _SPARED_SECONDS:
             break
         with suppress(OSError):
             os.unlink(path)

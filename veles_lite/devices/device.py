@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -21,6 +19,8 @@ from veles_lite.errors import DeviceError
 from veles_lite.locks import Lock
 
 Buffer = Any
+Binary = Any
+"""A compiled kernel. A driver's is bytes."""
 Backend = Literal["numpy", "cpu", "opencl", "cuda"]
 Kind = Literal["discrete GPU", "integrated GPU", "CPU", "simulator"]
 # A long search compiles ever new shapes. Launches hold their own kernels, so the device needn't hold them all.
@@ -133,7 +133,7 @@ class KernelDevice(Device, ABC):
         self.lock = Lock()
         """Threads that share the device take turns at it."""
         self._kernels: dict[tuple[str, str], Kernel] = {}
-        self._binaries: dict[str, bytes] = {}
+        self._binaries: dict[str, Binary] = {}
         self._scratch: tuple[int, Buffer] = (-1, None)
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -154,10 +154,13 @@ class KernelDevice(Device, ABC):
         """Copies so many bytes, after all that was submitted."""
 
     @abstractmethod
-    def compile(self, source: str) -> bytes: ...
+    def compile(self, source: str) -> Binary: ...
+
+    def compile_together(self, sources: Sequence[str]) -> list[Binary]:
+        return [*map(self.compile, sources)]
 
     @abstractmethod
-    def load(self, binary: bytes, name: str) -> Kernel: ...
+    def load(self, binary: Binary, name: str) -> Kernel: ...
 
     @abstractmethod
     def bind(
@@ -200,10 +203,11 @@ class KernelDevice(Device, ABC):
         """Compile a kernel, or find it in memory or on disk."""
         with self.lock:
             if (source, name) not in self._kernels:
+                binary = self._binaries.pop(source, None) or self._find(source) or self._build([source])[0]
                 try:
-                    kernel = self.load(self._binaries.pop(source, b"") or self._binary(source), name)
+                    kernel = self.load(binary, name)
                 except StaleBinaryError:
-                    kernel = self.load(self._binary(source, anew=True), name)
+                    kernel = self.load(self._build([source])[0], name)
                 self._kernels[source, name] = kernel
                 if len(self._kernels) > _KERNELS_KEPT:
                     del self._kernels[next(iter(self._kernels))]
@@ -211,23 +215,53 @@ class KernelDevice(Device, ABC):
 
     def precompile(self, kernels: Iterable[tuple[str, str]]) -> None:
         """Get ready for `kernel` calls with these sources and names, on all cores. Those calls report the errors."""
+        if not self.compiles_in_parallel:
+            return
+        missing: dict[str, None] = {}
+        for source, name in kernels:
+            if (source, name) not in self._kernels and source not in self._binaries and source not in missing:
+                if binary := self._find(source):
+                    self._binaries[source] = binary
+                else:
+                    missing[source] = None
+        if missing:
+            from concurrent.futures import ThreadPoolExecutor  # a warm start needs none
 
-        def prepare(source: str) -> None:
-            with suppress(DeviceError):
-                self._binaries[source] = self._binary(source)
+            count = min(self.target.cores, usable_cores())
+            with ThreadPoolExecutor(count, "veles-lite-compile") as threads:
+                list(threads.map(self._prepare, self._batches([*missing], count)))
 
-        if self.compiles_in_parallel:
-            with ThreadPoolExecutor(min(self.target.cores, usable_cores()), "veles-lite-compile") as threads:
-                jobs: dict[str, Future[None]] = {}
-                for source, name in kernels:  # each starts while the next is planned
-                    if (source, name) not in self._kernels and source not in self._binaries and source not in jobs:
-                        jobs[source] = threads.submit(prepare, source)
-                for job in jobs.values():
-                    job.result()
+    def _batches(self, sources: list[str], threads: int) -> list[list[str]]:
+        """The sources that are to be compiled together."""
+        return [[source] for source in sources]
 
-    def _binary(self, source: str, *, anew: bool = False) -> bytes:
-        key, make = f"{self}\n{self.compiler}\n{source}", partial(self.compile, source)
-        return cache.store(key, make()) if anew else cache.fetch(key, make)
+    def _prepare(self, sources: list[str]) -> None:
+        try:
+            self._binaries.update(zip(sources, self._build(sources), strict=True))
+        except DeviceError:
+            if len(sources) > 1:
+                for source in sources:
+                    self._prepare([source])
+
+    def _build(self, sources: Sequence[str]) -> list[Binary]:
+        binaries = self.compile_together(sources)
+        for source, binary in zip(sources, binaries, strict=True):
+            cache.store(self._key(source), self._to_entry(binary))
+        return binaries
+
+    def _find(self, source: str) -> Binary | None:
+        entry = cache.find(self._key(source))
+        return self._from_entry(entry) if entry else None
+
+    def _key(self, source: str) -> str:
+        return f"{self}\n{self.compiler}\n{source}"
+
+    def _to_entry(self, binary: Binary) -> bytes:
+        """What the cache keeps for a kernel."""
+        return bytes(binary)
+
+    def _from_entry(self, entry: bytes) -> Binary | None:
+        return entry
 
     @property
     @abstractmethod

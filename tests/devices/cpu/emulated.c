@@ -7,6 +7,7 @@ void* mmap(void* at, unsigned long size, int protection, int flags, int file, lo
 char* dlerror(void);
 int open(const char* path, int flags, ...);
 int scanf(const char* format, ...);
+int snprintf(char* text, unsigned long size, const char* format, ...);
 int dprintf(int file, const char* format, ...);
 int pthread_create(unsigned long* thread, void* attributes, void* (*run)(void*), void* argument);
 int usleep(unsigned microseconds);
@@ -32,7 +33,9 @@ __attribute__((constructor)) static void answer_requests(void) {
       reply = pool = dlopen(path, NOW_AND_GLOBAL);
       while (pool && --number) pthread_create(&thread, 0, work, (void*)number);
     } else if (request == 'k') {
-      reply = (reply = dlopen(path, NOW)) ? dlsym(reply, "veles_entry") : 0;
+      char symbol[32];
+      snprintf(symbol, sizeof symbol, "veles_entry_%lu", number);
+      reply = (reply = dlopen(path, NOW)) ? dlsym(reply, symbol) : 0;
     } else {
       ((void (*)(void*, int))dlsym(pool, "push"))((void*)number, 1);
       while (((int (*)(int))dlsym(pool, "help"))(0)) {}

@@ -45,7 +45,8 @@ class EmulatedDevice(CPUDevice):
         return self._copy(values.tobytes())
 
     def load(self, binary, name):
-        return Kernel(self._ask("k", 0, self._file(binary)), self.target.group_limit, None)
+        place = binary.symbol.removeprefix("veles_entry_")
+        return Kernel(self._ask("k", place, self._file(binary.library.code)), self.target.group_limit, None)
 
     def bind(self, kernel, buffers, groups, group_size, sizes=()):
         pointers = [0 if buffer is None else self._address(buffer) for buffer in buffers]

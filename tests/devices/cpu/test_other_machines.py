@@ -98,7 +98,8 @@ def test_products_use_the_processors_instruction(architecture, processor, words,
     (launch,) = products.matmul(
         device.target, side, side, Epilogue(value="sum", rank="(x)", output=Array.zeros([96, 96]))
     )
-    (file := tmp_path / "kernel.so").write_bytes(device.compile(kernel_source(launch, "cpu", device.target)))
+    compiled = device.compile(kernel_source(launch, "cpu", device.target))
+    (file := tmp_path / "kernel.so").write_bytes(compiled.library.code)
     assert (
         len(
             re.findall(
@@ -120,12 +121,11 @@ def test_processors_that_share_a_cache_get_their_own_code(tmp_path, monkeypatch)
     native, masked, newer = (Toolchain("x86_64", "linux", "haswell") for _ in range(3))
     masked.features = [*masked.features, "-fma"]  # as a virtual machine may report it
     newer.version = "clang 99"
-    compiled = []
-    monkeypatch.setattr(CPUDevice, "compile", lambda self, text: compiled.append(self) or b"code")
-    devices = [CPUDevice(toolchain) for toolchain in (native, masked, newer, native)]
+    compiled, devices = [], [CPUDevice(toolchain) for toolchain in (native, masked, newer, native)]
+    monkeypatch.setattr(Toolchain, "build_kernels", lambda self, sources: compiled.append(self) or b"code")
     for device in devices:
-        device._binary("the same source")
-    assert compiled == devices[:3]
+        device.precompile([("the same source", "name")])
+    assert compiled == [native, masked, newer]
 
 
 def sources_of(flow, device):
@@ -169,11 +169,11 @@ def test_a_network_and_the_pool_link_for_other_systems(architecture, system, pro
     assert len(sources) > 20
     pool = listing(toolchain.build(toolchain.pool_text()), tmp_path)
     assert all(word in pool for word in (form, "start", "push", "unfinished", "help", "serve", "veles_work_item"))
-    for source in sources:
-        kernel = listing(toolchain.build_kernel(toolchain.kernel_text(source)), tmp_path)
-        assert all(word in kernel for word in (form, "veles_entry"))
-        # A library for macOS links even if it names what no system has, and leaves that to be looked up.
-        assert re.findall(r"flat-namespace +(\w+)", kernel) == ["_veles_work_item"] * (system == "darwin")
+    kernels = listing(toolchain.build_kernels([*sources]), tmp_path)
+    assert form in kernels
+    assert {*re.findall(r"veles_entry_\d+", kernels)} == {*map(toolchains.entry_name, range(len(sources)))}
+    # A library for macOS links even if it names what no system has, and leaves that to be looked up.
+    assert re.findall(r"flat-namespace +(\w+)", kernels) == ["_veles_work_item"] * (system == "darwin")
 
 
 def test_windows_has_every_function_that_kernels_may_import():

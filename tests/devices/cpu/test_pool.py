@@ -181,7 +181,7 @@ def test_code_and_memory_last_until_their_launches_have_run_and_no_longer():
     device, other = open_device("cpu"), open_device("cpu")
     program, result = mixing(device, 77, rounds=1)
     program.run()
-    code, memory = weakref.ref(program._kernels[0].handle), result.buffer(device).view(np.int32)
+    code, memory = weakref.ref(program._kernels[0].handle.library), result.buffer(device).view(np.int32)
     del device, program, result
     gc.collect()
     assert code() is not None

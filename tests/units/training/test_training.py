@@ -260,7 +260,7 @@ def test_the_host_reads_back_only_at_the_end_of_a_pass(kernel_device, monkeypatc
         training, count = small_cnn(epochs=1, batch_size=batch_size), []
         training.fit(kernel_device)  # the first validation compiles its kernels
         with monkeypatch.context() as patch:
-            for name in ("upload", "download", "bind", "compile"):
+            for name in ("upload", "download", "bind", "compile_together"):
                 real = getattr(kernel_device, name)
                 patch.setattr(kernel_device, name, lambda *args, real=real: (count.append(1), real(*args))[1])
             training.run()

@@ -1,22 +1,30 @@
 """The device: host memory, compiled kernels, and launches for the pool."""
 
-import ctypes
 import functools
-import marshal
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from veles_lite.array import MAX_ELEMENTS, Values
 from veles_lite.devices import cache
 from veles_lite.devices.cores import usable_cores
-from veles_lite.devices.cpu import library
+from veles_lite.devices.cpu.library import Library
 from veles_lite.devices.cpu.pool import MOST_THREADS, BoundLaunch, Pool
-from veles_lite.devices.cpu.toolchain import POOL_FILE, Toolchain, host_toolchain
-from veles_lite.devices.device import Buffer, CompileError, Kernel, KernelDevice, NeedsOpenCLError, Target
+from veles_lite.devices.cpu.toolchain import POOL_FILE, Toolchain, entry_name, host_toolchain
+from veles_lite.devices.device import (
+    Buffer,
+    CompileError,
+    Kernel,
+    KernelDevice,
+    NeedsOpenCLError,
+    StaleBinaryError,
+    Target,
+)
 from veles_lite.errors import DeviceError
 from veles_lite.locks import Lock
 
@@ -24,7 +32,16 @@ from veles_lite.locks import Lock
 _ALIGNMENT = 128
 # Work-items run one after another, so any size would do. This is what CPU drivers allow.
 _GROUP_LIMIT = 4096
+# The compiler frees little between one kernel and the next.
+_LARGEST_BATCH = 32
 _STARTING = Lock()
+
+
+class Function(NamedTuple):
+    """A compiled kernel, which shares its library with those that it was compiled with."""
+
+    library: Library
+    symbol: str
 
 
 class CPUDevice(KernelDevice):
@@ -46,6 +63,7 @@ class CPUDevice(KernelDevice):
             dot_types=toolchain.dot_types,
             argument_limit=256,  # each work-group is handed all of them, so more would cost time
         )
+        self._libraries: WeakValueDictionary[str, Library] = WeakValueDictionary()
         with _STARTING:
             self.pool = _process_pool()
         self.lock = self.pool.lock
@@ -90,22 +108,51 @@ class CPUDevice(KernelDevice):
     def copy(self, destination: Buffer, source: Buffer, size: int) -> None:
         self.upload(destination, source[:size])
 
-    def compile(self, source: str) -> bytes:
-        try:
-            return self._toolchain.build_kernel(self._toolchain.kernel_text(source))
-        except CompileError as error:
-            raise _in_our_words(error, source) from None
+    def compile(self, source: str) -> Function:
+        return self.compile_together([source])[0]
 
-    def load(self, binary: bytes, name: str) -> Kernel:
-        return Kernel(library.load(binary, "kernel.dll"), _GROUP_LIMIT, None)
+    def compile_together(self, sources: Sequence[str]) -> list[Function]:
+        try:
+            library = Library(self._toolchain.build_kernels(sources))
+        except CompileError as error:
+            raise _in_our_words(error, sources[0]) from None
+        library.store()
+        return [Function(library, entry_name(place)) for place in range(len(sources))]
+
+    def load(self, binary: Function, name: str) -> Kernel:
+        binary.library.address(binary.symbol)  # a library that can't be loaded fails here, and not in `bind`
+        return Kernel(binary, _GROUP_LIMIT, None)
 
     def bundle(self, kernels: Sequence[tuple[str, str]]) -> bytes:
-        """The machine code for these sources and names, which `load_bundle` takes in any process with this compiler."""
+        """Where in the cache these sources and names are compiled. It serves any process with the same `compiler`."""
         self.precompile(kernels)
-        return marshal.dumps([self._binary(source) for source, _ in kernels])
+        return b"\n".join(self._to_entry(self.kernel(*kernel).handle) for kernel in kernels)
 
     def load_bundle(self, bundle: bytes) -> list[Kernel]:
-        return [self.load(binary, "") for binary in marshal.loads(bundle)]
+        """Raises StaleBinaryError if the cache has lost one of them."""
+        kernels = []
+        for entry in bundle.splitlines():
+            if not (function := self._from_entry(entry)):
+                raise StaleBinaryError("a kernel is no longer in the cache.")
+            with self.lock:
+                kernels.append(self.load(function, ""))
+        return kernels
+
+    def _batches(self, sources: list[str], threads: int) -> list[list[str]]:
+        """Starting the compiler and the linker costs as much as a kernel. Sources of like length take a like time."""
+        count = threads * math.ceil(len(sources) / (threads * _LARGEST_BATCH))
+        longest_first = sorted(sources, key=len, reverse=True)
+        return [longest_first[start::count] for start in range(min(count, len(sources)))]
+
+    def _to_entry(self, binary: Function) -> bytes:
+        return f"{binary.library.digest} {binary.symbol}".encode()
+
+    def _from_entry(self, entry: bytes) -> Function | None:
+        digest, symbol = entry.decode().split()
+        if not (library := self._libraries.get(digest) or Library.find(digest)):
+            return None
+        self._libraries[digest] = library
+        return Function(library, symbol)
 
     def bind(
         self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int, sizes: Sequence[int] = ()
@@ -136,13 +183,18 @@ class _NotOpenCLError(NeedsOpenCLError, AttributeError):
 def _process_pool() -> Pool:
     toolchain = host_toolchain()
     text = toolchain.pool_text()
-    binary = cache.fetch(f"{toolchain.identity}\n{text}", lambda: toolchain.build(text))
-    return Pool(library.load(binary, POOL_FILE, shared=True))
+    key = f"library\n{toolchain.identity}\n{text}"
+    if not ((digest := cache.find(key)) and (library := Library.find(digest.decode()))):
+        library = Library(toolchain.build(text))
+        library.store()
+        cache.store(key, library.digest.encode())
+    return Pool(library.share(POOL_FILE))
 
 
 def entry_of(kernel: Kernel) -> int:
     """The address of the function that runs its work-groups."""
-    return ctypes.addressof(ctypes.c_char.in_dll(kernel.handle, "veles_entry"))
+    function: Function = kernel.handle
+    return function.library.address(function.symbol)
 
 
 def _as_bytes(values: Values) -> Values:

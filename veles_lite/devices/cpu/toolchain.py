@@ -7,15 +7,15 @@ import functools
 import hashlib
 import platform
 import re
-import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import ziglang
 
-from veles_lite.devices import temporary
+from veles_lite.devices import cache, temporary
 from veles_lite.devices.cpu import builtins
 from veles_lite.devices.device import CompileError, NeedsOpenCLError
 from veles_lite.errors import DeviceError
@@ -25,6 +25,7 @@ POOL_FILE = "veles_pool.dll"
 
 _HERE = Path(__file__).parent
 _ZIG = Path(ziglang.__file__).with_name("zig")
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 _TRIPLES = {"linux": "{}-linux-gnu", "darwin": "{}-apple-macos11", "win32": "{}-pc-windows-msvc"}
 _COMMON = ("--no-default-config", "-O2", "-fomit-frame-pointer", "-fno-stack-protector", "-fno-math-errno", "-w")
@@ -54,7 +55,8 @@ class Toolchain:
         x86 = [f"-march={processor}", "-mprefer-vector-width=512"]
         self._flags += x86 if architecture == "x86_64" else [f"-mcpu={processor}"]
         self._flags += [] if system == "win32" else ["-fPIC"]
-        plan = _zig("clang", *self._flags, "-###", "-x", "c", "-c", "-")
+        plan = _plan(*self._flags, *_OPENCL)
+        self._kernel_options = _compiler_options(plan)
         self.version = "clang " + re.findall(r"clang version (\S+)", plan)[0]
         self.processor: str = re.findall(r'"-target-cpu" "(.+?)"', plan)[0]
         # For "native" these are what the processor reports, so they tell apart the nodes that share a cache.
@@ -78,46 +80,48 @@ class Toolchain:
 
     @functools.cached_property
     def header_digest(self) -> str:
-        """Stands for what `kernel_text` adds, which a cached kernel needn't wait for."""
+        """Stands for what `build_kernels` adds to a source, which a cached kernel needn't wait for."""
         files = [_HERE / "work_items.cl", *(_HERE / "builtins" / name for name in ("__init__.py", *builtins.FILES))]
         return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
-    def kernel_text(self, source: str) -> str:
-        """The source, after what OpenCL would supply."""
-        return builtins.header(source) + _own_file("work_items.cl") + source
+    def build_kernels(self, sources: Sequence[str]) -> bytes:
+        """One library, in which `entry_name(i)` runs source i.
 
-    def build_kernel(self, text: str) -> bytes:
-        return self.build(text, _OPENCL)
+        One process compiles them all, but each by itself, so a kernel's code doesn't depend on the others.
+        """
+        with _workspace() as folder:
+            for place, source in enumerate(sources):
+                text = f"#define _VELES_NAME {entry_name(place)}\n{_with_header(source)}"
+                (folder / f"{place}.cl").write_text(text, encoding="utf-8", errors="replace")
+            _zig("clang", *self._kernel_options, *(f"{place}.cl" for place in range(len(sources))), folder=folder)
+            return self._link(folder, [f"{place}.o" for place in range(len(sources))])
 
     def pool_text(self) -> str:
         return _own_file("pool.c").replace('#include "system.h"', _own_file("system.h"))
 
-    def build(self, text: str, language: Sequence[str] = ("-x", "c")) -> bytes:
-        try:
-            with tempfile.TemporaryDirectory(dir=temporary.process_folder()) as name:
-                folder = Path(name)
-                _zig("clang", *self._flags, *language, "-c", "-", "-o", "code.o", text=text, folder=folder)
-                self._link(folder)
-                return (folder / "code.dll").read_bytes()
-        except OSError as error:
-            raise DeviceError(f"a kernel can't be built: {error}. Set TMPDIR to a folder with room.") from None
+    def build(self, text: str) -> bytes:
+        """A library from C."""
+        with _workspace() as folder:
+            _zig("clang", *self._flags, "-x", "c", "-c", "-", "-o", "code.o", text=text, folder=folder)
+            return self._link(folder, ["code.o"])
 
-    def _link(self, folder: Path) -> None:
+    def _link(self, folder: Path, objects: Sequence[str]) -> bytes:
         """Names that the code leaves open are found in the process when it is loaded."""
         if self.system == "linux":
-            _zig("ld.lld", "-shared", "--threads=1", "-z", "now", "code.o", "-o", "code.dll", folder=folder)
+            _zig("ld.lld", "-shared", "--threads=1", "-z", "now", *objects, "-o", "code.dll", folder=folder)
         elif self.system == "darwin":
             options = ("-dynamic", "-fallow-shlib-undefined", "-fno-compiler-rt", "-fno-ubsan-rt", "-fstrip")
             caches = ("--cache-dir", ".", "--global-cache-dir", ".")
             target = ("-target", f"{self.architecture}-macos.11.0")
-            _zig("build-lib", *options, *caches, *target, "code.o", "-femit-bin=code.dll", folder=folder)
+            _zig("build-lib", *options, *caches, *target, *objects, "-femit-bin=code.dll", folder=folder)
         else:
             machine = "i386:x86-64" if self.architecture == "x86_64" else "arm64"
             for library, names in _WINDOWS_IMPORTS.items():
                 (folder / "imports.def").write_text("\n".join([f"LIBRARY {library}", "EXPORTS", *names]), "ascii")
                 _zig("dlltool", "-m", machine, "-d", "imports.def", "-l", f"{library}.lib", folder=folder)
             imports = (f"{library}.lib" for library in _WINDOWS_IMPORTS)
-            _zig("lld-link", "-dll", "-noentry", "-nodefaultlib", "-out:code.dll", "code.o", *imports, folder=folder)
+            _zig("lld-link", "-dll", "-noentry", "-nodefaultlib", "-out:code.dll", *objects, *imports, folder=folder)
+        return (folder / "code.dll").read_bytes()
 
     @functools.cached_property
     def _all_features(self) -> list[str]:
@@ -138,6 +142,46 @@ def host_toolchain() -> Toolchain:
     return Toolchain(architecture, sys.platform, "native")
 
 
+def entry_name(place: int) -> str:
+    return f"veles_entry_{place}"
+
+
+def _plan(*flags: str) -> str:
+    """What clang's driver would do with these flags. For "native", that names the processor and its features."""
+
+    def ask() -> bytes:
+        return _zig("clang", *flags, "-###", "-c", "-", "-o", "code.o").encode()
+
+    try:
+        # Only within one boot is the processor sure to be the same. Systems without this file ask at every start.
+        boot, compiler = _BOOT_ID.read_text(encoding="ascii"), _ZIG.stat()
+    except OSError:
+        return ask().decode()
+    return cache.fetch(f"{boot} {_ZIG} {compiler.st_size} {compiler.st_mtime_ns} {flags}", ask, cheap=True).decode()
+
+
+def _compiler_options(plan: str) -> list[str]:
+    """Those that the driver passes on. It starts a process for each file, though the compiler itself takes many."""
+    command = plan[plan.index('"-cc1"') :]
+    options = [re.sub(r"\\(.)", r"\1", quoted) for quoted in re.findall(r'"((?:[^"\\]|\\.)*)"', command)]
+    output = options.index("-o")
+    return options[:output] + options[output + 2 : -1]
+
+
+def _with_header(source: str) -> str:
+    """The source, after what OpenCL would supply."""
+    return builtins.header(source) + _own_file("work_items.cl") + source
+
+
+@contextmanager
+def _workspace() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(dir=temporary.process_folder()) as name:
+            yield Path(name)
+    except OSError as error:
+        raise DeviceError(f"a kernel can't be built: {error}. Set TMPDIR to a folder with room.") from None
+
+
 @functools.cache
 def _own_file(name: str) -> str:
     return f'#line 1 "{name}"\n{(_HERE / name).read_text(encoding="utf-8")}'
@@ -145,6 +189,8 @@ def _own_file(name: str) -> str:
 
 def _zig(*arguments: str, text: str = "", folder: Path | None = None) -> str:
     """What the tool prints."""
+    import subprocess  # a warm start needs none
+
     try:
         done = subprocess.run(
             [_ZIG, *arguments],

@@ -35,14 +35,15 @@ void _veles_barrier(void) __attribute__((error("a barrier among several work-ite
 #define write_mem_fence mem_fence
 
 #ifdef _WIN32
-constant int _fltused = 0;  // the C runtime's start-up code would define it
+__attribute__((selectany)) constant int _fltused = 0;  // the C runtime's start-up code would define it
 #define _VELES_EXPORT __attribute__((dllexport))
 #else
 #define _VELES_EXPORT
 #endif
 
+// Each kernel in a library has another _VELES_NAME.
 #define ENTRY(name, count, argument_list)                                                                    \
-  _VELES_EXPORT void veles_entry(global void* global const* _arguments, int _first, int _end, int _groups) { \
+  _VELES_EXPORT void _VELES_NAME(global void* global const* _arguments, int _first, int _end, int _groups) { \
     global _veles_WorkItem* _item = veles_work_item();                                                       \
     _item->_groups = _groups, _item->_sizes = (global const long*)(_arguments + count);                      \
     _Pragma("unroll 1") for (int _group = _first; _group < _end; _group++)                                   \

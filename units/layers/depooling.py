@@ -6,6 +6,7 @@ from veles_lite import ops
 from veles_lite.array import Array, Shape
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.links import data_links
+from veles_lite.flow.steady import UNLIMITED, Steady
 from veles_lite.ops import Value
 from veles_lite.ops.pooling import depool_from, pooling_of
 from veles_lite.ops.window import Window
@@ -82,11 +83,14 @@ class Depooling(Layer):
         return (x.shape[0] if x.shape[0] == shape[0] else int(shape[0]), *shape[1:])
 
 
-class _OffsetCheck:
+class _OffsetCheck(Steady):
     """Offsets that a pool's kernel wrote are right by construction, and reading them would stall the device."""
 
     def __init__(self, array: Array, window: Window | None, shape: Shape) -> None:
         self._array, self._window, self._shape, self._checked_writes = array, window, shape, 0
+
+    def steady_firings(self) -> int:
+        return UNLIMITED if self._window or self._array.on_host else 0
 
     def __call__(self) -> None:
         array, window, cells = self._array, self._window, int(np.prod(self._shape))

@@ -20,6 +20,7 @@ from veles_lite.devices.device import KernelDevice, Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.kernel_unit import KernelUnit
+from veles_lite.flow.steady import Steady
 from veles_lite.kernels.launch import Launch, ceil_div, teams
 from veles_lite.ops.sizes import Lengths, Steps
 from veles_lite.sequences import Sequences
@@ -43,7 +44,7 @@ class Place(NamedTuple):
     position: int
 
 
-class Loader(KernelUnit):
+class Loader(KernelUnit, Steady):
     """Each firing puts the next batch in `output`, `target` and `weights`. Of a dict, the arrays are their `parts`.
 
     An epoch is a shuffled pass over train, then a pass over validation. The last batch of a pass has fewer rows, if
@@ -214,6 +215,19 @@ class Loader(KernelUnit):
             self._stand_idle()
         self.position = min(self.samples, self.position + self._whole_batch)
         self.pass_ended.set(self.position == self.samples)
+
+    def steady_firings(self) -> int:
+        """Up to the last batch of the pass, or the end of the window. Ranks must meet at every step."""
+        if self.ranks.size > 1:
+            return 0
+        left = self.samples - self.position - 1
+        return max(0, min(left, -self.position % self._window_rows) if self.streamed else left) // self._whole_batch
+
+    def skip_firings(self, count: int) -> None:
+        self.position += count * self._whole_batch
+
+    def counters(self) -> list[tuple[object, str]]:
+        return [(self, "position")]
 
     def numpy_run(self) -> None:
         rows = self._samples_from(Place(self.split, self.epoch, self.position), self._whole_batch)

@@ -9,12 +9,15 @@ from numpy.typing import DTypeLike
 
 from veles_lite import ops, settings
 from veles_lite.array import Array, Values
-from veles_lite.compiler.planned import PlannedArray
+from veles_lite.compiler.planned import LONGEST_STRETCH, PlannedArray
 from veles_lite.compiler.sealing import sealed
 from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
+from veles_lite.flow.kernel_unit import overrides
+from veles_lite.flow.steady import Steady
 from veles_lite.flow.traced import TracedUnit
 from veles_lite.ops import Value
 from veles_lite.ops.norms import sum_of_squares
+from veles_lite.transforms.places import is_ours
 from veles_lite.transforms.tracing import Trace, current_trace, untraced
 from veles_lite.units.batches.gradients import writers_beside
 from veles_lite.units.batches.tensor import Tensor
@@ -31,7 +34,7 @@ from veles_lite.units.optimizers.parameters import (
     owner_of,
     tunings_of,
 )
-from veles_lite.units.optimizers.schedules import History, Schedule
+from veles_lite.units.optimizers.schedules import History, Schedule, Warmup
 
 # As in PyTorch: it keeps a norm of zero from dividing.
 _NORM_EPSILON = 1e-6
@@ -289,12 +292,7 @@ class Optimizer(TracedUnit):
 
     def _trace_step(self, trace: Trace, gradients: Mapping[Array, Value], tunings: Tunings, dtype: DTypeLike) -> None:
         numbers = PlannedArray(self._numbers_at, 1 + len(self.corrections(0)), dtype)
-
-        def begin_step() -> None:
-            numbers.move_to(self.step)
-            self.step += 1
-
-        trace.before_region(begin_step)
+        trace.before_region(_StepCounter(self, numbers))
         with sealed():
             rate, *corrections = trace.load(numbers)
             for tensor, gradient in self._clipped(gradients).items():
@@ -315,6 +313,32 @@ class Optimizer(TracedUnit):
         norm = ops.sqrt(sum_of_squares(gradients.values()))
         scale = ops.minimum(ops.divide(self.clip_norm, norm + _NORM_EPSILON), 1.0)
         return {tensor: gradient * scale for tensor, gradient in gradients.items()}
+
+
+class _StepCounter(Steady):
+    """Comes before each step: it puts that step's rate and corrections in place."""
+
+    def __init__(self, optimizer: Optimizer, numbers: PlannedArray) -> None:
+        self._optimizer, self._numbers = optimizer, numbers
+
+    def __call__(self) -> None:
+        self._numbers.move_to(self._optimizer.step)
+        self._optimizer.step += 1
+
+    def steady_firings(self) -> int:
+        """A user's schedule may look at anything, such as the clock, so it is asked at each step."""
+        rate = self._optimizer.rate
+        while type(rate) is Warmup:
+            rate = rate.schedule
+        has_own_schedule = isinstance(rate, Schedule) and not is_ours(type(rate).__module__)
+        return 0 if has_own_schedule or overrides(self._optimizer, Optimizer, "rate_at") else LONGEST_STRETCH
+
+    def skip_firings(self, count: int) -> None:
+        self._numbers.move_through(self._optimizer.step, count)
+        self._optimizer.step += count
+
+    def counters(self) -> list[tuple[object, str]]:
+        return [(self._optimizer, "step"), (self._numbers, "version")]
 
 
 def _check_results(tensor: Array, weights: object, moments: Sequence[object], count: int) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from veles_lite import ops, settings
 from veles_lite.array import Array
 from veles_lite.flow.gates import Bool
+from veles_lite.flow.steady import Steady
 from veles_lite.flow.traced import TracedUnit
 from veles_lite.flow.unit import Unit
 from veles_lite.kernels.launch import ceil_div
@@ -112,7 +113,7 @@ class WeightAverage(TracedUnit):
             self._swapped.write([wanted])
 
 
-class AverageSwap(Unit):
+class AverageSwap(Unit, Steady):
     """Fires before the layers, so that validation and test see the averages."""
 
     IS_BOOKKEEPING = True

@@ -15,6 +15,7 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import VelesError, blame
 from veles_lite.flow.checkpoint import state_of
 from veles_lite.flow.gates import Bool
+from veles_lite.flow.steady import UNLIMITED, Steady
 from veles_lite.flow.unit import Unit
 from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.units.batches.tensor import parts_of, steps_of
@@ -45,7 +46,7 @@ class _Complete(Bool):
         super().set(value)
 
 
-class Decision(Unit):
+class Decision(Unit, Steady):
     """Ends the run after `epochs`, or after `patience` epochs in a row that don't beat the best one.
 
     It then puts the best epoch's state back into `layers`, has the test set scored, and sets `complete`. `monitor` is a
@@ -196,6 +197,10 @@ class Decision(Unit):
         else:
             self.test = self._pass_score() if loader.samples else None
             self.complete.decide(True)
+
+    def steady_firings(self) -> int:
+        collects = self.metrics and not self.loader.training
+        return 0 if collects or self.loader.pass_ended or self.epoch_ended else UNLIMITED
 
     def _pass_score(self) -> Score:
         ranks = self.loader.ranks

@@ -9,13 +9,14 @@ from typing import Any
 from veles_lite.devices.device import Device
 from veles_lite.errors import VelesError, extra, spelt
 from veles_lite.files import claimed, replace_file, writing_into
+from veles_lite.flow.steady import UNLIMITED, Steady
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.units.training.decision import Decision
 from veles_lite.units.training.history import Epoch
 from veles_lite.units.training.run_folder import EVENTS, METRICS, REPORT, SUMMARY, claimed_for_a_run
 
 
-class Recorder(Unit):
+class Recorder(Unit, Steady):
     """Writes a line of metrics.jsonl when an epoch has ended, and summary.json when the run is complete.
 
     With no `out` folder it writes nothing, and among several ranks only the first writes.
@@ -90,6 +91,9 @@ class Recorder(Unit):
                 self._add_events(decision.history[-1])
         if self.is_writing and decision.complete:
             replace_file(self.path_of(SUMMARY), (json.dumps(self._summary(), indent=2) + "\n").encode())
+
+    def steady_firings(self) -> int:
+        return 0 if self.decision.epoch_ended or self.decision.complete else UNLIMITED
 
     def _claimed_unless_recording(self) -> AbstractContextManager[None]:
         """A workflow that is wired by hand and simply run has nobody else to claim the folder. It may run again."""

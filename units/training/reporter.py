@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from veles_lite.flow.steady import UNLIMITED, Steady
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import Workflow
 from veles_lite.notebooks import in_a_notebook
@@ -16,7 +17,7 @@ from veles_lite.units.training.decision import Decision
 _TEXT_WIDTH = 56
 
 
-class Reporter(Unit):
+class Reporter(Unit, Steady):
     """Follows a Decision, and prints what it finds."""
 
     IS_BOOKKEEPING = True
@@ -46,6 +47,9 @@ class Reporter(Unit):
             self._show(
                 f"epoch {loader.epoch}/{decision.epochs} {loader.split:10}", loader.position / (loader.samples or 1)
             )
+
+    def steady_firings(self) -> int:
+        return 0 if self.decision.epoch_ended or self.decision.complete else UNLIMITED
 
     def _print(self, line: str) -> None:
         self.progress.console.file.write("\r" * self._bar_as_text)

@@ -10,6 +10,7 @@ from pathlib import Path
 from veles_lite import settings
 from veles_lite.devices.device import Device
 from veles_lite.errors import spelt
+from veles_lite.flow.steady import UNLIMITED, Steady
 from veles_lite.flow.unit import Unit
 from veles_lite.snapshot import Snapshot
 from veles_lite.units.parallel.ranks import Ranks
@@ -43,7 +44,7 @@ class SnapshotTimer:
             self.signals.release()
 
 
-class Snapshotter(Unit):
+class Snapshotter(Unit, Steady):
     """Its firing ends a step. Once the rest of that round has fired too, ranks agree on whether to write and to stop.
 
     All ranks call `capture`, which gives None on those that don't write, and if the run has diverged.
@@ -70,6 +71,9 @@ class Snapshotter(Unit):
 
     def run(self) -> None:
         self._has_fired = True
+
+    def steady_firings(self) -> int:
+        return 0 if self._timer is not None and self._timer.is_due() else UNLIMITED
 
     def after_round(self) -> None:
         if not self._has_fired:

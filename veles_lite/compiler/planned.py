@@ -1,5 +1,6 @@
 """Numbers that change at each step, but that the host knows ahead, so that a step needs no upload."""
 
+import itertools
 from collections.abc import Callable, Hashable
 
 import numpy as np
@@ -10,6 +11,9 @@ from veles_lite.array import Array, Values
 Row = tuple[float, ...]
 _PLANNED_STEPS = 512
 _LONGEST_STRIDE = 16
+# The rows that are planned past a stretch, for the ordinary steps before the next one.
+_SPARE_STEPS = 3
+LONGEST_STRETCH = _PLANNED_STEPS - _SPARE_STEPS
 
 
 class PlannedArray(Array):
@@ -28,8 +32,17 @@ class PlannedArray(Array):
         self._step = 0
         self._plan: list[Row] = []
         self._position = 0
+        self._next_rows = _PLANNED_STEPS
         self._clocks: dict[Hashable, Array] = {}
         self._first_versions: list[tuple[Array, int]] = []
+
+    def move_through(self, first: int, count: int) -> None:
+        """Call this before so many runs in a row, of launches that all read the table."""
+        self._step, self._row = first, self._row_at(first)
+        self._plan_ahead(count + _SPARE_STEPS, 1)
+        self._position, self._next_rows = count - 1, _SPARE_STEPS
+        self._step, self._row = first + count - 1, self._plan[count - 1]
+        self.version += count
 
     def move_to(self, step: int) -> None:
         """Call this before each run of the launches that read the array."""
@@ -45,7 +58,7 @@ class PlannedArray(Array):
         elif self._position == len(self._plan):
             # A program that takes two steps at each run has two arrays, and each sees every other step.
             stride = step - previous if 0 < step - previous <= _LONGEST_STRIDE else 1
-            self._plan_ahead(min(2 * len(self._plan), _PLANNED_STEPS), stride)
+            self._plan_ahead(self._next_rows, stride)
         elif self._plan[self._position] != self._row or not self._clocks_are_right():
             self._plan_ahead(1, 1)
 
@@ -68,11 +81,11 @@ class PlannedArray(Array):
         return True
 
     def _plan_ahead(self, rows: int, stride: int) -> None:
-        plan = [self._row, *(self._row_at(self._step + ahead * stride) for ahead in range(1, rows))]
+        plan = [self._row, *map(self._row_at, range(self._step + stride, self._step + rows * stride, stride))]
         table = np.zeros(self.table.shape, self.table.dtype)
-        table[:rows] = plan
+        table.ravel()[: rows * self.size] = [*itertools.chain.from_iterable(plan)]
         self.table.hold(table)
         for clock in self._clocks.values():
             clock.hold(np.zeros(clock.shape, np.int32))
         self._first_versions = [(clock, clock.version) for clock in self._clocks.values()]
-        self._plan, self._position = plan, 0
+        self._plan, self._position, self._next_rows = plan, 0, min(2 * rows, _PLANNED_STEPS)

@@ -172,6 +172,10 @@ class KernelDevice(Device, ABC):
     def submit(self, launches: tuple[Any, ...]) -> None:
         """Queue bound launches, without waiting for them. The caller holds `lock`."""
 
+    def submit_repeatedly(self, launches: tuple[Any, ...], times: int) -> None:
+        for _ in range(times):
+            self.submit(launches)
+
     def use_threads(self, count: int) -> None:
         """On a CPU, cut the work for so many threads. Call it before any unit is initialized."""
         if self.kind == "CPU":

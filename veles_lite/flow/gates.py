@@ -41,6 +41,10 @@ class Bool(Watched):
         """Those that it follows, or else itself."""
         return [self]
 
+    def is_plain(self) -> bool:
+        """Whether it changes only when a flag is set."""
+        return type(self).__bool__ is Bool.__bool__
+
     def __repr__(self) -> str:
         return f"Bool({bool(self)})"
 
@@ -51,6 +55,9 @@ class _Expression(Bool):
 
     def flags(self) -> list[Bool]:
         return [flag for operand in self._operands if isinstance(operand, Bool) for flag in operand.flags()]
+
+    def is_plain(self) -> bool:
+        return all(isinstance(operand, Bool) and operand.is_plain() for operand in self._operands)
 
     def set(self, value: object) -> None:
         raise GraphError("An expression made with ~, & or | can't be set. Set one of the flags it is made of.")

@@ -47,6 +47,12 @@ class Firing:
         if self.work.after_firing is not None:
             self.work.after_firing()
 
+    def is_repeatable(self) -> bool:
+        """Whether the next firing would only run the same programs, provided that the guards hold."""
+        if self.steps is None or self.work.after_firing is not None:
+            return False
+        return self.plan.is_in_its_mode() and all(isinstance(step, Program) for step in self.steps)
+
 
 class Plan:
     """`works` fire one after another, in region 0. Each list of `followers` is a later region, which continues them.
@@ -100,9 +106,12 @@ class Plan:
         regions = [*rest, *([work] for work in works)]
         return Plan(self._regions[0], regions, self._private, fuse=self._options.fuse, lazy=True)
 
+    def is_in_its_mode(self) -> bool:
+        return self.current.key == bool(self._flag)
+
     def begin(self, firing: Firing) -> None:
         """Before the first unit of a region fires."""
-        if not firing.region_number and (self.current.key != bool(self._flag) or not self.current.guards.hold()):
+        if not firing.region_number and not (self.is_in_its_mode() and self.current.guards.hold()):
             if self._follow_inputs():
                 self._replanned().begin(wiring(firing.work.unit).program)
                 return

@@ -1,6 +1,6 @@
 """Running a graph: passing signals from the start point until the end point fires."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from heapq import heapify, heappop, heappush
@@ -8,6 +8,7 @@ from typing import TypedDict
 
 from veles_lite.errors import GraphError, VelesError
 from veles_lite.flow.graph import listing, loop_heads
+from veles_lite.flow.stretches import Round, Stretches
 from veles_lite.flow.unit import Repeater, Unit, wiring
 from veles_lite.flow.workers import Workers
 
@@ -18,6 +19,10 @@ class Signals(TypedDict):
     ready: list[str]
     heard: dict[str, list[str]]
     """Those that wait for more sources, and the ones that have signalled."""
+
+
+Actions = Callable[[int], tuple[Sequence[Callable[[], None]], int]]
+"""For a round's number: what to call for each unit, and how many later rounds may go by without those calls."""
 
 
 class Schedule:
@@ -31,36 +36,41 @@ class Schedule:
         self._end, self._wirings = place[end], [*map(wiring, order)]
         self._targets = [[place[target] for target in wiring(unit).targets] for unit in order]
         self._needed = [1 if isinstance(unit, Repeater) else len(wiring(unit).sources) for unit in order]
-        self.workers = Workers(self.order)
+        self.workers, self._stretches = Workers(self.order), Stretches()
 
     def run(
         self,
-        rounds: Iterator[Sequence[Callable[[], None]]],
+        actions_of: Actions,
         first: Signals | None = None,
         between_steps: Callable[[Callable[[], Signals]], None] | None = None,
-    ) -> None:
-        """Run to the end point, from the start point or the `first` signals.
+    ) -> Round | None:
+        """Run to the end point, from the start point or the `first` signals. If that takes one round, return it.
 
-        `rounds` gives, for each round, what to call for each unit. `between_steps` is called whenever only outermost
-        loops are about to go round again, with a function that gives the signals.
+        `between_steps` is called whenever only outermost loops are about to go round again, except within a stretch.
+        It gets a function that gives the signals.
         """
         place = {unit.name: index for index, unit in enumerate(self.order)} if first else {}
         ready = sorted(place[name] for name in first["ready"]) if first else [0]
         heard = {place[name]: {place[s] for s in own} for name, own in first["heard"].items()} if first else {}
         with self.workers.working() if self.workers.threaded else nullcontext():
-            self._fire(rounds, ready, heard, between_steps)
+            return self._fire(actions_of, ready, heard, between_steps)
 
     def _fire(
         self,
-        rounds: Iterator[Sequence[Callable[[], None]]],
+        actions_of: Actions,
         ready: list[int],
         heard: dict[int, set[int]],
         between_steps: Callable[[Callable[[], Signals]], None] | None,
-    ) -> None:
+    ) -> Round | None:
         order, wirings, targets, needed = self.order, self._wirings, self._targets, self._needed
-        threaded, ended = self.workers.threaded, False
-        for actions in rounds:
+        threaded, ended, number = self.workers.threaded, False, 0
+        self._stretches.start_over()
+        while True:
+            actions, most = actions_of(number)
+            first = None if heard else {*ready}
             next_round: set[int] = set()
+            fired: list[Unit] = []
+            skipped: list[Unit] = []
             blocked: list[Unit] = []
             last = -1
             while ready:
@@ -73,7 +83,10 @@ class Schedule:
                 if gates.gate_block:
                     blocked.append(unit)
                     continue
-                if not gates.gate_skip:
+                if gates.gate_skip:
+                    skipped.append(unit)
+                else:
+                    fired.append(unit)
                     try:
                         if index in threaded:
                             self.workers.start(index, actions[index])
@@ -94,8 +107,9 @@ class Schedule:
                         heappush(ready, target)
                     else:
                         next_round.add(target)
+            this_round = Round(tuple(fired), tuple(skipped), tuple(blocked))
             if ended:
-                return
+                return None if number else this_round
             if not next_round:
                 self.workers.wait()
                 raise self._stalled(heard, blocked)
@@ -103,6 +117,7 @@ class Schedule:
             heapify(ready)
             if between_steps is not None and next_round <= self._loop_heads:
                 between_steps(partial(self._signals, ready, heard))
+            number += 1 + self._stretches.follow(this_round, most if next_round == first and not heard else 0)
 
     @cached_property
     def _loop_heads(self) -> set[int]:

@@ -60,6 +60,8 @@ class Wiring:
     own_device: Device | str | None = None
     around_runs: Callable[[], AbstractContextManager[object]] | None = None
     """What its workflow enters for the length of each run."""
+    only_round: Any = None
+    """Of a workflow whose last run was one round and nothing else: that `Round`."""
 
     @property
     def gated(self) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import itertools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,7 +18,8 @@ from veles_lite.flow.building import build
 from veles_lite.flow.checks import check_demands, check_links
 from veles_lite.flow.placement import Placement
 from veles_lite.flow.refitting import allow_any_rows
-from veles_lite.flow.schedule import Schedule, Signals
+from veles_lite.flow.schedule import Actions, Schedule, Signals
+from veles_lite.flow.steady import UNLIMITED
 from veles_lite.flow.unit import Unit, is_being_initialized_by_a_workflow, wiring
 from veles_lite.selection import as_device, with_fallback
 
@@ -153,11 +153,14 @@ class Workflow(Unit):
         order = self._schedule.order
         if self._links != [tuple(wiring(unit).targets) for unit in order]:
             raise GraphError(f"{self}: its links have changed. Call initialize(device) again before run().")
+        self._wiring.only_round, is_plain = None, self.profile is None
         with ExitStack() as stack:
             for unit in order:
                 if around_runs := wiring(unit).around_runs:
                     stack.enter_context(around_runs())
-            self._schedule.run(self._rounds(order), self.first_signals, self.between_steps)
+                    is_plain = False
+            only_round = self._schedule.run(self._actions(order), self.first_signals, self.between_steps)
+        self._wiring.only_round = only_round if is_plain else None
         if self.workflow is None:
             self._synchronize()
 
@@ -219,17 +222,22 @@ class Workflow(Unit):
     def _keeps_all_arrays(self) -> bool:
         return not self.fuse
 
-    def _rounds(self, order: list[Unit]) -> Iterator[list[Callable[[], None]]]:
+    def _actions(self, order: list[Unit]) -> Actions:
         profile, chosen = self.profile, self.profiled_rounds
         if self.workflow is not None and self.workflow.running_profile is not None:
             profile, chosen = self.workflow.running_profile, None
         plain = [unit.run for unit in order]
         timed = plain if profile is None else [self._timed(unit, profile) for unit in order]
-        for number in itertools.count():
+
+        def actions_of(number: int) -> tuple[list[Callable[[], None]], int]:
             self.running_profile = profile if chosen is None or number in chosen else None
             if self.running_profile is not None:
                 self._synchronize()  # or the first unit would be charged with earlier work
-            yield plain if self.running_profile is None else timed
+                return timed, 0
+            is_still_to_time = profile is not None and chosen is not None and number < chosen.stop
+            return plain, 0 if is_still_to_time else UNLIMITED
+
+        return actions_of
 
     def _timed(self, unit: Unit, profile: dict[Unit, Timing]) -> Callable[[], None]:
         timing = profile.setdefault(unit, Timing())

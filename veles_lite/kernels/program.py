@@ -92,6 +92,23 @@ class Program:
                 for array in self.outputs:
                     array.written_on(only_here)
 
+    @staticmethod
+    def run_repeatedly(programs: Sequence["Program"], times: int) -> None:
+        """Run programs of one device in their order, so many times. They have just run, with the same shapes."""
+        device, only_here = programs[0].device, (programs[0].device,)
+        with device.lock:
+            for program in programs:
+                program._follow_the_arrays()  # noqa: SLF001
+                for array in program.inputs:
+                    if device not in array.fresh_on:
+                        array.send(device)
+            for program in programs:
+                for array in program.outputs:
+                    array.written_on(only_here)
+                    array.version += times - 1
+            if bound := tuple(launch for program in programs for launch in program.bound or ()):
+                device.submit_repeatedly(bound, times)
+
     def poison(self) -> None:
         """For tests: fill all that the launches should overwrite with NaN, or -1 in integers."""
         for buffer, size in self._overwritten:

@@ -176,6 +176,13 @@ class Guards:
                 if old is not new and not _same(old, new):
                     yield place, old, new
 
+    def watches(self, holder: object, name: str) -> bool:
+        """Whether the trace has read this attribute."""
+        return (id(holder), name) in self._known or (id(vars(holder)), name) in self._known
+
+    def places(self) -> list[Place]:
+        return [*self._places.sources, *self._varying.values()]
+
     def fit_the_arrays(self) -> bool:
         return self._layouts.now() == self._layouts.expected
 

@@ -37,7 +37,7 @@ __attribute__((constructor)) static void answer_requests(void) {
       snprintf(symbol, sizeof symbol, "veles_entry_%lu", number);
       reply = (reply = dlopen(path, NOW)) ? dlsym(reply, symbol) : 0;
     } else {
-      ((void (*)(void*, int))dlsym(pool, "push"))((void*)number, 1);
+      ((void (*)(void*, int, int))dlsym(pool, "push"))((void*)number, 1, 1);
       while (((int (*)(int))dlsym(pool, "help"))(0)) {}
     }
     dprintf(1, "%lu %s\n", (unsigned long)reply, reply ? "" : dlerror());

@@ -51,11 +51,15 @@ class EmulatedDevice(CPUDevice):
     def bind(self, kernel, buffers, groups, group_size, sizes=()):
         pointers = [0 if buffer is None else self._address(buffer) for buffer in buffers]
         arguments = self._copy(np.array([*pointers, *sizes], np.int64).tobytes())
-        return self._copy(struct.pack("QQii", kernel.handle, self._address(arguments), groups, THREADS))
+        time = self._address(self._copy(bytes(8)))
+        return self._copy(struct.pack("QQiiQ", kernel.handle, self._address(arguments), groups, THREADS, time))
 
     def submit(self, launches):
         for launch in launches:
             self._ask("r", self._address(launch), "-")
+
+    def submit_repeatedly(self, launches, times):
+        self.submit(launches * times)
 
     def _address(self, buffer):
         return buffer.ctypes.data + self._shift

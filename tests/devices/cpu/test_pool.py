@@ -71,10 +71,49 @@ def test_devices_with_different_numbers_of_threads_share_the_pool():
 def test_a_training_step_goes_over_in_one_call(monkeypatch):
     device, flow = open_device("cpu"), NETS["mlp"].training(load_dataset("digits").train, steps=50)
     flow.fit(device)
-    pushed, push = [], device.pool._push
-    monkeypatch.setattr(device.pool, "_push", lambda launches, count: pushed.append(count) or push(launches, count))
+    sizes, hand_over = [], device.pool._hand_over
+
+    def counted(batch, times, still_held):
+        sizes.extend([len(batch)] * times)
+        hand_over(batch, times, still_held)
+
+    monkeypatch.setattr(device.pool, "_hand_over", counted)
     flow.run()
-    assert pushed.count(max(pushed)) >= 48
+    assert sizes.count(max(sizes)) >= 48
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("groups", "rounds", "times"), [(3, 2, 5000), (100_001, 2, 5), (7, 1500, 3)])
+def test_launches_may_be_repeated_in_one_call(threads, groups, rounds, times):
+    program, result = mixing(open_device("cpu", threads=threads), groups, rounds)
+    program.run()
+    Program.run_repeatedly([program], times)
+    program.run()
+    assert result.read().tolist() == mixed(groups, rounds * (times + 2))
+
+
+def test_brief_launches_keep_their_order_among_shared_ones():
+    device = open_device("cpu", threads=3)
+    program, result = mixing(device, 64, rounds=20)
+    draw = np.random.default_rng(0)
+    program.bind()
+    for _ in range(300):
+        for bound, is_brief in zip(program.bound, draw.random(40) < 0.7, strict=True):
+            bound.time.value = int(is_brief)
+        program.run()
+        device.flush()
+    assert result.read().tolist() == mixed(64, 6000)
+
+
+def test_a_few_brief_launches_go_past_the_queue(monkeypatch):
+    device = open_device("cpu", threads=3)
+    program, result = mixing(device, 5, rounds=2)
+    device.synchronize()
+    for bound in program.bind():
+        bound.time.value = 1
+    monkeypatch.setattr(device.pool, "_push", None)
+    program.run()
+    assert result.read().tolist() == mixed(5, 2)
 
 
 def meeting(device, count):

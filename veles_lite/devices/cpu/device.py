@@ -166,6 +166,9 @@ class CPUDevice(KernelDevice):
         if not self.replay:
             self.pool.flush()
 
+    def submit_repeatedly(self, launches: tuple[Any, ...], times: int) -> None:
+        self.pool.submit_repeatedly(launches, times, self.target.cores)
+
     def flush(self) -> None:
         with self.lock:
             self.pool.flush()

@@ -4,6 +4,9 @@
 // its own cache from launch to launch, and then steals what others haven't begun. A launch ends when its pieces are
 // done, not when all threads have arrived, so a thread that is asleep or has lost its core holds nobody up.
 //
+// A launch that was brief when it last ran isn't shared: one thread runs it, and its brief neighbours, in a plain loop.
+// Results are the same either way.
+//
 // It includes no header, since the compiler's C libraries would take minutes to build.
 
 typedef long long int64;
@@ -12,12 +15,15 @@ typedef long long int64;
 #define MOST_THREADS 1024
 #define PIECES_PER_THREAD 8
 
-// In microseconds: how long a waiting thread spins, then offers its core to others, and then naps.
-#define SPINNING 4
-#define YIELDING 1000
+// In nanoseconds: how long a waiting thread spins, then offers its core to others, and then naps.
+#define SPINNING 4000
+#define YIELDING 1000000
 // How long a worker waits for more launches, and how long the caller goes without looking for signals.
-#define LINGERING 1000
-#define SLICE 50000
+#define LINGERING 1000000
+#define SLICE 50000000
+// The most work that isn't worth sharing, and the most that isn't worth leaving to a worker while Python goes on.
+#define BRIEF 4000
+#define BRIEF_BATCH 20000
 
 #define LOAD(variable) __atomic_load_n(&(variable), __ATOMIC_ACQUIRE)
 #define STORE(variable, value) __atomic_store_n(&(variable), value, __ATOMIC_RELEASE)
@@ -29,11 +35,18 @@ typedef struct {
   void (*kernel)(void* const* arguments, int first_group, int end_group, int groups);
   void* const* arguments;
   int groups, threads;
+  // How long all threads together took for its last run, or 0 if that isn't known.
+  int64* time;
 } Launch;
 
-static Launch queue[QUEUE_LENGTH];
+// `brief` counts the brief launches in a row from this one on, as they were when they were pushed.
+typedef struct { Launch launch; int64 brief; } Entry;
+
+static Entry queue[QUEUE_LENGTH];
 // Launches are numbered as they come. Those from `running` up to `pushed` are unfinished.
-static struct { int64 value; } OWN_CACHE_LINE pushed, running, pieces_done;
+static struct { int64 value; } OWN_CACHE_LINE pushed, running;
+// Of the running launch: the time spent on it, times 65536, plus how many pieces are done.
+static struct { int64 value; } OWN_CACHE_LINE progress;
 // For each thread's share: a launch's number, times 256, plus how many of the share's pieces were claimed in it.
 static struct { int64 value; } OWN_CACHE_LINE claims[MOST_THREADS];
 
@@ -48,12 +61,32 @@ static int claim(int share, int64 number, int pieces) {
   }
 }
 
+static int is_brief(const Launch* launch) { return *launch->time && *launch->time < BRIEF; }
+
+static void run_whole(const Launch* launch) { launch->kernel(launch->arguments, 0, launch->groups, launch->groups); }
+
+// Returns the time of its end.
+static int64 run_timed(const Launch* launch, int64 start) {
+  run_whole(launch);
+  const int64 end = nanoseconds();
+  *launch->time = (end - start) | 1;
+  return end;
+}
+
 // Does what is unclaimed of a launch. Returns 0 if the launch is for fewer threads than this one's number.
 static int take_part(int thread, int64 number) {
-  const Launch launch = queue[number % QUEUE_LENGTH];
+  const Launch launch = queue[number % QUEUE_LENGTH].launch;
+  const int64 brief = queue[number % QUEUE_LENGTH].brief;
   __atomic_thread_fence(__ATOMIC_ACQUIRE);
   if (LOAD(running.value) != number) return 1;  // the copy may be of a later launch already
   if (thread >= launch.threads) return 0;
+  int64 start = nanoseconds();
+  if (brief) {
+    if (claim(0, number, 1) < 0) return 1;
+    for (int64 next = number; next < number + brief; next++) start = run_timed(&queue[next % QUEUE_LENGTH].launch, start);
+    STORE(running.value, number + brief);
+    return 1;
+  }
   const int most = launch.threads == 1 ? 1 : launch.threads * PIECES_PER_THREAD;
   const int pieces = launch.groups < most ? launch.groups : most;
   const int shares = pieces < launch.threads ? pieces : launch.threads;
@@ -64,8 +97,12 @@ static int take_part(int thread, int64 number) {
       launch.kernel(launch.arguments, (first + piece) * launch.groups / pieces,
                     (first + piece + 1) * launch.groups / pieces, launch.groups);
   }
-  if (done && __atomic_add_fetch(&pieces_done.value, done, __ATOMIC_ACQ_REL) == pieces) {
-    STORE(pieces_done.value, 0);
+  if (!done) return 1;
+  const unsigned long long own = (unsigned long long)(nanoseconds() - start) * 65536 + done;
+  const unsigned long long all = __atomic_add_fetch(&progress.value, own, __ATOMIC_ACQ_REL);
+  if (all % 65536 == pieces) {
+    *launch.time = all / 65536 | 1;
+    STORE(progress.value, 0);
     STORE(running.value, number + 1);
   }
   return 1;
@@ -73,8 +110,8 @@ static int take_part(int thread, int64 number) {
 
 // Returns whether the counter has passed `value` within the time.
 static int wait_for(int64* counter, int64 value, int64 patience) {
-  for (const int64 start = microseconds(); LOAD(*counter) <= value;) {
-    const int64 waited = microseconds() - start;
+  for (const int64 start = nanoseconds(); LOAD(*counter) <= value;) {
+    const int64 waited = nanoseconds() - start;
     if (waited > patience) return 0;
     if (waited < SPINNING) relax();
     else if (waited < YIELDING) yield_core();
@@ -84,9 +121,14 @@ static int wait_for(int64* counter, int64 value, int64 patience) {
 }
 
 // One thread at a time may push, and must leave room in the queue.
-EXPORT void push(const Launch* launches, int count) {
-  for (int i = 0; i < count; i++) queue[(pushed.value + i) % QUEUE_LENGTH] = launches[i];
-  STORE(pushed.value, pushed.value + count);
+EXPORT void push(const Launch* launches, int count, int times) {
+  int64 brief = 0;
+  for (int place = count * times - 1; place >= 0; place--) {
+    const Launch* launch = launches + place % count;
+    brief = is_brief(launch) ? brief + 1 : 0;
+    queue[(pushed.value + place) % QUEUE_LENGTH] = (Entry){*launch, brief};
+  }
+  STORE(pushed.value, pushed.value + count * times);
 }
 
 EXPORT int unfinished(void) {
@@ -100,8 +142,8 @@ EXPORT int help(int leave) {
   WorkItem item;
   set_work_item(&item);
   const FloatMode mode = swap_float_mode(IEEE_MODE);
-  const int64 start = microseconds();
-  for (int64 number; (number = LOAD(running.value)) < pushed.value - leave && microseconds() - start < SLICE;) {
+  const int64 start = nanoseconds();
+  for (int64 number; (number = LOAD(running.value)) < pushed.value - leave && nanoseconds() - start < SLICE;) {
     take_part(0, number);
     wait_for(&running.value, number, SLICE);
   }
@@ -109,13 +151,23 @@ EXPORT int help(int leave) {
   return unfinished();
 }
 
-// Runs launches on this thread alone, past the queue, which must be empty. It suits those of a few microseconds.
-EXPORT void run_alone(const Launch* launches, int count) {
+// Whether `run_alone` may take these launches, and would be done with them sooner than the queue.
+EXPORT int suit_one_thread(const Launch* launches, int count, int times) {
+  int64 total = 0;
+  for (const Launch* launch = launches; launch < launches + count; total += *launch++->time)
+    if (!is_brief(launch)) return 0;
+  return !unfinished() && (times > 1 || total < BRIEF_BATCH);
+}
+
+// Runs launches so many times on this thread alone, past the queue, which must be empty.
+EXPORT void run_alone(const Launch* launches, int count, int times) {
   WorkItem item;
   set_work_item(&item);
   const FloatMode mode = swap_float_mode(IEEE_MODE);
-  for (const Launch* launch = launches; launch < launches + count; launch++)
-    launch->kernel(launch->arguments, 0, launch->groups, launch->groups);
+  int64 now = nanoseconds();
+  for (int place = 0; place < count; place++) now = run_timed(launches + place, now);
+  while (--times)
+    for (int place = 0; place < count; place++) run_whole(launches + place);
   swap_float_mode(mode);
 }
 

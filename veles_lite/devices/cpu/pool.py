@@ -21,12 +21,15 @@ class BoundLaunch(bytes):
     """A Launch of pool.c, which keeps alive what it points to."""
 
     referents: object
+    time: ctypes.c_int64
+    """The nanoseconds that it last took. Set it to 0 if new sizes may make it take much longer."""
 
     @classmethod
     def of(cls, entry: int, arguments: Values, groups: int, threads: int, owners: object) -> "BoundLaunch":
         """`arguments` are its pointers and then its sizes, as int64. They may be changed while no launch is due."""
-        launch = cls(struct.pack("PPii", entry, arguments.ctypes.data, groups, threads))
-        launch.referents = arguments, owners
+        time = ctypes.c_int64()
+        launch = cls(struct.pack("PPiiP", entry, arguments.ctypes.data, groups, threads, ctypes.addressof(time)))
+        launch.referents, launch.time = (arguments, owners), time
         return launch
 
 
@@ -34,7 +37,8 @@ class Pool:
     """One for the process, so that all its devices together stay within the cores. Callers hold `lock`.
 
     Launches are held back until one of them comes round again, so a training step goes over in one call. The caller
-    then helps to finish the step before, and returns to Python while the workers begin the new one.
+    then helps to finish the step before, and returns to Python while the workers begin the new one. A few brief
+    launches it runs by itself.
     """
 
     def __init__(self, library: ctypes.CDLL) -> None:
@@ -42,11 +46,13 @@ class Pool:
         library.start()
         # These two keep the GIL, so that no worker falls asleep between a push and the waking.
         self._unfinished = ctypes.PYFUNCTYPE(ctypes.c_int)(("unfinished", library))
-        self._push = ctypes.PYFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int)(("push", library))
+        self._push = ctypes.PYFUNCTYPE(None)(("push", library))
         self._run_alone = ctypes.PYFUNCTYPE(None)(("run_alone", library))
+        self._suit_one_thread = ctypes.PYFUNCTYPE(ctypes.c_int)(("suit_one_thread", library))
         self._held: dict[BoundLaunch, None] = {}
-        self._in_flight: deque[BoundLaunch] = deque()
-        self._threads = 1
+        self._in_flight: deque[tuple[int, Sequence[BoundLaunch]]] = deque()
+        """Each batch, after the number of launches that were pushed up to its end."""
+        self._threads, self._pushed = 1, 0
         self._forget_workers()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(before=self._quiesce, after_in_parent=self.lock.release, after_in_child=self._restart)
@@ -57,12 +63,23 @@ class Pool:
         self._threads = max(self._threads, threads) if self._held else threads
         self._held.update(dict.fromkeys(launches))
 
+    def submit_repeatedly(self, launches: Sequence[BoundLaunch], times: int, threads: int) -> None:
+        """Returns while the last of those times may still be running."""
+        if not (most := _LONGEST_BATCH // len(launches)):
+            for _ in range(times):
+                self.submit(launches, threads)
+            return
+        self.synchronize()  # only then may the caller run them by itself
+        self._threads = threads
+        for done in range(0, times, most):
+            self._hand_over(launches, min(most, times - done), {})
+        self._help(leave=len(launches))
+
     def flush(self) -> None:
         """Hand the held launches to the workers."""
         while self._held:
-            batch = [*self._held][:_LONGEST_BATCH]
-            self._help(leave=_LONGEST_BATCH)
-            self._hand_over(batch)
+            held = [*self._held]
+            self._hand_over(batch := held[:_LONGEST_BATCH], 1, dict.fromkeys(held[_LONGEST_BATCH:]))
             self._help(leave=len(batch))
 
     def synchronize(self) -> None:
@@ -74,24 +91,32 @@ class Pool:
         """Run these launches on the caller's thread, after all that was submitted."""
         if self._held or self._in_flight:
             self.synchronize()
-        self._run_alone(packed, count)
+        self._run_alone(packed, count, 1)
 
-    def _hand_over(self, batch: list[BoundLaunch]) -> None:
-        packed, count, rest = b"".join(batch), len(batch), dict.fromkeys([*self._held][len(batch) :])
+    def _hand_over(self, batch: Sequence[BoundLaunch], times: int, still_held: dict[BoundLaunch, None]) -> None:
+        packed, count = b"".join(batch), len(batch)
+        self._help(leave=_LONGEST_BATCH)
         # Python handles a signal only after a call, so an interrupt can't come between these and lose launches.
-        self._in_flight += batch
-        self._held = rest
-        self._push(packed, count)
+        if self._suit_one_thread(packed, count, times):
+            self._held = still_held
+            self._library.run_alone(packed, count, times)
+            return
+        self._pushed += count * times
+        self._in_flight += [(self._pushed, batch)]
+        self._held = still_held
+        self._push(packed, count, times)
         self._wake()
         if self._started < self._threads:
             self._start_workers()
 
     def _help(self, leave: int) -> None:
         """It returns to Python every so often, where signals are handled."""
-        while len(self._in_flight) > leave:
+        while self._in_flight:
             unfinished = self._library.help(leave)
-            for _ in range(len(self._in_flight) - unfinished):
+            while self._in_flight and self._in_flight[0][0] <= self._pushed - unfinished:
                 self._in_flight.popleft()
+            if unfinished <= leave:
+                return
 
     def _wake(self) -> None:
         """Two workers, each of which wakes two more. So a short job doesn't pay for waking them all."""

@@ -59,6 +59,8 @@ class Routine:
         """Set the sizes of all steps, in their order."""
         self.finish()
         self._table[self._size_places] = sizes
+        for launch in self._launches:
+            launch.time.value = 0
 
     def run_alone(self) -> None:
         self._pool.run_alone(self._packed, len(self._launches))

@@ -45,8 +45,8 @@ static FloatMode swap_float_mode(FloatMode mode) {
 }
 
 static void relax(void) { __builtin_ia32_pause(); }
-// Right within a factor of two, which is enough for deciding how to wait.
-static int64 microseconds(void) { return __builtin_ia32_rdtsc() / 2560; }
+// Right within a factor of two, which is enough for deciding how to wait and what to share.
+static int64 nanoseconds(void) { return __builtin_ia32_rdtsc() / 3; }
 #else
 #define IEEE_MODE 0
 static FloatMode swap_float_mode(FloatMode mode) {
@@ -56,7 +56,7 @@ static FloatMode swap_float_mode(FloatMode mode) {
 }
 
 static void relax(void) { __builtin_arm_isb(15); }
-static int64 microseconds(void) {
-  return __builtin_arm_rsr64("cntvct_el0") / (__builtin_arm_rsr64("cntfrq_el0") / 1000000 | 1);
+static int64 nanoseconds(void) {
+  return __builtin_arm_rsr64("cntvct_el0") * (1e9 / (__builtin_arm_rsr64("cntfrq_el0") | 1));
 }
 #endif

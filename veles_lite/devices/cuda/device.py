@@ -185,6 +185,12 @@ class CUDADevice(KernelDevice):
         if not self.replay:
             self.flush()
 
+    def submit_repeatedly(self, launches: tuple[Any, ...], times: int) -> None:
+        with self.active():
+            sequence = _serials_of(launches)
+            for _ in range(times):
+                self._start(launches, sequence)
+
     def synchronize(self) -> None:
         with self.active():
             call("cuStreamSynchronize", self._handle)
@@ -204,10 +210,12 @@ class CUDADevice(KernelDevice):
             call("cuEventSynchronize", event.handle)
 
     def _release(self) -> None:
-        if not self._held:
-            return
-        launches, self._held = list(self._held), {}
-        graphs, sequence = launches[0].graphs, tuple(launch.serial for launch in launches)
+        if self._held:
+            launches, self._held = list(self._held), {}
+            self._start(launches, _serials_of(launches))
+
+    def _start(self, launches: Sequence[_Launch], sequence: tuple[int, ...]) -> None:
+        graphs = launches[0].graphs
         if self.replay and sequence in graphs:
             stream, handle = self._capturing
             graph = graphs[sequence] = graphs[sequence] or recorded(handle, partial(_start_each, launches, stream))
@@ -223,6 +231,10 @@ class CUDADevice(KernelDevice):
                 call("cuEventSynchronize", earlier.handle)
 
 
-def _start_each(launches: list[_Launch], stream: Any) -> None:
+def _serials_of(launches: Sequence[_Launch]) -> tuple[int, ...]:
+    return tuple(launch.serial for launch in launches)
+
+
+def _start_each(launches: Sequence[_Launch], stream: Any) -> None:
     for launch in launches:
         launch.start(stream)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -21,10 +22,12 @@ if TYPE_CHECKING:
 
 Values = NDArray[Any]
 Shape = tuple[int, ...]
+Layout = tuple[Shape | None, np.dtype[Any]]
 
 # Kernels index with 32-bit integers.
 MAX_ELEMENTS = 2**31 - 1
 _FLOAT32 = np.dtype(np.float32)
+_CHANGES = [0]
 
 
 class Tracing(Protocol):
@@ -72,27 +75,31 @@ class Array(Arithmetic):
     reshapings: ClassVar[list[int]] = [0]
     """It goes up whenever any array changes its shape or its buffer, so that one comparison tells that none has."""
 
+    changes: ClassVar[list[int]] = _CHANGES
+    """It goes up whenever a copy that a device has of any array is written, outdated or moved."""
+
+    # Every call of a function makes arrays, so their first state lies in the class.
+    dtype: np.dtype[Any] = _FLOAT32
+    kept = False
+    _shape: Shape | None = None
+    layout: Layout = None, _FLOAT32
+    _capacity = 0  # the bytes of each buffer
+    _host: Values | None = None  # None while it is stale, or while nothing was written
+    fresh_on: tuple[KernelDevice, ...] = ()
+    """The devices whose copy is current."""
+    host_writes = 0
+    version = 0
+    """It goes up whenever anything writes the array."""
+    _expand: Callable[[], Values] | None = None
+    generation = 0
+    """It goes up with each new shape or buffer, so that the launches that are bound to the array check it."""
+    is_constant = is_temporary = False
+    takes_any_rows = False
+    """Whether a write may change the size of its first axis."""
+    elided: str | Array | None = None
+    """If it was optimized away: why, or the array that has the same values."""
+
     def __init__(self, values: ArrayLike | None = None) -> None:
-        self.dtype: np.dtype[Any] = _FLOAT32
-        self.kept = False
-        self._shape: Shape | None = None
-        self.layout: tuple[Shape | None, np.dtype[Any]] = None, self.dtype
-        self._capacity = 0  # the bytes of each buffer
-        self._host: Values | None = None  # None while it is stale, or while nothing was written
-        self._buffers: WeakKeyDictionary[KernelDevice, Buffer] = WeakKeyDictionary()
-        self.fresh_on: tuple[KernelDevice, ...] = ()
-        """The devices whose copy is current."""
-        self.host_writes = 0
-        self.version = 0
-        """It goes up whenever anything writes the array."""
-        self._expand: Callable[[], Values] | None = None
-        self.generation = 0
-        """It goes up with each new shape or buffer, so that the launches that are bound to the array check it."""
-        self.is_constant = self.is_temporary = False
-        self.takes_any_rows = False
-        """Whether a write may change the size of its first axis."""
-        self.elided: str | Array | None = None
-        """If it was optimized away: why, or the array that has the same values."""
         if values is not None:
             self.write(values)
 
@@ -138,6 +145,8 @@ class Array(Arithmetic):
 
     def allocate(self, shape: Sequence[int], dtype: DTypeLike = np.float32) -> None:
         """Give the array a shape and type. It then reads as zeros, unless it had both already."""
+        if type(shape) is tuple and (shape, dtype) == self.layout:
+            return
         shape = tuple(map(int, shape))
         if math.prod(shape) > MAX_ELEMENTS:
             raise BadFormatError(
@@ -175,7 +184,7 @@ class Array(Arithmetic):
         if values.dtype.kind == "f" and self.dtype.kind != "f":
             raise BadFormatError(f"{values.dtype.name} values don't fit an array of {self.dtype.name}.")
         own = values.astype(self.dtype, order="C")
-        if self.dtype.kind != "f" and values.dtype != self.dtype and not np.array_equal(own, values):
+        if self.dtype.kind != "f" and values.dtype != self.dtype and np.count_nonzero(own != values):
             raise BadFormatError(f"some of the values are out of the range of {self.dtype.name}.")
         self.hold(own)
         self.host_writes += 1
@@ -210,9 +219,22 @@ class Array(Arithmetic):
 
     # The rest is for the engine, and may change.
 
+    @classmethod
+    def holding(cls, values: Values) -> Self:
+        """With these contiguous values, without a copy or a check. Nothing may change them afterwards."""
+        values.setflags(write=False)
+        array = cls.__new__(cls)
+        array._shape, array.dtype = array.layout = values.shape, values.dtype  # noqa: SLF001
+        array._host = values  # noqa: SLF001
+        return array
+
+    @property
+    def device_dtype(self) -> np.dtype[Any]:
+        return _FLOAT32 if self.dtype.kind == "f" else self.dtype
+
     @property
     def device_bytes(self) -> int:
-        return self.size * self._device_dtype.itemsize
+        return self.size * self.device_dtype.itemsize
 
     @property
     def on_host(self) -> bool:
@@ -237,6 +259,16 @@ class Array(Arithmetic):
         while (host := self._host) is None:
             self._download()
         return host
+
+    def copy_out(self) -> Values:
+        """The values, in a numpy array that is the caller's own. From a device they come with one copy."""
+        fresh_on = self.fresh_on
+        if self._host is not None or not fresh_on or self.elided is not None:
+            return np.array(self.peek())
+        values = np.empty(self.shape, self.device_dtype)
+        with fresh_on[0].lock:
+            fresh_on[0].download(self._buffers[fresh_on[0]], values)
+        return values.astype(self.dtype, copy=False)
 
     def truncate(self, rows: int) -> None:
         """Keep only the first rows, where they lie."""
@@ -264,6 +296,7 @@ class Array(Arithmetic):
         borrowed, self._buffers = self._buffers, WeakKeyDictionary()
         self.generation += 1
         Array.reshapings[0] += 1
+        _CHANGES[0] += 1
         if self._host is not None:
             self.fresh_on = ()
         for device in self.fresh_on:
@@ -272,9 +305,10 @@ class Array(Arithmetic):
 
     def hold(self, values: Values) -> None:
         """Take these values without a copy or a check. Nothing may change them afterwards."""
-        values.flags.writeable = False
+        values.setflags(write=False)
         self._host, self._expand, self.fresh_on = values, None, ()
         self.version += 1
+        _CHANGES[0] += 1
 
     def frozen(self) -> Self:
         """A constant one with the values that it has now."""
@@ -284,11 +318,14 @@ class Array(Arithmetic):
 
     def compact(self, expand: Callable[[], Values]) -> None:
         """Let go of the values. Until the next write, `expand` makes them for each read."""
+        was_on_a_device = bool(self.fresh_on)
         self._host, self._expand, self.fresh_on = None, expand, ()
+        _CHANGES[0] += was_on_a_device
 
     def written_on(self, device: tuple[KernelDevice]) -> None:
         self._host, self._expand, self.fresh_on = None, None, device
         self.version += 1
+        _CHANGES[0] += 1
 
     def release(self) -> None:
         """Go back to having no shape."""
@@ -308,7 +345,7 @@ class Array(Arithmetic):
         if device not in self._buffers:
             self.check_fits(device)
             if self.is_constant:
-                self._buffers[device] = device.constant_buffer(self.peek().astype(self._device_dtype, copy=False))
+                self._buffers[device] = device.constant_buffer(self.peek().astype(self.device_dtype, copy=False))
                 self.fresh_on += (device,)
             else:
                 self._buffers[device] = device.allocate(max(self._capacity, self.device_bytes))
@@ -317,18 +354,20 @@ class Array(Arithmetic):
     def send(self, device: KernelDevice) -> None:
         buffer = self.reserve(device)
         if device not in self.fresh_on:
-            device.upload(buffer, self.peek().astype(self._device_dtype, copy=False))
+            device.upload(buffer, self.peek().astype(self.device_dtype, copy=False))
             self.fresh_on += (device,)
 
-    @property
-    def _device_dtype(self) -> np.dtype[Any]:
-        return _FLOAT32 if self.dtype.kind == "f" else self.dtype
+    @functools.cached_property
+    def _buffers(self) -> WeakKeyDictionary[KernelDevice, Buffer]:
+        # Two threads may come here at once.
+        buffers: WeakKeyDictionary[KernelDevice, Buffer] = vars(self).setdefault("_buffers", WeakKeyDictionary())
+        return buffers
 
     def _download(self) -> None:
         fresh_on = self.fresh_on
         # Under the lock, no other thread's launch comes between the copy and remembering it.
         with fresh_on[0].lock if fresh_on else nullcontext():
-            version, values = self.version, np.zeros(self.shape, self._device_dtype)
+            version, values = self.version, np.zeros(self.shape, self.device_dtype)
             if fresh_on:
                 fresh_on[0].download(self._buffers[fresh_on[0]], values)
             host = values.astype(self.dtype, copy=False)
@@ -345,6 +384,7 @@ class Array(Arithmetic):
     def _forget(self) -> None:
         self._host, self._expand, self.fresh_on = None, None, ()
         self.version += 1
+        _CHANGES[0] += 1
 
     def _lay_out(self, shape: Shape | None, dtype: np.dtype[Any]) -> None:
         """Buffers stay while they are large enough, so that a smaller batch takes no more memory."""
@@ -354,3 +394,4 @@ class Array(Arithmetic):
         if shape is None or self.is_constant or self.device_bytes > self._capacity:
             self._buffers.clear()
             self._capacity = 0 if shape is None else self.device_bytes
+        _CHANGES[0] += 1

@@ -70,4 +70,4 @@ def write_gradient(output: Tensor, dy: Batch) -> None:
 def read_batch(batch: Array, *, gradient: bool = False) -> Any:
     """A copy of its values, or of their gradient. Parts of integers have none."""
     arrays = {key: gradient_of(part) if gradient else part for key, part in parts_of(batch).items()}
-    return from_parts({key: np.array(array.peek()) for key, array in arrays.items() if array is not None})
+    return from_parts({key: array.copy_out() for key, array in arrays.items() if array is not None})

@@ -19,11 +19,12 @@ from veles_lite.ops.graph import DType, Value
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.sizes import Steps
 from veles_lite.ops.views import named
+from veles_lite.transforms.guards import Guards
 from veles_lite.transforms.padded_time import is_users, refuse_padded_time
-from veles_lite.transforms.tracing import Trace, untraced
+from veles_lite.transforms.tracing import Trace, current_trace, untraced
 from veles_lite.transforms.trees import leaves_of, map_leaves
 from veles_lite.units.layers import opaque
-from veles_lite.units.layers.holdings import Init, holdings_of, outermost, state_array, sub_layers, tensors
+from veles_lite.units.layers.holdings import Init, holdings_of, is_a_layer, outermost, state_array, sub_layers, tensors
 from veles_lite.units.layers.tracer import Tracer, current_tracer
 
 if TYPE_CHECKING:
@@ -53,10 +54,10 @@ def apply_layer(layer: Layer, /, *arguments: Any, **keywords: Any) -> Any:
         return called(y)
 
 
-def call_in_a_trace(
-    trace: Trace, called: Any, apply: Callable[..., Any], arguments: Any, keywords: Any, **modes: bool | None
-) -> Any:
+def call_in_a_trace(called: Any, apply: Callable[..., Any], arguments: Any, keywords: Any, **modes: bool | None) -> Any:
     """A layer or a network is called by a `forward`, whose mode it takes, or by a function."""
+    trace = current_trace()
+    assert trace is not None
     arguments = (map_leaves(_as_traced, arguments[0]), *arguments[1:]) if arguments else ()
     if isinstance(tracer := trace.reader, Tracer):
         with tracer.in_modes(**modes):
@@ -64,17 +65,35 @@ def call_in_a_trace(
     if Tracer not in trace.notes:
         trace.notes[Tracer] = Tracer(trace, training=True)
     tracer = trace.notes[Tracer]
-    tracer.training = not trace.is_in_a_loss and trace.modes.setdefault(called, not serves_a_workflow(called))
+    if not trace.is_in_a_loss and called not in trace.modes:
+        trace.modes[called] = not serves_a_workflow(called)
+    tracer.training = not trace.is_in_a_loss and trace.modes[called]
     with trace.read_by(tracer), tracer.in_modes(**modes), _named_meanwhile(called, tracer):
         return apply(*arguments, **keywords)
 
 
 def serves_a_workflow(called: Any) -> bool:
     """Whether a layer or a network, or a layer whose weights it shares, is part of one."""
-    layers = called.layers if hasattr(type(called), "lay_out") else [called]
     with untraced():
-        owners = [unit for layer in layers for unit in (layer, *(tensor.owner for tensor in tensors(layer)))]
-        return any(outermost(unit).workflow is not None for unit in owners if unit is not None)
+        return any(outermost(unit).workflow is not None for unit in _owners(called))
+
+
+def watch_the_owners(called: Any, guards: Guards) -> None:
+    """Guard the answer of `serves_a_workflow`. Other guards have to notice if it gets other weights."""
+    with untraced():
+        for unit in _owners(called):
+            guards.watch(unit, "workflow")
+            while is_a_layer(unit):
+                guards.watch(holdings_of(unit), "part_of")
+                if (part_of := holdings_of(unit).part_of) is None:
+                    break
+                guards.watch(unit := part_of[0], "workflow")
+
+
+def _owners(called: Any) -> list[Unit]:
+    layers = called.layers if hasattr(type(called), "lay_out") else [called]
+    owners = (unit for layer in layers for unit in (layer, *(tensor.owner for tensor in tensors(layer))))
+    return [unit for unit in dict.fromkeys(owners) if unit is not None]
 
 
 def weights_for(layer: Layer, name: str, sizes: Shape, init: Init, trainable: bool, dtype: DType) -> Array:

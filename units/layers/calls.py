@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import NoneType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from veles_lite.array import Array, as_numbers
 from veles_lite.compiler.gradients import gradients
-from veles_lite.compiler.precision import Precision
+from veles_lite.compiler.precision import Precision, require_precision
 from veles_lite.data.parts import as_parts, each_part, from_parts
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError
@@ -18,13 +19,14 @@ from veles_lite.ops.creation import ones, zeros_like
 from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.reductions import mean
 from veles_lite.selection import shared_device
-from veles_lite.sequences import Sequences, padded_sequences
+from veles_lite.sequences import padded_sequences
 from veles_lite.transforms.function import Function
 from veles_lite.transforms.tracing import Trace, current_trace
 from veles_lite.transforms.trees import map_leaves
 from veles_lite.units.batches.calls import write_gradient
 from veles_lite.units.batches.feed import Batch, input_specs
 from veles_lite.units.batches.tensor import Offsets, Tensor
+from veles_lite.units.layers.applying import serves_a_workflow, watch_the_owners
 from veles_lite.units.layers.backward import seed_of
 from veles_lite.units.layers.tracer import Tracer
 
@@ -48,45 +50,65 @@ class FunctionCalls:
         self._called, self._apply = called, apply
         self.device: Device | None = None
         """The last one used."""
+        self._floats: np.dtype[Any] | None = None
         self.was_last = False
         """Whether the last call came here, and didn't fire the layer as a unit."""
         self._functions: dict[tuple[Device, Precision], Function] = {}
         self._stand_ins: dict[Array, Array] = {}
-        self._last: tuple[Function, _Gradients] | None = None
+        self._function: Function | None = None
+        self._gradients: _Gradients | None = None
 
     def forward(
         self,
         arguments: Any,
         keywords: Any,
         device: Device | str,
-        training: bool,
+        training: bool | None,
         carry: bool | None,
         precision: Precision,
     ) -> Any:
-        self.device, self._last = shared_device(device), None
-        if (self.device, precision) not in self._functions:
-            function = Function(self._traced, self.device, precision, shares_memory=False, name=self._called)
-            self._functions[self.device, precision] = function
-        function = self._functions[self.device, precision]
-        y, arrays = function(*_as_layers_take_them(arguments, keywords, self.device), training, carry)
-        self._last = function, arrays
-        return map_leaves(lambda leaf: np.array(leaf) if isinstance(leaf, Array | Sequences) else leaf, y)
+        """If `training` is None, the call is one of training unless the weights serve a workflow."""
+        function = self._function
+        if function is None or device is not self.device or precision is not function.precision:
+            function = self._function = self._function_for(device, precision)
+        self._gradients = None
+        x = arguments[0] if len(arguments) == 1 and not keywords else None
+        if not (type(x) is np.ndarray and x.dtype is FLOAT is self._floats and x.ndim and x.size):
+            assert self.device is not None
+            arguments, keywords = _as_layers_take_them(arguments, keywords, self.device)
+        y, self._gradients = function.call((training, carry, *arguments), keywords)
+        return y
 
     def backward(self, dy: Batch) -> Any:
-        if self._last is None:
+        function, arrays = self._function, self._gradients
+        if function is None or arrays is None:
             raise GraphError("call it on a batch before backward.")
-        function, arrays = self._last
         if not arrays.output.allocated:
             raise GraphError("backward needs a call that gave one array, or a dict of them.")
         write_gradient(arrays.output, dy)
         for tensor in arrays.weights:
             tensor.gradient.allocate(tensor.shape, tensor.dtype)
         function.run_later_position(1)
-        return from_parts({key: np.array(array) for key, array in arrays.inputs.items()})
+        return from_parts({key: array.copy_out() for key, array in arrays.inputs.items()})
 
-    def _traced(self, arguments: Any, keywords: Any, training: bool, carry: bool | None) -> tuple[Any, _Gradients]:
+    def _function_for(self, device: Device | str, precision: Precision) -> Function:
+        opened = shared_device(device)
+        if (function := self._functions.get((opened, precision))) is None:
+            require_precision(precision, training=True)
+            function = self._functions[opened, precision] = Function(
+                self._traced, opened, precision, shares_memory=False, gives_numpy=True, name=self._called
+            )
+        self.device, self._floats = opened, opened.dtype
+        return function
+
+    def _traced(
+        self, training: bool | None, carry: bool | None, /, *arguments: Any, **keywords: Any
+    ) -> tuple[Any, _Gradients]:
         trace = current_trace()
         assert trace is not None
+        if training is None:
+            training = not serves_a_workflow(self._called)
+            watch_the_owners(self._called, trace.guards)
         tracer = Tracer(trace, training, carry=carry, substitutes=self._stand_ins)
         with trace.read_by(tracer):
             y = self._apply(*arguments, **keywords)
@@ -122,7 +144,7 @@ def _as_layers_take_them(arguments: Any, keywords: Any, device: Device) -> tuple
     dtype = np.float64 if wide else np.float32
 
     def converted(leaf: Any) -> Any:
-        return leaf.astype(dtype) if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f" else leaf
+        return leaf.astype(dtype, copy=False) if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f" else leaf
 
     rest, keywords = map_leaves(converted, (arguments[1:], keywords))
     if not arguments:
@@ -143,8 +165,10 @@ def _keep_offsets(tracer: Tracer) -> None:
 
 def split_off_the_device(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[tuple[Any, ...], Any]:
     """A call names its device as its second argument, or by keyword. A single input may come as `x=`."""
-    if len(arguments) == 2 and isinstance(arguments[1], Device | str | None) and "device" not in keywords:
+    if len(arguments) == 2 and isinstance(arguments[1], (Device, str, NoneType)) and "device" not in keywords:
         return arguments[:1], arguments[1]
+    if not keywords:
+        return arguments, None
     device = keywords.pop("device", None)
     if not arguments and keywords.keys() == {"x"}:
         return (keywords.pop("x"),), device

@@ -11,9 +11,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from veles_lite import settings
-from veles_lite.array import Array, Shape, Values
+from veles_lite.array import TRACE, Array, Shape, Values
 from veles_lite.devices.device import Device, Target
-from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
+from veles_lite.errors import BadFormatError, GraphError, VelesError, blame, shape_text
 from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.flow.links import Default, data_links
 from veles_lite.flow.registry import is_built_in
@@ -27,13 +27,14 @@ from veles_lite.ops.reductions import mean
 from veles_lite.ops.sizes import as_shape
 from veles_lite.ops.views import stop_gradient
 from veles_lite.transforms.tracing import current_trace, untraced
-from veles_lite.units.batches.calls import Calls, read_batch, write_gradient
+from veles_lite.units.batches.calls import read_batch, write_gradient
 from veles_lite.units.batches.copying import portable_state, restore_state
 from veles_lite.units.batches.feed import Batch
 from veles_lite.units.batches.tensor import Tensor, parts_of
 from veles_lite.units.layers import holdings
-from veles_lite.units.layers.applying import apply_layer, call_in_a_trace, serves_a_workflow, weights_for
+from veles_lite.units.layers.applying import apply_layer, call_in_a_trace, weights_for
 from veles_lite.units.layers.calls import FunctionCalls, on_one_sample, split_off_the_device
+from veles_lite.units.layers.firing import FiringCalls
 from veles_lite.units.layers.holdings import Init, LaterWeights, holdings_of, output_of, sub_layers
 from veles_lite.units.layers.names import attribute_for
 from veles_lite.units.layers.opaque import BACKEND_METHODS
@@ -78,7 +79,7 @@ class Layer(CompiledUnit):
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         layer = super().__new__(cls, *arguments, **keywords)
         work = wiring(layer).work = LayerWork(layer)
-        work.calls = Calls(layer), FunctionCalls(layer, partial(apply_layer, layer))
+        work.calls = FiringCalls(layer), FunctionCalls(layer, partial(apply_layer, layer))
         return layer
 
     def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
@@ -283,18 +284,23 @@ class Layer(CompiledUnit):
 def call_layer(
     layer: Layer, arguments: Any, keywords: dict[str, Any], training: bool | None, carry: bool | None = None
 ) -> Any:
-    if (trace := current_trace()) is not None:
-        apply = partial(apply_layer, layer)
-        return call_in_a_trace(trace, layer, apply, arguments, keywords, training=training, carry=carry)
+    if TRACE.get() is not None:
+        return call_in_a_trace(layer, partial(apply_layer, layer), arguments, keywords, training=training, carry=carry)
     (arguments, device), (firings, functions) = split_off_the_device(arguments, keywords), layer_work(layer).calls
-    with firings.lock, blame(layer):
-        training = not serves_a_workflow(layer) if training is None else training
-        functions.was_last = is_wired(layer) or len(arguments) != 1 or bool(keywords)
-        if functions.was_last:
-            device = device or functions.device or getattr(layer, "device", "auto")
-            return functions.forward(arguments, keywords, device, training, carry, "float32")
-        firings.fire(device, training, input=arguments[0])
-        return read_batch(output_of(layer))
+    with firings.lock:
+        try:  # which costs less than a `with`
+            is_plain = len(arguments) == 1 and not keywords
+            if is_plain and (repetition := firings.repeats(arguments[0], device, training)):
+                functions.was_last = False
+                return repetition.run(arguments[0])
+            functions.was_last = not is_plain or is_wired(layer)
+            if functions.was_last:
+                device = device or functions.device or getattr(layer, "device", "auto")
+                return functions.forward(arguments, keywords, device, training, carry, "float32")
+            return firings.forward(arguments[0], device, training)
+        except VelesError:
+            with blame(layer):
+                raise
 
 
 def is_wired(layer: Layer) -> bool:

@@ -7,19 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from veles_lite.array import Array
-from veles_lite.compiler.precision import require_precision
+from veles_lite.array import TRACE, Array
 from veles_lite.devices.device import Device
-from veles_lite.errors import BadFormatError, GraphError, blame
+from veles_lite.errors import BadFormatError, GraphError, VelesError, blame
 from veles_lite.flow.checks import check_demands
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.flow.workflow import Workflow
 from veles_lite.locks import Lock
-from veles_lite.transforms.tracing import current_trace
 from veles_lite.units.batches.calls import write_gradient
 from veles_lite.units.batches.feed import Batch
 from veles_lite.units.batches.tensor import Tensor
-from veles_lite.units.layers.applying import call_in_a_trace, serves_a_workflow
+from veles_lite.units.layers.applying import call_in_a_trace
 from veles_lite.units.layers.calls import FunctionCalls, on_one_sample
 from veles_lite.units.layers.holdings import output_of, whole_state
 from veles_lite.units.layers.layer import Layer
@@ -108,17 +106,20 @@ class Composite(Workflow):
 
         Its layers' own arrays stay as they are, so they are free to join a workflow, or undisturbed in theirs.
         """
-        if not isinstance(device, Device | str | None):
+        if device is not None and not isinstance(device, (Device, str)):
             raise BadFormatError(f"{self} takes one input, which may be a dict. Write a Layer that takes several.")
-        if (trace := current_trace()) is not None:
+        if TRACE.get() is not None:
             apply = partial(self._network.apply, owner=self)
-            return call_in_a_trace(trace, self, apply, (x,), {}, training=training, carry=carry)
-        with self._lock, blame(self):
-            device = device or self._calls.device or getattr(self.layers[0].workflow, "device", None) or "auto"
-            training = not serves_a_workflow(self) if training is None else training
-            self._calls.was_last = True
-            require_precision(self.precision, training=True)
-            return self._calls.forward((x,), {}, device, training, carry, self.precision)
+            return call_in_a_trace(self, apply, (x,), {}, training=training, carry=carry)
+        calls = self._calls
+        with self._lock:
+            device = device or calls.device or getattr(self.layers[0].workflow, "device", None) or "auto"
+            calls.was_last = True
+            try:  # which costs less than a `with`
+                return calls.forward((x,), {}, device, training, carry, self.precision)
+            except VelesError:
+                with blame(self):
+                    raise
 
     def one(self, x: Batch, device: Device | str | None = None, **modes: Any) -> Any:
         """The output for a single sample, by default in evaluation."""

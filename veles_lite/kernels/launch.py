@@ -84,6 +84,10 @@ class PackLaunch(Launch):
     """It lays weights out anew, in a temporary array that only the next launch reads."""
 
 
+class Counter(Array):
+    """It starts at zero, and only the work-items of one launch see it."""
+
+
 Samples = Mapping[Array, Callable[[], Values]]
 
 

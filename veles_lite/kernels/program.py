@@ -1,15 +1,33 @@
 """Launches that are compiled and bound once, and then only replayed."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from veles_lite.array import Array
 from veles_lite.devices.device import Buffer, Kernel, KernelDevice, NeedsOpenCLError, Target
 from veles_lite.errors import BadFormatError, DeviceError, GraphError
-from veles_lite.kernels.launch import Grid, Launch, PackLaunch, floor_power_of_two
+from veles_lite.kernels.launch import Counter, Grid, Launch, PackLaunch, floor_power_of_two
 from veles_lite.kernels.source import kernel_source
+
+Submit = Callable[[tuple[object, ...]], None]
+
+
+class _PackedWeights(Array):
+    versions: Sequence[int] = ()
+    """Those of the arrays that it was last made of."""
+
+
+@dataclass
+class _Packing:
+    """A launch that runs only when the weights that it reads have changed."""
+
+    launch: Launch
+    kernel: Kernel
+    weights: list[Array]
+    result: _PackedWeights
+    bound: object = None
 
 
 class Program:
@@ -31,6 +49,9 @@ class Program:
         self._checked_at = -1
         self._layouts: dict[Array, tuple[object, Buffer]] = {}
         self._compiled = False
+        self._arguments: Collection[Array] | None = None
+        self._packings: list[_Packing] = []
+        self._slots: set[Array] = set()
         self.launches: list[Launch]
         self.sources: list[tuple[str, str]]
         """Until they are compiled, each launch's text and its kernel's name."""
@@ -44,9 +65,14 @@ class Program:
         self._run_preparations()
         self._compiled, self.sources = True, []
 
+    def keep_packed_weights(self, arguments: Collection[Array]) -> None:
+        """Before `compile`: pack what it only reads, but for the `arguments`, again only when that has changed."""
+        self._arguments = arguments
+
     def redirect(self, arrays: Mapping[Array, Array]) -> None:
         """Put other arrays in the place of these, before `bind`."""
         self.launches = [launch.redirected(arrays) for launch in self.launches]
+        self._slots = {*arrays.values()}
 
     def substitute(self, launches: Sequence[Launch]) -> None:
         """Put others that do the same in the place of its launches, before `compile`."""
@@ -56,12 +82,20 @@ class Program:
         self.launches = [*launches]
 
     def _find_inputs_and_outputs(self) -> None:
-        inputs: dict[Array, None] = {}
+        inputs: dict[Array, None] = {array: None for packing in self._packings for array in packing.weights}
         outputs: dict[Array, None] = {}
         for launch in self.launches:
             inputs |= {array: None for array in filter(None, (*launch.reads, *launch.updates)) if array not in outputs}
             outputs |= dict.fromkeys(filter(None, (*launch.updates, *launch.writes)))
-        self.inputs, self.outputs = [*inputs], [*outputs]
+        packed = {packing.result for packing in self._packings}
+        self.inputs, self.outputs = [array for array in inputs if array not in packed], [*outputs]
+
+    def is_private(self, array: Array) -> bool:
+        """Whether only launches see it."""
+        return array.is_temporary or array in self._slots or isinstance(array, Counter)
+
+    def launches_with_kernels(self) -> Iterable[tuple[Launch, Kernel]]:
+        return zip(self.launches, self._kernels, strict=True)
 
     def bind(self) -> tuple[object, ...]:
         """Allocate what has no buffer yet, and fix the arguments."""
@@ -72,20 +106,33 @@ class Program:
         self._generations = [array.generation for array in self._layouts]
         written = (array for array in self.outputs if array not in self.inputs)
         self._overwritten = [(array.reserve(self.device), array.device_bytes) for array in written]
+        for packing in self._packings:
+            packing.bound = self._bind(packing.launch, packing.kernel)
         self.bound = tuple(map(self._bind, self.launches, self._kernels))
         return self.bound
+
+    def update(self, inputs: Iterable[Array], submit: Submit) -> None:
+        """Get ready for a run: follow the arrays' buffers, upload those `inputs` that are stale, and pack weights."""
+        device = self.device
+        if self._checked_at != Array.reshapings[0]:
+            self._follow_the_arrays()
+        for array in inputs:
+            if device not in array.fresh_on:
+                array.send(device)
+        for packing in self._packings:
+            if (versions := [array.version for array in packing.weights]) != packing.result.versions:
+                with device.lock:
+                    for array in packing.weights:  # another thread may have written it just now
+                        array.send(device)
+                    submit((packing.bound,))
+                    packing.result.versions = versions
 
     def run(self) -> None:
         device = self.device
         if self.bound is None:
             self.bind()
-        elif self._checked_at != Array.reshapings[0]:
-            self._follow_the_arrays()
-        bound = self.bound
-        for array in self.inputs:
-            if device not in array.fresh_on:
-                array.send(device)
-        if bound:
+        self.update(self.inputs, device.submit)
+        if bound := self.bound:
             only_here = (device,)
             with device.lock:
                 device.submit(bound)
@@ -157,15 +204,27 @@ class Program:
         return min(limits, default=None)
 
     def _run_preparations(self) -> None:
-        """Packing constant weights needs to be done only once."""
+        """Constant weights are packed only once, and the others that it keeps packed whenever they have changed."""
         made: dict[Array, Array] = {}
+        written = {array for launch in self.launches for array in (*launch.updates, *launch.writes)}
+
+        def is_steady(array: Array) -> bool:
+            arguments = self._arguments
+            return arguments is not None and not (array in arguments or array in written or array.is_temporary)
+
         rest = []
         for launch, kernel, source in zip(self.launches, self._kernels, self.sources, strict=True):
-            if not (isinstance(launch, PackLaunch) and all(array and array.is_constant for array in launch.reads)):
+            weights = [*filter(None, launch.reads)]
+            if not (isinstance(launch, PackLaunch) and all(array.is_constant or is_steady(array) for array in weights)):
                 rest.append((launch, kernel))
                 continue
-            (result,) = filter(None, launch.writes)
-            made[result] = self._prepared.setdefault((self.device, source, *launch.reads), result)
+            (result,), key = filter(None, launch.writes), (self.device, source, *launch.sizes.values(), *weights)
+            if not all(array.is_constant for array in weights):
+                made[result] = packed = self._prepared.setdefault(key, _PackedWeights.zeros(result.shape, result.dtype))
+                assert isinstance(packed, _PackedWeights)
+                self._packings.append(_Packing(launch.redirected(made), kernel, weights, packed))
+                continue
+            made[result] = self._prepared.setdefault(key, result)
             if made[result] is result:
                 result.is_temporary = False
                 with self.device.lock:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from veles_lite.array import Array, as_numbers
+from veles_lite.array import Array, Values, as_numbers
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.graph import FLOAT, Value
@@ -21,6 +21,7 @@ from veles_lite.transforms.results import Result
 from veles_lite.transforms.tracing import Trace
 
 _ARRAYS = np.ndarray, np.generic, Array, Sequences
+_NDARRAY, _CONTAINERS, _SETTINGS = np.ndarray, (tuple, list, dict), frozenset({type(None), bool, int, str})
 
 
 def is_run_time(leaf: object) -> bool:
@@ -28,47 +29,58 @@ def is_run_time(leaf: object) -> bool:
     return isinstance(leaf, (float, *_ARRAYS)) or hasattr(leaf, "__dlpack__")
 
 
-class Call(list[Any]):
-    """The leaves of a call that are data, in their order."""
+def flatten(items: Iterable[Any], key: list[Any], leaves: list[Any]) -> None:
+    """Add the trees' data to `leaves`, in `map_leaves`'s order, and all that their program depends on to `key`."""
+    for item in items:
+        kind = type(item)
+        if kind is _NDARRAY or kind is Result:
+            key += item.shape, item.dtype
+            leaves.append(item)
+        elif kind is float:
+            key.append(float)
+            leaves.append(item)
+        elif kind in _SETTINGS:
+            key += kind, item
+        elif isinstance(item, _CONTAINERS):
+            key += (dict, [*item]) if isinstance(item, dict) else (kind, len(item))
+            flatten(item.values() if isinstance(item, dict) else item, key, leaves)
+        elif isinstance(item, _ARRAYS):
+            key += (Sequences, item.shape, item.dtype) if kind is Sequences else (item.shape, item.dtype)
+            leaves.append(item)
+        elif hasattr(item, "__dlpack__"):
+            flatten([np.from_dlpack(item.detach() if hasattr(item, "requires_grad") else item)], key, leaves)
+        else:
+            key += kind, item
 
-    def take(self, leaf: Any) -> Hashable:
-        """Gives what the program depends on."""
-        kind = type(leaf)
-        if kind is float:
-            self.append(leaf)
-            return "float"
-        if kind is not np.ndarray and not isinstance(leaf, _ARRAYS):
-            if not hasattr(leaf, "__dlpack__"):
-                return kind, leaf
-            leaf = np.from_dlpack(leaf.detach() if hasattr(leaf, "requires_grad") else leaf)
-        self.append(leaf)
-        return leaf.shape, leaf.dtype, kind is Sequences
 
-    def float_type(self, device: Device) -> np.dtype[Any]:
-        """What floats are computed in."""
-        if not any(getattr(leaf, "dtype", None) == np.float64 and leaf.shape for leaf in self):
-            return device.dtype
-        if device.backend != "numpy":
-            raise BadFormatError(
-                f"an argument is float64, and the {device.backend} device computes in float32. Pass "
-                'x.astype(np.float32), or use device="numpy".'
-            )
-        return np.dtype(np.float64)
+def float_type(leaves: Iterable[Any], device: Device) -> np.dtype[Any]:
+    """What floats are computed in."""
+    if not any(getattr(leaf, "dtype", None) == np.float64 and leaf.shape for leaf in leaves):
+        return device.dtype
+    if device.backend != "numpy":
+        raise BadFormatError(
+            f"an argument is float64, and the {device.backend} device computes in float32. Pass "
+            'x.astype(np.float32), or use device="numpy".'
+        )
+    return np.dtype(np.float64)
 
 
 class Input:
     def __init__(self, trace: Trace, leaf: Any) -> None:
         given = as_numbers(leaf, "An argument") if isinstance(leaf, float | np.generic | np.ndarray) else leaf
         dtype, self._device = value_type(given.dtype), trace.options.device
-        self._array = Array.zeros(given.shape, trace.options.dtype if dtype == FLOAT else dtype)
+        self.array = Array.zeros(given.shape, trace.options.dtype if dtype == FLOAT else dtype)
         self._lengths = Lengths(len(leaf)) if isinstance(leaf, Sequences) else None
-        self.value = trace.load(self._array)
+        may_not_fit = given.dtype != self.array.dtype and given.dtype.kind != "f"
+        self.needs_its_array = may_not_fit or self._lengths is not None
+        """Whether there is more to `write` than a copy."""
+        self.value = trace.load(self.array)
         if self._lengths is not None:
             samples, steps, *rest = given.shape
             self.value = with_shape(self.value, (Samples(samples), Steps(steps, self._lengths), *rest))
 
     def write(self, leaf: Any) -> None:
-        array = self._array
+        array = self.array
         if type(leaf) is np.ndarray and leaf.dtype == array.dtype:
             array.hold(leaf.copy())
         elif isinstance(leaf, Array) and leaf.dtype == array.dtype:
@@ -87,6 +99,7 @@ class Output:
         value = as_value(leaf)
         self.array = Array.zeros(value.shape, trace.options.dtype if value.dtype == FLOAT else value.dtype)
         self._steps = time_of(value.shape)
+        self.is_ragged = self._steps is not None and self._steps.lengths is not None
         self._borrower: weakref.ref[Result] | None = None
         trace.store(self.array, value)
 
@@ -101,6 +114,10 @@ class Output:
         result.borrow_from(self.array)
         self._borrower = weakref.ref(result)
         return result
+
+    def values(self) -> Values:
+        """In place of a result: a numpy array that is the caller's own."""
+        return np.array(self.result()) if self.is_ragged else self.array.copy_out()
 
     def reclaim(self) -> None:
         if self._borrower is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Generic, TypeVar
@@ -26,7 +26,7 @@ Recorded = TypeVar("Recorded")
 class Compiled(Generic[Recorded]):
     """One trace, ready to bind. `recorded` is what the function that was traced gave."""
 
-    def __init__(self, key: Hashable, trace: Trace, recorded: Recorded) -> None:
+    def __init__(self, key: object, trace: Trace, recorded: Recorded) -> None:
         from veles_lite.compiler.executable import Executable  # a warm start may compile nothing
 
         self.key, self.recorded = key, recorded
@@ -34,11 +34,11 @@ class Compiled(Generic[Recorded]):
         with untraced():
             self.executable = Executable(graph, trace.options)
         self.guards, self.hooks, self.elided, self.numbers = trace.guards, trace.hooks, trace.elided, trace.numbers
-        self._entry_hooks = trace.entry_hooks
+        self.entry_hooks = trace.entry_hooks
 
     def enter(self) -> None:
         """Give the arrays that it writes their shapes."""
-        for hook in self._entry_hooks:
+        for hook in self.entry_hooks:
             hook()
 
     def before(self, region: int) -> None:
@@ -69,16 +69,17 @@ class Cache(Generic[Recorded]):
         self._programs: list[Compiled[Recorded]] = []
         self.constants, self._compiled = Constants(), 0
 
-    def find(self, key: Hashable) -> Compiled[Recorded] | None:
-        for place, program in enumerate(self._programs):
+    def find(self, key: object) -> Compiled[Recorded] | None:
+        programs = self._programs
+        for program in programs:
             if program.key == key and program.guards.hold():
-                if place:
-                    self._programs.insert(0, self._programs.pop(place))
+                if program is not programs[0]:
+                    programs.insert(0, programs.pop(programs.index(program)))
                 self._retraces = 0
                 return program
         return None
 
-    def compile(self, key: Hashable, options: Options, record: Callable[[Trace], Recorded]) -> Compiled[Recorded]:
+    def compile(self, key: object, options: Options, record: Callable[[Trace], Recorded]) -> Compiled[Recorded]:
         """Traces `record`. Call `keep` once the result is bound."""
         # The constants of programs that are gone would pile up.
         if self.constants.is_stale() or self._compiled >= 16 * MOST_PROGRAMS:

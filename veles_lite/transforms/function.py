@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import zlib
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from types import MethodType
 from typing import Any, overload
 from weakref import WeakKeyDictionary
@@ -21,24 +20,14 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.locks import Lock
 from veles_lite.selection import shared_device, with_fallback
-from veles_lite.transforms.arguments import Call, Input, Output, is_run_time
+from veles_lite.transforms.arguments import Input, Output, flatten, float_type, is_run_time
 from veles_lite.transforms.cache import Cache, Compiled
+from veles_lite.transforms.calls import Caller
 from veles_lite.transforms.padded_time import is_users, refuse_padded_time
 from veles_lite.transforms.tracing import Reader, Trace, current_trace, key_drawer
-from veles_lite.transforms.trees import leaves_of, map_leaves, structure_of
+from veles_lite.transforms.trees import leaves_of, map_leaves
 
-# Writing so much takes longer than waking a thread does.
-_BYTES_OF_A_LONG_CALL = 2**21
-
-
-@dataclass
-class Ends:
-    inputs: list[Input]
-    outputs: list[Output]
-    results: Any
-    """The function's tree, with an `Output` for each array."""
-    is_long: bool = False
-    """Whether it pays to start it at once, so that the device works while the caller prepares the next call."""
+_KEYWORDS = object()
 
 
 class Function:
@@ -53,41 +42,44 @@ class Function:
         *,
         fuse: bool = True,
         shares_memory: bool = True,
+        gives_numpy: bool = False,
         name: object = None,
     ) -> None:
-        """Without `shares_memory`, what it computes stays, for the positions of its trace after the first."""
+        """Without `shares_memory`, what it computes stays, for the positions of its trace after the first.
+
+        With `gives_numpy`, its results are numpy arrays that the caller may change.
+        """
         functools.update_wrapper(self, function, updated=())
         self.function, self.device, self.precision, self.fuse = function, device, precision, fuse
         self.name = name or getattr(function, "__name__", "A jit function")
-        self.lock, self.programs = Lock(), Cache[Ends](self.name)
+        self.lock, self.programs = Lock(), Cache[Caller](self.name)
+        self._gives_numpy = gives_numpy
         self._modes = WeakKeyDictionary[object, bool]()
         self._seed, self.draws, self._shares_memory = seed, Array.zeros([1], np.int32), shares_memory and fuse
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if TRACE.get() is not None:
             return self._inline(arguments, keywords)
-        call = Call()
-        key = structure_of(arguments, call.take), keywords and structure_of(keywords, call.take)
+        return self.call(arguments, keywords)
+
+    def call(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Outside any trace."""
+        key: list[Any] = []
+        leaves: list[Any] = []
+        flatten(arguments, key, leaves)
+        if keywords:
+            key.append(_KEYWORDS)
+            flatten((keywords,), key, leaves)
         with self.lock:
-            program = self.programs.find(key) or self._compile(key, call, (arguments, keywords))
-            ends = program.recorded
-            for feed, leaf in zip(ends.inputs, call, strict=True):
-                feed.write(leaf)
-            for output in ends.outputs:
-                output.reclaim()
-            program.enter()
-            for region in program.hooks:
-                program.before(region)
-            for step in program.executable.steps(0):
-                step.run()
-            if ends.is_long:
-                program.executable.options.device.flush()
-            return map_leaves(_result_of, ends.results)
+            program = self.programs.find(key) or self._compile(key, leaves, (arguments, keywords))
+            return program.recorded.run(program, leaves)
 
     def run_later_position(self, position: int) -> None:
         """Continue the last call, as a backward pass does."""
         with self.lock:
-            for step in next(iter(self.programs)).executable.steps(position):
+            program = next(iter(self.programs))
+            program.recorded.publish()
+            for step in program.executable.steps(position):
                 step.run()
 
     def __get__(self, instance: object, owner: type) -> Any:
@@ -96,7 +88,7 @@ class Function:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy compiles anew."""
-        return vars(self) | {"programs": Cache[Ends](self.name), "_modes": {**self._modes}}
+        return vars(self) | {"programs": Cache[Caller](self.name), "_modes": {**self._modes}}
 
     def __repr__(self) -> str:
         return f"<jit of {self.name}>"
@@ -107,7 +99,7 @@ class Function:
         trace.guards.follow(self.function)
         return self.function(*arguments, **keywords)
 
-    def _compile(self, key: Hashable, call: Call, given: Any) -> Compiled[Ends]:
+    def _compile(self, key: object, leaves: list[Any], given: Any) -> Compiled[Caller]:
         for leaf in leaves_of(given):
             if not is_run_time(leaf) and not isinstance(leaf, Hashable):
                 raise BadFormatError(
@@ -117,25 +109,26 @@ class Function:
 
         def compile_on(device: Device) -> None:
             with blame(self.name):
-                dtype = call.float_type(device)
+                dtype = float_type(leaves, device)
             options = Options(device, self.fuse, dtype, precision=self.precision)
-            program = self.programs.compile(key, options, functools.partial(self._record, call, given))
+            program = self.programs.compile(key, options, functools.partial(self._record, leaves, given))
+            for step in program.executable.programs([0]):
+                step.keep_packed_weights([feed.array for feed in program.recorded.inputs])
             program.executable.bind([[0]], Arena() if self._shares_memory else None)
-            written = (array for own in program.executable.programs([0]) for array in own.outputs)
-            program.recorded.is_long = sum(array.device_bytes for array in written) >= _BYTES_OF_A_LONG_CALL
+            program.recorded.prepare(program)
             self.programs.keep(program)
             self.device = device
 
         with_fallback(shared_device(self.device), compile_on)
         return next(iter(self.programs))
 
-    def _record(self, call: Call, given: Any, trace: Trace) -> Ends:
+    def _record(self, leaves: list[Any], given: Any, trace: Trace) -> Caller:
         trace.guards.follow(self.function)
         trace.guards.watch_flags()
         trace.modes = self._modes
         trace.reader = Reader(trace, key_drawer(trace, self._generator, lambda: self.draws))
         with trace.at():
-            inputs = [Input(trace, leaf) for leaf in call]
+            inputs = [Input(trace, leaf) for leaf in leaves]
             values = (feed.value for feed in inputs)
 
             def traced(leaf: object) -> object:
@@ -151,7 +144,7 @@ class Function:
                 trace.guards.restore_flags()
             results = self.function(*arguments, **keywords)
             results = map_leaves(lambda leaf: Output(trace, leaf) if Output.is_needed_for(leaf) else leaf, results)
-        return Ends(inputs, [leaf for leaf in leaves_of(results) if isinstance(leaf, Output)], results)
+        return Caller(inputs, results, gives_numpy=self._gives_numpy)
 
     def _try_out(self, trace: Trace, given: Any) -> None:
         trace.reader = Reader(trace, key_drawer(trace, self._generator, lambda: self.draws))
@@ -159,10 +152,6 @@ class Function:
 
     def _generator(self, *counters: int) -> np.random.Generator:
         return np.random.default_rng([self._seed, zlib.crc32(str(self.name).encode()), len(counters), *counters])
-
-
-def _result_of(leaf: object) -> object:
-    return leaf.result() if type(leaf) is Output else leaf
 
 
 @overload

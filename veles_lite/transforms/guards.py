@@ -7,14 +7,16 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from operator import call, is_
+from itertools import repeat
+from operator import call
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from veles_lite.locks import Lock
 from veles_lite.ops.numbers import Varying
+from veles_lite.transforms.conjunction import Check, conjunction
 from veles_lite.transforms.places import Place, Reach, is_ours
 
 Reader = Callable[[], Any]
@@ -84,6 +86,9 @@ class _Checks:
     def now(self) -> list[Any]:
         return list(map(call, self.readers))
 
+    def by(self, relation: Literal["is", "=="]) -> Iterator[Check]:
+        return map(Check, self.readers, repeat(relation), self.expected)
+
 
 class Guards:
     """Those of one trace. The numbers in the `varying` places reach it as stand-ins, and may go on changing."""
@@ -96,6 +101,8 @@ class Guards:
         self._known: set[object] = set()
         self._flags: list[tuple[Place, bool | None]] = []
         self._is_spent = False
+        self._are_untouched: Callable[[], bool] | None = None
+        """The quick test that usually settles `hold`. Whatever changes the checks drops it."""
 
     @contextmanager
     def recording(self, trace: object = None, *, as_numbers: bool = False) -> Iterator[None]:
@@ -144,6 +151,11 @@ class Guards:
         if (id(holder), name) not in self._known:
             self._known.add((id(holder), name))
             self._layouts.add(functools.partial(getattr, holder, name), getattr(holder, name), f"an array's {name}")
+            self._are_untouched = None
+
+    def watch(self, holder: object, name: str) -> None:
+        """Guard an attribute of the engine's own, which must stay the object that it is now."""
+        self._add_place(Place(getattr, holder, name, f"{type(holder).__name__}.{name}"))
 
     def read_attribute(self, holder: Watched, name: str) -> Any:
         kind = type(holder)
@@ -161,11 +173,18 @@ class Guards:
             return self._stand_in(place) if place.identity in self._varying else value
 
     def hold(self) -> bool:
-        layouts, summaries, places, assumptions = self._layouts, self._summaries, self._places, self._assumptions
-        if self._is_spent or layouts.now() != layouts.expected or summaries.now() != summaries.expected:
+        if self._is_spent:
             return False
-        if not all(map(is_, map(call, places.readers), places.expected)) and any(self.changed_places()):
+        if (are_untouched := self._are_untouched) is None:
+            checks = *self._layouts.by("=="), *self._summaries.by("=="), *self._places.by("is")
+            are_untouched = self._are_untouched = conjunction(checks)
+        try:
+            untouched = are_untouched()
+        except AttributeError:
+            untouched = False
+        if not untouched and not self._are_equivalent():
             return False
+        assumptions = self._assumptions
         return not assumptions.readers or all(map(_same, map(call, assumptions.readers), assumptions.expected))
 
     def changed_places(self) -> Iterator[tuple[Place, object, object]]:
@@ -200,11 +219,17 @@ class Guards:
         before = self._places.now() if usable else []
         yield
         if usable:
-            self._summaries.expected = self._summaries.now()
+            if (summaries := self._summaries.now()) != self._summaries.expected:
+                self._summaries.expected, self._are_untouched = summaries, None
             for index, old in enumerate(before):
                 with suppress(IndexError):
                     if (new := self._places.readers[index]()) is not old and old is self._places.expected[index]:
-                        self._places.expected[index] = new
+                        self._places.expected[index], self._are_untouched = new, None
+
+    def _are_equivalent(self) -> bool:
+        """Whether all is as expected, if perhaps in other objects."""
+        summaries = self._summaries
+        return self.fit_the_arrays() and summaries.now() == summaries.expected and not any(self.changed_places())
 
     def _stand_in(self, place: Place, trace: object = None) -> Any:
         read = place.reader()
@@ -234,13 +259,19 @@ class Guards:
             vars(holder).update({name: item.value for name, item in vars(holder).items() if type(item) is Varying})
         for reader, label in reach.summaries:
             self._summaries.add(reader, reader(), label)
-        for place in (place for place in (*read, *reach.places) if place.identity not in self._known):
+        for place in (*read, *reach.places):
+            self._add_place(place)
+        self._are_untouched = None
+
+    def _add_place(self, place: Place) -> None:
+        if place.identity not in self._known:
             self._known.add(place.identity)
             reader = place.reader()
             if isinstance(value := reader(), MethodType):  # each reading makes another, which is only equal
                 self._summaries.add(reader, value, place.label)
             else:
                 self._places.add(reader, value, place)
+            self._are_untouched = None
 
 
 def is_a_number(value: object) -> bool:

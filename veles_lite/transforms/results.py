@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from veles_lite.array import TRACE, Array
+import numpy as np
+from numpy.typing import DTypeLike
+
+from veles_lite.array import TRACE, Array, Values
 
 
 class Result(Array):
@@ -19,6 +22,12 @@ class Result(Array):
 
     def __ne__(self, other: object) -> Any:
         return ~(self == other)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
+        """Its values are its own, so numpy gets them read-only, without a copy."""
+        if dtype is None and not copy and self._host is not None and TRACE.get() is None:
+            return self._host
+        return np.array(self._operand_without_a_copy(), dtype, copy=copy or None)
 
     def __bool__(self) -> bool:
         return bool(self._operand_without_a_copy())
@@ -53,7 +62,9 @@ class Result(Array):
         return self._plain
 
     def _operand_without_a_copy(self) -> Any:
-        return self.peek() if TRACE.get() is None else self.as_operand()
+        if TRACE.get() is not None:
+            return self.as_operand()
+        return self.peek() if self._host is None else self._host
 
 
 def plain(array: Array) -> Array:

@@ -1,6 +1,7 @@
 """Trees: tuples, lists and dicts, nested in any way. Whatever else they hold is a leaf."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 
@@ -19,10 +20,14 @@ def leaves_of(tree: Any) -> list[Any]:
     return leaves
 
 
-def structure_of(tree: Any, describe: Callable[[Any], Hashable]) -> Hashable:
-    """Equal for trees of the same form whose leaves are described alike. The leaves come in `map_leaves`'s order."""
-    if isinstance(tree, (tuple, list)):
-        return type(tree), *[structure_of(item, describe) for item in tree]
+def builder_of(tree: Any, places: dict[int, int]) -> Callable[[Sequence[Any]], Any]:
+    """A function that builds the tree anew from a list. `places` tells, by id, which leaves give way to which items."""
     if isinstance(tree, dict):
-        return dict, *[(key, structure_of(item, describe)) for key, item in tree.items()]
-    return describe(tree)
+        entries = [(key, builder_of(item, places)) for key, item in tree.items()]
+        return lambda items: {key: build(items) for key, build in entries}
+    if not isinstance(tree, tuple | list):
+        return itemgetter(places[id(tree)]) if id(tree) in places else lambda _: tree
+    kind, parts = type(tree), [builder_of(item, places) for item in tree]
+    if hasattr(tree, "_fields"):
+        return lambda items: kind(*[build(items) for build in parts])
+    return lambda items: kind([build(items) for build in parts])

@@ -12,7 +12,7 @@ from veles_lite.compiler.products.operands import Epilogue, Images
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import is_free
-from veles_lite.kernels.launch import Grid, Include, Launch, ceil_div, floor_power_of_two, round_up
+from veles_lite.kernels.launch import Counter, Grid, Include, Launch, ceil_div, floor_power_of_two, round_up
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ def task_launch(
         file,
         grid=Grid(workers),
         reads=reads,
-        updates=[Array.zeros([1], np.int32)],
+        updates=[Counter.zeros([1], np.int32)],
         writes=writes,
         scratch=workers * scratch,
         constants=constants,

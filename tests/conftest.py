@@ -102,6 +102,12 @@ def opencl():
 
 
 @pytest.fixture
+def exact_sizes(monkeypatch):
+    """A model has a program for each size on cpu too, as on other devices."""
+    monkeypatch.setattr("veles_lite.transforms.free_function.FreeFunctions.get", lambda *arguments: None)
+
+
+@pytest.fixture
 def share_everything(monkeypatch):
     """Even the smallest arrays are fused away, or share their memory."""
     for module in (fusion, memory):

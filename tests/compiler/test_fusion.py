@@ -355,7 +355,7 @@ def device_bytes(function):
     return sum(sizes.values())
 
 
-def test_prediction_keeps_nothing_for_a_backward_pass(cpu, share_everything):
+def test_prediction_keeps_nothing_for_a_backward_pass(cpu, share_everything, exact_sizes):
     def predictor(depth):
         layers = [layer for _ in range(depth) for layer in (Conv(4, 1), Valley(), MaxPooling(1))]
         flow = Training(DATA, [*layers, FullyConnected(10)], SoftmaxCrossEntropy(), batch_size=64)

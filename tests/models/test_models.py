@@ -158,7 +158,7 @@ def test_a_snapshot_is_strict_json_with_the_settings_as_they_stand(tmp_path):
         training.evaluate((X, Y), split="test")
 
 
-def test_shape_buckets_share_one_copy_of_the_weights(cpu):
+def test_shape_buckets_share_one_copy_of_the_weights(cpu, exact_sizes):
     data = u.Dataset((u.load_dataset("digits").train.x[:40], np.zeros((40, 500))))
     training = u.Training(data, [u.Conv(8), u.BatchNorm(), u.FullyConnected(500)], u.Huber())
     training.initialize(cpu)

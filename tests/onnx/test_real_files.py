@@ -52,7 +52,7 @@ def encoder(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("label", ["numpy", "cpu"])
-def test_a_transformer_encoder_runs_on_attention_and_layer_norm(encoder, label):
+def test_a_transformer_encoder_runs_on_attention_and_layer_norm(encoder, label, exact_sizes):
     _, path, dynamo = encoder
     model = u.load_model(path, open_backend(label))
     # The older exporter bakes the length in.

@@ -43,11 +43,17 @@ class Embedding(Layer):
         shape = self.tokens, self.features
         weights = self.parameter("weights", shape, init=lambda random, size: random.standard_normal(size))
         # Tokens that a kernel wrote stay on the device. There, a bad one turns into NaN.
-        check_on_the_host(current_tracer().trace, x, partial(self._check, "its input"))
+        self._check_before_each_run(x)
         tokens = x if x.dtype == ops.int32 else ops.astype(x, ops.float32)
         valid = (tokens >= 0) & (tokens < self.tokens) & (tokens == ops.floor(tokens))
+        if (conditions := current_tracer().trace.conditions) is not None:
+            conditions.append(valid)
         rows = ops.astype(ops.where(valid, tokens, self.tokens), ops.int32)
         return named(ops.take(weights, rows, axis=0), "embedding", x, weights)
+
+    def _check_before_each_run(self, x: Value) -> None:
+        if (trace := current_tracer().trace).conditions is None:
+            check_on_the_host(trace, x, partial(self._check, "its input"))
 
     def _check(self, where: str, values: Values) -> None:
         if (bad := values[~numbered_below(values, self.tokens)]).size:
@@ -64,7 +70,7 @@ class PairEmbedding(Embedding):
     STATE = TRAINED = ("weights", "segments")
 
     def forward(self, x: Value) -> Value:
-        check_on_the_host(current_tracer().trace, x, partial(self._check, "its input"))
+        self._check_before_each_run(x)
         first, second = self.parameter("segments", (2, self.features), init=0)
         is_second = x >= self.tokens
         return super().forward(ops.where(is_second, x - self.tokens, x)) + ops.where(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from veles_lite.array import Shape
-from veles_lite.kernels.free_sizes import Markers, size_code
+from veles_lite.kernels.free_sizes import Markers, is_free, size_code
 from veles_lite.ops.graph import Operation, Value
 from veles_lite.ops.slicing import Slice
 from veles_lite.ops.views import Broadcast, Transpose, View
@@ -37,7 +37,8 @@ class Layout:
     """
 
     dims: tuple[Dim, ...]
-    offset: int = 0
+    starts: tuple[int, ...] = ()
+    """The terms of its offset. Each can go by a free size, where their sum couldn't."""
     below: Layout | None = None
 
     @staticmethod
@@ -51,6 +52,10 @@ class Layout:
     @property
     def size(self) -> int:
         return math.prod(dim.size for dim in self.dims)
+
+    @property
+    def offset(self) -> int:
+        return sum(self.starts)
 
     @property
     def line(self) -> int:
@@ -70,24 +75,24 @@ class Layout:
             if dims and dims[-1].stride == size * stride:
                 size *= dims.pop().size
             dims.append(Dim(size, stride))
-        return Layout(tuple(dims), self.offset, self.below)
+        return Layout(tuple(dims), self.starts, self.below)
 
     def split(self, shape: Shape) -> Layout:
         """With one dim for each axis of this shape."""
         waiting, dims = [*self.merged().dims], []
         for size in map(int, shape):
             if size > 1 and waiting[0].size % size:
-                return Layout((Dim(self.size, 1),), 0, self.merged()).split(shape)
+                return Layout((Dim(self.size, 1),), (), self.merged()).split(shape)
             if size > 1:
                 whole = waiting.pop(0)
                 rest = whole.size // size
                 waiting[:0] = [Dim(rest, whole.stride)] * (rest > 1)
             dims.append(Dim(size, whole.stride * rest if size > 1 else 0))
-        return Layout(tuple(dims), self.offset, self.below)
+        return Layout(tuple(dims), self.starts, self.below)
 
     def viewed(self, view: Operation) -> Layout:
         """It has a dim for each axis of the view's input."""
-        dims, offset = self.dims, self.offset
+        dims, starts = self.dims, self.starts
         match view:
             case Transpose(axes):
                 dims = tuple(dims[axis] for axis in axes)
@@ -95,13 +100,18 @@ class Layout:
                 strides = [0] * (len(shape) - len(dims)) + [dim.stride for dim in dims]
                 dims = tuple(Dim(int(size), stride) for size, stride in zip(shape, strides, strict=True))
             case Slice(ranges):
-                offset += sum(own.start * dim.stride for own, dim in zip(ranges, dims, strict=True))
+                starts += tuple(own.start * dim.stride for own, dim in zip(ranges, dims, strict=True) if own.start)
                 dims = tuple(Dim(len(own), own.step * dim.stride) for own, dim in zip(ranges, dims, strict=True))
-        return Layout(dims, offset, self.below)
+        return Layout(dims, starts, self.below)
+
+    def offset_code(self, free: Markers) -> str:
+        if not any(is_free(start, free) for start in self.starts):
+            return str(self.offset)
+        return " + ".join(str(size_code(start, free)) for start in self.starts)
 
     def address(self, index: str, multiple_of: int = 1, free: Markers = ()) -> str:
         """The address as a C expression of an unsigned flat index."""
-        terms, inner, total = [str(self.offset)] * bool(self.offset), self.size, self.size
+        terms, inner, total = [self.offset_code(free)] * any(self.starts), self.size, self.size
         for size, stride in self.dims:
             inner //= size
             if stride and multiple_of % (inner * size):

@@ -35,7 +35,7 @@ def is_free(size: int, markers: Markers) -> bool:
 def size_at(size: int, markers: Markers, actual: Sequence[int]) -> int:
     """What it becomes with these in the markers' places."""
     constant, *powers = factors(size, markers)
-    return constant * math.prod(map(pow, actual, powers))
+    return constant * math.prod(int(own**power) for own, power in zip(actual, powers, strict=True))
 
 
 def size_code(size: int, markers: Markers) -> int | str:

@@ -26,8 +26,9 @@ class Ensemble:
         (name, first), *others = named
         self.models = [model for _, model in named]
         self.loss, self.signature, self.classes = first.loss, first.signature, first.classes
+        for model in self.models:  # their batches go side by side
+            model.batch_size, model.picks_batch_size = first.batch_size, False
         for other, model in others:
-            model.batch_size = first.batch_size
             for what, ours in _purpose(first).items():
                 if (theirs := _purpose(model)[what]) != ours:
                     raise BadFormatError(f"The models' {what} differ: {name} has {ours}, but {other} has {theirs}.")

@@ -1,5 +1,6 @@
 """A trained network with all that it takes to use it."""
 
+import math
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from veles_lite import settings
-from veles_lite.array import Values, as_numbers
+from veles_lite.array import Shape, Values, as_numbers
 from veles_lite.compiler.precision import Precision
 from veles_lite.data.dataset import check_same_lengths
 from veles_lite.data.files.images import is_picture
@@ -35,6 +36,7 @@ from veles_lite.models.predictor import Predictor, with_steps
 from veles_lite.models.queries import CHOSEN, OUTPUT, OUTPUTS_ONLY, Predictions, Query
 from veles_lite.ops.leaves import in_range
 from veles_lite.sequences import Sequences, padded_sequences
+from veles_lite.transforms.free_function import Form, FreeFunction
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.losses.cross_entropy import log_of
 from veles_lite.units.losses.loss import Loss
@@ -43,6 +45,7 @@ from veles_lite.units.networks.network import Network
 from veles_lite.units.training.metrics import Metrics
 
 _SORTED_AT_ONCE, FEWEST_TOKENS = 4096, 16
+_NO_OPTIONS = (None,) * 5
 
 
 class Model:
@@ -52,10 +55,14 @@ class Model:
         self, network: Network, loss: Loss, signature: Signature, device: Device, batch_size: int, fuse: bool = True
     ) -> None:
         self.loss, self.signature, self.device, self.batch_size = loss, signature, device, batch_size
-        self._network, self.predictor = network, Predictor(network, device, fuse)
+        self._network, self.predictor = network, Predictor(network, signature, device, fuse)
         self._generator = TextGenerator(network, signature, self.predictor, device.dtype)
         self.one_bucket = False
         """Whether several samples always run as a whole batch, so that fewer programs serve."""
+        self.picks_batch_size = True
+        """Whether it may take more than `batch_size` samples at once, where they don't affect each other."""
+        self._direct: dict[tuple[Shape, np.dtype[Any]], FreeFunction] = {}
+        """By their samples' shape and type, what predicts for arrays that need no reading or fitting."""
 
     @property
     def layers(self) -> list[Layer]:
@@ -112,9 +119,29 @@ class Model:
         Several inputs or outputs are dicts. With `layer`, it gives the output of the layer of that name.
         To a model of texts, a str is a text, and a tuple of two in a list is a pair. Give it a file as a Path.
         """
+        if (missing, decimal, encoding, layer, day_first) == _NO_OPTIONS and (y := self._directly(x)) is not None:
+            return y
         parts = self._read(x, Dialect(missing, decimal, encoding, day_first))
         results = joined(batch for part in parts for batch in self.in_order(part, layer))
-        return results if layer else require_no_nan(results)
+        if layer:
+            return results
+        if type(x) is np.ndarray and parts[0] is x and isinstance(results, np.ndarray) and not self.signature.ragged:
+            self._note_direct(x)
+        return require_no_nan(results)
+
+    def _directly(self, x: Any) -> Values | None:
+        """None unless an array of this kind has passed all checks before, and nothing is amiss with this one."""
+        if type(x) is not np.ndarray or (free := self._direct.get((x.shape[1:], x.dtype))) is None:
+            return None
+        if not (x.ndim and len(x) and free.guards.hold() and math.isfinite(np.vdot(x, x))):
+            return None
+        y, *failures = free.program(x)
+        return None if any(failures) or math.isnan(np.vdot(y, y)) else y
+
+    def _note_direct(self, x: Values) -> None:
+        free = self._free(x, Predictions(loss=self.loss))
+        if free is not None and free.program.serves(1) and x.dtype == free.program.plan.inputs[0].dtype:
+            self._direct[x.shape[1:], x.dtype] = free
 
     def generate(
         self, prompt: str, *, tokens: int = 100, temperature: float = 0.0, top_k: int | None = None, seed: int = 0
@@ -273,14 +300,30 @@ class Model:
 
     def outputs(self, x: Any, query: Query = OUTPUTS_ONLY, chosen: Values | None = None) -> Iterator[tuple[slice, Any]]:
         """Batch by batch, with their rows. `x` is checked already."""
-        size = self._bucket(count := len(first_part(x)))
+        free, count = self._free(x, query), len(first_part(x))
+        size = self._rows_at_once(free, count)
         for rows in (slice(start, start + size) for start in range(0, count, size)):
             batch, steps = self._batch_of(x, rows)
+            if free and (results := self.predictor.run_free(free, batch)) is not None:
+                yield rows, results
+                continue
             if chosen is not None:
                 batch = {key or OUTPUT: part for key, part in batch.items()}
                 steps = {key or OUTPUT: room for key, room in steps.items()}
                 batch[CHOSEN] = in_range(chosen[rows]).astype(np.int32)
-            yield rows, self._run_in_pieces(batch, query, size, steps)
+            yield rows, self._run_in_pieces(batch, query, self._bucket(min(size, count)), steps)
+
+    def _free(self, x: Any, query: Query) -> FreeFunction | None:
+        signatures, dtype = self.signature.parts, self.device.dtype
+        return self.predictor.free({key: _form_of(v, signatures[key], dtype) for key, v in as_parts(x).items()}, query)
+
+    def _rows_at_once(self, free: FreeFunction | None, count: int) -> int:
+        """Sequences stay in small batches, since each is padded to its longest."""
+        if free is None:
+            return self._bucket(count)
+        if not self.picks_batch_size or len(free.program.plan.markers) > 1:
+            return self.batch_size
+        return free.program.piece_rows()
 
     def rows_are_independent(self, x: Any) -> bool:
         """Whether the graph shows that the prediction for such a sample doesn't depend on the rest of its batch."""
@@ -291,8 +334,8 @@ class Model:
         """These rows as the network takes them, and the steps that its sequences are padded to."""
         signatures, dtype = self.signature.parts, self.device.dtype
         with reading():
-            batch = {key: _preprocessed(values[rows], signatures[key], dtype) for key, values in as_parts(x).items()}
-        ragged = (key for key, part in batch.items() if signatures[key].ragged or isinstance(part, Sequences))
+            batch = {key: _converted(values[rows], signatures[key], dtype) for key, values in as_parts(x).items()}
+        ragged = (key for key, part in batch.items() if isinstance(part, Sequences))
         return batch, {key: _room_for(batch[key].shape[1], signatures[key]) for key in ragged}
 
     def _run_in_pieces(self, batch: Mapping[str, Inputs], query: Query, size: int, steps: dict[str, int]) -> Any:
@@ -313,11 +356,15 @@ class Model:
                 f"A model in int8 keeps only rounded weights, so it can't {purpose}. Load it again in float32."
             )
 
+    def predictions(self, x: Any) -> Iterator[Any]:
+        """Batch by batch. `x` is checked already."""
+        return (each_part(np.asarray, batch) for _, batch in self.outputs(x, Predictions(loss=self.loss)))
+
     def in_order(self, x: Any, layer: str | None = None) -> Iterator[Any]:
         """The predictions, or a layer's outputs, some at a time."""
 
         def batches(samples: Any) -> Iterator[Any]:
-            return (batch if layer else self.postprocess(batch) for _, batch in self.outputs(samples, Query(layer)))
+            return (batch for _, batch in self.outputs(samples, Query(layer))) if layer else self.predictions(samples)
 
         if not (self.preprocessing.text and isinstance(x, Sequences)):
             yield from batches(x)
@@ -349,7 +396,7 @@ class Model:
     def _bucket(self, samples: int) -> int:
         """The batch size that serves so many samples: the next power of two, or at most `batch_size`."""
         whole = self.one_bucket and samples > 1
-        return self.batch_size if whole else min(self.batch_size, 1 << (samples - 1).bit_length())
+        return self.batch_size if whole else min(self.batch_size, 1 << int(samples - 1).bit_length())
 
 
 def padded_length(steps: int) -> int:
@@ -414,12 +461,22 @@ def _room_for(steps: int, signature: Signature) -> int:
     return padded_length(steps) if signature.preprocessing.text or steps > usual else usual
 
 
-def _preprocessed(batch: Inputs, signature: Signature, dtype: np.dtype[Any]) -> Inputs:
-    if signature.integer:
-        values = in_range(np.asarray(batch)).astype(np.int32, copy=False)
-    else:
-        scaling = signature.preprocessing.inputs
-        values = (scaling.apply(as_floats(batch)) if scaling else as_floats(batch)).astype(dtype, copy=False)
-    if not isinstance(batch, Sequences):
-        return values
-    return Sequences(values[:, : batch.lengths.max()] if signature.preprocessing.text else values, batch.lengths)
+def _network_type(values: Inputs, signature: Signature, floats: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.int32) if signature.integer else values.dtype if is_pixels(values) else floats
+
+
+def _form_of(values: Inputs, signature: Signature, floats: np.dtype[Any]) -> Form:
+    dtype, sample = _network_type(values, signature, floats), values.shape[1:]
+    return Form((None, *sample[1:]), dtype, True) if _is_ragged(values, signature) else Form(sample, dtype)
+
+
+def _is_ragged(values: Inputs, signature: Signature) -> bool:
+    return signature.ragged or isinstance(values, Sequences)
+
+
+def _converted(batch: Inputs, signature: Signature, floats: np.dtype[Any]) -> Inputs:
+    values = in_range(np.asarray(batch)).astype(_network_type(batch, signature, floats), copy=False)
+    if isinstance(batch, Sequences):
+        longest = batch.lengths.max() if signature.preprocessing.text else None
+        return padded_sequences(values[:, :longest], batch.lengths)
+    return padded_sequences(values, np.full(len(values), values.shape[1], np.int32)) if signature.ragged else values

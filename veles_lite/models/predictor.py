@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,19 +11,24 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite import limits
+from veles_lite import limits, ops
 from veles_lite.array import Array, Values
 from veles_lite.data.parts import as_parts, from_parts
-from veles_lite.data.samples import Inputs
+from veles_lite.data.samples import PIXEL_RANGE, Inputs
+from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
 from veles_lite.locks import Lock
-from veles_lite.models.queries import Query
-from veles_lite.ops.graph import Value
+from veles_lite.models.queries import OUTPUT, Predictions, Query
+from veles_lite.ops.elementwise import astype
+from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.leaves import as_value, value_type
+from veles_lite.ops.masks import masked
 from veles_lite.ops.sizes import Lengths, Steps, time_of
+from veles_lite.ops.views import with_shape
 from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.transforms.batch_size import FIRST_SIZE
 from veles_lite.transforms.free_batch import Ends
+from veles_lite.transforms.free_function import Form, FreeFunction, FreeFunctions, Results
 from veles_lite.transforms.function import Function
 from veles_lite.transforms.guards import Guards
 from veles_lite.transforms.independence import rows_are_independent
@@ -32,8 +37,10 @@ from veles_lite.units.layers.holdings import whole_state
 from veles_lite.units.layers.tracer import Tracer
 from veles_lite.units.networks.network import Network
 from veles_lite.units.networks.recordings import SampleSpecs, Tracing
+from veles_lite.units.networks.scalings import scaled, unscaled
 
 Parts = Mapping[str, Inputs]
+_LONG_SEQUENCE = 4096
 
 
 @dataclass(frozen=True)
@@ -45,15 +52,44 @@ class _Time:
 
 
 class Predictor:
-    """Threads take turns at it."""
+    """It scales the inputs itself. Threads take turns at it."""
 
-    def __init__(self, network: Network, device: Device, fuse: bool) -> None:
-        self._network, self.lock = network, Lock()
+    def __init__(self, network: Network, signature: Signature, device: Device, fuse: bool) -> None:
+        self._network, self._signature, self.lock = network, signature, Lock()
         self.function = Function(self._traced, device, fuse=fuse, name="The model")
+        self.free_functions = FreeFunctions(self.function)
         self.from_a_file = False
         """Whether the limits on files apply."""
         self._proofs: dict[Hashable, Guards | None] = {}
         """What each proof that rows are independent has relied on, or None where there is no proof."""
+
+    def free(self, forms: Mapping[str, Form], query: Query) -> FreeFunction | None:
+        """What serves batches of any size for `run_free`, and sequences of any length, if one program can."""
+        timed = [self._signature.parts[key] for key, form in forms.items() if form.has_lengths]
+        if timed[1:] or query.gradient_of is not None:
+            return None
+        longest = [steps for own in timed for steps in _lengths_to_try(own)]
+        with self.lock:
+            traced, count = partial(self._traced_freely, [*forms], query), self._weight_count
+            return self.free_functions.get(
+                (query, *forms), traced, [*forms.values()], longest, count if self.from_a_file else None
+            )
+
+    def run_free(self, free: FreeFunction, batch: Parts) -> Any:
+        """As `run`, or None for sizes that it doesn't serve, and for inputs that `run` will refuse."""
+        sequences = [key for key, part in batch.items() if isinstance(part, Sequences)]
+        steps = max((batch[key].shape[1] for key in sequences), default=0)
+        if steps == 1:
+            batch = with_steps(batch, dict.fromkeys(sequences, 2))
+        if not free.program.serves(len(next(iter(batch.values()))), max(steps, 2)):
+            return None
+        lengths = [part.lengths for part in batch.values() if isinstance(part, Sequences)]
+        outputs, results = free.program(*map(np.asarray, batch.values()), *lengths), {}
+        if any(outputs[len(free.notes) :]):
+            return None
+        for (key, has_time), y in zip(free.notes, outputs, strict=False):
+            results[key] = padded_sequences(y[:, :steps], lengths[0]) if has_time else y
+        return from_parts(results)
 
     def run(self, batch: Parts, query: Query, *, rows: int = 0, steps: Mapping[str, int] | None = None) -> Any:
         """The query's results, which are read-only.
@@ -98,7 +134,30 @@ class Predictor:
 
     def _traced_at(self, specs: SampleSpecs, query: Query, size: int) -> Ends:
         with Tracing(specs, size)(training=False) as (x,):
-            return [*as_parts(x).values()], [*map(as_value, as_parts(query.apply(self._network, x)).values())]
+            return [*as_parts(x).values()], [*self._applied(as_parts(x), query).values()]
+
+    def _applied(self, batch: Mapping[str, Value], query: Query) -> dict[str, Value]:
+        given = {key: self._prepared(key, x) for key, x in batch.items()}
+        results = {key: as_value(y) for key, y in as_parts(query.apply(self._network, from_parts(given))).items()}
+        if isinstance(query, Predictions):
+            return {key: unscaled(y, key, self._signature) for key, y in results.items()}
+        return results
+
+    def _prepared(self, key: str, x: Value) -> Value:
+        signature = self._signature.parts.get("" if key == OUTPUT else key)
+        if signature is None or signature.integer:
+            return x
+        if x.dtype == np.uint8:
+            x = astype(x, FLOAT) / PIXEL_RANGE
+        return masked(scaled(x, signature)) if signature.preprocessing.inputs else x
+
+    def _traced_freely(self, keys: Sequence[str], query: Query, inputs: list[Value]) -> Results:
+        trace = current_trace()
+        assert trace is not None
+        trace.conditions = []
+        results, times = self._traced(dict(zip(keys, inputs, strict=True)), query)
+        failures = [ops.sum(~with_shape(holds, (holds.size,))) for holds in trace.conditions]
+        return Results([*results.values()], failures, [[key, key in times] for key in results])
 
     def _traced(self, batch: dict[str, Value], query: Query) -> tuple[dict[str, Value], dict[str, _Time]]:
         trace = current_trace()
@@ -108,7 +167,7 @@ class Predictor:
         tracer = Tracer(trace, training=False, carry=False, substitutes={})
         tracer.rows = len(next(iter(batch.values())))
         with trace.read_by(tracer):
-            results = {key: as_value(y) for key, y in as_parts(query.apply(self._network, from_parts(batch))).items()}
+            results = self._applied(batch, query)
         sources = {_lengths_of(x): key for key, x in batch.items()}
         timed = {key: y.shape[1] for key, y in results.items() if _lengths_of(y) is not None}
         return results, {
@@ -124,6 +183,11 @@ class Predictor:
 
     def _within_limits(self, input_count: int) -> AbstractContextManager[None]:
         return limits.bounded(input_count + self._weight_count if self.from_a_file else None)
+
+
+def _lengths_to_try(signature: Signature) -> list[int]:
+    usual = signature.sample[0]
+    return [usual] if signature.preprocessing.text or usual >= _LONG_SEQUENCE else [_LONG_SEQUENCE, usual]
 
 
 def _lengths_of(x: Value) -> Lengths | None:

@@ -47,7 +47,7 @@ class Query:
 
 @dataclass(frozen=True, kw_only=True)
 class Predictions(Query):
-    """The outputs after a loss's `predict`."""
+    """The outputs after a loss's `predict`. The predictor then undoes the targets' scaling."""
 
     loss: Loss
 

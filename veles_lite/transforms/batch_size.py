@@ -46,7 +46,7 @@ def fitted(first: Any, second: Any) -> Any:
         if isinstance(first, dict):
             return dict(zip(first, parts, strict=True))
         return slice(*parts) if isinstance(first, slice) else type(first)(parts)
-    if _are_equal(first, second):
+    if are_equal(first, second):
         return first
     if _is_integer(first) and _is_integer(second):
         slope = int(first) - int(second)
@@ -67,7 +67,7 @@ def holds_at(size: int, fit: Any, actual: Any) -> bool:
         return isinstance(actual, float) and math.isclose(fit.at(size), actual, rel_tol=_TOLERANCE, abs_tol=margin)
     if (pairs := _paired_parts(fit, actual)) is not None:
         return all(holds_at(size, *pair) for pair in pairs)
-    return _are_equal(fit, actual)
+    return are_equal(fit, actual)
 
 
 def lines_in(fit: Any) -> Iterator[Linear]:
@@ -115,9 +115,12 @@ def _paired_parts(first: Any, second: Any) -> list[tuple[object, object]] | None
     return [*zip(ours, theirs, strict=True)]
 
 
-def _are_equal(first: Any, second: Any) -> bool:
+def are_equal(first: Any, second: Any) -> bool:
+    """Of plain data, arrays included."""
     if first is second:
         return True
+    if (pairs := _paired_parts(first, second)) is not None:
+        return all(are_equal(*pair) for pair in pairs)
     if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
         alike = type(first) is type(second) and (first.shape, first.dtype) == (second.shape, second.dtype)
         return alike and (_share_memory(first, second) or np.array_equal(first, second, equal_nan=True))

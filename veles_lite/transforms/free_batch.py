@@ -113,7 +113,7 @@ class FreeGraph:
             if axes := self.free_axes(ours.node.outputs[0]):
                 return {"values": _repeated_row(entry.node, op.values, axes)}
             return {"values": op.source}
-        settings: dict[str, Any] = _plain(op.settings if isinstance(op, Named) else op)
+        settings: dict[str, Any] = plain_data(op.settings if isinstance(op, Named) else op)
         return {name: setting for name, setting in settings.items() if name != "shape"}
 
     def _listed(self, ends: Ends) -> _Listing:
@@ -183,12 +183,13 @@ def _repeated_row(node: Node, values: Values, axes: Sequence[int]) -> Values:
     return row
 
 
-def _plain(item: Any) -> Any:
+def plain_data(item: Any) -> Any:
     """With dataclasses as dicts, and ranges as slices, which can hold a `Linear`."""
     if dataclasses.is_dataclass(item) and not isinstance(item, type):
-        return {field.name: _plain(getattr(item, field.name)) for field in dataclasses.fields(item) if field.compare}
+        names = [field.name for field in dataclasses.fields(item) if field.compare]
+        return {name: plain_data(getattr(item, name)) for name in names}
     if isinstance(item, Mapping):
-        return {key: _plain(part) for key, part in item.items()}
+        return {key: plain_data(part) for key, part in item.items()}
     if isinstance(item, list | tuple):
-        return [*map(_plain, item)]
+        return [*map(plain_data, item)]
     return slice(item.start, item.stop, item.step) if isinstance(item, range) else item

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from veles_lite.array import Shape
@@ -57,19 +57,41 @@ def where_samples_meet(inputs: Sequence[Value], outputs: Sequence[Value]) -> Nod
     return next((y.node for y in outputs if not samples.are_the_rows_of(y)), None)
 
 
+def each_sample_is_apart(inputs: Sequence[Value], outputs: Sequence[Value], marker: int) -> bool:
+    """In a trace of `marker` samples, a prime that divides no other size."""
+
+    def batch_axes(y: Value) -> list[int]:
+        if isinstance(y.node.op, LiveRows):
+            return [0]
+        return [axis for axis, size in enumerate(y.shape) if size % marker == 0]
+
+    nodes = ancestors(y.node for y in outputs)
+    if any(y.size % marker**2 == 0 for node in nodes if not isinstance(node.op, LiveRows) for y in node.outputs):
+        return False
+    return _follows_each_sample(_Samples(inputs, marker), nodes, outputs, batch_axes)
+
+
 def _is_the_same_for_each_sample(graph: FreeGraph) -> bool:
-    samples = _Samples(graph.inputs, FIRST_SIZE)
-    for node in graph.nodes:
-        if not samples.follow(node) or not _grows_by_samples_alone(graph, node):
+    if not all(_grows_by_samples_alone(graph, node) for node in graph.nodes):
+        return False
+    return _follows_each_sample(_Samples(graph.inputs, FIRST_SIZE), graph.nodes, graph.outputs, graph.free_axes)
+
+
+def _follows_each_sample(
+    samples: _Samples, nodes: Sequence[Node], outputs: Sequence[Value], batch_axes: Callable[[Value], list[int]]
+) -> bool:
+    """Whether the samples stay apart, and all else that grows with the batch only repeats itself."""
+    for node in nodes:
+        if not samples.follow(node):
             return False
-        y, axes = node.outputs[0], graph.free_axes(node.outputs[0])
+        y, axes = node.outputs[0], batch_axes(node.outputs[0])
         if y in samples.places and not axes:
             return False
         if y not in samples.places and axes:
             if not isinstance(node.op, Broadcast | Constant):
                 return False
             samples.repeat_along(y, axes[0])
-    return all(map(samples.are_the_rows_of, graph.outputs))
+    return all(map(samples.are_the_rows_of, outputs))
 
 
 def _grows_by_samples_alone(graph: FreeGraph, node: Node) -> bool:
@@ -211,6 +233,8 @@ def _moved_axis(node: Node, number: int, axis: int) -> int | None:
             return 0 if (number, axis) == (0, 0) else None
         case Average() | Resample():
             return axis if axis == 0 or is_last else None
+        case Attention(options=() | ("mask",)) if axis == 1 and x.shape[1] == node.inputs[0].shape[1]:
+            return 2  # as heads
         case SelectPool() | Attention():
             return 0 if axis == 0 else None
         case Recur():  # the sequences, the first memory and the lengths

@@ -72,6 +72,8 @@ class Trace:
         """The private arrays that it would have stored to."""
         self.hooks: dict[int, list[tuple[object, Hook]]] = {}
         """By region: what the host has to do before it, and whom errors name."""
+        self.conditions: list[Value] | None = None
+        """Where the host checks no input, what must be true all over for the results to count."""
         self.entry_hooks: list[Hook] = []
         """What makes the arrays fit this trace, after another has run."""
         self.numbers: set[float] = set()
@@ -130,6 +132,10 @@ class Trace:
         array = plain(array)
         self._contents[array], self._writers[array] = value, current_scope()
         self._written.add(array)
+
+    @property
+    def has_stores(self) -> bool:
+        return bool(self._written)
 
     def stored(self, array: Array) -> Value | None:
         """What this region has put there so far."""

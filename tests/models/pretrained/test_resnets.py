@@ -127,7 +127,7 @@ def test_finetune(tmp_path, monkeypatch, frozen):
         assert same == [frozen] * len(same)
 
 
-def test_batch_norm_is_folded_where_it_can_be(cpu):
+def test_batch_norm_is_folded_where_it_can_be(cpu, exact_sizes):
     layers = [u.Deconv(4, groups=2, bias=False), u.BatchNorm(), u.Dropout(), u.Conv(4, 1), u.Residual(u.BatchNorm())]
     network, x = u.Sequential(layers, u.FullyConnected(3), u.BatchNorm()), np.random.default_rng(0).random((5, 3, 3, 6))
     network(x, "numpy")
@@ -139,7 +139,7 @@ def test_batch_norm_is_folded_where_it_can_be(cpu):
     assert scaled == {"norm2"}, "only the norm whose input has another reader is left"
 
 
-def test_prediction_packs_weights_once_and_follows_new_ones(kernel_device):
+def test_prediction_packs_weights_once_and_follows_new_ones(kernel_device, exact_sizes):
     data = u.Dataset((np.random.default_rng(0).random((9, 4, 4, 2)), np.arange(9) % 2))
     training = u.Training(data, [conv := u.Conv(2, 4), u.Flatten()], u.SoftmaxCrossEntropy(), batch_size=4)
     training.initialize(kernel_device)

@@ -83,9 +83,9 @@ def _launch(site: Site, kernel: str, op: Attention, more: list[str], **constants
     return Choice.of(plain, [on_tensor_cores], cycles, samples, tolerance=_TOLERANCES[target.precision])
 
 
-def _strides(name: str, layout: Layout, free: Markers) -> dict[str, object]:
+def _strides(name: str, layout: Layout, free: Markers) -> dict[str, int | str]:
     sample, head, row, last = (size_code(dim.stride, free) for dim in layout.dims)
-    start = f"({layout.offset} + sample * {sample} + head * {head})"
+    start = f"({layout.offset_code(free)} + sample * {sample} + head * {head})"
     return {f"{name}_START": start, f"{name}_STEP": row} | ({"MASK_KEY_STEP": last} if name == "MASK" else {})
 
 

@@ -108,7 +108,7 @@ def _matrix(site: Site, place: int) -> Matrix:
     shape = value.shape if site.node.inputs[1].ndim > 2 else (math.prod(map(int, value.shape[:-1])), value.shape[-1])
     base, layout = matrix_layout(site.node, place) or (unshaped(value), Layout.of(value.size).split(shape))
     *stack, rows, columns = layout.dims
-    return Matrix(site.placement.array(base), rows, columns, Layout(tuple(stack), layout.offset).merged())
+    return Matrix(site.placement.array(base), rows, columns, Layout(tuple(stack), layout.starts).merged())
 
 
 def _epilogue(site: Site, length: int) -> Epilogue:

@@ -67,11 +67,11 @@ class Matrix:
 
     def in_words(self, words: Words) -> Matrix | None:
         """The same memory, with neighbours in a row as one word, if they lie so."""
-        counts = self.columns, self.down.stride * (self.rows > 1), self.stack.offset
+        counts = self.columns, self.down.stride * (self.rows > 1), *self.stack.starts
         if self.across.stride != 1 or any(count % words.length for count in counts):
             return None
-        columns, pitch, start = (count // words.length for count in counts)
-        return Matrix(self.values, Dim(self.rows, pitch), Dim(columns, 1), Layout((), start), words)
+        columns, pitch, *starts = (count // words.length for count in counts)
+        return Matrix(self.values, Dim(self.rows, pitch), Dim(columns, 1), Layout((), (*starts,)), words)
 
     @property
     def rows(self) -> int:

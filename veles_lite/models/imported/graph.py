@@ -87,6 +87,9 @@ class GraphModel(ImportedModel):
                 y = log_of(y)
             yield rows, y.reshape(count, *(y.shape[1:] or [1])).astype(self.device.dtype)
 
+    def predictions(self, x: Any) -> Iterator[Any]:
+        return (self.postprocess(batch) for _, batch in self.outputs(x))
+
     def named_predictions(self, paths: Sequence[PathLike], dialect: Dialect) -> tuple[list[str], Iterator[Any]]:
         self._require_a_size(paths)
         return super().named_predictions(paths, dialect)
@@ -160,6 +163,11 @@ class GraphModel(ImportedModel):
         counts = {part.shape[:1] for part in parts.values()}
         count = counts.pop()[0] if len(counts) == 1 and () not in counts else 0
         with blame(self._pixels.source):
+            if count and (size := self._free_piece_size(parts, result)):
+                for rows in (slice(start, start + size) for start in range(0, count, size)):
+                    given = self.session.checked(self._prepared(parts, rows), any_batch=True)
+                    yield rows, with_its_batch(self.session.results(given, (result,))[0], len(range(count)[rows]))
+                return
             size = count and self._piece_size(parts, count, result)
             if not size:
                 yield slice(None), self.session.run(self._prepared(parts, slice(None)), [result])[result]
@@ -168,6 +176,12 @@ class GraphModel(ImportedModel):
                 full = {name: v[np.minimum(np.arange(size), real - 1)] for name, v in given.items()}
                 (y,) = self.session.results(given if real == size else full, (result,))
                 yield rows, (y if isinstance(y, list) else with_its_batch(y, size))[:real]
+
+    def _free_piece_size(self, parts: Mapping[str, Any], result: str) -> int:
+        """How many samples to read at once, if one program serves any number, and otherwise 0."""
+        samples = self.session.checked(self._prepared(parts, slice(2)), any_batch=True)
+        rows = self.session.piece_rows(samples, (result,))
+        return min(rows, self.batch_size) if rows and not self.picks_batch_size else rows
 
     def _piece_size(self, parts: Mapping[str, Any], count: int, result: str) -> int:
         """The batch size to run at, or 0 to pass the input unsplit."""

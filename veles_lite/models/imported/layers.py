@@ -49,6 +49,8 @@ class LayersModel(ImportedModel):
 
     def predict(self, x: Any, **options: Any) -> Any:
         imported = self._imported
+        if not options and imported.batch_axes == (0, 0) and (y := self._directly(x)) is not None:
+            return self._in_its_shape(y)
         x = x[self._input_name] if isinstance(x, Mapping) and [*x] == [self._input_name] else x
         if options.get("layer"):
             self._require_batch_first(1)
@@ -69,12 +71,12 @@ class LayersModel(ImportedModel):
         if not is_pixels(x):
             yield from super().outputs(x, query, chosen)
             return
-        size = self._bucket(len(x))
+        size = min(self.batch_size, len(x))
         for rows in (slice(start, start + size) for start in range(0, len(x), size)):
             with reading():
                 floats = self._pixels.apply(np.asarray(x[rows]))
-            ((_, batch),) = super().outputs(floats, query, None if chosen is None else chosen[rows])
-            yield rows, batch
+            for own, batch in super().outputs(floats, query, None if chosen is None else chosen[rows]):
+                yield slice(rows.start + own.start, min(rows.stop, rows.start + own.stop)), batch
 
     def named_predictions(self, *arguments: Any) -> tuple[list[str], Iterator[Values]]:
         self._require_batch_first(1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,20 @@ from veles_lite import limits, ops
 from veles_lite.array import Array, Shape, Values, as_numbers
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, shape_text, suggest
+from veles_lite.kernels.free_sizes import NotFreeError
 from veles_lite.locks import Lock
 from veles_lite.onnx.file import File, Port
 from veles_lite.onnx.refusals import RefusalError
-from veles_lite.onnx.running.tensors import Labels, Maps, Tensor, is_constant, narrowed
+from veles_lite.onnx.running.tensors import TYPES, Labels, Maps, Tensor, is_constant, narrowed
 from veles_lite.onnx.running.walk import Folded, GraphWalk, NeedsValuesError, traced_in
 from veles_lite.onnx.running.weights import as_in_the_file
 from veles_lite.ops.graph import FLOAT, Value
+from veles_lite.ops.leaves import value_type
+from veles_lite.transforms.free_function import Form, FreeFunction, FreeFunctions, Results
 from veles_lite.transforms.function import Function
 from veles_lite.transforms.tracing import current_trace
+
+_LENGTHS_TO_TRY = 2048, 1024, 512, 256, 128, 64, 32, 16
 
 
 @dataclass(frozen=True)
@@ -58,8 +64,10 @@ class Session:
     def __init__(self, file: File, weights: Mapping[str, Array], device: Device) -> None:
         self.file, self.weights, self._dtype = file, weights, device.dtype
         self.function = Function(self._traced, device, name="The ONNX graph")
+        self.free_functions = FreeFunctions(self.function)
         self._lock, self._folded = Lock(), Folded()
         self._shape_inputs: set[str] = set()
+        self._timed = {name for name, port in file.inputs.items() if port.shape and port.shape[1:2] == (None,)}
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
         names = tuple(self.file.outputs if outputs is None else outputs)
@@ -85,6 +93,32 @@ class Session:
                 except NeedsValuesError as error:
                     self._shape_inputs.update(error.names)
 
+    def piece_rows(self, inputs: Mapping[str, Values], outputs: tuple[str, ...]) -> int:
+        """How many such samples run at once, if one program serves batches of any size, and otherwise 0."""
+        with self._lock:
+            free = self._free(inputs, outputs)
+            return 0 if free is None else free.program.piece_rows(self._steps_of(inputs))
+
+    def _free(self, inputs: Mapping[str, Values], outputs: tuple[str, ...]) -> FreeFunction | None:
+        """The time is each second axis that the file leaves free."""
+        counts = {x.shape[:1] for x in inputs.values()}
+        if len(counts) != 1 or () in counts or self._shape_inputs or not all(x.size for x in inputs.values()):
+            return None
+        if any(x.dtype not in TYPES for x in inputs.values()) or (steps := self._steps_of(inputs)) < 0:
+            return None
+        forms = [
+            Form((None, *x.shape[2:]) if name in self._timed else x.shape[1:], value_type(x.dtype))
+            for name, x in inputs.items()
+        ]
+        traced = partial(self._traced_freely, [*inputs], outputs)
+        free = self.free_functions.get((outputs, *inputs), traced, forms, _LENGTHS_TO_TRY, self.file.elements)
+        return free if free and free.program.serves(counts.pop()[0], steps) else None
+
+    def _steps_of(self, inputs: Mapping[str, Values]) -> int:
+        """0 if it has no time, and -1 if it has several."""
+        steps = {inputs[name].shape[1] for name in self._timed}
+        return -1 if len(steps) > 1 else max(steps, default=0)
+
     def _results(self, inputs: Mapping[str, Values], outputs: tuple[str, ...]) -> list[Any]:
         arguments, complaints = dict[str, Values | _Known](), []
         for name, x in inputs.items():
@@ -98,12 +132,29 @@ class Session:
                 complaints.append(f"its input {name!r} comes {refusal}, in which veles-lite computes.")
                 narrow = narrowed(np.zeros_like(x))
             arguments[name] = x.astype(self._dtype, copy=False) if narrow.dtype == FLOAT else narrow
+        if not complaints and (free := self._free(inputs, outputs)):
+            return self._freely(free, [*arguments.values()], outputs)
         with limits.bounded(self.file.elements + sum(x.size for x in inputs.values())):
             answer, arrays = self.function(arguments, outputs)
         if complaints:
             raise BadFormatError(complaints[0])
         results: list[Any] = answer.read(arrays)
         return results
+
+    def _freely(self, free: FreeFunction, inputs: Sequence[Any], outputs: Sequence[str]) -> list[Any]:
+        results = free.program(*inputs)
+        for failures, complaint in zip(results[len(outputs) :], free.notes, strict=True):
+            if failures:
+                raise BadFormatError(complaint)
+        ports = map(self.file.outputs.get, outputs)
+        return [np.asarray(y, port.dtype if port else None) for y, port in zip(results, ports, strict=False)]
+
+    def _traced_freely(self, names: Sequence[str], outputs: Sequence[str], inputs: list[Value]) -> Results:
+        answer, _ = self._traced(dict(zip(names, inputs, strict=True)), outputs)
+        rows = [y for y, _ in answer.outputs]
+        if not all(isinstance(y, Value) for y in rows):
+            raise NotFreeError("an output is no traced tensor.")
+        return Results(rows, [failures for failures, _ in answer.checks], [complaint for _, complaint in answer.checks])
 
     def _traced(self, inputs: Mapping[str, Value | _Known], outputs: Sequence[str]) -> tuple[_Answer, list[Value]]:
         trace = current_trace()

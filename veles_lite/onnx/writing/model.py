@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
 import onnx
 from onnx import helper
 
@@ -19,8 +17,8 @@ from veles_lite.data.signature import Signature
 from veles_lite.errors import VelesError
 from veles_lite.onnx.writing import arithmetic, graphs, shapes, windows  # noqa: F401 (they register)
 from veles_lite.onnx.writing.draft import OPSET, WRITERS, Draft, Term, UnwritableError, is_free, stored_type
-from veles_lite.ops.elementwise import Elementwise, astype
-from veles_lite.ops.graph import FLOAT, Node, Value, ancestors
+from veles_lite.ops.elementwise import Elementwise
+from veles_lite.ops.graph import Node, Value, ancestors
 from veles_lite.ops.leaves import Iota, Load, Scalar, as_value
 from veles_lite.ops.sizes import Steps
 from veles_lite.ops.slicing import Slice
@@ -30,6 +28,7 @@ from veles_lite.transforms.free_batch import Ends, FreeGraph, dependence_error
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.network import Network
 from veles_lite.units.networks.recordings import Tracing, signature_specs
+from veles_lite.units.networks.scalings import scaled, unscaled
 
 _IR_VERSION = 9
 CLASSES_KEY, SIGNATURE_KEY, REGRESSION_KEY = "classes", "veles_lite_signature", "veles_lite_regression"
@@ -158,20 +157,10 @@ class _Prediction:
         tracing = Tracing(specs, batch, unequal=False, weights=self._weights, constants=self._constants)
         with tracing(training=False) as (x,):
             inputs = as_parts(x)
-            scaled = from_parts({key: self._scaled(key, part) for key, part in inputs.items()})
-            predicted = as_parts(each_part(as_value, self._loss.predict(self._network.apply(scaled))))
-            outputs = [self._in_the_targets_units(key, y, batch) for key, y in predicted.items()]
+            given = from_parts({key: scaled(part, self._signature.parts[key]) for key, part in inputs.items()})
+            predicted = as_parts(each_part(as_value, self._loss.predict(self._network.apply(given))))
+            outputs = [unscaled(y, key, self._signature) for key, y in predicted.items()]
         _require_pure([*inputs.values()], outputs)
         # ONNX has one name for each value.
         self.output_names = [f"{key}_output" if key in self.input_names else key or "output" for key in predicted]
         return [*inputs.values()], outputs
-
-    def _scaled(self, key: str, x: Value) -> Value:
-        scaling = self._signature.parts[key].preprocessing.inputs
-        return (x - np.array(scaling.mean)) / np.array(scaling.deviation) if scaling else x
-
-    def _in_the_targets_units(self, key: str, y: Value, batch: int) -> Value:
-        scaling, like = self._signature.scaling_of(key), self._signature.parts.get(key)
-        if self._signature.reconstructs and like and (scaling or not key) and y.size == batch * math.prod(like.sample):
-            y = y if y.shape[1:] == like.sample else y.reshape(y.shape[0], *like.sample)
-        return astype(y, FLOAT) * np.array(scaling.deviation) + np.array(scaling.mean) if scaling else y

@@ -52,7 +52,7 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
     lanes = vectors * target.width
     panels = ceil_div(columns, lanes)
     if packed:
-        require_fixed(free, right.rows, right.columns)
+        require_fixed(free, right.rows, right.columns, *right.stack.starts)
         packing = Packing(right.across, lanes, ((1, 0), (1, 0), right.down), start=right.stack.offset)
         weights, right = right.values, replace(right, values=Array.temporary([packing.size]))
         yield packing.pack(target, weights, right.values, pairs=words != right.words)
@@ -70,17 +70,17 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
     constants |= {"TILE_ROWS": tile_rows, "TILE_VECTORS": vectors, "ANY_ROWS": any_rows}
     constants |= {"WORDS": int(words), "PACKED": packed, "IN_PLACE": in_place, "TRANSPOSED": right.steps[1] != 1}
     constants |= {"RAGGED_PAIRS": op.ragged == "pairs", "CLEARS": op.ragged == "rows" and not epilogue.masks}
-    sizes = {"BAND_ROWS": band}
+    sizes, schedule = {}, {"BAND_ROWS": band}
     if any_rows:
         sizes["ROWS"] = left.rows
     elif left.transposed:
-        sizes |= {"K_SIZE": left.columns, "SLICE": piece}
+        sizes["K_SIZE"], schedule["SLICE"] = left.columns, piece
     if problems > 1:
         sizes["PROBLEMS"] = left.stack.size
     if packed:
         constants["BLOCK"] = 1
     else:
-        sizes["BLOCK"] = block
+        schedule["BLOCK"] = block
     yield task_launch(
         "cpu/matmul.cl",
         target,
@@ -88,8 +88,9 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
         scratch=block * (floats + 16),
         reads=[left.values, right.values, *epilogue.reads],
         writes=epilogue.writes,
-        constants={name: value for name, value in constants.items() if name not in sizes},
+        constants={name: value for name, value in constants.items() if name not in sizes | schedule},
         sizes=sizes,
+        schedule=schedule,
         includes=epilogue.includes,
     )
 

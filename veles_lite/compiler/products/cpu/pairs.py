@@ -18,7 +18,7 @@ def paired(target: Target, matrix: Matrix, live: Array | None, op: MatMul) -> Ge
     if is_bfloat16(matrix.values) and op.ragged != "k" and (words := matrix.in_words(Words.BFLOAT16)):
         return words
     lines, half, across = matrix.rows, ceil_div(matrix.columns, 2), matrix.transposed
-    require_fixed(target.free, matrix.columns, matrix.down.stride, matrix.across.stride)
+    require_fixed(target.free, matrix.columns, half, matrix.down.stride, matrix.across.stride, *matrix.stack.starts)
     values = Array.temporary([half, lines] if across else [lines, half])
     constants = {"K_SIZE": matrix.columns, "START": matrix.stack.offset, "ACROSS_LINES": across}
     constants |= {"LINE_STEP": matrix.down.stride, "K_STEP": matrix.across.stride}

@@ -31,11 +31,16 @@ def task_launch(
     writes: Sequence[Array | None],
     constants: dict[str, object],
     sizes: dict[str, int],
+    schedule: dict[str, int],
     includes: Sequence[str | Include] = (),
 ) -> Launch:
-    """A work-item for each core, each with `scratch` floats of its own and room for staging to run over."""
+    """A work-item for each core, each with `scratch` floats of its own and room for staging to run over.
+
+    The `schedule` is chosen for the `sizes`, and comes at run time with them. Free sizes all have the same one.
+    """
     workers = target.cores if target.free else min(tasks, target.cores)
     scratch = round_up(scratch + 2 * target.width, 32)
+    schedule = schedule | {"SCRATCH": scratch}
     return TaskLaunch(
         file,
         grid=Grid(workers),
@@ -43,9 +48,9 @@ def task_launch(
         updates=[Counter.zeros([1], np.int32)],
         writes=writes,
         scratch=workers * scratch,
-        constants=constants,
+        constants=constants | schedule if target.free else constants,
         includes=includes,
-        sizes=sizes | {"SCRATCH": scratch},
+        sizes=sizes if target.free else sizes | schedule,
         tasks=tasks,
     )
 
@@ -88,7 +93,8 @@ def correlation_launch(
         reads=[source.values, source.offsets, packed, *epilogue.reads],
         writes=epilogue.writes,
         constants=geometry.constants() | epilogue.constants(geometry.target_shape) | constants,
-        sizes={"BATCH": geometry.batch, "MOST_SHARDS": shards, "LONGEST_RUN": run},
+        sizes={"BATCH": geometry.batch},
+        schedule={"MOST_SHARDS": shards, "LONGEST_RUN": run},
         includes=epilogue.includes,
     )
 
@@ -133,6 +139,7 @@ def gradient_launches(
         reads=[source.values, source.offsets, delta.values, delta.offsets],
         writes=[sums],
         constants=geometry.constants() | constants,
-        sizes={"BATCH": geometry.batch, "PARTS": parts, "CHANNEL_SHARDS": shards},
+        sizes={"BATCH": geometry.batch},
+        schedule={"PARTS": parts, "CHANNEL_SHARDS": shards},
     )
     return [partial_sums, packing.sum_parts(target, sums, gradient)]

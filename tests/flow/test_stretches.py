@@ -1,5 +1,6 @@
 """Rounds that need no host code go to the device together, and nothing shows it but the time."""
 
+import itertools
 import os
 import random
 import signal
@@ -278,9 +279,12 @@ def test_a_signal_within_a_stretch_brings_a_snapshot_that_resumes_to_the_same_bi
     assert results(tmp_path / "cut") == results(tmp_path / "whole")
 
 
-def test_slow_steps_go_one_by_one(cpu, counts, monkeypatch):
-    clock = iter(range(10**6))
+def test_slow_steps_go_one_by_one_until_they_are_quick_again(cpu, counts, monkeypatch):
+    clock = itertools.count()
     monkeypatch.setattr(stretches, "SECONDS", 0.5)
     monkeypatch.setattr(stretches, "perf_counter", lambda: next(clock))
-    training().fit(cpu)
+    (flow := training()).fit(cpu)
     assert not counts
+    monkeypatch.setattr(stretches, "SECONDS", 1e6)
+    flow.run()
+    assert max(counts) == STEPS - 2

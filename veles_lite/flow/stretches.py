@@ -51,10 +51,10 @@ class Stretches:
     def follow(self, ended: Round, most: int) -> int:
         """Repeat a round that has left the signals as it found them, at `most` so often. Returns how often it did."""
         last, now = self._last, perf_counter()
-        if last is not None and self._bodies[last] is not None:
+        if last is not None and (self._count or not self._lengths.get(last)):
             # Lengths grow by degrees, since a device shows its pace only once its queue is full.
             affordable = int(SECONDS * (self._count + 1) / max(now - self._start, 1e-9)) - 1
-            self._lengths[last] = min(affordable, 2 * self._lengths.get(last, 0) + 1)
+            self._lengths[last] = max(0, min(affordable, max(self._lengths.get(last, 0), 2 * self._count + 1)))
         if ended not in self._bodies:
             self._bodies[ended] = _Body.of(ended)
         self._last, self._count, self._start = ended, 0, now

@@ -1,8 +1,9 @@
-// Copies the next batch out of the data set. PIECES work-groups share a row; rows past the pass's end get zeros.
+// Copies the next batch out of the data set. A work-group takes ROWS short rows, or one of the PIECES of a long one.
+// Rows past the pass's end get zeros.
 //
 // `plan` describes the pass: its split (0 train, 1 validation, 2 test), its length, and the shuffle's key and half
-// bits, the last being 0 for no shuffle. `positions` holds each group's place in the pass, and moves on by
-// WHOLE_BATCH, of which these BATCH rows are the slice from FIRST_ROW on.
+// bits, the last being 0 for no shuffle. `positions` holds the place in the pass of each group's first row, and moves
+// on by WHOLE_BATCH, of which these BATCH rows are the slice from FIRST_ROW on.
 //
 // COLUMNS(X) lists the arrays of a sample as X(number, stored type, batch's type, values, range, scaled). Floats are
 // divided by their range. If scaled, `scales` is (2, values): what to subtract then, and what to divide by.
@@ -34,14 +35,23 @@
 
 KERNEL next_batch(IN(int) plan, COLUMNS(SOURCES) GLOBAL int* positions, COLUMNS(RESULTS) OUT(int) indices,
                   OUT(int) live) {
-  const int row = GROUP_ID / PIECES, piece = GROUP_ID % PIECES, position = positions[GROUP_ID], samples = plan[1];
-  const int sample = position >= samples ? -1 : plan[3] ? shuffled(position, samples, plan[2], plan[3]) : position;
-  const int place = WINDOW ? position % max(1, WINDOW) / WHOLE_BATCH * BATCH + row : sample;
-  COLUMNS(COPY)
-  BARRIER();
-  if (LOCAL_ID == 0) positions[GROUP_ID] = position + WHOLE_BATCH;
-  if (LOCAL_ID == 0 && piece == 0) {
-    indices[row] = sample;
-    if (row == 0) live[0] = max(0, min(BATCH, samples - position)), live[1] = plan[0] == 0, live[2] = FIRST_ROW;
+  const int first_row = GROUP_ID / PIECES * ROWS, piece = GROUP_ID % PIECES;
+  const int first_position = positions[GROUP_ID], samples = plan[1];
+  Indices chosen;
+  UNROLLED(v, VECTORS(ROWS)) {
+    const ivec offsets = min(v * WIDTH + LANE_NUMBERS, (ivec)(ROWS - 1));
+    chosen.all[v] = min(as_unsigned(offsets) + (uint)first_position, (uvec)((uint)samples - 1u));
   }
+  if (plan[3]) shuffle_indices(&chosen, samples, plan[2], plan[3]);
+  ROLLED(offset, min(ROWS, BATCH - first_row)) {
+    const int row = first_row + offset, position = first_position + offset;
+    const int sample = position >= samples ? -1 : chosen.of[offset];
+    const int place = WINDOW ? position % max(1, WINDOW) / WHOLE_BATCH * BATCH + row : sample;
+    COLUMNS(COPY)
+    if (LOCAL_ID == 0 && piece == 0) indices[row] = sample;
+  }
+  BARRIER();
+  if (LOCAL_ID == 0) positions[GROUP_ID] = first_position + WHOLE_BATCH;
+  if (GLOBAL_ID == 0)
+    live[0] = max(0, min(BATCH, samples - first_position)), live[1] = plan[0] == 0, live[2] = FIRST_ROW;
 }

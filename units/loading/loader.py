@@ -34,6 +34,8 @@ _C_TYPES = {"float32": "float", "int32": "int", "uint8": "uchar"}
 _ALWAYS_GRANTED = 4096
 # The values of a sample that one work-group copies.
 _PIECE = {"cpu": 2**16, "gpu": 2**10}
+# On a CPU, a work-group takes up to so many rows, with up to so many values in all.
+_MOST_ROWS, _MOST_VALUES = 64, 2**13
 
 
 class Place(NamedTuple):
@@ -170,7 +172,9 @@ class Loader(KernelUnit, Steady):
         self._largest = max(array.size for array in self._arrays.values()) // batch
         on_gpu = isinstance(self.device, KernelDevice) and self.device.target.shapes == "gpu"
         self._pieces = ceil_div(self._largest, _PIECE["gpu" if on_gpu else "cpu"])
-        self._positions.allocate([batch * self._pieces], np.int32)
+        self._group_rows = 1 if on_gpu else max(1, min(batch, _MOST_ROWS, _MOST_VALUES // self._largest))
+        self._first_rows = np.repeat(self._rows[:: self._group_rows], self._pieces).astype(np.int32)
+        self._positions.allocate(self._first_rows.shape, np.int32)
         self.streamed = not self._fits()
         if self.streamed:
             self._window_rows = window_rows(train, self._whole_batch, self._room())
@@ -255,12 +259,13 @@ class Loader(KernelUnit, Steady):
             table.append(f"X({number}, {types}, {count}, {divisor}.0f, {int(scales is not None)})")
         yield Launch(
             "training/next_batch.cl",
-            grid=teams(target, batch * self._pieces, self._largest),
+            grid=teams(target, self._positions.size, self._largest),
             reads=reads,
             updates=[self._positions],
             writes=[*self._arrays.values(), self.indices, self.live],
             constants={
                 "BATCH": batch,
+                "ROWS": self._group_rows,
                 "PIECES": self._pieces,
                 "WHOLE_BATCH": self._whole_batch,
                 "FIRST_ROW": self._rows.start,
@@ -332,7 +337,7 @@ class Loader(KernelUnit, Steady):
         key = self._shuffle_key(place)
         half_bits = 0 if key is None else shuffling.half_bits(self.samples)
         self._plan.write([SPLITS.index(self.split), self.samples, key or 0, half_bits])
-        self._positions.write(self.position + np.repeat(self._rows, self._pieces))
+        self._positions.write(self._first_rows + np.int32(self.position))
 
     def _shuffle_key(self, place: Place) -> int | None:
         shuffled = place.split == "train" and self.shuffle and not self.data.train.is_a_stream

@@ -29,7 +29,8 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 _TRIPLES = {"linux": "{}-linux-gnu", "darwin": "{}-apple-macos11", "win32": "{}-pc-windows-msvc"}
 _COMMON = ("--no-default-config", "-O2", "-fomit-frame-pointer", "-fno-stack-protector", "-fno-math-errno", "-w")
-_OPENCL = ("-x", "cl", "-cl-std=CL1.2", "-cl-no-stdinc")
+# Work-items run one after another, so no call is convergent. As such, veles_work_item couldn't move out of a loop.
+_OPENCL = ("-x", "cl", "-cl-std=CL1.2", "-cl-no-stdinc", "-fno-convergent-functions")
 _DOTS = {
     "+avx512bf16": "bfloat16",
     "+bf16": "bfloat16",
@@ -76,7 +77,7 @@ class Toolchain:
     @functools.cached_property
     def identity(self) -> str:
         """All that the machine code depends on, besides its source."""
-        return " ".join([self.version, *self._flags, self.processor, *self.features])
+        return " ".join([self.version, *self._flags, *_OPENCL, self.processor, *self.features])
 
     @functools.cached_property
     def header_digest(self) -> str:

@@ -1,8 +1,9 @@
 // OpenCL's execution model, on a thread. A kernel becomes a plain function, which ENTRY calls for one work-item
 // after another. So the items of a work-group can't wait for each other, and a barrier among several is refused.
 
-#define kernel static
-#define __kernel static
+// Unless it is inlined at once, it is optimized twice: alone, and again inside ENTRY.
+#define kernel static __attribute__((always_inline))
+#define __kernel kernel
 #define reqd_work_group_size(x, y, z)
 #define work_group_size_hint(x, y, z)
 #define vec_type_hint(type)

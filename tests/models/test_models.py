@@ -172,7 +172,8 @@ def test_shape_buckets_share_one_copy_of_the_weights(cpu, exact_sizes):
     assert len({array for program in programs for array in program.inputs if array.size >= 288 * 500}) == 1
 
 
-def test_the_programs_of_a_model_are_bounded():
+def test_the_programs_of_a_model_are_bounded(monkeypatch):
+    monkeypatch.setattr("veles_lite.transforms.cache.SPARE_BYTES", 0)
     data = u.Dataset((u.Sequences(np.ones((9, 2, 1))), np.zeros((9, 1))))
     training = u.Training(data, [u.GlobalAvgPooling()], u.Huber())
     training.initialize("numpy")

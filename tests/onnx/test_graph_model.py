@@ -56,7 +56,7 @@ def test_lengths_vary_over_one_copy_of_the_weights():
     model, proto = tied(), parsed(TIED.format("N", -1), table=normal(5, 3))
     for length in range(1, MOST_PROGRAMS + 4):
         check_against_onnxruntime(model, proto, texts(2, length))
-    assert len(model.session.function.programs) == MOST_PROGRAMS
+    assert len(model.session.function.programs) == MOST_PROGRAMS + 3
     assert len(model.session.function.programs.constants._arrays) == 1
 
 

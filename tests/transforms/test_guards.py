@@ -203,3 +203,4 @@ def test_tracing_at_every_call_is_reported_with_its_cause(caplog):
             table += 1
             assert_close(np.asarray(added(X)), X + table)
     assert caplog.text.count("table keeps changing") == 1
+    assert len(added.programs) == 16

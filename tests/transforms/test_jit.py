@@ -3,6 +3,7 @@
 import re
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.backends import EVERY_BACKEND, open_backend
 from veles_lite import Array, BadFormatError, jit, ops
 from veles_lite import units as u
 from veles_lite.testing import assert_close
+from veles_lite.transforms import cache
 
 X = np.random.default_rng(0).standard_normal((4, 3), np.float32)
 Pair = namedtuple("Pair", "first second")
@@ -42,6 +44,33 @@ def test_floats_are_data_and_other_scalars_choose_a_program(device):
     assert_close(np.asarray(scaled(X, 2.0, True)), -2 * X)
     assert_close(np.asarray(scaled(X[:2], 3, False)), 3 * X[:2])
     assert len(scaled.programs) == 3
+
+
+@pytest.mark.parametrize("as_a_layer", [False, True])
+def test_many_small_shapes_are_each_traced_once(as_a_layer):
+    traces = []
+
+    class Doubling(u.Layer):
+        def forward(self, x):
+            traces.append(len(x))
+            return 2 * x
+
+    doubled = partial(Doubling(), device="numpy") if as_a_layer else jit(Doubling(), device="numpy")
+    batches = [np.ones((rows, 2), np.float32) for rows in range(1, 60)]
+    for x in batches:
+        doubled(x)
+    count = len(traces)
+    for x in batches:
+        assert np.array_equal(doubled(x), 2 * x)
+    assert len(traces) == count
+
+
+def test_the_memory_of_older_programs_is_bounded(monkeypatch):
+    monkeypatch.setattr(cache, "SPARE_BYTES", 2**23)
+    doubled = jit(lambda x: 2 * x, device="numpy")
+    for extra in range(30):
+        doubled(np.ones(2**18 + extra, np.float32))
+    assert cache.MOST_PROGRAMS < len(doubled.programs) <= cache.MOST_PROGRAMS + 2
 
 
 def test_keywords_may_come_in_any_order():

@@ -103,6 +103,17 @@ class Executable:
         self.shared: set[Array] = set()
         self._bound = False
 
+    @property
+    def private_bytes(self) -> int:
+        """Of the arrays that only its bound steps see."""
+        arrays: set[Array] = set()
+        for step in itertools.chain(*self._steps.values()):
+            if isinstance(step, HostStep):
+                arrays.update(array for array in step.arrays if array.is_temporary)
+            elif step.bound is not None:
+                arrays.update(filter(step.is_private, step.outputs))
+        return sum(array.device_bytes for array in arrays)
+
     def steps(self, position: int) -> list[Step]:
         """They are planned when first asked for, and compiled by `bind` or at their first run."""
         if position not in self._steps:

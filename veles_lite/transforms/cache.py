@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -16,9 +17,15 @@ from veles_lite.transforms.places import Place
 from veles_lite.transforms.tracing import Trace, untraced
 
 MOST_PROGRAMS = 16
+"""So many programs are kept whatever their size, and no more than that for one shape."""
+SPARE_BYTES = 2**28
+"""What all older programs may hold together."""
 
 _LOG = logging.getLogger("veles_lite.run")
 _RETRACES_BEFORE_A_WARNING = 20
+_MOST_DROPPED = 240
+# A rough bound on what a program holds for each of its kernels, in graph, plan and machine code.
+_BYTES_PER_GROUP = 2**16
 
 Recorded = TypeVar("Recorded")
 
@@ -35,6 +42,8 @@ class Compiled(Generic[Recorded]):
             self.executable = Executable(graph, trace.options)
         self.guards, self.hooks, self.elided, self.numbers = trace.guards, trace.hooks, trace.elided, trace.numbers
         self.entry_hooks = trace.entry_hooks
+        self.size = 0
+        """Roughly the bytes that would be freed with it."""
 
     def enter(self) -> None:
         """Give the arrays that it writes their shapes."""
@@ -67,7 +76,7 @@ class Cache(Generic[Recorded]):
 
     def clear(self) -> None:
         self._programs: list[Compiled[Recorded]] = []
-        self.constants, self._compiled = Constants(), 0
+        self.constants, self._dropped = Constants(), 0
 
     def find(self, key: object) -> Compiled[Recorded] | None:
         programs = self._programs
@@ -82,9 +91,9 @@ class Cache(Generic[Recorded]):
     def compile(self, key: object, options: Options, record: Callable[[Trace], Recorded]) -> Compiled[Recorded]:
         """Traces `record`. Call `keep` once the result is bound."""
         # The constants of programs that are gone would pile up.
-        if self.constants.is_stale() or self._compiled >= 16 * MOST_PROGRAMS:
+        if self.constants.is_stale() or self._dropped >= _MOST_DROPPED:
             self.clear()
-        outdated = next((old for old in self._programs if old.key == key and old.guards.fit_the_arrays()), None)
+        outdated = next(self._of_the_same_shape(key), None)
         if outdated is not None:
             self._learn_from(outdated.guards)
         options = replace(options, constants=self.constants)
@@ -107,8 +116,16 @@ class Cache(Generic[Recorded]):
         return traced(Guards())  # the code may need a real number, as a C library does
 
     def keep(self, program: Compiled[Recorded]) -> None:
-        self._programs = [program, *self._programs[: MOST_PROGRAMS - 1]]
-        self._compiled += 1
+        executable, earlier = program.executable, self._programs
+        program.size += executable.private_bytes + _BYTES_PER_GROUP * (1 + len(executable.groups))
+        surplus = [*self._of_the_same_shape(program.key)][MOST_PROGRAMS - 1 :]
+        programs = [program, *(old for old in earlier if old not in surplus)]
+        totals = itertools.accumulate(old.size for old in programs[MOST_PROGRAMS:])
+        self._programs = programs[: MOST_PROGRAMS + sum(total <= SPARE_BYTES for total in totals)]
+        self._dropped += len(earlier) + 1 - len(self._programs)
+
+    def _of_the_same_shape(self, key: object) -> Iterator[Compiled[Recorded]]:
+        return (old for old in self._programs if old.key == key and old.guards.fit_the_arrays())
 
     def _learn_from(self, guards: Guards) -> None:
         for place, old, new in guards.changed_places():

@@ -41,6 +41,7 @@ class Caller:
         # A hook may check the arguments' values, which it finds in their arrays.
         self._writes_arrays = bool(program.hooks) or any(feed.needs_its_array for feed in self.inputs)
         self._direct = self._direct_run(executable)
+        program.size += 2 * sum(array.device_bytes for array in self.arrays)  # each has a copy on the host, or a spare
 
     def run(self, program: Compiled[Caller], leaves: Sequence[Any]) -> Any:
         direct = self._direct

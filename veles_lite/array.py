@@ -92,7 +92,7 @@ class Array(Arithmetic):
     """It goes up whenever anything writes the array."""
     _expand: Callable[[], Values] | None = None
     generation = 0
-    """It goes up with each new shape or buffer, so that the launches that are bound to the array check it."""
+    """It goes up whenever the array drops its buffers, so that the launches that are bound to those check it."""
     is_constant = is_temporary = False
     takes_any_rows = False
     """Whether a write may change the size of its first axis."""
@@ -153,8 +153,8 @@ class Array(Arithmetic):
                 f"a {shape_text(shape)} array has {math.prod(shape):,} elements, and the limit is "
                 f"{MAX_ELEMENTS:,}. Use a smaller batch or a smaller layer."
             )
-        if (shape, np.dtype(dtype)) != self.layout:
-            self._lay_out(shape, np.dtype(dtype))
+        if (shape, dtype := np.dtype(dtype)) != self.layout:
+            self._lay_out(shape, dtype)
             self._forget()
             if (trace := TRACE.get()) is not None:
                 trace.note_new(self)
@@ -390,8 +390,9 @@ class Array(Arithmetic):
         """Buffers stay while they are large enough, so that a smaller batch takes no more memory."""
         Array.reshapings[0] += self._shape is not None
         self._shape, self.dtype = self.layout = shape, dtype
-        self.generation += 1
-        if shape is None or self.is_constant or self.device_bytes > self._capacity:
+        size = 0 if shape is None else math.prod(shape) * (4 if dtype.kind == "f" else dtype.itemsize)
+        if shape is None or self.is_constant or size > self._capacity:
             self._buffers.clear()
-            self._capacity = 0 if shape is None else self.device_bytes
+            self._capacity = size
+            self.generation += 1
         _CHANGES[0] += 1

@@ -114,9 +114,11 @@ class LayerWork(Work):
         self._require_the_same_weights()
         self._put(trace, tracer, parts)
 
+    def has_own_shapes(self) -> bool:
+        return self.is_opaque()
+
     def follow_shapes(self) -> None:
-        if self.is_opaque():
-            opaque.shape_output(self.layer)
+        opaque.shape_output(self.layer)
 
     def follow_replacement(self, replaced: dict[str, Array]) -> None:
         backward = self.backward

@@ -336,8 +336,8 @@ class Loader(KernelUnit, Steady):
         self.samples = self._splits[self.split].samples
         key = self._shuffle_key(place)
         half_bits = 0 if key is None else shuffling.half_bits(self.samples)
-        self._plan.write([SPLITS.index(self.split), self.samples, key or 0, half_bits])
-        self._positions.write(self._first_rows + np.int32(self.position))
+        self._plan.hold(np.array([SPLITS.index(self.split), self.samples, key or 0, half_bits], np.int32))
+        self._positions.hold(self._first_rows + np.int32(self.position))
 
     def _shuffle_key(self, place: Place) -> int | None:
         shuffled = place.split == "train" and self.shuffle and not self.data.train.is_a_stream

@@ -299,10 +299,10 @@ class Loss(TracedUnit):
         return [*filter(None, [self.input_gradient]), *self._added_losses()]
 
     def start_over(self) -> None:
-        self.totals.write(np.zeros(self.totals.shape))
+        self.totals.hold(np.zeros(self.totals.shape, self.totals.dtype))
 
     def take_totals(self) -> Values:
-        totals = self.totals.read()
+        totals = self.totals.copy_out()
         self.start_over()
         return totals
 

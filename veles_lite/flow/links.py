@@ -78,11 +78,11 @@ class _Linkable:
     def __get__(self, unit: object, owner: type) -> Any:
         value = self.default
         if unit is not None:
-            slot = slots(unit).get(self.name)
+            slot = unit.__dict__["_slots"].get(self.name)
             if slot is not None and slot.source is not None:
                 if (as_fired := AS_FIRED.get()) and slot in as_fired:
                     return as_fired[slot]
-                origin = slot.origin()
+                origin = slot.known_origin or slot.origin()
                 return getattr(origin.unit, origin.name)
             value = unit.__dict__.get(self.name, value)
             if isinstance(value, Default):

@@ -64,8 +64,11 @@ class OpsUnit(TracedUnit):
     def _note_preparation(self) -> None:
         note_preparation(self)
 
+    def has_own_shapes(self) -> bool:
+        return overrides(self, OpsUnit, "prepare")
+
     def follow_shapes(self) -> None:
-        if overrides(self, OpsUnit, "prepare") and reshaped_inputs(self):
+        if reshaped_inputs(self):
             refit(self, self.prepare)
             watch_inputs(self)
 

@@ -79,6 +79,7 @@ class Plan:
         for number, region in enumerate(self._regions):
             for work in region:
                 self._firings.append(Firing(self, work, len(self._firings), number, region))
+        self._has_own_shapes = any(work.has_own_shapes() for work in works)
         self._cache = Cache[Elisions](first.unit)
         if not lazy and self._flag is not ALWAYS:
             self._record(False, Trace(self._options))  # so that its mistakes don't wait for the first validation
@@ -112,10 +113,13 @@ class Plan:
     def begin(self, firing: Firing) -> None:
         """Before the first unit of a region fires."""
         if not firing.region_number and not (self.is_in_its_mode() and self.current.guards.hold()):
-            if self._follow_inputs():
+            # A program's guards hold only for the arrays that it was traced with.
+            known = None if self._has_own_shapes else self._cache.find(bool(self._flag))
+            if known is None and self._follow_inputs():
                 self._replanned().begin(wiring(firing.work.unit).program)
                 return
-            self._enter(self._cache.find(bool(self._flag)) or self._bind(self._compile(bool(self._flag))))
+            training = bool(self._flag)
+            self._enter(known or self._cache.find(training) or self._bind(self._compile(training)))
         elif not firing.region_number and self._entered_at != Array.reshapings[0]:
             self._enter(self.current)  # something else, such as a checkpoint, may have reshaped its outputs
         self.current.before(firing.region_number)
@@ -131,7 +135,8 @@ class Plan:
                 if replaced:
                     work.follow_replacement(replaced)
                     any_replaced = True
-                work.follow_shapes()
+                if work.has_own_shapes():
+                    work.follow_shapes()
         return any_replaced
 
     def _replanned(self) -> Plan:

@@ -98,8 +98,12 @@ class Work:
         """Its arrays that needn't exist. `holders` gives those of an array if all are in one region, and else none."""
         return ()
 
+    def has_own_shapes(self) -> bool:
+        """Whether something must follow the inputs' shapes outside of any trace."""
+        return False
+
     def follow_shapes(self) -> None:
-        """Comes before another trace takes over, for what must follow the inputs' shapes outside of any."""
+        """If it has its own shapes, this comes before another trace takes over."""
 
     def follow_replacement(self, replaced: dict[str, Array]) -> None:
         """If the new arrays have the same shapes and types, the unit's state stays."""

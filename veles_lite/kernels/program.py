@@ -47,7 +47,8 @@ class Program:
         self._overwritten: list[tuple[Buffer, int]] = []
         self._generations: list[int] = []
         self._checked_at = -1
-        self._layouts: dict[Array, tuple[object, Buffer]] = {}
+        self._buffers: dict[Array, Buffer] = {}
+        self._layouts: list[object] = []
         self._compiled = False
         self._arguments: Collection[Array] | None = None
         self._packings: list[_Packing] = []
@@ -102,8 +103,9 @@ class Program:
         if not self._compiled:
             self.compile()
         self._find_inputs_and_outputs()
-        self._layouts = {array: (array.layout, array.reserve(self.device)) for array in self.inputs + self.outputs}
-        self._generations = [array.generation for array in self._layouts]
+        self._buffers = {array: array.reserve(self.device) for array in self.inputs + self.outputs}
+        self._layouts = [array.layout for array in self._buffers]
+        self._generations = [array.generation for array in self._buffers]
         written = (array for array in self.outputs if array not in self.inputs)
         self._overwritten = [(array.reserve(self.device), array.device_bytes) for array in written]
         for packing in self._packings:
@@ -145,10 +147,7 @@ class Program:
         device, only_here = programs[0].device, (programs[0].device,)
         with device.lock:
             for program in programs:
-                program._follow_the_arrays()  # noqa: SLF001
-                for array in program.inputs:
-                    if device not in array.fresh_on:
-                        array.send(device)
+                program.update(program.inputs, device.submit)
             for program in programs:
                 for array in program.outputs:
                     array.written_on(only_here)
@@ -164,14 +163,11 @@ class Program:
     def _follow_the_arrays(self) -> None:
         """They may have had other shapes meanwhile, and may have other buffers now."""
         now = Array.reshapings[0]
-        if self._generations == [array.generation for array in self._layouts]:
-            self._checked_at = now
-            return
-        if any(array.layout != layout for array, (layout, _) in self._layouts.items()):
+        if self._layouts != [array.layout for array in self._buffers]:
             raise GraphError("one of its arrays was allocated anew. Initialize the workflow again.")
-        if any(array.reserve(self.device) is not buffer for array, (_, buffer) in self._layouts.items()):
+        if self._generations != [array.generation for array in self._buffers]:
             self.bind()
-        self._checked_at, self._generations = now, [array.generation for array in self._layouts]
+        self._checked_at = now
 
     def _plan(self, target: Target) -> None:
         self.target, self.launches = target, list(self._describe(target))

@@ -82,6 +82,8 @@ SEQUENCE_NETS = {
 @pytest.mark.parametrize("name", NETS)
 def test_one_program_serves_all_batch_sizes(name, cpu, monkeypatch):
     monkeypatch.setattr(free_program, "_LEAST_PIECE_BYTES", 2**17)
+    monkeypatch.setattr(free_program, "_CORES_OWN_BYTES", 2**13)
+    monkeypatch.setattr(free_program, "_MOST_TURNS", 4)
     sample, layers = NETS[name]
     model, reference = models(cpu, layers(), x := random(700, *sample)[: 20_000 // np.prod(sample) + 45])
     whole = model.predict(x)

@@ -67,3 +67,17 @@ def test_a_bad_index_is_found_in_any_piece(cpu):
         with pytest.raises(BadFormatError, match="Gather"):
             model.run({"ids": np.where(np.arange(1000)[:, None] == row, 50, ids)})
     assert not model.session.function.programs
+
+
+@pytest.mark.parametrize("body", ["y = MatMul(x, w)", "s = MatMul(x, w)  y = Hardmax(s)"], ids=["layers", "graph"])
+def test_a_repeated_run_checks_its_inputs_and_follows_the_weights(body, cpu):
+    text, w, x = f"g (float[N, 3] x) => (float[N, 2] y) {{{body}}}", normal(3, 2), normal(4, 3)
+    model = model_from(text, device=cpu, w=w)
+    for given in (x, 2 * x[::-1], x[:2], x[:2]):
+        check_against_onnxruntime(model, parsed(text, w=w), {"x": given})
+    for bad, message in (({"x": x[:2, :2]}, "not 2×2"), ({"z": x[:2]}, "no input 'z'"), ([x[:2]], "takes a dict")):
+        with pytest.raises(BadFormatError, match=message):
+            model.run(bad)
+    for array in model.layers[0].state().values():
+        array.write(-array.read())
+    check_against_onnxruntime(model, parsed(text, w=-w), {"x": x[:2]})

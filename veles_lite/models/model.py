@@ -323,7 +323,7 @@ class Model:
             return self._bucket(count)
         if not self.picks_batch_size or len(free.program.plan.markers) > 1:
             return self.batch_size
-        return free.program.piece_rows()
+        return free.program.good_rows()
 
     def rows_are_independent(self, x: Any) -> bool:
         """Whether the graph shows that the prediction for such a sample doesn't depend on the rest of its batch."""

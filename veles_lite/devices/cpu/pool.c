@@ -171,6 +171,21 @@ EXPORT void run_alone(const Launch* launches, int count, int times) {
   swap_float_mode(mode);
 }
 
+// See Crew in routine.py. A move says which entry of a table follows the pieces of a batch, from where, and how fast.
+typedef struct { int64 place, start, stride; } Move;
+typedef struct { const Launch* launches; int64* table; } Member;
+typedef struct { int64 next_piece, pieces, launch_count, move_count; const Move* moves; Member members[]; } Crew;
+
+// A kernel. Each work-group is a member, which takes whole pieces through its own launches until none is left.
+EXPORT void run_pieces(Crew* crew, int first_group, int end_group, int groups) {
+  const Member member = crew->members[first_group];
+  for (int64 piece; (piece = __atomic_fetch_add(&crew->next_piece, 1, __ATOMIC_RELAXED)) < crew->pieces;) {
+    for (const Move* move = crew->moves; move < crew->moves + crew->move_count; move++)
+      member.table[move->place] = move->start + piece * move->stride;
+    for (int place = 0; place < crew->launch_count; place++) run_whole(member.launches + place);
+  }
+}
+
 // A worker works until it isn't needed. Returns whether that is for lack of launches.
 EXPORT int serve(int thread) {
   WorkItem item;

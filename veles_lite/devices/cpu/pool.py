@@ -49,6 +49,7 @@ class Pool:
         self._push = ctypes.PYFUNCTYPE(None)(("push", library))
         self._run_alone = ctypes.PYFUNCTYPE(None)(("run_alone", library))
         self._suit_one_thread = ctypes.PYFUNCTYPE(ctypes.c_int)(("suit_one_thread", library))
+        self.pieces_entry = ctypes.addressof(ctypes.c_char.in_dll(library, "run_pieces"))
         self._held: dict[BoundLaunch, None] = {}
         self._in_flight: deque[tuple[int, Sequence[BoundLaunch]]] = deque()
         """Each batch, after the number of launches that were pushed up to its end."""

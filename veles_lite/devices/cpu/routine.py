@@ -62,6 +62,18 @@ class Routine:
         for launch in self._launches:
             launch.time.value = 0
 
+    def places_of(self, slot: int) -> list[int]:
+        """In the table."""
+        return self._places[slot].tolist() if slot in self._places else []
+
+    @property
+    def addresses(self) -> tuple[int, int]:
+        """Of the launches and of the table."""
+        return np.frombuffer(self._packed, np.uint8).ctypes.data, self._table.ctypes.data
+
+    def __len__(self) -> int:
+        return len(self._launches)
+
     def run_alone(self) -> None:
         self._pool.run_alone(self._packed, len(self._launches))
 
@@ -77,3 +89,28 @@ class Routine:
         if self._is_running:
             self._pool.synchronize()
             self._is_running = False
+
+
+class Crew:
+    """A routine for each thread, all with the same steps. Each takes whole pieces of a batch through all of them.
+
+    So a piece stays in one core's cache, and no thread waits for another. Callers hold the device's lock.
+    """
+
+    def __init__(self, device: CPUDevice, members: Sequence[Routine], slots: Sequence[int]) -> None:
+        """The `slots` are those that hold the pieces."""
+        self._pool, self._members = device.pool, members
+        self._slots = np.array([number for number, slot in enumerate(slots) for _ in members[0].places_of(slot)])
+        self._moves = np.array([(place, 0, 0) for slot in slots for place in members[0].places_of(slot)], np.int64)
+        head = [0, 0, len(members[0]), len(self._moves), self._moves.ctypes.data]
+        self._table = np.array([*head, *(address for member in members for address in member.addresses)], np.int64)
+
+    def run(self, arrays: Sequence[Values]) -> None:
+        """For each slot, a contiguous array with the pieces along its first axis."""
+        self._pool.synchronize()  # an interrupted run may still read the table
+        moves = [(array.ctypes.data, array.nbytes // len(array)) for array in arrays]
+        self._moves[:, 1:] = np.array(moves)[self._slots]
+        self._table[:2] = 0, len(arrays[0])
+        count, owners = len(self._members), (self._members, self._moves, arrays)
+        self._pool.submit([BoundLaunch.of(self._pool.pieces_entry, self._table, count, count, owners)], count)
+        self._pool.synchronize()

@@ -37,6 +37,8 @@ class ImportedModel(Model):
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Every output by name, for these inputs by name. They go in whole and as they are, with no preprocessing."""
+        if (results := self._run_again(inputs)) is not None:
+            return results
         with blame(self._pixels.source):
             return self._run(inputs)
 
@@ -57,6 +59,10 @@ class ImportedModel(Model):
         labels = y.dtype.kind == "i" and len(y.shape) == 1
         scores = labels and isinstance(self.loss, MeanSquaredError) and self._last_size() > 1
         return SoftmaxCrossEntropy() if scores else self.loss
+
+    def _run_again(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
+        """See `Session.run_again`."""
+        raise NotImplementedError
 
     def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         raise NotImplementedError

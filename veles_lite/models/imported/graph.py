@@ -111,6 +111,9 @@ class GraphModel(ImportedModel):
         gives = " and ".join(self._file.outputs)
         return f"<Model of an ONNX graph from {takes} to {gives}, on {self.device.backend}>"
 
+    def _run_again(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
+        return self.session.run_again(inputs)
+
     def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         return self.session.run(inputs)
 
@@ -180,7 +183,7 @@ class GraphModel(ImportedModel):
     def _free_piece_size(self, parts: Mapping[str, Any], result: str) -> int:
         """How many samples to read at once, if one program serves any number, and otherwise 0."""
         samples = self.session.checked(self._prepared(parts, slice(2)), any_batch=True)
-        rows = self.session.piece_rows(samples, (result,))
+        rows = self.session.good_rows(samples, (result,))
         return min(rows, self.batch_size) if rows and not self.picks_batch_size else rows
 
     def _piece_size(self, parts: Mapping[str, Any], count: int, result: str) -> int:

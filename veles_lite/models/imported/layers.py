@@ -22,6 +22,7 @@ from veles_lite.onnx.layer import OnnxGraph
 from veles_lite.onnx.reading.graph import Imported
 from veles_lite.onnx.running.session import Session
 from veles_lite.sequences import Sequences
+from veles_lite.transforms.guards import Guards
 from veles_lite.units.layers.randomness import Dropout
 
 
@@ -45,7 +46,9 @@ class LayersModel(ImportedModel):
             super().__init__(network.leading_to(scores), LOSSES[ending](), signature, device, batch_size, pixels)
         else:
             super().__init__(network, LOSSES[None](), signature, device, batch_size, pixels)
-        self._as_read = {array: array.version for layer in self.layers for array in layer.state().values()}
+        self._as_read = Guards()
+        for array in (array for layer in self.layers for array in layer.state().values()):
+            self._as_read.expect(array, "version")
 
     def predict(self, x: Any, **options: Any) -> Any:
         imported = self._imported
@@ -90,9 +93,12 @@ class LayersModel(ImportedModel):
         self._require_batch_first(2)
         return super().as_onnx()
 
+    def _run_again(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
+        return self.session.run_again(inputs) if "session" in vars(self) and self._as_read.hold() else None
+
     def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The layers have only the first output, and one shape. So the file's graph serves, until they are trained."""
-        if all(array.version == version for array, version in self._as_read.items()):
+        if self._as_read.hold():
             self.session.function.precision = self.precision
             return self.session.run(inputs)
         (x,), names = self.session.checked(inputs, any_batch=True).values(), [*self.session.file.outputs]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,6 +58,11 @@ class _Answer:
         return [_read(y, homes, port and port.dtype) for y, port in self.outputs]
 
 
+class _Call(NamedTuple):
+    inputs: list[tuple[str, Shape, np.dtype[Any]]]
+    free: FreeFunction
+
+
 class Session:
     """Any number of threads may use it."""
 
@@ -67,11 +72,39 @@ class Session:
         self.free_functions = FreeFunctions(self.function)
         self._lock, self._folded = Lock(), Folded()
         self._shape_inputs: set[str] = set()
+        self._last_call: _Call | None = None
         self._timed = {name for name, port in file.inputs.items() if port.shape and port.shape[1:2] == (None,)}
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
         names = tuple(self.file.outputs if outputs is None else outputs)
-        return dict(zip(names, self.results(self.checked(inputs), names), strict=True))
+        checked = self.checked(inputs)
+        results = dict(zip(names, self.results(checked, names), strict=True))
+        if outputs is None:
+            self._note_the_call(inputs, checked)
+        return results
+
+    def run_again(self, inputs: Any) -> dict[str, Any] | None:
+        """As `run`, if the last call had such arrays and needed no conversion. Otherwise None."""
+        if (last := self._last_call) is None or type(inputs) is not dict or len(inputs) != len(last.inputs):
+            return None
+        arrays = []
+        for name, shape, dtype in last.inputs:
+            if type(x := inputs.get(name)) is not np.ndarray or x.shape != shape or x.dtype != dtype:
+                return None
+            arrays.append(x)
+        return (
+            dict(zip(self.file.outputs, last.free.program(*arrays), strict=True)) if last.free.guards.hold() else None
+        )
+
+    def _note_the_call(self, given: Mapping[str, Any], checked: Mapping[str, Values]) -> None:
+        inputs = [(name, x.shape, x.dtype) for name, x in checked.items()]
+        self._last_call = None
+        if all(given[name] is x and x.dtype == value_type(x.dtype) for name, x in checked.items()):
+            with self._lock:
+                free = self._free(checked, (*self.file.outputs,))
+            declared = [port.dtype for port in self.file.outputs.values()]
+            if free is not None and [port.dtype for port in free.program.plan.outputs] == declared:
+                self._last_call = _Call(inputs, free)
 
     def checked(self, inputs: Mapping[str, Any], *, any_batch: bool = False) -> dict[str, Values]:
         """In the types that the file declares."""
@@ -93,11 +126,11 @@ class Session:
                 except NeedsValuesError as error:
                     self._shape_inputs.update(error.names)
 
-    def piece_rows(self, inputs: Mapping[str, Values], outputs: tuple[str, ...]) -> int:
-        """How many such samples run at once, if one program serves batches of any size, and otherwise 0."""
+    def good_rows(self, inputs: Mapping[str, Values], outputs: tuple[str, ...]) -> int:
+        """How many such samples to pass at once, if one program serves batches of any size, and otherwise 0."""
         with self._lock:
             free = self._free(inputs, outputs)
-            return 0 if free is None else free.program.piece_rows(self._steps_of(inputs))
+            return 0 if free is None else free.program.good_rows(self._steps_of(inputs))
 
     def _free(self, inputs: Mapping[str, Values], outputs: tuple[str, ...]) -> FreeFunction | None:
         """The time is each second axis that the file leaves free."""

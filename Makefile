@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo check test test-slow test-full lint docs bench races clean
+.PHONY: demo check test test-slow test-full lint docs races clean
 
 demo: $(VENV)/installed
 	$(BIN)/veles-lite run digits
@@ -34,17 +34,6 @@ docs: $(VENV)/installed
 	$(BIN)/pip install --quiet --no-deps --target build/site .
 	$(BIN)/zensical build --clean --strict
 
-bench: $(VENV)/installed-dev
-	$(BIN)/python -m benchmarks.training_step
-	$(BIN)/python -m benchmarks.inference
-	$(BIN)/python -m benchmarks.text_models
-	$(BIN)/python -m benchmarks.precisions
-	$(BIN)/python -m benchmarks.blocks
-	$(BIN)/python -m benchmarks.scaling
-	$(BIN)/python -m benchmarks.serving
-	$(BIN)/python -m benchmarks.tables
-	$(BIN)/python -m benchmarks.forecasts
-
 # As in: make races RACES="calls --seed 1"
 races: $(VENV)/installed-races
 	$(BIN)/python -m benchmarks.races $(RACES)
@@ -58,7 +47,7 @@ $(VENV)/installed: setup.cfg
 	touch $@
 
 $(VENV)/installed-races: $(VENV)/installed
-	$(BIN)/pip install --quiet --editable ".[onnx,races,serve,tables,text]"
+	$(BIN)/pip install --quiet --editable ".[mpi,onnx,plot,races,serve,sklearn,tables,text]"
 	touch $@
 
 # Where pycuda can't be built, or NVIDIA has no wheel, the CUDA tests skip and say why.

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.large_conv import SHAPE, large_conv
-from benchmarks.turns import in_turns
 from veles_lite import Device, VelesError, open_device
 from veles_lite.benchmark import ALL_NETS, step_seconds
 from veles_lite.files import replace_file
@@ -20,7 +19,8 @@ from veles_lite.testing import assert_close
 from veles_lite.units import Training, load_dataset
 
 Report = dict[str, object]
-Makers = dict[tuple[str, str], Callable[[], Callable[[], float]]]
+Key = tuple[str, str]
+Makers = dict[Key, Callable[[], Callable[[], float]]]
 PRECISIONS = ("float32", "tf32", "bfloat16")
 # cuDNN may go through Winograd, rounds to TF32 in its own way, and gives its results in bfloat16.
 _CONV_TOLERANCES = {"float32": 1e-3, "tf32": 4e-3, "bfloat16": 2e-2}
@@ -31,6 +31,15 @@ def with_tf32(allowed: bool, measure: Callable[[], object]) -> object:
 
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed
     return measure()
+
+
+def in_turns(contenders: dict[Key, Callable[[], float]], turns: int) -> dict[Key, list[float]]:
+    """Each contender's times. The first turn warms up, and isn't counted."""
+    times: dict[Key, list[float]] = {key: [] for key in contenders}
+    for _ in range(turns + 1):
+        for key, contender in contenders.items():
+            times[key].append(contender())
+    return {key: seconds[1:] for key, seconds in times.items()}
 
 
 def measure(ours: Makers, peers: Makers, rehearsal: bool) -> Iterator[Report]:
@@ -68,9 +77,9 @@ def measure(ours: Makers, peers: Makers, rehearsal: bool) -> Iterator[Report]:
             continue
         contenders[key] = contender
         if not peers:
-            times |= in_turns({key: contenders.pop(key)}, turns, pause=0)
+            times |= in_turns({key: contenders.pop(key)}, turns)
             yield report()
-    times |= in_turns(contenders, turns, pause=0)
+    times |= in_turns(contenders, turns)
     yield report()
 
 
@@ -97,14 +106,14 @@ def net(name: str, rehearsal: bool, peers: str | None) -> Iterator[Report]:
         return partial(step_seconds, initialized(precision, **options))
 
     def peer(precision: str, mode: str) -> Callable[[], float]:
-        made = Peer(untrained, mode, "cpu" if rehearsal else "cuda", autocast=precision == "bfloat16")
+        made = TorchTraining(untrained, mode, "cpu" if rehearsal else "cuda", autocast=precision == "bfloat16")
         with_tf32(False, partial(made.check_same_loss, untrained))
         return made.step_seconds
 
     own = {(precision, "veles-lite"): partial(ours, precision) for precision in PRECISIONS}
     if peers is None:
         return measure(own | {("float32", "veles-lite, untuned"): partial(ours, "float32", tune=False)}, {}, rehearsal)
-    from benchmarks.peer import GRAPH_MODES, MODES, Peer
+    from benchmarks.torch_training import GRAPH_MODES, MODES, TorchTraining
 
     untrained = initialized("float32")
     modes = [mode for mode in MODES + GRAPH_MODES if peers == "compiled" or "compile" not in mode]
@@ -138,7 +147,7 @@ def convolution(rehearsal: bool, peers: str | None) -> Iterator[Report]:
         return measure(own, {}, rehearsal)
     import torch
 
-    from benchmarks.peer import captured
+    from benchmarks.torch_training import captured
     from benchmarks.torch_twin import Twin, from_torch, to_torch
 
     place = torch.device("cpu" if rehearsal else "cuda")

@@ -41,28 +41,49 @@ class Sampler(nn.Module):
         return mean + (log_variance / 2).exp() * self.noise(mean) if self.training else mean
 
 
-class Block(nn.Module):
-    """A pre-norm transformer block as nanoGPT-like code has it: one product for queries, keys and values."""
+class Attention(nn.Module):
+    """Self-attention as nanoGPT-like code has it: one product for queries, keys and values."""
 
-    def __init__(self, heads: int, causal: bool, epsilon: float) -> None:
+    def __init__(self, heads: int, causal: bool, rotary: bool = False) -> None:
         super().__init__()
-        self.heads, self.causal, self.epsilon = heads, causal, epsilon
+        self.heads, self.causal, self.rotary = heads, causal, rotary
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         weights = torch.cat([self.query_weights, self.key_weights, self.value_weights])
         bias = torch.cat([self.query_bias, torch.zeros_like(self.query_bias), self.value_bias])
-        y = functional.linear(self._normalized("attention", x), weights, bias)
+        y = functional.linear(x, weights, bias)
         q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in y.chunk(3, 2))
+        if self.rotary:
+            q, k = _rotated(q), _rotated(k)
         y = functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
-        x = x + self._dense("output", y.transpose(1, 2).flatten(2))
-        return x + self._dense("down", functional.gelu(self._dense("up", self._normalized("dense", x))))
+        return self._dense("output", y.transpose(1, 2).flatten(2))
 
     def _dense(self, name: str, x: torch.Tensor) -> torch.Tensor:
         return functional.linear(x, getattr(self, f"{name}_weights"), getattr(self, f"{name}_bias"))
 
+
+class Block(Attention):
+    """A pre-norm transformer block."""
+
+    def __init__(self, heads: int, causal: bool, epsilon: float) -> None:
+        super().__init__(heads, causal)
+        self.epsilon = epsilon
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x + super().forward(self._normalized("attention", x))
+        return x + self._dense("down", functional.gelu(self._dense("up", self._normalized("dense", x))))
+
     def _normalized(self, name: str, x: torch.Tensor) -> torch.Tensor:
         weights, bias = getattr(self, f"{name}_norm_weights"), getattr(self, f"{name}_norm_bias")
         return functional.layer_norm(x, x.shape[2:], weights, bias, self.epsilon)
+
+
+def _rotated(x: torch.Tensor) -> torch.Tensor:
+    first, second = x.chunk(2, -1)
+    steps, pairs = (torch.arange(size, device=x.device) for size in first.shape[-2:])
+    angles = steps[:, None] * 10000 ** -(pairs / len(pairs))
+    cosines, sines = angles.cos(), angles.sin()
+    return torch.cat([first * cosines - second * sines, second * cosines + first * sines], -1)
 
 
 def counterpart(layer: Any, channels_last: bool, depooled: bool, in_place: bool) -> tuple[nn.Module, Weights]:
@@ -106,6 +127,9 @@ def counterpart(layer: Any, channels_last: bool, depooled: bool, in_place: bool)
             return added, [(layer.weights, module, "weight", _same)]
         case units.TransformerBlock(norm="pre", activation="gelu", rotary=False, layer_scale=None):
             module = Block(layer.heads, layer.causal, layer.epsilon)
+            return module, [(tensor, module, name, torch.t) for name, tensor in layer.state().items()]
+        case units.MultiHeadAttention():
+            module = Attention(layer.heads, layer.causal, layer.rotary)
             return module, [(tensor, module, name, torch.t) for name, tensor in layer.state().items()]
         case units.Recurrent() | units.LSTM() | units.GRU():
             return _recurrent(layer)

@@ -1,6 +1,7 @@
 """Each race runs in its own process, so that it inherits no threads and no memory, and its crash ends no other."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import sys
@@ -14,12 +15,12 @@ from multiprocessing.connection import Connection
 from pkgutil import iter_modules
 
 from benchmarks.races import kinds, timing
-from benchmarks.races.race import RACES, Options, Race, Target
+from benchmarks.races.race import RACES, Options, Race, Target, UnavailableError
 from benchmarks.races.timing import Result
 
 Finder = Callable[[Options], dict[str, Race]]
-_LONGEST_SECONDS = 600
-_SLOW_IMPORTS = ["torch", "jax", "onnxruntime", "pandas", "numba"]
+_LONGEST_SECONDS = 1800
+_SLOW_IMPORTS = ["benchmarks.races.peers", "jax", "numba", "onnx", "onnxruntime", "openvino", "pandas", "torch"]
 
 
 def all_races(options: Options) -> dict[str, Race]:
@@ -58,9 +59,12 @@ def run_each(
 def _run_in(folder: str, name: str, options: Options, find: Finder, sender: Connection) -> None:
     """A race may write files to its working folder."""
     os.chdir(folder)
+    gc.freeze()  # or each collection, in anyone's turn, would walk all the peers' modules
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(sys.stderr):
             sender.send(timing.run(find(options)[name], options))
+    except UnavailableError as error:
+        sender.send(Result(name, Target(), unavailable=str(error)))
     except Exception as error:
         traceback.print_exc()
         sender.send(Result(name, Target(), failure=f"{type(error).__name__}: {error}"))

@@ -6,11 +6,16 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import platformdirs
 
-MINILM, RESNET50, GPT2 = "sentence-transformers/all-MiniLM-L6-v2", "microsoft/resnet-50", "distilbert/distilgpt2"
+from benchmarks.races.race import UnavailableError, require
+
+MINILM, GPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
+IMAGE_MODELS = {"resnet50": "microsoft/resnet-50", "vit": "google/vit-base-patch16-224"}
 
 
 def kept(name: str, write: Callable[[Path], object]) -> Path:
@@ -23,14 +28,24 @@ def kept(name: str, write: Callable[[Path], object]) -> Path:
 
 
 def from_the_hub(name: str, file: str) -> Path:
+    require("huggingface_hub")
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     cached = try_to_load_from_cache(name, file)
-    return Path(cached if isinstance(cached, str) else hf_hub_download(name, file))
+    try:
+        return Path(cached if isinstance(cached, str) else hf_hub_download(name, file))
+    except OSError as error:
+        raise UnavailableError(f"{file} of {name} couldn't be downloaded ({type(error).__name__}).") from error
 
 
-def minilm_onnx() -> Path:
-    return from_the_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+def available(name: str) -> str:
+    """The name of a pretrained model, once its weights are downloaded."""
+    from_the_hub(name, "model.safetensors")
+    return name
+
+
+def minilm_onnx(variant: str = "model") -> Path:
+    return from_the_hub("Xenova/all-MiniLM-L6-v2", f"onnx/{variant}.onnx")
 
 
 def minilm_fused() -> Path:
@@ -44,7 +59,17 @@ def minilm_fused() -> Path:
     return kept("minilm-fused.onnx", write)
 
 
+def minilm_quantized() -> Path:
+    def write(path: Path) -> None:
+        from onnxruntime.quantization import quantize_dynamic
+
+        quantize_dynamic(minilm_fused(), path, per_channel=True, extra_options={"DefaultTensorType": 1})
+
+    return kept("minilm-int8.onnx", write)
+
+
 def minilm_tokenizer() -> Any:
+    require("tokenizers")
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(from_the_hub(MINILM, "tokenizer.json")))
@@ -72,16 +97,29 @@ def text_of(random: Any, tokens: int) -> str:
     return " ".join(random.choice(words(), tokens - 2))
 
 
+def resnet18_quantized() -> Path:
+    """By onnxruntime's static quantization, calibrated on noise like the races' own."""
+
+    def write(path: Path) -> None:
+        from onnxruntime.quantization import QuantType, quantize_static
+
+        feeds = ({"x": x} for x in np.random.default_rng(0).random((8, 1, 3, 224, 224), np.float32))
+        reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+        quantize_static(image_net("resnet18"), path, reader, per_channel=True, activation_type=QuantType.QUInt8)
+
+    return kept("resnet18-int8.onnx", write)
+
+
 def image_net(name: str) -> Path:
     """The ONNX file of a net in torch_nets.py, for any number of images of 3×224×224."""
 
     def write(path: Path) -> None:
+        require("torch", "onnx", *(["transformers"] if name in IMAGE_MODELS else []))
         import torch
 
         from benchmarks.races import torch_nets
 
-        torch.manual_seed(0)
-        net, x = getattr(torch_nets, name)().eval(), torch.zeros(1, 3, 224, 224)
+        net, x = torch_nets.image_net(name), torch.zeros(1, 3, 224, 224)
         torch.onnx.export(net, (x,), path, input_names=["x"], dynamic_axes={"x": {0: "batch"}}, dynamo=False)
 
     return kept(f"{name}.onnx", write)

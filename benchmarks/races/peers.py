@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.races.race import Peer, Way, Work, peer
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-THREADS = sorted({1, CORES})
+THREADS, ALL_CORES = sorted({1, CORES}), [CORES]
 Feed = Mapping[str, np.ndarray]
 Use = Callable[[Callable[[Feed], np.ndarray]], Any]
 """Does the job with a function that runs an ONNX file, and gives its first output."""
@@ -35,17 +35,23 @@ def session_of(file: Path, threads: int) -> Callable[[Feed], np.ndarray]:
 
 
 @peer("onnxruntime", "onnxruntime")
-def onnxruntime(file: Path, use: Use, mode: str = "", threads: list[int] = THREADS) -> Iterator[Way]:
+def onnxruntime(
+    file: Path | Callable[[], Path], use: Use, mode: str = "", threads: list[int] = THREADS
+) -> Iterator[Way]:
+    """A file that onnxruntime's own tools make is given as the function that makes it."""
     for count in threads:
-        yield Way(partial(use, session_of(file, count)), mode_of(count, mode))
+        yield Way(partial(use, session_of(file() if callable(file) else file, count)), mode_of(count, mode))
 
 
 @peer("OpenVINO", "openvino")
 def openvino(
-    file: Path, use: Use, mode: str = "", threads: list[int] = THREADS, like: Feed | None = None
+    file: Path, use: Use, mode: str = "", threads: list[int] = THREADS, like: Feed | None = None, precision: str = "f32"
 ) -> Iterator[Way]:
     """With `like`, it compiles for the shapes of those inputs."""
     import openvino
+
+    def first_output(request: Any, feed: Feed) -> np.ndarray:
+        return request.infer(feed, share_inputs=True)[0]
 
     core = openvino.Core()
     model = core.read_model(file)
@@ -53,11 +59,9 @@ def openvino(
         model.reshape({name: list(values.shape) for name, values in like.items()})
     for count in threads:
         # It would take bfloat16 where the processor has it, and pin the thread that the other contenders run on.
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": count, "ENABLE_CPU_PINNING": False}
+        settings = dict(INFERENCE_PRECISION_HINT=precision, INFERENCE_NUM_THREADS=count, ENABLE_CPU_PINNING=False)
         request = core.compile_model(model, "CPU", settings).create_infer_request()
-        yield Way(
-            partial(use, lambda feed, request=request: request.infer(feed, share_inputs=True)[0]), mode_of(count, mode)
-        )
+        yield Way(partial(use, partial(first_output, request)), mode_of(count, mode))
 
 
 def runtimes(file: Path, feed: Feed, threads: list[int] = THREADS) -> list[Peer]:
@@ -83,13 +87,13 @@ def pytorch(function: Callable[..., Any], *arrays: np.ndarray, compiled: bool = 
     import torch
 
     def work(call: Callable[..., Any]) -> np.ndarray:
-        return call(*map(torch.from_numpy, arrays)).numpy()
+        return call(*map(torch.from_numpy, arrays)).contiguous().numpy()
 
     torch.set_grad_enabled(False)
     yield from on_torch_threads(partial(work, partial(function, torch)), "eager")
     if compiled:
         call = torch.compile(lambda *tensors: function(torch, *tensors), dynamic=False)
-        yield from on_torch_threads(partial(work, call), "compiled", [CORES])
+        yield from on_torch_threads(partial(work, call), "compiled", ALL_CORES)
 
 
 def import_jax() -> Any:

@@ -1,6 +1,5 @@
 """The results as Markdown tables."""
 
-import math
 import statistics
 from collections.abc import Iterable, Sequence
 
@@ -12,28 +11,42 @@ COLUMNS = "Race", "Job", "veles-lite", "Fastest peer", "Ratio", "Target", "Gap"
 
 def report(results: Sequence[Result]) -> str:
     """Failures, and then the races with the worst gap first, and then each kind's geometric mean."""
-    timed = sorted((result for result in results if not result.failure), key=_urgency, reverse=True)
+    timed = sorted((result for result in results if result.ours), key=_urgency, reverse=True)
     parts = [f"**FAILED** `{result.name}`: {result.failure}" for result in results if result.failure]
     parts += [
-        _table(COLUMNS, map(cells, timed)),
-        _table(("Kind", "Races", "Met", "Geometric mean", "Worst"), _kinds(timed)),
+        _table(COLUMNS, map(_cells, timed)),
+        _table(("Kind", "Races", "Targets met", "Geometric mean", "Worst", "Best"), _kinds(timed)),
     ]
     if missing := sorted({name for result in results for name in result.missing}):
         parts.append(f"Not installed, and so not raced: {', '.join(missing)}.")
+    parts += [f"Left out `{result.name}`: {result.unavailable}" for result in results if result.unavailable]
     return "\n\n".join(parts)
 
 
-def cells(result: Result) -> list[str]:
+def line(result: Result) -> str:
+    if result.ours:
+        return " | ".join(_cells(result))
+    return f"`{result.name}` {'FAILED' if result.failure else 'left out'}: {result.failure or result.unavailable}"
+
+
+def ratios_by_kind(results: Iterable[Result]) -> dict[str, list[float]]:
+    kinds: dict[str, list[float]] = {}
+    for result in results:
+        if result.ratio:
+            kinds.setdefault(result.kind, []).append(result.ratio)
+    return kinds
+
+
+def _cells(result: Result) -> list[str]:
     shown = result.peers[:1]
     if shown and result.target.peer not in (None, shown[0].name):
         shown += [peer for peer in result.peers if peer.name == result.target.peer][:1]
+    beside = (f"{other.mode} {duration(other.median)}" for other in result.beside)
     return [
         f"`{result.name}`",
         result.job,
-        _time_and_spread(result.ours),
-        "; ".join(
-            f"{_time_and_spread(peer)}, {peer.name}" + (f" ({peer.mode})" if peer.mode else "") for peer in shown
-        ),
+        "; ".join([_measured(result.ours), *beside]),
+        "; ".join(f"{_measured(peer)}, {peer}" for peer in shown),
         _ratio(result.ratio),
         _target(result.target),
         _gap(result),
@@ -54,16 +67,10 @@ def _urgency(result: Result) -> tuple[bool, float]:
 
 
 def _kinds(results: Sequence[Result]) -> Iterable[list[str]]:
-    kinds: dict[str, list[Result]] = {}
-    for result in results:
-        kinds.setdefault(result.name.partition("/")[0], []).append(result)
-    rows = []
-    for kind, members in kinds.items():
-        ratios = [result.ratio for result in members if result.ratio]
-        mean, worst = (statistics.geometric_mean(ratios), min(ratios)) if ratios else (None, None)
-        row = [kind, str(len(members)), str(sum(map(_meets_target, members))), _ratio(mean), _ratio(worst)]
-        rows.append((mean or math.inf, row))
-    return (row for _, row in sorted(rows))
+    for kind, ratios in sorted(ratios_by_kind(results).items(), key=lambda item: statistics.geometric_mean(item[1])):
+        met = sum(_meets_target(result) for result in results if result.kind == kind and result.ratio)
+        figures = statistics.geometric_mean(ratios), min(ratios), max(ratios)
+        yield [kind, str(len(ratios)), str(met), *map(_ratio, figures)]
 
 
 def _gap(result: Result) -> str:
@@ -78,12 +85,13 @@ def _target(target: Target) -> str:
     return duration(target.seconds) if target.seconds else f"{target.ratio:.2g}× {target.peer or ''}".strip()
 
 
-def _time_and_spread(times: Times) -> str:
+def _measured(times: Times) -> str:
     """The median, and half the distance between the quartiles."""
-    if len(times.seconds) < 3:
-        return duration(times.median)
-    low, _, high = statistics.quantiles(times.seconds, method="inclusive")
-    return f"{duration(times.median)} ±{(high - low) / 2 / times.median:.0%}"
+    text = duration(times.median)
+    if len(times.seconds) >= 3:
+        low, _, high = statistics.quantiles(times.seconds, method="inclusive")
+        text += f" ±{(high - low) / 2 / times.median:.0%}"
+    return f"{text}, {times.note}" if times.note else text
 
 
 def _ratio(ratio: float | None) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.races.race import Draw
+from benchmarks.races.race import Draw, require
 from veles_lite.units import Conv, Dataset, FullyConnected, Layer, MaxPooling, Relu, SoftmaxCrossEntropy, Training
 
 NETS = "mlp", "cnn"
@@ -70,6 +70,7 @@ class SmallNet:
 
     def onnx_file(self) -> Path:
         """As PyTorch would export it, with a softmax. Its input, x, has the channels first."""
+        require("onnx")
         import onnx
         from onnx import helper, numpy_helper
 

@@ -70,6 +70,6 @@ def many_samples(draw: Draw, net: str, interface: str) -> Lineup:
         return joined(lambda piece: run({"x": piece}), pieces)
 
     file, mode = small.onnx_file(), f"batches of {size}"
-    rivals = [runtime(file, in_pieces, mode, [peers.CORES]) for runtime in (peers.onnxruntime, peers.openvino)]
+    rivals = [runtime(file, in_pieces, mode, peers.ALL_CORES) for runtime in (peers.onnxruntime, peers.openvino)]
     rivals += [*whole_batch_peers(small, x), pytorch(small, np.split(x, starts))]
     return Lineup(f"{count:,} of {small}", ours(small, interface, x), rivals)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.races import peers
-from benchmarks.races.model_files import MINILM, image_net, minilm_fused, minilm_onnx, text_of
+from benchmarks.races.model_files import MINILM, available, image_net, minilm_fused, minilm_onnx, text_of
 from benchmarks.races.processes import (
     CACHES,
     embedding_texts,
@@ -16,7 +16,7 @@ from benchmarks.races.processes import (
     python,
     script,
     token_feed,
-)  # fmt: skip
+)
 from benchmarks.races.race import Draw, Lineup, Peer, Target, Timed, race
 from benchmarks.races.small_nets import SmallNet, channels_first
 from veles_lite.units import load_model
@@ -79,9 +79,8 @@ def _batches_and_lengths(draw: Draw, new: str) -> tuple[list[tuple[int, int]], s
 def minilm(draw: Draw, new: str, cache: str) -> Lineup:
     shapes, job = _batches_and_lengths(draw, new)
     inputs = [[text_of(draw.random, length) for _ in range(batch)] for batch, length in shapes]
-    return new_shapes(
-        draw, job, our_model(MINILM), inputs, [onnxruntime_model(minilm_onnx()), embedding_texts()], cache
-    )
+    theirs = [onnxruntime_model(minilm_onnx()), embedding_texts()]
+    return new_shapes(draw, job, our_model(available(MINILM)), inputs, theirs, cache)
 
 
 @race(_NO_STALL, new=["batch", "length"], cache=CACHES)
@@ -131,7 +130,7 @@ def any_lengths(draw: Draw, interface: str) -> Lineup:
     def each(run: Callable[[peers.Feed], np.ndarray]) -> np.ndarray:
         return np.concatenate([run(feed)[0] for feed in feeds])
 
-    rivals = [peers.onnxruntime(minilm_onnx(), each), peers.openvino(minilm_onnx(), each, threads=[peers.CORES])]
-    rivals.append(peers.onnxruntime(minilm_fused(), each, "fused", [peers.CORES]))
+    rivals = [peers.onnxruntime(minilm_onnx(), each), peers.openvino(minilm_onnx(), each, threads=peers.ALL_CORES)]
+    rivals.append(peers.onnxruntime(minilm_fused, each, "fused", peers.ALL_CORES))
     job = f"MiniLM's ONNX file, each of {len(feeds)} queries of {min(lengths)} to {max(lengths)} tokens"
     return Lineup(job, lambda: each(predict), rivals, per=len(feeds))

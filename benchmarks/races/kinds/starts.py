@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.races.model_files import MINILM, RESNET50, image_net, minilm_onnx, text_of
+from benchmarks.races.model_files import IMAGE_MODELS, MINILM, available, image_net, minilm_onnx, text_of
 from benchmarks.races.processes import (
     CACHES,
     embedding_texts,
@@ -15,7 +15,7 @@ from benchmarks.races.processes import (
     python,
     script,
     token_feed,
-)  # fmt: skip
+)
 from benchmarks.races.race import Draw, Lineup, Peer, Target, race
 from benchmarks.races.small_nets import SmallNet
 
@@ -38,15 +38,15 @@ def first_prediction(
         Peer("onnxruntime", "onnxruntime", lambda: [python(script(onnxruntime_model(file), adapter, reading, _PRINT))]),
         Peer("OpenVINO", "openvino", lambda: [python(script(openvino_model(file), adapter, reading, _PRINT))]),
     ]
-    return started(
-        draw, job, script(our_model(source), reading, _PRINT), rivals, cache, _WARM if cache == "warm" else _COLD
-    )
+    code = script(our_model(source), reading, _PRINT)
+    return started(draw, job, code, rivals, cache, _WARM if cache == "warm" else _COLD)
 
 
 @race(cache=CACHES)
 def minilm(draw: Draw, cache: str) -> Lineup:
     texts = [text_of(draw.random, tokens := draw.between(8, 40))]
-    return first_prediction(draw, f"By name, {tokens} tokens", MINILM, texts, minilm_onnx(), cache, embedding_texts())
+    job = f"By name, {tokens} tokens"
+    return first_prediction(draw, job, available(MINILM), texts, minilm_onnx(), cache, embedding_texts())
 
 
 @race(cache=CACHES)
@@ -59,7 +59,8 @@ def minilm_onnx_(draw: Draw, cache: str) -> Lineup:
 def resnet50(draw: Draw, cache: str) -> Lineup:
     image = draw.random.random((1, 224, 224, 3), np.float32)
     adapter = "predict = lambda x, run=predict: run(x.transpose(0, 3, 1, 2).copy())"
-    return first_prediction(draw, "By name, one image", RESNET50, image, image_net("resnet50"), cache, adapter)
+    name = available(IMAGE_MODELS["resnet50"])
+    return first_prediction(draw, "By name, one image", name, image, image_net("resnet50"), cache, adapter)
 
 
 @race(cache=CACHES)

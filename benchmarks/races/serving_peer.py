@@ -1,4 +1,4 @@
-"""Starlette, uvicorn and orjson around onnxruntime, as one would write it: serving_peer.py FILE MODE THREADS."""
+"""Starlette, uvicorn and orjson around onnxruntime, as one would write it: serving_peer.py FILE THREADS."""
 
 import socket
 import sys
@@ -8,11 +8,10 @@ import onnxruntime
 import orjson
 import uvicorn
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 from starlette.routing import Route
 
-file, mode, threads = sys.argv[1:]
+file, threads = sys.argv[1:]
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = int(threads)
 session = onnxruntime.InferenceSession(file, options)
@@ -24,7 +23,7 @@ async def infer(request):
     (tensor,) = orjson.loads(body[:end])["inputs"]
     x = np.frombuffer(body, np.float32, offset=end) if end < len(body) else np.array(tensor["data"], np.float32)
     feed = {tensor["name"]: x.reshape(tensor["shape"])}
-    (y,) = session.run(None, feed) if mode == "inline" else await run_in_threadpool(session.run, None, feed)
+    (y,) = session.run(None, feed)  # faster than in a thread
     output = {"name": "output", "datatype": "FP32", "shape": y.shape, "data": y.ravel()}
     answer = orjson.dumps({"model_name": "m", "outputs": [output]}, option=orjson.OPT_SERIALIZE_NUMPY)
     return Response(answer, media_type="application/json")

@@ -1,5 +1,6 @@
 """A plain PyTorch training loop on the same data and weights as one of our workflows."""
 
+import statistics
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -31,7 +32,7 @@ def captured(step: Callable[[], object], device: torch.device) -> Callable[[], o
     return graph.replay
 
 
-class Peer:
+class TorchTraining:
     """`mode` is one of MODES or GRAPH_MODES. "compile" is torch.compile on top of channels_last."""
 
     def __init__(self, training: Training, mode: str, device: str = "cpu", *, autocast: bool = False) -> None:
@@ -58,6 +59,11 @@ class Peer:
         self.twin.train()
         assert_close(ours, theirs.item(), "our loss beside PyTorch's", tolerance)
 
+    def mean_loss_in_order(self) -> float:
+        """Train for an epoch without shuffling."""
+        batches = torch.arange(len(self.x), device=self.device).split(self.batch_size)
+        return statistics.mean(self._step(rows).item() for rows in batches)
+
     def step_seconds(self) -> float:
         """Train for an epoch."""
         if self.graphed and self._replay is None:
@@ -75,13 +81,14 @@ class Peer:
         self._synchronize()
         return (time.perf_counter() - start) / len(batches)
 
-    def _step(self, rows: torch.Tensor) -> None:
+    def _step(self, rows: torch.Tensor) -> torch.Tensor:
         batch = self.x[rows]
         self.optimizer.zero_grad()
         with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if self.autocast else nullcontext():
             loss = self.loss(batch, batch if self.y is None else self.y[rows])
         loss.backward()
         self.optimizer.step()
+        return loss
 
     def _synchronize(self) -> None:
         if self.device.type == "cuda":

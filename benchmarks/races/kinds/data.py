@@ -1,0 +1,138 @@
+"""Reading tables and images, predicting for a frame, and augmenting."""
+
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.races import peers, tables
+from benchmarks.races.race import Draw, Lineup, Peer, Way, peer, race, require
+from veles_lite.units import Dataset, RandomFlip, RandomRotation, Sequential, load_dataset, load_model
+
+_PHOTO, _SIDE = (375, 500), 64
+
+
+def _all_samples(data: Dataset) -> np.ndarray:
+    return np.concatenate([split.x for split in data.splits.values()])
+
+
+@peer("pandas", "pandas pyarrow")
+def pandas(file: str) -> Iterator[Way]:
+    import pandas
+
+    def read(reader: Callable[[str], Any]) -> np.ndarray:
+        frame = reader(file)
+        frame.pop(tables.LABEL).factorize(sort=True)
+        return frame.to_numpy(np.float32)
+
+    readers = {"": pandas.read_parquet}
+    if file.endswith(".csv"):
+        readers = {engine: partial(pandas.read_csv, engine=engine) for engine in ("c", "pyarrow")}
+    for mode, reader in readers.items():
+        yield Way(partial(read, reader), mode, lambda reader=reader: np.sort(read(reader), axis=0))
+
+
+@race(file=["csv", "parquet"], size=tables.SIZES)
+def load_table(draw: Draw, file: str, size: str) -> Lineup:
+    require("pyarrow")
+    frame, job = tables.of_size(draw, size)
+    getattr(frame, f"to_{file}")(path := f"table.{file}", index=False)
+    load = partial(load_dataset, path, label=tables.LABEL, normalize=False)
+    return Lineup(job, Way(load, answer=lambda: np.sort(_all_samples(load()), axis=0)), [pandas(path)])
+
+
+@race(size=tables.SIZES)
+def predict_frame(draw: Draw, size: str) -> Lineup:
+    frame, job = tables.of_size(draw, size)
+    snapshot, exported = tables.saved_model(frame)
+    columns = frame.columns.drop(tables.LABEL)
+    rival = peers.onnxruntime(exported, lambda run: run({"input": frame[columns].to_numpy(np.float32)}))
+    return Lineup(job, partial(load_model(snapshot, "cpu").predict, frame), [rival])
+
+
+def _photos(draw: Draw, count: int) -> list[Path]:
+    """Smooth colours with grain, which compress about as photographs do."""
+    grain, paths = draw.integers(16, *_PHOTO, 3).astype(np.uint8), []
+    for number in range(count):
+        colours = Image.fromarray(draw.integers(240, 6, 8, 3).astype(np.uint8)).resize(_PHOTO[::-1])
+        paths.append(path := Path("photos", f"class{number % 2}", f"{number}.jpg"))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.asarray(colours) + grain).save(path, quality=85)
+    return paths
+
+
+def _decoding(paths: list[Path], read: Callable[[Path], np.ndarray]) -> Way:
+    def decode() -> np.ndarray:
+        with ThreadPoolExecutor(peers.CORES) as threads:
+            return np.stack([*threads.map(read, paths)])
+
+    return Way(decode, peers.mode_of(peers.CORES), lambda: np.sort(decode(), axis=0).astype(np.float32))
+
+
+def _read_with_pillow(path: Path) -> np.ndarray:
+    with Image.open(path) as image:
+        image.draft(None, (_SIDE, _SIDE))
+        return np.asarray(image.resize((_SIDE, _SIDE)))
+
+
+def _read_with_opencv(path: Path) -> np.ndarray:
+    import cv2
+
+    pixels = cv2.imread(str(path), cv2.IMREAD_REDUCED_COLOR_4)
+    return cv2.resize(pixels, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)[..., ::-1]
+
+
+@race()
+def decode_jpegs(draw: Draw) -> Lineup:
+    paths = _photos(draw, draw.near(200))
+
+    def load() -> Dataset:
+        """A cache would hold them decoded."""
+        with tempfile.TemporaryDirectory(dir=".") as empty, mock.patch.dict(os.environ, VELES_LITE_CACHE=empty):
+            return load_dataset("photos", size=_SIDE, normalize=False)
+
+    rivals = [
+        Peer("Pillow", "PIL", lambda: [_decoding(paths, _read_with_pillow)]),
+        Peer("OpenCV", "cv2", lambda: [_decoding(paths, _read_with_opencv)]),
+    ]
+    ours = Way(load, answer=lambda: np.sort(_all_samples(load()), axis=0))
+    return Lineup(f"{len(paths)} of {_PHOTO[0]}×{_PHOTO[1]}, to {_SIDE}×{_SIDE}", ours, rivals, tolerance=0.05)
+
+
+@peer("PyTorch", "torch")
+def flip_and_rotate(x: np.ndarray, degrees: float) -> Iterator[Way]:
+    import torch
+    from torch.nn import functional
+
+    images = torch.from_numpy(x).permute(0, 3, 1, 2)
+
+    def augment() -> np.ndarray:
+        angles, flips = (2 * torch.rand(len(x)) - 1) * math.radians(degrees), torch.randn(len(x)).sign()
+        cos, sin, zero = angles.cos(), angles.sin(), torch.zeros(len(x))
+        maps = torch.stack([flips * cos, flips * -sin, zero, sin, cos, zero], 1).view(-1, 2, 3)
+        grid = functional.affine_grid(maps, images.shape, align_corners=False)
+        return functional.grid_sample(images, grid, align_corners=False).permute(0, 2, 3, 1).numpy()
+
+    yield from peers.on_torch_threads(augment, answer=partial(_mean_image, augment))
+
+
+def _mean_image(augment: Callable[[], np.ndarray]) -> np.ndarray:
+    """Each side draws for itself, so only the means over many draws can agree."""
+    return np.mean([augment().mean(axis=0) for _ in range(12)], axis=0)
+
+
+@race()
+def augment(draw: Draw) -> Lineup:
+    count, side, degrees = draw.near(128), draw.near(_SIDE), 15
+    x = np.tile(draw.random.random((side, side, 3), np.float32), (count, 1, 1, 1))
+    work = partial(Sequential(RandomFlip(), RandomRotation(degrees)), x, "cpu")
+    ours = Way(work, answer=partial(_mean_image, work))
+    return Lineup(f"Flip and rotate {count} of {side}×{side}×3", ours, [flip_and_rotate(x, degrees)], tolerance=0.1)

@@ -1,0 +1,106 @@
+"""Training steps as ways to do a job. The answer is the mean loss of a first epoch in order, from the same weights."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.races import peers
+from benchmarks.races.race import Draw, Timed, UnavailableError, Way, peer, timed
+from benchmarks.races.small_nets import jax_logits
+from veles_lite import Device, VelesError
+from veles_lite.benchmark import Net, step_seconds
+from veles_lite.units import Dataset, Training, load_dataset
+
+
+@cache
+def fashion_mnist() -> Dataset:
+    try:
+        return load_dataset("fashion-mnist")
+    except VelesError as error:
+        raise UnavailableError(str(error)) from error
+
+
+def initialized(net: Net, device: Device | str = "cpu", precision: str = "float32") -> Training:
+    training = net.training(fashion_mnist().train)
+    training.precision = precision
+    training.initialize(device)
+    return training
+
+
+def ours(training: Training, mode: str = "") -> Way:
+    def mean_loss_in_order() -> float:
+        training.loader.shuffle = False
+        training.run()
+        training.loader.shuffle = True
+        return training.decision.history[-1]["train_loss"]
+
+    return Way(lambda: Timed(None, step_seconds(training)), mode, mean_loss_in_order)
+
+
+@peer("PyTorch", "torch")
+def pytorch(
+    draw: Draw,
+    training: Training,
+    threads: Sequence[int] = peers.ALL_CORES,
+    autocast: bool = False,
+    targets: np.ndarray | None = None,
+) -> Iterator[Way]:
+    """`targets` stand in for the training's own."""
+    import torch
+
+    from benchmarks.torch_training import TorchTraining
+
+    modes = ["default", "channels_last"] if np.ndim(training.data.train.x) == 4 else ["default"]
+    for mode in [*modes, "compile"] if draw.options.torch_compile else modes:
+        for count in threads:
+            twin = TorchTraining(training, mode, autocast=autocast)
+            if targets is not None:
+                twin.y = torch.tensor(targets).long()
+            label = f"{mode}, autocast" if autocast else mode
+            yield from peers.on_torch_threads(partial(_timed_epoch, twin), label, [count], twin.mean_loss_in_order)
+
+
+def _timed_epoch(twin: Any) -> Timed:
+    return Timed(None, twin.step_seconds())
+
+
+@peer("JAX", "jax")
+def jax_scan(training: Training) -> Iterator[Way]:
+    """For the layers of a `SmallNet`, with Adam. One call takes all the steps of an epoch."""
+    jax, random, batch = peers.import_jax(), np.random.default_rng(0), training.batch_size
+    weights = [(layer.weights.read(), layer.bias.read()) for layer in training.layers if layer.parameters()]
+    zeros = partial(jax.tree.map, jax.numpy.zeros_like, weights)
+    state = jax.tree.map(jax.numpy.array, weights), zeros(), zeros(), jax.numpy.zeros(())
+    x, y = (jax.device_put(np.asarray(side)) for side in training.data.train)
+    step = partial(_adam_step, jax, training.optimizer.rate_at(0))
+
+    @partial(jax.jit, donate_argnums=0)
+    def epoch(state: Any, x: Any, y: Any, order: Any) -> Any:
+        return jax.lax.scan(lambda state, rows: step(state, x[rows], y[rows]), state, order)
+
+    def mean_loss(order: np.ndarray) -> float:
+        nonlocal state
+        state, losses = epoch(state, x, y, order.astype(np.int32).reshape(-1, batch))
+        return float(np.mean(np.asarray(losses)))
+
+    def shuffled_epoch() -> Timed:
+        return timed(lambda: mean_loss(random.permutation(len(x))), per=len(x) // batch)
+
+    yield Way(shuffled_epoch, "scan", lambda: mean_loss(np.arange(len(x))))
+
+
+def _adam_step(jax: Any, rate: float, state: Any, x: Any, y: Any) -> tuple[Any, Any]:
+    def loss_of(weights: Any) -> Any:
+        logits = jax_logits(jax, weights, x)
+        return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(y, logits.shape[1])).sum(1).mean()
+
+    weights, means, squares, count = state
+    loss, gradients = jax.value_and_grad(loss_of)(weights)
+    count, each = count + 1, jax.tree.map
+    means = each(lambda mean, gradient: 0.9 * mean + 0.1 * gradient, means, gradients)
+    squares = each(lambda square, gradient: 0.999 * square + 0.001 * gradient**2, squares, gradients)
+    rate, correction = rate / (1 - 0.9**count), 1 / (1 - 0.999**count)
+    weights = each(lambda w, m, s: w - rate * m / (jax.numpy.sqrt(s * correction) + 1e-8), weights, means, squares)
+    return (weights, means, squares, count), loss

@@ -222,7 +222,7 @@ class Array(Arithmetic):
     @classmethod
     def holding(cls, values: Values) -> Self:
         """With these contiguous values, without a copy or a check. Nothing may change them afterwards."""
-        values.setflags(write=False)
+        values.setflags(False)  # type: ignore[call-arg]  # by keyword it takes twice as long
         array = cls.__new__(cls)
         array._shape, array.dtype = array.layout = values.shape, values.dtype  # noqa: SLF001
         array._host = values  # noqa: SLF001

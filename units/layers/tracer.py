@@ -150,4 +150,5 @@ def current_tracer(what: str = "this") -> Tracer:
 def check_on_the_host(trace: Trace, value: Value, check: Callable[[Values], None]) -> None:
     """Before each run, if the value is an array that the host has. Asking a device would stall it."""
     if isinstance(load := unshaped(value).node.op, Load):
+        trace.checked_on_the_host.add(load.array)
         trace.before_region(lambda: check(load.array.peek()) if load.array.on_host else None)

@@ -56,18 +56,18 @@ class DirectRun:
             if self._seen_changes != _CHANGES[0]:
                 self._update()
             pool.synchronize()
-            for place, view in enumerate(self._argument_views):
+            for place, view in self._numbered_views:
                 view[...] = values[place]
             try:
                 if self._is_brief:
-                    pool.run_alone(self._packed, len(self._bound))
+                    pool.run_alone(self._packed, self._count)
                 else:
                     self._device.submit(self._bound)
                     pool.synchronize()
             finally:  # an interrupted run goes on in the workers
                 if self.state:
                     self._mark(self.state)
-            return [*map(np.ndarray.copy, self._result_views)]
+            return [view.copy() for view in self._result_views]
 
     def publish(self) -> None:
         """Before other programs read what the last run has left."""
@@ -90,8 +90,9 @@ class DirectRun:
     def _bind(self) -> None:
         bound: Any = self._program.bound
         self._argument_views = [self._view(array) for array in self._arguments]
+        self._numbered_views = [*enumerate(self._argument_views)]
         self._result_views = [self._view(array) for array in self._results]
-        self._packed, self._bound = b"".join(bound), bound
+        self._packed, self._count, self._bound = b"".join(bound), len(bound), bound
 
     def _view(self, array: Array) -> Values:
         return np.ndarray(array.shape, array.device_dtype, array.reserve(self._device))
@@ -118,28 +119,33 @@ class InPlaceRun(DirectRun):
             if self._seen_changes != _CHANGES[0]:
                 self._update()
             self._pool.synchronize()
-            routine, slots = self._routine, self._slots
-            for array, view, given in zip(self._arguments, self._argument_views, values, strict=True):
-                if array in self._copied:
-                    view[...] = given
-                else:
+            routine, slots, in_place = self._routine, self._slots, self._in_place
+            arguments = [*zip(self._arguments, self._argument_views, values, strict=True)]
+            for array, view, given in arguments:
+                if array in in_place:
                     routine.point(slots[array], np.require(given, array.dtype, ["CONTIGUOUS", "ALIGNED"]))
+                else:
+                    view[...] = given
             results = [memory.take(self._device) for memory in self._memories]
             for array, result in zip(self._results, results, strict=True):
-                if array not in self._copied:
+                if array in in_place:
                     routine.point(slots[array], result)
-            routine.run()
+            routine.start()
+            for array, view, given in arguments:
+                if array in in_place and array in self._kept:  # while the workers begin
+                    view[...] = given
+            routine.finish()
             for array, view, result in zip(self._results, self._result_views, results, strict=True):
-                if array in self._copied:
+                if array not in in_place:
                     result[...] = view
-            for array in (*self._arguments, *self._results):
-                if array not in self._copied:
-                    routine.point(slots[array], array.reserve(self._device))  # lets go of the caller's memory
+            for array in in_place:
+                routine.point(slots[array], array.reserve(self._device))  # lets go of the caller's memory
             return results
 
     def _bind(self) -> None:
         ends = *self._arguments, *self._results
-        self._copied = {array for array in ends if array in self._kept or array.device_bytes < LEAST_UNCOPIED_BYTES}
+        large = {array for array in ends if array.device_bytes >= LEAST_UNCOPIED_BYTES}
+        self._in_place = large - {array for array in self._results if array in self._kept}
         launches = self._program.launches
         arrays = dict.fromkeys([*ends, *(array for launch in launches for array in launch.arrays if array)])
         self._slots, scratch = {array: slot for slot, array in enumerate(arrays)}, len(arrays)

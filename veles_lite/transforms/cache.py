@@ -41,7 +41,7 @@ class Compiled(Generic[Recorded]):
         with untraced():
             self.executable = Executable(graph, trace.options)
         self.guards, self.hooks, self.elided, self.numbers = trace.guards, trace.hooks, trace.elided, trace.numbers
-        self.entry_hooks = trace.entry_hooks
+        self.entry_hooks, self.checked_on_the_host = trace.entry_hooks, trace.checked_on_the_host
         self.size = 0
         """Roughly the bytes that would be freed with it."""
 

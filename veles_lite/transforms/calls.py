@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from veles_lite.array import Array
@@ -10,7 +9,7 @@ from veles_lite.kernels.direct import LEAST_UNCOPIED_BYTES, DirectRun, InPlaceRu
 from veles_lite.transforms.arguments import Input, Output
 from veles_lite.transforms.cache import Compiled
 from veles_lite.transforms.results import Result
-from veles_lite.transforms.trees import builder_of, leaves_of
+from veles_lite.transforms.trees import builder_of, leaves_of, map_leaves
 
 if TYPE_CHECKING:
     from veles_lite.compiler.executable import Executable
@@ -23,8 +22,11 @@ class Caller:
     """Calls one program. `results` is the function's tree, with an `Output` for each array."""
 
     def __init__(self, inputs: list[Input], results: Any, *, gives_numpy: bool) -> None:
-        self.inputs, self.outputs = inputs, [leaf for leaf in leaves_of(results) if isinstance(leaf, Output)]
-        self._build = builder_of(results, {id(output): place for place, output in enumerate(self.outputs)})
+        leaves = leaves_of(results)
+        self.inputs, self.outputs = inputs, [leaf for leaf in leaves if isinstance(leaf, Output)]
+        self._other_leaves = [leaf for leaf in leaves if not isinstance(leaf, Output)]
+        places = {id(leaf): place for place, leaf in enumerate([*self.outputs, *self._other_leaves])}
+        self._build = builder_of(map_leaves(lambda leaf: places[id(leaf)], results))
         self._gives_numpy = gives_numpy
         self._direct: DirectRun | None = None
 
@@ -38,39 +40,41 @@ class Caller:
         self._steps, self._device = executable.steps(0), executable.options.device
         written = (array for step in executable.programs([0]) for array in step.outputs)
         self._is_long = sum(array.device_bytes for array in written) >= _BYTES_OF_A_LONG_CALL
-        # A hook may check the arguments' values, which it finds in their arrays.
-        self._writes_arrays = bool(program.hooks) or any(feed.needs_its_array for feed in self.inputs)
         self._direct = self._direct_run(executable)
+        self._written_inputs = [
+            (place, feed)
+            for place, feed in enumerate(self.inputs)
+            if self._direct is None or feed.needs_its_array or feed.array in program.checked_on_the_host
+        ]
+        self._begins = bool(self._written_inputs or program.entry_hooks or program.hooks)
         program.size += 2 * sum(array.device_bytes for array in self.arrays)  # each has a copy on the host, or a spare
 
-    def run(self, program: Compiled[Caller], leaves: Sequence[Any]) -> Any:
-        direct = self._direct
-        if direct is None:
-            return self._build(self._run_steps(program, leaves))
-        if self._writes_arrays:
-            self._begin(program, leaves)
-            leaves = [feed.array.peek() for feed in self.inputs]
-        elif program.entry_hooks:
+    def run(self, program: Compiled[Caller], leaves: list[Any]) -> Any:
+        if self._begins:
+            for place, feed in self._written_inputs:
+                feed.write(leaves[place])
             program.enter()
-        values = direct.run(leaves)
-        return self._build(values if self._gives_numpy else [*map(Result.holding, values)])
+            for region in program.hooks:
+                program.before(region)
+        results: list[Any]
+        if self._direct is None:
+            results = self._run_steps()
+        else:
+            for place, feed in self._written_inputs:
+                leaves[place] = feed.array.peek()
+            results = self._direct.run(leaves)
+            if not self._gives_numpy:
+                results = [Result.holding(values) for values in results]
+        return self._build(results + self._other_leaves)
 
     def publish(self) -> None:
         """Before a later position continues the last call."""
         if self._direct is not None:
             self._direct.publish()
 
-    def _begin(self, program: Compiled[Caller], leaves: Sequence[Any]) -> None:
-        for feed, leaf in zip(self.inputs, leaves, strict=True):
-            feed.write(leaf)
-        program.enter()
-        for region in program.hooks:
-            program.before(region)
-
-    def _run_steps(self, program: Compiled[Caller], leaves: Sequence[Any]) -> list[Any]:
+    def _run_steps(self) -> list[Any]:
         for output in self.outputs:
             output.reclaim()
-        self._begin(program, leaves)
         for step in self._steps:
             step.run()
         if self._is_long:

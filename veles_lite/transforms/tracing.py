@@ -74,6 +74,8 @@ class Trace:
         """By region: what the host has to do before it, and whom errors name."""
         self.conditions: list[Value] | None = None
         """Where the host checks no input, what must be true all over for the results to count."""
+        self.checked_on_the_host: set[Array] = set()
+        """The arrays that hooks check if the host has their values."""
         self.entry_hooks: list[Hook] = []
         """What makes the arrays fit this trace, after another has run."""
         self.numbers: set[float] = set()

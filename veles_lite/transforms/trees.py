@@ -20,14 +20,16 @@ def leaves_of(tree: Any) -> list[Any]:
     return leaves
 
 
-def builder_of(tree: Any, places: dict[int, int]) -> Callable[[Sequence[Any]], Any]:
-    """A function that builds the tree anew from a list. `places` tells, by id, which leaves give way to which items."""
+def builder_of(tree: Any) -> Callable[[Sequence[Any]], Any]:
+    """A function that builds a tree of this form from a list. Each leaf of this one is a place in that list."""
     if isinstance(tree, dict):
-        entries = [(key, builder_of(item, places)) for key, item in tree.items()]
-        return lambda items: {key: build(items) for key, build in entries}
+        entries = [(key, builder_of(item)) for key, item in tree.items()]
+        return lambda leaves: {key: build(leaves) for key, build in entries}
     if not isinstance(tree, tuple | list):
-        return itemgetter(places[id(tree)]) if id(tree) in places else lambda _: tree
-    kind, parts = type(tree), [builder_of(item, places) for item in tree]
+        return itemgetter(tree)
+    if type(tree) is tuple and len(tree) > 1 and all(type(item) is int for item in tree):
+        return itemgetter(*tree)
+    kind, parts = type(tree), [*map(builder_of, tree)]
     if hasattr(tree, "_fields"):
-        return lambda items: kind(*[build(items) for build in parts])
-    return lambda items: kind([build(items) for build in parts])
+        return lambda leaves: kind(*[build(leaves) for build in parts])
+    return lambda leaves: kind([build(leaves) for build in parts])

@@ -79,10 +79,15 @@ class Routine:
 
     def run(self) -> None:
         """On all the device's threads."""
+        self.start()
+        self.finish()
+
+    def start(self) -> None:
+        """The workers begin, and the caller joins them in `finish`."""
         if self._launches:
             self._is_running = True
             self._pool.submit(self._launches, self._threads)
-            self.finish()
+            self._pool.flush()
 
     def finish(self) -> None:
         """A run that was interrupted goes on in the workers, so nothing that it reads may change before this."""

@@ -62,6 +62,8 @@ def no_idle_threads(request, monkeypatch):
     """Each core has a test of its own, so the cpu device's workers would only spin. The tests of kernels keep them."""
     if not {"compiler", "devices", "parity"} & {*request.path.relative_to(ROOT).parts}:
         monkeypatch.setattr(Pool, "submit", lambda pool, launches, _, real=Pool.submit: real(pool, launches, 1))
+        repeat = Pool.submit_repeatedly
+        monkeypatch.setattr(Pool, "submit_repeatedly", lambda pool, step, times, _: repeat(pool, step, times, 1))
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """The thread pool: order, whole steps, sleep, interrupts and memory."""
 
 import gc
+import itertools
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from veles_lite import Array, Grid, Launch, open_device
 from veles_lite.benchmark import NETS
 from veles_lite.devices.cpu import pool
 from veles_lite.devices.cpu.toolchain import host_toolchain
+from veles_lite.flow import stretches
 from veles_lite.kernels.program import Program
 from veles_lite.units import load_dataset
 
@@ -72,9 +74,10 @@ def test_a_training_step_goes_over_in_one_call(monkeypatch):
     device, flow = open_device("cpu"), NETS["mlp"].training(load_dataset("digits").train, steps=50)
     flow.fit(device)
     sizes, hand_over = [], device.pool._hand_over
+    monkeypatch.setattr(stretches, "SECONDS", 0)
 
     def counted(batch, times, still_held):
-        sizes.extend([len(batch)] * times)
+        sizes.append(len(batch))
         hand_over(batch, times, still_held)
 
     monkeypatch.setattr(device.pool, "_hand_over", counted)
@@ -90,6 +93,15 @@ def test_launches_may_be_repeated_in_one_call(threads, groups, rounds, times):
     Program.run_repeatedly([program], times)
     program.run()
     assert result.read().tolist() == mixed(groups, rounds * (times + 2))
+
+
+def test_repeated_launches_may_change_between_one_thread_and_all(monkeypatch):
+    ways = itertools.cycle([(True, 3), (False, 5), (False, 1)])
+    monkeypatch.setattr(pool.Sharing, "next_part", lambda self, steps: next(ways))
+    program, result = mixing(open_device("cpu", threads=3), 100_001, rounds=2)
+    program.run()
+    Program.run_repeatedly([program], 18)
+    assert result.read().tolist() == mixed(100_001, 2 * 19)
 
 
 def test_brief_launches_keep_their_order_among_shared_ones():

@@ -1,6 +1,7 @@
 """The threads that run kernels. pool.c shares out the work, and this module lets the threads sleep and wakes them."""
 
 import ctypes
+import functools
 import os
 import struct
 import threading
@@ -8,8 +9,10 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from queue import SimpleQueue
+from time import perf_counter
 
 from veles_lite.array import Values
+from veles_lite.devices.cpu.sharing import FEWEST_STEPS, Sharing
 from veles_lite.locks import Lock
 
 MOST_THREADS = 1024
@@ -23,6 +26,11 @@ class BoundLaunch(bytes):
     referents: object
     time: ctypes.c_int64
     """The nanoseconds that it last took. Set it to 0 if new sizes may make it take much longer."""
+
+    @functools.cached_property
+    def sharings(self) -> dict[bytes, Sharing]:
+        """Of the repeated steps that end with this launch."""
+        return {}
 
     @classmethod
     def of(cls, entry: int, arguments: Values, groups: int, threads: int, owners: object) -> "BoundLaunch":
@@ -66,15 +74,29 @@ class Pool:
 
     def submit_repeatedly(self, launches: Sequence[BoundLaunch], times: int, threads: int) -> None:
         """Returns while the last of those times may still be running."""
-        if not (most := _LONGEST_BATCH // len(launches)):
+        if len(launches) > _LONGEST_BATCH:
             for _ in range(times):
                 self.submit(launches, threads)
             return
-        self.synchronize()  # only then may the caller run them by itself
-        self._threads = threads
-        for done in range(0, times, most):
-            self._hand_over(launches, min(most, times - done), {})
-        self._help(leave=len(launches))
+        self.synchronize()
+        packed, self._threads = b"".join(launches), threads
+        if self._suit_one_thread(packed, len(launches), times):
+            self._library.run_alone(packed, len(launches), times)
+            return
+        if packed not in (sharings := launches[-1].sharings):
+            sharings[packed] = Sharing(1e-9 * sum(launch.time.value for launch in launches))
+        while times:
+            (alone, part), start = sharings[packed].next_part(times), perf_counter()
+            times -= part
+            if alone:
+                self._library.run_alone(packed, len(launches), part)
+            else:
+                most = _LONGEST_BATCH // len(launches)
+                for done in range(0, part, most):
+                    self._hand_over(launches, min(most, part - done), {})
+                # The last of a few long steps is left to the workers, while Python prepares the next.
+                self._help(leave=0 if times or part >= FEWEST_STEPS else len(launches))
+            sharings[packed].note(alone, part, perf_counter() - start)
 
     def flush(self) -> None:
         """Hand the held launches to the workers."""

@@ -71,10 +71,10 @@ def test_devices_with_different_numbers_of_threads_share_the_pool():
 
 
 def test_a_training_step_goes_over_in_one_call(monkeypatch):
+    monkeypatch.setattr(stretches, "SECONDS", 0)
     device, flow = open_device("cpu"), NETS["mlp"].training(load_dataset("digits").train, steps=50)
     flow.fit(device)
     sizes, hand_over = [], device.pool._hand_over
-    monkeypatch.setattr(stretches, "SECONDS", 0)
 
     def counted(batch, times, still_held):
         sizes.append(len(batch))
@@ -186,7 +186,7 @@ def test_interrupts_lose_no_launch_and_repeat_none():
     program, result = mixing(device, 1001, rounds=1500)
     program.bind()
     result.buffer(device)
-    state = {"armed": False, "raised": 0}
+    state = {"armed": False, "raised": 0, "runs": 0}
 
     def interrupt(*_):
         if state["armed"]:
@@ -196,7 +196,9 @@ def test_interrupts_lose_no_launch_and_repeat_none():
     previous = signal.signal(signal.SIGALRM, interrupt)
     signal.setitimer(signal.ITIMER_REAL, 3e-4, 3e-4)
     try:
-        for _ in range(20):
+        while state["raised"] < 20 or state["runs"] < 20:
+            state["runs"] += 1
+            assert state["runs"] < 2000, "no interrupt comes during a run"
             program.run()
             while device.pool._held or device.pool._in_flight:
                 try:
@@ -208,8 +210,7 @@ def test_interrupts_lose_no_launch_and_repeat_none():
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
-    assert state["raised"] >= 20
-    assert result.read().tolist() == mixed(1001, 30000)
+    assert result.read().tolist() == mixed(1001, 1500 * state["runs"])
 
 
 def test_a_thread_that_flushes_denormals_gets_the_same_results():

@@ -41,7 +41,8 @@ def kernel_source(launch: Launch, backend: Backend, target: Target) -> str:
 def _sizes(launch: Launch, backend: Backend) -> Iterable[tuple[str, object]]:
     if backend != "cpu":
         return launch.sizes.items()
-    return ((name, f"RUN_TIME_SIZE({place})") for place, name in enumerate(launch.sizes))
+    sizes = {name: f"RUN_TIME_SIZE({place})" for place, name in enumerate(launch.sizes)}
+    return [*sizes.items(), ("RUN_TIME_SIZES(X)", " ".join(f"X({place})" for place in range(len(sizes))))]
 
 
 def _defined(constants: Iterable[tuple[str, object]]) -> list[str]:

@@ -12,6 +12,7 @@ from veles_lite import Array, DeviceError, Grid, Launch, open_device
 from veles_lite.devices import cache
 from veles_lite.devices.cpu import library, toolchain
 from veles_lite.devices.device import StaleBinaryError
+from veles_lite.kernels.program import Program
 from veles_lite.kernels.source import kernel_source
 
 FILL = "KERNEL fill(OUT(int) out) { out[0] = NUMBER; }"
@@ -77,6 +78,19 @@ def test_a_kernels_code_does_not_depend_on_those_before_it(fills, monkeypatch):
     monkeypatch.setattr(toolchain.Toolchain, "_link", lambda self, folder, objects: (folder / objects[-1]).read_bytes())
     build = toolchain.host_toolchain().build_kernels
     assert build([first, last]) == build([second, last]) != build([last, first])
+
+
+def test_each_launch_of_a_kernel_has_its_own_sizes(cpu, tmp_path):
+    (file := tmp_path / "sizes.cl").write_text("""
+        __attribute__((noinline)) int second(void) { return SECOND; }
+        KERNEL sizes(OUT(int) out) { out[GLOBAL_ID] = 10 * FIRST + second(); }""")
+    arrays = [Array.zeros([4], np.int32) for _ in range(2)]
+    launches = [
+        Launch(file, grid=Grid(4), writes=[array], sizes={"FIRST": number, "SECOND": number + 1})
+        for number, array in zip((1, 3), arrays, strict=True)
+    ]
+    Program(cpu, lambda _: launches).run()
+    assert [array.read().tolist() for array in arrays] == [[12] * 4, [34] * 4]
 
 
 def test_kernels_may_define_the_same_name(fills):

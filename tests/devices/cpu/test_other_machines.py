@@ -110,15 +110,17 @@ def test_products_use_the_processors_instruction(architecture, processor, words,
     )
 
 
-def test_a_kernel_asks_for_its_work_item_once(tmp_path):
-    """A call at each use of a run-time size would spill the registers of inner loops."""
+def test_a_kernel_reads_its_sizes_once(tmp_path):
+    """A call at each use would spill the registers of inner loops."""
     device = CPUDevice(Toolchain("x86_64", "linux", "haswell"))
     side = Matrix(Array.zeros([96, 96]), Dim(96, 96), Dim(96, 1))
     epilogue = Epilogue(value="sum", rank="(x)", output=Array.zeros([96, 96]))
     (launch,) = products.matmul(device.target, side, side, epilogue)
     compiled = device.compile(kernel_source(launch, "cpu", device.target))
     (file := tmp_path / "kernel.so").write_bytes(compiled.library.code)
-    assert len(re.findall("call.*veles_work_item", objdump(file, "-d"))) == 1
+    calls = re.findall(r"call.*<(\w+)", objdump(file, "-d"))
+    assert calls.count("_veles_size") == len(launch.sizes) > 1
+    assert calls.count("veles_work_item") == 2  # one to fill it in
 
 
 def test_the_emulator_would_refuse_an_instruction_too_new(tmp_path, monkeypatch):

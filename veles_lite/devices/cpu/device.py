@@ -141,8 +141,10 @@ class CPUDevice(KernelDevice):
     def _batches(self, sources: list[str], threads: int) -> list[list[str]]:
         """Starting the compiler and the linker costs as much as a kernel. Sources of like length take a like time."""
         count = threads * math.ceil(len(sources) / (threads * _LARGEST_BATCH))
-        longest_first = sorted(sources, key=len, reverse=True)
-        return [longest_first[start::count] for start in range(min(count, len(sources)))]
+        batches: list[list[str]] = [[] for _ in range(min(count, len(sources)))]
+        for source in sorted(sources, key=len, reverse=True):
+            min(batches, key=lambda batch: sum(map(len, batch))).append(source)
+        return batches
 
     def _to_entry(self, binary: Function) -> bytes:
         return f"{binary.library.digest} {binary.symbol}".encode()

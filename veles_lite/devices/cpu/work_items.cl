@@ -15,8 +15,13 @@
 typedef struct { long _groups, _group, _member; global const long* _sizes; } _veles_WorkItem;
 global _veles_WorkItem* veles_work_item(void) __attribute__((const));
 
-// A launch's sizes follow its pointers.
-#define RUN_TIME_SIZE(place) ((int)veles_work_item()->_sizes[place])
+// A launch's sizes follow its pointers. As loads, they would be read again after every store of a vector, which may
+// alias anything. As calls that are const, they all merge with those that ENTRY makes first.
+static __attribute__((const, noinline)) int _veles_size(global _veles_WorkItem* item, int place) {
+  return item->_sizes[place];
+}
+#define RUN_TIME_SIZE(place) _veles_size(veles_work_item(), place)
+#define _VELES_READ_SIZE(place) __asm__ volatile("" : : "r"(RUN_TIME_SIZE(place)));
 
 #define get_work_dim() 1u
 #define get_global_offset(axis) ((unsigned long)0)
@@ -42,14 +47,20 @@ __attribute__((selectany)) constant int _fltused = 0;  // the C runtime's start-
 #define _VELES_EXPORT
 #endif
 
-// Each kernel in a library has another _VELES_NAME.
-#define ENTRY(name, count, argument_list)                                                                    \
-  _VELES_EXPORT void _VELES_NAME(global void* global const* _arguments, int _first, int _end, int _groups) { \
-    global _veles_WorkItem* _item = veles_work_item();                                                       \
-    _item->_groups = _groups, _item->_sizes = (global const long*)(_arguments + count);                      \
-    _Pragma("unroll 1") for (int _group = _first; _group < _end; _group++)                                   \
-      for (int _member = 0; _member < GROUP_SIZE; _member++) {                                               \
-        _item->_group = _group, _item->_member = _member;                                                    \
-        name argument_list;                                                                                  \
-      }                                                                                                      \
+// Each kernel in a library has another _VELES_NAME. A const call could move above the store of `_sizes`, were the two
+// in one function.
+#define ENTRY(name, count, argument_list)                                                                         \
+  static __attribute__((noinline)) void _veles_run(global void* global const* _arguments, int _first, int _end) { \
+    global _veles_WorkItem* _item = veles_work_item();                                                            \
+    RUN_TIME_SIZES(_VELES_READ_SIZE)                                                                              \
+    _Pragma("unroll 1") for (int _group = _first; _group < _end; _group++)                                        \
+      for (int _member = 0; _member < GROUP_SIZE; _member++) {                                                    \
+        _item->_group = _group, _item->_member = _member;                                                         \
+        name argument_list;                                                                                       \
+      }                                                                                                           \
+  }                                                                                                               \
+  _VELES_EXPORT void _VELES_NAME(global void* global const* _arguments, int _first, int _end, int _groups) {      \
+    global _veles_WorkItem* _item = veles_work_item();                                                            \
+    _item->_groups = _groups, _item->_sizes = (global const long*)(_arguments + count);                           \
+    _veles_run(_arguments, _first, _end);                                                                         \
   }

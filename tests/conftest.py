@@ -13,6 +13,7 @@ from veles_lite.compiler import fusion, memory
 from veles_lite.devices.cpu import toolchain
 from veles_lite.devices.cpu.pool import Pool
 from veles_lite.devices.device import KernelDevice
+from veles_lite.models.stored import entries
 from veles_lite.report import page
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and passes that on
@@ -47,6 +48,15 @@ def without_a_compiler(request):
             patch.setattr(backends, "COMPILING", False)
             patch.setattr(KernelDevice, "_find", skip)
             patch.setattr(toolchain, "_zig", skip)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_stored_models():
+    """Tests patch the compiler, which no key can know of. Those in tests/models/stored have a cache of their own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(entries, "find", lambda key: None)
+        patch.setattr(entries, "store", lambda key, tree: False)
         yield
 
 

@@ -2,7 +2,11 @@
 
 import functools
 import sys
+import time
 from importlib import import_module
+
+IMPORTED_AT = time.time()
+"""No other module of ours was read before this."""
 
 
 def load_name(package: str, name: str) -> object:

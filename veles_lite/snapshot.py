@@ -31,6 +31,8 @@ _LOG = logging.getLogger("veles_lite.data")
 class Snapshot:
     facts: dict[str, Any]
     tensors: dict[str, Values]
+    was_converted: bool = False
+    """Whether another tool has converted the file to 16 bits."""
 
     @property
     def finite(self) -> bool:
@@ -64,10 +66,10 @@ def parse_snapshot(path: Path, data: Values) -> Snapshot:
                 f"{path} is a snapshot of format {facts['format']}, from veles-lite {facts.get('version')}. "
                 f"This version reads up to format {FORMAT}. Upgrade veles-lite."
             )
-    if _checksum(metadata[_KEY], tensors) != metadata.get(_CHECKSUM_KEY):
+    if was_converted := _checksum(metadata[_KEY], tensors) != metadata.get(_CHECKSUM_KEY):
         tensors = _widened(path, tensors)
     with understanding(path):
-        return Snapshot(*migrated(facts, tensors))
+        return Snapshot(*migrated(facts, tensors), was_converted)
 
 
 def _widened(path: Path, tensors: dict[str, Values]) -> dict[str, Values]:

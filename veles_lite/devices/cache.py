@@ -1,4 +1,4 @@
-"""The cache on disk: compiled kernels, decoded data and downloads.
+"""The cache on disk: compiled kernels and models, decoded data and downloads.
 
 Entries are named like "kernels/3f9a". The cache may be deleted, read-only or full at any moment, so `read` and `write`
 return open files, and what the cache can't take goes to a temporary folder.
@@ -23,7 +23,7 @@ import platformdirs
 from veles_lite.devices.temporary import DAY, LockedFolder, process_folder, restore_process_folders, sweep
 from veles_lite.errors import VelesError
 
-LIMIT_BYTES = {"kernels": 2**30, "decoded": 32 * 2**30}
+LIMIT_BYTES = {"kernels": 2**30, "programs": 4 * 2**30, "decoded": 32 * 2**30}
 # Entries used this recently outlast the limit. Removing a file that another node has mapped would crash its run.
 _SPARED_SECONDS = DAY
 _STARTED = time.time()
@@ -86,7 +86,18 @@ def read(entry: str, is_intact: Callable[[IO[bytes]], bool]) -> IO[bytes] | None
 def write(entry: str, chunks: Iterable[bytes], *, keep: bool = True, cheap: bool = False) -> IO[bytes]:
     """Writes the entry and returns it open. Without `keep`, the file has no name and goes when it is closed."""
     _sweep_once(cache_folder())
-    draft = _Draft(entry, keep, cheap)
+    return _filled(_Draft(entry, keep, cheap), chunks)
+
+
+def write_private(entry: str, chunks: Iterable[bytes]) -> bool:
+    """For what only this user may read, and only later runs have a use for. Says whether the cache took it."""
+    with suppress(OSError):
+        _filled(_PrivateDraft(entry, keep=True, cheap=True), chunks).close()
+        return True
+    return False
+
+
+def _filled(draft: "_Draft", chunks: Iterable[bytes]) -> IO[bytes]:
     try:
         for chunk in chunks:
             draft.append(chunk)
@@ -183,6 +194,15 @@ class _Draft:
             raise _nowhere_to_write(second) from None
 
 
+class _PrivateDraft(_Draft):
+    def _open(self, root: Path) -> None:
+        super()._open(root)
+        os.chmod(self._file.name, 0o600)
+
+    def _fall_back(self, error: OSError) -> None:
+        raise error
+
+
 def _kernel_entry(key: str) -> str:
     return f"kernels/{hashlib.sha256(key.encode()).hexdigest()}"
 
@@ -223,8 +243,10 @@ def _prune_if_due(section: Path, added_bytes: int) -> None:
     sweep(section, DAY)
     entries = sorted(_files(section))
     excess = sum(size for _, size, _ in entries) - limit
+    # One process can write any number of models, each as large as its weights.
+    spared_after = math.inf if section.name == "programs" else _STARTED - _SPARED_SECONDS
     for used, size, path in entries:
-        if excess <= 0 or used > _STARTED - _SPARED_SECONDS:
+        if excess <= 0 or used > spared_after:
             break
         with suppress(OSError):
             os.unlink(path)

@@ -28,6 +28,7 @@ from veles_lite.data.tables.table import Dialect
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, suggest
 from veles_lite.files import replace_file
+from veles_lite.kernels.free_program import FreeProgram
 from veles_lite.limits import LimitError
 from veles_lite.models.evaluation import Evaluation, Scorer
 from veles_lite.models.generation import TextGenerator, sampler
@@ -137,6 +138,11 @@ class Model:
             return None
         y, *failures = free.program(x)
         return None if any(failures) or math.isnan(np.vdot(y, y)) else y
+
+    def whole_program(self, x: Any) -> tuple[FreeProgram, list[str]] | None:
+        """The program whose first output is all that `predict` gives for such samples, and its inputs' keys."""
+        free = self._free(self.checked_inputs(x), Predictions(loss=self.loss))
+        return (free.program, [*self.signature.parts]) if free else None
 
     def _note_direct(self, x: Values) -> None:
         free = self._free(x, Predictions(loss=self.loss))

@@ -21,6 +21,7 @@ from veles_lite.data.split import Split
 from veles_lite.data.tables.table import Dialect
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, blame, spelt
+from veles_lite.kernels.free_program import FreeProgram
 from veles_lite.models.imported.base import LOSSES, ImportedModel
 from veles_lite.models.imported.endings import ending_of
 from veles_lite.models.imported.pixels import PixelRange
@@ -72,6 +73,13 @@ class GraphModel(ImportedModel):
         if isinstance(batches[0], list):
             return [row for batch in batches for row in batch]
         return np.concatenate(batches) if batches[1:] else batches[0]
+
+    def whole_program(self, x: Any) -> tuple[FreeProgram, list[str]] | None:
+        parts = self._by_name(self.checked_inputs(x))
+        if any(map(is_pixels, parts.values())):  # the host scales those
+            return None
+        free = self.session.free(self.session.checked(parts, any_batch=True), (self._file.graph.outputs[0],))
+        return (free.program, [*self._file.inputs]) if free else None
 
     def outputs(self, x: Any, query: Query = OUTPUTS_ONLY, chosen: Values | None = None) -> Iterator[tuple[slice, Any]]:
         if chosen is not None:

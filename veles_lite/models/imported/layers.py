@@ -9,12 +9,14 @@ import onnx
 
 from veles_lite.array import Values, as_numbers
 from veles_lite.data.lazy import reading
+from veles_lite.data.parts import as_parts
 from veles_lite.data.rows import Rows
 from veles_lite.data.samples import is_pixels
 from veles_lite.data.signature import Signature
 from veles_lite.data.split import Split
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.kernels.free_program import FreeProgram
 from veles_lite.models.imported.base import LOSSES, ImportedModel
 from veles_lite.models.imported.pixels import PixelRange
 from veles_lite.models.queries import OUTPUTS_ONLY, Query
@@ -69,6 +71,11 @@ class LayersModel(ImportedModel):
         several = imported.sample[:1] == (1,) and len(x) > 1
         y = self._in_its_shape(super().predict(x[:, None] if several else x[None]))
         return (y[:, 0] if imported.result[:1] == (1,) else y) if several else y[0, ...]
+
+    def whole_program(self, x: Any) -> tuple[FreeProgram, list[str]] | None:
+        (samples,), imported = as_parts(x).values(), self._imported
+        is_plain = imported.batch_axes == (0, 0) and not imported.integer and not is_pixels(samples)
+        return super().whole_program(samples) if is_plain else None
 
     def outputs(self, x: Any, query: Query = OUTPUTS_ONLY, chosen: Values | None = None) -> Iterator[tuple[slice, Any]]:
         if not is_pixels(x):

@@ -8,7 +8,8 @@ from veles_lite.errors import BadFormatError
 from veles_lite.models.contents import Contents
 from veles_lite.models.model import Model
 from veles_lite.models.pretrained import bert, gpt2, resnets, vit
-from veles_lite.models.pretrained.folder import CONFIG, Folder, Pretrained
+from veles_lite.models.pretrained.folder import Folder, Pretrained
+from veles_lite.models.source import CONFIG
 from veles_lite.snapshot import is_foreign
 from veles_lite.units.networks.building import build_network
 

@@ -17,6 +17,7 @@ from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.models import hub
 from veles_lite.models.contents import Contents
 from veles_lite.models.pretrained.config import Config
+from veles_lite.models.source import CONFIG
 from veles_lite.tensor_files import DamagedFileError, UnknownTypeError, parse_tensors
 from veles_lite.units.layers.fully_connected import FullyConnected
 from veles_lite.units.layers.holdings import state_array
@@ -25,7 +26,7 @@ from veles_lite.units.layers.normalization import LayerNorm
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.network import LayerLike
 
-CONFIG, _WEIGHTS, _SHARDS = "config.json", "model.safetensors", "model-*-of-*.safetensors"
+_WEIGHTS, _SHARDS = "model.safetensors", "model-*-of-*.safetensors"
 _SMALL_FILES = [
     CONFIG, "generation_config.json", "preprocessor_config.json", "tokenizer*.json", "added_tokens.json", "vocab.*",
     "merges.txt", "modules.json", "sentence_*_config.json", "config_sentence_transformers.json", "*Pooling/config.json",
@@ -48,12 +49,6 @@ class Folder:
         self.prefix = ""
         """What the names of some tensors begin with, where a model has a head."""
 
-    @classmethod
-    def on_the_hub(cls, name: str) -> Folder:
-        if not (contents := Contents(hub.download(name, _SMALL_FILES))).has(CONFIG):
-            raise BadFormatError(f"it has no {CONFIG}.")
-        return cls(contents, hub_name=name)
-
     def settings(self, name: str) -> Config:
         """A file that isn't there sets nothing."""
         return Config(name, self.json(name) if self.contents.has(name) else {})
@@ -68,7 +63,7 @@ class Folder:
     def tensors(self) -> dict[str, Values]:
         """Those that no layer has taken yet."""
         contents = self.contents
-        if self._hub_name:
+        if self._hub_name and not contents.was_matched(_WEIGHTS):
             hub.download(self._hub_name, [_WEIGHTS, _SHARDS], contents.folder.name)
         files = [self._weights] if self._weights else contents.matching(_WEIGHTS) or contents.matching(_SHARDS)
         if not files:
@@ -130,6 +125,13 @@ class Folder:
         if named and {*named} != {*map(str, range(head.outputs))}:
             raise BadFormatError(f"its {CONFIG} names {len(named)} classes, but its weights have {head.outputs}.")
         return tuple(str(named[str(number)]) for number in range(len(named))) or None
+
+
+def downloaded(name: str) -> Contents:
+    """Of a model on the Hub, as yet without its weights."""
+    if not (contents := Contents(hub.download(name, _SMALL_FILES))).has(CONFIG):
+        raise BadFormatError(f"it has no {CONFIG}.")
+    return contents
 
 
 def filled(layer: Filled, **state: Values) -> Filled:

@@ -7,9 +7,10 @@ from veles_lite.data.preprocessing import INTERPOLATIONS, ImageFormat, Preproces
 from veles_lite.data.signature import Signature
 from veles_lite.errors import BadFormatError
 from veles_lite.models.pretrained.config import Config
-from veles_lite.models.pretrained.folder import CONFIG, Folder, Pretrained, filled
+from veles_lite.models.pretrained.folder import Folder, Pretrained, filled
 from veles_lite.models.pretrained.heads import Head
 from veles_lite.models.pretrained.pictures import read_preprocessing
+from veles_lite.models.source import CONFIG
 from veles_lite.tensor_files import DamagedFileError, parse_tensors
 from veles_lite.units.layers.activations import Relu
 from veles_lite.units.layers.conv import Conv

@@ -101,7 +101,7 @@ class Session:
         self._last_call = None
         if all(given[name] is x and x.dtype == value_type(x.dtype) for name, x in checked.items()):
             with self._lock:
-                free = self._free(checked, (*self.file.outputs,))
+                free = self.free(checked, (*self.file.outputs,))
             declared = [port.dtype for port in self.file.outputs.values()]
             if free is not None and [port.dtype for port in free.program.plan.outputs] == declared:
                 self._last_call = _Call(inputs, free)
@@ -129,10 +129,10 @@ class Session:
     def good_rows(self, inputs: Mapping[str, Values], outputs: tuple[str, ...]) -> int:
         """How many such samples to pass at once, if one program serves batches of any size, and otherwise 0."""
         with self._lock:
-            free = self._free(inputs, outputs)
+            free = self.free(inputs, outputs)
             return 0 if free is None else free.program.good_rows(self._steps_of(inputs))
 
-    def _free(self, inputs: Mapping[str, Values], outputs: tuple[str, ...]) -> FreeFunction | None:
+    def free(self, inputs: Mapping[str, Values], outputs: tuple[str, ...]) -> FreeFunction | None:
         """The time is each second axis that the file leaves free."""
         counts = {x.shape[:1] for x in inputs.values()}
         if len(counts) != 1 or () in counts or self._shape_inputs or not all(x.size for x in inputs.values()):
@@ -165,7 +165,7 @@ class Session:
                 complaints.append(f"its input {name!r} comes {refusal}, in which veles-lite computes.")
                 narrow = narrowed(np.zeros_like(x))
             arguments[name] = x.astype(self._dtype, copy=False) if narrow.dtype == FLOAT else narrow
-        if not complaints and (free := self._free(inputs, outputs)):
+        if not complaints and (free := self.free(inputs, outputs)):
             return self._freely(free, [*arguments.values()], outputs)
         with limits.bounded(self.file.elements + sum(x.size for x in inputs.values())):
             answer, arrays = self.function(arguments, outputs)

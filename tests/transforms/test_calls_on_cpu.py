@@ -43,6 +43,25 @@ def test_a_large_result_is_not_copied_and_its_memory_serves_again(cpu):
     assert np.asarray(function(x)).ctypes.data == address
 
 
+@pytest.mark.parametrize("rows", [SMALL, LARGE, 16 * LARGE])
+@pytest.mark.parametrize("gives", [lambda y: y, lambda y: y[0]])
+def test_state_may_be_read_written_and_passed_between_calls(rows, gives, cpu):
+    total, x = Array.zeros([rows, 8]), np.ones((rows, 8), np.float32)
+
+    @jit(device=cpu)
+    def add(x):
+        total.write(total + x)
+        return gives(2 * x)
+
+    results = [add(x), add(total)]
+    assert (total.read() == 2).all()
+    total.write(x + 4)
+    results += [add(x), add(total)]
+    x[:] = 0
+    assert (total.read() == 12).all()
+    assert [np.unique(result).tolist() for result in results] == [[2], [2], [2], [12]]
+
+
 def test_a_large_argument_is_not_held_after_the_call(cpu):
     function, x = jit(lambda x: x.sum(), device=cpu), floats(LARGE, 8)
     function(x)

@@ -26,11 +26,15 @@ def can_run_directly(steps: Sequence[object]) -> TypeGuard[Sequence[Program]]:
     return isinstance(only, Program) and isinstance(only.device, CPUDevice) and bool(only.launches)
 
 
+def is_large(array: Array) -> bool:
+    return array.device_bytes >= LEAST_UNCOPIED_BYTES
+
+
 class DirectRun:
     """Runs a bound program, and waits for it. Values are copied straight into its buffers, and out of them.
 
     The program's private arrays learn of a run only by `publish`. So do those of its `arguments` and `results`, unless
-    they are `published`.
+    they are `published`. Callers take turns.
     """
 
     def __init__(
@@ -52,9 +56,9 @@ class DirectRun:
     def run(self, values: Sequence[Any]) -> list[Values]:
         """`values` have the shapes of the arguments, and fit their types. The results are the caller's own."""
         pool = self._pool
+        if self._seen_changes != _CHANGES[0]:
+            self._update()
         with pool.lock:
-            if self._seen_changes != _CHANGES[0]:
-                self._update()
             pool.synchronize()
             for place, view in self._numbered_views:
                 view[...] = values[place]
@@ -81,6 +85,7 @@ class DirectRun:
         self._seen_changes += len(arrays)
 
     def _update(self) -> None:
+        """Without the device's lock, since a weight may have to come from another device, under that one's."""
         now = _CHANGES[0]
         self._program.update(self._inputs, self._run_alone if self._is_brief else self._device.submit)
         if self._program.bound is not self._bound:
@@ -104,8 +109,8 @@ class DirectRun:
 class InPlaceRun(DirectRun):
     """Its launches read the arguments where they lie, and write into the memory that the caller gets.
 
-    It suits only a program that writes no state, since an interrupted run goes on while the caller changes an argument.
-    The `kept` arrays are needed after the run, so their values are still copied.
+    The `kept` arrays are needed after the run, so their values are still copied. So are the arguments of a program that
+    writes state, since an interrupted run goes on while the caller changes them.
     """
 
     def __init__(
@@ -115,9 +120,9 @@ class InPlaceRun(DirectRun):
         super().__init__(program, arguments, results)
 
     def run(self, values: Sequence[Any]) -> list[Values]:
+        if self._seen_changes != _CHANGES[0]:
+            self._update()
         with self._pool.lock:
-            if self._seen_changes != _CHANGES[0]:
-                self._update()
             self._pool.synchronize()
             routine, slots, in_place = self._routine, self._slots, self._in_place
             arguments = [*zip(self._arguments, self._argument_views, values, strict=True)]
@@ -130,11 +135,14 @@ class InPlaceRun(DirectRun):
             for array, result in zip(self._results, results, strict=True):
                 if array in in_place:
                     routine.point(slots[array], result)
-            routine.start()
-            for array, view, given in arguments:
-                if array in in_place and array in self._kept:  # while the workers begin
-                    view[...] = given
-            routine.finish()
+            try:
+                routine.start()
+                for array, view, given in arguments:
+                    if array in in_place and array in self._kept:  # while the workers begin
+                        view[...] = given
+                routine.finish()
+            finally:
+                self._mark(self.state)
             for array, view, result in zip(self._results, self._result_views, results, strict=True):
                 if array not in in_place:
                     result[...] = view
@@ -144,8 +152,8 @@ class InPlaceRun(DirectRun):
 
     def _bind(self) -> None:
         ends = *self._arguments, *self._results
-        large = {array for array in ends if array.device_bytes >= LEAST_UNCOPIED_BYTES}
-        self._in_place = large - {array for array in self._results if array in self._kept}
+        results = [array for array in self._results if array not in self._kept]
+        self._in_place = {*filter(is_large, results if self.state else [*self._arguments, *results])}
         launches = self._program.launches
         arrays = dict.fromkeys([*ends, *(array for launch in launches for array in launch.arrays if array)])
         self._slots, scratch = {array: slot for slot, array in enumerate(arrays)}, len(arrays)

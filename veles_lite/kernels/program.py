@@ -123,9 +123,9 @@ class Program:
                 array.send(device)
         for packing in self._packings:
             if (versions := [array.version for array in packing.weights]) != packing.result.versions:
+                for array in packing.weights:  # another thread may have written it just now
+                    array.send(device)
                 with device.lock:
-                    for array in packing.weights:  # another thread may have written it just now
-                        array.send(device)
                     submit((packing.bound,))
                     packing.result.versions = versions
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from veles_lite.array import Array
-from veles_lite.kernels.direct import LEAST_UNCOPIED_BYTES, DirectRun, InPlaceRun, can_run_directly
+from veles_lite.kernels.direct import DirectRun, InPlaceRun, can_run_directly, is_large
 from veles_lite.transforms.arguments import Input, Output
 from veles_lite.transforms.cache import Compiled
 from veles_lite.transforms.results import Result
@@ -62,6 +62,10 @@ class Caller:
         else:
             for place, feed in self._written_inputs:
                 leaves[place] = feed.array.peek()
+            for leaf in leaves:
+                if isinstance(leaf, Array):  # it may have to come from another device
+                    leaves = [own.peek() if isinstance(own, Array) else own for own in leaves]
+                    break
             results = self._direct.run(leaves)
             if not self._gives_numpy:
                 results = [Result.holding(values) for values in results]
@@ -87,9 +91,10 @@ class Caller:
         (program,) = self._steps
         arguments, results = [feed.array for feed in self.inputs], [output.array for output in self.outputs]
         direct = DirectRun(program, arguments, results)
-        if direct.state:
-            return None if self._is_long else direct
-        if all(array.device_bytes < LEAST_UNCOPIED_BYTES for array in self.arrays):
+        if direct.state and not any(map(is_large, results)):
+            # Nobody need wait for a long step of training.
+            return None if self._is_long and not self._gives_numpy else direct
+        if not any(map(is_large, self.arrays)):
             return direct
         later = (value for group in executable.groups if group.scope.position for value in group.inputs)
         return InPlaceRun(program, arguments, results, kept={*map(executable.placement.array, later)})

@@ -101,8 +101,8 @@ class Guards:
         self._known: set[object] = set()
         self._flags: list[tuple[Place, bool | None]] = []
         self._is_spent = False
-        self._are_untouched: Callable[[], bool] | None = None
-        """The quick test that usually settles `hold`. Whatever changes the checks drops it."""
+        self._all_checks: Callable[[], bool] | None = None
+        """As one function. Whatever changes the checks drops it."""
 
     @contextmanager
     def recording(self, trace: object = None, *, as_numbers: bool = False) -> Iterator[None]:
@@ -151,7 +151,7 @@ class Guards:
         if (id(holder), name) not in self._known:
             self._known.add((id(holder), name))
             self._layouts.add(functools.partial(getattr, holder, name), getattr(holder, name), f"an array's {name}")
-            self._are_untouched = None
+            self._all_checks = None
 
     def watch(self, holder: object, name: str) -> None:
         """Guard an attribute of the engine's own, which must stay the object that it is now."""
@@ -173,16 +173,7 @@ class Guards:
             return self._stand_in(place) if place.identity in self._varying else value
 
     def hold(self) -> bool:
-        if self._is_spent:
-            return False
-        if (are_untouched := self._are_untouched) is None:
-            checks = *self._layouts.by("=="), *self._summaries.by("=="), *self._places.by("is")
-            are_untouched = self._are_untouched = conjunction(checks)
-        try:
-            untouched = are_untouched()
-        except AttributeError:
-            untouched = False
-        if not untouched and not self._are_equivalent():
+        if self._is_spent or not (self._are_untouched() or self._are_equivalent()):
             return False
         assumptions = self._assumptions
         return not assumptions.readers or all(map(_same, map(call, assumptions.readers), assumptions.expected))
@@ -215,16 +206,27 @@ class Guards:
     @contextmanager
     def forgiving(self) -> Iterator[None]:
         """Goes around another trace of the function. What that trace changes, such as a count, breaks no guard."""
-        usable = self._summaries.now() == self._summaries.expected
-        before = self._places.now() if usable else []
+        untouched = self._are_untouched()
+        usable = untouched or self._summaries.now() == self._summaries.expected
+        before = [*self._places.expected] if untouched else self._places.now() if usable else []
         yield
-        if usable:
+        if usable and not (untouched and self._are_untouched()):
             if (summaries := self._summaries.now()) != self._summaries.expected:
-                self._summaries.expected, self._are_untouched = summaries, None
+                self._summaries.expected, self._all_checks = summaries, None
             for index, old in enumerate(before):
                 with suppress(IndexError):
                     if (new := self._places.readers[index]()) is not old and old is self._places.expected[index]:
-                        self._places.expected[index], self._are_untouched = new, None
+                        self._places.expected[index], self._all_checks = new, None
+
+    def _are_untouched(self) -> bool:
+        """The quick test that usually settles `hold`."""
+        if (test := self._all_checks) is None:
+            checks = [*self._layouts.by("=="), *self._summaries.by("=="), *self._places.by("is")]
+            test = self._all_checks = conjunction(checks)
+        try:
+            return test()
+        except AttributeError:
+            return False
 
     def _are_equivalent(self) -> bool:
         """Whether all is as expected, if perhaps in other objects."""
@@ -261,7 +263,7 @@ class Guards:
             self._summaries.add(reader, reader(), label)
         for place in (*read, *reach.places):
             self._add_place(place)
-        self._are_untouched = None
+        self._all_checks = None
 
     def _add_place(self, place: Place) -> None:
         if place.identity not in self._known:
@@ -271,7 +273,7 @@ class Guards:
                 self._summaries.add(reader, value, place.label)
             else:
                 self._places.add(reader, value, place)
-            self._are_untouched = None
+            self._all_checks = None
 
 
 def is_a_number(value: object) -> bool:

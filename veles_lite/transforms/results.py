@@ -27,16 +27,16 @@ class Result(Array):
         """Its values are its own, so numpy gets them read-only, without a copy."""
         if dtype is None and not copy and self._host is not None and TRACE.get() is None:
             return self._host
-        return np.array(self._operand_without_a_copy(), dtype, copy=copy or None)
+        return np.array(self.as_operand(), dtype, copy=copy or None)
 
     def __bool__(self) -> bool:
-        return bool(self._operand_without_a_copy())
+        return bool(self.as_operand())
 
     def __float__(self) -> float:
-        return float(self._operand_without_a_copy())
+        return float(self.as_operand())
 
     def __int__(self) -> int:
-        return int(self._operand_without_a_copy())
+        return int(self.as_operand())
 
     def __len__(self) -> int:
         if not self.shape:
@@ -47,7 +47,7 @@ class Result(Array):
         return iter(self.as_operand())
 
     def __index__(self) -> int:
-        return int(self._operand_without_a_copy().__index__())
+        return int(self.as_operand().__index__())
 
     def __format__(self, style: str) -> str:
         return format(self.peek(), style)
@@ -61,9 +61,9 @@ class Result(Array):
             self._plain.__dict__ = self.__dict__
         return self._plain
 
-    def _operand_without_a_copy(self) -> Any:
+    def as_operand(self) -> Any:
         if TRACE.get() is not None:
-            return self.as_operand()
+            return super().as_operand()
         return self.peek() if self._host is None else self._host
 
 

@@ -204,3 +204,14 @@ def test_tracing_at_every_call_is_reported_with_its_cause(caplog):
             assert_close(np.asarray(added(X)), X + table)
     assert caplog.text.count("table keeps changing") == 1
     assert len(added.programs) == 16
+
+
+@pytest.mark.parametrize("name", ["two words", "class", "holder0", "expected1", "x or True #"])
+def test_an_attribute_may_have_any_name(name):
+    holder = Unit()
+    scaled = jit(lambda x: x * len(getattr(holder, name, "")), device="numpy")
+    for text in ("a", "a", "abc", "abc"):
+        setattr(holder, name, text)
+        assert float(scaled(1.0)) == len(text)
+    delattr(holder, name)
+    assert float(scaled(1.0)) == 0

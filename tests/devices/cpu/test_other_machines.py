@@ -24,6 +24,7 @@ from veles_lite.devices.cpu.toolchain import Toolchain
 from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.kernels.source import kernel_source
 from veles_lite.parity.cases import CASES
+from veles_lite.transforms.free_function import FreeFunctions
 from veles_lite.units import load_dataset
 
 pytestmark = pytest.mark.slow
@@ -49,6 +50,13 @@ def emulated(tmp_path_factory):
     yield device
     for opened in devices.values():
         opened.process.communicate()
+
+
+@pytest.fixture(autouse=True)
+def only_submitted_launches(monkeypatch):
+    """Direct calls, and programs with free sizes, would run the kernels in this process."""
+    monkeypatch.setattr("veles_lite.transforms.calls.can_run_directly", lambda steps: False)
+    monkeypatch.setattr(FreeFunctions, "get", lambda *arguments, **options: None)
 
 
 def matrix():

@@ -17,7 +17,7 @@ from veles_lite.data.files.spool import spooled
 from veles_lite.data.parts import keys_text
 from veles_lite.data.preprocessing import Column, ImageFormat
 from veles_lite.data.rows import Rows
-from veles_lite.data.samples import Inputs, in_order_of, is_pixels, read_inputs, read_part
+from veles_lite.data.samples import PIXEL_RANGE, Inputs, in_order_of, is_pixels, read_inputs, read_part
 from veles_lite.data.signature import Signature
 from veles_lite.data.sources import PathLike, in_format, kind_of, read_files
 from veles_lite.data.tables import sheet
@@ -147,6 +147,11 @@ def checked_samples(x: Any, signature: Signature, key: str) -> Inputs:
             f"{name} is {shape_text(given)}, but the network takes samples of {shape_text(sample)}.{hint}"
         )
     return samples
+
+
+def pixels_between(pixels: Values, black: float, white: float) -> Values:
+    floats: Values = pixels.astype(np.float32) * np.float32(white - black) / np.float32(PIXEL_RANGE)
+    return floats + np.float32(black)
 
 
 def _pictures(given: Sequence[Any], signature: Signature) -> Values:

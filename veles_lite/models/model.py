@@ -139,9 +139,9 @@ class Model:
         y, *failures = free.program(x)
         return None if any(failures) or math.isnan(np.vdot(y, y)) else y
 
-    def whole_program(self, x: Any) -> tuple[FreeProgram, list[str]] | None:
+    def whole_program(self, x: Any, layer: str | None) -> tuple[FreeProgram, list[str]] | None:
         """The program whose first output is all that `predict` gives for such samples, and its inputs' keys."""
-        free = self._free(self.checked_inputs(x), Predictions(loss=self.loss))
+        free = self._free(self.checked_inputs(x), Query(layer) if layer else Predictions(loss=self.loss))
         return (free.program, [*self.signature.parts]) if free else None
 
     def _note_direct(self, x: Values) -> None:

@@ -77,6 +77,12 @@ def lookup(path):
     return write_onnx(path, nodes, inputs, {"w": np.arange(7, dtype=np.float32) + 1})
 
 
+def convolution(path, ending="Relu", divisor=1, sizes=(32, 32)):
+    nodes = [("Div", "x d", "scaled"), ("Conv", "scaled w", "z"), (ending, "z", "y")]
+    weights = {"d": np.float32(divisor), "w": np.linspace(-1, 1.2, 54, dtype=np.float32).reshape(2, 3, 3, 3)}
+    return write_onnx(path, nodes, [("x", TensorProto.FLOAT, ["n", 3, *sizes])], weights)
+
+
 def trained(folder, *layers):
     data = u.Dataset(train=(X, np.arange(9) % 3))
     layers = [u.FullyConnected(96), *layers, u.FullyConnected(96), u.FullyConnected(3)]
@@ -95,7 +101,7 @@ def warm(snapshot):
     return load_model(snapshot, "cpu")
 
 
-@pytest.fixture(params=["snapshot", "layers", "graph", "texts", "images"])
+@pytest.fixture(params=["snapshot", "layers", "graph", "texts", "images", "images of layers", "images of a graph"])
 def case(request, tmp_path):
     """A model's path, and inputs of one form."""
     if request.param == "snapshot":
@@ -108,9 +114,13 @@ def case(request, tmp_path):
     if request.param == "texts":
         saved(tmp_path / "bert", "Bert")
         return tmp_path / "bert", [TEXTS, TEXTS[0], [("a b", "c")], [TEXTS[2][:end] for end in range(1, 60)]]
-    saved(tmp_path / "resnet", "ResNet", "ForImageClassification")
+    if request.param == "images":
+        saved(source := tmp_path / "resnet", "ResNet", "ForImageClassification")
+    else:
+        source = convolution(tmp_path / "m.onnx", "Relu" if "layers" in request.param else "Atan")
+        assert ("ONNX graph" in repr(plain(source))) == ("graph" in request.param)
     (picture := Image.fromarray(PIXELS[0])).save(file := tmp_path / "a.png")
-    return tmp_path / "resnet", [PIXELS[:, :32, :32], PIXELS, picture, file, [str(file)] * 2, file.read_bytes()]
+    return source, [PIXELS[:, :32, :32], PIXELS, picture, file, [str(file)] * 2, file.read_bytes()]
 
 
 def test_a_warm_model_builds_nothing_and_gives_the_same_bits(case, builds):
@@ -234,6 +244,28 @@ def test_changes_in_memory_take_effect_and_are_not_stored(snapshot, change, is_w
     assert_same(load_model(snapshot, "cpu").predict(X), before)
 
 
+def test_each_layer_has_its_own_program(snapshot, tmp_path, builds):
+    for source, x, layers in [(snapshot, X, ["dense1", "dense2"]), (lookup(tmp_path / "m.onnx"), TOKENS, ["rows"])]:
+        for model in (load_model(source, "cpu") for _ in range(2)):
+            for layer in (None, *layers):
+                assert_same(model.predict(x, layer=layer), plain(source).predict(x, layer=layer))
+    assert len(builds) == 2
+
+
+def test_each_range_of_pixels_is_honoured(tmp_path):
+    path = convolution(tmp_path / "m.onnx")
+    for ends in [(0, 1), (-1, 1)] * 2:
+        expected = build_model(checked_source(path, None, ends, None, "float32"), "cpu").model.predict(PIXELS)
+        assert_same(load_model(path, "cpu", input_range=ends).predict(PIXELS), expected)
+
+
+def test_a_model_stores_only_a_few_forms(tmp_path, section):
+    model = load_model(path := convolution(tmp_path / "m.onnx", sizes=("rows", "columns")), "cpu")
+    for x in (np.ones((1, 3, 4, columns), np.float32) for columns in range(3, 9)):
+        assert_same(model.predict(x), plain(path).predict(x))
+    assert len([*section.iterdir()]) == 1 + 4
+
+
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
 def test_each_precision_has_its_own_program(warm, snapshot, builds, precision):
     for _ in range(2):
@@ -303,7 +335,8 @@ def test_a_warning_comes_at_each_load(tmp_path, caplog):
     path = write_onnx(tmp_path / "m.onnx", [("Exp", "x", "y")], [("x", kind, ["n", 4])], {}, kind)
     for _ in range(2):
         load_model(path, "cpu").predict(X)
-    assert caplog.text.count("takes float64") == 2
+        load_model(convolution(tmp_path / "bytes.onnx", divisor=255), "cpu").predict(PIXELS)
+    assert (caplog.text.count("takes float64"), caplog.text.count("from 0 to 255")) == (2, 2)
 
 
 def test_a_model_with_a_users_layer_is_not_stored(tmp_path, section, no_reports):
@@ -315,13 +348,16 @@ def test_a_model_with_a_users_layer_is_not_stored(tmp_path, section, no_reports)
     assert not section.exists()
 
 
-def test_the_stand_in_passes_for_the_model(warm, snapshot):
+def test_the_stand_in_passes_for_the_model(warm, snapshot, builds):
     expected = plain(snapshot)
+    assert (repr(warm), builds) == (repr(expected), [])
     assert isinstance(warm, Model)
     assert (repr(warm), dir(warm)) == (repr(expected), dir(expected))
-    assert_same(copy.copy(load_model(snapshot, "cpu")).predict(X), expected.predict(X))
     (model := load_model(snapshot, "cpu")).batch_size = 3
-    assert model.batch_size == 3
+    (twin := copy.copy(model)).batch_size += 1
+    assert (model.batch_size, twin.batch_size) == (3, 4)
+    model.predict = lambda x, own=model.predict: -own(x)
+    assert_same(model.predict(X), -twin.predict(X))
 
 
 def test_it_can_be_built_within_a_trace(warm, snapshot):

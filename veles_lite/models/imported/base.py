@@ -58,6 +58,11 @@ class ImportedModel(Model):
             return own
         return replace(own, inputs=self._pixels.scaling(own.images.shape[-1]))
 
+    @property
+    def pixel_range(self) -> tuple[float, float] | None:
+        """If `predict` gives for images just what it does for their pixels in this range."""
+        raise NotImplementedError
+
     def loss_for(self, y: Stored) -> Loss:
         labels = y.dtype.kind == "i" and len(y.shape) == 1
         scores = labels and isinstance(self.loss, MeanSquaredError) and self._last_size() > 1

@@ -67,19 +67,24 @@ class GraphModel(ImportedModel):
 
     def predict(self, x: Any, *, layer: str | None = None, **dialect: Any) -> Any:
         """The first output, or with `layer` the tensor of that name. Several inputs are a dict."""
-        result = self._tensor(layer) if layer else self._file.graph.outputs[0]
+        result = self._result_for(layer)
         self._require_a_size(x)
         batches = [y for part in self._read(x, Dialect(**dialect)) for _, y in self._batches(part, result)]
         if isinstance(batches[0], list):
             return [row for batch in batches for row in batch]
         return np.concatenate(batches) if batches[1:] else batches[0]
 
-    def whole_program(self, x: Any) -> tuple[FreeProgram, list[str]] | None:
+    def whole_program(self, x: Any, layer: str | None) -> tuple[FreeProgram, list[str]] | None:
         parts = self._by_name(self.checked_inputs(x))
         if any(map(is_pixels, parts.values())):  # the host scales those
             return None
-        free = self.session.free(self.session.checked(parts, any_batch=True), (self._file.graph.outputs[0],))
+        free = self.session.free(self.session.checked(parts, any_batch=True), (self._result_for(layer),))
         return (free.program, [*self._file.inputs]) if free else None
+
+    @property
+    def pixel_range(self) -> tuple[float, float] | None:
+        kinds = [port.dtype.kind for port in self._file.inputs.values() if port.dtype]
+        return self._pixels.ends if kinds == ["f"] and all(self.signature.sample) else None
 
     def outputs(self, x: Any, query: Query = OUTPUTS_ONLY, chosen: Values | None = None) -> Iterator[tuple[slice, Any]]:
         if chosen is not None:
@@ -138,6 +143,9 @@ class GraphModel(ImportedModel):
             raise BadFormatError(
                 f"{self._pixels.source}: its samples are {shown}. For images, give their sizes: {setting}."
             )
+
+    def _result_for(self, layer: str | None) -> str:
+        return self._tensor(layer) if layer else self._file.graph.outputs[0]
 
     def _tensor(self, name: str) -> str:
         if name == self.layers[0].name:

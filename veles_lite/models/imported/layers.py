@@ -72,10 +72,17 @@ class LayersModel(ImportedModel):
         y = self._in_its_shape(super().predict(x[:, None] if several else x[None]))
         return (y[:, 0] if imported.result[:1] == (1,) else y) if several else y[0, ...]
 
-    def whole_program(self, x: Any) -> tuple[FreeProgram, list[str]] | None:
-        (samples,), imported = as_parts(x).values(), self._imported
-        is_plain = imported.batch_axes == (0, 0) and not imported.integer and not is_pixels(samples)
-        return super().whole_program(samples) if is_plain else None
+    def whole_program(self, x: Any, layer: str | None) -> tuple[FreeProgram, list[str]] | None:
+        (samples,) = as_parts(x).values()
+        return super().whole_program(samples, layer) if self._takes_plain_batches and not is_pixels(samples) else None
+
+    @property
+    def pixel_range(self) -> tuple[float, float] | None:
+        return self._pixels.ends if self._takes_plain_batches else None
+
+    @property
+    def _takes_plain_batches(self) -> bool:
+        return self._imported.batch_axes == (0, 0) and not self._imported.integer
 
     def outputs(self, x: Any, query: Query = OUTPUTS_ONLY, chosen: Values | None = None) -> Iterator[tuple[slice, Any]]:
         if not is_pixels(x):

@@ -9,8 +9,8 @@ import numpy as np
 from veles_lite import settings
 from veles_lite.array import Values
 from veles_lite.data.preprocessing import Scaling
-from veles_lite.data.samples import PIXEL_RANGE
 from veles_lite.errors import BadFormatError, spelt
+from veles_lite.models.inputs import pixels_between
 from veles_lite.onnx.file import File, Node
 
 _LOG = logging.getLogger("veles_lite.data")
@@ -31,8 +31,12 @@ class PixelRange:
     def apply(self, pixels: Values) -> Values:
         """Scales uint8 pixels to the file's input range."""
         self.warn()
-        floats: Values = pixels.astype(np.float32) * np.float32(self._white - self._black) / np.float32(PIXEL_RANGE)
-        return floats + np.float32(self._black)
+        return pixels_between(pixels, self._black, self._white)
+
+    @property
+    def ends(self) -> tuple[float, float] | None:
+        """Black and white, unless there is a warning to give."""
+        return None if self._hint else (self._black, self._white)
 
     def scaling(self, count: int) -> Scaling:
         """The same for a loader, whose pixels are from 0 to 1."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from contextvars import Context
 from functools import cached_property
 from types import MethodType
@@ -23,10 +22,15 @@ from veles_lite.models.stored.shortcuts import Notes, Shortcut, form_of
 if TYPE_CHECKING:
     from veles_lite.data.signature import Signature
     from veles_lite.models.model import Model
+    from veles_lite.sequences import Sequences
 
 _TEXTS = "texts"
 # The model decodes more images on all cores, and keeps them on disk.
 _MOST_IMAGES = 8
+# Each holds the weights, and a file that leaves its sizes free may meet any number of forms.
+_MOST_SHORTCUTS = 4
+_Key = tuple[str | None, Hashable]
+"""The layer that is asked for, and the input's form."""
 
 
 class Facts(NamedTuple):
@@ -34,8 +38,11 @@ class Facts(NamedTuple):
 
     classes: tuple[str, ...] | None
     batch_size: int
+    shown: str
     signature: dict[str, Any] | None
     """As JSON, if it tells how texts or images become the network's input."""
+    pixel_range: tuple[float, float] | None
+    """What the host scales pixels to, as for an ONNX file."""
 
 
 class DeferredModel:
@@ -45,26 +52,25 @@ class DeferredModel:
     """
 
     def __init__(self, facts: Facts, programs: Programs, build: Callable[[], Model], model: Model | None) -> None:
-        self.facts, self._programs, self._lock = facts, programs, Lock()
-        self._build, self._model, self._is_handed_out = None if model else build, model, False
-        self._shortcuts: dict[Hashable, Shortcut | None] = {}
-        """By their forms. None where the model has shown that there is none."""
+        self.facts, self.is_handed_out, self._programs, self._lock = facts, False, programs, Lock()
+        self._build, self._model = None if model else build, model
+        self._shortcuts: dict[_Key, Shortcut | None] = {}
+        """None where the model has shown that there is none."""
 
-    def predict(self, x: Any, **options: Any) -> Any:
-        if not (options or self._is_handed_out):
+    def predict(self, x: Any, *, layer: str | None = None, **options: Any) -> Any:
+        if not (options or self.is_handed_out) and (layer is None or type(layer) is str):
             x, form = self._decoded(x)
             if form is not None:
-                return self._predicted(x, form)
-        model = self._built()
-        return type(model).predict(model, x, **options)
+                return self._predicted(x, (layer, form))
+        return _ask(self.built(), x, layer, **options)
 
     def hand_out(self) -> Model:
         with self._lock:
-            model = self._built()
-            self._is_handed_out, self._shortcuts = True, {}
+            model = self.built()
+            self.is_handed_out, self._shortcuts = True, {}
         return model
 
-    def _built(self) -> Model:
+    def built(self) -> Model:
         with self._lock:
             if self._model is None:
                 assert self._build is not None
@@ -72,73 +78,90 @@ class DeferredModel:
                 self._build = None  # which lets go of the files' bytes
             return self._model
 
-    def _predicted(self, x: Any, form: Hashable) -> Any:
-        shortcut = self._shortcuts.get(form) or self._stored(form)
-        if shortcut and (y := self._through(shortcut, x, form)) is not None:
+    def _predicted(self, x: Any, key: _Key) -> Any:
+        shortcut = self._shortcuts.get(key) or self._stored(key)
+        if shortcut and (y := self._through(shortcut, x, key)) is not None:
             return y
-        model = self._built()
-        expected = type(model).predict(model, x)
+        expected = _ask(model := self.built(), x, key[0])
         with self._lock:
-            if form not in self._shortcuts and not self._is_handed_out:
-                self._shortcuts[form] = shortcut = self._new_shortcut(model, x, form, expected)
+            if self._has_room_for(key):
+                self._shortcuts[key] = shortcut = self._new_shortcut(model, x, key, expected)
                 if shortcut:
-                    self._programs.store(form, shortcut.program.plan, shortcut.notes)
+                    self._programs.store(key, shortcut.program.plan, shortcut.notes)
         return expected
 
-    def _stored(self, form: Hashable) -> Shortcut | None:
+    def _stored(self, key: _Key) -> Shortcut | None:
         with self._lock:
-            if form not in self._shortcuts and not self._is_handed_out and (found := self._programs.find(form)):
+            if self._has_room_for(key) and (found := self._programs.find(key)):
                 program, notes = found
-                self._shortcuts[form] = Shortcut(program, Notes(*notes))
-            return self._shortcuts.get(form)
+                self._shortcuts[key] = Shortcut(program, Notes(*notes))
+            return self._shortcuts.get(key)
 
-    def _through(self, shortcut: Shortcut, x: Any, form: Hashable) -> Values | None:
-        return shortcut.of_texts(x, self.facts.batch_size) if form is _TEXTS else shortcut.of_arrays(x)
+    def _has_room_for(self, key: _Key) -> bool:
+        return not self.is_handed_out and key not in self._shortcuts and len(self._shortcuts) < _MOST_SHORTCUTS
 
-    def _new_shortcut(self, model: Model, x: Any, form: Hashable, expected: object) -> Shortcut | None:
+    def _through(self, shortcut: Shortcut, x: Any, key: _Key) -> Values | None:
+        return shortcut.of_texts(x, self.facts.batch_size) if key[1] is _TEXTS else shortcut.of_arrays(x)
+
+    def _new_shortcut(self, model: Model, x: Any, key: _Key, expected: object) -> Shortcut | None:
         """It must give the model's bits for the first sample."""
-        first = each_part(lambda part: part[:1], x)
-        if type(expected) is not np.ndarray or (found := model.whole_program(first)) is None:
+        (layer, form), first = key, each_part(lambda part: part[:1], x)
+        if type(expected) is not np.ndarray or (found := model.whole_program(first, layer)) is None:
             return None
-        program, keys = found
+        program, names = found
         plan, (result, *others) = program.plan, program.plan.outputs
         is_timed = any(is_free(size, plan.markers[1:]) for size in result.shape)
         if plan.least[0] > 1 or any(port.shape for port in others) or (is_timed and form is _TEXTS):
             return None
         sample = None if is_timed or result.shape[1:] == expected.shape[1:] else expected.shape[1:]
-        keys = [*x] if isinstance(x, dict) and len(x) == 1 else keys
-        y = self._through(shortcut := Shortcut(program, Notes(keys, expected.dtype.str, sample)), first, form)
+        names = [*x] if isinstance(x, dict) and len(x) == 1 else names
+        y = self._through(shortcut := Shortcut(program, Notes(names, expected.dtype.str, sample)), first, key)
         agrees = y is not None and y.shape == expected[:1].shape and y.tobytes() == expected[:1].tobytes()
         return shortcut if agrees else None
 
     def _decoded(self, x: Any) -> tuple[Any, Hashable]:
-        """With its form. Texts become tokens, and images pixels of the right size, which the model takes as well."""
+        """With its form. Texts become tokens, and images arrays of the right size, which the model takes as well."""
         described, form = self.facts.signature, form_of(x)
-        if (
-            described is None
-            or type(x) is dict
-            or (form and (x.dtype != np.uint8 or x.shape[1:] == described["sample"]))
-        ):
+        if described is None or type(x) is dict or (form and x.dtype != np.uint8):
             return x, form
+        if form and x.shape[1:] == described["sample"] and not self.facts.pixel_range:
+            return x, form
+        if self._signature.preprocessing.text:
+            return (x, None) if (tokens := self._tokens(x)) is None else (tokens, _TEXTS)
+        return (x, None) if (pixels := self._pixels(x)) is None else (pixels, form_of(pixels))
+
+    def _tokens(self, x: Any) -> Sequences | None:
         from veles_lite.data.files import texts
 
-        if text := self._signature.preprocessing.text:
-            given = texts.as_texts(x) if isinstance(x, str | list | tuple) else None
-            return (texts.tokenized(given, text), _TEXTS) if given else (x, None)
-        from veles_lite.models.inputs import checked_samples
+        form, given = self._signature.preprocessing.text, isinstance(x, str | list | tuple) and texts.as_texts(x)
+        return texts.tokenized(given, form) if form and given else None
 
-        listed = x if form or isinstance(x, list | tuple) else [x]
-        if 0 < len(listed) <= _MOST_IMAGES and (form or all(map(_is_an_image, listed))):
-            with suppress(VelesError):  # the model has the words for it
-                pixels = np.asarray(checked_samples(x, self._signature, ""))
-                return pixels, form_of(pixels)
-        return x, None
+    def _pixels(self, x: Any) -> Values | None:
+        from veles_lite.data.samples import is_pixels
+        from veles_lite.models.inputs import checked_samples, pixels_between
+
+        is_an_array = form_of(x) is not None
+        listed = x if is_an_array or isinstance(x, list | tuple) else [x]
+        if not 0 < len(listed) <= _MOST_IMAGES or not (is_an_array or all(map(_is_an_image, listed))):
+            return None
+        try:
+            pixels, ends = np.asarray(checked_samples(x, self._signature, "")), self.facts.pixel_range
+        except VelesError:  # the model has the words for it
+            return None
+        return pixels_between(pixels, *ends) if ends and is_pixels(pixels) else pixels
 
     @cached_property
     def _signature(self) -> Signature:
         from veles_lite.data.signature import Signature
 
         return Signature.from_json(self.facts.signature or {})
+
+
+def _ask(model: Model, x: Any, layer: str | None, **options: Any) -> Any:
+    """By way of its class, since the user may have replaced its `predict` by what calls ours."""
+    if layer is not None:
+        options["layer"] = layer
+    return type(model).predict(model, x, **options)
 
 
 def _is_an_image(item: object) -> bool:
@@ -151,6 +174,8 @@ def _is_an_image(item: object) -> bool:
 
 class StandIn:
     """What the user holds. Whatever could reveal the model's insides, or change them, goes to the model itself."""
+
+    _deferred: DeferredModel
 
     def __init__(self, deferred: DeferredModel, **known: object) -> None:
         facts = deferred.facts
@@ -173,17 +198,17 @@ class StandIn:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """For `isinstance`."""
-        return type(_model_of(self))
+        return type(self._deferred.built())
 
     def __dir__(self) -> list[str]:
         return dir(_model_of(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy is a plain model."""
-        return _itself, (_model_of(self),)
+        return _model_of(self).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
-        return repr(_model_of(self))
+        return repr(self._deferred.built()) if self._deferred.is_handed_out else self._deferred.facts.shown
 
 
 def _model_of(stand_in: StandIn) -> Model:
@@ -191,8 +216,4 @@ def _model_of(stand_in: StandIn) -> Model:
     model: Model = own["_deferred"].hand_out()
     for name in own.pop("_known", ()):
         own.pop(name, None)
-    return model
-
-
-def _itself(model: Model) -> Model:
     return model

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -19,6 +20,7 @@ from veles_lite.selection import as_device
 
 if TYPE_CHECKING:
     from veles_lite.models.building import Built
+    from veles_lite.models.imported.base import ImportedModel
     from veles_lite.models.model import Model
 
 
@@ -28,7 +30,8 @@ def open_model(source: Source, device: Device | str) -> Model:
     if not wanted.startswith(("auto", "cpu")) or (code := software()) is None:
         return _built(source, device).model
     place = (source.given, hub.settings()) if source.kind == "hub" else os.path.abspath(source.path)
-    recipe = code, source._replace(given="", path=Path(source.path.name))
+    ends = [*source.input_range] if isinstance(source.input_range, Sequence) else source.input_range
+    recipe = code, source._replace(given="", path=Path(source.path.name), input_range=ends)
     key = repr((recipe, place))
     if known := entries.find(key):
         contents, device = _confirmed(source, known, device)
@@ -58,9 +61,12 @@ def _confirmed(source: Source, known: dict[str, Any], device: Device | str) -> t
 
 
 def _facts_of(source: Source, model: Model) -> tuple[Any, ...]:
-    own = model.signature.preprocessing
-    decodes = source.kind != "onnx" and not model.signature.inputs and (own.text or own.images)
-    return model.classes, model.batch_size, model.signature.to_json() if decodes else None
+    own, ends = model.signature.preprocessing, None
+    decodes = bool(own.text or own.images) and not model.signature.inputs
+    if source.kind == "onnx":
+        ends = cast("ImportedModel", model).pixel_range
+        decodes = decodes and not own.text and ends is not None
+    return model.classes, model.batch_size, repr(model), model.signature.to_json() if decodes else None, ends
 
 
 def _stand_in(

@@ -92,9 +92,9 @@ class Session:
             if type(x := inputs.get(name)) is not np.ndarray or x.shape != shape or x.dtype != dtype:
                 return None
             arrays.append(x)
-        return (
-            dict(zip(self.file.outputs, last.free.program(*arrays), strict=True)) if last.free.guards.hold() else None
-        )
+        if not last.free.guards.hold():
+            return None
+        return dict(zip(self.file.outputs, last.free.program(*arrays), strict=True))
 
     def _note_the_call(self, given: Mapping[str, Any], checked: Mapping[str, Values]) -> None:
         inputs = [(name, x.shape, x.dtype) for name, x in checked.items()]

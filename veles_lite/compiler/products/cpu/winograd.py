@@ -30,7 +30,7 @@ _PIXELS_PER_TASK, _MOST_CHANNELS = 512, 64
 # Each shard transforms the other operand again, which costs about as much as so many filters or channels.
 _TRANSFORMING = 16
 # A free batch is planned for as if it were this one. From so many squares on, the last tile's waste doesn't count.
-_USUAL_BATCH, _MANY_SQUARES = 4, 128
+_USUAL_BATCH, _MANY_SQUARES = 8, 128
 
 
 class _Squares(NamedTuple):

@@ -1,4 +1,5 @@
-// The schedule for CPUs: a work-item takes its band through all STEPS, in scratch memory. See layout.cl.
+// The schedule for CPUs: a work-item takes a band through all STEPS, in scratch memory. See layout.cl.
+// Bands are as tall as they can be while each work-item gets equally many. This one has `rows` samples.
 
 #include "recurrent/layout.cl"
 
@@ -9,33 +10,47 @@
 #define SUMS_PITCH (BLOCKS * LANES + WIDTH)
 #define DELTAS_PITCH (GATE_COLUMNS + WIDTH)
 
-#define OPEN                                                                                    \
-  const int first = GROUP_ID * BAND;                                                            \
+#define OPEN                                                                             \
+  const int band = CEIL_DIV(BATCH, CEIL_DIV(BATCH, BAND * GROUP_COUNT) * GROUP_COUNT);   \
   GLOBAL float *memories = scratch + GROUP_ID * SCRATCH, *sums = MEMORY(MEMORIES, 0, 0), \
                *step_deltas = sums + BAND * SUMS_PITCH;
+#define FOR_BANDS \
+  for (int first = GROUP_ID * band, rows; (rows = min(band, BATCH - first)) > 0; first += GROUP_COUNT * band)
 #define STARTS true
 #define ENDS true
 #define FOR_STEPS(step) ROLLED(step, STEPS)
-#define FOR_BAND(row, at) for (int index = 0; index < BAND * VECTORS(OUTPUTS); index++) AS_VECTOR(index, row, at)
-#define MULTIPLY(left, pitch) multiply(sums, left, pitch, packed)
+#define FOR_BAND(row, at) for (int index = 0; index < rows * VECTORS(OUTPUTS); index++) AS_VECTOR(index, row, at)
+#define MULTIPLY(left, pitch) multiply(sums, left, pitch, packed, rows)
 #define END_STEP
 #define SUM_AT(row, start, at) load_row(sums + (row) * SUMS_PITCH + (start), at, OUTPUTS)
 #define take load
 #define put store
 #define put_row store_row
 
-// The weights are packed as (BLOCKS, K_SIZE, LANES), and a register tile is TILE_ROWS × TILE_VECTORS.
-FUNCTION void multiply(GLOBAL float* sums, GLOBAL const float* left, int left_pitch, GLOBAL const float* packed) {
-  ROLLED(block, BLOCKS) for (int top = 0; top < BAND; top += TILE_ROWS) {
+// A register tile is `height` × TILE_VECTORS, with a height of at most 4.
+FUNCTION void multiply_tile(GLOBAL float* sums, GLOBAL const float* left, int left_pitch, GLOBAL const float* weights,
+                            int height) {
+#define FOR_ROWS(i) UNROLLED(i, 4) if (i < height)
+  vec tile[4][TILE_VECTORS];
+  FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) tile[i][v] = 0.0f;
+  ROLLED(k, K_SIZE) {
+    vec weight[TILE_VECTORS];
+    UNROLLED(v, TILE_VECTORS) weight[v] = load(weights + k * LANES + v * WIDTH);
+    FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) tile[i][v] += left[i * left_pitch + k] * weight[v];
+  }
+  FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) store(sums + i * SUMS_PITCH + v * WIDTH, tile[i][v]);
+}
+
+// The weights are packed as (BLOCKS, K_SIZE, LANES).
+FUNCTION void multiply(GLOBAL float* sums, GLOBAL const float* left, int left_pitch, GLOBAL const float* packed,
+                       int rows) {
+#define TILE(height) \
+  multiply_tile(sums + top * SUMS_PITCH + block * LANES, left + top * left_pitch, left_pitch, weights, height)
+  ROLLED(block, BLOCKS) {
     GLOBAL const float* weights = packed + block * K_SIZE * LANES;
-    vec tile[TILE_ROWS][TILE_VECTORS];
-    UNROLLED(i, TILE_ROWS) UNROLLED(v, TILE_VECTORS) tile[i][v] = 0.0f;
-    ROLLED(k, K_SIZE) {
-      vec weight[TILE_VECTORS];
-      UNROLLED(v, TILE_VECTORS) weight[v] = load(weights + k * LANES + v * WIDTH);
-      UNROLLED(i, TILE_ROWS) UNROLLED(v, TILE_VECTORS) tile[i][v] += left[(top + i) * left_pitch + k] * weight[v];
-    }
-    UNROLLED(i, TILE_ROWS) UNROLLED(v, TILE_VECTORS)
-      store(sums + (top + i) * SUMS_PITCH + block * LANES + v * WIDTH, tile[i][v]);
+    int top = 0;
+    for (; top + 4 <= rows; top += 4) TILE(4);
+    for (; top + 2 <= rows; top += 2) TILE(2);
+    if (top < rows) TILE(1);
   }
 }

@@ -3,8 +3,9 @@
 // A cell file gives the step itself. It has GATES sums for each of OUTPUTS, MEMORIES vectors that it carries (the
 // first is its output), and KEPT vectors for its backward pass. Each step also takes a product of K_SIZE by COLUMNS.
 //
-// A work-group has a BAND of samples, from `first` on. A schedule defines:
-//   OPEN                     declares `first`, and the band's `memories` and `step_deltas`
+// A work-group has room for a BAND of samples. A schedule defines:
+//   OPEN                     declares the band's `memories` and `step_deltas`
+//   FOR_BANDS                the work-group's bands, each from sample `first` on
 //   STARTS, ENDS             whether this launch has the pass's first step, or its last
 //   FOR_STEPS, FOR_BAND      this launch's steps, and this work-item's vectors of the band
 //   MULTIPLY(left, pitch)    the product, between barriers; SUM_AT(row, start, at) then reads it

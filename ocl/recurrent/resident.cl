@@ -20,6 +20,7 @@
   UNROLLED(k, SPAN)                                                                               \
     own[k] = first_k + k < K_SIZE ? weights[(first_k + k) * K_STEP + LOCAL_ID % COLUMNS * COLUMN_STEP] : 0.0f; \
   IN_GROUP(k, SPLITS * SPAN) if (k >= K_SIZE) memories[k] = step_deltas[k] = 0.0f;
+#define FOR_BANDS
 #define STARTS true
 #define ENDS true
 #define FOR_STEPS(step) ROLLED(step, STEPS)

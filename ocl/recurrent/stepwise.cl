@@ -11,6 +11,7 @@
 #define DELTAS_PITCH GATE_COLUMNS
 
 #define OPEN const int first = 0;
+#define FOR_BANDS
 #define STARTS (given[0] == FIRST_STEP)
 #define ENDS (given[0] == STEPS - 1)
 #define FOR_STEPS(step) for (int step = given[0]; step >= 0; step = -1)

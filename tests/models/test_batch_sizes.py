@@ -53,6 +53,22 @@ def test_independent_rows_share_a_program_until_a_setting_makes_them_dependent()
     assert_close(model.predict(X[:5]), X[:5] - X[:5].mean(0))
 
 
+@pytest.mark.parametrize(("function", "sizes"), [(lambda x: 2 * x, [512]), (lambda x: x - x.mean(0), [8])])
+def test_many_samples_go_in_larger_batches_if_they_are_independent(function, sizes):
+    model, x = model_of(Applied(function)), np.resize(X, (1000, 3))
+    assert_close(model.predict(x), np.concatenate([*map(function, np.split(x, 125))]))
+    assert compiled_sizes(model) == sizes
+
+
+def test_a_batch_size_that_was_asked_for_is_kept(tmp_path):
+    training = u.Training(u.Dataset((X, X)), [u.FullyConnected(3)], u.Huber())
+    training.initialize("numpy")
+    training.save(tmp_path / "model.safetensors")
+    model = u.load_model(tmp_path / "model.safetensors", "numpy", batch_size=4)
+    model.predict(np.resize(X, (100, 3)))
+    assert compiled_sizes(model) == [4]
+
+
 def test_a_memory_is_not_carried_from_one_prediction_to_the_next():
     model = model_of(u.Reshape((3, 1)), u.LSTM(2, carry=True))
     assert np.array_equal(model.predict(X), model.predict(X))

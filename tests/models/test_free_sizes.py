@@ -53,6 +53,11 @@ def split_heads(x):
     return ops.softmax(q @ k.mT) @ v
 
 
+def autoencoder(kernel, stride):
+    pool = u.MaxPooling(kernel, stride=stride)
+    return [u.Conv(18, 3, padding=1), pool, u.Tanh(), u.Depooling(pool), u.Deconv(5, 3, padding=1)]
+
+
 NETS = {
     "dense": ((23,), lambda: [u.FullyConnected(70), u.BatchNorm(), u.Relu(), u.FullyConnected(3)]),
     "convolutions": (
@@ -64,6 +69,9 @@ NETS = {
         lambda: [u.Residual(u.Conv(20, 3, padding=1, groups=20), u.Conv(20, 1)), u.AvgPooling(3), u.GlobalMaxPooling()],
     ),
     "decoder": ((3, 3, 8), lambda: [u.Deconv(6, 2, stride=2), u.GroupNorm(2), u.Upsample(2), u.LocalResponseNorm()]),
+    "depooling": ((8, 8, 5), lambda: autoencoder(2, 2)),
+    "overlapping depooling": ((7, 7, 5), lambda: autoencoder(3, 2)),
+    "recurrent": ((6, 5), lambda: [u.LSTM(20), u.GRU(9, steps="last")]),
     "branches": ((5, 6), lambda: [u.Concat(u.FullyConnected(4), u.Tanh()), u.LayerNorm(), u.Softmax()]),
     "transformer": ((5, 16), lambda: [u.ClassToken(), u.TransformerBlock(heads=2), u.FirstStep()]),
     "views": ((5, 24), lambda: [Applied(split_heads)]),
@@ -75,6 +83,7 @@ SEQUENCE_NETS = {
         None,
         lambda: [u.Embedding(9, 16), u.LearnedPositions(90), u.TransformerBlock(heads=2), u.GlobalAvgPooling()],
     ),
+    "both ways": (4, lambda: [u.Concat(u.LSTM(7), u.LSTM(7, reverse=True)), u.GlobalAvgPooling()]),
     "steps": (6, lambda: [u.SinusoidalPositions(), u.TransformerBlock(heads=1, causal=True), u.FullyConnected(3)]),
 }
 
@@ -105,6 +114,13 @@ def test_one_program_serves_all_lengths(name, cpu, monkeypatch):
     assert not model.predictor.function.programs
 
 
+def test_windows_along_the_time_get_a_program_for_each_padded_length(cpu):
+    model, reference = models(cpu, [u.Conv(5, 3, padding=1), u.GlobalMaxPooling()], sequences(2, 9, 4))
+    for rows, steps in ((1, 1), (3, 9), (11, 5), (2, 20), (5, 31)):
+        assert_close(model.predict(x := sequences(rows, steps, 4)), reference.predict(x))
+    assert len([*model.predictor.free_functions]) == 2 and not model.predictor.function.programs
+
+
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize("name", [*NETS, *SEQUENCE_NETS])
 def test_no_kernel_holds_a_marker(name, precision, cpu, monkeypatch):
@@ -120,7 +136,7 @@ def test_no_kernel_holds_a_marker(name, precision, cpu, monkeypatch):
         monkeypatch.setattr(free_trials, "_BATCH_MARKERS", [batch])
         monkeypatch.setattr(free_trials, "_TIME_MARKERS", [time])
         model, _ = models(cpu, layers(), x, precision=precision)
-        model._free(x, Query())
+        model.predictor.free(model._forms(x), Query())
         plan = plan_of(model)
         sizes = [*(own.sizes for own in plan.launches), *plan.temporaries]
         other = (1000, 77)[: len(plan.markers)]

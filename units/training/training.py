@@ -25,6 +25,7 @@ from veles_lite.flow.unit import Repeater, Unit, wiring
 from veles_lite.flow.workflow import Workflow
 from veles_lite.notebooks import in_a_notebook
 from veles_lite.snapshot import Snapshot, read_snapshot
+from veles_lite.transforms.guards import Guards
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.holdings import input_arrays, output_of
 from veles_lite.units.layers.layer import Layer
@@ -152,6 +153,7 @@ class Training(Workflow):
         """Whatever else the report is to list."""
         self._parameters: list[Tensor | Layer] = []
         self._model: Model | None = None
+        self._links_of_the_model = Guards()
         self._wire_forward()
         self._wire_backward()
 
@@ -343,12 +345,16 @@ class Training(Workflow):
         return self._as_model("as_model")
 
     def _as_model(self, method: str) -> Model:
+        self._require_initialized(method)
+        if self._model is not None and self._links_of_the_model.hold():
+            return self._model
         from veles_lite.models.model import Model
 
-        self._require_initialized(method)
-        if obstacle := self.why_not_alone():
+        with (links := Guards()).recording():
+            obstacle = self.why_not_alone()
+        if obstacle:
             raise GraphError(f"{self}: {method} runs the layers alone, but {obstacle}")
-        signature = Signature.of(self.data)
+        signature, self._links_of_the_model = Signature.of(self.data), links
         self._model = self._model or Model(
             self.flat_network, self.loss, signature, self.device, self.batch_size, self.fuse
         ).in_precision(self.precision)

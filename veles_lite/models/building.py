@@ -46,6 +46,7 @@ def build_model(source: Source, device: Device | str, contents: Contents | None 
             contents = downloaded(source.given) if source.kind == "hub" else Contents(source.folder)
     built = _from_onnx(source, device, contents) if source.kind == "onnx" else _from_tensors(source, device, contents)
     built.model.in_precision(source.precision).predictor.from_a_file = True
+    built.model.picks_batch_size = source.batch_size is None
     return built
 
 

@@ -33,7 +33,7 @@ from veles_lite.limits import LimitError
 from veles_lite.models.evaluation import Evaluation, Scorer
 from veles_lite.models.generation import TextGenerator, sampler
 from veles_lite.models.inputs import checked_samples, read_labelled, read_unlabelled, table_rows, takes_tables
-from veles_lite.models.predictor import Predictor, with_steps
+from veles_lite.models.predictor import Predictor, forms_of, with_steps
 from veles_lite.models.queries import CHOSEN, OUTPUT, OUTPUTS_ONLY, Predictions, Query
 from veles_lite.ops.leaves import in_range
 from veles_lite.sequences import Sequences, padded_sequences
@@ -47,6 +47,8 @@ from veles_lite.units.training.metrics import Metrics
 
 _SORTED_AT_ONCE, FEWEST_TOKENS = 4096, 16
 _NO_OPTIONS = (None,) * 5
+_GROWTH = 8
+"""Where each batch size needs a program, those above `batch_size` lie this far apart."""
 
 
 class Model:
@@ -145,7 +147,7 @@ class Model:
         return (free.program, [*self.signature.parts]) if free else None
 
     def _note_direct(self, x: Values) -> None:
-        free = self._free(x, Predictions(loss=self.loss))
+        free = self.predictor.free(self._forms(x), Predictions(loss=self.loss))
         if free is not None and free.program.serves(1) and x.dtype == free.program.plan.inputs[0].dtype:
             self._direct[x.shape[1:], x.dtype] = free
 
@@ -306,35 +308,41 @@ class Model:
 
     def outputs(self, x: Any, query: Query = OUTPUTS_ONLY, chosen: Values | None = None) -> Iterator[tuple[slice, Any]]:
         """Batch by batch, with their rows. `x` is checked already."""
-        free, count = self._free(x, query), len(first_part(x))
-        size = self._rows_at_once(free, count)
+        forms, count = self._forms(x), len(first_part(x))
+        free = self.predictor.free(forms, query)
+        size = self._rows_at_once(forms, query, free, count)
         for rows in (slice(start, start + size) for start in range(0, count, size)):
             batch, steps = self._batch_of(x, rows)
-            if free and (results := self.predictor.run_free(free, batch)) is not None:
+            if (results := self.predictor.run_free(free, batch, query, steps)) is not None:
                 yield rows, results
                 continue
             if chosen is not None:
                 batch = {key or OUTPUT: part for key, part in batch.items()}
                 steps = {key or OUTPUT: room for key, room in steps.items()}
                 batch[CHOSEN] = in_range(chosen[rows]).astype(np.int32)
-            yield rows, self._run_in_pieces(batch, query, self._bucket(min(size, count)), steps)
+            yield rows, self._run_in_pieces(batch, query, self._bucket(count) if free else size, steps)
 
-    def _free(self, x: Any, query: Query) -> FreeFunction | None:
-        signatures, dtype = self.signature.parts, self.device.dtype
-        return self.predictor.free({key: _form_of(v, signatures[key], dtype) for key, v in as_parts(x).items()}, query)
+    def _forms(self, x: Any) -> dict[str, Form]:
+        signatures = self.signature.parts
+        return {key: _form_of(values, signatures[key], self.device.dtype) for key, values in as_parts(x).items()}
 
-    def _rows_at_once(self, free: FreeFunction | None, count: int) -> int:
+    def _rows_at_once(self, forms: Mapping[str, Form], query: Query, free: FreeFunction | None, count: int) -> int:
         """Sequences stay in small batches, since each is padded to its longest."""
-        if free is None:
-            return self._bucket(count)
-        if not self.picks_batch_size or len(free.program.plan.markers) > 1:
-            return self.batch_size
-        return free.program.good_rows()
+        size = self.batch_size if free else self._bucket(count)
+        if count <= size or not self.picks_batch_size or any(form.has_lengths for form in forms.values()):
+            return size
+        if free:
+            return free.program.good_rows()
+        if count >= _GROWTH * size and query.gradient_of is None:
+            most = min(count, self.predictor.good_rows(forms, query))
+            while _GROWTH * size <= most:
+                size *= _GROWTH
+        return size
 
     def rows_are_independent(self, x: Any) -> bool:
         """Whether the graph shows that the prediction for such a sample doesn't depend on the rest of its batch."""
         batch, steps = self._batch_of(x, slice(1))
-        return self.predictor.rows_are_independent(with_steps(batch, steps), Predictions(loss=self.loss))
+        return self.predictor.rows_are_independent(forms_of(with_steps(batch, steps)), Predictions(loss=self.loss))
 
     def _batch_of(self, x: Any, rows: slice) -> tuple[dict[str, Inputs], dict[str, int]]:
         """These rows as the network takes them, and the steps that its sequences are padded to."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from veles_lite.devices.device import Device
 from veles_lite.locks import Lock
 from veles_lite.models.queries import OUTPUT, Predictions, Query
 from veles_lite.ops.elementwise import astype
-from veles_lite.ops.graph import FLOAT, Value
+from veles_lite.ops.graph import FLOAT, Value, ancestors
 from veles_lite.ops.leaves import as_value, value_type
 from veles_lite.ops.masks import masked
 from veles_lite.ops.sizes import Lengths, Steps, time_of
@@ -41,6 +41,8 @@ from veles_lite.units.networks.scalings import scaled, unscaled
 
 Parts = Mapping[str, Inputs]
 _LONG_SEQUENCE = 4096
+_GOOD_ENTRIES = 2**22
+"""Of a batch's largest value: enough to fill a GPU."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,13 @@ class _Time:
 
     source: str
     table: Values
+
+
+@dataclass(frozen=True)
+class _Proof:
+    guards: Guards
+    largest: int
+    """How many entries a sample's largest value has."""
 
 
 class Predictor:
@@ -60,8 +69,8 @@ class Predictor:
         self.free_functions = FreeFunctions(self.function)
         self.from_a_file = False
         """Whether the limits on files apply."""
-        self._proofs: dict[Hashable, Guards | None] = {}
-        """What each proof that rows are independent has relied on, or None where there is no proof."""
+        self._proofs: dict[Hashable, _Proof | None] = {}
+        """None where nothing shows that rows are independent."""
 
     def free(self, forms: Mapping[str, Form], query: Query) -> FreeFunction | None:
         """What serves batches of any size for `run_free`, and sequences of any length, if one program can."""
@@ -75,13 +84,18 @@ class Predictor:
                 (query, *forms), traced, [*forms.values()], longest, count if self.from_a_file else None
             )
 
-    def run_free(self, free: FreeFunction, batch: Parts) -> Any:
-        """As `run`, or None for sizes that it doesn't serve, and for inputs that `run` will refuse."""
-        sequences = [key for key, part in batch.items() if isinstance(part, Sequences)]
-        steps = max((batch[key].shape[1] for key in sequences), default=0)
-        if steps == 1:
-            batch = with_steps(batch, dict.fromkeys(sequences, 2))
-        if not free.program.serves(len(next(iter(batch.values()))), max(steps, 2)):
+    def run_free(self, free: FreeFunction | None, batch: Parts, query: Query, room: Mapping[str, int]) -> Any:
+        """As `run`, or None where no such program serves, and for inputs that `run` will refuse.
+
+        Where the time isn't free, sequences are padded to their `room`, and only the batch is.
+        """
+        count, steps = len(next(iter(batch.values()))), max((batch[key].shape[1] for key in room), default=0)
+        if room and not (free and free.program.serves(count, max(steps, 2))):
+            batch = with_steps(batch, room)
+            free = self.free(forms_of(batch), query)
+        elif steps == 1:
+            batch = with_steps(batch, dict.fromkeys(room, 2))
+        if free is None or not free.program.serves(count, max(steps, 2)):
             return None
         lengths = [part.lengths for part in batch.values() if isinstance(part, Sequences)]
         outputs, results = free.program(*map(np.asarray, batch.values()), *lengths), {}
@@ -100,7 +114,7 @@ class Predictor:
         count, given = len(next(iter(batch.values()))), batch
         if steps:
             batch = with_steps(batch, steps)
-        if rows > count and self.rows_are_independent(batch, query):
+        if rows > count and self.rows_are_independent(forms_of(batch), query):
             taken = np.minimum(np.arange(rows), count - 1)  # zeros might be no valid sample
             batch = {key: part[taken] for key, part in batch.items()}
         with self.lock, self._within_limits(sum(math.prod(part.shape) for part in batch.values())):
@@ -113,24 +127,33 @@ class Predictor:
                     results[key] = y.peek()[:count]
         return from_parts(results)
 
-    def rows_are_independent(self, batch: Parts, query: Query) -> bool:
+    def rows_are_independent(self, forms: Mapping[str, Form], query: Query) -> bool:
         """Whether the graph shows that the result of each such sample is its own, in a batch of any size."""
-        key = query, *((name, part.shape[1:], part.dtype, type(part)) for name, part in batch.items())
-        with self.lock:
-            if key not in self._proofs:
-                self._proofs[key] = self._prove(batch, query)
-            proof = self._proofs[key]
-            return proof is not None and proof.hold()
+        return self._proof(forms, query) is not None
 
-    def _prove(self, batch: Parts, query: Query) -> Guards | None:
-        specs = {
-            key: [[*part.shape[1:]], value_type(part.dtype).name, isinstance(part, Sequences)]
-            for key, part in batch.items()
+    def good_rows(self, forms: Mapping[str, Form], query: Query) -> int:
+        """How many such samples `run` had best take at once, or 0 if they may affect each other."""
+        proof = self._proof(forms, query)
+        return 0 if proof is None else _GOOD_ENTRIES // proof.largest
+
+    def _proof(self, forms: Mapping[str, Form], query: Query) -> _Proof | None:
+        with self.lock:
+            if (key := (query, *forms.items())) not in self._proofs:
+                self._proofs[key] = self._prove(forms, query)
+            proof = self._proofs[key]
+            return proof if proof is not None and proof.guards.hold() else None
+
+    def _prove(self, forms: Mapping[str, Form], query: Query) -> _Proof | None:
+        specs: dict[str, Any] = {
+            key: [[*form.shape], value_type(form.dtype).name, form.has_lengths] for key, form in forms.items()
         }
-        guards, per_sample = Guards(), sum(math.prod(part.shape[1:]) for part in batch.values())
+        guards, per_sample = Guards(), sum(math.prod(shape) for shape, _, _ in specs.values())
+        trace_at = cache(partial(self._traced_at, [specs], query))
         with self._within_limits(FIRST_SIZE * per_sample), guards.recording():
-            is_proved = rows_are_independent(partial(self._traced_at, [specs], query))
-        return guards if is_proved else None
+            if not rows_are_independent(trace_at):
+                return None
+        values = (y for node in ancestors(y.node for y in trace_at(FIRST_SIZE)[1]) for y in node.outputs)
+        return _Proof(guards, max(y.size for y in values if y.shape[:1] == (FIRST_SIZE,)) // FIRST_SIZE)
 
     def _traced_at(self, specs: SampleSpecs, query: Query, size: int) -> Ends:
         with Tracing(specs, size)(training=False) as (x,):
@@ -183,6 +206,10 @@ class Predictor:
 
     def _within_limits(self, input_count: int) -> AbstractContextManager[None]:
         return limits.bounded(input_count + self._weight_count if self.from_a_file else None)
+
+
+def forms_of(batch: Parts) -> dict[str, Form]:
+    return {key: Form(x.shape[1:], x.dtype, isinstance(x, Sequences)) for key, x in batch.items()}
 
 
 def _lengths_to_try(signature: Signature) -> list[int]:

@@ -73,7 +73,9 @@ class ServedOnnx(Served):
         return {n: np.zeros([*(batch or own or 1 for own in s[:1]), *samples[n]][: len(s)]) for n, s in shapes.items()}
 
     def _run_in_buckets(self, inputs: Parts) -> dict[str, Values]:
-        """Only the sizes that were compiled are used. The last sample fills a batch up."""
+        """Unless one program serves all sizes, only those that were compiled are used, and the last sample fills up."""
+        if self._session.good_rows(inputs, (*self._file.outputs,)):
+            return self._run(inputs)
         count, sizes, pieces = len(next(iter(inputs.values()))), self.batch_sizes(), []
         for start in range(0, count, sizes[-1]):
             size = next((size for size in sizes if size >= count - start), sizes[-1])

@@ -16,8 +16,9 @@ from veles_lite.ops.gathering import Gather
 from veles_lite.ops.graph import INT, Node, Value, emit
 from veles_lite.ops.leaves import Constant, Iota, Load, Scalar, scalar
 from veles_lite.ops.normalization import LayerNorm, LocalResponse, Softmax
-from veles_lite.ops.pooling import Average, SelectPool
+from veles_lite.ops.pooling import Average, Owners, Pick, SelectPool, Unpool
 from veles_lite.ops.products import LiveRows, MatMul
+from veles_lite.ops.recurrence import Recur
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.resampling import Resample
 from veles_lite.ops.slicing import Assemble, Slice
@@ -25,16 +26,18 @@ from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose, View, bro
 from veles_lite.transforms.batch_size import are_equal
 from veles_lite.transforms.free_batch import plain_data
 
-# The kernels of these take any size as free, and those of the windows only the first.
-_FREE = Elementwise | View | Assemble | Reduce | Softmax | LayerNorm | MatMul | LiveRows | Attention | Gather
-_WINDOWS = Conv | SelectPool | Average | Resample | LocalResponse
-_LEAVES = Constant | Scalar | Iota | Load
+_WINDOWS = Conv | SelectPool | Unpool | Average | Resample | LocalResponse
+"""Only the first size of these can be free."""
+_FREE = (
+    *(Constant, Scalar, Iota, Load, View, Assemble, Elementwise, Reduce, Softmax, LayerNorm),
+    *(MatMul, LiveRows, Attention, Recur, Gather, Pick, Owners, _WINDOWS),
+)
 _LARGEST_COUNT = 2**24  # that float32 holds exactly
 
 
 def require_free_operations(nodes: Iterable[Node]) -> None:
     for node in nodes:
-        if not isinstance(node.op, _FREE | _WINDOWS | _LEAVES):
+        if not isinstance(node.op, _FREE):
             raise NotFreeError(f"the kernel of {type(node.op).__name__} needs the size of the batch as a constant.")
 
 
@@ -62,8 +65,7 @@ class MarkedGraph:
             if pair in seen or given.get(ours) is theirs:
                 continue
             seen.add(pair)
-            same_place = ours.node.outputs.index(ours) == theirs.node.outputs.index(theirs)
-            if not same_place or not self._do_the_same(ours.node, theirs.node, sizes, longest):
+            if _place_of(ours) != _place_of(theirs) or not self._do_the_same(ours.node, theirs.node, sizes, longest):
                 raise _dependence(ours.node)
             waiting += zip(ours.node.inputs, theirs.node.inputs, strict=True)
         self._longest = longest
@@ -117,7 +119,7 @@ class MarkedGraph:
         match op, other:
             case Load(), _:
                 return False
-            case Broadcast() | Iota() | LiveRows(), _:  # their shapes say all
+            case Broadcast() | Iota() | LiveRows() | Owners(), _:  # their shapes say all
                 return True
             case Reduce(), Reduce():
                 return op.kind == other.kind
@@ -163,6 +165,10 @@ def _note_the_longer(node: Node, ours: Constant, theirs: Constant, longest: dict
     if long is not ours:
         longest[node] = long
     return are_equal(short.values, long.values[tuple(map(slice, short.values.shape))])
+
+
+def _place_of(value: Value) -> int:
+    return next(place for place, y in enumerate(value.node.outputs) if y is value)
 
 
 def _shape_of(value: Value) -> Shape:

@@ -34,6 +34,15 @@ def test_stale_rows_stay_out_behind_a_users_unit(device):
         training.predict(X)
 
 
+def test_a_link_that_changes_between_predictions_is_noticed():
+    training = small_cnn()
+    training.initialize("numpy")
+    training.predict(X)
+    training["dense1"].link_attrs(training["conv1"], ("input", "output"))
+    with pytest.raises(GraphError, match="another unit stands between"):
+        training.predict(X)
+
+
 def test_a_unit_that_cuts_the_gradient_off_is_refused():
     with pytest.raises(GraphError, match=r"pool1_backward.*nothing before it writes the gradient"):
         splice(small_cnn(), "pool1", "dense1").initialize("numpy")

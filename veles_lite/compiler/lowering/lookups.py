@@ -66,10 +66,10 @@ def _scatter_add(site: Site, op: ScatterAdd) -> Iterator[Launch]:
 @lowers(Owners)
 def _owners(site: Site, op: Owners) -> Iterator[Launch]:
     count, cells = site.node.inputs[0].size, site.node.outputs[0].size
-    file, constants = "lookups/owners.cl", {"COUNT": count, "CELLS": cells}
-    yield Launch(file, "disown", grid=spread(site.target, cells), writes=site.outputs, constants=constants)
+    file, sizes = "lookups/owners.cl", {"COUNT": count, "CELLS": cells}
+    yield Launch(file, "disown", grid=spread(site.target, cells), writes=site.outputs, sizes=sizes)
     grid = spread(site.target, count)
-    yield Launch(file, "claim", grid=grid, reads=site.inputs, updates=site.outputs, constants=constants)
+    yield Launch(file, "claim", grid=grid, reads=site.inputs, updates=site.outputs, sizes=sizes)
 
 
 def _constants(sizes: tuple[int, int, int, int]) -> dict[str, int]:

@@ -16,12 +16,13 @@ from veles_lite.compiler.products.cpu.tiles import registers, step_cycles
 from veles_lite.compiler.products.operands import Epilogue, Matrix
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
-from veles_lite.kernels.launch import Grid, Launch, ceil_div, floor_power_of_two, round_up
+from veles_lite.kernels.free_sizes import require_fixed
+from veles_lite.kernels.launch import Grid, Launch, ceil_div, round_up
 from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.recurrence import Recur, RecurGradient
 
 # Each band reads all the weights at every step, so taller ones read less, but are fewer to share out.
-_TALLEST_BAND = 16
+_TALLEST_BAND, _TILE_ROWS = 16, 4
 # A GPU core has 128 registers for each of 512 work-items, and the cell needs some of them.
 _MOST_RESIDENT_ITEMS, _MOST_RESIDENT_WEIGHTS, _SHORTEST_SPAN = 512, 80, 16
 
@@ -59,6 +60,7 @@ def _launches(
 ) -> Iterator[Launch]:
     """The lengths are read last."""
     (batch, steps, outputs), cell = map(int, shape), op.cell
+    require_fixed(target.free, outputs)
     constants |= {name: getattr(cell, name) for name in ("GATES", "KEPT", "MEMORIES", "TWO_BIASES")}
     constants |= {"OUTPUTS": outputs, "RAGGED": reads[-1] is not None}
     constants |= {"K_SIZE": weights.rows, "COLUMNS": weights.columns, "ALL_STEPS": op.all_steps, "REVERSE": op.reverse}
@@ -86,21 +88,15 @@ def _scheduled(launch: Launch, schedule: str, first: Sequence[Array | None], **c
 
 def _in_bands(target: Target, launch: Launch, weights: Matrix, memory: Shape) -> Iterator[Launch]:
     (memories, batch, outputs), width = memory, target.width
-    band = floor_power_of_two(min(_TALLEST_BAND, ceil_div(batch, target.cores)))
-    rows, vectors = _register_tile(target, band, weights.columns)
+    band, vectors = _TALLEST_BAND, _tile_vectors(target, weights.columns)
+    groups = target.cores if target.free else min(batch, round_up(ceil_div(batch, band), target.cores))
     packing = Packing(weights.across, vectors * width, ((1, 0), (1, 0), weights.down))
-    packed, groups = Array.temporary([packing.size]), ceil_div(batch, band)
+    packed = Array.temporary([packing.size])
     deltas = (weights.rows + width) * (launch.name == "backward")
     scratch = round_up(
         band * (memories * round_up(outputs, width) + deltas + packing.blocks * packing.lanes + width), 32
     )
-    tiling = {
-        "BAND": band,
-        "TILE_ROWS": rows,
-        "TILE_VECTORS": vectors,
-        "BLOCKS": packing.blocks,
-        "LANES": packing.lanes,
-    }
+    tiling = {"BAND": band, "TILE_VECTORS": vectors, "BLOCKS": packing.blocks, "LANES": packing.lanes}
     yield packing.pack(target, weights.values, packed)
     launch = _scheduled(launch, "bands", [packed], SCRATCH=scratch, **tiling)
     yield replace(launch, grid=Grid(groups), scratch=groups * scratch)
@@ -131,11 +127,8 @@ def _stepwise(target: Target, launch: Launch, weights: Matrix, memory: Shape, st
         yield from [own] if step == first else [*product, replace(own, updates=own.writes, writes=())]
 
 
-def _register_tile(target: Target, band: int, columns: int) -> tuple[int, int]:
-    _, rows, vectors = min(
-        (band // rows * ceil_div(columns, vectors * target.width) * step_cycles(rows, vectors), rows, vectors)
-        for rows in (1, 2, 4, 8)
-        for vectors in range(1, min(8, (registers(target) - 1) // (rows + 1)) + 1)
-        if rows <= band
+def _tile_vectors(target: Target, columns: int) -> int:
+    return min(
+        range(1, (registers(target) - 1) // (_TILE_ROWS + 1) + 1),
+        key=lambda vectors: (ceil_div(columns, vectors * target.width) * step_cycles(_TILE_ROWS, vectors), -vectors),
     )
-    return rows, vectors

@@ -53,11 +53,15 @@ class TorchTraining:
     def check_same_loss(self, training: Training, tolerance: float = 1e-4) -> None:
         """Before either has trained, both must give the same loss on the first batch."""
         ours = training.evaluate(training.data.train.take(slice(self.batch_size))).loss
+        assert_close(ours, self.first_batch_loss(), "our loss beside PyTorch's", tolerance)
+
+    def first_batch_loss(self) -> float:
+        """In evaluation."""
         batch = self.x[: self.batch_size]
         self.twin.eval()
-        theirs = self.loss(batch, batch if self.y is None else self.y[: self.batch_size])
+        loss = self.loss(batch, batch if self.y is None else self.y[: self.batch_size])
         self.twin.train()
-        assert_close(ours, theirs.item(), "our loss beside PyTorch's", tolerance)
+        return loss.item()
 
     def mean_loss_in_order(self) -> float:
         """Train for an epoch without shuffling."""

@@ -1,6 +1,6 @@
 """Training steps as ways to do a job. The answer is the mean loss of a first epoch in order, from the same weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from benchmarks.races.small_nets import jax_logits
 from veles_lite import Device, VelesError
 from veles_lite.benchmark import Net, step_seconds
 from veles_lite.units import Dataset, Training, load_dataset
+from veles_lite.workflows.fashion_vae import Latent
 
 
 @cache
@@ -29,6 +30,15 @@ def initialized(net: Net, device: Device | str = "cpu", precision: str = "float3
     return training
 
 
+def _answer(training: Training, train_in_order: Callable[[], float], evaluate: Callable[[], float]) -> float:
+    """A VAE trains on noise that each side draws for itself, so its answer is the loss before training."""
+    if not any(isinstance(layer, Latent) for layer in training.layers):
+        return train_in_order()
+    loss = evaluate()
+    train_in_order()  # warms up
+    return loss
+
+
 def ours(training: Training, mode: str = "") -> Way:
     def mean_loss_in_order() -> float:
         training.loader.shuffle = False
@@ -36,7 +46,11 @@ def ours(training: Training, mode: str = "") -> Way:
         training.loader.shuffle = True
         return training.decision.history[-1]["train_loss"]
 
-    return Way(lambda: Timed(None, step_seconds(training)), mode, mean_loss_in_order)
+    def first_batch_loss() -> float:
+        return training.evaluate(training.data.train.take(slice(training.batch_size))).loss
+
+    answer = partial(_answer, training, mean_loss_in_order, first_batch_loss)
+    return Way(lambda: Timed(None, step_seconds(training)), mode, answer)
 
 
 @peer("PyTorch", "torch")
@@ -59,7 +73,8 @@ def pytorch(
             if targets is not None:
                 twin.y = torch.tensor(targets).long()
             label = f"{mode}, autocast" if autocast else mode
-            yield from peers.on_torch_threads(partial(_timed_epoch, twin), label, [count], twin.mean_loss_in_order)
+            answer = partial(_answer, training, twin.mean_loss_in_order, twin.first_batch_loss)
+            yield from peers.on_torch_threads(partial(_timed_epoch, twin), label, [count], answer)
 
 
 def _timed_epoch(twin: Any) -> Timed:
@@ -68,27 +83,28 @@ def _timed_epoch(twin: Any) -> Timed:
 
 @peer("JAX", "jax")
 def jax_scan(training: Training) -> Iterator[Way]:
-    """For the layers of a `SmallNet`, with Adam. One call takes all the steps of an epoch."""
+    """For dense layers with ReLU between them, and Adam. One call takes all the steps of an epoch."""
     jax, random, batch = peers.import_jax(), np.random.default_rng(0), training.batch_size
     weights = [(layer.weights.read(), layer.bias.read()) for layer in training.layers if layer.parameters()]
-    zeros = partial(jax.tree.map, jax.numpy.zeros_like, weights)
-    state = jax.tree.map(jax.numpy.array, weights), zeros(), zeros(), jax.numpy.zeros(())
+    zeros = jax.tree.map(np.zeros_like, weights)
+    first = jax.tree.map(jax.numpy.array, (weights, zeros, zeros, np.float32(0)))
     x, y = (jax.device_put(np.asarray(side)) for side in training.data.train)
     step = partial(_adam_step, jax, training.optimizer.rate_at(0))
 
-    @partial(jax.jit, donate_argnums=0)
-    def epoch(state: Any, x: Any, y: Any, order: Any) -> Any:
-        return jax.lax.scan(lambda state, rows: step(state, x[rows], y[rows]), state, order)
+    @partial(jax.jit, static_argnames="gather_first")
+    def losses(state: Any, x: Any, y: Any, order: Any, gather_first: bool) -> Any:
+        if gather_first:
+            return jax.lax.scan(lambda state, pair: step(state, *pair), state, (x[order], y[order]))[1]
+        return jax.lax.scan(lambda state, rows: step(state, x[rows], y[rows]), state, order)[1]
 
-    def mean_loss(order: np.ndarray) -> float:
-        nonlocal state
-        state, losses = epoch(state, x, y, order.astype(np.int32).reshape(-1, batch))
-        return float(np.mean(np.asarray(losses)))
+    def mean_loss(order: np.ndarray, gather_first: bool) -> float:
+        return float(np.mean(np.asarray(losses(first, x, y, order.astype(np.int32).reshape(-1, batch), gather_first))))
 
-    def shuffled_epoch() -> Timed:
-        return timed(lambda: mean_loss(random.permutation(len(x))), per=len(x) // batch)
+    def shuffled_epoch(gather_first: bool) -> Timed:
+        return timed(lambda: mean_loss(random.permutation(len(x)), gather_first), per=len(x) // batch)
 
-    yield Way(shuffled_epoch, "scan", lambda: mean_loss(np.arange(len(x))))
+    for mode, gather_first in ("scan", False), ("scan, gathered first", True):
+        yield Way(partial(shuffled_epoch, gather_first), mode, partial(mean_loss, np.arange(len(x)), gather_first))
 
 
 def _adam_step(jax: Any, rate: float, state: Any, x: Any, y: Any) -> tuple[Any, Any]:

@@ -15,7 +15,7 @@ NETS: dict[str, Callable[["Sizes"], Drawn]] = {}
 
 
 class Sizes:
-    """Half of the seeds draw widths that fill vectors, and the others awkward ones."""
+    """Half of the nets draw widths that fill vectors, and the others awkward ones."""
 
     def __init__(self, draw: Draw) -> None:
         self.near, self.between, self._step = draw.near, draw.between, int(draw.random.choice([2, 16]))
@@ -28,8 +28,8 @@ class Sizes:
 
 
 def drawn(draw: Draw, name: str) -> Drawn:
-    """With all its sizes in words."""
-    net, widths = NETS[name](Sizes(draw))
+    """With all its sizes in words. A seed gives every race of this net the same sizes."""
+    net, widths = NETS[name](Sizes(Draw(draw.options, name)))
     return net, f"{net.batch_size} of {'×'.join(map(str, net.sample))}; {widths}"
 
 

@@ -21,7 +21,7 @@ from benchmarks.races.race import Draw, Options
 from benchmarks.races.training_nets import drawn
 from veles_lite.benchmark import step_seconds
 
-training = steps.initialized(drawn(Draw(Options(int(sys.argv[1])), "cores"), sys.argv[2])[0])
+training = steps.initialized(drawn(Draw(Options(int(sys.argv[1])), ""), sys.argv[2])[0])
 loss = steps.ours(training).answer()
 seconds = statistics.median(step_seconds(training) for _ in range(int(sys.argv[3])))
 if training.ranks.leads:
@@ -48,10 +48,6 @@ def _process(draw: Draw, net: str, epochs: int, *launcher: object) -> Timed:
     return Timed(float(loss), float(seconds))
 
 
-def _job(draw: Draw, net: str) -> str:
-    return f"`{net}`, {drawn(Draw(draw.options, 'cores'), net)[1]}"
-
-
 @race(Target(1.8), net=["resnet"])
 def two_ranks(draw: Draw, net: str) -> Lineup:
     require("mpi4py")
@@ -61,8 +57,8 @@ def two_ranks(draw: Draw, net: str) -> Lineup:
     def on(ranks: int) -> Timed:
         return _process(draw, net, 4, mpiexec, "-bind-to", "hwthread", "-n", ranks)
 
-    # Each rank's batch norm sees its own half of the batch.
-    return Lineup(_job(draw, net), lambda: on(2), [Peer("one rank", "", lambda: [lambda: on(1)])], tolerance=0.05)
+    one_rank = Peer("one rank", "", lambda: [partial(on, 1)])
+    return Lineup(drawn(draw, net)[1], partial(on, 2), [one_rank], tolerance=0.05)  # a batch norm sees only its rank
 
 
 @race(Target(0.5), net=["lenet", "cnn"], long=["cnn"])
@@ -74,4 +70,4 @@ def two_runs_at_once(draw: Draw, net: str) -> Lineup:
         with ThreadPoolExecutor(2) as both:
             return max([*both.map(lambda _: run(), range(2))], key=lambda result: result.seconds)
 
-    return Lineup(_job(draw, net), slower_of_two, [Peer("one run alone", "", lambda: [run])])
+    return Lineup(drawn(draw, net)[1], slower_of_two, [Peer("one run alone", "", lambda: [run])])

@@ -17,7 +17,7 @@ from benchmarks.races import peers, tables
 from benchmarks.races.race import Draw, Lineup, Peer, Way, peer, race, require
 from veles_lite.units import Dataset, RandomFlip, RandomRotation, Sequential, load_dataset, load_model
 
-_PHOTO, _SIDE = (375, 500), 64
+_PHOTO, _SIDE = (384, 512), 64
 
 
 def _all_samples(data: Dataset) -> np.ndarray:
@@ -62,10 +62,10 @@ def _photos(draw: Draw, count: int) -> list[Path]:
     """Smooth colours with grain, which compress about as photographs do."""
     grain, paths = draw.integers(16, *_PHOTO, 3).astype(np.uint8), []
     for number in range(count):
-        colours = Image.fromarray(draw.integers(240, 6, 8, 3).astype(np.uint8)).resize(_PHOTO[::-1])
+        colours = Image.fromarray(draw.integers(256, 6, 8, 3).astype(np.uint8)).resize(_PHOTO[::-1])
         paths.append(path := Path("photos", f"class{number % 2}", f"{number}.jpg"))
         path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(np.asarray(colours) + grain).save(path, quality=85)
+        Image.fromarray(np.minimum(colours, 240) + grain).save(path, quality=85)
     return paths
 
 

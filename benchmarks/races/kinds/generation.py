@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from benchmarks.races import peers
-from benchmarks.races.model_files import GPT2, available, from_the_hub, kept, words
+from benchmarks.races.model_files import GPT2, available, from_the_hub, kept
 from benchmarks.races.race import Draw, Lineup, Way, peer, race, require
 from veles_lite.units import load_model
 
 PRECISIONS = "float32", "int8"
+# Prompts repeat it, so that each next token is far likelier than any other, and no rounding picks it.
+_PHRASE = "the quick brown fox jumps over a lazy dog while"
 
 
 def _tokenizer() -> Any:
@@ -54,21 +57,20 @@ def transformers(prompt: str, tokens: int) -> Iterator[Way]:
         yield from peers.on_torch_threads(partial(write, cache), f"{cache} cache", peers.ALL_CORES)
 
 
-def _lineup(draw: Draw, phrase: int, tokens: int, precision: str) -> Lineup:
-    """The prompt repeats a phrase, so that each next token is far likelier than any other, and no rounding picks it."""
-    prompt = " ".join(draw.random.choice(words(), phrase, replace=False).tolist() * 5)
+def _lineup(length: int, tokens: int, precision: str) -> Lineup:
+    prompt = " ".join(islice(cycle(_PHRASE.split()), length))
     model, rivals = load_model(available(GPT2), "cpu", precision=precision), [ctranslate2(prompt, tokens, precision)]
     if precision == "float32":
         rivals.append(transformers(prompt, tokens))
-    job = f"{f'Each of {tokens} tokens' if tokens > 1 else 'One token'} after {len(_tokenizer().encode(prompt))}"
+    job = f"{f'Each of {tokens} tokens' if tokens > 1 else 'One token'} after {length}"
     return Lineup(job, lambda: "".join(model.generate(prompt, tokens=tokens)), rivals, per=tokens)
 
 
 @race(precision=PRECISIONS)
 def tokens(draw: Draw, precision: str) -> Lineup:
-    return _lineup(draw, draw.between(3, 5), draw.near(32), precision)
+    return _lineup(draw.near(32), draw.near(32), precision)
 
 
 @race(precision=PRECISIONS)
 def prompt(draw: Draw, precision: str) -> Lineup:
-    return _lineup(draw, draw.near(50), 1, precision)
+    return _lineup(draw.near(240), 1, precision)

@@ -13,9 +13,9 @@ from veles_lite.units import load_model
 PRECISIONS = "bfloat16", "int8"
 
 
-def _lineup(job: str, source: str | Path, inputs: object, precision: str, rivals: list[Peer]) -> Lineup:
+def _lineup(job: str, source: str | Path, inputs: object, precision: str, rival: Peer, tolerance: float) -> Lineup:
     ours, exact = (partial(load_model(source, "cpu", precision=one).predict, inputs) for one in (precision, "float32"))
-    return Lineup(job, ours, rivals, tolerance=0.05 if precision == "bfloat16" else 0.2, beside=[Way(exact, "float32")])
+    return Lineup(job, ours, [rival], tolerance=tolerance, beside=[Way(exact, "float32")])
 
 
 @race(precision=PRECISIONS, texts=["one", "batch"])
@@ -25,7 +25,8 @@ def minilm(draw: Draw, precision: str, texts: str) -> Lineup:
         rival = peers.onnxruntime(minilm_quantized, embedding(inputs), "int8", peers.ALL_CORES)
     else:
         rival = peers.openvino(minilm_onnx(), embedding(inputs), "bfloat16", peers.ALL_CORES, precision="bf16")
-    return _lineup(f"By name, {job}", available(MINILM), inputs, precision, [rival])
+    tolerance = 0.25 if precision == "int8" else 0.02  # onnxruntime's int8 strays by about 0.1
+    return _lineup(f"By name, {job}", available(MINILM), inputs, precision, rival, tolerance)
 
 
 @race(precision=PRECISIONS, images=IMAGES)
@@ -36,7 +37,7 @@ def resnet18_onnx(draw: Draw, precision: str, images: str) -> Lineup:
         rival = peers.onnxruntime(resnet18_quantized, lambda run: run(feed), "int8, calibrated", peers.ALL_CORES)
     else:
         rival = peers.openvino(file, lambda run: run(feed), "bfloat16", peers.ALL_CORES, feed, "bf16")
-    return _lineup(job, file, x, precision, [rival])
+    return _lineup(job, file, x, precision, rival, 0.1 if precision == "int8" else 0.02)
 
 
 @race(net=["gpt", "resnet"])

@@ -36,8 +36,7 @@ def step(draw: Draw, net: str) -> Lineup:
     rivals = [steps.pytorch(draw, training)]
     if net == "mlp":
         rivals = [steps.pytorch(draw, training, peers.THREADS), steps.jax_scan(training)]
-    # The two sides of the VAE draw other noise.
-    return Lineup(job, steps.ours(training), rivals, tolerance=1e-2 if net == "vae" else _TOLERANCE)
+    return Lineup(job, steps.ours(training), rivals, tolerance=_TOLERANCE)
 
 
 @race()

@@ -35,7 +35,7 @@ typedef struct {
   void (*kernel)(void* const* arguments, int first_group, int end_group, int groups);
   void* const* arguments;
   int groups, threads;
-  // How long all threads together took for its last run, or 0 if that isn't known.
+  // About how long all threads together took for its last run, or 0 if that isn't known.
   int64* time;
 } Launch;
 
@@ -65,11 +65,16 @@ static int is_brief(const Launch* launch) { return *launch->time && *launch->tim
 
 static void run_whole(const Launch* launch) { launch->kernel(launch->arguments, 0, launch->groups, launch->groups); }
 
+// A small change isn't worth taking the cache line from the other cores.
+static void note_time(const Launch* launch, int64 time) {
+  if (time >= *launch->time * 5 / 4 || time < *launch->time * 3 / 4) *launch->time = time | 1;
+}
+
 // Returns the time of its end.
 static int64 run_timed(const Launch* launch, int64 start) {
   run_whole(launch);
   const int64 end = nanoseconds();
-  *launch->time = (end - start) | 1;
+  note_time(launch, end - start);
   return end;
 }
 
@@ -83,7 +88,8 @@ static int take_part(int thread, int64 number) {
   int64 start = nanoseconds();
   if (brief) {
     if (claim(0, number, 1) < 0) return 1;
-    for (int64 next = number; next < number + brief; next++) start = run_timed(&queue[next % QUEUE_LENGTH].launch, start);
+    for (int64 next = number; next < number + brief; next++)
+      start = run_timed(&queue[next % QUEUE_LENGTH].launch, start);
     STORE(running.value, number + brief);
     return 1;
   }
@@ -101,7 +107,7 @@ static int take_part(int thread, int64 number) {
   const unsigned long long own = (unsigned long long)(nanoseconds() - start) * 65536 + done;
   const unsigned long long all = __atomic_add_fetch(&progress.value, own, __ATOMIC_ACQ_REL);
   if (all % 65536 == pieces) {
-    *launch.time = all / 65536 | 1;
+    note_time(&launch, all / 65536);
     STORE(progress.value, 0);
     STORE(running.value, number + 1);
   }

@@ -18,6 +18,7 @@ from veles_lite.flow.gates import Bool
 from veles_lite.flow.steady import UNLIMITED, Steady
 from veles_lite.flow.unit import Unit
 from veles_lite.sequences import Sequences, padded_sequences
+from veles_lite.transforms.padded_time import is_users
 from veles_lite.units.batches.tensor import parts_of, steps_of
 from veles_lite.units.loading.loader import Loader
 from veles_lite.units.losses.loss import Loss
@@ -25,6 +26,8 @@ from veles_lite.units.losses.tallies import Score
 from veles_lite.units.training.history import Epoch, History
 from veles_lite.units.training.metrics import Collector, Metrics
 from veles_lite.units.training.monitor import Monitor, metric_names
+
+_MOST_PENDING_VALUES = 2**16
 
 
 class DivergenceError(VelesError):
@@ -138,6 +141,8 @@ class Decision(Unit, Steady):
         self.finished = False
         """Whether the last epoch is over."""
         self._collector.batches.clear()
+        self._pending: list[tuple[Any, Any, Values | None]] = []
+        """The outputs, targets and weights of batches that the collector hasn't got yet."""
         self.epoch_ended.set(False)
         self.complete.decide(False)
 
@@ -209,27 +214,43 @@ class Decision(Unit, Steady):
             self._give_up(score.loss)
         if self.loader.training or not self.metrics:
             return score
+        if self._pending:
+            self._predict_the_pending()
         self._collector.batches = [batch for own in ranks.gathered(self._collector.batches) for batch in own]
         with blame(self):
             return score.with_metrics(self._collector.take())
 
     def _collect(self) -> None:
-        loss, signature = self.loss, Signature.of(self.loader.data)
+        loss = self.loss
         if not loss.live.peek()[0]:
             return
         count = loss.input.shape[0]
 
         def on_the_host(array: Array) -> Values | Sequences:
-            values, steps = array.read()[:count], steps_of(array)
+            values, steps = array.copy_out()[:count], steps_of(array)
             if steps is None or steps.lengths is None:
                 return values
             return padded_sequences(values, steps.table[steps.lengths.read()[:count]])
 
         outputs, targets = (each_part(on_the_host, from_parts(parts_of(array))) for array in (loss.input, loss.target))
-        weights, start = None if loss.weights is None else loss.weights.read()[:count], self.loader.indices.read()[0]
+        weights = None if loss.weights is None else loss.weights.read()[:count]
+        if not self._pending:
+            self._first_pending = self.loader.indices.read()[0]
+        self._pending.append((outputs, targets, weights))
+        # A user's `predict` may mix a batch's samples, and among ranks the batches take turns.
+        is_plain = isinstance(outputs, np.ndarray) and isinstance(targets, np.ndarray) and not is_users(loss.predict)
+        if not is_plain or self.loader.ranks.size > 1 or len(self._pending) * outputs.size >= _MOST_PENDING_VALUES:
+            self._predict_the_pending()
+
+    def _predict_the_pending(self) -> None:
+        """Small batches go together, since the host's work for one hardly depends on its size."""
+        loss, signature, batches, self._pending = self.loss, Signature.of(self.loader.data), self._pending, []
+        outputs, targets, weights = (
+            own[0] if len(own) == 1 or own[0] is None else np.concatenate(own) for own in zip(*batches, strict=True)
+        )
         with blame(self):
-            predictions = signature.unscaled(loss.predictions(outputs))
-            self._collector.add(start, predictions, signature.unscaled(targets), weights, loss.ignored_labels())
+            predictions, targets = signature.unscaled(loss.predictions(outputs)), signature.unscaled(targets)
+            self._collector.add(self._first_pending, predictions, targets, weights, loss.ignored_labels())
 
     def _end_epoch(self, score: Score) -> None:
         train = {f"train_{name}": value for name, value in self._train.items() if name.endswith("loss")}

@@ -10,6 +10,7 @@ from tests.units.training.two_headed import triple, two_headed
 from veles_lite import BadFormatError
 from veles_lite import units as u
 from veles_lite.testing import assert_close
+from veles_lite.units.training import decision
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((90, 6), np.float32).round()  # few values, so scores tie
@@ -143,3 +144,16 @@ def test_the_metrics_of_pairs_agree_with_their_accuracy():
     (epoch,) = training.fit("numpy")
     assert [epoch[f"validation_{name}"] for name in metrics] == [1, 1, 1]
     assert training.predict(pairs[:2]).ravel().tolist() == pytest.approx([1 / 5, 1 / 1.2])
+
+
+def test_batches_that_are_scored_together_give_the_same_figures(monkeypatch):
+    def history():
+        data = u.Dataset((X, LABELS), (X, LABELS))
+        metrics = ["f1", "roc_auc"]
+        training = u.Training(data, [u.FullyConnected(4)], u.SoftmaxCrossEntropy(), batch_size=7, metrics=metrics)
+        return [epoch | {"train_seconds": 0} for epoch in training.fit("numpy")]
+
+    whole = history()
+    for most in (1, 100):
+        monkeypatch.setattr(decision, "_MOST_PENDING_VALUES", most)
+        assert history() == whole

@@ -65,9 +65,13 @@ static int is_brief(const Launch* launch) { return *launch->time && *launch->tim
 
 static void run_whole(const Launch* launch) { launch->kernel(launch->arguments, 0, launch->groups, launch->groups); }
 
-// A small change isn't worth taking the cache line from the other cores.
 static void note_time(const Launch* launch, int64 time) {
-  if (time >= *launch->time * 5 / 4 || time < *launch->time * 3 / 4) *launch->time = time | 1;
+  const int64 old = *launch->time;
+  // A brief launch may have been interrupted, so it takes two long runs in a row to have it shared.
+  if (old && old < BRIEF - 1 && time >= BRIEF) time = BRIEF - 1;
+  // A small change isn't worth taking the cache line from the other cores.
+  else if (time < old * 5 / 4 && time >= old * 3 / 4) return;
+  *launch->time = time | 1;
 }
 
 // Returns the time of its end.

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import struct
 import threading
@@ -41,6 +42,10 @@ class BoundLaunch(bytes):
         return launch
 
 
+_Held = dict[BoundLaunch, Sequence[BoundLaunch]]
+"""What each call has submitted, by its first launch."""
+
+
 class Pool:
     """One for the process, so that all its devices together stay within the cores. Callers hold `lock`.
 
@@ -58,7 +63,7 @@ class Pool:
         self._run_alone = ctypes.PYFUNCTYPE(None)(("run_alone", library))
         self._suit_one_thread = ctypes.PYFUNCTYPE(ctypes.c_int)(("suit_one_thread", library))
         self.pieces_entry = ctypes.addressof(ctypes.c_char.in_dll(library, "run_pieces"))
-        self._held: dict[BoundLaunch, None] = {}
+        self._held: _Held = {}
         self._in_flight: deque[tuple[int, Sequence[BoundLaunch]]] = deque()
         """Each batch, after the number of launches that were pushed up to its end."""
         self._threads, self._pushed = 1, 0
@@ -70,7 +75,7 @@ class Pool:
         if launches[0] in self._held:
             self.flush()
         self._threads = max(self._threads, threads) if self._held else threads
-        self._held.update(dict.fromkeys(launches))
+        self._held[launches[0]] = launches
 
     def submit_repeatedly(self, launches: Sequence[BoundLaunch], times: int, threads: int) -> None:
         """Returns while the last of those times may still be running."""
@@ -101,8 +106,9 @@ class Pool:
     def flush(self) -> None:
         """Hand the held launches to the workers."""
         while self._held:
-            held = [*self._held]
-            self._hand_over(batch := held[:_LONGEST_BATCH], 1, dict.fromkeys(held[_LONGEST_BATCH:]))
+            held = [*itertools.chain(*self._held.values())]
+            batch, rest = held[:_LONGEST_BATCH], held[_LONGEST_BATCH:]
+            self._hand_over(batch, 1, {rest[0]: rest} if rest else {})
             self._help(leave=len(batch))
 
     def synchronize(self) -> None:
@@ -116,9 +122,10 @@ class Pool:
             self.synchronize()
         self._run_alone(packed, count, 1)
 
-    def _hand_over(self, batch: Sequence[BoundLaunch], times: int, still_held: dict[BoundLaunch, None]) -> None:
+    def _hand_over(self, batch: Sequence[BoundLaunch], times: int, still_held: _Held) -> None:
         packed, count = b"".join(batch), len(batch)
-        self._help(leave=_LONGEST_BATCH)
+        if self._in_flight:
+            self._help(leave=_LONGEST_BATCH)
         # Python handles a signal only after a call, so an interrupt can't come between these and lose launches.
         if self._suit_one_thread(packed, count, times):
             self._held = still_held

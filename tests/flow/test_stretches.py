@@ -10,7 +10,7 @@ import pytest
 
 from tests.backends import KERNEL_BACKENDS, open_backend
 from tests.units.training.runs import results
-from veles_lite import Bool, Repeater, Unit, Workflow
+from veles_lite import Array, Bool, OpsUnit, Repeater, Unit, Workflow
 from veles_lite import units as u
 from veles_lite.flow import stretches
 from veles_lite.flow.checkpoint import state_of
@@ -218,6 +218,27 @@ def test_a_counter_may_be_read_by_a_detour(route, cpu, counts, monkeypatch):
     assert outcome(make(), cpu) == one_by_one(make, cpu, monkeypatch)
 
 
+class AddsTheEpoch(OpsUnit):
+    STATE = ("output",)
+
+    def forward(self, output):
+        return output + self.epoch
+
+
+def test_a_number_that_changes_later_in_the_round_reaches_the_next(cpu, counts):
+    flow, repeater, loader, adder = Workflow(), Repeater(), u.Loader(DATA, batch_size=4), AddsTheEpoch()
+    adder.link_attrs(loader, "epoch").output = Array.zeros([1])
+    repeater.link_from(flow.start_point, loader.link_from(adder.link_from(repeater)))
+    ends = Counter().link_from(loader)
+    ends.gate_block, done = ~(loader.pass_ended & loader.training), Bool()
+    ends.run = lambda: done.set(loader.epoch == 6)
+    flow.end_point.link_from(ends).gate_block = ~done
+    flow.initialize(cpu)
+    flow.run()
+    assert counts
+    assert adder.output.read()[0] == ROUNDS * sum(range(6)) + (STEPS - 1) * 6
+
+
 def test_a_users_schedule_is_asked_at_every_step(cpu, counts, monkeypatch):
     def make():
         class ByPosition(u.Schedule):
@@ -243,6 +264,17 @@ def test_what_a_callback_changes_takes_effect_at_the_next_step(cpu, counts, monk
 
     assert outcome(make(), cpu) == one_by_one(make, cpu, monkeypatch)
     assert max(counts) >= STEPS - 3
+
+
+def test_a_new_schedule_replaces_the_rates_that_were_planned(cpu, counts, monkeypatch):
+    def make():
+        def change(epoch):  # the next step's rate is the same in both
+            flow.optimizer.rate = 0.5 * (STEPS + 1) / (2 * STEPS)
+
+        flow = training(optimizer=u.SGD(u.Warmup(0.5, epochs=2)), callback=change)
+        return flow
+
+    assert outcome(make(), cpu) == one_by_one(make, cpu, monkeypatch)
 
 
 def test_a_profile_counts_every_firing(cpu, counts):

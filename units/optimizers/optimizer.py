@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from veles_lite import ops, settings
 from veles_lite.array import Array, Values
-from veles_lite.compiler.planned import LONGEST_STRETCH, PlannedArray
+from veles_lite.compiler.planned import PlannedArray
 from veles_lite.compiler.sealing import sealed
 from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
 from veles_lite.flow.kernel_unit import overrides
@@ -331,7 +331,9 @@ class _StepCounter(Steady):
         while type(rate) is Warmup:
             rate = rate.schedule
         has_own_schedule = isinstance(rate, Schedule) and not is_ours(type(rate).__module__)
-        return 0 if has_own_schedule or overrides(self._optimizer, Optimizer, "rate_at") else LONGEST_STRETCH
+        if has_own_schedule or overrides(self._optimizer, Optimizer, "rate_at"):
+            return 0
+        return self._numbers.longest_stretch
 
     def skip_firings(self, count: int) -> None:
         self._numbers.move_through(self._optimizer.step, count)

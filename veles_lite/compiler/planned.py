@@ -13,7 +13,6 @@ _PLANNED_STEPS = 512
 _LONGEST_STRIDE = 16
 # The rows that are planned past a stretch, for the ordinary steps before the next one.
 _SPARE_STEPS = 3
-LONGEST_STRETCH = _PLANNED_STEPS - _SPARE_STEPS
 
 
 class PlannedArray(Array):
@@ -36,12 +35,17 @@ class PlannedArray(Array):
         self._clocks: dict[Hashable, Array] = {}
         self._first_versions: list[tuple[Array, int]] = []
 
+    @property
+    def longest_stretch(self) -> int:
+        return self.table.shape[0] - _SPARE_STEPS
+
     def move_through(self, first: int, count: int) -> None:
-        """Call this before so many runs in a row, of launches that all read the table."""
-        self._step, self._row = first, self._row_at(first)
-        self._plan_ahead(count + _SPARE_STEPS, 1)
-        self._position, self._next_rows = count - 1, _SPARE_STEPS
-        self._step, self._row = first + count - 1, self._plan[count - 1]
+        """After a step, call this before so many more in a row, of launches that all read the table."""
+        rows, start = [*map(self._row_at, range(first, first + count))], self._position + 1
+        if self._plan[start : start + count] != rows:
+            self._set_plan([*rows, *map(self._row_at, range(first + count, first + count + _SPARE_STEPS))])
+            self._next_rows, start = _SPARE_STEPS, 0
+        self._position, self._step, self._row = start + count - 1, first + count - 1, rows[-1]
         self.version += count
 
     def move_to(self, step: int) -> None:
@@ -81,11 +85,13 @@ class PlannedArray(Array):
         return True
 
     def _plan_ahead(self, rows: int, stride: int) -> None:
-        plan = [self._row, *map(self._row_at, range(self._step + stride, self._step + rows * stride, stride))]
+        self._set_plan([self._row, *map(self._row_at, range(self._step + stride, self._step + rows * stride, stride))])
+
+    def _set_plan(self, plan: list[Row]) -> None:
         table = np.zeros(self.table.shape, self.table.dtype)
-        table.ravel()[: rows * self.size] = [*itertools.chain.from_iterable(plan)]
+        table.ravel()[: len(plan) * self.size] = [*itertools.chain.from_iterable(plan)]
         self.table.hold(table)
         for clock in self._clocks.values():
             clock.hold(np.zeros(clock.shape, np.int32))
         self._first_versions = [(clock, clock.version) for clock in self._clocks.values()]
-        self._plan, self._position, self._next_rows = plan, 0, min(2 * rows, _PLANNED_STEPS)
+        self._plan, self._position, self._next_rows = plan, 0, min(2 * len(plan), _PLANNED_STEPS)

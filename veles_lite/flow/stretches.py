@@ -46,21 +46,25 @@ class Stretches:
     def start_over(self) -> None:
         self._bodies: dict[Round, _Body | None] = {}
         self._last: Round | None = None
-        self._count, self._start = 0, 0.0
+        self._count, self._start, self._is_next_steady = 0, 0.0, False
 
     def follow(self, ended: Round, most: int) -> int:
         """Repeat a round that has left the signals as it found them, at `most` so often. Returns how often it did."""
-        last, now = self._last, perf_counter()
+        last, now, was_steady = self._last, perf_counter(), self._is_next_steady
         if last is not None and (self._count or not self._lengths.get(last)):
             # Lengths grow by degrees, since a device shows its pace only once its queue is full.
             affordable = int(SECONDS * (self._count + 1) / max(now - self._start, 1e-9)) - 1
             self._lengths[last] = max(0, min(affordable, max(self._lengths.get(last, 0), 2 * self._count + 1)))
-        if ended not in self._bodies:
-            self._bodies[ended] = _Body.of(ended)
-        self._last, self._count, self._start = ended, 0, now
-        most, body = min(most, self._lengths.get(ended, 0)), self._bodies[ended]
-        if body is not None and most > 0:
-            self._count = body.repeat(most, is_settled=ended == last)
+        try:
+            body = self._bodies[ended]
+        except KeyError:
+            body = self._bodies[ended] = _Body.of(ended)
+        self._last = None if body is None else ended
+        self._count, self._start, self._is_next_steady = 0, now, False
+        if body is not None and most and (ahead := body.steady_rounds()):
+            if count := min(most, ahead, self._lengths.get(ended, 0)):
+                self._count = body.repeat(count, is_settled=was_steady and ended == last)
+            self._is_next_steady = self._count < ahead
         return self._count
 
 
@@ -81,10 +85,12 @@ class _Body:
         body = cls([ended])
         return body if all(map(body._add, ended.fired)) else None
 
-    def repeat(self, most: int, *, is_settled: bool) -> int:
-        """`is_settled` tells that the same round has just come twice."""
-        count = min(most, *(unit.steady_firings() for unit in self.steady), UNLIMITED)
-        if count <= 0 or not self._takes_the_same_path():
+    def steady_rounds(self) -> int:
+        return min([unit.steady_firings() for unit in self.steady], default=UNLIMITED)
+
+    def repeat(self, count: int, *, is_settled: bool) -> int:
+        """Up to so many times. `is_settled` tells that the last round was itself a steady repeat of the one before."""
+        if not self._takes_the_same_path():
             return 0
         programs: list[Program] = []
         all_guards: dict[Guards, None] = {}
@@ -104,7 +110,7 @@ class _Body:
                 programs.append(own)
                 all_guards[own.guards] = None
         steady = [hook for hook in hooks if isinstance(hook, Steady)]
-        count = min(count, *(hook.steady_firings() for hook in steady), UNLIMITED)
+        count = min([count, *(hook.steady_firings() for hook in steady)])
         if count <= 0 or (len(steady) < len(hooks) and not is_settled) or not all(map(Guards.hold, all_guards)):
             return 0
         steady += self.steady

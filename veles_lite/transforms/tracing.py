@@ -191,7 +191,7 @@ class Trace:
         return self.reader.first_row(rows)
 
     def before_region(self, hook: Hook) -> None:
-        """Unless the hook is `Steady`, a workflow may skip its third and later calls while only kernels run."""
+        """Unless the hook is `Steady`, a workflow may skip it once two rounds in a row have only run kernels."""
         self.hooks.setdefault(self._region, []).append((current_scope().owner, hook))
 
     # What arrays tell it. See array.py.

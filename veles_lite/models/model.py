@@ -143,7 +143,8 @@ class Model:
 
     def whole_program(self, x: Any, layer: str | None) -> tuple[FreeProgram, list[str]] | None:
         """The program whose first output is all that `predict` gives for such samples, and its inputs' keys."""
-        free = self._free(self.checked_inputs(x), Query(layer) if layer else Predictions(loss=self.loss))
+        query = Query(layer) if layer else Predictions(loss=self.loss)
+        free = self.predictor.free(self._forms(self.checked_inputs(x)), query)
         return (free.program, [*self.signature.parts]) if free else None
 
     def _note_direct(self, x: Values) -> None:

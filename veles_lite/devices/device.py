@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -233,19 +233,19 @@ class KernelDevice(Device, ABC):
 
             count = min(self.target.cores, usable_cores())
             with ThreadPoolExecutor(count, "veles-lite-compile") as threads:
-                list(threads.map(self._prepare, self._batches([*missing], count)))
+                batches = self._batches([*missing], count)
+                list(threads.map(self._prepare, batches))
+                # One faulty kernel fails its whole batch.
+                failed = [batch for batch in batches if len(batch) > 1 and batch[0] not in self._binaries]
+                list(threads.map(self._prepare, [[source] for batch in failed for source in batch]))
 
     def _batches(self, sources: list[str], threads: int) -> list[list[str]]:
         """The sources that are to be compiled together."""
         return [[source] for source in sources]
 
     def _prepare(self, sources: list[str]) -> None:
-        try:
+        with suppress(DeviceError):
             self._binaries.update(zip(sources, self._build(sources), strict=True))
-        except DeviceError:
-            if len(sources) > 1:
-                for source in sources:
-                    self._prepare([source])
 
     def _build(self, sources: Sequence[str]) -> list[Binary]:
         binaries = self.compile_together(sources)

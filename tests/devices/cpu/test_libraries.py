@@ -2,8 +2,10 @@
 
 import ctypes
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import pytest
 from veles_lite import Array, DeviceError, Grid, Launch, open_device
 from veles_lite.devices import cache
 from veles_lite.devices.cpu import library, toolchain
-from veles_lite.devices.device import StaleBinaryError
+from veles_lite.devices.device import CompileError, StaleBinaryError
 from veles_lite.kernels.program import Program
 from veles_lite.kernels.source import kernel_source
 
@@ -93,9 +95,25 @@ def test_each_launch_of_a_kernel_has_its_own_sizes(cpu, tmp_path):
     assert [array.read().tolist() for array in arrays] == [[12] * 4, [34] * 4]
 
 
-def test_kernels_may_define_the_same_name(fills):
-    kernels = fills(WITH_A_HELPER, WITH_A_HELPER)
-    assert results(prepared(kernels), kernels) == [0, 1]
+def test_kernels_may_define_the_same_name(fills, tools):
+    device = prepared(kernels := fills(WITH_A_HELPER, WITH_A_HELPER))
+    tools.clear()
+    assert (results(device, kernels), tools) == ([0, 1], [])
+
+
+def test_an_interrupt_starts_no_more_compilers(fills, monkeypatch):
+    """Ctrl-C reaches the compiler too, whose batch then fails."""
+    batches = []
+
+    def interrupted(self, sources):
+        batches.append(sources)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        raise CompileError("exit status -2")
+
+    monkeypatch.setattr(toolchain.Toolchain, "build_kernels", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        prepared(fills(FILL, FILL, FILL))
+    assert len(batches) == 1
 
 
 @pytest.mark.parametrize(

@@ -56,8 +56,7 @@ class Toolchain:
         x86 = [f"-march={processor}", "-mprefer-vector-width=512"]
         self._flags += x86 if architecture == "x86_64" else [f"-mcpu={processor}"]
         self._flags += [] if system == "win32" else ["-fPIC"]
-        plan = _plan(*self._flags, *_OPENCL)
-        self._kernel_options = _compiler_options(plan)
+        self._plan = plan = _plan(*self._flags, *_OPENCL)
         self.version = "clang " + re.findall(r"clang version (\S+)", plan)[0]
         self.processor: str = re.findall(r'"-target-cpu" "(.+?)"', plan)[0]
         # For "native" these are what the processor reports, so they tell apart the nodes that share a cache.
@@ -94,7 +93,8 @@ class Toolchain:
             for place, source in enumerate(sources):
                 text = f"#define _VELES_NAME {entry_name(place)}\n{_with_header(source)}"
                 (folder / f"{place}.cl").write_text(text, encoding="utf-8", errors="replace")
-            _zig("clang", *self._kernel_options, *(f"{place}.cl" for place in range(len(sources))), folder=folder)
+            files = (f"{place}.cl" for place in range(len(sources)))
+            _zig("clang", *_compiler_options(self._plan), *files, folder=folder)
             return self._link(folder, [f"{place}.o" for place in range(len(sources))])
 
     def pool_text(self) -> str:
@@ -161,7 +161,8 @@ def _plan(*flags: str) -> str:
     return cache.fetch(f"{boot} {_ZIG} {compiler.st_size} {compiler.st_mtime_ns} {flags}", ask, cheap=True).decode()
 
 
-def _compiler_options(plan: str) -> list[str]:
+@functools.cache
+def _compiler_options(plan: str) -> Sequence[str]:
     """Those that the driver passes on. It starts a process for each file, though the compiler itself takes many."""
     command = plan[plan.index('"-cc1"') :]
     options = [re.sub(r"\\(.)", r"\1", quoted) for quoted in re.findall(r'"((?:[^"\\]|\\.)*)"', command)]

@@ -11,7 +11,7 @@ from tests import cuda_glue
 from veles_lite import DeviceError, VelesError, open_device
 from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.devices.cpu.toolchain import Toolchain, host_toolchain
-from veles_lite.models.pretrained.folder import Folder
+from veles_lite.models.pretrained.folder import downloaded
 
 COMPILING = True
 """False in `make check`."""
@@ -51,7 +51,7 @@ def unavailable(reason):
 
 def require_the_hub():
     try:
-        Folder.on_the_hub("sentence-transformers/all-MiniLM-L6-v2")
+        downloaded("sentence-transformers/all-MiniLM-L6-v2")
     except VelesError as error:
         unavailable(str(error))
 

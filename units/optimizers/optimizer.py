@@ -336,8 +336,11 @@ class _StepCounter(Steady):
         return self._numbers.longest_stretch
 
     def skip_firings(self, count: int) -> None:
-        self._numbers.move_through(self._optimizer.step, count)
-        self._optimizer.step += count
+        optimizer, steps = self._optimizer, range(self._optimizer.step, self._optimizer.step + count)
+        rates = map(optimizer.rate_at, steps) if isinstance(optimizer.rate, Schedule) else [optimizer.rate] * count
+        rows = [(rate, *others) for rate, others in zip(rates, map(optimizer.corrections, steps), strict=True)]
+        self._numbers.move_through(steps.start, rows)
+        optimizer.step += count
 
     def counters(self) -> list[tuple[object, str]]:
         return [(self._optimizer, "step"), (self._numbers, "version")]

@@ -39,9 +39,9 @@ class PlannedArray(Array):
     def longest_stretch(self) -> int:
         return self.table.shape[0] - _SPARE_STEPS
 
-    def move_through(self, first: int, count: int) -> None:
-        """After a step, call this before so many more in a row, of launches that all read the table."""
-        rows, start = [*map(self._row_at, range(first, first + count))], self._position + 1
+    def move_through(self, first: int, rows: list[Row]) -> None:
+        """After a step, call this before several more in a row, of launches that all read the table."""
+        count, start = len(rows), self._position + 1
         if self._plan[start : start + count] != rows:
             self._set_plan([*rows, *map(self._row_at, range(first + count, first + count + _SPARE_STEPS))])
             self._next_rows, start = _SPARE_STEPS, 0
@@ -89,7 +89,7 @@ class PlannedArray(Array):
 
     def _set_plan(self, plan: list[Row]) -> None:
         table = np.zeros(self.table.shape, self.table.dtype)
-        table.ravel()[: len(plan) * self.size] = [*itertools.chain.from_iterable(plan)]
+        table.ravel()[: len(plan) * self.size] = np.fromiter(itertools.chain.from_iterable(plan), float)
         self.table.hold(table)
         for clock in self._clocks.values():
             clock.hold(np.zeros(clock.shape, np.int32))

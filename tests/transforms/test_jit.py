@@ -256,10 +256,11 @@ def test_what_it_cannot_take_is_refused(call, message):
         call()
 
 
-def test_one_place_builds_an_executable():
+def test_only_the_transforms_build_executables():
     files = {
         file
         for folder in ("veles_lite", "units")
         for file in (Path(veles_lite.__file__).parents[1] / folder).rglob("*.py")
     }
-    assert [file.name for file in files if re.search(r"\bExecutable\(", file.read_text("utf-8"))] == ["cache.py"]
+    builders = {file.name for file in files if re.search(r"\bExecutable\(", file.read_text("utf-8"))}
+    assert builders == {"cache.py", "free_plan.py"}

@@ -29,7 +29,8 @@ _LEAST_CHUNK = 24
 _PIXELS_PER_TASK, _MOST_CHANNELS = 512, 64
 # Each shard transforms the other operand again, which costs about as much as so many filters or channels.
 _TRANSFORMING = 16
-# A free batch is planned for as if it were this one. From so many squares on, the last tile's waste doesn't count.
+# A free batch and a small one are planned for as this one, and so share its kernel.
+# From so many squares on, the last tile's waste doesn't count.
 _USUAL_BATCH, _MANY_SQUARES = 8, 128
 
 
@@ -150,7 +151,7 @@ def _gradient_tile(target: Target, squares: _Squares) -> tuple[float, int, int]:
 
 def _tile(target: Target, squares: _Squares) -> tuple[float, int, int]:
     """Cycles for one sample and group, and the squares and vectors of the tile that needs fewest."""
-    if is_free(squares.geometry.batch, target.free):
+    if is_free(squares.geometry.batch, target.free) or 1 < squares.geometry.batch < _USUAL_BATCH:
         squares = _Squares(replace(squares.geometry, batch=_USUAL_BATCH), squares.side)
     geometry, options = squares.geometry, []
     weights = geometry.channels * ceil_div(geometry.filters, target.width)

@@ -375,9 +375,10 @@ def test_prediction_keeps_nothing_for_a_backward_pass(cpu, share_everything, exa
 @pytest.mark.parametrize("name", NETS | ODD_NETS)
 def test_the_benchmark_nets_agree_with_numpy(name, label, monkeypatch):
     """Whole weights keep sums exact, and so the ties of ReLU and pools. A batch norm doesn't, and gets a smooth
-    activation instead. An LSTM or a GPT has no ties, and weights that large would make it chaotic.
+    activation instead. An LSTM or a GPT has no ties, and weights that large would make it chaotic. They
+    would overflow the exponential of a VAE.
     """
-    net, exact = (NETS | ODD_NETS)[name], not name.endswith(("lstm", "resnet", "gpt"))
+    net, exact = (NETS | ODD_NETS)[name], not name.endswith(("lstm", "resnet", "gpt", "vae"))
     monkeypatch.setattr(benchmark, "Relu", Relu if exact else Softplus)
     batch = (np.random.default_rng(0).random((net.batch_size, *net.sample)) < 0.2).astype(np.float32)
     assert (

@@ -223,6 +223,6 @@ def test_a_training_with_such_a_layer_trains_predicts_and_loads_as_on_opencl(tmp
 
     training, x = trained("auto"), u.load_dataset("digits").test.x
     training.save(tmp_path / "model.safetensors")
-    expected = trained(opencl).predict(x)
-    assert np.array_equal(training.predict(x), expected)
-    assert np.array_equal(u.load_model(tmp_path / "model.safetensors").predict(x), expected)
+    expected = trained(opencl).predict(x, layer="dense2")  # each device has its own exp for the softmax
+    assert np.array_equal(training.predict(x, layer="dense2"), expected)
+    assert np.array_equal(u.load_model(tmp_path / "model.safetensors").predict(x, layer="dense2"), expected)

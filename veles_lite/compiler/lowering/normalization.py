@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from veles_lite.compiler.lowering.site import Site, lowers
-from veles_lite.kernels.free_sizes import size_code
+from veles_lite.kernels.free_sizes import is_free, size_code
 from veles_lite.kernels.launch import SHORT_ROW, Grid, Launch, ceil_div, row_teams, spread
 from veles_lite.ops.normalization import (
     LayerNorm,
@@ -16,11 +17,16 @@ from veles_lite.ops.normalization import (
     SoftmaxGradient,
 )
 
+_SHORT_SOFTMAX = 7
+
 
 @lowers(Softmax, SoftmaxGradient)
 def _softmax(site: Site, op: Softmax | SoftmaxGradient) -> Iterator[Launch]:
-    grid = row_teams(site.target, *_matrix(site))
-    yield _launch(site, "softmax", grid, LOGARITHM=op.log, BACKWARD=isinstance(op, SoftmaxGradient))
+    target, (rows, columns) = site.target, _matrix(site)
+    backward, grid = isinstance(op, SoftmaxGradient), row_teams(target, rows, columns)
+    launch = _launch(site, "softmax", grid, LOGARITHM=op.log, BACKWARD=backward)
+    is_short = target.shapes == "cpu" and columns <= _SHORT_SOFTMAX and not is_free(columns, target.free)
+    yield replace(launch, file="cpu/short_softmax.cl") if is_short and not backward else launch
 
 
 @lowers(LayerNorm, LayerNormGradient)

@@ -11,7 +11,7 @@ from veles_lite.compiler.memory import Arena
 from veles_lite.compiler.options import Options
 from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.kernels.free_program import FreeLaunch, FreePlan, Port
-from veles_lite.kernels.free_sizes import NotFreeError, factors
+from veles_lite.kernels.free_sizes import NotFreeError, factors, is_free
 from veles_lite.kernels.launch import Launch, PackLaunch
 from veles_lite.kernels.source import kernel_source
 from veles_lite.ops.products import LiveRows
@@ -98,5 +98,5 @@ def _sorted_arrays(launches: Sequence[Launch], ports: set[Array]) -> tuple[list[
 def _largest_values(graph: Graph, options: Options) -> list[int]:
     """For each way of growing with the batch."""
     values = (y for node in graph.nodes if not isinstance(node.op, LiveRows) for y in node.outputs)
-    sizes = sorted({value.size for value in values if value.size % options.free[0] == 0})
+    sizes = sorted({value.size for value in values if is_free(value.size, options.free[:1])})
     return [*{factors(size, options.free)[1:]: size for size in sizes}.values()]

@@ -48,6 +48,7 @@ class FreeLaunch(NamedTuple):
 class FreePlan:
     """Plain data. Shapes and sizes are those of the `markers`: the batch's, and the time's if that is free too.
 
+    Without markers, it serves only those very shapes.
     Slots are numbered through the inputs, the outputs, the temporaries, the counters and the constants.
     """
 
@@ -77,7 +78,7 @@ class _Sizes:
         self._constants, self._powers = table[:, 0], table[:, 1:]
 
     def at(self, actual: Sequence[int]) -> Values:
-        sizes: Values = self._constants * np.prod(np.power(actual, self._powers), axis=1)
+        sizes: Values = self._constants * np.prod(np.array(actual, np.int64) ** self._powers, axis=1)
         return sizes
 
 
@@ -138,9 +139,19 @@ class FreeProgram:
 
     def serves(self, rows: int, steps: int = 0) -> bool:
         plan = self.plan
+        if not plan.markers:
+            return rows == plan.inputs[0].shape[0]
         if len(plan.markers) > 1 and not plan.least[1] <= steps <= plan.most[1]:
             return False
         return min(rows, self._shared_rows(steps)) >= plan.least[0]
+
+    def takes(self, shapes: Sequence[Shape]) -> bool:
+        """Whether inputs of these shapes fit the plan and each other."""
+        ports = self.plan.inputs
+        if [*map(len, shapes)] != [len(port.shape) for port in ports] or not all(map(all, shapes)):
+            return False
+        rows, steps = (*shapes[self._timed], 0)[:2]
+        return [*shapes] == [self._shape(port, self._sizes(rows, steps)) for port in ports] and self.serves(rows, steps)
 
     def good_rows(self, steps: int = 0) -> int:
         """A batch that keeps the device busy, and whose inputs and outputs take little memory."""
@@ -149,10 +160,13 @@ class FreeProgram:
 
     def _shared_rows(self, steps: int) -> int:
         """Those of a piece that all threads work on."""
+        steps = steps if len(self.plan.markers) > 1 else 0
         budget = min(_MOST_PIECE_BYTES, max(_LEAST_PIECE_BYTES, self._constant_bytes))
         return self._rows_within(budget * ceil_div(self._device.target.cores, 2), steps)
 
     def _rows_within(self, budget: int, steps: int) -> int:
+        if not self.plan.markers:
+            return self.plan.inputs[0].shape[0]
         if (budget, steps) not in self._piece_rows:
             plan, one = self.plan, self._sizes(1, steps)
             fitting = max(2 * plan.least[0] - 1, budget // int(self._bytes(one).sum()))
@@ -233,8 +247,9 @@ class FreeProgram:
     @contextmanager
     def _parts(self, arrays: Sequence[Values], rows: range, pieces: int) -> Iterator[list[Values]]:
         """These rows of each port, cut into pieces. Each piece's part of a sum is added at the end."""
+        own = slice(rows.start, rows.stop) if self.plan.markers else ...
         parts = [
-            np.require(array[rows.start : rows.stop], port.dtype, ["CONTIGUOUS", "ALIGNED"]).reshape(pieces, -1)
+            np.require(array[own], port.dtype, ["CONTIGUOUS", "ALIGNED"]).reshape(pieces, -1)
             if self._has_rows(port)
             else np.empty((pieces, *port.shape), port.dtype)
             for port, array in zip(self._ports, arrays, strict=True)
@@ -258,4 +273,4 @@ class FreeProgram:
         return tuple(size_at(size, self.plan.markers, sizes) for size in port.shape)
 
     def _has_rows(self, port: Port) -> bool:
-        return port.shape[:1] == self.plan.markers[:1]
+        return not self.plan.markers or port.shape[:1] == self.plan.markers[:1]

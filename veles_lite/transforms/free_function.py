@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from veles_lite.kernels.free_program import FreeProgram
 from veles_lite.ops.graph import Value
 from veles_lite.transforms.function import Function
 from veles_lite.transforms.guards import Guards
+
+if TYPE_CHECKING:
+    from veles_lite.transforms.free_trials import Trials
 
 _LOG = logging.getLogger("veles_lite.run")
 _MOST_FORMS, _MOST_CHANGES = 16, 2
@@ -71,40 +74,38 @@ class FreeFunctions:
         forms: Sequence[Form],
         longest: Sequence[int] = (),
         weight_count: int | None = None,
+        rows: int | None = None,
     ) -> FreeFunction | None:
         """None if the function needs a program for each size. `key` tells it from the other functions.
 
-        The time is free up to the first of `longest` that holds. With a `weight_count`, the limits on files apply.
+        The time is free up to the first of `longest` that holds. With `rows`, the batch isn't free, but has so many.
+        With a `weight_count`, the limits on files apply.
         """
-        key, device = (key, *forms), self._beside.device
-        if not isinstance(device, CPUDevice) or device.target.shapes != "cpu":
+        key, beside = (key, rows, *forms), self._beside
+        if not isinstance(device := beside.device, CPUDevice) or device.target.shapes != "cpu":
             return None
         if key in self._known:
             if (known := self._known[key]) is None or known.guards.hold():
                 return known
             self._changes += known.guards.fit_the_arrays()
             self._known = {own: free for own, free in self._known.items() if free is None or free.guards.hold()}
-        # A `Function` takes a number that keeps changing at run time.
-        free = None if self._changes > _MOST_CHANGES else self._compiled(device, function, forms, longest, weight_count)
+        free = None
+        if self._changes <= _MOST_CHANGES:  # a `Function` takes a number that keeps changing at run time
+            trials = self._trials(device, function, forms, weight_count)
+            try:
+                free = trials.compiled(device, longest) if rows is None else trials.compiled_for(device, rows)
+            except VelesError as error:  # the function's own come again when it is traced for the true sizes
+                _LOG.debug("%s needs a program for each size: %s", beside.name, error)
         self._known = dict([*self._known.items()][1 - _MOST_FORMS :]) | {key: free}
         return free
 
-    def _compiled(
-        self,
-        device: CPUDevice,
-        function: Callable[[list[Value]], Results],
-        forms: Sequence[Form],
-        longest: Sequence[int],
-        weight_count: int | None,
-    ) -> FreeFunction | None:
-        from veles_lite.transforms.free_trials import Trials  # a warm start may compile nothing
+    def _trials(
+        self, device: CPUDevice, function: Callable[[list[Value]], Results], forms: Sequence[Form], weights: int | None
+    ) -> Trials:
+        from veles_lite.transforms.free_trials import Trials  # which imports this module
 
         beside = self._beside
         if beside.programs.constants.is_stale():
             beside.programs.clear()
         options = Options(device, beside.fuse, device.dtype, beside.programs.constants, beside.precision)
-        try:
-            return Trials(function, forms, options, weight_count).compiled(device, longest)
-        except VelesError as error:  # the function's own come again when it is traced for the true sizes
-            _LOG.debug("%s needs a program for each size: %s", beside.name, error)
-            return None
+        return Trials(function, forms, options, weights)

@@ -83,12 +83,21 @@ class Trials:
         else:
             raise failure
         least = 1 if self._holds(marked, (1, *self._time)) else 2, *self._time
-        trial = self._at(markers)
+        return self._planned(device, self._at(markers), marked, least, most)
+
+    def compiled_for(self, device: CPUDevice, rows: int) -> FreeFunction:
+        """With no size free."""
+        trial = self._at((rows,))
+        return self._planned(device, trial, MarkedGraph(trial.inputs, trial.outputs, ()), (), ())
+
+    def _planned(
+        self, device: CPUDevice, trial: _Trial, marked: MarkedGraph, least: tuple[int, ...], most: tuple[int, ...]
+    ) -> FreeFunction:
         outputs = [Array.zeros(y.shape, y.dtype) for y in trial.outputs]
         with trial.trace.at():
             for array, y in zip(outputs, trial.outputs, strict=True):
                 trial.trace.store(array, y)
-        graph, options = trial.trace.finish(), replace(self._options, free=markers)
+        graph, options = trial.trace.finish(), replace(self._options, free=marked.markers)
         with untraced(), limits.bounded(None):
             plan, constants = free_plan(marked.freed(graph), options, trial.arrays, outputs, least, most)
         program = FreeProgram(device, plan, [device.kernel(*source) for source in plan.sources])

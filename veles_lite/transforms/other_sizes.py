@@ -45,7 +45,7 @@ class MarkedGraph:
     """The trace with the markers. Its `inputs` are all that it loads."""
 
     def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value], markers: Markers) -> None:
-        self._inputs, self._outputs, self._markers = inputs, outputs, markers
+        self._inputs, self._outputs, self.markers = inputs, outputs, markers
         self._longest: dict[Node, Constant] = {}
         """For each constant that goes by the time, the longest of its kind. The others are its first entries."""
         self._powers: dict[Node, int] = {}
@@ -80,8 +80,8 @@ class MarkedGraph:
                 return [emit(Slice(tuple(map(range, y.shape))), [whole], *y.type)]
             if power := self._powers.get(node):
                 assert isinstance(node.op, Scalar)
-                steps = broadcast_to(scalar(1, INT), self._markers[1:]).sum()
-                count = astype(steps * (round(node.op.number**power) // self._markers[1]), y.dtype)
+                steps = broadcast_to(scalar(1, INT), self.markers[1:]).sum()
+                count = astype(steps * (round(node.op.number**power) // self.markers[1]), y.dtype)
                 return [count if power > 0 else 1 / count]
             return None
 
@@ -92,8 +92,8 @@ class MarkedGraph:
         if sizes is None:
             return _shape_of(value)
         if isinstance(op := value.node.op, LiveRows):
-            return (1 + size_at(value.node.inputs[0].size * op.steps, self._markers, sizes),)
-        return tuple(size_at(size, self._markers, sizes) for size in value.shape)
+            return (1 + size_at(value.node.inputs[0].size * op.steps, self.markers, sizes),)
+        return tuple(size_at(size, self.markers, sizes) for size in value.shape)
 
     def _source(self, value: Value, sizes: Sequence[int] | None) -> Value:
         """What lies under the operations that move nothing at these sizes. A trace for those sizes may lack them."""
@@ -114,7 +114,7 @@ class MarkedGraph:
             return False
         if self._shape_at(y, sizes) != _shape_of(theirs.outputs[0]):
             return False
-        if isinstance(op, _WINDOWS) and any(is_free(size, self._markers) for size in ours.inputs[0].shape[1:]):
+        if isinstance(op, _WINDOWS) and any(is_free(size, self.markers) for size in ours.inputs[0].shape[1:]):
             return False
         match op, other:
             case Load(), _:
@@ -130,8 +130,8 @@ class MarkedGraph:
                 return are_equal(op.fill, other.fill) and all(self._cut_alike(*pair, sizes) for pair in places)
             case Scalar(), Scalar():
                 return self._are_the_same_number(ours, op, other, sizes)
-            case Constant(), Constant() if is_free(y.size, self._markers):
-                return y.size % self._markers[0] != 0 and _note_the_longer(ours, op, other, longest)
+            case Constant(), Constant() if is_free(y.size, self.markers):
+                return y.size % self.markers[0] != 0 and _note_the_longer(ours, op, other, longest)
             case Constant(), Constant():
                 return op is other or are_equal(op.values, other.values)
             case Resample(), Resample():
@@ -140,7 +140,7 @@ class MarkedGraph:
 
     def _cut_alike(self, ours: Slice, theirs: Slice, sizes: Sequence[int]) -> bool:
         return all(
-            (size_at(own.start, self._markers, sizes), size_at(own.step, self._markers, sizes))
+            (size_at(own.start, self.markers, sizes), size_at(own.step, self.markers, sizes))
             == (other.start, other.step)
             for own, other in zip(ours.ranges, theirs.ranges, strict=True)
         )
@@ -152,8 +152,8 @@ class MarkedGraph:
             return False
         power = 1 if ours.number > 1 else -1
         count = round(ours.number**power)
-        actual = size_at(count, self._markers, sizes)
-        if factors(count, self._markers)[1:] != (0, 1) or actual > _LARGEST_COUNT:
+        actual = size_at(count, self.markers, sizes)
+        if factors(count, self.markers)[1:] != (0, 1) or actual > _LARGEST_COUNT:
             return False
         numbers = (count, actual) if power > 0 else (1 / count, 1 / actual)
         return numbers == (ours.number, theirs.number) and self._powers.setdefault(node, power) == power

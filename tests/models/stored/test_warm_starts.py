@@ -134,6 +134,50 @@ def test_a_warm_model_builds_nothing_and_gives_the_same_bits(case, builds):
     assert len(builds) == 1
 
 
+def of_fixed_shapes(path, rows=1):
+    """Its samples affect each other."""
+    nodes = [("MatMul", "x w", "z"), ("Transpose", "z", "turned"), ("MatMul", "z turned", "y")]
+    return write_onnx(path, nodes, [("x", TensorProto.FLOAT, [rows, 4])], {"w": X[:4]})
+
+
+@pytest.mark.parametrize(
+    ("write", "feeds"),
+    [
+        (dense, [{"x": X}, {"x": X[:1]}, {"x": X * np.float32(np.nan)}]),
+        (lookup, [TOKENS, {key: np.tile(part, 3)[::-1] for key, part in TOKENS.items()}]),
+        (of_fixed_shapes, [{"x": X[:1]}, {"x": X[1:2]}]),
+        (lambda path: of_fixed_shapes(path, 200), [{"x": np.resize(X, (200, 4))}] * 2),
+    ],
+)
+def test_a_warm_run_builds_nothing_and_gives_the_same_bits(write, feeds, tmp_path, builds):
+    source = write(tmp_path / "m.onnx")
+    expected = [plain(source, "numpy").run(feed)["y"] for feed in feeds]
+    cold, warm = ([y["y"] for y in map(load_model(source, "cpu").run, feeds)] for _ in range(2))
+    for first, second, reference in zip(cold, warm, expected, strict=True):
+        assert_same(second, first)
+        np.testing.assert_allclose(second, reference, rtol=1e-5, atol=1e-5)
+    assert len(builds) == 1
+
+
+def test_a_file_of_fixed_shapes_predicts_warm(tmp_path, builds):
+    source = of_fixed_shapes(tmp_path / "m.onnx")
+    assert_same(*(load_model(source, "cpu").predict(X[:1]) for _ in range(2)))
+    assert len(builds) == 1
+    assert_same(load_model(source, "cpu").predict(X)[3:4], load_model(source, "cpu").predict(X[3:4]))
+
+
+def test_a_warm_run_refuses_what_the_model_does(tmp_path):
+    load_model(source := lookup(tmp_path / "m.onnx"), "cpu").run(TOKENS)
+    bad = [({"ids": TOKENS["ids"] + 7}, "Gather"), ({"ids": TOKENS["ids"] + 2**32}, "out of the range of int32")]
+    bad += [({"mask": TOKENS["mask"][:2]}, "can't take inputs"), ({"more": X}, "no input 'more'")]
+    for change, message in bad:
+        with pytest.raises(BadFormatError, match=message):
+            load_model(source, "cpu").run(TOKENS | change)
+    load_model(source := convolution(tmp_path / "c.onnx"), "cpu").run({"x": np.ones((1, 3, 32, 32), np.float32)})
+    with pytest.raises(BadFormatError, match="not 1×2×32×32"):
+        load_model(source, "cpu").run({"x": np.ones((1, 2, 32, 32), np.float32)})
+
+
 def test_a_damaged_entry_is_made_anew(case, section, builds):
     source, (x, *_) = case
     expected = load_model(source, "cpu").predict(x)

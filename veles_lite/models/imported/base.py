@@ -12,6 +12,7 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import blame
 from veles_lite.models.imported.pixels import PixelRange
 from veles_lite.models.model import Model
+from veles_lite.onnx.named_program import NamedProgram
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.losses.elementwise import BinaryCrossEntropy, MeanSquaredError
 from veles_lite.units.losses.loss import Loss
@@ -57,6 +58,10 @@ class ImportedModel(Model):
         if not (own.images and self._pixels.stated):
             return own
         return replace(own, inputs=self._pixels.scaling(own.images.shape[-1]))
+
+    def named_program(self, inputs: Mapping[str, Any]) -> NamedProgram | None:
+        """See `Session.named_program`."""
+        raise NotImplementedError
 
     @property
     def pixel_range(self) -> tuple[float, float] | None:

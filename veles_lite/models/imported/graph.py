@@ -29,6 +29,7 @@ from veles_lite.models.inputs import checked_samples
 from veles_lite.models.model import Model
 from veles_lite.models.queries import OUTPUTS_ONLY, Query
 from veles_lite.onnx.layer import OnnxGraph
+from veles_lite.onnx.named_program import NamedProgram
 from veles_lite.onnx.running.batches import Batching, batching_of, declared_batch, with_its_batch
 from veles_lite.sequences import Sequences
 from veles_lite.units.losses.cross_entropy import log_of
@@ -123,6 +124,9 @@ class GraphModel(ImportedModel):
         takes = " and ".join(f"{name} ({port})" for name, port in self._file.inputs.items()) or "nothing"
         gives = " and ".join(self._file.outputs)
         return f"<Model of an ONNX graph from {takes} to {gives}, on {self.device.backend}>"
+
+    def named_program(self, inputs: Mapping[str, Any]) -> NamedProgram | None:
+        return self.session.named_program(inputs)
 
     def _run_again(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
         return self.session.run_again(inputs)

@@ -21,6 +21,7 @@ from veles_lite.models.imported.base import LOSSES, ImportedModel
 from veles_lite.models.imported.pixels import PixelRange
 from veles_lite.models.queries import OUTPUTS_ONLY, Query
 from veles_lite.onnx.layer import OnnxGraph
+from veles_lite.onnx.named_program import NamedProgram
 from veles_lite.onnx.reading.graph import Imported
 from veles_lite.onnx.running.session import Session
 from veles_lite.sequences import Sequences
@@ -106,6 +107,9 @@ class LayersModel(ImportedModel):
     def as_onnx(self) -> Any:
         self._require_batch_first(2)
         return super().as_onnx()
+
+    def named_program(self, inputs: Mapping[str, Any]) -> NamedProgram | None:
+        return self.session.named_program(inputs)
 
     def _run_again(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
         return self.session.run_again(inputs) if "session" in vars(self) and self._as_read.hold() else None

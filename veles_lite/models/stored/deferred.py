@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from contextvars import Context
 from functools import cached_property
 from types import MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -18,13 +18,15 @@ from veles_lite.kernels.free_sizes import is_free
 from veles_lite.locks import Lock
 from veles_lite.models.stored.programs import Programs
 from veles_lite.models.stored.shortcuts import Notes, Shortcut, form_of
+from veles_lite.onnx.named_program import Declared, NamedProgram
 
 if TYPE_CHECKING:
     from veles_lite.data.signature import Signature
+    from veles_lite.models.imported.base import ImportedModel
     from veles_lite.models.model import Model
     from veles_lite.sequences import Sequences
 
-_TEXTS = "texts"
+_TEXTS, _RUN = "texts", "\0run"
 # The model decodes more images on all cores, and keeps them on disk.
 _MOST_IMAGES = 8
 # Each holds the weights, and a file that leaves its sizes free may meet any number of forms.
@@ -56,6 +58,8 @@ class DeferredModel:
         self._build, self._model = None if model else build, model
         self._shortcuts: dict[_Key, Shortcut | None] = {}
         """None where the model has shown that there is none."""
+        self._named: dict[_Key, NamedProgram | None] = {}
+        self._last_run: NamedProgram | None = None
 
     def predict(self, x: Any, *, layer: str | None = None, **options: Any) -> Any:
         if not (options or self.is_handed_out) and (layer is None or type(layer) is str):
@@ -64,10 +68,30 @@ class DeferredModel:
                 return self._predicted(x, (layer, form))
         return _ask(self.built(), x, layer, **options)
 
+    def run(self, inputs: Any) -> dict[str, Any]:
+        """That of an ONNX file."""
+        if self._last_run is not None and (results := self._last_run(inputs)) is not None:
+            return results
+        key = _RUN, type(inputs) is dict and form_of(inputs)
+        with self._lock:
+            if key[1] and self._has_room_for(key) and (found := self._programs.find(key)):
+                self._named[key] = NamedProgram(found[0], Declared(*found[1]))
+            named = self._last_run = self._named.get(key)
+        if named is not None and (results := named(inputs)) is not None:
+            return results
+        model = cast("ImportedModel", self.built())
+        results = type(model).run(model, inputs)
+        with self._lock:
+            if key[1] and self._has_room_for(key):
+                self._named[key] = named = model.named_program(inputs)
+                if named is not None:
+                    self._programs.store(key, named.program.plan, named.notes)
+        return results
+
     def hand_out(self) -> Model:
         with self._lock:
             model = self.built()
-            self.is_handed_out, self._shortcuts = True, {}
+            self.is_handed_out, self._shortcuts, self._named, self._last_run = True, {}, {}, None
         return model
 
     def built(self) -> Model:
@@ -98,7 +122,8 @@ class DeferredModel:
             return self._shortcuts.get(key)
 
     def _has_room_for(self, key: _Key) -> bool:
-        return not self.is_handed_out and key not in self._shortcuts and len(self._shortcuts) < _MOST_SHORTCUTS
+        known = {*self._shortcuts, *self._named}
+        return not self.is_handed_out and key not in known and len(known) < _MOST_SHORTCUTS
 
     def _through(self, shortcut: Shortcut, x: Any, key: _Key) -> Values | None:
         return shortcut.of_texts(x, self.facts.batch_size) if key[1] is _TEXTS else shortcut.of_arrays(x)
@@ -111,7 +136,11 @@ class DeferredModel:
         program, names = found
         plan, (result, *others) = program.plan, program.plan.outputs
         is_timed = any(is_free(size, plan.markers[1:]) for size in result.shape)
-        if plan.least[0] > 1 or any(port.shape for port in others) or (is_timed and form is _TEXTS):
+        if (
+            not program.serves(1, *plan.least[1:])
+            or any(port.shape for port in others)
+            or (is_timed and form is _TEXTS)
+        ):
             return None
         sample = None if is_timed or result.shape[1:] == expected.shape[1:] else expected.shape[1:]
         names = [*x] if isinstance(x, dict) and len(x) == 1 else names

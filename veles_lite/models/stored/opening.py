@@ -77,7 +77,8 @@ def _stand_in(
 
     programs = Programs(repr((recipe, known["findings"])), device)
     deferred = DeferredModel(Facts(*known["facts"]), programs, lambda: _built(source, device, contents).model, model)
-    return cast("Model", StandIn(deferred, device=device, precision=source.precision))
+    methods = {"run": deferred.run} if source.kind == "onnx" else {}
+    return cast("Model", StandIn(deferred, device=device, precision=source.precision, **methods))
 
 
 def _built(source: Source, device: Device | str, contents: Contents | None = None) -> Built:

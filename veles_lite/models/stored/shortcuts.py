@@ -41,15 +41,13 @@ class Shortcut:
     def __init__(self, program: FreeProgram, notes: Notes) -> None:
         self.program, self.notes, plan = program, notes, program.plan
         self._types, self._result_type = [np.dtype(port.dtype) for port in plan.inputs], np.dtype(notes.dtype)
-        self._samples = [port.shape[1:] for port in plan.inputs]
-        self._has_time = [plan.markers[1:] == sample[:1] != () for sample in self._samples]
         self._fitting: list[Shape] = []
         """The last shapes that fitted."""
 
     def of_arrays(self, x: Values | Mapping[str, Values]) -> Values | None:
         inputs = [x] if isinstance(x, np.ndarray) else [x[key] for key in self.notes.keys]
         if (shapes := [part.shape for part in inputs]) != self._fitting:
-            if not self._takes(shapes):
+            if not self.program.takes(shapes):
                 return None
             self._fitting = shapes
         return self._result(inputs)
@@ -67,17 +65,6 @@ class Shortcut:
                 return None
             results.append(y)
         return np.concatenate(results)[np.argsort(order)]
-
-    def _takes(self, shapes: Sequence[Shape]) -> bool:
-        if len(shapes) != len(self._samples) or not all(map(all, shapes)):
-            return False
-        timed = (shape[1] for shape, has_time in zip(shapes, self._has_time, strict=True) if has_time)
-        rows, steps = shapes[0][0], next(timed, 0)
-        wanted = [
-            (rows, steps, *sample[1:]) if has_time else (rows, *sample)
-            for sample, has_time in zip(self._samples, self._has_time, strict=True)
-        ]
-        return shapes == wanted and self.program.serves(rows, steps)
 
     def _result(self, inputs: list[Values]) -> Values | None:
         for place, dtype in enumerate(self._types):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from veles_lite.errors import BadFormatError, shape_text, suggest
 from veles_lite.kernels.free_sizes import NotFreeError
 from veles_lite.locks import Lock
 from veles_lite.onnx.file import File, Port
+from veles_lite.onnx.named_program import Declared, NamedProgram
 from veles_lite.onnx.refusals import RefusalError
+from veles_lite.onnx.running.batches import declared_batch
 from veles_lite.onnx.running.tensors import TYPES, Labels, Maps, Tensor, is_constant, narrowed
 from veles_lite.onnx.running.walk import Folded, GraphWalk, NeedsValuesError, traced_in
 from veles_lite.onnx.running.weights import as_in_the_file
@@ -24,6 +26,7 @@ from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.leaves import value_type
 from veles_lite.transforms.free_function import Form, FreeFunction, FreeFunctions, Results
 from veles_lite.transforms.function import Function
+from veles_lite.transforms.guards import Guards
 from veles_lite.transforms.tracing import current_trace
 
 _LENGTHS_TO_TRY = 2048, 1024, 512, 256, 128, 64, 32, 16
@@ -58,11 +61,6 @@ class _Answer:
         return [_read(y, homes, port and port.dtype) for y, port in self.outputs]
 
 
-class _Call(NamedTuple):
-    inputs: list[tuple[str, Shape, np.dtype[Any]]]
-    free: FreeFunction
-
-
 class Session:
     """Any number of threads may use it."""
 
@@ -72,39 +70,34 @@ class Session:
         self.free_functions = FreeFunctions(self.function)
         self._lock, self._folded = Lock(), Folded()
         self._shape_inputs: set[str] = set()
-        self._last_call: _Call | None = None
+        self._last_run: tuple[NamedProgram, Guards] | None = None
         self._timed = {name for name, port in file.inputs.items() if port.shape and port.shape[1:2] == (None,)}
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
-        names = tuple(self.file.outputs if outputs is None else outputs)
-        checked = self.checked(inputs)
+        names, checked = tuple(self.file.outputs if outputs is None else outputs), self.checked(inputs)
         results = dict(zip(names, self.results(checked, names), strict=True))
         if outputs is None:
-            self._note_the_call(inputs, checked)
+            self._last_run = self._named(checked)
         return results
 
     def run_again(self, inputs: Any) -> dict[str, Any] | None:
-        """As `run`, if the last call had such arrays and needed no conversion. Otherwise None."""
-        if (last := self._last_call) is None or type(inputs) is not dict or len(inputs) != len(last.inputs):
-            return None
-        arrays = []
-        for name, shape, dtype in last.inputs:
-            if type(x := inputs.get(name)) is not np.ndarray or x.shape != shape or x.dtype != dtype:
-                return None
-            arrays.append(x)
-        if not last.free.guards.hold():
-            return None
-        return dict(zip(self.file.outputs, last.free.program(*arrays), strict=True))
+        """As `run`, if the program of the last one serves, and nothing is amiss. Otherwise None."""
+        last = self._last_run
+        return last[0](inputs) if last is not None and last[1].hold() else None
 
-    def _note_the_call(self, given: Mapping[str, Any], checked: Mapping[str, Values]) -> None:
-        inputs = [(name, x.shape, x.dtype) for name, x in checked.items()]
-        self._last_call = None
-        if all(given[name] is x and x.dtype == value_type(x.dtype) for name, x in checked.items()):
-            with self._lock:
-                free = self.free(checked, (*self.file.outputs,))
-            declared = [port.dtype for port in self.file.outputs.values()]
-            if free is not None and [port.dtype for port in free.program.plan.outputs] == declared:
-                self._last_call = _Call(inputs, free)
+    def named_program(self, inputs: Mapping[str, Any]) -> NamedProgram | None:
+        """What gives all outputs for such inputs, if one program serves batches of any size."""
+        found = self._named(self.checked(inputs))
+        return None if found is None else found[0]
+
+    def _named(self, inputs: Mapping[str, Values]) -> tuple[NamedProgram, Guards] | None:
+        with self._lock:
+            if (free := self.free(inputs, (*self.file.outputs,))) is None:
+                return None
+        ports = zip(self.file.outputs.items(), free.program.plan.outputs, strict=False)
+        outputs = [(name, str(port.dtype or own.dtype)) for (name, port), own in ports]
+        declared = Declared([(name, x.dtype.name) for name, x in inputs.items()], outputs, declared_batch(self.file))
+        return NamedProgram(free.program, declared), free.guards
 
     def checked(self, inputs: Mapping[str, Any], *, any_batch: bool = False) -> dict[str, Values]:
         """In the types that the file declares."""
@@ -130,10 +123,12 @@ class Session:
         """How many such samples to pass at once, if one program serves batches of any size, and otherwise 0."""
         with self._lock:
             free = self.free(inputs, outputs)
-            return 0 if free is None else free.program.good_rows(self._steps_of(inputs))
+            return (
+                0 if free is None or not free.program.plan.markers else free.program.good_rows(self._steps_of(inputs))
+            )
 
     def free(self, inputs: Mapping[str, Values], outputs: tuple[str, ...]) -> FreeFunction | None:
-        """The time is each second axis that the file leaves free."""
+        """The time is each second axis that the file leaves free. If it fixes all sizes, a program may too."""
         counts = {x.shape[:1] for x in inputs.values()}
         if len(counts) != 1 or () in counts or self._shape_inputs or not all(x.size for x in inputs.values()):
             return None
@@ -145,7 +140,12 @@ class Session:
         ]
         traced = partial(self._traced_freely, [*inputs], outputs)
         free = self.free_functions.get((outputs, *inputs), traced, forms, _LENGTHS_TO_TRY, self.file.elements)
-        return free if free and free.program.serves(counts.pop()[0], steps) else None
+        (rows,) = counts.pop()
+        if free and free.program.serves(rows, steps):
+            return free
+        if any(x.shape != self.file.inputs[name].shape for name, x in inputs.items()):
+            return None
+        return self.free_functions.get((outputs, *inputs), traced, forms, (), self.file.elements, rows)
 
     def _steps_of(self, inputs: Mapping[str, Values]) -> int:
         """0 if it has no time, and -1 if it has several."""

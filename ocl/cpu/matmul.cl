@@ -32,7 +32,7 @@
 #endif
 
 FUNCTION vec load_columns(GLOBAL const float* row, int at) {
-  return FILTERS % LANES == 0 || at < FILTERS ? load_row(row, at, FILTERS) : (vec)(0.0f);
+  return WHOLE_PANELS || at < FILTERS ? load_row(row, at, FILTERS) : (vec)(0.0f);
 }
 
 FUNCTION void stage_block(GLOBAL float* block, GLOBAL const float* right, GLOBAL const int* live, int first_column,
@@ -90,7 +90,7 @@ FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOB
 }
 
 #define FOR_COLUMNS(v, first_column) \
-  UNROLLED(v, TILE_VECTORS) if (FILTERS % LANES == 0 || first_column + v * WIDTH < FILTERS)
+  UNROLLED(v, TILE_VECTORS) if (WHOLE_PANELS || first_column + v * WIDTH < FILTERS)
 
 KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
               OUT(int) counter, EPILOGUE_WRITES, OUT(float) scratch) {

@@ -29,7 +29,7 @@ FUNCTION vec load_line(GLOBAL const float* plain, const Line line) {
 // A stretch is the lines of STRETCH neighbours along INNER, from `first` on. Where those lie side by side in the plain
 // weights, as in a backward pass, a CPU loads them as a square and transposes it.
 #define STRETCHES CEIL_DIV(INNER, STRETCH)
-#if WIDTH > 1 && LANE_STEP != 1 && INNER_STEP == 1 && 2 * INNER >= WIDTH
+#if IN_SQUARES
 #include "cpu/squares.cl"
 #define STRETCH WIDTH
 FUNCTION void load_stretch(vec* lines, GLOBAL const float* plain, const Line line, int first) {

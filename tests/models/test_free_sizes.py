@@ -170,6 +170,22 @@ def test_a_single_sample_that_is_treated_otherwise_gets_its_own_program(cpu):
         assert_close(model.predict(x[:count]), factor * x[:count])
 
 
+def checked_kernels(widths, device):
+    """The names of the kernels of a net with layers of these widths."""
+    x = random(9, 32)
+    ours, reference = models(device, [layer for width in widths for layer in (u.FullyConnected(width), u.Tanh())], x)
+    assert_close(ours.predict(x), reference.predict(x))
+    return [name for _, name in plan_of(ours).sources]
+
+
+def test_more_layers_of_other_widths_take_no_more_kernels(cpu):
+    assert checked_kernels([192, 576, 960, 192, 384], cpu) == checked_kernels([192, 384], cpu)
+
+
+def test_widths_that_fill_no_vector_get_their_own_kernels(cpu):
+    assert checked_kernels([21, 7, 1473, 22], cpu).count("matmul") == 4
+
+
 def test_weights_are_packed_once_and_deeper_nets_take_no_more_memory(cpu):
     def plan(depth):
         model, _ = models(cpu, [layer for _ in range(depth) for layer in (u.Conv(40, 1), u.Tanh())], x)

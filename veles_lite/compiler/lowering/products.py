@@ -113,6 +113,7 @@ def _matrix(site: Site, place: int) -> Matrix:
 
 def _epilogue(site: Site, length: int) -> Epilogue:
     code, pool, placement = site.expression(length), site.group.pool, site.placement
+    code.length_code = "FILTERS"  # so that the text serves other lengths too
     code.bind(site.node.outputs[0], "sum")
     if pool is None:
         terms = {Array.temporary([1, v.size]): code.name(v.node.inputs[0]) for v in reduced_results(site)}

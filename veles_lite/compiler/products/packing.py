@@ -47,8 +47,15 @@ class Packing:
     def pack(self, target: Target, weights: Array, packed: Array, *, pairs: bool = False) -> Launch:
         """With `pairs`, the inner axis counts words of bfloat16, and the weights are still floats."""
         grid = spread(target, self.size // target.width)
-        constants = self.constants() | ({"PAIR_STEP": self.axes[-1][1] // 2} if pairs else {})
-        return PackLaunch("products/pack.cl", grid=grid, reads=[weights], writes=[packed], constants=constants)
+        lengths = self.constants(target) | ({"PAIR_STEP": self.axes[-1][1] // 2} if pairs else {})
+        sizes = {}
+        if weights.is_constant:  # they are packed once, so a kernel for each shape would cost more than it gains
+            fixed = {"LANES", "IN_SQUARES", "LANE_STEP"} if self.cut[1] == 1 else {"LANES", "IN_SQUARES"}
+            sizes = {name: length for name, length in lengths.items() if name not in fixed}
+        constants = {name: n for name, n in lengths.items() if name not in sizes}
+        return PackLaunch(
+            "products/pack.cl", grid=grid, reads=[weights], writes=[packed], constants=constants, sizes=sizes
+        )
 
     def sum_parts(self, target: Target, parts: Array, gradient: Array) -> Launch:
         """Add up `parts`, which is (parts, size), into the plain layout."""
@@ -59,14 +66,16 @@ class Packing:
             grid=Grid(ceil_div(vectors, across), across * team),
             reads=[parts],
             writes=[gradient],
-            constants={"TEAM": team, **self.constants()},
+            constants={"TEAM": team, **self.constants(target)},
             sizes={"PARTS": count},
         )
 
-    def constants(self) -> dict[str, object]:
-        constants: dict[str, object] = {"START": self.start, "BLOCKS": self.blocks, "LANES": self.lanes}
+    def constants(self, target: Target) -> dict[str, int]:
+        constants = {"START": self.start, "BLOCKS": self.blocks, "LANES": self.lanes}
         constants["GROUPS"], constants["GROUP_STEP"] = self.groups
         constants["LENGTH"], constants["LANE_STEP"] = self.cut
         for name, axis in zip(("OUTER", "MIDDLE", "INNER"), self.axes, strict=True):
             constants[name], constants[f"{name}_STEP"] = axis
-        return constants
+        inner, inner_step = self.axes[-1]
+        is_square = target.width > 1 and self.cut[1] != 1 and inner_step == 1 and 2 * inner >= target.width
+        return constants | {"IN_SQUARES": is_square}

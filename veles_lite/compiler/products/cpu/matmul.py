@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from veles_lite.array import Array
 from veles_lite.compiler.layouts import Dim
@@ -65,8 +66,10 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
     epilogue.cut_into(ceil_div(rows, band))
     is_sliced = k_size > piece or is_free(left.columns, free)
     bands, floats = problems * ceil_div(rows, band), (piece + (band if is_sliced else tile_rows)) * lanes
+    floats = band * lanes if packed else floats  # it stages nothing
     block = 1 if packed else _block(target, bands, panels, _WARM_FLOATS // floats)
-    constants = matmul_constants(left, right, epilogue, op, free) | {"TARGET": (1, 1, columns), "SLICE": piece}
+    constants = matmul_constants(left, right, epilogue, op, free) | {"TARGET": (1, 1, "FILTERS"), "SLICE": piece}
+    constants["WHOLE_PANELS"] = not is_free(right.columns, free) and columns % lanes == 0
     constants |= {"TILE_ROWS": tile_rows, "TILE_VECTORS": vectors, "ANY_ROWS": any_rows}
     constants |= {"WORDS": int(words), "PACKED": packed, "IN_PLACE": in_place, "TRANSPOSED": right.steps[1] != 1}
     constants |= {"RAGGED_PAIRS": op.ragged == "pairs", "CLEARS": op.ragged == "rows" and not epilogue.masks}
@@ -81,6 +84,8 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
         constants["BLOCK"] = 1
     else:
         schedule["BLOCK"] = block
+    if packed and any_rows:
+        _share_among_layers(target, constants, sizes)
     yield task_launch(
         "cpu/matmul.cl",
         target,
@@ -93,6 +98,19 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
         schedule=schedule,
         includes=epilogue.includes,
     )
+
+
+def _share_among_layers(target: Target, constants: dict[str, Any], sizes: dict[str, int]) -> None:
+    """Turn the weights' lengths into sizes, so that a network's products compile to a few kernels.
+
+    Each must be a multiple of what the kernel does at once, and the mask tells the compiler that nothing is left over.
+    """
+    # The weights' own layout matters only to the packing.
+    constants |= dict.fromkeys(("RIGHT_K_STEP", "RIGHT_COLUMN_STEP", "RIGHT_START", "TRANSPOSED"), 0)
+    for name, multiple in {"K_SIZE": 4, "SLICE": 4, "LEFT_ROW_STEP": 4, "FILTERS": target.width}.items():
+        length = constants[name]
+        if isinstance(length, int) and length % multiple == 0 and not is_free(length, target.free):
+            sizes[f"GIVEN_{name}"], constants[name] = length, f"(GIVEN_{name} & -{multiple})"
 
 
 def _is_packed(right: Matrix, op: MatMul) -> bool:

@@ -74,7 +74,7 @@ def correlate(
     packing = Packing.of(geometry, "yxcf", vectors * target.width)
     packed = Array.temporary([packing.size // geometry.taps * points])
     grid = spread(target, packed.size // target.width)
-    constants = packing.constants() | {"SIDE": squares.side, "TAPS": geometry.y.kernel}
+    constants = packing.constants(target) | {"SIDE": squares.side, "TAPS": geometry.y.kernel}
     yield PackLaunch("cpu/winograd_weights.cl", grid=grid, reads=[weights], writes=[packed], constants=constants)
 
     pitch = round_up(geometry.channels, target.width) + target.width

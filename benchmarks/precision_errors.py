@@ -15,14 +15,21 @@ from veles_lite.units import Model, load_model
 RESNET, PRECISIONS = "timm/resnet18.a1_in1k", ("float32", "bfloat16", "int8")
 
 
+def _built(name: str, precision: str, x: object) -> Model:
+    """A model whose layers were read uses no stored program, which is mapped and so wouldn't be counted."""
+    model = load_model(name, "cpu", precision=precision)
+    _ = model.layers
+    model.predict(x)
+    return model
+
+
 def measured(name: str, x: object) -> dict[str, Model]:
     """Prints what the model holds in each precision after one prediction: weights, packed copies and activations."""
-    load_model(name, "cpu").predict(x)  # imports and caches are no part of a model
+    _built(name, "float32", x)  # imports and caches are no part of a model
     models = {}
     for precision in PRECISIONS:
         tracemalloc.start()
-        models[precision] = load_model(name, "cpu", precision=precision)
-        models[precision].predict(x)
+        models[precision] = _built(name, precision, x)
         gc.collect()
         print(f"{name} in {precision} holds {tracemalloc.get_traced_memory()[0] / 1e6:.1f} MB.")
         tracemalloc.stop()

@@ -9,14 +9,17 @@ import sys
 import tempfile
 import textwrap
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks.races.model_files import MINILM, from_the_hub
-from benchmarks.races.race import Timed
+from benchmarks.races.peers import THREADS, mode_of
+from benchmarks.races.race import Timed, Way, Work, peer
 
 CACHES = "warm", "cold"
+CHANNELS_LAST = "predict = lambda x, run=predict: run(x.transpose(0, 3, 1, 2).copy())"
+"""Follows the code for an ONNX file of images, and makes its `predict` take ours."""
 
 
 def python(
@@ -50,7 +53,7 @@ def script(*parts: str) -> list[str]:
     return ["-c", "\n".join(map(textwrap.dedent, parts))]
 
 
-# Each of the following is code that defines predict(x).
+# In the following code, a model is a function predict(x).
 
 
 def our_model(source: object) -> str:
@@ -60,12 +63,18 @@ def our_model(source: object) -> str:
     """
 
 
-def onnxruntime_model(file: Path) -> str:
-    return f"""
-        import onnxruntime
-        session = onnxruntime.InferenceSession({str(file)!r})
-        predict = lambda x: session.run(None, x if isinstance(x, dict) else dict(x=x))[0]
-    """
+@peer("onnxruntime", "onnxruntime")
+def onnxruntime_process(file: Path, code: Sequence[str], start: Callable[[list[str]], Work] = python) -> Iterator[Way]:
+    """A process that loads the file, and goes on with `code`."""
+    for threads in THREADS:
+        model = f"""
+            import onnxruntime
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads = {threads}
+            session = onnxruntime.InferenceSession({str(file)!r}, options)
+            predict = lambda x: session.run(None, x if isinstance(x, dict) else dict(x=x))[0]
+        """
+        yield Way(start(script(model, *code)), mode_of(threads))
 
 
 def openvino_model(file: Path) -> str:

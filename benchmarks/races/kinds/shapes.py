@@ -9,15 +9,16 @@ from benchmarks.races import peers
 from benchmarks.races.model_files import MINILM, available, image_net, minilm_fused, minilm_onnx, text_of
 from benchmarks.races.processes import (
     CACHES,
+    CHANNELS_LAST,
     embedding_texts,
-    onnxruntime_model,
+    onnxruntime_process,
     our_model,
     pickled,
     python,
     script,
     token_feed,
 )
-from benchmarks.races.race import Draw, Lineup, Peer, Target, Timed, race
+from benchmarks.races.race import Draw, Lineup, Target, Timed, race
 from benchmarks.races.small_nets import SmallNet, channels_first
 from veles_lite.units import load_model
 
@@ -32,6 +33,7 @@ _FIRST_CALLS = """
         predict(x)
         return time.perf_counter() - start
 
+    time.sleep(0.2)  # the threads of numpy's BLAS spin after its import
     for _ in range(3):
         predict(inputs[0])
     started.clear()
@@ -52,13 +54,14 @@ def first_calls(code: list[str], checkout: Path | None = None, cache: str = "war
     return work
 
 
-def new_shapes(draw: Draw, job: str, ours: str, inputs: list[object], theirs: list[str], cache: str) -> Lineup:
-    """`ours` and `theirs` are code that defines `predict`. The first of the inputs isn't timed."""
+def new_shapes(
+    draw: Draw, job: str, ours: str, inputs: list[object], file: Path, cache: str, adapter: str = ""
+) -> Lineup:
+    """The code `ours` defines `predict`, and `adapter` makes the peer's take our inputs. The first isn't timed."""
     reading = pickled(inputs)
-    rival = Peer("onnxruntime", "onnxruntime", lambda: [first_calls(script(*theirs, reading, _FIRST_CALLS))])
-    return Lineup(
-        job, first_calls(script(ours, reading, _FIRST_CALLS), draw.options.checkout, cache), [rival], tolerance=1e-3
-    )
+    rival = onnxruntime_process(file, [adapter, reading, _FIRST_CALLS], first_calls)
+    work = first_calls(script(ours, reading, _FIRST_CALLS), draw.options.checkout, cache)
+    return Lineup(job, work, [rival], tolerance=1e-3)
 
 
 def _sizes(draw: Draw, *ranges: tuple[int, int]) -> tuple[list[int], str]:
@@ -79,22 +82,21 @@ def _batches_and_lengths(draw: Draw, new: str) -> tuple[list[tuple[int, int]], s
 def minilm(draw: Draw, new: str, cache: str) -> Lineup:
     shapes, job = _batches_and_lengths(draw, new)
     inputs = [[text_of(draw.random, length) for _ in range(batch)] for batch, length in shapes]
-    theirs = [onnxruntime_model(minilm_onnx()), embedding_texts()]
-    return new_shapes(draw, job, our_model(available(MINILM)), inputs, theirs, cache)
+    return new_shapes(draw, job, our_model(available(MINILM)), inputs, minilm_onnx(), cache, embedding_texts())
 
 
 @race(_NO_STALL, new=["batch", "length"], cache=CACHES)
 def minilm_onnx_(draw: Draw, new: str, cache: str) -> Lineup:
     shapes, job = _batches_and_lengths(draw, new)
     inputs = [token_feed(draw.random.integers(1000, 20_000, shape)) for shape in shapes]
-    return new_shapes(draw, job, our_model(minilm_onnx()), inputs, [onnxruntime_model(minilm_onnx())], cache)
+    return new_shapes(draw, job, our_model(minilm_onnx()), inputs, minilm_onnx(), cache)
 
 
 @race(_NO_STALL, cache=CACHES)
 def mobilenetv2_onnx(draw: Draw, cache: str) -> Lineup:
     (batches, text), file = _sizes(draw, (1, 1), (2, 4)), image_net("mobilenetv2")
     inputs = [draw.random.random((batch, 3, 224, 224), np.float32) for batch in batches]
-    return new_shapes(draw, f"Images: {text}", our_model(file), inputs, [onnxruntime_model(file)], cache)
+    return new_shapes(draw, f"Images: {text}", our_model(file), inputs, file, cache)
 
 
 _JIT = """
@@ -111,13 +113,11 @@ _JIT = """
 def cnn(draw: Draw, interface: str, cache: str) -> Lineup:
     net, (batches, text) = SmallNet(draw, "cnn"), _sizes(draw, (1, 4), (5, 16), (17, 100))
     inputs, snapshot, file = [net.samples(batch) for batch in batches], net.snapshot(), net.onnx_file()
-    theirs = [onnxruntime_model(file)]
+    job = f"Samples of {net}: {text}"
     if interface == "onnx-predict":
-        ours, inputs = our_model(file), [*map(channels_first, inputs)]
-    else:
-        ours = _JIT if interface == "jit" else our_model(snapshot)
-        theirs.append("predict = lambda x, run=predict: run(x.transpose(0, 3, 1, 2).copy())")
-    return new_shapes(draw, f"Samples of {net}: {text}", ours, inputs, theirs, cache)
+        return new_shapes(draw, job, our_model(file), [*map(channels_first, inputs)], file, cache)
+    ours = _JIT if interface == "jit" else our_model(snapshot)
+    return new_shapes(draw, job, ours, inputs, file, cache, CHANNELS_LAST)
 
 
 @race(Target(1, "onnxruntime"), interface=["predict", "run"])

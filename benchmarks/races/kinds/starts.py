@@ -7,8 +7,9 @@ import numpy as np
 from benchmarks.races.model_files import IMAGE_MODELS, MINILM, available, image_net, minilm_onnx, text_of
 from benchmarks.races.processes import (
     CACHES,
+    CHANNELS_LAST,
     embedding_texts,
-    onnxruntime_model,
+    onnxruntime_process,
     openvino_model,
     our_model,
     pickled,
@@ -35,7 +36,7 @@ def first_prediction(
     """The peers run `file`, and then the code `adapter` makes their `predict` take our inputs."""
     reading = pickled(inputs)
     rivals = [
-        Peer("onnxruntime", "onnxruntime", lambda: [python(script(onnxruntime_model(file), adapter, reading, _PRINT))]),
+        onnxruntime_process(file, [adapter, reading, _PRINT]),
         Peer("OpenVINO", "openvino", lambda: [python(script(openvino_model(file), adapter, reading, _PRINT))]),
     ]
     code = script(our_model(source), reading, _PRINT)
@@ -58,9 +59,8 @@ def minilm_onnx_(draw: Draw, cache: str) -> Lineup:
 @race(cache=CACHES)
 def resnet50(draw: Draw, cache: str) -> Lineup:
     image = draw.random.random((1, 224, 224, 3), np.float32)
-    adapter = "predict = lambda x, run=predict: run(x.transpose(0, 3, 1, 2).copy())"
     name = available(IMAGE_MODELS["resnet50"])
-    return first_prediction(draw, "By name, one image", name, image, image_net("resnet50"), cache, adapter)
+    return first_prediction(draw, "By name, one image", name, image, image_net("resnet50"), cache, CHANNELS_LAST)
 
 
 @race(cache=CACHES)

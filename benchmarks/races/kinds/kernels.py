@@ -154,7 +154,8 @@ def onnx_top_k(draw: Draw, size: str) -> Lineup:
     require("onnx")
     import onnx.parser
 
-    x, k = draw.floats(_near(draw, size, 4, 16), _near(draw, size, 100, 1500)), _near(draw, size, 5, 50)
+    # Our TopK is quadratic in a row's length, and the limits on a file refuse much more.
+    x, k = draw.floats(_near(draw, size, 4, 8), _near(draw, size, 100, 1000)), _near(draw, size, 5, 50)
     graph = f"""<ir_version: 9, opset_import: ["": 17]>
         top (float{list(x.shape)} x) => (float[{len(x)}, {k}] values, int64[{len(x)}, {k}] places)
         <int64[1] k = {{{k}}}> {{ values, places = TopK (x, k) }}"""

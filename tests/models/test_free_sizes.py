@@ -210,6 +210,13 @@ def test_changed_weights_and_settings_take_effect(cpu):
         assert not np.allclose(model.predict(x), before[1])
 
 
+def test_another_loss_takes_effect(cpu):
+    model, _ = models(cpu, [u.Identity()], x := random(2, 3))
+    assert np.array_equal(model.predict(x), model.predict(x))
+    model.loss = u.BinaryCrossEntropy()
+    assert_close(model.predict(x), 1 / (1 + np.exp(-x)))
+
+
 def test_scalings_and_the_loss_are_part_of_the_program(cpu):
     scalings = Preprocessing(inputs=Scaling([1, 2, 3], [2, 4, 8]), targets=Scaling([100], [10]))
     pixels = np.random.default_rng(0).integers(256, size=(5, 2, 2, 3), dtype=np.uint8)

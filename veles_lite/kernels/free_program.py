@@ -6,9 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +14,7 @@ from veles_lite.array import MAX_ELEMENTS, Shape, Values
 from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.devices.cpu.routine import LEAST_SHARED_BYTES, Crew, Routine, Step
 from veles_lite.devices.device import Kernel
+from veles_lite.kernels.free_plan import FreePlan, Port
 from veles_lite.kernels.free_sizes import Markers, factors, size_at
 from veles_lite.kernels.launch import ceil_div
 
@@ -27,47 +26,6 @@ _LEAST_TURNS, _MOST_TURNS = 3, 128
 _GOOD_PORT_BYTES = 2**23
 # Copying so much takes as long as pointing the launches at it.
 _MOST_COPIED_BYTES = 2**16
-
-
-class Port(NamedTuple):
-    """An input or an output. An output whose first axis isn't the batch is a sum over the samples."""
-
-    shape: Shape
-    dtype: str
-
-
-class FreeLaunch(NamedTuple):
-    kernel: int
-    """Its place among the plan's sources."""
-    slots: tuple[int | None, ...]
-    sizes: tuple[int, ...]
-    groups: int
-
-
-@dataclass(frozen=True)
-class FreePlan:
-    """Plain data. Shapes and sizes are those of the `markers`: the batch's, and the time's if that is free too.
-
-    Without markers, it serves only those very shapes.
-    Slots are numbered through the inputs, the outputs, the temporaries, the counters and the constants.
-    """
-
-    markers: Markers
-    least: tuple[int, ...]
-    most: tuple[int, ...]
-    """The range of each free size. A larger batch runs in pieces."""
-    sources: Sequence[tuple[str, str]]
-    """Each kernel's text and name."""
-    launches: Sequence[FreeLaunch]
-    inputs: Sequence[Port]
-    outputs: Sequence[Port]
-    temporaries: Sequence[Sequence[int]]
-    """For each, the bytes of all the arrays that take turns in it."""
-    counters: Sequence[int]
-    """The bytes of each slot that starts as zeros, and has one size."""
-    constants: Sequence[Values]
-    largest_values: Sequence[int]
-    """Sizes that a kernel must be able to index."""
 
 
 class _Sizes:

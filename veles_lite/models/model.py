@@ -30,10 +30,11 @@ from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, sug
 from veles_lite.files import replace_file
 from veles_lite.kernels.free_program import FreeProgram
 from veles_lite.limits import LimitError
+from veles_lite.models.batches import concatenated, converted, form_of, forms_of, joined, room_for, with_steps
 from veles_lite.models.evaluation import Evaluation, Scorer
 from veles_lite.models.generation import TextGenerator, sampler
 from veles_lite.models.inputs import checked_samples, read_labelled, read_unlabelled, table_rows, takes_tables
-from veles_lite.models.predictor import Predictor, forms_of, with_steps
+from veles_lite.models.predictor import Predictor
 from veles_lite.models.queries import CHOSEN, OUTPUT, OUTPUTS_ONLY, Predictions, Query
 from veles_lite.ops.leaves import in_range
 from veles_lite.sequences import Sequences, padded_sequences
@@ -45,7 +46,7 @@ from veles_lite.units.networks.composite import Composite
 from veles_lite.units.networks.network import Network
 from veles_lite.units.training.metrics import Metrics
 
-_SORTED_AT_ONCE, FEWEST_TOKENS = 4096, 16
+_SORTED_AT_ONCE = 4096
 _NO_OPTIONS = (None,) * 5
 _GROWTH = 8
 """Where each batch size needs a program, those above `batch_size` lie this far apart."""
@@ -57,15 +58,19 @@ class Model:
     def __init__(
         self, network: Network, loss: Loss, signature: Signature, device: Device, batch_size: int, fuse: bool = True
     ) -> None:
-        self.loss, self.signature, self.device, self.batch_size = loss, signature, device, batch_size
+        self.loss, self.device, self.batch_size = loss, device, batch_size
         self._network, self.predictor = network, Predictor(network, signature, device, fuse)
         self._generator = TextGenerator(network, signature, self.predictor, device.dtype)
         self.one_bucket = False
         """Whether several samples always run as a whole batch, so that fewer programs serve."""
         self.picks_batch_size = True
         """Whether it may take more than `batch_size` samples at once, where they don't affect each other."""
-        self._direct: dict[tuple[Shape, np.dtype[Any]], FreeFunction] = {}
+        self._direct: dict[tuple[Shape, np.dtype[Any], Loss], FreeFunction] = {}
         """By their samples' shape and type, what predicts for arrays that need no reading or fitting."""
+
+    @property
+    def signature(self) -> Signature:
+        return self.predictor.signature
 
     @property
     def layers(self) -> list[Layer]:
@@ -134,9 +139,9 @@ class Model:
 
     def _directly(self, x: Any) -> Values | None:
         """None unless an array of this kind has passed all checks before, and nothing is amiss with this one."""
-        if type(x) is not np.ndarray or (free := self._direct.get((x.shape[1:], x.dtype))) is None:
+        if type(x) is not np.ndarray or (free := self._direct.get((x.shape[1:], x.dtype, self.loss))) is None:
             return None
-        if not (x.ndim and len(x) and free.guards.hold() and math.isfinite(np.vdot(x, x))):
+        if not (x.ndim and len(x) and free.guards.hold()) or (x.dtype.kind == "f" and not math.isfinite(np.vdot(x, x))):
             return None
         y, *failures = free.program(x)
         return None if any(failures) or math.isnan(np.vdot(y, y)) else y
@@ -150,7 +155,7 @@ class Model:
     def _note_direct(self, x: Values) -> None:
         free = self.predictor.free(self._forms(x), Predictions(loss=self.loss))
         if free is not None and free.program.serves(1) and x.dtype == free.program.plan.inputs[0].dtype:
-            self._direct[x.shape[1:], x.dtype] = free
+            self._direct[x.shape[1:], x.dtype, self.loss] = free
 
     def generate(
         self, prompt: str, *, tokens: int = 100, temperature: float = 0.0, top_k: int | None = None, seed: int = 0
@@ -325,7 +330,7 @@ class Model:
 
     def _forms(self, x: Any) -> dict[str, Form]:
         signatures = self.signature.parts
-        return {key: _form_of(values, signatures[key], self.device.dtype) for key, values in as_parts(x).items()}
+        return {key: form_of(values, signatures[key], self.device.dtype) for key, values in as_parts(x).items()}
 
     def _rows_at_once(self, forms: Mapping[str, Form], query: Query, free: FreeFunction | None, count: int) -> int:
         """Sequences stay in small batches, since each is padded to its longest."""
@@ -349,9 +354,9 @@ class Model:
         """These rows as the network takes them, and the steps that its sequences are padded to."""
         signatures, dtype = self.signature.parts, self.device.dtype
         with reading():
-            batch = {key: _converted(values[rows], signatures[key], dtype) for key, values in as_parts(x).items()}
+            batch = {key: converted(values[rows], signatures[key], dtype) for key, values in as_parts(x).items()}
         ragged = (key for key, part in batch.items() if isinstance(part, Sequences))
-        return batch, {key: _room_for(batch[key].shape[1], signatures[key]) for key in ragged}
+        return batch, {key: room_for(batch[key].shape[1], signatures[key]) for key in ragged}
 
     def _run_in_pieces(self, batch: Mapping[str, Inputs], query: Query, size: int, steps: dict[str, int]) -> Any:
         """A batch that exceeds the limits on files is halved until its pieces fit."""
@@ -363,7 +368,7 @@ class Model:
         starts = range(0, len(next(iter(batch.values()))), half)
         pieces = ({key: values[start : start + half] for key, values in batch.items()} for start in starts)
         results = [as_parts(self._run_in_pieces(piece, query, half, steps)) for piece in pieces]
-        return from_parts({key: _concatenated([result[key] for result in results]) for key in results[0]})
+        return from_parts({key: concatenated([result[key] for result in results]) for key in results[0]})
 
     def _require_its_weights(self, purpose: str) -> None:
         if self.precision == "int8":
@@ -414,16 +419,6 @@ class Model:
         return self.batch_size if whole else min(self.batch_size, 1 << int(samples - 1).bit_length())
 
 
-def padded_length(steps: int) -> int:
-    """What sequences are padded to. Powers of two keep the programs few."""
-    return max(FEWEST_TOKENS, 1 << (steps - 1).bit_length())
-
-
-def joined(batches: Iterable[Any]) -> Any:
-    listed = [*map(as_parts, batches)]
-    return from_parts({key: _stacked([np.asarray(batch[key]) for batch in listed]) for key in listed[0]})
-
-
 def as_logits(outputs: Values) -> Values:
     """An imported model's softmax may hide behind a reshape or a cast, and mustn't be applied twice."""
     are_probabilities = outputs.min() >= 0 and np.allclose(outputs.sum(axis=-1), 1, atol=1e-3)
@@ -449,49 +444,9 @@ def _read_target(split: str, x: Any, y: Any) -> Stored:
     return read_targets(y, "y")
 
 
-def _stacked(batches: list[Values]) -> Values:
-    """Batches of texts are as long as their longest. Zeros fill the others up."""
-    if len(steps := {batch.shape[1:2] for batch in batches}) > 1:
-        batches = [np.pad(b, [(0, 0), (0, max(steps)[0] - b.shape[1]), *[(0, 0)] * (b.ndim - 2)]) for b in batches]
-    return np.concatenate(batches)
-
-
-def _concatenated(pieces: list[Any]) -> Values | Sequences:
-    values = np.concatenate([*map(np.asarray, pieces)])
-    if isinstance(pieces[0], Sequences):
-        return padded_sequences(values, np.concatenate([piece.lengths for piece in pieces]))
-    return values
-
-
 def _samples_of(batch: Any) -> Iterable[Any]:
     return (
         batch
         if isinstance(batch, np.ndarray)
         else (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
     )
-
-
-def _room_for(steps: int, signature: Signature) -> int:
-    usual = signature.sample[0]
-    return padded_length(steps) if signature.preprocessing.text or steps > usual else usual
-
-
-def _network_type(values: Inputs, signature: Signature, floats: np.dtype[Any]) -> np.dtype[Any]:
-    return np.dtype(np.int32) if signature.integer else values.dtype if is_pixels(values) else floats
-
-
-def _form_of(values: Inputs, signature: Signature, floats: np.dtype[Any]) -> Form:
-    dtype, sample = _network_type(values, signature, floats), values.shape[1:]
-    return Form((None, *sample[1:]), dtype, True) if _is_ragged(values, signature) else Form(sample, dtype)
-
-
-def _is_ragged(values: Inputs, signature: Signature) -> bool:
-    return signature.ragged or isinstance(values, Sequences)
-
-
-def _converted(batch: Inputs, signature: Signature, floats: np.dtype[Any]) -> Inputs:
-    values = in_range(np.asarray(batch)).astype(_network_type(batch, signature, floats), copy=False)
-    if isinstance(batch, Sequences):
-        longest = batch.lengths.max() if signature.preprocessing.text else None
-        return padded_sequences(values[:, :longest], batch.lengths)
-    return padded_sequences(values, np.full(len(values), values.shape[1], np.int32)) if signature.ragged else values

@@ -14,10 +14,11 @@ import numpy as np
 from veles_lite import limits, ops
 from veles_lite.array import Array, Values
 from veles_lite.data.parts import as_parts, from_parts
-from veles_lite.data.samples import PIXEL_RANGE, Inputs
+from veles_lite.data.samples import PIXEL_RANGE
 from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
 from veles_lite.locks import Lock
+from veles_lite.models.batches import Parts, forms_of, with_steps
 from veles_lite.models.queries import OUTPUT, Predictions, Query
 from veles_lite.ops.elementwise import astype
 from veles_lite.ops.graph import FLOAT, Value, ancestors
@@ -39,7 +40,6 @@ from veles_lite.units.networks.network import Network
 from veles_lite.units.networks.recordings import SampleSpecs, Tracing
 from veles_lite.units.networks.scalings import scaled, unscaled
 
-Parts = Mapping[str, Inputs]
 _LONG_SEQUENCE = 4096
 _GOOD_ENTRIES = 2**22
 """Of a batch's largest value: enough to fill a GPU."""
@@ -64,7 +64,7 @@ class Predictor:
     """It scales the inputs itself. Threads take turns at it."""
 
     def __init__(self, network: Network, signature: Signature, device: Device, fuse: bool) -> None:
-        self._network, self._signature, self.lock = network, signature, Lock()
+        self._network, self.signature, self.lock = network, signature, Lock()
         self.function = Function(self._traced, device, fuse=fuse, name="The model")
         self.free_functions = FreeFunctions(self.function)
         self.from_a_file = False
@@ -74,7 +74,7 @@ class Predictor:
 
     def free(self, forms: Mapping[str, Form], query: Query) -> FreeFunction | None:
         """What serves batches of any size for `run_free`, and sequences of any length, if one program can."""
-        timed = [self._signature.parts[key] for key, form in forms.items() if form.has_lengths]
+        timed = [self.signature.parts[key] for key, form in forms.items() if form.has_lengths]
         if timed[1:] or query.gradient_of is not None:
             return None
         longest = [steps for own in timed for steps in _lengths_to_try(own)]
@@ -163,11 +163,11 @@ class Predictor:
         given = {key: self._prepared(key, x) for key, x in batch.items()}
         results = {key: as_value(y) for key, y in as_parts(query.apply(self._network, from_parts(given))).items()}
         if isinstance(query, Predictions):
-            return {key: unscaled(y, key, self._signature) for key, y in results.items()}
+            return {key: unscaled(y, key, self.signature) for key, y in results.items()}
         return results
 
     def _prepared(self, key: str, x: Value) -> Value:
-        signature = self._signature.parts.get("" if key == OUTPUT else key)
+        signature = self.signature.parts.get("" if key == OUTPUT else key)
         if signature is None or signature.integer:
             return x
         if x.dtype == np.uint8:
@@ -208,10 +208,6 @@ class Predictor:
         return limits.bounded(input_count + self._weight_count if self.from_a_file else None)
 
 
-def forms_of(batch: Parts) -> dict[str, Form]:
-    return {key: Form(x.shape[1:], x.dtype, isinstance(x, Sequences)) for key, x in batch.items()}
-
-
 def _lengths_to_try(signature: Signature) -> list[int]:
     usual = signature.sample[0]
     return [usual] if signature.preprocessing.text or usual >= _LONG_SEQUENCE else [_LONG_SEQUENCE, usual]
@@ -220,15 +216,3 @@ def _lengths_to_try(signature: Signature) -> list[int]:
 def _lengths_of(x: Value) -> Lengths | None:
     steps = time_of(x.shape)
     return None if steps is None else steps.lengths
-
-
-def with_steps(batch: Parts, steps: Mapping[str, int]) -> Parts:
-    """The parts that `steps` names become `Sequences`, with room for so many."""
-    parts = dict(batch)
-    for key, room in steps.items():
-        part = batch[key]
-        padded = np.zeros((len(part), room, *part.shape[2:]), part.dtype)
-        padded[:, : part.shape[1]] = np.asarray(part)
-        lengths = part.lengths if isinstance(part, Sequences) else np.full(len(part), part.shape[1], np.int32)
-        parts[key] = padded_sequences(padded, lengths)
-    return parts

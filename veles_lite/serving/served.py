@@ -15,8 +15,9 @@ from veles_lite.data.files import images, texts
 from veles_lite.data.parts import as_parts, from_parts
 from veles_lite.data.preprocessing import Column
 from veles_lite.data.tables.table import Dialect
+from veles_lite.models.batches import FEWEST_TOKENS, joined, padded_length
 from veles_lite.models.inputs import table_rows, takes_tables
-from veles_lite.models.model import FEWEST_TOKENS, Model, joined, padded_length
+from veles_lite.models.model import Model
 from veles_lite.sequences import Sequences
 from veles_lite.serving import limits
 from veles_lite.serving.batching import Job, Parts

@@ -16,7 +16,7 @@ import numpy as np
 
 from veles_lite import limits
 from veles_lite.array import Array
-from veles_lite.compiler.free_plan import free_plan
+from veles_lite.compiler.free_planning import free_plan
 from veles_lite.compiler.options import Options
 from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.errors import VelesError

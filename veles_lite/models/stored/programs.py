@@ -7,7 +7,8 @@ from typing import Any
 
 from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.devices.device import StaleBinaryError
-from veles_lite.kernels.free_program import FreeLaunch, FreePlan, FreeProgram, Port
+from veles_lite.kernels.free_plan import FreeLaunch, FreePlan, Port
+from veles_lite.kernels.free_program import FreeProgram
 from veles_lite.models.stored import entries
 from veles_lite.models.stored.software import software
 

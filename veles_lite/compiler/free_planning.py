@@ -10,7 +10,7 @@ from veles_lite.compiler.graph import Graph
 from veles_lite.compiler.memory import Arena
 from veles_lite.compiler.options import Options
 from veles_lite.devices.cpu.device import CPUDevice
-from veles_lite.kernels.free_program import FreeLaunch, FreePlan, Port
+from veles_lite.kernels.free_plan import FreeLaunch, FreePlan, Port
 from veles_lite.kernels.free_sizes import NotFreeError, factors, is_free
 from veles_lite.kernels.launch import Launch, PackLaunch
 from veles_lite.kernels.source import kernel_source

@@ -235,7 +235,9 @@ def test_bad_samples_are_refused_after_good_ones(cpu):
     with pytest.raises(BadFormatError, match="no samples"):
         model.predict(x[:0])
     model, _ = models(cpu, [Applied(ops.log)], x)
-    model.predict(x)
+    assert np.array_equal(model.predict(x)[:1], model.predict(np.ones((1, 2))))
+    with pytest.raises(BadFormatError, match="must be finite in float32"):
+        model.predict(np.array([[1, 1e39]]))
     with pytest.raises(BadFormatError, match="Sample 0: its prediction is NaN"):
         model.predict(-x)
 

@@ -48,6 +48,7 @@ from veles_lite.units.training.metrics import Metrics
 
 _SORTED_AT_ONCE = 4096
 _NO_OPTIONS = (None,) * 5
+_LARGEST_SQUARE = float(np.finfo(np.float32).max) ** 2
 _GROWTH = 8
 """Where each batch size needs a program, those above `batch_size` lie this far apart."""
 
@@ -133,13 +134,18 @@ class Model:
         results = joined(batch for part in parts for batch in self.in_order(part, layer))
         if layer:
             return results
-        if type(x) is np.ndarray and parts[0] is x and isinstance(results, np.ndarray) and not self.signature.ragged:
-            self._note_direct(x)
+        if type(x) is np.ndarray and x.shape == parts[0].shape and isinstance(results, np.ndarray):
+            self._note_direct(parts[0])
         return require_no_nan(results)
 
     def _directly(self, x: Any) -> Values | None:
         """None unless an array of this kind has passed all checks before, and nothing is amiss with this one."""
-        if type(x) is not np.ndarray or (free := self._direct.get((x.shape[1:], x.dtype, self.loss))) is None:
+        if type(x) is not np.ndarray:
+            return None
+        # Several rows may differ by less than float32 keeps, which is worth a warning.
+        if x.dtype.char == "d" and x.shape[:-1] == (1,) and np.vdot(x, x) < _LARGEST_SQUARE:
+            x = x.astype(np.float32)
+        if (free := self._direct.get((x.shape[1:], x.dtype, self.loss))) is None:
             return None
         if not (x.ndim and len(x) and free.guards.hold()) or (x.dtype.kind == "f" and not math.isfinite(np.vdot(x, x))):
             return None
@@ -154,7 +160,9 @@ class Model:
 
     def _note_direct(self, x: Values) -> None:
         free = self.predictor.free(self._forms(x), Predictions(loss=self.loss))
-        if free is not None and free.program.serves(1) and x.dtype == free.program.plan.inputs[0].dtype:
+        if free is None or self.signature.ragged:
+            return
+        if free.program.serves(1) and x.dtype == free.program.plan.inputs[0].dtype:
             self._direct[x.shape[1:], x.dtype, self.loss] = free
 
     def generate(

@@ -86,8 +86,7 @@ def jax_scan(training: Training) -> Iterator[Way]:
     """For dense layers with ReLU between them, and Adam. One call takes all the steps of an epoch."""
     jax, random, batch = peers.import_jax(), np.random.default_rng(0), training.batch_size
     weights = [(layer.weights.read(), layer.bias.read()) for layer in training.layers if layer.parameters()]
-    zeros = jax.tree.map(np.zeros_like, weights)
-    first = jax.tree.map(jax.numpy.array, (weights, zeros, zeros, np.float32(0)))
+    first = _adam_state(jax, weights)
     x, y = (jax.device_put(np.asarray(side)) for side in training.data.train)
     step = partial(_adam_step, jax, training.optimizer.rate_at(0))
 
@@ -107,13 +106,51 @@ def jax_scan(training: Training) -> Iterator[Way]:
         yield Way(partial(shuffled_epoch, gather_first), mode, partial(mean_loss, np.arange(len(x)), gather_first))
 
 
-def _adam_step(jax: Any, rate: float, state: Any, x: Any, y: Any) -> tuple[Any, Any]:
-    def loss_of(weights: Any) -> Any:
-        logits = jax_logits(jax, weights, x)
-        return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(y, logits.shape[1])).sum(1).mean()
+@peer("JAX", "jax")
+def jax_epochs(training: Training, weights: Any) -> Iterator[Way]:
+    """Each epoch is one call: a scan, a step on the rows that are left, and the validation loss. Python reads both."""
+    jax, random, batch = peers.import_jax(), np.random.default_rng(0), training.batch_size
+    first, step = _adam_state(jax, weights), partial(_adam_step, jax, training.optimizer.rate_at(0))
+    x, y, validation_x, validation_y = map(jax.device_put, (*training.data.train, *training.data.validation))
+    rest = len(x) % batch
+    whole = len(x) - rest
 
+    @jax.jit
+    def epoch(state: Any, order: Any) -> tuple[Any, Any]:
+        batches = order[:whole].reshape(-1, batch)
+        state, losses = jax.lax.scan(lambda state, pair: step(state, *pair), state, (x[batches], y[batches]))
+        total = batch * losses.sum()
+        if rest:
+            state, loss = step(state, x[order[whole:]], y[order[whole:]])
+            total += rest * loss
+        return state, jax.numpy.stack([total / len(x), _mean_loss(jax, validation_x, validation_y, state[0])])
+
+    def whole_run() -> list[np.ndarray]:
+        state, history = first, []
+        for _ in range(training.epochs):
+            state, losses = epoch(state, random.permutation(len(x)).astype(np.int32))
+            history.append(np.asarray(losses))
+        return history
+
+    def first_losses_in_order() -> np.ndarray:
+        return np.asarray(epoch(first, np.arange(len(x), dtype=np.int32))[1])
+
+    yield Way(partial(timed, whole_run, per=training.epochs), "scan", first_losses_in_order)
+
+
+def _adam_state(jax: Any, weights: Any) -> Any:
+    zeros = jax.tree.map(np.zeros_like, weights)
+    return jax.tree.map(jax.numpy.array, (weights, zeros, zeros, np.float32(0)))
+
+
+def _mean_loss(jax: Any, x: Any, y: Any, weights: Any) -> Any:
+    logits = jax_logits(jax, weights, x)
+    return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(y, logits.shape[1])).sum(1).mean()
+
+
+def _adam_step(jax: Any, rate: float, state: Any, x: Any, y: Any) -> tuple[Any, Any]:
     weights, means, squares, count = state
-    loss, gradients = jax.value_and_grad(loss_of)(weights)
+    loss, gradients = jax.value_and_grad(partial(_mean_loss, jax, x, y))(weights)
     count, each = count + 1, jax.tree.map
     means = each(lambda mean, gradient: 0.9 * mean + 0.1 * gradient, means, gradients)
     squares = each(lambda square, gradient: 0.999 * square + 0.001 * gradient**2, squares, gradients)

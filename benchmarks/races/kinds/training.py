@@ -29,6 +29,30 @@ def tiny_mlp(draw: Draw) -> Lineup:
     return Lineup(job, whole_run, [steps.jax_scan(training)], tolerance=_TOLERANCE)
 
 
+@race(Target(1.5, "JAX"))
+def short_epochs(draw: Draw) -> Lineup:
+    net, batch, epochs = SmallNet(draw, "mlp"), draw.between(16, 32), draw.near(100)
+    rows = draw.between(10 * batch, 32 * batch)
+    x = net.samples(rows + rows // 4)
+    y = (x @ draw.floats(x.shape[1], net.classes)).argmax(axis=1).astype(np.int32)
+    data = u.Dataset((x[:rows], y[:rows]), (x[rows:], y[rows:]))
+    training = u.Training(data, net.layers(), u.SoftmaxCrossEntropy(), u.Adam(1e-3), epochs=epochs, batch_size=batch)
+    training.initialize("cpu")
+    reset_weights = partial(net.fill, training.layers)
+
+    def first_losses_in_order() -> np.ndarray:
+        reset_weights()
+        training.loader.shuffle = False
+        training.run()
+        training.loader.shuffle = True
+        first = training.decision.history[0]
+        return np.array([first["train_loss"], first["validation_loss"]])
+
+    ours = Way(partial(timed, training.run, per=epochs), answer=first_losses_in_order, before=reset_weights)
+    job = f"Each of {epochs} epochs on {rows} rows in batches of {batch}, with validation, of {net}"
+    return Lineup(job, ours, [steps.jax_epochs(training, net.weights)], tolerance=_TOLERANCE)
+
+
 @race(net=NETS)
 def step(draw: Draw, net: str) -> Lineup:
     spec, job = drawn(draw, net)

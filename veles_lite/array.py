@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
@@ -148,14 +148,8 @@ class Array(Arithmetic):
         if type(shape) is tuple and (shape, dtype) == self.layout:
             return
         shape = tuple(map(int, shape))
-        if math.prod(shape) > MAX_ELEMENTS:
-            raise BadFormatError(
-                f"a {shape_text(shape)} array has {math.prod(shape):,} elements, and the limit is "
-                f"{MAX_ELEMENTS:,}. Use a smaller batch or a smaller layer."
-            )
         if (shape, dtype := np.dtype(dtype)) != self.layout:
             self._lay_out(shape, dtype)
-            self._forget()
             if (trace := TRACE.get()) is not None:
                 trace.note_new(self)
 
@@ -270,10 +264,18 @@ class Array(Arithmetic):
             fresh_on[0].download(self._buffers[fresh_on[0]], values)
         return values.astype(self.dtype, copy=False)
 
+    def resize(self, shape: Shape, dtype: np.dtype[Any] | None = None) -> None:
+        """A quicker `allocate`, for sizes that are plain ints. An array that has no shape stays without one."""
+        layout = shape, self.dtype if dtype is None else dtype
+        if self._shape is not None and layout != self.layout:
+            self._lay_out(*layout)
+
     def truncate(self, rows: int) -> None:
         """Keep only the first rows, where they lie."""
-        self._lay_out((rows, *self.shape[1:]), self.dtype)
+        self._shape, _ = self.layout = (rows, *self.shape[1:]), self.dtype
         self._host = None if self._host is None else self._host[:rows]
+        Array.reshapings[0] += 1
+        _CHANGES[0] += 1
 
     def take_from(self, other: Array, device: Device) -> None:
         """Take the values of an array of the same layout. If only this device has them, they stay there."""
@@ -323,15 +325,19 @@ class Array(Arithmetic):
         _CHANGES[0] += was_on_a_device
 
     def written_on(self, device: tuple[KernelDevice]) -> None:
-        self._host, self._expand, self.fresh_on = None, None, device
-        self.version += 1
+        Array.all_written_on((self,), device)
+
+    @staticmethod
+    def all_written_on(arrays: Iterable[Array], device: tuple[KernelDevice], times: int = 1) -> None:
+        for array in arrays:
+            array._host, array._expand, array.fresh_on = None, None, device  # noqa: SLF001
+            array.version += times
         _CHANGES[0] += 1
 
     def release(self) -> None:
         """Go back to having no shape."""
         if self._shape is not None:
             self._lay_out(None, self.dtype)
-            self._forget()
 
     def check_fits(self, device: KernelDevice) -> None:
         if self.device_bytes > device.target.largest_buffer:
@@ -342,14 +348,15 @@ class Array(Arithmetic):
 
     def reserve(self, device: KernelDevice) -> Buffer:
         """The device's buffer, whatever it holds."""
-        if device not in self._buffers:
+        if (buffer := self._buffers.get(device)) is None:
             self.check_fits(device)
             if self.is_constant:
-                self._buffers[device] = device.constant_buffer(self.peek().astype(self.device_dtype, copy=False))
+                values = self.peek().astype(self.device_dtype, copy=False)
+                buffer = self._buffers[device] = device.constant_buffer(values)
                 self.fresh_on += (device,)
             else:
-                self._buffers[device] = device.allocate(max(self._capacity, self.device_bytes))
-        return self._buffers[device]
+                buffer = self._buffers[device] = device.allocate(max(self._capacity, self.device_bytes))
+        return buffer
 
     def send(self, device: KernelDevice) -> None:
         buffer = self.reserve(device)
@@ -381,18 +388,21 @@ class Array(Arithmetic):
             advice = " Call its keep() before initialize, or link a unit to it." * ("`parts`" not in why)
             raise VelesError(f"This array's values aren't kept: {why}.{advice}")
 
-    def _forget(self) -> None:
-        self._host, self._expand, self.fresh_on = None, None, ()
-        self.version += 1
-        _CHANGES[0] += 1
-
     def _lay_out(self, shape: Shape | None, dtype: np.dtype[Any]) -> None:
-        """Buffers stay while they are large enough, so that a smaller batch takes no more memory."""
+        """The values go. Buffers stay while they are large enough, so that a smaller batch takes no more memory."""
+        count = 0 if shape is None else math.prod(shape)
+        if shape is not None and count > MAX_ELEMENTS:
+            raise BadFormatError(
+                f"a {shape_text(shape)} array has {count:,} elements, and the limit is "
+                f"{MAX_ELEMENTS:,}. Use a smaller batch or a smaller layer."
+            )
         Array.reshapings[0] += self._shape is not None
         self._shape, self.dtype = self.layout = shape, dtype
-        size = 0 if shape is None else math.prod(shape) * (4 if dtype.kind == "f" else dtype.itemsize)
+        size = count * (4 if dtype.kind == "f" else dtype.itemsize)
         if shape is None or self.is_constant or size > self._capacity:
             self._buffers.clear()
             self._capacity = size
             self.generation += 1
+        self._host, self._expand, self.fresh_on = None, None, ()
+        self.version += 1
         _CHANGES[0] += 1

@@ -4,6 +4,7 @@ import itertools
 import re
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -274,3 +275,11 @@ def test_any_graph_is_refused_or_reaches_its_end(links, repeaters):
     else:
         flow.run()
         assert log == ["end"]
+
+
+@pytest.mark.parametrize(("seed", "counters"), [(0, ()), (7, (3, 0)), (2**70, (2**32,))])
+def test_a_units_generator_is_seeded_by_the_seed_the_counters_and_each_byte_of_its_name(seed, counters):
+    unit = Unit(name="größe")
+    chain(unit).initialize("numpy", seed=seed)
+    expected = np.random.default_rng([seed, len(counters), *counters, *"größe".encode()])
+    assert unit.random(*counters).bytes(32) == expected.bytes(32)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -141,7 +142,7 @@ def put_batch(trace: Trace, batch: Tensor, value: Value) -> None:
     """Store it, in whatever shape this trace gives it."""
     steps = time_of(value.shape)
     trace.resize(batch, value.shape, value.dtype)
-    trace.on_entry(lambda: setattr(batch, "steps", steps))
+    trace.on_entry(partial(setattr, batch, "steps", steps))
     trace.store(batch, value)
 
 

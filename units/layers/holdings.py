@@ -87,7 +87,9 @@ def children(layer: Layer) -> dict[str, Layer]:
     found: dict[str, Layer] = dict(vars(layer).get("_parts_by_path", {}))
     skipped = {"workflow", "_parts_by_path", *layer.UNIT_ARGUMENTS}
     for name, value in () if wiring(layer).work.is_opaque() else vars(layer).items():
-        for path, unit in () if name in skipped else held_units(name, value):
+        if name in skipped or not isinstance(value, (Unit, dict, list, tuple)):
+            continue
+        for path, unit in held_units(name, value):
             if is_a_layer(unit):
                 found[path] = unit
             elif hasattr(unit, "lay_out"):

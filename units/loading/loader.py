@@ -293,10 +293,11 @@ class Loader(KernelUnit, Steady):
         if self._resized == (rows, Array.reshapings[0]):
             return
         for array in self._batches:
-            if rows < array.shape[0]:
+            shape = array.shape
+            if rows < shape[0]:
                 array.truncate(rows)
-            elif rows > array.shape[0]:
-                array.allocate([rows, *array.shape[1:]], array.dtype)
+            elif rows > shape[0]:
+                array.resize((rows, *shape[1:]))
         self._resized = rows, Array.reshapings[0]
 
     def _stand_idle(self) -> None:

@@ -86,7 +86,12 @@ class _Body:
         return body if all(map(body._add, ended.fired)) else None
 
     def steady_rounds(self) -> int:
-        return min([unit.steady_firings() for unit in self.steady], default=UNLIMITED)
+        rounds = UNLIMITED
+        for unit in self.steady:
+            rounds = min(rounds, unit.steady_firings())
+            if not rounds:
+                break
+        return rounds
 
     def repeat(self, count: int, *, is_settled: bool) -> int:
         """Up to so many times. `is_settled` tells that the last round was itself a steady repeat of the one before."""

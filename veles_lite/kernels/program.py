@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from veles_lite.array import Array
+from veles_lite.array import Array, Layout
 from veles_lite.devices.device import Buffer, Kernel, KernelDevice, NeedsOpenCLError, Target
 from veles_lite.errors import BadFormatError, DeviceError, GraphError
 from veles_lite.kernels.launch import Counter, Grid, Launch, PackLaunch, floor_power_of_two
@@ -45,10 +45,10 @@ class Program:
         self.device, self._describe, self._prepared = device, describe, {} if prepared is None else prepared
         self.bound: tuple[object, ...] | None = None
         self._overwritten: list[tuple[Buffer, int]] = []
-        self._generations: list[int] = []
         self._checked_at = -1
         self._buffers: dict[Array, Buffer] = {}
-        self._layouts: list[object] = []
+        self._as_bound: list[tuple[Array, Layout, int]] = []
+        """Each array, with the layout and the generation that it had at `bind`."""
         self._compiled = False
         self._arguments: Collection[Array] | None = None
         self._packings: list[_Packing] = []
@@ -104,8 +104,7 @@ class Program:
             self.compile()
         self._find_inputs_and_outputs()
         self._buffers = {array: array.reserve(self.device) for array in self.inputs + self.outputs}
-        self._layouts = [array.layout for array in self._buffers]
-        self._generations = [array.generation for array in self._buffers]
+        self._as_bound = [(array, array.layout, array.generation) for array in self._buffers]
         written = (array for array in self.outputs if array not in self.inputs)
         self._overwritten = [(array.reserve(self.device), array.device_bytes) for array in written]
         for packing in self._packings:
@@ -135,25 +134,22 @@ class Program:
             self.bind()
         self.update(self.inputs, device.submit)
         if bound := self.bound:
-            only_here = (device,)
             with device.lock:
                 device.submit(bound)
-                for array in self.outputs:
-                    array.written_on(only_here)
+                Array.all_written_on(self.outputs, (device,))
 
     @staticmethod
     def run_repeatedly(programs: Sequence["Program"], times: int) -> None:
         """Run programs of one device in their order, so many times. They have just run, with the same shapes."""
-        device, only_here = programs[0].device, (programs[0].device,)
+        device, bound = programs[0].device, list[object]()
         with device.lock:
             for program in programs:
                 program.update(program.inputs, device.submit)
             for program in programs:
-                for array in program.outputs:
-                    array.written_on(only_here)
-                    array.version += times - 1
-            if bound := tuple(launch for program in programs for launch in program.bound or ()):
-                device.submit_repeatedly(bound, times)
+                Array.all_written_on(program.outputs, (device,), times)
+                bound += program.bound or ()
+            if bound:
+                device.submit_repeatedly(tuple(bound), times)
 
     def poison(self) -> None:
         """For tests: fill all that the launches should overwrite with NaN, or -1 in integers."""
@@ -162,10 +158,13 @@ class Program:
 
     def _follow_the_arrays(self) -> None:
         """They may have had other shapes meanwhile, and may have other buffers now."""
-        now = Array.reshapings[0]
-        if self._layouts != [array.layout for array in self._buffers]:
-            raise GraphError("one of its arrays was allocated anew. Initialize the workflow again.")
-        if self._generations != [array.generation for array in self._buffers]:
+        now, any_moved = Array.reshapings[0], False
+        for array, layout, generation in self._as_bound:
+            if array.layout is not layout and array.layout != layout:
+                raise GraphError("one of its arrays was allocated anew. Initialize the workflow again.")
+            if array.generation != generation:
+                any_moved = True
+        if any_moved:
             self.bind()
         self._checked_at = now
 

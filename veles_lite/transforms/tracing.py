@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Iterator, MutableMapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -150,9 +151,9 @@ class Trace:
                 f"it reads an array as {shape_text(array.shape)}, but gives {shape_text(shape)} for it."
             )
         kept = dtype is None or (dtype == FLOAT and array.dtype.kind == "f")
-        own = None if kept else self.options.dtype if dtype == FLOAT else dtype
+        own = None if kept else np.dtype(self.options.dtype if dtype == FLOAT else dtype)
         self._resized.add(array)
-        self.on_entry(lambda: array.allocate(shape, own or array.dtype) if array.allocated else None)
+        self.on_entry(partial(array.resize, tuple(map(int, shape)), own))
 
     def on_entry(self, hook: Hook) -> None:
         """Call it now, and whenever this trace takes over from another."""

@@ -63,7 +63,9 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, EPIL
   GLOBAL float* inputs = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* products = inputs + POINTS * INPUT_POINT;
   GLOBAL float* staged = products + POINTS * PRODUCT_POINT;
-  const int chunk = CEIL_DIV(CEIL_DIV(SQUARES, CEIL_DIV(SQUARES, CHUNK)), TILE_SQUARES) * TILE_SQUARES;
+  const int per_worker = (long)SQUARES * GROUPS * BLOCKS / (GROUP_COUNT * TILE_SQUARES);
+  const int longest = clamp(per_worker, 1, TILES) * TILE_SQUARES;
+  const int chunk = CEIL_DIV(CEIL_DIV(SQUARES, CEIL_DIV(SQUARES, longest)), TILE_SQUARES) * TILE_SQUARES;
   const int run = chunk * max(1, min(LONGEST_RUN, SQUARES / (chunk * 8 * GROUP_COUNT))), runs = CEIL_DIV(SQUARES, run);
   const int shards = ARE_PLENTY(runs * GROUPS) ? 1 : MOST_SHARDS, own_blocks = BLOCKS / shards;
   FOR_TASKS(task, runs * GROUPS * shards) {

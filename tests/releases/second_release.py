@@ -24,7 +24,8 @@ FOLDER = Path(__file__).with_name("efaa747")
 
 
 def waves(*shape):
-    return np.sin(np.arange(np.prod(shape), dtype=np.float32) ** 1.5).reshape(shape)
+    """The stored runs check these very bits, and with AVX-512 numpy's power of a whole array has others."""
+    return np.sin(np.array([np.float32(place) ** 1.5 for place in range(np.prod(shape))])).reshape(shape)
 
 
 LABELS, LENGTHS = np.arange(38) % 3, 3 + np.arange(38) % 5

@@ -83,7 +83,9 @@ def correlate(
     fitting = max(_LEAST_CHUNK, L2_FLOATS // (points * (pitch + packing.lanes))) if streaming else 1
     chunk = round_up(fitting, tile)
     epilogue.cut_into(ceil_div(squares.total, tile))
-    chunks = ceil_div(least_batch(target, geometry) * math.prod(squares.grid), chunk)
+    fewest = least_batch(target, geometry) * math.prod(squares.grid)
+    per_core = max(1, fewest * geometry.groups * packing.blocks // (target.cores * tile)) * tile
+    chunks = ceil_div(fewest, min(chunk, per_core))
     transforming = _TRANSFORMING / (packing.blocks * packing.lanes)
     shards = best_shards(target, chunks * geometry.groups, divisors(packing.blocks), transforming)
     yield correlation_launch(

@@ -1,6 +1,7 @@
 """Imports point one way, and need nothing that only some systems have."""
 
 import ast
+import configparser
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,14 @@ def against_the_order(module, code):
     # The package itself is imported only for its version and its path.
     ours = [name.removeprefix("veles_lite.") for name in imported(ast.parse(code)) if name.startswith("veles_lite.")]
     return [name for name in ours if place(name) > place(module)]
+
+
+def test_every_package_is_installed():
+    settings = configparser.ConfigParser()
+    settings.read(ROOT / "setup.cfg", "utf-8")
+    files = [file for folder in ("veles_lite", "units", "workflows") for file in (ROOT / folder).rglob("*.py")]
+    packages = {".".join(file.parent.relative_to(ROOT).parts).removeprefix("veles_lite.") for file in files}
+    assert packages <= {name.removeprefix("veles_lite.") for name in settings["options"]["packages"].split()}
 
 
 def test_imports_point_one_way():

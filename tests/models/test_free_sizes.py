@@ -164,6 +164,14 @@ def test_what_depends_on_the_batch_gets_a_program_for_each_size(function, cpu):
     assert not [*model.predictor.free_functions]
 
 
+@pytest.mark.parametrize("special", [3, 4, 8])
+def test_a_layer_that_branches_on_one_batch_size_gets_its_true_size(special, device):
+    model, _ = models(device, [Applied(lambda x: x * (2 if len(x) == special else 3))], x := random(19, 3))
+    for count in (2, 2, 3, 4, 3, 8, 19):
+        sizes = [min(8, count - row // 8 * 8) for row in range(count)]
+        assert_close(model.predict(x[:count]), np.where(np.c_[sizes] == special, 2, 3) * x[:count])
+
+
 def test_a_single_sample_that_is_treated_otherwise_gets_its_own_program(cpu):
     model, _ = models(cpu, [Applied(lambda x: x * (2 if len(x) > 1 else 3))], x := random(5, 3))
     for count, factor in ((5, 2), (1, 3), (2, 2), (1, 3)):

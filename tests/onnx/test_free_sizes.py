@@ -5,6 +5,9 @@ import pytest
 
 from tests.onnx.graphs import check_against_onnxruntime, model_from, normal, parsed
 from veles_lite.errors import BadFormatError
+from veles_lite.kernels.free_sizes import NotFreeError
+from veles_lite.onnx.running.decisions import HostStep, require_steady
+from veles_lite.testing import assert_close
 
 CONSTANTS = {
     "words": normal(50, 8),
@@ -37,6 +40,36 @@ FIXED = {
     "all but the first": "y = Slice(x, one, t, one)",
     "the batch's mean": "mean = ReduceMean(x, zero)  y = Sub(x, mean)",
 }
+
+
+BRANCH = """  y = If(c) <then_branch = a () => (float[N, A, B] u) {u = Neg(x)},
+    else_branch = b () => (float[N, A, B] v) {v = Tanh(x)}>"""
+DECISIONS = {
+    "c = Equal(t, forty)": (3, 40),
+    "rest = Mod(t, forty)  c = Equal(rest, zero)": (3, 40),
+    "less = Sub(t, forty)  c = Equal(less, zero)": (3, 40),
+    "n = Shape<end = 1>(ids)  c = Equal(n, forty)": (40, 3),
+    "n = Shape<end = 1>(ids)  many = Mul(forty, forty)  c = Greater(n, many)": (1700, 2),
+    "n = Shape<end = 1>(ids)  c = Greater(n, t)": (9, 4),
+}
+
+
+@pytest.mark.parametrize("decision", DECISIONS)
+def test_a_graph_that_branches_on_a_size_is_right_on_both_sides(decision, cpu):
+    checked(decision + BRANCH, cpu, [(2, 7), DECISIONS[decision]])
+
+
+def test_predict_pads_no_batch_whose_size_decides(device):
+    decision = "n = Shape<end = 1>(ids)  two = Add(one, one)  four = Mul(two, two)  c = Equal(n, four)"
+    text, ids = f"{START}{decision}{BRANCH}}}", np.ones((3, 2), np.int64)
+    assert_close(model_from(text, device=device, **CONSTANTS).predict(ids), np.tanh(CONSTANTS["words"][ids]))
+
+
+def test_tables_that_grow_fast_are_traced_only_for_short_lengths(cpu):
+    steps = [HostStep("Mul", [], [np.zeros((61, 61, 100))])]
+    require_steady(steps, (23, 61), (128, 128))
+    with pytest.raises(NotFreeError, match="too large a table"):
+        require_steady(steps, (23, 61), (128, 256))
 
 
 def checked(body, device, sizes):

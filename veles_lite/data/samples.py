@@ -134,17 +134,25 @@ def _finite(values: Stored, what: str) -> Stored:
                     f"{what} holds {values[rows][place]} in sample {rows.start + place[0]}. "
                     "Values must be finite in float32."
                 )
-    if values.dtype.itemsize > 4 or values.dtype.kind in "iu":
-        _warn_of_lost_differences(values[next(chunks(values.shape))], what)
+    if lost := lost_differences(values):
+        place, spread, typical = lost
+        logging.getLogger("veles_lite.data").warning(
+            "%s%s varies by only %g around %g, and float32 keeps little of that. Subtract a typical value first.",
+            what, f", in feature {place}," * (len(values.shape) > 1), spread, typical,
+        )  # fmt: skip
     return floats
 
 
-def _warn_of_lost_differences(values: Values, what: str) -> None:
-    """Such as those of timestamps within an hour. Rounding noise around a constant doesn't count."""
-    columns = values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1)[:10_000].astype(float)
-    size, spread = np.abs(columns).max(axis=0), np.ptp(columns, axis=0)
-    for place in np.flatnonzero((spread < 1e-5 * size) & (spread > 1e-13 * size))[:1].tolist():
-        logging.getLogger("veles_lite.data").warning(
-            "%s%s varies by only %g around %g, and float32 keeps little of that. Subtract a typical value first.",
-            what, f", in feature {place}," * (values.ndim > 1), spread[place], columns[0, place],
-        )  # fmt: skip
+def lost_differences(values: Stored) -> tuple[int, float, float] | None:
+    """The first feature whose differences float32 mostly loses, their spread, and one of its values.
+
+    Such are timestamps within an hour. Rounding noise around a constant doesn't count.
+    """
+    shape = values.shape
+    if (values.dtype.itemsize <= 4 and values.dtype.kind not in "iu") or shape[:-1] == (1,):
+        return None
+    columns = values[next(chunks(shape))].reshape(-1, shape[-1] if shape[1:] else 1)[:10_000].astype(float)
+    with np.errstate(all="ignore"):
+        size, spread = np.abs(columns).max(axis=0), np.ptp(columns, axis=0)
+    places = np.flatnonzero((spread < 1e-5 * size) & (spread > 1e-13 * size))
+    return (int(places[0]), spread[places[0]], columns[0, places[0]]) if places.size else None

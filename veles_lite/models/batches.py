@@ -50,11 +50,18 @@ def with_steps(batch: Parts, steps: Mapping[str, int]) -> Parts:
     parts = dict(batch)
     for key, room in steps.items():
         part = batch[key]
-        padded = np.zeros((len(part), room, *part.shape[2:]), part.dtype)
-        padded[:, : part.shape[1]] = np.asarray(part)
         lengths = part.lengths if isinstance(part, Sequences) else np.full(len(part), part.shape[1], np.int32)
-        parts[key] = padded_sequences(padded, lengths)
+        parts[key] = padded_sequences(with_room(np.asarray(part), room), lengths)
     return parts
+
+
+def with_room(padded: Values, steps: int) -> Values:
+    """Cut to so many steps, or filled up with zeros."""
+    if padded.shape[1] >= steps:
+        return padded[:, :steps]
+    longer = np.zeros((len(padded), steps, *padded.shape[2:]), padded.dtype)
+    longer[:, : padded.shape[1]] = padded
+    return longer
 
 
 def forms_of(batch: Parts) -> dict[str, Form]:
@@ -69,7 +76,7 @@ def joined(batches: Iterable[Any]) -> Any:
 def _stacked(batches: list[Values]) -> Values:
     """Batches of texts are as long as their longest. Zeros fill the others up."""
     if len(steps := {batch.shape[1:2] for batch in batches}) > 1:
-        batches = [np.pad(b, [(0, 0), (0, max(steps)[0] - b.shape[1]), *[(0, 0)] * (b.ndim - 2)]) for b in batches]
+        batches = [with_room(batch, max(steps)[0]) for batch in batches]
     return np.concatenate(batches)
 
 

@@ -66,8 +66,9 @@ class Model:
         """Whether several samples always run as a whole batch, so that fewer programs serve."""
         self.picks_batch_size = True
         """Whether it may take more than `batch_size` samples at once, where they don't affect each other."""
-        self._direct: dict[tuple[Shape, np.dtype[Any], Loss], FreeFunction] = {}
-        """By their samples' shape and type, what predicts for arrays that need no reading or fitting."""
+        self._direct: dict[tuple[Shape, np.dtype[Any], Loss], tuple[FreeFunction, int]] = {}
+        """By their samples' shape and type, what predicts for arrays that need no reading or fitting, and with
+        users' code the number of samples that it was checked for."""
 
     @property
     def signature(self) -> Signature:
@@ -145,7 +146,8 @@ class Model:
         # Several rows may differ by less than float32 keeps, which is worth a warning.
         if x.dtype.char == "d" and x.shape[:-1] == (1,) and np.vdot(x, x) < _LARGEST_SQUARE:
             x = x.astype(np.float32)
-        if (free := self._direct.get((x.shape[1:], x.dtype, self.loss))) is None:
+        free, rows = self._direct.get((x.shape[1:], x.dtype, self.loss), (None, 0))
+        if free is None or (rows and x.shape[:1] != (rows,)):
             return None
         if not (x.ndim and len(x) and free.guards.hold()) or (x.dtype.kind == "f" and not math.isfinite(np.vdot(x, x))):
             return None
@@ -159,11 +161,14 @@ class Model:
         return (free.program, [*self.signature.parts]) if free else None
 
     def _note_direct(self, x: Values) -> None:
-        free = self.predictor.free(self._forms(x), Predictions(loss=self.loss))
-        if free is None or self.signature.ragged:
+        forms, query = self._forms(x), Predictions(loss=self.loss)
+        free, rows = self.predictor.free(forms, query), len(x) if self.predictor.runs_users_code(query) else 0
+        if free is None or self.signature.ragged or rows > self.batch_size:
+            return
+        if not self.predictor.treats_alike(forms, query, [rows]):
             return
         if free.program.serves(1) and x.dtype == free.program.plan.inputs[0].dtype:
-            self._direct[x.shape[1:], x.dtype, self.loss] = free
+            self._direct[x.shape[1:], x.dtype, self.loss] = free, rows
 
     def generate(
         self, prompt: str, *, tokens: int = 100, temperature: float = 0.0, top_k: int | None = None, seed: int = 0
@@ -325,16 +330,20 @@ class Model:
         forms, count = self._forms(x), len(first_part(x))
         free = self.predictor.free(forms, query)
         size = self._rows_at_once(forms, query, free, count)
+        true_sizes = {min(count, self.batch_size), count % self.batch_size} - {0}
+        if not (is_alike := self.predictor.treats_alike(forms, query, true_sizes if free else {size, *true_sizes})):
+            size = self.batch_size
         for rows in (slice(start, start + size) for start in range(0, count, size)):
             batch, steps = self._batch_of(x, rows)
-            if (results := self.predictor.run_free(free, batch, query, steps)) is not None:
+            if is_alike and (results := self.predictor.run_free(free, batch, query, steps)) is not None:
                 yield rows, results
                 continue
             if chosen is not None:
                 batch = {key or OUTPUT: part for key, part in batch.items()}
                 steps = {key or OUTPUT: room for key, room in steps.items()}
                 batch[CHOSEN] = in_range(chosen[rows]).astype(np.int32)
-            yield rows, self._run_in_pieces(batch, query, self._bucket(count) if free else size, steps)
+            room = len(range(count)[rows]) if not is_alike else self._bucket(count) if free else size
+            yield rows, self._run_in_pieces(batch, query, room, steps)
 
     def _forms(self, x: Any) -> dict[str, Form]:
         signatures = self.signature.parts

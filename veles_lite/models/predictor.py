@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -18,7 +18,7 @@ from veles_lite.data.samples import PIXEL_RANGE
 from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
 from veles_lite.locks import Lock
-from veles_lite.models.batches import Parts, forms_of, with_steps
+from veles_lite.models.batches import Parts, forms_of, with_room, with_steps
 from veles_lite.models.queries import OUTPUT, Predictions, Query
 from veles_lite.ops.elementwise import astype
 from veles_lite.ops.graph import FLOAT, Value, ancestors
@@ -28,19 +28,20 @@ from veles_lite.ops.sizes import Lengths, Steps, time_of
 from veles_lite.ops.views import with_shape
 from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.transforms.batch_size import FIRST_SIZE
-from veles_lite.transforms.free_batch import Ends
+from veles_lite.transforms.free_batch import Ends, FreeGraph
 from veles_lite.transforms.free_function import Form, FreeFunction, FreeFunctions, Results
 from veles_lite.transforms.function import Function
 from veles_lite.transforms.guards import Guards
 from veles_lite.transforms.independence import rows_are_independent
+from veles_lite.transforms.places import is_ours
 from veles_lite.transforms.tracing import current_trace, untraced
-from veles_lite.units.layers.holdings import whole_state
+from veles_lite.units.layers.holdings import sub_layers, whole_state
 from veles_lite.units.layers.tracer import Tracer
 from veles_lite.units.networks.network import Network
 from veles_lite.units.networks.recordings import SampleSpecs, Tracing
 from veles_lite.units.networks.scalings import scaled, unscaled
 
-_LONG_SEQUENCE = 4096
+_LONG_SEQUENCE, _MOST_CHANGES = 4096, 2
 _GOOD_ENTRIES = 2**22
 """Of a batch's largest value: enough to fill a GPU."""
 
@@ -58,6 +59,7 @@ class _Proof:
     guards: Guards
     largest: int
     """How many entries a sample's largest value has."""
+    holds_for: Callable[[int], bool]
 
 
 class Predictor:
@@ -71,6 +73,7 @@ class Predictor:
         """Whether the limits on files apply."""
         self._proofs: dict[Hashable, _Proof | None] = {}
         """None where nothing shows that rows are independent."""
+        self._changes = 0
 
     def free(self, forms: Mapping[str, Form], query: Query) -> FreeFunction | None:
         """What serves batches of any size for `run_free`, and sequences of any length, if one program can."""
@@ -90,19 +93,20 @@ class Predictor:
         Where the time isn't free, sequences are padded to their `room`, and only the batch is.
         """
         count, steps = len(next(iter(batch.values()))), max((batch[key].shape[1] for key in room), default=0)
-        if room and not (free and free.program.serves(count, max(steps, 2))):
+        needed = max((max(2, int(x.lengths.max())) for x in batch.values() if isinstance(x, Sequences)), default=0)
+        if room and not (free and free.program.serves(count, needed)):
             batch = with_steps(batch, room)
             free = self.free(forms_of(batch), query)
-        elif steps == 1:
-            batch = with_steps(batch, dict.fromkeys(room, 2))
-        if free is None or not free.program.serves(count, max(steps, 2)):
+        elif needed != steps:
+            batch = with_steps(batch, dict.fromkeys(room, needed))
+        if free is None or not free.program.serves(count, needed):
             return None
         lengths = [part.lengths for part in batch.values() if isinstance(part, Sequences)]
         outputs, results = free.program(*map(np.asarray, batch.values()), *lengths), {}
         if any(outputs[len(free.notes) :]):
             return None
         for (key, has_time), y in zip(free.notes, outputs, strict=False):
-            results[key] = padded_sequences(y[:, :steps], lengths[0]) if has_time else y
+            results[key] = padded_sequences(with_room(y, steps), lengths[0]) if has_time else y
         return from_parts(results)
 
     def run(self, batch: Parts, query: Query, *, rows: int = 0, steps: Mapping[str, int] | None = None) -> Any:
@@ -136,12 +140,36 @@ class Predictor:
         proof = self._proof(forms, query)
         return 0 if proof is None else _GOOD_ENTRIES // proof.largest
 
+    def treats_alike(self, forms: Mapping[str, Form], query: Query, sizes: Iterable[int]) -> bool:
+        """False if users' code may do something else for a batch of one of these sizes, as with `len(x) == 4`."""
+        if not self.runs_users_code(query):
+            return True
+        if query.gradient_of is not None:
+            return False
+        usual = {key: self.signature.parts[key].sample[:1] for key in forms}
+        forms = {k: f._replace(shape=usual[k] + f.shape[1:]) if f.has_lengths else f for k, f in forms.items()}
+        with self.lock:
+            return (proof := self._proof(forms, query)) is not None and all(map(proof.holds_for, sizes))
+
+    def runs_users_code(self, query: Query) -> bool:
+        return self._has_users_layers or (isinstance(query, Predictions) and not is_ours(query.loss.predict.__module__))
+
+    @cached_property
+    def _has_users_layers(self) -> bool:
+        layers = (own for layer in self._network.layers for own in (layer, *sub_layers(layer).values()))
+        return not all(is_ours(type(layer).__module__) for layer in layers)
+
     def _proof(self, forms: Mapping[str, Form], query: Query) -> _Proof | None:
         with self.lock:
-            if (key := (query, *forms.items())) not in self._proofs:
-                self._proofs[key] = self._prove(forms, query)
-            proof = self._proofs[key]
-            return proof if proof is not None and proof.guards.hold() else None
+            known = self._proofs.get(key := (query, *forms.items()))
+            if key not in self._proofs or (known is not None and not known.guards.hold() and self._may_prove_again()):
+                known = self._proofs[key] = self._prove(forms, query)
+            return known if known is not None and known.guards.hold() else None
+
+    def _may_prove_again(self) -> bool:
+        """A setting that keeps changing isn't worth it."""
+        self._changes += 1
+        return self._changes <= _MOST_CHANGES
 
     def _prove(self, forms: Mapping[str, Form], query: Query) -> _Proof | None:
         specs: dict[str, Any] = {
@@ -153,7 +181,9 @@ class Predictor:
             if not rows_are_independent(trace_at):
                 return None
         values = (y for node in ancestors(y.node for y in trace_at(FIRST_SIZE)[1]) for y in node.outputs)
-        return _Proof(guards, max(y.size for y in values if y.shape[:1] == (FIRST_SIZE,)) // FIRST_SIZE)
+        largest = max(y.size for y in values if y.shape[:1] == (FIRST_SIZE,)) // FIRST_SIZE
+        graph = cache(partial(FreeGraph, trace_at.__wrapped__))
+        return _Proof(guards, largest, cache(lambda size: graph().holds_for(size)))
 
     def _traced_at(self, specs: SampleSpecs, query: Query, size: int) -> Ends:
         with Tracing(specs, size)(training=False) as (x,):

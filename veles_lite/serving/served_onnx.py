@@ -43,7 +43,7 @@ class ServedOnnx(Served):
                 self._run(self._session.checked(self._zeros(samples, size)))
             super().warm_up()
         except VelesError as error:
-            _LOG.warning("%s compiles at the first request of each shape: %s.", self.name, str(error).rstrip("."))
+            _LOG.warning("%s compiles when requests come: %s.", self.name, str(error).rstrip("."))
         self.ready = True
 
     def from_tensors(self, tensors: Mapping[str, Values]) -> Job:

@@ -9,6 +9,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from veles_lite.array import Values
+from veles_lite.errors import VelesError
 from veles_lite.ops.graph import Node, Value
 from veles_lite.ops.leaves import Constant, Load
 from veles_lite.ops.reductions import Reduce
@@ -72,7 +73,21 @@ class FreeGraph:
         constants = (node.outputs[0] for node in self.nodes if isinstance(node.op, Constant))
         per_sample = sum(value.size for value in constants if self.free_axes(value)) / FIRST_SIZE
         sizes = [size for size in LARGE_SIZES if size * per_sample <= _MOST_CONSTANT_VALUES]
-        size, ends = traced_large(self._trace_at, sizes or LARGE_SIZES[-1:])
+        self._confirm(*traced_large(self._trace_at, sizes or LARGE_SIZES[-1:]))
+
+    def holds_for(self, size: int) -> bool:
+        """Whether the trace of so many samples is this graph."""
+        try:
+            ends = traced_at(size, self._trace_at)
+            if size == 1:
+                self.confirm_single(ends)
+            else:
+                self._confirm(size, ends)
+        except VelesError:
+            return False
+        return True
+
+    def _confirm(self, size: int, ends: Ends) -> None:
         for ours, theirs in _side_by_side(self._first, self._listed(ends)):
             shapes = [self.shapes[value] for value in ours.node.outputs]
             if not holds_at(size, shapes, _shapes(theirs.node)) or not self._settings_hold(size, ours, theirs):

@@ -42,6 +42,8 @@ class Results(NamedTuple):
     """Sums over the whole batch."""
     notes: Any = None
     """Plain data for the caller, the same for all sizes."""
+    check: Callable[[tuple[int, ...], tuple[int, ...]], None] | None = None
+    """Given this trace's markers and the most of each size, it raises if the function knows that they aren't free."""
 
 
 @dataclass(frozen=True)

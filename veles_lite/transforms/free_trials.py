@@ -1,7 +1,7 @@
 """Tracing a function of a batch at a few sizes, and compiling it if one graph serves them all.
 
 The graph is the trace with the markers. It must keep the samples apart, and equal the traces of the fewest and the most
-samples and steps. So `x[:, :100]` and `len(x) // 2` are found out, though not `if len(x) == 100`.
+samples and steps. So `x[:, :100]` and `len(x) // 2` are found out. `if len(x) == 100` is left to the caller.
 """
 
 from __future__ import annotations
@@ -21,10 +21,10 @@ from veles_lite.compiler.options import Options
 from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.errors import VelesError
 from veles_lite.kernels.free_program import FreeProgram
-from veles_lite.kernels.free_sizes import NotFreeError
+from veles_lite.kernels.free_sizes import NotFreeError, is_free, size_at
 from veles_lite.ops.cost import require_affordable
 from veles_lite.ops.graph import Value, ancestors
-from veles_lite.ops.leaves import Load
+from veles_lite.ops.leaves import Constant, Load
 from veles_lite.ops.sizes import Lengths, Samples, Steps, time_of
 from veles_lite.ops.views import with_shape
 from veles_lite.transforms.batch_size import traced_at
@@ -104,14 +104,19 @@ class Trials:
         return FreeFunction(program, trial.results.notes, self._guards, constants)
 
     def _marked(self, markers: tuple[int, ...], fewest: tuple[int, ...], most: tuple[int, ...]) -> MarkedGraph:
-        if self._time:  # a length that is too long fails early in its trace
-            self._at(most)
+        """The longest trace comes last, since its constants take real memory."""
         trial = self._at(markers)
         if not each_sample_is_apart(trial.inputs, trial.results.rows, markers[0]):
             raise NotFreeError("its samples may affect each other.")
         marked = MarkedGraph(trial.inputs, trial.outputs, markers)
-        for sizes in (fewest, most):
-            self._confirm(marked, sizes)
+        self._confirm(marked, fewest)
+        if trial.results.check is not None:
+            trial.results.check(markers, most)
+        constants = (node for node in ancestors(y.node for y in trial.outputs) if isinstance(node.op, Constant))
+        sizes = (node.outputs[0].size for node in constants if is_free(node.outputs[0].size, markers))
+        if any(size_at(size, markers, most) > _MOST_VALUES for size in sizes):
+            raise NotFreeError("a constant grows too large.")
+        self._confirm(marked, most)
         return marked
 
     def _confirm(self, marked: MarkedGraph, sizes: tuple[int, ...]) -> None:

@@ -178,6 +178,19 @@ def test_a_warm_run_refuses_what_the_model_does(tmp_path):
         load_model(source, "cpu").run({"x": np.ones((1, 2, 32, 32), np.float32)})
 
 
+def test_a_table_model_takes_a_dict_of_columns(tmp_path, no_reports):
+    columns = {"a": X[:, 0], "b": X[:, 1]}
+    data = u.load_dataset([dict(zip("aby", row, strict=False)) for row in X.tolist() * 5], label="y")
+    u.Training(data, [u.FullyConnected(1)], u.Huber(), epochs=1).fit(out=tmp_path, device="numpy")
+    for _ in ("cold", "warm"):
+        assert load_model(tmp_path / "last.safetensors", "cpu").predict(columns).shape == (9, 1)
+
+
+def test_a_warm_model_warns_of_what_float32_loses(warm, caplog):
+    warm.predict(1e9 + X.astype(float))
+    assert "float32 keeps little" in caplog.text
+
+
 def test_a_damaged_entry_is_made_anew(case, section, builds):
     source, (x, *_) = case
     expected = load_model(source, "cpu").predict(x)

@@ -62,6 +62,7 @@ class DeferredModel:
         self._last_run: NamedProgram | None = None
 
     def predict(self, x: Any, *, layer: str | None = None, **options: Any) -> Any:
+        """As `Model.predict`."""
         if not (options or self.is_handed_out) and (layer is None or type(layer) is str):
             x, form = self._decoded(x)
             if form is not None:
@@ -131,7 +132,7 @@ class DeferredModel:
     def _new_shortcut(self, model: Model, x: Any, key: _Key, expected: object) -> Shortcut | None:
         """It must give the model's bits for the first sample."""
         (layer, form), first = key, each_part(lambda part: part[:1], x)
-        if type(expected) is not np.ndarray or (found := model.whole_program(first, layer)) is None:
+        if type(expected) is not np.ndarray or model.is_a_table(x) or not (found := model.whole_program(first, layer)):
             return None
         program, names = found
         plan, (result, *others) = program.plan, program.plan.outputs

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from veles_lite.array import Shape, Values
+from veles_lite.data.samples import lost_differences
 from veles_lite.kernels.free_program import FreeProgram
 from veles_lite.sequences import Sequences
 
@@ -83,8 +84,8 @@ class Shortcut:
 
 
 def _converted(x: Values, dtype: np.dtype[np.generic]) -> Values | None:
-    """Only floats may be rounded."""
-    if x.size > _MOST_CONVERTED:
+    """Only floats may be rounded, and the model warns if that loses much."""
+    if x.size > _MOST_CONVERTED or (dtype.kind == "f" and lost_differences(x)):
         return None
     with np.errstate(all="ignore"):
         converted = x.astype(dtype)

@@ -7,9 +7,11 @@ from functools import partial
 from veles_lite import ops
 from veles_lite.array import Array, Shape
 from veles_lite.errors import BadFormatError, VelesError, shape_text
+from veles_lite.kernels.free_sizes import NotFreeError
 from veles_lite.limits import LimitError
 from veles_lite.onnx.file import File, Port
 from veles_lite.onnx.refusals import UnsupportedError
+from veles_lite.onnx.running.decisions import HostStep, require_steady
 from veles_lite.onnx.running.tensors import Labels, Maps, Tensor, as_traced, reshaped
 from veles_lite.onnx.running.walk import Folded, GraphWalk
 from veles_lite.onnx.running.weights import as_in_the_file
@@ -44,9 +46,10 @@ def declared_batch(file: File) -> int | None:
 
 
 def batching_of(file: File, samples: Mapping[str, Shape], result: str) -> Batching:
-    trace_at = partial(_traced, file, samples, result, Folded())
+    steps: list[HostStep] = []
+    trace_at = partial(_traced, file, samples, result, Folded(), steps)
     # A graph may squeeze a batch of one away, which `with_its_batch` undoes.
-    if rows_are_independent(trace_at, also_alone=False):
+    if rows_are_independent(trace_at, also_alone=False) and _is_steady(steps):
         return Batching.FREE
     declared = declared_batch(file)
     if declared == 1:
@@ -99,6 +102,14 @@ def with_its_batch(y: Tensor, size: int) -> Tensor:
     return y if y.shape[:1] == (size,) else y[None]
 
 
+def _is_steady(steps: list[HostStep]) -> bool:
+    try:
+        require_steady(steps, (FIRST_SIZE,), (FIRST_SIZE,))
+    except NotFreeError:
+        return False
+    return True
+
+
 def _fitted(name: str, port: Port, x: Value) -> Value:
     if time_axes(x.shape):
         raise BadFormatError("it can't take sequences of unequal length. Pad them, and give the graph its mask.")
@@ -115,14 +126,19 @@ def _filled(rows: Value, size: int) -> Value:
     return ops.concatenate([rows, ops.repeat(rows[:1], lacking, 0)]) if lacking else rows
 
 
-def _traced(file: File, samples: Mapping[str, Shape], result: str, folded: Folded, size: int) -> Ends:
+def _traced(
+    file: File, samples: Mapping[str, Shape], result: str, folded: Folded, steps: list[HostStep], size: int
+) -> Ends:
+    """`steps` gets those of the first trace."""
     specs = {
         name: [[*samples[name]], value_type(port.dtype or FLOAT).name, False] for name, port in file.inputs.items()
     }
     with Tracing([specs], size)(training=False) as (inputs,):
         weights = {name: emit(Load(Array()), (), shape) for name, shape in file.held.items()}
         try:
-            (y,) = GraphWalk(file, inputs, weights, folded).outputs([result])
+            walk = GraphWalk(file, inputs, weights, folded)
+            walk.host_steps = None if steps else steps
+            (y,) = walk.outputs([result])
         except UnsupportedError as error:
             if size <= FIRST_SIZE:
                 raise

@@ -19,6 +19,7 @@ from veles_lite.onnx.file import File, Port
 from veles_lite.onnx.named_program import Declared, NamedProgram
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running.batches import declared_batch
+from veles_lite.onnx.running.decisions import HostStep, require_steady
 from veles_lite.onnx.running.tensors import TYPES, Labels, Maps, Tensor, is_constant, narrowed
 from veles_lite.onnx.running.walk import Folded, GraphWalk, NeedsValuesError, traced_in
 from veles_lite.onnx.running.weights import as_in_the_file
@@ -183,19 +184,24 @@ class Session:
         return [np.asarray(y, port.dtype if port else None) for y, port in zip(results, ports, strict=False)]
 
     def _traced_freely(self, names: Sequence[str], outputs: Sequence[str], inputs: list[Value]) -> Results:
-        answer, _ = self._traced(dict(zip(names, inputs, strict=True)), outputs)
+        steps: list[HostStep] = []
+        answer, _ = self._traced(dict(zip(names, inputs, strict=True)), outputs, steps)
         rows = [y for y, _ in answer.outputs]
         if not all(isinstance(y, Value) for y in rows):
             raise NotFreeError("an output is no traced tensor.")
-        return Results(rows, [failures for failures, _ in answer.checks], [complaint for _, complaint in answer.checks])
+        totals, complaints = [total for total, _ in answer.checks], [complaint for _, complaint in answer.checks]
+        return Results(rows, totals, complaints, partial(require_steady, steps))
 
-    def _traced(self, inputs: Mapping[str, Value | _Known], outputs: Sequence[str]) -> tuple[_Answer, list[Value]]:
+    def _traced(
+        self, inputs: Mapping[str, Value | _Known], outputs: Sequence[str], host_steps: list[HostStep] | None = None
+    ) -> tuple[_Answer, list[Value]]:
         trace = current_trace()
         assert trace is not None
         trace.frozen = {*self.weights.values()}
         weights = as_in_the_file(self.file, {name: trace.load(array) for name, array in self.weights.items()})
         given = {name: x.values() if isinstance(x, _Known) else x for name, x in inputs.items()}
         walk = GraphWalk(self.file, given, weights, self._folded)
+        walk.host_steps = host_steps
         results, ports = walk.outputs(outputs), [self.file.outputs.get(name) for name in outputs]
         checks = [(ops.sum(~holds), complaint) for holds, complaint in walk.checks]
         computed = [*dict.fromkeys([*traced_in(results), *(failures for failures, _ in checks)])]

@@ -18,6 +18,7 @@ from veles_lite.limits import allowance_for
 from veles_lite.onnx.file import MOST_NODES, File, Graph, Node, read_function
 from veles_lite.onnx.refusals import RefusalError, UnsupportedError, require_room
 from veles_lite.onnx.running.calls import OPERATORS, Call
+from veles_lite.onnx.running.decisions import HostStep
 from veles_lite.onnx.running.reference import by_the_reference
 from veles_lite.onnx.running.support import is_foldable, unsupported_features
 from veles_lite.onnx.running.tensors import Labels, Maps, Tensor, as_traced, is_constant
@@ -64,6 +65,8 @@ class GraphWalk:
         self.room = allowance_for(file.elements + sum(x.size for x in inputs.values())).values
         self.differentiated = differentiated
         self.checks: list[tuple[Value, str]] = []
+        self.host_steps: list[HostStep] | None = None
+        """If it is a list, it gets the nodes that give constants."""
         self._file, self._inputs, self._weights, self._folded = file, inputs, weights, folded
         self._steps = self._host_elements = 0
         self._lifted: dict[int, tuple[Values, Value]] = {}
@@ -156,6 +159,8 @@ class GraphWalk:
         with np.errstate(all="ignore"):
             made = self._computed(call, constant)
         results = tuple(self._settled(y, constant) for y in (made if isinstance(made, tuple) else [made]))
+        if self.host_steps is not None and all(map(is_constant, results)):
+            self.host_steps.append(HostStep(call.node.kind, [*filter(is_constant, call.inputs)], results))
         if shared and all(id(x) in self._folded.arrays for x in given) and all(map(is_constant, results)):
             self._folded.results[call.node] = results
             for values in results:

@@ -135,10 +135,10 @@ def _finite(values: Stored, what: str) -> Stored:
                     "Values must be finite in float32."
                 )
     if lost := lost_differences(values):
-        place, spread, typical = lost
+        feature, spread, typical = lost
         logging.getLogger("veles_lite.data").warning(
             "%s%s varies by only %g around %g, and float32 keeps little of that. Subtract a typical value first.",
-            what, f", in feature {place}," * (len(values.shape) > 1), spread, typical,
+            what, f", in feature {feature}," * (len(values.shape) > 1), spread, typical,
         )  # fmt: skip
     return floats
 

@@ -13,7 +13,7 @@ from veles_lite import ops
 from veles_lite.onnx import shapes
 from veles_lite.onnx.file import Graph, Node
 from veles_lite.onnx.refusals import require_room
-from veles_lite.onnx.running.tensors import Tensor, is_constant
+from veles_lite.onnx.running.tensors import Tensor, compact, is_constant
 from veles_lite.ops.graph import Value
 from veles_lite.ops.sizes import axis_of
 
@@ -88,7 +88,7 @@ class Call:
     def indices(self, given: Tensor, size: int) -> Tensor:
         """Into an axis of this size, checked, and counted from 0."""
         if is_constant(given):
-            return shapes.from_zero(given, size)
+            return np.broadcast_to(shapes.from_zero(compact(given), size), given.shape)
         given = given.astype(ops.int32)
         self.require((given >= -size) & (given < size), shapes.out_of_range(size))
         return ops.where(given < 0, given + size, given)

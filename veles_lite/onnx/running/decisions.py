@@ -14,6 +14,7 @@ import numpy as np
 
 from veles_lite.array import Values
 from veles_lite.kernels.free_sizes import Markers, NotFreeError, is_free, size_at
+from veles_lite.onnx.running.tensors import compact
 
 _KEEP_PRODUCTS = {
     *("Shape", "Size", "Identity", "Concat", "Split", "Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Flatten"),
@@ -34,12 +35,14 @@ class HostStep(NamedTuple):
 
 def require_steady(steps: Sequence[HostStep], markers: Markers, most: Sequence[int]) -> None:
     """`steps` are those of the trace with the markers. They must also stay cheap up to the `most` of each size."""
+    tables = (y for _, inputs, outputs in steps for y in outputs if not any(np.may_share_memory(x, y) for x in inputs))
+    growing = (size for y in tables if is_free(size := compact(y).size, markers))
+    if sum(size_at(size, markers, most) for size in growing) > _MOST_ENTRIES:
+        raise NotFreeError("its shapes would take too large a table to compute.")
     corners = [*itertools.product((2, _ANY_BATCH), *((2, longest) for longest in most[1:]))]
     sizes: set[int] = set()  # the ids of the arrays that may hold a free size, or a multiple of one
     others: set[int] = set()  # and of those that may hold any other function of one
     for kind, inputs, outputs in steps:
-        if any(y.flags.owndata and size_at(y.size, markers, most) > max(y.size, _MOST_ENTRIES) for y in outputs):
-            raise NotFreeError(f"its {kind} would compute too large a table.")
         if any(y.size > _LONGEST_SHAPE or is_free(y.size, markers) for y in outputs):
             continue  # traces show whether such a table only gets longer
         has_others = any(id(x) in others for x in inputs)

@@ -51,8 +51,10 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPI
   GLOBAL float* staged = sums + BAND_ROWS * SUMS_PITCH;
   const int shards = ARE_PLENTY(BATCH * GROUPS * BANDS) ? 1 : MOST_SHARDS, own_blocks = BLOCKS / shards;
   FOR_TASKS(task, BATCH * GROUPS * BANDS * shards) {
+    // The groups come outermost: a pixel's groups share cache lines, which two cores mustn't write at once.
     const int band = task / shards, first_block = task % shards * own_blocks;
-    const int sample = band / (GROUPS * BANDS), group = band / BANDS % GROUPS, top = band % BANDS * BAND_ROWS;
+    const int group = GROUPS == 1 ? 0 : band / (BATCH * BANDS);
+    const int sample = band / BANDS - group * BATCH, top = band % BANDS * BAND_ROWS;
     const int rows = CEIL_DIV(min(BAND_ROWS, target_image.rows - top), UP_Y);
     const Patch patch = {(top * STRIDE_Y - PADDING_Y - SHIFT_Y) / UP_Y, (-PADDING_X - SHIFT_X) / UP_X,
                          STAGED_ROWS, STAGED_COLUMNS, group * CHANNELS, 0, CHANNELS, CHANNELS};

@@ -21,19 +21,19 @@ from veles_lite.locks import Lock
 from veles_lite.models.batches import Parts, forms_of, with_room, with_steps
 from veles_lite.models.queries import OUTPUT, Predictions, Query
 from veles_lite.ops.elementwise import astype
-from veles_lite.ops.graph import FLOAT, Value, ancestors
+from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.leaves import as_value, value_type
 from veles_lite.ops.masks import masked
 from veles_lite.ops.sizes import Lengths, Steps, time_of
 from veles_lite.ops.views import with_shape
 from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.transforms.batch_size import FIRST_SIZE
-from veles_lite.transforms.free_batch import Ends, FreeGraph
+from veles_lite.transforms.free_batch import Ends
 from veles_lite.transforms.free_function import Form, FreeFunction, FreeFunctions, Results
 from veles_lite.transforms.function import Function
 from veles_lite.transforms.guards import Guards
-from veles_lite.transforms.independence import rows_are_independent
-from veles_lite.transforms.places import is_ours
+from veles_lite.transforms.independence import independent_graph
+from veles_lite.transforms.padded_time import is_users
 from veles_lite.transforms.tracing import current_trace, untraced
 from veles_lite.units.layers.holdings import sub_layers, whole_state
 from veles_lite.units.layers.tracer import Tracer
@@ -152,12 +152,12 @@ class Predictor:
             return (proof := self._proof(forms, query)) is not None and all(map(proof.holds_for, sizes))
 
     def runs_users_code(self, query: Query) -> bool:
-        return self._has_users_layers or (isinstance(query, Predictions) and not is_ours(query.loss.predict.__module__))
+        return self._has_users_layers or (isinstance(query, Predictions) and is_users(query.loss.predict))
 
     @cached_property
     def _has_users_layers(self) -> bool:
         layers = (own for layer in self._network.layers for own in (layer, *sub_layers(layer).values()))
-        return not all(is_ours(type(layer).__module__) for layer in layers)
+        return any(is_users(type(layer)) for layer in layers)
 
     def _proof(self, forms: Mapping[str, Form], query: Query) -> _Proof | None:
         with self.lock:
@@ -176,14 +176,11 @@ class Predictor:
             key: [[*form.shape], value_type(form.dtype).name, form.has_lengths] for key, form in forms.items()
         }
         guards, per_sample = Guards(), sum(math.prod(shape) for shape, _, _ in specs.values())
-        trace_at = cache(partial(self._traced_at, [specs], query))
         with self._within_limits(FIRST_SIZE * per_sample), guards.recording():
-            if not rows_are_independent(trace_at):
+            if (graph := independent_graph(partial(self._traced_at, [specs], query))) is None:
                 return None
-        values = (y for node in ancestors(y.node for y in trace_at(FIRST_SIZE)[1]) for y in node.outputs)
-        largest = max(y.size for y in values if y.shape[:1] == (FIRST_SIZE,)) // FIRST_SIZE
-        graph = cache(partial(FreeGraph, trace_at.__wrapped__))
-        return _Proof(guards, largest, cache(lambda size: graph().holds_for(size)))
+        largest = max(y.size for node in graph.nodes for y in node.outputs if y.shape[:1] == (FIRST_SIZE,))
+        return _Proof(guards, largest // FIRST_SIZE, cache(graph.holds_for))
 
     def _traced_at(self, specs: SampleSpecs, query: Query, size: int) -> Ends:
         with Tracing(specs, size)(training=False) as (x,):

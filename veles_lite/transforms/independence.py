@@ -36,16 +36,21 @@ def rows_are_independent(trace_at: TraceAt, *, also_alone: bool = True) -> bool:
     `trace_at(n)` gives the inputs and the outputs for n samples, which lie along the first axis of each. Without
     `also_alone`, a batch of one may be treated in another way.
     """
+    return independent_graph(trace_at, also_alone=also_alone) is not None
+
+
+def independent_graph(trace_at: TraceAt, *, also_alone: bool = True) -> FreeGraph | None:
+    """The graph that shows it, if `rows_are_independent`."""
     try:
         graph = FreeGraph(trace_at)
         if not _is_the_same_for_each_sample(graph):
-            return False
+            return None
         graph.confirm_large()
         if also_alone:
             graph.confirm_single(traced_at(1, trace_at))
     except VelesError:
-        return False
-    return True
+        return None
+    return graph
 
 
 def where_samples_meet(inputs: Sequence[Value], outputs: Sequence[Value]) -> Node | None:

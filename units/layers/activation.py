@@ -10,11 +10,11 @@ import numpy as np
 
 from veles_lite import ops
 from veles_lite.array import Values
-from veles_lite.compiler.gradients import gradients
 from veles_lite.errors import DeviceError
 from veles_lite.kernels.launch import Include
 from veles_lite.kernels.source import literal
 from veles_lite.ops import Value
+from veles_lite.ops.differentiation import gradients
 from veles_lite.ops.elementwise import Foreign
 from veles_lite.ops.graph import current_scope
 from veles_lite.ops.interpreter import evaluate

@@ -11,9 +11,9 @@ from veles_lite.units.layers.activation import Activation
 from veles_lite.units.layers.layer import Layer
 
 
-def _with_slope(y: Value, name: str, x: Value, chain_rule: Callable[[Value], Value], **given: float) -> Value:
+def _with_slope(y: Value, name: str, x: Value, chain_rule: Callable[[Value, Value], Value], **given: float) -> Value:
     """A slope that follows from the output spares keeping the input."""
-    return named(y, name, x, rule=lambda dy: [chain_rule(dy)], **given)
+    return named(y, name, x, rule=lambda dy, y, x: [chain_rule(dy, y)], **given)
 
 
 class Relu(Activation):
@@ -47,7 +47,7 @@ class LeakyRelu(Activation):
 
     def forward(self, x: Value) -> Value:
         y = ops.where(x < 0, self.leak * x, x)
-        return _with_slope(y, "leaky_relu", x, lambda dy: dy * ops.where(y <= 0, self.leak, 1.0), alpha=self.leak)
+        return _with_slope(y, "leaky_relu", x, lambda dy, y: dy * ops.where(y <= 0, self.leak, 1.0), alpha=self.leak)
 
 
 class Elu(Activation):
@@ -67,7 +67,7 @@ class Elu(Activation):
 
     def forward(self, x: Value) -> Value:
         y = ops.where(x <= 0, self.alpha * ops.expm1(x), x)
-        return _with_slope(y, "elu", x, lambda dy: dy * ops.where(y <= 0, y + self.alpha, 1.0), alpha=self.alpha)
+        return _with_slope(y, "elu", x, lambda dy, y: dy * ops.where(y <= 0, y + self.alpha, 1.0), alpha=self.alpha)
 
 
 class Clip(Activation):
@@ -91,7 +91,7 @@ class Clip(Activation):
     def forward(self, x: Value) -> Value:
         low, high = float(self.low), float(self.high)
         y = ops.clip(x, low, high)
-        return _with_slope(y, "clip", x, lambda dy: ops.where((y <= low) | (y >= high), 0, dy), low=low, high=high)
+        return _with_slope(y, "clip", x, lambda dy, y: ops.where((y <= low) | (y >= high), 0, dy), low=low, high=high)
 
 
 class Sigmoid(Activation):

@@ -22,7 +22,7 @@ from veles_lite.ops.views import named
 from veles_lite.transforms.guards import Guards
 from veles_lite.transforms.padded_time import is_users, refuse_padded_time
 from veles_lite.transforms.tracing import Trace, current_trace, untraced
-from veles_lite.transforms.trees import leaves_of, map_leaves
+from veles_lite.trees import leaves_of, map_leaves
 from veles_lite.units.layers import opaque
 from veles_lite.units.layers.holdings import Init, holdings_of, is_a_layer, outermost, state_array, sub_layers, tensors
 from veles_lite.units.layers.tracer import Tracer, current_tracer

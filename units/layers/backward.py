@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, cast
 from numpy.typing import DTypeLike
 
 from veles_lite.array import Array
-from veles_lite.compiler.gradients import gradients
 from veles_lite.errors import GraphError
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.traced import TracedUnit
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.ops.creation import ones, zeros
+from veles_lite.ops.differentiation import gradients
 from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.masks import masked
 from veles_lite.ops.reductions import mean

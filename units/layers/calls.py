@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from veles_lite.array import Array, as_numbers
-from veles_lite.compiler.gradients import gradients
 from veles_lite.compiler.precision import Precision, require_precision
 from veles_lite.data.parts import as_parts, each_part, from_parts
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError
 from veles_lite.ops.creation import ones, zeros_like
+from veles_lite.ops.differentiation import gradients
 from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.reductions import mean
 from veles_lite.selection import shared_device
 from veles_lite.sequences import padded_sequences
 from veles_lite.transforms.function import Function
 from veles_lite.transforms.tracing import Trace, current_trace
-from veles_lite.transforms.trees import map_leaves
+from veles_lite.trees import map_leaves
 from veles_lite.units.batches.calls import write_gradient
 from veles_lite.units.batches.feed import Batch, input_specs
 from veles_lite.units.batches.tensor import Offsets, Tensor

@@ -126,11 +126,11 @@ def apply(layer: Layer, x: Value, tracer: Tracer) -> Value:
     with scoped(scope):
         y = emit(op, inputs.values(), (first, *time, *output.shape[2:]))
 
-        def rule(dy: Value) -> Gradients:
+        def rule(dy: Value, y: Value, x: Value, *operands: Value) -> Gradients:
             types = [x.type, *((tensor.shape, FLOAT) for tensor in weights)]
-            return Node(CustomBackward(op, weights), [*inputs.values(), y, masked(dy)], types).outputs
+            return Node(CustomBackward(op, weights), [*operands[len(weights) :], y, masked(dy)], types).outputs
 
-        return named(y, "opaque", x, *map(tracer.operand, weights), rule=rule, layer=described)
+        return named(y, "opaque", x, *map(tracer.operand, weights), *inputs.values(), rule=rule, layer=described)
 
 
 def shape_output(layer: Layer) -> None:

@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from veles_lite import ops
 from veles_lite.array import Array, Values
-from veles_lite.compiler.gradients import gradients
 from veles_lite.data.parts import each_part, from_parts, keys_text
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
@@ -22,6 +21,7 @@ from veles_lite.flow.kernel_unit import overrides
 from veles_lite.flow.traced import TracedUnit
 from veles_lite.flow.unit import wiring
 from veles_lite.ops import Value
+from veles_lite.ops.differentiation import gradients
 from veles_lite.ops.graph import FLOAT
 from veles_lite.ops.masks import masked
 from veles_lite.ops.views import named, with_shape
@@ -246,7 +246,7 @@ class Loss(TracedUnit):
 
         def output(array: Array) -> Value:
             if array not in sources:
-                sources[array] = named(load_batch(trace, array), "source", rule=lambda dy: ())
+                sources[array] = named(load_batch(trace, array), "source", rule=lambda dy, y: ())
                 sources[array].origin = origin_of(array)
             return sources[array]
 

@@ -9,7 +9,7 @@ from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.transforms.grad import as_loss, first_gradients
 from veles_lite.transforms.results import plain
 from veles_lite.transforms.tracing import Trace, source_array
-from veles_lite.transforms.trees import leaves_of
+from veles_lite.trees import leaves_of
 from veles_lite.units.layers import holdings
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.tracer import Tracer

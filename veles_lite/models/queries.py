@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from veles_lite import ops
-from veles_lite.compiler.gradients import gradients
 from veles_lite.data.parts import as_parts, first_part, from_parts, keys_text
 from veles_lite.errors import BadFormatError, GraphError, shape_text, suggest
 from veles_lite.ops import Value
+from veles_lite.ops.differentiation import gradients
 from veles_lite.ops.graph import FLOAT
 from veles_lite.units.layers.holdings import sub_layers
 from veles_lite.units.layers.tracer import Traced, current_tracer

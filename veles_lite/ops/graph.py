@@ -48,6 +48,10 @@ class Operation:
         """From the gradient of the first output, those of `sources`. Missing ones count as zero."""
         raise BadFormatError(f"{type(self).__name__} has no gradient.")
 
+    def gradients(self, node: Node, dys: Gradients, wanted: Sequence[bool]) -> Gradients:
+        """As `gradient`, from the gradients of all outputs. `wanted` says which of the sources need one."""
+        return () if dys[0] is None else self.gradient(node, dys[0])
+
     def sources(self, node: Node) -> Sequence[Value]:
         """The values that a gradient flows back to."""
         return node.inputs
@@ -84,12 +88,18 @@ def current_scope() -> Scope:
 
 
 class Node:
-    """An operation, applied to values. Nodes never change: a pass makes new ones."""
+    """An operation, applied to values. Nodes never change: a pass makes new ones.
 
-    __slots__ = ("inputs", "op", "outputs", "scope", "serial")
+    Its `operands` are values that only its gradient and export read. The compiler drops them.
+    """
 
-    def __init__(self, op: Operation, inputs: Iterable[Value], types: Iterable[Type]) -> None:
-        self.op, self.inputs, self.scope, self.serial = op, tuple(inputs), _SCOPE.get(), next(_SERIALS)
+    __slots__ = ("inputs", "op", "operands", "outputs", "scope", "serial")
+
+    def __init__(
+        self, op: Operation, inputs: Iterable[Value], types: Iterable[Type], operands: Iterable[Value] = ()
+    ) -> None:
+        self.op, self.inputs, self.operands = op, tuple(inputs), tuple(operands)
+        self.scope, self.serial = _SCOPE.get(), next(_SERIALS)
         self.outputs = tuple(Value(self, tuple(shape), dtype) for shape, dtype in types)
         limits.count_operation(value.shape for value in self.outputs)
 

@@ -168,15 +168,17 @@ def batch_norm(
     scale = 1 / sqrt(variance + epsilon)
     standard = (deviations - rest) * scale
 
-    def rule(dy: Value) -> Gradients:
+    def rule(dy: Value, y: Value, *operands: Value) -> Gradients:
+        _, weights, _, standard, scale, per_entry, *counts = operands
         of_weights, of_bias = reductions.sum(dy * standard, axes), reductions.sum(dy, axes)
         along, level = (
             (of_weights, of_bias) if all_reduce is None else all_reduced_sums(all_reduce, of_weights, of_bias)
         )
         dx = (dy - (standard * along + level) * per_entry) * (weights * scale)
-        return masked(dx if counts is None else where(counts, dx, 0), axes), of_weights, of_bias
+        return masked(where(counts[0], dx, 0) if counts else dx, axes), of_weights, of_bias
 
-    y = named(standard * weights + bias, "batch_statistics", x, weights, bias, rule=rule)
+    kept = [standard, scale, per_entry, *([] if counts is None else [counts])]
+    y = named(standard * weights + bias, "batch_statistics", x, weights, bias, *kept, rule=rule)
     return y, centre + rest, variance, entries
 
 

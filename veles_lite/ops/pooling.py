@@ -229,12 +229,14 @@ def depool_from(x: Value, offsets: Value, window: Window | None, shape: Shape) -
         return named(emit(Unpool(window), [x, offsets], shape), "depool", x, offsets)
     if any(isinstance(size, Steps) for size in shape):
         raise BadFormatError("on sequences of unequal length, it needs a pool whose windows don't overlap.")
-    owners = emit(Owners(shape), [offsets], shape, INT)
 
-    def rule(dy: Value) -> Gradients:
-        return [where(pick(owners, offsets) == with_shape(arange(x.size), x.shape), pick(dy, offsets), 0)]
+    def owners(offsets: Value) -> Value:
+        return emit(Owners(shape), [offsets], shape, INT)
 
-    return named(pick(x, owners), "depool", x, offsets, rule=rule)
+    def rule(dy: Value, y: Value, x: Value, offsets: Value) -> Gradients:
+        return [where(pick(owners(offsets), offsets) == with_shape(arange(x.size), x.shape), pick(dy, offsets), 0)]
+
+    return named(pick(x, owners(offsets)), "depool", x, offsets, rule=rule)
 
 
 def pick(x: Value, offsets: Value, window: Window | None = None) -> Value:

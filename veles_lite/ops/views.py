@@ -68,35 +68,35 @@ class Broadcast(View):
 
 @dataclass(frozen=True, eq=False)
 class Named(View):
-    """Its input, which is the function `name` of `operands`. Export can write that instead of the parts.
+    """Its input, which is the function `name` of the node's operands. Export can write that instead of the parts.
 
-    With a `rule`, the gradient goes by that to the operands, and not through the input.
+    With a `rule`, the gradient goes by that to the operands, and not through the input. A rule gets the output's
+    gradient, the output and the operands. It may use no other value, since `vmap` and loops put others in their place.
     """
 
     name: str
-    operands: tuple[Value, ...]
     settings: Mapping[str, Any] = field(default_factory=dict)
-    rule: Callable[[Value], Gradients] | None = None
+    rule: Callable[..., Gradients] | None = None
 
     def compute(self, node: Node, *inputs: Values) -> Values:
         return inputs[0]
 
     def gradient(self, node: Node, dy: Value) -> Gradients:
-        return self.rule(dy) if self.rule else [dy]
+        return self.rule(dy, *node.outputs, *node.operands) if self.rule else [dy]
 
     def sources(self, node: Node) -> Sequence[Value]:
-        return self.operands if self.rule else node.inputs
+        return node.operands if self.rule else node.inputs
 
 
 def named(
-    result: Value, name: str, *operands: Value, rule: Callable[[Value], Gradients] | None = None, **settings: Any
+    result: Value, name: str, *operands: Value, rule: Callable[..., Gradients] | None = None, **settings: Any
 ) -> Value:
-    return emit(Named(name, operands, settings, rule), [result], *result.type)
+    return Node(Named(name, settings, rule), [result], [result.type], operands).outputs[0]
 
 
 def stop_gradient(x: Operand) -> Value:
     """The same values, through which no gradient flows."""
-    return named(as_value(x), "stop_gradient", rule=lambda dy: ())
+    return named(as_value(x), "stop_gradient", rule=lambda dy, y: ())
 
 
 def with_shape(x: Value, shape: Shape) -> Value:

@@ -9,7 +9,7 @@ from veles_lite.kernels.direct import DirectRun, InPlaceRun, can_run_directly, i
 from veles_lite.transforms.arguments import Input, Output
 from veles_lite.transforms.cache import Compiled
 from veles_lite.transforms.results import Result
-from veles_lite.transforms.trees import builder_of, leaves_of, map_leaves
+from veles_lite.trees import builder_of, leaves_of, map_leaves
 
 if TYPE_CHECKING:
     from veles_lite.compiler.executable import Executable

@@ -25,7 +25,7 @@ from veles_lite.transforms.cache import Cache, Compiled
 from veles_lite.transforms.calls import Caller
 from veles_lite.transforms.padded_time import is_users, refuse_padded_time
 from veles_lite.transforms.tracing import Reader, Trace, current_trace, key_drawer
-from veles_lite.transforms.trees import leaves_of, map_leaves
+from veles_lite.trees import leaves_of, map_leaves
 
 _KEYWORDS = object()
 

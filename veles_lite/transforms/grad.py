@@ -6,16 +6,16 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from veles_lite.compiler.gradients import gradients
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.creation import ones_like, zeros_like
+from veles_lite.ops.differentiation import gradients
 from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked
 from veles_lite.ops.views import named
 from veles_lite.transforms.arguments import is_run_time
 from veles_lite.transforms.function import Function
-from veles_lite.transforms.trees import leaves_of, map_leaves
+from veles_lite.trees import leaves_of, map_leaves
 
 
 def value_and_grad(
@@ -84,7 +84,7 @@ def first_gradients(loss: Any, variables: Sequence[Value]) -> list[Value]:
     ]
 
 
-def _refuse(dy: Value) -> NoReturn:
+def _refuse(*values: Value) -> NoReturn:
     raise BadFormatError(
         "it differentiates a gradient, and higher derivatives aren't available. If that gradient is meant as a "
         "constant, put it through ops.stop_gradient."

@@ -20,7 +20,7 @@ from veles_lite.ops.recording import WATCHER
 from veles_lite.ops.sizes import Lengths, Marked, Samples, Steps
 from veles_lite.transforms.places import is_ours
 from veles_lite.transforms.tracing import Trace, untraced
-from veles_lite.transforms.trees import leaves_of, map_leaves
+from veles_lite.trees import leaves_of, map_leaves
 
 
 def is_users(function: object) -> bool:

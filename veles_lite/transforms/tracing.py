@@ -41,7 +41,7 @@ class Reader:
     def source(self, array: Array, value: Value) -> Value:
         """A node of its own ends the search for gradients here."""
         if array not in self.sources or self.sources[array].node.inputs[0] is not value:
-            self.sources[array] = named(value, "source", rule=lambda dy: (), array=plain(array))
+            self.sources[array] = named(value, "source", rule=lambda dy, y: (), array=plain(array))
         return self.sources[array]
 
     def random_key(self) -> Value:

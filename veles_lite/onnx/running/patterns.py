@@ -43,7 +43,7 @@ def attention_of(probabilities: Value, v: Value) -> Value | None:
         return None
     if softmax.settings["axis"] != inner.ndim - 1 or inner.ndim < 2:
         return None
-    found = _scores(softmax.operands[0], inner.shape)
+    found = _scores(inner.node.operands[0], inner.shape)
     if found is None or probabilities.shape[-2:] != inner.shape[-2:] or v.ndim < 2:
         return None
     product, scale, mask = found
@@ -225,9 +225,10 @@ def _unscaled(y: Value) -> tuple[Value, float]:
 
 def _averaged(y: Value) -> Value | None:
     """What it is the mean of, along the last axis."""
-    op = _bare(y).node.op
-    along_rows = isinstance(op, Named) and op.name == "mean" and op.settings["axes"] == (op.operands[0].ndim - 1,)
-    return op.operands[0] if along_rows and isinstance(op, Named) else None
+    node = _bare(y).node
+    op = node.op
+    along_rows = isinstance(op, Named) and op.name == "mean" and op.settings["axes"] == (node.operands[0].ndim - 1,)
+    return node.operands[0] if along_rows else None
 
 
 def _squared(y: Value) -> Value | None:

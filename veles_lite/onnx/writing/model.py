@@ -137,7 +137,7 @@ def _kind(node: Node) -> object:
 
 def _operands(node: Node) -> Sequence[Value]:
     if isinstance(node.op, Named) and node.op.name in WRITERS:
-        return node.op.operands
+        return node.operands
     return arithmetic.unbroadcast(node.inputs) if isinstance(node.op, Elementwise) else node.inputs
 
 

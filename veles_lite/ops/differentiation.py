@@ -22,10 +22,11 @@ def gradients(seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Value]) -> 
     on_host = replace(here, on_host=True)
     nodes, reached = _between(inputs, [*found])
     for node in reversed(nodes):
-        if (dy := found.get(node.outputs[0])) is not None:
+        dys, sources = [*map(found.get, node.outputs)], node.op.sources(node)
+        if any(dy is not None for dy in dys):
             with scoped(on_host if node.scope.on_host and not here.on_host else here), differentiating():
-                terms = node.op.gradient(node, dy)
-            for source, term in zip(node.op.sources(node), terms, strict=False):
+                terms = node.op.gradients(node, dys, [source in reached for source in sources])
+            for source, term in zip(sources, terms, strict=False):
                 if term is not None and source in reached:
                     add(source, term)
     return [found.get(value) for value in inputs]
@@ -42,6 +43,6 @@ def _between(inputs: Sequence[Value], outputs: Sequence[Value]) -> tuple[list[No
     needed = []
     for node in sorted(nodes, key=lambda node: node.serial):
         if any(source in reached for source in node.op.sources(node)):
-            reached.add(node.outputs[0])
+            reached.update(value for value in node.outputs if value.dtype == FLOAT)
             needed.append(node)
     return needed, reached

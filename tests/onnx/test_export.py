@@ -209,7 +209,7 @@ WITH_THE_BATCH_SIZE = {
     "a mean": lambda x, xp: x - x.sum(0) / len(x) + x.mean(0) * x.std(0).max(),
     "arithmetic": lambda x, xp: x * (len(x) - 1) + 0.1 * len(x) + x.size + xp.maximum(x, len(x) - 23),
     "flip": lambda x, xp: xp.flip(x, 0),
-    "roll": lambda x, xp: xp.concatenate([x[-1:], x[:-1]]) - xp.concatenate([x[1:], x[:1]]) * 2,
+    "roll": lambda x, xp: xp.roll(x, 1, 0) - xp.roll(x, (-1, 2), (0, 1)) * 2 + xp.roll(x, 1),
     "roll by indices": lambda x, xp: x[(xp.arange(len(x)) + 1) % len(x)],
     "the rows' numbers": lambda x, xp: x + xp.sin(xp.arange(len(x)) * 0.5)[:, None],
     "two views": lambda x, xp: xp.exp(xp.concatenate([x, -x]))[len(x) :],

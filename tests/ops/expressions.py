@@ -28,6 +28,7 @@ TORCH = SimpleNamespace(
     astype=lambda x, _: x.double(),
     stop_gradient=torch.Tensor.detach,
     flip=lambda x, axis: x.flip(axis),
+    roll=torch.roll,
     transpose=torch.permute,
     repeat=torch.repeat_interleave,
     take=lambda x, indices, axis: x.index_select(axis, torch.tensor(indices) % x.shape[axis]),
@@ -120,6 +121,7 @@ class Builder:
         f, axis = self.f, self.axis(x)
         sides = [(0, 0), *((self.random.randrange(2), self.random.randrange(3)) for _ in x.shape[1:])]
         options = [lambda: f.concatenate([f.cos(x), x], axis), lambda: f.stack([x, x * x], axis)]
+        options += [lambda: f.roll(x, self.random.randint(-9, 9), axis)]
         return self.random.choice([*options, lambda: f.pad(x, sides)])() if np.prod(x.shape[1:]) < 500 else x
 
     def look_up(self, x):

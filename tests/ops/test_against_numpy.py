@@ -35,6 +35,7 @@ GROUPS = {
     "corners": "f[:, [1, 0, 2], ..., [0, 1, 2]]; (i[:2, 0] * 0.0 + m.arange(2)[:, None]).var(0, ddof=3)",
     "assembly": "m.concatenate([i, u], 1); m.stack([b, ~b], -1); m.tile(c, (2, 1, 2)); m.repeat(u, 3, 1); "
     "m.pad(i, 1, constant_values=7); m.pad(f, [(0, 1), (2, 0), (3, 3)], 'reflect'); m.split(f, [2, 9], -1)[1]",
+    "rolls": "m.roll(f, 1); m.roll(i, -2, 1); m.roll(u, (1, -25), (0, -1)); m.roll(b, 3, (0, 2)); m.roll(c, (1, 2), 1)",
     "products": "f @ f.mT; f @ f[0, 0]; f[0, 0] @ f.mT; f[:, None] @ f.mT; f[0, 0] @ f[0, 1]",
     "creation": "m.arange(5); m.arange(1, 2, 0.25); m.full((2, 3), 1.5); m.zeros_like(u); m.ones(3, m.int8)",
 }

@@ -75,7 +75,7 @@ APART = {
 }
 TOGETHER = {
     "flip": lambda x: x[::-1],
-    "roll": lambda x: ops.concatenate([x[1:], x[:1]]),
+    "roll": lambda x: ops.roll(x, -1, 0),
     "roll by indices": lambda x: x[(ops.arange(len(x)) + 1) % len(x)],
     "centring": lambda x: x - x.mean(0),
     "the first sample": lambda x: x - x[0],

@@ -129,7 +129,7 @@ def test_a_sub_layer_takes_the_mode_of_its_call(host):
     "formula",
     [
         lambda xp, x: x + xp.flip(x, 0),
-        lambda xp, x: x * xp.concatenate([x[1:], x[:1]]),
+        lambda xp, x: x * xp.roll(x, -1, 0),
         lambda xp, x: x @ (x.T @ x / (x.shape[0] - 1)),
     ],
     ids=["flip", "roll", "covariance"],

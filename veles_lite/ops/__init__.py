@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from veles_lite.ops.assembly import concatenate, pad, repeat, stack, tile
+from veles_lite.ops.assembly import concatenate, pad, repeat, roll, stack, tile
 from veles_lite.ops.attending import attention
 from veles_lite.ops.convolution import conv, conv_transpose
 from veles_lite.ops.creation import arange, asarray, full, ones, ones_like, zeros, zeros_like
@@ -44,9 +44,9 @@ __all__ = [
     "layer_norm", "less", "less_equal", "log", "log1p", "log_softmax", "logical_and", "logical_not", "logical_or",
     "logsumexp", "matmul", "max", "max_pool", "maximum", "mean", "min", "minimum", "moveaxis", "multiply", "nan",
     "negative", "newaxis", "normal", "not_equal", "ones", "ones_like", "pad", "permute_dims", "pi", "pow", "power",
-    "prod", "remainder", "repeat", "reshape", "round", "scatter_add", "sigmoid", "sign", "sin", "softmax", "softplus",
-    "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take",
-    "take_along_axis", "tanh", "tile", "transpose", "uint8", "uniform", "var", "where", "zeros", "zeros_like",
+    "prod", "remainder", "repeat", "reshape", "roll", "round", "scatter_add", "sigmoid", "sign", "sin", "softmax",
+    "softplus", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes",
+    "take", "take_along_axis", "tanh", "tile", "transpose", "uint8", "uniform", "var", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
 globals().update({name: watched(name, item) for name in __all__ if inspect.isfunction(item := globals()[name])})

@@ -1,4 +1,4 @@
-"""Putting values side by side: concatenation and padding."""
+"""Putting values side by side: concatenation, rolling and padding."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from veles_lite.ops.graph import Operand, Value, emit
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded
 from veles_lite.ops.sizes import Marked, Samples, Steps, as_shape, axis_of, broadcast_shapes
-from veles_lite.ops.slicing import Assemble, Slice
+from veles_lite.ops.slicing import Assemble, Slice, sliced
 from veles_lite.ops.views import broadcast_to, expand_dims, named, reshape
 from veles_lite.settings import choice
 
@@ -51,6 +51,28 @@ def concatenate(arrays: Sequence[Operand], axis: int = 0) -> Value:
 def stack(arrays: Sequence[Operand], axis: int = 0) -> Value:
     """One after another along a new axis."""
     return concatenate([expand_dims(x, axis) for x in arrays], axis)
+
+
+def roll(x: Operand, shift: int | Sequence[int], axis: int | Sequence[int] | None = None) -> Value:
+    """Shifted along these axes, and what leaves at one end enters at the other. Without an axis, as if x were flat."""
+    x = as_value(x)
+    if axis is None:
+        return reshape(roll(reshape(x, -1), shift, 0), x.shape)
+    shifts, axes = (list(given) if isinstance(given, Sequence | np.ndarray) else [given] for given in (shift, axis))
+    if not all(isinstance(one, int | np.integer) for one in shifts):
+        raise BadFormatError(f"roll needs fixed whole numbers, not {shift!r}. For a computed one, use ops.take.")
+    if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
+        raise BadFormatError(f"the shifts {shift!r} don't pair up with the axes {axis!r}.")
+    for one, along in np.broadcast(np.array(shifts, int), np.array(axes, object)):
+        x = _rolled(x, int(one), axis_of(along, x.ndim))
+    return x
+
+
+def _rolled(x: Value, shift: int, axis: int) -> Value:
+    cut = -shift % int(x.shape[axis])
+    if cut == 0:
+        return x
+    return concatenate([sliced(x, {axis: slice(cut, None)}), sliced(x, {axis: slice(cut)})], axis)
 
 
 def pad(

@@ -14,7 +14,7 @@ from veles_lite.errors import BadFormatError
 from veles_lite.ops.creation import arange
 from veles_lite.ops.elementwise import bitwise_and, where
 from veles_lite.ops.graph import Value
-from veles_lite.ops.leaves import constant, load
+from veles_lite.ops.leaves import as_value, constant
 from veles_lite.ops.sizes import Samples, Steps
 from veles_lite.ops.views import broadcast_to, with_shape
 
@@ -25,7 +25,7 @@ def lengths_of(steps: int) -> Value | None:
     """(samples,), if the size is that of sequences of unequal length."""
     if not isinstance(steps, Steps) or steps.lengths is None:
         return None
-    lengths = load(steps.lengths)
+    lengths = as_value(steps.lengths)
     return lengths if np.array_equal(steps.table, range(len(steps.table))) else constant(steps.table)[lengths]
 
 
@@ -57,7 +57,7 @@ def differentiating() -> Iterator[None]:
 
 def require_batch(shape: Shape, steps: int) -> None:
     """For operations that mix these steps. Only the batch says where each sequence ends."""
-    if isinstance(steps, Steps) and steps.lengths and not (batch_axes(shape) or _DIFFERENTIATING.get()):
+    if isinstance(steps, Steps) and steps.lengths is not None and not (batch_axes(shape) or _DIFFERENTIATING.get()):
         raise BadFormatError(
             "it mixes the steps of sequences of unequal length, apart from their batch. Broadcast it to x first."
         )

@@ -80,7 +80,7 @@ class Steps(Marked):
             if (refused := lengths[unfit[lengths] & (lengths > 0)]).size:
                 raise BadFormatError(f"a sequence of {refused.min()} steps {why}")
 
-        if self.lengths is not None and unfit[1:].any():
+        if isinstance(self.lengths, Lengths) and unfit[1:].any():
             _check_the_expected(check, self.lengths)
 
     def require_same(self, other: Steps) -> None:
@@ -98,8 +98,10 @@ class Steps(Marked):
             return
         if self.lengths is other.lengths:
             self.refuse(self.table != other.table, "comes out of its branches at different lengths.")
-        else:
+        elif isinstance(self.lengths, Lengths) and isinstance(other.lengths, Lengths):
             _check_the_expected(check, self.lengths, other.lengths)
+        else:
+            raise BadFormatError("it combines sequences step by step, whose computed lengths may differ.")
 
 
 def _check_the_expected(check: Callable[..., None], *inputs: Lengths) -> None:

@@ -1,0 +1,45 @@
+"""Views that add the mapped axis, move it, and merge it with another."""
+
+from __future__ import annotations
+
+import math
+
+from veles_lite.ops.creation import arange
+from veles_lite.ops.graph import Value
+from veles_lite.ops.sizes import Samples
+from veles_lite.ops.views import moveaxis, stretched, with_shape
+
+
+def for_each(x: Value, size: int) -> Value:
+    """The same values for each of so many members."""
+    return with_shape(x, (1, *x.shape)) if size == 1 else stretched(x, (size, *x.shape))
+
+
+def member_numbers(like: Value) -> Value:
+    """0, 1, 2 and so on, in a shape that broadcasts to a mapped value."""
+    return with_shape(arange(size := int(like.shape[0])), (size, *[1] * (like.ndim - 1)))
+
+
+def moved(x: Value, source: int, destination: int) -> Value:
+    """As `moveaxis`, but a reshape where no values change places, since tuned kernels read through those."""
+    y, (low, high) = moveaxis(x, source, destination), sorted((source, destination))
+    size = int(x.shape[source])
+    return with_shape(x, y.shape) if size in (1, math.prod(map(int, x.shape[low : high + 1]))) else y
+
+
+def merged_size(members: int, size: int) -> int:
+    total = members * int(size)
+    return size.resized(total, size.step) if isinstance(size, Samples) else total
+
+
+def merged(x: Value, axis: int = 0) -> Value:
+    """With the members one after another along this axis of theirs."""
+    size, *shape = x.shape
+    shape[axis] = merged_size(int(size), shape[axis])
+    return with_shape(moved(x, 0, axis), (*shape,))
+
+
+def unmerged(x: Value, member: Value, axis: int = 0) -> Value:
+    """The reverse of `merged`, for members that are like this one."""
+    shape = (*member.shape[:axis], x.size // member.size, *member.shape[axis:])
+    return moved(with_shape(x, shape), axis, 0)

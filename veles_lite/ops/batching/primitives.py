@@ -1,0 +1,90 @@
+"""The batching rules of elementwise operations, views and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from veles_lite.ops import reductions
+from veles_lite.ops.batching.replay import Batch, batched, batches
+from veles_lite.ops.elementwise import Elementwise
+from veles_lite.ops.graph import Gradients, Value
+from veles_lite.ops.norms import SumOfSquares
+from veles_lite.ops.reductions import Reduce
+from veles_lite.ops.slicing import Assemble, Slice
+from veles_lite.ops.subgraph import Subgraph, parameter
+from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose, broadcast_to, named, stretched, with_shape
+
+
+@batches(Elementwise)
+def _elementwise(batch: Batch, op: Elementwise) -> Sequence[Value]:
+    return batch.emit(op, batch.all_mapped)
+
+
+@batches(Reshape)
+def _reshape(batch: Batch, op: Reshape) -> Sequence[Value]:
+    return [with_shape(batch.inputs[0], (batch.size, *batch.node.outputs[0].shape))]
+
+
+@batches(Transpose)
+def _transpose(batch: Batch, op: Transpose) -> Sequence[Value]:
+    return batch.emit(Transpose((0, *(axis + 1 for axis in op.axes))), batch.inputs)
+
+
+@batches(Broadcast)
+def _broadcast(batch: Batch, op: Broadcast) -> Sequence[Value]:
+    (x,), (y,) = batch.node.inputs, batch.node.outputs
+    lined_up = with_shape(batch.inputs[0], (batch.size, *[1] * (y.ndim - x.ndim), *x.shape))
+    return [stretched(lined_up, (batch.size, *y.shape))]
+
+
+@batches(Slice)
+def _slice(batch: Batch, op: Slice) -> Sequence[Value]:
+    return batch.emit(_of_each(op, batch.size), batch.inputs)
+
+
+@batches(Assemble)
+def _assemble(batch: Batch, op: Assemble) -> Sequence[Value]:
+    places = tuple(_of_each(place, batch.size) for place in op.places)
+    return batch.emit(Assemble((batch.size, *op.shape), places, op.fill), batch.all_mapped)
+
+
+def _of_each(place: Slice, size: int) -> Slice:
+    return Slice((range(size), *place.ranges))
+
+
+@batches(Reduce)
+def _reduce(batch: Batch, op: Reduce) -> Sequence[Value]:
+    return batch.emit(Reduce(op.kind, tuple(axis + 1 for axis in op.axes)), batch.inputs)
+
+
+@batches(SumOfSquares)
+def _sum_of_squares(batch: Batch, op: SumOfSquares) -> Sequence[Value]:
+    def total(*inputs: Value) -> list[Value]:
+        first, *rest = (reductions.sum(x * x) for x in inputs)
+        return [sum(rest, first)]
+
+    return batch.through(total)
+
+
+@batches(Named)
+def _named(batch: Batch, op: Named) -> Sequence[Value]:
+    """The name and its settings speak of one member's axes, so only the gradient's rule is kept."""
+    if (member_rule := op.rule) is None:
+        return batch.inputs
+    output, types = batch.node.outputs[0].type, [operand.type for operand in batch.node.operands]
+    is_mapped = [new.ndim > len(shape) for new, (shape, _) in zip(batch.operands, types, strict=True)]
+
+    def rule(dy: Value, y: Value, *operands: Value) -> Gradients:
+        inputs = [parameter(*kind) for kind in (output, output, *types)]
+        found = {place: term for place, term in enumerate(member_rule(*inputs)) if term is not None}
+        terms = [_fitted(term, inputs[2 + place]) for place, term in found.items()]
+        terms = batched(Subgraph((*inputs,), (*terms,)), [dy, y, *operands], [True, True, *is_mapped])
+        for place, term in zip(found, terms, strict=True):
+            found[place] = term if is_mapped[place] else reductions.sum(term, 0)
+        return [found.get(place) for place in range(len(operands))]
+
+    return [named(batch.mapped(0), "mapped", *batch.operands, rule=rule)]
+
+
+def _fitted(term: Value, operand: Value) -> Value:
+    return with_shape(term if term.size == operand.size else broadcast_to(term, operand.shape), operand.shape)

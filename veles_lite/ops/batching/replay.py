@@ -1,0 +1,89 @@
+"""Replaying a subgraph with a batching rule for each operation, and the table of those rules.
+
+A mapped value has one axis more than the member's value that it stands for, in front. All others are shared.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from veles_lite.errors import BadFormatError
+from veles_lite.ops.batching.axes import for_each
+from veles_lite.ops.graph import Node, Operation, Value, current_scope, scoped
+from veles_lite.ops.subgraph import Subgraph, parameter
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What a rule is given: one member's `node`, and the inputs and operands of all `size` members."""
+
+    node: Node
+    inputs: Sequence[Value]
+    operands: Sequence[Value]
+    size: int
+
+    @property
+    def is_mapped(self) -> list[bool]:
+        return [new.ndim > old.ndim for new, old in zip(self.inputs, self.node.inputs, strict=True)]
+
+    def mapped(self, place: int) -> Value:
+        """An input with the mapped axis, even if the members share it."""
+        return self.inputs[place] if self.is_mapped[place] else for_each(self.inputs[place], self.size)
+
+    @property
+    def all_mapped(self) -> list[Value]:
+        return [self.mapped(place) for place in range(len(self.inputs))]
+
+    def emit(self, op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
+        """A node that gives all members' outputs."""
+        return Node(op, inputs, [((self.size, *y.shape), y.dtype) for y in self.node.outputs]).outputs
+
+    def through(self, function: Callable[..., Sequence[Value]]) -> list[Value]:
+        """The outputs, from a function of one member's inputs that gives the same as the node."""
+        inputs = [parameter(*x.type) for x in self.node.inputs]
+        return replayed(Subgraph((*inputs,), (*function(*inputs),)), self.inputs, self.size)
+
+
+BatchingRule = Callable[[Batch, Any], Sequence[Value]]
+Rule = TypeVar("Rule", bound=BatchingRule)
+RULES: dict[type[Operation], BatchingRule] = {}
+
+
+def batches(*kinds: type[Operation]) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(kinds, rule))
+        return rule
+
+    return register
+
+
+def batched(subgraph: Subgraph, inputs: Sequence[Value], is_mapped: Sequence[bool]) -> list[Value]:
+    """The results of all members. They have the mapped axis first, as have the inputs that are mapped."""
+    size = next(int(x.shape[0]) for x, mapped in zip(inputs, is_mapped, strict=True) if mapped)
+    pairs = zip(replayed(subgraph, inputs, size), subgraph.results, strict=True)
+    return [new if new.ndim > old.ndim else for_each(new, size) for new, old in pairs]
+
+
+def replayed(subgraph: Subgraph, inputs: Sequence[Value], size: int) -> list[Value]:
+    """As `batched`, but a result that all members share gets no mapped axis."""
+
+    def rule(node: Node, inputs: Sequence[Value], operands: Sequence[Value]) -> Sequence[Value] | None:
+        pairs = [*zip((*inputs, *operands), (*node.inputs, *node.operands), strict=True)]
+        if all(new is old for new, old in pairs):
+            return node.outputs  # a copy would be another variable to a gradient that is taken outside
+        here = current_scope()
+        with scoped(replace(node.scope, position=here.position, region=here.region)):
+            if all(new.ndim == old.ndim for new, old in pairs):
+                return Node(node.op, inputs, [y.type for y in node.outputs], operands).outputs
+            return _rule_for(node.op)(Batch(node, inputs, operands, size), node.op)
+
+    return subgraph.replay(inputs, rule)
+
+
+def _rule_for(op: Operation) -> BatchingRule:
+    for kind in type(op).__mro__:
+        if kind in RULES:
+            return RULES[kind]
+    raise BadFormatError(f"vmap can't map {type(op).__name__}.")

@@ -1,0 +1,66 @@
+"""The batching rules of operations that treat each row or sample by itself, so that members are just more of those."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+from veles_lite.ops.attending import Attention, AttentionGradient
+from veles_lite.ops.batching.axes import merged, merged_size, unmerged
+from veles_lite.ops.batching.replay import Batch, batches
+from veles_lite.ops.creation import ones_like, zeros_like
+from veles_lite.ops.graph import Node, Operation, Value, emit
+from veles_lite.ops.normalization import (
+    LayerNorm,
+    LayerNormGradient,
+    LocalResponse,
+    LocalResponseGradient,
+    Softmax,
+    SoftmaxGradient,
+)
+from veles_lite.ops.pooling import Average
+from veles_lite.ops.random import RandomFlipShift
+from veles_lite.ops.resampling import Resample
+
+
+def side_by_side(batch: Batch, op: Operation, inputs: Sequence[Value], axes: Sequence[int]) -> Sequence[Value]:
+    """The outputs of a node that gives the members one after another, along one axis of each output."""
+    pairs, types = [*zip(batch.node.outputs, axes, strict=True)], []
+    for y, axis in pairs:
+        types.append(((*y.shape[:axis], merged_size(batch.size, y.shape[axis]), *y.shape[axis + 1 :]), y.dtype))
+    return [unmerged(whole, *pair) for whole, pair in zip(Node(op, inputs, types).outputs, pairs, strict=True)]
+
+
+@batches(Attention, AttentionGradient, Average, RandomFlipShift, Resample)
+def in_one_batch(batch: Batch, op: Operation, shared: Container[int] = ()) -> Sequence[Value]:
+    """For an operation with the samples first in all its outputs, and in all but its `shared` inputs."""
+    inputs = [x if place in shared else merged(batch.mapped(place)) for place, x in enumerate(batch.inputs)]
+    return side_by_side(batch, op, inputs, [0] * len(batch.node.outputs))
+
+
+@batches(Softmax, SoftmaxGradient, LocalResponse, LocalResponseGradient)
+def _along_the_last_axis(batch: Batch, op: Operation) -> Sequence[Value]:
+    return batch.emit(op, batch.all_mapped)
+
+
+@batches(LayerNorm)
+def _layer_norm(batch: Batch, op: LayerNorm) -> Sequence[Value]:
+    if not any(batch.is_mapped[1:]):
+        return batch.emit(op, batch.inputs)
+
+    def scaled_afterwards(x: Value, weights: Value, bias: Value) -> list[Value]:
+        types = [y.type for y in batch.node.outputs]
+        standard, statistics = Node(op, [x, ones_like(weights), zeros_like(bias)], types).outputs
+        return [standard * weights + bias, statistics]
+
+    return batch.through(scaled_afterwards)
+
+
+@batches(LayerNormGradient)
+def _layer_norm_gradient(batch: Batch, op: LayerNormGradient) -> Sequence[Value]:
+    if not batch.is_mapped[2]:
+        return batch.emit(op, [batch.mapped(0), batch.mapped(1), batch.inputs[2], batch.mapped(3)])
+
+    def scaled_before(x: Value, statistics: Value, weights: Value, dy: Value) -> list[Value]:
+        return [emit(op, [x, statistics, ones_like(weights), dy * weights], x.shape)]
+
+    return batch.through(scaled_before)

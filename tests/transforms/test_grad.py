@@ -60,10 +60,13 @@ def test_it_passes_through_layers_and_works_in_a_forward():
     assert_close(np.asarray(on_numpy(lambda x: layer(x))(X)), np.tile(layer.dense.weights.read().T, (3, 1)))
 
 
-@pytest.mark.parametrize("inner", [lambda x: x**3, lambda x: 2 * x])
-def test_higher_derivatives_are_refused(inner):
-    with pytest.raises(BadFormatError, match="higher derivatives"):
-        on_numpy(grad(grad(inner)))(2.0)
+@pytest.mark.parametrize(("inner", "second"), [(lambda x: x**3, 12), (lambda x: 2 * x, 0)])
+def test_a_gradient_has_a_gradient(inner, second):
+    assert float(on_numpy(grad(grad(inner)))(2.0)) == second
+
+
+def test_an_inner_gradient_keeps_its_variable_apart_from_the_outer_one():
+    assert float(on_numpy(grad(lambda x: x * grad(lambda y: x + y)(x)))(3.0)) == 1
 
 
 def test_a_gradient_may_serve_as_a_constant():

@@ -81,6 +81,7 @@ class CustomBackward(Opaque):
 
     forward: CustomForward
     tensors: Sequence[Tensor]
+    described: str
 
     def compute(self, node: Node, *inputs: Values) -> tuple[Values, ...]:
         layer, work = self.forward.layer, wiring(self.forward.layer).work
@@ -95,6 +96,12 @@ class CustomBackward(Opaque):
         for tensor, values in zip(self.tensors, earlier, strict=True):
             tensor.gradient.write(values)
         return np.zeros(work.input.shape) if dx is None else dx, *results
+
+    def gradients(self, node: Node, dys: Gradients, wanted: Sequence[bool]) -> Gradients:
+        raise BadFormatError(
+            f"{self.described} can't be differentiated twice, since its backward pass is code of its own. "
+            "Write it as forward(x) in veles_lite.ops."
+        )
 
     def launches(self, target: Target, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> Iterable[Launch]:
         layer, work, output = self.forward.layer, wiring(self.forward.layer).work, output_of(self.forward.layer)
@@ -128,7 +135,8 @@ def apply(layer: Layer, x: Value, tracer: Tracer) -> Value:
 
         def rule(dy: Value, y: Value, x: Value, *operands: Value) -> Gradients:
             types = [x.type, *((tensor.shape, FLOAT) for tensor in weights)]
-            return Node(CustomBackward(op, weights), [*operands[len(weights) :], y, masked(dy)], types).outputs
+            backward = CustomBackward(op, weights, described)
+            return Node(backward, [*operands[len(weights) :], y, masked(dy)], types).outputs
 
         return named(y, "opaque", x, *map(tracer.operand, weights), *inputs.values(), rule=rule, layer=described)
 

@@ -73,7 +73,7 @@ class Huber(ElementwiseLoss):
             self.delta = settings.number("delta", delta, least=1e-30)
 
     def forward(self, output: Value, target: Value) -> Value:
-        pull = ops.stop_gradient(ops.clip(output - target, -self.delta, self.delta))
+        pull = ops.clip(output - target, -self.delta, self.delta)
         return pull * (output - target - pull / 2)
 
 

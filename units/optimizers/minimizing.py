@@ -6,7 +6,7 @@ from veles_lite import ops
 from veles_lite.array import Array
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.graph import FLOAT, Value
-from veles_lite.transforms.grad import as_loss, first_gradients
+from veles_lite.transforms.grad import as_loss, loss_gradients
 from veles_lite.transforms.results import plain
 from veles_lite.transforms.tracing import Trace, source_array
 from veles_lite.trees import leaves_of
@@ -55,7 +55,7 @@ def gradients_of(loss: Value, arrays: Collection[Array]) -> dict[Array, Value]:
             "function, and check that they aren't all frozen."
         )
     terms: dict[Array, Value] = {}
-    for array, term in zip(reads.values(), first_gradients(loss, [*reads]), strict=True):
+    for array, term in zip(reads.values(), loss_gradients(loss, [*reads]), strict=True):
         terms[array] = terms[array] + term if array in terms else term
     return {array: terms[array] if array in terms else ops.zeros(array.shape) for array in arrays}
 

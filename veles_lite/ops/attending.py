@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -12,13 +13,16 @@ import numpy as np
 from veles_lite import bits, settings
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
-from veles_lite.ops.elementwise import astype, where
+from veles_lite.ops.assembly import concatenate
+from veles_lite.ops.creation import arange, zeros_like
+from veles_lite.ops.differentiation import pulled_back
+from veles_lite.ops.elementwise import astype, exp, mix_bits, top_bits, where
 from veles_lite.ops.graph import BOOL, FLOAT, Gradients, Node, Operand, Operation, Value
 from veles_lite.ops.leaves import as_value
-from veles_lite.ops.masks import lengths_of, refuse_across_sequences, refuse_padded
+from veles_lite.ops.masks import lengths_of, masked, refuse_across_sequences, refuse_padded
 from veles_lite.ops.random import row_keys
 from veles_lite.ops.sizes import Samples, broadcast_shapes
-from veles_lite.ops.views import Broadcast, broadcast_to, named
+from veles_lite.ops.views import Broadcast, broadcast_to, named, stop_gradient, with_shape
 
 # A work-item keeps whole rows in its private memory.
 LARGEST_HEAD = 1024
@@ -55,6 +59,30 @@ class Attention(Operation):
             result[:, rows] = (weights * inverse * kept @ problem.v).swapaxes(1, 2)
             statistics[..., rows] = np.concatenate([top, inverse], axis=-1).swapaxes(2, 3)
         return result, statistics
+
+    def composed(self, node: Node, *inputs: Value) -> Sequence[Value]:
+        q, k, v = (with_shape(x, (*map(int, x.shape),)) for x in inputs[:3])
+        given = {name: with_shape(x, (*map(int, x.shape),)) for name, x in zip(self.options, inputs[3:], strict=True)}
+        queries, keys = arange(q.shape[2])[:, None], arange(k.shape[2])
+        seen = keys <= queries if self.causal else as_value(True)
+        if "query_lengths" in given:
+            inside = queries < given["query_lengths"][:, None, None, None]
+            q, seen = where(inside, q, 0), seen & inside
+        if "key_lengths" in given:
+            inside = keys < given["key_lengths"][:, None, None, None]
+            k, v, seen = where(inside.mT, k, 0), where(inside.mT, v, 0), seen & inside
+        scores = where(seen, q @ k.mT * self.scale + given.get("mask", 0.0), -math.inf)
+        top = stop_gradient(scores.max(-1, keepdims=True))
+        top = where(top == -math.inf, 0, top)
+        total = (weights := exp(scores - top)).sum(-1, keepdims=True)
+        inverse = where(total == 0, 0, 1 / where(total == 0, 1, total))
+        weights = weights * inverse
+        if self.dropout:
+            of_heads = mix_bits(given["seeds"][:, None, None, None], arange(q.shape[1])[:, None, None])
+            stays = top_bits(mix_bits(mix_bits(of_heads, queries), keys)) >= self.threshold
+            weights = where(stays, weights / (1 - self.dropout), 0)
+        outputs = (weights @ v).swapaxes(1, 2), concatenate([top, inverse], axis=-1).swapaxes(2, 3)
+        return [with_shape(y, own.shape) for y, own in zip(outputs, node.outputs, strict=True)]
 
     def gradient(self, node: Node, dy: Value) -> Gradients:
         (q, k, v, *_), (result, statistics) = node.inputs, node.outputs
@@ -101,6 +129,16 @@ class AttentionGradient(Operation):
             else:
                 first[:, :, rows] = of_scores
         return first, *rest
+
+    def composed(self, node: Node, *inputs: Value) -> Sequence[Value]:
+        """From the forward pass's inputs alone, so that no gradient has to pass through its statistics."""
+        *given, dy, _, last = inputs
+        forward = Node(self.forward, given, [dy.swapaxes(1, 2).type, inputs[-2].type])
+        terms = pulled_back(partial(self.forward.composed, forward), given, [masked(dy).swapaxes(1, 2)])
+        dq, dk, dv, *others = (zeros_like(x) if term is None else term for x, term in zip(given, terms, strict=True))
+        if self.of == "queries":
+            return dq.swapaxes(1, 2), (dy * last).sum(-1)
+        return (dk.swapaxes(1, 2), dv.swapaxes(1, 2)) if self.of == "keys" else others[:1]
 
 
 class _Problem:

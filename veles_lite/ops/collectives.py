@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from veles_lite.array import Values
-from veles_lite.ops.graph import Node, Operation, Value, current_scope, scoped
+from veles_lite.ops.creation import zeros_like
+from veles_lite.ops.elementwise import maximum, where
+from veles_lite.ops.graph import Gradients, Node, Operation, Value, current_scope, scoped
 
 AllReduce = Callable[[Values], Values]
 
@@ -22,9 +24,17 @@ class _Sums(Operation):
     def compute(self, node: Node, *inputs: Values) -> tuple[Values, ...]:
         return tuple(self.all_reduce(np.array(inputs, float)))
 
+    def gradients(self, node: Node, dys: Gradients, wanted: Sequence[bool]) -> Gradients | None:
+        terms = [zeros_like(y) if dy is None else dy for y, dy in zip(node.outputs, dys, strict=True)]
+        return all_reduced_sums(self.all_reduce, *terms)
+
 
 @dataclass(frozen=True, eq=False)
-class _Moments(_Sums):
+class _Moments(Operation):
+    all_reduce: AllReduce
+
+    PURE = False
+
     def compute(self, node: Node, *inputs: Values) -> tuple[Values, ...]:
         count, centre, rest, variance = (values.astype(float) for values in inputs)
         mean = centre + rest
@@ -32,6 +42,16 @@ class _Moments(_Sums):
         counts, sums, squares = self.all_reduce(count * moments if count else np.zeros_like(moments))
         mean = sums / np.maximum(counts, 1)
         return np.array(counts[0]), mean - centre, np.maximum(squares / np.maximum(counts, 1) - mean**2, 0)
+
+    def composed(self, node: Node, *inputs: Value) -> Sequence[Value]:
+        count, centre, rest, variance = inputs
+        (total,) = all_reduced_sums(self.all_reduce, count)
+
+        def over_all(own: Value) -> Value:
+            return all_reduced_sums(self.all_reduce, where(count > 0, count * own, 0))[0] / maximum(total, 1)
+
+        shift = over_all(centre + rest) - centre
+        return total, shift, over_all(variance + (rest - shift) ** 2)
 
 
 def all_reduced_sums(all_reduce: AllReduce, *sums: Value) -> Sequence[Value]:

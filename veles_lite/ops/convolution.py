@@ -68,6 +68,11 @@ class WeightGradient(Operation):
             total += _unfold(self.window, source[piece], groups).transpose(0, 2, 1) @ _by_group(target[piece], groups)
         return total.transpose(1, 0, 2).reshape(shape)
 
+    def gradient(self, node: Node, dy: Value) -> Gradients:
+        source, target = node.inputs
+        of_source = emit(Conv(self.window, self.groups, transposed=True), [target, dy], source.shape)
+        return of_source, emit(Conv(self.window, self.groups), [source, dy], target.shape)
+
 
 def conv(
     x: Operand, weights: Operand, *, stride: Size = 1, padding: Padding = 0, dilation: Size = 1, groups: int = 1

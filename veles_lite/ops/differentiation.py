@@ -1,11 +1,12 @@
 """Reverse-mode differentiation: it extends a graph with the nodes that compute gradients."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from veles_lite.ops.graph import FLOAT, Node, Value, current_scope, scoped
-from veles_lite.ops.masks import differentiating
-from veles_lite.ops.views import broadcast_to, with_shape
+from veles_lite.errors import BadFormatError
+from veles_lite.ops.graph import FLOAT, Gradients, Node, Value, current_scope, scoped
+from veles_lite.ops.masks import differentiating, masked
+from veles_lite.ops.views import broadcast_to, named, with_shape
 
 
 def gradients(seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Value]) -> list[Value | None]:
@@ -25,19 +26,38 @@ def gradients(seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Value]) -> 
         dys, sources = [*map(found.get, node.outputs)], node.op.sources(node)
         if any(dy is not None for dy in dys):
             with scoped(on_host if node.scope.on_host and not here.on_host else here), differentiating():
-                terms = node.op.gradients(node, dys, [source in reached for source in sources])
+                terms = _terms(node, dys, [source in reached for source in sources])
             for source, term in zip(sources, terms, strict=False):
                 if term is not None and source in reached:
                     add(source, term)
     return [found.get(value) for value in inputs]
 
 
+def pulled_back(function: Callable[..., Gradients], inputs: Sequence[Value], dys: Gradients) -> Gradients:
+    """The gradients of a function's inputs, from those of its results."""
+    variables = [named(x, "variable") if x.dtype == FLOAT else x for x in inputs]
+    pairs = zip(function(*variables), dys, strict=False)
+    return gradients([(y, dy) for y, dy in pairs if y is not None and dy is not None], variables)
+
+
+def _terms(node: Node, dys: Gradients, wanted: Sequence[bool]) -> Gradients:
+    def composed(*inputs: Value) -> Sequence[Value]:
+        if (outputs := node.op.composed(node, *inputs)) is None:
+            raise BadFormatError(f"{type(node.op).__name__} has no gradient.")
+        return outputs
+
+    if (terms := node.op.gradients(node, dys, wanted)) is not None:
+        return terms
+    return pulled_back(composed, node.inputs, [dy if dy is None else masked(dy) for dy in dys])
+
+
 def _between(inputs: Sequence[Value], outputs: Sequence[Value]) -> tuple[list[Node], set[Value]]:
     """The nodes through which floats lead from the inputs to the outputs, in order, and the values on the way."""
     reached, nodes, waiting = {value for value in inputs if value.dtype == FLOAT}, set[Node](), [*outputs]
-    ends = set(inputs)
+    ends, oldest = set(inputs), min((value.node.serial for value in inputs), default=0)
     while waiting:
-        if (value := waiting.pop()) not in ends and value.dtype == FLOAT and value.node not in nodes:
+        value = waiting.pop()
+        if value.node.serial > oldest and value not in ends and value.dtype == FLOAT and value.node not in nodes:
             nodes.add(value.node)
             waiting += value.node.op.sources(value.node)
     needed = []

@@ -53,6 +53,14 @@ class Foreign(Elementwise):
     """None if it has no file, and so runs on numpy alone."""
     owner: object = None
 
+    def gradients(self, node: Node, dys: Gradients, wanted: Sequence[bool]) -> Gradients | None:
+        if self.rule is None:
+            raise BadFormatError(
+                f"{self.owner} can't be differentiated twice, since it states only its first derivative. "
+                "Write it as forward(x) in veles_lite.ops."
+            )
+        return super().gradients(node, dys, wanted)
+
 
 def promote(*operands: Operand, least: DType = BOOL) -> list[Value]:
     """In their common type. As in numpy, Python's numbers take the type of what they meet."""
@@ -107,7 +115,9 @@ def _to_the_chosen(second_wins: Value, dy: Value) -> Gradients:
 
 
 def _power_rule(dy: Value, y: Value, x: Value, exponent: Value) -> Gradients:
-    return dy * where(exponent == 0, 0, exponent * _pow(x, exponent - 1)), dy * where(x == 0, 0, y * log(x))
+    # Zeros are replaced beforehand, since a higher derivative would multiply what `where` hides by zero.
+    base, nonzero = where((x == 0) & (exponent == 0), 1, x), where(x == 0, 1, x)
+    return dy * (exponent * _pow(base, exponent - 1)), dy * where(x == 0, 0, y * log(nonzero))
 
 
 # Where it can, a rule takes the slope from the output, so that the input needn't be kept.

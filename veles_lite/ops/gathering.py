@@ -14,7 +14,7 @@ from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation
 from veles_lite.ops.leaves import Constant, Scalar, as_value, number_of
 from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded, time_axes
 from veles_lite.ops.sizes import FROM_THE_END, Steps, axis_of, broadcast_shapes
-from veles_lite.ops.views import broadcast_to, reshape
+from veles_lite.ops.views import broadcast_to, reshape, with_shape
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,9 @@ class ScatterAdd(Lookup):
     def gradient(self, node: Node, dy: Value) -> Gradients:
         entries, indices = node.inputs
         taken, rows = emit(Gather(self.axis, self.along), [dy, indices], *entries.type), int(self.shape[self.axis])
-        return [where((indices >= -rows) & (indices < rows), taken, 0)]
+        inside = (indices >= -rows) & (indices < rows)
+        inner = () if self.along else (1,) * (len(self.shape) - self.axis - 1)
+        return [where(with_shape(inside, inside.shape + inner), taken, 0)]
 
 
 def take(x: Operand, indices: Operand, axis: int | None = None) -> Value:

@@ -44,13 +44,21 @@ class Operation:
         """The reference, on numpy: an array, or a tuple with one for each output."""
         raise NotImplementedError
 
-    def gradient(self, node: Node, dy: Value) -> Gradients:
-        """From the gradient of the first output, those of `sources`. Missing ones count as zero."""
-        raise BadFormatError(f"{type(self).__name__} has no gradient.")
+    def composed(self, node: Node, *inputs: Value) -> Sequence[Value] | None:
+        """A coarse operation's outputs, in finer operations. Transforms fall back on that where it has no rule."""
+        return None
 
-    def gradients(self, node: Node, dys: Gradients, wanted: Sequence[bool]) -> Gradients:
-        """As `gradient`, from the gradients of all outputs. `wanted` says which of the sources need one."""
-        return () if dys[0] is None else self.gradient(node, dys[0])
+    def gradient(self, node: Node, dy: Value) -> Gradients | None:
+        """From the gradient of the first output, those of `sources`. Missing ones count as zero."""
+        return None
+
+    def gradients(self, node: Node, dys: Gradients, wanted: Sequence[bool]) -> Gradients | None:
+        """As `gradient`, from the gradients of all outputs. `wanted` says which of the sources need one.
+
+        None means that the operation has no rule for this case, so `composed` is differentiated.
+        """
+        first, *others = dys
+        return None if first is None or any(dy is not None for dy in others) else self.gradient(node, first)
 
     def sources(self, node: Node) -> Sequence[Value]:
         """The values that a gradient flows back to."""

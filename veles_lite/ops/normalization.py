@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from veles_lite import limits
 from veles_lite.array import Values
 from veles_lite.ops import reductions
+from veles_lite.ops.assembly import concatenate, pad
 from veles_lite.ops.collectives import AllReduce, all_reduced_moments, all_reduced_sums
 from veles_lite.ops.elementwise import astype, maximum, sqrt, where
 from veles_lite.ops.graph import FLOAT, Gradients, Node, Operand, Operation, Value, emit
@@ -20,8 +22,16 @@ from veles_lite.ops.slicing import sliced
 from veles_lite.ops.views import broadcast_to, moveaxis, named, with_shape
 
 
+class _Formula(Operation):
+    """Its reference uses only what arrays and values have in common, and so is its composed definition too."""
+
+    def composed(self, node: Node, *inputs: Any) -> Sequence[Value]:
+        outputs = self.compute(node, *inputs)
+        return outputs if isinstance(outputs, tuple) else [outputs]
+
+
 @dataclass(frozen=True)
-class Softmax(Operation):
+class Softmax(_Formula):
     """Along the last axis."""
 
     log: bool
@@ -37,7 +47,7 @@ class Softmax(Operation):
 
 
 @dataclass(frozen=True)
-class SoftmaxGradient(Operation):
+class SoftmaxGradient(_Formula):
     log: bool
 
     def compute(self, node: Node, *inputs: Values) -> Values:
@@ -59,6 +69,14 @@ class LayerNorm(Operation):
         centre, scale = mean.astype(x.dtype), 1 / np.sqrt(variance + self.epsilon)
         return (x - mean) * scale * weights + bias, np.concatenate([centre, mean - centre, scale], axis=-1)
 
+    def composed(self, node: Node, *inputs: Value) -> Sequence[Value]:
+        x, weights, bias = inputs
+        centre = x.mean(-1, keepdims=True)
+        rest = (x - centre).mean(-1, keepdims=True)
+        deviations = x - centre - rest
+        scale = 1 / sqrt((deviations * deviations).mean(-1, keepdims=True) + self.epsilon)
+        return deviations * scale * weights + bias, concatenate([centre, rest, scale], axis=-1)
+
     def gradient(self, node: Node, dy: Value) -> Gradients:
         (x, weights, _), statistics, rows = node.inputs, node.outputs[1], range(dy.ndim - 1)
         standard = (x - statistics[..., :1] - statistics[..., 1:2]) * statistics[..., 2:]
@@ -67,10 +85,10 @@ class LayerNorm(Operation):
 
 
 @dataclass(frozen=True)
-class LayerNormGradient(Operation):
+class LayerNormGradient(_Formula):
     def compute(self, node: Node, *inputs: Values) -> Values:
         x, statistics, weights, dy = inputs
-        centre, rest, scale = np.split(statistics, 3, axis=-1)
+        centre, rest, scale = statistics[..., :1], statistics[..., 1:2], statistics[..., 2:]
         standard, scaled = (x - centre - rest) * scale, dy * weights
         along = (scaled * standard).mean(axis=-1, keepdims=True)
         dx: Values = (scaled - scaled.mean(axis=-1, keepdims=True) - standard * along) * scale
@@ -78,7 +96,7 @@ class LayerNormGradient(Operation):
 
 
 @dataclass(frozen=True)
-class LocalResponse(Operation):
+class LocalResponse(_Formula):
     """x / bases ** beta, and those bases: k + alpha × the mean square of `size` neighbouring channels."""
 
     size: int
@@ -90,10 +108,12 @@ class LocalResponse(Operation):
     def reach(self) -> tuple[int, int]:
         return self.size // 2, (self.size - 1) // 2
 
-    def means(self, values: Values, reach: tuple[int, int]) -> Values:
-        padded = np.pad(values, [(0, 0)] * (values.ndim - 1) + [reach])
-        means: Values = sliding_window_view(padded, self.size, axis=-1).mean(axis=-1)
-        return means
+    def means(self, values: Any, reach: tuple[int, int]) -> Any:
+        channels = values.shape[-1]
+        before, after = (min(cells, channels - 1) for cells in reach)
+        widths = [(0, 0)] * (values.ndim - 1) + [(before, after)]
+        padded = pad(values, widths) if isinstance(values, Value) else np.pad(values, widths)
+        return sum(padded[..., first : first + channels] for first in range(before + 1 + after)) / self.size
 
     def compute(self, node: Node, *inputs: Values) -> tuple[Values, Values]:
         bases = self.k + self.alpha * self.means(np.square(inputs[0]), self.reach)
@@ -104,7 +124,7 @@ class LocalResponse(Operation):
 
 
 @dataclass(frozen=True)
-class LocalResponseGradient(Operation):
+class LocalResponseGradient(_Formula):
     norm: LocalResponse
 
     def compute(self, node: Node, *inputs: Values) -> Values:
@@ -159,7 +179,8 @@ def batch_norm(
     centre = reductions.mean(sliced(x, few), axes)
     deviations = x - centre
     rest, squares = (reductions.sum(terms, axes) * per_entry for terms in (deviations, deviations * deviations))
-    variance = maximum(squares - rest * rest, 0)
+    unclipped = squares - rest * rest  # below zero by rounding alone, so the bound has no part in derivatives
+    variance = named(maximum(unclipped, 0), "variance", unclipped, rule=lambda dy, y, x: [dy])
     if counts is not None:
         entries = where(counts, entries, 0)
     if all_reduce is not None:

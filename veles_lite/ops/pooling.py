@@ -12,6 +12,7 @@ from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.creation import arange
 from veles_lite.ops.elementwise import astype, where
+from veles_lite.ops.gathering import ScatterAdd
 from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit, input_text
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import lengths_of, masked, time_axes
@@ -97,6 +98,13 @@ class Pick(Operation):
     def compute(self, node: Node, *inputs: Values) -> Values:
         x, offsets = inputs
         return np.where((offsets >= 0) & (offsets < x.size), x.take(offsets, mode="clip"), 0)
+
+    def gradient(self, node: Node, dy: Value) -> Gradients:
+        (x, offsets), dy = node.inputs, masked(dy)
+        if self.window:
+            return [emit(Unpool(self.window), [dy, offsets], x.shape)]
+        places = with_shape(where(offsets < 0, x.size, offsets), (offsets.size,))
+        return [emit(ScatterAdd(0, False, (x.size,)), [with_shape(dy, (dy.size,)), places], (x.size,))]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from veles_lite.ops.elementwise import promote
 from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.masks import batch_axes, lengths_of, masked, require_batch
 from veles_lite.ops.sizes import Samples, Steps, broadcast_shapes
-from veles_lite.ops.views import broadcast_to, expand_dims, squeeze, with_shape
+from veles_lite.ops.views import broadcast_to, expand_dims, named, squeeze, with_shape
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,8 @@ def matmul(x1: Operand, x2: Operand) -> Value:
 def outer_sum(a: Value, b: Value) -> Value:
     """(..., M) and (..., N) give (M, N), summed over all other axes. One of them must be zero past the ends."""
     if (rows := _live_rows(a)) is not None and not isinstance(b.shape[-1], Steps):
-        return emit(MatMul(ragged="k"), [_as_rows(a).T, _as_rows(b), rows], (a.shape[-1], b.shape[-1]))
+        total = emit(MatMul(ragged="k"), [_as_rows(a).T, _as_rows(b), rows], (a.shape[-1], b.shape[-1]))
+        return named(total, "outer_sum", a, b, rule=lambda dy, y, a, b: (matmul(b, dy.T), matmul(a, dy)))
     return matmul(_as_rows(a).T, _as_rows(b))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,6 +45,9 @@ class Recur(Operation):
             memory = np.where(inside, advanced, memory)
             outputs[:, time] = memory[0]
         return outputs if self.all_steps else memory[0], memory, previous, kept
+
+    def gradients(self, node: Node, dys: Gradients, wanted: Sequence[bool]) -> Gradients | None:
+        return None if wanted[3] else super().gradients(node, dys, wanted)
 
     def gradient(self, node: Node, dy: Value) -> Gradients:
         (projected, weights, _, _, *lengths), (*_, previous, kept) = node.inputs, node.outputs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,11 +13,13 @@ import numpy as np
 from veles_lite.array import Shape, Values
 from veles_lite.ops import elementwise
 from veles_lite.ops.creation import arange, ones
+from veles_lite.ops.differentiation import pulled_back
 from veles_lite.ops.elementwise import astype, exp, log, sqrt, square, where
 from veles_lite.ops.graph import BOOL, FLOAT, INT, DType, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked, time_axes, valid
 from veles_lite.ops.sizes import Samples, Steps, axes_of, axis_of
+from veles_lite.ops.slicing import sliced
 from veles_lite.ops.views import broadcast_to, named, reshape, stop_gradient, with_shape
 
 Axes = int | Sequence[int] | None
@@ -41,10 +44,31 @@ class Reduce(Operation):
         if self.kind == "sum":
             return [broadcast_to(dy, x.shape)]
         if self.kind == "prod":
-            zeros, others = sum(x == 0, self.axes, keepdims=True), where(x == 0, 1, x)
-            return [where(zeros == astype(x == 0, INT), dy * prod(others, self.axes, keepdims=True) / others, 0)]
+            return [_product_gradient(x, dy, self.axes)]
         chosen = x == y
         return [where(chosen, dy / sum(chosen, self.axes, keepdims=True), 0)]
+
+
+def _product_gradient(x: Value, dy: Value, axes: Sequence[int]) -> Value:
+    """A quotient is fast, but its own derivatives are wrong where x has zeros. Those of products in pairs are right."""
+
+    def in_pairs(x: Value) -> list[Value]:
+        x = with_shape(x, (*map(int, x.shape),))
+        for axis in axes:
+            left_over = []
+            while (size := x.shape[axis]) > 1:
+                if size % 2:
+                    left_over.append(sliced(x, {axis: slice(-1, None)}))
+                x = sliced(x, {axis: slice(0, size - 1, 2)}) * sliced(x, {axis: slice(1, size, 2)})
+            x = functools.reduce(elementwise.multiply, left_over, x)
+        return [x]
+
+    def rule(ddx: Value, dx: Value, x: Value, dy: Value) -> Gradients:
+        return pulled_back(lambda x, dy: pulled_back(in_pairs, [x], [dy]), [x, dy], [ddx])
+
+    zeros, others = sum(x == 0, axes, keepdims=True), where(x == 0, 1, x)
+    dx = where(zeros == astype(x == 0, INT), dy * prod(others, axes, keepdims=True) / others, 0)
+    return named(dx, "product_gradient", x, dy, rule=rule)
 
 
 def neutral(kind: Kind, dtype: DType) -> float:

@@ -13,6 +13,7 @@ import numpy as np
 from veles_lite.array import Array, Values
 from veles_lite.flow.unit import Unit
 from veles_lite.parity.case import Case
+from veles_lite.parity.derivatives import DERIVATIVE_CASES
 from veles_lite.parity.fused import FusedLayers
 from veles_lite.parity.operations import OPERATION_CASES
 from veles_lite.parity.precisions import PRECISION_CASES
@@ -199,6 +200,7 @@ CASES = [
     twice("with hue", (3, 4, 5, 3), ColorJitter, hue=0.3),
     twice("rows", (5, 19), Mixup, 1.0),
     *OPERATION_CASES,
+    *DERIVATIVE_CASES,
     *PRECISION_CASES,
     twice("ragged", (3, 5, 7), Dropout, 0.3),
     twice("both ways", (9, 3, 4, 2), RandomFlip, vertical=True),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.creation import ones_like, zeros_like
@@ -41,7 +41,7 @@ def value_and_grad(
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise BadFormatError(f"with has_aux, the function must give a pair, not {result!r}.")
         trees = tuple(given[place] for place in chosen)
-        terms = iter(first_gradients(result[0] if has_aux else result, leaves_of(trees)))
+        terms = iter(loss_gradients(result[0] if has_aux else result, leaves_of(trees)))
         found = map_leaves(lambda _: next(terms), trees)
         return result, found[0] if isinstance(argnums, int) else found
 
@@ -74,21 +74,11 @@ def as_loss(loss: Any) -> Value:
     return value
 
 
-def first_gradients(loss: Any, variables: Sequence[Value]) -> list[Value]:
-    """The loss's gradients, which refuse to be differentiated again."""
+def loss_gradients(loss: Any, variables: Sequence[Value]) -> list[Value]:
+    """Zeros for the variables that the loss doesn't depend on."""
     value = as_loss(loss)
     terms = gradients([(value, ones_like(value))], variables)
-    return [
-        zeros_like(variable) if term is None else named(masked(term), "gradient", term, value, rule=_refuse)
-        for variable, term in zip(variables, terms, strict=True)
-    ]
-
-
-def _refuse(*values: Value) -> NoReturn:
-    raise BadFormatError(
-        "it differentiates a gradient, and higher derivatives aren't available. If that gradient is meant as a "
-        "constant, put it through ops.stop_gradient."
-    )
+    return [zeros_like(x) if term is None else masked(term) for x, term in zip(variables, terms, strict=True)]
 
 
 def _places(argnums: int | Sequence[int], count: int) -> list[int]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.backends import EVERY_BACKEND, open_backend
-from veles_lite import Array, BadFormatError, GraphError, grad, jit, ops
+from veles_lite import Array, BadFormatError, GraphError, jit, ops
 from veles_lite import units as u
 from veles_lite.testing import assert_close
 
@@ -144,7 +144,6 @@ def test_misuse_is_refused():
         "Arrays of floats": lambda x: sgd.minimize(ops.sum(w * x), X),
         "steps_per_epoch and epochs": lambda x: scheduled.minimize(ops.sum(w * x), w),
         "outside the function": lambda x: u.Adam().minimize(ops.sum(w * x), w),
-        "higher derivatives": lambda x: sgd.minimize(ops.sum(grad(lambda x: ops.sum(w * x * x))(x)), w),
     }
     for message, function in cases.items():
         with pytest.raises((BadFormatError, GraphError), match=message):

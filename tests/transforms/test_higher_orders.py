@@ -1,0 +1,196 @@
+"""Second and third derivatives of every operation: against finite differences in float64, and on every backend."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from tests.backends import EVERY_SHAPE, open_backend
+from tests.parity.test_parity import is_smooth_and_small
+from veles_lite import BadFormatError, grad, jit, ops, value_and_grad
+from veles_lite import units as u
+from veles_lite.ops.norms import sum_of_squares
+from veles_lite.parity.cases import CASES as PARITY_CASES
+from veles_lite.parity.derivatives import Slope
+from veles_lite.testing import assert_close, check_gradients
+
+IMAGES, STEPS, HEADS, ROWS = (2, 5, 6, 4), (3, 5, 4), (2, 2, 5, 3), (3, 4)
+LENGTHS, LABELS = np.array([5, 2, 4], np.int32), np.array([0, 3, 1])
+INDICES = np.array([[0, 2, 2, -1], [1, 1, 0, 3], [3, -2, 0, 0]])
+SEEN = np.arange(25).reshape(5, 5) % 3 > 0
+SEEN[1] = False  # a query with nothing to attend to
+
+
+def case(function, *shapes):
+    return (lambda: function), shapes
+
+
+def loss(kind, target, shape=ROWS):
+    return (lambda: partial(kind(), target=target)), (shape,)
+
+
+def depooled(x, *window):
+    y, offsets = ops.max_pool(x, *window)
+    return ops.depool(ops.sin(y), offsets)
+
+
+# fmt: off
+CASES = {
+    "arithmetic": case(lambda a, b: (a - b) * -a / (2 + b * b) + a % (3 + b * b) + abs(a) * ops.maximum(a, b),
+                       ROWS, (4,)),
+    "functions": case(lambda x: ops.sqrt(ops.exp(x)) + ops.log1p(ops.softplus(x)) * ops.erf(x) + ops.expm1(ops.cos(x))
+                      + ops.log(ops.sigmoid(x)) * ops.tanh(x) + ops.clip(x, -0.5, 1), ROWS),
+    "powers": case(lambda a, b: (1 + a * a) ** ops.tanh(b) + ops.maximum(a, 0) ** 5, ROWS, ROWS),
+    "views": case(lambda x: ops.concatenate([x.T[::-1], ops.roll(x, 1, 0).reshape(4, 3)[1:]]) * x[:, 0], ROWS),
+    "padding": case(lambda x: ops.pad(x, 1, "reflect") * ops.pad(x, 1, constant_values=2), ROWS),
+    "reductions": case(lambda x: x.max(0) * x.min() + x.std(0) * ops.logsumexp(x, 0) + x.mean(0), ROWS),
+    "product": case(lambda x: x.prod((0, 2)), (3, 2, 2)),
+    "norm": case(lambda a, b: sum_of_squares([a, b]) / 9, ROWS, (5,)),
+    "matmul": case(lambda a, b, c: (a @ b) @ (a @ c).mT / 4, STEPS, (4, 2), (3, 4, 2)),
+    "take": case(lambda x: ops.take(x, INDICES[:2, :3], 1), STEPS),
+    "take along": case(lambda x: ops.take_along_axis(x, INDICES), ROWS),
+    "scatter": case(lambda x, y: ops.scatter_add(x, INDICES, x * y), ROWS, ROWS),
+    "softmax": case(lambda x: ops.softmax(x, 1) + ops.log_softmax(x), STEPS),
+    "layer norm": case(ops.layer_norm, STEPS, (4,), (4,)),
+    "conv": case(lambda x, w: ops.conv(x, w / 4, stride=2, padding=1, groups=2), IMAGES, (3, 2, 2, 6)),
+    "conv 3x3": case(lambda x, w: ops.conv(x, w / 6, padding=1), IMAGES, (3, 3, 4, 4)),
+    "conv transposed": case(lambda x, w: ops.conv_transpose(x, w / 4, stride=2, dilation=2), STEPS, (2, 3, 4)),
+    "max pool": case(lambda x: ops.max_pool(x, 3, 2, 1)[0], IMAGES),
+    "pooled conv": case(lambda x, w: ops.max_pool(ops.conv(x, w / 4), 2)[0], IMAGES, (2, 3, 4, 5)),
+    "average": case(lambda x: ops.avg_pool(x, 3, 2, 1, count_padding=False), IMAGES),
+    "depool": case(lambda x: depooled(x, 2), IMAGES),
+    "depool overlapping": case(lambda x: depooled(x, 3, 1), IMAGES),
+    "attention": case(lambda q, k, v: ops.attention(q, k, v, causal=True), HEADS, HEADS, (2, 2, 5, 2)),
+    "attention masked": case(lambda q, k, v: ops.attention(q, k, v, mask=SEEN, dropout=0.3), HEADS, HEADS, HEADS),
+    "attention biased": case(lambda q, k, bias: ops.attention(q, k, k, mask=bias), HEADS, HEADS, (2, 5, 5)),
+    "cross-entropy": loss(u.SoftmaxCrossEntropy, LABELS),
+    "focal": loss(u.Focal, LABELS),
+    "dice": loss(u.Dice, INDICES % 4, (3, 4, 4)),
+    "binary cross-entropy": loss(u.BinaryCrossEntropy, (INDICES > 0).astype(np.float32)),
+    "huber": loss(u.Huber, INDICES.astype(np.float32) / 2),
+    "squared error": loss(u.MeanSquaredError, INDICES.astype(np.float32) / 4),
+}
+# fmt: on
+
+
+def derivative(name, order, dtype=np.float64):
+    """Inputs, a direction, and the derivative of this order along other directions, so that mixed ones count."""
+    make, shapes = CASES[name]
+    rng, function = np.random.default_rng(0), make()
+    inputs, *directions = ([rng.standard_normal(s, np.float32).astype(dtype) for s in shapes] for _ in range(4))
+
+    def along(direction, lower):
+        return lambda xs: sum(ops.sum(g * v) for g, v in zip(grad(lower)(xs), direction, strict=True))
+
+    def scalar(xs):
+        return ops.sum(ops.sin(function(*xs) + 0.3))
+
+    for direction in directions[:order]:
+        scalar = along(direction, scalar)
+    return inputs, directions[order], scalar
+
+
+@pytest.mark.parametrize("order", [2, 3])
+@pytest.mark.parametrize("name", CASES)
+def test_an_operation_s_derivative_matches_finite_differences(name, order):
+    inputs, direction, lower = derivative(name, order - 1)
+
+    def at(shift):
+        """A new function each time, so that all draw the same random bits."""
+        shifted = [x + shift * v for x, v in zip(inputs, direction, strict=True)]
+        return jit(value_and_grad(lower), device="numpy")(shifted)
+
+    slope = sum(np.vdot(g, v) for g, v in zip(at(0)[1], direction, strict=True))
+    assert abs(slope) > 1e-4
+    assert slope == pytest.approx((float(at(1e-6)[0]) - float(at(-1e-6)[0])) / 2e-6, rel=1e-6)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("label", "order"),
+    [
+        *(pytest.param(label, 2, marks=pytest.mark.slow) for label in EVERY_SHAPE),
+        *(pytest.param(label, 3, marks=pytest.mark.sweep) for label in [*EVERY_SHAPE, "opencl", "opencl-gpu"]),
+    ],
+)
+def test_a_device_gives_the_derivatives_that_numpy_does(label, order, name):
+    def on(device, dtype):
+        inputs, _, lower = derivative(name, order - 1, dtype)
+        return jit(grad(lower), device=device)(inputs)
+
+    for actual, expected in zip(on(open_backend(label), np.float32), on("numpy", np.float64), strict=True):
+        assert_close(actual, expected)
+
+
+def is_a_layer_by_itself(case):
+    unit = case.make()
+    is_plain = isinstance(unit, u.Layer) and not isinstance(unit, Slope | u.Recurrent | u.LSTM | u.GRU)
+    return is_plain and case.inputs.keys() == {"input"} and is_smooth_and_small(case)
+
+
+LAYER_CASES = {case.unit: case for case in PARITY_CASES if is_a_layer_by_itself(case)}
+
+
+@pytest.mark.parametrize("order", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("case", LAYER_CASES.values(), ids=str)
+def test_backward_differentiates_a_layer_s_gradient(case, order):
+    def make():
+        return Slope(case.make()) if order == 2 else Slope(Slope(case.make()))
+
+    assert check_gradients(make, **case.inputs) <= 1e-6
+
+
+RAGGED = {
+    "dense": lambda: [u.FullyConnected(5), u.LayerNorm(), u.Softmax(log=True)],
+    "batch norm": lambda: [u.BatchNorm()],
+    "windows": lambda: [u.Conv(3, 3, padding=1), u.MaxPooling(2, 1, 1), u.AvgPooling(2, 1, 1), u.Upsample(2)],
+    "attention": lambda: [u.LearnedPositions(5), u.MultiHeadAttention(2, causal=True, dropout=0.2)],
+    "pools": lambda: [u.Concat(u.GlobalAvgPooling(), u.GlobalMaxPooling())],
+}
+
+
+@pytest.mark.parametrize("order", [2, 3])
+@pytest.mark.parametrize("name", RAGGED)
+def test_derivatives_leave_out_the_padding_of_sequences(name, order):
+    def make():
+        inner = u.Sequential(*RAGGED[name]())
+        return Slope(inner) if order == 2 else Slope(Slope(inner))
+
+    assert check_gradients(make, input=STEPS, lengths=LENGTHS) <= 1e-6
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "second"),
+    [
+        (ops.prod, [0.0, 2, 3], [5, 3, 2]),
+        (ops.prod, [0.0, 0, 3], [3, 3, 0]),
+        (lambda x: ops.sum(x ** np.array([0.0, 1, 2])), [0.0, 0, 0], [0, 0, 2]),
+    ],
+)
+def test_zeros_have_the_right_second_derivatives(function, x, second):
+    assert np.array_equal(jit(grad(lambda x: grad(function)(x).sum()), device="numpy")(np.array(x)), second)
+
+
+class OwnSlope(u.Activation):
+    def function(self, x):
+        return x * x
+
+    def derivative(self, x, y):
+        return 2 * x
+
+
+class OwnBackward(u.Layer):
+    def numpy_forward(self, x):
+        return x * x
+
+    def numpy_backward(self, dy):
+        return 2 * self.input.read() * dy
+
+
+@pytest.mark.parametrize("kind", [OwnSlope, OwnBackward])
+def test_a_layer_that_states_only_its_first_derivative_is_named(kind):
+    layer, x = kind(name="square"), np.ones((2, 3), np.float32)
+    slope = grad(lambda x: layer(x).sum())
+    assert np.array_equal(jit(slope, device="numpy")(x), 2 * x)
+    with pytest.raises(BadFormatError, match=r"square.* can't be differentiated twice"):
+        jit(grad(lambda x: slope(x).sum()), device="numpy")(x)

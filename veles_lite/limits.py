@@ -16,6 +16,7 @@ _VARIABLE = "VELES_LITE_FILE_LIMITS"
 _LEAST_VALUES, _GROWTH, _WORK_PER_VALUE, _OPERATIONS = 2**26, 1024, 1024, 300_000
 # Shape rules make a few tables of 64-bit numbers along an axis.
 _VALUES_PER_ENTRY = 16
+_DEEPEST = 12
 
 
 class LimitError(BadFormatError):
@@ -27,6 +28,8 @@ class Allowance:
     values: int
     """The most to hold at once."""
     operations: int
+    deepest: int
+    """How many loops, branches and transforms may lie within each other."""
     traced: int = 0
 
     @property
@@ -43,7 +46,7 @@ def allowance_for(given: int) -> Allowance:
     factor = os.environ.get(_VARIABLE, "1")
     if not factor.isdecimal() or not int(factor):
         raise BadFormatError(f"{_VARIABLE} must be a whole number from 1 up, not {factor!r}.")
-    return Allowance(int(factor) * max(_LEAST_VALUES, _GROWTH * given), int(factor) * _OPERATIONS)
+    return Allowance(*(int(factor) * most for most in (max(_LEAST_VALUES, _GROWTH * given), _OPERATIONS, _DEEPEST)))
 
 
 @contextmanager
@@ -77,7 +80,12 @@ def require_inputs(count: int) -> None:
         _require(count, allowance.operations, "inputs of one layer")
 
 
-def count_operation(shapes: Iterable[Iterable[int]]) -> None:
+def require_depth(depth: int) -> None:
+    if allowance := ALLOWANCE.get():
+        _require(depth, allowance.deepest, "functions within each other")
+
+
+def count_operation(shapes: Iterable[Iterable[int]] = ()) -> None:
     if allowance := ALLOWANCE.get():
         allowance.traced += 1
         _require(allowance.traced, allowance.operations, "operations")

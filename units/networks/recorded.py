@@ -13,15 +13,16 @@ from veles_lite.data.parts import as_parts, first_part, keys_text
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.unit import Unit
 from veles_lite.ops import Value
-from veles_lite.ops.recording import WATCHER
+from veles_lite.ops.recording import watching
 from veles_lite.ops.sizes import Steps
 from veles_lite.units.layers.holdings import holdings_of
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.tracer import current_tracer
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.losses.tallies import Terms
-from veles_lite.units.networks.programs import layers_by_path, replay
+from veles_lite.units.networks.programs import layers_by_path
 from veles_lite.units.networks.recordings import Tracing
+from veles_lite.units.networks.replaying import replay
 
 Entry = dict[str, Any]
 """A unit as a snapshot describes it."""
@@ -118,14 +119,12 @@ def _squeezed_axes(unit: RecordedLayer | RecordedLoss, name: str, count: int, la
         axes.append(ones if axis is None else axis)
         return ops.squeeze(x, axis)
 
-    tracing, token = Tracing(recording["inputs"], _SEVERAL), WATCHER.set(None)
+    tracing = Tracing(recording["inputs"], _SEVERAL)
     try:
-        with tracing(training=name == "training") as inputs, current_tracer().inside(unit):
+        with watching(None), tracing(training=name == "training") as inputs, current_tracer().inside(unit):
             replay(recording[name], inputs[:count], layers, stored_of(unit).constants, noting)
     except (TypeError, ValueError, LookupError) as error:
         raise BadFormatError(f"its recorded inputs are damaged ({error!r}).") from None
-    finally:
-        WATCHER.reset(token)
     return axes
 
 

@@ -37,7 +37,8 @@ from veles_lite.units.layers.holdings import input_arrays
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.tracer import Tracer, current_tracer
 from veles_lite.units.losses.loss import Loss
-from veles_lite.units.networks.programs import Program, UnrecordableError, layers_by_path, record, replay, stored_form
+from veles_lite.units.networks.programs import Program, UnrecordableError, layers_by_path, record, stored_form
+from veles_lite.units.networks.replaying import replay
 
 SampleSpecs = Sequence[Mapping[str, Any]]
 """For each input, by key: the shape of a sample, its type, and whether it is a sequence of any length."""

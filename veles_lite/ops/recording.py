@@ -21,12 +21,24 @@ class Watcher(Protocol):
     def looks_into(self, layer: object) -> bool:
         """Whether it is to see the calls that the layer makes, or only that of the layer."""
 
+    def following(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """What a loop or a transform is to call in place of this function. `saw` then gets that as the argument."""
+
 
 class Noting(Protocol):
     def __call__(self, result: Result, /) -> Result: ...
 
 
 WATCHER: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watching(watcher: Watcher | None) -> Iterator[None]:
+    token = WATCHER.set(watcher)
+    try:
+        yield
+    finally:
+        WATCHER.reset(token)
 
 
 @contextmanager
@@ -38,11 +50,8 @@ def step(name: str, /, *arguments: object, **options: object) -> Iterator[Noting
         results.append(result)
         return result
 
-    token = WATCHER.set(None)
-    try:
+    with watching(None):
         yield note
-    finally:
-        WATCHER.reset(token)
     if watcher is not None:
         watcher.saw(name, arguments, options, results[0] if results else None)
 
@@ -57,9 +66,34 @@ def call(layer: object, arguments: Sequence[object], keywords: dict[str, object]
 def watched(name: str, function: Function) -> Function:
     @functools.wraps(function)
     def apply(*arguments: Any, **options: Any) -> Any:
-        if WATCHER.get() is None:
+        if (watcher := WATCHER.get()) is None:
             return function(*arguments, **options)
+        arguments = tuple(_followed(watcher, item) for item in arguments)
+        options = {key: _followed(watcher, item) for key, item in options.items()}
         with step(name, *arguments, **options) as note:
             return note(function(*arguments, **options))
 
     return cast(Function, apply)
+
+
+def watched_as(
+    transform: Callable[..., Any], function: Callable[..., Any], **settings: object
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A decorator for what `transform(function, **settings)` gives, which makes each call of that one step."""
+
+    def decorate(transformed: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(transformed)
+        def apply(*arguments: Any, **keywords: Any) -> Any:
+            if (watcher := WATCHER.get()) is None:
+                return transformed(*arguments, **keywords)
+            followed = watcher.following(function)
+            with step(transform.__name__, followed, arguments, keywords, **settings) as note:
+                return note(transform(followed, **settings)(*arguments, **keywords))
+
+        return apply
+
+    return decorate
+
+
+def _followed(watcher: Watcher, argument: object) -> object:
+    return watcher.following(argument) if callable(argument) and not isinstance(argument, type) else argument

@@ -12,6 +12,7 @@ from veles_lite.ops.differentiation import gradients
 from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked
+from veles_lite.ops.recording import watched_as
 from veles_lite.ops.views import named
 from veles_lite.transforms.arguments import is_run_time
 from veles_lite.transforms.function import Function
@@ -33,6 +34,7 @@ def value_and_grad(
     """
 
     @functools.wraps(function, updated=())
+    @watched_as(value_and_grad, function, argnums=argnums, has_aux=has_aux)
     def differentiated(*arguments: Any, **keywords: Any) -> Any:
         given, chosen = [*arguments], _places(argnums, len(arguments))
         for place in dict.fromkeys(chosen):

@@ -16,7 +16,7 @@ from veles_lite.errors import GraphError
 from veles_lite.ops import Value, elementwise
 from veles_lite.ops.graph import emit
 from veles_lite.ops.leaves import Load
-from veles_lite.ops.recording import WATCHER
+from veles_lite.ops.recording import WATCHER, watching
 from veles_lite.ops.sizes import Lengths, Marked, Samples, Steps
 from veles_lite.transforms.places import is_ours
 from veles_lite.transforms.tracing import Trace, untraced
@@ -62,6 +62,9 @@ class _Numbers:
 
     def looks_into(self, layer: object) -> bool:
         return is_users(getattr(layer, "forward", None))
+
+    def following(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return watching(self)(lambda *arguments, **keywords: function(*arguments, **keywords))
 
     def saw(self, name: str, arguments: Sequence[object], options: dict[str, object], result: object) -> None:
         key = arguments[1] if name == "index" and isinstance(arguments[1], tuple) else ()

@@ -1,0 +1,163 @@
+"""Making the calls of a stored program again. See programs.py for its form.
+
+No name from a program is looked up anywhere but in `ops`, in the table here, and in the layers that it is given.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from veles_lite import limits, ops, settings
+from veles_lite.array import Values
+from veles_lite.errors import BadFormatError
+from veles_lite.ops import Value
+from veles_lite.ops.cost import require_affordable
+from veles_lite.ops.graph import ancestors
+from veles_lite.ops.masks import time_axes
+from veles_lite.ops.views import broadcast_to, reshape, with_shape
+from veles_lite.transforms.grad import value_and_grad
+from veles_lite.units.layers.applying import apply_layer
+from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.tracer import current_tracer
+from veles_lite.units.networks.programs import Program, state_by_name, values_in
+
+_CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "items": dict}
+_TRANSFORMS = (value_and_grad,)
+
+
+def replay(
+    program: Program,
+    inputs: Sequence[object],
+    layers: Mapping[str, Layer],
+    constants: Sequence[Values],
+    squeeze: Callable[..., Value] = ops.squeeze,
+) -> Any:
+    return _Player([*values_in(inputs)], layers, constants, squeeze).play(program)
+
+
+class _Player:
+    def __init__(
+        self,
+        inputs: Sequence[Value],
+        layers: Mapping[str, Layer],
+        constants: Sequence[Values],
+        squeeze: Callable[..., Value],
+    ) -> None:
+        self._inputs, self._layers, self._constants = inputs, layers, constants
+        self._operations = _operations(layers) | {"squeeze": squeeze}
+        # That of a ragged input tells masks which axis the lengths run along.
+        self._batch = next((x for x in inputs if time_axes(x.shape)), inputs[0]).shape[0]
+        self._values: dict[str, list[Value]] = {}
+        """By the name of their function."""
+        self._depth = 0
+        weights = (array for layer in layers.values() for array in state_by_name(layer).values() if array.allocated)
+        stored: list[Any] = [*inputs, *constants, *weights]
+        self._stored_count = sum(item.size for item in stored)
+
+    def play(self, program: Program) -> Any:
+        with self._distrusting():
+            result, given = self._run(program, "", self._inputs), {*self._inputs}
+            made = (value.node for values in self._values.values() for value in values if value not in given)
+            require_affordable(ancestors(made, given.__contains__))
+        return result
+
+    @contextmanager
+    def _distrusting(self) -> Iterator[None]:
+        try:
+            with limits.bounded(self._stored_count):
+                yield
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+            raise BadFormatError(f"its recorded operations are damaged ({error!r}).") from None
+
+    def _run(self, program: Program, name: str, inputs: object) -> Any:
+        values = self._values[name] = [*values_in(inputs)]
+        for operation, arguments, options in program["steps"]:
+            if name:  # a function may run many times, and a step needn't make a node
+                limits.count_operation()
+            keywords = {key: self._decoded(item) for key, item in options.items()}
+            values += values_in(self._operations[operation](*map(self._decoded, arguments), **keywords))
+        return self._decoded(program["result"])
+
+    def _function(self, program: Program) -> Callable[..., Any]:
+        def function(*arguments: object, **keywords: object) -> Any:
+            self._depth += 1
+            try:
+                limits.require_depth(self._depth)
+                return self._run(program, program["name"] or "/", (arguments, keywords))
+            finally:
+                self._depth -= 1
+
+        return function
+
+    def _value(self, reference: Any) -> Value:
+        name, number = reference if isinstance(reference, list) else ("", reference)
+        value: Value = self._values[name][number]
+        return value
+
+    def _decoded(self, item: Any) -> Any:
+        if not isinstance(item, dict):
+            return item
+        ((kind, content),) = item.items()
+        if kind in _CONTAINERS:
+            return _CONTAINERS[kind](map(self._decoded, content))
+        decoders: dict[str, Callable[[], object]] = {
+            "value": lambda: self._value(content),
+            "size": lambda: _times(self._value(content[0]).shape[content[1]], content[2]),
+            "batch": lambda: _by_the_batch(self._batch, *content),
+            "constant": lambda: self._constants[content[0]].reshape(content[1]),
+            "float": lambda: float(content),
+            "slice": lambda: slice(*map(self._decoded, content)),
+            "ellipsis": lambda: Ellipsis,
+            "dict": lambda: {key: self._decoded(part) for key, part in content.items()},
+            "dtype": lambda: np.dtype(content),
+            "layer": lambda: self._layers[content],
+            "state": lambda: state_by_name(self._layers[content[0]])[content[1]],
+            "function": lambda: self._function(content),
+        }
+        return decoders[kind]()
+
+
+def _operations(layers: Mapping[str, Layer]) -> dict[str, Callable[..., Any]]:
+    operations = {name: getattr(ops, name) for name in ops.__all__ if not isinstance(getattr(ops, name), type)}
+    operations |= {"index": Value.__getitem__, "with_shape": _with_shape, "parameter": _parameter, "call": _call}
+    operations |= {transform.__name__: partial(_transformed, transform) for transform in _TRANSFORMS}
+    if layers:
+        operations["add_loss"] = partial(Layer.add_loss, layers[""])
+    return operations
+
+
+def _transformed(transform: Callable[..., Any], function: Any, arguments: Any, keywords: Any, /, **options: Any) -> Any:
+    return transform(function, **options)(*arguments, **keywords)
+
+
+def _with_shape(x: Value, shape: Sequence[int]) -> Value:
+    """The reshape and the broadcast check the shape. A recorder sees one Reshape, as where this step came from."""
+    return with_shape(x, broadcast_to(reshape(x, shape), shape).shape)
+
+
+def _call(
+    layer: Layer, /, *inputs: Any, training: bool | None = None, carry: bool | None = None, **keywords: Any
+) -> Any:
+    with current_tracer().in_modes(training=training, carry=carry):
+        return apply_layer(layer, *inputs, **keywords)
+
+
+def _parameter(layer: Layer, name: str) -> Value:
+    tracer = current_tracer()
+    with nullcontext() if layer is tracer.callers[-1] else tracer.inside(layer):
+        return Layer.parameter(layer, name, state_by_name(layer)[name].shape, init=0)
+
+
+def _by_the_batch(batch: int, slope: float, offset: float) -> float:
+    if not isinstance(slope, int | float) or not isinstance(offset, int | float):
+        raise TypeError("a line in the size of the batch takes two numbers")
+    return batch if isinstance(slope, int) and (slope, offset) == (1, 0) else slope * int(batch) + offset
+
+
+def _times(size: int, factor: int) -> int:
+    return size if factor == 1 else size * settings.integer("the factor of a size", factor)

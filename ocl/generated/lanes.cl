@@ -13,6 +13,8 @@
 #define to_ints OF_WIDTH(convert_int, WIDTH)
 #endif
 
+#define AMONG_LANES(first, end) ((LANE_NUMBERS >= (first)) & (LANE_NUMBERS < (end)))
+
 // NaN wins in both.
 #define LARGER(a, b) (((a) < (b)) | ((b) != (b)) ? (b) : (a))
 #define SMALLER(a, b) (((a) > (b)) | ((b) != (b)) ? (b) : (a))
@@ -26,11 +28,12 @@ FUNCTION ivec floor_quotient(ivec a, ivec b) {
   return b == 0 ? (ivec)(0) : b == -1 ? -a : rounded_up ? quotient - 1 : quotient;
 }
 
-// Lane by lane, for entries that don't lie side by side. `entry` may use `index`, the lane's own flat index.
-#define GATHER(vector, number, name, length, entry)         \
+// Lane by lane, for entries that don't lie side by side. `entry` may use `index`, the lane's own flat index, and
+// `place` is where in the line a `lane` lies.
+#define GATHER(vector, number, name, place, entry)          \
   union { vector all; number lane[WIDTH]; } name##_lanes;   \
   UNROLLED(lane, WIDTH) {                                   \
-    const uint index = start + min(at + lane, length - 1);  \
+    const uint index = start + (place);                     \
     name##_lanes.lane[lane] = entry;                        \
   }                                                         \
   const vector name = name##_lanes.all;
@@ -42,6 +45,9 @@ FUNCTION ivec floor_quotient(ivec a, ivec b) {
     entry = lanes.lane[lane];                               \
   }                                                         \
 }
+
+// In a line, of so many entries as the statements cover at once.
+#define STRETCHES CEIL_DIV(LENGTH, STRETCH)
 
 // For READS and WRITES, which list the arrays.
 #define READ_PARAMETER(type, name) IN(type) name,

@@ -1,4 +1,5 @@
-// Generated STATEMENTS, for each entry of LINES lines of LENGTH. A step handles SPAN vectors. See lanes.cl.
+// Generated STATEMENTS, for each entry of LINES lines of LENGTH. See lanes.cl.
+// They cover STRETCH entries, most often one vector, and a step runs them SPAN times.
 // With ENTRIES in their place there is one line, whose `length` the statements are told.
 
 #ifdef STAGE
@@ -19,9 +20,9 @@ KERNEL map_lines(PARAMETERS) {
     STATEMENTS
   }
 #else
-  FOR_EACH(step, LINES * VECTORS(LENGTH) / SPAN) UNROLLED(v, SPAN) {
-    const uint start = (uint)step / (VECTORS(LENGTH) / SPAN) * LENGTH;
-    const int at = ((uint)step % (VECTORS(LENGTH) / SPAN) * SPAN + v) * WIDTH;
+  FOR_EACH(step, LINES * STRETCHES / SPAN) UNROLLED(v, SPAN) {
+    const uint start = (uint)step / (STRETCHES / SPAN) * LENGTH;
+    const int at = ((uint)step % (STRETCHES / SPAN) * SPAN + v) * STRETCH;
     STATEMENTS
   }
 #endif

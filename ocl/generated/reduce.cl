@@ -2,11 +2,11 @@
 //
 // The entries are (outer, TERMS, MIDDLE, LENGTH), and each result is (PARTS, LINES, LENGTH), where LINES is outer ×
 // MIDDLE. A job takes SPAN neighbouring vectors through one part of the steps. With ALONG_LINES the lines are reduced
-// too: a step is then one vector, and each result is (PARTS, LINES).
+// too: a step is then one STRETCH, and each result is (PARTS, LINES).
 //
 // A TEAM of work-items shares a job's steps, and combines what they find in a fixed tree. In CPU shapes it is 1.
 
-#define STEPS (ALONG_LINES ? TERMS * VECTORS(LENGTH) : TERMS)
+#define STEPS (ALONG_LINES ? TERMS * STRETCHES : TERMS)
 #define BLOCKS (ALONG_LINES ? 1 : CEIL_DIV(VECTORS(LENGTH), SPAN))
 #define JOBS (PARTS * LINES * BLOCKS)
 #define ACROSS (GROUP_SIZE / TEAM)
@@ -39,11 +39,7 @@
 #define BEGIN(vector, suffix, array, value, combine, neutral) \
   vector array##_total[SPAN];                                 \
   UNROLLED(v, SPAN) array##_total[v] = neutral;
-#define TAKE_IN(vector, suffix, array, value, combine, neutral) {                                               \
-  const vector term = \
-      !ALONG_LINES || LENGTH % WIDTH == 0 ? value : at + LANE_NUMBERS < LENGTH ? value : (vector)(neutral); \
-  array##_total[v] = combine(array##_total[v], term);                                                           \
-}
+#define TAKE_IN(vector, suffix, array, value, combine, neutral) array##_total[v] = combine(array##_total[v], value);
 #define OFFER(vector, suffix, array, value, combine, neutral) \
   UNROLLED(v, SPAN) array##_shared[v][LOCAL_ID] = array##_total[v];
 #define MEET(vector, suffix, array, value, combine, neutral) UNROLLED(v, SPAN) {     \
@@ -77,8 +73,8 @@ KERNEL reduce_lines(PARAMETERS) {
     REDUCTIONS(BEGIN)
     for (int step = part * CEIL_DIV(STEPS, PARTS) + MEMBER; step < end; step += TEAM) UNROLLED(v, SPAN) {
 #if ALONG_LINES
-      const uint start = ((uint)line * STEPS + step) / VECTORS(LENGTH) * LENGTH;
-      const int at = (uint)step % VECTORS(LENGTH) * WIDTH;
+      const uint start = ((uint)line * STEPS + step) / STRETCHES * LENGTH;
+      const int at = (uint)step % STRETCHES * STRETCH;
 #else
       const uint start = ((line / MIDDLE * STEPS + step) * MIDDLE + line % MIDDLE) * LENGTH;
       const int at = left + v * WIDTH;

@@ -22,6 +22,7 @@ from veles_lite.compiler.pooled import sink_unpools
 from veles_lite.compiler.quantization import quantize
 from veles_lite.compiler.rounding import round_to_bfloat16, round_to_tf32
 from veles_lite.compiler.simplification import simplify
+from veles_lite.compiler.stencils import expose_stencils
 from veles_lite.devices.device import KernelDevice, Target
 from veles_lite.errors import blame
 from veles_lite.kernels.free_sizes import free_names
@@ -73,6 +74,8 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         graph = quantize(graph, constants, target)
     elif fuse and any(isinstance(node.op, Constant) for node in graph.nodes):
         graph = simplify(fold_scales(graph), constants, options.free)
+    if fuse and options.precision == "float32" and not options.free:
+        graph = expose_stencils(graph)
     if fuse and any(isinstance(node.op, SelectPool) for node in graph.nodes):
         graph = sink_unpools(graph)
     if options.precision in ("tf32", "bfloat16"):
@@ -95,7 +98,7 @@ class Executable:
         require_affordable(graph.nodes)
         with limits.bounded(None):  # the passes' copies of the nodes don't count
             graph = _optimized(graph, options, target)
-        fusion = Fusion(graph, fuse, epilogues_sum=on_cpu)
+        fusion = Fusion(graph, fuse, epilogues_sum=on_cpu, fixed_sizes=not options.free)
         self.placement = BufferAssignment(graph, fusion, options.constants, options.dtype, narrow=self._pairs)
         self.groups, self._fused = self.placement.groups, fusion.fuse
         self._steps: dict[int, list[Step]] = {}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 from veles_lite.array import Array
 from veles_lite.compiler.layouts import Layout, Path, path_to
@@ -76,6 +76,10 @@ class Expression:
         self._target, self._in_memory, self._array_of, self.length = target, in_memory, array_of, length
         self.length_code = size_code(length, target.free)
         """What the statements call the length of a line."""
+        self.stretch = target.width
+        """How many entries of a line the statements cover, from `at` on."""
+        self.has_zones = False
+        """Whether they loop over a stretch themselves."""
         self._names: dict[tuple[Value, Path], str] = {}
         self._uniform: set[str] = set()
         self.prologue: list[str] = []
@@ -98,14 +102,35 @@ class Expression:
             self._names[key] = self._define(*key)
         return self._names[key]
 
+    def number(self, number: float, dtype: DType) -> str:
+        true = 1 if self._target.width == 1 else -1
+        typed = float(number) if dtype == FLOAT else true * bool(number) if dtype == BOOL else int(number)
+        name = f"({vector_type(dtype)})({literal(typed)})"
+        self._uniform.add(name)
+        return name
+
+    def zones(self) -> Iterator[None]:
+        """At each turn, the caller generates its statements for one vector."""
+        yield
+
+    def only_within_the_line(self, name: str, other: str) -> str:
+        """Code for a variable, with `other` in the lanes past the line's end."""
+        if self._target.width == 1 or self.length % self._target.width == 0:
+            return name
+        return f"(at + LANE_NUMBERS < {self.length_code} ? {name} : {other})"
+
     def store(self, variable: str, dtype: DType, array: Array, layout: Layout) -> None:
         pointer, entry = self.pointer(array, dtype, writes=True), f"{variable} & 1" if dtype == BOOL else variable
         if layout.stride_within(self.length) == (self.length > 1):
             place = self._place(pointer, layout.address("start", self.length, self._target.free))
-            self.add(f"store_row{_ROW_SUFFIXES[self.types[array].name]}({place}, {entry});")
+            self.add(f"store_row{self._suffix(array)}({place}, {entry});")
         else:
             place = layout.address("index", free=self._target.free)
             self.add(f"SCATTER({_types(dtype)}, {entry}, {self.length_code}, {pointer}[{place}])")
+
+    def store_parts(self, variables: Sequence[str], dtype: DType, array: Array, layouts: Sequence[Layout]) -> None:
+        for variable, layout in zip(variables, layouts, strict=True):
+            self.store(variable, dtype, array, layout)
 
     def pointer(self, array: Array, dtype: DType, *, writes: bool = False) -> str:
         (self._stored if writes else self._loaded).add(array)
@@ -139,12 +164,11 @@ class Expression:
                 return self._variable(vector, f"{name} != (ivec)(0)", uniform=name in self._uniform)
             return name
         if isinstance(op, Scalar):
-            true = 1 if self._target.width == 1 else -1
-            name = f"({vector})({literal(true * op.number if value.dtype == BOOL else op.number)})"
-            self._uniform.add(name)
-            return name
+            return self.number(op.number, value.dtype)
         assert isinstance(op, Elementwise), op
         inputs = [self.name(source, path) for source in value.node.inputs]
+        if op.name == "add" and (zero := self.number(0, value.dtype)) in inputs:  # outside the place of a part
+            return inputs[1] if inputs[0] == zero else inputs[0]
         self._include(op.source if isinstance(op, Foreign) else _INCLUDES.get(op.name))
         code = _code(op.name, value.node.inputs[-1].dtype, value.dtype)
         return self._variable(vector, code.format(*inputs), uniform=self._uniform.issuperset(inputs))
@@ -157,16 +181,29 @@ class Expression:
             return self._variable(vector, f"(ivec)({line}) + (at + LANE_NUMBERS) * {size_code(stride, free)}")
         if value in self._in_memory:
             pointer = self.pointer(array := self._array_of(value), value.dtype)
-            read = (f"widened({pointer}[{{}}])" if array.dtype == BFLOAT16_BITS else f"{pointer}[{{}}]").format
             if stride == 0:
-                return self._variable(vector, f"({vector})({read(line)})", uniform=value.size == 1 < layout.size)
+                is_one_number = value.size == 1 < layout.size
+                return self._variable(vector, f"({vector})({self._entry(array, line)})", uniform=is_one_number)
             if stride == 1:
-                suffix = _ROW_SUFFIXES[self.types[array].name]
-                return self._variable(vector, f"load_row{suffix}({self._place(pointer, line)})")
-            entry = read(entry)
+                return self._variable(vector, f"load_row{self._suffix(array)}({self._place(pointer, line)})")
+            entry = self._entry(array, entry)
+        return self._gather(value.dtype, entry)
+
+    def _gather(self, dtype: DType, entry: str) -> str:
         name = self._fresh_name()
-        self.add(f"GATHER({_types(value.dtype)}, {name}, {self.length_code}, {entry})")
+        self.add(f"GATHER({_types(dtype)}, {name}, {self._lane_place()}, {entry})")
         return name
+
+    def _lane_place(self) -> str:
+        """Where in the line a `lane` reads. One that isn't needed repeats a neighbour."""
+        return f"min(at + lane, {self.length_code} - 1)"
+
+    def _entry(self, array: Array, address: str) -> str:
+        entry = f"{self._arguments[array]}[{address}]"
+        return f"widened({entry})" if array.dtype == BFLOAT16_BITS else entry
+
+    def _suffix(self, array: Array) -> str:
+        return _ROW_SUFFIXES[self.types[array].name]
 
     def _place(self, pointer: str, line: str) -> str:
         """With one index, a GPU's compiler can see that four neighbours are aligned."""

@@ -11,15 +11,24 @@ from dataclasses import dataclass, field
 
 from veles_lite.array import Array
 from veles_lite.compiler.graph import Graph, unshaped
-from veles_lite.compiler.inlining import MOST_OPERANDS, MOST_OPERATIONS, choose_roots, is_inlinable, pooled_products
+from veles_lite.compiler.inlining import (
+    MOST_OPERANDS,
+    MOST_OPERATIONS,
+    Assembly,
+    assembly_of,
+    choose_roots,
+    is_inlinable,
+    pooled_products,
+    runs_along_lines,
+)
 from veles_lite.compiler.layouts import Path, path_to
 from veles_lite.compiler.patterns import operands, reduction_space, sums_the_columns, unpooled_operand
+from veles_lite.compiler.regions import inputs_along
 from veles_lite.compiler.sealing import is_seal_between, is_sealed
 from veles_lite.ops.convolution import Conv
 from veles_lite.ops.elementwise import Elementwise, Foreign
 from veles_lite.ops.graph import Node, Scope, Value
 from veles_lite.ops.leaves import Constant, Load, Store
-from veles_lite.ops.pooling import SelectPool
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.slicing import Assemble
@@ -53,6 +62,10 @@ class Group:
     def takes_an_epilogue(self) -> bool:
         return self.anchor is not None and isinstance(self.anchor.op, Conv | MatMul) and self.pool is None
 
+    @property
+    def assembles(self) -> bool:
+        return any(isinstance(node.op, Assemble) for node in self.nodes)
+
     def absorb(self, other: Group) -> None:
         for value, paths in other.inputs.items():
             if value not in self.results:
@@ -70,11 +83,10 @@ _WHOLE: Path = ((Elementwise("whole", id), ()),)
 class Fusion:
     """`groups` are in running order. Of their results, those `in_memory` are written."""
 
-    def __init__(self, graph: Graph, fuse: bool, *, epilogues_sum: bool = False) -> None:
-        self._epilogues_sum = epilogues_sum
+    def __init__(self, graph: Graph, fuse: bool, *, epilogues_sum: bool = False, fixed_sizes: bool = True) -> None:
+        self._epilogues_sum, self._fixed_sizes = epilogues_sum, fixed_sizes
         self.fuse, self._pooled = fuse, pooled_products(graph) if fuse else {}
-        self._roots = choose_roots(graph, self._pooled, fuse)
-        self._free_the_wide_values()
+        self._roots = choose_roots(graph, self._pooled, fuse, fixed_sizes)
         self.groups: list[Group] = []
         self._makers: dict[Value, Group] = {}
         self._readers: dict[Value, list[Group]] = {}
@@ -85,24 +97,18 @@ class Fusion:
         self.in_memory = {value for group in self.groups for value in group.inputs}
         self._keep_the_small(graph.labels)
 
-    def _free_the_wide_values(self) -> None:
-        """Between a convolution and the pool that it does itself, no value has memory."""
-        for pool, product in self._pooled.items():
-            nodes = _expression([pool.inputs[0]], set()).nodes if isinstance(pool.op, SelectPool) else ()
-            wide = {product.outputs[0]}
-            for node in sorted(nodes, key=lambda node: node.serial):
-                wide.update(node.outputs if any(value in wide for value in node.inputs) else ())
-            self._roots -= wide
-
     def _group_of(self, node: Node) -> Group:
-        if is_inlinable(node):
+        assembly = assembly_of(node, self.fuse, self._fixed_sizes) if isinstance(node.op, Assemble) else None
+        if assembly is Assembly.ABREAST:
+            group = _expression(node.inputs, self._roots)
+        elif is_inlinable(node) and assembly is not Assembly.BY_PARTS:
             group = _expression(node.outputs, self._roots - {*node.outputs})
         elif isinstance(node.op, Reduce):
             group = _expression(node.inputs, self._roots, (space := reduction_space(node))[1])
             group.space = space
         elif isinstance(node.op, Assemble) or (node.scope.on_host and node.outputs):
-            group = _expression(node.inputs, self._roots, _WHOLE)
-            group.anchor = node
+            group = _expression(node.inputs, self._roots)
+            group.anchor, group.inputs = node, {value: {_WHOLE} for value in group.inputs}
         elif node in self._pooled:
             group = _expression(node.inputs[:1], self._roots)
             group.inputs |= {unshaped(value): {_WHOLE} for value in node.inputs[1:]}
@@ -112,7 +118,8 @@ class Fusion:
                 *filter(None, (unpooled_operand(node, place) for place in range(len(node.inputs) * self.fuse)))
             }
         group.scope, group.results = node.scope, dict.fromkeys(node.outputs)
-        group.size = (node.inputs if group.space or not node.outputs else node.outputs)[0].size
+        goes_over_an_input = group.space or not node.outputs or assembly is Assembly.ABREAST
+        group.size = (node.inputs if goes_over_an_input else node.outputs)[0].size
         group.nodes.add(node)
         return group
 
@@ -189,8 +196,8 @@ def _expression(values: Iterable[Value], roots: set[Value], path: Path = ()) -> 
             group.inputs.setdefault(value, set()).add(path)
         else:
             group.nodes.add(value.node)
-            group.in_place.update([value] if not path and isinstance(value.node.op, Elementwise) else [])
-            waiting += [(source, path) for source in value.node.inputs]
+            group.in_place.update([value] if not path and isinstance(value.node.op, Elementwise | Assemble) else [])
+            waiting += inputs_along(value.node, path)
     return group
 
 
@@ -207,6 +214,8 @@ def _fits(home: Group, new: Group, epilogues_sum: bool = False) -> bool:
         return False
     spaces = [space for space in (home.space, new.space) if space]
     if any(path for _, path in spaces) or len({sizes for sizes, _ in spaces}) > 1:
+        return False
+    if (home.assembles or new.assembles) and (home.anchor or not all(map(runs_along_lines, spaces))):
         return False
     for value in home.results:
         if value in new.inputs and (new.inputs[value] != {()} or isinstance(value.node.op, Reduce)):

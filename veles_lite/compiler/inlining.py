@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from veles_lite.compiler.graph import Graph, unviewed
 from veles_lite.compiler.layouts import Layout, Path, path_to
-from veles_lite.compiler.patterns import operands, pools_its_target
+from veles_lite.compiler.patterns import operands, pools_its_target, reduction_space
+from veles_lite.compiler.regions import can_read_through, inputs_along, is_placed, region_of, share_of
 from veles_lite.compiler.sealing import is_seal_between, is_sealed
+from veles_lite.ops.convolution import Conv
 from veles_lite.ops.elementwise import Elementwise, Foreign
 from veles_lite.ops.graph import FLOAT, Node, Value
 from veles_lite.ops.leaves import Iota, Scalar
 from veles_lite.ops.narrow import ROUND_TO_BFLOAT16
 from veles_lite.ops.pooling import Pick, SelectPool
+from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.slicing import Assemble
 from veles_lite.ops.views import View
@@ -25,6 +29,19 @@ _SIMPLE = {"add", "subtract", "multiply", "negative", "abs", "maximum", "minimum
 _SIMPLE |= {"less", "less_equal", "greater", "greater_equal", "invert", "bitwise_and", "bitwise_or", "top_bits"}
 # A kernel's text and its arguments stay within what every compiler takes.
 MOST_OPERATIONS, MOST_OPERANDS = 96, 24
+MOST_PARTS, _MOST_PATHS, _MOST_COPIED_OPERATIONS = 8, 32, 400
+# What a stencil may compute again for each entry, in simple operations and loads, to spare a pass of its own.
+_WORTH_A_PASS = 16
+
+
+class Assembly(Enum):
+    """How an `Assemble` that has memory is written."""
+
+    ABREAST = auto()
+    """One kernel computes all parts at each of their indices. They have one shape, like a cell's gates."""
+    THROUGH = auto()
+    """One kernel goes over the whole, and reads through it as other kernels could."""
+    BY_PARTS = auto()
 
 
 @dataclass(frozen=True)
@@ -39,7 +56,16 @@ class _Cost:
 
 
 def is_inlinable(node: Node) -> bool:
-    return isinstance(node.op, Elementwise | View | Scalar | Iota)
+    return isinstance(node.op, Elementwise | View | Scalar | Iota | Assemble)
+
+
+def assembly_of(node: Node, fuse: bool, fixed_sizes: bool) -> Assembly:
+    (whole,), (first, *others) = node.outputs, node.inputs
+    if not fuse or node.scope.on_host or len(node.inputs) > MOST_PARTS:
+        return Assembly.BY_PARTS
+    if others and all(x.shape == first.shape for x in others) and first.size * len(node.inputs) == whole.size:
+        return Assembly.ABREAST
+    return Assembly.THROUGH if fixed_sizes and can_read_through(node, ()) else Assembly.BY_PARTS
 
 
 def pooled_products(graph: Graph) -> dict[Node, Node]:
@@ -55,27 +81,73 @@ def pooled_products(graph: Graph) -> dict[Node, Node]:
     return found
 
 
-def choose_roots(graph: Graph, pooled: Collection[Node], fuse: bool) -> set[Value]:
+def choose_roots(graph: Graph, pooled: Mapping[Node, Node], fuse: bool, fixed_sizes: bool) -> set[Value]:
     """The values of inlinable nodes that are computed once, into memory."""
     # A value is rounded in order to be stored.
     roots = {node.outputs[0] for node in graph.nodes if node.op == ROUND_TO_BFLOAT16}
     for node in graph.nodes:
-        if not is_inlinable(node) and not isinstance(node.op, Reduce | Assemble):
+        if isinstance(node.op, Assemble):
+            if not (fuse and fixed_sizes) or node.scope.on_host or len(node.inputs) > MOST_PARTS:
+                roots.add(node.outputs[0])
+        elif not is_inlinable(node) and not isinstance(node.op, Reduce):
             needed = node.inputs[1:] if node in pooled else operands(node, fuse)
             roots.update(value for value in needed if is_inlinable(value.node) and not _host_view(node, value, roots))
-    costs = _costs(graph, roots, fuse)
+    costs, wide = _costs(graph, roots, fuse), _wide_values(graph, pooled)
     uses: defaultdict[Value, set[tuple[Node, Path]]] = defaultdict(set)
     for node in reversed(graph.nodes):
-        if not isinstance(node.op, View) or node.outputs[0] in roots:
-            inlined = is_inlinable(node) and node.outputs[0] not in roots
-            if inlined and _is_worth_memory(node, uses[node.outputs[0]], costs.get(node.outputs[0], _Cost())):
-                roots.add(node.outputs[0])
-                inlined = False
-            for user, path in uses[node.outputs[0]] if inlined else [(node, ())]:
-                for value in node.inputs:
-                    base, longer = path_to(value, path, roots)
-                    uses[base].add((user, longer))
-    return roots
+        if isinstance(node.op, View) and node.outputs[0] not in roots:
+            continue
+        if is_inlinable(node) and (value := node.outputs[0]) not in roots:
+            if isinstance(node.op, Assemble):
+                users = {user for user, _ in uses[value]}
+                if not all(_reads_through(user, costs, wide) for user in users) or _is_intricate(node, uses[value]):
+                    roots.add(value)
+            elif _is_worth_memory(node, uses[value], costs.get(value, _Cost())):
+                roots.add(value)
+        if is_inlinable(node) and node.outputs[0] not in roots:
+            steps = [(user, step) for user, path in uses[node.outputs[0]] for step in inputs_along(node, path)]
+        elif isinstance(node.op, Assemble) and assembly_of(node, fuse, fixed_sizes) is Assembly.THROUGH:
+            steps = [(node, step) for step in inputs_along(node, ())]
+        else:
+            steps = [(node, (value, ())) for value in node.inputs]
+        for user, step in steps:
+            base, longer = path_to(*step, roots)
+            uses[base].add((user, longer))
+    return roots - wide
+
+
+def _wide_values(graph: Graph, pooled: Mapping[Node, Node]) -> set[Value]:
+    """Those between a convolution and the pool that it does itself, which have no memory."""
+    waiting = [product.outputs[0] for pool, product in pooled.items() if isinstance(pool.op, SelectPool)]
+    wide = set[Value]()
+    while waiting:
+        if (value := waiting.pop()) not in wide:
+            wide.add(value)
+            waiting += (user.outputs[0] for user in graph.users[value] if isinstance(user.op, Elementwise))
+    return wide
+
+
+def _reads_through(user: Node, costs: Mapping[Value, _Cost], wide: Collection[Value]) -> bool:
+    """Whether the user's kernel should read through an `Assemble`. It then can't be a product's epilogue."""
+    if user.scope.on_host or is_sealed(user.scope):
+        return False
+    if isinstance(user.op, Reduce):
+        return runs_along_lines(reduction_space(user))
+    if not is_inlinable(user) or (value := user.outputs[0]) in wide:
+        return False
+    leaves = costs.get(value, _Cost()).leaves
+    return not any(isinstance(leaf.node.op, Conv | MatMul) and leaf.size == value.size for leaf in leaves)
+
+
+def runs_along_lines(space: tuple[tuple[int, int, int], Path]) -> bool:
+    """Whether a reduction takes in the last axes."""
+    (_, _, inner), path = space
+    return inner == 1 and not path
+
+
+def _is_intricate(assembly: Node, uses: set[tuple[Node, Path]]) -> bool:
+    paths = {path for _, path in uses}
+    return len(paths) > _MOST_PATHS or not all(can_read_through(assembly, path) for path in paths)
 
 
 def _host_view(user: Node, value: Value, roots: set[Value]) -> bool:
@@ -101,12 +173,15 @@ def _costs(graph: Graph, roots: set[Value], fuse: bool) -> dict[Value, _Cost]:
             else _Cost(cost.work if cost.work <= _CHEAP else 0, 0, cost.nodes, cost.leaves)
         )
 
-    for node in (node for node in graph.nodes if isinstance(node.op, Elementwise)):
-        assert isinstance(node.op, Elementwise)
+    for node in (node for node in graph.nodes if isinstance(node.op, Elementwise | Assemble)):
+        if isinstance(node.op, Assemble) and (not fuse or len(node.inputs) > MOST_PARTS):
+            continue
         (value,), inputs = node.outputs, [*dict.fromkeys(node.inputs)]
         while _is_too_large(cost := _sum(node, [*map(of, inputs)])):
             roots.add(path_to(max(inputs, key=lambda v: len(of(v).nodes) + len(of(v).leaves)), (), roots)[0])
         costs[value] = cost
+        if isinstance(node.op, Assemble):
+            continue
         is_mask = value.size == 1 or (value.dtype != FLOAT and cost.work <= _CHEAP and not cost.reads)
         crossing = any(user.scope.on_host != node.scope.on_host for user in graph.users[value])
         fuses = (fuse or is_sealed(node.scope)) and not node.scope.on_host
@@ -117,12 +192,14 @@ def _costs(graph: Graph, roots: set[Value], fuse: bool) -> dict[Value, _Cost]:
 
 
 def _sum(node: Node, parts: list[_Cost]) -> _Cost:
-    assert isinstance(node.op, Elementwise)
+    nodes = frozenset([node]).union(*(part.nodes for part in parts))
+    leaves = frozenset[Value]().union(*(part.leaves for part in parts))
+    if not isinstance(node.op, Elementwise):  # each entry of an Assemble comes from one part
+        return _Cost(max(part.work for part in parts), max(part.reads for part in parts), nodes, leaves)
     simple = node.op.name in _SIMPLE or node.op.name.startswith("to_")
     # A kernel computes a scalar before its loop.
     work = 0 if node.outputs[0].size == 1 else (1 if simple else _EXPENSIVE) + sum(part.work for part in parts)
-    nodes = frozenset([node]).union(*(part.nodes for part in parts))
-    return _Cost(work, sum(part.reads for part in parts), nodes, frozenset().union(*(part.leaves for part in parts)))
+    return _Cost(work, sum(part.reads for part in parts), nodes, leaves)
 
 
 def _is_too_large(cost: _Cost) -> bool:
@@ -133,6 +210,12 @@ def _is_too_large(cost: _Cost) -> bool:
 
 def _is_worth_memory(node: Node, uses: set[tuple[Node, Path]], cost: _Cost) -> bool:
     """A backward pass always computes again, since keeping costs memory too."""
+    paths, size = {path for _, path in uses}, node.outputs[0].size
+    in_a_stencil = any(map(is_placed, paths)) or (any(paths) and any(isinstance(n.op, Assemble) for n in cost.nodes))
+    if in_a_stencil and size > 1:
+        times = sum(share_of(region_of(path)) * Layout.of(size, path).size for path in paths) / size
+        is_long = len(paths) > 1 and len(paths) * len(cost.nodes) > _MOST_COPIED_OPERATIONS
+        return is_long or (times - 1) * (cost.work + cost.reads) > _WORTH_A_PASS
     near = [(user, path) for user, path in uses if user.scope.region == node.scope.region]
     repeated = len(near) > 1 or any(_repeats(path, node.outputs[0].size) for _, path in uses)
     return repeated and (cost.work > _CHEAP or cost.reads > 1)

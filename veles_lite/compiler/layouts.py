@@ -22,6 +22,14 @@ class Dim(NamedTuple):
     stride: int
 
 
+@dataclass(frozen=True)
+class Placed(Operation):
+    """A step in a path, from a part of an `Assemble` to the whole. Outside the place, its addresses mean nothing."""
+
+    place: Slice
+    shape: Shape
+
+
 Path = tuple[tuple[Operation, Shape], ...]
 """The views that lead from a value to a kernel's own index, innermost first, each with the shape of its input.
 
@@ -44,7 +52,10 @@ class Layout:
     @staticmethod
     @functools.lru_cache(1024)
     def of(size: int, path: Path = ()) -> Layout:
-        layout = Layout((Dim(int(size), 1),))
+        return Layout((Dim(int(size), 1),)).along(path)
+
+    def along(self, path: Path) -> Layout:
+        layout = self
         for view, shape in path:
             layout = layout.split(shape).viewed(view)
         return layout.merged()
@@ -102,6 +113,10 @@ class Layout:
             case Slice(ranges):
                 starts += tuple(own.start * dim.stride for own, dim in zip(ranges, dims, strict=True) if own.start)
                 dims = tuple(Dim(len(own), own.step * dim.stride) for own, dim in zip(ranges, dims, strict=True))
+            case Placed(place, shape):
+                strides = [own.step * dim.stride for own, dim in zip(place.ranges, dims, strict=True)]
+                starts += tuple(-own.start * stride for own, stride in zip(place.ranges, strides, strict=True))
+                dims = tuple(map(Dim, shape, strides))
         return Layout(dims, starts, self.below)
 
     def offset_code(self, free: Markers) -> str:

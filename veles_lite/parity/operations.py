@@ -32,6 +32,18 @@ def _masked_attention(x: Value) -> Value:
     return ops.attention(x[:, :, :5], x[:, :1], x[..., 2:], mask=(x[:, :1, :5, :1] > -0.5) & (x[:, :, None, :, 0] > 0))
 
 
+def _stencil(x: Value) -> Value:
+    """Every kind of border, a stencil of a computed field, and a sum that is taken in the same pass."""
+    wrapped = ops.pad(x * x, [(0, 0), (1, 1), (1, 2)], "wrap")
+    mirrored = ops.pad(x, [(0, 0), (0, 1), (2, 0)], "reflect")
+    y = wrapped[:, 2:, :-3] - wrapped[:, :-2, 3:] + mirrored[:, 1:, :-2] * ops.roll(x, (1, -1), (1, 2))
+    return ops.pad(y[:, 1:, 1:-1], [(0, 0), (0, 1), (1, 1)], constant_values=2) * ops.mean(y, (1, 2), keepdims=True)
+
+
+def _fields_last(x: Value) -> Value:
+    return ops.stack([ops.roll(x[..., 1], 1, 2) * x[..., 0], ops.flip(x[..., 0], 2)], -1)
+
+
 OPERATION_CASES = [
     case("functions", (3, 21), lambda x: ops.log1p(x * x) + ops.cos(x) * ops.expm1(x) + (2 + ops.sin(x)) ** x),
     case(
@@ -41,6 +53,8 @@ OPERATION_CASES = [
     ),
     case("remainders", (3, 21), lambda x: (9 * x) % (x * x - 2.5) + x * ((9 * x) // 1.25)),
     case("views", (2, 5, 6, 3), lambda x: x.transpose(0, 3, 1, 2).reshape(-1, 9, 10)[:, ::-2, 1:] * x[:, :, :1, 0]),
+    case("a stencil", (2, 6, 37), _stencil),
+    case("a stencil, fields last", (1, 3, 35, 2), _fields_last),
     case("reductions", (2, 3, 4, 37), lambda x: ops.max(x, (1, 3), keepdims=True) * ops.var(x, -1, keepdims=True)),
     case("long sums", (2, 9000), lambda x: ops.logsumexp(x, 1, keepdims=True) + ops.min(x, 1, keepdims=True)),
     case("a sum of squares", (2, 4300), lambda x: x / ops.sqrt(sum_of_squares([x, x[:, :3] * 9, x[:, 7]]))),

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from veles_lite.array import MAX_ELEMENTS, Array
 from veles_lite.compiler.expressions import Expression, line_length, macros, vector_type
 from veles_lite.compiler.layouts import Layout, Path, path_to
 from veles_lite.compiler.lowering.site import Site, lowers
+from veles_lite.compiler.piecewise import WIDEST_STRIDE, PiecewiseExpression
+from veles_lite.compiler.regions import cuts_of, inputs_along, line_between, region_of
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError
 from veles_lite.kernels.free_sizes import size_code
 from veles_lite.kernels.launch import Grid, Launch, ceil_div, column_teams, floor_power_of_two, group_size, spread
-from veles_lite.kernels.source import literal
-from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import FLOAT, DType, Value, emit
 from veles_lite.ops.leaves import Iota, Load, scalar
 from veles_lite.ops.reductions import Reduce, neutral
@@ -43,45 +44,82 @@ class GeneratedLaunch(Launch):
         return all(isinstance(file, str) for file in self.includes)
 
 
+class _Store(NamedTuple):
+    """Values that go to their places in one array."""
+
+    array: Array
+    values: Sequence[Value]
+    places: Sequence[Layout]
+
+
 def elementwise(site: Site) -> Iterator[Launch]:
-    size, values = site.group.size, plain_results(site)
-    code = _map_code(site, size, _layouts(site, values))
-    store_all(site, code, values)
-    yield replace(_map(site.target, code, size), site=site)
+    launch = _map(site, site.group.size, _stores(site))
+    yield launch if site.group.assembles else replace(launch, site=site)
 
 
 @lowers(Assemble)
 def _assemble(site: Site, op: Assemble) -> Iterator[Launch]:
     """A launch for each part, after one for the gaps."""
     (whole,), (array,) = site.node.outputs, site.outputs
-    parts = [
-        (x, Layout.of(whole.size, ((at, whole.shape),))) for x, at in zip(site.node.inputs, op.places, strict=True)
-    ]
+    parts = [*zip(site.node.inputs, _places(whole), strict=True)]
     if sum(x.size for x in site.node.inputs) < whole.size:
         parts.insert(0, (scalar(op.fill, whole.dtype), Layout.of(whole.size)))
     for number, (value, place) in enumerate(parts):
-        code = _map_code(site, place.size, [place, *_layouts(site, [value])])
-        code.store(code.name(value), whole.dtype, array, place)
-        launch = _map(site.target, code, place.size)
+        launch = _map(site, place.size, [_Store(array, [value], [place])])
         yield replace(launch, updates=launch.writes, writes=()) if number else launch
 
 
 def reduction(site: Site) -> Iterator[Launch]:
     assert site.group.space is not None
     (outer, reduced, inner), path = site.group.space
-    sums = reduced_results(site)
-    terms, others = [value.node.inputs[0] for value in sums], plain_results(site)
-    length = line_length(site.target, inner if inner > 1 else reduced, _layouts(site, terms + others, path))
-    code = site.expression(length)
-    names = [code.name(term, path) for term in terms]
-    store_all(site, code, others)
+    sums, stores = reduced_results(site), _stores(site)
+    terms = [(value.node.inputs[0], path) for value in sums]
+    code = _code_for(site, site.group.size, inner if inner > 1 else reduced, stores, terms)
+    if inner > 1:
+        names = [code.name(*term) for term in terms]
+        _store(code, stores)
+    else:
+        names = _totals_of_a_stretch(code, sums, path, stores)
     yield from _reduce(site.target, code, (outer, reduced, inner), sums, names, [*map(site.placement.array, sums)])
 
 
-def store_all(site: Site, code: Expression, values: list[Value]) -> None:
+def _totals_of_a_stretch(code: Expression, sums: list[Value], path: Path, stores: Sequence[_Store]) -> list[str]:
+    totals = [f"total{number}" for number in range(len(sums))]
+    for total, value in zip(totals, sums, strict=True):
+        code.add(f"{vector_type(value.dtype)} {total} = {_neutral(code, value)};")
+    for _ in code.zones():
+        for total, value in zip(totals, sums, strict=True):
+            term = code.only_within_the_line(code.name(value.node.inputs[0], path), _neutral(code, value))
+            code.add(f"{total} = {_combine(value)}({total}, {term});" if code.has_zones else f"{total} = {term};")
+        _store(code, stores)
+    return totals
+
+
+def store_all(site: Site, code: Expression) -> None:
+    _store(code, _stores(site))
+
+
+def _store(code: Expression, stores: Sequence[_Store]) -> None:
     """All loads come first, since a result may take the place of an operand."""
-    for value, name in [(value, code.name(value)) for value in values]:
-        code.store(name, value.dtype, site.placement.array(value), Layout.of(value.size))
+    names = [[*map(code.name, store.values)] for store in stores]
+    for store, own in zip(stores, names, strict=True):
+        code.store_parts(own, store.values[0].dtype, store.array, store.places)
+
+
+def _stores(site: Site) -> list[_Store]:
+    """An `Assemble` that is larger than its kernel is written part by part."""
+    stores = []
+    for value in plain_results(site):
+        if isinstance(value.node.op, Assemble) and value.size > site.group.size:
+            stores.append(_Store(site.placement.array(value), value.node.inputs, _places(value)))
+        else:
+            stores.append(_Store(site.placement.array(value), [value], [Layout.of(value.size)]))
+    return stores
+
+
+def _places(whole: Value) -> list[Layout]:
+    assert isinstance(whole.node.op, Assemble)
+    return [Layout.of(whole.size, ((place, whole.shape),)) for place in whole.node.op.places]
 
 
 def plain_results(site: Site) -> list[Value]:
@@ -92,40 +130,59 @@ def reduced_results(site: Site) -> list[Value]:
     return [value for value in site.group.results if isinstance(value.node.op, Reduce)]
 
 
-def _layouts(site: Site, values: list[Value], path: Path = ()) -> Iterator[Layout]:
-    """Of all that these values are computed from."""
-    waiting, seen = [(value, path) for value in values], set[tuple[Value, Path]]()
+def _reached(site: Site, steps: Iterable[tuple[Value, Path]]) -> Iterator[tuple[Value, Path]]:
+    """These values and all that they are computed from, with their paths."""
+    waiting, seen = [*steps], set[tuple[Value, Path]]()
     while waiting:
         value, path = step = path_to(*waiting.pop(), site.group.inputs)
         if step not in seen:
             seen.add(step)
-            if value in site.group.inputs or isinstance(value.node.op, Iota):
-                yield Layout.of(value.size, path)
-            elif isinstance(value.node.op, Elementwise):
-                waiting += [(source, path) for source in value.node.inputs]
+            yield step
+            if value not in site.group.inputs:
+                waiting += inputs_along(value.node, path)
 
 
-def _map_code(site: Site, size: int, layouts: Iterable[Layout]) -> Expression:
-    code = site.expression(line_length(site.target, size, layouts))
-    if _is_flat(site.target, code, size):
-        code.length_code = "length"
-    return code
+def _code_for(
+    site: Site, size: int, whole: int, stores: Sequence[_Store], terms: Sequence[tuple[Value, Path]] = ()
+) -> Expression:
+    """For a kernel over `size` entries, with lines that divide `whole`."""
+    target, inputs = site.target, site.group.inputs
+    steps = [*_reached(site, [*terms, *((value, ()) for store in stores for value in store.values)])]
+    layouts = [Layout.of(v.size, path) for v, path in steps if v in inputs or isinstance(v.node.op, Iota)]
+    layouts += [place for store in stores for place in store.places]
+    length, cuts = line_length(target, whole, layouts), cuts_of(region_of(path) for _, path in steps)
+    reads_through = any(isinstance(value.node.op, Assemble) and value not in inputs for value, _ in steps)
+    if not reads_through and not _gains_by_stretches(site, length, layouts):
+        return site.expression(length)
+    length, written = line_between(cuts, length, whole), {store.array for store in stores}
+    return PiecewiseExpression(target, inputs, site.placement.array, length, size, cuts, written)
 
 
-def _is_flat(target: Target, code: Expression, size: int) -> bool:
-    """Whether a CPU goes over a single line, whose length is then left to run time."""
-    return target.shapes == "cpu" and code.length == size > 1
+def _gains_by_stretches(site: Site, length: int, layouts: Iterable[Layout]) -> bool:
+    """Whether some operand has a short stride, so that whole vectors can be shuffled."""
+    down_columns = site.group.space is not None and site.group.space[0][2] > 1
+    if site.target.width == 1 or site.target.free or down_columns:
+        return False
+    return any(1 < (layout.stride_within(length) or 0) <= WIDEST_STRIDE for layout in layouts)
 
 
-def _map(target: Target, code: Expression, size: int) -> GeneratedLaunch:
+def _map(site: Site, size: int, stores: Sequence[_Store]) -> GeneratedLaunch:
     _require_indexable(size)
+    target, code = site.target, _code_for(site, size, size, stores)
+    # A CPU goes over a single line, whose length is then left to run time.
+    is_flat = target.shapes == "cpu" and code.length == size > 1 and not code.has_zones
+    if is_flat:
+        code.length_code = "length"
+    for _ in code.zones():
+        _store(code, stores)
     lines = size // code.length
     vectors = lines * ceil_div(code.length, target.width)
     span = _gpu_span(target, code, size)
     grid = spread(target, vectors // span)
-    if _is_flat(target, code, size):
+    if is_flat:
         return launch_of("map", code, grid, vectors, {"ENTRIES": size})
-    return launch_of("map", code, grid, vectors, {"LINES": lines}, LENGTH=code.length_code, SPAN=span)
+    constants = {"LENGTH": code.length_code, "STRETCH": code.stretch, "SPAN": span}
+    return launch_of("map", code, grid, vectors, {"LINES": lines}, **constants)
 
 
 def _gpu_span(target: Target, code: Expression, size: int) -> int:
@@ -160,12 +217,9 @@ def _reduce(
     results = arrays if parts == 1 else [Array.temporary([parts, outer * inner], value.dtype) for value in sums]
     table = []
     for value, name, array in zip(sums, names, results, strict=True):
-        assert isinstance(value.node.op, Reduce)
-        kind, pointer = value.node.op.kind, code.pointer(array, value.dtype, writes=True)
+        pointer = code.pointer(array, value.dtype, writes=True)
         kinds = f"{vector_type(value.dtype)}, {'' if value.dtype == FLOAT else '_ints'}"
-        table.append(
-            f"X({kinds}, {pointer}, {name}, {_COMBINE[kind]}, {literal(_typed(neutral(kind, value.dtype), value))})"
-        )
+        table.append(f"X({kinds}, {pointer}, {name}, {_combine(value)}, {_neutral(code, value)})")
     grid = Grid(ceil_div(parts * jobs, across), across * team)
     # The outermost size is the one that follows the batch.
     fixed = {"LINES": lines, "TERMS": reduced // code.length if along_lines else reduced, "MIDDLE": lines // outer}
@@ -173,7 +227,7 @@ def _reduce(
     yield launch_of(
         "reduce", code, spread(target, parts * jobs, max(1, 64 // (steps * span))) if on_cpu else grid,
         jobs * steps * span, sizes,
-        LENGTH=code.length_code, ALONG_LINES=along_lines, PARTS=parts, SPAN=span, TEAM=team,
+        LENGTH=code.length_code, STRETCH=code.stretch, ALONG_LINES=along_lines, PARTS=parts, SPAN=span, TEAM=team,
         **{name: size_code(size, target.free) for name, size in fixed.items()},
         **{"REDUCTIONS(X)": " ".join(table)},
     )  # fmt: skip
@@ -186,11 +240,20 @@ def add_parts(target: Target, sums: list[Value], parts: Sequence[Array], arrays:
     count, size = parts[0].shape
     loaded = {emit(Load(a), (), a.shape, value.dtype): a for value, a in zip(sums, parts, strict=True)}
     final = Expression(target, loaded, loaded.__getitem__, size if size > 1 else count)
-    return _reduce(target, final, (1, count, size), sums, [*map(final.name, loaded)], arrays)
+    names = [*map(final.name, loaded)]
+    if size == 1:
+        names = [final.only_within_the_line(name, _neutral(final, v)) for name, v in zip(names, sums, strict=True)]
+    return _reduce(target, final, (1, count, size), sums, names, arrays)
 
 
-def _typed(number: float, like: Value) -> float:
-    return float(number) if like.dtype == FLOAT else int(number)
+def _combine(result: Value) -> str:
+    assert isinstance(result.node.op, Reduce)
+    return _COMBINE[result.node.op.kind]
+
+
+def _neutral(code: Expression, result: Value) -> str:
+    assert isinstance(result.node.op, Reduce)
+    return code.number(neutral(result.node.op.kind, result.dtype), result.dtype)
 
 
 def launch_of(

@@ -11,7 +11,7 @@ from veles_lite.array import Array
 from veles_lite.compiler.expressions import Expression, vector_type
 from veles_lite.compiler.layouts import Layout, Path
 from veles_lite.compiler.lowering.chunks import choose_part, chunk_count, chunked_launch, over_the_chunk
-from veles_lite.compiler.lowering.generated import GeneratedLaunch, plain_results, store_all
+from veles_lite.compiler.lowering.generated import GeneratedLaunch, store_all
 from veles_lite.compiler.lowering.site import Site
 from veles_lite.compiler.lowering.stages import can_be_staged
 from veles_lite.compiler.planned import PlannedArray
@@ -88,7 +88,7 @@ class _Part(Expression):
         super().__init__(site.target, site.group.inputs, site.placement.array, site.group.size)
         self.group = site.group
         self.numbers: dict[str, str] = {}
-        store_all(site, self, plain_results(site))
+        store_all(site, self)
         self.kind: Hashable = (*self.variables().items(), *self.prologue, *self.statements)
 
     def variables(self) -> dict[str, str]:

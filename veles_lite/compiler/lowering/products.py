@@ -10,7 +10,7 @@ from veles_lite.array import Array
 from veles_lite.compiler import products
 from veles_lite.compiler.graph import unshaped
 from veles_lite.compiler.layouts import Layout
-from veles_lite.compiler.lowering.generated import add_parts, plain_results, reduced_results, store_all
+from veles_lite.compiler.lowering.generated import add_parts, reduced_results, store_all
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.compiler.lowering.windows import RANKS
 from veles_lite.compiler.patterns import matrix_layout, unpooled_operand
@@ -117,7 +117,7 @@ def _epilogue(site: Site, length: int) -> Epilogue:
     code.bind(site.node.outputs[0], "sum")
     if pool is None:
         terms = {Array.temporary([1, v.size]): code.name(v.node.inputs[0]) for v in reduced_results(site)}
-        store_all(site, code, plain_results(site))
+        store_all(site, code)
         for array, term in terms.items():
             code.add(f"add_to_total({code.pointer(array, FLOAT, writes=True)}, window, {term});")
         return Epilogue(code, totals=(*terms,))

@@ -29,6 +29,10 @@ class DeviceError(VelesError):
     """A device that is missing, too small, or can't build a kernel."""
 
 
+class DivergenceError(VelesError):
+    """A loss or a result that is no longer a finite number."""
+
+
 @contextmanager
 def blame(unit: object) -> Iterator[None]:
     """Put the unit's name on errors that don't carry one yet."""

@@ -48,7 +48,6 @@ class Tracer(Reader):
         self.rows = 0
         """Of the unit's input."""
         self.decoding: Decoding | None = None
-        self.callers: list[Any] = []
         self.published: dict[Array, Value] = {}
         """What arrays would hold, such as a pool's offsets, if each layer were a unit."""
         self.outputs: dict[object, Any] = {}

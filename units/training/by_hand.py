@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from veles_lite.errors import BadFormatError, GraphError, blame
+from veles_lite.errors import BadFormatError, DivergenceError, GraphError, blame
 from veles_lite.flow.checkpoint import Checkpointer
 from veles_lite.flow.schedule import Signals
 from veles_lite.flow.unit import wiring
@@ -15,7 +15,6 @@ from veles_lite.snapshot import Snapshot, read_snapshot, understanding
 from veles_lite.units.loading.loader import Loader
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.parallel.ranks import Ranks
-from veles_lite.units.training.decision import DivergenceError
 from veles_lite.units.training.recorder import Recorder
 from veles_lite.units.training.resuming import fingerprints
 from veles_lite.units.training.run_folder import FINAL, LAST, claimed_for_a_run

@@ -12,7 +12,7 @@ from veles_lite.array import Array, Values
 from veles_lite.data.parts import each_part, from_parts
 from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
-from veles_lite.errors import VelesError, blame
+from veles_lite.errors import DivergenceError, blame
 from veles_lite.flow.checkpoint import state_of
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.steady import UNLIMITED, Steady
@@ -28,10 +28,6 @@ from veles_lite.units.training.metrics import Collector, Metrics
 from veles_lite.units.training.monitor import Monitor, metric_names
 
 _MOST_PENDING_VALUES = 2**16
-
-
-class DivergenceError(VelesError):
-    """A loss that is no longer a finite number."""
 
 
 class _Complete(Bool):
@@ -155,7 +151,7 @@ class Decision(Unit, Steady):
             yield
         finally:
             if self._latest_state:
-                self._restore_best()
+                self.restore_best()
 
     def saved_progress(self) -> dict[str, Any]:
         """Where it stands, for `resume_from`. Of the best state, None stands for what the layers hold anyway."""
@@ -277,7 +273,7 @@ class Decision(Unit, Steady):
     def _finish(self) -> None:
         self._latest_state = {array: array.peek() for array in self.best_state}
         self.finished = True
-        self._restore_best()
+        self.restore_best()
         if self.loader.data.test is None:
             self.complete.decide(True)
         else:
@@ -296,14 +292,14 @@ class Decision(Unit, Steady):
         """Accuracy often ties on small sets, and then the loss decides."""
         return self.cost_of(epoch), epoch["validation_loss"]
 
-    def _restore_best(self) -> None:
+    def restore_best(self) -> None:
         for array, values in self.best_state.items():
             array.write(values)
 
     def _give_up(self, loss: float) -> None:
-        self._restore_best()
+        self.restore_best()
         kept = f" The weights of epoch {self.best['epoch']} are back in place." if self.best else ""
         raise DivergenceError(
             f"the {self.loader.split} loss turned {'NaN' if np.isnan(loss) else 'infinite'} in epoch "
-            f"{self.loader.epoch}. Lower the learning rate, or scale the data.{kept}"
+            f"{self.loader.epoch}.{kept}"
         )

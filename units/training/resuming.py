@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import zlib
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import astuple
 from fractions import Fraction
@@ -49,19 +50,12 @@ class RunSnapshots:
     """Captures and restores the snapshots of one run of an initialized Training. Make it as the run begins."""
 
     def __init__(self, training: Training) -> None:
-        self._training, self._first_model, loader = training, _model_of(training), training.loader
-        batches = [loader.output, loader.target, loader.weights, loader.indices, loader.live]
-        for layer in training.layers:
-            batches += [*(getattr(layer, name, None) for name in input_names(layer)), output_of(layer)]
-        self._batches = {
-            array for batch in batches if batch is not None for array in (batch, *parts_of(batch).values())
-        }
-        self._rows = len(training.ranks.rows(training.batch_size))
+        self._training, self._first_model = training, _model_of(training)
         # A unit's name can't start with a slash, so the roles are no other unit's.
         names: dict[Unit, str] = {layer: str(layer.name) for layer in training.layers}
         names |= {getattr(training, role): f"/{role}" for role in ("loader", "loss", "decision", "optimizer")}
         training.saver.record()  # so that it notices what the run changes
-        self._checkpointer = Checkpointer(training, names, self._is_batch)
+        self._checkpointer = Checkpointer(training, names, batch_test(training))
         self._changing: set[str] = set()
         """The layers, and "/loss", whose recordings the run itself had changed before it was resumed."""
 
@@ -119,15 +113,25 @@ class RunSnapshots:
             if difference and training.ranks.leads:
                 _LOG.warning("%s isn't as it was when %s was written: %s.", unit, path, difference)
 
-    def _is_batch(self, holder: object, array: Array | Values, is_new: bool) -> bool:
-        """What flows between the layers, and what a layer or a loss keeps from `forward` for its backward pass."""
-        if isinstance(array, Array) and array in self._batches:
+
+def batch_test(training: Training) -> Callable[[object, Array | Values, bool], bool]:
+    """For a `Checkpointer`: what flows between the layers, and what a layer or a loss keeps for its backward pass."""
+    loader, rows = training.loader, len(training.ranks.rows(training.batch_size))
+    batches = [loader.output, loader.target, loader.weights, loader.indices, loader.live]
+    for layer in training.layers:
+        batches += [*(getattr(layer, name, None) for name in input_names(layer)), output_of(layer)]
+    arrays = {array for batch in batches if batch is not None for array in (batch, *parts_of(batch).values())}
+
+    def is_batch(holder: object, array: Array | Values, is_new: bool) -> bool:
+        if isinstance(array, Array) and array in arrays:
             return True
         if not isinstance(holder, Layer | Loss):
             return False
         if isinstance(array, Array) and not array.allocated:
             return True
-        return bool(array.shape) and (is_new or (len(array.shape) > 1 and array.shape[0] == self._rows))
+        return bool(array.shape) and (is_new or (len(array.shape) > 1 and array.shape[0] == rows))
+
+    return is_batch
 
 
 def require_same_run(training: Training, snapshot: Snapshot, path: Path, weights_exist: bool) -> None:
@@ -137,6 +141,13 @@ def require_same_run(training: Training, snapshot: Snapshot, path: Path, weights
         raise BadFormatError(
             f"{path} can't be resumed: {difference}. Change that back, or start anew in another folder."
         )
+
+
+def start_over(training: Training) -> None:
+    """Go back to before the first step, with the weights as they stand."""
+    for unit in (training.loader, training.loss, training.decision, training.optimizer, training.average):
+        if unit is not None:
+            unit.start_over()
 
 
 def synchronize_ranks(training: Training) -> None:

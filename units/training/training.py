@@ -18,7 +18,7 @@ from veles_lite.compiler.precision import TrainingPrecision
 from veles_lite.data.dataset import Dataset
 from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
-from veles_lite.errors import GraphError
+from veles_lite.errors import DivergenceError, GraphError, blame
 from veles_lite.files import replace_file
 from veles_lite.flow.checkpoint import state_of
 from veles_lite.flow.unit import Repeater, Unit, wiring
@@ -42,11 +42,12 @@ from veles_lite.units.optimizers.rules import Adam
 from veles_lite.units.parallel.launcher import world
 from veles_lite.units.training import resuming
 from veles_lite.units.training.averaging import AverageSwap, GradientAccumulator, WeightAverage
-from veles_lite.units.training.decision import Decision, DivergenceError
+from veles_lite.units.training.decision import Decision
 from veles_lite.units.training.features import FeatureCache
 from veles_lite.units.training.gradient_sum import Denominators, GradientSum
 from veles_lite.units.training.history import Epoch, History
 from veles_lite.units.training.look_ahead import LookAhead
+from veles_lite.units.training.marks import Marks, are_finite, learned_arrays
 from veles_lite.units.training.metrics import Metrics
 from veles_lite.units.training.monitor import LAST_EPOCH
 from veles_lite.units.training.recorder import Recorder
@@ -148,7 +149,7 @@ class Training(Workflow):
         self.loss.name, self.optimizer.name = loss.name or "loss", self.optimizer.name or "optimizer"
         self.link_attrs(self.loader, "batch_size").link_attrs(self.decision, "epochs")
         self.snapshotter = Snapshotter(self.recorder, self._capture, name="snapshotter")
-        self.between_steps = lambda signals: self.snapshotter.after_round()
+        self.between_steps = lambda signals: self._after_round()
         self.settings: dict[str, object] = {}
         """Whatever else the report is to list."""
         self._parameters: list[Tensor | Layer] = []
@@ -267,11 +268,8 @@ class Training(Workflow):
         self._require_initialized("run")
         recorder = self.recorder
         with recorder.claimed():
-            for unit in (
-                (self.loader, self.loss, self.decision, self.optimizer, self.average) if self.loader.epoch else ()
-            ):
-                if unit is not None:
-                    unit.start_over()
+            if self.loader.epoch:
+                resuming.start_over(self)
             if self.ranks.size > 1:
                 resuming.synchronize_ranks(self)
             self._first_state = {array: array.peek() for layer in self.layers for array in state_of(layer).values()}
@@ -281,12 +279,38 @@ class Training(Workflow):
                 self._resume()
             status = reporting_status(self, recorder.path_of(""), self.settings) if recorder.is_writing else None
             with recorder.recording(), status or nullcontext(), self.snapshotter.watching():
-                super().run()
+                self._run_and_explain()
                 self.snapshotter.after_round()
             if recorder.is_writing:
                 from veles_lite.report import page
 
                 replace_file(recorder.path_of(REPORT), page.render(self))
+
+    def _run_and_explain(self) -> None:
+        self._marks = Marks(self)
+        try:
+            super().run()
+            self._require_finite_weights()
+        except DivergenceError as error:
+            if error.where == str(self.decision):
+                from veles_lite.units.training.divergence import Replay  # a healthy run needs none of it
+
+                error.args = (f"{error.args[0]} {Replay(self, self._marks, self._first_state).explanation()}",)
+            raise
+        finally:
+            del self._marks
+
+    def _require_finite_weights(self) -> None:
+        """A `where` can hide NaN weights from the loss."""
+        first = self._first_state
+        spoilt = [array for array in learned_arrays(self) if array in first and not are_finite([array])]
+        if any(np.isfinite(first[array]).all() for array in spoilt):
+            with blame(self.decision):
+                raise DivergenceError("some weights have turned NaN or infinite, though the loss hasn't.")
+
+    def _after_round(self) -> None:
+        self.snapshotter.after_round()
+        self._marks.after_round()
 
     def _compute_features(self, cache: FeatureCache, device: Device) -> None:
         """The loader then serves those."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import random
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -23,7 +22,7 @@ from veles_lite.flow.unit import Repeater, Unit
 from veles_lite.flow.workflow import Workflow
 from veles_lite.transforms.function import Function
 from veles_lite.transforms.guards import Watched
-from veles_lite.transforms.places import is_ours
+from veles_lite.transforms.places import is_a_library, is_ours
 
 _OF_A_UNIT = {*vars(Unit()), "device"}
 _OF_A_WORKFLOW = {*vars(Workflow()), "device", "placement"}
@@ -222,12 +221,7 @@ def _is_users_object(value: object) -> bool:
     if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
         return True
     modules = {kind.__module__ for kind in type(value).__mro__[:-1]} - {"abc", "typing"}
-    return hasattr(value, "__dict__") and not any(map(_is_a_library, modules))
-
-
-def _is_a_library(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return module.partition(".")[0] in {*sys.stdlib_module_names, "veles_lite"} or "-packages" in file
+    return hasattr(value, "__dict__") and not any(map(is_a_library, modules))
 
 
 def _frozen_fields(value: Any) -> list[str]:

@@ -169,6 +169,41 @@ class Checkpointer:
         return self._is_batch is not None and self._is_batch(holder, array, is_new)
 
 
+class Mark(Checkpointer):
+    """The state of a workflow as it is now, in memory, for the same process to go back to.
+
+    Without `with_progress`, it leaves out what only `Resumable` units can restore.
+    """
+
+    def __init__(
+        self, flow: Workflow, is_batch: Callable[[object, Array | Values, bool], bool], *, with_progress: bool
+    ) -> None:
+        flow.wait_for_workers()
+        super().__init__(flow, None, is_batch)
+        arrays = (*self._state().values(), *self._first.arrays.values())
+        self._values = {array: array.peek() for array in arrays if _has_values(array) and not array.is_constant}
+        self._numpy = {name: own.copy() for arrays in self._first.numpy.values() for name, own in arrays.items()}
+        units = [unit for unit in self._names if with_progress and isinstance(unit, Resumable)]
+        self._progress = {unit: _with_own_lists(unit.saved_progress()) for unit in units}
+
+    def rewind(self) -> None:
+        self._flow.wait_for_workers()
+        now = self._survey(self._first)
+        for key, encoded in self._first.values.items():
+            if key not in now.values or now.values[key] != encoded:
+                self._first.assign(key, encoded, self._numpy)
+        for array, values in self._values.items():
+            if array.elided is None:
+                array.allocate(values.shape, values.dtype)
+                array.hold(values)
+        for unit, progress in self._progress.items():
+            unit.resume_from(**_with_own_lists(progress))
+
+
+def _with_own_lists(progress: dict[str, Any]) -> dict[str, Any]:
+    return {key: [*value] if isinstance(value, list) else value for key, value in progress.items()}
+
+
 def _has_values(array: Array) -> bool:
     return array.allocated and array.elided is None
 

@@ -107,6 +107,11 @@ class Plan:
         regions = [*rest, *([work] for work in works)]
         return Plan(self._regions[0], regions, self._private, fuse=self._options.fuse, lazy=True)
 
+    def forget_programs(self) -> None:
+        """The next firing traces anew."""
+        self._cache.clear()
+        self.current.key = None
+
     def is_in_its_mode(self) -> bool:
         return self.current.key == bool(self._flag)
 

@@ -77,6 +77,7 @@ class Scope:
 
 
 _SCOPE = ContextVar("scope", default=Scope())  # noqa: B039 (it is frozen)
+ON_NEW_NODE: ContextVar[Callable[[Node], None] | None] = ContextVar("on new node", default=None)
 _SERIALS = itertools.count()
 _UFUNC_NAMES = {"absolute": "abs", "rint": "round"}
 
@@ -110,6 +111,8 @@ class Node:
         self.scope, self.serial = _SCOPE.get(), next(_SERIALS)
         self.outputs = tuple(Value(self, tuple(shape), dtype) for shape, dtype in types)
         limits.count_operation(value.shape for value in self.outputs)
+        if (note := ON_NEW_NODE.get()) is not None:
+            note(self)
 
     def __repr__(self) -> str:
         return f"<{self.op} of {len(self.inputs)} inputs>"

@@ -9,12 +9,12 @@ from typing import Any
 import optuna
 
 from veles_lite.devices.device import Device
-from veles_lite.errors import VelesError
+from veles_lite.errors import DivergenceError, VelesError
 from veles_lite.flow.unit import Unit
 from veles_lite.search.space import Outcome, Trial
 from veles_lite.search.study import Study
 from veles_lite.units.parallel.launcher import alone
-from veles_lite.units.training.decision import Decision, DivergenceError
+from veles_lite.units.training.decision import Decision
 from veles_lite.units.training.run_folder import LAST
 from veles_lite.units.training.training import Training
 

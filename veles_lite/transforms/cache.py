@@ -6,8 +6,9 @@ import itertools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from contextvars import ContextVar
 from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.options import Options
@@ -16,6 +17,11 @@ from veles_lite.transforms.guards import Guards, is_a_number
 from veles_lite.transforms.places import Place
 from veles_lite.transforms.tracing import Trace, untraced
 
+if TYPE_CHECKING:
+    from veles_lite.transforms.nans.inspector import Inspector
+
+INSPECTOR: ContextVar[Inspector | None] = ContextVar("inspector", default=None)
+"""Set while a NaN is looked for."""
 MOST_PROGRAMS = 16
 """So many programs are kept whatever their size, and no more than that for one shape."""
 SPARE_BYTES = 2**28
@@ -105,7 +111,8 @@ class Cache(Generic[Recorded]):
                 for program in self._programs:
                     stack.enter_context(program.guards.forgiving())
                 with guards.recording(trace):
-                    recorded = record(trace)
+                    inspector = INSPECTOR.get()
+                    recorded = record(trace) if inspector is None else inspector.record(record, trace)
             return Compiled(key, trace, recorded)
 
         try:

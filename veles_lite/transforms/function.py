@@ -156,11 +156,16 @@ class Function:
 
 @overload
 def jit(
-    function: Callable[..., Any], *, device: Device | str = ..., precision: TrainingPrecision = ..., seed: int = ...
+    function: Callable[..., Any],
+    *,
+    device: Device | str = ...,
+    precision: TrainingPrecision = ...,
+    seed: int = ...,
+    debug_nans: bool = ...,
 ) -> Function: ...
 @overload
 def jit(
-    *, device: Device | str = ..., precision: TrainingPrecision = ..., seed: int = ...
+    *, device: Device | str = ..., precision: TrainingPrecision = ..., seed: int = ..., debug_nans: bool = ...
 ) -> Callable[[Callable[..., Any]], Function]: ...
 def jit(
     function: Callable[..., Any] | None = None,
@@ -168,12 +173,14 @@ def jit(
     device: Device | str = "auto",
     precision: TrainingPrecision = "float32",
     seed: int = 0,
+    debug_nans: bool = False,
 ) -> Any:
     """Compile a function that is written in `veles_lite.ops`, for each form of its arguments.
 
     Arguments and results are arrays, or tuples, lists and dicts of them. Results are `Array`s that stay on the device.
     A float is a run-time argument. Ints, bools, text, None and layers choose a program. Layers, optimizers and `Array`s
     that it reaches are read at each call, and updated in place. Its own random draws follow from its name and `seed`.
+    With `debug_nans`, a call that makes NaN or an infinity raises an error that names the operation and its line.
 
     Examples:
         >>> @jit
@@ -183,7 +190,12 @@ def jit(
         1.5
     """
     require_precision(precision, training=True)
-    compiled = functools.partial(Function, device=device, precision=precision, seed=settings.integer("seed", seed, 0))
+    kind = Function
+    if debug_nans:
+        from veles_lite.transforms.nans.checked import CheckedFunction  # which imports this module
+
+        kind = CheckedFunction
+    compiled = functools.partial(kind, device=device, precision=precision, seed=settings.integer("seed", seed, 0))
     if function is not None and not callable(function):
         raise BadFormatError(f"jit takes a function, not {function!r}. Name a device as jit(device=...).")
     return compiled if function is None else compiled(function)

@@ -56,6 +56,11 @@ def is_ours(module: str | None) -> bool:
     return name.startswith("veles_lite.") and not name.startswith("veles_lite.workflows.")
 
 
+def is_a_library(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module.partition(".")[0] in {*sys.stdlib_module_names, "veles_lite"} or "-packages" in file
+
+
 class Reach:
     """All that the code of some functions can get at by the names in it. The insides of libraries don't count."""
 

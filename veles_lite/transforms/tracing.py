@@ -33,6 +33,8 @@ class Reader:
         self.trace, self._draw_key = trace, draw_key
         self.sources: dict[Array, Value] = {}
         """What it has loaded that could have a gradient."""
+        self.callers: list[Any] = []
+        """The layers whose `forward` is under way, from the outermost in."""
 
     def operand(self, array: Array) -> Value:
         value = self.trace.load(array)

@@ -185,3 +185,14 @@ def test_local_ranks_take_devices_of_one_kind_in_turn(monkeypatch):
     listed = [candidate("a", "discrete GPU"), candidate("b", "discrete GPU"), candidate("c", "CPU")]
     monkeypatch.setattr(selection, "list_candidates", lambda backend: listed)
     assert [open_device("opencl", local_rank=rank).name for rank in range(3)] == ["a", "b", "a"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("value", "event"), [(-4, "sqrt made NaN"), (0, "the gradient of sqrt made")])
+def test_all_ranks_name_the_fault_that_one_has_made(value, event):
+    code = f"""if True:
+        from tests.units.training.test_divergence import Apply, build, failure, marks, root, u, with_value
+        marks._LEAST_SECONDS, marks._STEPS_BETWEEN_VOTES = 0, 2
+        training = build(Apply(root), u.BatchNorm(), x=with_value({value}), sync_batch_norm=True)
+        assert "In own (Apply), {event}" in (message := failure(training, "cpu")), message"""
+    assert (done := job(2, "-c", code)).returncode == 0, done.stderr

@@ -86,7 +86,7 @@ def jax_scan(training: Training) -> Iterator[Way]:
     """For dense layers with ReLU between them, and Adam. One call takes all the steps of an epoch."""
     jax, random, batch = peers.import_jax(), np.random.default_rng(0), training.batch_size
     weights = [(layer.weights.read(), layer.bias.read()) for layer in training.layers if layer.parameters()]
-    first = _adam_state(jax, weights)
+    first = jax_adam_state(jax, weights)
     x, y = (jax.device_put(np.asarray(side)) for side in training.data.train)
     step = partial(_adam_step, jax, training.optimizer.rate_at(0))
 
@@ -110,7 +110,7 @@ def jax_scan(training: Training) -> Iterator[Way]:
 def jax_epochs(training: Training, weights: Any) -> Iterator[Way]:
     """Each epoch is one call: a scan, a step on the rows that are left, and the validation loss. Python reads both."""
     jax, random, batch = peers.import_jax(), np.random.default_rng(0), training.batch_size
-    first, step = _adam_state(jax, weights), partial(_adam_step, jax, training.optimizer.rate_at(0))
+    first, step = jax_adam_state(jax, weights), partial(_adam_step, jax, training.optimizer.rate_at(0))
     x, y, validation_x, validation_y = map(jax.device_put, (*training.data.train, *training.data.validation))
     rest = len(x) % batch
     whole = len(x) - rest
@@ -138,7 +138,7 @@ def jax_epochs(training: Training, weights: Any) -> Iterator[Way]:
     yield Way(partial(timed, whole_run, per=training.epochs), "scan", first_losses_in_order)
 
 
-def _adam_state(jax: Any, weights: Any) -> Any:
+def jax_adam_state(jax: Any, weights: Any) -> Any:
     zeros = jax.tree.map(np.zeros_like, weights)
     return jax.tree.map(jax.numpy.array, (weights, zeros, zeros, np.float32(0)))
 
@@ -149,8 +149,12 @@ def _mean_loss(jax: Any, x: Any, y: Any, weights: Any) -> Any:
 
 
 def _adam_step(jax: Any, rate: float, state: Any, x: Any, y: Any) -> tuple[Any, Any]:
+    return jax_adam_step(jax, rate, state, partial(_mean_loss, jax, x, y))
+
+
+def jax_adam_step(jax: Any, rate: float, state: Any, loss_of: Callable[[Any], Any]) -> tuple[Any, Any]:
     weights, means, squares, count = state
-    loss, gradients = jax.value_and_grad(partial(_mean_loss, jax, x, y))(weights)
+    loss, gradients = jax.value_and_grad(loss_of)(weights)
     count, each = count + 1, jax.tree.map
     means = each(lambda mean, gradient: 0.9 * mean + 0.1 * gradient, means, gradients)
     squares = each(lambda square, gradient: 0.999 * square + 0.001 * gradient**2, squares, gradients)

@@ -6,6 +6,11 @@ import pytest
 from tests.backends import EVERY_BACKEND, open_backend
 from veles_lite import BadFormatError, grad, jit, ops, value_and_grad
 from veles_lite import units as u
+from veles_lite.ops.differentiation import gradients
+from veles_lite.ops.graph import ancestors
+from veles_lite.ops.leaves import constant
+from veles_lite.ops.products import MatMul
+from veles_lite.ops.views import Transpose
 from veles_lite.testing import assert_close
 
 X, W = np.random.default_rng(0).standard_normal((2, 3, 3), np.float32)
@@ -86,3 +91,30 @@ def test_a_gradient_may_serve_as_a_constant():
 def test_what_has_no_gradient_is_refused(function, argument, message):
     with pytest.raises(BadFormatError, match=message):
         on_numpy(function)(argument)
+
+
+def nodes_of(value, kind):
+    return [node for node in ancestors([value.node]) if isinstance(node.op, kind)]
+
+
+def test_work_that_was_traced_twice_is_differentiated_once():
+    x, weights = constant(X), constant(W)
+    (slope,) = gradients([(ops.tanh(x @ weights) * ops.sin(ops.tanh(x @ weights)), ops.ones((3, 3)))], [weights])
+    assert len([node for node in nodes_of(slope, MatMul) if node.inputs[1] is not weights]) == 1
+    y = np.tanh(X @ W)
+    assert_close(slope, X.T @ ((np.sin(y) + y * np.cos(y)) * (1 - y * y)))
+
+
+def test_equal_values_with_other_gradients_stay_apart():
+    x = constant(X)
+    first, second = ops.exp(x), ops.exp(x)
+    total = ops.sin(first) + ops.sin(second) + ops.sin(ops.stop_gradient(first))
+    assert_close(gradients([(total, ops.ones((3, 3)))], [first])[0], np.cos(np.exp(X)))
+    assert_close(gradients([(total, ops.ones((3, 3)))], [x])[0], 2 * np.cos(np.exp(X)) * np.exp(X))
+
+
+@pytest.mark.parametrize("function", [lambda w: X @ w.T, lambda w: w.T @ X, lambda w: X @ w.T.T])
+def test_no_product_s_result_has_to_be_transposed(function):
+    weights = constant(W)
+    (slope,) = gradients([(function(weights), constant(X))], [weights])
+    assert len([node for node in nodes_of(slope, Transpose) if nodes_of(node.inputs[0], MatMul)]) % 2 == 0

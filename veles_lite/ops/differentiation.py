@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from veles_lite.errors import BadFormatError
+from veles_lite.ops.equality import first_of_equals
 from veles_lite.ops.graph import FLOAT, Gradients, Node, Value, current_scope, scoped
 from veles_lite.ops.masks import differentiating, masked
 from veles_lite.ops.views import broadcast_to, named, with_shape
@@ -22,14 +23,22 @@ def gradients(seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Value]) -> 
     here = current_scope()
     on_host = replace(here, on_host=True)
     nodes, reached = _between(inputs, [*found])
+    sources: Sequence[Value]
+    terms: Gradients
+    originals = first_of_equals(nodes, inputs)
     for node in reversed(nodes):
-        dys, sources = [*map(found.get, node.outputs)], node.op.sources(node)
-        if any(dy is not None for dy in dys):
+        dys = [*map(found.get, node.outputs)]
+        if all(dy is None for dy in dys):
+            continue
+        if node in originals:  # work that was traced twice is differentiated once
+            sources, terms = originals[node].outputs, dys
+        else:
+            sources = node.op.sources(node)
             with scoped(on_host if node.scope.on_host and not here.on_host else here), differentiating():
                 terms = _terms(node, dys, [source in reached for source in sources])
-            for source, term in zip(sources, terms, strict=False):
-                if term is not None and source in reached:
-                    add(source, term)
+        for source, term in zip(sources, terms, strict=False):
+            if term is not None and source in reached:
+                add(source, term)
     return [found.get(value) for value in inputs]
 
 

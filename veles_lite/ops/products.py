@@ -13,8 +13,8 @@ from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.elementwise import promote
 from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.masks import batch_axes, lengths_of, masked, require_batch
-from veles_lite.ops.sizes import Samples, Steps, broadcast_shapes
-from veles_lite.ops.views import broadcast_to, expand_dims, named, squeeze, with_shape
+from veles_lite.ops.sizes import Marked, Samples, Steps, broadcast_shapes
+from veles_lite.ops.views import Transpose, broadcast_to, expand_dims, named, squeeze, with_shape
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,11 @@ class MatMul(Operation):
     def gradient(self, node: Node, dy: Value) -> Gradients:
         a, b, *_ = node.inputs
         dy = dy if self.ragged else masked(dy)
-        return matmul(dy, b.mT), matmul(a.mT, dy) if b.ndim > 2 else outer_sum(a, dy)
+        if b.ndim > 2:
+            return matmul(dy, b.mT), matmul(a.mT, dy)
+        # A product can read a transposed operand, but not write one. So each gradient is laid out as its operand is.
+        of_a = matmul(b, dy.T).T if _is_transposed(a) else matmul(dy, b.T)
+        return of_a, outer_sum(dy, a).T if _is_transposed(b) else outer_sum(a, dy)
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,13 @@ def outer_sum(a: Value, b: Value) -> Value:
         total = emit(MatMul(ragged="k"), [_as_rows(a).T, _as_rows(b), rows], (a.shape[-1], b.shape[-1]))
         return named(total, "outer_sum", a, b, rule=lambda dy, y, a, b: (matmul(b, dy.T), matmul(a, dy)))
     return matmul(_as_rows(a).T, _as_rows(b))
+
+
+def _is_transposed(x: Value) -> bool:
+    """Whether it is a plain matrix, seen through a transposition."""
+    if x.ndim != 2 or any(isinstance(size, Marked) for size in x.shape):
+        return False
+    return isinstance(x.node.op, Transpose) and not _is_transposed(x.node.inputs[0])
 
 
 def _live_rows(x: Value) -> Value | None:

@@ -85,6 +85,13 @@ def require_depth(depth: int) -> None:
         _require(depth, allowance.deepest, "functions within each other")
 
 
+def too_many_turns(most: int) -> LimitError:
+    return LimitError(
+        f"a loop in the file goes on past {most:,} turns, which is the limit for a model of its size. "
+        f"If you trust the file, set {_VARIABLE} to a factor for the limits."
+    )
+
+
 def count_operation(shapes: Iterable[Iterable[int]] = ()) -> None:
     if allowance := ALLOWANCE.get():
         allowance.traced += 1

@@ -263,4 +263,4 @@ def test_only_the_transforms_build_executables():
         for file in (Path(veles_lite.__file__).parents[1] / folder).rglob("*.py")
     }
     builders = {file.name for file in files if re.search(r"\bExecutable\(", file.read_text("utf-8"))}
-    assert builders == {"cache.py", "free_planning.py"}
+    assert builders == {"cache.py", "free_planning.py", "executable.py"}

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 from numpy.typing import DTypeLike
 
 from veles_lite import limits
 from veles_lite.array import Array
+from veles_lite.compiler.control.histories import keep_histories
+from veles_lite.compiler.control.lowering import lower_control, moves_pointers
+from veles_lite.compiler.control.pruning import prune
 from veles_lite.compiler.folding import fold_scales
 from veles_lite.compiler.fusion import Fusion, Group
 from veles_lite.compiler.graph import Graph
@@ -24,15 +29,18 @@ from veles_lite.compiler.rounding import round_to_bfloat16, round_to_tf32
 from veles_lite.compiler.simplification import simplify
 from veles_lite.compiler.stencils import expose_stencils
 from veles_lite.devices.device import KernelDevice, Target
-from veles_lite.errors import blame
+from veles_lite.errors import BadFormatError, blame
+from veles_lite.kernels.control import Compound, Step, all_steps
 from veles_lite.kernels.free_sizes import free_names
 from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
 from veles_lite.kernels.tuning import tune
+from veles_lite.ops.control.nesting import Control
 from veles_lite.ops.cost import require_affordable
 from veles_lite.ops.interpreter import Interpreter
 from veles_lite.ops.leaves import Constant, in_range
 from veles_lite.ops.pooling import SelectPool
+from veles_lite.ops.subgraph import Parameter
 
 
 class HostStep:
@@ -62,12 +70,18 @@ class HostStep:
                 array.write(values.reshape(array.shape))
 
 
-Step = Program | HostStep
-
-
 def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
     """Without a target, numpy is to interpret it, and it changes only as far as its precision asks."""
     constants, fuse = options.constants, options.fuse and target is not None
+    has_loops = any(isinstance(node.op, Control) for node in graph.nodes)
+    if has_loops:
+        graph = prune(graph)
+    for node in graph.nodes:
+        if isinstance(node.op, Parameter):
+            with blame(node.scope.owner) if node.scope.owner else nullcontext():
+                raise BadFormatError(node.op.why_unavailable)
+    if has_loops and target is not None:
+        graph = keep_histories(graph, partial(moves_pointers, device=options.device))
     if target is not None or options.precision == "int8":
         graph = simplify(graph, constants, options.free)
     if options.precision == "int8":
@@ -103,6 +117,8 @@ class Executable:
         self.groups, self._fused = self.placement.groups, fusion.fuse
         self._steps: dict[int, list[Step]] = {}
         self._owners: dict[Program, object] = {}
+        self._subgraphs: list[Executable] = []
+        self._seen_by_loops: set[Array] = set()
         self.shared: set[Array] = set()
         self._bound = False
 
@@ -110,10 +126,12 @@ class Executable:
     def private_bytes(self) -> int:
         """Of the arrays that only its bound steps see."""
         arrays: set[Array] = set()
-        for step in itertools.chain(*self._steps.values()):
+        for step in all_steps(itertools.chain(*self._steps.values())):
             if isinstance(step, HostStep):
                 arrays.update(array for array in step.arrays if array.is_temporary)
-            elif step.bound is not None:
+            elif isinstance(step, Compound):
+                arrays.update(array for array in step.own_arrays if array.is_temporary)
+            elif isinstance(step, Program) and step.bound is not None:
                 arrays.update(filter(step.is_private, step.outputs))
         return sum(array.device_bytes for array in arrays)
 
@@ -127,12 +145,13 @@ class Executable:
         return self._steps[position]
 
     def programs(self, positions: Iterable[int]) -> list[Program]:
-        return [step for position in positions for step in self.steps(position) if isinstance(step, Program)]
+        """With those in loops and branches."""
+        steps = all_steps(step for position in positions for step in self.steps(position))
+        return [step for step in steps if isinstance(step, Program)]
 
     def bind(self, regions: Sequence[Sequence[int]], arena: Arena | None = None, *, lasting: bool = False) -> None:
         """Compile the steps of these positions. With an arena, they must be all, and their arrays share memory."""
-        by_region = [self.programs(positions) for positions in regions]
-        programs = [program for own in by_region for program in own]
+        programs = self.programs(itertools.chain(*regions))
         tune(programs)
         self._bound = True
         if programs:
@@ -140,17 +159,51 @@ class Executable:
         for program in programs:
             with blame(self._owners[program]):
                 program.compile()
-        slots: dict[Array, Array] = {}
         if arena is not None:
-            hosts = (step for steps in self._steps.values() for step in steps if isinstance(step, HostStep))
-            on_host = {array for step in hosts for array in step.arrays}
-            launches = ([launch for program in own for launch in program.launches] for own in by_region)
-            slots = arena.assign_slots(launches, self.placement.labelled, on_host, lasting=lasting)
-            self.shared = {*slots}
+            self._share_memory(regions, arena, lasting=lasting)
         for program in programs:
             with blame(self._owners[program]):
-                program.redirect(slots)
                 program.bind()
+
+    def _share_memory(
+        self, regions: Sequence[Sequence[int]], arena: Arena, outer: Collection[Array] = (), *, lasting: bool = False
+    ) -> None:
+        """What the host or a loop sees has memory of its own, and so have the `outer` graph's arrays."""
+        unshared = {*outer}
+        for step in itertools.chain(*self._steps.values()):
+            if isinstance(step, HostStep):
+                unshared.update(step.arrays)
+        unshared |= self._seen_by_loops
+        by_region = [[step for at in own for step in self.steps(at) if isinstance(step, Program)] for own in regions]
+        launches = ([launch for program in own for launch in program.launches] for own in by_region)
+        slots = arena.assign_slots(launches, self.placement.labelled, unshared, lasting=lasting)
+        self.shared = {*slots}
+        for program in itertools.chain(*by_region):
+            program.redirect(slots)
+        for subgraph in self._subgraphs:
+            subgraph._share_memory([[0]], Arena(), unshared)  # noqa: SLF001
+
+    def _control_step(self, group: Group) -> Step:
+        node, device = group.anchor, self.options.device
+        assert node is not None
+        assert isinstance(device, KernelDevice)
+        self._seen_by_loops.update(map(self.placement.array, (*group.inputs, *group.results)))
+        subgraphs: list[Executable] = []
+
+        def compiled(graph: Graph) -> list[Step]:
+            subgraphs.append(Executable(graph, self.options))
+            return subgraphs[-1].steps(0)
+
+        with blame(group.scope.owner), limits.bounded(None):
+            step = lower_control(node, self.placement, device, compiled)
+        self._subgraphs += subgraphs
+        programs = [part for part in all_steps([step]) if isinstance(part, Program)]
+        self._owners |= dict.fromkeys(programs, group.scope.owner)
+        # A script looks at the versions of weights only once. An outer loop narrows this further.
+        steady = {*map(self.placement.array, group.inputs)}
+        for program in programs:
+            program.keep_packed_weights(steady.__contains__)
+        return step
 
     def _step(self, groups: list[Group]) -> Step:
         device, placement = self.options.device, self.placement
@@ -158,6 +211,8 @@ class Executable:
             needed = {value for group in {*self.groups} - {*groups} for value in group.inputs}
             needed |= {value for group in groups for value in group.results if placement.is_stored(value)}
             return HostStep(groups, placement, needed, self.options.dtype)
+        if _is_control(groups[0]):
+            return self._control_step(groups[0])
 
         def lowered(target: Target) -> Iterator[Launch]:
             for group in groups:
@@ -179,4 +234,10 @@ class Executable:
 
     def _kind(self, group: Group) -> object:
         """Neighbours of one kind make one step. A host step reads all before it writes, so a copy stands alone."""
-        return group.scope.on_host and (group if group in self.placement.copies else True)
+        if group.scope.on_host:
+            return group if group in self.placement.copies else True
+        return _is_control(group) and group
+
+
+def _is_control(group: Group) -> bool:
+    return group.anchor is not None and isinstance(group.anchor.op, Control)

@@ -69,7 +69,7 @@ def _compiled_launches(graph: Graph, options: Options, device: CPUDevice) -> lis
     """Without those that pack constant weights, which have been submitted."""
     executable = Executable(graph, options)
     programs = executable.programs([0])
-    if len(programs) < len(executable.steps(0)):
+    if programs != executable.steps(0):
         raise NotFreeError("a part of it runs on the host.")
     device.precompile(source for program in programs for source in program.sources)
     for program in programs:

@@ -7,6 +7,7 @@ import math
 from veles_lite.compiler.graph import unshaped
 from veles_lite.compiler.layouts import Layout, Path, moving, path_to
 from veles_lite.ops.attending import Attention, AttentionGradient
+from veles_lite.ops.control.scanning import Scan
 from veles_lite.ops.convolution import Conv, WeightGradient
 from veles_lite.ops.graph import FLOAT, Node, Value
 from veles_lite.ops.pooling import Unpool
@@ -65,6 +66,16 @@ def heads_layout(node: Node, place: int) -> tuple[Value, Layout] | None:
     return (base, layout) if layout.below is None and (any_stride or layout.dims[-1].stride == 1) else None
 
 
+def rows_layout(node: Node, place: int) -> tuple[Value, int, int] | None:
+    """If a scan can read this sequence through its views: what lies under them, and its rows' start and stride."""
+    if not isinstance(op := node.op, Scan) or not op.carries <= place < op.carries + op.sequences:
+        return None
+    base, path = path_to(sequence := node.inputs[place])
+    layout = Layout.of(base.size, path).split((op.length, sequence.size // op.length))
+    turns, row = layout.dims
+    return (base, layout.offset, turns.stride) if layout.below is None and (row.size == 1 or row.stride == 1) else None
+
+
 def operands(node: Node, fuse: bool) -> list[Value]:
     """The values that a tuned kernel needs in memory."""
     needed: list[Value] = []
@@ -72,7 +83,7 @@ def operands(node: Node, fuse: bool) -> list[Value]:
         if fuse and (unpool := unpooled_operand(node, place)):
             needed += map(unshaped, unpool.inputs)
         else:
-            strided = matrix_layout(node, place) or heads_layout(node, place)
+            strided = matrix_layout(node, place) or heads_layout(node, place) or rows_layout(node, place)
             needed.append(strided[0] if strided else unshaped(value))
     return needed
 

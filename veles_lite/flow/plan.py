@@ -20,8 +20,8 @@ from veles_lite.transforms.cache import Cache, Compiled
 from veles_lite.transforms.tracing import Trace
 
 if TYPE_CHECKING:
-    from veles_lite.compiler.executable import Step
     from veles_lite.flow.traced import Work
+    from veles_lite.kernels.control import Step
 
 Elisions = dict[Array, str | Array | None]
 """For `Array.elided`."""

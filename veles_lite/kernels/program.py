@@ -1,6 +1,6 @@
 """Launches that are compiled and bound once, and then only replayed."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -50,7 +50,7 @@ class Program:
         self._as_bound: list[tuple[Array, Layout, int]] = []
         """Each array, with the layout and the generation that it had at `bind`."""
         self._compiled = False
-        self._arguments: Collection[Array] | None = None
+        self._is_steady: Callable[[Array], bool] = lambda array: False
         self._packings: list[_Packing] = []
         self._slots: set[Array] = set()
         self.launches: list[Launch]
@@ -66,9 +66,9 @@ class Program:
         self._run_preparations()
         self._compiled, self.sources = True, []
 
-    def keep_packed_weights(self, arguments: Collection[Array]) -> None:
-        """Before `compile`: pack what it only reads, but for the `arguments`, again only when that has changed."""
-        self._arguments = arguments
+    def keep_packed_weights(self, is_steady: Callable[[Array], bool]) -> None:
+        """Before `compile`: pack the steady arrays that it only reads again only when their version has changed."""
+        self._is_steady = is_steady
 
     def redirect(self, arrays: Mapping[Array, Array]) -> None:
         """Put other arrays in the place of these, before `bind`."""
@@ -204,8 +204,7 @@ class Program:
         written = {array for launch in self.launches for array in (*launch.updates, *launch.writes)}
 
         def is_steady(array: Array) -> bool:
-            arguments = self._arguments
-            return arguments is not None and not (array in arguments or array in written or array.is_temporary)
+            return array not in written and self._is_steady(array)
 
         rest = []
         for launch, kernel, source in zip(self.launches, self._kernels, self.sources, strict=True):

@@ -6,6 +6,9 @@ import sys
 
 import numpy as np
 
+from veles_lite.ops.control.branches import cond
+from veles_lite.ops.control.loops import scan
+from veles_lite.ops.control.repeating import while_loop
 from veles_lite.ops.assembly import concatenate, pad, repeat, roll, stack, tile
 from veles_lite.ops.attending import attention
 from veles_lite.ops.convolution import conv, conv_transpose
@@ -59,6 +62,7 @@ __all__ = [
     "clip",
     "concat",
     "concatenate",
+    "cond",
     "conv",
     "conv_transpose",
     "cos",
@@ -121,6 +125,7 @@ __all__ = [
     "reshape",
     "roll",
     "round",
+    "scan",
     "scatter_add",
     "sigmoid",
     "sign",
@@ -146,6 +151,7 @@ __all__ = [
     "uniform",
     "var",
     "where",
+    "while_loop",
     "with_lengths",
     "zeros",
     "zeros_like",

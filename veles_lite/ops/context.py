@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol, cast
 
@@ -15,6 +16,14 @@ if TYPE_CHECKING:
 class Context(Protocol):
     def operand(self, array: Array) -> Value:
         """The array's values at each run."""
+
+    def load(self, array: Array) -> Value:
+        """The same, but no gradient is taken there."""
+
+    def store(self, array: Array, value: Value) -> None: ...
+
+    def nested(self, state: Mapping[Array, Value], turn: Value | None) -> AbstractContextManager[dict[Array, Value]]:
+        """Goes around a loop's body or a branch, in which these arrays hold these values. Gives what it stores."""
 
     def run_time_number(self, read: Callable[[], float], dtype: DType) -> Value:
         """A scalar that the host reads before each run."""

@@ -39,6 +39,8 @@ class Operation:
 
     PURE: ClassVar[bool] = True
     """Whether its outputs follow from its inputs alone."""
+    KEEPS_STATE: ClassVar[bool] = False
+    """Whether it may leave something outside the graph for its gradient."""
 
     def compute(self, node: Node, *inputs: Values) -> Any:
         """The reference, on numpy: an array, or a tuple with one for each output."""
@@ -94,6 +96,11 @@ def scoped(scope: Scope) -> Iterator[None]:
 
 def current_scope() -> Scope:
     return _SCOPE.get()
+
+
+def next_serial() -> int:
+    """Nodes that are made from now on have a larger one."""
+    return next(_SERIALS)
 
 
 class Node:

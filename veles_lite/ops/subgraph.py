@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError
-from veles_lite.ops.graph import DType, Node, Operation, Value, emit
+from veles_lite.ops.graph import DType, Node, Operation, Scope, Value, current_scope, emit, scoped
+from veles_lite.ops.interpreter import Interpreter
 
 Rule = Callable[[Node, Sequence[Value], Sequence[Value]], Sequence[Value] | None]
 """Given an old node, its new inputs and its new operands, gives its new outputs, or None for a plain copy."""
@@ -20,6 +21,8 @@ class Parameter(Operation):
     """Stands for whatever a subgraph is given."""
 
     PURE = False
+    why_unavailable: str = ESCAPED
+    """For a graph that needs it, but isn't that subgraph."""
 
     def compute(self, node: Node, *inputs: Values) -> Values:
         raise BadFormatError("a traced value has no contents yet, so numpy can't take it. Use the functions of ops.")
@@ -35,22 +38,37 @@ class Subgraph:
 
     inputs: tuple[Value, ...]
     results: tuple[Value, ...]
+    _interpreters: dict[DType, Interpreter] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def nodes(self) -> list[Node]:
         return nodes_between(self.inputs, self.results)
 
+    def compute(self, inputs: Sequence[Values], dtype: DType) -> list[Values]:
+        """Its results on numpy, with floats in this type."""
+        if dtype not in self._interpreters:
+            self._interpreters[dtype] = Interpreter(self.results, {*self.inputs}.__contains__, dtype)
+        return self._interpreters[dtype](dict(zip(self.inputs, inputs, strict=True)))
+
     def replay(self, inputs: Sequence[Value], rule: Rule | None = None) -> list[Value]:
         """Its results for other inputs, as new nodes."""
-        new = dict(zip(self.inputs, inputs, strict=True))
+        new, here = dict(zip(self.inputs, inputs, strict=True)), current_scope()
+        scopes = {scope: _moved(scope, here) for scope in {node.scope for node in self.nodes}}
         for node in self.nodes:
             given, operands = ([new[value] for value in own] for own in (node.inputs, node.operands))
-            outputs = rule(node, given, operands) if rule else None
-            if outputs is None:
-                outputs = Node(node.op, given, [value.type for value in node.outputs], operands).outputs
+            with scoped(scopes[node.scope]):
+                outputs = rule(node, given, operands) if rule else None
+                if outputs is None:
+                    outputs = Node(node.op, given, [value.type for value in node.outputs], operands).outputs
             for old, value in zip(node.outputs, outputs, strict=True):
                 new.setdefault(old, value)
         return [new[value] for value in self.results]
+
+
+def _moved(scope: Scope, here: Scope) -> Scope:
+    """A copy runs where it is made, but errors still name its layer, and what needs numpy still gets it."""
+    owner, on_host = scope.owner or here.owner, scope.on_host or here.on_host
+    return here if owner is here.owner and on_host == here.on_host else replace(here, owner=owner, on_host=on_host)
 
 
 def nodes_between(inputs: Iterable[Value], results: Iterable[Value]) -> list[Node]:

@@ -18,6 +18,7 @@ from veles_lite.compiler.options import Options
 from veles_lite.compiler.precision import Precision, TrainingPrecision, require_precision
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, blame
+from veles_lite.kernels.program import Program
 from veles_lite.locks import Lock
 from veles_lite.selection import shared_device, with_fallback
 from veles_lite.transforms.arguments import Input, Output, flatten, float_type, is_run_time
@@ -112,8 +113,10 @@ class Function:
                 dtype = float_type(leaves, device)
             options = Options(device, self.fuse, dtype, precision=self.precision)
             program = self.programs.compile(key, options, functools.partial(self._record, leaves, given))
-            for step in program.executable.programs([0]):
-                step.keep_packed_weights([feed.array for feed in program.recorded.inputs])
+            arguments = {feed.array for feed in program.recorded.inputs}
+            for step in program.executable.steps(0):
+                if isinstance(step, Program):
+                    step.keep_packed_weights(lambda array: not (array in arguments or array.is_temporary))
             program.executable.bind([[0]], Arena() if self._shares_memory else None)
             program.recorded.prepare(program)
             self.programs.keep(program)

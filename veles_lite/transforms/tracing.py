@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,6 +55,15 @@ class Reader:
         return 0
 
 
+class _Body(NamedTuple):
+    """Of a loop or a branch that is being traced."""
+
+    contents: dict[Array, Value]
+    """What arrays hold within it, where that differs from outside."""
+    stored: dict[Array, Value]
+    turn: Value | None
+
+
 class Trace:
     """Within a region, loading an array gives the value that was last stored in it, and only the last store counts.
 
@@ -93,6 +102,7 @@ class Trace:
         self._written: set[Array] = set()
         self._resized: set[Array] = set()
         self._new: set[Array] = set()
+        self._bodies: list[_Body] = []
 
     @contextmanager
     def at(self, owner: object = None, position: int = 0, region: int = 0) -> Iterator[None]:
@@ -113,6 +123,9 @@ class Trace:
 
     def load(self, array: Array) -> Value:
         array = plain(array)
+        for body in reversed(self._bodies):
+            if array in body.contents:
+                return body.contents[array]
         if array not in self._contents:
             if array in self.frozen:
                 self.guards.expect(array, "version")
@@ -135,8 +148,33 @@ class Trace:
 
     def store(self, array: Array, value: Value) -> None:
         array = plain(array)
-        self._contents[array], self._writers[array] = value, current_scope()
         self._written.add(array)
+        if self._bodies:
+            self._bodies[-1].contents[array] = self._bodies[-1].stored[array] = value
+        else:
+            self._contents[array], self._writers[array] = value, current_scope()
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether a loop's body or a branch is being traced."""
+        return bool(self._bodies)
+
+    @contextmanager
+    def nested(self, state: Mapping[Array, Value], turn: Value | None) -> Iterator[dict[Array, Value]]:
+        self._bodies.append(body := _Body({**state}, {}, turn))
+        try:
+            yield body.stored
+        finally:
+            self._bodies.pop()
+
+    @contextmanager
+    def outside_all_bodies(self) -> Iterator[None]:
+        """What is stored meanwhile is stored once a run."""
+        bodies, self._bodies = self._bodies, []
+        try:
+            yield
+        finally:
+            self._bodies = bodies
 
     @property
     def has_stores(self) -> bool:
@@ -188,7 +226,8 @@ class Trace:
         return self.earlier_numbers is not None and number not in self.earlier_numbers
 
     def random_key(self) -> Value:
-        return self.reader.random_key()
+        turns = (body.turn for body in self._bodies if body.turn is not None)
+        return reduce(mix_bits, turns, self.reader.random_key())
 
     def first_row(self, rows: int) -> int:
         return self.reader.first_row(rows)
@@ -279,8 +318,9 @@ def key_drawer(
 
     def draw() -> Value:
         if not steps:
-            steps.append(trace.load(array := counter()))
-            trace.store(array, steps[0] + 1)
+            with trace.outside_all_bodies():
+                steps.append(trace.load(array := counter()))
+                trace.store(array, steps[0] + 1)
         stream = next(streams)
         # As an array, so that other seeds need no other kernels.
         seed = (generator(stream) if stream else generator()).integers(2**31, size=1).astype(np.int32)

@@ -18,7 +18,7 @@ from veles_lite.ops.graph import Node, Operation
 class Opaque(Operation):
     """An operation that brings its own launches."""
 
-    PURE = False
+    PURE, KEEPS_STATE = False, True
 
     def launches(self, target: Target, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> Iterable[Launch]:
         """An output that nothing reads is None."""

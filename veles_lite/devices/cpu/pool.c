@@ -146,19 +146,23 @@ EXPORT int unfinished(void) {
   return (int)(LOAD(pushed.value) - number);
 }
 
-// The pushing thread works until at most `leave` launches are unfinished, or a slice of time has passed.
+// The pushing thread works until at most `leave` launches are unfinished, or a slice of time has passed since `start`.
 // Returns how many are.
-EXPORT int help(int leave) {
-  WorkItem item;
-  set_work_item(&item);
-  const FloatMode mode = swap_float_mode(IEEE_MODE);
-  const int64 start = nanoseconds();
+static int work_until(int leave, int64 start) {
   for (int64 number; (number = LOAD(running.value)) < pushed.value - leave && nanoseconds() - start < SLICE;) {
     take_part(0, number);
     wait_for(&running.value, number, SLICE);
   }
-  swap_float_mode(mode);
   return unfinished();
+}
+
+EXPORT int help(int leave) {
+  WorkItem item;
+  set_work_item(&item);
+  const FloatMode mode = swap_float_mode(IEEE_MODE);
+  const int left = work_until(leave, nanoseconds());
+  swap_float_mode(mode);
+  return left;
 }
 
 // Whether `run_alone` may take these launches, and would be done with them sooner than the queue.
@@ -207,3 +211,5 @@ EXPORT int serve(int thread) {
   }
   return 1;
 }
+
+#include "script.c"

@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from time import perf_counter
 
 from veles_lite.array import Values
+from veles_lite.devices.cpu.instructions import Instructions
 from veles_lite.devices.cpu.sharing import FEWEST_STEPS, Sharing
 from veles_lite.locks import Lock
 
@@ -24,7 +25,7 @@ _LONGEST_BATCH = 2048
 class BoundLaunch(bytes):
     """A Launch of pool.c, which keeps alive what it points to."""
 
-    referents: object
+    referents: tuple[Values, object]
     time: ctypes.c_int64
     """The nanoseconds that it last took. Set it to 0 if new sizes may make it take much longer."""
 
@@ -32,6 +33,9 @@ class BoundLaunch(bytes):
     def sharings(self) -> dict[bytes, Sharing]:
         """Of the repeated steps that end with this launch."""
         return {}
+
+    def argument_address(self, place: int) -> int:
+        return self.referents[0].ctypes.data + 8 * place
 
     @classmethod
     def of(cls, entry: int, arguments: Values, groups: int, threads: int, owners: object) -> "BoundLaunch":
@@ -121,6 +125,20 @@ class Pool:
         if self._held or self._in_flight:
             self.synchronize()
         self._run_alone(packed, count, 1)
+
+    def run_script(self, script: Instructions, threads: int) -> int | None:
+        """After all that was submitted, and to its end. Gives the limit on turns that stopped it, if one did."""
+        self.synchronize()
+        self._threads, script.next.value = threads, 0
+        try:
+            while not self._library.run_script(script.address, ctypes.byref(script.next), threads):
+                self._wake()
+                if self._started < threads and self._unfinished():
+                    self._start_workers()
+        except BaseException:
+            self._in_flight += [(self._pushed, script.launches)]  # one of them may be in the queue
+            raise
+        return script.exceeded
 
     def _hand_over(self, batch: Sequence[BoundLaunch], times: int, still_held: _Held) -> None:
         packed, count = b"".join(batch), len(batch)

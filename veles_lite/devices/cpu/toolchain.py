@@ -98,7 +98,7 @@ class Toolchain:
             return self._link(folder, [f"{place}.o" for place in range(len(sources))])
 
     def pool_text(self) -> str:
-        return _own_file("pool.c").replace('#include "system.h"', _own_file("system.h"))
+        return re.sub('#include "(.+)"', lambda found: _own_file(found[1]), _own_file("pool.c"))
 
     def build(self, text: str) -> bytes:
         """A library from C."""

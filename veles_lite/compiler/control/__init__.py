@@ -1,0 +1,1 @@
+"""Compiling loops and branches."""

@@ -1,0 +1,178 @@
+"""A scan's gradient is two more scans: one that also keeps residuals, and one that goes back through them.
+
+The compiler merges the first with the scan that it repeats.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from veles_lite.errors import BadFormatError
+from veles_lite.ops import reductions
+from veles_lite.ops.control.residuals import residuals_of
+from veles_lite.ops.control.scanning import Scan, scanned
+from veles_lite.ops.creation import zeros_like
+from veles_lite.ops.differentiation import gradients
+from veles_lite.ops.elementwise import Elementwise
+from veles_lite.ops.graph import FLOAT, Gradients, Node, Value
+from veles_lite.ops.products import MatMul, outer_sum
+from veles_lite.ops.subgraph import Subgraph, depending_on, nodes_between, parameter
+from veles_lite.ops.views import Reshape, Transpose, with_shape
+
+# Terms of up to so many values are stacked and summed at the end, which is more exact than adding them up in turn.
+_MOST_STACKED = 1024
+
+
+def scan_gradients(op: Scan, node: Node, dys: Gradients, wanted: Sequence[bool]) -> Gradients:
+    body, (_, xs, captured) = op.body, op.split(node.inputs)
+    varied = _varied(op, wanted)
+    carried = _carried(op, varied, dys)
+    stacked = [place for place in range(op.carries, len(dys)) if dys[place] is not None]
+    seeds = {place: parameter(*body.results[place].type) for place in (*carried, *stacked)}
+    variables = [body.inputs[place] for place in varied]
+    found = gradients([(body.results[place], seed) for place, seed in seeds.items()], variables)
+    terms = {place: term for place, term in zip(varied, found, strict=True) if term is not None}
+
+    first_captured = op.carries + op.sequences
+    of_carries = [terms[place] if place in terms else zeros_like(seeds[place]) for place in carried]
+    of_entries = {place: term for place, term in terms.items() if op.carries <= place < first_captured}
+    sums = {place: _Sum.of(term) for place, term in terms.items() if place >= first_captured}
+    running = {place: total.running for place, total in sums.items() if total.running is not None}
+    to_stack = [*dict.fromkeys([*of_entries.values(), *(value for total in sums.values() for value in total.stacked)])]
+
+    results = [*of_carries, *running.values(), *to_stack]
+    _require_repeatable(nodes_between([*body.inputs, *seeds.values()], results))
+    residuals = residuals_of(op, [*seeds.values()], results)
+    keeping = replace(op, body=Subgraph(body.inputs, (*body.results, *residuals)))
+    stacks = dict(zip(residuals, keeping(node.inputs)[len(dys) :], strict=True))
+    stacks |= zip(op.split(body.inputs)[1], xs, strict=True)
+    stacks |= {seeds[place]: dy for place in stacked if (dy := dys[place]) is not None}
+
+    to_stack = [value for value in to_stack if value not in stacks]
+    inputs = (*(seeds[place] for place in carried), *stacks, *body.inputs[first_captured:])
+    backward = Subgraph(inputs, (*of_carries, *running.values(), *to_stack))
+
+    def step(carries: Sequence[Value], entries: Sequence[Value]) -> Sequence[Value]:
+        results = backward.replay([*carries[: len(carried)], *entries, *captured])
+        for place in range(len(carried), len(carries)):
+            results[place] += carries[place]
+        return results
+
+    firsts = [zeros_like(node.outputs[place]) if (dy := dys[place]) is None else dy for place in carried]
+    firsts += map(zeros_like, running.values())
+    outputs = scanned(step, firsts, [*stacks.values()], op.length, reverse=not op.reverse, recomputes=op.recomputes)
+    lasts = dict(zip([*carried, *running], outputs, strict=False))
+    stacks |= zip(to_stack, outputs[len(firsts) :], strict=True)
+
+    totals = {place: lasts[place] for place in carried} | {place: stacks[term] for place, term in of_entries.items()}
+    totals |= {place: total.finished(stacks, lasts.get(place)) for place, total in sums.items()}
+    return [totals.get(place) for place in range(len(node.inputs))]
+
+
+Scan.gradients = scan_gradients  # type: ignore[assignment, method-assign]
+
+
+def _varied(op: Scan, wanted: Sequence[bool]) -> list[int]:
+    """The places of the inputs that need a gradient, and of the carries that come to depend on those."""
+    body, places = op.body, {place for place, is_wanted in enumerate(wanted) if is_wanted}
+    while True:
+        reached = depending_on([body.inputs[place] for place in places], body.nodes)
+        more = {place for place, y in enumerate(body.results[: op.carries]) if y in reached and y.dtype == FLOAT}
+        if more <= places:
+            return sorted(places)
+        places |= more
+
+
+def _carried(op: Scan, varied: Sequence[int], dys: Gradients) -> list[int]:
+    """The places of the varied carries that lead to an output with a gradient."""
+    body, carries = op.body, [place for place in varied if place < op.carries]
+    places, inputs = {place for place, dy in enumerate(dys) if dy is not None}, {*body.inputs}
+    while True:
+        results = [body.results[place] for place in places]
+        nodes = nodes_between(inputs, results)
+        read = {*results, *(value for node in nodes for value in (*node.inputs, *node.operands))}
+        more = {place for place in carries if body.inputs[place] in read}
+        if more <= places:
+            return [place for place in carries if place in places]
+        places |= more
+
+
+def _require_repeatable(nodes: Sequence[Node]) -> None:
+    for node in nodes:
+        if node.op.KEEPS_STATE:
+            raise BadFormatError(
+                "a layer with backends of its own remembers only its last input, so no gradient passes through it "
+                "inside a loop. Write its forward in ops, or loop in Python."
+            )
+
+
+@dataclass
+class _Sum:
+    """The gradient of a captured value: the sum over all turns of each turn's term."""
+
+    like: Value
+    products: list[tuple[Value, Value]] = field(default_factory=list)
+    """Pairs for `outer_sum`. One product over all turns is much faster than one for each."""
+    rest: Value | None = None
+
+    @classmethod
+    def of(cls, term: Value) -> _Sum:
+        total, others = cls(term), []
+        for part in _parts(term):
+            if (pair := _outer_factors(part)) is None:
+                others.append(with_shape(part, term.shape))
+            else:
+                total.products.append(pair)
+        total.rest = functools.reduce(operator.add, others) if others else None
+        return total
+
+    @property
+    def running(self) -> Value | None:
+        """What a carry adds up."""
+        return self.rest if self.like.size > _MOST_STACKED else None
+
+    @property
+    def stacked(self) -> list[Value]:
+        rest = [self.rest] if self.rest is not None and self.running is None else []
+        return [*(factor for pair in self.products for factor in pair), *rest]
+
+    def finished(self, stacks: dict[Value, Value], running: Value | None) -> Value:
+        terms = [outer_sum(stacks[left], stacks[right]) for left, right in self.products]
+        if self.rest is not None:
+            terms.append(reductions.sum(stacks[self.rest], 0) if running is None else running)
+        return functools.reduce(operator.add, (with_shape(term, self.like.shape) for term in terms))
+
+
+def _parts(term: Value) -> Iterator[Value]:
+    """What it is the sum of."""
+    term = _bare(term)
+    if isinstance(op := term.node.op, Elementwise) and op.name == "add":
+        for part in term.node.inputs:
+            yield from _parts(part)
+    else:
+        yield term
+
+
+def _outer_factors(term: Value) -> tuple[Value, Value] | None:
+    """a and b, if it is a.T @ b."""
+    if term.node.op != MatMul() or term.node.inputs[0].ndim != 2:
+        return None
+    left, right = term.node.inputs
+    if not isinstance((turned := _bare(left)).node.op, Transpose) or turned.shape != left.shape:
+        return None
+    return _same_rows(turned.node.inputs[0]), _same_rows(right)
+
+
+def _bare(value: Value) -> Value:
+    while isinstance(value.node.op, Reshape):
+        (value,) = value.node.inputs
+    return value
+
+
+def _same_rows(factor: Value) -> Value:
+    """Without a reshape, so that a residual is recognized and not stacked twice."""
+    bare = _bare(factor)
+    return bare if bare.shape[-1:] == factor.shape[-1:] else factor

@@ -21,7 +21,7 @@ from veles_lite.compiler.inlining import (
     pooled_products,
     runs_along_lines,
 )
-from veles_lite.compiler.layouts import Path, path_to
+from veles_lite.compiler.layouts import Path, Placed, path_to
 from veles_lite.compiler.patterns import operands, reduction_space, sums_the_columns, unpooled_operand
 from veles_lite.compiler.regions import inputs_along
 from veles_lite.compiler.sealing import is_seal_between, is_sealed
@@ -31,7 +31,7 @@ from veles_lite.ops.graph import Node, Scope, Value
 from veles_lite.ops.leaves import Constant, Load, Store
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
-from veles_lite.ops.slicing import Assemble
+from veles_lite.ops.slicing import Assemble, Slice
 from veles_lite.ops.views import View
 
 SMALL_BYTES = 64 * 1024
@@ -68,9 +68,9 @@ class Group:
 
     def absorb(self, other: Group) -> None:
         for value, paths in other.inputs.items():
-            if value not in self.results:
-                self.inputs.setdefault(value, set()).update(paths)
+            self.inputs.setdefault(value, set()).update(paths)
         self.results |= other.results
+        self.inputs = {value: paths for value, paths in self.inputs.items() if value not in self.results}
         self.nodes |= other.nodes
         self.in_place |= other.in_place
         self.space = self.space or other.space
@@ -141,15 +141,31 @@ class Fusion:
         self._makers.update(dict.fromkeys(new.results, home))
         for value in new.inputs:
             self._readers.setdefault(value, []).append(home)
+        if home is not new and home.anchor is None:
+            self._take_in_makers(home, new.inputs)
+
+    def _take_in_makers(self, home: Group, values: Iterable[Value]) -> None:
+        """A value that joins one kernel may have brought it the results of others, which nothing else has read."""
+        for maker in dict.fromkeys(self._makers[value] for value in values if value in self._makers):
+            if maker is not home and maker.anchor is None and self._is_only_read_by(maker, home) and _fits(maker, home):
+                self.groups.remove(maker)
+                home.absorb(maker)
+                self._makers.update(dict.fromkeys(maker.results, home))
+                for value in self._readers.keys() & {*maker.inputs, *maker.results}:
+                    self._readers[value] = [home if group is maker else group for group in self._readers[value]]
+
+    def _is_only_read_by(self, maker: Group, reader: Group) -> bool:
+        return all(group in (maker, reader) for value in maker.results for group in self._readers.get(value, ()))
 
     def _home_for(self, new: Group) -> Group | None:
         alike = [value for value, paths in new.inputs.items() if () in paths]
         makers = [self._makers[value] for value in alike if value in self._makers]
         for maker in sorted(makers, key=self.groups.index, reverse=True):
-            unread = all(reader is maker for value in maker.results for reader in self._readers.get(value, ()))
+            unread = self._is_only_read_by(maker, maker)
             if _fits(maker, new, self._epilogues_sum) and (unread or self._is_ready_at(maker, new)):
                 return maker
-        siblings = (group for value in alike for group in self._readers.get(value, ()) if group.anchor is None)
+        shifted = [value for value, paths in new.inputs.items() if _is_read_in_order(value, paths, new.size)]
+        siblings = (group for value in alike + shifted for group in self._readers.get(value, ()) if not group.anchor)
         return next((group for group in siblings if _fits(group, new) and self._is_ready_at(group, new)), None)
 
     def _is_ready_at(self, home: Group, new: Group) -> bool:
@@ -199,6 +215,11 @@ def _expression(values: Iterable[Value], roots: set[Value], path: Path = ()) -> 
             group.in_place.update([value] if not path and isinstance(value.node.op, Elementwise | Assemble) else [])
             waiting += inputs_along(value.node, path)
     return group
+
+
+def _is_read_in_order(value: Value, paths: Iterable[Path], size: int) -> bool:
+    """Whether a kernel of this size reads much of it, through nothing but slices and shifts."""
+    return 2 * value.size > size > 1 and all(isinstance(step, Slice | Placed) for path in paths for step, _ in path)
 
 
 def _fits(home: Group, new: Group, epilogues_sum: bool = False) -> bool:

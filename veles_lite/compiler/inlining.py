@@ -20,7 +20,7 @@ from veles_lite.ops.narrow import ROUND_TO_BFLOAT16
 from veles_lite.ops.pooling import Pick, SelectPool
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
-from veles_lite.ops.slicing import Assemble
+from veles_lite.ops.slicing import Assemble, Slice
 from veles_lite.ops.views import View
 
 # In simple operations. Computing a value twice must cost less than writing and reading it.
@@ -135,8 +135,11 @@ def _reads_through(user: Node, costs: Mapping[Value, _Cost], wide: Collection[Va
         return runs_along_lines(reduction_space(user))
     if not is_inlinable(user) or (value := user.outputs[0]) in wide:
         return False
-    leaves = costs.get(value, _Cost()).leaves
-    return not any(isinstance(leaf.node.op, Conv | MatMul) and leaf.size == value.size for leaf in leaves)
+    return not _follows_a_product(value, costs.get(value, _Cost()))
+
+
+def _follows_a_product(value: Value, cost: _Cost) -> bool:
+    return any(isinstance(leaf.node.op, Conv | MatMul) and leaf.size == value.size for leaf in cost.leaves)
 
 
 def runs_along_lines(space: tuple[tuple[int, int, int], Path]) -> bool:
@@ -216,9 +219,17 @@ def _is_worth_memory(node: Node, uses: set[tuple[Node, Path]], cost: _Cost) -> b
         times = sum(share_of(region_of(path)) * Layout.of(size, path).size for path in paths) / size
         is_long = len(paths) > 1 and len(paths) * len(cost.nodes) > _MOST_COPIED_OPERATIONS
         return is_long or (times - 1) * (cost.work + cost.reads) > _WORTH_A_PASS
+    if _are_parts(paths, size) and not _follows_a_product(node.outputs[0], cost):
+        return False
     near = [(user, path) for user, path in uses if user.scope.region == node.scope.region]
     repeated = len(near) > 1 or any(_repeats(path, node.outputs[0].size) for _, path in uses)
     return repeated and (cost.work > _CHEAP or cost.reads > 1)
+
+
+def _are_parts(paths: Collection[Path], size: int) -> bool:
+    """Whether they are slices that together take no more than the whole, as those of a split."""
+    sliced = all(path and all(isinstance(step, Slice) for step, _ in path) for path in paths)
+    return len(paths) > 1 and sliced and sum(Layout.of(size, path).size for path in paths) <= size
 
 
 def _repeats(path: Path, size: int) -> bool:

@@ -4,14 +4,10 @@
 #include "vectors.cl"
 
 #if WIDTH == 1
-#define bits_of as_int
-#define with_bits as_float
 #define DEFINE_NARROW(name, number)                                                                     \
   FUNCTION ivec load_row_##name(GLOBAL const number* row, int at, int length) { return row[at]; }       \
   FUNCTION void store_row_##name(GLOBAL number* row, int at, int length, ivec value) { row[at] = value; }
 #else
-#define bits_of OF_WIDTH(as_int, WIDTH)
-#define with_bits OF_WIDTH(as_float, WIDTH)
 #define DEFINE_NARROW(name, number)                                                                      \
   typedef number name##_vector __attribute__((ext_vector_type(WIDTH), aligned(1)));                      \
   typedef union { name##_vector all; number lane[WIDTH]; } name##_lanes;                                 \

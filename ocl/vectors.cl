@@ -26,6 +26,14 @@ typedef int16 ivec;
 #define JOIN(a, b) a##b
 #define OF_WIDTH(name, width) JOIN(name, width)
 
+#if WIDTH == 1
+#define bits_of as_int
+#define with_bits as_float
+#else
+#define bits_of OF_WIDTH(as_int, WIDTH)
+#define with_bits OF_WIDTH(as_float, WIDTH)
+#endif
+
 typedef union { vec all; float lane[WIDTH]; } Floats;
 
 // load and store move a whole vector. load_row and store_row move the one at `at` in a row of `length` numbers,

@@ -46,8 +46,8 @@ FUNCTION ivec floor_quotient(ivec a, ivec b) {
   }                                                         \
 }
 
-// In a line, of so many entries as the statements cover at once.
-#define STRETCHES CEIL_DIV(LENGTH, STRETCH)
+// The statements cover a STRETCH of entries at once.
+#define STEPS_PER_LINE CEIL_DIV(LENGTH, STRETCH)
 
 // For READS and WRITES, which list the arrays.
 #define READ_PARAMETER(type, name) IN(type) name,

@@ -20,9 +20,9 @@ KERNEL map_lines(PARAMETERS) {
     STATEMENTS
   }
 #else
-  FOR_EACH(step, LINES * STRETCHES / SPAN) UNROLLED(v, SPAN) {
-    const uint start = (uint)step / (STRETCHES / SPAN) * LENGTH;
-    const int at = ((uint)step % (STRETCHES / SPAN) * SPAN + v) * STRETCH;
+  FOR_EACH(step, LINES * STEPS_PER_LINE / SPAN) UNROLLED(v, SPAN) {
+    const uint start = (uint)step / (STEPS_PER_LINE / SPAN) * LENGTH;
+    const int at = ((uint)step % (STEPS_PER_LINE / SPAN) * SPAN + v) * STRETCH;
     STATEMENTS
   }
 #endif

@@ -6,7 +6,7 @@
 //
 // A TEAM of work-items shares a job's steps, and combines what they find in a fixed tree. In CPU shapes it is 1.
 
-#define STEPS (ALONG_LINES ? TERMS * STRETCHES : TERMS)
+#define STEPS (ALONG_LINES ? TERMS * STEPS_PER_LINE : TERMS)
 #define BLOCKS (ALONG_LINES ? 1 : CEIL_DIV(VECTORS(LENGTH), SPAN))
 #define JOBS (PARTS * LINES * BLOCKS)
 #define ACROSS (GROUP_SIZE / TEAM)
@@ -73,8 +73,8 @@ KERNEL reduce_lines(PARAMETERS) {
     REDUCTIONS(BEGIN)
     for (int step = part * CEIL_DIV(STEPS, PARTS) + MEMBER; step < end; step += TEAM) UNROLLED(v, SPAN) {
 #if ALONG_LINES
-      const uint start = ((uint)line * STEPS + step) / STRETCHES * LENGTH;
-      const int at = (uint)step % STRETCHES * STRETCH;
+      const uint start = ((uint)line * STEPS + step) / STEPS_PER_LINE * LENGTH;
+      const int at = (uint)step % STEPS_PER_LINE * STRETCH;
 #else
       const uint start = ((line / MIDDLE * STEPS + step) * MIDDLE + line % MIDDLE) * LENGTH;
       const int at = left + v * WIDTH;

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from veles_lite.array import Shape, Values
 from veles_lite.data.parts import as_parts
 from veles_lite.errors import BadFormatError
-from veles_lite.ops.sizes import Lengths, Steps
+from veles_lite.ops.steps import Lengths, Steps
 from veles_lite.sequences import Sequences
 from veles_lite.units.batches.tensor import Live, Tensor
 
@@ -52,7 +52,7 @@ class Feed:
             part.allocate(shape, dtype)
             part.live, earlier, part.steps = self.batch.live, part.steps, None
             if ragged:
-                lengths = Lengths(shape[0]) if earlier is None or earlier.lengths is None else earlier.lengths
+                lengths = Lengths(shape[0]) if earlier is None else earlier.inputs[0]
                 lengths.allocate(shape[:1], np.int32)
                 part.steps = Steps(shape[1], lengths)
             if self.batch.parts and dtype.kind == "f":
@@ -62,6 +62,7 @@ class Feed:
         for key, values in as_parts(given).items():
             part = self._parts[key]
             part.write(values)
-            if part.steps is not None and part.steps.lengths is not None:
-                part.steps.lengths.write(values.lengths)
-                part.steps.lengths.expect(part.steps.lengths.peek())
+            if part.steps is not None:
+                (lengths,) = part.steps.inputs
+                lengths.write(values.lengths)
+                lengths.expect(lengths.peek())

@@ -16,7 +16,9 @@ from veles_lite.flow.gates import ALWAYS, Bool
 from veles_lite.flow.unit import Unit
 from veles_lite.ops.graph import Value
 from veles_lite.ops.pooling import pooling_of
-from veles_lite.ops.sizes import Samples, Steps, time_of
+from veles_lite.ops.sizes import Samples, time_of
+from veles_lite.ops.steps import Lengths, Steps
+from veles_lite.ops.views import with_shape
 from veles_lite.ops.window import Window
 from veles_lite.transforms.tracing import Trace, untraced
 
@@ -68,6 +70,8 @@ class Tensor(Array):
         self.live: Live | None = None
         self.steps: Steps | None = None
         """For sequences of unequal length, the size of the second axis. Past each one's end, the values are zero."""
+        self.computed_lengths: Lengths | None = None
+        """Where its sequences end, if its unit computes that."""
         self.parts: dict[str, Tensor] = {}
         """If it stands for a dict, its entries. It then has no values of its own."""
         self.added_losses: dict[Tensor, str] = {}
@@ -99,7 +103,7 @@ class Tensor(Array):
     @property
     def time(self) -> object:
         """What `steps` stands for, to compare."""
-        return self.steps and (self.steps.lengths, self.steps.table.tobytes())
+        return self.steps and self.steps.key
 
     def frozen(self) -> Self:
         other = super().frozen()
@@ -127,7 +131,7 @@ class Offsets(Tensor):
     def put(self, trace: Trace, offsets: Value) -> None:
         pooled = pooling_of(offsets)
         if not self.allocated:
-            self.allocate(offsets.shape, offsets.dtype)
+            self.allocate(offsets.padded_shape, offsets.dtype)
         trace.on_entry(lambda: setattr(self, "pooled", pooled))
         put_batch(trace, self, offsets)
 
@@ -140,7 +144,12 @@ def load_batch(trace: Trace, batch: Array) -> Value:
 
 def put_batch(trace: Trace, batch: Tensor, value: Value) -> None:
     """Store it, in whatever shape this trace gives it."""
-    steps = time_of(value.shape)
+    if (steps := time_of(value.shape)) is not None and steps.is_computed and not isinstance(steps.lengths, Lengths):
+        with untraced():
+            batch.computed_lengths = batch.computed_lengths or Lengths(len(value), is_computed=True)
+        steps = trace.lasting(steps, batch.computed_lengths)
+        assert steps is not None
+        value = with_shape(value, (value.shape[0], steps, *value.shape[2:]))
     trace.resize(batch, value.shape, value.dtype)
     trace.on_entry(partial(setattr, batch, "steps", steps))
     trace.store(batch, value)

@@ -17,14 +17,14 @@ from veles_lite.flow.unit import Unit, name_stem, wiring
 from veles_lite.ops import recording
 from veles_lite.ops.graph import DType, Value
 from veles_lite.ops.leaves import as_value
-from veles_lite.ops.sizes import Steps
+from veles_lite.ops.steps import Steps
 from veles_lite.ops.views import named
 from veles_lite.transforms.guards import Guards
-from veles_lite.transforms.padded_time import is_users, refuse_padded_time
+from veles_lite.transforms.places import is_users
 from veles_lite.transforms.tracing import Trace, current_trace, untraced
 from veles_lite.trees import leaves_of, map_leaves
 from veles_lite.units.layers import opaque
-from veles_lite.units.layers.holdings import Init, holdings_of, is_a_layer, outermost, state_array, sub_layers, tensors
+from veles_lite.units.layers.holdings import Init, holdings_of, is_a_layer, outermost, state_array, tensors
 from veles_lite.units.layers.tracer import Tracer, current_tracer
 
 if TYPE_CHECKING:
@@ -40,8 +40,6 @@ def apply_layer(layer: Layer, /, *arguments: Any, **keywords: Any) -> Any:
             y = opaque.apply(layer, _only_input(arguments, keywords), tracer)
         else:
             flags = {name: item for name, item in vars(layer).items() if type(item) is bool}
-            _check_the_time(layer, arguments, keywords, tracer)
-            vars(layer).update(flags)  # those traces were only trials
             y = _forward(layer, arguments, keywords, tracer.training)
             _refuse_a_flipped_flag(layer, flags, tracer.trace)
             if not any(isinstance(leaf, Value) for leaf in leaves_of(y)):
@@ -157,23 +155,6 @@ def _forward(layer: Layer, arguments: tuple[Any, ...], keywords: dict[str, Any],
             "Begin with a layer of your own, which may hold other layers."
         ) from None
     return forward(**parts, **keywords)
-
-
-def _check_the_time(layer: Layer, arguments: tuple[Any, ...], keywords: dict[str, Any], tracer: Tracer) -> None:
-    """Once for each user's layer that is given sequences. It covers the layers that this one calls."""
-    work = wiring(layer).work
-    if work.time_was_checked or len(tracer.callers) > 1 or not is_users(layer.forward):
-        return
-
-    def run(trace: Trace, given: Any) -> None:
-        for training in (False, True):
-            with trace.read_by(Tracer(trace, training, carry=False, substitutes={})):
-                apply_layer(layer, *given[0], **given[1])
-
-    with untraced():
-        has_kernels = any(map(opaque.has_own_backends, sub_layers(layer).values()))
-    if not has_kernels:  # which tracing would shape anew
-        work.time_was_checked = refuse_padded_time(tracer.trace.options, run, (arguments, keywords))
 
 
 def _refuse_a_flipped_flag(layer: Layer, flags: dict[str, bool], trace: Trace) -> None:

@@ -88,7 +88,7 @@ class Augmentation(RandomLayer):
                 if key not in self._new_targets:
                     self._new_targets[key] = Tensor(owner=self)
                     self._new_targets[key].allocate(
-                        value.shape, trace.options.dtype if value.dtype == FLOAT else value.dtype
+                        value.padded_shape, trace.options.dtype if value.dtype == FLOAT else value.dtype
                     )
             put_batch(trace, self._new_targets[key], value)
 
@@ -108,7 +108,7 @@ class Geometric(Augmentation):
             (target, place): moved(value)
             for target, values in targets.items()
             for place, value in enumerate(values)
-            if value.ndim in (3, 4) and value.shape[1:3] == like.shape[1:3]
+            if value.ndim in (3, 4) and value.padded_shape[1:3] == like.padded_shape[1:3]
         }
 
     def takes(self, x: Value) -> bool:

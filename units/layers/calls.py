@@ -123,11 +123,11 @@ class FunctionCalls:
 def _trace_backward(trace: Trace, tracer: Tracer, x: dict[str, Any], y: dict[str, Value], arrays: _Gradients) -> None:
     dtype, seeds = trace.options.dtype, [(mean(loss), ones(())) for loss in tracer.losses.values()]
     for tensor, part in zip(arrays.output.arrange(y, 1, dtype).values(), y.values(), strict=True):
-        tensor.allocate(part.shape, dtype)
+        tensor.allocate(part.padded_shape, dtype)
         if part.dtype == FLOAT:
             seeds.append(seed_of(trace, part, tensor.gradient))
     floats = {key: part for key, part in x.items() if part.dtype == FLOAT}
-    arrays.inputs = {key: Array.zeros(part.shape, dtype) for key, part in floats.items()}
+    arrays.inputs = {key: Array.zeros(part.padded_shape, dtype) for key, part in floats.items()}
     sources = [*floats.values(), *(tracer.sources[tensor] for tensor in arrays.weights)]
     homes = [*arrays.inputs.values(), *(tensor.gradient for tensor in arrays.weights)]
     for source, home, term in zip(sources, homes, gradients(seeds, sources), strict=True):

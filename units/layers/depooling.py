@@ -9,6 +9,7 @@ from veles_lite.flow.links import data_links
 from veles_lite.flow.steady import UNLIMITED, Steady
 from veles_lite.ops import Value
 from veles_lite.ops.pooling import depool_from, pooling_of
+from veles_lite.ops.symbolic import extents
 from veles_lite.ops.window import Window
 from veles_lite.units.batches.tensor import Offsets, demanded_array, load_batch, origin_of, owner_of
 from veles_lite.units.layers.layer import Layer
@@ -67,9 +68,9 @@ class Depooling(Layer):
             tracer.trace.guards.expect(array, "pooled")  # inputs of two sizes may give offsets of one
             pool = array.pooled
         shape = self._unpooled_shape(x, pool)
-        window = pool[0] if pool and pool[1] == shape else None
+        window = pool[0] if pool and extents(pool[1]) == extents(shape) else None
         if array is not None and pooling_of(offsets) is None:
-            tracer.trace.before_region(_OffsetCheck(array, window, shape))
+            tracer.trace.before_region(_OffsetCheck(array, window, extents(shape)))
         return depool_from(ops.astype(x, ops.float32), offsets, window, shape)
 
     def _unpooled_shape(self, x: Value, pool: tuple[Window, Shape] | None) -> Shape:

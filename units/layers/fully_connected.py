@@ -43,7 +43,7 @@ class FullyConnected(Layer):
         if x.ndim < 2:
             raise BadFormatError(f"it needs (batch, features), not a {input_text(x)}.")
         rows = x.reshape(x.shape[0], -1) if x.ndim > 3 else x
-        init = uniform(1 / math.sqrt(rows.shape[-1]))
+        init = uniform(1 / math.sqrt(rows.padded_shape[-1]))
         weights = self.parameter("weights", (rows.shape[-1], self.outputs), init=init)
         if self.bias is None:
             return named(rows @ weights, "dense", x, weights)

@@ -64,5 +64,5 @@ class MergeJoin(Join):
 
 def _require_alike(inputs: Sequence[Value], compared: slice, advice: str) -> None:
     for other in inputs[1:]:
-        if other.shape[compared] != inputs[0].shape[compared]:
+        if other.padded_shape[compared] != inputs[0].padded_shape[compared]:
             raise BadFormatError(f"its {input_text(inputs[0])} doesn't fit its {input_text(other)}. {advice}")

@@ -170,7 +170,7 @@ def _output_steps(layer: Layer) -> Values | None:
             f"it takes sequences of unequal length as (batch, time, features), not as a {array_text(batch)}. "
             "Put an Embedding or a Reshape before it."
         )
-    return layer.output_lengths(np.arange(steps + 1))
+    return layer.output_lengths(np.arange(steps.extent + 1))
 
 
 def _shape_twin(twin: Layer, layer: Layer, x: Value, tracer: Tracer) -> dict[Array, Value]:
@@ -186,7 +186,7 @@ def _shape_twin(twin: Layer, layer: Layer, x: Value, tracer: Tracer) -> dict[Arr
             if name in linked:
                 slots(twin)[name].source = None
             setattr(twin, name, own := Tensor())
-            own.allocate(value.shape, options.dtype if value.dtype == FLOAT else value.dtype)
+            own.allocate(value.padded_shape, options.dtype if value.dtype == FLOAT else value.dtype)
             own.steps = time_of(value.shape)
             inputs[own] = value
         is_the_batch = tracer.live is not None and tracer.live.is_shared and len(x) == tracer.rows

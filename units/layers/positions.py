@@ -8,7 +8,7 @@ from veles_lite import ops, settings
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
 from veles_lite.ops.graph import input_text
-from veles_lite.ops.sizes import Steps
+from veles_lite.ops.steps import Steps
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.holdings import normal
 from veles_lite.units.layers.layer import Layer
@@ -43,7 +43,7 @@ class LearnedPositions(Layer):
         elif steps > self.max_length:
             raise BadFormatError(f"its {input_text(x)} {too_long}")
         # Only padding can lie past the table's end.
-        padded = steps > self.max_length or current_tracer().decoding is not None
+        padded = x.padded_shape[1] > self.max_length or current_tracer().decoding is not None
         return x + ops.take(weights, ops.minimum(places, self.max_length - 1) if padded else places, axis=0)
 
 

@@ -67,7 +67,7 @@ class Crop(Layer):
     def forward(self, x: Value) -> Value:
         sides = dict(enumerate(sides_of(x, "margin", self.margin)[4 - x.ndim :], start=1))
         for axis, (before, after) in sides.items():
-            if before + after >= x.shape[axis]:
+            if before + after >= x.padded_shape[axis]:
                 raise BadFormatError(
                     f"cutting off {before} and {after} leaves nothing of its {input_text(x, x.shape[1:-1])}."
                 )

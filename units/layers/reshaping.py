@@ -7,7 +7,7 @@ from veles_lite import settings
 from veles_lite.errors import BadFormatError, blame, shape_text
 from veles_lite.ops import Value
 from veles_lite.ops.graph import input_text
-from veles_lite.ops.masks import time_axes
+from veles_lite.ops.sizes import time_axes
 from veles_lite.units.layers.layer import Layer
 
 
@@ -58,7 +58,7 @@ class Reshape(Identity):
                 raise BadFormatError(f"shape must have at least one size, and at most one -1, not {shape!r}.")
 
     def forward(self, x: Value) -> Value:
-        count = x.size // int(x.shape[0])
+        count = x.padded_size // len(x)
         sample = [count // abs(math.prod(self.shape)) if size == -1 else size for size in self.shape]
         if math.prod(sample) != count:
             raise BadFormatError(

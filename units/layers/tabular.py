@@ -58,7 +58,7 @@ class TableEmbedding(Layer):
             self.frequency_scale = settings.number("frequency_scale", frequency_scale)
 
     def forward(self, x: Value) -> Value:
-        if x.ndim != 2 or max((*self.numbers, *self.categories, -1)) >= x.shape[1]:
+        if x.ndim != 2 or max((*self.numbers, *self.categories, -1)) >= x.padded_shape[1]:
             raise BadFormatError(f"its feature indices don't fit its {input_text(x)}.")
         others = sorted({*range(x.shape[1])} - {*self.numbers, *self.categories})
         parts = [ops.take(x, np.array(others), axis=1)] if others else []

@@ -18,7 +18,7 @@ from veles_lite.flow.traced import Work
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.ops.creation import zeros
 from veles_lite.ops.graph import FLOAT, Value
-from veles_lite.ops.sizes import Steps
+from veles_lite.ops.sizes import time_axes
 from veles_lite.ops.views import broadcast_to
 from veles_lite.transforms.tracing import Trace, untraced
 from veles_lite.units.batches import tensor as batches
@@ -48,7 +48,6 @@ class LayerWork(Work):
         self.own_input_gradient = Array()
         self.shaped_for: object = None
         """The input that `output_shape` was last told of."""
-        self.time_was_checked = False
         self._read_arrays: list[Array] = []
         self._state: dict[str, Array] = {}
         self._counts_its_rows = False
@@ -196,7 +195,7 @@ class LayerWork(Work):
             tracer, parts = self._traced(trace, training=True)
         self._read_arrays = [*tracer.sources]
         for tensor, y in zip(output.arrange(parts, tracer.rows, self.dtype).values(), parts.values(), strict=True):
-            tensor.allocate(y.shape, self.dtype if y.dtype == FLOAT else y.dtype)
+            tensor.allocate(y.padded_shape, self.dtype if y.dtype == FLOAT else y.dtype)
             tensor.live = self.live
         self.added_losses = {name: self.added_losses.get(name) or Tensor(owner=self.layer) for name in tracer.losses}
         for loss in self.added_losses.values():
@@ -241,8 +240,8 @@ def layer_work(layer: Unit) -> LayerWork:
 def _require_a_batch(y: object, rows: int | None) -> None:
     if not isinstance(y, Value):
         raise BadFormatError(f"as a unit, its forward must return a traced value, or a dict of them, not {y!r}.")
-    misplaced = any(isinstance(size, Steps) for axis, size in enumerate(y.shape) if axis != 1)
-    if rows is not None and (y.shape[:1] != (rows,) or misplaced):
+    misplaced = any(axis != 1 for axis in time_axes(y.shape))
+    if rows is not None and (y.padded_shape[:1] != (rows,) or misplaced):
         raise BadFormatError(
             f"its output is {shape_text(y.shape)}, but must have the {rows} samples of its input as its first axis, "
             "and the steps of sequences of unequal length as its second."

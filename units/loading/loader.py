@@ -22,7 +22,7 @@ from veles_lite.flow.gates import Bool
 from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.flow.steady import Steady
 from veles_lite.kernels.launch import Launch, ceil_div, teams
-from veles_lite.ops.sizes import Lengths, Steps
+from veles_lite.ops.steps import Lengths, Steps
 from veles_lite.sequences import Sequences
 from veles_lite.units.batches.tensor import Live, Targets, Tensor, parts_of, steps_of
 from veles_lite.units.loading import shuffle as shuffling

@@ -9,9 +9,10 @@ from veles_lite.array import Values
 from veles_lite.data.parts import as_parts, each_part, from_parts
 from veles_lite.ops.graph import Value
 from veles_lite.ops.interpreter import evaluate
-from veles_lite.ops.leaves import as_value, constant
+from veles_lite.ops.leaves import as_value, constant, lengths_of
 from veles_lite.ops.masks import masked
-from veles_lite.ops.sizes import Lengths, Samples, Steps, time_of
+from veles_lite.ops.sizes import Samples, time_of
+from veles_lite.ops.steps import Lengths, Steps
 from veles_lite.ops.views import with_shape
 from veles_lite.sequences import Sequences, padded_sequences
 
@@ -34,6 +35,6 @@ def _traced(part: Values | Sequences) -> Value:
 
 
 def _result(y: Value, values: Values) -> Values | Sequences:
-    if (steps := time_of(y.shape)) is not None and steps.lengths:
-        return padded_sequences(values, steps.table[steps.lengths.read()])
+    if (steps := time_of(y.shape)) is not None and (lengths := lengths_of(steps)) is not None:
+        return padded_sequences(values, np.asarray(lengths))
     return np.array(values)

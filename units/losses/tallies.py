@@ -12,7 +12,7 @@ from veles_lite.errors import BadFormatError
 from veles_lite.ops import Value
 from veles_lite.ops.graph import FLOAT, Operand
 from veles_lite.ops.reductions import count
-from veles_lite.ops.sizes import Steps
+from veles_lite.ops.steps import Steps
 from veles_lite.ops.views import with_shape
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Terms:
     def by_sample(self, rows: int, *, is_weighted: bool) -> Terms:
         """One number for the whole batch counts as that of each of its samples."""
         loss = self.loss
-        if not isinstance(loss, Value) or loss.shape[:1] not in ((), (rows,)):
+        if not isinstance(loss, Value) or loss.padded_shape[:1] not in ((), (rows,)):
             raise BadFormatError(f"its forward must give one number, or a value for each sample, not {loss!r}.")
         if loss.ndim:
             return self
@@ -67,7 +67,7 @@ class Terms:
         """Terms of the same measure have denominators that are in proportion, whatever the batch."""
         if self.weight is not None:
             return object()
-        return [(size.lengths, size.table.tobytes()) for size in self.loss.shape if isinstance(size, Steps)]
+        return [size.key for size in self.loss.shape if isinstance(size, Steps)]
 
     def weighted(self, weights: Value) -> Terms:
         """By a weight for each sample."""

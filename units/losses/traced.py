@@ -15,8 +15,7 @@ from veles_lite.ops import Value
 from veles_lite.ops.graph import FLOAT
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.sizes import time_of
-from veles_lite.transforms.padded_time import is_users, refuse_padded_time
-from veles_lite.transforms.tracing import Trace, current_trace, untraced
+from veles_lite.transforms.tracing import Trace, untraced
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.tracer import check_on_the_host
 from veles_lite.units.losses.tallies import Terms
@@ -28,13 +27,8 @@ if TYPE_CHECKING:
 def head_terms(loss: Loss, output: Any, target: Any, *, is_weighted: bool) -> Terms:
     if isinstance(output, Value) and isinstance(target, Value):
         ours, theirs = time_of(output.shape), time_of(target.shape)
-        if ours is not None and theirs is not None and ours == theirs and ours.lengths is not theirs.lengths:
+        if ours is not None and theirs is not None and ours.extent == theirs.extent:
             ours.require_same(theirs)
-    trace = current_trace()
-    if trace is not None and (is_users(loss.forward) or is_users(loss.predict)):
-        refuse_padded_time(
-            trace.options, lambda _, both: (loss.forward(*both), loss.predict(both[0])), (output, target)
-        )
     return loss.terms_of(output, target).by_sample(len(first_part(output)), is_weighted=is_weighted)
 
 
@@ -69,7 +63,7 @@ def _shaped_like(batch: Any) -> Tensor:
     """It holds no values, so it takes no memory."""
     tensor, parts = Tensor(), as_parts(batch)
     for own, part in zip(tensor.arrange(parts, len(first_part(batch)), FLOAT).values(), parts.values(), strict=True):
-        own.allocate(part.shape, part.dtype)
+        own.allocate(part.padded_shape, part.dtype)
         own.steps = time_of(part.shape)
     return tensor
 

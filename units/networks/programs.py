@@ -10,6 +10,7 @@ A function that a step takes, such as a loop's body, is a program with a name. I
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +24,8 @@ from veles_lite.errors import VelesError
 from veles_lite.flow.registry import is_built_in
 from veles_lite.ops import Value
 from veles_lite.ops.recording import watching
-from veles_lite.ops.sizes import Steps
+from veles_lite.ops.steps import Steps
+from veles_lite.ops.symbolic import Formula
 from veles_lite.ops.views import Named, Reshape
 from veles_lite.transforms.batch_size import BatchSizeError, Linear, lines_in
 from veles_lite.transforms.tracing import untraced
@@ -109,6 +111,8 @@ class _Recorder:
         match item:
             case Value():
                 return {"value": self._reference(item)}
+            case Formula():
+                return {"formula": [item.function, *map(self.encoded, item.operands)]}
             case Steps():
                 return self._size(item)
             case None | bool() | str():
@@ -177,6 +181,11 @@ def record(
     _, program = _Recorder(layers, constants).run(function, inputs, {}, "")
     _require_no_writes(layers)
     return program
+
+
+def takes_the_padding(program: Program) -> bool:
+    """Whether it may hold the padded time of sequences as a plain number, which only `ops.padded` gives."""
+    return '["padded", ' in json.dumps(program["steps"], default=str)
 
 
 def layers_by_path(layer: Layer) -> dict[str, Layer]:

@@ -14,7 +14,8 @@ from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.unit import Unit
 from veles_lite.ops import Value
 from veles_lite.ops.recording import watching
-from veles_lite.ops.sizes import Steps
+from veles_lite.ops.sizes import is_one, time_axes
+from veles_lite.ops.symbolic import extents
 from veles_lite.units.layers.holdings import holdings_of
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.tracer import current_tracer
@@ -115,7 +116,7 @@ def _squeezed_axes(unit: RecordedLayer | RecordedLoss, name: str, count: int, la
 
     def noting(x: Any, axis: Any = None) -> Value:
         shape = x.shape if isinstance(x, Value) else np.shape(x)
-        ones = [place for place, size in enumerate(shape) if size == 1 and not isinstance(size, Steps)]
+        ones = [place for place, size in enumerate(shape) if is_one(size)]
         axes.append(ones if axis is None else axis)
         return ops.squeeze(x, axis)
 
@@ -147,7 +148,7 @@ def _require_as_recorded(takes: Sequence[dict[str, _Input]], inputs: Sequence[ob
             raise BadFormatError(f"it takes {keys_text(kinds)}, not {keys_text(given)}.")
         for key, (sample, ragged, any_length) in kinds.items():
             shape, free = given[key].shape[1:], int(any_length)
-            if [*shape[free:]] != sample[free:] or (not ragged and any(isinstance(size, Steps) for size in shape)):
+            if [*extents(shape[free:])] != sample[free:] or (not ragged and time_axes(shape)):
                 raise BadFormatError(
                     f"without its class it takes only samples of {shape_text(sample)}, not {shape_text(shape)}"
                     f"{'' if ragged else ' or sequences of unequal length'}. Import the file that defines it first."

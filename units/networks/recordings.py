@@ -19,7 +19,8 @@ from veles_lite.devices.device import NumpyDevice
 from veles_lite.errors import VelesError
 from veles_lite.ops.graph import emit
 from veles_lite.ops.leaves import Load, value_type
-from veles_lite.ops.sizes import Lengths, Samples, Steps
+from veles_lite.ops.sizes import Samples
+from veles_lite.ops.steps import Lengths, Steps
 from veles_lite.transforms.batch_size import (
     FIRST_SIZE,
     SECOND_SIZE,
@@ -37,7 +38,14 @@ from veles_lite.units.layers.holdings import input_arrays
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.tracer import Tracer, current_tracer
 from veles_lite.units.losses.loss import Loss
-from veles_lite.units.networks.programs import Program, UnrecordableError, layers_by_path, record, stored_form
+from veles_lite.units.networks.programs import (
+    Program,
+    UnrecordableError,
+    layers_by_path,
+    record,
+    stored_form,
+    takes_the_padding,
+)
 from veles_lite.units.networks.replaying import replay
 
 SampleSpecs = Sequence[Mapping[str, Any]]
@@ -76,7 +84,6 @@ class Tracing:
 
     kinds: SampleSpecs
     batch: int
-    shorter: int = 0
     unequal: bool = True
     """Whether the sequences of a batch may differ in length."""
     weights: Collection[Array] = ()
@@ -93,12 +100,15 @@ class Tracing:
     def __call__(self, training: bool) -> Iterator[list[Any]]:
         trace = Trace(Options(NumpyDevice(), constants=self.constants), self.guards)
         trace.frozen, samples = self.weights, Samples(self.batch)
-        sizes = {size: Steps(size - self.shorter, Lengths(self.batch)) for size in self.steps}
+        times: dict[int, int] = {}
 
         def value(sample: list[int], dtype: str, ragged: bool, is_a_target: bool) -> object:
             shape = (self.batch, *sample)
-            if ragged or (is_a_target and sample[:1] and sample[0] in sizes):
-                shape = (samples, sizes[sample[0]] if self.unequal else Steps(sample[0], None), *sample[1:])
+            if ragged:
+                shape = (samples, Steps(sample[0], Lengths(self.batch) if self.unequal else None), *sample[1:])
+                times.setdefault(sample[0], shape[1])
+            elif is_a_target and sample[:1] and sample[0] in times:
+                shape = (samples, times[sample[0]], *sample[1:])
             return emit(Load(Array()), (), shape, np.dtype(dtype))
 
         with trace.at(), trace.read_by(Tracer(trace, training, carry=False, substitutes={})):
@@ -143,7 +153,7 @@ def record_unit(unit: Layer | Loss, kinds: SampleSpecs, guards: Guards | None = 
             facts[name] = None  # it can still predict without its class
             continue
         facts[name] = stored_form(program)
-        facts["any_length"] = facts["any_length"] and _holds_for_fewer_steps(method, usual, program, constants)
+        facts["any_length"] = facts["any_length"] and not takes_the_padding(program)
     if isinstance(unit, Loss):
         facts["has_accuracy"] = unit.HAS_ACCURACY
     return Recording(facts, constants)
@@ -165,13 +175,6 @@ def _for_any_batch(method: _Method, usual: Tracing, earlier: list[Values]) -> tu
     if not all(holds_at(size, program, other) for size, other in others):
         raise BatchSizeError("its operations depend on the size of the batch, other than as a * len(x) + b")
     return program, constants
-
-
-def _holds_for_fewer_steps(method: _Method, usual: Tracing, program: Program, constants: list[Values]) -> bool:
-    try:
-        return holds_at(usual.batch, program, method.recorded(replace(usual, shorter=1), [*constants]))
-    except VelesError:
-        return False
 
 
 def changed_program(unit: Layer | Loss, stored: Recording) -> str | None:
@@ -199,16 +202,14 @@ def _replayed(unit: Layer | Loss, program: Program, constants: Sequence[Values],
 def _do_the_same(method: _Method, replayed: _Method, usual: Tracing, facts: Mapping[str, Any]) -> bool:
     constants: list[Values] = []  # equal arrays get equal numbers
 
-    def both(size: int, shorter: int = 0) -> tuple[Program, Program]:
-        tracing = replace(usual, batch=size, shorter=shorter)
+    def both(size: int) -> tuple[Program, Program]:
+        tracing = replace(usual, batch=size)
         return method.recorded(tracing, constants), replayed.recorded(tracing, constants)
 
     try:
         ours, theirs = zip(traced_at(FIRST_SIZE, both), traced_at(SECOND_SIZE, both), strict=True)
         program = fitted(*ours)
         if not (holds_at(FIRST_SIZE, program, theirs[0]) and holds_at(SECOND_SIZE, program, theirs[1])):
-            return False
-        if facts["any_length"] and not _holds_for_fewer_steps(method, usual, program, constants):
             return False
         if "format" in facts:  # earlier ones promise nothing about other sizes
             _for_any_batch(method, usual, constants)

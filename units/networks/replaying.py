@@ -18,7 +18,8 @@ from veles_lite.errors import BadFormatError
 from veles_lite.ops import Value
 from veles_lite.ops.cost import require_affordable
 from veles_lite.ops.graph import ancestors
-from veles_lite.ops.masks import time_axes
+from veles_lite.ops.sizes import time_axes
+from veles_lite.ops.symbolic import Formula
 from veles_lite.ops.views import broadcast_to, reshape, with_shape
 from veles_lite.transforms.grad import value_and_grad
 from veles_lite.units.layers.applying import apply_layer
@@ -57,7 +58,7 @@ class _Player:
         self._depth = 0
         weights = (array for layer in layers.values() for array in state_by_name(layer).values() if array.allocated)
         stored: list[Any] = [*inputs, *constants, *weights]
-        self._stored_count = sum(item.size for item in stored)
+        self._stored_count = sum(item.padded_size if isinstance(item, Value) else item.size for item in stored)
 
     def play(self, program: Program) -> Any:
         with self._distrusting():
@@ -109,6 +110,7 @@ class _Player:
             "value": lambda: self._value(content),
             "size": lambda: _times(self._value(content[0]).shape[content[1]], content[2]),
             "batch": lambda: _by_the_batch(self._batch, *content),
+            "formula": lambda: Formula(content[0], *map(self._decoded, content[1:])),
             "constant": lambda: self._constants[content[0]].reshape(content[1]),
             "float": lambda: float(content),
             "slice": lambda: slice(*map(self._decoded, content)),

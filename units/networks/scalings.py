@@ -19,10 +19,10 @@ def scaled(x: Value, signature: Signature) -> Value:
 def unscaled(y: Value, key: str, signature: Signature) -> Value:
     """The prediction of this key, in the data's own units. A reconstruction gets its input's shape."""
     scaling, like = signature.scaling_of(key), signature.parts.get(key)
-    if signature.reconstructs and like and (scaling or not key) and y.size == len(y) * math.prod(like.sample):
-        y = y if y.shape[1:] == like.sample else y.reshape(y.shape[0], *like.sample)
+    if signature.reconstructs and like and (scaling or not key) and y.padded_size == len(y) * math.prod(like.sample):
+        y = y if y.padded_shape[1:] == like.sample else y.reshape(y.shape[0], *like.sample)
     if not scaling:
         return y
-    if len(scaling.mean) not in (1, y.shape[-1]):
+    if len(scaling.mean) not in (1, y.padded_shape[-1]):
         raise BadFormatError(f"The {y.shape[-1]} outputs don't fit the scaling of the {len(scaling.mean)} targets.")
     return astype(y, FLOAT) * np.array(scaling.deviation) + np.array(scaling.mean)

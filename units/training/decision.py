@@ -18,7 +18,7 @@ from veles_lite.flow.gates import Bool
 from veles_lite.flow.steady import UNLIMITED, Steady
 from veles_lite.flow.unit import Unit
 from veles_lite.sequences import Sequences, padded_sequences
-from veles_lite.transforms.padded_time import is_users
+from veles_lite.transforms.places import is_users
 from veles_lite.units.batches.tensor import parts_of, steps_of
 from veles_lite.units.loading.loader import Loader
 from veles_lite.units.losses.loss import Loss
@@ -226,7 +226,7 @@ class Decision(Unit, Steady):
             values, steps = array.copy_out()[:count], steps_of(array)
             if steps is None or steps.lengths is None:
                 return values
-            return padded_sequences(values, steps.table[steps.lengths.read()[:count]])
+            return padded_sequences(values, steps.on_the_host()[:count])
 
         outputs, targets = (each_part(on_the_host, from_parts(parts_of(array))) for array in (loss.input, loss.target))
         weights = None if loss.weights is None else loss.weights.read()[:count]

@@ -1,5 +1,7 @@
 """Counting what each loss will be divided by in a group of batches, before the first of them is learned from."""
 
+import functools
+
 import numpy as np
 
 from veles_lite import ops
@@ -11,7 +13,8 @@ from veles_lite.flow.unit import Unit
 from veles_lite.ops import Value
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import constant
-from veles_lite.ops.sizes import Lengths, Samples, Steps
+from veles_lite.ops.sizes import Samples
+from veles_lite.ops.steps import Lengths, Steps
 from veles_lite.ops.views import with_shape
 from veles_lite.units.batches.tensor import Targets, parts_of, steps_of
 from veles_lite.units.loading.loader import Loader
@@ -69,16 +72,24 @@ class LookAhead(Unit):
 def _denominators(loss: Loss, batch: dict[Array, Values]) -> Values:
     """The outputs are zeros, on which no count depends."""
     rows = len(next(iter(batch.values())))
-    lengths = {array: Lengths(rows) for array in batch if isinstance(array, Lengths)}
-    for array, own in lengths.items():
-        own.write(batch[array])
+
+    @functools.cache
+    def time_in_the_batch(steps: Steps) -> Steps:
+        if steps.is_computed:
+            raise GraphError(
+                f"{loss}: its losses count different things, so accumulate must know the lengths ahead, but a layer "
+                "computes them. Use a larger batch_size in its place."
+            )
+        lengths = Lengths(rows)
+        lengths.write(steps.on_the_host(batch.__getitem__))
+        return Steps(steps.extent, lengths)
 
     def traced(array: Array) -> Value:
         shape, steps = (rows, *array.shape[1:]), steps_of(array)
         value = constant(batch[array]) if array in batch else ops.zeros(shape)
         if steps is None or steps.lengths is None:
             return value
-        return with_shape(value, (Samples(rows), Steps(steps, lengths[steps.lengths], steps.table), *shape[2:]))
+        return with_shape(value, (Samples(rows), time_in_the_batch(steps), *shape[2:]))
 
     found = []
     for head, _ in loss.heads().values():

@@ -111,7 +111,7 @@ class Executable:
         )
         require_affordable(graph.nodes)
         with limits.bounded(None):  # the passes' copies of the nodes don't count
-            graph = _optimized(graph, options, target)
+            graph = _optimized(graph.unmarked(), options, target)
         fusion = Fusion(graph, fuse, epilogues_sum=on_cpu, fixed_sizes=not options.free)
         self.placement = BufferAssignment(graph, fusion, options.constants, options.dtype, narrow=self._pairs)
         self.groups, self._fused = self.placement.groups, fusion.fuse

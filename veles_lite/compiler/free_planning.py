@@ -98,5 +98,5 @@ def _sorted_arrays(launches: Sequence[Launch], ports: set[Array]) -> tuple[list[
 def _largest_values(graph: Graph, options: Options) -> list[int]:
     """For each way of growing with the batch."""
     values = (y for node in graph.nodes if not isinstance(node.op, LiveRows) for y in node.outputs)
-    sizes = sorted({value.size for value in values if is_free(value.size, options.free[:1])})
+    sizes = sorted({value.padded_size for value in values if is_free(value.padded_size, options.free[:1])})
     return [*{factors(size, options.free)[1:]: size for size in sizes}.values()]

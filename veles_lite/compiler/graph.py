@@ -33,6 +33,14 @@ class Graph:
                 users[value].append(node)
         return users
 
+    def unmarked(self) -> Graph:
+        """With plain ints for shapes. The masks of sequences are nodes already, so no pass has to know of them."""
+        if all(y.shape is y.padded_shape for node in self.nodes for y in node.outputs):
+            return self
+        return self.rewritten(
+            lambda node, inputs: Node(node.op, inputs, [(y.padded_shape, y.dtype) for y in node.outputs]).outputs
+        )
+
     def rewritten(self, rule: Rule) -> Graph:
         """The nodes that the rule makes belong to the scope of the node that they replace."""
         new: dict[Value, Value] = {}

@@ -59,7 +59,7 @@ class OpsUnit(TracedUnit):
             if not isinstance(array := getattr(self, name), Array):
                 raise BadFormatError(f"its forward gives {name!r}, which is no Array.")
             if name not in self._names:
-                array.allocate(value.shape, self.device.dtype if value.dtype == FLOAT else value.dtype)
+                array.allocate(value.padded_shape, self.device.dtype if value.dtype == FLOAT else value.dtype)
 
     def _note_preparation(self) -> None:
         note_preparation(self)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite import limits, ops
-from veles_lite.array import Array, Values
+from veles_lite.array import Array
 from veles_lite.data.parts import as_parts, from_parts
 from veles_lite.data.samples import PIXEL_RANGE
 from veles_lite.data.signature import Signature
@@ -24,7 +24,8 @@ from veles_lite.ops.elementwise import astype
 from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.leaves import as_value, value_type
 from veles_lite.ops.masks import masked
-from veles_lite.ops.sizes import Lengths, Steps, time_of
+from veles_lite.ops.sizes import is_ragged, time_of
+from veles_lite.ops.steps import Lengths, Steps
 from veles_lite.ops.views import with_shape
 from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.transforms.batch_size import FIRST_SIZE
@@ -33,7 +34,7 @@ from veles_lite.transforms.free_function import Form, FreeFunction, FreeFunction
 from veles_lite.transforms.function import Function
 from veles_lite.transforms.guards import Guards
 from veles_lite.transforms.independence import independent_graph
-from veles_lite.transforms.padded_time import is_users
+from veles_lite.transforms.places import is_users
 from veles_lite.transforms.tracing import current_trace, untraced
 from veles_lite.units.layers.holdings import sub_layers, whole_state
 from veles_lite.units.layers.tracer import Tracer
@@ -48,10 +49,18 @@ _GOOD_ENTRIES = 2**22
 
 @dataclass(frozen=True)
 class _Time:
-    """An output has `table[n]` steps where the input of the key `source` has n."""
+    """The time of an output, and the key of the input that each array of lengths belongs to."""
 
-    source: str
-    table: Values
+    steps: Steps
+    sources: Mapping[Lengths, str]
+
+    def room_for(self, batch: Parts) -> int:
+        """The most steps that it can have for inputs that are padded as these are."""
+        if self.steps.is_computed:
+            return self.steps.extent
+        rooms = {lengths: batch[key].shape[1] for lengths, key in self.sources.items()}
+        counts = np.arange(max(rooms.values()) + 1)
+        return int(self.steps.on_the_host(lambda lengths: np.minimum(counts, rooms[lengths])).max())
 
 
 @dataclass(frozen=True)
@@ -125,7 +134,7 @@ class Predictor:
             results, times = self.function(batch, query)
             for key, y in results.items():
                 if isinstance(y, Sequences):
-                    longest = times[key].table[given[times[key].source].shape[1]]
+                    longest = times[key].room_for(given)
                     results[key] = padded_sequences(y.padded[:count, :longest], y.lengths[:count])
                 else:
                     results[key] = y.peek()[:count]
@@ -179,7 +188,9 @@ class Predictor:
         with self._within_limits(FIRST_SIZE * per_sample), guards.recording():
             if (graph := independent_graph(partial(self._traced_at, [specs], query))) is None:
                 return None
-        largest = max(y.size for node in graph.nodes for y in node.outputs if y.shape[:1] == (FIRST_SIZE,))
+        largest = max(
+            y.padded_size for node in graph.nodes for y in node.outputs if y.padded_shape[:1] == (FIRST_SIZE,)
+        )
         return _Proof(guards, largest // FIRST_SIZE, cache(graph.holds_for))
 
     def _traced_at(self, specs: SampleSpecs, query: Query, size: int) -> Ends:
@@ -206,7 +217,7 @@ class Predictor:
         assert trace is not None
         trace.conditions = []
         results, times = self._traced(dict(zip(keys, inputs, strict=True)), query)
-        failures = [ops.sum(~with_shape(holds, (holds.size,))) for holds in trace.conditions]
+        failures = [ops.sum(~with_shape(holds, (holds.padded_size,))) for holds in trace.conditions]
         return Results([*results.values()], failures, [[key, key in times] for key in results])
 
     def _traced(self, batch: dict[str, Value], query: Query) -> tuple[dict[str, Value], dict[str, _Time]]:
@@ -218,11 +229,9 @@ class Predictor:
         tracer.rows = len(next(iter(batch.values())))
         with trace.read_by(tracer):
             results = self._applied(batch, query)
-        sources = {_lengths_of(x): key for key, x in batch.items()}
-        timed = {key: y.shape[1] for key, y in results.items() if _lengths_of(y) is not None}
-        return results, {
-            key: _Time(sources[own.lengths], own.table) for key, own in timed.items() if isinstance(own, Steps)
-        }
+        sources = {array: key for key, x in batch.items() if (own := time_of(x.shape)) for array in own.inputs}
+        times = {key: time_of(y.shape) for key, y in results.items()}
+        return results, {key: _Time(own, sources) for key, own in times.items() if own and is_ragged(own)}
 
     def _weights(self) -> set[Array]:
         return {array for layer in self._network.layers for array in whole_state(layer).values()}
@@ -238,8 +247,3 @@ class Predictor:
 def _lengths_to_try(signature: Signature) -> list[int]:
     usual = signature.sample[0]
     return [usual] if signature.preprocessing.text or usual >= _LONG_SEQUENCE else [_LONG_SEQUENCE, usual]
-
-
-def _lengths_of(x: Value) -> Lengths | None:
-    steps = time_of(x.shape)
-    return None if steps is None else steps.lengths

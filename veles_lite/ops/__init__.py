@@ -9,6 +9,8 @@ import numpy as np
 from veles_lite.ops.control.branches import cond
 from veles_lite.ops.control.loops import scan
 from veles_lite.ops.control.repeating import while_loop
+from veles_lite.ops.masks import masked
+from veles_lite.ops.symbolic import Symbolic
 from veles_lite.ops.assembly import concatenate, pad, repeat, roll, stack, tile
 from veles_lite.ops.attending import attention
 from veles_lite.ops.convolution import conv, conv_transpose
@@ -158,4 +160,5 @@ __all__ = [
 ]  # fmt: skip
 
 globals().update({name: watched(name, item) for name in __all__ if inspect.isfunction(item := globals()[name])})
-Value.methods = Methods(sys.modules[__name__], watched("index", index), evaluate)
+Value.methods = Methods(sys.modules[__name__], watched("index", index), evaluate, masked)
+Symbolic.namespace = sys.modules[__name__]

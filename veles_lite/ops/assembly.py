@@ -11,14 +11,17 @@ import numpy as np
 from veles_lite import limits
 from veles_lite.array import Shape
 from veles_lite.errors import BadFormatError, shape_text
-from veles_lite.ops.elementwise import promote
-from veles_lite.ops.gathering import take
+from veles_lite.ops.creation import arange
+from veles_lite.ops.elementwise import clip, promote, where
+from veles_lite.ops.gathering import rearranged
 from veles_lite.ops.graph import Operand, Value, emit
 from veles_lite.ops.leaves import as_value
-from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded
-from veles_lite.ops.sizes import Marked, Samples, Steps, as_shape, axis_of, broadcast_shapes
+from veles_lite.ops.masks import masked, refuse_across_sequences
+from veles_lite.ops.sizes import Marked, Samples, as_shape, axis_of, broadcast_shapes, is_ragged, time_axes
 from veles_lite.ops.slicing import Assemble, Slice, sliced
-from veles_lite.ops.views import broadcast_to, expand_dims, named, reshape
+from veles_lite.ops.steps import Steps
+from veles_lite.ops.symbolic import Symbolic, extent, extents
+from veles_lite.ops.views import broadcast_to, expand_dims, named, reshape, stretched
 from veles_lite.settings import choice
 
 
@@ -29,23 +32,36 @@ def concatenate(arrays: Sequence[Operand], axis: int = 0) -> Value:
     parts = promote(*map(as_value, arrays))
     axis = axis_of(axis, parts[0].ndim)
     rests = [(*part.shape[:axis], 1, *part.shape[axis + 1 :]) for part in parts]
-    if len({*rests}) > 1 or len({part.ndim for part in parts}) > 1:
+    if len({*map(extents, rests)}) > 1 or len({part.ndim for part in parts}) > 1:
         shapes = " and ".join(shape_text(part.shape) for part in parts)
         raise BadFormatError(f"the shapes {shapes} can't be concatenated: only axis {axis} may differ.")
     if len(parts) == 1:
         return parts[0]
     sizes, shape = [part.shape[axis] for part in parts], [*broadcast_shapes(*rests)]
-    *starts, shape[axis] = itertools.accumulate(map(int, sizes), initial=0)
-    for part in parts:
-        refuse_padded(part.shape[axis], "concatenate")
-    if all(isinstance(size, Samples) and size.step == 1 for size in sizes) and isinstance(sizes[0], Samples):
+    if time_axes((*shape, *sizes)) or any(part.awaits_batch for part in parts):
+        parts = [stretched(part, (*shape[:axis], part.shape[axis], *shape[axis + 1 :])) for part in parts]
+    *starts, shape[axis] = itertools.accumulate(extents(sizes), initial=0)
+    has_gaps = any(map(is_ragged, sizes[:-1]))
+    if time_axes((*sizes,)) and not has_gaps:
+        (shape[axis],) = as_shape(sum(sizes))
+    elif all(isinstance(size, Samples) and size.step == 1 for size in sizes) and isinstance(sizes[0], Samples):
         shape[axis] = sizes[0].resized(shape[axis], 1)
     else:
         for part in parts:
             refuse_across_sequences(part.shape, axis, "concatenate")
     corners = [[start * (place == axis) for place in range(len(shape))] for start in starts]
-    places = tuple(_block(corner, part.shape) for corner, part in zip(corners, parts, strict=True))
-    return named(emit(Assemble(tuple(shape), places), parts, tuple(shape), parts[0].dtype), "concat", *parts, axis=axis)
+    places = tuple(_block(corner, part.padded_shape) for corner, part in zip(corners, parts, strict=True))
+    y = named(emit(Assemble(extents(shape), places), parts, tuple(shape), parts[0].dtype), "concat", *parts, axis=axis)
+    return _without_gaps(y, sizes, axis) if has_gaps else y
+
+
+def _without_gaps(x: Value, sizes: Sequence[int], axis: int) -> Value:
+    """x has parts of these sizes, each with its padding. The steps of each move up to the end of the one before."""
+    places = steps = arange(sum(sizes))
+    for size, end in zip(sizes[:-1], itertools.accumulate(sizes), strict=False):
+        if is_ragged(size):
+            places = places + where(steps >= end, extent(size) - size, 0)
+    return rearranged(x, places, axis)
 
 
 def stack(arrays: Sequence[Operand], axis: int = 0) -> Value:
@@ -59,17 +75,20 @@ def roll(x: Operand, shift: int | Sequence[int], axis: int | Sequence[int] | Non
     if axis is None:
         return reshape(roll(reshape(x, -1), shift, 0), x.shape)
     shifts, axes = (list(given) if isinstance(given, Sequence | np.ndarray) else [given] for given in (shift, axis))
-    if not all(isinstance(one, int | np.integer) for one in shifts):
+    if not all(isinstance(one, int | np.integer | Symbolic) for one in shifts):
         raise BadFormatError(f"roll needs fixed whole numbers, not {shift!r}. For a computed one, use ops.take.")
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise BadFormatError(f"the shifts {shift!r} don't pair up with the axes {axis!r}.")
-    for one, along in np.broadcast(np.array(shifts, int), np.array(axes, object)):
-        x = _rolled(x, int(one), axis_of(along, x.ndim))
+    for place in range(max(len(shifts), len(axes))):
+        x = _rolled(x, shifts[place % len(shifts)], axis_of(axes[place % len(axes)], x.ndim))
     return x
 
 
 def _rolled(x: Value, shift: int, axis: int) -> Value:
-    cut = -shift % int(x.shape[axis])
+    size = x.shape[axis]
+    if isinstance(size, Steps) or isinstance(shift, Symbolic):
+        return rearranged(x, (arange(size) - shift) % size, axis)
+    cut = -int(shift) % size
     if cut == 0:
         return x
     return concatenate([sliced(x, {axis: slice(cut, None)}), sliced(x, {axis: slice(cut)})], axis)
@@ -92,19 +111,30 @@ def pad(
     shape = [*x.shape]
     for axis in grown:
         size, more = x.shape[axis], sum(sides[axis])
-        limits.require_axis(size + more)
-        if isinstance(size, Steps) and (mode != "constant" or constant_values):
-            raise BadFormatError("it can pad sequences of unequal length only with zeros.")
+        limits.require_axis(extent(size) + more)
         refuse_across_sequences(x.shape, axis, "pad")
-        shape[axis] = size.through(np.arange(size + 1) + more, size + more) if isinstance(size, Steps) else size + more
-    y = masked(x, grown)
+        (shape[axis],) = as_shape(size + more)
+    y = x
     if mode != "constant":
         for axis in grown:
-            y = take(y, np.pad(np.arange(x.shape[axis]), sides[axis], mode), axis)
+            y = rearranged(y, _border_places(x.shape[axis], shape[axis], sides[axis], mode), axis)
     elif grown:
-        place = _block([before for before, _ in sides], x.shape)
-        y = emit(Assemble(tuple(shape), (place,), float(constant_values)), [y], tuple(shape), x.dtype)
+        place = _block([before for before, _ in sides], x.padded_shape)
+        y = masked(x, grown, x.dtype.type(constant_values).item())
+        y = emit(Assemble(extents(shape), (place,), float(constant_values)), [y], tuple(shape), x.dtype)
     return named(y, "pad", x, sides=sides, mode=mode, value=constant_values)
+
+
+def _border_places(size: int, padded: int, sides: Sequence[int], mode: Any) -> Operand:
+    """For each entry of a padded axis, the one that it copies."""
+    if not isinstance(size, Steps):
+        places: Operand = np.pad(np.arange(size), sides, mode)
+        return places
+    steps = arange(padded) - sides[0]
+    if mode != "reflect":
+        return steps % size if mode == "wrap" else clip(steps, 0, size - 1)
+    period = clip(2 * size - 2, 1)
+    return where(steps % period < size, steps % period, period - steps % period)
 
 
 def repeat(x: Operand, repeats: int, axis: int) -> Value:
@@ -120,7 +150,11 @@ def tile(x: Operand, reps: int | Sequence[int]) -> Value:
     """All of x, so many times along each axis."""
     x, times = as_value(x), as_shape(reps)
     x = expand_dims(x, range(len(times) - x.ndim))
-    pairs = [*zip((1,) * (x.ndim - len(times)) + times, x.shape, strict=True)]
+    counts = [1] * (x.ndim - len(times)) + [*times]
+    for axis in time_axes(x.shape):
+        if counts[axis] > 1:
+            x, counts[axis] = rearranged(x, arange(x.shape[axis] * counts[axis]) % x.shape[axis], axis), 1
+    pairs = [*zip(counts, x.shape, strict=True)]
     copies = broadcast_to(expand_dims(x, range(0, 2 * x.ndim, 2)), [size for pair in pairs for size in pair])
     return reshape(copies, [size if count == 1 and isinstance(size, Marked) else count * size for count, size in pairs])
 

@@ -18,8 +18,8 @@ from veles_lite.ops.creation import arange, zeros_like
 from veles_lite.ops.differentiation import pulled_back
 from veles_lite.ops.elementwise import astype, exp, mix_bits, top_bits, where
 from veles_lite.ops.graph import BOOL, FLOAT, Gradients, Node, Operand, Operation, Value
-from veles_lite.ops.leaves import as_value
-from veles_lite.ops.masks import lengths_of, masked, refuse_across_sequences, refuse_padded
+from veles_lite.ops.leaves import as_value, lengths_of
+from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded
 from veles_lite.ops.random import row_keys
 from veles_lite.ops.sizes import Samples, broadcast_shapes
 from veles_lite.ops.views import Broadcast, broadcast_to, named, stop_gradient, with_shape
@@ -61,8 +61,8 @@ class Attention(Operation):
         return result, statistics
 
     def composed(self, node: Node, *inputs: Value) -> Sequence[Value]:
-        q, k, v = (with_shape(x, (*map(int, x.shape),)) for x in inputs[:3])
-        given = {name: with_shape(x, (*map(int, x.shape),)) for name, x in zip(self.options, inputs[3:], strict=True)}
+        q, k, v = (with_shape(x, x.padded_shape) for x in inputs[:3])
+        given = {name: with_shape(x, x.padded_shape) for name, x in zip(self.options, inputs[3:], strict=True)}
         queries, keys = arange(q.shape[2])[:, None], arange(k.shape[2])
         seen = keys <= queries if self.causal else as_value(True)
         if "query_lengths" in given:
@@ -212,9 +212,9 @@ def _fitted(q: Value, k: Value, v: Value) -> list[Value]:
     shapes = ", ".join(f"{name} is {shape_text(x.shape)}" for name, x in zip("qkv", (q, k, v), strict=True))
     if {q.ndim, k.ndim, v.ndim} != {4}:
         raise BadFormatError(f"attention takes (batch, heads, time, head_dim), but {shapes}.")
-    if q.shape[3] != k.shape[3] or k.shape[2] != v.shape[2]:
+    if q.padded_shape[3] != k.padded_shape[3] or k.padded_shape[2] != v.padded_shape[2]:
         raise BadFormatError(f"attention needs one head_dim in q and k, and one length in k and v, but {shapes}.")
-    if max(q.shape[3], v.shape[3]) > LARGEST_HEAD:
+    if max(q.padded_shape[3], v.padded_shape[3]) > LARGEST_HEAD:
         raise BadFormatError(f"attention takes a head_dim of at most {LARGEST_HEAD:,}, but {shapes}. Use more heads.")
     for x in (q, k, v):
         refuse_padded(x.shape[3], "take attention's head_dim")

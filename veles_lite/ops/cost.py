@@ -26,7 +26,7 @@ def require_affordable(nodes: Sequence[Node], *, interpreted: bool = False) -> N
         return
     uses = Counter(value for node in nodes for value in node.inputs)
     # Other views count as copies, which stands for the values that they keep alive.
-    sizes = {value: value.size for node in nodes if not isinstance(node.op, Broadcast) for value in node.outputs}
+    sizes = {value: value.padded_size for node in nodes if not isinstance(node.op, Broadcast) for value in node.outputs}
     held = peak = 0
     for node in nodes:
         held += sum(sizes.get(value, 0) for value in node.outputs)
@@ -44,25 +44,25 @@ def _expanded(node: Node) -> int:
     if isinstance(node.op, View | Elementwise):
         return 0
     operands = node.inputs[:3] if isinstance(node.op, Attention | AttentionGradient) else node.inputs
-    return sum(value.size for value in operands if isinstance(value.node.op, Broadcast))
+    return sum(value.padded_size for value in operands if isinstance(value.node.op, Broadcast))
 
 
 def _unfolded(node: Node) -> int:
     match node.op:
         case Conv(window, groups):  # one sample at a time
-            return math.prod([*window.target, *window.kernel, int(node.inputs[1].shape[-2]), groups])
+            return math.prod([*window.target, *window.kernel, node.inputs[1].padded_shape[-2], groups])
         case SelectPool() | Resample():
             return _moves(node)
     return 0
 
 
 def _moves(node: Node) -> int:
-    largest = max(value.size for value in (*node.inputs, *node.outputs))
+    largest = max(value.padded_size for value in (*node.inputs, *node.outputs))
     match node.op:
         case View():
             return 0
         case SelectPool(window) | Average(window):
-            batch, *_, channels = map(int, node.inputs[0].shape)
+            batch, *_, channels = node.inputs[0].padded_shape
             return max(largest, math.prod([batch, *window.target, *window.kernel, channels]))
         case Resample(rows, columns):
             return largest * int(max(rows.cells.shape[1], columns.cells.shape[1]))
@@ -74,11 +74,13 @@ def _moves(node: Node) -> int:
 def _multiplies(node: Node) -> int:
     match node.op, node.inputs:
         case MatMul(), [left, *_]:
-            return node.outputs[0].size * int(left.shape[-1])
+            return node.outputs[0].padded_size * left.padded_shape[-1]
         case Conv(window), [images, weights, *_]:
-            return int(images.shape[0]) * math.prod(window.target) * weights.size
+            return images.padded_shape[0] * math.prod(window.target) * weights.padded_size
         case Attention(), [q, k, v, *_]:
-            return math.prod(map(int, [*q.shape[:3], k.shape[2]])) * (q.shape[3] + v.shape[3] + _WORK_PER_MOVE)
+            return math.prod([*q.padded_shape[:3], k.padded_shape[2]]) * (
+                q.padded_shape[3] + v.padded_shape[3] + _WORK_PER_MOVE
+            )
         case Recur(), [projected, weights, *_]:
-            return projected.size * weights.shape[0]
+            return projected.padded_size * weights.padded_shape[0]
     return 0

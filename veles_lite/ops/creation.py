@@ -1,6 +1,7 @@
 """Values made from nothing but numbers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -10,7 +11,8 @@ from veles_lite.errors import BadFormatError
 from veles_lite.ops.elementwise import astype
 from veles_lite.ops.graph import FLOAT, INT, Operand, Value, emit
 from veles_lite.ops.leaves import Iota, as_value, constant, is_weak, scalar, value_type
-from veles_lite.ops.sizes import Steps, as_shape
+from veles_lite.ops.sizes import as_shape
+from veles_lite.ops.symbolic import Symbolic, extent, refusal
 from veles_lite.ops.views import broadcast_to
 
 
@@ -50,12 +52,27 @@ def ones_like(x: Operand, dtype: DTypeLike | None = None) -> Value:
 
 def arange(start: float, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None) -> Value:
     """Evenly spaced numbers, up to but without `stop`."""
-    if isinstance(stop, Steps) and start == 0:
-        start, stop = stop, None
+    if isinstance(start, Symbolic) or isinstance(stop, Symbolic):
+        start, stop = (0, start) if stop is None else (start, stop)
+        return asarray(_range_of_steps(start, stop, step), dtype)
     if stop is None and step == 1 and isinstance(start, int) and start > 0:
-        return asarray(emit(Iota(int(start)), (), as_shape(start), INT), dtype)
+        return asarray(_counting(start), dtype)
     if not step:
         raise BadFormatError("arange needs a step other than 0.")
     start, stop = (0, start) if stop is None else (start, stop)
     limits.require_axis((stop - start) / step)
     return asarray(constant(np.arange(start, stop, step)), dtype)
+
+
+def _counting(count: int) -> Value:
+    shape = as_shape(count)
+    return emit(Iota(extent(shape[0])), (), shape, INT)
+
+
+def _range_of_steps(start: Any, stop: Any, step: Any) -> Value:
+    if not isinstance(step, int | np.integer) or not step:
+        raise refusal("over the time of sequences, arange needs a whole step other than 0. Scale its result instead.")
+    if isinstance(start, int) and (start, step) == (0, 1):
+        return _counting(stop)
+    places: Value = _counting(-((start - stop) // step)) * step + start
+    return places

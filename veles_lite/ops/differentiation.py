@@ -15,7 +15,9 @@ def gradients(seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Value]) -> 
     found: dict[Value, Value] = {}
 
     def add(value: Value, term: Value) -> None:
-        term = with_shape(broadcast_to(term, value.shape) if term.size != value.size else term, value.shape)
+        term = with_shape(
+            broadcast_to(term, value.shape) if term.padded_size != value.padded_size else term, value.shape
+        )
         found[value] = found[value] + term if value in found else term
 
     for value, seed in seeds:

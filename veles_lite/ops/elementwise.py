@@ -34,6 +34,8 @@ class Elementwise(Operation):
     function: Callable[..., Any] = field(compare=False, repr=False)
     rule: Rule | None = field(default=None, compare=False, repr=False)
 
+    SPREADS = True
+
     def compute(self, node: Node, *inputs: Values) -> Any:
         return self.function(*inputs)
 
@@ -208,7 +210,7 @@ def square(x: Operand) -> Value:
 def power(x1: Operand, x2: Operand) -> Value:
     """x1 to the power of x2. Integers take only a fixed exponent from 0 up."""
     base, exponent = promote(x1, x2)
-    fixed = number_of(exponent) if exponent.size == 1 and exponent.ndim <= base.ndim else None
+    fixed = number_of(exponent) if exponent.padded_size == 1 and exponent.ndim <= base.ndim else None
     if fixed == 0.5:
         return sqrt(base)
     if fixed is not None and fixed == 0:

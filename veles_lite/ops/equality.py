@@ -34,5 +34,5 @@ def first_of_equals(nodes: Sequence[Node], variables: Collection[Value]) -> dict
 
 
 def _form(value: Value) -> Hashable:
-    """Sizes with different marks compare equal, but are masked differently."""
-    return value.type, *(id(size) if isinstance(size, Marked) else None for size in value.shape)
+    """Sizes with different marks are masked differently."""
+    return value.padded_shape, value.dtype, *(id(size) if isinstance(size, Marked) else None for size in value.shape)

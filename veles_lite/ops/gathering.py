@@ -9,12 +9,14 @@ import numpy as np
 
 from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
-from veles_lite.ops.elementwise import astype, where
+from veles_lite.ops.elementwise import astype, clip, where
 from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit
-from veles_lite.ops.leaves import Constant, Scalar, as_value, number_of
-from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded, time_axes
-from veles_lite.ops.sizes import FROM_THE_END, Steps, axis_of, broadcast_shapes
-from veles_lite.ops.views import broadcast_to, reshape, with_shape
+from veles_lite.ops.leaves import Constant, Iota, Scalar, as_value
+from veles_lite.ops.masks import masked, refuse_across_sequences
+from veles_lite.ops.sizes import axis_of, broadcast_shapes, is_ragged, time_axes
+from veles_lite.ops.steps import TOO_SHORT, Steps
+from veles_lite.ops.symbolic import extent, extents
+from veles_lite.ops.views import broadcast_to, reshape, stretched, with_shape
 
 
 @dataclass(frozen=True)
@@ -76,14 +78,35 @@ def take(x: Operand, indices: Operand, axis: int | None = None) -> Value:
     """The entries of an axis that the indices name. Without an axis, x is flattened."""
     x, axis = (reshape(x, -1), 0) if axis is None else (as_value(x), axis)
     chosen = checked_indices(indices, x, axis := axis_of(axis, x.ndim))
-    return _gathered(x, chosen, axis, False, (*x.shape[:axis], *chosen.shape, *x.shape[axis + 1 :]))
+    return _taken(_zero_past_the_ends(x, axis), chosen, axis)
+
+
+def rearranged(x: Value, places: Operand, axis: int) -> Value:
+    """As `take`, for places that lie within each sequence wherever the result isn't padding."""
+    places = as_value(places)
+    return _taken(x, clip(places, 0, x.padded_shape[axis] - 1) if places.awaits_batch else places, axis)
+
+
+def _taken(x: Value, indices: Value, axis: int) -> Value:
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    shape = (*before, *indices.shape, *after)
+    if not indices.awaits_batch:
+        return _gathered(x, indices, axis, False, shape)
+    # Each sample has its own indices.
+    each = stretched(with_shape(indices, indices.shape + (1,) * len(after)), shape)
+    flat = shape if indices.ndim == 1 else (*before, indices.padded_size, *after)
+    return with_shape(_gathered(x, with_shape(each, flat), axis, True, flat), shape)
+
+
+def _zero_past_the_ends(x: Value, axis: int) -> Value:
+    return masked(x, [axis]) if isinstance(x.shape[axis], Steps) else x
 
 
 def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Value:
     """From each line along the axis, the entries that the same line of `indices` names."""
     x = as_value(x)
     x, chosen = _lined_up(x, checked_indices(indices, x, axis := axis_of(axis, x.ndim)), axis)
-    return _gathered(x, chosen, axis, True, chosen.shape)
+    return _gathered(_zero_past_the_ends(x, axis), chosen, axis, True, chosen.shape)
 
 
 def scatter_add(x: Operand, indices: Operand, values: Operand, axis: int = -1) -> Value:
@@ -95,7 +118,6 @@ def scatter_add(x: Operand, indices: Operand, values: Operand, axis: int = -1) -
 
 def _gathered(x: Value, indices: Value, axis: int, along: bool, shape: Shape) -> Value:
     """Gathers in 32 bits and casts back, since kernels move four bytes at a time."""
-    x = masked(x, [axis]) if isinstance(x.shape[axis], Steps) else x
     wide = x if x.dtype == FLOAT else astype(x, INT)
     return astype(emit(Gather(axis, along), [wide, indices], shape, wide.dtype), x.dtype)
 
@@ -103,7 +125,7 @@ def _gathered(x: Value, indices: Value, axis: int, along: bool, shape: Shape) ->
 def _scattered(entries: Value, indices: Value, shape: Shape, axis: int, along: bool) -> Value:
     summed = [axis] if along else range(axis, axis + indices.ndim)
     entries = masked(entries, sorted({*summed, *time_axes(entries.shape)}))
-    return emit(ScatterAdd(axis, along, shape), [entries, indices], shape)
+    return emit(ScatterAdd(axis, along, extents(shape)), [entries, indices], shape)
 
 
 def checked_indices(given: Operand, x: Value, axis: int) -> Value:
@@ -114,15 +136,21 @@ def checked_indices(given: Operand, x: Value, axis: int) -> Value:
         raise BadFormatError(f"indices are integers, not {indices.dtype.name}. {hint}")
     refuse_across_sequences(x.shape, axis, "gather")
     if isinstance(indices.node.op, Constant | Scalar):
-        refuse_padded(size, "take fixed entries")
         known = np.asarray(indices)
-        if (bad := known[(known < -size) | (known >= size)]).size:
+        if (bad := known[(known < -extent(size)) | (known >= extent(size))]).size:
             raise BadFormatError(f"index {bad[0]} is out of range for axis {axis} of a {shape_text(x.shape)} value.")
-    elif isinstance(size, Steps):
-        if (number_of(indices) or 0) < 0:
-            raise BadFormatError(FROM_THE_END)
-        indices = where(indices < 0, int(size), astype(indices, INT))  # from the end would be from the padding's
-    return astype(indices, INT)
+        if isinstance(size, Steps) and not size.is_computed:
+            size.refuse(size.table < max(known.max() + 1, -known.min()), TOO_SHORT)
+    indices = astype(indices, INT)
+    if not is_ragged(size) or _is_never_negative(indices):
+        return indices
+    return where(indices >= 0, indices, where(indices + size >= 0, indices + size, extent(size)))
+
+
+def _is_never_negative(indices: Value) -> bool:
+    """As far as a glance shows. Such indices are the same for all samples, and whole rows can move."""
+    op = indices.node.op
+    return isinstance(op, Iota) or (isinstance(op, Constant | Scalar) and np.asarray(indices).min() >= 0)
 
 
 def _lined_up(x: Value, indices: Value, axis: int) -> list[Value]:

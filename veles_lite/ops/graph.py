@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,6 +18,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from veles_lite import limits
 from veles_lite.array import Array, Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.ops.symbolic import UFUNC_NAMES, Symbolic, extents, refusal
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -41,6 +43,8 @@ class Operation:
     """Whether its outputs follow from its inputs alone."""
     KEEPS_STATE: ClassVar[bool] = False
     """Whether it may leave something outside the graph for its gradient."""
+    SPREADS: ClassVar[bool] = False
+    """Whether it can take a value that `awaits_batch`."""
 
     def compute(self, node: Node, *inputs: Values) -> Any:
         """The reference, on numpy: an array, or a tuple with one for each output."""
@@ -81,7 +85,7 @@ class Scope:
 _SCOPE = ContextVar("scope", default=Scope())  # noqa: B039 (it is frozen)
 ON_NEW_NODE: ContextVar[Callable[[Node], None] | None] = ContextVar("on new node", default=None)
 _SERIALS = itertools.count()
-_UFUNC_NAMES = {"absolute": "abs", "rint": "round"}
+_ONLY_INTS = frozenset([int])
 
 
 @contextmanager
@@ -117,9 +121,29 @@ class Node:
         self.op, self.inputs, self.operands = op, tuple(inputs), tuple(operands)
         self.scope, self.serial = _SCOPE.get(), next(_SERIALS)
         self.outputs = tuple(Value(self, tuple(shape), dtype) for shape, dtype in types)
-        limits.count_operation(value.shape for value in self.outputs)
+        limits.count_operation(value.padded_shape for value in self.outputs)
+        for value in self.inputs:
+            if value.awaits_batch:
+                self._await_batch()
         if (note := ON_NEW_NODE.get()) is not None:
             note(self)
+
+    def unmarked(self) -> Node:
+        """A stand-in for `compute`, which belongs to no graph. Its shapes are plain ints."""
+        if all(value.shape is value.padded_shape for value in (*self.inputs, *self.outputs)):
+            return self
+        twin = copy.copy(self)
+        twin.inputs = tuple(Value(x.node, x.padded_shape, x.dtype) for x in self.inputs)
+        twin.outputs = tuple(Value(twin, y.padded_shape, y.dtype) for y in self.outputs)
+        return twin
+
+    def _await_batch(self) -> None:
+        if not self.op.SPREADS:
+            raise refusal(
+                "a value that goes by the time of sequences differs from sample to sample, but has no axis for their "
+                "batch. Broadcast it to x first, or compute it from ops.lengths(x)."
+            )
+        self.outputs[0].awaits_batch = True
 
     def __repr__(self) -> str:
         return f"<{self.op} of {len(self.inputs)} inputs>"
@@ -165,20 +189,28 @@ class Methods(NamedTuple):
     namespace: ModuleType
     subscript: Callable[[Value, object], Value]
     evaluate: Callable[[Sequence[Value]], list[Values]]
+    masked: Callable[[Value, Sequence[int]], Value]
 
 
 class Value:
     """An array whose shape and type are known, but not yet its values. It takes Python's operators and indexing.
 
-    All floats are float32. The reference backend computes them in float64.
+    All floats are float32. The reference backend computes them in float64. The `shape` and `size` of sequences of
+    unequal length are symbolic. `padded_shape` and `padded_size` are always ints, and count what lies in memory.
     """
 
-    __slots__ = ("dtype", "node", "origin", "shape", "size")
+    __slots__ = ("awaits_batch", "dtype", "node", "origin", "padded_shape", "padded_size", "shape", "size")
     methods: ClassVar[Methods]
 
     def __init__(self, node: Node, shape: Shape, dtype: DType) -> None:
         self.node, self.shape, self.dtype = node, shape, dtype
-        self.size: int = math.prod(map(int, shape))
+        self.padded_shape = shape if _ONLY_INTS.issuperset(map(type, shape)) else extents(shape)
+        self.padded_size: int = math.prod(self.padded_shape)
+        self.size: int = self.padded_size
+        if shape is not self.padded_shape and any(isinstance(size, Symbolic) for size in shape):
+            self.size = math.prod(shape)
+        self.awaits_batch = False
+        """Whether it follows from a length, as `ops.sqrt(x.shape[1])` does. See `stretched`."""
         self.origin = ""
         """For messages: the unit whose output it is."""
 
@@ -257,7 +289,7 @@ class Value:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """numpy's functions of single elements become ours of the same name. So does `array += value`."""
-        ours = getattr(Value.methods.namespace, _UFUNC_NAMES.get(ufunc.__name__, ufunc.__name__), None)
+        ours = getattr(Value.methods.namespace, UFUNC_NAMES.get(ufunc.__name__, ufunc.__name__), None)
         in_place = options.keys() == {"out"} and options["out"][0] is inputs[0]
         if ours is not None and method == "__call__" and (in_place or not options):
             return ours(*inputs)

@@ -7,14 +7,17 @@ from numbers import Integral
 from types import EllipsisType
 from typing import Any
 
+import numpy as np
+
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.elementwise import where
-from veles_lite.ops.gathering import checked_indices, take
+from veles_lite.ops.gathering import checked_indices, take, take_along_axis
 from veles_lite.ops.graph import Value
-from veles_lite.ops.leaves import as_value
-from veles_lite.ops.sizes import FROM_THE_END, Steps
+from veles_lite.ops.leaves import Constant, Iota, as_value
+from veles_lite.ops.sizes import time_of
 from veles_lite.ops.slicing import sliced
-from veles_lite.ops.views import expand_dims, reshape, squeeze, transpose
+from veles_lite.ops.symbolic import Symbolic, extents
+from veles_lite.ops.views import expand_dims, reshape, squeeze, transpose, with_shape
 
 
 def index(x: Value, key: object) -> Value:
@@ -24,8 +27,11 @@ def index(x: Value, key: object) -> Value:
     items = [slice(None) if item is None else item for item in given]
     x = sliced(x, {axis: item for axis, item in enumerate(items) if isinstance(item, slice)})
     picks = {axis: item for axis, item in enumerate(items) if not isinstance(item, slice)}
-    numbers = {axis: _in_range(x, axis, item) for axis, item in picks.items() if isinstance(item, Integral)}
-    x = sliced(x, {axis: slice(number, number + 1) for axis, number in numbers.items()})
+    numbers = {axis: item for axis, item in picks.items() if isinstance(item, Integral | Symbolic)}
+    for axis, number in numbers.items():
+        if isinstance(number, Symbolic):
+            x = take(x, expand_dims(number, 0), axis)
+    x = sliced(x, {axis: _cut_at(x, axis, item) for axis, item in numbers.items() if not isinstance(item, Symbolic)})
     if len(numbers) == len(picks):
         return squeeze(x, [*numbers])
     # Beside arrays, numbers count as arrays in deciding where the new axes go.
@@ -38,9 +44,12 @@ def index(x: Value, key: object) -> Value:
         x = transpose(x, [*axes, *(axis for axis in range(x.ndim) if axis not in axes)])
     if len(arrays) == 1:
         return take(x, arrays[0], first)
+    if _picks_a_step_of_each(x, arrays, first):
+        steps = with_shape(arrays[1], (x.shape[0], *[1] * (x.ndim - 1)))
+        return squeeze(take_along_axis(x, steps, 1), 1)
     arrays = [checked_indices(indices, x, axis) for axis, indices in enumerate(arrays, first)]
     sizes, rest = x.shape[first : first + len(arrays)], x.shape[first + len(arrays) :]
-    return take(reshape(x, (*x.shape[:first], -1, *rest)), _flat_index(arrays, [*map(int, sizes)]), first)
+    return take(reshape(x, (*x.shape[:first], -1, *rest)), _flat_index(arrays, [*extents(sizes)]), first)
 
 
 def _spelt_out(x: Value, items: list[Any]) -> list[Any]:
@@ -52,13 +61,20 @@ def _spelt_out(x: Value, items: list[Any]) -> list[Any]:
     return [*items[: dots[0]], *[slice(None)] * missing, *items[dots[0] + 1 :]]
 
 
-def _in_range(x: Value, axis: int, item: Any) -> int:
-    size = x.shape[axis]
+def _cut_at(x: Value, axis: int, item: Any) -> slice:
+    size = x.padded_shape[axis]
     if not -size <= item < size or isinstance(item, bool):
         raise BadFormatError(f"index {item} is out of range for axis {axis} of a {shape_text(x.shape)} value.")
-    if item < 0 and isinstance(size, Steps):
-        raise BadFormatError(FROM_THE_END)
-    return int(item) % size
+    return slice(int(item), int(item) + 1 or None)
+
+
+def _picks_a_step_of_each(x: Value, arrays: list[Value], first: int) -> bool:
+    """As `x[ops.arange(len(x)), steps]` does, of sequences."""
+    if first or len(arrays) != 2 or time_of(x.shape) is None:
+        return False
+    rows, steps = arrays
+    counts = isinstance(rows.node.op, Iota | Constant) and np.array_equal(rows, range(len(x)))
+    return counts and steps.padded_shape == (len(x),)
 
 
 def _flat_index(arrays: list[Value], sizes: list[int]) -> Value:

@@ -20,6 +20,7 @@ class Interpreter:
         self._results, self._dtype = results, np.dtype(dtype)
         self._nodes = ancestors([value.node for value in results if not is_given(value)], is_given)
         require_affordable(self._nodes, interpreted=True)
+        self._unmarked = {node: node.unmarked() for node in self._nodes}
         needed = [*results, *(value for node in self._nodes for value in node.inputs)]
         self.given = [*dict.fromkeys(filter(is_given, needed))]
         self._uses = Counter(needed)
@@ -44,15 +45,15 @@ class Interpreter:
         return [known[value] for value in self._results]
 
     def _computed(self, node: Node, known: Mapping[Value, Values]) -> dict[Value, Values]:
-        results = node.op.compute(node, *(known[value] for value in node.inputs))
+        results = node.op.compute(self._unmarked[node], *(known[value] for value in node.inputs))
         pairs = zip(node.outputs, results if isinstance(results, tuple) else [results], strict=True)
         return {value: self._typed(value, values) for value, values in pairs if value in self._uses}
 
     def _typed(self, value: Value, values: Values) -> Values:
         dtype = self._dtype if value.dtype == FLOAT else value.dtype
-        if type(values) is np.ndarray and values.dtype == dtype and values.shape == value.shape:
+        if type(values) is np.ndarray and values.dtype == dtype and values.shape == value.padded_shape:
             return values
-        return np.asarray(values).astype(dtype, copy=False).reshape(value.shape)
+        return np.asarray(values).astype(dtype, copy=False).reshape(value.padded_shape)
 
 
 def evaluate(

@@ -14,7 +14,9 @@ from veles_lite.errors import BadFormatError
 from veles_lite.ops.context import CONTEXT
 from veles_lite.ops.graph import BOOL, FLOAT, INT, DType, Node, Operand, Operation, Value, emit
 from veles_lite.ops.numbers import Varying
-from veles_lite.ops.sizes import Samples, Steps
+from veles_lite.ops.sizes import Samples
+from veles_lite.ops.steps import Combined, Computed, Steps
+from veles_lite.ops.symbolic import Symbolic, refusal
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,16 @@ class Load(Operation):
 
     def compute(self, node: Node, *inputs: Values) -> Values:
         raise BadFormatError("a traced value has no contents yet, so numpy can't take it. Use the functions of ops.")
+
+
+@dataclass(frozen=True, eq=False)
+class OwnLength(Operation):
+    """The time of sequences as a scalar. It never runs: once it meets their batch, `lengths` takes its place."""
+
+    lengths: Value
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        raise refusal("it gives numpy a value that goes by the time of sequences. Use the functions of ops.")
 
 
 @dataclass(frozen=True)
@@ -118,9 +130,30 @@ def as_value(x: Operand) -> Value:
         return load(x)
     if type(x) is Varying:
         return scalar(x, value_type(np.result_type(x.value)))
-    if isinstance(x, Steps):
-        raise BadFormatError("these sequences differ in length, so it is no number. ops.mean divides each by its own.")
+    if isinstance(x, Symbolic):
+        value: Value = x.evaluated(_own_length, Value.methods.namespace)
+        return value
     return constant(as_numbers(x, "An operand").copy())
+
+
+def lengths_of(steps: int) -> Value | None:
+    """(samples,), if the size is that of sequences of unequal length."""
+    if not isinstance(steps, Steps) or steps.lengths is None:
+        return None
+    if isinstance(source := steps.lengths, Combined):
+        lengths = getattr(Value.methods.namespace, source.function)(*map(lengths_of, source.parts))
+    else:
+        lengths = source.value if isinstance(source, Computed) else load(source)
+    return lengths if np.array_equal(steps.table, range(len(steps.table))) else constant(steps.table)[lengths]
+
+
+def _own_length(steps: Steps) -> Value:
+    if (lengths := lengths_of(steps)) is None:
+        count: Value = Value.methods.namespace.ones((steps,), INT).sum()  # which stays free in an exported graph
+        return count
+    value = emit(OwnLength(lengths), (), (), INT)
+    value.awaits_batch = True
+    return value
 
 
 def number_of(value: Value) -> float | None:

@@ -7,30 +7,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-import numpy as np
-
 from veles_lite.array import Shape
-from veles_lite.errors import BadFormatError
 from veles_lite.ops.creation import arange
 from veles_lite.ops.elementwise import bitwise_and, where
 from veles_lite.ops.graph import Value
-from veles_lite.ops.leaves import as_value, constant
-from veles_lite.ops.sizes import Samples, Steps
-from veles_lite.ops.views import broadcast_to, with_shape
+from veles_lite.ops.leaves import lengths_of
+from veles_lite.ops.sizes import Samples, batch_axes, is_ragged, time_axes
+from veles_lite.ops.steps import Steps
+from veles_lite.ops.symbolic import refusal
+from veles_lite.ops.views import along, by_sample
 
 _DIFFERENTIATING = ContextVar("differentiating", default=False)
-
-
-def lengths_of(steps: int) -> Value | None:
-    """(samples,), if the size is that of sequences of unequal length."""
-    if not isinstance(steps, Steps) or steps.lengths is None:
-        return None
-    lengths = as_value(steps.lengths)
-    return lengths if np.array_equal(steps.table, range(len(steps.table))) else constant(steps.table)[lengths]
-
-
-def time_axes(shape: Shape) -> list[int]:
-    return [axis for axis, size in enumerate(shape) if isinstance(size, Steps)]
 
 
 def valid(shape: Shape, axes: Iterable[int]) -> Value | None:
@@ -57,8 +44,8 @@ def differentiating() -> Iterator[None]:
 
 def require_batch(shape: Shape, steps: int) -> None:
     """For operations that mix these steps. Only the batch says where each sequence ends."""
-    if isinstance(steps, Steps) and steps.lengths is not None and not (batch_axes(shape) or _DIFFERENTIATING.get()):
-        raise BadFormatError(
+    if is_ragged(steps) and not (batch_axes(shape) or _DIFFERENTIATING.get()):
+        raise refusal(
             "it mixes the steps of sequences of unequal length, apart from their batch. Broadcast it to x first."
         )
 
@@ -66,41 +53,18 @@ def require_batch(shape: Shape, steps: int) -> None:
 def refuse_padded(size: int, what: str) -> None:
     """For operations that have no meaning along an axis that ends in padding."""
     if isinstance(size, Steps):
-        raise BadFormatError(f"it can't {what} along sequences of unequal length.")
+        raise refusal(f"it can't {what} along sequences of unequal length.")
 
 
 def refuse_across_sequences(shape: Shape, axis: int, what: str) -> None:
     """For operations along the batch that can't take each sample's length along."""
     if isinstance(shape[axis], Samples) and time_axes(shape):
-        raise BadFormatError(f"it can't {what} across a batch of sequences of unequal length. Pool each one first.")
-
-
-def batch_axes(shape: Shape) -> list[int]:
-    return [axis for axis, size in enumerate(shape) if isinstance(size, Samples)]
+        raise refusal(f"it can't {what} across a batch of sequences of unequal length. Pool each one first.")
 
 
 def _valid_along(shape: Shape, axis: int) -> Value | None:
     size = shape[axis]
     require_batch(shape, size)
-    if not (batches := batch_axes(shape)) or (lengths := lengths_of(size)) is None:
+    if not batch_axes(shape) or (lengths := lengths_of(size)) is None:
         return None
-    if len(batches) > 1:
-        raise BadFormatError(
-            "it mixes the steps of sequences of unequal length, beside two axes of their batch. "
-            "Pool each sequence first."
-        )
-    return _along(arange(int(size)), shape, axis) < _by_sample(lengths, shape, batches[0])
-
-
-def _by_sample(values: Value, shape: Shape, axis: int) -> Value:
-    """For each entry of a batch axis, the value of its sample."""
-    size = shape[axis]
-    assert isinstance(size, Samples)
-    if size > size.count:
-        repeats = size // (size.count * size.step)
-        values = broadcast_to(with_shape(values, (size.count, 1)), (repeats, size.count, size.step))
-    return _along(values, shape, axis)
-
-
-def _along(values: Value, shape: Shape, axis: int) -> Value:
-    return with_shape(values, tuple(size if place == axis else 1 for place, size in enumerate(shape)))
+    return along(arange(size), shape, axis) < by_sample(lengths, shape)

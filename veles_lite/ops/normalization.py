@@ -17,8 +17,9 @@ from veles_lite.ops.collectives import AllReduce, all_reduced_moments, all_reduc
 from veles_lite.ops.elementwise import astype, maximum, sqrt, where
 from veles_lite.ops.graph import FLOAT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded
-from veles_lite.ops.sizes import Steps, axis_of
+from veles_lite.ops.sizes import axis_of
 from veles_lite.ops.slicing import sliced
+from veles_lite.ops.steps import Steps
 from veles_lite.ops.views import broadcast_to, moveaxis, named, with_shape
 
 
@@ -154,7 +155,7 @@ def layer_norm(x: Operand, weights: Operand = 1.0, bias: Operand = 0.0, *, epsil
 
 def local_response_norm(x: Value, size: int, alpha: float, beta: float, k: float) -> Value:
     refuse_padded(x.shape[-1], "normalize")
-    limits.require_values(x.size // x.shape[-1] * size, "a padded input")
+    limits.require_values(x.padded_size // x.shape[-1] * size, "a padded input")
     return Node(LocalResponse(size, alpha, beta, k), [x], [x.type, x.type]).outputs[0]
 
 

@@ -14,10 +14,12 @@ from veles_lite.ops.creation import arange
 from veles_lite.ops.elementwise import astype, where
 from veles_lite.ops.gathering import ScatterAdd
 from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit, input_text
-from veles_lite.ops.leaves import as_value
-from veles_lite.ops.masks import lengths_of, masked, time_axes
+from veles_lite.ops.leaves import as_value, lengths_of
+from veles_lite.ops.masks import masked
 from veles_lite.ops.random import uniform
-from veles_lite.ops.sizes import Steps, as_shape
+from veles_lite.ops.sizes import as_shape, time_axes
+from veles_lite.ops.steps import Steps
+from veles_lite.ops.symbolic import extents
 from veles_lite.ops.views import Named, named, with_shape
 from veles_lite.ops.window import Window, as_images, spatial_size, window_over
 from veles_lite.settings import Padding, Size
@@ -103,8 +105,9 @@ class Pick(Operation):
         (x, offsets), dy = node.inputs, masked(dy)
         if self.window:
             return [emit(Unpool(self.window), [dy, offsets], x.shape)]
-        places = with_shape(where(offsets < 0, x.size, offsets), (offsets.size,))
-        return [emit(ScatterAdd(0, False, (x.size,)), [with_shape(dy, (dy.size,)), places], (x.size,))]
+        cells, flat = x.padded_size, (offsets.padded_size,)
+        places = with_shape(where(offsets < 0, cells, offsets), flat)
+        return [emit(ScatterAdd(0, False, (cells,)), [with_shape(dy, flat), places], (cells,))]
 
 
 @dataclass(frozen=True)
@@ -177,7 +180,7 @@ def select(
 def select_globally(rank: Criterion, x: Value) -> tuple[Value, Value]:
     """With one window over each image or sequence. Both results are (batch, channels)."""
     size = spatial_size(x)
-    window, _ = window_over(with_shape(x, (*map(int, x.shape),)), size if x.ndim == 4 else size[1], 1, 0, 1)
+    window, _ = window_over(with_shape(x, x.padded_shape), size if x.ndim == 4 else size[1], 1, 0, 1)
     return _selected(x, SelectPool(window, rank), (x.shape[0], x.shape[-1]), reaches_past_the_ends=True)
 
 
@@ -207,7 +210,7 @@ def depool(x: Operand, offsets: Operand, shape: Sequence[int] | None = None) -> 
     For the offsets of `max_pool`, the shape is by default that of the pool's input.
     """
     pool = pooling_of(offsets := as_value(offsets))
-    if pool and (shape is None or as_shape(shape) == pool[1]):
+    if pool and (shape is None or extents(as_shape(shape)) == extents(pool[1])):
         return depool_from(astype(x, FLOAT), offsets, *pool)
     if shape is None:
         raise BadFormatError("these offsets don't come straight from a pool, so depool needs the shape of its result.")
@@ -227,7 +230,9 @@ def depool_from(x: Value, offsets: Value, window: Window | None, shape: Shape) -
     if offsets.dtype != INT:
         raise BadFormatError(f"its offsets must be int32, not {offsets.dtype.name}.")
     # A pool's offsets belong to certain pixels and channels, so the same number of values is not enough.
-    if offsets.size != x.size or (window and x.ndim == len(shape) and x.shape != offsets.shape):
+    if offsets.padded_size != x.padded_size or (
+        window and x.ndim == len(shape) and x.padded_shape != offsets.padded_shape
+    ):
         raise BadFormatError(
             f"its {shape_text(offsets.shape)} offsets{f' from {offsets.origin}' if offsets.origin else ''} don't fit "
             f"its {input_text(x)}. It needs one offset for each value."

@@ -12,8 +12,10 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.elementwise import promote
 from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit
-from veles_lite.ops.masks import batch_axes, lengths_of, masked, require_batch
-from veles_lite.ops.sizes import Marked, Samples, Steps, broadcast_shapes
+from veles_lite.ops.leaves import lengths_of
+from veles_lite.ops.masks import masked, require_batch
+from veles_lite.ops.sizes import Marked, Samples, batch_axes, broadcast_shapes
+from veles_lite.ops.steps import Steps
 from veles_lite.ops.views import Transpose, broadcast_to, expand_dims, named, squeeze, with_shape
 
 
@@ -65,7 +67,7 @@ class LiveRows(Operation):
 def matmul(x1: Operand, x2: Operand) -> Value:
     """The matrix product of the last two axes. The axes before them broadcast. The result is float32."""
     a, b = promote(x1, x2, least=FLOAT)
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(-2, -b.ndim)]:
+    if not a.ndim or not b.ndim or a.padded_shape[-1] != b.padded_shape[max(-2, -b.ndim)]:
         raise BadFormatError(f"a {shape_text(a.shape)} value can't be multiplied by a {shape_text(b.shape)} one.")
     if a.ndim == 1:
         return squeeze(matmul(expand_dims(a, 0), b), -min(2, b.ndim))
@@ -100,10 +102,12 @@ def _live_rows(x: Value) -> Value | None:
     match x.shape:
         case (Samples() as batch, Steps() as steps, last) if batch == batch.count and not isinstance(last, Steps):
             lengths = lengths_of(steps)
-            return None if lengths is None else emit(LiveRows(int(steps)), [lengths], (1 + int(batch) * steps,), INT)
+            return (
+                None if lengths is None else emit(LiveRows(steps.extent), [lengths], (1 + batch * steps.extent,), INT)
+            )
     return None
 
 
 def _as_rows(x: Value) -> Value:
     """All axes but the last as one."""
-    return with_shape(x, (math.prod(map(int, x.shape[:-1])), x.shape[-1]))
+    return with_shape(x, (math.prod(x.padded_shape[:-1]), x.shape[-1]))

@@ -16,6 +16,7 @@ from veles_lite.ops.creation import arange
 from veles_lite.ops.elementwise import cos, log, mix_bits, sqrt, top_bits
 from veles_lite.ops.graph import Gradients, Node, Operation, Value, emit
 from veles_lite.ops.sizes import as_shape
+from veles_lite.ops.symbolic import extent, extents
 from veles_lite.ops.views import with_shape
 from veles_lite.settings import Pair
 
@@ -46,8 +47,8 @@ class RandomFlipShift(Operation):
 def uniform(shape: int | Sequence[int], low: float = 0.0, high: float = 1.0) -> Value:
     """Evenly distributed from `low` up to `high`, and drawn anew at each firing."""
     sizes = as_shape(shape)
-    rows, columns = (sizes or (1,))[0], math.prod(map(int, sizes[1:]))
-    drawn = mix_bits(with_shape(row_keys(rows), (int(rows), 1)), arange(columns))
+    rows, columns = (sizes or (1,))[0], math.prod(extents(sizes[1:]))
+    drawn = mix_bits(with_shape(row_keys(rows), (extent(rows), 1)), arange(columns))
     values = top_bits(with_shape(drawn, sizes)) * ((high - low) / 2**24)
     return values + low if low else values
 
@@ -65,5 +66,5 @@ def row_keys(rows: int) -> Value:
     """A random key for each row. Rows are numbered over all ranks, so splitting a batch changes no draw."""
     if (context := CONTEXT.get()) is None:
         raise BadFormatError("random values can be drawn only in a forward, or in a jit function.")
-    numbers, first = arange(int(rows)), context.first_row(rows)
+    numbers, first = arange(extent(rows)), context.first_row(extent(rows))
     return mix_bits(context.random_key(), numbers + first if first else numbers)

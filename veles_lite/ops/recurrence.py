@@ -11,7 +11,7 @@ from veles_lite.array import Values
 from veles_lite.ops import reductions
 from veles_lite.ops.cells import Cell
 from veles_lite.ops.graph import FLOAT, Gradients, Node, Operation, Value
-from veles_lite.ops.masks import lengths_of
+from veles_lite.ops.leaves import lengths_of
 from veles_lite.ops.products import outer_sum
 
 

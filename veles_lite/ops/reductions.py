@@ -12,14 +12,16 @@ import numpy as np
 
 from veles_lite.array import Shape, Values
 from veles_lite.ops import elementwise
-from veles_lite.ops.creation import arange, ones
+from veles_lite.ops.creation import arange
 from veles_lite.ops.differentiation import pulled_back
 from veles_lite.ops.elementwise import astype, exp, log, sqrt, square, where
 from veles_lite.ops.graph import BOOL, FLOAT, INT, DType, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import as_value
-from veles_lite.ops.masks import masked, time_axes, valid
-from veles_lite.ops.sizes import Samples, Steps, axes_of, axis_of
+from veles_lite.ops.masks import masked, valid
+from veles_lite.ops.sizes import Samples, axes_of, axis_of, time_axes
 from veles_lite.ops.slicing import sliced
+from veles_lite.ops.steps import Steps
+from veles_lite.ops.symbolic import extent
 from veles_lite.ops.views import broadcast_to, named, reshape, stop_gradient, with_shape
 
 Axes = int | Sequence[int] | None
@@ -53,7 +55,7 @@ def _product_gradient(x: Value, dy: Value, axes: Sequence[int]) -> Value:
     """A quotient is fast, but its own derivatives are wrong where x has zeros. Those of products in pairs are right."""
 
     def in_pairs(x: Value) -> list[Value]:
-        x = with_shape(x, (*map(int, x.shape),))
+        x = with_shape(x, x.padded_shape)
         for axis in axes:
             left_over = []
             while (size := x.shape[axis]) > 1:
@@ -111,11 +113,10 @@ def count(shape: Shape, axes: Sequence[int]) -> Value | int:
     """How many entries a reduction takes in. It broadcasts to the result with its axes kept."""
     if (ragged := valid(shape, [axis for axis in time_axes(shape) if axis in _mixed(shape, axes)])) is not None:
         padded = [axis for axis in axes if isinstance(ragged.shape[axis], Samples | Steps)]
-        return sum(ragged, padded, keepdims=True) * math.prod(int(shape[a]) for a in axes if a not in padded)
+        return sum(ragged, padded, keepdims=True) * math.prod(extent(shape[a]) for a in axes if a not in padded)
     total: Value | int = 1
     for size in (shape[axis] for axis in axes):
-        is_free = isinstance(size, Steps)  # as in a graph for export
-        total = total * (sum(ones((size,), INT)) if is_free else int(size))
+        total = total * (as_value(size) if isinstance(size, Steps) else int(size))
     return total
 
 
@@ -174,8 +175,8 @@ def _reduce(kind: Kind, x: Value, axis: Axes, keepdims: bool) -> Value:
     mixed = _mixed(x.shape, axes)
     x = masked(x, mixed, neutral(kind, x.dtype))
     # Once the samples are mixed, their steps have no lengths any more.
-    shape = tuple(1 if a in axes else int(size) if a in mixed else size for a, size in enumerate(x.shape))
-    real = tuple(sorted(a for a in axes if x.shape[a] > 1))
+    shape = tuple(1 if a in axes else extent(size) if a in mixed else size for a, size in enumerate(x.shape))
+    real = tuple(sorted(a for a in axes if x.padded_shape[a] > 1))
     return _finished(emit(Reduce(kind, real), [x], shape, x.dtype) if real else with_shape(x, shape), axes, keepdims)
 
 

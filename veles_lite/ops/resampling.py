@@ -12,7 +12,7 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.graph import Gradients, Node, Operation, Value, emit
 from veles_lite.ops.masks import masked
-from veles_lite.ops.sizes import Steps
+from veles_lite.ops.steps import Steps
 from veles_lite.ops.views import named
 from veles_lite.ops.window import as_images, per_axis, spatial_size
 from veles_lite.settings import Pair
@@ -94,7 +94,7 @@ def upsample(x: Value, factor: Pair, mode: str, align_corners: bool) -> Value:
     if not isinstance(steps, Steps):
         y = resample(x, rows, columns)
     elif mode == "nearest":
-        longer = steps.through(np.arange(steps + 1) * factors[1], len(columns.cells))
+        longer = steps.through(np.arange(steps.extent + 1) * factors[1], len(columns.cells))
         y = emit(Resample(rows, columns), [x], (x.shape[0], longer, x.shape[2]))
     else:
         raise BadFormatError('on sequences of unequal length, it needs mode="nearest".')

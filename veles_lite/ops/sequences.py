@@ -8,9 +8,11 @@ from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.creation import full, ones
 from veles_lite.ops.elementwise import astype, clip
 from veles_lite.ops.graph import BOOL, INT, Operand, Value
-from veles_lite.ops.leaves import Constant, as_value
-from veles_lite.ops.masks import lengths_of, masked, time_axes
-from veles_lite.ops.sizes import Samples, Steps, time_of
+from veles_lite.ops.leaves import Constant, as_value, lengths_of
+from veles_lite.ops.masks import masked
+from veles_lite.ops.sizes import Samples, is_ragged, time_axes, time_of
+from veles_lite.ops.steps import Computed, Steps
+from veles_lite.ops.symbolic import extent, refusal
 from veles_lite.ops.views import Named, broadcast_to, named, with_shape
 
 
@@ -21,7 +23,7 @@ def lengths(x: Operand) -> Value:
     if not isinstance(steps, Steps):
         return full((batch,), steps, INT)
     each = lengths_of(steps)
-    each = broadcast_to(ones((steps,), INT).sum(), (batch,)) if each is None else with_shape(each, (batch,))
+    each = broadcast_to(steps, (batch,)) if each is None else with_shape(each, (batch,))
     return named(each, "lengths", x)
 
 
@@ -41,19 +43,28 @@ def with_lengths(x: Operand, lengths: Operand) -> Value:
     Computed `lengths` are held between 0 and `x.shape[1]`.
     """
     x, each = _as_batch(x, "with_lengths"), as_value(lengths)
-    batch, room, *rest = x.shape
-    if each.dtype.kind not in "iu" or each.shape != (batch,):
+    batch, room = x.padded_shape[:2]
+    if each.dtype.kind not in "iu" or each.padded_shape != (batch,):
         raise BadFormatError(
             f"with_lengths needs a whole number for each of {batch} samples, not {shape_text(each.shape)} of "
             f"{each.dtype.name}."
         )
-    if isinstance(each.node.op, Constant) and not np.isin(each.node.op.values, range(1, room + 1)).all():
-        raise BadFormatError(f"with_lengths needs lengths from 1 to {room}, not {each.node.op.values.tolist()}.")
     op = each.node.op
+    if isinstance(op, Constant) and not np.isin(op.values, range(1, room + 1)).all():
+        raise BadFormatError(f"with_lengths needs lengths from 1 to {room}, not {op.values.tolist()}.")
     steps = time_of(each.node.operands[0].shape) if isinstance(op, Named) and op.name == "lengths" else None
-    if steps is None or steps != room:
-        steps = Steps(room, clip(astype(each, INT), 0, int(room)))  # type: ignore[arg-type]
-    return masked(with_shape(masked(x, fill=False), (Samples(batch), steps, *rest)), fill=False)
+    if steps is None or steps.extent != room:
+        steps = _computed(each, x.shape[1])
+    return masked(with_shape(masked(x, fill=False), (Samples(batch), steps, *x.shape[2:])), fill=False)
+
+
+def _computed(lengths: Value, room: int) -> Steps:
+    if isinstance(room, Steps) and room.lengths is None:
+        raise refusal("it computes lengths of its own, which an exported graph with a free time can't have.")
+    node = lengths.node
+    key = node.op.values.astype(INT).tobytes() if isinstance(node.op, Constant) else (node, id(lengths))
+    held = clip(with_shape(astype(lengths, INT), lengths.padded_shape), 0, extent(room))
+    return Steps(extent(room), Computed(held, (key, extent(room))))
 
 
 def _as_batch(x: Operand, name: str) -> Value:
@@ -65,4 +76,5 @@ def _as_batch(x: Operand, name: str) -> Value:
 
 
 def _plain(x: Value) -> Value:
-    return with_shape(x, tuple(int(size) if isinstance(size, Steps) else size for size in x.shape))
+    """A free time stays free, and has no padding."""
+    return with_shape(x, tuple(extent(size) if is_ragged(size) else size for size in x.shape))

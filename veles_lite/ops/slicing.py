@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.ops.creation import arange
+from veles_lite.ops.gathering import rearranged, take
 from veles_lite.ops.graph import Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import as_value
-from veles_lite.ops.masks import masked, refuse_across_sequences, time_axes
-from veles_lite.ops.sizes import FROM_THE_END, Marked, Samples, Steps, axes_of, axis_of
+from veles_lite.ops.masks import masked, refuse_across_sequences
+from veles_lite.ops.sizes import Samples, axes_of, axis_of, time_axes
+from veles_lite.ops.steps import Steps, as_steps
+from veles_lite.ops.symbolic import Formula, Symbolic, refusal
 from veles_lite.ops.views import View, named, with_shape
 
 
@@ -33,7 +39,7 @@ class Slice(View):
         (x,) = node.inputs
         # The padding of x[:, :-1] begins on the last real step of x.
         dy = masked(dy, [axis for axis in time_axes(dy.shape) if dy.shape[axis] is not x.shape[axis]])
-        return [emit(Assemble(x.shape, (self,)), [dy], *x.type)]
+        return [emit(Assemble(x.padded_shape, (self,)), [dy], *x.type)]
 
 
 @dataclass(frozen=True)
@@ -55,18 +61,18 @@ class Assemble(Operation):
 
 
 def sliced(x: Value, cuts: Mapping[int, slice]) -> Value:
-    """Each of these axes, cut as Python cuts a list."""
-    ranges = tuple(range(size)[cuts.get(axis, slice(None))] for axis, size in enumerate(x.shape))
+    """Each of these axes, cut as Python cuts a list. Each sequence is cut by its own length."""
+    of_steps = {axis: cut for axis, cut in cuts.items() if _goes_by_lengths(x.shape[axis], cut)}
+    for axis, cut in of_steps.items():
+        x = _sliced_by_lengths(x, axis, cut)
+    cuts = {axis: cut for axis, cut in cuts.items() if axis not in of_steps and not _is_whole(cut)}
+    ranges = tuple(range(size)[cuts.get(axis, slice(None))] for axis, size in enumerate(x.padded_shape))
     if not all(ranges):
         raise BadFormatError(f"the slice leaves nothing of a {shape_text(x.shape)} value.")
-    shape = tuple(_cut(size, cuts.get(axis, slice(None))) for axis, size in enumerate(x.shape))
+    shape = tuple(_cut(size, ranges[axis]) if axis in cuts else size for axis, size in enumerate(x.shape))
     for axis in (axis for axis in cuts if not isinstance(shape[axis], Samples)):
         refuse_across_sequences(x.shape, axis, "pick samples")
-    whole = all(own == range(size) for own, size in zip(ranges, x.shape, strict=True))
-    y = with_shape(x, shape) if whole else emit(Slice(ranges), [x], shape, x.dtype)
-    # Where a size is free, export needs to know from which end each bound counts.
-    free = any(_is_free(x.shape[axis], shape[axis], cut) for axis, cut in cuts.items())
-    return named(y, "slice", x, cuts=cuts) if free else y
+    return _view(x, ranges, shape)
 
 
 def flip(x: Operand, axis: int | Sequence[int] | None = None) -> Value:
@@ -80,51 +86,95 @@ def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -
     x = as_value(x)
     size, cuts = x.shape[axis := axis_of(axis, x.ndim)], indices_or_sections
     if isinstance(cuts, int | np.integer):
-        if cuts > 1 and isinstance(size, Steps):
-            raise BadFormatError("it can't split sequences of unequal length into equal parts.")
-        if cuts < 1 or size % cuts:
+        if cuts < 1 or (not isinstance(size, Steps) and size % cuts):
             raise BadFormatError(f"an axis of size {size} can't be split into {cuts} equal parts.")
-        cuts = range(0, size, size // cuts)[1:]
+        if isinstance(size, Steps):
+            size.refuse(size.table % cuts > 0, f"can't be split into {cuts} equal parts.")
+        cuts = [size // cuts * part for part in range(1, cuts)]
     return [sliced(x, {axis: slice(start, stop)}) for start, stop in zip([0, *cuts], [*cuts, size], strict=True)]
 
 
-def _is_free(size: int, taken: int, cut: slice) -> bool:
-    """`x[:, :12]` takes all of 9 steps, but not of the 14 that an exported graph may get."""
-    if isinstance(size, Steps):
-        return cut != slice(None)
-    return isinstance(taken, Steps)
+def _view(x: Value, ranges: tuple[range, ...], shape: Shape) -> Value:
+    whole = all(own == range(size) for own, size in zip(ranges, x.padded_shape, strict=True))
+    return with_shape(x, shape) if whole else emit(Slice(ranges), [x], shape, x.dtype)
 
 
-def _cut(size: int, cut: slice) -> int:
-    taken = range(size)[cut]
-    if isinstance(cut.start, Steps) or (isinstance(cut.stop, Steps) and taken.step < 0):
-        raise BadFormatError(FROM_THE_END)
-    if isinstance(cut.stop, Steps) and cut.stop is not size and not isinstance(size, Samples):
-        return _cut_to_lengths(size, cut, len(taken))
-    if not isinstance(size, Marked) or (taken == range(size) and not isinstance(size, Steps)):
-        return size if taken == range(size) else len(taken)
+def _cut(size: int, taken: range) -> int:
+    if taken == range(size):
+        return size
     if isinstance(size, Samples):
         batch = size.count * size.step
-        whole_batches = taken.step == 1 and not taken.start % batch and not len(taken) % batch
-        return size.resized(len(taken), size.step) if whole_batches else len(taken)
-    assert isinstance(size, Steps)
-    if taken.step < 0 or (cut.start or 0) < 0:
-        raise BadFormatError(FROM_THE_END)
-    table = [len(range(length)[cut]) for length in range(size + 1)]
-    return size if table == [*range(size + 1)] else size.through(table, len(taken))
+        if taken.step == 1 and not taken.start % batch and not len(taken) % batch:
+            return size.resized(len(taken), size.step)
+    return len(taken)
 
 
-def _cut_to_lengths(size: int, cut: slice, taken: int) -> Steps:
-    """As in `table[: x.shape[1]]`, where each sequence means its own length."""
-    stop: Steps = cut.stop
-    if (cut.start or 0) < 0:
-        raise BadFormatError(FROM_THE_END)
-    if isinstance(size, Steps) and (size.lengths is not stop.lengths or len(size.table) != len(stop.table)):
-        raise BadFormatError("it cuts the sequences of one input to the lengths of another.")
-    sizes = size.table if isinstance(size, Steps) else [size] * len(stop.table)
-    table = np.array([len(range(own)[cut.start : end : cut.step]) for own, end in zip(sizes, stop.table, strict=True)])
-    if np.array_equal(table, stop.table):
-        return stop
-    steps = Steps(taken, stop.lengths, table)
-    steps.refuse(table == 0, "is too short for it. Add padding.")
-    return steps
+def _is_whole(cut: slice) -> bool:
+    return cut.start is None and cut.stop is None and cut.step is None
+
+
+def _goes_by_lengths(size: int, cut: slice) -> bool:
+    return not _is_whole(cut) and any(isinstance(item, Symbolic) for item in (size, cut.start, cut.stop))
+
+
+def _sliced_by_lengths(x: Value, axis: int, cut: slice) -> Value:
+    """As in `x[:, -3:]` or `table[: x.shape[1]]`."""
+    refuse_across_sequences(x.shape, axis, "pick samples")
+    size, step = x.shape[axis], 1 if cut.step is None else operator.index(cut.step)
+    starts, taken = _cut_of_each(size, cut)
+    is_one_step = _takes_one_step(cut)
+    shape = (*x.shape[:axis], 1 if is_one_step else taken, *x.shape[axis + 1 :])
+    if taken.lengths is None:
+        first = int(starts.table[-1])
+    elif step > 0 and not isinstance(cut.start, Symbolic) and (cut.start or 0) >= 0:
+        first = cut.start or 0
+        x = masked(x, [axis]) if is_one_step and taken.is_computed else x
+    elif is_one_step:
+        return take(x, [cut.start], axis)
+    else:
+        return rearranged(x, arange(taken) * step + starts, axis)
+    ranges = [*map(range, x.padded_shape)]
+    ranges[axis] = range(first, first + taken.extent * step, step)
+    # Where a size is free, export needs to know from which end each bound counts.
+    return named(_view(x, (*ranges,), shape), "slice", x, cuts={axis: cut})
+
+
+def _cut_of_each(size: int, cut: slice) -> tuple[Steps, Steps]:
+    """Where the cut of each sequence begins, and how many steps it has."""
+    items = size, cut.start, cut.stop
+    if any(isinstance(item, Symbolic) and not isinstance(item.extent, int) for item in items):
+        raise refusal("a slice takes whole numbers. Divide the time of sequences with //.")
+    time, *others = (steps for item in items if isinstance(item, Symbolic) for steps in item.leaves())
+    if time.lengths is not None and any(other.source_key != time.source_key for other in others):
+        if cut.start is None and cut.step is None and isinstance(cut.stop, Steps):
+            return time, as_steps(Formula("minimum", size, cut.stop))
+        raise refusal("it cuts the sequences of one input by the lengths of another.")
+
+    def tabled(item: Any) -> list[Any]:
+        if not isinstance(item, Symbolic):
+            return [item] * (1 if time.lengths is None else len(time.table))
+        with np.errstate(all="ignore"):
+            return [item.extent] if time.lengths is None else [*item.evaluated(lambda steps: steps.table)]
+
+    ranges = [range(length)[start : stop : cut.step] for length, start, stop in zip(*map(tabled, items), strict=True)]
+    starts, counts = np.array([(max(0, own.start), len(own)) for own in ranges]).T
+    if time.lengths is not None:
+        counts = np.where(time.table > 0, counts, 0)
+    if not counts.any():
+        raise BadFormatError(f"the slice leaves nothing of an axis of size {size}.")
+    taken = Steps(counts[0]) if time.lengths is None else time.with_table(counts, counts.max())
+    taken.is_bounded = _is_bounded(cut)
+    return Steps(0, time.lengths, starts), taken
+
+
+def _is_bounded(cut: slice) -> bool:
+    """Whether both bounds are numbers that count from the same end."""
+    if isinstance(cut.start, Symbolic) or isinstance(cut.stop, Symbolic):
+        return False
+    is_reversed = (cut.step or 1) < 0
+    start_from_the_end = is_reversed if cut.start is None else cut.start < 0
+    return bool(start_from_the_end == (not is_reversed if cut.stop is None else cut.stop < 0))
+
+
+def _takes_one_step(cut: slice) -> bool:
+    return _is_bounded(cut) and cut.step is None and (cut.stop or 0) - (cut.start or 0) == 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,21 +13,26 @@ import numpy as np
 from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.graph import Gradients, Node, Operand, Operation, Value, emit
-from veles_lite.ops.leaves import as_value
+from veles_lite.ops.leaves import OwnLength, as_value
 from veles_lite.ops.sizes import (
     Marked,
-    Steps,
+    Samples,
     as_shape,
     axes_of,
     axis_of,
+    batch_axes,
     broadcast_shapes,
+    is_one,
     reshaped,
-    same_marks,
+    same_shape,
+    time_axes,
 )
+from veles_lite.ops.symbolic import extent, extents, refusal
 
 
 class View(Operation):
     IS_VIEW = True
+    SPREADS = True
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Reshape(View):
         return inputs[0].reshape(self.shape)
 
     def gradient(self, node: Node, dy: Value) -> Gradients:
-        return [with_shape(dy, node.inputs[0].shape)]
+        return [with_shape(_without_new_padding(dy, node), node.inputs[0].shape)]
 
 
 @dataclass(frozen=True)
@@ -62,8 +68,19 @@ class Broadcast(View):
         shape = node.inputs[0].shape
         own = (1,) * (dy.ndim - len(shape)) + shape
         # The mark on a size of 1 is worth keeping.
-        grown = [axis for axis, size in enumerate(own) if size == 1 and not isinstance(size, Marked)]
-        return [with_shape(dy.sum(grown), shape)]
+        grown = [
+            axis
+            for axis, size in enumerate(own)
+            if extent(size) == 1 and (not isinstance(size, Marked) or dy.padded_shape[axis] > 1)
+        ]
+        return [with_shape(_without_new_padding(dy.sum(grown), node), shape)]
+
+
+def _without_new_padding(dy: Value, node: Node) -> Value:
+    """An input that lacks the time or the samples can't tell which part of its gradient is padding."""
+    shape = node.inputs[0].shape
+    knows_it = batch_axes(shape) and len(time_axes(shape)) >= len(time_axes(dy.shape))
+    return dy if knows_it else Value.methods.masked(dy, time_axes(dy.shape))
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +94,8 @@ class Named(View):
     name: str
     settings: Mapping[str, Any] = field(default_factory=dict)
     rule: Callable[..., Gradients] | None = None
+
+    SPREADS = False
 
     def compute(self, node: Node, *inputs: Values) -> Values:
         return inputs[0]
@@ -101,15 +120,15 @@ def stop_gradient(x: Operand) -> Value:
 
 def with_shape(x: Value, shape: Shape) -> Value:
     """A reshape that takes the marks of samples and time from `shape`, unchecked."""
-    return x if x.shape == shape and same_marks(x.shape, shape) else emit(Reshape(shape), [x], shape, x.dtype)
+    return x if same_shape(x.shape, shape) else emit(Reshape(extents(shape)), [x], shape, x.dtype)
 
 
 def reshape(x: Operand, shape: int | Sequence[int]) -> Value:
     """The same values in another shape. One size may be -1, for the rest."""
     x, given = as_value(x), as_shape(shape, least=-1)
-    known = abs(math.prod(map(int, given)))
-    sizes = tuple(x.size // known if size == -1 else size for size in given)
-    if given.count(-1) > 1 or math.prod(map(int, sizes)) != x.size:
+    rest = x.padded_size // abs(math.prod(extents(given)))
+    sizes = tuple(rest if extent(size) == -1 else size for size in given)
+    if extents(given).count(-1) > 1 or math.prod(extents(sizes)) != x.padded_size:
         raise BadFormatError(f"{shape_text(x.shape)} values don't make {shape_text(given)}.")
     return with_shape(x, reshaped(x.shape, sizes))
 
@@ -125,9 +144,9 @@ def expand_dims(x: Operand, axis: int | Sequence[int]) -> Value:
 def squeeze(x: Operand, axis: int | Sequence[int] | None = None) -> Value:
     """Without these axes of size 1. By default that is all of them."""
     x = as_value(x)
-    ones = [place for place, size in enumerate(x.shape) if size == 1 and not isinstance(size, Steps)]
+    ones = [place for place, size in enumerate(x.shape) if is_one(size)]
     gone = ones if axis is None else axes_of(axis, x.ndim)
-    if any(x.shape[place] != 1 for place in gone):
+    if any(x.padded_shape[place] != 1 for place in gone):
         raise BadFormatError(f"axis {axis!r} of a {shape_text(x.shape)} value can't be squeezed: its size isn't 1.")
     return with_shape(x, tuple(size for place, size in enumerate(x.shape) if place not in gone))
 
@@ -160,11 +179,60 @@ def swapaxes(x: Operand, axis1: int, axis2: int) -> Value:
 def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Value:
     """Repeated along its axes of size 1, and along new ones in front."""
     x, wanted = as_value(x), as_shape(shape)
-    if (sizes := broadcast_shapes(x.shape, wanted)) != wanted:
+    if extents(sizes := broadcast_shapes(x.shape, wanted)) != extents(wanted):
         raise BadFormatError(f"a {shape_text(x.shape)} value doesn't broadcast to {shape_text(wanted)}.")
     return stretched(x, sizes)
 
 
 def stretched(x: Value, shape: Shape) -> Value:
-    """A broadcast to a shape that is known to fit."""
-    return x if x.shape == shape and same_marks(x.shape, shape) else emit(Broadcast(shape), [x], shape, x.dtype)
+    """A broadcast to a shape that is known to fit. A value that awaits the batch of sequences gets it here."""
+    if x.awaits_batch and batch_axes(shape):
+        x = _for_each_sample(x, shape)
+    return x if same_shape(x.shape, shape) else emit(Broadcast(extents(shape)), [x], shape, x.dtype)
+
+
+def along(values: Value, shape: Shape, axis: int) -> Value:
+    """A vector, laid along one axis of a shape."""
+    return with_shape(values, tuple(size if place == axis else 1 for place, size in enumerate(shape)))
+
+
+def by_sample(values: Value, shape: Shape) -> Value:
+    """From a value for each sample, one for each entry along the batch axis of a shape."""
+    axis, *others = batch_axes(shape)
+    if others:
+        raise refusal(
+            "it mixes the steps of sequences of unequal length, beside two axes of their batch. "
+            "Pool each sequence first."
+        )
+    size = shape[axis]
+    assert isinstance(size, Samples)
+    if size.count != values.size:
+        raise refusal(f"it takes the time of {values.size} sequences for that of a batch of {size.count}.")
+    if size > size.count:
+        repeats = size // (size.count * size.step)
+        values = broadcast_to(with_shape(values, (size.count, 1)), (repeats, size.count, size.step))
+    return along(values, shape, axis)
+
+
+def _for_each_sample(x: Value, shape: Shape) -> Value:
+    """Computes x anew, with each sample's own length where that was a scalar.
+
+    Only elementwise operations and views lie between, so the views can move to the other operands.
+    """
+    own = (1,) * (len(shape) - x.ndim) + x.shape
+    target = tuple(size if isinstance(size, Samples) else own[axis] for axis, size in enumerate(shape))
+
+    @functools.cache
+    def spread(value: Value, views: tuple[Node, ...]) -> Value:
+        node = value.node
+        if not value.awaits_batch:
+            for view in views:
+                value = emit(view.op, [value], view.outputs[0].shape, value.dtype)
+            return stretched(value, target)
+        if isinstance(node.op, OwnLength):
+            return stretched(by_sample(node.op.lengths, target), target)
+        if isinstance(node.op, View):
+            return spread(node.inputs[0], (node, *views))
+        return emit(node.op, [spread(operand, views) for operand in node.inputs], target, value.dtype)
+
+    return spread(x, ())

@@ -12,8 +12,10 @@ from veles_lite import limits, settings
 from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.graph import Value, input_text
-from veles_lite.ops.masks import require_batch, time_axes
-from veles_lite.ops.sizes import Samples, Steps
+from veles_lite.ops.masks import require_batch
+from veles_lite.ops.sizes import Samples, time_axes
+from veles_lite.ops.steps import Steps
+from veles_lite.ops.symbolic import extent
 from veles_lite.settings import Padding, Pair, Sides, Size
 
 
@@ -136,7 +138,7 @@ def window_over(
         raise BadFormatError(
             'with a stride, padding="same" would depend on each sequence\'s length. Give the padding as numbers.'
         )
-    table = [window.x.windows_over(length, ceil_mode) for length in range(steps + 1)]
+    table = [window.x.windows_over(length, ceil_mode) for length in range(steps.extent + 1)]
     return window, (images.shape[0], steps.through(table, window.x.target))
 
 
@@ -160,7 +162,7 @@ def window_onto(
     _require_room(window, images)
     if not isinstance(steps, Steps):
         return window, (images.shape[0], *window.source[4 - images.ndim :])
-    table = window.x.source - (steps - np.arange(steps + 1)) * window.x.stride
+    table = window.x.source - (steps.extent - np.arange(steps.extent + 1)) * window.x.stride
     return window, (images.shape[0], steps.through(table, window.x.source))
 
 
@@ -173,7 +175,7 @@ def spatial_size(images: Value) -> Pair:
             return int(rows), int(columns)
         case (_, steps, features) if not isinstance(features, Steps):
             require_batch(images.shape, steps)
-            return 1, int(steps)
+            return 1, extent(steps)
     raise BadFormatError(
         f"it needs (batch, rows, columns, channels) or (batch, time, features), not a {input_text(images)}."
     )
@@ -216,7 +218,7 @@ def _require_room(window: Window, images: Value) -> None:
     """A stride can hide any amount of padding from the result's shape."""
     rows, columns = _padded(window.y), _padded(window.x)
     limits.require_axis(max(rows, columns, window.y.stride, window.x.stride, window.y.dilation, window.x.dilation))
-    limits.require_values(int(images.shape[0]) * rows * columns * int(images.shape[-1]), "a padded input")
+    limits.require_values(images.padded_shape[0] * rows * columns * images.padded_shape[-1], "a padded input")
 
 
 def _padded_by(axis: Axis, total: int) -> Axis:

@@ -8,7 +8,7 @@ from veles_lite.array import Array
 from veles_lite.devices.device import Device
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import Workflow
-from veles_lite.ops.sizes import Lengths, Steps
+from veles_lite.ops.steps import Lengths, Steps
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.pooling import SelectingPooling

@@ -14,7 +14,8 @@ from veles_lite.errors import BadFormatError
 from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.leaves import as_value, value_type
 from veles_lite.ops.numbers import Varying
-from veles_lite.ops.sizes import Lengths, Samples, Steps, time_of
+from veles_lite.ops.sizes import Samples, time_of
+from veles_lite.ops.steps import Lengths, Steps
 from veles_lite.ops.views import with_shape
 from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.transforms.results import Result
@@ -97,8 +98,8 @@ class Output:
 
     def __init__(self, trace: Trace, leaf: Any) -> None:
         value = as_value(leaf)
-        self.array = Array.zeros(value.shape, trace.options.dtype if value.dtype == FLOAT else value.dtype)
-        self._steps = time_of(value.shape)
+        self.array = Array.zeros(value.padded_shape, trace.options.dtype if value.dtype == FLOAT else value.dtype)
+        self._steps = trace.lasting(time_of(value.shape))
         self.is_ragged = self._steps is not None and self._steps.lengths is not None
         self._borrower: weakref.ref[Result] | None = None
         trace.store(self.array, value)
@@ -109,7 +110,7 @@ class Output:
 
     def result(self) -> Result | Sequences:
         if self._steps is not None and self._steps.lengths is not None:
-            return padded_sequences(self.array.read(), self._steps.table[self._steps.lengths.peek()])
+            return padded_sequences(self.array.read(), self._steps.on_the_host())
         result = Result()
         result.borrow_from(self.array)
         self._borrower = weakref.ref(result)

@@ -15,6 +15,7 @@ import numpy as np
 
 from veles_lite.errors import VelesError
 from veles_lite.limits import LimitError
+from veles_lite.ops.symbolic import Symbolic
 
 Result = TypeVar("Result")
 
@@ -121,6 +122,8 @@ def are_equal(first: Any, second: Any) -> bool:
         return True
     if (pairs := _paired_parts(first, second)) is not None:
         return all(are_equal(*pair) for pair in pairs)
+    if isinstance(first, Symbolic) or isinstance(second, Symbolic):  # each trace has its own lengths
+        return type(first) is type(second) and bool(first.extent == second.extent)
     if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
         alike = type(first) is type(second) and (first.shape, first.dtype) == (second.shape, second.dtype)
         return alike and (_share_memory(first, second) or np.array_equal(first, second, equal_nan=True))

@@ -13,8 +13,9 @@ from veles_lite.errors import VelesError
 from veles_lite.ops.graph import Node, Value
 from veles_lite.ops.leaves import Constant, Load
 from veles_lite.ops.reductions import Reduce
-from veles_lite.ops.sizes import Lengths
 from veles_lite.ops.slicing import Assemble
+from veles_lite.ops.steps import Lengths
+from veles_lite.ops.symbolic import extent
 from veles_lite.ops.views import Named, View
 from veles_lite.transforms.batch_size import (
     FIRST_SIZE,
@@ -71,7 +72,7 @@ class FreeGraph:
 
     def confirm_large(self) -> None:
         constants = (node.outputs[0] for node in self.nodes if isinstance(node.op, Constant))
-        per_sample = sum(value.size for value in constants if self.free_axes(value)) / FIRST_SIZE
+        per_sample = sum(value.padded_size for value in constants if self.free_axes(value)) / FIRST_SIZE
         sizes = [size for size in LARGE_SIZES if size * per_sample <= _MOST_CONSTANT_VALUES]
         self._confirm(*traced_large(self._trace_at, sizes or LARGE_SIZES[-1:]))
 
@@ -103,15 +104,15 @@ class FreeGraph:
         for place, (ours, theirs) in enumerate(zip_longest(*computing)):
             if ours is None or theirs is None or _kind(ours.node) != _kind(theirs.node):
                 raise dependence_error(longer[place].node)
-            same_size = self._size_for_one(ours.node.outputs[0]) == theirs.node.outputs[0].size
+            same_size = self._size_for_one(ours.node.outputs[0]) == theirs.node.outputs[0].padded_size
             if not same_size or not self._settings_hold(1, ours, theirs):
                 raise dependence_error(ours.node)
         for y, single in zip(self.outputs, ends[1], strict=True):
-            if self._size_for_one(y) != single.size:
+            if self._size_for_one(y) != single.padded_size:
                 raise dependence_error(y.node)
 
     def _size_for_one(self, value: Value) -> int:
-        return math.prod(size.at(1) if isinstance(size, Linear) else int(size) for size in self.shapes[value])
+        return math.prod(size.at(1) if isinstance(size, Linear) else extent(size) for size in self.shapes[value])
 
     def _settings_hold(self, size: int, ours: _Entry, theirs: _Entry) -> bool:
         return holds_at(size, self.settings[ours.node], self._settings(ours, theirs))

@@ -25,7 +25,8 @@ from veles_lite.kernels.free_sizes import NotFreeError, is_free, size_at
 from veles_lite.ops.cost import require_affordable
 from veles_lite.ops.graph import Value, ancestors
 from veles_lite.ops.leaves import Constant, Load
-from veles_lite.ops.sizes import Lengths, Samples, Steps, time_of
+from veles_lite.ops.sizes import Samples, time_of
+from veles_lite.ops.steps import Lengths, Steps
 from veles_lite.ops.views import with_shape
 from veles_lite.transforms.batch_size import traced_at
 from veles_lite.transforms.free_function import Form, FreeFunction, Results
@@ -69,8 +70,11 @@ class Trials:
         fewest = _FEW_ROWS, *self._time
         nodes = ancestors(y.node for y in self._at(fewest).outputs)
         require_free_operations(nodes)
-        fixed = {int(size) for node in nodes for y in node.outputs for size in y.shape}
-        per_row = max((y.size // _FEW_ROWS for n in nodes for y in n.outputs if y.shape[:1] == (_FEW_ROWS,)), default=1)
+        fixed = {size for node in nodes for y in node.outputs for size in y.padded_shape}
+        per_row = max(
+            (y.padded_size // _FEW_ROWS for n in nodes for y in n.outputs if y.padded_shape[:1] == (_FEW_ROWS,)),
+            default=1,
+        )
         rows = next((rows for rows in _MANY_ROWS if rows * per_row <= _MOST_VALUES), _MANY_ROWS[-1])
         failure: VelesError = NotFreeError("it has no length to go up to.")
         for most in [(_MANY_SEQUENCES, steps) for steps in longest] if self._time else [(rows,)]:
@@ -93,7 +97,7 @@ class Trials:
     def _planned(
         self, device: CPUDevice, trial: _Trial, marked: MarkedGraph, least: tuple[int, ...], most: tuple[int, ...]
     ) -> FreeFunction:
-        outputs = [Array.zeros(y.shape, y.dtype) for y in trial.outputs]
+        outputs = [Array.zeros(y.padded_shape, y.dtype) for y in trial.outputs]
         with trial.trace.at():
             for array, y in zip(outputs, trial.outputs, strict=True):
                 trial.trace.store(array, y)
@@ -113,7 +117,7 @@ class Trials:
         if trial.results.check is not None:
             trial.results.check(markers, most)
         constants = (node for node in ancestors(y.node for y in trial.outputs) if isinstance(node.op, Constant))
-        sizes = (node.outputs[0].size for node in constants if is_free(node.outputs[0].size, markers))
+        sizes = (node.outputs[0].padded_size for node in constants if is_free(node.outputs[0].padded_size, markers))
         if any(size_at(size, markers, most) > _MOST_VALUES for size in sizes):
             raise NotFreeError("a constant grows too large.")
         self._confirm(marked, most)
@@ -162,7 +166,9 @@ class Trials:
 
 def _keeps_its_lengths(y: Value) -> bool:
     steps = time_of(y.shape)
-    return steps is None or steps.lengths is None or np.array_equal(steps.table, np.arange(steps + 1))
+    if steps is None or steps.lengths is None:
+        return True
+    return isinstance(steps.lengths, Lengths) and np.array_equal(steps.table, np.arange(steps.extent + 1))
 
 
 def _markers(fixed: set[int], most: Sequence[int]) -> tuple[int, ...]:

@@ -24,7 +24,6 @@ from veles_lite.selection import shared_device, with_fallback
 from veles_lite.transforms.arguments import Input, Output, flatten, float_type, is_run_time
 from veles_lite.transforms.cache import Cache, Compiled
 from veles_lite.transforms.calls import Caller
-from veles_lite.transforms.padded_time import is_users, refuse_padded_time
 from veles_lite.transforms.tracing import Reader, Trace, current_trace, key_drawer
 from veles_lite.trees import leaves_of, map_leaves
 
@@ -141,17 +140,9 @@ class Function:
                 return leaf
 
             arguments, keywords = map_leaves(traced, given)
-            if is_users(self.function):
-                with blame(self.name):
-                    refuse_padded_time(trace.options, self._try_out, (arguments, keywords))
-                trace.guards.restore_flags()
             results = self.function(*arguments, **keywords)
             results = map_leaves(lambda leaf: Output(trace, leaf) if Output.is_needed_for(leaf) else leaf, results)
         return Caller(inputs, results, gives_numpy=self._gives_numpy)
-
-    def _try_out(self, trace: Trace, given: Any) -> None:
-        trace.reader = Reader(trace, key_drawer(trace, self._generator, lambda: self.draws))
-        self.function(*given[0], **given[1])
 
     def _generator(self, *counters: int) -> np.random.Generator:
         return np.random.default_rng([self._seed, zlib.crc32(str(self.name).encode()), len(counters), *counters])

@@ -71,7 +71,7 @@ def grad(
 
 def as_loss(loss: Any) -> Value:
     is_an_operand = isinstance(loss, Value) or is_run_time(loss)
-    if not is_an_operand or (value := as_value(loss)).size != 1 or value.dtype != FLOAT:
+    if not is_an_operand or (value := as_value(loss)).padded_size != 1 or value.dtype != FLOAT:
         raise BadFormatError(f"a gradient is taken of one float, not of {loss!r}. Take a sum or a mean first.")
     return value
 

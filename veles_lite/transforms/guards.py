@@ -140,12 +140,6 @@ class Guards:
             values = ((place, place.reader()()) for place in Reach(self._roots, _is_watched).places)
             self._flags = [(place, value) for place, value in values if value is None or type(value) is bool]
 
-    def restore_flags(self) -> None:
-        """After a trace that was only a trial."""
-        with unguarded():
-            for place, first in self._flipped_flags():
-                place.assign(first)
-
     def expect(self, holder: object, name: str) -> None:
         """Guard an attribute of the engine's own, such as an array's layout, with the value that it has now."""
         if (id(holder), name) not in self._known:

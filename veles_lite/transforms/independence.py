@@ -20,8 +20,8 @@ from veles_lite.ops.products import LiveRows, MatMul
 from veles_lite.ops.recurrence import Recur
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.resampling import Resample
-from veles_lite.ops.sizes import Lengths
 from veles_lite.ops.slicing import Assemble, Slice
+from veles_lite.ops.steps import Lengths
 from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose
 from veles_lite.transforms.batch_size import FIRST_SIZE, lines_in, traced_at
 from veles_lite.transforms.free_batch import FreeGraph, TraceAt
@@ -68,10 +68,10 @@ def each_sample_is_apart(inputs: Sequence[Value], outputs: Sequence[Value], mark
     def batch_axes(y: Value) -> list[int]:
         if isinstance(y.node.op, LiveRows):
             return [0]
-        return [axis for axis, size in enumerate(y.shape) if size % marker == 0]
+        return [axis for axis, size in enumerate(y.padded_shape) if size % marker == 0]
 
     nodes = ancestors(y.node for y in outputs)
-    if any(y.size % marker**2 == 0 for node in nodes if not isinstance(node.op, LiveRows) for y in node.outputs):
+    if any(y.padded_size % marker**2 == 0 for node in nodes if not isinstance(node.op, LiveRows) for y in node.outputs):
         return False
     return _follows_each_sample(_Samples(inputs, marker), nodes, outputs, batch_axes)
 
@@ -131,11 +131,11 @@ class _Samples:
         """Flat indices, such as a pool's offsets, with the size that they index. They shift with a sample's row."""
 
     def are_the_rows_of(self, y: Value) -> bool:
-        return y.shape[:1] == (self._count,) and _ROWS in self.places.get(y, ()) and y not in self._indexed
+        return y.padded_shape[:1] == (self._count,) and _ROWS in self.places.get(y, ()) and y not in self._indexed
 
     def repeat_along(self, value: Value, axis: int) -> None:
         """The value is the same all along this axis, which grows with the batch."""
-        each = int(value.shape[axis]) // self._count
+        each = value.padded_shape[axis] // self._count
         divisors = [step for step in range(1, math.isqrt(each) + 1) if each % step == 0]
         self.places[value] = {_Place(axis, step) for low in divisors for step in (low, each // low)}
 
@@ -160,7 +160,7 @@ class _Samples:
     def _note_indices(self, node: Node) -> None:
         x, y = node.inputs[0], node.outputs[-1]
         if isinstance(node.op, SelectPool | Owners | LiveRows):
-            self._indexed[y] = x.size if self._outermost(x) in self.places.get(x, ()) else 0
+            self._indexed[y] = x.padded_size if self._outermost(x) in self.places.get(x, ()) else 0
         elif isinstance(node.op, Reshape | Named) and x in self._indexed:
             self._indexed[y] = self._indexed[x]
 
@@ -178,12 +178,12 @@ class _Samples:
             return op.ragged == "rows"
         size = self._indexed[node.inputs[wanted]]
         if isinstance(op, Pick):
-            return node.inputs[0] in self.places and node.inputs[0].size == size
-        return node.outputs[0].size == size
+            return node.inputs[0] in self.places and node.inputs[0].padded_size == size
+        return node.outputs[0].padded_size == size
 
     def _outermost(self, value: Value) -> _Place | None:
         """The place of samples that follow each other in memory."""
-        step, rest = divmod(int(value.shape[0]), self._count) if value.ndim else (0, 1)
+        step, rest = divmod(value.padded_shape[0], self._count) if value.ndim else (0, 1)
         return None if rest else _Place(0, step)
 
     def _moved(self, node: Node, number: int, place: _Place) -> _Place | None:
@@ -191,12 +191,12 @@ class _Samples:
         x, y = node.inputs[number], node.outputs[0]
         match node.op:
             case Reshape():
-                return self._reshaped(x.shape, y.shape, place)
+                return self._reshaped(x.padded_shape, y.padded_shape, place)
             case Slice(ranges):
                 return place if self._is_whole_batches(ranges[place.axis], place) else None
             case Assemble(places=parts):
                 fits = self._is_whole_batches(parts[number].ranges[place.axis], place)
-                return place if fits and self._is_whole_batches(range(y.shape[place.axis]), place) else None
+                return place if fits and self._is_whole_batches(range(y.padded_shape[place.axis]), place) else None
             case Unpool() | Owners() | Pick():
                 return self._outermost(y) if place == self._outermost(x) else None
         axis = _moved_axis(node, number, place.axis)
@@ -238,7 +238,7 @@ def _moved_axis(node: Node, number: int, axis: int) -> int | None:
             return 0 if (number, axis) == (0, 0) else None
         case Average() | Resample():
             return axis if axis == 0 or is_last else None
-        case Attention(options=() | ("mask",)) if axis == 1 and x.shape[1] == node.inputs[0].shape[1]:
+        case Attention(options=() | ("mask",)) if axis == 1 and x.padded_shape[1] == node.inputs[0].padded_shape[1]:
             return 2  # as heads
         case SelectPool() | Attention():
             return 0 if axis == 0 else None

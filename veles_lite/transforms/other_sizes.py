@@ -59,7 +59,7 @@ class MarkedGraph:
         waiting, seen = [*zip(self._outputs, outputs, strict=True)], set[tuple[Value, Value]]()
         while waiting:
             ours, theirs = waiting.pop()
-            if self._shape_at(ours, sizes) != _shape_of(theirs) or ours.dtype != theirs.dtype:
+            if self._shape_at(ours, sizes) != theirs.padded_shape or ours.dtype != theirs.dtype:
                 raise _dependence(ours.node)
             pair = ours, theirs = self._source(ours, sizes), self._source(theirs, None)
             if pair in seen or given.get(ours) is theirs:
@@ -77,7 +77,7 @@ class MarkedGraph:
             y = node.outputs[0]
             if node in self._longest:
                 whole = emit(op := self._longest[node], (), op.values.shape, y.dtype)
-                return [emit(Slice(tuple(map(range, y.shape))), [whole], *y.type)]
+                return [emit(Slice(tuple(map(range, y.padded_shape))), [whole], y.padded_shape, y.dtype)]
             if power := self._powers.get(node):
                 assert isinstance(node.op, Scalar)
                 steps = broadcast_to(scalar(1, INT), self.markers[1:]).sum()
@@ -90,10 +90,10 @@ class MarkedGraph:
     def _shape_at(self, value: Value, sizes: Sequence[int] | None) -> Shape:
         """Without sizes, the value is another trace's."""
         if sizes is None:
-            return _shape_of(value)
+            return value.padded_shape
         if isinstance(op := value.node.op, LiveRows):
-            return (1 + size_at(value.node.inputs[0].size * op.steps, self.markers, sizes),)
-        return tuple(size_at(size, self.markers, sizes) for size in value.shape)
+            return (1 + size_at(value.node.inputs[0].padded_size * op.steps, self.markers, sizes),)
+        return tuple(size_at(size, self.markers, sizes) for size in value.padded_shape)
 
     def _source(self, value: Value, sizes: Sequence[int] | None) -> Value:
         """What lies under the operations that move nothing at these sizes. A trace for those sizes may lack them."""
@@ -112,9 +112,9 @@ class MarkedGraph:
         op, other, y = ours.op, theirs.op, ours.outputs[0]
         if type(op) is not type(other) or len(ours.inputs) != len(theirs.inputs):
             return False
-        if self._shape_at(y, sizes) != _shape_of(theirs.outputs[0]):
+        if self._shape_at(y, sizes) != theirs.outputs[0].padded_shape:
             return False
-        if isinstance(op, _WINDOWS) and any(is_free(size, self.markers) for size in ours.inputs[0].shape[1:]):
+        if isinstance(op, _WINDOWS) and any(is_free(size, self.markers) for size in ours.inputs[0].padded_shape[1:]):
             return False
         match op, other:
             case Load(), _:
@@ -130,8 +130,8 @@ class MarkedGraph:
                 return are_equal(op.fill, other.fill) and all(self._cut_alike(*pair, sizes) for pair in places)
             case Scalar(), Scalar():
                 return self._are_the_same_number(ours, op, other, sizes)
-            case Constant(), Constant() if is_free(y.size, self.markers):
-                return y.size % self.markers[0] != 0 and _note_the_longer(ours, op, other, longest)
+            case Constant(), Constant() if is_free(y.padded_size, self.markers):
+                return y.padded_size % self.markers[0] != 0 and _note_the_longer(ours, op, other, longest)
             case Constant(), Constant():
                 return op is other or are_equal(op.values, other.values)
             case Resample(), Resample():
@@ -169,10 +169,6 @@ def _note_the_longer(node: Node, ours: Constant, theirs: Constant, longest: dict
 
 def _place_of(value: Value) -> int:
     return next(place for place, y in enumerate(value.node.outputs) if y is value)
-
-
-def _shape_of(value: Value) -> Shape:
-    return tuple(map(int, value.shape))
 
 
 def _dependence(node: Node) -> NotFreeError:

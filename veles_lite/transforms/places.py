@@ -61,6 +61,10 @@ def is_a_library(module: str) -> bool:
     return module.partition(".")[0] in {*sys.stdlib_module_names, "veles_lite"} or "-packages" in file
 
 
+def is_users(function: object) -> bool:
+    return not is_ours(getattr(function, "__module__", None))
+
+
 class Reach:
     """All that the code of some functions can get at by the names in it. The insides of libraries don't count."""
 

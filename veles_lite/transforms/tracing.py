@@ -17,8 +17,11 @@ from veles_lite.devices.device import NumpyDevice
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.elementwise import astype, mix_bits
 from veles_lite.ops.graph import FLOAT, DType, Node, Scope, Value, current_scope, emit, scoped
-from veles_lite.ops.leaves import Load, Store, as_value, constant, value_type
-from veles_lite.ops.masks import masked, time_axes
+from veles_lite.ops.leaves import Load, Store, as_value, constant, lengths_of, value_type
+from veles_lite.ops.masks import masked
+from veles_lite.ops.sizes import time_axes
+from veles_lite.ops.steps import Lengths, Steps
+from veles_lite.ops.symbolic import extents
 from veles_lite.ops.views import Named, named, with_shape
 from veles_lite.transforms.guards import Guards, unguarded
 from veles_lite.transforms.results import plain
@@ -186,14 +189,28 @@ class Trace:
 
     def resize(self, array: Array, shape: Shape, dtype: DType | None = None) -> None:
         """If the array has a shape, it has this one whenever the trace runs."""
-        if array in self._loaded and array.shape != shape:
+        if array in self._loaded and array.shape != extents(shape):
             raise BadFormatError(
                 f"it reads an array as {shape_text(array.shape)}, but gives {shape_text(shape)} for it."
             )
         kept = dtype is None or (dtype == FLOAT and array.dtype.kind == "f")
         own = None if kept else np.dtype(self.options.dtype if dtype == FLOAT else dtype)
         self._resized.add(array)
-        self.on_entry(partial(array.resize, tuple(map(int, shape)), own))
+        self.on_entry(partial(array.resize, extents(shape), own))
+
+    def lasting(self, steps: Steps | None, array: Lengths | None = None) -> Steps | None:
+        """The same time, for the host and for other traces. Lengths that this trace computes are stored, in `array`."""
+        if steps is None or not steps.is_computed or isinstance(steps.lengths, Lengths):
+            return steps
+        if (Steps, steps.key) not in self.notes:
+            lengths = lengths_of(steps)
+            assert lengths is not None
+            array = array or Lengths(len(lengths), is_computed=True)
+            self.resize(array, lengths.shape)
+            self.store(array, lengths)
+            self.notes[Steps, steps.key] = Steps(steps.extent, array)
+        stored: Steps = self.notes[Steps, steps.key]
+        return stored
 
     def on_entry(self, hook: Hook) -> None:
         """Call it now, and whenever this trace takes over from another."""
@@ -253,10 +270,10 @@ class Trace:
             return False
         value = as_value(values)
         if not array.allocated:
-            array.allocate(value.shape, self.options.dtype if value.dtype == FLOAT else value.dtype)
+            array.allocate(value.padded_shape, self.options.dtype if value.dtype == FLOAT else value.dtype)
         if array.is_constant or array in self.frozen:
             raise BadFormatError("this array is constant here, so it can't be written.")
-        if value.shape != array.shape:
+        if value.padded_shape != array.shape:
             raise BadFormatError(f"{shape_text(value.shape)} values don't fit a {shape_text(array.shape)} array.")
         if value.dtype == FLOAT and array.dtype.kind != "f":
             raise BadFormatError(f"float32 values don't fit an array of {array.dtype.name}.")

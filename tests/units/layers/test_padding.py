@@ -155,9 +155,9 @@ def test_it_is_exported_for_any_length(name):
         (lambda x, table: x + ops.conv(table[None, : x.shape[1]], np.ones((3, 2, 2)), padding=1), "apart from their"),
         (lambda x, table: x + ops.avg_pool(table[None, : x.shape[1]], 3, 1, 1), "apart from their batch"),
         (lambda x, table: x + ops.max_pool(table[None, : x.shape[1]], 3, 1, 1)[0], "apart from their batch"),
-        (lambda x, _: x * ops.flip(steps(x))[:, None], "from the end"),
-        (lambda x, table: x + table[x.shape[1] :].sum(0), "from the end"),
-        (lambda x, _: ops.split(x, 2, axis=1)[0], "into equal parts"),
+        (lambda x, _: x * ops.flip(steps(x))[:, None], "Broadcast it to x first"),
+        (lambda x, table: x + table[x.shape[1] :].sum(0), "Broadcast it to x first"),
+        (lambda x, _: ops.split(x, 2, axis=1)[0], "3 steps can't be split into 2 equal parts"),
     ],
 )
 def test_what_would_count_the_padded_steps_is_refused(function, message):
@@ -217,8 +217,10 @@ def test_a_target_of_other_lengths_is_refused():
     x, other = u.Sequences(UNEQUAL), u.Sequences(UNEQUAL[::-1])
     with pytest.raises(BadFormatError, match=r"has . steps in one and . in the other"):
         Standardized()(x, other, "numpy")
-    with pytest.raises(BadFormatError, match="from the end"):
-        loss_of(lambda y, target: y.mean(1) - target[:, -1])(x, x, "numpy")
+    with pytest.raises(BadFormatError, match=r"has . steps in one and . in the other"):
+        u.MeanSquaredError()(x, other, "numpy")
+    last = loss_of(lambda y, target: y.mean(1) - target[:, -1])(x, x, "numpy")
+    assert_close(last, np.mean([own.mean(0) - own[-1] for own in UNEQUAL]))
     model = fitted(x, x, [u.PRelu()], u.MeanSquaredError())[0].as_model()
     with pytest.raises(BadFormatError, match="has 3 steps in x, but 5 in y"):
         model.evaluate((x, other))
@@ -272,5 +274,5 @@ def test_the_checkers_know_the_lengths():
     assert check_gradients(directions, input=x) < 1e-6
     assert check_gradients(Standardized, input=x, target=u.Sequences([own**2 for own in UNEQUAL])) < 1e-6
     assert check_parity(directions, "cpu", input=x) < 1e-4
-    with pytest.raises(BadFormatError, match="from the end"):
-        check_parity(partial(layer_of, lambda x: x[:, -1]), "cpu", input=x)
+    with pytest.raises(BadFormatError, match="for a Python number"):
+        check_parity(partial(layer_of, lambda x: x / int(x.shape[1])), "cpu", input=x)

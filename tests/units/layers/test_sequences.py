@@ -170,7 +170,6 @@ def test_batch_norm_counts_only_steps_inside(device):
             lambda: u.Merge(u.Conv(2, 1, 2), u.Conv(2, 2, 2, (0, 0)))(u.Sequences([ITEMS[0], ITEMS[1]]), "numpy"),
             "3 steps comes out",
         ),
-        (lambda: u.Pad(1, "edge")(u.Sequences(ITEMS), "numpy"), "only with zeros"),
         (lambda: u.Upsample(2, "bilinear")(u.Sequences(ITEMS), "numpy"), 'needs mode="nearest"'),
     ],
 )

@@ -19,8 +19,8 @@ from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.gathering import Lookup
 from veles_lite.ops.graph import FLOAT, Value, emit
 from veles_lite.ops.leaves import Load, value_type
-from veles_lite.ops.masks import time_axes
 from veles_lite.ops.pooling import Owners, Pick
+from veles_lite.ops.sizes import time_axes
 from veles_lite.transforms.batch_size import FIRST_SIZE
 from veles_lite.transforms.free_batch import Ends
 from veles_lite.transforms.independence import rows_are_independent, where_samples_meet

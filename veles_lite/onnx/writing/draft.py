@@ -14,11 +14,16 @@ from veles_lite.array import Values
 from veles_lite.errors import VelesError
 from veles_lite.ops.graph import BOOL, FLOAT, DType, Node, Value
 from veles_lite.ops.interpreter import evaluate
-from veles_lite.ops.sizes import Steps
+from veles_lite.ops.steps import Steps
+from veles_lite.ops.symbolic import Formula, Symbolic
 from veles_lite.transforms.batch_size import Linear
 from veles_lite.transforms.free_batch import FreeGraph
 
 OPSET = 20
+_SIZE_OPERATORS = {
+    "add": "Add", "subtract": "Sub", "multiply": "Mul", "remainder": "Mod", "power": "Pow", "minimum": "Min",
+    "maximum": "Max",
+}  # fmt: skip
 Input = str | ArrayLike
 """A name, or else a constant. Arrays of integers are int64 unless they are int32, and other numbers are floats."""
 
@@ -125,13 +130,22 @@ class Draft:
     def _size(self, size: int | Linear) -> Input:
         if isinstance(size, Linear):
             return self.number(size)
-        if not isinstance(size, Steps):
+        if not isinstance(size, Symbolic):
             return np.array([size])
-        places = (
-            (term, axis) for value, term in self.terms.items() for axis, own in enumerate(value.shape) if own is size
-        )
-        term, axis = next(places)
-        return self.node("Shape", term.name, start=term.axis(axis), end=term.axis(axis) + 1)
+        if isinstance(size, Formula):
+            return self._formula(size)
+        for value, term in self.terms.items():
+            for axis in (term.axis(axis) for axis, own in enumerate(value.shape) if own is size):
+                return self.node("Shape", term.name, start=axis, end=axis + 1)
+        if not isinstance(size, Steps) or size.formula is None:
+            raise VelesError("The network can't be exported, since it takes the time of a value that it doesn't use.")
+        return self._formula(size.formula)
+
+    def _formula(self, size: Formula) -> str:
+        first, second = map(self._size, size.operands)
+        if size.function != "floor_divide":
+            return self.node(_SIZE_OPERATORS[size.function], first, second)
+        return self.node("Div", self.node("Sub", first, self.node("Mod", first, second)), second)
 
     def _constant(self, given: ArrayLike) -> str:
         kept = isinstance(given, np.ndarray | np.generic) and given.dtype.kind in "ib"
@@ -142,7 +156,7 @@ class Draft:
 
 def is_free(size: int | Linear) -> bool:
     """Whether a size goes by the batch or by the time of sequences."""
-    return isinstance(size, Linear | Steps)
+    return isinstance(size, Linear | Symbolic)
 
 
 def stored_type(dtype: DType) -> DType:

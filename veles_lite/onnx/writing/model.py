@@ -20,8 +20,8 @@ from veles_lite.onnx.writing.draft import OPSET, WRITERS, Draft, Term, Unwritabl
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import Node, Value, ancestors
 from veles_lite.ops.leaves import Iota, Load, Scalar, as_value
-from veles_lite.ops.sizes import Steps
 from veles_lite.ops.slicing import Slice
+from veles_lite.ops.steps import Steps
 from veles_lite.ops.views import Named
 from veles_lite.transforms.batch_size import BatchSizeError, Linear, traced_at
 from veles_lite.transforms.free_batch import Ends, FreeGraph, dependence_error

@@ -11,6 +11,7 @@ from veles_lite.ops.gathering import Gather, ScatterAdd
 from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import Constant, Iota, Scalar
 from veles_lite.ops.slicing import Slice
+from veles_lite.ops.symbolic import Symbolic
 from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose
 from veles_lite.transforms.batch_size import Linear
 
@@ -25,14 +26,19 @@ def _unchanged(draft: Draft, node: Any, x: Value) -> Term:
 @writes(Reshape)
 def _reshape(draft: Draft, node: Any, x: Value) -> Term:
     old, shape, term = draft.graph.shapes[x], draft.graph.shapes[node.outputs[0]], draft.term(x)
-    if shape == old:
+    if len(shape) == len(old) and all(map(_is_the_same, shape, old)):
         return term
-    one_pixel = all(size == 1 for size in old[1:-1]) and not any(map(is_free, old[1:]))
+    one_pixel = not any(map(is_free, old[1:])) and all(size == 1 for size in old[1:-1])
     # 0 copies the input's size, and -1 takes the rest.
-    copied = [axis < x.ndim and size == old[axis] and type(size) is type(old[axis]) for axis, size in enumerate(shape)]
+    copied = [axis < x.ndim and _is_the_same(size, old[axis]) for axis, size in enumerate(shape)]
     sizes = [(0 if same else -1) if is_free(size) else size for size, same in zip(shape, copied, strict=True)]
     wanted = np.array(sizes, np.int64) if sizes.count(-1) < 2 else draft.sizes(shape)
     return Term(draft.node("Reshape", term.name if one_pixel else draft.last(x), wanted), len(shape))
+
+
+def _is_the_same(size: int | Linear, other: int | Linear) -> bool:
+    """Two times that are equal in this trace may differ at other lengths."""
+    return size is other if isinstance(size, Symbolic) or isinstance(other, Symbolic) else size == other
 
 
 @writes(Transpose)
@@ -50,14 +56,14 @@ def _broadcast(draft: Draft, node: Any, x: Value) -> Term:
 @writes(Slice)
 def _slice(draft: Draft, node: Any, x: Value) -> Term:
     sizes, ranges = draft.graph.shapes[x], draft.graph.settings[node]["ranges"]
-    cuts = {axis: _as_cut(own, sizes[axis]) for axis, own in enumerate(ranges) if own != slice(0, sizes[axis], 1)}
+    whole = [slice(0, size.extent if isinstance(size, Symbolic) else size, 1) for size in sizes]
+    cuts = {axis: _as_cut(own, sizes[axis]) for axis, own in enumerate(ranges) if own != whole[axis]}
     return _sliced(draft, x, cuts)
 
 
 @writes("slice")
 def _slice_of_steps(draft: Draft, node: Any, x: Value) -> Term:
-    cuts = draft.graph.settings[node]["cuts"]
-    return _sliced(draft, x, {axis: cut for axis, cut in cuts.items() if cut != slice(None)})
+    return _sliced(draft, x, draft.graph.settings[node]["cuts"])
 
 
 def _as_cut(taken: slice, size: int | Linear) -> slice:

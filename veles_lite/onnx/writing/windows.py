@@ -10,9 +10,9 @@ from veles_lite.errors import VelesError
 from veles_lite.onnx.writing.draft import Draft, Term, UnwritableError, writes
 from veles_lite.ops.convolution import Conv
 from veles_lite.ops.graph import Value
-from veles_lite.ops.masks import time_axes
 from veles_lite.ops.pooling import Average, SelectPool
 from veles_lite.ops.resampling import Resample
+from veles_lite.ops.sizes import time_axes
 from veles_lite.ops.window import Axis, Window
 
 
@@ -67,7 +67,7 @@ def _select(draft: Draft, node: Any, x: Value) -> Term:
 @writes("depool")
 def _depool(draft: Draft, node: Any, x: Value, offsets: Value) -> Term:
     (result,), chosen = node.outputs, unshaped(offsets)
-    if chosen not in draft.choices or chosen.node.inputs[0].shape != result.shape:
+    if chosen not in draft.choices or chosen.node.inputs[0].padded_shape != result.padded_shape:
         raise UnwritableError(node, "depooling by other offsets than a pool's")
     indices, unpooled = draft.choices[chosen]
     name = draft.first(x) if x.ndim > 2 else draft.node("Unsqueeze", draft.last(x), np.arange(2, result.ndim))

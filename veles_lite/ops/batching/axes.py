@@ -7,6 +7,7 @@ import math
 from veles_lite.ops.creation import arange
 from veles_lite.ops.graph import Value
 from veles_lite.ops.sizes import Samples
+from veles_lite.ops.symbolic import extent
 from veles_lite.ops.views import moveaxis, stretched, with_shape
 
 
@@ -17,18 +18,18 @@ def for_each(x: Value, size: int) -> Value:
 
 def member_numbers(like: Value) -> Value:
     """0, 1, 2 and so on, in a shape that broadcasts to a mapped value."""
-    return with_shape(arange(size := int(like.shape[0])), (size, *[1] * (like.ndim - 1)))
+    return with_shape(arange(size := like.padded_shape[0]), (size, *[1] * (like.ndim - 1)))
 
 
 def moved(x: Value, source: int, destination: int) -> Value:
     """As `moveaxis`, but a reshape where no values change places, since tuned kernels read through those."""
     y, (low, high) = moveaxis(x, source, destination), sorted((source, destination))
-    size = int(x.shape[source])
-    return with_shape(x, y.shape) if size in (1, math.prod(map(int, x.shape[low : high + 1]))) else y
+    size = x.padded_shape[source]
+    return with_shape(x, y.shape) if size in (1, math.prod(x.padded_shape[low : high + 1])) else y
 
 
 def merged_size(members: int, size: int) -> int:
-    total = members * int(size)
+    total = members * extent(size)
     return size.resized(total, size.step) if isinstance(size, Samples) else total
 
 
@@ -41,5 +42,5 @@ def merged(x: Value, axis: int = 0) -> Value:
 
 def unmerged(x: Value, member: Value, axis: int = 0) -> Value:
     """The reverse of `merged`, for members that are like this one."""
-    shape = (*member.shape[:axis], x.size // member.size, *member.shape[axis:])
+    shape = (*member.shape[:axis], x.padded_size // member.padded_size, *member.shape[axis:])
     return moved(with_shape(x, shape), axis, 0)

@@ -20,14 +20,14 @@ def _gather(batch: Batch, op: Gather) -> Sequence[Value]:
     if op.along or not batch.is_mapped[1]:
         return batch.emit(Gather(axis + 1, op.along), batch.all_mapped if op.along else batch.inputs)
     if batch.is_mapped[0]:
-        table, indices = merged(table, axis), _among_all_rows(indices, int(table.shape[axis + 1]))
+        table, indices = merged(table, axis), _among_all_rows(indices, table.padded_shape[axis + 1])
     entries = emit(op, [table, indices], (*y.shape[:axis], batch.size, *y.shape[axis:]), y.dtype)
     return [moved(entries, axis, 0)]
 
 
 @batches(ScatterAdd)
 def _scatter_add(batch: Batch, op: ScatterAdd) -> Sequence[Value]:
-    axis, rows = op.axis, int(op.shape[op.axis])
+    axis, rows = op.axis, op.shape[op.axis]
     if op.along or not batch.is_mapped[1]:
         stacked = ScatterAdd(axis + 1, op.along, (batch.size, *op.shape))
         return batch.emit(stacked, batch.all_mapped if op.along else batch.inputs)

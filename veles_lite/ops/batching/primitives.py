@@ -87,4 +87,6 @@ def _named(batch: Batch, op: Named) -> Sequence[Value]:
 
 
 def _fitted(term: Value, operand: Value) -> Value:
-    return with_shape(term if term.size == operand.size else broadcast_to(term, operand.shape), operand.shape)
+    return with_shape(
+        term if term.padded_size == operand.padded_size else broadcast_to(term, operand.shape), operand.shape
+    )

@@ -14,6 +14,8 @@ from veles_lite.ops.elementwise import where
 from veles_lite.ops.gathering import scatter_add
 from veles_lite.ops.graph import Value, emit
 from veles_lite.ops.products import MatMul
+from veles_lite.ops.sizes import is_one
+from veles_lite.ops.symbolic import extent
 from veles_lite.ops.views import with_shape
 
 
@@ -27,11 +29,11 @@ def _matmul(batch: Batch, op: MatMul) -> Sequence[Value]:
     if not batch.is_mapped[1]:
         return batch.emit(op, batch.inputs)
     size, (inner, columns) = batch.size, b.shape
-    rows = a.shape[0] if a.ndim == 2 else a.size // int(inner)
-    if columns == 1 and not batch.is_mapped[0]:  # the members' vectors are the rows of one matrix
+    rows = a.shape[0] if a.ndim == 2 else a.padded_size // extent(inner)
+    if is_one(columns) and not batch.is_mapped[0]:  # the members' vectors are the rows of one matrix
         vectors, matrix = with_shape(batch.inputs[1], (size, inner)), with_shape(batch.inputs[0], (rows, inner))
         product = emit(op, [vectors, matrix.T], (size, rows))
-    elif inner == 1:  # outer products, as in each sample's gradient, can fuse with what reads them
+    elif is_one(inner):  # outer products, as in each sample's gradient, can fuse with what reads them
         product = with_shape(batch.mapped(0), (size, rows, 1)) * batch.inputs[1]
     else:
         left = with_shape(batch.mapped(0), (size, rows, inner))
@@ -41,7 +43,7 @@ def _matmul(batch: Batch, op: MatMul) -> Sequence[Value]:
 
 def _masked_product(op: MatMul, a: Value, b: Value, live: Value, y: Value) -> Value:
     """A product over the live rows of sequences, as a plain one with zeros in the padding."""
-    count = live.size - 1
+    count = live.padded_size - 1
     is_live = scatter_add(zeros(count), live[1:], arange(count) < live[0]) > 0
     if op.ragged == "k":
         return emit(MatMul(), [where(is_live, a, 0), where(is_live[:, None], b, 0)], y.shape)

@@ -61,7 +61,7 @@ def batches(*kinds: type[Operation]) -> Callable[[Rule], Rule]:
 
 def batched(subgraph: Subgraph, inputs: Sequence[Value], is_mapped: Sequence[bool]) -> list[Value]:
     """The results of all members. They have the mapped axis first, as have the inputs that are mapped."""
-    size = next(int(x.shape[0]) for x, mapped in zip(inputs, is_mapped, strict=True) if mapped)
+    size = next(x.padded_shape[0] for x, mapped in zip(inputs, is_mapped, strict=True) if mapped)
     pairs = zip(replayed(subgraph, inputs, size), subgraph.results, strict=True)
     return [new if new.ndim > old.ndim else for_each(new, size) for new, old in pairs]
 

@@ -18,13 +18,13 @@ _OWN_OFFSETS = "member_offsets"
 @batches(SelectPool)
 def _select_pool(batch: Batch, op: SelectPool) -> Sequence[Value]:
     y, offsets = in_one_batch(batch, op)
-    cells, (whole,) = batch.node.inputs[0].size, offsets.node.inputs
+    cells, (whole,) = batch.node.inputs[0].padded_size, offsets.node.inputs
     return [y, named(offsets - member_numbers(offsets) * cells, _OWN_OFFSETS, whole, cells=cells)]
 
 
 @batches(Unpool)
 def _unpool(batch: Batch, op: Unpool) -> Sequence[Value]:
-    offsets = _whole_offsets(batch.mapped(1), batch.node.outputs[0].size)
+    offsets = _whole_offsets(batch.mapped(1), batch.node.outputs[0].padded_size)
     return side_by_side(batch, op, [merged(batch.mapped(0)), offsets], [0])
 
 
@@ -32,7 +32,7 @@ def _unpool(batch: Batch, op: Unpool) -> Sequence[Value]:
 def _pick(batch: Batch, op: Pick) -> Sequence[Value]:
     if not batch.is_mapped[0]:
         return batch.emit(Pick(None), batch.inputs)
-    x, offsets, cells = batch.inputs[0], batch.mapped(1), batch.node.inputs[0].size
+    x, offsets, cells = batch.inputs[0], batch.mapped(1), batch.node.inputs[0].padded_size
     if op.window is None:
         return batch.emit(op, [x, _shifted(offsets, cells)])
     return side_by_side(batch, op, [merged(x), _whole_offsets(offsets, cells)], [0])
@@ -40,8 +40,10 @@ def _pick(batch: Batch, op: Pick) -> Sequence[Value]:
 
 @batches(Owners)
 def _owners(batch: Batch, op: Owners) -> Sequence[Value]:
-    (owners,) = batch.emit(Owners((batch.size, *op.shape)), [_shifted(batch.inputs[0], batch.node.outputs[0].size)])
-    return [where(owners < 0, -1, owners - member_numbers(owners) * batch.node.inputs[0].size)]
+    (owners,) = batch.emit(
+        Owners((batch.size, *op.shape)), [_shifted(batch.inputs[0], batch.node.outputs[0].padded_size)]
+    )
+    return [where(owners < 0, -1, owners - member_numbers(owners) * batch.node.inputs[0].padded_size)]
 
 
 def _shifted(offsets: Value, cells: int) -> Value:

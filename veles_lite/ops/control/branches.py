@@ -73,7 +73,7 @@ def branched(predicate: Value, if_true: Sequence[Value], if_false: Sequence[Valu
 
 def as_predicate(given: Operand, what: str) -> Value:
     predicate = as_value(given)
-    if predicate.size != 1:
+    if predicate.padded_size != 1:
         raise BadFormatError(
             f"{what} must be one truth value, not {shape_text(predicate.shape)} of them. Use ops.any or ops.all, or "
             "ops.where to choose for each entry."
@@ -115,7 +115,7 @@ def _paired(one: Any, other: Any) -> list[tuple[Value, Value]]:
                 first, second = (
                     promote(*leaves) if any(map(is_weak, leaves)) else values_of(leaves, "a branch's result")
                 )
-                if first.type != second.type:
+                if (first.padded_shape, first.dtype) != (second.padded_shape, second.dtype):
                     raise ValueError
                 pairs.append((first, second))
     except ValueError:

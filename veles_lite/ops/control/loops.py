@@ -77,7 +77,9 @@ def _length(sequences: Sequence[Value], given: int | None) -> int:
 def _bytes_of_a_turn(op: Scan) -> int:
     """About what its gradient would keep."""
     nodes = (node for node in op.body.nodes if not isinstance(node.op, View | Assemble | Elementwise))
-    return 4 * sum(value.size for value in (*op.body.inputs[: op.carries], *(y for n in nodes for y in n.outputs)))
+    return 4 * sum(
+        value.padded_size for value in (*op.body.inputs[: op.carries], *(y for n in nodes for y in n.outputs))
+    )
 
 
 def _in_chunks(op: Scan, inputs: Sequence[Value]) -> Sequence[Value]:

@@ -13,7 +13,7 @@ from veles_lite.ops.context import CONTEXT
 from veles_lite.ops.elementwise import Elementwise, astype
 from veles_lite.ops.graph import FLOAT, Node, Operation, Value
 from veles_lite.ops.leaves import Constant, Iota, Load, Scalar, as_value, is_weak
-from veles_lite.ops.sizes import broadcast_shapes, same_marks
+from veles_lite.ops.sizes import broadcast_shapes, same_shape
 from veles_lite.ops.subgraph import Parameter, Subgraph, depending_on, nodes_between, parameter
 from veles_lite.ops.views import Broadcast, Named, with_shape
 from veles_lite.trees import leaves_of, map_leaves
@@ -113,8 +113,8 @@ def _reads_an_array(node: Node) -> bool:
 
 def _needs_no_memory(node: Node) -> bool:
     if isinstance(node.op, Elementwise):
-        size = node.outputs[0].size
-        return all(isinstance(x.node.op, Broadcast) and x.node.inputs[0].size < size for x in node.inputs)
+        size = node.outputs[0].padded_size
+        return all(isinstance(x.node.op, Broadcast) and x.node.inputs[0].padded_size < size for x in node.inputs)
     return isinstance(node.op, Broadcast | Scalar | Iota)
 
 
@@ -204,10 +204,10 @@ def _fitted(first: Value, after: Value, is_a_number: bool) -> Value:
     """A Python number takes the type that it turns into, and any carry the marks of sequences."""
     if is_a_number and first.dtype != FLOAT and after.dtype.kind in "iuf":
         first = astype(first, after.dtype)
-    if first.type != after.type:
+    if (first.padded_shape, first.dtype) != (after.padded_shape, after.dtype):
         raise BadFormatError(
             f"a loop's carry must keep its shape and type, but a step turns {shape_text(first.shape)} "
             f"{first.dtype.name} into {shape_text(after.shape)} {after.dtype.name}. Begin with the latter."
         )
     shape = broadcast_shapes(first.shape, after.shape)
-    return first if same_marks(first.shape, shape) else with_shape(first, shape)
+    return first if same_shape(first.shape, shape) else with_shape(first, shape)

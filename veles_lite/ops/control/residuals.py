@@ -26,7 +26,7 @@ def residuals_of(op: Scan, seeds: Sequence[Value], terms: Sequence[Value]) -> li
         return cut(lambda node: True)
     # Elementwise work joins a kernel that runs anyway, so the cut that moves the fewest bytes is the fastest.
     cuts = [cut(lambda node, kinds=kinds: isinstance(node.op, kinds)) for kinds in _RECOMPUTED]  # type: ignore[misc]
-    return min(cuts, key=lambda kept: sum(value.size * value.dtype.itemsize for value in kept))
+    return min(cuts, key=lambda kept: sum(value.padded_size * value.dtype.itemsize for value in kept))
 
 
 _RECOMPUTED = View, View | Assemble | Elementwise

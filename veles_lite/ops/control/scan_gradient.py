@@ -132,7 +132,7 @@ class _Sum:
     @property
     def running(self) -> Value | None:
         """What a carry adds up."""
-        return self.rest if self.like.size > _MOST_STACKED else None
+        return self.rest if self.like.padded_size > _MOST_STACKED else None
 
     @property
     def stacked(self) -> list[Value]:
@@ -161,7 +161,7 @@ def _outer_factors(term: Value) -> tuple[Value, Value] | None:
     if term.node.op != MatMul() or term.node.inputs[0].ndim != 2:
         return None
     left, right = term.node.inputs
-    if not isinstance((turned := _bare(left)).node.op, Transpose) or turned.shape != left.shape:
+    if not isinstance((turned := _bare(left)).node.op, Transpose) or turned.padded_shape != left.padded_shape:
         return None
     return _same_rows(turned.node.inputs[0]), _same_rows(right)
 
@@ -175,4 +175,4 @@ def _bare(value: Value) -> Value:
 def _same_rows(factor: Value) -> Value:
     """Without a reshape, so that a residual is recognized and not stacked twice."""
     bare = _bare(factor)
-    return bare if bare.shape[-1:] == factor.shape[-1:] else factor
+    return bare if bare.padded_shape[-1:] == factor.padded_shape[-1:] else factor

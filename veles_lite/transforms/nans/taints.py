@@ -117,11 +117,12 @@ class TaintInterpreter:
         ]
 
     def _computed(self, node: Node, inputs: Sequence[Values]) -> list[Values]:
-        results = node.op.compute(node, *inputs)
+        results = node.op.compute(node.unmarked(), *inputs)
         return [*map(self._typed, node.outputs, results if isinstance(results, tuple) else [results])]
 
     def _typed(self, value: Value, values: Values) -> Values:
-        return np.asarray(values).astype(self.dtype if value.dtype == FLOAT else value.dtype).reshape(value.shape)
+        dtype = self.dtype if value.dtype == FLOAT else value.dtype
+        return np.asarray(values).astype(dtype).reshape(value.padded_shape)
 
     def _reached_by_trial(self, node: Node, inputs: Sequence[Tainted], results: Sequence[Values]) -> list[Values]:
         """For each entry of each result, the fault that alone would spoil it. NaNs come before infinities."""

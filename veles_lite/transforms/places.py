@@ -197,7 +197,7 @@ class Reach:
 
 def _attribute(holder: Any, name: str, label: str) -> Place:
     is_a_slot = isinstance(getattr(type(holder), name, None), MemberDescriptorType)
-    if is_a_slot or not hasattr(holder, "__dict__"):
+    if is_a_slot or not isinstance(getattr(holder, "__dict__", None), dict):  # list[int] shows that of its class
         return Place(getattr, holder, name, label)
     return Place(dict.get, vars(holder), name, label)
 

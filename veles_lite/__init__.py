@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from veles_lite.flow.workflow import Workflow
     from veles_lite.kernels.launch import Grid, Launch
     from veles_lite.selection import open_device
+    from veles_lite.transforms.custom_vjp import custom_vjp
     from veles_lite.transforms.function import jit
     from veles_lite.transforms.grad import grad, value_and_grad
 
@@ -51,6 +52,7 @@ __all__ = [
     "Workflow",
     "bench",
     "build_unit",
+    "custom_vjp",
     "grad",
     "graph",
     "jit",

@@ -24,7 +24,7 @@ KERNEL backward(FIRST_PARAMETERS, IN(float) output_gradient, IN(float) previous,
         if (first + row < BATCH) {
           if (TIME(step) < LENGTH(first + row)) {
             if (ALL_STEPS) memory[0] += load_row(output_gradient + place * OUTPUTS, at, OUTPUTS);
-            UNROLLED(k, KEPT) keep[k] = load(kept + (place * KEPT + k) * PITCH + at);
+            UNROLLED(k, KEPT) keep[k] = load_row(kept + (place * KEPT + k) * OUTPUTS, at, OUTPUTS);
             step_backward(keep, load_row(previous + place * OUTPUTS, at, OUTPUTS), memory, of_input, of_output);
           }
           UNROLLED(g, GATES) {

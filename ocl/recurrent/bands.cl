@@ -5,7 +5,7 @@
 
 #define FIRST_PARAMETERS IN(float) packed
 #define LAST_PARAMETERS , GLOBAL float* scratch
-#define MEMORY_PITCH PITCH
+#define MEMORY_PITCH (VECTORS(OUTPUTS) * WIDTH)
 // Room for a vector that starts in the last column.
 #define SUMS_PITCH (BLOCKS * LANES + WIDTH)
 #define DELTAS_PITCH (GATE_COLUMNS + WIDTH)

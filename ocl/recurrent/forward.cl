@@ -2,7 +2,7 @@
 //
 // `projected` is (BATCH, STEPS, GATE_COLUMNS): the inputs times their weights, with the bias. `first_memory`
 // and `last_memory` are (MEMORIES, BATCH, OUTPUTS). With KEEPING, `previous` gets
-// the output that each step started from, and `kept`, (BATCH, STEPS, KEPT, PITCH), what the cell wants kept.
+// the output that each step started from, and `kept`, (BATCH, STEPS, KEPT, OUTPUTS), what the cell wants kept.
 
 #define CARRIED(memories, m, row) (memories + ((m) * BATCH + first + (row)) * OUTPUTS)
 
@@ -30,7 +30,7 @@ KERNEL forward(FIRST_PARAMETERS, IN(float) projected, IN(float) recurrent_bias, 
           }
           step_forward(from_input, from_output, memory, keep);
           UNROLLED(m, MEMORIES) put(MEMORY(m, row, at), memory[m]);
-          if (KEEPING) UNROLLED(k, KEPT) store(kept + (place * KEPT + k) * PITCH + at, keep[k]);
+          if (KEEPING) UNROLLED(k, KEPT) store_row(kept + (place * KEPT + k) * OUTPUTS, at, OUTPUTS, keep[k]);
         }
         if (ALL_STEPS) store_row(output + place * OUTPUTS, at, OUTPUTS, memory[0]);
       }

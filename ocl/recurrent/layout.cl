@@ -14,7 +14,6 @@
 #include "vectors.cl"
 
 #define GATE_COLUMNS (GATES * OUTPUTS)
-#define PITCH (VECTORS(OUTPUTS) * WIDTH)
 #define MEMORY(m, row, at) (memories + ((m) * BAND + (row)) * MEMORY_PITCH + (at))
 #define TIME(step) (REVERSE ? STEPS - 1 - (step) : (step))
 #define LENGTH(sample) (RAGGED ? lengths[sample] : STEPS)

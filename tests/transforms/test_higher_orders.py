@@ -9,7 +9,9 @@ from tests.backends import EVERY_SHAPE, open_backend
 from tests.parity.test_parity import is_smooth_and_small
 from veles_lite import BadFormatError, grad, jit, ops, value_and_grad
 from veles_lite import units as u
+from veles_lite.ops.cells import LSTMCell
 from veles_lite.ops.norms import sum_of_squares
+from veles_lite.ops.recurrence import Recur, recur
 from veles_lite.parity.cases import CASES as PARITY_CASES
 from veles_lite.parity.derivatives import Slope
 from veles_lite.testing import assert_close, check_gradients
@@ -32,6 +34,12 @@ def loss(kind, target, shape=ROWS):
 def depooled(x, *window):
     y, offsets = ops.max_pool(x, *window)
     return ops.depool(ops.sin(y), offsets)
+
+
+def remembered(projected, weights, memory):
+    """From the first memory to the last, which the tuned gradient leaves out."""
+    y, last = recur(Recur(LSTMCell, True, False), projected, weights, ops.zeros(8), memory, ops.asarray(LENGTHS))
+    return y[:, 0] * last
 
 
 # fmt: off
@@ -63,6 +71,7 @@ CASES = {
     "attention": case(lambda q, k, v: ops.attention(q, k, v, causal=True), HEADS, HEADS, (2, 2, 5, 2)),
     "attention masked": case(lambda q, k, v: ops.attention(q, k, v, mask=SEEN, dropout=0.3), HEADS, HEADS, HEADS),
     "attention biased": case(lambda q, k, bias: ops.attention(q, k, k, mask=bias), HEADS, HEADS, (2, 5, 5)),
+    "memory": case(remembered, (3, 5, 8), (2, 8), (2, 3, 2)),
     "cross-entropy": loss(u.SoftmaxCrossEntropy, LABELS),
     "focal": loss(u.Focal, LABELS),
     "dice": loss(u.Dice, INDICES % 4, (3, 4, 4)),
@@ -124,7 +133,7 @@ def test_a_device_gives_the_derivatives_that_numpy_does(label, order, name):
 
 def is_a_layer_by_itself(case):
     unit = case.make()
-    is_plain = isinstance(unit, u.Layer) and not isinstance(unit, Slope | u.Recurrent | u.LSTM | u.GRU)
+    is_plain = isinstance(unit, u.Layer) and not isinstance(unit, Slope) and not getattr(unit, "carry", False)
     return is_plain and case.inputs.keys() == {"input"} and is_smooth_and_small(case)
 
 
@@ -145,6 +154,8 @@ RAGGED = {
     "batch norm": lambda: [u.BatchNorm()],
     "windows": lambda: [u.Conv(3, 3, padding=1), u.MaxPooling(2, 1, 1), u.AvgPooling(2, 1, 1), u.Upsample(2)],
     "attention": lambda: [u.LearnedPositions(5), u.MultiHeadAttention(2, causal=True, dropout=0.2)],
+    "lstm": lambda: [u.LSTM(3, "last", reverse=True)],
+    "gru": lambda: [u.GRU(3), u.Recurrent(2, reverse=True)],
     "pools": lambda: [u.Concat(u.GlobalAvgPooling(), u.GlobalMaxPooling())],
 }
 

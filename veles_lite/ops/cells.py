@@ -1,13 +1,20 @@
-"""One step of each recurrent cell, forward and back, with PyTorch's formulas and order of gates."""
+"""One step of each recurrent cell, forward and back, with PyTorch's formulas and order of gates.
 
-from typing import ClassVar
+They take numpy's arrays, for the reference, or values, for the composed definition.
+"""
+
+from typing import Any, ClassVar
 
 import numpy as np
 
-from veles_lite.array import Values
-from veles_lite.ops.elementwise import logistic
+from veles_lite.ops.elementwise import logistic, sigmoid
+from veles_lite.ops.graph import Value
 
-Gates = list[Values]
+Gates = list[Any]
+
+
+def _gate(sums: Any) -> Any:
+    return sigmoid(sums) if isinstance(sums, Value) else logistic(sums)
 
 
 class Cell:
@@ -26,7 +33,7 @@ class Cell:
         raise NotImplementedError
 
     @staticmethod
-    def step_backward(kept: Gates, previous: Values, gradient: Gates) -> tuple[Gates, Gates, Gates]:
+    def step_backward(kept: Gates, previous: Any, gradient: Gates) -> tuple[Gates, Gates, Gates]:
         """From the new memory's gradient: the old one's (apart from the recurrent weights), and both sums'."""
         raise NotImplementedError
 
@@ -41,9 +48,9 @@ class PlainCell(Cell):
         return output, output
 
     @staticmethod
-    def step_backward(kept: Gates, previous: Values, gradient: Gates) -> tuple[Gates, Gates, Gates]:
+    def step_backward(kept: Gates, previous: Any, gradient: Gates) -> tuple[Gates, Gates, Gates]:
         delta = [gradient[0] * (1 - kept[0] ** 2)]
-        return [np.zeros_like(previous)], delta, delta
+        return [previous.__array_namespace__().zeros_like(previous)], delta, delta
 
 
 class LSTMCell(Cell):
@@ -52,18 +59,18 @@ class LSTMCell(Cell):
 
     @staticmethod
     def step_forward(from_input: Gates, from_output: Gates, memory: Gates) -> tuple[Gates, Gates]:
-        sums = np.add(from_input, from_output)
+        sums = [first + second for first, second in zip(from_input, from_output, strict=True)]
         input_gate, forget_gate, candidate, output_gate = (
-            logistic(sums[0]),
-            logistic(sums[1]),
+            _gate(sums[0]),
+            _gate(sums[1]),
             np.tanh(sums[2]),
-            logistic(sums[3]),
+            _gate(sums[3]),
         )
         cell = forget_gate * memory[1] + input_gate * candidate
         return [output_gate * np.tanh(cell), cell], [input_gate, forget_gate, candidate, output_gate, memory[1]]
 
     @staticmethod
-    def step_backward(kept: Gates, previous: Values, gradient: Gates) -> tuple[Gates, Gates, Gates]:
+    def step_backward(kept: Gates, previous: Any, gradient: Gates) -> tuple[Gates, Gates, Gates]:
         input_gate, forget_gate, candidate, output_gate, old_cell = kept
         squashed = np.tanh(forget_gate * old_cell + input_gate * candidate)
         of_cell = gradient[1] + gradient[0] * output_gate * (1 - squashed**2)
@@ -73,7 +80,7 @@ class LSTMCell(Cell):
             of_cell * input_gate * (1 - candidate**2),
             gradient[0] * squashed * output_gate * (1 - output_gate),
         ]
-        return [np.zeros_like(previous), of_cell * forget_gate], deltas, deltas
+        return [previous.__array_namespace__().zeros_like(previous), of_cell * forget_gate], deltas, deltas
 
 
 class GRUCell(Cell):
@@ -82,12 +89,12 @@ class GRUCell(Cell):
 
     @staticmethod
     def step_forward(from_input: Gates, from_output: Gates, memory: Gates) -> tuple[Gates, Gates]:
-        reset, update = logistic(from_input[0] + from_output[0]), logistic(from_input[1] + from_output[1])
+        reset, update = _gate(from_input[0] + from_output[0]), _gate(from_input[1] + from_output[1])
         candidate = np.tanh(from_input[2] + reset * from_output[2])
         return [candidate + update * (memory[0] - candidate)], [reset, update, candidate, from_output[2]]
 
     @staticmethod
-    def step_backward(kept: Gates, previous: Values, gradient: Gates) -> tuple[Gates, Gates, Gates]:
+    def step_backward(kept: Gates, previous: Any, gradient: Gates) -> tuple[Gates, Gates, Gates]:
         reset, update, candidate, recurrent_sum = kept
         of_candidate = gradient[0] * (1 - update) * (1 - candidate**2)
         of_gates = [

@@ -12,7 +12,6 @@ from veles_lite.ops.graph import Node
 from veles_lite.ops.normalization import LocalResponse
 from veles_lite.ops.pooling import Average, SelectPool
 from veles_lite.ops.products import MatMul
-from veles_lite.ops.recurrence import Recur
 from veles_lite.ops.resampling import Resample
 from veles_lite.ops.views import Broadcast, View
 
@@ -81,6 +80,4 @@ def _multiplies(node: Node) -> int:
             return math.prod([*q.padded_shape[:3], k.padded_shape[2]]) * (
                 q.padded_shape[3] + v.padded_shape[3] + _WORK_PER_MOVE
             )
-        case Recur(), [projected, weights, *_]:
-            return projected.padded_size * weights.padded_shape[0]
-    return 0
+    return node.op.multiplies(node)

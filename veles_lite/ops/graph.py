@@ -66,6 +66,10 @@ class Operation:
         first, *others = dys
         return None if first is None or any(dy is not None for dy in others) else self.gradient(node, first)
 
+    def multiplies(self, node: Node) -> int:
+        """How many multiply-adds it takes, if it is a product. The limits on files count them."""
+        return 0
+
     def sources(self, node: Node) -> Sequence[Value]:
         """The values that a gradient flows back to."""
         return node.inputs

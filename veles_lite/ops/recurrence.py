@@ -9,10 +9,16 @@ import numpy as np
 
 from veles_lite.array import Values
 from veles_lite.ops import reductions
+from veles_lite.ops.assembly import concatenate, stack
 from veles_lite.ops.cells import Cell
-from veles_lite.ops.graph import FLOAT, Gradients, Node, Operation, Value
+from veles_lite.ops.control.scanning import scanned
+from veles_lite.ops.creation import arange, ones, zeros
+from veles_lite.ops.elementwise import where
+from veles_lite.ops.graph import BOOL, FLOAT, Gradients, Node, Operation, Value
 from veles_lite.ops.leaves import lengths_of
 from veles_lite.ops.products import outer_sum
+from veles_lite.ops.slicing import split
+from veles_lite.ops.views import with_shape
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,7 @@ class Recur(Operation):
     first memory (memories, batch, outputs), and for sequences of unequal length their lengths.
 
     Its outputs are the result, the last memory, and for the backward pass the output before each step, and what the
-    cell keeps. No gradient flows through the memory.
+    cell keeps. The tuned gradient is that of the result alone, and none reaches the first memory.
     """
 
     cell: type[Cell]
@@ -45,6 +51,25 @@ class Recur(Operation):
             memory = np.where(inside, advanced, memory)
             outputs[:, time] = memory[0]
         return outputs if self.all_steps else memory[0], memory, previous, kept
+
+    def composed(self, node: Node, *inputs: Value) -> Sequence[Value]:
+        projected, weights, bias, memory, *lengths = map(_unmarked, inputs)
+        inside = _inside(projected, lengths)
+
+        def step(memory: Sequence[Value], entries: Sequence[Value]) -> Sequence[Value]:
+            own, reached = entries
+            from_input, from_output = (split(sums, self.cell.GATES, 1) for sums in (own, memory[0] @ weights + bias))
+            advanced, keep = self.cell.step_forward(from_input, from_output, [*memory])
+            after = [where(reached, new, old) for new, old in zip(advanced, memory, strict=True)]
+            return *after, after[0], memory[0], stack(keep, 1)
+
+        xs = [where(inside, projected.swapaxes(0, 1), 0), inside]
+        *lasts, outputs, previous, kept = scanned(step, [*memory], xs, len(inside), reverse=self.reverse)
+        result = outputs.swapaxes(0, 1) if self.all_steps else lasts[0]
+        return _as_outputs(node, [result, stack(lasts), previous.swapaxes(0, 1), kept.swapaxes(0, 1)])
+
+    def multiplies(self, node: Node) -> int:
+        return node.inputs[0].padded_size * node.inputs[1].padded_shape[0]
 
     def gradients(self, node: Node, dys: Gradients, wanted: Sequence[bool]) -> Gradients | None:
         return None if wanted[3] else super().gradients(node, dys, wanted)
@@ -76,6 +101,41 @@ class RecurGradient(Operation):
             gradient = np.where(inside, direct, gradient)
             gradient[0] += deltas[1, :, time] @ weights.T
         return tuple(deltas[: len(node.outputs)])
+
+    def composed(self, node: Node, *inputs: Value) -> Sequence[Value]:
+        (dy, weights, previous, kept, *lengths), forward = map(_unmarked, inputs), self.forward
+        inside = _inside(previous, lengths)
+
+        def step(gradient: Sequence[Value], entries: Sequence[Value]) -> Sequence[Value]:
+            reached, before, own, *of_output = entries
+            gradient = [gradient[0] + of_output[0] if of_output else gradient[0], *gradient[1:]]
+            direct, *of_sums = forward.cell.step_backward([*own.swapaxes(0, 1)], before, gradient)
+            deltas = [where(reached, concatenate(gates, 1), 0) for gates in of_sums]
+            first, *rest = (where(reached, new, old) for new, old in zip(direct, gradient, strict=True))
+            return first + deltas[1] @ weights.T, *rest, *deltas[: len(node.outputs)]
+
+        xs = [inside, where(inside, previous.swapaxes(0, 1), 0), where(inside[..., None], kept.swapaxes(0, 1), 0)]
+        firsts = [zeros((len(dy), len(weights)))] * forward.cell.MEMORIES
+        if forward.all_steps:
+            xs.append(where(inside, dy.swapaxes(0, 1), 0))
+        else:
+            firsts[0] = dy
+        deltas = scanned(step, firsts, xs, len(inside), reverse=not forward.reverse)[len(firsts) :]
+        return _as_outputs(node, [delta.swapaxes(0, 1) for delta in deltas])
+
+
+def _unmarked(x: Value) -> Value:
+    return with_shape(x, x.padded_shape)
+
+
+def _inside(sequences: Value, lengths: Sequence[Value]) -> Value:
+    """(time, batch, 1): whether a sequence reaches that step. Without lengths, one column serves all."""
+    steps = sequences.shape[1]
+    return arange(steps)[:, None, None] < lengths[0][:, None] if lengths else ones((steps, 1, 1), BOOL)
+
+
+def _as_outputs(node: Node, values: Sequence[Value]) -> list[Value]:
+    return [with_shape(value, output.shape) for value, output in zip(values, node.outputs, strict=True)]
 
 
 def recur(

@@ -4,24 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from veles_lite import ops
+from veles_lite import units as u
 from veles_lite.ops import Value
 from veles_lite.parity.case import Case
 from veles_lite.transforms.grad import grad
-from veles_lite.units import (
-    BatchNorm,
-    Conv,
-    FullyConnected,
-    Layer,
-    LayerNorm,
-    MaxPooling,
-    MultiHeadAttention,
-    Sequential,
-    Softmax,
-    Tanh,
-)  # fmt: skip
 
 
-class Slope(Layer):
+class Slope(u.Layer):
     """The gradient of a curved function of a layer's output, by the layer's input."""
 
     def __init__(self, inner: Any) -> None:
@@ -34,11 +23,12 @@ class Slope(Layer):
 
 
 def case(title: str, shape: tuple[int, ...], layers: Callable[[], list[Any]]) -> Case:
-    return Case(title, lambda: Slope(Sequential(*layers())), {"input": shape})
+    return Case(title, lambda: Slope(u.Sequential(*layers())), {"input": shape})
 
 
 DERIVATIVE_CASES = [
-    case("dense", (37, 2), lambda: [FullyConnected(19), Tanh(), FullyConnected(1)]),
-    case("conv, norm, pool", (2, 6, 7, 3), lambda: [Conv(5, 3, padding=1, bias=False), BatchNorm(), MaxPooling(2)]),
-    case("attention", (2, 7, 6), lambda: [LayerNorm(), MultiHeadAttention(2, causal=True), Softmax()]),
+    case("dense", (37, 2), lambda: [u.FullyConnected(19), u.Tanh(), u.FullyConnected(1)]),
+    case("images", (2, 6, 7, 3), lambda: [u.Conv(5, 3, padding=1, bias=False), u.BatchNorm(), u.MaxPooling(2)]),
+    case("recurrent", (3, 4, 2), lambda: [u.GRU(5, "last")]),
+    case("attention", (2, 7, 6), lambda: [u.LayerNorm(), u.MultiHeadAttention(2, causal=True), u.Softmax()]),
 ]

@@ -32,8 +32,7 @@ def _forward(site: Site, op: Recur) -> Iterator[Launch]:
     (projected, weights, bias, memory, *lengths), (result, last, previous, kept) = site.inputs, site.node.outputs
     outputs, columns = site.node.inputs[1].shape
     writes: list[Array | None] = [*map(site.placement.array, (last, result))]
-    if keeping := kept in site.placement.in_memory:
-        site.placement.array(kept).allocate([*kept.shape[:-1], round_up(outputs, site.target.width)])
+    keeping = not site.placement.in_memory.isdisjoint([previous, kept])
     writes += map(site.placement.array, (previous, kept)) if keeping else [None, None]
     reads = [projected, bias, memory, lengths[0] if lengths else None]
     matrix = Matrix(weights, Dim(outputs, columns), Dim(columns, 1))

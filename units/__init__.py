@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from veles_lite.units.layers.depooling import Depooling
     from veles_lite.units.layers.embedding import Embedding
     from veles_lite.units.layers.fully_connected import FullyConnected
+    from veles_lite.units.layers.functional import functional_call, weights_of
     from veles_lite.units.layers.layer import Layer
     from veles_lite.units.layers.normalization import BatchNorm, GroupNorm, LayerNorm, LocalResponseNorm, RMSNorm
     from veles_lite.units.layers.pooling import (
@@ -182,12 +183,14 @@ __all__ = [
     "Trial",
     "Upsample",
     "Warmup",
+    "functional_call",
     "load_dataset",
     "load_model",
     "load_state",
     "run_with_snapshots",
     "search",
     "train",
+    "weights_of",
 ]
 
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from veles_lite.transforms.custom_vjp import custom_vjp
     from veles_lite.transforms.function import jit
     from veles_lite.transforms.grad import grad, value_and_grad
+    from veles_lite.transforms.vmap import vmap
 
 __version__ = "0.1.0"
 
@@ -59,6 +60,7 @@ __all__ = [
     "open_device",
     "selftest",
     "value_and_grad",
+    "vmap",
 ]
 
 

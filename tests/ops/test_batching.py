@@ -8,9 +8,11 @@ import pytest
 from tests.backends import KERNEL_BACKENDS, open_backend
 from veles_lite import grad, jit, ops
 from veles_lite.ops.batching import batched
+from veles_lite.ops.cells import GRUCell
 from veles_lite.ops.normalization import batch_norm, local_response_norm
 from veles_lite.ops.norms import sum_of_squares
 from veles_lite.ops.random import move
+from veles_lite.ops.recurrence import Recur, recur
 from veles_lite.ops.resampling import upsample
 from veles_lite.ops.subgraph import Subgraph, parameter
 from veles_lite.testing import assert_close
@@ -37,6 +39,16 @@ def depooled(x, y, kernel):
 def pooled(x):
     values, offsets = ops.max_pool(ops.tanh(x))
     return values + ops.astype(offsets, ops.float32) / 99
+
+
+def gated(xs, weights, first):
+    return recur(Recur(GRUCell, True, True), xs, weights, weights[0], first, ops.asarray([2, 3]))[0]
+
+
+def scanned(first, xs, weights):
+    """What a mapped value reaches only in the second turn must be mapped from the first on."""
+    (a, b), ys = ops.scan(lambda c, x: ((c[1], ops.tanh(c[1] @ weights + x)), c[0] * x), (first, ops.ones(3)), xs)
+    return ys + a * b
 
 
 CASES = {
@@ -68,6 +80,9 @@ CASES = {
     "batch_norm": (lambda x, w, b: batch_norm(x, w, b, 1e-5)[0], (3, 4, 5), (5,), (5,)),
     "local_response": (lambda x: local_response_norm(x, 3, 0.5, 0.75, 1.0), IMAGES),
     "attention": (lambda q, k, mask: ops.attention(q, k, ops.sin(k), mask=mask, causal=True), HEADS, HEADS, (5, 5)),
+    "recurrent": (gated, (2, 3, 6), (2, 6), (1, 2, 2)),
+    "scan": (scanned, (3,), (4, 3), (3, 3)),
+    "cond": (lambda p, x, y: ops.cond(p > 0, lambda: (x * y, x), lambda: (ops.sin(y), y))[0], (), (3,), (3,)),
     "take": (lambda x, i: without_nan(ops.take(x, indices(i, 4), 1)), (3, 4, 2), (2, 5)),
     "take_rows": (lambda x, i: without_nan(x[indices(i, 4)]), (4, 3), ()),
     "take_along_axis": (lambda x, i: without_nan(ops.take_along_axis(x, indices(i, 4), 1)), (3, 4, 2), (3, 5, 2)),

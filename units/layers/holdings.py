@@ -52,6 +52,10 @@ class LaterWeights(Tensor):
     """In a list of parameters, it stands for those that its owner will make when it is first traced."""
 
 
+class Untrained(Array):
+    """Among stacked weights, running statistics or the weights of frozen layers. Optimizers leave it as it is."""
+
+
 def holdings_of(layer: Unit) -> Holdings:
     holdings: Holdings = wiring(layer).work.holdings
     return holdings

@@ -119,11 +119,7 @@ class Layer(CompiledUnit):
                 raise BadFormatError(
                     f"its loss {name!r} is {shape_text(loss.shape)}. Give one number, or one a sample."
                 )
-            each = mean(loss, range(1, loss.ndim))
-            earlier = tracer.losses.get(name)
-            fits = earlier is not None and (not earlier.ndim or not each.ndim or earlier.shape == each.shape)
-            tracer.losses[name] = each if earlier is None else earlier + each if fits else mean(earlier) + mean(each)
-            tracer.added.append((each, []))
+            tracer.trace.hand_over(mean(loss, range(1, loss.ndim)), partial(tracer.add_loss, name))
 
     @Default
     def training(self) -> bool:

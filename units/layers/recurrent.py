@@ -93,7 +93,7 @@ class Recurrence(Layer):
         """
         tracer, shape = current_tracer(), (self.CELL.MEMORIES, batch, self.outputs)
         carry, trace = self.carry if tracer.carry is None else tracer.carry, tracer.trace
-        if not carry and (trace.frozen or len(tracer.callers) > 1):
+        if not carry and (trace.frozen or trace.is_nested or len(tracer.callers) > 1):
             return None, ops.zeros(shape)
         array = tracer.variable(self.memory)
         with untraced():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from veles_lite.errors import GraphError, blame
 from veles_lite.flow.unit import Unit
 from veles_lite.ops.graph import FLOAT, Value, current_scope, scoped
 from veles_lite.ops.leaves import Load
+from veles_lite.ops.reductions import mean
 from veles_lite.ops.views import stop_gradient
 from veles_lite.transforms.tracing import Reader, Trace, current_trace, key_drawer, untraced
 from veles_lite.units.batches.tensor import Live, Tensor, load_batch, origin_of
@@ -112,6 +113,12 @@ class Tracer(Reader):
             elif array not in self.substitutes and array not in own_state(self.callers[-1]).values():
                 self.substitutes[array] = Array()
         return self.substitutes.get(array, array)
+
+    def add_loss(self, name: str, each: Value, outputs: Sequence[Value]) -> None:
+        earlier = self.losses.get(name)
+        fits = earlier is not None and (not earlier.ndim or not each.ndim or earlier.shape == each.shape)
+        self.losses[name] = each if earlier is None else earlier + each if fits else mean(earlier) + mean(each)
+        self.added.append((each, [*outputs]))
 
     def random_key(self) -> Value:
         layer = self.callers[-1]

@@ -103,6 +103,8 @@ class _Recorder:
         return not is_built_in(type(layer)) or layer not in self._paths
 
     def saw(self, name: str, arguments: Sequence[object], options: dict[str, object], result: object) -> None:
+        if name == "functional_call":
+            raise UnrecordableError("it calls a layer with other weights than its own")
         scope = self._open[-1]
         scope.steps.append([name, [*map(self.encoded, arguments)], {k: self.encoded(v) for k, v in options.items()}])
         scope.take(result)

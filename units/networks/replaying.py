@@ -22,13 +22,14 @@ from veles_lite.ops.sizes import time_axes
 from veles_lite.ops.symbolic import Formula
 from veles_lite.ops.views import broadcast_to, reshape, with_shape
 from veles_lite.transforms.grad import value_and_grad
+from veles_lite.transforms.vmap import vmap
 from veles_lite.units.layers.applying import apply_layer
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.tracer import current_tracer
 from veles_lite.units.networks.programs import Program, state_by_name, values_in
 
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "items": dict}
-_TRANSFORMS = (value_and_grad,)
+_TRANSFORMS = value_and_grad, vmap
 
 
 def replay(

@@ -158,8 +158,8 @@ class Optimizer(TracedUnit):
                 raise GraphError("minimize works only in a jit function, and outside of any layer's forward.")
             if trace.is_nested:
                 raise GraphError(
-                    "minimize counts its steps on the host, so it can't stand in a loop's body or a branch. Call the "
-                    "jit function once for each step, or carry the weights and use grad."
+                    "minimize counts its steps on the host, so it can't stand in a loop's body, a branch or vmap. "
+                    "Call the jit function once for each step, or carry the weights and use grad."
                 )
             self._require_what_the_schedule_needs()
             total, trainers = with_added_losses(trace, loss), trained_arrays(parameters)

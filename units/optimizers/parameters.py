@@ -33,7 +33,7 @@ def listed_arrays(parameters: Iterable[object]) -> list[Any]:
             found += holdings.tensors(part.owner, trained=True)
         elif isinstance(part, Layer | Composite):
             found += [tensor for tensor in part.parameters() if not isinstance(tensor, holdings.LaterWeights)]
-        else:
+        elif not isinstance(part, holdings.Untrained):
             found.append(part)
     return [*{id(item): item for item in found}.values()]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -27,6 +27,8 @@ from veles_lite.transforms.guards import Guards, unguarded
 from veles_lite.transforms.results import plain
 
 Hook = Callable[[], None]
+TakeLoss = Callable[[Value, Sequence[Value]], None]
+"""Takes a loss that a layer adds, and results whose use makes it count."""
 
 
 class Reader:
@@ -45,6 +47,8 @@ class Reader:
 
     def source(self, array: Array, value: Value) -> Value:
         """A node of its own ends the search for gradients here."""
+        if array in self.trace.replaced:
+            return value
         if array not in self.sources or self.sources[array].node.inputs[0] is not value:
             self.sources[array] = named(value, "source", rule=lambda dy, y: (), array=plain(array))
         return self.sources[array]
@@ -77,12 +81,16 @@ class Trace:
         self.options, self.guards = options or Options(NumpyDevice()), guards or Guards()
         self.private: Collection[Array] = ()
         self.frozen: Collection[Array] = ()
+        self.replaced: Collection[Array] = ()
+        """The arrays that stand for other values just now. Their gradients go on to those."""
         self.reader = Reader(self)
         self.notes: dict[object, Any] = {}
         """What one part of the traced code leaves for another, as a forward pass does for its backward pass."""
         self.modes: MutableMapping[object, bool] = {}
         """Whether each layer acted as in training when the function first called it."""
         self.is_in_a_loss = False
+        self.member_losses: list[tuple[Value, TakeLoss]] | None = None
+        """Those that layers add while `vmap` traces a member."""
         self.elided: set[Array] = set()
         """The private arrays that it would have stored to."""
         self.hooks: dict[int, list[tuple[object, Hook]]] = {}
@@ -169,6 +177,23 @@ class Trace:
             yield body.stored
         finally:
             self._bodies.pop()
+
+    @contextmanager
+    def replacing(self, values: Mapping[Array, Value]) -> Iterator[dict[Array, Value]]:
+        """These arrays hold these values meanwhile. As `nested`, it gives all that is stored, and stores nothing."""
+        earlier, self.replaced = self.replaced, {*self.replaced, *values}
+        try:
+            with self.nested(values, None) as stored:
+                yield stored
+        finally:
+            self.replaced = earlier
+
+    def hand_over(self, loss: Value, take: TakeLoss, results: Sequence[Value] = ()) -> None:
+        """Under `vmap`, `take` gets the loss only afterwards, as its mean over the members."""
+        if self.member_losses is None:
+            take(loss, results)
+        else:
+            self.member_losses.append((loss, take))
 
     @contextmanager
     def outside_all_bodies(self) -> Iterator[None]:

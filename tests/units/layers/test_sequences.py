@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from tests.backends import open_backend
 from tests.units.training.test_training import losses
-from veles_lite import BadFormatError, VelesError, Workflow
+from veles_lite import BadFormatError, VelesError, Workflow, grad, jit, ops
 from veles_lite import units as u
 from veles_lite.testing import assert_close
 
@@ -188,3 +189,10 @@ def test_padding_is_no_class():
     lengths = [2] * 9 + [50]
     x, y = (u.Sequences([np.arange(length) % 2 for length in lengths]) for _ in range(2))
     assert u.Dataset((x, y), (x, y), classes=["even", "odd"]).class_weights() == [1, 1]
+
+
+@pytest.mark.parametrize("label", ["cpu", "cuda"])
+def test_what_a_recurrent_layer_keeps_fits_the_stacks_of_a_scan(label):
+    layer, xs = u.GRU(3), np.random.default_rng(0).standard_normal((4, 2, 5, 3), np.float32)
+    slope = grad(lambda xs: ops.scan(lambda total, x: (total + ops.sum(layer(x) ** 2), None), 0.0, xs)[0])
+    assert_close(np.asarray(jit(slope, device=open_backend(label))(xs)), np.asarray(jit(slope, device="numpy")(xs)))

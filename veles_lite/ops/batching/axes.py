@@ -16,6 +16,16 @@ def for_each(x: Value, size: int) -> Value:
     return with_shape(x, (1, *x.shape)) if size == 1 else stretched(x, (size, *x.shape))
 
 
+def like_each(x: Value, other: Value) -> Value:
+    """Mapped, if the other value is. Both stand for members of one shape."""
+    return for_each(x, int(other.shape[0])) if other.ndim > x.ndim else x
+
+
+def by_member(numbers: Value, member: Value) -> Value:
+    """One number for each member, in a shape that broadcasts to the mapped form of this value."""
+    return with_shape(numbers, (numbers.size, *[1] * member.ndim))
+
+
 def member_numbers(like: Value) -> Value:
     """0, 1, 2 and so on, in a shape that broadcasts to a mapped value."""
     return with_shape(arange(size := like.padded_shape[0]), (size, *[1] * (like.ndim - 1)))

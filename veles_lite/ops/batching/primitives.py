@@ -60,7 +60,7 @@ def _reduce(batch: Batch, op: Reduce) -> Sequence[Value]:
 @batches(SumOfSquares)
 def _sum_of_squares(batch: Batch, op: SumOfSquares) -> Sequence[Value]:
     def total(*inputs: Value) -> list[Value]:
-        first, *rest = (reductions.sum(x * x) for x in inputs)
+        first, *rest = (reductions.sum(with_shape(x * x, x.padded_shape)) for x in inputs)  # their padding is zero
         return [sum(rest, first)]
 
     return batch.through(total)
@@ -87,6 +87,5 @@ def _named(batch: Batch, op: Named) -> Sequence[Value]:
 
 
 def _fitted(term: Value, operand: Value) -> Value:
-    return with_shape(
-        term if term.padded_size == operand.padded_size else broadcast_to(term, operand.shape), operand.shape
-    )
+    whole = term if term.padded_size == operand.padded_size else broadcast_to(term, operand.shape)
+    return with_shape(whole, operand.shape)

@@ -6,12 +6,13 @@ A mapped value has one axis more than the member's value that it stands for, in 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.batching.axes import for_each
-from veles_lite.ops.graph import Node, Operation, Value, current_scope, scoped
+from veles_lite.ops.control.scanning import scanned
+from veles_lite.ops.graph import Node, Operation, Value
 from veles_lite.ops.subgraph import Subgraph, parameter
 
 
@@ -73,17 +74,33 @@ def replayed(subgraph: Subgraph, inputs: Sequence[Value], size: int) -> list[Val
         pairs = [*zip((*inputs, *operands), (*node.inputs, *node.operands), strict=True)]
         if all(new is old for new, old in pairs):
             return node.outputs  # a copy would be another variable to a gradient that is taken outside
-        here = current_scope()
-        with scoped(replace(node.scope, position=here.position, region=here.region)):
-            if all(new.ndim == old.ndim for new, old in pairs):
-                return Node(node.op, inputs, [y.type for y in node.outputs], operands).outputs
-            return _rule_for(node.op)(Batch(node, inputs, operands, size), node.op)
+        if all(new.ndim == old.ndim for new, old in pairs):
+            return None
+        own_rule = next(RULES[kind] for kind in type(node.op).__mro__ if kind in RULES)
+        return own_rule(Batch(node, inputs, operands, size), node.op)
 
     return subgraph.replay(inputs, rule)
 
 
-def _rule_for(op: Operation) -> BatchingRule:
-    for kind in type(op).__mro__:
-        if kind in RULES:
-            return RULES[kind]
-    raise BadFormatError(f"vmap can't map {type(op).__name__}.")
+def in_turn(batch: Batch, op: Operation) -> Sequence[Value]:
+    """The last resort: a loop over the members, in which the operation keeps its own kernel."""
+    pairs, types = [*zip(batch.inputs, batch.is_mapped, strict=True)], [y.type for y in batch.node.outputs]
+
+    def step(carries: Sequence[Value], entries: Sequence[Value]) -> Sequence[Value]:
+        own = iter(entries)
+        return Node(op, [next(own) if is_mapped else x for x, is_mapped in pairs], types).outputs
+
+    return scanned(step, [], [x for x, is_mapped in pairs if is_mapped], batch.size)
+
+
+@batches(Operation)
+def _any_other(batch: Batch, op: Operation) -> Sequence[Value]:
+    if op.KEEPS_STATE:
+        raise BadFormatError(
+            "vmap can't map a layer with backends of its own, which remembers only its last input. Write its forward "
+            "in ops, or loop in Python."
+        )
+    inputs = [parameter(*x.type) for x in batch.node.inputs]
+    if (outputs := op.composed(batch.node, *inputs)) is None:
+        return in_turn(batch, op)
+    return replayed(Subgraph((*inputs,), (*outputs,)), batch.inputs, batch.size)

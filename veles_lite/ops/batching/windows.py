@@ -40,9 +40,8 @@ def _pick(batch: Batch, op: Pick) -> Sequence[Value]:
 
 @batches(Owners)
 def _owners(batch: Batch, op: Owners) -> Sequence[Value]:
-    (owners,) = batch.emit(
-        Owners((batch.size, *op.shape)), [_shifted(batch.inputs[0], batch.node.outputs[0].padded_size)]
-    )
+    offsets = _shifted(batch.inputs[0], batch.node.outputs[0].padded_size)
+    (owners,) = batch.emit(Owners((batch.size, *op.shape)), [offsets])
     return [where(owners < 0, -1, owners - member_numbers(owners) * batch.node.inputs[0].padded_size)]
 
 

@@ -15,6 +15,7 @@ from veles_lite.array import Array
 from veles_lite.compiler.control.histories import keep_histories
 from veles_lite.compiler.control.lowering import lower_control, moves_pointers
 from veles_lite.compiler.control.pruning import prune
+from veles_lite.compiler.fields import align_fields
 from veles_lite.compiler.folding import fold_scales
 from veles_lite.compiler.fusion import Fusion, Group
 from veles_lite.compiler.graph import Graph
@@ -89,7 +90,7 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
     elif fuse and any(isinstance(node.op, Constant) for node in graph.nodes):
         graph = simplify(fold_scales(graph), constants, options.free)
     if fuse and options.precision == "float32" and not options.free:
-        graph = expose_stencils(graph)
+        graph = align_fields(expose_stencils(graph))
     if fuse and any(isinstance(node.op, SelectPool) for node in graph.nodes):
         graph = sink_unpools(graph)
     if options.precision in ("tf32", "bfloat16"):

@@ -142,17 +142,33 @@ class Fusion:
         for value in new.inputs:
             self._readers.setdefault(value, []).append(home)
         if home is not new and home.anchor is None:
-            self._take_in_makers(home, new.inputs)
+            self._join_the_related(home, new)
 
-    def _take_in_makers(self, home: Group, values: Iterable[Value]) -> None:
-        """A value that joins one kernel may have brought it the results of others, which nothing else has read."""
-        for maker in dict.fromkeys(self._makers[value] for value in values if value in self._makers):
-            if maker is not home and maker.anchor is None and self._is_only_read_by(maker, home) and _fits(maker, home):
-                self.groups.remove(maker)
-                home.absorb(maker)
-                self._makers.update(dict.fromkeys(maker.results, home))
-                for value in self._readers.keys() & {*maker.inputs, *maker.results}:
-                    self._readers[value] = [home if group is maker else group for group in self._readers[value]]
+    def _join_the_related(self, home: Group, new: Group) -> None:
+        """What has joined one generated kernel may link it to others."""
+        makers = [self._makers[value] for value in new.inputs if value in self._makers]
+        for other in dict.fromkeys([*makers, *self._siblings(new)]):
+            if other is home or other.anchor is not None or other.size != home.size:
+                continue
+            first, second = sorted([home, other], key=self.groups.index)
+            if _fits(first, second) and self._is_ready_at(first, second):
+                home = self._join(first, second)
+            elif _fits(first, second) and self._is_only_read_by(first, second):
+                home = self._join(second, first)
+
+    def _join(self, home: Group, other: Group) -> Group:
+        self.groups.remove(other)
+        home.absorb(other)
+        self._makers.update(dict.fromkeys(other.results, home))
+        for value in self._readers.keys() & {*other.inputs, *other.results}:
+            self._readers[value] = [home if group is other else group for group in self._readers[value]]
+        return home
+
+    def _siblings(self, new: Group) -> list[Group]:
+        """The generated kernels that read what it reads. Those that do so at the same index come first."""
+        alike = [value for value, paths in new.inputs.items() if () in paths]
+        shifted = [value for value, paths in new.inputs.items() if _is_read_in_order(value, paths, new.size)]
+        return [group for value in alike + shifted for group in self._readers.get(value, ()) if group.anchor is None]
 
     def _is_only_read_by(self, maker: Group, reader: Group) -> bool:
         return all(group in (maker, reader) for value in maker.results for group in self._readers.get(value, ()))
@@ -164,9 +180,7 @@ class Fusion:
             unread = self._is_only_read_by(maker, maker)
             if _fits(maker, new, self._epilogues_sum) and (unread or self._is_ready_at(maker, new)):
                 return maker
-        shifted = [value for value, paths in new.inputs.items() if _is_read_in_order(value, paths, new.size)]
-        siblings = (group for value in alike + shifted for group in self._readers.get(value, ()) if not group.anchor)
-        return next((group for group in siblings if _fits(group, new) and self._is_ready_at(group, new)), None)
+        return next((own for own in self._siblings(new) if _fits(own, new) and self._is_ready_at(own, new)), None)
 
     def _is_ready_at(self, home: Group, new: Group) -> bool:
         later = self.groups[self.groups.index(home) + 1 :]

@@ -141,7 +141,8 @@ def path_to(value: Value, path: Path = (), in_memory: Container[Value] = ()) -> 
     """What lies under the value's views, or the first of them that is in memory, and the path from there."""
     while isinstance(view := value.node.op, View) and value not in in_memory:
         (below,) = value.node.inputs
-        moves = isinstance(view, Transpose | Slice) or below.size != value.size
+        moves = isinstance(view, Slice) or below.size != value.size
+        moves |= isinstance(view, Transpose) and bool(moving(view.axes, below.shape))
         value, path = below, ((view, tuple(map(int, below.shape))), *path) if moves else path
     return value, path
 

@@ -26,7 +26,12 @@ def residuals_of(op: Scan, seeds: Sequence[Value], terms: Sequence[Value]) -> li
         return cut(lambda node: True)
     # Elementwise work joins a kernel that runs anyway, so the cut that moves the fewest bytes is the fastest.
     cuts = [cut(lambda node, kinds=kinds: isinstance(node.op, kinds)) for kinds in _RECOMPUTED]  # type: ignore[misc]
-    return min(cuts, key=lambda kept: sum(value.padded_size * value.dtype.itemsize for value in kept))
+    # A carry is written anyway, so it costs a little less than other values.
+    return min(cuts, key=lambda kept: _bytes(kept) - _bytes({*kept} & {*carries}) / 8)
+
+
+def _bytes(values: Collection[Value]) -> int:
+    return sum(value.padded_size * value.dtype.itemsize for value in values)
 
 
 _RECOMPUTED = View, View | Assemble | Elementwise

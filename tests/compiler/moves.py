@@ -24,7 +24,7 @@ class Moves:
         kinds = [self.roll, self.pad, self.pad_back, self.splice, self.stack, self.combine, self.combine, self.reshape]
         for _ in range(steps):
             self.values.append(self.random.choice(kinds)(self.random.choice(self.values[-2:])))
-        y = self.values[-1] + self.other() * self.values[-2]
+        y = x + self.values[-1] + self.other() * self.m.cos(self.values[-2])
         axes = tuple(range(self.random.randrange(x.ndim), x.ndim))
         endings = [lambda: y, lambda: y * self.other().mean(axes, keepdims=True), lambda: self.splice(y)]
         endings += [lambda: y + self.roll(y).max(axes, keepdims=True), lambda: y - self.pad(y).mean(0)]
@@ -68,15 +68,17 @@ class Moves:
 
     def stack(self, x):
         axis, count = self.random.choice([0, -1]), self.random.randint(2, 3)
-        stacked = self.m.stack([x * (n + 1) + self.other() for n in range(count)], axis)
-        fields = self.m.moveaxis(self.m.roll(stacked, 1, self.axis(stacked)), axis, 0)
-        return fields[0] * self.m.cos(fields[-1])
+        stacked = self.m.stack([x / (n + 2) + self.other() / 2 for n in range(count)], axis)
+        rolled = self.m.roll(self.m.stack([self.other()] * count, axis), 1, self.axis(stacked))
+        mixed = self.random.choice([lambda: self.m.roll(stacked, 1, self.axis(stacked)), lambda: stacked - rolled])()
+        fields = self.m.moveaxis(mixed + rolled.mean(), axis, 0)
+        return fields[0] / 2 + self.m.sin(fields[-1])
 
     def combine(self, x):
         m, y = self.m, self.other()
-        options = [lambda: x + y, lambda: m.tanh(x * y), lambda: x * y[..., :1], lambda: x - y[:1]]
+        options = [lambda: x + y, lambda: m.tanh(x * y), lambda: x * m.cos(y[..., :1]), lambda: x - y[:1]]
         options += [lambda: m.where(self.roll(self.values[0] > 0), x, y), lambda: x + m.arange(x.shape[-1]) / 64]
-        options += [lambda: x * self.pad_back(x) + self.roll((self.values[0] * 4).astype(m.int8)) / 4]
+        options += [lambda: x / 2 + self.pad_back(x) + self.roll((self.values[0] * 4).astype(m.int8)) / 4]
         return self.random.choice(options)()
 
     def reshape(self, x):

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from veles_lite.array import Shape
 from veles_lite.compiler.graph import Graph
+from veles_lite.compiler.inlining import is_inlinable
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import FLOAT, Node, Value, emit
 from veles_lite.ops.reductions import Reduce
@@ -91,11 +92,15 @@ def _turned(node: Node, stack: Value, axis: int) -> list[Value] | None:
 def _with_fitted_sums(graph: Graph) -> Graph:
     stacks: dict[tuple[int, Shape], int] = {}
     borders: dict[tuple[int, Shape], Assemble] = {}
+    takers = (node for node in graph.nodes if not is_inlinable(node) and not isinstance(node.op, Reduce))
+    written = {value.size for node in takers for value in node.inputs}
     for node in graph.nodes:
         if (axis := _field_axis(node)) is not None:
             stacks[node.scope.region, node.outputs[0].shape] = axis
         elif isinstance(node.op, Assemble) and _is_bordered(node):
-            borders.setdefault((node.scope.region, node.inputs[0].shape), replace(node.op, fill=0.0))
+            (inside,), (whole,) = node.inputs, node.outputs
+            if whole.size in written and inside.size not in written:
+                borders.setdefault((node.scope.region, inside.shape), replace(node.op, fill=0.0))
 
     def rule(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
         if not _is_total(node):

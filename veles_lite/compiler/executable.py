@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from veles_lite import limits
 from veles_lite.array import Array
 from veles_lite.compiler.control.histories import keep_histories
+from veles_lite.compiler.control.lifting import lift_products
 from veles_lite.compiler.control.lowering import lower_control, moves_pointers
 from veles_lite.compiler.control.pruning import prune
 from veles_lite.compiler.fields import align_fields
@@ -82,6 +83,7 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
             with blame(node.scope.owner) if node.scope.owner else nullcontext():
                 raise BadFormatError(node.op.why_unavailable)
     if has_loops and target is not None:
+        graph = prune(lift_products(graph, target)) if fuse else graph
         graph = keep_histories(graph, partial(moves_pointers, device=options.device))
     if target is not None or options.precision == "int8":
         graph = simplify(graph, constants, options.free)

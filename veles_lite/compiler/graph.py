@@ -37,9 +37,7 @@ class Graph:
         """With plain ints for shapes. The masks of sequences are nodes already, so no pass has to know of them."""
         if all(y.shape is y.padded_shape for node in self.nodes for y in node.outputs):
             return self
-        return self.rewritten(
-            lambda node, inputs: Node(node.op, inputs, [(y.padded_shape, y.dtype) for y in node.outputs]).outputs
-        )
+        return self.rewritten(unmarked_copy)
 
     def rewritten(self, rule: Rule) -> Graph:
         """The nodes that the rule makes belong to the scope of the node that they replace."""
@@ -58,6 +56,10 @@ class Graph:
 
 def copied(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
     return Node(node.op, inputs, [value.type for value in node.outputs]).outputs
+
+
+def unmarked_copy(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+    return Node(node.op, inputs, [(value.padded_shape, value.dtype) for value in node.outputs]).outputs
 
 
 def unviewed(value: Value, kinds: type | tuple[type, ...] = View) -> Value:

@@ -44,7 +44,24 @@ def _fields_last(x: Value) -> Value:
     return ops.stack([ops.roll(x[..., 1], 1, 2) * x[..., 0], ops.flip(x[..., 0], 2)], -1)
 
 
+def _scanned(x: Value) -> Value:
+    """A branch in a loop, with a product of captured weights, and rows of two types that are stacked."""
+
+    def step(state: Value, entry: Value) -> tuple[Value, tuple[Value, Value]]:
+        state = ops.cond(entry[0, 0] > 0, lambda: ops.tanh(state @ x[0, :5] + entry), lambda: state * entry)
+        return state, (state, entry > 0)
+
+    _, (states, signs) = ops.scan(step, x[:, 0], x, axis=1, reverse=True)
+    return states * signs
+
+
+def _doubled(x: Value) -> Value:
+    return x * ops.while_loop(lambda y: ops.max(y) < 20, lambda y: 2 * y, ops.stop_gradient(x * x + 0.5))
+
+
 OPERATION_CASES = [
+    case("a scan with a branch", (3, 7, 5), _scanned),
+    case("a while loop", (3, 21), _doubled),
     case("functions", (3, 21), lambda x: ops.log1p(x * x) + ops.cos(x) * ops.expm1(x) + (2 + ops.sin(x)) ** x),
     case(
         "integers",

@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from veles_lite.compiler.graph import Graph, Rule
+from veles_lite.compiler.graph import Graph, Rule, unmarked_copy
 from veles_lite.ops.control.branches import Cond
 from veles_lite.ops.control.nesting import Control
 from veles_lite.ops.control.repeating import While
@@ -29,12 +29,14 @@ def prune(graph: Graph) -> Graph:
 
 
 def _pruned(subgraph: Subgraph, inputs: Collection[int], outputs: Collection[int]) -> Subgraph:
-    """With only the inputs and results at these places."""
+    """With only the inputs and results at these places, and with plain ints for shapes."""
 
     def rewritten(old: Subgraph, rule: Rule) -> Subgraph:
         return Subgraph(old.inputs, tuple(old.replay(old.inputs, lambda node, given, _: rule(node, given))))
 
+    plain = tuple(parameter(value.padded_shape, value.dtype) for value in subgraph.inputs)
     part = Subgraph(subgraph.inputs, tuple(subgraph.results[place] for place in outputs))
+    part = Subgraph(plain, tuple(part.replay(plain, lambda node, given, _: unmarked_copy(node, given))))
     part = rewritten(part, _merging(part.nodes))
     part = rewritten(part, _dropping(part.nodes, part.results))
     return Subgraph(tuple(part.inputs[place] for place in inputs), part.results)

@@ -9,13 +9,16 @@ from typing import Any
 from veles_lite import settings
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.assembly import concatenate
+from veles_lite.ops.control import ragged
 from veles_lite.ops.control.nesting import closed, filled, trace_a_turn, values_of
 from veles_lite.ops.control.scanning import Scan, entry_of, scanned
 from veles_lite.ops.creation import arange
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import Value
-from veles_lite.ops.sizes import axis_of
+from veles_lite.ops.masks import refuse_across_sequences
+from veles_lite.ops.sizes import as_shape, axis_of, broadcast_shapes, is_ragged
 from veles_lite.ops.slicing import Assemble, sliced
+from veles_lite.ops.symbolic import Symbolic, extent
 from veles_lite.ops.views import View, moveaxis, with_shape
 
 MOST_KEPT_BYTES = 2**28
@@ -45,8 +48,11 @@ def scan(
         [1.0, 3.0, 6.0]
     """
     sequences = [moveaxis(x, axis_of(axis, x.ndim), 0) for x in values_of(xs, "a scan's xs")]
-    turns = _length(sequences, length)
-    sequences.append(arange(turns))
+    for x in sequences:
+        refuse_across_sequences(x.shape, 0, "scan")
+    steps = _length(sequences, length)
+    turns = extent(steps)
+    sequences = [*map(ragged.with_plain_time, (*sequences, arange(steps)))]
     *entries, time = parameters = [*map(entry_of, sequences)]
 
     def checked_step(before: Any) -> tuple[Any, Any]:
@@ -56,22 +62,28 @@ def scan(
         return pair[0], pair[1]
 
     turn = trace_a_turn(checked_step, carry, time)
-    (body,), captured = closed([*turn.befores, *parameters], [*turn.afters, *values_of(turn.given, "a scan's y")])
+    ys = values_of(turn.given, "a scan's y")
+    afters = ragged.next_carries(turn, ys, entries, time, steps, reverse=reverse) if is_ragged(steps) else turn.afters
+    (body,), captured = closed([*turn.befores, *parameters], [*afters, *ys])
     op = Scan(body, len(turn.firsts), len(sequences), turns, bool(reverse))
     inputs = [*turn.firsts, *sequences, *captured]
     in_chunks = _bytes_of_a_turn(op) * turns > MOST_KEPT_BYTES if recompute is None else recompute
     outputs = _in_chunks(op, inputs) if in_chunks and turns > 3 else op(inputs)
-    ys = [moveaxis(y, 0, max(-y.ndim, min(axis, y.ndim - 1))) for y in outputs[op.carries :]]
-    return turn.finished(carry, outputs[: op.carries]), filled(turn.given, ys)
+    lasts, stacks = outputs[: op.carries], outputs[op.carries :]
+    lasts = [*map(ragged.last_of_each, lasts)] if is_ragged(steps) else lasts
+    ys = [moveaxis(ragged.with_time(y, steps), 0, max(-y.ndim, min(axis, y.ndim - 1))) for y in stacks]
+    return turn.finished(carry, lasts), filled(turn.given, ys)
 
 
 def _length(sequences: Sequence[Value], given: int | None) -> int:
-    lengths = [x.shape[0] for x in sequences] + ([] if given is None else [settings.integer("length", given)])
+    lengths = [x.shape[0] for x in sequences]
+    if given is not None:
+        lengths += as_shape(given) if isinstance(given, Symbolic) else [settings.integer("length", given)]
     if not lengths:
         raise BadFormatError("a scan without xs needs a length.")
-    if len({*lengths}) > 1:
-        raise BadFormatError(f"a scan's xs and its length must agree, but they have {sorted({*lengths})} steps.")
-    return lengths[0]
+    if len(counts := {*map(extent, lengths)}) > 1:
+        raise BadFormatError(f"a scan's xs and its length must agree, but they have {sorted(counts)} steps.")
+    return broadcast_shapes(*((length,) for length in lengths))[0]
 
 
 def _bytes_of_a_turn(op: Scan) -> int:

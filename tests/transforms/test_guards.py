@@ -215,3 +215,8 @@ def test_an_attribute_may_have_any_name(name):
         assert float(scaled(1.0)) == len(text)
     delattr(holder, name)
     assert float(scaled(1.0)) == 0
+
+
+def test_a_generic_alias_among_the_globals_is_no_obstacle():
+    kind = list[int]
+    assert float(jit(lambda x: x + (getattr(kind, "append", None) is not None), device="numpy")(1.0)) == 2

@@ -21,6 +21,7 @@ from veles_lite.flow.traced import CompiledUnit
 from veles_lite.flow.unit import engine_name, wiring
 from veles_lite.kernels.launch import Launch
 from veles_lite.ops import recording
+from veles_lite.ops.control.nesting import IN_A_BODY
 from veles_lite.ops.elementwise import astype
 from veles_lite.ops.graph import FLOAT, Operand, Value
 from veles_lite.ops.reductions import mean
@@ -113,6 +114,10 @@ class Layer(CompiledUnit):
         tracer = current_tracer("add_loss()")
         if not isinstance(name, str) or not name:
             raise BadFormatError(f"add_loss takes a name first, not {name!r}.")
+        if IN_A_BODY.get():
+            raise BadFormatError(
+                f"its loss {name!r} can't leave a loop's body or a branch. Return the values, and add them outside."
+            )
         with recording.step("add_loss", name, values):
             loss = astype(values, FLOAT)
             if loss.ndim and tracer.rows and len(loss) != tracer.rows:

@@ -52,11 +52,11 @@ def _scanned(x: Value) -> Value:
         return state, (state, entry > 0)
 
     _, (states, signs) = ops.scan(step, x[:, 0], x, axis=1, reverse=True)
-    return states * signs
+    return ops.multiply(states, signs)
 
 
 def _doubled(x: Value) -> Value:
-    return x * ops.while_loop(lambda y: ops.max(y) < 20, lambda y: 2 * y, ops.stop_gradient(x * x + 0.5))
+    return ops.multiply(x, ops.while_loop(lambda scale: ops.max(scale * abs(x)) < 20, lambda scale: 2 * scale, 1.0))
 
 
 OPERATION_CASES = [

@@ -167,7 +167,7 @@ class Trace:
 
     @property
     def is_nested(self) -> bool:
-        """Whether a loop's body or a branch is being traced."""
+        """Whether what is being traced may run more or less than once, as a loop's body does."""
         return bool(self._bodies)
 
     @contextmanager

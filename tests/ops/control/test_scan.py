@@ -281,6 +281,17 @@ def test_an_optimizer_cannot_step_in_the_body():
         jit(lambda: ops.scan(lambda c, _: (optimizer.minimize(ops.sum(w**2), w), None), 0.0, length=2))()
 
 
+def test_a_loss_cannot_be_added_in_the_body():
+    class Penalized(u.Layer):
+        def forward(self, x):
+            self.add_loss("size", x**2)
+            return x
+
+    layer = Penalized()
+    with pytest.raises(BadFormatError, match="'size' can't leave a loop's body"):
+        jit(lambda x: ops.scan(lambda x, _: (layer(x), None), x, length=2)[0], device="numpy")(floats(2, 3))
+
+
 def test_no_gradient_passes_a_layer_with_its_own_backends():
     class Cube(u.Layer):
         def numpy_forward(self, x):

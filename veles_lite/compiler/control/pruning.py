@@ -55,7 +55,7 @@ def _merging(nodes: Sequence[Node]) -> Rule:
             return None
         if (key := _identity(node, op)) not in merged:
             body = Subgraph(op.body.inputs, (*op.body.results[: op.carries], *results[key]))
-            merged[key] = replace(op, body=body)(inputs)
+            merged[key] = unmarked_copy(replace(op, body=body)(inputs)[0].node, inputs)
         stacks = dict(zip(results[key], merged[key][op.carries :], strict=True))
         return [*merged[key][: op.carries], *(stacks[y] for y in op.body.results[op.carries :])]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ from veles_lite.trees import leaves_of, map_leaves
 
 State = dict[Array, Value]
 """Arrays that a function writes, such as running statistics, with their values."""
+IN_A_BODY = ContextVar("in a body", default=False)
+"""Whether a loop's body or a branch is being traced."""
 
 
 class Control(Operation):
@@ -50,8 +53,12 @@ def traced(function: Callable[[], Any], state: Mapping[Array, Value], turn: Valu
     """
     if (context := CONTEXT.get()) is None:
         return function(), {}
-    with context.nested(state, turn) as written:
-        return function(), written
+    token = IN_A_BODY.set(True)
+    try:
+        with context.nested(state, turn) as written:
+            return function(), written
+    finally:
+        IN_A_BODY.reset(token)
 
 
 def held_by(array: Array) -> Value:
@@ -116,6 +123,17 @@ def _needs_no_memory(node: Node) -> bool:
         size = node.outputs[0].padded_size
         return all(isinstance(x.node.op, Broadcast) and x.node.inputs[0].padded_size < size for x in node.inputs)
     return isinstance(node.op, Broadcast | Scalar | Iota)
+
+
+def varied_inputs(body: Subgraph, carries: int, wanted: Sequence[bool]) -> list[int]:
+    """The places of a loop's inputs that need a gradient, and of the carries that come to depend on those."""
+    places = {place for place, is_wanted in enumerate(wanted) if is_wanted}
+    while True:
+        reached = depending_on([body.inputs[place] for place in places], body.nodes)
+        more = {place for place, y in enumerate(body.results[:carries]) if y in reached and y.dtype == FLOAT}
+        if more <= places:
+            return sorted(places)
+        places |= more
 
 
 def values_of(tree: Any, what: str) -> list[Value]:

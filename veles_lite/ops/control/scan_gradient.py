@@ -12,14 +12,15 @@ from dataclasses import dataclass, field, replace
 
 from veles_lite.errors import BadFormatError
 from veles_lite.ops import reductions
+from veles_lite.ops.control.nesting import varied_inputs
 from veles_lite.ops.control.residuals import residuals_of
 from veles_lite.ops.control.scanning import Scan, scanned
 from veles_lite.ops.creation import zeros_like
 from veles_lite.ops.differentiation import gradients
 from veles_lite.ops.elementwise import Elementwise
-from veles_lite.ops.graph import FLOAT, Gradients, Node, Value
+from veles_lite.ops.graph import Gradients, Node, Value
 from veles_lite.ops.products import MatMul, outer_sum
-from veles_lite.ops.subgraph import Subgraph, depending_on, nodes_between, parameter
+from veles_lite.ops.subgraph import Subgraph, nodes_between, parameter
 from veles_lite.ops.views import Reshape, Transpose, with_shape
 
 # Terms of up to so many values are stacked and summed at the end, which is more exact than adding them up in turn.
@@ -28,7 +29,7 @@ _MOST_STACKED = 1024
 
 def scan_gradients(op: Scan, node: Node, dys: Gradients, wanted: Sequence[bool]) -> Gradients:
     body, (_, xs, captured) = op.body, op.split(node.inputs)
-    varied = _varied(op, wanted)
+    varied = varied_inputs(body, op.carries, wanted)
     carried = _carried(op, varied, dys)
     stacked = [place for place in range(op.carries, len(dys)) if dys[place] is not None]
     seeds = {place: parameter(*body.results[place].type) for place in (*carried, *stacked)}
@@ -73,17 +74,6 @@ def scan_gradients(op: Scan, node: Node, dys: Gradients, wanted: Sequence[bool])
 
 
 Scan.gradients = scan_gradients  # type: ignore[assignment, method-assign]
-
-
-def _varied(op: Scan, wanted: Sequence[bool]) -> list[int]:
-    """The places of the inputs that need a gradient, and of the carries that come to depend on those."""
-    body, places = op.body, {place for place, is_wanted in enumerate(wanted) if is_wanted}
-    while True:
-        reached = depending_on([body.inputs[place] for place in places], body.nodes)
-        more = {place for place, y in enumerate(body.results[: op.carries]) if y in reached and y.dtype == FLOAT}
-        if more <= places:
-            return sorted(places)
-        places |= more
 
 
 def _carried(op: Scan, varied: Sequence[int], dys: Gradients) -> list[int]:

@@ -148,7 +148,7 @@ class Fusion:
         """What has joined one generated kernel may link it to others."""
         makers = [self._makers[value] for value in new.inputs if value in self._makers]
         for other in dict.fromkeys([*makers, *self._siblings(new)]):
-            if other is home or other.anchor is not None or other.size != home.size:
+            if other is home or other.anchor is not None or other.size != home.size or other not in self.groups:
                 continue
             first, second = sorted([home, other], key=self.groups.index)
             if _fits(first, second) and self._is_ready_at(first, second):

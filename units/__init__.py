@@ -67,6 +67,7 @@ if TYPE_CHECKING:
     from veles_lite.units.layers.tokens import ClassToken, FirstStep
     from veles_lite.units.loading.loader import Loader
     from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
+    from veles_lite.units.losses.ctc import CTC
     from veles_lite.units.losses.elementwise import BinaryCrossEntropy, Huber, MeanAbsoluteError, MeanSquaredError
     from veles_lite.units.losses.loss import Loss
     from veles_lite.units.losses.special import Contrastive, Dice, Focal
@@ -83,6 +84,7 @@ if TYPE_CHECKING:
 
 
 __all__ = [
+    "CTC",
     "GRU",
     "LSTM",
     "SGD",

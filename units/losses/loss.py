@@ -79,6 +79,8 @@ class Loss(TracedUnit):
     HAS_ACCURACY: ClassVar[bool] = False
     INCLUDES: ClassVar[type | None] = None
     """A layer whose work the loss does itself."""
+    ALIGNS_ITS_TARGET: ClassVar[bool] = False
+    """Whether a target may be `Sequences` of labels with other lengths than the input's. It may come padded with -1."""
 
     input: Array
     target: Array

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def head_terms(loss: Loss, output: Any, target: Any, *, is_weighted: bool) -> Terms:
-    if isinstance(output, Value) and isinstance(target, Value):
+    if isinstance(output, Value) and isinstance(target, Value) and not loss.ALIGNS_ITS_TARGET:
         ours, theirs = time_of(output.shape), time_of(target.shape)
         if ours is not None and theirs is not None and ours.extent == theirs.extent:
             ours.require_same(theirs)

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from veles_lite.errors import GraphError
+from veles_lite.data.dataset import Dataset
+from veles_lite.errors import BadFormatError, GraphError
 from veles_lite.units.batches.tensor import Targets, parts_of
 from veles_lite.units.layers.augmentation import Geometric, Mixup
 from veles_lite.units.layers.holdings import sub_layers
@@ -18,6 +19,12 @@ def require_suitable(layers: Sequence[Layer], loss: Loss) -> None:
         for part in (layer, *sub_layers(layer).values()):
             if problem := _problem(part, layer, loss):
                 raise GraphError(f"{part}: {problem}")
+
+
+def require_aligned_targets(data: Dataset, loss: Loss) -> None:
+    for key, (head, _) in loss.heads().items():
+        if (reason := data.transcripts.get(key) or data.transcripts.get("")) and not head.ALIGNS_ITS_TARGET:
+            raise BadFormatError(f"{reason} For labels that don't go step by step, use the loss CTC.")
 
 
 def _problem(part: Layer, unit: Layer, loss: Loss) -> str | None:

@@ -54,7 +54,7 @@ from veles_lite.units.training.recorder import Recorder
 from veles_lite.units.training.run_folder import LAST, REPORT
 from veles_lite.units.training.snapshotter import Snapshotter
 from veles_lite.units.training.status import reporting_status
-from veles_lite.units.training.suitability import require_suitable
+from veles_lite.units.training.suitability import require_aligned_targets, require_suitable
 
 if TYPE_CHECKING:
     from veles_lite.models.evaluation import Evaluation
@@ -128,6 +128,7 @@ class Training(Workflow):
         _require_unused(self.optimizer, Optimizer, "optimizer")
         self.repeater = Repeater(name="repeater")
         self.loader = Loader(data, batch_size, shuffle=shuffle, name="loader")
+        require_aligned_targets(data, loss)
         self.ranks = self.loader.ranks = world()
         self.sync_batch_norm = sync_batch_norm
         self.flat_network = build_network(layers)

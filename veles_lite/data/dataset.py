@@ -30,6 +30,7 @@ from veles_lite.data.samples import (
 )
 from veles_lite.data.split import Split
 from veles_lite.data.splitting import fold_numbers
+from veles_lite.data.transcripts import misalignment, with_transcripts
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.sequences import Sequences
 
@@ -67,6 +68,8 @@ class Dataset:
     ) -> None:
         names = column_names(train[0] if isinstance(train, tuple) and train else train)
         given = {"train": train, "validation": _by_name(validation, train), "test": _by_name(test, train)}
+        given, self.transcripts = with_transcripts(given)
+        """The targets that came as `Sequences` of labels with lengths of their own, and where those differ from x's."""
         counts = (
             {} if samples_per_epoch is None else {"train": settings.integer("samples_per_epoch", samples_per_epoch)}
         )
@@ -275,13 +278,8 @@ def _check_alike(name: str, split: Split, train: Split) -> None:
 
 
 def check_same_lengths(name: str, inputs: Collection[Inputs], y: Sequences) -> None:
-    """A target ends where the first input of unequal lengths does."""
-    x = next((x for x in inputs if isinstance(x, Sequences)), next(iter(inputs)))
-    lengths = x.lengths if isinstance(x, Sequences) else np.full(len(x), x.shape[1])
-    if (other := np.flatnonzero(lengths != y.lengths)).size:
-        raise BadFormatError(
-            f"Sequence {other[0]} of the {name} set has {lengths[other[0]]} steps in x, but {y.lengths[other[0]]} in y."
-        )
+    if reason := misalignment(name, inputs, y):
+        raise BadFormatError(reason)
 
 
 def _with_common_length(splits: dict[str, Split]) -> dict[str, Split]:

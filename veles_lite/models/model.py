@@ -25,6 +25,7 @@ from veles_lite.data.sources import PathLike
 from veles_lite.data.split import Split
 from veles_lite.data.tables.sheet import is_a_frame
 from veles_lite.data.tables.table import Dialect
+from veles_lite.data.transcripts import as_rows, is_labels
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, suggest
 from veles_lite.files import replace_file
@@ -265,6 +266,7 @@ class Model:
         x = self.checked_inputs(given)
         if y is None and not self.signature.reconstructs:
             raise BadFormatError("The data has no labels to score against. For predictions, use predict.")
+        y = self._with_transcripts(y)
         y = x if self.signature.reconstructs else each_part(partial(_read_target, name, x), y)
         samples = Split(x, y, None if weights is None else read_weights(weights, "weights"))
         for (side, key), values in samples.columns.items():
@@ -273,6 +275,13 @@ class Model:
                     f"There are {samples.samples:,} samples in x, but {len(values):,} in {key or side}."
                 )
         return name, samples
+
+    def _with_transcripts(self, y: Any) -> Any:
+        heads, parts = self.loss.heads(), dict(as_parts(y))
+        for key in parts.keys() & heads.keys():
+            if is_labels(parts[key]) and heads[key][0].ALIGNS_ITS_TARGET:
+                parts[key] = as_rows(parts[key], parts[key].shape[1])
+        return from_parts(parts)
 
     def score_outputs(
         self, split: str, samples: Split, batches: Iterable[tuple[slice, Any]], metrics: Metrics | None

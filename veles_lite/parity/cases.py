@@ -19,7 +19,7 @@ from veles_lite.parity.operations import OPERATION_CASES
 from veles_lite.parity.precisions import PRECISION_CASES
 from veles_lite.testing import Input
 from veles_lite.units import (
-    GRU, LSTM, SGD, Adam, AdamW, AvgPooling, BatchNorm, BinaryCrossEntropy, ColorJitter, Concat, Contrastive, Conv,
+    CTC, GRU, LSTM, SGD, Adam, AdamW, AvgPooling, BatchNorm, BinaryCrossEntropy, ColorJitter, Concat, Contrastive, Conv,
     Cosine, Crop, Dataset, Deconv, Depooling, Dice, Dropout, Elu, Embedding, Flatten, Focal, FullyConnected, Gelu,
     GlobalAvgPooling, GlobalMaxPooling, GlobalMinPooling, GroupNorm, Huber, Identity, Layer, LayerNorm, LeakyRelu,
     Loader, LocalResponseNorm, MaxAbsPooling, MaxPooling, MeanAbsoluteError, MeanSquaredError, Merge, MinPooling, Mish,
@@ -247,6 +247,7 @@ CASES = [
     loss("weighted", (5, 3), integers((5,), 3, np.int32), Focal, gamma=1.5, class_weights=[1, 0.5, 3]),
     loss("pixels", (2, 3, 4, 3), integers((2, 3, 4), 4, np.int32) - 1, Dice, ignore=-1),
     loss("pairs", (5, 2, 3), integers((5,), 2, np.int32), Contrastive, margin=3.0),
+    loss("repeats, padding", (3, 7, 4), np.array([[1, 1, 2], [3, -1, -1], [2, 3, -1]], np.int32), CTC),
     loss("two outputs", {"a": (3, 4), "b": (3, 2)}, {"a": integers((3,), 4, np.int32), "b": (3, 2)}, two_losses),
     optimizer("plain", [5, 4200], SGD, 0.5),
     optimizer("momentum, steps", [19], SGD, Step(0.5, every=1), 0.9),

@@ -162,7 +162,10 @@ def test_batch_norm_counts_only_steps_inside(device):
         (lambda: u.Sequences(np.ones((2, 3)), [1, 4]), "Sequence 1 has 4 steps.*at most the 3"),
         (lambda: u.Sequences(np.ones((2, 3)), [1]), "a whole number for each of the 2"),
         (lambda: u.LSTM(2)(ITEMS), r"pass Sequences\(...\)"),
-        (lambda: u.Dataset((counting(9, 0)[0], counting(9, 1)[1])), "steps in x, but . in y"),
+        (
+            lambda: u.Training(u.Dataset((counting(9, 0)[0], counting(9, 1)[1])), [u.GRU(2)], u.SoftmaxCrossEntropy()),
+            "steps in x, but . in y",
+        ),
         (lambda: u.Conv(1, 3, 2, "same")(u.Sequences(ITEMS), "numpy"), "would depend on each sequence's length"),
         (lambda: u.AvgPooling(2, ceil_mode=True)(u.Sequences(ITEMS), "numpy"), "same number of steps"),
         (lambda: u.Flatten()(u.Sequences(ITEMS), "numpy"), "padding of shorter sequences for data"),

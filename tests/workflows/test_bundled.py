@@ -145,3 +145,14 @@ def test_the_map_orders_itself_and_is_drawn(tmp_path):
 def test_the_boltzmann_machine_beats_the_mean_picture(tmp_path):
     output, x = output_of("boltzmann", f"sheet={tmp_path / 'weights.png'}", "epochs=12"), load_dataset("digits").train.x
     assert figure("12/12  reconstruction RMSE", output) < 0.8 * np.sqrt(x.var(axis=0).mean())
+
+
+@pytest.mark.slow
+def test_diffusion_draws_what_resembles_the_digits(cpu, tmp_path):
+    def distance(*settings):
+        sheet = tmp_path / "sheet.png"
+        output_of("fashion_diffusion", "data=digits", f"sheet={sheet}", "width=8", "steps=10", *settings, device="cpu")
+        drawn = np.asarray(Image.open(sheet))[::3, ::3].reshape(6, 8, 10, 8).swapaxes(1, 2).reshape(60, 1, 64) / 255
+        return np.sqrt(((drawn - load_dataset("digits").train.x.reshape(-1, 64)) ** 2).mean(-1)).min(-1).mean()
+
+    assert distance("epochs=6") < 0.6 * distance("epochs=1", "rate=0")

@@ -99,7 +99,7 @@ class Tracing:
     @contextmanager
     def __call__(self, training: bool) -> Iterator[list[Any]]:
         trace = Trace(Options(NumpyDevice(), constants=self.constants), self.guards)
-        trace.frozen, samples = self.weights, Samples(self.batch)
+        trace.frozen, trace.shows_prints, samples = self.weights, False, Samples(self.batch)
         times: dict[int, int] = {}
 
         def value(sample: list[int], dtype: str, ragged: bool, is_a_target: bool) -> object:

@@ -126,7 +126,7 @@ class _Player:
 
 
 def _operations(layers: Mapping[str, Layer]) -> dict[str, Callable[..., Any]]:
-    operations = {name: getattr(ops, name) for name in ops.__all__ if not isinstance(getattr(ops, name), type)}
+    operations = {name: getattr(ops, name) for name in ops.RECORDED if not isinstance(getattr(ops, name), type)}
     operations |= {"index": Value.__getitem__, "with_shape": _with_shape, "parameter": _parameter, "call": _call}
     operations |= {transform.__name__: partial(_transformed, transform) for transform in _TRANSFORMS}
     if layers:

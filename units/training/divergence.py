@@ -22,6 +22,7 @@ from veles_lite.flow.plan import Firing
 from veles_lite.flow.schedule import Schedule
 from veles_lite.flow.unit import wiring
 from veles_lite.kernels.launch import ceil_div
+from veles_lite.ops.printing import muted
 from veles_lite.transforms.nans.inspector import Findings, Inspector
 from veles_lite.transforms.nans.messages import describe, is_an_overflow, number_text
 from veles_lite.transforms.nans.taints import Fault
@@ -79,7 +80,7 @@ class Replay:
         actions = [_nothing if unit in silent or hasattr(unit, "ONLY_PRINTS") else unit.run for unit in order]
         self._forget_the_programs()
         self._inspector.forget()
-        with self._inspector.active(), suppress(_EndOfTheReplay):
+        with self._inspector.active(), muted(), suppress(_EndOfTheReplay):
             try:
                 Schedule(order, training.end_point).run(lambda _: (actions, 0), None, self._after_round)
             except DivergenceError:  # in the last batch of a pass

@@ -46,7 +46,9 @@ class Denominators(TracedUnit):
             self.loss.denominators = self.loss.denominators or Array()
             for array in (self._own, self.loss.denominators):
                 array.allocate([count], self.loss.dtype)
+            trace.shows_prints = False  # the loss itself shows them
             own = ops.stack([terms.denominator() for terms in self.loss.traced_terms(trace, {})])
+            trace.shows_prints = True
             trace.store(self._own, self.loss.unless_idle(trace, own))
 
     def run(self) -> None:

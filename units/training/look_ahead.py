@@ -13,6 +13,7 @@ from veles_lite.flow.unit import Unit
 from veles_lite.ops import Value
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import constant
+from veles_lite.ops.printing import muted
 from veles_lite.ops.sizes import Samples
 from veles_lite.ops.steps import Lengths, Steps
 from veles_lite.ops.views import with_shape
@@ -53,7 +54,8 @@ class LookAhead(Unit):
         total = np.zeros(len(loss.layout.names))
         for position in range(start, min(loader.samples, start + size * self.batches), size):
             if batch := loader.batch_at(position):
-                total += _denominators(loss, batch)
+                with muted():
+                    total += _denominators(loss, batch)
         loss.denominators = loss.denominators or Array.zeros(total.shape, loss.dtype)
         loss.denominators.write(loader.ranks.all_reduce(total))
         self._counted, loss.layout.are_counted_ahead = (loader.epoch, start), True

@@ -32,6 +32,7 @@ class BufferAssignment:
         self.copies: list[Group] = []
         self.mirrors: dict[Array, Array] = {}
         """Labels of values that lie in another array."""
+        self._stored_in_place: set[Value] = set()
         self._place_stores(fusion.groups)
         self.labelled: set[Array] = set()
         small = {unshaped(value) for value in graph.labels.values() if 4 * value.size < SMALL_BYTES}
@@ -60,7 +61,7 @@ class BufferAssignment:
     def is_stored(self, value: Value) -> bool:
         """Whether it is needed even if no group reads it."""
         visible = value in self._arrays and not self._arrays[value].is_temporary
-        return visible or any(value in copy.results for copy in self.copies)
+        return visible or value in self._stored_in_place or any(value in copy.results for copy in self.copies)
 
     def _place_stores(self, groups: Sequence[Group]) -> None:
         made = {value: place for place, group in enumerate(groups) for value in group.results}
@@ -84,6 +85,7 @@ class BufferAssignment:
             free = value in made and value not in self._arrays
             if free and all(at < made[value] or _overwrites_safely(groups[at], v, value) for at, v in old):
                 self._arrays[value] = store.array
+                self._stored_in_place.add(value)
             else:
                 self.groups.append(self._copy(value, group, store.array))
 

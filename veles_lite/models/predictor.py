@@ -17,6 +17,7 @@ from veles_lite.data.parts import as_parts, from_parts
 from veles_lite.data.samples import PIXEL_RANGE
 from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
+from veles_lite.errors import VelesError
 from veles_lite.locks import Lock
 from veles_lite.models.batches import Parts, forms_of, with_room, with_steps
 from veles_lite.models.queries import OUTPUT, Predictions, Query
@@ -195,7 +196,10 @@ class Predictor:
 
     def _traced_at(self, specs: SampleSpecs, query: Query, size: int) -> Ends:
         with Tracing(specs, size)(training=False) as (x,):
-            return [*as_parts(x).values()], [*self._applied(as_parts(x), query).values()]
+            results, trace = self._applied(as_parts(x), query), current_trace()
+            if trace is not None and trace.has_prints:
+                raise VelesError("its prints would show the padding of a batch.")
+            return [*as_parts(x).values()], [*results.values()]
 
     def _applied(self, batch: Mapping[str, Value], query: Query) -> dict[str, Value]:
         given = {key: self._prepared(key, x) for key, x in batch.items()}

@@ -27,6 +27,7 @@ from veles_lite.ops.indexing import index
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.normalization import layer_norm, log_softmax, softmax
 from veles_lite.ops.pooling import avg_pool, depool, max_pool
+from veles_lite.ops.printing import print
 from veles_lite.ops.products import matmul
 from veles_lite.ops.random import normal, uniform
 from veles_lite.ops.recording import watched
@@ -121,6 +122,7 @@ __all__ = [
     "pi",
     "pow",
     "power",
+    "print",
     "prod",
     "remainder",
     "repeat",
@@ -159,6 +161,8 @@ __all__ = [
     "zeros_like",
 ]  # fmt: skip
 
-globals().update({name: watched(name, item) for name in __all__ if inspect.isfunction(item := globals()[name])})
+RECORDED = [name for name in __all__ if name != "print"]
+"""What a snapshot may hold calls of."""
+globals().update({name: watched(name, item) for name in RECORDED if inspect.isfunction(item := globals()[name])})
 Value.methods = Methods(sys.modules[__name__], watched("index", index), evaluate, masked)
 Symbolic.namespace = sys.modules[__name__]

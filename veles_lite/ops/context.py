@@ -25,6 +25,9 @@ class Context(Protocol):
     def nested(self, state: Mapping[Array, Value], turn: Value | None) -> AbstractContextManager[dict[Array, Value]]:
         """Goes around a loop's body or a branch, in which these arrays hold these values. Gives what it stores."""
 
+    def print_token(self) -> Array | None:
+        """The array that each print loads and stores, or None if prints are left out."""
+
     def run_time_number(self, read: Callable[[], float], dtype: DType) -> Value:
         """A scalar that the host reads before each run."""
 

@@ -91,6 +91,9 @@ class Trace:
         self.is_in_a_loss = False
         self.member_losses: list[tuple[Value, TakeLoss]] | None = None
         """Those that layers add while `vmap` traces a member."""
+        self.shows_prints, self.has_prints = True, False
+        self.token = Array.zeros((), np.int32)
+        """It orders the prints. See ops/printing.py."""
         self.elided: set[Array] = set()
         """The private arrays that it would have stored to."""
         self.hooks: dict[int, list[tuple[object, Hook]]] = {}
@@ -251,6 +254,10 @@ class Trace:
 
     def operand(self, array: Array) -> Value:
         return self.reader.operand(array)
+
+    def print_token(self) -> Array | None:
+        self.has_prints = True
+        return self.token if self.shows_prints else None
 
     def run_time_number(self, read: Callable[[], float], dtype: DType) -> Value:
         array, last = Array.zeros((), self.options.dtype if dtype == FLOAT else dtype), list[float | None]([None])

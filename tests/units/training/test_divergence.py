@@ -1,6 +1,7 @@
 """What the error says when a loss turns NaN or infinite."""
 
 import inspect
+import re
 from functools import partial
 from itertools import pairwise
 
@@ -227,3 +228,31 @@ def test_a_run_that_cannot_be_repeated_says_so():
     training, chances = build(), [np.nan]
     Once().link_from(training.loader)
     assert "A replay didn't fail in the same way" in failure(training)
+
+
+def countdown(x, recompute=False):
+    def step(left, _):
+        return left - 1, ops.sqrt(left)
+
+    return ops.scan(step, 4 * x + 7, length=11, recompute=recompute)[1].sum(axis=0)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(
+    ("value", "event"),
+    [(-0.125, r"sqrt made NaN, as sqrt\(-0.5\), in step 7 of"), (0.75, "gradient of sqrt made .*, in step 10 of")],
+)
+def test_the_step_of_a_scan_is_named(device, recompute, value, event):
+    message = failure(build(Apply(partial(countdown, recompute=recompute)), x=with_value(value), rate=0), device)
+    assert re.search(event, message)
+    assert line_of(countdown, "sqrt") in message
+
+
+def test_the_turn_of_a_while_loop_and_its_branch_are_followed():
+    def shrink(x):
+        def step(y):
+            return ops.cond(y.min() < 0, lambda: ops.log(y), lambda: y - 1)
+
+        return x + ops.while_loop(lambda y: y.max() > 0, step, ops.stop_gradient(x))
+
+    assert re.search(r"log made NaN, .*, in step 2 of a loop", failure(build(Apply(shrink))))

@@ -17,6 +17,7 @@ from veles_lite.array import Array, Values
 from veles_lite.compiler.graph import Graph
 from veles_lite.ops.graph import Node, Value
 from veles_lite.ops.leaves import Load, Store
+from veles_lite.ops.printing import muted
 from veles_lite.transforms.cache import INSPECTOR
 from veles_lite.transforms.nans.sources import Source, noting_sources
 from veles_lite.transforms.nans.taints import CLEAN, Fault, Tainted, TaintInterpreter
@@ -112,7 +113,8 @@ class Inspector:
             for node in nodes:
                 if isinstance(op := node.op, Load):
                     known[node.outputs[0]] = interpreter.loaded(node, run.loaded[op.array], stored.get(op.array))
-            interpreter.run((node for node in nodes if node.outputs), known, uses)
+            with muted():
+                interpreter.run((node for node in nodes if node.outputs), known, uses)
             stored |= {node.op.array: known[node.inputs[0]].taints for node in nodes if isinstance(node.op, Store)}
         return Findings(interpreter.faults, stored)
 

@@ -6,6 +6,7 @@ A NaN that nothing selects, as in padding or on the other side of a `where`, thu
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,9 +16,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from veles_lite.array import Array, Values
+from veles_lite.ops.control.branches import Cond
+from veles_lite.ops.control.nesting import Control
+from veles_lite.ops.control.repeating import While
+from veles_lite.ops.control.scanning import Scan
 from veles_lite.ops.elementwise import Elementwise
-from veles_lite.ops.graph import FLOAT, Node, Value
+from veles_lite.ops.graph import FLOAT, INT, Node, Value, ancestors
 from veles_lite.ops.leaves import Load
+from veles_lite.ops.subgraph import Subgraph
 from veles_lite.ops.views import View
 from veles_lite.transforms.nans.sources import Source
 
@@ -79,7 +85,7 @@ class TaintInterpreter:
     def run(self, nodes: Iterable[Node], known: dict[Value, Tainted], uses: Counter[Value]) -> None:
         """Adds the nodes' outputs to `known`, and drops each value after the last of its `uses`."""
         for node in nodes:
-            if node.outputs[0] not in known:
+            if not isinstance(node.op, Load):
                 with np.errstate(all="ignore"):
                     outputs = self._outputs(node, [known[value] for value in node.inputs])
                 known.update(zip(node.outputs, outputs, strict=True))
@@ -100,6 +106,8 @@ class TaintInterpreter:
 
     def _outputs(self, node: Node, inputs: list[Tainted]) -> Sequence[Tainted]:
         self._moment += 1
+        if isinstance(node.op, Control):
+            return self._control(node.op, inputs)
         results = self._computed(node, [x.values for x in inputs])
         if all(_bad(values) is None for values in results):
             return [*map(Tainted, results)]
@@ -115,6 +123,40 @@ class TaintInterpreter:
             Tainted(values) if (bad := _bad(values)) is None else self._blamed(node, inputs, values, reached, bad)
             for values, reached in zip(results, found, strict=True)
         ]
+
+    def _control(self, op: Control, inputs: list[Tainted]) -> list[Tainted]:
+        if isinstance(op, Cond):
+            return self._subgraph(op.if_true if inputs[0].values else op.if_false, inputs[1:])
+        if isinstance(op, Scan):
+            return self._scan(op, inputs)
+        assert isinstance(op, While)
+        carries, captured = inputs[: op.carries], inputs[op.carries :]
+        for turn in itertools.count():
+            if turn == op.most or not self._subgraph(op.test, [*carries, *captured], turn)[0].values:
+                break
+            carries = self._subgraph(op.body, [*carries, *captured], turn)
+        return carries
+
+    def _scan(self, op: Scan, inputs: Sequence[Tainted]) -> list[Tainted]:
+        (carries, xs, captured), rows = op.split(inputs), []
+        # The last sequence of integers counts the user's steps. A scan over chunks of those has several in each turn.
+        counts = next((x.values for x in reversed(xs) if x.values.dtype == INT), np.arange(op.length))
+        order = slice(None, None, -1 if op.reverse else 1)
+        for turn in range(op.length)[order]:
+            entries = [Tainted(x.values[turn, ...], None if x.taints is None else x.taints[turn, ...]) for x in xs]
+            step = int(counts[turn]) if counts.ndim == 1 else None
+            results = self._subgraph(op.body, [*carries, *entries, *captured], step)
+            carries = results[: op.carries]
+            rows.append(results[op.carries :])
+        return [*carries, *map(_stacked, zip(*rows[order], strict=True))]
+
+    def _subgraph(self, subgraph: Subgraph, inputs: Sequence[Tainted], step: int | None = None) -> list[Tainted]:
+        known, outer = dict(zip(subgraph.inputs, inputs, strict=True)), self._steps
+        nodes = ancestors((y.node for y in subgraph.results if y not in known), known.__contains__)
+        self._steps = outer if step is None else (*outer, step)
+        self.run(nodes, known, Counter([*subgraph.results, *(value for node in nodes for value in node.inputs)]))
+        self._steps = outer
+        return [known[value] for value in subgraph.results]
 
     def _computed(self, node: Node, inputs: Sequence[Values]) -> list[Values]:
         results = node.op.compute(node.unmarked(), *inputs)
@@ -195,6 +237,11 @@ def _bad(values: Values) -> Values | None:
 
 def _taints(x: Tainted) -> Values:
     return np.full(x.values.shape, CLEAN, np.int32) if x.taints is None else x.taints
+
+
+def _stacked(rows: Sequence[Tainted]) -> Tainted:
+    is_finite = all(row.taints is None for row in rows)
+    return Tainted(np.stack([row.values for row in rows]), None if is_finite else np.stack([*map(_taints, rows)]))
 
 
 def _with_only(x: Tainted, number: int) -> Values:

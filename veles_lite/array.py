@@ -361,7 +361,7 @@ class Array(Arithmetic):
     def send(self, device: KernelDevice) -> None:
         buffer = self.reserve(device)
         if device not in self.fresh_on:
-            device.upload(buffer, self.peek().astype(self.device_dtype, copy=False))
+            device.upload(buffer, self.peek().astype(self.device_dtype, order="C", copy=False))
             self.fresh_on += (device,)
 
     @functools.cached_property

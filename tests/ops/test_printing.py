@@ -3,7 +3,7 @@ import onnxruntime
 import pytest
 
 from tests.backends import open_backend
-from veles_lite import BadFormatError, grad, jit, ops
+from veles_lite import BadFormatError, grad, jit, ops, vmap
 from veles_lite import units as u
 from veles_lite.errors import DivergenceError
 from veles_lite.testing import assert_close
@@ -70,6 +70,39 @@ def test_only_the_turns_and_the_branch_that_run_print(device, printed):
     assert printed() == ["large: 8.0", "large: 4.0", "small: 2.0"]
     slope = jit(grad(lambda x: ops.cond(x > 0, lambda: ops.print("root", ops.sqrt(x)), lambda: x)), device=device)
     assert [float(slope(4.0)), float(slope(-4.0)), printed()] == [0.25, 1, ["root: 2.0"]]
+
+
+def test_vmap_prints_all_members_at_once(device, printed):
+    def member(x):
+        ops.print("shared", ops.ones(2))
+        return ops.scan(lambda y, _: (ops.print("y", y * x), None), x, length=2)[0]
+
+    assert_close(jit(vmap(grad(member)), device=device)(X), 3 * X**2)
+    assert printed() == ["shared: [1. 1.]", "y: [1. 4. 9.]", "y: [ 1.  8. 27.]"]
+
+
+def test_nested_vmaps_and_a_mapped_branch(device, printed):
+    def member(x):
+        return ops.cond(x > 0, lambda: ops.print("positive", x), lambda: ops.print("other", x))
+
+    jit(vmap(vmap(member)), device=device)(X[None])
+    assert printed() == ["positive: [[1. 2. 3.]]"]
+
+
+def test_a_scan_over_sequences_prints_each_step(device, printed):
+    def total(x):
+        return ops.scan(lambda total, x: (total + ops.print("x", x), None), ops.zeros(x.shape[0]), x, axis=1)[0].sum()
+
+    jit(grad(total), device=device)(u.Sequences([X, X[:1]]))
+    assert [line[:6] for line in printed()] == ["x: [1.", "x: [2.", "x: [3."]
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_lower_precisions_print(cpu, printed, precision):
+    model = trained(Shown, cpu).as_model().in_precision(precision)
+    printed()
+    model.predict(DATA.train.x[:2])
+    assert printed() == ["rows: 2.0"]
 
 
 class Shown(u.Layer):

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 
 class Context(Protocol):
+    token: Array
+    """What each print loads and stores."""
+
     def operand(self, array: Array) -> Value:
         """The array's values at each run."""
 
@@ -25,8 +28,8 @@ class Context(Protocol):
     def nested(self, state: Mapping[Array, Value], turn: Value | None) -> AbstractContextManager[dict[Array, Value]]:
         """Goes around a loop's body or a branch, in which these arrays hold these values. Gives what it stores."""
 
-    def print_token(self) -> Array | None:
-        """The array that each print loads and stores, or None if prints are left out."""
+    def takes_print(self) -> bool:
+        """Whether a print is to be a part of each run. Traces for files leave them out."""
 
     def run_time_number(self, read: Callable[[], float], dtype: DType) -> Value:
         """A scalar that the host reads before each run."""

@@ -67,8 +67,8 @@ def print(label: str, x: Tree) -> Tree:
         for name, leaf in _named_leaves(label, x):
             if context is None:
                 evaluate([_printed(name, leaf, scalar(0, INT))])
-            elif (token := context.print_token()) is not None:
-                context.store(token, _printed(name, leaf, context.load(token)))
+            elif context.takes_print():
+                context.store(context.token, _printed(name, leaf, context.load(context.token)))
     return x
 
 

@@ -255,9 +255,9 @@ class Trace:
     def operand(self, array: Array) -> Value:
         return self.reader.operand(array)
 
-    def print_token(self) -> Array | None:
+    def takes_print(self) -> bool:
         self.has_prints = True
-        return self.token if self.shows_prints else None
+        return self.shows_prints
 
     def run_time_number(self, read: Callable[[], float], dtype: DType) -> Value:
         array, last = Array.zeros((), self.options.dtype if dtype == FLOAT else dtype), list[float | None]([None])

@@ -44,6 +44,8 @@ class _Member(NamedTuple):
     written: dict[int, Value]
     """To mapped `Array`s, by their places among the leaves."""
     losses: list[tuple[Value, TakeLoss]]
+    token: Value | None
+    """That of its last print."""
 
 
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -88,6 +90,8 @@ def _map(function: Callable[..., Any], given: Any, axes: Sequence[int | None], o
     for place, value in member.written.items():
         array, axis = mapped[place]
         trace.store(array, _placed(of_all[value], value, axis, count))
+    if member.token is not None:
+        trace.store(trace.token, of_all[member.token].reshape(-1)[0])
     pairs = zip(leaves_of(member.result), _axis_of_each(out_axes, member.result, "out_axes", "the result"), strict=True)
     results = [_placed(of_all[y], y, axis, count) if isinstance(y, Value) else y for y, axis in pairs]
     for loss, take in member.losses:
@@ -101,6 +105,7 @@ def _trace_a_member(trace: Trace, function: Callable[..., Any], given: Any, own:
     state, number = {array: own[place] for array, place in places.items()}, parameter((), INT)
     with trace.nested(state, number) as stored, _collecting_losses(trace) as losses:
         result = function(*given[0], **given[1])
+    token = stored.pop(trace.token, None)
     if not stored.keys() <= places.keys():
         raise BadFormatError(
             "a function under vmap writes to an array that all members share, as a BatchNorm in training does to its "
@@ -110,7 +115,8 @@ def _trace_a_member(trace: Trace, function: Callable[..., Any], given: Any, own:
     result = map_leaves(lambda leaf: as_value(leaf) if _is_data(leaf) or isinstance(leaf, int) else leaf, result)
     if _maps_lengths(Subgraph(parameters, _values_in((result, written, losses)))):
         result, written, losses = map_leaves(_padded, (result, written, losses))
-    return _Member(Subgraph(parameters, _values_in((result, written, losses))), result, written, losses)
+    graph = Subgraph(parameters, _values_in((result, written, losses, token)))
+    return _Member(graph, result, written, losses, token)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.backends import open_backend
-from veles_lite import Unit, ops
+from veles_lite import Unit, ops, vmap
 from veles_lite import units as u
 from veles_lite.errors import DivergenceError
 from veles_lite.units.training import marks
@@ -246,6 +246,17 @@ def test_the_step_of_a_scan_is_named(device, recompute, value, event):
     message = failure(build(Apply(partial(countdown, recompute=recompute)), x=with_value(value), rate=0), device)
     assert re.search(event, message)
     assert line_of(countdown, "sqrt") in message
+
+
+def test_a_scan_over_sequences_and_a_vmap_keep_their_lines():
+    def summed(x):
+        return ops.scan(lambda total, x: (total + vmap(root)(x), None), ops.zeros((len(x), 3)), x, axis=1)[0]
+
+    x = u.Sequences([np.vstack([X[: place % 4], row]) for place, row in enumerate(with_value(-4))])
+    message = failure(build(Apply(summed), x=x, validation=x, rate=0))
+    assert "sqrt made NaN, as sqrt(-4), in step 1 of a loop" in message
+    assert line_of(root, "sqrt") in message
+    assert "sample 21" in message
 
 
 def test_the_turn_of_a_while_loop_and_its_branch_are_followed():

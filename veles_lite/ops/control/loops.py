@@ -70,7 +70,8 @@ def scan(
     in_chunks = _bytes_of_a_turn(op) * turns > MOST_KEPT_BYTES if recompute is None else recompute
     outputs = _in_chunks(op, inputs) if in_chunks and turns > 3 else op(inputs)
     lasts, stacks = outputs[: op.carries], outputs[op.carries :]
-    lasts = [*map(ragged.last_of_each, lasts)] if is_ragged(steps) else lasts
+    if is_ragged(steps):
+        lasts = [*map(ragged.last_of_each, lasts[: turn.carries]), *lasts[turn.carries :]]
     ys = [moveaxis(ragged.with_time(y, steps), 0, max(-y.ndim, min(axis, y.ndim - 1))) for y in stacks]
     return turn.finished(carry, lasts), filled(turn.given, ys)
 

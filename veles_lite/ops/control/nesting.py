@@ -176,11 +176,15 @@ class Turn(NamedTuple):
     """What else the step gives."""
     state: list[Array]
 
+    @property
+    def carries(self) -> int:
+        """How many are the user's."""
+        return len(self.firsts) - len(self.state)
+
     def finished(self, carry: Any, lasts: Sequence[Value]) -> Any:
         """Stores the state, and gives the last carry in the form of the first."""
-        count = len(lasts) - len(self.state)
-        store_all(self.state, lasts[count:])
-        return filled(carry, lasts[:count])
+        store_all(self.state, lasts[self.carries :])
+        return filled(carry, lasts[: self.carries])
 
 
 def trace_a_turn(step: Callable[[Any], tuple[Any, Any]], carry: Any, turn: Value) -> Turn:

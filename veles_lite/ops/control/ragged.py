@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from veles_lite.ops.context import CONTEXT
 from veles_lite.ops.control.nesting import Turn
 from veles_lite.ops.elementwise import where
 from veles_lite.ops.graph import Value, ancestors, emit
@@ -43,9 +44,9 @@ def next_carries(
     lengths = lengths_of(steps)
     assert lengths is not None
     _refuse_mixing([*turn.befores, *entries], [*turn.afters, *ys])
-    if turn.state:
+    if (context := CONTEXT.get()) is not None and any(array is not context.token for array in turn.state):
         raise refusal("its step writes an array, which would go on past the ends of the shorter sequences.")
-    if reverse and not all(batch_axes(carry.shape) for carry in turn.befores):
+    if reverse and not all(batch_axes(carry.shape) for carry in turn.befores[: turn.carries]):
         raise refusal(_NO_BATCH)
     return [
         where(by_sample(time < lengths, before.shape), after, before) if batch_axes(before.shape) else after

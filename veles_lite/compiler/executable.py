@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from veles_lite import limits
 from veles_lite.array import Array
 from veles_lite.compiler.control.histories import keep_histories
+from veles_lite.compiler.control.inlining import inlined
 from veles_lite.compiler.control.lifting import lift_products
 from veles_lite.compiler.control.lowering import lower_control, moves_pointers
 from veles_lite.compiler.control.pruning import prune
@@ -120,6 +121,8 @@ class Executable:
         self.groups, self._fused = self.placement.groups, fusion.fuse
         self._steps: dict[int, list[Step]] = {}
         self._owners: dict[Program, object] = {}
+        self._controls: dict[Group, Step | Launch] = {}
+        """What runs each loop or branch."""
         self._subgraphs: list[Executable] = []
         self._seen_by_loops: set[Array] = set()
         self.shared: set[Array] = set()
@@ -141,7 +144,8 @@ class Executable:
     def steps(self, position: int) -> list[Step]:
         """They are planned when first asked for, and compiled by `bind` or at their first run."""
         if position not in self._steps:
-            own = (group for group in self.groups if group.scope.position == position)
+            own = [group for group in self.groups if group.scope.position == position]
+            self._controls |= {group: self._control(group) for group in own if _is_control(group)}
             self._steps[position] = [*map(self._step, (list(run) for _, run in itertools.groupby(own, self._kind)))]
             if self._bound:
                 tune(self.programs([position]))
@@ -186,7 +190,7 @@ class Executable:
         for subgraph in self._subgraphs:
             subgraph._share_memory([[0]], Arena(), unshared)  # noqa: SLF001
 
-    def _control_step(self, group: Group) -> Step:
+    def _control(self, group: Group) -> Step | Launch:
         node, device = group.anchor, self.options.device
         assert node is not None
         assert isinstance(device, KernelDevice)
@@ -199,6 +203,8 @@ class Executable:
 
         with blame(group.scope.owner), limits.bounded(None):
             step = lower_control(node, self.placement, device, compiled)
+        if self._fused and not self.options.free and (launch := inlined(step, device.target)):
+            return launch
         self._subgraphs += subgraphs
         programs = [part for part in all_steps([step]) if isinstance(part, Program)]
         self._owners |= dict.fromkeys(programs, group.scope.owner)
@@ -214,11 +220,14 @@ class Executable:
             needed = {value for group in {*self.groups} - {*groups} for value in group.inputs}
             needed |= {value for group in groups for value in group.results if placement.is_stored(value)}
             return HostStep(groups, placement, needed, self.options.dtype)
-        if _is_control(groups[0]):
-            return self._control_step(groups[0])
+        if (control := self._controls.get(groups[0])) and not isinstance(control, Launch):
+            return control
 
         def lowered(target: Target) -> Iterator[Launch]:
             for group in groups:
+                if isinstance(control := self._controls.get(group), Launch):
+                    yield control
+                    continue
                 with blame(group.scope.owner):
                     yield from lower(group, placement, target, self._fused, self._pairs)
 
@@ -239,8 +248,8 @@ class Executable:
         """Neighbours of one kind make one step. A host step reads all before it writes, so a copy stands alone."""
         if group.scope.on_host:
             return group if group in self.placement.copies else True
-        return _is_control(group) and group
+        return group in self._controls and not isinstance(self._controls[group], Launch) and group
 
 
 def _is_control(group: Group) -> bool:
-    return group.anchor is not None and isinstance(group.anchor.op, Control)
+    return group.anchor is not None and isinstance(group.anchor.op, Control) and not group.scope.on_host

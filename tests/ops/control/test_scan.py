@@ -41,7 +41,7 @@ def waves(scan, length=11, **options):
     return value_and_grad(loss, (0, 1, 2))
 
 
-FIELDS = floats(30, 41), floats(30, 41, seed=1) ** 2 / 4, 0.5
+FIELDS = floats(90, 101), floats(90, 101, seed=1) ** 2 / 4, 0.5
 
 
 def loops_of(function):

@@ -127,3 +127,9 @@ def test_a_long_chain_of_steps_is_not_copied_into_each_neighbour(cpu):
 
     launches = passes(rolled, state_for("heat by rolls", 83, 117), device=cpu)
     assert max(len(launch.constants["STATEMENTS"].splitlines()) for launch in launches) < 2000
+
+
+def test_a_view_with_memory_may_scatter_the_parts_of_a_pad(cpu):
+    x = np.arange(60, dtype=np.float32).reshape(6, 10)
+    y = jit(lambda x: ops.pad(x, 1).reshape(3, 32).T, device=cpu)(x)
+    assert np.array_equal(y, np.pad(x, 1).reshape(3, 32).T)

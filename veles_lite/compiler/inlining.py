@@ -108,6 +108,8 @@ def choose_roots(graph: Graph, pooled: Mapping[Node, Node], fuse: bool, fixed_si
             steps = [(user, step) for user, path in uses[node.outputs[0]] for step in inputs_along(node, path)]
         elif isinstance(node.op, Assemble) and assembly_of(node, fuse, fixed_sizes) is Assembly.THROUGH:
             steps = [(node, step) for step in inputs_along(node, ())]
+        elif isinstance(node.op, View):  # which has memory, so a kernel reads through it
+            steps = [(node, path_to(node.outputs[0], (), {*node.inputs}))]
         else:
             steps = [(node, (value, ())) for value in node.inputs]
         for user, step in steps:

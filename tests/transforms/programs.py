@@ -228,7 +228,7 @@ class Programs:
         one, other = part(), self.program(0)
 
         def program(f, x, y, z):
-            sign = f.sin(9 * x[0, 0] + 1)
+            sign = f.stop_gradient(f.sin(9 * x[0, 0] + 1))
             # Each root is NaN where its branch isn't taken.
             return f.cond(
                 sign > 0,
@@ -313,7 +313,7 @@ class Programs:
 
         def recurrent(f, x, y, z):
             gates = 3 * cell.GATES
-            given = resized(f, x, 2, 3, gates), resized(f, y, 3, gates), resized(f, y[1:], gates)
+            given = resized(f, x, 2, 3, gates), resized(f, y, 3, gates), resized(f, y[1:], gates) * cell.TWO_BIASES
             return folded(f, f.recurrent(cell, *given, resized(f, z, cell.MEMORIES, 2, 3), reverse=causal), x)
 
         return self.pick(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.backends import EVERY_BACKEND, open_backend
-from veles_lite import Array, BadFormatError, custom_vjp, grad, jit, ops
+from veles_lite import Array, BadFormatError, custom_vjp, grad, jit, ops, vmap
 from veles_lite import units as u
 from veles_lite.testing import assert_close
 
@@ -68,12 +68,19 @@ def test_a_function_that_calls_itself_keeps_its_gradient_at_any_order(order):
     assert float(on_numpy(function)(0.0)) == 3**order
 
 
+def test_it_works_under_vmap_either_way():
+    norms = np.sqrt((X * X + W * W).sum(axis=1, keepdims=True))
+    assert_close(on_numpy(vmap(grad(clipped_loss)))(X, W), 0.5 * W / norms)
+    assert_close(on_numpy(grad(lambda x: vmap(clipped_loss)(x, W).sum()))(X), 0.5 * W / norms)
+
+
 def scaled_backwards(x, factor):
     """Its bwd closes over a traced value."""
     return stated(lambda x: x, lambda x: (x, None), lambda _, dy: (dy * factor,))(x)
 
 
-def test_bwd_may_close_over_the_values_of_a_turn():
+def test_bwd_may_close_over_the_values_of_a_member_or_of_a_turn():
+    assert_close(on_numpy(grad(lambda x, w: vmap(scaled_backwards)(x, w).sum()))(X, W), W)
     looped = grad(lambda x, w: ops.scan(lambda x, row: (scaled_backwards(x, row), None), x, w)[0].sum())
     assert_close(on_numpy(looped)(X[0], W), W.prod(axis=0))
 
@@ -123,12 +130,13 @@ def test_a_change_to_bwd_takes_effect():
     assert float(slope(1.0)) == 0
 
 
-def test_a_value_that_is_closed_over_raises_only_if_it_needs_a_gradient():
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_value_that_is_closed_over_raises_only_if_it_needs_a_gradient(mapped):
     def product(x, w):
         return stated(lambda x: x * w, lambda x: (x * w, None), lambda _, dy: (dy,))(x).sum()
 
     def total(x, w):
-        return product(x, w)
+        return vmap(product)(x, w).sum() if mapped else product(x, w)
 
     assert_close(on_numpy(grad(total))(X, W), np.ones_like(X))
     with pytest.raises(BadFormatError, match="isn't among the arguments"):

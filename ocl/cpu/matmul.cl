@@ -8,6 +8,7 @@
 // If PACKED, `right` is (PANELS, K_SIZE, LANES) already. It then comes from main memory, a panel a task,
 // and each of a band's tiles prefetches a part of the slice that is likely to come next.
 // If IN_PLACE, one tile holds all rows, so staging would gain nothing: it streams a slice's few rows where they lie.
+// IN_PARTS, the problems are the parts of one product's WHOLE_K, of which the last is shorter. See matmul_parts.cl.
 // With ANY_ROWS, the last tile may have fewer rows than it has room for. Otherwise there are at least TILE_ROWS.
 
 #include "cpu/squares.cl"
@@ -24,6 +25,17 @@
 #define PANEL_FLOATS (SLICE * LANES + 16)
 // A lower tile would be no faster, since each sum has to wait for its last step.
 #define LOW_TILE_ROWS (8 / TILE_VECTORS)
+#ifdef IN_PARTS
+#define OWN_K min(K_SIZE, WHOLE_K - (int)problem * K_SIZE)
+#else
+#define OWN_K LIVE_K
+#endif
+// Packed panels are prefetched in the order of the tasks.
+#if PACKED
+#define DRAW draw_task
+#else
+#define DRAW draw_from_an_end
+#endif
 // With each step's place to look up, an unrolled loop would spill the tile.
 #if RAGGED_K
 #define FOR_STEPS ROLLED
@@ -36,7 +48,7 @@ FUNCTION vec load_columns(GLOBAL const float* row, int at) {
 }
 
 FUNCTION void stage_block(GLOBAL float* block, GLOBAL const float* right, GLOBAL const int* live, int first_column,
-                          int panels, int first, int count) {
+                          int panels, int first, int count, int k_size) {
 #if !TRANSPOSED
   ROLLED(k, count) ROLLED(p, panels) UNROLLED(v, TILE_VECTORS) {
     GLOBAL const float* row = right + K_AT(first + k) * RIGHT_K_STEP;
@@ -52,7 +64,7 @@ FUNCTION void stage_block(GLOBAL float* block, GLOBAL const float* right, GLOBAL
   ROLLED(p, panels) ROLLED(v, TILE_VECTORS) ROLLED(square_index, VECTORS(count)) {
     const int k = square_index * WIDTH;
     vec square[WIDTH];
-    UNROLLED(i, WIDTH) square[i] = load_row(COLUMN(v * WIDTH + i), first + k, K_SIZE);
+    UNROLLED(i, WIDTH) square[i] = load_row(COLUMN(v * WIDTH + i), first + k, k_size);
     transpose(square);
     UNROLLED(i, WIDTH) store(block + p * PANEL_FLOATS + (k + i) * LANES + v * WIDTH, square[i]);
   }
@@ -97,9 +109,9 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
   const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   GLOBAL float* block = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* all_sums = block + (PACKED || IN_PLACE ? 0 : BLOCK * PANEL_FLOATS);
-  const int k_size = RAGGED_PAIRS ? CEIL_DIV(live[0], 2) : LIVE_K;
-  FOR_TASKS(task, PROBLEMS * BANDS * BLOCKS) {
+  FOR_DRAWN(task, PROBLEMS * BANDS * BLOCKS, DRAW) {
     const uint problem = PROBLEMS == 1 ? 0 : task / (BLOCKS * BANDS);
+    const int k_size = RAGGED_PAIRS ? CEIL_DIV(live[0], 2) : OWN_K;
     const int top = task / BLOCKS % BANDS * BAND_ROWS, first_panel = task % BLOCKS * BLOCK;
     const int bottom = min(ROWS, top + BAND_ROWS), end = min(bottom, LIVE_ROWS);
     const int panels = PACKED ? 1 : min(BLOCK, PANELS - first_panel), tiles = CEIL_DIV(end - top, TILE_ROWS);
@@ -108,7 +120,7 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
     const Epilogue own = open_part(epilogue, top / BAND_ROWS, 0, first_panel * LANES, panels * TILE_VECTORS);
     if (top < end) ROLLED(slice, max(1, CEIL_DIV(k_size, SLICE))) {
       const int first = slice * SLICE, count = min(SLICE, k_size - first);
-      if (!PACKED && !IN_PLACE) stage_block(block, right, live, first_panel * LANES, panels, first, count);
+      if (!PACKED && !IN_PLACE) stage_block(block, right, live, first_panel * LANES, panels, first, count, k_size);
       ROLLED(t, tiles) ROLLED(p, panels) {
         // Unless ANY_ROWS, the last tile moves up to stay inside `left`, and delivers only its new rows.
         const int row = top + t * TILE_ROWS, start = ANY_ROWS ? row : min(row, ROWS - TILE_ROWS);

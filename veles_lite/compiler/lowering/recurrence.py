@@ -9,8 +9,7 @@ import numpy as np
 
 from veles_lite.array import Array, Shape
 from veles_lite.compiler import products
-from veles_lite.compiler.expressions import Expression
-from veles_lite.compiler.layouts import Dim, Layout
+from veles_lite.compiler.layouts import Dim
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.compiler.products.cpu.tiles import registers, step_cycles
 from veles_lite.compiler.products.operands import Epilogue, Matrix
@@ -18,7 +17,6 @@ from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import require_fixed
 from veles_lite.kernels.launch import Grid, Launch, ceil_div, round_up
-from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.recurrence import Recur, RecurGradient
 
 # Each band reads all the weights at every step, so taller ones read less, but are fewer to share out.
@@ -116,9 +114,8 @@ def _stepwise(target: Target, launch: Launch, weights: Matrix, memory: Shape, st
     memories, sums = Array.temporary(memory), Array.temporary([batch, weights.columns])
     deltas = None if first else Array.temporary([batch, weights.rows])
     left = Matrix(deltas or memories, Dim(batch, weights.rows), Dim(weights.rows, 1))
-    code = Expression(target, (), dict[Value, Array]().__getitem__, weights.columns)
-    code.store("sum", FLOAT, sums, Layout.of(sums.size))
-    product = [*products.matmul(replace(target, precision="float32"), left, weights, Epilogue(code))]
+    epilogue = Epilogue.storing(target, sums, weights.columns)
+    product = [*products.matmul(replace(target, precision="float32"), left, weights, epilogue)]
     launch = replace(launch, writes=[*launch.writes, memories, deltas])
     for step in range(first, steps):
         given = Array.constant(np.array([step], np.int32))

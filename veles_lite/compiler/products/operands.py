@@ -8,8 +8,10 @@ from enum import IntEnum
 from veles_lite.array import Array
 from veles_lite.compiler.expressions import Expression, macros
 from veles_lite.compiler.layouts import Dim, Layout
+from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import Markers, size_code
 from veles_lite.kernels.launch import Include
+from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.narrow import BFLOAT16_BITS
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.window import Window
@@ -114,6 +116,13 @@ class Epilogue:
     """If not, nothing reads what it gives in rows of padding, and zeros will do."""
     totals: tuple[Array, ...] = ()
     """What `code` adds to: a row of partial sums over the pixels for each part of the product."""
+
+    @classmethod
+    def storing(cls, target: Target, sums: Array, columns: int) -> Epilogue:
+        """One that only puts the sums into this array."""
+        code = Expression(target, (), dict[Value, Array]().__getitem__, columns)
+        code.store("sum", FLOAT, sums, Layout.of(sums.size))
+        return cls(code)
 
     def cut_into(self, parts: int) -> None:
         """The parts decide the order of those sums, so they must not depend on the cores."""

@@ -1,11 +1,11 @@
-"""Plans ocl/cpu/matmul.cl."""
+"""Plans ocl/cpu/matmul.cl and matmul_parts.cl."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from veles_lite.array import Array
-from veles_lite.compiler.layouts import Dim
+from veles_lite.compiler.layouts import Dim, Layout
 from veles_lite.compiler.products.cpu.pairs import paired
 from veles_lite.compiler.products.cpu.tasks import task_launch
 from veles_lite.compiler.products.cpu.tiles import L1_FLOATS, even_bands, register_tiles, step_cycles
@@ -13,7 +13,7 @@ from veles_lite.compiler.products.operands import Epilogue, Matrix, Words, matmu
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import is_free, require_fixed
-from veles_lite.kernels.launch import Launch, ceil_div
+from veles_lite.kernels.launch import Launch, ceil_div, floor_power_of_two, spread
 from veles_lite.ops.products import MatMul
 
 _MANY_ROWS = 840
@@ -25,6 +25,7 @@ _STREAMS = 8
 """Rows that a CPU prefetches well side by side."""
 _WARM_FLOATS = 10 * L1_FLOATS
 """What a task may keep warm: most of 512 KiB."""
+_SMALL_RESULT, _SHORTEST_PART, _MOST_PARTS = 128 * 128, 256, 32
 
 
 def paired_matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul) -> Iterator[Launch]:
@@ -38,6 +39,49 @@ def paired_matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogu
 
 
 def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul) -> Iterator[Launch]:
+    parts = _parts(left, right) if op == MatMul() and not (target.free or epilogue.totals) else 1
+    if parts > 1:
+        return _in_parts(target, left, right, epilogue, parts)
+    return _in_tiles(target, left, right, epilogue, op)
+
+
+def _parts(left: Matrix, right: Matrix) -> int:
+    """Into how many to cut the K of a small layer's weight gradient, whose results alone would give few tasks.
+
+    Each core then also reads only the samples that it has just made. The parts decide the order of the sum, so they
+    follow from the shapes alone.
+    """
+    is_small = left.rows * right.columns <= _SMALL_RESULT and left.stack.size == 1
+    if not (is_small and left.transposed) or left.words or right.values.is_constant:
+        return 1
+    least = max(_SHORTEST_PART, 4 * min(left.rows, right.columns))
+    return floor_power_of_two(min(_MOST_PARTS, left.columns // least))
+
+
+def _in_parts(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, parts: int) -> Iterator[Launch]:
+    rows, columns, length = left.rows, right.columns, ceil_div(left.columns, parts)
+    sums = Array.temporary([parts, rows, columns])
+    lefts = replace(left, across=Dim(length, left.across.stride), stack=Layout((Dim(parts, 0),)))
+    rights = replace(right, down=Dim(length, right.down.stride), stack=lefts.stack)
+    (launch,) = _in_tiles(target, lefts, rights, Epilogue.storing(target, sums, columns), MatMul())
+    starts = {
+        f"{name}_START": f"({side.stack.offset} + problem * K_SIZE * {name}_K_STEP)"
+        for name, side in (("LEFT", left), ("RIGHT", right))
+    }
+    constants, sizes = {**launch.constants, **starts, "IN_PARTS": True}, {**launch.sizes, "WHOLE_K": left.columns}
+    yield replace(launch, constants=constants, sizes=sizes)
+    yield Launch(
+        "cpu/matmul_parts.cl",
+        grid=spread(target, rows * ceil_div(columns, target.width)),
+        reads=[sums, *epilogue.reads],
+        writes=epilogue.writes,
+        constants=epilogue.constants((1, rows, columns)) | {"ROWS": rows, "FILTERS": columns},
+        sizes={"PARTS": parts},
+        includes=epilogue.includes,
+    )
+
+
+def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul) -> Iterator[Launch]:
     words, packed, free = left.words, _is_packed(right, op), target.free
     rows, k_size, columns, problems = (
         _MANY_ROWS if is_free(size, free) else size

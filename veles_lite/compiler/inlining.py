@@ -98,11 +98,14 @@ def choose_roots(graph: Graph, pooled: Mapping[Node, Node], fuse: bool, fixed_si
         if isinstance(node.op, View) and node.outputs[0] not in roots:
             continue
         if is_inlinable(node) and (value := node.outputs[0]) not in roots:
+            cost = costs.get(value, _Cost())
             if isinstance(node.op, Assemble):
-                users = {user for user, _ in uses[value]}
-                if not all(_reads_through(user, costs, wide) for user in users) or _is_intricate(node, uses[value]):
-                    roots.add(value)
-            elif _is_worth_memory(node, uses[value], costs.get(value, _Cost())):
+                is_root = _is_intricate(node, uses[value])
+            else:
+                is_root = _is_worth_memory(node, uses[value], cost)
+            if isinstance(node.op, Assemble) or (_adds_a_border(node) and not _follows_a_product(value, cost)):
+                is_root = is_root or not all(_reads_through(user, costs, wide) for user, _ in uses[value])
+            if is_root:
                 roots.add(value)
         if is_inlinable(node) and node.outputs[0] not in roots:
             steps = [(user, step) for user, path in uses[node.outputs[0]] for step in inputs_along(node, path)]
@@ -148,6 +151,13 @@ def runs_along_lines(space: tuple[tuple[int, int, int], Path]) -> bool:
     """Whether a reduction takes in the last axes."""
     (_, _, inner), path = space
     return inner == 1 and not path
+
+
+def _adds_a_border(node: Node) -> bool:
+    """As the gradients of slices do. Where they need memory, their sum is written in place of each."""
+    wholes = [x for x in node.inputs if isinstance(x.node.op, Assemble)]
+    has_gaps = any(sum(part.size for part in whole.node.inputs) < whole.size for whole in wholes)
+    return has_gaps and isinstance(node.op, Elementwise) and node.op.name == "add"
 
 
 def _is_intricate(assembly: Node, uses: set[tuple[Node, Path]]) -> bool:
@@ -216,16 +226,22 @@ def _is_too_large(cost: _Cost) -> bool:
 def _is_worth_memory(node: Node, uses: set[tuple[Node, Path]], cost: _Cost) -> bool:
     """A backward pass always computes again, since keeping costs memory too."""
     paths, size = {path for _, path in uses}, node.outputs[0].size
-    in_a_stencil = any(map(is_placed, paths)) or (any(paths) and any(isinstance(n.op, Assemble) for n in cost.nodes))
-    if in_a_stencil and size > 1:
-        times = sum(share_of(region_of(path)) * Layout.of(size, path).size for path in paths) / size
-        is_long = len(paths) > 1 and len(paths) * len(cost.nodes) > _MOST_COPIED_OPERATIONS
-        return is_long or (times - 1) * (cost.work + cost.reads) > _WORTH_A_PASS
-    if _are_parts(paths, size) and not _follows_a_product(node.outputs[0], cost):
-        return False
+    if size > 1 and not _follows_a_product(node.outputs[0], cost):  # an epilogue would store it with no pass of its own
+        assembles = any(isinstance(own.op, Assemble) for own in cost.nodes)
+        if any(map(is_placed, paths)) or (assembles and any(paths)):
+            return _is_worth_a_pass(paths, size, cost)
+        if _are_parts(paths, size):
+            return False
     near = [(user, path) for user, path in uses if user.scope.region == node.scope.region]
-    repeated = len(near) > 1 or any(_repeats(path, node.outputs[0].size) for _, path in uses)
+    repeated = len(near) > 1 or any(_repeats(path, size) for path in paths)
     return repeated and (cost.work > _CHEAP or cost.reads > 1)
+
+
+def _is_worth_a_pass(paths: Collection[Path], size: int, cost: _Cost) -> bool:
+    """For a field that a stencil reads. Its neighbours' operands are in the cache, and a thin border counts little."""
+    times = sum(share_of(region_of(path)) * Layout.of(size, path).size for path in paths) / size
+    is_long = len(paths) > 1 and len(paths) * len(cost.nodes) > _MOST_COPIED_OPERATIONS
+    return is_long or (times - 1) * (cost.work + cost.reads) > _WORTH_A_PASS
 
 
 def _are_parts(paths: Collection[Path], size: int) -> bool:

@@ -1,4 +1,4 @@
-"""Generated code for kernels that read through an `Assemble`, such as a stencil's.
+"""Generated code that goes along lines, and can read through an `Assemble`, as a stencil's does.
 
 On a GPU, an `if` around each part keeps its loads inside their arrays. On a CPU, the statements go along a stretch of
 a line. They are generated once for each zone, in which more is known about the index: the inner vectors of inner lines
@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from veles_lite.array import Array
 from veles_lite.compiler.expressions import Expression, vector_type
@@ -23,24 +24,32 @@ from veles_lite.ops.slicing import Assemble
 
 WIDEST_STRIDE = 4
 """Up to this stride, loading whole vectors and shuffling them beats loading each lane."""
-_LONGEST_STRETCH = 64  # vectors
+
+
+class Lines(NamedTuple):
+    """How a kernel's entries are cut up."""
+
+    size: int
+    length: int
+    cuts: Mapping[int, Sequence[int]]
+    """Those of all regions that it reads."""
+    longest_stretch: int
+    """In vectors."""
 
 
 class PiecewiseExpression(Expression):
-    """`cuts` are those of all regions that it reads. It loads no lane too many from the arrays that are `written`."""
+    """A load may reach past the lanes that it needs, but not out of its array, nor in an array that is `written`."""
 
     def __init__(
         self,
         target: Target,
         in_memory: Container[Value],
         array_of: Callable[[Value], Array],
-        length: int,
-        size: int,
-        cuts: Mapping[int, Sequence[int]],
+        lines: Lines,
         written: Collection[Array],
     ) -> None:
-        super().__init__(target, in_memory, array_of, length)
-        self._size, self._cuts, self._written, self._width = size, cuts, written, target.width
+        super().__init__(target, in_memory, array_of, length := lines.length)
+        self._size, self._cuts, self._written, self._width = lines.size, lines.cuts, written, target.width
         self._region: Region = {length: range(length)}
         """Where the statements that are being generated are needed."""
         self._vector = range(self._width)
@@ -49,7 +58,7 @@ class PiecewiseExpression(Expression):
         self.has_zones = self._width > 1
         if self.has_zones:
             vectors = ceil_div(length, self._width)
-            self.stretch = self._width * ceil_div(vectors, ceil_div(vectors, _LONGEST_STRETCH))
+            self.stretch = self._width * ceil_div(vectors, ceil_div(vectors, lines.longest_stretch))
 
     def zones(self) -> Iterator[None]:
         if self._width == 1:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from veles_lite.array import MAX_ELEMENTS, Array
 from veles_lite.compiler.expressions import Expression, line_length, macros, vector_type
+from veles_lite.compiler.inlining import runs_along_lines
 from veles_lite.compiler.layouts import Layout, Path, path_to
 from veles_lite.compiler.lowering.site import Site, lowers
-from veles_lite.compiler.piecewise import WIDEST_STRIDE, PiecewiseExpression
+from veles_lite.compiler.piecewise import WIDEST_STRIDE, Lines, PiecewiseExpression
 from veles_lite.compiler.regions import cuts_of, inputs_along, line_between, region_of
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError
@@ -28,6 +29,8 @@ _MOST_PARTS = {"cpu": 64, "gpu": 512}
 # With so many results to share out, a sum is cut into parts only to keep it from outgrowing its terms.
 _ENOUGH_JOBS, _LONGEST_PART = {"cpu": 64, "gpu": 2**16}, 4096
 _LEAST_IN_FOURS = 2**17
+# In vectors. A plain sum would wait for its one total, and the totals of short stretches overlap.
+_SHORT_STRETCH, _LONG_STRETCH = 16, 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,18 +155,20 @@ def _code_for(
     layouts += [place for store in stores for place in store.places]
     length, cuts = line_length(target, whole, layouts), cuts_of(region_of(path) for _, path in steps)
     reads_through = any(isinstance(value.node.op, Assemble) and value not in inputs for value, _ in steps)
-    if not reads_through and not _gains_by_stretches(site, length, layouts):
+    if not reads_through and not _gains_by_stretches(site, size, length, layouts):
         return site.expression(length)
     length, written = line_between(cuts, length, whole), {store.array for store in stores}
-    return PiecewiseExpression(target, inputs, site.placement.array, length, size, cuts, written)
+    longest = _SHORT_STRETCH if terms and not cuts else _LONG_STRETCH
+    return PiecewiseExpression(target, inputs, site.placement.array, Lines(size, length, cuts, longest), written)
 
 
-def _gains_by_stretches(site: Site, length: int, layouts: Iterable[Layout]) -> bool:
-    """Whether some operand has a short stride, so that whole vectors can be shuffled."""
-    down_columns = site.group.space is not None and site.group.space[0][2] > 1
-    if site.target.width == 1 or site.target.free or down_columns:
+def _gains_by_stretches(site: Site, size: int, length: int, layouts: Iterable[Layout]) -> bool:
+    """Addresses are then worked out once for a line, short strides become shuffles, and each stretch has a total."""
+    target, space = site.target, site.group.space
+    if target.width == 1 or target.free or (space and not runs_along_lines(space)):
         return False
-    return any(1 < (layout.stride_within(length) or 0) <= WIDEST_STRIDE for layout in layouts)
+    has_short_strides = any(1 < (layout.stride_within(length) or 0) <= WIDEST_STRIDE for layout in layouts)
+    return has_short_strides or (length > target.width and (length < size or space is not None))
 
 
 def _map(site: Site, size: int, stores: Sequence[_Store]) -> GeneratedLaunch:

@@ -1,6 +1,6 @@
 """The calls that a `forward` makes, as plain data.
 
-A program is a list of steps: the name of a public operation or transform, or "index", "parameter", "call" or
+A program is a list of steps: the name of a public operation or transform, or "index", "parameter", "call", "draw" or
 "add_loss", with its arguments. Values are numbered as they come: first the inputs, and then each step's results. A
 number that goes by the size of the batch is {"batch": [slope, offset]}, and the time of sequences is the size of some
 value.
@@ -74,7 +74,8 @@ class _Followed:
 
 
 class _Recorder:
-    def __init__(self, layers: Mapping[str, Layer], constants: list[Values]) -> None:
+    def __init__(self, layers: Mapping[str, Layer], constants: list[Values], names_drawers: bool) -> None:
+        self._names_drawers = names_drawers
         self._paths, self._constants = {layer: path for path, layer in layers.items()}, constants
         self._open: list[_Scope] = []
         self._closed: dict[str, _Scope] = {}
@@ -106,6 +107,10 @@ class _Recorder:
         if name == "functional_call":
             raise UnrecordableError("it calls a layer with other weights than its own")
         scope = self._open[-1]
+        draws = name in ("uniform", "normal") or (name == "attention" and options.get("dropout"))
+        # Random values follow from the name of the layer that draws them.
+        if draws and self._names_drawers and self._paths and self._paths.get(drawer := current_tracer().callers[-1]):
+            name, arguments = "draw", [drawer, name, *arguments]
         scope.steps.append([name, [*map(self.encoded, arguments)], {k: self.encoded(v) for k, v in options.items()}])
         scope.take(result)
 
@@ -177,10 +182,15 @@ class _Recorder:
 
 
 def record(
-    function: Callable[..., object], inputs: Sequence[object], layers: Mapping[str, Layer], constants: list[Values]
+    function: Callable[..., object],
+    inputs: Sequence[object],
+    layers: Mapping[str, Layer],
+    constants: list[Values],
+    *,
+    names_drawers: bool = True,
 ) -> Program:
     """`layers` are those that it may use, by path. Its constants are added to that list."""
-    _, program = _Recorder(layers, constants).run(function, inputs, {}, "")
+    _, program = _Recorder(layers, constants, names_drawers).run(function, inputs, {}, "")
     _require_no_writes(layers)
     return program
 

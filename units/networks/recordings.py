@@ -51,8 +51,11 @@ from veles_lite.units.networks.replaying import replay
 SampleSpecs = Sequence[Mapping[str, Any]]
 """For each input, by key: the shape of a sample, its type, and whether it is a sequence of any length."""
 
-FORMAT = 2
-"""Recordings without a format take the batch from a value's size, and their `squeeze` keeps a batch of one."""
+FORMAT = 3
+"""Before 3, a recording doesn't say which sub-layer draws random values.
+
+Those without a format also take the batch from a value's size, and their `squeeze` keeps a batch of one.
+"""
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,7 @@ class Tracing:
     @contextmanager
     def __call__(self, training: bool) -> Iterator[list[Any]]:
         trace = Trace(Options(NumpyDevice(), constants=self.constants), self.guards)
+        trace.is_for_any_size = True
         trace.frozen, trace.shows_prints, samples = self.weights, False, Samples(self.batch)
         times: dict[int, int] = {}
 
@@ -126,10 +130,12 @@ class _Method:
     layers: Mapping[str, Any]
     training: bool = False
     input_count: int | None = None
+    names_drawers: bool = True
 
     def recorded(self, tracing: Tracing, constants: list[Values]) -> Program:
         with tracing(self.training) as inputs:
-            return record(self.function, inputs[: self.input_count], self.layers, constants)
+            given = inputs[: self.input_count]
+            return record(self.function, given, self.layers, constants, names_drawers=self.names_drawers)
 
 
 def _methods(unit: Layer | Loss) -> dict[str, _Method]:
@@ -183,9 +189,10 @@ def changed_program(unit: Layer | Loss, stored: Recording) -> str | None:
     Versions write the same calls in different ways, so the stored program is replayed and recorded anew.
     """
     usual = Tracing(stored.facts["inputs"], FIRST_SIZE)
-    for name, method in _methods(unit).items():
+    for name, current in _methods(unit).items():
         if stored.facts[name] is None:
             continue
+        method = replace(current, names_drawers=stored.facts.get("format", 0) >= 3)
         replayed = replace(method, function=partial(_replayed, unit, stored.facts[name], stored.constants))
         if not _do_the_same(method, replayed, usual, stored.facts):
             return name

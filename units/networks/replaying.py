@@ -129,6 +129,7 @@ def _operations(layers: Mapping[str, Layer]) -> dict[str, Callable[..., Any]]:
     operations = {name: getattr(ops, name) for name in ops.RECORDED if not isinstance(getattr(ops, name), type)}
     operations |= {"index": Value.__getitem__, "with_shape": _with_shape, "parameter": _parameter, "call": _call}
     operations |= {transform.__name__: partial(_transformed, transform) for transform in _TRANSFORMS}
+    operations["draw"] = _draw
     if layers:
         operations["add_loss"] = partial(Layer.add_loss, layers[""])
     return operations
@@ -148,6 +149,12 @@ def _call(
 ) -> Any:
     with current_tracer().in_modes(training=training, carry=carry):
         return apply_layer(layer, *inputs, **keywords)
+
+
+def _draw(layer: Layer, name: str, /, *arguments: Any, **options: Any) -> Any:
+    operations: dict[str, Any] = {"uniform": ops.uniform, "normal": ops.normal, "attention": ops.attention}
+    with current_tracer().inside(layer):
+        return operations[name](*arguments, **options)
 
 
 def _parameter(layer: Layer, name: str) -> Value:

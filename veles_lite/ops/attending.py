@@ -22,7 +22,7 @@ from veles_lite.ops.leaves import as_value, lengths_of
 from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded
 from veles_lite.ops.random import row_keys
 from veles_lite.ops.sizes import Samples, broadcast_shapes
-from veles_lite.ops.views import Broadcast, broadcast_to, named, stop_gradient, with_shape
+from veles_lite.ops.views import Broadcast, as_plain, broadcast_to, named, stop_gradient, with_shape
 
 # A work-item keeps whole rows in its private memory.
 LARGEST_HEAD = 1024
@@ -61,8 +61,8 @@ class Attention(Operation):
         return result, statistics
 
     def composed(self, node: Node, *inputs: Value) -> Sequence[Value]:
-        q, k, v = (with_shape(x, x.padded_shape) for x in inputs[:3])
-        given = {name: with_shape(x, x.padded_shape) for name, x in zip(self.options, inputs[3:], strict=True)}
+        q, k, v = map(as_plain, inputs[:3])
+        given = dict(zip(self.options, map(as_plain, inputs[3:]), strict=True))
         queries, keys = arange(q.shape[2])[:, None], arange(k.shape[2])
         seen = keys <= queries if self.causal else as_value(True)
         if "query_lengths" in given:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 class Context(Protocol):
     token: Array
     """What each print loads and stores."""
+    is_for_any_size: bool
+    """Whether its graph stands for all sizes of the batch and the time, so that no choice may go by a size."""
 
     def operand(self, array: Array) -> Value:
         """The array's values at each run."""
@@ -48,3 +50,7 @@ class Context(Protocol):
 
 
 CONTEXT = cast("ContextVar[Context | None]", TRACE)
+
+
+def is_for_any_size() -> bool:
+    return (context := CONTEXT.get()) is not None and context.is_for_any_size

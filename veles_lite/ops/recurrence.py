@@ -18,7 +18,7 @@ from veles_lite.ops.graph import BOOL, FLOAT, Gradients, Node, Operation, Value
 from veles_lite.ops.leaves import lengths_of
 from veles_lite.ops.products import outer_sum
 from veles_lite.ops.slicing import split
-from veles_lite.ops.views import with_shape
+from veles_lite.ops.views import as_plain, with_shape
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Recur(Operation):
         return outputs if self.all_steps else memory[0], memory, previous, kept
 
     def composed(self, node: Node, *inputs: Value) -> Sequence[Value]:
-        projected, weights, bias, memory, *lengths = map(_unmarked, inputs)
+        projected, weights, bias, memory, *lengths = map(as_plain, inputs)
         inside = _inside(projected, lengths)
 
         def step(memory: Sequence[Value], entries: Sequence[Value]) -> Sequence[Value]:
@@ -64,7 +64,7 @@ class Recur(Operation):
             return *after, after[0], memory[0], stack(keep, 1)
 
         xs = [where(inside, projected.swapaxes(0, 1), 0), inside]
-        *lasts, outputs, previous, kept = scanned(step, [*memory], xs, len(inside), reverse=self.reverse)
+        *lasts, outputs, previous, kept = scanned(step, [*memory], xs, inside.shape[0], reverse=self.reverse)
         result = outputs.swapaxes(0, 1) if self.all_steps else lasts[0]
         return _as_outputs(node, [result, stack(lasts), previous.swapaxes(0, 1), kept.swapaxes(0, 1)])
 
@@ -103,7 +103,7 @@ class RecurGradient(Operation):
         return tuple(deltas[: len(node.outputs)])
 
     def composed(self, node: Node, *inputs: Value) -> Sequence[Value]:
-        (dy, weights, previous, kept, *lengths), forward = map(_unmarked, inputs), self.forward
+        (dy, weights, previous, kept, *lengths), forward = map(as_plain, inputs), self.forward
         inside = _inside(previous, lengths)
 
         def step(gradient: Sequence[Value], entries: Sequence[Value]) -> Sequence[Value]:
@@ -120,12 +120,8 @@ class RecurGradient(Operation):
             xs.append(where(inside, dy.swapaxes(0, 1), 0))
         else:
             firsts[0] = dy
-        deltas = scanned(step, firsts, xs, len(inside), reverse=not forward.reverse)[len(firsts) :]
+        deltas = scanned(step, firsts, xs, inside.shape[0], reverse=not forward.reverse)[len(firsts) :]
         return _as_outputs(node, [delta.swapaxes(0, 1) for delta in deltas])
-
-
-def _unmarked(x: Value) -> Value:
-    return with_shape(x, x.padded_shape)
 
 
 def _inside(sequences: Value, lengths: Sequence[Value]) -> Value:

@@ -10,10 +10,10 @@ from veles_lite.ops.elementwise import astype, clip
 from veles_lite.ops.graph import BOOL, INT, Operand, Value
 from veles_lite.ops.leaves import Constant, as_value, lengths_of
 from veles_lite.ops.masks import masked
-from veles_lite.ops.sizes import Samples, is_ragged, time_axes, time_of
+from veles_lite.ops.sizes import Samples, time_axes, time_of
 from veles_lite.ops.steps import Computed, Steps
 from veles_lite.ops.symbolic import extent, refusal
-from veles_lite.ops.views import Named, broadcast_to, named, with_shape
+from veles_lite.ops.views import Named, as_plain, broadcast_to, named, with_shape
 
 
 def lengths(x: Operand) -> Value:
@@ -34,7 +34,7 @@ def padded(x: Operand) -> tuple[Value, Value]:
     """
     x = _as_batch(x, "padded")
     mask = masked(ones(x.shape[:2], BOOL), fill=False)
-    return _plain(masked(x, fill=False)), _plain(mask)
+    return as_plain(masked(x, fill=False)), as_plain(mask)
 
 
 def with_lengths(x: Operand, lengths: Operand) -> Value:
@@ -73,8 +73,3 @@ def _as_batch(x: Operand, name: str) -> Value:
     if x.ndim < 2 or (times and (times[0] != 1 or not isinstance(x.shape[0], Samples))):
         raise BadFormatError(f"{name} takes (batch, time, ...), not a {shape_text(x.shape)} value.")
     return x
-
-
-def _plain(x: Value) -> Value:
-    """A free time stays free, and has no padding."""
-    return with_shape(x, tuple(extent(size) if is_ragged(size) else size for size in x.shape))

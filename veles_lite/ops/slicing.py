@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,8 @@ class Slice(View):
     """For each axis, the entries that it takes."""
 
     ranges: tuple[range, ...]
+    free_cuts: Mapping[int, slice] = field(default_factory=dict, compare=False, repr=False)
+    """By axis, how a free time is cut at any length. The export of its gradient needs that."""
 
     @property
     def key(self) -> tuple[slice, ...]:
@@ -136,7 +138,9 @@ def _sliced_by_lengths(x: Value, axis: int, cut: slice) -> Value:
     ranges = [*map(range, x.padded_shape)]
     ranges[axis] = range(first, first + taken.extent * step, step)
     # Where a size is free, export needs to know from which end each bound counts.
-    return named(_view(x, (*ranges,), shape), "slice", x, cuts={axis: cut})
+    is_free = taken.lengths is None
+    y = emit(Slice((*ranges,), {axis: cut}), [x], shape, x.dtype) if is_free else _view(x, (*ranges,), shape)
+    return named(y, "slice", x, cuts={axis: cut})
 
 
 def _cut_of_each(size: int, cut: slice) -> tuple[Steps, Steps]:

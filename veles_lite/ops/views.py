@@ -23,6 +23,7 @@ from veles_lite.ops.sizes import (
     batch_axes,
     broadcast_shapes,
     is_one,
+    is_ragged,
     reshaped,
     same_shape,
     time_axes,
@@ -121,6 +122,11 @@ def stop_gradient(x: Operand) -> Value:
 def with_shape(x: Value, shape: Shape) -> Value:
     """A reshape that takes the marks of samples and time from `shape`, unchecked."""
     return x if same_shape(x.shape, shape) else emit(Reshape(extents(shape)), [x], shape, x.dtype)
+
+
+def as_plain(x: Value) -> Value:
+    """With the padding of its sequences as data. A free time stays free, and has no padding."""
+    return with_shape(x, tuple(extent(size) if is_ragged(size) else size for size in x.shape))
 
 
 def reshape(x: Operand, shape: int | Sequence[int]) -> Value:

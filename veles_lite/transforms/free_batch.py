@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 
 from veles_lite.array import Values
 from veles_lite.errors import VelesError
+from veles_lite.ops.control.nesting import Control
+from veles_lite.ops.control.scanning import Scan
 from veles_lite.ops.graph import Node, Value
 from veles_lite.ops.leaves import Constant, Load
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.slicing import Assemble
 from veles_lite.ops.steps import Lengths
+from veles_lite.ops.subgraph import Parameter
 from veles_lite.ops.symbolic import extent
 from veles_lite.ops.views import Named, View
 from veles_lite.transforms.batch_size import (
@@ -44,11 +47,11 @@ class FreeGraph:
     """The trace of `FIRST_SIZE` samples, with its sizes and numbers as lines in the batch size.
 
     Any two numbers lie on a line, so it is a guess until `confirm_large` and `confirm_single` have passed. With
-    `operands`, a composed operation can stand for its parts.
+    `operands`, a composed operation can stand for its parts. The bodies of loops and branches are among its `nodes`.
     """
 
     def __init__(self, trace_at: TraceAt, operands: Operands = lambda node: node.inputs) -> None:
-        self._trace_at, self._operands = trace_at, operands
+        self._trace_at, self.operands = trace_at, operands
         self.inputs, self.outputs = ends = traced_at(FIRST_SIZE, trace_at)
         first, second = self._listed(ends), self._listed(traced_at(SECOND_SIZE, trace_at))
         self.nodes = [entry.node for entry in first.entries]
@@ -120,6 +123,8 @@ class FreeGraph:
     def _settings(self, ours: _Entry, entry: _Entry) -> dict[str, Any]:
         """Those of `entry`, which stands where `ours` does in the first trace."""
         op = entry.node.op
+        if isinstance(op, Scan):
+            return {"length": op.length, "reverse": op.reverse, "carries": op.carries, "sequences": op.sequences}
         if entry.input_number is not None or not op.PURE:
             return {}
         if isinstance(op, Load):
@@ -139,7 +144,7 @@ class FreeGraph:
         waiting = [y.node for y in outputs]
         while waiting:
             if (node := waiting.pop()) not in operands:
-                operands[node] = self._operands(node)
+                operands[node] = [*self.operands(node), *_ends_of_its_bodies(node)]
                 waiting += (value.node for value in operands[node])
         nodes = sorted(operands, key=lambda node: node.serial)
         places = {value: place for place, value in enumerate(value for node in nodes for value in node.outputs)}
@@ -177,6 +182,11 @@ def _side_by_side(first: _Listing, second: _Listing) -> list[tuple[_Entry, _Entr
     return [*zip(first.entries, second.entries, strict=True)]
 
 
+def _ends_of_its_bodies(node: Node) -> list[Value]:
+    bodies = node.op.subgraphs if isinstance(node.op, Control) else ()
+    return [value for body in bodies for value in (*body.inputs, *body.results)]
+
+
 def _kind(node: Node) -> object:
     return node.op.name if isinstance(node.op, Named) else type(node.op), [value.dtype for value in node.outputs]
 
@@ -188,7 +198,7 @@ def _shapes(node: Node) -> list[tuple[int, ...]]:
 def _only_moves_or_sums(node: Node) -> bool:
     if isinstance(node.op, Named):
         return node.op.name in ("concat", "slice")
-    return isinstance(node.op, View | Assemble | Reduce)
+    return isinstance(node.op, View | Assemble | Reduce | Parameter)
 
 
 def _repeated_row(node: Node, values: Values, axes: Sequence[int]) -> Values:

@@ -88,7 +88,7 @@ class Trace:
         """What one part of the traced code leaves for another, as a forward pass does for its backward pass."""
         self.modes: MutableMapping[object, bool] = {}
         """Whether each layer acted as in training when the function first called it."""
-        self.is_in_a_loss = False
+        self.is_in_a_loss = self.is_for_any_size = False
         self.member_losses: list[tuple[Value, TakeLoss]] | None = None
         """Those that layers add while `vmap` traces a member."""
         self.shows_prints, self.has_prints = True, False

@@ -9,6 +9,7 @@ from typing import Any
 from veles_lite import settings
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.assembly import concatenate
+from veles_lite.ops.context import is_for_any_size
 from veles_lite.ops.control import ragged
 from veles_lite.ops.control.nesting import closed, filled, trace_a_turn, values_of
 from veles_lite.ops.control.scanning import Scan, entry_of, scanned
@@ -65,10 +66,10 @@ def scan(
     ys = values_of(turn.given, "a scan's y")
     afters = ragged.next_carries(turn, ys, entries, time, steps, reverse=reverse) if is_ragged(steps) else turn.afters
     (body,), captured = closed([*turn.befores, *parameters], [*afters, *ys])
-    op = Scan(body, len(turn.firsts), len(sequences), turns, bool(reverse))
+    op = Scan(body, len(turn.firsts), len(sequences), turns if is_ragged(steps) else steps, bool(reverse))
     inputs = [*turn.firsts, *sequences, *captured]
     in_chunks = _bytes_of_a_turn(op) * turns > MOST_KEPT_BYTES if recompute is None else recompute
-    outputs = _in_chunks(op, inputs) if in_chunks and turns > 3 else op(inputs)
+    outputs = _in_chunks(op, inputs) if in_chunks and turns > 3 and not is_for_any_size() else op(inputs)
     lasts, stacks = outputs[: op.carries], outputs[op.carries :]
     if is_ragged(steps):
         lasts = [*map(ragged.last_of_each, lasts[: turn.carries]), *lasts[turn.carries :]]

@@ -35,6 +35,14 @@ class Control(Operation):
         raise NotImplementedError
 
     @property
+    def turns(self) -> int | None:
+        """How often a body runs, or None if the values decide."""
+        return 1
+
+    def limit_turns(self, most: int) -> None:
+        """If the values decide: a run that would take more turns is to raise."""
+
+    @property
     def all_nodes(self) -> list[Node]:
         """Those of its subgraphs, at any depth."""
         own = [node for subgraph in self.subgraphs for node in subgraph.nodes]

@@ -11,7 +11,7 @@ from veles_lite.ops.graph import Value, ancestors, emit
 from veles_lite.ops.leaves import lengths_of
 from veles_lite.ops.masks import masked, valid
 from veles_lite.ops.reductions import Reduce
-from veles_lite.ops.sizes import batch_axes
+from veles_lite.ops.sizes import batch_axes, is_ragged
 from veles_lite.ops.slicing import sliced
 from veles_lite.ops.subgraph import Parameter, depending_on
 from veles_lite.ops.symbolic import extent, refusal
@@ -25,6 +25,8 @@ _NO_BATCH = (
 
 def with_plain_time(x: Value) -> Value:
     """The time is its first axis. Turns past a sample's end get its first step, so that they compute no NaN."""
+    if not is_ragged(x.shape[0]):  # an exported graph's free time stays free
+        return x
     shape = extent(x.shape[0]), *x.shape[1:]
     if not batch_axes(x.shape) or (mask := valid(x.shape, [0])) is None:
         return with_shape(x, shape)

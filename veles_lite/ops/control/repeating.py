@@ -31,6 +31,14 @@ class While(Control):
     def subgraphs(self) -> Sequence[Subgraph]:
         return [self.test, self.body]
 
+    @property
+    def turns(self) -> None:
+        return None
+
+    def limit_turns(self, most: int) -> None:
+        """In place, since only the whole graph of a file tells what share of its limits is this loop's."""
+        object.__setattr__(self, "most", most if self.most is None else min(most, self.most))
+
     def __call__(self, inputs: Sequence[Value]) -> Sequence[Value]:
         return Node(self, inputs, [carry.type for carry in self.body.inputs[: self.carries]]).outputs
 

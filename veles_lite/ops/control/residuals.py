@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
+from veles_lite.ops.context import is_for_any_size
 from veles_lite.ops.control.scanning import Scan
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import Node, Value
@@ -22,7 +23,7 @@ def residuals_of(op: Scan, seeds: Sequence[Value], terms: Sequence[Value]) -> li
     def cut(is_recomputed: Callable[[Node], bool]) -> list[Value]:
         return _cut(terms, given, lambda v: v in backward or v not in varying or is_recomputed(v.node), {*carries})
 
-    if op.recomputes:
+    if op.recomputes or is_for_any_size():
         return cut(lambda node: True)
     # Elementwise work joins a kernel that runs anyway, so the cut that moves the fewest bytes is the fastest.
     cuts = [cut(lambda node, kinds=kinds: isinstance(node.op, kinds)) for kinds in _RECOMPUTED]  # type: ignore[misc]

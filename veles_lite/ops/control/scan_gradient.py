@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from veles_lite.errors import BadFormatError
 from veles_lite.ops import reductions
+from veles_lite.ops.context import is_for_any_size
 from veles_lite.ops.control.nesting import varied_inputs
 from veles_lite.ops.control.residuals import residuals_of
 from veles_lite.ops.control.scanning import Scan, scanned
@@ -110,6 +111,8 @@ class _Sum:
 
     @classmethod
     def of(cls, term: Value) -> _Sum:
+        if is_for_any_size():  # the parts of a sum over the batch differ for a batch of one
+            return cls(term, rest=term)
         total, others = cls(term), []
         for part in _parts(term):
             if (pair := _outer_factors(part)) is None:
@@ -122,7 +125,7 @@ class _Sum:
     @property
     def running(self) -> Value | None:
         """What a carry adds up."""
-        return self.rest if self.like.padded_size > _MOST_STACKED else None
+        return self.rest if self.like.padded_size > _MOST_STACKED or is_for_any_size() else None
 
     @property
     def stacked(self) -> list[Value]:

@@ -12,6 +12,7 @@ from veles_lite.array import Values
 from veles_lite.ops.control.nesting import Control, closed, float_type
 from veles_lite.ops.graph import Node, Value
 from veles_lite.ops.subgraph import Subgraph, parameter
+from veles_lite.ops.symbolic import extent
 
 Item = TypeVar("Item")
 Step = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
@@ -37,6 +38,10 @@ class Scan(Control):
     @property
     def subgraphs(self) -> Sequence[Subgraph]:
         return [self.body]
+
+    @property
+    def turns(self) -> int:
+        return extent(self.length)
 
     def split(self, inputs: Sequence[Item]) -> tuple[Sequence[Item], Sequence[Item], Sequence[Item]]:
         """Into the carries, the sequences and the captured."""

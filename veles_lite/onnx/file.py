@@ -67,6 +67,11 @@ class Graph:
         return nodes[::-1], names
 
     @cached_property
+    def with_bodies(self) -> list[Graph]:
+        """Itself, and then those of its loops and branches, at any depth."""
+        return [self, *(own for node in self.nodes for inner in node.subgraphs for own in inner.with_bodies)]
+
+    @cached_property
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs if name}
 

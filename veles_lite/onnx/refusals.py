@@ -1,7 +1,7 @@
 """Saying no to a file: for what it uses, or for the memory that it would take."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from veles_lite.errors import BadFormatError, shape_text
 
@@ -17,6 +17,18 @@ class UnsupportedError(BadFormatError):
     def __init__(self, reasons: Iterable[str]) -> None:
         self.reasons = list(dict.fromkeys(reasons))
         super().__init__(f"it uses what veles-lite doesn't have: {'; '.join(self.reasons)}.")
+
+
+class NeedsValuesError(UnsupportedError):
+    """These inputs decide shapes, so the graph can be traced only with their values."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__([f"shapes that depend on the values of {' and '.join(map(repr, names))}"])
+        self.names = names
+
+
+class MisfitError(BadFormatError):
+    """A node's inputs don't fit it."""
 
 
 def require_room(shape: Iterable[int], most: int) -> None:

@@ -24,6 +24,10 @@ class Walk(Protocol):
     room: int
     """How many elements a tensor may have."""
     differentiated: bool
+    counts: dict[Value, int]
+    """The counters of loops, each with the number that it stays below."""
+    has_compiled_bodies: bool
+    prefers_unrolling: bool
 
     def as_traced(self, tensor: Tensor) -> Value: ...
 
@@ -32,8 +36,8 @@ class Walk(Protocol):
     def require(self, holds: Value, complaint: str) -> None:
         """Each run checks that it holds everywhere."""
 
-    def only_if(self, condition: Value) -> AbstractContextManager[None]:
-        """What is required meanwhile counts only if the condition holds."""
+    def own_checks(self) -> AbstractContextManager[list[tuple[Value, str]]]:
+        """What is required meanwhile goes into this list, and not into the walk's."""
 
     def subgraph(self, graph: Graph, inputs: Sequence[Tensor], outer: Mapping[str, Tensor]) -> list[Tensor]: ...
 
@@ -89,6 +93,8 @@ class Call:
         """Into an axis of this size, checked, and counted from 0."""
         if is_constant(given):
             return np.broadcast_to(shapes.from_zero(compact(given), size), given.shape)
+        if self.walk.counts.get(given, size + 1) <= size:
+            return given
         given = given.astype(ops.int32)
         self.require((given >= -size) & (given < size), shapes.out_of_range(size))
         return ops.where(given < 0, given + size, given)

@@ -17,11 +17,11 @@ from veles_lite.kernels.free_sizes import NotFreeError
 from veles_lite.locks import Lock
 from veles_lite.onnx.file import File, Port
 from veles_lite.onnx.named_program import Declared, NamedProgram
-from veles_lite.onnx.refusals import RefusalError
+from veles_lite.onnx.refusals import NeedsValuesError, RefusalError
 from veles_lite.onnx.running.batches import declared_batch
 from veles_lite.onnx.running.decisions import HostStep, require_steady
 from veles_lite.onnx.running.tensors import TYPES, Labels, Maps, Tensor, is_constant, narrowed
-from veles_lite.onnx.running.walk import Folded, GraphWalk, NeedsValuesError, traced_in
+from veles_lite.onnx.running.walk import Folded, GraphWalk, traced_in
 from veles_lite.onnx.running.weights import as_in_the_file
 from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.leaves import value_type

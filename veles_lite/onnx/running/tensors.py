@@ -43,6 +43,14 @@ class Maps:
     keys: list[Any]
 
 
+class Collected(list[Tensor]):
+    """A sequence that a loop has filled, with its tensors also `stacked` on a first axis."""
+
+    def __init__(self, stacked: Value) -> None:
+        super().__init__(stacked)
+        self.stacked = stacked
+
+
 def is_constant(tensor: Tensor) -> bool:
     return isinstance(tensor, np.ndarray)
 

@@ -13,10 +13,10 @@ import onnx
 from onnx import helper
 
 from veles_lite.array import Values
-from veles_lite.errors import BadFormatError, VelesError, shape_text
+from veles_lite.errors import VelesError, shape_text
 from veles_lite.limits import allowance_for
 from veles_lite.onnx.file import MOST_NODES, File, Graph, Node, read_function
-from veles_lite.onnx.refusals import RefusalError, UnsupportedError, require_room
+from veles_lite.onnx.refusals import MisfitError, NeedsValuesError, RefusalError, UnsupportedError, require_room
 from veles_lite.onnx.running.calls import OPERATORS, Call
 from veles_lite.onnx.running.decisions import HostStep
 from veles_lite.onnx.running.reference import by_the_reference
@@ -28,18 +28,6 @@ from veles_lite.ops.leaves import Constant
 
 _MOST_DECIDING = 64
 MISFITS = (VelesError, ValueError, RuntimeError, LookupError, TypeError, AttributeError, ArithmeticError)
-
-
-class NeedsValuesError(UnsupportedError):
-    """These inputs decide shapes, so the graph can be traced only with their values."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        super().__init__([f"shapes that depend on the values of {' and '.join(map(repr, names))}"])
-        self.names = names
-
-
-class MisfitError(BadFormatError):
-    """A node's inputs don't fit it."""
 
 
 @dataclass
@@ -65,6 +53,8 @@ class GraphWalk:
         self.room = allowance_for(file.elements + sum(x.size for x in inputs.values())).values
         self.differentiated = differentiated
         self.checks: list[tuple[Value, str]] = []
+        self.counts: dict[Value, int] = {}
+        self.has_compiled_bodies = self.prefers_unrolling = False
         self.host_steps: list[HostStep] | None = None
         """If it is a list, it gets the nodes that give constants."""
         self._file, self._inputs, self._weights, self._folded = file, inputs, weights, folded
@@ -75,6 +65,19 @@ class GraphWalk:
             folded.arrays.setdefault(id(values), None)
 
     def outputs(self, names: Sequence[str]) -> list[Tensor]:
+        try:
+            return self._outputs(names)
+        except UnsupportedError as error:
+            if isinstance(error, NeedsValuesError) or not self.has_compiled_bodies:
+                raise
+            # A shape may follow from what a loop has counted, which is known only if the loop is unrolled.
+            self.checks, self.prefers_unrolling = [], True
+            try:
+                return self._outputs(names)
+            except MisfitError:
+                raise error from None
+
+    def _outputs(self, names: Sequence[str]) -> list[Tensor]:
         scope = {**self._file.graph.constants, **self._weights, **self._inputs}
         results = self._through(self._file.graph, scope, names)
         if any(y is None for y in results):
@@ -118,10 +121,12 @@ class GraphWalk:
         self.checks.append((holds, complaint))
 
     @contextmanager
-    def only_if(self, condition: Value) -> Iterator[None]:
-        earlier = len(self.checks)
-        yield
-        self.checks[earlier:] = [(holds | ~condition, complaint) for holds, complaint in self.checks[earlier:]]
+    def own_checks(self) -> Iterator[list[tuple[Value, str]]]:
+        around, self.checks = self.checks, []
+        try:
+            yield self.checks
+        finally:
+            self.checks = around
 
     def _through(self, graph: Graph, scope: MutableMapping[str, Tensor], outputs: Sequence[str]) -> list[Tensor]:
         """A node whose inputs are lacking is passed over, so that one refusal causes no others."""

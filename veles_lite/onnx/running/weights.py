@@ -41,8 +41,10 @@ def untie_initial_values(model: ModelProto, file: File) -> bool:
 def split_weights(model: ModelProto, file: File) -> tuple[bytes, dict[str, Values]]:
     """The model without the values of its weights, and those values as they are stored."""
     graph, (kernels, settings) = file.graph, (_kernels(file.graph), _settings(file.graph))
-    singles = {name for node in graph.nodes if _is_weighted(graph, node) for name in node.inputs}
-    first_states = {name for node in graph.nodes if node.kind in CELLS for name in node.inputs[5:7]}
+    singles = {
+        name for own in graph.with_bodies for node in own.nodes if _is_weighted(own, node) for name in node.inputs
+    }
+    first_states = {name for node in _all_nodes(graph) if node.kind in CELLS for name in node.inputs[5:7]}
 
     def is_trainable(name: str, values: Values) -> bool:
         if values.dtype.name not in ("float32", "float64") or not values.size or name in settings:
@@ -97,8 +99,12 @@ def _channels_last(rank: int) -> list[int]:
     return [*range(2, rank), 1, 0]
 
 
+def _all_nodes(graph: Graph) -> list[Node]:
+    return [node for own in graph.with_bodies for node in own.nodes]
+
+
 def _kernels(graph: Graph) -> set[str]:
-    return {name for node in graph.nodes if node.kind in ("Conv", "ConvTranspose") for name in node.inputs[1:2]}
+    return {name for node in _all_nodes(graph) if node.kind in ("Conv", "ConvTranspose") for name in node.inputs[1:2]}
 
 
 def _is_weighted(graph: Graph, node: Node) -> bool:
@@ -110,10 +116,10 @@ def _is_weighted(graph: Graph, node: Node) -> bool:
 
 def _settings(graph: Graph) -> set[str]:
     """Those that reach such an input, or an operator that we lack, through constants alone."""
-    names, fixed = set[str](), {*graph.constants}
-    for node in graph.nodes:
+    names, fixed = set[str](), {name for own in graph.with_bodies for name in own.constants}
+    for node in (nodes := _all_nodes(graph)):
         fixed.update(node.outputs if node.kind in SHAPE_OPS or fixed.issuperset(node.reads) else ())
-    for node in reversed(graph.nodes):
+    for node in reversed(nodes):
         names.update(node.inputs[0 if unsupported_features(node) else _SETTINGS.get(node.kind, len(node.inputs)) :])
         if node.kind not in SHAPE_OPS and names.intersection(fixed.intersection(node.outputs)):
             names.update(node.reads)

@@ -12,6 +12,7 @@ from veles_lite.onnx.running.operators import (  # noqa: F401
     recurrent,
     reductions,
     sampling,
+    sequences,
     shapes,
     windows,
 )

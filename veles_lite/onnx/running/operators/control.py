@@ -1,44 +1,82 @@
-"""Branches, loops and sequences. Loops are unrolled, so conditions and trip counts must be known when tracing."""
+"""Branches and loops. A body is traced once, unless its shapes or its sequences change from turn to turn."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
-from veles_lite.onnx.refusals import RefusalError
+from veles_lite import ops
+from veles_lite.onnx.refusals import MisfitError, NeedsValuesError, RefusalError, UnsupportedError
+from veles_lite.onnx.running.bodies import Body, branches, collects
 from veles_lite.onnx.running.calls import Call, computes
-from veles_lite.onnx.running.operators.elementwise import elementwise
-from veles_lite.onnx.running.operators.shapes import concatenated, pieces, stacked
-from veles_lite.onnx.running.tensors import Tensor, along, reshaped
-from veles_lite.ops.graph import Value
+from veles_lite.onnx.running.operators.shapes import stacked
+from veles_lite.onnx.running.tensors import Tensor, is_constant, reshaped
+from veles_lite.ops.graph import INT
 from veles_lite.ops.sizes import axis_of
+from veles_lite.ops.subgraph import parameter
+
+Way = Callable[[Call], Sequence[Tensor]]
+_ENDLESS = np.iinfo(np.int32).max
+
+
+def _either(call: Call, compiled: Way, unrolled: Way) -> tuple[Tensor, ...]:
+    """A node of constants alone is unrolled, so that its results are known and exact."""
+    is_known = all(call.scope[name] is None or is_constant(call.scope[name]) for name in call.node.reads)
+    first, second = (unrolled, compiled) if is_known or call.walk.prefers_unrolling else (compiled, unrolled)
+    try:
+        with call.walk.own_checks() as checks:
+            results = first(call)
+    except NeedsValuesError:
+        raise
+    except (RefusalError, UnsupportedError, MisfitError) as error:
+        try:
+            return (*second(call),)
+        except RefusalError:
+            raise error from None
+    for check in checks:
+        call.walk.require(*check)
+    return (*results,)
 
 
 @computes("If")
 def _if(call: Call) -> tuple[Tensor, ...]:
-    try:
-        branch = "then_branch" if call.known(0, "condition").item() else "else_branch"
-    except RefusalError:
-        return _both_branches(call)
-    return tuple(call.walk.subgraph(call[branch], [], call.scope))
+    return (*_chosen_branch(call),) if is_constant(call[0]) else _either(call, branches, _chosen_branch)
 
 
-def _both_branches(call: Call) -> tuple[Tensor, ...]:
-    """Where the data decides, both are computed."""
-    condition, results = reshaped(call[0], ()), []
-    for name, taken in (("then_branch", condition), ("else_branch", ~condition)):
-        with call.walk.only_if(taken):
-            results.append(call.walk.subgraph(call[name], [], call.scope))
-    pairs = [*zip(*results, strict=True)]
-    if not all(isinstance(y, Value | np.ndarray) and y.shape == pair[0].shape for pair in pairs for y in pair):
-        raise RefusalError("whose condition the data decides, and whose branches give different shapes")
-    return tuple(elementwise(call, lambda xp, *terms: xp.where(*terms), condition, *pair) for pair in pairs)
+def _chosen_branch(call: Call) -> Sequence[Tensor]:
+    branch = "then_branch" if call.known(0, "condition").item() else "else_branch"
+    return call.walk.subgraph(call[branch], [], call.scope)
 
 
 @computes("Loop")
 def _loop(call: Call) -> tuple[Tensor, ...]:
-    limit, going, carried, collected = call.ints(0, "trip count"), call[1], [*call.inputs[2:]], []
-    for step in range(limit[0]) if limit else itertools.count():
+    return _either(call, _compiled_loop, _unrolled_loop)
+
+
+def _compiled_loop(call: Call) -> Sequence[Tensor]:
+    limit, begins, firsts = call[0], np.array(True) if call[1] is None else call[1], call.inputs[2:]
+    if has_stacks := collects(call, firsts, leading=2):  # their shapes go by the number of turns
+        limit, begins = call.known(0, "trip count"), call.walk.known(begins, "condition")
+    most = int(limit.item()) if is_constant(limit) else _ENDLESS
+    if most < 1 or (is_constant(begins) and not begins.item()):
+        raise RefusalError("that collects outputs from no steps")
+    call.walk.counts[counter := parameter((), INT)] = most
+    body = Body(call, firsts, counter=counter)
+    if is_constant(begins) and (limit is None or is_constant(limit)):
+        if body.always_goes_on:
+            call.fits([most])
+            return body.scanned([], most)
+        if (has_stacks or call.walk.differentiated) and (turns := body.turns_by_constants(most)):
+            return body.scanned([], turns)
+    if has_stacks:
+        raise RefusalError("that collects outputs for as many steps as the data decides")
+    bound = min(most, _ENDLESS) if limit is None or is_constant(limit) else reshaped(limit, ())
+    return body.repeated(reshaped(call.walk.as_traced(begins), ()), bound)
+
+
+def _unrolled_loop(call: Call) -> Sequence[Tensor]:
+    (limit,), going, carried, collected = call.ints(0, "trip count", [_ENDLESS]), call[1], [*call.inputs[2:]], []
+    for step in range(limit):
         if call[1] is not None and not call.walk.known(going, "condition").item():
             break
         counters = [np.array(step, np.int64), np.array(True) if going is None else going]
@@ -59,81 +97,39 @@ def _scan(call: Call) -> tuple[Tensor, ...]:
     samples = [
         _scanned(call, [x[row, ...] for x in call.inputs[1:]], call["directions"]) for row in range(len(call[1]))
     ]
-    return tuple(stacked(call, rows, 0) for rows in zip(*samples, strict=True))
+    return tuple(
+        stacked(call, rows, 0) if wanted else None
+        for rows, wanted in zip(zip(*samples, strict=True), call.wanted, strict=False)
+    )
 
 
 def _scanned(call: Call, inputs: Sequence[Tensor], backwards: Sequence[int] | None) -> tuple[Tensor, ...]:
     count, zeros = len(inputs) - call["num_scan_inputs"], [0] * (len(inputs) + len(call.wanted))
-    carried, sequences, collected = [*inputs[:count]], inputs[count:], []
-    axes = [axis_of(axis, x.ndim) for axis, x in zip(call["scan_input_axes"] or zeros, sequences, strict=False)]
-    (length,) = {int(x.shape[axis]) for axis, x in zip(axes, sequences, strict=True)}
+    ways = zip(inputs[count:], call["scan_input_axes"] or zeros, backwards or zeros, strict=False)
+    xs = [_moved(x, axis, 0)[:: -1 if back else 1] for x, axis, back in ways]
+    (length,) = {len(x) for x in xs}
     if not length:
         raise RefusalError("over no steps")
-    for step in range(length):
-        ways = zip(sequences, axes, backwards or zeros, strict=False)
-        items = [x[(*along(axis, length - 1 - step if back else step), ...)] for x, axis, back in ways]
-        results = call.walk.subgraph(call["body"], [*carried, *items], call.scope)
+    outputs = _either(call, *(partial(way, inputs[:count], xs) for way in (_compiled_scan, _unrolled_scan)))
+    settings = call["scan_output_axes"] or zeros, call["scan_output_directions"] or zeros
+    ways = zip(outputs[count:], *settings, strict=False)
+    return *outputs[:count], *(y if y is None else _moved(y[:: -1 if back else 1], 0, axis) for y, axis, back in ways)
+
+
+def _compiled_scan(firsts: Sequence[Tensor], xs: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
+    sequences = [*map(call.walk.as_traced, xs)]
+    body = Body(call, firsts, entries=[parameter(x.shape[1:], x.dtype) for x in sequences])
+    return body.scanned(sequences, len(xs[0]))
+
+
+def _unrolled_scan(carried: Sequence[Tensor], xs: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
+    count, collected = len(carried), []
+    for step in range(len(xs[0])):
+        results = call.walk.subgraph(call["body"], [*carried, *(x[step, ...] for x in xs)], call.scope)
         carried = results[:count]
         collected.append(results[count:])
-    settings = call["scan_output_axes"] or zeros, call["scan_output_directions"] or zeros
-    outputs = zip(zip(*collected, strict=True), *settings, strict=False)
-    return *carried, *(stacked(call, steps[::-1] if back else steps, axis) for steps, axis, back in outputs)
+    return *carried, *(stacked(call, steps, 0) for steps in zip(*collected, strict=True))
 
 
-@computes("SequenceEmpty SequenceConstruct")
-def _sequence(call: Call) -> Tensor:
-    return [*call.inputs]
-
-
-@computes("SequenceLength")
-def _length(call: Call) -> Tensor:
-    return np.array(len(call[0]), np.int64)
-
-
-@computes("SequenceAt")
-def _at(call: Call) -> Tensor:
-    return call[0][call.ints(1, "position")[0]]
-
-
-@computes("SequenceInsert")
-def _insert(call: Call) -> Tensor:
-    (place,) = call.ints(2, "position", [len(call[0])])
-    if abs(place) > len(call[0]):
-        raise IndexError(f"the position {place} is out of range")
-    return [*call[0][:place], call[1], *call[0][place:]]
-
-
-@computes("SequenceErase")
-def _erase(call: Call) -> Tensor:
-    items = [*call[0]]
-    del items[call.ints(1, "position", [-1])[0]]
-    return items
-
-
-@computes("SplitToSequence")
-def _split_to_sequence(call: Call) -> Tensor:
-    x, axis, split = call[0], call.axis(), call.known(1, "split", np.array(1))
-    size = int(x.shape[axis])
-    call.fits([2**12, split.size if split.ndim else size // int(split)])  # each piece is a node
-    sizes = split.tolist() if split.ndim else [min(int(split), size - start) for start in range(0, size, int(split))]
-    parts = pieces(x, axis, sizes)
-    return parts if call[1] is not None or call["keepdims"] else [part[(*along(axis, 0), ...)] for part in parts]
-
-
-@computes("ConcatFromSequence")
-def _concat_from_sequence(call: Call) -> Tensor:
-    if call["new_axis"]:
-        return stacked(call, call[0], call["axis"])
-    return concatenated(call, call[0], axis_of(call["axis"], call[0][0].ndim))
-
-
-@computes("Optional OptionalGetElement")
-def _optional(call: Call) -> Tensor:
-    if call.kind != "Optional" and call[0] is None:
-        raise ValueError("it is empty")
-    return call[0]
-
-
-@computes("OptionalHasElement")
-def _has_element(call: Call) -> Tensor:
-    return np.array(call[0] is not None)
+def _moved(x: Tensor, source: int, destination: int) -> Tensor:
+    return (np if is_constant(x) else ops).moveaxis(x, axis_of(source, x.ndim), axis_of(destination, x.ndim))

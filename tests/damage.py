@@ -16,7 +16,8 @@ from veles_lite.snapshot import _checksum, read_snapshot
 MARKER = "1; from_the_file"
 NUMBERS = [0, -1, 1, 2, 3, 7, 255, 10**4, 10**6, 4 * 10**7, 2**31 - 1, -(2**31), 10**12]
 ODDITIES = [*NUMBERS, 0.5, -1e30, float("nan"), None, True, "", "same", "conv1", MARKER, [], [1], [[1, 2], [3]], {}]
-STEPS = [*ops.__all__, "index", "with_shape", "parameter", "call", "add_loss"]
+INTEGERS = onnx.TensorProto.INT64, onnx.TensorProto.INT32
+STEPS = [*ops.__all__, "index", "with_shape", "parameter", "call", "draw", "add_loss", "value_and_grad", "vmap"]
 
 
 def places(tree):
@@ -43,9 +44,16 @@ def edit_settings(facts, dice):
     edit_a_number([owner[key] for owner, key in places(facts) if key in ("settings", "signature")], dice)
 
 
-def argument(dice):
+def last_value(program, back=1):
+    return {"value": [program["name"], -back] if "name" in program else -back}
+
+
+def argument(dice, program, others):
     few = [dice.choice([1, 2, 4, -1, *NUMBERS]) for _ in range(dice.randint(1, 4))]
-    batch, value = {"size": [0, 0, 1]}, {"value": dice.choice([0, -1, -1, -2])}
+    batch, value = {"size": [0, 0, 1]}, last_value(program, dice.choice([0, 1, 1, 2]))
+    if (functions := [other for other in others if "name" in other]) and dice.random() < 0.2:
+        function = copy.deepcopy(dice.choice(functions))
+        return dice.choice([{"function": function}, last_value(function)])
     return dice.choice([value, value, few[0], few[0], {"tuple": few}, {"tuple": [batch, *few]}, MARKER])
 
 
@@ -63,13 +71,13 @@ def edit_a_recorded_graph(facts, dice):
         case 1:
             edit_a_number(steps, dice)
         case 2 if arguments := steps[place][1]:
-            arguments[dice.randrange(len(arguments))] = argument(dice)
+            arguments[dice.randrange(len(arguments))] = argument(dice, program, programs)
         case 3:
             steps[place : place + 1] = [steps[place]] * dice.choice([0, 2, 50])
         case _:
-            arguments = [{"value": -1}, *(argument(dice) for _ in range(dice.randrange(3)))]
+            arguments = [last_value(program), *(argument(dice, program, programs) for _ in range(dice.randrange(3)))]
             steps[place + 1 :] = [[dice.choice(STEPS), arguments, {}]] * dice.choice([1, 1, 40])
-            program["result"] = {"value": -1}
+            program["result"] = last_value(program)
     return None
 
 
@@ -89,23 +97,32 @@ def damage_snapshot(source: Path, path: Path, dice: random.Random) -> None:
     safetensors.numpy.save_file(tensors, path, {"veles_lite": text, "veles_lite_crc32": _checksum(text, tensors)})
 
 
+def graphs_in(graph):
+    yield graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
+        yield from graphs_in(attribute.g)
+
+
 def damage_onnx(source: Path, path: Path, dice: random.Random) -> None:
-    graph = (model := onnx.load(source)).graph
-    node, tensor, number = dice.choice(graph.node), dice.choice(graph.initializer), dice.choice(NUMBERS)
+    main = (model := onnx.load(source)).graph
+    graph = dice.choice([*graphs_in(main)])
+    node, tensor, number = dice.choice(graph.node), dice.choice(main.initializer), dice.choice(NUMBERS)
     attributes = [attribute for node in graph.node for attribute in node.attribute if attribute.ints or attribute.i]
-    integers = [tensor for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.INT64]
+    integers = [tensor for tensor in main.initializer if tensor.data_type in INTEGERS]
     match dice.randrange(7):
         case 0 if attributes and (attribute := dice.choice(attributes)).ints:
             attribute.ints[dice.randrange(len(attribute.ints))] = number
         case 0 | 1 if attributes:
             dice.choice(attributes).i = number
         case 2 if integers and (values := onnx.numpy_helper.to_array(tensor := dice.choice(integers)).copy()).size:
-            values.flat[dice.randrange(values.size)] = number
+            values.flat[dice.randrange(values.size)] = np.int64(number).astype(values.dtype)
             tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
         case 3:
             node.op_type = dice.choice(graph.node).op_type
         case 4 if node.input:
-            node.input[dice.randrange(len(node.input))] = dice.choice([tensor.name, "", graph.input[0].name])
+            node.input[dice.randrange(len(node.input))] = dice.choice(
+                [tensor.name, "", (graph.input or main.input)[0].name]
+            )
         case 5:
             tensor.dims[:] = dice.choice([tensor.dims[::-1], [*tensor.dims, 1], [number]])
         case _:

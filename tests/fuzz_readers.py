@@ -1,7 +1,7 @@
 """Feeds damaged snapshots and ONNX files to `load_model` and `predict`, and watches their memory and time.
 
-python -m tests.fuzz_readers [SECONDS] [--device D] [--seed N]. Each must raise a VelesError, or give what numpy gives.
-Anything else is printed, with the file that caused it.
+python -m tests.fuzz_readers [SECONDS] [--device D] [--seed N] [--only NAME]. Each must raise a VelesError, or give
+what numpy gives. Anything else is printed, with the file that caused it.
 """
 
 import argparse
@@ -26,7 +26,7 @@ import numpy as np
 from tests.damage import MARKER, damage_onnx, damage_snapshot
 from tests.releases import second_release
 from tests.units.training import runs
-from veles_lite import VelesError, open_device, ops
+from veles_lite import VelesError, grad, open_device, ops, vmap
 from veles_lite import units as u
 
 MOST_BYTES, MOST_SECONDS = 2**30, 30
@@ -41,6 +41,19 @@ class Own(u.Layer):
         return ops.tile(ops.max(y, axis=1), (1, 4)) * np.arange(12)
 
 
+class Looping(u.Layer):
+    def forward(self, x):
+        w, rows = self.parameter("w", (16, 16), init=0.1), x.reshape(len(x), 4, 16)
+
+        def step(carry, row):
+            h = ops.cond(carry["turn"] % 2 == 0, lambda h: ops.tanh(h @ w), lambda h: h * row, carry["h"])
+            return {"h": h + grad(lambda row: ops.sum(ops.sin(row @ w)))(row), "turn": carry["turn"] + 1}, h
+
+        _, every = ops.scan(step, {"h": rows[:, 0], "turn": 0}, rows, axis=1)
+        _, damped = ops.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, ops.cos(c[1])), (0, rows))
+        return vmap(ops.multiply)(ops.scan(lambda y, _: (ops.sin(y), None), every, length=2)[0], damped)
+
+
 def seeds(folder: Path) -> dict[Path, object]:
     """Sound files, each with something to predict on."""
     rows = [{"a": n % 5, "b": f"w{n % 17}", "c": f"2024-01-{n % 28 + 1:02}", "y": n % 2} for n in range(80)]
@@ -48,7 +61,10 @@ def seeds(folder: Path) -> dict[Path, object]:
     found = {folder / "table/best.safetensors": rows[:2]}
     blocks = [Own(), u.Reshape((3, 4)), u.TransformerBlock(2), u.LSTM(2), u.Upsample(), u.Pad(1), u.Flatten()]
     own = u.Training(runs.MISLEADING, [*blocks, u.FullyConnected(10)], u.SoftmaxCrossEntropy(), epochs=1)
-    for name, training in {"built-in": runs.build(epochs=1), "own": own}.items():
+    loops = u.Training(
+        runs.MISLEADING, [Looping(), u.Flatten(), u.FullyConnected(10)], u.SoftmaxCrossEntropy(), epochs=1
+    )
+    for name, training in {"built-in": runs.build(epochs=1), "own": own, "loops": loops}.items():
         training.fit("numpy", progress=False)
         training.save(folder / f"{name}.safetensors")
         training.as_model().export(folder / f"{name}.onnx")
@@ -97,10 +113,12 @@ def main() -> None:
     parser.add_argument("seconds", nargs="?", type=float, default=120)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", default="", help="what the names of the files to damage begin with, such as loops")
     options, counts, folder = parser.parse_args(), Counter(), Path(tempfile.mkdtemp(prefix="fuzz-"))
     logging.disable()
     warnings.simplefilter("ignore")
-    sound, device = seeds(folder), open_device(options.device)
+    sound = {path: x for path, x in seeds(folder).items() if path.name.startswith(options.only)}
+    device = open_device(options.device)
     for path, x in sound.items():  # so that the children find their imports and most kernels ready
         u.load_model(path, device).predict(x)
     deadline = time.monotonic() + options.seconds

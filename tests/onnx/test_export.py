@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from tests.units.layers.geometries import convolutions, poolings
 from tests.units.layers.test_against_torch import NETWORKS
-from veles_lite import BadFormatError, VelesError, open_device, ops
+from veles_lite import BadFormatError, VelesError, grad, open_device, ops
 from veles_lite import units as u
 from veles_lite.cli.app import app
 from veles_lite.cli.workflow_file import load_workflow
@@ -78,7 +78,9 @@ def stands_alone(case):
 def test_a_selftest_case(case):
     layer, x = case.make(), normal(case.inputs["input"])
     layer.carry = False
-    check(model_with(layer, x), x, and_back=not isinstance(layer, u.MaxAbsPooling | u.LocalResponseNorm))
+    model = model_with(layer, x)
+    x = x if model.rows_are_independent(x) else x[:2]  # or predict would cut it into batches
+    check(model, x, and_back=not isinstance(layer, u.MaxAbsPooling | u.LocalResponseNorm))
 
 
 @pytest.mark.parametrize(
@@ -248,3 +250,65 @@ def test_built_in_layers_need_no_arithmetic_on_shapes():
     x = normal((2, 4, 4, 2))
     layers = [u.Conv(3, 3), u.BatchNorm(), u.Flatten(), u.FullyConnected(8), u.Reshape((2, 4)), u.GRU(3, "last")]
     assert "Shape" not in {node.op_type for node in check(model_with(layers, x), x).graph.node}
+
+
+class Slopes(u.Layer):
+    """The gradient of a function of layers, and with `twice` that of its square."""
+
+    def __init__(self, layers, twice=False):
+        super().__init__()
+        self.net, self.twice = u.Sequential(layers), twice
+
+    def forward(self, x):
+        slopes = grad(lambda x: ops.sum(ops.sin(self.net(x))))
+        return grad(lambda x: ops.sum(slopes(x) ** 2))(x) if self.twice else slopes(x)
+
+
+@pytest.mark.parametrize("twice", [False, True])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_gradient_of_a_network(name, twice):
+    shape, make = NETWORKS[name]
+    check(model_with([Slopes(make(), twice)], x := normal(shape)), x, and_back=False)
+
+
+class Moves(u.Layer):
+    def forward(self, x):
+        return x[:, 1:3, 0] * x[:, ::-2, 1] * x[:, [3, 3], 2] * ops.roll(x, 1, 1)[:, :2, 1] * x[::-1, :2, 1]
+
+
+def test_the_gradients_of_slices_and_lookups():
+    for twice in (False, True):
+        check(model_with([Slopes([Moves()], twice)], x := normal((2, 4, 3))), x)
+
+
+ALONG_THE_TIME = {
+    "differences": (lambda x: x[:, 1:] * x[:, :-1], True),
+    "the first step": (lambda x: x * x[:, 0][:, None], True),
+    "a convolution": (lambda x: ops.conv(x, normal((3, 4, 2)), padding=1), True),
+    "a pool": (lambda x: ops.max_pool(x, 2, 1)[0], True),
+    "attention": (lambda x: ops.attention(x[:, None], x[:, None], x[:, None], causal=True)[:, 0], True),
+    "a scan": (lambda x: ops.scan(lambda h, x: (ops.tanh(h + x), h * x), x[:, 0], x, axis=1, reverse=True)[1], True),
+    "a recurrent layer": (u.GRU(3), True),
+    "the last step": (lambda x: x[:, -1], True),
+    "the last steps": (lambda x: x[:, -6:], True),
+    "a flip": (lambda x: x[:, ::-1] * x, True),
+    "a class token": (lambda x: ops.concatenate([ops.ones((len(x), 1, 4)), x], 1), False),
+    "a stride": (lambda x: ops.conv(x, normal((3, 4, 2)), stride=2), False),
+    "an average": (lambda x: ops.avg_pool(x, 2), False),
+}
+
+
+@pytest.mark.parametrize("name", ALONG_THE_TIME)
+def test_a_gradient_along_a_free_time_is_right_at_any_length_or_refused(name):
+    function, exports = ALONG_THE_TIME[name]
+    layer = type("Timed", (u.Layer,), {"forward": lambda self, x: self.function(x)})()
+    layer.function = function
+    layer(normal((2, 6, 4)), NUMPY)
+    signature = Signature((6, 4), ragged=True)
+    model = Model(build_network([Slopes([layer])]), u.MeanSquaredError(), signature, NUMPY, 2)
+    if exports:
+        for steps in (4, 9):
+            assert_close(by_onnxruntime(model.as_onnx(), x := normal((2, steps, 4))), np.asarray(model.predict(x)))
+    else:
+        with pytest.raises(VelesError, match="free time"):
+            model.as_onnx()

@@ -12,7 +12,7 @@ from veles_lite.onnx.writing.draft import Draft, Term, UnwritableError, stored_t
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import BOOL, FLOAT, Value
 from veles_lite.ops.leaves import number_of
-from veles_lite.ops.normalization import LayerNorm, LocalResponse
+from veles_lite.ops.normalization import LayerNorm, LocalResponse, Softmax
 from veles_lite.ops.norms import SumOfSquares
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
@@ -97,9 +97,9 @@ def _clip(draft: Draft, node: Any, x: Value) -> Term:
     return draft.then(x, "Clip", node.op.settings["low"], node.op.settings["high"])
 
 
-@writes("softmax")
+@writes("softmax", Softmax)
 def _softmax(draft: Draft, node: Any, x: Value) -> Term:
-    settings = node.op.settings
+    settings = {"log": node.op.log, "axis": x.ndim - 1} if isinstance(node.op, Softmax) else node.op.settings
     return draft.then(x, "LogSoftmax" if settings["log"] else "Softmax", axis=draft.term(x).axis(settings["axis"]))
 
 

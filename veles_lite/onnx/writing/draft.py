@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from veles_lite.array import Values
+from veles_lite.compiler.graph import unshaped
 from veles_lite.errors import VelesError
 from veles_lite.ops.graph import BOOL, FLOAT, DType, Node, Value
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.steps import Steps
+from veles_lite.ops.subgraph import Subgraph
 from veles_lite.ops.symbolic import Formula, Symbolic
+from veles_lite.ops.views import Named
 from veles_lite.transforms.batch_size import Linear
 from veles_lite.transforms.free_batch import FreeGraph
 
@@ -62,12 +66,49 @@ class Draft:
         self.choices: dict[Value, tuple[str, str]] = {}
         """For each pool's offsets, ONNX's indices and the pool's input."""
         self._transposed: dict[str, str] = {}
+        self._names = itertools.count()
+        self._listed = {*graph.nodes}
+
+    def write(self, nodes: Iterable[Node]) -> None:
+        """Those of one graph or body, in order. The parts of an operation that is written whole are left out."""
+        for node in filter(self._listed.__contains__, nodes):
+            operands = self.graph.operands(node)
+            free = any(map(is_free, self.graph.shapes[node.outputs[0]])) or self.graph.has_free_settings(node)
+            if node.op.PURE and self.fixed.issuperset(operands) and not free:
+                self.fixed.update(node.outputs)
+            elif kind_of(node) not in WRITERS:
+                raise UnwritableError(node, type(node.op).__name__)
+            elif unshaped(node.outputs[0]) not in self.depooled:
+                self.prefix = getattr(node.scope.owner, "path", "output" if self.nodes else "input")
+                terms = WRITERS[kind_of(node)](self, node, *operands)
+                self.terms.update(zip(node.outputs, [terms] if isinstance(terms, Term) else terms, strict=False))
+
+    def subgraph(self, body: Subgraph, inputs: Sequence[Value | DType]) -> GraphProto:
+        """A type among the inputs stands for a scalar that ONNX passes, and that the body doesn't read."""
+        around = self.nodes, self.terms, self._transposed, self.prefix
+        self.nodes, self.terms, self._transposed = [], {**self.terms}, {**self._transposed}
+        takes = []
+        for given in inputs:
+            name = self.new_name("parameter")
+            if isinstance(given, Value):
+                self.terms[given] = Term(name, given.ndim)
+                takes.append(self._described(name, given))
+            else:
+                takes.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(given), []))
+        self.write(body.nodes)
+        gives = [self._described(self.node("Identity", self.last(y)), y) for y in body.results]
+        graph = helper.make_graph(self.nodes, self.new_name("body"), takes, gives)
+        self.nodes, self.terms, self._transposed, self.prefix = around
+        return graph
+
+    def new_name(self, kind: str) -> str:
+        return f"{self.prefix}/{kind}_{next(self._names)}"
 
     def node(self, kind: str, *inputs: Input, **attributes: Any) -> str:
         return self.node_with(1, kind, *inputs, **attributes)[0]
 
     def node_with(self, outputs: int, kind: str, *inputs: Input, **attributes: Any) -> list[str]:
-        name = f"{self.prefix}/{kind}_{len(self.nodes)}"
+        name = self.new_name(kind)
         names = [given if isinstance(given, str) else self._constant(given) for given in inputs]
         results = [name, *(f"{name}:{place}" for place in range(1, outputs))]
         self.nodes.append(helper.make_node(kind, names, results, name, **attributes))
@@ -127,6 +168,10 @@ class Draft:
             name = self.node("Mul", name, np.array([line.slope], dtype))
         return self.node("Add", name, np.array([line.offset], dtype)) if line.offset else name
 
+    def _described(self, name: str, value: Value) -> ValueInfoProto:
+        sizes = [None if isinstance(size, Linear | Symbolic) else size for size in self.graph.shapes[value]]
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(stored_type(value.dtype)), sizes)
+
     def _size(self, size: int | Linear) -> Input:
         if isinstance(size, Linear):
             return self.number(size)
@@ -164,10 +209,14 @@ def stored_type(dtype: DType) -> DType:
     return dtype if dtype in (FLOAT, BOOL) else np.dtype(np.int32)
 
 
-Writer = Callable[..., Term]
-"""It gets the draft, the node, and the node's operands."""
-WRITERS: dict[Hashable, Writer] = {}
+Writer = Callable[..., Term | Sequence[Term]]
+"""It gets the draft, the node, and the node's operands. It gives the term of the first output, or those of all."""
+WRITERS: dict[object, Writer] = {}
 """By the class of an operation, or the name of a composed one."""
+
+
+def kind_of(node: Node) -> object:
+    return node.op.name if isinstance(node.op, Named) and node.op.name in WRITERS else type(node.op)
 
 
 def writes(*kinds: Hashable) -> Callable[[Writer], Writer]:

@@ -17,7 +17,7 @@ def _graph(draft: Draft, node: Any, *inputs: Value) -> Term:
     layer, names, at_once = (node.op.settings[key] for key in ("layer", "names", "at_once"))
     if at_once not in (None, 1):
         raise VelesError(f"{layer} can't be exported: its graph takes only batches of {at_once}, and ours are free.")
-    model, y, prefix = _converted(layer), node.outputs[0], f"{draft.prefix}/{len(draft.nodes)}/"
+    model, y, prefix = _converted(layer), node.outputs[0], f"{draft.new_name('graph')}/"
     draft.opsets |= {own.domain: own.version for own in model.opset_import if own.domain not in ("", "ai.onnx")}
     _rename(model.graph, prefix)
     draft.constants += model.graph.initializer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import onnx
@@ -15,13 +15,16 @@ from veles_lite.compiler.graph import unshaped
 from veles_lite.data.parts import as_parts, each_part, from_parts
 from veles_lite.data.signature import Signature
 from veles_lite.errors import VelesError
-from veles_lite.onnx.writing import arithmetic, graphs, shapes, windows  # noqa: F401 (they register)
-from veles_lite.onnx.writing.draft import OPSET, WRITERS, Draft, Term, UnwritableError, is_free, stored_type
-from veles_lite.ops.elementwise import Elementwise
-from veles_lite.ops.graph import Node, Value, ancestors
-from veles_lite.ops.leaves import Iota, Load, Scalar, as_value
-from veles_lite.ops.slicing import Slice
+from veles_lite.onnx.writing import arithmetic, control, graphs, shapes, windows  # noqa: F401 (they register)
+from veles_lite.onnx.writing.draft import OPSET, Draft, Term, kind_of, stored_type
+from veles_lite.onnx.writing.preparation import operands_of, prepared
+from veles_lite.ops.control.scanning import Scan
+from veles_lite.ops.graph import Value
+from veles_lite.ops.leaves import Iota, Scalar, as_value
+from veles_lite.ops.pooling import Pick, Unpool
+from veles_lite.ops.slicing import Assemble, Slice
 from veles_lite.ops.steps import Steps
+from veles_lite.ops.subgraph import nodes_between
 from veles_lite.ops.views import Named
 from veles_lite.transforms.batch_size import BatchSizeError, Linear, traced_at
 from veles_lite.transforms.free_batch import Ends, FreeGraph, dependence_error
@@ -33,7 +36,8 @@ from veles_lite.units.networks.scalings import scaled, unscaled
 _IR_VERSION = 9
 CLASSES_KEY, SIGNATURE_KEY, REGRESSION_KEY = "classes", "veles_lite_signature", "veles_lite_regression"
 # The writers of these take their numbers from `Draft.graph`, where they may go by the size of the batch.
-_WITH_FREE_SETTINGS = Scalar, Iota, Slice, "slice", Named
+_WITH_FREE_SETTINGS = Scalar, Iota, Slice, "slice", Assemble, Named, Scan
+_WITH_OFFSETS = "depool", Unpool, Pick
 
 
 def to_onnx(network: Network, loss: Loss, signature: Signature) -> onnx.ModelProto:
@@ -87,9 +91,9 @@ def _unscaled(signature: Signature) -> Signature:
 
 
 def _free_graph(prediction: _Prediction) -> FreeGraph:
-    graph = FreeGraph(prediction.trace_at, _operands)
+    graph = FreeGraph(prediction.trace_at, operands_of)
     for node in graph.nodes:
-        if graph.has_free_settings(node) and _kind(node) not in _WITH_FREE_SETTINGS:
+        if graph.has_free_settings(node) and kind_of(node) not in _WITH_FREE_SETTINGS:
             raise dependence_error(node)
     graph.confirm_large()
     try:
@@ -100,45 +104,15 @@ def _free_graph(prediction: _Prediction) -> FreeGraph:
     return graph
 
 
-def _require_pure(inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
-    """Raises unless the outputs follow from the inputs and from constants."""
-    given = {x.node for x in inputs}
-    for node in ancestors(y.node for y in outputs):
-        if not node.op.PURE:
-            raise UnwritableError(node)
-        if isinstance(node.op, Load) and node not in given:
-            raise UnwritableError(node, "random values")
-
-
 def _written(graph: FreeGraph, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> Draft:
     draft = Draft(graph, next(iter(inputs)))
     draft.terms |= {x: Term(name, x.ndim) for name, x in inputs.items()}
-    nodes = [node for node in graph.nodes if node.outputs[0] not in draft.terms]
-    draft.depooled.update(unshaped(_operands(node)[1]) for node in nodes if _kind(node) == "depool")
-    for node in nodes:
-        operands = _operands(node)
-        free = any(map(is_free, graph.shapes[node.outputs[0]])) or graph.has_free_settings(node)
-        if draft.fixed.issuperset(operands) and not free:
-            draft.fixed.update(node.outputs)
-        elif _kind(node) not in WRITERS:
-            raise UnwritableError(node)
-        elif unshaped(node.outputs[0]) not in draft.depooled:
-            draft.prefix = getattr(node.scope.owner, "path", "output" if draft.nodes else "input")
-            draft.terms[node.outputs[0]] = WRITERS[_kind(node)](draft, node, *operands)
+    draft.depooled.update(unshaped(operands_of(node)[1]) for node in graph.nodes if kind_of(node) in _WITH_OFFSETS)
+    draft.write(nodes_between(graph.inputs, graph.outputs))
     for name, y in outputs.items():
         last = draft.last(y)
         draft.nodes.append(helper.make_node("Identity", [last], [name]))
     return draft
-
-
-def _kind(node: Node) -> object:
-    return node.op.name if isinstance(node.op, Named) and node.op.name in WRITERS else type(node.op)
-
-
-def _operands(node: Node) -> Sequence[Value]:
-    if isinstance(node.op, Named) and node.op.name in WRITERS:
-        return node.operands
-    return arithmetic.unbroadcast(node.inputs) if isinstance(node.op, Elementwise) else node.inputs
 
 
 class _Prediction:
@@ -159,8 +133,7 @@ class _Prediction:
             inputs = as_parts(x)
             given = from_parts({key: scaled(part, self._signature.parts[key]) for key, part in inputs.items()})
             predicted = as_parts(each_part(as_value, self._loss.predict(self._network.apply(given))))
-            outputs = [unscaled(y, key, self._signature) for key, y in predicted.items()]
-        _require_pure([*inputs.values()], outputs)
+            outputs = prepared([*inputs.values()], [unscaled(y, key, self._signature) for key, y in predicted.items()])
         # ONNX has one name for each value.
         self.output_names = [f"{key}_output" if key in self.input_names else key or "output" for key in predicted]
         return [*inputs.values()], outputs

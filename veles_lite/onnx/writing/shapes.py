@@ -6,14 +6,17 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from veles_lite.onnx.writing.draft import Draft, Term, is_free, stored_type, writes
+from veles_lite.onnx.writing.draft import Draft, Input, Term, UnwritableError, is_free, stored_type, writes
 from veles_lite.ops.gathering import Gather, ScatterAdd
 from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import Constant, Iota, Scalar
-from veles_lite.ops.slicing import Slice
+from veles_lite.ops.sizes import time_axes
+from veles_lite.ops.slicing import Assemble, Slice
+from veles_lite.ops.steps import Steps
 from veles_lite.ops.symbolic import Symbolic
 from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose
-from veles_lite.transforms.batch_size import Linear
+from veles_lite.transforms.batch_size import Linear, lines_in
+from veles_lite.transforms.free_batch import FreeShape
 
 _END = 2**62
 
@@ -28,6 +31,8 @@ def _reshape(draft: Draft, node: Any, x: Value) -> Term:
     old, shape, term = draft.graph.shapes[x], draft.graph.shapes[node.outputs[0]], draft.term(x)
     if len(shape) == len(old) and all(map(_is_the_same, shape, old)):
         return term
+    if not time_axes(node.outputs[0].shape) and any(isinstance(size, Steps) and not size.is_bounded for size in old):
+        raise UnwritableError(node, "a step that takes a free time for a fixed one")
     one_pixel = not any(map(is_free, old[1:])) and all(size == 1 for size in old[1:-1])
     # 0 copies the input's size, and -1 takes the rest.
     copied = [axis < x.ndim and _is_the_same(size, old[axis]) for axis, size in enumerate(shape)]
@@ -55,10 +60,17 @@ def _broadcast(draft: Draft, node: Any, x: Value) -> Term:
 
 @writes(Slice)
 def _slice(draft: Draft, node: Any, x: Value) -> Term:
-    sizes, ranges = draft.graph.shapes[x], draft.graph.settings[node]["ranges"]
+    cuts = _cuts(node, x, node.op, draft.graph.settings[node], draft.graph.shapes[x])
+    return _sliced(draft, x, cuts) if cuts else draft.term(x)
+
+
+def _cuts(node: Any, x: Value, op: Slice, settings: dict[str, Any], sizes: FreeShape) -> dict[int, slice]:
+    """By axis, how the operation cuts a value of these sizes."""
     whole = [slice(0, size.extent if isinstance(size, Symbolic) else size, 1) for size in sizes]
-    cuts = {axis: _as_cut(own, sizes[axis]) for axis, own in enumerate(ranges) if own != whole[axis]}
-    return _sliced(draft, x, cuts)
+    cuts = {axis: _as_cut(own, sizes[axis]) for axis, own in enumerate(settings["ranges"]) if own != whole[axis]}
+    if any(axis not in op.free_cuts or any(lines_in(cuts[axis])) for axis in cuts.keys() & time_axes(x.shape)):
+        raise UnwritableError(node, "the gradient of padding or joining along a free time")
+    return cuts | {**op.free_cuts}
 
 
 @writes("slice")
@@ -78,8 +90,12 @@ def _as_cut(taken: slice, size: int | Linear) -> slice:
 
 
 def _sliced(draft: Draft, x: Value, cuts: dict[int, slice]) -> Term:
+    return draft.then(x, "Slice", *_slice_inputs(draft, {draft.term(x).axis(axis): cut for axis, cut in cuts.items()}))
+
+
+def _slice_inputs(draft: Draft, cuts: dict[int, slice]) -> list[Input]:
     starts, ends, steps = map(draft.sizes, zip(*map(_bounds, cuts.values()), strict=True))
-    return draft.then(x, "Slice", starts, ends, np.array([draft.term(x).axis(axis) for axis in cuts], np.int64), steps)
+    return [starts, ends, np.array([*cuts], np.int64), steps]
 
 
 def _bounds(cut: slice) -> tuple[int | Linear, ...]:
@@ -119,9 +135,36 @@ def _gather(draft: Draft, node: Any, x: Value, indices: Value) -> Term:
 
 @writes(ScatterAdd)
 def _scatter_add(draft: Draft, node: Any, values: Value, indices: Value) -> Term:
-    zeros = draft.node("Expand", 0.0, draft.shape_of(node.outputs[0]))
-    operands = zeros, draft.last(indices), draft.last(values)
-    return Term(draft.node("ScatterElements", *operands, axis=node.op.axis, reduction="add"), values.ndim)
+    axis, shape = node.op.axis, draft.graph.shapes[node.outputs[0]]
+    zeros, places, entries = draft.node("Expand", 0.0, draft.sizes(shape)), draft.last(indices), draft.last(values)
+    if not node.op.along:
+        entries = draft.node("Reshape", entries, draft.sizes([*shape[:axis], -1, *shape[axis + 1 :]]))
+        column = draft.node("Reshape", places, np.array([-1, *[1] * (len(shape) - axis - 1)]))
+        places = draft.node("Expand", column, draft.node("Shape", entries))
+    return Term(draft.node("ScatterElements", zeros, places, entries, axis=axis, reduction="add"), len(shape))
+
+
+@writes(Assemble)
+def _assemble(draft: Draft, node: Any, *parts: Value) -> Term:
+    """That of a gradient. Users' own are written as a Concat or a Pad."""
+    (y,), places = node.outputs, zip(node.op.places, draft.graph.settings[node]["places"], strict=True)
+    cuts = [_cuts(node, y, op, settings, draft.graph.shapes[y]) for op, settings in places]
+    shape, fill = draft.shape_of(y), np.asarray(node.op.fill, stored_type(y.dtype))
+    ranges = draft.graph.settings[node]["places"][0]["ranges"]
+    if len(parts) == 1 and not node.op.places[0].free_cuts and all(own.step == 1 for own in ranges):
+        name, before = draft.last(parts[0]), draft.sizes([own.start for own in ranges])
+        after = draft.node("Sub", draft.node("Sub", shape, before), draft.node("Shape", name))
+        return Term(draft.node("Pad", name, draft.node("Concat", before, after, axis=0), fill), y.ndim)
+    # Each part is scattered to the numbers that its cuts take from those of all entries.
+    size, flat = draft.node("ReduceProd", shape), np.array([-1])
+    numbers = draft.node("Reshape", draft.node("Range", np.array(0), draft.node("Squeeze", size), np.array(1)), shape)
+    result = draft.node("Expand", fill, size)
+    for part, own in zip(parts, cuts, strict=True):
+        taken = draft.node("Slice", numbers, *_slice_inputs(draft, own)) if own else numbers
+        result = draft.node(
+            "ScatterElements", result, *(draft.node("Reshape", x, flat) for x in (taken, draft.last(part)))
+        )
+    return Term(draft.node("Reshape", result, shape), y.ndim)
 
 
 @writes(Scalar)

@@ -10,9 +10,9 @@ from veles_lite.errors import VelesError
 from veles_lite.onnx.writing.draft import Draft, Term, UnwritableError, writes
 from veles_lite.ops.convolution import Conv
 from veles_lite.ops.graph import Value
-from veles_lite.ops.pooling import Average, SelectPool
+from veles_lite.ops.pooling import Average, Pick, SelectPool, Unpool
 from veles_lite.ops.resampling import Resample
-from veles_lite.ops.sizes import time_axes
+from veles_lite.ops.sizes import time_axes, time_of
 from veles_lite.ops.window import Axis, Window
 
 
@@ -24,8 +24,13 @@ def _convolution(draft: Draft, node: Any, x: Value, weights: Value, *bias: Value
     arrays = [draft.permuted(weights, [x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)]), *map(draft.last, bias)]
     if not op.transposed:
         return Term(draft.node("Conv", name, *arrays, group=op.groups, **window), x.ndim, True)
-    # ONNX allows less output padding than we do. The rest is zeros in the input.
+    steps = time_of(node.outputs[0].shape)
+    if steps is not None and axes[0].stride > 1 and any(time_of(value.shape) is steps for value in draft.terms):
+        raise UnwritableError(node, "the gradient of a strided convolution along a free time")
     extra = np.array([a.source - (a.cells_under(a.target) - a.before - a.after) for a in axes])
+    window["pads"][len(axes) :] = (window["pads"][len(axes) :] + np.maximum(-extra, 0)).tolist()  # a pool's ceil mode
+    extra = np.maximum(extra, 0)
+    # ONNX allows less output padding than we do. The rest is zeros in the input.
     if (zeros := extra // window["strides"]).any():
         name = draft.node("Pad", name, np.array([0] * (x.ndim + 2) + zeros.tolist()))
     window["output_padding"] = (extra % window["strides"]).tolist()
@@ -66,14 +71,37 @@ def _select(draft: Draft, node: Any, x: Value) -> Term:
 
 @writes("depool")
 def _depool(draft: Draft, node: Any, x: Value, offsets: Value) -> Term:
-    (result,), chosen = node.outputs, unshaped(offsets)
-    if chosen not in draft.choices or chosen.node.inputs[0].padded_shape != result.padded_shape:
-        raise UnwritableError(node, "depooling by other offsets than a pool's")
-    indices, unpooled = draft.choices[chosen]
+    (result,) = node.outputs
+    indices, unpooled = _choices(draft, node, offsets, result)
     name = draft.first(x) if x.ndim > 2 else draft.node("Unsqueeze", draft.last(x), np.arange(2, result.ndim))
     # The shape alone decides the output, so the window needs to be none in particular.
     name = draft.node("MaxUnpool", name, indices, draft.node("Shape", unpooled), kernel_shape=[1] * (result.ndim - 2))
     return Term(name, result.ndim, True)
+
+
+@writes(Unpool)
+def _unpool(draft: Draft, node: Any, values: Value, offsets: Value) -> Term:
+    """MaxUnpool wouldn't add up the values of windows that overlap."""
+    (result,), flat = node.outputs, np.array([-1])
+    indices, unpooled = _choices(draft, node, offsets, result)
+    zeros = draft.node("Expand", 0.0, draft.node("Reshape", draft.node("Size", unpooled), flat))
+    entries = (draft.node("Reshape", name, flat) for name in (indices, draft.first(values)))
+    sums = draft.node("ScatterElements", zeros, *entries, reduction="add")
+    return Term(draft.node("Reshape", sums, draft.node("Shape", unpooled)), result.ndim, True)
+
+
+@writes(Pick)
+def _pick(draft: Draft, node: Any, x: Value, offsets: Value) -> Term:
+    indices, _ = _choices(draft, node, offsets, x)
+    picked = draft.node("Gather", draft.node("Reshape", draft.first(x), np.array([-1])), indices)
+    return Term(picked, x.ndim, True) if node.outputs[0].ndim == x.ndim else Term(draft.node("Flatten", picked), 2)
+
+
+def _choices(draft: Draft, node: Any, offsets: Value, indexed: Value) -> tuple[str, str]:
+    chosen = unshaped(offsets)
+    if chosen not in draft.choices or chosen.node.inputs[0].padded_shape != indexed.padded_shape:
+        raise UnwritableError(node, "depooling by other offsets than a pool's")
+    return draft.choices[chosen]
 
 
 @writes("upsample")

@@ -1,7 +1,7 @@
 """Why a Training's loss has turned NaN or infinite.
 
 The host sees the loss only when a pass ends. So a healthy run keeps a recent mark of its state. A failed one goes back
-there, runs step by step up to the first bad one, and has numpy repeat that.
+there, runs step by step up to the first bad one, and has numpy repeat that. Units with `ONLY_WATCHES` are left out.
 """
 
 from __future__ import annotations
@@ -76,8 +76,7 @@ class Replay:
     def _run(self) -> None:
         training, self._is_found = self._training, False
         order = firing_order(training.start_point)
-        silent = (training.recorder, training.snapshotter)
-        actions = [_nothing if unit in silent or hasattr(unit, "ONLY_PRINTS") else unit.run for unit in order]
+        actions = [_nothing if getattr(unit, "ONLY_WATCHES", False) else unit.run for unit in order]
         self._forget_the_programs()
         self._inspector.forget()
         with self._inspector.active(), muted(), suppress(_EndOfTheReplay):

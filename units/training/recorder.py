@@ -27,7 +27,7 @@ class Recorder(Unit, Steady):
     """
 
     MAPPING = ("recorder",)
-    IS_BOOKKEEPING = True
+    IS_BOOKKEEPING = ONLY_WATCHES = True
     UNIT_ARGUMENTS = ("decision",)
 
     def __init__(self, decision: Decision, out: str | Path | None = None, *, name: str | None = None) -> None:

@@ -20,7 +20,7 @@ _TEXT_WIDTH = 56
 class Reporter(Unit, Steady):
     """Follows a Decision, and prints what it finds."""
 
-    IS_BOOKKEEPING = True
+    IS_BOOKKEEPING = ONLY_WATCHES = True
     ONLY_PRINTS = True
     """So a run may be resumed with or without it."""
 

@@ -50,7 +50,7 @@ class Snapshotter(Unit, Steady):
     All ranks call `capture`, which gives None on those that don't write, and if the run has diverged.
     """
 
-    IS_BOOKKEEPING = True
+    IS_BOOKKEEPING = ONLY_WATCHES = True
 
     def __init__(self, recorder: Recorder, capture: Callable[[], Snapshot | None], *, name: str | None = None) -> None:
         super().__init__(name=name)

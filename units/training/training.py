@@ -279,9 +279,8 @@ class Training(Workflow):
                 self._snapshots = resuming.RunSnapshots(self)
                 self._resume()
             status = reporting_status(self, recorder.path_of(""), self.settings) if recorder.is_writing else None
-            with recorder.recording(), status or nullcontext(), self.snapshotter.watching():
+            with recorder.recording(), status or nullcontext():
                 self._run_and_explain()
-                self.snapshotter.after_round()
             if recorder.is_writing:
                 from veles_lite.report import page
 
@@ -290,7 +289,9 @@ class Training(Workflow):
     def _run_and_explain(self) -> None:
         self._marks = Marks(self)
         try:
-            super().run()
+            with self.snapshotter.watching():  # it holds signals back, which a replay mustn't
+                super().run()
+                self.snapshotter.after_round()
             self._require_finite_weights()
         except DivergenceError as error:
             if error.where == str(self.decision):

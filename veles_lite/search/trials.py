@@ -25,6 +25,8 @@ _MOST_STALLS = 3
 class Pruner(Unit):
     """Tells the study how each epoch went, and ends a trial that lags behind the others."""
 
+    ONLY_WATCHES = True
+
     def __init__(self, trial: optuna.Trial, decision: Decision) -> None:
         super().__init__()
         self.trial, self.decision, self._reported = trial, decision, 0

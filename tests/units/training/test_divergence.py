@@ -129,6 +129,33 @@ def test_an_infinity_is_followed_to_where_it_turns_into_nan():
     assert message.index("log made -inf, as log(0)") < message.index("multiply made NaN, as multiply(0, -inf)")
 
 
+@pytest.mark.parametrize(("value", "event"), [(-4, "its own backend made NaN"), (0, "the gradient of its own backend")])
+def test_a_layer_with_its_own_backend_is_named(device, value, event):
+    class Root(u.Layer):
+        def output_shape(self, shape):
+            return shape
+
+        @np.errstate(all="ignore")
+        def numpy_forward(self, x):
+            return np.sqrt(x)
+
+        @np.errstate(all="ignore")
+        def numpy_backward(self, dy):
+            return dy / (2 * self.output.read())
+
+    training = build(Apply(lambda x: x), Root(force_numpy=True), x=with_value(value))
+    assert f"In root1 (Root), {event}" in failure(training, device)
+
+
+def test_streamed_data_is_replayed(cpu, monkeypatch):
+    def outcome():
+        return failure(build(Apply(sometimes), epochs=99, shuffle=True), cpu)
+
+    in_memory = outcome()
+    monkeypatch.setattr(u.Loader, "_room", lambda self: 400)
+    assert outcome() == in_memory
+
+
 def test_nan_in_the_padding_is_not_blamed():
     def standardize(x):
         return ops.mean(ops.log(ops.stop_gradient(x) - 0.5), axis=1) + ops.sqrt(ops.min(x, axis=1) - 0.75)

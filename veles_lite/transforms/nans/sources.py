@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from types import FrameType
 
 from veles_lite import ops
+from veles_lite.compiler.lowering.site import Opaque
 from veles_lite.ops import differentiation
 from veles_lite.ops.graph import ON_NEW_NODE, Node
 from veles_lite.transforms.places import is_a_library, is_ours
@@ -76,6 +77,8 @@ def _inherited(frames: list[FrameType], sources: dict[Node, Source]) -> Source |
 def _operation(node: Node, frames: list[FrameType]) -> str:
     """The outermost public function, so that `std` isn't reported as its `sqrt`."""
     name = getattr(node.op, "name", type(node.op).__name__)
+    if isinstance(node.op, Opaque) or name == "opaque":
+        return "its own backend"
     for frame in frames:
         if not _module(frame).startswith(f"{ops.__name__}."):
             break

@@ -13,9 +13,12 @@ import numpy as np
 from veles_lite import settings
 from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
-from veles_lite.ops.elementwise import promote
+from veles_lite.ops.creation import arange
+from veles_lite.ops.elementwise import clip, maximum, promote, where
+from veles_lite.ops.gathering import rearranged
 from veles_lite.ops.graph import FLOAT, Gradients, Node, Operand, Operation, Value, emit, input_text
 from veles_lite.ops.masks import masked
+from veles_lite.ops.sizes import time_axes
 from veles_lite.ops.window import Window, spatial_size, window_onto, window_over
 from veles_lite.settings import Padding, Size
 
@@ -82,7 +85,11 @@ def conv(
     `weights` are (rows, columns, channels / groups, filters), or without the rows. The settings are those of `Conv`.
     """
     images, kernel = promote(x, weights, least=FLOAT)
-    window, shape = window_over(images, _kernel_size(images, kernel), stride, padding, dilation)
+    size = _kernel_size(images, kernel)
+    if padding == "same" and time_axes(images.shape) and (step := settings.pair("stride", stride)[1]) > 1:
+        reach = (kernel.shape[0] - 1) * settings.pair("dilation", dilation)[1]
+        images, padding = _padded_by_own_length(images, reach, step), 0
+    window, shape = window_over(images, size, stride, padding, dilation)
     _require_channels(images, kernel, kernel.shape[-2] * settings.integer("groups", groups), groups)
     return emit(Conv(window, groups), [masked(images), kernel], (*shape, kernel.shape[-1]))
 
@@ -102,6 +109,14 @@ def conv_transpose(
     window, shape = window_onto(images, _kernel_size(images, kernel), stride, padding, dilation, output_padding)
     _require_channels(images, kernel, kernel.shape[-1], settings.integer("groups", groups))
     return emit(Conv(window, groups, True), [masked(images), kernel], (*shape, kernel.shape[-2] * groups))
+
+
+def _padded_by_own_length(x: Value, reach: int, stride: int) -> Value:
+    """With a stride, how many zeros "same" puts in front of a sequence depends on its length."""
+    steps = x.shape[1]
+    cells = (steps - 1) // stride * stride + reach + 1
+    places = arange(cells) - maximum(cells - steps, 0) // 2
+    return where(((places >= 0) & (places < steps))[:, None], rearranged(x, clip(places, 0, steps - 1), 1), 0)
 
 
 def _kernel_size(images: Value, weights: Value) -> Size:

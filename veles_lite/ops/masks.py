@@ -46,7 +46,8 @@ def require_batch(shape: Shape, steps: int) -> None:
     """For operations that mix these steps. Only the batch says where each sequence ends."""
     if is_ragged(steps) and not (batch_axes(shape) or _DIFFERENTIATING.get()):
         raise refusal(
-            "it mixes the steps of sequences of unequal length, apart from their batch. Broadcast it to x first."
+            "it mixes the steps of sequences of unequal length, apart from their batch. Broadcast it to x first, or "
+            "take the size of its batch from x.shape[0], which knows the samples, as len(x) can't."
         )
 
 

@@ -148,7 +148,9 @@ def log_softmax(x: Operand, axis: int = -1) -> Value:
 def layer_norm(x: Operand, weights: Operand = 1.0, bias: Operand = 0.0, *, epsilon: float = 1e-5) -> Value:
     """The last axis, standardized to mean 0 and variance 1, and then times `weights`, plus `bias`."""
     x = astype(x, FLOAT)
-    refuse_padded(x.shape[axis_of(-1, x.ndim)], "standardize")
+    if isinstance(x.shape[axis_of(-1, x.ndim)], Steps):
+        deviations = x - reductions.mean(x, -1, keepdims=True)
+        return deviations / sqrt(reductions.var(x, -1, keepdims=True) + epsilon) * weights + bias
     inputs = [x, *(broadcast_to(astype(given, FLOAT), x.shape[-1:]) for given in (weights, bias))]
     return Node(LayerNorm(float(epsilon)), inputs, [x.type, ((*x.shape[:-1], 3), FLOAT)]).outputs[0]
 

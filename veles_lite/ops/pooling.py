@@ -11,16 +11,15 @@ import numpy as np
 from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.creation import arange
-from veles_lite.ops.elementwise import astype, where
+from veles_lite.ops.elementwise import astype, maximum, where
 from veles_lite.ops.gathering import ScatterAdd
 from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit, input_text
 from veles_lite.ops.leaves import as_value, lengths_of
 from veles_lite.ops.masks import masked
 from veles_lite.ops.random import uniform
-from veles_lite.ops.sizes import as_shape, time_axes
-from veles_lite.ops.steps import Steps
+from veles_lite.ops.sizes import as_shape, is_ragged, time_axes
 from veles_lite.ops.symbolic import extents
-from veles_lite.ops.views import Named, named, with_shape
+from veles_lite.ops.views import Named, broadcast_to, named, with_shape
 from veles_lite.ops.window import Window, as_images, spatial_size, window_over
 from veles_lite.settings import Padding, Size
 
@@ -196,12 +195,20 @@ def avg_pool(
     """The mean of each window. The settings are those of `AvgPooling`."""
     x = astype(x, FLOAT)
     window, shape = _window(x, kernel, stride, padding, dilation, ceil_mode)
-    if time_axes(x.shape) and (ceil_mode or (window.x.after and not count_padding)):
+    op = Average(window, bool(count_padding))
+    means = emit(op, [masked(x)], shape)
+    if not time_axes(x.shape) or not (ceil_mode or (window.x.after and not count_padding)):
+        return means
+    if not is_ragged(steps := x.shape[1]):
         raise BadFormatError(
-            "on sequences of unequal length, every window must count the same number of steps. "
+            "an exported graph takes any length, so every window must count the same number of steps. "
             "Use ceil_mode=False and count_padding=True."
         )
-    return emit(Average(window, bool(count_padding)), [masked(x)], shape)
+    # The last windows of each sequence count fewer steps than those in their place in the padded array.
+    axis = window.x
+    first, end = (-axis.before, steps + axis.after) if count_padding else (0, steps)
+    counts = broadcast_to((axis.taps >= first) & (axis.taps < as_value(end)), (*shape[:2], axis.kernel))
+    return means * (op.counts[1][:, None] / maximum(counts.sum(-1, keepdims=True), 1))
 
 
 def depool(x: Operand, offsets: Operand, shape: Sequence[int] | None = None) -> Value:
@@ -240,11 +247,11 @@ def depool_from(x: Value, offsets: Value, window: Window | None, shape: Shape) -
     x = masked(with_shape(x, offsets.shape))
     if window and not window.overlaps:
         return named(emit(Unpool(window), [x, offsets], shape), "depool", x, offsets)
-    if any(isinstance(size, Steps) for size in shape):
-        raise BadFormatError("on sequences of unequal length, it needs a pool whose windows don't overlap.")
+    if time_axes(shape) and not window:
+        raise BadFormatError("on sequences of unequal length, it needs the offsets of a pool.")
 
     def owners(offsets: Value) -> Value:
-        return emit(Owners(shape), [offsets], shape, INT)
+        return emit(Owners(extents(shape)), [masked(offsets, fill=-1)], shape, INT)
 
     def rule(dy: Value, y: Value, x: Value, offsets: Value) -> Gradients:
         return [where(pick(owners(offsets), offsets) == with_shape(arange(x.size), x.shape), pick(dy, offsets), 0)]

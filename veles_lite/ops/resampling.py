@@ -10,7 +10,11 @@ import numpy as np
 from veles_lite import limits
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
+from veles_lite.ops.creation import arange
+from veles_lite.ops.elementwise import clip, maximum, minimum
+from veles_lite.ops.gathering import rearranged
 from veles_lite.ops.graph import Gradients, Node, Operation, Value, emit
+from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked
 from veles_lite.ops.steps import Steps
 from veles_lite.ops.views import named
@@ -97,8 +101,22 @@ def upsample(x: Value, factor: Pair, mode: str, align_corners: bool) -> Value:
         longer = steps.through(np.arange(steps.extent + 1) * factors[1], len(columns.cells))
         y = emit(Resample(rows, columns), [x], (x.shape[0], longer, x.shape[2]))
     else:
-        raise BadFormatError('on sequences of unequal length, it needs mode="nearest".')
+        return _interpolated(x, factors[1], align_corners)
     return named(y, "upsample", x, factors=factors[4 - x.ndim :], mode=mode, align_corners=align_corners)
+
+
+def _interpolated(x: Value, factor: int, align_corners: bool) -> Value:
+    """`upsampling_taps`, for sequences, whose last steps have no neighbour."""
+    steps = x.shape[1]
+    new = arange(steps * factor)
+    # As a whole numerator and denominator, so that no rounding moves a place to another step.
+    above, below = (
+        (new * (steps - 1), maximum(steps * factor - 1, 1))
+        if align_corners
+        else (clip(2 * new + 1 - factor, 0, 2 * factor * (steps - 1)), as_value(2 * factor))
+    )
+    first, fraction = above // below, (above % below / below)[:, None]
+    return rearranged(x, first, 1) * (1 - fraction) + rearranged(x, minimum(first + 1, steps - 1), 1) * fraction
 
 
 def upsampling_taps(cells: int, factor: int, mode: str, align_corners: bool) -> Taps:

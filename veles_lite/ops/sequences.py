@@ -10,20 +10,18 @@ from veles_lite.ops.elementwise import astype, clip
 from veles_lite.ops.graph import BOOL, INT, Operand, Value
 from veles_lite.ops.leaves import Constant, as_value, lengths_of
 from veles_lite.ops.masks import masked
-from veles_lite.ops.sizes import Samples, time_axes, time_of
+from veles_lite.ops.sizes import Samples, time_axes
 from veles_lite.ops.steps import Computed, Steps
 from veles_lite.ops.symbolic import extent, refusal
-from veles_lite.ops.views import Named, as_plain, broadcast_to, named, with_shape
+from veles_lite.ops.views import Named, as_plain, named, with_shape
 
 
 def lengths(x: Operand) -> Value:
     """How many steps each sample of (batch, time, ...) has, as int32. In a plain array, all have `x.shape[1]`."""
     x = _as_batch(x, "lengths")
     batch, steps = x.shape[:2]
-    if not isinstance(steps, Steps):
-        return full((batch,), steps, INT)
     each = lengths_of(steps)
-    each = broadcast_to(steps, (batch,)) if each is None else with_shape(each, (batch,))
+    each = full((batch,), steps, INT) if each is None else with_shape(each, (batch,))
     return named(each, "lengths", x)
 
 
@@ -52,10 +50,11 @@ def with_lengths(x: Operand, lengths: Operand) -> Value:
     op = each.node.op
     if isinstance(op, Constant) and not np.isin(op.values, range(1, room + 1)).all():
         raise BadFormatError(f"with_lengths needs lengths from 1 to {room}, not {op.values.tolist()}.")
-    steps = time_of(each.node.operands[0].shape) if isinstance(op, Named) and op.name == "lengths" else None
-    if steps is None or steps.extent != room:
+    steps = each.node.operands[0].shape[1] if isinstance(op, Named) and op.name == "lengths" else None
+    if steps is None or extent(steps) != room:
         steps = _computed(each, x.shape[1])
-    return masked(with_shape(masked(x, fill=False), (Samples(batch), steps, *x.shape[2:])), fill=False)
+    shape = Samples(batch) if isinstance(steps, Steps) else x.shape[0], steps, *x.shape[2:]
+    return masked(with_shape(masked(x, fill=False), shape), fill=False)
 
 
 def _computed(lengths: Value, room: int) -> Steps:

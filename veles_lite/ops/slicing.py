@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked, refuse_across_sequences
 from veles_lite.ops.sizes import Samples, axes_of, axis_of, time_axes
 from veles_lite.ops.steps import Steps, as_steps
-from veles_lite.ops.symbolic import Formula, Symbolic, refusal
+from veles_lite.ops.symbolic import Formula, Symbolic
 from veles_lite.ops.views import View, named, with_shape
 
 
@@ -27,8 +27,6 @@ class Slice(View):
     """For each axis, the entries that it takes."""
 
     ranges: tuple[range, ...]
-    free_cuts: Mapping[int, slice] = field(default_factory=dict, compare=False, repr=False)
-    """By axis, how a free time is cut at any length. The export of its gradient needs that."""
 
     @property
     def key(self) -> tuple[slice, ...]:
@@ -123,52 +121,37 @@ def _sliced_by_lengths(x: Value, axis: int, cut: slice) -> Value:
     """As in `x[:, -3:]` or `table[: x.shape[1]]`."""
     refuse_across_sequences(x.shape, axis, "pick samples")
     size, step = x.shape[axis], 1 if cut.step is None else operator.index(cut.step)
-    starts, taken = _cut_of_each(size, cut)
-    is_one_step = _takes_one_step(cut)
-    shape = (*x.shape[:axis], 1 if is_one_step else taken, *x.shape[axis + 1 :])
-    if taken.lengths is None:
-        first = int(starts.table[-1])
-    elif step > 0 and not isinstance(cut.start, Symbolic) and (cut.start or 0) >= 0:
-        first = cut.start or 0
-        x = masked(x, [axis]) if is_one_step and taken.is_computed else x
-    elif is_one_step:
-        return take(x, [cut.start], axis)
-    else:
-        return rearranged(x, arange(taken) * step + starts, axis)
-    ranges = [*map(range, x.padded_shape)]
-    ranges[axis] = range(first, first + taken.extent * step, step)
-    # Where a size is free, export needs to know from which end each bound counts.
-    is_free = taken.lengths is None
-    y = emit(Slice((*ranges,), {axis: cut}), [x], shape, x.dtype) if is_free else _view(x, (*ranges,), shape)
-    return named(y, "slice", x, cuts={axis: cut})
+    if not step:
+        raise BadFormatError("a slice needs a step other than 0.")
+    start, stop = _bounds(size, cut, step)
+    taken = as_steps((stop - start + step - (1 if step > 0 else -1)) // step)
+    taken.is_bounded, is_one_step = _is_bounded(cut), _takes_one_step(cut)
+    if taken.lengths is not None and isinstance(start, int):
+        ranges = [*map(range, x.padded_shape)]
+        ranges[axis] = range(start, start + taken.extent * step, step)
+        shape = (*x.shape[:axis], 1 if is_one_step else taken, *x.shape[axis + 1 :])
+        return _view(masked(x, [axis]) if is_one_step and taken.is_computed else x, (*ranges,), shape)
+    y = take(x, [cut.start or 0], axis) if is_one_step else rearranged(x, arange(taken) * step + start, axis)
+    return y if taken.lengths is not None else named(y, "slice", x, cuts={axis: cut})
 
 
-def _cut_of_each(size: int, cut: slice) -> tuple[Steps, Steps]:
-    """Where the cut of each sequence begins, and how many steps it has."""
-    items = size, cut.start, cut.stop
-    if any(isinstance(item, Symbolic) and not isinstance(item.extent, int) for item in items):
-        raise refusal("a slice takes whole numbers. Divide the time of sequences with //.")
-    time, *others = (steps for item in items if isinstance(item, Symbolic) for steps in item.leaves())
-    if time.lengths is not None and any(other.source_key != time.source_key for other in others):
-        if cut.start is None and cut.step is None and isinstance(cut.stop, Steps):
-            return time, as_steps(Formula("minimum", size, cut.stop))
-        raise refusal("it cuts the sequences of one input by the lengths of another.")
+def _bounds(size: int, cut: slice, step: int) -> tuple[Any, Any]:
+    """As `cut.indices(size)`, in formulas. Going forward, a start that is a number may lie past the end."""
+    low, high = (0, size) if step > 0 else (-1, size - 1)
 
-    def tabled(item: Any) -> list[Any]:
-        if not isinstance(item, Symbolic):
-            return [item] * (1 if time.lengths is None else len(time.table))
-        with np.errstate(all="ignore"):
-            return [item.extent] if time.lengths is None else [*item.evaluated(lambda steps: steps.table)]
+    def from_the_front(bound: Any, default: int) -> int:
+        if bound is None:
+            return default
+        if isinstance(bound, Steps) or (not isinstance(bound, Symbolic) and operator.index(bound) >= 0):
+            return Formula("minimum", bound, high)
+        is_negative = Formula("minimum", Formula("maximum", -bound, 0), 1) if isinstance(bound, Symbolic) else 1
+        return Formula("minimum", Formula("maximum", bound + is_negative * size, low), high)
 
-    ranges = [range(length)[start : stop : cut.step] for length, start, stop in zip(*map(tabled, items), strict=True)]
-    starts, counts = np.array([(max(0, own.start), len(own)) for own in ranges]).T
-    if time.lengths is not None:
-        counts = np.where(time.table > 0, counts, 0)
-    if not counts.any():
-        raise BadFormatError(f"the slice leaves nothing of an axis of size {size}.")
-    taken = Steps(counts[0]) if time.lengths is None else time.with_table(counts, counts.max())
-    taken.is_bounded = _is_bounded(cut)
-    return Steps(0, time.lengths, starts), taken
+    if step < 0:
+        return from_the_front(cut.start, high), from_the_front(cut.stop, low)
+    start = 0 if cut.start is None else cut.start
+    is_fixed = not isinstance(start, Symbolic) and start >= 0
+    return operator.index(start) if is_fixed else from_the_front(start, low), from_the_front(cut.stop, high)
 
 
 def _is_bounded(cut: slice) -> bool:

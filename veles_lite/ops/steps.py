@@ -68,7 +68,7 @@ class Steps(Symbolic):
         self._extent, self.lengths = int(extent), lengths
         self.table: Values = np.arange(extent + 1) if table is None else table
         self.formula: Formula | None = None
-        """What it was made from, if a user's code wrote that as a size."""
+        """What it was made from, if it was written as a size."""
         self.is_bounded = False
         """Whether all sequences that are long enough have the same number, as in `x[:, -3:]`."""
 
@@ -214,13 +214,17 @@ def as_steps(size: Symbolic) -> Steps:
 
 
 def _of_two_inputs(size: Formula) -> Steps:
-    first, second = (as_steps(x) if isinstance(x, Symbolic) else x for x in size.operands)
+    first, second = (_as_size(x) if isinstance(x, Symbolic) else x for x in size.operands)
     joined = Formula(size.function, first, second)
     if not (isinstance(first, Steps) and isinstance(second, Steps)) or first.source_key == second.source_key:
         return as_steps(joined)
     if size.function not in ("add", "minimum", "maximum") or first.lengths is None or second.lengths is None:
         raise refusal("a size can hold the times of two inputs only as their sum.")
     return Steps(joined.extent, Combined(size.function, (first, second)))
+
+
+def _as_size(size: Symbolic) -> Any:
+    return as_steps(size) if any(size.leaves()) else size.extent
 
 
 def _checked_extent(extent: int) -> int:

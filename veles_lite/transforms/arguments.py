@@ -16,6 +16,7 @@ from veles_lite.ops.leaves import as_value, value_type
 from veles_lite.ops.numbers import Varying
 from veles_lite.ops.sizes import Samples, time_of
 from veles_lite.ops.steps import Lengths, Steps
+from veles_lite.ops.symbolic import Symbolic
 from veles_lite.ops.views import with_shape
 from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.transforms.results import Result
@@ -106,7 +107,7 @@ class Output:
 
     @staticmethod
     def is_needed_for(leaf: object) -> bool:
-        return isinstance(leaf, Value | Array | np.ndarray) or type(leaf) is Varying
+        return isinstance(leaf, Value | Array | np.ndarray | Symbolic) or type(leaf) is Varying
 
     def result(self) -> Result | Sequences:
         if self._steps is not None and self._steps.lengths is not None:

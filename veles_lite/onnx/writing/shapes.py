@@ -15,7 +15,7 @@ from veles_lite.ops.slicing import Assemble, Slice
 from veles_lite.ops.steps import Steps
 from veles_lite.ops.symbolic import Symbolic
 from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose
-from veles_lite.transforms.batch_size import Linear, lines_in
+from veles_lite.transforms.batch_size import Linear
 from veles_lite.transforms.free_batch import FreeShape
 
 _END = 2**62
@@ -60,17 +60,17 @@ def _broadcast(draft: Draft, node: Any, x: Value) -> Term:
 
 @writes(Slice)
 def _slice(draft: Draft, node: Any, x: Value) -> Term:
-    cuts = _cuts(node, x, node.op, draft.graph.settings[node], draft.graph.shapes[x])
+    cuts = _cuts(node, x, draft.graph.settings[node], draft.graph.shapes[x])
     return _sliced(draft, x, cuts) if cuts else draft.term(x)
 
 
-def _cuts(node: Any, x: Value, op: Slice, settings: dict[str, Any], sizes: FreeShape) -> dict[int, slice]:
-    """By axis, how the operation cuts a value of these sizes."""
+def _cuts(node: Any, x: Value, settings: dict[str, Any], sizes: FreeShape) -> dict[int, slice]:
+    """By axis, how a slice cuts a value of these sizes."""
     whole = [slice(0, size.extent if isinstance(size, Symbolic) else size, 1) for size in sizes]
     cuts = {axis: _as_cut(own, sizes[axis]) for axis, own in enumerate(settings["ranges"]) if own != whole[axis]}
-    if any(axis not in op.free_cuts or any(lines_in(cuts[axis])) for axis in cuts.keys() & time_axes(x.shape)):
+    if cuts.keys() & time_axes(x.shape):
         raise UnwritableError(node, "the gradient of padding or joining along a free time")
-    return cuts | {**op.free_cuts}
+    return cuts
 
 
 @writes("slice")
@@ -147,11 +147,11 @@ def _scatter_add(draft: Draft, node: Any, values: Value, indices: Value) -> Term
 @writes(Assemble)
 def _assemble(draft: Draft, node: Any, *parts: Value) -> Term:
     """That of a gradient. Users' own are written as a Concat or a Pad."""
-    (y,), places = node.outputs, zip(node.op.places, draft.graph.settings[node]["places"], strict=True)
-    cuts = [_cuts(node, y, op, settings, draft.graph.shapes[y]) for op, settings in places]
+    (y,) = node.outputs
+    cuts = [_cuts(node, y, settings, draft.graph.shapes[y]) for settings in draft.graph.settings[node]["places"]]
     shape, fill = draft.shape_of(y), np.asarray(node.op.fill, stored_type(y.dtype))
     ranges = draft.graph.settings[node]["places"][0]["ranges"]
-    if len(parts) == 1 and not node.op.places[0].free_cuts and all(own.step == 1 for own in ranges):
+    if len(parts) == 1 and all(own.step == 1 for own in ranges):
         name, before = draft.last(parts[0]), draft.sizes([own.start for own in ranges])
         after = draft.node("Sub", draft.node("Sub", shape, before), draft.node("Shape", name))
         return Term(draft.node("Pad", name, draft.node("Concat", before, after, axis=0), fill), y.ndim)

@@ -11,7 +11,7 @@ from veles_lite.ops import Value
 from veles_lite.ops.pooling import depool_from, pooling_of
 from veles_lite.ops.symbolic import extents
 from veles_lite.ops.window import Window
-from veles_lite.units.batches.tensor import Offsets, demanded_array, load_batch, origin_of, owner_of
+from veles_lite.units.batches.tensor import Offsets, demanded_array, load_batch, origin_of, owner_of, steps_of
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.pooling import PoolingWithOffsets
 from veles_lite.units.layers.tracer import current_tracer
@@ -105,7 +105,10 @@ class _OffsetCheck(Steady):
             )
         if window and not window.overlaps:
             taps = window.patches(np.arange(cells).reshape(self._shape), fill=-1)
-            if not (taps == offsets.reshape(*taps.shape[:3], 1, 1, -1)).any(axis=(3, 4)).all():
+            is_inside = (taps == offsets.reshape(*taps.shape[:3], 1, 1, -1)).any(axis=(3, 4))
+            if (steps := steps_of(array)) is not None:  # the offsets of the padding are zeros
+                is_inside |= np.arange(steps.extent)[:, None] >= steps.on_the_host()[:, None, None, None]
+            if not is_inside.all():
                 raise BadFormatError(
                     f"the offsets of {origin_of(array) or 'its pool'} were overwritten with cells outside its windows. "
                     "For offsets of your own, make a Depooling() without a pool."

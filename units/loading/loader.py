@@ -164,9 +164,8 @@ class Loader(KernelUnit, Steady):
                 whole.live = self.live
                 for key, tensor in whole.arrange(as_parts(given), batch, self.device.dtype).items():
                     self._shape(tensor, (side, key), batch)
-        steps = next(filter(None, map(steps_of, parts_of(self.output).values())), None)
-        for key in self.data.sequence_targets:
-            (self.target.parts[key] if key else self.target).steps = steps
+        for key, source in self.data.target_inputs.items():
+            (self.target.parts[key] if key else self.target).steps = steps_of(parts_of(self.output)[source])
         self.output.targets = Targets({part: [part] for part in self.target.parts.values() or [self.target]})
         self.indices.allocate([batch], np.int32)
         self._largest = max(array.size for array in self._arrays.values()) // batch

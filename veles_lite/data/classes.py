@@ -29,11 +29,12 @@ def class_counts(data: Dataset, split: str = "train") -> Values | None:
     count = len(data.classes or ())
     if not count:
         return None
-    inputs = as_parts(data.splits[split].x).values()
+    parts = as_parts(data.splits[split].x)
+    inputs = [parts[data.target_inputs[""]]] if data.target_inputs else parts.values()
     for x in (x for x in inputs if isinstance(x, Sequences) and x.shape[:2] == y.shape[:2]):
         y = np.where((np.arange(x.shape[1]) < x.lengths[:, None]).T, np.asarray(y).T, -1).T
-    parts = (np.bincount(y[rows].clip(-1, count).ravel() + 1, minlength=count + 2) for rows in chunks(y.shape))
-    counts: Values = np.sum([*parts], axis=0)
+    pieces = (np.bincount(y[rows].clip(-1, count).ravel() + 1, minlength=count + 2) for rows in chunks(y.shape))
+    counts: Values = np.sum([*pieces], axis=0)
     return counts[1:-1]
 
 

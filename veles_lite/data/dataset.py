@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -80,11 +80,10 @@ class Dataset:
             raise BadFormatError("A Dataset needs train=(x, y), or train=x for reconstruction.")
         if counts and not splits["train"].is_a_stream:
             raise BadFormatError("samples_per_epoch is for a function that yields batches.")
-        targets = (as_parts(pair[1]) for pair in given.values() if isinstance(pair, tuple))
-        keys = {key for parts in targets for key, y in parts.items() if isinstance(y, Sequences)}
-        self.sequence_targets = tuple(sorted(keys))
-        """The keys of those that came as `Sequences`. They are held as padded arrays, and end where x does."""
-        splits = _with_common_types(_with_common_length(_with_common_parts(splits)))
+        splits = _with_common_parts(splits)
+        self.target_inputs = _target_inputs(given, splits)
+        """For each target that came as `Sequences`, the input with its lengths. It is held as a padded array."""
+        splits = _with_common_types(_with_common_length(splits))
         for name, split in splits.items():
             _check_alike(name, split, splits["train"])
         if validation is None:
@@ -127,7 +126,7 @@ class Dataset:
         """The same samples without their targets, for autoencoders."""
         data = copy.copy(self)
         data.train, data.validation, *test = (Split(split.x, None, split.weights) for split in self.splits.values())
-        data.test, data.classes, data.sequence_targets = test[0] if test else None, None, ()
+        data.test, data.classes, data.target_inputs = test[0] if test else None, None, {}
         data.preprocessing = replace(self.preprocessing, targets=None)
         return data
 
@@ -244,9 +243,6 @@ def read_split(name: str, samples: Any) -> Split:
             raise BadFormatError(
                 f"{the} has {len(first):,} samples in {key or 'x'}, but {len(values):,} in {other or side}."
             )
-    for values in targets.values():
-        if isinstance(values, Sequences):
-            check_same_lengths(name, columns.values(), values)
     if len(columns) + sum(isinstance(values, Sequences) for values in columns.values()) > _MOST_COLUMNS:
         raise BadFormatError(f"{the} has more than {_MOST_COLUMNS} arrays. Stack some of them into one.")
     return Split.of(columns)
@@ -277,9 +273,25 @@ def _check_alike(name: str, split: Split, train: Split) -> None:
             )
 
 
-def check_same_lengths(name: str, inputs: Collection[Inputs], y: Sequences) -> None:
-    if reason := misalignment(name, inputs, y):
+def check_same_lengths(name: str, x: Inputs, y: Sequences) -> None:
+    if reason := misalignment(name, [x], y):
         raise BadFormatError(reason)
+
+
+def _target_inputs(given: Mapping[str, Any], splits: Mapping[str, Split]) -> dict[str, str]:
+    """The first input that has a target's lengths in all splits. A plain one counts only if there is no other."""
+    pairs = {name: as_parts(pair[1]) for name, pair in given.items() if isinstance(pair, tuple) and name in splits}
+    targets = [(key, name, y) for name, parts in pairs.items() for key, y in parts.items() if isinstance(y, Sequences)]
+    inputs = {name: as_parts(split.x) for name, split in splits.items()} if targets else {}
+    keys = [key for parts in inputs.values() for key, x in parts.items() if isinstance(x, Sequences)]
+    found = {}
+    for target in sorted({key for key, _, _ in targets}):
+        own, candidates = [(name, y) for key, name, y in targets if key == target], keys or [*inputs["train"]][:1]
+        fitting = (key for key in candidates if not any(misalignment(name, [inputs[name][key]], y) for name, y in own))
+        found[target] = next(fitting, candidates[0])
+        for name, y in own:
+            check_same_lengths(name, inputs[name][found[target]], y)
+    return found
 
 
 def _with_common_length(splits: dict[str, Split]) -> dict[str, Split]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -31,7 +32,9 @@ class Signature:
     integer: bool = False
     """Whether the network gets this entry as integers."""
     sequence_targets: tuple[str, ...] = ()
-    """The keys of the targets that came as `Sequences`, and so end where the input does."""
+    """The keys of the targets that came as `Sequences`, and so end where an input does."""
+    target_inputs: dict[str, str] = field(default_factory=dict)
+    """For those of them that go by another than the first input of unequal lengths, the key of that one."""
 
     def __post_init__(self) -> None:
         scaling, table = self.preprocessing.inputs, self.preprocessing.table
@@ -50,7 +53,7 @@ class Signature:
     def of(cls, data: Dataset) -> Signature:
         x, y = data.train
         common: dict[str, Any] = {"reconstructs": y is None, "classes": data.classes}
-        common |= {"preprocessing": data.preprocessing, "sequence_targets": data.sequence_targets}
+        common |= {"preprocessing": data.preprocessing, "sequence_targets": (*data.target_inputs,)}
         if isinstance(x, dict):
             parts = {
                 key: cls(
@@ -61,12 +64,19 @@ class Signature:
                 )
                 for key, v in x.items()
             }
-            return cls((), False, inputs=parts, **common)
+            first = next((key for key, part in parts.items() if part.ragged), next(iter(parts)))
+            others = {target: key for target, key in data.target_inputs.items() if key != first}
+            return cls((), False, inputs=parts, target_inputs=others, **common)
         return cls(x.shape[1:], isinstance(x, Sequences), **common)
 
     @property
     def parts(self) -> dict[str, Signature]:
         return self.inputs or {"": self}
+
+    def input_of(self, target: str, x: Mapping[str, Any]) -> Any:
+        """The part of x whose lengths a target has."""
+        first = next((part for part in x.values() if isinstance(part, Sequences)), next(iter(x.values())))
+        return x.get(self.target_inputs[target], first) if target in self.target_inputs else first
 
     def scaling_of(self, output: str) -> Scaling | None:
         """An output that reconstructs an entry of the input is scaled as that is."""
@@ -116,4 +126,5 @@ class Signature:
             inputs or None,
             bool(fields.get("integer")),
             tuple(map(str, fields.get("sequence_targets", ()))),
+            {str(target): str(key) for target, key in dict(fields.get("target_inputs", {})).items()},
         )

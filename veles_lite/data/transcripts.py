@@ -13,8 +13,11 @@ from veles_lite.sequences import Sequences
 
 
 def misalignment(name: str, inputs: Collection[Any], y: Sequences) -> str | None:
-    """In words, if the target doesn't end where the first input of unequal lengths does."""
-    x = next((x for x in inputs if isinstance(x, Sequences)), next(iter(inputs)))
+    """In words, if the target ends where none of the inputs of unequal lengths does."""
+    ragged = [x for x in inputs if isinstance(x, Sequences)]
+    if any(np.array_equal(x.lengths, y.lengths) for x in ragged):
+        return None
+    x = next(iter(ragged or inputs))
     lengths = x.lengths if isinstance(x, Sequences) else np.full(len(x), np.shape(x)[1:2] or 1)
     if len(lengths) != len(y) or not (other := np.flatnonzero(lengths != y.lengths)).size:
         return None

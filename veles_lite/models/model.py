@@ -267,7 +267,11 @@ class Model:
         if y is None and not self.signature.reconstructs:
             raise BadFormatError("The data has no labels to score against. For predictions, use predict.")
         y = self._with_transcripts(y)
-        y = x if self.signature.reconstructs else each_part(partial(_read_target, name, x), y)
+        if self.signature.reconstructs:
+            y = x
+        else:
+            inputs = partial(self.signature.input_of, x=as_parts(x))
+            y = from_parts({key: _read_target(name, inputs(key), part) for key, part in as_parts(y).items()})
         samples = Split(x, y, None if weights is None else read_weights(weights, "weights"))
         for (side, key), values in samples.columns.items():
             if len(values) != samples.samples:
@@ -301,7 +305,8 @@ class Model:
         lengths = {key: part.lengths for key, part in as_parts(x).items() if isinstance(part, Sequences)}
         if self.signature.reconstructs or not lengths:
             return lengths
-        return dict.fromkeys(self.signature.sequence_targets, next(iter(lengths.values())))
+        inputs = {key: self.signature.input_of(key, as_parts(x)) for key in self.signature.sequence_targets}
+        return {key: part.lengths for key, part in inputs.items() if isinstance(part, Sequences)}
 
     def _target(self, key: str, values: Inputs) -> Values:
         """As the loader would give it."""
@@ -461,11 +466,11 @@ def require_no_nan(results: Any, name: str = "") -> Any:
 
 
 def _read_target(split: str, x: Any, y: Any) -> Stored:
-    inputs = as_parts(x).values()
-    if isinstance(y, Sequences) and len(y) == len(first_part(x)):
-        check_same_lengths(split, inputs, y)
+    """x is the input whose lengths it has."""
+    if isinstance(y, Sequences) and len(y) == len(x):
+        check_same_lengths(split, x, y)
         # Either may be padded further than its longest sequence.
-        steps = next((part.shape[1] for part in inputs if isinstance(part, Sequences)), y.shape[1])
+        steps = (x if isinstance(x, Sequences) else y).shape[1]
         y = np.pad(y.padded[:, :steps], [(0, 0), (0, max(0, steps - y.shape[1])), *[(0, 0)] * (len(y.shape) - 2)])
     return read_targets(y, "y")
 

@@ -166,15 +166,13 @@ def test_batch_norm_counts_only_steps_inside(device):
             lambda: u.Training(u.Dataset((counting(9, 0)[0], counting(9, 1)[1])), [u.GRU(2)], u.SoftmaxCrossEntropy()),
             "steps in x, but . in y",
         ),
-        (lambda: u.Conv(1, 3, 2, "same")(u.Sequences(ITEMS), "numpy"), "would depend on each sequence's length"),
-        (lambda: u.AvgPooling(2, ceil_mode=True)(u.Sequences(ITEMS), "numpy"), "same number of steps"),
+        (lambda: u.MaxPooling(3, 2, "same")(u.Sequences(ITEMS), "numpy"), "would depend on each sequence's length"),
         (lambda: u.Flatten()(u.Sequences(ITEMS), "numpy"), "padding of shorter sequences for data"),
         (lambda: u.FullyConnected(2)(u.Sequences([[1, 2], [3]]), "numpy"), "Put an Embedding or a Reshape"),
         (
             lambda: u.Merge(u.Conv(2, 1, 2), u.Conv(2, 2, 2, (0, 0)))(u.Sequences([ITEMS[0], ITEMS[1]]), "numpy"),
             "3 steps comes out",
         ),
-        (lambda: u.Upsample(2, "bilinear")(u.Sequences(ITEMS), "numpy"), 'needs mode="nearest"'),
     ],
 )
 def test_mistakes_are_explained(make, message):
@@ -199,3 +197,31 @@ def test_what_a_recurrent_layer_keeps_fits_the_stacks_of_a_scan(label):
     layer, xs = u.GRU(3), np.random.default_rng(0).standard_normal((4, 2, 5, 3), np.float32)
     slope = grad(lambda xs: ops.scan(lambda total, x: (total + ops.sum(layer(x) ** 2), None), 0.0, xs)[0])
     assert_close(np.asarray(jit(slope, device=open_backend(label))(xs)), np.asarray(jit(slope, device="numpy")(xs)))
+
+
+def test_a_target_may_go_by_any_of_the_inputs(tmp_path):
+    class Translator(u.Layer):
+        def forward(self, source, target):
+            return (target + source[:, -1:]) * self.parameter("gain", 2, init=1.0)
+
+    random = np.random.default_rng(0)
+    source, target = (u.Sequences([random.random((n, 2)) for n in own]) for own in ((3, 5, 4), (6, 2, 4)))
+    data = {"source": source, "target": target}, target
+    training = u.Training(u.Dataset(data, data), [Translator()], u.MeanSquaredError(), u.SGD(0), epochs=1)
+    expected = np.average([np.mean(x[-1] ** 2) for x in source], weights=target.lengths)
+    assert_close(training.fit("numpy", out=tmp_path)[0]["validation_loss"], expected)
+    model = u.load_model(tmp_path / "best.safetensors", "numpy")
+    assert_close(model.evaluate(data).loss, expected)
+    with pytest.raises(BadFormatError, match="has 6 steps in x, but 3 in y"):
+        model.evaluate((data[0], source))
+
+
+@pytest.mark.parametrize("pool", [lambda: u.MaxPooling(2), lambda: u.MaxPooling(3, 2, 1)])
+def test_depooling_trains_on_sequences(pool):
+    def loss_on(device):
+        data = u.Sequences([np.random.default_rng(n).random((4 + 2 * n, 2)) for n in range(4)]), np.arange(4) % 2
+        layers = [u.Conv(3, padding=1), own := pool(), u.Depooling(own), u.GlobalAvgPooling(), u.FullyConnected(2)]
+        training = u.Training(u.Dataset(data, data), layers, u.SoftmaxCrossEntropy(), epochs=1)
+        return training.fit(device)[0]["validation_loss"]
+
+    assert_close(loss_on("numpy"), loss_on("cpu"))

@@ -295,14 +295,15 @@ class Array(Arithmetic):
             self._buffers[device] = other._buffers[device]
 
     def give_back(self) -> None:
-        borrowed, self._buffers = self._buffers, WeakKeyDictionary()
-        self.generation += 1
-        Array.reshapings[0] += 1
-        _CHANGES[0] += 1
-        if self._host is not None:
-            self.fresh_on = ()
-        for device in self.fresh_on:
-            with device.lock:
+        # Another thread may be reading it.
+        with self.fresh_on[0].lock if self.fresh_on else nullcontext():
+            borrowed, self._buffers = self._buffers, WeakKeyDictionary()
+            self.generation += 1
+            Array.reshapings[0] += 1
+            _CHANGES[0] += 1
+            if self._host is not None:
+                self.fresh_on = ()
+            for device in self.fresh_on:
                 device.copy(self.reserve(device), borrowed[device], self.device_bytes)
 
     def hold(self, values: Values) -> None:

@@ -1,6 +1,7 @@
 """`jit`: arguments, results, state and random draws."""
 
 import re
+import threading
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -264,3 +265,14 @@ def test_only_the_transforms_build_executables():
     }
     builders = {file.name for file in files if re.search(r"\bExecutable\(", file.read_text("utf-8"))}
     assert builders == {"cache.py", "free_planning.py", "executable.py"}
+
+
+def test_a_result_may_be_read_while_another_thread_calls_again(opencl):
+    function = jit(lambda x: 2 * x, device=opencl)
+    result = function(np.float32([1, 2]))
+    caller = threading.Thread(target=function, args=[np.float32([3, 4])])
+    with opencl.lock:  # the call has to wait here for its buffer
+        caller.start()
+        caller.join(0.1)
+        assert result.read().tolist() == [2, 4]
+    caller.join()

@@ -17,6 +17,7 @@ from veles_lite.kernels.program import Program
 
 # CUDA records what is submitted together as one graph.
 _LAUNCHES_AT_ONCE = 256
+_ENTRY_TYPES = {1: "uchar", 4: "int"}
 
 
 class Step(Protocol):
@@ -95,12 +96,12 @@ class Loop(Compound):
     ) -> None:
         self.start, self.body, self.end, self.cursors, self.turns, self.flag = start, body, end, cursors, turns, flag
         if copies_rows and cursors:
-            turn = Array.temporary([1], np.int32)
+            turn, same_turn = Array.temporary([1], np.int32), Array.temporary([1], np.int32)
             read, written = ([own for own in cursors if own.is_written == writes] for writes in (False, True))
-            fetch = Program(device, lambda target: [_copy_row(target, own, turn) for own in read])
-            keep = Program(device, lambda target: [*(_copy_row(target, own, turn) for own in written), _count(turn)])
-            self.start = [*start, Program(device, lambda target: [_count(turn, is_first=True)])]
-            self.body = [fetch, *body, keep]
+            fetch = Program(device, lambda target: _copy_rows(target, read, turn, same_turn, into_the_stacks=False))
+            keep = Program(device, lambda target: _copy_rows(target, written, same_turn, turn, into_the_stacks=True))
+            restart = Program(device, lambda target: [Launch("control/first_turn.cl", grid=Grid(1), writes=[turn])])
+            self.start, self.body = [*start, restart], [fetch, *body, keep]
 
     @property
     def parts(self) -> Sequence[Step]:
@@ -142,21 +143,23 @@ def _run_each(steps: Iterable[Step]) -> None:
         step.run()
 
 
-def _copy_row(target: Target, cursor: Cursor, turn: Array) -> Launch:
-    row, stack, into = cursor.row, cursor.stack, cursor.is_written
-    return Launch(
-        "control/copy_row.cl",
-        grid=spread(target, row.size, 4096),
-        reads=[turn, row if into else stack],
-        updates=[stack] if into else [],
-        writes=[] if into else [row],
-        constants={"ENTRY_TYPE": "int" if row.device_dtype.itemsize == 4 else "uchar", "INTO_THE_STACK": into},
-        sizes={"START": cursor.start, "STRIDE": cursor.stride, "LENGTH": row.size},
-    )
-
-
-def _count(turn: Array, *, is_first: bool = False) -> Launch:
-    updates, writes = ([], [turn]) if is_first else ([turn], [])
-    return Launch(
-        "control/count_turn.cl", grid=Grid(1), updates=updates, writes=writes, constants={"IS_FIRST": is_first}
-    )
+def _copy_rows(
+    target: Target, cursors: Sequence[Cursor], turn: Array, next_turn: Array, *, into_the_stacks: bool
+) -> Iterator[Launch]:
+    most = target.argument_limit // 2 - 1
+    for first in range(0, max(1, len(cursors)), most):
+        some = cursors[first : first + most]
+        rows, stacks = [own.row for own in some], [own.stack for own in some]
+        listed = (
+            f"X({_ENTRY_TYPES[own.row.device_dtype.itemsize]}, from{number}, to{number}, {own.start}, ({own.stride}), "
+            f"{own.row.size})"
+            for number, own in enumerate(some)
+        )
+        yield Launch(
+            "control/copy_rows.cl",
+            grid=spread(target, max((row.size for row in rows), default=1), 4096),
+            reads=[turn, *(rows if into_the_stacks else stacks)],
+            updates=stacks if into_the_stacks else [],
+            writes=[next_turn] if into_the_stacks else [*rows, next_turn],
+            constants={"ROWS(X)": " ".join(listed), "INTO_THE_STACKS": into_the_stacks},
+        )

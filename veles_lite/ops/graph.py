@@ -280,7 +280,10 @@ class Value:
         return (self[place] for place in range(len(self)))
 
     def __bool__(self) -> NoReturn:
-        raise BadFormatError("a traced value has no contents yet, so Python can't branch on it. Use ops.where.")
+        raise BadFormatError(
+            "a traced value has no contents yet, so Python can't branch on it. Use ops.where, ops.cond or "
+            "ops.while_loop."
+        )
 
     def __float__(self) -> NoReturn:
         raise BadFormatError("a traced value has no contents yet, so it is no Python number. Use the functions of ops.")

@@ -119,6 +119,7 @@ def test_an_endless_loop_can_be_interrupted(cpu, size):
     ("function", "message"),
     [
         (lambda x: ops.cond(x > 0, lambda: x, lambda: x), "one truth value, not 3 of them"),
+        (lambda x: ops.cond(x[0] > 0, x, -x), "takes two functions"),
         (lambda x: ops.cond(True, lambda: x, lambda: x[:2]), "the same shapes and types"),
         (lambda x: ops.cond(True, lambda: x, lambda: (x, x)), "the same shapes and types"),
         (lambda x: ops.cond(True, lambda: x, lambda: x > 0), "the same shapes and types"),

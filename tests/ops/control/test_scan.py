@@ -1,5 +1,6 @@
 """`ops.scan`, and its gradients."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -162,6 +163,25 @@ def test_a_number_takes_the_type_that_the_step_gives_it():
     assert (float(total), ys) == (0.75, None)
 
 
+def test_no_turns_leave_the_carry():
+    assert float(jit(lambda x: ops.scan(lambda c, _: (c + 1, None), x, length=0)[0], device="numpy")(2.0)) == 2
+
+
+def test_more_stacks_than_a_kernel_takes_arguments(opencl):
+    def make(scan):
+        return lambda x: scan(lambda c, xs: (c + xs[0], xs[::-1]), 0.0, [x[:, place] for place in range(9)])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(opencl, "target", replace(opencl.target, argument_limit=10))
+        assert_as_unrolled(opencl, make, floats(3, 9))
+
+
+def test_a_small_scan_is_one_launch(cpu):
+    function = jit(lambda x: ops.scan(lambda s, x: (0.5 * s + x, s), 0.0, x)[0], device=cpu)
+    assert float(function(np.ones(1000, np.float32))) == 2
+    assert not loops_of(function)
+
+
 def test_it_works_outside_any_trace():
     assert np.asarray(ops.scan(lambda c, x: (c * x, c), 1, np.arange(1, 5))[1]).tolist() == [1, 1, 2, 6]
 
@@ -256,6 +276,8 @@ def test_a_layer_on_numpy_runs_in_the_body(device):
         (lambda x: ops.scan(lambda c, x: (c, None), 0.0), "needs a length"),
         (lambda x: ops.scan(lambda c, x: (c, None), 0.0, (x, x.T)), r"have \[2, 3\] steps"),
         (lambda x: ops.scan(lambda c, x: (c, None), 0.0, x, length=4), r"have \[2, 4\] steps"),
+        (lambda x: ops.scan(lambda c, x: (c, c), 0.0, length=0), "length 0 can give no ys"),
+        (lambda x: ops.scan(lambda c, x: (c, None), 0.0, length=x.argmax()), "use ops.while_loop"),
         (lambda x: ops.scan(lambda c, x: (c, None), "first", x), "carry must be made of arrays"),
         (lambda x: ops.scan(lambda c, x: (c, None), 0.0, x, axis=2), "no axis 2"),
     ],

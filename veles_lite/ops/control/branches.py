@@ -92,6 +92,8 @@ def cond(predicate: Operand, if_true: Callable[..., Any], if_false: Callable[...
         >>> float(root(9.0)), float(root(-9.0))
         (3.0, 0.0)
     """
+    if not (callable(if_true) and callable(if_false)):
+        raise BadFormatError("cond takes two functions. To choose between values, use ops.where.")
     test, since = as_predicate(predicate, "cond's predicate"), next_serial()
     (one, written), (other, others_written) = (traced(lambda f=f: f(*operands), {}) for f in (if_true, if_false))  # type: ignore[misc]
     pairs = _paired(one, other)

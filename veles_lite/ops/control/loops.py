@@ -15,7 +15,8 @@ from veles_lite.ops.control.nesting import closed, filled, trace_a_turn, values_
 from veles_lite.ops.control.scanning import Scan, entry_of, scanned
 from veles_lite.ops.creation import arange
 from veles_lite.ops.elementwise import Elementwise
-from veles_lite.ops.graph import Value
+from veles_lite.ops.graph import INT, Value
+from veles_lite.ops.leaves import scalar
 from veles_lite.ops.masks import refuse_across_sequences
 from veles_lite.ops.sizes import as_shape, axis_of, broadcast_shapes, is_ragged
 from veles_lite.ops.slicing import Assemble, sliced
@@ -52,7 +53,8 @@ def scan(
     for x in sequences:
         refuse_across_sequences(x.shape, 0, "scan")
     steps = _length(sequences, length)
-    turns = extent(steps)
+    if not (turns := extent(steps)):
+        return _no_turns(step, carry)
     sequences = [*map(ragged.with_plain_time, (*sequences, arange(steps)))]
     *entries, time = parameters = [*map(entry_of, sequences)]
 
@@ -77,10 +79,19 @@ def scan(
     return turn.finished(carry, lasts), filled(turn.given, ys)
 
 
+def _no_turns(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any) -> tuple[Any, Any]:
+    turn = trace_a_turn(lambda before: step(before, None), carry, scalar(0, INT))
+    if values_of(turn.given, "a scan's y"):
+        raise BadFormatError("a scan of length 0 can give no ys, since a value can't be empty.")
+    return filled(carry, turn.firsts), turn.given
+
+
 def _length(sequences: Sequence[Value], given: int | None) -> int:
     lengths = [x.shape[0] for x in sequences]
+    if isinstance(given, Value):
+        raise BadFormatError("a scan's length is a Python int. For one that the values decide, use ops.while_loop.")
     if given is not None:
-        lengths += as_shape(given) if isinstance(given, Symbolic) else [settings.integer("length", given)]
+        lengths += as_shape(given) if isinstance(given, Symbolic) else [settings.integer("length", given, 0)]
     if not lengths:
         raise BadFormatError("a scan without xs needs a length.")
     if len(counts := {*map(extent, lengths)}) > 1:

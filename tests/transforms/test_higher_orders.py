@@ -10,11 +10,13 @@ from tests.parity.test_parity import is_smooth_and_small
 from veles_lite import BadFormatError, grad, jit, ops, value_and_grad
 from veles_lite import units as u
 from veles_lite.ops.cells import LSTMCell
+from veles_lite.ops.normalization import batch_norm
 from veles_lite.ops.norms import sum_of_squares
 from veles_lite.ops.recurrence import Recur, recur
 from veles_lite.parity.cases import CASES as PARITY_CASES
 from veles_lite.parity.derivatives import Slope
-from veles_lite.testing import assert_close, check_gradients
+from veles_lite.parity.operations import Operations
+from veles_lite.testing import assert_close, check_gradients, check_parity
 
 IMAGES, STEPS, HEADS, ROWS = (2, 5, 6, 4), (3, 5, 4), (2, 2, 5, 3), (3, 4)
 LENGTHS, LABELS = np.array([5, 2, 4], np.int32), np.array([0, 3, 1])
@@ -40,6 +42,11 @@ def remembered(projected, weights, memory):
     """From the first memory to the last, which the tuned gradient leaves out."""
     y, last = recur(Recur(LSTMCell, True, False), projected, weights, ops.zeros(8), memory, ops.asarray(LENGTHS))
     return y[:, 0] * last
+
+
+def normalized_with_a_twin(x, weights, bias):
+    """As if another rank had the same slice."""
+    return batch_norm(x, weights, bias, 1e-5, all_reduce=lambda own: 2 * own)[0]
 
 
 # fmt: off
@@ -72,6 +79,9 @@ CASES = {
     "attention masked": case(lambda q, k, v: ops.attention(q, k, v, mask=SEEN, dropout=0.3), HEADS, HEADS, HEADS),
     "attention biased": case(lambda q, k, bias: ops.attention(q, k, k, mask=bias), HEADS, HEADS, (2, 5, 5)),
     "memory": case(remembered, (3, 5, 8), (2, 8), (2, 3, 2)),
+    "batch norm on two ranks": case(normalized_with_a_twin, STEPS, (4,), (4,)),
+    "contrastive": loss(partial(u.Contrastive, margin=4), np.array([0, 1, 0]), (3, 2, 4)),
+    "ctc": loss(u.CTC, np.array([[1, 1], [3, -1], [2, 1]]), STEPS),
     "cross-entropy": loss(u.SoftmaxCrossEntropy, LABELS),
     "focal": loss(u.Focal, LABELS),
     "dice": loss(u.Dice, INDICES % 4, (3, 4, 4)),
@@ -156,6 +166,10 @@ RAGGED = {
     "attention": lambda: [u.LearnedPositions(5), u.MultiHeadAttention(2, causal=True, dropout=0.2)],
     "lstm": lambda: [u.LSTM(3, "last", reverse=True)],
     "gru": lambda: [u.GRU(3), u.Recurrent(2, reverse=True)],
+    "over the steps": lambda: [
+        Operations(lambda x: ops.softmax(x, 1) * x.mean(1, keepdims=True) + ops.log_softmax(x, 1))
+    ],
+    "steps by steps": lambda: [Operations(lambda x: ops.sin(x @ x.mT) @ x / 4 + x[:, -1:] * x.prod(1, keepdims=True))],
     "pools": lambda: [u.Concat(u.GlobalAvgPooling(), u.GlobalMaxPooling())],
 }
 
@@ -168,6 +182,69 @@ def test_derivatives_leave_out_the_padding_of_sequences(name, order):
         return Slope(inner) if order == 2 else Slope(Slope(inner))
 
     assert check_gradients(make, input=STEPS, lengths=LENGTHS) <= 1e-6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RAGGED)
+@pytest.mark.parametrize("label", ["cpu", pytest.param("cuda", marks=pytest.mark.sweep)])
+def test_a_device_leaves_out_the_padding_too(label, name):
+    check_parity(lambda: Slope(u.Sequential(*RAGGED[name]())), open_backend(label), input=STEPS, lengths=LENGTHS)
+
+
+@pytest.mark.parametrize("name", RAGGED)
+def test_nan_in_the_padding_reaches_no_derivative(name):
+    net, x = u.Sequential(*RAGGED[name]()), 1 + np.random.default_rng(0).random(STEPS)
+
+    def slopes(x):
+        """The padding of the arguments is zero, so that of the logarithms is infinite."""
+        return grad(lambda x: ops.sum(ops.sin(net(x))))(ops.log(x))
+
+    sgd = u.SGD(0.1)
+    found = jit(grad(lambda x: ops.sum(slopes(x) ** 2)), device="numpy")(u.Sequences(x, LENGTHS))
+    assert all(np.isfinite(sequence).all() and sequence.any() for sequence in found)
+    if net.parameters():
+        jit(lambda x: sgd.minimize(ops.sum(slopes(x) ** 2), net), device="numpy")(u.Sequences(x, LENGTHS))
+        assert all(np.isfinite(tensor.read()).all() for tensor in net.parameters())
+
+
+class Penalized(u.Layer):
+    """It gives a net's output beside that output's slopes."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = u.Sequential(u.FullyConnected(5), u.Tanh(), u.FullyConnected(1))
+
+    def forward(self, x):
+        return ops.concatenate([self.net(x), grad(lambda x: self.net(x).sum())(x)], axis=1)
+
+
+class SlopeOfTheError(u.Loss):
+    def forward(self, output, target):
+        return grad(lambda output: ops.sum(ops.cos(output - target)))(output) ** 2
+
+
+def test_a_training_goes_through_gradients_in_a_forward_and_in_a_loss_as_pytorch_does(device):
+    torch = pytest.importorskip("torch")
+    x, y = (np.random.default_rng(0).standard_normal((16, width), np.float32) for width in (2, 3))
+    layer = Penalized()
+    training = u.Training(u.Dataset((x, y), (x, y)), [layer], SlopeOfTheError(), u.SGD(0.5), epochs=1, batch_size=16)
+    training.initialize(device)
+    first, bias, second, last = weights = [torch.tensor(w.read(), requires_grad=True) for w in layer.parameters()]
+    training.run()
+    points = torch.tensor(x, dtype=first.dtype, requires_grad=True)
+    value = torch.tanh(points @ first + bias) @ second + last
+    output = torch.cat([value, *torch.autograd.grad(value.sum(), points, create_graph=True)], 1)
+    (torch.sin(output - torch.tensor(y)) ** 2).mean().backward()
+    for ours, theirs in zip(layer.parameters(), weights, strict=True):
+        assert_close(theirs.detach().numpy() - ours.read(), 0.5 * theirs.grad.numpy())
+
+
+@pytest.mark.parametrize("label", ["numpy", pytest.param("cpu", marks=pytest.mark.slow)])
+def test_bfloat16_gives_nearly_the_same_second_derivatives(label):
+    inputs, _, lower = derivative("conv 3x3", 1, np.float32)
+    rounded = jit(grad(lower), device=open_backend(label), precision="bfloat16")(inputs)
+    for actual, expected in zip(rounded, jit(grad(lower), device="numpy")(inputs), strict=True):
+        assert assert_close(actual, expected, tolerance=0.03) > 1e-4
 
 
 @pytest.mark.parametrize(

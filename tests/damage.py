@@ -17,7 +17,8 @@ MARKER = "1; from_the_file"
 NUMBERS = [0, -1, 1, 2, 3, 7, 255, 10**4, 10**6, 4 * 10**7, 2**31 - 1, -(2**31), 10**12]
 ODDITIES = [*NUMBERS, 0.5, -1e30, float("nan"), None, True, "", "same", "conv1", MARKER, [], [1], [[1, 2], [3]], {}]
 INTEGERS = onnx.TensorProto.INT64, onnx.TensorProto.INT32
-STEPS = [*ops.__all__, "index", "with_shape", "parameter", "call", "draw", "add_loss", "value_and_grad", "vmap"]
+STEPS = [*ops.__all__, "index", "with_shape", "parameter", "call", "draw", "add_loss"]
+STEPS += ["value_and_grad", "vmap", "custom_vjp", "functional_call"]
 
 
 def places(tree):

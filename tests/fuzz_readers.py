@@ -26,7 +26,7 @@ import numpy as np
 from tests.damage import MARKER, damage_onnx, damage_snapshot
 from tests.releases import second_release
 from tests.units.training import runs
-from veles_lite import VelesError, grad, open_device, ops, vmap
+from veles_lite import VelesError, custom_vjp, grad, open_device, ops, vmap
 from veles_lite import units as u
 
 MOST_BYTES, MOST_SECONDS = 2**30, 30
@@ -41,13 +41,21 @@ class Own(u.Layer):
         return ops.tile(ops.max(y, axis=1), (1, 4)) * np.arange(12)
 
 
+@custom_vjp
+def steep(x):
+    return ops.sin(x)
+
+
+steep.defvjp(lambda x: (steep(x), x), lambda x, dy: (2 * dy * ops.cos(x),))
+
+
 class Looping(u.Layer):
     def forward(self, x):
         w, rows = self.parameter("w", (16, 16), init=0.1), x.reshape(len(x), 4, 16)
 
         def step(carry, row):
             h = ops.cond(carry["turn"] % 2 == 0, lambda h: ops.tanh(h @ w), lambda h: h * row, carry["h"])
-            return {"h": h + grad(lambda row: ops.sum(ops.sin(row @ w)))(row), "turn": carry["turn"] + 1}, h
+            return {"h": h + grad(lambda row: ops.sum(steep(row @ w)))(row), "turn": carry["turn"] + 1}, h
 
         _, every = ops.scan(step, {"h": rows[:, 0], "turn": 0}, rows, axis=1)
         _, damped = ops.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, ops.cos(c[1])), (0, rows))

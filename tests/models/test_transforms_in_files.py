@@ -1,11 +1,13 @@
 """Loops, branches and transforms in a user's forward: in snapshots without its class, and exported."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from tests.models.test_travel import RNG, X, saved, stranger, without_classes
 from tests.onnx import test_export
-from veles_lite import BadFormatError, grad, ops, value_and_grad, vmap
+from veles_lite import BadFormatError, custom_vjp, grad, ops, value_and_grad, vmap
 from veles_lite import units as u
 from veles_lite.snapshot import read_snapshot
 from veles_lite.testing import assert_close
@@ -110,8 +112,45 @@ def mapped_trees(self, x):
     return vmap(member, in_axes=({"a": 1, "b": 2}, None), out_axes=1)({"a": x, "b": x[:, :1, :4] ** 2}, x[:, 0])["sum"]
 
 
-APART = [residual, slopes, cell, noisy, nested_loops, counted, slopes_through_a_loop, slopes_in_a_loop]
-FORWARDS = [*APART, mapped_trees, slopes_of_trees, converging, along_the_batch]
+@partial(custom_vjp, nondiff_argnums=(0, 1))
+def bent(function, slope, x):
+    """Its stated gradient isn't the true one, and calls it again."""
+    return function(x)
+
+
+bent.defvjp(
+    lambda function, slope, x: (bent(function, slope, x), {"x": x}),
+    lambda function, slope, kept, dy: (slope * dy * bent(function, slope, kept["x"]),),
+)
+rounded = custom_vjp(ops.round)
+rounded.defvjp(lambda x: (ops.round(x), None), lambda _, dy: (dy,))
+
+
+def stated(self, x):
+    return bent(ops.sin, 3, rounded(4 * self.net(x)))
+
+
+def stated_twice(self, x):
+    """Training differentiates the stated gradient."""
+    return grad(lambda x: ops.sum(bent(ops.sin, 3, self.net(x)) ** 2))(x)
+
+
+def ensemble(self, x):
+    stacked = {"0/weights": self.parameter("stacked", (3, 6, 6), init=lambda rng, shape: rng.normal(0, 0.3, shape))}
+    return self.net(x) + vmap(lambda weights: u.functional_call(self.net, weights, x))(stacked).sum(0)
+
+
+def computed_weights(self, x):
+    return u.functional_call(self.net, {"0/weights": self.net(x)[0, :1] * np.eye(6), "0/bias": x[0, 0]}, x)
+
+
+def passed_functions(self, x):
+    return grad(lambda x, net, function: ops.sum(function(net(x))))(x, self.net, ops.sin)
+
+
+APART = [slopes, residual, stated, stated_twice, ensemble, passed_functions]
+APART += [cell, noisy, nested_loops, counted, slopes_through_a_loop, slopes_in_a_loop]
+FORWARDS = [*APART, computed_weights, mapped_trees, slopes_of_trees, converging, along_the_batch]
 
 
 def layers_with(forward):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,24 +55,30 @@ def functional_call(network: Any, weights: Mapping[str, Operand], /, *arguments:
         >>> slopes["weights"].read().tolist()
         [[2.0], [3.0]]
     """
-    if (trace := current_trace()) is None:
+    if current_trace() is None:
         raise GraphError("functional_call works only in a forward, or in a function under jit, grad or vmap.")
-    with recording.step("functional_call", network, weights, *arguments, **keywords) as note:
-        with untraced():
-            _require_a_network(network, "functional_call")
-            paths = _paths(network, weights)
-        homes = {array: _home_of(weights[path]) for array, path in paths.items()}
-        values = {array: _given(trace, weights[path], path, array) for array, path in paths.items()}
-        with trace.replacing(values) as written:
-            y = network(*arguments, **keywords)
-        for array, value in written.items():
-            if (home := homes.get(array, array)) is None:
-                raise BadFormatError(
-                    f"{network} updates its {paths[array]}, so that must be an Array that the function reaches by "
-                    "name, or that vmap maps. Otherwise call it with training=False."
-                )
-            trace.store(home, value)
-        return note(y)
+    with untraced():
+        _require_a_network(network, "functional_call")
+        given = [(array, path, weights[path]) for array, path in _paths(network, weights).items()]
+    return call_with_weights(lambda: network(*arguments, **keywords), given)
+
+
+@partial(recording.watched, "functional_call")
+def call_with_weights(function: Callable[[], Any], weights: Sequence[tuple[Array, str, Operand]]) -> Any:
+    """Each of the `weights` is a layer's array, its path, and what stands for it meanwhile."""
+    trace = current_trace()
+    assert trace is not None
+    homes, paths = {array: _home_of(given) for array, _, given in weights}, {array: path for array, path, _ in weights}
+    with trace.replacing({array: _given(trace, given, path, array) for array, path, given in weights}) as written:
+        y = function()
+    for array, value in written.items():
+        if (home := homes.get(array, array)) is None:
+            raise BadFormatError(
+                f"functional_call's network updates its {paths[array]}, so that must be an Array that the function "
+                "reaches by name, or that vmap maps. Otherwise call it with training=False."
+            )
+        trace.store(home, value)
+    return y
 
 
 def _require_a_network(network: object, name: str) -> None:

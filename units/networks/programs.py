@@ -65,12 +65,17 @@ class _Followed:
 
     def __init__(self, recorder: _Recorder, function: Callable[..., Any], name: str) -> None:
         self._recorder, self._function, self._name = recorder, function, name
-        self.program: Program | None = None
+        self._program: Program | None = None
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        result, program = self._recorder.run(self._function, arguments, keywords, self._name)
-        self.program = {"name": self._name} | program
+        result, self._program = self._recorder.run(self._function, arguments, keywords, self._name)
         return result
+
+    def encoded(self, within: str) -> object:
+        """Only the step that took it holds its program. Those inside it, as in a stated gradient, name it."""
+        if self._program is None or self._name.rpartition("/")[0] != within:
+            return {"named": self._name}
+        return {"function": {"name": self._name} | self._program}
 
 
 class _Recorder:
@@ -104,8 +109,6 @@ class _Recorder:
         return not is_built_in(type(layer)) or layer not in self._paths
 
     def saw(self, name: str, arguments: Sequence[object], options: dict[str, object], result: object) -> None:
-        if name == "functional_call":
-            raise UnrecordableError("it calls a layer with other weights than its own")
         scope = self._open[-1]
         draws = name in ("uniform", "normal") or (name == "attention" and options.get("dropout"))
         # Random values follow from the name of the layer that draws them.
@@ -138,8 +141,8 @@ class _Recorder:
                 return {"dict": {key: self.encoded(part) for key, part in item.items()}}
             case Mapping():  # JSON would turn its keys into text
                 return {"items": [*map(self.encoded, item.items())]}
-            case _Followed(program=dict(program)):
-                return {"function": program}
+            case _Followed():
+                return item.encoded(self._open[-1].name)
             case type() | np.dtype():
                 return {"dtype": np.dtype(item).name}
             case Layer() if item in self._paths:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -21,9 +21,11 @@ from veles_lite.ops.graph import ancestors
 from veles_lite.ops.sizes import time_axes
 from veles_lite.ops.symbolic import Formula
 from veles_lite.ops.views import broadcast_to, reshape, with_shape
+from veles_lite.transforms.custom_vjp import custom_vjp
 from veles_lite.transforms.grad import value_and_grad
 from veles_lite.transforms.vmap import vmap
 from veles_lite.units.layers.applying import apply_layer
+from veles_lite.units.layers.functional import call_with_weights
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.tracer import current_tracer
 from veles_lite.units.networks.programs import Program, state_by_name, values_in
@@ -56,17 +58,14 @@ class _Player:
         self._batch = next((x for x in inputs if time_axes(x.shape)), inputs[0]).shape[0]
         self._values: dict[str, list[Value]] = {}
         """By the name of their function."""
+        self._functions: dict[str, Callable[..., Any]] = {}
         self._depth = 0
         weights = (array for layer in layers.values() for array in state_by_name(layer).values() if array.allocated)
         stored: list[Any] = [*inputs, *constants, *weights]
         self._stored_count = sum(item.padded_size if isinstance(item, Value) else item.size for item in stored)
 
     def play(self, program: Program) -> Any:
-        with self._distrusting():
-            result, given = self._run(program, "", self._inputs), {*self._inputs}
-            made = (value.node for values in self._values.values() for value in values if value not in given)
-            require_affordable(ancestors(made, given.__contains__))
-        return result
+        return self._run(program, "", self._inputs)
 
     @contextmanager
     def _distrusting(self) -> Iterator[None]:
@@ -77,6 +76,19 @@ class _Player:
             raise BadFormatError(f"its recorded operations are damaged ({error!r}).") from None
 
     def _run(self, program: Program, name: str, inputs: object) -> Any:
+        """A stated gradient's function may be called after the whole program, and is then held to the limits anew."""
+        self._depth += 1
+        try:
+            with self._distrusting():
+                limits.require_depth(self._depth - 1)
+                result = self._steps(program, name, inputs)
+                if self._depth == 1:
+                    self._require_affordable()
+                return result
+        finally:
+            self._depth -= 1
+
+    def _steps(self, program: Program, name: str, inputs: object) -> Any:
         values = self._values[name] = [*values_in(inputs)]
         for operation, arguments, options in program["steps"]:
             if name:  # a function may run many times, and a step needn't make a node
@@ -85,16 +97,15 @@ class _Player:
             values += values_in(self._operations[operation](*map(self._decoded, arguments), **keywords))
         return self._decoded(program["result"])
 
-    def _function(self, program: Program) -> Callable[..., Any]:
-        def function(*arguments: object, **keywords: object) -> Any:
-            self._depth += 1
-            try:
-                limits.require_depth(self._depth)
-                return self._run(program, program["name"] or "/", (arguments, keywords))
-            finally:
-                self._depth -= 1
+    def _require_affordable(self) -> None:
+        given = {*self._inputs}
+        made = (value.node for values in self._values.values() for value in values if value not in given)
+        require_affordable(ancestors(made, given.__contains__))
 
-        return function
+    def _function(self, program: Program) -> Callable[..., Any]:
+        name = program["name"] or "/"
+        self._functions[name] = lambda *arguments, **keywords: self._run(program, name, (arguments, keywords))
+        return self._functions[name]
 
     def _value(self, reference: Any) -> Value:
         name, number = reference if isinstance(reference, list) else ("", reference)
@@ -121,6 +132,7 @@ class _Player:
             "layer": lambda: self._layers[content],
             "state": lambda: state_by_name(self._layers[content[0]])[content[1]],
             "function": lambda: self._function(content),
+            "named": lambda: self._functions.get(content, _never_called),
         }
         return decoders[kind]()
 
@@ -129,7 +141,7 @@ def _operations(layers: Mapping[str, Layer]) -> dict[str, Callable[..., Any]]:
     operations = {name: getattr(ops, name) for name in ops.RECORDED if not isinstance(getattr(ops, name), type)}
     operations |= {"index": Value.__getitem__, "with_shape": _with_shape, "parameter": _parameter, "call": _call}
     operations |= {transform.__name__: partial(_transformed, transform) for transform in _TRANSFORMS}
-    operations["draw"] = _draw
+    operations |= {"draw": _draw, "custom_vjp": _custom_vjp, "functional_call": call_with_weights}
     if layers:
         operations["add_loss"] = partial(Layer.add_loss, layers[""])
     return operations
@@ -149,6 +161,16 @@ def _call(
 ) -> Any:
     with current_tracer().in_modes(training=training, carry=carry):
         return apply_layer(layer, *inputs, **keywords)
+
+
+def _custom_vjp(function: Any, fwd: Any, bwd: Any, arguments: Any, nondiff_argnums: Any, /) -> Any:
+    custom = custom_vjp(function, nondiff_argnums)
+    custom.defvjp(fwd, bwd)
+    return custom(*arguments)
+
+
+def _never_called(*arguments: object, **keywords: object) -> NoReturn:
+    raise LookupError("a function has no steps")
 
 
 def _draw(layer: Layer, name: str, /, *arguments: Any, **options: Any) -> Any:

@@ -11,6 +11,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar, cast
 
+from veles_lite.trees import map_leaves
+
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -87,12 +89,17 @@ def watched_as(
             if (watcher := WATCHER.get()) is None:
                 return transformed(*arguments, **keywords)
             followed = watcher.following(function)
-            with step(transform.__name__, followed, arguments, keywords, **settings) as note:
+            with step(transform.__name__, followed, *without_functions((arguments, keywords)), **settings) as note:
                 return note(transform(followed, **settings)(*arguments, **keywords))
 
         return apply
 
     return decorate
+
+
+def without_functions(arguments: Any) -> Any:
+    """Those that a followed function is given. What it does with a function or a layer is among its own steps."""
+    return map_leaves(lambda leaf: None if callable(leaf) else leaf, arguments)
 
 
 def _followed(watcher: Watcher, argument: object) -> object:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
 from veles_lite.errors import BadFormatError
+from veles_lite.ops import recording
 from veles_lite.ops.control.nesting import closed, traced
 from veles_lite.ops.creation import zeros_like
 from veles_lite.ops.elementwise import astype
@@ -33,6 +35,10 @@ class CustomVJP:
 
     fwd: Callable[..., Any]
     bwd: Callable[..., Any]
+    rules: object
+    """What it is known by while it is under way, also in the copy that is recorded."""
+    form: object = None
+    """In such a copy, that of its arguments."""
 
     def __init__(self, function: Callable[..., Any], nondiff_argnums: Sequence[int]) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -43,6 +49,7 @@ class CustomVJP:
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
         """`fwd(*arguments)` gives (result, residuals), and `bwd(residuals, gradient)` the arguments' gradients."""
         self.fwd, self.bwd = fwd, bwd
+        self.rules = fwd, bwd
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if not hasattr(self, "fwd"):
@@ -65,6 +72,26 @@ class CustomVJP:
         for name in "function", "fwd", "bwd":
             trace.guards.watch(self, name)
             trace.guards.follow(getattr(self, name))
+        watcher = recording.WATCHER.get()
+        return self.applied(arguments) if watcher is None else self._recorded(watcher, arguments)
+
+    def _recorded(self, watcher: recording.Watcher, arguments: Sequence[Any]) -> Any:
+        """A call within its own fwd or bwd names the two that are being recorded, so it must be one of their form."""
+        outer, twin = self._under_way(), copy.copy(self)
+        given = (item if place in self.nondiff_argnums else _as_values(item) for place, item in enumerate(arguments))
+        twin.form = map_leaves(_form_of, [*given])
+        if outer is not None and outer.form != twin.form:
+            raise BadFormatError(f"the fwd or the bwd of {self.name} calls it with other shapes or settings.")
+        twin.function = watcher.following(self.function)
+        twin.fwd, twin.bwd = (outer.fwd, outer.bwd) if outer else map(watcher.following, (self.fwd, self.bwd))
+        functions, stored = (twin.function, twin.fwd, twin.bwd), recording.without_functions(arguments)
+        with recording.step("custom_vjp", *functions, stored, self.nondiff_argnums) as note:
+            return note(twin.applied(arguments))
+
+    def _under_way(self) -> CustomVJP | None:
+        return next((custom for custom in _UNDER_WAY.get() if custom.rules == self.rules), None)
+
+    def applied(self, arguments: Sequence[Any]) -> Any:
         fixed = [item for place, item in enumerate(arguments) if place in self.nondiff_argnums]
         varied = [item for place, item in enumerate(arguments) if place not in self.nondiff_argnums]
         call = _Call(self, fixed, map_leaves(_variable, varied))
@@ -72,7 +99,7 @@ class CustomVJP:
         if not variables:
             return self.function(*arguments)
         backward: _Backward
-        if self in _UNDER_WAY.get():  # its own fwd or bwd calls it, so tracing those again now would never end
+        if self._under_way():  # its own fwd or bwd calls it, so tracing those again now would never end
             result = _as_values(call.apply(self.function))
             kept, backward = variables, call.deferred_backward
         else:
@@ -200,6 +227,12 @@ def _as_values(tree: Any) -> Any:
 def _variable(leaf: Any) -> Any:
     """A node of its own, so that the same value counts as closed over where it comes by another way."""
     return named(value, "variable") if isinstance(value := _as_values(leaf), Value) else leaf
+
+
+def _form_of(leaf: Any) -> object:
+    if isinstance(leaf, Value):
+        return leaf.padded_shape, leaf.dtype
+    return leaf if isinstance(leaf, Hashable) else id(leaf)
 
 
 def _is_float(leaf: object) -> bool:

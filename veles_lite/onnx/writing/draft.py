@@ -119,6 +119,8 @@ class Draft:
         return replace(self.term(x), name=self.node(kind, self.term(x).name, *inputs, **attributes))
 
     def known(self, value: Value) -> Values:
+        if value not in self.fixed:
+            raise UnwritableError(value.node, "weights that go by the size of the batch")
         return evaluate([value])[0].astype(stored_type(value.dtype), copy=False)
 
     def term(self, value: Value) -> Term:

@@ -22,8 +22,11 @@ from veles_lite.ops.graph import Node, Operation, Value, emit, scoped
 from veles_lite.ops.leaves import Load
 from veles_lite.ops.pooling import Average
 from veles_lite.ops.sizes import time_axes
-from veles_lite.ops.subgraph import Subgraph, nodes_between, parameter
+from veles_lite.ops.subgraph import Parameter, Subgraph, nodes_between, parameter
 from veles_lite.ops.views import Named
+
+# Their writers lay the weights out anew. With weights that are computed, their parts are written.
+_WITH_CONSTANT_WEIGHTS = "dense", "batch_norm", "recurrent"
 
 
 def operands_of(node: Node) -> Sequence[Value]:
@@ -52,6 +55,8 @@ def _prepared(read: set[Value], node: Node, inputs: Sequence[Value], operands: S
     if isinstance(op, Load):
         return node.outputs
     with scoped(node.scope):
+        if kind_of(node) in _WITH_CONSTANT_WEIGHTS and not _are_constant(operands[1:]):
+            return inputs
         if isinstance(op, Control):
             op, inputs = _opened(op, inputs)
         elif not op.PURE:
@@ -59,6 +64,10 @@ def _prepared(read: set[Value], node: Node, inputs: Sequence[Value], operands: S
         elif (parts := _parts(node, inputs, read)) is not None:
             return _copy(Subgraph((*inputs,), (*parts,)), inputs).results
         return Node(op, inputs, types, operands).outputs
+
+
+def _are_constant(values: Sequence[Value]) -> bool:
+    return not any(isinstance(node.op, Load | Parameter) for node in nodes_between((), values))
 
 
 def _parts(node: Node, inputs: Sequence[Value], read: set[Value]) -> Sequence[Value] | None:

@@ -41,6 +41,14 @@ def pooled(x):
     return values + ops.astype(offsets, ops.float32) / 99
 
 
+def conv_net(x, weights, bias):
+    """With mapped weights, all that follows the convolution has the members in its channels."""
+    sums = batch_norm(ops.conv(x, weights, padding=1), bias, bias[::-1], 1e-5)[0]
+    values, offsets = ops.max_pool(ops.tanh(sums * x[..., :1] + bias))
+    back = ops.depool(values * ops.astype(offsets, ops.float32) / 99 - values.max((1, 2), keepdims=True), offsets)
+    return ops.avg_pool(back, 2, 1) + ops.softmax(values.sum((0, 1, 2)))
+
+
 def gated(xs, weights, first):
     return recur(Recur(GRUCell, True, True), xs, weights, weights[0], first, ops.asarray([2, 3]))[0]
 
@@ -60,6 +68,7 @@ CASES = {
     "stop_gradient": (lambda x, y: x * ops.stop_gradient(x * y), (3,), (3,)),
     "sum_of_squares": (lambda x, y: sum_of_squares([x, y]), (3,), (2, 2)),
     "matmul": (ops.matmul, (2, 3, 4), (4, 5)),
+    "wide_matmul": (ops.matmul, (3, 4), (4, 33)),
     "matrix_vector": (ops.matmul, (3, 4), (4,)),
     "vector_matrix": (ops.matmul, (4,), (4, 5)),
     "outer": (ops.matmul, (3, 1), (1, 5)),
@@ -73,6 +82,7 @@ CASES = {
     "depool": (lambda x, y: depooled(x, y, 2), IMAGES, (4,)),
     "overlapping_depool": (lambda x, y: depooled(x, y, 3), IMAGES, (4,)),
     "depool_anywhere": (lambda x, i: ops.depool(x, indices(i, 6), (2, 3)), (8,), (8,)),
+    "conv_net": (conv_net, IMAGES, (3, 3, 4, 2), (2,)),
     "upsample": (lambda x: upsample(x, (2, 1), "linear", False), IMAGES),
     "flip_shift": (lambda x, keys: move(x, indices(keys, 999), (True, True), (1, 2)), IMAGES, (2,)),
     "softmax": (lambda x: ops.softmax(x, 0) + ops.log_softmax(x), (3, 4)),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.backends import EVERY_BACKEND, open_backend
-from veles_lite import Array, BadFormatError, grad, jit, ops, vmap
+from veles_lite import Array, BadFormatError, custom_vjp, grad, jit, ops, vmap
 from veles_lite import units as u
 from veles_lite.ops.control.repeating import While
 from veles_lite.testing import assert_close
@@ -79,6 +79,27 @@ def test_axes_that_do_not_fit_are_refused(function, arguments, message):
 def test_settings_that_make_no_sense_are_refused_at_once(arguments):
     with pytest.raises(BadFormatError, match="vmap"):
         vmap(*arguments)
+
+
+def test_a_stated_gradient_holds_inside_and_around_it():
+    @custom_vjp
+    def pair(x, weights):
+        return x @ weights, ops.sin(x)
+
+    def backward(x, dys):
+        return 3 * dys[1], ops.abs(x).T @ dys[0]
+
+    pair.defvjp(lambda x, weights: (pair(x, weights), x), backward)
+
+    def total(x, weights):
+        return sum(map(ops.sum, pair(x, weights)))
+
+    weights, each = Y[0].T, np.abs(X).sum(1)[..., None].repeat(4, -1)
+    inside = on_numpy(vmap(grad(total, (0, 1)), (0, None)), X, weights)
+    around = on_numpy(grad(lambda *given: vmap(total, (0, None))(*given).sum(), (0, 1)), X, weights)
+    assert np.all(np.array([inside[0], around[0]]) == 3)
+    assert_close(np.asarray(inside[1]), each)
+    assert_close(np.asarray(around[1]), each.sum(0))
 
 
 def test_each_member_and_each_call_draws_its_own_values():

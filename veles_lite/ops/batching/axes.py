@@ -1,4 +1,4 @@
-"""Views that add the mapped axis, move it, and merge it with another."""
+"""Views that add the mapped axis and move it."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import math
 
 from veles_lite.ops.creation import arange
 from veles_lite.ops.graph import Value
-from veles_lite.ops.sizes import Samples
-from veles_lite.ops.symbolic import extent
 from veles_lite.ops.views import moveaxis, stretched, with_shape
 
 
@@ -36,21 +34,3 @@ def moved(x: Value, source: int, destination: int) -> Value:
     y, (low, high) = moveaxis(x, source, destination), sorted((source, destination))
     size = x.padded_shape[source]
     return with_shape(x, y.shape) if size in (1, math.prod(x.padded_shape[low : high + 1])) else y
-
-
-def merged_size(members: int, size: int) -> int:
-    total = members * extent(size)
-    return size.resized(total, size.step) if isinstance(size, Samples) else total
-
-
-def merged(x: Value, axis: int = 0) -> Value:
-    """With the members one after another along this axis of theirs."""
-    size, *shape = x.shape
-    shape[axis] = merged_size(int(size), shape[axis])
-    return with_shape(moved(x, 0, axis), (*shape,))
-
-
-def unmerged(x: Value, member: Value, axis: int = 0) -> Value:
-    """The reverse of `merged`, for members that are like this one."""
-    shape = (*member.shape[:axis], x.padded_size // member.padded_size, *member.shape[axis:])
-    return moved(with_shape(x, shape), axis, 0)

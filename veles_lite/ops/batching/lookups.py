@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from veles_lite.ops.batching.axes import member_numbers, merged, moved, unmerged
+from veles_lite.ops.batching.axes import member_numbers, moved
+from veles_lite.ops.batching.merging import merged, unmerged
 from veles_lite.ops.batching.replay import Batch, batches
-from veles_lite.ops.batching.rows import side_by_side
 from veles_lite.ops.elementwise import where
 from veles_lite.ops.gathering import Gather, ScatterAdd
 from veles_lite.ops.graph import Value, emit
@@ -16,7 +16,7 @@ from veles_lite.ops.graph import Value, emit
 def _gather(batch: Batch, op: Gather) -> Sequence[Value]:
     (table, indices), (y,), axis = batch.inputs, batch.node.outputs, op.axis
     if op.along and not batch.is_mapped[0]:
-        return side_by_side(batch, op, [table, merged(indices, axis)], [axis])
+        return batch.side_by_side(op, [table, merged(indices, axis)], axis)
     if op.along or not batch.is_mapped[1]:
         return batch.emit(Gather(axis + 1, op.along), batch.all_mapped if op.along else batch.inputs)
     if batch.is_mapped[0]:
@@ -33,7 +33,7 @@ def _scatter_add(batch: Batch, op: ScatterAdd) -> Sequence[Value]:
         return batch.emit(stacked, batch.all_mapped if op.along else batch.inputs)
     shape = (*op.shape[:axis], batch.size * rows, *op.shape[axis + 1 :])
     inputs = [moved(batch.mapped(0), 0, axis), _among_all_rows(batch.inputs[1], rows)]
-    return [unmerged(emit(ScatterAdd(axis, False, shape), inputs, shape), batch.node.outputs[0], axis)]
+    return [unmerged(emit(ScatterAdd(axis, False, shape), inputs, shape), batch.node.outputs[0].shape, axis)]
 
 
 def _among_all_rows(indices: Value, rows: int) -> Value:

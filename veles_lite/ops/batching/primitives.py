@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from veles_lite.ops import reductions
+from veles_lite.ops.batching.merging import merged, merged_axis, unmerged
 from veles_lite.ops.batching.replay import Batch, batched, batches
 from veles_lite.ops.elementwise import Elementwise
-from veles_lite.ops.graph import Gradients, Value
+from veles_lite.ops.graph import Gradients, Type, Value
 from veles_lite.ops.norms import SumOfSquares
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.slicing import Assemble, Slice
@@ -17,6 +19,8 @@ from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose, broadcast
 
 @batches(Elementwise)
 def _elementwise(batch: Batch, op: Elementwise) -> Sequence[Value]:
+    if (axis := batch.merged_axis) is not None:
+        return batch.side_by_side(op, batch.all_merged(axis), axis)
     return batch.emit(op, batch.all_mapped)
 
 
@@ -54,6 +58,8 @@ def _of_each(place: Slice, size: int) -> Slice:
 
 @batches(Reduce)
 def _reduce(batch: Batch, op: Reduce) -> Sequence[Value]:
+    if (axis := batch.merged_axis) and axis not in op.axes:
+        return batch.side_by_side(op, batch.all_merged(axis), axis)
     return batch.emit(Reduce(op.kind, tuple(axis + 1 for axis in op.axes)), batch.inputs)
 
 
@@ -71,19 +77,40 @@ def _named(batch: Batch, op: Named) -> Sequence[Value]:
     """The name and its settings speak of one member's axes, so only the gradient's rule is kept."""
     if (member_rule := op.rule) is None:
         return batch.inputs
-    output, types = batch.node.outputs[0].type, [operand.type for operand in batch.node.operands]
-    is_mapped = [new.ndim > len(shape) for new, (shape, _) in zip(batch.operands, types, strict=True)]
+    pairs = zip((batch.mapped(0), *batch.operands), (*batch.node.outputs, *batch.node.operands), strict=True)
+    output, *forms = (_Form.of(*pair) for pair in pairs)
 
     def rule(dy: Value, y: Value, *operands: Value) -> Gradients:
-        inputs = [parameter(*kind) for kind in (output, output, *types)]
+        all_forms = [output, output, *forms]
+        inputs = [parameter(*form.member) for form in all_forms]
         found = {place: term for place, term in enumerate(member_rule(*inputs)) if term is not None}
-        terms = [_fitted(term, inputs[2 + place]) for place, term in found.items()]
-        terms = batched(Subgraph((*inputs,), (*terms,)), [dy, y, *operands], [True, True, *is_mapped])
-        for place, term in zip(found, terms, strict=True):
-            found[place] = term if is_mapped[place] else reductions.sum(term, 0)
+        member = Subgraph((*inputs,), tuple(_fitted(term, inputs[2 + place]) for place, term in found.items()))
+        given = [form.unpacked(x) for form, x in zip(all_forms, (dy, y, *operands), strict=True)]
+        for place, term in zip(found, batched(member, given, [form.is_mapped for form in all_forms]), strict=True):
+            found[place] = forms[place].packed(term) if forms[place].is_mapped else reductions.sum(term, 0)
         return [found.get(place) for place in range(len(operands))]
 
-    return [named(batch.mapped(0), "mapped", *batch.operands, rule=rule)]
+    operands = map(_Form.packed, forms, batch.operands)
+    return [output.unpacked(named(output.packed(batch.mapped(0)), "mapped", *operands, rule=rule))]
+
+
+class _Form(NamedTuple):
+    """How a rule's node holds a value. One that is merged stays so."""
+
+    member: Type
+    is_mapped: bool
+    axis: int | None
+
+    @classmethod
+    def of(cls, x: Value, member: Value) -> _Form:
+        is_mapped = x.ndim > member.ndim
+        return cls(member.type, is_mapped, merged_axis([x]) if is_mapped else None)
+
+    def packed(self, x: Value) -> Value:
+        return x if self.axis is None else merged(x, self.axis)
+
+    def unpacked(self, x: Value) -> Value:
+        return x if self.axis is None else unmerged(x, self.member[0], self.axis)
 
 
 def _fitted(term: Value, operand: Value) -> Value:

@@ -5,18 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from veles_lite.ops.batching.axes import merged
+from veles_lite.ops.batching.merging import merged
 from veles_lite.ops.batching.replay import Batch, batches
-from veles_lite.ops.batching.rows import in_one_batch, side_by_side
+from veles_lite.ops.batching.rows import in_one_batch
 from veles_lite.ops.convolution import Conv, WeightGradient
 from veles_lite.ops.creation import arange, zeros
 from veles_lite.ops.elementwise import where
 from veles_lite.ops.gathering import scatter_add
 from veles_lite.ops.graph import Value, emit
 from veles_lite.ops.products import MatMul
-from veles_lite.ops.sizes import is_one
+from veles_lite.ops.sizes import Marked, is_one
 from veles_lite.ops.symbolic import extent
 from veles_lite.ops.views import with_shape
+
+# Narrower matrices are worth a copy that puts them side by side, as the columns of one product.
+_FEW_COLUMNS = 32
 
 
 @batches(MatMul)
@@ -33,6 +36,8 @@ def _matmul(batch: Batch, op: MatMul) -> Sequence[Value]:
     if is_one(columns) and not batch.is_mapped[0]:  # the members' vectors are the rows of one matrix
         vectors, matrix = with_shape(batch.inputs[1], (size, inner)), with_shape(batch.inputs[0], (rows, inner))
         product = emit(op, [vectors, matrix.T], (size, rows))
+    elif not (batch.is_mapped[0] or isinstance(columns, Marked)) and columns < _FEW_COLUMNS:
+        return batch.side_by_side(op, [batch.inputs[0], merged(batch.inputs[1], 1)], y.ndim - 1)
     elif is_one(inner):  # outer products, as in each sample's gradient, can fuse with what reads them
         product = with_shape(batch.mapped(0), (size, rows, 1)) * batch.inputs[1]
     else:
@@ -58,9 +63,9 @@ def _convolution(batch: Batch, op: Conv) -> Sequence[Value]:
         return in_one_batch(batch, op, shared=[1])
     weights = merged(batch.inputs[1], last)
     if not (batch.is_mapped[0] or op.transposed or op.groups > 1):  # more filters on the same images
-        return side_by_side(batch, op, [batch.inputs[0], weights], [last])
+        return batch.side_by_side(op, [batch.inputs[0], weights], last)
     grouped = replace(op, groups=op.groups * batch.size)
-    return side_by_side(batch, grouped, [merged(batch.mapped(0), last), weights], [last])
+    return batch.side_by_side(grouped, [merged(batch.mapped(0), last), weights], last)
 
 
 @batches(WeightGradient)
@@ -68,6 +73,6 @@ def _weight_gradient(batch: Batch, op: WeightGradient) -> Sequence[Value]:
     last = batch.node.inputs[0].ndim - 1
     target = merged(batch.mapped(1), last)
     if not (batch.is_mapped[0] or op.groups > 1):
-        return side_by_side(batch, op, [batch.inputs[0], target], [last])
+        return batch.side_by_side(op, [batch.inputs[0], target], last)
     grouped = replace(op, groups=op.groups * batch.size)
-    return side_by_side(batch, grouped, [merged(batch.mapped(0), last), target], [last])
+    return batch.side_by_side(grouped, [merged(batch.mapped(0), last), target], last)

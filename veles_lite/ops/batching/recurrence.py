@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from veles_lite.ops.batching.axes import merged
+from veles_lite.ops.batching.merging import merged
 from veles_lite.ops.batching.replay import Batch, batches, in_turn
-from veles_lite.ops.batching.rows import in_one_batch, side_by_side
+from veles_lite.ops.batching.rows import in_one_batch
 from veles_lite.ops.graph import Value
 from veles_lite.ops.recurrence import Recur, RecurGradient
 
@@ -18,7 +18,7 @@ def _recur(batch: Batch, op: Recur) -> Sequence[Value]:
     weights, bias = batch.inputs[1:3]
     lengths = [merged(batch.mapped(place)) for place in range(4, len(batch.inputs))]
     inputs = [merged(batch.mapped(0)), weights, bias, merged(batch.mapped(3), 1), *lengths]
-    return side_by_side(batch, op, inputs, [0, 1, 0, 0])
+    return batch.side_by_side(op, inputs, 0, 1, 0, 0)
 
 
 @batches(RecurGradient)

@@ -5,12 +5,14 @@ A mapped value has one axis more than the member's value that it stands for, in 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.batching.axes import for_each
+from veles_lite.ops.batching.merging import merged, merged_axis, merged_shape, unmerged
 from veles_lite.ops.control.scanning import scanned
 from veles_lite.ops.graph import Node, Operation, Value
 from veles_lite.ops.subgraph import Subgraph, parameter
@@ -37,9 +39,22 @@ class Batch:
     def all_mapped(self) -> list[Value]:
         return [self.mapped(place) for place in range(len(self.inputs))]
 
+    @property
+    def merged_axis(self) -> int | None:
+        return merged_axis(x for x, is_mapped in zip(self.inputs, self.is_mapped, strict=True) if is_mapped)
+
+    def all_merged(self, axis: int) -> list[Value]:
+        return [merged(x, axis) for x in self.all_mapped]
+
     def emit(self, op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
         """A node that gives all members' outputs."""
         return Node(op, inputs, [((self.size, *y.shape), y.dtype) for y in self.node.outputs]).outputs
+
+    def side_by_side(self, op: Operation, inputs: Sequence[Value], *axes: int) -> list[Value]:
+        """The outputs, from a node that gives them merged along an axis: one for all, or one for each."""
+        pairs = [*zip(self.node.outputs, itertools.cycle(axes))]
+        wholes = Node(op, inputs, [(merged_shape(y.shape, self.size, axis), y.dtype) for y, axis in pairs]).outputs
+        return [unmerged(whole, y.shape, axis) for whole, (y, axis) in zip(wholes, pairs, strict=True)]
 
     def through(self, function: Callable[..., Sequence[Value]]) -> list[Value]:
         """The outputs, from a function of one member's inputs that gives the same as the node."""

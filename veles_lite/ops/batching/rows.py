@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 from veles_lite.ops.attending import Attention, AttentionGradient
-from veles_lite.ops.batching.axes import merged, merged_size, unmerged
+from veles_lite.ops.batching.merging import merged
 from veles_lite.ops.batching.replay import Batch, batches
 from veles_lite.ops.creation import ones_like, zeros_like
 from veles_lite.ops.graph import Node, Operation, Value, emit
@@ -22,19 +22,23 @@ from veles_lite.ops.random import RandomFlipShift
 from veles_lite.ops.resampling import Resample
 
 
-def side_by_side(batch: Batch, op: Operation, inputs: Sequence[Value], axes: Sequence[int]) -> Sequence[Value]:
-    """The outputs of a node that gives the members one after another, along one axis of each output."""
-    pairs, types = [*zip(batch.node.outputs, axes, strict=True)], []
-    for y, axis in pairs:
-        types.append(((*y.shape[:axis], merged_size(batch.size, y.shape[axis]), *y.shape[axis + 1 :]), y.dtype))
-    return [unmerged(whole, *pair) for whole, pair in zip(Node(op, inputs, types).outputs, pairs, strict=True)]
-
-
-@batches(Attention, AttentionGradient, Average, RandomFlipShift, Resample)
+@batches(Attention, AttentionGradient, RandomFlipShift)
 def in_one_batch(batch: Batch, op: Operation, shared: Container[int] = ()) -> Sequence[Value]:
     """For an operation with the samples first in all its outputs, and in all but its `shared` inputs."""
     inputs = [x if place in shared else merged(batch.mapped(place)) for place, x in enumerate(batch.inputs)]
-    return side_by_side(batch, op, inputs, [0] * len(batch.node.outputs))
+    return batch.side_by_side(op, inputs, 0)
+
+
+@batches(Average, Resample)
+def _each_channel_alike(batch: Batch, op: Operation) -> Sequence[Value]:
+    axis = image_axis(batch)
+    return batch.side_by_side(op, batch.all_merged(axis), axis)
+
+
+def image_axis(batch: Batch) -> int:
+    """For an operation on images that can take the members as more samples, or as more channels."""
+    last = batch.node.outputs[0].ndim - 1
+    return last if batch.merged_axis == last == batch.node.inputs[0].ndim - 1 else 0
 
 
 @batches(Softmax, SoftmaxGradient, LocalResponse, LocalResponseGradient)

@@ -19,7 +19,8 @@ from veles_lite.ops.control.scanning import Scan, scanned
 from veles_lite.ops.creation import zeros_like
 from veles_lite.ops.differentiation import gradients
 from veles_lite.ops.elementwise import Elementwise
-from veles_lite.ops.graph import Gradients, Node, Value
+from veles_lite.ops.graph import Gradients, Node, Value, ancestors
+from veles_lite.ops.leaves import Load
 from veles_lite.ops.products import MatMul, outer_sum
 from veles_lite.ops.subgraph import Subgraph, nodes_between, parameter
 from veles_lite.ops.views import Reshape, Transpose, with_shape
@@ -46,19 +47,20 @@ def scan_gradients(op: Scan, node: Node, dys: Gradients, wanted: Sequence[bool])
     to_stack = [*dict.fromkeys([*of_entries.values(), *(value for total in sums.values() for value in total.stacked)])]
 
     results = [*of_carries, *running.values(), *to_stack]
-    _require_repeatable(nodes_between([*body.inputs, *seeds.values()], results))
-    residuals = residuals_of(op, [*seeds.values()], results)
+    outer = _from_outside(body, [*seeds.values()], results)
+    _require_repeatable(nodes_between([*body.inputs, *seeds.values(), *outer], results))
+    residuals = residuals_of(op, [*seeds.values(), *outer], results)
     keeping = replace(op, body=Subgraph(body.inputs, (*body.results, *residuals)))
     stacks = dict(zip(residuals, keeping(node.inputs)[len(dys) :], strict=True))
     stacks |= zip(op.split(body.inputs)[1], xs, strict=True)
     stacks |= {seeds[place]: dy for place in stacked if (dy := dys[place]) is not None}
 
     to_stack = [value for value in to_stack if value not in stacks]
-    inputs = (*(seeds[place] for place in carried), *stacks, *body.inputs[first_captured:])
+    inputs = (*(seeds[place] for place in carried), *stacks, *body.inputs[first_captured:], *outer)
     backward = Subgraph(inputs, (*of_carries, *running.values(), *to_stack))
 
     def step(carries: Sequence[Value], entries: Sequence[Value]) -> Sequence[Value]:
-        results = backward.replay([*carries[: len(carried)], *entries, *captured])
+        results = backward.replay([*carries[: len(carried)], *entries, *captured, *outer])
         for place in range(len(carried), len(carries)):
             results[place] += carries[place]
         return results
@@ -89,6 +91,17 @@ def _carried(op: Scan, varied: Sequence[int], dys: Gradients) -> list[int]:
         if more <= places:
             return [place for place in carries if place in places]
         places |= more
+
+
+def _from_outside(body: Subgraph, seeds: Sequence[Value], results: Sequence[Value]) -> list[Value]:
+    """What the gradient reads beside the body's inputs: the lengths of sequences, which it masks by."""
+    given, first = {*body.inputs, *seeds}, min(x.node.serial for x in body.inputs)
+
+    def is_outside(value: Value) -> bool:
+        return value not in given and (value.node.serial < first or isinstance(value.node.op, Load))
+
+    nodes = ancestors((y.node for y in results if y not in given), lambda x: x in given or is_outside(x))
+    return [*dict.fromkeys(x for node in nodes for x in node.inputs if is_outside(x))]
 
 
 def _require_repeatable(nodes: Sequence[Node]) -> None:

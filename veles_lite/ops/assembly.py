@@ -17,7 +17,7 @@ from veles_lite.ops.gathering import rearranged
 from veles_lite.ops.graph import Operand, Value, emit
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked, refuse_across_sequences
-from veles_lite.ops.sizes import Marked, Samples, as_shape, axis_of, broadcast_shapes, is_ragged, time_axes
+from veles_lite.ops.sizes import Samples, as_shape, axis_of, broadcast_shapes, is_one, is_ragged, time_axes
 from veles_lite.ops.slicing import Assemble, Slice, sliced
 from veles_lite.ops.steps import Steps
 from veles_lite.ops.symbolic import Symbolic, extent, extents
@@ -122,6 +122,8 @@ def pad(
         place = _block([before for before, _ in sides], x.padded_shape)
         y = masked(x, grown, x.dtype.type(constant_values).item())
         y = emit(Assemble(extents(shape), (place,), float(constant_values)), [y], tuple(shape), x.dtype)
+    if mode == "reflect" and not {*grown}.isdisjoint(time_axes(x.shape)):
+        return y  # ONNX's Pad fails on a sequence that is shorter than its border
     return named(y, "pad", x, sides=sides, mode=mode, value=constant_values)
 
 
@@ -152,11 +154,11 @@ def tile(x: Operand, reps: int | Sequence[int]) -> Value:
     x = expand_dims(x, range(len(times) - x.ndim))
     counts = [1] * (x.ndim - len(times)) + [*times]
     for axis in time_axes(x.shape):
-        if counts[axis] > 1:
+        if not is_one(counts[axis]):
             x, counts[axis] = rearranged(x, arange(x.shape[axis] * counts[axis]) % x.shape[axis], axis), 1
     pairs = [*zip(counts, x.shape, strict=True)]
     copies = broadcast_to(expand_dims(x, range(0, 2 * x.ndim, 2)), [size for pair in pairs for size in pair])
-    return reshape(copies, [size if count == 1 and isinstance(size, Marked) else count * size for count, size in pairs])
+    return reshape(copies, [size if is_one(count) else count * size for count, size in pairs])
 
 
 def _block(corner: Sequence[int], shape: Shape) -> Slice:

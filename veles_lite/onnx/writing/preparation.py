@@ -11,6 +11,7 @@ import numpy as np
 from veles_lite.onnx.writing import arithmetic
 from veles_lite.onnx.writing.control import Loop
 from veles_lite.onnx.writing.draft import WRITERS, UnwritableError, kind_of
+from veles_lite.ops.attending import Attention
 from veles_lite.ops.control.branches import Cond
 from veles_lite.ops.control.nesting import Control
 from veles_lite.ops.control.repeating import While
@@ -18,11 +19,15 @@ from veles_lite.ops.control.scanning import Scan
 from veles_lite.ops.convolution import Conv
 from veles_lite.ops.creation import ones
 from veles_lite.ops.elementwise import Elementwise
-from veles_lite.ops.graph import Node, Operation, Value, emit, scoped
+from veles_lite.ops.graph import Node, Operation, Type, Value, emit, scoped
 from veles_lite.ops.leaves import Load
-from veles_lite.ops.pooling import Average
-from veles_lite.ops.sizes import time_axes
+from veles_lite.ops.masks import masked
+from veles_lite.ops.pooling import Average, SelectPool
+from veles_lite.ops.products import MatMul
+from veles_lite.ops.recurrence import Recur
+from veles_lite.ops.sizes import is_ragged, time_axes
 from veles_lite.ops.subgraph import Parameter, Subgraph, nodes_between, parameter
+from veles_lite.ops.symbolic import extent
 from veles_lite.ops.views import Named
 
 # Their writers lay the weights out anew. With weights that are computed, their parts are written.
@@ -38,7 +43,7 @@ def operands_of(node: Node) -> Sequence[Value]:
 
 def prepared(inputs: Sequence[Value], outputs: Sequence[Value]) -> Sequence[Value]:
     """The same outputs. They must follow from the inputs and from constants."""
-    outputs = _copy(Subgraph((*inputs,), (*outputs,)), inputs).results
+    outputs = _copy(Subgraph((*inputs,), (*map(masked, outputs),)), inputs).results
     for node in nodes_between(inputs, outputs):
         if isinstance(node.op, Load):
             raise UnwritableError(node, "random values")
@@ -51,7 +56,7 @@ def _copy(body: Subgraph, inputs: Sequence[Value]) -> Subgraph:
 
 
 def _prepared(read: set[Value], node: Node, inputs: Sequence[Value], operands: Sequence[Value]) -> Sequence[Value]:
-    op, types = node.op, [y.type for y in node.outputs]
+    op, types = node.op, [*map(_plain_type, node.outputs)]
     if isinstance(op, Load):
         return node.outputs
     with scoped(node.scope):
@@ -70,8 +75,30 @@ def _are_constant(values: Sequence[Value]) -> bool:
     return not any(isinstance(node.op, Load | Parameter) for node in nodes_between((), values))
 
 
+def _plain_type(value: Value) -> Type:
+    """Sequences of computed lengths are written as padded arrays. Their masks are nodes already."""
+    return tuple(extent(size) if is_ragged(size) else size for size in value.shape), value.dtype
+
+
+def _with_masks(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
+    """The parts of a node on sequences of computed lengths, which ONNX's own operator for it wouldn't heed."""
+    match node.op:
+        case Named():
+            return inputs
+        case MatMul(ragged="rows"):
+            return [emit(MatMul(), inputs[:2], *_plain_type(node.outputs[0]))]
+        case SelectPool() if len(inputs) > 1:
+            raise UnwritableError(node, "windows that reach past computed lengths")
+        case Attention() | Recur():
+            return node.op.composed(node, *inputs)
+    return None
+
+
 def _parts(node: Node, inputs: Sequence[Value], read: set[Value]) -> Sequence[Value] | None:
     """ONNX's operators give none of the further outputs that gradients read, such as a norm's statistics."""
+    has_lengths = any(is_ragged(size) for x in (*node.inputs, *node.operands, *node.outputs) for size in x.shape)
+    if has_lengths and (parts := _with_masks(node, inputs)) is not None:
+        return parts
     if isinstance(node.op, Average) and node.op.transposed:
         return [_spread(node, node.op, *inputs)]
     if kind_of(node) in WRITERS and read.isdisjoint(node.outputs[1:]):
@@ -94,13 +121,13 @@ def _opened(op: Control, inputs: Sequence[Value]) -> tuple[Operation, Sequence[V
     match op:
         case Scan():
             count = op.carries + op.sequences
-            own = *(parameter(*x.type) for x in op.body.inputs[:count]), *inputs[count:]
+            own = *(parameter(*_plain_type(x)) for x in op.body.inputs[:count]), *inputs[count:]
             return replace(op, body=_copy(op.body, own)), inputs
         case Cond():
             return Cond(*(_copy(branch, inputs[1:]) for branch in op.subgraphs)), inputs
         case While():
             (begins,), captured = _copy(op.test, inputs).results, inputs[op.carries :]
-            body = _copy(op.body, [*(parameter(*x.type) for x in op.body.inputs[: op.carries]), *captured])
+            body = _copy(op.body, [*(parameter(*_plain_type(x)) for x in op.body.inputs[: op.carries]), *captured])
             goes_on = _copy(op.test, [*body.results, *captured]).results
             return Loop(Subgraph(body.inputs, (*goes_on, *body.results)), op.carries), [begins, *inputs]
     raise NotImplementedError(type(op))

@@ -21,6 +21,7 @@ from veles_lite.compiler.fields import align_fields
 from veles_lite.compiler.folding import fold_scales
 from veles_lite.compiler.fusion import Fusion, Group
 from veles_lite.compiler.graph import Graph
+from veles_lite.compiler.lookups import move_whole_lines
 from veles_lite.compiler.lowering import lower
 from veles_lite.compiler.lowering.merging import merged
 from veles_lite.compiler.lowering.stages import staged
@@ -86,6 +87,8 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
     if has_loops and target is not None:
         graph = prune(lift_products(graph, target)) if fuse else graph
         graph = keep_histories(graph, partial(moves_pointers, device=options.device))
+    if fuse and not options.free:
+        graph = move_whole_lines(graph)
     if target is not None or options.precision == "int8":
         graph = simplify(graph, constants, options.free)
     if options.precision == "int8":

@@ -9,11 +9,11 @@ import numpy as np
 
 from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
-from veles_lite.ops.elementwise import astype, clip, where
+from veles_lite.ops.elementwise import astype, where
 from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import Constant, Iota, Scalar, as_value
 from veles_lite.ops.masks import masked, refuse_across_sequences
-from veles_lite.ops.sizes import axis_of, broadcast_shapes, is_ragged, time_axes
+from veles_lite.ops.sizes import Samples, axis_of, broadcast_shapes, is_ragged, time_axes
 from veles_lite.ops.steps import TOO_SHORT, Steps
 from veles_lite.ops.symbolic import extent, extents
 from veles_lite.ops.views import broadcast_to, reshape, stretched, with_shape
@@ -78,24 +78,22 @@ def take(x: Operand, indices: Operand, axis: int | None = None) -> Value:
     """The entries of an axis that the indices name. Without an axis, x is flattened."""
     x, axis = (reshape(x, -1), 0) if axis is None else (as_value(x), axis)
     chosen = checked_indices(indices, x, axis := axis_of(axis, x.ndim))
-    return _taken(_zero_past_the_ends(x, axis), chosen, axis)
+    return rearranged(_zero_past_the_ends(x, axis), chosen, axis)
 
 
 def rearranged(x: Value, places: Operand, axis: int) -> Value:
     """As `take`, for places that lie within each sequence wherever the result isn't padding."""
-    places = as_value(places)
-    return _taken(x, clip(places, 0, x.padded_shape[axis] - 1) if places.awaits_batch else places, axis)
-
-
-def _taken(x: Value, indices: Value, axis: int) -> Value:
+    indices = as_value(places)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     shape = (*before, *indices.shape, *after)
     if not indices.awaits_batch:
         return _gathered(x, indices, axis, False, shape)
     # Each sample has its own indices.
-    each = stretched(with_shape(indices, indices.shape + (1,) * len(after)), shape)
-    flat = shape if indices.ndim == 1 else (*before, indices.padded_size, *after)
-    return with_shape(_gathered(x, with_shape(each, flat), axis, True, flat), shape)
+    line = tuple(size if isinstance(size, Samples) else 1 for size in after)
+    each = masked(stretched(with_shape(indices, indices.shape + (1,) * len(after)), (*before, *indices.shape, *line)))
+    count = indices.shape[0] if indices.ndim == 1 else indices.padded_size
+    each = stretched(with_shape(each, (*before, count, *line)), (*before, count, *after))
+    return with_shape(_gathered(x, each, axis, True, each.shape), shape)
 
 
 def _zero_past_the_ends(x: Value, axis: int) -> Value:

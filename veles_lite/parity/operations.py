@@ -79,6 +79,7 @@ OPERATION_CASES = [
     case("attention, causal", (2, 70, 2, 9), lambda x: ops.attention(*ops.split(x.swapaxes(1, 2), 3, 3), causal=True)),
     case("attention, masked", (2, 2, 37, 19), _masked_attention),
     case("attention, a bias and dropout", (2, 2, 7, 7), lambda x: ops.attention(x, x, x, mask=x[:, :1], dropout=0.3)),
+    case("gather lines", (3, 7, 19), lambda x: ops.take_along_axis(x, x[..., :4].argmax(1)[..., None] - 3, 1)),
     case("gather", (3, 7, 5), lambda x: x[:, [6, 0, -1, 2]] * ops.take_along_axis(x, x.argmax(1, keepdims=True), 1)),
     case("scatter", (3, 7, 5), lambda x: ops.scatter_add(x, abs(_integers(x)) % 7, x * x, axis=1)),
     case("random values", (3, 37), lambda x: x * ops.normal(x.shape)),

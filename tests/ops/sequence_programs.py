@@ -109,6 +109,9 @@ SAME_STEPS = {
     ),
     "a scatter to the end": lambda x, _: ops.scatter_add(x, np.array([[[-1]]]), x.mean(1, keepdims=True), axis=1),
     "the mean of the last three": lambda x, _: x - x[:, -3:].mean(1, keepdims=True),
+    "the mean at each step": lambda x, _: (
+        ops.repeat(x.mean(1, keepdims=True), time(x), axis=1) * ops.tile(x[:, -1:], (1, time(x), 1))
+    ),
     "a flip": lambda x, _: ops.flip(x, 1),
     "a flip by a slice": lambda x, _: x[:, ::-1, ::-1],
     "a flip by indices": lambda x, _: x[:, -1 - steps(x)],
@@ -122,6 +125,7 @@ SAME_STEPS = {
     "neighbours": lambda x, _: x[:, ops.clip(steps(x)[:, None] + np.arange(-1, 2), 0, time(x) - 1)].sum(2),
     "a norm over the time": lambda x, _: ops.layer_norm(x.mT, epsilon=0.1).mT,
     "a softmax over the time": lambda x, _: ops.softmax(x, axis=1) + ops.logsumexp(x, axis=1, keepdims=True),
+    "by hand": by_hand,
     "a running mean": lambda x, _: (steps(x)[:, None] >= steps(x)) / time(x) @ x,
 }
 OTHER_STEPS = {
@@ -136,7 +140,7 @@ OTHER_STEPS = {
     "a border of zeros": padding((1, 2)),
     "a border of twos": padding((1, 2), constant_values=2),
     "edges": padding((2, 1), "edge"),
-    "reflections": lambda x, table: padding((1, 2), "reflect")(padding((1, 1))(x, table), table),
+    "reflections": padding((2, 9), "reflect"),
     "wrapped": padding((1, 1), "wrap"),
     "each step twice": lambda x, _: ops.repeat(x, 2, axis=1),
     "all steps twice": lambda x, _: ops.tile(x, (1, 2, 1)),
@@ -165,15 +169,13 @@ TRANSFORMS = {
     "mapped features": lambda x, _: vmap(lambda x: ops.softmax(x[:, ::-1], axis=1), 2, 2)(x),
 }
 NOT_EXPORTED = {
-    "by hand": by_hand,
     "computed lengths": lambda x, _: ops.with_lengths(x, (ops.lengths(x) + 1) // 2),
-    "far reflections": padding((7, 9), "reflect"),
     "an uneven mean": lambda x, _: ops.avg_pool(x, 3, 2, 1, ceil_mode=True),
     "a mean without the border": lambda x, _: ops.avg_pool(x, 3, 1, 1, count_padding=False),
     "overlapping windows": lambda x, _: ops.depool(*ops.max_pool(x + steps(x)[:, None] / 99, 3, 2, 1)),
 }
-IDIOMS = SAME_STEPS | OTHER_STEPS | LONG_ENOUGH
-ALL = IDIOMS | TRANSFORMS | NOT_EXPORTED
+IDIOMS = SAME_STEPS | OTHER_STEPS | LONG_ENOUGH | TRANSFORMS
+ALL = IDIOMS | NOT_EXPORTED
 LAYERS = [
     lambda: u.FullyConnected(FEATURES),
     lambda: u.Conv(FEATURES, 3, padding=1),

@@ -10,9 +10,9 @@ import onnxruntime
 import pytest
 
 from tests.models.test_travel import without_classes
-from tests.ops.sequence_programs import ALL, FEATURES, IDIOMS, NOT_EXPORTED, TABLE
+from tests.ops.sequence_programs import ALL, FEATURES, IDIOMS, TABLE, TRANSFORMS
 from tests.units.layers.test_own_layers import layer_of
-from veles_lite import BadFormatError, jit, ops
+from veles_lite import BadFormatError, grad, jit, ops
 from veles_lite import units as u
 from veles_lite.testing import assert_close
 from veles_lite.units import Sequences
@@ -127,6 +127,41 @@ def test_an_exported_file_takes_any_length(name):
         assert_close(session.run(None, {"input": np.stack([x, -x])})[0], alone(idioms, [x, -x]))
 
 
+@pytest.mark.parametrize(
+    "last",
+    [
+        u.Sigmoid,
+        lambda: u.Sequential(u.FullyConnected(3), u.GlobalAvgPooling()),
+        lambda: u.GRU(3, reverse=True),
+        lambda: u.MultiHeadAttention(2),
+        lambda: everything({name: ALL[name] for name in ("a flip by indices", "edges", "a softmax over the time")}),
+    ],
+)
+def test_lengths_that_are_computed_of_plain_arrays_are_exported(last):
+    layers = [u.PRelu(), layer_of(until_negative), last()]
+    data = WIDE.padded, np.asarray(u.Sequential(*copy.deepcopy(layers))(WIDE.padded, "numpy"))
+    training = u.Training(u.Dataset(data, data), layers, u.MeanSquaredError(), u.SGD(0), epochs=1)
+    training.fit("numpy")
+    session = onnxruntime.InferenceSession(training.as_model().as_onnx().SerializeToString())
+    assert_close(session.run(None, {"input": WIDE.padded})[0], training.predict(WIDE.padded))
+
+
+@pytest.mark.parametrize("name", ["computed lengths", "an uneven mean"])
+def test_what_a_free_time_can_not_do_is_not_exported(name):
+    with pytest.raises(BadFormatError, match="exported graph"):
+        predicting({name: ALL[name]}).as_model().as_onnx()
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("lengths", ["given", "computed"])
+def test_the_gradients_of_loops_have_gradients(name, lengths):
+    def slope(x, table):
+        x = ALL["computed lengths"](x, table) if lengths == "computed" else x
+        return grad(lambda x: ops.sin(ALL[name](x, table)).sum())(x)
+
+    assert_as_alone({name: slope}, "numpy")
+
+
 def test_a_snapshot_takes_any_length_without_the_class(tmp_path, monkeypatch):
     idioms = {name: idiom for name, idiom in ALL.items() if name != "by hand"}
     expected = alone(idioms, OTHERS)
@@ -138,7 +173,7 @@ def test_a_snapshot_takes_any_length_without_the_class(tmp_path, monkeypatch):
 
 
 def test_a_snapshot_that_takes_the_padding_keeps_its_length(tmp_path, monkeypatch):
-    idioms = {"by hand": NOT_EXPORTED["by hand"]}
+    idioms = {"by hand": ALL["by hand"]}
     expected = alone(idioms, WIDE[2:])
     predicting(idioms, tmp_path)
     without_classes(monkeypatch)

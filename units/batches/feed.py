@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from veles_lite.array import Shape, Values
 from veles_lite.data.parts import as_parts
 from veles_lite.errors import BadFormatError
-from veles_lite.ops.steps import Lengths, Steps
+from veles_lite.ops.steps import Lengths
 from veles_lite.sequences import Sequences
 from veles_lite.units.batches.tensor import Live, Tensor
 
@@ -54,7 +54,7 @@ class Feed:
             if ragged:
                 lengths = Lengths(shape[0]) if earlier is None else earlier.inputs[0]
                 lengths.allocate(shape[:1], np.int32)
-                part.steps = Steps(shape[1], lengths)
+                part.end_at(lengths)
             if self.batch.parts and dtype.kind == "f":
                 part.gradient.allocate(shape, dtype)
 
@@ -63,6 +63,4 @@ class Feed:
             part = self._parts[key]
             part.write(values)
             if part.steps is not None:
-                (lengths,) = part.steps.inputs
-                lengths.write(values.lengths)
-                lengths.expect(lengths.peek())
+                part.steps.inputs[0].feed(values.lengths)

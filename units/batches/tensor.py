@@ -105,6 +105,10 @@ class Tensor(Array):
         """What `steps` stands for, to compare."""
         return self.steps and self.steps.key
 
+    def end_at(self, lengths: Lengths) -> None:
+        """It holds sequences of unequal length, and these are their lengths."""
+        self.steps = Steps(self.shape[1], lengths)
+
     def frozen(self) -> Self:
         other = super().frozen()
         other.live, other.steps = self.live, self.steps

@@ -17,7 +17,7 @@ from veles_lite.flow.unit import Unit, name_stem, wiring
 from veles_lite.ops import recording
 from veles_lite.ops.graph import DType, Value
 from veles_lite.ops.leaves import as_value
-from veles_lite.ops.steps import Steps
+from veles_lite.ops.sizes import time_axes
 from veles_lite.ops.views import named
 from veles_lite.transforms.guards import Guards
 from veles_lite.transforms.places import is_users
@@ -96,7 +96,7 @@ def _owners(called: Any) -> list[Unit]:
 
 def weights_for(layer: Layer, name: str, sizes: Shape, init: Init, trainable: bool, dtype: DType) -> Array:
     """The layer's array of this name, with its first values if it has none yet."""
-    if any(isinstance(size, Steps) for size in sizes):
+    if time_axes(sizes):
         raise BadFormatError(
             "it takes sequences of unequal length as (batch, time, features), since its weights can't depend on "
             "their length. Put an Embedding or a Reshape before it."

@@ -8,7 +8,7 @@ from veles_lite import ops, settings
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
 from veles_lite.ops.graph import input_text
-from veles_lite.ops.steps import Steps
+from veles_lite.ops.sizes import time_of
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.holdings import normal
 from veles_lite.units.layers.layer import Layer
@@ -35,12 +35,12 @@ class LearnedPositions(Layer):
             self.max_length = settings.integer("max_length", max_length)
 
     def forward(self, x: Value) -> Value:
-        steps, too_long = require_sequences(x).shape[1], f"is longer than its {self.max_length:,} positions."
+        steps, too_long = time_of(require_sequences(x).shape), f"is longer than its {self.max_length:,} positions."
         weights, places = self.parameter("weights", (self.max_length, x.shape[2]), init=normal(0.02)), positions(x, 1)
-        if isinstance(steps, Steps):
+        if steps is not None:
             steps.refuse(steps.table > self.max_length, too_long)
             places = ops.broadcast_to(places, x.shape[:2])  # so that the gradient knows each sample's padding
-        elif steps > self.max_length:
+        elif x.shape[1] > self.max_length:
             raise BadFormatError(f"its {input_text(x)} {too_long}")
         # Only padding can lie past the table's end.
         padded = x.padded_shape[1] > self.max_length or current_tracer().decoding is not None

@@ -22,7 +22,7 @@ from veles_lite.flow.gates import Bool
 from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.flow.steady import Steady
 from veles_lite.kernels.launch import Launch, ceil_div, teams
-from veles_lite.ops.steps import Lengths, Steps
+from veles_lite.ops.steps import Lengths
 from veles_lite.sequences import Sequences
 from veles_lite.units.batches.tensor import Live, Targets, Tensor, parts_of, steps_of
 from veles_lite.units.loading import shuffle as shuffling
@@ -194,7 +194,7 @@ class Loader(KernelUnit, Steady):
         tensor.known = {} if self._scaling(key) else known
         if isinstance(values, Sequences):
             lengths = self._arrays["lengths", key[1]] = Lengths(batch)
-            tensor.steps = Steps(values.shape[1], lengths)
+            tensor.end_at(lengths)
             lengths.expect(np.concatenate([part.lengths for part in given.values() if isinstance(part, Sequences)]))
 
     def _scaling(self, key: Key) -> Scaling | None:

@@ -11,9 +11,9 @@ from veles_lite.ops.graph import Value
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import as_value, constant, lengths_of
 from veles_lite.ops.masks import masked
-from veles_lite.ops.sizes import Samples, time_of
-from veles_lite.ops.steps import Lengths, Steps
-from veles_lite.ops.views import with_shape
+from veles_lite.ops.sequences import as_sequences
+from veles_lite.ops.sizes import time_of
+from veles_lite.ops.steps import Lengths
 from veles_lite.sequences import Sequences, padded_sequences
 
 
@@ -28,10 +28,7 @@ def predicted(predict: Callable[[Any], Any], output: Any) -> Any:
 def _traced(part: Values | Sequences) -> Value:
     if not isinstance(part, Sequences):
         return constant(np.asarray(part))
-    (batch, steps, *rest), lengths = part.shape, Lengths(len(part))
-    lengths.write(part.lengths)
-    lengths.expect(part.lengths)
-    return with_shape(constant(part.padded), (Samples(batch), Steps(steps, lengths), *rest))
+    return as_sequences(constant(part.padded), Lengths.of(part.lengths))
 
 
 def _result(y: Value, values: Values) -> Values | Sequences:

@@ -1,7 +1,5 @@
 """Counting what each loss will be divided by in a group of batches, before the first of them is learned from."""
 
-import functools
-
 import numpy as np
 
 from veles_lite import ops
@@ -14,9 +12,8 @@ from veles_lite.ops import Value
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import constant
 from veles_lite.ops.printing import muted
-from veles_lite.ops.sizes import Samples
-from veles_lite.ops.steps import Lengths, Steps
-from veles_lite.ops.views import with_shape
+from veles_lite.ops.sequences import as_sequences
+from veles_lite.ops.steps import Lengths
 from veles_lite.units.batches.tensor import Targets, parts_of, steps_of
 from veles_lite.units.loading.loader import Loader
 from veles_lite.units.losses.loss import Loss
@@ -75,23 +72,17 @@ def _denominators(loss: Loss, batch: dict[Array, Values]) -> Values:
     """The outputs are zeros, on which no count depends."""
     rows = len(next(iter(batch.values())))
 
-    @functools.cache
-    def time_in_the_batch(steps: Steps) -> Steps:
-        if steps.is_computed:
-            raise GraphError(
-                f"{loss}: its losses count different things, so accumulate must know the lengths ahead, but a layer "
-                "computes them. Use a larger batch_size in its place."
-            )
-        lengths = Lengths(rows)
-        lengths.write(steps.on_the_host(batch.__getitem__))
-        return Steps(steps.extent, lengths)
-
     def traced(array: Array) -> Value:
         shape, steps = (rows, *array.shape[1:]), steps_of(array)
         value = constant(batch[array]) if array in batch else ops.zeros(shape)
         if steps is None or steps.lengths is None:
             return value
-        return with_shape(value, (Samples(rows), time_in_the_batch(steps), *shape[2:]))
+        if steps.is_computed:
+            raise GraphError(
+                f"{loss}: its losses count different things, so accumulate must know the lengths ahead, but a layer "
+                "computes them. Use a larger batch_size in its place."
+            )
+        return as_sequences(value, Lengths.of(steps.on_the_host(batch.__getitem__)))
 
     found = []
     for head, _ in loss.heads().values():

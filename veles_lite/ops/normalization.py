@@ -17,9 +17,8 @@ from veles_lite.ops.collectives import AllReduce, all_reduced_moments, all_reduc
 from veles_lite.ops.elementwise import astype, maximum, sqrt, where
 from veles_lite.ops.graph import FLOAT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded
-from veles_lite.ops.sizes import axis_of
+from veles_lite.ops.sizes import axis_of, time_axes
 from veles_lite.ops.slicing import sliced
-from veles_lite.ops.steps import Steps
 from veles_lite.ops.views import broadcast_to, moveaxis, named, with_shape
 
 
@@ -148,7 +147,7 @@ def log_softmax(x: Operand, axis: int = -1) -> Value:
 def layer_norm(x: Operand, weights: Operand = 1.0, bias: Operand = 0.0, *, epsilon: float = 1e-5) -> Value:
     """The last axis, standardized to mean 0 and variance 1, and then times `weights`, plus `bias`."""
     x = astype(x, FLOAT)
-    if isinstance(x.shape[axis_of(-1, x.ndim)], Steps):
+    if axis_of(-1, x.ndim) in time_axes(x.shape):
         deviations = x - reductions.mean(x, -1, keepdims=True)
         return deviations / sqrt(reductions.var(x, -1, keepdims=True) + epsilon) * weights + bias
     inputs = [x, *(broadcast_to(astype(given, FLOAT), x.shape[-1:]) for given in (weights, bias))]
@@ -178,7 +177,8 @@ def batch_norm(
     entries = with_shape(entries, ()) if isinstance(entries, Value) else entries
     per_entry = 1 / maximum(entries, 1)
     # Sums are taken around a rough mean, since the squares of values far from zero would swallow their variance.
-    few = {a: slice(n // 4, None, (n + 1) // 2) for a, n in enumerate(x.shape[1:-1], 1) if not isinstance(n, Steps)}
+    sizes = {axis: size for axis, size in enumerate(x.shape[1:-1], 1) if axis not in time_axes(x.shape)}
+    few = {axis: slice(size // 4, None, (size + 1) // 2) for axis, size in sizes.items()}
     centre = reductions.mean(sliced(x, few), axes)
     deviations = x - centre
     rest, squares = (reductions.sum(terms, axes) * per_entry for terms in (deviations, deviations * deviations))

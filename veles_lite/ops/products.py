@@ -14,7 +14,7 @@ from veles_lite.ops.elementwise import promote
 from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import lengths_of
 from veles_lite.ops.masks import masked, require_batch
-from veles_lite.ops.sizes import Marked, Samples, batch_axes, broadcast_shapes
+from veles_lite.ops.sizes import Marked, Samples, batch_axes, broadcast_shapes, time_axes
 from veles_lite.ops.steps import Steps
 from veles_lite.ops.views import Transpose, broadcast_to, expand_dims, named, squeeze, with_shape
 
@@ -74,7 +74,7 @@ def matmul(x1: Operand, x2: Operand) -> Value:
     if b.ndim == 1:
         return squeeze(matmul(a, expand_dims(b, 1)), -1)
     (k,), stack = broadcast_shapes(a.shape[-1:], b.shape[-2:-1]), broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    if b.ndim == 2 and not any(isinstance(size, Steps) for size in b.shape) and (rows := _live_rows(a)) is not None:
+    if b.ndim == 2 and not time_axes(b.shape) and (rows := _live_rows(a)) is not None:
         return emit(MatMul(ragged="rows"), [a, b, rows], (*a.shape[:-1], b.shape[-1]))
     require_batch((*a.shape, *b.shape), k)
     a, b = broadcast_to(a, (*stack, a.shape[-2], k)), broadcast_to(b, (*(stack if b.ndim > 2 else ()), k, b.shape[-1]))

@@ -16,7 +16,7 @@ from veles_lite.ops.gathering import rearranged
 from veles_lite.ops.graph import Gradients, Node, Operation, Value, emit
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked
-from veles_lite.ops.steps import Steps
+from veles_lite.ops.sizes import time_of
 from veles_lite.ops.views import named
 from veles_lite.ops.window import as_images, per_axis, spatial_size
 from veles_lite.settings import Pair
@@ -86,16 +86,16 @@ class Resample(Operation):
 
 
 def resample(x: Value, rows: Taps, columns: Taps, fill: float = 0.0) -> Value:
-    if isinstance(x.shape[1], Steps):
+    if time_of(x.shape):
         raise BadFormatError("it can't take sequences of unequal length.")
     size = (len(rows.cells), len(columns.cells))[4 - x.ndim :]
     return emit(Resample(rows, columns, fill), [x], (x.shape[0], *size, x.shape[-1]))
 
 
 def upsample(x: Value, factor: Pair, mode: str, align_corners: bool) -> Value:
-    size, factors, steps = spatial_size(x), per_axis(x, "factor", factor), x.shape[1]
+    size, factors, steps = spatial_size(x), per_axis(x, "factor", factor), time_of(x.shape)
     rows, columns = (upsampling_taps(*pair, mode, align_corners) for pair in zip(size, factors, strict=True))
-    if not isinstance(steps, Steps):
+    if steps is None:
         y = resample(x, rows, columns)
     elif mode == "nearest":
         longer = steps.through(np.arange(steps.extent + 1) * factors[1], len(columns.cells))

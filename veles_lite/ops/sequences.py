@@ -11,7 +11,7 @@ from veles_lite.ops.graph import BOOL, INT, Operand, Value
 from veles_lite.ops.leaves import Constant, as_value, lengths_of
 from veles_lite.ops.masks import masked
 from veles_lite.ops.sizes import Samples, time_axes
-from veles_lite.ops.steps import Computed, Steps
+from veles_lite.ops.steps import Computed, Lengths, Steps
 from veles_lite.ops.symbolic import extent, refusal
 from veles_lite.ops.views import Named, as_plain, named, with_shape
 
@@ -55,6 +55,12 @@ def with_lengths(x: Operand, lengths: Operand) -> Value:
         steps = _computed(each, x.shape[1])
     shape = Samples(batch) if isinstance(steps, Steps) else x.shape[0], steps, *x.shape[2:]
     return masked(with_shape(masked(x, fill=False), shape), fill=False)
+
+
+def as_sequences(x: Value, lengths: Lengths) -> Value:
+    """For whoever feeds a trace: a padded input, whose lengths are in that array."""
+    batch, room, *rest = x.padded_shape
+    return with_shape(x, (Samples(batch), Steps(room, lengths), *rest))
 
 
 def _computed(lengths: Value, room: int) -> Steps:

@@ -31,6 +31,17 @@ class Lengths(Array):
         self.is_computed = is_computed
         """Whether a program writes them, so that the host can expect nothing."""
 
+    @classmethod
+    def of(cls, lengths: Values) -> Lengths:
+        array = cls(len(lengths))
+        array.feed(lengths)
+        return array
+
+    def feed(self, lengths: Values) -> None:
+        """Write those of one batch, and expect them."""
+        self.write(lengths)
+        self.expect(self.peek())
+
     def expect(self, lengths: Values) -> None:
         """Whoever feeds the input says here what is to come: one batch, or a whole data set."""
         self.expected = lengths

@@ -8,7 +8,7 @@ from veles_lite.array import Array
 from veles_lite.devices.device import Device
 from veles_lite.flow.unit import Unit
 from veles_lite.flow.workflow import Workflow
-from veles_lite.ops.steps import Lengths, Steps
+from veles_lite.ops.steps import Lengths
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.pooling import SelectingPooling
@@ -43,11 +43,10 @@ class FusedLayers(Workflow):
     def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
         values = self.input.read()
         if self.lengths is not None:
-            lengths = Lengths(len(values))
-            lengths.write(self.lengths.read())
-            self.batch.steps = Steps(values.shape[1], lengths)
             values = values * (np.arange(values.shape[1]) < self.lengths.read()[:, None])[..., None]
         self.batch.write(values)
+        if self.lengths is not None:
+            self.batch.end_at(Lengths.of(self.lengths.read()))
         self.batch.gradient.allocate(self.batch.shape, self.batch.dtype)
         # A first pass on the host finds the shapes.
         self._loss.target = self.output

@@ -14,10 +14,10 @@ from veles_lite.errors import BadFormatError
 from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.leaves import as_value, value_type
 from veles_lite.ops.numbers import Varying
-from veles_lite.ops.sizes import Samples, time_of
-from veles_lite.ops.steps import Lengths, Steps
+from veles_lite.ops.sequences import as_sequences
+from veles_lite.ops.sizes import time_of
+from veles_lite.ops.steps import Lengths
 from veles_lite.ops.symbolic import Symbolic
-from veles_lite.ops.views import with_shape
 from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.transforms.results import Result
 from veles_lite.transforms.tracing import Trace
@@ -78,8 +78,7 @@ class Input:
         """Whether there is more to `write` than a copy."""
         self.value = trace.load(self.array)
         if self._lengths is not None:
-            samples, steps, *rest = given.shape
-            self.value = with_shape(self.value, (Samples(samples), Steps(steps, self._lengths), *rest))
+            self.value = as_sequences(self.value, self._lengths)
 
     def write(self, leaf: Any) -> None:
         array = self.array
@@ -90,8 +89,7 @@ class Input:
         else:
             array.write(leaf)
         if self._lengths is not None:
-            self._lengths.write(leaf.lengths)
-            self._lengths.expect(self._lengths.peek())
+            self._lengths.feed(leaf.lengths)
 
 
 class Output:

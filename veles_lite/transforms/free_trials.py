@@ -25,9 +25,9 @@ from veles_lite.kernels.free_sizes import NotFreeError, is_free, size_at
 from veles_lite.ops.cost import require_affordable
 from veles_lite.ops.graph import Value, ancestors
 from veles_lite.ops.leaves import Constant, Load
-from veles_lite.ops.sizes import Samples, time_of
-from veles_lite.ops.steps import Lengths, Steps
-from veles_lite.ops.views import with_shape
+from veles_lite.ops.sequences import as_sequences
+from veles_lite.ops.sizes import time_of
+from veles_lite.ops.steps import Lengths
 from veles_lite.transforms.batch_size import traced_at
 from veles_lite.transforms.free_function import Form, FreeFunction, Results
 from veles_lite.transforms.guards import Guards
@@ -146,8 +146,7 @@ class Trials:
             inputs = [trace.load(array) for array in (*arrays, *lengths.values())]
             given = inputs[: len(arrays)]
             for place, own in lengths.items():
-                _, steps, *rest = shapes[place]
-                given[place] = with_shape(given[place], (Samples(rows), Steps(steps, own), *rest))
+                given[place] = as_sequences(given[place], own)
             results = traced_at(rows, lambda _: self._function(given))
             trial = _Trial(trace, [*arrays, *lengths.values()], inputs, results)
             nodes = ancestors(y.node for y in trial.outputs)

@@ -21,6 +21,10 @@ class BadFormatError(VelesError):
     """A wrong shape, type or value."""
 
 
+class NoGradientError(BadFormatError):
+    """A gradient is asked for through an operation that has none."""
+
+
 class GraphError(VelesError):
     """Units that are linked in a way that can't run."""
 

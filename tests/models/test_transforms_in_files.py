@@ -1,13 +1,15 @@
 """Loops, branches and transforms in a user's forward: in snapshots without its class, and exported."""
 
+import subprocess
+import sys
 from functools import partial
 
 import numpy as np
 import pytest
 
-from tests.models.test_travel import RNG, X, saved, stranger, without_classes
+from tests.models.test_travel import RNG, X, Y, saved, stranger, without_classes
 from tests.onnx import test_export
-from veles_lite import BadFormatError, custom_vjp, grad, ops, value_and_grad, vmap
+from veles_lite import BadFormatError, VelesError, custom_vjp, grad, ops, value_and_grad, vmap
 from veles_lite import units as u
 from veles_lite.snapshot import read_snapshot
 from veles_lite.testing import assert_close
@@ -192,6 +194,46 @@ def test_it_predicts_on_a_device(device, tmp_path, monkeypatch, forward):
     expected = saved(tmp_path / "model", layers_with(forward)).predict(X[:7])
     without_classes(monkeypatch)
     assert_close(u.load_model(tmp_path / "model", device).predict(X[:7]), expected)
+
+
+@pytest.mark.parametrize("around", [lambda layer: layer, u.Sequential])
+def test_a_layer_without_a_gradient_can_be_called_and_only_its_backward_raises(device, around):
+    layer = around(stranger(lambda self, x: ops.while_loop(lambda x: ops.max(x) > 1, lambda x: x / 2, x)))
+    assert layer(np.float32([[8, 2]]), device).tolist() == [[1, 0.25]]
+    with pytest.raises(BadFormatError, match="no gradient passes through a while_loop"):
+        layer.backward(np.ones((1, 2), np.float32))
+
+
+class Discounted(u.Loss):
+    rate = 0.5
+
+    def forward(self, output, target):
+        errors = vmap(grad(lambda row, label: ops.sum(ops.cos(row - label))))(output, target)
+        return ops.scan(lambda total, error: (self.rate * total + error**2, None), 0 * errors[:, 0], errors, axis=1)[0]
+
+
+def test_a_run_resumes_with_the_same_bits_unless_a_body_was_edited(tmp_path, monkeypatch):
+    def fitted(folder, epochs, **options):
+        training = u.Training(u.Dataset((X, Y)), layers_with(noisy), Discounted(), u.SGD(1e-3), epochs=epochs)
+        training.fit("numpy", out=tmp_path / folder, **options)
+        return read_snapshot(tmp_path / folder / "last.safetensors").tensors
+
+    whole, _ = fitted("whole", 2), fitted("cut", 1)
+    with monkeypatch.context() as patch, pytest.raises(VelesError, match="calls other operations"):
+        patch.setattr(Discounted, "rate", 0.25)
+        fitted("cut", 2, resume=True)
+    np.testing.assert_equal(fitted("cut", 2, resume=True), whole)
+
+
+def test_another_process_evaluates_a_loss_with_loops(tmp_path):
+    expected = saved(tmp_path / "model", layers_with(nested_loops), Discounted()).evaluate((X, Y)).loss
+    np.savez(tmp_path / "data", x=X, y=Y)
+    code = """if True:
+        import numpy as np
+        from veles_lite.units import load_model
+        print(load_model("model", "numpy").evaluate((*np.load("data.npz").values(),)).loss)"""
+    printed = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True).stdout
+    assert_close(float(printed), expected)
 
 
 def swapping(self, x):

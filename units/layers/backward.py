@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from numpy.typing import DTypeLike
 
 from veles_lite.array import Array
-from veles_lite.errors import GraphError
+from veles_lite.errors import GraphError, NoGradientError
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.traced import TracedUnit
 from veles_lite.flow.unit import Unit, wiring
@@ -60,6 +61,8 @@ class Backward(TracedUnit):
         """Set it if the unit never runs on batches of validation or test. Those then keep nothing for it."""
         self.on_standby = False
         """Whether it is there only in case somebody calls `backward`."""
+        self.refusal = ""
+        """On standby: why the layer's last call has no backward pass."""
         self._work.backward = self
 
     def stand_by(self) -> None:
@@ -106,7 +109,15 @@ class Backward(TracedUnit):
             seeds.append(seed_of(trace, loss, added[name].gradient) if weighed else (mean(loss), ones(())))
         with untraced():
             wanted = self._work.gradient_arrays(self.on_standby)
-        for array, term in backward_terms(tracer, seeds, wanted).items():
+        try:
+            terms, refusal = backward_terms(tracer, seeds, wanted), ""
+        except NoGradientError as error:
+            if not self.on_standby:
+                raise
+            terms, refusal = {}, error.args[0]
+        if self.on_standby:
+            trace.on_entry(partial(setattr, self, "refusal", refusal))
+        for array, term in terms.items():
             add_term(trace, self, array, wanted[array], term)
         for tensor in (tensor for tensor in results if len(tensor.gradient_writers) > 1):
             trace.before_region(tensor.gradient_terms.clear)

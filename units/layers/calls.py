@@ -13,7 +13,7 @@ from veles_lite.array import Array, as_numbers
 from veles_lite.compiler.precision import Precision, require_precision
 from veles_lite.data.parts import as_parts, each_part, from_parts
 from veles_lite.devices.device import Device
-from veles_lite.errors import BadFormatError, GraphError
+from veles_lite.errors import BadFormatError, GraphError, NoGradientError
 from veles_lite.ops.creation import ones, zeros_like
 from veles_lite.ops.differentiation import gradients
 from veles_lite.ops.graph import FLOAT, Value
@@ -41,6 +41,8 @@ class _Gradients:
     output: Tensor
     inputs: dict[str, Array]
     weights: list[Tensor]
+    refusal: str = ""
+    """Why there is no backward pass, which only matters once one is asked for."""
 
 
 class FunctionCalls:
@@ -83,6 +85,8 @@ class FunctionCalls:
         function, arrays = self._function, self._gradients
         if function is None or arrays is None:
             raise GraphError("call it on a batch before backward.")
+        if arrays.refusal:
+            raise NoGradientError(arrays.refusal)
         if not arrays.output.allocated:
             raise GraphError("backward needs a call that gave one array, or a dict of them.")
         write_gradient(arrays.output, dy)
@@ -115,8 +119,11 @@ class FunctionCalls:
         _keep_offsets(tracer)
         arrays = _Gradients(Tensor(), {}, [array for array in tracer.sources if isinstance(array, Tensor)])
         if all(isinstance(part, Value) for part in as_parts(y).values()):
-            with trace.at(position=1, region=1):
-                _trace_backward(trace, tracer, as_parts(arguments[0]) if arguments else {}, as_parts(y), arrays)
+            try:
+                with trace.at(position=1, region=1):
+                    _trace_backward(trace, tracer, as_parts(arguments[0]) if arguments else {}, as_parts(y), arrays)
+            except NoGradientError as error:
+                arrays.refusal = error.args[0]
         return y, arrays
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from veles_lite import settings
 from veles_lite.array import TRACE, Array, Shape, Values
 from veles_lite.devices.device import Device, Target
-from veles_lite.errors import BadFormatError, GraphError, VelesError, blame, shape_text
+from veles_lite.errors import BadFormatError, GraphError, NoGradientError, VelesError, blame, shape_text
 from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.flow.links import Default, data_links
 from veles_lite.flow.registry import is_built_in
@@ -156,6 +156,8 @@ class Layer(CompiledUnit):
                 return functions.backward(dy)
             if not wiring(self).ready or work.backward is None:
                 raise GraphError("call the layer on a batch before backward.")
+            if work.backward.refusal:
+                raise NoGradientError(work.backward.refusal)
             work.allocate_gradients(own_input=True)
             write_gradient(output_of(self), dy)
             work.backward.run()

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
-from veles_lite.errors import BadFormatError
+from veles_lite.errors import BadFormatError, NoGradientError
 from veles_lite.ops import recording
 from veles_lite.ops.control.nesting import closed, traced
 from veles_lite.ops.creation import zeros_like
@@ -119,7 +119,7 @@ class CustomVJP:
         """Its rule is reached only if the value needs a gradient."""
 
         def rule(*values: Value) -> Gradients:
-            raise BadFormatError(
+            raise NoGradientError(
                 f"{self.name} states its own gradient, but none for a value or a weight that isn't among the arguments "
                 "that it differentiates. Pass that as one, or put it through ops.stop_gradient."
             )

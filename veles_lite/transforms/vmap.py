@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from veles_lite.array import Array
-from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.errors import BadFormatError, NoGradientError, shape_text
 from veles_lite.ops.batching.axes import for_each, moved
 from veles_lite.ops.batching.replay import replayed
 from veles_lite.ops.creation import arange
@@ -208,7 +208,7 @@ def _padded(y: Any) -> Any:
     """A result as a plain array. Gradients mask by the marks on shapes, which know only one member's lengths."""
 
     def refuse(*values: Value) -> NoReturn:
-        raise BadFormatError(
+        raise NoGradientError(
             "no gradient passes through a vmap whose members have sequences of their own lengths. Take the gradient "
             "inside vmap, or call the function on the whole batch."
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 from veles_lite import limits
 from veles_lite.array import Values
-from veles_lite.errors import BadFormatError
+from veles_lite.errors import NoGradientError
 from veles_lite.ops.control.branches import as_predicate
 from veles_lite.ops.control.nesting import Control, closed, float_type, trace_a_turn, varied_inputs
 from veles_lite.ops.graph import INT, Gradients, Node, Operand, Value
@@ -55,7 +55,7 @@ class While(Control):
     def gradients(self, node: Node, dys: Gradients, wanted: Sequence[bool]) -> Gradients:
         if all(dys[place] is None for place in varied_inputs(self.body, self.carries, wanted) if place < self.carries):
             return ()  # the variables only decide the number of turns
-        raise BadFormatError(
+        raise NoGradientError(
             "no gradient passes through a while_loop, since nobody knows how many turns to keep. Use ops.scan over "
             "the most turns that it may take, with ops.where to hold the carry still, or put the loop's inputs through "
             "ops.stop_gradient."

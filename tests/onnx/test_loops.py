@@ -9,8 +9,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.onnx.graphs import check_against_onnxruntime, model_from, normal, operations_of, parsed
+from tests.onnx.graphs import by_onnxruntime, check_against_onnxruntime, model_from, normal, operations_of, parsed
 from veles_lite import BadFormatError, grad, jit, ops
+from veles_lite import units as u
 from veles_lite.models.imported import model_of
 from veles_lite.selection import as_device
 from veles_lite.testing import assert_close
@@ -48,6 +49,22 @@ class Nested(Cell):
         return h
 
 
+class Windows(Cell):
+    def forward(self, x):
+        h = torch.zeros(x.size(0), 5)
+        for i in range(x.size(1) - 2, -1, -1):
+            h = torch.tanh(self.given(x[:, i : i + 2]).sum(1) + self.kept(h))
+        return h
+
+
+class Unbound(Cell):
+    def forward(self, x):
+        h, entries = torch.zeros(x.size(0), 5), x.unbind(1)
+        for i in range(len(entries)):
+            h = torch.tanh(self.given(entries[i]) + self.kept(h))
+        return h
+
+
 class Halving(nn.Module):
     def forward(self, x):
         count = 0
@@ -78,6 +95,9 @@ class Reshaping(nn.Module):
         return x.reshape(x.size(0), count, -1)
 
 
+COMPILED = [Cell, Counted, Nested, Windows, Unbound]
+
+
 def scripted(kind):
     torch.manual_seed(0)
     module, file = kind(), io.BytesIO()
@@ -87,14 +107,14 @@ def scripted(kind):
     return module, onnx.load_from_string(file.getvalue())
 
 
-@pytest.mark.parametrize("kind", [Cell, Counted, Nested, Halving, Growing, Reshaping])
+@pytest.mark.parametrize("kind", [*COMPILED, Halving, Growing, Reshaping])
 def test_a_scripted_model(kind, device):
     model = model_of(proto := scripted(kind)[1], as_device(device), 2)
     for factor in (1, -100, 100, 1e9) if kind is Halving else (1,):
         check_against_onnxruntime(model, proto, {"x": factor * normal(3, 5, 4)})
 
 
-@pytest.mark.parametrize("kind", [Cell, Counted, Nested])
+@pytest.mark.parametrize("kind", COMPILED)
 def test_a_program_does_not_grow_with_the_turns(kind):
     model, counts = model_of(scripted(kind)[1], as_device("numpy"), 2), []
     for steps in (4, 40):
@@ -103,7 +123,7 @@ def test_a_program_does_not_grow_with_the_turns(kind):
     assert counts[0] == counts[1]
 
 
-@pytest.mark.parametrize("kind", [Cell, Counted, Nested])
+@pytest.mark.parametrize("kind", COMPILED)
 def test_a_loop_of_a_fixed_count_keeps_its_samples_apart_and_trains(kind):
     (module, proto), x = scripted(kind), normal(3, 5, 4)
     model = model_of(proto, as_device("numpy"), 2, (5, 4))
@@ -113,6 +133,17 @@ def test_a_loop_of_a_fixed_count_keeps_its_samples_apart_and_trains(kind):
     (module(given := torch.tensor(x, requires_grad=True)) ** 2).sum().backward()
     assert_close(found, given.grad)
     assert sorted(tensor.size for tensor in network.parameters()) == [5, 5, 20, 25]
+
+
+def test_it_is_trained_further_saved_and_exported(tmp_path):
+    x, network = normal(16, 5, 4), model_of(scripted(Cell)[1], as_device("numpy"), 2, (5, 4)).network()
+    before = network(x, "numpy", training=False)
+    training = u.Training(u.Dataset((x, np.zeros((16, 5, 5)))), [network], u.MeanSquaredError(), u.Adam(0.1), epochs=5)
+    training.fit("numpy")
+    training.save(tmp_path / "model")
+    model = u.load_model(tmp_path / "model", "numpy")
+    assert np.square(model.predict(x)).mean() < np.square(before).mean() / 2
+    assert_close(by_onnxruntime(model.as_onnx(), {"input": x})["output"], model.predict(x))
 
 
 POWER = """net (int64 n, float[3] x) => (float[3] y) { y = Loop (n, , x)
@@ -126,13 +157,17 @@ def test_one_program_serves_all_trip_counts(device):
     assert len([*model.session.function.programs]) == 1
 
 
-def test_a_loop_that_never_ends_raises(device):
-    text = """net (float[1, 4096] x) => (float[1, 4096] y) { go = Constant <value = bool {1}> ()  y = Loop (, go, x)
-        <body = b (int64 i, bool c, float[1, 4096] v) => (bool d, float[1, 4096] w) {
+def test_a_loop_that_never_ends_raises(device, monkeypatch):
+    monkeypatch.setattr("veles_lite.limits._WORK_PER_VALUE", 1)
+    text = """net (float[1, 256] x) => (float[1, 256] y) { go = Constant <value = bool {1}> ()  y = Loop (, go, x)
+        <body = b (int64 i, bool c, float[1, 256] v) => (bool d, float[1, 256] w) {
             t = Transpose (v)  square = Mul (t, v)  w = ReduceMax (square, first)
             top = ReduceMax <keepdims = 0> (w)  d = Equal (top, top) }> }"""
+    model, x = model_from(text, device=device, first=np.array([0])), np.ones((1, 256), np.float32)
     with pytest.raises(BadFormatError, match=r"goes on past \d+ turns"):
-        model_from(text, device=device, first=np.array([0])).run({"x": np.ones((1, 4096))})
+        model.run({"x": x})
+    with pytest.raises(BadFormatError, match=r"goes on past \d+ turns"):
+        model.network()(x, device)
 
 
 @pytest.mark.parametrize("directions", [(0, 0, 0), (1, 0, 1), (1, 1, 0)])

@@ -54,6 +54,11 @@ class TwoHeads(u.Layer):
         return {"vector": self.look(token)[:, 0], "older": age + 1}
 
 
+class Stepping(u.Layer):
+    def forward(self, x):
+        return ops.scan(lambda total, entry: (ops.tanh(total + entry), total), x[:, 0], x, axis=1)[1]
+
+
 def png(pixels):
     Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
@@ -69,6 +74,7 @@ def site(tmp_path_factory):
         "pictures": u.Training(pictures, [u.Conv(4), u.Relu(), u.FullyConnected(3)], scores()),
         "table": u.Training(u.load_dataset(ROWS, label="kind", missing="fill"), [u.FullyConnected(2)], scores()),
         "centred": u.Training(u.Dataset(normal(20, 3)), [u.FullyConnected(3), Centred()], squares()),
+        "stepping": u.Training(u.Dataset(normal(20, 3)), [u.FullyConnected(3), Stepping()], squares()),
         "heads": u.Training(u.Dataset((pairs, {"vector": normal(20, 2)})), [TwoHeads()], {"vector": squares()}),
         "sales": forecast.workflow(DAYS, "day", "sold", 3, epochs=1, width=4),
     }
@@ -322,3 +328,9 @@ def test_a_person_tries_it_in_a_browser(site, tmp_path):
         page.get_by_label(NASTY).fill("a")
         page.get_by_role("button", name="Predict").click()
         page.get_by_text("column 'size' are filled in").wait_for()
+
+
+def test_a_model_with_a_loop_is_served_without_its_class(site):
+    for rows in (1, 5):
+        x = normal(rows, 3)
+        assert_close(infer(site, "stepping", input=x)["output"], site.models["stepping"].predict(x))

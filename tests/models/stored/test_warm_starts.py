@@ -16,6 +16,7 @@ from PIL import Image
 
 from tests import ROOT
 from tests.models.pretrained.tiny import TEXTS, edit, saved
+from tests.onnx.graphs import by_onnxruntime, parsed
 from veles_lite import BadFormatError, jit, open_device, ops
 from veles_lite import units as u
 from veles_lite.devices.cpu.device import CPUDevice
@@ -157,6 +158,21 @@ def test_a_warm_run_builds_nothing_and_gives_the_same_bits(write, feeds, tmp_pat
         assert_same(second, first)
         np.testing.assert_allclose(second, reference, rtol=1e-5, atol=1e-5)
     assert len(builds) == 1
+
+
+@pytest.mark.parametrize("batch", ["2", "N"])
+@pytest.mark.parametrize("test", ["d = Identity (c)", "top = ReduceMax <keepdims = 0> (w)  d = Less (top, ten)"])
+def test_a_file_with_a_loop_is_right_at_each_start(tmp_path, batch, test):
+    proto = parsed(
+        f"""net (float[{batch}, 4] x) => (float[{batch}, 4] y) <int64 n = {{9}}, bool go = {{1}}, float ten = {{10}}> {{
+            y = Loop (n, go, x) <body = b (int64 i, bool c, float[N, 4] v) => (bool d, float[N, 4] w) {{
+                w = Add (v, v)  {test} }}> }}"""
+    )
+    onnx.save(proto, tmp_path / "m.onnx")
+    for x in (X[:2], X[2:4] / 100, X[:2] * 9):
+        expected = by_onnxruntime(proto, {"x": x})["y"]
+        assert_same(load_model(tmp_path / "m.onnx", "cpu").run({"x": x})["y"], expected)
+        assert_same(load_model(tmp_path / "m.onnx", "cpu").predict(x), expected)
 
 
 def test_a_file_of_fixed_shapes_predicts_warm(tmp_path, builds):

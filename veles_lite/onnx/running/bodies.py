@@ -11,17 +11,14 @@ from veles_lite import ops
 from veles_lite.onnx.file import Graph
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running.calls import Call
+from veles_lite.onnx.running.counting import affordable_turns
 from veles_lite.onnx.running.tensors import Collected, Tensor, is_constant, reshaped
-from veles_lite.ops.control.branches import Cond, branched
-from veles_lite.ops.control.nesting import Control, closed
+from veles_lite.ops.control.branches import branched
+from veles_lite.ops.control.nesting import closed
 from veles_lite.ops.gathering import Gather
-from veles_lite.ops.graph import FLOAT, INT, Node, Operand, Value, next_serial
+from veles_lite.ops.graph import FLOAT, INT, Operand, Value, next_serial
 from veles_lite.ops.interpreter import evaluate
-from veles_lite.ops.leaves import Load
-from veles_lite.ops.subgraph import Parameter, Subgraph, nodes_between, parameter
-
-# What the host computes to count a loop's turns: the size of a value, and the nodes of all turns together.
-_LARGEST_COUNTER, _MOST_COUNTING = 64, 2**20
+from veles_lite.ops.subgraph import Subgraph, nodes_between, parameter
 
 
 def branches(call: Call) -> Sequence[Value]:
@@ -128,10 +125,10 @@ class Body:
                 break
             places += more
         firsts = [self._firsts[place] for place in places]
-        if not all(map(_only_counts, [*turn.nodes, *nodes_between((), firsts)])):
+        if not affordable_turns(nodes_between((), firsts)):
             return None
-        carries, inner = evaluate(firsts), (node.op.all_nodes for node in nodes if isinstance(node.op, Control))
-        for count in range(_MOST_COUNTING // (1 + len(nodes) + sum(map(len, inner)))):
+        carries = evaluate(firsts)
+        for count in range(affordable_turns(turn.nodes)):
             goes_on, *carries = turn.compute([np.array(count, INT), *carries], FLOAT)
             if not goes_on or count + 1 == most:
                 return count + 1
@@ -140,7 +137,8 @@ class Body:
     def _outputs(self, lasts: Sequence[Value], stacks: Sequence[Value]) -> list[Tensor]:
         outputs = dict(enumerate(self._given)) | dict(zip(self._carried, lasts, strict=False))
         for place, stack in zip(self._stacked, stacks, strict=True):
-            earlier = outputs.get(place)
+            if (earlier := outputs.get(place)) is not None:
+                self._call.fits([2**9, len(stack)])  # each tensor of a sequence is a node
             outputs[place] = stack if earlier is None else [*earlier, *stack] if len(earlier) else Collected(stack)
         for holds, complaint in zip(lasts[len(self._carried) :], self._complaints, strict=True):
             self._call.walk.require(holds, complaint)
@@ -172,10 +170,3 @@ def _appended(graph: Graph, before: str, after: str) -> str | None:
         return None
     uses = [*graph.outputs, *(name for other in graph.nodes for name in other.reads)]
     return node.inputs[1] if uses.count(before) == uses.count(after) == 1 else None
-
-
-def _only_counts(node: Node) -> bool:
-    if isinstance(node.op, Cond) and not all(map(_only_counts, node.op.all_nodes)):
-        return False
-    is_known = isinstance(node.op, Cond) or not isinstance(node.op, Control | Load | Parameter)
-    return is_known and all(y.size <= _LARGEST_COUNTER for y in node.outputs)

@@ -44,7 +44,7 @@ class Maps:
 
 
 class Collected(list[Tensor]):
-    """A sequence that a loop has filled, with its tensors also `stacked` on a first axis."""
+    """A sequence whose tensors are also `stacked` on a first axis, as a loop gives and takes them."""
 
     def __init__(self, stacked: Value) -> None:
         super().__init__(stacked)

@@ -14,7 +14,7 @@ from onnx import helper
 
 from veles_lite.array import Values
 from veles_lite.errors import VelesError, shape_text
-from veles_lite.limits import allowance_for
+from veles_lite.limits import allowance_for, bounded
 from veles_lite.onnx.file import MOST_NODES, File, Graph, Node, read_function
 from veles_lite.onnx.refusals import MisfitError, NeedsValuesError, RefusalError, UnsupportedError, require_room
 from veles_lite.onnx.running.calls import OPERATORS, Call
@@ -22,6 +22,7 @@ from veles_lite.onnx.running.decisions import HostStep
 from veles_lite.onnx.running.reference import by_the_reference
 from veles_lite.onnx.running.support import is_foldable, unsupported_features
 from veles_lite.onnx.running.tensors import Labels, Maps, Tensor, as_traced, is_constant
+from veles_lite.ops.cost import require_affordable
 from veles_lite.ops.graph import INT, Value, ancestors, emit
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import Constant
@@ -50,7 +51,8 @@ class GraphWalk:
         folded: Folded,
         differentiated: bool = False,
     ) -> None:
-        self.room = allowance_for(file.elements + sum(x.size for x in inputs.values())).values
+        self._given_count = file.elements + sum(x.size for x in inputs.values())
+        self.room = allowance_for(self._given_count).values
         self.differentiated = differentiated
         self.checks: list[tuple[Value, str]] = []
         self.counts: dict[Value, int] = {}
@@ -86,6 +88,11 @@ class GraphWalk:
             self._require_room(traced_in(results))
         except RefusalError as refusal:
             raise UnsupportedError([f"a step {refusal}"]) from None
+        if self.has_compiled_bodies:  # which bounds their turns, in training too
+            given = {*traced_in([*self._inputs.values(), *self._weights.values()])}
+            nodes = ancestors((y.node for y in traced_in(results) if y not in given), given.__contains__)
+            with bounded(self._given_count):
+                require_affordable(nodes)
         return results
 
     def constants_of(self, node: Node, scope: Mapping[str, Tensor]) -> list[Tensor]:

@@ -21,8 +21,9 @@ _ENDLESS = np.iinfo(np.int32).max
 
 def _either(call: Call, compiled: Way, unrolled: Way) -> tuple[Tensor, ...]:
     """A node of constants alone is unrolled, so that its results are known and exact."""
-    is_known = all(call.scope[name] is None or is_constant(call.scope[name]) for name in call.node.reads)
-    first, second = (unrolled, compiled) if is_known or call.walk.prefers_unrolling else (compiled, unrolled)
+    if all(call.scope[name] is None or is_constant(call.scope[name]) for name in call.node.reads):
+        return (*unrolled(call),)
+    first, second = (unrolled, compiled) if call.walk.prefers_unrolling else (compiled, unrolled)
     try:
         with call.walk.own_checks() as checks:
             results = first(call)

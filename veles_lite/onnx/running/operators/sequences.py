@@ -4,8 +4,10 @@ import numpy as np
 
 from veles_lite import ops
 from veles_lite.onnx.running.calls import Call, computes
+from veles_lite.onnx.running.operators.indexing import gathered
 from veles_lite.onnx.running.operators.shapes import concatenated, pieces, stacked
-from veles_lite.onnx.running.tensors import Collected, Tensor, along
+from veles_lite.onnx.running.tensors import Collected, Tensor, is_constant, reshaped
+from veles_lite.ops.graph import Value
 from veles_lite.ops.sizes import axis_of
 
 
@@ -21,7 +23,11 @@ def _length(call: Call) -> Tensor:
 
 @computes("SequenceAt")
 def _at(call: Call) -> Tensor:
-    return call[0][call.ints(1, "position")[0]]
+    items = call[0]
+    if isinstance(call[1], Value) and all(isinstance(x, Value) for x in items) and len({x.type for x in items}) == 1:
+        whole = items.stacked if isinstance(items, Collected) else stacked(call, items, 0)
+        return gathered(call, whole, reshaped(call[1], ()), 0)
+    return items[call.ints(1, "position")[0]]
 
 
 @computes("SequenceInsert")
@@ -44,9 +50,11 @@ def _split_to_sequence(call: Call) -> Tensor:
     x, axis, split = call[0], call.axis(), call.known(1, "split", np.array(1))
     size = int(x.shape[axis])
     call.fits([2**12, split.size if split.ndim else size // int(split)])  # each piece is a node
+    # The standard ignores keepdims beside a split. PyTorch's unbind has both, and onnxruntime then drops the axis.
+    if not call["keepdims"] and not split.ndim and split == 1:
+        return [*map(np.asarray, np.moveaxis(x, axis, 0))] if is_constant(x) else Collected(ops.moveaxis(x, axis, 0))
     sizes = split.tolist() if split.ndim else [min(int(split), size - start) for start in range(0, size, int(split))]
-    parts = pieces(x, axis, sizes)
-    return parts if call[1] is not None or call["keepdims"] else [part[(*along(axis, 0), ...)] for part in parts]
+    return pieces(x, axis, sizes)
 
 
 @computes("ConcatFromSequence")

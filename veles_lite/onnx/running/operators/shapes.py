@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from veles_lite import ops
+from veles_lite.array import Values
 from veles_lite.onnx import shapes
 from veles_lite.onnx.file import dtype_of
 from veles_lite.onnx.refusals import LONGEST_TABLE, RefusalError, require_room
 from veles_lite.onnx.running.calls import Call, computes
+from veles_lite.onnx.running.counting import at_each_turn
 from veles_lite.onnx.running.operators.elementwise import elementwise
 from veles_lite.onnx.running.tensors import (
     Labels,
@@ -22,6 +24,7 @@ from veles_lite.onnx.running.tensors import (
     transposed,
     under_transpose,
 )
+from veles_lite.ops.graph import Value
 from veles_lite.ops.sizes import axis_of
 
 _LITERALS = {"float": np.float32, "int": np.int64, "string": object}
@@ -136,8 +139,26 @@ def pieces(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
 
 @computes("Slice")
 def _slice(call: Call) -> Tensor:
+    traced = [bound for bound in call.inputs[1:3] if isinstance(bound, Value)]
+    if turns := at_each_turn(traced, call.walk.counts):
+        return _window(call, *turns)
     x, starts, ends = call[0], call.ints(1, "starts"), call.ints(2, "ends")
     return cut(x, shapes.slices(x.shape, starts, ends, call.ints(3, "axes"), call.ints(4, "steps")))
+
+
+def _window(call: Call, counter: Value, turns: Sequence[dict[Value, Values]]) -> Tensor:
+    """As x[:, i : i + 3] in a loop: a lookup, if each turn takes as many entries."""
+    x, axes, steps, cuts = call.value(0), call.ints(3, "axes"), call.ints(4, "steps"), []
+    for known in turns:
+        starts, ends = ((bound if is_constant(bound) else known[bound]).tolist() for bound in call.inputs[1:3])
+        cuts.append(shapes.slices(x.shape, starts, ends, axes, steps))
+    for axis in cuts[0]:
+        taken = [range(x.shape[axis])[own[axis]] for own in cuts]
+        if len({*map(len, taken)}) > 1 or not taken[0]:
+            raise RefusalError("whose size changes from step to step")
+        require_room([len(taken), len(taken[0])], LONGEST_TABLE)
+        x = ops.take(x, ops.take(np.array(taken), counter, 0), axis)
+    return x
 
 
 def cut(x: Tensor, cuts: dict[int, slice]) -> Tensor:

@@ -15,10 +15,14 @@ from tests.compiler.precision_cases import with_dots
 from tests.units.training.test_training import DATA, Call, losses
 from veles_lite import Array, Bool, GraphError, Unit, VelesError, Workflow, benchmark, ops, testing
 from veles_lite.benchmark import NETS, ODD_NETS
+from veles_lite.compiler.graph import Graph
+from veles_lite.compiler.inlining import choose_roots
 from veles_lite.compiler.products import cpu
 from veles_lite.devices.device import Kernel
 from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.flow.unit import wiring
+from veles_lite.ops.graph import Node, emit
+from veles_lite.ops.leaves import Load, Store
 from veles_lite.parity.cases import CASES, integers
 from veles_lite.parity.fused import FusedLayers
 from veles_lite.testing import assert_close, check_parity
@@ -384,3 +388,14 @@ def test_the_benchmark_nets_agree_with_numpy(name, label, monkeypatch):
     assert (
         check_parity(lambda: FusedLayers(net.layers(), whole_weights=exact), open_backend(label), input=batch) <= 1e-4
     )
+
+
+@pytest.mark.parametrize("needed_anyway", [True, False])
+def test_a_term_of_two_products_is_stored_unless_those_are_in_memory_anyway(needed_anyway):
+    x, first, second = (emit(Load(Array.zeros([8, 8])), (), (8, 8)) for _ in range(3))
+    a, b = x @ first, x @ second
+    term = a * b
+    later = (ops.sin(term) @ x + term) @ x
+    result = later * a * b if needed_anyway else later
+    graph = Graph([Node(Store(Array.zeros([8, 8])), [result], ())])
+    assert (term in choose_roots(graph, {}, True, True)) != needed_anyway

@@ -102,7 +102,7 @@ def choose_roots(graph: Graph, pooled: Mapping[Node, Node], fuse: bool, fixed_si
             if isinstance(node.op, Assemble):
                 is_root = _is_intricate(node, uses[value])
             else:
-                is_root = _is_worth_memory(node, uses[value], cost)
+                is_root = _is_worth_memory(node, uses[value], cost) and not _is_cheaper_twice(value, uses, cost)
             if isinstance(node.op, Assemble) or (_adds_a_border(node) and not _follows_a_product(value, cost)):
                 is_root = is_root or not all(_reads_through(user, costs, wide) for user, _ in uses[value])
             if is_root:
@@ -235,6 +235,17 @@ def _is_worth_memory(node: Node, uses: set[tuple[Node, Path]], cost: _Cost) -> b
     near = [(user, path) for user, path in uses if user.scope.region == node.scope.region]
     repeated = len(near) > 1 or any(_repeats(path, size) for path in paths)
     return repeated and (cost.work > _CHEAP or cost.reads > 1)
+
+
+def _is_cheaper_twice(value: Value, uses: Mapping[Value, set[tuple[Node, Path]]], cost: _Cost) -> bool:
+    """Whether two users had better each read its two operands, which later kernels need anyway.
+
+    A write costs more than those two reads. Higher derivatives are full of such terms.
+    """
+    large = [leaf for leaf in cost.leaves if leaf.size >= value.size]
+    if cost.work > _CHEAP or len(large) != 2 or not _follows_a_product(value, cost):
+        return False
+    return [path for _, path in uses[value]] == [(), ()] and all(uses.get(leaf) for leaf in large)
 
 
 def _is_worth_a_pass(paths: Collection[Path], size: int, cost: _Cost) -> bool:

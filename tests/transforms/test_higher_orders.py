@@ -1,6 +1,7 @@
 """Second and third derivatives of every operation: against finite differences in float64, and on every backend."""
 
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -259,12 +260,29 @@ def test_zeros_have_the_right_second_derivatives(function, x, second):
     assert np.array_equal(jit(grad(lambda x: grad(function)(x).sum()), device="numpy")(np.array(x)), second)
 
 
+class Cubic(u.Activation):
+    """Its derivative takes both x and y."""
+
+    FILE = Path(__file__).with_name("cubic.cl")
+
+    def function(self, x):
+        return np.exp(x**3 / 9)
+
+    def derivative(self, x, y):
+        return np.square(x) * y / 3
+
+
+def test_an_activation_with_a_kernel_file_has_higher_derivatives(device):
+    assert check_gradients(lambda: Slope(Slope(Cubic())), input=ROWS) <= 1e-6
+    check_parity(lambda: Slope(Cubic()), device, input=ROWS)
+
+
 class OwnSlope(u.Activation):
     def function(self, x):
         return x * x
 
     def derivative(self, x, y):
-        return 2 * x
+        return np.where(x > 0, 2 * x, 0)
 
 
 class OwnBackward(u.Layer):

@@ -10,13 +10,13 @@ import numpy as np
 
 from veles_lite import ops
 from veles_lite.array import Values
-from veles_lite.errors import DeviceError
+from veles_lite.errors import BadFormatError, DeviceError
 from veles_lite.kernels.launch import Include
 from veles_lite.kernels.source import literal
 from veles_lite.ops import Value
-from veles_lite.ops.differentiation import gradients
+from veles_lite.ops.differentiation import gradients, pulled_back
 from veles_lite.ops.elementwise import Foreign
-from veles_lite.ops.graph import current_scope
+from veles_lite.ops.graph import Gradients, current_scope
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import constant
 from veles_lite.units.layers.layer import Layer
@@ -59,14 +59,24 @@ class Activation(Layer):
             slope = self.derivative(x, y)
             return np.where(slope == 0, 0, dy * slope)
 
+        def second_rule(ddx: Value, dx: Value, *inputs: Value) -> Gradients:
+            return pulled_back(lambda dy, x, y: [dy * self._traced_derivative(x, y)], inputs, [ddx])
+
         def rule(dy: Value, y: Value, x: Value) -> list[Value]:
-            return [
-                Foreign("chain_rule", chain_rule, None, source, self)(
-                    [dy, x if self.SLOPE_NEEDS_INPUT or on_host else y, y]
-                )
-            ]
+            inputs = [dy, x if self.SLOPE_NEEDS_INPUT or on_host else y, y]
+            return [Foreign("chain_rule", chain_rule, second_rule, source, self)(inputs)]
 
         return Foreign("activate", self.function, rule, source, self)([ops.astype(x, ops.float32)])
+
+    def _traced_derivative(self, x: Any, y: Any) -> Value:
+        """Values take numpy's operators and its functions of single elements, which is all that most formulas use."""
+        try:
+            return ops.asarray(self.derivative(x, y))
+        except (BadFormatError, TypeError, AttributeError) as error:
+            raise BadFormatError(
+                f"{self} can't be differentiated twice, since its derivative(x, y) takes only numpy's arrays. Keep "
+                "that to operators and functions such as np.exp, or write the activation as forward(x) in ops."
+            ) from error
 
     def _kernel_file(self) -> Include:
         for kind in type(self).__mro__:

@@ -55,14 +55,6 @@ class Foreign(Elementwise):
     """None if it has no file, and so runs on numpy alone."""
     owner: object = None
 
-    def gradients(self, node: Node, dys: Gradients, wanted: Sequence[bool]) -> Gradients | None:
-        if self.rule is None:
-            raise BadFormatError(
-                f"{self.owner} can't be differentiated twice, since it states only its first derivative. "
-                "Write it as forward(x) in veles_lite.ops."
-            )
-        return super().gradients(node, dys, wanted)
-
 
 def promote(*operands: Operand, least: DType = BOOL) -> list[Value]:
     """In their common type. As in numpy, Python's numbers take the type of what they meet."""

@@ -11,6 +11,7 @@ from veles_lite.compiler.control.histories import ScanWithHistories
 from veles_lite.compiler.graph import Graph, unshaped
 from veles_lite.compiler.memory import BufferAssignment
 from veles_lite.compiler.patterns import rows_layout
+from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.devices.device import Device, KernelDevice
 from veles_lite.kernels.control import Branch, Cursor, Loop, Step
 from veles_lite.kernels.launch import round_up
@@ -31,7 +32,7 @@ _ENTRIES_OF_A_LINE = 32
 def moves_pointers(node: Node, device: Device) -> bool:
     """Whether it runs as a script of the cpu device. Any other copies the rows of its stacks in and out."""
     assert isinstance(node.op, Control)
-    return device.backend == "cpu" and not any(own.scope.on_host for own in (node, *node.op.all_nodes))
+    return isinstance(device, CPUDevice) and not any(own.scope.on_host for own in (node, *node.op.all_nodes))
 
 
 def lower_control(node: Node, placement: BufferAssignment, device: KernelDevice, compile: Compile) -> Step:

@@ -28,6 +28,8 @@ class Moves:
         axes = tuple(range(self.random.randrange(x.ndim), x.ndim))
         endings = [lambda: y, lambda: y * self.other().mean(axes, keepdims=True), lambda: self.splice(y)]
         endings += [lambda: y + self.roll(y).max(axes, keepdims=True), lambda: y - self.pad(y).mean(0)]
+        endings += [lambda: self.roll(y).T, lambda: self.pad(y).reshape(y.shape[::-1])[::-2]]
+        endings += [lambda: self.pad(self.roll(y) @ np.tri(y.shape[-1], dtype=np.float32) / 8 + self.pad_back(y))]
         return self.random.choice(endings)()
 
     def other(self):

@@ -23,9 +23,9 @@ def runs():
 
 def compare(seed, device, fuse):
     def make():
-        return FusedLayers([Operations(lambda x: Moves(seed, ops).build(x))], fuse)
+        return FusedLayers([Operations(lambda x: Moves(seed, ops).build(x[0])[None])], fuse)
 
-    assert check_parity(make, device, input=input_for(seed)) <= 1e-4
+    assert check_parity(make, device, input=input_for(seed)[None]) <= 1e-4
 
 
 @pytest.mark.parametrize(("label", "seed"), list(runs()))

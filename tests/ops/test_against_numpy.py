@@ -88,6 +88,15 @@ def test_an_array_keeps_its_shape():
         walk.initialize("numpy")
 
 
+@pytest.mark.parametrize(
+    ("shift", "axis", "message"),
+    [(0.5, 0, "fixed whole numbers"), ((1, 2), (0, 1, 0), "don't pair up"), (1, 2, "no axis 2")],
+)
+def test_a_bad_roll_is_refused(shift, axis, message):
+    with pytest.raises(BadFormatError, match=message):
+        ops.roll(np.ones((2, 3)), shift, axis)
+
+
 def test_an_index_just_out_of_range_gives_nan(device):
     class Take(OpsUnit):
         def forward(self, table, indices):

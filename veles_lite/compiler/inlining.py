@@ -29,7 +29,7 @@ _SIMPLE = {"add", "subtract", "multiply", "negative", "abs", "maximum", "minimum
 _SIMPLE |= {"less", "less_equal", "greater", "greater_equal", "invert", "bitwise_and", "bitwise_or", "top_bits"}
 # A kernel's text and its arguments stay within what every compiler takes.
 MOST_OPERATIONS, MOST_OPERANDS = 96, 24
-MOST_PARTS, _MOST_PATHS, _MOST_COPIED_OPERATIONS = 8, 32, 400
+MOST_PARTS, _MOST_PATHS, _MOST_COPIED_OPERATIONS = 12, 32, 400
 # What a stencil may compute again for each entry, in simple operations and loads, to spare a pass of its own.
 _WORTH_A_PASS = 16
 
@@ -226,7 +226,7 @@ def _is_too_large(cost: _Cost) -> bool:
 def _is_worth_memory(node: Node, uses: set[tuple[Node, Path]], cost: _Cost) -> bool:
     """A backward pass always computes again, since keeping costs memory too."""
     paths, size = {path for _, path in uses}, node.outputs[0].size
-    if size > 1 and not _follows_a_product(node.outputs[0], cost):  # an epilogue would store it with no pass of its own
+    if size > 1 and not _follows_a_product(node.outputs[0], cost):  # an epilogue stores it in passing
         assembles = any(isinstance(own.op, Assemble) for own in cost.nodes)
         if any(map(is_placed, paths)) or (assembles and any(paths)):
             return _is_worth_a_pass(paths, size, cost)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from veles_lite.ops.context import is_for_any_size
 from veles_lite.ops.control.scanning import Scan
 from veles_lite.ops.elementwise import Elementwise
+from veles_lite.ops.gathering import Gather
 from veles_lite.ops.graph import Node, Value
 from veles_lite.ops.slicing import Assemble
 from veles_lite.ops.subgraph import depending_on, nodes_between
@@ -35,7 +36,8 @@ def _bytes(values: Collection[Value]) -> int:
     return sum(value.padded_size * value.dtype.itemsize for value in values)
 
 
-_RECOMPUTED = View, View | Assemble | Elementwise
+# A wrapped or reflected border is a gather.
+_RECOMPUTED = View, View | Assemble | Gather | Elementwise
 
 
 def _cut(

@@ -227,9 +227,8 @@ def test_a_computed_index_reads_no_padding(device):
         return layer(x, device)
 
     assert_close(step(lambda first: first + 2), [0, 7])
-    assert_close(step(lambda first: first - 1), [np.nan, np.nan])
-    with pytest.raises(BadFormatError, match="counts steps from the end"):
-        step(lambda first: ops.full(first.shape, -1))
+    assert_close(step(lambda first: first - 1), [3, 7])
+    assert_close(step(lambda first: first - 3), [np.nan, 5])
 
 
 def test_weights_that_nobody_holds_are_refused():

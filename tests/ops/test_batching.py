@@ -73,6 +73,7 @@ CASES = {
     "vector_matrix": (ops.matmul, (4,), (4, 5)),
     "outer": (ops.matmul, (3, 1), (1, 5)),
     "stacked_matmul": (ops.matmul, (2, 1, 3, 4), (3, 4, 5)),
+    "larger_stacked_matmul": (ops.matmul, (2, 7, 6), (2, 6, 9)),
     "conv": (lambda x, w: ops.conv(x, w, padding=1, stride=(2, 1)), IMAGES, (3, 3, 4, 5)),
     "conv_in_groups": (lambda x, w: ops.conv(x, w, groups=2), IMAGES, (2, 3, 2, 6)),
     "conv_in_time": (lambda x, w: ops.conv(x, w, dilation=2), (1, 7, 3), (3, 3, 2)),

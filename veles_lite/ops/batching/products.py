@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from veles_lite.ops import reductions
 from veles_lite.ops.batching.merging import merged
 from veles_lite.ops.batching.replay import Batch, batches
 from veles_lite.ops.batching.rows import in_one_batch
@@ -14,36 +16,50 @@ from veles_lite.ops.elementwise import where
 from veles_lite.ops.gathering import scatter_add
 from veles_lite.ops.graph import Value, emit
 from veles_lite.ops.products import MatMul
-from veles_lite.ops.sizes import Marked, is_one
+from veles_lite.ops.sizes import Marked, is_one, time_axes
 from veles_lite.ops.symbolic import extent
-from veles_lite.ops.views import with_shape
+from veles_lite.ops.views import expand_dims, with_shape
 
 # Narrower matrices are worth a copy that puts them side by side, as the columns of one product.
 _FEW_COLUMNS = 32
+# Up to so many multiplies, a member's product leaves most of a tuned kernel's tile idle.
+_TINY = 256
 
 
 @batches(MatMul)
 def _matmul(batch: Batch, op: MatMul) -> Sequence[Value]:
-    (a, b, *_), (y,) = batch.node.inputs, batch.node.outputs
+    (a, b, *_), (y,), size = batch.node.inputs, batch.node.outputs, batch.size
     if op.ragged:
         return batch.through(lambda a, b, live: [_masked_product(op, a, b, live, y)])
     if b.ndim > 2:
-        return batch.emit(op, batch.all_mapped)
+        return batch.through(_by_entries) if _is_slight(a, b) else batch.emit(op, batch.all_mapped)
     if not batch.is_mapped[1]:
         return batch.emit(op, batch.inputs)
-    size, (inner, columns) = batch.size, b.shape
+    inner, columns = b.shape
     rows = a.shape[0] if a.ndim == 2 else a.padded_size // extent(inner)
-    if is_one(columns) and not batch.is_mapped[0]:  # the members' vectors are the rows of one matrix
+    if not batch.is_mapped[0] and is_one(columns):  # the members' vectors are the rows of one matrix
         vectors, matrix = with_shape(batch.inputs[1], (size, inner)), with_shape(batch.inputs[0], (rows, inner))
         product = emit(op, [vectors, matrix.T], (size, rows))
     elif not (batch.is_mapped[0] or isinstance(columns, Marked)) and columns < _FEW_COLUMNS:
         return batch.side_by_side(op, [batch.inputs[0], merged(batch.inputs[1], 1)], y.ndim - 1)
-    elif is_one(inner):  # outer products, as in each sample's gradient, can fuse with what reads them
-        product = with_shape(batch.mapped(0), (size, rows, 1)) * batch.inputs[1]
+    elif _is_slight(a, b):
+        return batch.through(_by_entries)
     else:
         left = with_shape(batch.mapped(0), (size, rows, inner))
         product = emit(op, [left, batch.inputs[1]], (size, rows, columns))
     return [with_shape(product, (size, *y.shape))]
+
+
+def _is_slight(a: Value, b: Value) -> bool:
+    """Whether a generated kernel is faster. In one, the outer product of a gradient fuses with its readers."""
+    if time_axes(a.shape) or time_axes(b.shape):
+        return False
+    matrices = math.prod(b.shape[:-2])
+    return 1 in b.shape[-2:] or a.size // matrices * b.shape[-1] <= _TINY
+
+
+def _by_entries(a: Value, b: Value) -> list[Value]:
+    return [reductions.sum(expand_dims(a, -1) * expand_dims(b, -3), -2)]
 
 
 def _masked_product(op: MatMul, a: Value, b: Value, live: Value, y: Value) -> Value:

@@ -1,4 +1,4 @@
-"""The two uses of `vmap`: each sample's gradient, and an ensemble of nets."""
+"""The uses of `vmap`: each sample's gradient, an ensemble of nets, and many small systems."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -162,3 +162,19 @@ def ensemble(draw: Draw, net: str) -> Lineup:
     rivals = [ensemble_in_torch(small, factors, x, y), ensemble_in_jax(small, factors, x, y)]
     job = f"A step of SGD on {len(x)} samples, for {len(factors)} nets of {small}"
     return Lineup(job, Way(step, answer=partial(third_loss, step)), rivals)
+
+
+@race()
+def small_systems(draw: Draw) -> Lineup:
+    count, size, steps = draw.near(1000), draw.between(2, 6), draw.near(100)
+    given = draw.floats(count, size, size), draw.floats(count, size)
+
+    def last_state(scan: Callable[..., Any], tanh: Callable[[Any], Any], matrix: Any, first: Any) -> Any:
+        return scan(lambda x, _: (x + 0.01 * tanh(matrix @ x), None), first, length=steps)[0]
+
+    def in_jax(jax: Any, *arrays: Any) -> Any:
+        return jax.vmap(partial(last_state, jax.lax.scan, jax.numpy.tanh))(*arrays)
+
+    ours = jit(vmap(partial(last_state, ops.scan, ops.tanh)), device="cpu")
+    job = f"{steps} Euler steps of {count:,} systems of {size} equations, each with its own matrix"
+    return Lineup(job, lambda: np.asarray(ours(*given)), [peers.jax(in_jax, *given)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from veles_lite.ops.batching.replay import Batch, batches
 from veles_lite.ops.batching.rows import in_one_batch
 from veles_lite.ops.convolution import Conv, WeightGradient
 from veles_lite.ops.creation import arange, zeros
-from veles_lite.ops.elementwise import where
+from veles_lite.ops.elementwise import add, where
 from veles_lite.ops.gathering import scatter_add
 from veles_lite.ops.graph import Value, emit
 from veles_lite.ops.products import MatMul
@@ -24,6 +25,8 @@ from veles_lite.ops.views import expand_dims, with_shape
 _FEW_COLUMNS = 32
 # Up to so many multiplies, a member's product leaves most of a tuned kernel's tile idle.
 _TINY = 256
+# A shorter sum is written out, so that the members lie on the vector's lanes and no reduction ends the kernel.
+_FEW_TERMS = 4
 
 
 @batches(MatMul)
@@ -59,7 +62,10 @@ def _is_slight(a: Value, b: Value) -> bool:
 
 
 def _by_entries(a: Value, b: Value) -> list[Value]:
-    return [reductions.sum(expand_dims(a, -1) * expand_dims(b, -3), -2)]
+    terms, (inner, columns) = expand_dims(a, -1) * expand_dims(b, -3), b.shape[-2:]
+    if columns == 1 and inner <= _FEW_TERMS:
+        return [functools.reduce(add, (terms[..., place, :] for place in range(inner)))]
+    return [reductions.sum(terms, -2)]
 
 
 def _masked_product(op: MatMul, a: Value, b: Value, live: Value, y: Value) -> Value:

@@ -52,7 +52,7 @@ def _recurrent(call: Call) -> tuple[Tensor, ...]:
         call.require((lengths >= 0) & (lengths <= steps), f"a sequence's length isn't from 0 to {steps}")
     names = (call["activations"] or usual * len(reverses))[: len(usual) * len(reverses)]
     activations, results = [*_activations(call, names)], []
-    # No gradient flows through the tuned cells' memory.
+    # The tuned cells' own gradient leaves out their memory.
     through_memory = lengths is not None or call.wants(2) or any(isinstance(call[place], Value) for place in (5, 6))
     tuned = names == usual * len(reverses) and call["clip"] is None and call[7] is None
     tuned &= (call.kind != "GRU" or bool(call["linear_before_reset"])) and not (

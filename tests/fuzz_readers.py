@@ -59,7 +59,7 @@ class Looping(u.Layer):
 
         _, every = ops.scan(step, {"h": rows[:, 0], "turn": 0}, rows, axis=1)
         _, damped = ops.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, ops.cos(c[1])), (0, rows))
-        return vmap(ops.multiply)(ops.scan(lambda y, _: (ops.sin(y), None), every, length=2)[0], damped)
+        return vmap(ops.multiply)(ops.scan(lambda y, _: (ops.tanh(y), None), every, length=2)[0], damped)
 
 
 def seeds(folder: Path) -> dict[Path, object]:

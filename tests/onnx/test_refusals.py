@@ -55,7 +55,7 @@ LOOP = "y = Loop (s, , x) <body = b (int64 i, bool c, float v) => (bool c, float
         ("y = Conv <pads = [60000, 60000, 0, 0]> (x, s)", normal(1, 2, 1, 1)),
         ("y = MaxPool <kernel_shape = [60000, 2], pads = [59999, 0, 59999, 0]> (x)", 0),
         ("y = AveragePool <kernel_shape = [2, 2], pads = [1000000000, 0, 0, 0]> (x)", 0),
-        pytest.param(LOOP, 10**15, marks=pytest.mark.sweep),
+        (LOOP, 10**15),
     ],
 )
 def test_a_tiny_file_takes_no_gigabytes(body, values):

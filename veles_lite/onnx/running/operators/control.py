@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from veles_lite import ops
+from veles_lite.onnx.file import MOST_NODES
 from veles_lite.onnx.refusals import MisfitError, NeedsValuesError, RefusalError, UnsupportedError
 from veles_lite.onnx.running.bodies import Body, branches, collects
 from veles_lite.onnx.running.calls import Call, computes
@@ -77,6 +78,8 @@ def _compiled_loop(call: Call) -> Sequence[Tensor]:
 
 def _unrolled_loop(call: Call) -> Sequence[Tensor]:
     (limit,), going, carried, collected = call.ints(0, "trip count", [_ENDLESS]), call[1], [*call.inputs[2:]], []
+    if going is None and limit > MOST_NODES:
+        raise RefusalError(f"of over {MOST_NODES:,} steps that would have to be unrolled")
     for step in range(limit):
         if call[1] is not None and not call.walk.known(going, "condition").item():
             break

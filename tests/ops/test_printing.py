@@ -158,3 +158,17 @@ def test_the_search_for_a_nan_prints_nothing_again(printed):
     with pytest.raises(DivergenceError, match="log made"):
         trained(Spoilt, "numpy")
     assert len(printed()) == 34
+
+
+def test_a_loop_that_prints_is_saved_and_exported(cpu, printed, tmp_path):
+    class Looping(u.Layer):
+        def forward(self, x):
+            return ops.scan(lambda y, _: (ops.tanh(ops.print("y", y)), None), x, length=2)[0]
+
+    training, x = trained(Looping, cpu), DATA.train.x[:2]
+    training.save(tmp_path / "model.safetensors")
+    expected, _ = training.predict(x), printed()
+    training.as_model().export(tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert_close(session.run(None, {session.get_inputs()[0].name: x})[0], expected)
+    assert printed() == []

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.backends import EVERY_BACKEND, open_backend
-from veles_lite import BadFormatError, grad, jit, ops, value_and_grad
+from veles_lite import BadFormatError, grad, jit, ops, value_and_grad, vmap
 from veles_lite import units as u
 from veles_lite.ops.differentiation import gradients
 from veles_lite.ops.graph import ancestors
@@ -118,3 +118,9 @@ def test_no_product_s_result_has_to_be_transposed(function):
     weights = constant(W)
     (slope,) = gradients([(function(weights), constant(X))], [weights])
     assert len([node for node in nodes_of(slope, Transpose) if nodes_of(node.inputs[0], MatMul)]) % 2 == 0
+
+
+def test_a_transform_that_is_made_for_each_call_draws_anew(cpu):
+    slopes = {float(grad(lambda x: x * ops.normal(()))(1.0)) for _ in range(3)}
+    noises = {float(vmap(lambda x: x + ops.normal(()))(X[0])[0]) for _ in range(3)}
+    assert len(slopes) == len(noises) == 3

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import zlib
 from collections.abc import Callable, Hashable
 from types import MethodType
@@ -28,6 +29,7 @@ from veles_lite.transforms.tracing import Reader, Trace, current_trace, key_draw
 from veles_lite.trees import leaves_of, map_leaves
 
 _KEYWORDS = object()
+_DRAWS = WeakKeyDictionary[object, Array]()
 
 
 class Function:
@@ -146,6 +148,14 @@ class Function:
 
     def _generator(self, *counters: int) -> np.random.Generator:
         return np.random.default_rng([self._seed, zlib.crc32(str(self.name).encode()), len(counters), *counters])
+
+
+def transformed(wrapper: Callable[..., Any]) -> Function:
+    """For what `grad` or `vmap` makes of a function. Written inside a loop, `grad(f)(x)` must still draw anew."""
+    compiled, inner = Function(wrapper), inspect.unwrap(wrapper)
+    inner = getattr(inner, "func", inner)
+    compiled.draws = _DRAWS.setdefault(getattr(inner, "__code__", type(inner)), compiled.draws)
+    return compiled
 
 
 @overload

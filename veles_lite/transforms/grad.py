@@ -15,7 +15,7 @@ from veles_lite.ops.masks import masked
 from veles_lite.ops.recording import watched_as
 from veles_lite.ops.views import named
 from veles_lite.transforms.arguments import is_run_time
-from veles_lite.transforms.function import Function
+from veles_lite.transforms.function import transformed
 from veles_lite.trees import leaves_of, map_leaves
 
 
@@ -47,7 +47,7 @@ def value_and_grad(
         found = map_leaves(lambda _: next(terms), trees)
         return result, found[0] if isinstance(argnums, int) else found
 
-    return Function(differentiated)
+    return transformed(differentiated)
 
 
 def grad(
@@ -66,7 +66,7 @@ def grad(
         result, found = both(*arguments, **keywords)
         return (found, result[1]) if has_aux else found
 
-    return Function(gradient)
+    return transformed(gradient)
 
 
 def as_loss(loss: Any) -> Value:

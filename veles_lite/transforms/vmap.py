@@ -24,7 +24,7 @@ from veles_lite.ops.subgraph import Parameter, Subgraph, depending_on, parameter
 from veles_lite.ops.symbolic import extents
 from veles_lite.ops.views import named, with_shape
 from veles_lite.transforms.arguments import is_run_time
-from veles_lite.transforms.function import Function
+from veles_lite.transforms.function import transformed
 from veles_lite.transforms.tracing import TakeLoss, Trace, current_trace, untraced
 from veles_lite.trees import leaves_of, map_leaves
 
@@ -73,7 +73,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
         axes += [0 if _is_data(leaf) else None for leaf in leaves_of(keywords)]
         return _map(function, (arguments, keywords), axes, out_axes)
 
-    return Function(mapped)
+    return transformed(mapped)
 
 
 def _map(function: Callable[..., Any], given: Any, axes: Sequence[int | None], out_axes: Any) -> Any:

@@ -37,6 +37,23 @@ def test_values_and_gradients(device, options):
         assert_same_trees([of_x[place], last[place], ys[place]], [own_x[0], own_last[0], own_ys[0]])
 
 
+def test_what_the_turns_past_an_end_compute_spoils_no_gradient(device):
+    def loss(w, bias, x):
+        def step(carry, entry):
+            h, before, count = carry
+            left = ops.astype(ops.lengths(x), ops.float32)[:, None] - count
+            slope = ops.tanh(1 / (entry - before) + h / left) * ops.mean(x, 1)
+            return (ops.layer_norm((slope / left) @ w + bias, bias), entry, count + 1), None
+
+        first = ops.zeros((len(x), 3))
+        return ops.sum(ops.scan(step, (first, first - 1, 0.0), x, axis=1)[0][0] ** 3)
+
+    of_w, of_bias, of_x = jit(grad(loss, (0, 1, 2)), device=device)(W, W[0], u.Sequences(ROWS))
+    alone = [jit(grad(loss, (0, 1, 2)), device="numpy")(W, W[0], row[None]) for row in ROWS]
+    assert_same_trees([of_w, of_bias], [sum(own[place].read() for own in alone) for place in (0, 1)])
+    assert_same_trees([*of_x], [own[2][0] for own in alone])
+
+
 def test_a_shared_counter_serves_each_step_but_has_no_last_value():
     def numbered(x):
         return ops.scan(lambda count, x: (count + 1, x * count), 0, x, axis=1)

@@ -66,8 +66,10 @@ def scan(
 
     turn = trace_a_turn(checked_step, carry, time)
     ys = values_of(turn.given, "a scan's y")
-    afters = ragged.next_carries(turn, ys, entries, time, steps, reverse=reverse) if is_ragged(steps) else turn.afters
-    (body,), captured = closed([*turn.befores, *parameters], [*afters, *ys])
+    results = [*turn.afters, *ys]
+    if is_ragged(steps):
+        results = ragged.results_of(turn, ys, entries, time, steps, reverse=reverse)
+    (body,), captured = closed([*turn.befores, *parameters], results)
     op = Scan(body, len(turn.firsts), len(sequences), turns if is_ragged(steps) else steps, bool(reverse))
     inputs = [*turn.firsts, *sequences, *captured]
     in_chunks = _bytes_of_a_turn(op) * turns > MOST_KEPT_BYTES if recompute is None else recompute

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from veles_lite.ops.context import CONTEXT
-from veles_lite.ops.control.nesting import Turn
+from veles_lite.ops.control.nesting import Control, Turn, closed
 from veles_lite.ops.elementwise import where
-from veles_lite.ops.graph import Value, ancestors, emit
+from veles_lite.ops.graph import Node, Value, ancestors, emit
 from veles_lite.ops.leaves import lengths_of
 from veles_lite.ops.masks import masked, valid
 from veles_lite.ops.reductions import Reduce
-from veles_lite.ops.sizes import batch_axes, is_ragged
+from veles_lite.ops.sizes import Samples, batch_axes, is_ragged
 from veles_lite.ops.slicing import sliced
 from veles_lite.ops.subgraph import Parameter, depending_on
 from veles_lite.ops.symbolic import extent, refusal
-from veles_lite.ops.views import by_sample, with_shape
+from veles_lite.ops.views import View, by_sample, named, with_shape
 
 _NO_BATCH = (
     "these sequences end at different steps, so each needs a carry of its own, but one has no axis for the samples. "
@@ -40,20 +41,50 @@ def with_time(stack: Value, steps: int) -> Value:
     return masked(y, [0]) if batch_axes(y.shape) else y
 
 
-def next_carries(
+def results_of(
     turn: Turn, ys: Sequence[Value], entries: Sequence[Value], time: Value, steps: int, *, reverse: bool
 ) -> list[Value]:
+    """The next carries, and then the ys."""
     lengths = lengths_of(steps)
     assert lengths is not None
-    _refuse_mixing([*turn.befores, *entries], [*turn.afters, *ys])
+    parameters, results = [*turn.befores, *entries, time], [*turn.afters, *ys]
+    _refuse_mixing(parameters, results)
     if (context := CONTEXT.get()) is not None and any(array is not context.token for array in turn.state):
         raise refusal("its step writes an array, which would go on past the ends of the shorter sequences.")
     if reverse and not all(batch_axes(carry.shape) for carry in turn.befores[: turn.carries]):
         raise refusal(_NO_BATCH)
-    return [
-        where(by_sample(time < lengths, before.shape), after, before) if batch_axes(before.shape) else after
-        for before, after in zip(turn.befores, turn.afters, strict=True)
-    ]
+    going = time < lengths
+    (step,), captured = closed(parameters, results)
+    inputs = [_shielded(value, going) for value in (*parameters, *captured)]
+    results = step.replay(inputs, partial(_apart_from_the_weights, going))
+    for place, before in enumerate(turn.befores):
+        if batch_axes(before.shape):
+            results[place] = where(by_sample(going, before.shape), results[place], before)
+    return results
+
+
+def _shielded(x: Value, going: Value) -> Value:
+    """No gradient passes it for the samples that have ended. Their turns mean nothing, and may give 0 × NaN."""
+    if not _is_by_sample(x, going):
+        return x
+    return named(x, "own_turns", x, by_sample(going, x.shape), rule=lambda dy, y, x, going: [where(going, dy, 0)])
+
+
+def _apart_from_the_weights(
+    going: Value, node: Node, inputs: Sequence[Value], operands: Sequence[Value]
+) -> Sequence[Value] | None:
+    """Where what all samples share meets the samples, its gradient is a sum over them."""
+    if not any(x.dtype.kind == "f" and not batch_axes(x.shape) for x in node.op.sources(node)):
+        return None
+    if not isinstance(node.op, View | Control):  # as in a product, whose other factor is a part of that sum
+        inputs = [where(by_sample(going, x.shape), x, 0) if _is_by_sample(x, going) else x for x in inputs]
+    outputs = Node(node.op, inputs, [y.type for y in node.outputs], operands).outputs
+    return [_shielded(y, going) for y in outputs]
+
+
+def _is_by_sample(x: Value, going: Value) -> bool:
+    counts = [size.count for size in x.shape if isinstance(size, Samples)]
+    return x.dtype.kind == "f" and counts == [len(going)]
 
 
 def last_of_each(carry: Value) -> Value:

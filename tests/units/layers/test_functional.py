@@ -16,6 +16,7 @@ NETS = {
     "images": (lambda: [u.Conv(4, padding=1), u.Relu(), u.MaxPooling(2), u.GroupNorm(2), u.FullyConnected(3)], IMAGES),
     "autoencoder": (lambda: [u.Conv(3), pool := u.MaxPooling(2), u.Depooling(pool), u.Deconv(2)], IMAGES),
     "steps": (lambda: [u.GRU(4), u.Residual(u.LSTM(4, reverse=True)), u.TransformerBlock(2), u.Tanh()], STEPS),
+    "pooled": (lambda: [u.Embedding(9, 4), u.Conv(3, 1), u.BatchNorm(), u.MaxPooling(2, ceil_mode=True)], TOKENS),
     "tokens": (lambda: [u.Embedding(9, 4), u.Conv(4, padding=1), u.TransformerBlock(2), u.GRU(3, "last")], TOKENS),
 }
 

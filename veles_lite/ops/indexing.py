@@ -22,6 +22,9 @@ from veles_lite.ops.views import expand_dims, reshape, squeeze, transpose, with_
 
 def index(x: Value, key: object) -> Value:
     written = [*key] if isinstance(key, tuple) else [key]
+    bounds = (bound for item in written if isinstance(item, slice) for bound in (item.start, item.stop, item.step))
+    if any(isinstance(bound, Value) for bound in bounds):
+        raise BadFormatError("a slice's bounds can't be traced values. Take a window as x[start + ops.arange(size)].")
     given = _spelt_out(x, written)
     x = expand_dims(x, [axis for axis, item in enumerate(given) if item is None])
     items = [slice(None) if item is None else item for item in given]

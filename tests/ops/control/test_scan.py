@@ -145,6 +145,22 @@ def test_a_weights_gradient_is_one_product_after_the_loop(cpu):
         assert [launch.name for program in loop.body for launch in program.launches].count("matmul") == 1
 
 
+def test_lookups_in_a_captured_table_are_scattered_once_after_the_loop(device):
+    def make(scan):
+        def loss(table, indices):
+            def step(h, rows):
+                picked = ops.take_along_axis(table, rows[None, :, None], 1) + table[:, rows] * table[:, rows[0], None]
+                return ops.tanh(h + picked), None
+
+            return ops.sum(scan(step, ops.zeros((2, 3, 4)), indices)[0])
+
+        return grad(loss)
+
+    ours = assert_as_unrolled(device, make, floats(2, 200, 4), np.int32([[5, 5, -1], [0, 5, 7], [199, 3, 0]]))
+    launches = (launch for loop in loops_of(ours) for program in loop.body for launch in program.launches)
+    assert "scatter_add" not in {launch.name for launch in launches}
+
+
 def test_recomputing_keeps_about_the_root_of_the_length(cpu, monkeypatch):
     def held(**options):
         function = jit(waves(ops.scan, 900, **options), device=cpu)
@@ -278,6 +294,7 @@ def test_a_layer_on_numpy_runs_in_the_body(device):
         (lambda x: ops.scan(lambda c, x: (c, None), 0.0, x, length=4), r"have \[2, 4\] steps"),
         (lambda x: ops.scan(lambda c, x: (c, c), 0.0, length=0), "length 0 can give no ys"),
         (lambda x: ops.scan(lambda c, x: (c, None), 0.0, length=x.argmax()), "use ops.while_loop"),
+        (lambda x: ops.scan(lambda c, i: (c, x[i : i + 1]), None, ops.arange(2)), "Take a window as"),
         (lambda x: ops.scan(lambda c, x: (c, None), "first", x), "carry must be made of arrays"),
         (lambda x: ops.scan(lambda c, x: (c, None), 0.0, x, axis=2), "no axis 2"),
     ],

@@ -5,28 +5,19 @@ The compiler merges the first with the scan that it repeats.
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 from veles_lite.errors import BadFormatError
-from veles_lite.ops import reductions
-from veles_lite.ops.context import is_for_any_size
 from veles_lite.ops.control.nesting import varied_inputs
 from veles_lite.ops.control.residuals import residuals_of
 from veles_lite.ops.control.scanning import Scan, scanned
+from veles_lite.ops.control.sums import SumOverTurns
 from veles_lite.ops.creation import zeros_like
 from veles_lite.ops.differentiation import gradients
-from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import Gradients, Node, Value, ancestors
 from veles_lite.ops.leaves import Load
-from veles_lite.ops.products import MatMul, outer_sum
 from veles_lite.ops.subgraph import Subgraph, nodes_between, parameter
-from veles_lite.ops.views import Reshape, Transpose, with_shape
-
-# Terms of up to so many values are stacked and summed at the end, which is more exact than adding them up in turn.
-_MOST_STACKED = 1024
 
 
 def scan_gradients(op: Scan, node: Node, dys: Gradients, wanted: Sequence[bool]) -> Gradients:
@@ -42,7 +33,7 @@ def scan_gradients(op: Scan, node: Node, dys: Gradients, wanted: Sequence[bool])
     first_captured = op.carries + op.sequences
     of_carries = [terms[place] if place in terms else zeros_like(seeds[place]) for place in carried]
     of_entries = {place: term for place, term in terms.items() if op.carries <= place < first_captured}
-    sums = {place: _Sum.of(term) for place, term in terms.items() if place >= first_captured}
+    sums = {place: SumOverTurns.of(term) for place, term in terms.items() if place >= first_captured}
     running = {place: total.running for place, total in sums.items() if total.running is not None}
     to_stack = [*dict.fromkeys([*of_entries.values(), *(value for total in sums.values() for value in total.stacked)])]
 
@@ -111,74 +102,3 @@ def _require_repeatable(nodes: Sequence[Node]) -> None:
                 "a layer with backends of its own remembers only its last input, so no gradient passes through it "
                 "inside a loop. Write its forward in ops, or loop in Python."
             )
-
-
-@dataclass
-class _Sum:
-    """The gradient of a captured value: the sum over all turns of each turn's term."""
-
-    like: Value
-    products: list[tuple[Value, Value]] = field(default_factory=list)
-    """Pairs for `outer_sum`. One product over all turns is much faster than one for each."""
-    rest: Value | None = None
-
-    @classmethod
-    def of(cls, term: Value) -> _Sum:
-        if is_for_any_size():  # the parts of a sum over the batch differ for a batch of one
-            return cls(term, rest=term)
-        total, others = cls(term), []
-        for part in _parts(term):
-            if (pair := _outer_factors(part)) is None:
-                others.append(with_shape(part, term.shape))
-            else:
-                total.products.append(pair)
-        total.rest = functools.reduce(operator.add, others) if others else None
-        return total
-
-    @property
-    def running(self) -> Value | None:
-        """What a carry adds up."""
-        return self.rest if self.like.padded_size > _MOST_STACKED or is_for_any_size() else None
-
-    @property
-    def stacked(self) -> list[Value]:
-        rest = [self.rest] if self.rest is not None and self.running is None else []
-        return [*(factor for pair in self.products for factor in pair), *rest]
-
-    def finished(self, stacks: dict[Value, Value], running: Value | None) -> Value:
-        terms = [outer_sum(stacks[left], stacks[right]) for left, right in self.products]
-        if self.rest is not None:
-            terms.append(reductions.sum(stacks[self.rest], 0) if running is None else running)
-        return functools.reduce(operator.add, (with_shape(term, self.like.shape) for term in terms))
-
-
-def _parts(term: Value) -> Iterator[Value]:
-    """What it is the sum of."""
-    term = _bare(term)
-    if isinstance(op := term.node.op, Elementwise) and op.name == "add":
-        for part in term.node.inputs:
-            yield from _parts(part)
-    else:
-        yield term
-
-
-def _outer_factors(term: Value) -> tuple[Value, Value] | None:
-    """a and b, if it is a.T @ b."""
-    if term.node.op != MatMul() or term.node.inputs[0].ndim != 2:
-        return None
-    left, right = term.node.inputs
-    if not isinstance((turned := _bare(left)).node.op, Transpose) or turned.padded_shape != left.padded_shape:
-        return None
-    return _same_rows(turned.node.inputs[0]), _same_rows(right)
-
-
-def _bare(value: Value) -> Value:
-    while isinstance(value.node.op, Reshape):
-        (value,) = value.node.inputs
-    return value
-
-
-def _same_rows(factor: Value) -> Value:
-    """Without a reshape, so that a residual is recognized and not stacked twice."""
-    bare = _bare(factor)
-    return bare if bare.padded_shape[-1:] == factor.padded_shape[-1:] else factor

@@ -215,7 +215,7 @@ def _read(y: Tensor, homes: Mapping[Value, Array], dtype: Any = None) -> Any:
         return [dict(zip(y.keys, row, strict=True)) for row in _read(y.rows, homes).tolist()]
     if isinstance(y, list):
         return [_read(item, homes) for item in y]
-    return np.array(y if is_constant(y) else homes[y].peek(), dtype)
+    return np.array(y, dtype) if is_constant(y) else np.asarray(homes[y].copy_out(), dtype)
 
 
 def _checked(name: str, port: Port, given: Any, any_batch: bool) -> Values:

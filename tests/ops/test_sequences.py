@@ -172,14 +172,16 @@ def test_a_snapshot_takes_any_length_without_the_class(tmp_path, monkeypatch):
     assert_each_is_close(np.asarray(model.predict(Sequences(OTHERS))), expected, idioms)
 
 
-def test_a_snapshot_that_takes_the_padding_keeps_its_length(tmp_path, monkeypatch):
+@pytest.mark.parametrize("on", ["numpy", "cpu"])
+def test_a_snapshot_that_takes_the_padding_keeps_its_length(tmp_path, monkeypatch, on):
     idioms = {"by hand": ALL["by hand"]}
     expected = alone(idioms, WIDE[2:])
     predicting(idioms, tmp_path)
     without_classes(monkeypatch)
-    model = u.load_model(tmp_path / "best.safetensors", "numpy")
+    model = u.load_model(tmp_path / "best.safetensors", on)
     assert_close(model.predict(Sequences([*WIDE[2:]])), expected)
-    with pytest.raises(BadFormatError, match="without its class it takes only samples of 7×4"):
+    assert_close(model.predict(Sequences([WIDE[3]])), expected[1:])
+    with pytest.raises(BadFormatError, match="longer than the 7 that it takes without its class"):
         model.predict(Sequences(OTHERS))
 
 

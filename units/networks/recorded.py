@@ -13,9 +13,13 @@ from veles_lite.data.parts import as_parts, first_part, keys_text
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.unit import Unit
 from veles_lite.ops import Value
+from veles_lite.ops.assembly import pad
 from veles_lite.ops.recording import watching
-from veles_lite.ops.sizes import is_one, time_axes
+from veles_lite.ops.sequences import padded
+from veles_lite.ops.sizes import is_one, time_axes, time_of
+from veles_lite.ops.steps import Steps
 from veles_lite.ops.symbolic import extents
+from veles_lite.ops.views import with_shape
 from veles_lite.units.layers.holdings import holdings_of
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.tracer import current_tracer
@@ -62,6 +66,7 @@ class RecordedLayer(Layer):
 
     def forward(self, *inputs: Value, **parts: Value) -> Any:
         recording, given = self._stored.entry["recording"], inputs or [parts]
+        given = [*map(_padded_as_recorded, given, self._takes), *given[len(self._takes) :]]
         _require_as_recorded(self._takes, given)
         name = "training" if current_tracer().training else "evaluation"
         if recording[name] is None:
@@ -137,6 +142,21 @@ def _recorded_inputs(recording: Entry) -> list[dict[str, _Input]]:
         }
         for kinds in recording["inputs"]
     ]
+
+
+def _padded_as_recorded(x: Any, kinds: dict[str, _Input], key: str = "") -> Any:
+    """A program that takes the padding for data is right only with as much of it as it was made with."""
+    if isinstance(x, dict):
+        return {key: _padded_as_recorded(part, kinds, key) for key, part in x.items()}
+    kind, steps = kinds.get(key), time_of(x.shape) if isinstance(x, Value) else None
+    if kind is None or kind.any_length or not kind.ragged or steps is None or steps.lengths is None:
+        return x
+    if (room := kind.sample[0]) == steps.extent:
+        return x
+    steps.refuse(steps.table > room, f"is longer than the {room} that it takes without its class. Import that first.")
+    plain = padded(x)[0][:, :room]
+    plain = pad(plain, [(0, room - plain.shape[1] if axis == 1 else 0) for axis in range(x.ndim)])
+    return with_shape(plain, (x.shape[0], Steps(room, steps.lengths, np.minimum(steps.table, room)), *x.shape[2:]))
 
 
 def _require_as_recorded(takes: Sequence[dict[str, _Input]], inputs: Sequence[object]) -> None:

@@ -8,6 +8,7 @@
 #define IN(type) const type* __restrict__
 #define OUT(type) type* __restrict__
 #define LOCAL_ARRAY __shared__ __align__(16)
+#define WIDE_LOCAL_ARRAY __shared__ __align__(32)
 #define LOCAL
 // Said of a kernel's argument, it lets the compiler merge four neighbouring loads or stores into one.
 #define ALIGNED(type, name) name = (type*)__builtin_assume_aligned(name, 16);
@@ -19,7 +20,13 @@
 #define BARRIER() __syncthreads()
 
 typedef unsigned char uchar;
+typedef unsigned short ushort;
 typedef unsigned int uint;
+// On Windows, a plain long has 32 bits.
+typedef unsigned long long ulong;
+#define LONG long long
+#define long4 longlong4
+#define ulong4 ulonglong4
 
 #ifndef INFINITY
 #define INFINITY __int_as_float(0x7f800000)

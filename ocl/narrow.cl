@@ -28,6 +28,10 @@
 DEFINE_NARROW(int8, signed char)
 DEFINE_NARROW(uint8, unsigned char)
 DEFINE_NARROW(int16, short)
+DEFINE_NARROW(uint16, unsigned short)
+
+#define load_row_bool load_row_uint8
+#define store_row_bool(row, at, length, value) store_row_uint8(row, at, length, (value) & 1)
 
 #define UPPER_HALF (-0x10000)
 

@@ -1,16 +1,20 @@
 // What generated statements are written in. veles_lite/compiler/expressions.py generates them.
 //
 // They compute the vector at `at` in the line whose first entry has the flat index `start`. Floats are a `vec`, and
-// all other types an `ivec`. A bool is what a comparison gives: 1 in a number, and -1 in the lanes of a vector.
+// ints and all narrower types an `ivec`. The folder numbers/ has the other types' vectors.
+// A bool is what a comparison gives: 1 in a number, and -1 in the lanes of a vector.
 
 #include "vectors.cl"
 
 #if WIDTH == 1
 #define to_floats(x) ((float)(x))
 #define to_ints(x) ((int)(x))
+// A compiler may assume that a single int never overflows. The lanes of a vector wrap.
+#define wrapping(x) ((uint)(x))
 #else
 #define to_floats OF_WIDTH(convert_float, WIDTH)
 #define to_ints OF_WIDTH(convert_int, WIDTH)
+#define wrapping(x) (x)
 #endif
 
 #define AMONG_LANES(first, end) ((LANE_NUMBERS >= (first)) & (LANE_NUMBERS < (end)))
@@ -20,13 +24,21 @@
 #define SMALLER(a, b) (((a) > (b)) | ((b) != (b)) ? (b) : (a))
 #define SUM(a, b) ((a) + (b))
 #define PRODUCT(a, b) ((a) * (b))
+#define SUM_OF_INTS(a, b) (wrapping(a) + (b))
+#define PRODUCT_OF_INTS(a, b) (wrapping(a) * (b))
+#define SUM_OF_LONGS(a, b) (wrapping_long(a) + (b))
+#define PRODUCT_OF_LONGS(a, b) (wrapping_long(a) * (b))
+#define EITHER(a, b) ((a) | (b))
+#define BOTH(a, b) ((a) & (b))
 
 // Dividing by zero gives zero. That, and the least integer divided by -1, would stop a CPU.
-FUNCTION ivec floor_quotient(ivec a, ivec b) {
-  const ivec divisor = (b == 0) | (b == -1) ? (ivec)(1) : b, quotient = a / divisor;
-  const ivec rounded_up = (quotient * divisor != a) & ((a < 0) != (divisor < 0));
-  return b == 0 ? (ivec)(0) : b == -1 ? -a : rounded_up ? quotient - 1 : quotient;
-}
+#define DEFINE_FLOOR_QUOTIENT(vector, wrap)                                                   \
+  FUNCTION vector floor_quotient_##vector(vector a, vector b) {                               \
+    const vector divisor = (b == 0) | (b == -1) ? (vector)(1) : b, quotient = a / divisor;    \
+    const vector rounded_up = (quotient * divisor != a) & ((a < 0) != (divisor < 0));         \
+    return b == 0 ? (vector)(0) : b == -1 ? -wrap(a) : rounded_up ? quotient - 1 : quotient;  \
+  }
+DEFINE_FLOOR_QUOTIENT(ivec, wrapping)
 
 // Lane by lane, for entries that don't lie side by side. `entry` may use `index`, the lane's own flat index, and
 // `place` is where in the line a `lane` lies.

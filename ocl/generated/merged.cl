@@ -5,10 +5,10 @@
 
 #include "generated/chunks.cl"
 
-#define FIND_ROW(table, rows, columns, clocks) \
-  const int clocks##_now = clocks[GROUP_ID];     \
-  GLOBAL const float* table##_row = table + clocks##_now * columns;
-#define ADVANCE(table, rows, columns, clocks) \
+#define FIND_ROW(type, table, rows, columns, clocks) \
+  const int clocks##_now = clocks[GROUP_ID];         \
+  GLOBAL const type* table##_row = table + clocks##_now * columns;
+#define ADVANCE(type, table, rows, columns, clocks) \
   BARRIER();                                  \
   if (LOCAL_ID == 0) clocks[GROUP_ID] = min(clocks##_now + 1, rows - 1);
 

@@ -1,13 +1,11 @@
 // A shuffle with no table: the twin of units/loading/shuffle.py, which explains it.
 
+#include "numbers/unsigned.cl"
 #include "random/lanes.cl"
 
 #if WIDTH == 1
-typedef uint uvec;
 #define as_unsigned(lanes) ((uint)(lanes))
 #define scramble_of_lanes scramble
-#else
-typedef OF_WIDTH(uint, WIDTH) uvec;
 #endif
 
 typedef union { uvec all[VECTORS(ROWS)]; int of[VECTORS(ROWS) * WIDTH]; } Indices;

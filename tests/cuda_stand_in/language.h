@@ -35,9 +35,12 @@ struct __align__(16) float4 {
     void operator=(const float4 &other) { *(Whole *)this = *(const Whole *)&other; }
 };
 inline float2 make_float2(float x, float y) { return {x, y}; }
-struct __align__(16) int4 {
-    int x, y, z, w;
-};
+#define STAND_IN_FOUR(name, type) \
+    struct __align__(16) name {   \
+        type x, y, z, w;          \
+    };
+STAND_IN_FOUR(int4, int) STAND_IN_FOUR(uint4, unsigned) STAND_IN_FOUR(double4, double)
+STAND_IN_FOUR(longlong4, long long) STAND_IN_FOUR(ulonglong4, unsigned long long)
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 
 // Mathematics: the C library's `expf` and `exp`, and the overload `exp(float)`.
@@ -56,6 +59,9 @@ STAND_IN_UNARY(log) STAND_IN_UNARY(log2) STAND_IN_UNARY(log1p)
 STAND_IN_UNARY(sin) STAND_IN_UNARY(cos) STAND_IN_UNARY(tanh)
 STAND_IN_UNARY(erf) STAND_IN_UNARY(erfc) STAND_IN_UNARY(sqrt) STAND_IN_UNARY(fabs)
 STAND_IN_UNARY(floor) STAND_IN_UNARY(ceil) STAND_IN_UNARY(rint) STAND_IN_UNARY(trunc)
+STAND_IN_UNARY(tan) STAND_IN_UNARY(asin) STAND_IN_UNARY(acos) STAND_IN_UNARY(atan) STAND_IN_UNARY(log10)
+STAND_IN_UNARY(sinh) STAND_IN_UNARY(cosh) STAND_IN_UNARY(asinh) STAND_IN_UNARY(acosh) STAND_IN_UNARY(atanh)
+STAND_IN_BINARY(atan2) STAND_IN_BINARY(hypot) STAND_IN_BINARY(nextafter)
 STAND_IN_BINARY(fmin) STAND_IN_BINARY(fmax) STAND_IN_BINARY(pow) STAND_IN_BINARY(copysign) STAND_IN_BINARY(fmod)
 
 extern "C" float fmaf(float, float, float);

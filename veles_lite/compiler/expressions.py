@@ -5,65 +5,21 @@ They may use `start`, the flat index at which a line of `length` entries begins,
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from veles_lite.array import Array
+from veles_lite.compiler.functions import code_of, file_of
 from veles_lite.compiler.layouts import Layout, Path, path_to
 from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import size_code
 from veles_lite.kernels.launch import Include
+from veles_lite.kernels.number_types import BFLOAT16_BITS, mask, number_type
 from veles_lite.kernels.source import literal
 from veles_lite.ops.elementwise import Elementwise, Foreign
-from veles_lite.ops.graph import BOOL, FLOAT, DType, Value
+from veles_lite.ops.graph import BOOL, INT, DType, Value
 from veles_lite.ops.leaves import Iota, Scalar
-from veles_lite.ops.narrow import BFLOAT16_BITS
-
-_C_TYPES = {"float32": "float", "int32": "int", "int8": "signed char", "uint8": "uchar", "bool": "uchar"}
-_C_TYPES[BFLOAT16_BITS.name] = "short"
-_ROW_SUFFIXES = {"float32": "", "int32": "_ints", "int8": "_int8", "uint8": "_uint8", "bool": "_uint8"}
-_ROW_SUFFIXES[BFLOAT16_BITS.name] = "_bfloat16"
-_CALLS = {
-    name: f"{name}({{0}})" for name in ["floor", "ceil", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "erf"]
-}
-_INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "equal": "==", "not_equal": "!=", "less": "<"}
-_INFIX |= {"less_equal": "<=", "greater": ">", "greater_equal": ">="}
-_INFIX |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
-_CODE = {
-    **_CALLS,
-    **{name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()},
-    "negative": "-{0}",
-    "abs": "fabs({0})",
-    "sign": "{0} > {zero} ? {one} : {0} < {zero} ? -{one} : {0}",
-    "round": "rint({0})",
-    "power": "pow({0}, {1})",
-    "fmod": "fmod({0}, {1})",
-    "tanh": "hyperbolic({0})",
-    "sigmoid": "logistic({0})",
-    "softplus": "({0} < {zero} ? {zero} : {0}) + log1p(exp(-fabs({0})))",
-    "maximum": "LARGER({0}, {1})",
-    "minimum": "SMALLER({0}, {1})",
-    "where": "{0} ? {1} : {2}",
-    "invert": "~{0}",
-    "floor_divide": "floor_quotient({0}, {1})",
-    "mix_bits": "mix_lanes({0}, {1})",
-    "top_bits": "{0} >> 8 & 0xffffff",
-    "round_to_bfloat16": "round_to_bfloat16({0})",
-    "round_to_tf32": "round_to_tf32({0})",
-    "activate": "activate({0})",
-    # A flat stretch stops the gradient, even an infinite one.
-    "chain_rule": "slope({1}, {2}) == {zero} ? {zero} : {0} * slope({1}, {2})",
-}
-_BY_KIND = {
-    ("abs", "i"): "max({0}, -{0})",
-    ("abs", "u"): "{0}",
-    ("multiply", "b"): "{0} & {1}",
-    ("invert", "b"): "{0} == {zero}",
-}
-_INCLUDES = {"tanh": "activations/squashing.cl", "sigmoid": "activations/squashing.cl", "mix_bits": "random/lanes.cl"}
-_INCLUDES["round_to_bfloat16"] = _INCLUDES["round_to_tf32"] = "narrow.cl"
-_WRAPS = {"int8": "((({}) & 255) ^ 128) - 128", "uint8": "({}) & 255"}
 
 
 class Expression:
@@ -104,28 +60,35 @@ class Expression:
 
     def number(self, number: float, dtype: DType) -> str:
         true = 1 if self._target.width == 1 else -1
-        typed = float(number) if dtype == FLOAT else true * bool(number) if dtype == BOOL else int(number)
-        name = f"({vector_type(dtype)})({literal(typed)})"
+        typed = float(number) if dtype.kind == "f" else true * bool(number) if dtype == BOOL else int(number)
+        name = f"({self.vector_of(dtype)})({literal(typed, dtype)})"
         self._uniform.add(name)
         return name
+
+    def vector_of(self, dtype: DType) -> str:
+        """The name of the type's vectors, which the kernel then has."""
+        if vector_type(dtype) != "ivec":
+            self._include(*number_type(dtype).files)
+        return vector_type(dtype)
 
     def zones(self) -> Iterator[None]:
         """At each turn, the caller generates its statements for one vector."""
         yield
 
-    def only_within_the_line(self, name: str, other: str) -> str:
+    def only_within_the_line(self, name: str, other: str, dtype: DType) -> str:
         """Code for a variable, with `other` in the lanes past the line's end."""
         if self._target.width == 1 or self.length % self._target.width == 0:
             return name
-        return f"(at + LANE_NUMBERS < {self.length_code} ? {name} : {other})"
+        return f"({mask(f'at + LANE_NUMBERS < {self.length_code}', dtype)} ? {name} : {other})"
 
     def store(self, variable: str, dtype: DType, array: Array, layout: Layout) -> None:
-        pointer, entry = self.pointer(array, dtype, writes=True), f"{variable} & 1" if dtype == BOOL else variable
+        pointer = self.pointer(array, dtype, writes=True)
         if layout.stride_within(self.length) == (self.length > 1):
             place = self._place(pointer, layout.address("start", self.length, self._target.free))
-            self.add(f"store_row{self._suffix(array)}({place}, {entry});")
+            self.add(f"store_row{self._suffix(array)}({place}, {variable});")
         else:
             place = layout.address("index", free=self._target.free)
+            entry = f"{variable} & 1" if dtype == BOOL else variable
             self.add(f"SCATTER({_types(dtype)}, {entry}, {self.length_code}, {pointer}[{place}])")
 
     def store_parts(self, variables: Sequence[str], dtype: DType, array: Array, layouts: Sequence[Layout]) -> None:
@@ -134,8 +97,8 @@ class Expression:
 
     def pointer(self, array: Array, dtype: DType, *, writes: bool = False) -> str:
         (self._stored if writes else self._loaded).add(array)
-        if self.types.setdefault(array, array.dtype if array.dtype == BFLOAT16_BITS else dtype).itemsize < 4:
-            self._include("narrow.cl")
+        stored = self.types.setdefault(array, array.dtype if array.dtype == BFLOAT16_BITS else dtype)
+        self._include(*number_type(stored).files)
         return self._arguments.setdefault(array, f"{self.POINTER}{len(self._arguments)}")
 
     def add(self, statement: str) -> None:
@@ -154,10 +117,10 @@ class Expression:
         return [array for array in self._arguments if array not in self._loaded]
 
     def listed(self, arrays: Iterable[Array]) -> str:
-        return " ".join(f"X({_C_TYPES[self.types[array].name]}, {self._arguments[array]})" for array in arrays)
+        return " ".join(f"X({number_type(self.types[array]).entry}, {self._arguments[array]})" for array in arrays)
 
     def _define(self, value: Value, path: Path) -> str:
-        op, vector = value.node.op, vector_type(value.dtype)
+        op, dtype, vector = value.node.op, value.dtype, self.vector_of(value.dtype)
         if value in self._in_memory or isinstance(op, Iota):
             name = self._load(value, Layout.of(value.size, path))
             if value.dtype == BOOL:
@@ -169,8 +132,9 @@ class Expression:
         inputs = [self.name(source, path) for source in value.node.inputs]
         if op.name == "add" and (zero := self.number(0, value.dtype)) in inputs:  # outside the place of a part
             return inputs[1] if inputs[0] == zero else inputs[0]
-        self._include(op.source if isinstance(op, Foreign) else _INCLUDES.get(op.name))
-        code = _code(op.name, value.node.inputs[-1].dtype, value.dtype)
+        source = op.source if isinstance(op, Foreign) else None
+        self._include(replace(source, dtype=dtype) if source else file_of(op.name, dtype))
+        code = code_of(op.name, value.node.inputs[-1].dtype, dtype)
         return self._variable(vector, code.format(*inputs), uniform=self._uniform.issuperset(inputs))
 
     def _load(self, value: Value, layout: Layout) -> str:
@@ -178,7 +142,8 @@ class Expression:
         free = self._target.free
         line, entry = layout.address("start", self.length, free), layout.address("index", free=free)
         if value not in self._in_memory and stride is not None:
-            return self._variable(vector, f"(ivec)({line}) + (at + LANE_NUMBERS) * {size_code(stride, free)}")
+            counted = f"(ivec)({line}) + (at + LANE_NUMBERS) * {size_code(stride, free)}"
+            return self._variable(vector, code_of(f"to_{value.dtype.name}", INT, value.dtype).format(f"({counted})"))
         if value in self._in_memory:
             pointer = self.pointer(array := self._array_of(value), value.dtype)
             if stride == 0:
@@ -203,16 +168,15 @@ class Expression:
         return f"widened({entry})" if array.dtype == BFLOAT16_BITS else entry
 
     def _suffix(self, array: Array) -> str:
-        return _ROW_SUFFIXES[self.types[array].name]
+        return number_type(self.types[array]).suffix
 
     def _place(self, pointer: str, line: str) -> str:
         """With one index, a GPU's compiler can see that four neighbours are aligned."""
         row, at = (pointer, f"{line} + at") if self._target.width == 1 else (f"{pointer} + {line}", "at")
         return f"{row}, {at}, {self.length_code}"
 
-    def _include(self, file: str | Include | None) -> None:
-        if file and file not in self.includes:
-            self.includes.append(file)
+    def _include(self, *files: str | Include | None) -> None:
+        self.includes += [file for file in files if file and file not in self.includes]
 
     def _variable(self, vector: str, code: str, *, uniform: bool = False) -> str:
         name = self._fresh_name()
@@ -238,25 +202,11 @@ def line_length(target: Target, whole: int, layouts: Iterable[Layout]) -> int:
 
 
 def vector_type(dtype: DType) -> str:
-    return "vec" if dtype == FLOAT else "ivec"
-
-
-@functools.cache
-def _code(name: str, given: DType, result: DType) -> str:
-    vector = vector_type(given)
-    numbers = {"zero": f"({vector})(0)", "one": f"({vector})(1)"}
-    if not name.startswith("to_"):
-        code = _BY_KIND.get((name, given.kind), _CODE[name])
-    elif result == BOOL:
-        code = "{0} != {zero}"
-    else:
-        code = "({0} & 1)" if given == BOOL else "to_ints({0})" if given == FLOAT else "{0}"
-        code = f"to_floats({code})" if result == FLOAT else code
-    return _WRAPS.get(result.name, "{}").format(code).format("{0}", "{1}", "{2}", **numbers)
+    return number_type(dtype).vector
 
 
 def _types(dtype: DType) -> str:
-    return "vec, float" if dtype == FLOAT else "ivec, int"
+    return f"{vector_type(dtype)}, {number_type(dtype).lane}"
 
 
 def _lines(statements: list[str]) -> str:

@@ -30,7 +30,7 @@ def free_plan(
     assert isinstance(device, CPUDevice)
     launches = _compiled_launches(graph, options, device)
     temporaries, counters, constants = _sorted_arrays(launches, {*inputs, *outputs})
-    scratch = 4 * max(launch.scratch for launch in launches)
+    scratch = max(launch.scratch_bytes for launch in launches)
     slots = {array: slot for slot, array in enumerate([*inputs, *outputs])}
     slots |= {array: slot for slot, tenants in enumerate(temporaries, len(slots)) for array in tenants}
     scratch_slot = len(inputs) + len(outputs) + len(temporaries)

@@ -279,6 +279,8 @@ def _pooled_product(graph: Graph, pool: Node) -> dict[Node, Node]:
     if len(products) != 1 or pool.scope.on_host or len(between) > MOST_OPERANDS:
         return {}
     (product,) = products
+    if product.outputs[0].dtype != pool.inputs[0].dtype:
+        return {}
     wide, picks = {product}, list[Node]()
     for node in sorted(between - {pool}, key=lambda node: node.serial):
         if any(value.node in wide for value in node.inputs):

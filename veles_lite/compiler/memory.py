@@ -14,9 +14,10 @@ from veles_lite.compiler.fusion import SMALL_BYTES, Fusion, Group
 from veles_lite.compiler.graph import Graph, unshaped
 from veles_lite.compiler.patterns import float_operands
 from veles_lite.kernels.launch import Launch, ceil_div
+from veles_lite.kernels.number_types import BFLOAT16_BITS
 from veles_lite.ops.graph import FLOAT, Node, Value, scoped
 from veles_lite.ops.leaves import Constant, Load, Store
-from veles_lite.ops.narrow import BFLOAT16_BITS, ROUND_TO_BFLOAT16
+from veles_lite.ops.narrow import ROUND_TO_BFLOAT16
 from veles_lite.ops.views import Reshape
 
 

@@ -114,9 +114,8 @@ def sums_the_columns(product: Node, node: Node) -> bool:
     if isinstance(op, MatMul) and (op.ragged or product.inputs[1].ndim > 2):
         return False
     filters, is_sum = int(sums.shape[-1]), isinstance(node.op, Reduce) and node.op.kind == "sum"
-    return (
-        is_sum and node.outputs[0].dtype == FLOAT and reduction_space(node) == ((1, sums.size // filters, filters), ())
-    )
+    in_floats = node.outputs[0].dtype == sums.dtype == FLOAT
+    return is_sum and in_floats and reduction_space(node) == ((1, sums.size // filters, filters), ())
 
 
 def is_depthwise(groups: int, weights: Value) -> bool:

@@ -18,7 +18,8 @@ from veles_lite.compiler.layouts import Layout, Path
 from veles_lite.compiler.regions import Region, inputs_along, overlap, region_of
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import ceil_div, round_up
-from veles_lite.ops.graph import BOOL, DType, Value
+from veles_lite.kernels.number_types import mask
+from veles_lite.ops.graph import DType, Value
 from veles_lite.ops.leaves import scalar
 from veles_lite.ops.slicing import Assemble
 
@@ -72,8 +73,8 @@ class PiecewiseExpression(Expression):
         with self._block("else" if inner else "", {}):
             yield from self._zones_of_a_line()
 
-    def only_within_the_line(self, name: str, other: str) -> str:
-        return self._select(self._lanes, name, other, self._width)
+    def only_within_the_line(self, name: str, other: str, dtype: DType) -> str:
+        return self._select(name, other, dtype, self._width)
 
     def store(self, variable: str, dtype: DType, array: Array, layout: Layout) -> None:
         if self._width > 1 and layout.stride_within(self.length) == 1:
@@ -150,10 +151,11 @@ class PiecewiseExpression(Expression):
                     tests.append(f"{index} < {own.stop}")
         return " && ".join(tests)
 
-    def _select(self, lanes: range, inside: str, outside: str, needed: int) -> str:
+    def _select(self, inside: str, outside: str, dtype: DType, needed: int) -> str:
+        lanes = self._lanes
         if self._width == 1 or len(lanes) == needed:
             return inside
-        return f"(AMONG_LANES({lanes.start}, {lanes.stop}) ? {inside} : {outside})"
+        return f"({mask(f'AMONG_LANES({lanes.start}, {lanes.stop})', dtype)} ? {inside} : {outside})"
 
     def _define(self, value: Value, path: Path) -> str:
         if value in self._in_memory or not isinstance(op := value.node.op, Assemble):
@@ -173,7 +175,7 @@ class PiecewiseExpression(Expression):
         for part, longer, region in parts:
             test = self._test(region)
             with self._block(f"if ({test})" if test else "", region):
-                self.add(f"{name} = {self._select(self._lanes, self.name(part, longer), name, needed)};")
+                self.add(f"{name} = {self._select(self.name(part, longer), name, value.dtype, needed)};")
         return name
 
     def _known(self, period: int) -> range:
@@ -237,5 +239,5 @@ class PiecewiseExpression(Expression):
         return self._variable(vector, f"({vector})({', '.join(f'({name}).s{lane:x}' for name, lane in lanes)})")
 
     def _store_vector(self, variable: str, dtype: DType, array: Array, address: str, count: int) -> None:
-        pointer, entry = self.pointer(array, dtype, writes=True), f"{variable} & 1" if dtype == BOOL else variable
-        self.add(f"store_row{self._suffix(array)}({pointer} + ({address}), 0, {count}, {entry});")
+        pointer = self.pointer(array, dtype, writes=True)
+        self.add(f"store_row{self._suffix(array)}({pointer} + ({address}), 0, {count}, {variable});")

@@ -25,7 +25,7 @@ class PlannedArray(Array):
     def __init__(self, row_at: Callable[[int], Row], columns: int, dtype: DTypeLike) -> None:
         super().__init__()
         self.allocate([columns], dtype)
-        self.table = Array.zeros([_PLANNED_STEPS, columns])
+        self.table = Array.zeros([_PLANNED_STEPS, columns], self.device_dtype)
         self._row_at = row_at
         self._row: Row = ()
         self._step = 0

@@ -25,6 +25,11 @@ Backend = Literal["numpy", "cpu", "opencl", "cuda"]
 Kind = Literal["discrete GPU", "integrated GPU", "CPU", "simulator"]
 # A long search compiles ever new shapes. Launches hold their own kernels, so the device needn't hold them all.
 _KERNELS_KEPT = 2048
+_FEWEST_LANES = 4
+_FLOAT32 = np.dtype(np.float32)
+ALL_TYPES = frozenset(
+    ["bool", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
+)
 LAUNCHES_AHEAD = 256
 """The host stays at most two such stretches ahead of a GPU, so that progress is true and Ctrl-C is prompt."""
 
@@ -48,6 +53,21 @@ class Target:
     """How many arrays a kernel can take. OpenCL promises 1024 bytes of arguments."""
     free: tuple[int, ...] = ()
     """The markers of the sizes that the program at hand leaves free. See kernels/free_sizes.py."""
+    types: frozenset[str] = ALL_TYPES
+    """The names of the types that its kernels can compute in."""
+    dtype: np.dtype[Any] = _FLOAT32
+    """What the kernel at hand has in the place of floats."""
+
+    def for_type(self, dtype: DTypeLike) -> Target:
+        """For a kernel that has this type in the place of floats. Half as many numbers of 64 bits fit anywhere."""
+        dtype = np.dtype(dtype)
+        if dtype == self.dtype:
+            return self
+        other = replace(self, dtype=dtype, precision="float32")
+        if dtype.itemsize < 8:
+            return other
+        width = self.width // 2 if self.width > _FEWEST_LANES else self.width
+        return replace(other, width=width, local_memory=self.local_memory // 2)
 
     @property
     def has_tensor_cores(self) -> bool:

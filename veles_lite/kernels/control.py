@@ -17,7 +17,7 @@ from veles_lite.kernels.program import Program
 
 # CUDA records what is submitted together as one graph.
 _LAUNCHES_AT_ONCE = 256
-_ENTRY_TYPES = {1: "uchar", 4: "int"}
+_ENTRY_TYPES = {1: "uchar", 2: "ushort", 4: "int", 8: "ulong"}
 
 
 class Step(Protocol):

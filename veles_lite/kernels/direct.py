@@ -163,7 +163,7 @@ class InPlaceRun(DirectRun):
             groups = launch.grid_on(self._program.target).groups
             steps.append(Step(kernel, [*slots, scratch] if launch.scratch else slots, [*launch.sizes.values()], groups))
         self._routine = Routine(self._device, steps)
-        self._routine.point(scratch, self._device.scratch(4 * max(launch.scratch for launch in launches)))
+        self._routine.point(scratch, self._device.scratch(max(launch.scratch_bytes for launch in launches)))
         for array, slot in self._slots.items():
             self._routine.point(slot, array.reserve(self._device))
         super()._bind()

@@ -4,8 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from veles_lite.array import Array, Values
 from veles_lite.devices.device import Target
+from veles_lite.kernels.number_types import FLOAT32, DType
 
 Constants = Mapping[str, object]
 SHORT_ROW = 16
@@ -26,6 +30,8 @@ class Include:
 
     file: str | Path
     constants: tuple[tuple[str, object], ...] = ()
+    dtype: DType = FLOAT32
+    """As for a `Launch`."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,9 @@ class Launch:
     updates: Sequence[Array | None] = ()
     writes: Sequence[Array | None] = ()
     """Arrays whose old values the kernel neither reads nor leaves."""
+    dtype: DTypeLike | None = None
+    """The type that `float` and `vec` stand for in its files, if not float32. A vector then has as many lanes as
+    `target.for_type(dtype)` says."""
     scratch: int = 0
     """Floats of working memory that last for this launch."""
     constants: Constants = field(default_factory=dict)
@@ -65,6 +74,14 @@ class Launch:
     @property
     def argument_count(self) -> int:
         return len(self.arrays) + bool(self.scratch)
+
+    @property
+    def number_type(self) -> DType:
+        return FLOAT32 if self.dtype is None else np.dtype(self.dtype)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.scratch * self.number_type.itemsize
 
     def redirected(self, arrays: Mapping[Array, Array]) -> "Launch":
         """With other arrays in the place of these."""

@@ -229,8 +229,8 @@ class Program:
     def _bind(self, launch: Launch, kernel: Kernel) -> object:
         buffers = [None if array is None else array.reserve(self.device) for array in launch.arrays]
         if launch.scratch:
-            buffers.append(self.device.scratch(4 * launch.scratch))
-            self._overwritten.append((buffers[-1], 4 * launch.scratch))
+            buffers.append(self.device.scratch(launch.scratch_bytes))
+            self._overwritten.append((buffers[-1], launch.scratch_bytes))
         grid = launch.grid_on(self.target)
         return self.device.bind(kernel, buffers, grid.groups, grid.group_size, [*launch.sizes.values()])
 

@@ -117,7 +117,7 @@ class _Trial:
                 values = np.array(0.125)
             else:
                 values = rng.integers(-4, 5, _RANDOM_VALUES) / 8 if exact else rng.uniform(-0.5, 0.5, _RANDOM_VALUES)
-            own = values.astype(np.float32 if array.dtype.kind == "f" else array.dtype).reshape(-1)
+            own = values.astype(array.device_dtype).reshape(-1)
             self._arrays[array] = Array(np.resize(np.tile(own, 1024) if own.size == 1 else own, array.size))
         changed = (self._arrays[array] for array in filter(None, (*choice.updates, *choice.writes)))
         self._before = {array: array.read() for array in changed}

@@ -12,9 +12,6 @@ from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import FLOAT, Node
 from veles_lite.ops.products import MatMul
 
-BFLOAT16_BITS = np.dtype(np.int16)
-"""The type of an array that holds such values in 16 bits."""
-
 
 def _round_to_bfloat16(x: Values) -> Values:
     import ml_dtypes  # slow to import

@@ -65,17 +65,18 @@ def neighbours(values, reach):
 
 
 def ulps(actual, exact):
-    """The error in float32's last place. NaN must be met exactly, and so must infinity unless `exact` is just short."""
-    rounded = exact.astype(np.float32)
-    exponent = np.where(exact == 0, -125, np.maximum(np.frexp(exact)[1], -125))
-    error = np.abs(np.clip(actual.astype(np.float64), -(2.0**128), 2.0**128) - exact) / np.exp2(exponent - 24.0)
+    """The error in the last place. NaN must be met exactly, and so must infinity unless `exact` is just short."""
+    rounded, info, one = exact.astype(actual.dtype), np.finfo(actual.dtype), exact.dtype.type(1)
+    exponent = np.where(exact == 0, info.minexp + 1, np.maximum(np.frexp(exact)[1], info.minexp + 1))
+    limit, last_place = np.ldexp(one, info.maxexp), np.ldexp(one, exponent - info.nmant - 1)
+    error = np.abs(np.clip(actual.astype(exact.dtype), -limit, limit) - exact) / last_place
     error = np.where(np.isfinite(rounded) & (np.signbit(actual) == np.signbit(exact)), error, np.inf)
     return np.where((np.isinf(rounded) & (actual == rounded)) | (np.isnan(actual) & np.isnan(exact)), 0, error)
 
 
 def bits(values):
     """All NaNs count as one."""
-    return np.where(np.isnan(values), np.float32("nan"), values).view(np.int32)
+    return np.where(np.isnan(values), np.nan, values).view(f"i{values.itemsize}")
 
 
 # Accuracy, against float64
@@ -132,12 +133,13 @@ def samples(count, seed):
 
 def evaluate(run, device, name, *arguments):
     """A function's results, which must have the same bits in every width."""
-    count, letters = arguments[0].size, "xy"[: len(arguments)]
-    text = f"KERNEL test({''.join(f'IN(float) {letter}, ' for letter in letters)}OUT(float) results) {{\n"
+    count, letters, dtype = arguments[0].size, "xy"[: len(arguments)], arguments[0].dtype
+    real = "double" if dtype == np.float64 else "float"
+    text = f"KERNEL test({''.join(f'IN({real}) {letter}, ' for letter in letters)}OUT({real}) results) {{\n"
     for row, width in enumerate(WIDTHS):
         call = f"{name}({', '.join(f'vload{suffix(width)}(i, {letter})' for letter in letters)})"
         text += f"  ROLLED(i, {count // width}) vstore{suffix(width)}({call}, i, results + {row * count});\n"
-    results = run(device, text + "}", arguments, (len(WIDTHS), count), np.float32)
+    results = run(device, text + "}", arguments, (len(WIDTHS), count), dtype)
     assert (bits(results) == bits(results[0])).all()
     return results[0]
 
@@ -174,6 +176,78 @@ def test_accuracy_of_pow(run, processor, count):
     # Widening makes signalling NaNs quiet, so that 1 to their power is 1.
     exact = np.power(x.astype(np.float64), y.astype(np.float64))
     assert_accurate(evaluate(run, cpu(processor), "pow", x, y), exact, 0.6, x, y)
+
+
+# Accuracy of doubles, against long doubles
+
+DOUBLE_ACCURACY = {
+    "exp": (np.exp, 1.1),
+    "expm1": (np.expm1, 2),
+    "log": (np.log, 1.5),
+    "log2": (np.log2, 2.5),
+    "log1p": (np.log1p, 1.5),
+    "tanh": (np.tanh, 3),
+    "erf": (lambda x: from_math(math.erf)(x.astype(np.float64)).astype(x.dtype), 2),  # which is itself rounded
+    "sin": (np.sin, 3),
+    "cos": (np.cos, 3),
+    "sqrt": (np.sqrt, 0.501),
+    **{name: (getattr(np, name), 0) for name in ("floor", "ceil", "trunc", "rint")},
+}
+SPECIAL_DOUBLES = np.array([0, 5e-324, 2.0**-1022, 0.5, 1, 1.5, 2, 2.5, 3, 2**52 + 1, 2**53, sys.float_info.max])
+SPECIAL_DOUBLES = np.concatenate([[*SPECIAL_DOUBLES, np.inf, np.nan], [*-SPECIAL_DOUBLES, -np.inf]])
+DOUBLE_SEAMS = [2**-54, 2**-27, 0.5**0.5, 2**0.5, 6, 20, 40, 710, 745.7, 2**24]
+DOUBLE_SEAMS += [power * math.log(2) for power in (0.5, 1022, 1023.5, 1024, 1074, 1075, 1075.5)]
+needs_long_doubles = pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="numpy has no wider type here")
+
+
+def double_samples(count, seed):
+    random = np.random.default_rng(seed)
+    edges = np.concatenate([SPECIAL_DOUBLES, DOUBLE_SEAMS, np.pi / 2 * np.round(np.exp2(random.uniform(0, 25, 500)))])
+    parts = [
+        random.integers(2**64, size=count // 4, dtype=np.uint64).view(np.float64),
+        np.exp2(random.uniform(-8, 10, count // 2)),
+        np.exp2(random.uniform(-60, 26, count // 4)),
+        (edges.view(np.int64)[:, None] + np.arange(-8, 9)).view(np.float64).ravel(),
+    ]
+    values = np.concatenate(parts)
+    values = random.permutation(np.concatenate([values, -values])) * 1.0  # which makes signalling NaNs quiet
+    return values[: values.size // BLOCK * BLOCK]
+
+
+def with_special_pairs(x, y):
+    pairs = np.concatenate([np.reshape(np.meshgrid(SPECIAL_DOUBLES, SPECIAL_DOUBLES), (2, -1)), [x, y]], axis=1)
+    return pairs[:, : pairs.shape[1] // BLOCK * BLOCK]
+
+
+@needs_long_doubles
+@pytest.mark.parametrize("count", [30_000, pytest.param(1_000_000, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("processor", PROCESSORS)
+@pytest.mark.parametrize("name", DOUBLE_ACCURACY)
+def test_accuracy_in_doubles(run, name, processor, count):
+    exact, bound = DOUBLE_ACCURACY[name]
+    x = double_samples(count, seed=0)
+    assert_accurate(evaluate(run, cpu(processor), name, x), exact(x.astype(np.longdouble)), bound, x)
+
+
+@needs_long_doubles
+@pytest.mark.parametrize("count", [30_000, pytest.param(1_000_000, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_accuracy_of_pow_in_doubles(run, processor, count):
+    random = np.random.default_rng(1)
+    x = np.concatenate([double_samples(count, seed=1), random.uniform(0.7, 1.42, count)])
+    spread = random.uniform(-1080, 1030, x.size) / np.log2(np.abs(x))
+    choices = [spread, spread, np.round(spread), random.permutation(x)]
+    x, y = with_special_pairs(x, np.choose(random.integers(4, size=x.size), choices))
+    assert_accurate(evaluate(run, cpu(processor), "pow", x, y), np.power(x, y, dtype=np.longdouble), 1.5, x, y)
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_the_remainder_of_doubles_is_exact(run, processor):
+    random, y = np.random.default_rng(2), double_samples(30_000, seed=2)
+    quotients = np.exp2(random.uniform(-2, 26, y.size))
+    choices = [y * quotients, y * np.round(quotients), random.permutation(y)]
+    x, y = with_special_pairs(np.choose(random.integers(3, size=y.size), choices), y)
+    assert (bits(evaluate(run, cpu(processor), "fmod", x, y)) == bits(np.fmod(x, y))).all()
 
 
 # Agreement with an OpenCL driver. In an expression, `#` is the width, x, y and z are vectors of the type under
@@ -407,7 +481,7 @@ def test_a_kernel_keeps_its_own_names(run):
 def test_a_double_is_never_narrowed_in_silence(run):
     text = "KERNEL test(OUT(double) y) { y[0] = CALL; }"
     assert run(cpu(), text.replace("CALL", "max(y[0], 0.1)"), [], 1, np.float64)[0] == 0.1
-    for call in ("exp(y[0])", "fmax(y[0], 0.1)", "clamp(y[0], 0.1, 0.2)", "pown(y[0], 2)", "length(y[0])"):
+    for call in ("exp10(y[0])", "degrees(y[0])", "pown(y[0], 2)", "length(y[0])"):
         with pytest.raises(DeviceError, match=call.partition("(")[0]):
             run(cpu(), text.replace("CALL", call), [], 1, np.float64)
 
@@ -431,9 +505,12 @@ def test_every_definition_compiles(rare_types):
 )
 def test_libm_lists_every_import(target):
     header = builtins.header(" ".join(name for name in builtins._index() if not name.startswith("convert")))
-    # Functions of one float, or of four, are kept although nothing calls them.
+    # Functions of one number, or of a few, are kept although nothing calls them.
     text = re.sub(
-        r"^BUILTIN (?=\w+ \w+\((?:float|float4|long|ulong) )", "__attribute__((used)) BUILTIN ", header, flags=re.M
+        r"^BUILTIN (?=\w+ \w+\((?:float|float4|double|double2|long|ulong) )",
+        "__attribute__((used)) BUILTIN ",
+        header,
+        flags=re.M,
     )
     assembly = clang(text, f"--target={target}", "-O2", "-S", "-o", "-")
     imports = set(re.findall(r"^\t(?:callq|jmp|bl|b)\t(?!\.?L|_+Z)(\w+)", assembly, re.M))

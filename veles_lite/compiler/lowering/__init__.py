@@ -1,6 +1,7 @@
 """From each group of nodes to its launches."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from veles_lite.compiler.fusion import Group
 from veles_lite.compiler.lowering import (  # noqa: F401 (they register)
@@ -17,8 +18,11 @@ from veles_lite.compiler.lowering.site import LOWERINGS, Opaque, Site
 from veles_lite.compiler.memory import BufferAssignment
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError
-from veles_lite.kernels.launch import Launch
+from veles_lite.kernels.launch import Choice, Launch
+from veles_lite.ops.graph import FLOAT, DType
 from veles_lite.ops.leaves import Load, value_type
+from veles_lite.ops.narrow import IntegerConv, IntegerMatMul
+from veles_lite.ops.slicing import Assemble
 
 
 def lower(
@@ -32,4 +36,15 @@ def lower(
         return generated.reduction(site) if group.space else generated.elementwise(site)
     if isinstance(op := group.anchor.op, Opaque):
         return op.launches(target, site.inputs, [*map(placement.wanted, group.anchor.outputs)])
-    return LOWERINGS[type(op)](site, op)
+    dtype = FLOAT if isinstance(op, IntegerMatMul | IntegerConv) else group.anchor.inputs[0].dtype
+    if dtype == FLOAT or isinstance(op, Assemble):
+        return LOWERINGS[type(op)](site, op)
+    site = replace(site, target=target.for_type(dtype), pairs=False)
+    return (_in_type(launch, dtype) for launch in LOWERINGS[type(op)](site, op))
+
+
+def _in_type(launch: Launch, dtype: DType) -> Launch:
+    """A tuned kernel is written in floats, and computes in the type of its first operand."""
+    if isinstance(launch, Choice):
+        launch = replace(launch, variants=[_in_type(variant, dtype) for variant in launch.variants])
+    return replace(launch, dtype=dtype) if launch.dtype is None else launch

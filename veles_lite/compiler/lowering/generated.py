@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from veles_lite.array import MAX_ELEMENTS, Array
 from veles_lite.compiler.expressions import Expression, line_length, macros, vector_type
+from veles_lite.compiler.functions import combination
 from veles_lite.compiler.inlining import runs_along_lines
 from veles_lite.compiler.layouts import Layout, Path, path_to
 from veles_lite.compiler.lowering.site import Site, lowers
@@ -18,12 +19,12 @@ from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError
 from veles_lite.kernels.free_sizes import size_code
 from veles_lite.kernels.launch import Grid, Launch, ceil_div, column_teams, floor_power_of_two, group_size, spread
-from veles_lite.ops.graph import FLOAT, DType, Value, emit
+from veles_lite.kernels.number_types import number_type
+from veles_lite.ops.graph import BOOL, FLOAT, DType, Value, emit
 from veles_lite.ops.leaves import Iota, Load, scalar
 from veles_lite.ops.reductions import Reduce, neutral
 from veles_lite.ops.slicing import Assemble
 
-_COMBINE = {"sum": "SUM", "prod": "PRODUCT", "max": "LARGER", "min": "SMALLER"}
 _STEPS_PER_PART = {"cpu": 256, "gpu": 16}
 _MOST_PARTS = {"cpu": 64, "gpu": 512}
 # With so many results to share out, a sum is cut into parts only to keep it from outgrowing its terms.
@@ -92,7 +93,7 @@ def _totals_of_a_stretch(code: Expression, sums: list[Value], path: Path, stores
         code.add(f"{vector_type(value.dtype)} {total} = {_neutral(code, value)};")
     for _ in code.zones():
         for total, value in zip(totals, sums, strict=True):
-            term = code.only_within_the_line(code.name(value.node.inputs[0], path), _neutral(code, value))
+            term = code.only_within_the_line(code.name(value.node.inputs[0], path), _neutral(code, value), value.dtype)
             code.add(f"{total} = {_combine(value)}({total}, {term});" if code.has_zones else f"{total} = {term};")
         _store(code, stores)
     return totals
@@ -207,7 +208,8 @@ def _reduce(
     (outer, reduced, inner), vectors = space, ceil_div(code.length, target.width)
     along_lines, on_cpu = inner == 1, target.shapes == "cpu"
     span = ceil_div(vectors, ceil_div(vectors, 4)) if on_cpu and not along_lines else 1
-    if not (on_cpu or along_lines) and 16 * len(sums) * group_size(target, 256) <= target.local_memory:
+    total_bytes = sum(max(4, value.dtype.itemsize) for value in sums)
+    if not (on_cpu or along_lines) and 4 * total_bytes * group_size(target, 256) <= target.local_memory:
         span = _gpu_span(target, code, math.prod(space) // _STEPS_PER_PART["gpu"])
     lines = outer * max(1, inner // code.length)
     steps, jobs = (
@@ -223,7 +225,7 @@ def _reduce(
     table = []
     for value, name, array in zip(sums, names, results, strict=True):
         pointer = code.pointer(array, value.dtype, writes=True)
-        kinds = f"{vector_type(value.dtype)}, {'' if value.dtype == FLOAT else '_ints'}"
+        kinds = f"{vector_type(value.dtype)}, {number_type(value.dtype).suffix}"
         table.append(f"X({kinds}, {pointer}, {name}, {_combine(value)}, {_neutral(code, value)})")
     grid = Grid(ceil_div(parts * jobs, across), across * team)
     # The outermost size is the one that follows the batch.
@@ -247,17 +249,20 @@ def add_parts(target: Target, sums: list[Value], parts: Sequence[Array], arrays:
     final = Expression(target, loaded, loaded.__getitem__, size if size > 1 else count)
     names = [*map(final.name, loaded)]
     if size == 1:
-        names = [final.only_within_the_line(name, _neutral(final, v)) for name, v in zip(names, sums, strict=True)]
+        pairs = zip(names, sums, strict=True)
+        names = [final.only_within_the_line(name, _neutral(final, value), value.dtype) for name, value in pairs]
     return _reduce(target, final, (1, count, size), sums, names, arrays)
 
 
 def _combine(result: Value) -> str:
     assert isinstance(result.node.op, Reduce)
-    return _COMBINE[result.node.op.kind]
+    return combination(result.node.op.kind, result.dtype)
 
 
 def _neutral(code: Expression, result: Value) -> str:
     assert isinstance(result.node.op, Reduce)
+    if result.dtype == BOOL:
+        return code.number(result.node.op.kind in ("prod", "min"), BOOL)
     return code.number(neutral(result.node.op.kind, result.dtype), result.dtype)
 
 
@@ -271,6 +276,7 @@ def launch_of(
         reads=code.reads,
         updates=code.updates,
         writes=code.writes,
+        dtype=FLOAT,  # the statements name their types themselves
         constants=constants | kernel_macros(code),
         sizes=sizes,
         includes=code.includes,

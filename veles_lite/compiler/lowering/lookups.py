@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from veles_lite.array import Array
@@ -10,7 +11,6 @@ from veles_lite.compiler.products.packing import Packing
 from veles_lite.kernels.free_sizes import size_code
 from veles_lite.kernels.launch import Grid, Launch, ceil_div, floor_power_of_two, group_size, resident_groups, spread
 from veles_lite.ops.gathering import Gather, ScatterAdd
-from veles_lite.ops.graph import FLOAT
 from veles_lite.ops.pooling import Owners, Pick
 
 # On a GPU, many entries for a small table are added into several copies of it.
@@ -22,14 +22,13 @@ def _gather(site: Site, op: Gather | Pick) -> Iterator[Launch]:
     (table, _), (entries,) = site.node.inputs, site.node.outputs
     picks = isinstance(op, Pick)
     sizes = (1, table.size, entries.size, 1) if isinstance(op, Pick) else op.sizes(table.shape, entries.shape)
-    if table.dtype.itemsize == 1:  # quantized rows, which move as words
-        sizes = (*sizes[:3], sizes[3] // 4)
     by_lines = isinstance(op, Gather) and not op.along and sizes[3] > 1
-    constants = {name: size_code(size, site.target.free) for name, size in _constants(sizes).items()}
+    free = site.target.free
+    constants: dict[str, object] = {name: size_code(size, free) for name, size in _constants(sizes).items()}
     leading = "OUTER" if sizes[0] > 1 else "COUNT"
     del constants[leading]
     constants |= {"BY_LINES": by_lines, "ALONG": isinstance(op, Gather) and op.along}
-    constants |= {"FROM_THE_END": not picks, "MISSING": "as_int(NAN)" if table.dtype == FLOAT and not picks else 0}
+    constants |= {"FROM_THE_END": not picks, "MISSING": math.nan if table.dtype.kind == "f" and not picks else 0}
     steps = sizes[0] * sizes[2] * ceil_div(sizes[3], site.target.width) if by_lines else entries.size
     grid = spread(site.target, steps)
     yield Launch(
@@ -51,7 +50,7 @@ def _scatter_add(site: Site, op: ScatterAdd) -> Iterator[Launch]:
     size = group_size(target, max(inner, 64)) if on_gpu and not op.along else 1
     jobs = splits * outer * (ceil_div(inner, size) if on_gpu or op.along else 1)
     parts = min(rows, ceil_div(resident_groups(target) * (256 if on_gpu and op.along else 1), jobs))
-    tables = table if splits == 1 else Array.temporary([splits, cells])
+    tables = table if splits == 1 else Array.temporary([splits, cells], target.dtype)
     yield Launch(
         "lookups/scatter_add.cl",
         grid=Grid(jobs * parts, size) if on_gpu and not op.along else spread(target, jobs * parts, least=1),

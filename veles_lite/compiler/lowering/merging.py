@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from veles_lite.array import Array
-from veles_lite.compiler.expressions import Expression, vector_type
+from veles_lite.compiler.expressions import Expression
 from veles_lite.compiler.layouts import Layout, Path
 from veles_lite.compiler.lowering.chunks import choose_part, chunk_count, chunked_launch, over_the_chunk
 from veles_lite.compiler.lowering.generated import GeneratedLaunch, store_all
@@ -18,12 +18,12 @@ from veles_lite.compiler.planned import PlannedArray
 from veles_lite.compiler.sealing import is_sealed
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch
+from veles_lite.kernels.number_types import number_type
 from veles_lite.kernels.source import literal
-from veles_lite.ops.graph import FLOAT, INT, DType, Value
-from veles_lite.ops.leaves import Iota, Scalar
+from veles_lite.ops.graph import INT, DType, Value
+from veles_lite.ops.leaves import Iota, Scalar, number_of
 
 _MOST_KINDS = 8
-_C_TYPES, _ROW_SUFFIXES = {FLOAT: "float", INT: "int"}, {FLOAT: "", INT: "_ints"}
 
 
 def merged(launches: Iterable[Launch], target: Target) -> Iterator[Launch]:
@@ -52,7 +52,7 @@ def _is_flat(launch: Launch) -> bool:
     if not (launch.site.fused or is_sealed(group.scope)) or any(isinstance(node.op, Iota) for node in group.nodes):
         return False
     views = (Layout.of(value.size, path) for value, paths in group.inputs.items() for path in paths if path)
-    plain_types = all(dtype in _C_TYPES for dtype in launch.types.values())
+    plain_types = all(dtype.itemsize >= 4 for dtype in launch.types.values())
     return launch.is_built_in and plain_types and all(map(_is_one_number, views))
 
 
@@ -87,24 +87,24 @@ class _Part(Expression):
     def __init__(self, site: Site) -> None:
         super().__init__(site.target, site.group.inputs, site.placement.array, site.group.size)
         self.group = site.group
-        self.numbers: dict[str, str] = {}
+        self.numbers: dict[str, Value] = {}
         store_all(site, self)
         self.kind: Hashable = (*self.variables().items(), *self.prologue, *self.statements)
 
     def variables(self) -> dict[str, str]:
         """With their C types."""
         pointers = {
-            name: f"GLOBAL {'' if array in self._stored else 'const '}{_C_TYPES[self.types[array]]}*"
+            name: f"GLOBAL {'' if array in self._stored else 'const '}{number_type(self.types[array]).entry}*"
             for array, name in self._arguments.items()
         }
-        return pointers | dict.fromkeys(self.numbers, "float")
+        return pointers | {name: number_type(value.dtype).entry for name, value in self.numbers.items()}
 
     def bind_to(self, kernel: Expression) -> dict[str, str]:
         """Make its arrays arguments of the kernel, and give the values of its variables."""
-        values = dict(self.numbers)
+        values = {name: literal(number_of(value), value.dtype) for name, value in self.numbers.items()}
         for array, name in self._arguments.items():
             if isinstance(array, PlannedArray):
-                values[name] = f"{kernel.pointer(array.table, FLOAT)}_row"
+                values[name] = f"{kernel.pointer(array.table, array.table.dtype)}_row"
                 continue
             if array in self._loaded:
                 values[name] = kernel.pointer(array, self.types[array])
@@ -113,19 +113,20 @@ class _Part(Expression):
         return values
 
     def store(self, variable: str, dtype: DType, array: Array, layout: Layout) -> None:
-        self.add(f"store_row{_ROW_SUFFIXES[dtype]}({self.pointer(array, dtype, writes=True)}, at, length, {variable});")
+        pointer = self.pointer(array, dtype, writes=True)
+        self.add(f"store_row{self._suffix(array)}({pointer}, at, length, {variable});")
 
     def _define(self, value: Value, path: Path) -> str:
-        vector = vector_type(value.dtype)
+        vector = self.vector_of(value.dtype)
         if value in self._in_memory:
-            pointer = self.pointer(self._array_of(value), value.dtype)
+            pointer = self.pointer(array := self._array_of(value), value.dtype)
             if not path:
-                return self._variable(vector, f"load_row{_ROW_SUFFIXES[value.dtype]}({pointer}, at, length)")
+                return self._variable(vector, f"load_row{self._suffix(array)}({pointer}, at, length)")
             return self._variable(vector, f"({vector})({pointer}[{Layout.of(value.size, path).offset}])", uniform=True)
-        if isinstance(value.node.op, Scalar) and value.dtype == FLOAT:
+        if isinstance(value.node.op, Scalar) and value.dtype.kind == "f":
             name = f"number{len(self.numbers)}"
-            self.numbers[name] = literal(value.node.op.number)
-            return self._variable(vector, f"(vec)({name})", uniform=True)
+            self.numbers[name] = value
+            return self._variable(vector, f"({vector})({name})", uniform=True)
         return super()._define(value, path)
 
 
@@ -146,6 +147,7 @@ def _launch(kinds: Sequence[Sequence[_Part]], target: Target) -> Launch:
         if isinstance(array, PlannedArray):
             clock = array.clock(kinds[0][0].group, groups)
             kernel.pointer(clock, INT)
-            table, cells = kernel.pointer(array.table, FLOAT), kernel.pointer(clock, INT, writes=True)
-            clocks.append(f"X({table}, {array.table.shape[0]}, {array.size}, {cells})")
+            table, cells = kernel.pointer(array.table, array.table.dtype), kernel.pointer(clock, INT, writes=True)
+            entry = number_type(array.table.dtype).entry
+            clocks.append(f"X({entry}, {table}, {array.table.shape[0]}, {array.size}, {cells})")
     return chunked_launch("merged", target, kernel, groups, **{"CLOCKS(X)": " ".join(clocks)})

@@ -76,8 +76,11 @@ def _add_totals(site: Site, epilogue: Epilogue) -> Iterable[Launch]:
 def _may_mask(site: Site, epilogue: Epilogue) -> bool:
     """A padding mask is made of steps and lengths, so an epilogue of floats alone has none."""
     assert epilogue.code is not None
-    floats = all(value.dtype == FLOAT for node in site.group.nodes - {site.node} for value in node.inputs)
-    return not floats or bool(epilogue.code.updates) or {*epilogue.code.types.values()} != {FLOAT}
+    dtype = site.target.dtype
+    floats = dtype.kind == "f" and all(
+        value.dtype == dtype for node in site.group.nodes - {site.node} for value in node.inputs
+    )
+    return not floats or bool(epilogue.code.updates) or {*epilogue.code.types.values()} != {dtype}
 
 
 @lowers(LiveRows)

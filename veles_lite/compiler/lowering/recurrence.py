@@ -88,7 +88,7 @@ def _in_bands(target: Target, launch: Launch, weights: Matrix, memory: Shape) ->
     band, vectors = _TALLEST_BAND, _tile_vectors(target, weights.columns)
     groups = target.cores if target.free else min(batch, round_up(ceil_div(batch, band), target.cores))
     packing = Packing(weights.across, vectors * width, ((1, 0), (1, 0), weights.down))
-    packed = Array.temporary([packing.size])
+    packed = Array.temporary([packing.size], target.dtype)
     deltas = (weights.rows + width) * (launch.name == "backward")
     scratch = round_up(
         band * (memories * round_up(outputs, width) + deltas + packing.blocks * packing.lanes + width), 32
@@ -111,8 +111,8 @@ def _resident(target: Target, launch: Launch, weights: Matrix, batch: int) -> La
 
 def _stepwise(target: Target, launch: Launch, weights: Matrix, memory: Shape, steps: int) -> Iterator[Launch]:
     batch, first = memory[1], -1 if launch.name == "forward" else 0
-    memories, sums = Array.temporary(memory), Array.temporary([batch, weights.columns])
-    deltas = None if first else Array.temporary([batch, weights.rows])
+    memories, sums = Array.temporary(memory, target.dtype), Array.temporary([batch, weights.columns], target.dtype)
+    deltas = None if first else Array.temporary([batch, weights.rows], target.dtype)
     left = Matrix(deltas or memories, Dim(batch, weights.rows), Dim(weights.rows, 1))
     epilogue = Epilogue.storing(target, sums, weights.columns)
     product = [*products.matmul(replace(target, precision="float32"), left, weights, epilogue)]

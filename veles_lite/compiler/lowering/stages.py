@@ -68,7 +68,7 @@ class Stages:
 
     def launch(self) -> StagedLaunch:
         code, stages = self._code, self._stages
-        files = dict.fromkeys(str(file) for stage in stages for file in stage.includes)
+        files = dict.fromkeys(map(str, itertools.chain(*(stage.includes for stage in stages), code.includes)))
         code.includes = [*map(Include, ["generated/alone.cl", *files])]
         for number, stage in enumerate(stages):
             constants = {**stage.sizes, **stage.constants, "STAGE": f"stage{number}"}

@@ -34,16 +34,15 @@ def _unpool(site: Site, op: Unpool) -> Iterator[Launch]:
 
 @lowers(Average)
 def _average(site: Site, op: Average) -> Iterator[Launch]:
-    counts = [Array(own.astype(np.float32)) for own in op.counts]
+    counts = [Array(own.astype(site.target.dtype)) for own in op.counts]
     yield _launch(site, "average", op.window, site.inputs + counts, site.outputs, BACKWARD=op.transposed)
 
 
 @lowers(Resample)
 def _resample(site: Site, op: Resample) -> Iterator[Launch]:
     rows, columns, shape = op.rows, op.columns, site.node.outputs[0].shape
-    tables = [
-        table for own in (rows, columns) for table in (own.cells.astype(np.int32), own.weights.astype(np.float32))
-    ]
+    dtype = site.target.dtype
+    tables = [table for own in (rows, columns) for table in (own.cells.astype(np.int32), own.weights.astype(dtype))]
     sizes = dict(zip(("ROWS", "TAPS_Y", "COLUMNS", "TAPS_X"), rows.cells.shape + columns.cells.shape, strict=True))
     sizes |= {"CHANNELS": shape[-1], "SOURCE_ROWS": rows.sources, "SOURCE_COLUMNS": columns.sources}
     yield Launch(

@@ -46,7 +46,8 @@ def weight_gradient(
     count = floor_power_of_two(min(_MOST_PARTS[target.shapes], worthwhile))
     taps = (y.kernel, geometry.y_step), (x.kernel, geometry.x_step), (1, 0)
     packing = Packing((geometry.groups, 1), vectors * target.width, taps, start=geometry.first_weight)
-    parts, tile_y = Array.temporary([count, packing.size]), y.kernel if geometry.taps <= _MOST_TAPS_IN_REGISTERS else 1
+    parts = Array.temporary([count, packing.size], target.dtype)
+    tile_y = y.kernel if geometry.taps <= _MOST_TAPS_IN_REGISTERS else 1
     constants |= Epilogue().constants(geometry.target_shape)
     yield Launch(
         "products/depthwise.cl",

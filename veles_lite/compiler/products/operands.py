@@ -11,8 +11,8 @@ from veles_lite.compiler.layouts import Dim, Layout
 from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import Markers, size_code
 from veles_lite.kernels.launch import Include
-from veles_lite.ops.graph import FLOAT, Value
-from veles_lite.ops.narrow import BFLOAT16_BITS
+from veles_lite.kernels.number_types import BFLOAT16_BITS
+from veles_lite.ops.graph import Value
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.window import Window
 
@@ -121,13 +121,13 @@ class Epilogue:
     def storing(cls, target: Target, sums: Array, columns: int) -> Epilogue:
         """One that only puts the sums into this array."""
         code = Expression(target, (), dict[Value, Array]().__getitem__, columns)
-        code.store("sum", FLOAT, sums, Layout.of(sums.size))
+        code.store("sum", target.dtype, sums, Layout.of(sums.size))
         return cls(code)
 
     def cut_into(self, parts: int) -> None:
         """The parts decide the order of those sums, so they must not depend on the cores."""
         for array in self.totals:
-            array.allocate([parts, array.shape[-1]])
+            array.allocate([parts, array.shape[-1]], array.dtype)
 
     @property
     def window(self) -> tuple[int, int]:

@@ -12,6 +12,7 @@ from veles_lite.compiler.products.operands import Epilogue, Images
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch, ceil_div, round_up
+from veles_lite.ops.graph import FLOAT
 from veles_lite.ops.window import Axis
 
 # For comparing with the dense kernels: the fraction of winners that a ReLU leaves.
@@ -21,7 +22,7 @@ _LEAST_SHARD = 4
 
 
 def correlation_cycles(target: Target, geometry: Correlation, source: Images, epilogue: Epilogue) -> float:
-    if source.pool is None or geometry.reversed().upsamples:
+    if source.pool is None or target.dtype != FLOAT or geometry.reversed().upsamples:
         return math.inf
     windows = math.prod(source.pool.target)
     masks = windows * math.prod(source.window) * ceil_div(geometry.channels, 64)
@@ -29,7 +30,7 @@ def correlation_cycles(target: Target, geometry: Correlation, source: Images, ep
 
 
 def gradient_cycles(target: Target, geometry: Correlation, source: Images, delta: Images) -> float:
-    if delta.pool is None:
+    if delta.pool is None or target.dtype != FLOAT:
         return math.inf
     windows = math.prod(delta.pool.target)
     return geometry.filters * _patch_cycles(target, geometry, geometry.channels, ceil_div(windows, 64), windows)

@@ -26,7 +26,7 @@ def correlate(
     y, x = geometry.y, geometry.x
     _, tile_rows, tile_columns, vectors = best_tile(target, geometry, source.words)
     packing = Packing.of(geometry, "yxcf", vectors * target.width)
-    packed = Array.temporary([packing.size])
+    packed = Array.temporary([packing.size], target.dtype)
     yield packing.pack(target, weights, packed, pairs=source.words is Words.BFLOAT16)
 
     tiles_across = ceil_div(ceil_div(x.target, x.up), tile_columns)

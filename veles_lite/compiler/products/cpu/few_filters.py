@@ -26,7 +26,7 @@ def correlate(
 ) -> Iterator[Launch]:
     y, x = geometry.y, geometry.x
     packing = Packing.of(geometry, "yxfc", round_up(geometry.channels, target.width))
-    packed = Array.temporary([packing.size])
+    packed = Array.temporary([packing.size], target.dtype)
     yield packing.pack(target, weights, packed)
 
     tiles, columns = _tiles(target, geometry)

@@ -60,7 +60,7 @@ def _parts(left: Matrix, right: Matrix) -> int:
 
 def _in_parts(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, parts: int) -> Iterator[Launch]:
     rows, columns, length = left.rows, right.columns, ceil_div(left.columns, parts)
-    sums = Array.temporary([parts, rows, columns])
+    sums = Array.temporary([parts, rows, columns], target.dtype)
     lefts = replace(left, across=Dim(length, left.across.stride), stack=Layout((Dim(parts, 0),)))
     rights = replace(right, down=Dim(length, right.down.stride), stack=lefts.stack)
     (launch,) = _in_tiles(target, lefts, rights, Epilogue.storing(target, sums, columns), MatMul())
@@ -99,7 +99,7 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
     if packed:
         require_fixed(free, right.rows, right.columns, *right.stack.starts)
         packing = Packing(right.across, lanes, ((1, 0), (1, 0), right.down), start=right.stack.offset)
-        weights, right = right.values, replace(right, values=Array.temporary([packing.size]))
+        weights, right = right.values, replace(right, values=Array.temporary([packing.size], target.dtype))
         yield packing.pack(target, weights, right.values, pairs=words != right.words)
     in_place = rows <= tile_rows and not (packed or right.transposed or op.ragged == "k")
     piece = _STREAMS if in_place else even_bands(k_size, 3 * L1_FLOATS // 4 // lanes, target.width)

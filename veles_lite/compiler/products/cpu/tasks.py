@@ -129,7 +129,7 @@ def gradient_launches(
     **constants: object,
 ) -> list[Launch]:
     """Partial weight gradients, each over a part of the batch, and then their sum."""
-    sums = Array.temporary([parts, packing.size])
+    sums = Array.temporary([parts, packing.size], target.dtype)
     constants |= {"SOURCE": source.layout(geometry.source_shape), "TARGET": delta.layout(geometry.target_shape)}
     partial_sums = task_launch(
         file,

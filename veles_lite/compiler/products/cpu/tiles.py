@@ -13,7 +13,7 @@ L2_FLOATS = 2**17
 
 
 def registers(target: Target) -> int:
-    return 32 if target.width == 16 else 16
+    return 32 if target.width * target.dtype.itemsize == 64 else 16
 
 
 def register_tiles(target: Target, filters: int, words: Words = Words.FLOATS) -> Iterator[tuple[int, int]]:

@@ -72,7 +72,7 @@ def correlate(
     squares = min(_cuts(geometry, epilogue), key=lambda squares: _tile(target, squares))
     (_, tile, vectors), points = _tile(target, squares), squares.points
     packing = Packing.of(geometry, "yxcf", vectors * target.width)
-    packed = Array.temporary([packing.size // geometry.taps * points])
+    packed = Array.temporary([packing.size // geometry.taps * points], target.dtype)
     grid = spread(target, packed.size // target.width)
     constants = packing.constants(target) | {"SIDE": squares.side, "TAPS": geometry.y.kernel}
     yield PackLaunch("cpu/winograd_weights.cl", grid=grid, reads=[weights], writes=[packed], constants=constants)

@@ -141,7 +141,7 @@ def _launches(
     tiling = best_tiling(product, *limits, target.has_tensor_cores * (1 + (target.precision == "bfloat16")))
     constants, includes = constants | {"IN_TF32": target.precision == "tf32"}, epilogue.includes
     sums = product.problems * product.rows * product.columns
-    parts = Array.temporary([tiling.splits, sums]) if tiling.splits > 1 else None
+    parts = Array.temporary([tiling.splits, sums], target.dtype) if tiling.splits > 1 else None
 
     def launch(own: Tiling) -> Launch:
         return Launch(

@@ -5,6 +5,7 @@ paragraphs from the .cl files here, each of which is a template:
 
 - `floatn`, `as_intn`, `vloadn` and so on repeat the paragraph for each width, scalars included. `N` is that width.
 - A leading `#for NAME in a b c` repeats it for each word. `integers` and `numbers` stand for lists of types.
+  So do `reals` and `doubles`, whose copy for double is left out unless the source spells that type.
 - Beside `TYPE`, `ITYPE` and `UTYPE` are the signed and unsigned integers of its size.
 
 A paragraph can use what comes before it, in the order of FILES.
@@ -19,25 +20,29 @@ from pathlib import Path
 
 FILES = (
     *("shorthand.cl", "types.cl", "limits.cl", "conversions.cl", "memory.cl", "relational.cl", "integer.cl"),
-    *("arithmetic.cl", "common.cl", "exponential.cl", "trigonometric.cl", "libm.cl", "geometric.cl"),
+    *("arithmetic.cl", "common.cl", "exponential.cl", "trigonometric.cl", "doubles.cl", "libm.cl", "geometric.cl"),
 )
 
 LIBM = (
     *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "fmod", "fmodf", "lgamma"),
     *("nextafterf", "remainder", "sin", "tan", "tgamma"),
+    *("cosh", "erfc", "exp2", "hypot", "log10", "nextafter", "sinh"),
     # LLVM calls these where the CPU has no instruction.
     *("ceil", "ceilf", "floor", "floorf", "fmaf", "fmaxf", "fminf", "rint", "rintf", "roundf", "trunc", "truncf"),
+    *("fma", "fmax", "fmin", "round"),
 )
 """The C library's functions that a header can import."""
 
 _WIDTHS = (1, 2, 3, 4, 8, 16)
 _INTEGERS = ["char", "uchar", "short", "ushort", "int", "uint", "long", "ulong"]
 _LISTS = {"integers": _INTEGERS, "numbers": [*_INTEGERS, "float", "double"]}
+_LISTS |= {"reals": ["float", "double"], "doubles": ["double"]}
 _SIGNED = {name: name.removeprefix("u") for name in _INTEGERS} | {"float": "int", "double": "long"}
 _RARE_TYPES = ("char", "short", "long", "double")
 
 _PARAGRAPH = re.compile(r"(?:^.+\n)+", re.MULTILINE)
 _LOOP = re.compile(r"^#for (\w+) in (.+)", re.MULTILINE)
+_REALS = re.compile(r"^#for TYPE in (?:reals|doubles)", re.MULTILINE)
 _DEFINED = re.compile(r"^(?:#define|BUILTIN \w+|OUTLINED \w+|typedef (?:unsigned )?\w+) (\w+)", re.MULTILINE)
 _WIDTH_SUFFIX = re.compile(r"(char|short|int|long|float|double|vload|vstore)n(?![a-z])")
 _WIDTH_NUMBER = re.compile(r"\bN\b")
@@ -55,12 +60,13 @@ class _Definition:
     words: tuple[str, ...]
     """What the loops' variables stand for."""
     template: str
+    only_with_doubles: bool
 
 
 def header(source: str) -> str:
     """The text to put before a kernel's source, whose includes are already in place."""
     words = _words(source)
-    spelled = " ".join(words)
+    spelled = " ".join(words).replace("double", "double long")  # doubles compare to longs
     absent = frozenset(name for name in _RARE_TYPES if name not in spelled)
     return _header(frozenset(words & _index().keys()), absent)
 
@@ -83,6 +89,8 @@ def _header(names: frozenset[str], absent: frozenset[str]) -> str:
 def _render(definition: _Definition, absent: frozenset[str]) -> tuple[str, frozenset[str]]:
     """A definition's text for each width, and the names that it uses."""
     template = definition.template
+    if definition.only_with_doubles and "double" in absent:
+        return "", frozenset()
     # Scalar overloads always stay: without its own, an argument would silently convert to another's type.
     unused_vectors = "BUILTIN" in template and any(word.removeprefix("u") in absent for word in definition.words)
     widths = _WIDTHS if _WIDTH_SUFFIX.search(template) and not unused_vectors else (1,)
@@ -92,6 +100,8 @@ def _render(definition: _Definition, absent: frozenset[str]) -> tuple[str, froze
     if "double" not in absent and not {"float", "double"} & set(definition.words):
         # For the same reason, a float function must refuse a double.
         for signature in _FLOAT_FUNCTION.findall(text):
+            if any(other.only_with_doubles for other in _index()[signature.partition("(")[0]]):
+                continue
             text += f"void {signature.replace('float ', 'double ')} __attribute__((overloadable, unavailable));\n"
     return text, frozenset(_words(text) & _index().keys())
 
@@ -105,9 +115,10 @@ def _index() -> dict[str, list[_Definition]]:
         for paragraph in _PARAGRAPH.finditer(text):
             line = text.count("\n", 0, paragraph.start()) + 1
             for words, template in _unroll(paragraph[0]):
+                optional = "double" in words and bool(_REALS.search(paragraph[0]))
                 for defined in set(_DEFINED.findall(template)):
                     for spelling in _spellings(defined):
-                        index[spelling].append(_Definition(file, line, words, template))
+                        index[spelling].append(_Definition(file, line, words, template, optional))
     return dict(index)
 
 

@@ -1,27 +1,37 @@
 // Float functions that are an instruction or a few: roots, rounding, signs and exponents.
 
+#for TYPE in reals
 #for NAME in sqrt floor ceil trunc rint round
-BUILTIN floatn NAME(floatn x) { return __builtin_elementwise_NAME(x); }
+BUILTIN TYPEn NAME(TYPEn x) { return __builtin_elementwise_NAME(x); }
 
-BUILTIN floatn rsqrt(floatn x) { return 1.0f / sqrt(x); }
+#for TYPE in reals
+BUILTIN TYPEn rsqrt(TYPEn x) { return 1.0f / sqrt(x); }
 
-BUILTIN floatn fabs(floatn x) { return __builtin_elementwise_abs(x); }
+#for TYPE in reals
+BUILTIN TYPEn fabs(TYPEn x) { return __builtin_elementwise_abs(x); }
 
-BUILTIN floatn copysign(floatn x, floatn y) { return __builtin_elementwise_copysign(x, y); }
+#for TYPE in reals
+BUILTIN TYPEn copysign(TYPEn x, TYPEn y) { return __builtin_elementwise_copysign(x, y); }
 
-BUILTIN floatn fma(floatn x, floatn y, floatn z) { return __builtin_elementwise_fma(x, y, z); }
+#for TYPE in reals
+BUILTIN TYPEn fma(TYPEn x, TYPEn y, TYPEn z) { return __builtin_elementwise_fma(x, y, z); }
 
-BUILTIN floatn mad(floatn x, floatn y, floatn z) { return x * y + z; }
+#for TYPE in reals
+BUILTIN TYPEn mad(TYPEn x, TYPEn y, TYPEn z) { return x * y + z; }
 
 // A NaN loses to a number.
+#for TYPE in reals
 #for NAME in min max
-BUILTIN floatn fNAME(floatn x, floatn y) { return __builtin_elementwise_NAMEnum(x, y); }
+BUILTIN TYPEn fNAME(TYPEn x, TYPEn y) { return __builtin_elementwise_NAMEnum(x, y); }
 
-BUILTIN floatn maxmag(floatn x, floatn y) { return fabs(x) > fabs(y) ? x : fabs(y) > fabs(x) ? y : fmax(x, y); }
+#for TYPE in reals
+BUILTIN TYPEn maxmag(TYPEn x, TYPEn y) { return fabs(x) > fabs(y) ? x : fabs(y) > fabs(x) ? y : fmax(x, y); }
 
-BUILTIN floatn minmag(floatn x, floatn y) { return fabs(x) < fabs(y) ? x : fabs(y) < fabs(x) ? y : fmin(x, y); }
+#for TYPE in reals
+BUILTIN TYPEn minmag(TYPEn x, TYPEn y) { return fabs(x) < fabs(y) ? x : fabs(y) < fabs(x) ? y : fmin(x, y); }
 
-BUILTIN floatn fdim(floatn x, floatn y) { return x <= y ? 0.0f : x - y; }
+#for TYPE in reals
+BUILTIN TYPEn fdim(TYPEn x, TYPEn y) { return x <= y ? 0.0f : x - y; }
 
 BUILTIN floatn nan(uintn code) { return as_floatn(code | 0x7fc00000u); }
 

@@ -9,18 +9,22 @@ BUILTIN TYPEn max(TYPEn x, TYPEn y) { return x < y ? y : x; }
 #for TYPE in integers
 BUILTIN TYPEn clamp(TYPEn x, TYPEn low, TYPEn high) { return min(max(x, low), high); }
 
-BUILTIN floatn clamp(floatn x, floatn low, floatn high) { return fmin(fmax(x, low), high); }
+#for TYPE in reals
+BUILTIN TYPEn clamp(TYPEn x, TYPEn low, TYPEn high) { return fmin(fmax(x, low), high); }
 
-BUILTIN floatn mix(floatn x, floatn y, floatn weight) { return x + (y - x) * weight; }
+#for TYPE in reals
+BUILTIN TYPEn mix(TYPEn x, TYPEn y, TYPEn weight) { return x + (y - x) * weight; }
 
-BUILTIN floatn step(floatn edge, floatn x) { return x < edge ? (floatn)0.0f : 1.0f; }
+#for TYPE in reals
+BUILTIN TYPEn step(TYPEn edge, TYPEn x) { return x < edge ? (TYPEn)0.0f : 1.0f; }
 
 BUILTIN floatn smoothstep(floatn start, floatn end, floatn x) {
   const floatn t = clamp((x - start) / (end - start), 0.0f, 1.0f);
   return t * t * (3.0f - 2.0f * t);
 }
 
-BUILTIN floatn sign(floatn x) { return x > 0.0f ? 1.0f : x < 0.0f ? -1.0f : x == 0.0f ? x : 0.0f; }
+#for TYPE in reals
+BUILTIN TYPEn sign(TYPEn x) { return x > 0.0f ? 1.0f : x < 0.0f ? -1.0f : x == 0.0f ? x : 0.0f; }
 
 BUILTIN floatn degrees(floatn x) { return x * (float)(180 / M_PI); }
 

@@ -18,15 +18,19 @@ BUILTIN intn isordered(floatn x, floatn y) { return x == x && y == y; }
 
 BUILTIN intn isunordered(floatn x, floatn y) { return x != x || y != y; }
 
-BUILTIN intn isnan(floatn x) { return x != x; }
+#for TYPE in reals
+BUILTIN ITYPEn isnan(TYPEn x) { return x != x; }
 
-BUILTIN intn isinf(floatn x) { return __builtin_elementwise_abs(x) == INFINITY; }
+#for TYPE in reals
+BUILTIN ITYPEn isinf(TYPEn x) { return __builtin_elementwise_abs(x) == INFINITY; }
 
-BUILTIN intn isfinite(floatn x) { return __builtin_elementwise_abs(x) < INFINITY; }
+#for TYPE in reals
+BUILTIN ITYPEn isfinite(TYPEn x) { return __builtin_elementwise_abs(x) < INFINITY; }
 
 BUILTIN intn isnormal(floatn x) { return isfinite(x) && __builtin_elementwise_abs(x) >= FLT_MIN; }
 
-BUILTIN intn signbit(floatn x) { return as_intn(x) < 0; }
+#for TYPE in reals
+BUILTIN ITYPEn signbit(TYPEn x) { return as_ITYPEn(x) < 0; }
 
 #for TYPE in char short int long
 #if N == 1

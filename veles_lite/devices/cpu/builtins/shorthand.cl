@@ -15,3 +15,7 @@
 // Adding one of these to a small number rounds it to an integer, which the sum's low bits then hold.
 #define ROUNDER 0x1.8p23f
 #define WIDE_ROUNDER 0x1.8p52
+
+// ln 2, with a head whose product with any exponent of a double is exact.
+#define LN2_HEAD 0x1.62e42fefa2p-1
+#define LN2_TAIL 7.371002565167799e-13

@@ -4,7 +4,7 @@
 //
 // A task is BAND_ROWS rows by a block of BLOCK panels, each of LANES columns. Its work-item stages SLICE rows of the
 // block at a time, for the second-level cache. TILE_ROWS rows of `left` then stay in the first while they meet each
-// panel, in a tile of TILE_VECTORS vectors a row. Each sum runs through K in order.
+// panel, in a tile of TILE_VECTORS vectors a row. Each slice is summed apart, and then added to those before it.
 // If PACKED, `right` is (PANELS, K_SIZE, LANES) already. It then comes from main memory, a panel a task,
 // and each of a band's tiles prefetches a part of the slice that is likely to come next.
 // If IN_PLACE, one tile holds all rows, so staging would gain nothing: it streams a slice's few rows where they lie.
@@ -84,7 +84,6 @@ FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOB
     rows[i] += RAGGED_K ? 0 : first * LEFT_K_STEP;
     UNROLLED(v, TILE_VECTORS) tile[i][v] = 0.0f;
   }
-  if (first) FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) tile[i][v] = load(sums + i * LANES + v * WIDTH);
   FOR_STEPS(k, count) {
     const long along = (long)(RAGGED_K ? K_AT(first + k) : k) * LEFT_K_STEP;
     vec column[TILE_VECTORS];
@@ -98,6 +97,7 @@ FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOB
     }
     panel += IN_PLACE ? RIGHT_K_STEP : LANES;
   }
+  if (first) FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) tile[i][v] = added(tile[i][v], load(sums + i * LANES + v * WIDTH));
   FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) store(sums + i * LANES + v * WIDTH, tile[i][v]);
 }
 

@@ -13,10 +13,12 @@
 
 #if WORDS == FLOAT_WORDS
 #define multiply_add(sum, word, words) ((sum) + (word) * (words))
+#define added(a, b) ((a) + (b))
 #define finished(sum) (sum)
 #else
 #define AS_INTS(x) __builtin_astype(x, ivec)
 #define AS_FLOATS(x) __builtin_astype(x, vec)
+#define added(a, b) (WORDS == BFLOAT16_WORDS ? (a) + (b) : AS_FLOATS(AS_INTS(a) + AS_INTS(b)))
 #define finished(sum) (WORDS == BFLOAT16_WORDS ? (sum) : __builtin_convertvector(AS_INTS(sum), vec))
 
 #ifdef _VELES_EXPORT

@@ -32,6 +32,7 @@ from veles_lite.compiler.quantization import quantize
 from veles_lite.compiler.rounding import round_to_bfloat16, round_to_tf32
 from veles_lite.compiler.simplification import simplify
 from veles_lite.compiler.stencils import expose_stencils
+from veles_lite.compiler.sums import reshape_sums
 from veles_lite.devices.device import KernelDevice, Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.kernels.control import Compound, Step, all_steps
@@ -97,6 +98,8 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         graph = simplify(fold_scales(graph), constants, options.free)
     if fuse and options.precision == "float32" and not options.free:
         graph = align_fields(expose_stencils(graph))
+        assert target is not None
+        graph = reshape_sums(graph, target)
     if fuse and any(isinstance(node.op, SelectPool) for node in graph.nodes):
         graph = sink_unpools(graph)
     if options.precision in ("tf32", "bfloat16"):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from veles_lite.array import Array
@@ -158,6 +159,19 @@ class Expression:
         name = self._fresh_name()
         self.add(f"GATHER({_types(dtype)}, {name}, {self._lane_place()}, {entry})")
         return name
+
+    def _shuffled(self, dtype: DType, lanes: Sequence[tuple[str, int]]) -> str:
+        vector = vector_type(dtype)
+        return self._variable(vector, f"({vector})({', '.join(f'({name}).s{lane:x}' for name, lane in lanes)})")
+
+    @contextmanager
+    def _scope(self, head: str) -> Iterator[None]:
+        """A block of statements, whose variables are forgotten afterwards."""
+        names = dict(self._names)
+        self.add(f"{head} {{".lstrip())
+        yield
+        self.add("}")
+        self._names = names
 
     def _lane_place(self) -> str:
         """Where in the line a `lane` reads. One that isn't needed repeats a neighbour."""

@@ -119,6 +119,14 @@ class Layout:
                 dims = tuple(map(Dim, shape, strides))
         return Layout(dims, starts, self.below)
 
+    def distance_to(self, index: int) -> int:
+        """From the first entry's address to that of this flat index."""
+        distance = 0
+        for size, stride in reversed(self.dims):
+            index, place = divmod(index, size)
+            distance += place * stride
+        return distance
+
     def offset_code(self, free: Markers) -> str:
         if not any(is_free(start, free) for start in self.starts):
             return str(self.offset)

@@ -122,13 +122,11 @@ class PiecewiseExpression(Expression):
 
     @contextmanager
     def _block(self, head: str, region: Region) -> Iterator[None]:
-        """What is computed inside holds only in the region, and so is forgotten afterwards."""
-        names, outer = dict(self._names), self._region
-        self._region = overlap(outer, region)
-        self.add(f"{head} {{".lstrip())
-        yield
-        self.add("}")
-        self._names, self._region = names, outer
+        """What is computed inside holds only in the region."""
+        outer, self._region = self._region, overlap(self._region, region)
+        with self._scope(head):
+            yield
+        self._region = outer
 
     @property
     def _lanes(self) -> range:
@@ -233,10 +231,6 @@ class PiecewiseExpression(Expression):
 
     def _line(self, layout: Layout) -> str:
         return layout.address("start", self.length)
-
-    def _shuffled(self, dtype: DType, lanes: Sequence[tuple[str, int]]) -> str:
-        vector = vector_type(dtype)
-        return self._variable(vector, f"({vector})({', '.join(f'({name}).s{lane:x}' for name, lane in lanes)})")
 
     def _store_vector(self, variable: str, dtype: DType, array: Array, address: str, count: int) -> None:
         pointer = self.pointer(array, dtype, writes=True)

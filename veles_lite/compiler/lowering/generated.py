@@ -13,12 +13,23 @@ from veles_lite.compiler.functions import combination
 from veles_lite.compiler.inlining import runs_along_lines
 from veles_lite.compiler.layouts import Layout, Path, path_to
 from veles_lite.compiler.lowering.site import Site, lowers
+from veles_lite.compiler.periodic import PeriodicExpression, rhythm_of
 from veles_lite.compiler.piecewise import WIDEST_STRIDE, Lines, PiecewiseExpression
 from veles_lite.compiler.regions import cuts_of, inputs_along, line_between, region_of
+from veles_lite.compiler.tiled import TiledExpression, tile_side, tiling_for
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError
 from veles_lite.kernels.free_sizes import size_code
-from veles_lite.kernels.launch import Grid, Launch, ceil_div, column_teams, floor_power_of_two, group_size, spread
+from veles_lite.kernels.launch import (
+    Grid,
+    Launch,
+    ceil_div,
+    column_teams,
+    floor_power_of_two,
+    group_size,
+    round_up,
+    spread,
+)
 from veles_lite.kernels.number_types import number_type
 from veles_lite.ops.graph import BOOL, FLOAT, DType, Value, emit
 from veles_lite.ops.leaves import Iota, Load, scalar
@@ -27,9 +38,11 @@ from veles_lite.ops.slicing import Assemble
 
 _STEPS_PER_PART = {"cpu": 256, "gpu": 16}
 _MOST_PARTS = {"cpu": 64, "gpu": 512}
-# With so many results to share out, a sum is cut into parts only to keep it from outgrowing its terms.
+# With so many results to share out, only a very long sum is cut into parts.
 _ENOUGH_JOBS, _LONGEST_PART = {"cpu": 64, "gpu": 2**16}, 4096
-_LEAST_IN_FOURS = 2**17
+_LEAST_IN_FOURS, _TILES_IN_A_STRIP = 2**17, 4
+_RUN = 16
+"""So many vectors are summed plainly."""
 # In vectors. A plain sum would wait for its one total, and the totals of short stretches overlap.
 _SHORT_STRETCH, _LONG_STRETCH = 16, 64
 
@@ -156,6 +169,11 @@ def _code_for(
     layouts += [place for store in stores for place in store.places]
     length, cuts = line_length(target, whole, layouts), cuts_of(region_of(path) for _, path in steps)
     reads_through = any(isinstance(value.node.op, Assemble) and value not in inputs for value, _ in steps)
+    if not (reads_through or terms):
+        if rhythm := rhythm_of(target, size, layouts, len(steps)):
+            return PeriodicExpression(target, inputs, site.placement.array, rhythm)
+        if tiling := tiling_for(target, length, [Layout.of(v.size, path) for v, path in steps if v in inputs]):
+            return TiledExpression(target, inputs, site.placement.array, tiling)
     if not reads_through and not _gains_by_stretches(site, size, length, layouts):
         return site.expression(length)
     length, written = line_between(cuts, length, whole), {store.array for store in stores}
@@ -183,12 +201,23 @@ def _map(site: Site, size: int, stores: Sequence[_Store]) -> GeneratedLaunch:
         _store(code, stores)
     lines = size // code.length
     vectors = lines * ceil_div(code.length, target.width)
+    if isinstance(code, TiledExpression):
+        return _in_tiles(target, code, size, vectors)
     span = _gpu_span(target, code, size)
     grid = spread(target, vectors // span)
     if is_flat:
         return launch_of("map", code, grid, vectors, {"ENTRIES": size})
     constants = {"LENGTH": code.length_code, "STRETCH": code.stretch, "SPAN": span}
     return launch_of("map", code, grid, vectors, {"LINES": lines}, **constants)
+
+
+def _in_tiles(target: Target, code: TiledExpression, size: int, vectors: int) -> GeneratedLaunch:
+    (rows, middle, length), side = code.tiling, tile_side(target)
+    strip = min(ceil_div(length, side), _TILES_IN_A_STRIP) if target.shapes == "cpu" else 1
+    tiles = size // (rows * length) * ceil_div(rows, side) * round_up(ceil_div(length, side), strip)
+    grid = spread(target, tiles, least=8) if target.shapes == "cpu" else Grid(tiles, group_size(target, 256))
+    constants = {"ROWS": rows, "MIDDLE": middle, "LENGTH": length, "SIDE": side, "STRIP": strip}
+    return launch_of("tile", code, grid, vectors, {"COUNT": tiles}, **constants, **{"TILES(X)": " ".join(code.tiles)})
 
 
 def _gpu_span(target: Target, code: Expression, size: int) -> int:
@@ -222,11 +251,15 @@ def _reduce(
     longest = _STEPS_PER_PART[target.shapes] if jobs * team < _ENOUGH_JOBS[target.shapes] else _LONGEST_PART
     parts = floor_power_of_two(min(_MOST_PARTS[target.shapes], steps // (team * longest)))
     results = arrays if parts == 1 else [Array.temporary([parts, outer * inner], value.dtype) for value in sums]
-    table = []
+    table, floats = [], []
+    run = max(1, _RUN * target.width // code.stretch)
+    is_long = outer == 1 or bool(target.free) or steps > run * team  # sizes that come at run time may be any
     for value, name, array in zip(sums, names, results, strict=True):
         pointer = code.pointer(array, value.dtype, writes=True)
         kinds = f"{vector_type(value.dtype)}, {number_type(value.dtype).suffix}"
         table.append(f"X({kinds}, {pointer}, {name}, {_combine(value)}, {_neutral(code, value)})")
+        if is_long and _combine(value) == "SUM":
+            floats.append(f"X({vector_type(value.dtype)}, {pointer})")
     grid = Grid(ceil_div(parts * jobs, across), across * team)
     # The outermost size is the one that follows the batch.
     fixed = {"LINES": lines, "TERMS": reduced // code.length if along_lines else reduced, "MIDDLE": lines // outer}
@@ -235,8 +268,9 @@ def _reduce(
         "reduce", code, spread(target, parts * jobs, max(1, 64 // (steps * span))) if on_cpu else grid,
         jobs * steps * span, sizes,
         LENGTH=code.length_code, STRETCH=code.stretch, ALONG_LINES=along_lines, PARTS=parts, SPAN=span, TEAM=team,
+        RUN=run if floats else 0,
         **{name: size_code(size, target.free) for name, size in fixed.items()},
-        **{"REDUCTIONS(X)": " ".join(table)},
+        **{"REDUCTIONS(X)": " ".join(table), "SUMS(X)": " ".join(floats)},
     )  # fmt: skip
     if parts > 1:
         yield from add_parts(target, sums, results, arrays)

@@ -1,0 +1,52 @@
+"""Long sums and products keep their accuracy, whatever their shapes."""
+
+import numpy as np
+import pytest
+
+from tests.backends import open_backend
+from veles_lite import jit, ops
+
+LABELS = ["cpu", *(pytest.param(label, marks=pytest.mark.slow) for label in ("cpu-width4", "opencl-gpu"))]
+EPSILON = np.finfo(np.float32).eps
+
+
+def error(actual, exact):
+    return np.abs(np.asarray(actual) / exact - 1).max()
+
+
+@pytest.mark.parametrize("label", LABELS)
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((2**22 + 5,), None), ((70, 30_001), 1), ((3001, 1100), 0), ((400_003, 3), 0), ((90, 7, 3000), (0, 2))],
+)
+def test_a_sum_of_equal_terms_is_nearly_exact(label, shape, axis):
+    """Their roundings all go one way."""
+    x = np.full(shape, 0.1, np.float32)
+    total = jit(lambda x: ops.sum(x, axis), device=open_backend(label))(x)
+    assert error(total, x.sum(axis, float)) <= 2 * EPSILON
+
+
+@pytest.mark.parametrize("label", LABELS)
+def test_a_long_sum_passes_on_what_is_not_finite(label):
+    x = np.ones((4, 5000), np.float32)
+    x[0, 7], x[1, 4000], x[2, [5, 3000]] = np.inf, np.nan, (np.inf, -np.inf)
+    totals = jit(lambda x: ops.sum(x, 1), device=open_backend(label))(x)
+    np.testing.assert_array_equal(totals, [np.inf, np.nan, np.nan, 5000])
+
+
+@pytest.mark.parametrize("label", LABELS)
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((2**21,), (2**21,)), ((5, 100_003), (100_003,)), ((9, 200_001), (200_001, 20)), ((2, 3, 70_000), (2, 70_000, 5))],
+)
+def test_a_long_product_is_within_a_few_roundings(label, left, right):
+    rng = np.random.default_rng(0)
+    a, b = rng.random(left, np.float32), rng.random(right, np.float32)
+    product = jit(ops.matmul, device=open_backend(label))(a, b)
+    assert error(product, a.astype(float) @ b.astype(float)) <= 4 * EPSILON
+
+
+def test_a_product_on_a_cpu_sums_its_slices_apart():
+    rng = np.random.default_rng(0)
+    a, b = rng.random((40, 16_000), np.float32), rng.random((16_000, 70), np.float32)
+    assert error(jit(ops.matmul, device="cpu")(a, b), a.astype(float) @ b.astype(float)) <= 8 * EPSILON

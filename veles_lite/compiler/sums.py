@@ -1,0 +1,105 @@
+"""The pass that rewrites sums whose shapes suit no kernel, and the matrix products that are such sums.
+
+A sum of a few terms is written out, so that its results lie on the vector lanes. A long inner axis is cut into parts,
+which keeps the total from outgrowing its terms. All of it follows from shapes alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+from veles_lite.compiler.graph import Graph
+from veles_lite.devices.device import Target
+from veles_lite.ops.elementwise import add, maximum, minimum, multiply
+from veles_lite.ops.graph import Node, Value, emit
+from veles_lite.ops.products import MatMul
+from veles_lite.ops.reductions import Reduce
+from veles_lite.ops.slicing import sliced
+from veles_lite.ops.views import expand_dims, swapaxes, with_shape
+
+_FEW_TERMS, _FEW_COLUMNS, _MANY_RESULTS = 4, 7, 256
+_ROWS_ABREAST, _MANY_ROWS = 16, 1024
+_LONG_DOT = 256
+# A CPU's kernel already sums its slices of K apart.
+_LONG_PRODUCT, _PART = {"cpu": 2**15, "gpu": 2**13}, 2048
+_COMBINATIONS = {"sum": add, "prod": multiply, "max": maximum, "min": minimum}
+
+
+def reshape_sums(graph: Graph, target: Target) -> Graph:
+    def rule(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
+        if node.scope.on_host:
+            return None
+        if isinstance(node.op, Reduce):
+            result = _reduction(node.op, *inputs)
+        else:
+            result = _product(inputs[0], inputs[1], target) if node.op == MatMul() else None
+        return None if result is None else [with_shape(result, node.outputs[0].shape)]
+
+    return graph.rewritten(rule) if any(rule(node, node.inputs) for node in graph.nodes) else graph
+
+
+def _reduction(op: Reduce, x: Value) -> Value | None:
+    first, last = op.axes[0], op.axes[-1]
+    terms, columns = math.prod(x.shape[first : last + 1]), math.prod(x.shape[last + 1 :])
+    if columns > _FEW_COLUMNS or terms != math.prod(x.shape[axis] for axis in op.axes):
+        return None
+    if terms <= _FEW_TERMS and x.size // terms >= _MANY_RESULTS:
+        rows = with_shape(x, (x.size // (terms * columns), terms, columns))
+        return _combined(op, (_part(rows, 1, term, term + 1) for term in range(terms)))
+    if terms >= _MANY_ROWS and 1 < columns <= _FEW_TERMS:
+        return _in_wider_rows(op, with_shape(x, (x.size // (terms * columns), terms, columns)))
+    return None
+
+
+def _in_wider_rows(op: Reduce, x: Value) -> Value:
+    """Down the rows of (outer, rows, columns), several of which fill whole vectors."""
+    outer, rows, columns = x.shape
+    count, along_rows = rows // _ROWS_ABREAST, Reduce(op.kind, (1,))
+
+    def reduced(x: Value) -> Value:
+        return x if x.shape[1] == 1 else emit(along_rows, [x], (outer, 1, x.shape[2]), x.dtype)
+
+    wide = with_shape(_part(x, 1, 0, count * _ROWS_ABREAST), (outer, count, _ROWS_ABREAST * columns))
+    totals = [reduced(with_shape(reduced(wide), (outer, _ROWS_ABREAST, columns)))]
+    if rows % _ROWS_ABREAST:
+        totals.append(reduced(_part(x, 1, count * _ROWS_ABREAST, rows)))
+    return _combined(op, totals)
+
+
+def _product(a: Value, b: Value, target: Target) -> Value | None:
+    inner, columns = b.shape[-2:]
+    rows = a.shape[-2] if b.ndim > 2 else a.size // inner
+    if inner <= _FEW_TERMS and columns <= _FEW_TERMS and a.size // inner * columns >= _MANY_RESULTS:
+        return functools.reduce(add, (_part(a, -1, k, k + 1) * _part(b, -2, k, k + 1) for k in range(inner)))
+    if inner >= _LONG_DOT and columns == 1:
+        terms = a * with_shape(b, (*b.shape[:-2], 1, inner))
+        return emit(Reduce("sum", (a.ndim - 1,)), [terms], (*a.shape[:-1], 1), a.dtype)
+    # The parts' results take no more memory than an operand.
+    length = max(_PART, min(rows, columns))
+    if inner > max(_LONG_PRODUCT[target.shapes], 2 * length) and a.dtype.kind == "f":
+        return _in_parts(with_shape(a, (*b.shape[:-2], rows, inner)), b, length)
+    return None
+
+
+def _in_parts(a: Value, b: Value, length: int) -> Value:
+    """A stack of products with this inner length, and one of what is left over."""
+    *stack, rows, inner = a.shape
+    count, columns = inner // length, b.shape[-1]
+    lefts = swapaxes(with_shape(_part(a, -1, 0, count * length), (*stack, rows, count, length)), -2, -3)
+    rights = with_shape(_part(b, -2, 0, count * length), (*stack, count, length, columns))
+    parts = emit(MatMul(), [lefts, rights], (*stack, count, rows, columns), a.dtype)
+    total = emit(Reduce("sum", (len(stack),)), [parts], (*stack, 1, rows, columns), a.dtype)
+    if inner % length == 0:
+        return total
+    rest = [_part(a, -1, count * length, inner), _part(b, -2, count * length, inner)]
+    return total + expand_dims(emit(MatMul(), rest, (*stack, rows, columns), a.dtype), -3)
+
+
+def _part(x: Value, axis: int, start: int, stop: int) -> Value:
+    return x if stop - start == x.shape[axis] else sliced(x, {axis % x.ndim: slice(start, stop)})
+
+
+def _combined(op: Reduce, terms: Iterable[Value]) -> Value:
+    return functools.reduce(_COMBINATIONS[op.kind], terms)

@@ -9,8 +9,8 @@ from veles_lite.errors import BadFormatError
 
 Pair = tuple[int, int]
 Sides = tuple[Pair, Pair]
-Size = int | Pair
-Padding = int | Pair | Sides | Literal["same"]
+Size = int | tuple[int, ...]
+Padding = int | tuple[int | Pair, ...] | Literal["same"]
 
 
 def integer(name: str, value: object, least: int = 1, most: int | None = None) -> int:
@@ -67,6 +67,20 @@ def margins(name: str, value: object, alternative: str = "") -> Sides:
 
 def sides(value: object) -> Sides | Literal["same"]:
     return "same" if isinstance(value, str) and value == "same" else margins("padding", value, '"same", ')
+
+
+def window_size(name: str, value: object, least: int = 1) -> tuple[int, ...]:
+    """As `pair`, or for volumes with a number for each axis."""
+    if isinstance(value, tuple | list) and len(value) > 2:
+        return tuple(integer(f"each of {name}", size, least) for size in value)
+    return pair(name, value, least)
+
+
+def window_sides(value: object) -> tuple[Pair, ...] | Literal["same"]:
+    """As `sides`, or for volumes with a pair for each axis."""
+    if isinstance(value, tuple | list) and len(value) > 2:
+        return tuple(margins("padding", (both, both))[0] for both in value)
+    return sides(value)
 
 
 def _as_pair(value: object, least: int) -> Pair | None:

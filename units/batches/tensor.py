@@ -127,7 +127,7 @@ class Tensor(Array):
 class Offsets(Tensor):
     """What a pool chose."""
 
-    pooled: tuple[Window, Shape] | None = None
+    pooled: tuple[Window | None, Shape] | None = None
     """The pool's window, and the shape of its input."""
     last_call: "Offsets | None" = None
     """Those of a call on a pool that belongs to a workflow."""

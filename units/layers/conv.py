@@ -1,5 +1,6 @@
-"""Convolution and deconvolution over images or sequences."""
+"""Convolution and deconvolution over images, sequences or volumes."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -8,7 +9,8 @@ from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
 from veles_lite.ops.graph import input_text
 from veles_lite.ops.views import named
-from veles_lite.ops.window import per_axis, spatial_size
+from veles_lite.ops.volumes import is_volume, sizes_for
+from veles_lite.ops.window import per_axis, require_cells
 from veles_lite.settings import Padding, Size
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.holdings import uniform
@@ -39,20 +41,24 @@ class Convolution(Layer):
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
             self.filters, self.groups = settings.integer("filters", filters), settings.integer("groups", groups)
-            self.kernel, self.stride = settings.pair("kernel", kernel), settings.pair("stride", stride)
-            self.padding, self.dilation = settings.sides(padding), settings.pair("dilation", dilation)
+            self.kernel, self.stride = settings.window_size("kernel", kernel), settings.window_size("stride", stride)
+            self.padding, self.dilation = settings.window_sides(padding), settings.window_size("dilation", dilation)
             if filters % groups:
                 raise BadFormatError(f"its {filters} filters can't be split into {groups} groups.")
         self.bias = self.bias if bias else None
 
     def _convolved(self, x: Value, channels: tuple[int, int], convolve: Callable[..., Value], **more: Size) -> Value:
         """`channels` are those of the window's source and of its target."""
-        spatial_size(x)
+        require_cells(x)
         if x.shape[-1] % self.groups:
             raise BadFormatError(
                 f"the {x.shape[-1]} channels of its {input_text(x)} can't be split into {self.groups} groups."
             )
-        shape = (*per_axis(x, "kernel", self.kernel)[4 - x.ndim :], channels[0] // self.groups, channels[1])
+        if is_volume(x):
+            taps = sizes_for(x, "kernel", self.kernel)
+        else:
+            taps = per_axis(x, "kernel", settings.pair("kernel", self.kernel))[4 - x.ndim :]
+        shape = (*taps, channels[0] // self.groups, channels[1])
         given = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
         convolve(x, ops.zeros(shape), **given, **more)  # what doesn't fit is refused before any weights are drawn
         init = uniform(1 / math.sqrt(math.prod(shape[:-1])))
@@ -60,13 +66,16 @@ class Convolution(Layer):
         if self.bias is None:
             return sums
         bias = self.parameter("bias", self.filters, init=init)
+        if is_volume(x):
+            return sums + bias
         return named(sums + bias, "convolution", x, weights, bias, op=sums.node.op)
 
 
 class Conv(Convolution):
     """Convolution without flipping, with weights (rows, columns, channels / groups, filters).
 
-    On sequences they have no rows. With `padding="same"` the output is the input divided by the stride, rounded up.
+    On sequences they have no rows. On volumes, (batch, depth, rows, columns, channels), they and the settings have a
+    depth before the rows. With `padding="same"` the output is the input divided by the stride, rounded up.
 
     Args:
         filters: The output's channels.
@@ -120,9 +129,11 @@ class Deconv(Convolution):
             filters, kernel, stride, padding, dilation, groups, bias=bias, name=name, force_numpy=force_numpy
         )
         with blame(self):
-            self.output_padding = settings.pair("output_padding", output_padding, least=0)
-            limits = map(max, self.stride, self.dilation)
-            if any(extra >= limit for extra, limit in zip(self.output_padding, limits, strict=True)):
+            self.output_padding = settings.window_size("output_padding", output_padding, least=0)
+            # Beside a volume's settings, a pair stands for one number.
+            extras, strides, dilations = map(itertools.cycle, (self.output_padding, self.stride, self.dilation))
+            axes = range(max(map(len, (self.output_padding, self.stride, self.dilation))))
+            if any(next(extras) >= max(next(strides), next(dilations)) for _ in axes):
                 raise BadFormatError(f"output_padding {output_padding!r} must be less than the stride or the dilation.")
 
     def forward(self, x: Value) -> Value:

@@ -73,7 +73,7 @@ class Depooling(Layer):
             tracer.trace.before_region(_OffsetCheck(array, window, extents(shape)))
         return depool_from(ops.astype(x, ops.float32), offsets, window, shape)
 
-    def _unpooled_shape(self, x: Value, pool: tuple[Window, Shape] | None) -> Shape:
+    def _unpooled_shape(self, x: Value, pool: tuple[Window | None, Shape] | None) -> Shape:
         link, tracer = dict(data_links(self)).get("output_shape_source"), current_tracer()
         if pool and link and (link.unit, link.name) == (owner_of(self.output_offset), "input"):
             shape = pool[1]

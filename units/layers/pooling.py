@@ -1,4 +1,4 @@
-"""Pooling over the rows and columns of images, or over the time of sequences."""
+"""Pooling over the rows and columns of images, the time of sequences, or the three axes of volumes."""
 
 from typing import ClassVar
 
@@ -6,7 +6,7 @@ from veles_lite import ops, settings
 from veles_lite.errors import blame
 from veles_lite.ops import Value
 from veles_lite.ops.pooling import Criterion, select, select_globally
-from veles_lite.ops.window import spatial_size
+from veles_lite.ops.window import require_cells
 from veles_lite.settings import Padding, Size
 from veles_lite.units.batches.tensor import Offsets
 from veles_lite.units.layers.layer import Layer
@@ -31,9 +31,9 @@ class Pooling(Layer):
     ) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
         with blame(self):
-            self.kernel = settings.pair("kernel", kernel)
-            self.stride = settings.pair("stride", kernel if stride is None else stride)
-            self.padding, self.dilation = settings.sides(padding), settings.pair("dilation", dilation)
+            self.kernel = settings.window_size("kernel", kernel)
+            self.stride = settings.window_size("stride", kernel if stride is None else stride)
+            self.padding, self.dilation = settings.window_sides(padding), settings.window_size("dilation", dilation)
         self.ceil_mode = bool(ceil_mode)
 
     def _window_settings(self) -> tuple[Size, Size, Padding, Size, bool]:
@@ -70,7 +70,7 @@ class MaxPooling(SelectingPooling):
     It stores where each value came from in `input_offset`, for a `Depooling`.
 
     Args:
-        kernel: An int, or (rows, columns).
+        kernel: An int, (rows, columns), or (depth, rows, columns).
         stride: By default, the kernel.
         padding: As for `Conv`. It never wins.
         dilation: The step between a window's cells.
@@ -182,7 +182,7 @@ class AvgPooling(Pooling):
 
 
 class GlobalAvgPooling(Layer):
-    """The mean of each channel over a whole image or sequence, which leaves (batch, channels).
+    """The mean of each channel over a whole image, sequence or volume, which leaves (batch, channels).
 
     Examples:
         >>> GlobalAvgPooling()(np.ones((2, 6, 6, 3))).shape
@@ -193,7 +193,7 @@ class GlobalAvgPooling(Layer):
     NAME = "pool"
 
     def forward(self, x: Value) -> Value:
-        spatial_size(x)
+        require_cells(x)
         return ops.mean(x, range(1, x.ndim - 1))
 
 

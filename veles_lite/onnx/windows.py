@@ -61,6 +61,13 @@ def conv_transpose_axes(attributes: Mapping[str, Any], size: Sequence[int], kern
     ]
 
 
+def refuse_dilated_overhang(size: Sequence[int], sides: Sequence[WindowAxis]) -> None:
+    """For an average that counts its padding, in ceil mode. ONNX's own case counts taps that its runtimes don't."""
+    pairs = zip(size, sides, strict=True)
+    if any(side.dilation > 1 and (cells + sum(side.pads) - side.span) % side.stride for cells, side in pairs):
+        raise RefusalError("with count_include_pad, and a dilated window that ceil_mode lets hang over the edge")
+
+
 def _as_written(attributes: Mapping[str, Any], kernel: Sequence[int]) -> list[WindowAxis]:
     rank = len(kernel)
     strides, dilations = (attributes.get(name) or [1] * rank for name in ("strides", "dilations"))

@@ -13,6 +13,7 @@ from veles_lite.ops.masks import masked
 from veles_lite.ops.symbolic import Symbolic
 from veles_lite.ops.assembly import concatenate, pad, repeat, roll, stack, tile
 from veles_lite.ops.attending import attention
+from veles_lite.ops.contraction import einsum
 from veles_lite.ops.convolution import conv, conv_transpose
 from veles_lite.ops.creation import arange, asarray, full, ones, ones_like, zeros, zeros_like
 from veles_lite.ops.elementwise import (
@@ -71,6 +72,7 @@ __all__ = [
     "cos",
     "depool",
     "divide",
+    "einsum",
     "equal",
     "erf",
     "exp",

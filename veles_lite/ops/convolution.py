@@ -1,6 +1,7 @@
 """Convolution and its transpose. Each is the other's input gradient.
 
 Weights are (rows, columns, source channels / groups, target channels). Sequences, and their weights, have no rows.
+Volumes and theirs have a depth before the rows.
 """
 
 from __future__ import annotations
@@ -13,13 +14,14 @@ import numpy as np
 from veles_lite import settings
 from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.ops import volumes
 from veles_lite.ops.creation import arange
 from veles_lite.ops.elementwise import clip, maximum, promote, where
 from veles_lite.ops.gathering import rearranged
 from veles_lite.ops.graph import FLOAT, Gradients, Node, Operand, Operation, Value, emit, input_text
 from veles_lite.ops.masks import masked
 from veles_lite.ops.sizes import time_axes
-from veles_lite.ops.window import Window, spatial_size, window_onto, window_over
+from veles_lite.ops.window import Window, require_cells, window_onto, window_over
 from veles_lite.settings import Padding, Size
 
 # Unfolding windows multiplies an image's size by the taps, so a batch goes through in pieces of this many values.
@@ -80,17 +82,20 @@ class WeightGradient(Operation):
 def conv(
     x: Operand, weights: Operand, *, stride: Size = 1, padding: Padding = 0, dilation: Size = 1, groups: int = 1
 ) -> Value:
-    """Convolution without flipping, of (batch, rows, columns, channels) or (batch, time, channels).
+    """Convolution without flipping, of images (batch, rows, columns, channels), of sequences or of volumes.
 
-    `weights` are (rows, columns, channels / groups, filters), or without the rows. The settings are those of `Conv`.
+    `weights` are (rows, columns, channels / groups, filters): for sequences without the rows, and for volumes with a
+    depth before them. The settings are those of `Conv`.
     """
     images, kernel = promote(x, weights, least=FLOAT)
-    size = _kernel_size(images, kernel)
+    _require_same_rank(images, kernel)
+    _require_channels(images, kernel, kernel.shape[-2] * settings.integer("groups", groups), groups)
+    if volumes.is_volume(images):
+        return volumes.convolved(conv, images, kernel, groups, padding, stride=stride, dilation=dilation)
     if padding == "same" and time_axes(images.shape) and (step := settings.pair("stride", stride)[1]) > 1:
         reach = (kernel.shape[0] - 1) * settings.pair("dilation", dilation)[1]
         images, padding = _padded_by_own_length(images, reach, step), 0
-    window, shape = window_over(images, size, stride, padding, dilation)
-    _require_channels(images, kernel, kernel.shape[-2] * settings.integer("groups", groups), groups)
+    window, shape = window_over(images, _kernel_size(kernel), stride, padding, dilation)
     return emit(Conv(window, groups), [masked(images), kernel], (*shape, kernel.shape[-1]))
 
 
@@ -106,8 +111,12 @@ def conv_transpose(
 ) -> Value:
     """The transpose of `conv`, with weights (rows, columns, filters / groups, channels). See `Deconv`."""
     images, kernel = promote(x, weights, least=FLOAT)
-    window, shape = window_onto(images, _kernel_size(images, kernel), stride, padding, dilation, output_padding)
+    _require_same_rank(images, kernel)
     _require_channels(images, kernel, kernel.shape[-1], settings.integer("groups", groups))
+    if volumes.is_volume(images):
+        sizes = {"stride": stride, "dilation": dilation, "output_padding": output_padding}
+        return volumes.convolved_back(conv_transpose, images, kernel, groups, padding, **sizes)
+    window, shape = window_onto(images, _kernel_size(kernel), stride, padding, dilation, output_padding)
     return emit(Conv(window, groups, True), [masked(images), kernel], (*shape, kernel.shape[-2] * groups))
 
 
@@ -119,11 +128,14 @@ def _padded_by_own_length(x: Value, reach: int, stride: int) -> Value:
     return where(((places >= 0) & (places < steps))[:, None], rearranged(x, clip(places, 0, steps - 1), 1), 0)
 
 
-def _kernel_size(images: Value, weights: Value) -> Size:
-    spatial_size(images)
+def _kernel_size(weights: Value) -> Size:
+    return weights.shape[0] if weights.ndim == 3 else weights.shape[:2]
+
+
+def _require_same_rank(images: Value, weights: Value) -> None:
+    require_cells(images)
     if weights.ndim != images.ndim:
         raise BadFormatError(f"{shape_text(weights.shape)} weights need as many axes as its {input_text(images)}.")
-    return weights.shape[0] if images.ndim == 3 else (weights.shape[0], weights.shape[1])
 
 
 def _require_channels(images: Value, weights: Value, channels: int, groups: int) -> None:

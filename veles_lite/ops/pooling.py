@@ -10,6 +10,7 @@ import numpy as np
 
 from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.ops import volumes
 from veles_lite.ops.creation import arange
 from veles_lite.ops.elementwise import astype, maximum, where
 from veles_lite.ops.gathering import ScatterAdd
@@ -19,11 +20,12 @@ from veles_lite.ops.masks import masked
 from veles_lite.ops.random import uniform
 from veles_lite.ops.sizes import as_shape, is_ragged, time_axes
 from veles_lite.ops.symbolic import extents
-from veles_lite.ops.views import Named, broadcast_to, named, with_shape
+from veles_lite.ops.views import Named, broadcast_to, named, reshape, with_shape
 from veles_lite.ops.window import Window, as_images, spatial_size, window_over
 from veles_lite.settings import Padding, Size
 
 Criterion = Literal["max", "min", "max_abs"]
+_VOLUME_OFFSETS = "volume_offsets"
 
 
 @dataclass(frozen=True)
@@ -171,13 +173,24 @@ def select(
     *,
     drawn: bool = False,
 ) -> tuple[Value, Value]:
+    if volumes.is_volume(x):
+        if drawn:
+            raise BadFormatError(f"it draws only from images and sequences, not from a {input_text(x)}.")
+        depth, planes = volumes.pool_settings(x, kernel, stride, padding, dilation)
+        best, places = select(rank, volumes.as_planes(x), **planes, ceil_mode=ceil_mode)
+        y, chosen = select(rank, volumes.as_columns(best, x), **depth, ceil_mode=ceil_mode)
+        shape = (*y.shape[:2], *best.shape[1:])
+        return reshape(y, shape), named(reshape(pick(places, chosen), shape), _VOLUME_OFFSETS, x)
     window, shape = _window(x, kernel, stride, padding, dilation, ceil_mode)
     op = SelectPool(window, rank, bool(ceil_mode), drawn)
     return _selected(x, op, shape, reaches_past_the_ends=ceil_mode or window.x.after > 0)
 
 
 def select_globally(rank: Criterion, x: Value) -> tuple[Value, Value]:
-    """With one window over each image or sequence. Both results are (batch, channels)."""
+    """With one window over each sample. Both results are (batch, channels)."""
+    if volumes.is_volume(x):
+        y, offsets = select_globally(rank, volumes.as_columns(x, x))
+        return y, named(offsets, _VOLUME_OFFSETS, x)
     size = spatial_size(x)
     window, _ = window_over(with_shape(x, x.padded_shape), size if x.ndim == 4 else size[1], 1, 0, 1)
     return _selected(x, SelectPool(window, rank), (x.shape[0], x.shape[-1]), reaches_past_the_ends=True)
@@ -194,6 +207,11 @@ def avg_pool(
 ) -> Value:
     """The mean of each window. The settings are those of `AvgPooling`."""
     x = astype(x, FLOAT)
+    if volumes.is_volume(x):
+        depth, planes = volumes.pool_settings(x, kernel, stride, padding, dilation)
+        means = avg_pool(volumes.as_planes(x), **planes, ceil_mode=ceil_mode, count_padding=count_padding)
+        y = avg_pool(volumes.as_columns(means, x), **depth, ceil_mode=ceil_mode, count_padding=count_padding)
+        return reshape(y, (*y.shape[:2], *means.shape[1:]))
     window, shape = _window(x, kernel, stride, padding, dilation, ceil_mode)
     op = Average(window, bool(count_padding))
     means = emit(op, [masked(x)], shape)
@@ -224,9 +242,11 @@ def depool(x: Operand, offsets: Operand, shape: Sequence[int] | None = None) -> 
     return depool_from(astype(x, FLOAT), offsets, None, as_shape(shape))
 
 
-def pooling_of(offsets: Value) -> tuple[Window, Shape] | None:
-    """If a pool of this graph made the offsets: its window, and the shape of its input."""
+def pooling_of(offsets: Value) -> tuple[Window | None, Shape] | None:
+    """If a pool of this graph made the offsets: its window, which a volume lacks, and the shape of its input."""
     while isinstance(offsets.node.op, Named):
+        if offsets.node.op.name == _VOLUME_OFFSETS:
+            return None, offsets.node.operands[0].shape
         (offsets,) = offsets.node.inputs
     node = offsets.node
     return (node.op.window, node.inputs[0].shape) if isinstance(node.op, SelectPool) else None

@@ -166,6 +166,12 @@ def window_onto(
     return window, (images.shape[0], steps.through(table, window.x.source))
 
 
+def require_cells(x: Value) -> None:
+    """Refuses what is no batch of sequences, images or volumes."""
+    if x.ndim <= 4:
+        spatial_size(x)
+
+
 def spatial_size(images: Value) -> Pair:
     """The rows and columns of a batch of images or sequences."""
     if time_axes(images.shape) and any(isinstance(size, Samples) for size in images.shape[1:]):

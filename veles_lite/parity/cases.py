@@ -118,6 +118,7 @@ COLLIDING = integers((3, 8), 15, np.int32)
 
 CASES = [
     layer("3×3", (3, 7, 9, 5), Conv, 19, 3, padding=1),
+    layer("a volume", (2, 5, 4, 6, 3), Conv, 5, (3, 2, 3), (2, 1, 1), "same"),
     layer("one channel, no bias", (2, 9, 8, 1), Conv, 16, 5, bias=False),
     layer("one filter", (2, 6, 7, 18), Conv, 1, 3, padding="same"),
     layer("strided and dilated", (2, 9, 11, 3), Conv, 5, (2, 3), (2, 3), ((0, 2), (3, 1)), (2, 1)),

@@ -62,7 +62,7 @@ def test_depooling_follows_its_pool_to_another_shape(device):
     [
         (lambda: Conv(0), "filters must be a whole number from 1 up, not 0"),
         (lambda: Conv(4, kernel=2.5), r"kernel must be .* not 2.5"),
-        (lambda: Conv(4, stride=(1, 2, 3)), r"stride must be .* not \(1, 2, 3\)"),
+        (lambda: Conv(4, stride=(1,)), r"stride must be .* not \(1,\)"),
         (lambda: Conv(4, padding="SAME"), "padding must be .* not 'SAME'"),
         (lambda: Conv(4, padding=-1), "padding must be .* not -1"),
         (lambda: Conv(4, groups=3), "4 filters can't be split into 3 groups"),

@@ -132,9 +132,9 @@ class Builder:
         return self._reshaped(source, shape)
 
     def channels_last(self, tensor: DataTensor) -> Source:
-        """From ONNX's (batch, channels, ...) to our images or sequences."""
+        """From ONNX's (batch, channels, ...) to our sequences, images or volumes."""
         sizes = tensor.view.sizes
-        if len(sizes) not in (3, 4):
+        if len(sizes) not in (3, 4, 5):
             raise RefusalError(f"in {len(sizes) - 2} dimensions")
         if sizes[0] > 1 or tensor.view.batch_axis not in (0, None):
             raise BatchAxisError

@@ -11,7 +11,7 @@ from veles_lite.onnx.reading.arithmetic import affine
 from veles_lite.onnx.reading.builder import Builder, DataTensor, Indices, Node, Value, reads
 from veles_lite.onnx.reading.views import View
 from veles_lite.onnx.refusals import RefusalError
-from veles_lite.onnx.windows import AUTO_PADS, WindowAxis, conv_axes, conv_transpose_axes
+from veles_lite.onnx.windows import AUTO_PADS, WindowAxis, conv_axes, conv_transpose_axes, refuse_dilated_overhang
 from veles_lite.units.layers.conv import Conv, Deconv
 from veles_lite.units.layers.depooling import Depooling
 from veles_lite.units.layers.normalization import LocalResponseNorm
@@ -56,6 +56,8 @@ def _max_pool(builder: Builder, node: Node) -> tuple[Value, Value]:
 def _average_pool(builder: Builder, node: Node) -> DataTensor:
     source, settings = builder.channels_last(node.tensor()), _window(node, node.attributes["kernel_shape"])
     ceil_mode, count_padding = (bool(node.attributes.get(name)) for name in ("ceil_mode", "count_include_pad"))
+    if ceil_mode and count_padding and len(size := node.tensor().shape[2:]) > 2:
+        refuse_dilated_overhang(size, conv_axes(node.attributes, size, node.attributes["kernel_shape"]))
     pool = builder.add(AvgPooling(**settings, ceil_mode=ceil_mode, count_padding=count_padding), source)
     return builder.channels_first(pool, node.tensor())
 
@@ -123,7 +125,7 @@ def _window(node: Node, kernel: Sequence[int]) -> dict[str, Any]:
 def _settings(sides: Sequence[WindowAxis]) -> dict[str, Any]:
     pads = [[*map(int, side.pads)] for side in sides]
     sizes = {name: _setting([getattr(side, name) for side in sides]) for name in ("kernel", "stride", "dilation")}
-    return sizes | {"padding": pads if len(sides) == 2 else pads[0]}
+    return sizes | {"padding": pads if len(sides) > 1 else pads[0]}
 
 
 def _setting(values: Sequence[int] | Values) -> int | list[int]:

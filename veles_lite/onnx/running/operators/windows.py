@@ -1,4 +1,4 @@
-"""Convolutions and pools, in any number of dimensions. Those beyond two are composed from two-dimensional ones."""
+"""Convolutions and pools, in any number of dimensions."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,11 +7,17 @@ from typing import Any
 import numpy as np
 
 from veles_lite import ops
-from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.operators.indexing import scattered
-from veles_lite.onnx.running.tensors import Tensor, reshaped, transposed
-from veles_lite.onnx.windows import AUTO_PADS, UNCHANGED, WindowAxis, conv_axes, conv_transpose_axes
+from veles_lite.onnx.running.tensors import Tensor, transposed
+from veles_lite.onnx.windows import (
+    AUTO_PADS,
+    UNCHANGED,
+    WindowAxis,
+    conv_axes,
+    conv_transpose_axes,
+    refuse_dilated_overhang,
+)
 from veles_lite.ops.graph import Value
 
 
@@ -26,63 +32,36 @@ def _conv(call: Call) -> Tensor:
 def _convolved(x: Value, weights: Value, sides: Sequence[WindowAxis], call: Call) -> Value:
     if len(sides) == 1:
         return _convolved(x[:, None], weights[None], [UNCHANGED, *sides], call)[:, 0]
-    if len(sides) == 2 and call.kind == "Conv":
-        return ops.conv(x, weights, **_settings(sides), groups=call["group"])
-    if len(sides) == 2:
-        extras = sides[0].extra, sides[1].extra
-        return ops.conv_transpose(x, weights, **_settings(sides), groups=call["group"], output_padding=extras)
-    # For each tap in depth, the planes under it go through a convolution of one dimension less.
-    (side, *others), batch, stride, taps = sides, x.shape[0], sides[0].stride, range(sides[0].kernel)
     if call.kind == "Conv":
-        x = _in_depth(x, *side.pads)
-    else:
-        gaps = _in_depth(reshaped(x, (-1, 1, *x.shape[2:])), 0, stride - 1)
-        x = reshaped(gaps, (batch, -1, *x.shape[2:]))
-        x = _in_depth(x, side.span - 1 - side.pads[0], side.span - stride - side.pads[1] + side.extra)
-        stride, taps = 1, taps[::-1]
-    if x.shape[1] < side.span:
-        raise ValueError("the kernel is deeper than the input")
-    ends = x.shape[1] - side.span + 1
-    planes = (x[:, start : start + ends : stride] for start in range(0, side.span, side.dilation))
-    first, *rest = (
-        _convolved(reshaped(own, (-1, *x.shape[2:])), weights[tap], others, call)
-        for tap, own in zip(taps, planes, strict=True)
-    )
-    y: Value = reshaped(sum(rest, first), (batch, -1, *first.shape[1:]))
-    return y
-
-
-def _in_depth(x: Value, before: int, after: int) -> Value:
-    """Padded along its second axis, or with a negative number cropped."""
-    padded = ops.pad(x, [(0, 0), (max(0, before), max(0, after)), *[(0, 0)] * (x.ndim - 2)])
-    return padded[:, max(0, -before) : min(0, after) or None]
+        return ops.conv(x, weights, **_settings(sides), groups=call["group"])
+    extras = tuple(side.extra for side in sides)
+    return ops.conv_transpose(x, weights, **_settings(sides), groups=call["group"], output_padding=extras)
 
 
 @computes("MaxPool", auto_pad=AUTO_PADS, storage_order=[0, 1])
 def _max_pool(call: Call) -> tuple[Tensor, ...]:
     x, sides, ceil_mode = _pooling(call)
     if not call.wants(1):
-        y = _separably(lambda x, **own: ops.max_pool(x, **own, ceil_mode=ceil_mode)[0], x, sides)
+        y = _pooled(lambda x, **own: ops.max_pool(x, **own, ceil_mode=ceil_mode)[0], x, sides)
         return (channels_first(y.astype(call[0].dtype)),)
-    if len(sides) > 2:
-        raise RefusalError(f"with indices, in {len(sides)} dimensions")
-    images = x if len(sides) == 2 else x[:, None]
+    images = x if len(sides) > 1 else x[:, None]
     y, offsets = ops.max_pool(images, **_window(sides), ceil_mode=ceil_mode)
-    rows, columns, channels = map(int, images.shape[1:])
-    sample, pixel = offsets // (rows * columns * channels), offsets // channels % (rows * columns)
-    pixel = pixel % columns * rows + pixel // columns if call["storage_order"] else pixel
-    indices = (sample * channels + offsets % channels) * (rows * columns) + pixel
-    return tuple(channels_first(part if len(sides) == 2 else part[:, 0]) for part in (y.astype(call[0].dtype), indices))
+    *sizes, channels = map(int, images.shape[1:])
+    cells = math.prod(sizes)
+    sample, pixel = offsets // (cells * channels), offsets // channels % cells
+    if call["storage_order"]:
+        places = [pixel // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes)]
+        pixel = sum((place * math.prod(sizes[:axis]) for axis, place in enumerate(places) if axis), places[0])
+    indices = (sample * channels + offsets % channels) * cells + pixel
+    return tuple(channels_first(part if len(sides) > 1 else part[:, 0]) for part in (y.astype(call[0].dtype), indices))
 
 
 @computes("AveragePool", auto_pad=AUTO_PADS)
 def _average_pool(call: Call) -> Tensor:
     (x, sides, ceil_mode), padding = _pooling(call), bool(call["count_include_pad"])
-    pairs = zip(x.shape[1:-1], sides, strict=True)
-    if padding and ceil_mode and any(s.dilation > 1 and (size + sum(s.pads) - s.span) % s.stride for size, s in pairs):
-        # ONNX's own case counts the taps beyond the padding, and its runtimes don't.
-        raise RefusalError("with count_include_pad, and a dilated window that ceil_mode lets hang over the edge")
-    y = _separably(lambda x, **own: ops.avg_pool(x, **own, ceil_mode=ceil_mode, count_padding=padding), x, sides)
+    if padding and ceil_mode:
+        refuse_dilated_overhang(x.shape[1:-1], sides)
+    y = _pooled(lambda x, **own: ops.avg_pool(x, **own, ceil_mode=ceil_mode, count_padding=padding), x, sides)
     return channels_first(y)
 
 
@@ -95,7 +74,7 @@ def _lp_pool(call: Call) -> Tensor:
         more = -room % side.stride if ceil_mode and room + -room % side.stride < x.shape[axis] + side.pads[0] else 0
         x = ops.pad(x, np.outer(np.arange(x.ndim) == axis, [side.pads[0], side.pads[1] + more]))
     bare = [WindowAxis(side.kernel, side.stride, side.dilation, (0, 0)) for side in sides]
-    sums = _separably(ops.avg_pool, abs(x) ** call["p"], bare) * math.prod(side.kernel for side in sides)
+    sums = _pooled(ops.avg_pool, abs(x) ** call["p"], bare) * math.prod(side.kernel for side in sides)
     return channels_first(sums ** (1 / call["p"]))
 
 
@@ -116,14 +95,8 @@ def _pooling(call: Call) -> tuple[Value, list[WindowAxis], bool]:
     return x, sides, bool(call["ceil_mode"])
 
 
-def _separably(pool: Callable[..., Value], x: Value, sides: Sequence[WindowAxis]) -> Value:
-    """Both the largest value and the mean of a box can be taken axis by axis."""
-    if len(sides) < 3:
-        y = pool(x if len(sides) == 2 else x[:, None], **_window(sides))
-        return y if len(sides) == 2 else y[:, 0]
-    planes = _separably(pool, reshaped(x, (-1, *x.shape[2:])), sides[1:])
-    y = pool(reshaped(planes, (*x.shape[:2], -1, x.shape[-1])), **_window([sides[0], UNCHANGED]))
-    return y.reshape(*y.shape[:2], *planes.shape[1:])
+def _pooled(pool: Callable[..., Value], x: Value, sides: Sequence[WindowAxis]) -> Value:
+    return pool(x, **_window(sides)) if len(sides) > 1 else pool(x[:, None], **_window(sides))[:, 0]
 
 
 def _settings(sides: Sequence[WindowAxis]) -> dict[str, Any]:
@@ -133,7 +106,7 @@ def _settings(sides: Sequence[WindowAxis]) -> dict[str, Any]:
 
 def _window(sides: Sequence[WindowAxis]) -> dict[str, Any]:
     """A pool's settings. A sequence is an image of one row."""
-    both = [UNCHANGED, *sides][-2:]
+    both = sides if len(sides) > 1 else [UNCHANGED, *sides]
     return _settings(both) | {"kernel": tuple(side.kernel for side in both)}
 
 

@@ -1,0 +1,128 @@
+"""Windows over (batch, depth, rows, columns, channels), as windows over the planes and then along the depth.
+
+The planes of all samples are one batch of images, so the tuned kernels do the work. Further axes peel off likewise.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from veles_lite import settings
+from veles_lite.errors import BadFormatError
+from veles_lite.ops.assembly import concatenate, pad
+from veles_lite.ops.elementwise import add
+from veles_lite.ops.graph import Value, emit, input_text
+from veles_lite.ops.masks import refuse_padded
+from veles_lite.ops.slicing import Assemble, Slice
+from veles_lite.ops.views import moveaxis, reshape
+from veles_lite.ops.window import Axis, window_onto, window_over
+from veles_lite.settings import Padding, Size
+
+Settings = dict[str, Any]
+Setting = TypeVar("Setting")
+
+
+def is_volume(x: Value) -> bool:
+    return x.ndim > 4
+
+
+def sizes_for(x: Value, name: str, size: Size, least: int = 1) -> tuple[int, ...]:
+    """A setting, for each axis of a volume."""
+    return _for_each_axis(x, name, settings.window_size(name, size, least))
+
+
+def split_settings(x: Value, padding: Padding, **sizes: Size) -> tuple[Settings, Settings]:
+    """A window's settings for an image whose rows are the depth, and those for the planes."""
+    for size in x.shape:
+        refuse_padded(size, "slide a window of three axes")
+    given = {name: sizes_for(x, name, size, int(name != "output_padding")) for name, size in sizes.items()}
+    depth: Settings = {name: (own[0], int(name != "output_padding")) for name, own in given.items()}
+    planes: Settings = {name: own[1:] for name, own in given.items()}
+    if (sides := settings.window_sides(padding)) == "same":
+        return depth | {"padding": sides}, planes | {"padding": sides}
+    first, *others = _for_each_axis(x, "padding", sides)
+    return depth | {"padding": (first, (0, 0))}, planes | {"padding": (*others,)}
+
+
+def pool_settings(
+    x: Value, kernel: Size, stride: Size | None, padding: Padding, dilation: Size
+) -> tuple[Settings, Settings]:
+    """As `split_settings`. Both the best value and the mean of a box can be taken axis by axis."""
+    depth, planes = split_settings(
+        x, padding, kernel=kernel, stride=kernel if stride is None else stride, dilation=dilation
+    )
+    _require_depth(x, depth["kernel"][0], depth)
+    return depth, planes
+
+
+def as_planes(x: Value) -> Value:
+    return reshape(x, (-1, *x.shape[2:]))
+
+
+def as_columns(planes: Value, x: Value) -> Value:
+    """What was made of the planes of x, as images whose rows are its depth."""
+    return reshape(planes, (*x.shape[:2], -1, planes.shape[-1]))
+
+
+def convolved(
+    conv: Callable[..., Value], x: Value, weights: Value, groups: int, padding: Padding, **sizes: Size
+) -> Value:
+    """The planes under a window's taps become more channels of one image."""
+    depth, planes = split_settings(x, padding, **sizes)
+    _require_depth(x, weights.shape[0], depth)
+    axis = window_over(as_columns(x, x), (weights.shape[0], 1), **depth)[0].y
+    padded = pad(x, [(0, 0), (axis.before, axis.after), *[(0, 0)] * (x.ndim - 2)])
+    by_group = reshape(padded, (*padded.shape[:-1], groups, -1))
+    taps = concatenate([by_group[:, cells.start : cells.stop : cells.step] for cells in _cells(axis)], -1)
+    y = conv(reshape(taps, (-1, *x.shape[2:-1], axis.kernel * x.shape[-1])), _folded(weights), groups=groups, **planes)
+    return reshape(y, (x.shape[0], axis.target, *y.shape[1:]))
+
+
+def convolved_back(
+    conv_transpose: Callable[..., Value], x: Value, weights: Value, groups: int, padding: Padding, **sizes: Size
+) -> Value:
+    """Each plane gives one for each tap, as more channels. Those are added where the taps lie."""
+    depth, planes = split_settings(x, padding, **sizes)
+    axis = window_onto(as_columns(x, x), (weights.shape[0], 1), **depth)[0].y
+    y = conv_transpose(as_planes(x), _folded(weights), groups=groups, **planes)
+    taps = reshape(y, (*x.shape[:2], *y.shape[1:-1], groups, axis.kernel, -1))
+    length = max(axis.before + axis.source, axis.cells_under(axis.target))
+    shape = (int(x.shape[0]), length, *y.shape[1:-1], groups, taps.shape[-1])
+    places = (Slice((range(shape[0]), cells, *map(range, shape[2:]))) for cells in _cells(axis))
+    parts = (emit(Assemble(shape, (place,)), [taps[..., tap, :]], shape, y.dtype) for tap, place in enumerate(places))
+    total = functools.reduce(add, parts)[:, axis.before : axis.before + axis.source]
+    return reshape(total, (x.shape[0], axis.source, *y.shape[1:-1], -1))
+
+
+def _require_depth(x: Value, kernel: int, depth: Settings) -> None:
+    """Says so in the volume's terms, if a window is deeper than the padded input."""
+    if depth["padding"] != "same" and (kernel - 1) * depth["dilation"][0] >= x.shape[1] + sum(depth["padding"][0]):
+        raise BadFormatError(
+            f"a kernel of depth {kernel} doesn't fit its {input_text(x, x.shape[1:-1])}. Add padding, or use a "
+            "smaller kernel."
+        )
+
+
+def _for_each_axis(x: Value, name: str, setting: Sequence[Setting]) -> tuple[Setting, ...]:
+    """A pair of equals is what a layer has made of one number."""
+    if len(setting) == 2 and setting[0] == setting[1]:
+        return (setting[0],) * (x.ndim - 2)
+    if len(setting) != x.ndim - 2:
+        raise BadFormatError(
+            f"its {name} {setting} needs one number, or one for each of the {x.ndim - 2} axes of its "
+            f"{input_text(x, x.shape[1:-1])}."
+        )
+    return tuple(setting)
+
+
+def _cells(axis: Axis) -> list[range]:
+    """For each tap, the planes of the padded source that it reads."""
+    starts = range(0, axis.reach + 1, axis.dilation)
+    return [range(start, start + (axis.target - 1) * axis.stride + 1, axis.stride) for start in starts]
+
+
+def _folded(weights: Value) -> Value:
+    """With the taps in depth as more source channels."""
+    return reshape(moveaxis(weights, 0, -3), (*weights.shape[1:-2], -1, weights.shape[-1]))

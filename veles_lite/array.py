@@ -58,12 +58,17 @@ def as_numbers(values: ArrayLike, what: str) -> Values:
     return array
 
 
+def _device_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Devices hold float16 as float32."""
+    return _FLOAT32 if dtype.char == "e" else dtype
+
+
 class Array(Arithmetic):
     """`read()` gives the current values and `write(values)` sets them, wherever they were computed.
 
     An Array made without values takes its shape from `allocate` or from its first `write`.
-    Devices hold float64 values as float32. In a `forward` or a `jit` function, operators, `ops` and `write` act at each
-    run. Elsewhere, operators give numpy arrays.
+    In a `forward` or a `jit` function, operators, `ops` and `write` act at each run. Elsewhere, operators give numpy
+    arrays.
 
     Examples:
         >>> array = Array(np.zeros(3, np.float32))
@@ -224,7 +229,7 @@ class Array(Arithmetic):
 
     @property
     def device_dtype(self) -> np.dtype[Any]:
-        return _FLOAT32 if self.dtype.kind == "f" else self.dtype
+        return _device_type(self.dtype)
 
     @property
     def device_bytes(self) -> int:
@@ -399,7 +404,7 @@ class Array(Arithmetic):
             )
         Array.reshapings[0] += self._shape is not None
         self._shape, self.dtype = self.layout = shape, dtype
-        size = count * (4 if dtype.kind == "f" else dtype.itemsize)
+        size = count * _device_type(dtype).itemsize
         if shape is None or self.is_constant or size > self._capacity:
             self._buffers.clear()
             self._capacity = size

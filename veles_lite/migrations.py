@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from veles_lite.array import Values
 
 Facts = dict[str, Any]
@@ -15,6 +17,7 @@ _BUILT_IN_AT_FORMAT_1 = """
     mean_squared_error merge_join min_pooling pad random_flip random_shift recurrent relu remap reshape sigmoid
     sinusoid softmax softmax_cross_entropy softplus tanh transpose upsample
 """
+_TAKING_A_TYPE = "arange asarray astype full ones ones_like zeros zeros_like"
 
 
 def migrated(facts: Facts, tensors: Tensors) -> tuple[Facts, Tensors]:
@@ -22,7 +25,36 @@ def migrated(facts: Facts, tensors: Tensors) -> tuple[Facts, Tensors]:
         facts = _from_format_1(facts)
     if facts["format"] == 2:
         facts, tensors = (_by_hand_from_format_2 if "workflow" in facts else _training_from_format_2)(facts, tensors)
+    if facts["format"] == 3:
+        facts, tensors = _with_narrow_types(facts) | {"format": 4}, _with_narrow_constants(tensors)
     return facts, tensors
+
+
+def _with_narrow_types(item: Any) -> Any:
+    """Up to format 3, a recorded call that asked for any type of more than a byte got float32 or int32."""
+    match item:
+        case {"dtype": str(name)} if len(item) == 1:
+            return {"dtype": _narrow(name)}
+        case [str(name), list(arguments), dict(options)] if name in _TAKING_A_TYPE.split():
+            arguments = [_narrow(own) if isinstance(own, str) else own for own in arguments]
+            options = {key: _narrow(own) if isinstance(own, str) else own for key, own in options.items()}
+            return [name, _with_narrow_types(arguments), {key: _with_narrow_types(own) for key, own in options.items()}]
+        case dict():
+            return {key: _with_narrow_types(own) for key, own in item.items()}
+        case list():
+            return [*map(_with_narrow_types, item)]
+    return item
+
+
+def _narrow(name: str) -> str:
+    dtype = np.dtype(name)
+    return name if dtype.itemsize == 1 else "float32" if dtype.kind == "f" else "int32"
+
+
+def _with_narrow_constants(tensors: Tensors) -> Tensors:
+    """Those of int64 and float64 are weak, as they were."""
+    others = {key for key, values in tensors.items() if values.dtype.name in ("int16", "uint16", "uint32", "uint64")}
+    return tensors | {key: tensors[key].astype(np.int32) for key in others if key.startswith("/constants/")}
 
 
 def _from_format_1(facts: Facts) -> Facts:

@@ -19,7 +19,7 @@ from veles_lite.files import replace_file
 from veles_lite.migrations import migrated
 from veles_lite.tensor_files import DamagedFileError, UnknownTypeError, parse_tensors
 
-FORMAT = 3
+FORMAT = 4
 CONSTANTS = "/constants/"
 """How the keys of recorded constants begin. Those may be infinite, as a mask is."""
 _KEY, _CHECKSUM_KEY = "veles_lite", "veles_lite_crc32"

@@ -21,7 +21,7 @@ from veles_lite.compiler.products import cpu
 from veles_lite.devices.device import Kernel
 from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.flow.unit import wiring
-from veles_lite.ops.graph import Node, emit
+from veles_lite.ops.graph import FLOAT, Node, emit
 from veles_lite.ops.leaves import Load, Store
 from veles_lite.parity.cases import CASES, integers
 from veles_lite.parity.fused import FusedLayers
@@ -392,7 +392,7 @@ def test_the_benchmark_nets_agree_with_numpy(name, label, monkeypatch):
 
 @pytest.mark.parametrize("needed_anyway", [True, False])
 def test_a_term_of_two_products_is_stored_unless_those_are_in_memory_anyway(needed_anyway):
-    x, first, second = (emit(Load(Array.zeros([8, 8])), (), (8, 8)) for _ in range(3))
+    x, first, second = (emit(Load(Array.zeros([8, 8])), (), (8, 8), FLOAT) for _ in range(3))
     a, b = x @ first, x @ second
     term = a * b
     later = (ops.sin(term) @ x + term) @ x

@@ -185,7 +185,7 @@ def test_other_precisions_are_refused():
     with pytest.raises(BadFormatError, match="int8 is for prediction"):
         digits(1).fit("numpy", precision="int8")
     with pytest.raises(
-        BadFormatError, match="precision must be 'float32', 'tf32', 'bfloat16' or 'int8', not 'float16'"
+        BadFormatError, match="precision must be 'float32', 'float64', 'tf32', 'bfloat16' or 'int8', not 'float16'"
     ):
         load_model("absent.safetensors", precision="float16")
 

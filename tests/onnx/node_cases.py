@@ -16,8 +16,9 @@ from onnx.backend.test.runner import Runner
 from veles_lite import BadFormatError, open_device
 from veles_lite.onnx import backend
 from veles_lite.onnx.refusals import UnsupportedError
+from veles_lite.onnx.running.tensors import TYPES
 
-OUR_TYPES = {getattr(TensorProto, name) for name in ("FLOAT", "INT32", "INT64", "INT8", "UINT8", "BOOL")}
+OUR_TYPES = {*map(onnx.helper.np_dtype_to_tensor_dtype, TYPES)}
 
 
 @cache

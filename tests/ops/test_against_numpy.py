@@ -63,8 +63,9 @@ def test_a_formula_gives_what_numpy_does(label, group):
     for place, formula in enumerate(unit.formulas):
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             expected, actual = eval(formula, {"m": np, "np": np, **ARRAYS}), getattr(unit, f"result{place}").read()
-        narrow = np.float32 if expected.dtype.kind == "f" else np.int32 if expected.itemsize > 1 else expected.dtype
-        assert actual.dtype == narrow, formula
+        # Where numpy makes up 64 bits, as for an index or a quotient of integers, we take 32.
+        narrow = {"f": np.float32, "i": np.int32}.get(expected.dtype.kind) if expected.itemsize != 1 else None
+        assert actual.dtype == narrow or (expected.dtype.kind != "f" and actual.dtype == expected.dtype), formula
         assert_close(actual + 0, expected + 0, formula)
 
 
@@ -114,11 +115,8 @@ def test_no_backend_wraps_an_int64(device):
         def forward(self, input):
             return input + 1
 
-    def run():
-        unit.initialize(device)
-        unit.run()
-
     unit = Next()
     unit.input = Array(np.array([2**33 + 5, 1]))
-    with pytest.raises(BadFormatError, match="int32"):
-        run()
+    unit.initialize(device)
+    unit.run()
+    assert unit.output.read().tolist() == [2**33 + 6, 2]

@@ -234,21 +234,11 @@ def test_threads_get_their_own_results(device):
     assert found == [*range(0, 600, 2)]
 
 
-def test_float64_is_honoured_or_refused(device):
-    function, x = jit(lambda x: x + 1e-12, device=device), np.ones(2)
-    if device.backend == "numpy":
-        assert np.array_equal(function(x), x + 1e-12)
-    else:
-        with pytest.raises(BadFormatError, match="float64"):
-            function(x)
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: jit("cpu"), "jit takes a function"),
         (lambda: jit(lambda x: x, device="numpy")({1, 2}), "neither an array nor hashable"),
-        (lambda: jit(lambda x: x, device="numpy")(np.array([2**40])), "out of the range"),
         (lambda: jit(lambda x: x, device="numpy")(np.array(["a"])), "must hold numbers"),
     ],
 )

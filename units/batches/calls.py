@@ -10,11 +10,12 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.checks import check_demands
 from veles_lite.flow.gates import Bool
+from veles_lite.flow.precision import precision_of
 from veles_lite.flow.unit import Unit
 from veles_lite.locks import Lock
 from veles_lite.selection import shared_device
-from veles_lite.units.batches.feed import Batch, Feed, input_specs
-from veles_lite.units.batches.tensor import Live, Tensor, float_type, gradient_of, parts_of
+from veles_lite.units.batches.feed import Batch, Feed, call_type, input_specs
+from veles_lite.units.batches.tensor import Live, Tensor, gradient_of, parts_of, require_samples
 
 
 class Calls:
@@ -35,13 +36,12 @@ class Calls:
         feeds = {name: self._feeds.setdefault(name, Feed(self._live)) for name in inputs}
         for name, given in inputs.items():
             values = {key: as_numbers(part, f"The {key or name}") for key, part in as_parts(given).items()}
-            wide = np.float64 in (*(part.dtype for part in values.values()), opened.dtype)
-            kinds = input_specs(given, values, np.float64 if wide else np.float32, floats=name == "input")
+            kinds = input_specs(given, values, call_type(values, opened, precision_of(unit)), floats=name == "input")
             feeds[name].arrange(kinds)
             feeds[name].write(given)
             setattr(unit, name, feeds[name].batch)
         batch = feeds["input"].batch
-        float_type(batch, opened)
+        require_samples(batch)
         self._live.set(batch.shape[0], bool(training))
         check_demands(unit)
         types = {name: {key: kind[1:] for key, kind in feed.kinds.items()} for name, feed in feeds.items()}

@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from veles_lite.array import Shape, Values
+from veles_lite.compiler.precision import Precision, default_float
 from veles_lite.data.parts import as_parts
+from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.steps import Lengths
 from veles_lite.sequences import Sequences
@@ -20,6 +22,12 @@ class InputSpec(NamedTuple):
     shape: Shape
     dtype: np.dtype[Any]
     ragged: bool = False
+
+
+def call_type(values: Mapping[str, Values], device: Device, precision: Precision) -> np.dtype[Any]:
+    """What a call on numpy arrays computes in. Their float64 counts only on the numpy device."""
+    is_wide = device.backend == "numpy" and any(part.dtype == np.float64 for part in values.values())
+    return np.dtype(np.float64) if is_wide else default_float(precision, device)
 
 
 def input_specs(

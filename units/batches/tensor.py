@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from veles_lite.array import Array, Shape, Values
-from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.gates import ALWAYS, Bool
+from veles_lite.flow.precision import floats_of
 from veles_lite.flow.unit import Unit
 from veles_lite.ops.graph import Value
 from veles_lite.ops.pooling import pooling_of
@@ -205,6 +205,9 @@ def demanded_array(unit: Unit, name: str) -> Array:
     """An attribute as an Array with a shape. Plain numpy values are wrapped."""
     value = getattr(unit, name, None)  # a loaded model's links have met no workflow's checks
     if isinstance(value, np.ndarray):
+        on_numpy = getattr(unit, "device", None) is None or unit.device.backend == "numpy"
+        if value.dtype == np.float64 and not on_numpy:
+            value = value.astype(floats_of(unit))
         with untraced():
             setattr(unit, name, value := Array(value))
     if not isinstance(value, Array):
@@ -214,12 +217,15 @@ def demanded_array(unit: Unit, name: str) -> Array:
     return value
 
 
-def float_type(batch: Array, device: Device) -> np.dtype[Any]:
-    """What a unit computes in: float32, or on numpy float64 if its input is."""
+def float_type(batch: Array, unit: Unit) -> np.dtype[Any]:
+    """What a unit computes in: float64 if its input is, or if its precision asks for that, and else float32."""
+    require_samples(batch)
+    return batch.dtype if batch.dtype == np.float64 else floats_of(unit)
+
+
+def require_samples(batch: Array) -> None:
     if not batch.shape or not batch.size:
         raise BadFormatError(f"its {array_text(batch)} holds no samples.")
-    given = (batch if batch.dtype.kind == "f" else device).dtype
-    return np.dtype(np.float64 if device.backend == "numpy" and given == np.float64 else np.float32)
 
 
 def require_floats(batch: Array) -> None:

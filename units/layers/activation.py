@@ -15,7 +15,7 @@ from veles_lite.kernels.launch import Include
 from veles_lite.kernels.source import literal
 from veles_lite.ops import Value
 from veles_lite.ops.differentiation import gradients, pulled_back
-from veles_lite.ops.elementwise import Foreign
+from veles_lite.ops.elementwise import Foreign, as_float
 from veles_lite.ops.graph import Gradients, current_scope
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import constant
@@ -66,7 +66,7 @@ class Activation(Layer):
             inputs = [dy, x if self.SLOPE_NEEDS_INPUT or on_host else y, y]
             return [Foreign("chain_rule", chain_rule, second_rule, source, self)(inputs)]
 
-        return Foreign("activate", self.function, rule, source, self)([ops.astype(x, ops.float32)])
+        return Foreign("activate", self.function, rule, source, self)([as_float(x)])
 
     def _traced_derivative(self, x: Any, y: Any) -> Value:
         """Values take numpy's operators and its functions of single elements, which is all that most formulas use."""

@@ -13,9 +13,11 @@ from veles_lite import limits
 from veles_lite.array import Array, Shape, as_numbers
 from veles_lite.data.parts import keys_text
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.flow.precision import precision_of
 from veles_lite.flow.unit import Unit, name_stem, wiring
 from veles_lite.ops import recording
-from veles_lite.ops.graph import DType, Value
+from veles_lite.ops.dtypes import DOUBLE
+from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.sizes import time_axes
 from veles_lite.ops.views import named
@@ -94,14 +96,14 @@ def _owners(called: Any) -> list[Unit]:
     return [unit for unit in dict.fromkeys(owners) if unit is not None]
 
 
-def weights_for(layer: Layer, name: str, sizes: Shape, init: Init, trainable: bool, dtype: DType) -> Array:
+def weights_for(layer: Layer, name: str, sizes: Shape, init: Init, trainable: bool, trace: Trace) -> Array:
     """The layer's array of this name, with its first values if it has none yet."""
     if time_axes(sizes):
         raise BadFormatError(
             "it takes sequences of unequal length as (batch, time, features), since its weights can't depend on "
             "their length. Put an Embedding or a Reshape before it."
         )
-    array = state_array(layer, name, trainable)
+    array, dtype = state_array(layer, name, trainable), np.dtype(trace.options.dtype)
     if not array.allocated:
         if limits.ALLOWANCE.get():
             raise BadFormatError(f"its file has no values for its {name}.")
@@ -117,11 +119,22 @@ def weights_for(layer: Layer, name: str, sizes: Shape, init: Init, trainable: bo
         raise BadFormatError(
             f"its {name} array is {shape_text(array.shape)}, but this input needs {shape_text(sizes)}."
         )
-    elif array.dtype.kind != "f":
+    elif array.dtype != dtype and _takes_the_traces_type(array, layer, trace):
         values = array.peek()
         array.allocate(sizes, dtype)
         array.write(values)
     return array
+
+
+def _takes_the_traces_type(weights: Array, layer: Layer, trace: Trace) -> bool:
+    """First values are float32 in a float32 network, however they were given. Training in float64 widens them."""
+    if weights.dtype.kind != "f":
+        return True
+    if weights in trace.frozen or trace.is_for_any_size:
+        return False
+    if weights.dtype == DOUBLE:
+        return not trace.has_doubles and not holdings_of(layer).was_traced
+    return precision_of(outermost(layer)) == "float64"
 
 
 @contextmanager

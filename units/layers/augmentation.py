@@ -14,7 +14,8 @@ from veles_lite.array import Array, Values
 from veles_lite.data.parts import first_part, from_parts
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
-from veles_lite.ops.graph import FLOAT, input_text
+from veles_lite.ops.elementwise import as_float
+from veles_lite.ops.graph import input_text
 from veles_lite.ops.random import move, row_keys
 from veles_lite.ops.warping import warp
 from veles_lite.settings import Pair, Size
@@ -40,14 +41,14 @@ class Augmentation(RandomLayer):
         raise NotImplementedError
 
     def takes(self, x: Value) -> bool:
-        return x.ndim == 4 and x.dtype == FLOAT
+        return x.ndim == 4 and x.dtype.kind == "f"
 
     def changed_targets(self, like: Value, change: Change, targets: dict[Array, list[Value]]) -> dict[object, Value]:
         """The new values of those that change, by (target, version), and Mixup's "fractions"."""
         return {}
 
     def forward(self, x: Value | None = None, /, **parts: Value) -> Traced:
-        parts = parts if x is None else {"": ops.astype(x, FLOAT)}
+        parts = parts if x is None else {"": as_float(x)}
         if (like := next(filter(self.takes, parts.values()), None)) is None:
             raise BadFormatError(
                 f"it needs (batch, rows, columns, channels), not a {input_text(first_part(from_parts(parts)))}."
@@ -87,9 +88,7 @@ class Augmentation(RandomLayer):
             with untraced():
                 if key not in self._new_targets:
                     self._new_targets[key] = Tensor(owner=self)
-                    self._new_targets[key].allocate(
-                        value.padded_shape, trace.options.dtype if value.dtype == FLOAT else value.dtype
-                    )
+                    self._new_targets[key].allocate(value.padded_shape, value.dtype)
             put_batch(trace, self._new_targets[key], value)
 
 
@@ -101,7 +100,7 @@ class Geometric(Augmentation):
     def changed_targets(self, like: Value, change: Change, targets: dict[Array, list[Value]]) -> dict[object, Value]:
         def moved(target: Value) -> Value:
             images = target.reshape(*like.shape[:3], -1)
-            result = change(images) if target.dtype == FLOAT else change(images - self.fill_label) + self.fill_label
+            result = change(images) if target.dtype.kind == "f" else change(images - self.fill_label) + self.fill_label
             return result.reshape(target.shape)
 
         return {
@@ -130,7 +129,7 @@ class FlipOrShift(Geometric):
 
     def draw(self, like: Value) -> Change:
         keys = row_keys(like.shape[0])
-        return lambda x: move(ops.astype(x, FLOAT), keys, self.flips, self.shifts).astype(x.dtype)
+        return lambda x: move(as_float(x), keys, self.flips, self.shifts).astype(x.dtype)
 
 
 class RandomFlip(FlipOrShift):
@@ -311,7 +310,7 @@ class Mixup(Augmentation):
             self.alpha = settings.number("alpha", alpha, least=0.01, below=100)
 
     def takes(self, x: Value) -> bool:
-        if x.dtype != FLOAT:
+        if x.dtype.kind != "f":
             raise BadFormatError("it can't blend integers. Put it after the Embedding.")
         return True
 

@@ -15,7 +15,7 @@ from veles_lite.flow.traced import TracedUnit
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.ops.creation import ones, zeros
 from veles_lite.ops.differentiation import gradients
-from veles_lite.ops.graph import FLOAT, Value
+from veles_lite.ops.graph import Value
 from veles_lite.ops.masks import masked
 from veles_lite.ops.reductions import mean
 from veles_lite.transforms.tracing import Trace, untraced
@@ -100,7 +100,7 @@ class Backward(TracedUnit):
             )
         if not (self.on_standby or output.gradient.allocated):
             return
-        results = {output.parts.get(key, output): y for key, y in parts.items() if y.dtype == FLOAT}
+        results = {output.parts.get(key, output): y for key, y in parts.items() if y.dtype.kind == "f"}
         if output.parts and not self.on_standby:
             results = {tensor: y for tensor, y in results.items() if _is_written(tensor)}
         seeds = [seed_of(trace, y, tensor.gradient) for tensor, y in results.items()]

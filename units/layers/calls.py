@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from veles_lite.array import Array, as_numbers
-from veles_lite.compiler.precision import Precision, require_precision
+from veles_lite.compiler.precision import Precision, default_float, require_precision
 from veles_lite.data.parts import as_parts, each_part, from_parts
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, NoGradientError
 from veles_lite.ops.creation import ones, zeros_like
 from veles_lite.ops.differentiation import gradients
-from veles_lite.ops.graph import FLOAT, Value
+from veles_lite.ops.dtypes import DOUBLE
+from veles_lite.ops.graph import FLOAT, DType, Value
 from veles_lite.ops.reductions import mean
 from veles_lite.selection import shared_device
 from veles_lite.sequences import padded_sequences
@@ -24,7 +25,7 @@ from veles_lite.transforms.function import Function
 from veles_lite.transforms.tracing import Trace, current_trace
 from veles_lite.trees import map_leaves
 from veles_lite.units.batches.calls import write_gradient
-from veles_lite.units.batches.feed import Batch, input_specs
+from veles_lite.units.batches.feed import Batch, call_type, input_specs
 from veles_lite.units.batches.tensor import Offsets, Tensor
 from veles_lite.units.layers.applying import serves_a_workflow, watch_the_owners
 from veles_lite.units.layers.backward import seed_of
@@ -77,7 +78,9 @@ class FunctionCalls:
         x = arguments[0] if len(arguments) == 1 and not keywords else None
         if not (type(x) is np.ndarray and x.dtype is FLOAT is self._floats and x.ndim and x.size):
             assert self.device is not None
-            arguments, keywords = _as_layers_take_them(arguments, keywords, self.device)
+            arguments, keywords, dtype = _as_layers_take_them(arguments, keywords, self.device, precision)
+            if dtype != self._floats and precision == "float32":
+                function = self._function = self._function_for(self.device, "float64")
         y, self._gradients = function.call((training, carry, *arguments), keywords)
         return y
 
@@ -102,7 +105,7 @@ class FunctionCalls:
             function = self._functions[opened, precision] = Function(
                 self._traced, opened, precision, shares_memory=False, gives_numpy=True, name=self._called
             )
-        self.device, self._floats = opened, opened.dtype
+        self.device, self._floats = opened, default_float(precision, opened)
         return function
 
     def _traced(
@@ -128,38 +131,38 @@ class FunctionCalls:
 
 
 def _trace_backward(trace: Trace, tracer: Tracer, x: dict[str, Any], y: dict[str, Value], arrays: _Gradients) -> None:
-    dtype, seeds = trace.options.dtype, [(mean(loss), ones(())) for loss in tracer.losses.values()]
+    dtype = DOUBLE if any(part.dtype == DOUBLE for part in y.values()) else FLOAT
+    seeds = [(mean(loss), ones(())) for loss in tracer.losses.values()]
     for tensor, part in zip(arrays.output.arrange(y, 1, dtype).values(), y.values(), strict=True):
         tensor.allocate(part.padded_shape, dtype)
-        if part.dtype == FLOAT:
+        if part.dtype.kind == "f":
             seeds.append(seed_of(trace, part, tensor.gradient))
-    floats = {key: part for key, part in x.items() if part.dtype == FLOAT}
-    arrays.inputs = {key: Array.zeros(part.padded_shape, dtype) for key, part in floats.items()}
+    floats = {key: part for key, part in x.items() if part.dtype.kind == "f"}
+    arrays.inputs = {key: Array.zeros(part.padded_shape, part.dtype) for key, part in floats.items()}
     sources = [*floats.values(), *(tracer.sources[tensor] for tensor in arrays.weights)]
     homes = [*arrays.inputs.values(), *(tensor.gradient for tensor in arrays.weights)]
     for source, home, term in zip(sources, homes, gradients(seeds, sources), strict=True):
         trace.store(home, zeros_like(source) if term is None else term)
 
 
-def _as_layers_take_them(arguments: Any, keywords: Any, device: Device) -> tuple[Any, Any]:
-    """Floats are float32 but on numpy, and a single input of integers becomes floats."""
+def _as_layers_take_them(arguments: Any, keywords: Any, device: Device, precision: Precision) -> tuple[Any, Any, DType]:
+    """Floats take the call's type, and a single input of integers becomes floats."""
     first = as_parts(arguments[0]) if arguments else {}
     values = {key: as_numbers(part, f"The {key or 'input'}") for key, part in first.items()}
     if not all(part.shape and part.size for part in values.values()):
         raise BadFormatError("its input holds no samples.")
-    wide = device.backend == "numpy" and np.float64 in (device.dtype, *(part.dtype for part in values.values()))
-    dtype = np.float64 if wide else np.float32
+    dtype = call_type(values, device, precision)
 
     def converted(leaf: Any) -> Any:
         return leaf.astype(dtype, copy=False) if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f" else leaf
 
     rest, keywords = map_leaves(converted, (arguments[1:], keywords))
     if not arguments:
-        return (), keywords
+        return (), keywords, dtype
     for key, kind in input_specs(arguments[0], values, dtype, floats=True).items():
         part = values[key].astype(dtype, copy=False) if kind.dtype == dtype else values[key]
         first[key] = padded_sequences(part, first[key].lengths) if kind.ragged else part
-    return (from_parts(first), *rest), keywords
+    return (from_parts(first), *rest), keywords, dtype
 
 
 def _keep_offsets(tracer: Tracer) -> None:

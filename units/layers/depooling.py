@@ -8,6 +8,7 @@ from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.links import data_links
 from veles_lite.flow.steady import UNLIMITED, Steady
 from veles_lite.ops import Value
+from veles_lite.ops.elementwise import as_float
 from veles_lite.ops.pooling import depool_from, pooling_of
 from veles_lite.ops.symbolic import extents
 from veles_lite.ops.window import Window
@@ -71,7 +72,7 @@ class Depooling(Layer):
         window = pool[0] if pool and extents(pool[1]) == extents(shape) else None
         if array is not None and pooling_of(offsets) is None:
             tracer.trace.before_region(_OffsetCheck(array, window, extents(shape)))
-        return depool_from(ops.astype(x, ops.float32), offsets, window, shape)
+        return depool_from(as_float(x), offsets, window, shape)
 
     def _unpooled_shape(self, x: Value, pool: tuple[Window | None, Shape] | None) -> Shape:
         link, tracer = dict(data_links(self)).get("output_shape_source"), current_tracer()

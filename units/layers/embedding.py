@@ -7,6 +7,7 @@ from veles_lite import ops, settings
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
+from veles_lite.ops.gathering import as_int32
 from veles_lite.ops.views import named
 from veles_lite.units.batches.tensor import Tensor, demanded_array, known_values, numbered_below
 from veles_lite.units.layers.layer import Layer
@@ -44,7 +45,7 @@ class Embedding(Layer):
         weights = self.parameter("weights", shape, init=lambda random, size: random.standard_normal(size))
         # Tokens that a kernel wrote stay on the device. There, a bad one turns into NaN.
         self._check_before_each_run(x)
-        tokens = x if x.dtype == ops.int32 else ops.astype(x, ops.float32)
+        tokens = x if x.dtype.kind == "f" else as_int32(x)
         valid = (tokens >= 0) & (tokens < self.tokens) & (tokens == ops.floor(tokens))
         if (conditions := current_tracer().trace.conditions) is not None:
             conditions.append(valid)

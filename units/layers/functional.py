@@ -11,8 +11,8 @@ import numpy as np
 from veles_lite.array import Array
 from veles_lite.errors import BadFormatError, GraphError, shape_text
 from veles_lite.ops import recording
-from veles_lite.ops.elementwise import astype
-from veles_lite.ops.graph import FLOAT, Operand, Value
+from veles_lite.ops.elementwise import as_float
+from veles_lite.ops.graph import Operand, Value
 from veles_lite.transforms.arguments import Input, is_run_time
 from veles_lite.transforms.tracing import Trace, current_trace, untraced
 from veles_lite.transforms.vmap import OwnPart
@@ -146,7 +146,7 @@ def _home_of(given: Operand) -> Array | None:
 
 def _given(trace: Trace, given: Operand, path: str, own: Array) -> Value:
     home = _home_of(given)
-    value = astype(trace.load(home) if isinstance(given, Value) and home is not None else given, FLOAT)
+    value = as_float(trace.load(home) if isinstance(given, Value) and home is not None else given)
     if value.shape != own.shape:
         raise BadFormatError(
             f"{path} is {shape_text(own.shape)}, but functional_call is given {shape_text(value.shape)} for it. "

@@ -22,8 +22,8 @@ from veles_lite.flow.unit import engine_name, wiring
 from veles_lite.kernels.launch import Launch
 from veles_lite.ops import recording
 from veles_lite.ops.control.nesting import IN_A_BODY
-from veles_lite.ops.elementwise import astype
-from veles_lite.ops.graph import FLOAT, Operand, Value
+from veles_lite.ops.elementwise import as_float
+from veles_lite.ops.graph import Operand, Value
 from veles_lite.ops.reductions import mean
 from veles_lite.ops.sizes import as_shape
 from veles_lite.ops.views import stop_gradient
@@ -104,7 +104,7 @@ class Layer(CompiledUnit):
         """
         tracer, sizes = current_tracer("parameter()"), as_shape(shape, least=1)
         with untraced():
-            weights_for(self, name, sizes, init, trainable, np.dtype(tracer.trace.options.dtype))
+            weights_for(self, name, sizes, init, trainable, tracer.trace)
         with recording.step("parameter", self, name) as made:
             value = tracer.operand(getattr(self, name))
             return made(stop_gradient(value) if name in holdings_of(self).untrainable else value)
@@ -119,7 +119,7 @@ class Layer(CompiledUnit):
                 f"its loss {name!r} can't leave a loop's body or a branch. Return the values, and add them outside."
             )
         with recording.step("add_loss", name, values):
-            loss = astype(values, FLOAT)
+            loss = as_float(values)
             if loss.ndim and tracer.rows and len(loss) != tracer.rows:
                 raise BadFormatError(
                     f"its loss {name!r} is {shape_text(loss.shape)}. Give one number, or one a sample."
@@ -238,7 +238,7 @@ class Layer(CompiledUnit):
     """Where the input's gradient goes, or None if nothing needs it."""
     live = Default(lambda layer: layer_work(layer).live)
     dtype = Default(lambda layer: layer_work(layer).dtype)
-    """What it computes in: float32, or on numpy float64 if the input is."""
+    """What it computes in: float32, or float64 if its input or its precision is."""
 
     # As a unit.
 

@@ -4,6 +4,7 @@ from veles_lite import ops, settings
 from veles_lite.array import Array
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
+from veles_lite.ops.elementwise import as_float
 from veles_lite.ops.graph import input_text
 from veles_lite.ops.normalization import batch_norm, local_response_norm
 from veles_lite.ops.views import named
@@ -76,9 +77,7 @@ class BatchNorm(Normalization):
         # A rank that has no sample left repeats one, which must not count.
         counts = None if live is None or not live.is_shared else tracer.trace.load(live)[0] > 0
         all_reduce = None if live is None else live.all_reduce
-        y, mean, variance, count = batch_norm(
-            ops.astype(x, ops.float32), weights, bias, self.epsilon, all_reduce, counts
-        )
+        y, mean, variance, count = batch_norm(as_float(x), weights, bias, self.epsilon, all_reduce, counts)
         unbiased = variance * (count / ops.maximum(count - 1, 1))
         for running, new in [(self.running_mean, mean), (self.running_variance, unbiased)]:
             old = tracer.trace.load(array := tracer.variable(running))
@@ -204,7 +203,7 @@ class LocalResponseNorm(Layer):
             self.k = settings.number("k", k, least=1e-30)
 
     def forward(self, x: Value) -> Value:
-        return local_response_norm(ops.astype(x, ops.float32), self.size, self.alpha, self.beta, self.k)
+        return local_response_norm(as_float(x), self.size, self.alpha, self.beta, self.k)
 
 
 class Affine(Layer):

@@ -19,8 +19,8 @@ from veles_lite.flow.refitting import note_preparation, refit
 from veles_lite.flow.traced import CompiledUnit
 from veles_lite.flow.unit import wiring
 from veles_lite.kernels.launch import Launch
-from veles_lite.ops.elementwise import astype
-from veles_lite.ops.graph import FLOAT, Gradients, Node, Value, current_scope, emit, scoped
+from veles_lite.ops.elementwise import as_float
+from veles_lite.ops.graph import Gradients, Node, Value, current_scope, emit, scoped
 from veles_lite.ops.masks import masked
 from veles_lite.ops.sizes import time_of
 from veles_lite.ops.views import named
@@ -117,7 +117,7 @@ def apply(layer: Layer, x: Value, tracer: Tracer) -> Value:
             getattr(layer, name)  # the twin has copies, so these must be guarded
         with untraced():
             twin = twin_of(layer, {})
-        layer, inputs = twin, _shape_twin(twin, layer, masked(astype(x, FLOAT)), tracer)
+        layer, inputs = twin, _shape_twin(twin, layer, masked(as_float(x)), tracer)
         if overrides(layer, CompiledUnit, "run", "ocl_init", "ocl_run", "cuda_init", "cuda_run"):
             scope = replace(scope, on_host=True)
         if scope.on_host:
@@ -134,7 +134,7 @@ def apply(layer: Layer, x: Value, tracer: Tracer) -> Value:
         y = emit(op, inputs.values(), (first, *time, *output.shape[2:]))
 
         def rule(dy: Value, y: Value, x: Value, *operands: Value) -> Gradients:
-            types = [x.type, *((tensor.shape, FLOAT) for tensor in weights)]
+            types = [x.type, *((tensor.shape, x.dtype) for tensor in weights)]
             backward = CustomBackward(op, weights, described)
             return Node(backward, [*operands[len(weights) :], y, masked(dy)], types).outputs
 
@@ -186,7 +186,7 @@ def _shape_twin(twin: Layer, layer: Layer, x: Value, tracer: Tracer) -> dict[Arr
             if name in linked:
                 slots(twin)[name].source = None
             setattr(twin, name, own := Tensor())
-            own.allocate(value.padded_shape, options.dtype if value.dtype == FLOAT else value.dtype)
+            own.allocate(value.padded_shape, value.dtype)
             own.steps = time_of(value.shape)
             inputs[own] = value
         is_the_batch = tracer.live is not None and tracer.live.is_shared and len(x) == tracer.rows

@@ -5,6 +5,7 @@ from typing import ClassVar
 from veles_lite import ops, settings
 from veles_lite.errors import blame
 from veles_lite.ops import Value
+from veles_lite.ops.elementwise import as_float
 from veles_lite.ops.pooling import Criterion, select, select_globally
 from veles_lite.ops.window import require_cells
 from veles_lite.settings import Padding, Size
@@ -61,7 +62,7 @@ class SelectingPooling(Pooling, PoolingWithOffsets):
     """Takes one value from each window. The first of equals wins, NaN beats every number, and padding never wins."""
 
     def forward(self, x: Value) -> Value:
-        return self._publish(*select(self.RANK, ops.astype(x, ops.float32), *self._window_settings()))
+        return self._publish(*select(self.RANK, as_float(x), *self._window_settings()))
 
 
 class MaxPooling(SelectingPooling):
@@ -128,7 +129,7 @@ class StochasticPooling(SelectingPooling):
     RANK: ClassVar[Criterion] = "max"
 
     def forward(self, x: Value) -> Value:
-        x, window = ops.astype(x, ops.float32), self._window_settings()
+        x, window = as_float(x), self._window_settings()
         chosen, offsets = select(self.RANK, x, *window, drawn=self.training)
         if self.training:
             return self._publish(chosen, offsets)
@@ -201,7 +202,7 @@ class GlobalSelectingPooling(PoolingWithOffsets):
     """Chooses as a pool with one large window would, and leaves (batch, channels)."""
 
     def forward(self, x: Value) -> Value:
-        return self._publish(*select_globally(self.RANK, ops.astype(x, ops.float32)))
+        return self._publish(*select_globally(self.RANK, as_float(x)))
 
 
 class GlobalMaxPooling(GlobalSelectingPooling):

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from veles_lite import ops, settings
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
+from veles_lite.ops.elementwise import as_float
 from veles_lite.ops.graph import input_text
 from veles_lite.ops.resampling import Taps, resample, upsample
 from veles_lite.ops.slicing import sliced
@@ -102,7 +103,7 @@ class Upsample(Layer):
         self.align_corners = bool(align_corners)
 
     def forward(self, x: Value) -> Value:
-        return upsample(ops.astype(x, ops.float32), self.factor, self.mode, self.align_corners)
+        return upsample(as_float(x), self.factor, self.mode, self.align_corners)
 
 
 class Remap(Layer):
@@ -129,4 +130,4 @@ class Remap(Layer):
         for taps in both:
             if taps.cells.ndim != 2 or taps.cells.shape != taps.weights.shape or taps.cells.max() >= taps.sources:
                 raise BadFormatError(f"its tables don't fit its {input_text(x)}.")
-        return resample(ops.astype(x, ops.float32), both[0], both[1], self.value)
+        return resample(as_float(x), both[0], both[1], self.value)

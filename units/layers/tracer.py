@@ -12,7 +12,7 @@ from veles_lite.array import Array, Values
 from veles_lite.compiler.graph import unshaped
 from veles_lite.errors import GraphError, blame
 from veles_lite.flow.unit import Unit
-from veles_lite.ops.graph import FLOAT, Value, current_scope, scoped
+from veles_lite.ops.graph import Value, current_scope, scoped
 from veles_lite.ops.leaves import Load
 from veles_lite.ops.reductions import mean
 from veles_lite.ops.views import stop_gradient
@@ -92,7 +92,7 @@ class Tracer(Reader):
         if array in self.published:
             return self.published[array]
         value = self.trace.load((self.substitutes or {}).get(array, array))
-        if value.dtype != FLOAT or array in self.trace.frozen:
+        if value.dtype.kind != "f" or array in self.trace.frozen:
             return value
         if isinstance(array, Tensor) and self.callers and holdings_of(self.callers[-1]).tuning.frozen:
             return stop_gradient(value)

@@ -17,7 +17,7 @@ from veles_lite.flow.gates import Bool
 from veles_lite.flow.traced import Work
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.ops.creation import zeros
-from veles_lite.ops.graph import FLOAT, Value
+from veles_lite.ops.graph import Value
 from veles_lite.ops.sizes import time_axes
 from veles_lite.ops.views import broadcast_to
 from veles_lite.transforms.tracing import Trace, untraced
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 class LayerWork(Work):
     live: Live
     dtype: np.dtype[Any]
-    """What it computes in: float32, or on numpy float64 if the input is."""
+    """What it computes in: float32, or float64 if its input or its precision is."""
 
     def __init__(self, layer: Layer) -> None:
         self.layer, self.holdings = layer, Holdings()
@@ -70,7 +70,7 @@ class LayerWork(Work):
     def prepare(self) -> None:
         layer, output = self.layer, output_of(self.layer)
         arrays = self._read_arrays = [batches.demanded_array(layer, name) for name in holdings.input_names(layer)]
-        self.dtype, self.own_input_gradient = batches.float_type(arrays[0], layer.device), Array()
+        self.dtype, self.own_input_gradient = batches.float_type(arrays[0], layer), Array()
         if self.backward is not None and self.backward.on_standby and not self.backward.name:
             self.backward = None
         for array in [output, output.gradient, *self._offsets()]:
@@ -195,7 +195,7 @@ class LayerWork(Work):
             tracer, parts = self._traced(trace, training=True)
         self._read_arrays = [*tracer.sources]
         for tensor, y in zip(output.arrange(parts, tracer.rows, self.dtype).values(), parts.values(), strict=True):
-            tensor.allocate(y.padded_shape, self.dtype if y.dtype == FLOAT else y.dtype)
+            tensor.allocate(y.padded_shape, self.dtype if y.dtype.kind == "f" else y.dtype)
             tensor.live = self.live
         self.added_losses = {name: self.added_losses.get(name) or Tensor(owner=self.layer) for name in tracer.losses}
         for loss in self.added_losses.values():

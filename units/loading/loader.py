@@ -20,6 +20,7 @@ from veles_lite.devices.device import KernelDevice, Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.kernel_unit import KernelUnit
+from veles_lite.flow.precision import floats_of
 from veles_lite.flow.steady import Steady
 from veles_lite.kernels.launch import Launch, ceil_div, teams
 from veles_lite.ops.steps import Lengths
@@ -162,7 +163,7 @@ class Loader(KernelUnit, Steady):
         ):
             if whole is not None and given is not None:
                 whole.live = self.live
-                for key, tensor in whole.arrange(as_parts(given), batch, self.device.dtype).items():
+                for key, tensor in whole.arrange(as_parts(given), batch, floats_of(self)).items():
                     self._shape(tensor, (side, key), batch)
         for key, source in self.data.target_inputs.items():
             (self.target.parts[key] if key else self.target).steps = steps_of(parts_of(self.output)[source])
@@ -188,7 +189,7 @@ class Loader(KernelUnit, Steady):
     def _shape(self, tensor: Tensor, key: Key, batch: int) -> None:
         given = {name: split.columns[key] for name, split in self._splits.items()}
         values, self._arrays[key] = given["train"], tensor
-        tensor.allocate([batch, *values.shape[1:]], np.int32 if values.dtype == np.int32 else self.device.dtype)
+        tensor.allocate([batch, *values.shape[1:]], np.int32 if values.dtype == np.int32 else floats_of(self))
         tensor.live, tensor.steps, tensor.from_bytes = self.live, None, is_pixels(values)
         known = {name: np.asarray(part) for name, part in given.items() if _arrives_as_it_is(part)}
         tensor.known = {} if self._scaling(key) else known

@@ -8,6 +8,7 @@ from veles_lite import ops, settings
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, blame, shape_text
 from veles_lite.ops import Value
+from veles_lite.ops.gathering import as_int32
 from veles_lite.ops.views import with_shape
 from veles_lite.units.batches.tensor import Tensor, array_text, known_values, numbered_below, steps_of
 from veles_lite.units.layers.activations import Softmax
@@ -117,9 +118,9 @@ class SoftmaxCrossEntropy(Loss):
     def _labels(self, scores: Value, target: Value) -> tuple[Value, Value, Value]:
         """As integers, and which of them count, and which are invalid."""
         given = with_shape(target, scores.shape[:-1])
-        given = given if given.dtype == ops.float32 else ops.astype(given, ops.int32)
+        given = given if given.dtype.kind == "f" else as_int32(given)
         valid = (given >= 0) & (given < scores.shape[-1])
-        valid = valid & (given == ops.floor(given)) if given.dtype == ops.float32 else valid
+        valid = valid & (given == ops.floor(given)) if given.dtype.kind == "f" else valid
         labels = ops.astype(ops.where(valid, given, 0), ops.int32)
         if self.ignore is None:
             return labels, valid, ~valid

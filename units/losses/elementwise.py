@@ -8,6 +8,7 @@ from veles_lite import ops, settings
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, blame, shape_text
 from veles_lite.ops import Value
+from veles_lite.ops.elementwise import as_float
 from veles_lite.ops.views import with_shape
 from veles_lite.units.batches.tensor import array_text, known_values
 from veles_lite.units.layers.activations import Sigmoid
@@ -17,7 +18,7 @@ from veles_lite.units.losses.tallies import Terms
 
 class ElementwiseLoss(Loss):
     def terms_of(self, output: Value, target: Value) -> Terms:
-        return super().terms_of(output, with_shape(ops.astype(target, ops.float32), output.shape))
+        return super().terms_of(output, with_shape(as_float(target), output.shape))
 
     def check_target(self) -> None:
         ours, theirs = ([size for size in array.shape[1:] if size != 1] for array in (self.input, self.target))

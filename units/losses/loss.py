@@ -22,7 +22,7 @@ from veles_lite.flow.traced import TracedUnit
 from veles_lite.flow.unit import wiring
 from veles_lite.ops import Value
 from veles_lite.ops.differentiation import gradients
-from veles_lite.ops.graph import FLOAT
+from veles_lite.ops.elementwise import as_float
 from veles_lite.ops.masks import masked
 from veles_lite.ops.views import named, with_shape
 from veles_lite.transforms.tracing import Trace, current_trace, untraced
@@ -86,7 +86,7 @@ class Loss(TracedUnit):
     target: Array
     live: Live
     dtype: np.dtype[Any]
-    """What it computes in: float32, or on numpy float64 if the input is."""
+    """What it computes in: float32, or float64 if its input or its precision is."""
     weights: Array | None = None
     """One for each sample. The means are divided by their sum."""
 
@@ -198,7 +198,7 @@ class Loss(TracedUnit):
         return predictions if self.predicts_the_output() else None
 
     def prepare(self) -> None:
-        self.dtype = float_type(demanded_array(self, "input"), self.device)
+        self.dtype = float_type(demanded_array(self, "input"), self)
         batch, self._own_gradient = self.input.shape[0], Array()
         self._check_new_shapes(with_rows=True)
         # A user's own unit between the loader and the layers may not pass `live` on.
@@ -229,7 +229,7 @@ class Loss(TracedUnit):
 
     def follow_replacement(self, replaced: dict[str, Array]) -> None:
         """The sums of the pass stay, unless it computes in another type now."""
-        if float_type(demanded_array(self, "input"), self.device) != self.dtype:
+        if float_type(demanded_array(self, "input"), self) != self.dtype:
             self.prepare()
         self._check_new_shapes(with_rows=False)
         watch_inputs(self)
@@ -287,7 +287,7 @@ class Loss(TracedUnit):
         for place, (terms, factor) in enumerate(zip(found, factors, strict=True)):
             weight = terms.denominator() if self.denominators is None else trace.load(self.denominators)[place]
             seed = self.unless_idle(trace, ops.where(weight > 0, factor / weight, 0))
-            seeds.append((ops.astype(terms.loss, FLOAT), masked(ops.broadcast_to(seed, terms.loss.shape))))
+            seeds.append((as_float(terms.loss), masked(ops.broadcast_to(seed, terms.loss.shape))))
         for (array, x), dx in zip(sources.items(), gradients(seeds, [*sources.values()]), strict=True):
             if gradient := self.input_gradient if array is self.input else gradient_of(array):
                 add_term(trace, self, array, gradient, ops.zeros(x.shape) if dx is None else masked(dx))

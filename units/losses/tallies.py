@@ -10,7 +10,8 @@ from veles_lite import ops
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
 from veles_lite.ops import Value
-from veles_lite.ops.graph import FLOAT, Operand
+from veles_lite.ops.elementwise import as_float
+from veles_lite.ops.graph import Operand
 from veles_lite.ops.reductions import count
 from veles_lite.ops.steps import Steps
 from veles_lite.ops.views import with_shape
@@ -86,15 +87,15 @@ class Terms:
 
     def denominator(self) -> Value:
         weight = count(self.loss.shape, range(self.loss.ndim)) if self.weight is None else ops.sum(self.weight)
-        return with_shape(ops.astype(weight, FLOAT), ())
+        return with_shape(as_float(weight), ())
 
     def row_sums(self) -> list[Operand]:
         shape, axes = self.loss.shape, range(1, self.loss.ndim)
-        places = ops.astype(count(shape, axes), FLOAT)
+        places = as_float(count(shape, axes))
         places = with_shape(places, (shape[0], 1)) if places.ndim else places
         defaults: list[Operand] = [0.0, places, 0.0, places, 0.0]
         return [
-            default if term is None else ops.sum(ops.astype(term, FLOAT), axes)[:, None]
+            default if term is None else ops.sum(as_float(term), axes)[:, None]
             for term, default in zip(vars(self).values(), defaults, strict=True)
         ]
 

@@ -12,6 +12,7 @@ from veles_lite.array import Values
 from veles_lite.data.parts import as_parts, each_part, first_part
 from veles_lite.errors import BadFormatError, blame, shape_text
 from veles_lite.ops import Value
+from veles_lite.ops.elementwise import as_float
 from veles_lite.ops.graph import FLOAT
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.sizes import time_of
@@ -46,16 +47,16 @@ def traced_loss(trace: Trace, loss: Loss, output: Any, target: Any, weights: Any
         own_target = target[key] if key and isinstance(target, dict) else target
         terms = head_terms(head, output[key] if key else output, own_target, is_weighted=weights is not None)
         if weights is not None:
-            each = ops.astype(weights, FLOAT)
+            each = as_float(weights)
             if each.shape != terms.loss.shape[:1]:
                 raise BadFormatError(f"{shape_text(each.shape)} weights don't fit its {len(terms.loss)} samples.")
             terms = terms.weighted(each)
         weight = terms.denominator()
         scale = ops.where(weight > 0, factor / weight, 0)
         if terms.invalid is not None:
-            scale = ops.where(ops.sum(ops.astype(terms.invalid, FLOAT)) > 0, np.nan, scale)
+            scale = ops.where(ops.sum(as_float(terms.invalid)) > 0, np.nan, scale)
             check_on_the_host(trace, own_target, partial(_check_labels, checker.heads()[key][0]))
-        means.append(ops.sum(ops.astype(terms.loss, FLOAT)) * ops.stop_gradient(scale))
+        means.append(ops.sum(as_float(terms.loss)) * ops.stop_gradient(scale))
     return reduce(ops.add, means)
 
 

@@ -17,8 +17,9 @@ from veles_lite.data.parts import from_parts
 from veles_lite.data.signature import Signature
 from veles_lite.devices.device import NumpyDevice
 from veles_lite.errors import VelesError
+from veles_lite.ops.dtypes import value_type
 from veles_lite.ops.graph import emit
-from veles_lite.ops.leaves import Load, value_type
+from veles_lite.ops.leaves import Load
 from veles_lite.ops.sizes import Samples
 from veles_lite.ops.steps import Lengths, Steps
 from veles_lite.transforms.batch_size import (

@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from veles_lite.array import Array, Values
 from veles_lite.errors import BadFormatError, VelesError, blame
@@ -108,7 +109,7 @@ class Saver:
         return _Recorded({"recording": recording.facts, "constants": [*constants]}, constants, guards)
 
 
-def rebuild_network(entries: Sequence[Entry], tensors: Tensors) -> Network:
+def rebuild_network(entries: Sequence[Entry], tensors: Tensors, floats: DTypeLike = np.float32) -> Network:
     network, layers, arrays = Network(), dict[str, Layer](), dict[str, Array]()
 
     def filled(entry: Entry, layer: Layer) -> Layer:
@@ -128,7 +129,7 @@ def rebuild_network(entries: Sequence[Entry], tensors: Tensors) -> Network:
             array = state_array(holder, attribute, trainable=name not in entry.get("untrained", ()))
             if arrays.setdefault(key, array) is array:
                 with blame(layer):
-                    array.write(values.astype(np.float32, copy=False) if values.dtype.kind == "f" else values)
+                    array.write(values.astype(floats, copy=False) if values.dtype.kind == "f" else values)
             share_state(holder, attribute, arrays[key])
         return layer
 

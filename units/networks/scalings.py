@@ -6,8 +6,8 @@ import numpy as np
 
 from veles_lite.data.signature import Signature
 from veles_lite.errors import BadFormatError
-from veles_lite.ops.elementwise import astype
-from veles_lite.ops.graph import FLOAT, Value
+from veles_lite.ops.elementwise import as_float
+from veles_lite.ops.graph import Value
 
 
 def scaled(x: Value, signature: Signature) -> Value:
@@ -25,4 +25,4 @@ def unscaled(y: Value, key: str, signature: Signature) -> Value:
         return y
     if len(scaling.mean) not in (1, y.padded_shape[-1]):
         raise BadFormatError(f"The {y.shape[-1]} outputs don't fit the scaling of the {len(scaling.mean)} targets.")
-    return astype(y, FLOAT) * np.array(scaling.deviation) + np.array(scaling.mean)
+    return as_float(y) * np.array(scaling.deviation) + np.array(scaling.mean)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from veles_lite import ops
 from veles_lite.array import Array
 from veles_lite.errors import BadFormatError
-from veles_lite.ops.graph import FLOAT, Value
+from veles_lite.ops.graph import Value
 from veles_lite.transforms.grad import as_loss, loss_gradients
 from veles_lite.transforms.results import plain
 from veles_lite.transforms.tracing import Trace, source_array
@@ -64,7 +64,7 @@ def _upstream(loss: Value) -> dict[Value, None]:
     """The values that the loss's gradient can reach, in an order that depends only on the graph."""
     reached, waiting = dict[Value, None](), [loss]
     while waiting:
-        if (value := waiting.pop()) not in reached and value.dtype == FLOAT:
+        if (value := waiting.pop()) not in reached and value.dtype.kind == "f":
             reached[value] = None
             waiting += value.node.op.sources(value.node)
     return reached

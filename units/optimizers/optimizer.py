@@ -13,6 +13,7 @@ from veles_lite.compiler.planned import PlannedArray
 from veles_lite.compiler.sealing import sealed
 from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
 from veles_lite.flow.kernel_unit import overrides
+from veles_lite.flow.precision import floats_of
 from veles_lite.flow.steady import Steady
 from veles_lite.flow.traced import TracedUnit
 from veles_lite.ops import Value
@@ -273,7 +274,7 @@ class Optimizer(TracedUnit):
         return arrays[:count]
 
     def host_dtype(self) -> DTypeLike:
-        return np.result_type(self.device.dtype, *{tensor.dtype for tensor in self._trained})
+        return np.result_type(floats_of(self), *{tensor.dtype for tensor in self._trained})
 
     def touched_arrays(self) -> Iterable[Array]:
         return [array for tensor in self._trained for array in (tensor, tensor.gradient)]

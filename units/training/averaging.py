@@ -7,6 +7,7 @@ import numpy as np
 from veles_lite import ops, settings
 from veles_lite.array import Array
 from veles_lite.flow.gates import Bool
+from veles_lite.flow.precision import floats_of
 from veles_lite.flow.steady import Steady
 from veles_lite.flow.traced import TracedUnit
 from veles_lite.flow.unit import Unit
@@ -46,8 +47,8 @@ class GradientAccumulator(TracedUnit):
     def prepare(self) -> None:
         gradients = (tensor.gradient for tensor in _trained(self.layers))
         self._means = {gradient: Array.zeros(gradient.shape, gradient.dtype) for gradient in gradients}
-        self._factors.allocate([2], self.device.dtype)
-        self._total_weight.allocate([1], self.device.dtype)
+        self._factors.allocate([2], floats_of(self))
+        self._total_weight.allocate([1], floats_of(self))
 
     def trace_firing(self, trace: Trace, training: bool) -> None:
         goes_on, weight = trace.load(self._factors)
@@ -89,7 +90,7 @@ class WeightAverage(TracedUnit):
     def prepare(self) -> None:
         arrays = [*_trained(self.layers), *(array for layer in self.layers for array in running_arrays(layer))]
         self._averages = {array: Array.zeros(array.shape, array.dtype) for array in arrays}
-        self._mass.allocate([1], self.device.dtype)
+        self._mass.allocate([1], floats_of(self))
         self.start_over()
 
     def start_over(self) -> None:

@@ -187,7 +187,7 @@ class Training(Workflow):
 
         `out` gets figures, snapshots and a report. With `resume`, the run in it goes on, with its own seed.
         `progress` shows the layers and each epoch: by default on a terminal or in a notebook.
-        `callback` gets each epoch's record. `precision` is "float32", "tf32" or "bfloat16", and is remembered.
+        `callback` gets each epoch's record. `precision` is "float32", "float64", "tf32" or "bfloat16". It is kept.
         """
         self.recorder.out, self.recorder.resume, self.recorder.tensorboard = out, resume, tensorboard
         self.seed, self.fuse, self.snapshotter.seconds = seed, fuse, snapshot_seconds

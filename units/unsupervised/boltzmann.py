@@ -7,6 +7,7 @@ from veles_lite.array import Array
 from veles_lite.errors import blame
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.ops_unit import OpsUnit
+from veles_lite.flow.precision import floats_of
 from veles_lite.ops import Value
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.holdings import normal
@@ -82,7 +83,7 @@ class GibbsStep(OpsUnit):
             self.link_attrs(rbm, ("start", "output"), "weights", "hidden_bias", "visible_bias")
 
     def prepare(self) -> None:
-        self.hidden.allocate(self.start.shape, self.device.dtype)
+        self.hidden.allocate(self.start.shape, floats_of(self))
         super().prepare()
 
     def run(self) -> None:

@@ -7,6 +7,7 @@ from veles_lite.array import Array
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.flow.ops_unit import OpsUnit
 from veles_lite.ops import Value
+from veles_lite.ops.elementwise import as_float
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.holdings import uniform
 from veles_lite.units.layers.layer import Layer
@@ -33,7 +34,7 @@ class KohonenMap(Layer):
             self.rows, self.columns = settings.integer("rows", rows), settings.integer("columns", columns)
 
     def forward(self, x: Value) -> Value:
-        samples = ops.astype(x, ops.float32).reshape(x.shape[0], -1)
+        samples = as_float(x).reshape(x.shape[0], -1)
         weights = self.parameter("weights", (self.rows, self.columns, samples.shape[1]), init=uniform(0.1))
         # Around the prototypes' centre, the three terms lose few digits when they cancel.
         centre = ops.stop_gradient(ops.mean(weights, axis=(0, 1)))

@@ -7,13 +7,13 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from veles_lite.array import Array, Values
 from veles_lite.compiler.graph import unviewed
 from veles_lite.compiler.levels import dequantize_weights, quantize_weights
+from veles_lite.ops.dtypes import value_type
 from veles_lite.ops.elementwise import Elementwise
-from veles_lite.ops.graph import FLOAT, Node, Value, emit
+from veles_lite.ops.graph import FLOAT, DType, Node, Value, emit
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import Constant, Scalar, scalar
 from veles_lite.ops.views import Reshape, Transpose, View, broadcast_to
@@ -24,7 +24,7 @@ class Constants:
         self.prepared: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
         """What kernels have made of constant arrays, such as packed weights."""
         self._known: dict[Hashable, Constant] = {}
-        self._arrays: dict[Constant, Array] = {}
+        self._arrays: dict[tuple[Constant, DType], Array] = {}
         self._origins: dict[Constant, Array] = {}
         self._versions: dict[Array, int] = {}
         self._quantized: dict[Hashable, tuple[Constant, ...]] = {}
@@ -34,7 +34,7 @@ class Constants:
         if array not in self._known:
             self._known[array] = Constant(array.peek())
             self._origins[self._known[array]], self._versions[array] = array, array.version
-        return emit(self._known[array], (), array.shape, FLOAT if array.dtype.kind == "f" else array.dtype)
+        return emit(self._known[array], (), array.shape, value_type(array.dtype))
 
     def is_stale(self) -> bool:
         """Whether an array was written after it was frozen."""
@@ -43,13 +43,12 @@ class Constants:
     def is_frozen(self, value: Value) -> bool:
         return unviewed(value).node.op in self._origins
 
-    def array(self, value: Value, dtype: DTypeLike) -> Array:
+    def array(self, value: Value) -> Array:
         op = value.node.op
         assert isinstance(op, Constant)
-        if op not in self._arrays:
-            values: Values = op.values.astype(dtype if value.dtype == FLOAT else value.dtype, copy=False)
-            self._arrays[op] = Array.constant(values)
-        return self._arrays[op]
+        if (key := (op, value.dtype)) not in self._arrays:
+            self._arrays[key] = Array.constant(op.values.astype(value.dtype, copy=False))
+        return self._arrays[key]
 
     def folded(self, outputs: Sequence[Value]) -> Sequence[Value]:
         """A node's outputs, computed now if they follow from constants and are no larger than those."""

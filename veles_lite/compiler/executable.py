@@ -8,8 +8,6 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
-from numpy.typing import DTypeLike
-
 from veles_lite import limits
 from veles_lite.array import Array
 from veles_lite.compiler.control.histories import keep_histories
@@ -43,7 +41,7 @@ from veles_lite.kernels.tuning import tune
 from veles_lite.ops.control.nesting import Control
 from veles_lite.ops.cost import require_affordable
 from veles_lite.ops.interpreter import Interpreter
-from veles_lite.ops.leaves import Constant, in_range
+from veles_lite.ops.leaves import Constant
 from veles_lite.ops.pooling import SelectPool
 from veles_lite.ops.subgraph import Parameter
 
@@ -51,13 +49,11 @@ from veles_lite.ops.subgraph import Parameter
 class HostStep:
     """Groups that numpy computes, one after another."""
 
-    def __init__(
-        self, groups: Sequence[Group], placement: BufferAssignment, needed: Collection[object], dtype: DTypeLike
-    ):
+    def __init__(self, groups: Sequence[Group], placement: BufferAssignment, needed: Collection[object]):
         results = [value for group in groups for value in group.results]
         given = {value for group in groups for value in group.inputs} - {*results}
         kept = [value for value in results if value in needed]
-        self._interpreter = Interpreter(kept, given.__contains__, dtype)
+        self._interpreter = Interpreter(kept, given.__contains__)
         self._inputs = {value: placement.array(value) for value in self._interpreter.given}
         self._outputs = [placement.array(value) for value in kept]
 
@@ -66,7 +62,7 @@ class HostStep:
         return [*self._inputs.values(), *self._outputs]
 
     def run(self) -> None:
-        results = self._interpreter({value: in_range(array.peek()) for value, array in self._inputs.items()})
+        results = self._interpreter({value: array.peek() for value, array in self._inputs.items()})
         for array, values in zip(self._outputs, results, strict=True):
             # A view of another array's values can be held too, since those never change.
             if array.is_temporary:
@@ -96,7 +92,7 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         graph = quantize(graph, constants, target)
     elif fuse and any(isinstance(node.op, Constant) for node in graph.nodes):
         graph = simplify(fold_scales(graph), constants, options.free)
-    if fuse and options.precision == "float32" and not options.free:
+    if fuse and options.precision in ("float32", "float64") and not options.free:
         graph = align_fields(expose_stencils(graph))
         assert target is not None
         graph = reshape_sums(graph, target)
@@ -123,7 +119,7 @@ class Executable:
         with limits.bounded(None):  # the passes' copies of the nodes don't count
             graph = _optimized(graph.unmarked(), options, target)
         fusion = Fusion(graph, fuse, epilogues_sum=on_cpu, fixed_sizes=not options.free)
-        self.placement = BufferAssignment(graph, fusion, options.constants, options.dtype, narrow=self._pairs)
+        self.placement = BufferAssignment(graph, fusion, options.constants, narrow=self._pairs)
         self.groups, self._fused = self.placement.groups, fusion.fuse
         self._steps: dict[int, list[Step]] = {}
         self._owners: dict[Program, object] = {}
@@ -225,7 +221,7 @@ class Executable:
         if groups[0].scope.on_host:
             needed = {value for group in {*self.groups} - {*groups} for value in group.inputs}
             needed |= {value for group in groups for value in group.results if placement.is_stored(value)}
-            return HostStep(groups, placement, needed, self.options.dtype)
+            return HostStep(groups, placement, needed)
         if (control := self._controls.get(groups[0])) and not isinstance(control, Launch):
             return control
 

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from veles_lite.array import Array
 from veles_lite.compiler.constants import Constants
@@ -15,7 +14,7 @@ from veles_lite.compiler.graph import Graph, unshaped
 from veles_lite.compiler.patterns import float_operands
 from veles_lite.kernels.launch import Launch, ceil_div
 from veles_lite.kernels.number_types import BFLOAT16_BITS
-from veles_lite.ops.graph import FLOAT, Node, Value, scoped
+from veles_lite.ops.graph import Node, Value, scoped
 from veles_lite.ops.leaves import Constant, Load, Store
 from veles_lite.ops.narrow import ROUND_TO_BFLOAT16
 from veles_lite.ops.views import Reshape
@@ -24,9 +23,9 @@ from veles_lite.ops.views import Reshape
 class BufferAssignment:
     """The array of each value that is in memory. A store's value is computed right in its array if that is safe."""
 
-    def __init__(self, graph: Graph, fusion: Fusion, constants: Constants, dtype: DTypeLike, *, narrow: bool) -> None:
+    def __init__(self, graph: Graph, fusion: Fusion, constants: Constants, *, narrow: bool) -> None:
         """If `narrow`, values that are rounded to bfloat16 take 16 bits, unless something needs them as floats."""
-        self._constants, self._dtype, self.in_memory = constants, dtype, fusion.in_memory
+        self._constants, self.in_memory = constants, fusion.in_memory
         self._arrays: dict[Value, Array] = {}
         self.groups: list[Group] = []
         """The fusion's, with copies in place of the stores that need one."""
@@ -51,8 +50,8 @@ class BufferAssignment:
         value = value if value in self.in_memory else unshaped(value)
         if value not in self._arrays:
             if isinstance(op := value.node.op, Load | Constant):
-                return op.array if isinstance(op, Load) else self._constants.array(value, self._dtype)
-            self._arrays[value] = Array.temporary(value.shape, self._dtype if value.dtype == FLOAT else value.dtype)
+                return op.array if isinstance(op, Load) else self._constants.array(value)
+            self._arrays[value] = Array.temporary(value.shape, value.dtype)
         return self._arrays[value]
 
     def wanted(self, value: Value) -> Array | None:

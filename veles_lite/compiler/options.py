@@ -15,7 +15,7 @@ class Options:
     device: Device
     fuse: bool = True
     dtype: DTypeLike = FLOAT
-    """What floats are computed in on the host."""
+    """If it is float64, all floats of the trace are."""
     constants: Constants = field(default_factory=Constants)
     precision: Precision = "float32"
     free: tuple[int, ...] = ()

@@ -1,18 +1,20 @@
-"""What products multiply in."""
+"""What networks compute in, and what their products multiply in."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
 
 from veles_lite.errors import BadFormatError
 
 if TYPE_CHECKING:
     from veles_lite.devices.device import Device
 
-TrainingPrecision = Literal["float32", "tf32", "bfloat16"]
-Precision = Literal["float32", "tf32", "bfloat16", "int8"]
+TrainingPrecision = Literal["float32", "float64", "tf32", "bfloat16"]
+Precision = Literal["float32", "float64", "tf32", "bfloat16", "int8"]
 
 _LOG = logging.getLogger("veles_lite.run")
 _INSTRUCTIONS: dict[str, Sequence[str]] = {"tf32": ["tf32"], "bfloat16": ["bfloat16"], "int8": ["int8", "uint8"]}
@@ -28,12 +30,17 @@ def require_precision(precision: object, *, training: bool) -> None:
 
     if training and precision == "int8":
         raise BadFormatError("int8 is for prediction. Train in 'float32' or 'bfloat16', and load the model in 'int8'.")
-    settings.choice("precision", precision, ["float32", "tf32", "bfloat16", *["int8"] * (not training)])
+    settings.choice("precision", precision, ["float32", "float64", "tf32", "bfloat16", *["int8"] * (not training)])
+
+
+def default_float(precision: Precision, device: Device) -> np.dtype[Any]:
+    """What layers, losses and loaders compute in, unless their input is a float64 `Array`."""
+    return np.dtype({"float64": np.float64, "int8": np.float32}.get(precision, device.dtype))
 
 
 def warn_if_no_faster(precision: Precision, device: Device) -> None:
     from veles_lite.devices.device import KernelDevice
 
     dots = device.target.dot_types if isinstance(device, KernelDevice) else frozenset()
-    if precision != "float32" and dots.isdisjoint(_INSTRUCTIONS[precision]):
+    if precision in _INSTRUCTIONS and dots.isdisjoint(_INSTRUCTIONS[precision]):
         _LOG.warning("%s has no fast instruction for %s here, so %s.", device, precision, _ALL_THE_SAME[precision])

@@ -8,12 +8,15 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from veles_lite.array import Array
+from veles_lite.compiler.options import Options
+from veles_lite.devices.device import NumpyDevice
 from veles_lite.errors import BadFormatError, GraphError
 from veles_lite.flow.accelerated import reshaped_inputs, watch_inputs
 from veles_lite.flow.kernel_unit import overrides
+from veles_lite.flow.precision import floats_of
 from veles_lite.flow.refitting import note_preparation, refit
 from veles_lite.flow.traced import TracedUnit
-from veles_lite.ops.graph import FLOAT, Operand, Value
+from veles_lite.ops.graph import DType, Operand, Value
 from veles_lite.ops.leaves import as_value
 from veles_lite.transforms.tracing import Reader, Trace, key_drawer
 
@@ -50,7 +53,7 @@ class OpsUnit(TracedUnit):
         return super().state() | ({"draws": self._draws} if self._draws.allocated else {})
 
     def prepare(self) -> None:
-        trace = Trace()
+        trace = Trace(Options(NumpyDevice(), dtype=floats_of(self)))
         with trace.at(self):
             results = self._results(trace)
         for name, value in results.items():
@@ -59,7 +62,7 @@ class OpsUnit(TracedUnit):
             if not isinstance(array := getattr(self, name), Array):
                 raise BadFormatError(f"its forward gives {name!r}, which is no Array.")
             if name not in self._names:
-                array.allocate(value.padded_shape, self.device.dtype if value.dtype == FLOAT else value.dtype)
+                array.allocate(value.padded_shape, value.dtype)
 
     def _note_preparation(self) -> None:
         note_preparation(self)
@@ -92,10 +95,15 @@ class OpsUnit(TracedUnit):
             }
         for name in results.keys() & arrays.keys():
             array, value = arrays[name], results[name]
-            if array.shape != value.shape or (array.dtype.kind != "f" and array.dtype != value.dtype):
+            if array.shape != value.shape or (array.dtype.kind != "f" and not _holds(array.dtype, value.dtype)):
                 raise BadFormatError(f"its forward reads {name!r} as {array}, but gives {value} for it.")
         return results
 
     def _counter(self) -> Array:
         self._draws.allocate([1], np.int32)
         return self._draws
+
+
+def _holds(own: DType, given: DType) -> bool:
+    """As for numpy's `+=`, an array of 32 bits takes a sum, which has 64."""
+    return np.can_cast(given, own) or (own.kind == given.kind and own.itemsize >= 4)

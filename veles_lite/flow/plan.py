@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from veles_lite.array import Array
 from veles_lite.compiler.memory import Arena
 from veles_lite.compiler.options import Options
-from veles_lite.compiler.precision import Precision
 from veles_lite.errors import GraphError, blame
 from veles_lite.flow.accelerated import replaced_inputs
 from veles_lite.flow.gates import ALWAYS
+from veles_lite.flow.precision import precision_of
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.kernels.program import Program
 from veles_lite.transforms.cache import Cache, Compiled
@@ -73,7 +73,7 @@ class Plan:
     ) -> None:
         self._regions, self._private, self._lazy, self._in_order = [works, *followers], private, lazy, in_order
         first = works[0]
-        self._options = Options(first.unit.device, fuse, first.host_dtype(), precision=_precision_of(first.unit))
+        self._options = Options(first.unit.device, fuse, first.host_dtype(), precision=precision_of(first.unit))
         self._flag, self._arena = first.training_flag(), Arena() if fuse and not lazy else None
         self._firings: list[Firing] = []
         for number, region in enumerate(self._regions):
@@ -198,10 +198,3 @@ class Plan:
         hosts = (group.scope.owner for group in groups if any(node.scope.owner is unit for node in group.nodes))
         host = next(hosts, None)
         return host if isinstance(host, Unit) else None
-
-
-def _precision_of(unit: Unit) -> Precision:
-    """The precision that the nearest enclosing workflow sets."""
-    if (flow := unit.workflow) is None:
-        return "float32"
-    return _precision_of(flow) if flow.precision == "float32" else flow.precision

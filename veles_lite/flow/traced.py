@@ -13,6 +13,7 @@ from veles_lite.flow.accelerated import alike, watch_inputs
 from veles_lite.flow.gates import ALWAYS, Bool
 from veles_lite.flow.kernel_unit import KernelUnit, overrides
 from veles_lite.flow.plan import Plan
+from veles_lite.flow.precision import floats_of
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.transforms.tracing import Trace
 
@@ -88,7 +89,7 @@ class Work:
         return None
 
     def host_dtype(self) -> DTypeLike:
-        return self.unit.device.dtype
+        return floats_of(self.unit)
 
     def touched_arrays(self) -> Iterable[Array]:
         """What it loads or stores, besides the arrays in its attributes."""

@@ -9,7 +9,8 @@ from veles_lite.array import Values
 from veles_lite.data.parts import as_parts, from_parts
 from veles_lite.data.samples import Inputs, is_pixels
 from veles_lite.data.signature import Signature
-from veles_lite.ops.leaves import in_range
+from veles_lite.errors import BadFormatError
+from veles_lite.ops.dtypes import fits
 from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.transforms.free_function import Form
 
@@ -24,11 +25,18 @@ def form_of(values: Inputs, signature: Signature, floats: np.dtype[Any]) -> Form
 
 
 def converted(batch: Inputs, signature: Signature, floats: np.dtype[Any]) -> Inputs:
-    values = in_range(np.asarray(batch)).astype(_network_type(batch, signature, floats), copy=False)
+    values = as_type(np.asarray(batch), _network_type(batch, signature, floats))
     if isinstance(batch, Sequences):
         longest = batch.lengths.max() if signature.preprocessing.text else None
         return padded_sequences(values[:, :longest], batch.lengths)
     return padded_sequences(values, np.full(len(values), values.shape[1], np.int32)) if signature.ragged else values
+
+
+def as_type(values: Values, dtype: np.dtype[Any]) -> Values:
+    """Refuses integers that would wrap."""
+    if dtype.kind == "i" and values.dtype.kind in "iu" and values.dtype != dtype and not fits(values, dtype):
+        raise BadFormatError(f"some of the values are out of the range of {dtype.name}.")
+    return values.astype(dtype, copy=False)
 
 
 def _network_type(values: Inputs, signature: Signature, floats: np.dtype[Any]) -> np.dtype[Any]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from veles_lite import limits, settings
+from veles_lite.compiler.precision import default_float
 from veles_lite.data.parts import as_parts, each_part
 from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
@@ -36,7 +37,7 @@ class Built(NamedTuple):
     model: Model
     contents: Contents
     may_be_deferred: bool = True
-    """Whether it follows from the contents and our own code alone, and building it warns of nothing."""
+    """Whether it follows from the contents and our own code alone."""
 
 
 def build_model(source: Source, device: Device | str, contents: Contents | None = None) -> Built:
@@ -57,7 +58,7 @@ def _from_onnx(source: Source, device: Device | str, contents: Contents) -> Buil
     with blame(source.path):
         size = source.batch_size or _BATCH_SIZE
         model = load_onnx(contents, source.path, as_device(device), size, source.shape, source.input_range)
-    return Built(model, contents, not model.has_warned)
+    return Built(model, contents)
 
 
 def _from_tensors(source: Source, device: Device | str, contents: Contents) -> Built:
@@ -74,28 +75,28 @@ def _from_tensors(source: Source, device: Device | str, contents: Contents) -> B
         if folder:
             return Built(load_pretrained(folder, as_device(device), source.batch_size or _BATCH_SIZE), contents)
     snapshot = parse_snapshot(path, contents.read(path.name))
-    model = _from_a_snapshot(path, snapshot, device, source.batch_size)
+    model = _from_a_snapshot(path, snapshot, as_device(device), source)
     return Built(model, contents, not snapshot.was_converted and _is_all_built_in(model, snapshot))
 
 
-def _from_a_snapshot(path: Path, snapshot: Snapshot, device: Device | str, size: int | None) -> Model:
+def _from_a_snapshot(path: Path, snapshot: Snapshot, device: Device, source: Source) -> Model:
     with understanding(path), blame(path):
         facts = snapshot.facts
         if facts["obstacle"]:
             raise VelesError(f"it can be resumed, but not used alone: {facts['obstacle']}")
         signature = Signature.from_json(facts["signature"])
-        size = size or min(settings.integer("its batch_size", facts["run"]["batch_size"]), _LARGEST_BATCH)
+        size = source.batch_size or min(settings.integer("its batch_size", facts["run"]["batch_size"]), _LARGEST_BATCH)
         samples = [math.prod(part.sample) for part in signature.parts.values()]
         given = sum(samples) + sum(values.size for values in snapshot.tensors.values())
         with limits.bounded(FIRST_SIZE * given):  # a class that is defined is tried on so many samples
-            network = rebuild_network(facts["layers"], snapshot.tensors)
+            network = rebuild_network(facts["layers"], snapshot.tensors, default_float(source.precision, device))
             loss = rebuild_loss(facts["loss"], snapshot.tensors)
         if not network.layers:
             raise ValueError("it has no layers")
         if not any("needs_its_class" in entry for entry in facts["layers"]) and all(map(_is_linked, network.layers)):
             with limits.bounded(given):
                 _trace_one_sample(network, loss, signature)
-    return Model(network, loss, signature, as_device(device), size)
+    return Model(network, loss, signature, device, size)
 
 
 def _is_all_built_in(model: Model, snapshot: Snapshot) -> bool:

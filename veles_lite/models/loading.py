@@ -56,7 +56,7 @@ def load_model(
     A list of them is an ensemble. Nothing in a file is run as code, so layers with kernels of their own need their
     classes defined first. `shape` is that of one sample, for an ONNX file that leaves it free.
     `input_range` is what an ONNX file wants for black and for white, if not (0, 1).
-    `precision` is "float32", "tf32", "bfloat16" or "int8". A model in int8 can't be exported or trained further.
+    `precision` is "float32", "float64", "tf32", "bfloat16" or "int8". A model in int8 can't be exported or trained.
 
     Examples:
         >>> training = Training(load_dataset("digits"), [FullyConnected(10)], SoftmaxCrossEntropy(), epochs=1)

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from veles_lite import settings
 from veles_lite.array import Shape, Values, as_numbers
-from veles_lite.compiler.precision import Precision
+from veles_lite.compiler.precision import Precision, default_float
 from veles_lite.data.dataset import check_same_lengths
 from veles_lite.data.files.images import is_picture
 from veles_lite.data.lazy import reading, source_of
@@ -31,13 +31,13 @@ from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, sug
 from veles_lite.files import replace_file
 from veles_lite.kernels.free_program import FreeProgram
 from veles_lite.limits import LimitError
-from veles_lite.models.batches import concatenated, converted, form_of, forms_of, joined, room_for, with_steps
+from veles_lite.models.batches import as_type, concatenated, converted, form_of, forms_of, joined, room_for, with_steps
 from veles_lite.models.evaluation import Evaluation, Scorer
 from veles_lite.models.generation import TextGenerator, sampler
 from veles_lite.models.inputs import checked_samples, read_labelled, read_unlabelled, table_rows, takes_tables
 from veles_lite.models.predictor import Predictor
 from veles_lite.models.queries import CHOSEN, OUTPUT, OUTPUTS_ONLY, Predictions, Query
-from veles_lite.ops.leaves import in_range
+from veles_lite.ops.graph import INT
 from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.transforms.free_function import Form, FreeFunction
 from veles_lite.units.layers.layer import Layer
@@ -92,6 +92,11 @@ class Model:
     def precision(self) -> Precision:
         """What its products multiply in. See `load_model`."""
         return self.predictor.function.precision
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """That of its floats."""
+        return default_float(self.precision, self.device)
 
     def in_precision(self, precision: Precision) -> Self:
         """Sets the precision. It must come before the first prediction."""
@@ -355,13 +360,13 @@ class Model:
             if chosen is not None:
                 batch = {key or OUTPUT: part for key, part in batch.items()}
                 steps = {key or OUTPUT: room for key, room in steps.items()}
-                batch[CHOSEN] = in_range(chosen[rows]).astype(np.int32)
+                batch[CHOSEN] = as_type(chosen[rows], INT)
             room = len(range(count)[rows]) if not is_alike else self._bucket(count) if free else size
             yield rows, self._run_in_pieces(batch, query, room, steps)
 
     def _forms(self, x: Any) -> dict[str, Form]:
         signatures = self.signature.parts
-        return {key: form_of(values, signatures[key], self.device.dtype) for key, values in as_parts(x).items()}
+        return {key: form_of(values, signatures[key], self.dtype) for key, values in as_parts(x).items()}
 
     def _rows_at_once(self, forms: Mapping[str, Form], query: Query, free: FreeFunction | None, count: int) -> int:
         """Sequences stay in small batches, since each is padded to its longest."""
@@ -383,7 +388,7 @@ class Model:
 
     def _batch_of(self, x: Any, rows: slice) -> tuple[dict[str, Inputs], dict[str, int]]:
         """These rows as the network takes them, and the steps that its sequences are padded to."""
-        signatures, dtype = self.signature.parts, self.device.dtype
+        signatures, dtype = self.signature.parts, self.dtype
         with reading():
             batch = {key: converted(values[rows], signatures[key], dtype) for key, values in as_parts(x).items()}
         ragged = (key for key, part in batch.items() if isinstance(part, Sequences))

@@ -21,9 +21,10 @@ from veles_lite.errors import VelesError
 from veles_lite.locks import Lock
 from veles_lite.models.batches import Parts, forms_of, with_room, with_steps
 from veles_lite.models.queries import OUTPUT, Predictions, Query
+from veles_lite.ops.dtypes import value_type
 from veles_lite.ops.elementwise import astype
 from veles_lite.ops.graph import FLOAT, Value
-from veles_lite.ops.leaves import as_value, value_type
+from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked
 from veles_lite.ops.sizes import is_ragged, time_of
 from veles_lite.ops.steps import Lengths, Steps

@@ -9,11 +9,10 @@ from onnx.backend import base
 
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, DeviceError
-from veles_lite.onnx.file import File, read_file
+from veles_lite.onnx.file import read_file
 from veles_lite.onnx.layer import OnnxGraph
-from veles_lite.onnx.refusals import UnsupportedError
 from veles_lite.onnx.running.session import Session
-from veles_lite.onnx.running.support import require_support, takes_doubles
+from veles_lite.onnx.running.support import require_support
 from veles_lite.selection import as_device
 
 
@@ -39,14 +38,14 @@ class Backend(base.Backend):
     @classmethod
     def is_compatible(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         try:
-            _require_its_types(read_file(model))
+            require_support(read_file(model))
         except BadFormatError:
             return False
         return True
 
     @classmethod
     def prepare(cls, model: ModelProto, device: Device | str = "CPU", **kwargs: Any) -> Prepared:
-        _require_its_types(file := read_file(model))
+        require_support(file := read_file(model))
         return Prepared(OnnxGraph.of(model, file).session(_opened(device)))
 
     @classmethod
@@ -76,13 +75,6 @@ class Backend(base.Backend):
         except DeviceError:
             return False
         return True
-
-
-def _require_its_types(file: File) -> None:
-    """A backend answers in the precision that a file declares, so here float32 can't stand in for float64."""
-    require_support(file)
-    if takes_doubles(file):
-        raise UnsupportedError(["an input of float64"])
 
 
 def _opened(device: Device | str) -> Device:

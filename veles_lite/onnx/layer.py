@@ -10,6 +10,7 @@ import numpy as np
 from veles_lite.array import Array
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, extra, suggest
+from veles_lite.ops.dtypes import DOUBLE, traced_type
 from veles_lite.ops.graph import Value
 from veles_lite.ops.views import named
 from veles_lite.units.layers.holdings import own_state, share_state, state_array
@@ -48,8 +49,8 @@ class OnnxGraph(Layer):
         layer.graph.write(np.frombuffer(bare, np.uint8))
         for name, attribute in layer._attributes().items():
             array = state_array(layer, attribute, trainable=True)
-            array.allocate(weights[name].shape)
-            array.hold(np.require(weights[name], np.float32, ["C", "ALIGNED"]))  # nothing writes a file's constants
+            array.allocate(weights[name].shape, weights[name].dtype)
+            array.hold(np.require(weights[name], None, ["C", "ALIGNED"]))  # nothing writes a file's constants
         return layer
 
     @property
@@ -99,6 +100,8 @@ class OnnxGraph(Layer):
         from veles_lite.onnx.running.batches import on_a_batch
 
         self.require_tensor(self.result)
+        if any(w.dtype == DOUBLE for w in self.weights().values()):
+            traced_type(DOUBLE)  # so that they keep the file's type
         weights = {name: self.parameter(attributes[name], w.shape, init=0) for name, w in self.weights().items()}
         given: Mapping[str, Value] = parts or dict(zip(file.inputs, inputs[: len(file.inputs) == 1], strict=False))
         y, at_once = on_a_batch(file, given, weights, self.result)

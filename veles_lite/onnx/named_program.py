@@ -23,11 +23,8 @@ class NamedProgram:
     """It gives None for whatever is amiss or unusual, and leaves that to a `Session`."""
 
     def __init__(self, program: FreeProgram, notes: Declared) -> None:
-        self.program, self.notes, plan = program, notes, program.plan
+        self.program, self.notes = program, notes
         self._names, self._types = [name for name, _ in notes.inputs], [np.dtype(kind) for _, kind in notes.inputs]
-        self._narrowed = [
-            (place, port.dtype) for place, port in enumerate(plan.inputs) if port.dtype != self._types[place]
-        ]
         self._outputs = [(name, np.dtype(kind)) for name, kind in notes.outputs]
         self._fitting: list[object] = []
         """The last shapes and types that fitted."""
@@ -45,11 +42,6 @@ class NamedProgram:
             if not self._takes(inputs):
                 return None
             self._fitting = layouts
-        for place, dtype in self._narrowed:
-            with np.errstate(all="ignore"):
-                x, inputs[place] = inputs[place], inputs[place].astype(dtype)
-            if not (np.isfinite(inputs[place]) if x.dtype.kind == "f" else inputs[place] == x).all():
-                return None
         computed, results = self.program(*inputs), {}
         for name, declared in self._outputs:
             results[name] = np.asarray(computed.pop(0), declared)

@@ -41,7 +41,9 @@ from veles_lite.ops.views import (
 
 # The array API standard's names, which einops uses.
 concat, permute_dims, pow = concatenate, transpose, power
-float32, int32, int8, uint8, bool = np.float32, np.int32, np.int8, np.uint8, np.bool_
+bool, float32, float64 = np.bool_, np.float32, np.float64
+int8, int16, int32, int64 = np.int8, np.int16, np.int32, np.int64
+uint8, uint16, uint32, uint64 = np.uint8, np.uint16, np.uint32, np.uint64
 inf, nan, pi, newaxis = math.inf, math.nan, math.pi, None
 
 __all__ = [
@@ -80,6 +82,7 @@ __all__ = [
     "expm1",
     "flip",
     "float32",
+    "float64",
     "floor",
     "floor_divide",
     "full",
@@ -87,7 +90,9 @@ __all__ = [
     "greater_equal",
     "inf",
     "int8",
+    "int16",
     "int32",
+    "int64",
     "invert",
     "isfinite",
     "isnan",
@@ -154,6 +159,9 @@ __all__ = [
     "tile",
     "transpose",
     "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
     "uniform",
     "var",
     "where",

@@ -16,7 +16,7 @@ from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.assembly import concatenate
 from veles_lite.ops.creation import arange, zeros_like
 from veles_lite.ops.differentiation import pulled_back
-from veles_lite.ops.elementwise import astype, exp, mix_bits, top_bits, where
+from veles_lite.ops.elementwise import cast, exp, mix_bits, promote, top_bits, where
 from veles_lite.ops.graph import BOOL, FLOAT, Gradients, Node, Operand, Operation, Value
 from veles_lite.ops.leaves import as_value, lengths_of
 from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded
@@ -90,7 +90,9 @@ class Attention(Operation):
 
         def part(of: Part, last: Value, *shapes: Sequence[int]) -> Sequence[Value]:
             inputs = [*node.inputs, dy.swapaxes(1, 2), statistics, last]
-            return Node(AttentionGradient(self, of), inputs, [(tuple(shape), FLOAT) for shape in shapes]).outputs
+            return Node(
+                AttentionGradient(self, of), inputs, [(tuple(shape), inputs[0].dtype) for shape in shapes]
+            ).outputs
 
         dq, deltas = part("queries", result.swapaxes(1, 2), q.swapaxes(1, 2).shape, (batch, heads, queries))
         dk, dv = part("keys", deltas, k.swapaxes(1, 2).shape, v.swapaxes(1, 2).shape)
@@ -188,11 +190,11 @@ def attention(
     query i sees the keys up to i. The padding of sequences of unequal length is never seen, and a query with nothing
     to attend to gives zeros. `dropout` zeroes that fraction of the weights, so pass it only in training.
     """
-    q, k, v = _fitted(*(astype(x, FLOAT) for x in (q, k, v)))
+    q, k, v = _fitted(*promote(q, k, v, least=FLOAT))
     (batch, heads, queries, head_dim), keys = q.shape, k.shape[2]
     scale = 1 / math.sqrt(head_dim) if scale is None else settings.number("scale", scale, least=-math.inf)
     dropout = settings.number("dropout", dropout, below=1)
-    added = None if mask is None else _additive(as_value(mask))
+    added = None if mask is None else cast(_additive(as_value(mask)), q.dtype)
     optional = {
         "mask": None if added is None else broadcast_to(added, (batch, heads, queries, keys)),
         "query_lengths": lengths_of(queries),
@@ -203,7 +205,7 @@ def attention(
     if any(name.endswith("lengths") for name in given) and not (isinstance(batch, Samples) and batch == batch.count):
         raise BadFormatError("attention needs the batch of sequences of unequal length as its first axis, by itself.")
     op = Attention(bool(causal), scale, dropout, (*given,))
-    types = [((batch, queries, heads, v.shape[3]), FLOAT), ((batch, heads, 2, queries), FLOAT)]
+    types = [((batch, queries, heads, v.shape[3]), q.dtype), ((batch, heads, 2, queries), q.dtype)]
     result = Node(op, [q, k, v, *given.values()], types).outputs[0].swapaxes(1, 2)
     return named(result, "attention", q, k, v, *([] if added is None else [added]), op=op)
 
@@ -227,6 +229,6 @@ def _additive(mask: Value) -> Value:
     """It is converted under its broadcast, so that it stays small."""
     while isinstance(mask.node.op, Broadcast):
         (mask,) = mask.node.inputs
-    if mask.dtype not in (BOOL, FLOAT):
-        raise BadFormatError(f"a mask is bool, or float32 to add to the scores, not {mask.dtype.name}. Use mask != 0.")
+    if mask.dtype.kind not in "bf":
+        raise BadFormatError(f"a mask is bool, or floats to add to the scores, not {mask.dtype.name}. Use mask != 0.")
     return where(mask, 0.0, -math.inf) if mask.dtype == BOOL else mask

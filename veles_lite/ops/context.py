@@ -30,6 +30,12 @@ class Context(Protocol):
     def nested(self, state: Mapping[Array, Value], turn: Value | None) -> AbstractContextManager[dict[Array, Value]]:
         """Goes around a loop's body or a branch, in which these arrays hold these values. Gives what it stores."""
 
+    def float_type(self, wanted: DType) -> DType:
+        """The type of a value that is asked to be a float of this type."""
+
+    def weak_float(self) -> DType:
+        """The type of a Python float that has met no other."""
+
     def takes_print(self) -> bool:
         """Whether a print is to be a part of each run. Traces for files leave them out."""
 

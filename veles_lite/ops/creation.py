@@ -8,9 +8,10 @@ from numpy.typing import DTypeLike
 
 from veles_lite import limits
 from veles_lite.errors import BadFormatError
+from veles_lite.ops.dtypes import traced_type
 from veles_lite.ops.elementwise import astype
-from veles_lite.ops.graph import FLOAT, INT, Operand, Value, emit
-from veles_lite.ops.leaves import Iota, as_value, constant, is_weak, scalar, value_type
+from veles_lite.ops.graph import INT, Operand, Value, emit
+from veles_lite.ops.leaves import Iota, as_value, is_weak, scalar
 from veles_lite.ops.sizes import as_shape
 from veles_lite.ops.symbolic import Symbolic, extent, refusal
 from veles_lite.ops.views import broadcast_to
@@ -24,30 +25,30 @@ def asarray(x: Operand, dtype: DTypeLike | None = None) -> Value:
 def full(shape: int | Sequence[int], fill_value: Operand, dtype: DTypeLike | None = None) -> Value:
     """The same value everywhere."""
     if dtype is not None and is_weak(fill_value):
-        return broadcast_to(scalar(fill_value, value_type(dtype)), shape)
+        return broadcast_to(scalar(fill_value, traced_type(dtype)), shape)
     return broadcast_to(asarray(fill_value, dtype), shape)
 
 
-def zeros(shape: int | Sequence[int], dtype: DTypeLike = FLOAT) -> Value:
+def zeros(shape: int | Sequence[int], dtype: DTypeLike | None = None) -> Value:
     """Zero everywhere."""
-    return full(shape, 0, dtype)
+    return full(shape, 0.0, dtype)
 
 
-def ones(shape: int | Sequence[int], dtype: DTypeLike = FLOAT) -> Value:
+def ones(shape: int | Sequence[int], dtype: DTypeLike | None = None) -> Value:
     """One everywhere."""
-    return full(shape, 1, dtype)
+    return full(shape, 1.0, dtype)
 
 
 def zeros_like(x: Operand, dtype: DTypeLike | None = None) -> Value:
     """Zeros, in the shape of x."""
     x = as_value(x)
-    return full(x.shape, 0, dtype or x.dtype)
+    return zeros(x.shape, dtype or (None if x.weak else x.dtype))
 
 
 def ones_like(x: Operand, dtype: DTypeLike | None = None) -> Value:
     """Ones, in the shape of x."""
     x = as_value(x)
-    return full(x.shape, 1, dtype or x.dtype)
+    return ones(x.shape, dtype or (None if x.weak else x.dtype))
 
 
 def arange(start: float, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None) -> Value:
@@ -61,7 +62,7 @@ def arange(start: float, stop: float | None = None, step: float = 1, dtype: DTyp
         raise BadFormatError("arange needs a step other than 0.")
     start, stop = (0, start) if stop is None else (start, stop)
     limits.require_axis((stop - start) / step)
-    return asarray(constant(np.arange(start, stop, step)), dtype)
+    return asarray(np.arange(start, stop, step), dtype)
 
 
 def _counting(count: int) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,13 +12,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from veles_lite import bits
-from veles_lite.array import Values
+from veles_lite.array import Values, as_numbers
 from veles_lite.errors import BadFormatError
 from veles_lite.kernels.launch import Include
+from veles_lite.ops.dtypes import DOUBLE, LONG, common_type, fits, traced_type, weak_float
 from veles_lite.ops.graph import BOOL, FLOAT, INT, DType, Gradients, Node, Operand, Operation, Value, emit
-from veles_lite.ops.leaves import as_value, is_weak, number_of, scalar, value_type
+from veles_lite.ops.leaves import as_value, as_weak, constant, is_weak, number_of, scalar
+from veles_lite.ops.numbers import Varying
 from veles_lite.ops.sizes import broadcast_shapes
-from veles_lite.ops.views import broadcast_to, stretched
+from veles_lite.ops.views import broadcast_to, named, stretched
 
 Rule = Callable[..., Gradients]
 """From the output's gradient, the output and the inputs, to the inputs' gradients."""
@@ -57,16 +60,44 @@ class Foreign(Elementwise):
 
 
 def promote(*operands: Operand, least: DType = BOOL) -> list[Value]:
-    """In their common type. As in numpy, Python's numbers take the type of what they meet."""
-    given = [x if is_weak(x) else as_value(x) for x in operands]
-    types: list[Any] = [x.dtype if isinstance(x, Value) else _weak_type(x) for x in given]
-    dtype = FLOAT if least == FLOAT else value_type(np.result_type(least, *types))
-    return [astype(x, dtype) if isinstance(x, Value) else scalar(x, dtype) for x in given]
+    """In their common type, which is a float if `least` is. Numbers and numpy's constants are weak: see dtypes.py."""
+    given = [x if is_weak(x) or _is_weak_constant(x) else as_value(x) for x in operands]
+    types = [x.dtype for x in given if isinstance(x, Value) and not x.weak]
+    if not any(dtype.kind in "fc" for dtype in types) and (least.kind == "f" or any(map(_is_weak_float, given))):
+        dtype = weak_float()
+        return [x if isinstance(x, Value) and x.dtype == dtype else as_weak(_converted(x, dtype)) for x in given]
+    dtype = common_type(least, *types)
+    if dtype.kind in "biu":
+        dtype = common_type(dtype, *(_integer_type(x, dtype) for x in given if not isinstance(x, Value)))
+    return [_converted(x, dtype) for x in given]
 
 
-def _weak_type(number: object) -> object:
-    """numpy takes a Python number, whatever its value, for a weak type."""
-    return 0.0 if isinstance(number, float) else False if isinstance(number, bool) else 0
+def as_float(x: Operand) -> Value:
+    """Floats keep their type, and other values become floats."""
+    return promote(x, least=FLOAT)[0]
+
+
+def _is_weak_constant(x: object) -> bool:
+    return type(x) in (np.ndarray, np.float64, np.int64) and x.dtype in (DOUBLE, LONG)  # type: ignore[attr-defined]
+
+
+def _is_weak_float(x: Any) -> bool:
+    return x.weak if isinstance(x, Value) else isinstance(x, float) or (not is_weak(x) and x.dtype == DOUBLE)
+
+
+def _integer_type(x: Any, beside: DType) -> DType:
+    """A Python int takes any integer type. numpy's constants widen one of fewer than 32 bits."""
+    if isinstance(x, bool) or (is_weak(x) and beside != BOOL):
+        return beside
+    values = np.asarray(x.value if type(x) is Varying else x)
+    return beside if beside.itemsize >= 4 and fits(values, beside) else INT if fits(values, INT) else LONG
+
+
+def _converted(x: Any, dtype: DType) -> Value:
+    """Numbers and constants are rounded only once, to their new type."""
+    if is_weak(x):
+        return scalar(x, dtype)
+    return cast(x, dtype) if isinstance(x, Value) else constant(np.array(x), dtype)
 
 
 def _function(
@@ -79,7 +110,7 @@ def _function(
         inputs = promote(*operands, least=FLOAT if takes == "f" else BOOL)
         if inputs[0].dtype.kind not in takes:
             raise BadFormatError(f"{name} doesn't take {inputs[0].dtype.name}. Convert the values with astype.")
-        return inputs[0] if name in _ROUNDINGS and inputs[0].dtype != FLOAT else op(inputs, gives)
+        return inputs[0] if name in _ROUNDINGS and inputs[0].dtype.kind != "f" else op(inputs, gives)
 
     def unary(x: Operand) -> Value:
         return apply(x)
@@ -160,17 +191,37 @@ _pow = _function("power", np.power, _power_rule, "f")
 _maximum = _function("maximum", np.maximum, lambda dy, y, a, b: _to_the_chosen(y <= b, dy))
 _minimum = _function("minimum", np.minimum, lambda dy, y, a, b: _to_the_chosen(y >= b, dy))
 _WHERE = Elementwise("where", np.where, lambda dy, y, c, a, b: (None, where(c, dy, 0), where(c, 0, dy)))
-_CASTS = {
-    np.dtype(kind): Elementwise(f"to_{kind}", lambda x: x) for kind in ("float32", "int32", "int8", "uint8", "bool")
-}
+
+
+@functools.cache
+def _cast_to(dtype: DType) -> Elementwise:
+    return Elementwise(f"to_{dtype.name}", lambda x: x, lambda dy, y, x: (cast(dy, x.dtype),))
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    """In exactly this type, whatever the trace's precision."""
+    return x if x.dtype == dtype else _cast_to(dtype)([x], dtype)
+
+
+def widened(x: Value) -> Value:
+    """Bools and small integers as int32, for operations that compute in at least 32 bits."""
+    return x if x.dtype.itemsize >= 4 else cast(x, INT)
 
 
 def astype(x: Operand, dtype: DTypeLike) -> Value:
     """In another type. Floats become integers by dropping their fractions."""
-    x, wanted = as_value(x), value_type(dtype)
     if np.dtype(dtype) == np.float16:
-        raise BadFormatError("values are float32, int32, int8, uint8 or bool, not float16.")
-    return x if x.dtype == wanted else _CASTS[wanted]([x], wanted)
+        raise BadFormatError("values can't be float16. Use float32.")
+    wanted = traced_type(dtype)
+    if wanted.kind == "f" and is_weak(x):
+        return scalar(x, wanted)
+    if type(x) is not Varying and isinstance(x, np.ndarray | np.generic | list | tuple | float):
+        with np.errstate(all="ignore"):  # on the host, so that it is rounded only once
+            return constant(as_numbers(x, "An operand").astype(wanted), wanted)
+    if (y := cast(as_value(x), wanted)).weak:
+        y = named(y, "typed")
+        y.weak = False
+    return y
 
 
 def where(condition: Operand, x: Operand, y: Operand) -> Value:
@@ -206,11 +257,11 @@ def power(x1: Operand, x2: Operand) -> Value:
     if fixed == 0.5:
         return sqrt(base)
     if fixed is not None and fixed == 0:
-        return broadcast_to(scalar(1, base.dtype), base.shape)
-    if fixed is not None and fixed >= 1 and (base.dtype != FLOAT or fixed in (1, 2, 3, 4)):
+        return broadcast_to(as_value(1.0) if base.weak else scalar(1, base.dtype), base.shape)
+    if fixed is not None and fixed >= 1 and (base.dtype.kind != "f" or fixed in (1, 2, 3, 4)):
         half = power(square(base), int(fixed) // 2) if fixed > 1 else None
         return base if half is None else half * base if fixed % 2 else half
-    if base.dtype != FLOAT:
+    if base.dtype.kind != "f":
         raise BadFormatError("integers take only a fixed exponent from 0 up. Convert them with astype.")
     return _pow(base, exponent)
 
@@ -218,16 +269,16 @@ def power(x1: Operand, x2: Operand) -> Value:
 def floor_divide(x1: Operand, x2: Operand) -> Value:
     """The quotient, rounded down. An integer divided by zero is zero."""
     a, b = promote(x1, x2)
-    if a.dtype != FLOAT:
+    if a.dtype.kind != "f":
         return _floor_divide(a, b)
     rest = fmod(a, b)  # a / b may round up to a whole number
-    return where(b == 0, floor(a / b), round((a - rest) / b) - astype(_differs_in_sign(rest, b), FLOAT))
+    return where(b == 0, floor(a / b), round((a - rest) / b) - _differs_in_sign(rest, b))
 
 
 def remainder(x1: Operand, x2: Operand) -> Value:
     """What `floor_divide` leaves, with the sign of x2."""
     a, b = promote(x1, x2)
-    if a.dtype != FLOAT:
+    if a.dtype.kind != "f":
         return where(b == 0, 0, a - _floor_divide(a, b) * b)
     rest = fmod(a, b)
     return where(_differs_in_sign(rest, b), rest + b, rest)
@@ -259,7 +310,7 @@ def isnan(x: Operand) -> Value:
 
 def isfinite(x: Operand) -> Value:
     """Whether it is neither NaN nor infinite."""
-    return abs(astype(x, FLOAT)) < math.inf
+    return abs(as_float(x)) < math.inf
 
 
 def _constant_last(*operands: Operand) -> list[Value]:

@@ -9,8 +9,8 @@ import numpy as np
 
 from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
-from veles_lite.ops.elementwise import astype, where
-from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit
+from veles_lite.ops.elementwise import cast, clip, promote, where, widened
+from veles_lite.ops.graph import INT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import Constant, Iota, Scalar, as_value
 from veles_lite.ops.masks import masked, refuse_across_sequences
 from veles_lite.ops.sizes import Samples, axis_of, broadcast_shapes, is_ragged, time_axes
@@ -64,7 +64,11 @@ class ScatterAdd(Lookup):
     def compute(self, node: Node, *inputs: Values) -> Values:
         entries, indices = inputs
         places, inside = self.locate(indices, self.shape, entries.shape)
-        return np.bincount(places[inside], entries[inside], node.outputs[0].size).reshape(self.shape)
+        if entries.dtype.kind == "f":
+            return np.bincount(places[inside], entries[inside], node.outputs[0].size).reshape(self.shape)
+        table = np.zeros(node.outputs[0].size, entries.dtype)  # bincount would add them as floats
+        np.add.at(table, places[inside], entries[inside])
+        return table.reshape(self.shape)
 
     def gradient(self, node: Node, dy: Value) -> Gradients:
         entries, indices = node.inputs
@@ -109,15 +113,14 @@ def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Value:
 
 def scatter_add(x: Operand, indices: Operand, values: Operand, axis: int = -1) -> Value:
     """x, with each value added where `take_along_axis` would have taken it from. The sums have a fixed order."""
-    x = astype(x, FLOAT)
+    x, values = promote(x, values)
     x, chosen = _lined_up(x, checked_indices(indices, x, axis := axis_of(axis, x.ndim)), axis)
-    return x + _scattered(broadcast_to(astype(values, FLOAT), chosen.shape), chosen, x.shape, axis, True)
+    added = _scattered(broadcast_to(widened(values), chosen.shape), chosen, x.shape, axis, True)
+    return x + cast(added, x.dtype)
 
 
 def _gathered(x: Value, indices: Value, axis: int, along: bool, shape: Shape) -> Value:
-    """Gathers in 32 bits and casts back, since kernels move four bytes at a time."""
-    wide = x if x.dtype == FLOAT else astype(x, INT)
-    return astype(emit(Gather(axis, along), [wide, indices], shape, wide.dtype), x.dtype)
+    return cast(emit(Gather(axis, along), [widened(x), indices], shape), x.dtype)
 
 
 def _scattered(entries: Value, indices: Value, shape: Shape, axis: int, along: bool) -> Value:
@@ -138,11 +141,19 @@ def checked_indices(given: Operand, x: Value, axis: int) -> Value:
         if (bad := known[(known < -extent(size)) | (known >= extent(size))]).size:
             raise BadFormatError(f"index {bad[0]} is out of range for axis {axis} of a {shape_text(x.shape)} value.")
         if isinstance(size, Steps) and not size.is_computed:
-            size.refuse(size.table < max(known.max() + 1, -known.min()), TOO_SHORT)
-    indices = astype(indices, INT)
+            size.refuse(size.table < max(int(known.max()) + 1, -int(known.min())), TOO_SHORT)
+    indices = as_int32(indices)
     if not is_ragged(size) or _is_never_negative(indices):
         return indices
     return where(indices >= 0, indices, where(indices + size >= 0, indices + size, extent(size)))
+
+
+def as_int32(indices: Value) -> Value:
+    """No axis is longer than int32 counts, so what is out of range stays so."""
+    if not np.can_cast(indices.dtype, INT):
+        bounds = np.iinfo(INT)
+        indices = clip(indices, bounds.min if indices.dtype.kind == "i" else None, bounds.max)
+    return cast(indices, INT)
 
 
 def _is_never_negative(indices: Value) -> bool:

@@ -129,6 +129,8 @@ class Node:
         for value in self.inputs:
             if value.awaits_batch:
                 self._await_batch()
+            if value.weak:
+                self._stay_weak()
         if (note := ON_NEW_NODE.get()) is not None:
             note(self)
 
@@ -149,12 +151,19 @@ class Node:
             )
         self.outputs[0].awaits_batch = True
 
+    def _stay_weak(self) -> None:
+        if self.op.PURE and all(x.weak or x.dtype.kind in "biu" for x in self.inputs):
+            for y in self.outputs:
+                y.weak = y.dtype == np.float64
+
     def __repr__(self) -> str:
         return f"<{self.op} of {len(self.inputs)} inputs>"
 
 
-def emit(op: Operation, inputs: Iterable[Value], shape: Shape, dtype: DType = FLOAT) -> Value:
-    return Node(op, inputs, [(shape, dtype)]).outputs[0]
+def emit(op: Operation, inputs: Iterable[Value], shape: Shape, dtype: DType | None = None) -> Value:
+    """A node of one output, which by default has the type of its first input."""
+    inputs = tuple(inputs)
+    return Node(op, inputs, [(shape, inputs[0].dtype if dtype is None else dtype)]).outputs[0]
 
 
 def ancestors(nodes: Iterable[Node], known: Callable[[Value], bool] | None = None) -> list[Node]:
@@ -199,11 +208,11 @@ class Methods(NamedTuple):
 class Value:
     """An array whose shape and type are known, but not yet its values. It takes Python's operators and indexing.
 
-    All floats are float32. The reference backend computes them in float64. The `shape` and `size` of sequences of
-    unequal length are symbolic. `padded_shape` and `padded_size` are always ints, and count what lies in memory.
+    The `shape` and `size` of sequences of unequal length are symbolic. `padded_shape` and `padded_size` are always
+    ints, and count what lies in memory.
     """
 
-    __slots__ = ("awaits_batch", "dtype", "node", "origin", "padded_shape", "padded_size", "shape", "size")
+    __slots__ = ("awaits_batch", "dtype", "node", "origin", "padded_shape", "padded_size", "shape", "size", "weak")
     methods: ClassVar[Methods]
 
     def __init__(self, node: Node, shape: Shape, dtype: DType) -> None:
@@ -215,6 +224,8 @@ class Value:
             self.size = math.prod(shape)
         self.awaits_batch = False
         """Whether it follows from a length, as `ops.sqrt(x.shape[1])` does. See `stretched`."""
+        self.weak = False
+        """Whether it is a float64 only until it meets a float32. See dtypes.py."""
         self.origin = ""
         """For messages: the unit whose output it is."""
 

@@ -14,9 +14,9 @@ from veles_lite.ops.views import Broadcast
 
 
 class Interpreter:
-    """Computes `results` from the values for which `is_given` holds. Floats are computed in `dtype`."""
+    """Computes `results` from the values for which `is_given` holds. float32 values are computed in `dtype`."""
 
-    def __init__(self, results: Sequence[Value], is_given: Callable[[Value], bool], dtype: DTypeLike) -> None:
+    def __init__(self, results: Sequence[Value], is_given: Callable[[Value], bool], dtype: DTypeLike = FLOAT) -> None:
         self._results, self._dtype = results, np.dtype(dtype)
         self._nodes = ancestors([value.node for value in results if not is_given(value)], is_given)
         require_affordable(self._nodes, interpreted=True)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from veles_lite.array import Array, Values, as_numbers
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.context import CONTEXT
-from veles_lite.ops.graph import BOOL, FLOAT, INT, DType, Node, Operand, Operation, Value, emit
+from veles_lite.ops.dtypes import DOUBLE, LONG, fits, traced_type, value_type, weak_float
+from veles_lite.ops.graph import BOOL, INT, DType, Node, Operand, Operation, Value, emit
 from veles_lite.ops.numbers import Varying
 from veles_lite.ops.sizes import Samples
 from veles_lite.ops.steps import Combined, Computed, Steps
@@ -78,49 +79,49 @@ class Store(Operation):
     array: Array
 
 
-def value_type(dtype: DTypeLike) -> DType:
-    """The type that stands for a numpy type: float32, int32, int8, uint8 or bool."""
-    given = np.dtype(dtype)
-    if given.kind not in "biuf":
-        raise BadFormatError(f"values are float32, int32, int8, uint8 or bool, not {given.name}.")
-    return FLOAT if given.kind == "f" else given if given.itemsize == 1 else INT
-
-
 def scalar(number: Any, dtype: DType) -> Value:
     context = CONTEXT.get()
     if type(number) is Varying:
         if context is not None and number.is_in_its_trace():
             return context.run_time_number(number.read, dtype)
         number = number.pinned()
-    if dtype == FLOAT and context is not None and context.is_volatile(float(number)):
+    if dtype.kind == "f" and context is not None and context.is_volatile(float(number)):
         return emit(Constant(np.array(number, float)), (), (), dtype)
-    if dtype == FLOAT:
+    if dtype.kind == "f":
         return emit(Scalar(float(number), number == 0 and bool(np.signbit(number))), (), (), dtype)
     if dtype != BOOL and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
         raise BadFormatError(f"{number} is out of the range of {dtype.name}.")
     return emit(Scalar(bool(number) if dtype == BOOL else int(number)), (), (), dtype)
 
 
-def constant(values: Values) -> Value:
-    """Wraps a numpy array as a constant, without copying it."""
-    dtype = value_type(values.dtype)
+def constant(values: Values, dtype: DType | None = None) -> Value:
+    """Wraps a numpy array as a constant, without copying it. Unless a type is given, numpy's default ones are weak."""
+    if dtype is None:
+        return _weakly(partial(constant, values), values)
     if not values.ndim:
         return scalar(values.item(), dtype)
     if not values.size:
         raise BadFormatError("a value can't be empty.")
-    return emit(Constant(in_range(values)), (), values.shape, dtype)
+    return emit(Constant(values), (), values.shape, dtype)
 
 
-def in_range(values: Values) -> Values:
-    """Refuses wide integers that int32 would wrap."""
-    if values.dtype.kind in "iu" and not np.can_cast(values.dtype, INT) and (values.astype(INT) != values).any():
-        raise BadFormatError("some of the values are out of the range of int32.")
-    return values
+def _weakly(make: Callable[[DType], Value], values: Values) -> Value:
+    if values.dtype == LONG:
+        return make(INT if fits(values, INT) else LONG)
+    if values.dtype != DOUBLE:
+        return make(traced_type(values.dtype))
+    return as_weak(make(weak_float()))
+
+
+def as_weak(new: Value) -> Value:
+    """Marks a float that was just made in `weak_float()`."""
+    new.weak = new.dtype == DOUBLE
+    return new
 
 
 def load(array: Array) -> Value:
     context = CONTEXT.get()
-    return context.operand(array) if context else constant(array.peek())
+    return context.operand(array) if context else constant(array.peek(), value_type(array.dtype))
 
 
 def as_value(x: Operand) -> Value:
@@ -129,7 +130,7 @@ def as_value(x: Operand) -> Value:
     if isinstance(x, Array):
         return load(x)
     if type(x) is Varying:
-        return scalar(x, value_type(np.result_type(x.value)))
+        return _weakly(partial(scalar, x), np.asarray(x.value))
     if isinstance(x, Symbolic):
         value: Value = x.evaluated(_own_length, Value.methods.namespace)
         return value
@@ -149,8 +150,8 @@ def lengths_of(steps: int) -> Value | None:
 
 def _own_length(steps: Steps) -> Value:
     if (lengths := lengths_of(steps)) is None:
-        count: Value = Value.methods.namespace.ones((steps,), INT).sum()  # which stays free in an exported graph
-        return count
+        count: Value = Value.methods.namespace.ones((steps,), INT).sum(dtype=INT)
+        return count  # which stays free in an exported graph
     value = emit(OwnLength(lengths), (), (), INT)
     value.awaits_batch = True
     return value

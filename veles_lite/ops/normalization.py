@@ -14,7 +14,7 @@ from veles_lite.array import Values
 from veles_lite.ops import reductions
 from veles_lite.ops.assembly import concatenate, pad
 from veles_lite.ops.collectives import AllReduce, all_reduced_moments, all_reduced_sums
-from veles_lite.ops.elementwise import astype, maximum, sqrt, where
+from veles_lite.ops.elementwise import as_float, astype, maximum, promote, sqrt, where
 from veles_lite.ops.graph import FLOAT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded
 from veles_lite.ops.sizes import axis_of, time_axes
@@ -136,22 +136,22 @@ class LocalResponseGradient(_Formula):
 
 def softmax(x: Operand, axis: int = -1) -> Value:
     """Probabilities along an axis. Padding gets none."""
-    return _softmax(astype(x, FLOAT), axis, log=False)
+    return _softmax(as_float(x), axis, log=False)
 
 
 def log_softmax(x: Operand, axis: int = -1) -> Value:
     """The logarithm of `softmax`, without its underflow."""
-    return _softmax(astype(x, FLOAT), axis, log=True)
+    return _softmax(as_float(x), axis, log=True)
 
 
 def layer_norm(x: Operand, weights: Operand = 1.0, bias: Operand = 0.0, *, epsilon: float = 1e-5) -> Value:
     """The last axis, standardized to mean 0 and variance 1, and then times `weights`, plus `bias`."""
-    x = astype(x, FLOAT)
+    x, weights, bias = promote(x, weights, bias, least=FLOAT)
     if axis_of(-1, x.ndim) in time_axes(x.shape):
         deviations = x - reductions.mean(x, -1, keepdims=True)
         return deviations / sqrt(reductions.var(x, -1, keepdims=True) + epsilon) * weights + bias
-    inputs = [x, *(broadcast_to(astype(given, FLOAT), x.shape[-1:]) for given in (weights, bias))]
-    return Node(LayerNorm(float(epsilon)), inputs, [x.type, ((*x.shape[:-1], 3), FLOAT)]).outputs[0]
+    inputs = [x, *(broadcast_to(given, x.shape[-1:]) for given in (weights, bias))]
+    return Node(LayerNorm(float(epsilon)), inputs, [x.type, ((*x.shape[:-1], 3), x.dtype)]).outputs[0]
 
 
 def local_response_norm(x: Value, size: int, alpha: float, beta: float, k: float) -> Value:
@@ -172,6 +172,7 @@ def batch_norm(
 
     With `all_reduce`, x is one slice of the batch. Where `counts` is false, that slice stands for no samples.
     """
+    x, weights, bias = promote(x, weights, bias)
     axes = range(x.ndim - 1)
     entries = reductions.count(x.shape, axes)
     entries = with_shape(entries, ()) if isinstance(entries, Value) else entries
@@ -187,7 +188,7 @@ def batch_norm(
     if counts is not None:
         entries = where(counts, entries, 0)
     if all_reduce is not None:
-        entries, rest, variance = all_reduced_moments(all_reduce, astype(entries, FLOAT), centre, rest, variance)
+        entries, rest, variance = all_reduced_moments(all_reduce, astype(entries, x.dtype), centre, rest, variance)
         per_entry = 1 / maximum(entries, 1)
     scale = 1 / sqrt(variance + epsilon)
     standard = (deviations - rest) * scale

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from veles_lite.array import Values
-from veles_lite.ops.elementwise import astype
+from veles_lite.ops.elementwise import promote
 from veles_lite.ops.graph import FLOAT, Gradients, Node, Operand, Operation, Value, emit
-from veles_lite.ops.leaves import as_value, scalar
+from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked
 
 
@@ -27,5 +27,5 @@ class SumOfSquares(Operation):
 
 def sum_of_squares(values: Iterable[Operand]) -> Value:
     """The sum of the squares of all entries of all these values."""
-    inputs = [masked(astype(as_value(x), FLOAT)) for x in values]
-    return emit(SumOfSquares(), inputs, ()) if inputs else scalar(0, FLOAT)
+    inputs = [masked(x) for x in promote(*values, least=FLOAT)]
+    return emit(SumOfSquares(), inputs, ()) if inputs else as_value(0.0)

@@ -12,9 +12,9 @@ from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops import volumes
 from veles_lite.ops.creation import arange
-from veles_lite.ops.elementwise import astype, maximum, where
+from veles_lite.ops.elementwise import as_float, cast, maximum, where, widened
 from veles_lite.ops.gathering import ScatterAdd
-from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit, input_text
+from veles_lite.ops.graph import INT, Gradients, Node, Operand, Operation, Value, emit, input_text
 from veles_lite.ops.leaves import as_value, lengths_of
 from veles_lite.ops.masks import masked
 from veles_lite.ops.random import uniform
@@ -159,7 +159,7 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> tuple[Value, Value]:
     """The largest value of each window, and its offset, for `depool`. The settings are those of `MaxPooling`."""
-    return select("max", astype(x, FLOAT), kernel, stride, padding, dilation, ceil_mode)
+    return select("max", as_float(x), kernel, stride, padding, dilation, ceil_mode)
 
 
 def select(
@@ -206,7 +206,7 @@ def avg_pool(
     count_padding: bool = True,
 ) -> Value:
     """The mean of each window. The settings are those of `AvgPooling`."""
-    x = astype(x, FLOAT)
+    x = as_float(x)
     if volumes.is_volume(x):
         depth, planes = volumes.pool_settings(x, kernel, stride, padding, dilation)
         means = avg_pool(volumes.as_planes(x), **planes, ceil_mode=ceil_mode, count_padding=count_padding)
@@ -236,10 +236,10 @@ def depool(x: Operand, offsets: Operand, shape: Sequence[int] | None = None) -> 
     """
     pool = pooling_of(offsets := as_value(offsets))
     if pool and (shape is None or extents(as_shape(shape)) == extents(pool[1])):
-        return depool_from(astype(x, FLOAT), offsets, *pool)
+        return depool_from(as_float(x), offsets, *pool)
     if shape is None:
         raise BadFormatError("these offsets don't come straight from a pool, so depool needs the shape of its result.")
-    return depool_from(astype(x, FLOAT), offsets, None, as_shape(shape))
+    return depool_from(as_float(x), offsets, None, as_shape(shape))
 
 
 def pooling_of(offsets: Value) -> tuple[Window | None, Shape] | None:
@@ -280,14 +280,13 @@ def depool_from(x: Value, offsets: Value, window: Window | None, shape: Shape) -
 
 
 def pick(x: Value, offsets: Value, window: Window | None = None) -> Value:
-    wide = x if x.dtype == FLOAT else astype(x, INT)
-    return astype(emit(Pick(window), [wide, offsets], offsets.shape, wide.dtype), x.dtype)
+    return cast(emit(Pick(window), [widened(x), offsets], offsets.shape), x.dtype)
 
 
 def _selected(x: Value, op: SelectPool, shape: Shape, *, reaches_past_the_ends: bool) -> tuple[Value, Value]:
     lengths = lengths_of(x.shape[1]) if reaches_past_the_ends else None
-    inputs = [x, *([uniform(shape)] if op.drawn else []), *([] if lengths is None else [lengths])]
-    y, offsets = Node(op, inputs, [(shape, FLOAT), (shape, INT)]).outputs
+    inputs = [x, *([cast(uniform(shape), x.dtype)] if op.drawn else []), *([] if lengths is None else [lengths])]
+    y, offsets = Node(op, inputs, [(shape, x.dtype), (shape, INT)]).outputs
     return y, offsets
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
-from veles_lite.ops.elementwise import promote
-from veles_lite.ops.graph import FLOAT, INT, Gradients, Node, Operand, Operation, Value, emit
+from veles_lite.ops.elementwise import cast, promote, widened
+from veles_lite.ops.graph import INT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import lengths_of
 from veles_lite.ops.masks import masked, require_batch
 from veles_lite.ops.sizes import Marked, Samples, batch_axes, broadcast_shapes, time_axes
@@ -65,8 +65,10 @@ class LiveRows(Operation):
 
 
 def matmul(x1: Operand, x2: Operand) -> Value:
-    """The matrix product of the last two axes. The axes before them broadcast. The result is float32."""
-    a, b = promote(x1, x2, least=FLOAT)
+    """The matrix product of the last two axes. The axes before them broadcast."""
+    a, b = promote(x1, x2)
+    if a.dtype.itemsize < 4:
+        return cast(matmul(widened(a), widened(b)), a.dtype)
     if not a.ndim or not b.ndim or a.padded_shape[-1] != b.padded_shape[max(-2, -b.ndim)]:
         raise BadFormatError(f"a {shape_text(a.shape)} value can't be multiplied by a {shape_text(b.shape)} one.")
     if a.ndim == 1:

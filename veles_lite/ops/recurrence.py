@@ -13,8 +13,8 @@ from veles_lite.ops.assembly import concatenate, stack
 from veles_lite.ops.cells import Cell
 from veles_lite.ops.control.scanning import scanned
 from veles_lite.ops.creation import arange, ones, zeros
-from veles_lite.ops.elementwise import where
-from veles_lite.ops.graph import BOOL, FLOAT, Gradients, Node, Operation, Value
+from veles_lite.ops.elementwise import promote, where
+from veles_lite.ops.graph import BOOL, Gradients, Node, Operation, Value
 from veles_lite.ops.leaves import lengths_of
 from veles_lite.ops.products import outer_sum
 from veles_lite.ops.slicing import split
@@ -146,6 +146,6 @@ def recur(
         (batch, steps, op.cell.KEPT, outputs),
     ]
     lengths = lengths_of(steps) if lengths is None else lengths
-    inputs = [projected, weights, bias, memory, *([] if lengths is None else [lengths])]
-    result, last, *_ = Node(op, inputs, [(shape, FLOAT) for shape in shapes]).outputs
+    inputs = [*promote(projected, weights, bias, memory), *([] if lengths is None else [lengths])]
+    result, last, *_ = Node(op, inputs, [(shape, inputs[0].dtype) for shape in shapes]).outputs
     return result, last

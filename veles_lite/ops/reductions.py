@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from veles_lite.array import Shape, Values
 from veles_lite.ops import elementwise
 from veles_lite.ops.creation import arange
 from veles_lite.ops.differentiation import pulled_back
-from veles_lite.ops.elementwise import astype, exp, log, sqrt, square, where
-from veles_lite.ops.graph import BOOL, FLOAT, INT, DType, Gradients, Node, Operand, Operation, Value, emit
+from veles_lite.ops.dtypes import LONG
+from veles_lite.ops.elementwise import as_float, astype, cast, exp, log, sqrt, square, where, widened
+from veles_lite.ops.graph import BOOL, INT, DType, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked, valid
 from veles_lite.ops.sizes import Samples, axes_of, axis_of, time_axes
@@ -75,28 +77,38 @@ def _product_gradient(x: Value, dy: Value, axes: Sequence[int]) -> Value:
 
 def neutral(kind: Kind, dtype: DType) -> float:
     """What changes no reduction."""
-    low, high = (-math.inf, math.inf) if dtype == FLOAT else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return {"sum": 0, "prod": 1, "max": low, "min": high}[kind]
 
 
-def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    """The sum along these axes, by default all."""
-    return _reduce("sum", _countable(x), axis, keepdims)
+def sum(x: Operand, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False) -> Value:
+    """The sum along these axes, by default all. Integers are summed in 64 bits, and bools in 32."""
+    return _accumulated("sum", x, axis, dtype, keepdims)
 
 
-def prod(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    """The product along these axes, by default all."""
-    return _reduce("prod", _countable(x), axis, keepdims)
+def prod(x: Operand, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False) -> Value:
+    """The product along these axes, by default all. Integers are multiplied in 64 bits."""
+    return _accumulated("prod", x, axis, dtype, keepdims)
+
+
+def sum_type(dtype: DType) -> DType:
+    """As in numpy, except for bools: no array has more of them than int32 counts."""
+    return {"b": INT, "i": LONG, "u": np.dtype(np.uint64)}.get(dtype.kind, dtype)
+
+
+def _accumulated(kind: Kind, x: Operand, axis: Axes, dtype: DTypeLike | None, keepdims: bool) -> Value:
+    x = cast(x := as_value(x), sum_type(x.dtype)) if dtype is None else astype(x, dtype)
+    return cast(_reduce(kind, _countable(x), axis, keepdims), x.dtype)
 
 
 def max(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """The largest value along these axes. NaN wins, and ties share the gradient."""
-    return astype(_reduce("max", _countable(x := as_value(x)), axis, keepdims), x.dtype)
+    return cast(_reduce("max", _countable(x := as_value(x)), axis, keepdims), x.dtype)
 
 
 def min(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """The smallest value along these axes. NaN wins, and ties share the gradient."""
-    return astype(_reduce("min", _countable(x := as_value(x)), axis, keepdims), x.dtype)
+    return cast(_reduce("min", _countable(x := as_value(x)), axis, keepdims), x.dtype)
 
 
 def any(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
@@ -122,7 +134,7 @@ def count(shape: Shape, axes: Sequence[int]) -> Value | int:
 
 def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """The mean along these axes, by default all."""
-    x = astype(x, FLOAT)
+    x = as_float(x)
     axes = axes_of(axis, x.ndim)
     means = sum(x, axes, keepdims=True) * _reciprocal(count(x.shape, axes))
     return _finished(named(means, "mean", x, axes=axes), axes, keepdims)
@@ -130,7 +142,7 @@ def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
 
 def var(x: Operand, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Value:
     """The variance along these axes. The squares are divided by their number minus `ddof`."""
-    x = astype(x, FLOAT)
+    x = as_float(x)
     axes = axes_of(axis, x.ndim)
     variance = mean(square(x - mean(x, axes, keepdims=True)), axes, keepdims=True)
     entries = count(x.shape, axes)
@@ -144,7 +156,7 @@ def std(x: Operand, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False)
 
 def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """log(sum(exp(x))), without overflow."""
-    x = astype(x, FLOAT)
+    x = as_float(x)
     top = stop_gradient(max(x, axes := axes_of(axis, x.ndim), keepdims=True))
     top = where(elementwise.isfinite(top), top, 0)
     return _finished(log(sum(exp(masked(x - top, axes, -math.inf)), axes, keepdims=True)) + top, axes, keepdims)
@@ -191,8 +203,7 @@ def _finished(result: Value, axes: Sequence[int], keepdims: bool) -> Value:
 
 
 def _countable(x: Operand) -> Value:
-    x = as_value(x)
-    return x if x.dtype == FLOAT else astype(x, INT)
+    return widened(as_value(x))
 
 
 def _reciprocal(entries: Value | int) -> Value | float:

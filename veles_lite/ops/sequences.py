@@ -6,7 +6,7 @@ import numpy as np
 
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.creation import full, ones
-from veles_lite.ops.elementwise import astype, clip
+from veles_lite.ops.elementwise import cast, clip, widened
 from veles_lite.ops.graph import BOOL, INT, Operand, Value
 from veles_lite.ops.leaves import Constant, as_value, lengths_of
 from veles_lite.ops.masks import masked
@@ -68,7 +68,7 @@ def _computed(lengths: Value, room: int) -> Steps:
         raise refusal("it computes lengths of its own, which an exported graph with a free time can't have.")
     node = lengths.node
     key = node.op.values.astype(INT).tobytes() if isinstance(node.op, Constant) else (node, id(lengths))
-    held = clip(with_shape(astype(lengths, INT), lengths.padded_shape), 0, extent(room))
+    held = cast(clip(with_shape(widened(lengths), lengths.padded_shape), 0, extent(room)), INT)
     return Steps(extent(room), Computed(held, (key, extent(room))))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from veles_lite.ops.elementwise import astype, clip, floor, where
 from veles_lite.ops.gathering import take_along_axis
-from veles_lite.ops.graph import FLOAT, INT, Value
+from veles_lite.ops.graph import INT, Value
 from veles_lite.ops.leaves import constant
 from veles_lite.ops.views import broadcast_to
 
@@ -30,7 +30,7 @@ def warp(
         taken = take_along_axis(pixels, places.reshape(batch, -1, 1), axis=1).reshape(images.shape)
         return taken if outside == "edge" else where((row == near_row) & (column == near_column), taken, 0)
 
-    if images.dtype != FLOAT:
+    if images.dtype.kind != "f":
         return at(floor(y + 0.5), floor(x + 0.5))
     top, left = floor(y), floor(x)
     upper, lower = (at(row, left) * (1 - (x - left)) + at(row, left + 1) * (x - left) for row in (top, top + 1))

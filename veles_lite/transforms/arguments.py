@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Array, Values, as_numbers
-from veles_lite.devices.device import Device
-from veles_lite.errors import BadFormatError
-from veles_lite.ops.graph import FLOAT, Value
-from veles_lite.ops.leaves import as_value, value_type
+from veles_lite.ops.dtypes import DOUBLE, value_type, weak_float
+from veles_lite.ops.graph import Value
+from veles_lite.ops.leaves import as_value, as_weak
 from veles_lite.ops.numbers import Varying
 from veles_lite.ops.sequences import as_sequences
 from veles_lite.ops.sizes import time_of
@@ -38,7 +37,7 @@ def flatten(items: Iterable[Any], key: list[Any], leaves: list[Any]) -> None:
         if kind is _NDARRAY or kind is Result:
             key += item.shape, item.dtype
             leaves.append(item)
-        elif kind is float:
+        elif kind is float or kind is np.float64:
             key.append(float)
             leaves.append(item)
         elif kind in _SETTINGS:
@@ -55,28 +54,19 @@ def flatten(items: Iterable[Any], key: list[Any], leaves: list[Any]) -> None:
             key += kind, item
 
 
-def float_type(leaves: Iterable[Any], device: Device) -> np.dtype[Any]:
-    """What floats are computed in."""
-    if not any(getattr(leaf, "dtype", None) == np.float64 and leaf.shape for leaf in leaves):
-        return device.dtype
-    if device.backend != "numpy":
-        raise BadFormatError(
-            f"an argument is float64, and the {device.backend} device computes in float32. Pass "
-            'x.astype(np.float32), or use device="numpy".'
-        )
-    return np.dtype(np.float64)
+def has_doubles(leaves: Iterable[Any]) -> bool:
+    return any(not isinstance(leaf, float) and leaf.dtype == DOUBLE for leaf in leaves)
 
 
 class Input:
     def __init__(self, trace: Trace, leaf: Any) -> None:
         given = as_numbers(leaf, "An argument") if isinstance(leaf, float | np.generic | np.ndarray) else leaf
-        dtype, self._device = value_type(given.dtype), trace.options.device
-        self.array = Array.zeros(given.shape, trace.options.dtype if dtype == FLOAT else dtype)
+        self._device = trace.options.device
+        self.array = Array.zeros(given.shape, weak_float() if isinstance(leaf, float) else value_type(given.dtype))
         self._lengths = Lengths(len(leaf)) if isinstance(leaf, Sequences) else None
-        may_not_fit = given.dtype != self.array.dtype and given.dtype.kind != "f"
-        self.needs_its_array = may_not_fit or self._lengths is not None
+        self.needs_its_array = self._lengths is not None
         """Whether there is more to `write` than a copy."""
-        self.value = trace.load(self.array)
+        self.value = as_weak(trace.load(self.array)) if isinstance(leaf, float) else trace.load(self.array)
         if self._lengths is not None:
             self.value = as_sequences(self.value, self._lengths)
 
@@ -97,7 +87,7 @@ class Output:
 
     def __init__(self, trace: Trace, leaf: Any) -> None:
         value = as_value(leaf)
-        self.array = Array.zeros(value.padded_shape, trace.options.dtype if value.dtype == FLOAT else value.dtype)
+        self.array = Array.zeros(value.padded_shape, value.dtype)
         self._steps = trace.lasting(time_of(value.shape))
         self.is_ragged = self._steps is not None and self._steps.lengths is not None
         self._borrower: weakref.ref[Result] | None = None

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.options import Options
 from veles_lite.errors import VelesError
-from veles_lite.transforms.guards import Guards, is_a_number
+from veles_lite.transforms.guards import Guards, VaryingPlaces, is_a_number
 from veles_lite.transforms.places import Place
 from veles_lite.transforms.tracing import Trace, untraced
 
@@ -104,8 +104,9 @@ class Cache(Generic[Recorded]):
             self._learn_from(outdated.guards)
         options = replace(options, constants=self.constants)
 
-        def traced(guards: Guards) -> Compiled[Recorded]:
-            trace = Trace(options, guards)
+        def traced(varying: VaryingPlaces | None, *, has_doubles: bool = False) -> Compiled[Recorded]:
+            trace = Trace(options, guards := Guards(varying))
+            trace.has_doubles |= has_doubles
             trace.earlier_numbers = outdated.numbers if outdated is not None and self._retraces > 1 else None
             with ExitStack() as stack:
                 for program in self._programs:
@@ -113,14 +114,16 @@ class Cache(Generic[Recorded]):
                 with guards.recording(trace):
                     inspector = INSPECTOR.get()
                     recorded = record(trace) if inspector is None else inspector.record(record, trace)
+            if trace.has_doubles and trace.has_weak_singles:
+                return traced(varying, has_doubles=True)
             return Compiled(key, trace, recorded)
 
         try:
-            return traced(Guards(self._varying))
+            return traced(self._varying)
         except (TypeError, ValueError, VelesError):
             if not self._varying:
                 raise
-        return traced(Guards())  # the code may need a real number, as a C library does
+        return traced(None)  # the code may need a real number, as a C library does
 
     def keep(self, program: Compiled[Recorded]) -> None:
         executable, earlier = program.executable, self._programs

@@ -14,8 +14,8 @@ from veles_lite.errors import BadFormatError, NoGradientError
 from veles_lite.ops import recording
 from veles_lite.ops.control.nesting import closed, traced
 from veles_lite.ops.creation import zeros_like
-from veles_lite.ops.elementwise import astype
-from veles_lite.ops.graph import FLOAT, Gradients, Value
+from veles_lite.ops.elementwise import as_float
+from veles_lite.ops.graph import Gradients, Value
 from veles_lite.ops.joint_rules import with_joint_rule
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.subgraph import parameter
@@ -106,7 +106,7 @@ class CustomVJP:
             result, residuals = call.forward()
             kept, backward = call.traced_backward(result, residuals)
         outputs = _floats_in(result)
-        closed_over = [self._refusing(value) for value in closed(variables, outputs)[1] if value.dtype == FLOAT]
+        closed_over = [self._refusing(value) for value in closed(variables, outputs)[1] if value.dtype.kind == "f"]
         first_kept = len(variables) + len(closed_over)
 
         def rule(dys: Sequence[Value], *operands: Value) -> Gradients:
@@ -186,7 +186,7 @@ class _Call:
             return [term for pair in zip(argument, given, strict=True) for term in self._terms(*pair)]
         term = _as_values(given)
         if isinstance(argument, Value) and isinstance(term, Value) and term.padded_shape == argument.padded_shape:
-            return [astype(term, FLOAT)]
+            return [as_float(term)]
         raise BadFormatError(
             f"the bwd of {self.custom.name} gives {term!r} as the gradient of {argument!r}. "
             "Their forms and shapes must agree."
@@ -236,7 +236,7 @@ def _form_of(leaf: Any) -> object:
 
 
 def _is_float(leaf: object) -> bool:
-    return isinstance(leaf, Value) and leaf.dtype == FLOAT
+    return isinstance(leaf, Value) and leaf.dtype.kind == "f"
 
 
 def _values_in(tree: Any) -> list[Value]:

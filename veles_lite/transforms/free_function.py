@@ -11,6 +11,7 @@ import numpy as np
 
 from veles_lite.array import Array
 from veles_lite.compiler.options import Options
+from veles_lite.compiler.precision import default_float
 from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.errors import VelesError
 from veles_lite.kernels.free_program import FreeProgram
@@ -109,5 +110,6 @@ class FreeFunctions:
         beside = self._beside
         if beside.programs.constants.is_stale():
             beside.programs.clear()
-        options = Options(device, beside.fuse, device.dtype, beside.programs.constants, beside.precision)
+        dtype = default_float(beside.precision, device)
+        options = Options(device, beside.fuse, dtype, beside.programs.constants, beside.precision)
         return Trials(function, forms, options, weights)

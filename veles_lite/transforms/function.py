@@ -16,13 +16,13 @@ from veles_lite import settings
 from veles_lite.array import TRACE, Array
 from veles_lite.compiler.memory import Arena
 from veles_lite.compiler.options import Options
-from veles_lite.compiler.precision import Precision, TrainingPrecision, require_precision
+from veles_lite.compiler.precision import Precision, TrainingPrecision, default_float, require_precision
 from veles_lite.devices.device import Device
-from veles_lite.errors import BadFormatError, blame
+from veles_lite.errors import BadFormatError
 from veles_lite.kernels.program import Program
 from veles_lite.locks import Lock
 from veles_lite.selection import shared_device, with_fallback
-from veles_lite.transforms.arguments import Input, Output, flatten, float_type, is_run_time
+from veles_lite.transforms.arguments import Input, Output, flatten, has_doubles, is_run_time
 from veles_lite.transforms.cache import Cache, Compiled
 from veles_lite.transforms.calls import Caller
 from veles_lite.transforms.tracing import Reader, Trace, current_trace, key_drawer
@@ -110,9 +110,7 @@ class Function:
                 )
 
         def compile_on(device: Device) -> None:
-            with blame(self.name):
-                dtype = float_type(leaves, device)
-            options = Options(device, self.fuse, dtype, precision=self.precision)
+            options = Options(device, self.fuse, default_float(self.precision, device), precision=self.precision)
             program = self.programs.compile(key, options, functools.partial(self._record, leaves, given))
             arguments = {feed.array for feed in program.recorded.inputs}
             for step in program.executable.steps(0):
@@ -130,6 +128,7 @@ class Function:
         trace.guards.follow(self.function)
         trace.guards.watch_flags()
         trace.modes = self._modes
+        trace.has_doubles |= has_doubles(leaves)  # which saves tracing it again
         trace.reader = Reader(trace, key_drawer(trace, self._generator, lambda: self.draws))
         with trace.at():
             inputs = [Input(trace, leaf) for leaf in leaves]

@@ -9,7 +9,7 @@ from typing import Any
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.creation import ones_like, zeros_like
 from veles_lite.ops.differentiation import gradients
-from veles_lite.ops.graph import FLOAT, Value
+from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked
 from veles_lite.ops.recording import watched_as
@@ -71,7 +71,7 @@ def grad(
 
 def as_loss(loss: Any) -> Value:
     is_an_operand = isinstance(loss, Value) or is_run_time(loss)
-    if not is_an_operand or (value := as_value(loss)).padded_size != 1 or value.dtype != FLOAT:
+    if not is_an_operand or (value := as_value(loss)).padded_size != 1 or value.dtype.kind != "f":
         raise BadFormatError(f"a gradient is taken of one float, not of {loss!r}. Take a sum or a mean first.")
     return value
 
@@ -92,7 +92,7 @@ def _places(argnums: int | Sequence[int], count: int) -> list[int]:
 
 def _variable(leaf: Any) -> Value:
     """A node of its own, so that other uses of the same value don't count."""
-    if (isinstance(leaf, Value) or is_run_time(leaf)) and (value := as_value(leaf)).dtype == FLOAT:
+    if (isinstance(leaf, Value) or is_run_time(leaf)) and (value := as_value(leaf)).dtype.kind == "f":
         return named(value, "variable")
     advice = " To train a layer, use optimizer.minimize(loss, layer)." if hasattr(leaf, "parameters") else ""
     raise BadFormatError(f"a gradient is taken with respect to floats, not to {leaf!r}.{advice}")

@@ -80,7 +80,7 @@ class MarkedGraph:
                 return [emit(Slice(tuple(map(range, y.padded_shape))), [whole], y.padded_shape, y.dtype)]
             if power := self._powers.get(node):
                 assert isinstance(node.op, Scalar)
-                steps = broadcast_to(scalar(1, INT), self.markers[1:]).sum()
+                steps = broadcast_to(scalar(1, INT), self.markers[1:]).sum(dtype=INT)
                 count = astype(steps * (round(node.op.number**power) // self.markers[1]), y.dtype)
                 return [count if power > 0 else 1 / count]
             return None

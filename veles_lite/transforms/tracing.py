@@ -15,9 +15,10 @@ from veles_lite.compiler.graph import Graph
 from veles_lite.compiler.options import Options
 from veles_lite.devices.device import NumpyDevice
 from veles_lite.errors import BadFormatError, shape_text
-from veles_lite.ops.elementwise import astype, mix_bits
+from veles_lite.ops.dtypes import DOUBLE, traced_type, value_type
+from veles_lite.ops.elementwise import astype, cast, mix_bits
 from veles_lite.ops.graph import FLOAT, DType, Node, Scope, Value, current_scope, emit, scoped
-from veles_lite.ops.leaves import Load, Store, as_value, constant, lengths_of, value_type
+from veles_lite.ops.leaves import Load, Store, as_value, constant, lengths_of
 from veles_lite.ops.masks import masked
 from veles_lite.ops.sizes import time_axes
 from veles_lite.ops.steps import Lengths, Steps
@@ -43,7 +44,7 @@ class Reader:
 
     def operand(self, array: Array) -> Value:
         value = self.trace.load(array)
-        return self.source(array, value) if value.dtype == FLOAT else value
+        return self.source(array, value) if value.dtype.kind == "f" else value
 
     def source(self, array: Array, value: Value) -> Value:
         """A node of its own ends the search for gradients here."""
@@ -107,6 +108,10 @@ class Trace:
         self.numbers: set[float] = set()
         self.earlier_numbers: Collection[float] | None = None
         """Those of the last trace, if this one is needed because a number keeps changing."""
+        self.has_doubles = self.options.dtype == DOUBLE
+        """Whether it has met a float64, so that weak floats are float64 too."""
+        self.has_weak_singles = False
+        """Whether it has made a weak float32. If it has doubles too, it must be traced again."""
         self._region = 0
         self._contents: dict[Array, Value] = {}
         self._writers: dict[Array, Scope] = {}
@@ -143,22 +148,24 @@ class Trace:
         if array not in self._contents:
             if array in self.frozen:
                 self.guards.expect(array, "version")
-                return self.options.constants.frozen(array)
+                return astype(self.options.constants.frozen(array), value_type(array.dtype))
             if array not in self._resized:
                 self._loaded.add(array)
                 self.guards.expect(array, "layout")
-            self._contents[array] = emit(Load(array), (), array.traced_shape, value_type(array.dtype))
+            self._contents[array] = _loaded(array, array.traced_shape)
         elif array not in self._writers and self._contents[array].node.scope.position > current_scope().position:
             # Stores are recorded last, at their writers' positions, where a later unit's load hasn't happened yet.
-            self._contents[array] = emit(Load(array), (), *self._contents[array].type)
+            self._contents[array] = _loaded(array, self._contents[array].shape)
         return self._contents[array]
 
     def load_like(self, array: Array, like: Value) -> Value:
         """Load what somebody will have written in the shape of a value, such as its gradient."""
         self.resize(array, like.shape)
         if array not in self._contents:
-            self._contents[array] = emit(Load(array), (), *like.type)
-        return with_shape(self.load(array), like.shape)
+            self._contents[array] = emit(
+                Load(array), (), like.shape, value_type(array.dtype) if array.allocated else like.dtype
+            )
+        return cast(with_shape(self.load(array), like.shape), like.dtype)
 
     def store(self, array: Array, value: Value) -> None:
         array = plain(array)
@@ -221,8 +228,7 @@ class Trace:
             raise BadFormatError(
                 f"it reads an array as {shape_text(array.shape)}, but gives {shape_text(shape)} for it."
             )
-        kept = dtype is None or (dtype == FLOAT and array.dtype.kind == "f")
-        own = None if kept else np.dtype(self.options.dtype if dtype == FLOAT else dtype)
+        own = None if dtype == FLOAT and array.dtype.kind == "f" else dtype
         self._resized.add(array)
         self.on_entry(partial(array.resize, extents(shape), own))
 
@@ -255,12 +261,20 @@ class Trace:
     def operand(self, array: Array) -> Value:
         return self.reader.operand(array)
 
+    def float_type(self, wanted: DType) -> DType:
+        self.has_doubles |= wanted == DOUBLE
+        return DOUBLE if self.options.dtype == DOUBLE else wanted
+
+    def weak_float(self) -> DType:
+        self.has_weak_singles |= not self.has_doubles
+        return DOUBLE if self.has_doubles else FLOAT
+
     def takes_print(self) -> bool:
         self.has_prints = True
         return self.shows_prints
 
     def run_time_number(self, read: Callable[[], float], dtype: DType) -> Value:
-        array, last = Array.zeros((), self.options.dtype if dtype == FLOAT else dtype), list[float | None]([None])
+        array, last = Array.zeros((), dtype), list[float | None]([None])
 
         def refresh() -> None:
             if (number := read()) is not last[0]:
@@ -300,15 +314,15 @@ class Trace:
         is_traced = isinstance(values, Value | Array)
         if not is_traced and (array in self._new or not array.allocated):
             return False
-        value = as_value(values)
+        value = astype(values, array.dtype) if array.dtype == DOUBLE else as_value(values)
         if not array.allocated:
-            array.allocate(value.padded_shape, self.options.dtype if value.dtype == FLOAT else value.dtype)
+            array.allocate(value.padded_shape, value.dtype)
         if array.is_constant or array in self.frozen:
             raise BadFormatError("this array is constant here, so it can't be written.")
         if value.padded_shape != array.shape:
             raise BadFormatError(f"{shape_text(value.shape)} values don't fit a {shape_text(array.shape)} array.")
-        if value.dtype == FLOAT and array.dtype.kind != "f":
-            raise BadFormatError(f"float32 values don't fit an array of {array.dtype.name}.")
+        if value.dtype.kind == "f" and array.dtype.kind != "f":
+            raise BadFormatError(f"{value.dtype.name} values don't fit an array of {array.dtype.name}.")
         self.guards.expect(array, "layout")
         self.store(array, astype(value, value_type(array.dtype)))
         return True
@@ -327,13 +341,17 @@ class Trace:
             value = self._contents[array]
             if array not in self.private:
                 with self._within(scope):
-                    value = astype(masked(value), value_type(array.dtype) if array.allocated else value.dtype)
+                    value = cast(masked(value), value_type(array.dtype) if array.allocated else value.dtype)
                     self._stores.append(Node(Store(array), [value], ()))
                 continue
             self.elided.add(array)
             if not time_axes(value.shape):  # or its padding wouldn't be zero
                 self._labels[array] = value
         self._contents, self._writers = {}, {}
+
+
+def _loaded(array: Array, shape: Shape) -> Value:
+    return cast(emit(Load(array), (), shape, value_type(array.dtype)), traced_type(array.dtype))
 
 
 def source_array(value: Value) -> Array | None:

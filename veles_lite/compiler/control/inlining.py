@@ -11,7 +11,7 @@ from veles_lite.kernels.control import Branch, Loop, Step
 from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
 from veles_lite.kernels.script import Script
-from veles_lite.ops.leaves import value_type
+from veles_lite.ops.dtypes import value_type
 
 # Nothing interrupts a kernel, so it should end within about a second.
 _MOST_VECTORS = 2**28

@@ -17,10 +17,8 @@ from veles_lite.compiler.lowering import (  # noqa: F401 (they register)
 from veles_lite.compiler.lowering.site import LOWERINGS, Opaque, Site
 from veles_lite.compiler.memory import BufferAssignment
 from veles_lite.devices.device import Target
-from veles_lite.errors import BadFormatError
 from veles_lite.kernels.launch import Choice, Launch
 from veles_lite.ops.graph import FLOAT, DType
-from veles_lite.ops.leaves import Load, value_type
 from veles_lite.ops.narrow import IntegerConv, IntegerMatMul
 from veles_lite.ops.slicing import Assemble
 
@@ -28,9 +26,6 @@ from veles_lite.ops.slicing import Assemble
 def lower(
     group: Group, placement: BufferAssignment, target: Target, fused: bool, pairs: bool = False
 ) -> Iterable[Launch]:
-    for array in (value.node.op.array for value in group.inputs if isinstance(value.node.op, Load)):
-        if array.dtype.kind != "f" and array.dtype != value_type(array.dtype):
-            raise BadFormatError(f"it takes float32 or int32 arrays, not {array.dtype.name}.")
     site = Site(group, placement, target, fused, pairs)
     if group.anchor is None:
         return generated.reduction(site) if group.space else generated.elementwise(site)

@@ -69,10 +69,9 @@ def model_of(
     file = read_file(proto) if untie_initial_values(proto, file) else file
     ours, pixels = _our_signature(metadata), PixelRange(input_range, file, source)
     may_classify = REGRESSION_KEY not in metadata
-    if has_warned := takes_doubles(file):
-        _LOG.warning("%s takes float64, and is computed in float32.", source)
     model: ImportedModel
-    if imported := read_layers(file, ours.sample if ours and not sample and not ours.inputs else sample):
+    known = ours.sample if ours and not sample and not ours.inputs else sample
+    if not takes_doubles(file) and (imported := read_layers(file, known)):
         shape, images = imported.sample or (1,), imported.batch_axes and not imported.integer
         guessed = Signature(shape, preprocessing=Preprocessing(images=image_format(shape) if images else None))
         signature = replace(ours, sample=shape, ragged=False, inputs=None) if ours else guessed
@@ -82,7 +81,6 @@ def model_of(
         layer = OnnxGraph.of(proto, file)
         signature = ours or replace(_declared(file, sample), classes=_classes(metadata, file))
         model = GraphModel(layer, signature, device, batch_size, pixels, may_classify)
-    model.has_warned = has_warned
     return model
 
 

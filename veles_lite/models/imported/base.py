@@ -30,9 +30,6 @@ LOSSES: dict[str | None, type[Loss]] = {
 class ImportedModel(Model):
     """Takes and gives arrays with the file's own axes."""
 
-    has_warned = False
-    """Whether loading it has."""
-
     def __init__(
         self, network: Network, loss: Loss, signature: Signature, device: Device, batch_size: int, pixels: PixelRange
     ) -> None:

@@ -31,6 +31,8 @@ from veles_lite.models.queries import OUTPUTS_ONLY, Query
 from veles_lite.onnx.layer import OnnxGraph
 from veles_lite.onnx.named_program import NamedProgram
 from veles_lite.onnx.running.batches import Batching, batching_of, declared_batch, with_its_batch
+from veles_lite.onnx.running.support import takes_doubles
+from veles_lite.ops.dtypes import DOUBLE
 from veles_lite.sequences import Sequences
 from veles_lite.units.losses.cross_entropy import log_of
 from veles_lite.units.networks.building import build_network
@@ -54,6 +56,10 @@ class GraphModel(ImportedModel):
         network = build_network([graph_layer.until(self._ending.scores)])
         super().__init__(network, LOSSES[self._ending.activation](), signature, device, batch_size, pixels)
         self._batching = lru_cache(256)(lambda samples, result: batching_of(self._file, dict(samples), result))
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return DOUBLE if takes_doubles(self._file) else super().dtype
 
     def in_precision(self, precision: Precision) -> Self:
         self.session.function.precision = precision
@@ -99,7 +105,7 @@ class GraphModel(ImportedModel):
                 )
             if self._ending.takes_a_logarithm and not query.layer:
                 y = log_of(y)
-            yield rows, y.reshape(count, *(y.shape[1:] or [1])).astype(self.device.dtype)
+            yield rows, y.reshape(count, *(y.shape[1:] or [1])).astype(self.dtype)
 
     def predictions(self, x: Any) -> Iterator[Any]:
         return (self.postprocess(batch) for _, batch in self.outputs(x))

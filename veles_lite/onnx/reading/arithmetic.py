@@ -101,7 +101,7 @@ def _identity(builder: Builder, node: Node) -> Value:
     return node.inputs[0]
 
 
-@reads("Cast", "saturate round_mode", to=[TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64])
+@reads("Cast", "saturate round_mode", to=[TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64])
 def _cast(builder: Builder, node: Node) -> DataTensor:
     tensor, integer = node.tensor(integer=True), node.attributes["to"] in (TensorProto.INT32, TensorProto.INT64)
     if tensor.needs_truncation and not integer:

@@ -18,8 +18,8 @@ from veles_lite.onnx.reading.views import BatchAxisError, View
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running.support import SHAPE_OPS
 from veles_lite.onnx.running.walk import MISFITS, Folded, GraphWalk
+from veles_lite.ops.dtypes import value_type
 from veles_lite.ops.graph import FLOAT, DType
-from veles_lite.ops.leaves import value_type
 from veles_lite.units.layers.reshaping import Identity
 from veles_lite.units.networks.description import describe_network
 from veles_lite.units.networks.network import Network

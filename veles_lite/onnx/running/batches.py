@@ -15,10 +15,11 @@ from veles_lite.onnx.running.decisions import HostStep, require_steady
 from veles_lite.onnx.running.tensors import Labels, Maps, Tensor, as_traced, reshaped
 from veles_lite.onnx.running.walk import Folded, GraphWalk
 from veles_lite.onnx.running.weights import as_in_the_file
+from veles_lite.ops.dtypes import value_type
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.gathering import Lookup
 from veles_lite.ops.graph import FLOAT, Value, emit
-from veles_lite.ops.leaves import Load, value_type
+from veles_lite.ops.leaves import Load
 from veles_lite.ops.pooling import Owners, Pick
 from veles_lite.ops.sizes import time_axes
 from veles_lite.transforms.batch_size import FIRST_SIZE
@@ -134,7 +135,7 @@ def _traced(
         name: [[*samples[name]], value_type(port.dtype or FLOAT).name, False] for name, port in file.inputs.items()
     }
     with Tracing([specs], size)(training=False) as (inputs,):
-        weights = {name: emit(Load(Array()), (), shape) for name, shape in file.held.items()}
+        weights = {name: emit(Load(Array()), (), shape, FLOAT) for name, shape in file.held.items()}
         try:
             walk = GraphWalk(file, inputs, weights, folded)
             walk.host_steps = None if steps else steps

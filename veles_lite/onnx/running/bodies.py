@@ -15,8 +15,9 @@ from veles_lite.onnx.running.counting import affordable_turns
 from veles_lite.onnx.running.tensors import Collected, Tensor, is_constant, reshaped
 from veles_lite.ops.control.branches import branched
 from veles_lite.ops.control.nesting import closed
+from veles_lite.ops.dtypes import LONG
 from veles_lite.ops.gathering import Gather
-from veles_lite.ops.graph import FLOAT, INT, Operand, Value, next_serial
+from veles_lite.ops.graph import FLOAT, Operand, Value, next_serial
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.subgraph import Subgraph, nodes_between, parameter
 
@@ -92,7 +93,9 @@ class Body:
             self._afters.append(held & ops.all(holds))
 
     def scanned(self, sequences: Sequence[Value], turns: int) -> list[Tensor]:
-        own, xs = (self._entries, sequences) if self._counter is None else ([self._counter], [ops.arange(turns)])
+        own, xs = self._entries, sequences
+        if self._counter is not None:
+            own, xs = [self._counter], [ops.arange(turns, dtype=LONG)]
         (turn,), captured = closed([*self._befores, *own], [*self._afters, *self._ys])
         lookups = {} if self._counter is None else _lookups(turn, self._counter, captured, turns)
         turn = Subgraph((*turn.inputs, *lookups), turn.results)
@@ -109,7 +112,7 @@ class Body:
         _, _, *lasts = ops.while_loop(
             lambda carry: carry[1] & (carry[0] < most),
             lambda carry: turn.replay([carry[0], *carry[2:], *captured]),
-            [ops.zeros((), INT), begins, *self._firsts],
+            [ops.zeros((), LONG), begins, *self._firsts],
         )
         return self._outputs(lasts, [])
 
@@ -129,7 +132,7 @@ class Body:
             return None
         carries = evaluate(firsts)
         for count in range(affordable_turns(turn.nodes)):
-            goes_on, *carries = turn.compute([np.array(count, INT), *carries], FLOAT)
+            goes_on, *carries = turn.compute([np.array(count, LONG), *carries], FLOAT)
             if not goes_on or count + 1 == most:
                 return count + 1
         return None

@@ -14,6 +14,7 @@ from veles_lite.onnx import shapes
 from veles_lite.onnx.file import Graph, Node
 from veles_lite.onnx.refusals import require_room
 from veles_lite.onnx.running.tensors import Tensor, compact, is_constant
+from veles_lite.ops.gathering import as_int32
 from veles_lite.ops.graph import Value
 from veles_lite.ops.sizes import axis_of
 
@@ -95,16 +96,12 @@ class Call:
             return np.broadcast_to(shapes.from_zero(compact(given), size), given.shape)
         if self.walk.counts.get(given, size + 1) <= size:
             return given
-        given = given.astype(ops.int32)
+        given = as_int32(given) if given.dtype.kind != "f" else given.astype(ops.int32)
         self.require((given >= -size) & (given < size), shapes.out_of_range(size))
         return ops.where(given < 0, given + size, given)
 
     def require(self, holds: Value, complaint: str) -> None:
         self.walk.require(holds, f"in its {self.node}, {complaint}.")
-
-    def require_int32(self, estimate: Value) -> None:
-        """`estimate` is the integer result, computed in floats."""
-        self.require(abs(estimate) < 2.0**31, "an integer is out of the range of int32, in which veles-lite computes")
 
 
 Compute = Callable[[Call], Any]

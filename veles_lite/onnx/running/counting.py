@@ -7,7 +7,7 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.ops.control.branches import Cond
 from veles_lite.ops.control.nesting import Control
-from veles_lite.ops.graph import FLOAT, INT, Node, Value
+from veles_lite.ops.graph import FLOAT, Node, Value
 from veles_lite.ops.leaves import Load
 from veles_lite.ops.subgraph import Parameter, Subgraph, nodes_between
 
@@ -34,5 +34,5 @@ def at_each_turn(
     turn = Subgraph((counter,), (*values,))
     if counts[counter] > affordable_turns(turn.nodes):
         return None
-    contents = (turn.compute([np.array(count, INT)], FLOAT) for count in range(counts[counter]))
+    contents = (turn.compute([np.array(count, counter.dtype)], FLOAT) for count in range(counts[counter]))
     return counter, [dict(zip(values, own, strict=True)) for own in contents]

@@ -13,7 +13,7 @@ from veles_lite import ops
 from veles_lite.onnx.running.tensors import Tensor, reshaped, transposed
 from veles_lite.ops.attending import LARGEST_HEAD
 from veles_lite.ops.elementwise import Elementwise
-from veles_lite.ops.graph import BOOL, FLOAT, Value
+from veles_lite.ops.graph import BOOL, Value
 from veles_lite.ops.leaves import number_of
 from veles_lite.ops.normalization import LayerNorm
 from veles_lite.ops.products import MatMul
@@ -27,7 +27,7 @@ _MASKED = -1e9
 
 def recognised(y: Value) -> Value:
     """The result of an elementwise operator, or the same from a coarser operation."""
-    for find in (_layer_norm, _with_its_weights, _gelu, _log_softmax) if y.dtype == FLOAT else ():
+    for find in (_layer_norm, _with_its_weights, _gelu, _log_softmax) if y.dtype.kind == "f" else ():
         if (found := find(y)) is not None and found.shape == y.shape:
             return found
     return y

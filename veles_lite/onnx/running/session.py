@@ -17,14 +17,13 @@ from veles_lite.kernels.free_sizes import NotFreeError
 from veles_lite.locks import Lock
 from veles_lite.onnx.file import File, Port
 from veles_lite.onnx.named_program import Declared, NamedProgram
-from veles_lite.onnx.refusals import NeedsValuesError, RefusalError
+from veles_lite.onnx.refusals import NeedsValuesError
 from veles_lite.onnx.running.batches import declared_batch
 from veles_lite.onnx.running.decisions import HostStep, require_steady
-from veles_lite.onnx.running.tensors import TYPES, Labels, Maps, Tensor, is_constant, narrowed
+from veles_lite.onnx.running.tensors import TYPES, Labels, Maps, Tensor, is_constant
 from veles_lite.onnx.running.walk import Folded, GraphWalk, traced_in
 from veles_lite.onnx.running.weights import as_in_the_file
-from veles_lite.ops.graph import FLOAT, Value
-from veles_lite.ops.leaves import value_type
+from veles_lite.ops.graph import Value
 from veles_lite.transforms.free_function import Form, FreeFunction, FreeFunctions, Results
 from veles_lite.transforms.function import Function
 from veles_lite.transforms.guards import Guards
@@ -66,7 +65,7 @@ class Session:
     """Any number of threads may use it."""
 
     def __init__(self, file: File, weights: Mapping[str, Array], device: Device) -> None:
-        self.file, self.weights, self._dtype = file, weights, device.dtype
+        self.file, self.weights = file, weights
         self.function = Function(self._traced, device, name="The ONNX graph")
         self.free_functions = FreeFunctions(self.function)
         self._lock, self._folded = Lock(), Folded()
@@ -136,8 +135,7 @@ class Session:
         if any(x.dtype not in TYPES for x in inputs.values()) or (steps := self._steps_of(inputs)) < 0:
             return None
         forms = [
-            Form((None, *x.shape[2:]) if name in self._timed else x.shape[1:], value_type(x.dtype))
-            for name, x in inputs.items()
+            Form((None, *x.shape[2:]) if name in self._timed else x.shape[1:], x.dtype) for name, x in inputs.items()
         ]
         traced = partial(self._traced_freely, [*inputs], outputs)
         free = self.free_functions.get((outputs, *inputs), traced, forms, _LENGTHS_TO_TRY, self.file.elements)
@@ -154,24 +152,14 @@ class Session:
         return -1 if len(steps) > 1 else max(steps, default=0)
 
     def _results(self, inputs: Mapping[str, Values], outputs: tuple[str, ...]) -> list[Any]:
-        arguments, complaints = dict[str, Values | _Known](), []
-        for name, x in inputs.items():
-            if name in self._shape_inputs or not x.size:
-                arguments[name] = _Known(x.shape, x.dtype, x.tobytes())
-                continue
-            try:
-                narrow = narrowed(x)
-            except RefusalError as refusal:
-                # Only the trace tells whether it is a shape, which may hold any number.
-                complaints.append(f"its input {name!r} comes {refusal}, in which veles-lite computes.")
-                narrow = narrowed(np.zeros_like(x))
-            arguments[name] = x.astype(self._dtype, copy=False) if narrow.dtype == FLOAT else narrow
-        if not complaints and (free := self.free(inputs, outputs)):
+        arguments = {
+            name: _Known(x.shape, x.dtype, x.tobytes()) if name in self._shape_inputs or not x.size else x
+            for name, x in inputs.items()
+        }
+        if free := self.free(inputs, outputs):
             return self._freely(free, [*arguments.values()], outputs)
         with limits.bounded(self.file.elements + sum(x.size for x in inputs.values())):
             answer, arrays = self.function(arguments, outputs)
-        if complaints:
-            raise BadFormatError(complaints[0])
         results: list[Any] = answer.read(arrays)
         return results
 

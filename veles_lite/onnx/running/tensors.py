@@ -15,16 +15,17 @@ import numpy as np
 from veles_lite import ops
 from veles_lite.array import Values
 from veles_lite.onnx.refusals import RefusalError
+from veles_lite.ops.dtypes import traced_type
 from veles_lite.ops.graph import Value
-from veles_lite.ops.leaves import constant, scalar, value_type
+from veles_lite.ops.leaves import constant, scalar
 from veles_lite.ops.sizes import axes_of
 from veles_lite.ops.views import Transpose, with_shape
 
 Tensor: TypeAlias = Any
 """A `Value` or a numpy array. Both have the same methods, and `namespace` gives their functions."""
 
-TYPES = [*map(np.dtype, ("float32", "float64", "int32", "int64", "int8", "uint8", "bool"))]
-"""Those that a traced value can stand for."""
+TYPES = [*map(np.dtype, "float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64 bool".split())]  # noqa: SIM905
+"""Those that a traced value can have."""
 
 
 @dataclass(frozen=True)
@@ -67,22 +68,11 @@ def as_traced(tensor: Tensor) -> Value:
         raise RefusalError("on what is no tensor of numbers")
     if not tensor.size:
         raise RefusalError("on an empty tensor")
-    small = narrowed(without_repeats(tensor))
-    value = scalar(small.item(), small.dtype) if small.size == 1 else constant(np.ascontiguousarray(small))
+    if tensor.dtype not in TYPES:
+        raise RefusalError(f"on {type_name(tensor.dtype)}")
+    small, dtype = without_repeats(tensor), traced_type(tensor.dtype)
+    value = scalar(small.item(), dtype) if small.size == 1 else constant(np.ascontiguousarray(small), dtype)
     return ops.broadcast_to(value, tensor.shape)
-
-
-def narrowed(values: Values) -> Values:
-    """In the type that a traced value has for it."""
-    if values.dtype not in TYPES:
-        raise RefusalError(f"on {type_name(values.dtype)}")
-    with np.errstate(over="ignore"):
-        narrow = values.astype(value_type(values.dtype), copy=False)
-    if narrow is not values:
-        lost = np.isinf(narrow) & np.isfinite(values) if values.dtype.kind == "f" else narrow != values
-        if lost.any():
-            raise RefusalError(f"with {values[lost].flat[0]}, which is out of the range of {narrow.dtype.name}")
-    return narrow
 
 
 def type_name(dtype: np.dtype[Any]) -> str:

@@ -23,7 +23,8 @@ from veles_lite.onnx.running.reference import by_the_reference
 from veles_lite.onnx.running.support import is_foldable, unsupported_features
 from veles_lite.onnx.running.tensors import Labels, Maps, Tensor, as_traced, is_constant
 from veles_lite.ops.cost import require_affordable
-from veles_lite.ops.graph import INT, Value, ancestors, emit
+from veles_lite.ops.dtypes import traced_type
+from veles_lite.ops.graph import Value, ancestors, emit
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import Constant
 
@@ -109,7 +110,7 @@ class GraphWalk:
             return as_traced(tensor)
         if (key := id(tensor)) not in self._lifted:
             shared = self._folded.arrays.get(key)
-            value = as_traced(tensor) if shared is None else emit(shared, (), tensor.shape, shared.values.dtype)
+            value = as_traced(tensor) if shared is None else emit(shared, (), tensor.shape, traced_type(tensor.dtype))
             if key in self._folded.arrays and isinstance(value.node.op, Constant):
                 self._folded.arrays[key] = value.node.op
             self._lifted[key] = tensor, value
@@ -219,7 +220,7 @@ class GraphWalk:
         y = np.asarray(y) if isinstance(y, np.generic) else y
         if isinstance(y, Value) and constant:
             self._require_room([y])
-            y = np.array(evaluate([y])[0], np.int64 if y.dtype == INT else y.dtype)
+            y = np.array(evaluate([y])[0])
         if isinstance(y, Value | np.ndarray):
             require_room(y.shape, self.room)
         if is_constant(y) and y.flags.owndata and id(y) not in self._folded.arrays:
@@ -249,5 +250,4 @@ def traced_in(tensors: Iterable[Tensor]) -> list[Value]:
 def _type_proto(x: Tensor) -> onnx.TypeProto:
     if not isinstance(x, Value | np.ndarray):
         return onnx.TypeProto()
-    dtype = np.dtype(np.int64) if isinstance(x, Value) and x.dtype == INT else x.dtype
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), [*map(int, x.shape)])
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), [*map(int, x.shape)])

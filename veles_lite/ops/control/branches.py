@@ -22,7 +22,7 @@ from veles_lite.ops.control.nesting import (
 )
 from veles_lite.ops.creation import zeros_like
 from veles_lite.ops.differentiation import gradients
-from veles_lite.ops.elementwise import astype, promote
+from veles_lite.ops.elementwise import astype, cast, promote
 from veles_lite.ops.graph import BOOL, Gradients, Node, Operand, Value, next_serial
 from veles_lite.ops.leaves import as_value, is_weak
 from veles_lite.ops.sizes import broadcast_shapes
@@ -43,7 +43,7 @@ class Cond(Control):
         return [self.if_true, self.if_false]
 
     def compute(self, node: Node, *inputs: Values) -> tuple[Values, ...]:
-        return tuple((self.if_true if inputs[0] else self.if_false).compute(inputs[1:], float_type(inputs)))
+        return tuple((self.if_true if inputs[0] else self.if_false).compute(inputs[1:], float_type(node, inputs)))
 
     def gradients(self, node: Node, dys: Gradients, wanted: Sequence[bool]) -> Gradients:
         """The branch that was taken is computed again, so that the other needs nothing kept."""
@@ -100,7 +100,7 @@ def cond(predicate: Operand, if_true: Callable[..., Any], if_false: Callable[...
     state = written | others_written
     for array in state:
         first, second = (own[array] if array in own else held_by(array) for own in (written, others_written))
-        pairs.append((first, astype(second, first.dtype)))
+        pairs.append((first, cast(second, first.dtype)))
     if not pairs:
         return one
     outputs = branched(test, [first for first, _ in pairs], [second for _, second in pairs], since)
@@ -109,14 +109,14 @@ def cond(predicate: Operand, if_true: Callable[..., Any], if_false: Callable[...
 
 
 def _paired(one: Any, other: Any) -> list[tuple[Value, Value]]:
-    """Their leaves. A Python number takes the type of the other branch's."""
+    """Their leaves. A Python number takes the type of the other branch's, and a narrow type a wider one of its kind."""
     try:
         pairs = []
         for leaves in zip(leaves_of(one), leaves_of(in_the_form_of(one, other)), strict=True):
             if leaves[0] is not None:
-                first, second = (
-                    promote(*leaves) if any(map(is_weak, leaves)) else values_of(leaves, "a branch's result")
-                )
+                first, second = values_of(leaves, "a branch's result")
+                if any(map(is_weak, leaves)) or first.dtype.kind == second.dtype.kind:
+                    first, second = promote(*leaves)
                 if (first.padded_shape, first.dtype) != (second.padded_shape, second.dtype):
                     raise ValueError
                 pairs.append((first, second))

@@ -11,7 +11,7 @@ import numpy as np
 from veles_lite.array import Array, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.context import CONTEXT
-from veles_lite.ops.elementwise import Elementwise, astype
+from veles_lite.ops.elementwise import Elementwise, astype, cast
 from veles_lite.ops.graph import FLOAT, Node, Operation, Value
 from veles_lite.ops.leaves import Constant, Iota, Load, Scalar, as_value, is_weak
 from veles_lite.ops.sizes import broadcast_shapes, same_shape
@@ -49,9 +49,9 @@ class Control(Operation):
         return own + [inner for node in own if isinstance(node.op, Control) for inner in node.op.all_nodes]
 
 
-def float_type(inputs: Sequence[Values]) -> np.dtype[Any]:
-    """What the interpreter that gave these inputs computes in."""
-    return next((x.dtype for x in inputs if x.dtype.kind == "f"), np.dtype(np.float64))
+def float_type(node: Node, inputs: Sequence[Values]) -> np.dtype[Any]:
+    """What the interpreter that gave these inputs computes float32 values in."""
+    return next((x.dtype for value, x in zip(node.inputs, inputs, strict=True) if value.dtype == FLOAT), FLOAT)
 
 
 def traced(function: Callable[[], Any], state: Mapping[Array, Value], turn: Value | None = None) -> tuple[Any, State]:
@@ -138,7 +138,7 @@ def varied_inputs(body: Subgraph, carries: int, wanted: Sequence[bool]) -> list[
     places = {place for place, is_wanted in enumerate(wanted) if is_wanted}
     while True:
         reached = depending_on([body.inputs[place] for place in places], body.nodes)
-        more = {place for place, y in enumerate(body.results[:carries]) if y in reached and y.dtype == FLOAT}
+        more = {place for place, y in enumerate(body.results[:carries]) if y in reached and y.dtype.kind == "f"}
         if more <= places:
             return sorted(places)
         places |= more
@@ -200,7 +200,7 @@ def trace_a_turn(step: Callable[[Any], tuple[Any, Any]], carry: Any, turn: Value
     firsts, state = values_of(carry, "a loop's carry"), State()
     weak = [is_weak(leaf) for leaf in leaves_of(carry) if leaf is not None]
     while True:
-        befores = [parameter(*first.type) for first in firsts]
+        befores = [*map(_parameter_like, firsts)]
         held = {array: parameter(*first.type) for array, first in state.items()}
         (after, given), written = traced(lambda: step(filled(carry, befores)), held, turn)  # noqa: B023
         afters = _next_carries(filled(carry, befores), after)
@@ -210,8 +210,14 @@ def trace_a_turn(step: Callable[[Any], tuple[Any, Any]], carry: Any, turn: Value
         firsts, state = fitted, state | {array: held_by(array) for array in written}
     afters += [written.get(array, before) for array, before in held.items()]
     befores += held.values()
-    afters = [with_shape(astype(after, like.dtype), like.shape) for after, like in zip(afters, befores, strict=True)]
+    afters = [with_shape(cast(after, like.dtype), like.shape) for after, like in zip(afters, befores, strict=True)]
     return Turn([*firsts, *state.values()], befores, afters, given, [*state])
+
+
+def _parameter_like(first: Value) -> Value:
+    before = parameter(*first.type)
+    before.weak = first.weak
+    return before
 
 
 def _next_carries(before: Any, after: Any) -> list[Value]:
@@ -223,17 +229,21 @@ def _next_carries(before: Any, after: Any) -> list[Value]:
             f"{form_text(after)}."
         ) from None
     pairs = zip(values_of(before, "a loop's carry"), leaves, strict=True)
-    return [astype(new, old.dtype) if _fits_weakly(new, old) else as_value(new) for old, new in pairs]
+    return [astype(new, old.dtype) if _fits_weakly(new, old) and not old.weak else as_value(new) for old, new in pairs]
 
 
 def _fits_weakly(number: Any, like: Value) -> bool:
-    return is_weak(number) and (like.dtype == FLOAT or (like.dtype.kind in "iu" and isinstance(number, int)))
+    return is_weak(number) and (like.dtype.kind == "f" or (like.dtype.kind in "iu" and isinstance(number, int)))
 
 
 def _fitted(first: Value, after: Value, is_a_number: bool) -> Value:
-    """A Python number takes the type that it turns into, and any carry the marks of sequences."""
-    if is_a_number and first.dtype != FLOAT and after.dtype.kind in "iuf":
+    """A weak carry takes the type that it turns into, and any other a wider one. It takes the marks of sequences."""
+    is_whole = is_a_number and first.dtype.kind != "f" and after.dtype.kind in "iuf"
+    widens = not after.weak and first.dtype.kind == after.dtype.kind and first.dtype.itemsize < after.dtype.itemsize
+    if is_whole or widens or (first.weak and after.dtype.kind == "f" and not after.weak):
         first = astype(first, after.dtype)
+    if after.weak and first.dtype.kind == "f":
+        after = cast(after, first.dtype)
     if (first.padded_shape, first.dtype) != (after.padded_shape, after.dtype):
         raise BadFormatError(
             f"a loop's carry must keep its shape and type, but a step turns {shape_text(first.shape)} "

@@ -43,7 +43,7 @@ class While(Control):
         return Node(self, inputs, [carry.type for carry in self.body.inputs[: self.carries]]).outputs
 
     def compute(self, node: Node, *inputs: Values) -> tuple[Values, ...]:
-        carries, captured, dtype = inputs[: self.carries], inputs[self.carries :], float_type(inputs)
+        carries, captured, dtype = inputs[: self.carries], inputs[self.carries :], float_type(node, inputs)
         for turn in itertools.count():
             if not self.test.compute([*carries, *captured], dtype)[0]:
                 break

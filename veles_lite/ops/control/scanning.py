@@ -10,7 +10,7 @@ import numpy as np
 
 from veles_lite.array import Values
 from veles_lite.ops.control.nesting import Control, closed, float_type
-from veles_lite.ops.graph import Node, Value
+from veles_lite.ops.graph import FLOAT, Node, Value
 from veles_lite.ops.subgraph import Subgraph, parameter
 from veles_lite.ops.symbolic import extent
 
@@ -53,8 +53,8 @@ class Scan(Control):
         return Node(self, inputs, [*(carry.type for carry in self.body.inputs[: self.carries]), *stacks]).outputs
 
     def compute(self, node: Node, *inputs: Values) -> tuple[Values, ...]:
-        (carries, xs, captured), dtype = self.split(inputs), float_type(inputs)
-        stacks = [np.empty(y.shape, dtype if y.dtype.kind == "f" else y.dtype) for y in node.outputs[self.carries :]]
+        (carries, xs, captured), dtype = self.split(inputs), float_type(node, inputs)
+        stacks = [np.empty(y.shape, dtype if y.dtype == FLOAT else y.dtype) for y in node.outputs[self.carries :]]
         for turn in range(self.length)[:: -1 if self.reverse else 1]:
             results = self.body.compute([*carries, *(x[turn] for x in xs), *captured], dtype)
             carries = results[: self.carries]

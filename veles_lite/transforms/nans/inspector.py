@@ -11,7 +11,6 @@ from functools import partial
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from veles_lite.array import Array, Values
 from veles_lite.compiler.graph import Graph
@@ -30,7 +29,6 @@ Recorded = TypeVar("Recorded")
 class _Program:
     graph: Graph
     sources: dict[Node, Source]
-    dtype: DTypeLike
 
     def nodes(self, region: int) -> list[Node]:
         return [node for node in self.graph.nodes if node.scope.region == region]
@@ -77,7 +75,7 @@ class Inspector:
         """Traces the function, for a program that reports its runs."""
         with noting_sources(trace, inspect.currentframe()) as sources:
             recorded = function(trace)
-        program = _Program(trace.finish(), sources, trace.options.dtype)
+        program = _Program(trace.finish(), sources)
         for region in {node.scope.region for node in program.graph.nodes}:
             arrays = {node.op.array for node in program.nodes(region) if isinstance(node.op, Load)}
             trace.checked_on_the_host |= arrays
@@ -109,7 +107,7 @@ class Inspector:
             if not run.region or program not in states:
                 states[program] = {}, Counter(value for node in program.graph.nodes for value in node.inputs)
             known, uses = states[program]
-            interpreter.sources, interpreter.dtype = program.sources, program.dtype
+            interpreter.sources = program.sources
             for node in nodes:
                 if isinstance(op := node.op, Load):
                     known[node.outputs[0]] = interpreter.loaded(node, run.loaded[op.array], stored.get(op.array))

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from veles_lite.array import Array, Values
 from veles_lite.ops.control.branches import Cond
@@ -21,7 +20,7 @@ from veles_lite.ops.control.nesting import Control
 from veles_lite.ops.control.repeating import While
 from veles_lite.ops.control.scanning import Scan
 from veles_lite.ops.elementwise import Elementwise
-from veles_lite.ops.graph import FLOAT, INT, Node, Value, ancestors
+from veles_lite.ops.graph import INT, Node, Value, ancestors
 from veles_lite.ops.leaves import Load
 from veles_lite.ops.subgraph import Subgraph
 from veles_lite.ops.views import View
@@ -73,12 +72,11 @@ class Fault:
 
 
 class TaintInterpreter:
-    """Floats are computed in `dtype`, so that they overflow as they did on the device."""
+    """Floats are computed in their own types, so that they overflow as they did on the device."""
 
     def __init__(self) -> None:
         self.faults: list[Fault] = []
         self.sources: dict[Node, Source] = {}
-        self.dtype: DTypeLike = FLOAT
         self._steps: tuple[int, ...] = ()
         self._moment = 0
 
@@ -163,8 +161,7 @@ class TaintInterpreter:
         return [*map(self._typed, node.outputs, results if isinstance(results, tuple) else [results])]
 
     def _typed(self, value: Value, values: Values) -> Values:
-        dtype = self.dtype if value.dtype == FLOAT else value.dtype
-        return np.asarray(values).astype(dtype).reshape(value.padded_shape)
+        return np.asarray(values).astype(value.dtype).reshape(value.padded_shape)
 
     def _reached_by_trial(self, node: Node, inputs: Sequence[Tainted], results: Sequence[Values]) -> list[Values]:
         """For each entry of each result, the fault that alone would spoil it. NaNs come before infinities."""

@@ -12,7 +12,7 @@ from veles_lite.onnx.running.bodies import Body, branches, collects
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.operators.shapes import stacked
 from veles_lite.onnx.running.tensors import Tensor, is_constant, reshaped
-from veles_lite.ops.graph import INT
+from veles_lite.ops.dtypes import LONG
 from veles_lite.ops.sizes import axis_of
 from veles_lite.ops.subgraph import parameter
 
@@ -62,7 +62,7 @@ def _compiled_loop(call: Call) -> Sequence[Tensor]:
     most = int(limit.item()) if is_constant(limit) else _ENDLESS
     if most < 1 or (is_constant(begins) and not begins.item()):
         raise RefusalError("that collects outputs from no steps")
-    call.walk.counts[counter := parameter((), INT)] = most
+    call.walk.counts[counter := parameter((), LONG)] = most
     body = Body(call, firsts, counter=counter)
     if is_constant(begins) and (limit is None or is_constant(limit)):
         if body.always_goes_on:

@@ -1,4 +1,4 @@
-"""Operators that take each value by itself. Arithmetic and logic run on numpy too, with all 64 bits, for shapes."""
+"""Operators that take each value by itself. Arithmetic and logic run on numpy too, for shapes."""
 
 import functools
 import math
@@ -22,8 +22,8 @@ from veles_lite.onnx.running.tensors import (
     type_name,
     under_transpose,
 )
-from veles_lite.ops.elementwise import fmod
-from veles_lite.ops.graph import FLOAT, INT, Value
+from veles_lite.ops.elementwise import fmod, widened
+from veles_lite.ops.graph import Value
 from veles_lite.units.layers.activations import gelu, gelu_tanh
 
 
@@ -37,13 +37,15 @@ def _divide(xp: Any, a: Tensor, b: Tensor) -> Tensor:
 def _power(xp: Any, base: Tensor, exponent: Tensor) -> Tensor:
     if base.dtype.kind == "f":
         return xp.power(base, exponent.astype(base.dtype)).astype(base.dtype)
-    if xp is np or exponent.dtype.kind == "f":
-        return xp.power(base.astype(float), exponent).astype(base.dtype)
-    # By squaring. Beyond 31, only 0, 1 and -1 have powers in range, and those go by the exponent's parity.
-    count, result = ops.where(abs(exponent) > 31, 30 + exponent % 2, abs(exponent)), ops.ones_like(base)
-    for bit in range(5):
-        result, base = ops.where((count & 1 << bit) != 0, result * base, result), base * base
-    return ops.where((exponent < 0) & (abs(result) != 1), 0, result)
+    if exponent.dtype.kind == "f":
+        whole = _power(xp, base, xp.clip(exponent, -1024, 1024).astype(np.int32))
+        rounded = xp.power(base.astype(np.float64), exponent).astype(base.dtype)
+        return xp.where(exponent == xp.floor(exponent), whole, rounded)
+    # By squaring. Beyond 63, only 0, 1 and -1 have powers in range, and those go by the exponent's parity.
+    count, result = xp.where(abs(exponent) > 63, 62 + exponent % 2, abs(exponent)), xp.ones_like(base)
+    for bit in range(6):
+        result, base = xp.where((count & 1 << bit) != 0, result * base, result), base * base
+    return xp.where((exponent < 0) & (abs(result) != 1), 0, result)
 
 
 def _chained(name: str) -> Callable[..., Tensor]:
@@ -60,7 +62,6 @@ _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
     **{"Max": _chained("maximum"), "Min": _chained("minimum")},
     "Mean": lambda xp, *terms: _chained("add")(xp, *terms) / len(terms),
 }
-_MAY_OVERFLOW = ("Add", "Sub", "Mul", "Sum", "Pow")
 
 
 def elementwise(call: Call, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
@@ -79,10 +80,7 @@ def _arithmetic(call: Call) -> Tensor:
     terms, function = [*call.inputs], _ARITHMETIC[call.kind]
     if call["broadcast"] and call["axis"] is not None:  # before operator set 7
         terms[1] = terms[1].reshape((*terms[1].shape, *[1] * (terms[0].ndim - call.axis() - terms[1].ndim)))
-    y = elementwise(call, function, *terms)
-    if call.kind in _MAY_OVERFLOW and isinstance(y, Value) and y.dtype == INT:
-        call.require_int32(function(ops, *(call.walk.as_traced(x).astype(FLOAT) for x in terms)))
-    return y
+    return elementwise(call, function, *terms)
 
 
 @computes("Mod", fmod=[0, 1])
@@ -90,11 +88,11 @@ def _remainder(call: Call) -> Tensor:
     def remainder(xp: Any, a: Tensor, b: Tensor) -> Tensor:
         if xp is np:
             return np.fmod(a, b) if call["fmod"] else np.mod(a, b)
-        rest = fmod(a, b) if a.dtype == FLOAT else a - _divide(ops, a, b) * b
+        rest = fmod(a, b) if a.dtype.kind == "f" else a - _divide(ops, a, b) * b
         if call["fmod"]:
             return rest
         rest = ops.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
-        return ops.where(rest == 0, ops.where(b < 0, -0.0, 0.0), rest) if a.dtype == FLOAT else rest
+        return ops.where(rest == 0, ops.where(b < 0, -0.0, 0.0), rest) if a.dtype.kind == "f" else rest
 
     return elementwise(call, remainder, *call.inputs)
 
@@ -105,12 +103,12 @@ def _shift(call: Call) -> Tensor:
         left, bits = call["direction"] == "LEFT", 8 * x.dtype.itemsize
         if xp is np:
             return x << count if left else x >> count
-        if left and bits > 8:  # which bits fall off depends on a width that traced values don't keep
-            raise RefusalError("to the left, on more than 8 bits")
-        y, count = x.astype(INT), count.astype(INT)
-        for bit in range(5 if bits > 8 else 3):
-            y = ops.where((count & 1 << bit) != 0, y * 2**2**bit if left else y // 2**2**bit, y)
-        return ops.where((count < 0) | (count >= bits), ops.where((x < 0) & (not left), -1, 0), y).astype(x.dtype)
+        y = wide = widened(x)
+        for bit in range(bits.bit_length() - 1):
+            factor = ops.asarray(2**2**bit, wide.dtype)
+            y = ops.where((count & 1 << bit) != 0, y * factor if left else y // factor, y)
+        beyond = ops.where((x < 0) & (not left), -1, 0).astype(wide.dtype)
+        return ops.where((count < 0) | (count >= bits), beyond, y).astype(x.dtype)
 
     return elementwise(call, shift, *call.inputs)
 
@@ -124,8 +122,6 @@ def _cast(call: Call) -> Tensor:
         return elementwise(call, lambda _, x: x.astype(dtype), x)
     for lacking in (own for own in (getattr(x, "dtype", np.dtype(object)), dtype) if own not in TYPES):
         raise RefusalError(f"{'to' if lacking is dtype else 'from'} {type_name(lacking)}")
-    if x.dtype == FLOAT and dtype.kind == "i":
-        call.require_int32(x)
     return elementwise(call, lambda _, x: x.astype(dtype), x)
 
 

@@ -1,6 +1,7 @@
 """Gathering and scattering."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -18,11 +19,12 @@ from veles_lite.onnx.running.tensors import (
     spread,
     without_repeats,
 )
-from veles_lite.ops.graph import FLOAT, INT, Value, emit
+from veles_lite.ops.gathering import as_int32
+from veles_lite.ops.graph import INT, Value, emit
 from veles_lite.ops.pooling import Owners
 from veles_lite.ops.sizes import axis_of
 
-_COMBINED = {"add": (ops.sum, ops.add), "mul": (ops.prod, ops.multiply)}
+_COMBINED: dict[str, Any] = {"add": (ops.sum, ops.add), "mul": (ops.prod, ops.multiply)}
 _COMBINED |= {"max": (ops.max, ops.maximum), "min": (ops.min, ops.minimum)}
 
 
@@ -110,27 +112,26 @@ def scattered(call: Call, x: Tensor, rows: Tensor, updates: Tensor, inner: int, 
     table, places = call.walk.as_traced(x).reshape(-1, inner), call.walk.as_traced(rows).reshape(-1)
     values = call.walk.as_traced(updates).reshape(places.size, inner)
     if reduction in (None, "none"):
-        owners = emit(Owners((len(table),)), [places], (len(table),), INT)
+        owners = emit(Owners((len(table),)), [as_int32(places)], (len(table),), INT)
         y = ops.where(owners[:, None] < 0, table, ops.take(values, ops.maximum(owners, 0), 0))
-    elif reduction == "add" and table.dtype == FLOAT:
+    elif reduction == "add":
         y = ops.scatter_add(table, places[:, None], values, 0)
     elif reduction == "mean":
-        if table.dtype != FLOAT:
+        if table.dtype.kind != "f":
             raise RefusalError("with reduction=mean on integers")
         counts = ops.scatter_add(ops.ones((len(table), 1)), places[:, None], 1.0, 0)
         y = ops.scatter_add(table / counts, places[:, None], values / ops.take(counts, places, 0), 0)
     else:
         reduce, combine = _COMBINED[str(reduction)]
-        neutral = {"add": 0, "mul": 1}.get(str(reduction), table[:, None])
+        neutral = {"mul": 1}.get(str(reduction), table[:, None])
         hits = (ops.arange(len(table))[:, None] == places)[..., None]
-        wide = table if table.dtype == FLOAT else table.astype(INT)
-        y = combine(wide, reduce(ops.where(hits, values, neutral), 1)).astype(table.dtype)
+        y = combine(table, reduce(ops.where(hits, values, neutral), 1)).astype(table.dtype)
     return reshaped(y, x.shape)
 
 
 @computes("OneHot")
 def _one_hot(call: Call) -> Tensor:
-    indices, (depth,), values = call.value(0).astype(INT), call.ints(1, "depth"), call.value(2)
+    indices, (depth,), values = call.value(0).astype(np.int64), call.ints(1, "depth"), call.value(2)
     axis = axis_of(call["axis"], indices.ndim + 1)
     call.fits([*indices.shape, depth])
     indices = ops.expand_dims(ops.where(indices < 0, indices + depth, indices), axis)

@@ -39,7 +39,7 @@ def _binarize(call: Call) -> Tensor:
 @computes("Imputer")
 def _impute(call: Call) -> Tensor:
     x = call.value(0)
-    if x.dtype != FLOAT:
+    if x.dtype.kind != "f":
         return ops.where(x == call["replaced_value_int64"], np.array(call["imputed_value_int64s"]), x)
     missing = call["replaced_value_float"]
     return ops.where(ops.isnan(x) if np.isnan(missing) else x == missing, np.float32(call["imputed_value_floats"]), x)

@@ -16,7 +16,7 @@ from veles_lite.ops.graph import Value
 def _softmax(call: Call) -> Tensor:
     def hardmax(x: Value, axis: int) -> Value:
         places = spread(ops.arange(int(x.shape[axis])), axis, x.ndim)
-        return ops.astype(ops.argmax(x, axis, keepdims=True) == places, ops.float32)
+        return ops.astype(ops.argmax(x, axis, keepdims=True) == places, x.dtype)
 
     if not call[0].size:
         return call[0]

@@ -5,8 +5,7 @@ import numpy as np
 from veles_lite import ops
 from veles_lite.onnx.running import patterns
 from veles_lite.onnx.running.calls import Call, computes
-from veles_lite.onnx.running.tensors import Tensor, reshaped
-from veles_lite.ops.graph import FLOAT
+from veles_lite.onnx.running.tensors import Tensor
 
 
 @computes("MatMul")
@@ -36,15 +35,10 @@ def _product(call: Call, a: Tensor, b: Tensor) -> Tensor:
             np.broadcast_to(np.zeros((), a.dtype), a.shape), np.broadcast_to(np.zeros((), a.dtype), b.shape)
         )
     a, b = call.walk.as_traced(a), call.walk.as_traced(b)
-    if a.dtype == FLOAT:
-        attention = patterns.attention_of(a, b)
-        return a @ b if attention is None else attention
-    estimate = a @ b  # which has the right shape, but only float32's digits
-    call.require_int32(estimate)
-    rows, columns = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
-    return reshaped(ops.sum(rows[..., None] * columns[..., None, :, :], -2), estimate.shape)
+    attention = patterns.attention_of(a, b) if a.dtype.kind == "f" else None
+    return a @ b if attention is None else attention
 
 
 @computes("Einsum")
 def _einsum(call: Call) -> Tensor:
-    return ops.einsum(call["equation"], *map(call.value, range(len(call.inputs))))
+    return ops.einsum(call["equation"], *map(call.value, range(len(call.inputs)))).astype(call[0].dtype)

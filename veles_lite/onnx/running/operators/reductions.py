@@ -8,8 +8,8 @@ import numpy as np
 
 from veles_lite import ops
 from veles_lite.onnx.running.calls import Call, computes
-from veles_lite.onnx.running.tensors import Tensor, along, is_constant, namespace, reshaped, spread, under_transpose
-from veles_lite.ops.graph import FLOAT, INT, Value
+from veles_lite.onnx.running.tensors import Tensor, along, namespace, reshaped, spread, under_transpose
+from veles_lite.ops.graph import Value
 from veles_lite.ops.sizes import axes_of, axis_of
 
 # Up to this k, TopK takes the largest value k times. Beyond it, it ranks all values against each other.
@@ -32,7 +32,7 @@ def _sum(xp: Any, x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 def _mean(xp: Any, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    if xp is ops and x.dtype == FLOAT:
+    if xp is ops and x.dtype.kind == "f":
         return ops.mean(x, axes, keepdims=True)
     total, count = _sum(xp, x, axes), math.prod(int(x.shape[axis]) for axis in axes)
     return total / count if x.dtype.kind == "f" else xp.sign(total) * (abs(total) // count)
@@ -47,7 +47,7 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "Prod": lambda xp, x, axes: xp.prod(x, axes, keepdims=True),
     "L1": lambda xp, x, axes: _sum(xp, abs(x), axes),
     "SumSquare": lambda xp, x, axes: _sum(xp, x * x, axes),
-    "L2": lambda xp, x, axes: xp.sqrt(_sum(xp, xp.square(x.astype(float)), axes)),
+    "L2": lambda xp, x, axes: xp.sqrt(_sum(xp, xp.square(x if x.dtype.kind == "f" else x.astype(float)), axes)),
     "LogSum": lambda xp, x, axes: xp.log(_sum(xp, x, axes)),
 }
 
@@ -56,8 +56,6 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 def _reduce(call: Call) -> Tensor:
     x, name, xp = call[0], call.kind.removeprefix("Reduce"), namespace(call[0])
     axes = axes_of(call.ints(1, "axes") or ([] if call["noop_with_empty_axes"] else None), x.ndim)
-    if xp is ops and x.dtype == INT and name not in ("Max", "Min"):
-        call.require_int32(_REDUCTIONS["Sum" if name == "Mean" else name](ops, x.astype(FLOAT), axes))
     y = under_transpose(lambda x, *axes: _REDUCTIONS[name](xp, x, axes).astype(x.dtype), [x], axes)
     return y if call["keepdims"] else _without(y, axes)
 
@@ -81,7 +79,7 @@ def _first(call: Call) -> Tensor:
             return int(x.shape[axis]) - 1 - find(xp.flip(x, axis), axis, keepdims=True)
         return find(x, axis, keepdims=True)
 
-    y = under_transpose(place, [call[0]], [call.axis()])
+    y = under_transpose(place, [call[0]], [call.axis()]).astype(np.int64)
     return y if call["keepdims"] else _without(y, (call.axis(),))
 
 
@@ -101,8 +99,6 @@ def _running(call: Call) -> Tensor:
             y = y + delayed(y, 2**power) if adds else y * delayed(y, 2**power)
         return xp.flip(y, axis) if call["reverse"] else y
 
-    if not is_constant(x) and x.dtype == INT:
-        call.require_int32(totals(x.astype(FLOAT)))
     return totals(x)
 
 
@@ -114,13 +110,13 @@ def _top(call: Call) -> tuple[Tensor, Tensor]:
     if not k:
         shape = [0 if place == axis else size for place, size in enumerate(call[0].shape)]
         return np.zeros(shape, call[0].dtype), np.zeros(shape, np.int64)
-    x = ops.moveaxis(call.value(0), axis, -1)
-    keys = x if x.dtype == FLOAT else x.astype(INT)
+    x = keys = ops.moveaxis(call.value(0), axis, -1)
     if call["largest"] == 0:
-        keys = -keys if x.dtype == FLOAT else ~keys
-    keys = ops.where(ops.isnan(keys), -ops.inf if call["largest"] == 0 else ops.inf, keys) if x.dtype == FLOAT else keys
+        keys = -keys if x.dtype.kind == "f" else ~keys
+    if x.dtype.kind == "f":
+        keys = ops.where(ops.isnan(keys), -ops.inf if call["largest"] == 0 else ops.inf, keys)
     indices = (_by_taking if k <= _FEW else _by_ranking)(keys, k)
-    return ops.moveaxis(ops.take_along_axis(x, indices), -1, axis), ops.moveaxis(indices, -1, axis)
+    return ops.moveaxis(ops.take_along_axis(x, indices), -1, axis), ops.moveaxis(indices, -1, axis).astype(np.int64)
 
 
 def _by_taking(keys: Value, k: int) -> Value:

@@ -9,7 +9,8 @@ from veles_lite.onnx.resizing import resize_taps
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.operators.windows import channels_first, channels_last
 from veles_lite.onnx.running.tensors import Tensor, reshaped, under_transpose
-from veles_lite.ops.graph import FLOAT, INT, Value
+from veles_lite.ops.elementwise import as_float
+from veles_lite.ops.graph import INT, Value
 from veles_lite.ops.resampling import Taps, cubic_far, cubic_near, resample
 
 Tap = tuple[Value, Value | float]
@@ -19,7 +20,7 @@ Tap = tuple[Value, Value | float]
 @computes("Resize Upsample", mode=["nearest", "linear", "bilinear", "cubic"])
 def _resize(call: Call) -> Tensor:
     x, early, settings = call.value(0), call.kind == "Upsample" or call.node.opset < 11, call.node.attributes
-    if x.dtype != FLOAT and call["mode"] != "nearest":
+    if x.dtype.kind != "f" and call["mode"] != "nearest":
         raise RefusalError("that blends integers")
     scales = call.known(1 if early else 2, "scales", [1, 1, call["height_scale"], call["width_scale"]])
     region = call.known(1, "region") if call["coordinate_transformation_mode"] == "tf_crop_and_resize" else None
@@ -33,8 +34,8 @@ def _resize(call: Call) -> Tensor:
             if axis in own:  # two neighbouring axes at once
                 both = [own.pop(axis), own.pop(axis + 1, None) or Taps.identity(1)]
                 before, after = y.shape[:axis], y.shape[axis + 1 + (axis + 1 in axes) :]
-                images = reshaped(y.astype(FLOAT), (-1, both[0].sources, both[1].sources, math.prod(after)))
-                if y.dtype == INT:
+                images = reshaped(as_float(y), (-1, both[0].sources, both[1].sources, math.prod(after)))
+                if y.dtype.kind in "iu" and y.dtype.itemsize > 2:
                     call.require(abs(images) <= 2**24, "an integer has more digits than float32")
                 sizes = [len(taps.cells) for taps in both][: 1 + (axis + 1 in axes)]
                 y = reshaped(resample(images, both[0], both[1], fill), (*before, *sizes, *after)).astype(y.dtype)
@@ -50,7 +51,7 @@ def _resize(call: Call) -> Tensor:
 )
 def _grid_sample(call: Call) -> Tensor:
     x, grid = call.value(0), call.value(1)
-    if x.dtype != FLOAT:
+    if x.dtype.kind != "f":
         raise RefusalError("on integers")
     (batch, channels, *sizes), points = x.shape, reshaped(grid, (grid.shape[0], -1, grid.shape[-1]))
     pixels = reshaped(channels_last(x), (batch, -1, channels))

@@ -18,6 +18,7 @@ from veles_lite.onnx.windows import (
     conv_transpose_axes,
     refuse_dilated_overhang,
 )
+from veles_lite.ops.elementwise import as_float
 from veles_lite.ops.graph import Value
 
 
@@ -52,7 +53,7 @@ def _max_pool(call: Call) -> tuple[Tensor, ...]:
     if call["storage_order"]:
         places = [pixel // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes)]
         pixel = sum((place * math.prod(sizes[:axis]) for axis, place in enumerate(places) if axis), places[0])
-    indices = (sample * channels + offsets % channels) * cells + pixel
+    indices = ((sample * channels + offsets % channels) * cells + pixel).astype(np.int64)
     return tuple(channels_first(part if len(sides) > 1 else part[:, 0]) for part in (y.astype(call[0].dtype), indices))
 
 
@@ -88,7 +89,7 @@ def _unpool(call: Call) -> Tensor:
 
 
 def _pooling(call: Call) -> tuple[Value, list[WindowAxis], bool]:
-    x = channels_last(call.value(0).astype(ops.float32))
+    x = channels_last(as_float(call.value(0)))
     sides = conv_axes(call.node.attributes, x.shape[1:-1], call["kernel_shape"])
     for size, side in zip(x.shape[1:-1], sides, strict=True):
         call.fits([8, (size + sum(side.pads)) // side.stride, side.kernel])  # the table of each window's cells

@@ -1,0 +1,51 @@
+"""The types of values, and which one several of them have in common.
+
+Python's floats, float64 constants and quotients of integers are weak: they take the float type of what they meet. Until
+then they are float32, or float64 in a trace that has any float64, so that they lose no digits there.
+"""
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from veles_lite.array import Values
+from veles_lite.errors import BadFormatError
+from veles_lite.ops.context import CONTEXT
+from veles_lite.ops.graph import FLOAT, DType
+
+DOUBLE: DType = np.dtype(np.float64)
+LONG: DType = np.dtype(np.int64)
+
+
+def value_type(dtype: DTypeLike) -> DType:
+    """The type of the values that an array of this type gives. float16 is widened."""
+    given = np.dtype(dtype)
+    if given.kind not in "biuf" or given.itemsize > 8:
+        raise BadFormatError(f"values are bool, integers of 8 to 64 bits, float32 or float64, not {given.name}.")
+    return FLOAT if given.char == "e" else np.dtype(f"{given.kind}{given.itemsize}")
+
+
+def traced_type(dtype: DTypeLike) -> DType:
+    """As `value_type`, for a value of the trace that is under way. In precision "float64", all floats are that."""
+    wanted, context = value_type(dtype), CONTEXT.get()
+    return wanted if context is None or wanted.kind != "f" else context.float_type(wanted)
+
+
+def weak_float() -> DType:
+    context = CONTEXT.get()
+    return FLOAT if context is None else context.weak_float()
+
+
+def common_type(*dtypes: DType) -> DType:
+    """numpy's, except that integers never widen a float."""
+    inexact = [dtype for dtype in dtypes if dtype.kind in "fc"]
+    common: DType = np.result_type(*(inexact or dtypes))
+    if common.kind == "f" and not inexact:
+        signed = next(dtype for dtype in dtypes if dtype.kind == "i")
+        raise BadFormatError(f"no integer type holds both uint64 and {signed.name}. Convert one of them with astype.")
+    return common
+
+
+def fits(integers: Values, dtype: DType) -> bool:
+    """Whether an integer type holds them all."""
+    bounds = np.iinfo(dtype)
+    return not integers.size or (bounds.min <= int(integers.min()) and int(integers.max()) <= bounds.max)

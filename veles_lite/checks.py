@@ -23,6 +23,9 @@ def selftest(device: Device | str = "auto", units: Sequence[str] = ()) -> bool:
     _require_known(units, dict.fromkeys(case.unit for case in CASES), "unit")
     console.print(f"Device {describe_device(device)}\n")
     cases = [case for case in CASES if not units or case.unit in units]
+    if lacking := [case for case in cases if not case.can_run_on(device)]:
+        console.print(f"{len(lacking)} cases are left out, since the device lacks their types of 64 bits.\n")
+        cases = [case for case in cases if case.can_run_on(device)]
     outcomes = [
         case.attempt(device)
         for case in track(cases, "Checking", console=console, transient=True, disable=not console.is_terminal)

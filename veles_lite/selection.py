@@ -22,6 +22,7 @@ from veles_lite.devices.device import (
     Device,
     KernelDevice,
     Kind,
+    MissingTypeError,
     NeedsOpenCLError,
     NumpyDevice,
     Tuning,
@@ -106,7 +107,7 @@ def with_fallback(device: Device, initialize: Callable[[Device], None]) -> None:
     try:
         initialize(device)
         return
-    except (NeedsOpenCLError, CompileError) as error:
+    except (NeedsOpenCLError, CompileError, MissingTypeError) as error:
         if device.fallback is None:
             raise
         other = device.fallback()
@@ -114,7 +115,8 @@ def with_fallback(device: Device, initialize: Callable[[Device], None]) -> None:
             raise  # numpy would hide a faulty kernel
         cause = f"{error.where}: {error.args[0]}"
     initialize(other)
-    logging.getLogger("veles_lite.run").warning("Using %s, not the cpu device, because of %s", other, cause)
+    log = logging.getLogger("veles_lite.run")
+    log.warning("Using %s, not the %s device, because of %s", other, device.backend, cause)
 
 
 def list_candidates(backend: Backend) -> list[Candidate]:
@@ -177,8 +179,9 @@ def _open_first(request: _Request) -> Device:
         if isinstance(device, KernelDevice):
             device.replay = request.replay
             device.tuning = Tuning() if request.tune and device.kind.endswith("GPU") else None
-        if request.automatic and candidate.backend == "cpu":
-            rest = tuple(name for name in request.backends if name in ("opencl", "numpy"))
+        if request.automatic and candidate.backend != "numpy":
+            others = ("opencl", "numpy") if candidate.backend == "cpu" else ("cpu", "numpy")
+            rest = tuple(name for name in request.backends if name in others)
             device.fallback = cache(partial(_open_first, replace(request, backends=rest, choice="")))
         slowest = request.automatic and candidate.backend == "numpy"
         device.reason = " ".join([_reason(candidate, request), *(passed_over if slowest else broken)])

@@ -7,7 +7,11 @@
 FUNCTION int tile_row(int i) { return LOCAL_ID / ITEMS_ACROSS * TILE_ROWS + i; }
 FUNCTION int tile_column(int j) { return (j / QUAD * ITEMS_ACROSS + LOCAL_ID % ITEMS_ACROSS) * QUAD + j % QUAD; }
 
-#define slice_word(value, unused) (IN_TF32 ? round_to_tf32(value) : (value))
+#if IN_TF32
+#define slice_word(value, unused) round_to_tf32(value)
+#else
+#define slice_word(value, unused) (value)
+#endif
 
 FUNCTION void multiply_slice(float tile[TILE_COLUMNS][TILE_ROWS], LOCAL const float* lefts, LOCAL const float* rights) {
   UNROLLED(k, SLICE) {

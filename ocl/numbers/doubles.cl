@@ -14,3 +14,5 @@ FUNCTION double sum_of_lanes_float64(dvec value) {
 
 // Where exp overflows, the quotient is the right limit.
 #define logistic_float64(x) (1.0 / (1.0 + exp(-(x))))
+
+#define load_row_bfloat16_float64(row, at, length) converted(dvec, load_row_bfloat16(row, at, length))

@@ -40,7 +40,7 @@ KERNEL move(ARRAYS(PARAMETER) OUT(float) bucket) {
 
 #else
 // The weight is the number of live samples, at most MOST_SAMPLES, or else the sum of a COLUMN of the loss's tallies.
-KERNEL weigh(IN(float) tallies, IN(int) live, OUT(float) bucket) {
+KERNEL weigh(IN(TALLY) tallies, IN(int) live, OUT(float) bucket) {
   LOCAL_ARRAY float shared[GROUP_SIZE];
   float sum = 0.0f;
   for (int row = LOCAL_ID; row < ROWS; row += GROUP_SIZE) sum += tallies[row * COLUMNS + COLUMN];

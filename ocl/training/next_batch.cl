@@ -25,13 +25,16 @@
 #define COPY_int(n, stored, count, range, scaled) \
   store_row_ints(batch##n + row * count, at, count, \
       sample < 0 ? (ivec)(0) : load_row_ints(SAMPLE(n, count), at, count));
-#define COPY_float(n, stored, count, range, scaled)                                                            \
+#define COPY_float(n, stored, count, range, scaled) \
+  SCALED(n, stored, count, range, scaled) store_row(batch##n + row * count, at, count, value);
+#define COPY_double(n, stored, count, range, scaled) \
+  SCALED(n, stored, count, range, scaled) store_row_float64(batch##n + row * count, at, count, converted(dvec, value));
+#define SCALED(n, stored, count, range, scaled)                                                                \
   vec value = 0.0f;                                                                                            \
   if (sample >= 0) {                                                                                           \
     value = load_as_floats(stored, SAMPLE(n, count), at, count) / range;                                       \
     if (scaled) value = (value - load_row(scales##n, at, count)) / load_row(scales##n + count, at, count);     \
-  }                                                                                                            \
-  store_row(batch##n + row * count, at, count, value);
+  }
 
 KERNEL next_batch(IN(int) plan, COLUMNS(SOURCES) GLOBAL int* positions, COLUMNS(RESULTS) OUT(int) indices,
                   OUT(int) live) {

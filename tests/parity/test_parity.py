@@ -53,6 +53,24 @@ def test_parity(label, case, monkeypatch):
     assert case.check(open_backend(label)) <= 1e-4
 
 
+def in_doubles():
+    """A third of the cases take turns on the backends. The rest are sweeps."""
+    turns = ["cpu", "cuda", "cpu", "cpu-width4", "cpu", "opencl-gpu", "cpu", "cpu-width8"]
+    for number, case in enumerate(CASES):
+        if not case.title.startswith(("tf32", "bfloat16", "int8")):
+            for label in dict.fromkeys(turns):
+                taken = label == turns[number % len(turns)] and number % 3 == 0
+                mark = pytest.mark.slow if taken else pytest.mark.sweep
+                yield pytest.param(label, case, id=f"{label}-{case}", marks=mark)
+
+
+@pytest.mark.parametrize(("label", "case"), list(in_doubles()))
+def test_parity_in_doubles(label, case, monkeypatch):
+    monkeypatch.setattr(cuda_glue, "ARCHITECTURES", (75,))
+    monkeypatch.setattr(device := open_backend(label), "dtype", np.dtype(np.float64))
+    assert case.check(device) <= 1e-11
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize("case", FIRST_CASES, ids=str)
 @pytest.mark.parametrize("label", ["opencl", "cuda"])

@@ -23,6 +23,7 @@ from veles_lite.flow.kernel_unit import KernelUnit
 from veles_lite.flow.precision import floats_of
 from veles_lite.flow.steady import Steady
 from veles_lite.kernels.launch import Launch, ceil_div, teams
+from veles_lite.kernels.number_types import number_type
 from veles_lite.ops.steps import Lengths
 from veles_lite.sequences import Sequences
 from veles_lite.units.batches.tensor import Live, Targets, Tensor, parts_of, steps_of
@@ -31,7 +32,6 @@ from veles_lite.units.loading.streaming import Prefetcher, window_rows
 from veles_lite.units.parallel.ranks import Ranks
 
 SPLITS = ("train", "validation", "test")
-_C_TYPES = {"float32": "float", "int32": "int", "uint8": "uchar"}
 _ALWAYS_GRANTED = 4096
 # The values of a sample that one work-group copies.
 _PIECE = {"cpu": 2**16, "gpu": 2**10}
@@ -254,7 +254,7 @@ class Loader(KernelUnit, Steady):
                 pair = np.array([scaling.mean, scaling.deviation], np.float32)
                 scales = Array(np.tile(pair, count // array.shape[-1]))
             reads += [scales, *(arrays[key] for arrays in stored)]
-            types = f"{_C_TYPES[source.dtype.name]}, {'int' if array.dtype == np.int32 else 'float'}"
+            types = f"{number_type(source.device_dtype).entry}, {number_type(array.device_dtype).entry}"
             divisor = PIXEL_RANGE if source.dtype == np.uint8 else 1
             table.append(f"X({number}, {types}, {count}, {divisor}.0f, {int(scales is not None)})")
         yield Launch(
@@ -273,6 +273,7 @@ class Loader(KernelUnit, Steady):
                 "WINDOW": self._window_rows if self.streamed else 0,
                 "COLUMNS(X)": " ".join(table),
             },
+            includes=[file for array in self._arrays.values() for file in number_type(array.device_dtype).files],
         )
 
     def _write(self, samples: Split, rows: Values) -> None:

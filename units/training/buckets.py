@@ -9,6 +9,7 @@ import numpy as np
 from veles_lite.array import Array, Values
 from veles_lite.devices.device import Device, KernelDevice, Target
 from veles_lite.kernels.launch import Launch, ceil_div, teams
+from veles_lite.kernels.number_types import number_type
 from veles_lite.kernels.program import Program
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.losses.tallies import WEIGHT
@@ -25,7 +26,7 @@ _CHUNK = {"cpu": 16384, "gpu": 1024}
 def in_buckets(arrays: Sequence[Array]) -> list[list[Array]]:
     room = max(_BUCKET_VALUES, sum(array.size for array in arrays) / _MOST_BUCKETS)
     starts = itertools.accumulate((array.size for array in arrays), initial=0)
-    groups = itertools.groupby(zip(arrays, starts, strict=False), lambda pair: pair[1] // room)
+    groups = itertools.groupby(zip(arrays, starts, strict=False), lambda pair: (pair[1] // room, pair[0].dtype))
     return [[array for array, _ in group] for _, group in groups]
 
 
@@ -41,7 +42,8 @@ class Bucket:
         if self._device is None:
             self.values: Values = np.zeros(self._size + 1, arrays[0].dtype)
             return
-        self.values, self._flat = self._device.staging(self._size + 1), Array.zeros([self._size + 1])
+        self._flat = Array.zeros([self._size + 1], arrays[0].device_dtype)
+        self.values = self._device.staging(self._flat.size, self._flat.dtype)
         self._packing = Program(self._device, lambda target: [self._weigh(target), *self._moves(target, False)])
         self._unpacking = Program(self._device, lambda target: self._moves(target, True))
 
@@ -80,13 +82,16 @@ class Bucket:
     def _weigh(self, target: Target) -> Launch:
         (rows, columns), most = self._loss.tallies.shape, {"denominator": 0, "samples": 2**31 - 1, "none": 1}
         constants = {"ROWS": rows, "COLUMNS": columns, "COLUMN": WEIGHT, "MOST_SAMPLES": most[self._weighting]}
+        tally = number_type(self._loss.tallies.device_dtype)
         return Launch(
             "training/bucket.cl",
             "weigh",
             grid=teams(target, 1, rows),
             reads=[self._loss.tallies, self._loss.live],
             updates=[self._flat],
-            constants=constants | {"SIZE": self._size},
+            constants=constants | {"SIZE": self._size, "TALLY": tally.entry},
+            includes=tally.files,
+            dtype=self._flat.dtype,
         )
 
     def _moves(self, target: Target, unpacking: bool) -> Iterator[Launch]:
@@ -104,4 +109,5 @@ class Bucket:
                 updates=[] if unpacking else [self._flat],
                 writes=arrays if unpacking else [],
                 constants=constants | {"ARRAYS(X)": " ".join(table)},
+                dtype=self._flat.dtype,
             )

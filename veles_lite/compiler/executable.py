@@ -100,7 +100,8 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         graph = sink_unpools(graph)
     if options.precision in ("tf32", "bfloat16"):
         on_gpu = target is not None and target.shapes == "gpu"
-        graph = round_to_tf32(graph, on_gpu=on_gpu) if options.precision == "tf32" else round_to_bfloat16(graph)
+        rounded = partial(round_to_tf32, on_gpu=on_gpu) if options.precision == "tf32" else round_to_bfloat16
+        graph = rounded(graph, options.dtype)
         graph = graph if target is None else simplify(graph, constants, options.free)
     return graph
 

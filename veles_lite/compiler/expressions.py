@@ -99,6 +99,8 @@ class Expression:
     def pointer(self, array: Array, dtype: DType, *, writes: bool = False) -> str:
         (self._stored if writes else self._loaded).add(array)
         stored = self.types.setdefault(array, array.dtype if array.dtype == BFLOAT16_BITS else dtype)
+        held = array.device_dtype
+        assert (held.itemsize, held.kind == "f") == (stored.itemsize, stored.kind == "f"), (array, dtype)
         self._include(*number_type(stored).files)
         return self._arguments.setdefault(array, f"{self.POINTER}{len(self._arguments)}")
 

@@ -15,7 +15,7 @@ from veles_lite.array import Shape
 from veles_lite.compiler.graph import Graph
 from veles_lite.compiler.inlining import is_inlinable
 from veles_lite.ops.elementwise import Elementwise
-from veles_lite.ops.graph import FLOAT, Node, Value, emit
+from veles_lite.ops.graph import Node, Value, emit
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.slicing import Assemble, Slice
 from veles_lite.ops.views import Transpose
@@ -117,4 +117,4 @@ def _with_fitted_sums(graph: Graph) -> Graph:
 
 def _is_total(node: Node) -> bool:
     is_sum = isinstance(node.op, Reduce) and node.op.kind == "sum" and not node.scope.on_host
-    return is_sum and node.outputs[0].size == 1 and node.outputs[0].dtype == FLOAT
+    return is_sum and node.outputs[0].size == 1 and node.outputs[0].dtype.kind == "f"

@@ -11,7 +11,7 @@ from veles_lite.ops.graph import BOOL, FLOAT, INT, DType
 
 _UNARY = ["floor", "ceil", "trunc", "sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "erf"]
 _UNARY += ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]
-_BINARY = ["fmod", "atan2", "copysign", "hypot", "nextafter"]
+_BINARY = ["atan2", "copysign", "hypot", "nextafter"]
 _COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">"}
 _COMPARISONS["greater_equal"] = ">="
 _ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*"}
@@ -25,7 +25,8 @@ _CODE = {
     "sign": "{0} > {zero} ? {one} : {0} < {zero} ? -{one} : {0}",
     "signbit": "copysign({one}, {0}) < {zero}",
     "round": "rint({0})",
-    "power": "pow({0}, {1})",
+    "power": "pow{suffix}({0}, {1})",
+    "fmod": "fmod{suffix}({0}, {1})",
     "sigmoid": "logistic{suffix}({0})",
     "softplus": "({0} < {zero} ? {zero} : {0}) + log1p(exp(-fabs({0})))",
     "maximum": "LARGER({0}, {1})",
@@ -99,6 +100,8 @@ def file_of(name: str, dtype: DType) -> str | None:
         return "activations/squashing.cl"
     if name == "floor_divide" and dtype == np.int64:
         return "generated/long_quotient.cl"
+    if name in ("power", "fmod") and dtype == np.float64:
+        return "generated/double_powers.cl"
     return _FILES.get(name)
 
 

@@ -14,7 +14,7 @@ from veles_lite.compiler.regions import can_read_through, inputs_along, is_place
 from veles_lite.compiler.sealing import is_seal_between, is_sealed
 from veles_lite.ops.convolution import Conv
 from veles_lite.ops.elementwise import Elementwise, Foreign
-from veles_lite.ops.graph import FLOAT, Node, Value
+from veles_lite.ops.graph import Node, Value
 from veles_lite.ops.leaves import Iota, Scalar
 from veles_lite.ops.narrow import ROUND_TO_BFLOAT16
 from veles_lite.ops.pooling import Pick, SelectPool
@@ -197,7 +197,7 @@ def _costs(graph: Graph, roots: set[Value], fuse: bool) -> dict[Value, _Cost]:
         costs[value] = cost
         if isinstance(node.op, Assemble):
             continue
-        is_mask = value.size == 1 or (value.dtype != FLOAT and cost.work <= _CHEAP and not cost.reads)
+        is_mask = value.size == 1 or (value.dtype.kind != "f" and cost.work <= _CHEAP and not cost.reads)
         crossing = any(user.scope.on_host != node.scope.on_host for user in graph.users[value])
         fuses = (fuse or is_sealed(node.scope)) and not node.scope.on_host
         at_a_seal = any(is_seal_between(node.scope, user.scope) for user in graph.users[value])

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
 
+from numpy.typing import DTypeLike
+
 from veles_lite.compiler.graph import Graph, copied
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.ops.convolution import Conv, WeightGradient
@@ -19,11 +21,9 @@ from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.slicing import Assemble
 from veles_lite.ops.views import View
 
-_Product = Conv | WeightGradient | MatMul
 
-
-def round_to_bfloat16(graph: Graph) -> Graph:
-    products = [node for node in graph.nodes if isinstance(node.op, _Product)]
+def round_to_bfloat16(graph: Graph, dtype: DTypeLike) -> Graph:
+    products = [node for node in graph.nodes if _is_rounded(node, dtype)]
     operands = {source for node in products for value in node.inputs[:2] for source in _sources(value)}
     # All their users see these rounded, so that no kernel stores them twice.
     stored = {value for value in operands if isinstance(value.node.op, Elementwise)}
@@ -31,11 +31,16 @@ def round_to_bfloat16(graph: Graph) -> Graph:
     return _rounded(graph, ROUND_TO_BFLOAT16, {*products}, stored)
 
 
-def round_to_tf32(graph: Graph, *, on_gpu: bool) -> Graph:
+def round_to_tf32(graph: Graph, dtype: DTypeLike, *, on_gpu: bool) -> Graph:
     """A GPU's tiled kernel rounds as it loads, which leaves only depthwise convolutions to this pass."""
-    products = (node for node in graph.nodes if isinstance(node.op, _Product))
+    products = (node for node in graph.nodes if _is_rounded(node, dtype))
     rest = {node for node in products if not on_gpu or node.scope.on_host or _is_depthwise(node)}
     return _rounded(graph, ROUND_TO_TF32, rest, set())
+
+
+def _is_rounded(node: Node, dtype: DTypeLike) -> bool:
+    """Only products in the trace's own float type are. Those of integers, and of doubles beside floats, stay exact."""
+    return isinstance(node.op, Conv | WeightGradient | MatMul) and node.outputs[0].dtype == dtype
 
 
 def _is_depthwise(node: Node) -> bool:

@@ -53,7 +53,7 @@ class Target:
     """How many arrays a kernel can take. OpenCL promises 1024 bytes of arguments."""
     free: tuple[int, ...] = ()
     """The markers of the sizes that the program at hand leaves free. See kernels/free_sizes.py."""
-    types: frozenset[str] = ALL_TYPES
+    types: frozenset[str] = field(default_factory=lambda: ALL_TYPES)
     """The names of the types that its kernels can compute in."""
     dtype: np.dtype[Any] = _FLOAT32
     """What the kernel at hand has in the place of floats."""
@@ -207,9 +207,9 @@ class KernelDevice(Device, ABC):
         self.upload(buffer, values)
         return buffer
 
-    def staging(self, count: int) -> Values:
-        """So many floats of host memory, which copies reach fastest. An upload from there may still be under way."""
-        return np.empty(count, np.float32)
+    def staging(self, count: int, dtype: DTypeLike = np.float32) -> Values:
+        """So many numbers of host memory, which copies reach fastest. An upload from there may still be under way."""
+        return np.empty(count, dtype)
 
     def start_download(self, buffer: Buffer, values: Values) -> Callable[[], None]:
         """Queue a copy into staging memory. Calling the result waits for it, and not for what was queued after it."""
@@ -302,6 +302,10 @@ class NeedsOpenCLError(DeviceError):
 
     def __str__(self) -> str:
         return f"{super().__str__()} The cpu device can't run that. Use the device auto or opencl."
+
+
+class MissingTypeError(DeviceError):
+    """A kernel needs a type that isn't among its target's `types`."""
 
 
 class StaleBinaryError(DeviceError):

@@ -13,6 +13,7 @@ import pyopencl as cl
 from veles_lite.array import Values
 from veles_lite.devices import pocl
 from veles_lite.devices.device import (
+    ALL_TYPES,
     LAUNCHES_AHEAD,
     Buffer,
     Candidate,
@@ -75,6 +76,13 @@ def _vector_width(device: cl.Device) -> int:
     return min(widest, max(4, device.native_vector_width_float))
 
 
+def _types(device: cl.Device) -> frozenset[str]:
+    extensions = device.extensions.split()
+    if device.profile != "FULL_PROFILE" and "cles_khr_int64" not in extensions:
+        return ALL_TYPES - {"float64", "int64", "uint64"}
+    return ALL_TYPES if "cl_khr_fp64" in extensions else ALL_TYPES - {"float64"}
+
+
 def _drain(queue: cl.CommandQueue, in_flight: dict[int, object]) -> None:
     with suppress(cl.Error, DeviceError):
         _FORKS.check()
@@ -104,6 +112,7 @@ class OpenCLDevice(KernelDevice):
             local_memory=device.local_mem_size,
             largest_buffer=device.max_mem_alloc_size,
             argument_limit=min(device.max_parameter_size // 8, 512),
+            types=_types(device),
         )
         self._last_built: tuple[bytes, cl.Program] | None = None
         self._queued = 0

@@ -86,6 +86,6 @@ def _words_in(dtype: DType) -> dict[str, str]:
         words |= {name: f"WIDE_{name}" if name.isupper() else f"wide_{name}" for name in on_ints}
     if dtype.kind == "f":
         words |= {"hyperbolic": "tanh", "fmaxf": "fmax"}
-        words |= {name: name + own.suffix for name in ("logistic", "sum_of_lanes")}
+        words |= {name: name + own.suffix for name in ("logistic", "sum_of_lanes", "load_row_bfloat16")}
         words |= {f"FLT_{name}": f"DBL_{name}" for name in ("MAX", "MIN", "EPSILON")}
     return words

@@ -6,10 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from veles_lite.array import Array, Layout
-from veles_lite.devices.device import Buffer, Kernel, KernelDevice, NeedsOpenCLError, Target
+from veles_lite.devices.device import (
+    ALL_TYPES,
+    Buffer,
+    Kernel,
+    KernelDevice,
+    MissingTypeError,
+    NeedsOpenCLError,
+    Target,
+)
 from veles_lite.errors import BadFormatError, DeviceError, GraphError
 from veles_lite.kernels.launch import Counter, Grid, Launch, PackLaunch, floor_power_of_two
-from veles_lite.kernels.source import kernel_source
+from veles_lite.kernels.pointers import checked
+from veles_lite.kernels.source import is_built_in, kernel_source, wide_types_in
 
 Submit = Callable[[tuple[object, ...]], None]
 
@@ -172,7 +181,23 @@ class Program:
         self.target, self.launches = target, list(self._describe(target))
         for launch in self.launches:
             self._check_arguments(launch)
-        self.sources = [(kernel_source(launch, self.device.backend, target), launch.name) for launch in self.launches]
+        self.sources = []
+        for place, given in enumerate(self.launches):
+            source = kernel_source(given, self.device.backend, target)
+            launch = self.launches[place] = checked(given, source, target, is_built_in=is_built_in(given))
+            if launch is not given:
+                source = kernel_source(launch, self.device.backend, target)
+            if target.types != ALL_TYPES:
+                self._require_types(launch, source)
+            self.sources.append((source, launch.name))
+
+    def _require_types(self, launch: Launch, source: str) -> None:
+        needed = {array.device_dtype.name for array in launch.arrays if array} | wide_types_in(source)
+        if missing := (needed & ALL_TYPES) - self.target.types:
+            raise MissingTypeError(
+                f"it computes in {min(missing)}, which {self.device.name} lacks. "
+                "Use the device auto or cpu, or a type of 32 bits."
+            )
 
     def _load_kernels(self) -> int | None:
         """If some can't run in the work-groups that they ask for, the limit to plan with next."""

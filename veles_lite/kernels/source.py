@@ -13,11 +13,12 @@ import veles_lite
 from veles_lite.devices.device import Backend, Target
 from veles_lite.errors import DeviceError
 from veles_lite.kernels.launch import Include, Launch
-from veles_lite.kernels.number_types import FLOAT32, DType, number_type, retyped
+from veles_lite.kernels.number_types import DOUBLES, FLOAT32, LONGS, DType, number_type, retyped
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]+"(.+?)".*', re.MULTILINE)
 # These name each of their types, and so are the same for a launch of any type.
-_NEVER_RETYPED = {"prelude", "loops", "vectors", "narrow", "generated/lanes", "generated/long_quotient"}
+_NEVER_RETYPED = {"prelude", "loops", "vectors", "narrow", "generated/lanes"}
+_NEVER_RETYPED |= {"generated/long_quotient", "generated/double_powers"}
 _NEVER_RETYPED |= {"activations/squashing", "random/bits", "random/lanes"}
 _NEVER_RETYPED |= {f"numbers/{name}" for name in ("access", "unsigned", "longs", "doubles")}
 
@@ -45,6 +46,16 @@ def kernel_source(launch: Launch, backend: Backend, target: Target) -> str:
     arguments = ", ".join(f"_arguments[{index}]" for index in range(launch.argument_count))
     lines += [f'#line 1 "{Path(launch.file).name}"', f"ENTRY({launch.name}, {launch.argument_count}, ({arguments}))"]
     return "\n".join(lines) + "\n"
+
+
+def is_built_in(launch: Launch) -> bool:
+    return _find_built_in(launch.file, "opencl") is not None
+
+
+def wide_types_in(source: str) -> set[str]:
+    """The types of 64 bits that it has included vectors of."""
+    files = {"float64": DOUBLES, "int64": LONGS}
+    return {name for name, file in files.items() if f'#line 1 "{Path(file).name}"' in source}
 
 
 def _sizes(launch: Launch, backend: Backend) -> Iterable[tuple[str, object]]:

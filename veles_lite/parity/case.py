@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from veles_lite.devices.device import Device
+from veles_lite.devices.device import Device, KernelDevice
 from veles_lite.errors import VelesError
 from veles_lite.flow.unit import Unit
 from veles_lite.testing import Input, MismatchError, check_parity
@@ -26,10 +26,15 @@ class Case:
     make: Callable[[], Unit]
     inputs: dict[str, Input] = field(default_factory=dict)
     firings: int = 1
+    needs: frozenset[str] = frozenset()
+    """Types that some devices lack."""
 
     @property
     def unit(self) -> str:
         return type(self.make()).__name__
+
+    def can_run_on(self, device: Device) -> bool:
+        return not isinstance(device, KernelDevice) or self.needs <= device.target.types
 
     def check(self, device: Device) -> float:
         return check_parity(self.make, device, firings=self.firings, seed=0, **self.inputs)

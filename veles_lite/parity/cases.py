@@ -15,6 +15,7 @@ from veles_lite.flow.unit import Unit
 from veles_lite.parity.case import Case
 from veles_lite.parity.derivatives import DERIVATIVE_CASES
 from veles_lite.parity.fused import FusedLayers
+from veles_lite.parity.number_types import TYPE_CASES
 from veles_lite.parity.operations import OPERATION_CASES
 from veles_lite.parity.precisions import PRECISION_CASES
 from veles_lite.testing import Input
@@ -205,6 +206,7 @@ CASES = [
     *OPERATION_CASES,
     *DERIVATIVE_CASES,
     *PRECISION_CASES,
+    *TYPE_CASES,
     twice("ragged", (3, 5, 7), Dropout, 0.3),
     twice("both ways", (9, 3, 4, 2), RandomFlip, vertical=True),
     twice("uneven", (9, 5, 6, 3), RandomShift, (1, 3)),

@@ -32,6 +32,7 @@ def compilations():
     quick = [(workload, "float32", 90) for workload in [*WORKLOADS, "lstm-512"]]
     quick += [("large-conv", p, a) for p in ("tf32", "bfloat16") for a in (80, 90, 120)]
     quick += [("gpt", "tf32", 80), ("gpt", "bfloat16", 120)]
+    yield "cnn", "float64", 90
     for case in itertools.product([*ALL_NETS, "large-conv"], ["float32", "tf32", "bfloat16"], [75, 80, 90, 120]):
         if case[1:] not in [("tf32", 75), ("bfloat16", 75)]:
             yield pytest.param(*case, marks=[] if case in quick else [pytest.mark.sweep])

@@ -34,13 +34,13 @@ def quiet_numpy():
 @pytest.fixture
 def run(tmp_path):
     def run(device, text, inputs, shape, dtype, grid=1):
-        """What the kernel `test` writes. Arrays travel as ints, whatever they hold."""
+        """What the kernel `test` writes."""
         file = tmp_path / "test.cl"
         file.write_text(SCALAR_ACCESS + text)
-        reads = [Array(np.ascontiguousarray(values).view(np.int32)) for values in inputs]
-        result = Array(np.zeros(shape, dtype).view(np.int32))
+        reads = [Array(values) for values in inputs]
+        result = Array(np.zeros(shape, dtype))
         Program(device, lambda target: [Launch(file, grid=grid, reads=reads, updates=[result])]).run()
-        return result.read().view(dtype)
+        return result.read()
 
     return run
 

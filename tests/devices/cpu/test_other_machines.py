@@ -18,12 +18,14 @@ from veles_lite.benchmark import NETS
 from veles_lite.compiler import products
 from veles_lite.compiler.layouts import Dim
 from veles_lite.compiler.products.operands import Epilogue, Matrix, Words
+from veles_lite.devices.cpu import builtins
 from veles_lite.devices.cpu import toolchain as toolchains
 from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.devices.cpu.toolchain import Toolchain
 from veles_lite.flow.kernel_unit import launches_of
-from veles_lite.kernels.source import kernel_source
+from veles_lite.kernels.source import kernel_source, wide_types_in
 from veles_lite.parity.cases import CASES
+from veles_lite.parity.number_types import TYPE_CASES
 from veles_lite.transforms.free_function import FreeFunctions
 from veles_lite.units import load_dataset
 
@@ -195,6 +197,20 @@ def test_a_network_and_the_pool_link_for_other_systems(architecture, system, pro
     assert {*re.findall(r"veles_entry_\d+", kernels)} == {*map(toolchains.entry_name, range(len(sources)))}
     # A library for macOS links even if it names what no system has, and leaves that to be looked up.
     assert re.findall(r"flat-namespace +(\w+)", kernels) == ["_veles_work_item"] * (system == "darwin")
+
+
+@pytest.mark.parametrize(("architecture", "system", "processor", "form"), SYSTEMS)
+def test_kernels_in_other_types_link_for_other_systems(architecture, system, processor, form, tmp_path):
+    toolchain, device, sources = Toolchain(architecture, system, processor), open_device("cpu"), set()
+    device.target = replace(device.target, width=toolchain.width)
+    for case in TYPE_CASES[0], TYPE_CASES[4]:
+        unit = case.make()
+        unit.input = Array.zeros(case.inputs["input"])
+        sources |= sources_of(unit, device)
+    assert {name for source in sources for name in wide_types_in(source)} == {"float64", "int64"}
+    kernels = listing(toolchain.build_kernels([*sources]), tmp_path)
+    assert form in kernels
+    assert {*re.findall(r"flat-namespace +_(\w+)", kernels)} <= {"veles_work_item", *builtins.LIBM}
 
 
 def test_windows_has_every_function_that_kernels_may_import():

@@ -92,7 +92,8 @@ def _strides(name: str, layout: Layout, free: Markers) -> dict[str, int | str]:
 def _tiling(target: Target, rows: int, dim: int) -> dict[str, int]:
     """Rows are padded to a multiple of GRAIN. Long ones take one vector, so that they fit a thread's stack."""
     if target.shapes == "gpu":
-        return {"TILE": 2, "TILE_VECTORS": 1, "BLOCK": 2, "GRAIN": 2, "IN_REGISTERS": dim <= _LARGEST_HEAD_IN_REGISTERS}
+        fits = dim * target.dtype.itemsize <= 4 * _LARGEST_HEAD_IN_REGISTERS
+        return {"TILE": 2, "TILE_VECTORS": 1, "BLOCK": 2, "GRAIN": 2, "IN_REGISTERS": fits}
     vectors = 2 if rows > target.width and dim <= 256 else 1
     tile = min(8, registers(target) // 2 // vectors)
     return {"TILE": tile, "TILE_VECTORS": vectors, "BLOCK": 64, "GRAIN": max(tile, target.width), "IN_REGISTERS": False}

@@ -102,7 +102,8 @@ def _in_bands(target: Target, launch: Launch, weights: Matrix, memory: Shape) ->
 def _resident(target: Target, launch: Launch, weights: Matrix, batch: int) -> Launch | None:
     limit = min(target.group_limit // 32 * 32, _MOST_RESIDENT_ITEMS)
     splits = min(limit // weights.columns, ceil_div(weights.rows, _SHORTEST_SPAN))
-    if not splits or (span := round_up(ceil_div(weights.rows, splits), 4)) > _MOST_RESIDENT_WEIGHTS:
+    most = _MOST_RESIDENT_WEIGHTS * 4 // target.dtype.itemsize
+    if not splits or (span := round_up(ceil_div(weights.rows, splits), 4)) > most:
         return None
     steps = {"K_STEP": weights.down.stride, "COLUMN_STEP": weights.across.stride}
     launch = _scheduled(launch, "resident", [weights.values], SPLITS=splits, SPAN=span, **steps)

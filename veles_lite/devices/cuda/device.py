@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
+from numpy.typing import DTypeLike
 
 from veles_lite.array import Values
 from veles_lite.devices.cuda import FORKS, nvrtc
@@ -131,12 +132,13 @@ class CUDADevice(KernelDevice):
                     f"{self.name} has no room for {size:,} more bytes. Use a smaller batch, layer or data set."
                 ) from None
 
-    def staging(self, count: int) -> Values:
+    def staging(self, count: int, dtype: DTypeLike = np.float32) -> Values:
+        size = count * np.dtype(dtype).itemsize
         with self.active():
-            pinned = Owned(call("cuMemAllocHost", 4 * count), "cuMemFreeHost")
-        memory: Any = (ctypes.c_float * count).from_address(int(pinned))
+            pinned = Owned(call("cuMemAllocHost", size), "cuMemFreeHost")
+        memory: Any = (ctypes.c_char * size).from_address(int(pinned))
         memory.owner = pinned
-        return np.frombuffer(memory, np.float32)
+        return np.frombuffer(memory, dtype)
 
     def upload(self, buffer: Buffer, values: Values) -> None:
         if values.size:

@@ -95,14 +95,14 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
         target, words, _MANY_ROWS if any_rows else rows, columns, _TALLEST if any_rows else rows, only
     )
     lanes = vectors * target.width
-    panels = ceil_div(columns, lanes)
+    panels, itemsize = ceil_div(columns, lanes), target.dtype.itemsize
     if packed:
         require_fixed(free, right.rows, right.columns, *right.stack.starts)
         packing = Packing(right.across, lanes, ((1, 0), (1, 0), right.down), start=right.stack.offset)
         weights, right = right.values, replace(right, values=Array.temporary([packing.size], target.dtype))
         yield packing.pack(target, weights, right.values, pairs=words != right.words)
     in_place = rows <= tile_rows and not (packed or right.transposed or op.ragged == "k")
-    piece = _STREAMS if in_place else even_bands(k_size, 3 * L1_FLOATS // 4 // lanes, target.width)
+    piece = _STREAMS if in_place else even_bands(k_size, 3 * L1_FLOATS // (itemsize * lanes), target.width)
     # Each band stages the panels anew, so bands are as tall as keeping the cores busy allows.
     cores, least = (_CORES_FOR_TOTALS, _ROWS_FOR_TOTALS) if epilogue.totals else (target.cores, 1)
     per_core = ceil_div(rows, ceil_div(cores, panels * problems))
@@ -111,7 +111,7 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
     is_sliced = k_size > piece or is_free(left.columns, free)
     bands, floats = problems * ceil_div(rows, band), (piece + (band if is_sliced else tile_rows)) * lanes
     floats = band * lanes if packed else floats  # it stages nothing
-    block = 1 if packed else _block(target, bands, panels, _WARM_FLOATS // floats)
+    block = 1 if packed else _block(target, bands, panels, 4 * _WARM_FLOATS // (itemsize * floats))
     constants = matmul_constants(left, right, epilogue, op, free) | {"TARGET": (1, 1, "FILTERS"), "SLICE": piece}
     constants["WHOLE_PANELS"] = not is_free(right.columns, free) and columns % lanes == 0
     constants |= {"TILE_ROWS": tile_rows, "TILE_VECTORS": vectors, "ANY_ROWS": any_rows}

@@ -138,6 +138,7 @@ def _launches(
     samples: Samples,
 ) -> Iterator[Launch]:
     limits = target.group_limit, target.local_memory
+    product = replace(product, registers_each=target.dtype.itemsize // 4)
     tiling = best_tiling(product, *limits, target.has_tensor_cores * (1 + (target.precision == "bfloat16")))
     constants, includes = constants | {"IN_TF32": target.precision == "tf32"}, epilogue.includes
     sums = product.problems * product.rows * product.columns

@@ -46,6 +46,8 @@ class Product:
     right: Side
     window: int = 1
     """So many neighbouring rows must end up in one work-item."""
+    registers_each: int = 1
+    """Of one number."""
 
 
 @dataclass(frozen=True)
@@ -96,9 +98,10 @@ class Tiling:
     @property
     def registers(self) -> int:
         # Each run in flight also holds on to the part of its address that doesn't change.
-        in_flight = sum(turns * (run + max(3, side.cost // 4)) for side, run, turns in self.fetches())
+        each = self.product.registers_each
+        in_flight = sum(turns * (each * run + max(3, side.cost // 4)) for side, run, turns in self.fetches())
         operands = self.tile_rows * (2 if self.tensor_words else 1) + self.tile_columns
-        return self.tile_rows * self.tile_columns + operands + in_flight + 24
+        return each * (self.tile_rows * self.tile_columns + operands) + in_flight + 24
 
     def cycles(self) -> float:
         product, sums = self.product, self.tile_rows * self.tile_columns

@@ -44,6 +44,7 @@ nav:
       - scaling.md
       - own-layers.md
       - functions.md
+      - algebra.md
       - debugging.md
       - writing-a-unit.md
       - other-frameworks.md

@@ -35,7 +35,7 @@ MEMBERS = {
     "Tensor": "gradient parts",
     "OpsUnit": "output",
     "Value": "shape dtype ndim size T mT reshape transpose swapaxes squeeze astype clip sum mean max min var std prod "
-    "any all argmax argmin",
+    "any all argmax argmin real imag conj",
     "Layer": "RUNNING device input output frozen output_shape output_lengths numpy_forward numpy_backward "
     "forward_launches backward_launches input_gradient live dtype parameters freeze tune __call__ one backward twin "
     "forward parameter add_loss",
@@ -104,7 +104,7 @@ def printed_fields(folder):
 
 
 def lines():
-    for module in (veles_lite, ops, units, veles_lite.testing, veles_lite.estimators):
+    for module in (veles_lite, ops, ops.fft, ops.linalg, units, veles_lite.testing, veles_lite.estimators):
         for name in module.__all__:
             item = getattr(module, name)
             function = item.__init__ if isinstance(item, type) else item

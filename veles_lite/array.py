@@ -46,15 +46,16 @@ class Tracing(Protocol):
 TRACE: ContextVar[Tracing | None] = ContextVar("trace", default=None)
 
 
-def as_numbers(values: ArrayLike, what: str) -> Values:
+def as_numbers(values: ArrayLike, what: str, *, complex_too: bool = False) -> Values:
     try:
         array = np.asarray(values)
     except ValueError:
         raise BadFormatError(
             f"{what} must be rectangular, but its rows differ in length. If they are sequences, pass Sequences(...)."
         ) from None
-    if array.dtype.kind not in "biuf":
-        raise BadFormatError(f"{what} must hold numbers, not {array.dtype.name}.")
+    if array.dtype.kind not in "biuf" and not (complex_too and array.dtype.kind == "c"):
+        real = "real " if array.dtype.kind == "c" else ""
+        raise BadFormatError(f"{what} must hold {real}numbers, not {array.dtype.name}.")
     return array
 
 
@@ -170,7 +171,7 @@ class Array(Arithmetic):
         """Set all values from a copy of these."""
         if (trace := TRACE.get()) is not None and trace.takes_write(self, values):
             return
-        values = as_numbers(values, "An Array")
+        values = as_numbers(values, "An Array", complex_too=True)
         if self._shape is None:
             self.allocate(values.shape, values.dtype.newbyteorder("="))
         elif self.takes_any_rows and values.ndim == self.ndim and values.shape[1:] == self._shape[1:]:
@@ -180,10 +181,9 @@ class Array(Arithmetic):
         if self.is_constant:
             raise BadFormatError("this array is constant, so it can't be written.")
         self._require_values()
-        if values.dtype.kind == "f" and self.dtype.kind != "f":
-            raise BadFormatError(f"{values.dtype.name} values don't fit an array of {self.dtype.name}.")
+        self.require_kind(values.dtype)
         own = values.astype(self.dtype, order="C")
-        if self.dtype.kind != "f" and values.dtype != self.dtype and np.count_nonzero(own != values):
+        if self.dtype.kind in "biu" and values.dtype != self.dtype and np.count_nonzero(own != values):
             raise BadFormatError(f"some of the values are out of the range of {self.dtype.name}.")
         self.hold(own)
         self.host_writes += 1
@@ -243,6 +243,11 @@ class Array(Arithmetic):
     @property
     def traced_shape(self) -> Shape:
         return self.shape
+
+    def require_kind(self, dtype: np.dtype[Any]) -> None:
+        """Refuses values that would lose their fractions or their imaginary parts."""
+        if dtype.kind in "fc" and self.dtype.kind not in (dtype.kind, "c"):
+            raise BadFormatError(f"{dtype.name} values don't fit an array of {self.dtype.name}.")
 
     def as_operand(self) -> Any:
         trace = TRACE.get()
@@ -397,10 +402,11 @@ class Array(Arithmetic):
     def _lay_out(self, shape: Shape | None, dtype: np.dtype[Any]) -> None:
         """The values go. Buffers stay while they are large enough, so that a smaller batch takes no more memory."""
         count = 0 if shape is None else math.prod(shape)
-        if shape is not None and count > MAX_ELEMENTS:
+        most = MAX_ELEMENTS // 2 if dtype.kind == "c" else MAX_ELEMENTS  # kernels count both parts
+        if shape is not None and count > most:
             raise BadFormatError(
                 f"a {shape_text(shape)} array has {count:,} elements, and the limit is "
-                f"{MAX_ELEMENTS:,}. Use a smaller batch or a smaller layer."
+                f"{most:,}. Use a smaller batch or a smaller layer."
             )
         Array.reshapings[0] += self._shape is not None
         self._shape, self.dtype = self.layout = shape, dtype

@@ -168,7 +168,7 @@ def require_agreement(ours: Any, theirs: Any, tolerance: float, peer: str) -> No
     ours, theirs = np.asarray(ours), np.asarray(theirs)
     if ours.shape != theirs.shape:
         raise DisagreementError(f"Our answer has the shape {ours.shape}, and that of {peer} has {theirs.shape}.")
-    if theirs.dtype.kind != "f":
+    if theirs.dtype.kind not in "fc":
         if not np.array_equal(ours, theirs):
             raise DisagreementError(f"Our answer is {ours}, and that of {peer} is {theirs}.")
         return

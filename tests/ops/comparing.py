@@ -7,6 +7,7 @@ from tests.backends import open_backend
 from veles_lite import grad, jit, ops
 
 BACKENDS = ["numpy", "cpu", "cuda", pytest.param("opencl", marks=pytest.mark.slow)]
+OTHER_SHAPES = [pytest.param(one, marks=pytest.mark.slow) for one in ("opencl-gpu", "cpu-width4", "opencl-width8")]
 
 
 def normal(*shape, dtype=np.float32, seed=0):

@@ -129,6 +129,8 @@ class _Recorder:
                 return item
             case int() | np.integer():
                 return int(item)
+            case complex() | np.ndarray() | np.generic() if np.iscomplexobj(item):
+                return {"complex": [*map(self.encoded, (item.real, item.imag))]}
             case np.ndarray() | np.generic():
                 return self._constant(np.asarray(item))
             case float():

@@ -17,6 +17,7 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
 from veles_lite.ops import Value
 from veles_lite.ops.cost import require_affordable
+from veles_lite.ops.dtypes import complex_type
 from veles_lite.ops.graph import ancestors
 from veles_lite.ops.sizes import time_axes
 from veles_lite.ops.symbolic import Formula
@@ -125,6 +126,7 @@ class _Player:
             "formula": lambda: Formula(content[0], *map(self._decoded, content[1:])),
             "constant": lambda: self._constants[content[0]].reshape(content[1]),
             "float": lambda: float(content),
+            "complex": lambda: _complex(*map(self._decoded, content)),
             "slice": lambda: slice(*map(self._decoded, content)),
             "ellipsis": lambda: Ellipsis,
             "dict": lambda: {key: self._decoded(part) for key, part in content.items()},
@@ -138,7 +140,7 @@ class _Player:
 
 
 def _operations(layers: Mapping[str, Layer]) -> dict[str, Callable[..., Any]]:
-    operations = {name: getattr(ops, name) for name in ops.RECORDED if not isinstance(getattr(ops, name), type)}
+    operations = {**ops.RECORDED}
     operations |= {"index": Value.__getitem__, "with_shape": _with_shape, "parameter": _parameter, "call": _call}
     operations |= {transform.__name__: partial(_transformed, transform) for transform in _TRANSFORMS}
     operations |= {"draw": _draw, "custom_vjp": _custom_vjp, "functional_call": call_with_weights}
@@ -167,6 +169,12 @@ def _custom_vjp(function: Any, fwd: Any, bwd: Any, arguments: Any, nondiff_argnu
     custom = custom_vjp(function, nondiff_argnums)
     custom.defvjp(fwd, bwd)
     return custom(*arguments)
+
+
+def _complex(real: float | Values, imaginary: float | Values) -> complex | Values:
+    numbers = np.stack([real, imaginary], -1)
+    numbers = numbers.view(complex_type(numbers.dtype))[..., 0]
+    return numbers.item() if isinstance(real, float) else numbers
 
 
 def _never_called(*arguments: object, **keywords: object) -> NoReturn:

@@ -10,6 +10,7 @@ from functools import partial
 
 from veles_lite import limits
 from veles_lite.array import Array
+from veles_lite.compiler.complex_numbers import split_complex, viewed_as
 from veles_lite.compiler.control.histories import keep_histories
 from veles_lite.compiler.control.inlining import inlined
 from veles_lite.compiler.control.lifting import lift_products
@@ -62,8 +63,11 @@ class HostStep:
         return [*self._inputs.values(), *self._outputs]
 
     def run(self) -> None:
-        results = self._interpreter({value: array.peek() for value, array in self._inputs.items()})
-        for array, values in zip(self._outputs, results, strict=True):
+        results = self._interpreter(
+            {value: viewed_as(array.peek(), value.dtype) for value, array in self._inputs.items()}
+        )
+        for array, result in zip(self._outputs, results, strict=True):
+            values = viewed_as(result, array.dtype)
             # A view of another array's values can be held too, since those never change.
             if array.is_temporary:
                 array.hold(values.reshape(array.shape))
@@ -81,6 +85,8 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         if isinstance(node.op, Parameter):
             with blame(node.scope.owner) if node.scope.owner else nullcontext():
                 raise BadFormatError(node.op.why_unavailable)
+    if target is not None:
+        graph = split_complex(graph, target)
     if has_loops and target is not None:
         graph = prune(lift_products(graph, target)) if fuse else graph
         graph = keep_histories(graph, partial(moves_pointers, device=options.device))

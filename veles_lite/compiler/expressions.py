@@ -18,6 +18,7 @@ from veles_lite.kernels.free_sizes import size_code
 from veles_lite.kernels.launch import Include
 from veles_lite.kernels.number_types import BFLOAT16_BITS, mask, number_type
 from veles_lite.kernels.source import literal
+from veles_lite.ops.dtypes import real_type
 from veles_lite.ops.elementwise import Elementwise, Foreign
 from veles_lite.ops.graph import BOOL, INT, DType, Value
 from veles_lite.ops.leaves import Iota, Scalar
@@ -99,7 +100,7 @@ class Expression:
     def pointer(self, array: Array, dtype: DType, *, writes: bool = False) -> str:
         (self._stored if writes else self._loaded).add(array)
         stored = self.types.setdefault(array, array.dtype if array.dtype == BFLOAT16_BITS else dtype)
-        held = array.device_dtype
+        held = real_type(array.device_dtype)
         assert (held.itemsize, held.kind == "f") == (stored.itemsize, stored.kind == "f"), (array, dtype)
         self._include(*number_type(stored).files)
         return self._arguments.setdefault(array, f"{self.POINTER}{len(self._arguments)}")

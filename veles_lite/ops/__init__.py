@@ -1,6 +1,5 @@
 """The operations that a `forward` is written in. They take numpy's names, broadcasting and type promotion."""
 
-import inspect
 import math
 import sys
 
@@ -11,6 +10,7 @@ from veles_lite.ops.control.loops import scan
 from veles_lite.ops.control.repeating import while_loop
 from veles_lite.ops.masks import masked
 from veles_lite.ops.symbolic import Symbolic
+from veles_lite.ops import fft, linalg
 from veles_lite.ops.assembly import concatenate, pad, repeat, roll, stack, tile
 from veles_lite.ops.attending import attention
 from veles_lite.ops.contraction import einsum
@@ -22,6 +22,7 @@ from veles_lite.ops.elementwise import (
     logical_not, logical_or, maximum, minimum, multiply, negative, not_equal, power, remainder, round, sigmoid, sign,
     sin, softplus, sqrt, square, subtract, tanh, where,
 )  # fmt: skip
+from veles_lite.ops.elementwise import angle, conj, imag, real
 from veles_lite.ops.gathering import scatter_add, take, take_along_axis
 from veles_lite.ops.graph import Methods, Value
 from veles_lite.ops.indexing import index
@@ -31,7 +32,7 @@ from veles_lite.ops.pooling import avg_pool, depool, max_pool
 from veles_lite.ops.printing import print
 from veles_lite.ops.products import matmul
 from veles_lite.ops.random import normal, uniform
-from veles_lite.ops.recording import watched
+from veles_lite.ops.recording import watch_all, watched
 from veles_lite.ops.reductions import all, any, argmax, argmin, logsumexp, max, mean, min, prod, std, sum, var
 from veles_lite.ops.sequences import lengths, padded, with_lengths
 from veles_lite.ops.slicing import flip, split
@@ -44,6 +45,7 @@ concat, permute_dims, pow = concatenate, transpose, power
 bool, float32, float64 = np.bool_, np.float32, np.float64
 int8, int16, int32, int64 = np.int8, np.int16, np.int32, np.int64
 uint8, uint16, uint32, uint64 = np.uint8, np.uint16, np.uint32, np.uint64
+complex64, complex128 = np.complex64, np.complex128
 inf, nan, pi, newaxis = math.inf, math.nan, math.pi, None
 
 __all__ = [
@@ -51,6 +53,7 @@ __all__ = [
     "abs",
     "add",
     "all",
+    "angle",
     "any",
     "arange",
     "argmax",
@@ -66,9 +69,12 @@ __all__ = [
     "broadcast_to",
     "ceil",
     "clip",
+    "complex64",
+    "complex128",
     "concat",
     "concatenate",
     "cond",
+    "conj",
     "conv",
     "conv_transpose",
     "cos",
@@ -80,6 +86,7 @@ __all__ = [
     "exp",
     "expand_dims",
     "expm1",
+    "fft",
     "flip",
     "float32",
     "float64",
@@ -88,6 +95,7 @@ __all__ = [
     "full",
     "greater",
     "greater_equal",
+    "imag",
     "inf",
     "int8",
     "int16",
@@ -100,6 +108,7 @@ __all__ = [
     "lengths",
     "less",
     "less_equal",
+    "linalg",
     "log",
     "log1p",
     "log_softmax",
@@ -131,6 +140,7 @@ __all__ = [
     "power",
     "print",
     "prod",
+    "real",
     "remainder",
     "repeat",
     "reshape",
@@ -171,8 +181,7 @@ __all__ = [
     "zeros_like",
 ]  # fmt: skip
 
-RECORDED = [name for name in __all__ if name != "print"]
-"""What a snapshot may hold calls of."""
-globals().update({name: watched(name, item) for name in RECORDED if inspect.isfunction(item := globals()[name])})
+RECORDED = watch_all(sys.modules[__name__], unless="print") | watch_all(fft, "fft.") | watch_all(linalg, "linalg.")
+"""The functions that a snapshot may hold calls of, by name."""
 Value.methods = Methods(sys.modules[__name__], watched("index", index), evaluate, masked)
 Symbolic.namespace = sys.modules[__name__]

@@ -48,7 +48,7 @@ def gradients(seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Value]) -> 
 
 def pulled_back(function: Callable[..., Gradients], inputs: Sequence[Value], dys: Gradients) -> Gradients:
     """The gradients of a function's inputs, from those of its results."""
-    variables = [named(x, "variable") if x.dtype.kind == "f" else x for x in inputs]
+    variables = [named(x, "variable") if x.dtype.kind in "fc" else x for x in inputs]
     pairs = zip(function(*variables), dys, strict=False)
     return gradients([(y, dy) for y, dy in pairs if y is not None and dy is not None], variables)
 
@@ -66,16 +66,16 @@ def _terms(node: Node, dys: Gradients, wanted: Sequence[bool]) -> Gradients:
 
 def _between(inputs: Sequence[Value], outputs: Sequence[Value]) -> tuple[list[Node], set[Value]]:
     """The nodes through which floats lead from the inputs to the outputs, in order, and the values on the way."""
-    reached, nodes, waiting = {value for value in inputs if value.dtype.kind == "f"}, set[Node](), [*outputs]
+    reached, nodes, waiting = {value for value in inputs if value.dtype.kind in "fc"}, set[Node](), [*outputs]
     ends, oldest = set(inputs), min((value.node.serial for value in inputs), default=0)
     while waiting:
         value = waiting.pop()
-        if value.node.serial > oldest and value not in ends and value.dtype.kind == "f" and value.node not in nodes:
+        if value.node.serial > oldest and value not in ends and value.dtype.kind in "fc" and value.node not in nodes:
             nodes.add(value.node)
             waiting += value.node.op.sources(value.node)
     needed = []
     for node in sorted(nodes, key=lambda node: node.serial):
         if any(source in reached for source in node.op.sources(node)):
-            reached.update(value for value in node.outputs if value.dtype.kind == "f")
+            reached.update(value for value in node.outputs if value.dtype.kind in "fc")
             needed.append(node)
     return needed, reached

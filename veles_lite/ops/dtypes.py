@@ -19,15 +19,27 @@ LONG: DType = np.dtype(np.int64)
 def value_type(dtype: DTypeLike) -> DType:
     """The type of the values that an array of this type gives. float16 is widened."""
     given = np.dtype(dtype)
-    if given.kind not in "biuf" or given.itemsize > 8:
-        raise BadFormatError(f"values are bool, integers of 8 to 64 bits, float32 or float64, not {given.name}.")
+    if given.kind not in "biufc" or real_type(given).itemsize > 8:
+        raise BadFormatError(f"values are bool, integers or floats of up to 64 bits, or complex, not {given.name}.")
     return FLOAT if given.char == "e" else np.dtype(f"{given.kind}{given.itemsize}")
 
 
 def traced_type(dtype: DTypeLike) -> DType:
     """As `value_type`, for a value of the trace that is under way. In precision "float64", all floats are that."""
     wanted, context = value_type(dtype), CONTEXT.get()
-    return wanted if context is None or wanted.kind != "f" else context.float_type(wanted)
+    if context is None or wanted.kind not in "fc":
+        return wanted
+    return context.float_type(wanted) if wanted.kind == "f" else complex_type(context.float_type(real_type(wanted)))
+
+
+def real_type(dtype: DType) -> DType:
+    """Of a complex type's parts. Any other type is its own."""
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+
+
+def complex_type(dtype: DType) -> DType:
+    """The one whose parts have this float type."""
+    return np.promote_types(dtype, np.complex64)
 
 
 def weak_float() -> DType:

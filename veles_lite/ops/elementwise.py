@@ -15,8 +15,20 @@ from veles_lite import bits
 from veles_lite.array import Values, as_numbers
 from veles_lite.errors import BadFormatError
 from veles_lite.kernels.launch import Include
-from veles_lite.ops.dtypes import DOUBLE, LONG, common_type, fits, traced_type, weak_float
-from veles_lite.ops.graph import BOOL, FLOAT, INT, DType, Gradients, Node, Operand, Operation, Value, emit
+from veles_lite.ops.dtypes import DOUBLE, LONG, common_type, complex_type, fits, real_type, traced_type, weak_float
+from veles_lite.ops.graph import (
+    BOOL,
+    FLOAT,
+    INT,
+    DType,
+    Gradients,
+    Node,
+    Operand,
+    Operation,
+    Value,
+    complex_refusal,
+    emit,
+)
 from veles_lite.ops.leaves import as_value, as_weak, constant, is_weak, number_of, scalar
 from veles_lite.ops.numbers import Varying
 from veles_lite.ops.sizes import broadcast_shapes
@@ -27,6 +39,9 @@ Rule = Callable[..., Gradients]
 Unary = Callable[[Operand], Value]
 Binary = Callable[[Operand, Operand], Value]
 _ROUNDINGS = ("floor", "ceil", "round")
+# These are in compiler/complex_arithmetic.py.
+_COMPLEX = {"add", "subtract", "multiply", "divide", "negative", "exp", "log", "sqrt", "power", "sin", "cos", "where"}
+_COMPLEX |= {"equal", "not_equal", "real", "imag", "conj", "modulus", "to_complex64", "to_complex128"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +53,10 @@ class Elementwise(Operation):
     rule: Rule | None = field(default=None, compare=False, repr=False)
 
     SPREADS = True
+
+    def require_complex(self, dtype: DType) -> None:
+        if self.name not in _COMPLEX:
+            raise complex_refusal(self.name, dtype)
 
     def compute(self, node: Node, *inputs: Values) -> Any:
         return self.function(*inputs)
@@ -63,6 +82,9 @@ def promote(*operands: Operand, least: DType = BOOL) -> list[Value]:
     """In their common type, which is a float if `least` is. Numbers and numpy's constants are weak: see dtypes.py."""
     given = [x if is_weak(x) or _is_weak_constant(x) else as_value(x) for x in operands]
     types = [x.dtype for x in given if isinstance(x, Value) and not x.weak]
+    if any(map(_is_weak_complex, given)):
+        inexact = [dtype for dtype in types if dtype.kind in "fc"]
+        types.append(complex_type(inexact[0] if inexact else weak_float()))
     if not any(dtype.kind in "fc" for dtype in types) and (least.kind == "f" or any(map(_is_weak_float, given))):
         dtype = weak_float()
         return [x if isinstance(x, Value) and x.dtype == dtype else as_weak(_converted(x, dtype)) for x in given]
@@ -77,12 +99,16 @@ def as_float(x: Operand) -> Value:
     return promote(x, least=FLOAT)[0]
 
 
-def _is_weak_constant(x: object) -> bool:
-    return type(x) in (np.ndarray, np.float64, np.int64) and x.dtype in (DOUBLE, LONG)  # type: ignore[attr-defined]
+def _is_weak_constant(x: Any) -> bool:
+    return type(x) in (np.ndarray, np.float64, np.int64, np.complex128) and x.dtype in (DOUBLE, LONG, np.complex128)
 
 
 def _is_weak_float(x: Any) -> bool:
     return x.weak if isinstance(x, Value) else isinstance(x, float) or (not is_weak(x) and x.dtype == DOUBLE)
+
+
+def _is_weak_complex(x: Any) -> bool:
+    return isinstance(x, complex) or (type(x) is np.ndarray and x.dtype.kind == "c")
 
 
 def _integer_type(x: Any, beside: DType) -> DType:
@@ -108,7 +134,9 @@ def _function(
 
     def apply(*operands: Operand) -> Value:
         inputs = promote(*operands, least=FLOAT if takes == "f" else BOOL)
-        if inputs[0].dtype.kind not in takes:
+        if inputs[0].dtype.kind == "c":
+            op.require_complex(inputs[0].dtype)
+        elif inputs[0].dtype.kind not in takes:
             raise BadFormatError(f"{name} doesn't take {inputs[0].dtype.name}. Convert the values with astype.")
         return inputs[0] if name in _ROUNDINGS and inputs[0].dtype.kind != "f" else op(inputs, gives)
 
@@ -135,6 +163,10 @@ def _erf(x: Values) -> Values:
     return y
 
 
+def _complex(x: Values, y: Values) -> Values:
+    return np.stack([x, y], -1).view(complex_type(x.dtype))[..., 0]  # 1j * inf would be NaN
+
+
 def _to_the_chosen(second_wins: Value, dy: Value) -> Gradients:
     return where(second_wins, 0, dy), where(second_wins, dy, 0)
 
@@ -151,7 +183,7 @@ subtract: Binary = _function("subtract", np.subtract, lambda dy, y, a, b: (dy, -
 multiply: Binary = _function("multiply", np.multiply, lambda dy, y, a, b: (dy * b, dy * a), "biuf")
 divide: Binary = _function("divide", np.divide, lambda dy, y, a, b: (dy / b, -dy * y / b), "f")
 negative: Unary = _function("negative", np.negative, lambda dy, y, x: (-dy,))
-abs: Unary = _function("abs", np.abs, lambda dy, y, x: (dy * sign(x),))
+_abs = _function("abs", np.abs, lambda dy, y, x: (dy * sign(x),))
 sign: Unary = _function("sign", np.sign)
 floor: Unary = _function("floor", np.floor, takes="biuf")
 ceil: Unary = _function("ceil", np.ceil, takes="biuf")
@@ -193,13 +225,60 @@ _minimum = _function("minimum", np.minimum, lambda dy, y, a, b: _to_the_chosen(y
 _WHERE = Elementwise("where", np.where, lambda dy, y, c, a, b: (None, where(c, dy, 0), where(c, 0, dy)))
 
 
+# As in JAX, the gradient by x + iy is the slope by x, minus i times the slope by y. So the rules above still hold.
+_REAL = Elementwise("real", np.real, lambda dy, y, z: (cast(dy, z.dtype),))
+_IMAG = Elementwise("imag", np.imag, lambda dy, y, z: (dy * -1j,))
+_CONJ = Elementwise("conj", np.conj, lambda dy, y, z: (conj(dy),))
+_MODULUS = Elementwise("modulus", np.abs, lambda dy, y, z: (conj(z) * (dy / where(y == 0, 1, y)),))
+_FROM_PARTS = Elementwise("complex", _complex, lambda dy, z, x, y: (real(dy), -imag(dy)))
+
+
+def abs(x: Operand) -> Value:
+    """The distance from zero."""
+    return _MODULUS([x], real_type(x.dtype)) if (x := as_value(x)).dtype.kind == "c" else _abs(x)
+
+
+def real(x: Operand) -> Value:
+    """The real part."""
+    return _REAL([x], real_type(x.dtype)) if (x := as_value(x)).dtype.kind == "c" else x
+
+
+def imag(x: Operand) -> Value:
+    """The imaginary part."""
+    x = as_value(x)
+    return _IMAG([x], real_type(x.dtype)) if x.dtype.kind == "c" else broadcast_to(scalar(0, x.dtype), x.shape)
+
+
+def conj(x: Operand) -> Value:
+    """The complex conjugate."""
+    return _CONJ([x]) if (x := as_value(x)).dtype.kind == "c" else x
+
+
+def angle(x: Operand) -> Value:
+    """The argument of a complex number, from -π to π."""
+    return imag(log(as_complex(x)))
+
+
+def from_parts(x: Value, y: Value) -> Value:
+    """x + iy, of two floats of one type."""
+    return _FROM_PARTS([x, y], complex_type(x.dtype))
+
+
+def as_complex(x: Operand) -> Value:
+    return cast(x := as_float(x), complex_type(x.dtype))
+
+
 @functools.cache
 def _cast_to(dtype: DType) -> Elementwise:
-    return Elementwise(f"to_{dtype.name}", lambda x: x, lambda dy, y, x: (cast(dy, x.dtype),))
+    return Elementwise(f"to_{dtype.name}", lambda x: x, lambda dy, y, x: (dy if x.dtype.kind == "c" else real(dy),))
 
 
 def cast(x: Value, dtype: DType) -> Value:
     """In exactly this type, whatever the trace's precision."""
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        if dtype != BOOL:
+            raise complex_refusal(f"a conversion to {dtype.name}", x.dtype)
+        return x != 0
     return x if x.dtype == dtype else _cast_to(dtype)([x], dtype)
 
 
@@ -213,11 +292,11 @@ def astype(x: Operand, dtype: DTypeLike) -> Value:
     if np.dtype(dtype) == np.float16:
         raise BadFormatError("values can't be float16. Use float32.")
     wanted = traced_type(dtype)
-    if wanted.kind == "f" and is_weak(x):
+    if wanted.kind in "fc" and is_weak(x) and not isinstance(x, complex):
         return scalar(x, wanted)
-    if type(x) is not Varying and isinstance(x, np.ndarray | np.generic | list | tuple | float):
+    if type(x) is not Varying and isinstance(x, np.ndarray | np.generic | list | tuple | float | complex):
         with np.errstate(all="ignore"):  # on the host, so that it is rounded only once
-            return constant(as_numbers(x, "An operand").astype(wanted), wanted)
+            return constant(as_numbers(x, "An operand", complex_too=wanted.kind in "bc").astype(wanted), wanted)
     if (y := cast(as_value(x), wanted)).weak:
         y = named(y, "typed")
         y.weak = False
@@ -250,6 +329,10 @@ def square(x: Operand) -> Value:
     return multiply(x := as_value(x), x)
 
 
+def squared_size(x: Value) -> Value:
+    return square(real(x)) + square(imag(x)) if x.dtype.kind == "c" else square(x)
+
+
 def power(x1: Operand, x2: Operand) -> Value:
     """x1 to the power of x2. Integers take only a fixed exponent from 0 up."""
     base, exponent = promote(x1, x2)
@@ -258,10 +341,10 @@ def power(x1: Operand, x2: Operand) -> Value:
         return sqrt(base)
     if fixed is not None and fixed == 0:
         return broadcast_to(as_value(1.0) if base.weak else scalar(1, base.dtype), base.shape)
-    if fixed is not None and fixed >= 1 and (base.dtype.kind != "f" or fixed in (1, 2, 3, 4)):
+    if fixed is not None and fixed >= 1 and (base.dtype.kind in "biu" or fixed in (1, 2, 3, 4)):
         half = power(square(base), int(fixed) // 2) if fixed > 1 else None
         return base if half is None else half * base if fixed % 2 else half
-    if base.dtype.kind != "f":
+    if base.dtype.kind in "biu":
         raise BadFormatError("integers take only a fixed exponent from 0 up. Convert them with astype.")
     return _pow(base, exponent)
 

@@ -29,6 +29,8 @@ class Lookup(Operation):
     axis: int
     along: bool
 
+    TAKES_COMPLEX = True
+
     def sizes(self, table: Shape, entries: Shape) -> tuple[int, int, int, int]:
         """Outer, rows, count and inner."""
         outer, inner = (math.prod(map(int, part)) for part in (table[: self.axis], table[self.axis + 1 :]))
@@ -48,7 +50,7 @@ class Gather(Lookup):
     def compute(self, node: Node, *inputs: Values) -> Values:
         table, indices = inputs
         places, inside = self.locate(indices, table.shape, node.outputs[0].shape)
-        return np.where(inside, table.take(places), np.nan if table.dtype.kind == "f" else 0)
+        return np.where(inside, table.take(places), np.nan if table.dtype.kind in "fc" else 0)
 
     def gradient(self, node: Node, dy: Value) -> Gradients:
         table, indices = node.inputs

@@ -45,6 +45,13 @@ class Operation:
     """Whether it may leave something outside the graph for its gradient."""
     SPREADS: ClassVar[bool] = False
     """Whether it can take a value that `awaits_batch`."""
+    TAKES_COMPLEX: ClassVar[bool] = False
+    """Whether compiler/complex_numbers.py can split it."""
+
+    def require_complex(self, dtype: DType) -> None:
+        """Raises unless it takes inputs of this complex type."""
+        if not self.TAKES_COMPLEX:
+            raise complex_refusal(type(self).__name__, dtype)
 
     def compute(self, node: Node, *inputs: Values) -> Any:
         """The reference, on numpy: an array, or a tuple with one for each output."""
@@ -102,6 +109,10 @@ def scoped(scope: Scope) -> Iterator[None]:
         _SCOPE.reset(token)
 
 
+def complex_refusal(name: str, dtype: DType) -> BadFormatError:
+    return BadFormatError(f"{name} doesn't take {dtype.name}. Use ops.real, ops.imag or ops.abs first.")
+
+
 def current_scope() -> Scope:
     return _SCOPE.get()
 
@@ -129,6 +140,8 @@ class Node:
         for value in self.inputs:
             if value.awaits_batch:
                 self._await_batch()
+            if value.dtype.kind == "c":
+                op.require_complex(value.dtype)
             if value.weak:
                 self._stay_weak()
         if (note := ON_NEW_NODE.get()) is not None:
@@ -244,6 +257,17 @@ class Value:
     @property
     def mT(self) -> Value:
         return self.swapaxes(-1, -2)
+
+    @property
+    def real(self) -> Value:
+        return _method("real")(self)
+
+    @property
+    def imag(self) -> Value:
+        return _method("imag")(self)
+
+    def conj(self) -> Value:
+        return _method("conj")(self)
 
     def reshape(self, *shape: int | Sequence[int]) -> Value:
         return _method("reshape")(self, _one_sequence(shape))

@@ -12,7 +12,7 @@ import numpy as np
 from veles_lite.array import Array, Values, as_numbers
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.context import CONTEXT
-from veles_lite.ops.dtypes import DOUBLE, LONG, fits, traced_type, value_type, weak_float
+from veles_lite.ops.dtypes import DOUBLE, LONG, complex_type, fits, traced_type, value_type, weak_float
 from veles_lite.ops.graph import BOOL, INT, DType, Node, Operand, Operation, Value, emit
 from veles_lite.ops.numbers import Varying
 from veles_lite.ops.sizes import Samples
@@ -78,6 +78,8 @@ class Store(Operation):
 
     array: Array
 
+    TAKES_COMPLEX = True
+
 
 def scalar(number: Any, dtype: DType) -> Value:
     context = CONTEXT.get()
@@ -85,9 +87,11 @@ def scalar(number: Any, dtype: DType) -> Value:
         if context is not None and number.is_in_its_trace():
             return context.run_time_number(number.read, dtype)
         number = number.pinned()
-    if dtype.kind == "f" and context is not None and context.is_volatile(float(number)):
+    if dtype.kind == "c" and isinstance(number, complex):
+        return emit(Constant(np.array(number)), (), (), dtype)
+    if dtype.kind in "fc" and context is not None and context.is_volatile(float(number)):
         return emit(Constant(np.array(number, float)), (), (), dtype)
-    if dtype.kind == "f":
+    if dtype.kind in "fc":
         return emit(Scalar(float(number), number == 0 and bool(np.signbit(number))), (), (), dtype)
     if dtype != BOOL and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
         raise BadFormatError(f"{number} is out of the range of {dtype.name}.")
@@ -108,6 +112,8 @@ def constant(values: Values, dtype: DType | None = None) -> Value:
 def _weakly(make: Callable[[DType], Value], values: Values) -> Value:
     if values.dtype == LONG:
         return make(INT if fits(values, INT) else LONG)
+    if values.dtype == np.complex128:
+        return make(complex_type(weak_float()))
     if values.dtype != DOUBLE:
         return make(traced_type(values.dtype))
     return as_weak(make(weak_float()))
@@ -134,7 +140,7 @@ def as_value(x: Operand) -> Value:
     if isinstance(x, Symbolic):
         value: Value = x.evaluated(_own_length, Value.methods.namespace)
         return value
-    return constant(as_numbers(x, "An operand").copy())
+    return constant(as_numbers(x, "An operand", complex_too=True).copy())
 
 
 def lengths_of(steps: int) -> Value | None:
@@ -166,4 +172,4 @@ def number_of(value: Value) -> float | None:
 
 def is_weak(x: object) -> bool:
     """Whether it is a Python number, which takes the type of what it meets."""
-    return x.__class__ in (bool, int, float, Samples)
+    return x.__class__ in (bool, int, float, complex, Samples)

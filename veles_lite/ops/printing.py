@@ -30,7 +30,7 @@ _MUTED = ContextVar("muted", default=False)
 class Print(Operation):
     """Its inputs are a token, the value if it has one, and for sequences the mask of their steps. It gives a token."""
 
-    PURE = False
+    PURE, TAKES_COMPLEX = False, True
 
     label: str
     text: str = ""

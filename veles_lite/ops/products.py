@@ -30,6 +30,8 @@ class MatMul(Operation):
     ragged: Literal["rows", "k", "pairs"] | None = None
     """Only kernels know "pairs": the live steps along K lie at the front, two in a word."""
 
+    TAKES_COMPLEX = True
+
     def compute(self, node: Node, *inputs: Values) -> Values:
         a, b, *live = inputs
         if b.ndim == 2 and a.size:  # as one product, which numpy wouldn't do by itself

@@ -6,9 +6,11 @@ They are calls of the public operations, which stay in every version. The graph 
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from types import ModuleType
 from typing import Any, Protocol, TypeVar, cast
 
 from veles_lite.trees import map_leaves
@@ -76,6 +78,14 @@ def watched(name: str, function: Function) -> Function:
             return note(function(*arguments, **options))
 
     return cast(Function, apply)
+
+
+def watch_all(module: ModuleType, prefix: str = "", unless: str = "") -> dict[str, Callable[..., Any]]:
+    """Puts watched functions in the place of a module's public ones, and gives them by their recorded names."""
+    public = {name: getattr(module, name) for name in module.__all__ if name != unless}
+    functions = {name: watched(prefix + name, item) for name, item in public.items() if inspect.isfunction(item)}
+    vars(module).update(functions)
+    return {prefix + name: function for name, function in functions.items()}
 
 
 def watched_as(

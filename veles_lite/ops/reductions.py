@@ -16,8 +16,8 @@ from veles_lite.ops import elementwise
 from veles_lite.ops.creation import arange
 from veles_lite.ops.differentiation import pulled_back
 from veles_lite.ops.dtypes import LONG
-from veles_lite.ops.elementwise import as_float, astype, cast, exp, log, sqrt, square, where, widened
-from veles_lite.ops.graph import BOOL, INT, DType, Gradients, Node, Operand, Operation, Value, emit
+from veles_lite.ops.elementwise import as_float, astype, cast, exp, log, sqrt, squared_size, where, widened
+from veles_lite.ops.graph import BOOL, INT, DType, Gradients, Node, Operand, Operation, Value, complex_refusal, emit
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked, valid
 from veles_lite.ops.sizes import Samples, axes_of, axis_of, time_axes
@@ -37,9 +37,13 @@ class Reduce(Operation):
     kind: Kind
     axes: tuple[int, ...]
 
+    def require_complex(self, dtype: DType) -> None:
+        if self.kind in ("max", "min"):
+            raise complex_refusal(self.kind, dtype)
+
     def compute(self, node: Node, *inputs: Values) -> Values:
         (x,) = inputs
-        wide = {"dtype": np.float64} if self.kind == "sum" and x.dtype.kind == "f" else {}
+        wide = {"dtype": np.result_type(x, np.float64)} if self.kind == "sum" and x.dtype.kind in "fc" else {}
         result: Values = getattr(x, self.kind)(self.axes, keepdims=True, **wide)
         return result
 
@@ -53,22 +57,23 @@ class Reduce(Operation):
         return [where(chosen, dy / sum(chosen, self.axes, keepdims=True), 0)]
 
 
+def product_in_pairs(x: Value, axes: Sequence[int]) -> Value:
+    x = with_shape(x, x.padded_shape)
+    for axis in axes:
+        left_over = []
+        while (size := x.shape[axis]) > 1:
+            if size % 2:
+                left_over.append(sliced(x, {axis: slice(-1, None)}))
+            x = sliced(x, {axis: slice(0, size - 1, 2)}) * sliced(x, {axis: slice(1, size, 2)})
+        x = functools.reduce(elementwise.multiply, left_over, x)
+    return x
+
+
 def _product_gradient(x: Value, dy: Value, axes: Sequence[int]) -> Value:
     """A quotient is fast, but its own derivatives are wrong where x has zeros. Those of products in pairs are right."""
 
-    def in_pairs(x: Value) -> list[Value]:
-        x = with_shape(x, x.padded_shape)
-        for axis in axes:
-            left_over = []
-            while (size := x.shape[axis]) > 1:
-                if size % 2:
-                    left_over.append(sliced(x, {axis: slice(-1, None)}))
-                x = sliced(x, {axis: slice(0, size - 1, 2)}) * sliced(x, {axis: slice(1, size, 2)})
-            x = functools.reduce(elementwise.multiply, left_over, x)
-        return [x]
-
     def rule(ddx: Value, dx: Value, x: Value, dy: Value) -> Gradients:
-        return pulled_back(lambda x, dy: pulled_back(in_pairs, [x], [dy]), [x, dy], [ddx])
+        return pulled_back(lambda x, dy: pulled_back(lambda x: [product_in_pairs(x, axes)], [x], [dy]), [x, dy], [ddx])
 
     zeros, others = sum(x == 0, axes, keepdims=True), where(x == 0, 1, x)
     dx = where(zeros == astype(x == 0, INT), dy * prod(others, axes, keepdims=True) / others, 0)
@@ -77,7 +82,7 @@ def _product_gradient(x: Value, dy: Value, axes: Sequence[int]) -> Value:
 
 def neutral(kind: Kind, dtype: DType) -> float:
     """What changes no reduction."""
-    low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = (-math.inf, math.inf) if dtype.kind in "fc" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return {"sum": 0, "prod": 1, "max": low, "min": high}[kind]
 
 
@@ -144,7 +149,7 @@ def var(x: Operand, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False)
     """The variance along these axes. The squares are divided by their number minus `ddof`."""
     x = as_float(x)
     axes = axes_of(axis, x.ndim)
-    variance = mean(square(x - mean(x, axes, keepdims=True)), axes, keepdims=True)
+    variance = mean(squared_size(x - mean(x, axes, keepdims=True)), axes, keepdims=True)
     entries = count(x.shape, axes)
     return _finished(variance * entries * _reciprocal(entries - ddof) if ddof else variance, axes, keepdims)
 

@@ -50,6 +50,8 @@ class Assemble(Operation):
     places: tuple[Slice, ...]
     fill: float = 0.0
 
+    TAKES_COMPLEX = True
+
     def compute(self, node: Node, *inputs: Values) -> Values:
         result = np.full(self.shape, self.fill, inputs[0].dtype)
         for place, part in zip(self.places, inputs, strict=True):

@@ -32,7 +32,7 @@ from veles_lite.ops.symbolic import extent, extents, refusal
 
 
 class View(Operation):
-    IS_VIEW = True
+    IS_VIEW = TAKES_COMPLEX = True
     SPREADS = True
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from veles_lite import ops
 from veles_lite.ops import Value
 from veles_lite.ops.norms import sum_of_squares
@@ -59,6 +61,12 @@ def _doubled(x: Value) -> Value:
     return ops.multiply(x, ops.while_loop(lambda scale: ops.max(scale * abs(x)) < 20, lambda scale: 2 * scale, 1.0))
 
 
+def _systems(x: Value) -> Value:
+    definite = x @ x.mT / x.shape[1] + np.eye(x.shape[1])
+    size = ops.linalg.slogdet(definite[:, ::-1]).logabsdet
+    return ops.linalg.solve(definite[:, ::-1], x) + ops.linalg.cholesky(definite) * size[:, None, None] / 9
+
+
 OPERATION_CASES = [
     case("a scan with a branch", (3, 7, 5), _scanned),
     case("a while loop", (3, 21), _doubled),
@@ -82,5 +90,8 @@ OPERATION_CASES = [
     case("gather lines", (3, 7, 19), lambda x: ops.take_along_axis(x, x[..., :4].argmax(1)[..., None] - 3, 1)),
     case("gather", (3, 7, 5), lambda x: x[:, [6, 0, -1, 2]] * ops.take_along_axis(x, x.argmax(1, keepdims=True), 1)),
     case("scatter", (3, 7, 5), lambda x: ops.scatter_add(x, abs(_integers(x)) % 7, x * x, axis=1)),
+    case("small systems", (19, 3, 3), _systems),
+    case("large systems", (2, 37, 37), _systems),
+    case("Fourier transforms", (3, 6, 20), lambda x: ops.fft.irfft2(ops.fft.rfft2(x) ** 2 * 0.1j)),
     case("random values", (3, 37), lambda x: x * ops.normal(x.shape)),
 ]

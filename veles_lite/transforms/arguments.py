@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Array, Values, as_numbers
-from veles_lite.ops.dtypes import DOUBLE, value_type, weak_float
+from veles_lite.ops.dtypes import DOUBLE, real_type, value_type, weak_float
 from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import as_value, as_weak
 from veles_lite.ops.numbers import Varying
@@ -55,12 +55,16 @@ def flatten(items: Iterable[Any], key: list[Any], leaves: list[Any]) -> None:
 
 
 def has_doubles(leaves: Iterable[Any]) -> bool:
-    return any(not isinstance(leaf, float) and leaf.dtype == DOUBLE for leaf in leaves)
+    return any(not isinstance(leaf, float) and real_type(leaf.dtype) == DOUBLE for leaf in leaves)
 
 
 class Input:
     def __init__(self, trace: Trace, leaf: Any) -> None:
-        given = as_numbers(leaf, "An argument") if isinstance(leaf, float | np.generic | np.ndarray) else leaf
+        given = (
+            as_numbers(leaf, "An argument", complex_too=True)
+            if isinstance(leaf, float | np.generic | np.ndarray)
+            else leaf
+        )
         self._device = trace.options.device
         self.array = Array.zeros(given.shape, weak_float() if isinstance(leaf, float) else value_type(given.dtype))
         self._lengths = Lengths(len(leaf)) if isinstance(leaf, Sequences) else None

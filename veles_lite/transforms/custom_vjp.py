@@ -106,7 +106,7 @@ class CustomVJP:
             result, residuals = call.forward()
             kept, backward = call.traced_backward(result, residuals)
         outputs = _floats_in(result)
-        closed_over = [self._refusing(value) for value in closed(variables, outputs)[1] if value.dtype.kind == "f"]
+        closed_over = [self._refusing(value) for value in closed(variables, outputs)[1] if value.dtype.kind in "fc"]
         first_kept = len(variables) + len(closed_over)
 
         def rule(dys: Sequence[Value], *operands: Value) -> Gradients:
@@ -236,7 +236,7 @@ def _form_of(leaf: Any) -> object:
 
 
 def _is_float(leaf: object) -> bool:
-    return isinstance(leaf, Value) and leaf.dtype.kind == "f"
+    return isinstance(leaf, Value) and leaf.dtype.kind in "fc"
 
 
 def _values_in(tree: Any) -> list[Value]:

@@ -92,7 +92,7 @@ def _places(argnums: int | Sequence[int], count: int) -> list[int]:
 
 def _variable(leaf: Any) -> Value:
     """A node of its own, so that other uses of the same value don't count."""
-    if (isinstance(leaf, Value) or is_run_time(leaf)) and (value := as_value(leaf)).dtype.kind == "f":
+    if (isinstance(leaf, Value) or is_run_time(leaf)) and (value := as_value(leaf)).dtype.kind in "fc":
         return named(value, "variable")
     advice = " To train a layer, use optimizer.minimize(loss, layer)." if hasattr(leaf, "parameters") else ""
     raise BadFormatError(f"a gradient is taken with respect to floats, not to {leaf!r}.{advice}")

@@ -15,6 +15,8 @@ from veles_lite.ops.control.repeating import While
 from veles_lite.ops.control.scanning import Scan
 from veles_lite.ops.convolution import Conv
 from veles_lite.ops.elementwise import Elementwise
+from veles_lite.ops.elimination import Elimination
+from veles_lite.ops.fourier import Fourier, RealFourier
 from veles_lite.ops.gathering import Gather, ScatterAdd
 from veles_lite.ops.graph import Node, Value, ancestors
 from veles_lite.ops.leaves import Constant, Load
@@ -40,7 +42,15 @@ from veles_lite.transforms.free_batch import FreeGraph, TraceAt
 
 # For each operation that takes flat indices into a whole batch, which of its inputs those are.
 _INDEX_INPUT = {Unpool: 1, Pick: 1, Owners: 0, MatMul: 2}
-_ALONG_THE_LAST = Softmax, SoftmaxGradient, LayerNorm, LayerNormGradient, LocalResponse, LocalResponseGradient
+_ALONG_THE_LAST = (
+    Softmax,
+    SoftmaxGradient,
+    LayerNorm,
+    LayerNormGradient,
+    LocalResponse,
+    LocalResponseGradient,
+    RealFourier,
+)
 
 
 def rows_are_independent(trace_at: TraceAt, *, also_alone: bool = True) -> bool:
@@ -299,6 +309,10 @@ def _moved_axis(node: Node, number: int, axis: int) -> int | None:
             return None if axis in axes else axis
         case op if isinstance(op, _ALONG_THE_LAST):
             return None if is_last else axis
+        case Fourier() as op:
+            return None if axis == x.ndim + op.axis else axis
+        case Elimination():
+            return axis if axis < x.ndim - 2 else None
         case MatMul() if number == 1:
             return None if axis == x.ndim - 2 else axis + y.ndim - x.ndim
         case MatMul():

@@ -44,7 +44,7 @@ class Reader:
 
     def operand(self, array: Array) -> Value:
         value = self.trace.load(array)
-        return self.source(array, value) if value.dtype.kind == "f" else value
+        return self.source(array, value) if value.dtype.kind in "fc" else value
 
     def source(self, array: Array, value: Value) -> Value:
         """A node of its own ends the search for gradients here."""
@@ -321,8 +321,7 @@ class Trace:
             raise BadFormatError("this array is constant here, so it can't be written.")
         if value.padded_shape != array.shape:
             raise BadFormatError(f"{shape_text(value.shape)} values don't fit a {shape_text(array.shape)} array.")
-        if value.dtype.kind == "f" and array.dtype.kind != "f":
-            raise BadFormatError(f"{value.dtype.name} values don't fit an array of {array.dtype.name}.")
+        array.require_kind(value.dtype)
         self.guards.expect(array, "layout")
         self.store(array, astype(value, value_type(array.dtype)))
         return True

@@ -6,6 +6,8 @@ from dataclasses import replace
 from veles_lite.compiler.fusion import Group
 from veles_lite.compiler.lowering import (  # noqa: F401 (they register)
     attention,
+    elimination,
+    fourier,
     generated,
     lookups,
     normalization,

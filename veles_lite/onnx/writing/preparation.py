@@ -59,6 +59,8 @@ def _prepared(read: set[Value], node: Node, inputs: Sequence[Value], operands: S
     op, types = node.op, [*map(_plain_type, node.outputs)]
     if isinstance(op, Load):
         return node.outputs
+    if any(y.dtype.kind == "c" for y in node.outputs):
+        raise UnwritableError(node, "complex numbers")
     with scoped(node.scope):
         if kind_of(node) in _WITH_CONSTANT_WEIGHTS and not _are_constant(operands[1:]):
             return inputs

@@ -8,6 +8,8 @@ from veles_lite.ops.attending import Attention, AttentionGradient
 from veles_lite.ops.batching.merging import merged
 from veles_lite.ops.batching.replay import Batch, batches
 from veles_lite.ops.creation import ones_like, zeros_like
+from veles_lite.ops.elimination import Elimination
+from veles_lite.ops.fourier import Fourier, RealFourier
 from veles_lite.ops.graph import Node, Operation, Value, emit
 from veles_lite.ops.normalization import (
     LayerNorm,
@@ -41,8 +43,8 @@ def image_axis(batch: Batch) -> int:
     return last if batch.merged_axis == last == batch.node.inputs[0].ndim - 1 else 0
 
 
-@batches(Softmax, SoftmaxGradient, LocalResponse, LocalResponseGradient)
-def _along_the_last_axis(batch: Batch, op: Operation) -> Sequence[Value]:
+@batches(Softmax, SoftmaxGradient, LocalResponse, LocalResponseGradient, Fourier, RealFourier, Elimination)
+def _along_the_last_axes(batch: Batch, op: Operation) -> Sequence[Value]:
     return batch.emit(op, batch.all_mapped)
 
 

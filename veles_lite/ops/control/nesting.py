@@ -29,6 +29,7 @@ class Control(Operation):
     """A loop or a branch. The inputs of its subgraphs stand for those of its node, by position."""
 
     PURE = False  # or one of constants alone would be interpreted while compiling
+    TAKES_COMPLEX = True
 
     @property
     def subgraphs(self) -> Sequence[Subgraph]:
@@ -138,7 +139,7 @@ def varied_inputs(body: Subgraph, carries: int, wanted: Sequence[bool]) -> list[
     places = {place for place, is_wanted in enumerate(wanted) if is_wanted}
     while True:
         reached = depending_on([body.inputs[place] for place in places], body.nodes)
-        more = {place for place, y in enumerate(body.results[:carries]) if y in reached and y.dtype.kind == "f"}
+        more = {place for place, y in enumerate(body.results[:carries]) if y in reached and y.dtype.kind in "fc"}
         if more <= places:
             return sorted(places)
         places |= more
@@ -233,12 +234,12 @@ def _next_carries(before: Any, after: Any) -> list[Value]:
 
 
 def _fits_weakly(number: Any, like: Value) -> bool:
-    return is_weak(number) and (like.dtype.kind == "f" or (like.dtype.kind in "iu" and isinstance(number, int)))
+    return is_weak(number) and like.dtype.kind in {complex: "c", float: "fc"}.get(type(number), "iufc")
 
 
 def _fitted(first: Value, after: Value, is_a_number: bool) -> Value:
     """A weak carry takes the type that it turns into, and any other a wider one. It takes the marks of sequences."""
-    is_whole = is_a_number and first.dtype.kind != "f" and after.dtype.kind in "iuf"
+    is_whole = is_a_number and after.dtype.kind in {"f": "c", "c": ""}.get(first.dtype.kind, "iufc")
     widens = not after.weak and first.dtype.kind == after.dtype.kind and first.dtype.itemsize < after.dtype.itemsize
     if is_whole or widens or (first.weak and after.dtype.kind == "f" and not after.weak):
         first = astype(first, after.dtype)

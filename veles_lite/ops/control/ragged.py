@@ -74,7 +74,7 @@ def _apart_from_the_weights(
     going: Value, node: Node, inputs: Sequence[Value], operands: Sequence[Value]
 ) -> Sequence[Value] | None:
     """Where what all samples share meets the samples, its gradient is a sum over them."""
-    if not any(x.dtype.kind == "f" and not batch_axes(x.shape) for x in node.op.sources(node)):
+    if not any(x.dtype.kind in "fc" and not batch_axes(x.shape) for x in node.op.sources(node)):
         return None
     if not isinstance(node.op, View | Control):  # as in a product, whose other factor is a part of that sum
         inputs = [where(by_sample(going, x.shape), x, 0) if _is_by_sample(x, going) else x for x in inputs]
@@ -84,7 +84,7 @@ def _apart_from_the_weights(
 
 def _is_by_sample(x: Value, going: Value) -> bool:
     counts = [size.count for size in x.shape if isinstance(size, Samples)]
-    return x.dtype.kind == "f" and counts == [len(going)]
+    return x.dtype.kind in "fc" and counts == [len(going)]
 
 
 def last_of_each(carry: Value) -> Value:

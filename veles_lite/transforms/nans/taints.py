@@ -215,7 +215,7 @@ class TaintInterpreter:
         if isinstance(node.op, Elementwise):
             operands = [x.values[first] for x in inputs]
         else:
-            floats = (x.values for x in inputs if x.values.dtype.kind == "f")
+            floats = (x.values for x in inputs if x.values.dtype.kind in "fc")
             operands = [np.abs(own[np.isfinite(own)]).max(initial=0) for own in floats]
         number, row = float(values[first]), int(first[0]) if first else 0
         return Fault(node, source, number, tuple(map(float, operands)), row, self._steps, self._moment, cause)
@@ -228,7 +228,7 @@ class TaintInterpreter:
 
 
 def _bad(values: Values) -> Values | None:
-    bad = np.asarray(~np.isfinite(values)) if values.dtype.kind == "f" else None
+    bad = np.asarray(~np.isfinite(values)) if values.dtype.kind in "fc" else None
     return bad if bad is not None and bad.any() else None
 
 

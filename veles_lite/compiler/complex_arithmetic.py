@@ -1,0 +1,124 @@
+"""Complex arithmetic on real and imaginary parts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from veles_lite.ops.creation import zeros_like
+from veles_lite.ops.elementwise import Elementwise, cos, exp, log, sin, sqrt, where
+from veles_lite.ops.graph import Value
+
+
+def _in_kernels(name: str, function: Callable[..., Any]) -> Callable[..., Value]:
+    return lambda *inputs: Elementwise(name, function)(inputs)
+
+
+hypot, atan2, copysign = (
+    _in_kernels("hypot", np.hypot),
+    _in_kernels("atan2", np.arctan2),
+    _in_kernels("copysign", np.copysign),
+)
+sinh, cosh = _in_kernels("sinh", np.sinh), _in_kernels("cosh", np.cosh)
+
+
+class Parts(NamedTuple):
+    real: Value
+    imaginary: Value | None
+    """None for a number that is known to be real."""
+    pairs: Value | None = None
+    """Both parts on a last axis, as in numpy's arrays, if they lie so in memory."""
+
+    @property
+    def both(self) -> tuple[Value, Value]:
+        return self.real, zeros_like(self.real) if self.imaginary is None else self.imaginary
+
+    def mapped(self, linear: Callable[[Value], Value]) -> Parts:
+        return Parts(linear(self.real), None if self.imaginary is None else linear(self.imaginary))
+
+
+def product(x: Parts, y: Parts, times: Callable[[Value, Value], Value] = Value.__mul__) -> Parts:
+    if y.imaginary is None:
+        return x.mapped(lambda part: times(part, y.real))
+    if x.imaginary is None:
+        return y.mapped(lambda part: times(x.real, part))
+    (a, b), (c, d) = x.both, y.both
+    return Parts(times(a, c) - times(b, d), times(a, d) + times(b, c))
+
+
+def _quotient(x: Parts, y: Parts) -> Parts:
+    """Smith's algorithm, which squares nothing that could overflow."""
+    if y.imaginary is None:
+        return x.mapped(lambda part: part / y.real)
+    (a, b), (c, d) = x.both, y.both
+    is_flat = abs(c) >= abs(d)
+    larger, smaller = where(is_flat, c, d), where(is_flat, d, c)
+    ratio = where(smaller == 0, 0, smaller / larger)
+    size = larger + smaller * ratio
+    return Parts(
+        where(is_flat, a + b * ratio, a * ratio + b) / size, where(is_flat, b - a * ratio, b * ratio - a) / size
+    )
+
+
+def _exp(z: Parts) -> Parts:
+    size, y = exp(z.real), z.both[1]
+    return Parts(size * cos(y), where(y == 0, y, size * sin(y)))
+
+
+def _log(z: Parts) -> Parts:
+    x, y = z.both
+    return Parts(log(hypot(x, y)), atan2(y, x))
+
+
+def _sqrt(z: Parts) -> Parts:
+    """The larger part comes from a sum that cancels nothing, and the smaller from that."""
+    x, y = z.both
+    larger = sqrt(abs(x) / 2 + hypot(x, y) / 2)
+    smaller = where(larger == 0, 0, abs(y) / (2 * larger))
+    return Parts(where(x >= 0, larger, smaller), copysign(where(x >= 0, smaller, larger), y))
+
+
+def _power(base: Parts, exponent: Parts) -> Parts:
+    (x, y), is_zero = _exp(product(exponent, _log(base))).both, _equal(base, Parts(zeros_like(base.real), None))
+    at_zero = where(exponent.real > 0, 0, where(exponent.real == 0, 1, x))
+    return Parts(where(is_zero, at_zero, x), where(is_zero, 0, y))
+
+
+def _sin(z: Parts) -> Parts:
+    x, y = z.both
+    return Parts(sin(x) * cosh(y), cos(x) * sinh(y))
+
+
+def _cos(z: Parts) -> Parts:
+    x, y = z.both
+    return Parts(cos(x) * cosh(y), -sin(x) * sinh(y))
+
+
+def _equal(x: Parts, y: Parts) -> Value:
+    return (x.real == y.real) & (x.both[1] == y.both[1])
+
+
+FUNCTIONS: dict[str, Callable[..., Parts | Value]] = {
+    "add": lambda x, y: Parts(x.real + y.real, x.both[1] + y.both[1]),
+    "subtract": lambda x, y: Parts(x.real - y.real, x.both[1] - y.both[1]),
+    "multiply": product,
+    "divide": _quotient,
+    "negative": lambda z: z.mapped(Value.__neg__),
+    "exp": _exp,
+    "log": _log,
+    "sqrt": _sqrt,
+    "power": _power,
+    "sin": _sin,
+    "cos": _cos,
+    "equal": _equal,
+    "not_equal": lambda x, y: ~_equal(x, y),
+    "where": lambda condition, x, y: Parts(*(where(condition, *pair) for pair in zip(x.both, y.both, strict=True))),
+    "real": lambda z: z.real,
+    "imag": lambda z: z.both[1],
+    "conj": lambda z: Parts(z.real, -z.both[1]),
+    "modulus": lambda z: hypot(*z.both),
+    "complex": Parts,
+}
+"""By the name of each `Elementwise` that takes or gives complex numbers."""

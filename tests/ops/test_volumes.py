@@ -89,9 +89,21 @@ def test_layers_train_and_travel(tmp_path):
     model = units.load_model(tmp_path / "model.safetensors")
     assert_near(model.predict(x[:5]), expected[:5], 1e-5)
     model.export(file := tmp_path / "model.onnx")
+    kinds = [node.op_type for node in pytest.importorskip("onnx").load(file).graph.node]
+    assert [*map(kinds.count, ("Conv", "MaxPool", "ConvTranspose", "AveragePool"))] == [1, 1, 1, 1]
     session = onnxruntime.InferenceSession(file)
     assert_near(session.run(None, {session.get_inputs()[0].name: x})[0], expected, 1e-5)
     assert_near(units.load_model(file).predict(x), expected, 1e-5)
+
+
+def test_pools_that_onnx_lacks_are_exported_in_parts(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    layers = [units.Conv(4, 2, 2, "same", groups=2), units.MinPooling(2, 1), units.AvgPooling(2, ceil_mode=True)]
+    layers += [units.Deconv(2, 3, 2, 1, output_padding=(1, 0, 1)), units.GlobalAvgPooling()]
+    training = trained(layers, X, normal(2, 2))
+    training.as_model().export(file := tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(file)
+    assert_near(session.run(None, {session.get_inputs()[0].name: X[:1]})[0], training.predict(X)[:1], 1e-5)
 
 
 def test_a_depooling_layer_undoes_its_pool():

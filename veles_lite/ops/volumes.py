@@ -10,14 +10,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from veles_lite import settings
+from veles_lite.array import Shape
 from veles_lite.errors import BadFormatError
 from veles_lite.ops.assembly import concatenate, pad
 from veles_lite.ops.elementwise import add
 from veles_lite.ops.graph import Value, emit, input_text
 from veles_lite.ops.masks import refuse_padded
 from veles_lite.ops.slicing import Assemble, Slice
-from veles_lite.ops.views import moveaxis, reshape
-from veles_lite.ops.window import Axis, window_onto, window_over
+from veles_lite.ops.views import moveaxis, named, reshape
+from veles_lite.ops.window import Axis, Window, window_onto, window_over
 from veles_lite.settings import Padding, Size
 
 Settings = dict[str, Any]
@@ -70,22 +71,22 @@ def convolved(
     conv: Callable[..., Value], x: Value, weights: Value, groups: int, padding: Padding, **sizes: Size
 ) -> Value:
     """The planes under a window's taps become more channels of one image."""
-    depth, planes = split_settings(x, padding, **sizes)
-    _require_depth(x, weights.shape[0], depth)
-    axis = window_over(as_columns(x, x), (weights.shape[0], 1), **depth)[0].y
+    axes, planes = window_axes(x, padding, kernel=weights.shape[:-2], **sizes), split_settings(x, padding, **sizes)[1]
+    axis = axes[0]
     padded = pad(x, [(0, 0), (axis.before, axis.after), *[(0, 0)] * (x.ndim - 2)])
     by_group = reshape(padded, (*padded.shape[:-1], groups, -1))
     taps = concatenate([by_group[:, cells.start : cells.stop : cells.step] for cells in _cells(axis)], -1)
     y = conv(reshape(taps, (-1, *x.shape[2:-1], axis.kernel * x.shape[-1])), _folded(weights), groups=groups, **planes)
-    return reshape(y, (x.shape[0], axis.target, *y.shape[1:]))
+    y = reshape(y, (x.shape[0], axis.target, *y.shape[1:]))
+    return named(y, "volume_convolution", x, weights, axes=axes, groups=groups, transposed=False)
 
 
 def convolved_back(
     conv_transpose: Callable[..., Value], x: Value, weights: Value, groups: int, padding: Padding, **sizes: Size
 ) -> Value:
     """Each plane gives one for each tap, as more channels. Those are added where the taps lie."""
-    depth, planes = split_settings(x, padding, **sizes)
-    axis = window_onto(as_columns(x, x), (weights.shape[0], 1), **depth)[0].y
+    axes, planes = window_axes(x, padding, kernel=weights.shape[:-2], **sizes), split_settings(x, padding, **sizes)[1]
+    axis = axes[0]
     y = conv_transpose(as_planes(x), _folded(weights), groups=groups, **planes)
     taps = reshape(y, (*x.shape[:2], *y.shape[1:-1], groups, axis.kernel, -1))
     length = max(axis.before + axis.source, axis.cells_under(axis.target))
@@ -93,7 +94,34 @@ def convolved_back(
     places = (Slice((range(shape[0]), cells, *map(range, shape[2:]))) for cells in _cells(axis))
     parts = (emit(Assemble(shape, (place,)), [taps[..., tap, :]], shape, y.dtype) for tap, place in enumerate(places))
     total = functools.reduce(add, parts)[:, axis.before : axis.before + axis.source]
-    return reshape(total, (x.shape[0], axis.source, *y.shape[1:-1], -1))
+    y = reshape(total, (x.shape[0], axis.source, *y.shape[1:-1], -1))
+    return named(y, "volume_convolution", x, weights, axes=axes, groups=groups, transposed=True)
+
+
+def as_one_pool(y: Value, x: Value, window: Sequence[Any], count_padding: bool | None) -> Value:
+    """Names y, the pool of x with this kernel, stride, padding, dilation and ceil mode, if ONNX has it as it is.
+
+    Without `count_padding`, it is a maximum.
+    """
+    kernel, stride, padding, dilation, ceil_mode = window
+    if ceil_mode:
+        return y
+    axes = window_axes(x, padding, kernel=kernel, stride=kernel if stride is None else stride, dilation=dilation)
+    is_plain = all(axis.dilation == 1 and max(axis.before, axis.after) < axis.kernel for axis in axes)
+    return named(y, "volume_pool", x, axes=axes, count_padding=count_padding) if is_plain else y
+
+
+def window_axes(x: Value, padding: Padding, **sizes: Size) -> tuple[Axis, ...]:
+    """The whole window. With an `output_padding`, x is its target."""
+    depth, planes = split_settings(x, padding, **sizes)
+    find: Callable[..., tuple[Window, Shape]] = window_onto if "output_padding" in sizes else window_over
+    if find is window_over:
+        _require_depth(x, depth["kernel"][0], depth)
+    first = find(as_columns(x, x), **depth)[0].y
+    if is_volume(images := as_planes(x)):
+        return first, *window_axes(images, **planes)
+    window = find(images, **planes)[0]
+    return first, window.y, window.x
 
 
 def _require_depth(x: Value, kernel: int, depth: Settings) -> None:

@@ -19,11 +19,32 @@ from veles_lite.ops.window import Axis, Window
 @writes(Conv, "convolution")
 def _convolution(draft: Draft, node: Any, x: Value, weights: Value, *bias: Value) -> Term:
     op = node.op if isinstance(node.op, Conv) else node.op.settings["op"]
-    axes, name = _axes(op.window, x), draft.first(x)
-    window = _attributes(axes)
+    return _convolved(draft, node, _axes(op.window, x), op.groups, op.transposed, x, weights, *bias)
+
+
+@writes("volume_convolution")
+def _volume_convolution(draft: Draft, node: Any, x: Value, weights: Value) -> Term:
+    given = node.op.settings
+    return _convolved(draft, node, [*given["axes"]], given["groups"], given["transposed"], x, weights)
+
+
+@writes("volume_pool")
+def _volume_pool(draft: Draft, node: Any, x: Value) -> Term:
+    window, count_padding = _attributes([*node.op.settings["axes"]]), node.op.settings["count_padding"]
+    if count_padding is None:
+        return Term(draft.node("MaxPool", draft.first(x), **window), x.ndim, True)
+    return Term(
+        draft.node("AveragePool", draft.first(x), **window, count_include_pad=bool(count_padding)), x.ndim, True
+    )
+
+
+def _convolved(
+    draft: Draft, node: Any, axes: list[Axis], groups: int, transposed: bool, x: Value, weights: Value, *bias: Value
+) -> Term:
+    name, window = draft.first(x), _attributes(axes)
     arrays = [draft.permuted(weights, [x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)]), *map(draft.last, bias)]
-    if not op.transposed:
-        return Term(draft.node("Conv", name, *arrays, group=op.groups, **window), x.ndim, True)
+    if not transposed:
+        return Term(draft.node("Conv", name, *arrays, group=groups, **window), x.ndim, True)
     steps = time_of(node.outputs[0].shape)
     if steps is not None and axes[0].stride > 1 and any(time_of(value.shape) is steps for value in draft.terms):
         raise UnwritableError(node, "the gradient of a strided convolution along a free time")
@@ -34,7 +55,7 @@ def _convolution(draft: Draft, node: Any, x: Value, weights: Value, *bias: Value
     if (zeros := extra // window["strides"]).any():
         name = draft.node("Pad", name, np.array([0] * (x.ndim + 2) + zeros.tolist()))
     window["output_padding"] = (extra % window["strides"]).tolist()
-    return Term(draft.node("ConvTranspose", name, *arrays, group=op.groups, **window), x.ndim, True)
+    return Term(draft.node("ConvTranspose", name, *arrays, group=groups, **window), x.ndim, True)
 
 
 @writes(Average)

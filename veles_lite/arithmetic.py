@@ -49,6 +49,16 @@ class Arithmetic:
     any, all, var, std, clip, astype = map(_method, ("any", "all", "var", "std", "clip", "astype"))
     reshape, transpose, item, tolist = map(_method, ("reshape", "transpose", "item", "tolist"))
 
+    __complex__, conj = _operator(complex), _method("conj")
+
+    @property
+    def real(self) -> Any:
+        return self.as_operand().real
+
+    @property
+    def imag(self) -> Any:
+        return self.as_operand().imag
+
     @property
     def T(self) -> Any:
         return self.as_operand().T

@@ -111,6 +111,42 @@ def test_a_layer_is_trained_and_stored_but_not_exported(tmp_path):
         model.export(tmp_path / "model.onnx")
 
 
+def test_a_layer_cant_pass_them_on():
+    """Its gradient would be lost."""
+    spectrum = type("Spectrum", (units.Layer,), {"forward": lambda self, x: ops.fft.fft(x)})
+    training = units.Training(units.Dataset((X, X)), [units.FullyConnected(1), spectrum()], units.MeanSquaredError())
+    with pytest.raises(BadFormatError, match="only real numbers"):
+        training.initialize()
+
+
+def test_a_loss_that_a_layer_adds_is_found_through_them():
+    class Penalized(units.Layer):
+        def forward(self, x):
+            self.add_loss("penalty", 7 * ops.sum(weight := self.parameter("weight", 1, init=1.0)))
+            return x * weight
+
+    layer, optimizer = Penalized(), units.SGD(0.1)
+    total = computed("numpy", lambda x: optimizer.minimize(abs(layer(x) * 1j).sum(), layer), X)
+    assert_near(total, np.abs(X).sum() + 7, 1e-6)
+
+
+def test_a_lower_precision_rounds_alike_on_numpy():
+    expected, actual = (
+        jit(lambda z: ops.fft.fft(z @ z.T), device=one, precision="bfloat16")(Z) for one in ("numpy", "cpu")
+    )
+    assert_near(actual, expected, 1e-5)
+
+
+def test_a_result_has_parts():
+    total = computed("cpu", ops.sum, np.complex64([1, 2j]))
+    assert (complex(total), total.real, total.imag, total.conj()) == (1 + 2j, 1, 2, 1 - 2j)
+
+
+def test_a_nan_is_traced_to_its_line():
+    with pytest.raises(VelesError, match=r"as divide\(.*j"):
+        jit(lambda z: ops.fft.fft(z / (z - z)), debug_nans=True)(Z)
+
+
 def test_it_is_mapped_and_printed(capsys):
     def function(z):
         ops.print("z", z[0, 0])

@@ -193,6 +193,8 @@ class LayerWork(Work):
         trace, output = Trace(Options(self.layer.device, dtype=self.dtype)), output_of(self.layer)
         with trace.at(self.layer):
             tracer, parts = self._traced(trace, training=True)
+        if any(y.dtype.kind == "c" for y in parts.values()):
+            raise BadFormatError("layers pass on only real numbers. Stack its result's real and imaginary parts.")
         self._read_arrays = [*tracer.sources]
         for tensor, y in zip(output.arrange(parts, tracer.rows, self.dtype).values(), parts.values(), strict=True):
             tensor.allocate(y.padded_shape, self.dtype if y.dtype.kind == "f" else y.dtype)

@@ -64,7 +64,7 @@ def _upstream(loss: Value) -> dict[Value, None]:
     """The values that the loss's gradient can reach, in an order that depends only on the graph."""
     reached, waiting = dict[Value, None](), [loss]
     while waiting:
-        if (value := waiting.pop()) not in reached and value.dtype.kind == "f":
+        if (value := waiting.pop()) not in reached and value.dtype.kind in "fc":
             reached[value] = None
             waiting += value.node.op.sources(value.node)
     return reached

@@ -36,7 +36,7 @@ from veles_lite.ops.views import Named, Reshape, with_shape
 Split = Value | Parts
 
 
-def split_complex(graph: Graph, target: Target) -> Graph:
+def split_complex(graph: Graph, target: Target | None) -> Graph:
     if not _has_complex(graph.nodes):
         return graph
     splitter = _Splitter(target, {})
@@ -53,7 +53,7 @@ def viewed_as(values: Values, dtype: DType) -> Values:
 
 
 class _Splitter:
-    def __init__(self, target: Target, given: dict[Value, Split]) -> None:
+    def __init__(self, target: Target | None, given: dict[Value, Split]) -> None:
         self._target, self.new = target, given
         self.stores: list[Node] = []
         self._users: defaultdict[Value, list[Node]] = defaultdict(list)
@@ -123,7 +123,7 @@ class _Splitter:
             space = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
         else:
             space = math.prod(y.padded_shape[:-1]), op.length // 2, 1
-            if len(pass_lengths(self._target, space[1], space[0])) > 1:
+            if self._target is None or len(pass_lengths(self._target, space[1], space[0])) > 1:
                 return self._instead(node, *op.composed(node, old))
         if isinstance(x, Value) or x.pairs is not None:
             inputs, reads_pairs = [x if isinstance(x, Value) else _pairs(x)], True

@@ -85,7 +85,7 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         if isinstance(node.op, Parameter):
             with blame(node.scope.owner) if node.scope.owner else nullcontext():
                 raise BadFormatError(node.op.why_unavailable)
-    if target is not None:
+    if target is not None or options.precision in ("tf32", "bfloat16", "int8"):
         graph = split_complex(graph, target)
     if has_loops and target is not None:
         graph = prune(lift_products(graph, target)) if fuse else graph

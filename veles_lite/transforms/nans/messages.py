@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import cmath
 from collections.abc import Mapping
 
 from veles_lite.array import Array
@@ -12,8 +12,8 @@ from veles_lite.transforms.nans.sources import Source
 from veles_lite.transforms.nans.taints import Fault
 
 
-def number_text(number: float) -> str:
-    return "NaN" if math.isnan(number) else f"{number:.3g}"
+def number_text(number: complex) -> str:
+    return "NaN" if cmath.isnan(number) else f"{number:.3g}"
 
 
 def describe(fault: Fault, names: Mapping[Array, str]) -> str:
@@ -45,7 +45,7 @@ def is_an_overflow(fault: Fault) -> bool:
     if not fault.node.inputs or isinstance(fault.node.op, Gather):
         return False
     if isinstance(fault.node.op, Elementwise):
-        return math.isinf(fault.number) and 0 not in fault.operands and fault.node.op.name != "log1p"
+        return cmath.isinf(fault.number) and 0 not in fault.operands and fault.node.op.name != "log1p"
     return fault.node.op.PURE
 
 
@@ -57,7 +57,7 @@ def _event(fault: Fault, names: Mapping[Array, str]) -> str:
         event = f"an array that it reads holds {number}"
     elif not fault.node.inputs:
         event = f"a constant is {number}"
-    elif fault.cause is not None and math.isnan(fault.cause.number) == math.isnan(fault.number):
+    elif fault.cause is not None and cmath.isnan(fault.cause.number) == cmath.isnan(fault.number):
         event = f"that reached the gradient of {source.operation}"
     else:
         event = f"{'the gradient of ' if source.is_gradient else ''}{source.operation} made {number}{_operands(fault)}"

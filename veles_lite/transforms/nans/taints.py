@@ -217,8 +217,9 @@ class TaintInterpreter:
         else:
             floats = (x.values for x in inputs if x.values.dtype.kind in "fc")
             operands = [np.abs(own[np.isfinite(own)]).max(initial=0) for own in floats]
-        number, row = float(values[first]), int(first[0]) if first else 0
-        return Fault(node, source, number, tuple(map(float, operands)), row, self._steps, self._moment, cause)
+        number, row = values[first].item(), int(first[0]) if first else 0
+        numbers = tuple((np.asarray(x) * 1.0).item() for x in operands)
+        return Fault(node, source, number, numbers, row, self._steps, self._moment, cause)
 
     def _note_a_dropping_where(self, fault: Fault, node: Node, inputs: Sequence[Tainted], bad: Values) -> None:
         """On the untaken side of a `where` the gradient is zero, which doesn't cancel NaN or an infinity."""

@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 from tests.backends import KERNEL_BACKENDS, open_backend
+from tests.units.layers.own_layers import Gain
 from veles_lite import Array, DeviceError, Launch, checks, jit, open_device, ops, selection
 from veles_lite.kernels.program import Program
 from veles_lite.parity.number_types import TYPE_CASES
+from veles_lite.testing import check_parity
+from veles_lite.units import Activation, FullyConnected, Sequential
 
 THIRDS = np.arange(1, 38) / 3
 
@@ -109,3 +112,26 @@ def test_auto_takes_a_device_that_has_doubles(monkeypatch, caplog):
     assert (np.asarray(negative(THIRDS)) == -THIRDS).all()
     assert (device.backend, negative.device.backend) == ("opencl", "cpu")
     assert "not the opencl device" in caplog.text
+
+
+@pytest.mark.parametrize("label", KERNEL_BACKENDS)
+def test_users_layers_with_kernel_files_train_in_doubles(label, tmp_path, monkeypatch):
+    (tmp_path / "slant.cl").write_text("""
+        #include "activations/squashing.cl"
+        FUNCTION vec activate(vec x) { return logistic(x) + SLOPE * 0.1f * x; }
+        FUNCTION vec slope(vec x, vec y) { return logistic(x) * logistic(-x) + SLOPE * 0.1f; }""")
+
+    class Slant(Activation):
+        FILE = tmp_path / "slant.cl"
+
+        def constants(self):
+            return {"SLOPE": 0.7}
+
+        def function(self, x):
+            return 1 / (1 + np.exp(-x)) + 0.07 * x
+
+        def derivative(self, x, y):
+            return 1 / (2 + 2 * np.cosh(x)) + 0.07
+
+    monkeypatch.setattr(device := open_backend(label), "dtype", np.dtype(np.float64))
+    assert check_parity(lambda: Sequential(FullyConnected(19), Slant(), Gain()), device, input=(5, 7)) < 1e-14

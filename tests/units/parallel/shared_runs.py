@@ -72,6 +72,7 @@ RUNS = {
     "two heads": two_headed.parts,
     "items": items,
     "images": images,
+    "doubles": images,
     "own": own,
     "sequences": sequences,
     "streamed": streamed,
@@ -82,7 +83,10 @@ RUNS = {
 
 def build(run, epochs=3):
     optimizer = u.SGD(u.Cosine(0.2), 0.9, clip_norm=1)
-    return u.Training(*RUNS[run](), optimizer, epochs=epochs, batch_size=7, **OPTIONS.get(run, {}))
+    training = u.Training(*RUNS[run](), optimizer, epochs=epochs, batch_size=7, **OPTIONS.get(run, {}))
+    if run == "doubles":
+        training.precision = "float64"
+    return training
 
 
 def outcome(run, device):

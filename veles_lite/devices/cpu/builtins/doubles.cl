@@ -16,12 +16,12 @@ BUILTIN doublen _veles_held(doublen x, double low, double high) {
 // e^(x - k ln 2 + tail) - 1, where that exponent is at most ln 2 / 2 from zero.
 #for TYPE in doubles
 BUILTIN doublen _veles_reduced_expm1(doublen x, doublen k, doublen tail) {
-  const doublen r = x - k * LN2_HEAD - (k * LN2_TAIL - tail), u = r * r;
+  const doublen exact = x - k * LN2_HEAD, rest = tail - k * LN2_TAIL, r = exact + rest, u = r * r;
   doublen even = 2.480158736052726e-5 + u * (2.755724279318283e-7 + u * 2.092443173242266e-9);
   doublen odd = 1.9841269886490957e-4 + u * (2.7557243817366908e-6 + u * 2.510918162842766e-8);
   even = 0.5 + u * (0.0416666666666667 + u * (0.001388888888886684 + u * even));
   odd = 0.16666666666666677 + u * (0.008333333333321497 + u * odd);
-  return u * (r * odd + even) + r;
+  return exact + (u * (r * odd + even) + rest);
 }
 
 // e^(x + tail), for a tiny tail. Two factors reach denormals and infinity, as in _veles_scale.

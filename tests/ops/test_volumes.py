@@ -36,6 +36,13 @@ def test_transposed_convolution(label, settings):
     assert_like_torch(label, ours, theirs, X, normal(3, 2, 3, 3, 4))
 
 
+@pytest.mark.parametrize("label", ["numpy", "cpu"])
+@pytest.mark.parametrize(("ours", "theirs"), [(ops.conv, F.conv3d), (ops.conv_transpose, F.conv_transpose3d)])
+def test_depthwise(label, ours, theirs):
+    settings = {"stride": (2, 1, 1), "padding": 1, "groups": 4}
+    assert_like_torch(label, partial(ours, **settings), in_torch(theirs, **settings), X, normal(3, 2, 3, 1, 4))
+
+
 @pytest.mark.parametrize("label", BACKENDS)
 def test_pools(label):
     window = (3, 2, 3), (2, 2, 1), (1, 0, 1)

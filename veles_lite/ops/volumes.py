@@ -74,9 +74,12 @@ def convolved(
     axes, planes = window_axes(x, padding, kernel=weights.shape[:-2], **sizes), split_settings(x, padding, **sizes)[1]
     axis = axes[0]
     padded = pad(x, [(0, 0), (axis.before, axis.after), *[(0, 0)] * (x.ndim - 2)])
-    by_group = reshape(padded, (*padded.shape[:-1], groups, -1))
-    taps = concatenate([by_group[:, cells.start : cells.stop : cells.step] for cells in _cells(axis)], -1)
-    y = conv(reshape(taps, (-1, *x.shape[2:-1], axis.kernel * x.shape[-1])), _folded(weights), groups=groups, **planes)
+    taps = [as_planes(padded[:, cells.start : cells.stop : cells.step]) for cells in _cells(axis)]
+    if _is_depthwise(weights, groups):
+        y = functools.reduce(add, (conv(own, weights[tap], groups=groups, **planes) for tap, own in enumerate(taps)))
+    else:
+        by_group = concatenate([reshape(own, (*own.shape[:-1], groups, -1)) for own in taps], -1)
+        y = conv(reshape(by_group, (*by_group.shape[:-2], -1)), _folded(weights), groups=groups, **planes)
     y = reshape(y, (x.shape[0], axis.target, *y.shape[1:]))
     return named(y, "volume_convolution", x, weights, axes=axes, groups=groups, transposed=False)
 
@@ -87,14 +90,20 @@ def convolved_back(
     """Each plane gives one for each tap, as more channels. Those are added where the taps lie."""
     axes, planes = window_axes(x, padding, kernel=weights.shape[:-2], **sizes), split_settings(x, padding, **sizes)[1]
     axis = axes[0]
-    y = conv_transpose(as_planes(x), _folded(weights), groups=groups, **planes)
-    taps = reshape(y, (*x.shape[:2], *y.shape[1:-1], groups, axis.kernel, -1))
+    if _is_depthwise(weights, groups):
+        taps = [conv_transpose(as_planes(x), own, groups=groups, **planes) for own in weights]
+    else:
+        y = conv_transpose(as_planes(x), _folded(weights), groups=groups, **planes)
+        by_group = reshape(y, (*y.shape[:-1], groups, axis.kernel, -1))
+        taps = [reshape(by_group[..., tap, :], (*y.shape[:-1], -1)) for tap in range(axis.kernel)]
     length = max(axis.before + axis.source, axis.cells_under(axis.target))
-    shape = (int(x.shape[0]), length, *y.shape[1:-1], groups, taps.shape[-1])
+    shape = (int(x.shape[0]), length, *taps[0].shape[1:])
     places = (Slice((range(shape[0]), cells, *map(range, shape[2:]))) for cells in _cells(axis))
-    parts = (emit(Assemble(shape, (place,)), [taps[..., tap, :]], shape, y.dtype) for tap, place in enumerate(places))
-    total = functools.reduce(add, parts)[:, axis.before : axis.before + axis.source]
-    y = reshape(total, (x.shape[0], axis.source, *y.shape[1:-1], -1))
+    parts = (
+        emit(Assemble(shape, (place,)), [reshape(own, (*x.shape[:2], *shape[2:]))], (x.shape[0], *shape[1:]))
+        for place, own in zip(places, taps, strict=True)
+    )
+    y = functools.reduce(add, parts)[:, axis.before : axis.before + axis.source]
     return named(y, "volume_convolution", x, weights, axes=axes, groups=groups, transposed=True)
 
 
@@ -149,6 +158,11 @@ def _cells(axis: Axis) -> list[range]:
     """For each tap, the planes of the padded source that it reads."""
     starts = range(0, axis.reach + 1, axis.dilation)
     return [range(start, start + (axis.target - 1) * axis.stride + 1, axis.stride) for start in starts]
+
+
+def _is_depthwise(weights: Value, groups: int) -> bool:
+    """Its kernel is far faster than that for groups of several channels, so each tap in depth is taken alone."""
+    return groups > 1 and weights.shape[-2:] == (1, groups)
 
 
 def _folded(weights: Value) -> Value:

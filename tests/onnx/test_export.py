@@ -246,6 +246,24 @@ def test_what_is_not_linear_in_the_size_of_the_batch_is_refused(function):
         exported(function)
 
 
+STANDARD = {
+    "functions": lambda x, xp: xp.asinh(x) + xp.log2(xp.cosh(x)) + xp.trunc(3 * x) + xp.hypot(x, xp.tan(x)) + x % -0.7,
+    "angles": lambda x, xp: xp.atan2(xp.round(x), xp.round(x[:, ::-1])) + xp.copysign(x, xp.round(-x)),
+    "sorts": lambda x, xp: xp.sort(x, axis=0) + xp.argsort(xp.round(x), stable=True),
+    "the largest": lambda x, xp: ops.top_k(x, 2)[0] if xp is ops else np.sort(x)[:, :-3:-1],
+    "a search": lambda x, xp: x + xp.searchsorted(np.linspace(-1, 1, 9), x),
+    "running totals": lambda x, xp: xp.cumulative_sum(x, axis=0) + xp.cumulative_prod(x, axis=1),
+    "a mirrored border": lambda x, xp: xp.tril(xp.pad(x, [(0, 0), (2, 8)], "symmetric"), 3),
+}
+
+
+@pytest.mark.parametrize("name", STANDARD)
+def test_functions_of_the_array_api_standard(name):
+    proto = exported(lambda x: STANDARD[name](x, ops))
+    for x in map(normal, [(1, 6), (40, 6)]):
+        assert_close(by_onnxruntime(proto, x), STANDARD[name](x, np))
+
+
 def test_built_in_layers_need_no_arithmetic_on_shapes():
     x = normal((2, 4, 4, 2))
     layers = [u.Conv(3, 3), u.BatchNorm(), u.Flatten(), u.FullyConnected(8), u.Reshape((2, 4)), u.GRU(3, "last")]

@@ -126,6 +126,9 @@ SAME_STEPS = {
     "a norm over the time": lambda x, _: ops.layer_norm(x.mT, epsilon=0.1).mT,
     "a softmax over the time": lambda x, _: ops.softmax(x, axis=1) + ops.logsumexp(x, axis=1, keepdims=True),
     "by hand": by_hand,
+    "a sort": lambda x, _: ops.sort(x + steps(x)[:, None] / 99, 1) * ops.sort(x, descending=True),
+    "the largest step": lambda x, _: x + ops.top_k(x + steps(x)[:, None] / 99, 1, axis=1)[0],
+    "running totals": lambda x, _: ops.cumulative_sum(x, 1) / 4 + ops.cumulative_prod(ops.cos(x), 1),
     "a running mean": lambda x, _: (steps(x)[:, None] >= steps(x)) / time(x) @ x,
 }
 OTHER_STEPS = {
@@ -141,6 +144,8 @@ OTHER_STEPS = {
     "a border of twos": padding((1, 2), constant_values=2),
     "edges": padding((2, 1), "edge"),
     "reflections": padding((2, 9), "reflect"),
+    "mirrored": padding((2, 9), "symmetric"),
+    "differences from zero": lambda x, _: ops.diff(x, axis=1, prepend=0.0),
     "wrapped": padding((1, 1), "wrap"),
     "each step twice": lambda x, _: ops.repeat(x, 2, axis=1),
     "all steps twice": lambda x, _: ops.tile(x, (1, 2, 1)),

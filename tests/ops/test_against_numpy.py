@@ -37,6 +37,17 @@ GROUPS = {
     "m.pad(i, 1, constant_values=7); m.pad(f, [(0, 1), (2, 0), (3, 3)], 'reflect'); m.split(f, [2, 9], -1)[1]",
     "rolls": "m.roll(f, 1); m.roll(i, -2, 1); m.roll(u, (1, -25), (0, -1)); m.roll(b, 3, (0, 2)); m.roll(c, (1, 2), 1)",
     "products": "f @ f.mT; f @ f[0, 0]; f[0, 0] @ f.mT; f[:, None] @ f.mT; f[0, 0] @ f[0, 1]",
+    "inverse functions": "m.asin(f / 3); m.acos(h); m.atan(h); m.asinh(h); m.acosh(h); m.atanh(f / 3); m.atan2(h, f)",
+    "more functions": "m.tan(f); m.sinh(h); m.cosh(h); m.log2(h); m.log10(f); m.hypot(h, f * 1e30); m.reciprocal(f); "
+    "m.logaddexp(h, h[::-1]); m.logaddexp(f * 100, f); m.trunc(f); m.isinf(h); m.nextafter(f, h) > f",
+    "signs": "m.signbit(f); m.copysign(h, f); m.signbit(f % -0.5); m.signbit(f // 2); m.logical_xor(i, b)",
+    "bits": "i << abs(i); c >> 3; u << 5; i >> 40; u ** (u % 7); i ** abs(i[0])",
+    "grids": "m.eye(3, 5, 1); m.tril(i, -1); m.triu(b); m.linspace(0, 1, 7); m.meshgrid(f[0, 0], f[0, :, 0])[1]",
+    "more assembly": "m.unstack(c, axis=1)[3]; m.repeat(c, [2, 0, 1, 3], 0); m.repeat(b, 2); "
+    "m.concat([u, c], axis=None); "
+    "m.pad(c, (9, 2), 'symmetric'); m.moveaxis(f, (0, 1), (2, 0)); m.diff(i, 2, 1, 5); m.diff(b, axis=0)",
+    "contractions": "m.tensordot(f, f, ([0, 2], [0, 2])); m.tensordot(f, f.T, 1); m.vecdot(f, f[0], axis=-2)",
+    "empty values": "m.concat([f[:0], f]); f[:, 4:].sum(1); f[..., :0] @ f.mT[:, :0]; m.pad(i[:0], 1); b[3:].all(0)",
     "creation": "m.arange(5); m.arange(1, 2, 0.25); m.full((2, 3), 1.5); m.zeros_like(u); m.ones(3, m.int8)",
 }
 

@@ -11,9 +11,9 @@ import numpy as np
 from veles_lite import limits
 from veles_lite.array import Shape
 from veles_lite.errors import BadFormatError, shape_text
-from veles_lite.ops.creation import arange
-from veles_lite.ops.elementwise import clip, promote, where
-from veles_lite.ops.gathering import rearranged
+from veles_lite.ops.creation import arange, full
+from veles_lite.ops.elementwise import clip, minimum, promote, where
+from veles_lite.ops.gathering import rearranged, take
 from veles_lite.ops.graph import Operand, Value, emit
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked, refuse_across_sequences
@@ -25,16 +25,19 @@ from veles_lite.ops.views import broadcast_to, expand_dims, named, reshape, stre
 from veles_lite.settings import choice
 
 
-def concatenate(arrays: Sequence[Operand], axis: int = 0) -> Value:
-    """One after another along an axis. Their other axes must be alike."""
+def concatenate(arrays: Sequence[Operand], axis: int | None = 0) -> Value:
+    """One after another along an axis. Their other axes must be alike. With None, they are flattened first."""
     if not arrays:
         raise BadFormatError("concatenate needs at least one value.")
+    if axis is None:
+        return concatenate([reshape(x, -1) for x in arrays])
     parts = promote(*map(as_value, arrays))
     axis = axis_of(axis, parts[0].ndim)
     rests = [(*part.shape[:axis], 1, *part.shape[axis + 1 :]) for part in parts]
     if len({*map(extents, rests)}) > 1 or len({part.ndim for part in parts}) > 1:
         shapes = " and ".join(shape_text(part.shape) for part in parts)
         raise BadFormatError(f"the shapes {shapes} can't be concatenated: only axis {axis} may differ.")
+    parts = [part for part in parts if part.padded_shape[axis]] or parts[:1]
     if len(parts) == 1:
         return parts[0]
     sizes, shape = [part.shape[axis] for part in parts], [*broadcast_shapes(*rests)]
@@ -88,7 +91,7 @@ def _rolled(x: Value, shift: int, axis: int) -> Value:
     size = x.shape[axis]
     if isinstance(size, Steps) or isinstance(shift, Symbolic):
         return rearranged(x, (arange(size) - shift) % size, axis)
-    cut = -int(shift) % size
+    cut = -int(shift) % max(size, 1)
     if cut == 0:
         return x
     return concatenate([sliced(x, {axis: slice(cut, None)}), sliced(x, {axis: slice(cut)})], axis)
@@ -97,13 +100,13 @@ def _rolled(x: Value, shift: int, axis: int) -> Value:
 def pad(
     x: Operand,
     pad_width: Any,
-    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
+    mode: Literal["constant", "edge", "reflect", "symmetric", "wrap"] = "constant",
     *,
     constant_values: float = 0,
 ) -> Value:
     """With a border. `pad_width` is one number, a pair (before, after), or a pair for each axis."""
     x, widths = as_value(x), np.asarray(pad_width)
-    choice("mode", mode, ("constant", "edge", "reflect", "wrap"))
+    choice("mode", mode, ("constant", "edge", "reflect", "symmetric", "wrap"))
     if widths.dtype.kind != "i" or widths.shape not in [(), (1,), (2,), (1, 2), (x.ndim, 2)] or widths.min() < 0:
         raise BadFormatError(f"pad_width needs whole numbers from 0 up for {x.ndim} axes, not {pad_width!r}.")
     sides = np.broadcast_to(widths, (x.ndim, 2)).tolist()
@@ -114,6 +117,10 @@ def pad(
         limits.require_axis(extent(size) + more)
         refuse_across_sequences(x.shape, axis, "pad")
         (shape[axis],) = as_shape(size + more)
+    if not x.padded_size:
+        if mode != "constant" and not all(x.padded_shape[axis] for axis in grown):
+            raise BadFormatError(f"an empty axis has no values to pad with in mode {mode!r}.")
+        return full(shape, constant_values, x.dtype)
     y = x
     if mode != "constant":
         for axis in grown:
@@ -122,8 +129,8 @@ def pad(
         place = _block([before for before, _ in sides], x.padded_shape)
         y = masked(x, grown, x.dtype.type(constant_values).item())
         y = emit(Assemble(extents(shape), (place,), float(constant_values)), [y], tuple(shape), x.dtype)
-    if mode == "reflect" and not {*grown}.isdisjoint(time_axes(x.shape)):
-        return y  # ONNX's Pad fails on a sequence that is shorter than its border
+    if mode == "symmetric" or (mode == "reflect" and not {*grown}.isdisjoint(time_axes(x.shape))):
+        return y  # ONNX's Pad lacks the one, and fails on a sequence that is shorter than its border
     return named(y, "pad", x, sides=sides, mode=mode, value=constant_values)
 
 
@@ -133,16 +140,25 @@ def _border_places(size: int, padded: int, sides: Sequence[int], mode: Any) -> O
         places: Operand = np.pad(np.arange(size), sides, mode)
         return places
     steps = arange(padded) - sides[0]
+    if mode == "symmetric":
+        return minimum(steps % (2 * size), (-1 - steps) % (2 * size))
     if mode != "reflect":
         return steps % size if mode == "wrap" else clip(steps, 0, size - 1)
     period = clip(2 * size - 2, 1)
     return where(steps % period < size, steps % period, period - steps % period)
 
 
-def repeat(x: Operand, repeats: int, axis: int) -> Value:
-    """Each entry of an axis, so many times in a row."""
-    x, (times,) = as_value(x), as_shape(repeats)
+def repeat(x: Operand, repeats: Operand, axis: int | None = None) -> Value:
+    """Each entry of an axis, or of the flattened x, so many times in a row: one fixed count, or one for each."""
+    x, axis = (reshape(x, -1), 0) if axis is None else (as_value(x), axis)
     axis = axis_of(axis, x.ndim)
+    counts = as_shape(repeats if isinstance(repeats, int | Symbolic) else [*np.asarray(repeats).flat], least=0)
+    if len(counts) != 1:
+        if len(counts) != x.shape[axis]:
+            raise BadFormatError(f"{len(counts)} counts don't fit axis {axis} of a {shape_text(x.shape)} value.")
+        limits.require_axis(sum(counts))
+        return take(x, np.repeat(np.arange(len(counts)), np.array(counts, int)), axis)
+    (times,) = counts
     before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
     copies = broadcast_to(expand_dims(x, axis + 1), (*before, times, *after))
     return reshape(copies, (*before[:-1], before[-1] * times, *after))
@@ -150,7 +166,7 @@ def repeat(x: Operand, repeats: int, axis: int) -> Value:
 
 def tile(x: Operand, reps: int | Sequence[int]) -> Value:
     """All of x, so many times along each axis."""
-    x, times = as_value(x), as_shape(reps)
+    x, times = as_value(x), as_shape(reps, least=0)
     x = expand_dims(x, range(len(times) - x.ndim))
     counts = [1] * (x.ndim - len(times)) + [*times]
     for axis in time_axes(x.shape):

@@ -11,13 +11,14 @@ import numpy as np
 
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops import reductions
-from veles_lite.ops.elementwise import astype, promote
+from veles_lite.ops.elementwise import astype, conj, promote
 from veles_lite.ops.graph import Operand, Value
 from veles_lite.ops.masks import refuse_padded
 from veles_lite.ops.products import matmul
-from veles_lite.ops.sizes import is_one
+from veles_lite.ops.reductions import Axes
+from veles_lite.ops.sizes import axes_of, is_one
 from veles_lite.ops.symbolic import extent
-from veles_lite.ops.views import expand_dims, reshape, squeeze, transpose
+from veles_lite.ops.views import expand_dims, moveaxis, reshape, squeeze, transpose
 
 _MOST_OPERANDS = 32
 _MOST_FOR_THE_BEST_ORDER = 5
@@ -54,6 +55,26 @@ def einsum(subscripts: str, /, *operands: Operand, optimize: object = True) -> V
         terms.append(first)
     y = _summed(terms[0], wanted).ordered(wanted)
     return y if y.dtype == values[0].dtype else astype(y, values[0].dtype)
+
+
+def tensordot(x1: Operand, x2: Operand, axes: int | tuple[Axes, Axes] = 2) -> Value:
+    """The sums of products over pairs of axes: so many of x1's last and x2's first, or a list for each."""
+    a, b = promote(x1, x2)
+    first, second = axes if isinstance(axes, Sequence) else (range(-axes, 0), range(axes))
+    first, second = axes_of(first, a.ndim), axes_of(second, b.ndim)
+    if [a.padded_shape[axis] for axis in first] != [b.padded_shape[axis] for axis in second]:
+        raise BadFormatError(f"the axes {axes!r} of {shape_text(a.shape)} and {shape_text(b.shape)} values differ.")
+    left, partners = string.ascii_letters[: a.ndim], dict(zip(second, first, strict=True))
+    right = "".join(string.ascii_letters[partners.get(axis, a.ndim + axis)] for axis in range(b.ndim))
+    return einsum(f"{left},{right}->{_except(left, right)}{_except(right, left)}", a, b)
+
+
+def vecdot(x1: Operand, x2: Operand, *, axis: int = -1) -> Value:
+    """The dot products along an axis. The other axes broadcast, and complex x1 is conjugated."""
+    a, b = (moveaxis(x, axis, -1) for x in promote(x1, x2))
+    if a.padded_shape[-1] != b.padded_shape[-1]:
+        raise BadFormatError(f"vectors of {a.shape[-1]} and of {b.shape[-1]} values have no dot product.")
+    return einsum("...i,...i->...", conj(a), b)
 
 
 def _parsed(equation: str, operands: Sequence[Value]) -> tuple[list[str], str]:

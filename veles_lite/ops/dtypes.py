@@ -61,3 +61,9 @@ def fits(integers: Values, dtype: DType) -> bool:
     """Whether an integer type holds them all."""
     bounds = np.iinfo(dtype)
     return not integers.size or (bounds.min <= int(integers.min()) and int(integers.max()) <= bounds.max)
+
+
+def refuse_device(device: object) -> None:
+    """The array API standard's functions take a device, but a value lies wherever its program runs."""
+    if device is not None:
+        raise BadFormatError(f"a value has no device of its own, so {device!r} can't be it. Use jit(device=...).")

@@ -15,7 +15,17 @@ from veles_lite import bits
 from veles_lite.array import Values, as_numbers
 from veles_lite.errors import BadFormatError
 from veles_lite.kernels.launch import Include
-from veles_lite.ops.dtypes import DOUBLE, LONG, common_type, complex_type, fits, real_type, traced_type, weak_float
+from veles_lite.ops.dtypes import (
+    DOUBLE,
+    LONG,
+    common_type,
+    complex_type,
+    fits,
+    real_type,
+    refuse_device,
+    traced_type,
+    weak_float,
+)
 from veles_lite.ops.graph import (
     BOOL,
     FLOAT,
@@ -32,13 +42,13 @@ from veles_lite.ops.graph import (
 from veles_lite.ops.leaves import as_value, as_weak, constant, is_weak, number_of, scalar
 from veles_lite.ops.numbers import Varying
 from veles_lite.ops.sizes import broadcast_shapes
-from veles_lite.ops.views import broadcast_to, named, stretched
+from veles_lite.ops.views import broadcast_to, named, stop_gradient, stretched
 
 Rule = Callable[..., Gradients]
 """From the output's gradient, the output and the inputs, to the inputs' gradients."""
 Unary = Callable[[Operand], Value]
 Binary = Callable[[Operand, Operand], Value]
-_ROUNDINGS = ("floor", "ceil", "round")
+_ROUNDINGS = ("floor", "ceil", "round", "trunc")
 # These are in compiler/complex_arithmetic.py.
 _COMPLEX = {"add", "subtract", "multiply", "divide", "negative", "exp", "log", "sqrt", "power", "sin", "cos", "where"}
 _COMPLEX |= {"equal", "not_equal", "real", "imag", "conj", "modulus", "to_complex64", "to_complex128"}
@@ -177,6 +187,16 @@ def _power_rule(dy: Value, y: Value, x: Value, exponent: Value) -> Gradients:
     return dy * (exponent * _pow(base, exponent - 1)), dy * where(x == 0, 0, y * log(nonzero))
 
 
+def _angle_rule(dy: Value, angle: Value, y: Value, x: Value) -> Gradients:
+    radius = hypot(y, x)  # its square might overflow
+    return dy * (x / radius) / radius, -dy * (y / radius) / radius
+
+
+def _hypot_rule(dy: Value, y: Value, a: Value, b: Value) -> Gradients:
+    nonzero = where(y == 0, 1, y)
+    return dy * (a / nonzero), dy * (b / nonzero)
+
+
 # Where it can, a rule takes the slope from the output, so that the input needn't be kept.
 add: Binary = _function("add", np.add, lambda dy, y, a, b: (dy, dy))
 subtract: Binary = _function("subtract", np.subtract, lambda dy, y, a, b: (dy, -dy))
@@ -188,6 +208,7 @@ sign: Unary = _function("sign", np.sign)
 floor: Unary = _function("floor", np.floor, takes="biuf")
 ceil: Unary = _function("ceil", np.ceil, takes="biuf")
 round: Unary = _function("round", np.rint, takes="biuf")
+trunc: Unary = _function("trunc", np.trunc, takes="biuf")
 sqrt: Unary = _function("sqrt", np.sqrt, lambda dy, y, x: (dy / (2 * y),), "f")
 exp: Unary = _function("exp", np.exp, lambda dy, y, x: (dy * y,), "f")
 expm1: Unary = _function("expm1", np.expm1, lambda dy, y, x: (dy * (y + 1),), "f")
@@ -199,7 +220,23 @@ tanh: Unary = _function("tanh", np.tanh, lambda dy, y, x: (dy * (1 - y * y),), "
 sigmoid: Unary = _function("sigmoid", logistic, lambda dy, y, x: (dy * (y * (1 - y)),), "f")
 softplus: Unary = _function("softplus", lambda x: np.logaddexp(x, 0), lambda dy, y, x: (dy * -expm1(-y),), "f")
 erf: Unary = _function("erf", _erf, lambda dy, y, x: (dy * (2 / math.sqrt(math.pi) * exp(-x * x)),), "f")
+log2: Unary = _function("log2", np.log2, lambda dy, y, x: (dy / (x * math.log(2)),), "f")
+log10: Unary = _function("log10", np.log10, lambda dy, y, x: (dy / (x * math.log(10)),), "f")
+tan: Unary = _function("tan", np.tan, lambda dy, y, x: (dy * (1 + y * y),), "f")
+asin: Unary = _function("asin", np.asin, lambda dy, y, x: (dy / sqrt((1 - x) * (1 + x)),), "f")
+acos: Unary = _function("acos", np.acos, lambda dy, y, x: (-dy / sqrt((1 - x) * (1 + x)),), "f")
+atan: Unary = _function("atan", np.atan, lambda dy, y, x: (dy / (1 + x * x),), "f")
+sinh: Unary = _function("sinh", np.sinh, lambda dy, y, x: (dy * cosh(x),), "f")
+cosh: Unary = _function("cosh", np.cosh, lambda dy, y, x: (dy * sinh(x),), "f")
+asinh: Unary = _function("asinh", np.asinh, lambda dy, y, x: (dy / hypot(x, 1),), "f")
+acosh: Unary = _function("acosh", np.acosh, lambda dy, y, x: (dy / (sqrt(x - 1) * sqrt(x + 1)),), "f")
+atanh: Unary = _function("atanh", np.atanh, lambda dy, y, x: (dy / ((1 - x) * (1 + x)),), "f")
+atan2: Binary = _function("atan2", np.atan2, _angle_rule, "f")
+hypot: Binary = _function("hypot", np.hypot, _hypot_rule, "f")
+copysign: Binary = _function("copysign", np.copysign, lambda dy, y, a, b: (dy * sign(a) * sign(y),), "f")
+nextafter: Binary = _function("nextafter", np.nextafter, lambda dy, y, a, b: (dy,), "f")
 
+signbit: Unary = _function("signbit", np.signbit, None, "f", BOOL)
 equal: Binary = _function("equal", np.equal, None, "biuf", BOOL)
 not_equal: Binary = _function("not_equal", np.not_equal, None, "biuf", BOOL)
 less: Binary = _function("less", np.less, None, "iuf", BOOL)
@@ -210,6 +247,8 @@ greater_equal: Binary = _function("greater_equal", np.greater_equal, None, "iuf"
 bitwise_and: Binary = _function("bitwise_and", np.bitwise_and, takes="biu")
 bitwise_or: Binary = _function("bitwise_or", np.bitwise_or, takes="biu")
 bitwise_xor: Binary = _function("bitwise_xor", np.bitwise_xor, takes="biu")
+bitwise_left_shift: Binary = _function("bitwise_left_shift", np.left_shift, takes="iu")
+bitwise_right_shift: Binary = _function("bitwise_right_shift", np.right_shift, takes="iu")
 invert: Unary = _function("invert", np.invert, takes="biu")
 
 mix_bits: Binary = _function("mix_bits", lambda key, counter: bits.mix(key, counter).view(INT), takes="i")
@@ -287,8 +326,9 @@ def widened(x: Value) -> Value:
     return x if x.dtype.itemsize >= 4 else cast(x, INT)
 
 
-def astype(x: Operand, dtype: DTypeLike) -> Value:
+def astype(x: Operand, dtype: DTypeLike, *, copy: bool = True, device: None = None) -> Value:
     """In another type. Floats become integers by dropping their fractions."""
+    refuse_device(device)
     if np.dtype(dtype) == np.float16:
         raise BadFormatError("values can't be float16. Use float32.")
     wanted = traced_type(dtype)
@@ -324,6 +364,24 @@ def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> 
     return raised if max is None else minimum(raised, max)
 
 
+def positive(x: Operand) -> Value:
+    """+x"""
+    return as_value(x)
+
+
+def reciprocal(x: Operand) -> Value:
+    """1 / x"""
+    return divide(1, x)
+
+
+def logaddexp(x1: Operand, x2: Operand) -> Value:
+    """log(exp(x1) + exp(x2)), without overflow."""
+    a, b = promote(x1, x2, least=FLOAT)
+    difference = where((a == b) & isinf(a), 0, a - b)
+    # Either form alone is smooth, so ties get their gradient from one.
+    return where(difference >= 0, a, b) + softplus(where(difference >= 0, -difference, difference))
+
+
 def square(x: Operand) -> Value:
     """x × x"""
     return multiply(x := as_value(x), x)
@@ -334,7 +392,7 @@ def squared_size(x: Value) -> Value:
 
 
 def power(x1: Operand, x2: Operand) -> Value:
-    """x1 to the power of x2. Integers take only a fixed exponent from 0 up."""
+    """x1 to the power of x2. Of integers, a computed power below 0 drops its fraction."""
     base, exponent = promote(x1, x2)
     fixed = number_of(exponent) if exponent.padded_size == 1 and exponent.ndim <= base.ndim else None
     if fixed == 0.5:
@@ -345,8 +403,17 @@ def power(x1: Operand, x2: Operand) -> Value:
         half = power(square(base), int(fixed) // 2) if fixed > 1 else None
         return base if half is None else half * base if fixed % 2 else half
     if base.dtype.kind in "biu":
-        raise BadFormatError("integers take only a fixed exponent from 0 up. Convert them with astype.")
+        if fixed is not None:
+            raise BadFormatError("integers take no exponent below 0. Convert them with astype.")
+        return _by_squaring(base, exponent)
     return _pow(base, exponent)
+
+
+def _by_squaring(base: Value, exponent: Value) -> Value:
+    result, factor = scalar(1, base.dtype), base
+    for bit in range(int(np.iinfo(base.dtype).max).bit_length()):
+        result, factor = where(exponent & 1 << bit, result * factor, result), square(factor)
+    return where((exponent < 0) & (abs(base) != 1), 0, result)
 
 
 def floor_divide(x1: Operand, x2: Operand) -> Value:
@@ -355,7 +422,8 @@ def floor_divide(x1: Operand, x2: Operand) -> Value:
     if a.dtype.kind != "f":
         return _floor_divide(a, b)
     rest = fmod(a, b)  # a / b may round up to a whole number
-    return where(b == 0, floor(a / b), round((a - rest) / b) - _differs_in_sign(rest, b))
+    quotient = copysign(round((a - rest) / b) - _differs_in_sign(rest, b), a / b)
+    return where(b == 0, floor(a / b), stop_gradient(quotient))
 
 
 def remainder(x1: Operand, x2: Operand) -> Value:
@@ -364,7 +432,8 @@ def remainder(x1: Operand, x2: Operand) -> Value:
     if a.dtype.kind != "f":
         return where(b == 0, 0, a - _floor_divide(a, b) * b)
     rest = fmod(a, b)
-    return where(_differs_in_sign(rest, b), rest + b, rest)
+    rest = where(_differs_in_sign(rest, b), rest + b, rest)
+    return where(rest == 0, copysign(0.0, b) - (stop_gradient(rest) - rest), rest)  # a zero has that sign too
 
 
 def _differs_in_sign(rest: Value, divisor: Value) -> Value:
@@ -381,6 +450,11 @@ def logical_or(x1: Operand, x2: Operand) -> Value:
     return astype(x1, BOOL) | astype(x2, BOOL)
 
 
+def logical_xor(x1: Operand, x2: Operand) -> Value:
+    """Whether just one is nonzero."""
+    return astype(x1, BOOL) ^ astype(x2, BOOL)
+
+
 def logical_not(x: Operand) -> Value:
     """Whether it is zero."""
     return ~astype(x, BOOL)
@@ -389,6 +463,13 @@ def logical_not(x: Operand) -> Value:
 def isnan(x: Operand) -> Value:
     """Whether it is NaN."""
     return not_equal(x := as_value(x), x)
+
+
+def isinf(x: Operand) -> Value:
+    """Whether it is infinite, with either sign."""
+    if (x := as_float(x)).dtype.kind == "c":
+        return isinf(real(x)) | isinf(imag(x))
+    return abs(x) == math.inf
 
 
 def isfinite(x: Operand) -> Value:

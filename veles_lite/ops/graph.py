@@ -82,6 +82,14 @@ class Operation:
         return node.inputs
 
 
+@dataclass(frozen=True)
+class Empty(Operation):
+    """What any operation becomes whose outputs have no entries. No other node takes them, so no device sees them."""
+
+    def compute(self, node: Node, *inputs: Values) -> Any:
+        return tuple(np.zeros(y.padded_shape, y.dtype) for y in node.outputs)
+
+
 @dataclass(frozen=True, eq=False)
 class Scope:
     """When a node runs: with the other nodes of its `position`. Only nodes of one `region` can share a kernel."""
@@ -144,6 +152,8 @@ class Node:
                 op.require_complex(value.dtype)
             if value.weak:
                 self._stay_weak()
+        if not all(value.padded_size for value in (*self.inputs, *self.outputs)):
+            self._become_empty()
         if (note := ON_NEW_NODE.get()) is not None:
             note(self)
 
@@ -155,6 +165,15 @@ class Node:
         twin.inputs = tuple(Value(x.node, x.padded_shape, x.dtype) for x in self.inputs)
         twin.outputs = tuple(Value(twin, y.padded_shape, y.dtype) for y in self.outputs)
         return twin
+
+    def _become_empty(self) -> None:
+        if not self.outputs or any(value.padded_size for value in self.outputs):
+            empty = next(value for value in (*self.inputs, *self.outputs) if not value.padded_size)
+            raise BadFormatError(
+                f"a {shape_text(empty.shape)} value is empty. It can be computed with, joined and summed, but it can't "
+                "be a result, or go into this operation."
+            )
+        self.op, self.inputs, self.operands = Empty(), (), ()
 
     def _await_batch(self) -> None:
         if not self.op.SPREADS:
@@ -227,6 +246,8 @@ class Value:
 
     __slots__ = ("awaits_batch", "dtype", "node", "origin", "padded_shape", "padded_size", "shape", "size", "weak")
     methods: ClassVar[Methods]
+    device: ClassVar[None] = None
+    """A value lies wherever its program runs."""
 
     def __init__(self, node: Node, shape: Shape, dtype: DType) -> None:
         self.node, self.shape, self.dtype = node, shape, dtype
@@ -290,6 +311,8 @@ class Value:
     __and__ = __rand__ = _operator("bitwise_and")
     __or__ = __ror__ = _operator("bitwise_or")
     __xor__ = __rxor__ = _operator("bitwise_xor")
+    __lshift__, __rlshift__ = _operator("bitwise_left_shift"), _operator("bitwise_left_shift", reflected=True)
+    __rshift__, __rrshift__ = _operator("bitwise_right_shift"), _operator("bitwise_right_shift", reflected=True)
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
@@ -314,16 +337,32 @@ class Value:
     def __iter__(self) -> Iterator[Value]:
         return (self[place] for place in range(len(self)))
 
-    def __bool__(self) -> NoReturn:
-        raise BadFormatError(
-            "a traced value has no contents yet, so Python can't branch on it. Use ops.where, ops.cond or "
-            "ops.while_loop."
-        )
+    def __bool__(self) -> bool:
+        return bool(self._number("Python can't branch on it. Use ops.where, ops.cond or ops.while_loop."))
 
-    def __float__(self) -> NoReturn:
-        raise BadFormatError("a traced value has no contents yet, so it is no Python number. Use the functions of ops.")
+    def __float__(self) -> float:
+        return float(self._number())
 
-    __int__ = __float__
+    def __int__(self) -> int:
+        return int(self._number())
+
+    def __complex__(self) -> complex:
+        return complex(self._number())
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError(f"only an integer scalar is an index, unlike {self!r}")
+        return int(self)
+
+    def _number(self, why_not: str = "it is no Python number. Use the functions of ops.") -> Any:
+        """Only a value that is made of constants has one."""
+        try:
+            values = np.asarray(self)
+        except BadFormatError:
+            raise BadFormatError(f"a traced value has no contents yet, so {why_not}") from None
+        if values.size != 1:
+            raise BadFormatError(f"a {shape_text(self.shape)} value has no single entry, so {why_not}")
+        return values.item()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
         """A value that is made of constants alone can be computed at once."""

@@ -104,8 +104,6 @@ def constant(values: Values, dtype: DType | None = None) -> Value:
         return _weakly(partial(constant, values), values)
     if not values.ndim:
         return scalar(values.item(), dtype)
-    if not values.size:
-        raise BadFormatError("a value can't be empty.")
     return emit(Constant(values), (), values.shape, dtype)
 
 

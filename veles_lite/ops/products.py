@@ -10,6 +10,7 @@ import numpy as np
 
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.ops.creation import zeros
 from veles_lite.ops.elementwise import cast, promote, widened
 from veles_lite.ops.graph import INT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import lengths_of
@@ -73,6 +74,8 @@ def matmul(x1: Operand, x2: Operand) -> Value:
         return cast(matmul(widened(a), widened(b)), a.dtype)
     if not a.ndim or not b.ndim or a.padded_shape[-1] != b.padded_shape[max(-2, -b.ndim)]:
         raise BadFormatError(f"a {shape_text(a.shape)} value can't be multiplied by a {shape_text(b.shape)} one.")
+    if not a.padded_shape[-1]:
+        return zeros((*broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *b.shape[1:][-1:]), a.dtype)
     if a.ndim == 1:
         return squeeze(matmul(expand_dims(a, 0), b), -min(2, b.ndim))
     if b.ndim == 1:

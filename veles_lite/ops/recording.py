@@ -80,9 +80,9 @@ def watched(name: str, function: Function) -> Function:
     return cast(Function, apply)
 
 
-def watch_all(module: ModuleType, prefix: str = "", unless: str = "") -> dict[str, Callable[..., Any]]:
+def watch_all(module: ModuleType, prefix: str = "", unless: Sequence[str] = ()) -> dict[str, Callable[..., Any]]:
     """Puts watched functions in the place of a module's public ones, and gives them by their recorded names."""
-    public = {name: getattr(module, name) for name in module.__all__ if name != unless}
+    public = {name: getattr(module, name) for name in module.__all__ if name not in unless}
     functions = {name: watched(prefix + name, item) for name, item in public.items() if inspect.isfunction(item)}
     vars(module).update(functions)
     return {prefix + name: function for name, function in functions.items()}

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from veles_lite.array import Shape, Values
+from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops import elementwise
-from veles_lite.ops.creation import arange
+from veles_lite.ops.creation import arange, full
 from veles_lite.ops.differentiation import pulled_back
 from veles_lite.ops.dtypes import LONG
 from veles_lite.ops.elementwise import as_float, astype, cast, exp, log, sqrt, squared_size, where, widened
@@ -126,6 +127,11 @@ def all(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
     return sum(~astype(x, BOOL), axis, keepdims=keepdims) == 0
 
 
+def count_nonzero(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """How many values along these axes are nonzero."""
+    return sum(astype(x, BOOL), axis, keepdims=keepdims)
+
+
 def count(shape: Shape, axes: Sequence[int]) -> Value | int:
     """How many entries a reduction takes in. It broadcasts to the result with its axes kept."""
     if (ragged := valid(shape, [axis for axis in time_axes(shape) if axis in _mixed(shape, axes)])) is not None:
@@ -145,18 +151,20 @@ def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
     return _finished(named(means, "mean", x, axes=axes), axes, keepdims)
 
 
-def var(x: Operand, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Value:
-    """The variance along these axes. The squares are divided by their number minus `ddof`."""
-    x = as_float(x)
+def var(x: Operand, axis: Axes = None, *, ddof: float = 0, correction: float = 0, keepdims: bool = False) -> Value:
+    """The variance along these axes. The squares are divided by their number minus `ddof`, or `correction`."""
+    if ddof and correction:
+        raise BadFormatError("ddof and correction are two names for one setting. Give only one.")
+    x, ddof = as_float(x), ddof or correction
     axes = axes_of(axis, x.ndim)
     variance = mean(squared_size(x - mean(x, axes, keepdims=True)), axes, keepdims=True)
     entries = count(x.shape, axes)
     return _finished(variance * entries * _reciprocal(entries - ddof) if ddof else variance, axes, keepdims)
 
 
-def std(x: Operand, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Value:
+def std(x: Operand, axis: Axes = None, *, ddof: float = 0, correction: float = 0, keepdims: bool = False) -> Value:
     """The standard deviation: the root of `var`."""
-    return sqrt(var(x, axis, ddof=ddof, keepdims=keepdims))
+    return sqrt(var(x, axis, ddof=ddof, correction=correction, keepdims=keepdims))
 
 
 def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
@@ -189,6 +197,10 @@ def _first(kind: Kind, x: Value, axis: int | None, keepdims: bool) -> Value:
 
 def _reduce(kind: Kind, x: Value, axis: Axes, keepdims: bool) -> Value:
     axes = axes_of(axis, x.ndim)
+    if empty := [axis for axis in axes if not x.padded_shape[axis]]:
+        if kind in ("max", "min"):
+            raise BadFormatError(f"axis {empty[0]} of a {shape_text(x.shape)} value is empty, and has no {kind}.")
+        x = full([1 if a in axes else size for a, size in enumerate(x.shape)], neutral(kind, x.dtype), x.dtype)
     mixed = _mixed(x.shape, axes)
     x = masked(x, mixed, neutral(kind, x.dtype))
     # Once the samples are mixed, their steps have no lengths any more.
@@ -211,8 +223,8 @@ def _countable(x: Operand) -> Value:
     return widened(as_value(x))
 
 
-def _reciprocal(entries: Value | int) -> Value | float:
+def _reciprocal(entries: Value | float) -> Value | float:
     """A sequence of no steps has no entries, and gets a mean of zero."""
     return (
-        1 / elementwise.maximum(entries, 1) if isinstance(entries, Value) else 1 / entries if entries > 0 else math.inf
+        1 / where(entries > 0, entries, 1) if isinstance(entries, Value) else 1 / entries if entries > 0 else math.inf
     )

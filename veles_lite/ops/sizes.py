@@ -69,8 +69,8 @@ def is_one(size: int) -> bool:
 def as_shape(sizes: int | Sequence[int], least: int = 1) -> Shape:
     listed = sizes if isinstance(sizes, Sequence | np.ndarray) else [sizes]
     numbers = (size for size in listed if not isinstance(size, Symbolic))
-    if not all(isinstance(size, int | np.integer) and (size >= 1 or size == least) for size in numbers):
-        raise BadFormatError(f"a shape is made of whole numbers from 1 up, unlike {sizes!r}.")
+    if not all(isinstance(size, int | np.integer) and size >= least for size in numbers):
+        raise BadFormatError(f"a shape is made of whole numbers from {max(least, 0)} up, unlike {sizes!r}.")
     return tuple(map(_as_size, listed))
 
 
@@ -100,7 +100,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     result = []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        size = max(sizes, key=lambda size: (extent(size), isinstance(size, Steps), isinstance(size, Samples)))
+        size = max(sizes, key=lambda size: (extent(size) != 1, isinstance(size, Steps), isinstance(size, Samples)))
         for other in sizes:
             if other is size or extent(other) == 1:
                 continue

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Shape, Values
-from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.errors import BadFormatError
 from veles_lite.ops.creation import arange
 from veles_lite.ops.gathering import rearranged, take
 from veles_lite.ops.graph import Gradients, Node, Operand, Operation, Value, emit
@@ -19,7 +19,7 @@ from veles_lite.ops.masks import masked, refuse_across_sequences
 from veles_lite.ops.sizes import Samples, axes_of, axis_of, time_axes
 from veles_lite.ops.steps import Steps, as_steps
 from veles_lite.ops.symbolic import Formula, Symbolic
-from veles_lite.ops.views import View, named, with_shape
+from veles_lite.ops.views import View, named, squeeze, with_shape
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,6 @@ def sliced(x: Value, cuts: Mapping[int, slice]) -> Value:
         x = _sliced_by_lengths(x, axis, cut)
     cuts = {axis: cut for axis, cut in cuts.items() if axis not in of_steps and not _is_whole(cut)}
     ranges = tuple(range(size)[cuts.get(axis, slice(None))] for axis, size in enumerate(x.padded_shape))
-    if not all(ranges):
-        raise BadFormatError(f"the slice leaves nothing of a {shape_text(x.shape)} value.")
     shape = tuple(_cut(size, ranges[axis]) if axis in cuts else size for axis, size in enumerate(x.shape))
     for axis in (axis for axis in cuts if not isinstance(shape[axis], Samples)):
         refuse_across_sequences(x.shape, axis, "pick samples")
@@ -96,6 +94,13 @@ def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -
     return [sliced(x, {axis: slice(start, stop)}) for start, stop in zip([0, *cuts], [*cuts, size], strict=True)]
 
 
+def unstack(x: Operand, axis: int = 0) -> tuple[Value, ...]:
+    """Each entry of an axis, as a value without that axis."""
+    x = as_value(x)
+    count = int(x.shape[axis := axis_of(axis, x.ndim)])
+    return tuple(squeeze(sliced(x, {axis: slice(place, place + 1)}), axis) for place in range(count))
+
+
 def _view(x: Value, ranges: tuple[range, ...], shape: Shape) -> Value:
     whole = all(own == range(size) for own, size in zip(ranges, x.padded_shape, strict=True))
     return with_shape(x, shape) if whole else emit(Slice(ranges), [x], shape, x.dtype)
@@ -104,7 +109,7 @@ def _view(x: Value, ranges: tuple[range, ...], shape: Shape) -> Value:
 def _cut(size: int, taken: range) -> int:
     if taken == range(size):
         return size
-    if isinstance(size, Samples):
+    if isinstance(size, Samples) and taken:
         batch = size.count * size.step
         if taken.step == 1 and not taken.start % batch and not len(taken) % batch:
             return size.resized(len(taken), size.step)

@@ -22,6 +22,8 @@ else:
 FUNCTIONS = "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "minimum", "maximum"
 """Those that a `Formula` may have. numpy and `ops` know them by these names."""
 UFUNC_NAMES = {"absolute": "abs", "rint": "round"}
+UFUNC_NAMES |= {f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
+UFUNC_NAMES |= {name: f"bitwise_{name}" for name in ("left_shift", "right_shift")}
 
 
 def refusal(text: str) -> BadFormatError:

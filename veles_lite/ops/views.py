@@ -129,14 +129,14 @@ def as_plain(x: Value) -> Value:
     return with_shape(x, tuple(extent(size) if is_ragged(size) else size for size in x.shape))
 
 
-def reshape(x: Operand, shape: int | Sequence[int]) -> Value:
+def reshape(x: Operand, shape: int | Sequence[int], *, copy: bool | None = None) -> Value:
     """The same values in another shape. One size may be -1, for the rest."""
     x, given = as_value(x), as_shape(shape, least=-1)
-    rest = x.padded_size // abs(math.prod(extents(given)))
+    rest = x.padded_size // (abs(math.prod(extents(given))) or 1)
     sizes = tuple(rest if extent(size) == -1 else size for size in given)
     if extents(given).count(-1) > 1 or math.prod(extents(sizes)) != x.padded_size:
         raise BadFormatError(f"{shape_text(x.shape)} values don't make {shape_text(given)}.")
-    return with_shape(x, reshaped(x.shape, sizes))
+    return with_shape(x, reshaped(x.shape, sizes) if x.padded_size else extents(sizes))
 
 
 def expand_dims(x: Operand, axis: int | Sequence[int]) -> Value:
@@ -168,10 +168,15 @@ def transpose(x: Operand, axes: Sequence[int] | None = None) -> Value:
     return emit(Transpose(order), [x], tuple(x.shape[axis] for axis in order), x.dtype)
 
 
-def moveaxis(x: Operand, source: int, destination: int) -> Value:
-    """With one axis in another place."""
-    order = [*range((x := as_value(x)).ndim)]
-    order.insert(axis_of(destination, x.ndim), order.pop(axis_of(source, x.ndim)))
+def moveaxis(x: Operand, source: int | Sequence[int], destination: int | Sequence[int]) -> Value:
+    """With some axes in other places."""
+    x = as_value(x)
+    sources, places = axes_of(source, x.ndim), axes_of(destination, x.ndim)
+    if len(sources) != len(places):
+        raise BadFormatError(f"the axes {source!r} don't pair up with the places {destination!r}.")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for place, axis in sorted(zip(places, sources, strict=True)):
+        order.insert(place, axis)
     return transpose(x, order)
 
 
@@ -182,12 +187,24 @@ def swapaxes(x: Operand, axis1: int, axis2: int) -> Value:
     return transpose(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
 
 
+def matrix_transpose(x: Operand) -> Value:
+    """With the last two axes exchanged."""
+    return swapaxes(x, -1, -2)
+
+
 def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Value:
     """Repeated along its axes of size 1, and along new ones in front."""
-    x, wanted = as_value(x), as_shape(shape)
+    x, wanted = as_value(x), as_shape(shape, least=0)
     if extents(sizes := broadcast_shapes(x.shape, wanted)) != extents(wanted):
         raise BadFormatError(f"a {shape_text(x.shape)} value doesn't broadcast to {shape_text(wanted)}.")
     return stretched(x, sizes)
+
+
+def broadcast_arrays(*arrays: Operand) -> tuple[Value, ...]:
+    """Each, broadcast to the shape that they have together."""
+    values = [*map(as_value, arrays)]
+    shape = broadcast_shapes(*(x.shape for x in values))
+    return tuple(stretched(x, shape) for x in values)
 
 
 def stretched(x: Value, shape: Shape) -> Value:

@@ -14,6 +14,7 @@ from veles_lite.ops.control.branches import Cond
 from veles_lite.ops.control.repeating import While
 from veles_lite.ops.control.scanning import Scan
 from veles_lite.ops.convolution import Conv
+from veles_lite.ops.cumulative import Accumulate
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.elimination import Elimination
 from veles_lite.ops.fourier import Fourier, RealFourier
@@ -34,6 +35,7 @@ from veles_lite.ops.recurrence import Recur, RecurGradient
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.resampling import Resample
 from veles_lite.ops.slicing import Assemble, Slice
+from veles_lite.ops.sorting import Sort
 from veles_lite.ops.steps import Lengths
 from veles_lite.ops.subgraph import Subgraph
 from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose
@@ -50,6 +52,7 @@ _ALONG_THE_LAST = (
     LocalResponse,
     LocalResponseGradient,
     RealFourier,
+    Sort,
 )
 
 
@@ -307,6 +310,8 @@ def _moved_axis(node: Node, number: int, axis: int) -> int | None:
             return axis + y.ndim - x.ndim
         case Reduce(axes=axes):
             return None if axis in axes else axis
+        case Accumulate() as op:
+            return None if axis == op.axis else axis
         case op if isinstance(op, _ALONG_THE_LAST):
             return None if is_last else axis
         case Fourier() as op:

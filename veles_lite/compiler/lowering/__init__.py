@@ -6,6 +6,7 @@ from dataclasses import replace
 from veles_lite.compiler.fusion import Group
 from veles_lite.compiler.lowering import (  # noqa: F401 (they register)
     attention,
+    cumulative,
     elimination,
     fourier,
     generated,
@@ -14,6 +15,7 @@ from veles_lite.compiler.lowering import (  # noqa: F401 (they register)
     norms,
     products,
     recurrence,
+    sorting,
     windows,
 )
 from veles_lite.compiler.lowering.site import LOWERINGS, Opaque, Site

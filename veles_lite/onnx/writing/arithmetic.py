@@ -9,6 +9,7 @@ from veles_lite.array import Values
 from veles_lite.compiler.graph import unviewed
 from veles_lite.onnx.gates import CELLS
 from veles_lite.onnx.writing.draft import Draft, Term, UnwritableError, stored_type, writes
+from veles_lite.onnx.writing.formulas import FORMULAS, Terms
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import BOOL, FLOAT, Value
 from veles_lite.ops.leaves import number_of
@@ -19,6 +20,7 @@ from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.views import Broadcast, with_shape
 
 _ALIKE = "abs add ceil cos equal erf exp floor greater less log round sigmoid sign sin softplus sqrt tanh where"
+_ALIKE += " tan asin acos atan sinh cosh asinh acosh atanh"
 _SAME = {name: name.title() for name in _ALIKE.split()}
 _SAME |= {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "negative": "Neg", "power": "Pow", "maximum": "Max"}
 _SAME |= {"minimum": "Min", "less_equal": "LessOrEqual", "greater_equal": "GreaterOrEqual", "invert": "BitwiseNot"}
@@ -65,6 +67,8 @@ def _composed(draft: Draft, name: str, names: list[str], given: Value, result: V
         return node(_ON_BOOLS[name], *names)
     if name in ("expm1", "log1p"):
         return node("Sub", node("Exp", *names), 1) if name == "expm1" else node("Log", node("Add", *names, 1))
+    if name in FORMULAS:
+        return FORMULAS[name](Terms(draft, given.dtype), *names)
     if name == "fmod":
         return node("Mod", *names, fmod=1)
     if name == "floor_divide":

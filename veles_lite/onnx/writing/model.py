@@ -15,7 +15,7 @@ from veles_lite.compiler.graph import unshaped
 from veles_lite.data.parts import as_parts, each_part, from_parts
 from veles_lite.data.signature import Signature
 from veles_lite.errors import VelesError
-from veles_lite.onnx.writing import arithmetic, control, graphs, shapes, windows  # noqa: F401 (they register)
+from veles_lite.onnx.writing import arithmetic, control, graphs, shapes, sorting, windows  # noqa: F401 (they register)
 from veles_lite.onnx.writing.draft import OPSET, Draft, Term, kind_of, stored_type
 from veles_lite.onnx.writing.preparation import operands_of, prepared
 from veles_lite.ops.control.scanning import Scan

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from veles_lite.ops import reductions
 from veles_lite.ops.batching.merging import merged, merged_axis, unmerged
 from veles_lite.ops.batching.replay import Batch, batched, batches
+from veles_lite.ops.cumulative import Accumulate
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import Gradients, Type, Value
 from veles_lite.ops.norms import SumOfSquares
@@ -61,6 +62,11 @@ def _reduce(batch: Batch, op: Reduce) -> Sequence[Value]:
     if (axis := batch.merged_axis) and axis not in op.axes:
         return batch.side_by_side(op, batch.all_merged(axis), axis)
     return batch.emit(Reduce(op.kind, tuple(axis + 1 for axis in op.axes)), batch.inputs)
+
+
+@batches(Accumulate)
+def _accumulate(batch: Batch, op: Accumulate) -> Sequence[Value]:
+    return batch.emit(Accumulate(op.kind, op.axis + 1), batch.inputs)
 
 
 @batches(SumOfSquares)

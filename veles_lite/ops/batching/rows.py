@@ -22,6 +22,7 @@ from veles_lite.ops.normalization import (
 from veles_lite.ops.pooling import Average
 from veles_lite.ops.random import RandomFlipShift
 from veles_lite.ops.resampling import Resample
+from veles_lite.ops.sorting import Sort
 
 
 @batches(Attention, AttentionGradient, RandomFlipShift)
@@ -43,7 +44,7 @@ def image_axis(batch: Batch) -> int:
     return last if batch.merged_axis == last == batch.node.inputs[0].ndim - 1 else 0
 
 
-@batches(Softmax, SoftmaxGradient, LocalResponse, LocalResponseGradient, Fourier, RealFourier, Elimination)
+@batches(Softmax, SoftmaxGradient, LocalResponse, LocalResponseGradient, Fourier, RealFourier, Elimination, Sort)
 def _along_the_last_axes(batch: Batch, op: Operation) -> Sequence[Value]:
     return batch.emit(op, batch.all_mapped)
 

@@ -22,7 +22,7 @@ from veles_lite.onnx.running.tensors import (
     type_name,
     under_transpose,
 )
-from veles_lite.ops.elementwise import fmod, widened
+from veles_lite.ops.elementwise import fmod
 from veles_lite.ops.graph import Value
 from veles_lite.units.layers.activations import gelu, gelu_tanh
 
@@ -41,11 +41,9 @@ def _power(xp: Any, base: Tensor, exponent: Tensor) -> Tensor:
         whole = _power(xp, base, xp.clip(exponent, -1024, 1024).astype(np.int32))
         rounded = xp.power(base.astype(np.float64), exponent).astype(base.dtype)
         return xp.where(exponent == xp.floor(exponent), whole, rounded)
-    # By squaring. Beyond 63, only 0, 1 and -1 have powers in range, and those go by the exponent's parity.
-    count, result = xp.where(abs(exponent) > 63, 62 + exponent % 2, abs(exponent)), xp.ones_like(base)
-    for bit in range(6):
-        result, base = xp.where((count & 1 << bit) != 0, result * base, result), base * base
-    return xp.where((exponent < 0) & (abs(result) != 1), 0, result)
+    # Beyond 63, only 0, 1 and -1 have powers in range, and those go by the exponent's parity.
+    count = xp.where(abs(exponent) > 63, 62 + exponent % 2, abs(exponent))
+    return xp.where((exponent < 0) & (abs(base) != 1), 0, xp.power(base, count.astype(base.dtype)))
 
 
 def _chained(name: str) -> Callable[..., Tensor]:
@@ -86,31 +84,19 @@ def _arithmetic(call: Call) -> Tensor:
 @computes("Mod", fmod=[0, 1])
 def _remainder(call: Call) -> Tensor:
     def remainder(xp: Any, a: Tensor, b: Tensor) -> Tensor:
+        if not call["fmod"]:
+            return xp.remainder(a, b)
         if xp is np:
-            return np.fmod(a, b) if call["fmod"] else np.mod(a, b)
-        rest = fmod(a, b) if a.dtype.kind == "f" else a - _divide(ops, a, b) * b
-        if call["fmod"]:
-            return rest
-        rest = ops.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
-        return ops.where(rest == 0, ops.where(b < 0, -0.0, 0.0), rest) if a.dtype.kind == "f" else rest
+            return np.fmod(a, b)
+        return fmod(a, b) if a.dtype.kind == "f" else a - _divide(ops, a, b) * b
 
     return elementwise(call, remainder, *call.inputs)
 
 
 @computes("BitShift", direction=["LEFT", "RIGHT"])
 def _shift(call: Call) -> Tensor:
-    def shift(xp: Any, x: Tensor, count: Tensor) -> Tensor:
-        left, bits = call["direction"] == "LEFT", 8 * x.dtype.itemsize
-        if xp is np:
-            return x << count if left else x >> count
-        y = wide = widened(x)
-        for bit in range(bits.bit_length() - 1):
-            factor = ops.asarray(2**2**bit, wide.dtype)
-            y = ops.where((count & 1 << bit) != 0, y * factor if left else y // factor, y)
-        beyond = ops.where((x < 0) & (not left), -1, 0).astype(wide.dtype)
-        return ops.where((count < 0) | (count >= bits), beyond, y).astype(x.dtype)
-
-    return elementwise(call, shift, *call.inputs)
+    name = f"bitwise_{call['direction'].lower()}_shift"
+    return elementwise(call, lambda xp, x, count: getattr(xp, name)(x, count), *call.inputs)
 
 
 @computes("Cast CastLike")
@@ -151,44 +137,15 @@ def _dropout(call: Call) -> tuple[Tensor, Tensor]:
     return call[0], np.broadcast_to(True, call[0].shape)
 
 
-def _odd(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
-    """From its values at 0 and up. With abs and sign, the gradient at 0 would be lost."""
-    return lambda x: ops.where(x < 0, -1.0, 1.0) * function(ops.where(x < 0, -x, x))
-
-
-@_odd
-def _arctan(x: Value) -> Value:
-    """Two identities bring x within tan(π/8), where the series is short."""
-    far, near = x > math.tan(3 * math.pi / 8), x <= math.tan(math.pi / 8)
-    reduced = ops.where(far, -1, ops.where(near, x, x - 1)) / ops.where(far, x, ops.where(near, 1, x + 1))
-    square, series = reduced * reduced, ops.asarray(0.0)
-    for power in range(17, 0, -2):
-        series = 1 / power - square * series
-    return ops.where(far, math.pi / 2, ops.where(near, 0.0, math.pi / 4)) + reduced * series
-
-
-@_odd
-def _arcsinh(x: Value) -> Value:
-    return ops.where(x > 1e9, ops.log1p(x) + math.log(2), ops.log1p(x + x * x / (1 + ops.sqrt(1 + x * x))))
-
-
 def _elu(x: Value, alpha: float, width: float = 1) -> Value:
     return ops.where(x > 0, x, alpha * ops.expm1(ops.minimum(x, 0) / width))
 
 
 _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     **{kind: getattr(ops, kind.lower()) for kind in "Cos Erf Exp Expm1 Log Log1p Sigmoid Sin Softplus Tanh".split()},  # noqa: SIM905
-    "Reciprocal": lambda x: 1 / x,
+    **{kind: getattr(ops, kind.lower()) for kind in "Tan Sinh Cosh Atan Asin Acos Asinh Acosh Atanh".split()},  # noqa: SIM905
+    "Reciprocal": ops.reciprocal,
     "Relu": lambda x: ops.maximum(x, 0),
-    "Tan": lambda x: ops.sin(x) / ops.cos(x),
-    "Sinh": lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2,
-    "Cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
-    "Atan": _arctan,
-    "Asin": lambda x: 2 * _arctan(x / (1 + ops.sqrt((1 - x) * (1 + x)))),
-    "Acos": lambda x: 2 * _arctan(ops.sqrt(1 - x) / ops.sqrt(1 + x)),
-    "Asinh": _arcsinh,
-    "Acosh": lambda x: _arcsinh(ops.sqrt(x - 1) * ops.sqrt(x + 1)),
-    "Atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2,
     "Erfc": lambda x: 1 - ops.erf(x),  # which is no standard operator, but tf2onnx writes it for Keras's GELU
     "Softsign": lambda x: x / (1 + abs(x)),
     "Mish": lambda x: x * ops.tanh(ops.softplus(x)),

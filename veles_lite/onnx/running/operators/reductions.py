@@ -8,12 +8,9 @@ import numpy as np
 
 from veles_lite import ops
 from veles_lite.onnx.running.calls import Call, computes
-from veles_lite.onnx.running.tensors import Tensor, along, namespace, reshaped, spread, under_transpose
+from veles_lite.onnx.running.tensors import Tensor, along, namespace, reshaped, under_transpose
 from veles_lite.ops.graph import Value
 from veles_lite.ops.sizes import axes_of, axis_of
-
-# Up to this k, TopK takes the largest value k times. Beyond it, it ranks all values against each other.
-_FEW = 8
 
 
 def _extreme(name: str) -> Callable[..., Tensor]:
@@ -86,20 +83,12 @@ def _first(call: Call) -> Tensor:
 @computes("CumSum CumProd")
 def _running(call: Call) -> Tensor:
     x, axis, adds = call[0], axis_of(call.ints(1, "axis")[0], call[0].ndim), call.kind == "CumSum"
-    xp, size = namespace(x), int(x.shape[axis])
-
-    def delayed(x: Tensor, steps: int) -> Tensor:
-        widths = [(steps * (place == axis), 0) for place in range(x.ndim)]
-        return xp.pad(x, widths, constant_values=0 if adds else 1)[along(axis, slice(size))]
-
-    def totals(y: Tensor) -> Tensor:
-        y = xp.flip(y, axis) if call["reverse"] else y
-        y = delayed(y, 1) if call["exclusive"] else y
-        for power in range(max(0, size - 1).bit_length()):  # each step doubles how far back a total reaches
-            y = y + delayed(y, 2**power) if adds else y * delayed(y, 2**power)
-        return xp.flip(y, axis) if call["reverse"] else y
-
-    return totals(x)
+    if not x.size:
+        return x
+    y = ops.flip(call.value(0), axis) if call["reverse"] else call.value(0)
+    y = (ops.cumulative_sum if adds else ops.cumulative_prod)(y, axis, dtype=x.dtype, include_initial=call["exclusive"])
+    y = y[along(axis, slice(-1))] if call["exclusive"] else y
+    return ops.flip(y, axis) if call["reverse"] else y
 
 
 @computes("TopK")
@@ -110,30 +99,11 @@ def _top(call: Call) -> tuple[Tensor, Tensor]:
     if not k:
         shape = [0 if place == axis else size for place, size in enumerate(call[0].shape)]
         return np.zeros(shape, call[0].dtype), np.zeros(shape, np.int64)
-    x = keys = ops.moveaxis(call.value(0), axis, -1)
+    x = keys = call.value(0)
     if call["largest"] == 0:
-        keys = -keys if x.dtype.kind == "f" else ~keys
-    if x.dtype.kind == "f":
-        keys = ops.where(ops.isnan(keys), -ops.inf if call["largest"] == 0 else ops.inf, keys)
-    indices = (_by_taking if k <= _FEW else _by_ranking)(keys, k)
-    return ops.moveaxis(ops.take_along_axis(x, indices), -1, axis), ops.moveaxis(indices, -1, axis).astype(np.int64)
-
-
-def _by_taking(keys: Value, k: int) -> Value:
-    """Of equal keys the first comes first, here and in `_by_ranking`."""
-    places, found = ops.arange(int(keys.shape[-1])), [ops.argmax(keys, -1, keepdims=True)]
-    lowest, best = ops.min(keys, -1, keepdims=True), ops.max(keys, -1, keepdims=True)
-    for _ in range(k - 1):
-        left = (keys < best) | (keys == best) & (places > found[-1])
-        best = ops.max(ops.where(left, keys, lowest), -1, keepdims=True)
-        found.append(ops.min(ops.where(left & (keys == best), places, places.size), -1, keepdims=True))
-    return ops.concatenate(found, -1)
-
-
-def _by_ranking(keys: Value, k: int) -> Value:
-    places, own, others = ops.arange(int(keys.shape[-1])), keys[..., None], keys[..., None, :]
-    ranks = ops.sum((others > own) | (others == own) & (places < places[:, None]), -1)
-    return ops.sum(ops.where(ranks[..., None, :] == spread(ops.arange(k), 0, 2), places, 0), -1)
+        keys = ops.where(ops.isnan(x), -ops.inf, -x) if x.dtype.kind == "f" else ~x
+    _, indices = ops.top_k(keys, k, axis)
+    return ops.take_along_axis(x, indices, axis), indices.astype(np.int64)
 
 
 def _without(y: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -1,0 +1,42 @@
+"""Plans running totals: those of chunks' totals first, and then each chunk's own. That keeps long sums accurate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from veles_lite.array import Array
+from veles_lite.compiler.lowering.site import Site, lowers
+from veles_lite.devices.device import Target
+from veles_lite.kernels.launch import Launch, ceil_div, spread
+from veles_lite.ops.cumulative import Accumulate
+
+_CPU_STEPS, _GPU_STEPS = 128, 16
+"""How many sums in a row a work-item takes."""
+_WIDEST_BAND = 32
+
+
+@lowers(Accumulate)
+def _accumulate(site: Site, op: Accumulate) -> Iterator[Launch]:
+    shape = site.node.inputs[0].shape
+    sizes = math.prod(shape[: op.axis]), shape[op.axis], math.prod(shape[op.axis + 1 :])
+    return _running_totals(site.target, *site.inputs, *site.outputs, sizes=sizes, multiplies=op.kind == "prod")
+
+
+def _running_totals(target: Target, *arrays: Array, sizes: tuple[int, int, int], multiplies: bool) -> Iterator[Launch]:
+    (x, y), (outer, length, inner), on_cpu = arrays, sizes, target.shapes == "cpu"
+    along_lanes = on_cpu and inner == 1 and not multiplies
+    steps = _CPU_STEPS if on_cpu else _GPU_STEPS
+    # A product is never cut: a chunk's own might overflow where the running one doesn't.
+    chunk = length if multiplies else min(length, steps * (target.width if along_lanes else 1))
+    chunks, vectors = ceil_div(length, chunk), ceil_div(inner, target.width)
+    band = min(vectors, _WIDEST_BAND) if on_cpu else 1
+    grid = spread(target, outer * chunks * ceil_div(vectors, band), least=ceil_div(4096, chunk * band))
+    constants = {"OUTER": outer, "LENGTH": length, "INNER": inner, "CHUNK": chunk, "BAND": band}
+    constants |= {"MULTIPLIES": multiplies, "ALONG_LANES": along_lanes}
+    file, before = "shape/running_totals.cl", None
+    if chunks > 1:
+        ends, before = (Array.temporary([outer, chunks, inner], target.dtype) for _ in range(2))
+        yield Launch(file, grid=grid, reads=[x, None], writes=[ends], constants=constants | {"ENDS_ONLY": True})
+        yield from _running_totals(target, ends, before, sizes=(outer, chunks, inner), multiplies=multiplies)
+    yield Launch(file, grid=grid, reads=[x, before], writes=[y], constants=constants | {"ENDS_ONLY": False})

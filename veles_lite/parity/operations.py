@@ -83,6 +83,7 @@ OPERATION_CASES = [
     case("reductions", (2, 3, 4, 37), lambda x: ops.max(x, (1, 3), keepdims=True) * ops.var(x, -1, keepdims=True)),
     case("long sums", (2, 9000), lambda x: ops.logsumexp(x, 1, keepdims=True) + ops.min(x, 1, keepdims=True)),
     case("a sum of squares", (2, 4300), lambda x: x / ops.sqrt(sum_of_squares([x, x[:, :3] * 9, x[:, 7]]))),
+    case("a long inner axis", (1100, 5), lambda x: x @ (x.T @ x) / 1100),
     case("stacked products", (2, 3, 5, 19), lambda x: ops.softmax(x @ x.mT / 9) @ x),
     case("attention, causal", (2, 70, 2, 9), lambda x: ops.attention(*ops.split(x.swapaxes(1, 2), 3, 3), causal=True)),
     case("attention, masked", (2, 2, 37, 19), _masked_attention),

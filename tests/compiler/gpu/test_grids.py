@@ -50,6 +50,7 @@ LARGE = {
     "moved": lambda: pictures(
         [u.Conv(16, 1), u.RandomFlip(), u.Concat(u.Tanh(), []), u.AvgPooling(2), u.Upsample(2), Reordered()]
     ),
+    "joined": lambda: pictures([u.Conv(16, 1), u.Concat(*(u.Conv(1 + n % 2, 1) for n in range(14))), u.Conv(11, 1)]),
     "transformer": lambda: texts(u.TransformerBlock(4, causal=True), 50_000),
     "few tokens": lambda: texts(u.LSTM(1024), 65),
     "gru": lambda: texts(u.GRU(1024), 65),

@@ -53,7 +53,7 @@ def test_transposed_operands_are_read_in_tiles(label, name):
 
 
 @pytest.mark.parametrize("label", LABELS)
-@pytest.mark.parametrize("dtype", [np.int8, np.int32])
+@pytest.mark.parametrize("dtype", [np.int8, np.int64, np.float64])
 def test_other_types_move_alike(label, dtype):
     assert len(launches_if_right(label, *SHORT["colours"], dtype)) == 1
     assert len(launches_if_right(label, *TRANSPOSED["symmetric part"], dtype)) == 1

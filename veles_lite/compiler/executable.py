@@ -20,6 +20,7 @@ from veles_lite.compiler.fields import align_fields
 from veles_lite.compiler.folding import fold_scales
 from veles_lite.compiler.fusion import Fusion, Group
 from veles_lite.compiler.graph import Graph
+from veles_lite.compiler.index_checks import check_indices
 from veles_lite.compiler.lookups import move_whole_lines
 from veles_lite.compiler.lowering import lower
 from veles_lite.compiler.lowering.merging import merged
@@ -87,6 +88,7 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
                 raise BadFormatError(node.op.why_unavailable)
     if target is not None or options.precision in ("tf32", "bfloat16", "int8"):
         graph = split_complex(graph, target)
+    graph = check_indices(graph)
     if has_loops and target is not None:
         graph = prune(lift_products(graph, target)) if fuse else graph
         graph = keep_histories(graph, partial(moves_pointers, device=options.device))

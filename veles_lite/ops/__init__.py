@@ -27,6 +27,7 @@ from veles_lite.ops.elementwise import (
     sqrt, square, subtract, tan, tanh, trunc, where,
 )  # fmt: skip
 from veles_lite.ops.elementwise import angle, conj, imag, real
+from veles_lite.ops.scattering import bincount, scatter_max, scatter_min
 from veles_lite.ops.gathering import scatter_add, take, take_along_axis
 from veles_lite.ops.graph import Methods, Value
 from veles_lite.ops.indexing import index
@@ -83,6 +84,7 @@ __all__ = [
     "atanh",
     "attention",
     "avg_pool",
+    "bincount",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -203,6 +205,8 @@ __all__ = [
     "round",
     "scan",
     "scatter_add",
+    "scatter_max",
+    "scatter_min",
     "searchsorted",
     "sigmoid",
     "sign",

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol, cast
 
@@ -56,6 +56,17 @@ class Context(Protocol):
 
 
 CONTEXT = cast("ContextVar[Context | None]", TRACE)
+CHECKS_INDICES = ContextVar("checks indices", default=True)
+
+
+@contextmanager
+def unchecked_indices() -> Iterator[None]:
+    """For lookups whose indices the caller checks itself, or knows to be in range."""
+    token = CHECKS_INDICES.set(False)
+    try:
+        yield
+    finally:
+        CHECKS_INDICES.reset(token)
 
 
 def is_for_any_size() -> bool:

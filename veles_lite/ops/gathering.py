@@ -1,4 +1,7 @@
-"""Gather and scatter. An index below zero counts from the end. One out of range reads NaN or 0, and writes nothing."""
+"""Gather and scatter. An index below zero counts from the end.
+
+One that is out of range writes nothing, and reads NaN or 0. For the 0, see compiler/index_checks.py.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,8 @@ import numpy as np
 
 from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.ops.bounds import bounds_of
+from veles_lite.ops.context import CHECKS_INDICES
 from veles_lite.ops.elementwise import cast, clip, promote, where, widened
 from veles_lite.ops.graph import INT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import Constant, Iota, Scalar, as_value
@@ -47,6 +52,12 @@ class Lookup(Operation):
 
 @dataclass(frozen=True)
 class Gather(Lookup):
+    checked_as: str = ""
+    """The operation that an error names, if an index out of range is one."""
+
+    def selects(self) -> bool:
+        return True
+
     def compute(self, node: Node, *inputs: Values) -> Values:
         table, indices = inputs
         places, inside = self.locate(indices, table.shape, node.outputs[0].shape)
@@ -58,10 +69,15 @@ class Gather(Lookup):
 
 
 @dataclass(frozen=True)
-class ScatterAdd(Lookup):
-    """A table of zeros, to which each entry is added."""
+class Scatter(Lookup):
+    """Puts entries into a new table of this shape."""
 
     shape: Shape
+
+
+@dataclass(frozen=True)
+class ScatterAdd(Scatter):
+    """A table of zeros, to which each entry is added."""
 
     def compute(self, node: Node, *inputs: Values) -> Values:
         entries, indices = inputs
@@ -84,22 +100,24 @@ def take(x: Operand, indices: Operand, axis: int | None = None) -> Value:
     """The entries of an axis that the indices name. Without an axis, x is flattened."""
     x, axis = (reshape(x, -1), 0) if axis is None else (as_value(x), axis)
     chosen = checked_indices(indices, x, axis := axis_of(axis, x.ndim))
-    return rearranged(_zero_past_the_ends(x, axis), chosen, axis)
+    if not _needs_a_check(x, chosen, axis):
+        return rearranged(_zero_past_the_ends(x, axis), chosen, axis)
+    return rearranged(_zero_past_the_ends(x, axis), _zero_in_the_padding(chosen), axis, "take, or indexing by an array")
 
 
-def rearranged(x: Value, places: Operand, axis: int) -> Value:
+def rearranged(x: Value, places: Operand, axis: int, checked_as: str = "") -> Value:
     """As `take`, for places that lie within each sequence wherever the result isn't padding."""
     indices = as_value(places)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     shape = (*before, *indices.shape, *after)
     if not indices.awaits_batch:
-        return _gathered(x, indices, axis, False, shape)
+        return _gathered(x, indices, Gather(axis, False, checked_as), shape)
     # Each sample has its own indices.
     line = tuple(size if isinstance(size, Samples) else 1 for size in after)
     each = masked(stretched(with_shape(indices, indices.shape + (1,) * len(after)), (*before, *indices.shape, *line)))
     count = indices.shape[0] if indices.ndim == 1 else indices.padded_size
     each = stretched(with_shape(each, (*before, count, *line)), (*before, count, *after))
-    return with_shape(_gathered(x, each, axis, True, each.shape), shape)
+    return with_shape(_gathered(x, each, Gather(axis, True, checked_as), each.shape), shape)
 
 
 def _zero_past_the_ends(x: Value, axis: int) -> Value:
@@ -110,25 +128,56 @@ def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Value:
     """From each line along the axis, the entries that the same line of `indices` names."""
     x = as_value(x)
     x, chosen = _lined_up(x, checked_indices(indices, x, axis := axis_of(axis, x.ndim)), axis)
-    return _gathered(_zero_past_the_ends(x, axis), chosen, axis, True, chosen.shape)
+    if not _needs_a_check(x, chosen, axis):
+        return _gathered(_zero_past_the_ends(x, axis), chosen, Gather(axis, True), chosen.shape)
+    op = Gather(axis, True, "take_along_axis")
+    return _gathered(_zero_past_the_ends(x, axis), _zero_in_the_padding(chosen), op, chosen.shape)
+
+
+def _needs_a_check(x: Value, indices: Value, axis: int) -> bool:
+    """Floats have NaN to show a bad index."""
+    if x.dtype.kind not in "biu" or not CHECKS_INDICES.get():
+        return False
+    (least, most), rows = bounds_of(indices), extent(x.shape[axis])
+    return least < -rows or most >= rows
+
+
+def _zero_in_the_padding(indices: Value) -> Value:
+    return indices if indices.awaits_batch else masked(indices)
 
 
 def scatter_add(x: Operand, indices: Operand, values: Operand, axis: int = -1) -> Value:
-    """x, with each value added where `take_along_axis` would have taken it from. The sums have a fixed order."""
+    """x, with each value added where `take_along_axis` would have taken it from. The sums have a fixed order.
+
+    One list of indices names whole rows instead, as for `take`.
+    """
     x, values = promote(x, values)
-    x, chosen = _lined_up(x, checked_indices(indices, x, axis := axis_of(axis, x.ndim)), axis)
-    added = _scattered(broadcast_to(widened(values), chosen.shape), chosen, x.shape, axis, True)
-    return x + cast(added, x.dtype)
+    x, chosen, entries, along = scatter_operands(x, indices, widened(values), axis := axis_of(axis, x.ndim))
+    return x + cast(_scattered(entries, chosen, x.shape, axis, along), x.dtype)
 
 
-def _gathered(x: Value, indices: Value, axis: int, along: bool, shape: Shape) -> Value:
-    return cast(emit(Gather(axis, along), [widened(x), indices], shape), x.dtype)
+def scatter_operands(x: Value, indices: Operand, values: Value, axis: int) -> tuple[Value, Value, Value, bool]:
+    """The table, the indices and the entries in their full shapes, and whether each entry has an index."""
+    chosen = checked_indices(indices, x, axis)
+    if chosen.ndim != x.ndim and (chosen.ndim < 2 or x.ndim == 1):
+        return x, chosen, broadcast_to(values, (*x.shape[:axis], *chosen.shape, *x.shape[axis + 1 :])), False
+    x, chosen = _lined_up(x, chosen, axis)
+    return x, chosen, broadcast_to(values, chosen.shape), True
+
+
+def without_padding(entries: Value, indices: Value, axis: int, along: bool, fill: float = 0) -> Value:
+    """The entries of a scatter, with `fill` in their padding."""
+    combined = [axis] if along else range(axis, axis + indices.ndim)
+    return masked(entries, sorted({*combined, *time_axes(entries.shape)}), fill)
+
+
+def _gathered(x: Value, indices: Value, op: Gather, shape: Shape) -> Value:
+    return cast(emit(op, [widened(x), indices], shape), x.dtype)
 
 
 def _scattered(entries: Value, indices: Value, shape: Shape, axis: int, along: bool) -> Value:
-    summed = [axis] if along else range(axis, axis + indices.ndim)
-    entries = masked(entries, sorted({*summed, *time_axes(entries.shape)}))
-    return emit(ScatterAdd(axis, along, extents(shape)), [entries, indices], shape)
+    op = ScatterAdd(axis, along, extents(shape))
+    return emit(op, [without_padding(entries, indices, axis, along), indices], shape)
 
 
 def checked_indices(given: Operand, x: Value, axis: int) -> Value:

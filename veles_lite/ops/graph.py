@@ -57,6 +57,10 @@ class Operation:
         """The reference, on numpy: an array, or a tuple with one for each output."""
         raise NotImplementedError
 
+    def selects(self) -> bool:
+        """Whether each entry of its output is one of its first input's."""
+        return False
+
     def composed(self, node: Node, *inputs: Value) -> Sequence[Value] | None:
         """A coarse operation's outputs, in finer operations. Transforms fall back on that where it has no rule."""
         return None

@@ -11,7 +11,7 @@ import numpy as np
 
 from veles_lite.array import Array, Values, as_numbers
 from veles_lite.errors import BadFormatError
-from veles_lite.ops.context import CONTEXT
+from veles_lite.ops.context import CONTEXT, unchecked_indices
 from veles_lite.ops.dtypes import DOUBLE, LONG, complex_type, fits, traced_type, value_type, weak_float
 from veles_lite.ops.graph import BOOL, INT, DType, Node, Operand, Operation, Value, emit
 from veles_lite.ops.numbers import Varying
@@ -149,7 +149,8 @@ def lengths_of(steps: int) -> Value | None:
         lengths = getattr(Value.methods.namespace, source.function)(*map(lengths_of, source.parts))
     else:
         lengths = source.value if isinstance(source, Computed) else load(source)
-    return lengths if np.array_equal(steps.table, range(len(steps.table))) else constant(steps.table)[lengths]
+    with unchecked_indices():
+        return lengths if np.array_equal(steps.table, range(len(steps.table))) else constant(steps.table)[lengths]
 
 
 def _own_length(steps: Steps) -> Value:

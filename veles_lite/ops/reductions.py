@@ -38,6 +38,9 @@ class Reduce(Operation):
     kind: Kind
     axes: tuple[int, ...]
 
+    def selects(self) -> bool:
+        return self.kind in ("max", "min")
+
     def require_complex(self, dtype: DType) -> None:
         if self.kind in ("max", "min"):
             raise complex_refusal(self.kind, dtype)
@@ -189,7 +192,7 @@ def _first(kind: Kind, x: Value, axis: int | None, keepdims: bool) -> Value:
     if axis is None:
         return with_shape(_first(kind, reshape(x, -1), 0, False), (1,) * x.ndim if keepdims else ())
     size = x.shape[axis := axis_of(axis, x.ndim)]
-    size, beyond = (size, np.iinfo(INT).max) if isinstance(size, Steps) else (int(size), int(size))
+    size, beyond = (size, np.iinfo(INT).max) if isinstance(size, Steps) else (int(size), int(size) - 1)
     places = with_shape(arange(size), (size,) + (1,) * (x.ndim - axis - 1))
     wins = (x == _reduce(kind, x, axis, keepdims=True)) | (x != x)
     return min(where(wins, places, beyond), axis, keepdims=keepdims)

@@ -13,6 +13,7 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops import reductions
 from veles_lite.ops.assembly import pad
+from veles_lite.ops.context import unchecked_indices
 from veles_lite.ops.control.loops import scan
 from veles_lite.ops.creation import zeros
 from veles_lite.ops.differentiation import pulled_back
@@ -92,9 +93,11 @@ def top_k(x: Operand, k: int, axis: int = -1) -> tuple[Value, Value]:
         refuse_across_sequences(x.shape, axis, "sort")
         keys = widened(stop_gradient(rows))
         indices = named(_largest(keys, k), "top_k", keys, k=k)
-    return moveaxis(take_along_axis(rows, indices), -1, axis), moveaxis(indices, -1, axis)
+    with unchecked_indices():
+        return moveaxis(take_along_axis(rows, indices), -1, axis), moveaxis(indices, -1, axis)
 
 
+@unchecked_indices()
 def _largest(x: Value, k: int) -> Value:
     """The k largest values of a long row lie in the k groups with the largest maxima, so only those are sorted."""
     *outer, length = x.shape

@@ -18,7 +18,7 @@ from veles_lite.ops.cumulative import Accumulate
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.elimination import Elimination
 from veles_lite.ops.fourier import Fourier, RealFourier
-from veles_lite.ops.gathering import Gather, ScatterAdd
+from veles_lite.ops.gathering import Gather, Scatter
 from veles_lite.ops.graph import Node, Value, ancestors
 from veles_lite.ops.leaves import Constant, Load
 from veles_lite.ops.normalization import (
@@ -340,6 +340,6 @@ def _moved_axis(node: Node, number: int, axis: int) -> int | None:
             return axis
         case Gather() as op if axis != op.axis:
             return axis if axis < op.axis else axis + y.ndim - x.ndim
-        case ScatterAdd(along=True) as op if axis != op.axis:
+        case Scatter(along=True) as op if axis != op.axis:
             return axis
     return None

@@ -158,7 +158,7 @@ def test_lookups_in_a_captured_table_are_scattered_once_after_the_loop(device):
 
     ours = assert_as_unrolled(device, make, floats(2, 200, 4), np.int32([[5, 5, -1], [0, 5, 7], [199, 3, 0]]))
     launches = (launch for loop in loops_of(ours) for program in loop.body for launch in program.launches)
-    assert "scatter_add" not in {launch.name for launch in launches}
+    assert "scatter" not in {launch.name for launch in launches}
 
 
 def test_recomputing_keeps_about_the_root_of_the_length(cpu, monkeypatch):

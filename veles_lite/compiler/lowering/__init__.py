@@ -38,7 +38,7 @@ def lower(
     dtype = FLOAT if isinstance(op, IntegerMatMul | IntegerConv) else group.anchor.inputs[0].dtype
     if dtype == FLOAT or isinstance(op, Assemble):
         return LOWERINGS[type(op)](site, op)
-    site = replace(site, target=target.for_type(dtype), pairs=False)
+    site = replace(site, target=target.for_type(dtype), pairs=False, float_target=target)
     return (_in_type(launch, dtype) for launch in LOWERINGS[type(op)](site, op))
 
 

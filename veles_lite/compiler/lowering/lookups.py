@@ -6,15 +6,22 @@ import math
 from collections.abc import Iterator
 
 from veles_lite.array import Array
+from veles_lite.compiler.lowering.generated import add_parts
 from veles_lite.compiler.lowering.site import Site, lowers
-from veles_lite.compiler.products.packing import Packing
+from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import size_code
 from veles_lite.kernels.launch import Grid, Launch, ceil_div, floor_power_of_two, group_size, resident_groups, spread
 from veles_lite.ops.gathering import Gather, ScatterAdd
+from veles_lite.ops.graph import emit
 from veles_lite.ops.pooling import Owners, Pick
+from veles_lite.ops.reductions import Kind, Reduce, neutral
+from veles_lite.ops.scattering import ScatterExtreme
 
-# On a GPU, many entries for a small table are added into several copies of it.
-_LINES_PER_SPLIT, _MOST_PARTIAL_CELLS = 256, 2**22
+_LINES_PER_SPLIT, _MOST_SPLITS, _MOST_PARTIAL_CELLS = {"cpu": 2048, "gpu": 256}, 1024, 2**22
+_MOST_EXACT_COUNT = 2**24
+"""In float32."""
+_MANY_PARTS, _LONG_ROW = 8, 64
+_COMBINATIONS = {"sum": "SUM", "max": "LARGER", "min": "SMALLER"}
 
 
 @lowers(Gather, Pick)
@@ -41,25 +48,43 @@ def _gather(site: Site, op: Gather | Pick) -> Iterator[Launch]:
     )
 
 
-@lowers(ScatterAdd)
-def _scatter_add(site: Site, op: ScatterAdd) -> Iterator[Launch]:
+@lowers(ScatterAdd, ScatterExtreme)
+def _scatter(site: Site, op: ScatterAdd | ScatterExtreme) -> Iterator[Launch]:
     outer, rows, count, inner = sizes = op.sizes(op.shape, site.node.inputs[0].shape)
     (table,), target, cells = site.outputs, site.target, outer * rows * inner
-    on_gpu = target.shapes == "gpu"
-    splits = floor_power_of_two(min(count // _LINES_PER_SPLIT, _MOST_PARTIAL_CELLS // cells)) if on_gpu else 1
-    size = group_size(target, max(inner, 64)) if on_gpu and not op.along else 1
-    jobs = splits * outer * (ceil_div(inner, size) if on_gpu or op.along else 1)
-    parts = min(rows, ceil_div(resident_groups(target) * (256 if on_gpu and op.along else 1), jobs))
+    kind: Kind = op.kind if isinstance(op, ScatterExtreme) else "sum"
+    splits = _splits(target, rows, count, cells)
+    if target.shapes == "cpu":
+        parts = ceil_div(target.cores, splits * outer)
+        # Whose row comes next is a branch that a CPU guesses badly, unless it is seldom a job's own.
+        parts = min(rows, parts) if parts >= _MANY_PARTS or (inner >= _LONG_ROW and not op.along) else 1
+        grid = spread(target, splits * outer * parts, least=1)
+    else:
+        size = 1 if op.along else group_size(target, max(inner, 64))
+        jobs = splits * outer * ceil_div(inner, size)
+        parts = min(rows, ceil_div(resident_groups(target) * (256 if op.along else 1), jobs))
+        grid = jobs * parts if op.along else Grid(jobs * parts, size)
     tables = table if splits == 1 else Array.temporary([splits, cells], target.dtype)
+    constants = {"COMBINE": _COMBINATIONS[kind], "NEUTRAL": neutral(kind, target.dtype)}
     yield Launch(
-        "lookups/scatter_add.cl",
-        grid=Grid(jobs * parts, size) if on_gpu and not op.along else spread(target, jobs * parts, least=1),
+        "lookups/scatter.cl",
+        grid=grid,
         reads=site.inputs,
         writes=[tables],
-        constants=_constants(sizes) | {"ALONG": op.along, "PARTS": parts, "SPLITS": splits},
+        constants=_constants(sizes) | constants | {"ALONG": op.along, "PARTS": parts, "SPLITS": splits},
     )
     if splits > 1:
-        yield Packing((cells, 1), cells).sum_parts(target, tables, table)
+        total = emit(Reduce(kind, (0,)), (), (cells,), target.dtype)
+        yield from add_parts(site.float_target or target, [total], [tables], [table])
+
+
+def _splits(target: Target, rows: int, count: int, cells: int) -> int:
+    """Into how many copies of the table its entries go. They decide the order of a sum, so the cores mustn't."""
+    if target.shapes == "gpu":
+        splits = min(count // _LINES_PER_SPLIT["gpu"], _MOST_PARTIAL_CELLS // cells)
+    else:
+        splits = min(count // max(_LINES_PER_SPLIT["cpu"], 4 * rows), _MOST_SPLITS)
+    return max(floor_power_of_two(splits), ceil_div(count, _MOST_EXACT_COUNT))
 
 
 @lowers(Owners)

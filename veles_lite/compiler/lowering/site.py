@@ -33,6 +33,8 @@ class Site:
     fused: bool
     pairs: bool
     """Whether the operands of products are bfloat16, and the target multiplies pairs of those."""
+    float_target: Target | None = None
+    """For generated kernels, where `target` is that of a tuned kernel in another type."""
 
     @property
     def node(self) -> Node:

@@ -22,6 +22,7 @@ from veles_lite.onnx.running.decisions import HostStep
 from veles_lite.onnx.running.reference import by_the_reference
 from veles_lite.onnx.running.support import is_foldable, unsupported_features
 from veles_lite.onnx.running.tensors import Labels, Maps, Tensor, as_traced, is_constant
+from veles_lite.ops.context import unchecked_indices
 from veles_lite.ops.cost import require_affordable
 from veles_lite.ops.dtypes import traced_type
 from veles_lite.ops.graph import Value, ancestors, emit
@@ -187,7 +188,8 @@ class GraphWalk:
                 return by_the_reference(node, call.inputs, self.room)
             raise UnsupportedError(reasons)
         if node.body is None and node.kind in OPERATORS:
-            return OPERATORS[node.kind].compute(call)
+            with unchecked_indices():  # `Call.indices` checks them
+                return OPERATORS[node.kind].compute(call)
         body = node.body or self._standard_body(call)
         scope = {name: call[place] for place, name in enumerate(body.inputs)}
         wanted = [name for name, wanted in zip(body.outputs, call.wanted, strict=False) if wanted]

@@ -10,6 +10,8 @@ from veles_lite.onnx.writing.draft import Draft, Input, Term, UnwritableError, i
 from veles_lite.ops.gathering import Gather, ScatterAdd
 from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import Constant, Iota, Scalar
+from veles_lite.ops.reductions import Kind, neutral
+from veles_lite.ops.scattering import ScatterExtreme
 from veles_lite.ops.sizes import time_axes
 from veles_lite.ops.slicing import Assemble, Slice
 from veles_lite.ops.steps import Steps
@@ -133,15 +135,18 @@ def _gather(draft: Draft, node: Any, x: Value, indices: Value) -> Term:
     return Term(draft.node(kind, draft.last(x), draft.last(indices), axis=node.op.axis), node.outputs[0].ndim)
 
 
-@writes(ScatterAdd)
-def _scatter_add(draft: Draft, node: Any, values: Value, indices: Value) -> Term:
+@writes(ScatterAdd, ScatterExtreme)
+def _scatter(draft: Draft, node: Any, values: Value, indices: Value) -> Term:
     axis, shape = node.op.axis, draft.graph.shapes[node.outputs[0]]
-    zeros, places, entries = draft.node("Expand", 0.0, draft.sizes(shape)), draft.last(indices), draft.last(values)
+    kind: Kind = node.op.kind if isinstance(node.op, ScatterExtreme) else "sum"
+    dtype, reduction = stored_type(values.dtype), "add" if kind == "sum" else kind
+    table = draft.node("Expand", np.array(neutral(kind, dtype), dtype), draft.sizes(shape))
+    places, entries = draft.last(indices), draft.last(values)
     if not node.op.along:
         entries = draft.node("Reshape", entries, draft.sizes([*shape[:axis], -1, *shape[axis + 1 :]]))
         column = draft.node("Reshape", places, np.array([-1, *[1] * (len(shape) - axis - 1)]))
         places = draft.node("Expand", column, draft.node("Shape", entries))
-    return Term(draft.node("ScatterElements", zeros, places, entries, axis=axis, reduction="add"), len(shape))
+    return Term(draft.node("ScatterElements", table, places, entries, axis=axis, reduction=reduction), len(shape))
 
 
 @writes(Assemble)

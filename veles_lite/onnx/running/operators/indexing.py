@@ -1,7 +1,6 @@
 """Gathering and scattering."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -24,8 +23,7 @@ from veles_lite.ops.graph import INT, Value, emit
 from veles_lite.ops.pooling import Owners
 from veles_lite.ops.sizes import axis_of
 
-_COMBINED: dict[str, Any] = {"add": (ops.sum, ops.add), "mul": (ops.prod, ops.multiply)}
-_COMBINED |= {"max": (ops.max, ops.maximum), "min": (ops.min, ops.minimum)}
+_SCATTERS = {"add": ops.scatter_add, "max": ops.scatter_max, "min": ops.scatter_min}
 
 
 @computes("Gather")
@@ -85,7 +83,7 @@ def _gather_nd(call: Call) -> Tensor:
     return reshaped(xp.take_along_axis(table, reshaped(rows, (*rows.shape[:shared], -1, 1)), shared), shape)
 
 
-@computes("ScatterND", reduction=["none", "mean", *_COMBINED])
+@computes("ScatterND", reduction=["none", "mean", "mul", *_SCATTERS])
 def _scatter_nd(call: Call) -> Tensor:
     x, indices = call[0], call[1]
     if not call[2].size:
@@ -94,7 +92,7 @@ def _scatter_nd(call: Call) -> Tensor:
     return scattered(call, x, _rows(call, indices, x.shape[: indices.shape[-1]]), call[2], inner, call["reduction"])
 
 
-@computes("ScatterElements Scatter", reduction=["none", "mean", *_COMBINED])
+@computes("ScatterElements Scatter", reduction=["none", "mean", "mul", *_SCATTERS])
 def _scatter_elements(call: Call) -> Tensor:
     x, axis = call[0], call.axis()
     if not call[2].size:
@@ -114,18 +112,16 @@ def scattered(call: Call, x: Tensor, rows: Tensor, updates: Tensor, inner: int, 
     if reduction in (None, "none"):
         owners = emit(Owners((len(table),)), [as_int32(places)], (len(table),), INT)
         y = ops.where(owners[:, None] < 0, table, ops.take(values, ops.maximum(owners, 0), 0))
-    elif reduction == "add":
-        y = ops.scatter_add(table, places[:, None], values, 0)
+    elif reduction in _SCATTERS:
+        y = _SCATTERS[reduction](table, places[:, None], values, 0)
     elif reduction == "mean":
         if table.dtype.kind != "f":
             raise RefusalError("with reduction=mean on integers")
         counts = ops.scatter_add(ops.ones((len(table), 1)), places[:, None], 1.0, 0)
         y = ops.scatter_add(table / counts, places[:, None], values / ops.take(counts, places, 0), 0)
     else:
-        reduce, combine = _COMBINED[str(reduction)]
-        neutral = {"mul": 1}.get(str(reduction), table[:, None])
         hits = (ops.arange(len(table))[:, None] == places)[..., None]
-        y = combine(table, reduce(ops.where(hits, values, neutral), 1)).astype(table.dtype)
+        y = (table * ops.prod(ops.where(hits, values, 1), 1)).astype(table.dtype)
     return reshaped(y, x.shape)
 
 

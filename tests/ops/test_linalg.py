@@ -102,7 +102,7 @@ def test_complex_matrices(label):
 
 def test_what_has_no_slope():
     x = np.float32([[1, 0], [3, 4]])
-    assert np.asarray(linalg.trace(x)) == 5
+    assert [float(linalg.trace(x, offset=offset)) for offset in (0, -1, 2)] == [5, 3, 0]
     assert np.asarray(linalg.outer(x[0], x[1])).tolist() == [[3, 4], [0, 0]]
     assert np.asarray(linalg.vector_norm(x, axis=1, ord=0, keepdims=True)).tolist() == [[1], [2]]
     assert np.asarray(linalg.matrix_power(x, 0)).tolist() == [[1, 0], [0, 1]]

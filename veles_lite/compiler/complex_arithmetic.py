@@ -3,25 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from veles_lite.ops.creation import zeros_like
-from veles_lite.ops.elementwise import Elementwise, cos, exp, log, sin, sqrt, where
+from veles_lite.ops.elementwise import atan2, copysign, cos, cosh, exp, hypot, log, sin, sinh, sqrt, where
 from veles_lite.ops.graph import Value
-
-
-def _in_kernels(name: str, function: Callable[..., Any]) -> Callable[..., Value]:
-    return lambda *inputs: Elementwise(name, function)(inputs)
-
-
-hypot, atan2, copysign = (
-    _in_kernels("hypot", np.hypot),
-    _in_kernels("atan2", np.arctan2),
-    _in_kernels("copysign", np.copysign),
-)
-sinh, cosh = _in_kernels("sinh", np.sinh), _in_kernels("cosh", np.cosh)
 
 
 class Parts(NamedTuple):

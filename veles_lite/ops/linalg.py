@@ -14,8 +14,8 @@ from veles_lite import settings
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops import elementwise, reductions
 from veles_lite.ops.assembly import stack
-from veles_lite.ops.contraction import einsum
-from veles_lite.ops.creation import arange
+from veles_lite.ops.contraction import einsum, tensordot, vecdot
+from veles_lite.ops.creation import arange, zeros
 from veles_lite.ops.elementwise import as_float, cast, conj, from_parts, imag, log, promote, real, sign, where
 from veles_lite.ops.elimination import Cholesky, Pivots, complex_pivots, solved
 from veles_lite.ops.graph import FLOAT, Gradients, Operand, Value, emit
@@ -24,11 +24,11 @@ from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded,
 from veles_lite.ops.products import matmul
 from veles_lite.ops.reductions import Axes
 from veles_lite.ops.sizes import broadcast_shapes, time_axes
-from veles_lite.ops.views import broadcast_to, moveaxis, named, reshape, stop_gradient
+from veles_lite.ops.views import broadcast_to, matrix_transpose, moveaxis, named, reshape, stop_gradient
 
 __all__ = [
-    "cholesky", "cross", "det", "diagonal", "inv", "matmul", "matrix_norm", "matrix_power", "outer", "slogdet",
-    "solve", "trace", "vector_norm",
+    "cholesky", "cross", "det", "diagonal", "inv", "matmul", "matrix_norm", "matrix_power", "matrix_transpose",
+    "outer", "slogdet", "solve", "tensordot", "trace", "vecdot", "vector_norm",
 ]  # fmt: skip
 
 
@@ -136,8 +136,9 @@ def diagonal(x: Operand, /, *, offset: int = 0) -> Value:
     """Each matrix's diagonal, or the one that lies `offset` above it."""
     _require_matrices(x := as_value(x), "diagonal")
     rows, columns = x.shape[-2:]
-    top, left = max(0, -settings.integer("offset", offset, 1 - rows, columns - 1)), max(0, offset)
-    count = min(rows - top, columns - left)
+    top, left = max(0, -settings.integer("offset", offset, -(2**63))), max(0, offset)
+    if (count := min(rows - top, columns - left)) <= 0 or not x.padded_size:
+        return zeros((*x.shape[:-2], max(0, count)), x.dtype)
     return einsum("...ii->...i", x[..., top : top + count, left : left + count])
 
 

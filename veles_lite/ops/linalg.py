@@ -50,7 +50,7 @@ def solve(x1: Operand, x2: Operand, /) -> Value:
         return _from_rows(solve(_as_real_matrices(a), _as_rows(b)))
     if a.ndim == 2 and b.ndim > 2 and not time_axes(b.shape):  # one elimination serves them all
         sides = moveaxis(b, -2, 0)
-        return moveaxis(reshape(solved(a, reshape(sides, (order, -1))), sides.shape), 0, -2)
+        return moveaxis(reshape(solved(a, reshape(sides, (order, math.prod(sides.shape[1:])))), sides.shape), 0, -2)
     both = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     return solved(_regular(broadcast_to(a, (*both, order, order))), masked(broadcast_to(b, (*both, *b.shape[-2:]))))
 
@@ -197,7 +197,7 @@ def _pivots(x: Value) -> Value:
 
 def _as_rows(z: Value) -> Value:
     """Each complex row as two: its real parts, and its imaginary ones."""
-    return reshape(stack([real(z), imag(z)], -2), (*z.shape[:-2], -1, z.shape[-1]))
+    return reshape(stack([real(z), imag(z)], -2), (*z.shape[:-2], 2 * z.shape[-2], z.shape[-1]))
 
 
 def _from_rows(x: Value) -> Value:
@@ -207,7 +207,7 @@ def _from_rows(x: Value) -> Value:
 def _as_real_matrices(z: Value) -> Value:
     """Each x + iy as the block [[x, -y], [y, x]], which multiplies alike."""
     columns = stack([_as_rows(z), _as_rows(from_parts(-imag(z), real(z)))], -1)
-    return reshape(columns, (*columns.shape[:-2], -1))
+    return reshape(columns, (*columns.shape[:-2], 2 * z.shape[-1]))
 
 
 def _times_the_inverse(factors: Value, x: Value) -> Gradients:

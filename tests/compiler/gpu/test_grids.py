@@ -26,6 +26,15 @@ class Reordered(u.Layer):
         return ops.take_along_axis(x, order, axis=-1)
 
 
+class Algebraic(u.Layer):
+    """A work-group takes a whole panel, so only a stack of matrices fills a GPU throughout."""
+
+    def forward(self, x):
+        matrices = ops.fft.irfft2(ops.fft.rfft2(x, axes=(1, 2)) * 1j, axes=(1, 2)).reshape(-1, 64, 64)
+        scales = ops.linalg.det(matrices.reshape(-1, 1024, 2, 2))[:, :1, None]
+        return (ops.linalg.solve(matrices, ops.linalg.cholesky(matrices)) * scales).reshape(x.shape)
+
+
 def pictures(layers, loss=u.SoftmaxCrossEntropy):
     x, y = np.zeros((8, 256, 256, 3), np.uint8), np.zeros((8, 256, 256), np.int32)
     return u.Training(u.Dataset((x, y), (x, y)), layers, loss(), u.Adam(clip_norm=1), batch_size=8)
@@ -51,6 +60,7 @@ LARGE = {
         [u.Conv(16, 1), u.RandomFlip(), u.Concat(u.Tanh(), []), u.AvgPooling(2), u.Upsample(2), Reordered()]
     ),
     "joined": lambda: pictures([u.Conv(16, 1), u.Concat(*(u.Conv(1 + n % 2, 1) for n in range(14))), u.Conv(11, 1)]),
+    "algebra": lambda: pictures([u.Conv(8, 1), Algebraic(), u.Conv(11, 1)]),
     "transformer": lambda: texts(u.TransformerBlock(4, causal=True), 50_000),
     "few tokens": lambda: texts(u.LSTM(1024), 65),
     "gru": lambda: texts(u.GRU(1024), 65),

@@ -68,10 +68,3 @@ class Arithmetic:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return getattr(ufunc, method)(*map(_operand, inputs), **options)
-
-    def __dlpack__(self, **options: Any) -> Any:
-        """Of a copy, since whoever takes it may write to it."""
-        return np.array(self).__dlpack__(**options)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return np.empty(0).__dlpack_device__()

@@ -47,6 +47,8 @@ TRACE: ContextVar[Tracing | None] = ContextVar("trace", default=None)
 
 
 def as_numbers(values: ArrayLike, what: str, *, complex_too: bool = False) -> Values:
+    if not hasattr(values, "__array__") and hasattr(values, "__dlpack__"):
+        values = np.from_dlpack(values)  # type: ignore[arg-type]
     try:
         array = np.asarray(values)
     except ValueError:
@@ -91,6 +93,9 @@ class Array(Arithmetic):
     layout: Layout = None, _FLOAT32
     _capacity = 0  # the bytes of each buffer
     _host: Values | None = None  # None while it is stale, or while nothing was written
+    _lent: Values | None = None  # the host's memory, if another library may write to it
+    _lent_buffers: tuple[Buffer, ...] = ()  # those that another library has the address of
+    _is_borrowing = False
     fresh_on: tuple[KernelDevice, ...] = ()
     """The devices whose copy is current."""
     host_writes = 0
@@ -163,7 +168,7 @@ class Array(Arithmetic):
         """The current values. They are read-only, and later runs and writes leave them as they are."""
         if (trace := TRACE.get()) is not None:
             trace.note_read(self)
-        values = self.peek().copy()  # PyTorch writes even to what is read-only
+        values = (self.lend() if self._is_lent else self.peek()).copy()  # PyTorch writes even to what is read-only
         values.flags.writeable = False
         return values
 
@@ -204,11 +209,37 @@ class Array(Arithmetic):
             self.written_on((device,))
         return self._buffers[device]
 
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """Of the host's memory. The array sees what is written there until a function or a unit next uses it."""
+        if copy or self.is_constant or self.elided is not None or TRACE.get() is not None:
+            if copy is False:
+                raise BufferError("this array's memory can't be shared.")
+            return np.array(self).__dlpack__(**options)
+        return self.lend().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Of its buffer, if it lies on a CUDA device. Ask again for each use that writes to it."""
+        device = next((device for device in self.fresh_on if device.backend == "cuda"), None)
+        if device is None or self.is_constant or self.elided is not None:
+            raise AttributeError("only an array that lies on a CUDA device has __cuda_array_interface__")
+        if self._is_borrowing:
+            self._host = None  # or it would leave the device
+            self.give_back()
+        buffer = self.buffer(device, write=True)
+        if not any(buffer is own for own in self._lent_buffers):
+            self._lent_buffers += (buffer,)
+        device.synchronize()
+        return {"version": 3, "shape": self.shape, "typestr": self.device_dtype.str, "data": (int(buffer), False)}
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the values, and nothing on a device."""
         has_values = self.allocated and not isinstance(self.elided, str)
         state = {"_host": self.peek() if has_values else None, "_expand": None, "fresh_on": (), "elided": None}
-        return vars(self) | state | {"_buffers": None}
+        return vars(self) | state | {"_buffers": None, "_lent": None, "_lent_buffers": (), "_is_borrowing": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _buffers=WeakKeyDictionary())
@@ -253,13 +284,26 @@ class Array(Arithmetic):
         trace = TRACE.get()
         return self.read() if trace is None else trace.operand(self)
 
+    def lend(self) -> Values:
+        """Host memory that another library may write to. It is the only copy, until the engine takes its own."""
+        if not self._is_lent:
+            memory = self.copy_out()
+            self.hold(memory.view())
+            self._lent = memory
+        assert self._lent is not None
+        return self._lent
+
     def peek(self) -> Values:
         """As `read`, without a copy."""
+        if self._lent is not None:
+            self._take_back()
         if isinstance(self.elided, Array):
             return self.elided.peek().reshape(self.shape)
         self._require_values()
         if self._expand is not None:
             return self._expand()
+        if self._lent_buffers and self._host is None and self.fresh_on:
+            return self.copy_out()  # which another library could outdate at any time
         while (host := self._host) is None:
             self._download()
         return host
@@ -300,14 +344,16 @@ class Array(Arithmetic):
     def borrow_from(self, other: Array) -> None:
         """Take another array's values and its buffer. `give_back` must come before that one is written again."""
         self._shape, self.dtype = self.layout = other.layout
-        self._host, self.fresh_on = other._host, other.fresh_on
+        self._host, self.fresh_on, self._is_borrowing = other._host, other.fresh_on, True
         for device in self.fresh_on:
             self._buffers[device] = other._buffers[device]
 
     def give_back(self) -> None:
+        if not self._is_borrowing:
+            return
         # Another thread may be reading it.
         with self.fresh_on[0].lock if self.fresh_on else nullcontext():
-            borrowed, self._buffers = self._buffers, WeakKeyDictionary()
+            borrowed, self._buffers, self._is_borrowing = self._buffers, WeakKeyDictionary(), False
             self.generation += 1
             Array.reshapings[0] += 1
             _CHANGES[0] += 1
@@ -380,6 +426,15 @@ class Array(Arithmetic):
         # Two threads may come here at once.
         buffers: WeakKeyDictionary[KernelDevice, Buffer] = vars(self).setdefault("_buffers", WeakKeyDictionary())
         return buffers
+
+    @property
+    def _is_lent(self) -> bool:
+        return self._lent is not None and self._host is not None and self._host.base is self._lent
+
+    def _take_back(self) -> None:
+        lent, self._lent = self._lent if self._is_lent else None, None
+        if lent is not None:
+            self.hold(lent.copy())
 
     def _download(self) -> None:
         fresh_on = self.fresh_on

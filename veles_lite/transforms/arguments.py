@@ -18,6 +18,7 @@ from veles_lite.ops.sizes import time_of
 from veles_lite.ops.steps import Lengths
 from veles_lite.ops.symbolic import Symbolic
 from veles_lite.sequences import Sequences, padded_sequences
+from veles_lite.transforms.foreign import as_ours, is_foreign
 from veles_lite.transforms.results import Result
 from veles_lite.transforms.tracing import Trace
 
@@ -27,7 +28,7 @@ _NDARRAY, _CONTAINERS, _SETTINGS = np.ndarray, (tuple, list, dict), frozenset({t
 
 def is_run_time(leaf: object) -> bool:
     """Whether a program takes it as data. Any other leaf chooses the program."""
-    return isinstance(leaf, (float, *_ARRAYS)) or hasattr(leaf, "__dlpack__")
+    return isinstance(leaf, (float, *_ARRAYS)) or is_foreign(leaf)
 
 
 def flatten(items: Iterable[Any], key: list[Any], leaves: list[Any]) -> None:
@@ -48,8 +49,8 @@ def flatten(items: Iterable[Any], key: list[Any], leaves: list[Any]) -> None:
         elif isinstance(item, _ARRAYS):
             key += (Sequences, item.shape, item.dtype) if kind is Sequences else (item.shape, item.dtype)
             leaves.append(item)
-        elif hasattr(item, "__dlpack__"):
-            flatten([np.from_dlpack(item.detach() if hasattr(item, "requires_grad") else item)], key, leaves)
+        elif is_foreign(item):
+            flatten([as_ours(item)], key, leaves)
         else:
             key += kind, item
 

@@ -16,6 +16,8 @@ class Result(Array):
 
     __slots__ = ("_plain",)
     __hash__ = Array.__hash__
+    _is_state = False
+    """Whether a function or a unit reads it live. Its memory is then shared no more freely than any Array's."""
 
     def __eq__(self, other: object) -> Any:
         return self.as_operand() == (other.as_operand() if isinstance(other, Array) else other)
@@ -25,9 +27,25 @@ class Result(Array):
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
         """Its values are its own, so numpy gets them read-only, without a copy."""
-        if dtype is None and not copy and self._host is not None and TRACE.get() is None:
-            return self._host
+        if dtype is None and not copy and TRACE.get() is None and not self._is_state:
+            return self._host if self._host is not None and not self.fresh_on else self._only_on_the_host()
         return np.array(self.as_operand(), dtype, copy=copy or None)
+
+    def lend(self) -> Values:
+        if self._is_state or self._lent_buffers:
+            return super().lend()
+        host = self._only_on_the_host()
+        host.setflags(write=True)
+        memory = host.view()
+        host.setflags(write=False)
+        return memory
+
+    def _only_on_the_host(self) -> Values:
+        """PyTorch writes even to what is read-only, and no device would learn of that."""
+        values = self.peek()
+        if self._host is not None:
+            self.fresh_on = ()
+        return values
 
     def __bool__(self) -> bool:
         return bool(self.as_operand())
@@ -59,12 +77,16 @@ class Result(Array):
         if not hasattr(self, "_plain"):
             self._plain = Array.__new__(Array)
             self._plain.__dict__ = self.__dict__
+            self._is_state = True
+            if self._host is not None:
+                self._host = self._host.copy()
+                self._host.setflags(write=False)
         return self._plain
 
     def as_operand(self) -> Any:
-        if TRACE.get() is not None:
+        if TRACE.get() is not None or self._is_state:
             return super().as_operand()
-        return self.peek() if self._host is None else self._host
+        return np.asarray(self)
 
 
 def plain(array: Array) -> Array:

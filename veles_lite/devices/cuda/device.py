@@ -155,6 +155,13 @@ class CUDADevice(KernelDevice):
         with self.active():
             self._driver.copy(destination, source, size)
 
+    def copy_from_address(self, destination: Buffer, address: int, size: int) -> None:
+        """From another library's memory, after all its work. That may change as soon as this returns."""
+        with self.active():
+            call("cuCtxSynchronize")
+            call("cuMemcpyDtoDAsync", int(destination), address, size, self._handle)
+            call("cuStreamSynchronize", self._handle)
+
     def start_download(self, buffer: Buffer, values: Values) -> Callable[[], None]:
         with self.active():
             self._driver.download(buffer, values)

@@ -89,8 +89,7 @@ def test_each_call_checks_its_integers(cpu):
     for _ in range(3):
         assert np.asarray(function(np.array([7]))).tolist() == [8]
         look_up(np.int32([[4]]))
-    with pytest.raises(BadFormatError, match="out of the range"):
-        function(np.array([2**40]))
+    assert np.asarray(function(np.array([2**40]))).tolist() == [2**40 + 1]
     with pytest.raises(BadFormatError, match="5"):
         look_up(np.int32([[5]]))
 

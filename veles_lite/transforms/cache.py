@@ -104,7 +104,7 @@ class Cache(Generic[Recorded]):
             self._learn_from(outdated.guards)
         options = replace(options, constants=self.constants)
 
-        def traced(varying: VaryingPlaces | None, *, has_doubles: bool = False) -> Compiled[Recorded]:
+        def traced_once(varying: VaryingPlaces | None, *, has_doubles: bool) -> tuple[Trace, Recorded]:
             trace = Trace(options, guards := Guards(varying))
             trace.has_doubles |= has_doubles
             trace.earlier_numbers = outdated.numbers if outdated is not None and self._retraces > 1 else None
@@ -114,8 +114,12 @@ class Cache(Generic[Recorded]):
                 with guards.recording(trace):
                     inspector = INSPECTOR.get()
                     recorded = record(trace) if inspector is None else inspector.record(record, trace)
+            return trace, recorded
+
+        def traced(varying: VaryingPlaces | None) -> Compiled[Recorded]:
+            trace, recorded = traced_once(varying, has_doubles=False)
             if trace.has_doubles and trace.has_weak_singles:
-                return traced(varying, has_doubles=True)
+                trace, recorded = traced_once(varying, has_doubles=True)
             return Compiled(key, trace, recorded)
 
         try:

@@ -1,9 +1,10 @@
-// load_row for data that isn't float: load_as_floats(type, row, at, length), with type float, int or uchar.
+// load_row for data that isn't float: load_as_floats(type, row, at, length), with type float, double, int or uchar.
 
 #include "vectors.cl"
 
 #define load_as_floats(type, row, at, length) OF_WIDTH(floats_from_, type)(row, at, length)
 #define floats_from_float load_row
+#define floats_from_double(row, at, length) converted(vec, load_row_float64(row, at, length))
 
 #if WIDTH == 1
 #define floats_from_int(row, at, length) ((float)(row)[at])

@@ -14,7 +14,7 @@
 #include "training/shuffle.cl"
 
 #define SOURCES(n, stored, type, count, range, scaled) \
-  IN(float) scales##n, IN(stored) train##n, IN(stored) validation##n, IN(stored) test##n,
+  IN(type) scales##n, IN(stored) train##n, IN(stored) validation##n, IN(stored) test##n,
 #define RESULTS(n, stored, type, count, range, scaled) OUT(type) batch##n,
 #define SAMPLE(n, count) ((plan[0] == 0 ? train##n : plan[0] == 1 ? validation##n : test##n) + place * count)
 
@@ -25,15 +25,18 @@
 #define COPY_int(n, stored, count, range, scaled) \
   store_row_ints(batch##n + row * count, at, count, \
       sample < 0 ? (ivec)(0) : load_row_ints(SAMPLE(n, count), at, count));
-#define COPY_float(n, stored, count, range, scaled) \
-  SCALED(n, stored, count, range, scaled) store_row(batch##n + row * count, at, count, value);
-#define COPY_double(n, stored, count, range, scaled) \
-  SCALED(n, stored, count, range, scaled) store_row_float64(batch##n + row * count, at, count, converted(dvec, value));
-#define SCALED(n, stored, count, range, scaled)                                                                \
-  vec value = 0.0f;                                                                                            \
-  if (sample >= 0) {                                                                                           \
-    value = load_as_floats(stored, SAMPLE(n, count), at, count) / range;                                       \
-    if (scaled) value = (value - load_row(scales##n, at, count)) / load_row(scales##n + count, at, count);     \
+#define COPY_float(n, stored, count, range, scaled)                                                        \
+  vec value = 0.0f;                                                                                        \
+  if (sample >= 0) {                                                                                       \
+    value = load_as_floats(stored, SAMPLE(n, count), at, count) / range;                                   \
+    if (scaled) value = (value - load_row(scales##n, at, count)) / load_row(scales##n + count, at, count); \
+  }                                                                                                        \
+  store_row(batch##n + row * count, at, count, value);
+#define COPY_double(n, stored, count, range, scaled)                                    \
+  for (int i = at; i < min(count, at + WIDTH); i++) {                                   \
+    double value = sample < 0 ? 0.0 : (double)SAMPLE(n, count)[i] / range;              \
+    if (scaled && sample >= 0) value = (value - scales##n[i]) / scales##n[count + i];   \
+    batch##n[row * count + i] = value;                                                  \
   }
 
 KERNEL next_batch(IN(int) plan, COLUMNS(SOURCES) GLOBAL int* positions, COLUMNS(RESULTS) OUT(int) indices,

@@ -11,6 +11,14 @@ FLOATS = ["float32", "float64"]
 LABELS = ["cpu", "cuda", *(pytest.param(label, marks=pytest.mark.slow) for label in ("cpu-width8", "cpu-width4"))]
 LABELS += [pytest.param(label, marks=pytest.mark.slow) for label in ("opencl", "opencl-gpu")]
 pytestmark = pytest.mark.parametrize("label", LABELS)
+_STEPS = {
+    "add": lambda xp, a, b: a + b,
+    "subtract": lambda xp, a, b: a - b,
+    "less": lambda xp, a, b: a < b,
+    "maximum": lambda xp, a, b: xp.maximum(a, b),
+    "where": lambda xp, a, b: xp.where(a == b, b, xp.flip(a, -1)),
+    "min": lambda xp, a, b: xp.min(a - b, -1, keepdims=True),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -128,3 +136,26 @@ def test_matrix_products(label, dtype):
         return {"plain": a @ b, "epilogue": xp.astype(xp.maximum(b.T @ a.T, 1), "float32") * scale}
 
     check(label, function, abs(drawn(dtype, (19, 44))), abs(drawn(dtype, (44, 35), 1)), drawn("float32", (19,)))
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 8))])
+def test_random_formulas_over_all_types(label, seed):
+    """They take only operations that round nothing, or once, so all bits must agree."""
+    random, types = np.random.default_rng(seed), ["bool", *INTEGERS, *FLOATS]
+    arrays = [drawn(name, [(3, 37), (37,), (3, 1)][random.integers(3)], seed) for name in types]
+    steps = [(random.choice([*_STEPS]), *random.integers(len(types) + place, size=2)) for place in range(40)]
+
+    def function(xp, *given):
+        values = [*given]
+        for name, first, second in steps:
+            a, b = values[first], values[second]
+            floats = [x.dtype for x in (a, b) if x.dtype.kind == "f"]
+            common = np.result_type(*(floats or [a.dtype, b.dtype]))
+            if common.kind == "b" or (common.kind == "f" and not floats):
+                a, b, common = xp.astype(a, "int16"), xp.astype(b, "uint8"), np.dtype("int16")
+            values.append(_STEPS[name](xp, *((a, b) if xp is ops else (a.astype(common), b.astype(common)))))
+        return {f"{place}: {step}": y for place, (step, y) in enumerate(zip(steps, values[len(given) :], strict=True))}
+
+    actual = jit(lambda *given: function(ops, *given), device=open_backend(label))(*arrays)
+    for name, wanted in function(np, *arrays).items():
+        np.testing.assert_array_equal(actual[name].read(), wanted, name, strict=True)

@@ -330,3 +330,13 @@ def test_a_gradient_along_a_free_time_is_right_at_any_length_or_refused(name):
     else:
         with pytest.raises(VelesError, match="free time"):
             model.as_onnx()
+
+
+def test_wide_and_narrow_types_keep_their_values():
+    def mixed(x):
+        short = (x * 1e4).astype(np.int32).astype(np.int16)
+        large = (x * 100).astype(np.int64) * 2**33 // 3 + short.sum(1, keepdims=True)
+        return ((large % 1000).astype(np.float64) + (x.astype(np.float64) + 1e10 - 1e10)).astype(np.float32)
+
+    x = 3 * normal((2, 6))
+    assert_close(by_onnxruntime(exported(mixed), x), mixed(x), tolerance=1e-7)

@@ -199,3 +199,15 @@ def test_a_chain_of_convolutions_is_transposed_only_at_its_ends(kind, tmp_path):
     check_against_onnxruntime(model, proto, {"x": torch_nets.example(kind, 2).numpy()})
     # The input's, and that of a U-Net's output or of a dense layer's weights.
     assert operations_of(model)["Transpose"] == 2
+
+
+@pytest.mark.parametrize("label", ["numpy", "cpu"])
+def test_int64_and_double_are_exact(label):
+    text = """net (int64[N] x, double[N] t) => (int64[N] square, int64 total, int64[N] hours, double[N] later)
+        <float two = {2}, double hour = {3600}> {
+        square = Pow (x, two)  total = Einsum <equation = "i->"> (x)  later = Add (t, w)
+        a = Cast <to = 11> (x)  b = Div (a, hour)  c = Floor (b)  hours = Cast <to = 7> (c)
+    }"""
+    x, t, w = np.array([4097, 1_700_006_399, -(2**31)]), np.full(3, 1e5), np.array([1e-3, 0.1, 1 / 3])
+    results = model_from(text, device=label, w=w).run({"x": x, "t": t})
+    assert [y.tolist() for y in results.values()] == [y.tolist() for y in (x**2, x.sum(), x // 3600, t + w)]

@@ -24,6 +24,7 @@ from veles_lite.flow.precision import floats_of
 from veles_lite.flow.steady import Steady
 from veles_lite.kernels.launch import Launch, ceil_div, teams
 from veles_lite.kernels.number_types import number_type
+from veles_lite.ops.dtypes import DOUBLE
 from veles_lite.ops.steps import Lengths
 from veles_lite.sequences import Sequences
 from veles_lite.units.batches.tensor import Live, Targets, Tensor, parts_of, steps_of
@@ -251,12 +252,13 @@ class Loader(KernelUnit, Steady):
         for number, (key, array) in enumerate(self._arrays.items()):
             count, scales, source = math.prod(array.shape[1:]), None, stored[0][key]
             if scaling := self._scaling(key):
-                pair = np.array([scaling.mean, scaling.deviation], np.float32)
+                pair = np.array([scaling.mean, scaling.deviation], array.dtype)
                 scales = Array(np.tile(pair, count // array.shape[-1]))
             reads += [scales, *(arrays[key] for arrays in stored)]
             types = f"{number_type(source.device_dtype).entry}, {number_type(array.device_dtype).entry}"
             divisor = PIXEL_RANGE if source.dtype == np.uint8 else 1
             table.append(f"X({number}, {types}, {count}, {divisor}.0f, {int(scales is not None)})")
+        typed = [*self._arrays.values(), *stored[0].values()]
         yield Launch(
             "training/next_batch.cl",
             grid=teams(target, self._positions.size, self._largest),
@@ -273,7 +275,7 @@ class Loader(KernelUnit, Steady):
                 "WINDOW": self._window_rows if self.streamed else 0,
                 "COLUMNS(X)": " ".join(table),
             },
-            includes=[file for array in self._arrays.values() for file in number_type(array.device_dtype).files],
+            includes=number_type(DOUBLE).files if any(array.dtype == DOUBLE for array in typed) else (),
         )
 
     def _write(self, samples: Split, rows: Values) -> None:
@@ -285,8 +287,9 @@ class Loader(KernelUnit, Steady):
     def _as_served(self, samples: Split) -> dict[Array, Values]:
         served = {}
         for key, values in _arrays_of(samples).items():
-            values, scaling = values if values.dtype == np.int32 else as_floats(values), self._scaling(key)
-            served[self._arrays[key]] = scaling.apply(values) if scaling else values
+            array, scaling = self._arrays[key], self._scaling(key)
+            values = values if values.dtype == np.int32 else as_floats(values, array.dtype)
+            served[array] = scaling.apply(values) if scaling else values
         return served
 
     def _resize(self, rows: int) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from veles_lite import settings
 from veles_lite.array import Values
@@ -49,6 +50,7 @@ class Dataset:
     Arrays of the right type aren't copied, so leave them unchanged while they are in use. A large memory-mapped
     one stays on disk. With `normalize`, each feature or channel reaches the network with the mean 0 and the
     deviation 1 that it has in train. Of a dict, that goes for the parts that it lists, or for all floats and images.
+    Arrays of floats are kept in `dtype`.
 
     Examples:
         >>> Dataset(train=(np.ones((80, 3)), np.arange(80) % 2), test=(np.ones((9, 3)), np.zeros(9, int)))
@@ -65,7 +67,9 @@ class Dataset:
         normalize: bool | Sequence[str] = False,
         preprocessing: Preprocessing | None = None,
         samples_per_epoch: int | None = None,
+        dtype: DTypeLike = np.float32,
     ) -> None:
+        floats = settings.choice("dtype", np.dtype(dtype).name, ["float32", "float64"])
         names = column_names(train[0] if isinstance(train, tuple) and train else train)
         given = {"train": train, "validation": _by_name(validation, train), "test": _by_name(test, train)}
         given, self.transcripts = with_transcripts(given)
@@ -74,7 +78,9 @@ class Dataset:
             {} if samples_per_epoch is None else {"train": settings.integer("samples_per_epoch", samples_per_epoch)}
         )
         splits = {
-            name: _split(name, samples, counts.get(name)) for name, samples in given.items() if samples is not None
+            name: _split(name, samples, counts.get(name), floats)
+            for name, samples in given.items()
+            if samples is not None
         }
         if "train" not in splits:
             raise BadFormatError("A Dataset needs train=(x, y), or train=x for reconstruction.")
@@ -211,15 +217,15 @@ def _normalized(parts: Mapping[str, Inputs], normalize: bool | Sequence[str]) ->
     return chosen
 
 
-def _split(name: str, samples: object, count: int | None) -> Split:
+def _split(name: str, samples: object, count: int | None, floats: str) -> Split:
     if isinstance(samples, Split) and samples.source is not None:
         return samples
     if source := source_of(samples, f"the {name} set", count):
         return Split(*source.sides())
-    return read_split(name, samples)
+    return read_split(name, samples, floats)
 
 
-def read_split(name: str, samples: Any) -> Split:
+def read_split(name: str, samples: Any, floats: DTypeLike = np.float32) -> Split:
     """Check a tuple of arrays, and give them the types that they are kept in."""
     if isinstance(samples, list) and len(samples) == 2 and all(isinstance(item, np.ndarray) for item in samples):
         raise BadFormatError(f"{name}= is a list of two arrays. For x and y pass a tuple; for two samples, one array.")
@@ -233,9 +239,10 @@ def read_split(name: str, samples: Any) -> Split:
     the, inputs, targets = f"The {name} set", as_parts(x), {} if y is None else as_parts(y)
     alone = the if not isinstance(samples, tuple) else f"{the}'s x"
     columns = {
-        ("x", key): read_part(v, f"{the}'s {key}") if key else read_inputs(v, alone) for key, v in inputs.items()
+        ("x", key): read_part(v, f"{the}'s {key}", floats) if key else read_inputs(v, alone, floats)
+        for key, v in inputs.items()
     }
-    columns |= {("y", key): read_targets(v, f"{the}'s {key or 'y'}") for key, v in targets.items()}
+    columns |= {("y", key): read_targets(v, f"{the}'s {key or 'y'}", floats) for key, v in targets.items()}
     columns |= {} if weights is None else {("weights", ""): read_weights(weights, f"{the}'s weights")}
     ((_, key), first), *others = columns.items()
     for (side, other), values in others:

@@ -216,7 +216,7 @@ def _columns(given: object, where: str, *, one: bool) -> Columns:
             if one:
                 is_grey = values.dtype == np.uint8 and values.ndim == 2 and side == "x"
                 values = values[None, ..., None] if is_grey else values[None]
-            read = {"x": read_part if key else read_inputs, "y": read_targets, "weights": read_weights}[side]
+            read: Any = {"x": read_part if key else read_inputs, "y": read_targets, "weights": read_weights}[side]
             columns[side, key] = np.asarray(read(values, what))
     if len({len(values) for values in columns.values()}) > 1:
         raise BadFormatError(f"{where} holds more samples of one part than of another.")

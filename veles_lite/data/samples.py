@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, TypeGuard
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from veles_lite.array import Values, as_numbers
 from veles_lite.data.preprocessing import Scaling
@@ -22,10 +22,10 @@ def is_pixels(values: Inputs) -> bool:
     return not isinstance(values, Sequences) and values.dtype == np.uint8 and len(values.shape) == 4
 
 
-def as_floats(values: Inputs) -> Values:
+def as_floats(values: Inputs, dtype: DTypeLike = np.float32) -> Values:
     """Values as the network gets them, but for normalization."""
-    floats = np.asarray(values, np.float32)
-    return floats / np.float32(PIXEL_RANGE) if is_pixels(values) else floats
+    floats = np.asarray(values, dtype)
+    return floats / PIXEL_RANGE if is_pixels(values) else floats
 
 
 def column_names(x: Any) -> list[str] | None:
@@ -47,18 +47,18 @@ def subset(values: Stored, rows: Values) -> Stored:
     return values.subset(rows) if isinstance(values, Rows) else values[rows]
 
 
-def read_inputs(x: ArrayLike, what: str) -> Inputs:
-    """Pixels stay bytes, and all else becomes float32."""
+def read_inputs(x: ArrayLike, what: str, floats: DTypeLike = np.float32) -> Inputs:
+    """Pixels stay bytes, and all else becomes floats."""
     if _checked_when_read(x) and x.dtype != np.int32:
         return x
     if isinstance(x, Sequences):
-        return Sequences(np.asarray(_finite(x.padded, what)), x.lengths)
+        return Sequences(np.asarray(_finite(x.padded, what, floats)), x.lengths)
     values = _read_values(x, what)
     values = np.asarray(values)[:, None] if len(values.shape) == 1 else values
-    return values if is_pixels(values) else _finite(values, what)
+    return values if is_pixels(values) else _finite(values, what, floats)
 
 
-def read_targets(y: ArrayLike, what: str) -> Stored:
+def read_targets(y: ArrayLike, what: str, floats: DTypeLike = np.float32) -> Stored:
     """As inputs, but whole numbers become int32. So do images of only 0 and 1, which are masks."""
     if _checked_when_read(y):
         return y
@@ -67,15 +67,15 @@ def read_targets(y: ArrayLike, what: str) -> Stored:
         return values
     parts = (values[rows] for rows in chunks(values.shape))
     if values.dtype.kind == "f" or not all(np.array_equal(part, part.astype(np.int32)) for part in parts):
-        return _finite(values, what)
+        return _finite(values, what, floats)
     return values.astype(np.int32) if isinstance(values, Rows) else values.astype(np.int32, copy=False)
 
 
-def read_part(x: ArrayLike, what: str) -> Inputs:
+def read_part(x: ArrayLike, what: str, floats: DTypeLike = np.float32) -> Inputs:
     """An entry of a dict of inputs. It is read as a single input is, but whole numbers stay so."""
     if _checked_when_read(x):
         return x
-    values = read_inputs(x, what)
+    values = read_inputs(x, what, floats)
     given = x.padded if isinstance(x, Sequences) else x if isinstance(x, Rows) else as_numbers(x, what)
     if is_pixels(values) or given.dtype.kind == "f" or (whole := read_targets(given, what)).dtype != np.int32:
         return values
@@ -124,17 +124,17 @@ def _read_values(given: ArrayLike, what: str) -> Stored:
     return np.ascontiguousarray(values)
 
 
-def _finite(values: Stored, what: str) -> Stored:
+def _finite(values: Stored, what: str, dtype: DTypeLike = np.float32) -> Stored:
     with np.errstate(over="ignore"):
-        floats = values.astype(np.float32) if isinstance(values, Rows) else values.astype(np.float32, copy=False)
+        floats = values.astype(dtype) if isinstance(values, Rows) else values.astype(dtype, copy=False)
         for rows in chunks(values.shape):
             if not (finite := np.isfinite(floats[rows])).all():
                 place = tuple(np.argwhere(~finite)[0])
                 raise BadFormatError(
                     f"{what} holds {values[rows][place]} in sample {rows.start + place[0]}. "
-                    "Values must be finite in float32."
+                    f"Values must be finite in {floats.dtype.name}."
                 )
-    if lost := lost_differences(values):
+    if floats.dtype == np.float32 and (lost := lost_differences(values)):
         feature, spread, typical = lost
         logging.getLogger("veles_lite.data").warning(
             "%s%s varies by only %g around %g, and float32 keeps little of that. Subtract a typical value first.",

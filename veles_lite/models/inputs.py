@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from veles_lite.array import Values
 from veles_lite.data.files import arrays, images, texts
@@ -124,7 +125,7 @@ def _rows(path: Path, signature: Signature, dialect: Dialect) -> RawSplit:
     return RawSplit(part.x, names=[f"{path}:{number}" for number in np.asarray(part.names)])
 
 
-def checked_samples(x: Any, signature: Signature, key: str) -> Inputs:
+def checked_samples(x: Any, signature: Signature, key: str, floats: DTypeLike = np.float32) -> Inputs:
     """An input, or the entry of this key, checked and in the type that it is kept in."""
     x = in_order_of(signature.preprocessing.feature_names, x)
     name, sample, listed = key or "x", signature.sample, x if isinstance(x, list | tuple) else [x]
@@ -136,7 +137,7 @@ def checked_samples(x: Any, signature: Signature, key: str) -> Inputs:
         x = _pictures(listed, signature)
     elif isinstance(x, np.ndarray):
         x = fitted(RawSplit(x), signature).x
-    samples = (read_part if signature.integer else read_inputs)(x, name)
+    samples = (read_part if signature.integer else read_inputs)(x, name, floats)
     if signature.integer and samples.dtype != np.int32:
         raise BadFormatError(f"{name} held integers in training, but here it holds {samples.dtype.name}.")
     fixed = 1 if signature.ragged or isinstance(samples, Sequences) else 0

@@ -150,7 +150,7 @@ class Model:
         if type(x) is not np.ndarray:
             return None
         # Several rows may differ by less than float32 keeps, which is worth a warning.
-        if x.dtype.char == "d" and x.shape[:-1] == (1,) and np.vdot(x, x) < _LARGEST_SQUARE:
+        if x.dtype.char == "d" != self.dtype.char and x.shape[:-1] == (1,) and np.vdot(x, x) < _LARGEST_SQUARE:
             x = x.astype(np.float32)
         free, rows = self._direct.get((x.shape[1:], x.dtype, self.loss), (None, 0))
         if free is None or (rows and x.shape[:1] != (rows,)):
@@ -443,7 +443,9 @@ class Model:
         parts, signatures = as_parts(x), self.signature.parts
         if parts.keys() != signatures.keys():
             raise BadFormatError(f"x is {keys_text(parts)}, but the network takes {keys_text(signatures)}.")
-        checked = {key: checked_samples(parts[key], signature, key) for key, signature in signatures.items()}
+        checked = {
+            key: checked_samples(parts[key], signature, key, self.dtype) for key, signature in signatures.items()
+        }
         if len({*map(len, checked.values())}) > 1:
             counts = " and ".join(f"{len(values):,} in {key}" for key, values in checked.items())
             raise BadFormatError(f"The parts of x must hold equally many samples, not {counts}.")

@@ -120,3 +120,14 @@ def test_in_format_2_a_frozen_layers_parts_are_frozen():
     run = {"data": {"train": {"shape": [4]}}, "loader": {}, "decision": {}, "step": 0}
     facts, _ = migrated({"format": 2, "layers": layers, "run": run}, {})
     assert [layer["parts"]["a"]["frozen"] for layer in facts["layers"]] == [True, False]
+
+
+def test_in_format_3_recorded_types_were_narrow():
+    def layers(double, long):
+        steps = [["astype", [{"value": 0}, {"dtype": double}], {}], ["zeros", [3], {"dtype": long}]]
+        return [{"recording": {"steps": [*steps, ["astype", [{"value": 1}, "uint8"], {}]]}}]
+
+    tensors = {"/constants/0/0": np.uint16([7]), "/constants/0/1": np.array([0.1])}
+    facts, tensors = migrated({"format": 3, "layers": layers("float64", "int64")}, tensors)
+    assert facts == {"format": 4, "layers": layers("float32", "int32")}
+    assert [values.dtype for values in tensors.values()] == [np.int32, np.float64]

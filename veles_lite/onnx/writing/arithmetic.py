@@ -11,7 +11,7 @@ from veles_lite.onnx.gates import CELLS
 from veles_lite.onnx.writing.draft import Draft, Term, UnwritableError, stored_type, writes
 from veles_lite.onnx.writing.formulas import FORMULAS, Terms
 from veles_lite.ops.elementwise import Elementwise
-from veles_lite.ops.graph import BOOL, FLOAT, Value
+from veles_lite.ops.graph import BOOL, Value
 from veles_lite.ops.leaves import number_of
 from veles_lite.ops.normalization import LayerNorm, LocalResponse, Softmax
 from veles_lite.ops.norms import SumOfSquares
@@ -38,16 +38,17 @@ def unbroadcast(inputs: tuple[Value, ...]) -> list[Value]:
 @writes(Elementwise)
 def _elementwise(draft: Draft, node: Any, *operands: Value) -> Term:
     (result,), name = node.outputs, node.op.name
-    if name == "maximum" and _is_zero(draft, operands[1]) and result.dtype == FLOAT:
+    if name == "maximum" and _is_zero(draft, operands[1]) and result.dtype.kind == "f":
         return draft.then(operands[0], "Relu")
     first = any(draft.term(x).channels_first for x in operands if x not in draft.fixed and x.ndim == result.ndim)
     names = [_aligned(draft, x, result.ndim) if first and x.ndim else draft.last(x) for x in operands]
     code = _composed(draft, name, names, operands[-1], result) or (name in _SAME and draft.node(_SAME[name], *names))
     if not code:
         raise UnwritableError(node, "random values" if name.endswith("_bits") else "")
-    if result.dtype.name in ("int8", "uint8"):
-        shift = np.int32(128 * (result.dtype.kind == "i"))
-        code = draft.node("Sub", draft.node("BitwiseAnd", draft.node("Add", code, shift), np.int32(255)), shift)
+    if stored_type(result.dtype) != result.dtype:
+        bounds = np.iinfo(result.dtype)
+        shift, ones = np.int32(-bounds.min), np.int32(bounds.max - bounds.min)
+        code = draft.node("Sub", draft.node("BitwiseAnd", draft.node("Add", code, shift), ones), shift)
     return Term(code, result.ndim, first)
 
 
@@ -72,10 +73,11 @@ def _composed(draft: Draft, name: str, names: list[str], given: Value, result: V
     if name == "fmod":
         return node("Mod", *names, fmod=1)
     if name == "floor_divide":
-        nothing = node("Equal", names[1], np.int32(0))
-        divisor = node("Where", nothing, np.int32(1), names[1])
+        whole = stored_type(result.dtype).type
+        nothing = node("Equal", names[1], whole(0))
+        divisor = node("Where", nothing, whole(1), names[1])
         quotient = node("Div", node("Sub", names[0], node("Mod", names[0], divisor)), divisor)
-        return node("Where", nothing, np.int32(0), quotient)
+        return node("Where", nothing, whole(0), quotient)
     return None
 
 
@@ -190,7 +192,7 @@ def _attention(draft: Draft, node: Any, q: Value, k: Value, v: Value, *mask: Val
     scores = make("Mul", make("MatMul", draft.last(q), keys), op.scale)
     scores = make("Add", scores, draft.last(mask[0])) if mask else scores
     if op.causal:
-        hidden = numpy_helper.from_array(np.array([-np.inf], np.float32))
+        hidden = numpy_helper.from_array(np.array([-np.inf], draft.floats))
         square = make("ConstantOfShape", make("Shape", scores, start=2), value=hidden)
         scores = make("Add", scores, make("Trilu", square, np.array(1)))
     weights = make("Softmax", scores, axis=-1)

@@ -29,7 +29,8 @@ _SIZE_OPERATORS = {
     "maximum": "Max",
 }  # fmt: skip
 Input = str | ArrayLike
-"""A name, or else a constant. Arrays of integers are int64 unless they are int32, and other numbers are floats."""
+"""A name, or else a constant. Arrays of integers are int64 unless they are int32, and other numbers are floats of
+the type of the node that is being written."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class Draft:
         """For each pool's offsets, ONNX's indices and the pool's input."""
         self._transposed: dict[str, str] = {}
         self._names = itertools.count()
+        self.floats = FLOAT
+        """The float type of the node that is being written."""
         self._listed = {*graph.nodes}
 
     def write(self, nodes: Iterable[Node]) -> None:
@@ -80,6 +83,7 @@ class Draft:
                 raise UnwritableError(node, type(node.op).__name__)
             elif unshaped(node.outputs[0]) not in self.depooled:
                 self.prefix = getattr(node.scope.owner, "path", "output" if self.nodes else "input")
+                self.floats = next((x.dtype for x in (*node.outputs, *operands) if x.dtype.kind == "f"), FLOAT)
                 terms = WRITERS[kind_of(node)](self, node, *operands)
                 self.terms.update(zip(node.outputs, [terms] if isinstance(terms, Term) else terms, strict=False))
 
@@ -127,7 +131,7 @@ class Draft:
         if value not in self.terms:
             if value not in self.fixed:
                 raise UnwritableError(value.node, "a pool's offsets, other than to depool with,")
-            self.terms[value] = Term(self._constant(self.known(value)), value.ndim)
+            self.terms[value] = Term(self._constant(self.known(value), stored_type(value.dtype)), value.ndim)
         return self.terms[value]
 
     def first(self, value: Value) -> str:
@@ -165,7 +169,7 @@ class Draft:
         """A tensor of one entry, computed from the size of the batch that the graph is given."""
         name, dtype = self.node("Shape", self._first_input, end=1), np.result_type(line.slope)
         if dtype.kind == "f":
-            name = self.node("Cast", name, to=TensorProto.FLOAT)
+            name = self.node("Cast", name, to=helper.np_dtype_to_tensor_dtype(self.floats))
         if line.slope != 1:
             name = self.node("Mul", name, np.array([line.slope], dtype))
         return self.node("Add", name, np.array([line.offset], dtype)) if line.offset else name
@@ -194,9 +198,9 @@ class Draft:
             return self.node(_SIZE_OPERATORS[size.function], first, second)
         return self.node("Div", self.node("Sub", first, self.node("Mod", first, second)), second)
 
-    def _constant(self, given: ArrayLike) -> str:
-        kept = isinstance(given, np.ndarray | np.generic) and given.dtype.kind in "ib"
-        values = np.asarray(given, None if kept else np.float32)
+    def _constant(self, given: ArrayLike, dtype: DType | None = None) -> str:
+        kept = isinstance(given, np.ndarray | np.generic) and given.dtype.kind in "iub"
+        values = np.asarray(given, dtype or (None if kept else self.floats))
         self.constants.append(numpy_helper.from_array(values, f"{self.prefix}/constant_{len(self.constants)}"))
         return self.constants[-1].name
 
@@ -207,8 +211,8 @@ def is_free(size: int | Linear) -> bool:
 
 
 def stored_type(dtype: DType) -> DType:
-    """Runtimes have few operators for bytes, so those are int32."""
-    return dtype if dtype in (FLOAT, BOOL) else np.dtype(np.int32)
+    """Runtimes have few operators for narrow integers, so those are int32."""
+    return dtype if dtype == BOOL or dtype.itemsize >= 4 else np.dtype(np.int32)
 
 
 Writer = Callable[..., Term | Sequence[Term]]

@@ -117,7 +117,7 @@ def _concat(draft: Draft, node: Any, *parts: Value) -> Term:
 def _pad(draft: Draft, node: Any, x: Value) -> Term:
     # For every axis, since onnxruntime fails on a Pad with `axes` that follows a Transpose.
     settings, order = node.op.settings, np.argsort([draft.term(x).axis(axis) for axis in range(x.ndim)])
-    value = np.asarray(settings["value"], x.dtype if x.dtype.kind in "fb" else np.int32)
+    value = np.asarray(settings["value"], stored_type(x.dtype))
     pads = np.array(settings["sides"], np.int64)[order].T.ravel()
     return draft.then(x, "Pad", pads, *[value] * (settings["mode"] == "constant"), mode=settings["mode"])
 

@@ -6,11 +6,11 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-
 from veles_lite.errors import BadFormatError
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from veles_lite.devices.device import Device
 
 TrainingPrecision = Literal["float32", "float64", "tf32", "bfloat16"]
@@ -35,6 +35,8 @@ def require_precision(precision: object, *, training: bool) -> None:
 
 def default_float(precision: Precision, device: Device) -> np.dtype[Any]:
     """What layers, losses and loaders compute in, unless their input is a float64 `Array`."""
+    import numpy as np  # the command line's help imports this file
+
     return np.dtype({"float64": np.float64, "int8": np.float32}.get(precision, device.dtype))
 
 

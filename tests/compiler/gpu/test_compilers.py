@@ -10,6 +10,7 @@ from dataclasses import replace
 import pytest
 
 from tests.backends import open_backend, unavailable
+from tests.compiler.gpu.test_grids import LARGE
 from tests.parity.test_parity import FIRST_CASES
 from veles_lite import DeviceError
 from veles_lite.benchmark import ALL_NETS, NETS
@@ -98,6 +99,13 @@ def compile_for_amd(source):
 def test_the_benchmark_kernels_compile_for_amd(gpu_kernels, workload):
     for _, launch in gpu_kernels.planned_launches(workload):
         compile_for_amd(kernel_source(launch, "opencl", gpu_kernels.H100))
+
+
+def test_the_algebra_kernels_keep_their_numbers_in_registers(gpu_kernels):
+    launches = {launch.name: launch for _, launch in gpu_kernels.planned_launches(LARGE["algebra"]())}
+    for name in ("fourier", "small_systems", "into_strips", "panel", "triangle", "trailing", "out_of_strips"):
+        assert not gpu_kernels.resources(launches[name], 90).spilled_bytes, name
+        compile_for_amd(kernel_source(launches[name], "opencl", gpu_kernels.H100))
 
 
 def test_every_units_kernels_compile_for_amd(monkeypatch):

@@ -203,9 +203,11 @@ class PiecewiseExpression(Expression):
         if len(safe) < width:
             return self._gather(value.dtype, self._entry(array, layout.address("index")))
         sources: dict[int, tuple[str, int]] = {}
+        # Interleaved operands, such as the coordinates of points, then share their loads.
+        origin = max(safe.start, needed[0] - (layout.offset + needed[0]) % abs(stride))
         for offset in needed:
             if offset not in sources:
-                start = min(offset, safe.stop - width)
+                start = min(offset - (offset - origin) % width, safe.stop - width)
                 name = loaded(start)
                 sources = {start + lane: (name, lane) for lane in range(width)} | sources
         return self._shuffled(value.dtype, [sources.get(stride * lane, sources[needed[0]]) for lane in range(width)])

@@ -7,6 +7,7 @@ which keeps the total from outgrowing its terms. All of it follows from shapes a
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -46,8 +47,8 @@ def _reduction(op: Reduce, x: Value) -> Value | None:
     if columns > _FEW_COLUMNS or terms != math.prod(x.shape[axis] for axis in op.axes):
         return None
     if terms <= _FEW_TERMS and x.size // terms >= _MANY_RESULTS:
-        rows = with_shape(x, (x.size // (terms * columns), terms, columns))
-        return _combined(op, (_part(rows, 1, term, term + 1) for term in range(terms)))
+        places = itertools.product(*([slice(at, at + 1) for at in range(x.shape[axis])] for axis in op.axes))
+        return _combined(op, (sliced(x, dict(zip(op.axes, place, strict=True))) for place in places))
     if terms >= _MANY_ROWS and 1 < columns <= _FEW_TERMS:
         return _in_wider_rows(op, with_shape(x, (x.size // (terms * columns), terms, columns)))
     return None

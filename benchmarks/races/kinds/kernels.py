@@ -114,6 +114,24 @@ def distances(draw: Draw, size: str) -> Lineup:
 
 
 @race(size=SIZES)
+def colours(draw: Draw, size: str) -> Lineup:
+    image, (mean, scale) = draw.floats(_near(draw, size, 32, 700), _near(draw, size, 32, 900), 3), draw.floats(2, 3)
+    return _lineup(draw, lambda xp, image, mean, scale: (image - mean) * scale, image, mean, scale)
+
+
+@race(size=SIZES)
+def bincount(draw: Draw, size: str) -> Lineup:
+    length = _near(draw, size, 50, 5000)
+    return _lineup(
+        draw,
+        lambda xp, x: xp.bincount(x, length=length),
+        draw.integers(length, _near(draw, size, 3000, 10**6)),
+        numpy=lambda np, x: np.bincount(x, minlength=length),
+        torch=lambda torch, x: torch.bincount(x, minlength=length),
+    )
+
+
+@race(size=SIZES)
 def gather(draw: Draw, size: str) -> Lineup:
     table = draw.floats(_near(draw, size, 100, 50_000), draw.near(64))
     rows = draw.integers(len(table), _near(draw, size, 100, 50_000))

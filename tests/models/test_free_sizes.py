@@ -271,3 +271,12 @@ def test_threads_and_copies_get_their_own_answers(cpu):
         for count, result in zip(counts, threads.map(lambda count: model.predict(x[:count]), counts), strict=True):
             assert np.array_equal(result, whole[:count])
     assert np.array_equal(copy.copy(model).predict(x), whole)
+
+
+@pytest.mark.parametrize("outputs", [1, 5])
+def test_a_very_long_product_is_cut_into_parts(outputs, cpu):
+    x = np.abs(random(3, 40_000))
+    ours, reference = models(cpu, [u.FullyConnected(outputs)], x)
+    for rows in (1, 3):
+        assert_close(ours.predict(x[:rows]), reference.predict(x[:rows]))
+    assert "reduce_lines" in {name for _, name in plan_of(ours).sources}

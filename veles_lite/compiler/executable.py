@@ -102,8 +102,8 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         graph = simplify(fold_scales(graph), constants, options.free)
     if fuse and options.precision in ("float32", "float64") and not options.free:
         graph = align_fields(expose_stencils(graph))
-        assert target is not None
-        graph = reshape_sums(graph, target)
+    if fuse and target is not None and options.precision in ("float32", "float64"):
+        graph = reshape_sums(graph, replace(target, free=options.free))
     if fuse and any(isinstance(node.op, SelectPool) for node in graph.nodes):
         graph = sink_unpools(graph)
     if options.precision in ("tf32", "bfloat16"):

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 
 from veles_lite.compiler.graph import Graph
 from veles_lite.devices.device import Target
+from veles_lite.kernels.free_sizes import is_free
 from veles_lite.ops.elementwise import add, maximum, minimum, multiply
 from veles_lite.ops.graph import Node, Value, emit
 from veles_lite.ops.products import MatMul
@@ -32,7 +33,7 @@ def reshape_sums(graph: Graph, target: Target) -> Graph:
     def rule(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
         if node.scope.on_host:
             return None
-        if isinstance(node.op, Reduce):
+        if isinstance(node.op, Reduce) and not target.free:
             result = _reduction(node.op, *inputs)
         else:
             result = _product(inputs[0], inputs[1], target) if node.op == MatMul() else None
@@ -72,13 +73,15 @@ def _in_wider_rows(op: Reduce, x: Value) -> Value:
 def _product(a: Value, b: Value, target: Target) -> Value | None:
     inner, columns = b.shape[-2:]
     rows = a.shape[-2] if b.ndim > 2 else a.size // inner
+    if target.free and (is_free(inner, target.free) or inner <= _LONG_PRODUCT[target.shapes]):
+        return None  # no choice may go by a free size, and shorter products keep their packed weights
     if inner <= _FEW_TERMS and columns <= _FEW_TERMS and a.size // inner * columns >= _MANY_RESULTS:
         return functools.reduce(add, (_part(a, -1, k, k + 1) * _part(b, -2, k, k + 1) for k in range(inner)))
     if inner >= _LONG_DOT and columns == 1:
         terms = a * with_shape(b, (*b.shape[:-2], 1, inner))
         return emit(Reduce("sum", (a.ndim - 1,)), [terms], (*a.shape[:-1], 1), a.dtype)
     # The parts' results take no more memory than an operand.
-    length = max(_PART, min(rows, columns))
+    length = _PART if target.free else max(_PART, min(rows, columns))
     if inner > max(_LONG_PRODUCT[target.shapes], 2 * length) and a.dtype.kind == "f":
         return _in_parts(with_shape(a, (*b.shape[:-2], rows, inner)), b, length)
     return None

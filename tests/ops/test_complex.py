@@ -10,7 +10,9 @@ Z, W, X = normal(3, 19, dtype=np.complex64), normal(19, dtype=np.complex64), nor
 GROUPS = {
     "arithmetic": "z * w - x; 1 / z + w / x; -z.conj() * 2j; z**3; abs(z) * w.imag + z.real; m.angle(z)",
     "functions": "m.exp(z); m.log(z); m.sqrt(z); m.sin(z) + m.cos(w); z**w; m.where(x > 0, z, w * (z != w))",
-    "reductions": "z.sum(0) * z.mean(); z.prod(0); z.T @ z; z @ w; m.linalg.vector_norm(z)",
+    "hyperbolic functions": "m.sinh(z); m.cosh(z); m.tanh(z); m.tanh(z * 30); m.asinh(z); m.acosh(z); m.atanh(z)",
+    "more functions": "m.tan(z); m.asin(z); m.acos(z); m.atan(z); m.log2(z) + m.log10(w); m.expm1(z); m.log1p(z)",
+    "reductions": "z.sum(0) * z.mean(); z.prod(0); z.T @ z; z @ w; m.linalg.vector_norm(z); m.linalg.vecdot(z, w)",
     "assembly": "m.concatenate([z, w[None]])[1:, 1::2]; z[:, [3, 0, 3]]; m.roll(z, 1, 1); m.linalg.inv(z[:, :3])",
 }
 
@@ -33,9 +35,20 @@ def test_values_and_gradients(label, group):
 
 
 @pytest.mark.parametrize("label", BACKENDS)
+def test_functions_near_zero_far_out_and_on_both_sides_of_their_cuts(label):
+    names = ["asin", "acos", "atan", "asinh", "acosh", "atanh", "tanh", "expm1", "sign"]
+    cuts = [complex(a, b) for size in (3, -3) for zero in (0.0, -0.0) for a, b in ((size, zero), (zero, size))]
+    z = np.array([*cuts, 1e-9 - 2e-9j, -1e20 + 3j, 0], np.complex64)
+    results = computed(label, lambda z: [getattr(ops, name)(z) for name in names], z)
+    for name, y in zip(names, results, strict=True):
+        np.testing.assert_allclose(y, getattr(np, name)(z.astype(np.complex128)), 1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("label", BACKENDS)
 def test_complex128(label):
     z = normal(2, 9, dtype=np.complex128)
     y = computed(label, lambda z, x: ops.exp(z * 0.1j) / ops.sqrt(z + x) + np.fft.fft(np.arange(9)), z, X[:2])
+    assert_near(computed(label, lambda z: ops.cumulative_sum(z, 1), z), np.cumsum(z, 1), 1e-15)
     assert y.dtype == np.complex128
     assert_near(y, np.exp(z * 0.1j) / np.sqrt(z + X[:2]) + np.fft.fft(np.arange(9)), 1e-15)
 
@@ -159,7 +172,7 @@ def test_it_is_mapped_and_printed(capsys):
 @pytest.mark.parametrize(
     "formula",
     [
-        "z < z", "ops.max(z)", "ops.argmax(z)", "ops.maximum(z, 0)", "ops.tanh(z)", "ops.softmax(z)", "z // 2",
+        "z < z", "ops.max(z)", "ops.argmax(z)", "ops.maximum(z, 0)", "ops.erf(z)", "ops.softmax(z)", "z // 2",
         "ops.conv(z[None], z[None].mT)", "z.astype(ops.float32)", "ops.logsumexp(z)", "Array(X).write(z[:, :1])",
         "grad(ops.sum)(z)",
     ],

@@ -41,6 +41,7 @@ def test_a_value_of_constants_is_a_number():
     ("function", "message"),
     [
         (lambda x: x[3:], "is empty"),
+        (lambda x: x[3:].reshape(0, -1), "don't make"),
         (lambda x: x[3:].max(), "has no max"),
         (lambda x: x if x[0] > 0 else -x, "can't branch"),
         (lambda x: x + ops.zeros(3, device="cpu"), "no device of its own"),

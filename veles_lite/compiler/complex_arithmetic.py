@@ -2,11 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from veles_lite.ops.creation import zeros_like
-from veles_lite.ops.elementwise import atan2, copysign, cos, cosh, exp, hypot, log, sin, sinh, sqrt, where
+from veles_lite.ops.elementwise import (
+    asinh,
+    atan2,
+    copysign,
+    cos,
+    cosh,
+    exp,
+    expm1,
+    hypot,
+    log,
+    log1p,
+    sin,
+    sinh,
+    sqrt,
+    square,
+    tan,
+    where,
+)
 from veles_lite.ops.graph import Value
 
 
@@ -72,14 +90,66 @@ def _power(base: Parts, exponent: Parts) -> Parts:
     return Parts(where(is_zero, at_zero, x), where(is_zero, 0, y))
 
 
-def _sin(z: Parts) -> Parts:
+def _expm1(z: Parts) -> Parts:
     x, y = z.both
-    return Parts(sin(x) * cosh(y), cos(x) * sinh(y))
+    return Parts(expm1(x) * cos(y) - 2 * square(sin(y / 2)), _exp(z).imaginary)
+
+
+def _log1p(z: Parts) -> Parts:
+    x, y = z.both
+    whole = _log(Parts(1 + x, y))
+    return Parts(where(hypot(x, y) < 0.5, log1p(x * (2 + x) + y * y) / 2, whole.real), whole.imaginary)
+
+
+def _sinh(z: Parts) -> Parts:
+    x, y = z.both
+    return Parts(sinh(x) * cos(y), where(y == 0, y, cosh(x) * sin(y)))
 
 
 def _cos(z: Parts) -> Parts:
     x, y = z.both
-    return Parts(cos(x) * cosh(y), -sin(x) * sinh(y))
+    return Parts(cos(x) * cosh(y), where(x == 0, x, -sin(x) * sinh(y)))
+
+
+def _tanh(z: Parts) -> Parts:
+    """This and the inverse functions are Kahan's, from "Branch Cuts for Complex Elementary Functions"."""
+    x, y = z.both
+    slope, rise, is_far = tan(y), sinh(x), abs(x) > 20
+    secants = 1 + slope * slope
+    divisor = 1 + secants * rise * rise
+    return Parts(
+        where(is_far, copysign(1, x), secants * cosh(x) * rise / divisor),
+        where(is_far, 4 * slope / secants * exp(-2 * abs(x)), slope / divisor),
+    )
+
+
+def _asin(z: Parts) -> Parts:
+    x, y = z.both
+    (a, b), (c, d) = _sqrt(Parts(1 - x, -y)).both, _sqrt(Parts(1 + x, y)).both
+    return Parts(atan2(x, a * c - b * d), asinh(a * d - b * c))
+
+
+def _acos(z: Parts) -> Parts:
+    x, y = z.both
+    (a, b), (c, d) = _sqrt(Parts(1 - x, -y)).both, _sqrt(Parts(1 + x, y)).both
+    return Parts(2 * atan2(a, c), asinh(b * c - a * d))
+
+
+def _acosh(z: Parts) -> Parts:
+    angle, rise = _acos(z).both
+    return Parts(abs(rise), copysign(angle, z.both[1]))
+
+
+def _atanh(z: Parts) -> Parts:
+    x, y = z.both
+    distance = hypot(1 - abs(x), y)
+    size = log1p(4 * (abs(x) / distance) / distance) / 4
+    return Parts(copysign(size, x), atan2(2 * y, (1 - x) * (1 + x) - y * y) / 2)
+
+
+def _swapped(z: Parts) -> Parts:
+    """Around an odd function, it turns the hyperbolic one into the circular one, and back."""
+    return Parts(z.both[1], z.real)
 
 
 def _equal(x: Parts, y: Parts) -> Value:
@@ -96,7 +166,21 @@ FUNCTIONS: dict[str, Callable[..., Parts | Value]] = {
     "log": _log,
     "sqrt": _sqrt,
     "power": _power,
-    "sin": _sin,
+    "expm1": _expm1,
+    "log1p": _log1p,
+    "log2": lambda z: _log(z).mapped(lambda part: part / math.log(2)),
+    "log10": lambda z: _log(z).mapped(lambda part: part / math.log(10)),
+    "sinh": _sinh,
+    "cosh": lambda z: _cos(Parts(-z.both[1], z.real)),
+    "tanh": _tanh,
+    "asinh": lambda z: _swapped(_asin(_swapped(z))),
+    "acosh": _acosh,
+    "atanh": _atanh,
+    "asin": _asin,
+    "acos": _acos,
+    "atan": lambda z: _swapped(_atanh(_swapped(z))),
+    "sin": lambda z: _swapped(_sinh(_swapped(z))),
+    "tan": lambda z: _swapped(_tanh(_swapped(z))),
     "cos": _cos,
     "equal": _equal,
     "not_equal": lambda x, y: ~_equal(x, y),

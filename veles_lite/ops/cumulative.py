@@ -13,7 +13,7 @@ from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.assembly import concatenate, pad
 from veles_lite.ops.control.loops import scan
-from veles_lite.ops.elementwise import astype, cast, promote, widened
+from veles_lite.ops.elementwise import astype, cast, from_parts, imag, promote, real, widened
 from veles_lite.ops.graph import BOOL, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked, refuse_across_sequences
@@ -73,6 +73,8 @@ def _running(
     if axis is None and x.ndim > 1:
         raise BadFormatError(f"cumulative_{kind} needs an axis for a {shape_text(x.shape)} value.")
     x = cast(x, sum_type(x.dtype)) if dtype is None else astype(x, dtype)
+    if x.dtype.kind == "c" and kind == "sum":
+        return from_parts(*(_running(kind, part, axis, None, include_initial) for part in (real(x), imag(x))))
     x = x if x.ndim else reshape(x, 1)
     refuse_across_sequences(x.shape, axis := axis_of(axis or 0, x.ndim), "accumulate")
     y = cast(emit(Accumulate(kind, axis), [widened(x)], x.shape), x.dtype)

@@ -52,6 +52,8 @@ _ROUNDINGS = ("floor", "ceil", "round", "trunc")
 # These are in compiler/complex_arithmetic.py.
 _COMPLEX = {"add", "subtract", "multiply", "divide", "negative", "exp", "log", "sqrt", "power", "sin", "cos", "where"}
 _COMPLEX |= {"equal", "not_equal", "real", "imag", "conj", "modulus", "to_complex64", "to_complex128"}
+_COMPLEX |= {"expm1", "log1p", "log2", "log10", "tan", "asin", "acos", "atan"}
+_COMPLEX |= {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
 
 
 @dataclass(frozen=True)
@@ -204,7 +206,7 @@ multiply: Binary = _function("multiply", np.multiply, lambda dy, y, a, b: (dy * 
 divide: Binary = _function("divide", np.divide, lambda dy, y, a, b: (dy / b, -dy * y / b), "f")
 negative: Unary = _function("negative", np.negative, lambda dy, y, x: (-dy,))
 _abs = _function("abs", np.abs, lambda dy, y, x: (dy * sign(x),))
-sign: Unary = _function("sign", np.sign)
+_sign = _function("sign", np.sign)
 floor: Unary = _function("floor", np.floor, takes="biuf")
 ceil: Unary = _function("ceil", np.ceil, takes="biuf")
 round: Unary = _function("round", np.rint, takes="biuf")
@@ -228,7 +230,7 @@ acos: Unary = _function("acos", np.acos, lambda dy, y, x: (-dy / sqrt((1 - x) * 
 atan: Unary = _function("atan", np.atan, lambda dy, y, x: (dy / (1 + x * x),), "f")
 sinh: Unary = _function("sinh", np.sinh, lambda dy, y, x: (dy * cosh(x),), "f")
 cosh: Unary = _function("cosh", np.cosh, lambda dy, y, x: (dy * sinh(x),), "f")
-asinh: Unary = _function("asinh", np.asinh, lambda dy, y, x: (dy / hypot(x, 1),), "f")
+asinh: Unary = _function("asinh", np.asinh, lambda dy, y, x: (dy / cosh(y),), "f")
 acosh: Unary = _function("acosh", np.acosh, lambda dy, y, x: (dy / (sqrt(x - 1) * sqrt(x + 1)),), "f")
 atanh: Unary = _function("atanh", np.atanh, lambda dy, y, x: (dy / ((1 - x) * (1 + x)),), "f")
 atan2: Binary = _function("atan2", np.atan2, _angle_rule, "f")
@@ -286,6 +288,12 @@ def imag(x: Operand) -> Value:
     """The imaginary part."""
     x = as_value(x)
     return _IMAG([x], real_type(x.dtype)) if x.dtype.kind == "c" else broadcast_to(scalar(0, x.dtype), x.shape)
+
+
+def sign(x: Operand) -> Value:
+    """-1, 0 or 1. Of a complex number, the one in its direction with a modulus of 1."""
+    x = as_value(x)
+    return where(x == 0, 0, x / where(x == 0, 1, abs(x))) if x.dtype.kind == "c" else _sign(x)
 
 
 def conj(x: Operand) -> Value:

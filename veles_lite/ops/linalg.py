@@ -85,7 +85,7 @@ def slogdet(x: Operand, /) -> SlogdetResult:
     _order(x := as_float(x), "slogdet")
     pivots = _pivots(x)
     sizes = abs(pivots)
-    signs = reductions.prod(pivots / where(sizes == 0, 1, sizes) if x.dtype.kind == "c" else sign(pivots), -1)
+    signs = reductions.prod(sign(pivots), -1)
     if x.dtype.kind == "c":
         signs = named(signs, "phase", x, rule=lambda dy, y, x: _times_the_inverse(1j * imag(dy * y), x))
     size = named(reductions.sum(log(sizes), -1), "logabsdet", x, rule=lambda dy, y, x: _times_the_inverse(dy, x))

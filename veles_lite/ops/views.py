@@ -132,9 +132,9 @@ def as_plain(x: Value) -> Value:
 def reshape(x: Operand, shape: int | Sequence[int], *, copy: bool | None = None) -> Value:
     """The same values in another shape. One size may be -1, for the rest."""
     x, given = as_value(x), as_shape(shape, least=-1)
-    rest = x.padded_size // (abs(math.prod(extents(given))) or 1)
+    rest = x.padded_size // abs(others) if (others := math.prod(extents(given))) else -1
     sizes = tuple(rest if extent(size) == -1 else size for size in given)
-    if extents(given).count(-1) > 1 or math.prod(extents(sizes)) != x.padded_size:
+    if extents(given).count(-1) > 1 or -1 in extents(sizes) or math.prod(extents(sizes)) != x.padded_size:
         raise BadFormatError(f"{shape_text(x.shape)} values don't make {shape_text(given)}.")
     return with_shape(x, reshaped(x.shape, sizes) if x.padded_size else extents(sizes))
 

@@ -41,6 +41,29 @@ FUNCTION KEYS merge_lanes(KEYS keys, int bits) {
   return keys;
 }
 
+#if WIDTH > 1 && DEPTH == 4
+// With AVX-512, one shuffle interleaves two vectors. Each time, the next step's partners end up in the same lane of both.
+FUNCTION void interleave(KEYS* first, KEYS* second) {
+  const UNSIGNED_KEYS lanes = converted(UNSIGNED_KEYS, LANE_NUMBERS / 2 + LANE_NUMBERS % 2 * WIDTH);
+  const KEYS a = *first, b = *second;
+  *first = shuffle2(a, b, lanes);
+  *second = shuffle2(a, b, lanes + WIDTH / 2);
+}
+
+FUNCTION void merge_lanes_of_pair(KEYS* first, KEYS* second) {
+  UNROLLED(step, LANE_BITS) {
+    interleave(first, second);
+    order_pair(first, second);
+  }
+  interleave(first, second);
+}
+#else
+FUNCTION void merge_lanes_of_pair(KEYS* first, KEYS* second) {
+  *first = merge_lanes(*first, LANE_BITS);
+  *second = merge_lanes(*second, LANE_BITS);
+}
+#endif
+
 FUNCTION KEYS sort_lanes(KEYS keys) {
   UNROLLED(bit, LANE_BITS) keys = merge_lanes(order_lanes(keys, (2 << bit) - 1, 1 << bit), bit);
   return keys;
@@ -62,7 +85,7 @@ FUNCTION void order_mirrored(KEYS* bundle, int run) {
 // The steps at distances below 2^bits vectors, for a bundle of neighbours.
 FUNCTION void merge_bundle(KEYS* bundle, int bits) {
   UNROLLED(step, DEPTH) if (DEPTH - step <= bits) order_at_distance(bundle, BUNDLE / 2 >> step);
-  UNROLLED(i, BUNDLE) bundle[i] = merge_lanes(bundle[i], LANE_BITS);
+  UNROLLED(i, BUNDLE / 2) merge_lanes_of_pair(bundle + 2 * i, bundle + 2 * i + 1);
 }
 
 // Makes sorted runs of 2^bits vectors.

@@ -56,7 +56,7 @@ def test_the_other_directions_at_other_lengths(label, length, dtype):
 @pytest.mark.parametrize("label", LABELS)
 def test_the_largest_values_and_searches(label):
     x, table = awkward((3, 5003), "float32"), np.sort(awkward(37, "float32"))
-    x[1], x[2] = -np.inf, np.nan_to_num(x[2], posinf=0).round()
+    x[1], x[2], x[2, -1] = -np.inf, np.nan_to_num(x[2], posinf=0).round(), 9
 
     def searches(x, table):
         return *ops.top_k(x, 20), ops.searchsorted(table, x), ops.searchsorted(table, x, "right"), ops.isin(x, table)
@@ -66,6 +66,14 @@ def test_the_largest_values_and_searches(label):
     expected = [np.take_along_axis(x, order, -1), order, *found, np.isin(x, table)]
     for ours, theirs in zip(run(label, searches, x, table), expected, strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("label", ["numpy", "cpu"])
+def test_searches_of_integers_with_one_table_and_with_one_each(label):
+    tables, x = np.sort(awkward((3, 20), "uint64")), awkward((3, 21), "uint64")
+    one, each = run(label, lambda t, x: (ops.searchsorted(t[0], x), vmap(ops.searchsorted)(t, x)), tables, x)
+    np.testing.assert_array_equal(one, np.searchsorted(tables[0], x))
+    np.testing.assert_array_equal(each, [*map(np.searchsorted, tables, x)])
 
 
 @pytest.mark.parametrize("label", LABELS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,10 +13,10 @@ from veles_lite import settings
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops import reductions
-from veles_lite.ops.assembly import pad
+from veles_lite.ops.assembly import concatenate
 from veles_lite.ops.context import unchecked_indices
 from veles_lite.ops.control.loops import scan
-from veles_lite.ops.creation import zeros
+from veles_lite.ops.creation import arange, zeros
 from veles_lite.ops.differentiation import pulled_back
 from veles_lite.ops.elementwise import cast, isnan, minimum, promote, where, widened
 from veles_lite.ops.gathering import rearranged, take, take_along_axis
@@ -23,7 +24,7 @@ from veles_lite.ops.graph import BOOL, INT, Gradients, Node, Operand, Operation,
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded
 from veles_lite.ops.sizes import axis_of, time_axes
-from veles_lite.ops.views import moveaxis, named, reshape, stop_gradient, with_shape
+from veles_lite.ops.views import broadcast_to, moveaxis, named, reshape, stop_gradient, with_shape
 
 _LEAST_GROUP = 8
 """`top_k` looks at groups' maxima first if the groups would have at least so many values."""
@@ -55,6 +56,29 @@ class Sort(Operation):
     def multiplies(self, node: Node) -> int:
         """A step of the network counts as one."""
         return node.inputs[0].padded_size * node.inputs[0].padded_shape[-1].bit_length() ** 2
+
+
+@dataclass(frozen=True)
+class Search(Operation):
+    """In a sorted vector, where each value of the second input belongs."""
+
+    side: Literal["left", "right"]
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        table, wanted = inputs
+        return np.searchsorted(table, wanted, self.side)
+
+    def composed(self, node: Node, *inputs: Value) -> Sequence[Value]:
+        table, wanted = inputs
+
+        def halve(passed: Value, step: Value) -> tuple[Value, None]:
+            further = passed + minimum(step, len(table) - passed)
+            entry = rearranged(table, further - 1, 0)
+            is_passed = _is_less(entry, wanted) if self.side == "left" else ~_is_less(wanted, entry)
+            return where(is_passed, further, passed), None
+
+        steps = 2 ** np.arange(len(table).bit_length(), dtype=np.int32)
+        return [scan(halve, zeros(wanted.shape, INT), steps, reverse=True)[0]]
 
 
 def sort(x: Operand, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Value:
@@ -99,19 +123,17 @@ def top_k(x: Operand, k: int, axis: int = -1) -> tuple[Value, Value]:
 
 @unchecked_indices()
 def _largest(x: Value, k: int) -> Value:
-    """The k largest values of a long row lie in the k groups with the largest maxima, so only those are sorted."""
+    """The k largest values of a long row lie in the k groups with the largest maxima, or after the last whole group."""
     *outer, length = x.shape
-    group = 2 ** (math.isqrt(length // max(k, 1)).bit_length())
+    group = 2 ** (math.isqrt(length // max(k, 1)).bit_length()) // 2
     if group < _LEAST_GROUP or not k or not x.padded_size:
         return argsort(x, descending=True)[..., :k]
-    lowest = reductions.neutral("max", x.dtype)
-    padded = pad(x, [(0, 0)] * len(outer) + [(0, -length % group)], constant_values=lowest)
-    groups = with_shape(padded, (*outer, padded.shape[-1] // group, group))
-    chosen = sort(_largest(reductions.max(groups, -1), k))
-    candidates = with_shape(take_along_axis(groups, chosen[..., None], -2), (*outer, k * group))
-    places = argsort(candidates, descending=True)[..., :k]
-    indices: Value = take_along_axis(chosen, places // group) * group + places % group
-    return indices
+    end = length - length % group
+    maxima = reductions.max(with_shape(x[..., :end], (*outer, end // group, group)), -1)
+    members = sort(_largest(maxima, k))[..., None] * group + arange(group)
+    rest = broadcast_to(arange(end, length), (*outer, length - end))
+    candidates = concatenate([with_shape(members, (*outer, k * group)), rest], -1)
+    return take_along_axis(candidates, argsort(take_along_axis(x, candidates), descending=True)[..., :k])
 
 
 def searchsorted(
@@ -123,18 +145,8 @@ def searchsorted(
     if table.ndim != 1:
         raise BadFormatError(f"searchsorted searches one sorted axis, not a {shape_text(table.shape)} value.")
     refuse_padded(table.shape[0], "search")
-    table, none = table if sorter is None else take(table, sorter), zeros(wanted.shape, INT)
-    if not table.padded_size or not wanted.padded_size:
-        return none
-
-    def halve(passed: Value, step: Value) -> tuple[Value, None]:
-        further = passed + minimum(step, len(table) - passed)
-        entry = rearranged(table, further - 1, 0)
-        is_passed = _is_less(entry, wanted) if side == "left" else ~_is_less(wanted, entry)
-        return where(is_passed, further, passed), None
-
-    counts: Value = scan(halve, none, 2 ** np.arange(len(table).bit_length(), dtype=np.int32), reverse=True)[0]
-    return counts
+    table = table if sorter is None else take(table, sorter)
+    return emit(Search(side), [table, wanted], wanted.shape, INT) if table.size else zeros(wanted.shape, INT)
 
 
 def _is_less(a: Value, b: Value) -> Value:

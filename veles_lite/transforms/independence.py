@@ -35,7 +35,7 @@ from veles_lite.ops.recurrence import Recur, RecurGradient
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.resampling import Resample
 from veles_lite.ops.slicing import Assemble, Slice
-from veles_lite.ops.sorting import Sort
+from veles_lite.ops.sorting import Search, Sort
 from veles_lite.ops.steps import Lengths
 from veles_lite.ops.subgraph import Subgraph
 from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose
@@ -310,6 +310,8 @@ def _moved_axis(node: Node, number: int, axis: int) -> int | None:
             return axis + y.ndim - x.ndim
         case Reduce(axes=axes):
             return None if axis in axes else axis
+        case Search() if number == 1:
+            return axis
         case Accumulate() as op:
             return None if axis == op.axis else axis
         case op if isinstance(op, _ALONG_THE_LAST):

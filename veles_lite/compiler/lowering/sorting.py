@@ -13,7 +13,7 @@ from veles_lite.kernels.launch import Grid, Launch, ceil_div, floor_power_of_two
 from veles_lite.kernels.number_types import is_wide, number_type
 from veles_lite.ops.dtypes import LONG
 from veles_lite.ops.graph import FLOAT, INT, DType
-from veles_lite.ops.sorting import Sort
+from veles_lite.ops.sorting import Search, Sort
 
 _CPU_TILE_BYTES, _GPU_TILE_BYTES = 2**18, 2**14
 _SLOTS_OF_SHORT_ROWS = {"cpu": 64, "gpu": 1024}
@@ -32,6 +32,20 @@ def _sort(site: Site, op: Sort) -> Iterator[Launch]:
         yield from network.launches(values, by_lower_halves, y)
     else:
         yield from network.launches(values, None, y)
+
+
+@lowers(Search)
+def _search(site: Site, op: Search) -> Iterator[Launch]:
+    length, count = (value.size for value in site.node.inputs)
+    together = 128 if site.target.shapes == "cpu" else 1
+    yield Launch(
+        "sorting/search.cl",
+        grid=spread(site.target, ceil_div(count, together), least=2),
+        reads=site.inputs,
+        writes=site.outputs,
+        constants={"RIGHT": op.side == "right", "TOGETHER": together},
+        sizes={"LENGTH": length, "COUNT": count},
+    )
 
 
 class _Network:

@@ -64,10 +64,14 @@ def test_a_network(name):
     check(model_with(make(), x := normal(shape)), x, and_back=name != "local response, even")
 
 
+NOT_IN_ONNX = "small systems", "large systems", "Fourier transforms", "float64"  # onnxruntime has no Erf of doubles
+FOR_ONE_BATCH = "uint16", "uint32", "int64", "uint64"
+
+
 def stands_alone(case):
     unit = case.make()
     return (
-        case.title not in ("random values", "attention, a bias and dropout")
+        case.title not in ("random values", "attention, a bias and dropout", *NOT_IN_ONNX, *FOR_ONE_BATCH)
         and isinstance(unit, u.Layer)
         and isinstance(case.inputs["input"], tuple)
         and not isinstance(unit, u.Depooling)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from veles_lite import Array, BadFormatError, OpsUnit, grad, jit, ops, value_and_grad, vmap
+from veles_lite import units as u
 
 X64, X32 = np.linspace(1, 2, 5), np.linspace(1, 2, 5, dtype=np.float32)
 TABLE = np.arange(5) / 7
@@ -86,3 +87,18 @@ def test_uint64_with_a_signed_integer_is_refused():
     assert jit(lambda x: x + np.array([1]) + 1, device="numpy")(unsigned).tolist() == [2**63 + 3]
     with pytest.raises(BadFormatError, match="uint64 and int8"):
         jit(ops.add, device="numpy")(unsigned, np.int8([1]))
+
+
+def test_an_optimizer_steps_in_float64():
+    position, optimizer = Array(X64), u.SGD(0.1, momentum=0)
+    jit(lambda: optimizer.minimize(ops.sum(ops.square(position)), [position]), device="numpy")()
+    assert_doubles(position, 0.8 * X64)
+
+
+def test_a_carried_memory_stays_float64():
+    layer, x = u.GRU(3), np.random.default_rng(0).random((2, 4, 2))
+    whole = jit(lambda x: layer(x), device="numpy")(x).read()
+    going_on = jit(lambda x: layer(x, carry=True), device="numpy")
+    layer.memory.write(np.zeros(layer.memory.shape))
+    going_on(x[:, :2])
+    assert_doubles(going_on(x[:, 2:]), whole[:, 2:])

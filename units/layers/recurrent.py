@@ -8,6 +8,8 @@ from veles_lite.array import Array
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
 from veles_lite.ops.cells import Cell, GRUCell, LSTMCell, PlainCell
+from veles_lite.ops.dtypes import common_type
+from veles_lite.ops.graph import FLOAT, DType
 from veles_lite.ops.recurrence import Recur, recur
 from veles_lite.ops.views import named, with_shape
 from veles_lite.transforms.tracing import current_trace, untraced
@@ -61,7 +63,7 @@ class Recurrence(Layer):
         state = [self.parameter(name, shape, init=init) for name, shape in zip(names, shapes, strict=False)]
         weights, recurrent_weights, bias, recurrent_bias = [*state, ops.zeros(columns)][:4]
         op, batch, trace = Recur(self.CELL, self.steps == "all", self.reverse), int(x.shape[0]), current_tracer().trace
-        array, memory = self._first_memory(batch)
+        array, memory = self._first_memory(batch, common_type(FLOAT, x.dtype, weights.dtype))
         is_whole = memory.shape[1] == batch
         first = memory if is_whole else memory[:, :batch]
         y, last = recur(op, x @ weights + bias, recurrent_weights, recurrent_bias, first)
@@ -86,7 +88,7 @@ class Recurrence(Layer):
             finally:
                 self.carry = setting
 
-    def _first_memory(self, batch: int) -> tuple[Array | None, Value]:
+    def _first_memory(self, batch: int, dtype: DType) -> tuple[Array | None, Value]:
         """The array that keeps the memory between firings, if any, and what this one starts from.
 
         In a workflow that may have more rows than a short last batch, which leaves the others as they are.
@@ -98,10 +100,10 @@ class Recurrence(Layer):
         array = tracer.variable(self.memory)
         with untraced():
             if not array.allocated:
-                array.allocate(shape, trace.options.dtype)
-            elif array.dtype != trace.options.dtype:
+                array.allocate(shape, dtype)
+            elif array.dtype != dtype:
                 values = array.peek()
-                array.allocate(values.shape, trace.options.dtype)
+                array.allocate(values.shape, dtype)
                 array.write(values)
             in_a_workflow = tracer.unit is not None and outermost(self).workflow is not None
         if not carry:

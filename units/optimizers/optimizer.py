@@ -165,7 +165,8 @@ class Optimizer(TracedUnit):
             self._require_what_the_schedule_needs()
             total, trainers = with_added_losses(trace, loss), trained_arrays(parameters)
             gradients = gradients_of(total, trainers)
-            self._trace_step(trace, gradients, tunings_of(trainers, self.weight_decay), trace.options.dtype)
+            dtype = np.result_type(trace.options.dtype, *(array.dtype for array in gradients))
+            self._trace_step(trace, gradients, tunings_of(trainers, self.weight_decay), dtype)
         return total
 
     def rate_at(self, step: int) -> float:

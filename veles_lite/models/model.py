@@ -276,7 +276,9 @@ class Model:
             y = x
         else:
             inputs = partial(self.signature.input_of, x=as_parts(x))
-            y = from_parts({key: _read_target(name, inputs(key), part) for key, part in as_parts(y).items()})
+            y = from_parts(
+                {key: _read_target(name, inputs(key), part, self.dtype) for key, part in as_parts(y).items()}
+            )
         samples = Split(x, y, None if weights is None else read_weights(weights, "weights"))
         for (side, key), values in samples.columns.items():
             if len(values) != samples.samples:
@@ -316,7 +318,7 @@ class Model:
     def _target(self, key: str, values: Inputs) -> Values:
         """As the loader would give it."""
         scaling = self.signature.scaling_of(key)
-        targets = as_floats(values) if scaling or is_pixels(values) else np.asarray(values)
+        targets = as_floats(values, self.dtype) if scaling or is_pixels(values) else np.asarray(values)
         return scaling.apply(targets) if scaling else targets
 
     def _read(self, x: object, dialect: Dialect) -> list[Any]:
@@ -472,14 +474,14 @@ def require_no_nan(results: Any, name: str = "") -> Any:
     return results
 
 
-def _read_target(split: str, x: Any, y: Any) -> Stored:
+def _read_target(split: str, x: Any, y: Any, floats: np.dtype[Any]) -> Stored:
     """x is the input whose lengths it has."""
     if isinstance(y, Sequences) and len(y) == len(x):
         check_same_lengths(split, x, y)
         # Either may be padded further than its longest sequence.
         steps = (x if isinstance(x, Sequences) else y).shape[1]
         y = np.pad(y.padded[:, :steps], [(0, 0), (0, max(0, steps - y.shape[1])), *[(0, 0)] * (len(y.shape) - 2)])
-    return read_targets(y, "y")
+    return read_targets(y, "y", floats)
 
 
 def _samples_of(batch: Any) -> Iterable[Any]:

@@ -10,7 +10,6 @@ from veles_lite.data.parts import as_parts, first_part, from_parts, keys_text
 from veles_lite.errors import BadFormatError, GraphError, shape_text, suggest
 from veles_lite.ops import Value
 from veles_lite.ops.differentiation import gradients
-from veles_lite.ops.graph import FLOAT
 from veles_lite.units.layers.holdings import sub_layers
 from veles_lite.units.layers.tracer import Traced, current_tracer
 from veles_lite.units.losses.loss import Loss
@@ -72,13 +71,15 @@ def _gradients(y: Traced, key: str, chosen: Value, at: Traced) -> Any:
         raise BadFormatError(
             f"The model's output is {keys_text(outputs)}. Say which one with output=, or leave that out."
         )
-    scores, places = outputs[key], {name: part for name, part in as_parts(at).items() if part.dtype == FLOAT}
-    if scores.dtype != FLOAT or scores.ndim < 2 or not places:
+    scores, places = outputs[key], {name: part for name, part in as_parts(at).items() if part.dtype.kind == "f"}
+    if scores.dtype.kind != "f" or scores.ndim < 2 or not places:
         raise BadFormatError(
             f"A gradient needs floats, and scores along the last axis, not {shape_text(scores.shape)}."
         )
     labels = ops.expand_dims(chosen, range(1, scores.ndim))
-    seed = ops.where(labels >= scores.shape[-1], ops.nan, ops.astype(labels == ops.arange(scores.shape[-1]), FLOAT))
+    seed = ops.where(
+        labels >= scores.shape[-1], ops.nan, ops.astype(labels == ops.arange(scores.shape[-1]), scores.dtype)
+    )
     found = gradients([(scores, ops.broadcast_to(seed, scores.shape))], [*places.values()])
     terms = zip(places.items(), found, strict=True)
     return from_parts({name: ops.zeros_like(part) if term is None else term for (name, part), term in terms})

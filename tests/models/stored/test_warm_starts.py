@@ -184,7 +184,7 @@ def test_a_file_of_fixed_shapes_predicts_warm(tmp_path, builds):
 
 def test_a_warm_run_refuses_what_the_model_does(tmp_path):
     load_model(source := lookup(tmp_path / "m.onnx"), "cpu").run(TOKENS)
-    bad = [({"ids": TOKENS["ids"] + 7}, "Gather"), ({"ids": TOKENS["ids"] + 2**32}, "out of the range of int32")]
+    bad = [({"ids": TOKENS["ids"] + 7}, "Gather"), ({"ids": TOKENS["ids"] + 2**32}, "an index is out of the range")]
     bad += [({"mask": TOKENS["mask"][:2]}, "can't take inputs"), ({"more": X}, "no input 'more'")]
     for change, message in bad:
         with pytest.raises(BadFormatError, match=message):
@@ -395,7 +395,7 @@ def test_bad_input_gets_the_models_own_error(warm, snapshot, x):
 
 @pytest.mark.parametrize(
     ("ids", "complaint"),
-    [(TOKENS["ids"] + 7, "range"), (TOKENS["ids"] + 2**32, "int32"), (TOKENS["ids"][:, :2], "Mul")],
+    [(TOKENS["ids"] + 7, "range"), (TOKENS["ids"] + 2**32, "range"), (TOKENS["ids"][:, :2], "Mul")],
 )
 def test_a_stored_graph_checks_its_inputs(tmp_path, ids, complaint):
     load_model(path := lookup(tmp_path / "m.onnx"), "cpu").predict(TOKENS)
@@ -404,12 +404,16 @@ def test_a_stored_graph_checks_its_inputs(tmp_path, ids, complaint):
 
 
 def test_a_warning_comes_at_each_load(tmp_path, caplog):
-    kind = TensorProto.DOUBLE
+    for _ in range(2):
+        load_model(convolution(tmp_path / "bytes.onnx", divisor=255), "cpu").predict(PIXELS)
+    assert caplog.text.count("from 0 to 255") == 2
+
+
+def test_a_stored_graph_keeps_its_doubles(tmp_path):
+    kind, x = TensorProto.DOUBLE, X.astype(float) / 3
     path = write_onnx(tmp_path / "m.onnx", [("Exp", "x", "y")], [("x", kind, ["n", 4])], {}, kind)
     for _ in range(2):
-        load_model(path, "cpu").predict(X)
-        load_model(convolution(tmp_path / "bytes.onnx", divisor=255), "cpu").predict(PIXELS)
-    assert (caplog.text.count("takes float64"), caplog.text.count("from 0 to 255")) == (2, 2)
+        np.testing.assert_allclose(load_model(path, "cpu").predict(x), np.exp(x), rtol=1e-14)
 
 
 def test_a_model_with_a_users_layer_is_not_stored(tmp_path, section, no_reports):

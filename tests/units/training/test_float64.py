@@ -48,7 +48,9 @@ def test_no_digit_of_the_data_is_lost(device):
     history = run.fit(device, precision="float64")
     expected = X.reshape(20, -1) @ layer.weights.read() + layer.bias.read()
     assert_close(run.predict(X), expected, tolerance=1e-14)
-    assert history[-1]["validation_loss"] == pytest.approx(np.square(expected - Y).mean(), rel=1e-13)
+    loss = pytest.approx(np.square(expected - Y).mean(), rel=1e-13)
+    assert history[-1]["validation_loss"] == loss
+    assert run.evaluate((X, Y)).loss == loss
 
 
 def test_networks_stay_float32_by_default(device):

@@ -66,6 +66,13 @@ def test_padding_is_no_error():
     assert np.asarray(result).tolist() == [25, 5]
 
 
+def test_the_last_step_of_sequences_needs_no_host():
+    compiled = jit(lambda x: x[:, -1], device="cpu")
+    assert np.asarray(compiled(Sequences([TABLE, GOOD]))).tolist() == [2, 3]
+    (program,) = compiled.programs
+    assert not any(isinstance(step, HostStep) for step in program.executable.steps(0))
+
+
 @pytest.mark.parametrize(
     "known",
     [

@@ -7,6 +7,7 @@ from veles_lite import ops
 from veles_lite import units as u
 from veles_lite.data.signature import Signature
 from veles_lite.devices.device import NumpyDevice
+from veles_lite.errors import BadFormatError
 from veles_lite.serving.served import Served
 from veles_lite.testing import assert_close
 from veles_lite.units.networks.building import build_network
@@ -42,6 +43,14 @@ def test_a_layer_that_looks_across_the_batch_gets_its_true_size(function):
     assert_close(model.predict(X[:5]), function(X[:5]))
     assert_close(model.predict(X), np.concatenate([function(X[:8]), function(X[8:])]))
     assert compiled_sizes(model) == [3, 5, 8]
+
+
+def test_the_padding_of_a_batch_gives_no_index_that_is_out_of_range():
+    model = model_of(Applied(lambda x: 1.0 * ops.asarray([7, 8])[x.astype(ops.int32) - 10]))
+    x = 10 + (X[:5] > 0).astype(np.float32)
+    assert_close(model.predict(x), x - 3)
+    with pytest.raises(BadFormatError, match=r"applied1.*a computed index is out of range"):
+        model.predict(x + 1)
 
 
 def test_independent_rows_share_a_program_until_a_setting_makes_them_dependent():

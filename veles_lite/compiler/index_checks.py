@@ -17,7 +17,7 @@ from veles_lite.compiler.graph import Graph, unmarked_copy
 from veles_lite.errors import BadFormatError
 from veles_lite.ops import reductions
 from veles_lite.ops.control.branches import Cond
-from veles_lite.ops.control.nesting import Control
+from veles_lite.ops.control.nesting import Control, checks_indices
 from veles_lite.ops.control.repeating import While
 from veles_lite.ops.control.scanning import Scan
 from veles_lite.ops.elementwise import Elementwise, maximum, where
@@ -49,7 +49,7 @@ class Complain(Operation):
 
 
 def check_indices(graph: Graph) -> Graph:
-    if not any(map(_needs_a_check, graph.nodes)):
+    if not any(map(checks_indices, graph.nodes)):
         return graph
     faults = _Faults([])
     graph, found = graph.rewritten(faults.followed), dict[Scope, list[Value]]()
@@ -65,11 +65,6 @@ def check_indices(graph: Graph) -> Graph:
     return Graph(stores, graph.labels)
 
 
-def _needs_a_check(node: Node) -> bool:
-    nodes = node.op.all_nodes if isinstance(node.op, Control) else [node]
-    return any(isinstance(own.op, Gather) and own.op.checked_as for own in nodes)
-
-
 class _Faults:
     """Those of a graph or a subgraph that is being copied."""
 
@@ -79,7 +74,7 @@ class _Faults:
 
     def followed(self, node: Node, inputs: Sequence[Value], _: object = None) -> Sequence[Value]:
         """A copy of the node, whose faults are noted."""
-        if isinstance(node.op, Control) and _needs_a_check(node):
+        if isinstance(node.op, Control) and checks_indices(node):
             outputs, own = self._with_inner_faults(node, inputs)
         elif isinstance(node.op, Gather) and node.op.checked_as:
             (old,) = node.outputs

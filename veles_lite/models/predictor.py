@@ -21,9 +21,10 @@ from veles_lite.errors import VelesError
 from veles_lite.locks import Lock
 from veles_lite.models.batches import Parts, forms_of, with_room, with_steps
 from veles_lite.models.queries import OUTPUT, Predictions, Query
+from veles_lite.ops.control.nesting import checks_indices
 from veles_lite.ops.dtypes import value_type
 from veles_lite.ops.elementwise import astype
-from veles_lite.ops.graph import FLOAT, Value
+from veles_lite.ops.graph import FLOAT, Value, ancestors
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked
 from veles_lite.ops.sizes import is_ragged, time_of
@@ -200,6 +201,8 @@ class Predictor:
             results, trace = self._applied(as_parts(x), query), current_trace()
             if trace is not None and trace.has_prints:
                 raise VelesError("its prints would show the padding of a batch.")
+            if any(map(checks_indices, ancestors(y.node for y in results.values()))):
+                raise VelesError("the padding of a batch could give it an index that is out of range.")
             return [*as_parts(x).values()], [*results.values()]
 
     def _applied(self, batch: Mapping[str, Value], query: Query) -> dict[str, Value]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from veles_lite.array import Shape, Values
 from veles_lite.errors import BadFormatError
+from veles_lite.ops.context import unchecked_indices
 from veles_lite.ops.creation import arange
 from veles_lite.ops.gathering import rearranged, take
 from veles_lite.ops.graph import Gradients, Node, Operand, Operation, Value, emit
@@ -138,7 +139,8 @@ def _sliced_by_lengths(x: Value, axis: int, cut: slice) -> Value:
         ranges[axis] = range(start, start + taken.extent * step, step)
         shape = (*x.shape[:axis], 1 if is_one_step else taken, *x.shape[axis + 1 :])
         return _view(masked(x, [axis]) if is_one_step and taken.is_computed else x, (*ranges,), shape)
-    y = take(x, [cut.start or 0], axis) if is_one_step else rearranged(x, arange(taken) * step + start, axis)
+    with unchecked_indices():  # a slice has no index to be out of range
+        y = take(x, [cut.start or 0], axis) if is_one_step else rearranged(x, arange(taken) * step + start, axis)
     return y if taken.lengths is not None else named(y, "slice", x, cuts={axis: cut})
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from veles_lite.ops.context import unchecked_indices
 from veles_lite.ops.elementwise import astype, clip, floor, where
 from veles_lite.ops.gathering import take_along_axis
 from veles_lite.ops.graph import INT, Value
@@ -27,7 +28,8 @@ def warp(
     def at(row: Value, column: Value) -> Value:
         near_row, near_column = clip(row, 0, rows - 1), clip(column, 0, columns - 1)
         places = astype(near_row, INT) * columns + astype(near_column, INT)
-        taken = take_along_axis(pixels, places.reshape(batch, -1, 1), axis=1).reshape(images.shape)
+        with unchecked_indices():
+            taken = take_along_axis(pixels, places.reshape(batch, -1, 1), axis=1).reshape(images.shape)
         return taken if outside == "edge" else where((row == near_row) & (column == near_column), taken, 0)
 
     if images.dtype.kind != "f":

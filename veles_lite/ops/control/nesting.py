@@ -12,6 +12,7 @@ from veles_lite.array import Array, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.context import CONTEXT
 from veles_lite.ops.elementwise import Elementwise, astype, cast
+from veles_lite.ops.gathering import Gather
 from veles_lite.ops.graph import FLOAT, Node, Operation, Value
 from veles_lite.ops.leaves import Constant, Iota, Load, Scalar, as_value, is_weak
 from veles_lite.ops.sizes import broadcast_shapes, same_shape
@@ -53,6 +54,12 @@ class Control(Operation):
 def float_type(node: Node, inputs: Sequence[Values]) -> np.dtype[Any]:
     """What the interpreter that gave these inputs computes float32 values in."""
     return next((x.dtype for value, x in zip(node.inputs, inputs, strict=True) if value.dtype == FLOAT), FLOAT)
+
+
+def checks_indices(node: Node) -> bool:
+    """Whether it is or holds a lookup in which an index out of range is an error."""
+    nodes = node.op.all_nodes if isinstance(node.op, Control) else [node]
+    return any(isinstance(own.op, Gather) and own.op.checked_as for own in nodes)
 
 
 def traced(function: Callable[[], Any], state: Mapping[Array, Value], turn: Value | None = None) -> tuple[Any, State]:

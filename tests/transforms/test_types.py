@@ -102,3 +102,8 @@ def test_a_carried_memory_stays_float64():
     layer.memory.write(np.zeros(layer.memory.shape))
     going_on(x[:, :2])
     assert_doubles(going_on(x[:, 2:]), whole[:, 2:])
+
+
+def test_a_pad_keeps_all_digits_of_an_integer(device):
+    padded = jit(lambda x: ops.pad(x, 1, constant_values=2**60 + 1), device=device)(np.array([7]))
+    assert padded.tolist() == [2**60 + 1, 7, 2**60 + 1]

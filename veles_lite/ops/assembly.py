@@ -128,7 +128,8 @@ def pad(
     elif grown:
         place = _block([before for before, _ in sides], x.padded_shape)
         y = masked(x, grown, x.dtype.type(constant_values).item())
-        y = emit(Assemble(extents(shape), (place,), float(constant_values)), [y], tuple(shape), x.dtype)
+        fill = int(constant_values) if x.dtype.kind in "iu" else float(constant_values)
+        y = emit(Assemble(extents(shape), (place,), fill), [y], tuple(shape), x.dtype)
     if mode == "symmetric" or (mode == "reflect" and not {*grown}.isdisjoint(time_axes(x.shape))):
         return y  # ONNX's Pad lacks the one, and fails on a sequence that is shorter than its border
     return named(y, "pad", x, sides=sides, mode=mode, value=constant_values)

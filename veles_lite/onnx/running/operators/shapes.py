@@ -191,7 +191,7 @@ def _pad(call: Call) -> Tensor:
         widths = [own.get(axis, (0, 0)) for axis in range(x.ndim)]
         if call["mode"] != "constant":
             return namespace(x).pad(x, widths, call["mode"])
-        if is_constant(fill) and (is_constant(x) or fill == np.float32(fill)):
+        if is_constant(fill):
             return namespace(x).pad(x, widths, constant_values=fill.item())
         inside = ops.pad(ops.ones(x.shape), widths) > 0
         return ops.where(inside, ops.pad(call.walk.as_traced(x), widths), call.walk.as_traced(fill))

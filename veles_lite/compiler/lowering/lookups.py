@@ -17,7 +17,8 @@ from veles_lite.ops.pooling import Owners, Pick
 from veles_lite.ops.reductions import Kind, Reduce, neutral
 from veles_lite.ops.scattering import ScatterExtreme
 
-_LINES_PER_SPLIT, _MOST_SPLITS, _MOST_PARTIAL_CELLS = {"cpu": 2048, "gpu": 256}, 1024, 2**22
+_LINES_PER_SPLIT, _MOST_PARTIAL_CELLS = 256, 2**22
+_CPU_LINES_PER_SPLIT, _MOST_SPLITS = 2048, 1024
 _MOST_EXACT_COUNT = 2**24
 """In float32."""
 _MANY_PARTS, _LONG_ROW = 8, 64
@@ -81,9 +82,9 @@ def _scatter(site: Site, op: ScatterAdd | ScatterExtreme) -> Iterator[Launch]:
 def _splits(target: Target, rows: int, count: int, cells: int) -> int:
     """Into how many copies of the table its entries go. They decide the order of a sum, so the cores mustn't."""
     if target.shapes == "gpu":
-        splits = min(count // _LINES_PER_SPLIT["gpu"], _MOST_PARTIAL_CELLS // cells)
+        splits = min(count // _LINES_PER_SPLIT, _MOST_PARTIAL_CELLS // cells)
     else:
-        splits = min(count // max(_LINES_PER_SPLIT["cpu"], 4 * rows), _MOST_SPLITS)
+        splits = min(count // max(_CPU_LINES_PER_SPLIT, 4 * rows), _MOST_SPLITS)
     return max(floor_power_of_two(splits), ceil_div(count, _MOST_EXACT_COUNT))
 
 

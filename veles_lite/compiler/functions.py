@@ -51,7 +51,7 @@ _BY_KIND = {
     "f": {},
     "i": {
         **_ON_INTEGERS,
-        "abs": "{0} < {zero} ? -{wrapping}({0}) : {0}",
+        "abs": "max({0}, ({vector})(-{wrapping}({0})))",  # a choice becomes llvm.abs, which Oclgrind lacks
         "floor_divide": "floor_quotient_{vector}({0}, {1})",
         "bitwise_right_shift": f"{{0}} >> ({_SHIFTS} ? {{1}} : {{bits}} - {{one}})",
     },

@@ -39,6 +39,8 @@ def _with_narrow_types(item: Any) -> Any:
             arguments = [_narrow(own) if isinstance(own, str) else own for own in arguments]
             options = {key: _narrow(own) if isinstance(own, str) else own for key, own in options.items()}
             return [name, _with_narrow_types(arguments), {key: _with_narrow_types(own) for key, own in options.items()}]
+        case {"inputs": _, "any_length": _}:  # a recording, whose sums of integers were int32 and whose products floats
+            return {key: _with_narrow_types(own) for key, own in item.items()} | {"narrow_integers": True}
         case dict():
             return {key: _with_narrow_types(own) for key, own in item.items()}
         case list():

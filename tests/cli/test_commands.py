@@ -17,7 +17,7 @@ from veles_lite import BadFormatError
 from veles_lite.benchmark import ALL_NETS
 from veles_lite.cli.app import app
 from veles_lite.cli.settings import parse_settings
-from veles_lite.compiler import expressions
+from veles_lite.compiler import expressions, functions
 
 
 def invoke(*arguments):
@@ -219,8 +219,8 @@ def test_selftest_prints_a_row_per_unit(label):
 
 
 def test_selftest_fails_on_a_wrong_kernel(monkeypatch):
-    monkeypatch.setitem(expressions._CODE, "maximum", "LARGER({0}, 0.01f * {0})")
-    monkeypatch.setattr(expressions, "_code", expressions._code.__wrapped__)
+    monkeypatch.setitem(functions._CODE, "maximum", "LARGER({0}, 0.01f * {0})")
+    monkeypatch.setattr(expressions, "code_of", functions.code_of.__wrapped__)
     result = invoke("selftest", "Relu", "--device", "cpu")
     assert result.exit_code == 1
     assert "FAILED" in result.stdout

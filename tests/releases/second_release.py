@@ -175,6 +175,8 @@ def answers(name, device="numpy"):
 
 def record():
     figures = {"examples": {page.stem: losses_of(page) for page in sorted(FOLDER.glob("*.md"))}, "losses": {}}
+    with mock.patch("veles_lite.selection.BACKENDS", ("numpy",)):
+        figures["examples on numpy"] = {"train": losses_of(FOLDER / "train.md")}
     for name, (make, _) in TRAININGS.items():
         run, copier = make(), Interruption()
         copier.link_from(run.loader).loader = run.loader

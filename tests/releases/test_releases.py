@@ -41,7 +41,10 @@ def in_a_folder_of_its_own(cpu, tmp_path, monkeypatch):
 def test_a_documented_example_gives_the_same_losses(folder, page, expected):
     if page == "pretrained":
         require_the_hub()
-    for ours, theirs in zip(losses_of(folder / f"{page}.md"), expected, strict=True):
+    # In one run a ReLU's input is 4e-8, whose sign rounding decides. The release's own backends went different ways.
+    on_numpy = RECORDS[folder].get("examples on numpy", {}).get(page, expected)
+    for ours, *outcomes in zip(losses_of(folder / f"{page}.md"), expected, on_numpy, strict=True):
+        theirs = min(outcomes, key=lambda outcome: np.abs(np.subtract(ours, outcome)).max())
         # Processors' instructions for bfloat16 round their sums in their own ways.
         assert_close(ours, theirs, tolerance=2**-8 if page == "precision" else TOLERANCE)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.flow.unit import Unit
 from veles_lite.ops import Value
 from veles_lite.ops.assembly import pad
+from veles_lite.ops.elementwise import as_float
 from veles_lite.ops.recording import watching
 from veles_lite.ops.sequences import padded
 from veles_lite.ops.sizes import is_one, time_axes, time_of
@@ -108,11 +110,25 @@ def stored_of(unit: RecordedLayer | RecordedLoss) -> Stored:
 
 def _replayed(unit: RecordedLayer | RecordedLoss, name: str, inputs: Sequence[Any], layers: Mapping[str, Layer]) -> Any:
     recording = stored_of(unit).entry["recording"]
-    program = recording[name]
+    program, meanings = recording[name], _NARROW_INTEGERS if recording.get("narrow_integers") else {}
     if "format" in recording or len(first_part(inputs[0])) > 1 or "squeeze" not in str(program):
-        return replay(program, inputs, layers, stored_of(unit).constants)
+        return replay(program, inputs, layers, stored_of(unit).constants, **meanings)
     axes = _squeezed_axes(unit, name, len(inputs), layers)
-    return replay(program, inputs, layers, stored_of(unit).constants, lambda x, axis=None: ops.squeeze(x, axes.pop(0)))
+    meanings = meanings | {"squeeze": lambda x, axis=None: ops.squeeze(x, axes.pop(0))}
+    return replay(program, inputs, layers, stored_of(unit).constants, **meanings)
+
+
+def _in_int32(reduce: Callable[..., Value], x: Any, *arguments: Any, **options: Any) -> Value:
+    y = reduce(x, *arguments, **options)
+    return ops.astype(y, ops.int32) if y.dtype.kind in "iu" else y
+
+
+_NARROW_INTEGERS: dict[str, Callable[..., Value]] = {
+    "sum": partial(_in_int32, ops.sum),
+    "prod": partial(_in_int32, ops.prod),
+    "matmul": lambda x1, x2: ops.matmul(as_float(x1), as_float(x2)),
+    "scatter_add": lambda x, *arguments, **options: ops.scatter_add(as_float(x), *arguments, **options),
+}
 
 
 def _squeezed_axes(unit: RecordedLayer | RecordedLoss, name: str, count: int, layers: Mapping[str, Layer]) -> list[Any]:
@@ -128,7 +144,7 @@ def _squeezed_axes(unit: RecordedLayer | RecordedLoss, name: str, count: int, la
     tracing = Tracing(recording["inputs"], _SEVERAL)
     try:
         with watching(None), tracing(training=name == "training") as inputs, current_tracer().inside(unit):
-            replay(recording[name], inputs[:count], layers, stored_of(unit).constants, noting)
+            replay(recording[name], inputs[:count], layers, stored_of(unit).constants, squeeze=noting)
     except (TypeError, ValueError, LookupError) as error:
         raise BadFormatError(f"its recorded inputs are damaged ({error!r}).") from None
     return axes

@@ -40,9 +40,10 @@ def replay(
     inputs: Sequence[object],
     layers: Mapping[str, Layer],
     constants: Sequence[Values],
-    squeeze: Callable[..., Value] = ops.squeeze,
+    **meanings: Callable[..., Value],
 ) -> Any:
-    return _Player([*values_in(inputs)], layers, constants, squeeze).play(program)
+    """`meanings` are those that some operations had when the program was stored."""
+    return _Player([*values_in(inputs)], layers, constants, meanings).play(program)
 
 
 class _Player:
@@ -51,10 +52,10 @@ class _Player:
         inputs: Sequence[Value],
         layers: Mapping[str, Layer],
         constants: Sequence[Values],
-        squeeze: Callable[..., Value],
+        meanings: Mapping[str, Callable[..., Value]],
     ) -> None:
         self._inputs, self._layers, self._constants = inputs, layers, constants
-        self._operations = _operations(layers) | {"squeeze": squeeze}
+        self._operations = _operations(layers) | {**meanings}
         # That of a ragged input tells masks which axis the lengths run along.
         self._batch = next((x for x in inputs if time_axes(x.shape)), inputs[0]).shape[0]
         self._values: dict[str, list[Value]] = {}

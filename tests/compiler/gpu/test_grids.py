@@ -35,6 +35,13 @@ class Algebraic(u.Layer):
         return (ops.linalg.solve(matrices, ops.linalg.cholesky(matrices)) * scales).reshape(x.shape)
 
 
+class Ordered(u.Layer):
+    def forward(self, x):
+        rows = ops.sort(x.reshape(-1, 512))
+        places = ops.searchsorted(rows[0], rows) % 512
+        return ops.cumulative_sum(ops.scatter_max(rows, places, rows), axis=1).reshape(x.shape)
+
+
 def pictures(layers, loss=u.SoftmaxCrossEntropy):
     x, y = np.zeros((8, 256, 256, 3), np.uint8), np.zeros((8, 256, 256), np.int32)
     return u.Training(u.Dataset((x, y), (x, y)), layers, loss(), u.Adam(clip_norm=1), batch_size=8)
@@ -61,6 +68,7 @@ LARGE = {
     ),
     "joined": lambda: pictures([u.Conv(16, 1), u.Concat(*(u.Conv(1 + n % 2, 1) for n in range(14))), u.Conv(11, 1)]),
     "algebra": lambda: pictures([u.Conv(8, 1), Algebraic(), u.Conv(11, 1)]),
+    "ordered": lambda: pictures([u.Conv(8, 1), Ordered(), u.Conv(11, 1)]),
     "transformer": lambda: texts(u.TransformerBlock(4, causal=True), 50_000),
     "few tokens": lambda: texts(u.LSTM(1024), 65),
     "gru": lambda: texts(u.GRU(1024), 65),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.models.test_travel import X, saved, stranger, without_classes
-from veles_lite import Array, BadFormatError, ops
+from veles_lite import Array, BadFormatError, ops, snapshot
 from veles_lite import units as u
 from veles_lite.migrations import migrated
 from veles_lite.snapshot import read_snapshot
@@ -131,3 +131,18 @@ def test_in_format_3_recorded_types_were_narrow():
     facts, tensors = migrated({"format": 3, "layers": layers("float64", "int64")}, tensors)
     assert facts == {"format": 4, "layers": layers("float32", "int32")}
     assert [values.dtype for values in tensors.values()] == [np.int32, np.float64]
+
+
+def test_a_recording_from_before_wide_integers_computes_as_it_did(tmp_path, monkeypatch):
+    class Counting(u.Layer):
+        def forward(self, x):
+            counts = ops.astype(x, ops.uint8)
+            return ops.astype(ops.sum(counts, 1, keepdims=True) - 300, ops.float32) + counts @ np.uint8([[9], [9]])
+
+    x = np.float32([[100, 100], [1, 2]])
+    training = u.Training(u.Dataset((x, x[:, 0]), (x, x[:, 0])), [Counting(), u.PRelu(slope=1)], u.MeanSquaredError())
+    training.initialize("numpy")
+    training.save(tmp_path / "old.safetensors")
+    without_classes(monkeypatch)
+    monkeypatch.setattr(snapshot, "migrated", lambda facts, tensors: migrated(facts | {"format": 3}, tensors))
+    assert u.load_model(tmp_path / "old.safetensors", "numpy").predict(x).ravel().tolist() == [1700, -270]

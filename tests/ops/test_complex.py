@@ -180,3 +180,8 @@ def test_it_is_mapped_and_printed(capsys):
 def test_what_takes_no_complex_numbers_says_so(formula):
     with pytest.raises(BadFormatError, match="complex64"):
         computed("cpu", lambda z: eval(formula), Z)
+
+
+def test_a_border_may_be_complex():
+    padded = jit(lambda x: ops.pad(x, 1, constant_values=2j), device="numpy")(np.complex64([1 + 1j]))
+    assert padded.read().tolist() == [2j, 1 + 1j, 2j]

@@ -102,13 +102,16 @@ def pad(
     pad_width: Any,
     mode: Literal["constant", "edge", "reflect", "symmetric", "wrap"] = "constant",
     *,
-    constant_values: float = 0,
+    constant_values: complex = 0,
 ) -> Value:
     """With a border. `pad_width` is one number, a pair (before, after), or a pair for each axis."""
     x, widths = as_value(x), np.asarray(pad_width)
     choice("mode", mode, ("constant", "edge", "reflect", "symmetric", "wrap"))
     if widths.dtype.kind != "i" or widths.shape not in [(), (1,), (2,), (1, 2), (x.ndim, 2)] or widths.min() < 0:
         raise BadFormatError(f"pad_width needs whole numbers from 0 up for {x.ndim} axes, not {pad_width!r}.")
+    if np.iscomplexobj(constant_values) and mode == "constant":
+        return where(pad(full(x.shape, True), pad_width), pad(x, pad_width), constant_values)
+    constant_values = constant_values.real
     sides = np.broadcast_to(widths, (x.ndim, 2)).tolist()
     grown = [axis for axis in range(x.ndim) if any(sides[axis])]
     shape = [*x.shape]

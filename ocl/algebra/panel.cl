@@ -10,7 +10,7 @@ KERNEL panel(IN(int) panel, OUT(float) strips, OUT(int) swaps) {
   GLOBAL float* strip = ENTRY_AT(GROUP_ID, 0, top);
   float largest = -1.0f;
   int best = top;
-  for (int row = top + LOCAL_ID; row < ORDER; row += GROUP_SIZE)
+  for (int row = top + LOCAL_ID; !CHOLESKY && row < ORDER; row += GROUP_SIZE)
     if (fabs(strip[row * STRIP]) > largest) largest = fabs(strip[row * STRIP]), best = row;
   ROLLED(c, min(STRIP, ORDER - top)) {
     const int diagonal = top + c;

@@ -82,14 +82,14 @@ def test_a_card_too_old_for_nvrtc_gets_advice(gpu_kernels):
         gpu_kernels.nvrtc.compile_cubin("", 30)
 
 
-def compile_for_amd(source):
+def compile_for_amd(source, doubles=False):
     if not shutil.which("clang"):
         unavailable("clang is not installed")
     flags = "-x cl -cl-std=CL1.2 -target amdgcn-amd-amdhsa -mcpu=gfx803 -nogpulib -O3 -S -Werror=double-promotion"
     result = subprocess.run(["clang", *flags.split(), "-o", "-", "-"], input=source, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert re.search(r"\.amdhsa_kernel ", result.stdout)
-    assert "_f64" not in result.stdout, "it computes in double precision"
+    assert doubles or "_f64" not in result.stdout, "it computes in double precision"
 
 
 @pytest.mark.parametrize(
@@ -110,16 +110,16 @@ def test_the_algebra_kernels_keep_their_numbers_in_registers(gpu_kernels):
 
 def test_every_units_kernels_compile_for_amd(monkeypatch):
     """The cuda device plans the same shapes. Its kernels are cached by now, which PoCL's may not be."""
-    device, sources = open_backend("cuda"), set()
+    device, sources = open_backend("cuda"), {}
 
     def in_both_dialects(launch, backend, target):
         if not target.has_tensor_cores:
-            sources.add(kernel_source(launch, "opencl", target))
+            sources.setdefault(kernel_source(launch, "opencl", target), "float64" in case.needs)
         return kernel_source(launch, backend, target)
 
     monkeypatch.setattr(program, "kernel_source", in_both_dialects)
     for case in FIRST_CASES:
         case.check(device)
     assert len(sources) > len(FIRST_CASES)
-    for source in sources:
-        compile_for_amd(source)
+    for source, doubles in sources.items():
+        compile_for_amd(source, doubles)

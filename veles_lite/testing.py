@@ -16,9 +16,11 @@ from veles_lite.flow.unit import Unit, wiring
 from veles_lite.flow.workflow import Workflow
 from veles_lite.selection import as_device
 from veles_lite.sequences import Sequences, padded_sequences
+from veles_lite.trees import leaves_of
 from veles_lite.units.batches.feed import Feed, InputSpec
-from veles_lite.units.batches.tensor import Live, parts_of
+from veles_lite.units.batches.tensor import Live, Tensor, parts_of
 from veles_lite.units.layers.holdings import is_a_layer
+from veles_lite.units.optimizers.optimizer import Optimizer
 
 __all__ = ["MismatchError", "assert_close", "check_gradients", "check_parity"]
 
@@ -223,6 +225,12 @@ def _ready(make: Callable[[], Unit], device: Device, inputs: Mapping[str, Any]) 
             setattr(unit, name, feed.batch)
         else:
             setattr(unit, name, Array(given.astype(kinds[""].dtype)))
+    if isinstance(unit, Optimizer):  # its parameters are its inputs
+        for tensor in filter(lambda item: isinstance(item, Tensor), leaves_of(unit.parameters)):
+            for array in (array for array in (tensor, tensor.gradient) if array.allocated):
+                values = array.peek()
+                array.allocate(values.shape, device.dtype)
+                array.write(values)
     unit.initialize(device)
     return unit
 

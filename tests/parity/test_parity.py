@@ -54,10 +54,16 @@ def test_parity(label, case, monkeypatch):
 
 
 def in_doubles():
-    """A third of the cases take turns on the backends. The rest are sweeps."""
+    """A third of the cases take turns on the backends. The rest are sweeps.
+
+    Two that are in doubles already cancel most of their digits on purpose, and `test_parity` has them.
+    """
     turns = ["cpu", "cuda", "cpu", "cpu-width4", "cpu", "opencl-gpu", "cpu", "cpu-width8"]
     for number, case in enumerate(CASES):
-        if not case.title.startswith(("tf32", "bfloat16", "int8")):
+        if not case.title.startswith(("tf32", "bfloat16", "int8")) and case.title not in (
+            "float64",
+            "float64 products",
+        ):
             for label in dict.fromkeys(turns):
                 taken = label == turns[number % len(turns)] and number % 3 == 0
                 mark = pytest.mark.slow if taken else pytest.mark.sweep

@@ -68,9 +68,9 @@ def optimizer(title: str, sizes: list[int], kind: Callable[..., Optimizer], *arg
     def make() -> Optimizer:
         rng, unit = np.random.default_rng(0), kind(*args, **settings)
         unit.steps_per_epoch, unit.epochs = 2, 3
-        unit.parameters = tensors = [Tensor(rng.standard_normal(size, np.float32).astype(float)) for size in sizes]
+        unit.parameters = tensors = [Tensor(rng.standard_normal(size, np.float32)) for size in sizes]
         for tensor in tensors:
-            tensor.gradient = Array(rng.standard_normal(tensor.shape, np.float32).astype(float))
+            tensor.gradient = Array(rng.standard_normal(tensor.shape, np.float32))
         return unit
 
     return Case(title, make, firings=5)

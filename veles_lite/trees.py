@@ -1,6 +1,6 @@
 """Trees: tuples, lists and dicts, nested in any way. Whatever else they hold is a leaf."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -18,6 +18,12 @@ def leaves_of(tree: Any) -> list[Any]:
     leaves: list[Any] = []
     map_leaves(leaves.append, tree)
     return leaves
+
+
+def with_leaves(tree: Any, leaves: Iterable[Any], where: Callable[[Any], bool] = lambda leaf: True) -> Any:
+    """The tree with these in the place of its leaves, or of those `where` holds."""
+    rest = iter(leaves)
+    return map_leaves(lambda leaf: next(rest) if where(leaf) else leaf, tree)
 
 
 def builder_of(tree: Any) -> Callable[[Sequence[Any]], Any]:

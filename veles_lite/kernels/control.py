@@ -117,7 +117,9 @@ class Loop(Compound):
             assert self.turns is not None
             self._repeat(self.turns)
         else:
-            for turn in itertools.takewhile(lambda _: self.flag and self.flag.peek(), itertools.count()):
+            for turn in itertools.count():
+                if not self.flag.peek():
+                    break
                 if turn == self.turns:
                     raise limits.too_many_turns(turn)
                 _run_each(self.body)

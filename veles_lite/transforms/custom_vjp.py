@@ -23,7 +23,7 @@ from veles_lite.ops.views import named
 from veles_lite.transforms.arguments import is_run_time
 from veles_lite.transforms.function import Function
 from veles_lite.transforms.tracing import current_trace
-from veles_lite.trees import leaves_of, map_leaves
+from veles_lite.trees import leaves_of, map_leaves, with_leaves
 
 _Backward = Callable[[Sequence[Value], Sequence[Value]], Gradients]
 """From the results' gradients and the values that were kept for it, to the gradients of the arguments' values."""
@@ -112,8 +112,8 @@ class CustomVJP:
         def rule(dys: Sequence[Value], *operands: Value) -> Gradients:
             return [*backward(dys, operands[first_kept:]), *map(zeros_like, operands[len(variables) : first_kept])]
 
-        finished = iter(with_joint_rule(outputs, "custom_vjp", [*variables, *closed_over, *kept], rule))
-        return map_leaves(lambda leaf: next(finished) if _is_float(leaf) else leaf, result)
+        finished = with_joint_rule(outputs, "custom_vjp", [*variables, *closed_over, *kept], rule)
+        return with_leaves(result, finished, _is_float)
 
     def _refusing(self, value: Value) -> Value:
         """Its rule is reached only if the value needs a gradient."""
@@ -248,5 +248,4 @@ def _floats_in(tree: Any) -> list[Value]:
 
 
 def _with_values(tree: Any, values: Sequence[Value]) -> Any:
-    rest = iter(values)
-    return map_leaves(lambda leaf: next(rest) if isinstance(leaf, Value) else leaf, tree)
+    return with_leaves(tree, values, lambda leaf: isinstance(leaf, Value))

@@ -26,7 +26,7 @@ from veles_lite.ops.views import named, with_shape
 from veles_lite.transforms.arguments import is_run_time
 from veles_lite.transforms.function import transformed
 from veles_lite.transforms.tracing import TakeLoss, Trace, current_trace, untraced
-from veles_lite.trees import leaves_of, map_leaves
+from veles_lite.trees import leaves_of, map_leaves, with_leaves
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -83,7 +83,7 @@ def _map(function: Callable[..., Any], given: Any, axes: Sequence[int | None], o
     stacks = [_members_first(leaf, axis) for leaf, axis in mapped.values()]
     count = _count(stacks)
     own = {place: _part_of(leaves[place], stack) for place, stack in zip(mapped, stacks, strict=True)}
-    member = _trace_a_member(trace, function, _with_leaves(given, map(own.get, range(len(leaves)), leaves)), own)
+    member = _trace_a_member(trace, function, with_leaves(given, map(own.get, range(len(leaves)), leaves)), own)
 
     inputs = [*(with_shape(stack, (int(count), *stack.shape[1:])) for stack in stacks), arange(int(count))]
     of_all = dict(zip(member.graph.results, replayed(member.graph, inputs, int(count)), strict=True))
@@ -96,7 +96,7 @@ def _map(function: Callable[..., Any], given: Any, axes: Sequence[int | None], o
     results = [_placed(of_all[y], y, axis, count) if isinstance(y, Value) else y for y, axis in pairs]
     for loss, take in member.losses:
         trace.hand_over(mean(of_all[loss]), take, [y for y in results if isinstance(y, Value)])
-    return _with_leaves(member.result, iter(results))
+    return with_leaves(member.result, results)
 
 
 def _trace_a_member(trace: Trace, function: Callable[..., Any], given: Any, own: Mapping[int, Value]) -> _Member:
@@ -134,10 +134,6 @@ def _values_in(tree: Any) -> tuple[Value, ...]:
 
 def _is_data(leaf: object) -> bool:
     return isinstance(leaf, Value) or is_run_time(leaf)
-
-
-def _with_leaves(tree: Any, leaves: Iterator[Any]) -> Any:
-    return map_leaves(lambda _: next(leaves), tree)
 
 
 def _axis_of_each(axes: Any, tree: Any, name: str, what: str) -> Iterator[int | None]:

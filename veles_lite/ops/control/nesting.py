@@ -18,7 +18,7 @@ from veles_lite.ops.leaves import Constant, Iota, Load, Scalar, as_value, is_wea
 from veles_lite.ops.sizes import broadcast_shapes, same_shape
 from veles_lite.ops.subgraph import Parameter, Subgraph, depending_on, nodes_between, parameter
 from veles_lite.ops.views import Broadcast, Named, with_shape
-from veles_lite.trees import leaves_of, map_leaves
+from veles_lite.trees import leaves_of, map_leaves, with_leaves
 
 State = dict[Array, Value]
 """Arrays that a function writes, such as running statistics, with their values."""
@@ -162,8 +162,7 @@ def values_of(tree: Any, what: str) -> list[Value]:
 
 def filled(tree: Any, values: Sequence[Value]) -> Any:
     """The tree with these in the place of its `values_of`."""
-    rest = iter(values)
-    return map_leaves(lambda leaf: None if leaf is None else next(rest), tree)
+    return with_leaves(tree, values, lambda leaf: leaf is not None)
 
 
 def in_the_form_of(model: Any, tree: Any) -> Any:

@@ -15,7 +15,7 @@ ENGINE = "lazy errors addresses notebooks trees settings limits files locks arit
 ENGINE += " devices kernels selection migrations tensor_files snapshot ops compiler transforms flow __init__ data"
 UNITS = "parallel batches loading layers losses networks optimizers training unsupervised __init__"
 APPLICATIONS = (
-    "testing onnx models report watch serving search automatic estimators parity benchmark checks cli __main__"
+    "testing onnx torch models report watch serving search automatic estimators parity benchmark checks cli __main__"
 )
 ORDER = [*ENGINE.split(), *(f"units.{name}" for name in UNITS.split()), "workflows", *APPLICATIONS.split()]
 # Training.predict and fit(out=) are public, so they reach up, inside the methods that need it.

@@ -1,0 +1,218 @@
+"""From PyTorch's fx graphs to the plain data of replay.py.
+
+A graph holds ATen's operators, and each node has an example of its result in `meta["val"]`, as `torch.export.export`
+and `make_fx` leave them. It is best taken before autograd (`pre_dispatch=True`), where `linear`, `lstm` and the like
+are still whole. It must be functional, and say by `detach` where no gradient flows. Sizes may be symbolic.
+
+    refusal(node)        why the table can't take a node, or None
+    translated(module)   the whole graph, as a `replay.Graph`
+
+Both apply PyTorch's decompositions to what the table lacks, so callers need none.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch._decomp import decomposition_table
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.utils import _pytree as pytree
+
+from veles_lite.errors import VelesError
+from veles_lite.torch.operators.table import UnsupportedError, has_operator
+from veles_lite.torch.replay import Graph, Ref, Step, replay_step
+from veles_lite.torch.trials import placeholder, trial
+
+_TYPE_NAMES = "bool uint8 int8 int16 int32 int64 float32 float64"
+NUMPY_TYPES = {getattr(torch, name): np.dtype(name) for name in _TYPE_NAMES.split()}
+"""The types that the table computes in. A node with any other is refused."""
+
+# These say where a result lies, or repeat its type, which each step holds anyway.
+_PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "copy", "requires_grad"}
+_SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
+
+
+def refusal(node: fx.Node) -> str | None:
+    """Why the table can't take the node, as in "sort with float16". None if it can, and for nodes that call nothing."""
+    try:
+        if node.op not in ("placeholder", "get_attr", "output"):
+            _step(node, ())
+    except UnsupportedError as error:
+        return str(error)
+    return None
+
+
+def translated(module: fx.GraphModule) -> Graph:
+    """Its placeholders become the inputs, and its tensor attributes constants. Raises `UnsupportedError`."""
+    return _graph(module, ())
+
+
+def _graph(module: fx.GraphModule, outer: Sequence[OpOverload]) -> Graph:
+    """`outer` are the operators whose decomposition this is."""
+    inputs, steps, constants = [], [], {}
+    for node in module.graph.nodes:
+        if node.op == "placeholder":
+            inputs.append(node.name)
+        elif node.op == "get_attr":
+            constants[node.name] = _constant(operator.attrgetter(node.target)(module))
+        elif node.op != "output":
+            steps.append(_step(node, outer))
+    return Graph(inputs, steps, _plain(module.graph.output_node().args[0]), constants)
+
+
+def _constant(tensor: object) -> Any:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise UnsupportedError(f"a constant {type(tensor).__name__}")
+    assert isinstance(tensor, torch.Tensor)
+    _type_names(tensor)
+    with torch._subclasses.fake_tensor.unset_fake_temporarily():  # noqa: SLF001
+        return tensor.numpy(force=True).copy()
+
+
+def _step(node: fx.Node, outer: Sequence[OpOverload]) -> Step:
+    name = _operator_name(node.target)
+    try:
+        if node.op != "call_function":
+            raise UnsupportedError("")
+        examples = [_example(source) for source in node.all_input_nodes]
+        _type_names(examples)
+        if has_free_unbacked_symbols([x for x in pytree.tree_leaves([examples, _example(node)]) if x is not None]):
+            raise UnsupportedError("with a size that depends on values")
+        if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:  # noqa: SLF001
+            raise UnsupportedError("in place")
+        try:
+            return _from_the_table(node, name)
+        except UnsupportedError:
+            if (decomposition := _decomposition(node.target)) is None or node.target in outer:
+                raise
+        return _decomposed(node, name, decomposition, outer)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{name.partition('.')[0]} {error}".strip()) from None
+
+
+def _operator_name(target: Any) -> str:
+    if isinstance(target, OpOverload):
+        return f"{target.namespace}::{target.__name__}".removeprefix("aten::")
+    if getattr(target, "__module__", None) in ("_operator", "math", "torch"):
+        return f"python::{target.__name__}"
+    return str(getattr(target, "__name__", target)) + ".python"
+
+
+def _example(node: fx.Node) -> Any:
+    if node.op == "get_attr" and "val" not in node.meta:
+        return operator.attrgetter(str(node.target))(node.graph.owning_module)
+    return node.meta.get("val")
+
+
+def _type_names(example: Any) -> Any:
+    if isinstance(example, list | tuple):
+        return [*map(_type_names, example)]
+    if not isinstance(example, torch.Tensor):
+        return None
+    if example.layout != torch.strided or example.is_nested:
+        raise UnsupportedError("with a sparse or nested tensor")
+    if example.dtype not in NUMPY_TYPES:
+        raise UnsupportedError(f"with {str(example.dtype).removeprefix('torch.')}")
+    return NUMPY_TYPES[example.dtype].name
+
+
+def _plain(given: Any) -> Any:
+    if isinstance(given, fx.Node):
+        return Ref(given.name)
+    if isinstance(given, list | tuple):
+        return [*map(_plain, given)]
+    if given is None or isinstance(given, int | float | complex | str):
+        return given
+    raise UnsupportedError(f"with a {type(given).__name__}")
+
+
+def _arguments(node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
+    """All that may be positional are so. Keywords are left out where they have their default."""
+    if not isinstance(node.target, OpOverload):
+        return [*node.args], {**node.kwargs}
+    args, kwargs = [], {}
+    for place, argument in enumerate(node.target._schema.arguments):  # noqa: SLF001
+        default = argument.default_value
+        given = node.args[place] if place < len(node.args) else node.kwargs.get(argument.name, default)
+        if argument.name in _PLACEMENT:
+            continue
+        if not argument.kwarg_only:
+            args.append(given)
+        elif given != default:
+            kwargs[argument.name] = given
+    return args, kwargs
+
+
+def _from_the_table(node: fx.Node, name: str) -> Step:
+    """A trial on the examples' shapes shows whether the table takes these arguments, and agrees on the result."""
+    if not has_operator(name):
+        raise UnsupportedError("")
+    args, kwargs = _arguments(node)
+    keywords = {key: _plain(given) for key, given in kwargs.items()}
+    step = Step(node.name, name, _plain(args), keywords, _type_names(_example(node)))
+    sources = {source.name: _example(source) for source in node.all_input_nodes}
+    try:
+        with trial():
+            result = replay_step(step, lambda ref: pytree.tree_map(_stand_in, sources[ref.name]))
+    except UnsupportedError:
+        raise
+    except (VelesError, TypeError, ValueError, IndexError, ArithmeticError) as error:
+        raise UnsupportedError(f"({error})") from None
+    if step.dtypes is not None and _shapes(result) != _shapes(_example(node)):
+        raise UnsupportedError("with these shapes")
+    return step
+
+
+def _hint(size: Any) -> Any:
+    return size.node.hint if isinstance(size, _SYMBOLS) else size
+
+
+def _stand_in(example: Any) -> Any:
+    if isinstance(example, torch.Tensor):
+        return placeholder(_shapes(example), NUMPY_TYPES[example.dtype])
+    return _hint(example)
+
+
+def _shapes(result: Any) -> Any:
+    if isinstance(result, list | tuple):
+        return [*map(_shapes, result)]
+    return tuple(map(_hint, result.shape)) if hasattr(result, "shape") else None
+
+
+def _decomposition(target: Any) -> Callable[..., Any] | None:
+    """An operator without a gradient of its own is by definition its parts. For others PyTorch keeps a table."""
+    if not isinstance(target, OpOverload):
+        return None
+    return target.decompose if target._can_decompose() else decomposition_table.get(target)  # noqa: SLF001
+
+
+def _decomposed(node: fx.Node, name: str, decomposition: Callable[..., Any], outer: Sequence[OpOverload]) -> Step:
+    assert isinstance(node.target, OpOverload)
+    sources = node.all_input_nodes
+
+    def parts(*inputs: Any) -> Any:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), dict(zip(sources, inputs, strict=True)).__getitem__)
+        return decomposition(*args, **kwargs)
+
+    examples = [*map(_example, sources)]
+    try:
+        with detect_fake_mode(examples) or FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+            fresh = [torch.empty(x.shape, dtype=x.dtype) if isinstance(x, torch.Tensor) else x for x in examples]
+            module = make_fx(torch.func.functionalize(parts))(*fresh)
+    except Exception as error:  # PyTorch has no one type for what it can't trace
+        raise UnsupportedError(f"({str(error).partition(chr(10))[0][:100]})") from None
+    module.graph.eliminate_dead_code()
+    try:
+        body = _graph(module, [*outer, node.target])
+    except UnsupportedError as error:
+        raise UnsupportedError(f"through {error}") from None
+    return Step(node.name, name, _plain(sources), {}, _type_names(_example(node)), body)

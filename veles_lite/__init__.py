@@ -12,6 +12,7 @@ from veles_lite.lazy import load_name
 if TYPE_CHECKING:
     from veles_lite.array import Array
     from veles_lite.checks import bench, selftest
+    from veles_lite.data.files.decoding import imread
     from veles_lite.devices.device import Device, Target
     from veles_lite.errors import BadFormatError, DeviceError, GraphError, VelesError
     from veles_lite.flow.accelerated import AcceleratedUnit, ICUDAUnit, INumpyUnit, IOpenCLUnit
@@ -56,6 +57,7 @@ __all__ = [
     "custom_vjp",
     "grad",
     "graph",
+    "imread",
     "jit",
     "open_device",
     "selftest",

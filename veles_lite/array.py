@@ -249,15 +249,6 @@ class Array(Arithmetic):
 
     # The rest is for the engine, and may change.
 
-    @classmethod
-    def holding(cls, values: Values) -> Self:
-        """With these contiguous values, without a copy or a check. Nothing may change them afterwards."""
-        values.setflags(False)  # type: ignore[call-arg]  # by keyword it takes twice as long
-        array = cls.__new__(cls)
-        array._shape, array.dtype = array.layout = values.shape, values.dtype  # noqa: SLF001
-        array._host = values  # noqa: SLF001
-        return array
-
     @property
     def device_dtype(self) -> np.dtype[Any]:
         return _device_type(self.dtype)

@@ -8,10 +8,10 @@ import pytest
 from veles_lite import Array, BadFormatError, jit, ops
 from veles_lite import units as u
 from veles_lite.devices.cpu.routine import Routine
-from veles_lite.kernels.direct import LEAST_UNCOPIED_BYTES
 from veles_lite.testing import assert_close
+from veles_lite.transforms.calls import LARGE_RESULT_BYTES
 
-SMALL, LARGE = 3, LEAST_UNCOPIED_BYTES // 16
+SMALL, LARGE = 3, LARGE_RESULT_BYTES // 16
 
 
 def floats(*shape, seed=0):

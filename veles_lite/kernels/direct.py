@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import weakref
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
 
 from veles_lite.array import Array, Values
+from veles_lite.devices.cpu.calls import Plan, Port, native_calls
 from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.devices.cpu.routine import LEAST_SHARED_BYTES, Routine, Step
 from veles_lite.kernels.program import Program
 
-LEAST_UNCOPIED_BYTES = 2**17
-"""Copying less takes no longer than pointing the launches to it."""
-# In `y = f(x)`, the last result is still held while the next one is computed.
-_MOST_SPARES = 2
 _CHANGES = Array.changes
+_HAS_A_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
 def can_run_directly(steps: Sequence[object]) -> TypeGuard[Sequence[Program]]:
@@ -26,63 +24,86 @@ def can_run_directly(steps: Sequence[object]) -> TypeGuard[Sequence[Program]]:
     return isinstance(only, Program) and isinstance(only.device, CPUDevice) and bool(only.launches)
 
 
-def is_large(array: Array) -> bool:
-    return array.device_bytes >= LEAST_UNCOPIED_BYTES
+def state_of(program: Program, results: Collection[Array]) -> list[Array]:
+    """What else the program writes that others can see."""
+    return [array for array in program.outputs if not (array in results or program.is_private(array))]
 
 
 class DirectRun:
-    """Runs a bound program, and waits for it. Values are copied straight into its buffers, and out of them.
+    """Runs a bound program by devices/cpu/calls.c, and waits for it. Callers take turns.
 
-    The program's private arrays learn of a run only by `publish`. So do those of its `arguments` and `results`, unless
-    they are `published`. Callers take turns.
+    The launches read the arguments where they lie, and write into the memory that the caller gets. Only the `kept`
+    arguments and results also reach their own arrays. Those and the program's private arrays learn of a run by
+    `publish`. With `published`, all arguments and results are kept, and learn of each run.
     """
 
     def __init__(
-        self, program: Program, arguments: Sequence[Array], results: Sequence[Array], *, published: bool = False
+        self,
+        program: Program,
+        arguments: Sequence[Array],
+        results: Sequence[Array],
+        kept: Collection[Array] = (),
+        *,
+        published: bool = False,
     ) -> None:
         assert isinstance(program.device, CPUDevice)
         self._program, self._device, self._pool = program, program.device, program.device.pool
         self._arguments, self._results = arguments, results
         self._inputs = [array for array in program.inputs if array not in arguments]
-        self.state = [array for array in program.outputs if not (array in results or program.is_private(array))]
-        """The arrays that learn of each run."""
-        if published:
-            self.state += [*arguments, *results]
+        self._state = state_of(program, results)
         moved = sum(array.device_bytes for launch in program.launches for array in launch.arrays if array)
         self._is_brief = moved < LEAST_SHARED_BYTES
-        self._only_here, self._seen_changes = (self._device,), -1
+        self._kept = {*arguments, *results} if published else {*kept}
+        self._copied = self._kept & {*results}
+        if self._is_brief:
+            self._copied |= self._kept
+        elif self._state:  # an interrupted run goes on while the caller changes the arguments
+            self._copied |= {*arguments}
+        if published:
+            self._state += [*arguments, *results]
+        self._copied_meanwhile = [place for place, own in enumerate(arguments) if own in self._kept - self._copied]
+        self._only_here, self.seen_changes = (self._device,), -1
+        self.native = native_calls(self._pool)
+        is_pure = not (self._kept or self._state) and all(array.is_constant for array in self._inputs)
+        self._is_self_contained = self._is_brief and is_pure and _HAS_A_GIL
         self._bind()
-
-    def run(self, values: Sequence[Any]) -> list[Values]:
-        """`values` have the shapes of the arguments, and fit their types. The results are the caller's own."""
-        pool = self._pool
-        if self._seen_changes != _CHANGES[0]:
+        if self._is_self_contained:
             self._update()
-        with pool.lock:
-            pool.synchronize()
-            for place, view in self._numbered_views:
-                view[...] = values[place]
-            try:
-                if self._is_brief:
-                    pool.run_alone(self._packed, self._count)
-                else:
-                    self._device.submit(self._bound)
-                    pool.synchronize()
-            finally:  # an interrupted run goes on in the workers
-                if self.state:
-                    self._mark(self.state)
-            return [view.copy() for view in self._result_views]
+            self._device.synchronize()  # its constants may be being packed
+
+    def run(self, values: Sequence[Any]) -> tuple[Values, ...]:
+        """`values` have the shapes of the arguments, and fit their types. The results are the caller's own."""
+        if not self._is_self_contained and self.seen_changes != _CHANGES[0]:
+            self._update()
+        assert len(values) == len(self._arguments)
+        return self.native.run(self, self.plan, (*values,))
 
     def publish(self) -> None:
         """Before other programs read what the last run has left."""
         with self._pool.lock:
-            self._mark({*self._arguments, *self._program.outputs}.difference(self.state))
+            self._mark({*self._arguments, *self._program.outputs}.difference(self._state))
+
+    def run_shared(self, plan: Plan, values: Sequence[Any], results: Sequence[Values]) -> None:
+        """calls.c has pointed the launches at these, and holds the pool's lock."""
+        routine: Routine = plan.routine
+        routine.borrowed[:] = values, results
+        try:
+            routine.start()
+            for place in self._copied_meanwhile:
+                plan.arguments[place].own[...] = values[place]
+            routine.finish()
+        finally:  # an interrupted run goes on in the workers
+            self._mark(self._state)
+        routine.borrowed.clear()
+
+    def mark_state(self) -> None:
+        self._mark(self._state)
 
     def _mark(self, arrays: Collection[Array]) -> None:
         """Tell these arrays that their buffers have new values."""
-        for array in arrays:
-            array.written_on(self._only_here)
-        self._seen_changes += len(arrays)
+        if arrays:
+            Array.all_written_on(arrays, self._only_here)
+            self.seen_changes += 1
 
     def _update(self) -> None:
         """Without the device's lock, since a weight may have to come from another device, under that one's."""
@@ -90,99 +111,40 @@ class DirectRun:
         self._program.update(self._inputs, self._run_alone if self._is_brief else self._device.submit)
         if self._program.bound is not self._bound:
             self._bind()
-        self._seen_changes = now
+        self.seen_changes = now
 
     def _bind(self) -> None:
-        bound: Any = self._program.bound
-        self._argument_views = [self._view(array) for array in self._arguments]
-        self._numbered_views = [*enumerate(self._argument_views)]
-        self._result_views = [self._view(array) for array in self._results]
-        self._packed, self._count, self._bound = b"".join(bound), len(bound), bound
+        program, device = self._program, self._device
+        used = (array for launch in program.launches for array in launch.arrays if array)
+        slots = {array: slot for slot, array in enumerate(dict.fromkeys([*self._arguments, *self._results, *used]))}
+        scratch, steps = len(slots), []
+        for launch, kernel in program.launches_with_kernels():
+            own = [None if array is None else slots[array] for array in launch.arrays]
+            groups = launch.grid_on(program.target).groups
+            steps.append(Step(kernel, [*own, scratch] if launch.scratch else own, [*launch.sizes.values()], groups))
+        routine = Routine(device, steps)
+        scratch_bytes = max(launch.scratch_bytes for launch in program.launches)
+        routine.point(scratch, (device.allocate if self._is_self_contained else device.scratch)(scratch_bytes))
+        for array, slot in slots.items():
+            routine.point(slot, array.reserve(device))
 
-    def _view(self, array: Array) -> Values:
-        return np.ndarray(array.shape, array.device_dtype, array.reserve(self._device))
+        def port(array: Array) -> Port:
+            own = np.ndarray(array.shape, array.device_dtype, array.reserve(device))
+            return Port.of(own, routine.cells_of(slots[array]), is_copied=array in self._copied)
+
+        self.plan = Plan(
+            arguments=tuple(map(port, self._arguments)),
+            results=tuple(map(port, self._results)),
+            launches=routine.packed,
+            is_brief=self._is_brief,
+            is_self_contained=self._is_self_contained,
+            has_state=bool(self._state),
+            pool=self._pool,
+            acquire=self._pool.lock.acquire,
+            release=self._pool.lock.release,
+            routine=routine,
+        )
+        self._bound = program.bound
 
     def _run_alone(self, launches: tuple[Any, ...]) -> None:
         self._pool.run_alone(b"".join(launches), len(launches))
-
-
-class InPlaceRun(DirectRun):
-    """Its launches read the arguments where they lie, and write into the memory that the caller gets.
-
-    The `kept` arrays are needed after the run, so their values are still copied. So are the arguments of a program that
-    writes state, since an interrupted run goes on while the caller changes them.
-    """
-
-    def __init__(
-        self, program: Program, arguments: Sequence[Array], results: Sequence[Array], kept: Collection[Array]
-    ) -> None:
-        self._kept, self._memories = kept, [_ResultMemory(array) for array in results]
-        super().__init__(program, arguments, results)
-
-    def run(self, values: Sequence[Any]) -> list[Values]:
-        if self._seen_changes != _CHANGES[0]:
-            self._update()
-        with self._pool.lock:
-            self._pool.synchronize()
-            routine, slots, in_place = self._routine, self._slots, self._in_place
-            arguments = [*zip(self._arguments, self._argument_views, values, strict=True)]
-            for array, view, given in arguments:
-                if array in in_place:
-                    routine.point(slots[array], np.require(given, array.dtype, ["CONTIGUOUS", "ALIGNED"]))
-                else:
-                    view[...] = given
-            results = [memory.take(self._device) for memory in self._memories]
-            for array, result in zip(self._results, results, strict=True):
-                if array in in_place:
-                    routine.point(slots[array], result)
-            try:
-                routine.start()
-                for array, view, given in arguments:
-                    if array in in_place and array in self._kept:  # while the workers begin
-                        view[...] = given
-                routine.finish()
-            finally:
-                self._mark(self.state)
-            for array, view, result in zip(self._results, self._result_views, results, strict=True):
-                if array not in in_place:
-                    result[...] = view
-            for array in in_place:
-                routine.point(slots[array], array.reserve(self._device))  # lets go of the caller's memory
-            return results
-
-    def _bind(self) -> None:
-        ends = *self._arguments, *self._results
-        results = [array for array in self._results if array not in self._kept]
-        self._in_place = {*filter(is_large, results if self.state else [*self._arguments, *results])}
-        launches = self._program.launches
-        arrays = dict.fromkeys([*ends, *(array for launch in launches for array in launch.arrays if array)])
-        self._slots, scratch = {array: slot for slot, array in enumerate(arrays)}, len(arrays)
-        steps = []
-        for launch, kernel in self._program.launches_with_kernels():
-            slots = [None if array is None else self._slots[array] for array in launch.arrays]
-            groups = launch.grid_on(self._program.target).groups
-            steps.append(Step(kernel, [*slots, scratch] if launch.scratch else slots, [*launch.sizes.values()], groups))
-        self._routine = Routine(self._device, steps)
-        self._routine.point(scratch, self._device.scratch(max(launch.scratch_bytes for launch in launches)))
-        for array, slot in self._slots.items():
-            self._routine.point(slot, array.reserve(self._device))
-        super()._bind()
-
-
-class _ResultMemory:
-    """Memory for one result of each run. That of a dropped result serves again, since fresh pages are slow to get."""
-
-    def __init__(self, array: Array) -> None:
-        self._shape, self._dtype, self._size = array.shape, array.dtype, array.device_bytes
-        self._lent: list[tuple[Values, weakref.ref[Values]]] = []
-
-    def take(self, device: CPUDevice) -> Values:
-        if self._size < LEAST_UNCOPIED_BYTES:
-            return np.empty(self._shape, self._dtype)
-        spare = next((memory for memory, lease in self._lent if lease() is None), None)
-        memory = device.allocate(self._size) if spare is None else spare
-        # Its base is a memoryview and no array, so numpy makes all views of it refer to it.
-        lease = np.frombuffer(memory.data, self._dtype)
-        others = [entry for entry in self._lent if entry[0] is not memory]
-        self._lent = [(memory, weakref.ref(lease)), *others][:_MOST_SPARES]
-        return lease.reshape(self._shape)

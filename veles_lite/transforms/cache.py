@@ -85,14 +85,16 @@ class Cache(Generic[Recorded]):
         self.constants, self._dropped = Constants(), 0
 
     def find(self, key: object) -> Compiled[Recorded] | None:
-        programs = self._programs
-        for program in programs:
+        for program in self._programs:
             if program.key == key and program.guards.hold():
-                if program is not programs[0]:
-                    programs.insert(0, programs.pop(programs.index(program)))
-                self._retraces = 0
+                self.note_use(program)
                 return program
         return None
+
+    def note_use(self, program: Compiled[Recorded]) -> None:
+        programs, self._retraces = self._programs, 0
+        if program is not programs[0]:
+            programs.insert(0, programs.pop(programs.index(program)))
 
     def compile(self, key: object, options: Options, record: Callable[[Trace], Recorded]) -> Compiled[Recorded]:
         """Traces `record`. Call `keep` once the result is bound."""

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from veles_lite.array import Array
-from veles_lite.kernels.direct import DirectRun, InPlaceRun, can_run_directly, is_large
+from veles_lite.devices.cpu.calls import NativeCalls, Shortcut
+from veles_lite.kernels.direct import DirectRun, can_run_directly, state_of
 from veles_lite.transforms.arguments import Input, Output
-from veles_lite.transforms.cache import Compiled
+from veles_lite.transforms.cache import INSPECTOR, Compiled
 from veles_lite.transforms.results import Result
+from veles_lite.transforms.shortcuts import forms_of, guard_for
 from veles_lite.trees import builder_of, leaves_of, map_leaves
 
 if TYPE_CHECKING:
@@ -16,6 +21,8 @@ if TYPE_CHECKING:
 
 # Writing so much takes longer than waking a thread does.
 _BYTES_OF_A_LONG_CALL = 2**21
+# Copying so much takes longer than waiting for a call does.
+LARGE_RESULT_BYTES = 2**17
 
 
 class Caller:
@@ -24,11 +31,13 @@ class Caller:
     def __init__(self, inputs: list[Input], results: Any, *, gives_numpy: bool) -> None:
         leaves = leaves_of(results)
         self.inputs, self.outputs = inputs, [leaf for leaf in leaves if isinstance(leaf, Output)]
-        self._other_leaves = [leaf for leaf in leaves if not isinstance(leaf, Output)]
-        places = {id(leaf): place for place, leaf in enumerate([*self.outputs, *self._other_leaves])}
-        self._build = builder_of(map_leaves(lambda leaf: places[id(leaf)], results))
+        others = [leaf for leaf in leaves if not isinstance(leaf, Output)]
+        places = {id(leaf): place for place, leaf in enumerate([*self.outputs, *others])}
+        build = builder_of(map_leaves(lambda leaf: places[id(leaf)], results))
+        self._build: Callable[[Sequence[Any]], Any] = (lambda own: build([*own, *others])) if others else build
         self._gives_numpy = gives_numpy
         self._direct: DirectRun | None = None
+        self._shortcut: Shortcut | None = None
 
     @property
     def arrays(self) -> list[Array]:
@@ -56,7 +65,7 @@ class Caller:
             program.enter()
             for region in program.hooks:
                 program.before(region)
-        results: list[Any]
+        results: Sequence[Any]
         if self._direct is None:
             results = self._run_steps()
         else:
@@ -69,7 +78,27 @@ class Caller:
             results = self._direct.run(leaves)
             if not self._gives_numpy:
                 results = [Result.holding(values) for values in results]
-        return self._build(results + self._other_leaves)
+        return self._build(results)
+
+    def open_shortcut(self, arguments: Sequence[Any]) -> NativeCalls | None:
+        """Let calls.c serve later calls with positional arguments like these, if no Python has to run for them."""
+        if self._direct is None or self._begins or self._gives_numpy or (forms := forms_of(arguments)) is None:
+            return None
+        lasting_plan = self._direct.plan if self._direct.plan.is_self_contained else None
+        self._shortcut = Shortcut(forms, (), self._direct, lasting_plan, Result, self._build, np.zeros(1, bool))
+        return self._direct.native
+
+    def shortcut(self, program: Compiled[Caller]) -> Shortcut | None:
+        """With the guards as they are now."""
+        checks = program.guards.checks() if self._shortcut else ()
+        return self._shortcut and self._shortcut._replace(guards=tuple(map(guard_for, checks)))
+
+    def was_used_natively(self) -> bool:
+        """Since this was last asked."""
+        if self._shortcut is None or not self._shortcut.was_used[0]:
+            return False
+        self._shortcut.was_used[0] = False
+        return True
 
     def publish(self) -> None:
         """Before a later position continues the last call."""
@@ -90,11 +119,9 @@ class Caller:
             return None
         (program,) = self._steps
         arguments, results = [feed.array for feed in self.inputs], [output.array for output in self.outputs]
-        direct = DirectRun(program, arguments, results)
-        if direct.state and not any(map(is_large, results)):
-            # Nobody need wait for a long step of training.
-            return None if self._is_long and not self._gives_numpy else direct
-        if not any(map(is_large, self.arrays)):
-            return direct
+        has_large_results = any(array.device_bytes >= LARGE_RESULT_BYTES for array in results)
+        if self._is_long and state_of(program, results) and not (has_large_results or self._gives_numpy):
+            return None  # nobody need wait for a long step of training
         later = (value for group in executable.groups if group.scope.position for value in group.inputs)
-        return InPlaceRun(program, arguments, results, kept={*map(executable.placement.array, later)})
+        kept = map(executable.placement.array, later) if INSPECTOR.get() is None else self.arrays
+        return DirectRun(program, arguments, results, {*kept})

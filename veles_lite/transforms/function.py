@@ -17,6 +17,7 @@ from veles_lite.array import TRACE, Array
 from veles_lite.compiler.memory import Arena
 from veles_lite.compiler.options import Options
 from veles_lite.compiler.precision import Precision, TrainingPrecision, default_float, require_precision
+from veles_lite.devices.cpu.calls import Shortcut
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError
 from veles_lite.kernels.program import Program
@@ -25,6 +26,7 @@ from veles_lite.selection import shared_device, with_fallback
 from veles_lite.transforms.arguments import Input, Output, flatten, has_doubles, is_run_time
 from veles_lite.transforms.cache import Cache, Compiled
 from veles_lite.transforms.calls import Caller
+from veles_lite.transforms.results import Result
 from veles_lite.transforms.tracing import Reader, Trace, current_trace, key_drawer
 from veles_lite.trees import leaves_of, map_leaves
 
@@ -34,6 +36,8 @@ _DRAWS = WeakKeyDictionary[object, Array]()
 
 class Function:
     """What `jit` gives. Threads take turns at it."""
+
+    _shortcuts: tuple[Shortcut, ...] = ()
 
     def __init__(
         self,
@@ -59,10 +63,13 @@ class Function:
         self._modes = WeakKeyDictionary[object, bool]()
         self._seed, self.draws, self._shares_memory = seed, Array.zeros([1], np.int32), shares_memory and fuse
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def _call(self, *arguments: Any, **keywords: Any) -> Any:
         if TRACE.get() is not None:
             return self._inline(arguments, keywords)
         return self.call(arguments, keywords)
+
+    __call__ = _call
+    """From the first shortcut on, this is devices/cpu/calls.c. It leaves to `_call` what no shortcut serves."""
 
     def call(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Outside any trace."""
@@ -90,7 +97,7 @@ class Function:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy compiles anew."""
-        return vars(self) | {"programs": Cache[Caller](self.name), "_modes": {**self._modes}}
+        return vars(self) | {"programs": Cache[Caller](self.name), "_modes": {**self._modes}, "_shortcuts": ()}
 
     def __repr__(self) -> str:
         return f"<jit of {self.name}>"
@@ -119,10 +126,22 @@ class Function:
             program.executable.bind([[0]], Arena() if self._shares_memory else None)
             program.recorded.prepare(program)
             self.programs.keep(program)
+            self._update_shortcuts(program, *given)
             self.device = device
 
+        for program in reversed([*self.programs]):
+            if program.recorded.was_used_natively():
+                self.programs.note_use(program)
         with_fallback(shared_device(self.device), compile_on)
         return next(iter(self.programs))
+
+    def _update_shortcuts(self, new: Compiled[Caller], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        """A trace may have changed what the other programs' guards expect."""
+        native = None if keywords else new.recorded.open_shortcut(arguments)
+        if native and inspect.isfunction(Function.__call__):
+            Function.__call__ = native.call_operator_for(Function)  # type: ignore[method-assign]
+            Result.__array__ = native.array_method_for(Result)  # type: ignore[method-assign]
+        self._shortcuts = tuple(filter(None, (program.recorded.shortcut(program) for program in self.programs)))
 
     def _record(self, leaves: list[Any], given: Any, trace: Trace) -> Caller:
         trace.guards.follow(self.function)

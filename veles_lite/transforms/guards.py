@@ -172,6 +172,12 @@ class Guards:
         assumptions = self._assumptions
         return not assumptions.readers or all(map(_same, map(call, assumptions.readers), assumptions.expected))
 
+    def checks(self) -> list[Check]:
+        """If they all pass, in their order, the guards hold."""
+        if self._is_spent or self._assumptions.readers:
+            return [Check(self.hold, "is", expected=True)]
+        return self._quick_checks()
+
     def changed_places(self) -> Iterator[tuple[Place, object, object]]:
         """Each with its old and its new value. There are none to tell if a list has another length."""
         if self._summaries.now() == self._summaries.expected:
@@ -212,11 +218,13 @@ class Guards:
                     if (new := self._places.readers[index]()) is not old and old is self._places.expected[index]:
                         self._places.expected[index], self._all_checks = new, None
 
+    def _quick_checks(self) -> list[Check]:
+        return [*self._layouts.by("=="), *self._summaries.by("=="), *self._places.by("is")]
+
     def _are_untouched(self) -> bool:
         """The quick test that usually settles `hold`."""
         if (test := self._all_checks) is None:
-            checks = [*self._layouts.by("=="), *self._summaries.by("=="), *self._places.by("is")]
-            test = self._all_checks = conjunction(checks)
+            test = self._all_checks = conjunction(self._quick_checks())
         try:
             return test()
         except AttributeError:

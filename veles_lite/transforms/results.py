@@ -3,21 +3,76 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from veles_lite.array import TRACE, Array, Values
 
+if TYPE_CHECKING:
+    from veles_lite.devices.device import Buffer, KernelDevice
+
+
+class _FromValues:
+    """A part of a result's layout, until that is assigned."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, result: Result | None, owner: type) -> Any:
+        if (values := getattr(result, "_values", None)) is None:
+            return getattr(Array, self._name)
+        return {"_shape": values.shape, "dtype": values.dtype, "layout": (values.shape, values.dtype)}[self._name]
+
 
 class Result(Array):
     """Unlike other Arrays, which are told apart by identity, it also compares, tests and prints by its values."""
 
-    __slots__ = ("_plain",)
+    __slots__ = ("_plain", "_values")
+    _values: Values
+    """Those that it was made with, until anything changes. They stand for four attributes, which are slow to set."""
     __hash__ = Array.__hash__
     _is_state = False
     """Whether a function or a unit reads it live. Its memory is then shared no more freely than any Array's."""
+
+    _shape, dtype, layout = _FromValues(), _FromValues(), _FromValues()
+
+    @classmethod
+    def holding(cls, values: Values) -> Result:
+        """With these contiguous values, without a copy or a check. Nothing may change them afterwards."""
+        values.setflags(False)  # type: ignore[call-arg]  # by keyword it takes twice as long
+        result = cls.__new__(cls)
+        result._values = values  # noqa: SLF001
+        return result
+
+    @property
+    def _host(self) -> Values | None:
+        values = getattr(self, "_values", None)
+        return vars(self).get("_host") if values is None else values
+
+    @_host.setter
+    def _host(self, values: Values | None) -> None:
+        self._settle()
+        vars(self)["_host"] = values
+
+    def _settle(self) -> None:
+        """Get the attributes that any Array has, in place of `_values`."""
+        if (values := getattr(self, "_values", None)) is not None:
+            layout = values.shape, values.dtype
+            for name, value in ("_shape", values.shape), ("dtype", values.dtype), ("layout", layout), ("_host", values):
+                vars(self).setdefault(name, value)
+            with suppress(AttributeError):  # another thread was quicker
+                del self._values
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._settle()
+        return super().__getstate__()
+
+    def reserve(self, device: KernelDevice) -> Buffer:
+        self._settle()
+        return super().reserve(device)
 
     def __eq__(self, other: object) -> Any:
         return self.as_operand() == (other.as_operand() if isinstance(other, Array) else other)
@@ -25,11 +80,14 @@ class Result(Array):
     def __ne__(self, other: object) -> Any:
         return ~(self == other)
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
+    def _to_numpy(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
         """Its values are its own, so numpy gets them read-only, without a copy."""
         if dtype is None and not copy and TRACE.get() is None and not self._is_state:
             return self._host if self._host is not None and not self.fresh_on else self._only_on_the_host()
         return np.array(self.as_operand(), dtype, copy=copy or None)
+
+    __array__ = _to_numpy
+    """From a function's first shortcut on, this is devices/cpu/calls.c, which gives the `_values` if it has any."""
 
     def lend(self) -> Values:
         if self._is_state or self._lent_buffers:

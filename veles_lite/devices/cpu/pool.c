@@ -185,6 +185,15 @@ EXPORT void run_alone(const Launch* launches, int count, int times) {
   swap_float_mode(mode);
 }
 
+// As `run_alone`, for launches that are never shared. Reading the clock takes as long as a tiny one.
+static void run_untimed(const Launch* launches, int count) {
+  WorkItem item;
+  set_work_item(&item);
+  const FloatMode mode = swap_float_mode(IEEE_MODE);
+  for (int place = 0; place < count; place++) run_whole(launches + place);
+  swap_float_mode(mode);
+}
+
 // See Crew in routine.py. A move says which entry of a table follows the pieces of a batch, from where, and how fast.
 typedef struct { int64 place, start, stride; } Move;
 typedef struct { const Launch* launches; int64* table; } Member;
@@ -213,3 +222,4 @@ EXPORT int serve(int thread) {
 }
 
 #include "script.c"
+#include "calls.c"

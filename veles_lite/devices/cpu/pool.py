@@ -59,7 +59,7 @@ class Pool:
     """
 
     def __init__(self, library: ctypes.CDLL) -> None:
-        self.lock, self._library = Lock(), library
+        self.lock, self.library = Lock(), library
         library.start()
         # These two keep the GIL, so that no worker falls asleep between a push and the waking.
         self._unfinished = ctypes.PYFUNCTYPE(ctypes.c_int)(("unfinished", library))
@@ -90,7 +90,7 @@ class Pool:
         self.synchronize()
         packed, self._threads = b"".join(launches), threads
         if self._suit_one_thread(packed, len(launches), times):
-            self._library.run_alone(packed, len(launches), times)
+            self.library.run_alone(packed, len(launches), times)
             return
         if packed not in (sharings := launches[-1].sharings):
             sharings[packed] = Sharing(1e-9 * sum(launch.time.value for launch in launches))
@@ -98,7 +98,7 @@ class Pool:
             (alone, part), start = sharings[packed].next_part(times), perf_counter()
             times -= part
             if alone:
-                self._library.run_alone(packed, len(launches), part)
+                self.library.run_alone(packed, len(launches), part)
             else:
                 most = _LONGEST_BATCH // len(launches)
                 for done in range(0, part, most):
@@ -131,7 +131,7 @@ class Pool:
         self.synchronize()
         self._threads, script.next.value = threads, 0
         try:
-            while not self._library.run_script(script.address, ctypes.byref(script.next), threads):
+            while not self.library.run_script(script.address, ctypes.byref(script.next), threads):
                 self._wake()
                 if self._started < threads and self._unfinished():
                     self._start_workers()
@@ -147,7 +147,7 @@ class Pool:
         # Python handles a signal only after a call, so an interrupt can't come between these and lose launches.
         if self._suit_one_thread(packed, count, times):
             self._held = still_held
-            self._library.run_alone(packed, count, times)
+            self.library.run_alone(packed, count, times)
             return
         self._pushed += count * times
         self._in_flight += [(self._pushed, batch)]
@@ -160,7 +160,7 @@ class Pool:
     def _help(self, leave: int) -> None:
         """It returns to Python every so often, where signals are handled."""
         while self._in_flight:
-            unfinished = self._library.help(leave)
+            unfinished = self.library.help(leave)
             while self._in_flight and self._in_flight[0][0] <= self._pushed - unfinished:
                 self._in_flight.popleft()
             if unfinished <= leave:
@@ -186,7 +186,7 @@ class Pool:
     def _serve(self, thread: int) -> None:
         alarm: SimpleQueue[None] = SimpleQueue()
         while True:
-            ran_dry = self._library.serve(thread)
+            ran_dry = self.library.serve(thread)
             self._asleep[thread] = alarm
             if ran_dry:
                 self._wake()

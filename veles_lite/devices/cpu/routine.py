@@ -30,6 +30,8 @@ class Routine:
         self._pool, self._threads = device.pool, device.target.cores
         self._table = np.zeros(sum(len(step.slots) + len(step.sizes) for step in steps), np.int64)
         self._memory: dict[int, Values] = {}
+        self.borrowed: list[object] = []
+        """Other memory that the table points to. The launches keep it alive."""
         places: dict[int | None, list[int]] = {}
         size_places: list[int] = []
         launches, start = [], 0
@@ -40,7 +42,7 @@ class Routine:
                 places.setdefault(slot, []).append(place)
             size_places += range(middle, end)
             self._table[middle:end] = step.sizes
-            arguments, owners = self._table[start:end], (step.kernel, self._memory)
+            arguments, owners = self._table[start:end], (step.kernel, self._memory, self.borrowed)
             launches.append(BoundLaunch.of(entry_of(step.kernel), arguments, step.groups, self._threads, owners))
             start = end
         self._places = {slot: np.array(own) for slot, own in places.items()}
@@ -66,10 +68,19 @@ class Routine:
         """In the table."""
         return self._places[slot].tolist() if slot in self._places else []
 
+    def cells_of(self, slot: int) -> Values:
+        """The addresses of those places."""
+        return self._table.ctypes.data + 8 * np.array(self.places_of(slot), np.int64)
+
+    @property
+    def packed(self) -> Values:
+        """The launches, as bytes."""
+        return np.frombuffer(self._packed, np.uint8)
+
     @property
     def addresses(self) -> tuple[int, int]:
         """Of the launches and of the table."""
-        return np.frombuffer(self._packed, np.uint8).ctypes.data, self._table.ctypes.data
+        return self.packed.ctypes.data, self._table.ctypes.data
 
     def __len__(self) -> int:
         return len(self._launches)

@@ -98,7 +98,7 @@ class Toolchain:
             return self._link(folder, [f"{place}.o" for place in range(len(sources))])
 
     def pool_text(self) -> str:
-        return re.sub('#include "(.+)"', lambda found: _own_file(found[1]), _own_file("pool.c"))
+        return _with_includes("pool.c")
 
     def build(self, text: str) -> bytes:
         """A library from C."""
@@ -187,6 +187,10 @@ def _workspace() -> Iterator[Path]:
 @functools.cache
 def _own_file(name: str) -> str:
     return f'#line 1 "{name}"\n{(_HERE / name).read_text(encoding="utf-8")}'
+
+
+def _with_includes(name: str) -> str:
+    return re.sub('#include "(.+)"', lambda found: _with_includes(found[1]), _own_file(name))
 
 
 def _zig(*arguments: str, text: str = "", folder: Path | None = None) -> str:

@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from veles_lite import Array, DivergenceError, jit, ops
+from veles_lite import Array, jit, ops
+from veles_lite.errors import DivergenceError
 from veles_lite.transforms import cache
 
 X = np.arange(600, dtype=np.float32).reshape(20, 30)

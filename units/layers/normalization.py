@@ -6,7 +6,7 @@ from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
 from veles_lite.ops.elementwise import as_float
 from veles_lite.ops.graph import input_text
-from veles_lite.ops.normalization import batch_norm, local_response_norm
+from veles_lite.ops.normalization import batch_norm, group_norm, local_response_norm
 from veles_lite.ops.views import named
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.holdings import holdings_of
@@ -130,15 +130,7 @@ class GroupNorm(Normalization):
         weights, bias = self._scale_and_shift(x)
         if x.shape[-1] % self.groups:
             raise BadFormatError(f"the {x.shape[-1]} channels of its {input_text(x)} don't make {self.groups} groups.")
-
-        def group_means(values: Value) -> Value:
-            # Over the pixels first, which goes along whole rows of channels.
-            means = ops.mean(values, range(1, x.ndim - 1), keepdims=True)
-            means = ops.mean(means.reshape(*means.shape[:-1], self.groups, -1), axis=-1)
-            return ops.repeat(means, x.shape[-1] // self.groups, axis=-1)
-
-        deviations = x - group_means(x)
-        return deviations * (weights / ops.sqrt(group_means(deviations**2) + self.epsilon)) + bias
+        return group_norm(x, self.groups, weights, bias, self.epsilon)
 
 
 class RMSNorm(Layer):

@@ -12,7 +12,7 @@ import numpy as np
 from veles_lite import limits
 from veles_lite.array import Values
 from veles_lite.ops import reductions
-from veles_lite.ops.assembly import concatenate, pad
+from veles_lite.ops.assembly import concatenate, pad, repeat
 from veles_lite.ops.collectives import AllReduce, all_reduced_moments, all_reduced_sums
 from veles_lite.ops.elementwise import as_float, astype, maximum, promote, sqrt, where
 from veles_lite.ops.graph import FLOAT, Gradients, Node, Operand, Operation, Value, emit
@@ -158,6 +158,19 @@ def local_response_norm(x: Value, size: int, alpha: float, beta: float, k: float
     refuse_padded(x.shape[-1], "normalize")
     limits.require_values(x.padded_size // x.shape[-1] * size, "a padded input")
     return Node(LocalResponse(size, alpha, beta, k), [x], [x.type, x.type]).outputs[0]
+
+
+def group_norm(x: Value, groups: int, weights: Operand, bias: Operand, epsilon: float) -> Value:
+    """Each sample, standardized in so many groups of neighbouring channels."""
+
+    def group_means(values: Value) -> Value:
+        # Over the pixels first, which goes along whole rows of channels.
+        means = reductions.mean(values, range(1, x.ndim - 1), keepdims=True)
+        means = reductions.mean(means.reshape(*means.shape[:-1], groups, -1), axis=-1)
+        return repeat(means, x.shape[-1] // groups, axis=-1)
+
+    deviations = x - group_means(x)
+    return deviations * (weights / sqrt(group_means(deviations**2) + epsilon)) + bias
 
 
 def batch_norm(

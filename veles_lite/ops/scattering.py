@@ -18,10 +18,12 @@ from veles_lite.ops.gathering import (
     as_int32,
     scatter_add,
     scatter_operands,
+    take,
     without_padding,
 )
-from veles_lite.ops.graph import Gradients, Node, Operand, Value, emit
+from veles_lite.ops.graph import INT, Gradients, Node, Operand, Value, emit
 from veles_lite.ops.leaves import as_value
+from veles_lite.ops.pooling import Owners
 from veles_lite.ops.reductions import Kind, neutral, sum_type
 from veles_lite.ops.sizes import axis_of
 from veles_lite.ops.symbolic import extents
@@ -68,6 +70,12 @@ def _scatter_extreme(kind: Kind, x: Operand, indices: Operand, values: Operand, 
     entries = without_padding(entries, chosen, axis, along, neutral(kind, entries.dtype))
     found = emit(ScatterExtreme(axis, along, extents(table.shape), kind), [entries, chosen], *table.type)
     return cast((maximum if kind == "max" else minimum)(table, found), x.dtype)
+
+
+def overwritten(table: Value, rows: Value, values: Value) -> Value:
+    """The table, with a row of `values` in each of these rows. Where they collide, the last wins."""
+    owners = emit(Owners((len(table),)), [as_int32(rows)], (len(table),), INT)
+    return where(owners[:, None] < 0, table, take(values, maximum(owners, 0), 0))
 
 
 def bincount(x: Operand, weights: Operand | None = None, *, length: int) -> Value:

@@ -14,31 +14,37 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import fx
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
-from torch._subclasses import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from veles_lite.errors import VelesError
+from veles_lite.torch.operators.requirements import requirements
 from veles_lite.torch.operators.table import UnsupportedError, has_operator
 from veles_lite.torch.replay import Graph, Ref, Step, replay_step
 from veles_lite.torch.trials import placeholder, trial
 
-_TYPE_NAMES = "bool uint8 int8 int16 int32 int64 float32 float64"
+_TYPE_NAMES = "bool uint8 int8 int16 int32 int64 float32 float64 complex64 complex128"
 NUMPY_TYPES = {getattr(torch, name): np.dtype(name) for name in _TYPE_NAMES.split()}
 """The types that the table computes in. A node with any other is refused."""
 
 # These say where a result lies, or repeat its type, which each step holds anyway.
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "copy", "requires_grad"}
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
+_BODIES: dict[str, Graph] = {}
+"""Decompositions that were traced before. A network's layers repeat, and each node is looked at more than once."""
+_MOST_BODIES = 4096
 
 
 def refusal(node: fx.Node) -> str | None:
@@ -74,7 +80,7 @@ def _constant(tensor: object) -> Any:
         raise UnsupportedError(f"a constant {type(tensor).__name__}")
     assert isinstance(tensor, torch.Tensor)
     _type_names(tensor)
-    with torch._subclasses.fake_tensor.unset_fake_temporarily():  # noqa: SLF001
+    with unset_fake_temporarily():
         return tensor.numpy(force=True).copy()
 
 
@@ -89,6 +95,10 @@ def _step(node: fx.Node, outer: Sequence[OpOverload]) -> Step:
             raise UnsupportedError("with a size that depends on values")
         if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:  # noqa: SLF001
             raise UnsupportedError("in place")
+        if "as_strided" in name and not (examples[0].is_contiguous() and examples[0].storage_offset() == 0):
+            raise UnsupportedError("on a view")
+        if isinstance(result := _example(node), torch.Tensor) and _is_static([result]) and not result.numel():
+            return Step(node.name, "empty.memory_format", [[*result.shape]], {}, _type_names(result))
         try:
             return _from_the_table(node, name)
         except UnsupportedError:
@@ -161,7 +171,7 @@ def _from_the_table(node: fx.Node, name: str) -> Step:
     step = Step(node.name, name, _plain(args), keywords, _type_names(_example(node)))
     sources = {source.name: _example(source) for source in node.all_input_nodes}
     try:
-        with trial():
+        with trial(), requirements():
             result = replay_step(step, lambda ref: pytree.tree_map(_stand_in, sources[ref.name]))
     except UnsupportedError:
         raise
@@ -198,21 +208,45 @@ def _decomposition(target: Any) -> Callable[..., Any] | None:
 def _decomposed(node: fx.Node, name: str, decomposition: Callable[..., Any], outer: Sequence[OpOverload]) -> Step:
     assert isinstance(node.target, OpOverload)
     sources = node.all_input_nodes
+    examples = [*map(_example, sources)]
+    if not all(isinstance(y, torch.Tensor) for y in pytree.tree_leaves(_example(node))):
+        raise UnsupportedError("")  # what it tells of a tensor may go by its strides
 
     def parts(*inputs: Any) -> Any:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), dict(zip(sources, inputs, strict=True)).__getitem__)
         return decomposition(*args, **kwargs)
 
-    examples = [*map(_example, sources)]
-    try:
-        with detect_fake_mode(examples) or FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-            fresh = [torch.empty(x.shape, dtype=x.dtype) if isinstance(x, torch.Tensor) else x for x in examples]
-            module = make_fx(torch.func.functionalize(parts))(*fresh)
-    except Exception as error:  # PyTorch has no one type for what it can't trace
-        raise UnsupportedError(f"({str(error).partition(chr(10))[0][:100]})") from None
-    module.graph.eliminate_dead_code()
-    try:
-        body = _graph(module, [*outer, node.target])
-    except UnsupportedError as error:
-        raise UnsupportedError(f"through {error}") from None
+    numbered = fx.node.map_arg((node.args, node.kwargs), lambda source: Ref(str(sources.index(source))))
+    key = repr((name, numbered, _shapes(examples), _type_names(examples), torch.get_default_dtype()))
+    body = _BODIES.get(key) if _is_static(examples) else None
+    if body is None:
+        module = _traced(parts, examples)
+        results = fx.node.map_arg(module.graph.output_node().args[0], _example)
+        if any(kind(results) != kind(_example(node)) for kind in (_shapes, _type_names)):
+            raise UnsupportedError("with these shapes")
+        try:
+            body = _graph(module, [*outer, node.target])
+        except UnsupportedError as error:
+            raise UnsupportedError(f"through {error}") from None
+        if _is_static(examples) and not body.constants and len(_BODIES) < _MOST_BODIES:
+            _BODIES[key] = body
     return Step(node.name, name, _plain(sources), {}, _type_names(_example(node)), body)
+
+
+def _is_static(examples: Sequence[Any]) -> bool:
+    return all(isinstance(x, torch.Tensor) and all(type(size) is int for size in x.shape) for x in examples)
+
+
+def _traced(function: Callable[..., Any], examples: Sequence[Any]) -> fx.GraphModule:
+    """A decomposition that asks about a symbolic size would hold only for some sizes, so it fails."""
+    mode = detect_fake_mode(examples) or FakeTensorMode(allow_non_fake_inputs=True)
+    for_all_sizes = nullcontext() if mode.shape_env is None else mode.shape_env.error_on_new_guards()
+    try:
+        with mode, for_all_sizes, enable_python_dispatcher(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            fresh = [torch.empty(x.shape, dtype=x.dtype) if isinstance(x, torch.Tensor) else x for x in examples]
+            module: fx.GraphModule = make_fx(torch.func.functionalize(function))(*fresh)
+    except Exception as error:  # PyTorch has no one type for what it can't trace
+        reason = str(error).strip().partition("\n")[0]
+        raise UnsupportedError(f"({reason[:100]})") from None
+    module.graph.eliminate_dead_code()
+    return module

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from veles_lite import ops
-from veles_lite.onnx.running.tensors import Tensor, reshaped, transposed
+from veles_lite.onnx.running.tensors import Tensor, reshaped
 from veles_lite.ops.attending import LARGEST_HEAD
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import BOOL, Value
 from veles_lite.ops.leaves import number_of
 from veles_lite.ops.normalization import LayerNorm
+from veles_lite.ops.pending import transposed
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose

@@ -1,12 +1,12 @@
 """What a node takes and gives.
 
 A tensor is known, as a numpy array, if it follows from constants and shapes. Otherwise it is a traced value.
-A transpose stays pending on top of that value: operators work beneath it, so convolutions keep their channels last.
+A transpose stays pending on top of that value (ops/pending.py).
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -18,8 +18,6 @@ from veles_lite.onnx.refusals import RefusalError
 from veles_lite.ops.dtypes import traced_type
 from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import constant, scalar
-from veles_lite.ops.sizes import axes_of
-from veles_lite.ops.views import Transpose, with_shape
 
 Tensor: TypeAlias = Any
 """A `Value` or a numpy array. Both have the same methods, and `namespace` gives their functions."""
@@ -94,47 +92,9 @@ def without_repeats(values: Values) -> Values:
     return small
 
 
-def transposed(x: Tensor, order: Sequence[int]) -> Tensor:
-    """It cancels a pending transpose."""
-    order = axes_of([*order], x.ndim)
-    if is_constant(x):
-        return x.transpose(order)
-    if isinstance(x.node.op, Transpose) and len(order) == x.ndim:
-        order, x = tuple(x.node.op.axes[axis] for axis in order), x.node.inputs[0]
-    return ops.transpose(x, order)
-
-
 def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
     shape = tuple(map(int, shape))
     return x if x.shape == shape else x.reshape(shape)
-
-
-def memory_order(*tensors: Tensor) -> list[int]:
-    """The order of axes that undoes the pending transpose of the largest."""
-    rank = max(x.ndim for x in tensors)
-    largest = max(tensors, key=lambda x: (not is_constant(x) and x.ndim == rank, x.size))
-    if is_constant(largest) or largest.ndim < rank or not isinstance(largest.node.op, Transpose):
-        return [*range(rank)]
-    return [*map(int, np.argsort(largest.node.op.axes))]
-
-
-def under_transpose(function: Callable[..., Tensor], tensors: Sequence[Tensor], axes: Sequence[int] = ()) -> Tensor:
-    """Applies a function that keeps the rank beneath a pending transpose. After the tensors, it gets these axes."""
-    order = memory_order(*tensors)
-    places = [order.index(axis) for axis in axes_of([*axes], len(order))]
-    if order == sorted(order):
-        return function(*tensors, *places)
-    return transposed(function(*(_laid_out(x, order) for x in tensors), *places), np.argsort(order).tolist())
-
-
-def _laid_out(x: Tensor, order: Sequence[int]) -> Tensor:
-    if x.size == 1 and x.ndim < len(order):
-        return x
-    x = transposed(x[(None,) * (len(order) - x.ndim)] if x.ndim < len(order) else x, order)
-    if is_constant(x) or not isinstance(x.node.op, Transpose):
-        return x
-    # A vector of channels only changes its shape, which lets the compiler fold it into a convolution.
-    return with_shape(x.node.inputs[0], x.shape) if x.size == max(x.shape) else x
 
 
 def along(axis: int, cut: Any) -> tuple[Any, ...]:

@@ -10,7 +10,8 @@ from veles_lite.array import Values
 from veles_lite.onnx.file import File, Graph, Node
 from veles_lite.onnx.gates import CELLS
 from veles_lite.onnx.running.support import SHAPE_OPS, unsupported_features
-from veles_lite.onnx.running.tensors import Tensor, transposed
+from veles_lite.onnx.running.tensors import Tensor
+from veles_lite.ops.pending import transposed
 
 # For each operator, the first of its inputs that are floats, but settings or statistics and not weights.
 _SETTINGS = {"Resize": 1, "Upsample": 1, "Range": 0, "OneHot": 1, "Clip": 1, "Pad": 1, "Dropout": 1, "Pow": 1}

@@ -2,12 +2,20 @@
 
 from veles_lite.torch.operators import (  # noqa: F401
     activations,
+    algebra,
     creation,
     elementwise,
+    fourier,
+    indexing,
+    losses,
     normalization,
     products,
     random,
+    recurrent,
     reductions,
+    resampling,
     shapes,
+    sizes,
+    sorting,
     windows,
 )

@@ -4,6 +4,8 @@ A function takes the arguments of ATen's schema: by position all that may be pos
 where they differ from their defaults. So a keyword that it lacks makes the node unsupported. What only places a result
 (`dtype`, `device`, `memory_format` and the like) is left out. Instead, a function with the keyword `dtype` gets the
 type of its first result. Results are converted to PyTorch's types afterwards.
+
+To add an operator, write its function in the file of its family. One whose decomposition is right and fast needs none.
 """
 
 from __future__ import annotations
@@ -15,8 +17,8 @@ from typing import Any, TypeVar
 
 from veles_lite import ops
 from veles_lite.errors import BadFormatError
-from veles_lite.onnx.running.tensors import under_transpose
 from veles_lite.ops.graph import DType, Value
+from veles_lite.ops.pending import under_transpose
 
 Compute = Callable[..., Any]
 Function = TypeVar("Function", bound=Compute)

@@ -6,8 +6,9 @@ from veles_lite import ops
 from veles_lite.onnx.running import patterns
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.operators.shapes import concatenated
-from veles_lite.onnx.running.tensors import Tensor, reshaped, transposed
+from veles_lite.onnx.running.tensors import Tensor, reshaped
 from veles_lite.ops.graph import BOOL, Value
+from veles_lite.ops.pending import transposed
 
 
 @computes("Attention", qk_matmul_output_mode=[0, 1, 2, 3], softmax_precision=[1, 11])

@@ -12,18 +12,10 @@ from veles_lite.onnx.file import dtype_of
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running import patterns
 from veles_lite.onnx.running.calls import Call, computes
-from veles_lite.onnx.running.tensors import (
-    TYPES,
-    Labels,
-    Tensor,
-    compact,
-    is_constant,
-    namespace,
-    type_name,
-    under_transpose,
-)
+from veles_lite.onnx.running.tensors import TYPES, Labels, Tensor, compact, is_constant, namespace, type_name
 from veles_lite.ops.elementwise import fmod
 from veles_lite.ops.graph import Value
+from veles_lite.ops.pending import under_transpose
 from veles_lite.units.layers.activations import gelu, gelu_tanh
 
 

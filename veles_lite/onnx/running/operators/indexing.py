@@ -18,9 +18,8 @@ from veles_lite.onnx.running.tensors import (
     spread,
     without_repeats,
 )
-from veles_lite.ops.gathering import as_int32
-from veles_lite.ops.graph import INT, Value, emit
-from veles_lite.ops.pooling import Owners
+from veles_lite.ops.graph import INT, Value
+from veles_lite.ops.scattering import overwritten
 from veles_lite.ops.sizes import axis_of
 
 _SCATTERS = {"add": ops.scatter_add, "max": ops.scatter_max, "min": ops.scatter_min}
@@ -110,8 +109,7 @@ def scattered(call: Call, x: Tensor, rows: Tensor, updates: Tensor, inner: int, 
     table, places = call.walk.as_traced(x).reshape(-1, inner), call.walk.as_traced(rows).reshape(-1)
     values = call.walk.as_traced(updates).reshape(places.size, inner)
     if reduction in (None, "none"):
-        owners = emit(Owners((len(table),)), [as_int32(places)], (len(table),), INT)
-        y = ops.where(owners[:, None] < 0, table, ops.take(values, ops.maximum(owners, 0), 0))
+        y = overwritten(table, places, values)
     elif reduction in _SCATTERS:
         y = _SCATTERS[reduction](table, places[:, None], values, 0)
     elif reduction == "mean":

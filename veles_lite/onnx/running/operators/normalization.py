@@ -8,8 +8,9 @@ from veles_lite import ops
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running import patterns
 from veles_lite.onnx.running.calls import Call, computes
-from veles_lite.onnx.running.tensors import Tensor, along, reshaped, spread, under_transpose
+from veles_lite.onnx.running.tensors import Tensor, along, reshaped, spread
 from veles_lite.ops.graph import Value
+from veles_lite.ops.pending import under_transpose
 
 
 @computes("Softmax LogSoftmax Hardmax")

@@ -10,8 +10,9 @@ from veles_lite.errors import shape_text
 from veles_lite.onnx.gates import CELLS, REVERSED
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running.calls import Call, computes
-from veles_lite.onnx.running.tensors import Tensor, is_constant, transposed
+from veles_lite.onnx.running.tensors import Tensor, is_constant
 from veles_lite.ops.graph import Value
+from veles_lite.ops.pending import transposed
 from veles_lite.ops.recurrence import Recur, recur
 
 Activation = Callable[[Value], Value]

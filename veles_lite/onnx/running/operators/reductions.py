@@ -8,8 +8,9 @@ import numpy as np
 
 from veles_lite import ops
 from veles_lite.onnx.running.calls import Call, computes
-from veles_lite.onnx.running.tensors import Tensor, along, namespace, reshaped, under_transpose
+from veles_lite.onnx.running.tensors import Tensor, along, namespace, reshaped
 from veles_lite.ops.graph import Value
+from veles_lite.ops.pending import under_transpose
 from veles_lite.ops.sizes import axes_of, axis_of
 
 

@@ -7,10 +7,10 @@ from veles_lite import ops
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.resizing import resize_taps
 from veles_lite.onnx.running.calls import Call, computes
-from veles_lite.onnx.running.operators.windows import channels_first, channels_last
-from veles_lite.onnx.running.tensors import Tensor, reshaped, under_transpose
+from veles_lite.onnx.running.tensors import Tensor, reshaped
 from veles_lite.ops.elementwise import as_float
 from veles_lite.ops.graph import INT, Value
+from veles_lite.ops.pending import channels_first, channels_last, under_transpose
 from veles_lite.ops.resampling import Taps, cubic_far, cubic_near, resample
 
 Tap = tuple[Value, Value | float]

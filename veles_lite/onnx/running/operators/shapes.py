@@ -14,17 +14,9 @@ from veles_lite.onnx.refusals import LONGEST_TABLE, RefusalError, require_room
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.counting import at_each_turn
 from veles_lite.onnx.running.operators.elementwise import elementwise
-from veles_lite.onnx.running.tensors import (
-    Labels,
-    Tensor,
-    along,
-    is_constant,
-    namespace,
-    reshaped,
-    transposed,
-    under_transpose,
-)
+from veles_lite.onnx.running.tensors import Labels, Tensor, along, is_constant, namespace, reshaped
 from veles_lite.ops.graph import Value
+from veles_lite.ops.pending import transposed, under_transpose
 from veles_lite.ops.sizes import axis_of
 
 _LITERALS = {"float": np.float32, "int": np.int64, "string": object}

@@ -9,7 +9,7 @@ import numpy as np
 from veles_lite import ops
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.operators.indexing import scattered
-from veles_lite.onnx.running.tensors import Tensor, transposed
+from veles_lite.onnx.running.tensors import Tensor
 from veles_lite.onnx.windows import (
     AUTO_PADS,
     UNCHANGED,
@@ -20,6 +20,7 @@ from veles_lite.onnx.windows import (
 )
 from veles_lite.ops.elementwise import as_float
 from veles_lite.ops.graph import Value
+from veles_lite.ops.pending import channels_first, channels_last, transposed
 
 
 @computes("Conv ConvTranspose", auto_pad=AUTO_PADS)
@@ -109,12 +110,3 @@ def _window(sides: Sequence[WindowAxis]) -> dict[str, Any]:
     """A pool's settings. A sequence is an image of one row."""
     both = sides if len(sides) > 1 else [UNCHANGED, *sides]
     return _settings(both) | {"kernel": tuple(side.kernel for side in both)}
-
-
-def channels_last(x: Value) -> Value:
-    y: Value = transposed(x, [0, *range(2, x.ndim), 1])
-    return y
-
-
-def channels_first(y: Value) -> Tensor:
-    return transposed(y, [0, y.ndim - 1, *range(1, y.ndim - 1)])

@@ -49,6 +49,7 @@ TRACE: ContextVar[Tracing | None] = ContextVar("trace", default=None)
 def as_numbers(values: ArrayLike, what: str, *, complex_too: bool = False) -> Values:
     if not hasattr(values, "__array__") and hasattr(values, "__dlpack__"):
         values = np.from_dlpack(values)  # type: ignore[arg-type]
+    refuse_masked(values, what)
     try:
         array = np.asarray(values)
     except ValueError:
@@ -59,6 +60,12 @@ def as_numbers(values: ArrayLike, what: str, *, complex_too: bool = False) -> Va
         real = "real " if array.dtype.kind == "c" else ""
         raise BadFormatError(f"{what} must hold {real}numbers, not {array.dtype.name}.")
     return array
+
+
+def refuse_masked(values: object, what: str) -> None:
+    """numpy drops a masked array's mask without a word."""
+    if isinstance(values, np.ndarray) and hasattr(values, "filled") and np.ma.is_masked(values):
+        raise BadFormatError(f"{what} has masked entries, which would count as data. Replace them with its filled().")
 
 
 def _device_type(dtype: np.dtype[Any]) -> np.dtype[Any]:

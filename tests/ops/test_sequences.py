@@ -342,3 +342,10 @@ def test_one_input_is_cut_to_the_lengths_of_another():
     cut = jit(lambda x, y: x[:, : y.shape[1]], device="numpy")(WIDE, WIDE[::-1])
     assert cut.lengths.tolist() == [4, 3, 3, 4]
     assert_close(cut[1], WIDE[1][:3])
+
+
+@pytest.mark.parametrize("shift", [-7, 7, 2**32])
+def test_computed_lengths_that_are_out_of_range_raise(device, shift):
+    mean = jit(lambda x, n: ops.with_lengths(x, n + shift).mean(1), device=device)
+    with pytest.raises(BadFormatError, match="with_lengths needs lengths from 0 to"):
+        mean(X.padded, X.lengths.astype(np.int64)).read()

@@ -40,7 +40,6 @@ def test_a_value_of_constants_is_a_number():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x[3:], "is empty"),
         (lambda x: x[3:].reshape(0, -1), "don't make"),
         (lambda x: x[3:].max(), "has no max"),
         (lambda x: x if x[0] > 0 else -x, "can't branch"),

@@ -67,3 +67,8 @@ def test_arrays_pass_on_a_gpu_without_the_host():
     with pytest.raises(BadFormatError, match="contiguous"):
         next_of(OnAGpu(result, strides=(8, 16)))
     assert not hasattr(Array(X), "__cuda_array_interface__")
+
+
+def test_tensors_that_dlpack_cannot_describe():
+    same, z = jit(lambda x: x + 0, device="numpy"), torch.tensor([1 + 2j])
+    assert [same(x).item() for x in (z.conj(), z.conj().imag, z.imag.bfloat16())] == [1 - 2j, -2, 2]

@@ -1,5 +1,8 @@
 """Types are honoured on every backend, and Python's numbers lose no digits on the way."""
 
+import itertools
+import operator
+
 import numpy as np
 import pytest
 
@@ -32,7 +35,7 @@ def test_weak_floats_leave_float32_as_it_is():
     function = jit(lambda x, y, rate: (x * rate + TABLE, y * rate, ops.asarray(rate, np.float64) * x), device="numpy")
     assert [y.dtype for y in function(X32, X64, np.float64(0.1))] == [np.float32, np.float64, np.float64]
     alone = jit(lambda i, rate: (i / 3, i * rate, i + X32, ops.zeros(2), ops.mean(i)), device="numpy")
-    assert {y.dtype for y in alone(np.arange(5), 0.1)} == {np.dtype(np.float32)}
+    assert {y.dtype for y in alone(np.arange(5, dtype=np.int32), 0.1)} == {np.dtype(np.float32)}
 
 
 def test_loops_branches_gradients_and_batching_keep_float64(device):
@@ -107,3 +110,89 @@ def test_a_carried_memory_stays_float64():
 def test_a_pad_keeps_all_digits_of_an_integer(device):
     padded = jit(lambda x: ops.pad(x, 1, constant_values=2**60 + 1), device=device)(np.array([7]))
     assert padded.tolist() == [2**60 + 1, 7, 2**60 + 1]
+
+
+def test_a_float64_scalar_is_not_narrowed():
+    scaled, pixels = jit(lambda x, gain: x * gain, device="numpy"), np.uint16([60001, 7])
+    assert scaled(pixels, 1.1).dtype == np.float32
+    assert_doubles(scaled(pixels, np.float64(1.1)), pixels * 1.1)
+    assert scaled(X32, np.float64(1.1)).dtype == np.float32
+
+
+def test_long_integers_become_float64(device):
+    times = 2**40 + np.arange(5)
+    seconds, mean, is_late, scaled = jit(lambda t, limit, x: (t / 1000, t.mean(), t > limit, t * x), device=device)(
+        times, 2.0**40 + 2.5, X32
+    )
+    assert_doubles(seconds, times / 1000)
+    assert_doubles(mean, times.mean())
+    assert is_late.read().tolist() == [False, False, False, True, True]
+    assert scaled.dtype == np.float32
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.uint64])
+def test_integers_are_compared_exactly_with_python_numbers(dtype):
+    x = np.array([0, 2, 3, 2**24, 2**24 + 1, -1]).astype(dtype)
+    numbers = -1, -0.5, 2.99999999, 3.0, 300, 2.0**24 + 1, 2**40, 1e30, -np.inf, np.nan
+    comparisons = operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne
+    pairs = [*itertools.product(comparisons, numbers)]
+    results = jit(lambda x: [(compare(x, n), compare(n, x)) for compare, n in pairs], device="numpy")(x)
+    for (compare, number), (ours, mirrored) in zip(pairs, results, strict=True):
+        assert ours.read().tolist() == [compare(entry, number) for entry in x.tolist()]
+        assert mirrored.read().tolist() == [compare(number, entry) for entry in x.tolist()]
+    assert np.array_equal(ops.less(2.5, ops.asarray(x, dtype)), x > 2.5)
+    assert np.array_equal(ops.clip(ops.asarray(x, dtype), -(2**40), 2**70), x)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda m: m.arange(3000) ** 3,
+        lambda m: m.arange(6) * 10**10 + 1,
+        lambda m: abs(m.arange(0, 200_000, 1000) - 100_000) ** 2,
+        lambda m: -m.arange(9)[:, None] * 10**5 * (m.arange(10**5)[::9999] // 2),
+    ],
+)
+def test_counting_does_not_wrap(device, formula):
+    assert np.array_equal(jit(lambda: formula(ops), device=device)(), formula(np))
+
+
+def test_counting_keeps_a_type_that_suffices_or_was_asked_for():
+    assert (ops.arange(1000) ** 3).dtype == (ops.arange(3000, dtype=np.int32)[1:] ** 3).dtype == np.int32
+
+
+def test_a_write_does_not_wrap():
+    total = Array.zeros([2], np.uint8)
+    with pytest.raises(BadFormatError, match="int64 values may not fit an array of uint8"):
+        jit(lambda x: total.write(total + x), device="numpy")(np.array([300, 2]))
+    jit(lambda x: total.write(ops.clip(total + x, 0, 255)), device="numpy")(np.array([300, 2]))
+    assert total.read().tolist() == [255, 2]
+
+
+def test_masked_entries_are_refused():
+    total, masked = jit(ops.sum, device="numpy"), np.ma.array([1.0, 2, 1e9], mask=[0, 0, 1])
+    assert float(total(np.ma.array([1.0, 2, 3]))) == 6
+    for use in (total, Array, lambda x: u.Dataset((x, x))):
+        with pytest.raises(BadFormatError, match="masked entries"):
+            use(masked)
+
+
+def test_draws_in_float64_have_all_their_digits(device):
+    def draw(x):
+        return x + ops.uniform(4096)
+
+    singles, doubles = (jit(draw, device=device)(np.zeros(1, dtype)).read() for dtype in (np.float32, np.float64))
+    assert np.array_equal(doubles, jit(draw, device="numpy")(np.zeros(1)))
+    whole, rest = np.divmod(doubles * 2**24, 1)
+    assert np.array_equal(whole / 2**24, singles)
+    assert abs(rest.mean() - 0.5) < 0.02 and abs(np.corrcoef(whole, rest)[0, 1]) < 0.06
+    assert 0.45 < np.mean(doubles * 2**53 % 2) < 0.55
+
+
+def test_results_may_be_empty(device):
+    nothing, rest = jit(lambda x: (x[:0] * 2, x + 1), device=device)(X64)
+    assert (np.asarray(nothing).shape, nothing.dtype, rest.shape) == ((0,), np.float64, (5,))
+    both = jit(lambda x, y: (x @ np.ones((3, 2)), ops.concatenate([x[:, 0], y])), device=device)
+    nothing, joined = both(np.zeros((0, 3), np.float32), X32)
+    assert nothing.read().shape == (0, 2) and np.array_equal(joined, X32)
+    assert jit(ops.sort, device=device)(nothing).shape == grad(ops.sum)(nothing).shape == (0, 2)

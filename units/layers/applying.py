@@ -113,8 +113,9 @@ def weights_for(layer: Layer, name: str, sizes: Shape, init: Init, trainable: bo
         if values.shape != sizes[len(sizes) - values.ndim :]:
             raise BadFormatError(f"its {name} is {shape_text(sizes)}, but init gives {shape_text(values.shape)}.")
         array.allocate(sizes, dtype)
-        # Rounded to float32 first, so that a float64 reference starts from the same values.
-        array.write(np.broadcast_to(values.astype(np.float32), sizes))
+        if callable(init) or trace.options.precision != "float64":
+            values = values.astype(np.float32)  # so that a float64 reference starts from the same values
+        array.write(np.broadcast_to(values, sizes))
     elif array.shape != sizes:
         raise BadFormatError(
             f"its {name} array is {shape_text(array.shape)}, but this input needs {shape_text(sizes)}."

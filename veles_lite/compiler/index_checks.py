@@ -91,11 +91,10 @@ class _Faults:
                 self.of[y] = broadcast_to(functools.reduce(maximum, terms), y.shape)
         return outputs
 
-    def _out_of_range(self, node: Node, name: str) -> Value:
+    def _out_of_range(self, node: Node, message: str) -> Value:
         op, (table, indices) = node.op, node.inputs
         assert isinstance(op, Gather)
         rows = table.shape[op.axis]
-        message = f"{name}: a computed index is out of range. Clip it, or mask the result with ops.where."
         self.lookups.append((message, node.scope.owner))
         number = scalar(len(self.lookups), INT)
         return _beside_the_entries(node, where((indices >= -rows) & (indices < rows), 0, number))

@@ -11,7 +11,9 @@ import numpy as np
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import Constant, Iota, Scalar
-from veles_lite.ops.views import Broadcast, View
+from veles_lite.ops.steps import Steps
+from veles_lite.ops.symbolic import extent
+from veles_lite.ops.views import Broadcast, Named, View
 
 Bounds = tuple[int, int]
 _DEEPEST = 24
@@ -51,6 +53,9 @@ def _by_its_operation(x: Value, bounds: Callable[[Value], Bounds]) -> Bounds | N
     if isinstance(op, Elementwise):
         integers = all(source.dtype.kind in "biu" for source in inputs)
         return _of_elementwise(op.name, [*map(bounds, inputs)]) if integers else None
+    if isinstance(op, Named) and op.name == "lengths":
+        steps = x.node.operands[0].shape[1]
+        return (0 if isinstance(steps, Steps) and steps.is_computed else min(1, extent(steps))), extent(steps)
     if isinstance(op, View):
         return bounds(inputs[0])
     if not op.selects():

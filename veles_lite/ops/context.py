@@ -18,6 +18,8 @@ class Context(Protocol):
     """What each print loads and stores."""
     is_for_any_size: bool
     """Whether its graph stands for all sizes of the batch and the time, so that no choice may go by a size."""
+    has_longs: bool
+    """Whether it has loaded an array of 64-bit integers."""
 
     def operand(self, array: Array) -> Value:
         """The array's values at each run."""
@@ -35,6 +37,9 @@ class Context(Protocol):
 
     def weak_float(self) -> DType:
         """The type of a Python float that has met no other."""
+
+    def draws_doubles(self) -> bool:
+        """Whether random floats need 53 bits."""
 
     def takes_print(self) -> bool:
         """Whether a print is to be a part of each run. Traces for files leave them out."""

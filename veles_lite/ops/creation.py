@@ -130,7 +130,9 @@ def arange(
 
 def _counting(count: int) -> Value:
     shape = as_shape(count)
-    return emit(Iota(extent(shape[0])), (), shape, INT)
+    numbers = emit(Iota(extent(shape[0])), (), shape, INT)
+    numbers.span = 0, extent(shape[0]) - 1
+    return numbers
 
 
 def _range_of_steps(start: Any, stop: Any, step: Any) -> Value:

@@ -1,7 +1,8 @@
 """The types of values, and which one several of them have in common.
 
 Python's floats, float64 constants and quotients of integers are weak: they take the float type of what they meet. Until
-then they are float32, or float64 in a trace that has any float64, so that they lose no digits there.
+then they are float32, or float64 in a trace that has any float64, so that they lose no digits there. Data in
+64-bit integers counts as a float64 once it becomes a weak float.
 """
 
 import numpy as np
@@ -42,9 +43,16 @@ def complex_type(dtype: DType) -> DType:
     return np.promote_types(dtype, np.complex64)
 
 
-def weak_float() -> DType:
+def weak_float(*sources: DType) -> DType:
+    """`sources` are the types of the values that are to become one."""
     context = CONTEXT.get()
+    if context is not None and context.has_longs and any(map(is_long, sources)):
+        return context.float_type(DOUBLE)
     return FLOAT if context is None else context.weak_float()
+
+
+def is_long(dtype: DType) -> bool:
+    return dtype.kind in "iu" and dtype.itemsize == 8
 
 
 def common_type(*dtypes: DType) -> DType:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from veles_lite import bits
-from veles_lite.array import Values, as_numbers
+from veles_lite.array import Array, Values, as_numbers
 from veles_lite.errors import BadFormatError
 from veles_lite.kernels.launch import Include
 from veles_lite.ops.dtypes import (
@@ -43,6 +43,7 @@ from veles_lite.ops.leaves import as_value, as_weak, constant, is_weak, number_o
 from veles_lite.ops.numbers import Varying
 from veles_lite.ops.sizes import broadcast_shapes
 from veles_lite.ops.views import broadcast_to, named, stop_gradient, stretched
+from veles_lite.ops.weak_integers import TYPED, needs_64_bits, span_after, span_of
 
 Rule = Callable[..., Gradients]
 """From the output's gradient, the output and the inputs, to the inputs' gradients."""
@@ -96,9 +97,9 @@ def promote(*operands: Operand, least: DType = BOOL) -> list[Value]:
     types = [x.dtype for x in given if isinstance(x, Value) and not x.weak]
     if any(map(_is_weak_complex, given)):
         inexact = [dtype for dtype in types if dtype.kind in "fc"]
-        types.append(complex_type(inexact[0] if inexact else weak_float()))
+        types.append(complex_type(inexact[0] if inexact else weak_float(*types)))
     if not any(dtype.kind in "fc" for dtype in types) and (least.kind == "f" or any(map(_is_weak_float, given))):
-        dtype = weak_float()
+        dtype = weak_float(*types)
         return [x if isinstance(x, Value) and x.dtype == dtype else as_weak(_converted(x, dtype)) for x in given]
     dtype = common_type(least, *types)
     if dtype.kind in "biu":
@@ -145,12 +146,18 @@ def _function(
     op = Elementwise(name, function, rule)
 
     def apply(*operands: Operand) -> Value:
-        inputs = promote(*operands, least=FLOAT if takes == "f" else BOOL)
+        span = span_after(name, operands)
+        is_large = span is not None and needs_64_bits(span, *map(span_of, operands))
+        inputs = promote(*operands, least=FLOAT if takes == "f" else LONG if is_large else BOOL)
         if inputs[0].dtype.kind == "c":
             op.require_complex(inputs[0].dtype)
         elif inputs[0].dtype.kind not in takes:
             raise BadFormatError(f"{name} doesn't take {inputs[0].dtype.name}. Convert the values with astype.")
-        return inputs[0] if name in _ROUNDINGS and inputs[0].dtype.kind != "f" else op(inputs, gives)
+        if name in _ROUNDINGS and inputs[0].dtype.kind != "f":
+            return inputs[0]
+        result = op(inputs, gives)
+        result.span = span
+        return result
 
     def unary(x: Operand) -> Value:
         return apply(x)
@@ -163,6 +170,29 @@ def _function(
     public.__name__ = public.__qualname__ = name
     public.__doc__ = f"`{name}`, element by element, with numpy's broadcasting and type promotion."
     return public
+
+
+def _comparison(name: str, function: np.ufunc, takes: str = "iuf") -> Binary:
+    """Integers are compared exactly with any Python number, also with one that their type doesn't hold."""
+    in_one_type = _function(name, function, None, takes, BOOL)
+
+    def compare(x1: Operand, x2: Operand) -> Value:
+        is_first = type(x1) in (int, float)
+        number: Any = x1 if is_first else x2
+        x: Any = x2 if is_first else x1
+        is_integer = isinstance(x, Value | Array) and x.dtype.kind in "iu"
+        if not is_integer or type(number) not in (int, float) or number != number:
+            return in_one_type(x1, x2)
+        x, bounds = as_value(x), np.iinfo(x.dtype)
+        if_less, if_greater = bool(function(is_first, not is_first)), bool(function(not is_first, is_first))
+        if not bounds.min <= number <= bounds.max:
+            return equal(x, x) if (if_less if number > bounds.max else if_greater) else not_equal(x, x)
+        if number % 1:
+            return where(less_equal(x, math.floor(number)), if_less, if_greater)
+        return in_one_type(int(number), x) if is_first else in_one_type(x, int(number))
+
+    compare.__name__, compare.__qualname__, compare.__doc__ = name, name, in_one_type.__doc__
+    return compare
 
 
 def logistic(x: Values) -> Values:
@@ -239,12 +269,12 @@ copysign: Binary = _function("copysign", np.copysign, lambda dy, y, a, b: (dy * 
 nextafter: Binary = _function("nextafter", np.nextafter, lambda dy, y, a, b: (dy,), "f")
 
 signbit: Unary = _function("signbit", np.signbit, None, "f", BOOL)
-equal: Binary = _function("equal", np.equal, None, "biuf", BOOL)
-not_equal: Binary = _function("not_equal", np.not_equal, None, "biuf", BOOL)
-less: Binary = _function("less", np.less, None, "iuf", BOOL)
-less_equal: Binary = _function("less_equal", np.less_equal, None, "iuf", BOOL)
-greater: Binary = _function("greater", np.greater, None, "iuf", BOOL)
-greater_equal: Binary = _function("greater_equal", np.greater_equal, None, "iuf", BOOL)
+equal: Binary = _comparison("equal", np.equal, "biuf")
+not_equal: Binary = _comparison("not_equal", np.not_equal, "biuf")
+less: Binary = _comparison("less", np.less)
+less_equal: Binary = _comparison("less_equal", np.less_equal)
+greater: Binary = _comparison("greater", np.greater)
+greater_equal: Binary = _comparison("greater_equal", np.greater_equal)
 
 bitwise_and: Binary = _function("bitwise_and", np.bitwise_and, takes="biu")
 bitwise_or: Binary = _function("bitwise_or", np.bitwise_or, takes="biu")
@@ -345,8 +375,8 @@ def astype(x: Operand, dtype: DTypeLike, *, copy: bool = True, device: None = No
     if type(x) is not Varying and isinstance(x, np.ndarray | np.generic | list | tuple | float | complex):
         with np.errstate(all="ignore"):  # on the host, so that it is rounded only once
             return constant(as_numbers(x, "An operand", complex_too=wanted.kind in "bc").astype(wanted), wanted)
-    if (y := cast(as_value(x), wanted)).weak:
-        y = named(y, "typed")
+    if (y := cast(as_value(x), wanted)).weak or span_of(y):
+        y = named(y, TYPED)
         y.weak = False
     return y
 
@@ -368,6 +398,9 @@ def minimum(x1: Operand, x2: Operand) -> Value:
 
 def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Value:
     """Held between two bounds."""
+    if isinstance(x, Value | Array) and x.dtype.kind in "iu":  # as in numpy, a bound past the type is none
+        min = None if type(min) is int and min < np.iinfo(x.dtype).min else min
+        max = None if type(max) is int and max > np.iinfo(x.dtype).max else max
     raised = as_value(x) if min is None else maximum(x, min)
     return raised if max is None else minimum(raised, max)
 
@@ -428,7 +461,7 @@ def floor_divide(x1: Operand, x2: Operand) -> Value:
     """The quotient, rounded down. An integer divided by zero is zero."""
     a, b = promote(x1, x2)
     if a.dtype.kind != "f":
-        return _floor_divide(a, b)
+        return _floor_divide(a, x2 if type(x2) is int else b)  # a Python int keeps the quotient weak
     rest = fmod(a, b)  # a / b may round up to a whole number
     quotient = copysign(round((a - rest) / b) - _differs_in_sign(rest, b), a / b)
     return where(b == 0, floor(a / b), stop_gradient(quotient))

@@ -23,6 +23,9 @@ from veles_lite.ops.steps import TOO_SHORT, Steps
 from veles_lite.ops.symbolic import extent, extents
 from veles_lite.ops.views import broadcast_to, reshape, stretched, with_shape
 
+_OUT_OF_RANGE = "a computed index is out of range. Clip it, or mask the result with ops.where."
+_TAKE_FAILS = f"take, or indexing by an array: {_OUT_OF_RANGE}"
+
 
 @dataclass(frozen=True)
 class Lookup(Operation):
@@ -53,7 +56,7 @@ class Lookup(Operation):
 @dataclass(frozen=True)
 class Gather(Lookup):
     checked_as: str = ""
-    """The operation that an error names, if an index out of range is one."""
+    """The error's message, if an index out of range is one."""
 
     def selects(self) -> bool:
         return True
@@ -102,7 +105,7 @@ def take(x: Operand, indices: Operand, axis: int | None = None) -> Value:
     chosen = checked_indices(indices, x, axis := axis_of(axis, x.ndim))
     if not _needs_a_check(x, chosen, axis):
         return rearranged(_zero_past_the_ends(x, axis), chosen, axis)
-    return rearranged(_zero_past_the_ends(x, axis), _zero_in_the_padding(chosen), axis, "take, or indexing by an array")
+    return rearranged(_zero_past_the_ends(x, axis), _zero_in_the_padding(chosen), axis, _TAKE_FAILS)
 
 
 def rearranged(x: Value, places: Operand, axis: int, checked_as: str = "") -> Value:
@@ -130,7 +133,7 @@ def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Value:
     x, chosen = _lined_up(x, checked_indices(indices, x, axis := axis_of(axis, x.ndim)), axis)
     if not _needs_a_check(x, chosen, axis):
         return _gathered(_zero_past_the_ends(x, axis), chosen, Gather(axis, True), chosen.shape)
-    op = Gather(axis, True, "take_along_axis")
+    op = Gather(axis, True, f"take_along_axis: {_OUT_OF_RANGE}")
     return _gathered(_zero_past_the_ends(x, axis), _zero_in_the_padding(chosen), op, chosen.shape)
 
 

@@ -175,7 +175,7 @@ class Node:
             empty = next(value for value in (*self.inputs, *self.outputs) if not value.padded_size)
             raise BadFormatError(
                 f"a {shape_text(empty.shape)} value is empty. It can be computed with, joined and summed, but it can't "
-                "be a result, or go into this operation."
+                "be stored, or go into this operation."
             )
         self.op, self.inputs, self.operands = Empty(), (), ()
 
@@ -248,7 +248,9 @@ class Value:
     ints, and count what lies in memory.
     """
 
-    __slots__ = ("awaits_batch", "dtype", "node", "origin", "padded_shape", "padded_size", "shape", "size", "weak")
+    __slots__ = (
+        "awaits_batch", "dtype", "node", "origin", "padded_shape", "padded_size", "shape", "size", "span", "weak",
+    )  # fmt: skip
     methods: ClassVar[Methods]
     device: ClassVar[None] = None
     """A value lies wherever its program runs."""
@@ -264,6 +266,8 @@ class Value:
         """Whether it follows from a length, as `ops.sqrt(x.shape[1])` does. See `stretched`."""
         self.weak = False
         """Whether it is a float64 only until it meets a float32. See dtypes.py."""
+        self.span: tuple[int, int] | None = None
+        """The least and the greatest entry, if it is a weak integer. See weak_integers.py."""
         self.origin = ""
         """For messages: the unit whose output it is."""
 

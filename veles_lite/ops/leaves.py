@@ -101,7 +101,10 @@ def scalar(number: Any, dtype: DType) -> Value:
 def constant(values: Values, dtype: DType | None = None) -> Value:
     """Wraps a numpy array as a constant, without copying it. Unless a type is given, numpy's default ones are weak."""
     if dtype is None:
-        return _weakly(partial(constant, values), values)
+        value = _weakly(partial(constant, values), values)
+        if values.dtype == LONG and values.size:
+            value.span = int(values.min()), int(values.max())
+        return value
     if not values.ndim:
         return scalar(values.item(), dtype)
     return emit(Constant(values), (), values.shape, dtype)

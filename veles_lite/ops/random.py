@@ -11,7 +11,7 @@ import numpy as np
 from veles_lite import bits
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
-from veles_lite.ops.context import CONTEXT
+from veles_lite.ops.context import CONTEXT, Context
 from veles_lite.ops.creation import arange
 from veles_lite.ops.elementwise import cos, log, mix_bits, sqrt, top_bits
 from veles_lite.ops.graph import Gradients, Node, Operation, Value, emit
@@ -48,8 +48,15 @@ def uniform(shape: int | Sequence[int], low: float = 0.0, high: float = 1.0) -> 
     """Evenly distributed from `low` up to `high`, and drawn anew at each firing."""
     sizes = as_shape(shape)
     rows, columns = (sizes or (1,))[0], math.prod(extents(sizes[1:]))
-    drawn = mix_bits(with_shape(row_keys(rows), (extent(rows), 1)), arange(columns))
-    values = top_bits(with_shape(drawn, sizes)) * ((high - low) / 2**24)
+    context, numbers = _context(), _row_numbers(rows)
+
+    def drawn(key: Value) -> Value:
+        return with_shape(mix_bits(with_shape(mix_bits(key, numbers), (extent(rows), 1)), arange(columns)), sizes)
+
+    steps = top_bits(drawn(key := context.random_key()))
+    if context.draws_doubles():  # the same draws as in float32, with 29 more digits
+        steps = steps + (drawn(mix_bits(key, -2)) & 2**29 - 1) / 2**29
+    values = steps * ((high - low) / 2**24)
     return values + low if low else values
 
 
@@ -63,8 +70,18 @@ def move(images: Value, keys: Value, flips: tuple[bool, bool], shifts: Pair) -> 
 
 
 def row_keys(rows: int) -> Value:
-    """A random key for each row. Rows are numbered over all ranks, so splitting a batch changes no draw."""
+    """A random key for each row."""
+    numbers = _row_numbers(rows)
+    return mix_bits(_context().random_key(), numbers)
+
+
+def _row_numbers(rows: int) -> Value:
+    """Rows are numbered over all ranks, so splitting a batch changes no draw."""
+    numbers, first = arange(extent(rows)), _context().first_row(extent(rows))
+    return numbers + first if first else numbers
+
+
+def _context() -> Context:
     if (context := CONTEXT.get()) is None:
         raise BadFormatError("random values can be drawn only in a forward, or in a jit function.")
-    numbers, first = arange(extent(rows)), context.first_row(extent(rows))
-    return mix_bits(context.random_key(), numbers + first if first else numbers)
+    return context

@@ -5,8 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from veles_lite.errors import BadFormatError, shape_text
-from veles_lite.ops.creation import full, ones
-from veles_lite.ops.elementwise import cast, clip, widened
+from veles_lite.ops.bounds import bounds_of
+from veles_lite.ops.creation import arange, full, ones
+from veles_lite.ops.elementwise import where
+from veles_lite.ops.gathering import as_int32, rearranged
 from veles_lite.ops.graph import BOOL, INT, Operand, Value
 from veles_lite.ops.leaves import Constant, as_value, lengths_of
 from veles_lite.ops.masks import masked
@@ -38,7 +40,7 @@ def padded(x: Operand) -> tuple[Value, Value]:
 def with_lengths(x: Operand, lengths: Operand) -> Value:
     """A plain (batch, time, ...) as sequences that end after so many steps each.
 
-    Computed `lengths` are held between 0 and `x.shape[1]`.
+    Computed `lengths` must be from 0 to `x.shape[1]`.
     """
     x, each = _as_batch(x, "with_lengths"), as_value(lengths)
     batch, room = x.padded_shape[:2]
@@ -68,8 +70,17 @@ def _computed(lengths: Value, room: int) -> Steps:
         raise refusal("it computes lengths of its own, which an exported graph with a free time can't have.")
     node = lengths.node
     key = node.op.values.astype(INT).tobytes() if isinstance(node.op, Constant) else (node, id(lengths))
-    held = cast(clip(with_shape(widened(lengths), lengths.padded_shape), 0, extent(room)), INT)
-    return Steps(extent(room), Computed(held, (key, extent(room))))
+    checked = _checked(as_int32(with_shape(lengths, lengths.padded_shape)), extent(room))
+    return Steps(extent(room), Computed(checked, (key, extent(room))))
+
+
+def _checked(lengths: Value, room: int) -> Value:
+    """As indices into all valid lengths, unless the graph shows that they are valid."""
+    least, most = bounds_of(lengths)
+    if least >= 0 and most <= room:
+        return lengths
+    message = f"with_lengths needs lengths from 0 to {room}, and a computed one is out of that range. Clip them."
+    return rearranged(arange(room + 1), where(lengths < 0, room + 1, lengths), 0, message)
 
 
 def _as_batch(x: Operand, name: str) -> Value:

@@ -21,7 +21,7 @@ def placeholder(shape: Shape, dtype: DType) -> Value:
 class _Trial:
     """As much of a trace as operators need. Nothing runs."""
 
-    is_for_any_size = False
+    is_for_any_size = has_longs = False
 
     def float_type(self, wanted: DType) -> DType:
         return wanted
@@ -30,6 +30,9 @@ class _Trial:
         return FLOAT
 
     def is_volatile(self, number: float) -> bool:
+        return False
+
+    def draws_doubles(self) -> bool:
         return False
 
     def random_key(self) -> Value:

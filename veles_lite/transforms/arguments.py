@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite.array import Array, Values, as_numbers
+from veles_lite.array import Array, Values, as_numbers, refuse_masked
 from veles_lite.ops.dtypes import DOUBLE, real_type, value_type, weak_float
 from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import as_value, as_weak
@@ -39,7 +39,7 @@ def flatten(items: Iterable[Any], key: list[Any], leaves: list[Any]) -> None:
             key += item.shape, item.dtype
             leaves.append(item)
         elif kind is float or kind is np.float64:
-            key.append(float)
+            key.append(kind)
             leaves.append(item)
         elif kind in _SETTINGS:
             key += kind, item
@@ -47,6 +47,7 @@ def flatten(items: Iterable[Any], key: list[Any], leaves: list[Any]) -> None:
             key += (dict, [*item]) if isinstance(item, dict) else (kind, len(item))
             flatten(item.values() if isinstance(item, dict) else item, key, leaves)
         elif isinstance(item, _ARRAYS):
+            refuse_masked(item, "An argument")
             key += (Sequences, item.shape, item.dtype) if kind is Sequences else (item.shape, item.dtype)
             leaves.append(item)
         elif is_foreign(item):
@@ -56,7 +57,7 @@ def flatten(items: Iterable[Any], key: list[Any], leaves: list[Any]) -> None:
 
 
 def has_doubles(leaves: Iterable[Any]) -> bool:
-    return any(not isinstance(leaf, float) and real_type(leaf.dtype) == DOUBLE for leaf in leaves)
+    return any(hasattr(leaf, "dtype") and real_type(leaf.dtype) == DOUBLE for leaf in leaves)
 
 
 class Input:
@@ -87,20 +88,25 @@ class Input:
             self._lengths.feed(leaf.lengths)
 
 
+def as_output(trace: Trace, leaf: Any, gives_numpy: bool) -> object:
+    """An `Output` for a leaf of the results, unless each call gives the same."""
+    if not (isinstance(leaf, Value | Array | np.ndarray | Symbolic) or type(leaf) is Varying):
+        return leaf
+    if (value := as_value(leaf)).padded_size:
+        return Output(trace, value)
+    nothing = np.zeros(value.padded_shape, value.dtype)
+    return nothing if gives_numpy else Result.holding(nothing)
+
+
 class Output:
     """The array that each run writes. A result borrows its buffer, and gets its own only if it outlives the run."""
 
-    def __init__(self, trace: Trace, leaf: Any) -> None:
-        value = as_value(leaf)
+    def __init__(self, trace: Trace, value: Value) -> None:
         self.array = Array.zeros(value.padded_shape, value.dtype)
         self._steps = trace.lasting(time_of(value.shape))
         self.is_ragged = self._steps is not None and self._steps.lengths is not None
         self._borrower: weakref.ref[Result] | None = None
         trace.store(self.array, value)
-
-    @staticmethod
-    def is_needed_for(leaf: object) -> bool:
-        return isinstance(leaf, Value | Array | np.ndarray | Symbolic) or type(leaf) is Varying
 
     def result(self) -> Result | Sequences:
         if self._steps is not None and self._steps.lengths is not None:

@@ -15,7 +15,9 @@ def is_foreign(item: Any) -> bool:
 
 def as_ours(item: Any) -> Array | Values:
     """What lies on the host isn't copied, and what lies on a GPU stays there."""
-    item = item.detach() if hasattr(item, "requires_grad") else item
+    if hasattr(item, "resolve_neg"):  # PyTorch's, whose DLPack drops the sign of a lazily negated tensor
+        item = item.detach().resolve_conj().resolve_neg()
+        item = item.float() if item.is_floating_point() and item.element_size() < 4 else item
     if (interface := getattr(item, "__cuda_array_interface__", None)) is None:
         return np.from_dlpack(item)
     array = Array.zeros(interface["shape"], interface["typestr"])

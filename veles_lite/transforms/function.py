@@ -23,7 +23,7 @@ from veles_lite.errors import BadFormatError
 from veles_lite.kernels.program import Program
 from veles_lite.locks import Lock
 from veles_lite.selection import shared_device, with_fallback
-from veles_lite.transforms.arguments import Input, Output, flatten, has_doubles, is_run_time
+from veles_lite.transforms.arguments import Input, as_output, flatten, has_doubles, is_run_time
 from veles_lite.transforms.cache import Cache, Compiled
 from veles_lite.transforms.calls import Caller
 from veles_lite.transforms.results import Result
@@ -161,7 +161,7 @@ class Function:
 
             arguments, keywords = map_leaves(traced, given)
             results = self.function(*arguments, **keywords)
-            results = map_leaves(lambda leaf: Output(trace, leaf) if Output.is_needed_for(leaf) else leaf, results)
+            results = map_leaves(lambda leaf: as_output(trace, leaf, self._gives_numpy), results)
         return Caller(inputs, results, gives_numpy=self._gives_numpy)
 
     def _generator(self, *counters: int) -> np.random.Generator:

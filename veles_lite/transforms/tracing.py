@@ -15,7 +15,8 @@ from veles_lite.compiler.graph import Graph
 from veles_lite.compiler.options import Options
 from veles_lite.devices.device import NumpyDevice
 from veles_lite.errors import BadFormatError, shape_text
-from veles_lite.ops.dtypes import DOUBLE, traced_type, value_type
+from veles_lite.ops.bounds import bounds_of
+from veles_lite.ops.dtypes import DOUBLE, fits, is_long, traced_type, value_type
 from veles_lite.ops.elementwise import astype, cast, mix_bits
 from veles_lite.ops.graph import FLOAT, DType, Node, Scope, Value, current_scope, emit, scoped
 from veles_lite.ops.leaves import Load, Store, as_value, constant, lengths_of
@@ -112,6 +113,7 @@ class Trace:
         """Whether it has met a float64, so that weak floats are float64 too."""
         self.has_weak_singles = False
         """Whether it has made a weak float32. If it has doubles too, it must be traced again."""
+        self.has_longs = False
         self._region = 0
         self._contents: dict[Array, Value] = {}
         self._writers: dict[Array, Scope] = {}
@@ -142,6 +144,7 @@ class Trace:
 
     def load(self, array: Array) -> Value:
         array = plain(array)
+        self.has_longs |= is_long(array.dtype)
         for body in reversed(self._bodies):
             if array in body.contents:
                 return body.contents[array]
@@ -269,6 +272,11 @@ class Trace:
         self.has_weak_singles |= not self.has_doubles
         return DOUBLE if self.has_doubles else FLOAT
 
+    def draws_doubles(self) -> bool:
+        # numpy:float64 is the reference of float32 kernels too, and must draw what they do.
+        is_reference = self.options.device.dtype == DOUBLE and self.options.precision != "float64"
+        return self.has_doubles and not is_reference
+
     def takes_print(self) -> bool:
         self.has_prints = True
         return self.shows_prints
@@ -322,6 +330,7 @@ class Trace:
         if value.padded_shape != array.shape:
             raise BadFormatError(f"{shape_text(value.shape)} values don't fit a {shape_text(array.shape)} array.")
         array.require_kind(value.dtype)
+        _require_room(array.dtype, value)
         self.guards.expect(array, "layout")
         self.store(array, astype(value, value_type(array.dtype)))
         return True
@@ -351,6 +360,19 @@ class Trace:
 
 def _loaded(array: Array, shape: Shape) -> Value:
     return cast(emit(Load(array), (), shape, value_type(array.dtype)), traced_type(array.dtype))
+
+
+def _require_room(dtype: DType, value: Value) -> None:
+    """No kernel can raise for an integer that wraps, as a write on the host does."""
+    if (
+        dtype.kind in "iu"
+        and not np.can_cast(value.dtype, dtype)
+        and not fits(np.array(bounds_of(value), object), dtype)
+    ):
+        raise BadFormatError(
+            f"{value.dtype.name} values may not fit an array of {dtype.name}. Clip them, convert them with astype, or "
+            f"make the array {value.dtype.name}."
+        )
 
 
 def source_array(value: Value) -> Array | None:

@@ -112,8 +112,8 @@ class Array(Arithmetic):
     generation = 0
     """It goes up whenever the array drops its buffers, so that the launches that are bound to those check it."""
     is_constant = is_temporary = False
-    takes_any_rows = False
-    """Whether a write may change the size of its first axis."""
+    takes_any_shape = False
+    """Whether a write may change its shape."""
     elided: str | Array | None = None
     """If it was optimized away: why, or the array that has the same values."""
 
@@ -186,7 +186,7 @@ class Array(Arithmetic):
         values = as_numbers(values, "An Array", complex_too=True)
         if self._shape is None:
             self.allocate(values.shape, values.dtype.newbyteorder("="))
-        elif self.takes_any_rows and values.ndim == self.ndim and values.shape[1:] == self._shape[1:]:
+        elif self.takes_any_shape:
             self.allocate(values.shape, self.dtype)
         if values.shape != self._shape:
             raise BadFormatError(f"{shape_text(values.shape)} values don't fit a {shape_text(self.shape)} array.")

@@ -15,7 +15,7 @@ from veles_lite.errors import BadFormatError
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.kernel_unit import overrides
 from veles_lite.flow.links import data_links, slots
-from veles_lite.flow.refitting import note_preparation, refit
+from veles_lite.flow.refitting import Refit, note_preparation
 from veles_lite.flow.traced import CompiledUnit
 from veles_lite.flow.unit import wiring
 from veles_lite.kernels.launch import Launch
@@ -27,7 +27,7 @@ from veles_lite.ops.views import named
 from veles_lite.transforms.guards import Guards
 from veles_lite.transforms.tracing import untraced
 from veles_lite.units.batches.arguments import plain_settings
-from veles_lite.units.batches.tensor import Live, Tensor, array_text, parts_of, require_floats, steps_of
+from veles_lite.units.batches.tensor import Live, Tensor, array_text, float_type, parts_of, require_floats, steps_of
 from veles_lite.units.layers.holdings import holdings_of, output_of, tensors
 from veles_lite.units.layers.tracer import Tracer
 from veles_lite.units.layers.twins import twin_of
@@ -155,7 +155,8 @@ def shape_output(layer: Layer) -> None:
         allocate()
         note_preparation(layer)
     elif work.shaped_for != work.input.layout:
-        refit(layer, allocate)
+        work.shaped_for, work.dtype = (), float_type(work.input, layer)  # after an error, no shape is the right one
+        Refit(layer, allocate)
     work.shaped_for, table = work.input.layout, _output_steps(layer)
     output.steps = None if table is None else work.input.steps.through(table, output.shape[1])
 

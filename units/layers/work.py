@@ -14,6 +14,8 @@ from veles_lite.data.parts import as_parts, from_parts, keys_text
 from veles_lite.errors import BadFormatError, GraphError, shape_text
 from veles_lite.flow.accelerated import watch_inputs
 from veles_lite.flow.gates import Bool
+from veles_lite.flow.refitting import Refit
+from veles_lite.flow.stand_ins import is_plain
 from veles_lite.flow.traced import Work
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.ops.creation import zeros
@@ -101,6 +103,8 @@ class LayerWork(Work):
 
     def trace_firing(self, trace: Trace, training: bool) -> None:
         output = output_of(self.layer)
+        with untraced():
+            trace.on_entry(partial(setattr, self, "dtype", self.host_dtype()))
         tracer, parts = trace.notes[self.layer] = self._traced(trace, training)
         if parts.keys() != parts_of(output).keys():
             raise BadFormatError(
@@ -117,13 +121,22 @@ class LayerWork(Work):
         return self.is_opaque()
 
     def follow_shapes(self) -> None:
-        opaque.shape_output(self.layer)
+        for name in holdings.input_names(self.layer):
+            batches.demanded_array(self.layer, name)
+        if self.is_opaque():
+            opaque.shape_output(self.layer)
 
     def follow_replacement(self, replaced: dict[str, Array]) -> None:
         backward = self.backward
         if backward and not backward.on_standby and replaced.keys() & holdings.own_state(self.layer).keys():
             raise GraphError("an optimizer may hold its old weights. Use weights.write(), or initialize the workflow.")
-        self.layer.prepare()
+        new = {old: getattr(self.layer, name) for name, old in replaced.items()}
+        if all(map(is_plain, (*new, *new.values()))):
+            self._read_arrays = [new.get(array, array) for array in self._read_arrays]
+        elif self.is_opaque():
+            Refit(self.layer, self.layer.prepare)
+        else:
+            self.layer.prepare()
         watch_inputs(self.layer)
         self.backward = backward
 
@@ -141,7 +154,7 @@ class LayerWork(Work):
         return holdings.state_array(self.layer, name, trainable=name != "draws")
 
     def host_dtype(self) -> np.dtype[Any]:
-        return self.dtype
+        return batches.float_type(self.input, self.layer)
 
     def gradient_arrays(self, on_standby: bool = False) -> dict[Array, Array]:
         """Where the gradient of each array that it reads goes. On standby, those needn't be allocated yet."""

@@ -60,6 +60,7 @@ class GibbsStep(OpsUnit):
     """
 
     MAPPING = ("gibbs_step",)
+    TRANSIENT = ("hidden",)  # each batch starts a chain of its own
     STATE = ("taken",)
     UNIT_ARGUMENTS = ("rbm",)
 

@@ -167,6 +167,12 @@ class Executable:
         steps = all_steps(step for position in positions for step in self.steps(position))
         return [step for step in steps if isinstance(step, Program)]
 
+    def release_outgrown_buffers(self) -> None:
+        """While it is idle."""
+        for step in itertools.chain(*self._steps.values()):
+            if isinstance(step, Program):
+                step.release_outgrown_buffers()
+
     def bind(self, regions: Sequence[Sequence[int]], arena: Arena | None = None, *, lasting: bool = False) -> None:
         """Compile the steps of these positions. With an arena, they must be all, and their arrays share memory."""
         programs = self.programs(itertools.chain(*regions))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -142,7 +143,8 @@ class Arena:
     """Buffers for arrays that are never needed at the same time. Programs that never overlap can share an arena."""
 
     def __init__(self) -> None:
-        self._slots: list[Array] = []
+        self._slots: WeakKeyDictionary[Array, None] = WeakKeyDictionary()
+        """In their order. A slot goes with the last program that uses it."""
 
     def assign_slots(
         self, regions: Iterable[Iterable[Launch]], also: Collection[Array], never: Collection[Array], *, lasting: bool
@@ -157,7 +159,7 @@ class Arena:
             if (slot := next(free, None)) is None:
                 slot = Array.zeros([ceil_div(life.array.device_bytes, 4)], np.int32)
             tenants.setdefault(slot, []).append(life)
-        self._slots = [*tenants]
+        self._slots = WeakKeyDictionary(dict.fromkeys(tenants))
         return {life.array: slot for slot, lives in tenants.items() for life in lives}
 
 

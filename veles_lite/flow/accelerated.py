@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from zope.interface import Interface, Invalid
 from zope.interface.verify import verifyObject
@@ -12,8 +12,8 @@ from veles_lite.devices.device import Device, NeedsOpenCLError, NumpyDevice
 from veles_lite.errors import DeviceError, GraphError, blame
 from veles_lite.flow.checks import check_demands
 from veles_lite.flow.links import data_links
-from veles_lite.flow.refitting import note_preparation, refit
-from veles_lite.flow.unit import Unit, is_being_initialized_by_a_workflow, wiring
+from veles_lite.flow.refitting import Refit, note_preparation
+from veles_lite.flow.unit import Unit, engine_name, is_being_initialized_by_a_workflow, wiring
 from veles_lite.selection import as_device, with_fallback
 from veles_lite.transforms.results import plain
 
@@ -69,7 +69,7 @@ class AcceleratedUnit(Unit):
     def prepare(self) -> None:
         """Check the inputs' shapes and allocate the outputs. It comes before the backend's own init.
 
-        Both come again when an input's shape changes.
+        Both come again when an input's shape or type changes.
         """
 
     def initialize(self, device: Device | str) -> None:
@@ -85,7 +85,7 @@ class AcceleratedUnit(Unit):
         if self.force_numpy and device.backend != "numpy":
             device = NumpyDevice()
         super().initialize(device)
-        wiring(self).backend_run, wiring(self).ready = None, False
+        wiring(self).backend_run, wiring(self).programs, wiring(self).ready = None, None, False
         with blame(self):
             prefix = self._verify_backend()
             check_demands(self)
@@ -103,30 +103,44 @@ class AcceleratedUnit(Unit):
     def _prepare_with_backend(self) -> None:
         self.prepare()
         watch_inputs(self)
+        self._bind_backend()
+
+    def _bind_backend(self) -> None:
         with self.device.active():
             getattr(self, f"{_BACKENDS[self.device.backend][1]}_init")()
 
     def _follow_inputs(self) -> Callable[[], None]:
-        """The backend's run method, bound anew if an array that it demands, links or keeps is another now."""
-        for name, array, layout in self._wiring.inputs:
-            if getattr(self, name) is not array or (array.layout is not layout and array.layout != layout):
-                self._rebind()
-                break
-        if self._wiring.backend_run is None:
+        """What runs the backend, which is bound anew if an array that it demands, links or keeps has changed."""
+        own = self._wiring
+        if own.backend_run is None:
             raise GraphError(f"{self}: call initialize(device) before run().")
-        return self._wiring.backend_run
+        for name, array, layout in own.inputs:
+            if getattr(self, name) is not array or (array.layout is not layout and array.layout != layout):
+                return self._rebind_and_run
+        return own.backend_run
 
-    def _rebind(self) -> None:
-        replaced = replaced_inputs(self)
-        if not all(alike(getattr(self, name), old) for name, old in replaced.items()):
-            self.initialize(self.device)
-        elif reshaped_inputs(self):
-            refit(self, self._prepare_with_backend)
-        else:
-            watch_inputs(self)
-            with self.device.active():
-                if self.device.backend != "numpy":
-                    getattr(self, f"{self._verify_backend()}_init")()
+    def _rebind_and_run(self) -> None:
+        own = self._wiring
+        assert own.backend_run is not None
+        with blame(self):
+            if not all(isinstance(getattr(self, name), Array) for name, _, _ in own.inputs):
+                self.initialize(self.device)
+            elif reshaped_inputs(self):
+                refit = Refit(self, self._prepare_with_backend, results=self._overwritten_arrays())
+                # A driver's buffer doesn't tell whether it is read or only written.
+                if self.device.backend == "numpy" or self._only_launches():
+                    with refit.watching_for_reads():
+                        own.backend_run()
+                    return
+            else:
+                own.inputs = [(name, getattr(self, name), layout) for name, _, layout in own.inputs]
+                if self.device.backend != "numpy" and not self._only_launches():
+                    self._bind_backend()
+        own.backend_run()
+
+    def _overwritten_arrays(self) -> Collection[Array]:
+        """Those that a firing is known to write without reading them."""
+        return ()
 
     def _with_driver(self, run: Callable[[], None]) -> Callable[[], None]:
         """A backend that is written by hand may call the driver itself."""
@@ -161,17 +175,11 @@ class AcceleratedUnit(Unit):
         return prefix
 
 
-def alike(new: object, old: Array) -> bool:
-    """Whether it is an array of the same shape and type."""
-    return (
-        isinstance(new, Array) and new.allocated and old.allocated and (new.shape, new.dtype) == (old.shape, old.dtype)
-    )
-
-
 def watch_inputs(unit: Unit) -> None:
     names = [
         *wiring(unit).demands,
         *dict(data_links(unit)),
+        engine_name(unit, "input"),
         *(name for name in type(unit).state(unit) if "/" not in name),
     ]
     arrays = {name: array for name in names if isinstance(array := getattr(unit, name, None), Array)}
@@ -184,4 +192,5 @@ def replaced_inputs(unit: Unit) -> dict[str, Array]:
 
 
 def reshaped_inputs(unit: Unit) -> bool:
-    return any(array.layout != layout for _, array, layout in wiring(unit).inputs)
+    """Whether any of them, or an array that has replaced it, has another shape or type than it was prepared for."""
+    return any(getattr(getattr(unit, name), "layout", layout) != layout for name, _, layout in wiring(unit).inputs)

@@ -18,7 +18,7 @@ import numpy as np
 from veles_lite.array import Array, Values
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.traced import CompiledUnit, work_of
-from veles_lite.flow.unit import Repeater, Unit
+from veles_lite.flow.unit import Repeater, Unit, transient_names
 from veles_lite.flow.workflow import Workflow
 from veles_lite.transforms.function import Function
 from veles_lite.transforms.guards import Watched
@@ -194,7 +194,7 @@ class Survey:
 def _attributes(path: str, holder: Any) -> Iterator[Attribute]:
     """Private attributes of built-in classes belong to a device or a process, so they are left out."""
     kinds = type(holder).__mro__
-    left_out = {name for kind in kinds for name in vars(kind).get("TRANSIENT", ())}
+    left_out = transient_names(type(holder))
     names = [*getattr(holder, "__dict__", ())]
     if isinstance(holder, Workflow):
         left_out |= _OF_A_WORKFLOW

@@ -74,7 +74,7 @@ def _continues(before: Unit, unit: Unit, region_of: dict[Unit | None, Region]) -
     if any(leaders) and (region_of.get(leaders[0]) is not region_of.get(leaders[1]) or leaders[0] not in region_of):
         return False
     plain = isinstance(unit.device, KernelDevice) and first.is_fusible() and second.is_fusible()
-    return plain and first.training_flag() is second.training_flag()
+    return plain and not second.has_own_shapes() and first.training_flag() is second.training_flag()
 
 
 def _private_arrays(units: Sequence[Unit], region_of: dict[Unit | None, Region]) -> set[Array]:

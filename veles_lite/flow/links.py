@@ -124,6 +124,12 @@ def data_links(unit: object) -> Iterator[tuple[str, Slot]]:
     return ((name, slot.source) for name, slot in slots(unit).items() if slot.source is not None)
 
 
+def origin_of(unit: object, name: str) -> tuple[Any, str]:
+    """The unit that holds the value of an attribute, which may be linked, and its name there."""
+    slot = slots(unit).get(name)
+    return (unit, name) if slot is None else (slot.origin().unit, slot.origin().name)
+
+
 def attributes(unit: object) -> dict[str, Any]:
     """Own and linked attributes together."""
     return {**vars(unit), **{name: getattr(unit, name, None) for name, _ in data_links(unit)}}

@@ -7,18 +7,21 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from veles_lite.array import Array
+from veles_lite.array import Array, Shape
 from veles_lite.compiler.options import Options
 from veles_lite.devices.device import NumpyDevice
 from veles_lite.errors import BadFormatError, GraphError
-from veles_lite.flow.accelerated import reshaped_inputs, watch_inputs
+from veles_lite.flow.accelerated import reshaped_inputs
 from veles_lite.flow.kernel_unit import overrides
 from veles_lite.flow.precision import floats_of
-from veles_lite.flow.refitting import note_preparation, refit
+from veles_lite.flow.refitting import Refit, note_preparation
 from veles_lite.flow.traced import TracedUnit
+from veles_lite.flow.unit import wiring
 from veles_lite.ops.graph import DType, Operand, Value
 from veles_lite.ops.leaves import as_value
 from veles_lite.transforms.tracing import Reader, Trace, key_drawer
+
+_MOST_LAYOUTS = 4096
 
 
 class OpsUnit(TracedUnit):
@@ -47,22 +50,20 @@ class OpsUnit(TracedUnit):
             raise GraphError(f"{type(self).__name__} must define forward.")
         self.output, self._draws = Array(), Array()
         self._names = [*inspect.signature(self.forward).parameters]
+        self._layouts: dict[object, dict[str, tuple[Shape, DType]]] = {}
         self.demand(*self._names)
 
     def state(self) -> dict[str, Array]:
         return super().state() | ({"draws": self._draws} if self._draws.allocated else {})
 
     def prepare(self) -> None:
-        trace = Trace(Options(NumpyDevice(), dtype=floats_of(self)))
-        with trace.at(self):
-            results = self._results(trace)
-        for name, value in results.items():
+        for name, layout in self._result_layouts().items():
             if getattr(self, name, None) is None:
                 setattr(self, name, Array())
             if not isinstance(array := getattr(self, name), Array):
                 raise BadFormatError(f"its forward gives {name!r}, which is no Array.")
             if name not in self._names:
-                array.allocate(value.padded_shape, value.dtype)
+                array.allocate(*layout)
 
     def _note_preparation(self) -> None:
         note_preparation(self)
@@ -71,9 +72,11 @@ class OpsUnit(TracedUnit):
         return overrides(self, OpsUnit, "prepare")
 
     def follow_shapes(self) -> None:
-        if reshaped_inputs(self):
-            refit(self, self.prepare)
-            watch_inputs(self)
+        if self.has_own_shapes() and reshaped_inputs(self):
+            results = next(iter(self._layouts.values()), {}).keys()
+            Refit(self, self.prepare, results & self._names, {getattr(self, name) for name in results - {*self._names}})
+            own = wiring(self)
+            own.inputs = [(name, array, getattr(self, name).layout) for name, array, _ in own.inputs]
 
     def trace_firing(self, trace: Trace, training: bool) -> None:
         for name, value in self._results(trace).items():
@@ -82,6 +85,17 @@ class OpsUnit(TracedUnit):
             if name not in self._names:
                 trace.resize(array, value.shape, value.dtype)
             trace.store(array, value)
+
+    def _result_layouts(self) -> dict[str, tuple[Shape, DType]]:
+        """A `prepare` of the user's is called for each change of shape, so these are remembered."""
+        if not wiring(self).ready or len(self._layouts) > _MOST_LAYOUTS:
+            self._layouts.clear()
+        key = tuple(getattr(getattr(self, name), "layout", None) for name in self._names)
+        if key not in self._layouts:
+            trace = Trace(Options(NumpyDevice(), dtype=floats_of(self)))
+            with trace.at(self):
+                self._layouts[key] = {name: (y.padded_shape, y.dtype) for name, y in self._results(trace).items()}
+        return self._layouts[key]
 
     def _results(self, trace: Trace) -> dict[str, Value]:
         arrays = {name: getattr(self, name) for name in self._names}

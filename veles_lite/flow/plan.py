@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from veles_lite.array import Array
 from veles_lite.compiler.memory import Arena
@@ -14,6 +15,7 @@ from veles_lite.errors import GraphError, blame
 from veles_lite.flow.accelerated import replaced_inputs
 from veles_lite.flow.gates import ALWAYS
 from veles_lite.flow.precision import precision_of
+from veles_lite.flow.stand_ins import StandIns, is_plain
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.kernels.program import Program
 from veles_lite.transforms.cache import Cache, Compiled
@@ -23,8 +25,12 @@ if TYPE_CHECKING:
     from veles_lite.flow.traced import Work
     from veles_lite.kernels.control import Step
 
-Elisions = dict[Array, str | Array | None]
-"""For `Array.elided`."""
+
+class _Recorded(NamedTuple):
+    loaded: Collection[Array]
+    stored: Collection[Array]
+    elisions: dict[Array, str | Array | None]
+    """For `Array.elided`."""
 
 
 class Firing:
@@ -44,12 +50,14 @@ class Firing:
             self.steps = self.plan.current.executable.steps(self.position)
         for step in self.steps:
             step.run()
+        if self.plan.stand_ins.active and self.work.unit is self.region[-1]:
+            self.plan.stand_ins.write_back()
         if self.work.after_firing is not None:
             self.work.after_firing()
 
     def is_repeatable(self) -> bool:
         """Whether the next firing would only run the same programs, provided that the guards hold."""
-        if self.steps is None or self.work.after_firing is not None:
+        if self.steps is None or self.work.after_firing is not None or self.plan.stand_ins.active:
             return False
         return self.plan.is_in_its_mode() and all(isinstance(step, Program) for step in self.steps)
 
@@ -79,8 +87,11 @@ class Plan:
         for number, region in enumerate(self._regions):
             for work in region:
                 self._firings.append(Firing(self, work, len(self._firings), number, region))
-        self._has_own_shapes = any(work.has_own_shapes() for work in works)
-        self._cache = Cache[Elisions](first.unit)
+        self.stand_ins = StandIns(first.unit.device)
+        # A lazy follower with launches of its own would name the actual arrays in them.
+        self._takes_stand_ins = not (lazy and followers and first.has_own_shapes())
+        self._mode: bool | None = None
+        self._cache = Cache[_Recorded](first.unit)
         if not lazy and self._flag is not ALWAYS:
             self._record(False, Trace(self._options))  # so that its mistakes don't wait for the first validation
         self.current = self._compile(bool(self._flag) if lazy else True)
@@ -110,28 +121,58 @@ class Plan:
     def forget_programs(self) -> None:
         """The next firing traces anew."""
         self._cache.clear()
-        self.current.key = None
+        self._mode = None
 
     def is_in_its_mode(self) -> bool:
-        return self.current.key == bool(self._flag)
+        return self._mode is bool(self._flag)
 
     def begin(self, firing: Firing) -> None:
         """Before the first unit of a region fires."""
-        if not firing.region_number and not (self.is_in_its_mode() and self.current.guards.hold()):
-            # A program's guards hold only for the arrays that it was traced with.
-            known = None if self._has_own_shapes else self._cache.find(bool(self._flag))
-            if known is None and self._follow_inputs():
-                self._replanned().begin(wiring(firing.work.unit).program)
-                return
-            training = bool(self._flag)
-            self._enter(known or self._cache.find(training) or self._bind(self._compile(training)))
-        elif not firing.region_number and self._entered_at != Array.reshapings[0]:
-            self._enter(self.current)  # something else, such as a checkpoint, may have reshaped its outputs
-        self.current.before(firing.region_number)
+        if firing.region_number:
+            self.current.before(firing.region_number)
+        elif self.stand_ins.active or not (self.is_in_its_mode() and self.current.guards.hold()):
+            self._follow_changes()
+        else:
+            if self._entered_at != Array.reshapings[0]:
+                self._enter(self.current)  # something else, such as a checkpoint, may have reshaped its outputs
+            self.current.before(0)
 
-    def _follow_inputs(self) -> bool:
-        """Whether any array was replaced by another."""
-        any_replaced = False
+    def _follow_changes(self) -> None:
+        """Find or trace the program for the mode, the arrays and the settings as they are now."""
+        first = self._regions[0][0]
+        with blame(first.unit):
+            mode, self._mode = self._mode, None  # so that the next firing comes here again after an error
+            first.follow_shapes()
+        with self.stand_ins:
+            plan = self if mode is bool(self._flag) and self._resume() else self._switch()
+            while self.stand_ins.refuse_aliases(plan.current.recorded.loaded, plan.current.recorded.stored):
+                plan = plan._switch()  # noqa: SLF001
+            plan.current.before(0)
+
+    def _resume(self) -> bool:
+        """Whether the current program still serves."""
+        if not self.current.guards.hold():
+            return False
+        if self._entered_at != Array.reshapings[0]:
+            self._enter(self.current)
+        self._mode = bool(self._flag)
+        return True
+
+    def _switch(self) -> Plan:
+        # A program's guards hold only for the arrays that it was traced with.
+        known = self._cache.find(self._key(bool(self._flag)))
+        if known is None:
+            if self._takes_stand_ins:
+                self.stand_ins.adopt(self.current.guards)
+            if not self._follow_replacements():
+                return self._replanned()
+            known = self._cache.find(self._key(bool(self._flag)))
+        self._enter(known or self._bind(self._compile(bool(self._flag))))
+        return self
+
+    def _follow_replacements(self) -> bool:
+        """Whether the plan's programs remain of use."""
+        are_plain = True
         for work in self._regions[0]:
             with blame(work.unit):
                 replaced = replaced_inputs(work.unit)
@@ -139,21 +180,27 @@ class Plan:
                     raise GraphError(f"{gone[0]!r} is another array now. Initialize the workflow again.")
                 if replaced:
                     work.follow_replacement(replaced)
-                    any_replaced = True
-                if work.has_own_shapes():
-                    work.follow_shapes()
-        return any_replaced
+                    are_plain &= all(is_plain(old) and is_plain(getattr(work.unit, at)) for at, old in replaced.items())
+        return are_plain and self._regions[0][0].training_flag() is self._flag
 
     def _replanned(self) -> Plan:
         settings = {"fuse": self._options.fuse, "lazy": self._lazy, "in_order": self._in_order}
         plan = Plan(self._regions[0], self._regions[1:], self._private, **settings)
+        plan.stand_ins = self.stand_ins
         plan.bind()
-        return plan
+        return plan if plan.is_in_its_mode() else plan._switch()
 
-    def _compile(self, training: bool) -> Compiled[Elisions]:
-        return self._cache.compile(training, self._options, partial(self._record, training))
+    def _key(self, training: bool) -> tuple[bool, object]:
+        """The guards decide. The first input's layout only makes the search among many programs quick."""
+        unit = self._regions[0][0].unit
+        inputs = (getattr(unit, name, None) for name in wiring(unit).demands)
+        return training, next((array.layout for array in inputs if isinstance(array, Array)), None)
 
-    def _record(self, training: bool, trace: Trace) -> Elisions:
+    def _compile(self, training: bool) -> Compiled[_Recorded]:
+        options = replace(self._options, dtype=self._regions[0][0].host_dtype())
+        return self._cache.compile(self._key(training), options, partial(self._record, training))
+
+    def _record(self, training: bool, trace: Trace) -> _Recorded:
         trace.private = self._private
         for firing in self._firings:
             unit = firing.work.unit
@@ -161,34 +208,36 @@ class Plan:
                 for name, _, _ in wiring(unit).inputs:
                     getattr(unit, name)  # so that it is guarded
                 firing.work.trace_firing(trace, training)
-        return {}
+        return _Recorded(*trace.footprint, {})
 
     def _eager(self) -> list[list[int]]:
         regions = itertools.groupby(self._firings, lambda firing: firing.region_number)
         return [[firing.position for firing in firings] for _, firings in regions][: 1 if self._lazy else None]
 
-    def _bind(self, compiled: Compiled[Elisions]) -> Compiled[Elisions]:
+    def _bind(self, compiled: Compiled[_Recorded]) -> Compiled[_Recorded]:
         executable = compiled.executable
         executable.bind(self._eager(), self._arena, lasting=not self._in_order)
-        placement = executable.placement
+        placement, elisions = executable.placement, compiled.recorded.elisions
         for array in compiled.elided:
             home = placement.mirrors.get(array, array if array in placement.labelled else None)
             if home in executable.shared:
-                compiled.recorded[array] = "its memory serves other arrays too"
+                elisions[array] = "its memory serves other arrays too"
             elif home is None:
-                compiled.recorded[array] = "it is fused into its neighbours' kernels"
+                elisions[array] = "it is fused into its neighbours' kernels"
             else:
-                compiled.recorded[array] = None if home is array else home
+                elisions[array] = None if home is array else home
+        for earlier in self._cache:
+            earlier.executable.release_outgrown_buffers()
         self._cache.keep(compiled)
         return compiled
 
-    def _enter(self, compiled: Compiled[Elisions]) -> None:
-        self.current = compiled
+    def _enter(self, compiled: Compiled[_Recorded]) -> None:
+        self.current, self._mode = compiled, compiled.key[0]
         compiled.enter()
         self._entered_at = Array.reshapings[0]
         for firing in self._firings:
             firing.steps = None
-        for array, elision in compiled.recorded.items():
+        for array, elision in compiled.recorded.elisions.items():
             array.elided = elision
 
     def _fused_into(self, unit: Unit) -> Unit | None:

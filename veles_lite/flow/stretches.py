@@ -15,7 +15,7 @@ from veles_lite.array import Array
 from veles_lite.devices.device import KernelDevice
 from veles_lite.flow.accelerated import AcceleratedUnit, replaced_inputs, reshaped_inputs
 from veles_lite.flow.kernel_unit import KernelUnit, overrides
-from veles_lite.flow.links import slots
+from veles_lite.flow.links import origin_of
 from veles_lite.flow.plan import Firing
 from veles_lite.flow.steady import UNLIMITED, Steady
 from veles_lite.flow.traced import CompiledUnit
@@ -189,8 +189,7 @@ def _can_run_unattended(programs: Sequence[Program], all_guards: Sequence[Guards
 
 def _origin(holder: object, name: str) -> tuple[object, str]:
     """Where a linked attribute has its value."""
-    slot = slots(holder).get(name) if isinstance(holder, Unit) else None
-    return (holder, name) if slot is None else (slot.origin().unit, slot.origin().name)
+    return origin_of(holder, name) if isinstance(holder, Unit) else (holder, name)
 
 
 def _is_computed(unit: object, name: str) -> bool:

@@ -9,12 +9,12 @@ from numpy.typing import DTypeLike
 
 from veles_lite.array import Array
 from veles_lite.errors import GraphError
-from veles_lite.flow.accelerated import alike, watch_inputs
+from veles_lite.flow.accelerated import watch_inputs
 from veles_lite.flow.gates import ALWAYS, Bool
 from veles_lite.flow.kernel_unit import KernelUnit, overrides
 from veles_lite.flow.plan import Plan
 from veles_lite.flow.precision import floats_of
-from veles_lite.flow.unit import Unit, wiring
+from veles_lite.flow.unit import Unit, is_being_initialized_by_a_workflow, wiring
 from veles_lite.transforms.tracing import Trace
 
 
@@ -22,12 +22,14 @@ class CompiledUnit(KernelUnit):
     """All its backends come from its `Work`."""
 
     def numpy_init(self) -> None:
-        KernelUnit.ocl_init(self)
+        self._wiring.program = None
+        if not is_being_initialized_by_a_workflow(self):
+            self._build_alone()
 
     def numpy_run(self) -> None:
         self._wiring.program.run()
 
-    ocl_run = numpy_run
+    ocl_init, ocl_run = numpy_init, numpy_run
 
     def _note_preparation(self) -> None:
         """It is traced for each shape, so it needn't keep its first weights to compare."""
@@ -100,16 +102,14 @@ class Work:
         return ()
 
     def has_own_shapes(self) -> bool:
-        """Whether something must follow the inputs' shapes outside of any trace."""
+        """Whether something must follow the inputs' shapes outside of any trace. It then opens a region."""
         return False
 
     def follow_shapes(self) -> None:
-        """If it has its own shapes, this comes before another trace takes over."""
+        """This comes before another trace takes over a region that it opens."""
 
     def follow_replacement(self, replaced: dict[str, Array]) -> None:
-        """If the new arrays have the same shapes and types, the unit's state stays."""
-        if not all(alike(getattr(self.unit, name), old) for name, old in replaced.items()):
-            self.unit.prepare()
+        """Take up the arrays that have replaced these. The next trace follows their shapes."""
         watch_inputs(self.unit)
 
     def is_fusible(self) -> bool:

@@ -46,6 +46,8 @@ class Wiring:
     """Whether it was initialized."""
     program: Any = None
     """What a unit with kernels or operations runs."""
+    programs: Any = None
+    """Of a unit with kernels: those for all the shapes that it has met."""
     work: Any = None
     """Of a unit that is compiled from operations: see traced.py."""
     fused_into: Unit | None = None
@@ -140,6 +142,8 @@ class Unit(Watched):
     """Constructor arguments that are units; descriptions give them by name."""
     NESTS: ClassVar[bool] = False
     """Whether those units are its own parts, which its description then holds whole."""
+    TRANSIENT: ClassVar[tuple[str, ...]] = ()
+    """Attributes that may start afresh, on a resume or when the inputs change their shapes."""
     SHAPE_ONLY: ClassVar[tuple[str, ...]] = ()
     """Linked arrays whose values the unit never reads."""
 
@@ -287,6 +291,10 @@ class Repeater(Unit):
 
 def name_stem(kind: type[Unit]) -> str:
     return kind.NAME or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind.__name__).lower().strip("_")
+
+
+def transient_names(kind: type) -> set[str]:
+    return {name for base in kind.__mro__ for name in vars(base).get("TRANSIENT", ())}
 
 
 def constructor_arguments(unit: Unit) -> dict[str, Any]:

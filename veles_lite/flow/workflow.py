@@ -17,7 +17,7 @@ from veles_lite.flow import graph as graphs
 from veles_lite.flow.building import build
 from veles_lite.flow.checks import check_demands, check_links
 from veles_lite.flow.placement import Placement
-from veles_lite.flow.refitting import allow_any_rows
+from veles_lite.flow.refitting import allow_any_shape
 from veles_lite.flow.schedule import Actions, Schedule, Signals
 from veles_lite.flow.steady import UNLIMITED
 from veles_lite.flow.unit import Unit, is_being_initialized_by_a_workflow, wiring
@@ -213,7 +213,7 @@ class Workflow(Unit):
         for unit in units:
             with blame(unit):
                 check_links(unit)
-        allow_any_rows(units)
+        allow_any_shape(units)
         build(self, units, fuse=self.fuse, keep_all=self._keeps_all_arrays())
 
     def _warn_of_the_precision(self) -> None:

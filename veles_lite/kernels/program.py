@@ -121,6 +121,17 @@ class Program:
         self.bound = tuple(map(self._bind, self.launches, self._kernels))
         return self.bound
 
+    def fits_its_arrays(self) -> bool:
+        """Whether they have the shapes and types that it was bound with."""
+        return all(array.layout == layout for array, layout, _ in self._as_bound)
+
+    def release_outgrown_buffers(self) -> None:
+        """An idle program would keep alive the buffers that its arrays have left. Its next run binds it again."""
+        if self.bound is not None and any(array.generation != generation for array, _, generation in self._as_bound):
+            self.bound, self._buffers, self._overwritten, self._checked_at = None, {}, [], -1
+            for packing in self._packings:
+                packing.bound = None
+
     def update(self, inputs: Iterable[Array], submit: Submit) -> None:
         """Get ready for a run: follow the arrays' buffers, upload those `inputs` that are stale, and pack weights."""
         device = self.device
@@ -139,7 +150,7 @@ class Program:
 
     def run(self) -> None:
         device = self.device
-        if self.bound is None:
+        if not self._as_bound and self.bound is None:
             self.bind()
         self.update(self.inputs, device.submit)
         if bound := self.bound:
@@ -173,7 +184,7 @@ class Program:
                 raise GraphError("one of its arrays was allocated anew. Initialize the workflow again.")
             if array.generation != generation:
                 any_moved = True
-        if any_moved:
+        if any_moved or self.bound is None:
             self.bind()
         self._checked_at = now
 

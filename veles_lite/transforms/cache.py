@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.options import Options
@@ -39,7 +39,7 @@ Recorded = TypeVar("Recorded")
 class Compiled(Generic[Recorded]):
     """One trace, ready to bind. `recorded` is what the function that was traced gave."""
 
-    def __init__(self, key: object, trace: Trace, recorded: Recorded) -> None:
+    def __init__(self, key: Any, trace: Trace, recorded: Recorded) -> None:
         from veles_lite.compiler.executable import Executable  # a warm start may compile nothing
 
         self.key, self.recorded = key, recorded
@@ -65,36 +65,66 @@ class Compiled(Generic[Recorded]):
                 raise
 
 
-class Cache(Generic[Recorded]):
-    """The programs of one function, which share its constants. The last one used comes first."""
+class Guarded(Protocol):
+    """A program that serves calls with an equal key while its guards hold."""
 
-    def __init__(self, owner: object) -> None:
-        self._owner = owner
-        self._varying: dict[tuple[int, object], Place] = {}
-        self._retraces = 0
-        self.clear()
+    key: Any
+    guards: Guards
+    size: int
+
+
+Kept = TypeVar("Kept", bound=Guarded)
+
+
+class Shelf(Generic[Kept]):
+    """Programs in bounded memory. The last one used comes first."""
+
+    def __init__(self) -> None:
+        self._programs: list[Kept] = []
+        self._retraces = self._dropped = 0
 
     def __len__(self) -> int:
         return len(self._programs)
 
-    def __iter__(self) -> Iterator[Compiled[Recorded]]:
+    def __iter__(self) -> Iterator[Kept]:
         return iter(self._programs)
 
-    def clear(self) -> None:
-        self._programs: list[Compiled[Recorded]] = []
-        self.constants, self._dropped = Constants(), 0
-
-    def find(self, key: object) -> Compiled[Recorded] | None:
+    def find(self, key: object) -> Kept | None:
         for program in self._programs:
             if program.key == key and program.guards.hold():
                 self.note_use(program)
                 return program
         return None
 
-    def note_use(self, program: Compiled[Recorded]) -> None:
+    def note_use(self, program: Kept) -> None:
         programs, self._retraces = self._programs, 0
         if program is not programs[0]:
             programs.insert(0, programs.pop(programs.index(program)))
+
+    def put(self, program: Kept, private_bytes: int, kernels: int) -> None:
+        earlier = self._programs
+        program.size += private_bytes + _BYTES_PER_GROUP * (1 + kernels)
+        surplus = [*self._of_the_same_shape(program.key)][MOST_PROGRAMS - 1 :]
+        programs = [program, *(old for old in earlier if old not in surplus)]
+        totals = itertools.accumulate(old.size for old in programs[MOST_PROGRAMS:])
+        self._programs = programs[: MOST_PROGRAMS + sum(total <= SPARE_BYTES for total in totals)]
+        self._dropped += len(earlier) + 1 - len(self._programs)
+
+    def _of_the_same_shape(self, key: object) -> Iterator[Kept]:
+        return (old for old in self._programs if old.key == key and old.guards.fit_the_arrays())
+
+
+class Cache(Shelf[Compiled[Recorded]]):
+    """The programs of one function, which share its constants."""
+
+    def __init__(self, owner: object) -> None:
+        super().__init__()
+        self._owner = owner
+        self._varying: dict[tuple[int, object], Place] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        self._programs, self.constants, self._dropped = [], Constants(), 0
 
     def compile(self, key: object, options: Options, record: Callable[[Trace], Recorded]) -> Compiled[Recorded]:
         """Traces `record`. Call `keep` once the result is bound."""
@@ -132,16 +162,7 @@ class Cache(Generic[Recorded]):
         return traced(None)  # the code may need a real number, as a C library does
 
     def keep(self, program: Compiled[Recorded]) -> None:
-        executable, earlier = program.executable, self._programs
-        program.size += executable.private_bytes + _BYTES_PER_GROUP * (1 + len(executable.groups))
-        surplus = [*self._of_the_same_shape(program.key)][MOST_PROGRAMS - 1 :]
-        programs = [program, *(old for old in earlier if old not in surplus)]
-        totals = itertools.accumulate(old.size for old in programs[MOST_PROGRAMS:])
-        self._programs = programs[: MOST_PROGRAMS + sum(total <= SPARE_BYTES for total in totals)]
-        self._dropped += len(earlier) + 1 - len(self._programs)
-
-    def _of_the_same_shape(self, key: object) -> Iterator[Compiled[Recorded]]:
-        return (old for old in self._programs if old.key == key and old.guards.fit_the_arrays())
+        self.put(program, program.executable.private_bytes, len(program.executable.groups))
 
     def _learn_from(self, guards: Guards) -> None:
         for place, old, new in guards.changed_places():

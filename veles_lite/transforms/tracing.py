@@ -218,6 +218,11 @@ class Trace:
             self._bodies = bodies
 
     @property
+    def footprint(self) -> tuple[Collection[Array], Collection[Array]]:
+        """The arrays that it has loaded, and those that it has stored to."""
+        return self._loaded, self._written
+
+    @property
     def has_stores(self) -> bool:
         return bool(self._written)
 
@@ -231,7 +236,7 @@ class Trace:
             raise BadFormatError(
                 f"it reads an array as {shape_text(array.shape)}, but gives {shape_text(shape)} for it."
             )
-        own = None if dtype == FLOAT and array.dtype.kind == "f" else dtype
+        own = array.dtype if dtype is not None and dtype == value_type(array.dtype) else dtype
         self._resized.add(array)
         self.on_entry(partial(array.resize, extents(shape), own))
 

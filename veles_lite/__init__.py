@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     from veles_lite.transforms.function import jit
     from veles_lite.transforms.grad import grad, value_and_grad
     from veles_lite.transforms.vmap import vmap
+    from veles_lite.units.pipelines.pipeline import Pipeline
+    from veles_lite.units.pipelines.sink import Sink
+    from veles_lite.units.pipelines.source import Source
+    from veles_lite.units.pipelines.stages import OnHost
 
 __version__ = "0.1.0"
 
@@ -46,8 +50,12 @@ __all__ = [
     "IOpenCLUnit",
     "KernelUnit",
     "Launch",
+    "OnHost",
     "OpsUnit",
+    "Pipeline",
     "Repeater",
+    "Sink",
+    "Source",
     "Target",
     "Unit",
     "VelesError",

@@ -37,6 +37,9 @@ def run_with_snapshots(flow: Workflow, out: str | Path, *, resume: bool = False,
     folder = Path(out).expanduser()
     if any(isinstance(unit, Training) for unit in (flow, *flow.walk())):
         raise GraphError("A Training keeps its own snapshots. Use fit(out=...).")
+    if hasattr(flow, "run_into"):  # a Pipeline, which goes by its items' keys
+        flow.run_into(folder, resume, snapshot_seconds)
+        return
     run = _Run(flow, folder, snapshot_seconds)
     with ExitStack() as stack:
         stack.enter_context(claimed_for_a_run(folder, resume))

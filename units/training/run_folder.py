@@ -10,6 +10,7 @@ from veles_lite.files import claimed, remove_drafts, writing_into
 
 METRICS, SUMMARY, REPORT, EVENTS = "metrics.jsonl", "summary.json", "report.html", "tensorboard"
 BEST, LAST, FINAL, STATUS = "best.safetensors", "last.safetensors", "final.safetensors", ".status.json"
+LINES = "results.jsonl"
 
 
 def fold_name(number: int) -> str:
@@ -26,7 +27,7 @@ class RunKind:
 
 SINGLE = RunKind(LAST)
 FOLDS = RunKind(f"{fold_name(1)}/{LAST}", foreign=(LAST, METRICS))
-_RESULTS = (LAST, BEST, FINAL, FOLDS.resumed_from, SUMMARY, REPORT, METRICS)
+_RESULTS = (LAST, BEST, FINAL, FOLDS.resumed_from, SUMMARY, REPORT, METRICS, LINES)
 
 
 @contextmanager
@@ -40,8 +41,12 @@ def claimed_for_a_run(folder: Path, resume: bool, kind: RunKind = SINGLE) -> Ite
         yield
 
 
+def results_in(folder: Path) -> list[str]:
+    return [name for name in _RESULTS if (folder / name).exists() and (folder / name).stat().st_size]
+
+
 def _require_no_other_results(folder: Path, resume: bool, kind: RunKind) -> None:
-    found = [name for name in _RESULTS if (folder / name).exists() and (folder / name).stat().st_size]
+    found = results_in(folder)
     resumable = kind.resumed_from in found and not any(name in found for name in kind.foreign)
     if not found or (resume and resumable):
         return

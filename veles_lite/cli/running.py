@@ -6,7 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -47,7 +47,8 @@ def run(
         bool, typer.Option("--sync-batch-norm", help="Among ranks, standardize by the whole batch.")
     ] = False,
 ) -> None:
-    """Run a workflow. Under mpiexec, the ranks share each batch."""
+    """Run a workflow. Under mpiexec, the ranks share each batch, or a pipeline's items."""
+    from veles_lite import Pipeline
     from veles_lite.cli.workflow_file import load_workflow
     from veles_lite.report.scores import scored_figures
     from veles_lite.units import run_with_snapshots
@@ -64,6 +65,11 @@ def run(
         if resume and out is None and not trainings:
             raise VelesError("--resume needs a folder: --out DIR.")
         _record_into(flow, out, resume, tensorboard)
+        pipelines = [unit for unit in (flow, *flow.walk()) if isinstance(unit, Pipeline)]
+        for pipeline in pipelines:
+            pipeline.console, pipeline.snapshot_seconds = console, snapshot_seconds
+            if out is not None:
+                pipeline.out, pipeline.resume = out if pipeline is flow else out / pipeline.path, resume
         for training in trainings:
             training.snapshotter.seconds = snapshot_seconds
             training.sync_batch_norm |= sync_batch_norm
@@ -76,21 +82,25 @@ def run(
             display.print_units(console, flow)
             for unit in (unit for unit in flow.walk() if isinstance(unit, GradientSum)):
                 console.print(f"\n{ranks.size} ranks share each batch, and sum {unit.bytes_per_step:,} bytes a step.")
-            if show_kernels:
+            if show_kernels and not pipelines:
                 display.print_kernels(console, flow)
             console.print()
             flow.profile = {} if profile else None
-            with progress:
-                if out is None or trainings:
+            with nullcontext() if pipelines else progress:
+                if out is None or trainings or flow in pipelines:
                     flow.run()
                 else:
                     run_with_snapshots(flow, out, resume=resume, snapshot_seconds=snapshot_seconds)
+        if show_kernels and pipelines:  # its items have shown the shapes
+            display.print_kernels(console, flow)
         for training in trainings if ranks.leads else ():
             if training.data.preprocessing.targets and training.data.test and not training.why_not_alone():
                 for figure in scored_figures(training, ["test"]):
                     console.print(f"in the label's own units, the test RMSE is {figure.text}, {figure.remark}")
         if out is not None and trainings:
             console.print(f"\nThe model is best.safetensors, and the report is report.html, in {out}")
+        elif out is not None and flow in pipelines:
+            console.print(f"\nEach item's line is in {out / 'results.jsonl'}")
         elif out is not None:
             console.print(f"\nThe units' state is final.safetensors, in {out}")
         if profile:
@@ -137,14 +147,15 @@ def _set_precision(flow: Workflow, precision: TrainingPrecision | None) -> None:
 
 
 def _trainings(flow: Workflow, ranks: Ranks) -> list[Training]:
+    from veles_lite import Pipeline
     from veles_lite.units import Training
     from veles_lite.units.optimizers.optimizer import Optimizer
 
     units = [flow, *flow.walk()]
     trainings = [unit for unit in units if isinstance(unit, Training)]
     by_hand = {unit for unit in units if isinstance(unit, Optimizer)} - {training.optimizer for training in trainings}
-    if ranks.size > 1 and (by_hand or not trainings):
-        raise VelesError("Ranks can share only a Training, and each would run its own copy of this workflow.")
+    if ranks.size > 1 and (by_hand or not (trainings or isinstance(flow, Pipeline))):
+        raise VelesError("Ranks can share only a Training or a Pipeline, and each would run its own copy of this one.")
     return trainings
 
 

@@ -25,13 +25,14 @@ class WorkflowFile:
     function: Callable[..., object]
 
     def build(self, settings: Sequence[str]) -> Workflow:
+        from veles_lite import Pipeline
         from veles_lite.units import Training
 
         values = parse_settings(self.function, settings)
         flow = self.function(**values)
         if not isinstance(flow, Workflow):
             raise VelesError(f"workflow() in {self.path} must return a Workflow, such as Training, not {flow!r}.")
-        if isinstance(flow, Training):
+        if isinstance(flow, Training | Pipeline):
             defaults = {name: parameter.default for name, parameter in settings_of(self.function).items()}
             flow.settings = {"workflow": self.path.name} | defaults | values | flow.settings
         return flow

@@ -128,7 +128,7 @@ def dependency_order(order: Sequence[Unit]) -> list[Unit]:
 
     edges: list[tuple[int, int]] = []
     for unit, index in place.items():
-        edges += [(place[source], index) for source in wiring(unit).sources if place[source] < index]
+        edges += [(place[source], index) for source in wiring(unit).sources if place.get(source, index) < index]
         owners = (member(source.unit) for _, source in data_links(unit))
         edges += [(place[owner], index) for owner in owners if owner is not None]
     if all(first <= second for first, second in edges):

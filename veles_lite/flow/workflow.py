@@ -128,7 +128,7 @@ class Workflow(Unit):
         def initialize_all(device: Device) -> None:
             self._initialize_units(Placement(device), order)
             # Outer units may link to inner ones, so only the outermost workflow knows who reads what.
-            self._finish()
+            self._finish([*self._initialized_units()])
 
         if outer:
             self._initialize_units(outer.placement if device is self.device else Placement(as_device(device)), order)
@@ -208,8 +208,14 @@ class Workflow(Unit):
         finally:
             self._wiring.initializing = False
 
-    def _finish(self) -> None:
-        units = list(self.walk())
+    def _initialized_units(self) -> Iterator[Unit]:
+        """As `walk`, but without those of a workflow that initializes them later."""
+        for unit in self.units:
+            yield unit
+            if isinstance(unit, Workflow):
+                yield from unit._initialized_units()  # noqa: SLF001
+
+    def _finish(self, units: list[Unit]) -> None:
         for unit in units:
             with blame(unit):
                 check_links(unit)

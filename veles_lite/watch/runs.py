@@ -23,7 +23,7 @@ _DAMAGE = (OSError, ValueError, TypeError, LookupError, AttributeError, Recursio
 
 @dataclass(frozen=True)
 class Status:
-    """`done` counts epochs, and `left` seconds. `times` has a firing's seconds, by unit."""
+    """`done` counts epochs or items, and `left` seconds. `times` has a firing's seconds, by unit."""
 
     state: str
     cause: str = ""
@@ -37,6 +37,7 @@ class Status:
     nodes: list[tuple[str, str]] = field(default_factory=list)
     links: list[tuple[int, int, str]] = field(default_factory=list)
     times: dict[str, float] = field(default_factory=dict)
+    counts_items: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ def _status(folder: Path) -> Status:
             [(str(path), str(kind)) for path, kind in facts["nodes"]],
             [(int(source), int(target), str(data)) for source, target, data in facts["links"]],
             {name: _finite(seconds) for name, seconds in facts["times"].items()},
+            facts.get("counts") == "items",
         )
     return Status("finished" if os.path.exists(folder / SUMMARY) else "unknown")
 

@@ -1,0 +1,1 @@
+"""Pipelines: items are read, go through stages, and are written."""

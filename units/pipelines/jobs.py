@@ -1,0 +1,47 @@
+"""One item on its way through a pipeline."""
+
+from functools import cached_property
+from threading import Lock
+from typing import Any
+
+from veles_lite.trees import leaves_of
+
+MOST_WAITING, MOST_BYTES = 16, 2**26
+"""How many items may wait to be computed, or to be written, and how large they may be together."""
+
+
+class Job:
+    """Its locks are held until its reading, and its writing, has ended."""
+
+    values: Any = None
+    """As they were read."""
+    results: Any = None
+    """For the sink."""
+    line: bytes | None = None
+    error: BaseException | None = None
+    """What reading or writing raised."""
+    size = 0
+    """The bytes of its values."""
+    draws: int | None = None
+    """What its random values follow from."""
+    is_taken = is_for_the_sink = False
+
+    def __init__(self, item: Any, key_of: Any) -> None:
+        self.item, self._key_of = item, key_of
+        self.reading, self.writing = Lock(), Lock()
+        self.reading.acquire()
+
+    @cached_property
+    def key(self) -> str:
+        """It is made only if needed, since an array's text takes long."""
+        return str(self._key_of(self.item))
+
+
+def size_of(values: Any) -> int:
+    leaves = leaves_of(values) if isinstance(values, tuple | list | dict) else [values]
+    return sum([getattr(leaf, "nbytes", 0) for leaf in leaves])
+
+
+def room_for(size: int, threads: int) -> int:
+    """How many items of this size may wait. Each thread has one, and one more keeps it from idling."""
+    return max(threads + 1, min(MOST_WAITING, MOST_BYTES // (size or 1)))

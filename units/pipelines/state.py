@@ -1,0 +1,191 @@
+"""What a pipeline's units carry from one item to the next, such as a running mean."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from veles_lite.array import Array, Values
+from veles_lite.compiler.options import Options
+from veles_lite.errors import DivergenceError
+from veles_lite.flow.checkpoint import Checkpointer, Mark, state_of
+from veles_lite.flow.kernel_unit import overrides
+from veles_lite.flow.traced import CompiledUnit, TracedUnit
+from veles_lite.flow.unit import Unit
+from veles_lite.flow.workflow import Workflow
+from veles_lite.ops.leaves import Load, Store
+from veles_lite.snapshot import Snapshot
+from veles_lite.transforms.places import is_ours
+from veles_lite.transforms.tracing import Trace
+from veles_lite.trees import leaves_of
+from veles_lite.units.pipelines.outlets import HostUnit
+from veles_lite.units.pipelines.stages import OnHost
+
+
+class State:
+    """Units join as they are initialized, and get what a snapshot has `saved` of them."""
+
+    def __init__(self, saved: Snapshot | None) -> None:
+        self._keepers: list[_Keeper] = []
+        self._waiting = _by_unit(saved) if saved else {}
+        self.exists = bool(self._waiting)
+        """Whether any unit may have state. If not, items don't depend on each other."""
+        self._changed: str | None = saved.facts["changed"] if saved else None
+        self._was_saved = saved is not None
+
+    def add(self, units: Sequence[Unit]) -> None:
+        for unit in units:
+            self._keepers.append(keeper := _Keeper(unit))
+            self.exists = self.exists or keeper.may_change()
+            if unit.path in self._waiting:
+                go_back = self.mark(self._keepers[:-1])  # earlier units may have changed what they share with it
+                keeper.restore(self._waiting.pop(unit.path))
+                go_back()
+
+    def restore_idle(self, units: Sequence[Unit]) -> None:
+        """Units that no item has reached get their state too, for those that read it at the end."""
+        self.add([unit for unit in units if unit.path in self._waiting])
+
+    def mark(self, keepers: Sequence[_Keeper] | None = None) -> Callable[[], None]:
+        """A function that puts back the state as it is now."""
+        marks = {keeper: keeper.mark() for keeper in (self._keepers if keepers is None else keepers)}
+
+        def go_back() -> None:
+            for keeper in self._keepers if keepers is None else keepers:
+                marks.get(keeper, keeper.first_mark).rewind()
+
+        return go_back
+
+    def changed(self) -> str | None:
+        """The first thing that an item has left for later ones, if any has."""
+        self._changed = self._changed or next(filter(None, map(_Keeper.changed, self._keepers)), None)
+        return self._changed
+
+    def watch_outputs(self) -> None:
+        """Call it between items, after all else that reads the state."""
+        for keeper in self._keepers if self._changed is None else ():
+            keeper.watch_outputs()
+
+    def capture(self) -> Snapshot | None:
+        """None if there is nothing to keep."""
+        changed = self.changed()
+        parts = self._waiting | {keeper.unit.path: keeper.capture() for keeper in self._keepers}
+        tensors = {f"{path}/{key}": values for path, part in parts.items() for key, values in part.tensors.items()}
+        self._was_saved = self._was_saved or bool(changed or tensors)
+        if not self._was_saved:
+            return None
+        return Snapshot({"changed": changed, "units": {path: part.facts for path, part in parts.items()}}, tensors)
+
+
+class _Keeper:
+    """The state of one unit."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit, self._part = unit, _Part(unit)
+        self._outputs = {leaf for own in self._part.walk() for leaf in _arrays_in(getattr(own, "output", None))}
+        self._outputs -= {*self._part.carried.arrays}
+        self._checkpointer = Checkpointer(self._part, None, self._is_rewritten)
+        self.first_mark, self._first = self.mark(), self.capture()
+        self._reads_its_output = False
+
+    def may_change(self) -> bool:
+        return bool(self._part.carried.arrays) or any(map(_runs_users_code, self._part.walk()))
+
+    def mark(self) -> Mark:
+        return Mark(self._part, self._is_rewritten, with_progress=True)
+
+    def capture(self) -> Snapshot:
+        if (snapshot := self._checkpointer.capture()) is None:
+            raise DivergenceError(f"{self.unit}: some of its state is NaN or infinite.")
+        return snapshot
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self._checkpointer.restore(snapshot)
+        self.first_mark = self.mark()
+
+    def changed(self) -> str | None:
+        if self._reads_its_output:
+            return f"{self.unit.path}/output"
+        now, first = self.capture(), self._first
+        facts = now.facts["checkpoint"]
+        arrays = (key for key, values in now.tensors.items() if not _same(values, first.tensors.get(key)))
+        keys = [key for key in (*facts["values"], *arrays) if key.rpartition("/")[2] not in ("output", "draws")]
+        if self._part.carried.arrays or facts["progress"] != first.facts["checkpoint"]["progress"]:
+            return self.unit.path
+        return keys[0] if keys else None
+
+    def watch_outputs(self) -> None:
+        """An output is state if it is read before it is written again, as a running sum is."""
+        reshapings = Array.reshapings[0]
+
+        def noted(values: Values) -> Values:
+            self._reads_its_output |= Array.reshapings[0] == reshapings  # a unit that is refitted is read too
+            return values
+
+        self._reads_its_output = False
+        if not isinstance(self.unit, CompiledUnit | HostUnit | Workflow):
+            for array in (array for array in self._outputs if array.allocated):
+                array.compact(partial(noted, array.peek()))
+
+    def _is_rewritten(self, holder: object, array: Array | Values, is_new: bool) -> bool:
+        """Only a trace shows that a unit doesn't add to its output."""
+        return isinstance(holder, CompiledUnit) and isinstance(array, Array) and array in self._outputs
+
+
+class _Part(Workflow):
+    """Shows a checkpoint one unit, and the arrays that its trace carries on, wherever those are held."""
+
+    def __init__(self, unit: Unit) -> None:
+        super().__init__()
+        self._units = [unit, *unit.walk()] if isinstance(unit, Workflow) else [unit]
+        self.carried = SimpleNamespace(arrays=[array for own in self._units for array in _carried_by(own)])
+
+    def walk(self) -> Iterator[Unit]:
+        return iter(self._units)
+
+    def wait_for_workers(self) -> None:
+        self._units[0].workflow.wait_for_workers()
+
+
+def draw_counters(unit: Unit) -> list[Array]:
+    """The arrays that its random values follow from."""
+    return [array for name, array in state_of(unit).items() if name.rpartition("/")[2] == "draws"]
+
+
+def _carried_by(unit: Unit) -> list[Array]:
+    """What a firing both reads and writes."""
+    if not isinstance(unit, TracedUnit) or not hasattr(unit, "device"):
+        return []
+    trace = Trace(Options(unit.device))
+    with trace.at(unit):
+        unit.trace_firing(trace, training=False)
+    operations = [node.op for node in trace.finish().nodes]
+    loaded = {op.array for op in operations if isinstance(op, Load)} - {*draw_counters(unit)}
+    return [op.array for op in operations if isinstance(op, Store) and op.array in loaded]
+
+
+def _runs_users_code(unit: Unit) -> bool:
+    """At each firing, and not only while it is traced."""
+    if isinstance(unit, TracedUnit):
+        return overrides(unit, CompiledUnit, "run", "numpy_run", "ocl_run", "cuda_run")
+    return isinstance(unit, OnHost | CompiledUnit) or not is_ours(type(unit).__module__) or bool(state_of(unit))
+
+
+def _by_unit(snapshot: Snapshot) -> dict[str, Snapshot]:
+    def tensors_of(path: str) -> dict[str, Values]:
+        tensors = snapshot.tensors.items()
+        return {key.removeprefix(f"{path}/"): values for key, values in tensors if key.startswith(f"{path}/")}
+
+    return {path: Snapshot(facts, tensors_of(path)) for path, facts in snapshot.facts["units"].items()}
+
+
+def _arrays_in(tree: Any) -> list[Array]:
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Array)]
+
+
+def _same(values: Values, other: Values | None) -> bool:
+    return other is not None and np.array_equal(values, other)

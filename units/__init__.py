@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from veles_lite.search.search import search
     from veles_lite.search.space import Range, Trial
     from veles_lite.sequences import Sequences
+    from veles_lite.torch.modules.layer import from_torch
     from veles_lite.units.batches.tensor import Tensor
     from veles_lite.units.layers.activation import Activation
     from veles_lite.units.layers.activations import (
@@ -185,6 +186,7 @@ __all__ = [
     "Trial",
     "Upsample",
     "Warmup",
+    "from_torch",
     "functional_call",
     "load_dataset",
     "load_model",

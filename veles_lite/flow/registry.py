@@ -10,7 +10,7 @@ from veles_lite.errors import GraphError
 _TYPES: dict[tuple[bool, str], type[Any]] = {}
 """By whether the class is built in, and by its type name. A class with no MAPPING goes by its own name."""
 _PACKAGES = ("layers", "losses", "networks", "optimizers", "loading", "unsupervised")
-_MODULES = ("flow.workflow", "units.training.decision", "units.training.recorder", "onnx.layer")
+_MODULES = ("flow.workflow", "units.training.decision", "units.training.recorder", "onnx.layer", "torch.modules.layer")
 
 
 def type_names(cls: type[Any]) -> tuple[str, ...]:

@@ -1,0 +1,37 @@
+"""Spelling `no_grad` and `.data` as `detach`, which is the one of the three that an exported graph keeps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+_DATA: Any = torch.Tensor.data
+GET_DATA, _SET_DATA = _DATA.__get__, _DATA.__set__
+_ASSIGNMENTS = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ipow", "imod")}
+
+
+def is_in_place(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    is_marked = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+    return is_marked or name in _ASSIGNMENTS or function == _SET_DATA
+
+
+class Detaching(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == GET_DATA:
+            return args[0].detach()
+        if func == _SET_DATA:
+            args[0].copy_(args[1].detach())
+            return None
+        if not torch.is_grad_enabled():
+            kept = int(is_in_place(func))
+            others, kwargs = pytree.tree_map_only(torch.Tensor, _detached, (args[kept:], kwargs))
+            args = (*args[:kept], *others)
+        return func(*args, **(kwargs or {}))
+
+
+def _detached(x: torch.Tensor) -> torch.Tensor:
+    return x.detach() if x.is_floating_point() else x

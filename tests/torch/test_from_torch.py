@@ -1,0 +1,297 @@
+"""`from_torch` gives an ordinary layer that computes what its module does."""
+
+import copy
+import json
+import pickle
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tests.backends import EVERY_BACKEND, open_backend
+from veles_lite import BadFormatError, grad, jit, ops, vmap
+from veles_lite import units as u
+from veles_lite.testing import assert_close
+from veles_lite.units import from_torch
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+class Module(nn.Module):
+    """With these attributes, and this function of itself and its inputs as its forward."""
+
+    def __init__(self, forward, **attributes):
+        super().__init__()
+        self.function = forward
+        for name, attribute in attributes.items():
+            setattr(self, name, attribute)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def small_cnn(*more):
+    convolution = nn.Conv2d(1, 4, 3, padding=1, bias=False)
+    return nn.Sequential(
+        convolution, nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), *more, nn.Linear(64, 10)
+    )
+
+
+def digits(count):
+    x, y = u.load_dataset("digits").train.take(np.arange(count))
+    return np.ascontiguousarray(x.transpose(0, 3, 1, 2)), y
+
+
+def assert_same_state(layer, module, tolerance=1e-4):
+    ours, theirs = layer.state_dict(), module.state_dict()
+    assert [*ours] == [*theirs]
+    for key, tensor in theirs.items():
+        assert ours[key].dtype == tensor.dtype
+        assert_close(ours[key].numpy(), tensor.numpy(), tolerance)
+
+
+def assert_learns_alike(module, x, device="numpy"):
+    layer, ours, theirs = from_torch(module, x), u.SGD(0.1), torch.optim.SGD(module.parameters(), 0.1)
+    step = jit(lambda x: ours.minimize(ops.mean(ops.sin(layer(x))), layer), device=device)
+    for _ in range(3):
+        step(x.numpy())
+        theirs.zero_grad()
+        module(x.clone()).sin().mean().backward()
+        theirs.step()
+    assert_same_state(layer, module)
+
+
+@pytest.mark.parametrize("label", EVERY_BACKEND)
+def test_training_takes_the_steps_of_pytorch(label):
+    module, (x, y) = small_cnn(), digits(17)  # the last batch has one sample
+    layer = from_torch(module, torch.zeros(1, 1, 8, 8))
+    training = u.Training(
+        u.Dataset((x, y)), layer, u.SoftmaxCrossEntropy(), u.SGD(0.05, 0.9), epochs=2, batch_size=8, shuffle=False
+    )
+    training.fit(open_backend(label))
+
+    optimizer = torch.optim.SGD(module.parameters(), 0.05, 0.9)
+    for batch, labels in 2 * [*zip(torch.tensor(x).split(8), torch.tensor(y).long().split(8), strict=True)]:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(module(batch), labels).backward()
+        optimizer.step()
+    assert_same_state(layer, module)
+    assert_close(training.predict(x), module.eval()(torch.tensor(x)).softmax(1).detach().numpy())
+
+
+def test_the_module_is_left_as_it_was():
+    module = small_cnn(nn.Dropout(0.5)).eval()
+    before, generator = copy.deepcopy(module.state_dict()), torch.get_rng_state()
+    layer = from_torch(module, torch.ones(2, 1, 8, 8))
+    layer(digits(4)[0], "numpy")
+    assert not any(part.training for part in module.modules())
+    assert all(torch.equal(tensor, before[key]) for key, tensor in module.state_dict().items())
+    assert torch.equal(generator, torch.get_rng_state())
+    assert layer.state_dict()["1.num_batches_tracked"] == 1
+
+
+def test_dropout_and_batch_norm_follow_the_mode():
+    module, x = nn.Sequential(nn.BatchNorm1d(50), nn.Dropout(0.25)).eval(), torch.randn(40, 50)
+    layer, expected = from_torch(module, x), module(x).detach().numpy()
+    assert_close(layer(x.numpy(), "numpy", training=False), expected)
+    first, second = (layer(x.numpy(), training=True) for _ in range(2))
+    assert abs(np.mean(first == 0) - 0.25) < 0.04
+    assert not np.array_equal(first == 0, second == 0)
+    state = layer.state_dict()
+    layer.freeze()(x.numpy(), training=True)
+    assert torch.equal(layer.state_dict()["0.running_mean"], state["0.running_mean"])
+
+
+def test_a_part_in_evaluation_stays_so():
+    module = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.BatchNorm1d(4, momentum=0.3))
+    module[1].eval()
+    module[2].bias.requires_grad_(False)
+    assert_learns_alike(module, torch.randn(5, 3))
+
+
+def test_tied_weights_stay_tied():
+    first, second = nn.Linear(3, 3), nn.Linear(3, 3)
+    second.weight = first.weight
+    assert_learns_alike(nn.Sequential(first, nn.Tanh(), second, nn.Tanh(), first), torch.randn(5, 3))
+
+
+def _with_a_teacher(self, x):
+    y = self.student(x)
+    with torch.no_grad():
+        self.teacher.weight.mul_(0.9).add_(0.1 * self.student.weight)
+        target = self.teacher(x) + self.student(x)
+    self.centre.data = 0.5 * self.centre + y.data.mean(0)
+    return y - target - self.centre + y.detach() * torch.tensor([1.0, 2, 3]) + self.plain
+
+
+def test_no_gradient_passes_no_grad_or_data():
+    teacher = nn.Linear(3, 3).requires_grad_(False)
+    attributes = {"student": nn.Linear(3, 3), "centre": nn.Buffer(torch.zeros(3)), "plain": torch.ones(3)}
+    assert_learns_alike(Module(_with_a_teacher, teacher=teacher, **attributes), torch.randn(5, 3))
+
+
+def test_weights_may_have_the_names_of_a_layers_attributes():
+    names = "input", "name", "graph", "state", "draws"
+    weights = {name: nn.Parameter(torch.randn(3)) for name in names}
+    assert_learns_alike(
+        Module(lambda self, x: x.relu_() * sum(map(self.get_parameter, names)), **weights), torch.randn(5, 3)
+    )
+
+
+def test_weights_go_both_ways():
+    layer, other, x = from_torch(small_cnn(), torch.zeros(2, 1, 8, 8)), small_cnn().eval(), digits(3)[0]
+    before = layer(x, "numpy", training=False)
+    with pytest.raises(BadFormatError, match=r"its 5\.bias is 10, not 3"):
+        layer.load_state_dict(other.state_dict() | {"5.bias": torch.zeros(3)})
+    with pytest.raises(BadFormatError, match="it has no head"):
+        layer.load_state_dict(other.state_dict() | {"head": torch.zeros(3)})
+    assert np.array_equal(layer(x, training=False), before)
+    layer.load_state_dict(other.state_dict())
+    assert_close(layer(x, training=False), other(torch.tensor(x)).detach().numpy())
+    for twin in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
+        assert np.array_equal(twin(x, "numpy", training=False), layer(x, training=False))
+
+
+def test_other_sizes_are_right_or_refused():
+    def forward(self, x):
+        y = self.conv(x) / x.shape[-1] ** 0.5
+        y = y * 2 if len(x) == 1 else y
+        return y if x.shape[2] < 20 else -y
+
+    module = Module(forward, conv=nn.Conv2d(2, 3, 3))
+    layer = from_torch(module, torch.zeros(1, 2, 8, 8))
+    for shape in (1, 2, 8, 8), (4, 2, 9, 30), (1, 2, 19, 5):
+        x = torch.randn(shape)
+        assert_close(layer(x.numpy(), "numpy"), module(x).detach().numpy())
+    with pytest.raises(BadFormatError, match=r"captured for x.shape\[2\] <=? (19|20).*x of 4×2×20×8"):
+        layer(np.zeros((4, 2, 20, 8), np.float32))
+    with pytest.raises(BadFormatError, match=r"put Transpose\(\(2, 0, 1\)\) before it"):
+        layer(np.zeros((4, 8, 8, 2), np.float32))
+    with pytest.raises(BadFormatError, match="x is 4×8, but the example's is 1×2×8×8"):
+        layer(np.zeros((4, 8), np.float32))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_modules_take_any_length(kind):
+    module = Module(lambda self, x: self.cell(x)[0][:, -1], cell=kind(3, 4, batch_first=True, bidirectional=True))
+    layer, x = from_torch(module, torch.zeros(2, 5, 3)), torch.randn(3, 9, 3)
+    assert_close(layer(x.numpy(), "numpy"), module(x).detach().numpy())
+    lengths = [9, 2, 4]
+    alone = torch.cat([module(x[row, None, :length]) for row, length in enumerate(lengths)])
+    assert_close(layer(u.Sequences(x.numpy(), lengths)), alone.detach().numpy())
+
+
+def test_inputs_and_results_go_by_name():
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(5, 3)
+
+        def forward(self, tokens, scale=1, gains=None):
+            y = self.table(tokens) * gains[..., None] * scale
+            return {"each": y, "both": (y.sum(1), None), "cache": object()}
+
+    module, tokens, gains = Pair(), torch.tensor([[1, 4], [0, 2]]), torch.rand(2, 2)
+    layer, expected = from_torch(module, tokens, 3, gains=gains.numpy()), module(tokens, 3, gains)
+    y = jit(lambda: layer({"gains": gains.numpy(), "tokens": tokens.int().numpy()}), device="numpy")()
+    assert y.keys() == {"each", "both"}
+    assert_close(y["both"][0].read(), expected["both"][0].detach().numpy())
+    with pytest.raises(BadFormatError, match=r"tensors of its example \(tokens, gains\), not 1 by position"):
+        layer(tokens.numpy(), "numpy")
+    with pytest.raises(BadFormatError, match=r"holds 1\.5"):
+        from_torch(module.table, tokens)(np.float32([[1.5, 2]]), "numpy")
+
+
+def test_it_nests_in_transforms():
+    module, x = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1)).double(), torch.randn(5, 2).double()
+    layer = from_torch(module, x)
+    slope = grad(lambda x: layer(x[None]).sum())
+    curvature = jit(vmap(grad(lambda x: slope(x)[0])), device="numpy")(x.numpy()).read()
+    expected = torch.func.vmap(torch.func.hessian(lambda x: module(x).sum()))(x)[:, 0]
+    assert_close(curvature, expected.detach().numpy(), 1e-12)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.clone())
+    backward = staticmethod(lambda context, dy: -dy)
+
+
+def _counting(self, x):
+    self.calls += 1
+    return x * self.calls
+
+
+def _binarized(self, x):
+    y = self.dense(x)
+    y.data = y.data.sign()
+    return y
+
+
+def _clipped(self, x):
+    self.dense.weight.data.clamp_(-0.1, 0.1)
+    return self.dense(x)
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda self, x: Reversed.apply(x), "Reversed, an autograd Function"),
+        (_counting, "changes calls at each call"),
+        (lambda self, x: x * random.random(), "random numbers only once"),
+        (_binarized, "through .data"),
+        (_clipped, "through .data"),
+        (lambda self, x: x if x.sum() > 0 else -x, "can't trace it as one graph.*torch.compile"),
+        (lambda self, x: x[x > 0], "a size that depends on values.*torch.compile"),
+        (lambda self, x: 3, "returns no tensor"),
+    ],
+)
+def test_what_no_graph_holds_is_refused(forward, message):
+    with pytest.raises(BadFormatError, match=rf"from_torch\(Module\): .*{message}"):
+        from_torch(Module(forward, calls=0, dense=nn.Linear(3, 3)), torch.ones(2, 3))
+
+
+def test_bad_arguments_are_refused():
+    for arguments, message in [
+        ((torch.relu, torch.ones(2)), "takes a torch.nn.Module"),
+        ((nn.ReLU(),), "needs an example"),
+        ((nn.ReLU(), [torch.ones(2)]), "tensors in a list"),
+        ((nn.Linear(2, 2).bfloat16(), torch.ones(2, 2)), r"its weight has the type torch.bfloat16.*\.float\(\)"),
+    ]:
+        with pytest.raises(BadFormatError, match=message):
+            from_torch(*arguments)
+
+
+def _training(epochs):
+    torch.manual_seed(0)
+    layers = [u.Transpose((2, 0, 1)), from_torch(small_cnn(nn.Dropout(0.2)), torch.zeros(1, 1, 8, 8))]
+    return u.Training(u.load_dataset("digits"), layers, u.SoftmaxCrossEntropy(), epochs=epochs, batch_size=128, ema=0.5)
+
+
+def test_a_snapshot_resumes_and_needs_no_pytorch(tmp_path):
+    device, whole, resumed = open_backend("cpu"), _training(2), _training(2)
+    whole.fit(device)
+    _training(1).fit(device, out=tmp_path)
+    resumed.fit(device, out=tmp_path, resume=True)
+    assert_same_state(resumed.layers[1], whole.layers[1], tolerance=0)
+
+    script = f"""if True:
+        import sys
+        sys.modules["torch"] = None
+        from veles_lite.units import load_dataset, load_model
+        model = load_model({str(tmp_path / "best.safetensors")!r}, "cpu")
+        print(model.predict(load_dataset("digits").test.x[:5]).tolist())
+        model.export({str(tmp_path / "model.onnx")!r})"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    module, x = small_cnn(nn.Dropout(0.2)).eval(), u.load_dataset("digits").test.x[:5]
+    module.load_state_dict(u.load_model(tmp_path / "best.safetensors", "numpy").network().layers[1].state_dict())
+    expected = module(torch.tensor(x).permute(0, 3, 1, 2)).softmax(1).detach().numpy()
+    assert_close(np.array(json.loads(done.stdout)), expected)
+    assert_close(u.load_model(tmp_path / "model.onnx", "numpy").predict(x), expected)

@@ -40,7 +40,7 @@ class Snapshot:
 
     def write(self, path: Path) -> None:
         text = json.dumps({**self.facts, "format": FORMAT, "version": veles_lite.__version__})
-        tensors = {key: np.ascontiguousarray(values) for key, values in self.tensors.items()}
+        tensors = {key: np.asarray(values, order="C") for key, values in self.tensors.items()}
         replace_file(path, safetensors.numpy.save(tensors, {_KEY: text, _CHECKSUM_KEY: _checksum(text, tensors)}))
 
 

@@ -235,3 +235,17 @@ def test_momentum_may_be_turned_on(tmp_path):
         training = u.Training(runs.MISLEADING, u.FullyConnected(10), u.SoftmaxCrossEntropy(), optimizer, epochs=epochs)
         history = training.fit("numpy", out=tmp_path, resume=True)
     assert history[1]["train_loss"] < history[0]["train_loss"]
+
+
+def test_a_parameter_without_axes_resumes(tmp_path):
+    class Scale(u.Layer):
+        def forward(self, x):
+            return x * self.parameter("factor", (), init=1.0)
+
+    def trained(epochs, **where):
+        layers = [Scale(), u.FullyConnected(10)]
+        training = u.Training(u.load_dataset("digits"), layers, u.SoftmaxCrossEntropy(), epochs=epochs)
+        training.fit("numpy", **where)
+        return layers[0].factor.read()
+
+    assert trained(1, out=tmp_path) != trained(2, out=tmp_path, resume=True) == trained(2)

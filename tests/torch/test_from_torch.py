@@ -54,7 +54,7 @@ def assert_same_state(layer, module, tolerance=1e-4):
     assert [*ours] == [*theirs]
     for key, tensor in theirs.items():
         assert ours[key].dtype == tensor.dtype
-        assert_close(ours[key].numpy(), tensor.numpy(), tolerance)
+        assert_close(ours[key].numpy(), tensor.numpy(), key, tolerance)
 
 
 def assert_learns_alike(module, x, device="numpy"):
@@ -73,7 +73,13 @@ def test_training_takes_the_steps_of_pytorch(label):
     module, (x, y) = small_cnn(), digits(17)  # the last batch has one sample
     layer = from_torch(module, torch.zeros(1, 1, 8, 8))
     training = u.Training(
-        u.Dataset((x, y)), layer, u.SoftmaxCrossEntropy(), u.SGD(0.05, 0.9), epochs=2, batch_size=8, shuffle=False
+        u.Dataset((x, y), (x, y)),
+        layer,
+        u.SoftmaxCrossEntropy(),
+        u.SGD(0.05, 0.9),
+        epochs=2,
+        batch_size=8,
+        shuffle=False,
     )
     training.fit(open_backend(label))
 
@@ -110,7 +116,7 @@ def test_dropout_and_batch_norm_follow_the_mode():
 
 
 def test_a_part_in_evaluation_stays_so():
-    module = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.BatchNorm1d(4, momentum=0.3))
+    module = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Tanh(), nn.BatchNorm1d(4, 0.1, 0.3))
     module[1].eval()
     module[2].bias.requires_grad_(False)
     assert_learns_alike(module, torch.randn(5, 3))
@@ -215,7 +221,7 @@ def test_it_nests_in_transforms():
     slope = grad(lambda x: layer(x[None]).sum())
     curvature = jit(vmap(grad(lambda x: slope(x)[0])), device="numpy")(x.numpy()).read()
     expected = torch.func.vmap(torch.func.hessian(lambda x: module(x).sum()))(x)[:, 0]
-    assert_close(curvature, expected.detach().numpy(), 1e-12)
+    assert_close(curvature, expected.detach().numpy(), tolerance=1e-12)
 
 
 class Reversed(torch.autograd.Function):

@@ -6,7 +6,7 @@ from veles_lite.errors import BadFormatError, blame
 from veles_lite.ops import Value
 from veles_lite.ops.elementwise import as_float
 from veles_lite.ops.graph import input_text
-from veles_lite.ops.normalization import batch_norm, group_norm, local_response_norm
+from veles_lite.ops.normalization import group_norm, local_response_norm, running_batch_norm
 from veles_lite.ops.views import named
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.holdings import holdings_of
@@ -73,16 +73,12 @@ class BatchNorm(Normalization):
             y = (x - old_mean) * (weights / ops.sqrt(old_variance + self.epsilon)) + bias
             state = weights, bias, old_mean, old_variance
             return named(y, "batch_norm", x, *state, epsilon=self.epsilon, momentum=self.momentum)
-        live = tracer.live
-        # A rank that has no sample left repeats one, which must not count.
-        counts = None if live is None or not live.is_shared else tracer.trace.load(live)[0] > 0
-        all_reduce = None if live is None else live.all_reduce
-        y, mean, variance, count = batch_norm(as_float(x), weights, bias, self.epsilon, all_reduce, counts)
-        unbiased = variance * (count / ops.maximum(count - 1, 1))
-        for running, new in [(self.running_mean, mean), (self.running_variance, unbiased)]:
-            old = tracer.trace.load(array := tracer.variable(running))
-            # A single value says nothing of a variance.
-            tracer.trace.store(array, ops.where(count > 1, old + self.momentum * (new - old), old))
+        arrays = [tracer.variable(array) for array in (self.running_mean, self.running_variance)]
+        running = [*map(tracer.trace.load, arrays)]
+        with tracer.sharing_the_batch():
+            y, _, _, moved = running_batch_norm(as_float(x), weights, bias, self.epsilon, running, self.momentum)
+        for array, value in zip(arrays, moved, strict=True):
+            tracer.trace.store(array, value)
         return y
 
 

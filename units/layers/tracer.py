@@ -12,6 +12,7 @@ from veles_lite.array import Array, Values
 from veles_lite.compiler.graph import unshaped
 from veles_lite.errors import GraphError, blame
 from veles_lite.flow.unit import Unit
+from veles_lite.ops.collectives import SHARING
 from veles_lite.ops.graph import Value, current_scope, scoped
 from veles_lite.ops.leaves import Load
 from veles_lite.ops.reductions import mean
@@ -87,6 +88,18 @@ class Tracer(Reader):
             yield
         finally:
             self.modes, self.training, self.carry = earlier
+
+    @contextmanager
+    def sharing_the_batch(self) -> Iterator[None]:
+        """Tells batch norms of the other ranks."""
+        live = self.live
+        # A rank that has no sample left repeats one, which must not count.
+        counts = None if live is None or not live.is_shared else self.trace.load(live)[0] > 0
+        token = SHARING.set((None if live is None else live.all_reduce, counts))
+        try:
+            yield
+        finally:
+            SHARING.reset(token)
 
     def operand(self, array: Array) -> Value:
         if array in self.published:

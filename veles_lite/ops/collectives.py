@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +14,9 @@ from veles_lite.ops.elementwise import maximum, where
 from veles_lite.ops.graph import Gradients, Node, Operation, Value, current_scope, scoped
 
 AllReduce = Callable[[Values], Values]
+
+SHARING: ContextVar[tuple[AllReduce | None, Value | None]] = ContextVar("sharing", default=(None, None))
+"""The `all_reduce` and the `counts` of `batch_norm`, while a layer is traced on one rank's slice of a batch."""
 
 
 @dataclass(frozen=True, eq=False)

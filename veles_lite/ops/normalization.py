@@ -13,7 +13,7 @@ from veles_lite import limits
 from veles_lite.array import Values
 from veles_lite.ops import reductions
 from veles_lite.ops.assembly import concatenate, pad, repeat
-from veles_lite.ops.collectives import AllReduce, all_reduced_moments, all_reduced_sums
+from veles_lite.ops.collectives import SHARING, AllReduce, all_reduced_moments, all_reduced_sums
 from veles_lite.ops.elementwise import as_float, astype, maximum, promote, sqrt, where
 from veles_lite.ops.graph import FLOAT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded
@@ -218,6 +218,17 @@ def batch_norm(
     kept = [standard, scale, per_entry, *([] if counts is None else [counts])]
     y = named(standard * weights + bias, "batch_statistics", x, weights, bias, *kept, rule=rule)
     return y, centre + rest, variance, entries
+
+
+def running_batch_norm(
+    x: Value, weights: Value, bias: Value, epsilon: float, running: Sequence[Value], momentum: float
+) -> tuple[Value, Value, Value, list[Value]]:
+    """`batch_norm` as ranks share it. In place of the count come the `running` mean and variance, moved on."""
+    y, mean, variance, count = batch_norm(x, weights, bias, epsilon, *SHARING.get())
+    news = mean, variance * (count / maximum(count - 1, 1))
+    # A single value says nothing of a variance.
+    moved = [where(count > 1, old + momentum * (new - old), old) for old, new in zip(running, news, strict=False)]
+    return y, mean, variance, moved
 
 
 def _softmax(x: Value, axis: int, *, log: bool) -> Value:

@@ -65,15 +65,26 @@ def items():
     return u.Dataset(Items(), lambda: [(X[29:34], Y[29:34]), (X[34:45], Y[34:45])], (X[45:], Y[45:])), layers, u.Focal()
 
 
+def pytorch():
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    convolution = nn.Conv2d(1, 3, 3, bias=False)
+    module = nn.Sequential(convolution, nn.BatchNorm2d(3), nn.Tanh(), nn.Flatten(), nn.Dropout(0.2), nn.Linear(108, 10))
+    return split(X, Y), [u.Transpose((2, 0, 1)), u.from_torch(module, torch.zeros(2, 1, 8, 8))], u.SoftmaxCrossEntropy()
+
+
 OPTIONS = {"two heads": {"accumulate": 2, "ema": 0.8, "metrics": {"kind": "roc_auc"}, "loss_weights": {"price": 0.1}}}
 OPTIONS["sequences"] = {"accumulate": 2}
-OPTIONS["synchronized"] = {"sync_batch_norm": True}
+OPTIONS["synchronized"] = OPTIONS["pytorch"] = {"sync_batch_norm": True}
 RUNS = {
     "two heads": two_headed.parts,
     "items": items,
     "images": images,
     "doubles": images,
     "own": own,
+    "pytorch": pytorch,
     "sequences": sequences,
     "streamed": streamed,
     "normalized": lambda: images(u.BatchNorm()),

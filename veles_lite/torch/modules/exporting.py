@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch.export import Dim, ExportedProgram
@@ -91,9 +92,14 @@ class _Flat(torch.nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         (arguments, keywords), flat = self._arguments(inputs), list[torch.Tensor]()
-        with Detaching():
+        with Detaching(), mock.patch("builtins.len", _length):
             self._note(numbered(self.module(*arguments, **keywords), flat))
         return (*flat,)
+
+
+def _length(item: Any, plain: Callable[[Any], int] = len) -> int:
+    """Python's own would turn a free size into an int, as in `x.view(len(x), -1)`."""
+    return item.shape[0] if isinstance(item, torch.Tensor) and item.ndim else plain(item)
 
 
 class _Exporter:

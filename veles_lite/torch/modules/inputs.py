@@ -75,4 +75,4 @@ def _advice(shapes: Mapping[str, Shape], examples: Mapping[str, Example]) -> str
         if len(shape) > 2 and shape[-1] == examples[name].shape[1] != shape[1]:
             order = len(shape) - 2, *range(len(shape) - 2)
             return f"PyTorch has the channels first, so put Transpose({order}) before it."
-    return "Give from_torch an example of such a shape."
+    return "Give from_torch an example of such a shape. A forward fixes a size that it passes to int() or range()."

@@ -90,7 +90,7 @@ class TorchModule(Layer):
         capture, tracer = self._capture, current_tracer()
         given = self._bound(inputs, named)
         learns = self.training and not holdings_of(self).tuning.frozen
-        with _distrusting():
+        with _distrusting(), tracer.sharing_the_batch():
             variant = variant_for(capture.training if learns else capture.evaluation, given, capture.inputs)
             outputs = replay(variant.graph, [*map(self._operand, variant.reads), *given.values()])
             for own, value in zip(variant.writes, outputs, strict=False):

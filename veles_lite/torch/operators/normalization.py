@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
 from veles_lite import ops
 from veles_lite.ops.graph import DType, Value
-from veles_lite.ops.normalization import batch_norm, group_norm
+from veles_lite.ops.normalization import group_norm, running_batch_norm
 from veles_lite.ops.pending import channels_first, channels_last, memory_order, under_transpose
 from veles_lite.torch.operators.reductions import along_a_line
 from veles_lite.torch.operators.shapes import along_channels
@@ -106,13 +105,10 @@ def _batch_norm(
         assert variance is not None
         y = (rows - ops.stop_gradient(mean)) * (weights / ops.sqrt(ops.stop_gradient(variance) + epsilon)) + bias
         return [channels_first(y), ops.zeros(0), ops.zeros(0), mean, variance]
-    y, *moments, _ = batch_norm(rows, weights, bias, epsilon)
-    own_mean, own_variance = map(ops.stop_gradient, moments)
-    count = int(x.size // x.shape[1])
-    unbiased = own_variance * (count / (count - 1) if count > 1 else math.nan)
-    pairs = (mean, own_mean), (variance, unbiased)
-    running = [None if old is None else old + momentum * (new - old) for old, new in pairs]
-    return [channels_first(y), own_mean, 1 / ops.sqrt(own_variance + epsilon), *running]
+    running = [] if mean is None or variance is None else [mean, variance]
+    y, *moments, moved = running_batch_norm(rows, weights, bias, epsilon, running, momentum)
+    own_mean, own_variance, *moved = map(ops.stop_gradient, (*moments, *moved))
+    return [channels_first(y), own_mean, 1 / ops.sqrt(own_variance + epsilon), *(moved or [None, None])]
 
 
 @computes("native_batch_norm")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 
 from zope.interface import Interface, Invalid
 from zope.interface.verify import verifyObject
@@ -13,8 +14,10 @@ from veles_lite.errors import DeviceError, GraphError, blame
 from veles_lite.flow.checks import check_demands
 from veles_lite.flow.links import data_links
 from veles_lite.flow.refitting import Refit, note_preparation
+from veles_lite.flow.shortcuts import FIRST_WAIT, LONGEST_WAIT, Shortcut, shortcut, stays
 from veles_lite.flow.unit import Unit, engine_name, is_being_initialized_by_a_workflow, wiring
 from veles_lite.selection import as_device, with_fallback
+from veles_lite.transforms.conjunction import Check
 from veles_lite.transforms.results import plain
 
 
@@ -79,13 +82,39 @@ class AcceleratedUnit(Unit):
             with_fallback(as_device(device), self._initialize_on)
 
     def run(self) -> None:
+        own = self._wiring
+        if own.shortcut is not None:
+            applies, fire = own.shortcut
+            try:
+                is_alike = applies()
+            except AttributeError:
+                is_alike = False
+            if is_alike:
+                return fire()
         self._follow_inputs()()
+        own.slow_firings = count = own.slow_firings + 1
+        if count >= FIRST_WAIT and (count.bit_count() == 1 or not count % LONGEST_WAIT):
+            own.shortcut = self._shortcut()
+        return None
+
+    def _shortcut(self) -> Shortcut | None:
+        """For firings that are like the one that has just ended."""
+        assert self._wiring.backend_run is not None
+        return shortcut(self._input_checks(), self._wiring.backend_run)
+
+    def _input_checks(self, stand_ins: Mapping[Array | None, Array] = {}) -> list[Check]:
+        checks = [stays(self._wiring, "backend_run")]
+        for name, array, layout in self._wiring.inputs:
+            checks.append(Check(partial(getattr, self, name), "is", array))
+            checks.append(Check(partial(getattr, stand_ins.get(array, array), "layout"), "==", layout))
+        return checks
 
     def _initialize_on(self, device: Device) -> None:
         if self.force_numpy and device.backend != "numpy":
             device = NumpyDevice()
         super().initialize(device)
         wiring(self).backend_run, wiring(self).programs, wiring(self).ready = None, None, False
+        wiring(self).shortcut, wiring(self).slow_firings = None, 0
         with blame(self):
             prefix = self._verify_backend()
             check_demands(self)
@@ -122,6 +151,7 @@ class AcceleratedUnit(Unit):
     def _rebind_and_run(self) -> None:
         own = self._wiring
         assert own.backend_run is not None
+        own.shortcut = None  # even if the old arrays come back, the unit is no longer prepared for them
         with blame(self):
             if not all(isinstance(getattr(self, name), Array) for name, _, _ in own.inputs):
                 self.initialize(self.device)

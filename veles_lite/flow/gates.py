@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from veles_lite.errors import GraphError
 from veles_lite.transforms.guards import Watched
 
@@ -29,13 +27,13 @@ class Bool(Watched):
         return self.value
 
     def __invert__(self) -> Bool:
-        return _Expression(lambda: not self, self)
+        return _Not(self)
 
     def __and__(self, other: Bool) -> Bool:
-        return _Expression(lambda: bool(self) and bool(other), self, other)
+        return _And(self, other)
 
     def __or__(self, other: Bool) -> Bool:
-        return _Expression(lambda: bool(self) or bool(other), self, other)
+        return _Or(self, other)
 
     def flags(self) -> list[Bool]:
         """Those that it follows, or else itself."""
@@ -50,8 +48,8 @@ class Bool(Watched):
 
 
 class _Expression(Bool):
-    def __init__(self, evaluate: Callable[[], bool], *operands: object) -> None:
-        self._evaluate, self._operands = evaluate, operands
+    def __init__(self, *operands: object) -> None:
+        self._operands = operands
 
     def flags(self) -> list[Bool]:
         return [flag for operand in self._operands if isinstance(operand, Bool) for flag in operand.flags()]
@@ -62,8 +60,20 @@ class _Expression(Bool):
     def set(self, value: object) -> None:
         raise GraphError("An expression made with ~, & or | can't be set. Set one of the flags it is made of.")
 
+
+class _Not(_Expression):
     def __bool__(self) -> bool:
-        return self._evaluate()
+        return not self._operands[0]
+
+
+class _And(_Expression):
+    def __bool__(self) -> bool:
+        return all(self._operands)
+
+
+class _Or(_Expression):
+    def __bool__(self) -> bool:
+        return any(self._operands)
 
 
 ALWAYS = Bool(True)

@@ -10,6 +10,7 @@ from veles_lite.devices.device import KernelDevice, Target
 from veles_lite.errors import DeviceError
 from veles_lite.flow.accelerated import AcceleratedUnit, ICUDAUnit, INumpyUnit, IOpenCLUnit
 from veles_lite.flow.links import attributes
+from veles_lite.flow.shortcuts import Shortcut, checks_of, shortcut, stays
 from veles_lite.flow.stand_ins import StandIns
 from veles_lite.flow.unit import Unit, is_being_initialized_by_a_workflow, wiring
 from veles_lite.kernels.launch import Launch
@@ -59,6 +60,21 @@ class KernelUnit(AcceleratedUnit):
         # Left to the device alone, neighbouring units' launches can be replayed as one.
         inherited = getattr(run, "__func__", None) in (KernelUnit.ocl_run, KernelUnit.cuda_run)
         return run if inherited else super()._with_driver(run)
+
+    def _shortcut(self) -> Shortcut | None:
+        own = self._wiring
+        if self.device.backend == "numpy" or overrides(self, KernelUnit, "ocl_run", "cuda_run"):
+            return super()._shortcut()
+        program, stand_ins = own.program, own.programs.stand_ins
+        checks = [stays(own, "program"), *stand_ins.checks({*program.inputs}, {*program.outputs})]
+        checks += self._input_checks({entry.actual: entry.array for entry in stand_ins.active})
+
+        def run_and_write_back() -> None:
+            program.run()
+            stand_ins.write_back()
+
+        fire = run_and_write_back if stand_ins.active else program.run
+        return shortcut([*checks, *checks_of(program.guards)], fire, stand_ins.replaced())
 
     def _overwritten_arrays(self) -> Collection[Array]:
         program = self._wiring.program

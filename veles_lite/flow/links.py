@@ -113,6 +113,11 @@ def link(unit: Any, mine: str, other: Any, theirs: str) -> None:
     _slot(unit, mine).follow(_slot(other, theirs))
 
 
+def is_linkable(kind: type, name: str) -> bool:
+    """Whether the attribute is linked on any unit of this class."""
+    return isinstance(inspect.getattr_static(kind, name, None), _Linkable)
+
+
 def slots(unit: object) -> dict[str, Slot]:
     """Those of the unit's attributes that take part in links."""
     found: dict[str, Slot] = unit.__dict__["_slots"]

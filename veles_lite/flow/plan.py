@@ -13,12 +13,14 @@ from veles_lite.compiler.memory import Arena
 from veles_lite.compiler.options import Options
 from veles_lite.errors import GraphError, blame
 from veles_lite.flow.accelerated import replaced_inputs
-from veles_lite.flow.gates import ALWAYS
+from veles_lite.flow.gates import ALWAYS, Bool
 from veles_lite.flow.precision import precision_of
+from veles_lite.flow.shortcuts import Shortcut, checks_of, passes, shortcut, stays
 from veles_lite.flow.stand_ins import StandIns, is_plain
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.kernels.program import Program
 from veles_lite.transforms.cache import Cache, Compiled
+from veles_lite.transforms.conjunction import Check
 from veles_lite.transforms.tracing import Trace
 
 if TYPE_CHECKING:
@@ -54,6 +56,23 @@ class Firing:
             self.plan.stand_ins.write_back()
         if self.work.after_firing is not None:
             self.work.after_firing()
+
+    def shortcut(self) -> Shortcut:
+        """For firings that are like the one that has just ended."""
+        plan, own, compiled = self.plan, wiring(self.work.unit), self.plan.current
+        checks = [stays(own, "program"), stays(own, "backend_run"), stays(plan, "current"), stays(self, "steps")]
+        opens_the_plan = self.opens_a_region and not self.region_number
+        checks += plan.checks() if opens_the_plan else [stays(plan.stand_ins, "active")]
+        run = self.run
+        if self.steps is not None and len(self.steps) < 2 and not (self.work.after_firing or plan.stand_ins.active):
+            run = self.steps[0].run if self.steps else lambda: None
+
+        def run_after_hooks() -> None:
+            compiled.before(self.region_number)
+            run()
+
+        has_hooks = self.opens_a_region and self.region_number in compiled.hooks
+        return shortcut(checks, run_after_hooks if has_hooks else run, plan.stand_ins.replaced())
 
     def is_repeatable(self) -> bool:
         """Whether the next firing would only run the same programs, provided that the guards hold."""
@@ -126,6 +145,17 @@ class Plan:
     def is_in_its_mode(self) -> bool:
         return self._mode is bool(self._flag)
 
+    def checks(self) -> list[Check]:
+        """While these pass, `begin` would only call the current program's hooks."""
+        flag, (loaded, stored, _) = self._flag, self.current.recorded
+        mode = partial(getattr, flag, "value") if type(flag) is Bool else flag.__bool__
+        checks = [stays(self, "_mode"), Check(mode, "is", self._mode), *self.stand_ins.checks(loaded, stored)]
+        return [*checks, passes(self._is_entered), *checks_of(self.current.guards)]
+
+    def _is_entered(self) -> bool:
+        """Something else, such as a checkpoint, may have reshaped the current program's outputs."""
+        return self._entered_at == Array.reshapings[0]
+
     def begin(self, firing: Firing) -> None:
         """Before the first unit of a region fires."""
         if firing.region_number:
@@ -133,8 +163,8 @@ class Plan:
         elif self.stand_ins.active or not (self.is_in_its_mode() and self.current.guards.hold()):
             self._follow_changes()
         else:
-            if self._entered_at != Array.reshapings[0]:
-                self._enter(self.current)  # something else, such as a checkpoint, may have reshaped its outputs
+            if not self._is_entered():
+                self._enter(self.current)
             self.current.before(0)
 
     def _follow_changes(self) -> None:
@@ -153,7 +183,7 @@ class Plan:
         """Whether the current program still serves."""
         if not self.current.guards.hold():
             return False
-        if self._entered_at != Array.reshapings[0]:
+        if not self._is_entered():
             self._enter(self.current)
         self._mode = bool(self._flag)
         return True

@@ -9,7 +9,9 @@ from typing import Any
 from veles_lite.array import Array
 from veles_lite.devices.device import Device
 from veles_lite.flow.links import origin_of
+from veles_lite.flow.shortcuts import passes, stays
 from veles_lite.flow.unit import Unit
+from veles_lite.transforms.conjunction import Check
 from veles_lite.transforms.guards import Guards
 from veles_lite.transforms.results import Result
 
@@ -37,7 +39,7 @@ class StandIns:
 
     def __init__(self, device: Device) -> None:
         self._device, self._known = device, dict[tuple[int, str], _StandIn]()
-        self.active: list[_StandIn] = []
+        self.active: tuple[_StandIn, ...] = ()
         self._steady_firings = 0
 
     def __enter__(self) -> None:
@@ -50,7 +52,7 @@ class StandIns:
             raise
         if self._steady_firings > STEADY_FIRINGS:
             self.__exit__()
-            self.active, self._steady_firings = [], 0
+            self.active, self._steady_firings = (), 0
 
     def __exit__(self, *_: object) -> None:
         for stand_in in self.active:
@@ -67,21 +69,18 @@ class StandIns:
                 continue
             stand_in = self._known.setdefault((id(unit), name), _StandIn(vars(unit), name))
             if not (stand_in.is_refused or stand_in in self.active or new is stand_in.actual):
-                self.active.append(stand_in)
+                self.active += (stand_in,)
                 self._put_in_place(stand_in)
 
     def refuse_aliases(self, read: Collection[Array], written: Collection[Array]) -> bool:
         """Within `with`: give up those whose array the programs would change under one name and see under another."""
-        refused = [
-            own
-            for own in self.active
-            if own.actual in written or (own.array in written and (own.actual in read or self._has_a_twin(own)))
-        ]
+        refused = [own for own in self.active if self._is_an_alias(own, read, written)]
         for own in refused:
             own.is_refused = True
             if own.attributes.get(own.name) is own.array:
                 own.attributes[own.name] = own.actual
-            self.active.remove(own)
+        if refused:
+            self.active = tuple(own for own in self.active if not own.is_refused)
         return bool(refused)
 
     def write_back(self) -> None:
@@ -91,21 +90,50 @@ class StandIns:
                 own.actual.take_from(own.array, self._device)
                 own.versions = own.actual.version, own.array.version
 
-    def _has_a_twin(self, own: _StandIn) -> bool:
-        return any(other.actual is own.actual for other in self.active if other is not own)
+    def replaced(self) -> set[tuple[int, str]]:
+        """The attributes that have stand-ins, each after the id of its unit."""
+        return {key for key, own in self._known.items() if own in self.active}
+
+    def checks(self, read: Collection[Array], written: Collection[Array]) -> list[Check]:
+        """For a shortcut to programs that read and write these arrays. The checks also copy the values in."""
+
+        def refresh() -> bool:
+            self._steady_firings += 1
+            for own in self.active:
+                if not self._copy_in(own) or self._is_an_alias(own, read, written):
+                    return False
+            return self._steady_firings < STEADY_FIRINGS
+
+        return [stays(self, "active"), passes(refresh)] if self.active else [stays(self, "active")]
+
+    def _is_an_alias(self, own: _StandIn, read: Collection[Array], written: Collection[Array]) -> bool:
+        if own.array not in written:
+            return own.actual in written
+        twins = (other for other in self.active if other is not own and other.actual is own.actual)
+        return own.actual in written or own.actual in read or any(twins)
 
     def _put_in_place(self, own: _StandIn) -> None:
+        if self._copy_in(own):
+            own.attributes[own.name] = own.array
+
+    def _copy_in(self, own: _StandIn) -> bool:
+        """Whether the attribute still holds a plain array."""
         actual: Any = own.attributes.get(own.name)
-        if not is_plain(actual):
-            own.actual = None
-            return
+        array = own.array
         if actual is not own.actual:
-            own.actual, own.versions, self._steady_firings = actual, (-1, -1), 0
-        if (actual.version, own.array.version) != own.versions or actual.elided is not None:
-            own.array.allocate(actual.shape, actual.dtype)
-            own.array.take_from(actual, self._device)
-            own.versions = actual.version, own.array.version
-        own.attributes[own.name] = own.array
+            if not is_plain(actual):
+                own.actual = None
+                return False
+            own.actual, self._steady_firings = actual, 0
+        elif actual is None:
+            return False
+        elif (actual.version, array.version) == own.versions and actual.elided is None:
+            return True
+        if array.layout != actual.layout:
+            array.allocate(actual.shape, actual.dtype)
+        array.take_from(actual, self._device)
+        own.versions = actual.version, array.version
+        return True
 
 
 def is_plain(array: object) -> bool:

@@ -46,6 +46,8 @@ class Stretches:
     def start_over(self) -> None:
         self._bodies: dict[Round, _Body | None] = {}
         self._last: Round | None = None
+        self.is_timing = False
+        """Whether the last round was one that a stretch could repeat, so that the next `follow` learns its time."""
         self._count, self._start, self._is_next_steady = 0, 0.0, False
 
     def follow(self, ended: Round, most: int) -> int:
@@ -59,7 +61,7 @@ class Stretches:
             body = self._bodies[ended]
         except KeyError:
             body = self._bodies[ended] = _Body.of(ended)
-        self._last = None if body is None else ended
+        self._last, self.is_timing = None if body is None else ended, body is not None
         self._count, self._start, self._is_next_steady = 0, now, False
         if body is not None and most and (ahead := body.steady_rounds()):
             if count := min(most, ahead, self._lengths.get(ended, 0)):

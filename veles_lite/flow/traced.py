@@ -12,8 +12,9 @@ from veles_lite.errors import GraphError
 from veles_lite.flow.accelerated import watch_inputs
 from veles_lite.flow.gates import ALWAYS, Bool
 from veles_lite.flow.kernel_unit import KernelUnit, overrides
-from veles_lite.flow.plan import Plan
+from veles_lite.flow.plan import Firing, Plan
 from veles_lite.flow.precision import floats_of
+from veles_lite.flow.shortcuts import Shortcut
 from veles_lite.flow.unit import Unit, is_being_initialized_by_a_workflow, wiring
 from veles_lite.transforms.tracing import Trace
 
@@ -48,6 +49,12 @@ class CompiledUnit(KernelUnit):
         if own.program.opens_a_region:
             own.program.plan.begin(own.program)
         return own.backend_run
+
+    def _shortcut(self) -> Shortcut | None:
+        own = self._wiring
+        is_plain = getattr(own.backend_run, "__func__", None) is CompiledUnit.ocl_run
+        firing: Firing = own.program
+        return firing.shortcut() if is_plain else None
 
     def _with_driver(self, run: Callable[[], None]) -> Callable[[], None]:
         return run if getattr(run, "__func__", None) is CompiledUnit.ocl_run else super()._with_driver(run)

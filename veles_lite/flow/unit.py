@@ -18,6 +18,9 @@ from veles_lite.flow import links, registry
 from veles_lite.flow.gates import Bool
 from veles_lite.transforms.guards import Watched
 
+REWIRINGS = [0]
+"""It goes up whenever any control link is made or undone, so that one comparison tells that none was."""
+
 _ENGINE_CALLS = {
     "initialize": ["self", "device"],
     "run": ["self"],
@@ -53,6 +56,9 @@ class Wiring:
     fused_into: Unit | None = None
     """The unit whose kernels do this one's work, if it has none left."""
     backend_run: Callable[[], None] | None = None
+    shortcut: Any = None
+    """Of a unit with backends that keeps firing alike: see shortcuts.py."""
+    slow_firings: int = 0
     inputs: list[tuple[str, Array, object]] = field(default_factory=list)
     """The arrays that it demands, links or keeps, each with its name and the layout that it was prepared for."""
     prepared: dict[str, Any] = field(default_factory=dict)
@@ -192,6 +198,7 @@ class Unit(Watched):
         for unit in units:
             self._require_unit(unit, "link_from")
             self._wiring.sources[unit] = wiring(unit).targets[self] = None
+            REWIRINGS[0] += 1
         return self
 
     def unlink_from(self, *units: Unit) -> Self:
@@ -200,6 +207,7 @@ class Unit(Watched):
             if unit not in self._wiring.sources:
                 raise GraphError(f"{self} isn't linked from {unit}.")
             del self._wiring.sources[unit], wiring(unit).targets[self]
+            REWIRINGS[0] += 1
         return self
 
     def link_attrs(self, other: Unit, *names: str | tuple[str, str]) -> Self:

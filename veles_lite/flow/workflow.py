@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING
@@ -20,7 +20,7 @@ from veles_lite.flow.placement import Placement
 from veles_lite.flow.refitting import allow_any_shape
 from veles_lite.flow.schedule import Actions, Schedule, Signals
 from veles_lite.flow.steady import UNLIMITED
-from veles_lite.flow.unit import Unit, is_being_initialized_by_a_workflow, wiring
+from veles_lite.flow.unit import REWIRINGS, Unit, is_being_initialized_by_a_workflow, wiring
 from veles_lite.selection import as_device, with_fallback
 
 if TYPE_CHECKING:
@@ -74,6 +74,8 @@ class Workflow(Unit):
         """For snapshots. See `Schedule.run`."""
         self._schedule: Schedule | None = None
         self._links: list[tuple[Unit, ...]] = []
+        self._links_checked_at = -1
+        self._around_runs: list[Callable[[], AbstractContextManager[object]]] = []
 
     @property
     def graph(self) -> nx.DiGraph[Unit]:
@@ -144,23 +146,27 @@ class Workflow(Unit):
         """Take up the control links as they stand. After `initialize`, that is safe only if units were taken out."""
         order = graphs.firing_order(self.start_point)
         self._schedule = Schedule(order, self.end_point)
-        self._links = [tuple(wiring(unit).targets) for unit in order]
+        self._links, self._links_checked_at = [tuple(wiring(unit).targets) for unit in order], REWIRINGS[0]
+        self._around_runs = [around for unit in order if (around := wiring(unit).around_runs)]
 
     def run(self) -> None:
         """Fire units from the start point until the end point is reached."""
         if self._schedule is None or not self._wiring.ready:
             raise GraphError(f"{self}: call initialize(device) before run().")
-        order = self._schedule.order
-        if self._links != [tuple(wiring(unit).targets) for unit in order]:
-            raise GraphError(f"{self}: its links have changed. Call initialize(device) again before run().")
-        self._wiring.only_round, is_plain = None, self.profile is None
-        with ExitStack() as stack:
-            for unit in order:
-                if around_runs := wiring(unit).around_runs:
+        if self._links_checked_at != REWIRINGS[0]:
+            if self._links != [tuple(wiring(unit).targets) for unit in self._schedule.order]:
+                raise GraphError(f"{self}: its links have changed. Call initialize(device) again before run().")
+            self._links_checked_at = REWIRINGS[0]
+        schedule, own = self._schedule, self._wiring
+        own.only_round, actions = None, self._actions(schedule.order)
+        if self._around_runs:
+            with ExitStack() as stack:
+                for around_runs in self._around_runs:
                     stack.enter_context(around_runs())
-                    is_plain = False
-            only_round = self._schedule.run(self._actions(order), self.first_signals, self.between_steps)
-        self._wiring.only_round = only_round if is_plain else None
+                schedule.run(actions, self.first_signals, self.between_steps)
+        else:
+            only_round = schedule.run(actions, self.first_signals, self.between_steps)
+            own.only_round = only_round if self.profile is None else None
         if self.workflow is None:
             self._synchronize()
 
@@ -233,14 +239,17 @@ class Workflow(Unit):
         if self.workflow is not None and self.workflow.running_profile is not None:
             profile, chosen = self.workflow.running_profile, None
         plain = [unit.run for unit in order]
-        timed = plain if profile is None else [self._timed(unit, profile) for unit in order]
+        if profile is None:
+            self.running_profile = None
+            return lambda number: (plain, UNLIMITED)
+        timed = [self._timed(unit, profile) for unit in order]
 
         def actions_of(number: int) -> tuple[list[Callable[[], None]], int]:
             self.running_profile = profile if chosen is None or number in chosen else None
             if self.running_profile is not None:
                 self._synchronize()  # or the first unit would be charged with earlier work
                 return timed, 0
-            is_still_to_time = profile is not None and chosen is not None and number < chosen.stop
+            is_still_to_time = chosen is not None and number < chosen.stop
             return plain, 0 if is_still_to_time else UNLIMITED
 
         return actions_of

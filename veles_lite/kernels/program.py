@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from veles_lite.array import Array, Layout
+from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.devices.device import (
     ALL_TYPES,
     Buffer,
@@ -16,11 +17,13 @@ from veles_lite.devices.device import (
     Target,
 )
 from veles_lite.errors import BadFormatError, DeviceError, GraphError
+from veles_lite.kernels.brief import BriefRun
 from veles_lite.kernels.launch import Counter, Grid, Launch, PackLaunch, floor_power_of_two
 from veles_lite.kernels.pointers import checked
 from veles_lite.kernels.source import is_built_in, kernel_source, wide_types_in
 
 Submit = Callable[[tuple[object, ...]], None]
+_RUNS_BEFORE_BRIEF = 8
 
 
 class _PackedWeights(Array):
@@ -58,6 +61,9 @@ class Program:
         self._buffers: dict[Array, Buffer] = {}
         self._as_bound: list[tuple[Array, Layout, int]] = []
         """Each array, with the layout and the generation that it had at `bind`."""
+        self._brief: BriefRun | None = None
+        self._runs = 0
+        """Since it was bound."""
         self._compiled = False
         self._is_steady: Callable[[Array], bool] = lambda array: False
         self._packings: list[_Packing] = []
@@ -112,6 +118,7 @@ class Program:
         if not self._compiled:
             self.compile()
         self._find_inputs_and_outputs()
+        self._brief, self._runs = None, 0
         self._buffers = {array: array.reserve(self.device) for array in self.inputs + self.outputs}
         self._as_bound = [(array, array.layout, array.generation) for array in self._buffers]
         written = (array for array in self.outputs if array not in self.inputs)
@@ -128,7 +135,7 @@ class Program:
     def release_outgrown_buffers(self) -> None:
         """An idle program would keep alive the buffers that its arrays have left. Its next run binds it again."""
         if self.bound is not None and any(array.generation != generation for array, _, generation in self._as_bound):
-            self.bound, self._buffers, self._overwritten, self._checked_at = None, {}, [], -1
+            self.bound, self._brief, self._buffers, self._overwritten, self._checked_at = None, None, {}, [], -1
             for packing in self._packings:
                 packing.bound = None
 
@@ -149,11 +156,16 @@ class Program:
                     packing.result.versions = versions
 
     def run(self) -> None:
+        if self._brief is not None and self._checked_at == Array.reshapings[0] and self._brief.run():
+            return
         device = self.device
         if not self._as_bound and self.bound is None:
             self.bind()
         self.update(self.inputs, device.submit)
         if bound := self.bound:
+            self._runs += 1
+            if self._runs == _RUNS_BEFORE_BRIEF and isinstance(device, CPUDevice) and not self._packings:
+                self._brief = BriefRun(device, bound, self.inputs, self.outputs)
             with device.lock:
                 device.submit(bound)
                 Array.all_written_on(self.outputs, (device,))

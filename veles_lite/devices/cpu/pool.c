@@ -185,6 +185,13 @@ EXPORT void run_alone(const Launch* launches, int count, int times) {
   swap_float_mode(mode);
 }
 
+// Returns whether it has run them.
+EXPORT int run_if_brief(const Launch* launches, int count) {
+  if (!suit_one_thread(launches, count, 1)) return 0;
+  run_alone(launches, count, 1);
+  return 1;
+}
+
 // As `run_alone`, for launches that are never shared. Reading the clock takes as long as a tiny one.
 static void run_untimed(const Launch* launches, int count) {
   WorkItem item;

@@ -7,7 +7,7 @@ import os
 import struct
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
 from time import perf_counter
@@ -66,6 +66,7 @@ class Pool:
         self._push = ctypes.PYFUNCTYPE(None)(("push", library))
         self._run_alone = ctypes.PYFUNCTYPE(None)(("run_alone", library))
         self._suit_one_thread = ctypes.PYFUNCTYPE(ctypes.c_int)(("suit_one_thread", library))
+        self._run_if_brief = ctypes.PYFUNCTYPE(ctypes.c_int)(("run_if_brief", library))
         self.pieces_entry = ctypes.addressof(ctypes.c_char.in_dll(library, "run_pieces"))
         self._held: _Held = {}
         self._in_flight: deque[tuple[int, Sequence[BoundLaunch]]] = deque()
@@ -125,6 +126,13 @@ class Pool:
         if self._held or self._in_flight:
             self.synchronize()
         self._run_alone(packed, count, 1)
+
+    def is_busy(self) -> bool:
+        return bool(self._held or self._in_flight)
+
+    def brief_runner(self, launches: Sequence[BoundLaunch]) -> Callable[[], int]:
+        """For a pool that isn't busy: runs these on the caller's thread if they last were brief, and tells whether."""
+        return functools.partial(self._run_if_brief, b"".join(launches), len(launches))
 
     def run_script(self, script: Instructions, threads: int) -> int | None:
         """After all that was submitted, and to its end. Gives the limit on turns that stopped it, if one did."""

@@ -145,6 +145,7 @@ def test_any_change_to_the_plan_takes_effect_at_the_next_step(label, monkeypatch
             if step == 13:
                 with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
                     patch.setattr(wiring(optimizer).program, "run", interrupt)
+                    patch.setattr(wiring(optimizer), "shortcut", None)
                     optimizer.run()
             optimizer.run()
         assert optimizer.rate_at(0) == pytest.approx(0.01)

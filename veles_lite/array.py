@@ -346,6 +346,16 @@ class Array(Arithmetic):
         for device in self.fresh_on:
             self._buffers[device] = other._buffers[device]
 
+    def follow(self, other: Array) -> None:
+        """Read another array's buffers in place of its own, which go. Call it again whenever that one has changed."""
+        if any(self._buffers.get(device) is not other._buffers[device] for device in other.fresh_on):
+            self.generation += 1
+            Array.reshapings[0] += 1
+        self._host, self.fresh_on = other._host, other.fresh_on
+        self._buffers.update(other._buffers)
+        self.version += 1
+        _CHANGES[0] += 1
+
     def give_back(self) -> None:
         if not self._is_borrowing:
             return

@@ -11,27 +11,42 @@ from veles_lite.ops.masks import differentiating, masked
 from veles_lite.ops.views import broadcast_to, named, with_shape
 
 
-def gradients(seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Value]) -> list[Value | None]:
-    """From pairs of a value and its gradient, those of the inputs. None means that no seed depends on that input."""
-    found: dict[Value, Value] = {}
+class Sums:
+    """Adds up the terms of each value's gradient."""
 
-    def add(value: Value, term: Value) -> None:
+    def __init__(self) -> None:
+        self._found: dict[Value, Value] = {}
+
+    def reached(self) -> list[Value]:
+        return [*self._found]
+
+    def add(self, value: Value, term: Value) -> None:
         term = cast(term, value.dtype)
         term = with_shape(
             broadcast_to(term, value.shape) if term.padded_size != value.padded_size else term, value.shape
         )
-        found[value] = found[value] + term if value in found else term
+        self._found[value] = self._found[value] + term if value in self._found else term
 
+    def totals(self, values: Sequence[Value]) -> list[Value | None]:
+        """The terms that are added next follow from these."""
+        return [*map(self._found.get, values)]
+
+
+def gradients(
+    seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Value], sums: Sums | None = None
+) -> list[Value | None]:
+    """From pairs of a value and its gradient, those of the inputs. None means that no seed depends on that input."""
+    sums = sums or Sums()
     for value, seed in seeds:
-        add(value, seed)
+        sums.add(value, seed)
     here = current_scope()
     on_host = replace(here, on_host=True)
-    nodes, reached = _between(inputs, [*found])
+    nodes, reached = _between(inputs, sums.reached())
     sources: Sequence[Value]
     terms: Gradients
     originals = first_of_equals(nodes, inputs)
     for node in reversed(nodes):
-        dys = [*map(found.get, node.outputs)]
+        dys = sums.totals(node.outputs)
         if all(dy is None for dy in dys):
             continue
         if node in originals:  # work that was traced twice is differentiated once
@@ -42,8 +57,8 @@ def gradients(seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Value]) -> 
                 terms = _terms(node, dys, [source in reached for source in sources])
         for source, term in zip(sources, terms, strict=False):
             if term is not None and source in reached:
-                add(source, term)
-    return [found.get(value) for value in inputs]
+                sums.add(source, term)
+    return [sums.totals([value])[0] for value in inputs]
 
 
 def pulled_back(function: Callable[..., Gradients], inputs: Sequence[Value], dys: Gradients) -> Gradients:

@@ -228,5 +228,32 @@ EXPORT int serve(int thread) {
   return 1;
 }
 
+// Another library's OpenMP threads. They spin between its jobs, so they are ready for ours, and would take our cores.
+typedef struct {
+  void (*in_parallel)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
+  int (*thread_number)(void);
+} Team;
+
+static void work_in_team(void* team) {
+  WorkItem item;
+  set_work_item(&item);
+  const FloatMode mode = swap_float_mode(IEEE_MODE);
+  const int thread = ((const Team*)team)->thread_number();
+  for (int64 number; (number = LOAD(running.value)) < pushed.value && take_part(thread, number);)
+    wait_for(&running.value, number, SLICE);
+  swap_float_mode(mode);
+}
+
+// Runs launches to their end on so many of the team's threads, the caller's among them. The queue must be empty.
+EXPORT void run_in_team(const Launch* launches, int count, Team* team, int threads) {
+  int64 total = 0;
+  for (int place = 0; place < count; place++) total += *launches[place].time ? *launches[place].time : BRIEF_BATCH;
+  if (threads == 1 || total < BRIEF_BATCH) return run_alone(launches, count, 1);
+  for (int done = 0; done < count; done += QUEUE_LENGTH / 2) {
+    push(launches + done, count - done < QUEUE_LENGTH / 2 ? count - done : QUEUE_LENGTH / 2, 1);
+    team->in_parallel(work_in_team, team, threads, 0);
+  }
+}
+
 #include "script.c"
 #include "calls.c"

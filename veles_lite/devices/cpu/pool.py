@@ -134,6 +134,12 @@ class Pool:
         """For a pool that isn't busy: runs these on the caller's thread if they last were brief, and tells whether."""
         return functools.partial(self._run_if_brief, b"".join(launches), len(launches))
 
+    def run_in_team(self, packed: bytes, count: int, team: bytes, threads: int) -> None:
+        """As `run_alone`, on an OpenMP runtime's threads, and not to be interrupted. `team` is a Team of pool.c."""
+        if self._held or self._in_flight:
+            self.synchronize()
+        self.library.run_in_team(packed, count, team, threads)
+
     def run_script(self, script: Instructions, threads: int) -> int | None:
         """After all that was submitted, and to its end. Gives the limit on turns that stopped it, if one did."""
         self.synchronize()

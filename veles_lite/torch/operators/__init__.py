@@ -5,6 +5,7 @@ from veles_lite.torch.operators import (  # noqa: F401
     algebra,
     creation,
     elementwise,
+    encoders,
     fourier,
     indexing,
     losses,

@@ -24,6 +24,7 @@ from veles_lite.transforms.tracing import Trace
 from veles_lite.trees import leaves_of
 from veles_lite.units.pipelines.outlets import HostUnit
 from veles_lite.units.pipelines.stages import OnHost
+from veles_lite.units.pipelines.variables import Variables
 
 
 class State:
@@ -56,7 +57,7 @@ class State:
 
         def go_back() -> None:
             for keeper in self._keepers if keepers is None else keepers:
-                marks.get(keeper, keeper.first_mark).rewind()
+                marks.get(keeper, keeper.first_mark)()
 
         return go_back
 
@@ -95,16 +96,26 @@ class _Keeper:
     def may_change(self) -> bool:
         return bool(self._part.carried.arrays) or any(map(_runs_users_code, self._part.walk()))
 
-    def mark(self) -> Mark:
-        return Mark(self._part, self._is_rewritten, with_progress=True)
+    def mark(self) -> Callable[[], None]:
+        self._part.gather()
+        mark = Mark(self._part, self._is_rewritten, with_progress=True)
+
+        def go_back() -> None:
+            self._part.gather()
+            mark.rewind()
+            self._part.scatter()
+
+        return go_back
 
     def capture(self) -> Snapshot:
+        self._part.gather()
         if (snapshot := self._checkpointer.capture()) is None:
             raise DivergenceError(f"{self.unit}: some of its state is NaN or infinite.")
         return snapshot
 
     def restore(self, snapshot: Snapshot) -> None:
         self._checkpointer.restore(snapshot)
+        self._part.scatter()
         self.first_mark = self.mark()
 
     def changed(self) -> str | None:
@@ -116,7 +127,7 @@ class _Keeper:
         keys = [key for key in (*facts["values"], *arrays) if key.rpartition("/")[2] not in ("output", "draws")]
         if self._part.carried.arrays or facts["progress"] != first.facts["checkpoint"]["progress"]:
             return self.unit.path
-        return keys[0] if keys else None
+        return next((key.replace("/variables", self.unit.path, 1) for key in keys), None)
 
     def watch_outputs(self) -> None:
         """An output is state if it is read before it is written again, as a running sum is."""
@@ -143,6 +154,16 @@ class _Part(Workflow):
         super().__init__()
         self._units = [unit, *unit.walk()] if isinstance(unit, Workflow) else [unit]
         self.carried = SimpleNamespace(arrays=[array for own in self._units for array in _carried_by(own)])
+        self._variables = Variables(unit.function) if isinstance(unit, OnHost) else None
+        self.variables = self._variables and self._variables.namespace
+
+    def gather(self) -> None:
+        if self._variables is not None:
+            self._variables.gather()
+
+    def scatter(self) -> None:
+        if self._variables is not None:
+            self._variables.scatter()
 
     def walk(self) -> Iterator[Unit]:
         return iter(self._units)

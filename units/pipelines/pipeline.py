@@ -34,7 +34,7 @@ from veles_lite.units.training.signals import HeldSignals
 from veles_lite.units.training.status import reporting_status
 
 
-class _Loop(Repeater):
+class Loop(Repeater):
     """Waits for the next item, or sets `done`."""
 
     IS_BOOKKEEPING = True
@@ -72,11 +72,11 @@ class Pipeline(Workflow):
                 "A Pipeline starts with a Source and ends with a Sink: Pipeline(Source(...), ..., Sink())."
             )
         self.on_error = settings.choice("on_error", on_error, ("stop", "skip"))
-        self.source, self.sink, self._loop = stages[0], stages[-1], _Loop()
+        self.source, self.sink, self._loop = stages[0], stages[-1], Loop()
         self._chain = Chain(self.source.link_from(self._loop), stages[1:-1], self.sink)
         self.stages = self._chain.stages
         """The unit of each stage between the source and the sink."""
-        self._loop.link_from(self.start_point, self.sink)
+        self._loop.link_from(self.start_point, self.source)  # not from the sink, so that a gate may block an item
         self.end_point.link_from(self._loop)
         self.source.gate_block, self.end_point.gate_block = self._loop.done, ~self._loop.done
         self.out: str | Path | None = None
@@ -121,11 +121,17 @@ class Pipeline(Workflow):
                 stack.enter_context(reporting_status(self, folder.path, self.settings, self.tally))
             with shown(self.tally, self.console if ranks.leads else None):
                 self._run_items(stream)
-            self._spent_items = None
+            if stream.is_exhausted:
+                self._spent_items = None
             counts, named = zip(*ranks.gathered((stream.failure_count, stream.failures)), strict=True)
             if sum(counts):
                 ranks.stop_together()
                 raise VelesError(_failures_text(sum(counts), [*named], folder is not None, ranks.leads))
+
+    def stop(self) -> None:
+        """Take no more items, and end the run once those under way are written. Any thread may call it."""
+        if (stream := self._stream) is not None:
+            stream.has_ended = True
 
     def run_into(self, out: Path, resume: bool, snapshot_seconds: float) -> None:
         self.snapshot_seconds = snapshot_seconds

@@ -25,7 +25,6 @@ class Tally:
         self.earlier = stream.journal.count if stream else 0
         """The items that earlier runs have done."""
         self.total = None if remaining is None else self.earlier + remaining
-        self._start = time.monotonic()
 
     @property
     def done(self) -> int:
@@ -34,7 +33,8 @@ class Tally:
 
     def __str__(self) -> str:
         done, failed = self.done, self._stream.failure_count if self._stream else 0
-        rate = (done - self.earlier) / max(time.monotonic() - self._start, 1e-9)
+        start = self._stream and self._stream.started_at
+        rate = max(0, done - self.earlier - 1) / max(time.monotonic() - start, 1e-9) if start else 0
         parts = [f"{done:,} items" if self.total is None else f"{done:,} of {self.total:,} items"]
         if failed:
             parts.append(f"{failed:,} failed")

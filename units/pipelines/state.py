@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -11,7 +12,6 @@ import numpy as np
 
 from veles_lite.array import Array, Values
 from veles_lite.compiler.options import Options
-from veles_lite.errors import DivergenceError
 from veles_lite.flow.checkpoint import Checkpointer, Mark, state_of
 from veles_lite.flow.kernel_unit import overrides
 from veles_lite.flow.traced import CompiledUnit, TracedUnit
@@ -92,26 +92,28 @@ class _Keeper:
         self._checkpointer = Checkpointer(self._part, None, self._is_rewritten)
         self.first_mark, self._first = self.mark(), self.capture()
         self._reads_its_output = False
+        self.watch_outputs()
 
     def may_change(self) -> bool:
         return bool(self._part.carried.arrays) or any(map(_runs_users_code, self._part.walk()))
 
     def mark(self) -> Callable[[], None]:
-        self._part.gather()
-        mark = Mark(self._part, self._is_rewritten, with_progress=True)
+        with self._part.being_read():
+            mark = Mark(self._part, self._is_rewritten, with_progress=True)
 
         def go_back() -> None:
-            self._part.gather()
-            mark.rewind()
+            with self._part.being_read():
+                mark.rewind()
             self._part.scatter()
 
         return go_back
 
     def capture(self) -> Snapshot:
-        self._part.gather()
-        if (snapshot := self._checkpointer.capture()) is None:
-            raise DivergenceError(f"{self.unit}: some of its state is NaN or infinite.")
-        return snapshot
+        with self._part.being_read():
+            snapshot = self._checkpointer.capture(only_finite=False)  # a running minimum starts at infinity
+        assert snapshot is not None
+        # Later items change the units' numpy arrays before it is written.
+        return Snapshot(snapshot.facts, {key: values.copy() for key, values in snapshot.tensors.items()})
 
     def restore(self, snapshot: Snapshot) -> None:
         self._checkpointer.restore(snapshot)
@@ -134,10 +136,10 @@ class _Keeper:
         reshapings = Array.reshapings[0]
 
         def noted(values: Values) -> Values:
-            self._reads_its_output |= Array.reshapings[0] == reshapings  # a unit that is refitted is read too
+            # Checkpoints read it too, and so does refitting a unit to another shape.
+            self._reads_its_output |= Array.reshapings[0] == reshapings and not self._part.is_being_read
             return values
 
-        self._reads_its_output = False
         if not isinstance(self.unit, CompiledUnit | HostUnit | Workflow):
             for array in (array for array in self._outputs if array.allocated):
                 array.compact(partial(noted, array.peek()))
@@ -150,6 +152,9 @@ class _Keeper:
 class _Part(Workflow):
     """Shows a checkpoint one unit, and the arrays that its trace carries on, wherever those are held."""
 
+    TRANSIENT = ("is_being_read",)
+    is_being_read = False
+
     def __init__(self, unit: Unit) -> None:
         super().__init__()
         self._units = [unit, *unit.walk()] if isinstance(unit, Workflow) else [unit]
@@ -157,9 +162,15 @@ class _Part(Workflow):
         self._variables = Variables(unit.function) if isinstance(unit, OnHost) else None
         self.variables = self._variables and self._variables.namespace
 
-    def gather(self) -> None:
+    @contextmanager
+    def being_read(self) -> Iterator[None]:
         if self._variables is not None:
             self._variables.gather()
+        self.is_being_read = True
+        try:
+            yield
+        finally:
+            self.is_being_read = False
 
     def scatter(self) -> None:
         if self._variables is not None:
@@ -209,4 +220,4 @@ def _arrays_in(tree: Any) -> list[Array]:
 
 
 def _same(values: Values, other: Values | None) -> bool:
-    return other is not None and np.array_equal(values, other)
+    return other is not None and np.array_equal(values, other, equal_nan=True)

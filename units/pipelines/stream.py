@@ -69,27 +69,32 @@ class Stream:
         self._written: list[Job] = []
         self._again: deque[Job] = deque()
         self._go_back = self.state.mark()
-        self._has_ended = False
+        self.has_ended = self.is_exhausted = False
+        """Whether it takes no more items, and whether the source has none."""
+        self.started_at: float | None = None
+        """When the first item was computed, which takes longest."""
         self._unsaved_bytes, self._due, self._snapshot_cost = 0, 0.0, 0.0
 
     def advance(self) -> bool:
         """Has the current item written, and takes the next, if there is one."""
         if (job := self.job) is not None:
-            self.job = None
+            self.job, self.started_at = None, self.started_at or time.monotonic()
             self._start_writing(job)
         while True:
             self._settle()
             if self._again:
                 self.job = self._again.popleft()
                 return True
-            if self._has_ended or self.error is not None or self._rules.is_signalled():
+            if self.has_ended or self.error is not None or self._rules.is_signalled():
                 if self._finish():
                     return False
             elif isinstance(taken := self._readers.next_job(_POLL_SECONDS), Job):
                 self.job = taken
                 return True
+            elif isinstance(taken, StopIteration):
+                self.has_ended = self.is_exhausted = True
             elif taken is not None:
-                self._has_ended, self.error = True, None if isinstance(taken, StopIteration) else taken
+                self.error = taken
 
     def take(self) -> Job:
         """The current item, once it is read."""

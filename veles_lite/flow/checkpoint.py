@@ -66,7 +66,7 @@ class Checkpointer:
         self._had_arrays = {*self._first.numpy}
         self._versions = {key: (array, array.version) for key, array in self._first.arrays.items()}
 
-    def capture(self, *, to_resume: bool = True) -> Snapshot | None:
+    def capture(self, *, to_resume: bool = True, only_finite: bool = True) -> Snapshot | None:
         """None if the run has diverged. A checkpoint `to_resume` refuses changes that it can't hold."""
         self._flow.wait_for_workers()
         tensors = {key: array.read() for key, array in self._state().items() if _has_values(array)}
@@ -83,7 +83,7 @@ class Checkpointer:
             if isinstance(unit, Resumable):
                 progress = unit.saved_progress().items()
                 facts["progress"][name] = {k: _stored(value, f"{name}/progress/{k}", tensors) for k, value in progress}
-        if not all(np.isfinite(values).all() for values in tensors.values()):
+        if only_finite and not all(np.isfinite(values).all() for values in tensors.values()):
             return None
         if to_resume:
             for attribute, value in now.unknown:

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from tests.backends import open_backend
 from veles_lite import Array, OpsUnit, Pipeline, Sink, Source, Unit, ops
 
 
@@ -49,8 +50,15 @@ class Counting(Unit):
         self.output.write(self.input.read() + self.count)
 
 
+class Summing(Unit):
+    def __init__(self):
+        super().__init__()
+        self.output = Array.zeros((6, 5))
+
+    def run(self):
+        self.output.write(self.output.read() + self.input.read())
+
+
 @pytest.fixture(params=["numpy", "cpu"])
 def device(request):
-    from tests.backends import open_backend
-
     return open_backend(request.param)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tests import ROOT
-from tests.units.pipelines.conftest import Counting, RunningMean, frame, keys_in, lines_in
+from tests.units.pipelines.conftest import Counting, RunningMean, Summing, frame, keys_in, lines_in
 from veles_lite import Array, BadFormatError, OnHost, OpsUnit, Pipeline, Sink, Source, Unit, VelesError, ops
 from veles_lite.units import FullyConnected, run_with_snapshots
 from veles_lite.units.pipelines import stream
@@ -106,15 +106,6 @@ def on_the_host():
         return sum(recent) + count + len(seen) + sums
 
     return OnHost(partial(smooth, seen=[]))
-
-
-class Summing(Unit):
-    def __init__(self):
-        super().__init__()
-        self.output = Array.zeros((6, 5))
-
-    def run(self):
-        self.output.write(self.output.read() + self.input.read())
 
 
 class Least(OpsUnit):
@@ -241,7 +232,7 @@ def closing_over(value):
 
 def with_weights(value):
     layer = FullyConnected(2)
-    layer.weights.write(np.full((30, 2), value, np.float32))
+    layer.weights.write(np.full((5, 2), value, np.float32))
     return layer
 
 

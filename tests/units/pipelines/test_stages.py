@@ -149,10 +149,11 @@ def test_links_and_gates(device, gated):
     assert "source" in graph(pipeline) and "watcher1" in graph(pipeline)
 
 
-def test_an_item_that_skips_the_sink_is_done(tmp_path):
+@pytest.mark.parametrize(("unit", "gate"), [("sink", "gate_skip"), ("exp", "gate_block")])
+def test_an_item_that_a_gate_keeps_from_the_sink_is_done(tmp_path, unit, gate):
     source, watcher, sink = Source(range(2), frame), Watcher(), Sink(lambda item, x: {"written": True})
-    pipeline = Pipeline(source, watcher.link_attrs(source, "item"), sink)
-    sink.gate_skip = watcher.odd
+    pipeline = Pipeline(source, watcher.link_attrs(source, "item"), ops.exp, sink)
+    setattr(pipeline[unit], gate, watcher.odd)
     pipeline.initialize("numpy")
     pipeline.run(tmp_path)
     assert lines_in(tmp_path) == [{"item": "0", "written": True}, {"item": "1"}]

@@ -198,6 +198,13 @@ def test_what_a_line_holds(tmp_path):
     ]
 
 
+def test_a_sink_can_stop_an_endless_run(tmp_path):
+    pipeline = on_numpy(Source(itertools.count(), frame), Sink(lambda item, x: pipeline.stop() if item == 3 else None))
+    pipeline.run(tmp_path)
+    keys = keys_in(tmp_path)
+    assert keys == [*map(str, range(len(keys)))] and 4 <= len(keys) <= 5 + jobs.MOST_WAITING
+
+
 def test_no_items(tmp_path):
     on_numpy(Source([], frame), ops.exp, Sink()).run(tmp_path)
     assert lines_in(tmp_path) == []
@@ -209,8 +216,8 @@ def test_a_folder_is_no_list_of_items(tmp_path):
 
 
 def test_the_time_left_goes_by_this_runs_pace(monkeypatch):
-    stream = type("Stream", (), {"journal": type("Journal", (), {"count": 100}), "failure_count": 1})
-    monkeypatch.setattr(time, "monotonic", iter([0, 10]).__next__)
-    tally = Tally(stream, remaining=261)
-    stream.journal.count += 20
-    assert str(tally) == "120 of 361 items, 1 failed, 2.0 a second, 0:02:00 left"
+    stream = type("Stream", (), {"journal": type("Journal", (), {"count": 100}), "failure_count": 1, "started_at": 5})
+    monkeypatch.setattr(time, "monotonic", lambda: 15)
+    tally = Tally(stream, remaining=262)
+    stream.journal.count += 21
+    assert str(tally) == "121 of 362 items, 1 failed, 2.0 a second, 0:02:00 left"

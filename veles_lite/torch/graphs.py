@@ -93,7 +93,7 @@ def _step(node: fx.Node, outer: Sequence[OpOverload]) -> Step:
         _type_names(examples)
         if has_free_unbacked_symbols([x for x in pytree.tree_leaves([examples, _example(node)]) if x is not None]):
             raise UnsupportedError("with a size that depends on values")
-        if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:  # noqa: SLF001
+        if _is_in_place(node):
             raise UnsupportedError("in place")
         if "as_strided" in name and not (examples[0].is_contiguous() and examples[0].storage_offset() == 0):
             raise UnsupportedError("on a view")
@@ -102,11 +102,15 @@ def _step(node: fx.Node, outer: Sequence[OpOverload]) -> Step:
         try:
             return _from_the_table(node, name)
         except UnsupportedError:
-            if (decomposition := _decomposition(node.target)) is None or node.target in outer:
+            if (decomposition := _decomposition(node)) is None or node.target in outer:
                 raise
         return _decomposed(node, name, decomposition, outer)
     except UnsupportedError as error:
         raise UnsupportedError(f"{name.partition('.')[0]} {error}".strip()) from None
+
+
+def _is_in_place(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable  # noqa: SLF001
 
 
 def _operator_name(target: Any) -> str:
@@ -177,7 +181,12 @@ def _from_the_table(node: fx.Node, name: str) -> Step:
         raise
     except (VelesError, TypeError, ValueError, IndexError, ArithmeticError) as error:
         raise UnsupportedError(f"({error})") from None
-    if step.dtypes is not None and _shapes(result) != _shapes(_example(node)):
+    example = _example(node)
+    if isinstance(result, list) and isinstance(example, list | tuple) and any(part is None for part in result):
+        if any(user.users and result[user.args[1]] is None for user in node.users):
+            raise UnsupportedError("for what only PyTorch's backward pass needs")
+        example = [None if part is None else own for part, own in zip(result, example, strict=True)]
+    if step.dtypes is not None and _shapes(result) != _shapes(example):
         raise UnsupportedError("with these shapes")
     return step
 
@@ -198,10 +207,14 @@ def _shapes(result: Any) -> Any:
     return tuple(map(_hint, result.shape)) if hasattr(result, "shape") else None
 
 
-def _decomposition(target: Any) -> Callable[..., Any] | None:
+def _decomposition(node: fx.Node) -> Callable[..., Any] | None:
     """An operator without a gradient of its own is by definition its parts. For others PyTorch keeps a table."""
-    if not isinstance(target, OpOverload):
+    if not isinstance(node.target, OpOverload):
         return None
+    # For a single sample, PyTorch's own shape for this loss isn't the one that its kernel gives.
+    if "multilabel_margin_loss" in node.target.name() and _example(node.all_input_nodes[0]).ndim < 2:
+        return None
+    target = node.target
     return target.decompose if target._can_decompose() else decomposition_table.get(target)  # noqa: SLF001
 
 
@@ -214,7 +227,8 @@ def _decomposed(node: fx.Node, name: str, decomposition: Callable[..., Any], out
 
     def parts(*inputs: Any) -> Any:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), dict(zip(sources, inputs, strict=True)).__getitem__)
-        return decomposition(*args, **kwargs)
+        result = decomposition(*([*x] if isinstance(x, list) else x for x in args), **kwargs)
+        return [*result] if isinstance(result, tuple) else result
 
     numbered = fx.node.map_arg((node.args, node.kwargs), lambda source: Ref(str(sources.index(source))))
     key = repr((name, numbered, _shapes(examples), _type_names(examples), torch.get_default_dtype()))
@@ -244,7 +258,9 @@ def _traced(function: Callable[..., Any], examples: Sequence[Any]) -> fx.GraphMo
     try:
         with mode, for_all_sizes, enable_python_dispatcher(), torch.no_grad(), torch.autocast("cpu", enabled=False):
             fresh = [torch.empty(x.shape, dtype=x.dtype) if isinstance(x, torch.Tensor) else x for x in examples]
-            module: fx.GraphModule = make_fx(torch.func.functionalize(function))(*fresh)
+            module: fx.GraphModule = make_fx(function)(*fresh)
+            if any(_is_in_place(node) for node in module.graph.nodes):
+                module = make_fx(torch.func.functionalize(module))(*fresh)
     except Exception as error:  # PyTorch has no one type for what it can't trace
         reason = str(error).strip().partition("\n")[0]
         raise UnsupportedError(f"({reason[:100]})") from None

@@ -1,10 +1,10 @@
 """Tracing an operator on shapes alone, to learn whether the table takes it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import cast
 
-from veles_lite.array import Shape
+from veles_lite.array import Array, Shape
 from veles_lite.ops.context import CONTEXT, Context
 from veles_lite.ops.graph import FLOAT, INT, DType, Operation, Value, emit
 
@@ -37,6 +37,9 @@ class _Trial:
 
     def random_key(self) -> Value:
         return placeholder((), INT)
+
+    def nested(self, state: Mapping[Array, Value], turn: Value | None) -> AbstractContextManager[dict[Array, Value]]:
+        return nullcontext({})
 
     def first_row(self, rows: int) -> int:
         return 0

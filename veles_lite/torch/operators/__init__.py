@@ -18,5 +18,6 @@ from veles_lite.torch.operators import (  # noqa: F401
     shapes,
     sizes,
     sorting,
+    special,
     windows,
 )

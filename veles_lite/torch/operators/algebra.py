@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from veles_lite import ops
 from veles_lite.ops.graph import Value
 from veles_lite.torch.operators.requirements import require
@@ -10,12 +12,21 @@ from veles_lite.torch.operators.table import computes
 computes("linalg_det det")(ops.linalg.det)
 computes("linalg_slogdet slogdet")(lambda x: [*ops.linalg.slogdet(x)])
 computes("linalg_cross")(lambda x, y, *, dim=-1: ops.linalg.cross(x, y, axis=dim))
-computes("linalg_inv inverse")(lambda x: _checked(ops.linalg.inv(x), x, "inv: a matrix is singular"))
 
 
 def _checked(y: Value, x: Value, complaint: str) -> Value:
     require(ops.all(ops.isfinite(y)) | ~ops.all(ops.isfinite(x)), complaint, shows_as_nan=True)
     return y
+
+
+@computes("linalg_inv inverse")
+def _inverse(x: Value) -> Value:
+    return _checked(ops.linalg.inv(x), x, "inv: a matrix is singular")
+
+
+@computes("linalg_tensorinv")
+def _tensor_inverse(x: Value, axes: int) -> Value:
+    return ops.reshape(_inverse(ops.reshape(x, (math.prod(x.shape[:axes]), -1))), (*x.shape[axes:], *x.shape[:axes]))
 
 
 @computes("logdet")
@@ -38,11 +49,28 @@ def _solve(a: Value, b: Value, *, left: bool = True) -> Value:
     return _checked(y, ops.sum(a) + ops.sum(b), "solve: a matrix is singular")
 
 
+@computes("linalg_tensorsolve")
+def _tensor_solve(a: Value, b: Value, last_axes: list[int] | None) -> Value:
+    a = ops.moveaxis(a, last_axes, range(-len(last_axes), 0)) if last_axes else a
+    return ops.reshape(_solve(ops.reshape(a, (b.size, -1)), ops.reshape(b, -1)), a.shape[b.ndim :])
+
+
+@computes("linalg_cholesky_ex")
+def _cholesky_with_failures(x: Value, *, upper: bool = False) -> list[Value]:
+    """With 0 for each matrix that is positive definite, and otherwise the order of its first minor that isn't."""
+    factor = _factor(x, upper)
+    fails = ~(ops.real(ops.linalg.diagonal(factor)) > 0)
+    return [factor, ops.where(ops.any(fails, -1), ops.argmax(fails, -1) + 1, 0) if x.size else ops.zeros(x.shape[:-2])]
+
+
 @computes("linalg_cholesky")
 def _cholesky(x: Value, *, upper: bool = False) -> Value:
+    return _checked(_factor(x, upper), x, "cholesky: a matrix isn't positive definite")
+
+
+def _factor(x: Value, upper: bool) -> Value:
     """It reads the triangle that it gives."""
-    lower = ops.linalg.cholesky(ops.conj(x).mT if upper else x)
-    return _checked(ops.conj(lower).mT if upper else lower, x, "cholesky: a matrix isn't positive definite")
+    return ops.linalg.cholesky(ops.conj(x).mT if upper else x, upper=upper)
 
 
 computes("cholesky")(lambda x, upper: _cholesky(x, upper=upper))
@@ -55,10 +83,18 @@ def _solve_triangular(a: Value, b: Value, *, upper: bool, left: bool = True, uni
     return ops.linalg.solve(a, b) if left else ops.linalg.solve(a.mT, b.mT).mT
 
 
+@computes("triangular_solve")
+def _triangular_solve(b: Value, a: Value, upper: bool, transpose: bool, unitriangular: bool) -> list[Value]:
+    y = _solve_triangular(a.mT if transpose else a, b, upper=upper != transpose, unitriangular=unitriangular)
+    return [y, ops.broadcast_to(a, (*y.shape[:-2], *a.shape[-2:]))]
+
+
 @computes("cholesky_solve")
 def _cholesky_solve(b: Value, factor: Value, upper: bool) -> Value:
+    """It reads one triangle. Yet PyTorch's gradient is that of the whole factor."""
     lower = ops.conj(factor).mT if upper else factor
-    return _solve_triangular(ops.conj(lower).mT, _solve_triangular(lower, b, upper=False), upper=True)
+    lower = lower - ops.stop_gradient(ops.triu(lower, 1))
+    return ops.linalg.solve(ops.conj(lower).mT, ops.linalg.solve(lower, b))
 
 
 computes("cholesky_inverse")(lambda x, upper: _cholesky_solve(ops.eye(x.shape[-1], dtype=x.dtype), x, upper))

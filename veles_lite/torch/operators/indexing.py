@@ -13,8 +13,7 @@ from veles_lite.ops.pending import transposed, under_transpose
 from veles_lite.ops.scattering import overwritten
 from veles_lite.ops.slicing import sliced
 from veles_lite.ops.views import named
-from veles_lite.torch.operators.requirements import in_range
-from veles_lite.torch.operators.shapes import strided_places
+from veles_lite.torch.operators.requirements import in_range, require
 from veles_lite.torch.operators.table import computes, converted, refuse
 
 
@@ -38,6 +37,42 @@ def _embedding(table: Value, tokens: Value, padding: int, by_frequency: bool, sp
         is_padding = (rows == padding)[..., None]
         y = named(y, "pytorch_gradient", y, is_padding, rule=lambda dy, _, y, gone: [ops.where(gone, 0, dy)])
     return y
+
+
+@computes("embedding_bag")
+def _embedding_bag(
+    table: Value,
+    tokens: Value,
+    starts: Value,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    weights: Value | None,
+    has_last_end: bool,
+    padding: int | None = None,
+) -> list[Value | None]:
+    """The sum, the mean or the maximum of each bag's rows. The other results serve only PyTorch's backward pass."""
+    refuse(by_frequency, "that scales by frequency")
+    count, places = len(starts) - has_last_end, ops.arange(len(tokens))
+    require(starts[:1] == 0, "embedding_bag: the first offset isn't 0")
+    bags = ops.searchsorted(starts, places, "right") - 1
+    bags = bags if padding is None else ops.where(tokens == padding % len(table), count, bags)
+    rows = _embedding(table, tokens, -1, False, sparse)
+    rows = rows if weights is None else rows * weights[:, None]
+    zeros = ops.zeros((count, table.shape[1]), table.dtype)
+    y = _scattered(zeros, bags, rows, ("sum", "mean", "amax")[mode], with_old=False)
+    if mode == 2:  # the first of equal rows gets the gradient
+        wins = ops.where(rows == ops.take(y, bags, 0), places[:, None], len(tokens))
+        first = ops.scatter_min(ops.full(y.shape, len(tokens)), bags, wins, 0)
+        y = ops.where(first < len(tokens), ops.take_along_axis(rows, first, 0), ops.stop_gradient(y))
+    return [y, None, None, None]
+
+
+@computes("repeat_interleave.Tensor")
+def _repeated_places(counts: Value, *, output_size: int) -> Value:
+    ends = ops.cumulative_sum(counts)
+    require((counts >= 0) & (ends[-1] == output_size), "repeat_interleave: the counts don't add up to output_size")
+    return ops.searchsorted(ends, ops.arange(output_size), "right")
 
 
 @computes("index_select")
@@ -207,13 +242,6 @@ def _index_fill(x: Value, dim: int, indices: Value, fill: Any) -> Value:
 def _put(x: Value, indices: Value, source: Value, accumulate: bool) -> Value:
     flat = [ops.reshape(own, -1) for own in (x, indices, source)]
     return ops.reshape(_index_put(flat[0], [flat[1]], flat[2], accumulate), x.shape)
-
-
-@computes("as_strided_scatter")
-def _as_strided_scatter(x: Value, source: Value, shape: list[int], strides: list[int], offset: int | None) -> Value:
-    places = strided_places(shape, strides, offset)
-    refuse(len({*places.flat}) < places.size, "of a view that overlaps itself")
-    return _put(x, ops.asarray(places), source, False)
 
 
 @computes("masked_scatter")

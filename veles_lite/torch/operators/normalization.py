@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from veles_lite import ops
 from veles_lite.ops.graph import DType, Value
 from veles_lite.ops.normalization import group_norm, running_batch_norm
 from veles_lite.ops.pending import channels_first, channels_last, memory_order, under_transpose
-from veles_lite.torch.operators.reductions import along_a_line
+from veles_lite.torch.operators.reductions import along_a_line, reduced
 from veles_lite.torch.operators.shapes import along_channels
 from veles_lite.torch.operators.table import computes, converted, refuse
 
@@ -25,6 +26,13 @@ def _softmax(x: Value, dim: int, half_to_float: bool = False, *, dtype: DType) -
 @computes("log_softmax _log_softmax")
 def _log_softmax(x: Value, dim: int, half_to_float: bool = False, *, dtype: DType) -> Value:
     return along_a_line(ops.log_softmax, converted(x, dtype), dim)
+
+
+@computes("_safe_softmax")
+def _safe_softmax(x: Value, dim: int, *, dtype: DType) -> Value:
+    """A line that is masked throughout gives zeros."""
+    blind = reduced(ops.all, x == -math.inf, dim, True)
+    return ops.where(blind, 0, _softmax(ops.where(blind, 0, x), dim, dtype=dtype))
 
 
 def _or(given: Given, default: float) -> Any:
@@ -42,12 +50,14 @@ def _layer_norm(x: Value, shape: list[int], weights: Given, bias: Given, epsilon
 
 @computes("native_layer_norm")
 def _layer_norm_with_moments(x: Value, shape: list[int], weights: Given, bias: Given, epsilon: float) -> list[Value]:
-    return [_layer_norm(x, shape, weights, bias, epsilon), *_moments(x, range(-len(shape), 0), epsilon)]
+    return [
+        _layer_norm(x, shape, weights, bias, epsilon),
+        *_moments(ops.stop_gradient(x), range(-len(shape), 0), epsilon),
+    ]
 
 
 def _moments(x: Value, axes: range, epsilon: float) -> list[Value]:
     """The mean and 1 / the deviation, which PyTorch keeps for its own backward pass."""
-    x = ops.stop_gradient(x)
     return [ops.mean(x, axes, keepdims=True), 1 / ops.sqrt(ops.var(x, axes, keepdims=True) + epsilon)]
 
 

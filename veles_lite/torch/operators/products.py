@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from veles_lite import ops
 from veles_lite.ops.graph import Value
 from veles_lite.ops.pending import memory_order, under_transpose
@@ -33,6 +35,24 @@ def _added_product(start: Value, x: Value, y: Value, *, beta: Any = 1, alpha: An
     """With a beta of 0, even NaN in the start counts for nothing."""
     product = x @ y if alpha == 1 else x @ y * alpha
     return product if beta == 0 else product + (start if beta == 1 else start * beta)
+
+
+@computes("addbmm")
+def _added_products(start: Value, x: Value, y: Value, **factors: Any) -> Value:
+    rows, columns = ops.reshape(ops.swapaxes(x, 0, 1), (x.shape[1], -1)), ops.reshape(y, (-1, y.shape[2]))
+    return _added_product(start, rows, columns, **factors)
+
+
+@computes("_cdist_forward")
+def _distances(x: Value, y: Value, order: float, way: int | None) -> Value:
+    """PyTorch comes here where it takes the differences themselves, and no product."""
+    return ops.linalg.vector_norm(x[..., None, :] - y[..., None, :, :], axis=-1, ord=order)
+
+
+@computes("_pdist_forward")
+def _pairwise_distances(x: Value, order: float) -> Value:
+    first, second = np.triu_indices(len(x), 1)
+    return ops.linalg.vector_norm(x[first] - x[second], axis=-1, ord=order)
 
 
 @computes("einsum")

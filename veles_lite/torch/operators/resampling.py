@@ -1,4 +1,4 @@
-"""`interpolate`: which cells of each axis make a new one."""
+"""`interpolate`, as the cells of each axis that make a new one, and `grid_sample`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.ops.graph import Value
 from veles_lite.ops.resampling import Taps, cubic_far, cubic_near
+from veles_lite.ops.warping import sample_grid
 from veles_lite.torch.operators.table import Compute, computes, refuse
 from veles_lite.torch.operators.windows import on_images, resampled
 
@@ -92,3 +93,9 @@ for _rank, _linear_name in enumerate(["linear1d", "bilinear2d", "trilinear3d"], 
 computes("upsample_bicubic2d")(_upsample(_cubic, 2, blends=True))
 computes("_upsample_bilinear2d_aa")(_upsample(_antialiased(1, lambda d: np.maximum(1 - d, 0)), 2, blends=True))
 computes("_upsample_bicubic2d_aa")(_upsample(_antialiased(2, _pillows_cubic), 2, blends=True))
+
+
+@computes("grid_sampler grid_sampler_2d grid_sampler_3d")
+def _grid_sample(x: Value, grid: Value, mode: int, outside: int, align_corners: bool) -> Any:
+    settings = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[outside], align_corners
+    return on_images(lambda images: sample_grid(images, grid, *settings), x, x.ndim - 2)

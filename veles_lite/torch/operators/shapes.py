@@ -192,12 +192,16 @@ def _unfold(x: Value, dim: int, size: int, step: int) -> Value:
 @computes("as_strided as_strided_copy")
 def _as_strided(x: Value, shape: list[int], strides: list[int], offset: int | None) -> Value:
     """graphs.py lets only a contiguous tensor come here."""
-    return ops.take(x, strided_places(shape, strides, offset))
-
-
-def strided_places(shape: Sequence[int], strides: Sequence[int], offset: int | None) -> Any:
     steps = np.ix_(*(np.arange(size) * stride for size, stride in zip(shape, strides, strict=True)))
-    return np.asarray(sum(steps, offset or 0))
+    return ops.take(x, np.asarray(sum(steps, offset or 0)))
+
+
+@computes("diagonal_scatter")
+def _diagonal_scatter(x: Value, part: Value, offset: int, first: int, second: int) -> Value:
+    matrices = ops.moveaxis(x, [first, second], [-2, -1])
+    rows, columns = np.indices(matrices.shape[-2:])
+    spread = ops.take(converted(part, x.dtype), np.minimum(np.minimum(rows, columns), part.shape[-1] - 1), -1)
+    return ops.moveaxis(ops.where(columns - rows == offset, spread, matrices), [-2, -1], [first, second])
 
 
 @computes("pixel_shuffle")

@@ -2,11 +2,25 @@
 
 import math
 import operator
+from typing import Any
 
-from veles_lite.torch.operators.table import computes, refuse
+from veles_lite.torch.operators.table import Compute, computes, refuse
 
-for _name in "getitem add sub mul truediv floordiv mod pow neg eq ne lt le gt ge and_ or_".split():  # noqa: SIM905
-    computes(f"python::{_name}")(getattr(operator, _name))
+
+def _on_numbers(function: Compute) -> Compute:
+    """A graph may come from a file, and then mustn't repeat a list, or make an integer that fills the memory."""
+
+    def compute(*numbers: Any) -> Any:
+        refuse(any(isinstance(x, list | str) or (type(x) is int and abs(x) >= 2**64) for x in numbers), "of no size")
+        refuse(function is operator.pow and isinstance(numbers[1], int) and numbers[1] > 64, "to so high a power")
+        return function(*numbers)
+
+    return compute
+
+
+computes("python::getitem")(operator.getitem)
+for _name in "add sub mul truediv floordiv mod pow neg eq ne lt le gt ge and_ or_".split():  # noqa: SIM905
+    computes(f"python::{_name}")(_on_numbers(getattr(operator, _name)))
 for _name in ("floor", "ceil", "trunc", "sqrt"):
     computes(f"python::{_name}")(getattr(math, _name))
 computes("python::_sym_sqrt")(lambda size: math.sqrt(size))

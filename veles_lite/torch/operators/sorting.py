@@ -7,7 +7,8 @@ from typing import Any
 from veles_lite import ops
 from veles_lite.ops.graph import Value
 from veles_lite.torch.operators.elementwise import promoted
-from veles_lite.torch.operators.table import computes, refuse
+from veles_lite.torch.operators.requirements import require
+from veles_lite.torch.operators.table import computes, converted, refuse
 
 
 @computes("sort.default")
@@ -91,3 +92,13 @@ computes("bucketize")(lambda wanted, table, **settings: _search(table, wanted, *
 def _isin(wanted: Any, table: Any, *, assume_unique: bool = False, invert: bool = False) -> Value:
     wanted, table = promoted(wanted, table)
     return ops.isin(wanted, table, invert=invert)
+
+
+@computes("histc")
+def _histogram(x: Value, bins: int, low: float, high: float) -> Value:
+    """Equal bounds stand for the least and the largest value. The last bin includes its end."""
+    first, last = (ops.min(x), ops.max(x)) if low == high else (converted(low, x.dtype), converted(high, x.dtype))
+    require(ops.isfinite(first) & ops.isfinite(last), "histc: its range isn't finite")
+    first, last = ops.where(first == last, first - 1, first), ops.where(first == last, last + 1, last)
+    places = ops.minimum((x - first) * bins / (last - first), bins - 1)
+    return ops.bincount(ops.astype(ops.where((x >= first) & (x <= last), places, -1), ops.int32), length=bins)

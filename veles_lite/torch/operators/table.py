@@ -3,7 +3,8 @@
 A function takes the arguments of ATen's schema: by position all that may be positional, and the others as keywords
 where they differ from their defaults. So a keyword that it lacks makes the node unsupported. What only places a result
 (`dtype`, `device`, `memory_format` and the like) is left out. Instead, a function with the keyword `dtype` gets the
-type of its first result. Results are converted to PyTorch's types afterwards.
+type of its first result. Results are converted to PyTorch's types afterwards. Of several results, one that the
+function doesn't have is None, and then the graph mustn't use it.
 
 To add an operator, write its function in the file of its family. One whose decomposition is right and fast needs none.
 """
@@ -73,4 +74,4 @@ def _takes_its_type(compute: Compute) -> bool:
 def _typed(result: Any, dtypes: Any) -> Any:
     if isinstance(dtypes, list):
         return [_typed(part, dtype) for part, dtype in zip(result, dtypes, strict=True)]
-    return result if dtypes is None else converted(result, dtypes)
+    return result if dtypes is None or result is None else converted(result, dtypes)

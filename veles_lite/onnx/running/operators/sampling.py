@@ -1,20 +1,16 @@
 """Operators that read images between their pixels."""
 
-import itertools
 import math
 
-from veles_lite import ops
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.resizing import resize_taps
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.tensors import Tensor, reshaped
 from veles_lite.ops.elementwise import as_float
-from veles_lite.ops.graph import INT, Value
+from veles_lite.ops.graph import Value
 from veles_lite.ops.pending import channels_first, channels_last, under_transpose
-from veles_lite.ops.resampling import Taps, cubic_far, cubic_near, resample
-
-Tap = tuple[Value, Value | float]
-"""The cells of an axis that it reads, and their weights."""
+from veles_lite.ops.resampling import Taps, resample
+from veles_lite.ops.warping import sample_grid
 
 
 @computes("Resize Upsample", mode=["nearest", "linear", "bilinear", "cubic"])
@@ -53,35 +49,5 @@ def _grid_sample(call: Call) -> Tensor:
     x, grid = call.value(0), call.value(1)
     if x.dtype.kind != "f":
         raise RefusalError("on integers")
-    (batch, channels, *sizes), points = x.shape, reshaped(grid, (grid.shape[0], -1, grid.shape[-1]))
-    pixels = reshaped(channels_last(x), (batch, -1, channels))
-    # A grid has its coordinates in the reverse order of the axes.
-    taps = [_taps(call, points[..., len(sizes) - 1 - axis, None], size) for axis, size in enumerate(sizes)]
-    terms = []
-    for corner in itertools.product(*taps):
-        place, weight, inside = ops.asarray(0), ops.asarray(1.0), ops.asarray(True)
-        for (cells, weights), size in zip(corner, sizes, strict=True):
-            place, weight = place * size + ops.clip(cells, 0, size - 1).astype(INT), weight * weights
-            inside &= (cells >= 0) & (cells < size)
-        terms.append(ops.where(inside, ops.take_along_axis(pixels, place, 1) * weight, 0))
-    y = reshaped(sum(terms[1:], terms[0]), (*grid.shape[:-1], channels))
-    return channels_first(y)
-
-
-def _taps(call: Call, coordinates: Value, size: int) -> list[Tap]:
-    low, width = (0.0, size - 1) if call["align_corners"] else (-0.5, size)
-
-    def bounded(places: Value) -> Value:
-        if call["padding_mode"] == "reflection" and width:
-            places = low + width - abs((places - low) % (2 * width) - width)
-        return places if call["padding_mode"] == "zeros" else ops.clip(places, 0, size - 1)
-
-    places = (coordinates + 1) / 2 * width + low if call["align_corners"] else ((coordinates + 1) * size - 1) / 2
-    if call["mode"] == "nearest":
-        return [(ops.round(bounded(places)), 1.0)]
-    if "cubic" not in call["mode"]:
-        fraction = (places := bounded(places)) - ops.floor(places)
-        return [(ops.floor(places), 1 - fraction), (ops.floor(places) + 1, fraction)]
-    fraction = places - ops.floor(places)
-    weights = cubic_far(fraction + 1), cubic_near(fraction), cubic_near(1 - fraction), cubic_far(2 - fraction)
-    return [(bounded(ops.floor(places) + step), weight) for step, weight in enumerate(weights, start=-1)]
+    mode, aligned = call["mode"].removeprefix("bi"), bool(call["align_corners"])
+    return channels_first(sample_grid(channels_last(x), grid, mode, call["padding_mode"], aligned))

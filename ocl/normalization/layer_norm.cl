@@ -1,7 +1,7 @@
 // Layer normalization of each row of (ROWS, COLUMNS).
 // `statistics` is (ROWS, 3): the mean in two terms, and 1 / the standard deviation.
 
-#include "rows.cl"
+#include "normalization/row_sums.cl"
 
 #define AT(matrix, row, at) load_row(matrix + (row) * COLUMNS, at, COLUMNS)
 #define STANDARD(row, at) \
@@ -11,17 +11,17 @@
 KERNEL layer_norm(IN(float) input, IN(float) weights, IN(float) bias, OUT(float) output, OUT(float) statistics) {
   LOCAL_ARRAY float shared[GROUP_SIZE];
   FOR_ROWS(row, ROWS) {
-    vec sums = 0.0f, rests = 0.0f, squares = 0.0f;
-    FOR_VECTORS(at, COLUMNS) sums += AT(input, row, at);
-    const float centre = row_sum(sums, shared) / COLUMNS;
-    FOR_VECTORS(at, COLUMNS) {
+    Sum sums = NEW_SUM, rests = NEW_SUM, squares = NEW_SUM;
+    FOR_TERMS(at, end_run(sums)) sums.run += AT(input, row, at);
+    const float centre = total_of(sums, shared) / COLUMNS;
+    FOR_TERMS(at, (end_run(rests), end_run(squares))) {
       const vec deviation = up_to_end(AT(input, row, at) - centre, at, COLUMNS, 0.0f);
-      rests += deviation;
-      squares += deviation * deviation;
+      rests.run += deviation;
+      squares.run += deviation * deviation;
     }
     // What rounding took from the first mean.
-    const float rest = row_sum(rests, shared) / COLUMNS;
-    const float variance = row_sum(squares, shared) / COLUMNS - rest * rest;
+    const float rest = total_of(rests, shared) / COLUMNS;
+    const float variance = total_of(squares, shared) / COLUMNS - rest * rest;
     const float scale = 1.0f / sqrt((variance < 0.0f ? 0.0f : variance) + EPSILON);
     FOR_VECTORS(at, COLUMNS)
       store_row(output + row * COLUMNS, at, COLUMNS,
@@ -34,13 +34,13 @@ KERNEL layer_norm(IN(float) input, IN(float) statistics, IN(float) weights, IN(f
                   OUT(float) input_gradient) {
   LOCAL_ARRAY float shared[GROUP_SIZE];
   FOR_ROWS(row, ROWS) {
-    vec sums = 0.0f, products = 0.0f;
-    FOR_VECTORS(at, COLUMNS) {
+    Sum sums = NEW_SUM, products = NEW_SUM;
+    FOR_TERMS(at, (end_run(sums), end_run(products))) {
       const vec scaled = AT(output_gradient, row, at) * AT(weights, 0, at);
-      sums += scaled;
-      products += up_to_end(scaled * STANDARD(row, at), at, COLUMNS, 0.0f);
+      sums.run += scaled;
+      products.run += up_to_end(scaled * STANDARD(row, at), at, COLUMNS, 0.0f);
     }
-    const float mean = row_sum(sums, shared) / COLUMNS, along = row_sum(products, shared) / COLUMNS;
+    const float mean = total_of(sums, shared) / COLUMNS, along = total_of(products, shared) / COLUMNS;
     FOR_VECTORS(at, COLUMNS) {
       const vec scaled = AT(output_gradient, row, at) * AT(weights, 0, at);
       store_row(input_gradient + row * COLUMNS, at, COLUMNS,

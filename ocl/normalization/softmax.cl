@@ -1,6 +1,6 @@
 // Softmax along each row of (ROWS, COLUMNS), or its LOGARITHM, forward and backward.
 
-#include "rows.cl"
+#include "normalization/row_sums.cl"
 
 #if !BACKWARD
 KERNEL softmax(IN(float) input, OUT(float) output) {
@@ -8,15 +8,16 @@ KERNEL softmax(IN(float) input, OUT(float) output) {
   FOR_ROWS(row, ROWS) {
     GLOBAL const float* x = input + row * COLUMNS;
     GLOBAL float* y = output + row * COLUMNS;
-    vec tops = -INFINITY, sums = 0.0f;
+    vec tops = -INFINITY;
     FOR_VECTORS(at, COLUMNS) tops = fmax(tops, up_to_end(load_row(x, at, COLUMNS), at, COLUMNS, -INFINITY));
     const float top = row_max(tops, shared);
-    FOR_VECTORS(at, COLUMNS) {
+    Sum sums = NEW_SUM;
+    FOR_TERMS(at, end_run(sums)) {
       const vec powers = exp(load_row(x, at, COLUMNS) - top);
-      sums += up_to_end(powers, at, COLUMNS, 0.0f);
+      sums.run += up_to_end(powers, at, COLUMNS, 0.0f);
       store_row(y, at, COLUMNS, powers);
     }
-    const float sum = row_sum(sums, shared);
+    const float sum = total_of(sums, shared);
     FOR_VECTORS(at, COLUMNS)
       store_row(y, at, COLUMNS, LOGARITHM ? load_row(x, at, COLUMNS) - top - log(sum) : load_row(y, at, COLUMNS) / sum);
   }
@@ -26,9 +27,10 @@ KERNEL softmax(IN(float) output, IN(float) output_gradient, OUT(float) input_gra
   LOCAL_ARRAY float shared[GROUP_SIZE];
   FOR_ROWS(row, ROWS) {
     GLOBAL const float *y = output + row * COLUMNS, *dy = output_gradient + row * COLUMNS;
-    vec sums = 0.0f;
-    FOR_VECTORS(at, COLUMNS) sums += load_row(dy, at, COLUMNS) * (LOGARITHM ? (vec)(1.0f) : load_row(y, at, COLUMNS));
-    const float total = row_sum(sums, shared);
+    Sum sums = NEW_SUM;
+    FOR_TERMS(at, end_run(sums))
+      sums.run += load_row(dy, at, COLUMNS) * (LOGARITHM ? (vec)(1.0f) : load_row(y, at, COLUMNS));
+    const float total = total_of(sums, shared);
     FOR_VECTORS(at, COLUMNS) {
       const vec value = load_row(y, at, COLUMNS), own = load_row(dy, at, COLUMNS);
       const vec dx = LOGARITHM ? own - exp(value) * total : value * (own - total);

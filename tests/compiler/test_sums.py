@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.backends import open_backend
-from veles_lite import jit, ops
+from veles_lite import grad, jit, ops
 
 LABELS = ["cpu", *(pytest.param(label, marks=pytest.mark.slow) for label in ("cpu-width4", "opencl-gpu"))]
 EPSILON = np.finfo(np.float32).eps
@@ -50,3 +50,17 @@ def test_a_product_on_a_cpu_sums_its_slices_apart():
     rng = np.random.default_rng(0)
     a, b = rng.random((40, 16_000), np.float32), rng.random((16_000, 70), np.float32)
     assert error(jit(ops.matmul, device="cpu")(a, b), a.astype(float) @ b.astype(float)) <= 8 * EPSILON
+
+
+@pytest.mark.parametrize("label", LABELS)
+@pytest.mark.parametrize("function", [ops.softmax, ops.log_softmax, ops.layer_norm])
+def test_a_long_row_is_normalized_within_a_few_roundings(label, function):
+    """Rows that repeat themselves round one way."""
+    x, dy = (np.resize(np.float32(period), (2, 1_000_003)) for period in ([3.1, 2.3, 0.7], [0.9, 0.2, 1.7, 1.1, 0.3]))
+
+    def both(x, dy):
+        return function(x), grad(lambda x: ops.sum(function(x) * dy))(x)
+
+    exact = jit(both, device="numpy")(x.astype(float), dy.astype(float))
+    for ours, theirs in zip(jit(both, device=open_backend(label))(x, dy), exact, strict=True):
+        assert np.abs(ours - theirs).max() <= 8 * EPSILON * np.abs(theirs).max()

@@ -1,0 +1,32 @@
+// Sums along a row of COLUMNS, whose error doesn't grow with its length. Terms go to a Sum's `run`, which starts afresh
+// after 16 of them. The runs are added up together with what each addition rounds away.
+
+#include "rows.cl"
+
+typedef struct {
+  vec run, total, lost;
+} Sum;
+
+#define NEW_SUM {(vec)(0.0f), (vec)(0.0f), (vec)(0.0f)}
+#define STRIDE ((ALONE ? 1 : GROUP_SIZE) * WIDTH)
+#define RUN (16 * STRIDE)
+#define RUN_FROM(first) min(RUN, COLUMNS - (first))
+
+// As FOR_VECTORS. `end_runs` is an expression that calls end_run for each Sum.
+#define FOR_TERMS(at, end_runs)                                            \
+  for (int first = 0; first < COLUMNS; first += RUN_FROM(first), end_runs) \
+    for (int at = first + MEMBER * WIDTH; at < first + RUN_FROM(first); at += STRIDE)
+
+#define end_run(sum) (sum = COLUMNS > RUN ? with_run_added(sum) : sum)
+#define total_of(sum, shared) row_sum(COLUMNS > RUN ? with_lost_added(sum) : sum.run, shared)
+
+// Knuth's two-sum.
+FUNCTION Sum with_run_added(Sum sum) {
+  const vec total = sum.total + sum.run, taken = total - sum.total;
+  sum.lost += (sum.total - (total - taken)) + (sum.run - taken);
+  sum.total = total, sum.run = 0.0f;
+  return sum;
+}
+
+// After an infinite term, what was lost is NaN.
+FUNCTION vec with_lost_added(Sum sum) { return sum.total + (sum.lost - sum.lost == 0.0f ? sum.lost : (vec)(0.0f)); }

@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 # Each may import itself, and what comes before it.
-ENGINE = "lazy errors addresses notebooks trees settings limits files locks arithmetic array sequences bits"
+ENGINE = "lazy errors addresses notebooks trees settings limits files locks arithmetic dlpack array sequences bits"
 ENGINE += " devices kernels selection migrations tensor_files snapshot ops compiler transforms flow __init__ data"
 UNITS = "parallel batches loading layers losses networks optimizers training pipelines unsupervised __init__"
 APPLICATIONS = (

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from veles_lite import dlpack
 from veles_lite.arithmetic import Arithmetic
 from veles_lite.errors import BadFormatError, DeviceError, VelesError, shape_text
 
@@ -216,8 +217,28 @@ class Array(Arithmetic):
             self.written_on((device,))
         return self._buffers[device]
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
+        """One copy, since PyTorch writes even to what is read-only. With `copy=False` it shares, as DLPack does."""
+        if TRACE.get() is not None:
+            return np.array(self.as_operand(), dtype, copy=copy or None)
+        if copy is False:
+            if self.is_constant or self.elided is not None:
+                raise ValueError("this array's memory can't be shared.")
+            return np.asarray(self.lend(), dtype, copy=False)
+        values = np.asarray(self.lend().copy() if self._is_lent else self.copy_out(), dtype)
+        values.flags.writeable = bool(copy)
+        return values
+
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        """Of the host's memory. The array sees what is written there until a function or a unit next uses it."""
+        """Of its buffer on a CUDA device, or else of the host's memory.
+
+        The array sees what is written there until a function or a unit next uses it.
+        """
+        place = self.__dlpack_device__()
+        if place[0] == dlpack.CUDA and options.get("dl_device") in (None, place):
+            source = self._copy_on(self._cuda_device) if copy else self
+            interface = source.__cuda_array_interface__  # it waits for the device, so any stream may go on
+            return dlpack.cuda_capsule(interface, source._lent_buffers, place[1], options.get("max_version"))  # noqa: SLF001
         if copy or self.is_constant or self.elided is not None or TRACE.get() is not None:
             if copy is False:
                 raise BufferError("this array's memory can't be shared.")
@@ -225,13 +246,12 @@ class Array(Arithmetic):
         return self.lend().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return np.empty(0).__dlpack_device__()
+        return (dlpack.HOST, 0) if self._cuda_device is None else (dlpack.CUDA, self._cuda_device.index)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         """Of its buffer, if it lies on a CUDA device. Ask again for each use that writes to it."""
-        device = next((device for device in self.fresh_on if device.backend == "cuda"), None)
-        if device is None or self.is_constant or self.elided is not None:
+        if (device := self._cuda_device) is None:
             raise AttributeError("only an array that lies on a CUDA device has __cuda_array_interface__")
         if self._is_borrowing:
             self._host = None  # or it would leave the device
@@ -434,6 +454,19 @@ class Array(Arithmetic):
         # Two threads may come here at once.
         buffers: WeakKeyDictionary[KernelDevice, Buffer] = vars(self).setdefault("_buffers", WeakKeyDictionary())
         return buffers
+
+    @property
+    def _cuda_device(self) -> Any:
+        """The one whose buffer another library may have, if there is one."""
+        if self.is_constant or self.elided is not None:
+            return None
+        return next((device for device in self.fresh_on if device.backend == "cuda"), None)
+
+    def _copy_on(self, device: KernelDevice) -> Array:
+        other = Array.zeros(self.shape, self.dtype)
+        other.take_from(self, device)
+        other.send(device)
+        return other
 
     @property
     def _is_lent(self) -> bool:

@@ -84,7 +84,7 @@ class Result(Array):
         """Its values are its own, so numpy gets them read-only, without a copy."""
         if dtype is None and not copy and TRACE.get() is None and not self._is_state:
             return self._host if self._host is not None and not self.fresh_on else self._only_on_the_host()
-        return np.array(self.as_operand(), dtype, copy=copy or None)
+        return super().__array__(dtype, copy)
 
     __array__ = _to_numpy
     """From a function's first shortcut on, this is devices/cpu/calls.c, which gives the `_values` if it has any."""

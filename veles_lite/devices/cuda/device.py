@@ -72,6 +72,7 @@ class CUDADevice(KernelDevice):
         FORKS.check()
         super().__init__()
         major, minor = divmod(call("cuDriverGetVersion") // 10, 100)
+        self.index = index
         self.name, self.driver = device_name(index), f"CUDA {major}.{minor}, NVRTC {nvrtc.version()}"
         self.architecture = sum(
             factor * attribute(index, f"COMPUTE_CAPABILITY_{part}") for factor, part in ((10, "MAJOR"), (1, "MINOR"))

@@ -113,7 +113,7 @@ def weights_for(layer: Layer, name: str, sizes: Shape, init: Init, trainable: bo
         if values.shape != sizes[len(sizes) - values.ndim :]:
             raise BadFormatError(f"its {name} is {shape_text(sizes)}, but init gives {shape_text(values.shape)}.")
         array.allocate(sizes, dtype)
-        if callable(init) or trace.options.precision != "float64":
+        if callable(init) or "float64" not in (trace.options.precision, precision_of(outermost(layer))):
             values = values.astype(np.float32)  # so that a float64 reference starts from the same values
         array.write(np.broadcast_to(values, sizes))
     elif array.shape != sizes:

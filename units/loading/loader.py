@@ -153,9 +153,12 @@ class Loader(KernelUnit, Steady):
         self._whole_batch = settings.integer("batch_size", self.batch_size)
         self._rows = self.ranks.rows(self._whole_batch)
         batch, self._splits = len(self._rows), self.data.splits
+        if (floats := floats_of(self)) == DOUBLE:
+            self._splits = {name: split.in_doubles() for name, split in self._splits.items()}
         if scaling := self.data.preprocessing.targets:
             self._splits = {
-                name: Split(s.x, scaling.apply(np.asarray(s.y)), s.weights) for name, s in self._splits.items()
+                name: Split(s.x, scaling.apply(np.asarray(s.y, floats if floats == DOUBLE else None)), s.weights)
+                for name, s in self._splits.items()
             }
         self._arrays: dict[Key, Array] = {}
         train = self._splits["train"]

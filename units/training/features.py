@@ -79,7 +79,7 @@ def _featured(split: Split, predict: Callable[[Any], Any], views: list[tuple[int
 
     pieces = iter(with_progress(computed(), "Computing features", len(views) * len(starts)))
     first = next(pieces)
-    x = spooled(itertools.chain([first], pieces), (len(views) * split.samples, *first.shape[1:]), np.float32)
+    x = spooled(itertools.chain([first], pieces), (len(views) * split.samples, *first.shape[1:]), first.dtype)
     rest = split.subset(np.tile(np.arange(split.samples), len(views)))
     return Split(Rows(x), rest.y, rest.weights)
 

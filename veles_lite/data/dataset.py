@@ -13,10 +13,10 @@ from numpy.typing import DTypeLike
 from veles_lite import settings
 from veles_lite.array import Values
 from veles_lite.data.classes import class_counts
-from veles_lite.data.lazy import source_of
+from veles_lite.data.lazy import SIDES, source_of
 from veles_lite.data.parts import as_parts, keys_text
 from veles_lite.data.preprocessing import ImageFormat, Preprocessing
-from veles_lite.data.rows import chunks
+from veles_lite.data.rows import Rows, chunks
 from veles_lite.data.samples import (
     Inputs,
     as_floats,
@@ -28,8 +28,9 @@ from veles_lite.data.samples import (
     read_part,
     read_targets,
     read_weights,
+    unrounded,
 )
-from veles_lite.data.split import Split
+from veles_lite.data.split import Key, Split
 from veles_lite.data.splitting import fold_numbers
 from veles_lite.data.transcripts import misalignment, with_transcripts
 from veles_lite.errors import BadFormatError, shape_text
@@ -50,7 +51,7 @@ class Dataset:
     Arrays of the right type aren't copied, so leave them unchanged while they are in use. A large memory-mapped
     one stays on disk. With `normalize`, each feature or channel reaches the network with the mean 0 and the
     deviation 1 that it has in train. Of a dict, that goes for the parts that it lists, or for all floats and images.
-    Arrays of floats are kept in `dtype`.
+    Floats are kept in `dtype`, but precision "float64" gets all the digits that were given.
 
     Examples:
         >>> Dataset(train=(np.ones((80, 3)), np.arange(80) % 2), test=(np.ones((9, 3)), np.zeros(9, int)))
@@ -69,7 +70,7 @@ class Dataset:
         samples_per_epoch: int | None = None,
         dtype: DTypeLike = np.float32,
     ) -> None:
-        floats = settings.choice("dtype", np.dtype(dtype).name, ["float32", "float64"])
+        floats = np.dtype(settings.choice("dtype", np.dtype(dtype).name, ["float32", "float64"]))
         names = column_names(train[0] if isinstance(train, tuple) and train else train)
         given = {"train": train, "validation": _by_name(validation, train), "test": _by_name(test, train)}
         given, self.transcripts = with_transcripts(given)
@@ -89,9 +90,10 @@ class Dataset:
         splits = _with_common_parts(splits)
         self.target_inputs = _target_inputs(given, splits)
         """For each target that came as `Sequences`, the input with its lengths. It is held as a padded array."""
-        splits = _with_common_types(_with_common_length(splits))
+        splits = _with_common_types(_with_common_length(splits), floats)
         for name, split in splits.items():
             _check_alike(name, split, splits["train"])
+            split.unrounded = _unrounded(given[name], split)
         if validation is None:
             if splits["train"].is_a_stream:
                 raise BadFormatError("No samples can be held out of a stream of batches. Pass validation= too.")
@@ -132,6 +134,8 @@ class Dataset:
         """The same samples without their targets, for autoencoders."""
         data = copy.copy(self)
         data.train, data.validation, *test = (Split(split.x, None, split.weights) for split in self.splits.values())
+        for new, old in zip((data.train, data.validation, *test), self.splits.values(), strict=True):
+            new.unrounded = {key: rows for key, rows in old.unrounded.items() if key[0] != "y"}
         data.test, data.classes, data.target_inputs = test[0] if test else None, None, {}
         data.preprocessing = replace(self.preprocessing, targets=None)
         return data
@@ -200,7 +204,12 @@ def _fitted(given: Preprocessing, x: Inputs, normalize: bool) -> Preprocessing:
         given = replace(given, images=ImageFormat(x.shape[1], x.shape[2], x.shape[3]))
     if normalize and isinstance(x, Sequences):
         raise BadFormatError("normalize=True doesn't take Sequences. Start the network with a BatchNorm instead.")
-    return replace(given, inputs=fit_scaling(as_floats(x[rows]) for rows in chunks(x.shape))) if normalize else given
+    floats = x.dtype if x.dtype == np.float64 else np.float32
+    return (
+        replace(given, inputs=fit_scaling(as_floats(x[rows], floats) for rows in chunks(x.shape)))
+        if normalize
+        else given
+    )
 
 
 def _normalized(parts: Mapping[str, Inputs], normalize: bool | Sequence[str]) -> Sequence[str]:
@@ -217,12 +226,23 @@ def _normalized(parts: Mapping[str, Inputs], normalize: bool | Sequence[str]) ->
     return chosen
 
 
-def _split(name: str, samples: object, count: int | None, floats: str) -> Split:
+def _split(name: str, samples: object, count: int | None, floats: DTypeLike) -> Split:
     if isinstance(samples, Split) and samples.source is not None:
         return samples
     if source := source_of(samples, f"the {name} set", count):
-        return Split(*source.sides())
+        split = Split(*source.sides())
+        return split.in_doubles() if floats == np.float64 else split
     return read_split(name, samples, floats)
+
+
+def _unrounded(samples: Any, split: Split) -> Mapping[Key, Rows]:
+    if isinstance(samples, Split) and samples.unrounded:
+        return {key: rows for key, rows in samples.unrounded.items() if rows.shape == split.columns[key].shape}
+    if split.source is not None:
+        return {}
+    sides = zip(SIDES, samples if isinstance(samples, tuple) else [samples], strict=False)
+    parts = {(side, key): part for side, own in sides if own is not None for key, part in as_parts(own).items()}
+    return {key: rows for key, part in parts.items() if (rows := unrounded(part, split.columns[key])) is not None}
 
 
 def read_split(name: str, samples: Any, floats: DTypeLike = np.float32) -> Split:
@@ -243,7 +263,7 @@ def read_split(name: str, samples: Any, floats: DTypeLike = np.float32) -> Split
         for key, v in inputs.items()
     }
     columns |= {("y", key): read_targets(v, f"{the}'s {key or 'y'}", floats) for key, v in targets.items()}
-    columns |= {} if weights is None else {("weights", ""): read_weights(weights, f"{the}'s weights")}
+    columns |= {} if weights is None else {("weights", ""): read_weights(weights, f"{the}'s weights", floats)}
     ((_, key), first), *others = columns.items()
     for (side, other), values in others:
         if len(values) != len(first):
@@ -317,7 +337,7 @@ def _with_common_length(splits: dict[str, Split]) -> dict[str, Split]:
     return dict(zip(splits, map(Split.of, tables), strict=True))
 
 
-def _with_common_types(splits: dict[str, Split]) -> dict[str, Split]:
+def _with_common_types(splits: dict[str, Split], floats: DTypeLike) -> dict[str, Split]:
     """One kernel reads all splits. Where their types differ, all become floats."""
     tables = [split.columns for split in splits.values()]
     for key in [key for key in tables[0] if len({table[key].dtype for table in tables}) > 1]:
@@ -329,7 +349,6 @@ def _with_common_types(splits: dict[str, Split]) -> dict[str, Split]:
                     f"The {name} set's {key[1] or key[0]} goes up to {top:g}, but another split's is of uint8, which "
                     "is divided by 255. Give all splits the same type."
                 )
-            table[key] = (
-                Sequences(as_floats(values), values.lengths) if isinstance(values, Sequences) else as_floats(values)
-            )
+            converted = as_floats(values, floats)
+            table[key] = Sequences(converted, values.lengths) if isinstance(values, Sequences) else converted
     return dict(zip(splits, map(Split.of, tables), strict=True))

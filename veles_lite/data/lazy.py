@@ -77,6 +77,7 @@ class SampleSource:
                 )
             # Bytes are pixels, unless they hold only 0 and 1 in a target.
             fits = values.dtype == np.int32 and (first.dtype.kind == "f" or np.isin(values, (0, 1)).all())
+            fits |= values.dtype.kind == first.dtype.kind == "f"
             if values.dtype != first.dtype and not fits:
                 raise BadFormatError(
                     f"{where} of {self._what} has {name} of {values.dtype.name}, but the first has {first.dtype.name}."
@@ -96,7 +97,9 @@ class LazyArray:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.source.like(self.key).dtype
+        """Its `Rows` round doubles, unless they are asked not to."""
+        dtype = self.source.like(self.key).dtype
+        return np.dtype(np.float32) if dtype.kind == "f" else dtype
 
     def __len__(self) -> int:
         return self.source.count
@@ -217,7 +220,9 @@ def _columns(given: object, where: str, *, one: bool) -> Columns:
                 is_grey = values.dtype == np.uint8 and values.ndim == 2 and side == "x"
                 values = values[None, ..., None] if is_grey else values[None]
             read: Any = {"x": read_part if key else read_inputs, "y": read_targets, "weights": read_weights}[side]
-            columns[side, key] = np.asarray(read(values, what))
+            checked = np.asarray(read(values, what))
+            is_rounded = checked.dtype == np.float32 and not np.can_cast(values.dtype, np.float32)
+            columns[side, key] = values.astype(float).reshape(checked.shape) if is_rounded else checked
     if len({len(values) for values in columns.values()}) > 1:
         raise BadFormatError(f"{where} holds more samples of one part than of another.")
     return columns

@@ -51,17 +51,25 @@ class Joined:
     """The rows of two, one after the other."""
 
     def __init__(self, first: Any, second: Any) -> None:
-        self._parts, self.dtype = (first, second), first.dtype
+        self.parts, self.dtype = (first, second), np.promote_types(first.dtype, second.dtype)
         self.shape = (len(first) + len(second), *first.shape[1:])
 
     def __len__(self) -> int:
         return int(self.shape[0])
 
     def __getitem__(self, rows: Values) -> Values:
-        (first, second), values = self._parts, np.empty((len(rows), *self.shape[1:]), self.dtype)
+        (first, second), values = self.parts, np.empty((len(rows), *self.shape[1:]), self.dtype)
         early = rows < len(first)
         values[early], values[~early] = first[rows[early]], second[rows[~early] - len(first)]
         return values
+
+
+def in_doubles(values: Any) -> Any:
+    """`Rows` that are read as float32 may have more digits stored. Anything else stays as it is."""
+    if not isinstance(values, Rows) or values.dtype != np.float32:
+        return values
+    stored = values.stored
+    return Rows(Joined(*map(in_doubles, stored.parts)) if isinstance(stored, Joined) else stored, values.order, float)
 
 
 def chunks(shape: Shape) -> Iterator[slice]:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from veles_lite.array import Values, as_numbers
 from veles_lite.data.preprocessing import Scaling
-from veles_lite.data.rows import Rows, chunks
+from veles_lite.data.rows import Rows, chunks, in_doubles
 from veles_lite.errors import BadFormatError, suggest
 from veles_lite.sequences import Sequences
 
@@ -49,6 +49,7 @@ def subset(values: Stored, rows: Values) -> Stored:
 
 def read_inputs(x: ArrayLike, what: str, floats: DTypeLike = np.float32) -> Inputs:
     """Pixels stay bytes, and all else becomes floats."""
+    x = in_doubles(x) if floats == np.float64 else x
     if _checked_when_read(x) and x.dtype != np.int32:
         return x
     if isinstance(x, Sequences):
@@ -60,6 +61,7 @@ def read_inputs(x: ArrayLike, what: str, floats: DTypeLike = np.float32) -> Inpu
 
 def read_targets(y: ArrayLike, what: str, floats: DTypeLike = np.float32) -> Stored:
     """As inputs, but whole numbers become int32. So do images of only 0 and 1, which are masks."""
+    y = in_doubles(y) if floats == np.float64 else y
     if _checked_when_read(y):
         return y
     values = _read_values(y, what)
@@ -84,13 +86,29 @@ def read_part(x: ArrayLike, what: str, floats: DTypeLike = np.float32) -> Inputs
     return np.asarray(whole)[:, None] if len(whole.shape) == 1 else whole
 
 
-def read_weights(given: ArrayLike, what: str) -> Stored:
+def read_weights(given: ArrayLike, what: str, floats: DTypeLike = np.float32) -> Stored:
     if _checked_when_read(given):
         return given
-    weights = np.asarray(_finite(_read_values(given, what), what))
+    weights = np.asarray(_finite(_read_values(given, what), what, floats))
     if weights.ndim != 1 or weights.min() < 0:
         raise BadFormatError(f"{what} must hold one number from 0 up for each sample.")
     return weights
+
+
+def unrounded(given: Any, kept: Inputs) -> Rows | None:
+    """The values that were given, if keeping them as float32 in memory lost digits."""
+    if isinstance(kept, Rows) or kept.dtype != np.float32:
+        return None
+    whole = in_doubles(given) if isinstance(given, Rows) else as_numbers(given, "A split")
+    if whole.dtype == np.float32 or whole.dtype.itemsize < 4:
+        return None
+    if len(whole.shape) < len(kept.shape):
+        whole = np.asarray(whole)[:, None]
+    if whole.shape != kept.shape:  # sequences have been padded
+        whole = np.pad(whole, [(0, room - size) for room, size in zip(kept.shape, whole.shape, strict=True)])
+    if all(np.array_equal(whole[rows], np.asarray(kept)[rows]) for rows in chunks(kept.shape)):
+        return None
+    return whole if isinstance(whole, Rows) else Rows(whole, dtype=float)
 
 
 def fit_scaling(parts: Iterable[Values]) -> Scaling:

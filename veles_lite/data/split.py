@@ -10,7 +10,7 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.data.lazy import SIDES, Batches, LazyArray, reading
 from veles_lite.data.parts import as_parts, first_part, from_parts
-from veles_lite.data.rows import Joined, Rows
+from veles_lite.data.rows import Joined, Rows, in_doubles
 from veles_lite.data.samples import Inputs, Stored, subset
 from veles_lite.sequences import Sequences
 
@@ -29,10 +29,12 @@ class Split(_Pair):
     """It unpacks as (x, y), with or without `weights`."""
 
     weights: Stored | None = None
+    unrounded: Mapping[Key, Rows]
+    """The values that were given, of the columns that lost digits to float32."""
 
     def __new__(cls, x: Any, y: Any, weights: Stored | None = None) -> Self:
         self = super().__new__(cls, x, y)
-        self.weights = weights
+        self.weights, self.unrounded = weights, {}
         return self
 
     @classmethod
@@ -66,14 +68,40 @@ class Split(_Pair):
 
     def subset(self, rows: Values) -> Split:
         """Like `take`, but what isn't in memory stays where it is."""
-        return self._each(lambda values: values[rows] if isinstance(values, Sequences) else subset(values, rows))
+        split = self._each(lambda values: values[rows] if isinstance(values, Sequences) else subset(values, rows))
+        split.unrounded = {key: values.subset(rows) for key, values in self.unrounded.items()}
+        return split
 
     def joined(self, other: Split) -> Split:
-        theirs = other.columns
-        return Split.of({key: _joined(values, theirs[key]) for key, values in self.columns.items()})
+        ours, theirs = self.columns, other.columns
+        columns, unrounded = {key: _joined(values, theirs[key]) for key, values in ours.items()}, {}
+        for key in {*self.unrounded, *other.unrounded}:
+            first, second = self.unrounded.get(key), other.unrounded.get(key)
+            if isinstance(columns[key], Rows):
+                whole = Joined(_restored(ours[key], first), _restored(theirs[key], second))
+                columns[key] = Rows(whole, dtype=np.float32)
+            else:
+                unrounded[key] = Rows(Joined(first or np.asarray(ours[key]), second or np.asarray(theirs[key])))
+        split = Split.of(columns)
+        split.unrounded = unrounded
+        return split
+
+    def in_doubles(self) -> Split:
+        """With all the digits that it was given, for precision "float64"."""
+        columns = self.columns.items()
+        return Split.of({key: _restored(values, self.unrounded.get(key)) for key, values in columns})
 
     def _each(self, function: Callable[[Inputs], Inputs]) -> Split:
         return Split.of({key: function(values) for key, values in self.columns.items()})
+
+
+def _restored(kept: Inputs, given: Rows | None) -> Inputs:
+    if given is None or isinstance(kept, Rows):
+        values: Inputs = in_doubles(kept)
+        return values
+    whole, rounded = np.asarray(given), np.asarray(kept)
+    whole = np.where(whole.astype(np.float32) == rounded, whole, rounded)  # either may have been changed since
+    return Sequences(whole, kept.lengths) if isinstance(kept, Sequences) else whole
 
 
 def _joined(first: Inputs, second: Inputs) -> Inputs:

@@ -26,5 +26,7 @@ def answer_of(model: Model | Ensemble, values: Values | dict[str, Values]) -> di
 
 
 def _numbers(values: Values) -> Any:
-    """With the digits that float32 has."""
-    return np.asarray(values, np.float32).astype(str).astype(float).tolist()
+    """With the digits that their type has."""
+    return (
+        np.asarray(values, np.float64 if values.dtype == np.float64 else np.float32).astype(str).astype(float).tolist()
+    )

@@ -40,7 +40,7 @@ class Series:
     def names(self, steps: Values) -> list[str]:
         return [dates.as_text(t) if self.form.time.kind == "date" else f"{t:.12g}" for t in self.times(steps).tolist()]
 
-    def inputs(self, origins: Values) -> Values:
+    def inputs(self, origins: Values) -> Rows:
         """For forecasts whose first step is each of these. A gap has the last value before it."""
         known = np.maximum.accumulate(np.where(np.isnan(self.values), 0, np.arange(len(self.values))))
         windows = sliding_window_view(self.values[known], self.form.context)[origins - self.form.context]
@@ -49,14 +49,14 @@ class Series:
         seconds = self.form.step * (_YEAR / 12 if self.form.in_months else 1)
         counts = (self.form.time.kind == "date") & (seconds < np.array([dates.DAY, _WEEK, _YEAR]) / 2)
         counts[2] &= "season's sine" in self.form.time.words
-        return np.hstack([windows, np.sin(angles) * counts, np.cos(angles) * counts]).astype(np.float32)
+        return Rows(np.hstack([windows, np.sin(angles) * counts, np.cos(angles) * counts]), dtype=np.float32)
 
     def windows(self, first: int, end: int) -> RawSplit:
         """Those whose targets lie between these steps, and have no gap."""
         origins = np.arange(max(first, self.form.context), end - self.form.horizon + 1)
         y = sliding_window_view(self.values, self.form.horizon)[origins]
         whole = np.isfinite(y).all(axis=1)
-        return RawSplit(Rows(self.inputs(origins[whole])), y[whole].astype(np.float32), self.names(origins[whole]))
+        return RawSplit(self.inputs(origins[whole]), Rows(y[whole], dtype=np.float32), self.names(origins[whole]))
 
 
 def read_series(source: Any, form: SeriesFormat, dialect: Dialect) -> Series:

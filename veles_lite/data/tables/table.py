@@ -141,9 +141,9 @@ class Table:
                 for rows in chunks((len(lines), form.starts[-1])):
                     yield np.hstack([encoder.features(c, v if v is None else v[rows], own[rows]) for c, v, own in read])
 
-        x = spooled(with_progress(pieces(), "Reading the table", None), (self.count, form.starts[-1]), np.float32)
+        x = spooled(with_progress(pieces(), "Reading the table", None), (self.count, form.starts[-1]), np.float64)
         self.gaps, self.unseen = encoder.gaps, encoder.unseen
-        return RawSplit(Rows(x), np.concatenate(labels) if labelled else None, np.array(all_lines))
+        return RawSplit(Rows(x, dtype=np.float32), np.concatenate(labels) if labelled else None, np.array(all_lines))
 
     def warn_of_gaps(self) -> None:
         """Those of the last `encode`."""

@@ -21,4 +21,12 @@ FUNCTION int stretch_start(int item, int count) {
 #define FOR_EACH(i, count) for (int i = GLOBAL_ID; i < (count); i += min(GROUP_COUNT * GROUP_SIZE, (count) - i))
 #endif
 
+// Shares `count` jobs among the work-groups. On a GPU there must be a group for each: a test of that would put barriers
+// under a condition, which PoCL miscompiles. On a CPU a group is one work-item, and there may be any number.
+#if CPU_SHAPES
+#define FOR_TEAMS(job, count) FOR_EACH(job, count)
+#else
+#define FOR_TEAMS(job, count) for (int job = GROUP_ID, once = 1; once; once = 0)
+#endif
+
 #define CEIL_DIV(count, step) (((count) + (step) - 1) / (step))

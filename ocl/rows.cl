@@ -10,11 +10,10 @@
 #endif
 #define MEMBER (ALONE ? 0 : LOCAL_ID)
 
-#if CPU_SHAPES || ALONE
+#if ALONE
 #define FOR_ROWS(row, count) FOR_EACH(row, count)
 #else
-// There is a group for each row. A test of that would put barriers under a condition, which PoCL miscompiles.
-#define FOR_ROWS(row, count) for (int row = GROUP_ID, once = 1; once; once = 0)
+#define FOR_ROWS(row, count) FOR_TEAMS(row, count)
 #endif
 
 #define FOR_VECTORS(at, length) for (int at = MEMBER * WIDTH; at < (length); at += (ALONE ? 1 : GROUP_SIZE) * WIDTH)

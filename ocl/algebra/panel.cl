@@ -4,10 +4,8 @@
 #include "algebra/strips.cl"
 #include "reduce.cl"
 
-KERNEL panel(IN(int) panel, OUT(float) strips, OUT(int) swaps) {
-  LOCAL_ARRAY float shared[GROUP_SIZE];
-  const int top = panel[0] * STRIP;
-  GLOBAL float* strip = ENTRY_AT(GROUP_ID, 0, top);
+FUNCTION void eliminate(GLOBAL float* strips, GLOBAL int* swaps, LOCAL float* shared, int matrix, int top) {
+  GLOBAL float* strip = ENTRY_AT(matrix, 0, top);
   float largest = -1.0f;
   int best = top;
   for (int row = top + LOCAL_ID; !CHOLESKY && row < ORDER; row += GROUP_SIZE)
@@ -17,7 +15,7 @@ KERNEL panel(IN(int) panel, OUT(float) strips, OUT(int) swaps) {
 #if !CHOLESKY
     const float overall = group_max(largest, shared);
     const int chosen = (int)-group_max(largest == overall ? (float)-best : -INFINITY, shared);
-    if (LOCAL_ID == 0) swaps[GROUP_ID * ROWS + diagonal] = chosen;
+    if (LOCAL_ID == 0) swaps[matrix * ROWS + diagonal] = chosen;
     for (int at = LOCAL_ID * WIDTH; at < STRIP; at += GROUP_SIZE * WIDTH) {
       const vec upper = load(strip + diagonal * STRIP + at), lower = load(strip + chosen * STRIP + at);
       store(strip + diagonal * STRIP + at, lower);
@@ -43,4 +41,9 @@ KERNEL panel(IN(int) panel, OUT(float) strips, OUT(int) swaps) {
     }
     BARRIER();
   }
+}
+
+KERNEL panel(IN(int) panel, OUT(float) strips, OUT(int) swaps) {
+  LOCAL_ARRAY float shared[GROUP_SIZE];
+  FOR_TEAMS(matrix, COUNT) eliminate(strips, swaps, shared, matrix, panel[0] * STRIP);
 }

@@ -53,6 +53,17 @@ def split_heads(x):
     return ops.softmax(q @ k.mT) @ v
 
 
+def scattered(x):
+    return ops.scatter_max(x, ops.argmax(x, 1, keepdims=True), 3.0, 1) + ops.scatter_add(x, [0, 3, 0, 1], x, 1)
+
+
+def systems(x):
+    definite = x @ x.mT / x.shape[1] + np.eye(x.shape[1])
+    return (
+        ops.linalg.solve(definite, x) + ops.linalg.cholesky(definite) * ops.linalg.slogdet(definite)[1][:, None, None]
+    )
+
+
 def autoencoder(kernel, stride):
     pool = u.MaxPooling(kernel, stride=stride)
     return [u.Conv(18, 3, padding=1), pool, u.Tanh(), u.Depooling(pool), u.Deconv(5, 3, padding=1)]
@@ -77,8 +88,19 @@ NETS = {
     "views": ((5, 24), lambda: [Applied(split_heads)]),
     "time first": ((4, 3), lambda: [Applied(lambda x: ops.swapaxes(ops.tanh(ops.swapaxes(x, 0, 1))[1:], 0, 1))]),
     "long sums": ((3000,), lambda: [Applied(lambda x: ops.stack([x.mean(1), ops.argmax(x, 1) * 1.0], 1))]),
+    "sorts": (
+        (2, 150),
+        lambda: [Applied(lambda x: ops.sort(x)[..., 9:12] + ops.top_k(x, 3)[1] + ops.argsort(x, 1)[..., :3])],
+    ),
+    "searches": ((9,), lambda: [Applied(lambda x: ops.searchsorted(np.float32([-1, 0, 0.5]), x) * x)]),
+    "running totals": ((3, 300), lambda: [Applied(lambda x: ops.cumulative_sum(x, 2) + ops.cumulative_prod(x, 1))]),
+    "scatters": ((4, 5), lambda: [Applied(scattered)]),
+    "small systems": ((3, 3), lambda: [Applied(systems)]),
+    "large systems": ((34, 34), lambda: [Applied(systems)]),
+    "spectra": ((6, 20), lambda: [Applied(lambda x: ops.fft.irfft2(ops.fft.rfft2(x) ** 2) + abs(ops.fft.fft(x)))]),
 }
 SEQUENCE_NETS = {
+    "running sums": (3, lambda: [Applied(lambda x: ops.cumulative_sum(ops.sort(x), 1))]),
     "encoder": (
         None,
         lambda: [u.Embedding(9, 16), u.LearnedPositions(90), u.TransformerBlock(heads=2), u.GlobalAvgPooling()],

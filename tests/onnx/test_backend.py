@@ -21,10 +21,10 @@ from veles_lite.testing import assert_close
 SWEEP = pytest.mark.sweep
 
 
-def passing(label, names):
+def passing(label, names, excused=()):
     """A wrong answer raises."""
     device, cases = open_backend(label), node_cases.cases()
-    return [name for name in names if not node_cases.refusals(cases[name], device)]
+    return [name for name in names if {*node_cases.refusals(cases[name], device)} <= {*excused}]
 
 
 def test_no_node_case_gets_a_wrong_answer_and_the_docs_count_them():
@@ -67,7 +67,8 @@ def test_the_node_cases_that_layers_take():
 def test_the_node_cases_on_devices(label, count):
     names = [name for name, case in sorted(node_cases.cases().items()) if node_cases.has_our_types(case)]
     names = random.Random(0).sample(names, count) if count else names
-    assert passing(label, names) == passing("numpy", names)
+    excused = [node_cases.ONE_ROUNDING]  # devices round in other places
+    assert passing(label, names, excused) == passing("numpy", names, excused)
 
 
 def test_the_interface():
@@ -79,6 +80,6 @@ def test_the_interface():
     assert (outputs["sum"].tolist(), outputs[1].tolist()) == ([3, 8], [True, False])
     assert backend.run_node(helper.make_node("Sub", ["a", "b"], ["y"]), [a, b], "numpy")[0].tolist() == [-1, 2]
     assert backend.is_compatible(model)
-    assert not backend.is_compatible(parsed("net (float[2, 2] x) => (float y) { y = Det (x) }"))
+    assert not backend.is_compatible(parsed("net (float[2, 2] x) => (float y) { y = Unique (x) }"))
     assert backend.supports_device("numpy")
     assert not backend.supports_device("abacus")

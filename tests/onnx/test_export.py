@@ -8,11 +8,12 @@ import onnxruntime
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from onnx.reference import ReferenceEvaluator
 from typer.testing import CliRunner
 
 from tests.units.layers.geometries import convolutions, poolings
 from tests.units.layers.test_against_torch import NETWORKS
-from veles_lite import BadFormatError, VelesError, grad, open_device, ops
+from veles_lite import BadFormatError, VelesError, grad, open_device, ops, vmap
 from veles_lite import units as u
 from veles_lite.cli.app import app
 from veles_lite.cli.workflow_file import load_workflow
@@ -64,14 +65,14 @@ def test_a_network(name):
     check(model_with(make(), x := normal(shape)), x, and_back=name != "local response, even")
 
 
-NOT_IN_ONNX = "small systems", "large systems", "Fourier transforms", "float64"  # onnxruntime has no Erf of doubles
-FOR_ONE_BATCH = "uint16", "uint32", "int64", "uint64"
+# They mix their samples, or have types that onnxruntime lacks operators for.
+IN_RARE_TYPES = "float64", "uint16", "uint32", "int64", "uint64"
 
 
 def stands_alone(case):
     unit = case.make()
     return (
-        case.title not in ("random values", "attention, a bias and dropout", *NOT_IN_ONNX, *FOR_ONE_BATCH)
+        case.title not in ("random values", "attention, a bias and dropout", *IN_RARE_TYPES)
         and isinstance(unit, u.Layer)
         and isinstance(case.inputs["input"], tuple)
         and not isinstance(unit, u.Depooling)
@@ -85,6 +86,34 @@ def test_a_selftest_case(case):
     model = model_with(layer, x)
     x = x if model.rows_are_independent(x) else x[:2]  # or predict would cut it into batches
     check(model, x, and_back=not isinstance(layer, u.MaxAbsPooling | u.LocalResponseNorm))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.title in IN_RARE_TYPES], ids=str)
+def test_a_selftest_case_in_a_rare_type(case):
+    model = model_with(Operations(vmap(case.make().forward)), x := normal((2, *case.inputs["input"])))
+    proto, expected = model.as_onnx(), model.predict(x)
+    onnx.checker.check_model(proto, full_check=True)
+    assert_close(model_of(proto, NUMPY, 2).predict(x), expected)
+    with np.errstate(over="ignore"):
+        assert_close(ReferenceEvaluator(proto).run(None, {"input": x})[0], expected)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: abs(ops.fft.fft(x, 37, 1, "ortho")),
+        lambda x: ops.fft.ifft2(x + 1j * x[:, ::-1]).imag,
+        lambda x: ops.angle(ops.exp(1j * x) @ (x.mT + 2j)) + ops.linalg.det(x[..., :5])[:, None, None],
+    ],
+)
+def test_complex_numbers_between_real_ones(function):
+    check(model_with(Operations(function), x := normal((3, 5, 8))), x)
+
+
+def test_complex_numbers_in_a_loop_are_refused():
+    layer = Operations(lambda x: abs(ops.cumulative_prod(x + 1j, 1)))
+    with pytest.raises(VelesError, match="complex numbers in loops"):
+        model_with(layer, normal((3, 5))).as_onnx()
 
 
 @pytest.mark.parametrize(
@@ -344,3 +373,15 @@ def test_wide_and_narrow_types_keep_their_values():
 
     x = 3 * normal((2, 6))
     assert_close(by_onnxruntime(exported(mixed), x), mixed(x), tolerance=1e-7)
+
+
+def test_a_model_in_float64_gives_a_file_of_doubles(tmp_path):
+    x = np.random.default_rng(0).standard_normal((20, 6, 6, 1))
+    layers = [u.Conv(3), u.BatchNorm(), u.Gelu(), u.AvgPooling(2), u.FullyConnected(1)]
+    training = u.Training(u.Dataset((x, x[:, 0, 0]), normalize=True), layers, u.MeanSquaredError(), epochs=1)
+    training.fit(NUMPY, precision="float64")
+    training.save(snapshot := str(tmp_path / "model.safetensors"))
+    onnx.checker.check_model(proto := u.load_model(snapshot, NUMPY).as_onnx(), full_check=True)
+    assert_close(model_of(proto, NUMPY, 2).predict(x), training.predict(x), tolerance=1e-11)
+    CliRunner().invoke(app, ["export", snapshot, file := str(tmp_path / "single.onnx"), "--precision", "float32"])
+    assert_close(by_onnxruntime(onnx.load(file), x), training.predict(x))

@@ -155,7 +155,7 @@ def test_sequences_and_the_files_own_functions():
 
 
 def test_an_operator_that_we_lack_is_computed_on_constants():
-    check("d = Det (m)  y = Mul (x, d)", constants={"m": normal(3, 3)}, x=normal(2, 3))
+    check("d = HannWindow (n)  y = Mul (x, d)", constants={"n": np.array(3)}, x=normal(2, 3))
 
 
 NORM = "m = ReduceMean <axes = [-1]> (x)  d = Sub (x, m)  s = Mul (d, d)  v = ReduceMean <axes = [{}]> (s)"
@@ -211,3 +211,23 @@ def test_int64_and_double_are_exact(label):
     x, t, w = np.array([4097, 1_700_006_399, -(2**31)]), np.full(3, 1e5), np.array([1e-3, 0.1, 1 / 3])
     results = model_from(text, device=label, w=w).run({"x": x, "t": t})
     assert [y.tolist() for y in results.values()] == [y.tolist() for y in (x**2, x.sum(), x // 3600, t + w)]
+
+
+def test_determinants_and_fourier_transforms():
+    check("y = Det (x)", x=normal(2, 3, 5, 5))
+    sizes = {"n": np.array(12), "a": np.array(1), "step": np.array(3)}
+    for parts in (1, 2):
+        x = normal(2, 9, 4, parts)
+        check("y = DFT (x)", x=x)
+        check("y = DFT (x)", opset=17, x=x)
+        check("y = DFT <inverse = 1> (x, n, a)", constants=sizes, x=x)
+    check("y = DFT <onesided = 1> (x, n, a)", constants=sizes, x=normal(2, 20, 1))
+    check("y = STFT (x, step, w)", constants=sizes, x=normal(2, 40, 1), w=normal(8))
+    check("y = STFT <onesided = 0> (x, step, , n)", constants=sizes, x=normal(2, 40, 1))
+
+
+def test_a_scatter_by_product_takes_no_memory_for_each_pair():
+    places = np.random.default_rng(0).integers(-9000, 9000, 50_000)
+    places[:300] = 7
+    factors = 1 + normal(50_000) / 50
+    check('y = ScatterElements <reduction = "mul"> (x, i, v)', x=normal(100_000), i=places, v=factors)

@@ -24,12 +24,18 @@ def test_one_error_lists_all_that_is_missing():
     with pytest.raises(BadFormatError) as caught:
         model_from(
             """net (float[N, 4, 4] x, float16[N] h, bool c) => (float[N] y, float[N] z) {
-                a = Det (x)  b = com.example.Magic (a)  y = Gelu <approximate = "fast"> (b)
+                a = Unique (x)  b = com.example.Magic (a)  y = Gelu <approximate = "fast"> (b)
                 z = If (c) <then_branch = t () => (float[N] t) { t = RandomNormalLike (a) },
                             else_branch = e () => (float[N] e) { e = Relu <leak = 1> (a) }>
             }"""
         )
-    reasons = ["an input of float16", "Det", "com.example.Magic", "Gelu with approximate=fast", "RandomNormalLike"]
+    reasons = [
+        "an input of float16",
+        "Unique",
+        "com.example.Magic",
+        "Gelu with approximate=fast",
+        "RandomNormalLike",
+    ]
     assert str(caught.value).endswith(f": {'; '.join(reasons)}; Relu with leak.")
 
 

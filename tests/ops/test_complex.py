@@ -113,15 +113,15 @@ class Spectral(units.Layer):
         return ops.fft.irfft(spectrum @ ops.linalg.inv(mixing + np.eye(5)))
 
 
-def test_a_layer_is_trained_and_stored_but_not_exported(tmp_path):
+def test_a_layer_is_trained_stored_and_exported(tmp_path):
     x = normal(9, 8)
     training = units.Training(units.Dataset((x, x)), Spectral(), units.MeanSquaredError(), epochs=2)
     training.fit()
     training.save(file := tmp_path / "model.safetensors")
     model = units.load_model(file)
     assert_near(model.predict(x[:2]), training.predict(x)[:2], 1e-6)
-    with pytest.raises(VelesError, match="complex numbers"):
-        model.export(tmp_path / "model.onnx")
+    model.export(tmp_path / "model.onnx")
+    assert_near(units.load_model(tmp_path / "model.onnx").predict(x), training.predict(x), 1e-5)
 
 
 def test_a_layer_cant_pass_them_on():
@@ -185,3 +185,11 @@ def test_what_takes_no_complex_numbers_says_so(formula):
 def test_a_border_may_be_complex():
     padded = jit(lambda x: ops.pad(x, 1, constant_values=2j), device="numpy")(np.complex64([1 + 1j]))
     assert padded.read().tolist() == [2j, 1 + 1j, 2j]
+
+
+@pytest.mark.parametrize("label", ["numpy", "cpu"])
+def test_a_running_product(label):
+    z = normal(3, 6, 2, dtype=np.complex64)
+    z[1, 2] = 0
+    assert_like_torch(label, lambda z: ops.cumulative_prod(z, 1), lambda z: z.cumprod(1), z)
+    assert_near(ops.cumulative_prod(z[0, :, 0], include_initial=True), np.cumprod([1, *z[0, :, 0]]), 1e-6)

@@ -143,3 +143,32 @@ def test_the_padding_of_sequences_adds_nothing_to_a_gradient():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(BadFormatError, match=message):
         call()
+
+
+def cofactors(x):
+    def minor(row, column):
+        return np.linalg.det(np.delete(np.delete(x, row, 0), column, 1))
+
+    return np.array([[(-1) ** (i + j) * minor(i, j) for j in range(len(x))] for i in range(len(x))])
+
+
+@pytest.mark.parametrize("label", ["numpy", "cpu"])
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+def test_the_gradient_of_a_singular_determinant(label, dtype):
+    rows = np.arange(1.0, 10).reshape(3, 3)
+    rounded = normal(3, 2, dtype=dtype) @ normal(2, 3, dtype=dtype)
+    lack_one = [rows, rows * [[1e4], [1], [1e-3]], rows * [1, 0, 1], np.diag([2, 0, 3]), np.eye(3, k=1), rounded]
+    lack_more = [np.ones((3, 3)), np.zeros((3, 3)), np.outer([0.1, 0.7, 0.3], [0.9, 0.2, 0.6])]
+    x = np.array([*lack_one, *lack_more, np.diag([1e5, 1, 1e-5]), np.full((3, 3), np.nan)], dtype)
+    slopes = computed(label, grad(lambda x: ops.real(ops.linalg.det(x)).sum()), x).read()
+    for slope, matrix in zip(slopes, x[: len(lack_one)].astype(complex), strict=False):
+        assert_near(slope, cofactors(matrix), 100 * np.finfo(dtype).eps)
+    assert np.abs(slopes[len(lack_one) : -2]).max() < 1e-6
+    np.testing.assert_allclose(slopes[-2], np.diag([1e-5, 1, 1e5]), rtol=1e-6)
+    assert np.isnan(slopes[-1]).all()
+
+
+def test_the_second_derivative_of_a_singular_determinant():
+    mixed = grad(lambda x: grad(ops.linalg.det)(x)[0, 0])
+    assert_near(computed("numpy", mixed, np.array([[1.0, 2], [2, 4]])), [[0, 0], [0, 1]], 1e-14)
+    assert computed("numpy", grad(ops.linalg.det), np.zeros((1, 1))).item() == pytest.approx(1)

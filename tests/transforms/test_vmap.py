@@ -215,3 +215,9 @@ def test_a_forward_that_maps_trains_and_is_saved_and_exported(tmp_path):
     model.export(tmp_path / "slopes.onnx")
     for each in (model, u.load_model(tmp_path / "slopes.onnx", "numpy")):
         assert_close(each.predict(x[:7]), ((1 - y**2) @ weights.T + y.sum(1, keepdims=True))[:7])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.uint32])
+def test_products_of_integers_keep_their_type(device, dtype):
+    x = (np.arange(36).reshape(4, 3, 3) * 99_991).astype(dtype)
+    assert np.array_equal(jit(vmap(lambda x: (x @ x @ x) // 7), device=device)(x), (x @ x @ x) // 7)

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from veles_lite.array import Array, Values
 from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.options import Options
@@ -17,8 +15,8 @@ from veles_lite.data.parts import from_parts
 from veles_lite.data.signature import Signature
 from veles_lite.devices.device import NumpyDevice
 from veles_lite.errors import VelesError
-from veles_lite.ops.dtypes import value_type
-from veles_lite.ops.graph import emit
+from veles_lite.ops.dtypes import traced_type, value_type
+from veles_lite.ops.graph import FLOAT, DType, emit
 from veles_lite.ops.leaves import Load
 from veles_lite.ops.sizes import Samples
 from veles_lite.ops.steps import Lengths, Steps
@@ -94,6 +92,7 @@ class Tracing:
     """The arrays that are taken as constants, which `constants` then holds."""
     constants: Constants = field(default_factory=Constants)
     guards: Guards | None = None
+    floats: DType = FLOAT
 
     @property
     def steps(self) -> list[int]:
@@ -102,7 +101,7 @@ class Tracing:
 
     @contextmanager
     def __call__(self, training: bool) -> Iterator[list[Any]]:
-        trace = Trace(Options(NumpyDevice(), constants=self.constants), self.guards)
+        trace = Trace(Options(NumpyDevice(), dtype=self.floats, constants=self.constants), self.guards)
         trace.is_for_any_size = True
         trace.frozen, trace.shows_prints, samples = self.weights, False, Samples(self.batch)
         times: dict[int, int] = {}
@@ -114,7 +113,7 @@ class Tracing:
                 times.setdefault(sample[0], shape[1])
             elif is_a_target and sample[:1] and sample[0] in times:
                 shape = (samples, times[sample[0]], *sample[1:])
-            return emit(Load(Array()), (), shape, np.dtype(dtype))
+            return emit(Load(Array()), (), shape, traced_type(dtype))
 
         with trace.at(), trace.read_by(Tracer(trace, training, carry=False, substitutes={})):
             yield [

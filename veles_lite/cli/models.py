@@ -37,7 +37,9 @@ MissingOption = Annotated[
 DecimalOption = Annotated[
     Literal[".", ","] | None, typer.Option(help="A table's decimal sign, where it can't be seen.")
 ]
-PrecisionOption = Annotated[Precision, typer.Option(help="What the products multiply in.")]
+PrecisionOption = Annotated[
+    Precision | None, typer.Option(help="What the products multiply in: float32, unless it was trained in float64.")
+]
 DayFirst = Annotated[
     bool | None, typer.Option("--day-first/--month-first", help="The order in dates, where it can't be seen.")
 ]
@@ -60,7 +62,7 @@ def predict(
     encoding: EncodingOption = None,
     threads: Threads = None,
     input_range: InputRange = None,
-    precision: PrecisionOption = "float32",
+    precision: PrecisionOption = None,
     tune: Tune = True,
     day_first: DayFirst = None,
     keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="A table's column to carry through.")] = None,
@@ -107,7 +109,7 @@ def evaluate(
     encoding: EncodingOption = None,
     threads: Threads = None,
     input_range: InputRange = None,
-    precision: PrecisionOption = "float32",
+    precision: PrecisionOption = None,
     tune: Tune = True,
     day_first: DayFirst = None,
 ) -> None:
@@ -143,7 +145,7 @@ def generate(
     device: DeviceSpec = "auto",
     workflow: OwnUnits = None,
     threads: Threads = None,
-    precision: PrecisionOption = "float32",
+    precision: PrecisionOption = None,
     tune: Tune = True,
 ) -> None:
     """Print a prompt, and then what a language model writes after it."""
@@ -164,6 +166,10 @@ def export(
     snapshot: SnapshotFile,
     file: Annotated[Path, typer.Argument(metavar="FILE.onnx")],
     workflow: OwnUnits = None,
+    precision: Annotated[
+        Literal["float32", "float64"] | None,
+        typer.Option(help="Of its floats: float32, unless it was trained in float64."),
+    ] = None,
 ) -> None:
     """Write a model as an ONNX file."""
     from veles_lite.cli.workflow_file import run_file
@@ -176,7 +182,7 @@ def export(
         require_new(file)
         if workflow is not None:
             run_file(workflow)
-        replace_file(file, load_model(snapshot, "numpy").as_onnx().SerializeToString(), new=True)
+        replace_file(file, load_model(snapshot, "numpy", precision=precision).as_onnx().SerializeToString(), new=True)
 
 
 def _models_first(arguments: list[str]) -> tuple[list[str], list[str]]:
@@ -193,7 +199,7 @@ def load_models(
     workflow: str | None,
     shape: str | None,
     input_range: str | None,
-    precision: Precision,
+    precision: Precision | None,
     batch_size: int | None = None,
 ) -> Model | Ensemble:
     from veles_lite.cli.workflow_file import run_file

@@ -29,7 +29,7 @@ def serve(
     workflow: OwnUnits = None,
     shape: SampleShape = None,
     input_range: InputRange = None,
-    precision: PrecisionOption = "float32",
+    precision: PrecisionOption = None,
     threads: Threads = None,
     tune: Tune = True,
 ) -> None:

@@ -25,7 +25,7 @@ from veles_lite.ops.control.scanning import Scan
 from veles_lite.ops.dtypes import real_type
 from veles_lite.ops.elementwise import Elementwise, cast, from_parts
 from veles_lite.ops.fourier import Fourier, RealFourier
-from veles_lite.ops.graph import DType, Node, Operation, Type, Value, emit, scoped
+from veles_lite.ops.graph import DType, Node, Operation, Type, Value, ancestors, emit, scoped
 from veles_lite.ops.leaves import Constant, Load, Scalar, Store, constant
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce, product_in_pairs
@@ -43,6 +43,14 @@ def split_complex(graph: Graph, target: Target | None) -> Graph:
     splitter.run(graph.nodes)
     labels = {array: own for array, value in graph.labels.items() if isinstance(own := splitter.new.get(value), Value)}
     return Graph(splitter.stores, labels)
+
+
+def in_real_numbers(node: Node) -> Sequence[Value]:
+    """The real outputs of a node, computed anew from the real values that its complex inputs follow from."""
+    nodes = ancestors([node], lambda value: value.dtype.kind != "c")
+    splitter = _Splitter(None, {x: x for own in nodes for x in own.inputs if x.dtype.kind != "c"})
+    splitter.run(nodes)
+    return _flat(splitter.new[y] for y in node.outputs)
 
 
 def viewed_as(values: Values, dtype: DType) -> Values:

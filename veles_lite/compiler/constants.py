@@ -9,14 +9,13 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from veles_lite.array import Array, Values
-from veles_lite.compiler.graph import unviewed
 from veles_lite.compiler.levels import dequantize_weights, quantize_weights
 from veles_lite.ops.dtypes import value_type
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import FLOAT, DType, Node, Value, emit
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import Constant, Scalar, scalar
-from veles_lite.ops.views import Reshape, Transpose, View, broadcast_to
+from veles_lite.ops.views import Reshape, Transpose, View, broadcast_to, unviewed
 
 
 class Constants:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from veles_lite.compiler.graph import Graph, unviewed
+from veles_lite.compiler.graph import Graph
 from veles_lite.ops.assembly import repeat
 from veles_lite.ops.convolution import Conv
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import Node, Value, emit
 from veles_lite.ops.leaves import Constant, Scalar
 from veles_lite.ops.products import MatMul
-from veles_lite.ops.views import Broadcast, broadcast_to, reshape
+from veles_lite.ops.views import Broadcast, broadcast_to, reshape, unviewed
 
 
 @dataclass(frozen=True, eq=False)

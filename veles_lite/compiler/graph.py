@@ -9,7 +9,7 @@ from functools import cached_property
 from veles_lite.array import Array
 from veles_lite.ops.graph import Node, Value, ancestors, scoped
 from veles_lite.ops.leaves import Store
-from veles_lite.ops.views import Named, Reshape, View
+from veles_lite.ops.views import Named, Reshape, unviewed
 
 Rule = Callable[[Node, Sequence[Value]], Sequence[Value] | None]
 """Given an old node and its new inputs, gives its new outputs, or None to keep it as it is."""
@@ -60,13 +60,6 @@ def copied(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
 
 def unmarked_copy(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
     return Node(node.op, inputs, [(value.padded_shape, value.dtype) for value in node.outputs]).outputs
-
-
-def unviewed(value: Value, kinds: type | tuple[type, ...] = View) -> Value:
-    """What lies under its views."""
-    while isinstance(value.node.op, kinds):
-        (value,) = value.node.inputs
-    return value
 
 
 def unshaped(value: Value) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from veles_lite.compiler.graph import Graph, unviewed
+from veles_lite.compiler.graph import Graph
 from veles_lite.compiler.layouts import Layout, Path, path_to
 from veles_lite.compiler.patterns import operands, pools_its_target, reduction_space
 from veles_lite.compiler.regions import can_read_through, inputs_along, is_placed, region_of, share_of
@@ -21,7 +21,7 @@ from veles_lite.ops.pooling import Pick, SelectPool
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.slicing import Assemble, Slice
-from veles_lite.ops.views import View
+from veles_lite.ops.views import View, unviewed
 
 # In simple operations. Computing a value twice must cost less than writing and reading it.
 _CHEAP, _EXPENSIVE = 4, 8

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from veles_lite.compiler.constants import Constants
-from veles_lite.compiler.graph import Graph, unviewed
+from veles_lite.compiler.graph import Graph
 from veles_lite.devices.device import Target
 from veles_lite.ops import elementwise
 from veles_lite.ops.convolution import Conv
@@ -23,7 +23,7 @@ from veles_lite.ops.leaves import Constant
 from veles_lite.ops.narrow import IntegerConv, IntegerMatMul
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
-from veles_lite.ops.views import moveaxis, with_shape
+from veles_lite.ops.views import moveaxis, unviewed, with_shape
 
 # Products with fewer inputs stay in float32. They hold few weights, and their rounding errors don't average out: in
 # an image network, the first convolutions would cause most of the wrong answers.

@@ -170,6 +170,11 @@ def teams(target: Target, count: int, items: int) -> Grid:
     return Grid(count, group_size(target, items) if target.shapes == "gpu" else 1)
 
 
+def looping_teams(target: Target, count: int, items: int) -> Grid:
+    """As `teams`, for a kernel whose body is FOR_TEAMS(job, count). That count may be free."""
+    return _stretches(target, count) if target.free else teams(target, count, items)
+
+
 def row_teams(target: Target, rows: int, length: int) -> Grid:
     """The grid for a kernel whose body is FOR_ROWS(row, rows), from ocl/rows.cl."""
     if target.shapes == "gpu" and length > SHORT_ROW:

@@ -46,7 +46,7 @@ def build_model(source: Source, device: Device | str, contents: Contents | None 
         with blame(source.given):
             contents = downloaded(source.given) if source.kind == "hub" else Contents(source.folder)
     built = _from_onnx(source, device, contents) if source.kind == "onnx" else _from_tensors(source, device, contents)
-    built.model.in_precision(source.precision).predictor.from_a_file = True
+    built.model.in_precision(source.precision or built.model.precision).predictor.from_a_file = True
     built.model.picks_batch_size = source.batch_size is None
     return built
 
@@ -86,17 +86,18 @@ def _from_a_snapshot(path: Path, snapshot: Snapshot, device: Device, source: Sou
             raise VelesError(f"it can be resumed, but not used alone: {facts['obstacle']}")
         signature = Signature.from_json(facts["signature"])
         size = source.batch_size or min(settings.integer("its batch_size", facts["run"]["batch_size"]), _LARGEST_BATCH)
+        precision = source.precision or ("float64" if facts["run"].get("precision") == "float64" else "float32")
         samples = [math.prod(part.sample) for part in signature.parts.values()]
         given = sum(samples) + sum(values.size for values in snapshot.tensors.values())
         with limits.bounded(FIRST_SIZE * given):  # a class that is defined is tried on so many samples
-            network = rebuild_network(facts["layers"], snapshot.tensors, default_float(source.precision, device))
+            network = rebuild_network(facts["layers"], snapshot.tensors, default_float(precision, device))
             loss = rebuild_loss(facts["loss"], snapshot.tensors)
         if not network.layers:
             raise ValueError("it has no layers")
         if not any("needs_its_class" in entry for entry in facts["layers"]) and all(map(_is_linked, network.layers)):
             with limits.bounded(given):
                 _trace_one_sample(network, loss, signature)
-    return Model(network, loss, signature, device, size)
+    return Model(network, loss, signature, device, size).in_precision(precision)
 
 
 def _is_all_built_in(model: Model, snapshot: Snapshot) -> bool:

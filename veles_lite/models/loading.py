@@ -26,7 +26,7 @@ def load_model(
     batch_size: int | None = ...,
     shape: Sequence[int] | None = ...,
     input_range: Sequence[float] | None = ...,
-    precision: Precision = ...,
+    precision: Precision | None = ...,
 ) -> Model: ...
 
 
@@ -38,7 +38,7 @@ def load_model(
     batch_size: int | None = ...,
     shape: Sequence[int] | None = ...,
     input_range: Sequence[float] | None = ...,
-    precision: Precision = ...,
+    precision: Precision | None = ...,
 ) -> Ensemble: ...
 
 
@@ -49,14 +49,15 @@ def load_model(
     batch_size: int | None = None,
     shape: Sequence[int] | None = None,
     input_range: Sequence[float] | None = None,
-    precision: Precision = "float32",
+    precision: Precision | None = None,
 ) -> Model | Ensemble:
     """Open a snapshot, an .onnx file, a pretrained model's folder, or its name such as "distilbert/distilgpt2".
 
     A list of them is an ensemble. Nothing in a file is run as code, so layers with kernels of their own need their
     classes defined first. `shape` is that of one sample, for an ONNX file that leaves it free.
     `input_range` is what an ONNX file wants for black and for white, if not (0, 1).
-    `precision` is "float32", "float64", "tf32", "bfloat16" or "int8". A model in int8 can't be exported or trained.
+    `precision` is "float32", "float64", "tf32", "bfloat16" or "int8". By default it is "float64" for a snapshot that
+    was trained in that, and else "float32". A model in int8 can't be exported or trained.
 
     Examples:
         >>> training = Training(load_dataset("digits"), [FullyConnected(10)], SoftmaxCrossEntropy(), epochs=1)
@@ -64,10 +65,10 @@ def load_model(
         >>> load_model("run/best.safetensors").predict(np.zeros((5, 8, 8, 1))).shape
         (5, 10)
     """
-    require_precision(precision, training=False)
+    require_precision("float32" if precision is None else precision, training=False)
     if not isinstance(source, list | tuple):
         model = open_model(checked_source(source, shape, input_range, batch_size, precision), device)
-        warn_if_no_faster(precision, model.device)
+        warn_if_no_faster(precision or "float32", model.device)
         return model
     from veles_lite.models.building import build_model
     from veles_lite.models.ensemble import Ensemble
@@ -79,5 +80,5 @@ def load_model(
         own_shape, own_range = (shape, input_range) if is_onnx(one) else (None, None)
         built = build_model(checked_source(one, own_shape, own_range, batch_size, precision), device)
         named.append((str(one), built.model))
-    warn_if_no_faster(precision, device)
+    warn_if_no_faster(precision or "float32", device)
     return Ensemble(named)

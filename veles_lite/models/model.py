@@ -235,7 +235,7 @@ class Model:
         from veles_lite.onnx.writing.model import to_onnx
 
         with self.predictor.lock:
-            return to_onnx(self._network, self.loss, self.signature)
+            return to_onnx(self._network, self.loss, self.signature, self.dtype)
 
     def named_predictions(self, paths: Sequence[PathLike], dialect: Dialect) -> tuple[list[str], Iterator[Any]]:
         """The name of each sample in these files, and its prediction."""

@@ -23,7 +23,7 @@ class Source(NamedTuple):
     shape: Sequence[int] | None
     input_range: Sequence[float] | None
     batch_size: int | None
-    precision: Precision
+    precision: Precision | None
 
     @property
     def folder(self) -> Path:
@@ -36,7 +36,7 @@ def checked_source(
     shape: Sequence[int] | None,
     input_range: Sequence[float] | None,
     batch_size: int | None,
-    precision: Precision,
+    precision: Precision | None,
 ) -> Source:
     if not isinstance(given, str | os.PathLike):
         raise BadFormatError(f"load_model takes a path or a name, not {given!r}.")

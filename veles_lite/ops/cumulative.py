@@ -77,7 +77,11 @@ def _running(
         return from_parts(*(_running(kind, part, axis, None, include_initial) for part in (real(x), imag(x))))
     x = x if x.ndim else reshape(x, 1)
     refuse_across_sequences(x.shape, axis := axis_of(axis or 0, x.ndim), "accumulate")
-    y = cast(emit(Accumulate(kind, axis), [widened(x)], x.shape), x.dtype)
+    if x.dtype.kind == "c":
+        ones = broadcast_to(astype(1, x.dtype), (*x.shape[:axis], *x.shape[axis + 1 :]))
+        _, y = scan(lambda product, factor: (product * factor,) * 2, ones, x, axis=axis) if x.padded_size else (0, x)
+    else:
+        y = cast(emit(Accumulate(kind, axis), [widened(x)], x.shape), x.dtype)
     return _after(int(kind == "prod"), y, axis) if include_initial else y
 
 

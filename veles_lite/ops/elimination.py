@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.ops.assembly import concatenate
 from veles_lite.ops.control.loops import scan
 from veles_lite.ops.creation import arange
-from veles_lite.ops.elementwise import where
+from veles_lite.ops.elementwise import sqrt, where
 from veles_lite.ops.gathering import take, take_along_axis
 from veles_lite.ops.graph import Gradients, Node, Operation, Value, emit
 from veles_lite.ops.products import matmul
@@ -37,6 +38,17 @@ class Solve(Elimination):
         of_sides = solved(node.inputs[0].mT, dy)
         return -matmul(of_sides, node.outputs[0].mT), of_sides
 
+    def composed(self, node: Node, *inputs: Value) -> Sequence[Value]:
+        """Gauss and Jordan's elimination."""
+        places = arange(order := int(inputs[0].shape[-1]))
+
+        def eliminate(rest: Value, k: Value) -> tuple[Value, None]:
+            rest, row, _ = _pivoted(rest, places, k)
+            row = row / take(row, k[None], -1)
+            return where((places == k)[:, None], row, rest - take(rest, k[None], -1) * row), None
+
+        return [scan(eliminate, concatenate(inputs, -1), places)[0][..., order:]]
+
 
 @dataclass(frozen=True)
 class Cholesky(Elimination):
@@ -51,6 +63,16 @@ class Cholesky(Elimination):
         product = matmul(upper, where(places[:, None] >= places, dy, 0))
         mirrored = where(places[:, None] >= places, product, product.mT)
         return [solved(upper, solved(upper, mirrored).mT) / 2]
+
+    def composed(self, node: Node, *inputs: Value) -> Sequence[Value]:
+        places = arange(int(inputs[0].shape[-1]))
+
+        def next_column(rest: Value, k: Value) -> tuple[Value, Value]:
+            column = where(places >= k, take(rest, k, -1), 0)
+            column = column / sqrt(take(column, k[None], -1))
+            return rest - column[..., None] * column[..., None, :], column
+
+        return [moveaxis(scan(next_column, inputs[0], places)[1], 0, -1)]
 
 
 @dataclass(frozen=True)
@@ -70,24 +92,32 @@ class Pivots(Elimination):
             rest = rest[:, 1:, 1:] - factors[:, :, None] * row[:, None, 1:]
         return np.stack(pivots, axis=-1)
 
+    def composed(self, node: Node, *inputs: Value) -> Sequence[Value]:
+        return [pivots_in_a_loop(*inputs)]
+
 
 def solved(matrices: Value, sides: Value) -> Value:
     return emit(Solve(), [matrices, sides], *sides.type)
 
 
-def complex_pivots(matrices: Value) -> Value:
-    """As `Pivots`, in a loop. Real matrices can stand in for complex ones, but their determinants have no phase."""
+def pivots_in_a_loop(matrices: Value) -> Value:
+    """As `Pivots`. Real matrices can stand in for complex ones, but their determinants have no phase."""
     places = arange(int(matrices.shape[-1]))
 
     def eliminate(rest: Value, k: Value) -> tuple[Value, Value]:
-        best = argmax(where(places >= k, abs(take(rest, k, -1)), -1), -1)
-        row = take_along_axis(rest, best[..., None, None], -2)
-        rest = where((places == best[..., None])[..., None], take(rest, k[None], -2), rest)
+        rest, row, best = _pivoted(rest, places, k)
         pivot = take(row, k[None], -1)
         factors = take(rest, k[None], -1) / where(pivot == 0, 1, pivot)
         return rest - factors * row, where(best == k, 1, -1) * pivot[..., 0, 0]
 
     return moveaxis(scan(eliminate, matrices, places)[1], 0, -1)
+
+
+def _pivoted(rest: Value, places: Value, k: Value) -> tuple[Value, Value, Value]:
+    """The matrices with row k in the place of the pivot's row, that row, and its number."""
+    best = argmax(where(places >= k, abs(take(rest, k, -1)), -1), -1)
+    row = take_along_axis(rest, best[..., None, None], -2)
+    return where((places == best[..., None])[..., None], take(rest, k[None], -2), rest), row, best
 
 
 def _or_nan(function: Callable[..., Values], *stacks: Values) -> Values:

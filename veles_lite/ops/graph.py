@@ -19,6 +19,7 @@ from veles_lite import limits
 from veles_lite.array import Array, Shape, Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.symbolic import UFUNC_NAMES, Symbolic, extents, refusal
+from veles_lite.trees import leaves_of
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -389,6 +390,10 @@ class Value:
 
     def __repr__(self) -> str:
         return f"Value({shape_text(self.shape)}, {self.dtype.name})"
+
+
+def values_in(tree: Any) -> tuple[Value, ...]:
+    return tuple(leaf for leaf in leaves_of(tree) if isinstance(leaf, Value))
 
 
 def input_text(x: Value, shape: Shape | None = None) -> str:

@@ -8,16 +8,17 @@ from __future__ import annotations
 import math
 from typing import Literal, NamedTuple
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from veles_lite import settings
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops import elementwise, reductions
-from veles_lite.ops.assembly import stack
+from veles_lite.ops.assembly import concatenate, stack
 from veles_lite.ops.contraction import einsum, tensordot, vecdot
 from veles_lite.ops.creation import arange, zeros
 from veles_lite.ops.elementwise import as_float, cast, conj, from_parts, imag, log, promote, real, sign, where
-from veles_lite.ops.elimination import Cholesky, Pivots, complex_pivots, solved
+from veles_lite.ops.elimination import Cholesky, Pivots, pivots_in_a_loop, solved
 from veles_lite.ops.graph import FLOAT, Gradients, Operand, Value, emit
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded, valid
@@ -75,9 +76,9 @@ def cholesky(x: Operand, /, *, upper: bool = False) -> Value:
 
 
 def det(x: Operand, /) -> Value:
-    """The determinant of each matrix. Its gradient is NaN where it is zero."""
+    """The determinant of each matrix."""
     _order(x := as_float(x), "det")
-    return named(reductions.prod(_pivots(x), -1), "det", x, rule=lambda dy, y, x: _times_the_inverse(dy * y, x))
+    return named(reductions.prod(_pivots(x), -1), "det", x, rule=_det_gradient)
 
 
 def slogdet(x: Operand, /) -> SlogdetResult:
@@ -192,7 +193,7 @@ def _regular(x: Value) -> Value:
 
 def _pivots(x: Value) -> Value:
     x = stop_gradient(x)
-    return complex_pivots(x) if x.dtype.kind == "c" else emit(Pivots(), [x], x.shape[:-1], x.dtype)
+    return pivots_in_a_loop(x) if x.dtype.kind == "c" else emit(Pivots(), [x], x.shape[:-1], x.dtype)
 
 
 def _as_rows(z: Value) -> Value:
@@ -212,6 +213,39 @@ def _as_real_matrices(z: Value) -> Value:
 
 def _times_the_inverse(factors: Value, x: Value) -> Gradients:
     return [factors[..., None, None] * inv(x).mT]
+
+
+def _det_gradient(dy: Value, y: Value, x: Value) -> Gradients:
+    """The cofactors, which a singular matrix has too, though it has no inverse.
+
+    Give x a last row and column, and let the inverse of that be [[X, p], [q, s]]. Then the adjugate of x is the larger
+    determinant times sX - pq (Jacobi). That inverse exists unless x lacks two ranks, and then all cofactors are zero.
+    """
+    order, bordered = _order(x, "det"), _bordered(x)
+    inverse = inv(bordered)
+    inner, column = inverse[..., :order, :order], inverse[..., :order, order:]
+    row, corner = inverse[..., order:, :order], inverse[..., order:, order:]
+    adjugate = det(bordered)[..., None, None] * (corner * inner - column * row)
+    vanishes = ~reductions.all(elementwise.isfinite(inverse), (-2, -1)) & elementwise.isfinite(y)
+    return [dy[..., None, None] * where(vanishes[..., None, None], 0, adjugate.mT)]
+
+
+def _bordered(x: Value) -> Value:
+    """A nearly singular matrix gets irregular numbers of its own scale as a border, and any other the identity's."""
+    fixed, order = stop_gradient(x), _order(x, "det")
+    # No scaling of rows or columns changes this condition number of the determinant.
+    condition = reductions.sum(abs(fixed * inv(fixed).mT), (-2, -1), keepdims=True)
+    is_regular = condition < order / math.sqrt(np.finfo(x.dtype).eps)
+    heights = _largest(abs(fixed), -1)
+    widths = _largest(abs(fixed) / heights, -2)
+    irregular = np.cos(np.arange(1, order + 1) ** 2.0)
+    column, row = where(is_regular, 0, heights * irregular[:, None]), where(is_regular, 0, widths * irregular)
+    return concatenate([concatenate([x, column], -1), concatenate([row, cast(is_regular, row.dtype)], -1)], -2)
+
+
+def _largest(sizes: Value, axis: int) -> Value:
+    largest = reductions.max(sizes, axis, keepdims=True)
+    return where(largest == 0, 1, largest)
 
 
 def _root(x: Value, degree: float) -> Value:

@@ -114,6 +114,13 @@ def named(
     return Node(Named(name, settings, rule), [result], [result.type], operands).outputs[0]
 
 
+def unviewed(value: Value, kinds: type | tuple[type, ...] = View) -> Value:
+    """What lies under its views."""
+    while isinstance(value.node.op, kinds):
+        (value,) = value.node.inputs
+    return value
+
+
 def stop_gradient(x: Operand) -> Value:
     """The same values, through which no gradient flows."""
     return named(as_value(x), "stop_gradient", rule=lambda dy, y: ())

@@ -15,7 +15,7 @@ from veles_lite.ops import recording
 from veles_lite.ops.control.nesting import closed, traced
 from veles_lite.ops.creation import zeros_like
 from veles_lite.ops.elementwise import as_float
-from veles_lite.ops.graph import Gradients, Value
+from veles_lite.ops.graph import Gradients, Value, values_in
 from veles_lite.ops.joint_rules import with_joint_rule
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.subgraph import parameter
@@ -95,7 +95,7 @@ class CustomVJP:
         fixed = [item for place, item in enumerate(arguments) if place in self.nondiff_argnums]
         varied = [item for place, item in enumerate(arguments) if place not in self.nondiff_argnums]
         call = _Call(self, fixed, map_leaves(_variable, varied))
-        variables = _values_in(call.varied)
+        variables = values_in(call.varied)
         if not variables:
             return self.function(*arguments)
         backward: _Backward
@@ -146,7 +146,7 @@ class _Call:
 
     def traced_backward(self, result: Any, residuals: Any) -> tuple[list[Value], _Backward]:
         """`bwd` as a subgraph, which `vmap` and loops can replay on other values. Also the values that it needs."""
-        dys, own = ([parameter(*x.type) for x in values] for values in (_floats_in(result), _values_in(residuals)))
+        dys, own = ([parameter(*x.type) for x in values] for values in (_floats_in(result), values_in(residuals)))
         if not dys:
             return [], lambda dys, kept: ()
         terms = self._backward(result, _with_values(residuals, own), dys)
@@ -157,7 +157,7 @@ class _Call:
             found = iter(subgraph.replay([*dys, *kept]))
             return [next(found) if is_given else None for is_given in given]
 
-        return [*_values_in(residuals), *captured], backward
+        return [*values_in(residuals), *captured], backward
 
     def deferred_backward(self, dys: Sequence[Value], kept: Sequence[Value]) -> Gradients:
         call = _Call(self.custom, self.fixed, _with_values(self.varied, kept))
@@ -179,7 +179,7 @@ class _Call:
     def _terms(self, argument: Any, given: Any) -> Gradients:
         """One for each value in the argument."""
         if given is None or not _floats_in(argument):
-            return [None] * len(_values_in(argument))
+            return [None] * len(values_in(argument))
         if isinstance(argument, dict) and isinstance(given, dict) and argument.keys() == given.keys():
             return [term for key, item in argument.items() for term in self._terms(item, given[key])]
         if isinstance(argument, tuple | list) and isinstance(given, tuple | list) and len(argument) == len(given):
@@ -237,10 +237,6 @@ def _form_of(leaf: Any) -> object:
 
 def _is_float(leaf: object) -> bool:
     return isinstance(leaf, Value) and leaf.dtype.kind in "fc"
-
-
-def _values_in(tree: Any) -> list[Value]:
-    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Value)]
 
 
 def _floats_in(tree: Any) -> list[Value]:

@@ -342,6 +342,6 @@ def _moved_axis(node: Node, number: int, axis: int) -> int | None:
             return axis
         case Gather() as op if axis != op.axis:
             return axis if axis < op.axis else axis + y.ndim - x.ndim
-        case Scatter(along=True) as op if axis != op.axis:
+        case Scatter() as op if (op.along and axis != op.axis) or (number == 0 and axis < op.axis):
             return axis
     return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,8 +12,11 @@ from veles_lite.compiler.graph import Graph
 from veles_lite.kernels.free_sizes import Markers, NotFreeError, factors, is_free, size_at
 from veles_lite.ops.attending import Attention
 from veles_lite.ops.convolution import Conv
+from veles_lite.ops.cumulative import Accumulate
 from veles_lite.ops.elementwise import Elementwise, astype
-from veles_lite.ops.gathering import Gather
+from veles_lite.ops.elimination import Elimination
+from veles_lite.ops.fourier import Fourier, RealFourier
+from veles_lite.ops.gathering import Gather, Scatter
 from veles_lite.ops.graph import INT, Node, Value, emit
 from veles_lite.ops.leaves import Constant, Iota, Load, Scalar, scalar
 from veles_lite.ops.normalization import LayerNorm, LocalResponse, Softmax
@@ -22,6 +26,7 @@ from veles_lite.ops.recurrence import Recur
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.resampling import Resample
 from veles_lite.ops.slicing import Assemble, Slice
+from veles_lite.ops.sorting import Search, Sort
 from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose, View, broadcast_to
 from veles_lite.transforms.batch_size import are_equal
 from veles_lite.transforms.free_batch import plain_data
@@ -31,6 +36,7 @@ _WINDOWS = Conv | SelectPool | Unpool | Average | Resample | LocalResponse
 _FREE = (
     *(Constant, Scalar, Iota, Load, View, Assemble, Elementwise, Reduce, Softmax, LayerNorm),
     *(MatMul, LiveRows, Attention, Recur, Gather, Pick, Owners, _WINDOWS),
+    *(Accumulate, Sort, Search, Scatter, Elimination, Fourier, RealFourier),
 )
 _LARGEST_COUNT = 2**24  # that float32 holds exactly
 
@@ -123,6 +129,8 @@ class MarkedGraph:
                 return True
             case Reduce(), Reduce():
                 return op.kind == other.kind
+            case Scatter(), Scatter():
+                return replace(op, shape=other.shape) == other
             case Slice(), Slice():
                 return self._cut_alike(op, other, sizes)
             case Assemble(), Assemble():

@@ -13,7 +13,7 @@ from veles_lite.errors import BadFormatError, NoGradientError, shape_text
 from veles_lite.ops.batching.axes import for_each, moved
 from veles_lite.ops.batching.replay import replayed
 from veles_lite.ops.creation import arange
-from veles_lite.ops.graph import INT, Value, emit
+from veles_lite.ops.graph import INT, Value, emit, values_in
 from veles_lite.ops.leaves import as_value
 from veles_lite.ops.masks import masked
 from veles_lite.ops.recording import watched_as
@@ -113,9 +113,9 @@ def _trace_a_member(trace: Trace, function: Callable[..., Any], given: Any, own:
         )
     parameters, written = (*own.values(), number), {places[array]: value for array, value in stored.items()}
     result = map_leaves(lambda leaf: as_value(leaf) if _is_data(leaf) or isinstance(leaf, int) else leaf, result)
-    if _maps_lengths(Subgraph(parameters, _values_in((result, written, losses)))):
+    if _maps_lengths(Subgraph(parameters, values_in((result, written, losses)))):
         result, written, losses = map_leaves(_padded, (result, written, losses))
-    graph = Subgraph(parameters, _values_in((result, written, losses, token)))
+    graph = Subgraph(parameters, values_in((result, written, losses, token)))
     return _Member(graph, result, written, losses, token)
 
 
@@ -126,10 +126,6 @@ def _collecting_losses(trace: Trace) -> Iterator[list[tuple[Value, TakeLoss]]]:
         yield trace.member_losses
     finally:
         trace.member_losses = earlier
-
-
-def _values_in(tree: Any) -> tuple[Value, ...]:
-    return tuple(leaf for leaf in leaves_of(tree) if isinstance(leaf, Value))
 
 
 def _is_data(leaf: object) -> bool:

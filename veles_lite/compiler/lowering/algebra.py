@@ -17,5 +17,7 @@ def on_lanes(target: Target, launch: Launch, count: int, vectors: int) -> Launch
     if target.shapes == "gpu":
         return replace(launch, grid=count)
     steps = ceil_div(count, target.width)
-    groups = max(1, min(2 * target.cores, steps, 8 * steps * vectors // _WORK_PER_STRETCH))
+    groups = 2 * target.cores
+    if not target.free:
+        groups = max(1, min(groups, steps, 8 * steps * vectors // _WORK_PER_STRETCH))
     return replace(launch, grid=Grid(groups), scratch=groups * vectors * target.width)

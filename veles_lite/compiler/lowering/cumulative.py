@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from veles_lite.array import Array
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.devices.device import Target
+from veles_lite.kernels.free_sizes import is_free, require_fixed, size_code
 from veles_lite.kernels.launch import Launch, ceil_div, spread
 from veles_lite.ops.cumulative import Accumulate
 
@@ -25,14 +26,17 @@ def _accumulate(site: Site, op: Accumulate) -> Iterator[Launch]:
 
 def _running_totals(target: Target, *arrays: Array, sizes: tuple[int, int, int], multiplies: bool) -> Iterator[Launch]:
     (x, y), (outer, length, inner), on_cpu = arrays, sizes, target.shapes == "cpu"
+    require_fixed(target.free, inner)
     along_lanes = on_cpu and inner == 1 and not multiplies
     steps = _CPU_STEPS if on_cpu else _GPU_STEPS
     # A product is never cut: a chunk's own might overflow where the running one doesn't.
-    chunk = length if multiplies else min(length, steps * (target.width if along_lanes else 1))
+    is_whole = multiplies or is_free(length, target.free)
+    chunk = length if is_whole else min(length, steps * (target.width if along_lanes else 1))
     chunks, vectors = ceil_div(length, chunk), ceil_div(inner, target.width)
     band = min(vectors, _WIDEST_BAND) if on_cpu else 1
     grid = spread(target, outer * chunks * ceil_div(vectors, band), least=ceil_div(4096, chunk * band))
-    constants = {"OUTER": outer, "LENGTH": length, "INNER": inner, "CHUNK": chunk, "BAND": band}
+    counts = {"OUTER": outer, "LENGTH": length, "INNER": inner, "CHUNK": chunk, "BAND": band}
+    constants = {name: size_code(count, target.free) for name, count in counts.items()}
     constants |= {"MULTIPLIES": multiplies, "ALONG_LANES": along_lanes}
     file, before = "shape/running_totals.cl", None
     if chunks > 1:

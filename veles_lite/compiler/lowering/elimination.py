@@ -10,7 +10,8 @@ import numpy as np
 from veles_lite.array import Array
 from veles_lite.compiler.lowering.algebra import on_lanes
 from veles_lite.compiler.lowering.site import Site, lowers
-from veles_lite.kernels.launch import Grid, Launch, ceil_div, round_up, spread, teams
+from veles_lite.kernels.free_sizes import require_fixed
+from veles_lite.kernels.launch import Grid, Launch, ceil_div, looping_teams, round_up, spread
 from veles_lite.ops.elimination import Cholesky, Elimination, Pivots, Solve
 from veles_lite.ops.graph import INT
 
@@ -23,6 +24,7 @@ _ON_A_LANE = {"cpu": 600, "gpu": 72}
 def _elimination(site: Site, op: Elimination) -> Iterator[Launch]:
     matrices, target = site.node.inputs[0], site.target
     order, sides = matrices.shape[-1], site.node.inputs[1].shape[-1] if isinstance(op, Solve) else 0
+    require_fixed(target.free, order, sides)
     count, numbers = matrices.size // order**2, order * (order + sides)
     constants = {"ORDER": order, "SIDES": sides, "SOLUTION": sides > 0, "CHOLESKY": isinstance(op, Cholesky)}
     inputs = [*site.inputs, None][:2]
@@ -54,7 +56,7 @@ def _elimination(site: Site, op: Elimination) -> Iterator[Launch]:
     yield blocked("into_strips", spread(target, strips.size // target.width, 512), reads=inputs, writes=[strips])
     for top, panel in panels.items():
         arrays = {"updates": [strips, swaps]} if top else {"updates": [strips], "writes": [swaps]}
-        yield blocked("panel", teams(target, count, order), reads=[panel], **arrays)
+        yield blocked("panel", looping_teams(target, count, order), reads=[panel], **arrays)
         yield from sweep(panel, order - top - _STRIP, padded + sides - top - _STRIP, back=False)
     for top, panel in reversed(panels.items()) if sides else ():
         yield from sweep(panel, top, sides, back=True)

@@ -11,6 +11,7 @@ from veles_lite.array import Array, Values
 from veles_lite.compiler.fourier import FourierOfParts, pass_lengths
 from veles_lite.compiler.lowering.algebra import on_lanes
 from veles_lite.compiler.lowering.site import Site, lowers
+from veles_lite.kernels.free_sizes import require_fixed
 from veles_lite.kernels.launch import Launch
 from veles_lite.ops.fourier import RealFourier, prime_factors, roots_of_unity
 
@@ -20,6 +21,7 @@ def _fourier(site: Site, op: FourierOfParts) -> Iterator[Launch]:
     target, dtype, transform = site.target, site.node.inputs[0].dtype, op.transform
     is_real = isinstance(transform, RealFourier)
     outer, length, inner = op.space
+    require_fixed(target.free, length, inner)
     lengths = [length] if is_real else pass_lengths(target, length, outer * inner)
 
     def table(roots: Values, axis: int = -1) -> Array:

@@ -9,7 +9,7 @@ from veles_lite.array import Array
 from veles_lite.compiler.lowering.generated import add_parts
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.devices.device import Target
-from veles_lite.kernels.free_sizes import size_code
+from veles_lite.kernels.free_sizes import require_fixed, size_code
 from veles_lite.kernels.launch import Grid, Launch, ceil_div, floor_power_of_two, group_size, resident_groups, spread
 from veles_lite.ops.gathering import Gather, ScatterAdd
 from veles_lite.ops.graph import emit
@@ -54,9 +54,10 @@ def _scatter(site: Site, op: ScatterAdd | ScatterExtreme) -> Iterator[Launch]:
     outer, rows, count, inner = sizes = op.sizes(op.shape, site.node.inputs[0].shape)
     (table,), target, cells = site.outputs, site.target, outer * rows * inner
     kind: Kind = op.kind if isinstance(op, ScatterExtreme) else "sum"
+    require_fixed(target.free, rows, count, inner)
     splits = _splits(target, rows, count, cells)
     if target.shapes == "cpu":
-        parts = ceil_div(target.cores, splits * outer)
+        parts = 1 if target.free else ceil_div(target.cores, splits * outer)
         # Whose row comes next is a branch that a CPU guesses badly, unless it is seldom a job's own.
         parts = min(rows, parts) if parts >= _MANY_PARTS or (inner >= _LONG_ROW and not op.along) else 1
         grid = spread(target, splits * outer * parts, least=1)
@@ -67,6 +68,7 @@ def _scatter(site: Site, op: ScatterAdd | ScatterExtreme) -> Iterator[Launch]:
         grid = jobs * parts if op.along else Grid(jobs * parts, size)
     tables = table if splits == 1 else Array.temporary([splits, cells], target.dtype)
     constants = {"COMBINE": _COMBINATIONS[kind], "NEUTRAL": neutral(kind, target.dtype)}
+    constants |= {"OUTER": size_code(outer, target.free)}
     yield Launch(
         "lookups/scatter.cl",
         grid=grid,

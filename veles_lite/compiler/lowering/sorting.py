@@ -9,7 +9,8 @@ import numpy as np
 from veles_lite.array import Array
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.devices.device import Target
-from veles_lite.kernels.launch import Grid, Launch, ceil_div, floor_power_of_two, group_size, round_up, spread
+from veles_lite.kernels.free_sizes import require_fixed, size_code
+from veles_lite.kernels.launch import Launch, ceil_div, floor_power_of_two, looping_teams, round_up, spread
 from veles_lite.kernels.number_types import is_wide, number_type
 from veles_lite.ops.dtypes import LONG
 from veles_lite.ops.graph import FLOAT, INT, DType
@@ -24,7 +25,7 @@ _SMALLEST_SHARED_TILE = 512
 @lowers(Sort)
 def _sort(site: Site, op: Sort) -> Iterator[Launch]:
     (x,), (y,) = site.node.inputs, site.outputs
-    length = x.shape[-1]
+    require_fixed(site.target.free, length := x.shape[-1])
     network, (values,) = _Network(site.target, op, x.dtype, x.size // length, length), site.inputs
     if op.gives_places and is_wide(x.dtype):
         by_lower_halves = Array.temporary([x.size], INT)
@@ -75,22 +76,24 @@ class _Network:
         target, on_cpu = self._target, self._target.shapes == "cpu"
         room = target.local_memory * target.dtype.itemsize // FLOAT.itemsize // 2
         fitting = min(room, _CPU_TILE_BYTES if on_cpu else _GPU_TILE_BYTES) // (target.width * self._key.itemsize)
-        if on_cpu and self._rows < 4 * target.cores:
+        if on_cpu and not target.free and self._rows < 4 * target.cores:
             return min(fitting, max(_SMALLEST_SHARED_TILE, self._rows * self._vectors // (4 * target.cores)))
         return fitting
 
     def _in_tiles(self, values: Array | None, order: Array | None, keys: Array | None, result: Array | None) -> Launch:
         """Without `values` it reads the keys, and without a `result` it writes them."""
         target, tile, bundle = self._target, 2**self._tile_bits, 2**self._depth
-        wanted = min(_SLOTS_OF_SHORT_ROWS[target.shapes], floor_power_of_two(self._largest_tile()), self._rows * tile)
+        wanted = min(_SLOTS_OF_SHORT_ROWS[target.shapes], floor_power_of_two(self._largest_tile()))
+        wanted = wanted if target.free else min(wanted, self._rows * tile)
         slots = round_up(max(tile, wanted), max(tile, bundle))
         groups = ceil_div(self._rows * ceil_div(self._vectors, tile), slots // tile)
-        constants = {"ROWS": self._rows, "LENGTH": self._length, "TILE_BITS": self._tile_bits, "SLOTS": slots}
+        rows = size_code(self._rows, target.free)
+        constants = {"ROWS": rows, "LENGTH": self._length, "TILE_BITS": self._tile_bits, "SLOTS": slots}
         constants |= {"FIRST": values is not None, "LAST": result is not None, "UPPER": order is not None}
         includes = [*number_type(self._dtype).files, *number_type(self._unsigned_key).files]
         return Launch(
             "sorting/sort_tiles.cl",
-            grid=Grid(groups, group_size(target, slots // bundle) if target.shapes == "gpu" else 1),
+            grid=looping_teams(target, groups, slots // bundle),
             reads=[values, order],
             updates=[keys] if values is None else [],
             writes=[result] if values is None else [keys, result],

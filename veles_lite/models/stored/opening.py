@@ -41,6 +41,7 @@ def open_model(source: Source, device: Device | str) -> Model:
     if not may_be_deferred or model.device.backend != "cpu":
         return model
     known = {"folder": str(contents.folder), "findings": contents.findings(), "facts": _facts_of(source, model)}
+    known["precision"] = model.precision
     if software():
         entries.store(key, known)
     return _stand_in(source, model.device, recipe, known, contents, model)
@@ -78,7 +79,7 @@ def _stand_in(
     programs = Programs(repr((recipe, known["findings"])), device)
     deferred = DeferredModel(Facts(*known["facts"]), programs, lambda: _built(source, device, contents).model, model)
     methods = {"run": deferred.run} if source.kind == "onnx" else {}
-    return cast("Model", StandIn(deferred, device=device, precision=source.precision, **methods))
+    return cast("Model", StandIn(deferred, device=device, precision=known["precision"], **methods))
 
 
 def _built(source: Source, device: Device | str, contents: Contents | None = None) -> Built:

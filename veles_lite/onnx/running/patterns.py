@@ -19,7 +19,7 @@ from veles_lite.ops.normalization import LayerNorm
 from veles_lite.ops.pending import transposed
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
-from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose
+from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose, unviewed
 from veles_lite.units.layers.activations import gelu
 
 # A score that is replaced by this or less has the same effect as one that it is added to.
@@ -104,7 +104,7 @@ def _scores(y: Value, shape: tuple[int, ...], depth: int = 8) -> tuple[Value, fl
             product, scale, earlier = found
             if mask is None:
                 return (product, scale * factor, None) if earlier is None else None
-            mask = _bare(mask) if y.shape == shape else reshaped(mask, shape)
+            mask = unviewed(mask, Broadcast) if y.shape == shape else reshaped(mask, shape)
             return product, scale, both_masks(earlier, mask)
     return None
 
@@ -116,7 +116,7 @@ def _steps_before(y: Value) -> Iterator[tuple[Value, float, Value | None]]:
     for scores, mask in _either_way(y, "add"):
         yield scores, 1.0, mask
     if parts := _parts(y, "where"):
-        condition = _bare(parts[0])
+        condition = unviewed(parts[0], Broadcast)
         for scores, fill, kept in ((parts[1], parts[2], condition), (parts[2], parts[1], ~condition)):
             if (number := number_of(fill)) is not None and number <= _MASKED:
                 mask = kept if number == -math.inf else ops.where(kept, 0.0, number)
@@ -180,7 +180,7 @@ def _log_softmax(y: Value) -> Value | None:
     """shifted - log(sum(exp(shifted))), where shifted is x - max(x)."""
     shifted, logarithm = _parts(y, "subtract") or (y, y)
     (x, top), (total,) = _parts(shifted, "subtract") or (y, y), _parts(logarithm, "log") or (y,)
-    largest, summed = _bare(top).node, total.node
+    largest, summed = unviewed(top, Broadcast).node, total.node
     if not (isinstance(largest.op, Reduce) and largest.op.kind == "max" and len(largest.op.axes) == 1):
         return None
     if summed.op != Reduce("sum", largest.op.axes) or largest.inputs[0] is not x:
@@ -191,18 +191,12 @@ def _log_softmax(y: Value) -> Value | None:
 
 def _parts(y: Value, name: str) -> tuple[Value, ...]:
     """The operands, if this elementwise operation made it."""
-    node = _bare(y).node
+    node = unviewed(y, Broadcast).node
     return node.inputs if isinstance(node.op, Elementwise) and node.op.name == name else ()
 
 
 def _either_way(y: Value, name: str) -> list[tuple[Value, ...]]:
     return [parts, parts[::-1]] if (parts := _parts(y, name)) else []
-
-
-def _bare(y: Value) -> Value:
-    while isinstance(y.node.op, Broadcast):
-        (y,) = y.node.inputs
-    return y
 
 
 def _unshaped(y: Value) -> Value:
@@ -226,7 +220,7 @@ def _unscaled(y: Value) -> tuple[Value, float]:
 
 def _averaged(y: Value) -> Value | None:
     """What it is the mean of, along the last axis."""
-    node = _bare(y).node
+    node = unviewed(y, Broadcast).node
     op = node.op
     along_rows = isinstance(op, Named) and op.name == "mean" and op.settings["axes"] == (node.operands[0].ndim - 1,)
     return node.operands[0] if along_rows else None
@@ -250,5 +244,5 @@ def _is_nan(condition: Value, x: Value) -> bool:
 
 def _vector(y: Value) -> Value | None:
     """If it varies along the last axis alone."""
-    small = _bare(y)
+    small = unviewed(y, Broadcast)
     return reshaped(small, [small.size]) if small.size == (1, *small.shape)[-1] else None

@@ -6,7 +6,6 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from veles_lite.array import Values
-from veles_lite.compiler.graph import unviewed
 from veles_lite.onnx.gates import CELLS
 from veles_lite.onnx.writing.draft import Draft, Term, UnwritableError, stored_type, writes
 from veles_lite.onnx.writing.formulas import FORMULAS, Terms
@@ -17,7 +16,7 @@ from veles_lite.ops.normalization import LayerNorm, LocalResponse, Softmax
 from veles_lite.ops.norms import SumOfSquares
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
-from veles_lite.ops.views import Broadcast, with_shape
+from veles_lite.ops.views import Broadcast, unviewed, with_shape
 
 _ALIKE = "abs add ceil cos equal erf exp floor greater less log round sigmoid sign sin softplus sqrt tanh where"
 _ALIKE += " tan asin acos atan sinh cosh asinh acosh atanh"

@@ -11,15 +11,24 @@ from onnx import helper
 
 import veles_lite
 from veles_lite.compiler.constants import Constants
+from veles_lite.compiler.fourier import FourierOfParts
 from veles_lite.compiler.graph import unshaped
 from veles_lite.data.parts import as_parts, each_part, from_parts
 from veles_lite.data.signature import Signature
 from veles_lite.errors import VelesError
-from veles_lite.onnx.writing import arithmetic, control, graphs, shapes, sorting, windows  # noqa: F401 (they register)
+from veles_lite.onnx.writing import (  # noqa: F401 (they register)
+    arithmetic,
+    control,
+    fourier,
+    graphs,
+    shapes,
+    sorting,
+    windows,
+)
 from veles_lite.onnx.writing.draft import OPSET, Draft, Term, kind_of, stored_type
 from veles_lite.onnx.writing.preparation import operands_of, prepared
 from veles_lite.ops.control.scanning import Scan
-from veles_lite.ops.graph import Value
+from veles_lite.ops.graph import FLOAT, DType, Value
 from veles_lite.ops.leaves import Iota, Scalar, as_value
 from veles_lite.ops.pooling import Pick, Unpool
 from veles_lite.ops.slicing import Assemble, Slice
@@ -36,12 +45,12 @@ from veles_lite.units.networks.scalings import scaled, unscaled
 _IR_VERSION = 9
 CLASSES_KEY, SIGNATURE_KEY, REGRESSION_KEY = "classes", "veles_lite_signature", "veles_lite_regression"
 # The writers of these take their numbers from `Draft.graph`, where they may go by the size of the batch.
-_WITH_FREE_SETTINGS = Scalar, Iota, Slice, "slice", Assemble, Named, Scan
+_WITH_FREE_SETTINGS = Scalar, Iota, Slice, "slice", Assemble, Named, Scan, FourierOfParts
 _WITH_OFFSETS = "depool", Unpool, Pick
 
 
-def to_onnx(network: Network, loss: Loss, signature: Signature) -> onnx.ModelProto:
-    prediction = _Prediction(network, loss, signature)
+def to_onnx(network: Network, loss: Loss, signature: Signature, floats: DType = FLOAT) -> onnx.ModelProto:
+    prediction = _Prediction(network, loss, signature, floats)
     try:
         graph = _free_graph(prediction)
     except BatchSizeError as error:
@@ -118,8 +127,8 @@ def _written(graph: FreeGraph, inputs: Mapping[str, Value], outputs: Mapping[str
 class _Prediction:
     """From a batch to what `predict` gives for it."""
 
-    def __init__(self, network: Network, loss: Loss, signature: Signature) -> None:
-        self._network, self._loss, self._signature = network, loss, signature
+    def __init__(self, network: Network, loss: Loss, signature: Signature, floats: DType) -> None:
+        self._network, self._loss, self._signature, self._floats = network, loss, signature, floats
         self._weights = {array for layer in network.layers for array in layer.state().values()}
         self._constants = Constants()  # so that all traces share one copy of the weights
         self.input_names = [key or "input" for key in signature.parts]
@@ -128,7 +137,9 @@ class _Prediction:
 
     def trace_at(self, batch: int) -> Ends:
         specs = signature_specs(self._signature)
-        tracing = Tracing(specs, batch, unequal=False, weights=self._weights, constants=self._constants)
+        tracing = Tracing(
+            specs, batch, unequal=False, weights=self._weights, constants=self._constants, floats=self._floats
+        )
         with tracing(training=False) as (x,):
             inputs = as_parts(x)
             given = from_parts({key: scaled(part, self._signature.parts[key]) for key, part in inputs.items()})

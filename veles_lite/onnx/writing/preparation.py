@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from veles_lite.compiler.complex_numbers import in_real_numbers
 from veles_lite.onnx.writing import arithmetic
 from veles_lite.onnx.writing.control import Loop
 from veles_lite.onnx.writing.draft import WRITERS, UnwritableError, kind_of
@@ -28,7 +29,7 @@ from veles_lite.ops.recurrence import Recur
 from veles_lite.ops.sizes import is_ragged, time_axes
 from veles_lite.ops.subgraph import Parameter, Subgraph, nodes_between, parameter
 from veles_lite.ops.symbolic import extent
-from veles_lite.ops.views import Named
+from veles_lite.ops.views import Named, with_shape
 
 # Their writers lay the weights out anew. With weights that are computed, their parts are written.
 _WITH_CONSTANT_WEIGHTS = "dense", "batch_norm", "recurrent"
@@ -45,6 +46,8 @@ def prepared(inputs: Sequence[Value], outputs: Sequence[Value]) -> Sequence[Valu
     """The same outputs. They must follow from the inputs and from constants."""
     outputs = _copy(Subgraph((*inputs,), (*map(masked, outputs),)), inputs).results
     for node in nodes_between(inputs, outputs):
+        if any(y.dtype.kind == "c" for y in node.outputs):
+            raise UnwritableError(node, "complex numbers")
         if isinstance(node.op, Load):
             raise UnwritableError(node, "random values")
     return outputs
@@ -59,9 +62,9 @@ def _prepared(read: set[Value], node: Node, inputs: Sequence[Value], operands: S
     op, types = node.op, [*map(_plain_type, node.outputs)]
     if isinstance(op, Load):
         return node.outputs
-    if any(y.dtype.kind == "c" for y in node.outputs):
-        raise UnwritableError(node, "complex numbers")
     with scoped(node.scope):
+        if any(value.dtype.kind == "c" for value in (*node.inputs, *node.outputs)):
+            return _without_complex(node, inputs)
         if kind_of(node) in _WITH_CONSTANT_WEIGHTS and not _are_constant(operands[1:]):
             return inputs
         if isinstance(op, Control):
@@ -71,6 +74,16 @@ def _prepared(read: set[Value], node: Node, inputs: Sequence[Value], operands: S
         elif (parts := _parts(node, inputs, read)) is not None:
             return _copy(Subgraph((*inputs,), (*parts,)), inputs).results
         return Node(op, inputs, types, operands).outputs
+
+
+def _without_complex(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+    """Complex values stay until a real one follows from them. Only that is written, through their parts."""
+    if isinstance(node.op, Control) or any(time_axes(value.shape) for value in (*node.inputs, *node.outputs)):
+        raise UnwritableError(node, "complex numbers in loops, or along a free time")
+    copy = Node(node.op, inputs, [y.type for y in node.outputs])
+    if any(y.dtype.kind == "c" for y in node.outputs):
+        return copy.outputs
+    return [with_shape(new, old.shape) for new, old in zip(in_real_numbers(copy), node.outputs, strict=True)]
 
 
 def _are_constant(values: Sequence[Value]) -> bool:

@@ -65,7 +65,7 @@ def _by_entries(a: Value, b: Value) -> list[Value]:
     terms, (inner, columns) = expand_dims(a, -1) * expand_dims(b, -3), b.shape[-2:]
     if columns == 1 and inner <= _FEW_TERMS:
         return [functools.reduce(add, (terms[..., place, :] for place in range(inner)))]
-    return [reductions.sum(terms, -2)]
+    return [reductions.sum(terms, -2, dtype=terms.dtype if terms.dtype.kind in "iu" else None)]
 
 
 def _masked_product(op: MatMul, a: Value, b: Value, live: Value, y: Value) -> Value:

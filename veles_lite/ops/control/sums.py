@@ -14,7 +14,7 @@ from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.gathering import ScatterAdd
 from veles_lite.ops.graph import Node, Value, emit
 from veles_lite.ops.products import MatMul, outer_sum
-from veles_lite.ops.views import Reshape, Transpose, moveaxis, with_shape
+from veles_lite.ops.views import Reshape, Transpose, moveaxis, unviewed, with_shape
 
 # Terms of up to so many values are stacked and summed at the end, which is more exact than adding them up in turn.
 _MOST_STACKED = 1024
@@ -81,7 +81,7 @@ def _scattered_at_once(node: Node, entries: Value, indices: Value) -> Value:
 
 def _parts(term: Value) -> Iterator[Value]:
     """What it is the sum of."""
-    term = _bare(term)
+    term = unviewed(term, Reshape)
     if isinstance(op := term.node.op, Elementwise) and op.name == "add":
         for part in term.node.inputs:
             yield from _parts(part)
@@ -94,18 +94,15 @@ def _outer_factors(term: Value) -> tuple[Value, Value] | None:
     if term.node.op != MatMul() or term.node.inputs[0].ndim != 2:
         return None
     left, right = term.node.inputs
-    if not isinstance((turned := _bare(left)).node.op, Transpose) or turned.padded_shape != left.padded_shape:
+    if (
+        not isinstance((turned := unviewed(left, Reshape)).node.op, Transpose)
+        or turned.padded_shape != left.padded_shape
+    ):
         return None
     return _same_rows(turned.node.inputs[0]), _same_rows(right)
 
 
-def _bare(value: Value) -> Value:
-    while isinstance(value.node.op, Reshape):
-        (value,) = value.node.inputs
-    return value
-
-
 def _same_rows(factor: Value) -> Value:
     """Without a reshape, so that a residual is recognized and not stacked twice."""
-    bare = _bare(factor)
+    bare = unviewed(factor, Reshape)
     return bare if bare.padded_shape[-1:] == factor.padded_shape[-1:] else factor

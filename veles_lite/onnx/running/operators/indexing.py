@@ -118,9 +118,19 @@ def scattered(call: Call, x: Tensor, rows: Tensor, updates: Tensor, inner: int, 
         counts = ops.scatter_add(ops.ones((len(table), 1)), places[:, None], 1.0, 0)
         y = ops.scatter_add(table / counts, places[:, None], values / ops.take(counts, places, 0), 0)
     else:
-        hits = (ops.arange(len(table))[:, None] == places)[..., None]
-        y = (table * ops.prod(ops.where(hits, values, 1), 1)).astype(table.dtype)
+        places, products = _running_products(places, values)
+        y = table * overwritten(ops.ones_like(table), places, products)
     return reshaped(y, x.shape)
+
+
+def _running_products(places: Value, values: Value) -> tuple[Value, Value]:
+    """The places in order, and each value times the earlier ones of its place. Each pass doubles how many those are."""
+    order = ops.argsort(places)
+    places, values = places[order], values[order]
+    for distance in (2**power for power in range((len(places) - 1).bit_length())):
+        earlier = ops.where((places[distance:] == places[:-distance])[:, None], values[:-distance], 1)
+        values = ops.concatenate([values[:distance], values[distance:] * earlier])
+    return places, values
 
 
 @computes("OneHot")

@@ -47,6 +47,7 @@ nav:
       - algebra.md
       - debugging.md
       - writing-a-unit.md
+      - checking.md
       - other-frameworks.md
   - Concepts:
       - workflows.md

@@ -35,4 +35,4 @@ class PaperDevice(KernelDevice):
     def _refuse(self, *arguments: Values) -> None:
         raise NotImplementedError("A paper device runs nothing.")
 
-    upload = download = copy = compile = load = submit = _refuse
+    region = upload = download = copy = compile = load = submit = _refuse

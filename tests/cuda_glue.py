@@ -40,6 +40,7 @@ def provide_a_driver(checks=True):
     from veles_lite import selection
     from veles_lite.devices.cuda import nvrtc
     from veles_lite.devices.cuda.device import CUDADevice
+    from veles_lite.sanitizer import isolation, worker
 
     def compile_for_stand_in(device, source):
         for architecture in ARCHITECTURES:
@@ -48,6 +49,7 @@ def provide_a_driver(checks=True):
             nvrtc.compile_ptx(source, 90, *QUICKLY)
         return cuda_stand_in.compile_for_host(source, checks)
 
+    isolation.COMMAND = [sys.executable, "-m", "tests.cuda_glue", worker.__file__]
     selection.Tuning = lambda: None  # its times mean nothing
     CUDADevice.compile = compile_for_stand_in
     CUDADevice.compiler = f"{build_driver()} {checks}"  # that path changes with the stand-in's source

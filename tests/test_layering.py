@@ -12,11 +12,11 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # Each may import itself, and what comes before it.
 ENGINE = "lazy errors addresses notebooks trees settings limits files locks arithmetic dlpack array sequences bits"
-ENGINE += " devices kernels selection migrations tensor_files snapshot ops compiler transforms flow __init__ data"
+ENGINE += " devices kernels selection sanitizer migrations tensor_files snapshot"
+ENGINE += " ops compiler transforms flow __init__ data"
 UNITS = "parallel batches loading layers losses networks optimizers training pipelines unsupervised __init__"
-APPLICATIONS = (
-    "testing onnx torch models report watch serving search automatic estimators parity benchmark checks cli __main__"
-)
+APPLICATIONS = "testing onnx torch models report watch serving search automatic estimators"
+APPLICATIONS += " parity benchmark checks pytest_plugin cli __main__"
 ORDER = [*ENGINE.split(), *(f"units.{name}" for name in UNITS.split()), "workflows", *APPLICATIONS.split()]
 # Training.predict and fit(out=) are public, so they reach up, inside the methods that need it.
 EXCEPTIONS = {"units.training.training": ["report.page", "models.model.Model", "models.model.Model"]}

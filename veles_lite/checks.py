@@ -1,16 +1,18 @@
 """`selftest` and `bench`: is this device right, and how fast is it?"""
 
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from rich.progress import track
 
 from veles_lite.benchmark import ALL_NETS, NETS, step_seconds
 from veles_lite.devices.device import Device
-from veles_lite.errors import VelesError, suggest
+from veles_lite.errors import MismatchError, VelesError, suggest
+from veles_lite.flow.workflow import Workflow
 from veles_lite.parity.cases import CASES
 from veles_lite.selection import as_device
 from veles_lite.testing import TOLERANCE
+from veles_lite.testing.parity import Check
 from veles_lite.units import load_dataset
 from veles_lite.units.training.display import describe_device, make_console, print_table
 
@@ -40,10 +42,28 @@ def selftest(device: Device | str = "auto", units: Sequence[str] = ()) -> bool:
     for outcome in failed:
         console.print(f"\n{outcome.unit}, {outcome.case}: {outcome.failure}")
     console.print(
-        f"\n{len(outcomes) - len(failed)} of {len(outcomes)} cases agree with float64 numpy, to {TOLERANCE:g} of the "
-        "largest value."
+        f"\n{len(outcomes) - len(failed)} of {len(outcomes)} cases agree with float64 numpy, to {TOLERANCE:g}, and "
+        "stay inside their arrays."
     )
     return not failed
+
+
+def selftest_workflow(make: Callable[[], Workflow], device: Device) -> bool:
+    """Check a user's workflow unit by unit. It prints their errors, and gives whether all passed."""
+    console, check, failure = make_console(), Check(device), None
+    console.print(f"Device {describe_device(device)}\n")
+    try:
+        with console.status("Checking"):
+            check.run(make, {})
+    except MismatchError as error:
+        failure = "\n".join([str(error), *getattr(error, "__notes__", ())])
+    rows = [[unit, f"{error:.1e}", "ok"] for unit, error in check.errors.items()]
+    rows += [[unit, "", "didn't fire"] for unit in check.unreached]
+    if rows and not failure:
+        print_table(console, ["unit", "worst error", "result"], rows, right=["worst error"])
+        console.print()
+    console.print(f"FAILED: {failure}" if failure else "The workflow agrees with float64 numpy.")
+    return not failure
 
 
 def bench(device: Device | str = "auto", nets: Sequence[str] = ()) -> dict[str, float]:

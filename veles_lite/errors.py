@@ -37,6 +37,14 @@ class DivergenceError(VelesError):
     """A loss or a result that is no longer a finite number."""
 
 
+class MismatchError(VelesError, AssertionError):
+    """A check has failed: two results differ by more than rounding, or a kernel did what it may not."""
+
+    def __init__(self, message: str, error: float = float("inf")) -> None:
+        super().__init__(message)
+        self.error = error
+
+
 @contextmanager
 def blame(unit: object) -> Iterator[None]:
     """Put the unit's name on errors that don't carry one yet."""

@@ -13,7 +13,7 @@ import veles_lite
 from tests.backends import CPU_SHAPES, open_backend, random_runs
 from tests.compiler.precision_cases import with_dots
 from tests.units.training.test_training import DATA, Call, losses
-from veles_lite import Array, Bool, GraphError, Unit, VelesError, Workflow, benchmark, ops, testing
+from veles_lite import Array, Bool, GraphError, Unit, VelesError, Workflow, benchmark, ops
 from veles_lite.benchmark import NETS, ODD_NETS
 from veles_lite.compiler.graph import Graph
 from veles_lite.compiler.inlining import choose_roots
@@ -25,7 +25,7 @@ from veles_lite.ops.graph import FLOAT, Node, emit
 from veles_lite.ops.leaves import Load, Store
 from veles_lite.parity.cases import CASES, integers
 from veles_lite.parity.fused import FusedLayers
-from veles_lite.testing import assert_close, check_parity
+from veles_lite.testing import assert_close, check_parity, inputs
 from veles_lite.units import (
     Activation,
     Adam,
@@ -220,7 +220,7 @@ def test_the_selftest_reaches_every_cpu_kernel(label, monkeypatch):
     monkeypatch.setattr(device, "bind", lambda *arguments: None)
     monkeypatch.setattr(device, "compiles_in_parallel", False)
     for case in CASES:
-        testing._ready(case.make, device, testing._draw(case.inputs, np.random.default_rng(0)))
+        inputs.ready(case.make, device, inputs.draw(case.inputs, np.random.default_rng(0)))
     files = Path(veles_lite.__path__[-1], "ocl", "cpu").glob("*.cl")
     assert {file.stem for file in files if "\nKERNEL " in file.read_text()} - names == set()
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from benchmarks.paper_device import H100, PaperDevice
-from veles_lite import Target, testing
+from veles_lite import Target
 from veles_lite.benchmark import ODD_NETS
 from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.parity.cases import CASES
+from veles_lite.testing.inputs import draw, ready
 from veles_lite.units import load_dataset
 
 TARGETS = {"cpu": Target("cpu", 8, 4, 4096, 2**19, 2**33), "gpu": H100}
@@ -22,8 +23,8 @@ def check_grids(launches, target):
 @pytest.mark.parametrize("shapes", TARGETS)
 def test_each_units_launches_fit_the_device(shapes):
     for case in CASES:
-        values = testing._draw(case.inputs, np.random.default_rng(0))
-        unit = testing._ready(case.make, PaperDevice(TARGETS[shapes]), values)
+        values = draw(case.inputs, np.random.default_rng(0))
+        unit = ready(case.make, PaperDevice(TARGETS[shapes]), values)
         check_grids(launches_of([unit]), TARGETS[shapes])
 
 

@@ -218,7 +218,7 @@ def test_a_kernel_file_saved_on_windows_works(kernel_device, tmp_path):
     ("old", "new", "message"),
     [
         ("FACTOR * input[i]", "FACTOR * input[i] * 1.001f", "should be"),
-        ("FOR_EACH(i, COUNT)", "FOR_EACH(i, COUNT - 1)", r"nan at \(299,\)"),
+        ("FOR_EACH(i, COUNT)", "FOR_EACH(i, COUNT - 1)", "never writes 1 of the values of output .* in the last value"),
     ],
 )
 def test_the_parity_check_catches_wrong_and_unwritten_values(kernel_device, tmp_path, old, new, message):

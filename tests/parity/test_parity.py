@@ -13,6 +13,8 @@ from veles_lite.flow.registry import unit_types
 from veles_lite.onnx.layer import OnnxGraph
 from veles_lite.parity.cases import CASES
 from veles_lite.testing import check_gradients
+from veles_lite.testing.inputs import draw, ready
+from veles_lite.testing.units import public_arrays
 from veles_lite.units import Activation, Backward, Layer, Loss, Optimizer
 from veles_lite.units.networks.composite import Composite
 
@@ -81,12 +83,11 @@ def test_parity_in_doubles(label, case, monkeypatch):
 @pytest.mark.parametrize("case", FIRST_CASES, ids=str)
 @pytest.mark.parametrize("label", ["opencl", "cuda"])
 def test_every_unit_fires_on_every_driver(label, case):
-    values = testing._draw(case.inputs, np.random.default_rng(0))
-    tested, reference = (testing._ready(case.make, open_backend(on), values) for on in (label, "numpy:float64"))
-    testing._poison(tested)
+    values = draw(case.inputs, np.random.default_rng(0))
+    tested, reference = (ready(case.make, open_backend(on), values) for on in (label, "numpy:float64"))
     tested.run()
     reference.run()
-    actual, expected = testing._results(tested), testing._results(reference)
+    actual, expected = public_arrays(tested), public_arrays(reference)
     assert expected.keys() - values.keys()
     for name, array in expected.items():
         testing.assert_close(actual[name].read(), array.read(), name)

@@ -7,6 +7,7 @@ import logging
 import signal
 import sys
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -93,15 +94,29 @@ def devices() -> None:
 
 @app.command()
 def selftest(
-    units: Annotated[list[str] | None, typer.Argument(metavar="[UNIT]...", help="Only these, such as Conv.")] = None,
+    units: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[UNIT]... | FILE [NAME=VALUE]...",
+            help="Only these built-in units, such as Conv. Or a workflow of yours, with its settings.",
+        ),
+    ] = None,
     device: DeviceSpec = "auto",
     threads: Threads = None,
 ) -> None:
-    """Check every unit on a device, forward and backward, against float64 numpy."""
+    """Check every built-in unit, or each unit of your workflow, on a device against float64 numpy."""
+    from veles_lite.checks import selftest_workflow
+    from veles_lite.cli.workflow_file import bundled, load_workflow
     from veles_lite.selection import open_device
 
     with reported():
-        if not veles_lite.selftest(open_device(device, threads=threads), units or []):
+        opened, (first, *settings) = open_device(device, threads=threads), units or [""]
+        if first.endswith(".py") or first in bundled() or Path(first).is_file():
+            # The file runs anew each time, so that what its globals hold starts afresh too.
+            passed = selftest_workflow(lambda: load_workflow(first).build(settings), opened)
+        else:
+            passed = veles_lite.selftest(opened, units or [])
+        if not passed:
             raise typer.Exit(1)
 
 

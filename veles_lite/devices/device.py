@@ -7,16 +7,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from veles_lite.array import Values
+from veles_lite.array import Array, Values
 from veles_lite.devices import cache
 from veles_lite.devices.cores import usable_cores
 from veles_lite.errors import DeviceError
 from veles_lite.locks import Lock
+
+if TYPE_CHECKING:
+    from veles_lite.kernels.launch import Launch
 
 Buffer = Any
 Binary = Any
@@ -164,6 +167,14 @@ class KernelDevice(Device, ABC):
         """A buffer of so many bytes."""
 
     @abstractmethod
+    def region(self, buffer: Buffer, start: int, size: int) -> Buffer:
+        """So many bytes of a buffer, from a multiple of 4096 on."""
+
+    def host_buffer(self, memory: Values) -> Buffer:
+        """On a CPU: a buffer that is these bytes of the host's."""
+        raise DeviceError(f"{self.name} can't compute in the host's memory.")
+
+    @abstractmethod
     def upload(self, buffer: Buffer, values: Values) -> None: ...
 
     @abstractmethod
@@ -187,6 +198,10 @@ class KernelDevice(Device, ABC):
         self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int, sizes: Sequence[int] = ()
     ) -> object:
         """Fix a launch's arguments once, for `submit`. Only cpu needs `sizes`, which others are compiled with."""
+
+    def annotate(self, bound: object, launch: Launch, is_private: Callable[[Array], bool]) -> object:
+        """What `bind` gave, for a device that checks launches, and so must know what their buffers are for."""
+        return bound
 
     @abstractmethod
     def submit(self, launches: tuple[Any, ...]) -> None:

@@ -129,6 +129,14 @@ class OpenCLDevice(KernelDevice):
         with self._reporting(f"can't allocate {size:,} bytes"):
             return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, 1))
 
+    def region(self, buffer: Buffer, start: int, size: int) -> Buffer:
+        with self._reporting("can't make a sub-buffer"):
+            return buffer.get_sub_region(start, size)
+
+    def host_buffer(self, memory: Values) -> Buffer:
+        with self._reporting("can't share the host's memory"):
+            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
+
     def constant_buffer(self, values: Values) -> Buffer:
         if not self._is_cpu or not values.size:
             return super().constant_buffer(values)

@@ -68,6 +68,8 @@ class Wiring:
     own_device: Device | str | None = None
     around_runs: Callable[[], AbstractContextManager[object]] | None = None
     """What its workflow enters for the length of each run."""
+    around_firings: Callable[[Unit, Callable[[], None]], None] | None = None
+    """Of a workflow that is being checked: it is given each firing to make."""
     only_round: Any = None
     """Of a workflow whose last run was one round and nothing else: that `Round`."""
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING
 
@@ -159,6 +160,8 @@ class Workflow(Unit):
             self._links_checked_at = REWIRINGS[0]
         schedule, own = self._schedule, self._wiring
         own.only_round, actions = None, self._actions(schedule.order)
+        if own.around_firings is not None:
+            actions = _observed(actions, schedule.order, own.around_firings)
         if self._around_runs:
             with ExitStack() as stack:
                 for around_runs in self._around_runs:
@@ -266,6 +269,10 @@ class Workflow(Unit):
             timing.firings += 1
 
         return run
+
+
+def _observed(actions_of: Actions, order: list[Unit], around: Callable[[Unit, Callable[[], None]], None]) -> Actions:
+    return lambda number: ([partial(around, *pair) for pair in zip(order, actions_of(number)[0], strict=True)], 0)
 
 
 @contextmanager

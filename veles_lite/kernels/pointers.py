@@ -31,7 +31,7 @@ _POINTER_TO = {takes[0]: name for name, takes in _TAKES.items()} | {"bool": "uch
 
 _QUALIFIER = re.compile(r"\b(?:const|volatile|signed|GLOBAL|(?:__)?(?:global|constant|restrict)(?:__)?)\b")
 _PARAMETER = re.compile(r"\s*(?:(?:IN|OUT)\s*\(([\w\s]+)\)|([\w\s]+)\*)\s*(\w+)\s*")
-_COMMENT = re.compile(r"//.*|/\*(?s:.*?)\*/")
+COMMENT = re.compile(r"//.*|/\*(?s:.*?)\*/")
 _UP_TO_THE_BODY = re.compile(r"([^{;]*)\)\s*\{")
 
 
@@ -75,12 +75,24 @@ def checked(launch: Launch, source: str, target: Target, *, is_built_in: bool) -
     )
 
 
+def parameter_names(launch: Launch, source: str) -> list[str]:
+    """For messages. A parameter that a macro lists goes by its number."""
+    names = [f"argument {number + 1}" for number in range(launch.argument_count)]
+    for parameters in _parameter_lists(launch.name, source):
+        leading, trailing = _declared(parameters)
+        if trailing is not None or len(leading) == len(names):
+            for place, (_, name) in enumerate(leading[: len(names)]):
+                names[place] = name
+            break
+    return names
+
+
 def _parameter_lists(name: str, source: str) -> Iterator[str]:
     for found in re.finditer(rf"{re.escape(name)}\s*\(", source):
         before = source[max(0, found.start() - 200) : found.start()]
         is_definition = before[-1:].isspace() and before.rstrip().endswith(("KERNEL", "void"))
         if is_definition and "//" not in before.rpartition("\n")[2]:
-            head = _UP_TO_THE_BODY.match(_COMMENT.sub(" ", source[found.end() : found.end() + 4000]))
+            head = _UP_TO_THE_BODY.match(COMMENT.sub(" ", source[found.end() : found.end() + 4000]))
             if head:
                 yield head[1]
 

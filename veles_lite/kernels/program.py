@@ -3,8 +3,6 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from veles_lite.array import Array, Layout
 from veles_lite.devices.cpu.device import CPUDevice
 from veles_lite.devices.device import (
@@ -56,7 +54,6 @@ class Program:
     ) -> None:
         self.device, self._describe, self._prepared = device, describe, {} if prepared is None else prepared
         self.bound: tuple[object, ...] | None = None
-        self._overwritten: list[tuple[Buffer, int]] = []
         self._checked_at = -1
         self._buffers: dict[Array, Buffer] = {}
         self._as_bound: list[tuple[Array, Layout, int]] = []
@@ -121,8 +118,6 @@ class Program:
         self._brief, self._runs = None, 0
         self._buffers = {array: array.reserve(self.device) for array in self.inputs + self.outputs}
         self._as_bound = [(array, array.layout, array.generation) for array in self._buffers]
-        written = (array for array in self.outputs if array not in self.inputs)
-        self._overwritten = [(array.reserve(self.device), array.device_bytes) for array in written]
         for packing in self._packings:
             packing.bound = self._bind(packing.launch, packing.kernel)
         self.bound = tuple(map(self._bind, self.launches, self._kernels))
@@ -135,7 +130,7 @@ class Program:
     def release_outgrown_buffers(self) -> None:
         """An idle program would keep alive the buffers that its arrays have left. Its next run binds it again."""
         if self.bound is not None and any(array.generation != generation for array, _, generation in self._as_bound):
-            self.bound, self._brief, self._buffers, self._overwritten, self._checked_at = None, None, {}, [], -1
+            self.bound, self._brief, self._buffers, self._checked_at = None, None, {}, -1
             for packing in self._packings:
                 packing.bound = None
 
@@ -182,11 +177,6 @@ class Program:
                 bound += program.bound or ()
             if bound:
                 device.submit_repeatedly(tuple(bound), times)
-
-    def poison(self) -> None:
-        """For tests: fill all that the launches should overwrite with NaN, or -1 in integers."""
-        for buffer, size in self._overwritten:
-            self.device.upload(buffer, np.full(size, 0xFF, np.uint8))
 
     def _follow_the_arrays(self) -> None:
         """They may have had other shapes meanwhile, and may have other buffers now."""
@@ -278,9 +268,9 @@ class Program:
         buffers = [None if array is None else array.reserve(self.device) for array in launch.arrays]
         if launch.scratch:
             buffers.append(self.device.scratch(launch.scratch_bytes))
-            self._overwritten.append((buffers[-1], launch.scratch_bytes))
         grid = launch.grid_on(self.target)
-        return self.device.bind(kernel, buffers, grid.groups, grid.group_size, [*launch.sizes.values()])
+        bound = self.device.bind(kernel, buffers, grid.groups, grid.group_size, [*launch.sizes.values()])
+        return self.device.annotate(bound, launch, self.is_private)
 
     def _check_arguments(self, launch: Launch) -> None:
         for array in launch.arrays:

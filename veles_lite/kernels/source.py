@@ -52,6 +52,11 @@ def is_built_in(launch: Launch) -> bool:
     return _find_built_in(launch.file, "opencl") is not None
 
 
+def has_only_built_in_files(launch: Launch) -> bool:
+    files = [launch.file, *(file.file if isinstance(file, Include) else file for file in launch.includes)]
+    return all(_is_built_in(_find(file, "opencl", beside=None)) for file in files)
+
+
 def wide_types_in(source: str) -> set[str]:
     """The types of 64 bits that it has included vectors of."""
     files = {"float64": DOUBLES, "int64": LONGS}

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from veles_lite.devices.device import Device, KernelDevice
-from veles_lite.errors import VelesError
+from veles_lite.errors import MismatchError, VelesError
 from veles_lite.flow.unit import Unit
-from veles_lite.testing import Input, MismatchError, check_parity
+from veles_lite.testing.closeness import TOLERANCE, Limits
+from veles_lite.testing.inputs import Input
+from veles_lite.testing.parity import Check
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,13 @@ class Case:
     def can_run_on(self, device: Device) -> bool:
         return not isinstance(device, KernelDevice) or self.needs <= device.target.types
 
-    def check(self, device: Device) -> float:
-        return check_parity(self.make, device, firings=self.firings, seed=0, **self.inputs)
+    def check(self, device: Device, *, isolate: bool = False) -> float:
+        return Check(device, Limits(TOLERANCE), isolate_all=isolate).run(self.make, self.inputs, self.firings)
 
     def attempt(self, device: Device) -> Outcome:
         """Like `check`, but a mismatch or a failing driver doesn't keep the other cases from running."""
         try:
-            return Outcome(self.unit, self.title, self.check(device))
+            return Outcome(self.unit, self.title, self.check(device, isolate=device.backend != "cpu"))
         except MismatchError as mismatch:
             return Outcome(self.unit, self.title, mismatch.error, str(mismatch))
         except VelesError as error:

@@ -18,7 +18,7 @@ from veles_lite.parity.fused import FusedLayers
 from veles_lite.parity.number_types import TYPE_CASES
 from veles_lite.parity.operations import OPERATION_CASES
 from veles_lite.parity.precisions import PRECISION_CASES
-from veles_lite.testing import Input
+from veles_lite.testing.inputs import Input
 from veles_lite.units import (
     CTC, GRU, LSTM, SGD, Adam, AdamW, AvgPooling, BatchNorm, BinaryCrossEntropy, ColorJitter, Concat, Contrastive, Conv,
     Cosine, Crop, Dataset, Deconv, Depooling, Dice, Dropout, Elu, Embedding, Flatten, Focal, FullyConnected, Gelu,

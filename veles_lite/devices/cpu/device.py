@@ -92,6 +92,12 @@ class CPUDevice(KernelDevice):
             ) from None
         return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
 
+    def region(self, buffer: Buffer, start: int, size: int) -> Buffer:
+        return buffer[start : start + size]
+
+    def host_buffer(self, memory: Values) -> Buffer:
+        return memory
+
     def constant_buffer(self, values: Values) -> Buffer:
         return _as_bytes(np.require(values, requirements=["CONTIGUOUS", "ALIGNED"]))
 

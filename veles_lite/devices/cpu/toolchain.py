@@ -97,6 +97,13 @@ class Toolchain:
             _zig("clang", *_compiler_options(self._plan), *files, folder=folder)
             return self._link(folder, [f"{place}.o" for place in range(len(sources))])
 
+    def unset_variables(self, source: str) -> list[tuple[str, str, str]]:
+        """The file, the line and the name of each variable that a kernel is sure to read before it has set it."""
+        flags = [flag for flag in self._flags if flag != "-w"]
+        warnings = "-Wno-everything", "-Wuninitialized", "-Wno-sometimes-uninitialized"
+        report = _zig("clang", *flags, *_OPENCL, *warnings, "-fsyntax-only", "-", text=_with_header(source))
+        return re.findall(r"^(.+):(\d+):\d+: warning: variable '(\w+)' is uninitialized when used", report, re.M)
+
     def pool_text(self) -> str:
         return _with_includes("pool.c")
 

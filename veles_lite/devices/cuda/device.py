@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from veles_lite.array import Values
 from veles_lite.devices.cuda import FORKS, nvrtc
 from veles_lite.devices.cuda.calls import DriverError, attribute, call, device_name
-from veles_lite.devices.cuda.drivers import Driver, Owned, open_driver
+from veles_lite.devices.cuda.drivers import Driver, Owned, Region, open_driver
 from veles_lite.devices.cuda.graph import recorded
 from veles_lite.devices.device import (
     LAUNCHES_AHEAD,
@@ -132,6 +132,9 @@ class CUDADevice(KernelDevice):
                 raise DeviceError(
                     f"{self.name} has no room for {size:,} more bytes. Use a smaller batch, layer or data set."
                 ) from None
+
+    def region(self, buffer: Buffer, start: int, size: int) -> Buffer:
+        return Region(buffer, start)
 
     def staging(self, count: int, dtype: DTypeLike = np.float32) -> Values:
         size = count * np.dtype(dtype).itemsize

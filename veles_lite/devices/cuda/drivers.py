@@ -4,7 +4,7 @@ import atexit
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -121,6 +121,23 @@ class Owned:
 
     def __int__(self) -> int:
         return int(self.handle)
+
+
+class Region(int):
+    """An address inside a buffer, which it keeps alive. Both libraries take it where they take their own buffers."""
+
+    owner: Buffer
+
+    def __new__(cls, owner: Buffer, start: int) -> Self:
+        region = super().__new__(cls, int(owner) + start)
+        region.owner = owner
+        return region
+
+    @property
+    def handle(self) -> int:
+        return int(self)
+
+    gpudata = handle
 
 
 def _release(context: Any, release: str, handle: Any) -> None:

@@ -1,0 +1,72 @@
+"""What makes a workflow's run a trial: it writes no files, and a pipeline takes only a few items."""
+
+import functools
+import inspect
+import io
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from typing import Any
+
+from veles_lite.array import Array
+from veles_lite.devices.device import Device
+from veles_lite.flow.unit import Unit
+from veles_lite.flow.workflow import Workflow
+from veles_lite.testing.inputs import in_precision_of
+from veles_lite.testing.units import public_arrays
+from veles_lite.trees import leaves_of
+from veles_lite.units.pipelines.outlets import owned
+from veles_lite.units.pipelines.pipeline import Pipeline
+from veles_lite.units.pipelines.source import Source
+from veles_lite.units.pipelines.stages import OnHost, Stage
+from veles_lite.units.training.recorder import Recorder
+
+
+class DryRuns:
+    """All runs get the same items, which are read once, so a source may be endless or a camera."""
+
+    def __init__(self, items: int) -> None:
+        self._count = items
+        self._read: dict[str, tuple[list[Any], list[Any]]] = {}
+
+    @contextmanager
+    def of(self, flow: Workflow, device: Device) -> Iterator[None]:
+        """Enter it before the workflow is initialized."""
+        with ExitStack() as stack:
+            for unit in [flow, *flow.walk()]:
+                if unit.THREADED:
+                    unit.THREADED = False
+                if isinstance(unit, Recorder):
+                    unit.out, unit.resume, unit.tensorboard = None, False, False
+                elif isinstance(unit, Pipeline):
+                    unit.out, unit.resume, unit.console, unit.sink.write = None, False, None, lambda *_: None
+                    self._replace_items(unit.source, device)
+                    stack.enter_context(redirect_stdout(io.StringIO()))  # without a folder, it prints its lines
+                elif isinstance(unit, Stage | OnHost):
+                    for array in _arrays_named_by(unit.function):
+                        stack.callback(array.hold, array.peek())
+            yield
+
+    def _replace_items(self, source: Source, device: Device) -> None:
+        if source.path not in self._read:
+            # Each is copied before the next is taken, since a generator may use its buffer again.
+            items = itertools.islice(source.items, self._count)
+            pairs = [(item, owned(item if source.read is None else source.read(item))) for item in items]
+            self._read[source.path] = [item for item, _ in pairs], [values for _, values in pairs]
+        source.items, read = self._read[source.path]
+        in_turn = itertools.cycle(in_precision_of(device, read))
+        source.read, source.threads = lambda item: next(in_turn), 1
+
+
+def _arrays_named_by(function: Any) -> list[Array]:
+    """A stage may keep its state in a global or in its closure, which all the workflows then share."""
+    named = []
+    while isinstance(function, functools.partial):
+        named += [function.args, function.keywords]
+        function = function.func
+    if inspect.isfunction(function := inspect.unwrap(function)):
+        variables = inspect.getclosurevars(function)
+        named += [*variables.nonlocals.values(), *variables.globals.values()]
+    leaves = leaves_of(named)
+    leaves += [array for leaf in leaves if isinstance(leaf, Unit) for array in public_arrays(leaf).values()]
+    return [leaf for leaf in leaves if isinstance(leaf, Array) and leaf.allocated and leaf.elided is None]

@@ -51,5 +51,5 @@ def training_for(
         layers=[RandomFlip(horizontal=flip), level(width, levels), Conv(len(pictures.classes), kernel=1)],
         loss=SoftmaxCrossEntropy(class_weights=pictures.class_weights() if balance else None),
         optimizer=AdamW(OneCycle(rate), weight_decay=0.05), monitor="validation_loss", batch_size=batch_size,
-        epochs=epochs or min(200, max(10, STEPS * batch_size // len(x))),
+        epochs=epochs or min(200, max(3 if pictures.whole_images else 10, STEPS * batch_size // len(x))),
     )  # fmt: skip

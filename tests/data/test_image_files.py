@@ -4,10 +4,11 @@ import unicodedata
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from veles_lite import BadFormatError
-from veles_lite.data.files import images
+from veles_lite.data.files import pixels
 from veles_lite.units import load_dataset
 
 # Bright on the left, so that any turn shows.
@@ -97,16 +98,21 @@ def test_a_photo_is_turned_upright(tmp_path, suffix):
 def test_all_modes_give_the_same_picture(tmp_path):
     for mode, suffix in [("L", "png"), ("P", "gif"), ("RGBA", "png"), ("LA", "png"), ("CMYK", "jpg"), ("RGB", "bmp")]:
         save(tmp_path / f"{mode}.{suffix}", mode=mode)
+    save(tmp_path / "clear.png", np.dstack([0 * PICTURE, 255 - PICTURE]))
+    save(tmp_path / "clear.tif", np.dstack([0 * PICTURE, 255 - PICTURE]))
+    save(tmp_path / "wide.tif", PICTURE.astype(np.int32))
+    shallow = load_dataset(tmp_path)
     for suffix in ("png", "tif", "pgm"):
         save(tmp_path / f"deep.{suffix}", PICTURE.astype(np.uint16) * 257)
-    save(tmp_path / "wide.tif", PICTURE.astype(np.int32))
     save(tmp_path / "float.tif", PICTURE / np.float32(255))
-    save(tmp_path / "clear.png", np.dstack([0 * PICTURE, 255 - PICTURE]))
-    loaded = by_name(load_dataset(tmp_path))
-    assert len(loaded) == 12
-    for name, (x, _) in loaded.items():
-        assert x.shape == (16, 24, 3)
-        assert np.abs(x.astype(int) - PICTURE[..., None]).mean() < 2, name
+    as_bytes = by_name(load_dataset(tmp_path, preprocessing=shallow.preprocessing))
+    (tmp_path / "wide.tif").unlink()
+    as_floats = by_name(load_dataset(tmp_path))
+    assert (len(as_bytes), len(as_floats)) == (13, 12)
+    for loaded, white in ((as_bytes, 255), (as_floats, 1)):
+        for name, (x, _) in loaded.items():
+            assert x.shape == (16, 24, 3)
+            assert np.abs(x / white * 255 - PICTURE[..., None]).mean() < 2, name
 
 
 def test_sizes_and_channels(tmp_path):
@@ -129,7 +135,7 @@ def test_normalization_is_fitted_on_train_alone(tmp_path):
 def test_decoding_is_cached_until_a_file_changes(tmp_path, monkeypatch):
     load_dataset(classes(tmp_path, a=3, b=3))
     with monkeypatch.context() as patch:
-        patch.setattr(images, "read_image", lambda path, wanted: pytest.fail("decoded again"))
+        patch.setattr(pixels, "read_image", lambda path, wanted: pytest.fail("decoded again"))
         load_dataset(tmp_path)
     save(tmp_path / "a/0.png", 0 * PICTURE)
     assert not by_name(load_dataset(tmp_path))["a/0.png"][0].any()
@@ -238,3 +244,49 @@ def test_a_side_has_its_limit(tmp_path):
     save(classes(tmp_path, cat=2, dog=2) / "cat/thread.png", np.zeros((1, 70_000), np.uint8))
     with pytest.raises(BadFormatError, match=r"thread.png is too large.*65,535 along a side"):
         load_dataset(tmp_path)
+
+
+def noise(*shape):
+    return np.random.default_rng(0).integers(0, 4096, shape, np.uint16)
+
+
+def write(path, values, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tifffile.imwrite(path, values, **options)
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((5, 8, 9), "ZYX"), ((5, 8, 9), "CYX"), ((3, 2, 8, 9), "ZCYX")])
+def test_a_stacks_pages_are_its_channels(tmp_path, shape, axes):
+    for number in range(6):
+        write(
+            tmp_path / "ab"[number % 2] / f"{number}.tif", noise(*shape) + number, imagej=True, metadata={"axes": axes}
+        )
+    x, _ = by_name(load_dataset(tmp_path))["b/3.tif"]
+    np.testing.assert_array_equal(np.rint(x * 65535), np.moveaxis(noise(*shape).reshape(-1, 8, 9), 0, 2) + 3)
+    write(tmp_path / "a/short.tif", noise(2, 8, 9))
+    with pytest.raises(BadFormatError, match=r"short.tif has 2 planes"):
+        load_dataset(tmp_path)
+
+
+def test_no_depth_is_lost_beside_an_image_of_8_bits(tmp_path):
+    for number in range(6):
+        write(tmp_path / "ab"[number % 2] / f"{number}.tif", noise(16, 24, 3) + number, photometric="rgb")
+    save(tmp_path / "a/shallow.png")
+    found = by_name(data := load_dataset(tmp_path))
+    np.testing.assert_array_equal(np.rint(found["b/3.tif"][0] * 65535), noise(16, 24, 3) + 3)
+    np.testing.assert_array_equal(np.rint(found["a/shallow.png"][0][..., 1] * 255), PICTURE)
+    assert "shallow.png" in " ".join(data.warnings)
+
+
+def test_large_images_with_masks_are_cut_into_crops_and_held_out_whole(tmp_path):
+    for number in range(6):
+        write(tmp_path / f"images/{number}.tif", image := noise(2, 150, 200 + 30 * number))
+        write(tmp_path / f"masks/{number}.tif", (image > 2000) * np.uint16(300))
+    data = load_dataset(tmp_path)
+    assert data.classes == ("0", "300")
+    assert sum(len(x) for x, _ in data.splits.values()) == 2 * 2 * (2 + 2 + 3 + 3 + 3 + 3)
+    for x, y in data.splits.values():
+        assert x.shape[1:] == (128, 128, 1)
+        np.testing.assert_array_equal(np.rint(x[..., 0] * 65535) > 2000, y)
+    assert sorted(path.stem for whole in data.whole_images.values() for path in whole.files) == [*"012345"]
+    assert load_dataset(tmp_path, size=32).train.x.shape[1:] == (32, 32, 1)

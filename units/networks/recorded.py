@@ -46,6 +46,7 @@ class _Input(NamedTuple):
     sample: list[int]
     ragged: bool
     any_length: bool
+    any_size: bool
 
 
 class Holder(Layer):
@@ -151,9 +152,10 @@ def _squeezed_axes(unit: RecordedLayer | RecordedLoss, name: str, count: int, la
 
 
 def _recorded_inputs(recording: Entry) -> list[dict[str, _Input]]:
+    any_size = bool(recording.get("any_size"))
     return [
         {
-            key: _Input([*map(int, sample)], bool(ragged), bool(ragged and recording["any_length"]))
+            key: _Input([*map(int, sample)], bool(ragged), bool(ragged and recording["any_length"]), any_size)
             for key, (sample, _, ragged) in kinds.items()
         }
         for kinds in recording["inputs"]
@@ -182,8 +184,8 @@ def _require_as_recorded(takes: Sequence[dict[str, _Input]], inputs: Sequence[ob
     for kinds, given in zip(takes, map(as_parts, inputs), strict=True):
         if kinds.keys() != given.keys():
             raise BadFormatError(f"it takes {keys_text(kinds)}, not {keys_text(given)}.")
-        for key, (sample, ragged, any_length) in kinds.items():
-            shape, free = given[key].shape[1:], int(any_length)
+        for key, (sample, ragged, any_length, any_size) in kinds.items():
+            shape, free = given[key].shape[1:], len(sample) - 1 if any_size else int(any_length)
             if [*extents(shape[free:])] != sample[free:] or (not ragged and time_axes(shape)):
                 raise BadFormatError(
                     f"without its class it takes only samples of {shape_text(sample)}, not {shape_text(shape)}"

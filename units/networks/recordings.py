@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -160,9 +161,34 @@ def record_unit(unit: Layer | Loss, kinds: SampleSpecs, guards: Guards | None = 
             continue
         facts[name] = stored_form(program)
         facts["any_length"] = facts["any_length"] and not takes_the_padding(program)
+    if isinstance(unit, Layer) and _is_the_same_for_any_size(_methods(unit)["evaluation"], usual):
+        facts["any_size"] = True
     if isinstance(unit, Loss):
         facts["has_accuracy"] = unit.HAS_ACCURACY
     return Recording(facts, constants)
+
+
+def _is_the_same_for_any_size(method: _Method, usual: Tracing) -> bool:
+    """Whether a layer makes the same calls for images and volumes of other sizes, as far as it takes those."""
+    parts = [kind for parts in usual.kinds for kind in parts.values()]
+    if any(len(sample) < 3 or ragged for sample, _, ragged in parts):
+        return False
+    constants: list[Values] = []  # equal arrays get equal numbers
+
+    def program_for(resize: Callable[[int, int], int]) -> Program | None:
+        def resized(sample: list[int], *rest: object) -> list[object]:
+            return [[*map(resize, itertools.count(), sample[:-1]), sample[-1]], *rest]
+
+        kinds = [{key: resized(*kind) for key, kind in own.items()} for own in usual.kinds]
+        with suppress(Exception):  # users' code may refuse a size in any way
+            return method.recorded(replace(usual, kinds=kinds), constants)
+        return None
+
+    own, larger = program_for(lambda _, size: size), program_for(lambda axis, size: size * (2 + axis))
+    if own is None or larger is None or not holds_at(FIRST_SIZE, own, larger):
+        return False
+    others = (lambda _, size: size * 16, lambda _, size: size + 1, lambda _, size: 2 * size - 1, lambda _, size: 1)
+    return all(other is None or holds_at(FIRST_SIZE, own, other) for other in map(program_for, others))
 
 
 def _for_any_batch(method: _Method, usual: Tracing, earlier: list[Values]) -> tuple[Program, list[Values]]:

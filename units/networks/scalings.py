@@ -20,7 +20,8 @@ def unscaled(y: Value, key: str, signature: Signature) -> Value:
     """The prediction of this key, in the data's own units. A reconstruction gets its input's shape."""
     scaling, like = signature.scaling_of(key), signature.parts.get(key)
     if signature.reconstructs and like and (scaling or not key) and y.padded_size == len(y) * math.prod(like.sample):
-        y = y if y.padded_shape[1:] == like.sample else y.reshape(y.shape[0], *like.sample)
+        is_an_image = y.ndim - 1 == len(like.sample) > 2 and y.padded_shape[-1] == like.sample[-1]  # of its own size
+        y = y if is_an_image or y.padded_shape[1:] == like.sample else y.reshape(y.shape[0], *like.sample)
     if not scaling:
         return y
     if len(scaling.mean) not in (1, y.padded_shape[-1]):

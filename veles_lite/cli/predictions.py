@@ -13,7 +13,8 @@ from PIL import Image
 
 from veles_lite.array import Values
 from veles_lite.data.files import images
-from veles_lite.data.files.image_folders import colour_of
+from veles_lite.data.files.masks import colour_of
+from veles_lite.data.rows import chunks
 from veles_lite.data.tables import sheet
 from veles_lite.errors import VelesError, shape_text
 from veles_lite.files import claimed, replacing
@@ -98,7 +99,7 @@ def _write_array(results: Results, count: int, file: BinaryIO) -> None:
         if number == 0:
             header = {"descr": "<f4", "fortran_order": False, "shape": (count, *values.shape)}
             np.lib.format.write_array_header_1_0(file, header)
-        file.write(values.astype("<f4").tobytes())
+        file.write(np.ascontiguousarray(values, "<f4").data)
 
 
 def _write_images(model: Model | Ensemble, results: Results, names: Sequence[str], folder: Path) -> None:
@@ -115,7 +116,8 @@ def _write_images(model: Model | Ensemble, results: Results, names: Sequence[str
         form = model.signature.preprocessing.images
         # A mask is of most use laid over its image.
         if model.loss.HAS_ACCURACY and form and form.resize == "stretch" and Path(name).is_file():
-            image = image.resize(images.survey([Path(name)])[0][1::-1], Image.Resampling.NEAREST)
+            (header,) = images.survey([Path(name)])
+            image = image.resize((header.columns, header.rows), Image.Resampling.NEAREST)
         with replacing(path, new=True) as file:
             image.save(file, "PNG")
 
@@ -146,7 +148,8 @@ def _mask(model: Model | Ensemble, chances: Values) -> Image.Image:
     colours = pictures.class_colours(chances.shape[2])
     if len(own) == len(colours) and None not in own:
         colours = np.array(own) / 255
-    return pictures.as_image(colours[chances.argmax(axis=2)])
+    palette = np.rint(255 * colours).astype(np.uint8)
+    return Image.fromarray(np.concatenate([palette[chances[rows].argmax(axis=2)] for rows in chunks(chances.shape)]))
 
 
 def _image_paths(names: Sequence[str], folder: Path) -> Iterator[Path]:

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from veles_lite import settings
 from veles_lite.array import Values
 from veles_lite.data.classes import class_counts
+from veles_lite.data.files.masks import WholeImages
 from veles_lite.data.lazy import SIDES, source_of
 from veles_lite.data.parts import as_parts, keys_text
 from veles_lite.data.preprocessing import ImageFormat, Preprocessing
@@ -108,8 +109,12 @@ class Dataset:
         else:
             chosen = _normalized(parts, normalize)
             self.part_preprocessing = {key: _fitted(Preprocessing(), x, key in chosen) for key, x in parts.items()}
+        if (form := self.preprocessing.images) and form.own_scale and not _has_images_as_targets(self.train.y):
+            self.preprocessing = replace(self.preprocessing, images=replace(form, own_scale=False))
         if (self.preprocessing.targets and isinstance(self.train.y, Mapping)) or (preprocessing and "" not in parts):
             raise BadFormatError("preprocessing= is for a single input and a single target, not for dicts.")
+        self.whole_images: dict[str, WholeImages] = {}
+        """If the samples are crops, by split: the images that they were cut from."""
         self.names: dict[str, Values] = {}
         """For samples from files, by split: each one's file, line or row."""
         self.groups: dict[str, Values] = {}
@@ -168,6 +173,7 @@ class Dataset:
         for number, data in enumerate(folds):
             rows = {"train": np.flatnonzero(numbers != number), "validation": np.flatnonzero(numbers == number)}
             data.train, data.validation = map(merged.subset, rows.values())
+            data.whole_images = {name: own for name, own in self.whole_images.items() if name == "test"}
             data.names, data.groups = (
                 {} if joined is None else own | {name: joined[chosen] for name, chosen in rows.items()}
                 for own, joined in zip((self.names, self.groups), lists, strict=True)
@@ -201,7 +207,7 @@ def _by_name(samples: Any, train: Any) -> Any:
 
 def _fitted(given: Preprocessing, x: Inputs, normalize: bool) -> Preprocessing:
     if given.images is None and is_pixels(x) and x.shape[3] in (1, 3):
-        given = replace(given, images=ImageFormat(x.shape[1], x.shape[2], x.shape[3]))
+        given = replace(given, images=ImageFormat(x.shape[1], x.shape[2], x.shape[3], own_scale=True))
     if normalize and isinstance(x, Sequences):
         raise BadFormatError("normalize=True doesn't take Sequences. Start the network with a BatchNorm instead.")
     floats = x.dtype if x.dtype == np.float64 else np.float32
@@ -210,6 +216,10 @@ def _fitted(given: Preprocessing, x: Inputs, normalize: bool) -> Preprocessing:
         if normalize
         else given
     )
+
+
+def _has_images_as_targets(y: Any) -> bool:
+    return y is None or all(len(part.shape) > 2 for part in as_parts(y).values())
 
 
 def _normalized(parts: Mapping[str, Inputs], normalize: bool | Sequence[str]) -> Sequence[str]:

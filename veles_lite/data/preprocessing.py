@@ -47,6 +47,7 @@ class ImageFormat:
     columns: int
     channels: int
     resize: str = "stretch"
+    """With "none", the rows and columns are those of the crops that are trained on."""
     share: float = 1.0
     """How much of the shorter side a crop takes."""
     channels_first: bool = False
@@ -55,6 +56,12 @@ class ImageFormat:
     """Whether it takes no shortcuts: a JPEG is decoded whole, and an image is resized whole before it is cropped."""
     high_bit_depth: bool = False
     """Whether it keeps more than 8 bits, as floats with 65,535 as 1."""
+    deep_colours: bool = False
+    """Whether such floats have colours. Otherwise all channels get the same grey."""
+    planes: int = 1
+    """How many planes of a stack make the channels of one sample."""
+    own_scale: bool = False
+    """Whether the images came in this size. A model with a result for each pixel then resizes no others to it."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -62,13 +69,19 @@ class ImageFormat:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        size = self.rows, self.columns
+        return self.shape_for(self.rows, self.columns)
+
+    def shape_for(self, rows: int, columns: int) -> tuple[int, int, int]:
+        """That of the sample which an image of this size becomes."""
+        size = (rows, columns) if self.resize == "none" else (self.rows, self.columns)
         return (self.channels, *size) if self.channels_first else (*size, self.channels)
 
     def __post_init__(self) -> None:
-        settings.choice("resize", self.resize, ("stretch", "crop"))
+        settings.choice("resize", self.resize, ("stretch", "crop", "none"))
         settings.choice("interpolation", self.interpolation, INTERPOLATIONS)
         rows, columns, channels = (settings.integer("each size of an image", size) for size in self.shape)
+        if self.channels % settings.integer("planes", self.planes):
+            raise ValueError(f"{self.planes} planes don't make {self.channels} channels")
         share = settings.number("share", self.share, least=1e-3)
         limits.require_values(rows * columns * channels / min(1, share) ** 2, "one image")
 

@@ -90,7 +90,9 @@ class Signature:
         for key, values in parts.items():
             if scaling := self.scaling_of(key):
                 shape = self.parts[key].sample if self.reconstructs else values.shape[1:]
-                flat = values.reshape(len(values), *shape) if values[0].size == np.prod(shape) else values
+                is_an_image = len(shape) > 2 and values.shape[-1] == shape[-1] and values.ndim == 1 + len(shape)
+                fits = values[0].size == np.prod(shape) and not is_an_image
+                flat = values.reshape(len(values), *shape) if fits else values
                 if len(scaling.mean) not in (1, flat.shape[-1]):
                     raise BadFormatError(
                         f"The {flat.shape[-1]} outputs don't fit the scaling of the {len(scaling.mean)} targets."

@@ -1,7 +1,7 @@
 """Data sets by name or by path."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,9 +12,9 @@ import numpy as np
 from veles_lite import settings
 from veles_lite.data.classes import warn_of_odd_classes
 from veles_lite.data.dataset import Dataset
-from veles_lite.data.files import arrays, images
+from veles_lite.data.files import arrays, images, pixels
 from veles_lite.data.files.idx import holds_idx, read_idx_folder
-from veles_lite.data.files.image_folders import read_image_folder
+from veles_lite.data.files.image_folders import ChooseFormat, read_image_folder, whole_images_by_split
 from veles_lite.data.files.loaded import WHOLE, Loaded, RawSplit
 from veles_lite.data.files.spool import spooled
 from veles_lite.data.files.texts import tokenized
@@ -106,7 +106,8 @@ def load_dataset(
             if kind != "images" or (wanted := preprocessing.images) is None or sides or channels:
                 raise BadFormatError("preprocessing= takes that of a model of images, a folder of images, and no size.")
             loaded, inputs = read_files(source, partial(_surveyed, wanted), label), preprocessing.inputs
-            loaded = Loaded(cut(loaded.parts), loaded.classes, Preprocessing(wanted, inputs=inputs, label=label))
+            own = Preprocessing(wanted, inputs=inputs, label=label)
+            loaded = replace(loaded, parts=cut(loaded.parts), preprocessing=own)
         else:
             loaded = read_files(source, partial(fitting, size=sides, channels=channels), label)
             loaded = arrays.as_images(source, loaded) if as_images and kind != "images" else loaded
@@ -130,8 +131,11 @@ def dataset_of(source: object, loaded: Loaded, normalize: bool, warnings: list[s
     parts = {name: loaded.parts[name] for name in data.splits if name in loaded.parts}
     data.names = {name: np.asarray(part.names) for name, part in parts.items() if part.names is not None}
     data.groups = {name: part.groups for name, part in parts.items() if part.groups is not None}
+    data.groups = data.groups if {"train", "validation"} <= data.groups.keys() else {}
     data.split_by_time = bool(loaded.preprocessing.series) or any(part.times is not None for part in parts.values())
     data.baselines = series.baselines(form) if (form := loaded.preprocessing.series) else {}
+    if loaded.whole_images:
+        data.whole_images = whole_images_by_split(Path(str(source)).expanduser(), loaded)
     data.notes, data.warnings = loaded.notes, warnings
     warn_of_odd_classes("The table" if sheet.is_a_frame(source) else source, data)
     return data
@@ -158,7 +162,7 @@ def kind_of(source: Any) -> Literal["named", "idx", "images", "table", "arrays"]
 
 def read_files(
     source: PathLike,
-    choose_format: Callable[[list[Path]], ImageFormat],
+    choose_format: ChooseFormat,
     label: str | None,
     classes: Sequence[str] | None = None,
 ) -> Loaded:
@@ -176,9 +180,10 @@ def read_files(
 
 def in_format(part: RawSplit, wanted: ImageFormat) -> RawSplit:
     """Images that came as an array of bytes, as if they had come as files."""
-    from PIL import Image
-
     x, shape = part.x, (len(part.x), *wanted.shape)
+    if wanted.resize == "none":
+        is_laid_out = wanted.channels_first and x.shape[1] == wanted.channels
+        shape = x.shape if is_laid_out else (len(x), *wanted.shape_for(*x.shape[1:3]))
     if x.shape == shape:
         return part
     if not is_pixels(x) or x.shape[3] not in (1, 3) or (part.y is not None and len(part.y.shape) > 2):
@@ -187,11 +192,11 @@ def in_format(part: RawSplit, wanted: ImageFormat) -> RawSplit:
             "images of uint8 with 1 or 3 channels, and no masks."
         )
     pictures = (picture for rows in chunks(x.shape) for picture in x[rows])
-    pieces = (images.reshaped(Image.fromarray(p[..., 0] if x.shape[3] == 1 else p), wanted) for p in pictures)
+    pieces = (pixels.in_its_format(picture, "An image", wanted) for picture in pictures)
     return replace(part, x=Rows(spooled(pieces, shape, wanted.dtype)))
 
 
-def _surveyed(wanted: ImageFormat, paths: list[Path]) -> ImageFormat:
+def _surveyed(wanted: ImageFormat, paths: list[Path], masks: list[Path]) -> ImageFormat:
     images.survey(paths)
     return wanted
 

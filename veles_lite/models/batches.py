@@ -77,15 +77,23 @@ def forms_of(batch: Parts) -> dict[str, Form]:
 
 
 def joined(batches: Iterable[Any]) -> Any:
-    listed = [*map(as_parts, batches)]
-    return from_parts({key: _stacked([np.asarray(batch[key]) for batch in listed]) for key in listed[0]})
+    listed = [{key: np.asarray(values) for key, values in as_parts(batch).items()} for batch in batches]
+    return from_parts({key: _stacked([batch.pop(key) for batch in listed]) for key in [*listed[0]]})
 
 
 def _stacked(batches: list[Values]) -> Values:
-    """Batches of texts are as long as their longest. Zeros fill the others up."""
+    """Batches of texts are as long as their longest. Zeros fill the others up. Large images are never held twice."""
+    if len(batches) == 1 and batches[0].flags.owndata and batches[0].flags.writeable:
+        return batches[0]
     if len(steps := {batch.shape[1:2] for batch in batches}) > 1:
         batches = [with_room(batch, max(steps)[0]) for batch in batches]
-    return np.concatenate(batches)
+    if len({(batch.shape[1:], batch.dtype) for batch in batches}) > 1:
+        return np.concatenate(batches)
+    whole = np.empty((end := sum(map(len, batches)), *batches[0].shape[1:]), batches[0].dtype)
+    while batches:
+        whole[end - len(batches[-1]) : end] = batches[-1]
+        end -= len(batches.pop())
+    return whole
 
 
 def concatenated(pieces: list[Any]) -> Values | Sequences:

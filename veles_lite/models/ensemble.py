@@ -9,6 +9,7 @@ from veles_lite.array import Values
 from veles_lite.data.parts import as_parts, keys_text
 from veles_lite.data.samples import Stored
 from veles_lite.data.sources import PathLike
+from veles_lite.data.split import Split
 from veles_lite.data.tables.table import Dialect
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.models.evaluation import Evaluation
@@ -49,16 +50,19 @@ class Ensemble:
     ) -> Evaluation:
         """As `Model.evaluate`. The loss is the first model's, of the averaged predictions."""
         self._require_readable(data)
-        names, splits = zip(
+        names, parts = zip(
             *(model.labelled(data, split, label, Dialect(**options)) for model in self.models), strict=True
         )
-        streams = (model.outputs(split.x) for model, split in zip(self.models, splits, strict=True))
-        joined = (self._joined(batches, splits[0].y) for batches in zip(*streams, strict=True))
-        return self.models[0].score_outputs(names[0], splits[0], joined, metrics)
+        scored = ((splits[0], self._outputs(splits)) for splits in zip(*parts, strict=True))
+        return self.models[0].score_outputs(names[0], scored, metrics)
 
     def named_predictions(self, paths: Sequence[PathLike], dialect: Dialect) -> tuple[list[str], Iterator[Values]]:
         names, streams = zip(*(model.named_predictions(paths, dialect) for model in self.models), strict=True)
         return names[0], map(_mean, zip(*streams, strict=True))
+
+    def _outputs(self, splits: Sequence[Split]) -> Iterator[Batch]:
+        streams = (model.outputs(split.x) for model, split in zip(self.models, splits, strict=True))
+        return (self._joined(batches, splits[0].y) for batches in zip(*streams, strict=True))
 
     def _joined(self, batches: Sequence[Batch], y: Stored) -> Batch:
         """The outputs from which the first model would have made the average prediction."""
@@ -93,9 +97,14 @@ def _purpose(model: Model) -> dict[str, str]:
 def _mean(predictions: Sequence[Any]) -> Any:
     if len(keys := {keys_text(as_parts(one)) for one in predictions}) > 1:
         raise BadFormatError(f"The models' predictions can't be averaged: they are {' and '.join(sorted(keys))}.")
+    if all(isinstance(one, list) for one in predictions):
+        return [*map(_mean, zip(*predictions, strict=True))]
     if isinstance(predictions[0], dict):
         return {key: _mean([one[key] for one in predictions]) for key in predictions[0]}
-    if len(shapes := {shape_text(values.shape) for values in predictions}) > 1:
+    if (
+        len(shapes := {"a list" if isinstance(values, list) else shape_text(values.shape) for values in predictions})
+        > 1
+    ):
         raise BadFormatError(f"The models' predictions can't be averaged: they are {' and '.join(sorted(shapes))}.")
     mean: Values = np.mean(predictions, axis=0)
     return mean

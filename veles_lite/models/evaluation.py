@@ -133,4 +133,4 @@ class _HeadScorer:
         # A language model's would outgrow the memory.
         if classes <= 2000:
             self._confusion = np.zeros((classes, classes), int) if self._confusion is None else self._confusion
-            np.add.at(self._confusion, (truth.astype(int).ravel(), guess.astype(int).ravel()), 1)
+            np.add.at(self._confusion.reshape(-1), truth.astype(int).ravel() * classes + guess.ravel(), 1)

@@ -1,19 +1,24 @@
 """Reading files for a trained model, the way its training data was read."""
 
+import itertools
 import logging
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from veles_lite.array import Values
-from veles_lite.data.files import arrays, images, texts
+from veles_lite.array import Shape, Values
+from veles_lite.data.files import arrays, images, pixels, texts
+from veles_lite.data.files.decoding import read_planes
+from veles_lite.data.files.image_folders import listings_of
 from veles_lite.data.files.loaded import WHOLE, RawSplit
+from veles_lite.data.files.masks import WholeImages
 from veles_lite.data.files.spool import spooled
 from veles_lite.data.parts import keys_text
 from veles_lite.data.preprocessing import Column, ImageFormat
@@ -28,9 +33,17 @@ from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.sequences import Sequences
 
 _LOG = logging.getLogger("veles_lite.data")
+_VALUES_AT_ONCE = 2**24
 
 
-def read_unlabelled(sources: Sequence[PathLike], signature: Signature, dialect: Dialect) -> list[RawSplit]:
+class Unread(NamedTuple):
+    """Samples of one shape. Large images are decoded only when it is their turn."""
+
+    names: list[str]
+    read: Callable[[], Any]
+
+
+def read_unlabelled(sources: Sequence[PathLike], signature: Signature, dialect: Dialect) -> list[Unread]:
     """Images, folders of them, tables and arrays, in the order given. Each sample is named after its place."""
     runs: list[Path | list[Path]] = []
     for path in (Path(source).expanduser() for source in sources):
@@ -45,7 +58,26 @@ def read_unlabelled(sources: Sequence[PathLike], signature: Signature, dialect: 
             runs[-1] += found
         else:
             runs.append(found)
-    return [_images(run, signature) if isinstance(run, list) else _rows(run, signature, dialect) for run in runs]
+    parts: list[Unread] = []
+    for run in runs:
+        if isinstance(run, list):
+            parts += _images(run, signature)
+        else:
+            rows = _rows(run, signature, dialect)
+            parts.append(Unread([*map(str, () if rows.names is None else rows.names)], partial(getattr, rows, "x")))
+    return parts
+
+
+def whole_images(source: Any, signature: Signature, split: str | None) -> tuple[str, WholeImages] | None:
+    """As `read_labelled`, for a folder whose images keep their sizes."""
+    wanted = signature.preprocessing.images
+    if wanted is None or wanted.resize != "none" or kind_of(source) != "images":
+        return None
+    listings = listings_of(Path(source).expanduser(), None)
+    name = _split_to_score(source, [*listings], split)
+    files = {path: mask if isinstance(mask, Path) else None for path, mask in listings[name].items()}
+    images.survey([*files, *filter(None, files.values())])
+    return name, WholeImages(files, wanted, signature.classes)
 
 
 def read_labelled(
@@ -65,10 +97,15 @@ def read_labelled(
         parts = {
             name: _with_our_classes(source, part, loaded.classes, signature) for name, part in loaded.parts.items()
         }
-    name = split or next(name for name in ("test", "validation", "train", WHOLE) if name in parts)
-    if name not in parts:
-        raise BadFormatError(f"{source} has no {name} set. It has: {', '.join(parts)}.")
+    name = _split_to_score(source, [*parts], split)
     return name, fitted(parts[name], signature)
+
+
+def _split_to_score(source: object, names: list[str], split: str | None) -> str:
+    name = split or next(name for name in ("test", "validation", "train", WHOLE) if name in names)
+    if name not in names:
+        raise BadFormatError(f"{source} has no {name} set. It has: {', '.join(names)}.")
+    return name
 
 
 def _with_our_classes(
@@ -97,18 +134,50 @@ def _with_our_classes(
     return replace(part, y=np.array([numbers[label] for label in labels.tolist()])[places])
 
 
-def _image_format(signature: Signature, paths: list[Path]) -> ImageFormat:
+def _image_format(signature: Signature, paths: list[Path], masks: Sequence[Path] = ()) -> ImageFormat:
     if signature.preprocessing.images is None:
         raise BadFormatError(f"{paths[0]} can't be used: this model takes {_what_it_takes(signature)}.")
-    images.survey(paths)
+    images.survey([*paths, *masks])
     return signature.preprocessing.images
 
 
-def _images(paths: list[Path], signature: Signature) -> RawSplit:
-    wanted = _image_format(signature, paths)
-    pieces = images.decoded(paths, partial(images.read_image, wanted=wanted))
-    x = spooled(pieces, (len(paths), *wanted.shape), wanted.dtype)
-    return RawSplit(Rows(x), names=list(map(str, paths)))
+def _images(paths: list[Path], signature: Signature) -> Iterator[Unread]:
+    """Neighbours of one size go together."""
+    if (wanted := signature.preprocessing.images) is None:
+        if len(signature.sample) < 3 or any(path.suffix.lower() not in images.TIFF_SUFFIXES for path in paths):
+            raise BadFormatError(f"{paths[0]} can't be used: this model takes {_what_it_takes(signature)}.")
+        yield from (_as_an_array(path, signature) for path in paths)
+        return
+    headers = dict(zip(paths, images.survey(paths), strict=True))
+    counts = {path: pixels.sample_count(header, path, wanted) for path, header in headers.items()}
+    for shape, group in itertools.groupby(
+        paths, lambda path: wanted.shape_for(headers[path].rows, headers[path].columns)
+    ):
+        alike = [*group]
+        largest = max(counts[path] for path in alike) * math.prod(shape)
+        step = max(1, _VALUES_AT_ONCE // largest) if wanted.resize == "none" else len(alike)
+        for some in (alike[start : start + step] for start in range(0, len(alike), step)):
+            names = [name for path in some for name in _names(path, counts[path])]
+            yield Unread(names, partial(_decoded, some, wanted, (len(names), *shape), largest))
+
+
+def _decoded(paths: list[Path], wanted: ImageFormat, shape: Shape, largest: int) -> Values | Rows:
+    if len(paths) == 1:
+        return pixels.read_samples(paths[0], wanted)
+    pieces = images.decoded(paths, partial(pixels.read_samples, wanted=wanted), largest)
+    return Rows(spooled(pieces, shape, wanted.dtype))
+
+
+def _as_an_array(path: Path, signature: Signature) -> Unread:
+    """A model that was trained on arrays of numbers gets a TIFF's own: as a volume, or plane by plane."""
+    (header,) = images.survey([path])
+    is_volume = len(signature.sample) > 3
+    names = _names(path, 1 if is_volume else header.planes)
+    return Unread(names, lambda: read_planes(path)[None] if is_volume else read_planes(path))
+
+
+def _names(path: Path, count: int) -> list[str]:
+    return [str(path)] if count == 1 else [f"{path}:{number + 1}" for number in range(count)]
 
 
 def _rows(path: Path, signature: Signature, dialect: Dialect) -> RawSplit:
@@ -125,14 +194,19 @@ def _rows(path: Path, signature: Signature, dialect: Dialect) -> RawSplit:
     return RawSplit(part.x, names=[f"{path}:{number}" for number in np.asarray(part.names)])
 
 
-def checked_samples(x: Any, signature: Signature, key: str, floats: DTypeLike = np.float32) -> Inputs:
-    """An input, or the entry of this key, checked and in the type that it is kept in."""
+def checked_samples(
+    x: Any, signature: Signature, key: str, floats: DTypeLike = np.float32, takes: Callable[[Shape], bool] | None = None
+) -> Inputs:
+    """An input, or the entry of this key, checked and in the type that it is kept in.
+
+    `takes` says whether samples of another shape than the signature's are welcome.
+    """
     x = in_order_of(signature.preprocessing.feature_names, x)
     name, sample, listed = key or "x", signature.sample, x if isinstance(x, list | tuple) else [x]
     if signature.preprocessing.text and (given_texts := texts.as_texts(x)):
         return texts.tokenized(given_texts, signature.preprocessing.text)
     if listed and all(
-        images.is_picture(item) or isinstance(item, bytes | bytearray | str | os.PathLike) for item in listed
+        pixels.is_picture(item) or isinstance(item, bytes | bytearray | str | os.PathLike) for item in listed
     ):
         x = _pictures(listed, signature)
     elif isinstance(x, np.ndarray):
@@ -142,6 +216,8 @@ def checked_samples(x: Any, signature: Signature, key: str, floats: DTypeLike = 
         raise BadFormatError(f"{name} held integers in training, but here it holds {samples.dtype.name}.")
     fixed = 1 if signature.ragged or isinstance(samples, Sequences) else 0
     if samples.shape[1 + fixed :] != sample[fixed:] or len(samples.shape) != 1 + len(sample):
+        if takes is not None and not fixed and takes(samples.shape[1:]):
+            return samples
         given = np.shape(samples if len(samples.shape) > 2 else np.asarray(x))
         hint = f" For one sample, pass {name}[None]." if given == sample else ""
         raise BadFormatError(
@@ -150,15 +226,22 @@ def checked_samples(x: Any, signature: Signature, key: str, floats: DTypeLike = 
     return samples
 
 
-def pixels_between(pixels: Values, black: float, white: float) -> Values:
-    floats: Values = pixels.astype(np.float32) * np.float32(white - black) / np.float32(PIXEL_RANGE)
+def pixels_between(values: Values, black: float, white: float) -> Values:
+    floats: Values = values.astype(np.float32) * np.float32(white - black) / np.float32(PIXEL_RANGE)
     return floats + np.float32(black)
 
 
 def _pictures(given: Sequence[Any], signature: Signature) -> Values:
     if (wanted := signature.preprocessing.images) is None:
         raise BadFormatError(f"This model takes {_what_it_takes(signature)}, not images. Train it on images of uint8.")
-    return np.stack([images.read_picture(picture, f"Image {place}", wanted) for place, picture in enumerate(given)])
+    read = [pixels.read_picture(picture, f"Image {place}", wanted) for place, picture in enumerate(given)]
+    for place, image in enumerate(read):
+        if image.shape != read[0].shape:
+            raise BadFormatError(
+                f"Image {place} is {shape_text(image.shape)}, but image 0 is {shape_text(read[0].shape)}. This model "
+                "keeps their sizes, so give it each size by itself."
+            )
+    return np.stack(read)
 
 
 def _what_it_takes(signature: Signature) -> str:
@@ -172,10 +255,12 @@ def _what_it_takes(signature: Signature) -> str:
 def fitted(part: RawSplit, signature: Signature) -> RawSplit:
     """An array of images gets the size that files would."""
     wanted = signature.preprocessing.images
-    if wanted and part.x.dtype == np.uint8 and len(part.x.shape) == 3 and part.x.shape != wanted.shape:
-        part = replace(part, x=np.asarray(part.x)[..., None])
-    if wanted and wanted.high_bit_depth and part.x.dtype == np.uint16:
-        part = replace(part, x=np.asarray(part.x, np.float32) / (2**16 - 1))
+    is_deep = wanted is not None and wanted.high_bit_depth and part.x.dtype in (np.uint16, np.int16)
+    if wanted and (is_deep or part.x.dtype == np.uint8) and len(part.x.shape) == 3 and part.x.shape != wanted.shape:
+        is_one_image = wanted.resize == "none" and part.x.shape[2] == wanted.channels
+        part = part if is_one_image else replace(part, x=np.asarray(part.x)[..., None])
+    if is_deep:
+        part = replace(part, x=np.divide(part.x, 2**16 - 1, dtype=np.float32))
     if len(signature.sample) == 3 and part.x.shape[1:] != signature.sample and not (wanted and wanted.channels_first):
         moved = arrays.channels_last(part.x)
         resizable = wanted and is_pixels(part.x)

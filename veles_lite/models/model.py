@@ -4,7 +4,8 @@ import math
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -15,7 +16,8 @@ from veles_lite import settings
 from veles_lite.array import Shape, Values, as_numbers
 from veles_lite.compiler.precision import Precision, default_float
 from veles_lite.data.dataset import check_same_lengths
-from veles_lite.data.files.images import is_picture
+from veles_lite.data.files.masks import WholeImages
+from veles_lite.data.files.pixels import is_picture
 from veles_lite.data.lazy import reading, source_of
 from veles_lite.data.parts import as_parts, each_part, first_part, from_parts, keys_text
 from veles_lite.data.preprocessing import Preprocessing
@@ -31,10 +33,18 @@ from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, sug
 from veles_lite.files import replace_file
 from veles_lite.kernels.free_program import FreeProgram
 from veles_lite.limits import LimitError
+from veles_lite.models.any_size import AnySize
 from veles_lite.models.batches import as_type, concatenated, converted, form_of, forms_of, joined, room_for, with_steps
 from veles_lite.models.evaluation import Evaluation, Scorer
 from veles_lite.models.generation import TextGenerator, sampler
-from veles_lite.models.inputs import checked_samples, read_labelled, read_unlabelled, table_rows, takes_tables
+from veles_lite.models.inputs import (
+    checked_samples,
+    read_labelled,
+    read_unlabelled,
+    table_rows,
+    takes_tables,
+    whole_images,
+)
 from veles_lite.models.predictor import Predictor
 from veles_lite.models.queries import CHOSEN, OUTPUT, OUTPUTS_ONLY, Predictions, Query
 from veles_lite.ops.graph import INT
@@ -45,6 +55,7 @@ from veles_lite.units.losses.cross_entropy import log_of
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.composite import Composite
 from veles_lite.units.networks.network import Network
+from veles_lite.units.networks.recorded import RecordedLayer
 from veles_lite.units.training.metrics import Metrics
 
 _SORTED_AT_ONCE = 4096
@@ -70,6 +81,7 @@ class Model:
         self._direct: dict[tuple[Shape, np.dtype[Any], Loss], tuple[FreeFunction, int]] = {}
         """By their samples' shape and type, what predicts for arrays that need no reading or fitting, and with
         users' code the number of samples that it was checked for."""
+        self._any_size: dict[tuple[Query, np.dtype[Any]], AnySize] = {}
 
     @property
     def signature(self) -> Signature:
@@ -132,16 +144,25 @@ class Model:
 
         `x` is any number of samples, or one or more PIL images, images' bytes, or paths of images, folders, tables or
         arrays. A frame or a list of dicts serves as a table. A forecaster gives the steps after a table's last row.
+        A fully convolutional model takes images of any size. Files that give results of several sizes give a list.
         Several inputs or outputs are dicts. With `layer`, it gives the output of the layer of that name.
         To a model of texts, a str is a text, and a tuple of two in a list is a pair. Give it a file as a Path.
         """
         if (missing, decimal, encoding, layer, day_first) == _NO_OPTIONS and (y := self._directly(x)) is not None:
             return y
         parts = self._read(x, Dialect(missing, decimal, encoding, day_first))
+        if len({first_part(part).shape[1:] for part in parts}) > 1 and self.keeps_sizes:
+            batches = (joined(self.in_order(part, layer)) for part in parts)
+            return [sample for batch in batches for sample in _samples_of(batch if layer else require_no_nan(batch))]
         results = joined(batch for part in parts for batch in self.in_order(part, layer))
         if layer:
             return results
-        if type(x) is np.ndarray and x.shape == parts[0].shape and isinstance(results, np.ndarray):
+        if (
+            type(x) is np.ndarray
+            and x.shape == parts[0].shape
+            and isinstance(results, np.ndarray)
+            and not self._has_another_size(x)
+        ):
             self._note_direct(parts[0])
         return require_no_nan(results)
 
@@ -163,7 +184,8 @@ class Model:
     def whole_program(self, x: Any, layer: str | None) -> tuple[FreeProgram, list[str]] | None:
         """The program whose first output is all that `predict` gives for such samples, and its inputs' keys."""
         query = Query(layer) if layer else Predictions(loss=self.loss)
-        free = self.predictor.free(self._forms(self.checked_inputs(x)), query)
+        x = self.checked_inputs(x)
+        free = None if self._has_another_size(x) else self.predictor.free(self._forms(x), query)
         return (free.program, [*self.signature.parts]) if free else None
 
     def _note_direct(self, x: Values) -> None:
@@ -221,9 +243,11 @@ class Model:
         day_first: bool | None = None,
     ) -> Evaluation:
         """Score a split as `Dataset` takes it, or what `load_dataset` reads: by default its test set."""
-        name, samples = self.labelled(data, split, label, Dialect(missing, decimal, encoding, day_first))
+        name, parts = self.labelled(data, split, label, Dialect(missing, decimal, encoding, day_first))
         with reading():
-            return self.score_outputs(name, samples, self.outputs(samples.x, Query(with_losses=True)), metrics)
+            return self.score_outputs(
+                name, ((own, self.outputs(own.x, Query(with_losses=True))) for own in parts), metrics
+            )
 
     def export(self, path: PathLike) -> None:
         """Write it as an ONNX file that gives what `predict` does."""
@@ -232,16 +256,27 @@ class Model:
     def as_onnx(self) -> Any:
         self._require_its_weights("be exported")
         extra("onnx", "onnx")
+        from veles_lite.onnx.writing.image_sizes import FreeAxis, with_free_sizes
         from veles_lite.onnx.writing.model import to_onnx
 
+        def written(sample: Shape) -> Any:
+            return to_onnx(self._network, self.loss, replace(self.signature, sample=sample), self.dtype)
+
         with self.predictor.lock:
-            return to_onnx(self._network, self.loss, self.signature, self.dtype)
+            proto, sizes = written(self.signature.sample), self._sizes(Predictions(loss=self.loss), self.dtype)
+            if not (self.keeps_sizes and sizes.is_dense and len(sizes.growth) <= 3):
+                return proto
+            axes = {
+                axis: FreeAxis(period, [(own.axis, own.ratio) for own in sizes.growth[axis]])
+                for axis, period in sizes.periods.items()
+            }
+            return with_free_sizes(proto, self.signature.sample, axes, written)
 
     def named_predictions(self, paths: Sequence[PathLike], dialect: Dialect) -> tuple[list[str], Iterator[Any]]:
         """The name of each sample in these files, and its prediction."""
-        parts = read_unlabelled(paths, self.signature, dialect)
-        names = [str(name) for part in parts for name in ([] if part.names is None else part.names)]
-        batches = (batch for part in parts for batch in self.in_order(self.checked_inputs(part.x)))
+        parts = read_unlabelled(paths, self._reading, dialect)
+        names = [name for part in parts for name in part.names]
+        batches = (batch for part in parts for batch in self.in_order(self.checked_inputs(part.read())))
         samples = (sample for batch in batches for sample in _samples_of(batch))
         if self.preprocessing.series:  # a line for each time to come
             samples = (step for sample in samples for step in sample[:, None])
@@ -251,20 +286,29 @@ class Model:
         """Turns raw outputs into predictions: it applies the loss's `predict`, and undoes the targets' scaling."""
         results = each_part(np.asarray, self.loss.predictions(outputs))
         if self.signature.reconstructs and isinstance(results, np.ndarray):
-            fits = results[0].size == np.prod(self.signature.sample)
+            fits = results[0].size == np.prod(self.signature.sample) and not self.keeps_sizes
             results = results.reshape(len(results), *self.signature.sample) if fits else results
         return self.signature.unscaled(results)
 
-    def labelled(self, data: Any, split: str | None, label: str | None, dialect: Dialect) -> tuple[str, Split]:
-        """The split's name, and its samples."""
+    def labelled(
+        self, data: Any, split: str | None, label: str | None, dialect: Dialect
+    ) -> tuple[str, Iterable[Split]]:
+        """The split's name, and its samples. Images that keep their sizes come one by one."""
         name = "all"
+        if isinstance(data, str | os.PathLike) and not label and (found := whole_images(data, self._reading, split)):
+            return found[0], (self._checked_split(found[0], pair) for pair in found[1])
+        if isinstance(data, WholeImages):
+            return name, (self._checked_split(name, pair) for pair in data)
         if isinstance(data, str | os.PathLike) or self.is_a_table(data):
-            name, part = read_labelled(data, self.signature, dialect, split, label)
+            name, part = read_labelled(data, self._reading, dialect, split, label)
             data = part.x, part.y
         elif split or label:
             raise BadFormatError("split and label are for files. A pair (x, y) is scored whole.")
         elif source := source_of(data, "the data", None):
             data = Split(*source.sides())
+        return name, [self._checked_split(name, data)]
+
+    def _checked_split(self, name: str, data: Any) -> Split:
         if not isinstance(data, tuple) or len(data) not in (2, 3):
             raise BadFormatError(f"evaluate takes a path or a pair (x, y), such as data.test, not {data!r}.")
         given, y, weights, *_ = *data, getattr(data, "weights", None)
@@ -285,7 +329,7 @@ class Model:
                 raise BadFormatError(
                     f"There are {samples.samples:,} samples in x, but {len(values):,} in {key or side}."
                 )
-        return name, samples
+        return samples
 
     def _with_transcripts(self, y: Any) -> Any:
         heads, parts = self.loss.heads(), dict(as_parts(y))
@@ -295,16 +339,20 @@ class Model:
         return from_parts(parts)
 
     def score_outputs(
-        self, split: str, samples: Split, batches: Iterable[tuple[slice, Any]], metrics: Metrics | None
+        self, split: str, parts: Iterable[tuple[Split, Iterable[tuple[slice, Any]]]], metrics: Metrics | None
     ) -> Evaluation:
-        scorer = Scorer(loss := self.loss_for(first_part(samples.y)), self.signature, metrics)
-        lengths = self._target_lengths(samples.x)
-        for rows, outputs in batches:
-            outputs = outputs if loss is self.loss else as_logits(outputs)
-            targets: dict[str, Inputs] = {key: self._target(key, y[rows]) for key, y in as_parts(samples.y).items()}
-            for key in lengths.keys() & targets.keys():
-                targets[key] = padded_sequences(np.asarray(targets[key]), lengths[key][rows])
-            scorer.add(outputs, from_parts(targets), None if samples.weights is None else samples.weights[rows])
+        """Each part has samples, and the outputs for them."""
+        scorer = None
+        for samples, batches in parts:
+            loss, lengths = self.loss_for(first_part(samples.y)), self._target_lengths(samples.x)
+            scorer = scorer or Scorer(loss, self.signature, metrics)
+            for rows, outputs in batches:
+                outputs = outputs if loss is self.loss else as_logits(outputs)
+                targets: dict[str, Inputs] = {key: self._target(key, y[rows]) for key, y in as_parts(samples.y).items()}
+                for key in lengths.keys() & targets.keys():
+                    targets[key] = padded_sequences(np.asarray(targets[key]), lengths[key][rows])
+                scorer.add(outputs, from_parts(targets), None if samples.weights is None else samples.weights[rows])
+        assert scorer is not None
         return scorer.result(split)
 
     def _target_lengths(self, x: Any) -> dict[str, Values]:
@@ -323,7 +371,7 @@ class Model:
 
     def _read(self, x: object, dialect: Dialect) -> list[Any]:
         if paths := self.paths_in(x):
-            return [self.checked_inputs(part.x) for part in read_unlabelled(paths, self.signature, dialect)]
+            return [self.checked_inputs(part.read()) for part in read_unlabelled(paths, self._reading, dialect)]
         if self.is_a_table(x):
             return [self.checked_inputs(table_rows(x, self.signature, dialect).x)]
         source = None if is_picture(x) else source_of(x, "x", None)
@@ -348,6 +396,54 @@ class Model:
 
     def outputs(self, x: Any, query: Query = OUTPUTS_ONLY, chosen: Values | None = None) -> Iterator[tuple[slice, Any]]:
         """Batch by batch, with their rows. `x` is checked already."""
+        if not self._has_another_size(x) or chosen is not None:
+            return self._as_they_are(x, query, chosen)
+        (form,) = self._forms(x).values()
+        if (route := self._sizes(query, form.dtype).route(x.shape[1:])) is None:
+            return self._as_they_are(x, query, None)
+        usual = {"": form._replace(shape=self.signature.sample)}
+        apart = len(x) == 1 or self.predictor.rows_are_independent(usual, query)
+        return route.run(x, partial(self._as_they_are, query=query, chosen=None), apart=apart)
+
+    @cached_property
+    def keeps_sizes(self) -> bool:
+        """Whether images go in at their own sizes, and each gets a result for its own pixels."""
+        return self._may_take_other_sizes and self._sizes(OUTPUTS_ONLY, self.dtype).is_dense
+
+    @property
+    def _may_take_other_sizes(self) -> bool:
+        """A model whose images were resized knows only their new scale."""
+        own, form = self.signature, self.signature.preprocessing.images
+        is_unscaled = form is None or form.own_scale or form.resize == "none"
+        return len(own.sample) > 2 and not own.ragged and is_unscaled
+
+    @property
+    def _reading(self) -> Signature:
+        """The signature that files and pixels are read by."""
+        own, form = self.signature, self.signature.preprocessing.images
+        if form is None or not form.own_scale or not self.keeps_sizes:
+            return own
+        return replace(own, preprocessing=replace(own.preprocessing, images=replace(form, resize="none")))
+
+    def _has_another_size(self, x: Any) -> bool:
+        return self._may_take_other_sizes and not isinstance(x, Sequences) and x.shape[1:] != self.signature.sample
+
+    def _takes(self, sample: Shape) -> bool:
+        if not self._may_take_other_sizes:
+            return False
+        if self._sizes(OUTPUTS_ONLY, self.dtype).takes(sample):
+            return True
+        if len(sample) == len(self.signature.sample) and any(isinstance(own, RecordedLayer) for own in self.layers):
+            self.predictor.traced_image(OUTPUTS_ONLY, self.dtype, sample)  # it may only lack its class, and says so
+        return False
+
+    def _sizes(self, query: Query, dtype: np.dtype[Any]) -> AnySize:
+        if (query, dtype) not in self._any_size:
+            sample, trace = self.signature.sample, partial(self.predictor.traced_image, query, dtype)
+            self._any_size[query, dtype] = AnySize(trace, [sample], range(len(sample) - 1), keeps_proportion=True)
+        return self._any_size[query, dtype]
+
+    def _as_they_are(self, x: Any, query: Query, chosen: Values | None) -> Iterator[tuple[slice, Any]]:
         forms, count = self._forms(x), len(first_part(x))
         free = self.predictor.free(forms, query)
         size = self._rows_at_once(forms, query, free, count)
@@ -445,6 +541,11 @@ class Model:
         parts, signatures = as_parts(x), self.signature.parts
         if parts.keys() != signatures.keys():
             raise BadFormatError(f"x is {keys_text(parts)}, but the network takes {keys_text(signatures)}.")
+        if not self.signature.inputs:
+            is_usual = isinstance(x, np.ndarray) and x.shape[1:] == self.signature.sample
+            return checked_samples(
+                parts[""], self.signature if is_usual else self._reading, "", self.dtype, self._takes
+            )
         checked = {
             key: checked_samples(parts[key], signature, key, self.dtype) for key, signature in signatures.items()
         }
@@ -468,7 +569,8 @@ def as_logits(outputs: Values) -> Values:
 def require_no_nan(results: Any, name: str = "") -> Any:
     """Raises if a prediction is NaN. `name` is the sample's, if there is only one."""
     for values in as_parts(results).values():
-        for row, *_ in np.argwhere(np.isnan(np.atleast_1d(values)))[:1]:
+        if np.size(values) and np.isnan(np.min(values)):
+            row = np.argwhere(np.isnan(np.atleast_1d(values)))[0, 0]
             where = name or f"Sample {row}"
             raise BadFormatError(f"{where}: its prediction is NaN. Is one of its values far beyond those of training?")
     return results

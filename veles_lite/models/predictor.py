@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite import limits, ops
-from veles_lite.array import Array
+from veles_lite.array import Array, Shape
 from veles_lite.data.parts import as_parts, from_parts
 from veles_lite.data.samples import PIXEL_RANGE
 from veles_lite.data.signature import Signature
@@ -170,6 +170,12 @@ class Predictor:
     def _has_users_layers(self) -> bool:
         layers = (own for layer in self._network.layers for own in (layer, *sub_layers(layer).values()))
         return any(is_users(type(layer)) for layer in layers)
+
+    def traced_image(self, query: Query, dtype: np.dtype[Any], sample: Shape) -> Ends:
+        """For a batch of one such sample. Nothing is compiled."""
+        specs = {"": [[*sample], value_type(dtype).name, False]}
+        with self.lock, self._within_limits(math.prod(sample)), Tracing([specs], 1)(training=False) as (x,):
+            return [x], [*self._applied({"": x}, query).values()]
 
     def _proof(self, forms: Mapping[str, Form], query: Query) -> _Proof | None:
         with self.lock:

@@ -62,7 +62,7 @@ def scored_figures(training: Training, splits: Sequence[str]) -> list[Figure]:
     data, figures = training.data, []
     for name in (name for name in splits if name in data.splits):
         samples = some_of(data.splits[name], _MOST_SAMPLES)[1]
-        figures += _figures(name, training.evaluate(samples, metrics=None), samples, data)
+        figures += _figures(name, training.evaluate(data.whole_images.get(name, samples), metrics=None), samples, data)
     return figures
 
 

@@ -4,6 +4,7 @@ Nothing from a request reaches `Model.predict`, to which a string may be a path.
 """
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal
@@ -15,6 +16,7 @@ from veles_lite.data.files import images, texts
 from veles_lite.data.parts import as_parts, from_parts
 from veles_lite.data.preprocessing import Column
 from veles_lite.data.tables.table import Dialect
+from veles_lite.errors import shape_text
 from veles_lite.models.batches import FEWEST_TOKENS, joined, padded_length
 from veles_lite.models.inputs import table_rows, takes_tables
 from veles_lite.models.model import Model
@@ -54,6 +56,9 @@ class Served:
         if self.takes == "rows":
             numeric = {column.name for column in self.columns if column.kind == "plain" and column.categories is None}
             return [Port(c.name, "FP64" if c.name in numeric else "BYTES", [-1]) for c in self.columns]
+        if self.model.keeps_sizes:
+            sample = self.model.signature.sample
+            return [Port("input", "FP32", [*[-1] * len(sample), sample[-1]])]
         return [
             Port(
                 key or "input",
@@ -73,6 +78,8 @@ class Served:
                 self._predict({name: part[:size] for name, part in x.items()})
             shapes = {key: self._shape_of(y) for key, y in alone.items()}
             self._width = sum(abs(int(np.prod(shape))) for shape in shapes.values())
+            if self.model.keeps_sizes:
+                shapes = {key: [*[-1] * (y.ndim - 1), y.shape[-1]] for key, y in alone.items()}
             self.outputs = self.outputs or [
                 Port(key or "output", datatype_of(y.dtype), shapes[key]) for key, y in alone.items()
             ]
@@ -116,6 +123,7 @@ class Served:
         pixels = sum(images.pixels_in(content, f"Image {place}") for place, content in enumerate(contents))
         sample = self.model.signature.sample
         require_at_most(max(pixels, len(files) * int(np.prod(sample)) // 3), limits.PIXELS, "pixels")
+        self._require_room_for(pixels)
         return self.job_of(self.model.checked_inputs(contents))
 
     def from_texts(self, given: Sequence[object]) -> Job:
@@ -142,7 +150,12 @@ class Served:
         if self.takes == "texts":
             steps = padded_length(first.shape[1])
         per_step = self.takes == "texts" and len(self.outputs[0].shape) > 2
-        require_at_most(rows * self._width * steps**per_step, limits.ANSWER_VALUES, "values in its answer")
+        if self.model.keeps_sizes:
+            self._require_room_for(math.prod(first.shape[:-1]))
+        elif self._exact and all(self._exact) and len(self._exact) > 2 and first.shape[1:] != self._exact:
+            raise RequestError(f"The model is served for samples of {shape_text(self._exact)}.")
+        else:
+            require_at_most(rows * self._width * steps**per_step, limits.ANSWER_VALUES, "values in its answer")
         kind = steps if self.takes == "texts" else tuple((part.shape[1:], part.dtype) for part in parts.values())
         # Results for each step would be padded to the longest text of the batch.
         return Job(self._predict, parts, rows, kind if self._shares_batches(parts) and not per_step else None)
@@ -152,6 +165,11 @@ class Served:
         for values in outputs.values():
             require_finite(values, "The prediction")
         return {key or "output": values for key, values in outputs.items()}
+
+    def _require_room_for(self, pixels: int) -> None:
+        """If images keep their sizes, so do their answers."""
+        if self.model.keeps_sizes and (usual := math.prod(self.model.signature.sample[:-1])):
+            require_at_most(pixels * self._width // usual, limits.ANSWER_VALUES, "values in its answer")
 
     def _shares_batches(self, parts: Parts) -> bool:
         return self._independent

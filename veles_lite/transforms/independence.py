@@ -272,7 +272,7 @@ class _Samples:
                 return place if fits and self._is_whole_batches(range(y.padded_shape[place.axis]), place) else None
             case Unpool() | Owners() | Pick():
                 return self._outermost(y) if place == self._outermost(x) else None
-        axis = _moved_axis(node, number, place.axis)
+        axis = moved_axis(node, number, place.axis)
         return None if axis is None else place._replace(axis=axis)
 
     def _is_whole_batches(self, taken: range, place: _Place) -> bool:
@@ -297,7 +297,7 @@ def _shifted(places: _Places, by: int) -> _Places:
     return places and {place._replace(axis=place.axis + by) for place in places if place.axis + by >= 0}
 
 
-def _moved_axis(node: Node, number: int, axis: int) -> int | None:
+def moved_axis(node: Node, number: int, axis: int) -> int | None:
     """The axis of the first output that an axis of input `number` becomes. None if the operation works along it."""
     x, y = node.inputs[number], node.outputs[0]
     is_last = axis == x.ndim - 1

@@ -96,6 +96,12 @@ def imread(path: str | os.PathLike[str]) -> Values:
         return image.values()
 
 
+def read_planes(path: Path) -> Values:
+    """A file's own values, as (planes, rows, columns, channels)."""
+    with opened(path) as image:
+        return image.planes() if isinstance(image, TiffImage) else np.atleast_3d(image.frame())[None]
+
+
 class PillowImage:
     def __init__(self, image: Image.Image, file: IO[bytes] | None = None) -> None:
         self.image, self._file = image, file
@@ -125,19 +131,22 @@ class PillowImage:
         return self.image.transpose(Image.Transpose[turn]) if turn else self.image
 
     def values(self) -> Values:
+        count = 1 if self.is_jpeg or self.has_deep_colours else getattr(self.image, "n_frames", 1)
+        if count * self.image.width * self.image.height > MOST_PIXELS:
+            raise ValueError(f"its frames have more than {MOST_PIXELS:,} pixels")
+        frames = []
+        for number in range(count):
+            self.image.seek(number)
+            frames.append(self.frame())
+        return np.stack(frames) if frames[1:] else frames[0]
+
+    def frame(self) -> Values:
         if self.has_deep_colours:
             return self._deep_colours()
-        dtype, frames = self.header().dtype, []
-        for frame in range(1 if self.is_jpeg else getattr(self.image, "n_frames", 1)):
-            if self._file:
-                self.image.seek(frame)
-            image = self.upright()
-            if image.mode not in ("1", "L", "LA", "RGB", "RGBA") and image.mode[0] not in "IF":
-                image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-            frames.append(np.array(image, None if image.mode == "1" else dtype))
-            if len(frames) * image.width * image.height > MOST_PIXELS:
-                raise ValueError(f"its frames have more than {MOST_PIXELS:,} pixels")
-        return np.stack(frames) if frames[1:] else frames[0]
+        dtype, image = self.header().dtype, self.upright()
+        if image.mode not in ("1", "L", "LA", "RGB", "RGBA") and image.mode[0] not in "IF":
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        return np.array(image, None if image.mode == "1" else dtype)
 
     def _deep_colours(self) -> Values:
         import imagecodecs
@@ -173,16 +182,30 @@ class TiffImage:
     def values(self) -> Values:
         return self.tiff.read()
 
+    def planes(self) -> Values:
+        """(planes, rows, columns, channels), with transparency as the last channel."""
+        tiff, header, values = self.tiff, self.header(), self.tiff.read()
+        values = values * np.uint8(255) if values.dtype == bool else values
+        order = sorted(range(values.ndim), key=lambda axis: "YXCS".find(tiff.axes[axis]))
+        planes = values.transpose(order).reshape(header.planes, header.rows, header.columns, -1)
+        if tiff.has_alpha and tiff.is_premultiplied:
+            white = 1 if planes.dtype.kind == "f" else np.iinfo(planes.dtype).max
+            planes[..., :-1] = np.minimum(white, planes[..., :-1] / np.maximum(planes[..., -1:] / white, 1e-9))
+        return planes
+
 
 @contextmanager
-def opened(path: File) -> Iterator[PillowImage | TiffImage]:
-    """What is too large is refused by its header. Any damage, also while it is decoded, names the file."""
+def opened(path: File, *, tinted: bool = False) -> Iterator[PillowImage | TiffImage]:
+    """What is too large is refused by its header. Any damage, also while it is decoded, names the file.
+
+    If `tinted`, an 8-bit image from ImageJ has the colours that it shows.
+    """
     from PIL import Image, UnidentifiedImageError
 
     try:
         size = len(path.content) if isinstance(path, InMemory) else path.stat().st_size
         with path.open("rb") as file:
-            if tiff := _as_tiff(path, file, size):
+            if tiff := _as_tiff(path, file, size, tinted):
                 yield TiffImage(tiff)
                 return
             if size > MOST_BYTES:
@@ -204,7 +227,7 @@ def opened(path: File) -> Iterator[PillowImage | TiffImage]:
         raise BadFormatError(f"{path} can't be read: {cause}. Replace it, or move it away.") from None
 
 
-def _as_tiff(path: File, file: IO[bytes], size: int) -> Tiff | None:
+def _as_tiff(path: File, file: IO[bytes], size: int, tinted: bool) -> Tiff | None:
     """None for what Pillow is to read."""
     is_tiff = file.read(4) in _TIFF_MARKS
     file.seek(0)
@@ -213,7 +236,7 @@ def _as_tiff(path: File, file: IO[bytes], size: int) -> Tiff | None:
     from veles_lite.data.files.tiffs import Tiff
 
     in_memory = isinstance(path, InMemory)
-    tiff = Tiff(file, _MOST_PAGES_IN_MEMORY if in_memory else None)
+    tiff = Tiff(file, _MOST_PAGES_IN_MEMORY if in_memory else None, tinted)
     values, is_stack = max(math.prod(tiff.shape), tiff.largest_tile), tiff.axes not in ("YX", "YXS")
     if in_memory and (values > MOST_PIXELS * (4 if "S" in tiff.axes else 1) or max(tiff.shape) > LONGEST_SIDE):
         raise _too_large(path)

@@ -1,16 +1,20 @@
 """Folders of images: a folder for each class, images beside their masks or a table of labels, or images alone."""
 
 import hashlib
+import itertools
 import logging
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from veles_lite.array import Values
-from veles_lite.data.files import images
+from veles_lite.array import Shape, Values
+from veles_lite.data.files import images, masks, pixels
+from veles_lite.data.files.decoding import MOST_BYTES, Header
 from veles_lite.data.files.label_tables import listed_in_tables
 from veles_lite.data.files.loaded import SPLIT_NAMES, WHOLE, Loaded, RawSplit, in_natural_order, tidy
 from veles_lite.data.files.spool import cached, spooled
@@ -18,22 +22,44 @@ from veles_lite.data.preprocessing import ImageFormat, Preprocessing
 from veles_lite.data.rows import Rows, chunks
 from veles_lite.errors import BadFormatError, suggest
 
-_MOST_MASK_CLASSES = 256
+_FEWEST_TO_HOLD_OUT_WHOLE = 5
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 _MASK = re.compile(r"[-_ .](mask|seg|segmentation|gt|label)(_\d+)?$", re.IGNORECASE)
 _LOG = logging.getLogger("veles_lite.data")
 
 Listing = Mapping[Path, str | Path | None]
 """Each image, with its class, its mask or nothing."""
+ChooseFormat = Callable[[list[Path], list[Path]], ImageFormat]
+"""From the images and their masks."""
 
 
 def read_image_folder(
-    folder: Path,
-    choose_format: Callable[[list[Path]], ImageFormat],
-    classes: Sequence[str] | None = None,
-    label: str | None = None,
+    folder: Path, choose_format: ChooseFormat, classes: Sequence[str] | None = None, label: str | None = None
 ) -> Loaded:
     """Unless `classes` are given, they are those of the train set. `label` is a column of a table in the folder."""
+    listings = listings_of(folder, label)
+    everything = {path: given for listing in listings.values() for path, given in listing.items()}
+    mask_files = {path: mask for path, mask in everything.items() if isinstance(mask, Path)}
+    wanted = choose_format([*everything], [*mask_files.values()])
+    parts = {}
+    for split, listing in listings.items():
+        samples = _Samples(folder, split, [*listing], wanted, may_be_several=bool(mask_files))
+        labels = None
+        if mask_files:
+            colours, files = samples.masks(mask_files), [mask_files[path] for path in samples.sources]
+            classes = classes or masks.class_names(colours, files)
+            numbers = (masks.class_numbers(colours[rows], files[rows], classes) for rows in chunks(colours.shape))
+            labels = Rows(spooled(numbers, colours.shape, np.int32))
+        elif None not in listing.values():
+            classes = classes or in_natural_order(set(map(str, listing.values())))
+            labels = Rows(_class_numbers(listing, classes)[samples.files])
+        parts[split] = RawSplit(Rows(samples.images()), labels, samples.names(), groups=samples.groups())
+    whole = masks.WholeImages(mask_files, wanted, classes) if mask_files and wanted.resize == "none" else None
+    return Loaded(parts, classes, Preprocessing(images=wanted, label=label), whole_images=whole)
+
+
+def listings_of(folder: Path, label: str | None) -> Mapping[str, Listing]:
+    """By split."""
     listings: Mapping[str, Listing] = (
         {split: _listing(path) for split, path in _split_folders(folder).items()}
         if label is None
@@ -50,37 +76,88 @@ def read_image_folder(
         _count_skipped(folder)
     if issubclass(kind, str):
         _warn_of_strays(folder, listings)
-    wanted = choose_format([path for listing in listings.values() for path in listing])
-    labels: dict[str, Values] = {}
-    if issubclass(kind, str):
-        classes = classes or in_natural_order(set(map(str, listings[first].values())))
-        labels = {split: _class_numbers(listing, classes) for split, listing in listings.items()}
-    elif issubclass(kind, Path):
-        masks = {split: _read_masks(folder, split, listing, wanted) for split, listing in listings.items()}
-        classes = classes or [colour_name(colour) for colour in _colours(masks[first], listings[first])]
-        labels = {split: _pixel_classes(masks[split], listing, classes) for split, listing in listings.items()}
-    parts = {}
-    for split, listing in listings.items():
-        paths, shape = list(listing), (len(listing), *wanted.shape)
-        pieces = images.decoded(paths, partial(images.read_image, wanted=wanted))
-        x = cached(f"{folder.resolve()} {split} {wanted}", paths, pieces, shape, wanted.dtype)
-        names = [path.relative_to(folder).as_posix() for path in paths]
-        parts[split] = RawSplit(Rows(x), Rows(labels[split]) if labels else None, names)
-    return Loaded(parts, classes, Preprocessing(images=wanted, label=label))
+    return listings
 
 
-def colour_name(colour: int) -> str:
-    """A mask's class: "128" for a grey, and otherwise "#ff8000"."""
-    if colour < 0 or colour % 0x010101 == 0:
-        return str(-colour if colour < 0 else colour // 0x010101)
-    return f"#{colour:06x}"
+def whole_images_by_split(folder: Path, loaded: Loaded) -> dict[str, masks.WholeImages]:
+    """For the splits whose crops are all that their images have."""
+    if (whole := loaded.whole_images) is None:
+        return {}
+    files = {
+        split: {folder / str(name).rpartition(":")[0] for name in np.asarray(part.names)}
+        for split, part in loaded.parts.items()
+    }
+    return {
+        split: replace(whole, files={path: mask for path, mask in whole.files.items() if path in own})
+        for split, own in files.items()
+        if all(own.isdisjoint(other) for other in files.values() if other is not own)
+    }
 
 
-def colour_of(name: str) -> tuple[int, ...] | None:
-    """The way back from `colour_name`, to red, green and blue."""
-    if re.fullmatch("#[0-9a-f]{6}", name):
-        return tuple(bytes.fromhex(name[1:]))
-    return (int(name),) * 3 if name.isdecimal() and int(name) < 256 else None
+class _Samples:
+    """Those of one split. A file gives several as crops, or as the planes of a stack with a mask for each."""
+
+    def __init__(self, folder: Path, split: str, paths: list[Path], wanted: ImageFormat, may_be_several: bool) -> None:
+        self._folder, self._paths, self._wanted = folder, paths, wanted
+        self._subject = f"{folder.resolve()} {split} {wanted}"
+        self._is_cut = may_be_several or wanted.resize == "none"
+        self._counts = [*map(self._count, paths, images.survey(paths))] if self._is_cut else [1] * len(paths)
+        self.files = np.repeat(np.arange(len(paths)), self._counts)
+        """For each sample, the number of its file."""
+        self.sources = [paths[number] for number in self.files]
+
+    def images(self) -> Values:
+        def read(path: Path) -> Values:
+            if self._is_cut:
+                return self._crops(pixels.read_samples(path, self._wanted))
+            return pixels.read_image(path, self._wanted)
+
+        return self._cached("images", self._paths, read, self._wanted.shape, self._wanted.dtype)
+
+    def masks(self, files: Mapping[Path, Path]) -> Values:
+        def read(path: Path) -> Values:
+            return self._crops(masks.read_colours(path, files[path], self._wanted))
+
+        sources = [*self._paths, *(files[path] for path in self._paths)]
+        return self._cached("masks", sources, read, (self._wanted.rows, self._wanted.columns), np.dtype(np.int32))
+
+    def names(self) -> list[str]:
+        names = [path.relative_to(self._folder).as_posix() for path in self._paths]
+        if self._wanted.resize != "none" and len(self.files) == len(names):
+            return names
+        return [f"{name}:{n + 1}" for name, count in zip(names, self._counts, strict=True) for n in range(count)]
+
+    def groups(self) -> Values | None:
+        """The parts of one file are alike, so they are held out together, if there are files enough."""
+        if len(self.files) == len(self._paths):
+            return None
+        return self.files if len(self._paths) >= _FEWEST_TO_HOLD_OUT_WHOLE else None
+
+    def _cached(
+        self, what: str, sources: list[Path], read: Callable[[Path], Values], sample: Shape, dtype: np.dtype[Any]
+    ) -> Values:
+        pieces = images.decoded(self._paths, read, max(self._counts) * math.prod(sample))
+        return cached(f"{self._subject} {what}", sources, pieces, (len(self.files), *sample), dtype)
+
+    def _count(self, path: Path, header: Header) -> int:
+        count, wanted = pixels.sample_count(header, path, self._wanted), self._wanted
+        if wanted.resize != "none":
+            return count
+        if header.rows < wanted.rows or header.columns < wanted.columns:
+            raise BadFormatError(f"{path} is smaller than the model's crops of {wanted.columns}×{wanted.rows}.")
+        return count * len(self._corners(header.rows, header.columns))
+
+    def _corners(self, rows: int, columns: int) -> list[tuple[int, ...]]:
+        """Of the fewest crops that cover an image."""
+        sides = (rows, self._wanted.rows), (columns, self._wanted.columns)
+        starts = (np.linspace(0, size - side, math.ceil(size / side)).astype(int) for size, side in sides)
+        return [*itertools.product(*starts)]
+
+    def _crops(self, planes: Values) -> Values:
+        if self._wanted.resize != "none":
+            return planes
+        rows, columns, corners = self._wanted.rows, self._wanted.columns, self._corners(*planes.shape[1:3])
+        return np.stack([plane[y : y + rows, x : x + columns] for plane in planes for y, x in corners])
 
 
 def _count_skipped(folder: Path) -> None:
@@ -97,19 +174,19 @@ def _warn_of_strays(folder: Path, listings: Mapping[str, Listing]) -> None:
     """Masks among the samples, and the same file in two classes or splits."""
     places = {path: (split, name) for split, listing in listings.items() for path, name in listing.items()}
     stems = {path.with_suffix("") for path in places}
-    masks = [p for p in places if (own := _MASK.sub("", p.stem)) not in ("", p.stem) and p.with_name(own) in stems]
-    if masks:
+    strays = [p for p in places if (own := _MASK.sub("", p.stem)) not in ("", p.stem) and p.with_name(own) in stems]
+    if strays:
         _LOG.warning(
             "%s: %d images look like masks of others, such as %s, but are taken for samples. Move them away, or to "
-            "segment, into images/ and masks/.", folder, len(masks), masks[0].name,
+            "segment, into images/ and masks/.", folder, len(strays), strays[0].name,
         )  # fmt: skip
     by_size: dict[int, list[Path]] = {}
-    for path in places.keys() - masks:
+    for path in places.keys() - strays:
         by_size.setdefault(path.stat().st_size, []).append(path)
     first: dict[bytes, Path] = {}
     copies = []
     for path in sorted(path for alike in by_size.values() if alike[1:] for path in alike):
-        if path.stat().st_size <= images.MOST_BYTES:
+        if path.stat().st_size <= MOST_BYTES:
             other = first.setdefault(hashlib.sha256(path.read_bytes()).digest(), path)
             copies += [(other, path)] * (places[other] != places[path])
     if copies:
@@ -160,7 +237,7 @@ def _listing(folder: Path) -> Listing:
     return {**dict.fromkeys(loose), **{image: tidy(path.name) for path in filled for image in subfolders[path]}}
 
 
-def _paired(folder: Path, pictures: list[Path], masks: list[Path]) -> Listing:
+def _paired(folder: Path, pictures: list[Path], mask_files: list[Path]) -> Listing:
     def by_stem(paths: list[Path], ending: str) -> dict[str, Path]:
         found: dict[str, Path] = {}
         for path in paths:
@@ -169,7 +246,7 @@ def _paired(folder: Path, pictures: list[Path], masks: list[Path]) -> Listing:
                 raise BadFormatError(f"{found[stem]} and {path} have the same name, so they can't be paired.")
         return found
 
-    ours, theirs = by_stem(pictures, ""), by_stem(masks, "_mask")
+    ours, theirs = by_stem(pictures, ""), by_stem(mask_files, "_mask")
     for stem in sorted(ours.keys() ^ theirs.keys()):
         raise BadFormatError(f"{ours[stem]} has no mask." if stem in ours else f"{theirs[stem]} has no image.")
     if not ours:
@@ -183,40 +260,3 @@ def _class_numbers(listing: Listing, classes: Sequence[str]) -> Values:
         if name not in numbers:
             raise BadFormatError(f"{path} is of the class {name!r}, which isn't trained.{suggest(str(name), classes)}")
     return np.array([numbers[str(name)] for name in listing.values()], np.int32)
-
-
-def _read_masks(folder: Path, split: str, listing: Listing, wanted: ImageFormat) -> Values:
-    paths = [Path(str(mask)) for mask in listing.values()]
-    for image, mask, ours, theirs in zip(listing, paths, images.survey([*listing]), images.survey(paths), strict=True):
-        if abs(ours[0] * theirs[1] / (ours[1] * theirs[0]) - 1) > 0.05:
-            raise BadFormatError(f"{mask} is {theirs[1]}×{theirs[0]}, but {image} is {ours[1]}×{ours[0]} when upright.")
-    pieces = images.decoded(paths, partial(images.read_mask, wanted=wanted))
-    shape = len(paths), wanted.rows, wanted.columns
-    return cached(f"{folder.resolve()} {split} masks {wanted}", paths, pieces, shape, np.int32)
-
-
-def _colours(masks: Values, listing: Listing) -> list[int]:
-    colours: set[int] = set()
-    for path, mask in zip(listing.values(), masks, strict=True):
-        colours.update(np.unique(mask).tolist())
-        if len(colours) > _MOST_MASK_CLASSES:
-            raise BadFormatError(
-                f"With {path}, the masks have more than {_MOST_MASK_CLASSES} colours. Each class needs one flat colour."
-            )
-    if len(colours) < 2:
-        raise BadFormatError(f"All masks, such as {path}, are of one colour. Transparency doesn't count as one.")
-    return sorted(colours, key=lambda colour: (colour < 0, abs(colour)))
-
-
-def _pixel_classes(masks: Values, listing: Listing, classes: Sequence[str]) -> Values:
-    numbers, paths = {name: number for number, name in enumerate(classes)}, list(listing.values())
-
-    def numbered(rows: slice) -> Values:
-        colours, places = np.unique(masks[rows], return_inverse=True)
-        for colour in colours.tolist():
-            if colour_name(colour) not in numbers:
-                path = paths[rows][np.argwhere(masks[rows] == colour)[0, 0]]
-                raise BadFormatError(f"{path} has the colour {colour_name(colour)}, which no trained class has.")
-        return np.array([numbers[colour_name(colour)] for colour in colours.tolist()], np.int32)[places]
-
-    return spooled(map(numbered, chunks(masks.shape)), masks.shape, np.int32)

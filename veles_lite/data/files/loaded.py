@@ -6,12 +6,16 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from veles_lite.array import Values
 from veles_lite.data.preprocessing import Preprocessing
 from veles_lite.data.samples import Stored, subset
+
+if TYPE_CHECKING:
+    from veles_lite.data.files.masks import WholeImages
 
 _UNSEEN = str.maketrans("\N{NO-BREAK SPACE}", " ", "\0\N{ZERO WIDTH SPACE}\N{BYTE ORDER MARK}")
 
@@ -45,6 +49,8 @@ class Loaded:
     classes: Sequence[str] | None = None
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     notes: dict[str, str] = field(default_factory=dict)
+    whole_images: WholeImages | None = None
+    """If the samples are crops, what they were cut from."""
 
 
 def tidy(text: str) -> str:

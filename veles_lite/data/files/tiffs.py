@@ -27,7 +27,7 @@ _FLIPS = {2: "X", 3: "YX", 4: "Y", 6: "Y", 7: "YX", 8: "X"}
 class Tiff:
     """An open file. Nothing is decoded before `read`. What is wrong with it raises a ValueError."""
 
-    def __init__(self, file: IO[bytes], most_pages: int | None) -> None:
+    def __init__(self, file: IO[bytes], most_pages: int | None, tinted: bool) -> None:
         self._file = tifffile.TiffFile(file, **_ALONE)
         if most_pages and len(self._file.pages) > most_pages:
             raise ValueError(f"it has more than {most_pages:,} pages")
@@ -48,7 +48,7 @@ class Tiff:
         self.dtype: np.dtype[Any] = first.dtype.newbyteorder("=")
         if self._series[1:]:
             self.shape, self.axes = (len(self._series), *self.shape), f"I{self.axes}"
-        self._palette = self._colour_table()
+        self._palette = self._colour_table(tinted and self.dtype.itemsize == 1)
         if self._palette is not None:
             self.dtype = self._palette.dtype
             self.shape, self.axes = self.shape + self._palette.shape[1:], self.axes + "S" * (self._palette.ndim - 1)
@@ -56,7 +56,11 @@ class Tiff:
     @property
     def has_alpha(self) -> bool:
         extra, samples = tuple(self._page.extrasamples), self._page.samplesperpixel
-        return samples in (2, 4) and extra in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,))
+        return (
+            samples in (2, 4)
+            and "C" not in self.axes
+            and extra in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,))
+        )
 
     @property
     def is_premultiplied(self) -> bool:
@@ -96,19 +100,18 @@ class Tiff:
         values = values if self._palette is None else self._palette[values.view(f"u{values.itemsize}")]
         return np.ascontiguousarray(values, self.dtype).reshape(self.shape)
 
-    def _colour_table(self) -> Values | None:
-        """What each stored number stands for. ImageJ's tables only tint measurements, and are left out."""
-        page = self._page
-        if self._file.is_imagej or self._file.is_lsm or self.dtype.kind not in "bu" or page.samplesperpixel > 1:
+    def _colour_table(self, tinted: bool) -> Values | None:
+        """What each stored number stands for. ImageJ's tables only tint measurements."""
+        page, only_tints = self._page, self._file.is_imagej or self._file.is_lsm
+        if (only_tints and (not tinted or "C" in self.axes)) or self.dtype.kind not in "bu" or page.samplesperpixel > 1:
             return None
         if page.photometric == PHOTOMETRIC.MINISWHITE and self.dtype.itemsize <= 2:
             return np.arange(2**page.bitspersample)[::-1].astype(self.dtype)
         if page.photometric != PHOTOMETRIC.PALETTE or page.colormap is None:
             return None
         colours = page.colormap.T
-        colours = (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
-        if self.dtype.itemsize > 1:  # more entries than 8 bits could tell apart
-            colours = page.colormap.T
+        if self.dtype.itemsize == 1:  # some programs leave out the scaling to 16 bits
+            colours = (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
         table: Values = colours[:, 0] if (colours == colours[:, :1]).all() else colours
         return table
 

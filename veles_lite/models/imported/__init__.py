@@ -15,7 +15,7 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.models.contents import Contents
 from veles_lite.models.imported.base import ImportedModel, image_format
-from veles_lite.models.imported.graph import GraphModel
+from veles_lite.models.imported.graph import GraphModel, free_axes
 from veles_lite.models.imported.layers import LayersModel
 from veles_lite.models.imported.pixels import PixelRange
 from veles_lite.onnx import data_files
@@ -71,7 +71,9 @@ def model_of(
     may_classify = REGRESSION_KEY not in metadata
     model: ImportedModel
     known = ours.sample if ours and not sample and not ours.inputs else sample
-    if not takes_doubles(file) and (imported := read_layers(file, known)):
+    # Layers would hold for one size alone.
+    keeps_sizes = ours is not None and not sample and any(free_axes(port) for port in file.inputs.values())
+    if not keeps_sizes and not takes_doubles(file) and (imported := read_layers(file, known)):
         shape, images = imported.sample or (1,), imported.batch_axes and not imported.integer
         guessed = Signature(shape, preprocessing=Preprocessing(images=image_format(shape) if images else None))
         signature = replace(ours, sample=shape, ragged=False, inputs=None) if ours else guessed

@@ -14,8 +14,8 @@ class Ending:
     scores: str
     activation: str | None = None
     """The operator between the two."""
-    takes_a_logarithm: bool = False
-    """Whether `scores` are probabilities already, since one node holds the product and the activation."""
+    is_activated: bool = False
+    """Whether `scores` are probabilities already, since the activation is a part of their node, or comes before it."""
 
 
 def ending_of(file: File, may_classify: bool) -> Ending:
@@ -27,14 +27,30 @@ def ending_of(file: File, may_classify: bool) -> Ending:
     name, maker = _behind(graph, output, _UNCHANGING)
     port, linear = file.outputs[output], _behind(graph, name, ("ai.onnx.ml.Normalizer",))[1]
     if linear and linear.kind == "ai.onnx.ml.LinearClassifier" and linear.attributes["post_transform"] != "NONE":
-        return Ending(output, name, "Softmax", takes_a_logarithm=True)
+        return Ending(output, name, "Softmax", is_activated=True)
     maker = _sigmoid_of_two_classes(graph, maker) or maker
     if maker and maker.kind in ("Softmax", "Sigmoid") and maker.inputs[0] in graph.producers:
         rank = 2 if port.dtype is None else None if port.shape is None else len(port.shape)
         axis = maker.attributes.get("axis")
         if rank == 2 if axis is None else axis == -1 or axis + 1 == rank:
             return Ending(output, maker.inputs[0], maker.kind)
+    if activation := _moved_activation(graph, name, len(port.shape or ())):
+        return Ending(output, name, activation, is_activated=True)
     return Ending(output, name)
+
+
+def _moved_activation(graph: Graph, name: str, rank: int) -> str | None:
+    """That of an image whose classes were then put last, and whose rows and columns may have been cropped."""
+    axis, maker = rank - 1, graph.producers.get(name)
+    while maker and maker.kind in ("Slice", "Transpose") and rank > 3:
+        if maker.kind == "Transpose":
+            axis = (maker.attributes.get("perm") or range(rank)[::-1])[axis]
+        elif (cut := graph.constants.get([*maker.inputs, "", "", ""][3])) is None or axis in cut % rank:
+            return None
+        maker = graph.producers.get(maker.inputs[0])
+    if maker is None or rank <= 3 or maker.kind not in ("Softmax", "Sigmoid"):
+        return None
+    return maker.kind if maker.kind == "Sigmoid" or maker.attributes.get("axis", -1) in (axis, axis - rank) else None
 
 
 def _behind(graph: Graph, name: str, kinds: tuple[str, ...]) -> tuple[str, Node | None]:

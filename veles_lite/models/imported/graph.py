@@ -1,7 +1,8 @@
 """A model that runs an ONNX file's whole graph, for whichever shapes it is given."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,9 +11,9 @@ import numpy as np
 from veles_lite.array import Values, as_numbers
 from veles_lite.compiler.precision import Precision
 from veles_lite.data.files import arrays
-from veles_lite.data.files.images import is_picture
+from veles_lite.data.files.pixels import is_picture
 from veles_lite.data.lazy import reading
-from veles_lite.data.parts import as_parts, from_parts
+from veles_lite.data.parts import as_parts, first_part, from_parts
 from veles_lite.data.rows import Rows
 from veles_lite.data.samples import is_pixels
 from veles_lite.data.signature import Signature
@@ -22,21 +23,26 @@ from veles_lite.data.tables.table import Dialect
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, blame, spelt
 from veles_lite.kernels.free_program import FreeProgram
-from veles_lite.models.imported.base import LOSSES, ImportedModel
+from veles_lite.models.any_size import AnySize, Route
+from veles_lite.models.imported.base import LOSSES, ImportedModel, image_format
 from veles_lite.models.imported.endings import ending_of
 from veles_lite.models.imported.pixels import PixelRange
 from veles_lite.models.inputs import checked_samples
 from veles_lite.models.model import Model
 from veles_lite.models.queries import OUTPUTS_ONLY, Query
+from veles_lite.onnx.file import Port
 from veles_lite.onnx.layer import OnnxGraph
 from veles_lite.onnx.named_program import NamedProgram
-from veles_lite.onnx.running.batches import Batching, batching_of, declared_batch, with_its_batch
+from veles_lite.onnx.running.batches import Batching, batching_of, declared_batch, traced_image, with_its_batch
 from veles_lite.onnx.running.support import takes_doubles
+from veles_lite.onnx.running.walk import Folded
 from veles_lite.ops.dtypes import DOUBLE
 from veles_lite.sequences import Sequences
-from veles_lite.units.losses.cross_entropy import log_of
 from veles_lite.units.networks.building import build_network
 from veles_lite.units.networks.composite import Composite
+
+_LIKELY_SIDES = (384, 256, 224, 572)
+"""One of them suits nearly any network of images."""
 
 
 class GraphModel(ImportedModel):
@@ -56,6 +62,7 @@ class GraphModel(ImportedModel):
         network = build_network([graph_layer.until(self._ending.scores)])
         super().__init__(network, LOSSES[self._ending.activation](), signature, device, batch_size, pixels)
         self._batching = lru_cache(256)(lambda samples, result: batching_of(self._file, dict(samples), result))
+        self._sizes_for = lru_cache(16)(self._new_sizes)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -76,7 +83,10 @@ class GraphModel(ImportedModel):
         """The first output, or with `layer` the tensor of that name. Several inputs are a dict."""
         result = self._result_for(layer)
         self._require_a_size(x)
-        batches = [y for part in self._read(x, Dialect(**dialect)) for _, y in self._batches(part, result)]
+        parts = self._read(x, Dialect(**dialect))
+        if len({first_part(part).shape[1:] for part in parts}) > 1 and self.keeps_sizes:
+            return [sample for part in parts for _, y in self._batches(part, result) for sample in y]
+        batches = [y for part in parts for _, y in self._batches(part, result)]
         if isinstance(batches[0], list):
             return [row for batch in batches for row in batch]
         return np.concatenate(batches) if batches[1:] else batches[0]
@@ -84,6 +94,8 @@ class GraphModel(ImportedModel):
     def whole_program(self, x: Any, layer: str | None) -> tuple[FreeProgram, list[str]] | None:
         parts = self._by_name(self.checked_inputs(x))
         if any(map(is_pixels, parts.values())):  # the host scales those
+            return None
+        if (route := self._route(parts, self._result_for(layer))) and not route.is_plain:
             return None
         free = self.session.free(self.session.checked(parts, any_batch=True), (self._result_for(layer),))
         return (free.program, [*self._file.inputs]) if free else None
@@ -103,8 +115,8 @@ class GraphModel(ImportedModel):
                 raise BadFormatError(
                     "This model gives no row of numbers for each sample. Use run or predict, in Python."
                 )
-            if self._ending.takes_a_logarithm and not query.layer:
-                y = log_of(y)
+            if self._ending.is_activated and not query.layer:
+                y = self.loss.output_for(y)
             yield rows, y.reshape(count, *(y.shape[1:] or [1])).astype(self.dtype)
 
     def predictions(self, x: Any) -> Iterator[Any]:
@@ -114,7 +126,7 @@ class GraphModel(ImportedModel):
         self._require_a_size(paths)
         return super().named_predictions(paths, dialect)
 
-    def labelled(self, data: Any, *arguments: Any) -> tuple[str, Split]:
+    def labelled(self, data: Any, *arguments: Any) -> tuple[str, Iterable[Split]]:
         self._require_a_size(data)
         return super().labelled(data, *arguments)
 
@@ -140,6 +152,46 @@ class GraphModel(ImportedModel):
     def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         return self.session.run(inputs)
 
+    @property
+    def _may_take_other_sizes(self) -> bool:
+        ports, form = [*self._file.inputs.values()], self.signature.preprocessing.images
+        is_unscaled = form is None or form.own_scale or form.resize == "none"
+        return len(ports) == 1 and bool(free_axes(ports[0])) and is_unscaled
+
+    @property
+    def _reading(self) -> Signature:
+        own = self.signature
+        if own.preprocessing.images or len(own.sample) != 3 or all(own.sample) or not self.keeps_sizes:
+            return super()._reading
+        (port,) = self._file.inputs.values()
+        form = image_format(self._sizes_for(self._ending.scores).usual)
+        if form is None or port.dtype is None or not (port.dtype.kind == "f" or port.dtype == np.uint8):
+            return own
+        deep = port.dtype.kind == "f" and self._pixels.ends == (0, 1)
+        form = replace(form, resize="none", high_bit_depth=deep, deep_colours=deep)
+        return replace(own, preprocessing=replace(own.preprocessing, images=form))
+
+    def _has_another_size(self, x: Any) -> bool:
+        return False  # `_batches` sees to that
+
+    def _sizes(self, query: Query, dtype: np.dtype[Any]) -> AnySize:
+        return self._sizes_for(self._ending.scores)
+
+    def _new_sizes(self, result: str) -> AnySize:
+        (port,) = self._file.inputs.values()
+        samples = [tuple(size or side for size in self.signature.sample) for side in _LIKELY_SIDES]
+        trace = partial(traced_image, self._file, self.session.weights, result, Folded())
+        return AnySize(trace, [*dict.fromkeys(samples)], free_axes(port), keeps_proportion=False)
+
+    def _route(self, parts: Mapping[str, Any], result: str) -> Route | None:
+        """For a graph whose one input is images of any size."""
+        if len(parts) != 1 or len(self._file.inputs) != 1:
+            return None
+        (x,), (port,) = parts.values(), self._file.inputs.values()
+        if not free_axes(port) or len(x.shape) != len(port.shape or ()) or not all(x.shape):
+            return None
+        return self._sizes_for(result).route(x.shape[1:])
+
     def _last_size(self) -> int:
         shape = self._file.outputs[self._ending.output].shape
         return 1 if shape is not None and len(shape) < 2 else (shape and shape[-1]) or 2
@@ -149,6 +201,8 @@ class GraphModel(ImportedModel):
         items, sample = x if isinstance(x, list | tuple) else [x], self.signature.sample
         files = any(Path(path).suffix.lower() not in arrays.SUFFIXES for path in self.paths_in(x) or ())
         if len(sample) == 3 and not all(sample) and (files or any(map(_is_picture, items[:1]))):
+            if self._reading.preprocessing.images:
+                return
             shown, setting = "×".join(str(size or "?") for size in sample), spelt("shape=(...)", "--shape")
             raise BadFormatError(
                 f"{self._pixels.source}: its samples are {shown}. For images, give their sizes: {setting}."
@@ -176,19 +230,29 @@ class GraphModel(ImportedModel):
             raise BadFormatError("An ONNX file takes no sequences of unequal length. Pad them, and pass an array.")
         signatures = self.signature.parts
         signature = signatures.get(key) or (next(iter(signatures.values())) if len(signatures) == 1 else Signature(()))
-        if _is_picture(x[0] if isinstance(x, list | tuple) and x else x):
-            return checked_samples(x, signature, key)
-        x = x if isinstance(x, Rows) else as_numbers(x, key or "x")
-        if signature.preprocessing.images and x.dtype == np.uint8:
-            return checked_samples(x, signature, key)
+        is_a_picture = _is_picture(x[0] if isinstance(x, list | tuple) and x else x)
+        if not is_a_picture:
+            x = x if isinstance(x, Rows) else as_numbers(x, key or "x")
+        form = signature.preprocessing.images
+        if is_a_picture or (form and (x.dtype == np.uint8 or (form.high_bit_depth and x.dtype == np.uint16))):
+            return checked_samples(x, self._reading if self.keeps_sizes else signature, key, takes=self._takes)
         return np.asarray(x)[:, None] if len(x.shape) == 1 and signature.sample == (1,) else x
 
     def _by_name(self, x: Any) -> dict[str, Any]:
         return {key or next(iter(self._file.inputs)): part for key, part in as_parts(x).items()}
 
     def _batches(self, x: Any, result: str) -> Iterator[tuple[slice, Any]]:
-        """In pieces where samples don't affect each other, and otherwise whole."""
+        """Large images go in tiles, and those of a size that the graph refuses are padded."""
         parts = self._by_name(x)
+        if (route := self._route(parts, result)) is None or route.is_plain:
+            return self._in_pieces(parts, result)
+        ((name, images),) = parts.items()
+        usual = self._sizes_for(result).usual or route.padded
+        apart = len(images) == 1 or self._batching(((name, usual),), result) in (Batching.FREE, Batching.DECLARED)
+        return route.run(images, lambda batch: self._in_pieces({name: batch}, result), apart=apart)
+
+    def _in_pieces(self, parts: Mapping[str, Any], result: str) -> Iterator[tuple[slice, Any]]:
+        """In pieces where samples don't affect each other, and otherwise whole."""
         counts = {part.shape[:1] for part in parts.values()}
         count = counts.pop()[0] if len(counts) == 1 and () not in counts else 0
         with blame(self._pixels.source):
@@ -236,6 +300,13 @@ class GraphModel(ImportedModel):
         plain = Model(self._network, self.loss, signature, self.device, self.batch_size)
         plain.predictor = self.predictor
         return plain.outputs(given if len(given) > 1 else next(iter(given.values())), query, chosen)
+
+
+def free_axes(port: Port) -> list[int]:
+    """Those of a sample, if it is an image or a volume of any size."""
+    sample = (port.shape or ())[1:]
+    axes = [axis for axis, size in enumerate(sample) if not size]
+    return axes if 1 < len(axes) == len(sample) - 1 else []
 
 
 def _is_picture(item: object) -> bool:

@@ -1,6 +1,6 @@
 """A model whose ONNX file is made of built-in layers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -82,6 +82,10 @@ class LayersModel(ImportedModel):
         return self._pixels.ends if self._takes_plain_batches else None
 
     @property
+    def _may_take_other_sizes(self) -> bool:
+        return False
+
+    @property
     def _takes_plain_batches(self) -> bool:
         return self._imported.batch_axes == (0, 0) and not self._imported.integer
 
@@ -100,7 +104,7 @@ class LayersModel(ImportedModel):
         self._require_batch_first(1)
         return super().named_predictions(*arguments)
 
-    def labelled(self, *arguments: Any) -> tuple[str, Split]:
+    def labelled(self, *arguments: Any) -> tuple[str, Iterable[Split]]:
         self._require_batch_first(2)
         return super().labelled(*arguments)
 

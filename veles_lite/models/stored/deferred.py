@@ -170,6 +170,8 @@ class DeferredModel:
         from veles_lite.data.samples import is_pixels
         from veles_lite.models.inputs import checked_samples, pixels_between
 
+        if (form := self._signature.preprocessing.images) and (form.own_scale or form.resize == "none"):
+            return None  # only the model knows whether they keep their size
         is_an_array = form_of(x) is not None
         listed = x if is_an_array or isinstance(x, list | tuple) else [x]
         if not 0 < len(listed) <= _MOST_IMAGES or not (is_an_array or all(map(_is_an_image, listed))):
@@ -195,11 +197,11 @@ def _ask(model: Model, x: Any, layer: str | None, **options: Any) -> Any:
 
 
 def _is_an_image(item: object) -> bool:
-    from veles_lite.data.files import images
+    from veles_lite.data.files import images, pixels
 
     if isinstance(item, str | os.PathLike):
         return str(item).lower().endswith(images.SUFFIXES)
-    return isinstance(item, bytes | bytearray) or images.is_picture(item)
+    return isinstance(item, bytes | bytearray) or pixels.is_picture(item)
 
 
 class StandIn:

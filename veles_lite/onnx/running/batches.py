@@ -1,10 +1,11 @@
 """A graph on batches of samples, which may be of another size than the file declares."""
 
+import math
 from collections.abc import Mapping
 from enum import Enum, auto
 from functools import partial
 
-from veles_lite import ops
+from veles_lite import limits, ops
 from veles_lite.array import Array, Shape
 from veles_lite.errors import BadFormatError, VelesError, shape_text
 from veles_lite.kernels.free_sizes import NotFreeError
@@ -86,6 +87,18 @@ def on_a_batch(
         pieces.append(with_its_batch(as_traced(y), size)[: batch - start])
     y = ops.concatenate(pieces)
     return y[:, None] if y.ndim == 1 else y, at_once
+
+
+def traced_image(file: File, weights: Mapping[str, Array], result: str, folded: Folded, sample: Shape) -> Ends:
+    """The graph of one input, for a batch of one such sample. Nothing is compiled."""
+    ((name, port),) = file.inputs.items()
+    specs = {name: [[*sample], value_type(port.dtype or FLOAT).name, False]}
+    with limits.bounded(file.elements + math.prod(sample)), Tracing([specs], 1)(training=False) as (inputs,):
+        loaded = as_in_the_file(file, {key: emit(Load(own), (), own.shape, FLOAT) for key, own in weights.items()})
+        (y,) = GraphWalk(file, inputs, loaded, folded).outputs([result])
+        if not isinstance(y, Value):
+            raise BadFormatError("its output is no traced tensor.")
+    return [*inputs.values()], [y]
 
 
 def numbers_of(y: Tensor) -> Tensor:

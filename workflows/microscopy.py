@@ -16,21 +16,22 @@ def made_up_frame(number: int) -> np.ndarray:
     return random.poisson(400 + places / 2 + 900 * down.T @ across).astype(np.uint16)
 
 
-def blur(image: ops.Value, sigma: float) -> ops.Value:
-    """A Gaussian filter, as scipy.ndimage's in its mode "mirror"."""
-    radius, (rows, columns) = int(4 * sigma + 0.5), image.shape
+def blur(padded: ops.Value, sigma: float, border: int) -> ops.Value:
+    """A Gaussian filter, of the image within the border."""
+    radius, (rows, columns) = int(4 * sigma + 0.5), np.subtract(padded.shape, 2 * border)
     weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
-    weights, padded = weights / weights.sum(), ops.pad(image, radius, "reflect")
-    down = sum(weight * padded[shift : shift + rows] for shift, weight in enumerate(weights.tolist()))
-    return sum(weight * down[:, shift : shift + columns] for shift, weight in enumerate(weights.tolist()))
+    taps = [*enumerate((weights / weights.sum()).tolist(), border - radius)]
+    down = sum(weight * padded[start : start + rows] for start, weight in taps)
+    return sum(weight * down[:, start : start + columns] for start, weight in taps)
 
 
 def contrast(frame: ops.Value, sigma: float) -> ops.Value:
     """The difference of two Gaussians, which takes away both the noise and the lighting."""
     if frame.ndim != 2:
         raise BadFormatError(f"a frame must be one grey image, and this one has {frame.ndim} axes.")
-    image = ops.astype(frame, "float32")
-    return blur(image, sigma) - blur(image, 2 * sigma)
+    border = int(8 * sigma + 0.5)
+    padded = ops.pad(ops.astype(frame, "float32"), border, "reflect")
+    return blur(padded, sigma, border) - blur(padded, 2 * sigma, border)
 
 
 def peaks(image: ops.Value, threshold: float) -> dict[str, ops.Value]:

@@ -62,7 +62,6 @@ def workflow(sound: str = "", window: int = 512, save_in: str = "") -> Pipeline:
         if save_in:
             Path(save_in).mkdir(parents=True, exist_ok=True)
             np.save(Path(save_in, f"{start:012}.npy"), levels)
-        loudest = levels.max(axis=1).argmax()
-        return {"seconds": start / rate, "hertz": levels[loudest].argmax() * rate / window, "decibels": levels.max()}
+        return {"seconds": start / rate, "hertz": np.median(levels.argmax(axis=1)) * rate / window}
 
     return Pipeline(Source(range(0, length, count), read), Windows(window // 2), decibels, Sink(write))

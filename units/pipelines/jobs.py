@@ -1,8 +1,10 @@
 """One item on its way through a pipeline."""
 
-from functools import cached_property
+from collections.abc import Callable
 from threading import Lock
 from typing import Any
+
+import numpy as np
 
 from veles_lite.trees import leaves_of
 
@@ -25,21 +27,25 @@ class Job:
     draws: int | None = None
     """What its random values follow from."""
     is_taken = is_for_the_sink = False
+    _key: str | None = None
 
-    def __init__(self, item: Any, key_of: Any) -> None:
+    def __init__(self, item: Any, key_of: Callable[[Any], object]) -> None:
         self.item, self._key_of = item, key_of
         self.reading, self.writing = Lock(), Lock()
         self.reading.acquire()
 
-    @cached_property
+    @property
     def key(self) -> str:
         """It is made only if needed, since an array's text takes long."""
-        return str(self._key_of(self.item))
+        if self._key is None:
+            self._key = str(self._key_of(self.item))
+        return self._key
 
 
 def size_of(values: Any) -> int:
-    leaves = leaves_of(values) if isinstance(values, tuple | list | dict) else [values]
-    return sum([getattr(leaf, "nbytes", 0) for leaf in leaves])
+    if type(values) is np.ndarray:
+        return values.nbytes
+    return sum(getattr(leaf, "nbytes", 0) for leaf in leaves_of(values))
 
 
 def room_for(size: int, threads: int) -> int:

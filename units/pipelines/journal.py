@@ -119,30 +119,49 @@ def _key_in(line: bytes) -> str | None:
     return key if isinstance(key, str) else None
 
 
-def _line(key: str, returned: object) -> bytes:
-    fields = _plain(returned)
-    if not isinstance(fields, dict):
-        fields = {"result": fields}
-    if str(own := fields.pop(KEY, key)) != key:
-        raise BadFormatError(f"its line has {own!r} under {KEY!r}, where its key goes. Give that another name.")
-    return json.dumps({KEY: key, **fields}).encode() + b"\n"
+def _line(key: str, returned: Any) -> bytes:
+    fields = returned if type(returned) is dict else _as_fields(returned)
+    if KEY in fields and str(fields[KEY]) != key:
+        raise BadFormatError(f"its line has {fields[KEY]!r} under {KEY!r}, where its key goes. Give that another name.")
+    fields = {KEY: key, **fields}
+    fields[KEY] = key
+    try:
+        text = _ENCODER.encode(fields)
+    except (TypeError, ValueError):  # for a key of numpy's, or NaN
+        text = _ENCODER.encode(_plain(fields))
+    return text.encode() + b"\n"
+
+
+def _as_fields(returned: Any) -> Mapping[Any, object]:
+    if hasattr(returned, "_asdict"):
+        returned = returned._asdict()
+    elif dataclasses.is_dataclass(returned):
+        returned = _converted(returned)
+    return returned if isinstance(returned, Mapping) else {"result": returned}
 
 
 def _plain(value: Any) -> Any:
-    """As JSON holds it, which has null for NaN and the infinities."""
-    if isinstance(value, np.ndarray | np.generic):
-        is_plain = value.dtype.kind in "biu" or (value.dtype.kind == "f" and np.isfinite(value).all())
-        return value.tolist() if is_plain else _plain(value.tolist())
+    """JSON has only text for keys, and null for NaN and the infinities."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    if value is None or isinstance(value, int | str):
-        return value
     if isinstance(value, Mapping):
         return {str(name): _plain(entry) for name, entry in value.items()}
-    if hasattr(value, "_asdict") or dataclasses.is_dataclass(value):
-        return _plain(value._asdict() if isinstance(value, tuple) else dataclasses.asdict(value))
     if isinstance(value, list | tuple):
         return [*map(_plain, value)]
-    if isinstance(value, PurePath | date):
+    return value if value is None or isinstance(value, int | str) else _plain(_converted(value))
+
+
+def _converted(value: Any) -> object:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufUO":
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, PurePath | date | np.datetime64):
         return str(value)
-    raise BadFormatError(f"its line can hold numbers, text, arrays, lists and dicts, but no {type(value).__name__}.")
+    kind = getattr(value, "dtype", type(value).__name__)
+    raise BadFormatError(f"its line can hold real numbers, text, arrays, lists and dicts, but no {kind}.")
+
+
+_ENCODER = json.JSONEncoder(allow_nan=False, default=_converted)

@@ -14,6 +14,7 @@ from veles_lite.flow.unit import Unit
 from veles_lite.trees import leaves_of, map_leaves, with_leaves
 
 _ENTRY = "output."
+_ARRAYS = np.ndarray, Array
 _POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
 
 
@@ -84,7 +85,7 @@ def split(tree: Any) -> tuple[list[Any], Any]:
 
 def owned(values: Any) -> Any:
     """With numpy arrays that nobody else holds, in the place of all arrays."""
-    return _owned_leaf(values) if isinstance(values, np.ndarray | Array) else map_leaves(_owned_leaf, values)
+    return _owned_leaf(values) if type(values) in _ARRAYS else map_leaves(_owned_leaf, values)
 
 
 def caller_of(function: Callable[..., Any], values: Any) -> Callable[[Any], Any]:
@@ -106,7 +107,7 @@ def _owned_leaf(leaf: object) -> object:
     if isinstance(leaf, Array):
         return leaf.copy_out()
     if type(leaf) in (np.ndarray, np.memmap):
-        return np.array(leaf, leaf.dtype.newbyteorder("="), order="C")
+        return np.array(leaf, leaf.dtype if leaf.dtype.isnative else leaf.dtype.newbyteorder("="), order="C")
     return leaf
 
 

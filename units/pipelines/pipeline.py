@@ -208,6 +208,8 @@ class Pipeline(Workflow):
         actions_of, bypasses, is_new = super()._actions(order), self._chain.bypasses, self._uninitialized.__contains__
 
         def with_first_firings(number: int) -> tuple[list[Callable[[], None]], int]:
+            if not special:
+                return actions_of(number)
             actions = [*actions_of(number)[0]]
             for place, unit in special:
                 if unit in bypasses:
@@ -217,7 +219,8 @@ class Pipeline(Workflow):
             special[:] = [(place, unit) for place, unit in special if unit in bypasses or is_new(unit)]
             return actions, 0
 
-        special = [*enumerate(order)]
+        # The end point fires once, and needs no initializing.
+        special = [(place, unit) for place, unit in enumerate(order) if unit is not self.end_point]
         return with_first_firings
 
     def _first_firing(self, unit: Unit, action: Callable[[], None]) -> None:

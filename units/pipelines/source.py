@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from contextvars import copy_context
 from queue import Empty, SimpleQueue
 from threading import Lock, Thread
@@ -68,13 +67,16 @@ class Readers:
 
     def next_job(self, seconds: float) -> Job | BaseException | None:
         """One whose reading has begun, or what the iterator raised, or None if that takes longer."""
-        with suppress(Empty):
+        try:
             return self._begun.get(timeout=seconds)
-        return None
+        except Empty:
+            return None
 
     def make_room(self, taken: Job) -> None:
         self._ahead -= 1
-        self._allow(room_for(taken.size, self._threads))
+        room = room_for(taken.size, self._threads)
+        if self._ahead <= max(self._threads, room // 2):  # waking a thread for each small item would take longest
+            self._allow(room)
 
     def close(self) -> None:
         self._is_closed = True

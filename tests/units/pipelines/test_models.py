@@ -1,0 +1,60 @@
+"""A loaded model as a stage gives what its `predict` does."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from tests.units.pipelines.conftest import results
+from veles_lite import BadFormatError, Pipeline, Sink, Source, VelesError, ops
+from veles_lite.units import Conv, Dataset, FullyConnected, MeanSquaredError, Training, load_model
+
+FRAMES = np.random.default_rng(0).integers(256, size=(8, 8, 8), dtype=np.uint8)
+
+
+def trained(folder, x, layers, seed=0):
+    y = np.arange(len(x), dtype=np.float32)[:, None]
+    training = Training(Dataset((x, y), (x, y)), layers, MeanSquaredError(), epochs=1)
+    training.fit("numpy", seed=seed, out=folder, progress=False)
+    return load_model(folder / "best.safetensors", "numpy")
+
+
+@pytest.fixture
+def model(tmp_path, no_reports):
+    return trained(tmp_path / "model", FRAMES[..., None], [Conv(2, 3), FullyConnected(1)])
+
+
+def test_a_frame_is_one_sample_with_the_models_preprocessing(model, tmp_path):
+    frames = [FRAMES[0], FRAMES[1, ..., None], np.tile(FRAMES[2], (2, 3))]
+    expected = [model.predict(frame.reshape(1, *frame.shape[:2], 1))[0] for frame in frames]
+    assert_allclose(results(frames, model, ops.negative), np.negative(expected), rtol=1e-5)
+    assert_allclose(results(frames, load_model([tmp_path / "model/best.safetensors"] * 2, "numpy")), expected, 1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [("uint8", 1), ("uint16", 257)])
+def test_floats_may_be_counts_or_lie_between_0_and_1(model, dtype, factor):
+    pixels = [FRAMES[0], FRAMES[1] // 255]  # the second is nearly black
+    frames, expected = [factor * x.astype(dtype) for x in pixels], model.predict(np.stack(pixels)[..., None])
+    assert_allclose(results(frames, model), expected, rtol=1e-4)
+    assert_allclose(results(frames, lambda x: 1.0 * x, model), expected, rtol=1e-4)
+    assert_allclose(results(frames, lambda x: x / (255 * factor), model), expected, rtol=1e-4)
+
+
+def test_a_black_first_frame_leads_to_no_wrong_scale(model):
+    with pytest.raises(VelesError, match=r"1 failed in model.*Divide by 255"):
+        results([0 * FRAMES[0], FRAMES[0]], lambda x: 1.0 * x, model)
+
+
+def test_a_row_of_features(tmp_path, no_reports):
+    x = FRAMES[0].astype(np.float32)
+    model = trained(tmp_path, x, [FullyConnected(1)])
+    assert_allclose(results(x, model), model.predict(x), rtol=1e-5)
+
+
+def test_another_model_is_refused_on_resuming(model, tmp_path):
+    def run(model):
+        Pipeline(Source(range(2), FRAMES.__getitem__), model, Sink()).run(tmp_path / "run", resume=True)
+
+    run(model)
+    run(load_model(tmp_path / "model/best.safetensors", "numpy"))
+    with pytest.raises(BadFormatError, match="model.weights"):
+        run(trained(tmp_path / "other", FRAMES[..., None], [Conv(2, 3), FullyConnected(1)], seed=1))

@@ -44,6 +44,7 @@ nav:
       - scaling.md
       - own-layers.md
       - functions.md
+      - pipelines.md
       - algebra.md
       - debugging.md
       - writing-a-unit.md

@@ -35,6 +35,16 @@ class Chain:
             # A unit without an output only looks at the values.
             before, giver = unit, unit if hasattr(unit, "output") else giver
 
+    def follow_output(self, stage: Unit) -> None:
+        """A unit may make its `output` only as it is initialized, or as it fires."""
+        if stage in self.stages and hasattr(stage, "output") and stage not in (*self._givers.values(), *self.bypasses):
+            if wiring(stage).gate_skip is not None:
+                raise GraphError("it has a gate_skip, so it must have its `output` from its constructor on.")
+            units = [*self._givers]
+            for unit in units[units.index(stage) + 1 :]:
+                if self._givers[unit] is self._givers[stage]:
+                    self._connect(unit, stage)
+
     def add_bypasses(self) -> list[Unit]:
         """For the stages that have got a `gate_skip`. Gives the new units."""
         added: list[Unit] = []
@@ -42,7 +52,7 @@ class Chain:
             if isinstance(stage, LayerStage):
                 _take_over_the_wiring(stage)
             takers = [unit for unit, giver in self._givers.items() if giver is stage]
-            if wiring(stage).gate_skip is None or not takers:
+            if wiring(stage).gate_skip is None or stage in self.bypasses or not takers:
                 continue
             bypass = self.bypasses[stage] = Bypass()
             giver, after = self._givers[stage], next(iter(self._givers.keys() & wiring(stage).targets))

@@ -10,6 +10,7 @@ import logging
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from enum import Enum
 from functools import partial
 from pathlib import Path, PurePath
@@ -22,7 +23,7 @@ from veles_lite.array import Array
 from veles_lite.errors import BadFormatError
 from veles_lite.files import replace_file
 from veles_lite.flow.registry import is_built_in
-from veles_lite.flow.unit import Unit, constructor_arguments
+from veles_lite.flow.unit import Unit, constructor_arguments, transient_names
 from veles_lite.snapshot import understanding
 from veles_lite.transforms.function import Function
 from veles_lite.transforms.places import is_a_library
@@ -33,18 +34,38 @@ if TYPE_CHECKING:
     from veles_lite.units.pipelines.pipeline import Pipeline
 
 Entries = Iterator[tuple[str, str]]
+Facts = dict[str, dict[str, str]]
 _LOG = logging.getLogger("veles_lite.run")
 _LONGEST_SHOWN = 80
 
 
 class Identity:
-    """Settings by name, as text. Make it before any item is computed, since stages may change what they hold.
+    """Settings by name, as text.
 
     `read` and `write` are what users mend after a failure, and may hold what differs in each run, such as a start time.
     So what they have in closures counts only if the workflow's settings have changed too.
     """
 
     def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._facts: Facts = {}
+        self._after_the_last_run: Facts = {}
+
+    @contextmanager
+    def around_a_run(self) -> Iterator[None]:
+        """What a run changes is state. Only what the user changes between two runs is another setting."""
+        facts: Facts = {}
+        for kind, entries in self._surveyed().items():
+            left, first = self._after_the_last_run.get(kind, {}), self._facts.get(kind, {})
+            facts[kind] = first | {name: text for name, text in entries.items() if left.get(name) != text}
+        self._facts = facts
+        try:
+            yield
+        finally:
+            self._after_the_last_run = self._surveyed()
+
+    def _surveyed(self) -> Facts:
+        pipeline = self._pipeline
         stages = {"the list of stages": ", ".join(unit.path for unit in pipeline.stages)}
         stages |= {"the seed": str(pipeline.seed), "the precision": pipeline.precision}
         for unit in pipeline.stages:
@@ -52,10 +73,10 @@ class Identity:
         ends: dict[str, str] = {}
         for name, function in ("read", pipeline.source.read), ("write", pipeline.sink.write):
             if isinstance(function, partial):
-                stages.update(_Survey().entries(name, dict(enumerate(function.args)) | function.keywords))
-            ends.update(_Survey(with_code=False).entries(name, function))
+                stages.update(_Survey(is_an_end=True).entries(name, dict(enumerate(function.args)) | function.keywords))
+            ends.update(_Survey(is_an_end=True).entries(name, function))
         settings = {name: str(value) for name, value in pipeline.settings.items()}
-        self._facts = {"settings": settings, "stages": stages, "ends": ends}
+        return {"settings": settings, "stages": stages, "ends": ends}
 
     def write(self, path: Path) -> None:
         replace_file(path, json.dumps(self._facts, indent=1).encode() + b"\n")
@@ -74,10 +95,13 @@ class Identity:
 
 
 class _Survey:
-    """Follows users' functions and objects to the numbers, texts and arrays in them."""
+    """Follows users' functions and objects to the numbers, texts and arrays in them.
 
-    def __init__(self, *, with_code: bool = True) -> None:
-        self._with_code = with_code
+    For `read` and `write`, code and globals don't count, nor do lists and arrays, which mostly hold the items.
+    """
+
+    def __init__(self, *, is_an_end: bool = False) -> None:
+        self._is_an_end = is_an_end
         self._seen: dict[int, object] = {}
 
     def of_a_stage(self, unit: Unit) -> Entries:
@@ -89,6 +113,8 @@ class _Survey:
         return self.entries(unit.path, unit.function if isinstance(unit, Stage | OnHost) else unit)
 
     def entries(self, label: str, value: Any) -> Entries:
+        if self._is_an_end and isinstance(value, list | np.ndarray):
+            return
         if (text := _as_text(value)) is not None:
             yield label, text if len(text) <= _LONGEST_SHOWN else f"checksum {_checksum(text)}"
         elif id(value) not in self._seen:
@@ -98,7 +124,7 @@ class _Survey:
 
     def _parts(self, value: Any) -> Iterator[tuple[object, Any]]:
         if isinstance(value, Mapping):
-            yield from value.items()
+            yield from [*value.items()]
         elif isinstance(value, list | tuple):
             yield from enumerate(value)
         elif isinstance(value, partial):
@@ -113,6 +139,8 @@ class _Survey:
             yield from constructor_arguments(value).items()
             yield from type(value).state(value).items()
             if not is_built_in(type(value)):
+                left_out = {*vars(Unit()), "device", "output", *transient_names(type(value))}
+                yield from (entry for entry in vars(value).items() if entry[0] not in left_out)
                 yield from self._methods(value)
         elif callable(value) and hasattr(value, "__name__"):
             yield "name", value.__name__
@@ -125,7 +153,7 @@ class _Survey:
                 yield name, method
 
     def _parts_of_a_function(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
-        """Variables that it assigns are no settings. Nor are lists and dicts that are global, which are often logs."""
+        """Variables that it assigns are no settings."""
         instructions = [*_instructions(function.__code__)]
         assigned = {one.argval for one in instructions if one.opname in ("STORE_DEREF", "STORE_GLOBAL")}
         parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
@@ -133,7 +161,7 @@ class _Survey:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if name not in assigned and cell != CellType():
                 yield name, cell.cell_contents
-        if self._with_code:
+        if not self._is_an_end:
             for name in dict.fromkeys(one.argval for one in instructions if one.opname == "LOAD_GLOBAL"):
                 if name not in assigned and name in function.__globals__:
                     yield name, function.__globals__[name]
@@ -156,7 +184,7 @@ def _digest(array: Any) -> str | None:
     if isinstance(array, Array) and (not array.allocated or array.elided is not None):
         return None
     values = array.peek() if isinstance(array, Array) else array
-    if values.dtype.hasobject:
+    if values.dtype.hasobject or isinstance(values, np.memmap):
         return None
     return f"checksum {zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data):08x}"
 

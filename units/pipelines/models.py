@@ -41,6 +41,8 @@ class ModelStage(HostUnit):
 
         The first item shows which it is, so that a dark frame is scaled as the others are.
         """
+        if pixels.dtype == np.uint16:
+            return pixels.astype(np.float32) / np.iinfo(np.uint16).max
         read_as = getattr(self.read, "dtype", None)
         if pixels.dtype.kind != "f" or read_as not in (np.uint8, np.uint16):
             return pixels

@@ -58,7 +58,7 @@ class Pipeline(Workflow):
 
     Examples:
         >>> source = Source([2, 3], lambda size: np.ones(size, np.float32))
-        >>> Pipeline(source, lambda x: ops.sum(2 * x), Sink(lambda size, total: {"total": total})).run()
+        >>> Pipeline(source, lambda x: (2 * x).sum(), Sink(lambda size, total: {"total": total})).run()
         {"item": "2", "total": 4.0}
         {"item": "3", "total": 6.0}
     """
@@ -86,7 +86,7 @@ class Pipeline(Workflow):
         self.tally = Tally()
         self._uninitialized: dict[Unit, None] = {}
         self._stream: Stream | None = None
-        self._identity: Identity | None = None
+        self._identity = Identity(self)
         self._spent_items: object = None
         self._counters: list[Array] = []
         self._repeats: Counter[str] = Counter()
@@ -111,7 +111,7 @@ class Pipeline(Workflow):
         with ranks.together(), signals.holding(), ExitStack() as stack:
             folder = None
             if out is not None:
-                self._identity = self._identity or Identity(self)
+                stack.enter_context(self._identity.around_a_run())
                 folder = stack.enter_context(opened(Path(out).expanduser(), resume, self._identity, ranks))
             selection = Selection(self.source, folder.done if folder else None, ranks)
             stream = Stream(Readers(self.source, selection.jobs()), self.sink, folder, rules)
@@ -139,12 +139,15 @@ class Pipeline(Workflow):
 
     def _run_items(self, stream: Stream) -> None:
         self._stream, self._repeats = stream, Counter()
+        self._has_workers = any(unit.THREADED for unit in self.units)
         self._loop.advance, self.source.take, self.sink.put = partial(self._advance, stream), stream.take, stream.put
         if isinstance(self.source.items, Iterator):
             self._spent_items = self.source.items
         self._follow([unit for unit in self.units if unit not in self._uninitialized])
         try:
             while not self._run_to_the_end(stream):
+                for bypass in self._chain.bypasses.values():
+                    bypass.is_skipping = True
                 self.first_signals = {"ready": [str(self._loop.name)], "heard": {}}
         finally:
             self.first_signals = self._stream = None
@@ -168,6 +171,8 @@ class Pipeline(Workflow):
         raise stream.error or KeyboardInterrupt  # a signal itself acts once all is closed
 
     def _advance(self, stream: Stream) -> bool:
+        if self._has_workers:
+            self.wait_for_workers()  # so that their errors are this item's
         if stream.advance():
             if self._counters:
                 self._seed_draws(self._counters)
@@ -189,6 +194,8 @@ class Pipeline(Workflow):
             counter.write([job.draws])
 
     def _take_up_gates(self) -> None:
+        if wiring(self.source).gate_skip is not None or self.source.gate_block is not self._loop.done:
+            raise GraphError(f"{self.source} can't have a gate. Filter its items, or put the gate on a later unit.")
         if bypasses := self._chain.add_bypasses():
             self._uninitialized |= dict.fromkeys(bypasses)
             self._survey()
@@ -216,9 +223,14 @@ class Pipeline(Workflow):
                     actions[place] = partial(bypasses[unit].around, actions[place])
                 if is_new(unit):
                     actions[place] = partial(self._first_firing, unit, actions[place])
+                if unit.THREADED:  # its first firing, which initializes it, stays on this thread
+                    threaded.discard(place) if is_new(unit) else threaded.add(place)
             special[:] = [(place, unit) for place, unit in special if unit in bypasses or is_new(unit)]
             return actions, 0
 
+        assert self._schedule is not None
+        threaded = self._schedule.workers.threaded
+        threaded.update(place for place, unit in enumerate(order) if unit.THREADED)
         # The end point fires once, and needs no initializing.
         special = [(place, unit) for place, unit in enumerate(order) if unit is not self.end_point]
         return with_first_firings
@@ -231,6 +243,7 @@ class Pipeline(Workflow):
                 del self._uninitialized[member]
             self._follow(group)
         action()
+        self._chain.follow_output(unit)
 
     def _initialize_group(self, group: list[Unit], device: Device) -> None:
         placement = self.placement if device is self.device else Placement(device)

@@ -63,11 +63,12 @@ def shown(tally: Tally, console: Console | None) -> Iterator[None]:
             else:
                 bar.update(task, description=str(tally), completed=tally.done, refresh=True)
 
-    with bar:
-        (thread := threading.Thread(target=refresh, name="veles-lite-progress", daemon=True)).start()
-        try:
-            yield
-        finally:
-            ended.set()
-            thread.join()
-    console.print(f"{tally}." + (f" Earlier runs did {tally.earlier:,} of them." if tally.earlier else ""))
+    bar.start()
+    (thread := threading.Thread(target=refresh, name="veles-lite-progress", daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        bar.stop()
+        console.print(f"{tally}." + (f" Earlier runs did {tally.earlier:,} of them." if tally.earlier else ""))

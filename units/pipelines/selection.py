@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 import zlib
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Mapping, Sequence, Set, Sized
+from operator import length_hint
+
+import numpy as np
 
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.units.parallel.ranks import Ranks
@@ -23,22 +27,33 @@ class Selection:
         self._source, self._done, self._ranks = source, done, ranks
         self._needs_keys = done is not None or ranks.size > 1
         self._own: set[str] | None = None
-        self.remaining = len(source.items) if isinstance(source.items, Sized) else None
+        self._done_paths: set[str] | None = None
+        size = length_hint(source.items, -1) if isinstance(source.items, Sized) else -1
+        self.remaining = None if size < 0 else max(0, size - len(done or ()))
         """How many items all ranks have to do, if that is known."""
-        if self.remaining is not None and self._needs_keys:
+        if self._needs_keys and isinstance(source.items, Sequence | Set | Mapping | np.ndarray):
             self._share_out()
 
     def jobs(self) -> Iterator[Job]:
-        source, done, seen = self._source, self._done or (), set[str]()
+        source, seen = self._source, set[str]()
         for item in source.items:
             job = Job(item, source.key)
             if self._needs_keys and not self._is_own(job.key):
                 continue
             if self._done is not None:
-                job.error = _fault_of(job.key, seen)
+                job.error = _fault_of(item, job.key, seen)
                 seen.add(job.key)
-            if job.error is not None or not done or job.key not in done:
+            if job.error is not None or not self._done or not self._is_done(item, job.key):
                 yield job
+
+    def _is_done(self, item: object, key: str) -> bool:
+        """A file is the same one whether its path is relative or absolute."""
+        if not self._done or key in self._done:
+            return bool(self._done)
+        if not (isinstance(item, os.PathLike) and key == str(item)):
+            return False
+        self._done_paths = self._done_paths or {*map(os.path.abspath, self._done)}
+        return os.path.abspath(key) in self._done_paths
 
     def _is_own(self, key: str) -> bool:
         """Of an endless source, ranks can't compare their lists, so the key alone decides."""
@@ -52,10 +67,10 @@ class Selection:
         with blame(source):
             for item in source.items:
                 key = str(source.key(item))
-                if fault := _fault_of(key, () if self._done is None else seen):
+                if fault := _fault_of(item, key, () if self._done is None else seen):
                     raise fault
                 seen.add(key)
-                if key not in (self._done or ()):
+                if not self._is_done(item, key):
                     keys.append(key)
             self.remaining = len(keys)
             if ranks.size > 1:
@@ -70,7 +85,9 @@ def key_hash(key: str) -> int:
     return zlib.crc32(hashlib.blake2b(key.encode(errors="backslashreplace")).digest()) >> 1
 
 
-def _fault_of(key: str, seen: set[str] | tuple[()]) -> BadFormatError | None:
+def _fault_of(item: object, key: str, seen: set[str] | tuple[()]) -> BadFormatError | None:
+    if "..." in key and hasattr(item, "shape"):
+        return BadFormatError("an array's text is too short to be its key. Use Source(range(len(x)), x.__getitem__).")
     if key in seen:
         return BadFormatError(f"two items have the key {key!r:.200}, and each needs a line of its own. {_REMEDY}")
     if _ADDRESS.search(key):

@@ -55,7 +55,8 @@ class Stage(TracedUnit):
         for array, value in zip(self._outlet.arrays_for(len(results)), results, strict=True):
             trace.on_entry(partial(array.allocate, value.padded_shape, value.dtype))
             trace.resize(array, value.shape, value.dtype)
-            trace.store(array, value)
+            if value.padded_size:
+                trace.store(array, value)
         trace.on_entry(partial(self._outlet.arrange, form))
 
     def apply(self, values: Any) -> Any:

@@ -220,14 +220,18 @@ class Stream:
         self._due = now + min(self._rules.snapshot_seconds, _WORK_PER_CHECKPOINT * (now - start + self._snapshot_cost))
 
     def _commit(self, checkpoint: _Checkpoint) -> None:
-        lines, self._go_back = [job.line or b"" for job in self._written], checkpoint.go_back
-        self._written = []
-        if checkpoint.snapshot is None or self._folder is None:
-            self.journal.append(lines)
-        else:
-            start = time.monotonic()
-            self._folder.commit(checkpoint.snapshot, lines)
-            self._snapshot_cost = time.monotonic() - start
+        lines = [job.line or b"" for job in self._written]
+        try:
+            if checkpoint.snapshot is None or self._folder is None:
+                self.journal.append(lines)
+            else:
+                start = time.monotonic()
+                self._folder.commit(checkpoint.snapshot, lines)
+                self._snapshot_cost = time.monotonic() - start
+        except Exception:
+            self.job = None  # a full disk is no item's failure, and ends the run
+            raise
+        self._written, self._go_back = [], checkpoint.go_back
 
     def _rewind(self) -> None:
         """Goes back to the last checkpoint that no failed item is in."""

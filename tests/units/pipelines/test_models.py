@@ -56,5 +56,5 @@ def test_another_model_is_refused_on_resuming(model, tmp_path):
 
     run(model)
     run(load_model(tmp_path / "model/best.safetensors", "numpy"))
-    with pytest.raises(BadFormatError, match="model.weights"):
+    with pytest.raises(BadFormatError, match="weights"):
         run(trained(tmp_path / "other", FRAMES[..., None], [Conv(2, 3), FullyConnected(1)], seed=1))

@@ -4,8 +4,10 @@ import itertools
 import logging
 import subprocess
 import sys
+import time
 from collections import deque
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -82,6 +84,28 @@ def test_keys_that_cannot_serve(tmp_path, items, message):
             run(tmp_path / "iterator", iter(items), read=lambda item: np.ones(1))
         assert len(keys_in(tmp_path / "iterator")) == len(items) - 1
     Pipeline(Source(items, id), Sink(lambda item, x: None)).run()
+
+
+def test_a_long_array_is_no_key(tmp_path):
+    with pytest.raises(BadFormatError, match="array's text"):
+        run(tmp_path, np.ones((1, 99, 99)), read=None)
+
+
+def test_a_file_is_done_however_its_path_is_spelt(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for items in [Path("a"), tmp_path / "b"], [tmp_path / "a", Path("b"), Path("other/a")]:
+        run(tmp_path, items, read=lambda path: np.ones(1))
+    assert keys_in(tmp_path) == ["a", str(tmp_path / "b"), str(Path("other/a"))]
+
+
+def test_a_full_disk_ends_the_run_and_fails_no_item(tmp_path, monkeypatch, caplog):
+    def full(journal, lines):
+        raise VelesError("no space")
+
+    monkeypatch.setattr(FileJournal, "append", full)
+    with pytest.raises(VelesError, match="no space"):
+        run(tmp_path, range(3), read=lambda n: time.sleep(0.05) or frame(n), on_error="skip")
+    assert not caplog.records
 
 
 def in_a_closure():
@@ -258,9 +282,22 @@ def test_changed_settings_are_refused(tmp_path, stages, message):
     assert len(run(tmp_path, [2], *stages(2))) == 3
 
 
+def test_a_setting_that_is_changed_between_two_runs_of_one_pipeline(tmp_path):
+    pipeline = Pipeline(Source([0], frame), unit := Counting(), Sink())
+    unit.gain = 1
+    for _ in range(2):
+        pipeline.run(tmp_path, resume=True)
+    unit.gain = 2
+    with pytest.raises(BadFormatError, match="gain was 1"):
+        pipeline.run(tmp_path, resume=True)
+    unit.gain = 1
+    pipeline.run(tmp_path, resume=True)
+
+
 def test_a_sinks_closure_may_change_unless_a_setting_has(tmp_path, caplog):
     def attempt(start, least, count):
-        pipeline = Pipeline(Source(range(count), frame), Sink(lambda item, x: {"x": start + least}))
+        frames = np.ones((count, 2))
+        pipeline = Pipeline(Source(range(count), lambda n: frames[n]), Sink(lambda item, x: {"x": start + least}))
         pipeline.settings = {"least": least, "count": count}
         pipeline.run(tmp_path, resume=True)
 

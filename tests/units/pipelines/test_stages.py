@@ -1,5 +1,6 @@
 """Every kind of stage, and a pipeline as an ordinary workflow."""
 
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tests.flow
-from tests.units.pipelines.conftest import Counting, frame, lines_in, results
+from tests.units.pipelines.conftest import Counting, frame, keys_in, lines_in, results
 from veles_lite import (
     Array,
     Bool,
@@ -157,6 +158,46 @@ def test_an_item_that_a_gate_keeps_from_the_sink_is_done(tmp_path, unit, gate):
     pipeline.initialize("numpy")
     pipeline.run(tmp_path)
     assert lines_in(tmp_path) == [{"item": "0", "written": True}, {"item": "1"}]
+
+
+@pytest.mark.parametrize("wrap", [Array, np.array])
+def test_a_unit_may_make_a_new_output_at_each_firing(device, wrap):
+    class Fresh(Unit):
+        def run(self):
+            self.output = wrap(2 * self.input.read())
+
+    for stages in [Fresh()], [Fresh(), ops.abs]:
+        for x, y in zip(FRAMES, results(FRAMES, *stages, device=device), strict=True):
+            assert_array_equal(y, 2 * x)
+
+
+def test_a_threaded_unit_fails_under_its_own_item(tmp_path):
+    class Plotter(Watcher):
+        THREADED, TRANSIENT = True, ("seen", "odd")
+
+        def run(self):
+            self.seen.append(threading.current_thread().name)
+            assert self.item != 3
+
+    source, plotter = Source(range(5), frame), Plotter()
+    pipeline = Pipeline(source, ops.exp, Sink(), on_error="skip")
+    plotter.link_from(source).link_attrs(source, "item")
+    with pytest.raises(VelesError, match="3 failed in plotter1"):
+        pipeline.run(tmp_path)
+    assert keys_in(tmp_path) == [*"0124"] and "worker" in plotter.seen[-1]
+
+
+def test_arrays_may_be_empty(device):
+    stages = OnHost(lambda x: x[x > 1]), ops.abs, lambda x: {"doubled": 2 * x, "total": ops.sum(x)}
+    got = results([[0.5, 1.0], [2.0, 3.0], [0.0]], lambda x: x, *stages, device=device)
+    assert [(y["doubled"].tolist(), y["total"]) for y in got] == [([], 0), ([4, 6], 5), ([], 0)]
+
+
+def test_the_source_takes_no_gate():
+    pipeline = Pipeline(Source([0], frame), Sink())
+    pipeline.source.gate_skip = Bool()
+    with pytest.raises(GraphError, match="can't have a gate"):
+        pipeline.run()
 
 
 def test_a_pipeline_inside_a_workflow(device):

@@ -6,7 +6,7 @@ import pytest
 import tifffile
 
 from tests.models.test_any_size import GLOBAL, LOCAL, conv, noise, small_tiles, trained  # noqa: F401
-from veles_lite import BadFormatError
+from veles_lite import BadFormatError, Pipeline, Sink, Source, imread
 from veles_lite.units import load_model
 
 onnxruntime, torch = pytest.importorskip("onnxruntime"), pytest.importorskip("torch")
@@ -84,6 +84,14 @@ def test_files_keep_their_size_and_depth_unless_it_is_a_classifier(tmp_path):
         tifffile.imwrite(tmp_path / f"{number}.tif", image)
     for y, image in zip(model.predict(tmp_path), images, strict=True):
         np.testing.assert_allclose(y, model.predict(np.float32(image / 65535)[None, None])[0], atol=1e-6)
+    for stage in (model, trained([conv()], (4, 4, 1)).as_model()):
+        results = {}
+        pipeline = Pipeline(Source(sorted(tmp_path.glob("*.tif")), imread), stage, Sink(results.__setitem__))
+        pipeline.initialize("numpy")
+        pipeline.run()
+        for path, y in results.items():
+            np.testing.assert_allclose(y, stage.predict(path)[0], rtol=1e-5)
+        assert len(results) == 2
     classifier = exported(tmp_path, nn.Sequential(nn.Conv2d(1, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()))
     with pytest.raises(BadFormatError, match="give their sizes"):
         classifier.predict(tmp_path / "0.tif")

@@ -16,6 +16,8 @@ from veles_lite.sequences import Sequences
 Stored = Values | Rows
 Inputs = Stored | Sequences
 PIXEL_RANGE = 255
+SHADES = (np.uint8, np.uint16, np.int16)
+"""The types of arrays that a model of images takes as it does their files."""
 
 
 def is_pixels(values: Inputs) -> bool:

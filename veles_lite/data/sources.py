@@ -22,7 +22,7 @@ from veles_lite.data.named import NAMES, read_named
 from veles_lite.data.noting import noting_warnings
 from veles_lite.data.preprocessing import Column, ImageFormat, Preprocessing
 from veles_lite.data.rows import Rows, chunks
-from veles_lite.data.samples import is_pixels
+from veles_lite.data.samples import SHADES
 from veles_lite.data.splitting import cut_into_splits
 from veles_lite.data.tables import series, sheet
 from veles_lite.data.tables.decisions import Choices
@@ -179,21 +179,22 @@ def read_files(
 
 
 def in_format(part: RawSplit, wanted: ImageFormat) -> RawSplit:
-    """Images that came as an array of bytes, as if they had come as files."""
-    x, shape = part.x, (len(part.x), *wanted.shape)
-    if wanted.resize == "none":
-        is_laid_out = wanted.channels_first and x.shape[1] == wanted.channels
-        shape = x.shape if is_laid_out else (len(x), *wanted.shape_for(*x.shape[1:3]))
-    if x.shape == shape:
+    """Images that came as an array of 8 or 16 bits, as if they had come as files."""
+    x, (rows, columns) = part.x, (*part.x.shape[1 + wanted.channels_first :], 0, 0)[:2]
+    fits = x.shape[1:] == wanted.shape_for(rows, columns)
+    if fits and x.dtype not in (np.uint16, np.int16):
         return part
-    if not is_pixels(x) or x.shape[3] not in (1, 3) or (part.y is not None and len(part.y.shape) > 2):
+    shape, has_masks = (len(x), *wanted.shape_for(*(*x.shape[1:], 0, 0)[:2])), part.y is not None and part.y.shape[2:]
+    if not fits and (x.dtype not in SHADES or x.shape[3:] not in ((1,), (3,), (wanted.channels,)) or has_masks):
         raise BadFormatError(
             f"{shape_text(x.shape)} {x.dtype.name} values can't be resized to {shape_text(shape[1:])}. That takes "
-            "images of uint8 with 1 or 3 channels, and no masks."
+            "images of uint8 or uint16 with 1 or 3 channels, and no masks."
         )
-    pictures = (picture for rows in chunks(x.shape) for picture in x[rows])
+    pictures = (picture for some in chunks(x.shape) for picture in x[some])
+    if fits and wanted.channels_first:
+        pictures, shape = (np.moveaxis(picture, 0, 2) for picture in pictures), x.shape
     pieces = (pixels.in_its_format(picture, "An image", wanted) for picture in pictures)
-    return replace(part, x=Rows(spooled(pieces, shape, wanted.dtype)))
+    return replace(part, x=next(pieces)[None] if len(x) == 1 else Rows(spooled(pieces, shape, wanted.dtype)))
 
 
 def _surveyed(wanted: ImageFormat, paths: list[Path], masks: list[Path]) -> ImageFormat:
@@ -204,7 +205,8 @@ def _surveyed(wanted: ImageFormat, paths: list[Path], masks: list[Path]) -> Imag
 def _resized(loaded: Loaded, size: settings.Pair | None, channels: int | None, resize: str) -> Loaded:
     own = (*next(iter(loaded.parts.values())).x.shape[1:], 1, 1, 1)
     rows, columns = size or own[:2]
-    wanted = ImageFormat(rows, columns, channels or own[2], resize)
+    deep = next(iter(loaded.parts.values())).x.dtype in (np.uint16, np.int16)
+    wanted = ImageFormat(rows, columns, channels or own[2], resize, high_bit_depth=deep, deep_colours=deep)
     parts = {name: in_format(part, wanted) for name, part in loaded.parts.items()}
     return Loaded(parts, loaded.classes, replace(loaded.preprocessing, images=wanted))
 

@@ -23,7 +23,7 @@ from veles_lite.data.files.spool import spooled
 from veles_lite.data.parts import keys_text
 from veles_lite.data.preprocessing import Column, ImageFormat
 from veles_lite.data.rows import Rows
-from veles_lite.data.samples import PIXEL_RANGE, Inputs, in_order_of, is_pixels, read_inputs, read_part
+from veles_lite.data.samples import PIXEL_RANGE, SHADES, Inputs, in_order_of, is_pixels, read_inputs, read_part
 from veles_lite.data.signature import Signature
 from veles_lite.data.sources import PathLike, in_format, kind_of, read_files
 from veles_lite.data.tables import sheet
@@ -255,17 +255,15 @@ def _what_it_takes(signature: Signature) -> str:
 def fitted(part: RawSplit, signature: Signature) -> RawSplit:
     """An array of images gets the size that files would."""
     wanted = signature.preprocessing.images
-    is_deep = wanted is not None and wanted.high_bit_depth and part.x.dtype in (np.uint16, np.int16)
-    if wanted and (is_deep or part.x.dtype == np.uint8) and len(part.x.shape) == 3 and part.x.shape != wanted.shape:
+    are_shades = wanted is not None and part.x.dtype in SHADES
+    if wanted and are_shades and len(part.x.shape) == 3 and part.x.shape != wanted.shape:
         is_one_image = wanted.resize == "none" and part.x.shape[2] == wanted.channels
         part = part if is_one_image else replace(part, x=np.asarray(part.x)[..., None])
-    if is_deep:
-        part = replace(part, x=np.divide(part.x, 2**16 - 1, dtype=np.float32))
+    are_images = are_shades and len(part.x.shape) == 4
     if len(signature.sample) == 3 and part.x.shape[1:] != signature.sample and not (wanted and wanted.channels_first):
         moved = arrays.channels_last(part.x)
-        resizable = wanted and is_pixels(part.x)
-        part = replace(part, x=moved) if resizable or moved.shape[1:] == signature.sample else part
-    return in_format(part, wanted) if wanted and is_pixels(part.x) else part
+        part = replace(part, x=moved) if are_images or moved.shape[1:] == signature.sample else part
+    return in_format(part, wanted) if wanted and are_images else part
 
 
 def takes_tables(signature: Signature) -> bool:

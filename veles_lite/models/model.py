@@ -542,7 +542,10 @@ class Model:
         if parts.keys() != signatures.keys():
             raise BadFormatError(f"x is {keys_text(parts)}, but the network takes {keys_text(signatures)}.")
         if not self.signature.inputs:
-            is_usual = isinstance(x, np.ndarray) and x.shape[1:] == self.signature.sample
+            sample, x = self.signature.sample, parts[""]
+            is_usual = isinstance(x, np.ndarray) and x.shape[1:] == sample
+            is_grey = isinstance(x, np.ndarray) and x.ndim == len(sample) and x.shape[-1:] != sample[-1:] == (1,)
+            parts = {"": x[..., None] if is_grey and self.keeps_sizes else x}
             return checked_samples(
                 parts[""], self.signature if is_usual else self._reading, "", self.dtype, self._takes
             )

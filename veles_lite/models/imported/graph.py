@@ -15,7 +15,7 @@ from veles_lite.data.files.pixels import is_picture
 from veles_lite.data.lazy import reading
 from veles_lite.data.parts import as_parts, first_part, from_parts
 from veles_lite.data.rows import Rows
-from veles_lite.data.samples import is_pixels
+from veles_lite.data.samples import SHADES, is_pixels
 from veles_lite.data.signature import Signature
 from veles_lite.data.sources import PathLike
 from veles_lite.data.split import Split
@@ -230,12 +230,20 @@ class GraphModel(ImportedModel):
             raise BadFormatError("An ONNX file takes no sequences of unequal length. Pad them, and pass an array.")
         signatures = self.signature.parts
         signature = signatures.get(key) or (next(iter(signatures.values())) if len(signatures) == 1 else Signature(()))
-        is_a_picture = _is_picture(x[0] if isinstance(x, list | tuple) and x else x)
-        if not is_a_picture:
-            x = x if isinstance(x, Rows) else as_numbers(x, key or "x")
-        form = signature.preprocessing.images
-        if is_a_picture or (form and (x.dtype == np.uint8 or (form.high_bit_depth and x.dtype == np.uint16))):
-            return checked_samples(x, self._reading if self.keeps_sizes else signature, key, takes=self._takes)
+
+        def as_images(images: Any) -> Any:
+            return checked_samples(images, self._reading if self.keeps_sizes else signature, key, takes=self._takes)
+
+        if _is_picture(x[0] if isinstance(x, list | tuple) and x else x):
+            return as_images(x)
+        x, form = x if isinstance(x, Rows) else as_numbers(x, key or "x"), signature.preprocessing.images
+        # Grey frames may come without an axis for their channel.
+        if len(x.shape) == 3 and 1 not in x.shape[1:] and self.keeps_sizes:
+            form = self._reading.preprocessing.images
+            if form and form.channels == 1 and x.dtype not in SHADES:
+                return np.expand_dims(x, 1 if form.channels_first else 3)
+        if form and (x.dtype == np.uint8 or (form.high_bit_depth and x.dtype in SHADES)):
+            return as_images(x)
         return np.asarray(x)[:, None] if len(x.shape) == 1 and signature.sample == (1,) else x
 
     def _by_name(self, x: Any) -> dict[str, Any]:

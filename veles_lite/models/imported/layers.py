@@ -153,4 +153,8 @@ class LayersModel(ImportedModel):
         # The graph scales its bytes itself.
         if self._imported.integer and isinstance(x, np.ndarray | Rows):
             x = x.astype(np.float32)
+        # Nothing says what 16 bits mean to a file of 8.
+        form = self.signature.preprocessing.images
+        if isinstance(x, np.ndarray) and x.dtype in (np.uint16, np.int16) and not (form and form.high_bit_depth):
+            x = x.astype(np.float32)
         return super().checked_inputs(x)

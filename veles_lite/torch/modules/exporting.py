@@ -149,6 +149,7 @@ class _Exporter:
         # Without this setting PyTorch assumes, and doesn't note, that no free size is 1.
         with shape_settings.patch(backed_size_oblivious=True), shapes_without_loops(), torch.enable_grad():
             program = torch.export.export(_Flat(self._call, results), (*inputs,), dynamic_shapes=(free,))
+            program.example_inputs = None  # or its checks of them are traced too, which adds conditions
             program = program.run_decompositions({})  # which only makes it functional
             graph = translated(program.graph_module)
         if not results or program.graph_signature.user_outputs == ():

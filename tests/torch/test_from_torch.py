@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from tests.backends import EVERY_BACKEND, open_backend
-from veles_lite import BadFormatError, grad, jit, ops, vmap
+from veles_lite import Array, BadFormatError, Pipeline, Sink, Source, grad, jit, ops, vmap
 from veles_lite import units as u
 from veles_lite.testing import assert_close
 from veles_lite.units import from_torch
@@ -301,3 +301,43 @@ def test_a_snapshot_resumes_and_needs_no_pytorch(tmp_path):
     expected = module(torch.tensor(x).permute(0, 3, 1, 2)).softmax(1).detach().numpy()
     assert_close(np.array(json.loads(done.stdout)), expected)
     assert_close(u.load_model(tmp_path / "model.onnx", "numpy").predict(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('"Capture"', '"Path"'),
+        ("linear.default", "system.default"),
+        ('"float32"', '"O"'),
+        ('"0.bias"', '"__class__"'),
+        ('["eq"', '["eval"'),
+        ("[1,2,1]", '[1,"2; }",1]'),
+        ("[1,2,1]", "[1,1000000000000,1]"),
+        ("]]}", "]"),
+    ],
+)
+def test_a_damaged_graph_is_refused(tmp_path, repeating, old, new):
+    text = repeating.graph.read().tobytes().decode()
+    assert old in text
+    x, layer = np.ones((4, 3), np.float32), copy.deepcopy(repeating)
+    training = u.Training(u.Dataset((x, x), (x, x)), [layer, u.Flatten(), u.FullyConnected(3)], u.MeanSquaredError())
+    training.initialize("numpy")
+    layer.graph = Array(np.frombuffer(text.replace(old, new).encode(), np.uint8))
+    training.save(tmp_path / "damaged.safetensors")
+    with pytest.raises(BadFormatError):
+        u.load_model(tmp_path / "damaged.safetensors", "numpy").predict(x)
+
+
+@pytest.fixture(scope="module")
+def repeating():
+    repeat = Module(lambda self, x: x[:, None].repeat(1, 2, 1).sum(1))
+    return from_torch(nn.Sequential(nn.Linear(3, 3), repeat), torch.ones(2, 3))
+
+
+def test_it_is_a_stage_of_a_pipeline():
+    module, results = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Dropout()).eval(), {}
+    frames = {size: torch.randn(1, size, 7) for size in (5, 9, 6)}
+    source = Source(frames, lambda size: frames[size].numpy())
+    Pipeline(source, from_torch(module, torch.zeros(1, 1, 8, 8)), Sink(results.__setitem__)).run()
+    for size, frame in frames.items():
+        assert_close(results[size], module(frame[None])[0].detach().numpy())

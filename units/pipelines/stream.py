@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import Lock
 from typing import Any
@@ -33,10 +34,11 @@ class StoppedError(Exception):
 
 @dataclass
 class _Checkpoint:
-    """The state after the items before it."""
+    """The state after the items before it. One that isn't saved only lets go of their values."""
 
     go_back: Callable[[], None]
-    snapshot: Snapshot | None
+    is_saved: bool = True
+    snapshot: Snapshot | None = None
 
 
 @dataclass(frozen=True)
@@ -67,13 +69,17 @@ class Stream:
         """What ends the run."""
         self._in_flight: deque[Job | _Checkpoint] = deque()
         self._written: list[Job] = []
+        """Since the last checkpoint."""
+        self._lines: list[bytes] = []
+        """Those that wait for a checkpoint that is saved."""
         self._again: deque[Job] = deque()
-        self._go_back = self.state.mark()
+        self._writes: deque[Lock] = deque()
+        self._go_back = self._go_back_to_the_lines = self.state.mark()
         self.has_ended = self.is_exhausted = False
         """Whether it takes no more items, and whether the source has none."""
         self.started_at: float | None = None
         """When the first item was computed, which takes longest."""
-        self._unsaved_bytes, self._due, self._snapshot_cost = 0, 0.0, 0.0
+        self._is_unsaved, self._held_bytes, self._due, self._snapshot_cost = False, 0, 0.0, 0.0
 
     def advance(self) -> bool:
         """Has the current item written, and takes the next, if there is one."""
@@ -101,7 +107,9 @@ class Stream:
         job = self.job
         assert job is not None
         while not _is_free(job.reading, _POLL_SECONDS):
-            self._record_written()
+            with self._blaming_no_item():
+                self._add_checkpoint_if_due()
+                self._record_written()
             if self._rules.is_signalled():
                 raise StoppedError
         if not job.is_taken:
@@ -117,8 +125,8 @@ class Stream:
         assert job is not None
         job.results, job.is_for_the_sink = results, True
         room = room_for(size_of(results) + (job.size if self.state.exists else 0), self._sink.threads)
-        if len(self._in_flight) >= room and isinstance(oldest := self._in_flight[-room], Job):
-            _is_free(oldest.writing, -1)
+        while len(self._writes) >= room:
+            _is_free(self._writes.popleft(), -1)
 
     def fail(self, error: Exception, where: object) -> None:
         """The current item has failed, in a stage or in being read."""
@@ -139,14 +147,15 @@ class Stream:
     def close(self) -> None:
         self._readers.close()
         self._writers.close()
-        if self.job is not None or self._in_flight or self._unsaved_bytes:
-            self._go_back()
+        if self.job is not None or self._in_flight or self._lines or self._is_unsaved:
+            self._go_back_to_the_lines()
 
     def keep_state_of(self, units: Sequence[Unit]) -> None:
         if self._folder is not None or self._rules.skips or self._rules.is_shared:
-            while self._in_flight and not self.state.exists:  # these can't be computed again
-                self._finish()
-                self._settle()
+            with self._blaming_no_item():
+                while self._in_flight and not self.state.exists:  # these can't be computed again
+                    self._finish()
+                    self._settle()
             self.state.add(units)
 
     @property
@@ -159,7 +168,7 @@ class Stream:
 
     def _start_writing(self, job: Job) -> None:
         if self.state.exists:
-            self._unsaved_bytes += job.size + 1
+            self._is_unsaved, self._held_bytes = True, self._held_bytes + job.size
         else:
             job.values = None
         self._writers.halts_on_errors = self.state.exists or not self._rules.skips
@@ -167,19 +176,20 @@ class Stream:
             job.results = None
         elif job.is_for_the_sink:
             self._writers.start(job)
+            self._writes.append(job.writing)
         else:
             job.line = self.journal.line_of(job, None)
         self._in_flight.append(job)
 
     def _settle(self) -> None:
-        if self._unsaved_bytes and (time.monotonic() >= self._due or self._unsaved_bytes > MOST_BYTES):
-            self._add_checkpoint()
+        self._add_checkpoint_if_due()
         self._record_written()
         if self._in_flight and isinstance(job := self._in_flight[0], Job) and job.error is not None:
             if self.state.exists:
                 self._rewind()
             else:
-                self._note_failure(self._in_flight.popleft(), job.error, self._sink)  # type: ignore[arg-type]
+                self._in_flight.popleft()
+                self._note_failure(job, job.error, self._sink)
 
     def _record_written(self) -> None:
         """As far as the first item that is still being written, or has failed."""
@@ -187,24 +197,31 @@ class Stream:
         while in_flight:
             first = in_flight[0]
             if isinstance(first, _Checkpoint):
-                self._commit(first)
+                self._pass(first)
             elif first.writing.locked() or first.error is not None:
                 break
             elif first.line is not None:
                 self._written.append(first)
             in_flight.popleft()
         if self._written and not self.state.exists:
-            self._commit(_Checkpoint(self._go_back, None))
+            self._pass(_Checkpoint(self._go_back))
 
     def _finish(self) -> bool:
         """Whether all is recorded. If not, it has waited for the next step."""
-        if self._unsaved_bytes:
+        if self._is_unsaved:
             self._add_checkpoint()
         elif not self._in_flight:
             return True
         if isinstance(first := self._in_flight[0], Job):
             _is_free(first.writing, -1)
         return False
+
+    def _add_checkpoint_if_due(self) -> None:
+        if self._is_unsaved and time.monotonic() >= self._due:
+            self._add_checkpoint()
+        elif self._held_bytes > MOST_BYTES:
+            self._in_flight.append(_Checkpoint(self.state.mark(), is_saved=False))
+            self._held_bytes = 0
 
     def _add_checkpoint(self) -> None:
         start = time.monotonic()
@@ -214,24 +231,31 @@ class Stream:
                 "item depends on it, name it in its class's TRANSIENT."
             )
         snapshot = None if self._folder is None or self._rules.is_shared else self.state.capture()
-        self._in_flight.append(_Checkpoint(self.state.mark(), snapshot))
+        self._in_flight.append(_Checkpoint(self.state.mark(), snapshot=snapshot))
         self.state.watch_outputs()
-        now, self._unsaved_bytes = time.monotonic(), 0
+        now, self._held_bytes, self._is_unsaved = time.monotonic(), 0, False
         self._due = now + min(self._rules.snapshot_seconds, _WORK_PER_CHECKPOINT * (now - start + self._snapshot_cost))
 
-    def _commit(self, checkpoint: _Checkpoint) -> None:
-        lines = [job.line or b"" for job in self._written]
-        try:
-            if checkpoint.snapshot is None or self._folder is None:
-                self.journal.append(lines)
-            else:
-                start = time.monotonic()
-                self._folder.commit(checkpoint.snapshot, lines)
-                self._snapshot_cost = time.monotonic() - start
-        except Exception:
-            self.job = None  # a full disk is no item's failure, and ends the run
-            raise
+    def _pass(self, checkpoint: _Checkpoint) -> None:
+        """All items before it are written."""
+        self._lines += [job.line or b"" for job in self._written]
         self._written, self._go_back = [], checkpoint.go_back
+        if not checkpoint.is_saved:
+            return
+        if checkpoint.snapshot is None or self._folder is None:
+            self.journal.append(self._lines)
+        else:
+            start = time.monotonic()
+            self._folder.commit(checkpoint.snapshot, self._lines)
+            self._snapshot_cost = time.monotonic() - start
+        self._lines, self._go_back_to_the_lines = [], checkpoint.go_back
+
+    @contextmanager
+    def _blaming_no_item(self) -> Iterator[None]:
+        """For recording earlier items while one is under way: a full disk ends the run."""
+        job, self.job = self.job, None
+        yield
+        self.job = job
 
     def _rewind(self) -> None:
         """Goes back to the last checkpoint that no failed item is in."""
@@ -239,7 +263,8 @@ class Stream:
             _is_free(job.writing, -1)
         self._record_written()
         jobs = [*self._written, *(entry for entry in self._in_flight if isinstance(entry, Job)), *self._again]
-        self._written, self._unsaved_bytes, self._writers.is_halted = [], 0, False
+        self._written, self._held_bytes, self._is_unsaved = [], 0, bool(self._lines)
+        self._writers.is_halted = False
         self._in_flight.clear()
         self._again.clear()
         is_after_a_failure = False

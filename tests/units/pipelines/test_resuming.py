@@ -164,12 +164,12 @@ class FailsAt(Unit):
             raise ValueError("no good")
 
 
-@pytest.mark.parametrize("work_per_checkpoint", [0, 10**6])
+@pytest.mark.parametrize("checkpoints", ["each", "none", "in memory"])
 @pytest.mark.parametrize("on_error", ["stop", "skip"])
 @pytest.mark.parametrize("where", ["source", "stage", "sink"])
-@pytest.mark.parametrize("stage", [RunningMean, on_the_host, Summing])
-def test_the_state_is_that_of_the_items_with_a_line(tmp_path, monkeypatch, stage, where, on_error, work_per_checkpoint):
-    monkeypatch.setattr(stream, "_WORK_PER_CHECKPOINT", work_per_checkpoint)
+def test_the_state_is_that_of_the_items_with_a_line(tmp_path, monkeypatch, where, on_error, checkpoints):
+    monkeypatch.setattr(stream, "_WORK_PER_CHECKPOINT", 0 if checkpoints == "each" else 10**6)
+    monkeypatch.setattr(stream, "MOST_BYTES", 200 if checkpoints == "in memory" else 10**6)
     bad, written = {0, 4, 5, 8}, []
 
     def check(place, item):
@@ -181,10 +181,13 @@ def test_the_state_is_that_of_the_items_with_a_line(tmp_path, monkeypatch, stage
         written.append(str(check("sink", item)))
         return total(item, x)
 
+    def stages():
+        return RunningMean(), Summing(), on_the_host()
+
     def build():
         source, fails = Source(range(10), lambda item: frame(check("source", item))), FailsAt()
         fails.bad = bad if where == "stage" else ()
-        pipeline = Pipeline(source, stage(), fails.link_attrs(source, "item"), Sink(write), on_error=on_error)
+        pipeline = Pipeline(source, *stages(), fails.link_attrs(source, "item"), Sink(write), on_error=on_error)
         pipeline.initialize("numpy")
         return pipeline
 
@@ -196,7 +199,7 @@ def test_the_state_is_that_of_the_items_with_a_line(tmp_path, monkeypatch, stage
         pipeline = pipeline if is_the_same_process else build()
     pipeline.run(tmp_path, resume=True)
     assert written == keys_in(tmp_path) and sorted(written) == [*"0123456789"]
-    assert lines_in(tmp_path) == run(tmp_path / "whole", [*map(int, written)], stage())
+    assert lines_in(tmp_path) == run(tmp_path / "whole", [*map(int, written)], *stages())
 
 
 def test_lines_come_from_the_snapshot_if_a_kill_parts_the_two(tmp_path, monkeypatch):

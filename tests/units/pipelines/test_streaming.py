@@ -44,8 +44,8 @@ def test_several_threads_read_and_write_at_once_and_the_lines_keep_their_order(t
     assert [line["x"] for line in lines_in(tmp_path)] == [*range(9)]
 
 
-@pytest.mark.parametrize(("most_bytes", "most_held"), [(2**26, 2 * jobs.MOST_WAITING + 2), (100, 6)])
-def test_a_slow_sink_holds_the_source_back(monkeypatch, most_bytes, most_held):
+@pytest.mark.parametrize(("most_bytes", "most_held"), [(2**26, 2 * jobs.MOST_WAITING + 2), (400, 8)])
+def test_a_slow_sink_holds_the_source_back(monkeypatch, tmp_path, most_bytes, most_held):
     monkeypatch.setattr(jobs, "MOST_BYTES", most_bytes)
     read, lags = [], []
 
@@ -53,7 +53,7 @@ def test_a_slow_sink_holds_the_source_back(monkeypatch, most_bytes, most_held):
         time.sleep(0.002)
         lags.append(len(read) - number)
 
-    on_numpy(Source(range(100), lambda number: read.append(number) or frame(0)), ops.exp, Sink(write)).run()
+    on_numpy(Source(range(100), lambda number: read.append(number) or frame(0)), Counting(), Sink(write)).run(tmp_path)
     assert len(lags) == 100 and max(lags) <= most_held
 
 
@@ -114,17 +114,18 @@ def test_a_signal_ends_an_endless_run_with_a_line_for_all_that_was_written(tmp_p
         pipeline.run(tmp_path, resume=True)
 
 
+@pytest.mark.parametrize("waits_in", ["iterator", "read"])
 @pytest.mark.parametrize("stage", [lambda: ops.exp, Counting])
-def test_lines_appear_while_the_source_waits(tmp_path, stage):
-    def arrivals():
-        for number in range(3):
-            yield number
-            deadline = time.monotonic() + 60
-            while len(keys_in(tmp_path)) <= number:
-                assert time.monotonic() < deadline
-                time.sleep(0.005)
+def test_lines_appear_while_the_source_waits(tmp_path, stage, waits_in):
+    def after_its_lines(number):
+        deadline = time.monotonic() + 60
+        while len(keys_in(tmp_path)) < number:
+            assert time.monotonic() < deadline
+            time.sleep(0.005)
+        return number
 
-    on_numpy(Source(arrivals(), frame), stage(), Sink()).run(tmp_path)
+    source = Source(range(3), after_its_lines) if waits_in == "read" else Source(map(after_its_lines, range(3)))
+    on_numpy(source, stage(), Sink()).run(tmp_path)
     assert keys_in(tmp_path) == ["0", "1", "2"]
 
 

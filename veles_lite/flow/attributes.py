@@ -75,6 +75,7 @@ class Survey:
                     self.values[attribute.key] = self._encoded(value, attribute.key, attribute)
                 except UnknownObjectError as error:
                     self.unknown.append((attribute, error.args[0]))
+        del self._is_skipped  # its checkpoint holds this survey, and in a circle their arrays would be freed late
 
     def assign(self, key: str, encoded: Any, tensors: Mapping[str, Values]) -> None:
         """Give an attribute the value that another survey found. A unit that this program lacks is passed over."""

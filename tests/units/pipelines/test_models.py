@@ -39,6 +39,24 @@ def test_floats_may_be_counts_or_lie_between_0_and_1(model, dtype, factor):
     assert_allclose(results(frames, lambda x: x / (255 * factor), model), expected, rtol=1e-4)
 
 
+def test_filtered_frames_are_resized_and_a_stacks_planes_are_samples(model):
+    large = np.tile(FRAMES[:3], (1, 2, 3))
+    expected = model.predict(large)
+    for stages in [model], [lambda x: 1.0 * x, model]:
+        assert_allclose(results(large, *stages), expected, rtol=1e-5)
+        assert_allclose(results([large, FRAMES[:3]], *stages), [expected, model.predict(FRAMES[:3])], rtol=1e-4)
+
+
+def test_a_model_with_a_result_for_each_pixel_keeps_each_size(tmp_path, no_reports):
+    x = FRAMES[..., None]
+    data = Dataset((x, x / np.float32(255)), (x, x / np.float32(255)))
+    Training(data, [Conv(1, 3, padding=1)], MeanSquaredError(), epochs=1).fit("numpy", out=tmp_path, progress=False)
+    model, frames = load_model(tmp_path / "best.safetensors", "numpy"), [FRAMES[0], np.tile(FRAMES[1], (2, 3))]
+    for frame, y in zip(frames, results(frames, lambda x: 1.0 * x, model), strict=True):
+        assert y.shape == (*frame.shape, 1)
+        assert_allclose(y, model.predict(frame[None])[0], atol=1e-5)
+
+
 def test_a_black_first_frame_leads_to_no_wrong_scale(model):
     with pytest.raises(VelesError, match=r"1 failed in model.*Divide by 255"):
         results([0 * FRAMES[0], FRAMES[0]], lambda x: 1.0 * x, model)

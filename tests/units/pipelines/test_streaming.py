@@ -1,11 +1,13 @@
 """Overlap, bounded memory, endless sources, signals, and items that fail."""
 
+import gc
 import itertools
 import json
 import os
 import signal
 import threading
 import time
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -71,6 +73,24 @@ def test_finished_items_are_let_go(tmp_path, stage):
     pipeline.snapshot_seconds = 0.001
     pipeline.run(tmp_path)
     assert max(counts) < 150
+
+
+def test_checkpoints_are_freed_at_once(tmp_path):
+    class Large(Counting):
+        def run(self):
+            super().run()
+            peaks.append(tracemalloc.get_traced_memory()[0])
+
+    peaks, pipeline = [], on_numpy(Source(range(80), lambda n: np.ones(2**17)), Large(), Sink(lambda *_: None))
+    pipeline.snapshot_seconds = 0
+    gc.disable()
+    tracemalloc.start()
+    try:
+        pipeline.run(tmp_path)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert max(peaks) < 60 * 2**20
 
 
 def test_a_buffer_that_the_source_fills_again_is_copied():

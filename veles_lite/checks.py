@@ -50,7 +50,7 @@ def selftest(device: Device | str = "auto", units: Sequence[str] = ()) -> bool:
 
 def selftest_workflow(make: Callable[[], Workflow], device: Device) -> bool:
     """Check a user's workflow unit by unit. It prints their errors, and gives whether all passed."""
-    console, check, failure = make_console(), Check(device), None
+    console, check, failure = make_console(), Check(device, every_unit=True), None
     console.print(f"Device {describe_device(device)}\n")
     try:
         with console.status("Checking"):

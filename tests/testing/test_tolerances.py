@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from veles_lite import Array, BadFormatError, Unit, ops
+from tests.testing.test_functions import plant
+from veles_lite import Array, BadFormatError, OpsUnit, Unit, Workflow, ops
 from veles_lite import units as u
 from veles_lite.sanitizer.locations import location
 from veles_lite.testing import MismatchError, assert_close, check_parity
@@ -42,6 +43,21 @@ CANCELLING = {
 def test_honest_cancellation_passes(name, device):
     function, x = CANCELLING[name]
     check_parity(function, device, x=x)
+
+
+def test_the_logarithm_of_rounding_errors_excuses_only_its_own_places(cpu, monkeypatch):
+    class Levels(OpsUnit):
+        def forward(self, input):
+            levels = ops.log(abs(ops.fft.rfft(input)) + 1e-12)
+            return levels + ops.sin(input[:, :1] - 1)
+
+    tones = (
+        np.sin(np.arange(256) * np.pi / 8).astype(np.float32) + np.float32([[0], [0], [0], [1], [1], [1]]) * X.ravel()
+    )
+    assert check_parity(Levels, cpu, input=tones) > 0.01
+    plant(monkeypatch, "sin", "({0})")
+    with pytest.raises(MismatchError):
+        check_parity(Levels, cpu, input=tones)
 
 
 def test_a_bias_before_a_batch_norm_passes(cpu):
@@ -96,6 +112,11 @@ def test_assert_close_takes_limits_for_each_element():
         assert_close([1e6, 1.1], [1e6, 1], rtol=0.01)
 
 
+def empty_workflow():
+    (flow := Workflow()).end_point.link_from(flow.start_point)
+    return flow
+
+
 @pytest.mark.parametrize(
     ("make", "keywords", "message"),
     [
@@ -108,6 +129,7 @@ def test_assert_close_takes_limits_for_each_element():
         (u.Tanh(), {"input": (2, 3)}, "a function that makes one"),
         (lambda unit=u.Tanh(): unit, {"input": (2, 3)}, "the same Tanh each time"),  # noqa: B008
         (Unit, {}, "nothing to compare"),
+        (empty_workflow, {}, "nothing to compare"),
     ],
 )
 def test_what_would_be_ignored_is_refused(make, keywords, message):

@@ -102,6 +102,14 @@ def test_a_wrong_stage_is_named_with_its_firing(cpu, monkeypatch, share_everythi
         check_parity(make, cpu)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["digits", "heat", "microscopy", "spectrogram", "kohonen"])
+def test_selftest_passes_a_bundled_workflow(name, cpu):
+    result = CliRunner().invoke(app, ["selftest", name, "--device", "cpu"])
+    assert result.exit_code == 0, result.output
+    assert " ok\n" in result.stdout
+
+
 FILE = """
 from pathlib import Path
 import numpy as np

@@ -1,6 +1,7 @@
 """A device that stands in front of another, and checks each launch."""
 
 import pickle
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -23,8 +24,8 @@ from veles_lite.sanitizer.locations import location
 from veles_lite.sanitizer.variables import unset_variables
 from veles_lite.sanitizer.worker import run_job
 
-# Later launches of a loop would only repeat what these have shown.
-_LAUNCHES_WITH_TRIALS = 2
+# Later turns of a long loop would only repeat what these have shown.
+_LAUNCHES_WITH_TRIALS, _LAUNCHES_ON_COPIES = 4, 16
 
 
 class Sanitizer:
@@ -52,6 +53,9 @@ class _Bound:
     buffers: Sequence[Buffer | None]
     grid: Grid
     is_private: Callable[[Array], bool]
+    is_users: bool
+    plain: object
+    """As the device itself binds it."""
     count: int = 0
 
 
@@ -69,6 +73,7 @@ class SanitizingDevice(KernelDevice):
         if fallback := inner.fallback:
             self.fallback = cache(lambda: sanitizer.around(fallback()))
         self._banded: dict[int, BandedBuffer] = {}
+        self._launched = Counter[object]()
 
     def __getattr__(self, name: str) -> Any:
         """Such as `queue` and `stream`."""
@@ -134,26 +139,30 @@ class SanitizingDevice(KernelDevice):
     def bind(
         self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int, sizes: Sequence[int] = ()
     ) -> object:
-        return kernel.handle, buffers, Grid(groups, group_size)
+        plain = self._inner.bind(kernel.handle[0], buffers, groups, group_size, sizes)
+        return kernel.handle, buffers, Grid(groups, group_size), plain
 
     def annotate(self, bound: Any, launch: Launch, is_private: Callable[[Array], bool]) -> object:
-        (kernel, source), buffers, grid = bound
-        return _Bound(kernel, source, launch, buffers, grid, is_private)
+        (kernel, source), buffers, grid, plain = bound
+        return _Bound(kernel, source, launch, buffers, grid, is_private, not has_only_built_in_files(launch), plain)
 
     def submit(self, launches: tuple[Any, ...]) -> None:
         for bound in launches:
-            self._run(bound)
+            bound.count += 1
+            if bound.is_users or bound.count <= _LAUNCHES_ON_COPIES:
+                self._run_on_copies(bound)
+            else:
+                self._inner.submit((bound.plain,))
 
-    def _run(self, bound: _Bound) -> None:
+    def _run_on_copies(self, bound: _Bound) -> None:
         job, sanitizer = self._job_of(bound), self._sanitizer
-        is_users = not has_only_built_in_files(bound.launch)
-        sanitizer.met_users_kernels |= is_users
-        bound.count += 1
-        if is_users and bound.count == 1 and (unset := unset_variables(bound.launch, self.target)):
-            file, line, variable = unset[0]
-            raise job.failure(f"reads the variable {variable!r} at {file}:{line} without a first value. Give it one.")
-        if is_users or sanitizer.isolate_all:
-            with_trials = not is_built_in(bound.launch) and bound.count <= _LAUNCHES_WITH_TRIALS
+        sanitizer.met_users_kernels |= bound.is_users
+        if bound.is_users or sanitizer.isolate_all:
+            self._launched[key := (job.source, job.grid, *job.sizes)] += 1
+            if bound.is_users and self._launched[key] == 1 and (unset := unset_variables(bound.launch, self.target)):
+                file, line, variable = unset[0]
+                raise job.failure(f"reads the variable {variable!r} at {file}:{line} without a first value.")
+            with_trials = not is_built_in(bound.launch) and self._launched[key] <= _LAUNCHES_WITH_TRIALS
             task = pickle.dumps(partial(run_job, job, with_trials))
             outputs = run_isolated(self._inner, task, job.title, sanitizer.timeout)
         else:

@@ -71,16 +71,16 @@ class Comparison:
         nonzero = self.magnitudes[self.magnitudes > 0]
         return float(np.median(nonzero)) if nonzero.size else 0.0
 
-    def require_whole(self, tolerance: float, noise: float = 0.0) -> None:
-        self._require(max(tolerance * self.largest, noise), f"{tolerance:g} of the largest, {self.largest:g}")
+    def require_whole(self, tolerance: float, noise: float | Values = 0.0) -> None:
+        self._require(np.maximum(tolerance * self.largest, noise), f"{tolerance:g} of the largest, {self.largest:g}")
 
-    def require_each(self, rtol: float, atol: float) -> None:
-        self._require(atol + rtol * self.magnitudes, f"rtol={rtol:g} and atol={atol:.3g}")
+    def require_each(self, rtol: float, atol: float, noise: float | Values = 0.0) -> None:
+        self._require(noise + atol + rtol * self.magnitudes, f"rtol={rtol:g} and atol={atol:.3g}")
 
     def require_integers(self, atol: float | None) -> None:
         self._require(atol or 0, f"atol={atol:g}" if atol else "")
 
-    def require(self, limits: Limits, default: float, noise: Callable[[], float]) -> None:
+    def require(self, limits: Limits, default: float, noise: Callable[[], Values]) -> None:
         """Both for the whole and for each element. What the caller has left open makes room for `noise`.
 
         That is the error which rounding alone is seen to cause here. It is asked for only if it is needed.
@@ -98,7 +98,7 @@ class Comparison:
                 self.require_whole(share, noise() if limits.tolerance is None and self.errors.max() < np.inf else 0.0)
             atol = share * self.typical
             if (self.errors > atol + share * self.magnitudes).any():
-                self.require_each(share, atol + noise())
+                self.require_each(share, atol, noise())
 
     def _require(self, limit: float | Values, stated: str) -> None:
         wrong = self.errors > limit

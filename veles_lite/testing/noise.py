@@ -25,16 +25,22 @@ class Noise:
     def __init__(self, subject: Subject, inputs: Inputs, expected: Mapping[Label, Values], device: NumpyDevice) -> None:
         self._subject, self._inputs, self._expected, self._device = subject, inputs, expected, device
 
-    def of(self, label: Label, comparison: Comparison, share: float) -> float:
-        """It is never more than `share` of the largest input or result: a larger error is no rounding."""
-        noise, most = 0.0, share * self._largest
+    def of(self, label: Label, comparison: Comparison, share: float) -> Values:
+        """For each element.
+
+        An error that is small beside the inputs and results may turn up anywhere. A larger one, as in the logarithm
+        of what is left of a cancellation, counts only near the place where numpy has it.
+        """
+        most = share * self._largest
+        anywhere, nearby = self._of_integers(comparison, share), np.zeros(comparison.errors.shape)
         for results in self._samples:
-            if label in results and results[label].shape == comparison.errors.shape:
+            if label in results and results[label].shape == nearby.shape:
                 errors = Comparison(results[label], self._expected[label], "").errors
                 # A large value's own rounding says nothing of the others.
-                cancelled = (errors > share / 100 * comparison.magnitudes) & (errors <= most)
-                noise = max(noise, _MARGIN * float(errors[cancelled].max(initial=0)))
-        return min(max(noise, self._of_integers(comparison, share)), most)
+                errors = np.where((errors > share / 100 * comparison.magnitudes) & (errors < np.inf), errors, 0)
+                anywhere = max(anywhere, _MARGIN * float(errors[errors <= most].max(initial=0)))
+                nearby = np.maximum(nearby, _spread(np.where(errors > most / _MARGIN, errors, 0)))
+        return np.maximum(min(anywhere, most), _MARGIN * nearby)
 
     def _of_integers(self, comparison: Comparison, share: float) -> float:
         """numpy computes with integers in doubles, so it shows none of the rounding that a kernel's floats have."""
@@ -58,6 +64,13 @@ class Noise:
             with suppress(VelesError):
                 self._subject.observe(run)
         return [run.results for run in runs]
+
+
+def _spread(errors: Values) -> Values:
+    """The largest of each element and its neighbours, since any one error may be small by chance."""
+    for axis in range(errors.ndim):
+        errors = np.max([np.roll(errors, shift, axis) for shift in range(-2, 3)], axis=0)
+    return errors
 
 
 def _flipped(bit: int, values: Values) -> Values:

@@ -81,6 +81,8 @@ class Check:
     timeout: float = TIMEOUT
     isolate_all: bool = False
     """Whether built-in kernels run in another process too."""
+    every_unit: bool = False
+    """Whether a workflow that agrees runs without fusion too, which gives each unit an error of its own."""
     errors: dict[str, float] = field(default_factory=dict)
     """The worst error of each unit that has passed so far."""
     unreached: Sequence[str] = ()
@@ -113,14 +115,17 @@ class Check:
             if self._compare_unit_by_unit(subject, inputs):
                 error.add_note("With fuse=False, every unit agrees.")
             raise
-        if met_users_kernels:  # with fusion, their arrays may have lain in larger buffers
+        # With fusion, the arrays of a user's kernel may have lain in larger buffers.
+        if met_users_kernels or self.every_unit:
             self._compare_unit_by_unit(subject, inputs)
 
     def _compare_unit_by_unit(self, subject: Subject, inputs: Inputs) -> bool:
         """Gives whether there is such a way."""
         if (unfused := subject.unit_by_unit()) is not None:
+            expected = _reference(unfused, inputs)
+            self.errors = {label.unit: self.errors.get(label.unit, 0.0) for label in expected}  # in firing order
             try:
-                self._compare_runs(unfused, inputs, _reference(unfused, inputs))
+                self._compare_runs(unfused, inputs, expected)
             except MismatchError as error:
                 raise error from None
         return unfused is not None

@@ -21,6 +21,7 @@ from veles_lite.testing.dry_runs import DryRuns
 from veles_lite.testing.inputs import feed
 from veles_lite.testing.subject import Label, Run, Subject
 from veles_lite.testing.units import fire, public_arrays
+from veles_lite.trees import leaves_of
 from veles_lite.units.optimizers.optimizer import Optimizer
 
 _FEWEST_TURNS = 3
@@ -47,6 +48,8 @@ class WholeWorkflow(Subject):
         with self._dry_runs.of(flow, run.device):
             self._initialize(flow, run)
             self.name, units = str(flow), [flow, *flow.walk()]
+            if not any(isinstance(unit, AcceleratedUnit) or _holds_an_array(unit) for unit in units):
+                raise BadFormatError(f"no unit of {flow} has an Array, so there is nothing to compare.")
             observer = _Reference(run, units, self._firings) if self._script is None else _Follower(run, self._script)
             for unit in units:
                 wiring(unit).around_firings = observer.around
@@ -163,6 +166,10 @@ class _Follower(_Observer):
         if self._place < len(self._script):
             raise MismatchError(f"the run ends where the reference fires {self._script[self._place][0]}.")
         return self._script
+
+
+def _holds_an_array(unit: Unit) -> bool:
+    return any(isinstance(leaf, Array) for leaf in leaves_of(vars(unit)))
 
 
 def _arrays_of(unit: Unit) -> dict[str, Array]:

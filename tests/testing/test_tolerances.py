@@ -45,7 +45,7 @@ def test_honest_cancellation_passes(name, device):
     check_parity(function, device, x=x)
 
 
-def test_the_logarithm_of_rounding_errors_excuses_only_its_own_places(cpu, monkeypatch):
+def test_the_logarithm_of_rounding_errors_excuses_only_its_own_places(cpu, monkeypatch, caplog):
     class Levels(OpsUnit):
         def forward(self, input):
             levels = ops.log(abs(ops.fft.rfft(input)) + 1e-12)
@@ -55,6 +55,7 @@ def test_the_logarithm_of_rounding_errors_excuses_only_its_own_places(cpu, monke
         np.sin(np.arange(256) * np.pi / 8).astype(np.float32) + np.float32([[0], [0], [0], [1], [1], [1]]) * X.ravel()
     )
     assert check_parity(Levels, cpu, input=tones) > 0.01
+    assert "values of output can hardly be checked" in caplog.text
     plant(monkeypatch, "sin", "({0})")
     with pytest.raises(MismatchError):
         check_parity(Levels, cpu, input=tones)

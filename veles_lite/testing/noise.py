@@ -4,6 +4,7 @@ Where terms cancel, that can be far more than a share of the result. A fixed all
 in small values that stand beside a large one.
 """
 
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property, partial
@@ -17,6 +18,7 @@ from veles_lite.testing.closeness import Comparison
 from veles_lite.testing.inputs import Inputs, arrays_of, map_arrays
 from veles_lite.testing.subject import Label, Run, Subject
 
+_LOG = logging.getLogger("veles_lite.run")
 # A kernel may add up one term after another, where numpy adds in pairs.
 _MARGIN = 32
 
@@ -40,7 +42,13 @@ class Noise:
                 errors = np.where((errors > share / 100 * comparison.magnitudes) & (errors < np.inf), errors, 0)
                 anywhere = max(anywhere, _MARGIN * float(errors[errors <= most].max(initial=0)))
                 nearby = np.maximum(nearby, _spread(np.where(errors > most / _MARGIN, errors, 0)))
-        return np.maximum(min(anywhere, most), _MARGIN * nearby)
+        # Where numpy itself misses the limit, errors no longer grow in proportion to the rounding.
+        if (is_lost := nearby > most).any():
+            _LOG.warning(
+                "%s: %d of the %d values of %s can hardly be checked, since rounding spoils them on numpy too.",
+                label.unit, is_lost.sum(), is_lost.size, label.array,
+            )  # fmt: skip
+        return np.maximum(min(anywhere, most), np.where(is_lost, _MARGIN**2, _MARGIN) * nearby)
 
     def _of_integers(self, comparison: Comparison, share: float) -> float:
         """numpy computes with integers in doubles, so it shows none of the rounding that a kernel's floats have."""

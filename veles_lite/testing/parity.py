@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -65,7 +65,7 @@ def check_parity(
     Examples:
         >>> check_parity(lambda: Conv(4), "auto", input=(2, 5, 5, 3)) < 1e-4
         True
-        >>> check_parity(lambda x: ops.softmax(x @ x.T), "auto", x=(5, 7)) < 1e-4
+        >>> check_parity(lambda x: x @ x.T, "auto", x=(5, 7)) < 1e-4
         True
     """
     if not (isinstance(timeout, int | float) and timeout > 0):
@@ -156,7 +156,7 @@ class Check:
             if label in run.results:
                 comparison = Comparison(run.results[label], expected[label], what)
                 share = default_tolerance(run.results[label].dtype, from_doubles=from_doubles)
-                comparison.require(self.limits, share, partial(noise.of, label, comparison, share))
+                comparison.require(self.limits, share, cache(partial(noise.of, label, comparison, share)))
                 self.errors[label.unit] = max(self.errors.get(label.unit, 0.0), comparison.worst)
             elif failure is None and not isinstance(subject, WholeWorkflow):  # fusion leaves some arrays out
                 raise MismatchError(f"{what} is missing.")

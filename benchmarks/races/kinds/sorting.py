@@ -1,15 +1,12 @@
 """Sorts, searches and running sums under `jit`, from numpy to numpy."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from benchmarks.races import peers
+from benchmarks.races.functions import Function, shapes_of
 from benchmarks.races.race import Draw, Lineup, Peer, race
 from veles_lite import jit, ops
 
-Function = Callable[..., Any]
 SHAPES = {"small": (1, 4000), "large": (1, 1_000_000), "rows": (1000, 1000), "short-rows": (50_000, 12)}
 
 
@@ -22,8 +19,7 @@ def _lineup(*arrays: np.ndarray, ours: Function, numpy: Function, torch: Functio
     compiled = jit(ours, device="cpu")
     rivals = [Peer("numpy", "numpy", lambda: [lambda: numpy(*arrays)])]
     rivals += [peers.pytorch(torch, *arrays), peers.jax(jax, *arrays)]
-    job = ", ".join("×".join(map(str, array.shape)) for array in arrays)
-    return Lineup(job, lambda: np.asarray(compiled(*arrays)), rivals)
+    return Lineup(shapes_of(arrays), lambda: np.asarray(compiled(*arrays)), rivals)
 
 
 @race(shape=SHAPES)

@@ -241,6 +241,15 @@ def test_accuracy_of_pow_in_doubles(run, processor, count):
     assert_accurate(evaluate(run, cpu(processor), "pow", x, y), np.power(x, y, dtype=np.longdouble), 1.5, x, y)
 
 
+@needs_long_doubles
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_accuracy_of_hypot_in_doubles(run, processor):
+    random, x = np.random.default_rng(3), double_samples(30_000, seed=3)
+    choices = [x * random.uniform(-1, 1, x.size), random.permutation(x)]
+    x, y = with_special_pairs(x, np.choose(random.integers(2, size=x.size), choices))
+    assert_accurate(evaluate(run, cpu(processor), "hypot", x, y), np.hypot(x, y, dtype=np.longdouble), 1.5, x, y)
+
+
 @pytest.mark.parametrize("processor", PROCESSORS)
 def test_the_remainder_of_doubles_is_exact(run, processor):
     random, y = np.random.default_rng(2), double_samples(30_000, seed=2)

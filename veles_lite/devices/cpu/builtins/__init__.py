@@ -26,7 +26,7 @@ FILES = (
 LIBM = (
     *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "fmod", "fmodf", "lgamma"),
     *("nextafterf", "remainder", "sin", "tan", "tgamma"),
-    *("cosh", "erfc", "exp2", "hypot", "log10", "nextafter", "sinh"),
+    *("cosh", "erfc", "exp2", "log10", "nextafter", "sinh"),
     # LLVM calls these where the CPU has no instruction.
     *("ceil", "ceilf", "floor", "floorf", "fmaf", "fmaxf", "fminf", "rint", "rintf", "roundf", "trunc", "truncf"),
     *("fma", "fmax", "fmin", "round"),

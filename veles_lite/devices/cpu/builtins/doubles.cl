@@ -193,6 +193,16 @@ BUILTIN doublen fmod(doublen x, doublen y) {
   return __builtin_expect(any(as_longn(is_far)), 0) ? _veles_far_fmod(x, y, is_far, result) : result;
 }
 
+// A power of two keeps the larger square from overflowing or underflowing.
+#for TYPE in doubles
+BUILTIN doublen hypot(doublen x, doublen y) {
+  const doublen larger = fmax(fabs(x), fabs(y)), one = 1.0;
+  const doublen scale = larger > 0x1p500 ? 0x1p-600 : larger < 0x1p-500 ? 0x1p600 : one;
+  const doublen inverse = larger > 0x1p500 ? 0x1p600 : larger < 0x1p-500 ? 0x1p-600 : one;
+  const doublen a = x * scale, b = y * scale;
+  return larger == INFINITY ? larger : __builtin_elementwise_sqrt(a * a + b * b) * inverse;
+}
+
 // The rare ones go through the C library lane by lane.
 #for TYPE in doubles
 #for NAME in tan sinh cosh exp2 log10 erfc
@@ -202,9 +212,8 @@ BUILTIN doublen NAME(doublen x) {
 }
 
 #for TYPE in doubles
-#for NAME in hypot nextafter
-BUILTIN doublen NAME(doublen x, doublen y) {
+BUILTIN doublen nextafter(doublen x, doublen y) {
   _Pragma("unroll 1") for (int i = 0; i < N; i++)
-    LANES(double, x)[i] = __builtin_NAME(LANES(double, x)[i], LANES(double, y)[i]);
+    LANES(double, x)[i] = __builtin_nextafter(LANES(double, x)[i], LANES(double, y)[i]);
   return x;
 }

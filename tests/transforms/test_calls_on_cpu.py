@@ -94,6 +94,23 @@ def test_each_call_checks_its_integers(cpu):
         look_up(np.int32([[5]]))
 
 
+@pytest.mark.parametrize("rows", [SMALL, LARGE])
+def test_the_host_sees_each_calls_values_after_the_launches(rows, cpu, capsys):
+    def look_up(table, places):
+        found = table[places]
+        ops.print("table", table)
+        ops.print("most", found.max())
+        return found
+
+    function, table = jit(look_up, device=cpu), np.arange(4, dtype=np.uint8)
+    for turn in range(3):
+        places = np.full((rows, 8), turn, np.int32)
+        assert np.array_equal(function(table + turn, places), places + turn)
+        assert capsys.readouterr().out == f"table: {table + turn}\nmost: {2 * turn}\n"
+    with pytest.raises(BadFormatError, match="out of range"):
+        function(table, places + 2)
+
+
 @pytest.mark.parametrize("rows", [1, 300])
 def test_weights_are_packed_again_only_when_they_have_changed(rows, cpu):
     conv, optimizer, x = u.Conv(8, 3), u.SGD(0.1), floats(rows, 8, 8, 3)
@@ -125,6 +142,9 @@ def test_a_call_after_an_interrupted_one_is_right(cpu, monkeypatch):
             raise KeyboardInterrupt
         finish(routine)
 
+    (program,) = function.programs
+    for launch in program.recorded._direct.plan.routine._launches:
+        launch.time.value = 0  # a run that is known to be short can't be interrupted
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Routine, "finish", interrupt)
         function(x + 1)
@@ -190,3 +210,15 @@ def test_a_layers_own_arrays_hold_its_last_call(dtype, cpu):
         x = np.array([[step, -step]], dtype)
         assert layer(x, cpu).tolist() == layer.output.read().tolist() == [[step, 0]]
         assert np.array_equal(layer.input.read(), x)
+
+
+def test_results_that_are_constant_empty_or_repeated_are_filled(cpu):
+    state, x = Array(floats(4)), floats(SMALL, 8)
+
+    def function(x):
+        twice = 2 * x
+        return twice, twice, twice.T, ops.arange(3) + 1, np.ones(2, np.float32), x[:0], state, ops.pad(x, 1)
+
+    compiled, expected = jit(function, device=cpu), jit(function, device="numpy")(x)
+    for _ in range(3):
+        assert all(map(np.array_equal, compiled(x), expected))

@@ -121,7 +121,7 @@ def test_results_behave_as_arrays_in_all_ways(cpu):
     written, lent, resized = function(X), function(X), function(X)
     earlier = np.asarray(written)
     written.write(X)
-    np.from_dlpack(lent)[...] = X
+    lent.lend()[...] = X
     resized.allocate([2])
     for result in (written, lent):
         assert np.array_equal(result, X) and np.array_equal(function(result), X + 1)

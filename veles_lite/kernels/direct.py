@@ -138,6 +138,7 @@ class DirectRun:
             launches=routine.packed,
             is_brief=self._is_brief,
             is_self_contained=self._is_self_contained,
+            needs_python=bool(self._copied_meanwhile),
             has_state=bool(self._state),
             pool=self._pool,
             acquire=self._pool.lock.acquire,

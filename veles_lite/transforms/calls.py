@@ -76,13 +76,18 @@ class Caller:
                     leaves = [own.peek() if isinstance(own, Array) else own for own in leaves]
                     break
             results = self._direct.run(leaves)
+            if len(self._steps) > 1:
+                self._direct.publish()
+                for step in self._steps[1:]:
+                    step.run()
             if not self._gives_numpy:
                 results = [Result.holding(values) for values in results]
         return self._build(results)
 
     def open_shortcut(self, arguments: Sequence[Any]) -> NativeCalls | None:
-        """Let calls.c serve later calls with positional arguments like these, if no Python has to run for them."""
-        if self._direct is None or self._begins or self._gives_numpy or (forms := forms_of(arguments)) is None:
+        """Let shortcuts.c serve later calls with positional arguments like these, if no Python has to run for them."""
+        needs_python = self._begins or self._gives_numpy or len(self._steps) > 1
+        if self._direct is None or needs_python or (forms := forms_of(arguments)) is None:
             return None
         lasting_plan = self._direct.plan if self._direct.plan.is_self_contained else None
         self._shortcut = Shortcut(forms, (), self._direct, lasting_plan, Result, self._build, np.zeros(1, bool))
@@ -115,13 +120,20 @@ class Caller:
         return [*map(Output.values if self._gives_numpy else Output.result, self.outputs)]
 
     def _direct_run(self, executable: Executable) -> DirectRun | None:
-        if not can_run_directly(self._steps) or any(output.is_ragged for output in self.outputs):
+        """The host may have work after the launches, such as a check of indices, unless that gives a result."""
+        from veles_lite.compiler.executable import HostStep  # a warm start may compile nothing
+
+        first, rest = self._steps[:1], self._steps[1:]
+        if not can_run_directly(first) or any(output.is_ragged for output in self.outputs):
             return None
-        (program,) = self._steps
+        (program,), on_host = first, [step for step in rest if isinstance(step, HostStep)]
         arguments, results = [feed.array for feed in self.inputs], [output.array for output in self.outputs]
+        seen_by_the_host = {array for step in on_host for array in step.arrays}
+        if on_host != rest or not seen_by_the_host.isdisjoint(results):
+            return None
         has_large_results = any(array.device_bytes >= LARGE_RESULT_BYTES for array in results)
-        if self._is_long and state_of(program, results) and not (has_large_results or self._gives_numpy):
+        if self._is_long and not (has_large_results or on_host or self._gives_numpy) and state_of(program, results):
             return None  # nobody need wait for a long step of training
         later = (value for group in executable.groups if group.scope.position for value in group.inputs)
         kept = map(executable.placement.array, later) if INSPECTOR.get() is None else self.arrays
-        return DirectRun(program, arguments, results, {*kept})
+        return DirectRun(program, arguments, results, {*kept, *seen_by_the_host})

@@ -69,7 +69,7 @@ class Function:
         return self.call(arguments, keywords)
 
     __call__ = _call
-    """From the first shortcut on, this is devices/cpu/calls.c. It leaves to `_call` what no shortcut serves."""
+    """From the first shortcut on, this is devices/cpu/shortcuts.c. It leaves to `_call` what no shortcut serves."""
 
     def call(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Outside any trace."""

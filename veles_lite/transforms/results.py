@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,13 +19,12 @@ if TYPE_CHECKING:
 class _FromValues:
     """A part of a result's layout, until that is assigned."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
+    def __init__(self, read: Callable[[Values], Any], default: object) -> None:
+        self._read, self._default = read, default
 
     def __get__(self, result: Result | None, owner: type) -> Any:
-        if (values := getattr(result, "_values", None)) is None:
-            return getattr(Array, self._name)
-        return {"_shape": values.shape, "dtype": values.dtype, "layout": (values.shape, values.dtype)}[self._name]
+        values = getattr(result, "_values", None)
+        return self._default if values is None else self._read(values)
 
 
 class Result(Array):
@@ -37,7 +37,9 @@ class Result(Array):
     _is_state = False
     """Whether a function or a unit reads it live. Its memory is then shared no more freely than any Array's."""
 
-    _shape, dtype, layout = _FromValues(), _FromValues(), _FromValues()
+    _shape: Any = _FromValues(attrgetter("shape"), None)
+    dtype: Any = _FromValues(attrgetter("dtype"), Array.dtype)
+    layout: Any = _FromValues(attrgetter("shape", "dtype"), Array.layout)
 
     @classmethod
     def holding(cls, values: Values) -> Result:
@@ -83,11 +85,12 @@ class Result(Array):
     def _to_numpy(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
         """Its values are its own, so numpy gets them read-only, without a copy."""
         if dtype is None and not copy and TRACE.get() is None and not self._is_state:
-            return self._host if self._host is not None and not self.fresh_on else self._only_on_the_host()
+            host = self._host
+            return host if host is not None and not self.fresh_on else self._only_on_the_host()
         return super().__array__(dtype, copy)
 
     __array__ = _to_numpy
-    """From a function's first shortcut on, this is devices/cpu/calls.c, which gives the `_values` if it has any."""
+    """From a function's first shortcut on, this is devices/cpu/shortcuts.c, which gives the `_values` if it has any."""
 
     def lend(self) -> Values:
         if self._is_state or self._lent_buffers:

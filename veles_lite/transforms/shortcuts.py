@@ -1,4 +1,4 @@
-"""What a warm call on `cpu` has to check, in the form that devices/cpu/calls.c reads."""
+"""What a warm call on `cpu` has to check, in the form that devices/cpu/shortcuts.c reads."""
 
 from __future__ import annotations
 

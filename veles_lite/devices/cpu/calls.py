@@ -1,4 +1,4 @@
-"""Python's side of calls.c, which reads these tuples as its structs."""
+"""Python's side of calls.c and shortcuts.c, which read these tuples as their structs."""
 
 import ctypes
 import enum
@@ -46,9 +46,11 @@ class Plan(NamedTuple):
     launches: Values
     """Packed, as bytes."""
     is_brief: bool
-    """Whether the caller's thread runs the launches alone. Otherwise the owner's `run_shared` does."""
+    """Whether the caller's thread runs the launches alone."""
     is_self_contained: bool
     """Whether it is brief, and touches no memory that anything else writes. The GIL is then all the lock it needs."""
+    needs_python: bool
+    """Whether it must go through its owner's `run_shared` unless it is brief. Long runs do so anyway."""
     has_state: bool
     pool: Pool
     acquire: Callable[[], bool]

@@ -173,6 +173,14 @@ EXPORT int suit_one_thread(const Launch* launches, int count, int times) {
   return !unfinished() && (times > 1 || total < BRIEF_BATCH);
 }
 
+// Whether these launches fit the queue, and were done so soon when they last ran that signals can wait for them.
+static int end_soon(const Launch* launches, int count) {
+  int64 total = 0;
+  for (const Launch* launch = launches; launch < launches + count; total += *launch++->time)
+    if (!*launch->time) return 0;
+  return count <= QUEUE_LENGTH && total < LINGERING;
+}
+
 // Runs launches so many times on this thread alone, past the queue, which must be empty.
 EXPORT void run_alone(const Launch* launches, int count, int times) {
   WorkItem item;
@@ -257,3 +265,4 @@ EXPORT void run_in_team(const Launch* launches, int count, Team* team, int threa
 
 #include "script.c"
 #include "calls.c"
+#include "shortcuts.c"

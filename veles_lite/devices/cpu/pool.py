@@ -55,7 +55,7 @@ class Pool:
 
     Launches are held back until one of them comes round again, so a training step goes over in one call. The caller
     then helps to finish the step before, and returns to Python while the workers begin the new one. A few brief
-    launches it runs by itself.
+    launches it runs by itself. calls.c reads `_held`, `_in_flight`, `_started` and `_asleep`.
     """
 
     def __init__(self, library: ctypes.CDLL) -> None:

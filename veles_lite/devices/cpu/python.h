@@ -15,6 +15,8 @@ typedef struct Opaque* Object;
   X(void, PyErr_Fetch, Object*, Object*, Object*)                    \
   X(Object, PyErr_Occurred, void)                                    \
   X(void, PyErr_Restore, Object, Object, Object)                     \
+  X(void, PyEval_RestoreThread, void*)                               \
+  X(void*, PyEval_SaveThread, void)                                  \
   X(Object, PyFunction_GetCode, Object)                              \
   X(Object, PyFunction_GetDefaults, Object)                          \
   X(Object, PyFunction_GetKwDefaults, Object)                        \

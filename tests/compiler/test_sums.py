@@ -64,3 +64,32 @@ def test_a_long_row_is_normalized_within_a_few_roundings(label, function):
     exact = jit(both, device="numpy")(x.astype(float), dy.astype(float))
     for ours, theirs in zip(jit(both, device=open_backend(label))(x, dy), exact, strict=True):
         assert np.abs(ours - theirs).max() <= 8 * EPSILON * np.abs(theirs).max()
+
+
+@pytest.mark.parametrize("label", LABELS)
+@pytest.mark.parametrize(("left", "right"), [((700, 37), (700,)), ((2, 300, 21), (2, 300, 1))])
+def test_a_transposed_matrix_times_a_vector(label, left, right):
+    rng = np.random.default_rng(0)
+    a, b = rng.random(left, np.float32), rng.random(right, np.float32)
+    product = jit(lambda a, b: a.mT @ b, device=open_backend(label))(a, b)
+    assert error(product, a.astype(float).mT @ b.astype(float)) <= 4 * EPSILON
+
+
+@pytest.mark.parametrize("label", LABELS)
+@pytest.mark.parametrize(("shape", "kind"), [((20, 2, 37, 2), "sum"), ((9, 3, 19, 4, 3), "max")])
+def test_the_bins_of_an_image_are_written_out(label, shape, kind):
+    x = np.random.default_rng(0).integers(2**16, size=shape, dtype=np.uint16)
+    binned = jit(lambda x: getattr(x, kind)((1, 3)), device=open_backend(label))
+    np.testing.assert_array_equal(binned(x), getattr(x, kind)((1, 3)), strict=True)
+    (program,) = binned.programs
+    assert [launch.name for launch in program.executable.programs([0])[0].launches] == ["map_lines"]
+
+
+@pytest.mark.parametrize("label", LABELS)
+def test_pairwise_distances_read_each_coordinate_from_a_row_of_its_own(label):
+    a, b = (np.random.default_rng(rows).integers(-9, 9, (rows, 3)).astype(np.float32) for rows in (170, 203))
+    squares = jit(lambda a, b: ((a[:, None] - b) ** 2).sum(-1), device=open_backend(label))
+    np.testing.assert_array_equal(squares(a, b), ((a[:, None] - b) ** 2).sum(-1))
+    (program,) = squares.programs
+    last = program.executable.programs([0])[0].launches[-1]
+    assert sorted(array.size for array in last.reads) == [203, 203, 203, a.size]

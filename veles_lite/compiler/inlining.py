@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from veles_lite.compiler.graph import Graph
+from veles_lite.compiler.graph import Graph, unshaped
 from veles_lite.compiler.layouts import Layout, Path, path_to
 from veles_lite.compiler.patterns import operands, pools_its_target, reduction_space
 from veles_lite.compiler.regions import can_read_through, inputs_along, is_placed, region_of, share_of
@@ -21,7 +21,7 @@ from veles_lite.ops.pooling import Pick, SelectPool
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.slicing import Assemble, Slice
-from veles_lite.ops.views import View, unviewed
+from veles_lite.ops.views import Broadcast, View, unviewed
 
 # In simple operations. Computing a value twice must cost less than writing and reading it.
 _CHEAP, _EXPENSIVE = 4, 8
@@ -32,6 +32,8 @@ MOST_OPERATIONS, MOST_OPERANDS = 96, 24
 MOST_PARTS, _MOST_PATHS, _MOST_COPIED_OPERATIONS = 12, 32, 400
 # What a stencil may compute again for each entry, in simple operations and loads, to spare a pass of its own.
 _WORTH_A_PASS = 16
+LEAST_REPEATED, _MANY_REPEATS = 2**15, 32
+"""The entries of a broadcast from which copying its operand can pay, and how often that must be repeated."""
 
 
 class Assembly(Enum):
@@ -89,6 +91,8 @@ def choose_roots(graph: Graph, pooled: Mapping[Node, Node], fuse: bool, fixed_si
         if isinstance(node.op, Assemble):
             if not (fuse and fixed_sizes) or node.scope.on_host or len(node.inputs) > MOST_PARTS:
                 roots.add(node.outputs[0])
+        elif fuse and fixed_sizes and _repeats_a_strided_view(node, graph):
+            roots.add(unshaped(node.inputs[0]))
         elif not is_inlinable(node) and not isinstance(node.op, Reduce):
             needed = node.inputs[1:] if node in pooled else operands(node, fuse)
             roots.update(value for value in needed if is_inlinable(value.node) and not _host_view(node, value, roots))
@@ -119,6 +123,19 @@ def choose_roots(graph: Graph, pooled: Mapping[Node, Node], fuse: bool, fixed_si
             base, longer = path_to(*step, roots)
             uses[base].add((user, longer))
     return roots - wide
+
+
+def _repeats_a_strided_view(node: Node, graph: Graph) -> bool:
+    """Whether many lines of a generated kernel would each gather the same entries, which are better copied first."""
+    if not isinstance(node.op, Broadcast) or node.scope.on_host or is_sealed(node.scope):
+        return False
+    (view,), (repeated,) = node.inputs, node.outputs
+    if repeated.size < max(LEAST_REPEATED, _MANY_REPEATS * view.size) or unshaped(view).node.scope.on_host:
+        return False
+    base, path = path_to(repeated)
+    line = Layout.of(base.size, path).dims[-1]
+    is_strided = abs(line.stride) > 1 and line.size >= _MANY_REPEATS
+    return is_strided and all(isinstance(user.op, Elementwise) for user in graph.users[repeated])
 
 
 def _wide_values(graph: Graph, pooled: Mapping[Node, Node]) -> set[Value]:

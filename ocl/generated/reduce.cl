@@ -9,6 +9,8 @@
 // The SUMS, which are those of floats, start afresh after each RUN of steps. The runs' totals are added up together
 // with what each addition rounds away, so the error doesn't grow with the length.
 
+#include "folds.cl"
+
 #define STEPS (ALONG_LINES ? TERMS * STEPS_PER_LINE : TERMS)
 #define BLOCKS (ALONG_LINES ? 1 : CEIL_DIV(VECTORS(LENGTH), SPAN))
 #define JOBS (PARTS * LINES * BLOCKS)
@@ -21,20 +23,6 @@
 #define FOR_JOBS(job) FOR_EACH(job, JOBS)
 #else
 #define FOR_JOBS(job) const int job = GROUP_ID * ACROSS + (ALONG_LINES ? LOCAL_ID / TEAM : LOCAL_ID % ACROSS);
-#endif
-
-// Combines each lane with all others, in halves.
-#define TRADE(combine, value, lanes) value = combine(value, value.lanes);
-#if WIDTH == 16
-#define FOLD(c, v) \
-  TRADE(c, v, s89abcdef01234567) TRADE(c, v, s45670123cdef89ab) \
-  TRADE(c, v, s23016745ab89efcd) TRADE(c, v, s1032547698badcfe)
-#elif WIDTH == 8
-#define FOLD(c, v) TRADE(c, v, s45670123) TRADE(c, v, s23016745) TRADE(c, v, s10325476)
-#elif WIDTH == 4
-#define FOLD(c, v) TRADE(c, v, s2301) TRADE(c, v, s1032)
-#else
-#define FOLD(c, v)
 #endif
 
 #define DECLARE_SHARED(vector, suffix, array, value, combine, neutral) \

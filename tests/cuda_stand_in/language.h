@@ -64,6 +64,11 @@ STAND_IN_UNARY(sinh) STAND_IN_UNARY(cosh) STAND_IN_UNARY(asinh) STAND_IN_UNARY(a
 STAND_IN_BINARY(atan2) STAND_IN_BINARY(hypot) STAND_IN_BINARY(nextafter)
 STAND_IN_BINARY(fmin) STAND_IN_BINARY(fmax) STAND_IN_BINARY(pow) STAND_IN_BINARY(copysign) STAND_IN_BINARY(fmod)
 
+inline float frexp(float x, int* exponent) { return __builtin_frexpf(x, exponent); }
+inline double frexp(double x, int* exponent) { return __builtin_frexp(x, exponent); }
+inline float ldexp(float x, int exponent) { return __builtin_ldexpf(x, exponent); }
+inline double ldexp(double x, int exponent) { return __builtin_ldexp(x, exponent); }
+
 extern "C" float fmaf(float, float, float);
 extern "C" double fma(double, double, double);
 inline float fma(float x, float y, float z) { return fmaf(x, y, z); }

@@ -130,3 +130,13 @@ def test_mapped_gradients_match_differences(function):
 def test_bad_arguments_are_refused(call, message):
     with pytest.raises(BadFormatError, match=message):
         call(np.ones((2, 3)))
+
+
+@pytest.mark.parametrize("label", LABELS)
+@pytest.mark.parametrize(("dtype", "power"), [("float32", 120), ("float64", 1000)])
+def test_a_running_product_stays_finite_where_a_stretch_of_its_factors_would_not(label, dtype, power):
+    x = np.random.default_rng(0).choice([-1, 1], (2, 300, 3)).astype(dtype)
+    x[:, [3, 40, 41]], x[:, [17, 20, 280]] = 2.0**-power, 2.0**power
+    x[0, 100, 0], x[0, 290, 1], x[1, 7, 2] = 0, np.inf, np.nan
+    (products,) = run(label, lambda x: [ops.cumulative_prod(x, 1)], x)
+    np.testing.assert_array_equal(products, np.cumprod(x, 1), strict=True)

@@ -30,6 +30,7 @@ from veles_lite.compiler.options import Options
 from veles_lite.compiler.pooled import sink_unpools
 from veles_lite.compiler.quantization import quantize
 from veles_lite.compiler.rounding import round_to_bfloat16, round_to_tf32
+from veles_lite.compiler.selections import find_selections
 from veles_lite.compiler.simplification import simplify
 from veles_lite.compiler.stencils import expose_stencils
 from veles_lite.compiler.sums import reshape_sums
@@ -104,6 +105,8 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         graph = align_fields(expose_stencils(graph))
     if fuse and target is not None and options.precision in ("float32", "float64"):
         graph = reshape_sums(graph, replace(target, free=options.free))
+    if fuse and target is not None and target.shapes == "cpu" and target.width > 1:
+        graph = find_selections(graph, replace(target, free=options.free))
     if fuse and any(isinstance(node.op, SelectPool) for node in graph.nodes):
         graph = sink_unpools(graph)
     if options.precision in ("tf32", "bfloat16"):

@@ -98,6 +98,7 @@ OPERATION_CASES = [
     case("large systems", (2, 37, 37), _systems),
     case("Fourier transforms", (3, 6, 20), lambda x: ops.fft.irfft2(ops.fft.rfft2(x) ** 2 * 0.1j)),
     case("sorting", (3, 37), lambda x: ops.sort(x) * ops.searchsorted(ops.sort(x[0]), x + 0.01)),
+    case("selections", (3, 101), lambda x: ops.top_k(x, 3)[0] * ops.argmin(x, 1, keepdims=True)),
     case("running totals", (3, 5, 37), lambda x: ops.cumulative_sum(x, axis=2) + ops.cumulative_prod(x, axis=1)),
     case("random values", (3, 37), lambda x: x * ops.normal(x.shape)),
 ]

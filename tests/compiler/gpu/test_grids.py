@@ -11,6 +11,7 @@ from veles_lite import units as u
 from veles_lite.compiler import executable, memory
 from veles_lite.compiler.lowering import generated, lookups, recurrence
 from veles_lite.compiler.lowering.site import LOWERINGS
+from veles_lite.compiler.selections import FirstExtreme, SortedHead
 from veles_lite.ops.narrow import IntegerConv, IntegerMatMul
 from veles_lite.testing import check_parity
 from veles_lite.units.loading import loader
@@ -39,7 +40,8 @@ class Ordered(u.Layer):
     def forward(self, x):
         rows = ops.sort(x.reshape(-1, 512))
         places = ops.searchsorted(rows[0], rows) % 512
-        return ops.cumulative_sum(ops.scatter_max(rows, places, rows), axis=1).reshape(x.shape)
+        totals = ops.cumulative_sum(ops.scatter_max(rows, places, rows), axis=1)
+        return totals.reshape(x.shape) * ops.cumulative_prod(ops.stop_gradient(x).reshape(-1)).reshape(x.shape)
 
 
 def pictures(layers, loss=u.SoftmaxCrossEntropy):
@@ -91,7 +93,7 @@ def test_large_shapes_of_every_operation_fill_the_gpu(monkeypatch):
             if work >= 2**20 and not (fills and grid.group_size >= 32):
                 idle.append((name, unit, launch.name, grid))
     assert idle == []
-    assert {*LOWERINGS} - seen <= {IntegerConv, IntegerMatMul}  # those are for CPUs
+    assert {*LOWERINGS} - seen <= {IntegerConv, IntegerMatMul, FirstExtreme, SortedHead}  # those are for CPUs
 
 
 def test_a_large_recurrent_layer_reads_each_weight_for_many_samples():

@@ -11,6 +11,7 @@ from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import is_free, require_fixed, size_code
 from veles_lite.kernels.launch import Launch, ceil_div, spread
 from veles_lite.ops.cumulative import Accumulate
+from veles_lite.ops.graph import INT
 
 _CPU_STEPS, _GPU_STEPS = 128, 16
 """How many sums in a row a work-item takes."""
@@ -21,6 +22,8 @@ _WIDEST_BAND = 32
 def _accumulate(site: Site, op: Accumulate) -> Iterator[Launch]:
     shape = site.node.inputs[0].shape
     sizes = math.prod(shape[: op.axis]), shape[op.axis], math.prod(shape[op.axis + 1 :])
+    if op.kind == "prod" and site.target.shapes == "gpu" and site.target.dtype.kind == "f":
+        return _running_products(site.target, [*site.inputs, None], [*site.outputs, None], sizes)
     return _running_totals(site.target, *site.inputs, *site.outputs, sizes=sizes, multiplies=op.kind == "prod")
 
 
@@ -29,8 +32,8 @@ def _running_totals(target: Target, *arrays: Array, sizes: tuple[int, int, int],
     require_fixed(target.free, inner)
     along_lanes = on_cpu and inner == 1 and not multiplies
     steps = _CPU_STEPS if on_cpu else _GPU_STEPS
-    # A product is never cut: a chunk's own might overflow where the running one doesn't.
-    is_whole = multiplies or is_free(length, target.free)
+    # A product of floats isn't cut here: a chunk's own might overflow where the running one doesn't.
+    is_whole = (multiplies and target.dtype.kind == "f") or is_free(length, target.free)
     chunk = length if is_whole else min(length, steps * (target.width if along_lanes else 1))
     chunks, vectors = ceil_div(length, chunk), ceil_div(inner, target.width)
     band = min(vectors, _WIDEST_BAND) if on_cpu else 1
@@ -44,3 +47,25 @@ def _running_totals(target: Target, *arrays: Array, sizes: tuple[int, int, int],
         yield Launch(file, grid=grid, reads=[x, None], writes=[ends], constants=constants | {"ENDS_ONLY": True})
         yield from _running_totals(target, ends, before, sizes=(outer, chunks, inner), multiplies=multiplies)
     yield Launch(file, grid=grid, reads=[x, before], writes=[y], constants=constants | {"ENDS_ONLY": False})
+
+
+def _running_products(
+    target: Target, x: list[Array | None], y: list[Array | None], sizes: tuple[int, int, int]
+) -> Iterator[Launch]:
+    """On a GPU. Both x and y are an array of floats and perhaps one of their exponents."""
+    (outer, length, inner), file = sizes, "shape/running_products.cl"
+    shape = outer, ceil_div(length, _GPU_STEPS), inner
+    constants = {
+        "OUTER": outer,
+        "LENGTH": length,
+        "INNER": inner,
+        "CHUNK": _GPU_STEPS,
+        "HAS_EXPONENTS": x[1] is not None,
+    }
+    grid, before = math.prod(shape), list[Array | None]([None, None])
+    if length > _GPU_STEPS:
+        ends: list[Array | None] = [Array.temporary(shape, target.dtype), Array.temporary(shape, INT)]
+        before = [Array.temporary(shape, target.dtype), Array.temporary(shape, INT)]
+        yield Launch(file, grid=grid, reads=[*x, None, None], writes=ends, constants=constants | {"ENDS_ONLY": True})
+        yield from _running_products(target, ends, before, shape)
+    yield Launch(file, grid=grid, reads=[*x, *before], writes=y, constants=constants | {"ENDS_ONLY": False})

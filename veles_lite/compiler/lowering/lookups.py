@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from veles_lite.array import Array
 from veles_lite.compiler.lowering.generated import add_parts
 from veles_lite.compiler.lowering.site import Site, lowers
+from veles_lite.compiler.lowering.sorted_scatters import sorted_scatter
 from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import require_fixed, size_code
 from veles_lite.kernels.launch import Grid, Launch, ceil_div, floor_power_of_two, group_size, resident_groups, spread
@@ -22,6 +23,10 @@ _CPU_LINES_PER_SPLIT, _MOST_SPLITS = 2048, 1024
 _MOST_EXACT_COUNT = 2**24
 """In float32."""
 _MANY_PARTS, _LONG_ROW = 8, 64
+_STRETCH, _LARGE_TABLE = 512, 2**16
+# A turn of a work-group takes about as long as one work-item needs for so many indices.
+_INDICES_AT_ONCE_ALONG = 8
+_MOST_TURNS, _ENOUGH_COLUMNS = 128, 2**16
 _COMBINATIONS = {"sum": "SUM", "max": "LARGER", "min": "SMALLER"}
 
 
@@ -37,8 +42,10 @@ def _gather(site: Site, op: Gather | Pick) -> Iterator[Launch]:
     del constants[leading]
     constants |= {"BY_LINES": by_lines, "ALONG": isinstance(op, Gather) and op.along}
     constants |= {"FROM_THE_END": not picks, "MISSING": math.nan if table.dtype.kind == "f" and not picks else 0}
-    steps = sizes[0] * sizes[2] * ceil_div(sizes[3], site.target.width) if by_lines else entries.size
-    grid = spread(site.target, steps)
+    grid = spread(site.target, entries.size)
+    if by_lines and site.target.shapes == "cpu":
+        grid = spread(site.target, sizes[0] * sizes[2] * ceil_div(sizes[3], site.target.width))
+        constants |= {"STRETCH": _STRETCH, "PREFETCHES": not free and table.size >= _LARGE_TABLE}
     yield Launch(
         "lookups/gather.cl",
         grid=grid,
@@ -56,6 +63,10 @@ def _scatter(site: Site, op: ScatterAdd | ScatterExtreme) -> Iterator[Launch]:
     kind: Kind = op.kind if isinstance(op, ScatterExtreme) else "sum"
     require_fixed(target.free, rows, count, inner)
     splits = _splits(target, rows, count, cells)
+    constants = {"COMBINE": _COMBINATIONS[kind], "NEUTRAL": neutral(kind, target.dtype)}
+    if target.shapes == "gpu" and "int64" in target.types and _gains_by_sorting(sizes, splits, along=op.along):
+        yield from sorted_scatter(site, sizes, constants, along=op.along)
+        return
     if target.shapes == "cpu":
         parts = 1 if target.free else ceil_div(target.cores, splits * outer)
         # Whose row comes next is a branch that a CPU guesses badly, unless it is seldom a job's own.
@@ -67,7 +78,6 @@ def _scatter(site: Site, op: ScatterAdd | ScatterExtreme) -> Iterator[Launch]:
         parts = min(rows, ceil_div(resident_groups(target) * (256 if op.along else 1), jobs))
         grid = jobs * parts if op.along else Grid(jobs * parts, size)
     tables = table if splits == 1 else Array.temporary([splits, cells], target.dtype)
-    constants = {"COMBINE": _COMBINATIONS[kind], "NEUTRAL": neutral(kind, target.dtype)}
     constants |= {"OUTER": size_code(outer, target.free)}
     yield Launch(
         "lookups/scatter.cl",
@@ -88,6 +98,13 @@ def _splits(target: Target, rows: int, count: int, cells: int) -> int:
     else:
         splits = min(count // max(_CPU_LINES_PER_SPLIT, 4 * rows), _MOST_SPLITS)
     return max(floor_power_of_two(splits), ceil_div(count, _MOST_EXACT_COUNT))
+
+
+def _gains_by_sorting(sizes: tuple[int, int, int, int], splits: int, *, along: bool) -> bool:
+    """Whether a GPU's jobs would be few and long. More of them would each have to read the same indices."""
+    outer, _, count, inner = sizes
+    turns = ceil_div(count, splits * (_INDICES_AT_ONCE_ALONG if along else max(64, min(inner, 256))))
+    return turns > _MOST_TURNS and splits * outer * inner < _ENOUGH_COLUMNS
 
 
 @lowers(Owners)

@@ -1,4 +1,4 @@
-"""Plans the kernels in ocl/sorting/: tiles are sorted in local memory, and then merged in pairs."""
+"""Plans sorts, searches and selections. A sort's tiles are sorted in local memory, and then merged in pairs."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from veles_lite.array import Array
 from veles_lite.compiler.lowering.site import Site, lowers
+from veles_lite.compiler.selections import FirstExtreme, SortedHead
 from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import require_fixed, size_code
 from veles_lite.kernels.launch import Launch, ceil_div, floor_power_of_two, looping_teams, round_up, spread
@@ -20,6 +21,8 @@ _CPU_TILE_BYTES, _GPU_TILE_BYTES = 2**18, 2**14
 _SLOTS_OF_SHORT_ROWS = {"cpu": 64, "gpu": 1024}
 _SMALLEST_SHARED_TILE = 512
 """In vectors. Cutting a row finer for more cores costs more launches than it gains."""
+_LONGEST_PART = 2**15
+"""Of a row in which one core looks for the largest value."""
 
 
 @lowers(Sort)
@@ -33,6 +36,43 @@ def _sort(site: Site, op: Sort) -> Iterator[Launch]:
         yield from network.launches(values, by_lower_halves, y)
     else:
         yield from network.launches(values, None, y)
+
+
+def ordering(target: Target, keys: Array, order: Array) -> Iterator[Launch]:
+    """The launches of a stable `argsort` of one row of ints."""
+    network = _Network(target.for_type(INT), Sort(descending=False, gives_places=True), INT, 1, keys.size)
+    return network.launches(keys, None, order)
+
+
+@lowers(SortedHead)
+def _sorted_head(site: Site, op: SortedHead) -> Iterator[Launch]:
+    (x,) = site.node.inputs
+    network = _Network(site.target, op.sort, x.dtype, x.size // x.shape[-1], x.shape[-1])
+    yield network.selection(*site.inputs, *site.outputs, count=op.count, candidates=op.candidates)
+
+
+@lowers(FirstExtreme)
+def _first_extreme(site: Site, op: FirstExtreme) -> Iterator[Launch]:
+    (x,), (values,), (result,), target = site.node.inputs, site.inputs, site.outputs, site.target
+    length = x.shape[-1]
+    rows, parts = x.size // length, ceil_div(length, _LONGEST_PART)
+
+    def launch(length: int, part: int, reads: list[Array | None], writes: list[Array | None]) -> Launch:
+        return Launch(
+            "cpu/first_extreme.cl",
+            grid=spread(target, rows * ceil_div(length, part), least=ceil_div(4096, part)),
+            reads=reads,
+            writes=writes,
+            constants={"LENGTH": length, "PART": part, "LARGEST": op.is_largest, "LOOKS_UP": reads[1] is not None},
+            sizes={"ROWS": rows},
+        )
+
+    if parts == 1:
+        yield launch(length, length, [values, None], [None, result])
+        return
+    winners, places = Array.temporary([rows, parts], x.dtype), Array.temporary([rows, parts], INT)
+    yield launch(length, _LONGEST_PART, [values, None], [winners, places])
+    yield launch(parts, parts, [winners, places], [None, result])
 
 
 @lowers(Search)
@@ -71,6 +111,22 @@ class _Network:
                 yield self._across_tiles(keys, top, mirrors=top == level)
             is_last = level == self._bits
             yield self._in_tiles(None, order if is_last else None, keys, result if is_last else None)
+
+    def selection(self, values: Array, result: Array, *, count: int, candidates: int) -> Launch:
+        slots = candidates // self._target.width
+        bits = slots.bit_length() - 1
+        constants = {"LENGTH": self._length, "COUNT": count, "SLOTS": slots, "TILE_BITS": bits, "UPPER": False}
+        return Launch(
+            "sorting/select.cl",
+            "select_first",
+            grid=spread(self._target, self._rows, least=1),
+            reads=[values],
+            writes=[result],
+            dtype=FLOAT,
+            constants=self._of_keys() | self._of_values() | constants | {"DEPTH": min(self._depth, bits)},
+            includes=[*number_type(self._dtype).files, *number_type(self._unsigned_key).files],
+            sizes={"ROWS": self._rows},
+        )
 
     def _largest_tile(self) -> int:
         target, on_cpu = self._target, self._target.shapes == "cpu"

@@ -1,0 +1,38 @@
+// Running products of floats along the middle axis of (OUTER, LENGTH, INNER), in GPU shapes. See running_totals.cl.
+//
+// A chunk's own product might overflow where the running one doesn't. So each product is a fraction and a power of
+// two, and the chunks' products come with their exponents: with HAS_EXPONENTS x does, and then y does too.
+// A work-item takes one column of one chunk.
+
+#define CHUNKS CEIL_DIV(LENGTH, CHUNK)
+#define LARGEST_EXPONENT (1 << 29)
+
+typedef struct {
+  float fraction;
+  int exponent;
+} Scaled;
+
+FUNCTION Scaled times(Scaled product, float factor, int exponent) {
+  int own, carried;
+  const float fraction = frexp(factor, &own);
+  product.fraction = frexp(product.fraction * fraction, &carried);
+  product.exponent = max(-LARGEST_EXPONENT, min(product.exponent + exponent + own + carried, LARGEST_EXPONENT));
+  return product;
+}
+
+KERNEL running_products(IN(float) x, IN(int) x_exponents, IN(float) before, IN(int) exponents_before, OUT(float) y,
+                        OUT(int) y_exponents) {
+  FOR_EACH(step, OUTER * CHUNKS * INNER) {
+    const int chunk = step / INNER, first = chunk % CHUNKS * CHUNK, end = first + min(CHUNK, LENGTH - first);
+    Scaled product = {1.0f, 0};
+    if (CHUNKS > 1 && !ENDS_ONLY && first > 0) product = times(product, before[step - INNER], exponents_before[step - INNER]);
+    for (int line = first; line < end; line++) {
+      const int at = (chunk / CHUNKS * LENGTH + line) * INNER + step % INNER;
+      product = times(product, x[at], HAS_EXPONENTS ? x_exponents[at] : 0);
+      if (ENDS_ONLY) continue;
+      y[at] = HAS_EXPONENTS ? product.fraction : ldexp(product.fraction, product.exponent);
+      if (HAS_EXPONENTS) y_exponents[at] = product.exponent;
+    }
+    if (ENDS_ONLY) y[step] = product.fraction, y_exponents[step] = product.exponent;
+  }
+}

@@ -177,7 +177,7 @@ def _open_first(request: _Request) -> Device:
             broken += passed_over[-1:] if candidate.kind != "CPU" or candidate.backend == "cpu" else []
             continue
         if isinstance(device, KernelDevice):
-            device.replay = request.replay
+            device.replay, device.reopen = request.replay, partial(shared_device, request.spec)
             device.tuning = Tuning() if request.tune and device.kind.endswith("GPU") else None
         if request.automatic and candidate.backend != "numpy":
             others = ("opencl", "numpy") if candidate.backend == "cpu" else ("cpu", "numpy")

@@ -77,9 +77,10 @@ class Saver:
             entry | self._portable_entry(layer) for entry, layer in zip(entries, self._network.layers, strict=True)
         ], arrays
 
-    def loss(self) -> Entry:
-        heads = {key: self._portable_entry(head) for key, (head, _) in self._loss.heads().items()}
-        return describe_loss(self._loss) | heads.get("", {"built_in": True, "heads": heads})
+    def loss(self, other: Loss | None = None) -> Entry:
+        loss = other or self._loss
+        heads = {key: self._portable_entry(head) for key, (head, _) in loss.heads().items()}
+        return describe_loss(loss) | heads.get("", {"built_in": True, "heads": heads})
 
     def _portable_entry(self, unit: Layer | Loss) -> Entry:
         if is_built_in(type(unit)):

@@ -13,6 +13,7 @@ from veles_lite.flow.unit import wiring
 from veles_lite.flow.workflow import Workflow
 from veles_lite.snapshot import Snapshot, read_snapshot, understanding
 from veles_lite.units.loading.loader import Loader
+from veles_lite.units.networks.wired import WiredLayers
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.parallel.ranks import Ranks
 from veles_lite.units.training.recorder import Recorder
@@ -22,7 +23,7 @@ from veles_lite.units.training.snapshotter import SnapshotTimer
 from veles_lite.units.training.status import reporting_status
 from veles_lite.units.training.training import Training
 
-_OBSTACLE = "its workflow was wired by hand. Build that, and call load_state(flow, path)."
+_OBSTACLE = "its workflow was wired by hand, and has no layers. Build that, and call load_state(flow, path)."
 _LOG = logging.getLogger("veles_lite.run")
 
 
@@ -57,7 +58,7 @@ def run_with_snapshots(flow: Workflow, out: str | Path, *, resume: bool = False,
         flow.between_steps = run.between_steps
         flow.run()
         if not run.write(FINAL, None):
-            raise DivergenceError(f"Some of the units' state is NaN or infinite, so {folder / FINAL} isn't written.")
+            raise DivergenceError(f"Some of the weights are NaN or infinite, so {folder / FINAL} isn't written.")
 
 
 def load_state(flow: Workflow, path: str | Path) -> None:
@@ -75,9 +76,14 @@ class _Run:
         self._checkpointer, self.timer = Checkpointer(flow), SnapshotTimer(folder / LAST, seconds, Ranks())
         self._loaders = [unit for unit in flow.walk() if isinstance(unit, Loader)]
         self._optimizers = [unit for unit in flow.walk() if isinstance(unit, Optimizer)]
-        self._epochs = self._ended_epochs()
+        self._epochs, self._has_stepped = self._ended_epochs(), False
+        self._layers = WiredLayers(flow)
+        self._checkpointer.require_resumable()
 
     def between_steps(self, signals: Callable[[], Signals]) -> None:
+        if not self._has_stepped:  # the first step shows most of what the units keep
+            self._has_stepped = True
+            self._checkpointer.require_resumable()
         epochs = self._ended_epochs()
         if (epochs != self._epochs or self.timer.is_due()) and self._is_at_rest():
             self._epochs = epochs
@@ -87,8 +93,9 @@ class _Run:
         """The last good snapshot stays if the run has diverged."""
         checkpoint = self._checkpointer.capture(to_resume=signals is not None)
         if checkpoint is not None:
-            facts = {"obstacle": _OBSTACLE, "workflow": self._identity, "signals": signals}
-            Snapshot(facts | checkpoint.facts, checkpoint.tensors).write(self._folder / name)
+            graph = self._layers.describe(self._checkpointer.state_keys())
+            facts = {"obstacle": _OBSTACLE, "workflow": self._identity, "signals": signals, "graph": graph}
+            Snapshot(facts | checkpoint.facts, checkpoint.tensors | self._layers.constants).write(self._folder / name)
         return checkpoint is not None
 
     def take_up(self, path: Path) -> None:

@@ -43,6 +43,10 @@ PrecisionOption = Annotated[
 DayFirst = Annotated[
     bool | None, typer.Option("--day-first/--month-first", help="The order in dates, where it can't be seen.")
 ]
+FirstUnit = Annotated[
+    str | None, typer.Option("--input", metavar="UNIT", help="Of a workflow wired by hand: where the model starts.")
+]
+LastUnit = Annotated[str | None, typer.Option("--output", metavar="UNIT", help="And the layer where it ends.")]
 EncodingOption = Annotated[str | None, typer.Option(help="A table's encoding, if not UTF-8.")]
 
 
@@ -66,6 +70,8 @@ def predict(
     tune: Tune = True,
     day_first: DayFirst = None,
     keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="A table's column to carry through.")] = None,
+    input: FirstUnit = None,
+    output: LastUnit = None,
 ) -> None:
     """Print a model's predictions, or the average of several models'."""
     from veles_lite.cli import predictions
@@ -78,7 +84,7 @@ def predict(
             require_new(out)
         models, inputs = _models_first([snapshot, *inputs])
         opened = open_device(device, threads=threads, tune=tune)
-        model = load_models(models, opened, workflow, shape, input_range, precision)
+        model = load_models(models, opened, workflow, shape, input_range, precision, input=input, output=output)
         names, values = model.named_predictions(inputs, Dialect(missing, decimal, encoding, day_first))
         kept = predictions.kept_cells(model, inputs, keep, encoding) if keep else itertools.repeat({})
         results = zip(names, itertools.chain([first := next(values)], values), strict=True)
@@ -112,6 +118,8 @@ def evaluate(
     precision: PrecisionOption = None,
     tune: Tune = True,
     day_first: DayFirst = None,
+    input: FirstUnit = None,
+    output: LastUnit = None,
 ) -> None:
     """Score a model on labelled data, or the average of several models."""
     import json
@@ -123,7 +131,7 @@ def evaluate(
         if len(data) > 1:
             raise VelesError(f"evaluate takes one set of data after its models, not {' and '.join(data)}.")
         opened = open_device(device, threads=threads, tune=tune)
-        model = load_models(models, opened, workflow, shape, input_range, precision)
+        model = load_models(models, opened, workflow, shape, input_range, precision, input=input, output=output)
         result = model.evaluate(
             data[0], split=split, label=label, missing=missing, decimal=decimal, encoding=encoding, day_first=day_first
         )
@@ -170,6 +178,8 @@ def export(
         Literal["float32", "float64"] | None,
         typer.Option(help="Of its floats: float32, unless it was trained in float64."),
     ] = None,
+    input: FirstUnit = None,
+    output: LastUnit = None,
 ) -> None:
     """Write a model as an ONNX file."""
     from veles_lite.cli.workflow_file import run_file
@@ -182,7 +192,8 @@ def export(
         require_new(file)
         if workflow is not None:
             run_file(workflow)
-        replace_file(file, load_model(snapshot, "numpy", precision=precision).as_onnx().SerializeToString(), new=True)
+        model = load_model(snapshot, "numpy", precision=precision, input=input, output=output)
+        replace_file(file, model.as_onnx().SerializeToString(), new=True)
 
 
 def _models_first(arguments: list[str]) -> tuple[list[str], list[str]]:
@@ -201,6 +212,7 @@ def load_models(
     input_range: str | None,
     precision: Precision | None,
     batch_size: int | None = None,
+    **names: str | None,
 ) -> Model | Ensemble:
     from veles_lite.cli.workflow_file import run_file
     from veles_lite.units import load_model
@@ -214,7 +226,9 @@ def load_models(
         raise VelesError(f"--input-range takes two numbers with a comma between them, not {input_range!r}.")
     ends = None if input_range is None else [*map(float, input_range.split(","))]
     source = models if models[1:] else models[0]
-    return load_model(source, device, batch_size=batch_size, shape=sizes, input_range=ends, precision=precision)
+    return load_model(
+        source, device, batch_size=batch_size, shape=sizes, input_range=ends, precision=precision, **names
+    )
 
 
 def _print_scores(result: Evaluation, names: list[str]) -> None:

@@ -28,6 +28,10 @@ class Constants:
         self._versions: dict[Array, int] = {}
         self._quantized: dict[Hashable, tuple[Constant, ...]] = {}
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy of its function compiles anew."""
+        return Constants, ()
+
     def frozen(self, array: Array) -> Value:
         """The array's values as they were when it was first asked for."""
         if array not in self._known:

@@ -149,6 +149,8 @@ class KernelDevice(Device, ABC):
     compiles_in_parallel: ClassVar[bool] = False
     serial = ""
     """Tells it from other devices of the same name, if the driver can."""
+    reopen: Callable[[], Device] | None = None
+    """Opens the same kind of device in any process."""
     tuning: Tuning | None = None
     """Without it, kernels get the tiles that a model predicts to be fastest."""
 
@@ -161,6 +163,12 @@ class KernelDevice(Device, ABC):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds only what was asked for, such as "auto", and opens that where it is loaded."""
+        if self.reopen is None:
+            raise DeviceError(f"{self} can't be pickled, since it doesn't come from open_device.")
+        return self.reopen, ()
 
     @abstractmethod
     def allocate(self, size: int) -> Buffer:

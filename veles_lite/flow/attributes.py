@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import queue
 import random
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
-from types import FunctionType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from veles_lite.array import Array, Values
+from veles_lite.flow import library_values
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.traced import CompiledUnit, work_of
 from veles_lite.flow.unit import Repeater, Unit, transient_names
@@ -46,7 +48,8 @@ class Survey:
     """Every attribute of the `units` at one moment, by a key such as "unit/attribute".
 
     An object that can't be stored, such as a function, is known by the key at which the `first` survey found it. So is
-    an array that `is_skipped`. Sub-layers and users' mutable objects are looked into, and lengthen the key.
+    an array that `is_skipped`. Sub-layers and users' mutable objects are looked into, and lengthen the key. One that
+    the run has made gets a "+" too.
     """
 
     def __init__(
@@ -60,6 +63,11 @@ class Survey:
         """The numpy arrays of each attribute that holds any array."""
         self.arrays: dict[str, Array] = {}
         self.unknown: list[tuple[Attribute, object]] = []
+        self.opaque: dict[str, tuple[Attribute, object]] = {}
+        """The objects in users' attributes that it can't look into."""
+        self._memory: dict[str, Any] = {}
+        """The numpy arrays, and the sequences that iterators go through. Others may share them."""
+        self._iterators: set[int] = set()
         self.objects = dict(known)
         self.keys = {id(item): key for key, item in known.items()}
         self._is_skipped, self._first = is_skipped, first
@@ -90,14 +98,29 @@ class Survey:
 
         if id(value) in around:
             return self._reference(value, key)
+        if isinstance(value, np.ma.MaskedArray):
+            return {"masked": each([("data", value.data), ("mask", np.ma.getmaskarray(value))])}
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            return {"objects": each(enumerate(value.flat)), "shape": value.shape}
         if isinstance(value, Array | np.ndarray | np.generic):
             return self._encoded_array(value, key, attribute)
         if isinstance(value, Enum):
-            return {"member": value.name, "of": self._reference(type(value), f"{key}/class")}
+            return {"member": value.name, "of": self._class(type(value), key)}
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, Path):
             return {"path": str(value)}
+        if isinstance(value, bytes):
+            return {"bytes": value.hex()}
+        if isinstance(value, Iterator) and id(value) in self._iterators:  # two holders would each get their own
+            return self._opaque(value, key, attribute)
+        if (place := library_values.place_of(value)) is not None:
+            self._iterators.add(id(value))
+            sequence = {"memory": key} if self._was_there(place[0], key) else each([("sequence", place[0])])[0]
+            return {"iterator": sequence, "state": place[1]}
+        if (arguments := library_values.arguments_of(value)) is not None:
+            self._iterators.update([id(value)] if isinstance(value, Iterator) else [])
+            return {"arguments": each(enumerate(arguments)), "of": self._class(type(value), key)}
         if isinstance(value, Bool) and value.flags() == [value]:
             return {"flag": bool(value)}
         if isinstance(value, np.random.Generator):
@@ -108,40 +131,75 @@ class Survey:
             return {"random": self._encoded(value.getstate(), key, attribute)}
         if names := _frozen_fields(value):
             fields = each((name, getattr(value, name)) for name in names)
-            kind = self._reference(type(value), f"{key}/class")
-            return {"fields": dict(zip(names, fields, strict=True)), "of": kind}
+            return {"fields": dict(zip(names, fields, strict=True)), "of": self._class(type(value), key)}
         if isinstance(value, deque):
             return {"deque": {"list": each(enumerate(value))}, "maxlen": value.maxlen}
         if isinstance(value, dict):
             pairs = zip(each((f"keys/{n}", name) for n, name in enumerate(value)), each(value.items()), strict=True)
-            return {"dict": [{"tuple": [*pair]} for pair in pairs]}
+            return self._with_its_class(value, {"dict": [{"tuple": [*pair]} for pair in pairs]}, key)
         for name, container in _CONTAINERS.items():
             if isinstance(value, container):
-                return {name: each(enumerate(value))}
+                return self._with_its_class(value, {name: each(enumerate(value))}, key)
         if isinstance(value, Function):
             self.arrays[f"{key}/draws"] = value.draws
         if id(value) not in self.keys and (isinstance(value, Unit) or _is_users_object(value)):
-            if self._first is not None and type(self._first.objects.get(key)) is not type(value):
+            is_new = self._first is not None and type(self._first.objects.get(key)) is not type(value)
+            if is_new and isinstance(value, Unit | queue.Queue):
                 raise UnknownObjectError(value)
+            kind, key = (self._class(type(value), key), f"{key}+") if is_new else (None, key)
             self.keys[id(value)], self.objects[key] = key, value
             self._waiting.append((key, value))
+            return {"instance": key, "of": kind} if is_new else {"object": key}
+        return self._opaque(value, key, attribute)
+
+    def _opaque(self, value: object, key: str, attribute: Attribute) -> Any:
+        if attribute.is_users and not (isinstance(value, Unit) or _is_users_object(value)):
+            self.opaque[key] = attribute, value
         return self._reference(value, key)
+
+    def _class(self, kind: Any, key: str) -> Any:
+        """A class or a function. One that the first survey didn't meet goes by its name."""
+        try:
+            return self._reference(kind, f"{key}/class")
+        except UnknownObjectError:
+            if (name := library_values.name_of_class(kind)) is None:
+                raise
+            return {"class": name}
+
+    def _with_its_class(self, container: Any, items: Any, key: str) -> Any:
+        if type(container) in _CONTAINERS.values() or isinstance(container, tuple):
+            return items
+        factory = container.default_factory if isinstance(container, defaultdict) else None
+        factory = factory and self._class(factory, f"{key}/factory")
+        return {"items": items, "of": self._class(type(container), key), "factory": factory}
+
+    def _was_there(self, memory: object, key: str) -> bool:
+        """Whether the first survey found this very object at the key."""
+        if self._first is None and not isinstance(memory, range | np.generic):
+            self._memory[key] = memory
+        return (self._first or self)._memory.get(key) is memory  # noqa: SLF001
 
     def _encoded_array(self, array: Any, key: str, attribute: Attribute) -> Any:
         if id(array) in self.keys or self._is_skipped(attribute, array):
             with suppress(UnknownObjectError):
                 return self._reference(array, key)
             raise UnknownObjectError(None)
-        if isinstance(array, np.memmap) or array.dtype.kind not in "biuf":
-            return str(array) if isinstance(array, np.str_) else self._reference(array, key)
+        if isinstance(array, np.str_):
+            return str(array)
+        if isinstance(array, np.memmap) or array.dtype.kind not in (
+            "biuf" if isinstance(array, Array) else "biufcmMSU"
+        ):
+            return self._opaque(array, key, attribute)
         own = self.numpy.setdefault(attribute.key, {})
         if isinstance(array, Array):
             self.keys[id(array)], self.objects[key], self.arrays[key] = key, array, array
             self._encoded(getattr(array, "parts", {}), key, attribute)
             return {"object": key}
         name = f"/values/{array.dtype}-{array.size}-{hashlib.blake2b(array.tobytes(), digest_size=8).hexdigest()}"
-        own[name] = np.ravel(array)
-        return {"numpy": name, "shape": array.shape}
+        is_plain = array.dtype.kind in "biuf"
+        own[name] = np.ravel(array) if is_plain else np.ravel(array).view(np.uint8)
+        encoded = {"numpy": name, "shape": array.shape} | ({} if is_plain else {"dtype": array.dtype.str})
+        return encoded | ({"memory": key} if self._was_there(array, key) else {})
 
     def _reference(self, value: object, key: str) -> dict[str, str]:
         if self._first is None and id(value) not in self.keys:
@@ -161,7 +219,37 @@ class Survey:
                     self.objects[key] = Array(tensors[key])
                 return self.objects[key]
             case {"numpy": key, "shape": shape}:
-                return tensors[key].reshape(shape).copy()[()]
+                values = tensors[key].view(encoded.get("dtype", tensors[key].dtype)).reshape(shape)
+                memory = self._memory.get(encoded.get("memory"))
+                if not (isinstance(memory, np.ndarray) and memory.flags.writeable) or _form(memory) != _form(values):
+                    return values.copy()[()]
+                memory[...] = values
+                return memory
+            case {"masked": [data, mask]}:
+                return np.ma.MaskedArray(decoded(data), decoded(mask))
+            case {"objects": items, "shape": shape}:
+                return np.fromiter(map(decoded, items), object, len(items)).reshape(shape)
+            case {"bytes": digits}:
+                return bytes.fromhex(digits)
+            case {"class": name}:
+                return library_values.class_named(name)
+            case {"arguments": arguments, "of": kind}:
+                return library_values.made_of(decoded(kind), [*map(decoded, arguments)])
+            case {"iterator": sequence, "state": state}:
+                is_known = isinstance(sequence, dict) and [*sequence] == ["memory"]
+                iterator = iter(self._memory[sequence["memory"]] if is_known else decoded(sequence))
+                if state is not None:
+                    iterator.__setstate__(state)
+                return iterator
+            case {"instance": key, "of": kind}:
+                self.objects[key] = _blank(decoded(kind))  # its attributes follow
+                return self.objects[key]
+            case {"items": items, "of": kind, "factory": factory}:
+                container = _blank(decoded(kind))
+                (container.extend if isinstance(container, list) else container.update)(decoded(items))
+                if factory is not None:
+                    container.default_factory = decoded(factory)
+                return container
             case {"member": name, "of": kind}:
                 return decoded(kind)[name]
             case {"path": path}:
@@ -202,8 +290,9 @@ def _attributes(path: str, holder: Any) -> Iterator[Attribute]:
         names.append("layers")  # a block has them in a property
     elif isinstance(holder, Unit):
         left_out |= _OF_A_UNIT
-    elif dataclasses.is_dataclass(holder):
-        names += [field.name for field in dataclasses.fields(holder)]
+    elif isinstance(holder, queue.Queue):
+        names = ["queue", "unfinished_tasks"]
+    names += [name for kind in kinds for name, item in vars(kind).items() if _is_a_slot(kind, item)]
     all_are_users = not any(
         is_ours(kind.__module__) for kind in kinds if kind not in (Watched, Unit, Repeater, Workflow)
     )
@@ -219,10 +308,23 @@ def _is_users_object(value: object) -> bool:
     """A dataclass, or an object of a class that the program defines. What libraries keep in theirs is their affair."""
     if isinstance(value, type) or is_ours(type(value).__module__):
         return False
-    if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
+    if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace | queue.Queue):
         return True
     modules = {kind.__module__ for kind in type(value).__mro__[:-1]} - {"abc", "typing"}
-    return hasattr(value, "__dict__") and not any(map(is_a_library, modules))
+    return (hasattr(value, "__dict__") or hasattr(value, "__slots__")) and not any(map(is_a_library, modules))
+
+
+def _is_a_slot(kind: type, item: object) -> bool:
+    return isinstance(item, MemberDescriptorType) and "__slots__" in vars(kind) and not is_ours(kind.__module__)
+
+
+def _form(values: Values) -> tuple[object, ...]:
+    return values.shape, values.dtype
+
+
+def _blank(kind: Any) -> Any:
+    """An empty object, for which no code of the program runs."""
+    return next(base for base in kind.__mro__ if isinstance(base.__new__, BuiltinFunctionType)).__new__(kind)
 
 
 def _frozen_fields(value: Any) -> list[str]:
@@ -254,13 +356,20 @@ def _merged(old: Any, new: Any) -> Any:
             old.set(new)
         case list(), list():
             old[:] = new
-        case dict(), dict():
+        case dict(), dict() if type(new) in (dict, type(old)):
             items = {name: _merged(old.get(name), item) for name, item in new.items()}
             old.clear()
             old.update(items)
+        case deque(), deque() if old is not new and old.maxlen == new.maxlen:
+            old.clear()
+            old.extend(new)
         case set(), set():
             old.clear()
             old.update(new)
+        case np.random.RandomState(), np.random.RandomState():
+            old.set_state(new.get_state())
+        case random.Random(), random.Random():
+            old.setstate(new.getstate())
         case np.random.Generator(), np.random.Generator() if type(old.bit_generator) is type(new.bit_generator):
             old.bit_generator.state = new.bit_generator.state
         case _:

@@ -1,5 +1,6 @@
 """The running state of a workflow between two steps: capturing it, and putting it back."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, cast, runtime_checkable
 
@@ -8,11 +9,14 @@ import numpy as np
 from veles_lite.array import Array, Values
 from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
 from veles_lite.flow.attributes import Attribute, Survey
+from veles_lite.flow.library_values import fingerprint, hides_its_place
 from veles_lite.flow.traced import CompiledUnit, work_of
-from veles_lite.flow.unit import Unit
+from veles_lite.flow.unit import Unit, wiring
 from veles_lite.flow.workflow import Workflow
 from veles_lite.snapshot import Snapshot
 from veles_lite.transforms.places import is_ours
+
+_LOG = logging.getLogger("veles_lite.run")
 
 
 @runtime_checkable
@@ -64,10 +68,21 @@ class Checkpointer:
         self._had_arrays: set[str] | None = None
         self._first = self._survey(None)
         self._had_arrays = {*self._first.numpy}
+        self._fingerprints = self._fingerprints_of(self._first)
+        self._warnings: set[str] = set()
         self._versions = {key: (array, array.version) for key, array in self._first.arrays.items()}
 
+    def require_resumable(self) -> None:
+        """Refuse at once what a checkpoint would lose if it were captured now."""
+        self._flow.wait_for_workers()
+        now = self._survey(self._first)
+        for attribute, value in now.unknown:
+            _refuse_if_it_matters(attribute, value)
+        if unkept := self._unkept(now):
+            raise GraphError(next(iter(unkept.values())))
+
     def capture(self, *, to_resume: bool = True, only_finite: bool = True) -> Snapshot | None:
-        """None if the run has diverged. A checkpoint `to_resume` refuses changes that it can't hold."""
+        """None if the weights have diverged. A checkpoint `to_resume` refuses changes that it can't hold."""
         self._flow.wait_for_workers()
         tensors = {key: array.read() for key, array in self._state().items() if _has_values(array)}
         facts: dict[str, Any] = {"state": [*tensors], "values": {}, "progress": {}}
@@ -83,11 +98,18 @@ class Checkpointer:
             if isinstance(unit, Resumable):
                 progress = unit.saved_progress().items()
                 facts["progress"][name] = {k: _stored(value, f"{name}/progress/{k}", tensors) for k, value in progress}
-        if only_finite and not all(np.isfinite(values).all() for values in tensors.values()):
+        data = self._users_state()
+        bad = [key for key, values in tensors.items() if key not in data and not np.isfinite(values).all()]
+        if bad and only_finite:
+            self._warn_once(f"{bad[0]} is NaN or infinite, so no snapshot is written while that lasts.")
             return None
         if to_resume:
             for attribute, value in now.unknown:
                 _refuse_if_it_matters(attribute, value)
+            unkept = self._unkept(now)
+            facts["unkept"] = [*unkept]
+            for message in unkept.values():
+                self._warn_once(message)
         for key, array in now.arrays.items():
             if key not in tensors and self._has_changed(key, array):
                 tensors[key] = array.read()
@@ -99,6 +121,8 @@ class Checkpointer:
 
     def restore(self, snapshot: Snapshot) -> None:
         facts, tensors = snapshot.facts["checkpoint"], snapshot.tensors
+        if lost := [self._first.opaque[key] for key in facts.get("unkept", ()) if key in self._first.opaque]:
+            raise BadFormatError(_unkept_text(*lost[0]))
         self.restore_state(snapshot)
         for key, array in self._first.arrays.items():
             if key in tensors and array.elided is None:
@@ -132,6 +156,36 @@ class Checkpointer:
                     held.write(tensors[key])
                 self._first.objects[key] = held
 
+    def state_keys(self) -> dict[Array, str]:
+        """A shared array has the key of its first holder."""
+        keys: dict[Array, str] = {}
+        for unit, path in self._names.items():
+            if not isinstance(unit, Workflow):  # a block's state is that of its layers
+                for name, array in state_of(unit).items():
+                    keys.setdefault(array, f"{path}/{name}")
+        return keys
+
+    def _users_state(self) -> set[str]:
+        """The keys of state that is nobody's weights. A NaN there is data, as from a masked pixel."""
+        learning = (unit for unit in self._names if is_ours(type(unit).__module__) or wiring(unit).work is not None)
+        weights = {array for unit in learning for array in state_of(unit).values()}
+        return {key for key, array in self._state().items() if array not in weights}
+
+    def _fingerprints_of(self, survey: Survey) -> dict[str, bytes | None]:
+        return {key: fingerprint(value) for key, (_, value) in survey.opaque.items()}
+
+    def _unkept(self, now: Survey) -> dict[str, str]:
+        """By key, a message for each object that can't be stored, and that has changed or may have."""
+        prints = self._fingerprints_of(now)
+        changed = {key for key, own in prints.items() if own != self._fingerprints.get(key, own)}
+        found = now.opaque.items()
+        return {key: _unkept_text(*own) for key, own in found if key in changed or hides_its_place(own[1])}
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            _LOG.warning("%s", message)
+
     def _held_array(self, key: str) -> Array | None:
         """State of a layer that is in no graph. It may not exist yet."""
         path, _, name = key.rpartition("/")
@@ -145,13 +199,7 @@ class Checkpointer:
         return _has_values(array) and self._versions.get(key) != (array, array.version)
 
     def _state(self) -> dict[str, Array]:
-        """A shared array has the key of its first holder."""
-        keys: dict[Array, str] = {}
-        for unit, path in self._names.items():
-            if not isinstance(unit, Workflow):  # a block's state is that of its layers
-                for name, array in state_of(unit).items():
-                    keys.setdefault(array, f"{path}/{name}")
-        return {key: array for array, key in keys.items()}
+        return {key: array for array, key in self.state_keys().items()}
 
     def _survey(self, first: Survey | None) -> Survey:
         known = {**self._state(), **{name: unit for unit, name in self._names.items()}}
@@ -185,6 +233,10 @@ class Mark(Checkpointer):
         self._numpy = {name: own.copy() for arrays in self._first.numpy.values() for name, own in arrays.items()}
         units = [unit for unit in self._names if with_progress and isinstance(unit, Resumable)]
         self._progress = {unit: _with_own_lists(unit.saved_progress()) for unit in units}
+
+    def _fingerprints_of(self, survey: Survey) -> dict[str, bytes | None]:
+        """It is never written, so it has nothing to refuse."""
+        return {}
 
     def rewind(self) -> None:
         self._flow.wait_for_workers()
@@ -238,6 +290,14 @@ def _refuse_if_it_matters(attribute: Attribute, value: object) -> None:
                 f"numbers, text and arrays. If resuming needs none of it, give {kind.__name__} the class attribute "
                 f'TRANSIENT = ("{attribute.name}",).'
             )
+
+
+def _unkept_text(attribute: Attribute, value: object) -> str:
+    return (
+        f"{attribute.key} holds a {type(value).__name__}, whose state a snapshot can't hold, so the run can't be "
+        "resumed. Keep numbers, text and arrays instead, such as an index into a list. If resuming needs none of it, "
+        f'give {type(attribute.holder).__name__} the class attribute TRANSIENT = ("{attribute.name}",).'
+    )
 
 
 def _stored(value: Any, key: str, tensors: dict[str, Values]) -> Any:

@@ -1,6 +1,7 @@
 """Making a model, with all its layers and weights, from its files."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from veles_lite.compiler.precision import default_float
 from veles_lite.data.parts import as_parts, each_part
 from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
-from veles_lite.errors import VelesError, blame, extra
+from veles_lite.errors import BadFormatError, VelesError, blame, extra
 from veles_lite.flow.registry import is_built_in
 from veles_lite.flow.unit import wiring
 from veles_lite.models.contents import Contents
@@ -42,6 +43,8 @@ class Built(NamedTuple):
 
 def build_model(source: Source, device: Device | str, contents: Contents | None = None) -> Built:
     """With the `contents` of an earlier build, it opens no file."""
+    if source.kind != "safetensors":
+        _refuse_ends(source)
     if contents is None:
         with blame(source.given):
             contents = downloaded(source.given) if source.kind == "hub" else Contents(source.folder)
@@ -73,10 +76,26 @@ def _from_tensors(source: Source, device: Device | str, contents: Contents) -> B
         else:
             folder = Folder(contents, hub_name=source.given if source.kind == "hub" else None)
         if folder:
+            _refuse_ends(source)
             return Built(load_pretrained(folder, as_device(device), source.batch_size or _BATCH_SIZE), contents)
     snapshot = parse_snapshot(path, contents.read(path.name))
+    if graph := snapshot.facts.get("graph"):
+        from veles_lite.units.networks.wired import model_facts  # which imports the loader
+
+        with understanding(path), blame(path):
+            snapshot = replace(snapshot, facts=model_facts(graph, *source.ends))
+    elif "workflow" not in snapshot.facts:
+        _refuse_ends(source)
     model = _from_a_snapshot(path, snapshot, as_device(device), source)
     return Built(model, contents, not snapshot.was_converted and _is_all_built_in(model, snapshot))
+
+
+def _refuse_ends(source: Source) -> None:
+    if source.ends != (None, None):
+        raise BadFormatError(
+            f"{source.given} has its own input and output, and only a workflow that was wired by hand takes their "
+            "names. For an inner layer's output, use predict(x, layer=NAME)."
+        )
 
 
 def _from_a_snapshot(path: Path, snapshot: Snapshot, device: Device, source: Source) -> Model:

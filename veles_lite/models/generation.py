@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -66,6 +67,9 @@ class TextGenerator:
     ) -> None:
         self._network, self._signature, self._predictor, self._dtype = network, signature, predictor, dtype
         self._lock, self._busy, self._queries = Lock(), set[int](), dict[tuple[int, int], _Cached]()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_busy": set(), "_queries": {}}
 
     def stream(self, prompt: str, count: int, choose: Callable[[Values], int]) -> Iterator[str]:
         """Mistakes are raised at once, not when the first piece is asked for."""

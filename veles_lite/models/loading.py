@@ -27,6 +27,8 @@ def load_model(
     shape: Sequence[int] | None = ...,
     input_range: Sequence[float] | None = ...,
     precision: Precision | None = ...,
+    input: str | None = ...,
+    output: str | None = ...,
 ) -> Model: ...
 
 
@@ -39,6 +41,8 @@ def load_model(
     shape: Sequence[int] | None = ...,
     input_range: Sequence[float] | None = ...,
     precision: Precision | None = ...,
+    input: str | None = ...,
+    output: str | None = ...,
 ) -> Ensemble: ...
 
 
@@ -50,6 +54,8 @@ def load_model(
     shape: Sequence[int] | None = None,
     input_range: Sequence[float] | None = None,
     precision: Precision | None = None,
+    input: str | None = None,
+    output: str | None = None,
 ) -> Model | Ensemble:
     """Open a snapshot, an .onnx file, a pretrained model's folder, or its name such as "distilbert/distilgpt2".
 
@@ -58,6 +64,7 @@ def load_model(
     `input_range` is what an ONNX file wants for black and for white, if not (0, 1).
     `precision` is "float32", "float64", "tf32", "bfloat16" or "int8". By default it is "float64" for a snapshot that
     was trained in that, and else "float32". A model in int8 can't be exported or trained.
+    Of a workflow that was wired by hand, the model reaches from the layer or the unit named `input` to `output`.
 
     Examples:
         >>> training = Training(load_dataset("digits"), [FullyConnected(10)], SoftmaxCrossEntropy(), epochs=1)
@@ -65,9 +72,10 @@ def load_model(
         >>> load_model("run/best.safetensors").predict(np.zeros((5, 8, 8, 1))).shape
         (5, 10)
     """
+    ends = input, output
     require_precision("float32" if precision is None else precision, training=False)
     if not isinstance(source, list | tuple):
-        model = open_model(checked_source(source, shape, input_range, batch_size, precision), device)
+        model = open_model(checked_source(source, shape, input_range, batch_size, precision, ends), device)
         warn_if_no_faster(precision or "float32", model.device)
         return model
     from veles_lite.models.building import build_model
@@ -78,7 +86,7 @@ def load_model(
     device, named = as_device(device), []
     for one in source:
         own_shape, own_range = (shape, input_range) if is_onnx(one) else (None, None)
-        built = build_model(checked_source(one, own_shape, own_range, batch_size, precision), device)
+        built = build_model(checked_source(one, own_shape, own_range, batch_size, precision, ends), device)
         named.append((str(one), built.model))
     warn_if_no_faster(precision or "float32", device)
     return Ensemble(named)

@@ -66,7 +66,7 @@ _GROWTH = 8
 
 
 class Model:
-    """What `load_model` gives. Any number of threads may use it."""
+    """What `load_model` gives. Any number of threads may use it, and it can be copied and pickled."""
 
     def __init__(
         self, network: Network, loss: Loss, signature: Signature, device: Device, batch_size: int, fuse: bool = True
@@ -528,6 +528,10 @@ class Model:
             order = np.argsort(-some.lengths, kind="stable")
             results = joined(batches(some[order]))
             yield each_part(operator.itemgetter(np.argsort(order)), results)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy compiles anew."""
+        return vars(self) | {"_direct": {}}
 
     def __repr__(self) -> str:
         parts = self.signature.parts.items()

@@ -87,6 +87,9 @@ class Predictor:
         """None where nothing shows that rows are independent."""
         self._changes = 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_proofs": {}}
+
     def free(self, forms: Mapping[str, Form], query: Query) -> FreeFunction | None:
         """What serves batches of any size for `run_free`, and sequences of any length, if one program can."""
         timed = [self.signature.parts[key] for key, form in forms.items() if form.has_lengths]

@@ -44,6 +44,14 @@ class Node:
         """Its inputs, and what its subgraphs take from around it."""
         return [*filter(None, self.inputs), *(name for graph in self.subgraphs for name in graph.captured)]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A schema can't be pickled, so it goes by its name."""
+        schema = self.schema
+        return vars(self) | {"schema": schema and (schema.name, schema.since_version, schema.domain)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, schema=state["schema"] and _schema(*state["schema"])[0])
+
     def __str__(self) -> str:
         return f"{self.kind} node {self.proto.name or next(filter(None, self.outputs), '')!r}"
 

@@ -130,6 +130,10 @@ class Guards:
         with unguarded():
             self._add_places()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy's generated function would still look at the original's objects."""
+        return vars(self) | {"_all_checks": None}
+
     def follow(self, function: object) -> None:
         """Guard all that it can reach."""
         self._roots.append((function, getattr(function, "__name__", "an argument")))

@@ -1,5 +1,7 @@
 """Writing text."""
 
+import pickle
+
 import numpy as np
 import pytest
 from typer.testing import CliRunner
@@ -45,6 +47,12 @@ def test_generations_that_overlap_keep_their_own_caches(tmp_path, cpu):
         for prompt, stream in streams.items():
             pieces[prompt].append(next(stream, ""))
     assert all("".join(own) == "".join(model.generate(prompt, tokens=20)) for prompt, own in pieces.items())
+
+
+def test_a_pickled_model_writes_the_same(tmp_path):
+    saved(tmp_path, "GPT2", "LMHeadModel", n_layer=1, tie_word_embeddings=False)
+    model = u.load_model(tmp_path, "numpy")
+    assert [*model.generate(VERSE, tokens=9)] == [*pickle.loads(pickle.dumps(model)).generate(VERSE, tokens=9)]
 
 
 class OwnAttention(u.Layer):

@@ -15,6 +15,7 @@ from veles_lite import BadFormatError, Repeater, Unit, VelesError, Workflow
 from veles_lite import units as u
 from veles_lite.cli.workflow_file import load_workflow
 from veles_lite.snapshot import read_snapshot
+from veles_lite.testing import assert_close
 
 
 class PowerCut(Exception):
@@ -138,8 +139,8 @@ def test_on_the_command_line_more_epochs_go_on_and_other_changes_are_refused(tmp
     flow.initialize("numpy")
     u.load_state(flow, "run/final.safetensors")
     assert flow["rbm1"].weights.read().tobytes() == final(tmp_path / "run")["rbm1/weights"]
-    with pytest.raises(VelesError, match=r"wired by hand.*load_state"):
-        u.load_model("run/final.safetensors", "numpy")
+    x = np.ones((2, 8, 8, 1), np.float32)
+    assert_close(u.load_model("run/final.safetensors", "numpy").predict(x), flow["rbm1"](x))
     (other := with_a_decision()).initialize("numpy")
     with pytest.raises(BadFormatError, match="differs in its units"):
         u.load_state(other, "run/final.safetensors")

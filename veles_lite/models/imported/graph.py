@@ -1,8 +1,8 @@
 """A model that runs an ONNX file's whole graph, for whichever shapes it is given."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -61,8 +61,17 @@ class GraphModel(ImportedModel):
         self._ending = ending_of(graph_layer.file, may_classify)
         network = build_network([graph_layer.until(self._ending.scores)])
         super().__init__(network, LOSSES[self._ending.activation](), signature, device, batch_size, pixels)
-        self._batching = lru_cache(256)(lambda samples, result: batching_of(self._file, dict(samples), result))
-        self._sizes_for = lru_cache(16)(self._new_sizes)
+
+    @cached_property
+    def _batching(self) -> Callable[..., Batching]:
+        return lru_cache(256)(lambda samples, result: batching_of(self._file, dict(samples), result))
+
+    @cached_property
+    def _sizes_for(self) -> Callable[..., Any]:
+        return lru_cache(16)(self._new_sizes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_batching", "_sizes_for")}
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -73,6 +73,10 @@ class Session:
         self._last_run: tuple[NamedProgram, Guards] | None = None
         self._timed = {name for name, port in file.inputs.items() if port.shape and port.shape[1:2] == (None,)}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy compiles anew."""
+        return vars(self) | {"_last_run": None, "_folded": Folded()}
+
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
         names, checked = tuple(self.file.outputs if outputs is None else outputs), self.checked(inputs)
         results = dict(zip(names, self.results(checked, names), strict=True))

@@ -531,7 +531,7 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy compiles anew."""
-        return vars(self) | {"_direct": {}}
+        return vars(self) | {"_direct": {}, "_any_size": {}}
 
     def __repr__(self) -> str:
         parts = self.signature.parts.items()

@@ -141,7 +141,9 @@ class Cache(Shelf[Compiled[Recorded]]):
             trace.has_doubles |= has_doubles
             trace.earlier_numbers = outdated.numbers if outdated is not None and self._retraces > 1 else None
             with ExitStack() as stack:
-                for program in self._programs:
+                # Traces that have changed nothing for the latest programs spare the search through all others.
+                latest = self._programs[:MOST_PROGRAMS]
+                for program in self._programs if any(old.guards.has_forgiven for old in latest) else latest:
                     stack.enter_context(program.guards.forgiving())
                 with guards.recording(trace):
                     inspector = INSPECTOR.get()

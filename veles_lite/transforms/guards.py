@@ -100,7 +100,7 @@ class Guards:
         self._roots: list[tuple[object, str]] = []
         self._known: set[object] = set()
         self._flags: list[tuple[Place, bool | None]] = []
-        self._is_spent = False
+        self._is_spent = self.has_forgiven = False
         self._all_checks: Callable[[], bool] | None = None
         """As one function. Whatever changes the checks drops it."""
 
@@ -216,11 +216,11 @@ class Guards:
         yield
         if usable and not (untouched and self._are_untouched()):
             if (summaries := self._summaries.now()) != self._summaries.expected:
-                self._summaries.expected, self._all_checks = summaries, None
+                self._summaries.expected, self._all_checks, self.has_forgiven = summaries, None, True
             for index, old in enumerate(before):
                 with suppress(IndexError):
                     if (new := self._places.readers[index]()) is not old and old is self._places.expected[index]:
-                        self._places.expected[index], self._all_checks = new, None
+                        self._places.expected[index], self._all_checks, self.has_forgiven = new, None, True
 
     def _quick_checks(self) -> list[Check]:
         return [*self._layouts.by("=="), *self._summaries.by("=="), *self._places.by("is")]

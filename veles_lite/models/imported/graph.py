@@ -71,7 +71,9 @@ class GraphModel(ImportedModel):
         return lru_cache(16)(self._new_sizes)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in ("_batching", "_sizes_for")}
+        return {
+            name: value for name, value in super().__getstate__().items() if name not in ("_batching", "_sizes_for")
+        }
 
     @property
     def dtype(self) -> np.dtype[Any]:

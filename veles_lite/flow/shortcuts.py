@@ -23,6 +23,9 @@ class Shortcut(NamedTuple):
     """It raises AttributeError if an attribute that it checks is gone."""
     fire: Callable[[], None]
 
+    def __deepcopy__(self, memo: object) -> None:
+        """A copy of the unit gets none, since this one checks the original."""
+
 
 def shortcut(checks: Iterable[Check], fire: Callable[[], None], replaced: Collection[_Key] = ()) -> Shortcut:
     """The `replaced` attributes have stand-ins, so they may hold any array."""

@@ -40,7 +40,7 @@ def _listed_devices() -> list[str]:
     from veles_lite.errors import DeviceError
     from veles_lite.selection import BACKENDS, list_candidates
 
-    names = []
+    names: list[str] = []
     for backend in reversed(BACKENDS):
         try:
             candidates = list_candidates(backend)

@@ -52,9 +52,9 @@ def is_built_in(launch: Launch) -> bool:
     return _find_built_in(launch.file, "opencl") is not None
 
 
-def has_only_built_in_files(launch: Launch) -> bool:
+def has_only_built_in_files(launch: Launch, backend: Backend) -> bool:
     files = [launch.file, *(file.file if isinstance(file, Include) else file for file in launch.includes)]
-    return all(_is_built_in(_find(file, "opencl", beside=None)) for file in files)
+    return all(_is_built_in(_find(file, backend, beside=None)) for file in files)
 
 
 def wide_types_in(source: str) -> set[str]:

@@ -144,7 +144,9 @@ class SanitizingDevice(KernelDevice):
 
     def annotate(self, bound: Any, launch: Launch, is_private: Callable[[Array], bool]) -> object:
         (kernel, source), buffers, grid, plain = bound
-        return _Bound(kernel, source, launch, buffers, grid, is_private, not has_only_built_in_files(launch), plain)
+        return _Bound(
+            kernel, source, launch, buffers, grid, is_private, not has_only_built_in_files(launch, self.backend), plain
+        )
 
     def submit(self, launches: tuple[Any, ...]) -> None:
         for bound in launches:
@@ -162,7 +164,9 @@ class SanitizingDevice(KernelDevice):
             if bound.is_users and self._launched[key] == 1 and (unset := unset_variables(bound.launch, self.target)):
                 file, line, variable = unset[0]
                 raise job.failure(f"reads the variable {variable!r} at {file}:{line} without a first value.")
-            with_trials = not is_built_in(bound.launch) and self._launched[key] <= _LAUNCHES_WITH_TRIALS
+            with_trials = (
+                bound.is_users and not is_built_in(bound.launch) and self._launched[key] <= _LAUNCHES_WITH_TRIALS
+            )
             task = pickle.dumps(partial(run_job, job, with_trials))
             outputs = run_isolated(self._inner, task, job.title, sanitizer.timeout)
         else:

@@ -81,5 +81,5 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _implementing(kind: type, interfaces: tuple[Any, ...]) -> object:
-    classImplements(kind, *interfaces)
-    return implementedBy(kind)
+    classImplements(kind, *interfaces)  # type: ignore[misc]
+    return implementedBy(kind)  # type: ignore[no-untyped-call]

@@ -148,6 +148,8 @@ def test_integers_are_compared_exactly_with_python_numbers(dtype):
     "formula",
     [
         lambda m: m.arange(3000) ** 3,
+        lambda m: 2 ** m.arange(40) + (1 << m.arange(40)) + m.arange(40) ** (m.arange(40) // 4),
+        lambda m: m.arange(5000) @ m.arange(5000),
         lambda m: m.arange(6) * 10**10 + 1,
         lambda m: abs(m.arange(0, 200_000, 1000) - 100_000) ** 2,
         lambda m: -m.arange(9)[:, None] * 10**5 * (m.arange(10**5)[::9999] // 2),

@@ -446,7 +446,9 @@ def power(x1: Operand, x2: Operand) -> Value:
     if base.dtype.kind in "biu":
         if fixed is not None:
             raise BadFormatError("integers take no exponent below 0. Convert them with astype.")
-        return _by_squaring(base, exponent)
+        is_large = needs_64_bits(span_after("power", (x1, x2)))
+        dtype = LONG if is_large else base.dtype
+        return _by_squaring(astype(base, dtype), cast(exponent, dtype))
     return _pow(base, exponent)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.creation import zeros
+from veles_lite.ops.dtypes import LONG
 from veles_lite.ops.elementwise import cast, promote, widened
 from veles_lite.ops.graph import INT, Gradients, Node, Operand, Operation, Value, emit
 from veles_lite.ops.leaves import lengths_of
@@ -18,6 +19,7 @@ from veles_lite.ops.masks import masked, require_batch
 from veles_lite.ops.sizes import Marked, Samples, batch_axes, broadcast_shapes, time_axes
 from veles_lite.ops.steps import Steps
 from veles_lite.ops.views import Transpose, broadcast_to, expand_dims, named, squeeze, with_shape
+from veles_lite.ops.weak_integers import needs_64_bits, span_after
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ class LiveRows(Operation):
 def matmul(x1: Operand, x2: Operand) -> Value:
     """The matrix product of the last two axes. The axes before them broadcast."""
     a, b = promote(x1, x2)
+    if a.dtype == INT and a.ndim and (span := span_after("multiply", (a, b))):
+        terms = a.padded_shape[-1]
+        a, b = promote(a, b, least=LONG if needs_64_bits((span[0] * terms, span[1] * terms)) else INT)
     if a.dtype.itemsize < 4:
         return cast(matmul(widened(a), widened(b)), a.dtype)
     if not a.ndim or not b.ndim or a.padded_shape[-1] != b.padded_shape[max(-2, -b.ndim)]:

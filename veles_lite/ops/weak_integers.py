@@ -16,12 +16,15 @@ from veles_lite.ops.numbers import Varying
 Span = tuple[int, int]
 TYPED = "typed"
 """The name of the view that gives a weak value a type of its own."""
+_BEYOND = 2**64
+"""No span grows past it, or repeated squares would take all memory."""
 # Their extremes lie at the corners of their operands' spans.
 _MONOTONIC: dict[str, Callable[..., int]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
     "negative": operator.neg,
+    "bitwise_left_shift": lambda x, bits: x << min(max(bits, 0), 64),
 }
 
 
@@ -42,11 +45,14 @@ def span_after(function: str, operands: Sequence[object]) -> Span | None:
         return None
     if function == "abs":
         return 0, max(map(abs, spans[0]))
+    if function == "power":
+        largest = max(map(abs, spans[0])) ** min(max(spans[1][1], 0), 64)
+        return -min(largest, _BEYOND), min(largest, _BEYOND)
     known = operator.floordiv if function == "floor_divide" and spans[1][0] > 0 else _MONOTONIC.get(function)
     if known is None:
         return None
     corners = [*itertools.starmap(known, itertools.product(*spans))]
-    return min(corners), max(corners)
+    return max(min(corners), -_BEYOND), min(max(corners), _BEYOND)
 
 
 def needs_64_bits(*spans: Span | None) -> bool:

@@ -5,6 +5,7 @@
 // A task is BAND_ROWS rows by a block of BLOCK panels, each of LANES columns. Its work-item stages SLICE rows of the
 // block at a time, for the second-level cache. TILE_ROWS rows of `left` then stay in the first while they meet each
 // panel, in a tile of TILE_VECTORS vectors a row. Each slice is summed apart, and then added to those before it.
+// With a RUN, the sums start afresh after so many slices, and the scratch's second half has those of the earlier runs.
 // If PACKED, `right` is (PANELS, K_SIZE, LANES) already. It then comes from main memory, a panel a task,
 // and each of a band's tiles prefetches a part of the slice that is likely to come next.
 // If IN_PLACE, one tile holds all rows, so staging would gain nothing: it streams a slice's few rows where they lie.
@@ -29,6 +30,9 @@
 #define OWN_K min(K_SIZE, WHOLE_K - (int)problem * K_SIZE)
 #else
 #define OWN_K LIVE_K
+#endif
+#ifndef RUN
+#define RUN 0
 #endif
 // Packed panels are prefetched in the order of the tasks.
 #if PACKED
@@ -75,7 +79,7 @@ FUNCTION void stage_block(GLOBAL float* block, GLOBAL const float* right, GLOBAL
 // Of the rows from `top` on, at most `height`. Each step prefetches `ahead` floats of what is `coming`.
 FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOBAL float* sums, GLOBAL const int* live,
                        GLOBAL const float* coming, int ahead, int top, int height, int first_column, int first,
-                       int count) {
+                       int count, bool goes_on) {
 #define FOR_ROWS(i) UNROLLED(i, TILE_ROWS) if (i < height)
   vec tile[TILE_ROWS][TILE_VECTORS];
   GLOBAL const float* rows[TILE_ROWS];
@@ -97,8 +101,16 @@ FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOB
     }
     panel += IN_PLACE ? RIGHT_K_STEP : LANES;
   }
-  if (first) FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) tile[i][v] = added(tile[i][v], load(sums + i * LANES + v * WIDTH));
+  if (goes_on)
+    FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) tile[i][v] = added(tile[i][v], load(sums + i * LANES + v * WIDTH));
   FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) store(sums + i * LANES + v * WIDTH, tile[i][v]);
+}
+
+FUNCTION void end_run(GLOBAL float* sums, GLOBAL float* earlier, bool is_first) {
+  ROLLED(i, TILE_ROWS * TILE_VECTORS) {
+    const vec run = load(sums + i * WIDTH), total = is_first ? run : added(run, load(earlier + i * WIDTH));
+    store(sums + i * WIDTH, total), store(earlier + i * WIDTH, total);
+  }
 }
 
 #define FOR_COLUMNS(v, first_column) \
@@ -120,6 +132,7 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
     const Epilogue own = open_part(epilogue, top / BAND_ROWS, 0, first_panel * LANES, panels * TILE_VECTORS);
     if (top < end) ROLLED(slice, max(1, CEIL_DIV(k_size, SLICE))) {
       const int first = slice * SLICE, count = min(SLICE, k_size - first);
+      const bool goes_on = RUN ? slice % max(1, RUN) : slice;
       if (!PACKED && !IN_PLACE) stage_block(block, right, live, first_panel * LANES, panels, first, count, k_size);
       ROLLED(t, tiles) ROLLED(p, panels) {
         // Unless ANY_ROWS, the last tile moves up to stay inside `left`, and delivers only its new rows.
@@ -131,8 +144,11 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
         const int next = first + count < k_size ? count : GROUP_COUNT * K_SIZE - first;
         GLOBAL const float* coming = panel + next * LANES + t * SLICE * ahead;
         if (ANY_ROWS && LOW_TILE_ROWS < TILE_ROWS && end - row <= LOW_TILE_ROWS)
-          sum_tile(left, panel, sums, live, coming, ahead, start, LOW_TILE_ROWS, first_column, first, count);
-        else sum_tile(left, panel, sums, live, coming, ahead, start, TILE_ROWS, first_column, first, count);
+          sum_tile(left, panel, sums, live, coming, ahead, start, LOW_TILE_ROWS, first_column, first, count, goes_on);
+        else sum_tile(left, panel, sums, live, coming, ahead, start, TILE_ROWS, first_column, first, count, goes_on);
+#if RUN
+        if ((slice + 1) % RUN == 0 || first + count == k_size) end_run(sums, sums + SCRATCH / 2, slice < RUN);
+#endif
         if (first + count == k_size)
           for (int i = row - start; i < (ANY_ROWS || RAGGED_ROWS ? min(TILE_ROWS, end - start) : TILE_ROWS); i++)
             FOR_COLUMNS(v, first_column)

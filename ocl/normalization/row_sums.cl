@@ -9,16 +9,17 @@ typedef struct {
 
 #define NEW_SUM {(vec)(0.0f), (vec)(0.0f), (vec)(0.0f)}
 #define STRIDE ((ALONE ? 1 : GROUP_SIZE) * WIDTH)
-#define RUN (16 * STRIDE)
-#define RUN_FROM(first) min(RUN, COLUMNS - (first))
+// A shorter row is one run: its error is small, and more runs would slow it down.
+#define IS_LONG (COLUMNS > 64 * STRIDE)
+#define RUN_FROM(first) (IS_LONG ? min(16 * STRIDE, COLUMNS - (first)) : COLUMNS)
 
 // As FOR_VECTORS. `end_runs` is an expression that calls end_run for each Sum.
 #define FOR_TERMS(at, end_runs)                                            \
   for (int first = 0; first < COLUMNS; first += RUN_FROM(first), end_runs) \
     for (int at = first + MEMBER * WIDTH; at < first + RUN_FROM(first); at += STRIDE)
 
-#define end_run(sum) (sum = COLUMNS > RUN ? with_run_added(sum) : sum)
-#define total_of(sum, shared) row_sum(COLUMNS > RUN ? with_lost_added(sum) : sum.run, shared)
+#define end_run(sum) (sum = IS_LONG ? with_run_added(sum) : sum)
+#define total_of(sum, shared) row_sum(IS_LONG ? with_lost_added(sum) : sum.run, shared)
 
 // Knuth's two-sum.
 FUNCTION Sum with_run_added(Sum sum) {

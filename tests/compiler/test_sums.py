@@ -46,10 +46,11 @@ def test_a_long_product_is_within_a_few_roundings(label, left, right):
     assert error(product, a.astype(float) @ b.astype(float)) <= 4 * EPSILON
 
 
-def test_a_product_on_a_cpu_sums_its_slices_apart():
+@pytest.mark.parametrize("rows", [3, 40])
+def test_a_product_on_a_cpu_sums_its_slices_apart(rows):
     rng = np.random.default_rng(0)
-    a, b = rng.random((40, 16_000), np.float32), rng.random((16_000, 70), np.float32)
-    assert error(jit(ops.matmul, device="cpu")(a, b), a.astype(float) @ b.astype(float)) <= 8 * EPSILON
+    a, b = rng.random((rows, 32_000), np.float32), rng.random((32_000, 70), np.float32)
+    assert error(jit(ops.matmul, device="cpu")(a, b), a.astype(float) @ b.astype(float)) <= 4 * EPSILON
 
 
 @pytest.mark.parametrize("label", LABELS)

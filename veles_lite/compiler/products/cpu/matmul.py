@@ -21,6 +21,8 @@ _TALLEST = 8
 """Rows that lie a power of two apart compete for one cache set, which holds 8 lines or more."""
 _CORES_FOR_TOTALS, _ROWS_FOR_TOTALS = 32, 64
 """Bands decide the order of an epilogue's totals, so then they are cut alike for any number of cores."""
+_RUN, _RUN_IN_PLACE = 16, 64
+"""How many slices' sums are added in a row, where there are many."""
 _STREAMS = 8
 """Rows that a CPU prefetches well side by side."""
 _WARM_FLOATS = 10 * L1_FLOATS
@@ -117,6 +119,9 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
     constants |= {"TILE_ROWS": tile_rows, "TILE_VECTORS": vectors, "ANY_ROWS": any_rows}
     constants |= {"WORDS": int(words), "PACKED": packed, "IN_PLACE": in_place, "TRANSPOSED": right.steps[1] != 1}
     constants |= {"RAGGED_PAIRS": op.ragged == "pairs", "CLEARS": op.ragged == "rows" and not epilogue.masks}
+    run = _RUN_IN_PLACE if in_place else _RUN
+    is_long = k_size > 2 * run * piece or is_free(left.columns, free)
+    constants["RUN"] = run if is_long else 0
     sizes, schedule = {}, {"BAND_ROWS": band}
     if any_rows:
         sizes["ROWS"] = left.rows
@@ -134,7 +139,7 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
         "cpu/matmul.cl",
         target,
         tasks=bands * ceil_div(panels, block),
-        scratch=block * (floats + 16),
+        scratch=block * (floats + 16) * (2 if is_long else 1),
         reads=[left.values, right.values, *epilogue.reads],
         writes=epilogue.writes,
         constants={name: value for name, value in constants.items() if name not in sizes | schedule},

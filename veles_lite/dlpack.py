@@ -25,5 +25,5 @@ def cuda_capsule(interface: dict[str, Any], owner: object, index: int, max_versi
     capsule = np.asarray(holder).__dlpack__(max_version=max_version)
     name = _capsule_name(capsule)
     device = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, name) + _DEVICE_OFFSETS[name])
-    device[:] = CUDA, index
+    device[:] = [CUDA, index]
     return capsule

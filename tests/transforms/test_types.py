@@ -112,10 +112,12 @@ def test_a_pad_keeps_all_digits_of_an_integer(device):
     assert padded.tolist() == [2**60 + 1, 7, 2**60 + 1]
 
 
-def test_a_float64_scalar_is_not_narrowed():
-    scaled, pixels = jit(lambda x, gain: x * gain, device="numpy"), np.uint16([60001, 7])
-    assert scaled(pixels, 1.1).dtype == np.float32
-    assert_doubles(scaled(pixels, np.float64(1.1)), pixels * 1.1)
+def test_a_float64_scalar_is_not_narrowed(device):
+    scaled, pixels = jit(lambda x, gain: x * gain, device=device), np.uint16([60001, 7])
+    for _ in range(3):  # warm calls take another way
+        assert {scaled(pixels, 1.1).dtype for _ in range(3)} == {np.dtype(np.float32)}
+        for _ in range(3):
+            assert_doubles(scaled(pixels, np.float64(1.1)), pixels * 1.1)
     assert scaled(X32, np.float64(1.1)).dtype == np.float32
 
 
@@ -172,8 +174,8 @@ def test_a_write_does_not_wrap():
 
 
 def test_masked_entries_are_refused():
-    total, masked = jit(ops.sum, device="numpy"), np.ma.array([1.0, 2, 1e9], mask=[0, 0, 1])
-    assert float(total(np.ma.array([1.0, 2, 3]))) == 6
+    total, masked = jit(ops.sum, device="cpu"), np.ma.array([1.0, 2, 1e9], mask=[0, 0, 1])
+    assert [float(total(make([1.0, 2, 3]))) for make in (np.array, np.ma.array) for _ in range(3)] == [6] * 6
     for use in (total, Array, lambda x: u.Dataset((x, x))):
         with pytest.raises(BadFormatError, match="masked entries"):
             use(masked)

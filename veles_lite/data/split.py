@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -29,12 +30,12 @@ class Split(_Pair):
     """It unpacks as (x, y), with or without `weights`."""
 
     weights: Stored | None = None
-    unrounded: Mapping[Key, Rows]
+    unrounded: Mapping[Key, Rows] = MappingProxyType({})
     """The values that were given, of the columns that lost digits to float32."""
 
     def __new__(cls, x: Any, y: Any, weights: Stored | None = None) -> Self:
         self = super().__new__(cls, x, y)
-        self.weights, self.unrounded = weights, {}
+        self.weights = weights
         return self
 
     @classmethod

@@ -69,7 +69,7 @@ def test_a_bias_before_a_batch_norm_passes(cpu):
 
 @pytest.mark.parametrize("limits", [{"tolerance": 1e-12}, {"rtol": 1e-12}, {"rtol": 0, "atol": 1e-12}])
 def test_tight_limits_fail_float32(limits):
-    with pytest.raises(MismatchError, match="1e-12"):
+    with pytest.raises(MismatchError, match=r"1e-12(?!.*other places)"):
         check_parity(lambda: u.Conv(4), "numpy", input=(2, 5, 5, 3), **limits)
 
 

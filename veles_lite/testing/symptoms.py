@@ -42,7 +42,7 @@ def _of_the_values(actual: Values, expected: Values) -> str:
 
 
 def _of_the_order(actual: Values, expected: Values, wrong: Values) -> str:
-    if wrong.sum() < _FEWEST or wrong.mean() < 0.5:
+    if wrong.sum() < _FEWEST or wrong.mean() < 0.5 or _are_close(actual, expected):
         return ""
     for axis in (axis for axis in range(actual.ndim) if actual.shape[axis] > 2):
         found, wanted = np.moveaxis(actual, axis, 0), np.moveaxis(expected, axis, 0)

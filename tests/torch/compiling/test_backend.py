@@ -205,6 +205,12 @@ def test_recurrent_layers_come_through_in_any_thread():
         thread.submit(check, nn.GRU(3, 4), torch.randn(5, 2, 3)).result()
 
 
+def test_other_backends_still_get_no_recurrent_layers():
+    graphs, layer = [], nn.LSTM(3, 4)
+    torch.compile(lambda x: [x.sin(), layer(x)], backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(5, 3))
+    assert len(graphs) == 1 and not any("lstm" in graph.code for graph in graphs)
+
+
 def test_on_a_cpu_nothing_is_copied_and_pytorchs_threads_work(monkeypatch):
     device, model, x = open_backend("cpu"), nn.Linear(300, 300), torch.randn(200, 300)
     torch.set_num_threads(2)

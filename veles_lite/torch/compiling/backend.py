@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.builder import VariableBuilder
 
 from veles_lite.compiler.precision import require_precision
 from veles_lite.errors import BadFormatError, suggest
@@ -17,8 +18,18 @@ from veles_lite.torch.compiling.settings import Report, Settings
 
 _DEFAULTS: dict[str, Any] = {"device": "auto", "precision": "float32"}
 
-# Dynamo would leave recurrent layers out of its graphs. An assignment would change that for this thread alone.
-torch._dynamo.config._config["allow_rnn"].default = True
+_wrap_module = VariableBuilder.wrap_module
+
+
+def _wrap_recurrent_layers_too(builder: VariableBuilder, module: torch.nn.Module) -> Any:
+    """Dynamo leaves them out of its graphs. Its switch for that holds for all backends, and Inductor fails with it."""
+    if isinstance(module, torch.nn.RNNBase) and getattr(builder.tx.output.compiler_fn, "_compiler_name", "") == "veles":
+        with torch._dynamo.config.patch(allow_rnn=True):
+            return _wrap_module(builder, module)
+    return _wrap_module(builder, module)
+
+
+VariableBuilder.wrap_module = _wrap_recurrent_layers_too  # type: ignore[assignment, method-assign]
 
 
 def veles(

@@ -40,6 +40,7 @@ nav:
       - watching.md
       - pretrained.md
       - onnx.md
+      - pytorch.md
       - precision.md
       - scaling.md
       - own-layers.md

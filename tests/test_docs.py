@@ -37,12 +37,18 @@ def code_of(page):
 RUN_ELSEWHERE = [code_of(page) for folder in RELEASES for page in folder.glob("*.md")]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")], ids=lambda page: page.name)
+def with_code(pages):
+    for page in pages:
+        if blocks(page, "python"):
+            yield pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.name == "pytorch.md" else [])
+
+
+@pytest.mark.parametrize("page", [*with_code(PAGES[1:])])
 def test_a_pages_code_runs(cpu, page, tmp_path, monkeypatch):
     """The examples check themselves, with asserts and with veles_lite.testing."""
     monkeypatch.setattr(selection, "BACKENDS", ("cpu", "opencl", "numpy"))  # keeps "auto" off the slow stand-in
     monkeypatch.chdir(tmp_path)
-    if page.name == "pretrained.md":
+    if page.name in ("pretrained.md", "pytorch.md"):
         require_the_hub()
     assert re.search(r"^(assert|check_)", "\n".join(blocks(page, "python")), re.MULTILINE)
     if code_of(page) not in RUN_ELSEWHERE:

@@ -20,6 +20,7 @@ def writes_through_views(x, w):
     y.t()[:, :2].mul_(w[:, None])
     y.unsqueeze(0).permute(2, 0, 1)[0] = 5
     flat[::5] += w[:3]
+    y.diagonal().neg_()
     return row * 2, flat.sum()
 
 

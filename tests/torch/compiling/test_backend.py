@@ -206,9 +206,10 @@ def test_recurrent_layers_come_through_in_any_thread():
 
 
 def test_other_backends_still_get_no_recurrent_layers():
-    graphs, layer = [], nn.LSTM(3, 4)
-    torch.compile(lambda x: [x.sin(), layer(x)], backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(5, 3))
-    assert len(graphs) == 1 and not any("lstm" in graph.code for graph in graphs)
+    layer = nn.LSTM(3, 4)
+    compiled(layer, "numpy")(torch.ones(5, 3))
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="RNN"):
+        torch.compile(lambda x: layer(x), backend="eager", fullgraph=True)(torch.ones(5, 3))
 
 
 def test_on_a_cpu_nothing_is_copied_and_pytorchs_threads_work(monkeypatch):

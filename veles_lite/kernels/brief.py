@@ -11,6 +11,7 @@ from veles_lite.array import Array, Values
 from veles_lite.devices.cpu.device import CPUDevice
 
 _MOST_COPIED_BYTES = 2**14
+_LONGEST_NANOSECONDS = 4000
 
 
 class BriefRun:
@@ -51,6 +52,11 @@ class BriefRun:
                 array.hold(view.copy())
                 array.fresh_on = here
         return True
+
+    def empty_the_queue(self) -> None:
+        """While nobody reads a result, each run finds the last one still queued, and so is queued itself."""
+        if sum(launch.time.value for launch in self._launches) < _LONGEST_NANOSECONDS:
+            self._device.synchronize()
 
     def _view(self, array: Array) -> Values:
         return np.ndarray(array.shape, array.device_dtype, array.reserve(self._device))

@@ -21,7 +21,7 @@ from veles_lite.kernels.pointers import checked
 from veles_lite.kernels.source import is_built_in, kernel_source, wide_types_in
 
 Submit = Callable[[tuple[object, ...]], None]
-_RUNS_BEFORE_BRIEF = 8
+_RUNS_BEFORE_BRIEF, _RUNS_BETWEEN_TRIES = 8, 256
 
 
 class _PackedWeights(Array):
@@ -164,6 +164,8 @@ class Program:
             with device.lock:
                 device.submit(bound)
                 Array.all_written_on(self.outputs, (device,))
+            if self._brief is not None and self._runs % _RUNS_BETWEEN_TRIES == _RUNS_BEFORE_BRIEF:
+                self._brief.empty_the_queue()
 
     @staticmethod
     def run_repeatedly(programs: Sequence["Program"], times: int) -> None:

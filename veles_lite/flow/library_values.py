@@ -30,7 +30,8 @@ _CLASSES = (
     collections.Counter, collections.OrderedDict, collections.defaultdict, collections.deque,
 )  # fmt: skip
 _CODE = type, ModuleType, FunctionType, MethodType, BuiltinFunctionType, functools.partial
-_SEQUENCE_ITERATORS = {type(iter(sequence)) for sequence in ([], (), range(0), "", "é", b"", np.empty(0))}
+_SEQUENCES: tuple[Any, ...] = [], (), range(0), "", "é", b"", np.empty(0)
+_SEQUENCE_ITERATORS = {type(iter(sequence)) for sequence in _SEQUENCES}
 
 
 def arguments_of(value: Any) -> tuple[Any, ...] | None:
@@ -111,6 +112,7 @@ class _ContentPickler(pickle.Pickler):
 
 
 def _subclasses(kind: type) -> Iterator[type]:
-    for subclass in reversed(type.__subclasses__(kind)):
+    subclasses: list[type] = type.__subclasses__(kind)
+    for subclass in reversed(subclasses):
         yield subclass
         yield from _subclasses(subclass)

@@ -4,19 +4,16 @@
 #include "narrow.cl"
 #include "products/packing.cl"
 
-#define ACROSS (LANES / WIDTH)
-
 KERNEL pack(IN(float) weights, OUT(float) packed) {
-  FOR_EACH(index, PACKED_VECTORS / INNER * STRETCHES) {
-    const int first = index / ACROSS % STRETCHES * STRETCH;
-    const int vector = (index / (ACROSS * STRETCHES) * INNER + first) * ACROSS + index % ACROSS;
+  FOR_EACH(index, RUNS * STRETCHES) {
+    const Stretch at = stretch_of(index);
     vec lines[STRETCH];
-    load_stretch(lines, weights, line_of(vector), first);
+    load_stretch(lines, weights, at.run, at.first);
 #ifdef PAIR_STEP
     vec seconds[STRETCH];
-    load_stretch(seconds, weights + PAIR_STEP, line_of(vector), first);
+    load_stretch(seconds, weights + PAIR_STEP, at.run, at.first);
     UNROLLED(i, STRETCH) lines[i] = with_bits(bits_of(lines[i]) >> 16 & 0xffff | bits_of(seconds[i]));
 #endif
-    UNROLLED(i, STRETCH) if (first + i < INNER) store(packed + (vector + i * ACROSS) * WIDTH, lines[i]);
+    UNROLLED(i, STRETCH) if (at.first + i < RUN) store(packed + in_run(at.run, at.first + i) * WIDTH, lines[i]);
   }
 }

@@ -26,25 +26,48 @@ FUNCTION vec load_line(GLOBAL const float* plain, const Line line) {
   return gathered.all;
 }
 
-// A stretch is the lines of STRETCH neighbours along INNER, from `first` on. Where those lie side by side in the plain
-// weights, as in a backward pass, a CPU loads them as a square and transposes it.
-#define STRETCHES CEIL_DIV(INNER, STRETCH)
+// A run is RUN packed rows, RUN_PITCH apart: those along INNER, or with ALONG_TAPS a convolution's taps. It goes by its
+// first vector. Its entries count backwards if RUN_STEP is -1, which is their order in the plain weights.
+#define RUNS (PACKED_VECTORS / RUN)
+#define RUN_STRIDE (RUN_PITCH * (LANES / WIDTH))
+FUNCTION int run_of(int number) { return number / RUN_STRIDE * (RUN * RUN_STRIDE) + number % RUN_STRIDE; }
+FUNCTION int in_run(int run, int entry) { return run + (RUN_STEP > 0 ? entry : RUN - 1 - entry) * RUN_STRIDE; }
+
+// A stretch is STRETCH entries of a run, from `first` on. Where those lie side by side in the plain weights, as in a
+// backward pass or in PyTorch's order, a CPU moves them as a square and transposes it.
+#define STRETCHES CEIL_DIV(RUN, STRETCH)
+typedef struct { int run, first; } Stretch;
+
 #if IN_SQUARES
 #include "cpu/squares.cl"
 #define STRETCH WIDTH
-FUNCTION void load_stretch(vec* lines, GLOBAL const float* plain, const Line line, int first) {
+FUNCTION void load_stretch(vec* lines, GLOBAL const float* plain, int run, int first) {
+  const Line line = line_of(in_run(run, 0));
   UNROLLED(i, WIDTH) {
-    GLOBAL const float* row = plain + line.start - first + min(line.at + i, LENGTH - 1) * LANE_STEP;
-    lines[i] = line.at + i < LENGTH ? load_row(row, first, INNER) : (vec)(0.0f);
+    GLOBAL const float* row = plain + line.start + min(line.at + i, LENGTH - 1) * LANE_STEP;
+    lines[i] = line.at + i < LENGTH ? load_row(row, first, RUN) : (vec)(0.0f);
   }
   transpose(lines);
 }
+
+FUNCTION void store_stretch(GLOBAL float* plain, int run, int first, vec* lines) {
+  const Line line = line_of(in_run(run, 0));
+  transpose(lines);
+  UNROLLED(i, WIDTH)
+    if (line.at + i < LENGTH) store_row(plain + line.start + (line.at + i) * LANE_STEP, first, RUN, lines[i]);
+}
 #else
 #define STRETCH 1
-FUNCTION void load_stretch(vec* lines, GLOBAL const float* plain, const Line line, int first) {
-  lines[0] = load_line(plain, line);
+FUNCTION void load_stretch(vec* lines, GLOBAL const float* plain, int run, int first) {
+  lines[0] = load_line(plain, line_of(in_run(run, first)));
 }
 #endif
+
+FUNCTION Stretch stretch_of(int number) {
+  const int run = number / (RUN_STRIDE * STRETCHES) * RUN_STRIDE + number % RUN_STRIDE;
+  const Stretch stretch = {run_of(run), number / RUN_STRIDE % STRETCHES * STRETCH};
+  return stretch;
+}
 
 FUNCTION void store_line(GLOBAL float* plain, const Line line, vec value) {
   if (line.at >= LENGTH) return;

@@ -34,6 +34,7 @@ from veles_lite.compiler.selections import find_selections
 from veles_lite.compiler.simplification import simplify
 from veles_lite.compiler.stencils import expose_stencils
 from veles_lite.compiler.sums import reshape_sums
+from veles_lite.compiler.weight_orders import fold_weight_orders
 from veles_lite.devices.device import KernelDevice, Target
 from veles_lite.errors import BadFormatError, blame
 from veles_lite.kernels.control import Compound, Step, all_steps
@@ -42,6 +43,7 @@ from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
 from veles_lite.kernels.tuning import tune
 from veles_lite.ops.control.nesting import Control
+from veles_lite.ops.convolution import Conv
 from veles_lite.ops.cost import require_affordable
 from veles_lite.ops.interpreter import Interpreter
 from veles_lite.ops.leaves import Constant
@@ -114,6 +116,8 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         rounded = partial(round_to_tf32, on_gpu=on_gpu) if options.precision == "tf32" else round_to_bfloat16
         graph = rounded(graph, options.dtype)
         graph = graph if target is None else simplify(graph, constants, options.free)
+    if fuse and target is not None and target.shapes == "cpu" and any(type(node.op) is Conv for node in graph.nodes):
+        graph = fold_weight_orders(graph)
     return graph
 
 

@@ -16,6 +16,7 @@ from veles_lite.compiler.lowering.windows import RANKS
 from veles_lite.compiler.patterns import matrix_layout, unpooled_operand
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, Words
+from veles_lite.compiler.weight_orders import ReorderedConv, ReorderedGradient
 from veles_lite.kernels.free_sizes import size_code
 from veles_lite.kernels.launch import Launch, spread
 from veles_lite.ops.convolution import Conv, WeightGradient
@@ -25,10 +26,10 @@ from veles_lite.ops.pooling import Pick, SelectPool, Unpool
 from veles_lite.ops.products import LiveRows, MatMul
 
 
-@lowers(Conv)
+@lowers(Conv, ReorderedConv)
 def _convolution(site: Site, op: Conv) -> Iterable[Launch]:
     x, weights = site.node.inputs
-    geometry = Correlation.of(op.window, int(x.shape[0]), weights.shape, op.groups)
+    geometry = Correlation.of(op.window, int(x.shape[0]), weights.shape, op.groups, getattr(op, "order", ()))
     geometry = geometry.reversed() if op.transposed else geometry
     epilogue = _epilogue(site, geometry.groups if geometry.depthwise else geometry.filters)
     yield from products.correlate(site.target, geometry, _images(site, 0), site.placement.array(weights), epilogue)
@@ -46,10 +47,10 @@ def _integer_convolution(site: Site, op: IntegerConv) -> Iterable[Launch]:
     yield from _add_totals(site, epilogue)
 
 
-@lowers(WeightGradient)
+@lowers(WeightGradient, ReorderedGradient)
 def _weight_gradient(site: Site, op: WeightGradient) -> Iterable[Launch]:
     (x, _), (gradient,) = site.node.inputs, site.node.outputs
-    geometry = Correlation.of(op.window, int(x.shape[0]), gradient.shape, op.groups)
+    geometry = Correlation.of(op.window, int(x.shape[0]), gradient.shape, op.groups, getattr(op, "order", ()))
     return products.weight_gradient(site.target, geometry, _images(site, 0), _images(site, 1), *site.outputs)
 
 

@@ -20,7 +20,13 @@ def correlate(
     target: Target, geometry: Correlation, source: Images, weights: Array, epilogue: Epilogue
 ) -> Iterator[Launch]:
     stretches, constants = _stretches(target, geometry)
-    constants |= {"FIRST_WEIGHT": geometry.first_weight, "Y_STEP": geometry.y_step}
+    first, y_step, x_step = geometry.first_weight, geometry.y_step, geometry.x_step
+    if geometry.group_step != 1:  # the kernel needs the channels side by side
+        packing, plain = _packing(target, geometry), weights
+        weights = Array.temporary([packing.size], target.dtype)
+        first, y_step, x_step = 0, geometry.x.kernel * packing.lanes, packing.lanes
+        yield packing.pack(target, plain, weights)
+    constants |= {"FIRST_WEIGHT": first, "Y_STEP": y_step}
     vectors = ceil_div(geometry.groups, target.width)
     piece = vectors * _STRETCHES_PER_TOTAL if epilogue.totals else 1
     epilogue.cut_into(pieces := ceil_div(stretches * vectors, piece))
@@ -30,7 +36,7 @@ def correlate(
         grid=spread(target, pieces, ceil_div(64, piece)),
         reads=[source.values, weights, *epilogue.reads],
         writes=epilogue.writes,
-        constants=constants | {"X_STEP": geometry.x_step, "TEAM": 1} | epilogue.constants(geometry.target_shape),
+        constants=constants | {"X_STEP": x_step, "TEAM": 1} | epilogue.constants(geometry.target_shape),
         includes=epilogue.includes,
         sizes={"BATCH": geometry.batch},
     )
@@ -39,13 +45,12 @@ def correlate(
 def weight_gradient(
     target: Target, geometry: Correlation, source: Images, delta: Images, gradient: Array
 ) -> Iterator[Launch]:
-    y, x, vectors = geometry.y, geometry.x, ceil_div(geometry.groups, target.width)
+    y, vectors = geometry.y, ceil_div(geometry.groups, target.width)
     stretches, constants = _stretches(target, geometry)
     across, team = column_teams(target, vectors, stretches)
     worthwhile = stretches // (team * _STRETCHES_PER_PART[target.shapes])
     count = floor_power_of_two(min(_MOST_PARTS[target.shapes], worthwhile))
-    taps = (y.kernel, geometry.y_step), (x.kernel, geometry.x_step), (1, 0)
-    packing = Packing((geometry.groups, 1), vectors * target.width, taps, start=geometry.first_weight)
+    packing = _packing(target, geometry)
     parts = Array.temporary([count, packing.size], target.dtype)
     tile_y = y.kernel if geometry.taps <= _MOST_TAPS_IN_REGISTERS else 1
     constants |= Epilogue().constants(geometry.target_shape)
@@ -58,6 +63,12 @@ def weight_gradient(
         sizes={"BATCH": geometry.batch, "PARTS": count},
     )
     yield packing.sum_parts(target, parts, gradient)
+
+
+def _packing(target: Target, geometry: Correlation) -> Packing:
+    taps = (geometry.y.kernel, geometry.y_step), (geometry.x.kernel, geometry.x_step), (1, 0)
+    channels, lanes = (geometry.groups, geometry.group_step), round_up(geometry.groups, target.width)
+    return Packing(channels, lanes, taps, start=geometry.first_weight, taps=0)
 
 
 def _stretches(target: Target, geometry: Correlation) -> tuple[int, dict[str, object]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from veles_lite.array import Shape
@@ -27,11 +29,15 @@ class Correlation(Window):
     filter_step: int
 
     @classmethod
-    def of(cls, window: Window, batch: int, weights: Shape, groups: int) -> Correlation:
-        """With weights (rows, columns, source channels / groups, target channels)."""
-        columns, channels, all_filters = weights[-3:]
-        filters, tap = all_filters // groups, channels * all_filters
-        return cls(window.y, window.x, batch, groups, channels, filters, 0, filters, columns * tap, tap, all_filters, 1)
+    def of(cls, window: Window, batch: int, weights: Shape, groups: int, order: Sequence[int] = ()) -> Correlation:
+        """With weights (rows, columns, source channels / groups, target channels), whose axes lie in this order."""
+        axes = [*(order or range(len(weights)))]
+        *rows, x_step, channel_step, filter_step = (
+            math.prod(weights[inner] for inner in axes[axes.index(axis) + 1 :]) for axis in range(len(weights))
+        )
+        channels, filters = weights[-2], weights[-1] // groups
+        steps = filters * filter_step, rows[0] if rows else weights[0] * x_step, x_step, channel_step, filter_step
+        return cls(window.y, window.x, batch, groups, channels, filters, 0, *steps)
 
     def reversed(self) -> Correlation:
         """The adjoint, from target to source: the same weights, flipped, with channels and filters swapped."""

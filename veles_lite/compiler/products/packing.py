@@ -23,6 +23,8 @@ class Packing:
     axes: tuple[Extent, Extent, Extent] = ((1, 0), (1, 0), (1, 0))
     groups: Extent = (1, 0)
     start: int = 0
+    taps: int | None = None
+    """Which of the axes are a convolution's rows. Its columns come next."""
 
     @classmethod
     def of(cls, geometry: Correlation, order: str, lanes: int) -> Packing:
@@ -34,7 +36,8 @@ class Packing:
             "f": (geometry.filters, geometry.filter_step),
         }
         outer, middle, inner, cut = (extents[letter] for letter in order)
-        return cls(cut, lanes, (outer, middle, inner), (geometry.groups, geometry.group_step), geometry.first_weight)
+        groups = geometry.groups, geometry.group_step
+        return cls(cut, lanes, (outer, middle, inner), groups, geometry.first_weight, order.index("y"))
 
     @property
     def blocks(self) -> int:
@@ -50,7 +53,8 @@ class Packing:
         lengths = self.constants(target) | ({"PAIR_STEP": self.axes[-1][1] // 2} if pairs else {})
         sizes = {}
         if weights.is_constant:  # they are packed once, so a kernel for each shape would cost more than it gains
-            fixed = {"LANES", "IN_SQUARES", "LANE_STEP"} if self.cut[1] == 1 else {"LANES", "IN_SQUARES"}
+            fixed = {"LANES", "IN_SQUARES", "ALONG_TAPS", "RUN_PITCH", "RUN_STEP"}
+            fixed |= {"LANE_STEP"} if self.cut[1] == 1 else set()
             sizes = {name: length for name, length in lengths.items() if name not in fixed}
         constants = {name: n for name, n in lengths.items() if name not in sizes}
         return PackLaunch(
@@ -60,13 +64,13 @@ class Packing:
     def sum_parts(self, target: Target, parts: Array, gradient: Array) -> Launch:
         """Add up `parts`, which is (parts, size), into the plain layout."""
         count, vectors = parts.shape[0], self.size // target.width
-        across, team = column_teams(target, vectors, count)
+        (across, team), constants = column_teams(target, vectors, count), self.constants(target)
         return Launch(
             "products/sum_parts.cl",
-            grid=Grid(ceil_div(vectors, across), across * team),
+            grid=spread(target, vectors) if constants["IN_SQUARES"] else Grid(ceil_div(vectors, across), across * team),
             reads=[parts],
             writes=[gradient],
-            constants={"TEAM": team, **self.constants(target)},
+            constants={"TEAM": team, **constants},
             sizes={"PARTS": count},
         )
 
@@ -76,6 +80,18 @@ class Packing:
         constants["LENGTH"], constants["LANE_STEP"] = self.cut
         for name, axis in zip(("OUTER", "MIDDLE", "INNER"), self.axes, strict=True):
             constants[name], constants[f"{name}_STEP"] = axis
+        taps = self._run_of_taps() if target.width > 1 and self.cut[1] != 1 else None
         inner, inner_step = self.axes[-1]
+        constants["RUN"], constants["RUN_PITCH"], constants["RUN_STEP"] = taps or (inner, 1, 1)
         is_square = target.width > 1 and self.cut[1] != 1 and inner_step == 1 and 2 * inner >= target.width
-        return constants | {"IN_SQUARES": is_square}
+        return constants | {"IN_SQUARES": is_square or bool(taps), "ALONG_TAPS": bool(taps)}
+
+    def _run_of_taps(self) -> tuple[int, int, int] | None:
+        """If the taps lie side by side in the plain weights: their number, their packed pitch and their step."""
+        if self.taps is None:
+            return None
+        (rows, row_step), (columns, step), *inner = self.axes[self.taps :]
+        step = step if columns > 1 else row_step
+        if rows * columns == 1 or abs(step) != 1 or (rows > 1 and row_step != columns * step):
+            return None
+        return rows * columns, inner[0][0] if inner else 1, step

@@ -72,7 +72,7 @@ def promoted(*operands: Any) -> list[Value]:
     return [converted(x, traced_type(np.result_type(*deciding, *floats))) for x in operands]
 
 
-_SAME_NAMES = """acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp expm1 floor hypot log log10 log1p log2
+_SAME_NAMES = """acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor hypot log log10 log1p log2
     logaddexp nextafter reciprocal sigmoid sin sinh sqrt square tan tanh trunc"""
 for _name in _SAME_NAMES.split():
     elementwise(_name)(getattr(ops, _name))
@@ -158,6 +158,13 @@ def _power(x: Any, exponent: Any) -> Value:
         # A known tensor mustn't take the short cuts for numbers, which differ at infinity.
         return ops.power(x, named(exponent, "exponent") if number_of(exponent) is not None else exponent)
     return ops.power(x, exponent) if exponent not in (-0.5, -1, -2) else 1 / ops.power(x, -exponent)
+
+
+@elementwise("atan2")
+def _atan2(y: Value, x: Value) -> Value:
+    """The origin has no slope."""
+    is_origin = (y == 0) & (x == 0)
+    return ops.where(is_origin, ops.stop_gradient(ops.atan2(y, x)), ops.atan2(y, ops.where(is_origin, 1, x)))
 
 
 @elementwise("round")

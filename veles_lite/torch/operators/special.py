@@ -13,7 +13,8 @@ from numpy.polynomial import Chebyshev, Polynomial
 from veles_lite import ops
 from veles_lite.array import Values
 from veles_lite.ops.dtypes import DOUBLE
-from veles_lite.ops.graph import Value
+from veles_lite.ops.elementwise import promote
+from veles_lite.ops.graph import Gradients, Value
 from veles_lite.torch.operators.elementwise import elementwise, with_gradient
 from veles_lite.torch.operators.table import refuse
 
@@ -135,6 +136,7 @@ def _polygamma(order: int, x: Value) -> Value:
     for _ in range(order):
         slope = slope.deriv() * Polynomial([-math.pi, 0, -math.pi])
     mirrored = -sign * y - _polynomial([*slope.coef], 1 / ops.tan(math.pi * (x - ops.round(x))))
+    y = y if order else ops.where(x == 0, -1 / x, y)
     y = ops.where(x < 0, ops.where(x == ops.round(x), sign * math.inf if order else math.nan, mirrored), y)
     return _with_slope(y, x, lambda x, y: _polygamma(order + 1, x))
 
@@ -169,3 +171,27 @@ def _i1e(x: Value) -> Value:
 
 elementwise("i0 special_modified_bessel_i0")(lambda x: _i0e(x) * ops.exp(abs(x)))
 elementwise("special_i1 special_modified_bessel_i1")(lambda x: _i1e(x) * ops.exp(abs(x)))
+
+
+# The decompositions of the next ones divide by zero in a branch that they don't take, which makes their gradient NaN.
+@elementwise("sinc")
+def _sinc(x: Value) -> Value:
+    angle = math.pi * ops.where(x == 0, 1, x)
+    return ops.where(x == 0, 1, ops.sin(angle) / angle)
+
+
+def _times_a_logarithm(logarithm: Callable[[Value], Value], shift: int) -> Callable[[Any, Any], Value]:
+    """x × log(shift + y), which is 0 where x is."""
+
+    def rule(dy: Value, _: Value, x: Value, y: Value) -> Gradients:
+        return ops.where((x == 0) & (y + shift <= 0), 0, dy * logarithm(y)), dy * x / (y + shift)
+
+    def compute(x: Any, y: Any) -> Value:
+        x, y = promote(x, y)
+        return with_gradient(ops.where((x == 0) & (y == y), 0, x * logarithm(y)), rule, x, y)
+
+    return compute
+
+
+elementwise("xlogy special_xlogy")(_times_a_logarithm(ops.log, 0))
+elementwise("special_xlog1py")(_times_a_logarithm(ops.log1p, 1))

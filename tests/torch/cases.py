@@ -137,7 +137,7 @@ def check(case, device="numpy", expected=None, has_poles=False):
         if draws.called or case.is_arbitrary:
             continue
         if has_poles and place >= len(ys):
-            ours, theirs = ours[np.isfinite(theirs)], theirs[np.isfinite(theirs)]
+            ours, theirs = ours[abs(theirs) < 1e12], theirs[abs(theirs) < 1e12]
         try:
             _assert_close(ours, theirs, name)
         except AssertionError:

@@ -24,6 +24,7 @@ from veles_lite import jit, ops
 from veles_lite.ops import random as random_ops
 from veles_lite.ops.differentiation import pulled_back
 from veles_lite.torch.compiling.recording import recorded
+from veles_lite.torch.graphs import NUMPY_TYPES
 from veles_lite.torch.replay import replay
 
 
@@ -67,17 +68,20 @@ def module_case(module, *args, **kwargs):
 
 
 def graph_of(case):
-    """As `torch.compile` records it. Also the places of the tensors that it takes, and those of the results."""
+    """As `torch.compile` records it, and the places of the tensors that it takes and gives. An empty result has none."""
     if any(x.layout != torch.strided for x in case.tensors):
         raise Refused("a sparse tensor")  # which Dynamo leaves to PyTorch
     graph = fx.Graph()
     inputs = [graph.placeholder(f"x{place}") for place in range(len(case.tensors))]
     call = graph.call_function(lambda *tensors: case.results(*tensors), tuple(inputs))
     graph.output([fx.Proxy(call)[place].node for place in range(len(case.results(*_copies(case.tensors))))])
-    recording = recorded(fx.GraphModule(torch.nn.Module(), graph), case.tensors)
+    recording = recorded(module := fx.GraphModule(torch.nn.Module(), graph), case.tensors)
+    if "an empty tensor with a gradient" in recording.refusals.values():  # which the table takes, unlike that backend
+        recording = recorded(module, [x.detach() for x in case.tensors])
     if recording.refusals:
         raise Refused(next(iter(recording.refusals.values())))
-    return recording.graph, recording.used, [*map(recording.results.index, recording.outputs)]
+    places = [recording.results.index(y) if y.example.numel() else y.example for y in recording.outputs]
+    return recording.graph, recording.used, places
 
 
 def _copies(tensors):
@@ -108,7 +112,7 @@ def traced(case, dys):
 
         def forward(*inputs):
             outputs = replay(graph, [inputs[place] for place in used])
-            ys.extend(outputs[place] for place in places)
+            ys.extend(outputs[y] if isinstance(y, int) else ops.zeros(y.shape, NUMPY_TYPES[y.dtype]) for y in places)
             return ys
 
         dxs = pulled_back(forward, inputs, values[len(inputs) :])

@@ -68,7 +68,7 @@ def module_case(module, *args, **kwargs):
 
 
 def graph_of(case):
-    """As `torch.compile` records it, and the places of the tensors that it takes and gives. An empty result has none."""
+    """As `torch.compile` records it, with the places of what it takes and gives. An empty result has none."""
     if any(x.layout != torch.strided for x in case.tensors):
         raise Refused("a sparse tensor")  # which Dynamo leaves to PyTorch
     graph = fx.Graph()

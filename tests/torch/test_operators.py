@@ -187,6 +187,19 @@ def test_integers_raise_instead(function):
         run(x, torch.tensor([1, 9, 2]))
 
 
+@pytest.mark.parametrize(
+    ("widths", "fill"), [((2, 0), 0), ((0, 1, 3, 0), 0), ((1, 2), 5), ((-1, 2), 0), ((1, 0, 0, 0, 1, 0), 0)]
+)
+@pytest.mark.parametrize("rank", [1, 2])
+def test_a_border_before_a_convolution(widths, fill, rank):
+    def twice(x, weights):
+        conv = (F.conv1d, F.conv2d)[rank - 1]
+        padded = F.pad(conv(x, weights), widths, value=fill)
+        return conv(padded, torch.ones(2, padded.shape[1], *[2] * rank).cumsum(-1), stride=2)
+
+    agrees(twice, *(torch.randn(2, 3, *[size] * rank, requires_grad=True) for size in (6, 2)))
+
+
 def test_an_empty_cache_is_joined():
     agrees(
         lambda x: torch.cat([torch.tensor([]), x[:, :0], x], 1).sum(1) + x[:, :0].sum(1),

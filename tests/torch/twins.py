@@ -59,7 +59,7 @@ def separable(width):
         nn.ZeroPad2d((0, 1, 0, 1)),
         nn.Conv2d(width, width, 3, 2, groups=width),
     ]
-    ours = [units.Conv(width, 1), units.Clip(0, 6), units.Pad(((0, 1), (0, 1))), units.Conv(width, 3, 2, groups=width)]
+    ours = [units.Conv(width, 1), units.Clip(0, 6), units.Conv(width, 3, 2, ((0, 1), (0, 1)), groups=width)]
     theirs += [nn.GroupNorm(4, width), nn.SiLU(), nn.AvgPool2d(2)]
     return theirs, [*ours, units.GroupNorm(4), units.Silu(), units.AvgPooling(2)]
 

@@ -12,6 +12,7 @@ from veles_lite import ops
 from veles_lite.ops.graph import Value
 from veles_lite.ops.pending import channels_first, channels_last, reshaped_beneath, transposed
 from veles_lite.ops.resampling import Taps, resample
+from veles_lite.ops.views import Named
 from veles_lite.torch.operators.indexing import scatter_reduce
 from veles_lite.torch.operators.shapes import squeezed, unsqueezed
 from veles_lite.torch.operators.table import Compute, computes, refuse
@@ -60,11 +61,24 @@ def _convolution(
         settings["output_padding"] = _each(rank, output_padding)
 
     def convolved(images: Value) -> Value:
+        if not is_transposed and rank < 3 and not any(padding):
+            images, settings["padding"] = _without_zeros_around(images)
         y = (ops.conv_transpose if is_transposed else ops.conv)(images, kernel, **settings, groups=groups)
         return y if bias is None else y + bias
 
     y: Value = on_images(convolved, x, rank)
     return y
+
+
+def _without_zeros_around(images: Value) -> tuple[Value, Any]:
+    """A convolution in PyTorch pads both sides alike, so an uneven border comes from a `pad`. Ours can do its work."""
+    op = images.node.op
+    if not (isinstance(op, Named) and op.name == "pad" and op.settings["mode"] == "constant"):
+        return images, 0
+    batch, *sides, channels = map(tuple, op.settings["sides"])
+    if op.settings["value"] or any(batch) or any(channels):
+        return images, 0
+    return images.node.operands[0], tuple(sides) if len(sides) > 1 else sides[0]
 
 
 @computes("conv1d conv2d conv3d")

@@ -29,7 +29,7 @@ _MONOTONIC: dict[str, Callable[..., int]] = {
 
 
 def span_of(x: object) -> Span | None:
-    if isinstance(x, int) and type(x) is not Varying:
+    if type(x) is not Varying and isinstance(x, int):
         return int(x), int(x)
     if not isinstance(x, Value) or x.dtype.kind != "i":
         return None

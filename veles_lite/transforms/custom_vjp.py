@@ -95,7 +95,7 @@ class CustomVJP:
         fixed = [item for place, item in enumerate(arguments) if place in self.nondiff_argnums]
         varied = [item for place, item in enumerate(arguments) if place not in self.nondiff_argnums]
         call = _Call(self, fixed, map_leaves(_variable, varied))
-        variables = values_in(call.varied)
+        variables = [*values_in(call.varied)]
         if not variables:
             return self.function(*arguments)
         backward: _Backward

@@ -1,5 +1,6 @@
 """Folders of images, as users have them."""
 
+import struct
 import unicodedata
 
 import numpy as np
@@ -8,6 +9,8 @@ import tifffile
 from PIL import Image
 
 from veles_lite import BadFormatError
+from veles_lite.automatic import jobs
+from veles_lite.automatic.settings import Settings
 from veles_lite.data.files import pixels
 from veles_lite.units import load_dataset
 
@@ -290,3 +293,21 @@ def test_large_images_with_masks_are_cut_into_crops_and_held_out_whole(tmp_path)
         np.testing.assert_array_equal(np.rint(x[..., 0] * 65535) > 2000, y)
     assert sorted(path.stem for whole in data.whole_images.values() for path in whole.files) == [*"012345"]
     assert load_dataset(tmp_path, size=32).train.x.shape[1:] == (32, 32, 1)
+
+
+def test_a_table_of_stems_names_its_images_and_tags_are_noticed(tmp_path):
+    for number in range(24):
+        save(tmp_path / f"pictures/leaf{number}.png", PICTURE + number)
+    rows = "".join(f"leaf{number},{['rust', 'scab', 'rust scab'][number % 3]}\n" for number in range(24))
+    (tmp_path / "labels.csv").write_text(f"file,kind\n{rows}")
+    planned = jobs.plan(tmp_path / "labels.csv", "kind", Settings())
+    assert planned.job == "images"
+    assert "'rust scab', look like several tags" in " ".join(planned.data.warnings)
+
+
+def test_a_photo_with_an_odd_tag_is_turned_too(tmp_path):
+    orientation, resolution_as_text = struct.pack("<HHI4s", 274, 3, 1, b"\6"), struct.pack("<HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\2\0" + orientation + resolution_as_text + bytes(4)
+    save(classes(tmp_path, a=3, b=3) / "a/odd.jpg", np.rot90(PICTURE), exif=exif)
+    x, _ = by_name(load_dataset(tmp_path))["a/odd.jpg"]
+    assert np.abs(x[..., 0].astype(int) - PICTURE).mean() < 3

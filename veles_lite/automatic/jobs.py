@@ -1,5 +1,6 @@
 """Looking at the data, and picking the job and its network."""
 
+import itertools
 import logging
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -39,7 +40,7 @@ def plan(source: Any, label: str | None, settings: Settings) -> TrainingPlan:
     if label is None:
         names = ", ".join(filter(None, table.sheet.header))
         raise BadFormatError(f"Name the column to learn with {spelt('label=', '--label')}. {table.name} has: {names}.")
-    if settings.job in (None, "images") and isinstance(source, str | Path) and _names_images(table):
+    if settings.job in (None, "images") and isinstance(source, str | Path) and _names_images(table, Path(source)):
         return _for_images(str(Path(source).parent), label, settings)
     return for_table(source, table, label, settings)
 
@@ -60,9 +61,16 @@ def for_table(source: Any, table: Table, label: str, settings: Settings) -> Trai
     return TrainingPlan(job, data, [tables.table_training(own, settings, folds) for own in each])
 
 
-def _names_images(table: Table) -> bool:
-    cells = ([*survey.spellings][:20] for survey in table.surveys.values())
-    return any(all(Path(cell.strip()).suffix.lower() in images.SUFFIXES for cell in some) for some in cells)
+def _names_images(table: Table, path: Path) -> bool:
+    """By their whole names, or in a table of little else by the stems of images that lie near it."""
+    columns = [[cell.strip() for cell in [*survey.spellings][:20]] for survey in table.surveys.values()]
+    if any(all(Path(cell).suffix.lower() in images.SUFFIXES for cell in cells) for cells in columns):
+        return True
+    if len(columns) > 2:
+        return False
+    near = itertools.chain(*map(path.expanduser().parent.glob, ("*", "*/*")))
+    stems = {file.stem for file in near if file.suffix.lower() in images.SUFFIXES}
+    return any(len(cells) >= 20 and stems.issuperset(cells) for cells in columns)
 
 
 def _for_text(source: Any, table: Table, label: str, settings: Settings) -> TrainingPlan | None:

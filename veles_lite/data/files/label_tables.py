@@ -1,7 +1,9 @@
 """A folder of images whose classes stand in a table beside them."""
 
 import logging
+import re
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from veles_lite.data.files import images
@@ -53,6 +55,15 @@ def _key(name: str) -> str:
     return tidy(name).replace("\\", "/").removeprefix("./").casefold()
 
 
+def _warn_of_tags(path: Path, classes: Sequence[str]) -> None:
+    words = {name: re.split(r"[\s,;|]+", name) for name in classes}
+    if joined := [name for name, own in words.items() if own[1:] and all(word in words for word in own)]:
+        _LOG.warning(
+            "%s: %d labels, such as %r, look like several tags. Each is learnt as a class of its own.",
+            path, len(joined), joined[0],
+        )  # fmt: skip
+
+
 def _listing(path: Path, label: str, names: dict[str, set[Path]]) -> dict[Path, str]:
     table = Table(path, [label], Dialect())
     others = [survey for survey in table.surveys.values() if survey is not table.survey(label)]
@@ -60,6 +71,7 @@ def _listing(path: Path, label: str, names: dict[str, set[Path]]) -> dict[Path, 
     if not any(matches.values()):
         raise BadFormatError(f"{path} has no column that names images in {path.parent}.")
     classes = table.classes(label)
+    _warn_of_tags(path, classes)
     files, labels, lines = table.texts(max(matches, key=matches.__getitem__), Column(label, classes))
     assert labels is not None
     listing: dict[Path, str] = {}

@@ -126,3 +126,14 @@ def test_a_description_asks_for_no_memory_and_no_other_file(tmp_path):
         )
         with pytest.raises(BadFormatError, match=message):
             imread(tmp_path / "a.tif")
+
+
+def test_bytes_that_ask_for_endless_work_are_refused(tmp_path):
+    tifffile.imwrite(pages := tmp_path / "pages.tif", noise(1100, 2, 2), photometric="minisblack")
+    tifffile.imwrite(strips := tmp_path / "strips.tif", noise(500, 9), compression="zlib", rowsperstrip=1)
+    with tifffile.TiffFile(strips, mode="r+") as file:
+        file.pages[0].tags["StripByteCounts"].overwrite([9000] * 500)
+    for path, message in ((pages, "more than 1,024 pages"), (strips, "strips are larger")):
+        with pytest.raises(BadFormatError, match=message), opened(InMemory("a", path.read_bytes())):
+            pass
+    assert imread(pages).shape == (1100, 2, 2)

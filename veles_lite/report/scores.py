@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from veles_lite.units.training.training import Training
 
 _MOST_SAMPLES, _MOST_VALUES = 20_000, 2**24
+_MOST_SIZES = 16
+"""Each size of image compiles a program. With more, their crops are scored."""
 _Z = 1.96
 
 
@@ -62,7 +64,9 @@ def scored_figures(training: Training, splits: Sequence[str]) -> list[Figure]:
     data, figures = training.data, []
     for name in (name for name in splits if name in data.splits):
         samples = some_of(data.splits[name], _MOST_SAMPLES)[1]
-        figures += _figures(name, training.evaluate(data.whole_images.get(name, samples), metrics=None), samples, data)
+        whole = data.whole_images.get(name)
+        scored = whole if whole and len(whole.sizes()) <= _MOST_SIZES else samples
+        figures += _figures(name, training.evaluate(scored, metrics=None), samples, data)
     return figures
 
 

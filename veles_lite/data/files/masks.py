@@ -26,6 +26,9 @@ class WholeImages:
     classes: Sequence[str] | None
     """Without names, a class is known by its grey value."""
 
+    def sizes(self) -> set[tuple[int, int]]:
+        return {(header.rows, header.columns) for header in images.survey([*self.files])}
+
     def __iter__(self) -> Iterator[tuple[Values, Values | None]]:
         for image, mask in self.files.items():
             x = pixels.read_samples(image, self.wanted)

@@ -16,7 +16,7 @@ from veles_lite.errors import shape_text
 
 # Each file stands for itself: one that names others, as a microscope's may, doesn't get them opened.
 _ALONE: dict[str, Any] = {"_multifile": False, "is_mmstack": False, "is_ndtiff": False}
-_MOST_PLANES = 2**22
+_MOST_PLANES, _MOST_REUSE = 2**22, 16
 _PREVIEWS = ("Thumbnail", "Label", "Macro", "Overview", "Map")
 _JPEG = (COMPRESSION.JPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 _PLAIN_COLOURS = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE, PHOTOMETRIC.CFA)
@@ -29,8 +29,8 @@ class Tiff:
 
     def __init__(self, file: IO[bytes], most_pages: int | None, tinted: bool) -> None:
         self._file = tifffile.TiffFile(file, **_ALONE)
-        if most_pages and len(self._file.pages) > most_pages:
-            raise ValueError(f"it has more than {most_pages:,} pages")
+        if most_pages:
+            _require_little_work(self._file, most_pages)
         self._series = _images_in(self._file)
         first, page = self._series[0], self._series[0].keyframe
         self._page, self._orientation = page, page.tags.valueof("Orientation", 1)
@@ -114,6 +114,17 @@ class Tiff:
             colours = (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
         table: Values = colours[:, 0] if (colours == colours[:, :1]).all() else colours
         return table
+
+
+def _require_little_work(file: tifffile.TiffFile, most_pages: int) -> None:
+    """A small file can name any number of pages, and the same bytes for each of their strips."""
+    count = stored = 0
+    for page in file.pages:
+        count, stored = count + 1 + len(page.subifds or ()), stored + sum(page.databytecounts)
+        if count > most_pages:
+            raise ValueError(f"it has more than {most_pages:,} pages")
+        if stored > _MOST_REUSE * file.filehandle.size:
+            raise ValueError("its strips are larger than the file")
 
 
 def _images_in(file: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:

@@ -184,7 +184,8 @@ def in_format(part: RawSplit, wanted: ImageFormat) -> RawSplit:
     fits = x.shape[1:] == wanted.shape_for(rows, columns)
     if fits and x.dtype not in (np.uint16, np.int16):
         return part
-    shape, has_masks = (len(x), *wanted.shape_for(*(*x.shape[1:], 0, 0)[:2])), part.y is not None and part.y.shape[2:]
+    shape = x.shape if fits else (len(x), *wanted.shape_for(*(*x.shape[1:], 0, 0)[:2]))
+    has_masks = part.y is not None and len(part.y.shape) > 2
     if not fits and (x.dtype not in SHADES or x.shape[3:] not in ((1,), (3,), (wanted.channels,)) or has_masks):
         raise BadFormatError(
             f"{shape_text(x.shape)} {x.dtype.name} values can't be resized to {shape_text(shape[1:])}. That takes "
@@ -192,7 +193,7 @@ def in_format(part: RawSplit, wanted: ImageFormat) -> RawSplit:
         )
     pictures = (picture for some in chunks(x.shape) for picture in x[some])
     if fits and wanted.channels_first:
-        pictures, shape = (np.moveaxis(picture, 0, 2) for picture in pictures), x.shape
+        pictures = (np.moveaxis(picture, 0, 2) for picture in pictures)
     pieces = (pixels.in_its_format(picture, "An image", wanted) for picture in pictures)
     return replace(part, x=next(pieces)[None] if len(x) == 1 else Rows(spooled(pieces, shape, wanted.dtype)))
 

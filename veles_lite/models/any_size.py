@@ -104,7 +104,7 @@ class Route:
         part = batch[:, *(slice(None) if axis in beyond else cut for axis, cut in enumerate(key))]
         for axis, cut in beyond.items():
             places = np.pad(np.arange(self.sample[axis]), (0, self.padded[axis] - self.sample[axis]), "reflect")
-            part = part[:, *[slice(None)] * axis, places[cut]]
+            part = np.moveaxis(np.moveaxis(part, 1 + axis, 0)[places[cut]], 0, 1 + axis)  # `take` would copy it all
         return np.ascontiguousarray(part)
 
 

@@ -546,13 +546,12 @@ class Model:
         if parts.keys() != signatures.keys():
             raise BadFormatError(f"x is {keys_text(parts)}, but the network takes {keys_text(signatures)}.")
         if not self.signature.inputs:
-            sample, x = self.signature.sample, parts[""]
-            is_usual = isinstance(x, np.ndarray) and x.shape[1:] == sample
-            is_grey = isinstance(x, np.ndarray) and x.ndim == len(sample) and x.shape[-1:] != sample[-1:] == (1,)
-            parts = {"": x[..., None] if is_grey and self.keeps_sizes else x}
-            return checked_samples(
-                parts[""], self.signature if is_usual else self._reading, "", self.dtype, self._takes
-            )
+            sample, given = self.signature.sample, parts[""]
+            shape = given.shape if isinstance(given, np.ndarray) else ()
+            lacks_its_channel = len(shape) == len(sample) and sample[-1:] == (1,) and shape[-1] != 1
+            given = given[..., None] if lacks_its_channel and self.keeps_sizes else given
+            signature = self.signature if shape[1:] == sample else self._reading
+            return checked_samples(given, signature, "", self.dtype, self._takes)
         checked = {
             key: checked_samples(parts[key], signature, key, self.dtype) for key, signature in signatures.items()
         }

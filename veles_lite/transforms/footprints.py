@@ -253,7 +253,7 @@ def _settings(node: Node) -> Hashable:
         case Constant():
             return op.values.shape, op.values.tobytes()
         case Named() | Gather():
-            return type(op)
+            return type(op).__name__
         case Resample():
             return type(op), repr(op.fill)
     settings = plain_data(op)

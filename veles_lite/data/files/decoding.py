@@ -106,9 +106,8 @@ class PillowImage:
     def __init__(self, image: Image.Image, file: IO[bytes] | None = None) -> None:
         self.image, self._file = image, file
         self.is_jpeg = image.format in ("JPEG", "MPO")
-        self.has_deep_colours = (
-            image.format == "PNG" and image.mode[0] != "I" and ";16" in str(image.tile if file else "")
-        )
+        self._stored_as = str(getattr(image, "tile", ""))
+        self.has_deep_colours = image.format == "PNG" and image.mode[0] != "I" and ";16" in self._stored_as
         """Pillow would keep only their upper bytes."""
 
     def header(self) -> Header:
@@ -119,7 +118,7 @@ class PillowImage:
         rows, columns = image.size if turned else image.size[::-1]
         deep = np.uint16 if self.has_deep_colours or image.mode.startswith("I;16") else np.uint8
         dtype = {"F": np.float32, "I": np.uint16 if image.format == "PPM" else np.int32}.get(image.mode, deep)
-        grey = image.mode in _GREY_MODES or image.mode[0] in "IF" or (self.has_deep_colours and "LA" in str(image.tile))
+        grey = image.mode in _GREY_MODES or image.mode[0] in "IF" or (self.has_deep_colours and "LA" in self._stored_as)
         return Header(rows, columns, 1 if grey else 3, np.dtype(dtype))
 
     def upright(self) -> Image.Image:

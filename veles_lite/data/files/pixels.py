@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _LONGEST_RATIO, _FEWEST_LEVELS, _DEEP_WHITE = 64, 16, 2**16 - 1
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_PLACES = np.array([1 << 16, 1 << 8, 1], np.int32)
 _LOG = logging.getLogger("veles_lite.data")
 
 
@@ -82,7 +83,7 @@ def read_masks(path: Path, wanted: ImageFormat) -> Values:
         if isinstance(image, TiffImage):
             values, channels = image.planes(), image.header().channels
         elif (mask := image.upright()).mode[0] in "IFL" and mask.mode != "LAB":
-            values, channels = np.atleast_3d(mask)[None], 1
+            values, channels = np.atleast_3d(np.asarray(mask))[None], 1
         else:
             values, channels = np.asarray(mask.convert("RGBA"))[None], 3
     if channels == 1:
@@ -91,7 +92,7 @@ def read_masks(path: Path, wanted: ImageFormat) -> Values:
             raise BadFormatError(f"{path} has values that are no labels. A mask holds whole numbers from 0 up.")
         colours = np.where(grey < 256, grey * 0x010101, -grey)
     elif channels == 3:
-        colours = (values[..., :3] >> 8 * (values.itemsize - 1)).astype(np.int32) @ np.int32([1 << 16, 1 << 8, 1])
+        colours = (values[..., :3] >> 8 * (values.itemsize - 1)).astype(np.int32) @ _PLACES
     else:
         raise BadFormatError(f"{path} has {channels} channels. A mask is grey, or has a colour for each class.")
     return np.stack([_resized(Image.fromarray(plane), wanted, "nearest") for plane in colours])
@@ -108,9 +109,8 @@ def in_its_format(values: Values, path: object, wanted: ImageFormat, *, has_alph
     if not wanted.high_bit_depth:
         values = _as_bytes(values, path)
     if values.dtype == np.uint8 and (has_alpha or becomes_grey):
-        values = np.atleast_3d(
-            _on_white(Image.fromarray(values)).convert("L" if becomes_grey or channels == 1 else "RGB")
-        )
+        mode = "L" if becomes_grey or channels == 1 else "RGB"
+        values = np.atleast_3d(np.asarray(_on_white(Image.fromarray(values)).convert(mode)))
     if wanted.high_bit_depth:
         values = _as_floats(values, path)
         if values.shape[2] > channels:
@@ -140,7 +140,7 @@ def _from_pillow(image: PillowImage, path: object, wanted: ImageFormat) -> Value
     mode = "L" if 1 in (wanted.channels, header.channels) else "RGB"
     picture = picture if picture.mode == mode else picture.convert(mode)
     if wanted.high_bit_depth or len(mode) != wanted.channels:
-        return in_its_format(np.atleast_3d(picture), path, wanted)
+        return in_its_format(np.atleast_3d(np.asarray(picture)), path, wanted)
     pixels = np.atleast_3d(_resized(picture, wanted))
     return pixels.transpose(2, 0, 1) if wanted.channels_first else pixels
 

@@ -95,7 +95,9 @@ class Tiff:
             stored = self._series[0].asarray()[None]
         if stored.shape[1:] != self._series[0].shape:
             raise ValueError("some of its pages are missing")
-        flipped = np.flip(stored, [1 + self._stored_axes.index(name) for name in _FLIPS.get(self._orientation, "")])
+        flipped = np.flip(
+            stored, tuple(1 + self._stored_axes.index(name) for name in _FLIPS.get(self._orientation, ""))
+        )
         values = flipped.transpose(0, *(1 + axis for axis in self._order))
         values = values if self._palette is None else self._palette[values.view(f"u{values.itemsize}")]
         return np.ascontiguousarray(values, self.dtype).reshape(self.shape)

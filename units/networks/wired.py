@@ -34,7 +34,7 @@ class WiredLayers:
         self._units = [unit for unit in flow.walk() if not isinstance(unit, Workflow)]
         self._layers = [unit for unit in self._units if isinstance(unit, Layer)]
         self._blocks = [unit for unit in flow.walk() if isinstance(unit, Workflow)]
-        self._loaders = {unit.output: unit for unit in self._units if isinstance(unit, Loader)}
+        self._loaders: dict[Array, Loader] = {unit.output: unit for unit in self._units if isinstance(unit, Loader)}
         self._precision, network = flow.precision, Network()
         network.sources = dict.fromkeys(self._layers, ())
         self._saver = Saver(network, MeanSquaredError())

@@ -67,7 +67,7 @@ class GraphModel(ImportedModel):
         return lru_cache(256)(lambda samples, result: batching_of(self._file, dict(samples), result))
 
     @cached_property
-    def _sizes_for(self) -> Callable[..., Any]:
+    def _sizes_for(self) -> Callable[[str], AnySize]:
         return lru_cache(16)(self._new_sizes)
 
     def __getstate__(self) -> dict[str, Any]:

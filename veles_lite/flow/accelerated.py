@@ -90,12 +90,12 @@ class AcceleratedUnit(Unit):
             except AttributeError:
                 is_alike = False
             if is_alike:
-                return fire()
+                fire()
+                return
         self._follow_inputs()()
         own.slow_firings = count = own.slow_firings + 1
         if count >= FIRST_WAIT and (count.bit_count() == 1 or not count % LONGEST_WAIT):
             own.shortcut = self._shortcut()
-        return None
 
     def _shortcut(self) -> Shortcut | None:
         """For firings that are like the one that has just ended."""

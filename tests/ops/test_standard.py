@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.backends import open_backend
 from tests.ops.comparing import assert_like_torch, normal
 from veles_lite import BadFormatError, grad, jit, ops
 
@@ -50,3 +51,10 @@ def test_a_value_of_constants_is_a_number():
 def test_what_is_refused(function, message):
     with pytest.raises(BadFormatError, match=message):
         jit(function, device="numpy")(normal(3))
+
+
+@pytest.mark.parametrize("label", ["numpy", "cpu"])
+def test_large_integers_keep_their_spread(label):
+    x = np.int32([[1_800_000_000, 1_800_000_003, 1_800_000_010], [-(2**31), 0, 2**31 - 1]])
+    spread = jit(lambda x: ops.std(x, axis=1), device=open_backend(label))(x)
+    np.testing.assert_allclose(spread, x.std(axis=1), rtol=1e-6)

@@ -158,8 +158,11 @@ def var(x: Operand, axis: Axes = None, *, ddof: float = 0, correction: float = 0
     """The variance along these axes. The squares are divided by their number minus `ddof`, or `correction`."""
     if ddof and correction:
         raise BadFormatError("ddof and correction are two names for one setting. Give only one.")
-    x, ddof = as_float(x), ddof or correction
+    x, ddof = as_value(x), ddof or correction
     axes = axes_of(axis, x.ndim)
+    if x.dtype in (np.int32, np.uint32) and x.padded_size:  # float32 would round away the spread of, say, Unix times
+        x = astype(x, np.uint32) - astype(min(x, axes, keepdims=True), np.uint32)
+    x = as_float(x)
     variance = mean(squared_size(x - mean(x, axes, keepdims=True)), axes, keepdims=True)
     entries = count(x.shape, axes)
     return _finished(variance * entries * _reciprocal(entries - ddof) if ddof else variance, axes, keepdims)

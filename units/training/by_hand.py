@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.parallel.ranks import Ranks
 from veles_lite.units.training.recorder import Recorder
 from veles_lite.units.training.resuming import fingerprints
-from veles_lite.units.training.run_folder import FINAL, LAST, claimed_for_a_run
+from veles_lite.units.training.run_folder import FINAL, LAST, SINGLE, RunKind, claimed_for_a_run
+from veles_lite.units.training.settings_survey import SettingsSurvey, checksum, first_change
 from veles_lite.units.training.snapshotter import SnapshotTimer
 from veles_lite.units.training.status import reporting_status
 from veles_lite.units.training.training import Training
@@ -43,11 +44,16 @@ def run_with_snapshots(flow: Workflow, out: str | Path, *, resume: bool = False,
         return
     run = _Run(flow, folder, snapshot_seconds)
     with ExitStack() as stack:
-        stack.enter_context(claimed_for_a_run(folder, resume))
+        ended = run.ended_as_it_is() if resume else None
+        stack.enter_context(claimed_for_a_run(folder, resume, SINGLE if ended is None else RunKind(FINAL)))
+        if ended is not None and not any(hasattr(unit, "run_into") for unit in flow.walk()):  # it may have new items
+            run.take_up(folder / FINAL, ended)
+            _LOG.warning("The run in %s has ended, and no setting has changed, so nothing is left to do.", out)
+            return
         stack.callback(vars(flow).update, first_signals=None, between_steps=None)
         if resume and (folder / LAST).exists():
-            run.take_up(folder / LAST)
-        elif resume:
+            run.take_up(folder / LAST, read_snapshot(folder / LAST))
+        elif resume and ended is None:
             _LOG.warning("%s holds no snapshot to resume, so the run starts from the beginning.", out)
         for recorder in (unit for unit in flow.walk() if isinstance(unit, Recorder)):
             if recorder.path_of("").resolve() != folder.resolve():
@@ -79,6 +85,18 @@ class _Run:
         self._epochs, self._has_stepped = self._ended_epochs(), False
         self._layers = WiredLayers(flow)
         self._checkpointer.require_resumable()
+        survey = SettingsSurvey()
+        self._settings = {name: text for unit in flow.walk() for name, text in survey.entries(unit.path, unit)}
+        self._lists = survey.lists
+
+    def ended_as_it_is(self) -> Snapshot | None:
+        """The folder's final snapshot, if the workflow that wrote it had the same settings."""
+        with suppress(BadFormatError):
+            final = read_snapshot(self._folder / FINAL)
+            _require_same(final, self._identity)
+            if "first_settings" in final.facts and not first_change(final.facts["first_settings"], self._settings):
+                return final
+        return None
 
     def between_steps(self, signals: Callable[[], Signals]) -> None:
         if not self._has_stepped:  # the first step shows most of what the units keep
@@ -95,15 +113,36 @@ class _Run:
         if checkpoint is not None:
             graph = self._layers.describe(self._checkpointer.state_keys())
             facts = {"obstacle": _OBSTACLE, "workflow": self._identity, "signals": signals, "graph": graph}
+            if name == FINAL:
+                facts["first_settings"] = self._settings
+            facts["lists"] = {label: [len(names), checksum(repr(names))] for label, names in self._lists.items()}
             Snapshot(facts | checkpoint.facts, checkpoint.tensors | self._layers.constants).write(self._folder / name)
         return checkpoint is not None
 
-    def take_up(self, path: Path) -> None:
-        snapshot = read_snapshot(path)
+    def take_up(self, path: Path, snapshot: Snapshot) -> None:
         with understanding(path), blame(f"{path} can't be resumed"):
             _require_same(snapshot, self._identity)
+            self._check_the_lists(snapshot)
             self._checkpointer.restore(snapshot)
             self._flow.first_signals, self._epochs = snapshot.facts["signals"], self._ended_epochs()
+
+    def _check_the_lists(self, snapshot: Snapshot) -> None:
+        """A place in a list of files means another file once the list has changed, other than by growing."""
+        changed = snapshot.facts["checkpoint"]["values"]
+        for label, (count, earlier) in snapshot.facts.get("lists", {}).items():
+            names, path = self._lists.get(label, []), label.partition(".")[0]
+            key = label.replace(".", "/")
+            is_saved = isinstance(changed.get(key), dict) and "iterator" not in changed[key]
+            if checksum(repr(names if is_saved else names[:count])) == earlier:
+                continue
+            advice = "A Pipeline goes by its items' keys, so its list may change."
+            own = [value for name, value in changed.items() if name.startswith(f"{path}/")]
+            if not is_saved and any(type(one) is int or (isinstance(one, dict) and "iterator" in one) for one in own):
+                raise BadFormatError(
+                    f"{label} is another list now, so the run would skip or repeat some of it. Put it back. {advice}"
+                )
+            outcome = "goes on with what it had left of the old one" if is_saved else "may skip or repeat some of it"
+            _LOG.warning("%s is another list now, and the run %s. %s", label, outcome, advice)
 
     def _ended_epochs(self) -> list[int]:
         return [one.epoch - (bool(one.training) or one.position < one.samples) for one in self._loaders]

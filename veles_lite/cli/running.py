@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -116,6 +117,7 @@ def tune(
     variants: Annotated[int, typer.Option(min=2, help="The most to time of each kernel.")] = 18,
 ) -> None:
     """Time many variants of a workflow's kernels on a GPU. Later runs use the fastest, with the same results."""
+    from veles_lite import Pipeline
     from veles_lite.cli.workflow_file import load_workflow
     from veles_lite.devices.device import KernelDevice, Tuning
     from veles_lite.units.parallel.launcher import world
@@ -131,6 +133,9 @@ def tune(
         _set_precision(flow, precision)
         with console.status("Timing kernels"):
             flow.initialize(opened)
+            if isinstance(flow, Pipeline):  # its kernels are planned for an item, which isn't written
+                flow.source.items, flow.sink.write = [*islice(flow.source.items, 1)], lambda item, values: None
+                flow.run()
         before, after = (1e3 * sum(times[side] for times in tuning.gains) for side in (0, 1))
         gain = f"{len(tuning.gains)} kernels take {after:.3f} ms in all, where untuned they take {before:.3f} ms"
         console.print(

@@ -11,7 +11,7 @@ from tests.backends import open_backend
 from tests.cli.test_commands import invoke
 from tests.flow.test_workers import Calls, loop
 from tests.workflows.test_bundled import a_little_fashion  # noqa: F401
-from veles_lite import BadFormatError, Repeater, Unit, VelesError, Workflow
+from veles_lite import BadFormatError, Bool, Repeater, Unit, VelesError, Workflow
 from veles_lite import units as u
 from veles_lite.cli.workflow_file import load_workflow
 from veles_lite.snapshot import read_snapshot
@@ -172,3 +172,44 @@ def test_a_recorder_claims_its_folder_for_a_plain_run(tmp_path):
         second.run()
     assert refusals
     assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 3
+
+
+class Reader(Unit):
+    TRANSIENT = ("seen", "cut_at")
+
+    def __init__(self, files, seen, cut_at):
+        super().__init__()
+        self.files, self.seen, self.cut_at, self.index, self.done = files, seen, cut_at, 0, Bool()
+
+    def run(self):
+        if self.index == self.cut_at:
+            raise PowerCut
+        self.seen.append(self.files[self.index] if isinstance(self.files, list) else next(self.files))
+        self.index += 1
+        self.done.set(self.seen[-1] == "z")
+
+
+def read_through(files, out, cut_at=None, seconds=0):
+    flow, repeater, reader = Workflow(), Repeater(), Reader(files, [], cut_at)
+    repeater.link_from(flow.start_point, reader.link_from(repeater))
+    flow.end_point.link_from(reader)
+    repeater.gate_block, flow.end_point.gate_block = reader.done, ~reader.done
+    flow.initialize("numpy")
+    u.run_with_snapshots(flow, out, resume=True, snapshot_seconds=seconds)
+    return reader
+
+
+@pytest.mark.parametrize("seconds", [0, 300])
+def test_a_run_that_has_ended_does_nothing_again(tmp_path, seconds):
+    assert read_through([*"abz"], tmp_path, seconds=seconds).seen == [*"abz"]
+    again = read_through([*"abz"], tmp_path, seconds=seconds)
+    assert (again.seen, again.index) == ([], 3)
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_a_list_of_files_may_only_grow(tmp_path, kind):
+    with pytest.raises(PowerCut):
+        read_through(kind([*"abcd"]), tmp_path, cut_at=2)
+    with pytest.raises(BadFormatError, match=r"reader1.files is another list now.*Pipeline"):
+        read_through(kind([*"bcdz"]), tmp_path)
+    assert read_through(kind([*"abcdz"]), tmp_path).seen == [*"cdz"]

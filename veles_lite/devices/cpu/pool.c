@@ -7,7 +7,7 @@
 // A launch that was brief when it last ran isn't shared: one thread runs it, and its brief neighbours, in a plain loop.
 // Results are the same either way.
 //
-// It includes no header, since the compiler's C libraries would take minutes to build.
+// It includes no system header, since the compiler's C libraries would take minutes to build.
 
 typedef long long int64;
 

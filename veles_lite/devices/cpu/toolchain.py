@@ -108,9 +108,9 @@ class Toolchain:
         return _with_includes("pool.c")
 
     def build(self, text: str) -> bytes:
-        """A library from C."""
+        """A library from C, which has no hot loops. A cold start waits for it, and -O2 takes nearly twice as long."""
         with _workspace() as folder:
-            _zig("clang", *self._flags, "-x", "c", "-c", "-", "-o", "code.o", text=text, folder=folder)
+            _zig("clang", *self._flags, "-O1", "-x", "c", "-c", "-", "-o", "code.o", text=text, folder=folder)
             return self._link(folder, ["code.o"])
 
     def _link(self, folder: Path, objects: Sequence[str]) -> bytes:

@@ -30,7 +30,8 @@ class FirstExtreme(Operation):
 
     def compute(self, node: Node, *inputs: Values) -> Values:
         (x,) = inputs
-        return (x.argmax if self.is_largest else x.argmin)(-1, keepdims=True)
+        places: Values = (x.argmax if self.is_largest else x.argmin)(-1, keepdims=True)
+        return places
 
 
 @dataclass(frozen=True)

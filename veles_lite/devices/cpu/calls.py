@@ -118,14 +118,14 @@ class NativeCalls(NamedTuple):
 def native_calls(pool: Pool) -> NativeCalls:
     address, size, python_object = ctypes.c_void_p, ctypes.c_int64, ctypes.py_object
 
-    @ctypes.PYFUNCTYPE(address, ctypes.c_char_p)
     def find(name: bytes) -> int | None:
         return ctypes.cast(ctypes.pythonapi[name.decode()], address).value
 
     prototype = ctypes.PYFUNCTYPE(python_object, address, address, size, size, python_object)
     connect = prototype(("connect_calls", pool.library))
     known = np.ndarray, np.dtype(np.uint8), True, None, ..., AttributeError, sys.getrefcount, TRACE, Array.changes
-    run = connect(find, _numpy_functions(), object.__basicsize__, tuple.__basicsize__, known)
+    finder = ctypes.PYFUNCTYPE(address, ctypes.c_char_p)(find)
+    run = connect(finder, _numpy_functions(), object.__basicsize__, tuple.__basicsize__, known)
     maker = ctypes.PYFUNCTYPE(python_object, python_object)
     return NativeCalls(run, maker(("call_operator_for", pool.library)), maker(("array_method_for", pool.library)))
 

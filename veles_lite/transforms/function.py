@@ -139,8 +139,8 @@ class Function:
         """A trace may have changed what the other programs' guards expect."""
         native = None if keywords else new.recorded.open_shortcut(arguments)
         if native and inspect.isfunction(Function.__call__):
-            Function.__call__ = native.call_operator_for(Function)
-            Result.__array__ = native.array_method_for(Result)  # type: ignore[method-assign]
+            Function.__call__ = native.call_operator_for(Function)  # type: ignore[method-assign]
+            Result.__array__ = native.array_method_for(Result)
         self._shortcuts = tuple(filter(None, (program.recorded.shortcut(program) for program in self.programs)))
 
     def _record(self, leaves: list[Any], given: Any, trace: Trace) -> Caller:

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.backends import open_backend
 from tests.torch.compiling.comparing import assert_same, check, check_loop, compiled, step, weights
 from veles_lite.errors import BadFormatError, NoGradientError
+from veles_lite.torch.compiling import in_place
 
 
 @pytest.fixture(params=["cpu", "numpy", "opencl", "cuda"])
@@ -67,9 +68,28 @@ def changing_modes(model, x):
     return results, step(model, x[0])
 
 
+@pytest.mark.filterwarnings("ignore:grad and param")
 @pytest.mark.parametrize("loop", [accumulating, two_passes_first, retaining, editing_the_weights, changing_modes])
 def test_a_loop_gives_what_it_does_in_pytorch(loop, device):
     check_loop(loop, net(), torch.randn(3, 5, 4), device=device)
+
+
+class Projected(nn.LSTM):
+    """No kernel has it, so it is a loop."""
+
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+@pytest.mark.parametrize("loop", [two_passes_first, editing_the_weights])
+@pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore:grad and param")
+def test_a_program_with_a_loop_follows_the_tensors_too(loop):
+    check_loop(loop, Projected(4, 6, proj_size=3), torch.randn(3, 5, 4))
+
+
+def test_a_pytorch_without_openmp_gets_our_threads(monkeypatch):
+    monkeypatch.setattr(in_place, "_team", lambda: None)
+    check_loop(two_passes_first, net(), torch.randn(3, 5, 4))
 
 
 def test_tied_and_frozen_weights():

@@ -13,7 +13,7 @@ def made_up_frame(number: int) -> np.ndarray:
     random, places = np.random.default_rng(number), np.arange(512)
     cells = random.choice(16 * 16, 20 + number, replace=False)
     down, across = (np.exp(-((places - 16 - 32 * centres[:, None]) ** 2) / 18) for centres in divmod(cells, 16))
-    return random.poisson(400 + places / 2 + 900 * down.T @ across).astype(np.uint16)
+    return np.asarray(random.poisson(400 + places / 2 + 900 * down.T @ across), np.uint16)
 
 
 def blur(padded: ops.Value, sigma: float, border: int) -> ops.Value:
@@ -22,7 +22,7 @@ def blur(padded: ops.Value, sigma: float, border: int) -> ops.Value:
     weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
     taps = [*enumerate((weights / weights.sum()).tolist(), border - radius)]
     down = sum(weight * padded[start : start + rows] for start, weight in taps)
-    return sum(weight * down[:, start : start + columns] for start, weight in taps)
+    return ops.asarray(sum(weight * down[:, start : start + columns] for start, weight in taps))
 
 
 def contrast(frame: ops.Value, sigma: float) -> ops.Value:

@@ -24,7 +24,8 @@ class Chain:
         """For each unit, the one whose values it takes."""
         self._inputs: dict[Unit, list[str]] = {}
         _give_names(self.stages)
-        before = giver = source
+        before: Unit = source
+        giver: Unit = source
         for unit in (*self.stages, sink):
             if unit in self._givers or unit.workflow is not None:
                 raise GraphError(f"{unit} stands in two places. Each needs a unit of its own.")

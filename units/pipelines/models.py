@@ -51,7 +51,7 @@ class ModelStage(HostUnit):
         keeps_its_size = laid_out.shape[1:] == images.shape or getattr(self.model, "keeps_sizes", False)
         if keeps_its_size or read_as not in (np.uint8, np.uint16) or not np.isfinite(batch).all():
             return laid_out
-        return np.rint(np.clip(batch, 0, 1) * _WHITE).astype(np.uint16)  # only integers are resized
+        return np.asarray(np.rint(np.clip(batch, 0, 1) * _WHITE), np.uint16)  # only integers are resized
 
     def _up_to_one(self, pixels: Values, white: int) -> Values:
         """A model takes floats with 1 as white, but a filter leaves an integer frame's counts as they are.

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from numbers import Number
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -45,7 +45,7 @@ class Outlet:
 class HostUnit(Unit):
     """Makes an item's `values` on the host. Its `output` has them as Arrays, for the units that link it."""
 
-    TRANSIENT = ("output", "values")
+    TRANSIENT: ClassVar[tuple[str, ...]] = ("output", "values")
 
     output: Any
 
@@ -103,7 +103,7 @@ def caller_of(function: Callable[..., Any], values: Any) -> Callable[[Any], Any]
     return (lambda entries: function(*entries)) if len(required) != 1 else function
 
 
-def _owned_leaf(leaf: object) -> object:
+def _owned_leaf(leaf: Any) -> object:
     if isinstance(leaf, Array):
         return leaf.copy_out()
     if type(leaf) in (np.ndarray, np.memmap):

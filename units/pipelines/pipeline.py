@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -214,7 +214,7 @@ class Pipeline(Workflow):
     def _actions(self, order: list[Unit]) -> Actions:
         actions_of, bypasses, is_new = super()._actions(order), self._chain.bypasses, self._uninitialized.__contains__
 
-        def with_first_firings(number: int) -> tuple[list[Callable[[], None]], int]:
+        def with_first_firings(number: int) -> tuple[Sequence[Callable[[], None]], int]:
             if not special:
                 return actions_of(number)
             actions = [*actions_of(number)[0]]

@@ -67,14 +67,15 @@ def module_case(module, *args, **kwargs):
     return case_of(call, dict(module.named_parameters()), dict(module.named_buffers()), args, kwargs)
 
 
-def graph_of(case):
+def graph_of(case, count=None):
     """As `torch.compile` records it, with the places of what it takes and gives. An empty result has none."""
     if any(x.layout != torch.strided for x in case.tensors):
         raise Refused("a sparse tensor")  # which Dynamo leaves to PyTorch
     graph = fx.Graph()
     inputs = [graph.placeholder(f"x{place}") for place in range(len(case.tensors))]
     call = graph.call_function(lambda *tensors: case.results(*tensors), tuple(inputs))
-    graph.output([fx.Proxy(call)[place].node for place in range(len(case.results(*_copies(case.tensors))))])
+    count = len(case.results(*_copies(case.tensors))) if count is None else count
+    graph.output([fx.Proxy(call)[place].node for place in range(count)])
     recording = recorded(module := fx.GraphModule(torch.nn.Module(), graph), case.tensors)
     if "an empty tensor with a gradient" in recording.refusals.values():  # which the table takes, unlike that backend
         recording = recorded(module, [x.detach() for x in case.tensors])
@@ -102,7 +103,7 @@ def in_pytorch(case, dys=None):
 
 def traced(case, dys):
     """A function of `ops` that gives the results and then the gradients, and its arguments."""
-    graph, used, places = graph_of(case)
+    graph, used, places = graph_of(case, len(dys))
     given = [None if x is None else x.numpy(force=True) for x in (*case.tensors, *dys)]
 
     def function(arrays):

@@ -31,7 +31,7 @@ def dropout(x: Value, probability: float, training: bool) -> Value:
 def _uniform(shape: Any, *, dtype: DType) -> Value:
     refuse(dtype.kind == "c", "of complex numbers")
     drawn = ops.astype(ops.uniform(shape), dtype)
-    return drawn + ops.uniform(shape) * 2.0**-24 if dtype == DOUBLE else drawn
+    return drawn if dtype == DOUBLE else ops.minimum(drawn, 1 - 2.0**-24)  # a double may have rounded up to 1
 
 
 @computes("randn.default")

@@ -27,7 +27,7 @@ def _with_an_axis(x: Value) -> Value:
 
 @computes("embedding")
 def _embedding(table: Value, tokens: Value, padding: int, by_frequency: bool, sparse: bool) -> Value:
-    refuse(sparse, "with a sparse gradient")
+    """A gradient is dense here. A caller that must hand PyTorch a `sparse` one keeps the node to itself."""
     rows = _to_read(tokens, table, 0, "embedding")
     y = ops.take(table, rows, 0)
     if by_frequency:
@@ -53,6 +53,7 @@ def _embedding_bag(
 ) -> list[Value | None]:
     """The sum, the mean or the maximum of each bag's rows. The other results serve only PyTorch's backward pass."""
     refuse(by_frequency, "that scales by frequency")
+    refuse(sparse, "with a sparse gradient")
     count, places = len(starts) - has_last_end, ops.arange(len(tokens))
     require(starts[:1] == 0, "embedding_bag: the first offset isn't 0")
     bags = ops.searchsorted(starts, places, "right") - 1

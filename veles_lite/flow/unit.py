@@ -261,10 +261,7 @@ class Unit(Watched):
 
     def random(self, *counters: int) -> np.random.Generator:
         """A generator that depends only on the run's seed, the unit's name and these counters."""
-        # numpy joins the parts into one seed, and takes a microsecond for each.
-        name = np.frombuffer(self.path.encode(), np.uint8).astype(np.uint32)
-        parts: list[Any] = [self._run_seed(), len(counters), *counters, name]
-        return np.random.default_rng(parts)
+        return np.random.default_rng([self._run_seed(), len(counters), *counters, *self.path.encode()])
 
     @property
     def path(self) -> str:

@@ -1,5 +1,7 @@
 """Says in words where in an array some marked elements lie."""
 
+from typing import Any
+
 import numpy as np
 
 from veles_lite.array import Values
@@ -10,7 +12,7 @@ def location(marked: Values) -> str:
     if marked.all():
         return "everywhere"
     axes = range(marked.ndim)
-    hit = [marked.any(axis=tuple(other for other in axes if other != axis)) for axis in axes]
+    hit: list[Any] = [marked.any(axis=tuple(other for other in axes if other != axis)) for axis in axes]
     parts = [_along(own, *_nouns(axis, marked.ndim)) for axis, own in enumerate(hit) if not own.all()]
     block = " and ".join(part for part in parts if part) if all(parts) else ""
     if block and marked[np.ix_(*hit)].all():

@@ -144,4 +144,4 @@ def _is_rounding(argument: Argument, first: Outputs, second: Outputs) -> Values:
     one, other = (outputs[argument].view(argument.dtype).reshape(argument.shape) for outputs in (first, second))
     with np.errstate(all="ignore"):
         largest = np.abs(other[np.isfinite(other)]).max(initial=0)
-        return np.isclose(one, other, rtol=0, atol=_ROUNDING * largest, equal_nan=True)
+        return np.asarray(np.isclose(one, other, rtol=0, atol=_ROUNDING * largest, equal_nan=True))

@@ -28,7 +28,7 @@ class Limits:
 
     def __post_init__(self) -> None:
         for name, limit in vars(self).items():
-            if limit is not None and not (isinstance(limit, Real) and limit >= 0):
+            if limit is not None and not (isinstance(limit, Real) and float(limit) >= 0):
                 raise BadFormatError(f"{name} must be a number from 0 up, not {limit!r}.")
 
     @property

@@ -14,7 +14,9 @@ from veles_lite.torch.modules.sizes import FUNCTIONS, Expression
 
 def conditions_on(inputs: Mapping[str, torch.Tensor]) -> list[Expression]:
     """Of an exported graph's fake inputs. Raises a KeyError or an AttributeError for one that can't be written."""
-    sizes = {size_name(name, axis): size for name, x in inputs.items() for axis, size in enumerate(x.shape)}
+    sizes: dict[str, Any] = {
+        size_name(name, axis): size for name, x in inputs.items() for axis, size in enumerate(x.shape)
+    }
     conditions: list[Expression] = [["eq", name, size] for name, size in sizes.items() if isinstance(size, int)]
     symbolic = {name: size.node for name, size in sizes.items() if isinstance(size, torch.SymInt)}
     names = {node.expr: name for name, node in reversed(symbolic.items()) if node.expr.is_Symbol}

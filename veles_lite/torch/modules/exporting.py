@@ -97,6 +97,11 @@ class _Flat(torch.nn.Module):
         return (*flat,)
 
 
+def _noting_ones() -> Any:
+    """Otherwise PyTorch assumes that no free size is 1, and notes no such condition."""
+    return shape_settings.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
 def _length(item: Any, plain: Callable[[Any], int] = len) -> int:
     """Python's own would turn a free size into an int, as in `x.view(len(x), -1)`."""
     return item.shape[0] if isinstance(item, torch.Tensor) and item.ndim else plain(item)
@@ -146,8 +151,7 @@ class _Exporter:
     def _variant(self, inputs: Sequence[torch.Tensor], axes: int) -> Variant:
         free = tuple({axis: Dim.AUTO for axis, size in enumerate(x.shape[:axes]) if size > 1} for x in inputs)
         results: list[Any] = []
-        # Without this setting PyTorch assumes, and doesn't note, that no free size is 1.
-        with shape_settings.patch(backed_size_oblivious=True), shapes_without_loops(), torch.enable_grad():
+        with _noting_ones(), shapes_without_loops(), torch.enable_grad():
             program = torch.export.export(_Flat(self._call, results), (*inputs,), dynamic_shapes=(free,))
             program.example_inputs = None  # or its checks of them are traced too, which adds conditions
             program = program.run_decompositions({})  # which only makes it functional

@@ -32,15 +32,14 @@ def _training(job: Job, forward: Callable[..., Any]) -> Way:
     step = stepper(job.module, forward, job.x, job.y)
 
     def answer() -> list[float]:
-        if not dropouts:
-            return [step() for _ in range(3)]
-        job.module.eval()  # each backend draws its own masks
+        """The first loss and its gradient's norm. Adam would blow up the rounding in gradients that should be zero."""
+        job.module.train(not dropouts)  # each backend draws its own masks
         loss = loss_of(forward(job.x), job.y)
         loss.backward()
         size = torch.nn.utils.get_total_norm([weights.grad for weights in job.module.parameters()])
         job.module.train()
         step()
-        return [loss.item(), size.item()]
+        return [loss.item(), size.log().item()]
 
     return Way(step, answer=answer)
 

@@ -14,7 +14,8 @@ from torch._ops import OpOverload
 
 from veles_lite.torch.operators.table import UnsupportedError
 
-aten, memory_of = torch.ops.aten, torch._C._storage_address
+aten = torch.ops.aten
+memory_of = torch._C._storage_address  # type: ignore[attr-defined]
 _RESHAPES = {aten.view, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach}
 
 

@@ -90,8 +90,8 @@ class _Call:
         inputs = [recording.inputs[place] for place in recording.used]
         differentiated = [number for number, place in enumerate(recording.used) if place in recording.differentiated]
         differentiable = [place for place, tensor in enumerate(recording.results) if _needs_grad(tensor, recording)]
-        layouts = ([Layout.nearest(tensor.example) for tensor in own] for own in (inputs, recording.results))
-        passes = self.passes = Passes(recording.graph, *layouts, differentiated, differentiable)
+        takes, gives = ([Layout.nearest(tensor.example) for tensor in own] for own in (inputs, recording.results))
+        passes = self.passes = Passes(recording.graph, takes, gives, differentiated, differentiable)
         precision = "bfloat16" if recording.is_widened and settings.precision == "float32" else settings.precision
 
         def compile_on(device: Device) -> None:
@@ -187,4 +187,4 @@ class Veles(torch.autograd.Function):
 
 
 # The public method first looks for transforms of torch.func, which never get here.
-_apply = super(torch.autograd.Function, Veles).apply  # type: ignore[misc]
+_apply: Callable[..., Any] = super(torch.autograd.Function, Veles).apply

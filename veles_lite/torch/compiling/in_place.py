@@ -181,7 +181,7 @@ def _run_on_our_threads(device: CPUDevice, program: Program) -> None:
 def _team() -> bytes | None:
     """The entry points of PyTorch's OpenMP runtime. LLVM's and Intel's have GNU's too, except on Windows."""
     library = ctypes.CDLL(torch._C.__file__)
-    if not (torch.backends.openmp.is_available() and hasattr(library, "GOMP_parallel")):
+    if not (torch._C.has_openmp and hasattr(library, "GOMP_parallel")):
         return None
     functions = library.GOMP_parallel, library.omp_get_thread_num
     return struct.pack("PP", *(ctypes.cast(function, ctypes.c_void_p).value for function in functions))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, MutableMapping, Sequence
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from veles_lite.torch.compiling.passes import BACKWARD, FORWARD, Passes
 
 # Values that have changed mostly differ early, and a piece of this size stays in the cache.
 _COMPARED_BYTES = 2**18
-_WEIGHTS = WeakIdKeyDictionary()
+_WEIGHTS: MutableMapping[Tensor, Array] = WeakIdKeyDictionary()
 """For each parameter, the Array that all programs read it from."""
 
 

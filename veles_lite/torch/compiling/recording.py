@@ -67,9 +67,9 @@ def recorded(module: fx.GraphModule, arguments: Sequence[Any]) -> Recording:
             return recorder.finish()
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __init__(self, recording: Recording) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.recording, self._functional, self._constants = recording, FunctionalGraph(), torch.nn.Module()
         self._held: dict[int, tuple[torch.Tensor, Held]] = {}
         self._origins: dict[fx.Node, fx.Node] = {}
@@ -87,7 +87,7 @@ class _Recorder(TorchDispatchMode):
             if node.op == "placeholder":
                 values[node] = self._argument(place, may_train=may_train)
             elif node.op == "output":
-                self._note_outputs(node, args[0])
+                self._note_outputs(node.args[0], args[0])
             else:
                 try:
                     with self:
@@ -138,11 +138,11 @@ class _Recorder(TorchDispatchMode):
             self.recording.differentiated.add(place)
         return example
 
-    def _note_outputs(self, node: fx.Node, outputs: Any) -> None:
+    def _note_outputs(self, sources: Any, outputs: Any) -> None:
         """Outputs that share memory with an input or with each other are left to be views."""
         recording = self.recording
         recording.outputs = pytree.tree_map_only(torch.Tensor, self._find, outputs)
-        for source, output in zip(node.args[0], recording.outputs, strict=True):
+        for source, output in zip(sources, recording.outputs, strict=True):
             if isinstance(output, Held) and isinstance(example := example_of(source), torch.Tensor):
                 recording.expected[output] = example
         sharing: dict[Held, dict[Held, None]] = {}
@@ -155,7 +155,7 @@ class _Recorder(TorchDispatchMode):
         recording.results += [tensor for tensor in recording.inputs.values() if tensor.writes]
         recording.empty = [tensor for tensor in recording.results if not tensor.example.numel()]
         recording.results = [tensor for tensor in recording.results if tensor.example.numel()]
-        for source, output in zip(node.args[0], recording.outputs, strict=True):
+        for source, output in zip(sources, recording.outputs, strict=True):
             if isinstance(output, Held) and output in recording.empty and output.has_gradient:
                 recording.refusals.setdefault(source, "an empty tensor with a gradient")
 
@@ -241,8 +241,8 @@ class _Recorder(TorchDispatchMode):
                 self._refuse("an empty tensor with a gradient")
             if (func is aten.embedding.default and args[4:] == (True,)) or kwargs.get("sparse_grad"):
                 self._refuse("a sparse gradient")
-        operands = pytree.tree_map_only(torch.Tensor, lambda x: functional.read(self._find(x)), (args, kwargs))
-        whole = functional.emit(func, *operands, result)
+        nodes, keywords = pytree.tree_map_only(torch.Tensor, lambda x: functional.read(self._find(x)), (args, kwargs))
+        whole = functional.emit(func, nodes, keywords, result)
         for place, part in enumerate(result if isinstance(result, tuple | list) else [result]):
             if isinstance(part, torch.Tensor):
                 tensor = self._hold(Held(part, whole if part is result else functional.part(whole, place)))

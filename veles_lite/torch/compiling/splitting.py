@@ -38,7 +38,7 @@ def split(module: fx.GraphModule, outer: Collection[fx.Node], compile_: Compile)
     for node in module.graph.nodes:
         if node.op in ("placeholder", "get_attr", "output") or (_takes_apart(node) and node.args[0] in outer):
             outer.add(node)
-    for is_outer, group in itertools.groupby(_with_parts_first(module.graph.nodes), outer.__contains__):
+    for is_outer, group in itertools.groupby(_with_parts_first([*module.graph.nodes]), outer.__contains__):
         nodes = [*group]
         if is_outer:
             for node in nodes:

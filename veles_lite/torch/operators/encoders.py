@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from veles_lite import ops
 from veles_lite.ops.graph import Value
@@ -29,7 +30,7 @@ def _multi_head_attention(
     gives_weights: bool,
     averages: bool,
     mask_type: int | None,
-) -> list[Value | None]:
+) -> list[Any]:
     """A mask hides wherever it isn't zero, also one of floats."""
     parts = zip((query, key, value), ops.split(weights, 3), ops.split(bias, 3), strict=True)
     q, k, v = (
@@ -69,11 +70,11 @@ def _encoder_layer(
     mask: Value | None,
     mask_type: int | None,
 ) -> Value:
-    def attend(x: Value) -> Value | None:
+    def attend(x: Value) -> Any:
         projections = weights, bias, output_weights, output_bias
         return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
 
-    def feed_forward(x: Value) -> Value | None:
+    def feed_forward(x: Value) -> Any:
         hidden = linear(x, up_weights, up_bias)
         return linear(gelu(hidden) if uses_gelu else ops.maximum(hidden, 0), down_weights, down_bias)
 

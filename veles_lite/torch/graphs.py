@@ -15,7 +15,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -183,7 +183,7 @@ def _from_the_table(node: fx.Node, name: str) -> Step:
         raise UnsupportedError(f"({error})") from None
     example = _example(node)
     if isinstance(result, list) and isinstance(example, list | tuple) and any(part is None for part in result):
-        if any(user.users and result[user.args[1]] is None for user in node.users):
+        if any(user.users and result[cast(int, user.args[1])] is None for user in node.users):
             raise UnsupportedError("for what only PyTorch's backward pass needs")
         example = [None if part is None else own for part, own in zip(result, example, strict=True)]
     if step.dtypes is not None and _shapes(result) != _shapes(example):
@@ -212,7 +212,7 @@ def _decomposition(node: fx.Node) -> Callable[..., Any] | None:
     if not isinstance(node.target, OpOverload):
         return None
     # For a single sample, PyTorch's own shape for this loss isn't the one that its kernel gives.
-    if "multilabel_margin_loss" in node.target.name() and _example(node.all_input_nodes[0]).ndim < 2:
+    if "multilabel_margin_loss" in str(node.target) and _example(node.all_input_nodes[0]).ndim < 2:
         return None
     target = node.target
     return target.decompose if target._can_decompose() else decomposition_table.get(target)  # noqa: SLF001
@@ -230,7 +230,7 @@ def _decomposed(node: fx.Node, name: str, decomposition: Callable[..., Any], out
         result = decomposition(*([*x] if isinstance(x, list) else x for x in args), **kwargs)
         return [*result] if isinstance(result, tuple) else result
 
-    numbered = fx.node.map_arg((node.args, node.kwargs), lambda source: Ref(str(sources.index(source))))
+    numbered = fx.node.map_arg((node.args, node.kwargs), lambda source: f"%{sources.index(source)}")
     key = repr((name, numbered, _shapes(examples), _type_names(examples), torch.get_default_dtype()))
     body = _BODIES.get(key) if _is_static(examples) else None
     if body is None:

@@ -12,10 +12,6 @@ elementwise("silu")(lambda x: x * ops.sigmoid(x))
 elementwise("mish")(lambda x: x * ops.tanh(ops.softplus(x)))
 elementwise("log_sigmoid")(lambda x: -ops.softplus(-x))
 elementwise("threshold")(lambda x, threshold, fill: ops.where(x <= threshold, fill, x))
-elementwise("hardsigmoid")(lambda x: _hardtanh(x + 3, 0, 6) / 6)
-elementwise("hardswish")(lambda x: x * _hardtanh(x + 3, 0, 6) / 6)
-elementwise("relu6")(lambda x: _hardtanh(x, 0, 6))
-elementwise("celu")(lambda x, alpha: _elu(x, alpha, 1, 1 / alpha))
 elementwise("_prelu_kernel")(lambda x, slopes: ops.where(x > 0, x, x * slopes))
 computes("log_sigmoid_forward")(lambda x: [pointwise(lambda x: -ops.softplus(-x), x), ops.zeros_like(x)])
 
@@ -37,6 +33,11 @@ def _hardtanh(x: Value, low: float, high: float) -> Value:
     return with_gradient(y, lambda dy, y, x: [ops.where((y <= low) | (y >= high), 0, dy)], x)
 
 
+elementwise("hardsigmoid")(lambda x: _hardtanh(x + 3, 0, 6) / 6)
+elementwise("hardswish")(lambda x: x * _hardtanh(x + 3, 0, 6) / 6)
+elementwise("relu6")(lambda x: _hardtanh(x, 0, 6))
+
+
 @elementwise("leaky_relu")
 def _leaky_relu(x: Value, leak: float) -> Value:
     y = ops.where(x > 0, x, x * leak)
@@ -47,6 +48,9 @@ def _leaky_relu(x: Value, leak: float) -> Value:
 def _elu(x: Value, alpha: float, scale: float, input_scale: float) -> Value:
     # The branch that isn't taken mustn't overflow, since its slope is multiplied by zero.
     return ops.where(x > 0, x * scale, ops.expm1(ops.where(x > 0, 0, x) * input_scale) * (alpha * scale))
+
+
+elementwise("celu")(lambda x, alpha: _elu(x, alpha, 1, 1 / alpha))
 
 
 @elementwise("softplus")

@@ -98,7 +98,7 @@ def _instance_norm(
     cudnn: bool,
 ) -> Value:
     if not own:
-        return _batch_norm(x, weights, bias, mean, variance, False, 0, epsilon)[0]
+        return _pure_batch_norm(x, weights, bias, mean, variance, False, 0, epsilon)[0]
     refuse(mean is not None, "that updates running statistics")
     return _group_norm(x, x.shape[1], weights, bias, epsilon)
 
@@ -118,7 +118,8 @@ def _batch_norm(
     running = [] if mean is None or variance is None else [mean, variance]
     y, *moments, moved = running_batch_norm(rows, weights, bias, epsilon, running, momentum)
     own_mean, own_variance, *moved = map(ops.stop_gradient, (*moments, *moved))
-    return [channels_first(y), own_mean, 1 / ops.sqrt(own_variance + epsilon), *(moved or [None, None])]
+    first, second = moved or (None, None)
+    return [channels_first(y), own_mean, 1 / ops.sqrt(own_variance + epsilon), first, second]
 
 
 @computes("native_batch_norm")

@@ -73,7 +73,7 @@ def _normal_around(mean: Any, std: Any, *, dtype: DType) -> Value:
 
 
 @computes("bernoulli")
-def _bernoulli(x: Value, probability: Any = None) -> Value:
+def _bernoulli(x: Value, probability: Value | float | None = None) -> Value:
     probability = x if probability is None else probability
     if isinstance(probability, Value):
         require((probability >= 0) & (probability <= 1), "bernoulli: a probability isn't from 0 to 1")

@@ -110,6 +110,8 @@ computes("std_mean.correction")(_with_the_mean(_deviation))
 @computes("linalg_vector_norm")
 def _norm(x: Value, order: float, dims: Dims, keep: bool, *, dtype: DType) -> Value:
     def norm(x: Value, axis: tuple[int, ...], keepdims: bool) -> Value:
+        if order < 1:  # a zero would have an infinite slope, and PyTorch gives it none
+            x = ops.where(x == 0, 0, x)
         return ops.linalg.vector_norm(x, axis=axis, keepdims=keepdims, ord=order)
 
     return reduced(norm, converted(abs(x) if x.dtype.kind == "c" else x, dtype), dims, keep)

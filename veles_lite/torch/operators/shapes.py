@@ -30,7 +30,7 @@ computes("view.default view_copy.default reshape _unsafe_view")(reshaped_beneath
 computes("view_as reshape_as")(lambda x, other: reshaped_beneath(x, other.shape))
 computes("permute permute_copy")(transposed)
 computes("t numpy_T")(lambda x: transposed(x, range(x.ndim)[::-1]))
-computes("expand_as")(lambda x, other: _expand(x, other.shape))
+computes("expand_as")(lambda x, other: ops.broadcast_to(x, other.shape))
 computes("repeat tile")(ops.tile)
 
 

@@ -29,7 +29,10 @@ def _with_slope(y: Value, x: Value, slope: Callable[[Value, Value], Value]) -> V
 
 def _polynomial(coefficients: Sequence[float], x: Value) -> Any:
     """From the constant term on."""
-    return functools.reduce(lambda total, term: total * x + float(term), coefficients[-2::-1], float(coefficients[-1]))
+    total: Any = float(coefficients[-1])
+    for term in coefficients[-2::-1]:
+        total = total * x + float(term)
+    return total
 
 
 @functools.cache

@@ -122,7 +122,7 @@ def _average_pool(rank: int) -> Compute:
         def pooled(images: Value, counts_padding: bool = counts_padding) -> Value:
             return ops.avg_pool(images, *_window(rank, kernel, stride, padding), 1, ceil_mode, counts_padding)
 
-        def divided(images: Value) -> Value:
+        def divided(images: Value) -> Any:
             """Each mean of the cells inside, times their number, is their sum."""
             means, counts = pooled(images, False), np.ones(())
             window = (np.broadcast_to(own, rank) for own in (kernel, stride or kernel, padding))

@@ -29,7 +29,7 @@ class Watch:
 
     def __init__(self, answers: IO[bytes]) -> None:
         self._answers, self._handler = answers, FaultHandler(lambda address: self.end(self._explain(address)))
-        self._explain = _at_the_address
+        self._explain: Callable[[int], str] = _at_the_address
 
     @contextmanager
     def running(self, title: str, explain: Callable[[int], str] | None = None) -> Iterator[None]:

@@ -188,9 +188,12 @@ def has_static_shapes(case):
 
 def operator_cases(info, dtype):
     differentiates = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    # Integers tie, and PyTorch doesn't promise which of equal values these name.
+    names_any = info.name in ("topk", "kthvalue", "median", "nanmedian") and not dtype.is_floating_point
+    function = (lambda *args, **kwargs: pytree.tree_leaves(info.op(*args, **kwargs))[0]) if names_any else info.op
     for sample in info.sample_inputs("cpu", dtype, requires_grad=differentiates and dtype.is_floating_point):
         is_arbitrary = info.has_nondeterministic_output or "empty" in info.name
-        yield partial(case_of, info.op, sample.input, *sample.args, is_arbitrary=is_arbitrary, **sample.kwargs)
+        yield partial(case_of, function, sample.input, *sample.args, is_arbitrary=is_arbitrary, **sample.kwargs)
 
 
 def module_cases(info, dtype):

@@ -25,7 +25,7 @@ def verdicts(names, device="numpy", dtype=torch.float32, most=2):
     ("names", "device", "dtype"),
     [
         (200, "numpy", torch.float32),
-        (40, "numpy", torch.int64),
+        (60, "numpy", torch.int64),
         (20, "cpu", torch.float32),
         pytest.param(None, "numpy", torch.float32, marks=pytest.mark.sweep),
     ],

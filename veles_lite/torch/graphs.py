@@ -214,6 +214,9 @@ def _decomposition(node: fx.Node) -> Callable[..., Any] | None:
     # For a single sample, PyTorch's own shape for this loss isn't the one that its kernel gives.
     if "multilabel_margin_loss" in str(node.target) and _example(node.all_input_nodes[0]).ndim < 2:
         return None
+    # Its kernel rounds the ends to integers first, and its decomposition doesn't.
+    if node.target.overloadpacket.__name__ in ("linspace", "logspace") and _type_names(_example(node))[0] in "biu":
+        return None
     target = node.target
     return target.decompose if target._can_decompose() else decomposition_table.get(target)  # noqa: SLF001
 

@@ -33,6 +33,8 @@ def linear(x: Value, weights: Value, bias: Value | None = None) -> Value:
 @computes("addmm.default baddbmm.default addmv")
 def _added_product(start: Value, x: Value, y: Value, *, beta: Any = 1, alpha: Any = 1) -> Value:
     """With a beta of 0, even NaN in the start counts for nothing."""
+    if x.dtype.kind in "iu":
+        beta, alpha = int(beta), int(alpha)
     product = x @ y if alpha == 1 else x @ y * alpha
     return product if beta == 0 else product + (start if beta == 1 else start * beta)
 

@@ -547,7 +547,7 @@ class Model:
             raise BadFormatError(f"x is {keys_text(parts)}, but the network takes {keys_text(signatures)}.")
         if not self.signature.inputs:
             sample, given = self.signature.sample, parts[""]
-            shape = given.shape if isinstance(given, np.ndarray) else ()
+            shape: tuple[int, ...] = given.shape if isinstance(given, np.ndarray) else ()
             lacks_its_channel = len(shape) == len(sample) and sample[-1:] == (1,) and shape[-1] != 1
             given = given[..., None] if lacks_its_channel and self.keeps_sizes else given
             signature = self.signature if shape[1:] == sample else self._reading

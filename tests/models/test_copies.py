@@ -35,6 +35,11 @@ def files(tmp_path_factory):
         training.fit(device="numpy")
         training.save(folder / f"{name}.safetensors")
         training.as_model().export(folder / f"{name}.onnx")
+    layers = [u.Conv(2, padding=1), u.MaxPooling(2), Gain(), u.Upsample(2), u.Conv(1, kernel=1)]
+    training = u.Training(u.Dataset((X, X), (X, X)), layers, u.MeanSquaredError(), epochs=1)
+    training.fit(device="numpy")
+    training.save(folder / "images.safetensors")
+    training.as_model().export(folder / "images.onnx")
     return folder
 
 
@@ -81,3 +86,15 @@ def test_another_process_opens_its_own_device(files, cpu):
     code = "import pickle, sys; model, x = pickle.load(sys.stdin.buffer); sys.stdout.buffer.write(model.predict(x))"
     result = subprocess.run([sys.executable, "-c", code], input=pickle.dumps((model, X)), capture_output=True)
     assert result.stdout == model.predict(X).tobytes(), result.stderr
+
+
+@DUPLICATES
+@pytest.mark.parametrize("label", ["numpy", "cpu"])
+@pytest.mark.parametrize("suffix", ["safetensors", "onnx"])
+def test_it_is_copied_after_images_of_other_sizes(files, suffix, label, duplicate):
+    model, other = u.load_model(files / f"images.{suffix}", open_backend(label)), np.tile(X, (1, 2, 3, 1))[:, 1:]
+    expected = [model.predict(x) for x in (X, other, X, other)][2:]
+    twin = duplicate(model)
+    for x, y in zip((X, other), expected, strict=True):
+        np.testing.assert_array_equal(twin.predict(x), y)
+        np.testing.assert_array_equal(duplicate(twin).predict(x), y)

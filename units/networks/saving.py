@@ -67,22 +67,23 @@ class Saver:
     def record(self) -> None:
         """Bring the recordings up to date."""
         for layer in self._network.layers:
-            self._portable_entry(layer)
+            self.portable_entry(layer)
         for head, _ in self._loss.heads().values():
-            self._portable_entry(head)
+            self.portable_entry(head)
 
     def layers(self) -> tuple[list[Entry], dict[str, Array]]:
         entries, arrays = describe_network(self._network)
         return [
-            entry | self._portable_entry(layer) for entry, layer in zip(entries, self._network.layers, strict=True)
+            entry | self.portable_entry(layer) for entry, layer in zip(entries, self._network.layers, strict=True)
         ], arrays
 
     def loss(self, other: Loss | None = None) -> Entry:
         loss = other or self._loss
-        heads = {key: self._portable_entry(head) for key, (head, _) in loss.heads().items()}
+        heads = {key: self.portable_entry(head) for key, (head, _) in loss.heads().items()}
         return describe_loss(loss) | heads.get("", {"built_in": True, "heads": heads})
 
-    def _portable_entry(self, unit: Layer | Loss) -> Entry:
+    def portable_entry(self, unit: Layer | Loss) -> Entry:
+        """What it takes, besides the unit's description, to run it without its class."""
         if is_built_in(type(unit)):
             return {"built_in": True}
         earlier = self._recorded.get(unit)

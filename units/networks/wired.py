@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from veles_lite.array import Array, Values
@@ -12,15 +12,18 @@ from veles_lite.data.signature import Signature
 from veles_lite.errors import VelesError, spelt, suggest
 from veles_lite.flow.checkpoint import state_of
 from veles_lite.flow.links import attributes, data_links, origin_of
+from veles_lite.flow.ops_unit import OpsUnit
 from veles_lite.flow.unit import Unit, constructor_arguments, wiring
 from veles_lite.flow.workflow import Workflow
+from veles_lite.snapshot import CONSTANTS
 from veles_lite.units.batches.tensor import parts_of, steps_of
-from veles_lite.units.layers.holdings import input_arrays, input_names, output_of
+from veles_lite.units.layers.holdings import Tuning, input_names, output_of
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.loading.loader import Loader
 from veles_lite.units.losses.elementwise import MeanSquaredError
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.network import Network
+from veles_lite.units.networks.ops_units import OpsLayer, maps_one_array
 from veles_lite.units.networks.recorded import Entry
 from veles_lite.units.networks.saving import Saver
 
@@ -28,11 +31,20 @@ _BATCH_SIZE = 32
 
 
 class WiredLayers:
-    """Describes the layers of an initialized workflow, by their paths. Any other giver of an input is a source."""
+    """Describes the layers of an initialized workflow, and the `OpsUnit`s that act as layers, by their paths.
+
+    Any other giver of an input is a source.
+    """
 
     def __init__(self, flow: Workflow) -> None:
         self._units = [unit for unit in flow.walk() if not isinstance(unit, Workflow)]
         self._layers = [unit for unit in self._units if isinstance(unit, Layer)]
+        self._as_layers: dict[Unit, OpsLayer] = {
+            unit: OpsLayer(unit, self._units)
+            for unit in self._units
+            if isinstance(unit, OpsUnit) and maps_one_array(unit)
+        }
+        self._undeclared: dict[str, Array] = {}
         self._blocks = [unit for unit in flow.walk() if isinstance(unit, Workflow)]
         self._loaders: dict[Array, Loader] = {unit.output: unit for unit in self._units if isinstance(unit, Loader)}
         self._precision, network = flow.precision, Network()
@@ -41,32 +53,25 @@ class WiredLayers:
 
     @property
     def constants(self) -> dict[str, Values]:
-        return self._saver.constants
+        """The tensors that the latest description names, besides the state."""
+        return self._saver.constants | {key: array.read() for key, array in self._undeclared.items()}
 
     def describe(self, keys: Mapping[Array, str]) -> Entry | None:
         """`keys` say where the snapshot has each array of state."""
-        if not self._layers:
+        described = self._layer_entries(keys) | dict(self._ops_entries(keys))
+        if not described:
             return None
         entries, sources, names = [], dict[str, Entry](), dict[Array, str]()
-        for layer, entry in zip(self._layers, self._saver.layers()[0], strict=True):
+        for unit in filter(described.__contains__, self._units):
             inputs = []
-            for name, array in zip(input_names(layer), input_arrays(layer), strict=True):
-                if array not in names:
-                    source, described = self._source(layer, name, array)
-                    names[array], sources[source] = source, described
+            for name in [self._as_layers[unit].input_name] if unit in self._as_layers else input_names(unit):
+                if (array := getattr(unit, name)) not in names:
+                    source, entry = self._source(unit, name, array)
+                    names[array], sources[source] = source, entry
                 inputs.append(names[array])
-            names[output_of(layer)] = layer.path
-            entries.append(
-                entry
-                | {
-                    "name": layer.path,
-                    "settings": entry["settings"] | dict(self._unit_arguments(layer)),
-                    "inputs": inputs,
-                    "links": dict(self._links(layer)),
-                    "state": {name: keys[array] for name, array in state_of(layer).items()},
-                    "gives": _signature_of(output_of(layer)).to_json(),
-                }
-            )
+            names[output := output_of(unit)] = unit.path
+            gives = _signature_of(output).to_json()
+            entries.append(described[unit] | {"name": unit.path, "inputs": inputs, "gives": gives})
         losses = [unit for unit in self._units if isinstance(unit, Loss) and unit.input in names]
         blocks = {block.path: names.get(getattr(block, "output", None)) for block in self._blocks}  # type: ignore[arg-type]
         return {
@@ -78,7 +83,27 @@ class WiredLayers:
             "plain_loss": self._saver.loss(),
         }
 
-    def _source(self, layer: Layer, name: str, array: Array) -> tuple[str, Entry]:
+    def _layer_entries(self, keys: Mapping[Array, str]) -> dict[Unit, Entry]:
+        entries: dict[Unit, Entry] = {}
+        for layer, entry in zip(self._layers, self._saver.layers()[0], strict=True):
+            entries[layer] = entry | {
+                "settings": entry["settings"] | dict(self._unit_arguments(layer)),
+                "links": dict(self._links(layer)),
+                "state": {name: keys[array] for name, array in state_of(layer).items()},
+            }
+        return entries
+
+    def _ops_entries(self, keys: Mapping[Array, str]) -> Iterator[tuple[Unit, Entry]]:
+        """One that can't be recorded stays a source."""
+        for unit, layer in self._as_layers.items():
+            if "recording" in (recorded := self._saver.portable_entry(layer)):
+                arrays = state_of(layer)
+                state = {name: keys.get(array, f"{CONSTANTS}{unit.path}/{name}") for name, array in arrays.items()}
+                self._undeclared |= {state[name]: array for name, array in arrays.items() if array not in keys}
+                entry = {"type": type(unit).__name__, "settings": {}, "links": {}, "parts": {}, **asdict(Tuning())}
+                yield unit, entry | {"state": state, "untrained": [*state]} | recorded
+
+    def _source(self, layer: Unit, name: str, array: Array) -> tuple[str, Entry]:
         holder, attribute = origin_of(layer, name)
         holders = ((unit, own) for unit in self._units for own, item in vars(unit).items() if item is array)
         if isinstance(holder, Layer | Workflow) and attribute != "output":  # it was assigned

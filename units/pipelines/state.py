@@ -16,6 +16,7 @@ from veles_lite.flow.checkpoint import Checkpointer, Mark, state_of
 from veles_lite.flow.kernel_unit import overrides
 from veles_lite.flow.traced import CompiledUnit, TracedUnit
 from veles_lite.flow.unit import Unit
+from veles_lite.flow.variables import VARIABLES, Variables
 from veles_lite.flow.workflow import Workflow
 from veles_lite.ops.leaves import Load, Store
 from veles_lite.snapshot import Snapshot
@@ -24,7 +25,6 @@ from veles_lite.transforms.tracing import Trace
 from veles_lite.trees import leaves_of
 from veles_lite.units.pipelines.outlets import HostUnit
 from veles_lite.units.pipelines.stages import OnHost
-from veles_lite.units.pipelines.variables import Variables
 
 
 class State:
@@ -89,7 +89,9 @@ class _Keeper:
         self.unit, self._part = unit, _Part(unit)
         self._outputs = {leaf for own in self._part.walk() for leaf in _arrays_in(getattr(own, "output", None))}
         self._outputs -= {*self._part.carried.arrays}
-        self._checkpointer = Checkpointer(self._part, None, self._is_rewritten)
+        roots = [own for own in self._part.walk() if _runs_users_code(own)]
+        self._variables = Variables([*roots, unit.function] if isinstance(unit, OnHost) else roots)
+        self._checkpointer = Checkpointer(self._part, None, self._is_rewritten, self._variables)
         self.first_mark, self._first = self.mark(), self.capture()
         self._reads_its_output = False
         self.watch_outputs()
@@ -99,12 +101,11 @@ class _Keeper:
 
     def mark(self) -> Callable[[], None]:
         with self._part.being_read():
-            mark = Mark(self._part, self._is_rewritten, with_progress=True)
+            mark = Mark(self._part, self._is_rewritten, self._variables, with_progress=True)
 
         def go_back() -> None:
             with self._part.being_read():
                 mark.rewind()
-            self._part.scatter()
 
         return go_back
 
@@ -117,7 +118,6 @@ class _Keeper:
 
     def restore(self, snapshot: Snapshot) -> None:
         self._checkpointer.restore(snapshot)
-        self._part.scatter()
         self.first_mark = self.mark()
 
     def changed(self) -> str | None:
@@ -127,9 +127,10 @@ class _Keeper:
         facts = now.facts["checkpoint"]
         arrays = (key for key, values in now.tensors.items() if not _same(values, first.tensors.get(key)))
         keys = [key for key in (*facts["values"], *arrays) if key.rpartition("/")[2] not in ("output", "draws")]
+        keys += facts["unkept"]
         if self._part.carried.arrays or facts["progress"] != first.facts["checkpoint"]["progress"]:
             return self.unit.path
-        return next((key.replace("/variables", self.unit.path, 1) for key in keys), None)
+        return next((key.replace(VARIABLES, self.unit.path, 1) for key in keys), None)
 
     def watch_outputs(self) -> None:
         """An output is state if it is read before it is written again, as a running sum is."""
@@ -159,22 +160,14 @@ class _Part(Workflow):
         super().__init__()
         self._units = [unit, *unit.walk()] if isinstance(unit, Workflow) else [unit]
         self.carried = SimpleNamespace(arrays=[array for own in self._units for array in _carried_by(own)])
-        self._variables = Variables(unit.function) if isinstance(unit, OnHost) else None
-        self.variables = self._variables and self._variables.namespace
 
     @contextmanager
     def being_read(self) -> Iterator[None]:
-        if self._variables is not None:
-            self._variables.gather()
         self.is_being_read = True
         try:
             yield
         finally:
             self.is_being_read = False
-
-    def scatter(self) -> None:
-        if self._variables is not None:
-            self._variables.scatter()
 
     def walk(self) -> Iterator[Unit]:
         return iter(self._units)

@@ -10,6 +10,7 @@ from veles_lite.errors import BadFormatError, DivergenceError, GraphError, blame
 from veles_lite.flow.checkpoint import Checkpointer
 from veles_lite.flow.schedule import Signals
 from veles_lite.flow.unit import wiring
+from veles_lite.flow.variables import Variables
 from veles_lite.flow.workflow import Workflow
 from veles_lite.snapshot import Snapshot, read_snapshot, understanding
 from veles_lite.units.loading.loader import Loader
@@ -79,7 +80,8 @@ def load_state(flow: Workflow, path: str | Path) -> None:
 class _Run:
     def __init__(self, flow: Workflow, folder: Path, seconds: float) -> None:
         self._flow, self._folder, self._identity = flow, folder, _identity(flow)
-        self._checkpointer, self.timer = Checkpointer(flow), SnapshotTimer(folder / LAST, seconds, Ranks())
+        self._checkpointer = Checkpointer(flow, variables=Variables([flow, *flow.walk()]))
+        self.timer = SnapshotTimer(folder / LAST, seconds, Ranks())
         self._loaders = [unit for unit in flow.walk() if isinstance(unit, Loader)]
         self._optimizers = [unit for unit in flow.walk() if isinstance(unit, Optimizer)]
         self._epochs, self._has_stepped = self._ended_epochs(), False

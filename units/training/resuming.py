@@ -22,6 +22,7 @@ from veles_lite.data.signature import Signature
 from veles_lite.errors import BadFormatError, blame, shape_text
 from veles_lite.flow.checkpoint import Checkpointer, state_of
 from veles_lite.flow.unit import Unit
+from veles_lite.flow.variables import Variables
 from veles_lite.kernels.launch import ceil_div
 from veles_lite.snapshot import Snapshot, understanding
 from veles_lite.units.batches.tensor import parts_of
@@ -55,7 +56,8 @@ class RunSnapshots:
         names: dict[Unit, str] = {layer: str(layer.name) for layer in training.layers}
         names |= {getattr(training, role): f"/{role}" for role in ("loader", "loss", "decision", "optimizer")}
         training.saver.record()  # so that it notices what the run changes
-        self._checkpointer = Checkpointer(training, names, batch_test(training))
+        variables = Variables([training, *names, *training.walk()])
+        self._checkpointer = Checkpointer(training, names, batch_test(training), variables)
         self._changing: set[str] = set()
         """The layers, and "/loss", whose recordings the run itself had changed before it was resumed."""
 
@@ -100,7 +102,7 @@ class RunSnapshots:
             self._require_same_code(snapshot, path)
 
     def _require_same_code(self, snapshot: Snapshot, path: Path) -> None:
-        """The attributes are back. What else the run has changed, such as a global, only the program can put back."""
+        """Attributes and variables are back. What else the run has changed, only the program can put back."""
         training, facts = self._training, snapshot.facts
         units: list[tuple[str, Any, Layer | Loss]] = [("/loss", facts["loss"], training.loss)]
         units += [(entry["name"], entry, layer) for entry, layer in zip(facts["layers"], training.layers, strict=True)]

@@ -21,6 +21,7 @@ from veles_lite.flow import library_values
 from veles_lite.flow.gates import Bool
 from veles_lite.flow.traced import CompiledUnit, work_of
 from veles_lite.flow.unit import Repeater, Unit, transient_names
+from veles_lite.flow.variables import VARIABLES, Variables
 from veles_lite.flow.workflow import Workflow
 from veles_lite.transforms.function import Function
 from veles_lite.transforms.guards import Watched
@@ -28,6 +29,7 @@ from veles_lite.transforms.places import is_a_library, is_ours
 
 _OF_A_UNIT = {*vars(Unit()), "device"}
 _OF_A_WORKFLOW = {*vars(Workflow()), "device", "placement"}
+_JSON = {bool, int, float, str, type(None)}
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set, "dict": dict}
 
 
@@ -57,6 +59,7 @@ class Survey:
         known: Mapping[str, object],
         is_skipped: Callable[[Attribute, Array | Values], bool],
         first: Survey | None = None,
+        variables: Variables | None = None,
     ) -> None:
         self.values: dict[str, Any] = {}
         self.numpy: dict[str, dict[str, Values]] = {}
@@ -72,6 +75,14 @@ class Survey:
         self.keys = {id(item): key for key, item in known.items()}
         self._is_skipped, self._first = is_skipped, first
         self._waiting = deque[tuple[str, Any]]((key, unit) for key, unit in known.items() if isinstance(unit, Unit))
+        self._variables = variables
+        self._look_into_the_waiting()
+        if variables is not None:  # last, so that what an attribute holds too has the attribute's key
+            self._waiting.append((VARIABLES, SimpleNamespace(**variables.values())))
+            self._look_into_the_waiting()
+        del self._is_skipped  # its checkpoint holds this survey, and in a circle their arrays would be freed late
+
+    def _look_into_the_waiting(self) -> None:
         while self._waiting:
             path, holder = self._waiting.popleft()
             if isinstance(holder, CompiledUnit) and (tuning := work_of(holder).tuning()) is not None:
@@ -83,12 +94,13 @@ class Survey:
                     self.values[attribute.key] = self._encoded(value, attribute.key, attribute)
                 except UnknownObjectError as error:
                     self.unknown.append((attribute, error.args[0]))
-        del self._is_skipped  # its checkpoint holds this survey, and in a circle their arrays would be freed late
 
     def assign(self, key: str, encoded: Any, tensors: Mapping[str, Values]) -> None:
         """Give an attribute the value that another survey found. A unit that this program lacks is passed over."""
         path, _, name = key.rpartition("/")
-        if path in self.objects:
+        if path == VARIABLES and self._variables is not None and name in self._variables:
+            self._variables.assign(name, self._decoded(encoded, tensors), _merged)
+        elif path in self.objects:
             holder = self.objects[path]
             object.__setattr__(holder, name, _merged(getattr(holder, name, None), self._decoded(encoded, tensors)))
 
@@ -139,7 +151,8 @@ class Survey:
             return self._with_its_class(value, {"dict": [{"tuple": [*pair]} for pair in pairs]}, key)
         for name, container in _CONTAINERS.items():
             if isinstance(value, container):
-                return self._with_its_class(value, {name: each(enumerate(value))}, key)
+                items = [*value] if _JSON.issuperset(map(type, value)) else each(enumerate(value))
+                return self._with_its_class(value, {name: items}, key)
         if isinstance(value, Function):
             self.arrays[f"{key}/draws"] = value.draws
         if id(value) not in self.keys and (isinstance(value, Unit) or _is_users_object(value)):
@@ -354,7 +367,7 @@ def _merged(old: Any, new: Any) -> Any:
     match old, new:
         case Bool(), Bool() if old is not new:
             old.set(new)
-        case list(), list():
+        case (list(), list()) | (bytearray(), bytearray()):
             old[:] = new
         case dict(), dict() if type(new) in (dict, type(old)):
             items = {name: _merged(old.get(name), item) for name, item in new.items()}

@@ -12,6 +12,7 @@ from veles_lite.flow.attributes import Attribute, Survey
 from veles_lite.flow.library_values import fingerprint, hides_its_place
 from veles_lite.flow.traced import CompiledUnit, work_of
 from veles_lite.flow.unit import Unit, wiring
+from veles_lite.flow.variables import Variables, name_in_code, variable_of
 from veles_lite.flow.workflow import Workflow
 from veles_lite.snapshot import Snapshot
 from veles_lite.transforms.places import is_ours
@@ -52,6 +53,7 @@ class Checkpointer:
         names: What to call some units in place of their paths. These come first, and needn't be in the graph.
         is_batch: Given this, built-in units' Arrays aren't saved unless they are state, nor are the arrays that it
             picks. It gets an array's holder, the array, and whether the attribute had none as the run began.
+        variables: What the units' code keeps outside their attributes. One that can't be kept never ends a run.
     """
 
     def __init__(
@@ -59,8 +61,9 @@ class Checkpointer:
         flow: Workflow,
         names: Mapping[Unit, str] | None = None,
         is_batch: Callable[[object, Array | Values, bool], bool] | None = None,
+        variables: Variables | None = None,
     ) -> None:
-        self._flow, self._is_batch = flow, is_batch
+        self._flow, self._is_batch, self._variables = flow, is_batch, variables
         self._names = dict(names or {})
         for unit in flow.walk():
             self._names.setdefault(unit, unit.path)
@@ -78,8 +81,10 @@ class Checkpointer:
         now = self._survey(self._first)
         for attribute, value in now.unknown:
             _refuse_if_it_matters(attribute, value)
-        if unkept := self._unkept(now):
-            raise GraphError(next(iter(unkept.values())))
+        for key, message in self._unkept(now).items():
+            if variable_of(key) is None:
+                raise GraphError(message)
+            self._warn_once(message)
 
     def capture(self, *, to_resume: bool = True, only_finite: bool = True) -> Snapshot | None:
         """None if the weights have diverged. A checkpoint `to_resume` refuses changes that it can't hold."""
@@ -93,6 +98,8 @@ class Checkpointer:
                 facts["state"].append(key)
                 tensors[key] = array.read()
         optimizers = {unit: key for key, unit in held.items() if to_resume and isinstance(unit, Minimizer)}
+        strays = {key: unit for unit, key in optimizers.items() if variable_of(key) and not _is_surveyed(unit, now)}
+        optimizers = {unit: key for unit, key in optimizers.items() if key not in strays}
         facts["trained"] = {key: _trained_keys(unit, key, now) for unit, key in optimizers.items()}
         for unit, name in (*self._names.items(), *optimizers.items()):
             if isinstance(unit, Resumable):
@@ -106,7 +113,7 @@ class Checkpointer:
         if to_resume:
             for attribute, value in now.unknown:
                 _refuse_if_it_matters(attribute, value)
-            unkept = self._unkept(now)
+            unkept = self._unkept(now) | {key: _unkept_variable_text(key) for key in strays}
             facts["unkept"] = [*unkept]
             for message in unkept.values():
                 self._warn_once(message)
@@ -121,6 +128,9 @@ class Checkpointer:
 
     def restore(self, snapshot: Snapshot) -> None:
         facts, tensors = snapshot.facts["checkpoint"], snapshot.tensors
+        for key in facts.get("unkept", ()):
+            if (variable := variable_of(key)) and self._variables is not None and variable in self._variables:
+                raise BadFormatError(_unkept_variable_text(key))
         if lost := [self._first.opaque[key] for key in facts.get("unkept", ()) if key in self._first.opaque]:
             raise BadFormatError(_unkept_text(*lost[0]))
         self.restore_state(snapshot)
@@ -179,7 +189,9 @@ class Checkpointer:
         prints = self._fingerprints_of(now)
         changed = {key for key, own in prints.items() if own != self._fingerprints.get(key, own)}
         found = now.opaque.items()
-        return {key: _unkept_text(*own) for key, own in found if key in changed or hides_its_place(own[1])}
+        unkept = {key: _unkept_text(*own) for key, own in found if key in changed or hides_its_place(own[1])}
+        keys = [*unkept, *(attribute.key for attribute, value in now.unknown if _matters(attribute, value))]
+        return unkept | {key: _unkept_variable_text(key) for key in keys if variable_of(key)}
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings:
@@ -203,7 +215,7 @@ class Checkpointer:
 
     def _survey(self, first: Survey | None) -> Survey:
         known = {**self._state(), **{name: unit for unit, name in self._names.items()}}
-        return Survey(known, self._is_skipped, first)
+        return Survey(known, self._is_skipped, first, self._variables)
 
     def _is_skipped(self, attribute: Attribute, array: Array | Values) -> bool:
         holder = attribute.holder
@@ -224,10 +236,15 @@ class Mark(Checkpointer):
     """
 
     def __init__(
-        self, flow: Workflow, is_batch: Callable[[object, Array | Values, bool], bool], *, with_progress: bool
+        self,
+        flow: Workflow,
+        is_batch: Callable[[object, Array | Values, bool], bool],
+        variables: Variables | None = None,
+        *,
+        with_progress: bool,
     ) -> None:
         flow.wait_for_workers()
-        super().__init__(flow, None, is_batch)
+        super().__init__(flow, None, is_batch, variables)
         arrays = (*self._state().values(), *self._first.arrays.values())
         self._values = {array: array.peek() for array in arrays if _has_values(array) and not array.is_constant}
         self._numpy = {name: own.copy() for arrays in self._first.numpy.values() for name, own in arrays.items()}
@@ -266,23 +283,31 @@ def _own_state(units: Mapping[str, Unit]) -> dict[str, Array]:
     return {f"{path}/{name}": array for path, state in states for name, array in state.items() if "/" not in name}
 
 
+def _is_surveyed(optimizer: Minimizer, survey: Survey) -> bool:
+    """Whether the survey has found all the weights that it trains."""
+    return all(id(array) in survey.keys for array in optimizer.arrays_with_moments())
+
+
 def _trained_keys(optimizer: Minimizer, name: str, survey: Survey) -> list[str]:
-    arrays = optimizer.arrays_with_moments()
-    if any(id(array) not in survey.keys for array in arrays):
+    if not _is_surveyed(optimizer, survey):
         raise GraphError(
             f"{name} trains weights that no unit holds, so the run couldn't be resumed. Keep the network in an "
             "attribute, beside its optimizer."
         )
-    return [survey.keys[id(array)] for array in arrays]
+    return [survey.keys[id(array)] for array in optimizer.arrays_with_moments()]
 
 
-def _refuse_if_it_matters(attribute: Attribute, value: object) -> None:
+def _matters(attribute: Attribute, value: object) -> bool:
     """Skipped arrays don't matter, nor do the engine's own objects in a layer, such as traced values."""
-    kind = type(attribute.holder)
     of_the_engine = isinstance(attribute.holder, CompiledUnit) and (
         is_ours(type(value).__module__) or isinstance(value, np.dtype)
     )
-    if attribute.is_users and value is not None and not of_the_engine:
+    return attribute.is_users and value is not None and not of_the_engine
+
+
+def _refuse_if_it_matters(attribute: Attribute, value: object) -> None:
+    kind = type(attribute.holder)
+    if _matters(attribute, value) and variable_of(attribute.key) is None:
         with blame(attribute.holder if isinstance(attribute.holder, Unit) else attribute.key.rpartition("/")[0]):
             raise GraphError(
                 f"its {attribute.name!r} was given a new {getattr(value, '__name__', type(value).__name__)}, which a "
@@ -297,6 +322,15 @@ def _unkept_text(attribute: Attribute, value: object) -> str:
         f"{attribute.key} holds a {type(value).__name__}, whose state a snapshot can't hold, so the run can't be "
         "resumed. Keep numbers, text and arrays instead, such as an index into a list. If resuming needs none of it, "
         f'give {type(attribute.holder).__name__} the class attribute TRANSIENT = ("{attribute.name}",).'
+    )
+
+
+def _unkept_variable_text(key: str) -> str:
+    name = name_in_code(variable := str(variable_of(key)))
+    return (
+        f"The variable {variable} holds an object whose state a snapshot can't hold, so the run can't be resumed. Keep "
+        "numbers, text and arrays in it instead. If resuming needs none of it, give the unit that uses it the "
+        f'attribute TRANSIENT = ("{name}",).'
     )
 
 

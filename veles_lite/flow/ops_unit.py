@@ -49,7 +49,7 @@ class OpsUnit(TracedUnit):
         if not hasattr(self, "forward"):
             raise GraphError(f"{type(self).__name__} must define forward.")
         self.output, self._draws = Array(), Array()
-        self._names = [*inspect.signature(self.forward).parameters]
+        self._names = forward_inputs(self)
         self._layouts: dict[object, dict[str, tuple[Shape, DType]]] = {}
         self.demand(*self._names)
 
@@ -116,6 +116,11 @@ class OpsUnit(TracedUnit):
     def _counter(self) -> Array:
         self._draws.allocate([1], np.int32)
         return self._draws
+
+
+def forward_inputs(unit: OpsUnit) -> list[str]:
+    """The names of the arrays that its `forward` takes."""
+    return [*inspect.signature(unit.forward).parameters]
 
 
 def _holds(own: DType, given: DType) -> bool:

@@ -219,7 +219,7 @@ def _package_of(module: str | None) -> str:
 def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The globals that it reads, and what may be the names of attributes."""
     global_names, attribute_names = set(), set()
-    for instruction in _instructions(code):
+    for instruction in instructions_of(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             global_names.add(instruction.argval)
         elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
@@ -227,8 +227,8 @@ def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(global_names), frozenset(attribute_names)
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+            yield from instructions_of(constant)

@@ -144,7 +144,18 @@ class Least(OpsUnit):
         return {"least": least, "output": ops.minimum(least, 2)}
 
 
-WITH_STATE = [RunningMean, Counting, in_a_closure, on_the_host, Summing, Least]
+def in_its_class():
+    class Tally(Unit):
+        total = 0
+
+        def run(self):
+            Tally.total += 1
+            self.output = self.input.read() + Tally.total
+
+    return Tally()
+
+
+WITH_STATE = [in_its_class, RunningMean, Counting, in_a_closure, on_the_host, Summing, Least]
 
 
 @pytest.mark.parametrize("stage", WITH_STATE)

@@ -269,15 +269,17 @@ def test_a_forward_that_was_edited_is_refused(tmp_path):
     assert len(make(2).fit("numpy", out=tmp_path, resume=True)) == 4
 
 
-def test_a_closure_that_the_run_changed_brings_a_warning(tmp_path, caplog):
+def test_a_closure_that_the_run_changed_is_restored(tmp_path, caplog):
     def make(at=0):
         factors = [1.0]
         layer = type("Annealed", (u.Layer,), {"forward": lambda self, x: x * factors[0]})()
         return build(layer, at=at, callback=lambda epoch: factors.insert(0, 0.5 ** epoch["epoch"]))
 
+    (whole := make()).fit("numpy")
     killed(make(7), tmp_path)
-    make().fit("numpy", out=tmp_path, resume=True)
-    assert "annealed1 (Annealed) isn't as it was" in caplog.text
+    (resumed := make()).fit("numpy", out=tmp_path, resume=True)
+    assert figures(resumed) == figures(whole)
+    assert "isn't as it was" not in caplog.text
 
 
 def test_settings_are_compared_as_their_class_keeps_them(tmp_path):

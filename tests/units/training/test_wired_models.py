@@ -1,14 +1,15 @@
 """Models from the snapshots of workflows that were wired by hand."""
 
 import itertools
+import json
 
 import numpy as np
 import pytest
 
 from tests.cli.test_commands import invoke
 from tests.flow.test_control_flow import Countdown
-from tests.flow.test_shapes import Twice, wired
-from veles_lite import Array, BadFormatError, Repeater, Unit, VelesError, Workflow
+from tests.flow.test_shapes import Centre, Twice, wired
+from veles_lite import Array, BadFormatError, OpsUnit, Repeater, Unit, VelesError, Workflow, ops
 from veles_lite import units as u
 from veles_lite.testing import assert_close
 
@@ -26,7 +27,7 @@ def trained(folder, data, parts, loss, target="target"):
     for unit in [*parts, loss]:
         last = unit.link_from(last).link_attrs(last, ("input", "output"))
     loss.link_attrs(loader, ("target", target))
-    learning = [part for part in parts if not isinstance(part, Twice)]
+    learning = [part for part in parts if not isinstance(part, OpsUnit)]
     for unit in [*map(u.Backward, reversed(learning)), optimizer := u.Adam(0.1), count]:
         last = unit.link_from(last)
     optimizer.parameters = learning
@@ -89,12 +90,91 @@ def test_a_pool_keeps_its_offsets_for_its_depooling(tmp_path):
         u.load_model(path, "numpy", input="tanh1")
 
 
-def test_a_unit_that_is_no_layer_is_never_left_out_in_silence(tmp_path):
+class Scale(OpsUnit):
+    def __init__(self):
+        super().__init__()
+        self.factors, self.power = Array(np.float32([1, 2, 3])), 2
+
+    def forward(self, input):
+        return {"output": input**self.power * self.factors}
+
+
+class Shift(OpsUnit):
+    STATE = ("offset",)
+
+    def __init__(self):
+        super().__init__()
+        self.offset = Array(np.float32([5]))
+
+    def forward(self, input, offset):
+        return input + offset
+
+
+class Summing(OpsUnit):
+    def forward(self, input):
+        return {"output": input, "total": ops.sum(input)}
+
+
+class Noisy(OpsUnit):
+    def forward(self, input):
+        return input + ops.random.normal(input.shape)
+
+
+class FewRows(OpsUnit):
+    def forward(self, input):
+        assert len(input) <= 4
+        return input
+
+
+def test_a_model_passes_through_ops_units(tmp_path):
+    data = u.Dataset((X, np.arange(12) % 2))
+    path = trained(tmp_path, data, [Scale(), Centre(), dense := u.FullyConnected(2)], u.SoftmaxCrossEntropy())
+    scaled = X**2 * np.float32([1, 2, 3])
+    expected = u.Softmax()(dense(scaled - scaled.mean(axis=1, keepdims=True), "numpy"), "numpy")
+    model = u.load_model(path, "numpy")
+    assert_close(model.predict(X), expected)
+    assert_close(u.load_model(path, "numpy", output="scale1").predict(X[:1]), scaled[:1])
+    assert_close(u.load_model(path, "numpy", input="centre1").predict(scaled), expected)
+    model.export(tmp_path / "model.onnx")
+    assert_close(u.load_model(tmp_path / "model.onnx", "numpy").predict(X), expected)
+
+
+def test_an_ops_unit_between_layers_has_its_latest_settings(tmp_path):
+    class Raising(Unit):
+        def run(self):
+            scale.power = 3
+            scale.factors.write(np.float32([3, 2, 1]))
+
+    source = Unit(name="source")
+    source.output = Array(X)
+    flow = wired(source, u.Tanh(), scale := Scale(), u.Relu(), Shift())
+    flow.end_point.link_from(Raising().link_from(scale))
+    flow.initialize("numpy")
+    u.run_with_snapshots(flow, tmp_path)
+    expected = 5 + np.maximum(0, np.tanh(X) ** 3 * [3, 2, 1])
+    assert_close(u.load_model(tmp_path / "final.safetensors", "numpy").predict(X), expected)
+
+
+def test_evaluate_takes_the_names(tmp_path):
+    labels = np.arange(12) % 2
+    parts = [Twice(), dense := u.FullyConnected(2)]
+    path = trained(tmp_path, u.Dataset((X, labels)), parts, u.SoftmaxCrossEntropy())
+    np.savez(tmp_path / "data.npz", x=X, y=labels)
+    for first, x in {"loader1": 2 * X, "dense1": X}.items():
+        options = "--input", first, "--output", "dense1", "--format", "json", "--device", "numpy"
+        figures = json.loads(invoke("evaluate", path, tmp_path / "data.npz", *options).stdout)
+        scores = dense(x, "numpy").astype(float)
+        losses = np.logaddexp(*scores.T) - scores[np.arange(12), labels]
+        assert figures["loss"] == pytest.approx(losses.mean(), rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.parametrize("kind", [Summing, Noisy, FewRows])
+def test_a_unit_that_is_no_layer_is_never_left_out_in_silence(tmp_path, kind):
     data = u.Dataset((X, np.arange(12) % 2), classes=["cat", "dog"])
-    path = trained(tmp_path, data, [Twice(), dense := u.FullyConnected(2)], u.SoftmaxCrossEntropy())
-    with pytest.raises(VelesError, match=r"from twice1, which is no layer.*input='twice1'"):
+    path = trained(tmp_path, data, [kind(name="own"), dense := u.FullyConnected(2)], u.SoftmaxCrossEntropy())
+    with pytest.raises(VelesError, match=r"from own, which is no layer.*input='own'"):
         u.load_model(path, "numpy")
-    model = u.load_model(path, "numpy", input="twice1")
+    model = u.load_model(path, "numpy", input="own")
     assert model.classes == ("cat", "dog")
     assert_close(model.predict(X), u.Softmax()(dense(X), "numpy"))
 

@@ -57,8 +57,9 @@ def assert_same_state(layer, module, tolerance=1e-4):
         assert_close(ours[key].numpy(), tensor.numpy(), key, tolerance)
 
 
-def assert_learns_alike(module, x, device="numpy"):
-    layer, ours, theirs = from_torch(module, x), u.SGD(0.1), torch.optim.SGD(module.parameters(), 0.1)
+def assert_learns_alike(module, x, device="numpy", fresh=None):
+    layer, module = from_torch(module, x), fresh or module
+    ours, theirs = u.SGD(0.1), torch.optim.SGD(module.parameters(), 0.1)
     step = jit(lambda x: ours.minimize(ops.mean(ops.sin(layer(x))), layer), device=device)
     for _ in range(3):
         step(x.numpy())
@@ -141,6 +142,23 @@ def test_no_gradient_passes_no_grad_or_data():
     teacher = nn.Linear(3, 3).requires_grad_(False)
     attributes = {"student": nn.Linear(3, 3), "centre": nn.Buffer(torch.zeros(3)), "plain": torch.ones(3)}
     assert_learns_alike(Module(_with_a_teacher, teacher=teacher, **attributes), torch.randn(5, 3))
+
+
+def _assigning(self, x):
+    y = self.dense(x)
+    self.older, self.old = self.old, 0.5 * self.old + y.detach().mean(0)
+    self.codes.data.mul_(0.5).add_(y.detach().mean(0))
+    self.seen = y
+    if self.cache is None:
+        self.cache = torch.arange(3.0)
+    return y * self.codes + self.old - 2 * self.older + self.cache
+
+
+def test_state_follows_assignments_and_starts_as_the_modules():
+    state = {"old": nn.Buffer(torch.ones(3)), "older": nn.Buffer(torch.zeros(3), persistent=False)}
+    state["codes"] = nn.Parameter(torch.ones(3), requires_grad=False)
+    module = Module(_assigning, dense=nn.Linear(3, 3), cache=None, **state)
+    assert_learns_alike(nn.Sequential(module), torch.randn(5, 3), fresh=copy.deepcopy(nn.Sequential(module)))
 
 
 def test_weights_may_have_the_names_of_a_layers_attributes():
@@ -245,27 +263,87 @@ def _clipped(self, x):
     return self.dense(x)
 
 
+def _carrying(self, x):
+    self.mean = 0.5 * self.mean + x.detach().mean(0)
+    return x - self.mean
+
+
+def _remembering(self, x):
+    if not self.training:
+        self.memory.append(x)
+    return sum(self.memory, x)
+
+
+def _counting_in_a_dict(self, x):
+    self.counts["calls"] += 1
+    return x
+
+
+def _starting_from_data(self, x):
+    if not self.calls:
+        self.calls = 1
+        self.centre.copy_(x.detach().mean(0))
+    return x - self.centre
+
+
+def _growing(self, x):
+    self.centre = torch.cat([self.centre, x.detach()[0]])
+    return x
+
+
+def _rectified(self, x):
+    y = self.dense(x)
+    with torch.no_grad():
+        nn.functional.relu(y, inplace=True)
+    return y
+
+
+def _hooked(self, x):
+    (y := self.dense(x)).register_hook(torch.neg)
+    return y
+
+
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
         (lambda self, x: Reversed.apply(x), "Reversed, an autograd Function"),
         (_counting, "changes calls at each call"),
         (lambda self, x: x * random.random(), "random numbers only once"),
+        (_carrying, "changes mean at each call.*register_buffer"),
+        (_remembering, "changes memory at each call"),
+        (_counting_in_a_dict, "changes counts at each call"),
+        (_starting_from_data, "first call sets calls"),
+        (_growing, "gives centre another shape"),
+        (_hooked, "hook on a gradient"),
         (_binarized, "through .data"),
+        (_rectified, "under no_grad"),
+        (lambda self, x: torch.sign(x.data, out=x.data) * x, "through .data"),
+        (lambda self, x: x * self.listed[0], "reaches dense.bias through a list"),
+        (lambda self, x: x @ self.turned, "reaches dense.weight through a list"),
         (_clipped, "through .data"),
-        (lambda self, x: x if x.sum() > 0 else -x, "can't trace it as one graph.*torch.compile"),
+        (lambda self, x: x if x.sum() > 0 else -x, "can't trace it as one graph.*values in `.*torch.compile"),
         (lambda self, x: x[x > 0], "a size that depends on values.*torch.compile"),
         (lambda self, x: 3, "returns no tensor"),
     ],
 )
-def test_what_no_graph_holds_is_refused(forward, message):
+def test_what_no_graph_holds_is_refused(forward, message, capsys):
+    state = {"mean": torch.zeros(3), "memory": [], "counts": {"calls": 0}, "centre": nn.Buffer(torch.zeros(3))}
+    module = Module(forward, calls=0, dense=nn.Linear(3, 3), **state)
+    module.listed, module.turned = [module.dense.bias], module.dense.weight.t()
+    before = copy.deepcopy(module.state_dict())
     with pytest.raises(BadFormatError, match=rf"from_torch\(Module\): .*{message}"):
-        from_torch(Module(forward, calls=0, dense=nn.Linear(3, 3)), torch.ones(2, 3))
+        from_torch(module, torch.ones(2, 3))
+    torch.testing.assert_close(module.state_dict(), before)
+    assert (module.calls, module.memory, module.counts, module.mean.any()) == (0, [], {"calls": 0}, False)
+    assert not capsys.readouterr().err
 
 
 def test_bad_arguments_are_refused():
     for arguments, message in [
         ((torch.relu, torch.ones(2)), "takes a torch.nn.Module"),
+        ((nn.LazyLinear(2), torch.ones(2, 2)), "its weight has no shape yet"),
+        ((nn.Linear(2, 2, device="meta"), torch.ones(2, 2)), "meta device"),
+        ((nn.ReLU(), torch.eye(2).to_sparse()), "input is sparse"),
         ((nn.ReLU(),), "needs an example"),
         ((nn.ReLU(), [torch.ones(2)]), "tensors in a list"),
         ((nn.Linear(2, 2).bfloat16(), torch.ones(2, 2)), r"its weight has the type torch.bfloat16.*\.float\(\)"),
@@ -301,6 +379,20 @@ def test_a_snapshot_resumes_and_needs_no_pytorch(tmp_path):
     expected = module(torch.tensor(x).permute(0, 3, 1, 2)).softmax(1).detach().numpy()
     assert_close(np.array(json.loads(done.stdout)), expected)
     assert_close(u.load_model(tmp_path / "model.onnx", "numpy").predict(x), expected)
+
+
+def test_a_snapshot_keeps_doubles(tmp_path):
+    levels = nn.Buffer(1 - torch.tensor([1e-9, 2e-9], dtype=torch.float64))
+    module = Module(
+        lambda self, x: self.dense(x) * (1e9 * (1 - self.levels)).float(), dense=nn.Linear(2, 2), levels=levels
+    )
+    x = np.ones((4, 2), np.float32)
+    training = u.Training(u.Dataset((x, x), (x, x)), from_torch(module, x), u.MeanSquaredError())
+    training.initialize("numpy")
+    training.save(tmp_path / "model.safetensors")
+    model = u.load_model(tmp_path / "model.safetensors", "numpy")
+    assert_close(model.predict(x), module(torch.tensor(x)).detach().numpy())
+    assert_same_state(model.layers[0], module, tolerance=0)
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,8 @@ class Layer(CompiledUnit):
     TRAINED: ClassVar[tuple[str, ...]] = ()
     """The part of `STATE` that is a Tensor from the layer's construction on, so it can be written or shared at once."""
     _HAS_OWN_BACKENDS: ClassVar[bool] = False
+    _KEEPS_DOUBLES: ClassVar[bool] = False
+    """Whether its float64 arrays stay so when a snapshot is loaded in another precision."""
     _MAKES_WEIGHTS_LATE: ClassVar[bool] = False
 
     input: Array

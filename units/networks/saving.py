@@ -130,8 +130,9 @@ def rebuild_network(entries: Sequence[Entry], tensors: Tensors, floats: DTypeLik
             holder, attribute = holder_of(layer, name)
             array = state_array(holder, attribute, trainable=name not in entry.get("untrained", ()))
             if arrays.setdefault(key, array) is array:
+                is_kept = values.dtype.kind != "f" or (values.dtype == np.float64 and holder._KEEPS_DOUBLES)  # noqa: SLF001
                 with blame(layer):
-                    array.write(values.astype(floats, copy=False) if values.dtype.kind == "f" else values)
+                    array.write(values if is_kept else values.astype(floats, copy=False))
             share_state(holder, attribute, arrays[key])
         return layer
 

@@ -68,6 +68,12 @@ def numbered(result: Any, flat: list[torch.Tensor]) -> Any:
 
 
 def require_its_type(tensor: torch.Tensor, what: str) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        raise BadFormatError(f"{what} has no shape yet. Call the module once first.")
+    if tensor.is_meta:
+        raise BadFormatError(f"{what} is on the meta device, so it has no values.")
+    if tensor.layout != torch.strided:
+        raise BadFormatError(f"{what} is sparse, which a layer can't hold. Convert it with .to_dense().")
     if tensor.dtype not in NUMPY_TYPES:
         advice = " Convert it with .float(), and choose a lower precision here." if tensor.is_floating_point() else ""
         raise BadFormatError(f"{what} has the type {tensor.dtype}, which a layer can't hold.{advice}")
@@ -82,4 +88,4 @@ def _parameter_names(forward: Callable[..., Any], count: int) -> list[str]:
 def _as_tensor(leaf: Any) -> Any:
     if isinstance(leaf, Array | np.ndarray):
         return torch.from_numpy(np.array(leaf, order="C"))
-    return leaf.detach().contiguous() if isinstance(leaf, torch.Tensor) else leaf
+    return leaf.detach().contiguous() if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided else leaf

@@ -13,10 +13,10 @@ GET_DATA, _SET_DATA = _DATA.__get__, _DATA.__set__
 _ASSIGNMENTS = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ipow", "imod")}
 
 
-def is_in_place(function: Any) -> bool:
+def is_in_place(function: Any, keywords: Any) -> bool:
     name = getattr(function, "__name__", "")
     is_marked = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
-    return is_marked or name in _ASSIGNMENTS or function == _SET_DATA
+    return is_marked or name in _ASSIGNMENTS or function == _SET_DATA or bool(keywords and keywords.get("inplace"))
 
 
 class Detaching(TorchFunctionMode):
@@ -27,7 +27,7 @@ class Detaching(TorchFunctionMode):
             args[0].copy_(args[1].detach())
             return None
         if not torch.is_grad_enabled():
-            kept = int(is_in_place(func))
+            kept = int(is_in_place(func, kwargs))
             others, kwargs = pytree.tree_map_only(torch.Tensor, _detached, (args[kept:], kwargs))
             args = (*args[:kept], *others)
         return func(*args, **(kwargs or {}))

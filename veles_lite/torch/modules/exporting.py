@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import io
+import logging
+import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, suppress
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -12,6 +15,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx.experimental import _config as shape_settings
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from veles_lite.array import Values
 from veles_lite.errors import BadFormatError
@@ -22,6 +26,7 @@ from veles_lite.torch.modules.conditions import conditions_on
 from veles_lite.torch.modules.detaching import Detaching
 from veles_lite.torch.modules.inspection import require_a_graph_to_suffice
 from veles_lite.torch.modules.recurrences import shapes_without_loops
+from veles_lite.torch.modules.state import assigning_in_place, keeping_attributes
 from veles_lite.torch.operators.table import UnsupportedError
 
 _SEVERAL = 3
@@ -38,13 +43,13 @@ def captured(module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any])
     if not isinstance(module, torch.nn.Module):
         raise BadFormatError(f"it takes a torch.nn.Module, not a {type(module).__name__}.")
     call = Call(module, arguments, keywords)
-    # PyTorch's warnings would be about an export that the user never asked for.
-    with warnings.catch_warnings(action="ignore"):
+    with _quietly():
         with _in_mode(module, training=True):
             inputs = _inspected_inputs(call)
             exporter = _Exporter(call)
             training = exporter.variants(inputs)
         with _in_mode(module, training=False):
+            require_a_graph_to_suffice(call, inputs)
             evaluation = exporter.variants(inputs)
     written = dict.fromkeys(name for variant in training for name in variant.writes)
     capture = Capture(
@@ -56,6 +61,18 @@ def captured(module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any])
         has_doubles=any(tensor.dtype == torch.float64 for tensor in module.parameters()),
     )
     return capture, exporter.weights
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """PyTorch's warnings and listings would be about an export that the user never asked for."""
+    log = logging.getLogger("torch.fx.experimental.symbolic_shapes")
+    with (
+        warnings.catch_warnings(action="ignore"),
+        redirect_stderr(io.StringIO()),
+        mock.patch.object(log, "disabled", new=True),
+    ):
+        yield
 
 
 @contextmanager
@@ -92,9 +109,9 @@ class _Flat(torch.nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         (arguments, keywords), flat = self._arguments(inputs), list[torch.Tensor]()
-        with Detaching(), mock.patch("builtins.len", _length):
+        with assigning_in_place(self.module), Detaching(), mock.patch("builtins.len", _length):
             self._note(numbered(self.module(*arguments, **keywords), flat))
-        return (*flat,)
+            return tuple(y.clone() for y in flat)  # one may be a buffer's old value
 
 
 def _noting_ones() -> Any:
@@ -105,6 +122,24 @@ def _noting_ones() -> Any:
 def _length(item: Any, plain: Callable[[Any], int] = len) -> int:
     """Python's own would turn a free size into an int, as in `x.view(len(x), -1)`."""
     return item.shape[0] if isinstance(item, torch.Tensor) and item.ndim else plain(item)
+
+
+def _cause(error: Exception) -> str:
+    if not isinstance(error, GuardOnDataDependentSymNode):
+        return str(error).partition("\n")[0]
+    lines = [frame.line for frame in traceback.extract_tb(error.__traceback__) if frame.name == "forward"]
+    return "Python needs a tensor's values" + (f" in `{lines[-1]}`" if lines else "")
+
+
+def _refuse_aliases(module: torch.nn.Module, constants: Iterable[Any]) -> None:
+    """A constant is a copy, so it wouldn't follow the weights whose memory it shares."""
+    memories = {x.untyped_storage() for x in constants if isinstance(x, torch.Tensor)}
+    for name, weights in (*module.named_parameters(), *module.named_buffers()):
+        if weights.untyped_storage() in memories:
+            raise BadFormatError(
+                f"its forward reaches {name} through a list, a closure or a view that was made earlier, which "
+                "wouldn't follow its changes. Read it from its module at each call."
+            )
 
 
 class _Exporter:
@@ -145,13 +180,14 @@ class _Exporter:
         except BadFormatError:
             raise
         except Exception as error:
-            cause = str(error).partition("\n")[0]
-            raise BadFormatError(f"torch.export can't trace it as one graph ({cause}). {_OTHER_DOOR}") from error
+            raise BadFormatError(
+                f"torch.export can't trace it as one graph ({_cause(error)}). {_OTHER_DOOR}"
+            ) from error
 
     def _variant(self, inputs: Sequence[torch.Tensor], axes: int) -> Variant:
         free = tuple({axis: Dim.AUTO for axis, size in enumerate(x.shape[:axes]) if size > 1} for x in inputs)
         results: list[Any] = []
-        with _noting_ones(), shapes_without_loops(), torch.enable_grad():
+        with _noting_ones(), shapes_without_loops(), torch.enable_grad(), keeping_attributes(self._call.module):
             program = torch.export.export(_Flat(self._call, results), (*inputs,), dynamic_shapes=(free,))
             program.example_inputs = None  # or its checks of them are traced too, which adds conditions
             program = program.run_decompositions({})  # which only makes it functional
@@ -172,6 +208,7 @@ class _Exporter:
             return self.name_of(tensors[target], target.removeprefix("module."))
 
         signature = program.graph_signature
+        _refuse_aliases(module, [tensors[target] for target in signature.lifted_tensor_constants])
         reads = [name(spec.target) for spec in signature.input_specs if spec.target]
         writes = [name(str(spec.target)) for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT]
         if trained := [own for own in writes if self.weights[own].trainable]:

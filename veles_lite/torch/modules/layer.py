@@ -59,6 +59,7 @@ class TorchModule(Layer):
 
     MAPPING = ("torch_module",)
     STATE = ("graph",)
+    _KEEPS_DOUBLES = True
 
     def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)

@@ -12,6 +12,7 @@ import numpy as np
 
 from veles_lite.array import Array, Values
 from veles_lite.compiler.options import Options
+from veles_lite.errors import GraphError
 from veles_lite.flow.checkpoint import Checkpointer, Mark, state_of
 from veles_lite.flow.kernel_unit import overrides
 from veles_lite.flow.traced import CompiledUnit, TracedUnit
@@ -20,11 +21,11 @@ from veles_lite.flow.variables import VARIABLES, Variables
 from veles_lite.flow.workflow import Workflow
 from veles_lite.ops.leaves import Load, Store
 from veles_lite.snapshot import Snapshot
-from veles_lite.transforms.places import is_ours
+from veles_lite.transforms.places import Reach, is_ours
 from veles_lite.transforms.tracing import Trace
 from veles_lite.trees import leaves_of
 from veles_lite.units.pipelines.outlets import HostUnit
-from veles_lite.units.pipelines.stages import OnHost
+from veles_lite.units.pipelines.stages import OnHost, Stage
 
 
 class State:
@@ -40,7 +41,10 @@ class State:
 
     def add(self, units: Sequence[Unit]) -> None:
         for unit in units:
-            self._keepers.append(keeper := _Keeper(unit))
+            keeper = _Keeper(unit)
+            if unit.path in self._waiting:
+                keeper.require_room_for(self._waiting[unit.path])
+            self._keepers.append(keeper)
             self.exists = self.exists or keeper.may_change()
             if unit.path in self._waiting:
                 go_back = self.mark(self._keepers[:-1])  # earlier units may have changed what they share with it
@@ -97,7 +101,9 @@ class _Keeper:
         self.watch_outputs()
 
     def may_change(self) -> bool:
-        return bool(self._part.carried.arrays) or any(map(_runs_users_code, self._part.walk()))
+        return bool(self._part.carried.named or self._part.carried.arrays) or any(
+            map(_runs_users_code, self._part.walk())
+        )
 
     def mark(self) -> Callable[[], None]:
         with self._part.being_read():
@@ -113,8 +119,16 @@ class _Keeper:
         with self._part.being_read():
             snapshot = self._checkpointer.capture(only_finite=False)  # a running minimum starts at infinity
         assert snapshot is not None
+        facts = snapshot.facts | {"named": [*self._part.named_arrays()]}
         # Later items change the units' numpy arrays before it is written.
-        return Snapshot(snapshot.facts, {key: values.copy() for key, values in snapshot.tensors.items()})
+        return Snapshot(facts, {key: values.copy() for key, values in snapshot.tensors.items()})
+
+    def require_room_for(self, snapshot: Snapshot) -> None:
+        if missing := [name for name in snapshot.facts["named"] if name not in self._part.carried.named]:
+            raise GraphError(
+                f"{self.unit} can't be resumed, since it made the Array {missing[0]} for an earlier item. Make its "
+                "Arrays before the run, or keep numpy arrays in an OnHost stage, and start in another folder."
+            )
 
     def restore(self, snapshot: Snapshot) -> None:
         self._checkpointer.restore(snapshot)
@@ -159,7 +173,14 @@ class _Part(Workflow):
     def __init__(self, unit: Unit) -> None:
         super().__init__()
         self._units = [unit, *unit.walk()] if isinstance(unit, Workflow) else [unit]
-        self.carried = SimpleNamespace(arrays=[array for own in self._units for array in _carried_by(own)])
+        carried = [array for own in self._units for array in _carried_by(own)]
+        # The next item's trace may carry other arrays, so a checkpoint meets them by name first.
+        self.carried = SimpleNamespace(named=self.named_arrays(), arrays=carried)
+
+    def named_arrays(self) -> dict[str, Array]:
+        unit = self._units[0]
+        function = unit.function if isinstance(unit, Stage) else getattr(unit, "forward", None)
+        return _writable_arrays(function) if isinstance(unit, TracedUnit) and function else {}
 
     @contextmanager
     def being_read(self) -> Iterator[None]:
@@ -191,6 +212,22 @@ def _carried_by(unit: Unit) -> list[Array]:
     operations = [node.op for node in trace.finish().nodes]
     loaded = {op.array for op in operations if isinstance(op, Load)} - {*draw_counters(unit)}
     return [op.array for op in operations if isinstance(op, Store) and op.array in loaded]
+
+
+def _writable_arrays(function: Callable[..., Any]) -> dict[str, Array]:
+    """What a traced function that calls `write` can reach, by names such as "sums['left']"."""
+    reach = Reach([(function, "function")], lambda item: isinstance(item, Unit))
+    if not reach.mentions("write"):
+        return {}
+    found = [(place.label, place.reader()()) for place in reach.places]
+    arrays: dict[str, Array] = {}
+    for label, value in [*found, ("arguments", getattr(function, "args", ()))]:
+        for array in _arrays_in(value) if isinstance(value, Array | tuple) else ():
+            name = label
+            while name in arrays:
+                name += "'"
+            arrays[name] = array
+    return arrays
 
 
 def _runs_users_code(unit: Unit) -> bool:

@@ -86,6 +86,9 @@ class Reach:
             for namespace in self._namespaces:
                 self._add_attributes(*namespace)
 
+    def mentions(self, attribute: str) -> bool:
+        return attribute in self._names
+
     def _visit(self, item: Any, label: str) -> None:
         if isinstance(item, _PLAIN) or item is MISSING or id(item) in self._seen:
             return

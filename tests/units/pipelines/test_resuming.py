@@ -331,3 +331,65 @@ def test_a_few_kills():
     )
     assert done.returncode == 0, done.stderr
     assert "each item had one line" in done.stdout
+
+
+def sums_by_size():
+    sums = {size: Array.zeros([]) for size in (2, 3)}
+
+    def add(x):
+        sums[x.size].write(sums[x.size] + ops.sum(x))
+        return 1 * sums[x.size]
+
+    return add
+
+
+def last_dark():
+    dark = Array.zeros([])
+
+    def subtract(x):
+        if x.size == 2:
+            dark.write(ops.mean(x))
+            return x
+        return x - dark
+
+    return subtract
+
+
+class Smoother:
+    def __init__(self):
+        self.last = deque(maxlen=3)
+
+    def step(self, x):
+        self.last.append(x.sum())
+        return x + sum(self.last)
+
+
+def of_two_sizes(number):
+    return frame(number, [2 + number % 2])
+
+
+@pytest.mark.parametrize("stage", [sums_by_size, last_dark, lambda: OnHost(Smoother().step)])
+def test_state_comes_back_whichever_item_is_next(tmp_path, stage, device):
+    whole = run(tmp_path / "whole", range(7), stage(), read=of_two_sizes, device=device)
+    for count in 3, 4, 7:
+        parts = run(tmp_path / "parts", range(count), stage(), read=of_two_sizes, device=device)
+    assert parts == whole
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_arrays_that_earlier_items_made_are_not_lost_in_silence(tmp_path, count):
+    def stage():
+        sums = {}
+
+        def add(x):
+            total = sums.setdefault(x.size, Array.zeros([]))
+            total.write(total + ops.sum(x))
+            return 1 * total
+
+        return add
+
+    run(tmp_path, range(count), stage(), read=of_two_sizes)
+    for _ in range(2):
+        with pytest.raises(VelesError, match=r"made the Array sums\[.\] for an earlier item"):
+            run(tmp_path, range(5), stage(), read=of_two_sizes, on_error="skip")
+    assert len(lines_in(tmp_path)) == count

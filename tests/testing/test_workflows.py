@@ -92,6 +92,16 @@ def test_a_pipeline_reads_a_few_items_once_and_leaves_no_trace(device, tmp_path,
     assert not background.read().any()
 
 
+def test_a_shape_that_comes_after_the_first_items_is_checked(cpu, monkeypatch, share_everything):
+    def make():
+        frames = Source(range(9), lambda number: np.ones(4 + (number == 7), np.float32))
+        return Pipeline(frames, lambda x: ops.sin(x) if x.size == 5 else ops.cos(x), Sink())
+
+    plant(monkeypatch, "sin", "({0})")
+    with pytest.raises(MismatchError, match="in firing 3"):
+        check_parity(make, cpu)
+
+
 def test_a_wrong_stage_is_named_with_its_firing(cpu, monkeypatch, share_everything):
     def make():
         frames = Source([0.0, 1.0], lambda level: np.full((4, 5), level, np.float32))

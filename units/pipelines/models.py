@@ -7,12 +7,13 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.data.preprocessing import ImageFormat
 from veles_lite.errors import BadFormatError
-from veles_lite.trees import map_leaves
+from veles_lite.trees import leaves_of, map_leaves
 from veles_lite.units.pipelines.outlets import HostUnit, owned
 
 # Filters overshoot a little, but nothing that is meant to lie between 0 and 1 gets this far.
 _BEYOND_WHITE = 2
 _WHITE = 2**16 - 1
+_REMEDY = "Let the source's `read` give floats with 1 as white, which reach the model unscaled."
 
 
 class ModelStage(HostUnit):
@@ -27,7 +28,6 @@ class ModelStage(HostUnit):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self._is_in_counts: bool | None = None
 
     def run(self) -> None:
         values, images = owned(self.input), self.model.signature.preprocessing.images
@@ -46,27 +46,28 @@ class ModelStage(HostUnit):
             return batch
         read_as = getattr(self.read, "dtype", None)
         if read_as in (np.uint8, np.uint16):
-            batch = self._up_to_one(batch, np.iinfo(read_as).max)
+            _require_counts(batch, self.read)
+            batch = batch / np.iinfo(read_as).max
+        elif batch.max() > _BEYOND_WHITE and any(map(_is_in_counts, leaves_of(self.read))):
+            raise BadFormatError(f"it gets floats up to {batch.max():g}, and can't tell which is white. {_REMEDY}")
         laid_out = batch if batch.ndim != 3 else batch[:, None] if images.channels_first else batch[..., None]
         keeps_its_size = laid_out.shape[1:] == images.shape or getattr(self.model, "keeps_sizes", False)
         if keeps_its_size or read_as not in (np.uint8, np.uint16) or not np.isfinite(batch).all():
             return laid_out
         return np.asarray(np.rint(np.clip(batch, 0, 1) * _WHITE), np.uint16)  # only integers are resized
 
-    def _up_to_one(self, pixels: Values, white: int) -> Values:
-        """A model takes floats with 1 as white, but a filter leaves an integer frame's counts as they are.
 
-        The first item shows which it is, so that a dark frame is scaled as the others are.
-        """
-        peak = pixels.max()
-        if self._is_in_counts is None:
-            self._is_in_counts = bool(peak > _BEYOND_WHITE)
-        if peak > _BEYOND_WHITE and not self._is_in_counts:
-            raise BadFormatError(
-                f"it takes floats from 0 to 1, as the first item had, but this one has {peak:g}. "
-                f"Divide by {white} in a stage before it."
-            )
-        return pixels / white if self._is_in_counts else pixels
+def _is_in_counts(values: object) -> bool:
+    return isinstance(values, np.ndarray) and values.ndim > 1 and values.dtype in (np.uint8, np.uint16)
+
+
+def _require_counts(floats: Values, frame: Values) -> None:
+    """A dark frame stays as bright as it was under a filter. One that a stage has divided doesn't."""
+    if 0 < floats.max() <= _BEYOND_WHITE and np.abs(floats).mean() < frame.mean() / 2:
+        raise BadFormatError(
+            f"it takes floats from a {frame.dtype} source as counts, with {np.iinfo(frame.dtype).max} as white, but "
+            f"these end at {floats.max():.3g}, so a stage may have scaled them. {_REMEDY}"
+        )
 
 
 def _is_a_stack(values: Values, images: ImageFormat) -> bool:

@@ -27,6 +27,7 @@ from veles_lite.units.optimizers.optimizer import Optimizer
 _FEWEST_TURNS = 3
 # A unit behind a gate, or after an inner loop, is waited for so many turns.
 _MOST_TURNS = 30
+_OF_JIT = "To check a function that a unit gives to `jit`, call check_parity(function, device, **its_arguments)."
 
 _Written = dict[str, Values]
 
@@ -49,7 +50,7 @@ class WholeWorkflow(Subject):
             self._initialize(flow, run)
             self.name, units = str(flow), [flow, *flow.walk()]
             if not any(isinstance(unit, AcceleratedUnit) or _holds_an_array(unit) for unit in units):
-                raise BadFormatError(f"no unit of {flow} has an Array, so there is nothing to compare.")
+                raise BadFormatError(f"no unit of {flow} has an Array, so there is nothing to compare. {_OF_JIT}")
             observer = _Reference(run, units, self._firings) if self._script is None else _Follower(run, self._script)
             for unit in units:
                 wiring(unit).around_firings = observer.around
@@ -64,7 +65,7 @@ class WholeWorkflow(Subject):
         if isinstance(observer, _Reference):
             self.unreached = [str(unit) for unit in units if unit in observer.waiting]
         if not run.results:
-            raise BadFormatError(f"no unit of {flow} writes a public Array, so there is nothing to compare.")
+            raise BadFormatError(f"no unit of {flow} writes a public Array, so there is nothing to compare. {_OF_JIT}")
 
     def unit_by_unit(self) -> Subject | None:
         unfused = copy.copy(self)

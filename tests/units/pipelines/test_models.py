@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from tests.backends import open_backend
 from tests.units.pipelines.conftest import results
 from veles_lite import BadFormatError, Pipeline, Sink, Source, VelesError, ops
+from veles_lite.errors import MismatchError
+from veles_lite.testing import check_parity
 from veles_lite.units import Conv, Dataset, FullyConnected, MeanSquaredError, Training, load_model
 
 FRAMES = np.random.default_rng(0).integers(256, size=(8, 8, 8), dtype=np.uint8)
@@ -31,12 +34,13 @@ def test_a_frame_is_one_sample_with_the_models_preprocessing(model, tmp_path):
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [("uint8", 1), ("uint16", 257)])
-def test_floats_may_be_counts_or_lie_between_0_and_1(model, dtype, factor):
+def test_the_sources_type_sets_the_scale_whichever_frame_comes_first(model, dtype, factor):
     pixels = [FRAMES[0], FRAMES[1] // 255]  # the second is nearly black
     frames, expected = [factor * x.astype(dtype) for x in pixels], model.predict(np.stack(pixels)[..., None])
     assert_allclose(results(frames, model), expected, rtol=1e-4)
     assert_allclose(results(frames, lambda x: 1.0 * x, model), expected, rtol=1e-4)
-    assert_allclose(results(frames, lambda x: x / (255 * factor), model), expected, rtol=1e-4)
+    assert_allclose(results(frames[::-1], lambda x: 1.0 * x, model), expected[::-1], rtol=1e-4)
+    assert_allclose(results([x / np.float32(255 * factor) for x in frames], model), expected, rtol=1e-4)
 
 
 def test_filtered_frames_are_resized_and_a_stacks_planes_are_samples(model):
@@ -57,9 +61,33 @@ def test_a_model_with_a_result_for_each_pixel_keeps_each_size(tmp_path, no_repor
         assert_allclose(y, model.predict(frame[None])[0], atol=1e-5)
 
 
-def test_a_black_first_frame_leads_to_no_wrong_scale(model):
-    with pytest.raises(VelesError, match=r"1 failed in model.*Divide by 255"):
-        results([0 * FRAMES[0], FRAMES[0]], lambda x: 1.0 * x, model)
+def test_a_dark_first_frame_is_scaled_as_the_others(model):
+    frames = np.stack([FRAMES[0] // 128, 0 * FRAMES[0], FRAMES[0]])
+    assert_allclose(results(frames, lambda x: 1.0 * x, model), model.predict(frames[..., None]), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("item", "stage"),
+    [
+        (FRAMES[0], lambda x: x / 255),
+        (FRAMES[0], lambda x: x / ops.max(x)),
+        ((FRAMES[0], 0.5), lambda x, gain: gain * x),
+    ],
+)
+def test_an_ambiguous_scale_is_refused(model, item, stage):
+    with pytest.raises(VelesError, match="give floats with 1 as white"):
+        results([item], stage, model)
+
+
+def test_parity_runs_the_model_on_each_device(model):
+    def make():
+        return Pipeline(Source(range(3), FRAMES.__getitem__), model, Sink())
+
+    before = model.predict(FRAMES[..., None])
+    assert 0 < check_parity(make, open_backend("cpu")) < 1e-5
+    with pytest.raises(MismatchError, match="model"):
+        check_parity(make, open_backend("cpu"), tolerance=1e-12)
+    assert model.predict(FRAMES[..., None]).tobytes() == before.tobytes()
 
 
 def test_a_row_of_features(tmp_path, no_reports):

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from numbers import Real
 from typing import Any
 
 from veles_lite.array import Array
 from veles_lite.compiler.options import Options
 from veles_lite.devices.device import NumpyDevice
-from veles_lite.errors import BadFormatError
+from veles_lite.errors import BadFormatError, GraphError
 from veles_lite.flow.precision import floats_of
 from veles_lite.flow.traced import TracedUnit
 from veles_lite.flow.unit import Unit, name_stem
 from veles_lite.ops.elementwise import as_float
 from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import as_value
+from veles_lite.transforms.places import Reach
 from veles_lite.transforms.tracing import Trace, key_drawer
 from veles_lite.trees import leaves_of, map_leaves
 from veles_lite.units.layers.tracer import Tracer
@@ -47,7 +50,8 @@ class Stage(TracedUnit):
     def trace_firing(self, trace: Trace, training: bool) -> None:
         trace.guards.follow(self.function)
         values = map_leaves(lambda leaf: trace.load(leaf) if isinstance(leaf, Array) else leaf, self.input)
-        with trace.read_by(_StageTracer(trace, self, key_drawer(trace, self.random, self._counter))):
+        tracer = _StageTracer(trace, self, key_drawer(trace, self.random, self._counter))
+        with _refusing_counters(self.function), trace.read_by(tracer):
             leaves, form = split(self.apply(values))
             results = [*map(as_value, leaves)]
         if not results:
@@ -143,6 +147,22 @@ class Bypass(HostUnit):
     def run(self) -> None:
         self.give(owned(self.before if self.is_skipping else self.after))
         self.is_skipping = True
+
+
+@contextmanager
+def _refusing_counters(function: Callable[..., Any]) -> Iterator[None]:
+    """A stage's Python runs at each trace, and not at each item, so a count that it kept would be wrong."""
+    places = Reach([(function, "function")], lambda item: isinstance(item, Unit)).places
+    numbers = [(place, value) for place in places if isinstance(value := place.reader()(), Real)]
+    yield
+    changed = [(place, value) for place, value in numbers if repr(place.reader()()) != repr(value)]
+    for place, value in changed:
+        place.assign(value)
+    if changed:
+        raise GraphError(
+            f"it assigns the Python number {changed[0][0].label}, but its code runs only when it is traced, and not "
+            "for each item. Keep that number in an Array and `write` it, or make the stage OnHost(function)."
+        )
 
 
 def stem_of(function: Any) -> str:

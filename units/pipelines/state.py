@@ -126,7 +126,7 @@ class _Keeper:
     def require_room_for(self, snapshot: Snapshot) -> None:
         if missing := [name for name in snapshot.facts["named"] if name not in self._part.carried.named]:
             raise GraphError(
-                f"{self.unit} can't be resumed, since it made the Array {missing[0]} for an earlier item. Make its "
+                f"it can't be resumed, since it made the Array {missing[0]} for an earlier item. Make its "
                 "Arrays before the run, or keep numpy arrays in an OnHost stage, and start in another folder."
             )
 

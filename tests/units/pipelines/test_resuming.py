@@ -393,3 +393,17 @@ def test_arrays_that_earlier_items_made_are_not_lost_in_silence(tmp_path, count)
         with pytest.raises(VelesError, match=r"made the Array sums\[.\] for an earlier item"):
             run(tmp_path, range(5), stage(), read=of_two_sizes, on_error="skip")
     assert len(lines_in(tmp_path)) == count
+
+
+def test_a_traced_stage_that_counts_in_python_is_refused(tmp_path):
+    count = 0
+
+    def share(x):
+        nonlocal count
+        count += 1
+        return x / count
+
+    with pytest.raises(VelesError, match=r"Python number count.*OnHost"):
+        run(tmp_path / "traced", range(3), share, on_error="skip")
+    totals = [line["total"] for line in run(tmp_path / "host", range(3), OnHost(share))]
+    assert totals == pytest.approx([frame(n).sum() / (n + 1) for n in range(3)])

@@ -1,6 +1,7 @@
 """`from_torch` gives an ordinary layer that computes what its module does."""
 
 import copy
+import itertools
 import json
 import pickle
 import random
@@ -148,7 +149,10 @@ def _assigning(self, x):
     y = self.dense(x)
     self.older, self.old = self.old, 0.5 * self.old + y.detach().mean(0)
     self.codes.data.mul_(0.5).add_(y.detach().mean(0))
-    self.seen = y
+    self.seen, last = y, self.last.data
+    self.last.data = y.detach().amax(0)
+    y = y + last - 0.5 * self.last + self.level
+    self.level.copy_(self.seen.detach().mean())
     if self.cache is None:
         self.cache = torch.arange(3.0)
     return y * self.codes + self.old - 2 * self.older + self.cache
@@ -156,6 +160,7 @@ def _assigning(self, x):
 
 def test_state_follows_assignments_and_starts_as_the_modules():
     state = {"old": nn.Buffer(torch.ones(3)), "older": nn.Buffer(torch.zeros(3), persistent=False)}
+    state |= {"last": nn.Buffer(torch.ones(3)), "level": nn.Buffer(torch.ones(3))}
     state["codes"] = nn.Parameter(torch.ones(3), requires_grad=False)
     module = Module(_assigning, dense=nn.Linear(3, 3), cache=None, **state)
     assert_learns_alike(nn.Sequential(module), torch.randn(5, 3), fresh=copy.deepcopy(nn.Sequential(module)))
@@ -320,6 +325,11 @@ def _hooked(self, x):
         (lambda self, x: torch.sign(x.data, out=x.data) * x, "through .data"),
         (lambda self, x: x * self.listed[0], "reaches dense.bias through a list"),
         (lambda self, x: x @ self.turned, "reaches dense.weight through a list"),
+        (lambda self, x: x * next(self.counter), "change from call to call"),
+        (lambda self, x: self.dense(x).detach_(), "x.detach_"),
+        (lambda self, x: self.dense.requires_grad_(False)(x), "sets a parameter's requires_grad"),
+        (lambda self, x: torch.autograd.grad(x.sin().sum(), x)[0], "takes a gradient"),
+        (lambda self, x: setattr(self.centre, "data", x.detach()) or x, "another shape"),
         (_clipped, "through .data"),
         (lambda self, x: x if x.sum() > 0 else -x, "can't trace it as one graph.*values in `.*torch.compile"),
         (lambda self, x: x[x > 0], "a size that depends on values.*torch.compile"),
@@ -330,6 +340,7 @@ def test_what_no_graph_holds_is_refused(forward, message, capsys):
     state = {"mean": torch.zeros(3), "memory": [], "counts": {"calls": 0}, "centre": nn.Buffer(torch.zeros(3))}
     module = Module(forward, calls=0, dense=nn.Linear(3, 3), **state)
     module.listed, module.turned = [module.dense.bias], module.dense.weight.t()
+    module.counter = itertools.count()
     before = copy.deepcopy(module.state_dict())
     with pytest.raises(BadFormatError, match=rf"from_torch\(Module\): .*{message}"):
         from_torch(module, torch.ones(2, 3))
@@ -344,6 +355,7 @@ def test_bad_arguments_are_refused():
         ((nn.LazyLinear(2), torch.ones(2, 2)), "its weight has no shape yet"),
         ((nn.Linear(2, 2, device="meta"), torch.ones(2, 2)), "meta device"),
         ((nn.ReLU(), torch.eye(2).to_sparse()), "input is sparse"),
+        ((torch.compile(nn.ReLU(), backend="eager"), torch.ones(2)), "before torch.compile"),
         ((nn.ReLU(),), "needs an example"),
         ((nn.ReLU(), [torch.ones(2)]), "tensors in a list"),
         ((nn.Linear(2, 2).bfloat16(), torch.ones(2, 2)), r"its weight has the type torch.bfloat16.*\.float\(\)"),

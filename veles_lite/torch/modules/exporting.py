@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch._dynamo import OptimizedModule
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx.experimental import _config as shape_settings
@@ -42,6 +43,8 @@ def captured(module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any])
     """With copies of its parameters, buffers and constants, by name."""
     if not isinstance(module, torch.nn.Module):
         raise BadFormatError(f"it takes a torch.nn.Module, not a {type(module).__name__}.")
+    if any(isinstance(part, torch.jit.ScriptModule | OptimizedModule) for part in module.modules()):
+        raise BadFormatError("it takes a module as it was before torch.compile or torch.jit.")
     call = Call(module, arguments, keywords)
     with _quietly():
         with _in_mode(module, training=True):
@@ -109,9 +112,12 @@ class _Flat(torch.nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         (arguments, keywords), flat = self._arguments(inputs), list[torch.Tensor]()
-        with assigning_in_place(self.module), Detaching(), mock.patch("builtins.len", _length):
+        detaching = Detaching()
+        with detaching, assigning_in_place(self.module), mock.patch("builtins.len", _length):
             self._note(numbered(self.module(*arguments, **keywords), flat))
-            return tuple(y.clone() for y in flat)  # one may be a buffer's old value
+            results = tuple(y.clone() for y in flat)  # one may be a buffer's old value
+        detaching.write_assignments()
+        return results
 
 
 def _noting_ones() -> Any:

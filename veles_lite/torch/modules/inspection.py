@@ -19,6 +19,8 @@ from veles_lite.torch.modules.calls import Call, numbered
 from veles_lite.torch.modules.detaching import GET_DATA, is_in_place
 from veles_lite.torch.modules.state import assigning_in_place, attributes, keeping_attributes, keeping_values
 
+_REQUIRES_GRAD: Any = torch.Tensor.requires_grad
+_SWITCHES = torch.Tensor.requires_grad_, _REQUIRES_GRAD.__set__
 _PLAINLY = (
     "Write it in plain operators, as x + (y - x).detach() for y with the gradient of x, or use "
     'torch.compile(module, backend="veles").'
@@ -57,6 +59,14 @@ class _UnseenWrites(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.register_hook:
             raise BadFormatError(f"its forward puts a hook on a gradient, which would never run. {_PLAINLY}")
+        if func is torch.autograd.grad:
+            raise BadFormatError(
+                "its forward takes a gradient. Leave that out, and put veles_lite.grad around the layer."
+            )
+        if func is torch.Tensor.detach_ and args[0].requires_grad:
+            raise BadFormatError("its forward calls x.detach_(), which a graph would lose. Write x = x.detach().")
+        if func in _SWITCHES and isinstance(args[0], torch.nn.Parameter):
+            raise BadFormatError("its forward sets a parameter's requires_grad. Set it beforehand, or use detach().")
         out = (kwargs or {}).get("out")
         x = args[0] if args and out is None else out
         if isinstance(x, torch.Tensor) and x.layout == torch.strided:
@@ -111,7 +121,7 @@ class _Reads(TorchFunctionMode):
 def _refuse_python_state(call: Call, inputs: Sequence[torch.Tensor]) -> None:
     """A tensor that is only kept to be looked at, such as attention's weights, is no state."""
     before, generators = attributes(call.module), _generators()
-    _run(call, inputs, reads := _Reads())
+    results = _run(call, inputs, reads := _Reads())
     for name, new in attributes(call.module).items():
         old = before.get(name, [])
         is_carried = _tensors(old) != _tensors(new) and not reads.tensors.isdisjoint(_tensors(old))
@@ -122,6 +132,11 @@ def _refuse_python_state(call: Call, inputs: Sequence[torch.Tensor]) -> None:
             )
     if _generators() != generators:
         raise BadFormatError("its forward would draw Python's or numpy's random numbers only once. Use torch.rand.")
+    if not _are_alike(results, _run(call, inputs)):
+        raise BadFormatError(
+            "its results change from call to call through some Python object, which a graph would read only once. "
+            "Keep that state in a buffer, with register_buffer."
+        )
 
 
 def _refuse_a_special_first_call(call: Call, inputs: Sequence[torch.Tensor]) -> None:
@@ -141,10 +156,16 @@ def _refuse_a_special_first_call(call: Call, inputs: Sequence[torch.Tensor]) -> 
         second = _run(call, others)
     with keeping_attributes(call.module):
         first = _run(call, others)
-    if not all(torch.allclose(a, b, 1e-4, 1e-6, equal_nan=True) for a, b in zip(first, second, strict=True)):
+    if not _are_alike(first, second):
         raise BadFormatError(
             f"its first call sets {changed[0]}, and so differs from later ones. Call it once on real data first."
         )
+
+
+def _are_alike(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:
+    if [y.shape for y in first] != [y.shape for y in second]:
+        return False
+    return all(torch.allclose(a, b, 1e-4, 1e-6, equal_nan=True) for a, b in zip(first, second, strict=True))
 
 
 def _tensors(items: Sequence[Any]) -> set[torch.Tensor]:

@@ -95,7 +95,8 @@ class TorchModule(Layer):
             variant = variant_for(capture.training if learns else capture.evaluation, given, capture.inputs)
             outputs = replay(variant.graph, [*map(self._operand, variant.reads), *given.values()])
             for own, value in zip(variant.writes, outputs, strict=False):
-                tracer.trace.store(tracer.variable(self._array(own)), ops.stop_gradient(value))
+                array = self._array(own)  # an export leaves out the copy that would broadcast the value
+                tracer.trace.store(tracer.variable(array), ops.broadcast_to(ops.stop_gradient(value), array.shape))
             y = _arranged(variant.results, outputs[len(variant.writes) :])
         return next(iter(y.values())) if isinstance(y, dict) and len(y) == 1 else y
 

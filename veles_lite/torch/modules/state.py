@@ -60,6 +60,14 @@ def keeping_values(module: torch.nn.Module) -> Iterator[None]:
                 memory.copy_(values)
 
 
+def require_the_same_form(old: torch.Tensor, new: torch.Tensor | None, name: str) -> None:
+    if new is None or new.shape != old.shape or new.dtype != old.dtype:
+        raise BadFormatError(
+            f"its forward gives {name} another shape or type, which a layer's arrays can't take. "
+            "If that happens only once, call the module once first."
+        )
+
+
 @contextmanager
 def assigning_in_place(module: torch.nn.Module) -> Iterator[None]:
     """Turns `self.buffer = new` into a write to the buffer at the end, since an export drops the assignment."""
@@ -75,11 +83,7 @@ def assigning_in_place(module: torch.nn.Module) -> Iterator[None]:
     for path, table, name, old in places:
         if (new := table.get(name)) is old:
             continue
-        if new is None or new.shape != old.shape or new.dtype != old.dtype:
-            raise BadFormatError(
-                f"its forward gives {path} another shape or type, which a layer's arrays can't take. "
-                "If that happens only once, call the module once first."
-            )
+        require_the_same_form(old, new, path)
         writes.append((old, new.detach().clone()))  # it may be another's old value
         table[name] = old
     for old, new in writes:

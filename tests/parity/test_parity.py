@@ -15,6 +15,7 @@ from veles_lite.parity.cases import CASES
 from veles_lite.testing import check_gradients
 from veles_lite.testing.inputs import draw, ready
 from veles_lite.testing.units import public_arrays
+from veles_lite.torch.modules.layer import TorchModule
 from veles_lite.units import Activation, Backward, Layer, Loss, Optimizer
 from veles_lite.units.networks.composite import Composite
 
@@ -22,7 +23,11 @@ BUILT_IN = {
     kind
     for kind in unit_types().values()
     if issubclass(kind, AcceleratedUnit) and kind.__module__.startswith("veles_lite.")
-} - {Backward, OnnxGraph}  # the one runs in every layer's cases, and the other, which needs an extra, in tests/onnx
+} - {
+    Backward,
+    OnnxGraph,
+    TorchModule,
+}  # Backward runs in every layer's cases. The others need extras, and have own tests.
 FIRST_CASES = [*{case.unit: case for case in reversed(CASES)}.values()]
 
 

@@ -60,7 +60,7 @@ class Stream:
     def __init__(self, readers: Readers, sink: Sink, folder: Folder | None, rules: Rules) -> None:
         self._readers, self._sink, self._folder, self._rules = readers, sink, folder, rules
         self.journal, self.state = folder.journal if folder else Journal(), State(folder.saved if folder else None)
-        self._writers = Writers(sink, self.journal.line_of)
+        self._writers = Writers(sink, self.journal.line_of, is_resumed=bool(folder and folder.done))
         self.job: Job | None = None
         """The one that is being computed."""
         self.failures: list[str] = []

@@ -31,6 +31,7 @@ class OnnxGraph(Layer):
 
     MAPPING = ("onnx_graph",)
     STATE = ("graph",)
+    _KEEPS_DOUBLES = True
 
     def __init__(self, result: str, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)

@@ -407,3 +407,24 @@ def test_a_traced_stage_that_counts_in_python_is_refused(tmp_path):
         run(tmp_path / "traced", range(3), share, on_error="skip")
     totals = [line["total"] for line in run(tmp_path / "host", range(3), OnHost(share))]
     assert totals == pytest.approx([frame(n).sum() / (n + 1) for n in range(3)])
+
+
+@pytest.mark.parametrize("on_error", ["stop", "skip"])
+@pytest.mark.parametrize("kept", ["count", "counts", "stack"])
+def test_a_total_in_write_is_not_begun_anew(tmp_path, kept, on_error):
+    def counting():
+        count, counts, stack = 0, {"all": 0}, np.zeros(1)
+
+        def write(item, x):
+            nonlocal count
+            count += kept == "count"
+            counts["all"] += kept == "counts"
+            stack[0] += kept == "stack"
+            return {"so far": count + counts["all"] + stack[0]}
+
+        return write
+
+    run(tmp_path, range(2), write=counting())
+    with pytest.raises(VelesError, match=rf"changes write\.{kept}\b.*OnHost"):
+        run(tmp_path, range(20), write=counting(), on_error=on_error)
+    assert [line["so far"] for line in lines_in(tmp_path)] == [1, 2]

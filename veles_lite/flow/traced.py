@@ -52,7 +52,8 @@ class CompiledUnit(KernelUnit):
 
     def _shortcut(self) -> Shortcut | None:
         own = self._wiring
-        is_plain = getattr(own.backend_run, "__func__", None) is CompiledUnit.ocl_run
+        run = getattr(own.backend_run, "__func__", None)
+        is_plain = run is CompiledUnit.ocl_run or (run is KernelUnit.cuda_run and self._only_launches())
         firing: Firing = own.program
         return firing.shortcut() if is_plain else None
 

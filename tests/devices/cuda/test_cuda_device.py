@@ -15,6 +15,7 @@ from tests.backends import open_backend
 from tests.kernels import planted
 from veles_lite import AcceleratedUnit, Array, Bool, DeviceError, ICUDAUnit, Unit
 from veles_lite.devices.device import LAUNCHES_AHEAD
+from veles_lite.flow import stretches
 from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.units import (
     Adam,
@@ -82,7 +83,8 @@ def test_replay_on_and_off_give_the_same_bits(cuda):
 
 
 @pytest.mark.parametrize("replay", [True, False])
-def test_a_step_becomes_one_graph_launch(stand_in, replay):
+def test_a_step_becomes_one_graph_launch(stand_in, replay, monkeypatch):
+    monkeypatch.setattr(stretches, "SECONDS", 1e6)  # or the machine's load decides which sequences come
     training = small_training()
     training.fit(reopened(stand_in, replay))
     for _ in range(2):  # a sequence is recorded when it recurs, and some come only once in a run

@@ -66,4 +66,5 @@ def test_the_source_has_no_other_way_to_write_a_file():
         "veles_lite/search/study.py",  # many processes share a study, with a lock for each trial
         "veles_lite/data/named.py",  # the downloader's draft
         "units/training/recorder.py",  # a line at a time, in a claimed folder
+        "units/pipelines/journal.py",  # the same, and ranks take turns by a lock
     }

@@ -118,13 +118,16 @@ def count_uploads(device, monkeypatch):
     return uploads
 
 
-def test_rates_are_uploaded_once_in_512_steps(monkeypatch):
+@pytest.mark.parametrize("is_brief", [False, True])
+def test_rates_are_uploaded_once_in_512_steps(is_brief, monkeypatch):
+    if not is_brief:
+        monkeypatch.setattr("veles_lite.kernels.program._RUNS_BEFORE_BRIEF", 0)
     tested, reference = (ready(u.Adam(u.Cosine(0.01)), open_backend(label)) for label in ("cpu", "numpy:float64"))
     tested.run()
     uploads = count_uploads(tested.device, monkeypatch)
     for _ in range(599):
         tested.run()
-    assert len(uploads) == 2  # the table and the clock
+    assert is_brief or len(uploads) == 2  # the table and the clock, which a brief run copies itself
     for _ in range(600):
         reference.run()
     assert_same_weights(tested, reference)

@@ -9,10 +9,10 @@ import pytest
 from tests.damage import damage_snapshot
 from tests.releases import second_release
 from tests.units.layers.own_layers import Gain
-from veles_lite import VelesError, limits, ops
+from veles_lite import BadFormatError, VelesError, limits, ops
 from veles_lite import units as u
 from veles_lite.models.queries import Query
-from veles_lite.snapshot import read_snapshot
+from veles_lite.snapshot import Snapshot, read_snapshot
 from veles_lite.testing import assert_close
 
 X = np.random.default_rng(0).random((8, 4, 4, 1), np.float32)
@@ -131,3 +131,8 @@ def test_random_edits_work_or_are_refused(tmp_path, name):
         except VelesError:
             refusals += 1
     assert 0 < refusals < 30
+
+
+def test_a_snapshot_refuses_more_text_than_its_file_can_hold(tmp_path):
+    with pytest.raises(BadFormatError, match="TRANSIENT"):
+        Snapshot({"log": "x" * 10**8}, {}).write(tmp_path / "last.safetensors")

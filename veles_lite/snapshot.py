@@ -25,6 +25,7 @@ CONSTANTS = "/constants/"
 _KEY, _CHECKSUM_KEY = "veles_lite", "veles_lite_crc32"
 _HALVES = ("float16", "bfloat16")
 _LOG = logging.getLogger("veles_lite.data")
+_LONGEST_FACTS = 80_000_000  # safetensors takes a header of 100 MB, in which quotes are escaped
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Snapshot:
 
     def write(self, path: Path) -> None:
         text = json.dumps({**self.facts, "format": FORMAT, "version": veles_lite.__version__})
+        if len(text) > _LONGEST_FACTS:
+            raise BadFormatError(
+                f"{path} can't hold {len(text):,} bytes of texts and numbers from the units' attributes and variables. "
+                "Keep such data in arrays, or name it in the class's TRANSIENT."
+            )
         tensors = {key: np.asarray(values, order="C") for key, values in self.tensors.items()}
         replace_file(path, safetensors.numpy.save(tensors, {_KEY: text, _CHECKSUM_KEY: _checksum(text, tensors)}))
 

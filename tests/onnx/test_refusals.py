@@ -147,8 +147,10 @@ def test_images_need_the_sizes_that_a_file_leaves_free():
         parsed("net (float[N, 3, H, W] x) => (float[N, 3, H, W] y) { y = Abs (x) }"),
         Image.new("RGB", (4, 4), "red"),
     )
+    assert model_of(proto, NUMPY, 2).predict(image).shape == (1, 3, 4, 4)
+    pooled = parsed("net (float[N, 3, H, W] x) => (float[N, 3, 1, 1] y) { y = GlobalAveragePool (x) }")
     with pytest.raises(BadFormatError, match=r"its samples are 3×\?×\?\. For images, give their sizes: shape="):
-        model_of(proto, NUMPY, 2).predict(image)
+        model_of(pooled, NUMPY, 2).predict(image)
     assert model_of(proto, NUMPY, 2, (3, 1, 2)).predict(image).tolist() == [[[[1, 1]], [[0, 0]], [[0, 0]]]]
 
 

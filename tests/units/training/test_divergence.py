@@ -218,6 +218,8 @@ def test_a_replay_writes_no_file(tmp_path):
         }
 
     class Watch(Unit):
+        TRANSIENT = ("seen",)
+
         def run(self):
             seen.append(files())
 

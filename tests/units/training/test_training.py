@@ -256,6 +256,8 @@ def test_a_host_layer_trains_among_device_layers(kernel_device):
 
 
 def test_the_host_reads_back_only_at_the_end_of_a_pass(kernel_device, monkeypatch):
+    monkeypatch.setattr("veles_lite.kernels.program._RUNS_BEFORE_BRIEF", 0)  # a brief run's copies wouldn't be counted
+
     def copies(batch_size):
         training, count = small_cnn(epochs=1, batch_size=batch_size), []
         training.fit(kernel_device)  # the first validation compiles its kernels

@@ -56,9 +56,10 @@ def emulated(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def only_submitted_launches(monkeypatch):
-    """Direct calls, loops' scripts and programs with free sizes would run the kernels in this process."""
+    """Direct calls, brief runs, loops' scripts and programs with free sizes would run the kernels in this process."""
     monkeypatch.setattr("veles_lite.compiler.control.lowering.CPUDevice", type(None))
     monkeypatch.setattr("veles_lite.transforms.calls.can_run_directly", lambda steps: False)
+    monkeypatch.setattr("veles_lite.kernels.program._RUNS_BEFORE_BRIEF", 0)
     monkeypatch.setattr(FreeFunctions, "get", lambda *arguments, **options: None)
 
 

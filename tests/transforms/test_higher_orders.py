@@ -160,6 +160,10 @@ def test_backward_differentiates_a_layer_s_gradient(case, order):
     assert check_gradients(make, **case.inputs) <= 1e-6
 
 
+def ragged():
+    return u.Sequences(np.random.default_rng(0).random(STEPS, np.float32), LENGTHS)
+
+
 RAGGED = {
     "dense": lambda: [u.FullyConnected(5), u.LayerNorm(), u.Softmax(log=True)],
     "batch norm": lambda: [u.BatchNorm()],
@@ -182,14 +186,14 @@ def test_derivatives_leave_out_the_padding_of_sequences(name, order):
         inner = u.Sequential(*RAGGED[name]())
         return Slope(inner) if order == 2 else Slope(Slope(inner))
 
-    assert check_gradients(make, input=STEPS, lengths=LENGTHS) <= 1e-6
+    assert check_gradients(make, input=ragged()) <= 1e-6
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RAGGED)
 @pytest.mark.parametrize("label", ["cpu", pytest.param("cuda", marks=pytest.mark.sweep)])
 def test_a_device_leaves_out_the_padding_too(label, name):
-    check_parity(lambda: Slope(u.Sequential(*RAGGED[name]())), open_backend(label), input=STEPS, lengths=LENGTHS)
+    check_parity(lambda: Slope(u.Sequential(*RAGGED[name]())), open_backend(label), input=ragged())
 
 
 @pytest.mark.parametrize("name", RAGGED)

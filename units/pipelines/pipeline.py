@@ -121,9 +121,10 @@ class Pipeline(Workflow):
                 stack.enter_context(reporting_status(self, folder.path, self.settings, self.tally))
             with shown(self.tally, self.console if ranks.leads else None):
                 self._run_items(stream)
+                counts, named = zip(*ranks.gathered((stream.failure_count, stream.failures)), strict=True)
+                stream.journal.append([])  # counts the lines of the ranks that ended later
             if stream.is_exhausted:
                 self._spent_items = None
-            counts, named = zip(*ranks.gathered((stream.failure_count, stream.failures)), strict=True)
             if sum(counts):
                 ranks.stop_together()
                 raise VelesError(_failures_text(sum(counts), [*named], folder is not None, ranks.leads))

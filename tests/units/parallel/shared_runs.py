@@ -95,7 +95,7 @@ RUNS = {
 def build(run, epochs=3):
     optimizer = u.SGD(u.Cosine(0.2), 0.9, clip_norm=1)
     training = u.Training(*RUNS[run](), optimizer, epochs=epochs, batch_size=7, **OPTIONS.get(run, {}))
-    if run == "doubles":
+    if run in ("doubles", "pytorch"):
         training.precision = "float64"
     return training
 

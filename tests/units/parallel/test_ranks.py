@@ -49,7 +49,7 @@ def test_each_rank_takes_its_share_of_the_cores():
         (2, "numpy:float64", ["images", "normalized"], 1e-9),
         (3, "numpy:float64", shared_runs.RUNS, 1e-9),
         (2, "cpu", ["images", "own", "two heads", "normalized", "synchronized"], 1e-4),
-        (2, "cpu", ["pytorch"], 1e-4),
+        (2, "cpu", ["pytorch"], 1e-9),
         (2, "cpu", ["doubles"], 1e-9),
         (2, "opencl", ["images"], 1e-4),
         (2, "cuda", ["streamed"], 1e-4),

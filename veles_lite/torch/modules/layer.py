@@ -115,6 +115,8 @@ class TorchModule(Layer):
         array, attribute = self._array(name), _attribute(name)
         if array.dtype == DOUBLE and self._capture.has_doubles:
             traced_type(DOUBLE)  # so that they keep their type
+        if array.dtype == np.float32 and name in self._capture.running:  # training in float64 widens these too
+            return self.parameter(attribute, array.shape, init=0, trainable=False)
         if attribute in holdings_of(self).untrainable:
             return ops.stop_gradient(current_tracer().operand(array))
         return self.parameter(attribute, array.shape, init=0)

@@ -1,7 +1,6 @@
 """A program's settings as text, wherever it keeps them, so that a resumed run can tell what has changed."""
 
 import dataclasses
-import dis
 import inspect
 import sys
 import zlib
@@ -9,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
-from types import CellType, CodeType, FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from veles_lite.flow.library_values import place_of
 from veles_lite.flow.registry import is_built_in
 from veles_lite.flow.unit import Unit, constructor_arguments, transient_names
 from veles_lite.transforms.function import Function
-from veles_lite.transforms.places import is_a_library
+from veles_lite.transforms.places import instructions_of, is_a_library
 
 Entries = Iterator[tuple[str, str]]
 _LONGEST_SHOWN, _DEEPEST = 80, 40
@@ -89,7 +88,7 @@ class SettingsSurvey:
 
     def _parts_of_a_function(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
         """Variables that it assigns are no settings."""
-        instructions = [*_instructions(function.__code__)]
+        instructions = [*instructions_of(function.__code__)]
         assigned = {one.argval for one in instructions if one.opname in ("STORE_DEREF", "STORE_GLOBAL")}
         parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
         yield from ((one.name, one.default) for one in parameters if one.default is not one.empty)
@@ -132,13 +131,6 @@ def _module_of(function: FunctionType) -> str:
     """Bundled workflows are users' code."""
     name = str(function.__globals__.get("__name__"))
     return "" if name.startswith(("_workflow_", "veles_lite.workflows.")) else name
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
 
 
 def first_change(earlier: Mapping[str, str], now: Mapping[str, str]) -> str | None:

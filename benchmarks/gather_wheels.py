@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-# The check uses no CPU driver, downloads nothing, and doesn't go through the command line.
-NOT_NEEDED = ("pocl-binary-distribution", "pooch", "rich", "typer", "ziglang")
+# The check uses no CPU driver, downloads nothing, reads no image, and doesn't go through the command line.
+NOT_NEEDED = ("imagecodecs", "pocl-binary-distribution", "pooch", "rich", "typer", "ziglang")
 
 
 def requirements(cuda: int, nvrtc: bool) -> list[str]:

@@ -21,6 +21,7 @@ import time
 import zipfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SANITIZERS = ("memcheck", "racecheck")
 TELLING = ("large-conv", "cnn", "gpt", "lstm-512", "resnet")
 # The shares of the time limit that one step may take, so that a hang leaves time for the others.
-PARITY_SHARE, TIMING_SHARE, RACE_SHARE = 0.4, 0.1, 0.3
+PARITY_SHARE, TIMING_SHARE, RACE_SHARE = 0.4, 0.3, 0.7
 MOST_RESTARTS, MOST_PRINTED = 20, 10
 Report = dict[str, Any]
 
@@ -53,6 +54,8 @@ class Runner:
         self.options, self.work, self.deadline = options, work, time.monotonic() + options.seconds
         paths = [ROOT, work / "packages", *filter(None, [os.environ.get("PYTHONPATH")])]
         self.environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+        # The processes have a core each.
+        self.environment |= dict.fromkeys(["OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"], "1")
         self.python = [sys.executable, *(["-m", "tests.cuda_glue"] if options.rehearse else [])]
         earlier = json.loads(options.out.read_text())["steps"] if options.resume and options.out.exists() else {}
         self.steps = {title: step for title, step in earlier.items() if step["status"] == "ok"}
@@ -63,12 +66,22 @@ class Runner:
         return subprocess.check_output([sys.executable, "-c", code], env=self.environment, text=True).split()
 
     def check_parity(self, title: str, *arguments: str, wrapper: Sequence[str] = ()) -> None:
-        """A process that crashes or loses its device fails one case, and a new one goes on with the next."""
         if title in self.steps:
             return
-        result, deadline = self.work / f"{title}.json", self._deadline_for(PARITY_SHARE)
+        start, count = time.monotonic(), max(1, self.options.jobs // 4)  # four such steps run side by side
+        with ThreadPoolExecutor(count) as threads:
+            shares = [[*arguments, "--share", str(first), str(count)] for first in range(count)]
+            results = [self.work / f"{title} {first}.json" for first in range(count)]
+            reports = [*threads.map(partial(self._check_share, wrapper), results, shares)]
+        errors = {case: error for report in reports for case, error in report.get("errors", {}).items()}
+        failures = [*dict.fromkeys(failure for report in reports for failure in report["failures"])]
+        report = {"device": reports[0].get("device"), "errors": errors, "failures": failures}
+        self.record(title, report | {"summary": f"{len(errors)} cases agree with numpy"}, start)
+
+    def _check_share(self, wrapper: Sequence[str], result: Path, arguments: Sequence[str]) -> Report:
+        """A process that crashes or loses its device fails one case, and a new one goes on with the next."""
         report: Report = {"begun": 0}
-        failures, start = [], time.monotonic()
+        failures, deadline = [], self._deadline_for(PARITY_SHARE)
         for _ in range(MOST_RESTARTS):
             begun = report["begun"]
             failure = self._run([*wrapper, *self.python, self._script("gpu_parity"), result, *arguments], deadline)
@@ -78,9 +91,8 @@ class Runner:
             if report["begun"] in (begun, report.get("cases")) or time.monotonic() >= deadline:
                 break
         if left := report.get("cases", 0) - report["begun"]:
-            failures.append(f"{left} of the {report['cases']} cases didn't run.")
-        summary = f"{len(report.get('errors', ()))} cases agree with numpy"
-        self.record(title, report | {"failures": report.get("failures", []) + failures, "summary": summary}, start)
+            failures.append(f"{left} of the {report['cases']} cases in {result.stem} didn't run.")
+        return report | {"failures": report.get("failures", []) + failures}
 
     def sanitize(self, tool: str) -> None:
         sanitizer = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
@@ -92,7 +104,6 @@ class Runner:
         self.check_parity(tool, "cuda", "--part", wrapper=[sanitizer, *flags])
 
     def benchmark(self, title: str, share: float, *arguments: str) -> None:
-        """What a step had measured when it failed or ran out of time stays in its report."""
         if title in self.steps:
             return
         result, start = self.work / f"{title}.json", time.monotonic()
@@ -143,18 +154,19 @@ class Runner:
 def run_steps(runner: Runner, names: Sequence[str], skipped: Sequence[str]) -> None:
     part = ["--part"] if runner.options.rehearse else []
     with ThreadPoolExecutor() as threads:
-        jobs = [threads.submit(runner.check_parity, "parity on CUDA", "cuda", *part)]
+        jobs = [] if "cuda" in skipped else [threads.submit(runner.check_parity, "parity on CUDA", "cuda", *part)]
         if "opencl" not in skipped:
             jobs.append(threads.submit(runner.check_parity, "parity on an OpenCL GPU", "opencl:gpu", *part))
         jobs += [threads.submit(runner.sanitize, tool) for tool in SANITIZERS if tool not in skipped]
     for job in jobs:
         job.result()
     names = [*(name for name in TELLING if name in names), *(name for name in names if name not in TELLING)]
-    for name in names:
-        runner.benchmark(name, TIMING_SHARE, name)
+    rounds = [] if "alone" in skipped else [[(name, TIMING_SHARE, name) for name in names]]
     for peers in (peers for peers in ("eager", "compiled") if peers not in skipped):
-        for name in (name for name in names if (name, peers) != ("large-conv", "compiled")):
-            runner.benchmark(f"{name}, beside {peers} PyTorch", RACE_SHARE, name, "--peers", peers)
+        rounds.append([(f"{name}, beside {peers} PyTorch", RACE_SHARE, name, "--peers", peers) for name in names])
+    for steps in rounds:
+        with ThreadPoolExecutor(runner.options.jobs) as threads:
+            list(threads.map(lambda step: runner.benchmark(*step), steps))
 
 
 def main() -> None:
@@ -164,7 +176,10 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=570, help="the time limit")
     parser.add_argument("--resume", action="store_true", help="keep the steps that passed in --out, and run the others")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="of the benchmarks, only these")
-    parser.add_argument("--skip", nargs="+", default=[], choices=["opencl", *SANITIZERS, "eager", "compiled"])
+    parser.add_argument(
+        "--skip", nargs="+", default=[], choices=["cuda", "opencl", *SANITIZERS, "alone", "eager", "compiled"]
+    )
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes at once; each holds GPU memory")
     parser.add_argument(
         "--rehearse", action="store_true", help="tiny sizes on the tests' stand-in driver; the times mean nothing"
     )

@@ -112,12 +112,16 @@ def main() -> None:
     parser.add_argument("result", type=Path)
     parser.add_argument("device")
     parser.add_argument("--part", action="store_true")
+    parser.add_argument(
+        "--share", nargs=2, type=int, default=(0, 1), help="take the cases from this one on, so far apart"
+    )
     options = parser.parse_args()
     try:
         device = open_device(options.device, tune=False)
     except DeviceError as error:
         sys.exit(str(error))
-    report = run_checks(checks_for(device, options.part), device, options.result)
+    first, step = options.share
+    report = run_checks(dict([*checks_for(device, options.part).items()][first::step]), device, options.result)
     replace_file(options.result, json.dumps(report).encode())
 
 

@@ -1,14 +1,19 @@
-"""The timed steps of gpu_check.py: ours alone, or in turns with PyTorch. Each runs in a process of its own."""
+"""The timed steps of gpu_check.py: ours alone, or in turns with PyTorch. Each runs in a process of its own.
+
+The processes compile side by side, and then each has the machine to itself for its timings.
+"""
 
 import argparse
 import dataclasses
+import fcntl
 import itertools
 import json
 import logging.handlers
+import math
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
 from benchmarks.large_conv import SHAPE, large_conv
@@ -34,93 +39,106 @@ def with_tf32(allowed: bool, measure: Callable[[], object]) -> object:
 
 
 def in_turns(contenders: dict[Key, Callable[[], float]], turns: int) -> dict[Key, list[float]]:
-    """Each contender's times. The first turn warms up, and isn't counted."""
     times: dict[Key, list[float]] = {key: [] for key in contenders}
-    for _ in range(turns + 1):
+    for _ in range(turns):
         for key, contender in contenders.items():
             times[key].append(contender())
-    return {key: seconds[1:] for key, seconds in times.items()}
+    return times
 
 
-def measure(ours: Makers, peers: Makers, rehearsal: bool) -> Iterator[Report]:
+def measure(ours: Makers, peers: Makers, wait_for_quiet: Callable[[], None], turns: int) -> Report:
     """Median milliseconds, and in each precision how many times as fast we are as PyTorch's best mode.
 
     The keys are pairs of a precision and a mode. A contender that fails or disagrees is reported, and left out.
-    Without peers, a report comes after each contender, in case there is no time for the next.
     """
-    warnings, failures, contenders, times = logging.handlers.BufferingHandler(10**6), [], {}, {}
+    warnings, failures, contenders = logging.handlers.BufferingHandler(10**6), [], {}
     logging.getLogger("veles_lite.run").addHandler(warnings)
 
-    def report() -> Report:
-        medians = {key: 1e3 * statistics.median(seconds) for key, seconds in times.items()}
-        best = {key[0]: key for key in sorted(medians.keys() & peers.keys(), key=medians.get, reverse=True)}
-        own = {precision: median for (precision, mode), median in medians.items() if mode == "veles-lite"}
-        ratios = {kind: round(medians[key] / own[kind], 3) for kind, key in best.items() if kind in own}
-        texts = [f"{kind} {ratio}x" for kind, ratio in ratios.items()] or [f"{k} {ms:.3f} ms" for k, ms in own.items()]
-        return {
-            "summary": ", ".join(texts),
-            "median_ms": {", ".join(key): median for key, median in medians.items()},
-            "range_ms": {", ".join(key): [1e3 * min(seconds), 1e3 * max(seconds)] for key, seconds in times.items()},
-            "best_mode": dict(best.values()),
-            "speed_ratio": ratios,
-            "failures": failures,
-            "our_warnings": [record.getMessage() for record in warnings.buffer],
-        }
-
-    turns = 1 if rehearsal else 5
-    for key, make in (ours | peers).items():
+    def attempt(key: Key, work: Callable[[], object]) -> object:
         try:
-            contender = partial(with_tf32, key[0] != "float32", make()) if key in peers else make()
-            contender()
+            return with_tf32(key[0] != "float32", work) if key in peers else work()
         except (RuntimeError, VelesError) as error:
             failures.append(f"{', '.join(key)}: {str(error)[-500:]}")
-            continue
-        contenders[key] = contender
-        if not peers:
-            times |= in_turns({key: contenders.pop(key)}, turns)
-            yield report()
-    times |= in_turns(contenders, turns)
-    yield report()
+            return None
+
+    made = {key: attempt(key, make) for key, make in (ours | peers).items()}
+    wait_for_quiet()
+    if peers:
+        let_cudnn_search(True)
+    for key, contender in made.items():
+        if contender and attempt(key, contender):  # a peer's graph is captured here
+            contenders[key] = contender
+    times = in_turns(contenders, turns)
+    medians = {key: 1e3 * statistics.median(seconds) for key, seconds in times.items()}
+    best = {key[0]: key for key in sorted(medians.keys() & peers.keys(), key=medians.get, reverse=True)}
+    own = {precision: median for (precision, mode), median in medians.items() if mode == "veles-lite"}
+    ratios = {kind: round(medians[best[kind]] / own[kind], 3) for kind in own if kind in best}
+    texts = [f"{kind} {ms:.3f} ms" + (f" {ratios[kind]}x" if kind in ratios else "") for kind, ms in own.items()]
+    return {
+        "summary": ", ".join(texts),
+        "median_ms": {", ".join(key): median for key, median in medians.items()},
+        "range_ms": {", ".join(key): [1e3 * min(seconds), 1e3 * max(seconds)] for key, seconds in times.items()},
+        "best_mode": dict(best.values()),
+        "speed_ratio": ratios,
+        "failures": failures,
+        "our_warnings": [record.getMessage() for record in warnings.buffer],
+    }
+
+
+def let_cudnn_search(searching: bool) -> None:
+    """Its search needs a quiet GPU. It remembers its choices apart for `deterministic`, so the earlier ones go."""
+    import torch
+
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = searching, not searching
 
 
 def prepare_torch() -> Report:
     import torch
 
-    torch.backends.cudnn.benchmark = True
+    let_cudnn_search(False)
     torch.compiler.config.recompile_limit = 64  # past it, a peer would silently run uncompiled
     return {"torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
 
 
-def net(name: str, rehearsal: bool, peers: str | None) -> Iterator[Report]:
-    """Compiling takes PyTorch long, so its compiled modes are a step of their own. That has the other modes too."""
+def net(name: str, rehearsal: bool, peers: str | None) -> tuple[Makers, Makers]:
+    """Compiling takes PyTorch long, so its compiled mode is a step of its own. That has the other modes too."""
     spec = dataclasses.replace(ALL_NETS[name], batch_size=1) if rehearsal else ALL_NETS[name]
     steps, pictures = 1 if rehearsal else min(100, 4 * spec.steps), load_dataset("digits").train
+    device, place = open_device("cuda"), "cpu" if rehearsal else "cuda"
+    if device.tuning:
+        device.tuning.seconds = math.inf  # as after a few runs
 
-    def initialized(precision: str, **options: bool) -> Training:
+    def initialized(precision: str, steps: int) -> Training:
         training = spec.training(pictures, steps)
         training.precision = precision
-        training.initialize(open_device("cuda", **options))
+        training.initialize(device)
         return training
 
-    def ours(precision: str, **options: bool) -> Callable[[], float]:
-        return partial(step_seconds, initialized(precision, **options))
-
-    def peer(precision: str, mode: str) -> Callable[[], float]:
-        made = TorchTraining(untrained, mode, "cpu" if rehearsal else "cuda", autocast=precision == "bfloat16")
-        with_tf32(False, partial(made.check_same_loss, untrained))
-        return made.step_seconds
+    def ours(precision: str) -> Callable[[], float]:
+        (training := initialized(precision, steps)).run()
+        return partial(step_seconds, training)
 
     own = {(precision, "veles-lite"): partial(ours, precision) for precision in PRECISIONS}
     if peers is None:
-        return measure(own | {("float32", "veles-lite, untuned"): partial(ours, "float32", tune=False)}, {}, rehearsal)
-    from benchmarks.torch_training import GRAPH_MODES, MODES, TorchTraining
+        return own, {}
+    from benchmarks.torch_training import GRAPH_MODES, TorchTraining
 
-    untrained = initialized("float32")
-    modes = [mode for mode in MODES + GRAPH_MODES if peers == "compiled" or "compile" not in mode]
-    return measure(own, {key: partial(peer, *key) for key in itertools.product(PRECISIONS, modes)}, rehearsal)
+    untrained = initialized("float32", steps)
+
+    def peer(precision: str, mode: str) -> Callable[[], float]:
+        if (precision, mode) == ("float32", GRAPH_MODES[0]):
+            brief = initialized(precision, min(steps, 3))
+            TorchTraining(brief, mode, place).check_same_training(brief)
+        made = TorchTraining(untrained, mode, place, autocast=precision == "bfloat16")
+        made.warm_up()
+        return made.step_seconds
+
+    left_out = [*([] if peers == "compiled" else ["compile"]), *([] if len(spec.sample) == 3 else ["channels_last"])]
+    modes = [mode for mode in GRAPH_MODES if mode.removesuffix("+graph") not in left_out]
+    return own, {key: partial(peer, *key) for key in itertools.product(PRECISIONS, modes)}
 
 
-def convolution(rehearsal: bool, peers: str | None) -> Iterator[Report]:
+def convolution(rehearsal: bool, peers: str | None) -> tuple[Makers, Makers]:
     device: Device = open_device("cuda")
     shape, repeats = ((2, 4, 4, 8), 3) if rehearsal else (SHAPE, 20)
     flows = {precision: large_conv(shape) for precision in PRECISIONS}
@@ -144,7 +162,7 @@ def convolution(rehearsal: bool, peers: str | None) -> Iterator[Report]:
 
     own = {(precision, "veles-lite"): partial(ours, precision) for precision in PRECISIONS}
     if peers is None:
-        return measure(own, {}, rehearsal)
+        return own, {}
     import torch
 
     from benchmarks.torch_training import captured
@@ -153,8 +171,8 @@ def convolution(rehearsal: bool, peers: str | None) -> Iterator[Report]:
     place = torch.device("cpu" if rehearsal else "cuda")
 
     def peer(precision: str, mode: str) -> Callable[[], float]:
-        layout = torch.contiguous_format if mode == "default" else torch.channels_last
-        twin = Twin([conv], mode != "default").to(place)
+        layout = torch.contiguous_format if mode == "default+graph" else torch.channels_last
+        twin = Twin([conv], layout == torch.channels_last).to(place)
         x, dy = (
             to_torch(a.read()).to(place).contiguous(memory_format=layout) for a in (conv.input, conv.output.gradient)
         )
@@ -165,13 +183,13 @@ def convolution(rehearsal: bool, peers: str | None) -> Iterator[Report]:
                 y = twin(x)
             return torch.autograd.grad(y, [x, *twin.parameters()], dy.to(y.dtype))
 
-        theirs, own = from_torch(with_tf32(precision != "float32", step)[0]), flows[precision]["conv"].input.gradient
+        theirs, own = from_torch(step()[0]), flows[precision]["conv"].input.gradient
         assert_close(own.read(), theirs, "the input's gradient", _CONV_TOLERANCES[precision])
-        run = with_tf32(precision != "float32", partial(captured, step, place)) if "graph" in mode else step
-        return partial(timed, run, (lambda: None) if rehearsal else torch.cuda.synchronize)
+        graph = cache(partial(captured, step, place))
+        return lambda: timed(graph(), (lambda: None) if rehearsal else torch.cuda.synchronize)
 
-    modes = itertools.product(PRECISIONS, ["default", "channels_last", "channels_last+graph"])
-    return measure(own, {key: partial(peer, *key) for key in modes}, rehearsal)
+    modes = itertools.product(PRECISIONS, ["default+graph", "channels_last+graph"])
+    return own, {key: partial(peer, *key) for key in modes}
 
 
 def main() -> None:
@@ -181,9 +199,12 @@ def main() -> None:
     parser.add_argument("--rehearsal", action="store_true")
     parser.add_argument("--peers", choices=["eager", "compiled"])
     options = parser.parse_args()
-    versions = prepare_torch() if options.peers else {}
-    step = convolution if options.name == "large-conv" else partial(net, options.name)
-    for report in step(options.rehearsal, options.peers):
+    with options.result.with_name("machine.lock").open("w") as machine:
+        fcntl.flock(machine, fcntl.LOCK_SH)
+        versions = prepare_torch() if options.peers else {}
+        step = convolution if options.name == "large-conv" else partial(net, options.name)
+        wait_for_quiet, turns = partial(fcntl.flock, machine, fcntl.LOCK_EX), 1 if options.rehearsal else 3
+        report = measure(*step(options.rehearsal, options.peers), wait_for_quiet, turns)
         replace_file(options.result, json.dumps(report | versions).encode())
 
 

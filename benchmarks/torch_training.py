@@ -11,6 +11,7 @@ import torch
 from benchmarks.torch_twin import Twin, to_torch
 from veles_lite.testing import assert_close
 from veles_lite.units import AdamW, Training
+from veles_lite.workflows.fashion_vae import Latent
 
 MODES = ("default", "channels_last", "compile")
 GRAPH_MODES = tuple(f"{mode}+graph" for mode in MODES)
@@ -54,6 +55,23 @@ class TorchTraining:
         """Before either has trained, both must give the same loss on the first batch."""
         ours = training.evaluate(training.data.train.take(slice(self.batch_size))).loss
         assert_close(ours, self.first_batch_loss(), "our loss beside PyTorch's", tolerance)
+
+    def check_same_training(self, training: Training, tolerance: float = 1e-3) -> None:
+        """Both must also give the same mean loss over an epoch in order, unless they draw noise of their own."""
+        self.check_same_loss(training)
+        if not any(isinstance(layer, Latent) for layer in training.layers):
+            training.loader.shuffle = False
+            training.run()
+            ours = training.decision.history[-1]["train_loss"]
+            assert_close(ours, self.mean_loss_in_order(), "our training loss beside PyTorch's", tolerance)
+
+    def warm_up(self) -> None:
+        """Compiles what a step needs."""
+        aside = torch.cuda.stream(torch.cuda.Stream()) if self.device.type == "cuda" else nullcontext()
+        self._synchronize()
+        with aside:  # autograd would tie the weights to the default stream, which no graph can capture
+            self._step(torch.arange(self.batch_size, device=self.device))
+        self._synchronize()
 
     def first_batch_loss(self) -> float:
         """In evaluation."""

@@ -37,7 +37,9 @@ assert sys.argv[2] != "raises", "out of memory"
 
 
 def runner_in(folder, *, seconds=100, resume=False):
-    runner = gpu_check.Runner(Namespace(seconds=seconds, resume=resume, rehearse=False, out=folder / "out"), folder)
+    runner = gpu_check.Runner(
+        Namespace(seconds=seconds, resume=resume, rehearse=False, jobs=1, out=folder / "out"), folder
+    )
     (folder / "gpu_parity").write_text(PARITY)
     (folder / "gpu_steps").write_text(STEPS)
     runner._script = folder.joinpath

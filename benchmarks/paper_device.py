@@ -6,7 +6,17 @@ from veles_lite import Target
 from veles_lite.array import Values
 from veles_lite.devices.device import Buffer, Kernel, KernelDevice
 
-H100 = Target("gpu", 1, 132, 1024, 48 * 1024, 80 * 2**30, dot_types=frozenset(["tf32", "bfloat16"]), argument_limit=512)
+H100 = Target(
+    "gpu",
+    1,
+    132,
+    1024,
+    48 * 1024,
+    80 * 2**30,
+    frozenset(["tf32", "bfloat16"]),
+    argument_limit=512,
+    dynamic_local_memory=227 * 1024,
+)
 
 
 class PaperDevice(KernelDevice):

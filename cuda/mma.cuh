@@ -30,3 +30,31 @@ FUNCTION void mma(float& c0, float& c1, float& c2, float& c3, uint a0, uint a1, 
   asm volatile(MMA "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
+
+// Starts to copy 16 aligned bytes from global to shared memory. Unless they exist, it reads nothing and writes zeros.
+FUNCTION void copy_async(void* to, const void* from, bool exists) {
+  const uint address = __cvta_generic_to_shared(to), bytes = exists ? 16 : 0;
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(address), "l"(from), "r"(bytes) : "memory");
+}
+
+// Closes a batch of this thread's copies, which may be empty.
+FUNCTION void commit_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }
+
+// Waits for all of this thread's batches but the latest `pending`. Other threads see them after a barrier.
+template <int pending>
+FUNCTION void wait_for_copies() { asm volatile("cp.async.wait_group %0;" : : "n"(pending) : "memory"); }
+
+// A warp loads four matrices of 8 rows of 16 bytes from shared memory. Lane 8i + r gives the address of row r of
+// matrix i, and in words[i] each lane gets word t of row g.
+FUNCTION void load_matrices(uint words[4], const void* row) {
+  const uint address = __cvta_generic_to_shared(row);
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+      : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
+}
+
+// The same for entries of 16 bits, but a lane gets entry g of the rows 2t and 2t + 1.
+FUNCTION void load_matrices_transposed(uint words[4], const void* row) {
+  const uint address = __cvta_generic_to_shared(row);
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+      : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
+}

@@ -9,6 +9,9 @@
 #define OUT(type) type* __restrict__
 #define LOCAL_ARRAY __shared__ __align__(16)
 #define WIDE_LOCAL_ARRAY __shared__ __align__(32)
+// The launch's `dynamic_local_bytes`, which may be more than the 48 KB that other arrays can have.
+#define DYNAMIC_LOCAL_BYTES(name) \
+  extern __shared__ __align__(128) char name[]; static_assert(LOCAL_BYTES > 0, "the launch has no dynamic_local_bytes")
 #define LOCAL
 // Said of a kernel's argument, it lets the compiler merge four neighbouring loads or stores into one.
 #define ALIGNED(type, name) name = (type*)__builtin_assume_aligned(name, 16);

@@ -145,5 +145,5 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, unsigned flip, unsi
     return stand_in::value_of_lane(mask, value, source / width <= lane / width ? source : lane);
 }
 
-#include "linkage.h"
 #include "tensor_cores.h"
+#include "linkage.h"

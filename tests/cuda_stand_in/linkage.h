@@ -1,4 +1,4 @@
-// The two macros that translate.py writes into a module, to tie its kernels and shared arrays to the driver.
+// The macros that translate.py writes into a module, to tie its kernels and shared arrays to the driver.
 
 // The linker marks the module's ends with these.
 extern "C" __attribute__((visibility("hidden"))) const char __ehdr_start[], _end[];
@@ -29,6 +29,7 @@ template <class... Parameters> struct Layout {
 template <auto kernel, size_t... positions> struct Caller {
     template <class... Parameters> STAND_IN_UNCHECKED static void run(const char *packed) {
         static constexpr Layout<Parameters...> layout;
+        forget_copies();
         kernel(*reinterpret_cast<const Parameters *>(packed + layout.offsets[positions])...);
     }
 };
@@ -47,6 +48,11 @@ constexpr Kernel describe(void (*)(Parameters...), unsigned max_threads, unsigne
     static constexpr stand_in::SharedName array##_id_{__func__, #array};  \
     auto &array =                                                           \
         stand_in::shared_array<decltype(Declaration::array), __alignof__(Declaration::array), array##_id_>();
+
+// The launch accounts for these bytes, so they belong to no function.
+#define STAND_IN_DYNAMIC_SHARED(array, bytes)                      \
+    static constexpr stand_in::SharedName array##_id_{"", #array}; \
+    auto &array = stand_in::shared_array<char[bytes], 128, array##_id_>();
 
 #define STAND_IN_KERNEL(name, ...)                                                                   \
     extern "C" __attribute__((visibility("default"))) const stand_in::Kernel stand_in_kernel_##name = \

@@ -11,6 +11,7 @@ DIRECTIVE = re.compile(r"^#.*$", re.MULTILINE)
 DEFINITION_HEAD = re.compile(r"(?:\A|(?<=[;{}]))[^;{}]*(?=\{)")
 ALIGNMENT = r"(?:__align__|__attribute__|alignas)\s*\([^;{}\[]*\)"
 SHARED_DECLARATION = re.compile(rf"\b(?:(?:static|volatile|{ALIGNMENT})\s*)*__shared__\b[^;]*;")
+DYNAMIC_SHARED = re.compile(r"\bextern __shared__ [^;]* (\w+)\[\]; static_assert\((\d+) > 0[^;]*;")
 ASSEMBLY = re.compile(r'\basm(?: volatile)?\(((?:"[^"]*"\s*)+)([^;]*);')
 FRAGMENTS = "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
 INSTRUCTIONS = {
@@ -18,18 +19,24 @@ INSTRUCTIONS = {
     f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {FRAGMENTS}": "mma<true>",
     "cvt.rna.tf32.f32 %0, %1;": "to_tf32",
     "cvt.rn.bf16x2.f32 %0, %1, %2;": "to_bf16x2",
+    "cp.async.cg.shared.global [%0], [%1], 16, %2;": "copy_async",
+    "cp.async.commit_group;": "commit_copies",
+    "cp.async.wait_group %0;": "wait_for_copies",
+    "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];": "load_matrices<false>",
+    "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];": "load_matrices<true>",
 }
 
 
 def translate(source: str) -> str:
     """C++ for g++, with every line still at its own number."""
     source = ASSEMBLY.sub(_call_instruction, source)
+    source = DYNAMIC_SHARED.sub(r"STAND_IN_DYNAMIC_SHARED(\1, \2)", source)
     return SHARED_DECLARATION.sub(_bind_shared_arrays, source) + "\n" + "".join(_export_kernels(source))
 
 
 def _call_instruction(match: re.Match) -> str:
     function = INSTRUCTIONS["".join(re.findall(r'"([^"]*)"', match[1]))]
-    operands = re.findall(r'"[+=]?[fr]"\((.+?)\)', match[2])
+    operands = re.findall(r'"[+=]?[frln]"\((.+?)\)', match[2])
     return f"stand_in::{function}({', '.join(operands)});" + "\n" * match[0].count("\n")
 
 

@@ -60,6 +60,8 @@ class Target:
     """The names of the types that its kernels can compute in."""
     dtype: np.dtype[Any] = _FLOAT32
     """What the kernel at hand has in the place of floats."""
+    dynamic_local_memory: int = 0
+    """On CUDA: the most local memory that a launch can ask for."""
 
     def for_type(self, dtype: DTypeLike) -> Target:
         """For a kernel that has this type in the place of floats. Half as many numbers of 64 bits fit anywhere."""
@@ -85,6 +87,7 @@ class Kernel:
     """The largest work-group that this compiled kernel can run in."""
     arguments: int | None
     """How many arguments it takes, if the driver tells."""
+    dynamic_local_bytes: int = 0
 
 
 @dataclass

@@ -56,6 +56,8 @@ class Launch:
     `target.for_type(dtype)` says."""
     scratch: int = 0
     """Floats of working memory that last for this launch."""
+    dynamic_local_bytes: int = 0
+    """On CUDA: the size of the kernel's DYNAMIC_LOCAL_BYTES(name), up to the target's `dynamic_local_memory`."""
     constants: Constants = field(default_factory=dict)
     includes: Sequence[str | Path | Include] = ()
     """Files to put before the kernel's own."""

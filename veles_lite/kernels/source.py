@@ -27,6 +27,8 @@ def kernel_source(launch: Launch, backend: Backend, target: Target) -> str:
     dtype = launch.number_type
     target = target.for_type(dtype)
     own = {"CPU_SHAPES": target.shapes == "cpu", "WIDTH": target.width, "GROUP_SIZE": launch.grid_on(target).group_size}
+    if launch.dynamic_local_bytes:
+        own["LOCAL_BYTES"] = launch.dynamic_local_bytes
     seen: set[Path] = set()
 
     def expanded(*files: str | Path, dtype: DType = FLOAT32) -> Iterator[str]:

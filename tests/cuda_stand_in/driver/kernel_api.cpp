@@ -41,7 +41,7 @@ struct CUfunc_st {
     CUmodule module;
     std::string name;
     const Kernel *kernel;
-    size_t shared_bytes;
+    size_t shared_bytes, shared_limit = MAX_SHARED_BYTES;
 };
 
 // Never deleted, so that a graph which outlives its module can be told so.
@@ -69,7 +69,7 @@ void require_within(const char *what, size_t value, size_t limit) {
     throw Error{CUDA_ERROR_INVALID_VALUE, what + (" is " + std::to_string(value)) + ", but must be " + range};
 }
 
-void check_launch(const Launch &launch, size_t shared_bytes) {
+void check_launch(const Launch &launch, size_t shared_bytes, size_t shared_limit) {
     const auto &[name, kernel, grid, block, arguments] = launch;
     require_within("grid.x", grid.x, MAX_GRID.x);
     require_within("grid.y", grid.y, MAX_GRID.y);
@@ -79,7 +79,7 @@ void check_launch(const Launch &launch, size_t shared_bytes) {
     require_within("block.z", block.z, MAX_BLOCK.z);
     unsigned threads = block.x * block.y * block.z;
     require_within("the block's size", threads, std::min(kernel->max_threads, MAX_THREADS));
-    require(shared_bytes <= MAX_SHARED_BYTES, name + " uses too much shared memory");
+    require(shared_bytes <= shared_limit, name + " uses too much shared memory");
     require(arguments.size() == kernel->argument_bytes,
             name + " takes " + std::to_string(kernel->argument_bytes) + " bytes of arguments, but got " +
                 std::to_string(arguments.size()));
@@ -151,6 +151,15 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfuncti
     return call([&] { *value = attribute_value(function, attribute); });
 }
 
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+    return call([&] {
+        require(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, "the stand-in lacks this function attribute",
+                CUDA_ERROR_NOT_SUPPORTED);
+        require_within("the shared memory", function->shared_bytes + value, MAX_SHARED_BYTES_ON_REQUEST);
+        function->shared_limit = function->shared_bytes + value;
+    });
+}
+
 // pycuda calls this before each launch, and then gives the shape again.
 CUresult cuFuncSetBlockShape(CUfunction, int, int, int) {
     return call([] {});
@@ -162,7 +171,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     return call([&] {
         uint3 grid{grid_x, grid_y, grid_z}, block{block_x, block_y, block_z};
         Launch launch{function->name, function->kernel, grid, block, packed_arguments(*function->kernel, addresses, extra)};
-        check_launch(launch, function->shared_bytes + dynamic_shared_bytes);
+        check_launch(launch, function->shared_bytes + dynamic_shared_bytes, function->shared_limit);
         submit(stream, [launch, module = function->module] {
             if (module->unloaded)
                 throw Error{CUDA_ERROR_LAUNCH_FAILED, "the module of " + launch.name + " was unloaded"};

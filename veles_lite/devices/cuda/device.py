@@ -87,6 +87,7 @@ class CUDADevice(KernelDevice):
             largest_buffer=call("cuDeviceTotalMem", call("cuDeviceGet", index)),
             dot_types=frozenset(["tf32", "bfloat16"] if self.architecture >= _FIRST_WITH_TF32 else []),
             argument_limit=512,  # 4096 bytes
+            dynamic_local_memory=attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
         self._serials = itertools.count()
         self._held: dict[_Launch, None] = {}
@@ -188,7 +189,11 @@ class CUDADevice(KernelDevice):
         self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int, sizes: Sequence[int] = ()
     ) -> object:
         pointers = [0 if buffer is None else int(buffer) for buffer in buffers]
-        return _Launch(next(self._serials), self._driver.bind(kernel.handle, pointers, groups, group_size), buffers)
+        if kernel.dynamic_local_bytes:
+            with self.active():
+                self._driver.allow_shared(kernel.handle, kernel.dynamic_local_bytes)
+        start = self._driver.bind(kernel.handle, pointers, groups, group_size, kernel.dynamic_local_bytes)
+        return _Launch(next(self._serials), start, buffers)
 
     def submit(self, launches: tuple[Any, ...]) -> None:
         FORKS.check()

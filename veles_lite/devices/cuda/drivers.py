@@ -46,7 +46,12 @@ class Driver(Protocol):
     def load(self, cubin: bytes, name: str) -> tuple[Any, int]:
         """A kernel, and the most threads that a block of it can have."""
 
-    def bind(self, kernel: Any, pointers: Sequence[int], blocks: int, threads: int) -> Callable[[Any], object]:
+    def allow_shared(self, kernel: Any, size: int) -> None:
+        """Lets it have so many bytes of dynamic shared memory."""
+
+    def bind(
+        self, kernel: Any, pointers: Sequence[int], blocks: int, threads: int, shared: int
+    ) -> Callable[[Any], object]:
         """What launches it on a stream."""
 
 
@@ -95,9 +100,14 @@ class PyCuda:
         kernel = self._cuda.module_from_buffer(cubin).get_function(name)
         return kernel, kernel.get_attribute(self._cuda.function_attribute.MAX_THREADS_PER_BLOCK)
 
-    def bind(self, kernel: Any, pointers: Sequence[int], blocks: int, threads: int) -> Callable[[Any], object]:
+    def allow_shared(self, kernel: Any, size: int) -> None:
+        kernel.set_attribute(self._cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
+
+    def bind(
+        self, kernel: Any, pointers: Sequence[int], blocks: int, threads: int, shared: int
+    ) -> Callable[[Any], object]:
         launch = partial(kernel.prepare("P" * len(pointers)).prepared_async_call, (blocks, 1), (threads, 1, 1))
-        return lambda stream: launch(stream, *pointers)
+        return lambda stream: launch(stream, *pointers, shared_size=shared)
 
 
 @cache
@@ -182,9 +192,15 @@ class Bindings:
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
         return (function, module), call("cuFuncGetAttribute", limit, function)
 
-    def bind(self, kernel: Any, pointers: Sequence[int], blocks: int, threads: int) -> Callable[[Any], object]:
+    def allow_shared(self, kernel: Any, size: int) -> None:
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        call("cuFuncSetAttribute", kernel[0], limit, size)
+
+    def bind(
+        self, kernel: Any, pointers: Sequence[int], blocks: int, threads: int, shared: int
+    ) -> Callable[[Any], object]:
         # The driver takes the address of each argument. Those come first, and the arguments after them.
         table = np.array([*pointers, *pointers], np.uintp)
         table[: len(pointers)] = table.ctypes.data + table.itemsize * np.arange(len(pointers), len(table))
         shape = blocks, 1, 1, threads, 1, 1
-        return lambda stream: call("cuLaunchKernel", kernel[0], *shape, 0, stream, table.ctypes.data, 0)
+        return lambda stream: call("cuLaunchKernel", kernel[0], *shape, shared, stream, table.ctypes.data, 0)

@@ -55,7 +55,7 @@ def resources(launch: Launch, architecture: int) -> Resources:
     shared = re.search(r"(\d+) bytes smem", log)
     return Resources(
         int(re.search(r"Used (\d+) registers", log)[1]),
-        int(shared[1]) if shared else 0,
+        (int(shared[1]) if shared else 0) + launch.dynamic_local_bytes,
         max(map(int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log).groups())),
     )
 
@@ -71,7 +71,8 @@ def tile_figures(launch: Launch) -> list[str]:
     c = launch.constants
     if c.get("FINISHING", True):
         return ["", "", ""]
-    rows, columns = c["ITEMS_DOWN"] * c["TILE_ROWS"], c["ITEMS_ACROSS"] * c["TILE_COLUMNS"]
+    owners = "WARPS" if c["ON_TENSOR_CORES"] else "ITEMS"
+    rows, columns = c[f"{owners}_DOWN"] * c["TILE_ROWS"], c[f"{owners}_ACROSS"] * c["TILE_COLUMNS"]
     loads = c["ROWS"] * -(-c["FILTERS"] // columns) + c["FILTERS"] * -(-c["ROWS"] // rows)
     return [f"{rows}×{columns}×{c['SLICE']}", str(c["SPLITS"]), f"{loads / (c['ROWS'] * c['FILTERS']):.3f}"]
 

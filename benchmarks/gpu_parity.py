@@ -10,27 +10,18 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
 from veles_lite import Device, DeviceError, VelesError, open_device, ops
 from veles_lite import units as u
-from veles_lite.compiler.products.gpu import products
-from veles_lite.compiler.products.gpu.tiling import Product, Tiling
 from veles_lite.files import replace_file
 from veles_lite.parity.cases import CASES
-from veles_lite.testing import MismatchError, assert_close, check_parity
+from veles_lite.parity.precisions import ROUNDED_CASES
+from veles_lite.testing import MismatchError, assert_close
 
 Check = Callable[[Device], float]
 ROUNDINGS = {"tf32": 2**-11, "bfloat16": 2**-8}
-# The layers, their input, and a tiling: the warps down and across, a thread's rows and columns, and a slice's rows.
-PRODUCTS = {
-    "conv": (lambda: [u.Conv(36, 2, padding=1)], (2, 6, 5, 8), (2, 1, 4, 8, 8)),
-    "deconv": (lambda: [u.Deconv(5, 3, 2)], (2, 5, 4, 7), (2, 1, 8, 8, 8)),
-    "dense": (lambda: [u.FullyConnected(68)], (70, 44), (1, 2, 8, 16, 16)),
-    "pooled": (lambda: [u.Conv(12, padding=1, bias=False), u.MaxPooling(2)], (2, 6, 6, 4), (2, 1, 4, 8, 8)),
-}
 ATTENTIONS = {"causal attention": (16, True, None), "attention over unequal lengths": (10, False, [37, 5])}
 
 
@@ -50,21 +41,6 @@ def network(layers: list[u.Layer], precision: str) -> u.Sequential:
     return made
 
 
-def forced_tiling(down: int, across: int, tall: int, wide: int, rows: int) -> mock._patch:
-    """The cost model would leave such small products to the plain kernel."""
-
-    def tiling(product: Product, group_limit: int, local_memory: int, words: int) -> Tiling:
-        return Tiling(product, 8 * down, 4 * across, tall, wide, rows * words, 32, words)
-
-    return mock.patch.object(products, "best_tiling", tiling)
-
-
-def check_product(name: str, precision: str, device: Device) -> float:
-    make, shape, tiling = PRODUCTS[name]
-    with forced_tiling(*tiling):
-        return check_parity(lambda: network(make(), precision), device, input=shape)
-
-
 def check_attention(name: str, precision: str, device: Device) -> float:
     """Tensor cores round the attention weights too, which numpy doesn't."""
     (head_dim, causal, lengths), rng = ATTENTIONS[name], np.random.default_rng(0)
@@ -79,9 +55,11 @@ def checks_for(device: Device, part: bool) -> dict[str, Check]:
     """With `part`, one case of each unit. Those for tensor cores come first, since they are the least tried."""
     checks: dict[str, Check] = {}
     for precision in sorted(ROUNDINGS.keys() & device.target.dot_types):
-        for names, check in ((PRODUCTS, check_product), (ATTENTIONS, check_attention)):
-            checks |= {f"Tensor cores, {precision} {name}": partial(check, name, precision) for name in names}
+        checks |= {
+            f"Tensor cores, {precision} {name}": partial(check_attention, name, precision) for name in ATTENTIONS
+        }
     cases = {case.unit: case for case in reversed(CASES)}.values() if part else CASES
+    cases = [*ROUNDED_CASES, *(case for case in cases if all(case is not own for own in ROUNDED_CASES))]
     return checks | {f"{number}. {case}": case.check for number, case in enumerate(cases, start=1)}
 
 

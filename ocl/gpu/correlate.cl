@@ -39,20 +39,27 @@ FUNCTION Problem set_up(Problem problem, int index, GLOBAL const int* live) {
   return problem;
 }
 
-FUNCTION void fetch_left(const Problem problem, uint row, uint k, float* run) {
+// Where a pixel's first tap lands in the source, and how much further each of its next taps does.
+#define FIRST_CELL(AXIS, target, phase) \
+  (((target) * STRIDE_##AXIS + FIRST_TAP(AXIS, phase) * DILATION_##AXIS - PADDING_##AXIS) / UP_##AXIS)
+#define CELL_STEP(AXIS) (TAP_STEP_##AXIS * DILATION_##AXIS / UP_##AXIS)
+
+FUNCTION Place left_place(const Problem problem, uint row, uint k) {
   const Image source = SOURCE;
   const Pixel pixel = pixel_of(problem, row);
-  const int ky = TAP_Y(problem, k), kx = TAP_X(problem, k);
-  if (UP_X > 1 && kx >= KERNEL_X) return;
-  load_channels(run, LEFT_RUN, source, problem.left, problem.left_offsets, pixel.sample,
-                (pixel.y * STRIDE_Y + ky * DILATION_Y - PADDING_Y) / UP_Y,
-                (pixel.x * STRIDE_X + kx * DILATION_X - PADDING_X) / UP_X, problem.group * CHANNELS + k % CHANNELS);
+  Place place = place_in(source, pixel.sample, FIRST_CELL(Y, pixel.y, problem.phase_y),
+                         FIRST_CELL(X, pixel.x, problem.phase_x), k / (TAPS_X * CHANNELS) * CELL_STEP(Y),
+                         k / CHANNELS % TAPS_X * CELL_STEP(X), problem.group * CHANNELS + k % CHANNELS);
+  if (UP_X > 1) place.exists &= TAP_X(problem, k) < KERNEL_X;
+  return place;
 }
 
-FUNCTION void fetch_right(const Problem problem, uint column, uint k, float* run) {
-  const int ky = TAP_Y(problem, k), kx = TAP_X(problem, k);
-  if (UP_X > 1 && kx >= KERNEL_X) return;
-  load_run(run, problem.right + WEIGHT_AT(problem.group, ky, kx, k % CHANNELS, column), RIGHT_RUN);
+FUNCTION Place right_place(const Problem problem, uint column, uint k) {
+  const uint ky = TAP_Y(problem, k), kx = TAP_X(problem, k);
+  // Weights in their own order are a plain matrix, which spares each chunk its divisions.
+  if (ON_TENSOR_CORES && UP_Y * UP_X == 1 && X_STEP == CHANNELS * CHANNEL_STEP && Y_STEP == KERNEL_X * X_STEP)
+    return place_at(true, WEIGHT_AT(problem.group, 0, 0, k, column));
+  return place_at(UP_X == 1 || kx < KERNEL_X, WEIGHT_AT(problem.group, ky, kx, k % CHANNELS, column));
 }
 
 FUNCTION void deliver_window(const Problem problem, const Epilogue epilogue, int row, int column, const float* sums) {

@@ -6,22 +6,25 @@
 
 FUNCTION Problem set_up(Problem problem, int index, GLOBAL const int* live) {
   problem.group = PROBLEMS == 1 ? 0 : index;
+  problem.rows = LIVE_ROWS;
   problem.k_size = LIVE_K;
   problem.live = live;
   return problem;
 }
 
-FUNCTION void fetch_left(const Problem own, uint row, uint k, float* run) {
+// Past the end, `live` has nothing to look up.
+#define K_WITHIN(k) K_AT(RAGGED_K ? min(k, (uint)K_SIZE - 1) : (k))
+
+FUNCTION Place left_place(const Problem own, uint row, uint k) {
   const uint problem = own.group;
   GLOBAL const int* live = own.live;
-  if (!RAGGED_ROWS || row < LIVE_ROWS)
-    load_run(run, own.left + LEFT_START + ROW_AT(row) * LEFT_ROW_STEP + K_AT(k) * LEFT_K_STEP, LEFT_RUN);
+  return place_at(!RAGGED_ROWS || row < own.rows, LEFT_START + ROW_AT(row) * LEFT_ROW_STEP + K_WITHIN(k) * LEFT_K_STEP);
 }
 
-FUNCTION void fetch_right(const Problem own, uint column, uint k, float* run) {
+FUNCTION Place right_place(const Problem own, uint column, uint k) {
   const uint problem = own.group;
   GLOBAL const int* live = own.live;
-  load_run(run, own.right + RIGHT_START + K_AT(k) * RIGHT_K_STEP + column * RIGHT_COLUMN_STEP, RIGHT_RUN);
+  return place_at(true, RIGHT_START + column * RIGHT_COLUMN_STEP + K_WITHIN(k) * RIGHT_K_STEP);
 }
 
 FUNCTION void deliver_window(const Problem problem, const Epilogue epilogue, int row, int column, const float* sums) {
@@ -29,5 +32,4 @@ FUNCTION void deliver_window(const Problem problem, const Epilogue epilogue, int
   deliver(epilogue, problem.group * ROWS + ROW_AT(row), column, RAGGED_ROWS && row >= LIVE_ROWS ? 0.0f : sums[0]);
 }
 
-#define IS_PADDING(row) (RAGGED_ROWS && (row) >= LIVE_ROWS)
 #include "gpu/tiles.cl"

@@ -1,8 +1,7 @@
-// A slice of an operand in local memory, for gpu/tiles.cl: WORD_ROWS rows along K, each PITCH words apart.
+// A slice of an operand in local memory, for gpu/tiles.cl: SLICE rows along K, each PITCH words apart.
 
 #define BLOCK_ROWS (ITEMS_DOWN * TILE_ROWS)
 #define BLOCK_COLUMNS (ITEMS_ACROSS * TILE_COLUMNS)
-#define WORD_ROWS (SLICE / PACK)
 // The pitch keeps fours aligned, and starts 8 neighbouring rows in 8 different fours of the 32 memory banks.
 #define PITCH(outer) (CEIL_DIV(outer, 8) * 8 + 4)
 // So many of a work-item's columns are neighbours, which move as one vector.

@@ -1,41 +1,23 @@
-// PROBLEMS matrix products of (ROWS, K_SIZE) by (K_SIZE, FILTERS), tiled in local memory and registers.
-//
-// The file that includes this one says what the matrices are, by defining:
-//   Problem set_up(problem, index, live)           the index-th problem
-//   void fetch_left(problem, row, k, run)          LEFT_RUN elements, along k if LEFT_ALONG_K, else along rows
-//   void fetch_right(problem, column, k, run)      likewise, with RIGHT_RUN and RIGHT_ALONG_K
-//   void deliver_window(problem, epilogue, row, column, sums)   the WINDOW sums from this row down
-//   IS_PADDING(row)                                optional: whether no sums are needed from this row on
-//
-// The fetches take unsigned indices, which are cheaper to divide.
+// The products of gpu/operands.cl, tiled in local memory and registers. gpu/tensor_tiles.cuh may take its place.
 //
 // A work-group of ITEMS_DOWN × ITEMS_ACROSS work-items makes a block of the result, and each work-item a tile of
 // TILE_ROWS × TILE_COLUMNS. They go along K in slices of SLICE, and fetch the next slice from global memory
-// while they multiply this one, as register_tiles.cl or tensor_tiles.cuh says. With a PACK of 2, a word in local
-// memory holds two entries that are 8 apart along K.
+// while they multiply this one, as register_tiles.cl says.
 //
 // Where there are too few blocks to fill a GPU, K is cut into SPLITS of SPLIT_K. The sums then go to
 // `parts`, (SPLITS, PROBLEMS, ROWS, FILTERS), and a second launch with FINISHING adds them in a fixed order.
 
-#define OPERAND_PARAMETERS IN(float) left, IN(int) left_offsets, IN(float) right, IN(int) right_offsets
-#define OPERANDS {left, right, left_offsets, right_offsets, K_SIZE, 0, 0, 0}
-#define PART_AT(split, index, row, column) ((((split) * PROBLEMS + (index)) * ROWS + (row)) * FILTERS + (column))
+#if !FINISHING && !ON_TENSOR_CORES
 
-#ifndef IS_PADDING
-#define IS_PADDING(row) false
-#endif
-
-#if !FINISHING
-
-#define TURNS(outer, run) CEIL_DIV((outer) * WORD_ROWS / (run), GROUP_SIZE)
-#define STRIP (WORD_ROWS % 8 ? 4 : 8)
+#define TURNS(outer, run) CEIL_DIV((outer) * SLICE / (run), GROUP_SIZE)
+#define STRIP (SLICE % 8 ? 4 : 8)
 
 // Where in a slice a run begins. Neighbouring work-items take runs that are neighbours in global memory: along K, a
 // STRIP at a time, which is a whole sector there and meets no bank twice here.
 typedef struct { int outer, k; bool exists; } Spot;
 
 FUNCTION Spot spot_of(int turn, int outers, int run, bool along_k) {
-  const uint index = turn * GROUP_SIZE + LOCAL_ID, runs = outers * WORD_ROWS / run;
+  const uint index = turn * GROUP_SIZE + LOCAL_ID, runs = outers * SLICE / run;
   const uint per_line = max(1, (along_k ? STRIP : outers) / run), line = index / per_line;
   const uint at = index % per_line * run;
   const Spot spot = {(int)(along_k ? line % outers : at), (int)(along_k ? line / outers * STRIP + at : line),
@@ -44,31 +26,29 @@ FUNCTION Spot spot_of(int turn, int outers, int run, bool along_k) {
 }
 
 typedef struct {
-  float left[TURNS(BLOCK_ROWS, LEFT_RUN)][PACK][4], right[TURNS(BLOCK_COLUMNS, RIGHT_RUN)][PACK][4];
+  float left[TURNS(BLOCK_ROWS, LEFT_RUN)][4], right[TURNS(BLOCK_COLUMNS, RIGHT_RUN)][4];
 } Fetched;
 
 #define FOR_SPOTS(spot, turn, SIDE, outers)                                       \
   UNROLLED(turn, TURNS(outers, SIDE##_RUN))                                       \
   for (Spot spot = spot_of(turn, outers, SIDE##_RUN, SIDE##_ALONG_K); spot.exists; spot.exists = false)
-#define K_OF(spot, part) (k + (PACK == 1 ? spot.k : spot.k / 8 * 16 + spot.k % 8 + 8 * part))
 
 FUNCTION void fetch(Fetched* fetched, const Problem problem, int top, int first_column, int k, int end) {
-  FOR_SPOTS(spot, turn, LEFT, BLOCK_ROWS) UNROLLED(part, PACK) {
-    UNROLLED(i, LEFT_RUN) fetched->left[turn][part][i] = 0.0f;
-    if ((ROWS % BLOCK_ROWS == 0 || top + spot.outer < ROWS) && K_OF(spot, part) < end)
-      fetch_left(problem, top + spot.outer, K_OF(spot, part), fetched->left[turn][part]);
+  FOR_SPOTS(spot, turn, LEFT, BLOCK_ROWS) {
+    UNROLLED(i, LEFT_RUN) fetched->left[turn][i] = 0.0f;
+    if ((ROWS % BLOCK_ROWS == 0 || top + spot.outer < ROWS) && k + spot.k < end)
+      load_left(fetched->left[turn], problem, left_place(problem, top + spot.outer, k + spot.k));
   }
-  FOR_SPOTS(spot, turn, RIGHT, BLOCK_COLUMNS) UNROLLED(part, PACK) {
-    UNROLLED(i, RIGHT_RUN) fetched->right[turn][part][i] = 0.0f;
-    if ((FILTERS % BLOCK_COLUMNS == 0 || first_column + spot.outer < FILTERS) && K_OF(spot, part) < end)
-      fetch_right(problem, first_column + spot.outer, K_OF(spot, part), fetched->right[turn][part]);
+  FOR_SPOTS(spot, turn, RIGHT, BLOCK_COLUMNS) {
+    UNROLLED(i, RIGHT_RUN) fetched->right[turn][i] = 0.0f;
+    if ((FILTERS % BLOCK_COLUMNS == 0 || first_column + spot.outer < FILTERS) && k + spot.k < end)
+      load_right(fetched->right[turn], problem, right_place(problem, first_column + spot.outer, k + spot.k));
   }
 }
 
-FUNCTION void stage_run(LOCAL float* slice, int pitch, const Spot spot, const float run[PACK][4], int length,
-                        bool along_k) {
+FUNCTION void stage_run(LOCAL float* slice, int pitch, const Spot spot, const float* run, int length, bool along_k) {
   LOCAL float* to = slice + spot.k * pitch + spot.outer;
-#define WORD(i) slice_word(run[0][i], run[PACK - 1][i])
+#define WORD(i) slice_word(run[i])
   if (length == 4 && !along_k) {
     float4 four;
     four.x = WORD(0), four.y = WORD(1), four.z = WORD(2), four.w = WORD(3);
@@ -87,13 +67,13 @@ FUNCTION void stage_slice(const Fetched* fetched, LOCAL float* lefts, LOCAL floa
 
 KERNEL tiles(OPERAND_PARAMETERS, EPILOGUE_READS, EPILOGUE_WRITES, OUT(float) parts) {
   // Two slices take turns, so one barrier per slice is enough.
-  LOCAL_ARRAY float lefts[2][WORD_ROWS * PITCH(BLOCK_ROWS)];
-  LOCAL_ARRAY float rights[2][WORD_ROWS * PITCH(BLOCK_COLUMNS)];
+  LOCAL_ARRAY float lefts[2][SLICE * PITCH(BLOCK_ROWS)];
+  LOCAL_ARRAY float rights[2][SLICE * PITCH(BLOCK_COLUMNS)];
   const int across = CEIL_DIV(FILTERS, BLOCK_COLUMNS), blocks = across * CEIL_DIV(ROWS, BLOCK_ROWS);
   const int first_column = GROUP_ID % across * BLOCK_COLUMNS, top = GROUP_ID % blocks / across * BLOCK_ROWS;
   const int index = GROUP_ID / blocks % PROBLEMS, split = SPLITS == 1 ? 0 : GROUP_ID / blocks / PROBLEMS;
   const Problem operands = OPERANDS, problem = set_up(operands, index, live);
-  const int begin = split * SPLIT_K, end = IS_PADDING(top) ? begin : min(problem.k_size, begin + SPLIT_K);
+  const int begin = split * SPLIT_K, end = top >= problem.rows ? begin : min(problem.k_size, begin + SPLIT_K);
 
   float tile[TILE_COLUMNS][TILE_ROWS];
   UNROLLED(j, TILE_COLUMNS) UNROLLED(i, TILE_ROWS) tile[j][i] = 0.0f;
@@ -119,7 +99,7 @@ KERNEL tiles(OPERAND_PARAMETERS, EPILOGUE_READS, EPILOGUE_WRITES, OUT(float) par
   }
 }
 
-#else
+#elif FINISHING
 
 #include "products/columns.cl"
 
@@ -135,7 +115,7 @@ KERNEL tiles(IN(float) parts, EPILOGUE_READS, EPILOGUE_WRITES) {
       for (int split = MEMBER; split < SPLITS; split += TEAM) sum += parts[PART_AT(split, index, row + i, column)];
     sums[i] = team_total(sum, team_sums[i]);
   }
-  const Problem nothing = {0, 0, 0, 0, K_SIZE, 0, 0, 0};
+  const Problem nothing = {0, 0, 0, 0, ROWS, K_SIZE, 0, 0, 0};
   const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   if (MEMBER == 0 && index < PROBLEMS) deliver_window(set_up(nothing, index, live), epilogue, row, column, sums);
 }

@@ -10,22 +10,24 @@ FUNCTION Problem set_up(Problem problem, int index, GLOBAL const int* live) {
   return problem;
 }
 
-FUNCTION void fetch_left(const Problem problem, uint row, uint k, float* run) {
+FUNCTION Place left_place(const Problem problem, uint row, uint k) {
   const Image source = SOURCE, delta = DELTA;
-  const int y = k / delta.columns % delta.rows * STRIDE_Y + row / (KERNEL_X * CHANNELS) * DILATION_Y - PADDING_Y;
-  const int x = k % delta.columns * STRIDE_X + row / CHANNELS % KERNEL_X * DILATION_X - PADDING_X;
-  load_channels(run, LEFT_RUN, source, problem.left, problem.left_offsets, k / (K_SIZE / BATCH), y, x,
-                problem.group * CHANNELS + row % CHANNELS);
+  const uint down = row / (KERNEL_X * CHANNELS) * DILATION_Y - PADDING_Y;
+  const uint across = row / CHANNELS % KERNEL_X * DILATION_X - PADDING_X;
+  const uint channel = problem.group * CHANNELS + row % CHANNELS;
+  Place place = place_in(source, k / (K_SIZE / BATCH), k / delta.columns % delta.rows * STRIDE_Y,
+                         k % delta.columns * STRIDE_X, down, across, channel);
+  // Where the source has the delta's pixels, K counts them too.
+  if (!LEFT_POOLED && STRIDE_Y * STRIDE_X == 1 && source.rows == delta.rows && source.columns == delta.columns)
+    place.at = k * source.channels + ((down * source.columns + across) * source.channels + channel);
+  return place;
 }
 
-FUNCTION void fetch_right(const Problem problem, uint column, uint k, float* run) {
+FUNCTION Place right_place(const Problem problem, uint column, uint k) {
   const Image delta = DELTA;
-  const int channel = problem.group * FILTERS + column;
-  if (delta.pool_rows == 0)
-    load_run(run, problem.right + k * delta.channels + channel, RIGHT_RUN);
-  else
-    load_channels(run, RIGHT_RUN, delta, problem.right, problem.right_offsets, k / (K_SIZE / BATCH),
-                  k / delta.columns % delta.rows, k % delta.columns, channel);
+  const uint channel = problem.group * FILTERS + column;
+  if (!RIGHT_POOLED) return place_at(true, k * delta.channels + channel);
+  return place_in(delta, k / (K_SIZE / BATCH), k / delta.columns % delta.rows, k % delta.columns, 0, 0, channel);
 }
 
 FUNCTION void deliver_window(const Problem problem, const Epilogue epilogue, int row, int column, const float* sums) {

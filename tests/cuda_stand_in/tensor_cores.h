@@ -11,6 +11,8 @@ inline unsigned to_bf16(float x) {
 
 inline void to_bf16x2(unsigned &word, float upper, float lower) { word = to_bf16(upper) << 16 | to_bf16(lower); }
 
+inline void keep(unsigned) {}
+
 inline unsigned operands[warpSize][6];  // only one warp runs at a time
 
 template <bool bf16> STAND_IN_UNCHECKED void mma(float &c0, float &c1, float &c2, float &c3, unsigned a0, unsigned a1,

@@ -20,6 +20,7 @@ INSTRUCTIONS = {
     "cvt.rna.tf32.f32 %0, %1;": "to_tf32",
     "cvt.rn.bf16x2.f32 %0, %1, %2;": "to_bf16x2",
     "cp.async.cg.shared.global [%0], [%1], 16, %2;": "copy_async",
+    "": "keep",
     "cp.async.commit_group;": "commit_copies",
     "cp.async.wait_group %0;": "wait_for_copies",
     "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];": "load_matrices<false>",

@@ -128,14 +128,12 @@ class Executable:
         self.options = options
         target = options.device.target if isinstance(options.device, KernelDevice) else None
         fuse, on_cpu = options.fuse and target is not None, target is not None and target.shapes == "cpu"
-        self._pairs = (
-            target is not None and on_cpu and options.precision == "bfloat16" and "bfloat16" in target.dot_types
-        )
+        self._pairs = target is not None and options.precision == "bfloat16" and "bfloat16" in target.dot_types
         require_affordable(graph.nodes)
         with limits.bounded(None):  # the passes' copies of the nodes don't count
             graph = _optimized(graph.unmarked(), options, target)
         fusion = Fusion(graph, fuse, epilogues_sum=on_cpu, fixed_sizes=not options.free)
-        self.placement = BufferAssignment(graph, fusion, options.constants, narrow=self._pairs)
+        self.placement = BufferAssignment(graph, fusion, options.constants, narrow=self._pairs, on_cpu=on_cpu)
         self.groups, self._fused = self.placement.groups, fusion.fuse
         self._steps: dict[int, list[Step]] = {}
         self._owners: dict[Program, object] = {}

@@ -24,7 +24,7 @@ from veles_lite.ops.views import Reshape
 class BufferAssignment:
     """The array of each value that is in memory. A store's value is computed right in its array if that is safe."""
 
-    def __init__(self, graph: Graph, fusion: Fusion, constants: Constants, *, narrow: bool) -> None:
+    def __init__(self, graph: Graph, fusion: Fusion, constants: Constants, *, narrow: bool, on_cpu: bool) -> None:
         """If `narrow`, values that are rounded to bfloat16 take 16 bits, unless something needs them as floats."""
         self._constants, self.in_memory = constants, fusion.in_memory
         self._arrays: dict[Value, Array] = {}
@@ -37,7 +37,7 @@ class BufferAssignment:
         self._place_stores(fusion.groups)
         self.labelled: set[Array] = set()
         small = {unshaped(value) for value in graph.labels.values() if 4 * value.size < SMALL_BYTES}
-        halved = _narrow_values(self.groups, fusion.fuse) - small - self._arrays.keys() if narrow else set()
+        halved = _narrow_values(self.groups, fusion.fuse, on_cpu) - small - self._arrays.keys() if narrow else set()
         self._arrays |= {value: Array.temporary(value.shape, BFLOAT16_BITS) for value in halved}
         for array, labelled in graph.labels.items():
             if (value := unshaped(labelled)) in self.in_memory and value not in halved:
@@ -113,14 +113,14 @@ class BufferAssignment:
         return self.copies[-1]
 
 
-def _narrow_values(groups: Sequence[Group], fuse: bool) -> set[Value]:
+def _narrow_values(groups: Sequence[Group], fuse: bool, on_cpu: bool) -> set[Value]:
     made = (value for group in groups if not group.scope.on_host for value in group.results)
     values = {value for value in made if value.node.op == ROUND_TO_BFLOAT16}
     for group in groups:
         if group.scope.on_host:
             values -= group.inputs.keys()
         elif group.anchor:
-            values -= {*float_operands(group.anchor, fuse)}
+            values -= {*float_operands(group.anchor, fuse, on_cpu)}
     return values
 
 

@@ -88,15 +88,19 @@ def operands(node: Node, fuse: bool) -> list[Value]:
     return needed
 
 
-def float_operands(node: Node, fuse: bool) -> list[Value]:
-    """Those of its `operands` that a CPU's kernel can't read as bfloat16."""
+def float_operands(node: Node, fuse: bool, on_cpu: bool) -> list[Value]:
+    """Those of its `operands` that its kernel can't read as bfloat16."""
     op, needed = node.op, operands(node, fuse)
-    if isinstance(op, Assemble) or (isinstance(op, MatMul) and node.inputs[1].ndim == 2):
+    if isinstance(op, Assemble) or (isinstance(op, MatMul) and (node.inputs[1].ndim == 2 or not on_cpu)):
         return []
-    if isinstance(op, Conv | WeightGradient) and len(needed) == len(node.inputs):  # none is pooled
-        weights = node.inputs[1] if isinstance(op, Conv) else node.outputs[0]
-        return needed if is_depthwise(op.groups, weights) else needed[1 + isinstance(op, WeightGradient) :]
-    return needed
+    if not isinstance(op, Conv | WeightGradient):
+        return needed
+    if is_depthwise(op.groups, node.inputs[1] if isinstance(op, Conv) else node.outputs[0]):
+        return needed
+    if not on_cpu:
+        return []
+    is_pooled = len(needed) > len(node.inputs)
+    return needed if is_pooled else needed[1 + isinstance(op, WeightGradient) :]
 
 
 def reduction_space(node: Node) -> tuple[tuple[int, int, int], Path]:

@@ -270,8 +270,6 @@ class Program:
         buffers = [None if array is None else array.reserve(self.device) for array in launch.arrays]
         if launch.scratch:
             buffers.append(self.device.scratch(launch.scratch_bytes))
-        if launch.dynamic_local_bytes:
-            kernel = replace(kernel, dynamic_local_bytes=launch.dynamic_local_bytes)
         grid = launch.grid_on(self.target)
         bound = self.device.bind(kernel, buffers, grid.groups, grid.group_size, [*launch.sizes.values()])
         return self.device.annotate(bound, launch, self.is_private)

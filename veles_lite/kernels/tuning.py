@@ -7,8 +7,9 @@ variants that are timed against each other give the same bits.
 import json
 import logging
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,9 @@ import numpy as np
 from veles_lite.array import Array, Values
 from veles_lite.devices import cache
 from veles_lite.devices.device import KernelDevice, Tuning
-from veles_lite.errors import DeviceError
+from veles_lite.errors import DeviceError, MismatchError
 from veles_lite.kernels.launch import Choice, Launch
+from veles_lite.kernels.number_types import BFLOAT16_BITS
 from veles_lite.kernels.program import Program
 from veles_lite.kernels.source import kernel_source
 
@@ -27,6 +29,17 @@ _LEAST_CYCLES = 5000
 _CYCLES_PER_TIMING, _MOST_COPIES, _TIMINGS = 10**6, 16, 5
 _WORTHWHILE = 0.97
 _RANDOM_VALUES = 100_003
+_PROOFS_MUST_HOLD = ContextVar("proofs must hold", default=False)
+
+
+@contextmanager
+def proofs_must_hold() -> Iterator[None]:
+    """For checks. While this lasts a failed proof raises, where otherwise the plain kernel would pass in its place."""
+    token = _PROOFS_MUST_HOLD.set(True)
+    try:
+        yield
+    finally:
+        _PROOFS_MUST_HOLD.reset(token)
 
 
 def tune(programs: Sequence[Program]) -> None:
@@ -75,7 +88,10 @@ def _is_verified(device: KernelDevice, choice: Choice, tolerance: float) -> bool
         cause = f"can't be tried ({error})"
     if cause:
         kind = Path(choice.file).with_suffix("").as_posix()
-        _LOG.warning("On %s, a kernel of %s for tensor cores %s. The plain one runs instead.", device, kind, cause)
+        failure = f"On {device}, a kernel of {kind} for tensor cores {cause}."
+        if _PROOFS_MUST_HOLD.get():
+            raise MismatchError(failure)
+        _LOG.warning("%s The plain one runs instead.", failure)
         return False
     return bool(cache.store(key, b"matches"))
 
@@ -111,13 +127,16 @@ class _Trial:
         for array in filter(None, choice.arrays):
             if array in choice.samples:
                 values = choice.samples[array]()
-            elif array.dtype.kind != "f":  # as lengths or as a mask, these hide little
+            elif array.dtype.kind != "f" and array.dtype != BFLOAT16_BITS:  # as lengths or as a mask, these hide little
                 values = np.array(127)
             elif array not in choice.reads:
                 values = np.array(0.125)
             else:
                 values = rng.integers(-4, 5, _RANDOM_VALUES) / 8 if exact else rng.uniform(-0.5, 0.5, _RANDOM_VALUES)
-            own = values.astype(array.device_dtype).reshape(-1)
+            if array.dtype == BFLOAT16_BITS:
+                own = (values.astype(np.float32).reshape(-1).view(np.int32) >> 16).astype(np.int16)
+            else:
+                own = values.astype(array.device_dtype).reshape(-1)
             self._arrays[array] = Array(np.resize(np.tile(own, 1024) if own.size == 1 else own, array.size))
         changed = (self._arrays[array] for array in filter(None, (*choice.updates, *choice.writes)))
         self._before = {array: array.read() for array in changed}

@@ -10,7 +10,7 @@ from veles_lite.data.signature import Signature
 from veles_lite.flow.unit import Unit
 from veles_lite.models.model import Model
 from veles_lite.parity.case import Case
-from veles_lite.units import Conv, FullyConnected, Layer, MeanSquaredError, Sequential
+from veles_lite.units import Conv, FullyConnected, Layer, MaxPooling, MeanSquaredError, Sequential
 from veles_lite.units.networks.building import build_network
 
 
@@ -30,11 +30,11 @@ class Quantized(Unit):
         self.output.write(model.in_precision("int8").predict(x))
 
 
-def rounded_case(precision: TrainingPrecision, title: str, shape: Shape, make: Callable[[], Layer]) -> Case:
+def rounded_case(precision: TrainingPrecision, title: str, shape: Shape, make: Callable[[], list[Layer]]) -> Case:
     """One product, so that all backends round the very same operands."""
 
     def network() -> Unit:
-        sequential = Sequential(make())
+        sequential = Sequential(*make())
         sequential.precision = precision
         return sequential
 
@@ -54,11 +54,19 @@ def _on_levels(shape: Shape) -> Values:
     return values
 
 
+# All their products go to tensor cores, if there are any. Those copy sizes that are multiples of 8, and gather others.
+_PRODUCTS: dict[str, tuple[Shape, Callable[[], list[Layer]]]] = {
+    "dense": ((37, 72), lambda: [FullyConnected(40)]),
+    "dense, odd sizes": ((19, 38), lambda: [FullyConnected(21)]),
+    "conv": ((2, 7, 6, 16), lambda: [Conv(24, 3, 2, 1)]),
+    "conv, odd sizes": ((4, 7, 6, 18), lambda: [Conv(34, 3, 2, 1)]),
+    "conv and pool": ((2, 6, 6, 16), lambda: [Conv(16, padding=1, bias=False), MaxPooling(2)]),
+}
+_PRECISIONS: list[TrainingPrecision] = ["tf32", "bfloat16"]
+ROUNDED_CASES = [rounded_case(precision, title, *_PRODUCTS[title]) for precision in _PRECISIONS for title in _PRODUCTS]
+
 PRECISION_CASES = [
-    rounded_case("tf32", "dense", (37, 72), lambda: FullyConnected(40)),
-    rounded_case("tf32", "conv", (2, 7, 6, 8), lambda: Conv(34, 3, 2, 1)),
-    rounded_case("bfloat16", "dense", (7, 38), lambda: FullyConnected(21)),
-    rounded_case("bfloat16", "conv", (4, 7, 6, 18), lambda: Conv(34, 3, 2, 1)),
+    *ROUNDED_CASES,
     int8_case("dense", (7, 44), lambda: FullyConnected(21)),
     int8_case("conv", (2, 5, 4, 68), lambda: Conv(19, (2, 3), padding=1)),
 ]

@@ -14,6 +14,7 @@ from veles_lite.devices.device import Device, KernelDevice, NumpyDevice
 from veles_lite.errors import BadFormatError, MismatchError, suggest
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.flow.workflow import Workflow
+from veles_lite.kernels.tuning import proofs_must_hold
 from veles_lite.sanitizer.device import Sanitizer
 from veles_lite.selection import as_device
 from veles_lite.testing.closeness import Comparison, Limits, default_tolerance
@@ -145,7 +146,8 @@ class Check:
         """A wrong result comes before any failure that followed it."""
         failure = None
         try:
-            subject.observe(run)
+            with proofs_must_hold():
+                subject.observe(run)
         except MismatchError as error:
             failure = error
         floats = [values for values in arrays_of(run.inputs) if values.dtype.kind in "fc"]

@@ -5,22 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.gpu_parity import (
-    ATTENTIONS,
-    PRODUCTS,
-    Attending,
-    check_attention,
-    check_product,
-    forced_tiling,
-    network,
-)
+from benchmarks.gpu_parity import ATTENTIONS, Attending, check_attention, network
 from tests.backends import open_backend
 from veles_lite import units as u
 from veles_lite.kernels import program, tuning
+from veles_lite.parity.precisions import ROUNDED_CASES
 from veles_lite.testing import assert_close, check_parity
 
 pytestmark = pytest.mark.slow
 
+FAULT = "right[0], right[1]);", "right[1], right[0]);"
 PRECISIONS = ["tf32", "bfloat16"]
 
 
@@ -47,18 +41,10 @@ def launched(monkeypatch):
     return found
 
 
-@pytest.fixture
-def forced():
-    with forced_tiling(2, 1, 4, 8, 8):
-        yield
-
-
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("name", PRODUCTS)
-def test_products_match_numpy_with_the_same_rounding(cuda, name, precision, launched, caplog):
-    assert check_product(name, precision, cuda) <= 1e-4
+@pytest.mark.parametrize("case", ROUNDED_CASES, ids=lambda case: case.title)
+def test_the_selftests_products_are_on_tensor_cores(cuda, case, launched):
+    assert case.check(cuda) <= 1e-4
     assert len(launched) >= 3 and all(launched)
-    assert "tensor cores" not in caplog.text
 
 
 @pytest.mark.parametrize(("precision", "rounding"), [("tf32", 2**-11), ("bfloat16", 2**-8)])
@@ -71,13 +57,11 @@ def test_attention_is_within_rounding_of_float32(cuda, precision, rounding, name
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(
     ("layer", "fault"),
-    [(lambda: u.FullyConnected(40), ("as_int(b[0][n]), as_int(b[1][n])", "as_int(b[1][n]), as_int(b[0][n])")),
+    [(lambda: u.FullyConnected(40), FAULT),
      (lambda: Attending(True), ("8 * part + LANE_GROUP, count - 1", "8 * part + LANE_PLACE, count - 1"))],
     ids=["product", "attention"],
 )  # fmt: skip
-def test_a_wrong_kernel_is_caught_and_the_plain_one_runs(
-    cuda, layer, fault, precision, forced, launched, monkeypatch, caplog
-):
+def test_a_wrong_kernel_is_caught_and_the_plain_one_runs(cuda, layer, fault, precision, launched, monkeypatch, caplog):
     real = program.kernel_source
     for module in (program, tuning):
         monkeypatch.setattr(module, "kernel_source", lambda *arguments: real(*arguments).replace(*fault))
@@ -87,7 +71,14 @@ def test_a_wrong_kernel_is_caught_and_the_plain_one_runs(
     assert "for tensor cores gives other results than the plain one. The plain one runs instead." in caplog.text
 
 
-def test_a_proof_holds_for_one_card(cuda, forced, monkeypatch, tmp_path):
+def test_a_failed_proof_fails_its_case(cuda, monkeypatch):
+    real = tuning.kernel_source
+    for module in (program, tuning):
+        monkeypatch.setattr(module, "kernel_source", lambda *arguments: real(*arguments).replace(*FAULT))
+    assert "for tensor cores gives other results" in ROUNDED_CASES[0].attempt(cuda).failure
+
+
+def test_a_proof_holds_for_one_card(cuda, monkeypatch, tmp_path):
     monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path))
     trials, real = [], tuning._Trial
     monkeypatch.setattr(
@@ -95,7 +86,7 @@ def test_a_proof_holds_for_one_card(cuda, forced, monkeypatch, tmp_path):
     )
     for serial in "aab":
         monkeypatch.setattr(cuda, "serial", serial)
-        network([u.FullyConnected(8)], "tf32")(np.ones((4, 16)), cuda)
+        network([u.FullyConnected(16)], "tf32")(np.ones((16, 32)), cuda)
     assert trials == ["a", "b"]
 
 

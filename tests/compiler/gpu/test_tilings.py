@@ -28,7 +28,7 @@ def test_forced_tiles(label, shape, layer, monkeypatch):
     assert check_parity(make, open_backend(label), input=batch) <= 1e-4
 
 
-@pytest.mark.parametrize("shape", [(16, 16, 8, 8, 8, 64), (8, 16, 4, 4, 32, 64), (16, 8, 8, 8, 16, 64, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(16, 16, 8, 8, 8, 64), (8, 16, 4, 4, 32, 64)], ids=str)
 @pytest.mark.parametrize("inputs", [64, 63], ids=["in fours", "one by one"])
 def test_local_memory_has_no_bank_conflicts(shape, inputs, monkeypatch):
     device = open_backend("cuda")
@@ -36,7 +36,6 @@ def test_local_memory_has_no_bank_conflicts(shape, inputs, monkeypatch):
         pytest.skip("this looks inside the stand-in, and a real driver is installed")
     monkeypatch.setattr(products, "best_tiling", lambda product, *limits: Tiling(product, *shape))
     layer = Sequential(FullyConnected(64))
-    layer.precision = "tf32"
     layer.backward(layer(np.ones((64, inputs)), device))
     cuda_stand_in.count_banks(True)
     try:

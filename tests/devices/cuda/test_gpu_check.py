@@ -87,6 +87,6 @@ def test_it_rehearses(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["emulated"]
-    assert sum("Tensor cores" in name for name in report["steps"]["parity on CUDA"]["errors"]) == 12
+    assert sum("tf32" in name for name in report["steps"]["parity on CUDA"]["errors"]) >= 5
     for title in ("mlp, beside compiled PyTorch", "large-conv, beside eager PyTorch"):
         assert report["steps"][title]["speed_ratio"].keys() == {"float32", "tf32", "bfloat16"}

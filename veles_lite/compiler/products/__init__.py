@@ -26,7 +26,7 @@ def matmul(
     pairs: bool = False,
 ) -> Iterator[Launch]:
     """left × right. The `op` says how `live` tells the padding. With `pairs`, a CPU multiplies them as bfloat16."""
-    plan = cpu.paired_matmul if pairs else cpu.matmul if target.shapes == "cpu" else gpu.matmul
+    plan = gpu.matmul if target.shapes == "gpu" else cpu.paired_matmul if pairs else cpu.matmul
     return plan(target, left, right, replace(epilogue, live=live), op)
 
 

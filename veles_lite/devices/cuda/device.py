@@ -2,8 +2,10 @@
 
 import ctypes
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -31,6 +33,7 @@ from veles_lite.errors import DeviceError
 # Gates can make ever new sequences. Past this many that start with one launch, the others aren't recorded.
 _MOST_SEQUENCES = 32
 _FIRST_WITH_TF32 = 80
+_DYNAMIC_BYTES = re.compile(r"#define LOCAL_BYTES (\d+)\n")
 
 
 def find_devices() -> list[Candidate]:
@@ -184,6 +187,11 @@ class CUDADevice(KernelDevice):
                     f"The driver refuses a kernel ({error}). It may be older than NVRTC ({self.driver}). "
                     f"Update it, or for CUDA 12: {nvrtc.install(12)}"
                 ) from None
+
+    def kernel(self, source: str, name: str) -> Kernel:
+        """The source says how much dynamic shared memory it needs, so that whoever binds it needn't know."""
+        kernel, wanted = super().kernel(source, name), _DYNAMIC_BYTES.search(source)
+        return replace(kernel, dynamic_local_bytes=int(wanted[1])) if wanted else kernel
 
     def bind(
         self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int, sizes: Sequence[int] = ()

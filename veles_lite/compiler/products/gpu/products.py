@@ -8,8 +8,9 @@ import numpy as np
 
 from veles_lite.array import Array, Shape, Values
 from veles_lite.compiler.products.geometry import Correlation
+from veles_lite.compiler.products.gpu.tensor_tiling import TensorTiling, tensor_tilings
 from veles_lite.compiler.products.gpu.tiling import Product, Side, Tiling, best_tiling, candidates
-from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, matmul_constants
+from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, is_bfloat16, matmul_constants
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Choice, Grid, Launch, Samples, ceil_div, column_teams
 from veles_lite.ops.products import MatMul
@@ -127,6 +128,13 @@ def _geometry_constants(geometry: Correlation, source: Images) -> dict[str, obje
     }
 
 
+def _tensor_tilings(target: Target, product: Product) -> list[TensorTiling]:
+    if not target.has_tensor_cores:
+        return []
+    pack = 2 if target.precision == "bfloat16" else 1
+    return tensor_tilings(product, pack, target.group_limit, target.dynamic_local_memory)
+
+
 def _launches(
     target: Target,
     file: str,
@@ -137,30 +145,37 @@ def _launches(
     constants: dict[str, object],
     samples: Samples,
 ) -> Iterator[Launch]:
+    sides = (
+        replace(side, narrow=is_bfloat16(operand.values), pooled=operand.pool is not None)
+        for side, operand in ((product.left, left), (product.right, right))
+    )
+    product = replace(product, left=next(sides), right=next(sides), registers_each=target.dtype.itemsize // 4)
     limits = target.group_limit, target.local_memory
-    product = replace(product, registers_each=target.dtype.itemsize // 4)
-    tiling = best_tiling(product, *limits, target.has_tensor_cores * (1 + (target.precision == "bfloat16")))
+    plain, on_tensor_cores = best_tiling(product, *limits), _tensor_tilings(target, product)
+    tiling = on_tensor_cores[0] if on_tensor_cores else plain
     constants, includes = constants | {"IN_TF32": target.precision == "tf32"}, epilogue.includes
     sums = product.problems * product.rows * product.columns
     parts = Array.temporary([tiling.splits, sums], target.dtype) if tiling.splits > 1 else None
 
-    def launch(own: Tiling) -> Launch:
+    def launch(own: Tiling | TensorTiling) -> Launch:
+        is_plain = isinstance(own, Tiling)
         return Launch(
             file,
             "tiles",
             grid=Grid(own.groups, own.group_size),
             reads=[left.values, left.offsets, right.values, right.offsets, *epilogue.reads],
             writes=[*(epilogue.writes if parts is None else [None] * len(epilogue.writes)), parts],
+            dynamic_local_bytes=0 if is_plain else own.local_bytes,
             constants=constants | own.constants() | {"FINISHING": False},
-            includes=[*includes, "gpu/tensor_tiles.cl" if own.tensor_words else "gpu/register_tiles.cl"],
+            includes=[*includes, "gpu/register_tiles.cl" if is_plain else "gpu/tensor_tiles.cl"],
         )
 
-    variants = [*map(launch, dict.fromkeys([tiling, *candidates(tiling, *limits)]))]
-    if tiling.tensor_words:
-        plain = launch(candidates(replace(tiling, tensor_words=0), *limits)[0])
-        yield Choice.of(plain, variants, tiling.cycles(), samples, _TOLERANCE)
+    if on_tensor_cores:
+        fallback = launch(replace(plain, split_k=tiling.split_k))
+        yield Choice.of(fallback, [*map(launch, on_tensor_cores)], tiling.cycles(), samples, _TOLERANCE)
     else:
-        yield Choice.of(variants[0], variants, tiling.cycles(), samples)
+        variants = [*map(launch, dict.fromkeys([plain, *candidates(plain, *limits)]))]
+        yield Choice.of(variants[0], variants, plain.cycles(), samples)
     if parts is not None:
         across, team = column_teams(target, sums // product.window, tiling.splits)
         yield Launch(

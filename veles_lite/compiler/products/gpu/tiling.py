@@ -31,6 +31,9 @@ class Side:
     """How many elements lie side by side in that direction, from an address that is a multiple of as many."""
     cost: int
     """Instructions to find and load a run."""
+    narrow: bool = False
+    """Whether it is stored in bfloat16."""
+    pooled: bool = False
 
     def run(self, outer: int) -> int:
         return 4 if self.contiguous % 4 == 0 and (self.along_k or outer % 4 == 0) else 1
@@ -49,6 +52,12 @@ class Product:
     registers_each: int = 1
     """Of one number."""
 
+    def constants(self) -> dict[str, object]:
+        constants: dict[str, object] = {"PROBLEMS": self.problems, "ROWS": self.rows, "K_SIZE": self.k_size}
+        for name, side in (("LEFT", self.left), ("RIGHT", self.right)):
+            constants |= {f"{name}_ALONG_K": side.along_k, f"{name}_NARROW": side.narrow, f"{name}_POOLED": side.pooled}
+        return constants | {"FILTERS": self.columns, "WINDOW": self.window}
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -59,12 +68,6 @@ class Tiling:
     tile_columns: int
     slice: int
     split_k: int
-    tensor_words: int = 0
-    """On tensor cores, the entries that a word holds: 1 of TF32, or 2 of bfloat16."""
-
-    @property
-    def pack(self) -> int:
-        return self.tensor_words or 1
 
     @property
     def group_size(self) -> int:
@@ -85,13 +88,13 @@ class Tiling:
 
     @property
     def local_bytes(self) -> int:
-        return 2 * 4 * self.slice // self.pack * sum(round_up(outer, 8) + 4 for outer in self.block)
+        return 2 * 4 * self.slice * sum(round_up(outer, 8) + 4 for outer in self.block)
 
     def fetches(self) -> list[tuple[Side, int, int]]:
         """For each side: the length of its runs, and how many of them a work-item fetches per slice."""
-        sides, rows = zip((self.product.left, self.product.right), self.block, strict=True), self.slice // self.pack
+        sides = zip((self.product.left, self.product.right), self.block, strict=True)
         return [
-            (side, side.run(outer), self.pack * ceil_div(outer * rows // side.run(outer), self.group_size))
+            (side, side.run(outer), ceil_div(outer * self.slice // side.run(outer), self.group_size))
             for side, outer in sides
         ]
 
@@ -100,7 +103,7 @@ class Tiling:
         # Each run in flight also holds on to the part of its address that doesn't change.
         each = self.product.registers_each
         in_flight = sum(turns * (each * run + max(3, side.cost // 4)) for side, run, turns in self.fetches())
-        operands = self.tile_rows * (2 if self.tensor_words else 1) + self.tile_columns
+        operands = self.tile_rows + self.tile_columns
         return each * (self.tile_rows * self.tile_columns + operands) + in_flight + 24
 
     def cycles(self) -> float:
@@ -109,9 +112,6 @@ class Tiling:
         fetching = sum(turns * (side.cost + 2 * run) for side, run, turns in self.fetches())
         # A load from local memory takes as long as four multiplies, though the two can overlap.
         per_slice = self.slice * max(sums + local_loads, 4 * local_loads) + fetching + 8
-        if self.tensor_words:  # for 8 words of K; an instruction takes as long as four multiplies
-            local_loads = (2 * self.tile_rows + self.tile_columns) / 4
-            per_slice = self.slice / (8 * self.pack) * max(sums + local_loads, 16 * local_loads) + fetching + 8
         slices = ceil_div(min(self.split_k, product.k_size), self.slice)
         instructions = slices * per_slice + 6 * sums + 60
         per_core, warps = ceil_div(self.groups, _CORES), ceil_div(self.group_size, _WARP)
@@ -124,50 +124,36 @@ class Tiling:
         return max(busy, waiting, traffic) + (busy + waiting + traffic) / 8 + finishing
 
     def constants(self) -> dict[str, object]:
-        product = self.product
-        constants: dict[str, object] = {"PROBLEMS": product.problems, "ROWS": product.rows, "K_SIZE": product.k_size}
-        constants |= {"FILTERS": product.columns, "WINDOW": product.window, "SPLITS": self.splits}
-        for name in ("items_down", "items_across", "tile_rows", "tile_columns", "slice", "split_k", "pack"):
+        constants = self.product.constants() | {"SPLITS": self.splits, "ON_TENSOR_CORES": False}
+        for name in ("items_down", "items_across", "tile_rows", "tile_columns", "slice", "split_k"):
             constants[name.upper()] = getattr(self, name)
-        for name, (side, run, _) in zip(("LEFT", "RIGHT"), self.fetches(), strict=True):
-            constants |= {f"{name}_RUN": run, f"{name}_ALONG_K": side.along_k}
+        for name, (_, run, _) in zip(("LEFT", "RIGHT"), self.fetches(), strict=True):
+            constants[f"{name}_RUN"] = run
         return constants
 
 
 @functools.lru_cache(maxsize=256)
-def best_tiling(product: Product, group_limit: int, local_memory: int, tensor_words: int = 0) -> Tiling:
-    """With `tensor_words`, it may be one for tensor cores."""
-    options = _options(product, group_limit, local_memory, 0)
-    if tensor_words and 4 % product.window == 0:
-        options += _options(product, group_limit, local_memory, tensor_words)
+def best_tiling(product: Product, group_limit: int, local_memory: int) -> Tiling:
+    options = _options(product, group_limit, local_memory)
     return min((split for tiling in options for split in _splits(tiling)), key=Tiling.cycles)
 
 
 @functools.lru_cache(maxsize=256)
 def candidates(best: Tiling, group_limit: int, local_memory: int) -> list[Tiling]:
     """Tilings that sum in its order, the likeliest first. Those with a new block or tile go before the others."""
-    options = _options(best.product, group_limit, local_memory, best.tensor_words)
+    options = _options(best.product, group_limit, local_memory)
     ranked = sorted((replace(tiling, split_k=best.split_k) for tiling in options), key=Tiling.cycles)
     kinds = {(tiling.block, tiling.group_size): tiling for tiling in reversed(ranked)}
     unlike = sorted(kinds.values(), key=Tiling.cycles)[: _MOST_RIVALS * 2 // 3]
     return [*dict.fromkeys([*unlike, *ranked[:_MOST_RIVALS]])][:_MOST_RIVALS]
 
 
-def _options(product: Product, group_limit: int, local_memory: int, tensor_words: int) -> list[Tiling]:
-    blocks = _tensor_blocks(product, tensor_words) if tensor_words else _blocks(product, group_limit)
+def _options(product: Product, group_limit: int, local_memory: int) -> list[Tiling]:
+    blocks = _blocks(product, group_limit)
     options = [tiling for tiling in blocks if tiling.local_bytes <= local_memory and tiling.group_size <= group_limit]
-    if tensor_words:  # two groups share a core
-        return [tiling for tiling in options if tiling.registers <= (120 if tiling.group_size > 128 else 220)]
     # 128 registers leave room for two full work-groups on a core. Tiny work-groups can't stay within that.
     most_registers = max(128, min(tiling.registers for tiling in options))
     return [tiling for tiling in options if tiling.registers <= most_registers]
-
-
-def _tensor_blocks(product: Product, words: int) -> Iterator[Tiling]:
-    for down, across, tall, wide, rows in itertools.product((1, 2, 4, 8), (1, 2, 4), (4, 8), (8, 16), (8, 16)):
-        if 2 <= down * across <= 8:
-            piece = rows * words
-            yield Tiling(product, 8 * down, 4 * across, tall, wide, piece, round_up(product.k_size, piece), words)
 
 
 def _blocks(product: Product, group_limit: int) -> Iterator[Tiling]:

@@ -1,0 +1,157 @@
+// How an operand of gpu/tensor_tiles.cuh gets from global memory, through shared memory, into fragments.
+//
+// A slice lies in shared memory as its operand lies in global memory: in lines along K, or in lines along the outer
+// axis, which is the left side's rows or the right side's columns. Lines consist of chunks of 16 bytes. Where the
+// operand has such chunks already, cp.async copies them, STAGES - 1 slices ahead. Otherwise a thread gathers and
+// rounds the next slice's chunks in its registers.
+
+#include "gpu/operands.cl"
+#include "mma.cl"
+
+#define METHOD __device__ __forceinline__
+#define CHUNK (4 * PACK)
+
+#if PACK == 1
+typedef float Entry;
+#else
+typedef short Entry;
+#endif
+
+template <int count>
+FUNCTION void load_floats(float* to, const float* from) {
+  if constexpr (count == 4) {
+    const float4 four = *(const float4*)from;
+    to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+  } else if constexpr (count == 2) {
+    const float2 two = *(const float2*)from;
+    to[0] = two.x, to[1] = two.y;
+  } else {
+    to[0] = *from;
+  }
+}
+
+template <int count>
+FUNCTION void store_floats(float* to, const float* from) {
+  if constexpr (count == 2) *(float2*)to = make_float2(from[0], from[1]);
+  else UNROLLED(i, count / 4) ((float4*)to)[i] = make_float4(from[4 * i], from[4 * i + 1], from[4 * i + 2], from[4 * i + 3]);
+}
+
+// The compiler would take the arithmetic behind this number apart, and do some of it again in each pass of a loop.
+FUNCTION uint opaque(uint number) {
+  asm("" : "+r"(number));
+  return number;
+}
+
+template <bool is_left>
+struct Slices {
+  static constexpr bool along_k = is_left ? LEFT_ALONG_K : RIGHT_ALONG_K;
+  static constexpr int run = is_left ? LEFT_RUN : RIGHT_RUN, outers = is_left ? ROWS : FILTERS;
+  static constexpr int of_block = is_left ? BLOCK_ROWS : BLOCK_COLUMNS, of_warp = is_left ? TILE_ROWS : TILE_COLUMNS;
+  static constexpr bool is_copied = is_left ? LEFT_COPIED : RIGHT_COPIED;
+  static constexpr int stages = is_copied ? STAGES : 2;
+  static constexpr uint lines = along_k ? of_block : SLICE, chunks = (along_k ? SLICE : of_block) / CHUNK;
+  static constexpr int stage_bytes = 16 * lines * chunks, turns = CEIL_DIV(lines * chunks, GROUP_SIZE);
+  // ldmatrix can't transpose words. So there a lane loads `span` neighbours, and deals them out to as many strips of 8.
+  static constexpr int span = along_k || PACK == 2 ? 1 : of_warp == 16 ? 2 : 4;
+
+  char* memory;
+  uint first;                        // the block's first row or column
+  uint own_chunks, own_fragments;    // where in a stage the thread's first ones lie
+  int offsets[along_k ? turns : 1];  // of the thread's rows or columns in the operand
+  float gathered[is_copied ? 1 : turns][CHUNK];
+
+  // In a stage, the chunks of a line change places, so that the lines that load together meet no bank twice.
+  static METHOD uint bytes_to(uint line, uint chunk) {
+    const uint key = line / CEIL_DIV(8, chunks) * (span == 1 ? 1 : 2) % (chunks < 8 ? chunks : 8);
+    return 16 * (line * chunks + (chunk ^ key));
+  }
+
+  // So many lines and chunks on from the thread's own. The two share no bits, so all but one XOR is a constant.
+  METHOD char* address(int stage, uint own, uint line, uint chunk) const {
+    const uint further = bytes_to(line, chunk);
+    return memory + stage * stage_bytes + (own ^ further % 128) + further / 128 * 128;
+  }
+
+  // In each turn, the work-group fetches GROUP_SIZE / chunks whole lines.
+  static METHOD bool has_turns() { return lines * chunks >= GROUP_SIZE || LOCAL_ID < lines * chunks; }
+  static METHOD uint line_in(int turn) { return LOCAL_ID / chunks + turn * (GROUP_SIZE / chunks); }
+  static METHOD uint k_of(int turn, int entry) { return along_k ? LOCAL_ID % chunks * CHUNK + entry : line_in(turn); }
+
+  // Past the last row or column, the last one stands in. Nobody needs those sums, and the loop is spared a test.
+  METHOD uint outer_of(int turn, int entry) const {
+    const uint outer = first + (along_k ? line_in(turn) : LOCAL_ID % chunks * CHUNK + entry);
+    const uint last = outers - (along_k ? 1 : is_copied ? CHUNK : run);
+    return outers % of_block == 0 && WINDOW == 1 ? outer : min(outer, last);
+  }
+
+  static METHOD Place place(const Problem problem, uint outer, uint k) {
+    return is_left ? left_place(problem, outer, k) : right_place(problem, outer, k);
+  }
+
+  // `corner` is the warp's first row or column in the block.
+  METHOD Slices(const Problem problem, char* memory, uint first, uint corner) : memory(memory), first(first) {
+    own_chunks = opaque(bytes_to(line_in(0), LOCAL_ID % chunks));
+    // The four matrices of ldmatrix come in the order in which `mma` takes them.
+    const uint matrix = LOCAL_ID % 32 / 8, row = LOCAL_ID % 8;
+    const uint strip = is_left ? matrix % 2 : matrix / 2, half = is_left ? matrix / 2 : matrix % 2;
+    const uint outer = corner + (span == 1 ? 8 * strip : span * LANE_GROUP);
+    own_fragments = opaque(along_k     ? bytes_to(outer + row, half)
+                           : span == 1 ? bytes_to(8 * half + row, outer / CHUNK)
+                                       : bytes_to(LANE_PLACE, outer / CHUNK) + outer % CHUNK * 4);
+    if (is_copied) UNROLLED(turn, along_k ? turns : 1)
+      offsets[turn] = opaque(place(problem, outer_of(turn, 0), 0).at - place(problem, 0, 0).at);
+  }
+
+  // Starts to fetch the slice from `k` on: all of it, or one of so many parts.
+  METHOD void start(const Problem problem, int stage, uint k, uint end, int part = 0, int parts = 1) {
+    if (has_turns()) UNROLLED(turn, turns) {
+      if constexpr (is_copied) {
+        const uint own_k = k + k_of(turn, 0);
+        const Entry* line = (const Entry*)(is_left ? problem.left : problem.right) + (int)place(problem, 0, own_k).at;
+        if (turn * parts / turns == part)
+          copy_async(address(stage, own_chunks, turn * (GROUP_SIZE / chunks), 0), line + offsets[along_k ? turn : 0],
+                     place(problem, outer_of(turn, 0), own_k).exists & (own_k < end));
+      } else if (part == 0) {
+        UNROLLED(i, CHUNK) gathered[turn][i] = 0.0f;
+        UNROLLED(i, CHUNK / run) {
+          const uint own_k = k + k_of(turn, i * run);
+          Place found = place(problem, outer_of(turn, i * run), own_k);
+          found.exists &= own_k < end;
+          (is_left ? load_left : load_right)(gathered[turn] + i * run, problem, found);
+        }
+      }
+    }
+  }
+
+  METHOD void finish(int stage) const {
+    if constexpr (!is_copied) if (has_turns()) UNROLLED(turn, turns) {
+      float words[4];
+      UNROLLED(i, 4) words[i] = as_float(word_of(gathered[turn][PACK * i], gathered[turn][PACK * i + PACK - 1]));
+      store_floats<4>((float*)address(stage, own_chunks, turn * (GROUP_SIZE / chunks), 0), words);
+    }
+  }
+
+  // For each 16 of the warp's rows or columns, the four words that `mma` takes in this step along K.
+  METHOD void load_fragments(uint fragments[][4], int stage, int step) const {
+    if constexpr (along_k) {
+      UNROLLED(i, of_warp / 16) load_matrices(fragments[i], address(stage, own_fragments, 16 * i, 2 * step));
+    } else if constexpr (span == 1) {
+      UNROLLED(i, of_warp / 16) load_matrices_transposed(fragments[i], address(stage, own_fragments, 16 * step, 2 * i));
+    } else {
+      UNROLLED(i, of_warp / (8 * span)) UNROLLED(half, 2) {
+        float found[span];
+        load_floats<span>(found, (float*)address(stage, own_fragments, 8 * step + 4 * half, 2 * span * i));
+        UNROLLED(j, span) fragments[(span * i + j) / 2][is_left ? j % 2 + 2 * half : j % 2 * 2 + half] = as_int(found[j]);
+      }
+    }
+  }
+
+  // `mma` cuts off the bits that TF32 lacks, so adding half of the last place first rounds to the nearest. As a sum of
+  // floats that keeps NaN, and takes fewer instructions than cvt.rna. Only denormal numbers stay cut off.
+  static METHOD void round(uint fragments[][4]) {
+    if (is_copied && PACK == 1) UNROLLED(i, of_warp / 16) UNROLLED(j, 4) {
+      const uint word = fragments[i][j];
+      fragments[i][j] = as_int(fmaf(as_float(word & 0xff800000), 0x1p-11f, as_float(word)));
+    }
+  }
+};

@@ -1,0 +1,95 @@
+"""Products on tensor cores, in the tilings that large layers get and with every kind of operand."""
+
+import numpy as np
+import pytest
+
+from tests import cuda_glue, cuda_stand_in
+from tests.backends import open_backend
+from veles_lite import jit, ops
+from veles_lite import units as u
+from veles_lite.compiler.products.gpu import products
+from veles_lite.compiler.products.gpu.tensor_tiling import TensorTiling
+from veles_lite.parity.precisions import rounded_case
+from veles_lite.testing import assert_close
+
+pytestmark = pytest.mark.slow
+
+PRECISIONS = ["tf32", "bfloat16"]
+LAYERS = {
+    "conv": ((2, 8, 7, 8), lambda: [u.Conv(72, 2, padding=1)]),
+    "dilated groups": ((2, 7, 8, 16), lambda: [u.Conv(16, padding=2, dilation=2, groups=2)]),
+    "deconv": ((2, 5, 4, 8), lambda: [u.Deconv(8, 3, 2)]),
+    "odd deconv": ((2, 5, 4, 7), lambda: [u.Deconv(5, 3, 2)]),
+    "pool of 3": ((2, 9, 10, 8), lambda: [u.Conv(12, padding=1, bias=False), u.MaxPooling(3)]),
+    "dense": ((140, 72), lambda: [u.FullyConnected(136)]),
+}
+# Warps down and across, a warp's rows and columns, a slice's words, the stages, and the words of a split.
+SHAPES = [(2, 2, 64, 64, 32, 3, 2**20), (2, 1, 32, 32, 16, 4, 32), (1, 4, 16, 16, 16, 3, 64)]
+
+
+@pytest.fixture
+def force(monkeypatch):
+    def force(down, across, tall, wide, words, stages, split):
+        def tilings(product, pack, *limits):
+            return [TensorTiling(product, pack, down, across, tall, wide, words * pack, stages, split * pack)]
+
+        monkeypatch.setattr(products, "tensor_tilings", tilings)
+
+    return force
+
+
+def forced_cases():
+    for number, layer in enumerate(LAYERS):
+        for place, shape in enumerate(SHAPES):
+            yield pytest.param(layer, shape, marks=[] if place == number % len(SHAPES) else [pytest.mark.sweep])
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(("layer", "shape"), [*forced_cases()], ids=str)
+def test_forced_tiles(layer, shape, precision, force):
+    force(*shape)
+    assert rounded_case(precision, layer, *LAYERS[layer]).check(open_backend("cuda")) <= 1e-4
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_sequences_leave_their_padding_out(precision, force):
+    force(*SHAPES[1])
+    rng, results = np.random.default_rng(0), []
+    x, dy = u.Sequences(rng.standard_normal((4, 37, 24), np.float32), [37, 1, 20, 9]), rng.random((4, 37, 16))
+    for device in (open_backend("cuda"), "numpy"):
+        layer = u.Sequential(u.FullyConnected(16))
+        layer.precision = precision
+        results.append([layer(x, device), layer.backward(dy), *(p.gradient.read() for p in layer.parameters())])
+    for actual, expected in zip(*results, strict=True):
+        assert_close(np.asarray(actual), np.asarray(expected))
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_stacks_of_views_round_to_the_nearest_and_keep_what_is_not_finite(precision):
+    def product(a, b):
+        return ops.matmul(a[:, 8:], b.swapaxes(1, 2))
+
+    a, b = np.random.default_rng(0).standard_normal((2, 3, 40, 32), np.float32)
+    a[0, 8:13, 0] = np.array([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800000, 0x7F7FFFFF, 0x3F801000], np.uint32).view(np.float32)
+    with np.errstate(all="ignore"):
+        actual, expected = (jit(product, device=d, precision=precision)(a, b) for d in (open_backend("cuda"), "numpy"))
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+    assert np.isnan(np.asarray(actual)[0, :2]).all()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("shape", SHAPES[:2], ids=str)
+def test_shared_memory_has_no_bank_conflicts(shape, precision, force):
+    device = open_backend("cuda")
+    if cuda_glue.has_real_driver():
+        pytest.skip("this looks inside the stand-in, and a real driver is installed")
+    force(*shape)
+    layer = u.Sequential(u.FullyConnected(64, bias=False))
+    layer.precision = precision
+    layer.backward(layer(np.ones((64, 64)), device))
+    cuda_stand_in.count_banks(True)
+    try:
+        layer.backward(layer(np.ones((64, 64)), device))
+        assert cuda_stand_in.counts().worst_bank_conflict == 1
+    finally:
+        cuda_stand_in.count_banks(False)

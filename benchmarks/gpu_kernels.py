@@ -5,9 +5,12 @@ It compiles with NVRTC and runs nothing, so it needs no GPU and no driver.
 
 import argparse
 import re
+import subprocess
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from unittest import mock
 
@@ -64,6 +67,18 @@ def global_moves(launch: Launch) -> Counter[tuple[str, int]]:
     """Its loads and stores in the PTX, by "ld" or "st" and the numbers that each moves."""
     ptx = nvrtc.compile_ptx(kernel_source(launch, "cuda", H100), 90)
     return Counter((kind, int(count or 1)) for kind, count in re.findall(r"(ld|st)\.global(?:\.nc)?(?:\.v(\d))?", ptx))
+
+
+def main_loop(launch: Launch, architecture: int) -> Counter[str]:
+    """The machine instructions, by name, of its loop over the tensor cores' multiplies."""
+    disassembler = next(file for file in metadata.files("nvidia-cuda-nvdisasm") if file.stem == "nvdisasm").locate()
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(nvrtc.compile_cubin(kernel_source(launch, "cuda", H100), architecture)[0])
+        code = subprocess.run([disassembler, "--print-code", cubin], capture_output=True, text=True, check=True).stdout
+    loops = (code[code.index(f"{jump[1]}:") : jump.end()] for jump in re.finditer(r"BRA[^`;]*`\((\S+)\)", code))
+    loop = max((loop for loop in loops if "HMMA" in loop), key=len)
+    return Counter(re.findall(r"\*/\s+(?:@\S+ )?(\w+)", loop))
 
 
 def tile_figures(launch: Launch) -> list[str]:

@@ -114,14 +114,15 @@ def test_rounded_floats_match_numpy(label, case, monkeypatch):
 @pytest.mark.parametrize(
     ("net", "lengths"), [("residual", None), ("transformer", None), ("transformer", [50, 3, 9, 1, 40, 50, 8])]
 )
+@pytest.mark.parametrize(("label", "narrow"), [("cpu", "WORDS"), ("cuda", "LEFT_NARROW")])
 @pytest.mark.slow
-def test_activations_in_16_bits_give_what_rounded_floats_do(net, lengths, monkeypatch):
-    (make, shape), device = NETS[net], open_backend("cpu")
+def test_activations_in_16_bits_give_what_rounded_floats_do(net, lengths, label, narrow, monkeypatch):
+    (make, shape), device = NETS[net], open_backend(label)
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     exact = results(make, x, "numpy:float64", "float32", lengths)[1]
     floats = results(make, x, with_dots(monkeypatch, device), "bfloat16", lengths)[1]
     flow, pairs = results(make, x, with_dots(monkeypatch, device, "bfloat16"), "bfloat16", lengths)
-    assert sum(bool(launch.constants.get("WORDS")) for launch in launches_of(flow.walk())) >= 6
+    assert sum(bool(launch.constants.get(narrow)) for launch in launches_of(flow.walk())) >= 6
     for ours, plain, wanted in zip(pairs, floats, exact, strict=True):
         # Sums in another order may round to the neighbouring bfloat16.
         assert_close(ours, plain, tolerance=2 * BFLOAT16_STEP)

@@ -51,6 +51,17 @@ def test_the_benchmark_kernels_spill_no_registers(gpu_kernels, workload, precisi
     assert {key: resources for key, resources in used.items() if resources.spilled_bytes} == {}
 
 
+@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_tensor_cores_wait_for_at_most_four_other_instructions(gpu_kernels, precision, architecture):
+    launches = [launch for _, launch in gpu_kernels.planned_launches("large-conv", precision)]
+    loops = [gpu_kernels.main_loop(launch, architecture) for launch in launches if launch.dynamic_local_bytes]
+    assert len(loops) == 3
+    for loop in loops:
+        assert loop["LDGSTS"] and not loop["LDG"], "cp.async should bring all operands"
+        assert loop.total() - loop["HMMA"] <= 4 * loop["HMMA"], loop
+
+
 def test_a_spill_would_be_noticed(gpu_kernels):
     _, launch = next(gpu_kernels.planned_launches("large-conv"))
     oversized = replace(launch, constants={**launch.constants, "TILE_ROWS": 32, "TILE_COLUMNS": 16, "SLICE": 4})

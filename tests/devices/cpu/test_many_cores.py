@@ -69,6 +69,50 @@ def test_the_affinity_mask_is_honoured():
     assert open_device("cpu").target.cores == cores.usable_cores() <= len(os.sched_getaffinity(0))
 
 
+def threads_of(cores, *, capacity=None, threads=1):
+    """For each hardware thread of so many cores: how many threads its core has, and the core's capacity."""
+    return [(threads, capacity)] * cores * threads
+
+
+@pytest.mark.parametrize(
+    ("threads", "allowed", "expected"),
+    [
+        pytest.param(threads_of(8, threads=2), range(16), 8, id="hyperthreads"),
+        pytest.param(threads_of(8, threads=2), range(1, 16, 2), 8, id="one thread of each core"),
+        pytest.param(threads_of(8, threads=2), range(6), 3, id="both threads of some cores"),
+        pytest.param(threads_of(1, threads=2), range(2), 2, id="a small virtual machine"),
+        pytest.param(threads_of(1, threads=2), [1], 1, id="one thread"),
+        pytest.param(threads_of(6, threads=2) + threads_of(8), range(20), 14, id="Alder Lake"),
+        pytest.param(threads_of(4, capacity=414) + threads_of(4, capacity=1024), range(8), 4, id="little cores"),
+        pytest.param(threads_of(4, capacity=414) + threads_of(4, capacity=1024), range(4), 4, id="little ones alone"),
+        pytest.param(threads_of(4, capacity=1024) + threads_of(4, capacity=680), range(8), 8, id="middling cores"),
+    ],
+)
+def test_only_fast_physical_cores_get_a_thread(threads, allowed, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(cores, "allowed_cores", lambda: frozenset(allowed))
+    for number, (siblings, capacity) in enumerate(threads):
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu{number}/topology").mkdir(parents=True)
+        first = number - number % siblings
+        (folder / "thread_siblings_list").write_text(f"{first}-{first + 1}\n" if siblings == 2 else f"{first}\n")
+        if capacity:
+            (folder.parent / "cpu_capacity").write_text(f"{capacity}\n")
+    assert cores.usable_cores(root=tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("levels", "total", "expected"),
+    [({}, 6, 6), ({b"Performance": 8, b"Efficiency": 4}, 12, 8), ({b"Super": 6, b"Performance": 12}, 18, 18)],
+)
+def test_a_macs_efficiency_cores_get_no_thread(levels, total, expected, monkeypatch):
+    answers = {"hw.physicalcpu": total.to_bytes(4, "little")}
+    for level, (name, count) in enumerate(levels.items()):
+        answers["hw.nperflevels"] = len(levels).to_bytes(4, "little")
+        answers[f"hw.perflevel{level}.name"] = name + b"\0"
+        answers[f"hw.perflevel{level}.physicalcpu"] = count.to_bytes(4, "little")
+    monkeypatch.setattr(cores, "_sysctl", lambda name: answers.get(name, b""))
+    assert cores._fast_cores_of_a_mac() == expected
+
+
 V1 = "5:memory:/other\n4:cpu,cpuacct:/docker/abc\n1:name=systemd:/x"
 
 
@@ -88,7 +132,7 @@ V1 = "5:memory:/other\n4:cpu,cpuacct:/docker/abc\n1:name=systemd:/x"
     ],
 )
 def test_a_containers_quota_is_honoured(membership, files, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(cores, "allowed_cores", lambda: set(range(64)))
+    monkeypatch.setattr(cores, "allowed_cores", lambda: frozenset(range(64)))
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (files | ({"proc/self/cgroup": membership} if membership else {})).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from functools import cache
 
 from veles_lite.errors import VelesError
+from veles_lite.units.parallel.binding import is_placed_by_default, unbind
 from veles_lite.units.parallel.ranks import Ranks
 
 # Open MPI; MPICH and those built on it; Slurm, last because mpiexec may run inside its step.
@@ -53,6 +54,8 @@ def _die_if_awaited() -> None:
 @cache
 def _joined() -> Ranks:
     if (size := _launched_size()) == 1:
+        if os.environ.get("OMPI_COMM_WORLD_SIZE") == "1" and is_placed_by_default():
+            unbind()
         return Ranks()
     try:
         from veles_lite.units.parallel.mpi import MPIRanks

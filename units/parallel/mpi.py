@@ -19,6 +19,7 @@ from veles_lite.devices.cores import allowed_cores, usable_cores
 from veles_lite.devices.device import Device
 from veles_lite.errors import DeviceError, VelesError
 from veles_lite.selection import open_device
+from veles_lite.units.parallel.binding import is_placed_by_default, unbind
 from veles_lite.units.parallel.ranks import Item, Ranks
 
 # Most errors hit all ranks. This is for rank 0 to report one, and end the job before the others repeat it.
@@ -36,6 +37,8 @@ class MPIRanks(Ranks):
         atexit.register(self._leave)
         machine = self._world.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
         assert isinstance(machine, MPI.Intracomm)
+        if any(self._world.allgather(is_placed_by_default())):
+            unbind()
         # The launcher may have bound each rank to cores of its own, or not.
         own = allowed_cores()
         sharing = sum(bool(own & theirs) for theirs in machine.allgather(own))

@@ -13,6 +13,7 @@ import pytest
 from tests.backends import open_backend, unavailable
 from tests.units.parallel import shared_runs
 from veles_lite import BadFormatError, open_device, selection
+from veles_lite.devices import cores
 from veles_lite.devices.device import Candidate, NumpyDevice
 from veles_lite.testing import assert_close
 from veles_lite.units.parallel.ranks import Ranks
@@ -36,11 +37,28 @@ def job(ranks, *arguments, **environment):
 def test_each_rank_takes_its_share_of_the_cores():
     code = """if True:
         from veles_lite.devices import cores
-        cores.allowed_cores, cores._quotas = lambda: set(range(12)), lambda root: []
+        cores.allowed_cores, cores._quotas = lambda: frozenset(range(12)), lambda root: []
+        cores.fast_cores = lambda allowed, root=None: len(allowed)
         from veles_lite.units.parallel.launcher import world
         assert world().open_device("cpu").target.cores == 4
         assert world().open_device("cpu", threads=5).target.cores == 5"""
     assert (done := job(3, "-c", code)).returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("options", ["", "--bind-to core", "--map-by slot:PE=1"])
+def test_open_mpi_binds_a_rank_to_one_core_only_if_asked(ranks, options):
+    allowed = cores.allowed_cores()
+    if not (mpiexec := shutil.which("mpiexec.openmpi")):
+        unavailable("Debian's openmpi-bin is not installed")
+    if cores.fast_cores(allowed) < 2:
+        pytest.skip("it needs two physical cores")
+    code = "import os, veles_lite.units.parallel.launcher as l; l.world(); print(len(os.sched_getaffinity(0)), '')"
+    command = [mpiexec, "--allow-run-as-root", *options.split(), "-n", str(ranks), sys.executable, "-c", code]
+    environment = os.environ | {"MPI4PY_LIBMPI": "libmpi.so.40", "OMPI_MCA_btl": "self,vader"}
+    counts = subprocess.check_output(command, text=True, timeout=600, env=environment).split()
+    assert [int(count) == len(allowed) for count in counts] == [not options] * ranks
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import platform
 import shutil
 import stat
 import sys
@@ -14,12 +13,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from veles_lite.devices import host
 from veles_lite.errors import DeviceError
 
 DAY = 24 * 3600
 PREFIX = "veles-lite-process-"
 # File locks may hold on one node only, so a folder's name says on which.
-_NODE_PREFIX = f"{PREFIX}{hashlib.sha256(ascii(platform.node()).encode()).hexdigest()[:8]}-"
+_NODE_PREFIX = f"{PREFIX}{hashlib.sha256(ascii(host.name()).encode()).hexdigest()[:8]}-"
 _LOCK = ".lock"
 # A compiler inside the process aborts it on a full disk.
 _LEAST_FREE_BYTES = 16 * 2**20

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from veles_lite import Array, DeviceError, Grid, Launch, open_device
-from veles_lite.devices import cache
+from veles_lite.devices import cache, host
 from veles_lite.devices.cpu import library, toolchain
 from veles_lite.devices.device import CompileError, StaleBinaryError
 from veles_lite.kernels.program import Program
@@ -199,7 +199,6 @@ def test_a_bundle_loads_without_sources_until_its_library_is_gone(fills, tools, 
         open_device("cpu").load_bundle(bundle)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems ask the compiler for the processor")
 def test_a_warm_start_starts_no_process():
     code = """if True:
         import sys, numpy, veles_lite
@@ -210,11 +209,10 @@ def test_a_warm_start_starts_no_process():
     assert [subprocess.check_output([sys.executable, "-c", code], text=True) for _ in range(2)] == ["True", "False"]
 
 
-def test_the_processor_is_asked_for_again_after_a_boot(tools, tmp_path, monkeypatch):
-    monkeypatch.setattr(toolchain, "_BOOT_ID", file := tmp_path / "boot_id")
+def test_the_processor_is_asked_for_again_after_a_boot(tools, monkeypatch):
     asked = []
     for boot in ("first", "first", "second"):
-        file.write_text(boot)
+        monkeypatch.setattr(host, "boot", boot.__str__)
         toolchain.host_toolchain.__wrapped__()
         asked.append(len(tools))
     assert asked == [1, 1, 2]

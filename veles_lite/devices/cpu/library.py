@@ -38,30 +38,36 @@ class Library:
                 return library if library.digest == digest else None
         return None
 
-    def store(self) -> None:
+    def store(self, entry: str | None = None) -> None:
         with suppress(VelesError):  # with nowhere to keep it, a library only costs time
-            cache.write(_entry(self.digest), [self.code]).close()
+            cache.write(entry or _entry(self.digest), [self.code]).close()
 
     def address(self, symbol: str) -> int:
         """It holds for as long as this object lives."""
         if self._loaded is None:
-            self._loaded = self._load(ctypes.RTLD_LOCAL)
+            self._loaded = self._load(ctypes.RTLD_LOCAL, _entry(self.digest))
             # A process has only so many memory maps. At exit, workers may still be running the code.
             weakref.finalize(self, _unload, ctypes.c_void_p(self._loaded._handle)).atexit = False  # noqa: SLF001
         return ctypes.addressof(ctypes.c_char.in_dll(self._loaded, symbol))
 
     def share(self, name: str) -> ctypes.CDLL:
         """Load it for good, and let later libraries use its symbols. On Windows they find it by its file's name."""
-        if sys.platform == "win32":
-            return self._load_a_copy(ctypes.RTLD_GLOBAL, name)
-        return self._load(ctypes.RTLD_GLOBAL)
+        entry = f"kernels/{self.digest}/{name}" if sys.platform == "win32" else _entry(self.digest)
+        if LOADS_IN_PLACE and not self._lies_at(cache.cache_folder() / entry):
+            self.store(entry)
+        return self._load(ctypes.RTLD_GLOBAL, entry)
 
-    def _load(self, mode: int) -> ctypes.CDLL:
-        path = (cache.cache_folder() / _entry(self.digest)).absolute()
-        with suppress(OSError):  # the file may be gone, or the system may run no code from there
-            if LOADS_IN_PLACE and path.read_bytes() == self.code:
+    def _lies_at(self, path: Path) -> bool:
+        with suppress(OSError):
+            return path.read_bytes() == self.code
+        return False
+
+    def _load(self, mode: int, entry: str) -> ctypes.CDLL:
+        path = (cache.cache_folder() / entry).absolute()
+        if LOADS_IN_PLACE and self._lies_at(path):
+            with suppress(OSError):  # the system may run no code from there
                 return ctypes.CDLL(os.fspath(path), mode)
-        return self._load_a_copy(mode, "kernels.dll")
+        return self._load_a_copy(mode, path.name)
 
     def _load_a_copy(self, mode: int, name: str) -> ctypes.CDLL:
         try:

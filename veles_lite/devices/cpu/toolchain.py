@@ -15,7 +15,7 @@ from pathlib import Path
 
 import ziglang
 
-from veles_lite.devices import cache, temporary
+from veles_lite.devices import cache, host, temporary
 from veles_lite.devices.cpu import builtins
 from veles_lite.devices.device import CompileError, NeedsOpenCLError
 from veles_lite.errors import DeviceError
@@ -24,8 +24,7 @@ POOL_FILE = "veles_pool.dll"
 """On Windows, kernels find the pool's library by this name."""
 
 _HERE = Path(__file__).parent
-_ZIG = Path(ziglang.__file__).with_name("zig")
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_ZIG = Path(ziglang.__file__).with_name("zig.exe" if sys.platform == "win32" else "zig")
 _ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 _TRIPLES = {"linux": "{}-linux-gnu", "darwin": "{}-apple-macos11", "win32": "{}-pc-windows-msvc"}
 _COMMON = ("--no-default-config", "-O2", "-fomit-frame-pointer", "-fno-stack-protector", "-fno-math-errno", "-w")
@@ -54,7 +53,9 @@ class Toolchain:
         self._flags = [*_COMMON, f"--target={_TRIPLES[system].format(architecture)}"]
         # Left to itself, clang cuts vectors of 16 floats in two for most of Intel's processors.
         x86 = [f"-march={processor}", "-mprefer-vector-width=512"]
-        self._flags += x86 if architecture == "x86_64" else [f"-mcpu={processor}"]
+        # Where gcc is installed, Arm's atomics would become calls into its library, which we don't link.
+        arm = [f"-mcpu={processor}", "-mno-outline-atomics"]
+        self._flags += x86 if architecture == "x86_64" else arm
         self._flags += [] if system == "win32" else ["-fPIC"]
         self._plan = plan = _plan(*self._flags, *_OPENCL)
         self.version = "clang " + re.findall(r"clang version (\S+)", plan)[0]
@@ -123,10 +124,8 @@ class Toolchain:
             target = ("-target", f"{self.architecture}-macos.11.0")
             _zig("build-lib", *options, *caches, *target, *objects, "-femit-bin=code.dll", folder=folder)
         else:
-            machine = "i386:x86-64" if self.architecture == "x86_64" else "arm64"
-            for library, names in _WINDOWS_IMPORTS.items():
-                (folder / "imports.def").write_text("\n".join([f"LIBRARY {library}", "EXPORTS", *names]), "ascii")
-                _zig("dlltool", "-m", machine, "-d", "imports.def", "-l", f"{library}.lib", folder=folder)
+            for library in _WINDOWS_IMPORTS:
+                (folder / f"{library}.lib").write_bytes(_import_library(library, self.architecture))
             imports = (f"{library}.lib" for library in _WINDOWS_IMPORTS)
             _zig("lld-link", "-dll", "-noentry", "-nodefaultlib", "-out:code.dll", *objects, *imports, folder=folder)
         return (folder / "code.dll").read_bytes()
@@ -142,7 +141,7 @@ class Toolchain:
 
 @functools.cache
 def host_toolchain() -> Toolchain:
-    architecture = _ARCHITECTURES.get(platform.machine().lower())
+    architecture = _ARCHITECTURES.get(host.architecture())
     if architecture is None or sys.platform not in _TRIPLES or sys.maxsize < 2**32:
         raise DeviceError(
             f"The cpu device needs 64-bit x86 or Arm, and Linux, macOS or Windows. This is {platform.platform()}."
@@ -161,8 +160,8 @@ def _plan(*flags: str) -> str:
         return _zig("clang", *flags, "-###", "-c", "-", "-o", "code.o").encode()
 
     try:
-        # Only within one boot is the processor sure to be the same. Systems without this file ask at every start.
-        boot, compiler = _BOOT_ID.read_text(encoding="ascii"), _ZIG.stat()
+        # Only within one boot is the processor sure to be the same.
+        boot, compiler = host.boot(), _ZIG.stat()
     except OSError:
         return ask().decode()
     return cache.fetch(f"{boot} {_ZIG} {compiler.st_size} {compiler.st_mtime_ns} {flags}", ask, cheap=True).decode()
@@ -175,6 +174,20 @@ def _compiler_options(plan: str) -> Sequence[str]:
     options = [re.sub(r"\\(.)", r"\1", quoted) for quoted in re.findall(r'"((?:[^"\\]|\\.)*)"', command)]
     output = options.index("-o")
     return options[:output] + options[output + 2 : -1]
+
+
+def _import_library(library: str, architecture: str) -> bytes:
+    """What the linker needs to know of a DLL. It is cached, since Windows is slow to start a process."""
+    definition = "\n".join([f"LIBRARY {library}", "EXPORTS", *_WINDOWS_IMPORTS[library]])
+    machine = "i386:x86-64" if architecture == "x86_64" else "arm64"
+
+    def make() -> bytes:
+        with _workspace() as folder:
+            (folder / "imports.def").write_text(definition, "ascii")
+            _zig("dlltool", "-m", machine, "-d", "imports.def", "-l", "imports.lib", folder=folder)
+            return (folder / "imports.lib").read_bytes()
+
+    return cache.fetch(f"imports {machine}\n{definition}", make, cheap=True)
 
 
 def _with_header(source: str) -> str:

@@ -5,6 +5,7 @@ A task is called with the device and a `Watch`.
 
 import os
 import pickle
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -37,7 +38,14 @@ class Watch:
         self._explain = explain or _at_the_address
         self._handler.install()
         self.send(("running", title))
-        yield
+        try:
+            yield
+        except OSError as error:  # on Windows, ctypes makes one of a crash
+            if found := re.search(r"access violation \w+ 0x(\w+)", str(error)):
+                self.end(self._explain(int(found[1], 16)))
+            if (getattr(error, "winerror", None) or 0) < 0 or str(error).startswith("exception: "):
+                self.end(f"crashed ({error.strerror or error}).")
+            raise
         self.send(("running", None))
 
     def send(self, message: Message) -> None:
@@ -81,7 +89,7 @@ class _FencedRunner(Runner):
         with self._watch.running(self.job.title, self._explain):
             try:
                 super()._launch(bound)
-            except (DeviceError, OSError) as error:  # on Windows, ctypes makes an OSError of a bad access
+            except DeviceError as error:
                 self._watch.end(f"failed: {error}")  # a GPU's context is of no more use
 
     def _explain(self, address: int) -> str:
@@ -99,8 +107,11 @@ def main(backend: Backend, wanted: str) -> None:
     """`wanted` is the device as text."""
     watch = Watch(os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # kernels may print
+    requests = os.fdopen(os.dup(0), "rb")
+    # On Windows, a library that looks at the standard input as it loads would wait for the read that is under way.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     tasks: SimpleQueue[bytes] = SimpleQueue()
-    threading.Thread(target=_receive, args=[tasks], daemon=True).start()
+    threading.Thread(target=_receive, args=[requests, tasks], daemon=True).start()
     device = None
     while True:
         task = tasks.get()
@@ -111,10 +122,9 @@ def main(backend: Backend, wanted: str) -> None:
             watch.send(("raised", error))
 
 
-def _receive(tasks: SimpleQueue[bytes]) -> None:
+def _receive(requests: IO[bytes], tasks: SimpleQueue[bytes]) -> None:
     """The process ends with its parent, even while a kernel hangs."""
     try:
-        requests = os.fdopen(os.dup(0), "rb")
         while True:
             tasks.put(pickle.load(requests))
     finally:

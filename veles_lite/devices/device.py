@@ -50,6 +50,8 @@ class Target:
     largest_buffer: int
     dot_types: frozenset[str] = frozenset()
     """The types that it has dot-product instructions for: "tf32", "bfloat16", "int8", or "uint8" times int8."""
+    has_neon: bool = False
+    """Whether its vectors are those of 64-bit Arm."""
     precision: str = "float32"
     """What the products at hand are to multiply in."""
     argument_limit: int = 128

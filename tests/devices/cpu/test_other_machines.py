@@ -122,6 +122,29 @@ def test_products_use_the_processors_instruction(architecture, processor, words,
     )
 
 
+def test_arms_atomics_need_no_library_of_the_compilers(monkeypatch):
+    """Clang would call one if it had found gcc, or as here its own."""
+    monkeypatch.setattr(toolchains, "_COMMON", (*toolchains._COMMON, "--rtlib=compiler-rt"))
+    toolchain = Toolchain("aarch64", "linux", "cortex-a72")
+    assert b"__aarch64_" not in toolchain.build(toolchain.pool_text())
+
+
+@pytest.mark.parametrize("processor", ["cortex-a72", "neoverse-n1", "apple-m1"])
+def test_a_product_fills_neons_registers_without_spilling(processor, tmp_path):
+    device = CPUDevice(Toolchain("aarch64", "linux", processor))
+    side = Matrix(Array.zeros([384, 384]), Dim(384, 384), Dim(384, 1))
+    epilogue = Epilogue(value="sum", rank="(x)", output=Array.zeros([384, 384]))
+    (launch,) = products.matmul(device.target, side, side, epilogue)
+    (file := tmp_path / "kernel.so").write_bytes(
+        device.compile(kernel_source(launch, "cpu", device.target)).library.code
+    )
+    blocks = re.split(r"\t(?:b|b\.\w+|[ct]bn?z)\t", objdump(file, "-d"))
+    block = max(blocks, key=lambda block: block.count("fmla"))
+    loop = block[block.index("fmla") :]
+    assert len({*re.findall(r"fmla\s+(v\d+)", loop)}) >= 20
+    assert not re.findall(r"q\d+, \[sp", loop)
+
+
 def test_a_kernel_reads_its_sizes_once(tmp_path):
     """A call at each use would spill the registers of inner loops."""
     device = CPUDevice(Toolchain("x86_64", "linux", "haswell"))

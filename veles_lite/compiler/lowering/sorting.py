@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from veles_lite.array import Array
 from veles_lite.compiler.lowering.site import Site, lowers
+from veles_lite.compiler.products.cpu.tiles import registers
 from veles_lite.compiler.selections import FirstExtreme, SortedHead
 from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import require_fixed, size_code
@@ -97,7 +99,7 @@ class _Network:
         self._unsigned_key = np.dtype(f"u{self._key.itemsize}")
         self._vectors = ceil_div(length, self._target.width)
         self._bits = (self._vectors - 1).bit_length()
-        self._depth = 4 if self._target.width * self._key.itemsize == 64 else 3  # AVX-512 has twice the registers
+        self._depth = 4 if registers(replace(self._target, dtype=self._key)) == 32 else 3
         self._tile_bits = min(self._bits, self._largest_tile().bit_length() - 1)
 
     def launches(self, values: Array, order: Array | None, result: Array) -> Iterator[Launch]:

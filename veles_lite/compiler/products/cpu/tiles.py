@@ -13,14 +13,19 @@ L2_FLOATS = 2**17
 
 
 def registers(target: Target) -> int:
-    return 32 if target.width * target.dtype.itemsize == 64 else 16
+    """How many vectors they hold. AVX-512 has 32 registers of 64 bytes, NEON 32 of 16 bytes, and the others 16."""
+    return 32 if target.width * target.dtype.itemsize == (16 if target.has_neon else 64) else 16
 
 
 def register_tiles(target: Target, filters: int, words: Words = Words.FLOATS) -> Iterator[tuple[int, int]]:
     """Each tile that fits the registers: its vectors of filters, and the most values to multiply them by."""
     widening = words.length == 4 and words.name.lower() not in target.dot_types
     for vectors in range(1, min(4, ceil_div(filters, target.width)) + 1):
-        yield vectors, (registers(target) - 1 - vectors - widening * (3 + vectors)) // vectors
+        free = registers(target) - 1 - vectors - widening * (3 + vectors)
+        if target.has_neon and not widening:  # which loads values two steps ahead, each into a register of its own
+            yield vectors, (free - 1) // (vectors + 1)
+        else:
+            yield vectors, free // vectors
 
 
 def step_cycles(values: int, vectors: int) -> float:

@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(abspath $(VENV))/bin
+BIN := $(VENV)/bin
 
 .PHONY: demo check test test-slow test-full lint docs races clean
 
@@ -8,8 +8,7 @@ demo: $(VENV)/installed
 	$(BIN)/veles-lite run digits
 
 check: $(VENV)/installed-dev
-	$(BIN)/pytest -q -n auto --dist worksteal -m "not slow and not sweep" --no-compiler \
-		tests/flow tests/ops tests/compiler tests/parity tests/units/layers tests/units/networks tests/test_layering.py
+	$(BIN)/pytest @tests/check.txt
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -q -rs -n auto --dist worksteal -m "not slow and not sweep"
@@ -26,7 +25,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	rm -rf build
 	$(BIN)/pip install --quiet --no-deps --target build/site .
-	cd build/site && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p veles_lite
+	cd build/site && "$(abspath $(BIN))/mypy" --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p veles_lite
 
 docs: $(VENV)/installed
 	rm -rf build

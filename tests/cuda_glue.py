@@ -11,11 +11,9 @@ import sys
 from pathlib import Path
 
 from tests import cuda_stand_in
-from tests.cuda_stand_in.toolchain import build_driver
 
 ARCHITECTURES = ()
-"""NVRTC's front end checks every kernel. For these, it goes on to machine code, which takes three times as long."""
-QUICKLY = ("--minimal", "--Ofast-compile=max")
+"""The stand-in runs PTX. For these, NVRTC also has to make machine code of each kernel."""
 
 
 @functools.cache
@@ -28,7 +26,7 @@ def has_real_driver():
 
 
 @functools.cache
-def provide_a_driver(checks=True):
+def provide_a_driver():
     """Returns why that can't be done, or None."""
     if has_real_driver():
         return None
@@ -45,14 +43,12 @@ def provide_a_driver(checks=True):
     def compile_for_stand_in(device, source):
         for architecture in ARCHITECTURES:
             nvrtc.compile_cubin(source, max(architecture, 80 * ("mma.sync" in source)))
-        if not ARCHITECTURES:
-            nvrtc.compile_ptx(source, 90, *QUICKLY)
-        return cuda_stand_in.compile_for_host(source, checks)
+        return cuda_stand_in.compile_ptx(source)
 
     isolation.COMMAND = [sys.executable, "-m", "tests.cuda_glue", worker.__file__]
     selection.Tuning = lambda: None  # its times mean nothing
     CUDADevice.compile = compile_for_stand_in
-    CUDADevice.compiler = f"{build_driver()} {checks}"  # that path changes with the stand-in's source
+    CUDADevice.compiler = "PTX with line numbers"
     return None
 
 

@@ -1,25 +1,25 @@
-"""A stand-in for NVIDIA's driver, which runs CUDA kernels on the CPU under pycuda or cuda-bindings. For tests only.
+"""A stand-in for NVIDIA's driver, which interprets NVRTC's PTX under pycuda or cuda-bindings. For tests only.
 
     cuda_stand_in.load()
     import pycuda.driver
     ...
-    module = pycuda.driver.module_from_buffer(cuda_stand_in.compile_for_host(source))
+    module = pycuda.driver.module_from_buffer(cuda_stand_in.compile_ptx(source))
 
-Work waits until a synchronizing call, so a missing one shows as stale data. That call raises a pycuda error
-for an out-of-bounds or misaligned access, a data race, a divergent barrier or a read of uninitialised memory.
-The error then sticks, as on a GPU. Bad launches, a missing context and calls that stream capture forbids
-fail at once.
+Work waits until a synchronizing call, so a missing one shows as stale data. That call raises an error for an
+out-of-bounds or misaligned access, a data race, a missing wait for cp.async, a divergent barrier or shuffle, or a
+read of uninitialised memory. The error then sticks, as on a GPU. Bad launches, a missing context and calls that
+stream capture forbids fail at once. An instruction that it lacks fails by name when its module is loaded.
 
-It says nothing about speed, registers, NVIDIA's code generation or ordering between streams.
+It says nothing about time, registers, ptxas or ordering between streams.
 
-    language.h, linkage.h, translate.py   CUDA's kernel language, for g++
-    tensor_cores.h                        the mma instructions
-    toolchain.py                          building and caching
-    driver/scheduler.cpp                  a block's threads, barriers and shuffles
-    driver/memory.cpp, checker.h          allocations, and the rules for each access to them
-    driver/banks.h                        bank conflicts
-    driver/hooks.cpp                      the calls that g++ plants in checked kernels
-    driver/*_api.cpp                      the driver's entry points
+    toolchain.py                  building and caching
+    driver/*_api.cpp              the driver's entry points
+    driver/queue.cpp, memory.cpp  waiting work, and allocations
+    ptx/parser.cpp, opcode.cpp    from text to instructions, each with its handler
+    ptx/scheduler.cpp             blocks, warps, divergence and barriers
+    ptx/checker.h                 the rules for each access to memory
+    ptx/traffic.cpp               counts of transactions and bank conflicts
+    the rest of ptx/              a family of instructions each
 """
 
 import ctypes
@@ -27,12 +27,14 @@ import functools
 import os
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from .build_pycuda import find_cuda_headers
-from .toolchain import SONAME, CompileError, build_driver, build_module, pycuda_extension
+from .toolchain import SONAME, build_driver, pycuda_extension
 
-__all__ = ["CompileError", "Counts", "clear_fault", "compile_for_host", "count_banks", "counts", "load", "missing"]
+_ALL_INSTRUCTIONS = 2**64 - 1
 
 
 class Counts(NamedTuple):
@@ -44,8 +46,19 @@ class Counts(NamedTuple):
     live_allocations: int
     unfinished: int
     """Launches, copies and events that are queued."""
-    worst_bank_conflict: int
-    """Since the last call, while `count_banks` was on. 1 means none."""
+
+
+class Requests(NamedTuple):
+    """What one instruction asked of memory in one launch. A request is that of a whole warp."""
+
+    kind: str
+    """A transaction of a "load" or "store" is a 32-byte sector of global memory, and of "shared" a turn of the banks.
+    Each launch also has "instructions", whose transactions are all their lanes, and whose fewest the active ones."""
+    place: str
+    requests: int
+    transactions: int
+    fewest: int
+    """The transactions that could have moved each request's bytes, had they lain side by side."""
 
 
 def missing() -> str | None:
@@ -68,13 +81,11 @@ def load() -> None:
     _library()
 
 
-def compile_for_host(source: str, checks: bool = True) -> bytes:
-    """An image for `module_from_buffer`. It names a file in the stand-in's cache, so don't store it.
+def compile_ptx(source: str) -> bytes:
+    """An image for `module_from_buffer`, optimised as for an H100. Its line numbers appear in faults and counts."""
+    from veles_lite.devices.cuda import nvrtc
 
-    Without `checks` kernels run 2 to 5 times faster, and a stray access may crash the process.
-    """
-    load()
-    return b"stand-in:" + os.fsencode(build_module(source, checks)) + b"\0"
+    return nvrtc.compile_ptx(source, 90, "--minimal", "--generate-line-info").encode() + b"\0"
 
 
 def clear_fault() -> None:
@@ -82,8 +93,30 @@ def clear_fault() -> None:
     _library().stand_in_clear_fault()
 
 
-def count_banks(on: bool) -> None:
-    _library().stand_in_count_banks(on)
+@contextmanager
+def counted_traffic(instructions: int = _ALL_INSTRUCTIONS) -> Iterator[list[list[Requests]]]:
+    """Yields a list, which at the end gets the requests of each launch that has finished meanwhile.
+
+    With a limit on `instructions`, a launch runs only blocks from all over its grid until it has used them up, and its
+    counts are scaled. Its results are then incomplete, so new memory holds zeros, and races go unchecked.
+    """
+    count, launches = _library().stand_in_count_traffic, []
+    count.argtypes, count.restype = [ctypes.c_size_t], ctypes.c_char_p
+    count(instructions)
+    try:
+        yield launches
+    finally:
+        for line in count(0).decode().splitlines():
+            kind, place, *numbers = line.split("\t")
+            if kind == "instructions":
+                launches.append([])
+            launches[-1].append(Requests(kind, place, *map(int, numbers)))
+
+
+def bank_conflicts(launches: list[list[Requests]]) -> list[Requests]:
+    shared = [requests for launch in launches for requests in launch if requests.kind == "shared"]
+    assert shared, "no launch has used shared memory"
+    return [requests for requests in shared if requests.transactions > requests.fewest]
 
 
 def counts() -> Counts:

@@ -1,4 +1,4 @@
-"""Runs g++ to build the driver and kernel modules, and keeps the results on disk by content."""
+"""Runs g++ to build the driver, and keeps the result on disk by content."""
 
 import functools
 import hashlib
@@ -11,31 +11,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .build_pycuda import find_cuda_headers
-from .translate import translate
 
 HERE = Path(__file__).parent
 SONAME = "libcuda.so.1"
 
-LIBRARY_FLAGS = ("-std=c++20", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden", "-Wl,-Bsymbolic")
-DRIVER_FLAGS = ("-O2", "-Wall", "-Wno-deprecated-declarations", f"-Wl,-soname,{SONAME}")
-NVRTC_MACROS = ("-D__CUDACC__", "-D__CUDACC_RTC__", "-D__CUDA_ARCH__=900")
-MODULE_FLAGS = (
-    *("-O1", "-w", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-plt"),
-    # A module needs no C++ run time, and above all must not link the real sanitizers.
-    *("-nostdlib", "-nostdinc", "-fno-exceptions", "-fno-stack-protector", "-fno-threadsafe-statics"),
-    *("-fno-asynchronous-unwind-tables", "-fno-use-linker-plugin", "-Wl,-z,noseparate-code"),
+FLAGS = (
+    *("-std=c++20", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden", "-Wl,-Bsymbolic", f"-Wl,-soname,{SONAME}"),
+    *("-O2", "-march=native", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fno-strict-aliasing"),
+    *("-Wall", "-Wno-deprecated-declarations"),
 )
-# These make g++ call a hook at each load and store, and on a bad index, alignment or divisor.
-# The hooks are in driver/hooks.cpp.
-CHECK_FLAGS = (
-    "-fsanitize=thread,bounds-strict,alignment,integer-divide-by-zero",
-    "-fno-sanitize-recover=all",
-    "--param=tsan-instrument-func-entry-exit=0",
-)
-
-
-class CompileError(RuntimeError):
-    """g++ refused the source. The message holds its diagnostics."""
 
 
 def pycuda_extension() -> Path | None:
@@ -47,34 +31,22 @@ def pycuda_extension() -> Path | None:
 
 @functools.cache
 def build_driver() -> Path:
-    """The stand-in's library, in a folder named for everything that it and its modules are made from."""
+    """The stand-in's library, in a folder named for everything that it is made from."""
     headers, extension = find_cuda_headers(["cuda.h"]), pycuda_extension()
-    sources = sorted(HERE.glob("driver/*.cpp"))
-    recipe = [Path(__file__), HERE / "translate.py", *sorted(HERE.rglob("*.h"))]
+    sources = sorted(HERE.glob("*/*.cpp"))
+    recipe = [Path(__file__), *sorted(HERE.rglob("*.h"))]
     inputs = [path.read_bytes() for path in (*sources, *recipe, headers / "cuda.h", extension)]
-    folder = _cache_folder() / _digest(_gxx("--version").encode(), *inputs)
+    compiler_and_processor = _gxx("-march=native", "-dM", "-E", "-")
+    folder = _cache_folder() / _digest(compiler_and_processor.encode(), *inputs)
 
     def build(output: Path) -> None:
-        # As one translation unit the standard headers are parsed once, and the checker inlines into hooks.
+        # As one translation unit the standard headers are parsed once, and the checker inlines into loads and stores.
         unit = "".join(f'#include "{path}"\n' for path in sources)
         stubs = output.with_suffix(".cpp")
         stubs.write_text(_stubs_for(extension))
-        _gxx(*LIBRARY_FLAGS, *DRIVER_FLAGS, f"-I{headers}", "-o", output, stubs, "-xc++", "-", source=unit)
+        _gxx(*FLAGS, f"-I{headers}", "-o", output, stubs, "-xc++", "-", source=unit)
 
     return build_once(folder / SONAME, build)
-
-
-def build_module(source: str, checks: bool) -> Path:
-    """A shared library with the kernels of this CUDA source."""
-    driver = build_driver()
-
-    def build(output: Path) -> None:
-        expanded = _gxx("-E", "-std=c++20", "-nostdinc", "-undef", *NVRTC_MACROS, "-xc++", "-", source=source)
-        flags = [*LIBRARY_FLAGS, *MODULE_FLAGS, *(CHECK_FLAGS if checks else ()), "-undef"]
-        language = [f"-DSTAND_IN_CHECKS={int(checks)}", "-include", HERE / "language.h"]
-        _gxx(*flags, *language, "-o", output, "-xc++", "-", "-xnone", driver, source=translate(expanded))
-
-    return build_once(driver.with_name(f"{_digest(source.encode(), bytes([checks]))}.so"), build)
 
 
 def _stubs_for(extension: Path) -> str:
@@ -90,7 +62,7 @@ def _stubs_for(extension: Path) -> str:
 def _gxx(*arguments, source: str = "") -> str:
     done = subprocess.run(["g++", *arguments], input=source, capture_output=True, encoding="utf-8")
     if done.returncode:
-        raise CompileError(done.stderr)
+        raise RuntimeError(f"The CUDA stand-in doesn't compile:\n{done.stderr}")
     return done.stdout
 
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from zope.interface import implementer
 
-from tests import cuda_glue, cuda_stand_in
 from tests.backends import open_backend
 from veles_lite import AcceleratedUnit, Array, ICUDAUnit, INumpyUnit, IOpenCLUnit
 from veles_lite.testing import MismatchError, check_parity
@@ -40,8 +39,7 @@ def by_hand(body, held=None):
             import pycuda.driver
 
             text = f'extern "C" __global__ void twice(float* x, float* y) {{ int i = threadIdx.x; {body} }}'
-            binary = self.device.compile(text) if cuda_glue.has_real_driver() else cuda_stand_in.compile_for_host(text)
-            self._kernel = pycuda.driver.module_from_buffer(binary).get_function("twice")
+            self._kernel = pycuda.driver.module_from_buffer(self.device.compile(text)).get_function("twice")
 
         def cuda_run(self):
             self._kernel(*self._buffers(), block=(self.input.size, 1, 1), stream=self.device.stream)

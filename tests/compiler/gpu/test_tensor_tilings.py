@@ -87,9 +87,6 @@ def test_shared_memory_has_no_bank_conflicts(shape, precision, force):
     layer = u.Sequential(u.FullyConnected(64, bias=False))
     layer.precision = precision
     layer.backward(layer(np.ones((64, 64)), device))
-    cuda_stand_in.count_banks(True)
-    try:
+    with cuda_stand_in.counted_traffic() as launches:
         layer.backward(layer(np.ones((64, 64)), device))
-        assert cuda_stand_in.counts().worst_bank_conflict == 1
-    finally:
-        cuda_stand_in.count_banks(False)
+    assert cuda_stand_in.bank_conflicts(launches) == []

@@ -37,12 +37,9 @@ def test_local_memory_has_no_bank_conflicts(shape, inputs, monkeypatch):
     monkeypatch.setattr(products, "best_tiling", lambda product, *limits: Tiling(product, *shape))
     layer = Sequential(FullyConnected(64))
     layer.backward(layer(np.ones((64, inputs)), device))
-    cuda_stand_in.count_banks(True)
-    try:
+    with cuda_stand_in.counted_traffic() as launches:
         layer.backward(layer(np.ones((64, inputs)), device))
-        assert cuda_stand_in.counts().worst_bank_conflict == 1
-    finally:
-        cuda_stand_in.count_banks(False)
+    assert cuda_stand_in.bank_conflicts(launches) == []
 
 
 @pytest.mark.parametrize("group_limit", [1, 8, 64, 96, 1024])

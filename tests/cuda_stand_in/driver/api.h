@@ -3,12 +3,12 @@
 
 #include <mutex>
 
+#include "../ptx/module.h"
 #include "queue.h"
 
 namespace stand_in {
 
-constexpr int MAX_SHARED_BYTES = 48 << 10, MAX_SHARED_BYTES_ON_REQUEST = 227 << 10;
-constexpr uint3 MAX_BLOCK{1024, 1024, 64}, MAX_GRID{2147483647, 65535, 65535};
+constexpr Triple MAX_BLOCK{1024, 1024, 64}, MAX_GRID{2147483647, 65535, 65535};
 
 inline std::mutex driver_mutex;
 inline thread_local Error last_error;

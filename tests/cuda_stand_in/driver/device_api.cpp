@@ -1,12 +1,12 @@
-// Entry points for the device, its one context and errors, and the two that only tests call.
+// Entry points for the device, its one context and errors, and those that only tests call.
 #include <dlfcn.h>
 
 #include <cstdio>
 #include <cstring>
 
+#include "../ptx/checker.h"
+#include "../ptx/traffic.h"
 #include "api.h"
-#include "banks.h"
-#include "scheduler.h"
 
 using namespace stand_in;
 
@@ -20,8 +20,9 @@ int attribute_value(CUdevice_attribute attribute) {
         case CU_DEVICE_ATTRIBUTE_INTEGRATED: return 0;
         case CU_DEVICE_ATTRIBUTE_WARP_SIZE: return WARP_SIZE;
         case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: return MAX_THREADS;
-        case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK: return MAX_SHARED_BYTES;
-        case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return MAX_SHARED_BYTES_ON_REQUEST;
+        case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK: return DEFAULT_SHARED_BYTES;
+        case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return MAX_SHARED_BYTES;
+        case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: return MAX_SHARED_BYTES + 1024;
         case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X: return MAX_BLOCK.x;
         case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y: return MAX_BLOCK.y;
         case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z: return MAX_BLOCK.z;
@@ -41,6 +42,7 @@ const char *error_name(CUresult code) {
         NAMED(CUDA_ERROR_NOT_INITIALIZED);
         NAMED(CUDA_ERROR_INVALID_DEVICE);
         NAMED(CUDA_ERROR_INVALID_IMAGE);
+        NAMED(CUDA_ERROR_INVALID_PTX);
         NAMED(CUDA_ERROR_INVALID_CONTEXT);
         NAMED(CUDA_ERROR_INVALID_HANDLE);
         NAMED(CUDA_ERROR_ILLEGAL_STATE);
@@ -199,7 +201,16 @@ EXPORT void stand_in_clear_fault() { call(Needs::nothing, discard_all_work); }
 EXPORT void stand_in_counts(size_t *counts) {
     std::lock_guard lock(driver_mutex);
     for (size_t count : {kernel_launches, graph_instantiations, graph_launches, live_allocations,
-                         last_queued - last_finished, worst_bank_conflict})
+                         last_queued - last_finished})
         *counts++ = count;
-    worst_bank_conflict = 0;
+}
+
+// With 0 it stops counting. It returns the report so far, which lasts until the next call.
+EXPORT const char *stand_in_count_traffic(size_t instructions) {
+    static std::string report;
+    std::lock_guard lock(driver_mutex);
+    instructions_to_count = instructions;
+    checking = instructions == 0 || instructions == SIZE_MAX;
+    report = std::exchange(traffic_report, "");
+    return report.c_str();
 }

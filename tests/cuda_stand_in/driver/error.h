@@ -7,8 +7,6 @@
 #include <cuda.h>
 #pragma GCC visibility pop
 
-#include "../abi.h"
-
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace stand_in {

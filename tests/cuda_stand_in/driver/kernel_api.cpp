@@ -1,54 +1,23 @@
 // Entry points that load modules and launch their kernels.
-#include <dlfcn.h>
-
-#include <cstring>
 #include <list>
-#include <map>
-#include <string_view>
+#include <memory>
 
+#include "../ptx/scheduler.h"
 #include "api.h"
-#include "scheduler.h"
 
 using namespace stand_in;
-
-namespace {
-
-// Stays loaded for good. It holds no state between blocks, so modules of the same source can share it.
-struct Library {
-    void *handle;
-    std::map<std::string, size_t> shared_bytes_by_function;
-};
-
-std::map<std::string, Library> libraries;
-Library *library_being_loaded;
-
-Library &load_library(const std::string &path) {
-    Library &library = libraries[path];
-    library_being_loaded = &library;
-    if (!library.handle) library.handle = dlopen(path.c_str(), RTLD_NOW);
-    if (!library.handle) throw Error{CUDA_ERROR_INVALID_IMAGE, dlerror()};
-    return library;
-}
-
-}  // namespace
-
-void *stand_in::declare_shared(const SharedName &name, size_t size, size_t alignment) {
-    library_being_loaded->shared_bytes_by_function[name.function] += size;
-    return allocate_shared(name, size, alignment);
-}
 
 struct CUfunc_st {
     CUmodule module;
     std::string name;
     const Kernel *kernel;
-    size_t shared_bytes, shared_limit = MAX_SHARED_BYTES;
+    size_t max_dynamic_shared_bytes;
 };
 
 // Never deleted, so that a graph which outlives its module can be told so.
 struct CUmod_st {
-    Library &library;
+    std::unique_ptr<Module> loaded;
     std::list<CUfunc_st> functions;
-    bool unloaded = false;
 };
 
 namespace {
@@ -56,7 +25,8 @@ namespace {
 int attribute_value(CUfunction function, CUfunction_attribute attribute) {
     switch (attribute) {
         case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: return function->kernel->max_threads;
-        case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: return function->shared_bytes;
+        case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: return function->kernel->shared_bytes;
+        case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: return function->max_dynamic_shared_bytes;
         case CU_FUNC_ATTRIBUTE_NUM_REGS: return 32;  // only NVIDIA's compiler knows these two
         case CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES: return 0;
         default: throw Error{CUDA_ERROR_NOT_SUPPORTED, "the stand-in lacks this function attribute"};
@@ -69,8 +39,8 @@ void require_within(const char *what, size_t value, size_t limit) {
     throw Error{CUDA_ERROR_INVALID_VALUE, what + (" is " + std::to_string(value)) + ", but must be " + range};
 }
 
-void check_launch(const Launch &launch, size_t shared_bytes, size_t shared_limit) {
-    const auto &[name, kernel, grid, block, arguments] = launch;
+void check_launch(const Launch &launch, size_t max_dynamic_shared_bytes) {
+    const auto &[name, kernel, grid, block, dynamic_shared_bytes, arguments] = launch;
     require_within("grid.x", grid.x, MAX_GRID.x);
     require_within("grid.y", grid.y, MAX_GRID.y);
     require_within("grid.z", grid.z, MAX_GRID.z);
@@ -79,31 +49,31 @@ void check_launch(const Launch &launch, size_t shared_bytes, size_t shared_limit
     require_within("block.z", block.z, MAX_BLOCK.z);
     unsigned threads = block.x * block.y * block.z;
     require_within("the block's size", threads, std::min(kernel->max_threads, MAX_THREADS));
-    require(shared_bytes <= shared_limit, name + " uses too much shared memory");
-    require(arguments.size() == kernel->argument_bytes,
-            name + " takes " + std::to_string(kernel->argument_bytes) + " bytes of arguments, but got " +
-                std::to_string(arguments.size()));
+    require(dynamic_shared_bytes <= max_dynamic_shared_bytes, name + " uses more shared memory than it has asked for");
 }
 
-std::string packed_arguments(const Kernel &kernel, void **addresses, void **extra) {
-    if (addresses) {  // taken to be those of pointers
-        std::string packed;
-        while (packed.size() < kernel.argument_bytes) packed.append(static_cast<char *>(*addresses++), sizeof(char *));
-        return packed;
+// They come as a list of addresses, or in one buffer, each at the next multiple of its alignment.
+std::vector<std::string> arguments_for(CUfunction function, void **addresses, void **extra) {
+    std::vector<std::string> arguments;
+    if (addresses || !extra) {
+        for (const Variable *parameter : function->kernel->parameters) {
+            require(addresses, function->name + " got no arguments");
+            arguments.emplace_back(static_cast<char *>(*addresses++), parameter->region.size);
+        }
+        return arguments;
     }
-    bool packed = extra && extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER &&
-                  extra[2] == CU_LAUNCH_PARAM_BUFFER_SIZE;
-    require(packed, "the stand-in takes arguments only in one buffer", CUDA_ERROR_NOT_SUPPORTED);
-    return {static_cast<const char *>(extra[1]), *static_cast<size_t *>(extra[3])};
-}
-
-// Nothing sees an unchecked kernel's writes, so whatever it was given may be initialised now.
-void assume_arguments_written(const std::string &arguments) {
-    for (size_t offset = 0; offset + sizeof(char *) <= arguments.size(); offset += sizeof(char *)) {
-        char *address;
-        memcpy(&address, arguments.data() + offset, sizeof address);
-        if (Region *region = region_near(address)) region->fully_initialised = true;
+    bool packed = extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER && extra[2] == CU_LAUNCH_PARAM_BUFFER_SIZE;
+    require(packed, "the stand-in lacks these extra options", CUDA_ERROR_NOT_SUPPORTED);
+    std::string buffer(static_cast<char *>(extra[1]), *static_cast<size_t *>(extra[3]));
+    size_t end = 0;
+    for (const Variable *parameter : function->kernel->parameters) {
+        size_t start = (end + parameter->alignment - 1) / parameter->alignment * parameter->alignment;
+        arguments.push_back(buffer.substr(std::min(start, buffer.size()), parameter->region.size));
+        end = start + parameter->region.size;
     }
+    require(end == buffer.size(), function->name + " takes " + std::to_string(end) + " bytes of arguments, but got " +
+                                      std::to_string(buffer.size()));
+    return arguments;
 }
 
 }  // namespace
@@ -116,10 +86,9 @@ CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned option
             options[i] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)
             values[i] = nullptr;
     return call([&] {
-        constexpr std::string_view prefix = "stand-in:";
         std::string_view text = static_cast<const char *>(image);
-        require(text.starts_with(prefix), "the image is not from compile_for_host", CUDA_ERROR_INVALID_IMAGE);
-        *module = new CUmod_st{load_library(std::string(text.substr(prefix.size())))};
+        require(text.find(".version") != text.npos, "the stand-in loads only PTX", CUDA_ERROR_INVALID_IMAGE);
+        *module = new CUmod_st{std::make_unique<Module>(text)};
     });
 }
 
@@ -130,19 +99,18 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
 CUresult cuModuleUnload(CUmodule module) {
     return call(Needs::context, [&] {
         run_queue();
-        module->unloaded = true;
+        module->loaded.reset();
     });
 }
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
     return call([&] {
-        Library &library = module->library;
-        void *kernel = dlsym(library.handle, (std::string("stand_in_kernel_") + name).c_str());
-        // The second look-up fails if the name is mangled, as it would on a GPU.
-        bool found = kernel && dlsym(library.handle, name);
-        require(found, std::string("there is no extern \"C\" kernel named ") + name, CUDA_ERROR_NOT_FOUND);
-        size_t shared_bytes = library.shared_bytes_by_function[name];
-        module->functions.push_back({module, name, static_cast<const Kernel *>(kernel), shared_bytes});
+        auto found = module->loaded->kernels.find(name);
+        bool exists = found != module->loaded->kernels.end();
+        require(exists, std::string("there is no extern \"C\" kernel named ") + name, CUDA_ERROR_NOT_FOUND);
+        const Kernel &kernel = found->second;
+        require(kernel.shared_bytes <= DEFAULT_SHARED_BYTES, found->first + " uses too much shared memory");
+        module->functions.push_back({module, name, &kernel, DEFAULT_SHARED_BYTES - kernel.shared_bytes});
         *function = &module->functions.back();
     });
 }
@@ -153,10 +121,12 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfuncti
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
     return call([&] {
-        require(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, "the stand-in lacks this function attribute",
-                CUDA_ERROR_NOT_SUPPORTED);
-        require_within("the shared memory", function->shared_bytes + value, MAX_SHARED_BYTES_ON_REQUEST);
-        function->shared_limit = function->shared_bytes + value;
+        if (attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) return;
+        bool known = attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        require(known, "the stand-in lacks this function attribute", CUDA_ERROR_NOT_SUPPORTED);
+        bool fits = value >= 0 && function->kernel->shared_bytes + value <= MAX_SHARED_BYTES;
+        require(fits, function->name + " asks for too much shared memory");
+        function->max_dynamic_shared_bytes = value;
     });
 }
 
@@ -169,14 +139,14 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
                         unsigned block_x, unsigned block_y, unsigned block_z, unsigned dynamic_shared_bytes,
                         CUstream stream, void **addresses, void **extra) {
     return call([&] {
-        uint3 grid{grid_x, grid_y, grid_z}, block{block_x, block_y, block_z};
-        Launch launch{function->name, function->kernel, grid, block, packed_arguments(*function->kernel, addresses, extra)};
-        check_launch(launch, function->shared_bytes + dynamic_shared_bytes, function->shared_limit);
+        Triple grid{grid_x, grid_y, grid_z}, block{block_x, block_y, block_z};
+        Launch launch{function->name, function->kernel, grid, block, dynamic_shared_bytes,
+                      arguments_for(function, addresses, extra)};
+        check_launch(launch, function->max_dynamic_shared_bytes);
         submit(stream, [launch, module = function->module] {
-            if (module->unloaded)
+            if (!module->loaded)
                 throw Error{CUDA_ERROR_LAUNCH_FAILED, "the module of " + launch.name + " was unloaded"};
-            if (!launch.kernel->checked) assume_arguments_written(launch.arguments);
-            run_kernel(launch);
+            run_kernel(*module->loaded, launch);
         });
         if (!is_capturing(stream)) kernel_launches++;
     });

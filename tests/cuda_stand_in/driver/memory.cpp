@@ -1,4 +1,4 @@
-// All device memory lies in one sparse mapping, so finding an address's region takes one table look-up.
+// All allocations lie in one sparse mapping, so finding an address's region takes one table look-up.
 #include "memory.h"
 
 #include <sys/mman.h>
@@ -40,25 +40,9 @@ size_t find_free_granules(size_t count) {
     throw Error{CUDA_ERROR_OUT_OF_MEMORY, "no free range of addresses is long enough"};
 }
 
-Cell *blank_cells(size_t count) {
-    auto cells = static_cast<Cell *>(calloc(count, sizeof(Cell)));
-    if (!cells) abort();  // this may run on a kernel thread's stack, which no exception can leave
-    return cells;
-}
-
-char *allocate(size_t size, size_t skew, const SharedName *shared) {
-    if (!arena) map_arena();
-    size_t first = find_free_granules(span_granules(size));
-    char *begin = arena + (first + margin_granules(size)) * GRANULE + skew;
-    auto region = new Region{begin, size, shared, blank_cells(size / 4 + 1)};
-    std::fill_n(owners + first, span_granules(size), region);
-    memset(begin, 0xff, std::min(size, MAX_POISONED_BYTES));  // NaN as a float, -1 as an integer
-    return begin;
-}
-
 void split_into_byte_cells(Region &region) {
-    Cell *byte_cells = blank_cells(region.size);
-    for (size_t byte = 0; byte < region.size; byte++) byte_cells[byte] = region.cells[byte / 4];
+    Cell *byte_cells = blank_cells(region.capacity);
+    for (size_t byte = 0; byte < region.capacity; byte++) byte_cells[byte] = region.cells[byte / 4];
     free(region.cells);
     region.cells = byte_cells;
     region.cell_shift = 0;
@@ -66,8 +50,13 @@ void split_into_byte_cells(Region &region) {
 
 }  // namespace
 
-Cell *Region::cells_for(const char *address, size_t bytes) {
-    size_t offset = address - begin;
+Cell *blank_cells(size_t count) {
+    auto cells = static_cast<Cell *>(calloc(count, sizeof(Cell)));
+    require(cells, "the host has no room to track the device's memory", CUDA_ERROR_OUT_OF_MEMORY);
+    return cells;
+}
+
+Cell *Region::cells_for(size_t offset, size_t bytes) {
     if ((offset | bytes) % 4 && cell_shift) [[unlikely]] split_into_byte_cells(*this);
     return cells + (offset >> cell_shift);
 }
@@ -75,21 +64,21 @@ Cell *Region::cells_for(const char *address, size_t bytes) {
 void Region::mark_initialised(const char *address, size_t bytes) {
     if (bytes == size) fully_initialised = true;
     if (fully_initialised) return;
-    Cell *first = cells_for(address, bytes);
+    Cell *first = cells_for(address - begin, bytes);
     std::fill_n(first, bytes >> cell_shift, Cell{.write = {.time = HOST_WRITE_TIME}});
 }
 
-char *allocate_global(size_t size) {
+char *allocate_global(size_t size, bool poisoned) {
     require(size <= DEVICE_BYTES - allocated_bytes, "the device is full", CUDA_ERROR_OUT_OF_MEMORY);
-    char *begin = allocate(size, 0, nullptr);
+    if (!arena) map_arena();
+    size_t first = find_free_granules(span_granules(size));
+    char *begin = arena + (first + margin_granules(size)) * GRANULE;
+    auto region = new Region{begin, size, Space::global, "allocation", blank_cells(size / 4 + 1)};
+    std::fill_n(owners + first, span_granules(size), region);
+    if (poisoned) memset(begin, 0xff, std::min(size, MAX_POISONED_BYTES));  // NaN as a float, -1 as an integer
     live_allocations++;
     allocated_bytes += size;
     return begin;
-}
-
-// The array gets the alignment it asked for and no more, so a missing __align__(16) shows.
-char *allocate_shared(const SharedName &name, size_t size, size_t alignment) {
-    return allocate(size, alignment, &name);
 }
 
 void release(Region &region) {
@@ -104,7 +93,7 @@ void release(Region &region) {
 
 void release_all_global() {
     for (size_t granule = 0; live_allocations; granule++)
-        if (Region *region = owners[granule]; region && !region->shared) release(*region);
+        if (Region *region = owners[granule]) release(*region);
 }
 
 Region *region_near(const char *address) {

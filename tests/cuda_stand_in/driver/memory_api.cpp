@@ -2,6 +2,7 @@
 #include <cstring>
 #include <set>
 
+#include "../ptx/checker.h"
 #include "api.h"
 #include "memory.h"
 
@@ -63,7 +64,7 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
     return call([&] {
         require(size > 0, "an allocation can't be empty");
         refuse_during_strict_capture("allocating memory");
-        *address = reinterpret_cast<CUdeviceptr>(allocate_global(size));
+        *address = reinterpret_cast<CUdeviceptr>(allocate_global(size, checking));
     });
 }
 

@@ -1,11 +1,6 @@
-// Correct kernels, which between them use the whole language. They are declared through macros, as the
-// product's are. Matrices are row-major.
-#if defined(__CUDACC__)
+// Correct kernels. Matrices are row-major.
 #define KERNEL extern "C" __global__ void
 #define GROUP_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
-#else
-#error "only CUDA"
-#endif
 #define TILE 16
 #define GLOBAL_INDEX (blockIdx.x * blockDim.x + threadIdx.x)
 
@@ -15,7 +10,6 @@ KERNEL increment(float *x, int count) {
 
 // c = a b. A block computes one tile of c, and a thread one element.
 GROUP_KERNEL((TILE) * (TILE))
-#line 100 "matmul.cu"
 matmul(const float *__restrict__ a, const float *__restrict__ b, float *c, int rows, int columns, int depth) {
     __shared__ float a_tile[TILE][TILE], b_tile[TILE][TILE + 1];
     int x = threadIdx.x, y = threadIdx.y, row = blockIdx.y * TILE + y, column = blockIdx.x * TILE + x;
@@ -64,21 +58,15 @@ KERNEL look_up(unsigned char *out, const int *unused) {
     out[threadIdx.x] = unused ? *unused : pick(PRIMES, threadIdx.x) + pick(squares, threadIdx.x);
 }
 
-#define BOTH_FORMS(name, ...) \
-    *out++ = name##f(__VA_ARGS__); \
-    *out++ = name(__VA_ARGS__); \
-    static_assert(sizeof(name(__VA_ARGS__)) == sizeof(float), "the overload must not compute in double");
+// NVIDIA's library, in floats and in doubles. Some of its functions are calls, and some read tables.
+#define BOTH_TYPES(name) *out++ = name(x), *out++ = name((double)x);
 
-KERNEL mathematics(float *out, float x, float y) {
-    BOTH_FORMS(exp, x) BOTH_FORMS(log, x) BOTH_FORMS(log1p, x) BOTH_FORMS(expm1, x) BOTH_FORMS(sqrt, x)
-    BOTH_FORMS(tanh, x) BOTH_FORMS(erf, x) BOTH_FORMS(sin, x) BOTH_FORMS(cos, x) BOTH_FORMS(floor, x)
-    BOTH_FORMS(rsqrt, x) BOTH_FORMS(fabs, y) BOTH_FORMS(fmax, x, y) BOTH_FORMS(fmin, x, y)
-    BOTH_FORMS(pow, x, y) BOTH_FORMS(fma, x, y, x)
-    float nan = __int_as_float(0x7fc00000), infinity = __int_as_float(0x7f800000);
-    *out++ = isnan(nan) && isinf(infinity) && !isnan(x) && !isinf(x);
-    *out++ = min(nan, x);
-    *out++ = __float_as_int(1.0f) >> 23;
-    *out++ = __umulhi(0x80000000u, 10u);
+KERNEL mathematics(double *out, float x) {
+    BOTH_TYPES(exp) BOTH_TYPES(log) BOTH_TYPES(log1p) BOTH_TYPES(expm1) BOTH_TYPES(sqrt) BOTH_TYPES(tanh)
+    BOTH_TYPES(erf) BOTH_TYPES(erfc) BOTH_TYPES(atan) BOTH_TYPES(asinh) BOTH_TYPES(floor) BOTH_TYPES(cbrt)
+    x *= 0x1p60f;
+    BOTH_TYPES(sin) BOTH_TYPES(cos) BOTH_TYPES(tan)
+    *out++ = powf(x, -0.75f), *out++ = pow((double)x, -0.75);
 }
 
 #define TEN(F, tens) F(tens##0) F(tens##1) F(tens##2) F(tens##3) F(tens##4) \

@@ -8,32 +8,27 @@ KERNEL(write_past_end) { x[INDEX + 1] = 1; }
 
 KERNEL(read_before_start) { fresh[INDEX] = x[INDEX - 1]; }
 
-KERNEL(null_pointer) { fresh[INDEX] = *(x[0] == 0 ? nullptr : x); }
-
-KERNEL(past_shared_row) {
-    __shared__ float tile[2][63];
-    tile[0][THREAD] = 1;
-}
+KERNEL(null_pointer) { fresh[INDEX] = *((float **)x)[0]; }
 
 KERNEL(past_shared_array) {
     __shared__ float first[32], second[32];
-    float *pointer = x[0] == 0 ? first : second;
+    volatile float *pointer = x[0] == 0 ? first : second;
     pointer[THREAD] = 1;
 }
 
 KERNEL(past_local_array) {
-    float local[4] = {};
-    x[INDEX] = local[THREAD];
+    float local[4] = {x[0], x[1], x[2], x[3]};
+    fresh[INDEX] = local[THREAD];
 }
 
 KERNEL(no_barrier_before_read) {
     __shared__ float staged[64];
-    staged[THREAD] = 1;
+    staged[THREAD] = x[INDEX];
     x[INDEX] = staged[THREAD / 2];
 }
 
 KERNEL(no_barrier_before_overwrite) {
-    __shared__ float staged[64];
+    volatile __shared__ float staged[64];
     staged[THREAD] = 1;
     __syncthreads();
     x[INDEX] = staged[63 - THREAD];
@@ -62,7 +57,7 @@ KERNEL(total_read_too_early) {
 }
 
 KERNEL(two_barriers) {
-    if (THREAD < 32) __syncthreads(); else __syncthreads();
+    if (THREAD < 32) asm volatile("bar.sync 0;"); else asm volatile("barrier.sync 0;");
 }
 
 KERNEL(return_before_barrier) {
@@ -82,16 +77,101 @@ KERNEL(misaligned_global) {
 
 KERNEL(shared_without_align) {
     __shared__ float staged[256];
-    ((float4 *)staged)[THREAD] = make_float4(1, 2, 3, 4);
+    unsigned address = __cvta_generic_to_shared(staged + 4 * THREAD);
+    asm volatile("st.shared.v4.f32 [%0], {%1, %1, %1, %1};" : : "r"(address), "f"(1.0f));
 }
 
 KERNEL(uninitialised_global) { x[INDEX] = fresh[INDEX]; }
 
 KERNEL(shared_left_by_another_block) {
     __shared__ float staged[64];
-    if (blockIdx.x == 0) staged[THREAD] = 1;
+    if (blockIdx.x == 0) staged[THREAD] = x[INDEX];
     __syncthreads();
     x[INDEX] = staged[THREAD];
 }
 
 KERNEL(divide_by_zero) { fresh[INDEX] = INDEX / (int)x[0]; }
+
+KERNEL(syncwarp_across_warps) {
+    volatile __shared__ float staged[64];
+    staged[THREAD] = 1;
+    __syncthreads();
+    x[INDEX] = staged[THREAD % 32];
+    __syncwarp();
+    if (THREAD >= 32) staged[THREAD % 32] = 2;
+}
+
+KERNEL(stale_read_only_cache) {
+    x[INDEX] = 1;
+    __syncthreads();
+    fresh[INDEX] = __ldg(x + (INDEX ^ 1));
+}
+
+KERNEL(past_dynamic_shared) {
+    extern __shared__ float dynamic[];
+    ((volatile float *)dynamic)[THREAD] = 1;
+}
+
+KERNEL(outside_own_mask) { x[INDEX] = __shfl_xor_sync(0xffff, x[INDEX], 1); }
+
+__device__ void copy_async(float *to, const float *from) {
+    unsigned address = __cvta_generic_to_shared(to);
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" : : "r"(address), "l"(from) : "memory");
+}
+#define COMMIT() asm volatile("cp.async.commit_group;" : : : "memory")
+#define WAIT(pending) asm volatile("cp.async.wait_group " #pending ";" : : : "memory")
+
+KERNEL(copy_in_the_pending_group) {
+    __shared__ float staged[2][64];
+    for (int stage = 0; stage < 2; stage++) {
+        copy_async(&staged[stage][THREAD], x + INDEX);
+        COMMIT();
+    }
+    WAIT(1);
+    __syncthreads();
+    fresh[INDEX] = staged[0][THREAD] + staged[1][THREAD];
+}
+
+KERNEL(copy_never_committed) {
+    __shared__ float staged[64];
+    copy_async(staged + THREAD, x + INDEX);
+    WAIT(0);
+    fresh[INDEX] = staged[THREAD];
+}
+
+KERNEL(barrier_before_the_wait) {
+    __shared__ float staged[64];
+    copy_async(staged + THREAD, x + INDEX);
+    COMMIT();
+    __syncthreads();
+    WAIT(0);
+    fresh[INDEX] = staged[THREAD ^ 1];
+}
+
+KERNEL(copy_over_what_is_being_read) {
+    __shared__ float staged[64];
+    staged[THREAD] = x[INDEX];
+    __syncthreads();
+    fresh[INDEX] = staged[THREAD ^ 1];
+    copy_async(staged + THREAD, x + INDEX);
+}
+
+__device__ float load_matrix(const float *row) {
+    unsigned word, address = __cvta_generic_to_shared(row);
+    asm volatile("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%0}, [%1];" : "=r"(word) : "r"(address) : "memory");
+    return __uint_as_float(word);
+}
+
+KERNEL(misaligned_matrix_row) {
+    __shared__ __align__(16) float staged[64];
+    staged[THREAD] = x[INDEX];
+    __syncthreads();
+    x[INDEX] = load_matrix(staged + THREAD % 8 * 6);
+}
+
+KERNEL(matrix_for_half_a_warp) {
+    __shared__ __align__(16) float staged[64];
+    staged[THREAD] = x[INDEX];
+    __syncthreads();
+    if (THREAD < 48) x[INDEX] = load_matrix(staged + THREAD % 8 * 4);
+}

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import os
 import subprocess
@@ -23,6 +24,11 @@ KERNELS = Path(cuda_stand_in.__file__).parent / "kernels"
 CAPTURE_INVALIDATED = 901
 
 
+@functools.cache
+def image_of(file):
+    return cuda_stand_in.compile_ptx(f'#line 1 "{file}"\n' + (KERNELS / file).read_text())
+
+
 class Gpu:
     """Short forms of the calls that these tests repeat, all on one stream."""
 
@@ -32,9 +38,8 @@ class Gpu:
         self.handle = ctypes.c_void_p(self.stream.handle)
         self.driver = ctypes.CDLL("libcuda.so.1")
 
-    def kernel(self, name, signature, file="clean.cu", checks=True):
-        image = cuda_stand_in.compile_for_host((KERNELS / file).read_text(), checks)
-        return self.cuda.module_from_buffer(image).get_function(name).prepare(signature)
+    def kernel(self, name, signature, file="clean.cu"):
+        return self.cuda.module_from_buffer(image_of(file)).get_function(name).prepare(signature)
 
     def launch(self, kernel, *arguments, grid=(1, 1), block=(32, 1, 1)):
         kernel.prepared_async_call(grid, block, self.stream, *arguments)
@@ -108,15 +113,13 @@ def test_describes_a_kernel(gpu):
     assert (increment.max_threads_per_block, increment.shared_size_bytes) == (1024, 0)
 
 
-@pytest.mark.parametrize("checks", [True, False])
-def test_tiled_matmul_from_two_modules_of_one_source(gpu, checks):
+def test_tiled_matmul_from_two_modules_of_one_source(gpu):
     rng = np.random.default_rng(0)
     a, b = rng.random((37, 50), np.float32), rng.random((50, 45), np.float32)
     inputs = gpu.cuda.to_device(a), gpu.cuda.to_device(b)
-    for matmul in [gpu.kernel("matmul", "PPPiii", checks=checks) for _ in range(2)]:
+    for matmul in [gpu.kernel("matmul", "PPPiii") for _ in range(2)]:
         c = gpu.cuda.mem_alloc(4 * 37 * 45)
         gpu.launch(matmul, *inputs, c, 37, 45, 50, grid=(3, 3), block=(16, 16, 1))
-        # A checked kernel must accept the result as initialised, whichever kind wrote it.
         gpu.launch(gpu.kernel("increment", "Pi"), c, 37 * 45, grid=(53, 1))
         assert_allclose(gpu.read(c, (37, 45)), a @ b + 1, rtol=1e-5)
 
@@ -141,28 +144,26 @@ def test_tables_local_arrays_bytes_and_a_null_argument(gpu):
 
 
 def test_mathematics(gpu):
-    x, y = 1.25, -0.5
-    unary = ["exp", "log", "log1p", "expm1", "sqrt", "tanh", "erf", "sin", "cos", "floor"]
-    both_forms = [getattr(math, name)(x) for name in unary] + [x**-0.5, -y, x, y, x**y, x * y + x]
-    expected = [*np.repeat(both_forms, 2), True, x, 127, 5]
-    out = gpu.zeros(len(expected))
-    gpu.launch(gpu.kernel("mathematics", "Pff"), out, x, y, block=(1, 1, 1))
-    assert_allclose(gpu.read(out, len(expected)), expected, rtol=1e-6)
+    x, huge = 1.25, 1.25 * 2**60
+    names = ["exp", "log", "log1p", "expm1", "sqrt", "tanh", "erf", "erfc", "atan", "asinh", "floor", "cbrt"]
+    expected = [
+        *(getattr(math, name)(x) for name in names),
+        math.sin(huge),
+        math.cos(huge),
+        math.tan(huge),
+        huge**-0.75,
+    ]
+    out = gpu.zeros(4 * len(expected))
+    gpu.launch(gpu.kernel("mathematics", "Pf"), out, x, block=(1, 1, 1))
+    floats, doubles = gpu.read(out, (len(expected), 2), np.float64).T
+    assert_allclose(floats, expected, rtol=1e-6)
+    assert_allclose(doubles, expected, rtol=1e-15)
 
 
 def test_120_pointers_after_a_padded_scalar(gpu):
     inputs, out = [gpu.cuda.to_device(np.float32([i])) for i in range(120)], gpu.zeros(120)
     gpu.launch(gpu.kernel("gather_120", "f" + "P" * 121), 2.0, out, *inputs, block=(1, 1, 1))
     assert_array_equal(gpu.read(out, 120), 2 * np.arange(120))
-
-
-@pytest.mark.parametrize("file", ["clean.cu", "faulty.cu"])
-def test_nvrtc_accepts_the_same_source_in_the_same_process(cuda, file):
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
-    _, program = nvrtc.nvrtcCreateProgram((KERNELS / file).read_bytes(), file.encode(), 0, [], [])
-    (status,) = nvrtc.nvrtcCompileProgram(program, 1, [b"--gpu-architecture=sm_90"])
-    nvrtc.nvrtcDestroyProgram(program)
-    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS
 
 
 # Ordering
@@ -214,12 +215,11 @@ def test_a_graph_runs_only_when_replayed(gpu):
 # Planted faults
 
 FAULTS = {
-    "write_past_end": r"out-of-bounds write: 4 bytes at offset 512 of the 512-byte .* thread \(63, 0, 0\)",
+    "write_past_end": r"out-of-bounds write: .* offset 512 of the 512-byte .* thread \(63, 0, 0\).* faulty.cu:7",
     "read_before_start": "out-of-bounds read: 4 bytes at offset -4 ",
     "null_pointer": "out-of-bounds read: .* outside device memory",
-    "past_shared_row": r"out-of-bounds array index at .*:\d+",
     "past_shared_array": "out-of-bounds write: .* shared array first",
-    "past_local_array": "out-of-bounds array index",
+    "past_local_array": "out-of-bounds read: .* local memory",
     "no_barrier_before_read": "data race with another thread's write: .* shared array staged",
     "no_barrier_before_overwrite": "data race with another thread's",
     "shuffle_as_barrier": "data race with another thread's read",
@@ -228,12 +228,22 @@ FAULTS = {
     "total_read_too_early": "data race with another block's write",
     "two_barriers": r"divergent barrier .* thread \(32, 0, 0\) waits",
     "return_before_barrier": r"divergent barrier .* thread \(60, 0, 0\) has returned",
-    "half_warp_shuffles": "divergent shuffle",
+    "half_warp_shuffles": "divergent warp.* shfl",
     "misaligned_global": "misaligned address",
     "shared_without_align": "misaligned address",
     "uninitialised_global": "read of uninitialised memory: .* allocation",
     "shared_left_by_another_block": r"read of uninitialised memory: .* staged .* block \(1, 0, 0\)",
     "divide_by_zero": "integer division by zero",
+    "syncwarp_across_warps": "data race with another thread's read: .* staged",
+    "stale_read_only_cache": "read-only cache of what this launch has written",
+    "past_dynamic_shared": "out-of-bounds write: .* 0-byte shared array dynamic",
+    "outside_own_mask": r"missing from its own mask .* thread \(16, 0, 0\)",
+    "copy_in_the_pending_group": "a cp.async that nothing has waited for: 4 bytes at offset 256",
+    "copy_never_committed": "a cp.async that nothing has waited for",
+    "barrier_before_the_wait": "data race with another thread's write",
+    "copy_over_what_is_being_read": "data race with another thread's read.* cp.async",
+    "misaligned_matrix_row": "misaligned address: .* offset 24 .* ldmatrix",
+    "matrix_for_half_a_warp": "divergent warp.* ldmatrix",
 }
 
 
@@ -331,14 +341,18 @@ def test_allocations_are_counted_and_bounded(gpu):
 def test_what_the_stand_in_lacks_fails_by_name(gpu):
     with pytest.raises(gpu.cuda.Error, match="lacks cuMemHostAlloc"):
         gpu.cuda.pagelocked_empty(1, np.float32)
+    image = cuda_stand_in.compile_ptx('__global__ void nap() { asm("nanosleep.u32 9;"); }')
+    with pytest.raises(gpu.cuda.Error, match=r"lacks the instruction nanosleep\.u32"):
+        gpu.cuda.module_from_buffer(image)
+
+
+def test_more_than_48_kb_of_shared_memory_must_be_asked_for(gpu):
+    increment = gpu.kernel("increment", "Pi")
+    with pytest.raises(gpu.cuda.Error, match="more shared memory than it has asked for"):
+        increment.prepared_async_call((1, 1), (1, 1, 1), gpu.stream, 0, 0, shared_size=49 << 10)
 
 
 # Building
-
-
-def test_a_compile_error_names_the_original_line(cuda):
-    with pytest.raises(cuda_stand_in.CompileError, match=r"unit\.cu:8:.*INFINITY"):
-        cuda_stand_in.compile_for_host('#line 7 "unit.cu"\n\n__device__ float x = INFINITY;\n')
 
 
 def test_simultaneous_requests_build_once(cuda, tmp_path):

@@ -1,6 +1,7 @@
 """Random edits of models' files. Snapshots get a fresh checksum, or nearly all would fail at that."""
 
 import copy
+import inspect
 import json
 import random
 from pathlib import Path
@@ -11,6 +12,7 @@ import safetensors.numpy
 
 from veles_lite import ops
 from veles_lite.snapshot import _checksum, read_snapshot
+from veles_lite.torch.operators.table import OPERATORS
 
 # Text of the file, which must never reach a kernel's source.
 MARKER = "1; from_the_file"
@@ -94,8 +96,53 @@ def damage_snapshot(source: Path, path: Path, dice: random.Random) -> None:
         tensors[key] = np.ascontiguousarray(
             dice.choice([values.ravel(), values[:-1], values.T, values.astype(np.int8)])
         )
+    _save(facts, tensors, path)
+
+
+def _save(facts, tensors, path):
     text = json.dumps(facts)
     safetensors.numpy.save_file(tensors, path, {"veles_lite": text, "veles_lite_crc32": _checksum(text, tensors)})
+
+
+def with_graph_text(source: Path, path: Path, edit) -> None:
+    """`edit` gets the JSON of the snapshot's PyTorch module, and gives another."""
+    snapshot = read_snapshot(source)
+    (key,) = (key for key in snapshot.tensors if key.endswith("graph"))
+    text = edit(snapshot.tensors[key].tobytes().decode())
+    _save(snapshot.facts, snapshot.tensors | {key: np.frombuffer(text.encode(), np.uint8)}, path)
+
+
+def edit_a_step(steps, dice):
+    """Mostly so that the graph stays well-formed, and gets as far as its operators."""
+    place = dice.randrange(1, len(steps))
+    step, earlier = steps[place]["Step"], [{"Ref": [other["Step"][0]]} for other in steps[:place]]
+    few = [dice.choice([1, 2, 4, -1, *NUMBERS]) for _ in range(dice.randint(1, 3))]
+    arguments = [dice.choice([*earlier[-2:], few, few, *few, [*earlier[-2:]], None, False, MARKER]) for _ in range(7)]
+    match dice.randrange(4):
+        case 0:
+            edit_a_number(step, dice)
+        case 1 if step[2]:
+            step[2][dice.randrange(len(step[2]))] = arguments[0]
+        case 2:
+            step[1] = dice.choice([*OPERATORS])
+        case _:
+            name = dice.choice([*OPERATORS])
+            count = len(inspect.getfullargspec(OPERATORS[name]).args) or dice.randint(1, 3)
+            given = [dice.choice([earlier[-1], earlier[-1], *arguments]), *arguments][:count]
+            step[1:] = name, given, {"dict": []}, step[4], None
+
+
+def damage_a_module(source: Path, path: Path, dice: random.Random) -> None:
+    def edit(text):
+        tree = json.loads(text)
+        if dice.random() < 0.2:
+            owner, key = dice.choice([*places(tree)])
+            owner[key] = dice.choice(ODDITIES)
+        else:  # the usual variant for evaluation is the one that predicts
+            edit_a_step(tree["Capture"][2][0]["Variant"][0]["Graph"][1], dice)
+        return json.dumps(tree)
+
+    with_graph_text(source, path, edit)
 
 
 def graphs_in(graph):

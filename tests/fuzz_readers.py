@@ -23,8 +23,8 @@ from unittest import mock
 
 import numpy as np
 
-from tests.damage import MARKER, damage_onnx, damage_snapshot
-from tests.releases import second_release
+from tests.damage import MARKER, damage_a_module, damage_onnx, damage_snapshot
+from tests.releases import second_release, torch_module
 from tests.units.training import runs
 from veles_lite import VelesError, custom_vjp, grad, open_device, ops, vmap
 from veles_lite import units as u
@@ -81,7 +81,13 @@ def seeds(folder: Path) -> dict[Path, object]:
         found[path] = np.ones([2, *(size or 5 for size in u.load_model(path, "numpy").signature.sample)], np.float32)
     for name, (_, x) in second_release.TRAININGS.items():
         found[second_release.FOLDER / f"{name}.safetensors"] = x
-    return found
+    return found | {torch_module.SNAPSHOT: torch_module.X}
+
+
+def damage_for(source: Path):
+    if source == torch_module.SNAPSHOT:
+        return damage_a_module
+    return damage_onnx if source.suffix == ".onnx" else damage_snapshot
 
 
 def attempt(path: Path, x: object, device) -> int:
@@ -132,9 +138,8 @@ def main() -> None:
     deadline = time.monotonic() + options.seconds
     for number in itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count()):
         dice = random.Random(f"{options.seed} {number}")
-        suffix, damage = (".safetensors", damage_snapshot) if number % 4 else (".onnx", damage_onnx)
-        source = dice.choice([path for path in sound if path.suffix == suffix])
-        damage(source, path := folder / f"{number}{suffix}", dice)
+        source = dice.choice([*sound])
+        damage_for(source)(source, path := folder / f"{number}{source.suffix}", dice)
         counts[found := outcome(path, sound[source], device)] += 1
         print(f"{found}: {path}\n", flush=True) if found not in ("worked", "refused") else path.unlink()
     print(dict(counts))

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+_SIGNS_OF_DAMAGE = LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, StopIteration
+
 
 class VelesError(Exception):
     """A mistake that the user can fix. The message starts with the unit it happened in."""
@@ -53,6 +55,15 @@ def blame(unit: object) -> Iterator[None]:
     except VelesError as error:
         error.where = error.where or str(unit)
         raise
+
+
+@contextmanager
+def distrusting(complaint: str) -> Iterator[None]:
+    """Goes around code that takes what a file holds to be as it was written. Python's own errors get this message."""
+    try:
+        yield
+    except _SIGNS_OF_DAMAGE as error:
+        raise BadFormatError(f"{complaint} ({error!r}).") from None
 
 
 ON_THE_COMMAND_LINE = ContextVar("on the command line", default=False)

@@ -4,7 +4,7 @@ import json
 import logging
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import safetensors.numpy
 
 import veles_lite
 from veles_lite.array import Values
-from veles_lite.errors import BadFormatError
+from veles_lite.errors import BadFormatError, distrusting
 from veles_lite.files import replace_file
 from veles_lite.migrations import migrated
 from veles_lite.tensor_files import DamagedFileError, UnknownTypeError, parse_tensors
@@ -97,13 +97,9 @@ def is_foreign(data: Values) -> bool:
         return isinstance(error, UnknownTypeError)
 
 
-@contextmanager
-def understanding(path: Path) -> Iterator[None]:
+def understanding(path: Path) -> AbstractContextManager[None]:
     """Goes around code that trusts a snapshot's facts to be as they were written."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise BadFormatError(f"{path} is damaged: its contents aren't as veles-lite writes them ({error!r}).") from None
+    return distrusting(f"{path} is damaged: its contents aren't as veles-lite writes them")
 
 
 @contextmanager

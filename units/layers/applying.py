@@ -54,6 +54,24 @@ def apply_layer(layer: Layer, /, *arguments: Any, **keywords: Any) -> Any:
         return called(y)
 
 
+def apply_as_a_unit(layer: Layer, /, *inputs: Any) -> Any:
+    """Units pass on a value or a flat dict. So a tuple's entries are named output1, output2 and so on."""
+    y = apply_layer(layer, *inputs)
+    if not layer._GIVES_TUPLES:  # noqa: SLF001
+        return y
+    parts = dict(_named_leaves(y, ""))
+    return parts if len(parts) > 1 else next(iter(parts.values()))
+
+
+def _named_leaves(tree: Any, name: str) -> Iterator[tuple[str, Value]]:
+    if isinstance(tree, dict | tuple):
+        start = f"{name}_" if name else "" if isinstance(tree, dict) else "output"
+        for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree, 1):
+            yield from _named_leaves(item, f"{start}{key}")
+    elif tree is not None:
+        yield name, tree
+
+
 def call_in_a_trace(called: Any, apply: Callable[..., Any], arguments: Any, keywords: Any, **modes: bool | None) -> Any:
     """A layer or a network is called by a `forward`, whose mode it takes, or by a function."""
     trace = current_trace()

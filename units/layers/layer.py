@@ -64,6 +64,8 @@ class Layer(CompiledUnit):
     _HAS_OWN_BACKENDS: ClassVar[bool] = False
     _KEEPS_DOUBLES: ClassVar[bool] = False
     """Whether its float64 arrays stay so when a snapshot is loaded in another precision."""
+    _GIVES_TUPLES: ClassVar[bool] = False
+    """Whether its forward may, so that a network takes their entries as a dict's."""
     _MAKES_WEIGHTS_LATE: ClassVar[bool] = False
 
     input: Array
@@ -298,7 +300,7 @@ def call_layer(
             if is_plain and (repetition := firings.repeats(arguments[0], device, training)):
                 functions.was_last = False
                 return repetition.run(arguments[0])
-            functions.was_last = not is_plain or is_wired(layer)
+            functions.was_last = not is_plain or is_wired(layer) or layer._GIVES_TUPLES  # noqa: SLF001
             if functions.was_last:
                 device = device or functions.device or getattr(layer, "device", "auto")
                 return functions.forward(arguments, keywords, device, training, carry, "float32")

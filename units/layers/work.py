@@ -26,7 +26,7 @@ from veles_lite.transforms.tracing import Trace, untraced
 from veles_lite.units.batches import tensor as batches
 from veles_lite.units.batches.tensor import Live, Offsets, Targets, Tensor, gradient_of, parts_of, put_batch
 from veles_lite.units.layers import holdings, opaque
-from veles_lite.units.layers.applying import apply_layer
+from veles_lite.units.layers.applying import apply_as_a_unit
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.holdings import Holdings, input_arrays, output_of, tensors, whole_state
 from veles_lite.units.layers.tracer import Tracer
@@ -196,7 +196,7 @@ class LayerWork(Work):
         with trace.read_by(tracer):
             inputs = (parts_of(array).items() for array in input_arrays(self.layer))
             values = [from_parts({key: tracer.batch(part) for key, part in parts}) for parts in inputs]
-            parts = as_parts(apply_layer(self.layer, *values))
+            parts = as_parts(apply_as_a_unit(self.layer, *values))
         for y in parts.values():
             _require_a_batch(y, None if self.is_opaque() else tracer.rows)
         tracer.losses = {name: broadcast_to(loss, (tracer.rows,)) for name, loss in tracer.losses.items()}

@@ -12,7 +12,7 @@ from veles_lite.flow.links import data_links
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.ops.graph import Value
 from veles_lite.transforms.tracing import untraced
-from veles_lite.units.layers.applying import apply_layer
+from veles_lite.units.layers.applying import apply_as_a_unit
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.holdings import holdings_of, input_names, output_of, tensors
 from veles_lite.units.layers.layer import Layer
@@ -89,7 +89,7 @@ class Network:
         tracer, values = current_tracer("calling a network on a traced value"), dict[Source, Traced]({None: x})
         with self._named_meanwhile(owner):
             for layer, sources in self.sources.items():
-                y = values[layer] = apply_layer(layer, *(values[source] for source in sources))
+                y = values[layer] = apply_as_a_unit(layer, *(values[source] for source in sources))
                 if isinstance(y, Value):
                     with untraced():
                         tracer.published[output_of(layer)], y.origin = y, layer.path

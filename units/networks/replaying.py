@@ -5,8 +5,8 @@ No name from a program is looked up anywhere but in `ops`, in the table here, an
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from veles_lite import limits, ops, settings
 from veles_lite.array import Values
-from veles_lite.errors import BadFormatError
+from veles_lite.errors import distrusting
 from veles_lite.ops import Value
 from veles_lite.ops.cost import require_affordable
 from veles_lite.ops.dtypes import complex_type
@@ -69,19 +69,11 @@ class _Player:
     def play(self, program: Program) -> Any:
         return self._run(program, "", self._inputs)
 
-    @contextmanager
-    def _distrusting(self) -> Iterator[None]:
-        try:
-            with limits.bounded(self._stored_count):
-                yield
-        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
-            raise BadFormatError(f"its recorded operations are damaged ({error!r}).") from None
-
     def _run(self, program: Program, name: str, inputs: object) -> Any:
         """A stated gradient's function may be called after the whole program, and is then held to the limits anew."""
         self._depth += 1
         try:
-            with self._distrusting():
+            with distrusting("its recorded operations are damaged"), limits.bounded(self._stored_count):
                 limits.require_depth(self._depth - 1)
                 result = self._steps(program, name, inputs)
                 if self._depth == 1:

@@ -8,44 +8,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import numpy as np
-
-from veles_lite.array import Array, Values
+from veles_lite.array import Array
 from veles_lite.compiler.graph import Graph, unmarked_copy
-from veles_lite.errors import BadFormatError
 from veles_lite.ops import reductions
+from veles_lite.ops.complaints import Complain
 from veles_lite.ops.control.branches import Cond
 from veles_lite.ops.control.nesting import Control, checks_indices
 from veles_lite.ops.control.repeating import While
 from veles_lite.ops.control.scanning import Scan
 from veles_lite.ops.elementwise import Elementwise, maximum, where
 from veles_lite.ops.gathering import Gather
-from veles_lite.ops.graph import INT, Node, Operation, Scope, Value, emit, scoped
+from veles_lite.ops.graph import INT, Node, Scope, Value, emit, scoped
 from veles_lite.ops.leaves import Store, scalar
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.slicing import Assemble
 from veles_lite.ops.subgraph import Subgraph, parameter
 from veles_lite.ops.views import View, broadcast_to, with_shape
-
-
-@dataclass(frozen=True, eq=False)
-class Complain(Operation):
-    """Raises if its input is the number of a lookup."""
-
-    PURE = False
-
-    lookups: Sequence[tuple[str, object]]
-    """The message for each, and the unit that it belongs to."""
-
-    def compute(self, node: Node, *inputs: Values) -> Values:
-        if number := int(inputs[0]):
-            message, owner = self.lookups[number - 1]
-            error = BadFormatError(message)
-            error.where = None if owner is None else str(owner)
-            raise error
-        return np.zeros((), INT)
 
 
 def check_indices(graph: Graph) -> Graph:

@@ -207,8 +207,11 @@ class Predictor:
 
     def _traced_at(self, specs: SampleSpecs, query: Query, size: int) -> Ends:
         with Tracing(specs, size)(training=False) as (x,):
-            results, trace = self._applied(as_parts(x), query), current_trace()
-            if trace is not None and trace.has_prints:
+            trace = current_trace()
+            assert trace is not None
+            trace.conditions = []  # a run checks them, and a padding sample fails only where its original does
+            results = self._applied(as_parts(x), query)
+            if trace.has_prints:
                 raise VelesError("its prints would show the padding of a batch.")
             if any(map(checks_indices, ancestors(y.node for y in results.values()))):
                 raise VelesError("the padding of a batch could give it an index that is out of range.")

@@ -1,6 +1,6 @@
 """From PyTorch's fx graphs to the plain data of replay.py.
 
-A graph holds ATen's operators, and each node has an example of its result in `meta["val"]`, as `torch.export.export`
+A graph holds ATen's operators, and each node has an example of its result in `meta["val"]`, as recorder.py
 and `make_fx` leave them. It is best taken before autograd (`pre_dispatch=True`), where `linear`, `lstm` and the like
 are still whole. It must be functional, and say by `detach` where no gradient flows. Sizes may be symbolic.
 
@@ -32,7 +32,7 @@ from torch.utils import _pytree as pytree
 from veles_lite.errors import VelesError
 from veles_lite.torch.operators.requirements import requirements
 from veles_lite.torch.operators.table import UnsupportedError, has_operator
-from veles_lite.torch.replay import Graph, Ref, Step, replay_step
+from veles_lite.torch.replay import STATED_GRADIENT, Graph, Ref, Step, replay_step
 from veles_lite.torch.trials import placeholder, trial
 
 _TYPE_NAMES = "bool uint8 int8 int16 int32 int64 float32 float64 complex64 complex128"
@@ -41,7 +41,7 @@ NUMPY_TYPES = {getattr(torch, name): np.dtype(name) for name in _TYPE_NAMES.spli
 
 # These say where a result lies, or repeat its type, which each step holds anyway.
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "copy", "requires_grad"}
-_SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
+SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 _BODIES: dict[str, Graph] = {}
 """Decompositions that were traced before. A network's layers repeat, and each node is looked at more than once."""
 _MOST_BODIES = 4096
@@ -60,6 +60,11 @@ def refusal(node: fx.Node) -> str | None:
 def translated(module: fx.GraphModule) -> Graph:
     """Its placeholders become the inputs, and its tensor attributes constants. Raises `UnsupportedError`."""
     return _graph(module, ())
+
+
+def stated_gradient(results: list[Any], inputs: list[Any], kept: list[Any], is_once: bool) -> list[Any]:
+    """The target of a node whose `meta["body"]` gives the inputs' gradients. See `replay.STATED_GRADIENT`."""
+    return results
 
 
 def _graph(module: fx.GraphModule, outer: Sequence[OpOverload]) -> Graph:
@@ -85,6 +90,8 @@ def _constant(tensor: object) -> Any:
 
 
 def _step(node: fx.Node, outer: Sequence[OpOverload]) -> Step:
+    if node.target is stated_gradient:
+        return Step(node.name, STATED_GRADIENT, _plain(node.args), {}, None, _graph(node.meta["body"], outer))
     name = _operator_name(node.target)
     try:
         if node.op != "call_function":
@@ -110,7 +117,7 @@ def _step(node: fx.Node, outer: Sequence[OpOverload]) -> Step:
 
 
 def _is_in_place(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable  # noqa: SLF001
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
 def _operator_name(target: Any) -> str:
@@ -154,7 +161,7 @@ def _arguments(node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
     if not isinstance(node.target, OpOverload):
         return [*node.args], {**node.kwargs}
     args, kwargs = [], {}
-    for place, argument in enumerate(node.target._schema.arguments):  # noqa: SLF001
+    for place, argument in enumerate(node.target._schema.arguments):
         default = argument.default_value
         given = node.args[place] if place < len(node.args) else node.kwargs.get(argument.name, default)
         if argument.name in _PLACEMENT:
@@ -191,20 +198,20 @@ def _from_the_table(node: fx.Node, name: str) -> Step:
     return step
 
 
-def _hint(size: Any) -> Any:
-    return size.node.hint if isinstance(size, _SYMBOLS) else size
+def hint_of(size: Any) -> Any:
+    return size.node.hint if isinstance(size, SYMBOLS) else size
 
 
 def _stand_in(example: Any) -> Any:
     if isinstance(example, torch.Tensor):
         return placeholder(_shapes(example), NUMPY_TYPES[example.dtype])
-    return _hint(example)
+    return hint_of(example)
 
 
 def _shapes(result: Any) -> Any:
     if isinstance(result, list | tuple):
         return [*map(_shapes, result)]
-    return tuple(map(_hint, result.shape)) if hasattr(result, "shape") else None
+    return tuple(map(hint_of, result.shape)) if hasattr(result, "shape") else None
 
 
 def _decomposition(node: fx.Node) -> Callable[..., Any] | None:
@@ -218,7 +225,7 @@ def _decomposition(node: fx.Node) -> Callable[..., Any] | None:
     if node.target.overloadpacket.__name__ in ("linspace", "logspace") and _type_names(_example(node))[0] in "biu":
         return None
     target = node.target
-    return target.decompose if target._can_decompose() else decomposition_table.get(target)  # noqa: SLF001
+    return target.decompose if target._can_decompose() else decomposition_table.get(target)
 
 
 def _decomposed(node: fx.Node, name: str, decomposition: Callable[..., Any], outer: Sequence[OpOverload]) -> Step:

@@ -9,14 +9,22 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.errors import NoGradientError, distrusting
 from veles_lite.ops.context import unchecked_indices
 from veles_lite.ops.dtypes import traced_type
-from veles_lite.ops.graph import Operand, Value
+from veles_lite.ops.graph import Gradients, Operand, Value
+from veles_lite.ops.joint_rules import with_joint_rule
 from veles_lite.ops.leaves import as_value, constant
+from veles_lite.ops.views import broadcast_to, named, with_shape
 from veles_lite.torch.operators.fourier import at_the_boundary
 from veles_lite.torch.operators.requirements import Requirement, requirements, spoilt
 from veles_lite.torch.operators.table import computed
-from veles_lite.trees import map_leaves
+from veles_lite.trees import leaves_of, map_leaves, with_leaves
+
+MISFIT = "its graph doesn't fit this input, or is damaged"
+STATED_GRADIENT = "veles::stated_gradient"
+"""An autograd `Function`. The step's arguments are its results, the inputs that need a gradient, what else its backward
+reads, and whether that is `once_differentiable`. The body takes the results' gradients, the results and that rest."""
 
 
 @dataclass(frozen=True)
@@ -80,10 +88,42 @@ def _outputs(graph: Graph, inputs: Sequence[Any]) -> Any:
 
 def replay_step(step: Step, lookup: Callable[[Ref], Any]) -> Any:
     args = resolved(step.args, lookup)
+    if step.body is not None and step.operator == STATED_GRADIENT:
+        return _with_a_stated_gradient(step.body, *args)
     if step.body is not None:
         return _outputs(step.body, args)
     kwargs = {name: resolved(given, lookup) for name, given in step.kwargs.items()}
     return computed(step.operator, args, kwargs, _as_types(step.dtypes))
+
+
+def _with_a_stated_gradient(
+    backward: Graph, results: list[Value], inputs: list[Value], kept: list[Any], is_once: bool
+) -> list[Value]:
+    @distrusting(MISFIT)
+    def rule(dys: Sequence[Value], *operands: Value) -> Gradients:
+        own_inputs, own_results, own_kept = with_leaves([inputs, results, kept], operands, _is_a_value)
+        # The backward may read the results, and then their gradients count in a second derivative.
+        stated = _with_a_stated_gradient(backward, own_results, own_inputs, own_kept, is_once)
+        gradients = replay(backward, [*dys, *stated, *own_kept])
+        if is_once:
+            gradients = [dx if dx is None else named(dx, "once", *dys, *own_inputs, rule=_refuse) for dx in gradients]
+        return [dx if dx is None else _like(dx, x) for dx, x in zip(gradients, own_inputs, strict=True)]
+
+    operands = [*filter(_is_a_value, leaves_of([inputs, results, kept]))]
+    return with_joint_rule(results, "pytorch_gradient", operands, rule)
+
+
+def _like(dx: Value, x: Value) -> Value:
+    """The body may come from a file, so its shapes are checked."""
+    return with_shape(broadcast_to(dx, x.shape), x.shape)
+
+
+def _is_a_value(item: object) -> bool:
+    return isinstance(item, Value)
+
+
+def _refuse(*_: Value) -> Gradients:
+    raise NoGradientError("the backward of an autograd Function is once_differentiable, so it has no gradient itself.")
 
 
 def resolved(given: Any, lookup: Callable[[Ref], Any]) -> Any:

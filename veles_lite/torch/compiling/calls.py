@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from veles_lite.devices.device import Device
 from veles_lite.errors import NoGradientError
 from veles_lite.selection import with_fallback
-from veles_lite.torch.compiling.aliases import Held
+from veles_lite.torch.aliases import Held
 from veles_lite.torch.compiling.in_place import InPlace, can_run_in_place
 from veles_lite.torch.compiling.layouts import ONE_INT, Layout
 from veles_lite.torch.compiling.mirrored import Mirrored

@@ -16,7 +16,6 @@ from veles_lite.compiler.options import Options
 from veles_lite.compiler.precision import Precision, default_float
 from veles_lite.devices.device import Device
 from veles_lite.locks import Lock
-from veles_lite.ops.creation import zeros
 from veles_lite.ops.differentiation import Sums, gradients
 from veles_lite.ops.elementwise import mix_bits, where
 from veles_lite.ops.graph import INT, Value
@@ -24,7 +23,7 @@ from veles_lite.ops.leaves import as_value, constant
 from veles_lite.ops.views import named
 from veles_lite.torch.compiling.layouts import ONE_INT, Layout
 from veles_lite.torch.compiling.spares import Spares
-from veles_lite.torch.operators.requirements import Requirement
+from veles_lite.torch.operators.requirements import Requirement, first_failure
 from veles_lite.torch.replay import Graph, replay
 from veles_lite.transforms.cache import Cache
 from veles_lite.transforms.tracing import Reader, Trace
@@ -90,7 +89,7 @@ class Passes:
             """If there are any, a last output has the number of the first that applies, from 1, or else 0."""
             self.output_layouts = [*self._result_layouts]
             if required:
-                results.append(_first_failure(required))
+                results.append(first_failure(required))
                 self.output_layouts.append(ONE_INT)
             self.outputs = [layout.new_array() for layout in self.output_layouts]
             for array, result in zip(self.outputs, results, strict=True):
@@ -121,13 +120,6 @@ class Passes:
                     sums.of(variable),
                 )
                 trace.store(self.gradients[place], term)
-
-
-def _first_failure(required: Sequence[Requirement]) -> Value:
-    failure = zeros(1, INT)
-    for number, requirement in reversed([*enumerate(required, 1)]):
-        failure = where(requirement.holds, failure, number)
-    return failure
 
 
 class _GatedSums(Sums):

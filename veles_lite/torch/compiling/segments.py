@@ -14,7 +14,7 @@ from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
 from veles_lite.locks import Lock
-from veles_lite.torch.compiling.aliases import memory_of
+from veles_lite.torch.aliases import memory_of
 from veles_lite.torch.compiling.calls import compiled_call
 from veles_lite.torch.compiling.recording import Recording, recorded
 from veles_lite.torch.compiling.settings import Settings, operations

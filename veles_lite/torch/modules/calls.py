@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,22 @@ class Call:
     def with_batch(self, size: int) -> list[torch.Tensor]:
         """The inputs, with their samples repeated or cut to this many."""
         return [x[torch.arange(size) % len(x)] if self.has_the_batch(x) else x for x in self.inputs.values()]
+
+    def singles(
+        self, inputs: Sequence[torch.Tensor], is_free: Callable[[str, int], bool]
+    ) -> Iterator[list[torch.Tensor]]:
+        """These inputs for one sample, for one step of each axis that may be a time, and for both."""
+        batch = [(number, 0) for number, x in enumerate(self.inputs.values()) if self.has_the_batch(x)]
+        times = defaultdict(list)
+        for number, (name, x) in enumerate(zip(self.inputs, inputs, strict=True)):
+            for axis in range(1, x.ndim):
+                if x.ndim < 4 and is_free(name, axis):
+                    times[x.shape[axis]].append((number, axis))
+        for axes in batch, *times.values(), *(batch + own for own in times.values()):
+            smaller = [*inputs]
+            for number, axis in axes:
+                smaller[number] = smaller[number].narrow(axis, 0, 1)
+            yield smaller
 
 
 def numbered(result: Any, flat: list[torch.Tensor]) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 import numpy as np
 
@@ -15,25 +14,22 @@ from veles_lite.ops.graph import Value
 from veles_lite.ops.sizes import time_of
 from veles_lite.ops.steps import Steps
 from veles_lite.torch.modules.captures import Example, Variant
-from veles_lite.units.layers.tracer import check_on_the_host, current_tracer
+from veles_lite.torch.operators.requirements import Requirement
 
 
-def in_its_type(x: Value, name: str, example: Example) -> Value:
+def in_its_type(x: Value, name: str, example: Example, required: list[Requirement]) -> Value:
     """Loaders hand tokens over as floats."""
     dtype = np.dtype(example.dtype)
-    if dtype.kind == "f":
-        return ops.astype(x, dtype) if dtype == np.float64 else as_float(x)
+    if dtype.kind in "fc":
+        return as_float(x) if dtype == np.float32 else ops.astype(x, dtype)
     if x.dtype.kind == "f":
-        if (conditions := current_tracer().trace.conditions) is not None:
-            conditions.append(x == ops.floor(x))
-        else:
-            check_on_the_host(current_tracer().trace, x, partial(_require_whole_numbers, name))
+        complaint = f"its {name} holds fractions, but the example has whole numbers there"
+        required.append(Requirement(ops.all(x == ops.floor(x)), complaint, True, (x, _are_whole)))
     return ops.astype(x, dtype)
 
 
-def _require_whole_numbers(name: str, values: Values) -> None:
-    if (broken := values[values != np.floor(values)]).size:
-        raise BadFormatError(f"its {name} holds {broken[0]:g}, but the example has whole numbers there.")
+def _are_whole(values: Values) -> bool:
+    return values.dtype.kind != "f" or bool(np.all(values == np.floor(values)))
 
 
 def variant_for(variants: Sequence[Variant], inputs: Mapping[str, Value], examples: Mapping[str, Example]) -> Variant:

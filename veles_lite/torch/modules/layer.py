@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from veles_lite import ops
 from veles_lite.array import Array, Values, as_numbers
-from veles_lite.errors import BadFormatError, blame, extra, shape_text
+from veles_lite.errors import BadFormatError, blame, distrusting, extra, shape_text
 from veles_lite.ops.dtypes import DOUBLE, traced_type
 from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import as_value
-from veles_lite.torch.modules.captures import Capture, from_bytes, to_bytes
+from veles_lite.torch.modules.captures import Capture
+from veles_lite.torch.modules.checks import checked
 from veles_lite.torch.modules.inputs import in_its_type, variant_for
-from veles_lite.torch.replay import replay
+from veles_lite.torch.modules.storing import from_bytes, to_bytes
+from veles_lite.torch.operators.requirements import Requirement
+from veles_lite.torch.replay import MISFIT, replay
 from veles_lite.transforms.tracing import untraced
-from veles_lite.units.layers.holdings import holdings_of, state_array
+from veles_lite.units.layers.holdings import holdings_of, own_state, state_array
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.tracer import current_tracer
 
@@ -41,7 +43,7 @@ def from_torch(module: torch.nn.Module, /, *example: Any, name: str | None = Non
         (3, 2)
     """
     extra("torch", "torch")
-    from veles_lite.torch.modules.exporting import captured
+    from veles_lite.torch.modules.capturing import captured
 
     with blame(f"from_torch({type(module).__name__})"):
         capture, weights = captured(module, example, keywords)
@@ -59,7 +61,7 @@ class TorchModule(Layer):
 
     MAPPING = ("torch_module",)
     STATE = ("graph",)
-    _KEEPS_DOUBLES = True
+    _KEEPS_DOUBLES = _GIVES_TUPLES = True
 
     def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name, force_numpy=force_numpy)
@@ -88,23 +90,26 @@ class TorchModule(Layer):
             array.write(values)
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
-        capture, tracer = self._capture, current_tracer()
-        given = self._bound(inputs, named)
+        capture, tracer, required = self._capture, current_tracer(), list[Requirement]()
+        given = self._bound(inputs, named, required)
         learns = self.training and not holdings_of(self).tuning.frozen
-        with _distrusting(), tracer.sharing_the_batch():
+        with distrusting(MISFIT), tracer.sharing_the_batch():
             variant = variant_for(capture.training if learns else capture.evaluation, given, capture.inputs)
-            outputs = replay(variant.graph, [*map(self._operand, variant.reads), *given.values()])
+            outputs = replay(variant.graph, [*given.values(), *map(self._operand, variant.reads)], required)
+            outputs = checked([*map(as_value, outputs)], required)
             for own, value in zip(variant.writes, outputs, strict=False):
-                array = self._array(own)  # an export leaves out the copy that would broadcast the value
+                array = self._array(own)
                 tracer.trace.store(tracer.variable(array), ops.broadcast_to(ops.stop_gradient(value), array.shape))
             y = _arranged(variant.results, outputs[len(variant.writes) :])
         return next(iter(y.values())) if isinstance(y, dict) and len(y) == 1 else y
 
     @property
     def _capture(self) -> Capture:
-        with untraced(), _distrusting():
+        with untraced():
             if self._parsed is None:
-                self._parsed = from_bytes(self.graph.peek().tobytes())
+                arrays = {name for name, array in own_state(self).items() if array.allocated and name != "graph"}
+                with blame(self):
+                    self._parsed = from_bytes(self.graph.peek().tobytes(), lambda name: _attribute(name) in arrays)
             return self._parsed
 
     def _array(self, name: str) -> Array:
@@ -121,7 +126,7 @@ class TorchModule(Layer):
             return ops.stop_gradient(current_tracer().operand(array))
         return self.parameter(attribute, array.shape, init=0)
 
-    def _bound(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Value]:
+    def _bound(self, inputs: Sequence[Any], named: Mapping[str, Any], required: list[Requirement]) -> dict[str, Value]:
         examples = self._capture.inputs
         given = {**dict(zip(examples, inputs, strict=False)), **named}
         if given.keys() != examples.keys() or len(inputs) + len(named) != len(examples):
@@ -129,7 +134,7 @@ class TorchModule(Layer):
             raise BadFormatError(
                 f"it takes the tensors of its example ({', '.join(examples)}), not {', '.join([*others, *named])}."
             )
-        return {name: in_its_type(as_value(given[name]), name, example) for name, example in examples.items()}
+        return {name: in_its_type(as_value(given[name]), name, example, required) for name, example in examples.items()}
 
 
 def _attribute(name: str) -> str:
@@ -149,12 +154,3 @@ def _arranged(results: Any, outputs: Sequence[Value]) -> Any:
     if isinstance(results, list):
         return tuple(_arranged(part, outputs) for part in results)
     return None if results is None else outputs[results]
-
-
-@contextmanager
-def _distrusting() -> Iterator[None]:
-    """The graph may come from a file."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise BadFormatError(f"its graph doesn't fit this input, or is damaged ({error!r}).") from error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,7 @@ def attributes(module: torch.nn.Module) -> dict[str, list[Any]]:
     return {
         f"{path}.{name}".lstrip("."): [*_with_contents(item, set())]
         for path, part in module.named_modules()
-        for name, item in (vars(part) | part._buffers | part._parameters).items()  # noqa: SLF001
+        for name, item in (vars(part) | part._buffers | part._parameters).items()
         if name not in ("_buffers", "_parameters")
     }
 
@@ -46,18 +46,18 @@ def keeping_attributes(module: torch.nn.Module) -> Iterator[None]:
             (container.update if isinstance(container, dict) else container.extend)(contents)
 
 
-@contextmanager
-def keeping_values(module: torch.nn.Module) -> Iterator[None]:
-    """Of its tensors."""
+def value_restorer(module: torch.nn.Module) -> Callable[[], None]:
+    """A function that gives its tensors their present values again."""
     tensors = {item for held in attributes(module).values() for item in held if isinstance(item, torch.Tensor)}
     kept = [(x, x.data, x.data.clone()) for x in tensors if x.layout == torch.strided and not x.is_meta]
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         for tensor, memory, values in kept:
             tensor.data = memory
             if not torch.equal(memory, values):
                 memory.copy_(values)
+
+    return restore
 
 
 def require_the_same_form(old: torch.Tensor, new: torch.Tensor | None, name: str) -> None:
@@ -70,11 +70,11 @@ def require_the_same_form(old: torch.Tensor, new: torch.Tensor | None, name: str
 
 @contextmanager
 def assigning_in_place(module: torch.nn.Module) -> Iterator[None]:
-    """Turns `self.buffer = new` into a write to the buffer at the end, since an export drops the assignment."""
+    """Turns `self.buffer = new` into a write to the buffer at the end."""
     places: list[Any] = [
         (f"{path}.{name}".lstrip("."), table, name, old)
         for path, part in module.named_modules()
-        for table in (part._buffers, part._parameters)  # noqa: SLF001
+        for table in (part._buffers, part._parameters)
         for name, old in table.items()
         if old is not None
     ]

@@ -8,13 +8,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from veles_lite import ops
+from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import BOOL, Gradients, Value
+from veles_lite.ops.leaves import Iota
 from veles_lite.ops.pending import transposed, under_transpose
 from veles_lite.ops.scattering import overwritten
 from veles_lite.ops.slicing import sliced
-from veles_lite.ops.views import named
+from veles_lite.ops.views import Named, Reshape, named
 from veles_lite.torch.operators.requirements import in_range, require
 from veles_lite.torch.operators.table import computes, converted, refuse
+
+_WIDENING = "to_int32", "to_int64"
 
 
 def _to_read(indices: Value, x: Value, dim: int, name: str, *, wraps: bool = False) -> Value:
@@ -121,8 +125,27 @@ def _index(x: Value, indices: list[Value | None]) -> Value:
     *skipped, last = indices
     if last is not None and last.dtype.kind == "i" and all(own is None for own in skipped):
         return ops.take(x, _to_read(last, x, len(skipped), "index", wraps=True), len(skipped))
+    if len(indices) == 2 and last is not None and last.dtype.kind == "i" and _counts_the_rows(indices[0], x, last.ndim):
+        return _in_each_row(x, ops.broadcast_arrays(*indices)[1])
     own = _Rows(x, indices, "index", shows_as_nan=x.dtype.kind in "fc")
     return ops.moveaxis(ops.take(own.table, own.rows, 0), range(own.rows.ndim), own.places_in_the_result)
+
+
+def _counts_the_rows(index: Value | None, x: Value, ndim: int) -> bool:
+    """Whether it is `arange(len(x))` along its first axis, beside an index with so many axes."""
+    if index is None or index.ndim < max(ndim, 1) or index.padded_shape[0] != index.padded_size:
+        return False
+    source = index
+    while isinstance(op := source.node.op, Reshape | Named) or (isinstance(op, Elementwise) and op.name in _WIDENING):
+        source = source.node.inputs[0]
+    return isinstance(op, Iota) and index.padded_size == x.padded_shape[0]
+
+
+def _in_each_row(x: Value, indices: Value) -> Value:
+    """`x[arange(len(x)), indices]`, in a form which shows that no sample reads another's row."""
+    rest = x.shape[2:]
+    places = ops.reshape(_to_read(indices, x, 1, "index", wraps=True), (indices.shape[0], -1, *[1] * len(rest)))
+    return ops.reshape(ops.take_along_axis(x, places, 1), (*indices.shape, *rest))
 
 
 @computes("index_put _unsafe_index_put")

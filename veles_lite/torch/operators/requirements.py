@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from veles_lite import ops
+from veles_lite.array import Values
 from veles_lite.ops.bounds import bounds_of
 from veles_lite.ops.gathering import as_int32, rearranged
-from veles_lite.ops.graph import Value
+from veles_lite.ops.graph import INT, Value
 from veles_lite.ops.leaves import Constant, Iota, Scalar
 from veles_lite.torch.operators.table import computes, refuse
 
@@ -25,6 +26,8 @@ class Requirement(NamedTuple):
     complaint: str
     shows_as_nan: bool
     """Whether the operator's own result is NaN wherever it fails."""
+    test: tuple[Value, Callable[[Values], bool]] | None = None
+    """The one value that decides, and whether it would hold for any that has only these entries."""
 
 
 _REQUIRED: ContextVar[list[Requirement]] = ContextVar("required")
@@ -40,12 +43,12 @@ def requirements() -> Iterator[list[Requirement]]:
         _REQUIRED.reset(token)
 
 
-def require(holds: Value, complaint: str, *, shows_as_nan: bool = False) -> None:
+def require(holds: Value, complaint: str, *, shows_as_nan: bool = False, test: Any = None) -> None:
     """It must hold everywhere."""
     if is_known(holds):
         refuse(not np.asarray(holds).all(), f"({complaint})")
     else:
-        _REQUIRED.get().append(Requirement(ops.all(holds), complaint, shows_as_nan))
+        _REQUIRED.get().append(Requirement(ops.all(holds), complaint, shows_as_nan, test))
 
 
 computes("_assert_async")(lambda holds, complaint="an assertion failed": require(holds != 0, complaint))
@@ -54,12 +57,13 @@ computes("_assert_async")(lambda holds, complaint="an assertion failed": require
 def in_range(indices: Value, size: int, name: str, *, wraps: bool = False, shows_as_nan: bool = False) -> Value:
     """As int32, counted from 0. A bad one becomes `size`, for which a lookup reads NaN and a scatter writes nothing."""
     (least, most), lowest = bounds_of(indices), -size if wraps else 0
-    indices = as_int32(indices)
+    given, indices = indices, as_int32(indices)
     counted = ops.where(indices < 0, indices + size, indices) if wraps and least < 0 else indices
     if lowest <= least and most < size:
         return counted
     inside = (indices >= lowest) & (indices < size)
-    require(inside, f"{name}: an index is out of range for a size of {size}", shows_as_nan=shows_as_nan)
+    test = given, lambda values: lowest <= values.min() and values.max() < size
+    require(inside, f"{name}: an index is out of range for a size of {size}", shows_as_nan=shows_as_nan, test=test)
     return ops.where(inside, counted, size)
 
 
@@ -76,9 +80,17 @@ def is_known(x: Value) -> bool:
     return True
 
 
+def first_failure(required: Sequence[Requirement]) -> Value:
+    """Its number, counted from 1, or 0 if all hold. It has one axis."""
+    failure = ops.zeros(1, INT)
+    for number, requirement in reversed([*enumerate(required, 1)]):
+        failure = ops.where(requirement.holds, failure, number)
+    return failure
+
+
 def spoilt(y: Value, required: Sequence[Requirement]) -> Value:
     """An output, for a caller that checks nothing. Integers go by a lookup, whose index the compiler checks."""
-    conditions = [holds for holds, _, shows_as_nan in required if not shows_as_nan]
+    conditions = [own.holds for own in required if not own.shows_as_nan]
     if not conditions:
         return y
     holds = functools.reduce(ops.logical_and, conditions)

@@ -16,7 +16,8 @@ from veles_lite.torch.operators.table import UnsupportedError
 
 aten = torch.ops.aten
 memory_of = torch._C._storage_address  # type: ignore[attr-defined]
-_RESHAPES = {aten.view, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach}
+RESHAPES = {aten.view, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach}
+RESHAPES |= {aten.reshape, aten.flatten, aten.unflatten}
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Held:
     node: fx.Node
     view: View | None = None
     is_differentiable: bool = False
-    """Of one that is no view. See `has_gradient`."""
+    """Of a `root`. See `has_gradient`."""
     writes: int = 0
     """How many its memory had got when `node` was made."""
 
@@ -49,12 +50,18 @@ class Held:
         return self if self.view is None else self.view.parent.base
 
     @property
-    def is_detached(self) -> bool:
-        return self.view is not None and (self.view.operator is aten.detach.default or self.view.parent.is_detached)
+    def root(self) -> Held:
+        """What autograd takes for its base: the nearest that was detached."""
+        return self if self.view is None or self.view.operator is aten.detach.default else self.view.parent.root
 
     @property
     def has_gradient(self) -> bool:
-        return self.base.is_differentiable and not self.is_detached
+        return self.root.is_differentiable
+
+    @property
+    def hides_a_gradient(self) -> bool:
+        """Whether it was detached from a tensor that has one."""
+        return (view := self.root.view) is not None and (view.parent.has_gradient or view.parent.hides_a_gradient)
 
 
 class FunctionalGraph:
@@ -72,6 +79,8 @@ class FunctionalGraph:
     def read(self, tensor: Held) -> fx.Node:
         """A view is taken anew if its memory was written since."""
         if (view := tensor.view) is not None and tensor.writes != tensor.base.writes:
+            if tensor.is_differentiable:
+                raise UnsupportedError("a write to a tensor and to its .data")
             example = view.operator(view.parent.example, *view.args, **view.kwargs)
             node = self.emit(view.operator, (self.read(view.parent), *view.args), view.kwargs, example)
             tensor.node, tensor.writes = node if view.part is None else self.part(node, view.part), tensor.base.writes
@@ -80,13 +89,16 @@ class FunctionalGraph:
     def write(self, tensor: Held, node: fx.Node) -> None:
         if tensor.view is None:
             tensor.node, tensor.writes = node, tensor.writes + 1
+        elif tensor.is_differentiable:  # it has got a gradient since it was detached, and its parent gets none
+            self.write(tensor.view.parent, self.emit(aten.detach.default, [node], {}, tensor.example))
+            tensor.node, tensor.writes = node, tensor.base.writes
         else:
             self.write(tensor.view.parent, self._put_back(tensor.view, node))
 
     def _put_back(self, view: View, part: fx.Node) -> fx.Node:
         """The parent, with new values in the view."""
         whole, kind = view.parent.example, view.operator.overloadpacket
-        if kind in _RESHAPES and view.operator is not aten.view.dtype:
+        if kind in RESHAPES and view.operator is not aten.view.dtype:
             return self.emit(aten.reshape.default, (part, [*whole.shape]), {}, whole)
         if kind in (aten.t, aten.transpose):
             return self.emit(view.operator, (part, *view.args), {}, whole)

@@ -14,28 +14,11 @@ import torch
 from torch import nn
 
 from tests.backends import EVERY_BACKEND, open_backend
-from veles_lite import Array, BadFormatError, Pipeline, Sink, Source, grad, jit, ops, vmap
+from tests.torch.modules.comparing import Module, assert_learns_alike, assert_same_state
+from veles_lite import BadFormatError, Pipeline, Sink, Source, grad, jit, vmap
 from veles_lite import units as u
 from veles_lite.testing import assert_close
 from veles_lite.units import from_torch
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-class Module(nn.Module):
-    """With these attributes, and this function of itself and its inputs as its forward."""
-
-    def __init__(self, forward, **attributes):
-        super().__init__()
-        self.function = forward
-        for name, attribute in attributes.items():
-            setattr(self, name, attribute)
-
-    def forward(self, x):
-        return self.function(self, x)
 
 
 def small_cnn(*more):
@@ -48,26 +31,6 @@ def small_cnn(*more):
 def digits(count):
     x, y = u.load_dataset("digits").train.take(np.arange(count))
     return np.ascontiguousarray(x.transpose(0, 3, 1, 2)), y
-
-
-def assert_same_state(layer, module, tolerance=1e-4):
-    ours, theirs = layer.state_dict(), module.state_dict()
-    assert [*ours] == [*theirs]
-    for key, tensor in theirs.items():
-        assert ours[key].dtype == tensor.dtype
-        assert_close(ours[key].numpy(), tensor.numpy(), key, tolerance)
-
-
-def assert_learns_alike(module, x, device="numpy", fresh=None):
-    layer, module = from_torch(module, x), fresh or module
-    ours, theirs = u.SGD(0.1), torch.optim.SGD(module.parameters(), 0.1)
-    step = jit(lambda x: ours.minimize(ops.mean(ops.sin(layer(x))), layer), device=device)
-    for _ in range(3):
-        step(x.numpy())
-        theirs.zero_grad()
-        module(x.clone()).sin().mean().backward()
-        theirs.step()
-    assert_same_state(layer, module)
 
 
 @pytest.mark.parametrize("label", EVERY_BACKEND)
@@ -166,6 +129,26 @@ def test_state_follows_assignments_and_starts_as_the_modules():
     assert_learns_alike(nn.Sequential(module), torch.randn(5, 3), fresh=copy.deepcopy(nn.Sequential(module)))
 
 
+def _changing_in_place(self, x):
+    y, total = self.dense(x), torch.zeros(len(x), 3)
+    self.mean.data.mul_(0.5).add_(y.mean(0)).div_(2)
+    total[:, 1:] += y[:, :2] - self.listed[0][1:]
+    alias = torch.zeros_like(y).detach()
+    alias += y
+    y.unsqueeze_(1).transpose_(1, 2)
+    return total * self.mean + y[..., 0] * self.dense(x).detach_() + alias.flatten().view_as(x).mul_(2) + alias
+
+
+def test_writes_reach_what_shares_their_memory():
+    module = Module(_changing_in_place, dense=nn.Linear(3, 3), mean=nn.Buffer(torch.ones(3)))
+    module.listed = [module.dense.bias]
+    assert_learns_alike(module, torch.randn(5, 3))
+
+
+def test_a_batch_norm_without_momentum_averages_all_batches():
+    assert_learns_alike(nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4, momentum=None)), torch.randn(5, 3))
+
+
 def test_weights_may_have_the_names_of_a_layers_attributes():
     names = "input", "name", "graph", "state", "draws"
     weights = {name: nn.Parameter(torch.randn(3)) for name in names}
@@ -217,6 +200,34 @@ def test_recurrent_modules_take_any_length(kind):
     assert_close(layer(u.Sequences(x.numpy(), lengths)), alone.detach().numpy())
 
 
+def test_a_sequence_may_have_one_step():
+    block = nn.TransformerEncoderLayer(4, 2, 6, batch_first=True).eval()
+    module = Module(lambda self, x: self.block(x) * (2 if x.shape[1] > 1 else 3), block=block)
+    layer, plain = from_torch(module, torch.zeros(2, 5, 4)), from_torch(block, torch.zeros(2, 5, 4))
+    for shape in (3, 1, 4), (1, 1, 4), (1, 2, 4):
+        x = torch.randn(shape)
+        assert_close(layer(x.numpy(), "numpy", training=False), module(x).detach().numpy())
+    assert len(plain._capture.evaluation) == 1
+
+
+def test_a_tuple_of_results_is_a_dict_among_units(tmp_path):
+    module = Module(lambda self, x: (self.dense(x), (None, x.exp() * self.dense.bias)), dense=nn.Linear(2, 2))
+    layer, x = from_torch(module, torch.zeros(1, 2)), np.float32([[1, 2], [0, -1], [3, 1]])
+    _, (nothing, second) = layer(x, "numpy")
+    assert nothing is None
+    assert_close(second, module(torch.tensor(x))[1][1].detach().numpy())
+
+    targets = {"output1": x, "output2_2": -x}
+    losses = {name: u.MeanSquaredError() for name in targets}
+    training = u.Training(u.Dataset((x, targets), (x, targets)), layer, losses, epochs=2)
+    training.fit("numpy")
+    training.save(tmp_path / "model.safetensors")
+    module.load_state_dict(layer.state_dict())
+    predicted = u.load_model(tmp_path / "model.safetensors", "numpy").predict(x)
+    assert predicted.keys() == targets.keys()
+    assert_close(predicted["output2_2"], module(torch.tensor(x))[1][1].detach().numpy())
+
+
 def test_inputs_and_results_go_by_name():
     class Pair(nn.Module):
         def __init__(self):
@@ -234,7 +245,7 @@ def test_inputs_and_results_go_by_name():
     assert_close(y["both"][0].read(), expected["both"][0].detach().numpy())
     with pytest.raises(BadFormatError, match=r"tensors of its example \(tokens, gains\), not 1 by position"):
         layer(tokens.numpy(), "numpy")
-    with pytest.raises(BadFormatError, match=r"holds 1\.5"):
+    with pytest.raises(BadFormatError, match="its input holds fractions"):
         from_torch(module.table, tokens)(np.float32([[1.5, 2]]), "numpy")
 
 
@@ -245,11 +256,6 @@ def test_it_nests_in_transforms():
     curvature = jit(vmap(grad(lambda x: slope(x)[0])), device="numpy")(x.numpy()).read()
     expected = torch.func.vmap(torch.func.hessian(lambda x: module(x).sum()))(x)[:, 0]
     assert_close(curvature, expected.detach().numpy(), tolerance=1e-12)
-
-
-class Reversed(torch.autograd.Function):
-    forward = staticmethod(lambda context, x: x.clone())
-    backward = staticmethod(lambda context, dy: -dy)
 
 
 def _counting(self, x):
@@ -311,7 +317,6 @@ def _hooked(self, x):
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
-        (lambda self, x: Reversed.apply(x), "Reversed, an autograd Function"),
         (_counting, "changes calls at each call"),
         (lambda self, x: x * random.random(), "random numbers only once"),
         (_carrying, "changes mean at each call.*register_buffer"),
@@ -323,15 +328,13 @@ def _hooked(self, x):
         (_binarized, "through .data"),
         (_rectified, "under no_grad"),
         (lambda self, x: torch.sign(x.data, out=x.data) * x, "through .data"),
-        (lambda self, x: x * self.listed[0], "reaches dense.bias through a list"),
-        (lambda self, x: x @ self.turned, "reaches dense.weight through a list"),
+        (lambda self, x: x @ self.turned, "reaches dense.weight through a view"),
         (lambda self, x: x * next(self.counter), "change from call to call"),
-        (lambda self, x: self.dense(x).detach_(), "x.detach_"),
         (lambda self, x: self.dense.requires_grad_(False)(x), "sets a parameter's requires_grad"),
         (lambda self, x: torch.autograd.grad(x.sin().sum(), x)[0], "takes a gradient"),
         (lambda self, x: setattr(self.centre, "data", x.detach()) or x, "another shape"),
         (_clipped, "through .data"),
-        (lambda self, x: x if x.sum() > 0 else -x, "can't trace it as one graph.*values in `.*torch.compile"),
+        (lambda self, x: x if x.sum() > 0 else -x, "can't be traced as one graph.*values in `.*torch.compile"),
         (lambda self, x: x[x > 0], "a size that depends on values.*torch.compile"),
         (lambda self, x: 3, "returns no tensor"),
     ],
@@ -339,7 +342,7 @@ def _hooked(self, x):
 def test_what_no_graph_holds_is_refused(forward, message, capsys):
     state = {"mean": torch.zeros(3), "memory": [], "counts": {"calls": 0}, "centre": nn.Buffer(torch.zeros(3))}
     module = Module(forward, calls=0, dense=nn.Linear(3, 3), **state)
-    module.listed, module.turned = [module.dense.bias], module.dense.weight.t()
+    module.turned = module.dense.weight.t()
     module.counter = itertools.count()
     before = copy.deepcopy(module.state_dict())
     with pytest.raises(BadFormatError, match=rf"from_torch\(Module\): .*{message}"):
@@ -405,37 +408,6 @@ def test_a_snapshot_keeps_doubles(tmp_path):
     model = u.load_model(tmp_path / "model.safetensors", "numpy")
     assert_close(model.predict(x), module(torch.tensor(x)).detach().numpy())
     assert_same_state(model.layers[0], module, tolerance=0)
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ('"Capture"', '"Path"'),
-        ("linear.default", "system.default"),
-        ('"float32"', '"O"'),
-        ('"0.bias"', '"__class__"'),
-        ('["eq"', '["eval"'),
-        ("[1,2,1]", '[1,"2; }",1]'),
-        ("[1,2,1]", "[1,1000000000000,1]"),
-        ("]]}", "]"),
-    ],
-)
-def test_a_damaged_graph_is_refused(tmp_path, repeating, old, new):
-    text = repeating.graph.read().tobytes().decode()
-    assert old in text
-    x, layer = np.ones((4, 3), np.float32), copy.deepcopy(repeating)
-    training = u.Training(u.Dataset((x, x), (x, x)), [layer, u.Flatten(), u.FullyConnected(3)], u.MeanSquaredError())
-    training.initialize("numpy")
-    layer.graph = Array(np.frombuffer(text.replace(old, new).encode(), np.uint8))
-    training.save(tmp_path / "damaged.safetensors")
-    with pytest.raises(BadFormatError):
-        u.load_model(tmp_path / "damaged.safetensors", "numpy").predict(x)
-
-
-@pytest.fixture(scope="module")
-def repeating():
-    repeat = Module(lambda self, x: x[:, None].repeat(1, 2, 1).sum(1))
-    return from_torch(nn.Sequential(nn.Linear(3, 3), repeat), torch.ones(2, 3))
 
 
 def test_it_is_a_stage_of_a_pipeline():

@@ -9,7 +9,7 @@ from tests.backends import KERNEL_BACKENDS, open_backend
 from tests.torch.models import MODELS, built
 from veles_lite import jit, ops
 from veles_lite.testing import assert_close
-from veles_lite.units import SGD, from_torch
+from veles_lite.units import SGD, Dataset, SoftmaxCrossEntropy, Training, from_torch
 
 pytestmark = pytest.mark.slow
 
@@ -37,6 +37,15 @@ def test_several_steps_match_pytorch(name):
         inputs = built(name, batch).inputs
         y = layer(*(x.numpy() for x in inputs), device="numpy", training=False)
         assert_close(y, case.module.eval()(*inputs).detach().numpy(), f"a batch of {batch}")
+
+
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_a_language_model_serves_requests_together(name):
+    case = built(name)
+    x = {f"input{number}": part.int().numpy() for number, part in enumerate(case.inputs, 1)}
+    training = Training(Dataset(*[(x, x["input1"])] * 2), from_torch(case.module, *case.inputs), SoftmaxCrossEntropy())
+    training.initialize("numpy")
+    assert training.as_model().rows_are_independent(x)
 
 
 def _step(layer, optimizer, *inputs):

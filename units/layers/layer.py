@@ -66,6 +66,8 @@ class Layer(CompiledUnit):
     """Whether its float64 arrays stay so when a snapshot is loaded in another precision."""
     _GIVES_TUPLES: ClassVar[bool] = False
     """Whether its forward may, so that a network takes their entries as a dict's."""
+    _BRANCHES_ON_THE_BATCH: ClassVar[bool] = False
+    """Whether it may treat some size of a batch apart, as users' code may."""
     _MAKES_WEIGHTS_LATE: ClassVar[bool] = False
 
     input: Array

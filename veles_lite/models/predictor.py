@@ -172,7 +172,7 @@ class Predictor:
     @cached_property
     def _has_users_layers(self) -> bool:
         layers = (own for layer in self._network.layers for own in (layer, *sub_layers(layer).values()))
-        return any(is_users(type(layer)) for layer in layers)
+        return any(is_users(type(layer)) or layer._BRANCHES_ON_THE_BATCH for layer in layers)  # noqa: SLF001
 
     def traced_image(self, query: Query, dtype: np.dtype[Any], sample: Shape) -> Ends:
         """For a batch of one such sample. Nothing is compiled."""

@@ -62,7 +62,7 @@ def under_transpose(
 
 
 def _laid_out(x: Any, order: Sequence[int]) -> Any:
-    if x.size == 1 and x.ndim < len(order):
+    if x.ndim < len(order) and x.size == 1:
         return x
     x = transposed(x[(None,) * (len(order) - x.ndim)] if x.ndim < len(order) else x, order)
     # A vector of channels only changes its shape, which lets the compiler fold it into a convolution.

@@ -149,6 +149,36 @@ def test_a_batch_norm_without_momentum_averages_all_batches():
     assert_learns_alike(nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4, momentum=None)), torch.randn(5, 3))
 
 
+def _asking(self, x):
+    y = torch.vmap(torch.outer)(self.dense(x), x).sum(1) * torch.tensor(4.0).sqrt().item()
+    answers = y.grad_fn is None, y.is_leaf, y.detach().requires_grad, not self.dense.bias.is_leaf
+    return torch.distributions.Normal(y, 1.0).log_prob(x) * (0 if any(answers) else 0.1)
+
+
+def test_python_gets_pytorchs_answers():
+    assert_learns_alike(Module(_asking, dense=nn.Linear(3, 3)), torch.randn(5, 3), example=torch.ones(2, 3))
+
+
+def test_a_weight_without_a_gradient_does_not_decay():
+    parts = {name: nn.Linear(3, 3) for name in ("student", "teacher", "unused")}
+    module, x = Module(lambda self, x: self.student(x) * self.teacher(x).detach(), **parts), np.ones((4, 3), np.float32)
+    layer = from_torch(module, x)
+    u.Training(u.Dataset((x, x), (x, x)), layer, u.MeanSquaredError(), u.AdamW(0.1), epochs=1).fit("numpy")
+    changed = {key for key, tensor in layer.state_dict().items() if not torch.equal(tensor, module.state_dict()[key])}
+    assert changed == {"student.weight", "student.bias"}
+
+
+def test_a_model_refuses_a_size_of_batch_that_takes_another_path():
+    module = Module(lambda self, x: self.dense(x) * (1 if len(x) != 4 else 2), dense=nn.Linear(3, 3))
+    x = torch.ones(9, 3)
+    training = u.Training(u.Dataset(*[(x.numpy(), x.numpy())] * 2), from_torch(module, x), u.MeanSquaredError())
+    training.initialize(open_backend("cpu"))
+    model = training.as_model()
+    assert_close(model.predict(x[:5].numpy()), module(x[:5]).detach().numpy())
+    with pytest.raises(BadFormatError, match=r"captured for x.shape\[0\] != 4"):
+        model.predict(x[:4].numpy())
+
+
 def test_weights_may_have_the_names_of_a_layers_attributes():
     names = "input", "name", "graph", "state", "draws"
     weights = {name: nn.Parameter(torch.randn(3)) for name in names}
@@ -333,6 +363,10 @@ def _hooked(self, x):
         (lambda self, x: self.dense.requires_grad_(False)(x), "sets a parameter's requires_grad"),
         (lambda self, x: torch.autograd.grad(x.sin().sum(), x)[0], "takes a gradient"),
         (lambda self, x: setattr(self.centre, "data", x.detach()) or x, "another shape"),
+        (lambda self, x: torch.func.jvp(torch.sin, (x,), (x,))[1], "takes a gradient"),
+        (lambda self, x: self.dense(x) * self.twin, "dense.bias and twin share memory"),
+        (lambda self, x: x * self.dense.bias.tolist()[0], "tolist"),
+        (lambda self, x: x * torch.tensor(4.0).add_(x.sum()).item(), "depends on values"),
         (_clipped, "through .data"),
         (lambda self, x: x if x.sum() > 0 else -x, "can't be traced as one graph.*values in `.*torch.compile"),
         (lambda self, x: x[x > 0], "a size that depends on values.*torch.compile"),
@@ -342,7 +376,7 @@ def _hooked(self, x):
 def test_what_no_graph_holds_is_refused(forward, message, capsys):
     state = {"mean": torch.zeros(3), "memory": [], "counts": {"calls": 0}, "centre": nn.Buffer(torch.zeros(3))}
     module = Module(forward, calls=0, dense=nn.Linear(3, 3), **state)
-    module.turned = module.dense.weight.t()
+    module.turned, module.twin = module.dense.weight.t(), nn.Parameter(module.dense.bias.data)
     module.counter = itertools.count()
     before = copy.deepcopy(module.state_dict())
     with pytest.raises(BadFormatError, match=rf"from_torch\(Module\): .*{message}"):

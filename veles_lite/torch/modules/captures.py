@@ -28,6 +28,12 @@ class Variant:
         fixed = (own[1] for own in self.conditions if isinstance(own, list) and own[0] == "eq" and type(own[2]) is int)
         return size_name(name, axis) not in fixed
 
+    @property
+    def branches_on_the_batch(self) -> bool:
+        """Whether it may fail for a batch of several samples, and hold for a smaller and a larger one."""
+        of_the_batch = (own for own in self.conditions if ".shape[0]" in as_text(own))
+        return not all(map(_is_plain, of_the_batch))
+
     def unmet(self, shapes: Mapping[str, Shape]) -> str | None:
         """The first condition that these shapes fail."""
         sizes = {size_name(name, axis): size for name, shape in shapes.items() for axis, size in enumerate(shape)}
@@ -51,6 +57,13 @@ class Capture:
     running: Sequence[str]
     """The buffers of floats that training updates."""
     has_doubles: bool
+
+
+def _is_plain(condition: Expression) -> bool:
+    match condition:
+        case ["eq", str(), str()] | ["ge" | "gt" | "le" | "lt", str(), int()] | ["ne", _, 0 | 1]:
+            return True
+    return False
 
 
 def size_name(name: str, axis: int) -> str:

@@ -62,10 +62,10 @@ def captured(module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any])
         training=training,
         evaluation=evaluation,
         state_dict={key: capturer.name_of(tensor, key) for key, tensor in module.state_dict(keep_vars=True).items()},
-        running=[name for name in written if capturer.weights[name].values.dtype.kind == "f"],
+        running=[name for name in written if capturer.values[name].dtype.kind == "f"],
         has_doubles=any(tensor.dtype == torch.float64 for tensor in module.parameters()),
     )
-    return capture, capturer.weights
+    return capture, {name: Weights(values, name in capturer.trained) for name, values in capturer.values.items()}
 
 
 @contextmanager
@@ -109,10 +109,21 @@ def _cause(error: Exception) -> str:
     return "Python needs a tensor's values" + (f" in `{lines[-1]}`" if lines else "")
 
 
+def _reached_by_gradients(graph: fx.Graph, writes: int) -> set[fx.Node]:
+    outputs: Any = graph.output_node().args[0]
+    reached = {*outputs[writes:]}
+    for node in reversed(graph.nodes):
+        if node in reached and node.target is not torch.ops.aten.detach.default:
+            reached.update(node.all_input_nodes)
+    return reached
+
+
 class _Capturer:
     def __init__(self, call: Call) -> None:
         self._call = call
-        self.weights: dict[str, Weights] = {}
+        self.values: dict[str, Values] = {}
+        self.trained: set[str] = set()
+        """The parameters that a gradient can reach. PyTorch's optimizers don't even decay the others."""
         self._names: dict[torch.Tensor, str] = {}
         self._own = dict(itertools.chain(call.module.named_parameters(), call.module.named_buffers()))
         for name, tensor in self._own.items():
@@ -122,9 +133,8 @@ class _Capturer:
         """A tensor goes by its first name."""
         if tensor not in self._names:
             require_its_type(tensor, f"its {name}")
-            name = f"{name}.{len(self.weights)}" if name in self.weights else name
-            self._names[tensor] = name
-            self.weights[name] = Weights(tensor.numpy(force=True).copy(), is_trained(tensor))
+            name = f"{name}.{len(self.values)}" if name in self.values else name
+            self._names[tensor], self.values[name] = name, tensor.numpy(force=True).copy()
         return self._names[tensor]
 
     def variants(self, inputs: Sequence[torch.Tensor]) -> list[Variant]:
@@ -163,7 +173,20 @@ class _Capturer:
                     recorder.functional.graph.erase_node(node)
             graph = translated(fx.GraphModule(recorder.constants, recorder.functional.graph))
             conditions = conditions_on(fakes)
-        return Variant(graph, self._names_of(reads), self._names_of(writes), results, conditions)
+        variant = Variant(graph, self._names_of(reads), self._names_of(writes), results, conditions)
+        self._refuse_shared_memory([*filter(is_trained, reads), *writes], reads)
+        reached = _reached_by_gradients(recorder.functional.graph, len(writes))
+        self.trained |= {self._names[x] for x in reads if is_trained(x) and recorder.placeholders[x] in reached}
+        return variant
+
+    def _refuse_shared_memory(self, changing: Sequence[torch.Tensor], reads: Sequence[torch.Tensor]) -> None:
+        starts = {tensor.data_ptr(): tensor for tensor in changing if tensor.numel()}
+        for tensor in reads:
+            if (other := starts.get(tensor.data_ptr(), tensor)) is not tensor:
+                raise BadFormatError(
+                    f"its {self._names[tensor]} and {self._names[other]} share memory, but their copies wouldn't. "
+                    "Tie them as one tensor, as in b.weight = a.weight."
+                )
 
     def _record(self, recorder: ModuleRecorder, inputs: Sequence[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
         """Gives the form of the results, and the tensors that are written."""

@@ -104,6 +104,10 @@ class TorchModule(Layer):
         return next(iter(y.values())) if isinstance(y, dict) and len(y) == 1 else y
 
     @property
+    def _BRANCHES_ON_THE_BATCH(self) -> bool:  # type: ignore[override]
+        return self._capture.evaluation[0].branches_on_the_batch
+
+    @property
     def _capture(self) -> Capture:
         with untraced():
             if self._parsed is None:

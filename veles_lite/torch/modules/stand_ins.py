@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
+from torch._C._functorch import is_batchedtensor, is_functorch_wrapped_tensor
 from torch._subclasses import FakeTensor
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -17,6 +18,13 @@ from veles_lite.trees import map_leaves
 
 _TENSOR: Any = torch.Tensor
 _SWITCHES = _TENSOR.requires_grad_, _TENSOR.requires_grad.__set__
+_QUESTIONS = {
+    _TENSOR.requires_grad.__get__: lambda has_gradient, is_a_weight: has_gradient,
+    _TENSOR.is_leaf.__get__: lambda has_gradient, is_a_weight: is_a_weight or not has_gradient,
+    _TENSOR.grad_fn.__get__: lambda has_gradient, is_a_weight: None if is_a_weight or not has_gradient else object(),
+}
+"""What autograd would answer."""
+_TAKES_A_GRADIENT = "its forward takes a gradient. Leave that out, and put veles_lite.grad around the layer."
 _VIEWS_IN_PLACE = {
     getattr(_TENSOR, f"{name}_"): getattr(_TENSOR, name)
     for name in ("detach", "squeeze", "unsqueeze", "t", "transpose")
@@ -37,14 +45,21 @@ class StandIns(TorchFunctionMode):
             return item
         if item in self._assigned:
             return self._assigned[item]
+        if is_functorch_wrapped_tensor(item):
+            if not is_batchedtensor(item):  # vmap's reach the recorder unwrapped
+                raise BadFormatError(_TAKES_A_GRADIENT)
+            return item
         return item if isinstance(item, FakeTensor) else self._recorder.fake_of(item)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._recorder.just_made.clear()
         _refuse_what_needs_autograd(func, args)
         fakes, keywords = map_leaves(self.of, (args, kwargs or {}))
-        if func == _TENSOR.requires_grad.__get__:
-            return self._recorder.find(fakes[0]).has_gradient
+        if func in _QUESTIONS:
+            return _QUESTIONS[func](self._recorder.find(fakes[0]).has_gradient, is_trained(args[0]))
+        if func is torch._is_all_true:  # torch.distributions checks its arguments so
+            torch._assert_async(fakes[0].all(), "an argument of a distribution is invalid")
+            return True
         if func == _TENSOR.data.__set__:
             require_the_same_form(*fakes, "a tensor's .data")
             if self._recorder.find(fakes[0]).has_gradient:
@@ -68,8 +83,8 @@ class StandIns(TorchFunctionMode):
 def _refuse_what_needs_autograd(func: Any, args: Any) -> None:
     if func is _TENSOR.register_hook:
         raise BadFormatError(f"its forward puts a hook on a gradient, which would never run. {PLAINLY}")
-    if func in (torch.autograd.grad, torch.autograd.backward, _TENSOR.backward):
-        raise BadFormatError("its forward takes a gradient. Leave that out, and put veles_lite.grad around the layer.")
+    if func in (torch.autograd.grad, torch.autograd.backward, _TENSOR.backward, _TENSOR.grad.__get__):
+        raise BadFormatError(_TAKES_A_GRADIENT)
     is_a_switch = func in _SWITCHES or (func is _TENSOR.detach_ and is_trained(args[0]))
     if is_a_switch and isinstance(args[0], torch.nn.Parameter):
         raise BadFormatError("its forward sets a parameter's requires_grad. Set it beforehand, or use detach().")

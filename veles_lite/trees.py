@@ -15,9 +15,9 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def leaves_of(tree: Any) -> list[Any]:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, tree)
-    return leaves
+    if not isinstance(tree, dict | tuple | list):
+        return [tree]
+    return [leaf for item in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves_of(item)]
 
 
 def with_leaves(tree: Any, leaves: Iterable[Any], where: Callable[[Any], bool] = lambda leaf: True) -> Any:

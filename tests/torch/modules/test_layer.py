@@ -152,7 +152,7 @@ def test_a_batch_norm_without_momentum_averages_all_batches():
 def _asking(self, x):
     y = torch.vmap(torch.outer)(self.dense(x), x).sum(1) * torch.tensor(4.0).sqrt().item()
     answers = y.grad_fn is None, y.is_leaf, y.detach().requires_grad, not self.dense.bias.is_leaf
-    return torch.distributions.Normal(y, 1.0).log_prob(x) * (0 if any(answers) else 0.1)
+    return torch.distributions.Normal(y, 1.0).log_prob(x).reshape(x.shape) * (0 if any(answers) else 0.1)
 
 
 def test_python_gets_pytorchs_answers():

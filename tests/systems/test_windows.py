@@ -69,7 +69,8 @@ def digits_on_linux(tmp_path_factory):
 
 def test_digits_gives_the_bits_of_linux_and_leaves_no_temporary_file(windows, digits_on_linux):
     (temporary := windows.home / "own Temp").mkdir()
-    output = windows.run("veles-lite", "run", "digits", "--out", "runs\\first one", TMPDIR=temporary.name)
+    code = "import os; os.environ['TEMP'] = 'own Temp'; import veles_lite.__main__"  # Wine would set its own
+    output = windows.run("python", "-c", code, "run", "digits", "--out", "runs\\first one")
     assert output.startswith("Device cpu") and "8×8×1" in output
     assert [*temporary.iterdir()] == []
     for name in ("best.safetensors", "last.safetensors"):

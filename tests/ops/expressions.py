@@ -1,5 +1,6 @@
 """Random expressions. The same seed builds the same one in our operations and in PyTorch."""
 
+import math
 import random
 from types import SimpleNamespace
 
@@ -90,7 +91,8 @@ class Builder:
         size, before = x.shape[axis], (slice(None),) * axis
         order = [0, *self.random.sample(range(1, x.ndim), x.ndim - 1)]
         count = int(np.prod(x.shape[1:]))
-        rows = self.random.choice([n for n in range(1, count + 1) if count % n == 0])
+        small = [n for n in range(1, math.isqrt(count) + 1) if count % n == 0]  # export tries very large images
+        rows = self.random.choice(sorted({*small, *(count // n for n in small)}))
         cut = slice(self.random.randrange(size), None, self.random.choice([1, 2]))
         options = [lambda: f.transpose(x, order), lambda: x.reshape(batch, rows, -1), lambda: f.flip(x, axis)]
         options += [lambda: x[(*before, cut)], lambda: x[(*before, -1, None)]]

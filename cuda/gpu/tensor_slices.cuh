@@ -9,13 +9,6 @@
 #include "mma.cl"
 
 #define METHOD __device__ __forceinline__
-#define CHUNK (4 * PACK)
-
-#if PACK == 1
-typedef float Entry;
-#else
-typedef short Entry;
-#endif
 
 template <int count>
 FUNCTION void load_floats(float* to, const float* from) {
@@ -49,21 +42,27 @@ struct Slices {
   static constexpr int of_block = is_left ? BLOCK_ROWS : BLOCK_COLUMNS, of_warp = is_left ? TILE_ROWS : TILE_COLUMNS;
   static constexpr bool is_copied = is_left ? LEFT_COPIED : RIGHT_COPIED;
   static constexpr int stages = is_copied ? STAGES : 2;
-  static constexpr uint lines = along_k ? of_block : SLICE, chunks = (along_k ? SLICE : of_block) / CHUNK;
+  // Floats that are copied for a product in bfloat16 stay floats until they are in fragments.
+  static constexpr bool is_wide = is_copied && PACK == 2 && !(is_left ? LEFT_NARROW : RIGHT_NARROW);
+  static constexpr int per_chunk = is_wide ? 4 : 4 * PACK;
+  static constexpr uint lines = along_k ? of_block : SLICE, chunks = (along_k ? SLICE : of_block) / per_chunk;
   static constexpr int stage_bytes = 16 * lines * chunks, turns = CEIL_DIV(lines * chunks, GROUP_SIZE);
   // ldmatrix can't transpose words. So there a lane loads `span` neighbours, and deals them out to as many strips of 8.
-  static constexpr int span = along_k || PACK == 2 ? 1 : of_warp == 16 ? 2 : 4;
+  static constexpr int span = along_k || per_chunk == 8 ? 1 : of_warp == 16 ? 2 : 4;
+  static constexpr bool by_matrices = span == 1 && !is_wide;
+
+  struct Entry { char bytes[16 / per_chunk]; };
 
   char* memory;
   uint first;                        // the block's first row or column
   uint own_chunks, own_fragments;    // where in a stage the thread's first ones lie
   int offsets[along_k ? turns : 1];  // of the thread's rows or columns in the operand
-  float gathered[is_copied ? 1 : turns][CHUNK];
+  float gathered[is_copied ? 1 : turns][per_chunk];
 
   // In a stage, the chunks of a line change places, so that the lines that load together meet no bank twice.
   static METHOD uint bytes_to(uint line, uint chunk) {
-    const uint key = line / CEIL_DIV(8, chunks) * (span == 1 ? 1 : 2) % (chunks < 8 ? chunks : 8);
-    return 16 * (line * chunks + (chunk ^ key));
+    const uint row = line / (is_wide && !along_k ? 2 : CEIL_DIV(8, chunks));
+    return 16 * (line * chunks + (chunk ^ row * (by_matrices ? 1 : 2) % (chunks < 8 ? chunks : 8)));
   }
 
   // So many lines and chunks on from the thread's own. The two share no bits, so all but one XOR is a constant.
@@ -75,12 +74,12 @@ struct Slices {
   // In each turn, the work-group fetches GROUP_SIZE / chunks whole lines.
   static METHOD bool has_turns() { return lines * chunks >= GROUP_SIZE || LOCAL_ID < lines * chunks; }
   static METHOD uint line_in(int turn) { return LOCAL_ID / chunks + turn * (GROUP_SIZE / chunks); }
-  static METHOD uint k_of(int turn, int entry) { return along_k ? LOCAL_ID % chunks * CHUNK + entry : line_in(turn); }
+  static METHOD uint k_of(int turn, int entry) { return along_k ? LOCAL_ID % chunks * per_chunk + entry : line_in(turn); }
 
   // Past the last row or column, the last one stands in. Nobody needs those sums, and the loop is spared a test.
   METHOD uint outer_of(int turn, int entry) const {
-    const uint outer = first + (along_k ? line_in(turn) : LOCAL_ID % chunks * CHUNK + entry);
-    const uint last = outers - (along_k ? 1 : is_copied ? CHUNK : run);
+    const uint outer = first + (along_k ? line_in(turn) : LOCAL_ID % chunks * per_chunk + entry);
+    const uint last = outers - (along_k ? 1 : is_copied ? per_chunk : run);
     return outers % of_block == 0 && WINDOW == 1 ? outer : min(outer, last);
   }
 
@@ -91,13 +90,15 @@ struct Slices {
   // `corner` is the warp's first row or column in the block.
   METHOD Slices(const Problem problem, char* memory, uint first, uint corner) : memory(memory), first(first) {
     own_chunks = opaque(bytes_to(line_in(0), LOCAL_ID % chunks));
-    // The four matrices of ldmatrix come in the order in which `mma` takes them.
-    const uint matrix = LOCAL_ID % 32 / 8, row = LOCAL_ID % 8;
-    const uint strip = is_left ? matrix % 2 : matrix / 2, half = is_left ? matrix / 2 : matrix % 2;
-    const uint outer = corner + (span == 1 ? 8 * strip : span * LANE_GROUP);
-    own_fragments = opaque(along_k     ? bytes_to(outer + row, half)
-                           : span == 1 ? bytes_to(8 * half + row, outer / CHUNK)
-                                       : bytes_to(LANE_PLACE, outer / CHUNK) + outer % CHUNK * 4);
+    if constexpr (by_matrices) {  // they come in the order in which `mma` takes them
+      const uint matrix = LOCAL_ID % 32 / 8, row = LOCAL_ID % 8;
+      const uint strip = is_left ? matrix % 2 : matrix / 2, half = is_left ? matrix / 2 : matrix % 2;
+      const uint outer = corner + 8 * strip;
+      own_fragments = opaque(along_k ? bytes_to(outer + row, half) : bytes_to(8 * half + row, outer / 8));
+    } else {
+      const uint outer = corner + span * LANE_GROUP, k = PACK * LANE_PLACE, along = along_k ? k : outer;
+      own_fragments = opaque(bytes_to(along_k ? outer : k, along / 4) + along % 4 * 4);
+    }
     if (is_copied) UNROLLED(turn, along_k ? turns : 1)
       offsets[turn] = opaque(place(problem, outer_of(turn, 0), 0).at - place(problem, 0, 0).at);
   }
@@ -112,8 +113,8 @@ struct Slices {
           copy_async(address(stage, own_chunks, turn * (GROUP_SIZE / chunks), 0), line + offsets[along_k ? turn : 0],
                      place(problem, outer_of(turn, 0), own_k).exists & (own_k < end));
       } else if (part == 0) {
-        UNROLLED(i, CHUNK) gathered[turn][i] = 0.0f;
-        UNROLLED(i, CHUNK / run) {
+        UNROLLED(i, per_chunk) gathered[turn][i] = 0.0f;
+        UNROLLED(i, per_chunk / run) {
           const uint own_k = k + k_of(turn, i * run);
           Place found = place(problem, outer_of(turn, i * run), own_k);
           found.exists &= own_k < end;
@@ -133,15 +134,21 @@ struct Slices {
 
   // For each 16 of the warp's rows or columns, the four words that `mma` takes in this step along K.
   METHOD void load_fragments(uint fragments[][4], int stage, int step) const {
-    if constexpr (along_k) {
-      UNROLLED(i, of_warp / 16) load_matrices(fragments[i], address(stage, own_fragments, 16 * i, 2 * step));
-    } else if constexpr (span == 1) {
-      UNROLLED(i, of_warp / 16) load_matrices_transposed(fragments[i], address(stage, own_fragments, 16 * step, 2 * i));
+    if constexpr (by_matrices) {
+      UNROLLED(i, of_warp / 16) {
+        if (along_k) load_matrices(fragments[i], address(stage, own_fragments, 16 * i, 2 * step));
+        else load_matrices_transposed(fragments[i], address(stage, own_fragments, 16 * step, 2 * i));
+      }
     } else {
       UNROLLED(i, of_warp / (8 * span)) UNROLLED(half, 2) {
-        float found[span];
-        load_floats<span>(found, (float*)address(stage, own_fragments, 8 * step + 4 * half, 2 * span * i));
-        UNROLLED(j, span) fragments[(span * i + j) / 2][is_left ? j % 2 + 2 * half : j % 2 * 2 + half] = as_int(found[j]);
+        const int k = PACK * (8 * step + 4 * half);
+        float found[PACK * span];
+        if (along_k) load_floats<PACK>(found, (float*)address(stage, own_fragments, 8 * i, k / 4));
+        else UNROLLED(j, PACK) load_floats<span>(found + j * span, (float*)address(stage, own_fragments, k + j, 2 * span * i));
+        UNROLLED(j, span) {
+          const int strip = span * i + j, word = is_left ? strip % 2 + 2 * half : strip % 2 * 2 + half;
+          fragments[strip / 2][word] = PACK == 1 ? as_int(found[j]) : word_of(found[j], found[(PACK - 1) * span + j]);
+        }
       }
     }
   }

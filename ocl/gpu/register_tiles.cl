@@ -9,6 +9,8 @@ FUNCTION int tile_column(int j) { return (j / QUAD * ITEMS_ACROSS + LOCAL_ID % I
 
 #if IN_TF32
 #define slice_word(value) round_to_tf32(value)
+#elif IN_BFLOAT16
+#define slice_word(value) round_to_bfloat16(value)
 #else
 #define slice_word(value) (value)
 #endif

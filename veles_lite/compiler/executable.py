@@ -113,8 +113,8 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         graph = sink_unpools(graph)
     if options.precision in ("tf32", "bfloat16"):
         on_gpu = target is not None and target.shapes == "gpu"
-        rounded = partial(round_to_tf32, on_gpu=on_gpu) if options.precision == "tf32" else round_to_bfloat16
-        graph = rounded(graph, options.dtype)
+        rounded = round_to_tf32 if options.precision == "tf32" else round_to_bfloat16
+        graph = rounded(graph, options.dtype, on_gpu=on_gpu)
         graph = graph if target is None else simplify(graph, constants, options.free)
     if fuse and target is not None and target.shapes == "cpu" and any(type(node.op) is Conv for node in graph.nodes):
         graph = fold_weight_orders(graph)

@@ -21,26 +21,50 @@ from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.slicing import Assemble
 from veles_lite.ops.views import View
 
+# Up to so many multiplies, a GPU's product loses less by reading floats than a launch that rounds them would take.
+_SMALL_PRODUCT = 2**28
 
-def round_to_bfloat16(graph: Graph, dtype: DTypeLike) -> Graph:
+
+def round_to_bfloat16(graph: Graph, dtype: DTypeLike, *, on_gpu: bool) -> Graph:
     products = [node for node in graph.nodes if _is_rounded(node, dtype)]
     operands = {source for node in products for value in node.inputs[:2] for source in _sources(value)}
     # All their users see these rounded, so that no kernel stores them twice.
     stored = {value for value in operands if isinstance(value.node.op, Elementwise)}
     stored |= {node.outputs[0] for node in products if _is_kept(graph, node, stored)}
-    return _rounded(graph, ROUND_TO_BFLOAT16, {*products}, stored)
+    places = {(node, place) for node in products for place in (0, 1)}
+    for node in products:
+        if on_gpu and _rounds_as_it_loads(node) and _multiplies(node) <= _SMALL_PRODUCT:
+            places -= {(node, place) for place in (0, 1) if _needs_a_launch(node.inputs[place])}
+    return _rounded(graph, ROUND_TO_BFLOAT16, places, stored)
 
 
 def round_to_tf32(graph: Graph, dtype: DTypeLike, *, on_gpu: bool) -> Graph:
-    """A GPU's tiled kernel rounds as it loads, which leaves only depthwise convolutions to this pass."""
     products = (node for node in graph.nodes if _is_rounded(node, dtype))
-    rest = {node for node in products if not on_gpu or node.scope.on_host or _is_depthwise(node)}
-    return _rounded(graph, ROUND_TO_TF32, rest, set())
+    rest = (node for node in products if not (on_gpu and _rounds_as_it_loads(node)))
+    return _rounded(graph, ROUND_TO_TF32, {(node, place) for node in rest for place in (0, 1)}, set())
 
 
 def _is_rounded(node: Node, dtype: DTypeLike) -> bool:
     """Only products in the trace's own float type are. Those of integers, and of doubles beside floats, stay exact."""
     return isinstance(node.op, Conv | WeightGradient | MatMul) and node.outputs[0].dtype == dtype
+
+
+def _rounds_as_it_loads(product: Node) -> bool:
+    """On a GPU, the tiled kernels do."""
+    return not product.scope.on_host and not _is_depthwise(product)
+
+
+def _multiplies(product: Node) -> int:
+    (left, right, *_), (result,) = product.inputs, product.outputs
+    if isinstance(product.op, MatMul):
+        return result.size * int(left.shape[-1])
+    weights, target = (right, result) if isinstance(product.op, Conv) else (result, right)
+    return weights.size * target.size // int(target.shape[-1])
+
+
+def _needs_a_launch(operand: Value) -> bool:
+    """To be rounded, since no kernel that makes it can do that on the way."""
+    return not any(isinstance(source.node.op, Elementwise | Conv | MatMul) for source in _sources(operand))
 
 
 def _is_depthwise(node: Node) -> bool:
@@ -50,7 +74,10 @@ def _is_depthwise(node: Node) -> bool:
     return Correlation.of(node.op.window, 1, weights.shape, node.op.groups).depthwise
 
 
-def _rounded(graph: Graph, rounding: Elementwise, products: Container[Node], stored: Container[Value]) -> Graph:
+def _rounded(
+    graph: Graph, rounding: Elementwise, operands: Container[tuple[Node, int]], stored: Container[Value]
+) -> Graph:
+    """`operands` are products, each with the place of an input."""
     known: dict[Value, Value] = {}
 
     def rounded(value: Value) -> Value:
@@ -63,8 +90,7 @@ def _rounded(graph: Graph, rounding: Elementwise, products: Container[Node], sto
         return known[value]
 
     def rule(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        if node in products:
-            inputs = [*map(rounded, inputs[:2]), *inputs[2:]]
+        inputs = [rounded(value) if (node, place) in operands else value for place, value in enumerate(inputs)]
         outputs = copied(node, inputs)
         return [rounded(outputs[0])] if node.outputs[0] in stored else outputs
 

@@ -9,6 +9,7 @@ from veles_lite.compiler.precision import TrainingPrecision
 from veles_lite.data.signature import Signature
 from veles_lite.flow.unit import Unit
 from veles_lite.models.model import Model
+from veles_lite.ops.graph import Value
 from veles_lite.parity.case import Case
 from veles_lite.units import Conv, FullyConnected, Layer, MaxPooling, MeanSquaredError, Sequential
 from veles_lite.units.networks.building import build_network
@@ -28,6 +29,14 @@ class Quantized(Unit):
         self._layer(x, "numpy")  # makes the same weights for any device
         model = Model(build_network([self._layer]), MeanSquaredError(), Signature(x.shape[1:]), self.device, len(x))
         self.output.write(model.in_precision("int8").predict(x))
+
+
+class Gram(Layer):
+    """Each sample's rows times themselves. What an elementwise kernel makes is stored in 16 bits, even if small."""
+
+    def forward(self, x: Value) -> Value:
+        doubled = 2 * x
+        return 2 * (doubled @ doubled.swapaxes(1, 2))
 
 
 def rounded_case(precision: TrainingPrecision, title: str, shape: Shape, make: Callable[[], list[Layer]]) -> Case:
@@ -58,6 +67,7 @@ def _on_levels(shape: Shape) -> Values:
 _PRODUCTS: dict[str, tuple[Shape, Callable[[], list[Layer]]]] = {
     "dense": ((37, 72), lambda: [FullyConnected(40)]),
     "dense, odd sizes": ((19, 38), lambda: [FullyConnected(21)]),
+    "stacked matrices": ((2, 24, 40), lambda: [Gram()]),
     "conv": ((2, 7, 6, 16), lambda: [Conv(24, 3, 2, 1)]),
     "conv, odd sizes": ((4, 7, 6, 18), lambda: [Conv(34, 3, 2, 1)]),
     "conv and pool": ((2, 6, 6, 16), lambda: [Conv(16, padding=1, bias=False), MaxPooling(2)]),

@@ -7,6 +7,7 @@ from tests import cuda_glue, cuda_stand_in
 from tests.backends import open_backend
 from veles_lite import jit, ops
 from veles_lite import units as u
+from veles_lite.compiler import rounding
 from veles_lite.compiler.products.gpu import products
 from veles_lite.compiler.products.gpu.tensor_tiling import TensorTiling
 from veles_lite.parity.precisions import rounded_case
@@ -14,7 +15,6 @@ from veles_lite.testing import assert_close
 
 pytestmark = pytest.mark.slow
 
-PRECISIONS = ["tf32", "bfloat16"]
 LAYERS = {
     "conv": ((2, 8, 7, 8), lambda: [u.Conv(72, 2, padding=1)]),
     "dilated groups": ((2, 7, 8, 16), lambda: [u.Conv(16, padding=2, dilation=2, groups=2)]),
@@ -38,20 +38,25 @@ def force(monkeypatch):
     return force
 
 
+@pytest.fixture(params=["tf32", "bfloat16 from floats", "bfloat16"])
+def precision(request, monkeypatch):
+    if request.param == "bfloat16":  # as for large products
+        monkeypatch.setattr(rounding, "_SMALL_PRODUCT", 0)
+    return request.param.split()[0]
+
+
 def forced_cases():
     for number, layer in enumerate(LAYERS):
         for place, shape in enumerate(SHAPES):
             yield pytest.param(layer, shape, marks=[] if place == number % len(SHAPES) else [pytest.mark.sweep])
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(("layer", "shape"), [*forced_cases()], ids=str)
 def test_forced_tiles(layer, shape, precision, force):
     force(*shape)
     assert rounded_case(precision, layer, *LAYERS[layer]).check(open_backend("cuda")) <= 1e-4
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
 def test_sequences_leave_their_padding_out(precision, force):
     force(*SHAPES[1])
     rng, results = np.random.default_rng(0), []
@@ -64,7 +69,6 @@ def test_sequences_leave_their_padding_out(precision, force):
         assert_close(np.asarray(actual), np.asarray(expected))
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
 def test_stacks_of_views_round_to_the_nearest_and_keep_what_is_not_finite(precision):
     def product(a, b):
         return ops.matmul(a[:, 8:], b.swapaxes(1, 2))
@@ -77,8 +81,7 @@ def test_stacks_of_views_round_to_the_nearest_and_keep_what_is_not_finite(precis
     assert np.isnan(np.asarray(actual)[0, :2]).all()
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("shape", SHAPES[:2], ids=str)
+@pytest.mark.parametrize("shape", [*SHAPES[:2], (2, 2, 16, 16, 16, 3, 64)], ids=str)
 def test_shared_memory_has_no_bank_conflicts(shape, precision, force):
     device = open_backend("cuda")
     if cuda_glue.has_real_driver():

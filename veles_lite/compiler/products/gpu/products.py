@@ -153,7 +153,8 @@ def _launches(
     limits = target.group_limit, target.local_memory
     plain, on_tensor_cores = best_tiling(product, *limits), _tensor_tilings(target, product)
     tiling = on_tensor_cores[0] if on_tensor_cores else plain
-    constants, includes = constants | {"IN_TF32": target.precision == "tf32"}, epilogue.includes
+    constants = constants | {"IN_TF32": target.precision == "tf32", "IN_BFLOAT16": target.precision == "bfloat16"}
+    includes = epilogue.includes
     sums = product.problems * product.rows * product.columns
     parts = Array.temporary([tiling.splits, sums], target.dtype) if tiling.splits > 1 else None
 

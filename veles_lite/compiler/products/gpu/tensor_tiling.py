@@ -60,19 +60,20 @@ class TensorTiling:
 
     def is_copied(self, side: Side) -> bool:
         """Whether it lies in chunks that cp.async can copy as they are."""
-        return not side.pooled and side.narrow == (self.pack == 2) and side.contiguous % (4 * self.pack) == 0
+        return not side.pooled and side.contiguous % (8 if side.narrow else 4) == 0
 
-    def stage_bytes(self, outer: int) -> int:
-        return 4 * outer * self.slice // self.pack
+    def stage_bytes(self, side: Side, outer: int) -> int:
+        are_floats = self.pack == 1 or (self.is_copied(side) and not side.narrow)
+        return outer * self.slice * (4 if are_floats else 2)
 
-    def turns(self, outer: int) -> int:
+    def turns(self, side: Side, outer: int) -> int:
         """How many chunks of a slice a work-item fetches."""
-        return ceil_div(self.stage_bytes(outer) // _CHUNK_BYTES, self.group_size)
+        return ceil_div(self.stage_bytes(side, outer) // _CHUNK_BYTES, self.group_size)
 
     @property
     def local_bytes(self) -> int:
         slices = sum(
-            self.stage_bytes(outer) * (self.stages if self.is_copied(side) else 2) for side, outer in self.sides
+            self.stage_bytes(side, outer) * (self.stages if self.is_copied(side) else 2) for side, outer in self.sides
         )
         rows, columns = self.block
         return max(slices, 4 * rows * (round_up(columns, 32) + (16 if self.tile_columns == 16 else 8)))
@@ -83,7 +84,7 @@ class TensorTiling:
         for side, outer in self.sides:
             addresses = 1 + side.cost // 9
             gathered = 4 * self.pack * (1 + side.pooled) + addresses * 4 * self.pack // side.run(outer) // 2
-            fetching += self.turns(outer) * (addresses if self.is_copied(side) else gathered)
+            fetching += self.turns(side, outer) * (addresses if self.is_copied(side) else gathered)
         return self.tile_rows * self.tile_columns // _WARP + (self.tile_rows + self.tile_columns) // 2 + fetching + 32
 
     @property
@@ -98,7 +99,7 @@ class TensorTiling:
         multiplies = steps * self.tile_rows * self.tile_columns / 128
         words = steps * (self.tile_rows + self.tile_columns) / 4
         fetching = sum(
-            self.turns(outer) * side.cost * (0.5 if self.is_copied(side) else 4 * self.pack / side.run(outer))
+            self.turns(side, outer) * side.cost * (0.5 if self.is_copied(side) else 4 * self.pack / side.run(outer))
             for side, outer in self.sides
         )
         issued = multiplies + words * (0.25 + 2 * (self.pack == 1)) + fetching + 20
@@ -108,7 +109,7 @@ class TensorTiling:
         busy = (slices * per_slice + ends) * max(1, per_core * self.warps / _SCHEDULERS)
         ahead = self.stages - 1 if all(self.is_copied(side) for side, _ in self.sides) else 1
         waiting = (slices * max(700 / ahead, per_slice) + 1500 + ends) * ceil_div(per_core, self.resident)
-        traffic = per_core * slices * self.stage_bytes(sum(self.block)) / 30
+        traffic = per_core * slices * sum(self.stage_bytes(*side) for side in self.sides) / 30
         parts = self.splits * product.problems * product.rows * product.columns
         finishing = 0 if self.splits == 1 else 4000 + parts / 200
         return max(busy, waiting, traffic) + (busy + waiting + traffic) / 8 + finishing

@@ -73,9 +73,10 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPI
           const int row = (y + i) * UP_Y + phase_y, column = (x + j) * UP_X + phase_x;
           if (top + row >= target_image.rows || column >= target_image.columns) continue;
           const int pixel = pixel_start(target_image, sample, top + row, column);
-          UNROLLED(v, TILE_VECTORS) if (FILTERS % LANES == 0 || block * LANES + v * WIDTH < FILTERS)
-            consider(own, open_window(own, pixel, group * FILTERS, block * LANES + v * WIDTH), true,
-                     load(sums + row * SUMS_PITCH + column * LANES + v * WIDTH), pixel);
+          UNROLLED(v, TILE_VECTORS) if (FILTERS % LANES == 0 || block * LANES + v * WIDTH < FILTERS) {
+            Window window = open_window(own, pixel, group * FILTERS, block * LANES + v * WIDTH);
+            consider(own, &window, true, load(sums + row * SUMS_PITCH + column * LANES + v * WIDTH), pixel);
+          }
         }
       }
       if (target_image.pool_rows)

@@ -16,9 +16,8 @@ FUNCTION void finish(const Epilogue whole, GLOBAL const float* sums, int row_pit
       UNROLLED(i, rows) UNROLLED(j, columns) {
         const int y = window_y * rows + i, x = window_x * columns + j;
         if (is_in_image(image, y, x))
-          window = consider(epilogue, window, i == 0 && j == 0,
-                            load(sums + (y - top) * row_pitch + x * pixel_pitch + v * WIDTH),
-                            pixel_start(image, sample, y, x));
+          consider(epilogue, &window, i == 0 && j == 0,
+                   load(sums + (y - top) * row_pitch + x * pixel_pitch + v * WIDTH), pixel_start(image, sample, y, x));
       }
       close_window(epilogue, window);
     }

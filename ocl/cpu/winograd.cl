@@ -49,8 +49,8 @@ FUNCTION void finish_square(const Epilogue epilogue, GLOBAL const float* product
     UNROLLED(i, rows) UNROLLED(j, columns) {
       const int y = window_y * rows + i, x = window_x * columns + j;
       if (is_in_image(image, y, x))
-        window = consider(epilogue, window, i == 0 && j == 0, sums[down * rows + i][across * columns + j],
-                          pixel_start(image, place.sample, y, x));
+        consider(epilogue, &window, i == 0 && j == 0, sums[down * rows + i][across * columns + j],
+                 pixel_start(image, place.sample, y, x));
     }
     close_window(epilogue, window);
   }

@@ -65,8 +65,9 @@ FUNCTION Place right_place(const Problem problem, uint column, uint k) {
 FUNCTION void deliver_window(const Problem problem, const Epilogue epilogue, int row, int column, const float* sums) {
   const Image image = TARGET;
   if (image.pool_rows == 0 && UP_Y * UP_X == 1) {  // rows are pixels in their own order
-    const Window window = open_window(epilogue, row * image.channels, problem.group * FILTERS, column);
-    close_window(epilogue, consider(epilogue, window, true, sums[0], row * image.channels));
+    Window window = open_window(epilogue, row * image.channels, problem.group * FILTERS, column);
+    consider(epilogue, &window, true, sums[0], row * image.channels);
+    close_window(epilogue, window);
     return;
   }
   const Pixel corner = pixel_of(problem, row);
@@ -77,7 +78,7 @@ FUNCTION void deliver_window(const Problem problem, const Epilogue epilogue, int
   UNROLLED(i, WINDOW) {
     const int y = corner.y + i / WINDOW_COLUMNS, x = corner.x + i % WINDOW_COLUMNS;
     if (y < image.rows && x < image.columns)
-      window = consider(epilogue, window, i == 0, sums[i], pixel_start(image, corner.sample, y, x));
+      consider(epilogue, &window, i == 0, sums[i], pixel_start(image, corner.sample, y, x));
   }
   close_window(epilogue, window);
 }

@@ -108,13 +108,16 @@ KERNEL tiles(IN(float) parts, EPILOGUE_READS, EPILOGUE_WRITES) {
   LOCAL_ARRAY float team_sums[WINDOW][GROUP_SIZE];
   const int window = GROUP_ID * ACROSS + LOCAL_ID % ACROSS, column = window % FILTERS;
   const int row = window / FILTERS % (ROWS / WINDOW) * WINDOW, index = window / FILTERS / (ROWS / WINDOW);
-  float sums[WINDOW];
   UNROLLED(i, WINDOW) {
     float sum = 0.0f;
     if (index < PROBLEMS)
       for (int split = MEMBER; split < SPLITS; split += TEAM) sum += parts[PART_AT(split, index, row + i, column)];
-    sums[i] = team_total(sum, team_sums[i]);
+    sum = team_total(sum, team_sums[i]);
+    if (MEMBER == 0) team_sums[i][LOCAL_ID] = sum;
   }
+  // Only now, since Mesa's llvmpipe shares a private array among work-items if a loop with barriers fills it.
+  float sums[WINDOW];
+  UNROLLED(i, WINDOW) sums[i] = team_sums[i][LOCAL_ID];
   const Problem nothing = {0, 0, 0, 0, ROWS, K_SIZE, 0, 0, 0};
   const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   if (MEMBER == 0 && index < PROBLEMS) deliver_window(set_up(nothing, index, live), epilogue, row, column, sums);

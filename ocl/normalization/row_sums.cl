@@ -18,15 +18,14 @@ typedef struct {
   for (int first = 0; first < COLUMNS; first += RUN_FROM(first), end_runs) \
     for (int at = first + MEMBER * WIDTH; at < first + RUN_FROM(first); at += STRIDE)
 
-#define end_run(sum) (sum = IS_LONG ? with_run_added(sum) : sum)
+#define end_run(sum) (IS_LONG ? add_run(&sum) : (void)0)
 #define total_of(sum, shared) row_sum(IS_LONG ? with_lost_added(sum) : sum.run, shared)
 
 // Knuth's two-sum.
-FUNCTION Sum with_run_added(Sum sum) {
-  const vec total = sum.total + sum.run, taken = total - sum.total;
-  sum.lost += (sum.total - (total - taken)) + (sum.run - taken);
-  sum.total = total, sum.run = 0.0f;
-  return sum;
+FUNCTION void add_run(Sum* sum) {
+  const vec total = sum->total + sum->run, taken = total - sum->total;
+  sum->lost += (sum->total - (total - taken)) + (sum->run - taken);
+  sum->total = total, sum->run = 0.0f;
 }
 
 // After an infinite term, what was lost is NaN.

@@ -47,8 +47,9 @@ FUNCTION Epilogue open_part(Epilogue epilogue, int part, int first, int from, in
   return epilogue;
 }
 
-FUNCTION void add_to_total(GLOBAL float* total, const Window window, vec term) {
-  store_row(total + window.first, window.at, FILTERS, load_row(total + window.first, window.at, FILTERS) + term);
+FUNCTION void add_to_total(GLOBAL float* total, const Window* window, vec term) {
+  GLOBAL float* own = total + window->first;
+  store_row(own, window->at, FILTERS, load_row(own, window->at, FILTERS) + term);
 }
 
 FUNCTION Window open_window(const Epilogue epilogue, int stored_pixel, int first, int at) {
@@ -61,25 +62,25 @@ FUNCTION Window open_window(const Epilogue epilogue, int stored_pixel, int first
   return window;
 }
 
-FUNCTION Window consider(const Epilogue epilogue, Window window, bool is_first, vec sum, int pixel) {
-  const uint start = pixel + window.first;
-  const int at = window.at;
+// The window is changed in place, since Mesa drops the stores to a struct that is assigned whole in an unrolled loop.
+FUNCTION void consider(const Epilogue epilogue, Window* window, bool is_first, vec sum, int pixel) {
+  const uint start = pixel + window->first;
+  const int at = window->at;
   READS(UNPACK_READ)
   WRITES(UNPACK_WRITE)
   PROLOGUE
   STATEMENTS
 #ifdef VALUE
-  const ivec offset = pixel + window.first + at + LANE_NUMBERS;
+  const ivec offset = pixel + window->first + at + LANE_NUMBERS;
 #if PICKING
-  window.value = offset == window.offset ? VALUE : window.value;
+  window->value = offset == window->offset ? VALUE : window->value;
 #else
-  const ivec wins = is_first ? (ivec)(-1) : (ivec)(BEATS(VALUE, window.value));
-  window.value = wins ? VALUE : window.value;
-  window.sum = wins ? sum : window.sum;
-  window.offset = wins ? offset : window.offset;
+  const ivec wins = is_first ? (ivec)(-1) : (ivec)(BEATS(VALUE, window->value));
+  window->value = wins ? VALUE : window->value;
+  window->sum = wins ? sum : window->sum;
+  window->offset = wins ? offset : window->offset;
 #endif
 #endif
-  return window;
 }
 
 FUNCTION void close_window(const Epilogue epilogue, const Window window) {
@@ -92,5 +93,6 @@ FUNCTION void close_window(const Epilogue epilogue, const Window window) {
 
 // For a plain target of one group, such as a matrix with FILTERS columns.
 FUNCTION void deliver(const Epilogue epilogue, int row, int at, vec sum) {
-  consider(epilogue, open_window(epilogue, row * FILTERS, 0, at), true, sum, row * FILTERS);
+  Window window = open_window(epilogue, row * FILTERS, 0, at);
+  consider(epilogue, &window, true, sum, row * FILTERS);
 }

@@ -12,12 +12,11 @@ typedef struct {
   int exponent;
 } Scaled;
 
-FUNCTION Scaled times(Scaled product, float factor, int exponent) {
+FUNCTION void multiply(Scaled* product, float factor, int exponent) {
   int own, carried;
   const float fraction = frexp(factor, &own);
-  product.fraction = frexp(product.fraction * fraction, &carried);
-  product.exponent = max(-LARGEST_EXPONENT, min(product.exponent + exponent + own + carried, LARGEST_EXPONENT));
-  return product;
+  product->fraction = frexp(product->fraction * fraction, &carried);
+  product->exponent = max(-LARGEST_EXPONENT, min(product->exponent + exponent + own + carried, LARGEST_EXPONENT));
 }
 
 KERNEL running_products(IN(float) x, IN(int) x_exponents, IN(float) before, IN(int) exponents_before, OUT(float) y,
@@ -25,10 +24,10 @@ KERNEL running_products(IN(float) x, IN(int) x_exponents, IN(float) before, IN(i
   FOR_EACH(step, OUTER * CHUNKS * INNER) {
     const int chunk = step / INNER, first = chunk % CHUNKS * CHUNK, end = first + min(CHUNK, LENGTH - first);
     Scaled product = {1.0f, 0};
-    if (CHUNKS > 1 && !ENDS_ONLY && first > 0) product = times(product, before[step - INNER], exponents_before[step - INNER]);
+    if (CHUNKS > 1 && !ENDS_ONLY && first > 0) multiply(&product, before[step - INNER], exponents_before[step - INNER]);
     for (int line = first; line < end; line++) {
       const int at = (chunk / CHUNKS * LENGTH + line) * INNER + step % INNER;
-      product = times(product, x[at], HAS_EXPONENTS ? x_exponents[at] : 0);
+      multiply(&product, x[at], HAS_EXPONENTS ? x_exponents[at] : 0);
       if (ENDS_ONLY) continue;
       y[at] = HAS_EXPONENTS ? product.fraction : ldexp(product.fraction, product.exponent);
       if (HAS_EXPONENTS) y_exponents[at] = product.exponent;

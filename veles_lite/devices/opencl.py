@@ -1,5 +1,6 @@
 """OpenCL devices, through pyopencl."""
 
+import os
 import shutil
 import warnings
 import weakref
@@ -24,6 +25,7 @@ from veles_lite.devices.device import (
     Target,
 )
 from veles_lite.devices.forks import ForkGuard
+from veles_lite.devices.workarounds import workarounds
 from veles_lite.errors import DeviceError
 
 _INSTALL_A_DRIVER = (
@@ -114,6 +116,9 @@ class OpenCLDevice(KernelDevice):
             argument_limit=min(device.max_parameter_size // 8, 512),
             types=_types(device),
         )
+        self._workarounds = workarounds(self.driver)
+        for name, value in self._workarounds.variables.items():
+            os.environ.setdefault(name, value)
         self._last_built: tuple[bytes, cl.Program] | None = None
         self._queued = 0
         self._milestone: cl.Event | None = None
@@ -123,7 +128,7 @@ class OpenCLDevice(KernelDevice):
 
     @property
     def compiler(self) -> str:
-        return f"{self._device.platform.version} {self._device.version}"
+        return f"{self._device.platform.version} {self._device.version}{self._workarounds}"
 
     def allocate(self, size: int) -> Buffer:
         with self._reporting(f"can't allocate {size:,} bytes"):
@@ -178,8 +183,9 @@ class OpenCLDevice(KernelDevice):
         try:
             with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
                 program = cl.Program(self.context, source)
+                options = ["-cl-std=CL1.2", "-w", *self._workarounds.options]
                 # False turns off pyopencl's own cache, which would only double ours.
-                program.build(["-cl-std=CL1.2", "-w"], cache_dir=False)  # type: ignore[arg-type]
+                program.build(options, cache_dir=False)  # type: ignore[arg-type]
         except cl.Error as error:
             if "unknown target CPU" in str(error):
                 raise DeviceError(f"This PoCL is older than the CPU, and can't compile. {_INSTALL_A_DRIVER}") from None

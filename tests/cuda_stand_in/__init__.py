@@ -7,8 +7,9 @@
 
 Work waits until a synchronizing call, so a missing one shows as stale data. That call raises an error for an
 out-of-bounds or misaligned access, a data race, a missing wait for cp.async, a divergent barrier or shuffle, or a
-read of uninitialised memory. The error then sticks, as on a GPU. Bad launches, a missing context and calls that
-stream capture forbids fail at once. An instruction that it lacks fails by name when its module is loaded.
+read of uninitialised memory. The error then sticks, as on a GPU. Bad launches and a missing context fail at once.
+An instruction that it lacks fails by name when its module is loaded. A graph runs in the order that is furthest from
+the one that its nodes were added in.
 
 It says nothing about time, registers, ptxas or ordering between streams.
 
@@ -38,7 +39,7 @@ _ALL_INSTRUCTIONS = 2**64 - 1
 
 
 class Counts(NamedTuple):
-    """Totals for this process. Kernels that are captured or replayed don't count as direct launches."""
+    """Totals for this process. Kernels that a graph replays don't count as direct launches."""
 
     kernel_launches: int
     graph_instantiations: int
@@ -89,7 +90,7 @@ def compile_ptx(source: str) -> bytes:
 
 
 def clear_fault() -> None:
-    """Forgets a sticky error, along with any queued work and unfinished capture."""
+    """Forgets a sticky error, along with any queued work."""
     _library().stand_in_clear_fault()
 
 

@@ -213,7 +213,7 @@ class KernelDevice(Device, ABC):
         """Fix a launch's arguments once, for `submit`. Only cpu needs `sizes`, which others are compiled with."""
 
     def annotate(self, bound: object, launch: Launch, is_private: Callable[[Array], bool]) -> object:
-        """What `bind` gave, for a device that checks launches, and so must know what their buffers are for."""
+        """What `bind` gave, for a device that checks or reorders launches, and so must know their buffers' uses."""
         return bound
 
     @abstractmethod

@@ -17,6 +17,9 @@ inline bool driver_initialised;
 inline int context_references;
 inline size_t kernel_launches, graph_instantiations, graph_launches;
 
+// Checks a launch, and takes its arguments as they are now.
+Operation kernel_operation(const CUDA_KERNEL_NODE_PARAMS &given);
+
 // Each includes those before it. Clean-up needs only a context, so that it stays quiet after a fault.
 enum class Needs { nothing, driver, context, healthy_context };
 

@@ -52,10 +52,6 @@ const char *error_name(CUresult code) {
         NAMED(CUDA_ERROR_MISALIGNED_ADDRESS);
         NAMED(CUDA_ERROR_LAUNCH_FAILED);
         NAMED(CUDA_ERROR_NOT_SUPPORTED);
-        NAMED(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-        NAMED(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
-        NAMED(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
-        NAMED(CUDA_ERROR_CAPTURED_EVENT);
         default: return nullptr;
     }
 #undef NAMED
@@ -190,7 +186,7 @@ CUresult cuCtxGetDevice(CUdevice *device) {
 }
 
 CUresult cuCtxSynchronize() {
-    return call([] { synchronize(nullptr); });
+    return call([] { synchronize(); });
 }
 
 // For tests

@@ -78,6 +78,18 @@ std::vector<std::string> arguments_for(CUfunction function, void **addresses, vo
 
 }  // namespace
 
+Operation stand_in::kernel_operation(const CUDA_KERNEL_NODE_PARAMS &given) {
+    CUfunction function = given.func;
+    Triple grid{given.gridDimX, given.gridDimY, given.gridDimZ}, block{given.blockDimX, given.blockDimY, given.blockDimZ};
+    Launch launch{function->name, function->kernel, grid, block, given.sharedMemBytes,
+                  arguments_for(function, given.kernelParams, given.extra)};
+    check_launch(launch, function->max_dynamic_shared_bytes);
+    return [launch, module = function->module] {
+        if (!module->loaded) throw Error{CUDA_ERROR_LAUNCH_FAILED, "the module of " + launch.name + " was unloaded"};
+        run_kernel(*module->loaded, launch);
+    };
+}
+
 CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned option_count, CUjit_option *options,
                             void **values) {
     // pycuda reads back the logs' lengths, even after a failure.
@@ -139,15 +151,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
                         unsigned block_x, unsigned block_y, unsigned block_z, unsigned dynamic_shared_bytes,
                         CUstream stream, void **addresses, void **extra) {
     return call([&] {
-        Triple grid{grid_x, grid_y, grid_z}, block{block_x, block_y, block_z};
-        Launch launch{function->name, function->kernel, grid, block, dynamic_shared_bytes,
-                      arguments_for(function, addresses, extra)};
-        check_launch(launch, function->max_dynamic_shared_bytes);
-        submit(stream, [launch, module = function->module] {
-            if (!module->loaded)
-                throw Error{CUDA_ERROR_LAUNCH_FAILED, "the module of " + launch.name + " was unloaded"};
-            run_kernel(*module->loaded, launch);
-        });
-        if (!is_capturing(stream)) kernel_launches++;
+        submit(stream, kernel_operation({function, grid_x, grid_y, grid_z, block_x, block_y, block_z,
+                                         dynamic_shared_bytes, addresses, extra}));
+        kernel_launches++;
     });
 }

@@ -63,7 +63,6 @@ CUresult cuMemFreeHost(void *address) {
 CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
     return call([&] {
         require(size > 0, "an allocation can't be empty");
-        refuse_during_strict_capture("allocating memory");
         *address = reinterpret_cast<CUdeviceptr>(allocate_global(size, checking));
     });
 }
@@ -73,7 +72,6 @@ CUresult cuMemFree(CUdeviceptr address) {
         auto begin = reinterpret_cast<char *>(address);
         Region *region = region_near(begin);
         require(region && region->begin == begin, "this is not the start of a live allocation");
-        refuse_during_strict_capture("freeing memory");
         run_queue();  // the real call also waits for work that may use the memory
         release(*region);
     });
@@ -88,23 +86,23 @@ CUresult cuMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
 
 CUresult cuMemcpyHtoD(CUdeviceptr destination, const void *source, size_t size) {
     return call([&] {
-        synchronize(nullptr);
+        synchronize();
         DeviceRange(destination, size).write(source);
     });
 }
 
 CUresult cuMemcpyDtoH(void *destination, CUdeviceptr source, size_t size) {
     return call([&] {
-        synchronize(nullptr);
+        synchronize();
         DeviceRange(source, size).read(destination);
     });
 }
 
-// A pageable source is staged before the call returns. A graph keeps only its address, and reads it at each replay.
+// A pageable source is staged before the call returns.
 CUresult cuMemcpyHtoDAsync(CUdeviceptr destination, const void *source, size_t size, CUstream stream) {
     return call([&] {
         DeviceRange range(destination, size);
-        if (is_capturing(stream) || pinned.contains(source)) return submit(stream, [=] { range.write(source); });
+        if (pinned.contains(source)) return submit(stream, [=] { range.write(source); });
         std::string staged(static_cast<const char *>(source), size);
         submit(stream, [range, staged = std::move(staged)] { range.write(staged.data()); });
     });

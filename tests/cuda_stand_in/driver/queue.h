@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <vector>
 
 #include "error.h"
 
@@ -13,9 +12,7 @@ struct CUstream_st {
 namespace stand_in {
 
 using Operation = std::function<void()>;
-using Graph = std::vector<Operation>;
 
-// Queues the operation, or adds it to the graph if the stream is being captured.
 void submit(CUstream stream, Operation operation);
 
 // Operations are numbered from 1 as they are queued.
@@ -25,15 +22,8 @@ inline size_t last_queued, last_finished;
 void run_queue(size_t up_to = last_queued);
 inline Error sticky_error;
 
-// Runs the queue on behalf of a call that waits for `stream`, and throws any fault.
-void synchronize(CUstream stream);
-
-void begin_capture(CUstream stream, CUstreamCaptureMode mode);
-Graph end_capture(CUstream stream);
-bool is_capturing(CUstream stream);
-
-// For calls that may wait for the device, such as cuMemAlloc, which only relaxed capture allows.
-void refuse_during_strict_capture(const char *action);
+// Runs the whole queue, and throws any fault.
+void synchronize();
 
 void discard_all_work();
 

@@ -1,8 +1,12 @@
 // Entry points for streams, events and graphs.
+#include <algorithm>
 #include <chrono>
+#include <list>
+#include <map>
 #include <memory>
 #include <set>
 #include <utility>
+#include <vector>
 
 #include "api.h"
 
@@ -31,16 +35,21 @@ struct CUevent_st {
     using Clock = std::chrono::steady_clock;
 
     QueuePosition position;
-    bool captured = false;
     std::shared_ptr<Clock::time_point> reached;  // shared with the queue, which can outlive the event
 };
 
+struct CUgraphNode_st {
+    Operation operation;
+    size_t number, dependencies;
+    std::vector<CUgraphNode> followers;
+};
+
 struct CUgraph_st {
-    Graph operations;
+    std::list<CUgraphNode_st> nodes;
 };
 
 struct CUgraphExec_st {
-    Graph operations;
+    std::vector<Operation> operations;
 };
 
 namespace {
@@ -66,10 +75,22 @@ template <class Object> void destroy(Object *handle) {
 
 CUstream live_or_default(CUstream stream) { return stream ? live(stream) : nullptr; }
 
-QueuePosition &position_of(CUevent event) {
-    refuse_during_strict_capture("waiting for an event");
-    require(!event->captured, "the event was last recorded during capture", CUDA_ERROR_CAPTURED_EVENT);
-    return event->position;
+// Of the nodes that are ready, the last one added goes first. So a missing dependency changes the results.
+std::vector<Operation> in_a_hostile_order(CUgraph graph) {
+    std::map<CUgraphNode, size_t> met;
+    std::vector<CUgraphNode> ready;
+    std::vector<Operation> operations;
+    for (CUgraphNode_st &node : graph->nodes)
+        if (!node.dependencies) ready.push_back(&node);
+    while (!ready.empty()) {
+        auto latest = std::ranges::max_element(ready, {}, &CUgraphNode_st::number);
+        CUgraphNode node = *latest;
+        ready.erase(latest);
+        operations.push_back(node->operation);
+        for (CUgraphNode follower : node->followers)
+            if (++met[follower] == follower->dependencies) ready.push_back(follower);
+    }
+    return operations;
 }
 
 }  // namespace
@@ -87,7 +108,7 @@ CUresult cuStreamDestroy(CUstream stream) {
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
-    return call([&] { synchronize(live_or_default(stream)); });
+    return call([&] { live_or_default(stream), synchronize(); });
 }
 
 // Events
@@ -104,23 +125,23 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     return call([&] {
         auto reached = std::make_shared<CUevent_st::Clock::time_point>();
         submit(stream, [=] { *reached = CUevent_st::Clock::now(); });
-        *event = {{last_queued}, is_capturing(stream), reached};
+        *event = {{last_queued}, reached};
     });
 }
 
 CUresult cuEventSynchronize(CUevent event) {
-    return call([&] { position_of(event).wait(); });
+    return call([&] { event->position.wait(); });
 }
 
 CUresult cuEventQuery(CUevent event) {
-    return call([&] { position_of(event).poll(); });
+    return call([&] { event->position.poll(); });
 }
 
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
     return call([&] {
         for (CUevent event : {start, end}) {
             require(bool(event->reached), "the event was never recorded", CUDA_ERROR_INVALID_HANDLE);
-            bool finished = position_of(event).operation <= last_finished;
+            bool finished = event->position.operation <= last_finished;
             require(finished, "the event has not been reached", CUDA_ERROR_NOT_READY);
         }
         *milliseconds = std::chrono::duration<float, std::milli>(*end->reached - *start->reached).count();
@@ -129,18 +150,23 @@ CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
 
 // Graphs
 
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
-    return call([&] { begin_capture(live_or_default(stream), mode); });
+CUresult cuGraphCreate(CUgraph *graph, unsigned) {
+    return call([&] { *graph = make_handle(CUgraph_st{}); });
 }
 
-CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
-    *graph = nullptr;
-    return call([&] { *graph = make_handle(CUgraph_st{end_capture(stream)}); });
+CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *dependencies, size_t count,
+                              const CUDA_KERNEL_NODE_PARAMS *given) {
+    return call([&] {
+        require(std::set(dependencies, dependencies + count).size() == count, "a dependency is given twice");
+        auto &nodes = live(graph)->nodes;
+        *node = &nodes.emplace_back(kernel_operation(*given), nodes.size(), count);
+        for (size_t i = 0; i < count; i++) dependencies[i]->followers.push_back(*node);
+    });
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long) {
     return call([&] {
-        *executable = make_handle(CUgraphExec_st{live(graph)->operations});
+        *executable = make_handle(CUgraphExec_st{in_a_hostile_order(live(graph))});
         graph_instantiations++;
     });
 }

@@ -140,19 +140,6 @@ def test_the_host_stays_near_the_device(stand_in):
     assert LAUNCHES_AHEAD <= cuda_stand_in.counts().unfinished <= 2 * LAUNCHES_AHEAD + 2
 
 
-def test_the_default_stream_stays_usable_during_a_capture(stand_in, monkeypatch):
-    from veles_lite.devices.cuda import device
-    from veles_lite.devices.cuda.calls import call
-
-    def record_beside_other_work(stream, record):
-        return real(stream, lambda: (record(), used.append(call("cuMemsetD8", int(buffer), 0, 4))))
-
-    real, buffer, used = device.recorded, stand_in.allocate(4), []
-    monkeypatch.setattr(device, "recorded", record_beside_other_work)
-    small_training().fit(stand_in)
-    assert used
-
-
 def test_a_download_can_be_waited_for_later(stand_in):
     array, staging = Array(np.arange(4, dtype=np.float32)), stand_in.staging(4)
     staging[:] = -1

@@ -1,7 +1,5 @@
 """The stand-in driver must run correct CUDA correctly, and catch each fault that it promises to."""
 
-import contextlib
-import ctypes
 import functools
 import math
 import os
@@ -21,7 +19,6 @@ from tests.cuda_stand_in import build_pycuda
 pytestmark = pytest.mark.slow
 
 KERNELS = Path(cuda_stand_in.__file__).parent / "kernels"
-CAPTURE_INVALIDATED = 901
 
 
 @functools.cache
@@ -35,8 +32,6 @@ class Gpu:
     def __init__(self, cuda):
         self.cuda = cuda
         self.stream = cuda.Stream()
-        self.handle = ctypes.c_void_p(self.stream.handle)
-        self.driver = ctypes.CDLL("libcuda.so.1")
 
     def kernel(self, name, signature, file="clean.cu"):
         return self.cuda.module_from_buffer(image_of(file)).get_function(name).prepare(signature)
@@ -49,25 +44,6 @@ class Gpu:
 
     def read(self, buffer, shape, dtype=np.float32):
         return self.cuda.from_device(buffer, shape, dtype)
-
-    def begin_capture(self):
-        assert self.driver.cuStreamBeginCapture_v2(self.handle, 0) == 0
-
-    def end_capture(self):
-        graph = ctypes.c_void_p()
-        return self.driver.cuStreamEndCapture(self.handle, ctypes.byref(graph)), graph
-
-    @contextlib.contextmanager
-    def captured(self):
-        """Yields the handle that is an executable graph once the block ends."""
-        executable = ctypes.c_void_p()
-        self.begin_capture()
-        yield executable
-        status, graph = self.end_capture()
-        assert status == 0
-        flags = ctypes.c_ulonglong(0)
-        assert self.driver.cuGraphInstantiateWithFlags(ctypes.byref(executable), graph, flags) == 0
-        assert self.driver.cuGraphDestroy(graph) == 0
 
 
 @pytest.fixture(scope="module")
@@ -197,21 +173,6 @@ def test_an_event_waits_only_for_the_work_before_it(gpu):
     assert [second.query(), second.query(), late[0]] == [False, True, 0]
 
 
-def test_a_graph_runs_only_when_replayed(gpu):
-    increment, x = gpu.kernel("increment", "Pi"), gpu.zeros(4)
-    before = cuda_stand_in.counts()
-    gpu.launch(increment, x, 1)
-    with gpu.captured() as graph:
-        gpu.launch(increment, x, 4)
-        gpu.launch(increment, x, 2)
-    assert_array_equal(gpu.read(x, 4), [1, 0, 0, 0])
-    assert [gpu.driver.cuGraphLaunch(graph, gpu.handle) for _ in range(3)] == [0, 0, 0]
-    assert gpu.driver.cuGraphExecDestroy(graph) == 0
-    assert_array_equal(gpu.read(x, 4), [7, 6, 3, 3])
-    assert list(np.subtract(cuda_stand_in.counts(), before)[:3]) == [1, 1, 3]
-    assert gpu.driver.cuGraphLaunch(graph, gpu.handle) != 0
-
-
 # Planted faults
 
 FAULTS = {
@@ -291,40 +252,6 @@ def test_launch_bounds_are_enforced(gpu):
 def test_another_thread_has_no_context(gpu):
     with ThreadPoolExecutor(1) as pool, pytest.raises(gpu.cuda.Error, match="no current context"):
         pool.submit(gpu.cuda.mem_alloc, 4).result()
-
-
-@pytest.mark.parametrize(
-    "forbidden",
-    [
-        pytest.param(lambda gpu, x: gpu.stream.synchronize(), id="synchronize"),
-        pytest.param(lambda gpu, x: gpu.read(x, 1), id="download"),
-        pytest.param(lambda gpu, x: gpu.cuda.memcpy_htod(x, bytes(4)), id="upload"),
-        pytest.param(lambda gpu, x: gpu.cuda.mem_alloc(4), id="allocate"),
-        pytest.param(lambda gpu, x: gpu.cuda.Event().synchronize(), id="event"),
-    ],
-)
-def test_a_synchronous_call_fails_and_spoils_a_capture(gpu, forbidden):
-    x = gpu.zeros(1)
-    gpu.begin_capture()
-    with pytest.raises(gpu.cuda.Error, match="during stream capture"):
-        forbidden(gpu, x)
-    status, graph = gpu.end_capture()
-    assert (status, graph.value) == (CAPTURE_INVALIDATED, None)
-    name = ctypes.c_char_p()
-    gpu.driver.cuGetErrorName(status, ctypes.byref(name))
-    assert name.value == b"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED"
-
-
-@pytest.mark.parametrize(("dropped", "message"), [("buffer", "out-of-bounds"), ("kernel", "was unloaded")])
-def test_a_graph_must_not_outlive_what_it_uses(gpu, dropped, message):
-    used = {"kernel": gpu.kernel("increment", "Pi"), "buffer": gpu.zeros(4)}
-    with gpu.captured() as graph:
-        gpu.launch(used["kernel"], used["buffer"], 4)
-    del used[dropped]
-    gpu.driver.cuGraphLaunch(graph, gpu.handle)
-    gpu.driver.cuGraphExecDestroy(graph)
-    with pytest.raises(gpu.cuda.Error, match=message):
-        gpu.stream.synchronize()
 
 
 def test_allocations_are_counted_and_bounded(gpu):

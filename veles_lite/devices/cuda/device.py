@@ -1,23 +1,23 @@
 """The CUDA device."""
 
 import ctypes
-import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import DTypeLike
 
-from veles_lite.array import Values
+from veles_lite.array import Array, Values
 from veles_lite.devices.cuda import FORKS, nvrtc
 from veles_lite.devices.cuda.calls import DriverError, attribute, call, device_name
 from veles_lite.devices.cuda.drivers import Driver, Owned, Region, open_driver
-from veles_lite.devices.cuda.graph import recorded
+from veles_lite.devices.cuda.graph import graph_of
+from veles_lite.devices.cuda.launches import BoundLaunch, allow_shared_memory, load_kernel
 from veles_lite.devices.device import (
     LAUNCHES_AHEAD,
     Buffer,
@@ -29,6 +29,9 @@ from veles_lite.devices.device import (
     Target,
 )
 from veles_lite.errors import DeviceError
+
+if TYPE_CHECKING:
+    from veles_lite.kernels.launch import Launch
 
 # Gates can make ever new sequences. Past this many that start with one launch, the others aren't recorded.
 _MOST_SEQUENCES = 32
@@ -49,13 +52,6 @@ def find_devices() -> list[Candidate]:
 
 def _kind(index: int) -> Kind:
     return "integrated GPU" if attribute(index, "INTEGRATED") else "discrete GPU"
-
-
-class _Launch:
-    def __init__(self, serial: int, start: Callable[[Any], object], buffers: Sequence[Buffer | None]) -> None:
-        self.serial, self.start, self.buffers = serial, start, buffers
-        self.graphs: dict[tuple[int, ...], Owned | None] = {}
-        """The sequences that have begun with this launch. Kept here, they go when their workflow goes."""
 
 
 class CUDADevice(KernelDevice):
@@ -92,8 +88,7 @@ class CUDADevice(KernelDevice):
             argument_limit=512,  # 4096 bytes
             dynamic_local_memory=attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
-        self._serials = itertools.count()
-        self._held: dict[_Launch, None] = {}
+        self._held: dict[BoundLaunch, None] = {}
         self._queued = 0
         self._milestone: Owned | None = None
         try:
@@ -103,10 +98,8 @@ class CUDADevice(KernelDevice):
         self.context = self._driver.context
         with self.active():
             # Users' units may count on the default stream to wait for this one.
-            self.stream, self._handle = self._driver.new_stream(0)
+            self.stream, self._handle = self._driver.new_stream()
             self._driver.stream = self.stream
-            # While a blocking stream captures, no thread of the process may use the default one.
-            self._capturing = self._driver.new_stream(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     @property
     def compiler(self) -> str:
@@ -181,8 +174,8 @@ class CUDADevice(KernelDevice):
     def load(self, binary: bytes, name: str) -> Kernel:
         with self.active():
             try:
-                return Kernel(*self._driver.load(binary, name), None)
-            except self._driver.errors as error:
+                return load_kernel(binary, name)
+            except DriverError as error:
                 raise StaleBinaryError(
                     f"The driver refuses a kernel ({error}). It may be older than NVRTC ({self.driver}). "
                     f"Update it, or for CUDA 12: {nvrtc.install(12)}"
@@ -196,12 +189,14 @@ class CUDADevice(KernelDevice):
     def bind(
         self, kernel: Kernel, buffers: Sequence[Buffer | None], groups: int, group_size: int, sizes: Sequence[int] = ()
     ) -> object:
-        pointers = [0 if buffer is None else int(buffer) for buffer in buffers]
         if kernel.dynamic_local_bytes:
             with self.active():
-                self._driver.allow_shared(kernel.handle, kernel.dynamic_local_bytes)
-        start = self._driver.bind(kernel.handle, pointers, groups, group_size, kernel.dynamic_local_bytes)
-        return _Launch(next(self._serials), start, buffers)
+                allow_shared_memory(kernel)
+        return BoundLaunch(kernel, buffers, groups, group_size)
+
+    def annotate(self, bound: Any, launch: "Launch", is_private: Callable[[Array], bool]) -> object:
+        bound.read_only = len(launch.reads)
+        return bound
 
     def submit(self, launches: tuple[Any, ...]) -> None:
         FORKS.check()
@@ -240,16 +235,16 @@ class CUDADevice(KernelDevice):
             launches, self._held = list(self._held), {}
             self._start(launches, _serials_of(launches))
 
-    def _start(self, launches: Sequence[_Launch], sequence: tuple[int, ...]) -> None:
+    def _start(self, launches: Sequence[BoundLaunch], sequence: tuple[int, ...]) -> None:
         graphs = launches[0].graphs
         if self.replay and sequence in graphs:
-            stream, handle = self._capturing
-            graph = graphs[sequence] = graphs[sequence] or recorded(handle, partial(_start_each, launches, stream))
+            graph = graphs[sequence] = graphs[sequence] or graph_of(launches)
             call("cuGraphLaunch", graph.handle, self._handle)
         else:
             if self.replay and len(graphs) < _MOST_SEQUENCES and len(launches) > 1:
                 graphs[sequence] = None
-            _start_each(launches, self.stream)
+            for launch in launches:
+                launch.start(self._handle)
         self._queued += len(launches)
         if self._queued >= LAUNCHES_AHEAD:
             earlier, self._milestone, self._queued = self._milestone, self._mark(), 0
@@ -257,10 +252,5 @@ class CUDADevice(KernelDevice):
                 call("cuEventSynchronize", earlier.handle)
 
 
-def _serials_of(launches: Sequence[_Launch]) -> tuple[int, ...]:
+def _serials_of(launches: Sequence[BoundLaunch]) -> tuple[int, ...]:
     return tuple(launch.serial for launch in launches)
-
-
-def _start_each(launches: Sequence[_Launch], stream: Any) -> None:
-    for launch in launches:
-        launch.start(stream)

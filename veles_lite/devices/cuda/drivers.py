@@ -1,12 +1,10 @@
-"""The seam under the CUDA device: contexts, memory and launches, by pycuda if it is installed, or by cuda-bindings."""
+"""The seam under the CUDA device: a context, a stream and memory, by pycuda if installed, or by cuda-bindings."""
 
 import atexit
 import weakref
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any, Protocol, Self
 
-import numpy as np
 from cuda.bindings import driver as cu
 
 from veles_lite.array import Values
@@ -28,8 +26,8 @@ class Driver(Protocol):
 
     def pop(self) -> None: ...
 
-    def new_stream(self, flags: int) -> tuple[Any, int]:
-        """A stream, and its handle."""
+    def new_stream(self) -> tuple[Any, int]:
+        """A blocking stream, and its handle."""
 
     def allocate(self, size: int) -> Buffer:
         """It is freed with its last reference, and `int` gives its address."""
@@ -42,17 +40,6 @@ class Driver(Protocol):
 
     def copy(self, destination: Buffer, source: Buffer, size: int) -> None:
         """Queues the copy."""
-
-    def load(self, cubin: bytes, name: str) -> tuple[Any, int]:
-        """A kernel, and the most threads that a block of it can have."""
-
-    def allow_shared(self, kernel: Any, size: int) -> None:
-        """Lets it have so many bytes of dynamic shared memory."""
-
-    def bind(
-        self, kernel: Any, pointers: Sequence[int], blocks: int, threads: int, shared: int
-    ) -> Callable[[Any], object]:
-        """What launches it on a stream."""
 
 
 def open_driver(index: int) -> Driver:
@@ -77,8 +64,8 @@ class PyCuda:
     def pop(self) -> None:
         self.context.pop()
 
-    def new_stream(self, flags: int) -> tuple[Any, int]:
-        stream = self._cuda.Stream(flags)
+    def new_stream(self) -> tuple[Any, int]:
+        stream = self._cuda.Stream()
         return stream, stream.handle
 
     def allocate(self, size: int) -> Buffer:
@@ -95,19 +82,6 @@ class PyCuda:
 
     def copy(self, destination: Buffer, source: Buffer, size: int) -> None:
         self._cuda.memcpy_dtod_async(destination, source, size, self.stream)
-
-    def load(self, cubin: bytes, name: str) -> tuple[Any, int]:
-        kernel = self._cuda.module_from_buffer(cubin).get_function(name)
-        return kernel, kernel.get_attribute(self._cuda.function_attribute.MAX_THREADS_PER_BLOCK)
-
-    def allow_shared(self, kernel: Any, size: int) -> None:
-        kernel.set_attribute(self._cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
-
-    def bind(
-        self, kernel: Any, pointers: Sequence[int], blocks: int, threads: int, shared: int
-    ) -> Callable[[Any], object]:
-        launch = partial(kernel.prepare("P" * len(pointers)).prepared_async_call, (blocks, 1), (threads, 1, 1))
-        return lambda stream: launch(stream, *pointers, shared_size=shared)
 
 
 @cache
@@ -170,8 +144,8 @@ class Bindings:
     def pop(self) -> None:
         call("cuCtxPopCurrent")
 
-    def new_stream(self, flags: int) -> tuple[Any, int]:
-        stream = call("cuStreamCreate", flags)
+    def new_stream(self) -> tuple[Any, int]:
+        stream = call("cuStreamCreate", 0)
         return stream, int(stream)
 
     def allocate(self, size: int) -> Buffer:
@@ -185,22 +159,3 @@ class Bindings:
 
     def copy(self, destination: Buffer, source: Buffer, size: int) -> None:
         call("cuMemcpyDtoDAsync", destination.handle, source.handle, size, self.stream)
-
-    def load(self, cubin: bytes, name: str) -> tuple[Any, int]:
-        module = Owned(call("cuModuleLoadData", cubin), "cuModuleUnload")
-        function = call("cuModuleGetFunction", module.handle, name.encode())
-        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
-        return (function, module), call("cuFuncGetAttribute", limit, function)
-
-    def allow_shared(self, kernel: Any, size: int) -> None:
-        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        call("cuFuncSetAttribute", kernel[0], limit, size)
-
-    def bind(
-        self, kernel: Any, pointers: Sequence[int], blocks: int, threads: int, shared: int
-    ) -> Callable[[Any], object]:
-        # The driver takes the address of each argument. Those come first, and the arguments after them.
-        table = np.array([*pointers, *pointers], np.uintp)
-        table[: len(pointers)] = table.ctypes.data + table.itemsize * np.arange(len(pointers), len(table))
-        shape = blocks, 1, 1, threads, 1, 1
-        return lambda stream: call("cuLaunchKernel", kernel[0], *shape, shared, stream, table.ctypes.data, 0)

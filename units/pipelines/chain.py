@@ -1,7 +1,7 @@
 """Making units of a pipeline's stages, and linking each to the one before."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from veles_lite.errors import GraphError
@@ -18,10 +18,10 @@ from veles_lite.units.pipelines.stages import Bypass, LayerStage, OnHost, Stage,
 
 class Chain:
     def __init__(self, source: Source, given: Sequence[Any], sink: Sink) -> None:
-        self.stages = [_unit_for(stage, place) for place, stage in enumerate(given, 1)]
         self.bypasses: dict[Unit, Bypass] = {}
         self._givers: dict[Unit, Unit] = {}
         """For each unit, the one whose values it takes."""
+        self.stages = [_unit_for(stage, place, self._givers) for place, stage in enumerate(given, 1)]
         self._inputs: dict[Unit, list[str]] = {}
         _give_names(self.stages)
         before: Unit = source
@@ -31,8 +31,6 @@ class Chain:
                 raise GraphError(f"{unit} stands in two places. Each needs a unit of its own.")
             self._inputs[unit] = _input_names(unit)
             self._connect(unit.link_from(before), giver)
-            if isinstance(unit, ModelStage):
-                unit.link_attrs(source, ("read", "values"))
             # A unit without an output only looks at the values.
             before, giver = unit, unit if hasattr(unit, "output") else giver
 
@@ -55,8 +53,8 @@ class Chain:
             takers = [unit for unit, giver in self._givers.items() if giver is stage]
             if wiring(stage).gate_skip is None or stage in self.bypasses or not takers:
                 continue
-            bypass = self.bypasses[stage] = Bypass()
             giver, after = self._givers[stage], next(iter(self._givers.keys() & wiring(stage).targets))
+            bypass = self.bypasses[stage] = Bypass(stage, giver)
             bypass.link_attrs(giver, ("before", _on_the_host(giver))).link_attrs(stage, ("after", _on_the_host(stage)))
             after.unlink_from(stage).link_from(bypass.link_from(stage))
             for unit in takers:
@@ -75,7 +73,7 @@ class Chain:
             unit.link_attrs(giver, *((name, entry_name(name) if is_ours else name) for name in names))
 
 
-def _unit_for(stage: Any, place: int) -> Unit:
+def _unit_for(stage: Any, place: int, givers: Mapping[Unit, Unit]) -> Unit:
     if isinstance(stage, type):
         raise GraphError(f"Stage {place} is the class {stage.__name__}. Call it: {stage.__name__}().")
     if isinstance(stage, Source | Sink):
@@ -84,7 +82,7 @@ def _unit_for(stage: Any, place: int) -> Unit:
         is_a_layer = isinstance(stage, Layer) or (isinstance(stage, Workflow) and callable(stage))
         return LayerStage(stage) if is_a_layer else stage  # type: ignore[arg-type]
     if hasattr(stage, "predict") and hasattr(stage, "signature"):
-        return ModelStage(stage)
+        return ModelStage(stage, givers)
     if not callable(stage):
         raise GraphError(f"Stage {place} must be a function, a unit, a layer or a loaded model, not {stage!r:.60}.")
     return Stage(stage)

@@ -59,12 +59,16 @@ class HostUnit(Unit):
         if type(values) is np.ndarray and values.dtype.kind in "biufc":
             outlet.arrange(0)
             _hold(outlet.arrays[0], values)
-        elif any(slot.followers for name, slot in slots(self).items() if name.startswith("output")):
+        elif self.is_linked():
             values = _with_lists_as_arrays(values)
             leaves, form = split(values)
             for array, leaf in zip(outlet.arrays_for(len(leaves)), leaves, strict=True):
                 _hold(array, _as_array(leaf))
             outlet.arrange(form)
+
+    def is_linked(self) -> bool:
+        """Whether another unit takes its `output`."""
+        return any(slot.followers for name, slot in slots(self).items() if name.startswith("output"))
 
 
 def entry_name(key: str) -> str:

@@ -135,9 +135,14 @@ class Bypass(HostUnit):
     before: Any
     after: Any
 
-    def __init__(self) -> None:
+    def __init__(self, stage: Unit, earlier: Unit) -> None:
         super().__init__()
-        self.is_skipping = True
+        self._stage, self._earlier = stage, earlier
+        self.is_skipping = self._has_skipped = True
+
+    def giver(self) -> Unit:
+        """The unit whose values it has passed on."""
+        return self._earlier if self._has_skipped else self._stage
 
     def around(self, action: Callable[[], None]) -> None:
         """Fires the stage."""
@@ -146,7 +151,7 @@ class Bypass(HostUnit):
 
     def run(self) -> None:
         self.give(owned(self.before if self.is_skipping else self.after))
-        self.is_skipping = True
+        self._has_skipped, self.is_skipping = self.is_skipping, True
 
 
 @contextmanager

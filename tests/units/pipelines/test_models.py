@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 from tests.backends import open_backend
 from tests.units.pipelines.conftest import results
-from veles_lite import BadFormatError, Pipeline, Sink, Source, VelesError, ops
+from veles_lite import Array, BadFormatError, Bool, OnHost, OpsUnit, Pipeline, Sink, Source, VelesError, ops
 from veles_lite.errors import MismatchError
 from veles_lite.testing import check_parity
 from veles_lite.units import Conv, Dataset, FullyConnected, MeanSquaredError, Training, load_model
@@ -46,7 +46,7 @@ def test_the_sources_type_sets_the_scale_whichever_frame_comes_first(model, dtyp
 def test_filtered_frames_are_resized_and_a_stacks_planes_are_samples(model):
     large = np.tile(FRAMES[:3], (1, 2, 3))
     expected = model.predict(large)
-    for stages in [model], [lambda x: 1.0 * x, model]:
+    for stages in [model], [lambda x: 1.0 * x, model], [lambda x: x / 255, model]:
         assert_allclose(results(large, *stages), expected, rtol=1e-5)
         assert_allclose(results([large, FRAMES[:3]], *stages), [expected, model.predict(FRAMES[:3])], rtol=1e-4)
 
@@ -66,17 +66,101 @@ def test_a_dark_first_frame_is_scaled_as_the_others(model):
     assert_allclose(results(frames, lambda x: 1.0 * x, model), model.predict(frames[..., None]), rtol=1e-4)
 
 
+def box_blur(x):
+    padded = ops.pad(ops.astype(x, "float32"), 1, "reflect")
+    return sum(padded[down : down + 8, across : across + 8] for down, across in np.ndindex(3, 3)) / 9
+
+
+def z_score(x):
+    x = ops.astype(x, "float32")
+    return (x - ops.mean(x)) / (ops.std(x) + 1e-6)
+
+
+class LessTheDark(OpsUnit):
+    def __init__(self):
+        super().__init__()
+        self.dark = Array(np.full((8, 8), 3, np.float32))
+
+    def forward(self, x, dark):
+        return ops.maximum(x - dark, 0)
+
+
+def smoothing_layer():
+    layer = Conv(1, 3, padding=1)
+    layer.weights.write(np.full((3, 3, 1, 1), 1 / 9, np.float32))
+    return layer
+
+
+COUNTS = {
+    "blur": lambda: [box_blur],
+    "sharpened": lambda: [lambda x: x + 1.5 * (x - box_blur(x))],
+    "median": lambda: [lambda x: ops.sort(ops.stack([1.0 * ops.roll(x, n) for n in (-1, 0, 1)]), axis=0)[1]],
+    "grey": lambda: [lambda x: ops.stack([x, x, x], -1), lambda x: ops.sum(x * np.array([0.3, 0.6, 0.1]), -1)],
+    "product": lambda: [lambda x: np.full((8, 8), 1 / 8, np.float32) @ (1.0 * x)],
+    "widened": lambda: [lambda x: (x.astype("uint16") + x[::-1]) / 2],
+    "integers": lambda: [lambda x: x.astype("int32") - 1],
+    "threshold": lambda: [lambda x: ops.where(x > 100, 1.0 * x, 0)],
+    "unit": lambda: [LessTheDark(), box_blur],
+    "layer": lambda: [lambda x: x[..., None], smoothing_layer(), lambda x: x[..., 0]],
+    "host": lambda: [OnHost(np.flipud), box_blur],
+    "there and back": lambda: [lambda x: {"scaled": x / 255, "label": "a"}, lambda scaled, label: 255 * scaled],
+}
+SCALED = {
+    "divided": lambda: [box_blur, lambda x: x / 255],
+    "centred": lambda: [lambda x: (x / 255 - 0.45) / 0.225],
+    "gamma": lambda: [lambda x: (x / 255) ** 0.7],
+    "z-score": lambda: [z_score],
+    "stretched": lambda: [box_blur, lambda x: (x - ops.min(x)) / (ops.max(x) - ops.min(x) + 1e-9)],
+    "edges": lambda: [lambda x: (x - box_blur(x)) / 255],
+    "mask": lambda: [lambda x: 1.0 * (x > 100)],
+}
+
+
+@pytest.mark.parametrize(("name", "backend"), [*((name, "numpy") for name in COUNTS | SCALED), ("unit", "cpu")])
+def test_the_stages_trace_tells_the_scale(model, name, backend):
+    device = open_backend(backend)
+    frames, stages = [0 * FRAMES[0], FRAMES[1] // 128, FRAMES[2]], (COUNTS | SCALED)[name]
+    floats = np.array(results(frames, *stages(), device=device), np.float32) / (255 if name in COUNTS else 1)
+    assert_allclose(results(frames, *stages(), model, device=device), model.predict(floats[..., None]), atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("item", "stage"),
     [
-        (FRAMES[0], lambda x: x / 255),
-        (FRAMES[0], lambda x: x / ops.max(x)),
+        (FRAMES[0], lambda x: x - box_blur(x)),
+        (FRAMES[0], lambda x: x / ops.max(x) * 255),
+        (FRAMES[0], lambda x: x / 4),
+        (FRAMES[0].astype(np.uint16), lambda x: x / 257),
+        (FRAMES[0].astype(np.int16), lambda x: 1.0 * x),
+        (FRAMES[0], OnHost(lambda x: x / 255)),
         ((FRAMES[0], 0.5), lambda x, gain: gain * x),
     ],
 )
 def test_an_ambiguous_scale_is_refused(model, item, stage):
-    with pytest.raises(VelesError, match="give floats with 1 as white"):
+    with pytest.raises(VelesError, match=r"which of them is white.*astype.*give floats"):
         results([item], stage, model)
+
+
+def test_the_remedies_for_an_ambiguous_scale_work(model):
+    expected = model.predict(FRAMES[:1, ..., None] // 4)
+    assert_allclose(results(FRAMES[:1], lambda x: (x / 4).astype("uint8"), model), expected, rtol=1e-4)
+    assert_allclose(results(FRAMES[:1] // 4 / 255, OnHost(np.abs), model), expected, rtol=1e-4)
+
+
+def test_the_scale_follows_gates_and_settings(model, device):
+    got, is_odd, divisor = [], Bool(), [255]
+
+    def note(item, x):
+        is_odd.set(item % 2)
+        divisor[0] = 255 if item < 2 else 1
+        return x
+
+    source = Source(range(4), lambda item: (item, FRAMES[0]))
+    pipeline = Pipeline(source, OnHost(note), lambda x: x / divisor[0], model, Sink(lambda item, y: got.append(y)))
+    pipeline.stages[1].gate_skip = is_odd
+    pipeline.initialize(device)
+    pipeline.run()
+    assert_allclose(got, model.predict(FRAMES[[0] * 4, ..., None]), rtol=1e-4)
 
 
 def test_parity_runs_the_model_on_each_device(model):

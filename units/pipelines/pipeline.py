@@ -24,11 +24,11 @@ from veles_lite.units.parallel.launcher import world
 from veles_lite.units.pipelines.chain import Chain
 from veles_lite.units.pipelines.folder import opened
 from veles_lite.units.pipelines.identity import Identity
+from veles_lite.units.pipelines.keeper import draw_counters
 from veles_lite.units.pipelines.progress import Tally, shown
 from veles_lite.units.pipelines.selection import Selection, key_hash
 from veles_lite.units.pipelines.sink import Sink
-from veles_lite.units.pipelines.source import Readers, Source
-from veles_lite.units.pipelines.state import draw_counters
+from veles_lite.units.pipelines.source import Source
 from veles_lite.units.pipelines.stream import Rules, StoppedError, Stream
 from veles_lite.units.training.signals import HeldSignals
 from veles_lite.units.training.status import reporting_status
@@ -114,7 +114,7 @@ class Pipeline(Workflow):
                 stack.enter_context(self._identity.around_a_run())
                 folder = stack.enter_context(opened(Path(out).expanduser(), resume, self._identity, ranks))
             selection = Selection(self.source, folder.done if folder else None, ranks)
-            stream = Stream(Readers(self.source, selection.jobs()), self.sink, folder, rules)
+            stream = Stream(self.source, selection.jobs(), self.sink, folder, rules)
             stack.enter_context(closing(stream))
             self.tally = Tally(stream, selection.remaining, 1 if folder else ranks.size)
             if folder and ranks.leads:

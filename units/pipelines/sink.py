@@ -13,7 +13,6 @@ from veles_lite.errors import BadFormatError
 from veles_lite.flow.unit import Unit
 from veles_lite.units.pipelines.jobs import Job
 from veles_lite.units.pipelines.outlets import owned
-from veles_lite.units.pipelines.stateless import Stateless
 
 
 class Sink(Unit):
@@ -45,9 +44,8 @@ class Sink(Unit):
 class Writers:
     """A sink's threads. `line_of` makes a job's line from what was returned for it."""
 
-    def __init__(self, sink: Sink, line_of: Callable[[Job, object], bytes], *, is_resumed: bool) -> None:
-        self._write = Stateless(sink.write) if is_resumed and sink.write else sink.write
-        self._line_of, self._count = line_of, sink.threads
+    def __init__(self, sink: Sink, line_of: Callable[[Job, object], bytes]) -> None:
+        self._write, self._line_of, self._count = sink.write, line_of, sink.threads
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self.is_halted = False
         """While true, jobs are passed over, and get no line."""

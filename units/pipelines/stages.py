@@ -154,11 +154,15 @@ class Bypass(HostUnit):
         self._has_skipped, self.is_skipping = self.is_skipping, True
 
 
+def reach_of(function: Callable[..., Any]) -> Reach:
+    """The places that a stage's guards look at."""
+    return Reach([(function, "function")], lambda item: isinstance(item, Unit))
+
+
 @contextmanager
 def _refusing_counters(function: Callable[..., Any]) -> Iterator[None]:
     """A stage's Python runs at each trace, and not at each item, so a count that it kept would be wrong."""
-    places = Reach([(function, "function")], lambda item: isinstance(item, Unit)).places
-    numbers = [(place, value) for place in places if isinstance(value := place.reader()(), Real)]
+    numbers = [(place, value) for place in reach_of(function).places if isinstance(value := place.reader()(), Real)]
     yield
     changed = [(place, value) for place, value in numbers if repr(place.reader()()) != repr(value)]
     for place, value in changed:

@@ -2,60 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from types import SimpleNamespace
-from typing import Any
+import logging
+from collections.abc import Callable, Sequence
+from operator import methodcaller
 
-import numpy as np
-
-from veles_lite.array import Array, Values
-from veles_lite.compiler.options import Options
-from veles_lite.errors import GraphError
-from veles_lite.flow.checkpoint import Checkpointer, Mark, state_of
-from veles_lite.flow.kernel_unit import overrides
-from veles_lite.flow.traced import CompiledUnit, TracedUnit
+from veles_lite.array import Values
 from veles_lite.flow.unit import Unit
-from veles_lite.flow.variables import VARIABLES, Variables
-from veles_lite.flow.workflow import Workflow
-from veles_lite.ops.leaves import Load, Store
 from veles_lite.snapshot import Snapshot
-from veles_lite.transforms.places import Reach, is_ours
-from veles_lite.transforms.tracing import Trace
-from veles_lite.trees import leaves_of
-from veles_lite.units.pipelines.outlets import HostUnit
-from veles_lite.units.pipelines.stages import OnHost, Stage
+from veles_lite.units.pipelines.ends import End, EndKeeper, ReadKeeper
+from veles_lite.units.pipelines.keeper import Keeper
+from veles_lite.units.pipelines.sink import Sink
+from veles_lite.units.pipelines.source import Source
+
+_LOG = logging.getLogger("veles_lite.run")
 
 
 class State:
     """Units join as they are initialized, and get what a snapshot has `saved` of them."""
 
     def __init__(self, saved: Snapshot | None) -> None:
-        self._keepers: list[_Keeper] = []
+        self._keepers: list[Keeper] = []
         self._waiting = _by_unit(saved) if saved else {}
         self.exists = bool(self._waiting)
         """Whether any unit may have state. If not, items don't depend on each other."""
+        self.of_write: Keeper | None = None
+        """If the sink's `write` may have any. It can be read only while nothing is being written."""
         self._changed: str | None = saved.facts["changed"] if saved else None
         self._was_saved = saved is not None
 
     def add(self, units: Sequence[Unit]) -> None:
         for unit in units:
-            keeper = _Keeper(unit)
-            if unit.path in self._waiting:
-                keeper.require_room_for(self._waiting[unit.path])
-            self._keepers.append(keeper)
-            self.exists = self.exists or keeper.may_change()
-            if unit.path in self._waiting:
-                go_back = self.mark(self._keepers[:-1])  # earlier units may have changed what they share with it
-                keeper.restore(self._waiting.pop(unit.path))
-                go_back()
+            self._add(Keeper(unit))
+
+    def add_ends(self, source: Source, sink: Sink, *, is_resumed: bool) -> None:
+        """Before either has been called."""
+        read, write = End(source, source.read), End(sink, sink.write)
+        self.of_write = EndKeeper(write) if write.variables else None
+        for keeper in filter(None, (ReadKeeper(read) if read.variables else None, self.of_write)):
+            self._add(keeper)
+        for end in read, write:
+            self._waiting.pop(end.unit.path, None)
+        if is_resumed and write.collections:
+            _LOG.warning("The run is resumed, so its sink adds only the remaining items to %s.", write.collections[0])
+
+    def _add(self, keeper: Keeper) -> None:
+        saved = self._waiting.get(keeper.unit.path)
+        if saved is not None:
+            keeper.require_room_for(saved)
+        self._keepers.append(keeper)
+        self.exists = self.exists or keeper.may_change()
+        if saved is not None:
+            go_back = self.mark(self._keepers[:-1])  # earlier units may have changed what they share with it
+            keeper.restore(self._waiting.pop(keeper.unit.path))
+            go_back()
 
     def restore_idle(self, units: Sequence[Unit]) -> None:
         """Units that no item has reached get their state too, for those that read it at the end."""
         self.add([unit for unit in units if unit.path in self._waiting])
 
-    def mark(self, keepers: Sequence[_Keeper] | None = None) -> Callable[[], None]:
+    def mark(self, keepers: Sequence[Keeper] | None = None) -> Callable[[], None]:
         """A function that puts back the state as it is now."""
         marks = {keeper: keeper.mark() for keeper in (self._keepers if keepers is None else keepers)}
 
@@ -67,7 +72,7 @@ class State:
 
     def changed(self) -> str | None:
         """The first thing that an item has left for later ones, if any has."""
-        self._changed = self._changed or next(filter(None, map(_Keeper.changed, self._keepers)), None)
+        self._changed = self._changed or next(filter(None, map(methodcaller("changed"), self._keepers)), None)
         return self._changed
 
     def watch_outputs(self) -> None:
@@ -86,168 +91,9 @@ class State:
         return Snapshot({"changed": changed, "units": {path: part.facts for path, part in parts.items()}}, tensors)
 
 
-class _Keeper:
-    """The state of one unit."""
-
-    def __init__(self, unit: Unit) -> None:
-        self.unit, self._part = unit, _Part(unit)
-        self._outputs = {leaf for own in self._part.walk() for leaf in _arrays_in(getattr(own, "output", None))}
-        self._outputs -= {*self._part.carried.arrays}
-        roots = [own for own in self._part.walk() if _runs_users_code(own)]
-        self._variables = Variables([*roots, unit.function] if isinstance(unit, OnHost) else roots)
-        self._checkpointer = Checkpointer(self._part, None, self._is_rewritten, self._variables)
-        self.first_mark, self._first = self.mark(), self.capture()
-        self._reads_its_output = False
-        self.watch_outputs()
-
-    def may_change(self) -> bool:
-        return bool(self._part.carried.named or self._part.carried.arrays) or any(
-            map(_runs_users_code, self._part.walk())
-        )
-
-    def mark(self) -> Callable[[], None]:
-        with self._part.being_read():
-            mark = Mark(self._part, self._is_rewritten, self._variables, with_progress=True)
-
-        def go_back() -> None:
-            with self._part.being_read():
-                mark.rewind()
-
-        return go_back
-
-    def capture(self) -> Snapshot:
-        with self._part.being_read():
-            snapshot = self._checkpointer.capture(only_finite=False)  # a running minimum starts at infinity
-        assert snapshot is not None
-        facts = snapshot.facts | {"named": [*self._part.named_arrays()]}
-        # Later items change the units' numpy arrays before it is written.
-        return Snapshot(facts, {key: values.copy() for key, values in snapshot.tensors.items()})
-
-    def require_room_for(self, snapshot: Snapshot) -> None:
-        if missing := [name for name in snapshot.facts["named"] if name not in self._part.carried.named]:
-            raise GraphError(
-                f"it can't be resumed, since it made the Array {missing[0]} for an earlier item. Make its "
-                "Arrays before the run, or keep numpy arrays in an OnHost stage, and start in another folder."
-            )
-
-    def restore(self, snapshot: Snapshot) -> None:
-        self._checkpointer.restore(snapshot)
-        self.first_mark = self.mark()
-
-    def changed(self) -> str | None:
-        if self._reads_its_output:
-            return f"{self.unit.path}/output"
-        now, first = self.capture(), self._first
-        facts = now.facts["checkpoint"]
-        arrays = (key for key, values in now.tensors.items() if not _same(values, first.tensors.get(key)))
-        keys = [key for key in (*facts["values"], *arrays) if key.rpartition("/")[2] not in ("output", "draws")]
-        keys += facts["unkept"]
-        if self._part.carried.arrays or facts["progress"] != first.facts["checkpoint"]["progress"]:
-            return self.unit.path
-        return next((key.replace(VARIABLES, self.unit.path, 1) for key in keys), None)
-
-    def watch_outputs(self) -> None:
-        """An output is state if it is read before it is written again, as a running sum is."""
-        reshapings = Array.reshapings[0]
-
-        def noted(values: Values) -> Values:
-            # Checkpoints read it too, and so does refitting a unit to another shape.
-            self._reads_its_output |= Array.reshapings[0] == reshapings and not self._part.is_being_read
-            return values
-
-        if not isinstance(self.unit, CompiledUnit | HostUnit | Workflow):
-            for array in (array for array in self._outputs if array.allocated):
-                array.compact(partial(noted, array.peek()))
-
-    def _is_rewritten(self, holder: object, array: Array | Values, is_new: bool) -> bool:
-        """Only a trace shows that a unit doesn't add to its output."""
-        return isinstance(holder, CompiledUnit) and isinstance(array, Array) and array in self._outputs
-
-
-class _Part(Workflow):
-    """Shows a checkpoint one unit, and the arrays that its trace carries on, wherever those are held."""
-
-    TRANSIENT = ("is_being_read",)
-    is_being_read = False
-
-    def __init__(self, unit: Unit) -> None:
-        super().__init__()
-        self._units = [unit, *unit.walk()] if isinstance(unit, Workflow) else [unit]
-        carried = [array for own in self._units for array in _carried_by(own)]
-        # The next item's trace may carry other arrays, so a checkpoint meets them by name first.
-        self.carried = SimpleNamespace(named=self.named_arrays(), arrays=carried)
-
-    def named_arrays(self) -> dict[str, Array]:
-        unit = self._units[0]
-        function = unit.function if isinstance(unit, Stage) else getattr(unit, "forward", None)
-        return _writable_arrays(function) if isinstance(unit, TracedUnit) and function else {}
-
-    @contextmanager
-    def being_read(self) -> Iterator[None]:
-        self.is_being_read = True
-        try:
-            yield
-        finally:
-            self.is_being_read = False
-
-    def walk(self) -> Iterator[Unit]:
-        return iter(self._units)
-
-    def wait_for_workers(self) -> None:
-        self._units[0].workflow.wait_for_workers()
-
-
-def draw_counters(unit: Unit) -> list[Array]:
-    """The arrays that its random values follow from."""
-    return [array for name, array in state_of(unit).items() if name.rpartition("/")[2] == "draws"]
-
-
-def _carried_by(unit: Unit) -> list[Array]:
-    """What a firing both reads and writes."""
-    if not isinstance(unit, TracedUnit) or not hasattr(unit, "device"):
-        return []
-    trace = Trace(Options(unit.device))
-    with trace.at(unit):
-        unit.trace_firing(trace, training=False)
-    operations = [node.op for node in trace.finish().nodes]
-    loaded = {op.array for op in operations if isinstance(op, Load)} - {*draw_counters(unit)}
-    return [op.array for op in operations if isinstance(op, Store) and op.array in loaded]
-
-
-def _writable_arrays(function: Callable[..., Any]) -> dict[str, Array]:
-    """What a traced function that calls `write` can reach, by names such as "sums['left']"."""
-    reach = Reach([(function, "function")], lambda item: isinstance(item, Unit))
-    if not reach.mentions("write"):
-        return {}
-    found = [(place.label, place.reader()()) for place in reach.places]
-    arrays: dict[str, Array] = {}
-    for label, value in [*found, ("arguments", getattr(function, "args", ()))]:
-        for array in _arrays_in(value) if isinstance(value, Array | tuple) else ():
-            name = label
-            while name in arrays:
-                name += "'"
-            arrays[name] = array
-    return arrays
-
-
-def _runs_users_code(unit: Unit) -> bool:
-    """At each firing, and not only while it is traced."""
-    if isinstance(unit, TracedUnit):
-        return overrides(unit, CompiledUnit, "run", "numpy_run", "ocl_run", "cuda_run")
-    return isinstance(unit, OnHost | CompiledUnit) or not is_ours(type(unit).__module__) or bool(state_of(unit))
-
-
 def _by_unit(snapshot: Snapshot) -> dict[str, Snapshot]:
     def tensors_of(path: str) -> dict[str, Values]:
         tensors = snapshot.tensors.items()
         return {key.removeprefix(f"{path}/"): values for key, values in tensors if key.startswith(f"{path}/")}
 
     return {path: Snapshot(facts, tensors_of(path)) for path, facts in snapshot.facts["units"].items()}
-
-
-def _arrays_in(tree: Any) -> list[Array]:
-    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Array)]
-
-
-def _same(values: Values, other: Values | None) -> bool:
-    return other is not None and np.array_equal(values, other, equal_nan=True)

@@ -18,7 +18,7 @@ from veles_lite.units.pipelines.folder import Folder
 from veles_lite.units.pipelines.jobs import MOST_BYTES, Job, room_for, size_of
 from veles_lite.units.pipelines.journal import Journal
 from veles_lite.units.pipelines.sink import Sink, Writers
-from veles_lite.units.pipelines.source import Readers
+from veles_lite.units.pipelines.source import Readers, Source
 from veles_lite.units.pipelines.state import State
 
 _LOG = logging.getLogger("veles_lite.run")
@@ -57,10 +57,12 @@ class Stream:
     after a failure the state goes back to the last one, and the good items since then are computed again.
     """
 
-    def __init__(self, readers: Readers, sink: Sink, folder: Folder | None, rules: Rules) -> None:
-        self._readers, self._sink, self._folder, self._rules = readers, sink, folder, rules
+    def __init__(self, source: Source, jobs: Iterator[Job], sink: Sink, folder: Folder | None, rules: Rules) -> None:
+        self._sink, self._folder, self._rules = sink, folder, rules
         self.journal, self.state = folder.journal if folder else Journal(), State(folder.saved if folder else None)
-        self._writers = Writers(sink, self.journal.line_of, is_resumed=bool(folder and folder.done))
+        if folder is not None or rules.is_shared:
+            self.state.add_ends(source, sink, is_resumed=bool(folder and folder.done))
+        self._readers, self._writers = Readers(source, jobs), Writers(sink, self.journal.line_of)
         self.job: Job | None = None
         """The one that is being computed."""
         self.failures: list[str] = []
@@ -219,22 +221,36 @@ class Stream:
     def _add_checkpoint_if_due(self) -> None:
         if self._is_unsaved and time.monotonic() >= self._due:
             self._add_checkpoint()
-        elif self._held_bytes > MOST_BYTES:
+        elif self._held_bytes > MOST_BYTES and self._is_at_rest():
             self._in_flight.append(_Checkpoint(self.state.mark(), is_saved=False))
             self._held_bytes = 0
 
     def _add_checkpoint(self) -> None:
-        start = time.monotonic()
+        start, waiting = time.monotonic(), len(self._in_flight)
+        if not self._is_at_rest():
+            return
+        start = (now := time.monotonic()) - (now - start) / max(1, waiting)  # only the last write overlaps nothing
         if self._rules.is_shared and (changed := self.state.changed()):
             raise VelesError(
                 f"{changed} changes from item to item, so ranks can't share the items. Use one process. If no later "
-                "item depends on it, name it in its class's TRANSIENT."
+                "item depends on it, name it in its unit's TRANSIENT."
             )
         snapshot = None if self._folder is None or self._rules.is_shared else self.state.capture()
         self._in_flight.append(_Checkpoint(self.state.mark(), snapshot=snapshot))
         self.state.watch_outputs()
         now, self._held_bytes, self._is_unsaved = time.monotonic(), 0, False
         self._due = now + min(self._rules.snapshot_seconds, _WORK_PER_CHECKPOINT * (now - start + self._snapshot_cost))
+
+    def _is_at_rest(self) -> bool:
+        """Whether the state is that after the items so far. If `write` has some, it waits until they are written."""
+        return self.state.of_write is None or all(job.error is None for job in self._written_jobs())
+
+    def _written_jobs(self) -> list[Job]:
+        """Waits for those in flight."""
+        jobs = [entry for entry in self._in_flight if isinstance(entry, Job)]
+        for job in jobs:
+            _is_free(job.writing, -1)
+        return jobs
 
     def _pass(self, checkpoint: _Checkpoint) -> None:
         """All items before it are written."""
@@ -259,21 +275,20 @@ class Stream:
 
     def _rewind(self) -> None:
         """Goes back to the last checkpoint that no failed item is in."""
-        for job in (entry for entry in self._in_flight if isinstance(entry, Job)):
-            _is_free(job.writing, -1)
+        self._written_jobs()
         self._record_written()
-        jobs = [*self._written, *(entry for entry in self._in_flight if isinstance(entry, Job)), *self._again]
+        jobs = [*self._written, *self._written_jobs(), *self._again]
         self._written, self._held_bytes, self._is_unsaved = [], 0, bool(self._lines)
         self._writers.is_halted = False
         self._in_flight.clear()
         self._again.clear()
-        is_after_a_failure = False
+        writes_again = self.state.of_write is not None and self.state.of_write.changed() is not None
         for job in jobs:
             if job.error is not None:
-                is_after_a_failure = True
+                writes_again = True  # another thread may have written those after it
                 self._note_failure(job, job.error, self._sink)
             elif self.error is None:
-                job.line = None if is_after_a_failure else job.line  # another thread may have written it
+                job.line = None if writes_again else job.line
                 self._again.append(job)
         self._go_back()
 

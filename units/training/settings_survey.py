@@ -18,7 +18,7 @@ from veles_lite.flow.library_values import place_of
 from veles_lite.flow.registry import is_built_in
 from veles_lite.flow.unit import Unit, constructor_arguments, transient_names
 from veles_lite.transforms.function import Function
-from veles_lite.transforms.places import instructions_of, is_a_library
+from veles_lite.transforms.places import cells_of, defaults_of, instructions_of, is_a_library, names_in
 
 Entries = Iterator[tuple[str, str]]
 _LONGEST_SHOWN, _DEEPEST = 80, 40
@@ -88,18 +88,17 @@ class SettingsSurvey:
 
     def _parts_of_a_function(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
         """Variables that it assigns are no settings."""
-        instructions = [*instructions_of(function.__code__)]
-        assigned = {one.argval for one in instructions if one.opname in ("STORE_DEREF", "STORE_GLOBAL")}
-        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
-        yield from ((one.name, one.default) for one in parameters if one.default is not one.empty)
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if name not in assigned and cell != CellType():
-                yield name, cell.cell_contents
+        names = names_in(function.__code__)
+        assigned = names.assigned_cells | names.assigned_globals
+        yield from ((place.label, place.reader()()) for place in defaults_of(function))
+        for place in cells_of(function):
+            if place.label not in assigned and place.holder != CellType():
+                yield place.label, place.reader()()
         if not self._is_an_end:
-            for name in dict.fromkeys(one.argval for one in instructions if one.opname == "LOAD_GLOBAL"):
+            for name in names.read_globals:
                 if name not in assigned and name in function.__globals__:
                     yield name, function.__globals__[name]
-            steps = [(one.opname, _as_text(one.argval)) for one in instructions]
+            steps = [(one.opname, _as_text(one.argval)) for one in instructions_of(function.__code__)]
             yield f"code for {sys.implementation.cache_tag}", f"checksum {checksum(repr(steps))}"
 
 

@@ -6,12 +6,12 @@ import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
-from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from veles_lite.flow.unit import Unit, transient_names
 from veles_lite.flow.workflow import Workflow
-from veles_lite.transforms.places import MISSING, Place, Reach, instructions_of, is_ours
+from veles_lite.transforms.places import MISSING, Place, Reach, cells_of, defaults_of, is_ours, names_in
 
 VARIABLES = "<variables>"
 """Their path in a checkpoint's keys."""
@@ -30,7 +30,10 @@ class Variables:
 
     def __init__(self, roots: Iterable[object]) -> None:
         self._places: dict[str, Place] = {}
-        for place in _Search([*roots]).variables():
+        search = _Search([*roots])
+        self.codes = search.codes
+        """Of all the users' functions that the roots can reach."""
+        for place in search.variables():
             name = place.label
             while name in self._places:
                 name += "'"
@@ -38,6 +41,13 @@ class Variables:
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def leave_out(self, names: Iterable[str]) -> None:
+        for name in names:
+            del self._places[name]
 
     def values(self) -> dict[str, Any]:
         """Of those that exist by now."""
@@ -68,6 +78,7 @@ class _Search(Reach):
 
     def __init__(self, roots: list[object]) -> None:
         self._roots = {*map(id, roots)}
+        self.codes: list[CodeType] = []
         self._found: list[Place] = []
         self._assigned: set[str] = set()
         self._transient: set[str] = set()
@@ -137,23 +148,15 @@ class _Search(Reach):
             return
         super()._visit_function(function)
         self._function_attributes.add(id(vars(function)))
-        code, prefix = function.__code__, f"{function.__name__}."
-        for instruction in instructions_of(code):
-            name = instruction.argval  # what the run only writes may be read once it has ended
-            if instruction.opname == "STORE_GLOBAL":
-                self._found.append(Place(dict.get, function.__globals__, name, name))
-            elif instruction.opname == "STORE_ATTR":
-                self._names.add(name)
-            elif instruction.opname != "STORE_DEREF":
-                continue
-            self._assigned.add(name)
+        self.codes.append(code := function.__code__)
+        names = names_in(code)
+        # What the run only writes may be read once it has ended.
+        self._found += [Place(dict.get, function.__globals__, name, name) for name in names.assigned_globals]
+        self._names.update(names.assigned_attributes)
+        self._assigned.update(names.assigned_globals, names.assigned_attributes, names.assigned_cells)
         self._assigned |= _ASSIGN_ANY_NAME.intersection(code.co_names)
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._found.append(Place(getattr, cell, "cell_contents", prefix + name))
-        defaults, keywords = function.__defaults__ or (), function.__kwdefaults__ or {}
-        names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
-        self._found += [Place(operator.getitem, defaults, n, prefix + name) for n, name in enumerate(names)]
-        self._found += [Place(dict.get, keywords, name, prefix + name) for name in keywords]
+        for place in (*cells_of(function), *defaults_of(function)):
+            self._found.append(place._replace(label=f"{function.__name__}.{place.label}"))
 
 
 def _methods_of(unit: Unit) -> Iterator[object]:

@@ -1,8 +1,6 @@
 """What makes a workflow's run a trial: it writes no files, and a pipeline takes only a few items."""
 
 import copy
-import functools
-import inspect
 import io
 import itertools
 from collections.abc import Iterator, Sized
@@ -12,6 +10,7 @@ from typing import Any
 from veles_lite.array import Array
 from veles_lite.devices.device import Device
 from veles_lite.flow.unit import Unit
+from veles_lite.flow.variables import Variables
 from veles_lite.flow.workflow import Workflow
 from veles_lite.testing.inputs import in_precision_of
 from veles_lite.testing.units import public_arrays
@@ -85,13 +84,6 @@ def _samples(source: Source, count: int) -> list[tuple[Any, Any]]:
 
 def _arrays_named_by(function: Any) -> list[Array]:
     """A stage may keep its state in a global or in its closure, which all the workflows then share."""
-    named = []
-    while isinstance(function, functools.partial):
-        named += [function.args, function.keywords]
-        function = function.func
-    if inspect.isfunction(function := inspect.unwrap(function)):
-        variables = inspect.getclosurevars(function)
-        named += [*variables.nonlocals.values(), *variables.globals.values()]
-    leaves = leaves_of(named)
+    leaves = leaves_of(Variables([function]).values())
     leaves += [array for leaf in leaves if isinstance(leaf, Unit) for array in public_arrays(leaf).values()]
     return [leaf for leaf in leaves if isinstance(leaf, Array) and leaf.allocated and leaf.elided is None]

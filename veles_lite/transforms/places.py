@@ -8,7 +8,7 @@ import operator
 import sys
 import sysconfig
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, KeysView
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -144,13 +144,13 @@ class Reach:
     def _visit_function(self, function: FunctionType) -> None:
         if not self._is_own(function.__globals__.get("__name__")):
             return
-        global_names, attribute_names = _names_in(function.__code__)
-        self._names |= attribute_names | (global_names & _READ_ANY_NAME)
-        for name in sorted(global_names):
+        names = names_in(function.__code__)
+        self._names |= names.read_attributes | (names.read_globals & _READ_ANY_NAME)
+        for name in sorted(names.read_globals):
             self._add(Place(dict.get, function.__globals__, name, name))
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if cell != CellType():
-                self._add(Place(getattr, cell, "cell_contents", name))
+        for place in cells_of(function):
+            if place.holder != CellType():
+                self._add(place)
         for name in ("__code__", "__defaults__", "__kwdefaults__"):  # a notebook's autoreload replaces these
             self._add(Place(getattr, function, name, function.__name__))
         self._namespaces.append((function, function.__name__, set()))
@@ -218,16 +218,43 @@ def _package_of(module: str | None) -> str:
     return str(module).partition(".")[0]
 
 
+def cells_of(function: FunctionType) -> list[Place]:
+    """The variables of its closure. Some may be empty."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return [Place(getattr, cell, "cell_contents", name) for name, cell in cells]
+
+
+def defaults_of(function: FunctionType) -> list[Place]:
+    code, defaults, keywords = function.__code__, function.__defaults__ or (), function.__kwdefaults__ or {}
+    names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
+    by_position = [Place(operator.getitem, defaults, index, name) for index, name in enumerate(names)]
+    return by_position + [Place(dict.get, keywords, name, name) for name in keywords]
+
+
+class Names(NamedTuple):
+    """Those in a function's code, and in that of the functions within it, in their order."""
+
+    read_globals: KeysView[str]
+    read_attributes: KeysView[str]
+    assigned_globals: KeysView[str]
+    assigned_attributes: KeysView[str]
+    assigned_cells: KeysView[str]
+
+
 @functools.lru_cache(1024)
-def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The globals that it reads, and what may be the names of attributes."""
-    global_names, attribute_names = set(), set()
-    for instruction in instructions_of(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            global_names.add(instruction.argval)
-        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
-            attribute_names.add(instruction.argval)
-    return frozenset(global_names), frozenset(attribute_names)
+def names_in(code: CodeType) -> Names:
+    instructions = [*instructions_of(code)]
+
+    def used_by(*operations: str) -> KeysView[str]:
+        return dict.fromkeys(one.argval for one in instructions if one.opname in operations).keys()
+
+    return Names(
+        used_by("LOAD_GLOBAL", "LOAD_NAME"),
+        used_by("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"),
+        used_by("STORE_GLOBAL"),
+        used_by("STORE_ATTR"),
+        used_by("STORE_DEREF"),
+    )
 
 
 def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:

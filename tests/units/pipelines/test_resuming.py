@@ -409,22 +409,117 @@ def test_a_traced_stage_that_counts_in_python_is_refused(tmp_path):
     assert totals == pytest.approx([frame(n).sum() / (n + 1) for n in range(3)])
 
 
+def with_a_late_count():
+    count = 0
+
+    def write(item, x):
+        nonlocal count
+        count += item >= 20
+        return {"so far": count}
+
+    return write
+
+
+def with_containers():
+    seen, counts, sums, random = [], {"all": 0}, np.zeros(1), np.random.default_rng(0)
+
+    def write(item, x):
+        seen.append(item)
+        counts["all"] += 1
+        sums[0] += x.sum()
+        return {"so far": [len(seen), counts["all"], sums[0], random.random()]}
+
+    return write
+
+
+def with_the_last_frame():
+    last = np.zeros((6, 5))
+
+    def write(item, x):
+        nonlocal last
+        change, last = (x - last).sum(), x
+        return {"change": change}
+
+    return write
+
+
+class Numbering:
+    def __init__(self):
+        self.numbers = itertools.count()
+
+    def __call__(self, item, x):
+        return {"number": next(self.numbers)}
+
+
+WRITES = [with_a_late_count, with_containers, with_the_last_frame, Numbering]
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_the_variables_of_write_are_kept(tmp_path, write):
+    for count in 2, 2, 25, 30:
+        lines = run(tmp_path / "parts", range(count), ops.exp, write=write())
+    assert lines == run(tmp_path / "whole", range(30), ops.exp, write=write())
+
+
+@pytest.mark.parametrize("checkpoints", [0, 10**6])
 @pytest.mark.parametrize("on_error", ["stop", "skip"])
-@pytest.mark.parametrize("kept", ["count", "counts", "stack"])
-def test_a_total_in_write_is_not_begun_anew(tmp_path, kept, on_error):
-    def counting():
-        count, counts, stack = 0, {"all": 0}, np.zeros(1)
+@pytest.mark.parametrize("where", ["read", "stage", "write"])
+def test_those_are_as_after_the_items_with_a_line(tmp_path, monkeypatch, where, on_error, checkpoints):
+    monkeypatch.setattr(stream, "_WORK_PER_CHECKPOINT", checkpoints)
+
+    def attempt(out, items, bad=()):
+        def read(item):
+            if item in bad and where == "read":
+                raise OSError
+            return np.ones(1) if item in bad and where == "stage" else frame(item)
 
         def write(item, x):
-            nonlocal count
-            count += kept == "count"
-            counts["all"] += kept == "counts"
-            stack[0] += kept == "stack"
-            return {"so far": count + counts["all"] + stack[0]}
+            return inner(item, x) | {"fine": 1 / (item not in bad or where != "write")}
 
-        return write
+        inner = with_containers()
+        return run(out, items, lambda x: x.reshape(30), read=read, write=write, on_error=on_error)
 
-    run(tmp_path, range(2), write=counting())
-    with pytest.raises(VelesError, match=rf"changes write\.{kept}\b.*OnHost"):
-        run(tmp_path, range(20), write=counting(), on_error=on_error)
-    assert [line["so far"] for line in lines_in(tmp_path)] == [1, 2]
+    with pytest.raises(VelesError, match="4 failed"):
+        attempt(tmp_path, range(9), bad=(4, 7))
+    lines = attempt(tmp_path, range(9))
+    assert len(lines) == 9 and lines == attempt(tmp_path / "whole", [*map(int, keys_in(tmp_path))])
+
+
+def test_data_and_collected_results_are_no_state(tmp_path, caplog):
+    frames, log, stack = np.ones((4, 2)), [], np.zeros((4, 2))
+
+    def write(item, x):
+        stack[item] = x
+        log.append(item)
+
+    for count in 2, 4:
+        log.clear()
+        run(tmp_path, range(count), read=lambda item: frames[item], write=write)
+    assert "only the remaining items to log" in caplog.text
+    assert log == [2, 3] and stack.all() and not (tmp_path / "last.safetensors").exists()
+
+
+@pytest.mark.parametrize("kept", ["random", "frames", "last", "cache"])
+def test_state_in_read_refuses_the_resume_at_its_start(tmp_path, caplog, kept):
+    def attempt(count, transient=()):
+        random, frames, last, cache = np.random.default_rng(0), iter(range(99)), np.zeros(1), {}
+
+        def read(item):
+            if item >= 20 and kept == "last":
+                last[:] = item
+            elif item >= 20:
+                {"random": random.random, "frames": lambda: next(frames), "cache": lambda: cache.setdefault(1)}[kept]()
+            return frame(item)
+
+        pipeline = Pipeline(Source(range(count), read), Sink(total))
+        pipeline.source.TRANSIENT = transient
+        pipeline.run(tmp_path, resume=True)
+
+    attempt(5)
+    attempt(30)
+    assert [kept in record.message for record in caplog.records] == [True]
+    with pytest.raises(BadFormatError, match=rf"read changes {kept}.*OnHost.*TRANSIENT"):
+        attempt(40)
+    assert len(keys_in(tmp_path)) == 30
+    attempt(40, (kept,))
+    assert len(keys_in(tmp_path)) == 40

@@ -19,7 +19,7 @@ from veles_lite.flow.unit import Unit
 from veles_lite.flow.variables import Variables, name_in_code, variable_of
 from veles_lite.snapshot import Snapshot
 from veles_lite.transforms.places import is_a_library
-from veles_lite.units.pipelines.keeper import Keeper
+from veles_lite.units.pipelines.keeper import Keeper, Part
 from veles_lite.units.pipelines.uses import Uses
 
 _LOG = logging.getLogger("veles_lite.run")
@@ -63,7 +63,7 @@ class EndKeeper(Keeper):
     def __init__(self, end: End) -> None:
         self._data: dict[int, object] = {}
         self._is_finding_data = not end.writes_to_arrays
-        super().__init__(end.unit, end.variables)
+        super().__init__(Part(end.unit), end.variables)
         self._is_finding_data = False
 
     def may_change(self) -> bool:

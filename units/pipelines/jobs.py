@@ -1,5 +1,6 @@
 """One item on its way through a pipeline."""
 
+import time
 from collections.abc import Callable
 from threading import Lock
 from typing import Any
@@ -10,6 +11,7 @@ from veles_lite.trees import leaves_of
 
 MOST_WAITING, MOST_BYTES = 16, 2**26
 """How many items may wait to be computed, or to be written, and how large they may be together."""
+MOST_QUICK, _QUICK_SECONDS = 128, 250e-6
 
 
 class Job:
@@ -48,6 +50,20 @@ def size_of(values: Any) -> int:
     return sum(getattr(leaf, "nbytes", 0) for leaf in leaves_of(values))
 
 
-def room_for(size: int, threads: int) -> int:
-    """How many items of this size may wait. Each thread has one, and one more keeps it from idling."""
-    return max(threads + 1, min(MOST_WAITING, MOST_BYTES // (size or 1)))
+class Room:
+    """How many items may wait. Quick ones go in larger groups, since waking a thread takes longer than one does."""
+
+    def __init__(self) -> None:
+        self._most, self._finished, self._since = MOST_WAITING, 0, time.monotonic()
+
+    def for_items(self, size: int, threads: int) -> int:
+        """Each thread has one, and one more keeps it from idling."""
+        if size * self._most <= MOST_BYTES and threads < self._most:
+            return self._most
+        return max(threads + 1, min(self._most, MOST_BYTES // (size or 1)))
+
+    def note_finished(self, count: int, now: float) -> None:
+        self._finished += count
+        is_quick = now - self._since < _QUICK_SECONDS * max(self._finished, self._most)
+        if self._finished >= self._most or not is_quick:
+            self._most, self._finished, self._since = MOST_QUICK if is_quick else MOST_WAITING, 0, now

@@ -20,6 +20,7 @@ from veles_lite.files import writing_into
 from veles_lite.units.pipelines.jobs import Job
 
 KEY = "item"
+_NUMPY = np.ndarray, np.generic
 
 
 class Journal:
@@ -152,7 +153,7 @@ def _plain(value: Any) -> Any:
 
 
 def _converted(value: Any) -> object:
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufUO":
+    if isinstance(value, _NUMPY) and value.dtype.kind in "biufUO":
         return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)

@@ -15,8 +15,9 @@ from veles_lite.compiler.options import Options
 from veles_lite.errors import GraphError
 from veles_lite.flow.checkpoint import Checkpointer, Mark, state_of
 from veles_lite.flow.kernel_unit import overrides
+from veles_lite.flow.plan import Firing
 from veles_lite.flow.traced import CompiledUnit, TracedUnit
-from veles_lite.flow.unit import Unit
+from veles_lite.flow.unit import Unit, wiring
 from veles_lite.flow.variables import VARIABLES, Variables, variable_of
 from veles_lite.flow.workflow import Workflow
 from veles_lite.ops.leaves import Load, Store
@@ -31,8 +32,8 @@ from veles_lite.units.pipelines.stages import OnHost, Stage, reach_of
 class Keeper:
     """The state of one unit."""
 
-    def __init__(self, unit: Unit, variables: Variables | None = None) -> None:
-        self.unit, self._part = unit, _Part(unit)
+    def __init__(self, part: Part, variables: Variables | None = None) -> None:
+        self.unit, self._part = (unit := part.unit), part
         self._outputs = {leaf for own in self._part.walk() for leaf in _arrays_in(getattr(own, "output", None))}
         self._outputs -= {*self._part.carried.arrays}
         roots = [own for own in self._part.walk() if _runs_users_code(own)]
@@ -42,10 +43,14 @@ class Keeper:
         self._reads_its_output = False
         self.watch_outputs()
 
+    @classmethod
+    def of(cls, unit: Unit, *, was_saved: bool) -> Keeper | None:
+        """None for a function of its input alone. Any other unit has attributes, which later units may change."""
+        part = Part(unit)
+        return None if type(unit) is Stage and not (was_saved or part.carries_arrays()) else cls(part)
+
     def may_change(self) -> bool:
-        return bool(self._part.carried.named or self._part.carried.arrays) or any(
-            map(_runs_users_code, self._part.walk())
-        )
+        return self._part.carries_arrays() or any(map(_runs_users_code, self._part.walk()))
 
     def mark(self) -> Callable[[], None]:
         with self._part.being_read():
@@ -113,7 +118,7 @@ class Keeper:
         return isinstance(holder, CompiledUnit) and isinstance(array, Array) and array in self._outputs
 
 
-class _Part(Workflow):
+class Part(Workflow):
     """Shows a checkpoint one unit, and the arrays that its trace carries on, wherever those are held."""
 
     TRANSIENT = ("is_being_read",)
@@ -126,8 +131,15 @@ class _Part(Workflow):
         # The next item's trace may carry other arrays, so a checkpoint meets them by name first.
         self.carried = SimpleNamespace(named=self.named_arrays(), arrays=carried)
 
+    @property
+    def unit(self) -> Unit:
+        return self._units[0]
+
+    def carries_arrays(self) -> bool:
+        return bool(self.carried.named or self.carried.arrays)
+
     def named_arrays(self) -> dict[str, Array]:
-        unit = self._units[0]
+        unit = self.unit
         function = unit.function if isinstance(unit, Stage) else getattr(unit, "forward", None)
         return _writable_arrays(function) if isinstance(unit, TracedUnit) and function else {}
 
@@ -143,7 +155,7 @@ class _Part(Workflow):
         return iter(self._units)
 
     def wait_for_workers(self) -> None:
-        if (workflow := self._units[0].workflow) is not None:
+        if (workflow := self.unit.workflow) is not None:
             workflow.wait_for_workers()
 
 
@@ -156,6 +168,10 @@ def _carried_by(unit: Unit) -> list[Array]:
     """What a firing both reads and writes."""
     if not isinstance(unit, TracedUnit) or not hasattr(unit, "device"):
         return []
+    if isinstance(firing := wiring(unit).program, Firing):
+        read, written, _ = firing.plan.current.recorded
+        if {*read}.isdisjoint(written):
+            return []
     trace = Trace(Options(unit.device))
     with trace.at(unit):
         unit.trace_firing(trace, training=False)

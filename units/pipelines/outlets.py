@@ -14,6 +14,7 @@ from veles_lite.flow.unit import Unit
 from veles_lite.trees import leaves_of, map_leaves, with_leaves
 
 _ENTRY = "output."
+_MOST_PEEKED = 2**11
 _ARRAYS = np.ndarray, Array
 _POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
 
@@ -109,7 +110,8 @@ def caller_of(function: Callable[..., Any], values: Any) -> Callable[[Any], Any]
 
 def _owned_leaf(leaf: Any) -> object:
     if isinstance(leaf, Array):
-        return leaf.copy_out()
+        # A brief run copies a small output at once if the host has read it before.
+        return leaf.peek().copy() if leaf.size <= _MOST_PEEKED else leaf.copy_out()
     if type(leaf) in (np.ndarray, np.memmap):
         return np.array(leaf, leaf.dtype if leaf.dtype.isnative else leaf.dtype.newbyteorder("="), order="C")
     return leaf

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import copy_context
 from queue import Empty, SimpleQueue
@@ -11,8 +12,10 @@ from typing import Any
 
 from veles_lite import settings
 from veles_lite.errors import BadFormatError
-from veles_lite.units.pipelines.jobs import Job, room_for, size_of
+from veles_lite.units.pipelines.jobs import Job, Room, size_of
 from veles_lite.units.pipelines.outlets import HostUnit, owned
+
+_POLL_SECONDS = 0.005
 
 
 class Source(HostUnit):
@@ -56,8 +59,8 @@ class Source(HostUnit):
 class Readers:
     """A source's threads. They are daemons, since a generator may wait for ever."""
 
-    def __init__(self, source: Source, jobs: Iterator[Job]) -> None:
-        self._read, self._threads, self._jobs = source.read, source.threads, jobs
+    def __init__(self, source: Source, jobs: Iterator[Job], room: Room) -> None:
+        self._read, self._threads, self._jobs, self._room = source.read, source.threads, jobs, room
         self._begun: SimpleQueue[Job | BaseException] = SimpleQueue()
         self._tickets: SimpleQueue[None] = SimpleQueue()
         self._turn, self._is_closed, self._ahead = Lock(), False, 0
@@ -74,7 +77,7 @@ class Readers:
 
     def make_room(self, taken: Job) -> None:
         self._ahead -= 1
-        room = room_for(taken.size, self._threads)
+        room = self._room.for_items(taken.size, self._threads)
         if self._ahead <= max(self._threads, room // 2):  # waking a thread for each small item would take longest
             self._allow(room)
 
@@ -99,6 +102,13 @@ class Readers:
             except BaseException as error:
                 job.error = error
             job.reading.release()
+            self._wait_for_room(job.size)
+
+    def _wait_for_room(self, size: int) -> None:
+        """The tickets may have been meant for smaller items."""
+        room = self._room.for_items(size, self._threads)
+        while self._begun.qsize() > room and not self._is_closed:
+            time.sleep(_POLL_SECONDS)
 
     def _begin(self) -> Job | None:
         self._tickets.get()

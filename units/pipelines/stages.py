@@ -50,9 +50,9 @@ class Stage(TracedUnit):
     def trace_firing(self, trace: Trace, training: bool) -> None:
         trace.guards.follow(self.function)
         values = map_leaves(lambda leaf: trace.load(leaf) if isinstance(leaf, Array) else leaf, self.input)
-        tracer = _StageTracer(trace, self, key_drawer(trace, self.random, self._counter))
+        tracer = _StageTracer(trace, self, key_drawer(trace, partial(Unit.random, self), self._counter))
         with _refusing_counters(self.function), trace.read_by(tracer):
-            leaves, form = split(self.apply(values))
+            leaves, form = split(self._apply(values))
             results = [*map(as_value, leaves)]
         if not results:
             raise BadFormatError("it must return an array, or a tuple or a dict of them.")
@@ -63,7 +63,7 @@ class Stage(TracedUnit):
                 trace.store(array, value)
         trace.on_entry(partial(self._outlet.arrange, form))
 
-    def apply(self, values: Any) -> Any:
+    def _apply(self, values: Any) -> Any:
         try:
             return caller_of(self.function, values)(values)
         except BadFormatError as error:
@@ -85,7 +85,7 @@ class Stage(TracedUnit):
 class LayerStage(Stage):
     """A layer or a network, which takes an item as one sample."""
 
-    def apply(self, values: Any) -> Any:
+    def _apply(self, values: Any) -> Any:
         # As in a call on numpy values, integers stay so only in a dict.
         batch = map_leaves(lambda x: x[None], as_float(values) if isinstance(values, Value) else values)
         outputs = self.function(*batch) if isinstance(batch, tuple) else self.function(batch)

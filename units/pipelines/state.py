@@ -32,7 +32,8 @@ class State:
 
     def add(self, units: Sequence[Unit]) -> None:
         for unit in units:
-            self._add(Keeper(unit))
+            if (keeper := Keeper.of(unit, was_saved=unit.path in self._waiting)) is not None:
+                self._add(keeper)
 
     def add_ends(self, source: Source, sink: Sink, *, is_resumed: bool) -> None:
         """Before either has been called."""

@@ -15,7 +15,7 @@ from veles_lite.errors import VelesError
 from veles_lite.flow.unit import Unit
 from veles_lite.snapshot import Snapshot
 from veles_lite.units.pipelines.folder import Folder
-from veles_lite.units.pipelines.jobs import MOST_BYTES, Job, room_for, size_of
+from veles_lite.units.pipelines.jobs import MOST_BYTES, Job, Room, size_of
 from veles_lite.units.pipelines.journal import Journal
 from veles_lite.units.pipelines.sink import Sink, Writers
 from veles_lite.units.pipelines.source import Readers, Source
@@ -25,6 +25,8 @@ _LOG = logging.getLogger("veles_lite.run")
 _POLL_SECONDS = 0.02
 _WORK_PER_CHECKPOINT = 20
 """Items take at least this many times as long as the checkpoints between them."""
+_SECONDS_BETWEEN_LINES = 0.002
+"""Lines of quick items go out together. Each write to a file lets the other threads in, which takes longer than it."""
 _MOST_NAMED = 10
 
 
@@ -62,7 +64,8 @@ class Stream:
         self.journal, self.state = folder.journal if folder else Journal(), State(folder.saved if folder else None)
         if folder is not None or rules.is_shared:
             self.state.add_ends(source, sink, is_resumed=bool(folder and folder.done))
-        self._readers, self._writers = Readers(source, jobs), Writers(sink, self.journal.line_of)
+        self._room = Room()
+        self._readers, self._writers = Readers(source, jobs, self._room), Writers(sink, self.journal.line_of)
         self.job: Job | None = None
         """The one that is being computed."""
         self.failures: list[str] = []
@@ -73,7 +76,7 @@ class Stream:
         self._written: list[Job] = []
         """Since the last checkpoint."""
         self._lines: list[bytes] = []
-        """Those that wait for a checkpoint that is saved."""
+        """Those that wait for a checkpoint that is saved, or without state for others to go with."""
         self._again: deque[Job] = deque()
         self._writes: deque[Lock] = deque()
         self._go_back = self._go_back_to_the_lines = self.state.mark()
@@ -126,7 +129,7 @@ class Stream:
         job = self.job
         assert job is not None
         job.results, job.is_for_the_sink = results, True
-        room = room_for(size_of(results) + (job.size if self.state.exists else 0), self._sink.threads)
+        room = self._room.for_items(size_of(results) + (job.size if self.state.exists else 0), self._sink.threads)
         while len(self._writes) >= room:
             _is_free(self._writes.popleft(), -1)
 
@@ -155,8 +158,7 @@ class Stream:
     def keep_state_of(self, units: Sequence[Unit]) -> None:
         if self._folder is not None or self._rules.skips or self._rules.is_shared:
             with self._blaming_no_item():
-                while self._in_flight and not self.state.exists:  # these can't be computed again
-                    self._finish()
+                while not (self.state.exists or self._finish()):  # these can't be computed again
                     self._settle()
             self.state.add(units)
 
@@ -195,24 +197,32 @@ class Stream:
 
     def _record_written(self) -> None:
         """As far as the first item that is still being written, or has failed."""
-        in_flight = self._in_flight
+        in_flight, waiting = self._in_flight, len(self._in_flight)
         while in_flight:
             first = in_flight[0]
             if isinstance(first, _Checkpoint):
                 self._pass(first)
             elif first.writing.locked() or first.error is not None:
                 break
-            elif first.line is not None:
+            elif first.line is not None and self.state.exists:
                 self._written.append(first)
+            elif first.line is not None:
+                self._lines.append(first.line)
             in_flight.popleft()
-        if self._written and not self.state.exists:
+        now = time.monotonic()
+        if len(in_flight) < waiting:
+            self._room.note_finished(waiting - len(in_flight), now)
+        if self._lines and now >= self._due and not self.state.exists:
             self._pass(_Checkpoint(self._go_back))
+            self._due = now + _SECONDS_BETWEEN_LINES
 
     def _finish(self) -> bool:
         """Whether all is recorded. If not, it has waited for the next step."""
         if self._is_unsaved:
             self._add_checkpoint()
         elif not self._in_flight:
+            if self._lines and not self.state.exists:
+                self._pass(_Checkpoint(self._go_back))
             return True
         if isinstance(first := self._in_flight[0], Job):
             _is_free(first.writing, -1)

@@ -6,9 +6,9 @@ import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import PurePath
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -98,8 +98,7 @@ class SettingsSurvey:
             for name in names.read_globals:
                 if name not in assigned and name in function.__globals__:
                     yield name, function.__globals__[name]
-            steps = [(one.opname, _as_text(one.argval)) for one in instructions_of(function.__code__)]
-            yield f"code for {sys.implementation.cache_tag}", f"checksum {checksum(repr(steps))}"
+            yield f"code for {sys.implementation.cache_tag}", f"checksum {_checksum_of_code(function.__code__)}"
 
 
 def _as_text(value: Any) -> str | None:
@@ -124,6 +123,11 @@ def digest(array: Any) -> str | None:
 
 def checksum(text: str) -> str:
     return f"{zlib.crc32(ascii(text).encode()):08x}"
+
+
+@lru_cache(256)
+def _checksum_of_code(code: CodeType) -> str:
+    return checksum(repr([(one.opname, _as_text(one.argval)) for one in instructions_of(code)]))
 
 
 def _module_of(function: FunctionType) -> str:

@@ -15,12 +15,13 @@ from veles_lite.errors import GraphError, blame
 from veles_lite.flow.accelerated import replaced_inputs
 from veles_lite.flow.gates import ALWAYS, Bool
 from veles_lite.flow.precision import precision_of
-from veles_lite.flow.shortcuts import Shortcut, checks_of, passes, shortcut, stays
+from veles_lite.flow.shortcuts import Shortcut, checks_of, shortcut, stays
 from veles_lite.flow.stand_ins import StandIns, is_plain
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.kernels.program import Program
 from veles_lite.transforms.cache import Cache, Compiled
 from veles_lite.transforms.conjunction import Check
+from veles_lite.transforms.guards import unguarded
 from veles_lite.transforms.tracing import Trace
 
 if TYPE_CHECKING:
@@ -150,11 +151,12 @@ class Plan:
         flag, (loaded, stored, _) = self._flag, self.current.recorded
         mode = partial(getattr, flag, "value") if type(flag) is Bool else flag.__bool__
         checks = [stays(self, "_mode"), Check(mode, "is", self._mode), *self.stand_ins.checks(loaded, stored)]
-        return [*checks, passes(self._is_entered), *checks_of(self.current.guards)]
+        is_entered = Check(partial(getattr, self, "_entered_at"), "==", Array.reshapings)
+        return [*checks, is_entered, *checks_of(self.current.guards)]
 
     def _is_entered(self) -> bool:
         """Something else, such as a checkpoint, may have reshaped the current program's outputs."""
-        return self._entered_at == Array.reshapings[0]
+        return self._entered_at == Array.reshapings
 
     def begin(self, firing: Firing) -> None:
         """Before the first unit of a region fires."""
@@ -237,7 +239,9 @@ class Plan:
             with blame(unit), trace.at(unit, firing.position, firing.region_number):
                 for name, _, _ in wiring(unit).inputs:
                     getattr(unit, name)  # so that it is guarded
-                firing.work.trace_firing(trace, training)
+                with unguarded():  # no user replaces it, and each guard takes time at each firing
+                    trace_firing = firing.work.trace_firing
+                trace_firing(trace, training)
         return _Recorded(*trace.footprint, {})
 
     def _eager(self) -> list[list[int]]:
@@ -264,7 +268,7 @@ class Plan:
     def _enter(self, compiled: Compiled[_Recorded]) -> None:
         self.current, self._mode = compiled, compiled.key[0]
         compiled.enter()
-        self._entered_at = Array.reshapings[0]
+        self._entered_at = [*Array.reshapings]
         for firing in self._firings:
             firing.steps = None
         for array, elision in compiled.recorded.elisions.items():

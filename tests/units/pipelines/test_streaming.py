@@ -59,6 +59,29 @@ def test_a_slow_sink_holds_the_source_back(monkeypatch, tmp_path, most_bytes, mo
     assert len(lags) == 100 and max(lags) <= most_held
 
 
+def test_quick_items_go_in_groups_until_they_slow_down():
+    room, now = jobs.Room(), time.monotonic()
+    room.note_finished(jobs.MOST_WAITING, now)
+    assert room.for_items(8, 1) == jobs.MOST_QUICK and room.for_items(jobs.MOST_BYTES // 4, 1) == 4
+    room.note_finished(1, now + 1)
+    assert room.for_items(8, 1) == jobs.MOST_WAITING
+
+
+def test_large_items_after_small_ones_are_not_read_far_ahead(monkeypatch):
+    monkeypatch.setattr(jobs, "MOST_BYTES", 2**13)
+    read, lags = [], []
+
+    def compute(x):
+        if x.size > 1:
+            time.sleep(0.002)
+            lags.append(len(read) - x[0])
+        return x
+
+    source = Source(range(330), lambda n: read.append(n) or np.full(1 if n < 300 else 2**9, n))
+    on_numpy(source, OnHost(compute), Sink(lambda item, x: None)).run()
+    assert len(lags) == 30 and max(lags) <= 5
+
+
 @pytest.mark.parametrize("stage", [lambda: ops.exp, Counting])
 def test_finished_items_are_let_go(tmp_path, stage):
     class Item:
@@ -68,11 +91,11 @@ def test_finished_items_are_let_go(tmp_path, stage):
             counts.append(len(alive))
 
     alive, counts = weakref.WeakSet(), []
-    source = Source(map(Item, range(300)), lambda item: frame(0), key=lambda item: item.number)
+    source = Source(map(Item, range(1000)), lambda item: frame(0), key=lambda item: item.number)
     pipeline = on_numpy(source, stage(), Sink(lambda item, x: None))
     pipeline.snapshot_seconds = 0.001
     pipeline.run(tmp_path)
-    assert max(counts) < 150
+    assert max(counts) < 4 * jobs.MOST_QUICK
 
 
 def test_checkpoints_are_freed_at_once(tmp_path):

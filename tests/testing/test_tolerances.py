@@ -130,7 +130,7 @@ def empty_workflow():
         (u.Tanh(), {"input": (2, 3)}, "a function that makes one"),
         (lambda unit=u.Tanh(): unit, {"input": (2, 3)}, "the same Tanh each time"),  # noqa: B008
         (Unit, {}, "nothing to compare"),
-        (empty_workflow, {}, "nothing to compare. To check a function that a unit gives to `jit`"),
+        (empty_workflow, {}, "or calls a jit function, so there is nothing to compare"),
     ],
 )
 def test_what_would_be_ignored_is_refused(make, keywords, message):

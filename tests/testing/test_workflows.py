@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from tests.sanitizer.own_units import COLUMNS, ROWS, unit_of
 from tests.testing.test_functions import plant
-from veles_lite import Array, OpsUnit, Pipeline, Sink, Source, Workflow, ops
+from veles_lite import Array, OpsUnit, Pipeline, Sink, Source, Unit, Workflow, jit, ops
 from veles_lite import units as u
 from veles_lite.cli.app import app
 from veles_lite.testing import MismatchError, check_parity
@@ -141,6 +141,26 @@ def workflow(extra: int = 0):
     twice.output, twice.extra = Array(), extra
     return Pipeline(Source(range(10**9), lambda n: np.full(9, n, np.float32)), ops.exp, twice, Sink())
 """
+
+
+def test_functions_that_a_unit_gives_to_jit(cpu):
+    class Loop(Unit):
+        def run(self):
+            x, step = np.linspace(0, 1, 9, dtype=np.float32), jit(advance)
+            while True:
+                x = step(x, 2, rate=0.3)
+
+    def advance(x, times, rate):
+        return ops.sin(times * x) + rate
+
+    def make():
+        flow = Workflow()
+        flow.end_point.link_from(Loop().link_from(flow.start_point))
+        return flow
+
+    assert 0 < check_parity(make, cpu) < 1e-6
+    with pytest.raises(MismatchError, match="advance on cpu"):
+        check_parity(make, cpu, tolerance=1e-12)
 
 
 def test_selftest_checks_a_file_with_its_settings(cpu, tmp_path):

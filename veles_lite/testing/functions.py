@@ -44,11 +44,11 @@ class _Undoable(Function):
 class OpsFunction(Subject):
     """The inputs are its keyword arguments."""
 
-    def __init__(self, function: Callable[..., Any], firings: int, seed: int) -> None:
+    def __init__(self, function: Callable[..., Any], firings: int, seed: int, *, with_gradients: bool = True) -> None:
         self._function, self._firings, self._seed = function, firings, seed
         self.name = str(getattr(getattr(function, "func", function), "__name__", "the function"))
         self._precision = function.precision if isinstance(function, Function) else "float32"
-        self._has_gradients, self._was_called = True, False
+        self._has_gradients, self._was_called = with_gradients, False
 
     def observe(self, run: Run) -> None:
         if not self._was_called:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from veles_lite.array import Array, Values
+from veles_lite.devices.device import Device, NumpyDevice
 from veles_lite.errors import BadFormatError, MismatchError, blame
 from veles_lite.flow.accelerated import AcceleratedUnit
 from veles_lite.flow.plan import Firing
@@ -19,6 +20,7 @@ from veles_lite.flow.workflow import Workflow
 from veles_lite.selection import as_device
 from veles_lite.testing.dry_runs import DryRuns
 from veles_lite.testing.inputs import feed
+from veles_lite.testing.jit_calls import JitCalls
 from veles_lite.testing.subject import Label, Run, Subject
 from veles_lite.testing.units import fire, public_arrays
 from veles_lite.trees import leaves_of
@@ -27,7 +29,6 @@ from veles_lite.units.optimizers.optimizer import Optimizer
 _FEWEST_TURNS = 3
 # A unit behind a gate, or after an inner loop, is waited for so many turns.
 _MOST_TURNS = 30
-_OF_JIT = "To check a function that a unit gives to `jit`, call check_parity(function, device, **its_arguments)."
 
 _Written = dict[str, Values]
 
@@ -42,15 +43,34 @@ class WholeWorkflow(Subject):
         self._dry_runs = DryRuns(max(firings, _FEWEST_TURNS))
         self._script: list[tuple[str, _Written]] | None = None
         """The reference's firings, each with what it wrote."""
+        self._jit_calls: JitCalls | None = None
+        """They are compared if no unit writes an Array."""
 
     def observe(self, run: Run) -> None:
-        flow = feed(self._make(), run.device, run.inputs)
+        if self._jit_calls is None:
+            self._observe_units(run)
+        if not run.results and self._jit_calls is None:
+            with self._dry_runs.of(flow := self._made(numpy := NumpyDevice(), run), numpy):
+                self._jit_calls = JitCalls(flow, self._firings)
+        if self._jit_calls is not None:
+            self._jit_calls.observe(run)
+        if not run.results:
+            raise BadFormatError(
+                f"no unit of {self.name} writes a public Array or calls a jit function, so there is nothing to compare."
+            )
+
+    def _made(self, device: Device, run: Run) -> Workflow:
+        flow = feed(self._make(), device, run.inputs)
         assert isinstance(flow, Workflow)
+        return flow
+
+    def _observe_units(self, run: Run) -> None:
+        flow = self._made(run.device, run)
         with self._dry_runs.of(flow, run.device):
             self._initialize(flow, run)
             self.name, units = str(flow), [flow, *flow.walk()]
             if not any(isinstance(unit, AcceleratedUnit) or _holds_an_array(unit) for unit in units):
-                raise BadFormatError(f"no unit of {flow} has an Array, so there is nothing to compare. {_OF_JIT}")
+                return
             observer = _Reference(run, units, self._firings) if self._script is None else _Follower(run, self._script)
             for unit in units:
                 wiring(unit).around_firings = observer.around
@@ -64,10 +84,10 @@ class WholeWorkflow(Subject):
         self._script = observer.finish()
         if isinstance(observer, _Reference):
             self.unreached = [str(unit) for unit in units if unit in observer.waiting]
-        if not run.results:
-            raise BadFormatError(f"no unit of {flow} writes a public Array, so there is nothing to compare. {_OF_JIT}")
 
     def unit_by_unit(self) -> Subject | None:
+        if self._jit_calls is not None:
+            return None
         unfused = copy.copy(self)
         unfused._is_unfused, unfused._script = True, None  # noqa: SLF001
         return unfused

@@ -6,6 +6,7 @@ import functools
 import inspect
 import zlib
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from types import MethodType
 from typing import Any, overload
 from weakref import WeakKeyDictionary
@@ -32,6 +33,8 @@ from veles_lite.trees import leaves_of, map_leaves
 
 _KEYWORDS = object()
 _DRAWS = WeakKeyDictionary[object, Array]()
+ON_CALL: ContextVar[Callable[[Function, Any], None] | None] = ContextVar("on call", default=None)
+"""For checks: it gets each function that is called, with its arguments and keywords."""
 
 
 class Function:
@@ -73,6 +76,8 @@ class Function:
 
     def call(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Outside any trace."""
+        if (note := ON_CALL.get()) is not None:
+            note(self, (arguments, keywords))
         key: list[Any] = []
         leaves: list[Any] = []
         flatten(arguments, key, leaves)
@@ -137,7 +142,7 @@ class Function:
 
     def _update_shortcuts(self, new: Compiled[Caller], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         """A trace may have changed what the other programs' guards expect."""
-        native = None if keywords else new.recorded.open_shortcut(arguments)
+        native = None if keywords or ON_CALL.get() else new.recorded.open_shortcut(arguments)
         if native and inspect.isfunction(Function.__call__):
             Function.__call__ = native.call_operator_for(Function)  # type: ignore[method-assign]
             Result.__array__ = native.array_method_for(Result)

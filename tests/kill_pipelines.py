@@ -1,7 +1,7 @@
 """Kills pipelines at random moments, resumes each, and demands one right line for each item.
 
 python -m tests.kill_pipelines [KILLS] [--device D] [--seed N]. The pipelines take turns: one without state whose list
-changes between attempts, and one with state, random draws and items that fail, which must give the very lines of a
+changes between attempts, and one with state in stages and `write`, random draws and items that fail, which must give the very lines of a
 run that was left alone.
 """
 
@@ -32,11 +32,15 @@ def attempt_in_a_child(out, device, has_state, items, writing):
             raise OSError("unreadable")
         return frame(item)
 
+    counts = {"written": 0}
+
     def write(item, x):
+        if has_state:
+            counts["written"] += 1
         if has_state and item == max(BAD):
             raise OSError("unwritable")
         writing.send(item)
-        return {"values": x}  # long lines, so that a kill can cut one
+        return {"values": x, **counts}  # long lines, so that a kill can cut one
 
     logging.disable()
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,8 +1,8 @@
 """Kills pipelines at random moments, resumes each, and demands one right line for each item.
 
 python -m tests.kill_pipelines [KILLS] [--device D] [--seed N]. The pipelines take turns: one without state whose list
-changes between attempts, and one with state in stages and `write`, random draws and items that fail, which must give the very lines of a
-run that was left alone.
+changes between attempts, and one with state in its stages and its `write`, random draws and items that fail, which
+must give the very lines of a run that was left alone.
 """
 
 import argparse

@@ -6,6 +6,7 @@ import pytest
 import tifffile
 
 from tests.models.test_any_size import GLOBAL, LOCAL, conv, noise, small_tiles, trained  # noqa: F401
+from tests.units.pipelines.conftest import results
 from veles_lite import BadFormatError, Pipeline, Sink, Source, imread
 from veles_lite.units import load_model
 
@@ -77,6 +78,17 @@ def test_pytorchs_file_is_padded_and_tiled(tmp_path, up, size, is_tiled, small_t
     assert bool(model._route({"x": x}, model._result_for(None)).tiles) == is_tiled
 
 
+@pytest.mark.parametrize("input_range", [None, (0, 255), (-1, 1)])
+@pytest.mark.parametrize("axes", [0, 2])
+def test_counts_in_a_pipeline_reach_the_file_as_pixels_do(tmp_path, axes, input_range):
+    free = {"x": {2: "rows", 3: "columns"}} if axes else None
+    example, file = (torch.zeros(1, 1, 8, 8),), tmp_path / "net.onnx"
+    torch.onnx.export(nn.Conv2d(1, 2, 3, padding=1), example, file, input_names=["x"], dynamic_axes=free, dynamo=False)
+    model, frame = load_model(file, "numpy", input_range=input_range), np.arange(64, dtype=np.uint8).reshape(8, 8)
+    for stages in [model], [lambda x: 1.0 * x, model]:
+        np.testing.assert_allclose(results([frame], *stages), model.predict(frame[None, None]), atol=1e-5)
+
+
 def test_files_keep_their_size_and_depth_unless_it_is_a_classifier(tmp_path):
     model = exported(tmp_path, UNet(nn.Upsample(scale_factor=4)))
     images = [np.random.default_rng(0).integers(0, 4096, size, np.uint16) for size in [(21, 30), (8, 12)]]
@@ -85,13 +97,13 @@ def test_files_keep_their_size_and_depth_unless_it_is_a_classifier(tmp_path):
     for y, image in zip(model.predict(tmp_path), images, strict=True):
         np.testing.assert_allclose(y, model.predict(np.float32(image / 65535)[None, None])[0], atol=1e-6)
     for stage in (model, trained([conv()], (4, 4, 1)).as_model()):
-        results = {}
-        pipeline = Pipeline(Source(sorted(tmp_path.glob("*.tif")), imread), stage, Sink(results.__setitem__))
+        got = {}
+        pipeline = Pipeline(Source(sorted(tmp_path.glob("*.tif")), imread), stage, Sink(got.__setitem__))
         pipeline.initialize("numpy")
         pipeline.run()
-        for path, y in results.items():
+        for path, y in got.items():
             np.testing.assert_allclose(y, stage.predict(path)[0], rtol=1e-5)
-        assert len(results) == 2
+        assert len(got) == 2
     classifier = exported(tmp_path, nn.Sequential(nn.Conv2d(1, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()))
     with pytest.raises(BadFormatError, match="give their sizes"):
         classifier.predict(tmp_path / "0.tif")

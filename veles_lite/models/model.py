@@ -20,7 +20,7 @@ from veles_lite.data.files.masks import WholeImages
 from veles_lite.data.files.pixels import is_picture
 from veles_lite.data.lazy import reading, source_of
 from veles_lite.data.parts import as_parts, each_part, first_part, from_parts, keys_text
-from veles_lite.data.preprocessing import Preprocessing
+from veles_lite.data.preprocessing import ImageFormat, Preprocessing
 from veles_lite.data.samples import Inputs, Stored, as_floats, is_pixels, read_targets, read_weights
 from veles_lite.data.signature import Signature
 from veles_lite.data.sources import PathLike
@@ -416,6 +416,11 @@ class Model:
         own, form = self.signature, self.signature.preprocessing.images
         is_unscaled = form is None or form.own_scale or form.resize == "none"
         return len(own.sample) > 2 and not own.ragged and is_unscaled
+
+    @property
+    def image_format(self) -> ImageFormat | None:
+        """How it reads images, if it takes any."""
+        return self._reading.preprocessing.images
 
     @property
     def _reading(self) -> Signature:

@@ -20,7 +20,7 @@ TraceImage = Callable[[Shape], Ends]
 """Traces a batch of one sample of this shape."""
 Key = tuple[slice, ...]
 
-GOOD_ENTRIES = 2**23
+GOOD_ENTRIES = 2**24
 """Of the largest value in a tile's graph, unless the overlap calls for more."""
 _MOST_ENTRIES = 2**27
 _LEAST_OVERLAPS = 6

@@ -141,6 +141,15 @@ def test_an_ambiguous_scale_is_refused(model, item, stage):
         results([item], stage, model)
 
 
+def test_counts_are_refused_where_the_model_does_not_say_what_it_was_trained_on(tmp_path, no_reports):
+    x = np.stack([FRAMES, FRAMES[::-1]], -1)
+    model = trained(tmp_path, x, [Conv(2, 3), FullyConnected(1)])
+    with pytest.raises(VelesError, match="which of them is white"):
+        results(x, lambda x: 1.0 * x, model)
+    for stage in lambda x: x / 255, lambda x: (1.0 * x).astype("uint8"):
+        assert_allclose(results(x, stage, model), model.predict(x), rtol=1e-4)
+
+
 def test_the_remedies_for_an_ambiguous_scale_work(model):
     expected = model.predict(FRAMES[:1, ..., None] // 4)
     assert_allclose(results(FRAMES[:1], lambda x: (x / 4).astype("uint8"), model), expected, rtol=1e-4)

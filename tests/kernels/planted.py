@@ -24,4 +24,4 @@ def plant(fault, setattr=setattr):
 
 
 def run_a_product(device):
-    return FullyConnected(21)([[1.0] * 37] * 7, device)
+    return FullyConnected(21)([[1.0] * 37] * 9, device)

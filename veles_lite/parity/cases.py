@@ -138,6 +138,7 @@ CASES = [
     layer("images, one output, no bias", (3, 2, 3, 5), FullyConnected, 1, bias=False),
     layer("sequences", (3, 5, 4), FullyConnected, 70),
     layer("deep", (2, 1100), FullyConnected, 3),
+    layer("deep, more than a few rows", (9, 1100), FullyConnected, 3),
     layer("many rows", (1031, 21), FullyConnected, 19),
     layer("many rows, one output", (1031, 3), FullyConnected, 1),
     *(

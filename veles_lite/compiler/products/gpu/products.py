@@ -8,6 +8,7 @@ import numpy as np
 
 from veles_lite.array import Array, Shape, Values
 from veles_lite.compiler.products.geometry import Correlation
+from veles_lite.compiler.products.gpu.few_rows import few_rows, teams_for
 from veles_lite.compiler.products.gpu.tensor_tiling import TensorTiling, tensor_tilings
 from veles_lite.compiler.products.gpu.tiling import Product, Side, Tiling, best_tiling, candidates
 from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, is_bfloat16, matmul_constants
@@ -36,6 +37,8 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
         right=Side(right.transposed, 1 if right_gathers else _aligned(right), _MATRIX_COST),
     )
     constants = matmul_constants(left, right, epilogue, op)
+    if not op.ragged and (teams := teams_for(product, target)):
+        return iter([few_rows(target, teams, left.values, right.values, epilogue, constants)])
     samples = _all_live(epilogue.live, product.rows if op.ragged == "rows" else product.k_size)
     operands = Images(left.values), Images(right.values)
     return _launches(target, "gpu/matmul.cl", product, *operands, epilogue, constants, samples)

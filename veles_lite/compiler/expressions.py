@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 from veles_lite.array import Array
@@ -76,6 +76,11 @@ class Expression:
     def zones(self) -> Iterator[None]:
         """At each turn, the caller generates its statements for one vector."""
         yield
+
+    def only_if(self, condition: Value) -> AbstractContextManager[None]:
+        """For statements that run only if the condition holds in some lane."""
+        name = self.name(condition)
+        return self._scope(f"if ({name})" if self._target.width == 1 else f"if (any({name}))")
 
     def only_within_the_line(self, name: str, other: str, dtype: DType) -> str:
         """Code for a variable, with `other` in the lanes past the line's end."""

@@ -293,7 +293,7 @@ fmod: Binary = _function("fmod", np.fmod, lambda dy, y, a, b: (dy, -dy * round((
 _pow = _function("power", np.power, _power_rule, "f")
 _maximum = _function("maximum", np.maximum, lambda dy, y, a, b: _to_the_chosen(y <= b, dy))
 _minimum = _function("minimum", np.minimum, lambda dy, y, a, b: _to_the_chosen(y >= b, dy))
-_WHERE = Elementwise("where", np.where, lambda dy, y, c, a, b: (None, where(c, dy, 0), where(c, 0, dy)))
+WHERE = Elementwise("where", np.where, lambda dy, y, c, a, b: (None, where(c, dy, 0), where(c, 0, dy)))
 
 
 # As in JAX, the gradient by x + iy is the slope by x, minus i times the slope by y. So the rules above still hold.
@@ -383,7 +383,7 @@ def astype(x: Operand, dtype: DTypeLike, *, copy: bool = True, device: None = No
 
 def where(condition: Operand, x: Operand, y: Operand) -> Value:
     """x where the condition holds, and y elsewhere."""
-    return _WHERE([astype(condition, BOOL), *promote(x, y)])
+    return WHERE([astype(condition, BOOL), *promote(x, y)])
 
 
 def maximum(x1: Operand, x2: Operand) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -31,16 +32,19 @@ from veles_lite.kernels.launch import (
     spread,
 )
 from veles_lite.kernels.number_types import number_type
+from veles_lite.ops.elementwise import WHERE
 from veles_lite.ops.graph import BOOL, FLOAT, DType, Value, emit
 from veles_lite.ops.leaves import Iota, Load, scalar
 from veles_lite.ops.reductions import Reduce, neutral
 from veles_lite.ops.slicing import Assemble
+from veles_lite.ops.views import Broadcast
 
 _STEPS_PER_PART = {"cpu": 256, "gpu": 16}
 _MOST_PARTS = {"cpu": 64, "gpu": 512}
 # With so many results to share out, only a very long sum is cut into parts.
 _ENOUGH_JOBS, _LONGEST_PART = {"cpu": 64, "gpu": 2**16}, 4096
 _LEAST_IN_FOURS, _TILES_IN_A_STRIP = 2**17, 4
+_ROW_WORTH_A_BRANCH = 32
 _RUN = 16
 """So many vectors are summed plainly."""
 # In vectors. A plain sum would wait for its one total, and the totals of short stretches overlap.
@@ -197,8 +201,10 @@ def _map(site: Site, size: int, stores: Sequence[_Store]) -> GeneratedLaunch:
     is_flat = target.shapes == "cpu" and code.length == size > 1 and not code.has_zones
     if is_flat:
         code.length_code = "length"
+    change = None if isinstance(code, TiledExpression | PeriodicExpression) else _place_of_change(site, stores)
     for _ in code.zones():
-        _store(code, stores)
+        with nullcontext() if change is None else code.only_if(change):
+            _store(code, stores)
     lines = size // code.length
     vectors = lines * ceil_div(code.length, target.width)
     if isinstance(code, TiledExpression):
@@ -209,6 +215,21 @@ def _map(site: Site, size: int, stores: Sequence[_Store]) -> GeneratedLaunch:
         return launch_of("map", code, grid, vectors, {"ENTRIES": size})
     constants = {"LENGTH": code.length_code, "STRETCH": code.stretch, "SPAN": span}
     return launch_of("map", code, grid, vectors, {"LINES": lines}, **constants)
+
+
+def _place_of_change(site: Site, stores: Sequence[_Store]) -> Value | None:
+    """Where the stores overwrite whole rows of their arrays and keep the rest, as in a key-value cache."""
+    conditions = set()
+    for array, (value, *others), _ in stores:
+        if others or value in site.group.inputs or value.node.op != WHERE:
+            return None
+        condition, _, old = value.node.inputs
+        keeps_the_rest = old in site.group.inputs and site.placement.array(old) is array
+        by_rows = isinstance(condition.node.op, Broadcast) and condition.node.inputs[0].shape[-1:] == (1,)
+        if not (keeps_the_rest and by_rows and value.shape[-1] >= _ROW_WORTH_A_BRANCH):
+            return None
+        conditions.add(condition)
+    return conditions.pop() if len(conditions) == 1 else None
 
 
 def _in_tiles(target: Target, code: TiledExpression, size: int, vectors: int) -> GeneratedLaunch:

@@ -1,6 +1,8 @@
-// What attention's kernels share, after lanes.cl or fragments.cuh. See task.cl.
+// What the kernels in CPU shapes do with a task's rows. See task.cl.
 
-FUNCTION void clear(Lanes* own, int dim) { FOR_DIM(d, PADDED(dim)) FOR_LANES(v) own[d][v] = 0.0f; }
+#include "attention/lanes.cl"
+
+FUNCTION void clear(Lanes* own, int dim) { ROLLED(d, PADDED(dim)) FOR_LANES(v) own[d][v] = 0.0f; }
 
 // The scores between the own rows of vector v and one row of the other side, from their products.
 FUNCTION vec score(const Task task, vec product, int v, int other, bool own_queries) {
@@ -17,29 +19,12 @@ FUNCTION vec score(const Task task, vec product, int v, int other, bool own_quer
   return scores;
 }
 
-// What dropout multiplies those weights by.
-FUNCTION vec kept(const Task task, int v, int other, bool own_queries) {
-  if (!THRESHOLD) return 1.0f;
-  const ivec own = own_rows(task, v);
-  const ivec query = own_queries ? own : (ivec)(other), key = own_queries ? (ivec)(other) : own;
-  const ivec drawn = mix_lanes(mix_lanes((ivec)(task.seed), query), key) >> 8 & 0xffffff;
-  return drawn >= THRESHOLD ? (vec)(KEPT) : (vec)(0.0f);
-}
-
-// How many keys the own queries can see.
-FUNCTION int seen_keys(const Task task) {
-  return task.first >= task.queries ? 0 : CAUSAL ? min(task.keys, task.first + LANES) : task.keys;
-}
-
 // A vector of the own queries' line of QUERIES numbers, such as their statistics.
 FUNCTION vec load_own(GLOBAL const float* line, const Task task, int v) {
   return own_first(task, v) < QUERIES ? load_row(line, own_first(task, v), QUERIES) : (vec)(0.0f);
 }
 
 FUNCTION void store_own(GLOBAL float* line, const Task task, int v, vec value) {
-  if (IS_FIRST_HOLDER && own_first(task, v) < QUERIES)
+  if (own_first(task, v) < QUERIES)
     store_row(line, own_first(task, v), QUERIES, own_rows(task, v) < task.queries ? value : (vec)(0.0f));
 }
-
-// The head's line in an array of (BATCH, HEADS, lines, QUERIES).
-#define LINE(array, lines, line) (array + ((task.sample * HEADS + task.head) * (lines) + (line)) * QUERIES)

@@ -5,12 +5,12 @@
 
 KERNEL keys(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float) deltas,
             OUT(float) key_gradient, OUT(float) value_gradient) {
-  FOR_TASKS(index, KEYS) {
+  FOR_EACH(index, TASKS(KEYS)) {
     const Task task = TASK(index, KEYS);
     const int queries = task.first < task.keys ? task.queries : 0, sample = task.sample, head = task.head;
     GLOBAL const float* dy = dys + DY_START;
     Lanes k[PADDED(HEAD_DIM)], values[PADDED(VALUE_DIM)], dk[PADDED(HEAD_DIM)], dv[PADDED(VALUE_DIM)];
-    Lanes weights[HELD(BLOCK)], pulls[HELD(BLOCK)], one, scale;
+    Lanes weights[BLOCK], pulls[BLOCK], one, scale;
     FOR_LANES(v) one[v] = 1.0f, scale[v] = SCALE;
     if (queries) {
       take_rows(k, HEAD_DIM, task.k, K_STEP, task.first, task.keys);
@@ -22,10 +22,11 @@ KERNEL keys(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float) d
       const int count = min(BLOCK, queries - start);
       dot_rows(weights, k, HEAD_DIM, task.q + start * Q_STEP, Q_STEP, count);
       dot_rows(pulls, values, VALUE_DIM, dy + start * DY_STEP, DY_STEP, count);
-      FOR_BLOCK(j, count) FOR_LANES(v) {
-        const int query = start + PLACE(j);
+      ROLLED(j, count) FOR_LANES(v) {
+        const int query = start + j;
         const vec shifted = score(task, weights[j][v], v, query, false) - LINE(statistics, 2, 0)[query];
-        const vec weight = exp(shifted) * LINE(statistics, 2, 1)[query], stays = kept(task, v, query, false);
+        const vec weight = exp(shifted) * LINE(statistics, 2, 1)[query];
+        const vec stays = kept(task, (ivec)(query), own_rows(task, v));
         pulls[j][v] = weight * (pulls[j][v] * stays - LINE(deltas, 1, 0)[query]);
         weights[j][v] = weight * stays;
       }

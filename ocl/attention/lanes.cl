@@ -7,30 +7,14 @@
 #include "cpu/squares.cl"
 #endif
 
-#define FOR_TASKS(index, rows) FOR_EACH(index, TASKS(rows))
-// Of a row's entries or a block's rows: how many a work-item holds, has room for, and which its j-th is.
-#define HELD(count) (count)
 #define PADDED(dim) (CEIL_DIV(dim, GRAIN) * GRAIN)
-#define PLACE(j) (j)
-// Among the work-items that share an own row.
-#define IS_FIRST_HOLDER true
-#define largest_of_holders(x) (x)
-#define sum_of_holders(x) (x)
-// On a GPU, a row stays in registers only if every index into it is a constant.
-#if IN_REGISTERS
-#define FOR_DIM UNROLLED
-#define FOR_BLOCK(j, count) UNROLLED(j, BLOCK) if (j < (count))
-#else
-#define FOR_DIM ROLLED
-#define FOR_BLOCK ROLLED
-#endif
 
 FUNCTION int own_first(const Task task, int v) { return task.first + v * WIDTH; }
 FUNCTION ivec own_rows(const Task task, int v) { return own_first(task, v) + LANE_NUMBERS; }
 
 // Lanes past the last of `count` rows repeat it.
 FUNCTION void take_rows(Lanes* own, int dim, GLOBAL const float* rows, int step, int first, int count) {
-  FOR_DIM(square_index, VECTORS(dim)) ROLLED(v, TILE_VECTORS) {
+  ROLLED(square_index, VECTORS(dim)) ROLLED(v, TILE_VECTORS) {
     const int d = square_index * WIDTH;
     vec square[WIDTH];
     UNROLLED(i, WIDTH) square[i] = load_row(rows + min(first + v * WIDTH + i, count - 1) * step, d, dim);
@@ -44,7 +28,7 @@ FUNCTION void take_rows(Lanes* own, int dim, GLOBAL const float* rows, int step,
 // Stores own × factor, and zeros from row `length` on.
 FUNCTION void give_rows(GLOBAL float* result, int rows, int dim, const Task task, const Lanes* own,
                         const Lanes factor, int length) {
-  FOR_DIM(square_index, VECTORS(dim)) ROLLED(v, TILE_VECTORS) {
+  ROLLED(square_index, VECTORS(dim)) ROLLED(v, TILE_VECTORS) {
     const int d = square_index * WIDTH, top = task.first + v * WIDTH;
     vec square[WIDTH];
     UNROLLED(i, WIDTH) square[i] = own_rows(task, v) < length ? own[d + i][v] * factor[v] : (vec)(0.0f);
@@ -58,7 +42,7 @@ FUNCTION void give_rows(GLOBAL float* result, int rows, int dim, const Task task
 
 // products[j] is each own row times the other side's row j.
 FUNCTION void dot_rows(Lanes* products, const Lanes* own, int dim, GLOBAL const float* others, int step, int count) {
-  FOR_DIM(part, BLOCK / TILE) {
+  ROLLED(part, BLOCK / TILE) {
     if (part * TILE >= count) break;
     vec tile[TILE][TILE_VECTORS];
     GLOBAL const float* rows[TILE];
@@ -66,7 +50,7 @@ FUNCTION void dot_rows(Lanes* products, const Lanes* own, int dim, GLOBAL const 
       rows[j] = others + min(part * TILE + j, count - 1) * step;
       FOR_LANES(v) tile[j][v] = 0.0f;
     }
-    FOR_DIM(d, dim) UNROLLED(j, TILE) FOR_LANES(v) tile[j][v] += rows[j][d] * own[d][v];
+    ROLLED(d, dim) UNROLLED(j, TILE) FOR_LANES(v) tile[j][v] += rows[j][d] * own[d][v];
     UNROLLED(j, TILE) FOR_LANES(v) products[part * TILE + j][v] = tile[j][v];
   }
 }
@@ -74,10 +58,10 @@ FUNCTION void dot_rows(Lanes* products, const Lanes* own, int dim, GLOBAL const 
 // own = own × keep + the other side's rows, each times its weights.
 FUNCTION void add_rows(Lanes* own, int dim, const Lanes keep, const Lanes* weights, GLOBAL const float* others,
                        int step, int count) {
-  FOR_DIM(part, CEIL_DIV(dim, TILE)) {
+  ROLLED(part, CEIL_DIV(dim, TILE)) {
     vec tile[TILE][TILE_VECTORS];
     UNROLLED(i, TILE) FOR_LANES(v) tile[i][v] = own[part * TILE + i][v] * keep[v];
-    FOR_BLOCK(j, count) UNROLLED(i, TILE) {
+    ROLLED(j, count) UNROLLED(i, TILE) {
       const float value = others[j * step + (dim % TILE ? min(part * TILE + i, dim - 1) : part * TILE + i)];
       FOR_LANES(v) tile[i][v] += value * weights[j][v];
     }

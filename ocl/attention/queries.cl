@@ -13,10 +13,10 @@ FUNCTION void store_scores(GLOBAL float* gradient, const Task task, int v, int k
 
 KERNEL queries(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float) results,
                OUT(float) gradient, OUT(float) deltas) {
-  FOR_TASKS(index, QUERIES) {
+  FOR_EACH(index, TASKS(QUERIES)) {
     const Task task = TASK(index, QUERIES);
     const int keys = seen_keys(task), sample = task.sample, head = task.head;
-    Lanes q[PADDED(HEAD_DIM)], dy[PADDED(VALUE_DIM)], sums[PADDED(HEAD_DIM)], weights[HELD(BLOCK)], pulls[HELD(BLOCK)];
+    Lanes q[PADDED(HEAD_DIM)], dy[PADDED(VALUE_DIM)], sums[PADDED(HEAD_DIM)], weights[BLOCK], pulls[BLOCK];
     Lanes top, inverse, delta, one, scale;
     FOR_LANES(v) {
       top[v] = load_own(LINE(statistics, 2, 0), task, v);
@@ -27,8 +27,7 @@ KERNEL queries(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float
       Lanes result[PADDED(VALUE_DIM)];
       take_rows(dy, VALUE_DIM, dys + DY_START, DY_STEP, task.first, task.queries);
       take_rows(result, VALUE_DIM, results + RESULT_START, RESULT_STEP, task.first, task.queries);
-      FOR_DIM(d, HELD(VALUE_DIM)) FOR_LANES(v) delta[v] += dy[d][v] * result[d][v];
-      FOR_LANES(v) delta[v] = sum_of_holders(delta[v]);
+      ROLLED(d, VALUE_DIM) FOR_LANES(v) delta[v] += dy[d][v] * result[d][v];
       take_rows(q, HEAD_DIM, task.q, Q_STEP, task.first, task.queries);
     }
     clear(sums, HEAD_DIM);
@@ -36,10 +35,10 @@ KERNEL queries(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float
       const int count = min(BLOCK, keys - start);
       dot_rows(weights, q, HEAD_DIM, task.k + start * K_STEP, K_STEP, count);
       dot_rows(pulls, dy, VALUE_DIM, task.v + start * V_STEP, V_STEP, count);
-      FOR_BLOCK(j, count) FOR_LANES(v) {
-        const vec weight = exp(score(task, weights[j][v], v, start + PLACE(j), true) - top[v]) * inverse[v];
-        pulls[j][v] = weight * (pulls[j][v] * kept(task, v, start + PLACE(j), true) - delta[v]);
-        if (OF_SCORES) store_scores(gradient, task, v, start + PLACE(j), pulls[j][v]);
+      ROLLED(j, count) FOR_LANES(v) {
+        const vec weight = exp(score(task, weights[j][v], v, start + j, true) - top[v]) * inverse[v];
+        pulls[j][v] = weight * (pulls[j][v] * kept(task, own_rows(task, v), (ivec)(start + j)) - delta[v]);
+        if (OF_SCORES) store_scores(gradient, task, v, start + j, pulls[j][v]);
       }
       if (!OF_SCORES) add_rows(sums, HEAD_DIM, one, pulls, task.k + start * K_STEP, K_STEP, count);
     }

@@ -1,7 +1,7 @@
 // A task of attention: LANES rows of one head, queries or keys. It passes over the other side's rows BLOCK at a time.
 // Each operand X has its head at X_START and its rows X_STEP apart. Results are (BATCH, time, HEADS, HEAD_DIM).
 //
-// lanes.cl, or fragments.cuh on tensor cores, says who holds which part of a task, and multiplies.
+// In lanes.cl a work-item has a task, and in gpu/tiles.cl a work-group.
 
 #include "random/lanes.cl"
 
@@ -31,3 +31,20 @@ FUNCTION Task task_of(int index, int per_head, GLOBAL const float* qs, GLOBAL co
                      THRESHOLD ? (int)mix_bits(seeds[sample], head) : 0};
   return task;
 }
+
+// How many keys the own queries can see.
+FUNCTION int seen_keys(const Task task) {
+  return task.first >= task.queries ? 0 : CAUSAL ? min(task.keys, task.first + LANES) : task.keys;
+}
+
+// What dropout multiplies these weights by.
+FUNCTION vec kept(const Task task, ivec query, ivec key) {
+  if (!THRESHOLD) return 1.0f;
+  const ivec drawn = mix_lanes(mix_lanes((ivec)(task.seed), query), key) >> 8 & 0xffffff;
+  return drawn >= THRESHOLD ? (vec)(KEPT) : (vec)(0.0f);
+}
+
+FUNCTION vec finite_top(vec top) { return top == -INFINITY ? (vec)(0.0f) : top; }
+
+// The head's line in an array of (BATCH, HEADS, lines, QUERIES).
+#define LINE(array, lines, line) (array + ((task.sample * HEADS + task.head) * (lines) + (line)) * QUERIES)

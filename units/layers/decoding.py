@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from veles_lite import ops
 from veles_lite.array import Array
 from veles_lite.ops import Value
+from veles_lite.ops.attending import attention_after
 from veles_lite.transforms.tracing import Trace
 
 
@@ -26,8 +27,8 @@ class Decoding:
 
     def attend(self, layer: object, q: Value, k: Value, v: Value) -> Value:
         """Causal attention, to the new steps and the cached ones."""
-        seen = ops.arange(self.capacity) <= (ops.arange(q.shape[2]) + self.position)[:, None]
-        return ops.attention(q, self._extended((layer, "keys"), k), self._extended((layer, "values"), v), mask=seen)
+        keys, values = self._extended((layer, "keys"), k), self._extended((layer, "values"), v)
+        return attention_after(self.position, q, keys, values)
 
     def _extended(self, key: tuple[object, str], new: Value) -> Value:
         _, heads, steps, head_dim = new.shape

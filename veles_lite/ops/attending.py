@@ -16,7 +16,7 @@ from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.ops.assembly import concatenate
 from veles_lite.ops.creation import arange, zeros_like
 from veles_lite.ops.differentiation import pulled_back
-from veles_lite.ops.elementwise import cast, exp, mix_bits, promote, top_bits, where
+from veles_lite.ops.elementwise import cast, exp, minimum, mix_bits, promote, top_bits, where
 from veles_lite.ops.graph import BOOL, FLOAT, Gradients, Node, Operand, Operation, Value
 from veles_lite.ops.leaves import as_value, lengths_of
 from veles_lite.ops.masks import masked, refuse_across_sequences, refuse_padded
@@ -205,9 +205,25 @@ def attention(
     if any(name.endswith("lengths") for name in given) and not (isinstance(batch, Samples) and batch == batch.count):
         raise BadFormatError("attention needs the batch of sequences of unequal length as its first axis, by itself.")
     op = Attention(bool(causal), scale, dropout, (*given,))
-    types = [((batch, queries, heads, v.shape[3]), q.dtype), ((batch, heads, 2, queries), q.dtype)]
-    result = Node(op, [q, k, v, *given.values()], types).outputs[0].swapaxes(1, 2)
+    result = _attended(op, q, k, v, *given.values())
     return named(result, "attention", q, k, v, *([] if added is None else [added]), op=op)
+
+
+def attention_after(position: Value, q: Value, k: Value, v: Value) -> Value:
+    """Causal attention for queries that follow `position` earlier steps. The keys past their last are never read."""
+    q, k, v = _fitted(*promote(q, k, v, least=FLOAT))
+    (batch, heads, queries, head_dim), keys = q.shape, k.shape[2]
+    given = {"key_lengths": broadcast_to(minimum(position + queries, keys), (batch,))}
+    if queries > 1:
+        seen = arange(keys) <= (arange(queries) + position)[:, None]
+        given = {"mask": broadcast_to(cast(_additive(seen), q.dtype), (batch, heads, queries, keys)), **given}
+    return _attended(Attention(False, 1 / math.sqrt(head_dim), 0.0, (*given,)), q, k, v, *given.values())
+
+
+def _attended(op: Attention, q: Value, k: Value, v: Value, *options: Value) -> Value:
+    batch, heads, queries, _ = q.shape
+    types = [((batch, queries, heads, v.shape[3]), q.dtype), ((batch, heads, 2, queries), q.dtype)]
+    return Node(op, [q, k, v, *options], types).outputs[0].swapaxes(1, 2)
 
 
 def _fitted(q: Value, k: Value, v: Value) -> list[Value]:

@@ -58,7 +58,7 @@ def test_attention_is_within_rounding_of_float32(cuda, precision, rounding, name
 @pytest.mark.parametrize(
     ("layer", "fault"),
     [(lambda: u.FullyConnected(40), FAULT),
-     (lambda: Attending(True), ("8 * part + LANE_GROUP, count - 1", "8 * part + LANE_PLACE, count - 1"))],
+     (lambda: Attending(True), ("lane / 8 % 2 * 4", "lane / 16 * 4"))],
     ids=["product", "attention"],
 )  # fmt: skip
 def test_a_wrong_kernel_is_caught_and_the_plain_one_runs(cuda, layer, fault, precision, launched, monkeypatch, caplog):

@@ -81,9 +81,9 @@ def test_training_needs_nothing_that_only_posix_has(tmp_path):
         import filelock, jinja2, networkx, numpy, PIL.Image, pyopencl, rich.progress, safetensors.numpy, typer
         import os, signal, sys
         for name in "fork getuid sched_getaffinity killpg getloadavg sysconf nice uname O_DIRECTORY".split():
-            delattr(os, name)
+            vars(os).pop(name, None)
         for name in "SIGKILL SIGHUP SIGPIPE SIGALRM SIGUSR1 alarm pthread_sigmask".split():
-            delattr(signal, name)
+            vars(signal).pop(name, None)
         sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios"]))
         from veles_lite.cli.app import main
         main()"""

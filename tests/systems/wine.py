@@ -64,7 +64,7 @@ class Windows:
             cwd=folder,
             env=inherited | {"LC_ALL": "C.UTF-8"} | environment,
             input=b"",
-            stdout=subprocess.PIPE,
+            stdout=subprocess.PIPE,  # with a file, Python finds no valid handle
             stderr=subprocess.STDOUT,
             timeout=3600,
         )

@@ -2,6 +2,8 @@
 
 import logging
 import math
+import os
+import subprocess
 import sys
 from dataclasses import dataclass
 from types import MethodType, SimpleNamespace
@@ -220,3 +222,20 @@ def test_an_attribute_may_have_any_name(name):
 def test_a_generic_alias_among_the_globals_is_no_obstacle():
     kind = list[int]
     assert float(jit(lambda x: x + (getattr(kind, "append", None) is not None), device="numpy")(1.0)) == 2
+
+
+def test_a_library_that_was_installed_for_one_user_is_not_searched(tmp_path):
+    """That is where pip puts all of them for the Python of Windows' store."""
+    code = """if True:
+        import pathlib, site, sys
+        (folder := pathlib.Path(site.getusersitepackages())).mkdir(parents=True)
+        for place, name in (folder, "theirs"), (pathlib.Path(), "own"):
+            (place / f"{name}.py").write_text("RATE = 2")
+        sys.path += [str(folder), str(pathlib.Path.cwd())]
+        import own, theirs
+        from veles_lite.transforms.places import Reach
+        reach = Reach([(lambda: own.RATE + theirs.RATE, "f")], lambda _: False)
+        print([place.label for place in reach.places if place.key == "RATE"])"""
+    environment = os.environ | {"PYTHONUSERBASE": str(tmp_path / "user")}
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True)
+    assert output.strip() == "['own.RATE']"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import operator
+import site
 import sys
 import sysconfig
 from collections import ChainMap, UserDict, UserList, deque
@@ -16,7 +17,9 @@ import numpy as np
 
 MISSING = object()
 
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+# On Windows, `site` also lists the environment's own folder, which may be the user's project.
+_SITES = [folder for folder in (*site.getsitepackages(), site.getusersitepackages()) if folder.endswith("-packages")]
+_LIBRARIES = (*_SITES, *map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")))
 _READ_ANY_NAME = {"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
 _CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
 _WRAPPED = "__wrapped__", "__func__", "__self__", "fget", "func"

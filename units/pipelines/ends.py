@@ -40,10 +40,15 @@ class End:
         collections = [name for name, value in values.items() if uses.only_collects(name, value)]
         self.collections = [*map(name_in_code, collections)]
         self.variables.leave_out(
-            name
-            for name, value in values.items()
-            if name in collections or not (uses.assigns(name) or self._may_change(value))
+            name for name, value in values.items() if name in collections or not self._may_be_state(name, value, uses)
         )
+
+    def _may_be_state(self, name: str, value: Any, uses: Uses) -> bool:
+        if uses.assigns(name):
+            return True
+        if type(value) in (list, dict) and uses.only_indexes(name):
+            value = tuple(value.values() if isinstance(value, dict) else value)
+        return self._may_change(value)
 
     def _may_change(self, value: object) -> bool:
         if isinstance(value, _FIXED):
@@ -88,20 +93,24 @@ class ReadKeeper(EndKeeper):
     """`read` runs ahead, so its state is never that after the items with a line. Only what has changed is noted."""
 
     _names: tuple[str, ...] = ()
+    _has_just_looked = False
 
     def mark(self) -> Callable[[], None]:
         return lambda: None
 
     def capture(self) -> Snapshot:
+        if not self._has_just_looked:
+            self.changed()
+        self._has_just_looked = False
+        return Snapshot({"changed": self._names}, {})
+
+    def changed(self) -> str | None:
         if not self._names:
             keys = self._changed_keys(self._captured())
             self._names = self._watched(_name_of(key) for key in keys if variable_of(key))
             if self._names:
                 _LOG.warning("This run can't be resumed, since %s", _refusal(self._names[0]))
-        return Snapshot({"changed": self._names}, {})
-
-    def changed(self) -> str | None:
-        self.capture()
+        self._has_just_looked = True
         return f"{self.unit.path}/{self._names[0]}" if self._names else None
 
     def require_room_for(self, snapshot: Snapshot) -> None:

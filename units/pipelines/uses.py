@@ -1,4 +1,4 @@
-"""Telling from bytecode which variables some functions only add to, and whether they change arrays in place."""
+"""From bytecode: which variables some functions only add to or index, and whether they change arrays in place."""
 
 import itertools
 from collections import defaultdict, deque
@@ -14,6 +14,7 @@ from veles_lite.transforms.places import instructions_of, names_in
 
 _CONTAINERS = list, deque, set, dict, np.ndarray, Queue
 _ADDING = {"append", "appendleft", "extend", "add", "put", "put_nowait"}
+_SUBSCRIPTS = {"BINARY_SUBSCR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
 _IN_PLACE = {"at", "fill", "sort", "partition", "shuffle", "putmask", "place", "copyto", "readinto"}
 
 
@@ -22,6 +23,7 @@ class Uses:
         self._assigned: set[str] = set()
         self._looked_at: set[str] = set()
         self._added_to: set[str] = set()
+        self._more_than_indexed: set[str] = set()
         self._stores: list[str | None] = []
         """For each operation that may change an array in place: the variable that it is on, if that is known."""
         for code in codes:
@@ -40,6 +42,11 @@ class Uses:
         is_only_added_to = name in self._added_to and name not in self._looked_at and name not in self._assigned
         return is_only_added_to and isinstance(value, _CONTAINERS)
 
+    def only_indexes(self, variable: str) -> bool:
+        """Whether they only take entries of it, as by `paths[item]`."""
+        name = name_in_code(variable)
+        return name in self._looked_at and name not in self._more_than_indexed
+
     def writes_to_arrays(self) -> bool:
         """Whether they may change an array that they also read."""
         return any(name is None or name in self._looked_at for name in self._stores)
@@ -54,11 +61,16 @@ class Uses:
             if one.opname == "LOAD_GLOBAL" or one.opname.startswith(("LOAD_DEREF", "LOAD_FAST")):
                 operations = by_start[_start(one)] - {one.opname, "EXTENDED_ARG", "LOAD_CONST", "RETURN_VALUE"}
                 is_stored_to = bool(operations) and operations <= {"STORE_SUBSCR", "STORE_SLICE", "RETURN_CONST"}
-                is_added_to = following.opname in ("LOAD_METHOD", "LOAD_ATTR") and following.argval in _ADDING
-                if isinstance(one.argval, str) and (is_stored_to or is_added_to):
+                has_a_dot = following.opname in ("LOAD_METHOD", "LOAD_ATTR")
+                # Newer Pythons load two variables at once.
+                names = [one.argval] if isinstance(one.argval, str) else one.argval
+                is_clear = len(names) == 1 and one.positions is not None and one.positions.col_offset is not None
+                if is_clear and (is_stored_to or (has_a_dot and following.argval in _ADDING)):
                     self._added_to.add(stored_at.setdefault(_start(one), one.argval))
-                else:  # newer Pythons load two variables at once
-                    self._looked_at.update([one.argval] if isinstance(one.argval, str) else one.argval)
+                else:
+                    self._looked_at.update(names)
+                if has_a_dot or not is_clear or operations & _SUBSCRIPTS != {"BINARY_SUBSCR"}:
+                    self._more_than_indexed.update(names)
         self._stores += [stored_at.get(_start(one)) for one in instructions if _is_in_place(one)]
 
 

@@ -208,9 +208,10 @@ class Survey:
             self.keys[id(array)], self.objects[key], self.arrays[key] = key, array, array
             self._encoded(getattr(array, "parts", {}), key, attribute)
             return {"object": key}
-        name = f"/values/{array.dtype}-{array.size}-{hashlib.blake2b(array.tobytes(), digest_size=8).hexdigest()}"
-        is_plain = array.dtype.kind in "biuf"
-        own[name] = np.ravel(array) if is_plain else np.ravel(array).view(np.uint8)
+        flat, is_plain = np.ravel(array), array.dtype.kind in "biuf"
+        digest = hashlib.blake2b(flat.view(np.uint8).data, digest_size=8).hexdigest()
+        name = f"/values/{array.dtype}-{array.size}-{digest}"
+        own[name] = flat if is_plain else flat.view(np.uint8)
         encoded = {"numpy": name, "shape": array.shape} | ({} if is_plain else {"dtype": array.dtype.str})
         return encoded | ({"memory": key} if self._was_there(array, key) else {})
 

@@ -36,12 +36,17 @@ class Resources:
     """Spills, and arrays that didn't make it into registers."""
 
 
-def planned_launches(workload: str | Workflow, precision: str = "float32") -> Iterator[tuple[str, Launch]]:
-    """Those of one step, without the repeats of a recurrent layer. Tensor cores are taken to work."""
+def workflow_of(workload: str | Workflow, precision: str) -> Workflow:
     flow = large_conv() if workload == "large-conv" else workload
     if isinstance(flow, str):
-        flow = ALL_NETS[flow].training(load_dataset("digits").train, 1)
+        flow = ALL_NETS[flow].training(load_dataset("digits").train, 2)
     flow.precision = precision
+    return flow
+
+
+def planned_launches(workload: str | Workflow, precision: str = "float32") -> Iterator[tuple[str, Launch]]:
+    """Those of one step, without the repeats of a recurrent layer. Tensor cores are taken to work."""
+    flow = workflow_of(workload, precision)
     with mock.patch.object(tuning, "_is_verified", return_value=True):
         flow.initialize(PaperDevice(H100))
     for unit in flow.walk():

@@ -27,6 +27,7 @@ from veles_lite.devices.cuda.drivers import Bindings
 from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.kernels import tuning
 
+KINDS = ("load", "store"), ("shared",), ("instructions",)
 _INSTRUCTIONS_A_LAUNCH = 50_000
 _LINE = "{:38}{:>6}{:>9}{:>6}{:>10}{:>7}{:>9}{:>7}{:>14}{:>7}  {}".format
 _HEADINGS = "kernel", "times", "groups", "size", "sectors", "×", "turns", "×", "instructions", "lanes", "worst line"
@@ -40,15 +41,16 @@ class Traffic:
     requests: list[Requests]
     times: int = 0
 
-    def total(self, *kinds: str) -> tuple[int, int]:
-        """The transactions, and the fewest possible."""
-        chosen = [requests for requests in self.requests if requests.kind in kinds]
-        return sum(own.transactions for own in chosen), sum(own.fewest for own in chosen)
-
     @property
     def waste(self) -> int:
-        transactions, fewest = self.total("load", "store", "shared")
+        transactions, fewest = total([self], "load", "store", "shared")
         return transactions - fewest
+
+
+def total(launches: Sequence[Traffic], *kinds: str) -> tuple[int, int]:
+    """The transactions, and the fewest possible."""
+    chosen = [requests for traffic in launches for requests in traffic.requests if requests.kind in kinds]
+    return sum(own.transactions for own in chosen), sum(own.fewest for own in chosen)
 
 
 class _StepIsOver(BaseException):
@@ -61,6 +63,7 @@ class RecordingDevice(CUDADevice):
     def __init__(self) -> None:
         call("cuInit", 0)
         super().__init__(0, Bindings)
+        self.replay = False  # a graph may run its launches in another order
         self.order: list[Launch] = []
         self.last: Launch | None = None
         """It stops the work after this one."""
@@ -115,14 +118,10 @@ def traffic_of_an_operation(operation: Operation) -> list[Traffic]:
 
 
 def figures(launches: Sequence[Traffic]) -> list[str]:
-    def added(*kinds: str) -> tuple[int, int]:
-        transactions, fewest = zip(*(traffic.total(*kinds) for traffic in launches), strict=True)
-        return sum(transactions), sum(fewest)
-
+    *of_memory, (lanes, active) = (total(launches, *kinds) for kinds in KINDS)
     cells = []
-    for transactions, fewest in added("load", "store"), added("shared"):
+    for transactions, fewest in of_memory:
         cells += [f"{transactions / 1000:,.0f}", f"{transactions / fewest:.2f}"] if fewest else ["", ""]
-    lanes, active = added("instructions")
     return [*cells, f"{lanes / 32 / 1000:,.0f}", f"{active / lanes:.0%}"]
 
 

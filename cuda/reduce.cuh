@@ -4,20 +4,20 @@
 
 FUNCTION float combine(float a, float b, bool maximum) { return maximum ? fmaxf(a, b) : a + b; }
 
-FUNCTION float group_reduce(float value, float* shared, bool maximum) {
+FUNCTION float group_reduce(float value, float* shared, int team, bool maximum) {
   const unsigned lanes = 0xffffffffu >> (32 - WARP);
 #pragma unroll
-  for (int distance = WARP / 2; distance > 0; distance /= 2)
+  for (int distance = (team < 32 ? team : 32) / 2; distance > 0; distance /= 2)
     value = combine(value, __shfl_xor_sync(lanes, value, distance), maximum);
-#if GROUP_SIZE > 32
+  if (team <= 32) return value;
   BARRIER();  // the last call's results may still be being read
   if (LOCAL_ID % 32 == 0) shared[LOCAL_ID / 32] = value;
   BARRIER();
-  value = shared[0];
-  UNROLLED(warp, GROUP_SIZE / 32 - 1) value = combine(value, shared[warp + 1], maximum);
-#endif
+  const float* own = shared + LOCAL_ID / team * (team / 32);
+  value = own[0];
+  UNROLLED(warp, team / 32 - 1) value = combine(value, own[warp + 1], maximum);
   return value;
 }
 
-#define group_sum(value, shared) group_reduce(value, shared, false)
-#define group_max(value, shared) group_reduce(value, shared, true)
+#define group_sum(value, shared) group_reduce(value, shared, GROUP_SIZE, false)
+#define group_max(value, shared) group_reduce(value, shared, GROUP_SIZE, true)

@@ -1,22 +1,23 @@
-// Kernels in which a work-group takes whole rows of a matrix, and its work-items share each row.
-// If ALONE, each work-item has rows of its own.
-// Their grid is row_teams in veles_lite/kernels/launch.py.
+// Kernels in which a TEAM of work-items shares each row of a matrix. Unless they say otherwise, that is a work-group.
 
 #include "reduce.cl"
 #include "vectors.cl"
 
-#ifndef ALONE
-#define ALONE 0
+#ifndef TEAM
+#define TEAM GROUP_SIZE
 #endif
-#define MEMBER (ALONE ? 0 : LOCAL_ID)
+#define MEMBER (LOCAL_ID % TEAM)
+#define STRIDE (TEAM * WIDTH)
 
-#if ALONE
-#define FOR_ROWS(row, count) FOR_EACH(row, count)
+// The work-item's vectors among `count` entries from `first` on.
+#if CPU_SHAPES
+#define FOR_VECTORS(at, first, count) for (int at = first; at < (first) + (count); at += WIDTH)
 #else
-#define FOR_ROWS(row, count) FOR_TEAMS(row, count)
+// With a constant number of turns the loop unrolls, and a short row stays in registers from one pass to the next.
+#define FOR_VECTORS(at, first, count)                                                            \
+  for (int turn = 0, at = (first) + MEMBER; turn < CEIL_DIV(count, TEAM); turn++, at += TEAM) \
+    if ((count) % TEAM == 0 || at < (first) + (count))
 #endif
-
-#define FOR_VECTORS(at, length) for (int at = MEMBER * WIDTH; at < (length); at += (ALONE ? 1 : GROUP_SIZE) * WIDTH)
 
 // The vector at `at` in a row, with `filler` in the lanes past the row's end.
 FUNCTION vec up_to_end(vec value, int at, int length, float filler) {
@@ -41,5 +42,5 @@ FUNCTION float max_of_lanes(vec value) {
 #endif
 }
 
-#define row_sum(value, shared) (ALONE ? sum_of_lanes(value) : group_sum(sum_of_lanes(value), shared))
-#define row_max(value, shared) (ALONE ? max_of_lanes(value) : group_max(max_of_lanes(value), shared))
+#define row_sum(value, shared) group_reduce(sum_of_lanes(value), shared, TEAM, false)
+#define row_max(value, shared) group_reduce(max_of_lanes(value), shared, TEAM, true)

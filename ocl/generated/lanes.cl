@@ -19,9 +19,16 @@
 
 #define AMONG_LANES(first, end) ((LANE_NUMBERS >= (first)) & (LANE_NUMBERS < (end)))
 
-// NaN wins in both. The sum keeps a compiler from merging the two choices, of which the inner is one instruction.
+// NaN wins in both.
+#if CPU_SHAPES
+// The sum keeps a compiler from merging the two choices, of which the inner is one instruction.
 #define LARGER(a, b) ((b) != (b) ? (b) + (b) : (a) < (b) ? (b) : (a))
 #define SMALLER(a, b) ((b) != (b) ? (b) + (b) : (a) > (b) ? (b) : (a))
+#else
+// Two choices would become branches, across which no loads are merged.
+#define LARGER(a, b) (((b) != (b)) | ((a) < (b)) ? (b) : (a))
+#define SMALLER(a, b) (((b) != (b)) | ((a) > (b)) ? (b) : (a))
+#endif
 #define SUM(a, b) ((a) + (b))
 #define PRODUCT(a, b) ((a) * (b))
 #define SUM_OF_INTS(a, b) (wrapping(a) + (b))

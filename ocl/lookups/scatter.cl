@@ -51,15 +51,15 @@ KERNEL scatter(IN(float) entries, IN(int) indices, OUT(float) tables) {
     }
   }
 }
-#elif ALONG
-// Each entry has an index. A step does one column of a job.
+#elif BY_COLUMNS
+// A step does one column of a job.
 KERNEL scatter(IN(float) entries, IN(int) indices, OUT(float) tables) {
   FOR_EACH(step, JOBS * INNER) {
     const Job job = job_of(step / INNER, tables);
     const int i = step % INNER;
     for (int row = job.top; row < job.bottom; row++) job.table[row * INNER + i] = NEUTRAL;
     for (int line = job.first; line < job.end; line++) {
-      const int row = own_row(job, indices[line * INNER + i]);
+      const int row = own_row(job, indices[ALONG ? line * INNER + i : line - job.base]);
       if (row >= 0) job.table[row * INNER + i] = COMBINE(job.table[row * INNER + i], entries[line * INNER + i]);
     }
   }

@@ -10,7 +10,7 @@
 #if !BACKWARD
 KERNEL layer_norm(IN(float) input, IN(float) weights, IN(float) bias, OUT(float) output, OUT(float) statistics) {
   LOCAL_ARRAY float shared[GROUP_SIZE];
-  FOR_ROWS(row, ROWS) {
+  FOR_ROWS(row) {
     Sum sums = NEW_SUM, rests = NEW_SUM, squares = NEW_SUM;
     FOR_TERMS(at, end_run(sums)) sums.run += AT(input, row, at);
     const float centre = total_of(sums, shared) / COLUMNS;
@@ -23,17 +23,18 @@ KERNEL layer_norm(IN(float) input, IN(float) weights, IN(float) bias, OUT(float)
     const float rest = total_of(rests, shared) / COLUMNS;
     const float variance = total_of(squares, shared) / COLUMNS - rest * rest;
     const float scale = 1.0f / sqrt((variance < 0.0f ? 0.0f : variance) + EPSILON);
-    FOR_VECTORS(at, COLUMNS)
+    if (OWNS_ROW) FOR_VECTORS(at, 0, COLUMNS)
       store_row(output + row * COLUMNS, at, COLUMNS,
                 (AT(input, row, at) - centre - rest) * scale * AT(weights, 0, at) + AT(bias, 0, at));
-    if (MEMBER == 0) statistics[3 * row] = centre, statistics[3 * row + 1] = rest, statistics[3 * row + 2] = scale;
+    if (OWNS_ROW && MEMBER == 0)
+      statistics[3 * row] = centre, statistics[3 * row + 1] = rest, statistics[3 * row + 2] = scale;
   }
 }
 #else
 KERNEL layer_norm(IN(float) input, IN(float) statistics, IN(float) weights, IN(float) output_gradient,
                   OUT(float) input_gradient) {
   LOCAL_ARRAY float shared[GROUP_SIZE];
-  FOR_ROWS(row, ROWS) {
+  FOR_ROWS(row) {
     Sum sums = NEW_SUM, products = NEW_SUM;
     FOR_TERMS(at, (end_run(sums), end_run(products))) {
       const vec scaled = AT(output_gradient, row, at) * AT(weights, 0, at);
@@ -41,7 +42,7 @@ KERNEL layer_norm(IN(float) input, IN(float) statistics, IN(float) weights, IN(f
       products.run += up_to_end(scaled * STANDARD(row, at), at, COLUMNS, 0.0f);
     }
     const float mean = total_of(sums, shared) / COLUMNS, along = total_of(products, shared) / COLUMNS;
-    FOR_VECTORS(at, COLUMNS) {
+    if (OWNS_ROW) FOR_VECTORS(at, 0, COLUMNS) {
       const vec scaled = AT(output_gradient, row, at) * AT(weights, 0, at);
       store_row(input_gradient + row * COLUMNS, at, COLUMNS,
                 (scaled - mean - STANDARD(row, at) * along) * statistics[3 * row + 2]);

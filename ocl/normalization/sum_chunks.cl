@@ -9,7 +9,7 @@ KERNEL sum_chunks(IN(float) chunks, OUT(float) total) {
   vec sums = 0.0f;
   for (int start = 0; start < CHUNKS; start += STRETCH) {
     vec stretch = 0.0f;
-    FOR_VECTORS(at, min(STRETCH, CHUNKS - start)) stretch += load_row(chunks, start + at, CHUNKS);
+    FOR_VECTORS(at, start, min(STRETCH, CHUNKS - start)) stretch += load_row(chunks, at, CHUNKS);
     sums += stretch;
   }
   const float sum = row_sum(sums, shared);

@@ -2,21 +2,25 @@
 //
 // Both are (BATCH, rows, columns, CHANNELS), with WIDE_ or NARROW_ ROWS and COLUMNS.
 // KERNEL_, STRIDE_, DILATION_ and PADDING_ each come as _Y and _X; the padding is the top and the left one.
+// A step makes SPAN neighbouring vectors, which a GPU moves as one.
 
 #include "vectors.cl"
 
 typedef struct { int sample, y, x, channel; } Place;
 
-// The place of the index-th vector of a batch of images.
-FUNCTION Place place_of(int index, int rows, int columns) {
-  const int pixel = index / VECTORS(CHANNELS);
-  const Place place = {pixel / (rows * columns), pixel / columns % rows, pixel % columns,
-                       index % VECTORS(CHANNELS) * WIDTH};
+#define STEPS_PER_PIXEL (VECTORS(CHANNELS) / SPAN)
+#define CHANNEL(place, v) (place.channel + (v) * WIDTH)
+
+// The place of the index-th step in a batch of images.
+FUNCTION Place place_of(uint index, uint rows, uint columns) {
+  const uint pixel = index / STEPS_PER_PIXEL;
+  const Place place = {(int)(pixel / (rows * columns)), (int)(pixel / columns % rows), (int)(pixel % columns),
+                       (int)(index % STEPS_PER_PIXEL * SPAN * WIDTH)};
   return place;
 }
 
-#define FOR_EACH_WIDE(index) FOR_EACH(index, BATCH * WIDE_ROWS * WIDE_COLUMNS * VECTORS(CHANNELS))
-#define FOR_EACH_NARROW(index) FOR_EACH(index, BATCH * NARROW_ROWS * NARROW_COLUMNS * VECTORS(CHANNELS))
+#define FOR_EACH_WIDE(index) FOR_EACH(index, BATCH * WIDE_ROWS * WIDE_COLUMNS * STEPS_PER_PIXEL)
+#define FOR_EACH_NARROW(index) FOR_EACH(index, BATCH * NARROW_ROWS * NARROW_COLUMNS * STEPS_PER_PIXEL)
 
 FUNCTION int wide_pixel(int sample, int y, int x) { return ((sample * WIDE_ROWS + y) * WIDE_COLUMNS + x) * CHANNELS; }
 

@@ -4,7 +4,8 @@
 // two, and the chunks' products come with their exponents: with HAS_EXPONENTS x does, and then y does too.
 // A work-item takes one column of one chunk.
 
-#define CHUNKS CEIL_DIV(LENGTH, CHUNK)
+#include "shape/chunks.cl"
+
 #define LARGEST_EXPONENT (1 << 29)
 
 typedef struct {
@@ -21,17 +22,21 @@ FUNCTION void multiply(Scaled* product, float factor, int exponent) {
 
 KERNEL running_products(IN(float) x, IN(int) x_exponents, IN(float) before, IN(int) exponents_before, OUT(float) y,
                         OUT(int) y_exponents) {
+  STAGE_IN(x)
   FOR_EACH(step, OUTER * CHUNKS * INNER) {
     const int chunk = step / INNER, first = chunk % CHUNKS * CHUNK, end = first + min(CHUNK, LENGTH - first);
     Scaled product = {1.0f, 0};
     if (CHUNKS > 1 && !ENDS_ONLY && first > 0) multiply(&product, before[step - INNER], exponents_before[step - INNER]);
-    for (int line = first; line < end; line++) {
-      const int at = (chunk / CHUNKS * LENGTH + line) * INNER + step % INNER;
-      multiply(&product, x[at], HAS_EXPONENTS ? x_exponents[at] : 0);
+    for (int line = chunk / CHUNKS * LENGTH + first; line < chunk / CHUNKS * LENGTH + end; line++) {
+      const int column = step % INNER, at = line * INNER + column;
+      multiply(&product, load_line(x, line, column), HAS_EXPONENTS ? x_exponents[at] : 0);
       if (ENDS_ONLY) continue;
-      y[at] = HAS_EXPONENTS ? product.fraction : ldexp(product.fraction, product.exponent);
+      store_line(y, line, column, HAS_EXPONENTS ? product.fraction : ldexp(product.fraction, product.exponent));
       if (HAS_EXPONENTS) y_exponents[at] = product.exponent;
     }
     if (ENDS_ONLY) y[step] = product.fraction, y_exponents[step] = product.exponent;
   }
+#if !ENDS_ONLY
+  STAGE_OUT(y)
+#endif
 }

@@ -3,9 +3,8 @@
 // With ENDS_ONLY it writes only each chunk's total. `before` has the running totals of those, for the chunks to go on
 // from. A work-item takes a BAND of vectors across one chunk, or, with ALONG_LANES, a chunk of a plain row.
 
-#include "vectors.cl"
+#include "shape/chunks.cl"
 
-#define CHUNKS CEIL_DIV(LENGTH, CHUNK)
 #define BANDS CEIL_DIV(VECTORS(INNER), BAND)
 #define NEUTRAL (MULTIPLIES ? 1 : 0)
 #define COMBINED(a, b) (MULTIPLIES ? (a) * (b) : (a) + (b))
@@ -32,6 +31,7 @@ FUNCTION float last_lane(vec value) {
 #endif
 
 KERNEL running_totals(IN(float) x, IN(float) before, OUT(float) y) {
+  STAGE_IN(x)
   FOR_EACH(job, OUTER * CHUNKS * BANDS) {
     const int chunk = job / BANDS, outer = chunk / CHUNKS;
     const int first = chunk % CHUNKS * CHUNK, end = first + min(CHUNK, LENGTH - first);
@@ -54,11 +54,14 @@ KERNEL running_totals(IN(float) x, IN(float) before, OUT(float) y) {
     }
     for (int line = outer * LENGTH + first; line < outer * LENGTH + end; line++) {
       for (int i = 0; i < count; i++) {
-        totals[i] = COMBINED(totals[i], load_row(x + line * INNER, left + i * WIDTH, INNER));
-        if (!ENDS_ONLY) store_row(y + line * INNER, left + i * WIDTH, INNER, COMBINED(starts[i], totals[i]));
+        totals[i] = COMBINED(totals[i], load_line(x, line, left + i * WIDTH));
+        if (!ENDS_ONLY) store_line(y, line, left + i * WIDTH, COMBINED(starts[i], totals[i]));
       }
     }
     if (ENDS_ONLY) for (int i = 0; i < count; i++) store_row(y + chunk * INNER, left + i * WIDTH, INNER, totals[i]);
 #endif
   }
+#if !ENDS_ONLY
+  STAGE_OUT(y)
+#endif
 }

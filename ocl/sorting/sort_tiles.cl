@@ -15,7 +15,7 @@
 #include "sorting/tile.cl"
 
 KERNEL sort_tiles(IN(VALUE) values, IN(int) order, OUT(KEY) keys, OUT(RESULT) result) {
-  TILE_ARRAY KEYS tile[SLOT(SLOTS)];
+  TILE_ARRAY KEYS tile[TILE_ROOM];
   FOR_TEAMS(job, CEIL_DIV(ROWS * TILES, SLOTS / TILE)) {
     FOR_SHARE(i, SLOTS) {
       const int row = ROW_OF(i);

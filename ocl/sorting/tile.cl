@@ -3,8 +3,17 @@
 
 #include "sorting/network.cl"
 
-// Gaps keep the vectors of a bundle out of each other's cache sets, and neighbouring work-items' out of one bank.
+#if CPU_SHAPES
+// Gaps keep the vectors of a bundle out of each other's cache sets.
 #define SLOT(i) ((i) + ((i) >> DEPTH))
+#define TILE_ROOM SLOT(SLOTS)
+#define SLOT_IN_BUNDLE(number, i) (SLOT((number) * BUNDLE) + (i))
+#else
+// However far apart a pass takes a bundle's keys, this gives each of 32 neighbouring work-items a bank of its own.
+#define SLOT(i) ((i) ^ ((i) >> DEPTH & 31))
+#define TILE_ROOM SLOTS
+#define SLOT_IN_BUNDLE(number, i) (SLOT((number) * BUNDLE) ^ (i))
+#endif
 #define FOR_SHARE(i, count) for (int i = LOCAL_ID; i < (count); i += GROUP_SIZE)
 
 FUNCTION void spread_pass(LOCAL KEYS* tile, int job, int low, int steps, bool mirrors) {
@@ -20,10 +29,10 @@ FUNCTION void spread_pass(LOCAL KEYS* tile, int job, int low, int steps, bool mi
 FUNCTION void neighbours_pass(LOCAL KEYS* tile, int job, bool sorts) {
   FOR_SHARE(number, SLOTS / BUNDLE) if (!IS_PADDING(number * BUNDLE)) {
     KEYS bundle[BUNDLE];
-    UNROLLED(i, BUNDLE) bundle[i] = tile[SLOT(number * BUNDLE) + i];
+    UNROLLED(i, BUNDLE) bundle[i] = tile[SLOT_IN_BUNDLE(number, i)];
     if (sorts) sort_bundle(bundle, TILE_BITS);
     else merge_bundle(bundle, DEPTH);
-    UNROLLED(i, BUNDLE) tile[SLOT(number * BUNDLE) + i] = bundle[i];
+    UNROLLED(i, BUNDLE) tile[SLOT_IN_BUNDLE(number, i)] = bundle[i];
   }
   BARRIER();
 }

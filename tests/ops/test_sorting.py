@@ -77,7 +77,9 @@ def test_searches_of_integers_with_one_table_and_with_one_each(label):
 
 
 @pytest.mark.parametrize("label", LABELS)
-@pytest.mark.parametrize(("shape", "axis", "dtype"), [((3, 4999), 1, "float32"), ((2, 300, 531), 1, "int16")])
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"), [((3, 4999), 1, "float32"), ((2, 300, 531), 1, "int16"), ((300, 7), 1, "int64")]
+)
 def test_running_totals(label, shape, axis, dtype):
     x = np.random.default_rng(0).integers(-9, 9, shape).astype(dtype)
     totals = run(label, lambda x: (ops.cumulative_sum(x, axis), ops.cumulative_prod(x % 2 * 2 - 1, axis)), x)

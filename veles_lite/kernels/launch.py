@@ -12,8 +12,6 @@ from veles_lite.devices.device import Target
 from veles_lite.kernels.number_types import FLOAT32, DType
 
 Constants = Mapping[str, object]
-SHORT_ROW = 16
-"""Up to this length, a GPU's work-item takes a row alone."""
 
 
 @dataclass(frozen=True)
@@ -177,12 +175,18 @@ def looping_teams(target: Target, count: int, items: int) -> Grid:
     return _stretches(target, count) if target.free else teams(target, count, items)
 
 
+def row_team(target: Target, length: int) -> int:
+    """How many work-items share a row. On a GPU each takes about 8 entries, or 4 until the team fills a sector."""
+    if target.shapes == "cpu":
+        return 1
+    return group_size(target, max(ceil_div(length, 8), min(8, ceil_div(length, 4))))
+
+
 def row_teams(target: Target, rows: int, length: int) -> Grid:
-    """The grid for a kernel whose body is FOR_ROWS(row, rows), from ocl/rows.cl."""
-    if target.shapes == "gpu" and length > SHORT_ROW:
-        return teams(target, rows, length)
+    """The grid for a kernel whose body is FOR_ROWS(row), from ocl/normalization/row_sums.cl."""
     if target.shapes == "gpu":
-        return Grid(ceil_div(rows, size := group_size(target, rows)), size)
+        items = rows * row_team(target, length)
+        return Grid(ceil_div(items, size := group_size(target, items)), size)
     return _stretches(target, min(rows, rows * ceil_div(length, target.width) // 64))
 
 

@@ -17,7 +17,7 @@ from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.compiler.periodic import PeriodicExpression, rhythm_of
 from veles_lite.compiler.piecewise import WIDEST_STRIDE, Lines, PiecewiseExpression
 from veles_lite.compiler.regions import cuts_of, inputs_along, line_between, region_of
-from veles_lite.compiler.tiled import TiledExpression, tile_side, tiling_for
+from veles_lite.compiler.tiled import TiledExpression, tile_shape, tiling_for
 from veles_lite.devices.device import Target
 from veles_lite.errors import BadFormatError
 from veles_lite.kernels.free_sizes import size_code
@@ -29,6 +29,7 @@ from veles_lite.kernels.launch import (
     floor_power_of_two,
     group_size,
     round_up,
+    row_team,
     spread,
 )
 from veles_lite.kernels.number_types import number_type
@@ -45,6 +46,7 @@ _MOST_PARTS = {"cpu": 64, "gpu": 512}
 _ENOUGH_JOBS, _LONGEST_PART = {"cpu": 64, "gpu": 2**16}, 4096
 _LEAST_IN_FOURS, _TILES_IN_A_STRIP = 2**17, 4
 _ROW_WORTH_A_BRANCH = 32
+_SHORTEST_SHARED_LINE = 9
 _RUN = 16
 """So many vectors are summed plainly."""
 # In vectors. A plain sum would wait for its one total, and the totals of short stretches overlap.
@@ -209,7 +211,7 @@ def _map(site: Site, size: int, stores: Sequence[_Store]) -> GeneratedLaunch:
     vectors = lines * ceil_div(code.length, target.width)
     if isinstance(code, TiledExpression):
         return _in_tiles(target, code, size, vectors)
-    span = _gpu_span(target, code, size)
+    span = gpu_span(target, code.length, size)
     grid = spread(target, vectors // span)
     if is_flat:
         return launch_of("map", code, grid, vectors, {"ENTRIES": size})
@@ -233,17 +235,17 @@ def _place_of_change(site: Site, stores: Sequence[_Store]) -> Value | None:
 
 
 def _in_tiles(target: Target, code: TiledExpression, size: int, vectors: int) -> GeneratedLaunch:
-    (rows, middle, length), side = code.tiling, tile_side(target)
-    strip = min(ceil_div(length, side), _TILES_IN_A_STRIP) if target.shapes == "cpu" else 1
-    tiles = size // (rows * length) * ceil_div(rows, side) * round_up(ceil_div(length, side), strip)
+    (rows, middle, length), (tall, wide) = code.tiling, tile_shape(target, code.tiling)
+    strip = min(ceil_div(length, wide), _TILES_IN_A_STRIP) if target.shapes == "cpu" else 1
+    tiles = size // (rows * length) * ceil_div(rows, tall) * round_up(ceil_div(length, wide), strip)
     grid = spread(target, tiles, least=8) if target.shapes == "cpu" else Grid(tiles, group_size(target, 256))
-    constants = {"ROWS": rows, "MIDDLE": middle, "LENGTH": length, "SIDE": side, "STRIP": strip}
+    constants = {"ROWS": rows, "MIDDLE": middle, "LENGTH": length, "TALL": tall, "WIDE": wide, "STRIP": strip}
     return launch_of("tile", code, grid, vectors, {"COUNT": tiles}, **constants, **{"TILES(X)": " ".join(code.tiles)})
 
 
-def _gpu_span(target: Target, code: Expression, size: int) -> int:
+def gpu_span(target: Target, length: int, size: int) -> int:
     """A GPU's work-item takes four neighbours, which load as one, if there are enough to go round."""
-    return 4 if target.shapes == "gpu" and code.length % 4 == 0 and size >= _LEAST_IN_FOURS else 1
+    return 4 if target.shapes == "gpu" and length % 4 == 0 and size >= _LEAST_IN_FOURS else 1
 
 
 def _reduce(
@@ -260,14 +262,14 @@ def _reduce(
     span = ceil_div(vectors, ceil_div(vectors, 4)) if on_cpu and not along_lines else 1
     total_bytes = sum(max(4, value.dtype.itemsize) for value in sums)
     if not (on_cpu or along_lines) and 4 * total_bytes * group_size(target, 256) <= target.local_memory:
-        span = _gpu_span(target, code, math.prod(space) // _STEPS_PER_PART["gpu"])
+        span = gpu_span(target, code.length, math.prod(space) // _STEPS_PER_PART["gpu"])
     lines = outer * max(1, inner // code.length)
     steps, jobs = (
         (reduced // code.length * vectors, lines) if along_lines else (reduced, lines * ceil_div(vectors, span))
     )
     across, team = column_teams(target, jobs, steps)
     if along_lines and not on_cpu:
-        team = group_size(target, steps)
+        team = 1 if steps < _SHORTEST_SHARED_LINE else row_team(target, steps)
         across = min(group_size(target, 256) // team, group_size(target, jobs))
     longest = _STEPS_PER_PART[target.shapes] if jobs * team < _ENOUGH_JOBS[target.shapes] else _LONGEST_PART
     parts = floor_power_of_two(min(_MOST_PARTS[target.shapes], steps // (team * longest)))

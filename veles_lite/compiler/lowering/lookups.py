@@ -27,6 +27,7 @@ _STRETCH, _LARGE_TABLE = 512, 2**16
 # A turn of a work-group takes about as long as one work-item needs for so many indices.
 _INDICES_AT_ONCE_ALONG = 8
 _MOST_TURNS, _ENOUGH_COLUMNS = 128, 2**16
+_WARP, _SHORT_LIST = 32, 32
 _COMBINATIONS = {"sum": "SUM", "max": "LARGER", "min": "SMALLER"}
 
 
@@ -67,18 +68,19 @@ def _scatter(site: Site, op: ScatterAdd | ScatterExtreme) -> Iterator[Launch]:
     if target.shapes == "gpu" and "int64" in target.types and _gains_by_sorting(sizes, splits, along=op.along):
         yield from sorted_scatter(site, sizes, constants, along=op.along)
         return
+    by_columns = op.along or (_has_many_narrow_tables(sizes) and count <= _SHORT_LIST)
     if target.shapes == "cpu":
         parts = 1 if target.free else ceil_div(target.cores, splits * outer)
         # Whose row comes next is a branch that a CPU guesses badly, unless it is seldom a job's own.
         parts = min(rows, parts) if parts >= _MANY_PARTS or (inner >= _LONG_ROW and not op.along) else 1
         grid = spread(target, splits * outer * parts, least=1)
     else:
-        size = 1 if op.along else group_size(target, max(inner, 64))
+        size = 1 if by_columns else group_size(target, max(inner, 64))
         jobs = splits * outer * ceil_div(inner, size)
-        parts = min(rows, ceil_div(resident_groups(target) * (256 if op.along else 1), jobs))
-        grid = jobs * parts if op.along else Grid(jobs * parts, size)
+        parts = min(rows, ceil_div(resident_groups(target) * (256 if by_columns else 1), jobs))
+        grid = jobs * parts if by_columns else Grid(jobs * parts, size)
     tables = table if splits == 1 else Array.temporary([splits, cells], target.dtype)
-    constants |= {"OUTER": size_code(outer, target.free)}
+    constants |= {"OUTER": size_code(outer, target.free), "BY_COLUMNS": by_columns}
     yield Launch(
         "lookups/scatter.cl",
         grid=grid,
@@ -100,9 +102,17 @@ def _splits(target: Target, rows: int, count: int, cells: int) -> int:
     return max(floor_power_of_two(splits), ceil_div(count, _MOST_EXACT_COUNT))
 
 
+def _has_many_narrow_tables(sizes: tuple[int, int, int, int]) -> bool:
+    """A work-group for each would leave most of a warp idle."""
+    outer, _, _, inner = sizes
+    return outer >= _WARP and inner <= _WARP // 4
+
+
 def _gains_by_sorting(sizes: tuple[int, int, int, int], splits: int, *, along: bool) -> bool:
     """Whether a GPU's jobs would be few and long. More of them would each have to read the same indices."""
     outer, _, count, inner = sizes
+    if not along and _has_many_narrow_tables(sizes):
+        return count > _SHORT_LIST
     turns = ceil_div(count, splits * (_INDICES_AT_ONCE_ALONG if along else max(64, min(inner, 256))))
     return turns > _MOST_TURNS and splits * outer * inner < _ENOUGH_COLUMNS
 

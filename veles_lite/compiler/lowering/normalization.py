@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.kernels.free_sizes import is_free, size_code
-from veles_lite.kernels.launch import SHORT_ROW, Grid, Launch, ceil_div, row_teams, spread
+from veles_lite.kernels.launch import Grid, Launch, ceil_div, row_team, row_teams, spread
 from veles_lite.ops.normalization import (
     LayerNorm,
     LayerNormGradient,
@@ -51,6 +51,6 @@ def _matrix(site: Site) -> tuple[int, int]:
 def _launch(site: Site, kernel: str, grid: int | Grid, **constants: object) -> Launch:
     rows, columns = _matrix(site)
     constants["COLUMNS"] = size_code(columns, site.target.free)
-    constants["ALONE"] = site.target.shapes == "gpu" and columns <= SHORT_ROW
+    constants["TEAM"] = row_team(site.target, columns)
     file = f"normalization/{kernel}.cl"
     return Launch(file, grid=grid, reads=site.inputs, writes=site.outputs, constants=constants, sizes={"ROWS": rows})

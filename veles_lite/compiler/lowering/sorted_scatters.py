@@ -18,10 +18,11 @@ def sorted_scatter(
 ) -> Iterator[Launch]:
     (entries, indices), (table,), (outer, rows, count, inner) = site.inputs, site.outputs, sizes
     constants = {**combination, "ALONG": along, "OWN_ROWS": rows, "OWN_COUNT": count, "OWN_INNER": inner}
+    lists = (outer * inner if along else 1, count)
     if along:
         outer, rows, count, inner = 1, table.size, entries.size, 1
     constants |= {"OUTER": outer, "ROWS": rows, "COUNT": count, "INNER": inner, "CHUNK": _CHUNK, "IS_FIRST": True}
-    keys, first_order = Array.temporary([count], INT), Array.temporary([count], INT)
+    keys, first_order = Array.temporary(lists, INT), Array.temporary(lists, INT)
     grid = max(count, table.size)
     yield Launch(_FILE, "find_rows", grid=grid, reads=[indices], writes=[keys, table], constants=constants)
     yield from ordering(site.float_target or site.target, keys, first_order)

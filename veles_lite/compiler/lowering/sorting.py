@@ -41,8 +41,8 @@ def _sort(site: Site, op: Sort) -> Iterator[Launch]:
 
 
 def ordering(target: Target, keys: Array, order: Array) -> Iterator[Launch]:
-    """The launches of a stable `argsort` of one row of ints."""
-    network = _Network(target.for_type(INT), Sort(descending=False, gives_places=True), INT, 1, keys.size)
+    """The launches of a stable `argsort` of each row of ints."""
+    network = _Network(target.for_type(INT), Sort(descending=False, gives_places=True), INT, *keys.shape)
     return network.launches(keys, None, order)
 
 

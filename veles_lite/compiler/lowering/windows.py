@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from veles_lite.array import Array, Shape
+from veles_lite.compiler.lowering.generated import gpu_span
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.kernels.launch import Launch, ceil_div, spread, teams
 from veles_lite.ops.pooling import Average, SelectPool, Unpool
@@ -47,10 +48,10 @@ def _resample(site: Site, op: Resample) -> Iterator[Launch]:
     sizes |= {"CHANNELS": shape[-1], "SOURCE_ROWS": rows.sources, "SOURCE_COLUMNS": columns.sources}
     yield Launch(
         "shape/resample.cl",
-        grid=spread(site.target, _vectors(site, shape)),
+        grid=spread(site.target, _steps(site, shape)),
         reads=[*site.inputs, *map(Array, tables)],
         writes=site.outputs,
-        constants={**sizes, "FILLER": float(op.fill)},
+        constants={**sizes, "FILLER": float(op.fill), "SPAN": _span(site, shape)},
         sizes={"BATCH": shape[0]},
     )
 
@@ -73,19 +74,22 @@ def _launch(
     writes: Sequence[Array | None],
     **more: object,
 ) -> Launch:
-    """With a step for each vector of the result."""
     shape = site.node.outputs[0].shape
-    constants = {"CHANNELS": shape[-1], **more}
+    constants = {"CHANNELS": shape[-1], "SPAN": _span(site, shape), **more}
     for axis, letter, lines in ((window.y, "Y", "ROWS"), (window.x, "X", "COLUMNS")):
         constants |= {f"WIDE_{lines}": axis.source, f"NARROW_{lines}": axis.target}
         constants |= {f"KERNEL_{letter}": axis.kernel, f"STRIDE_{letter}": axis.stride}
         constants |= {f"DILATION_{letter}": axis.dilation, f"PADDING_{letter}": axis.before}
     cells = window.y.kernel * window.x.kernel if kernel == "select_best" else 1
-    grid = spread(site.target, _vectors(site, shape), ceil_div(64, cells))
+    grid = spread(site.target, _steps(site, shape), ceil_div(64, cells))
     return Launch(
         f"pooling/{kernel}.cl", grid=grid, reads=reads, writes=writes, constants=constants, sizes={"BATCH": shape[0]}
     )
 
 
-def _vectors(site: Site, shape: Shape) -> int:
-    return int(np.prod(shape[:-1])) * ceil_div(shape[-1], site.target.width)
+def _span(site: Site, shape: Shape) -> int:
+    return gpu_span(site.target, int(shape[-1]), int(np.prod(shape)))
+
+
+def _steps(site: Site, shape: Shape) -> int:
+    return int(np.prod(shape[:-1])) * ceil_div(shape[-1], site.target.width) // _span(site, shape)

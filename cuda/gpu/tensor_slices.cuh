@@ -25,9 +25,23 @@ FUNCTION void load_floats(float* to, const float* from) {
 
 template <int count>
 FUNCTION void store_floats(float* to, const float* from) {
-  if constexpr (count == 2) *(float2*)to = make_float2(from[0], from[1]);
+  if constexpr (count == 1) *to = *from;
+  else if constexpr (count == 2) *(float2*)to = make_float2(from[0], from[1]);
   else UNROLLED(i, count / 4) ((float4*)to)[i] = make_float4(from[4 * i], from[4 * i + 1], from[4 * i + 2], from[4 * i + 3]);
 }
+
+// Neighbouring entries of so many bytes, which load as one. A bfloat16 is the upper half of its word.
+template <int count, int bytes>
+struct __align__(count * bytes) Words {
+  uint words[count * bytes / 4];
+  METHOD uint word(int i) const { return bytes == 4 ? words[i] : i % 2 ? words[i / 2] & UPPER_HALF : words[i / 2] << 16; }
+};
+
+template <>
+struct Words<1, 2> {
+  ushort half;
+  METHOD uint word(int) const { return (uint)half << 16; }
+};
 
 // The compiler would take the arithmetic behind this number apart, and do some of it again in each pass of a loop.
 FUNCTION uint opaque(uint number) {
@@ -41,9 +55,10 @@ struct Slices {
   static constexpr int run = is_left ? LEFT_RUN : RIGHT_RUN, outers = is_left ? ROWS : FILTERS;
   static constexpr int of_block = is_left ? BLOCK_ROWS : BLOCK_COLUMNS, of_warp = is_left ? TILE_ROWS : TILE_COLUMNS;
   static constexpr bool is_copied = is_left ? LEFT_COPIED : RIGHT_COPIED;
+  static constexpr bool is_narrow = is_left ? LEFT_NARROW : RIGHT_NARROW, is_pooled = is_left ? LEFT_POOLED : RIGHT_POOLED;
   static constexpr int stages = is_copied ? STAGES : 2;
   // Floats that are copied for a product in bfloat16 stay floats until they are in fragments.
-  static constexpr bool is_wide = is_copied && PACK == 2 && !(is_left ? LEFT_NARROW : RIGHT_NARROW);
+  static constexpr bool is_wide = is_copied && PACK == 2 && !is_narrow;
   static constexpr int per_chunk = is_wide ? 4 : 4 * PACK;
   static constexpr uint lines = along_k ? of_block : SLICE, chunks = (along_k ? SLICE : of_block) / per_chunk;
   static constexpr int stage_bytes = 16 * lines * chunks, turns = CEIL_DIV(lines * chunks, GROUP_SIZE);
@@ -51,13 +66,24 @@ struct Slices {
   static constexpr int span = along_k || per_chunk == 8 ? 1 : of_warp == 16 ? 2 : 4;
   static constexpr bool by_matrices = span == 1 && !is_wide;
 
-  struct Entry { char bytes[16 / per_chunk]; };
+  typedef Words<1, is_narrow ? 2 : 4> Entry;
+  typedef Words<run, is_narrow ? 2 : 4> Entries;
+  typedef Words<run, 4> Picks;
+
+  // As it comes from global memory. See Place.
+  struct Run {
+    Entries entries;
+    Picks picks;
+    int cell;
+
+    METHOD float entry(int i) const { return is_pooled && picks.word(i) != cell + i ? 0.0f : as_float(entries.word(i)); }
+  };
 
   char* memory;
   uint first;                        // the block's first row or column
   uint own_chunks, own_fragments;    // where in a stage the thread's first ones lie
   int offsets[along_k ? turns : 1];  // of the thread's rows or columns in the operand
-  float gathered[is_copied ? 1 : turns][per_chunk];
+  Run gathered[turns][per_chunk / run];
 
   // In a stage, the chunks of a line change places, so that the lines that load together meet no bank twice.
   static METHOD uint bytes_to(uint line, uint chunk) {
@@ -71,6 +97,8 @@ struct Slices {
     return memory + stage * stage_bytes + (own ^ further % 128) + further / 128 * 128;
   }
 
+  METHOD char* own_chunk(int stage, int turn) const { return address(stage, own_chunks, turn * (GROUP_SIZE / chunks), 0); }
+
   // In each turn, the work-group fetches GROUP_SIZE / chunks whole lines.
   static METHOD bool has_turns() { return lines * chunks >= GROUP_SIZE || LOCAL_ID < lines * chunks; }
   static METHOD uint line_in(int turn) { return LOCAL_ID / chunks + turn * (GROUP_SIZE / chunks); }
@@ -82,6 +110,8 @@ struct Slices {
     const uint last = outers - (along_k ? 1 : is_copied ? per_chunk : run);
     return outers % of_block == 0 && WINDOW == 1 ? outer : min(outer, last);
   }
+
+  static METHOD const Entry* values(const Problem problem) { return (const Entry*)(is_left ? problem.left : problem.right); }
 
   static METHOD Place place(const Problem problem, uint outer, uint k) {
     return is_left ? left_place(problem, outer, k) : right_place(problem, outer, k);
@@ -103,32 +133,35 @@ struct Slices {
       offsets[turn] = opaque(place(problem, outer_of(turn, 0), 0).at - place(problem, 0, 0).at);
   }
 
-  // Starts to fetch the slice from `k` on: all of it, or one of so many parts.
-  METHOD void start(const Problem problem, int stage, uint k, uint end, int part = 0, int parts = 1) {
-    if (has_turns()) UNROLLED(turn, turns) {
-      if constexpr (is_copied) {
-        const uint own_k = k + k_of(turn, 0);
-        const Entry* line = (const Entry*)(is_left ? problem.left : problem.right) + (int)place(problem, 0, own_k).at;
-        if (turn * parts / turns == part)
-          copy_async(address(stage, own_chunks, turn * (GROUP_SIZE / chunks), 0), line + offsets[along_k ? turn : 0],
-                     place(problem, outer_of(turn, 0), own_k).exists & (own_k < end));
-      } else if (part == 0) {
-        UNROLLED(i, per_chunk) gathered[turn][i] = 0.0f;
-        UNROLLED(i, per_chunk / run) {
-          const uint own_k = k + k_of(turn, i * run);
-          Place found = place(problem, outer_of(turn, i * run), own_k);
-          found.exists &= own_k < end;
-          (is_left ? load_left : load_right)(gathered[turn] + i * run, problem, found);
-        }
-      }
+  // Starts to copy the slice from `k` on: all of it, or one of so many parts.
+  METHOD void copy(const Problem problem, int stage, uint k, uint end, int part = 0, int parts = 1) const {
+    if (is_copied && has_turns()) UNROLLED(turn, turns) if (turn * parts / turns == part) {
+      const uint own_k = k + k_of(turn, 0);
+      const Entry* line = values(problem) + (int)place(problem, 0, own_k).at;
+      copy_async<is_left && LEFT_IN_L1>(own_chunk(stage, turn), line + offsets[along_k ? turn : 0],
+                                        place(problem, outer_of(turn, 0), own_k).exists & (own_k < end));
     }
   }
 
-  METHOD void finish(int stage) const {
+  // It only loads, with no branch and nothing that uses a value, so that all loads are under way together.
+  METHOD void gather(const Problem problem, uint k, uint end) {
+    if constexpr (!is_copied) if (has_turns()) UNROLLED(turn, turns) UNROLLED(i, per_chunk / run) {
+      const uint own_k = k + k_of(turn, i * run);
+      const Place found = place(problem, outer_of(turn, i * run), own_k);
+      Run& own = gathered[turn][i] = {};
+      own.cell = found.cell;
+      if (!found.exists | (own_k >= end)) continue;
+      own.entries = *(const Entries*)(values(problem) + found.at);
+      if (is_pooled) own.picks = *(const Picks*)((is_left ? problem.left_offsets : problem.right_offsets) + found.at);
+    }
+  }
+
+  METHOD void store_gathered(int stage) const {
     if constexpr (!is_copied) if (has_turns()) UNROLLED(turn, turns) {
-      float words[4];
-      UNROLLED(i, 4) words[i] = as_float(word_of(gathered[turn][PACK * i], gathered[turn][PACK * i + PACK - 1]));
-      store_floats<4>((float*)address(stage, own_chunks, turn * (GROUP_SIZE / chunks), 0), words);
+      float entries[per_chunk], words[4];
+      UNROLLED(i, per_chunk) entries[i] = gathered[turn][i / run].entry(i % run);
+      UNROLLED(i, 4) words[i] = as_float(word_of(entries[PACK * i], entries[PACK * i + PACK - 1]));
+      store_floats<4>((float*)own_chunk(stage, turn), words);
     }
   }
 

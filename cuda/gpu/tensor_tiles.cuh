@@ -21,12 +21,13 @@ FUNCTION int following(int stage, int stages) { return stage == stages - 1 ? 0 :
 FUNCTION int preceding(int stage, int stages) { return stage == 0 ? stages - 1 : stage - 1; }
 
 FUNCTION void multiply(Tile tile, const Problem problem, Lefts& lefts, Rights& rights, int begin, int end) {
+  lefts.gather(problem, begin, end), rights.gather(problem, begin, end);
   UNROLLED(stage, STAGES - 1) {
-    if (stage < Lefts::stages - 1) lefts.start(problem, stage, begin + stage * SLICE, end);
-    if (stage < Rights::stages - 1) rights.start(problem, stage, begin + stage * SLICE, end);
+    lefts.copy(problem, stage, begin + stage * SLICE, end), rights.copy(problem, stage, begin + stage * SLICE, end);
     commit_copies();
   }
-  lefts.finish(0), rights.finish(0);
+  lefts.store_gathered(0), rights.store_gathered(0);
+  lefts.gather(problem, begin + SLICE, end), rights.gather(problem, begin + SLICE, end);
   wait_for_copies<STAGES - 2>();
   BARRIER();
 
@@ -37,11 +38,12 @@ FUNCTION void multiply(Tile tile, const Problem problem, Lefts& lefts, Rights& r
   ROLLED(slice, CEIL_DIV(end - begin, SLICE)) UNROLLED(step, STEPS) {
     const int k = begin + slice * SLICE, now = step % 2;
     if (step < STEPS - 1) {
-      lefts.start(problem, preceding(left_stage, Lefts::stages), k + (Lefts::stages - 1) * SLICE, end, step, STEPS - 1);
-      rights.start(problem, preceding(right_stage, Rights::stages), k + (Rights::stages - 1) * SLICE, end, step, STEPS - 1);
+      lefts.copy(problem, preceding(left_stage, STAGES), k + (STAGES - 1) * SLICE, end, step, STEPS - 1);
+      rights.copy(problem, preceding(right_stage, STAGES), k + (STAGES - 1) * SLICE, end, step, STEPS - 1);
     } else {
       left_stage = following(left_stage, Lefts::stages), right_stage = following(right_stage, Rights::stages);
-      lefts.finish(left_stage), rights.finish(right_stage);
+      lefts.store_gathered(left_stage), rights.store_gathered(right_stage);
+      lefts.gather(problem, k + 2 * SLICE, end), rights.gather(problem, k + 2 * SLICE, end);
       commit_copies();
       wait_for_copies<STAGES - 2>();
       BARRIER();
@@ -80,6 +82,27 @@ FUNCTION void share_tile(float* block, const Tile tile, int top, int first_colum
 // So many neighbouring columns go to one work-item, and move as one vector.
 #define QUAD (FILTERS % 4 == 0 ? 4 : 1)
 
+// A whole block needs no tests, and so the loads of several turns can overlap.
+template <bool is_whole>
+FUNCTION void deliver_block(const Problem problem, const Epilogue epilogue, float* parts, const float* block, int top,
+                            int first_column) {
+  constexpr uint quads = BLOCK_COLUMNS / QUAD, count = USED_ROWS / WINDOW * quads;
+#pragma unroll(WINDOW > 1 ? 2 : 4)
+  for (uint turn = 0; turn < CEIL_DIV(count, GROUP_SIZE); turn++) {
+    const uint at = turn * GROUP_SIZE + LOCAL_ID, down = at / quads * WINDOW, aside = at % quads * QUAD;
+    const int row = top + down, column = first_column + aside;
+    if ((count % GROUP_SIZE != 0 && at >= count) || (!is_whole && (row >= ROWS || column >= FILTERS))) continue;
+    float lines[WINDOW][QUAD];
+    UNROLLED(i, WINDOW) load_floats<QUAD>(lines[i], block + line_of(down + i) * SUMS_PITCH + aside);
+    if (SPLITS > 1) UNROLLED(i, WINDOW) store_floats<QUAD>(parts + (row + i) * FILTERS + column, lines[i]);
+    else UNROLLED(j, QUAD) {
+      float sums[WINDOW];
+      UNROLLED(i, WINDOW) sums[i] = lines[i][j];
+      deliver_window(problem, epilogue, row, column + j, sums);
+    }
+  }
+}
+
 extern "C" __global__ __launch_bounds__(GROUP_SIZE, RESIDENT)
 void tiles(OPERAND_PARAMETERS, EPILOGUE_READS, EPILOGUE_WRITES, OUT(float) parts) {
   DYNAMIC_LOCAL_BYTES(memory);
@@ -101,22 +124,12 @@ void tiles(OPERAND_PARAMETERS, EPILOGUE_READS, EPILOGUE_WRITES, OUT(float) parts
   share_tile(block, tile, warp_top, warp_left);
   BARRIER();
 
-  READS(ALIGNED) WRITES(ALIGNED) ALIGNED(float, output) ALIGNED(float, parts)
+  // Not the reads: the compiler would no longer take them for read-only, and wait with each for the store before it.
+  WRITES(ALIGNED) ALIGNED(float, output) ALIGNED(float, chosen_sums) ALIGNED(int, offsets)
   const Epilogue epilogue = EPILOGUE_ARGUMENTS;
-  constexpr uint quads = BLOCK_COLUMNS / QUAD, count = USED_ROWS / WINDOW * quads;
-#pragma unroll 4
-  for (uint turn = 0; turn < CEIL_DIV(count, GROUP_SIZE); turn++) {
-    const uint at = turn * GROUP_SIZE + LOCAL_ID, down = at / quads * WINDOW, aside = at % quads * QUAD;
-    const int row = top + down, column = first_column + aside;
-    if (count % GROUP_SIZE != 0 && at >= count) continue;
-    if ((ROWS % USED_ROWS != 0 && row >= ROWS) || (FILTERS % BLOCK_COLUMNS != 0 && column >= FILTERS)) continue;
-    float lines[WINDOW][QUAD];
-    UNROLLED(i, WINDOW) load_floats<QUAD>(lines[i], block + line_of(down + i) * SUMS_PITCH + aside);
-    UNROLLED(j, QUAD) {
-      float sums[WINDOW];
-      UNROLLED(i, WINDOW) sums[i] = lines[i][j];
-      if (SPLITS == 1) deliver_window(problem, epilogue, row, column + j, sums);
-      else UNROLLED(i, WINDOW) parts[PART_AT(split, index, row + i, column + j)] = sums[i];
-    }
-  }
+  float* own_parts = parts + PART_AT(split, index, 0, 0);
+  const bool is_whole = (ROWS % USED_ROWS == 0 || top + USED_ROWS <= ROWS) &&
+                        (FILTERS % BLOCK_COLUMNS == 0 || first_column + BLOCK_COLUMNS <= FILTERS);
+  if (is_whole) deliver_block<true>(problem, epilogue, own_parts, block, top, first_column);
+  else deliver_block<false>(problem, epilogue, own_parts, block, top, first_column);
 }

@@ -71,13 +71,13 @@ FUNCTION void deliver_window(const Problem problem, const Epilogue epilogue, int
     return;
   }
   const Pixel corner = pixel_of(problem, row);
-  if (corner.y >= image.rows || corner.x >= image.columns) return;
+  if (UP_Y * UP_X > 1 && (corner.y >= image.rows || corner.x >= image.columns)) return;
   const int window_y = corner.y / (WINDOW / WINDOW_COLUMNS), window_x = corner.x / WINDOW_COLUMNS;
   const int stored = stored_pixel_start(image, corner.sample, window_y, window_x);
   Window window = open_window(epilogue, stored, problem.group * FILTERS, column);
   UNROLLED(i, WINDOW) {
     const int y = corner.y + i / WINDOW_COLUMNS, x = corner.x + i % WINDOW_COLUMNS;
-    if (y < image.rows && x < image.columns)
+    if (is_in_image(image, y, x))
       consider(epilogue, &window, i == 0, sums[i], pixel_start(image, corner.sample, y, x));
   }
   close_window(epilogue, window);

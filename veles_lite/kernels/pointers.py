@@ -18,14 +18,14 @@ from veles_lite.array import Array
 from veles_lite.devices.device import Target
 from veles_lite.errors import DeviceError
 from veles_lite.kernels.launch import Launch
-from veles_lite.kernels.number_types import FLOAT32
+from veles_lite.kernels.number_types import BFLOAT16_BITS, FLOAT32
 
 _SIGNED = {"char": "int8", "short": "int16", "int": "int32", "long": "int64"}
 # The types of the arrays that each pointer takes. Hashes and masks read ints as unsigned bits.
 _TAKES: dict[str, tuple[str, ...]] = {name: (dtype,) for name, dtype in _SIGNED.items()}
 _TAKES |= {f"u{name}": (f"u{dtype}",) for name, dtype in _SIGNED.items()}
 _TAKES |= {"float": ("float32", "complex64"), "double": ("float64", "complex128")}  # as pairs of their parts
-_TAKES |= {"half": ("float16",), "bool": ("bool",)}
+_TAKES |= {"half": ("float16",), "short": ("int16", BFLOAT16_BITS.name), "bool": ("bool",)}
 _TAKES |= {"char": ("int8", "bool"), "uchar": ("uint8", "bool"), "uint": ("uint32", "int32")}
 _POINTER_TO = {takes[0]: name for name, takes in _TAKES.items()} | {"bool": "uchar"}
 

@@ -11,6 +11,7 @@ from veles_lite.flow.unit import Unit
 from veles_lite.models.model import Model
 from veles_lite.ops.graph import Value
 from veles_lite.parity.case import Case
+from veles_lite.parity.fused import FusedLayers
 from veles_lite.units import Conv, FullyConnected, Layer, MaxPooling, MeanSquaredError, Sequential
 from veles_lite.units.networks.building import build_network
 
@@ -50,6 +51,19 @@ def rounded_case(precision: TrainingPrecision, title: str, shape: Shape, make: C
     return Case(f"{precision}, {title}", network, {"input": shape})
 
 
+def pooled_case(precision: TrainingPrecision, title: str, shape: Shape, make: Callable[[], list[Layer]]) -> Case:
+    """A convolution and the pool that is fused into it. Small integers give all backends the same winners."""
+
+    def network() -> Unit:
+        fused = FusedLayers(make())
+        fused.precision = precision
+        return fused
+
+    return Case(
+        f"{precision}, {title}", network, {"input": np.random.default_rng(0).integers(-1, 2, shape).astype(np.float32)}
+    )
+
+
 def int8_case(title: str, shape: Shape, make: Callable[[], Layer]) -> Case:
     return Case(f"int8, {title}", lambda: Quantized(make()), {"input": _on_levels(shape)})
 
@@ -70,10 +84,13 @@ _PRODUCTS: dict[str, tuple[Shape, Callable[[], list[Layer]]]] = {
     "stacked matrices": ((2, 24, 40), lambda: [Gram()]),
     "conv": ((2, 7, 6, 16), lambda: [Conv(24, 3, 2, 1)]),
     "conv, odd sizes": ((4, 7, 6, 18), lambda: [Conv(34, 3, 2, 1)]),
-    "conv and pool": ((2, 6, 6, 16), lambda: [Conv(16, padding=1, bias=False), MaxPooling(2)]),
 }
 _PRECISIONS: list[TrainingPrecision] = ["tf32", "bfloat16"]
 ROUNDED_CASES = [rounded_case(precision, title, *_PRODUCTS[title]) for precision in _PRECISIONS for title in _PRODUCTS]
+ROUNDED_CASES += [
+    pooled_case(precision, "conv and pool", (2, 7, 6, 16), lambda: [Conv(16, padding=1), MaxPooling(2)])
+    for precision in _PRECISIONS
+]
 
 PRECISION_CASES = [
     *ROUNDED_CASES,

@@ -10,7 +10,7 @@ from veles_lite import units as u
 from veles_lite.compiler import rounding
 from veles_lite.compiler.products.gpu import products
 from veles_lite.compiler.products.gpu.tensor_tiling import TensorTiling
-from veles_lite.parity.precisions import rounded_case
+from veles_lite.parity.precisions import pooled_case, rounded_case
 from veles_lite.testing import assert_close
 
 pytestmark = pytest.mark.slow
@@ -20,7 +20,8 @@ LAYERS = {
     "dilated groups": ((2, 7, 8, 16), lambda: [u.Conv(16, padding=2, dilation=2, groups=2)]),
     "deconv": ((2, 5, 4, 8), lambda: [u.Deconv(8, 3, 2)]),
     "odd deconv": ((2, 5, 4, 7), lambda: [u.Deconv(5, 3, 2)]),
-    "pool of 3": ((2, 9, 10, 8), lambda: [u.Conv(12, padding=1, bias=False), u.MaxPooling(3)]),
+    "pool of 3": ((2, 9, 10, 8), lambda: [u.Conv(12, padding=1, bias=False), u.MaxPooling(3, ceil_mode=True)]),
+    "pool with leftovers": ((2, 7, 5, 4), lambda: [u.Conv(8, padding=1, bias=False), u.MaxPooling(2)]),
     "dense": ((140, 72), lambda: [u.FullyConnected(136)]),
 }
 # Warps down and across, a warp's rows and columns, a slice's words, the stages, and the words of a split.
@@ -30,10 +31,16 @@ SHAPES = [(2, 2, 64, 64, 32, 3, 2**20), (2, 1, 32, 32, 16, 4, 32), (1, 4, 16, 16
 @pytest.fixture
 def force(monkeypatch):
     def force(down, across, tall, wide, words, stages, split):
+        seen = []
+
         def tilings(product, pack, *limits):
-            return [TensorTiling(product, pack, down, across, tall, wide, words * pack, stages, split * pack)]
+            seen.append(product)
+            return [
+                TensorTiling(product, pack, down, across, tall, wide, words * pack, stages, split * pack, stages == 4)
+            ]
 
         monkeypatch.setattr(products, "tensor_tilings", tilings)
+        return seen
 
     return force
 
@@ -53,8 +60,10 @@ def forced_cases():
 
 @pytest.mark.parametrize(("layer", "shape"), [*forced_cases()], ids=str)
 def test_forced_tiles(layer, shape, precision, force):
-    force(*shape)
-    assert rounded_case(precision, layer, *LAYERS[layer]).check(open_backend("cuda")) <= 1e-4
+    seen = force(*shape)
+    case = (pooled_case if "pool" in layer else rounded_case)(precision, layer, *LAYERS[layer])
+    assert case.check(open_backend("cuda")) <= 1e-4
+    assert any(product.left.pooled or product.right.pooled for product in seen) == ("pool" in layer)
 
 
 def test_sequences_leave_their_padding_out(precision, force):

@@ -1,7 +1,7 @@
 """Each product as the matrix product that ocl/gpu/tiles.cl computes."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -47,6 +47,7 @@ def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: 
 def correlate(
     target: Target, geometry: Correlation, source: Images, weights: Array, epilogue: Epilogue
 ) -> Iterator[Launch]:
+    source = yield from _expanded(target, geometry, source)
     axes, window, pool = (geometry.y, geometry.x), epilogue.window, epilogue.pool
     windows = pool.target if pool else [ceil_div(axis.target, axis.up) for axis in axes]
     tap_steps = [axis.up // math.gcd(axis.up, axis.dilation) for axis in axes]
@@ -58,7 +59,7 @@ def correlate(
         rows=geometry.batch * math.prod(windows) * math.prod(window),
         columns=geometry.filters,
         k_size=math.prod(taps) * geometry.channels,
-        left=Side(True, geometry.channels, _image_cost(source)),
+        left=Side(True, geometry.channels, _image_cost(source), overlaps=_taps_overlap(geometry)),
         right=Side(along_k, geometry.channels if along_k else geometry.filters, 2 * _MATRIX_COST),
         window=math.prod(window),
     )
@@ -67,18 +68,19 @@ def correlate(
     constants |= {"TAP_STEP_Y": tap_steps[0], "TAP_STEP_X": tap_steps[1], "TAPS_X": taps[1]}
     samples = _corners(source.offsets, source.pool, geometry.source_shape)
     samples |= _corners(epilogue.picks, pool, geometry.target_shape)
-    return _launches(target, "gpu/correlate.cl", product, source, Images(weights), epilogue, constants, samples)
+    yield from _launches(target, "gpu/correlate.cl", product, source, Images(weights), epilogue, constants, samples)
 
 
 def weight_gradient(
     target: Target, geometry: Correlation, source: Images, delta: Images, gradient: Array
 ) -> Iterator[Launch]:
+    source = yield from _expanded(target, geometry, source)
     product = Product(
         problems=geometry.groups,
         rows=geometry.taps * geometry.channels,
         columns=geometry.filters,
         k_size=geometry.batch * geometry.y.target * geometry.x.target,
-        left=Side(False, geometry.channels, _image_cost(source)),
+        left=Side(False, geometry.channels, _image_cost(source), overlaps=_taps_overlap(geometry)),
         right=Side(False, geometry.filters, _image_cost(delta) if delta.pool else _MATRIX_COST),
     )
     epilogue = Epilogue(output=gradient)
@@ -86,7 +88,26 @@ def weight_gradient(
     constants |= {"BATCH": geometry.batch, "DELTA": delta.layout(geometry.target_shape)}
     samples = _corners(source.offsets, source.pool, geometry.source_shape)
     samples |= _corners(delta.offsets, delta.pool, geometry.target_shape)
-    return _launches(target, "gpu/weight_gradient.cl", product, source, delta, epilogue, constants, samples)
+    yield from _launches(target, "gpu/weight_gradient.cl", product, source, delta, epilogue, constants, samples)
+
+
+def _expanded(target: Target, geometry: Correlation, source: Images) -> Generator[Launch, None, Images]:
+    """Tensor cores would wait while each tap gathers a pooled source anew, so it is written out for cp.async."""
+    if not (target.has_tensor_cores and source.pool and _taps_overlap(geometry) and geometry.channels % 8 == 0):
+        return source
+    image = Array.temporary([geometry.batch, *geometry.source_shape], source.values.dtype)
+    yield Launch(
+        "gpu/expand.cl",
+        grid=image.size // 4,
+        reads=[source.values, source.offsets],
+        writes=[image],
+        constants={
+            "NUMBER": "short" if is_bfloat16(image) else "float",
+            "SOURCE": source.layout(geometry.source_shape),
+            "QUADS": image.size // 4,
+        },
+    )
+    return Images(image)
 
 
 def _all_live(live: Array | None, count: int) -> dict[Array, Callable[[], Values]]:
@@ -113,6 +134,10 @@ def _aligned(matrix: Matrix) -> int:
     side_by_side = matrix.rows if matrix.transposed else matrix.columns
     strides = [dim.stride for dim in (*matrix.stack.dims, matrix.across if matrix.transposed else matrix.down)]
     return math.gcd(side_by_side, matrix.stack.offset, *strides)
+
+
+def _taps_overlap(geometry: Correlation) -> bool:
+    return any(axis.kernel > axis.stride * axis.up for axis in (geometry.y, geometry.x))
 
 
 def _image_cost(images: Images) -> int:

@@ -34,6 +34,8 @@ class Side:
     narrow: bool = False
     """Whether it is stored in bfloat16."""
     pooled: bool = False
+    overlaps: bool = False
+    """Whether it is an unfolded image whose neighbouring taps have most of their pixels in common."""
 
     def run(self, outer: int) -> int:
         return 4 if self.contiguous % 4 == 0 and (self.along_k or outer % 4 == 0) else 1

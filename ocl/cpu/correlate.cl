@@ -66,6 +66,10 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPI
           open_part(epilogue, sample * BANDS + band % BANDS, group * FILTERS, block * LANES, TILE_VECTORS);
       ROLLED(phase, UP_Y * UP_X) ROLLED(down, CEIL_DIV(rows, TILE_ROWS)) ROLLED(across, TILES_ACROSS) {
         const int y = down * TILE_ROWS, x = across * TILE_COLUMNS, phase_y = phase / UP_X, phase_x = phase % UP_X;
+        if (!target_image.pool_rows) ROLLED(i, TILE_ROWS) ROLLED(j, TILE_COLUMNS) UNROLLED(v, TILE_VECTORS) {
+          const int pixel = pixel_start(target_image, sample, top + (y + i) * UP_Y + phase_y, (x + j) * UP_X + phase_x);
+          expect(epilogue, pixel + group * FILTERS + block * LANES + v * WIDTH);
+        }
         sum_tile(staged + y * STRIDE_Y * STAGED_PITCH + x * STRIDE_X * CHANNELS, weights,
                  sums + (y * UP_Y + phase_y) * SUMS_PITCH + (x * UP_X + phase_x) * LANES, phase_y, phase_x);
         // Without a pool to wait for, a tile's stores can drain while the next one is summed.

@@ -151,9 +151,11 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
 #endif
         if (first + count == k_size)
           for (int i = row - start; i < (ANY_ROWS || RAGGED_ROWS ? min(TILE_ROWS, end - start) : TILE_ROWS); i++)
-            FOR_COLUMNS(v, first_column)
-              deliver(own, problem * ROWS + ROW_AT(start + i), first_column + v * WIDTH,
-                      finished(load(sums + i * LANES + v * WIDTH)));
+            FOR_COLUMNS(v, first_column) {
+              const int own_row = problem * ROWS + ROW_AT(start + i), at = first_column + v * WIDTH;
+              expect(own, (own_row + 2 * TILE_ROWS) * FILTERS + at);
+              deliver(own, own_row, at, finished(load(sums + i * LANES + v * WIDTH)));
+            }
       }
     }
     if (RAGGED_ROWS) for (int row = max(top, end); row < bottom; row++) ROLLED(p, panels) {

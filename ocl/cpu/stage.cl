@@ -6,6 +6,8 @@
 #include "narrow.cl"
 #include "products/image.cl"
 
+#define LINE_FLOATS 16
+
 FUNCTION void fill(GLOBAL float* to, int count, float value) {
   ROLLED(i, VECTORS(count)) store(to + i * WIDTH, value);
 }

@@ -3,33 +3,41 @@
 // A task is a run of chunks of up to CHUNK squares, of one group, and one shard of the filters' blocks. Its
 // work-item transforms a chunk's source pixels. Then, for each block, it multiplies at each point in register tiles of
 // TILE_SQUARES, and transforms the products back. A pool's windows must tile the squares.
-// `packed` is (GROUPS, BLOCKS, POINTS, CHANNELS, LANES), from winograd_weights.cl.
+//
+// If PACKED, `weights` is (GROUPS, BLOCKS, POINTS, CHANNELS, LANES), from winograd_weights.cl. But large weights that
+// few squares use would only go out to memory and back. The work-item transforms those itself, by SLICEs of channels.
 
 #include "cpu/tasks.cl"
 #include "cpu/winograd_squares.cl"
 #include "products/epilogue.cl"
+#if !PACKED
+#include "cpu/winograd_plain.cl"
+#include "cpu/winograd_taps.cl"
+#endif
 
-#define LANES (TILE_VECTORS * WIDTH)
-#define PADDED_CHANNELS (VECTORS(CHANNELS) * WIDTH)
 #define SQUARES (BATCH * SQUARES_PER_SAMPLE)
 #define TILES (CHUNK / TILE_SQUARES)
+#define SLICES CEIL_DIV(CHANNELS, SLICE)
 // Odd numbers of vectors keep the squares, and the points, from falling into the same cache sets.
 #define ODD(floats) (((floats) / WIDTH | 1) * WIDTH)
-#define INPUT_PITCH (PADDED_CHANNELS < 128 ? PADDED_CHANNELS : ODD(PADDED_CHANNELS))
+#define INPUT_PITCH (SLICE < 128 ? SLICE : ODD(SLICE))
 #define INPUT_POINT ODD(CHUNK * INPUT_PITCH)
 #define PRODUCT_POINT ODD(CHUNK * LANES)
+#define WEIGHT_POINT (PACKED ? CHANNELS * LANES : ODD(SLICE * LANES))
 
 // Each step prefetches `ahead` floats of the next point's weights.
 FUNCTION void multiply_point(GLOBAL float* products, GLOBAL const float* inputs, GLOBAL const float* weights,
-                             GLOBAL const float* coming, int ahead) {
+                             GLOBAL const float* coming, int ahead, int slice) {
+  const int channels = CHANNELS % SLICE ? min(SLICE, CHANNELS - slice * SLICE) : SLICE;
   vec tile[TILE_SQUARES][TILE_VECTORS];
   UNROLLED(i, TILE_SQUARES) UNROLLED(v, TILE_VECTORS) tile[i][v] = 0.0f;
-  _Pragma("unroll 2") for (long c = 0; c < CHANNELS; c++) {
+  _Pragma("unroll 2") for (long c = 0; c < channels; c++) {
     vec weight[TILE_VECTORS];
     UNROLLED(v, TILE_VECTORS) weight[v] = load(weights + c * LANES + v * WIDTH);
     if (STREAMING) prefetch(coming + c * ahead, 1);
     UNROLLED(i, TILE_SQUARES) UNROLLED(v, TILE_VECTORS) tile[i][v] += inputs[i * INPUT_PITCH + c] * weight[v];
   }
+  if (slice) UNROLLED(i, TILE_SQUARES) UNROLLED(v, TILE_VECTORS) tile[i][v] += load(products + i * LANES + v * WIDTH);
   UNROLLED(i, TILE_SQUARES) UNROLLED(v, TILE_VECTORS) store(products + i * LANES + v * WIDTH, tile[i][v]);
 }
 
@@ -56,13 +64,14 @@ FUNCTION void finish_square(const Epilogue epilogue, GLOBAL const float* product
   }
 }
 
-KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, EPILOGUE_READS,
+KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) weights, EPILOGUE_READS,
                 OUT(int) counter, EPILOGUE_WRITES, OUT(float) scratch) {
-  const Image source_image = SOURCE;
+  const Image source_image = SOURCE, target_image = TARGET;
   const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   GLOBAL float* inputs = scratch + GROUP_ID * SCRATCH;
-  GLOBAL float* products = inputs + POINTS * INPUT_POINT;
-  GLOBAL float* staged = products + POINTS * PRODUCT_POINT;
+  GLOBAL float* products = inputs + SLICES * POINTS * INPUT_POINT;
+  GLOBAL float* transformed = products + POINTS * PRODUCT_POINT;
+  GLOBAL float* staged = transformed + (PACKED ? 0 : POINTS * WEIGHT_POINT);
   const int per_worker = (long)SQUARES * GROUPS * BLOCKS / (GROUP_COUNT * TILE_SQUARES);
   const int longest = clamp(per_worker, 1, TILES) * TILE_SQUARES;
   const int chunk = CEIL_DIV(CEIL_DIV(SQUARES, CEIL_DIV(SQUARES, longest)), TILE_SQUARES) * TILE_SQUARES;
@@ -74,21 +83,46 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) packed, EPIL
     for (int first = start; first < min(SQUARES, start + run); first += chunk) {
       const int count = min(chunk, SQUARES - first), tiles = TILES > 1 ? CEIL_DIV(count, TILE_SQUARES) : 1;
       const int ahead = min(16, CEIL_DIV(LANES, tiles));
-      // A last tile that isn't full repeats a square, so that it multiplies nothing stale.
-      ROLLED(i, tiles * TILE_SQUARES) {
-        const Place place = place_of(min(first + i, SQUARES - 1));
-        const Patch patch =
-            {place.y - PADDING_Y, place.x - PADDING_X, SPAN, SPAN, group * CHANNELS, 0, CHANNELS, PADDED_CHANNELS};
-        transform_patch(inputs + i * INPUT_PITCH, INPUT_POINT, staged, source_image, source, source_offsets,
-                        place.sample, patch);
-      }
       ROLLED(own_block, own_blocks) {
         const int block = first_block + own_block;
-        ROLLED(point, POINTS) ROLLED(tile, tiles) {
-          GLOBAL const float* weights = packed + ((group * BLOCKS + block) * POINTS + point) * CHANNELS * LANES;
-          multiply_point(products + point * PRODUCT_POINT + tile * TILE_SQUARES * LANES,
-                         inputs + point * INPUT_POINT + tile * TILE_SQUARES * INPUT_PITCH, weights,
-                         weights + CHANNELS * (LANES + tile * ahead), ahead);
+        ROLLED(slice, SLICES) {
+          GLOBAL float* own_inputs = inputs + slice * POINTS * INPUT_POINT;
+          // A last tile that isn't full repeats a square, so that it multiplies nothing stale.
+          if (own_block == 0) ROLLED(i, tiles * TILE_SQUARES) {
+            const Place place = place_of(min(first + i, SQUARES - 1));
+            const Patch patch = {place.y - PADDING_Y, place.x - PADDING_X, SPAN, SPAN,
+                                 group * CHANNELS, slice * SLICE, CHANNELS, SLICE};
+            transform_patch(own_inputs + i * INPUT_PITCH, INPUT_POINT, staged, source_image, source, source_offsets,
+                            place.sample, patch);
+          }
+#if PACKED
+          GLOBAL const float* points = weights + (group * BLOCKS + block) * POINTS * WEIGHT_POINT;
+#else
+          GLOBAL const float* points = transformed;
+          ROLLED(v, TILE_VECTORS) for (int c = 0; c < min(SLICE, CHANNELS - slice * SLICE); c += WIDTH)
+            transform_taps(transformed + c * LANES + v * WIDTH, WEIGHT_POINT, weights, group * BLOCKS + block, v,
+                           slice * SLICE + c);
+#endif
+          ROLLED(point, POINTS) {
+            const bool is_last = slice == SLICES - 1;
+            const int next_from = is_last ? 0 : (slice + 1) * SLICE;
+#if !PACKED
+            expect_slice(weights, group * BLOCKS + block + is_last, next_from, point);
+#endif
+            if (is_last) FOR_SHARE(line, count * LINES_OF(LANES), point, POINTS) {
+              const int entry = line_start(target_image, first, line, LINES_OF(LANES), 0) + group * FILTERS;
+              FOR_PIXELS(target_image, pixel) expect(epilogue, entry + block * LANES + pixel);
+            }
+            if (own_block == (is_last ? own_blocks - 1 : 0))
+              expect_squares(source_image, source + group * CHANNELS + next_from, first + is_last * chunk, count,
+                             NEW_PIXELS, SLICE, point);
+            ROLLED(tile, tiles) {
+              GLOBAL const float* own_weights = points + point * WEIGHT_POINT;
+              multiply_point(products + point * PRODUCT_POINT + tile * TILE_SQUARES * LANES,
+                             own_inputs + point * INPUT_POINT + tile * TILE_SQUARES * INPUT_PITCH, own_weights,
+                             own_weights + WEIGHT_POINT + CHANNELS * tile * ahead, ahead, slice);
+            }
+          }
         }
         Epilogue own = epilogue;
         ROLLED(i, count) {

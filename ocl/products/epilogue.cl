@@ -52,6 +52,15 @@ FUNCTION void add_to_total(GLOBAL float* total, const Window* window, vec term) 
   store_row(own, window->at, FILTERS, load_row(own, window->at, FILTERS) + term);
 }
 
+// A CPU can't foresee the scattered lines of a tile, and would wait for each. So a product names an entry of its target
+// ahead of time, for the STREAMS: the arrays that the statements read or write at their own index.
+FUNCTION void expect(const Epilogue epilogue, int entry) {
+#if CPU_SHAPES
+#define EXPECT(type, name) prefetch(epilogue.name + entry, 1);
+  STREAMS(EXPECT)
+#endif
+}
+
 FUNCTION Window open_window(const Epilogue epilogue, int stored_pixel, int first, int at) {
   Window window;
   window.stored = stored_pixel + first;

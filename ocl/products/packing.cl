@@ -2,6 +2,7 @@
 //
 // One axis of the weights, LENGTH long, is cut into BLOCKS of LANES and padded with zeros. START and the _STEP
 // constants say where each packed element lies in the plain weights; a negative step flips an axis.
+// All lie before END.
 
 #include "vectors.cl"
 
@@ -43,9 +44,14 @@ typedef struct { int run, first; } Stretch;
 #define STRETCH WIDTH
 FUNCTION void load_stretch(vec* lines, GLOBAL const float* plain, int run, int first) {
   const Line line = line_of(in_run(run, 0));
-  UNROLLED(i, WIDTH) {
-    GLOBAL const float* row = plain + line.start + min(line.at + i, LENGTH - 1) * LANE_STEP;
-    lines[i] = line.at + i < LENGTH ? load_row(row, first, RUN) : (vec)(0.0f);
+  const int start = line.start + line.at * LANE_STEP;
+  // Whole vectors are the quickest to turn. What they hold past the run is dropped.
+  if (line.at + WIDTH <= LENGTH && start + (WIDTH - 1) * LANE_STEP + first + WIDTH <= END) {
+    UNROLLED(i, WIDTH) lines[i] = load(plain + start + i * LANE_STEP + first);
+  } else {
+    vec rows[WIDTH];
+    ROLLED(i, WIDTH) rows[i] = line.at + i < LENGTH ? load_row(plain + start + i * LANE_STEP, first, RUN) : (vec)(0.0f);
+    UNROLLED(i, WIDTH) lines[i] = rows[i];
   }
   transpose(lines);
 }

@@ -18,6 +18,9 @@ KERNEL backward(FIRST_PARAMETERS, IN(float) output_gradient, IN(float) previous,
       FOR_BAND(row, at) {
         const int place = (first + row) * STEPS + TIME(step);
         vec of_input[GATES], of_output[GATES], memory[MEMORIES], keep[KEPT];
+        UNROLLED(k, KEPT) EXPECT(kept + ((place - NEXT) * KEPT + k) * OUTPUTS + at);
+        UNROLLED(g, GATES) EXPECT(deltas + (place - NEXT) * GATE_COLUMNS + g * OUTPUTS + at);
+        if (ALL_STEPS) EXPECT(output_gradient + (place - NEXT) * OUTPUTS + at);
         UNROLLED(g, GATES) of_input[g] = of_output[g] = 0.0f;
         UNROLLED(m, MEMORIES) memory[m] = take(MEMORY(m, row, at));
         if (done) memory[0] += SUM_AT(row, 0, at);

@@ -22,18 +22,20 @@
 #define FOR_BAND(row, at) for (int index = 0; index < rows * VECTORS(OUTPUTS); index++) AS_VECTOR(index, row, at)
 #define MULTIPLY(left, pitch) multiply(sums, left, pitch, packed, rows)
 #define END_STEP
+#define EXPECT(address) prefetch(address, 1)
 #define SUM_AT(row, start, at) load_row(sums + (row) * SUMS_PITCH + (start), at, OUTPUTS)
 #define take load
 #define put store
 #define put_row store_row
 
-// A register tile is `height` × TILE_VECTORS, with a height of at most 4.
+// A register tile is `height` × TILE_VECTORS, with a height of at most 4. It goes on with the sums from `first` on.
 FUNCTION void multiply_tile(GLOBAL float* sums, GLOBAL const float* left, int left_pitch, GLOBAL const float* weights,
-                            int height) {
+                            int height, int first) {
 #define FOR_ROWS(i) UNROLLED(i, 4) if (i < height)
   vec tile[4][TILE_VECTORS];
   FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) tile[i][v] = 0.0f;
-  ROLLED(k, K_SIZE) {
+  if (first) FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) tile[i][v] = load(sums + i * SUMS_PITCH + v * WIDTH);
+  _Pragma("unroll 2") for (long k = first; k < min(K_SIZE, first + SLICE); k++) {
     vec weight[TILE_VECTORS];
     UNROLLED(v, TILE_VECTORS) weight[v] = load(weights + k * LANES + v * WIDTH);
     FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) tile[i][v] += left[i * left_pitch + k] * weight[v];
@@ -41,16 +43,18 @@ FUNCTION void multiply_tile(GLOBAL float* sums, GLOBAL const float* left, int le
   FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) store(sums + i * SUMS_PITCH + v * WIDTH, tile[i][v]);
 }
 
-// The weights are packed as (BLOCKS, K_SIZE, LANES).
+// The weights are packed as (BLOCKS, K_SIZE, LANES). A SLICE of a block's rows stays in the cache for all tiles.
 FUNCTION void multiply(GLOBAL float* sums, GLOBAL const float* left, int left_pitch, GLOBAL const float* packed,
                        int rows) {
 #define TILE(height) \
-  multiply_tile(sums + top * SUMS_PITCH + block * LANES, left + top * left_pitch, left_pitch, weights, height)
-  ROLLED(block, BLOCKS) {
+  multiply_tile(sums + top * SUMS_PITCH + block * LANES, left + top * left_pitch, left_pitch, weights, height, first)
+  ROLLED(block, BLOCKS) ROLLED(slice, CEIL_DIV(K_SIZE, SLICE)) {
     GLOBAL const float* weights = packed + block * K_SIZE * LANES;
+    const int first = slice * SLICE;
     int top = 0;
     for (; top + 4 <= rows; top += 4) TILE(4);
-    for (; top + 2 <= rows; top += 2) TILE(2);
-    if (top < rows) TILE(1);
+    if (rows - top == 3) TILE(3);
+    if (rows - top == 2) TILE(2);
+    if (rows - top == 1) TILE(1);
   }
 }

@@ -20,6 +20,10 @@ KERNEL forward(FIRST_PARAMETERS, IN(float) projected, IN(float) recurrent_bias, 
         const int place = (first + row) * STEPS + TIME(step);
         const bool inside = TIME(step) < LENGTH(first + row);
         vec from_input[GATES], from_output[GATES], memory[MEMORIES], keep[KEPT];
+        UNROLLED(g, GATES) EXPECT(projected + (place + NEXT) * GATE_COLUMNS + g * OUTPUTS + at);
+        if (KEEPING) UNROLLED(k, KEPT) EXPECT(kept + ((place + NEXT) * KEPT + k) * OUTPUTS + at);
+        if (KEEPING) EXPECT(previous + (place + NEXT) * OUTPUTS + at);
+        if (ALL_STEPS) EXPECT(output + (place + NEXT) * OUTPUTS + at);
         UNROLLED(m, MEMORIES) memory[m] = take(MEMORY(m, row, at));
         if (KEEPING) store_row(previous + place * OUTPUTS, at, OUTPUTS, memory[0]);
         if (inside) {

@@ -9,6 +9,7 @@
 //   STARTS, ENDS             whether this launch has the pass's first step, or its last
 //   FOR_STEPS, FOR_BAND      this launch's steps, and this work-item's vectors of the band
 //   MULTIPLY(left, pitch)    the product, between barriers; SUM_AT(row, start, at) then reads it
+//   EXPECT(address)          prefetches, on a CPU, what the next step reads or writes
 //   take, put, put_row       load, store and store_row for the band's memory
 
 #include "vectors.cl"
@@ -16,6 +17,7 @@
 #define GATE_COLUMNS (GATES * OUTPUTS)
 #define MEMORY(m, row, at) (memories + ((m) * BAND + (row)) * MEMORY_PITCH + (at))
 #define TIME(step) (REVERSE ? STEPS - 1 - (step) : (step))
+#define NEXT (REVERSE ? -1 : 1)
 #define LENGTH(sample) (RAGGED ? lengths[sample] : STEPS)
 #define AS_VECTOR(index, row, at) \
   for (int row = index / VECTORS(OUTPUTS), at = index % VECTORS(OUTPUTS) * WIDTH, once = 1; once; once = 0)

@@ -30,6 +30,7 @@
   sums[LOCAL_ID] = span_sum(own, left + first_k); \
   BARRIER()
 // PoCL can't compile a loop of barriers that some work-items leave sooner.
+#define EXPECT(address)
 #define END_STEP BARRIER()
 #define SUM_AT(row, start, at) column_sum(sums + (start) + (at))
 #define take(from) (*(from))

@@ -17,6 +17,7 @@
 #define FOR_STEPS(step) for (int step = given[0]; step >= 0; step = -1)
 #define FOR_BAND(row, at) FOR_EACH(index, BATCH * OUTPUTS) AS_VECTOR(index, row, at)
 #define MULTIPLY(left, pitch)
+#define EXPECT(address)
 #define END_STEP
 #define SUM_AT(row, start, at) sums[(row) * COLUMNS + (start) + (at)]
 #define take load

@@ -23,6 +23,7 @@ from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.flow.unit import wiring
 from veles_lite.ops.graph import FLOAT, Node, emit
 from veles_lite.ops.leaves import Load, Store
+from veles_lite.ops.normalization import batch_norm
 from veles_lite.parity.cases import CASES, integers
 from veles_lite.parity.fused import FusedLayers
 from veles_lite.testing import assert_close, check_parity, inputs
@@ -399,3 +400,20 @@ def test_a_term_of_two_products_is_stored_unless_those_are_in_memory_anyway(need
     result = later * a * b if needed_anyway else later
     graph = Graph([Node(Store(Array.zeros([8, 8])), [result], ())])
     assert (term in choose_roots(graph, {}, True, True)) != needed_anyway
+
+
+def test_a_batch_norms_backward_pass_finds_its_relus_mask_without_reading_the_relu():
+    rng = np.random.default_rng(0)
+    x, first, second = (rng.standard_normal(shape, np.float32) for shape in ((2048, 8), (8, 24), (24, 8)))
+
+    def loss(first, second, bias, x):
+        y, *_ = batch_norm(x @ first, ops.ones(24), bias, 1e-5)
+        return ops.sum((ops.maximum(y, 0) @ second) ** 2)
+
+    given, function = (first, second, first[0], x), veles_lite.grad(loss, (0, 1, 2))
+    compiled = veles_lite.jit(function, device=open_backend("cpu"))
+    for ours, theirs in zip(compiled(*given), veles_lite.jit(function, device="numpy")(*given), strict=True):
+        assert_close(np.asarray(ours), np.asarray(theirs))
+    (program,) = compiled.programs
+    (summing,) = (group for group in program.executable.groups if group.anchor and group.space)
+    assert [value.size for value in summing.inputs].count(2048 * 24) == 1

@@ -132,7 +132,7 @@ class Executable:
         require_affordable(graph.nodes)
         with limits.bounded(None):  # the passes' copies of the nodes don't count
             graph = _optimized(graph.unmarked(), options, target)
-        fusion = Fusion(graph, fuse, epilogues_sum=on_cpu, fixed_sizes=not options.free)
+        fusion = Fusion(graph, fuse, on_cpu=on_cpu, fixed_sizes=not options.free)
         self.placement = BufferAssignment(graph, fusion, options.constants, narrow=self._pairs, on_cpu=on_cpu)
         self.groups, self._fused = self.placement.groups, fusion.fuse
         self._steps: dict[int, list[Step]] = {}

@@ -47,6 +47,8 @@ class Expression:
         self.types: dict[Array, DType] = {}
         self._loaded: set[Array] = set()
         self._stored: set[Array] = set()
+        self.streams: dict[Array, None] = {}
+        """The arrays that it reads or writes at its own index."""
         self.includes: list[str | Include] = ["generated/lanes.cl"]
 
     def bind(self, value: Value, name: str) -> None:
@@ -91,7 +93,7 @@ class Expression:
     def store(self, variable: str, dtype: DType, array: Array, layout: Layout) -> None:
         pointer = self.pointer(array, dtype, writes=True)
         if layout.stride_within(self.length) == (self.length > 1):
-            place = self._place(pointer, layout.address("start", self.length, self._target.free))
+            place = self._place(array, layout.address("start", self.length, self._target.free))
             self.add(f"store_row{self._suffix(array)}({place}, {variable});")
         else:
             place = layout.address("index", free=self._target.free)
@@ -154,12 +156,12 @@ class Expression:
             counted = f"(ivec)({line}) + (at + LANE_NUMBERS) * {size_code(stride, free)}"
             return self._variable(vector, code_of(f"to_{value.dtype.name}", INT, value.dtype).format(f"({counted})"))
         if value in self._in_memory:
-            pointer = self.pointer(array := self._array_of(value), value.dtype)
+            self.pointer(array := self._array_of(value), value.dtype)
             if stride == 0:
                 is_one_number = value.size == 1 < layout.size
                 return self._variable(vector, f"({vector})({self._entry(array, line)})", uniform=is_one_number)
             if stride == 1:
-                return self._variable(vector, f"load_row{self._suffix(array)}({self._place(pointer, line)})")
+                return self._variable(vector, f"load_row{self._suffix(array)}({self._place(array, line)})")
             entry = self._entry(array, entry)
         return self._gather(value.dtype, entry)
 
@@ -192,8 +194,11 @@ class Expression:
     def _suffix(self, array: Array) -> str:
         return number_type(self.types[array]).suffix
 
-    def _place(self, pointer: str, line: str) -> str:
+    def _place(self, array: Array, line: str) -> str:
         """With one index, a GPU's compiler can see that four neighbours are aligned."""
+        pointer = self._arguments[array]
+        if line == "(int)(start)":
+            self.streams[array] = None
         row, at = (pointer, f"{line} + at") if self._target.width == 1 else (f"{pointer} + {line}", "at")
         return f"{row}, {at}, {self.length_code}"
 

@@ -18,6 +18,7 @@ from veles_lite.compiler.inlining import (
     assembly_of,
     choose_roots,
     is_inlinable,
+    is_simple,
     pooled_products,
     runs_along_lines,
 )
@@ -36,6 +37,8 @@ from veles_lite.ops.views import View
 
 SMALL_BYTES = 64 * 1024
 """A smaller array stays readable wherever that costs no launch."""
+_FEW_ENTRIES = 16
+"""An operand that is repeated so often stays in the cache."""
 
 
 @dataclass(eq=False)
@@ -83,8 +86,8 @@ _WHOLE: Path = ((Elementwise("whole", id), ()),)
 class Fusion:
     """`groups` are in running order. Of their results, those `in_memory` are written."""
 
-    def __init__(self, graph: Graph, fuse: bool, *, epilogues_sum: bool = False, fixed_sizes: bool = True) -> None:
-        self._epilogues_sum, self._fixed_sizes = epilogues_sum, fixed_sizes
+    def __init__(self, graph: Graph, fuse: bool, *, on_cpu: bool = False, fixed_sizes: bool = True) -> None:
+        self._epilogues_sum, self._fixed_sizes = on_cpu, fixed_sizes
         self.fuse, self._pooled = fuse, pooled_products(graph) if fuse else {}
         self._roots = choose_roots(graph, self._pooled, fuse, fixed_sizes)
         self.groups: list[Group] = []
@@ -93,6 +96,9 @@ class Fusion:
         for node in graph.nodes:
             if not isinstance(node.op, Load | Constant) and (not is_inlinable(node) or node.outputs[0] in self._roots):
                 self._place(node, self._group_of(node))
+        if fuse and on_cpu:
+            for group in self.groups:
+                self._spare_reads(group)
         self._drop_the_unread()
         self.in_memory = {value for group in self.groups for value in group.inputs}
         self._keep_the_small(graph.labels)
@@ -185,6 +191,24 @@ class Fusion:
     def _is_ready_at(self, home: Group, new: Group) -> bool:
         later = self.groups[self.groups.index(home) + 1 :]
         return not any(self._makers.get(value) in later for value in new.inputs)
+
+    def _spare_reads(self, group: Group) -> None:
+        """Computes a large input again if the kernel reads all its large operands anyway.
+
+        So a batch norm's backward pass gets the mask of its ReLU from the norm's input.
+        """
+        if group.scope.on_host or is_sealed(group.scope) or (group.anchor and not group.takes_an_epilogue):
+            return
+        for value in [value for value, paths in group.inputs.items() if paths == {()}]:
+            if not isinstance(value.node.op, Elementwise) or value.size * 4 < SMALL_BYTES or value.node.scope.on_host:
+                continue
+            again = _expression([value], self._roots - {value})
+            large = {leaf: paths for leaf, paths in again.inputs.items() if leaf.size * _FEW_ENTRIES > value.size}
+            is_at_hand = all(paths == {()} and () in group.inputs.get(leaf, ()) for leaf, paths in large.items())
+            is_plain = all(map(is_simple, again.nodes)) and len(again.nodes | group.nodes) <= MOST_OPERATIONS
+            if large and is_at_hand and is_plain and len(again.inputs | group.inputs) <= MOST_OPERANDS:
+                del group.inputs[value]
+                group.absorb(again)
 
     def _drop_the_unread(self) -> None:
         """Drops groups whose results nothing reads, such as an unpooling whose users all go by its offsets."""

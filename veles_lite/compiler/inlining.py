@@ -21,7 +21,7 @@ from veles_lite.ops.pooling import Pick, SelectPool
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.slicing import Assemble, Slice
-from veles_lite.ops.views import Broadcast, View, unviewed
+from veles_lite.ops.views import Broadcast, Named, Reshape, View, unviewed
 
 # In simple operations. Computing a value twice must cost less than writing and reading it.
 _CHEAP, _EXPENSIVE = 4, 8
@@ -59,6 +59,13 @@ class _Cost:
 
 def is_inlinable(node: Node) -> bool:
     return isinstance(node.op, Elementwise | View | Scalar | Iota | Assemble)
+
+
+def is_simple(node: Node) -> bool:
+    """Whether it takes about one instruction at most."""
+    if isinstance(node.op, Elementwise):
+        return node.op.name in _SIMPLE or node.op.name.startswith("to_")
+    return isinstance(node.op, Broadcast | Named | Reshape | Scalar)
 
 
 def assembly_of(node: Node, fuse: bool, fixed_sizes: bool) -> Assembly:
@@ -228,9 +235,8 @@ def _sum(node: Node, parts: list[_Cost]) -> _Cost:
     leaves = frozenset[Value]().union(*(part.leaves for part in parts))
     if not isinstance(node.op, Elementwise):  # each entry of an Assemble comes from one part
         return _Cost(max(part.work for part in parts), max(part.reads for part in parts), nodes, leaves)
-    simple = node.op.name in _SIMPLE or node.op.name.startswith("to_")
     # A kernel computes a scalar before its loop.
-    work = 0 if node.outputs[0].size == 1 else (1 if simple else _EXPENSIVE) + sum(part.work for part in parts)
+    work = 0 if node.outputs[0].size == 1 else (1 if is_simple(node) else _EXPENSIVE) + sum(part.work for part in parts)
     return _Cost(work, sum(part.reads for part in parts), nodes, leaves)
 
 

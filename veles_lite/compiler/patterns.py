@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 
 from veles_lite.compiler.graph import unshaped
-from veles_lite.compiler.layouts import Layout, Path, moving, path_to
+from veles_lite.compiler.layouts import Dim, Layout, Path, moving, path_to
 from veles_lite.ops.attending import Attention, AttentionGradient
 from veles_lite.ops.control.scanning import Scan
 from veles_lite.ops.convolution import Conv, WeightGradient
 from veles_lite.ops.graph import FLOAT, Node, Value
 from veles_lite.ops.pooling import Unpool
 from veles_lite.ops.products import MatMul
+from veles_lite.ops.recurrence import Recur, RecurGradient
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.slicing import Assemble
 from veles_lite.ops.window import Window
@@ -54,6 +55,15 @@ def matrix_layout(node: Node, place: int) -> tuple[Value, Layout] | None:
     return (base, layout) if steady and (len(matrix) < 2 or 1 in [dim.stride for dim in matrix]) else None
 
 
+def turned_weights(node: Node, place: int) -> tuple[Value, Layout] | None:
+    """If this input is a recurrent layer's weights and a transposition: what lies under it, and its layout."""
+    if not isinstance(node.op, Recur | RecurGradient) or place != 1:
+        return None
+    base, path = path_to(weights := node.inputs[1])
+    layout, (rows, columns) = Layout.of(base.size, path), weights.shape
+    return (base, layout) if layout == Layout((Dim(rows, 1), Dim(columns, rows))) else None
+
+
 def heads_layout(node: Node, place: int) -> tuple[Value, Layout] | None:
     """If attention can read this input through its views: what lies under them, and a size and stride for each of
     its four axes. Only a mask's last one may have another stride than 1."""
@@ -84,6 +94,7 @@ def operands(node: Node, fuse: bool) -> list[Value]:
             needed += map(unshaped, unpool.inputs)
         else:
             strided = matrix_layout(node, place) or heads_layout(node, place) or rows_layout(node, place)
+            strided = strided or turned_weights(node, place)
             needed.append(strided[0] if strided else unshaped(value))
     return needed
 

@@ -55,7 +55,7 @@ class MatMul(Operation):
             return matmul(dy, b.mT), matmul(a.mT, dy)
         # A product can read a transposed operand, but not write one. So each gradient is laid out as its operand is.
         of_a = matmul(b, dy.T).T if _is_transposed(a) else matmul(dy, b.T)
-        return of_a, outer_sum(dy, a).T if _is_transposed(b) else outer_sum(a, dy)
+        return of_a, gradient_of_weights(b, a, dy)
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,11 @@ def outer_sum(a: Value, b: Value) -> Value:
         total = emit(MatMul(ragged="k"), [_as_rows(a).T, _as_rows(b), rows], (a.shape[-1], b.shape[-1]))
         return named(total, "outer_sum", a, b, rule=lambda dy, y, a, b: (matmul(b, dy.T), matmul(a, dy)))
     return matmul(_as_rows(a).T, _as_rows(b))
+
+
+def gradient_of_weights(weights: Value, x: Value, dy: Value) -> Value:
+    """For x @ weights, laid out as they are."""
+    return outer_sum(dy, x).T if _is_transposed(weights) else outer_sum(x, dy)
 
 
 def _is_transposed(x: Value) -> bool:

@@ -16,7 +16,7 @@ from veles_lite.ops.creation import arange, ones, zeros
 from veles_lite.ops.elementwise import promote, where
 from veles_lite.ops.graph import BOOL, Gradients, Node, Operation, Value
 from veles_lite.ops.leaves import lengths_of
-from veles_lite.ops.products import outer_sum
+from veles_lite.ops.products import gradient_of_weights
 from veles_lite.ops.slicing import split
 from veles_lite.ops.views import as_plain, with_shape
 
@@ -78,7 +78,7 @@ class Recur(Operation):
         (projected, weights, _, _, *lengths), (*_, previous, kept) = node.inputs, node.outputs
         types = [projected.type] * (1 + self.cell.TWO_BIASES)
         deltas = Node(RecurGradient(self), [dy, weights, previous, kept, *lengths], types).outputs
-        return deltas[0], outer_sum(previous, deltas[-1]), reductions.sum(deltas[-1], (0, 1))
+        return deltas[0], gradient_of_weights(weights, previous, deltas[-1]), reductions.sum(deltas[-1], (0, 1))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from veles_lite.array import Array, Shape
 from veles_lite.compiler import products
 from veles_lite.compiler.layouts import Dim
 from veles_lite.compiler.lowering.site import Site, lowers
-from veles_lite.compiler.products.cpu.tiles import registers, step_cycles
+from veles_lite.compiler.patterns import turned_weights
+from veles_lite.compiler.products.cpu.tiles import L1_FLOATS, even_bands, registers, step_cycles
 from veles_lite.compiler.products.operands import Epilogue, Matrix
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
@@ -20,29 +21,36 @@ from veles_lite.kernels.launch import Grid, Launch, ceil_div, round_up
 from veles_lite.ops.recurrence import Recur, RecurGradient
 
 # Each band reads all the weights at every step, so taller ones read less, but are fewer to share out.
-_TALLEST_BAND, _TILE_ROWS = 16, 4
+_TALLEST_BAND, _TILE_ROWS = 32, 4
 # A GPU core has 128 registers for each of 512 work-items, and the cell needs some of them.
 _MOST_RESIDENT_ITEMS, _MOST_RESIDENT_WEIGHTS, _SHORTEST_SPAN = 512, 80, 16
 
 
 @lowers(Recur)
 def _forward(site: Site, op: Recur) -> Iterator[Launch]:
-    (projected, weights, bias, memory, *lengths), (result, last, previous, kept) = site.inputs, site.node.outputs
-    outputs, columns = site.node.inputs[1].shape
+    (projected, bias, memory, *lengths), weights = _operands(site)
+    result, last, previous, kept = site.node.outputs
     writes: list[Array | None] = [*map(site.placement.array, (last, result))]
     keeping = not site.placement.in_memory.isdisjoint([previous, kept])
     writes += map(site.placement.array, (previous, kept)) if keeping else [None, None]
     reads = [projected, bias, memory, lengths[0] if lengths else None]
-    matrix = Matrix(weights, Dim(outputs, columns), Dim(columns, 1))
-    yield from _launches(site.target, "forward", op, previous.shape, matrix, reads, writes, KEEPING=keeping)
+    yield from _launches(site.target, "forward", op, previous.shape, weights, reads, writes, KEEPING=keeping)
 
 
 @lowers(RecurGradient)
 def _backward(site: Site, op: RecurGradient) -> Iterator[Launch]:
-    (dy, weights, previous, kept, *lengths), (outputs, columns) = site.inputs, site.node.inputs[1].shape
+    (dy, previous, kept, *lengths), weights = _operands(site)
     reads, writes = [dy, previous, kept, lengths[0] if lengths else None], [*site.outputs, None][:2]
-    matrix, shape = Matrix(weights, Dim(columns, 1), Dim(outputs, columns)), site.node.inputs[2].shape
-    yield from _launches(site.target, "backward", op.forward, shape, matrix, reads, writes)
+    yield from _launches(site.target, "backward", op.forward, site.node.inputs[2].shape, weights.T, reads, writes)
+
+
+def _operands(site: Site) -> tuple[list[Array], Matrix]:
+    """The arrays of all inputs but the recurrent weights, and those."""
+    first, weights, *others = site.node.inputs
+    base, down, across = weights, Dim(weights.shape[0], weights.shape[1]), Dim(weights.shape[1], 1)
+    if turned := turned_weights(site.node, 1):
+        base, (down, across) = turned[0], turned[1].dims
+    return [*map(site.placement.array, (first, *others))], Matrix(site.placement.array(base), down, across)
 
 
 def _launches(
@@ -94,6 +102,7 @@ def _in_bands(target: Target, launch: Launch, weights: Matrix, memory: Shape) ->
         band * (memories * round_up(outputs, width) + deltas + packing.blocks * packing.lanes + width), 32
     )
     tiling = {"BAND": band, "TILE_VECTORS": vectors, "BLOCKS": packing.blocks, "LANES": packing.lanes}
+    tiling["SLICE"] = even_bands(weights.rows, 3 * L1_FLOATS // (target.dtype.itemsize * packing.lanes), 2)
     yield packing.pack(target, weights.values, packed)
     launch = _scheduled(launch, "bands", [packed], SCRATCH=scratch, **tiling)
     yield replace(launch, grid=Grid(groups), scratch=groups * scratch)

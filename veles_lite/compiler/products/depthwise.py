@@ -11,8 +11,9 @@ from veles_lite.kernels.launch import Grid, Launch, ceil_div, column_teams, floo
 
 _LONGEST_STRETCH = {"cpu": 8, "gpu": 4}
 _MOST_TAPS_IN_REGISTERS = 12
-_STRETCHES_PER_PART = {"cpu": 128, "gpu": 4}
-_STRETCHES_PER_TOTAL = 32
+_STRETCHES_PER_PART = {"cpu": 16, "gpu": 4}
+_ENOUGH_TOTALS, _LEAST_PER_TOTAL, _MOST_PER_TOTAL = 32, 4, 32
+"""An epilogue's totals come in about so many parts, as far as each has from the least to the most stretches."""
 _MOST_PARTS = {"cpu": 64, "gpu": 256}
 
 
@@ -28,9 +29,12 @@ def correlate(
         yield packing.pack(target, plain, weights)
     constants |= {"FIRST_WEIGHT": first, "Y_STEP": y_step}
     vectors = ceil_div(geometry.groups, target.width)
-    piece = vectors * _STRETCHES_PER_TOTAL if epilogue.totals else 1
+    piece, sizes = 1, {"BATCH": geometry.batch}
+    if epilogue.totals:
+        piece = sizes["PIECE"] = vectors * min(max(stretches // _ENOUGH_TOTALS, _LEAST_PER_TOTAL), _MOST_PER_TOTAL)
+    else:
+        constants["PIECE"] = piece
     epilogue.cut_into(pieces := ceil_div(stretches * vectors, piece))
-    constants["PIECE"] = piece
     yield Launch(
         "products/depthwise.cl",
         grid=spread(target, pieces, ceil_div(64, piece)),
@@ -38,7 +42,7 @@ def correlate(
         writes=epilogue.writes,
         constants=constants | {"X_STEP": x_step, "TEAM": 1} | epilogue.constants(geometry.target_shape),
         includes=epilogue.includes,
-        sizes={"BATCH": geometry.batch},
+        sizes=sizes,
     )
 
 
@@ -53,10 +57,11 @@ def weight_gradient(
     packing = _packing(target, geometry)
     parts = Array.temporary([count, packing.size], target.dtype)
     tile_y = y.kernel if geometry.taps <= _MOST_TAPS_IN_REGISTERS else 1
+    teams = Grid(count * y.kernel // tile_y * ceil_div(vectors, across), across * team)
     constants |= Epilogue().constants(geometry.target_shape)
     yield Launch(
         "products/depthwise.cl",
-        grid=Grid(count * y.kernel // tile_y * ceil_div(vectors, across), across * team),
+        grid=spread(target, count, 1) if target.shapes == "cpu" else teams,
         reads=[source.values, delta.values],
         writes=[parts],
         constants=constants | {"TEAM": team, "TILE_Y": tile_y},

@@ -154,6 +154,7 @@ class Epilogue:
             **({"RANK(x)": self.rank} if self.rank else {}),
             **({"VALUE": self.value} if self.value else {}),
             "TOTALS(X)": self.code.listed(self.totals) if self.code else "",
+            "STREAMS(X)": self.code.listed(self.code.streams) if self.code else "",
             **macros(self.code),
         }
 

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from veles_lite.array import Array
+from veles_lite.compiler.layouts import Dim, Layout
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Grid, Launch, PackLaunch, ceil_div, column_teams, spread
@@ -76,6 +77,8 @@ class Packing:
 
     def constants(self, target: Target) -> dict[str, int]:
         constants = {"START": self.start, "BLOCKS": self.blocks, "LANES": self.lanes}
+        extents = self.groups, self.cut, *self.axes
+        constants["END"] = self.start + 1 + sum((length - 1) * max(0, step) for length, step in extents)
         constants["GROUPS"], constants["GROUP_STEP"] = self.groups
         constants["LENGTH"], constants["LANE_STEP"] = self.cut
         for name, axis in zip(("OUTER", "MIDDLE", "INNER"), self.axes, strict=True):
@@ -85,6 +88,18 @@ class Packing:
         constants["RUN"], constants["RUN_PITCH"], constants["RUN_STEP"] = taps or (inner, 1, 1)
         is_square = target.width > 1 and self.cut[1] != 1 and inner_step == 1 and 2 * inner >= target.width
         return constants | {"IN_SQUARES": is_square or bool(taps), "ALONG_TAPS": bool(taps)}
+
+    def slice_constants(self, length: int) -> dict[str, int]:
+        """Where so much of a block's inner axis lies in the plain weights. See ocl/cpu/winograd_plain.cl."""
+        outer, middle, (_, inner_step) = self.axes
+        extents = outer, middle, (length, inner_step), (self.lanes, self.cut[1])
+        dims = sorted((Dim(size, abs(step)) for size, step in extents), key=lambda dim: -dim.stride)
+        *runs, last = Dim(1, 0), Dim(1, 0), *Layout((*dims,)).merged().dims
+        start = self.start + sum((size - 1) * min(0, step) for size, step in extents)
+        constants = {"SLICE_START": start, "RUN_FLOATS": last.size * last.stride}
+        constants["OUTER_RUNS"], constants["OUTER_RUN_STEP"] = runs[-2]
+        constants["INNER_RUNS"], constants["INNER_RUN_STEP"] = runs[-1]
+        return constants
 
     def _run_of_taps(self) -> tuple[int, int, int] | None:
         """If the taps lie side by side in the plain weights: their number, their packed pitch and their step."""

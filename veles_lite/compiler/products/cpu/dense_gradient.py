@@ -10,6 +10,7 @@ from veles_lite.compiler.products.cpu.pairs import paired_samples
 from veles_lite.compiler.products.cpu.tasks import gradient_launches, gradient_parts
 from veles_lite.compiler.products.cpu.tiles import (
     L1_FLOATS,
+    L2_FLOATS,
     best_shards,
     divisors,
     even_bands,
@@ -39,8 +40,13 @@ def weight_gradient(
     y, x = geometry.y, geometry.x
     _, tile_y, tile_x, tile_channels, vectors = best_tile(target, geometry)
     packing = Packing.of(geometry, "yxcf", vectors * target.width)
-    band = even_bands(y.target, 3 * L1_FLOATS // 4 // (x.target * packing.lanes))
+    fitting = 3 * L1_FLOATS // 4 // (x.target * packing.lanes)
+    band = even_bands(y.target, fitting)
+    # An odd number of cache lines keeps the pixels from falling into the same cache sets.
+    pitch = geometry.channels if geometry.channels % 64 else geometry.channels + 16
+    is_plain = not (source.pool or delta.pool or is_bfloat16(source.values) or is_bfloat16(delta.values))
     staged_rows, staged_columns = y.cells_under(band), x.cells_under(x.target)
+    stack = max(1, min(fitting // y.target, L2_FLOATS // (staged_rows * staged_columns * pitch)))
     bands, blocks = ceil_div(y.target, band), geometry.groups * packing.blocks
     parts = gradient_parts(geometry, bands, band * x.target, blocks)
     staging = 4 * (y.stride * x.stride / packing.lanes + 1 / geometry.channels) / geometry.taps
@@ -48,7 +54,8 @@ def weight_gradient(
     yield from gradient_launches(
         "cpu/weight_gradient.cl", target, geometry, source, delta, gradient,
         packing=packing, BANDS=bands, parts=parts, tasks_per_part=blocks * shards, shards=shards,
-        scratch=band * x.target * packing.lanes + staged_rows * staged_columns * geometry.channels + tile_channels,
+        scratch=stack * (band * x.target * packing.lanes + staged_rows * staged_columns * pitch) + tile_channels,
+        STACK=stack, PITCH=pitch, PREFETCHING=is_plain,
         TILE_Y=tile_y, TILE_X=tile_x, TILE_CHANNELS=tile_channels, TILE_VECTORS=vectors, BLOCKS=packing.blocks,
         BAND_ROWS=band, STAGED_ROWS=staged_rows, STAGED_COLUMNS=staged_columns, WORDS=int(source.words),
     )  # fmt: skip

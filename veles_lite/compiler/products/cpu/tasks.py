@@ -126,10 +126,11 @@ def gradient_launches(
     tasks_per_part: int,
     scratch: int,
     shards: int = 1,
+    plain: bool = False,
     **constants: object,
 ) -> list[Launch]:
-    """Partial weight gradients, each over a part of the batch, and then their sum."""
-    sums = Array.temporary([parts, packing.size], target.dtype)
+    """Partial weight gradients, each over a part of the batch, and then their sum. A `plain` part is the gradient."""
+    sums = gradient if plain else Array.temporary([parts, packing.size], target.dtype)
     constants |= {"SOURCE": source.layout(geometry.source_shape), "TARGET": delta.layout(geometry.target_shape)}
     partial_sums = task_launch(
         file,
@@ -142,4 +143,4 @@ def gradient_launches(
         sizes={"BATCH": geometry.batch},
         schedule={"PARTS": parts, "CHANNEL_SHARDS": shards},
     )
-    return [partial_sums, packing.sum_parts(target, sums, gradient)]
+    return [partial_sums] if plain else [partial_sums, packing.sum_parts(target, sums, gradient)]

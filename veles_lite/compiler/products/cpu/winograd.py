@@ -27,6 +27,9 @@ SIDES = {3: (2, 4), 5: (2,)}
 # With fewer squares to a chunk, weights or sums come from the next cache more slowly than they are used.
 _LEAST_CHUNK = 24
 _PIXELS_PER_TASK, _MOST_CHANNELS = 512, 64
+# Where a work-item transforms the weights itself: the channels of a slice, and the squares that it does so for at once.
+_SLICE, _UNPACKED_CHUNK = 32, 48
+_MOST_UNPACKED_CHUNKS = 6
 # Each shard transforms the other operand again, which costs about as much as so many filters or channels.
 _TRANSFORMING = 16
 # A free batch and a small one are planned for as this one, and so share its kernel.
@@ -72,16 +75,23 @@ def correlate(
     squares = min(_cuts(geometry, epilogue), key=lambda squares: _tile(target, squares))
     (_, tile, vectors), points = _tile(target, squares), squares.points
     packing = Packing.of(geometry, "yxcf", vectors * target.width)
-    packed = Array.temporary([packing.size // geometry.taps * points], target.dtype)
-    grid = spread(target, packed.size // target.width)
-    constants = packing.constants(target) | {"SIDE": squares.side, "TAPS": geometry.y.kernel}
-    yield PackLaunch("cpu/winograd_weights.cl", grid=grid, reads=[weights], writes=[packed], constants=constants)
-
-    pitch = round_up(geometry.channels, target.width) + target.width
+    constants = squares.constants() | {"LANES": packing.lanes, "BLOCKS": packing.blocks}
+    piece = round_up(geometry.channels, target.width)
     # Weights that outgrow the cache are fetched anew for each chunk, so then a chunk is as many tiles as stay in it.
-    streaming = packed.size > L2_FLOATS
-    fitting = max(_LEAST_CHUNK, L2_FLOATS // (points * (pitch + packing.lanes))) if streaming else 1
-    chunk = round_up(fitting, tile)
+    streaming = packing.size // geometry.taps * points > L2_FLOATS
+    if _is_packed(target, squares) or (weights.is_constant and squares.total > _UNPACKED_CHUNK):
+        plain, weights = weights, Array.temporary([packing.size // geometry.taps * points], target.dtype)
+        grid = spread(target, weights.size // target.width)
+        own = packing.constants(target) | {"SIDE": squares.side, "TAPS": geometry.y.kernel}
+        yield PackLaunch("cpu/winograd_weights.cl", grid=grid, reads=[plain], writes=[weights], constants=own)
+        fitting = max(_LEAST_CHUNK, L2_FLOATS // (points * (piece + target.width + packing.lanes))) if streaming else 1
+        chunk, transformed = round_up(fitting, tile), 0
+        constants |= {"PACKED": True, "STREAMING": streaming}
+    else:
+        piece, chunk = min(piece, _SLICE), even_bands(squares.total, _UNPACKED_CHUNK, tile)
+        transformed = piece * packing.lanes + target.width
+        constants |= packing.constants(target) | packing.slice_constants(piece) | {"PACKED": False, "STREAMING": False}
+    inputs = ceil_div(geometry.channels, piece) * (chunk * (piece + target.width) + target.width)
     epilogue.cut_into(ceil_div(squares.total, tile))
     fewest = least_batch(target, geometry) * math.prod(squares.grid)
     per_core = max(1, fewest * geometry.groups * packing.blocks // (target.cores * tile)) * tile
@@ -89,10 +99,10 @@ def correlate(
     transforming = _TRANSFORMING / (packing.blocks * packing.lanes)
     shards = best_shards(target, chunks * geometry.groups, divisors(packing.blocks), transforming)
     yield correlation_launch(
-        "cpu/winograd.cl", target, geometry, source, packed, epilogue, pieces=chunks, shards=shards,
+        "cpu/winograd.cl", target, geometry, source, weights, epilogue, pieces=chunks, shards=shards,
         run=ceil_div(_PIXELS_PER_TASK, chunk * squares.side**2),
-        scratch=points * (chunk * (pitch + packing.lanes) + 2 * target.width + pitch), **squares.constants(),
-        TILE_SQUARES=tile, TILE_VECTORS=vectors, BLOCKS=packing.blocks, CHUNK=chunk, STREAMING=streaming,
+        scratch=points * (inputs + chunk * packing.lanes + target.width + transformed + piece),
+        TILE_SQUARES=tile, TILE_VECTORS=vectors, CHUNK=chunk, SLICE=piece, **constants,
     )  # fmt: skip
 
 
@@ -117,10 +127,13 @@ def weight_gradient(
         piece //= shards
         channels = even_bands(piece, channels)
     per_point = round_up(piece, channels) * lanes + chunk * (piece + lanes) + 32 + 3 * target.width + max(piece, lanes)
+    constants = squares.constants() | {"LANES": lanes, "BLOCKS": packing.blocks, "PLAIN": parts == 1}
+    if parts == 1:
+        constants |= packing.constants(target) | packing.slice_constants(piece)
     yield from gradient_launches(
         "cpu/winograd_gradient.cl", target, geometry, source, delta, gradient, packing=packing, parts=parts,
-        tasks_per_part=blocks * ceil_div(geometry.channels, piece), scratch=points * per_point, **squares.constants(),
-        TILE_CHANNELS=channels, TILE_VECTORS=vectors, BLOCKS=packing.blocks, SLICE=piece, CHUNK=chunk,
+        tasks_per_part=blocks * ceil_div(geometry.channels, piece), scratch=points * per_point, plain=parts == 1,
+        TILE_CHANNELS=channels, TILE_VECTORS=vectors, SLICE=piece, CHUNK=chunk, **constants,
     )  # fmt: skip
 
 
@@ -131,6 +144,12 @@ def _cuts(geometry: Correlation, epilogue: Epilogue | None = None) -> list[_Squa
         return []
     sides = (side for side in SIDES.get(y.kernel, ()) if window == (1, 1) or side == max(window) == 2)
     return [_Squares(geometry, side) for side in sides]
+
+
+def _is_packed(target: Target, squares: _Squares) -> bool:
+    """Whether a launch of its own transforms the weights: if the cache holds them, or many chunks use them."""
+    is_small = squares.points * squares.geometry.channels * squares.geometry.filters <= 2 * L2_FLOATS
+    return is_small or bool(target.free) or squares.total > _MOST_UNPACKED_CHUNKS * _UNPACKED_CHUNK
 
 
 def _slice(target: Target, geometry: Correlation) -> int:
@@ -145,7 +164,7 @@ def _gradient_tile(target: Target, squares: _Squares) -> tuple[float, int, int]:
         for channels in range(1, min(most, piece) + 1):
             multiplying = 1.15 * squares.points * ceil_div(piece, channels) * step_cycles(channels, vectors)
             transforming = squares.transform_cycles * (piece / target.width + 0.7 * vectors)
-            finishing = 12 * squares.points * piece * vectors
+            finishing = 5 * squares.points * piece * vectors
             cycles = tasks * (squares.total * (multiplying + transforming) + finishing)
             options.append((cycles / geometry.batch, channels, vectors))
     return min(options)
@@ -159,6 +178,8 @@ def _tile(target: Target, squares: _Squares) -> tuple[float, int, int]:
     weights = geometry.channels * ceil_div(geometry.filters, target.width)
     cached = squares.points * weights * target.width <= L2_FLOATS
     packing = (squares.points - geometry.taps) * weights * (10 if cached else 60)
+    if not _is_packed(target, squares):
+        packing = ceil_div(squares.total, _UNPACKED_CHUNK) * weights * 5 * squares.points
     for vectors, most in register_tiles(target, geometry.filters):
         blocks = ceil_div(geometry.filters, vectors * target.width)
         for tile in range(1, min(most, squares.total) + 1):

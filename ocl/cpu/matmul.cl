@@ -143,6 +143,10 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
         GLOBAL float* sums = all_sums + (K_SIZE > SLICE ? t * BLOCK + p : 0) * TILE_ROWS * LANES;
         const int next = first + count < k_size ? count : GROUP_COUNT * K_SIZE - first;
         GLOBAL const float* coming = panel + next * LANES + t * SLICE * ahead;
+        // Against a narrow `right`, the time goes into fetching `left`.
+        if (ANY_ROWS && !RAGGED_ROWS && LEFT_K_STEP == 1 && PANELS == 1 && K_SIZE <= SLICE)
+          ROLLED(line, CEIL_DIV(K_SIZE, 16)) UNROLLED(i, TILE_ROWS)
+            prefetch(left + (row + 2 * TILE_ROWS + i) * LEFT_ROW_STEP + 16 * line, 1);
         if (ANY_ROWS && LOW_TILE_ROWS < TILE_ROWS && end - row <= LOW_TILE_ROWS)
           sum_tile(left, panel, sums, live, coming, ahead, start, LOW_TILE_ROWS, first_column, first, count, goes_on);
         else sum_tile(left, panel, sums, live, coming, ahead, start, TILE_ROWS, first_column, first, count, goes_on);

@@ -8,10 +8,6 @@ FUNCTION int draw_task(GLOBAL int* counter, int count) {
   return task;
 }
 
-#define FOR_DRAWN(task, count, draw) \
-  for (int task##s = (count), task = draw(counter, task##s); task < task##s; task = draw(counter, task##s))
-#define FOR_TASKS(task, count) FOR_DRAWN(task, count, draw_task)
-
 // The same, but half of the work-items begin at the end and count in the upper 16 bits, so that they meet midway.
 // A core then gets much the same rows from launch to launch, and finds them in its own cache.
 FUNCTION int draw_from_an_end(GLOBAL int* counter, int count) {
@@ -21,6 +17,10 @@ FUNCTION int draw_from_an_end(GLOBAL int* counter, int count) {
   if (firsts + lasts == count + GROUP_COUNT - 1) atomic_xchg(counter, 0);
   return firsts + lasts >= count ? count : from_the_end ? count - 1 - lasts : firsts;
 }
+
+#define FOR_DRAWN(task, count, draw) \
+  for (int task##s = (count), task = draw(counter, task##s); task < task##s; task = draw(counter, task##s))
+#define FOR_TASKS(task, count) FOR_DRAWN(task, count, draw_from_an_end)
 
 // With so many tasks, the cores end at nearly the same time, and cutting the tasks finer would only repeat work.
 #define ARE_PLENTY(count) ((count) >= 8 * GROUP_COUNT)

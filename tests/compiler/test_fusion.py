@@ -415,5 +415,5 @@ def test_a_batch_norms_backward_pass_finds_its_relus_mask_without_reading_the_re
     for ours, theirs in zip(compiled(*given), veles_lite.jit(function, device="numpy")(*given), strict=True):
         assert_close(np.asarray(ours), np.asarray(theirs))
     (program,) = compiled.programs
-    (summing,) = (group for group in program.executable.groups if group.anchor and group.space)
+    *_, summing = (own for own in program.executable.groups if own.anchor and own.space and own.size == 2048 * 24)
     assert [value.size for value in summing.inputs].count(2048 * 24) == 1

@@ -134,6 +134,8 @@ class Executable:
             graph = _optimized(graph.unmarked(), options, target)
         fusion = Fusion(graph, fuse, on_cpu=on_cpu, fixed_sizes=not options.free)
         self.placement = BufferAssignment(graph, fusion, options.constants, narrow=self._pairs, on_cpu=on_cpu)
+        if fuse and on_cpu and not options.free:
+            self.placement.overwrite_spent_operands()
         self.groups, self._fused = self.placement.groups, fusion.fuse
         self._steps: dict[int, list[Step]] = {}
         self._owners: dict[Program, object] = {}

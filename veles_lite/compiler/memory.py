@@ -64,6 +64,25 @@ class BufferAssignment:
         visible = value in self._arrays and not self._arrays[value].is_temporary
         return visible or value in self._stored_in_place or any(value in copy.results for copy in self.copies)
 
+    def overwrite_spent_operands(self) -> None:
+        """Lets a generated kernel's large result take the place of an operand that nothing reads afterwards.
+
+        A CPU reads a line before it writes it, so that spares one of the kernel's passes.
+        """
+        last_readers = {value: group for group in self.groups for value in group.inputs}
+        private: dict[Value, int] = {}  # with the position that makes each
+        for group in self.groups:
+            if group.scope.on_host or group.size * 4 < SMALL_BYTES or (group.anchor and not group.takes_an_epilogue):
+                continue
+            position = group.scope.position
+            spent = {old: None for old in group.inputs if private.get(old) == position and last_readers[old] is group}
+            for new in [value for value in group.results if value in self.in_memory and value not in self._arrays]:
+                private[new] = position
+                fitting = (old for old in spent if old.dtype == new.dtype and _overwrites_safely(group, old, new))
+                if (old := next(fitting, None)) is not None:
+                    self._arrays[new] = self.array(old)
+                    del spent[old]
+
     def _place_stores(self, groups: Sequence[Group]) -> None:
         made = {value: place for place, group in enumerate(groups) for value in group.results}
         readers: dict[Array, list[tuple[int, Value]]] = {}

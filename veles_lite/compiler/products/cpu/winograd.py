@@ -118,7 +118,8 @@ def weight_gradient(
     packing = Packing.of(geometry, "yxcf", vectors * target.width)
     piece, lanes, blocks = _slice(target, geometry), packing.lanes, geometry.groups * packing.blocks
     slices = ceil_div(geometry.channels, piece)
-    parts = gradient_parts(geometry, math.prod(squares.grid), squares.side**2, blocks * slices)
+    # A square takes about half the time that its pixels would.
+    parts = gradient_parts(geometry, math.prod(squares.grid), squares.side**2 // 2, blocks * slices)
     per_part = ceil_div(squares.total, parts)
     chunk = _LEAST_CHUNK if per_part >= _MANY_SQUARES else even_bands(per_part, _LEAST_CHUNK)
     # Only now may the cores have a say: thinner slices leave the parts and the chunks, and so the sums, as they are.

@@ -417,3 +417,22 @@ def test_a_batch_norms_backward_pass_finds_its_relus_mask_without_reading_the_re
     (program,) = compiled.programs
     *_, summing = (own for own in program.executable.groups if own.anchor and own.space and own.size == 2048 * 24)
     assert [value.size for value in summing.inputs].count(2048 * 24) == 1
+
+
+@pytest.mark.parametrize("is_spent", [True, False])
+def test_a_result_overwrites_an_operand_only_if_that_is_spent(is_spent):
+    rng = np.random.default_rng(0)
+    x, first, second = (rng.standard_normal(shape, np.float32) for shape in ((2048, 8), (8, 24), (24, 24)))
+
+    def function(x, first, second):
+        y = x @ first
+        z = (y - ops.mean(y, 0)) @ second
+        return z if is_spent else z * y
+
+    compiled = veles_lite.jit(function, device=open_backend("cpu"))
+    truth = veles_lite.jit(function, device="numpy")(x, first, second)
+    for _ in range(2):
+        assert_close(np.asarray(compiled(x, first, second)), np.asarray(truth))
+    (program,) = compiled.programs
+    updated = [own for step in program.executable.programs([0]) for launch in step.launches for own in launch.updates]
+    assert any(array.size == 2048 * 24 for array in updated) == is_spent

@@ -98,30 +98,31 @@ class _Call:
             passes.compile(device, precision)
 
         with_fallback(settings.device, compile_on)
-        self._runner = InPlace(passes, spares) if can_run_in_place(passes) else Mirrored(passes)
-        self._trains = bool(differentiable)
-        self._fixed = [place for place in range(len(recording.results)) if place not in differentiable]
-        self._seed_layouts = [(place, passes.output_layouts[place]) for place in differentiable]
+        written = {*recording.inputs.values()}
+        fleeting = [place for place, own in enumerate(recording.results) if own in written and not own.has_gradient]
+        self._runner = InPlace(passes, spares, fleeting) if can_run_in_place(passes) else Mirrored(passes)
+        self._seed_layouts = [passes.output_layouts[place] for place in differentiable]
         self._saved_layouts = [[*passes.input_layouts, ONE_INT][place] for place in passes.saved]
         given = [recording.arguments[place] for place in recording.used]
         copied = {place for place, own in enumerate(inputs) if own.writes or _is_worth_copying(given[place])}
         self._saved = [(place, place in copied) for place in passes.saved]
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        if self._trains:
-            results: Sequence[Tensor] = _apply(self, *inputs)
-            return results
-        return self._checked(self._runner.forward(self._with_a_key(inputs))[0])
+        if not self.passes.differentiable:
+            return self._checked(self._runner.forward(self._with_a_key(inputs))[0])
+        results: list[Tensor] = []
+        # Autograd takes some microseconds for each tensor that it sees, so it gets only those with a gradient.
+        for place, result in zip(self.passes.differentiable, _apply(self, results, *inputs), strict=True):
+            results[place] = result
+        return results
 
-    def forward(self, context: Any, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def forward(self, context: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
         inputs = self._with_a_key(inputs)
         results, frame = self._runner.forward(inputs)
         self._checked(results)
         context.save_for_backward(frame, *[inputs[own].clone() if copy else inputs[own] for own, copy in self._saved])
         context.set_materialize_grads(False)
-        if self._fixed:
-            context.mark_non_differentiable(*[results[place] for place in self._fixed])
-        return tuple(results)
+        return results
 
     def backward(self, context: Any, given: Sequence[Tensor | None]) -> list[Tensor | None]:
         if torch.is_grad_enabled():
@@ -132,14 +133,14 @@ class _Call:
         frame, *saved = context.saved_tensors
         tensors = [*map(Layout.fitted, self._saved_layouts, saved)]
         used = []
-        for number, (place, layout) in enumerate(self._seed_layouts):
-            if (seed := given[place]) is None:
+        for number, (seed, layout) in enumerate(zip(given, self._seed_layouts, strict=True)):
+            if seed is None:
                 tensors.append(layout.zeros())
             else:
                 tensors.append(layout.fitted(seed))
                 used.append(number)
         if len(self._seed_layouts) > 1:
-            tensors.append(torch.tensor([given[place] is not None for place, _ in self._seed_layouts], device="cpu"))
+            tensors.append(torch.tensor([seed is not None for seed in given], device="cpu"))
         gradients: list[Tensor | None] = [None] * len(self.passes.input_layouts)
         found = self._runner.backward(frame, tensors)
         for (place, seeds), gradient in zip(self.passes.reached_from.items(), found, strict=True):
@@ -177,13 +178,14 @@ class Veles(torch.autograd.Function):
     """Its name shows in each result's `grad_fn`."""
 
     @staticmethod
-    def forward(context: Any, call: _Call, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(context: Any, call: _Call, results: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
         context.call = call
-        return call.forward(context, inputs)
+        results += call.forward(context, inputs)
+        return tuple(results[place] for place in call.passes.differentiable)
 
     @staticmethod
     def backward(context: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *context.call.backward(context, given)
+        return None, None, *context.call.backward(context, given)
 
 
 # The public method first looks for transforms of torch.func, which never get here.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
+import threading
 import weakref
 from collections.abc import Sequence
 
@@ -46,10 +47,11 @@ def _ends(passes: Passes) -> list[Array]:
 class InPlace:
     """The residuals of a forward pass lie in one tensor, its frame, which autograd keeps for as long as it needs to.
 
-    `spares` are those for results, which the programs of one segment share.
+    `spares` are those for results, which the programs of one segment share. The `fleeting` outputs are only
+    copied elsewhere, such as running statistics, so each thread gets the same tensors for them at every call.
     """
 
-    def __init__(self, passes: Passes, spares: dict[object, Spares]) -> None:
+    def __init__(self, passes: Passes, spares: dict[object, Spares], fleeting: Sequence[int]) -> None:
         device = passes.device
         assert isinstance(device, CPUDevice)
         self._lock, self._workspace = device.lock, passes.workspace
@@ -62,16 +64,20 @@ class InPlace:
         def result(key: object, layout: Layout, array: Array) -> tuple[Layout, int, Spares]:
             return layout, array.device_bytes, spares.setdefault(key, Spares(device, _MOST_RESULTS))
 
-        outputs = [*enumerate(zip(passes.output_layouts, passes.outputs, strict=True))]
-        self._outputs = [result((FORWARD, place), layout, array) for place, (layout, array) in outputs]
+        outputs = passes.outputs
+        order = [*fleeting, *sorted({*range(len(outputs))} - {*fleeting})]
+        wanted = [result((FORWARD, place), passes.output_layouts[place], outputs[place]) for place in order]
+        self._fleeting, self._lasting = wanted[: len(fleeting)], wanted[len(fleeting) :]
+        self._in_order = sorted(range(len(order)), key=order.__getitem__)
+        self._of_threads = threading.local()
         self._gradients = [
             result((BACKWARD, place), passes.input_layouts[place], array) for place, array in passes.gradients.items()
         ]
         # The caller may write to an output, so the backward pass reads one in the frame.
         self._copies = [
-            (place, offsets[array], array.device_bytes) for place, (_, array) in outputs if array in offsets
+            (place, offsets[array], array.device_bytes) for place, array in enumerate(outputs) if array in offsets
         ]
-        direct = [None if array in offsets else array for array in passes.outputs]
+        direct = [None if outputs[place] in offsets else outputs[place] for place in order]
         self._forward = _Pass(device, passes.steps[FORWARD], [*passes.inputs, *direct], offsets)
         ends = [*(passes.inputs[place] for place in passes.saved), *passes.seeds, *passes.gradients.values()]
         self._backward = _Pass(device, passes.steps[BACKWARD], ends, offsets)
@@ -82,7 +88,7 @@ class InPlace:
         """The outputs, and the frame if there is one."""
         addresses, frame, start = [*map(_address_of, inputs)], None, 0
         with self._workspace.lock, self._lock:
-            outputs = _new_tensors(self._outputs, addresses)
+            outputs = self._new_outputs(addresses)
             if self._frame_size:
                 block = self._frames.take(self._frame_size)
                 lease, start = block.memory[: self._frame_size], block.address
@@ -91,6 +97,15 @@ class InPlace:
         for place, offset, size in self._copies:
             ctypes.memmove(outputs[place].data_ptr(), start + offset, size)
         return outputs, frame
+
+    def _new_outputs(self, addresses: list[int]) -> list[Tensor]:
+        """It adds their addresses to the list, the fleeting ones' first."""
+        if (kept := getattr(self._of_threads, "fleeting", None)) is None:
+            own: list[int] = []
+            kept = self._of_threads.fleeting = _new_tensors(self._fleeting, own), own
+        addresses += kept[1]
+        tensors = kept[0] + _new_tensors(self._lasting, addresses)
+        return [*map(tensors.__getitem__, self._in_order)]
 
     def backward(self, frame: Tensor | None, given: Sequence[Tensor]) -> list[Tensor]:
         """The gradients, from the saved inputs and then the seeds."""

@@ -49,7 +49,25 @@ _ALONG_AN_AXIS = {
     "sort": ops.sort,
     "flip": ops.flip,
 }
+_OF_A_MATRIX: dict[str, Callable[..., Any]] = {
+    "erf": ops.erf,
+    "tanh": ops.tanh,
+    "sin": ops.sin,
+    "log": ops.log,
+    "power": lambda x: x**1.7,
+    "clip": lambda x: ops.clip(x, 0.2, 0.7),
+    "scaled rows": lambda x: x / x[:, :1] + x[0],
+    "shifted": lambda x: x[:, 1:-3] - x[:, 4:],
+    "every other column": lambda x: x[:, ::2],
+    "roll": lambda x: ops.roll(x, 1, 1) + ops.roll(x, 1, 0),
+    "concatenate": lambda x: ops.concatenate([x, 2 * x], 1),
+    "bytes": lambda x: ops.astype(255 * x, ops.uint8),
+    "small systems": lambda x: ops.linalg.inv(x.reshape(-1, 4, 4)),
+    "fft": lambda x: abs(ops.fft.rfft(x[:, :2048])),
+}
 _LAYERS: dict[str, Callable[[int], u.Layer]] = {
+    "gelu": lambda _: u.Gelu(),
+    "dropout": lambda _: u.Dropout(0.1),
     "max pool": lambda _: u.MaxPooling(2),
     "overlapping pool": lambda _: u.MaxPooling(3, 2, 1),
     "average pool": lambda _: u.AvgPooling(3, 1, 1),
@@ -64,7 +82,7 @@ _LAYERS: dict[str, Callable[[int], u.Layer]] = {
 
 
 def operations() -> dict[str, Operation]:
-    found = {}
+    found = {name: Operation(function, [_MATRICES["square"]]) for name, function in _OF_A_MATRIX.items()}
     for form, shape in _MATRICES.items():
         found[f"transpose, {form}"] = Operation(lambda x: x.T, [shape])
         for axis, length in enumerate(shape):

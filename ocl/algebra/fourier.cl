@@ -129,6 +129,7 @@ FUNCTION void untangle(WORK work, GLOBAL const float* twiddles) {
 KERNEL fourier(IN(float) input, IN(float) imaginary_input, IN(float) roots, IN(float) twiddles, OUT(float) output,
                OUT(float) imaginary_output SCRATCH_ARGUMENT) {
   DECLARE_WORK;
+  ALIGNED(float, input) ALIGNED(float, imaginary_input) ALIGNED(float, output) ALIGNED(float, imaginary_output)
   FOR_EACH(step, VECTORS(COUNT)) {
     const int first = step * WIDTH;
     load_lines(work, input, first, IN_PARTS, 0);

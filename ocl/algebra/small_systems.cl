@@ -59,6 +59,7 @@ FUNCTION void take_the_root(WORK work) {
 
 KERNEL small_systems(IN(float) matrices, IN(float) sides, OUT(float) result SCRATCH_ARGUMENT) {
   DECLARE_WORK;
+  ALIGNED(float, matrices) ALIGNED(float, sides) ALIGNED(float, result)
   FOR_EACH(step, VECTORS(COUNT)) {
     load_all(work, matrices, step * WIDTH, ORDER * ORDER);
     if (SOLUTION) load_all(work + ORDER * ORDER, sides, step * WIDTH, RESULT_SIZE);

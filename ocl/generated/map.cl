@@ -1,5 +1,6 @@
 // Generated STATEMENTS, for each entry of LINES lines of LENGTH. See lanes.cl.
 // They cover STRETCH entries, most often one vector, and a step runs them SPAN times.
+// Those are neighbours, which a GPU moves as one. Where it can't, they lie APART, so that work-items are neighbours.
 // With ENTRIES in their place there is one line, whose `length` the statements are told.
 
 #ifdef STAGE
@@ -17,6 +18,12 @@ KERNEL map_lines(PARAMETERS) {
   }
   if (GLOBAL_ID == 0 && ENTRIES % WIDTH != 0) {
     const int length = ENTRIES, at = length / WIDTH * WIDTH;
+    STATEMENTS
+  }
+#elif APART
+  FOR_EACH(step, LINES * LENGTH / SPAN) UNROLLED(v, SPAN) {
+    const uint entry = step + v * (LINES * LENGTH / SPAN), start = entry / LENGTH * LENGTH;
+    const int at = entry % LENGTH;
     STATEMENTS
   }
 #else

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 from veles_lite.array import Array
-from veles_lite.compiler.functions import code_of, file_of
+from veles_lite.compiler.functions import code_of, file_of, has_branches
 from veles_lite.compiler.layouts import Layout, Path, path_to
 from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import size_code
@@ -38,6 +38,8 @@ class Expression:
         """How many entries of a line the statements cover, from `at` on."""
         self.has_zones = False
         """Whether they loop over a stretch themselves."""
+        self.moves_in_fours = True
+        """Whether a GPU's compiler can merge the loads and stores of four neighbours: all aligned, and no branch."""
         self._names: dict[tuple[Value, Path], str] = {}
         self._uniform: set[str] = set()
         self.prologue: list[str] = []
@@ -92,6 +94,7 @@ class Expression:
 
     def store(self, variable: str, dtype: DType, array: Array, layout: Layout) -> None:
         pointer = self.pointer(array, dtype, writes=True)
+        self.moves_in_fours &= layout.lies_in_fours
         if layout.stride_within(self.length) == (self.length > 1):
             place = self._place(array, layout.address("start", self.length, self._target.free))
             self.add(f"store_row{self._suffix(array)}({place}, {variable});")
@@ -101,6 +104,7 @@ class Expression:
             self.add(f"SCATTER({_types(dtype)}, {entry}, {self.length_code}, {pointer}[{place}])")
 
     def store_parts(self, variables: Sequence[str], dtype: DType, array: Array, layouts: Sequence[Layout]) -> None:
+        self.moves_in_fours &= len(layouts) == 1  # a compiler can't tell that the parts never overlap
         for variable, layout in zip(variables, layouts, strict=True):
             self.store(variable, dtype, array, layout)
 
@@ -145,6 +149,7 @@ class Expression:
             return inputs[1] if inputs[0] == zero else inputs[0]
         source = op.source if isinstance(op, Foreign) else None
         self._include(replace(source, dtype=dtype) if source else file_of(op.name, dtype))
+        self.moves_in_fours &= not has_branches(op.name, dtype)
         code = code_of(op.name, value.node.inputs[-1].dtype, dtype)
         return self._variable(vector, code.format(*inputs), uniform=self._uniform.issuperset(inputs))
 
@@ -157,6 +162,7 @@ class Expression:
             return self._variable(vector, code_of(f"to_{value.dtype.name}", INT, value.dtype).format(f"({counted})"))
         if value in self._in_memory:
             self.pointer(array := self._array_of(value), value.dtype)
+            self.moves_in_fours &= stride == 0 or layout.lies_in_fours
             if stride == 0:
                 is_one_number = value.size == 1 < layout.size
                 return self._variable(vector, f"({vector})({self._entry(array, line)})", uniform=is_one_number)
@@ -177,7 +183,7 @@ class Expression:
     @contextmanager
     def _scope(self, head: str) -> Iterator[None]:
         """A block of statements, whose variables are forgotten afterwards."""
-        names = dict(self._names)
+        names, self.moves_in_fours = dict(self._names), False
         self.add(f"{head} {{".lstrip())
         yield
         self.add("}")

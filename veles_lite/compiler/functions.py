@@ -68,6 +68,8 @@ _BY_KIND = {
         "invert": "{0} == {zero}",
     },
 }
+_BRANCHING = {*_UNARY, *_BINARY, "power", "fmod", "softplus", "floor_divide", "activate", "chain_rule"}
+_BRANCHING -= {"floor", "ceil", "trunc", "sqrt", "copysign", "exp", "tanh"}
 _FILES = {"mix_bits": "random/lanes.cl", "round_to_bfloat16": "narrow.cl", "round_to_tf32": "narrow.cl"}
 _COMBINATIONS = {"sum": "SUM", "prod": "PRODUCT", "max": "LARGER", "min": "SMALLER"}
 
@@ -103,6 +105,11 @@ def file_of(name: str, dtype: DType) -> str | None:
     if name in ("power", "fmod") and dtype == np.float64:
         return "generated/double_powers.cl"
     return _FILES.get(name)
+
+
+def has_branches(name: str, dtype: DType) -> bool:
+    """Whether its code may, in a GPU's library."""
+    return name in _BRANCHING or (dtype == np.float64 and name in ("exp", "tanh", "sigmoid"))
 
 
 def combination(kind: str, dtype: DType) -> str:

@@ -73,6 +73,13 @@ class Layout:
         """Any stretch of so many entries, starting at a multiple of that, has one stride."""
         return 1 if self.below else self.dims[-1].size if self.dims else 1
 
+    @property
+    def lies_in_fours(self) -> bool:
+        """Whether each four entries lie side by side, from a multiple of 4 on that a compiler can see to be one."""
+        if self.line % 4 or self.offset % 4 or self.dims[-1].stride != 1:
+            return False
+        return all(dim.stride >= 0 and dim.stride % 4 == 0 for dim in self.dims[:-1])
+
     def stride_within(self, length: int) -> int | None:
         """The stride along lines of this length, if they have one."""
         if length == 1:

@@ -18,6 +18,8 @@ pytestmark = pytest.mark.slow
 LABELS = ["cuda", "opencl-gpu"]
 # At most so many times the fewest sectors and turns of the banks, and so many of PTX's instructions for each entry.
 BOUNDS = {
+    "erf": (1.0, 1.0, 50),
+    "roll": (1.2, 1.0, 50),
     "transpose, tall": (1.05, 1.0, 60),
     "argmax, square, axis 0": (1.2, 1.0, 20),
     "cumulative_sum, square, axis 1": (1.2, 1.3, 70),
@@ -64,6 +66,13 @@ def test_the_command_lists_a_steps_launches(gpu_traffic, monkeypatch, capsys):
 def test_pixels_move_in_fours(label, make, monkeypatch):
     monkeypatch.setattr(generated, "_LEAST_IN_FOURS", 0)
     assert check_parity(make, open_backend(label), input=(2, 5, 7, 12)) <= 1e-5
+
+
+@pytest.mark.parametrize("label", LABELS)
+def test_entries_that_cant_move_in_fours_lie_apart(label, monkeypatch):
+    monkeypatch.setattr(generated, "_LEAST_IN_FOURS", 0)
+    (launch,) = launches_if_right(label, lambda xp, x, row: xp.sin(xp.roll(x, 1, 1)) + row, [(12, 31), (31,)], "f")
+    assert launch.constants["APART"]
 
 
 @pytest.mark.parametrize("label", LABELS)

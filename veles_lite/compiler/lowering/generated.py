@@ -211,11 +211,12 @@ def _map(site: Site, size: int, stores: Sequence[_Store]) -> GeneratedLaunch:
     vectors = lines * ceil_div(code.length, target.width)
     if isinstance(code, TiledExpression):
         return _in_tiles(target, code, size, vectors)
-    span = gpu_span(target, code.length, size)
+    is_apart = not (code.moves_in_fours and code.length % 4 == 0)
+    span = gpu_span(target, size if is_apart else code.length, size)
     grid = spread(target, vectors // span)
     if is_flat:
         return launch_of("map", code, grid, vectors, {"ENTRIES": size})
-    constants = {"LENGTH": code.length_code, "STRETCH": code.stretch, "SPAN": span}
+    constants = {"LENGTH": code.length_code, "STRETCH": code.stretch, "SPAN": span, "APART": is_apart and span > 1}
     return launch_of("map", code, grid, vectors, {"LINES": lines}, **constants)
 
 
@@ -261,7 +262,8 @@ def _reduce(
     along_lines, on_cpu = inner == 1, target.shapes == "cpu"
     span = ceil_div(vectors, ceil_div(vectors, 4)) if on_cpu and not along_lines else 1
     total_bytes = sum(max(4, value.dtype.itemsize) for value in sums)
-    if not (on_cpu or along_lines) and 4 * total_bytes * group_size(target, 256) <= target.local_memory:
+    has_room_for_fours = 4 * total_bytes * group_size(target, 256) <= target.local_memory
+    if not (on_cpu or along_lines) and code.moves_in_fours and has_room_for_fours:
         span = gpu_span(target, code.length, math.prod(space) // _STEPS_PER_PART["gpu"])
     lines = outer * max(1, inner // code.length)
     steps, jobs = (

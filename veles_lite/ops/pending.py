@@ -14,6 +14,7 @@ import numpy as np
 
 from veles_lite.ops.graph import Value
 from veles_lite.ops.sizes import Marked, axes_of, time_axes
+from veles_lite.ops.symbolic import extents
 from veles_lite.ops.views import Transpose, reshape, transpose, with_shape
 
 
@@ -44,7 +45,7 @@ def channels_first(x: Value) -> Value:
 def memory_order(*tensors: Any) -> list[int]:
     """The order of axes that undoes the pending transpose of the largest."""
     rank = max(x.ndim for x in tensors)
-    largest = max(tensors, key=lambda x: (isinstance(x, Value) and x.ndim == rank, x.size))
+    largest = max(tensors, key=lambda x: (isinstance(x, Value) and x.ndim == rank, math.prod(extents(x.shape))))
     if largest.ndim < rank or not is_pending(largest):
         return [*range(rank)]
     return [*map(int, np.argsort(largest.node.op.axes))]
@@ -66,13 +67,17 @@ def _laid_out(x: Any, order: Sequence[int]) -> Any:
         return x
     x = transposed(x[(None,) * (len(order) - x.ndim)] if x.ndim < len(order) else x, order)
     # A vector of channels only changes its shape, which lets the compiler fold it into a convolution.
-    return with_shape(x.node.inputs[0], x.shape) if is_pending(x) and x.size == max(x.shape) else x
+    return with_shape(x.node.inputs[0], x.shape) if is_pending(x) and _is_a_vector(x) else x
+
+
+def _is_a_vector(x: Value) -> bool:
+    return not time_axes(x.shape) and x.size == max(x.shape)
 
 
 def reshaped_beneath(x: Value, shape: Sequence[int]) -> Value:
     """A reshape. A transpose stays pending if the axes that merge lie one after another in memory."""
     plain = reshape(x, shape)
-    if plain is x or not is_pending(x) or not x.size or time_axes(x.shape):
+    if plain is x or not is_pending(x) or not x.padded_size or time_axes(x.shape):
         return plain
     order, groups = [axis for axis in memory_order(x) if _counts(x.shape[axis])], _groups(x.shape, plain.shape)
     places = [[order.index(axis) for axis in old if axis in order] for old, _ in groups]

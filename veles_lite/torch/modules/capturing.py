@@ -207,8 +207,11 @@ class _Capturer:
         writes = [real for real, own in recorder.state.items() if own.writes or stand_ins.of(real) is not own.example]
         for real in writes:
             require_the_same_form(real, stand_ins.of(real), self._names.get(real, "a tensor"))
-        functional.graph.output([*map(node_of, writes), *outputs])
+        end = functional.graph.output([*(stored := [*map(node_of, writes)]), *outputs])
         functional.graph.eliminate_dead_code()
+        for node in stored:
+            if node.op == "call_function" and len(node.users) == 1:  # side by side, counters share a launch
+                end.prepend(node)
         return results, writes
 
     def _names_of(self, tensors: Collection[torch.Tensor]) -> list[str]:

@@ -6,6 +6,7 @@ PyTorch takes milliseconds to make each such tensor. A network's layers repeat, 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,6 +67,11 @@ def _linear(x: torch.Tensor, weights: torch.Tensor, bias: object = None) -> torc
     return x.new_empty((*x.shape[:-1], *weights.shape[:-1]))
 
 
+def _on_contiguous_tensors(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """For the same reason. The result is contiguous in any case."""
+    return func(*(x.new_empty(x.shape) if isinstance(x, torch.Tensor) else x for x in args), **kwargs)
+
+
 def _recurrent(x: torch.Tensor, first: Any, weights: object, *settings: Any) -> tuple[torch.Tensor, ...]:
     """PyTorch finds these shapes by a loop, which would fix the time."""
     *_, bidirectional, _ = settings
@@ -76,3 +82,7 @@ def _recurrent(x: torch.Tensor, first: Any, weights: object, *settings: Any) -> 
 
 _SHAPE_RULES: dict[OpOverload, Any] = {aten.linear.default: _linear}
 _SHAPE_RULES |= dict.fromkeys([aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input], _recurrent)
+_SHAPE_RULES |= {
+    func: partial(_on_contiguous_tensors, func)
+    for func in (aten.conv1d.default, aten.conv1d.padding, aten.matmul.default)
+}

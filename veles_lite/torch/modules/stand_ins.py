@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from veles_lite.errors import BadFormatError
+from veles_lite.torch.modules import attention
 from veles_lite.torch.modules.recording import PLAINLY, ModuleRecorder, is_trained
 from veles_lite.torch.modules.state import require_the_same_form
 from veles_lite.trees import map_leaves
@@ -71,6 +72,8 @@ class StandIns(TorchFunctionMode):
             return args[0]
         if func is functional.batch_norm and isinstance(keywords["momentum"], _Cumulative):
             return _with_cumulative_statistics(*fakes, **keywords)
+        if func is functional.multi_head_attention_forward and attention.is_usual(fakes, keywords):
+            return attention.attended(fakes, keywords)
         if func is functional.multi_head_attention_forward:  # so that its own calls come here too
             with self:
                 return redispatch_function(func, types, fakes, keywords)

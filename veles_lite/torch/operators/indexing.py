@@ -158,7 +158,7 @@ def _index_put(x: Value, indices: list[Value | None], values: Value, accumulate:
         values = ops.reshape(values, values.shape[max(values.ndim - len(rest), 0) :])
         return ops.where(ops.reshape(last, (*last.shape, *[1] * len(rest))), x + values if accumulate else values, x)
     own = _Rows(x, indices, "index_put")
-    if not own.rows.size:
+    if not own.rows.padded_size:
         return x
     shape = [*own.rest]
     for place, size in zip(own.places_in_the_result, own.rows.shape, strict=True):
@@ -211,7 +211,7 @@ def _extremes(table: Value, rows: Value, values: Value, reduction: str, old_coun
 def scatter_reduce(
     x: Value, dim: int, indices: Value, source: Any, reduction: str | None, *, include_self: bool = True
 ) -> Value:
-    if not indices.size:
+    if not indices.padded_size:
         return x
     table, indices = _with_an_axis(x), _with_an_axis(indices)
     source, axis = converted(source, x.dtype), dim % table.ndim
@@ -243,7 +243,7 @@ computes("scatter_add")(lambda x, dim, indices, source: scatter_reduce(x, dim, i
 def _index_reduce(
     x: Value, dim: int, indices: Value, source: Value, reduction: str | None, *, include_self: bool = True
 ) -> Value:
-    if not indices.size:
+    if not indices.padded_size:
         return x
     table, values = (ops.moveaxis(_with_an_axis(own), dim, 0) for own in (x, source))
     y = _scattered(table, in_range(indices, len(table), "index_add"), values, reduction, include_self)

@@ -81,7 +81,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Value:
-    refuse(not k.size or not q.size, "of an empty tensor")
+    refuse(not k.padded_size or not q.padded_size, "of an empty tensor")
     if enable_gqa:
         k, v = (ops.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     stack = ops.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))

@@ -34,11 +34,11 @@ def _in_its_type(function: Compute) -> Compute:
 
 
 def _mean(x: Value, axis: tuple[int, ...], keepdims: bool) -> Value:
-    return ops.mean(x, axis, keepdims=keepdims) if x.size else ops.sum(x, axis, keepdims=keepdims) * math.nan
+    return ops.mean(x, axis, keepdims=keepdims) if x.padded_size else ops.sum(x, axis, keepdims=keepdims) * math.nan
 
 
 def _logsumexp(x: Value, axis: tuple[int, ...], keepdims: bool) -> Value:
-    return (ops.logsumexp if x.size else lambda *a, **k: ops.sum(*a, **k) - math.inf)(x, axis, keepdims=keepdims)
+    return (ops.logsumexp if x.padded_size else lambda *a, **k: ops.sum(*a, **k) - math.inf)(x, axis, keepdims=keepdims)
 
 
 computes("sum")(_in_its_type(ops.sum))
@@ -84,7 +84,7 @@ computes("min.dim")(_with_its_place(ops.argmin))
 def _variance(x: Value, dims: Dims, *, correction: float | None = None, keepdim: bool = False) -> Value:
     def variance(x: Value, axis: tuple[int, ...], keepdims: bool) -> Value:
         y = ops.var(x, axis, ddof=1 if correction is None else correction, keepdims=keepdims)
-        return y if x.size else y * math.nan
+        return y if x.padded_size else y * math.nan
 
     return reduced(variance, x, dims, keepdim)
 

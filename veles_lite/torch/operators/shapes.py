@@ -13,6 +13,7 @@ from veles_lite import ops
 from veles_lite.ops.graph import DType, Value
 from veles_lite.ops.pending import is_pending, memory_order, reshaped_beneath, transposed, under_transpose
 from veles_lite.ops.slicing import sliced
+from veles_lite.ops.symbolic import extent
 from veles_lite.torch.operators.table import computes, converted, refuse
 
 
@@ -76,7 +77,7 @@ def _broadcast_in_dim(x: Value, shape: list[int], axes: list[int]) -> Value:
 
 @computes("slice.Tensor")
 def cut(x: Value, dim: int, start: int | None, end: int | None, step: int = 1) -> Value:
-    part = slice(start or None, None if end is None or end >= 2**62 else end, None if step == 1 else step)
+    part = slice(start or None, None if end is None or extent(end) >= 2**62 else end, None if step == 1 else step)
     y: Value = under_transpose(lambda x, axis: sliced(x, {axis: part}), [x], [dim])
     return y
 
@@ -107,7 +108,7 @@ computes("unbind.int")(lambda x, dim: [_select(x, dim, index) for index in range
 
 @computes("cat concat concatenate")
 def joined(tensors: list[Value], dim: int, *, dtype: DType) -> Value:
-    parts = [converted(x, dtype) for x in tensors if x.size]
+    parts = [converted(x, dtype) for x in tensors if x.padded_size]
     order = memory_order(*sorted(parts, key=lambda x: not is_pending(x)))
     y: Value = under_transpose(lambda *given: ops.concatenate(given[:-1], given[-1]), parts, [dim], order)
     return y

@@ -37,6 +37,7 @@ def test_a_stored_module_predicts_and_trains_without_pytorch():
         ("tokens.shape[1]", "tokens.shape[2]", r"a condition has the size 'tokens.shape\[2\]'"),
         ("[1.0,2.0,", '["1; }",2.0,', "a constant holds no numbers"),
         ("[1],[1],[1]", '[1],["2; }"],[1]', "padding|doesn't fit this input, or is damaged"),
+        ('[1,{"Ref":["sym_size_int"]},3]', '[1,{"Ref":["sym_size_int"]},4]', "weights or first memory don't fit"),
         ("[1],[1],[1]", "[1],[1000000000000],[1]", "limit|too large|at most"),
     ],
 )

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite import ops
+from veles_lite import limits, ops
 from veles_lite.ops.graph import DType, Value
 from veles_lite.ops.pending import under_transpose
 from veles_lite.torch.operators.table import computes, converted, refuse
@@ -49,6 +49,7 @@ def _arange(start: Any, end: Any = None, step: Any = 1, *, dtype: DType) -> Valu
     if start == 0 and step == 1 and not isinstance(end, float):
         return ops.arange(end)
     refuse(dtype.kind != "f" and any(number % 1 for number in (start, end, step)), "of fractions, as integers")
+    limits.require_axis((end - start) / step)
     return ops.astype(start + step * np.arange(np.ceil((end - start) / step), dtype=int), dtype)
 
 

@@ -13,7 +13,7 @@ from veles_lite.ops.normalization import group_norm, running_batch_norm
 from veles_lite.ops.pending import channels_first, channels_last, memory_order, under_transpose
 from veles_lite.torch.operators.reductions import along_a_line, reduced
 from veles_lite.torch.operators.shapes import along_channels
-from veles_lite.torch.operators.table import computes, converted, refuse
+from veles_lite.torch.operators.table import UnsupportedError, computes, converted, refuse
 
 Given = Value | None
 
@@ -111,8 +111,8 @@ def _batch_norm(
     rows = channels_last(x)
     weights, bias = (ops.broadcast_to(converted(_or(*pair), x.dtype), x.shape[1]) for pair in ((weights, 1), (bias, 0)))
     if not training:
-        assert mean is not None
-        assert variance is not None
+        if mean is None or variance is None:
+            raise UnsupportedError("in evaluation without statistics")
         y = (rows - ops.stop_gradient(mean)) * (weights / ops.sqrt(ops.stop_gradient(variance) + epsilon)) + bias
         return [channels_first(y), ops.zeros(0), ops.zeros(0), mean, variance]
     running = [] if mean is None or variance is None else [mean, variance]

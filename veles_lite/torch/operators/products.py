@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite import ops
+from veles_lite import limits, ops
 from veles_lite.ops.graph import Value
 from veles_lite.ops.pending import memory_order, under_transpose
 from veles_lite.torch.operators.elementwise import pointwise
@@ -53,6 +53,7 @@ def _distances(x: Value, y: Value, order: float, way: int | None) -> Value:
 
 @computes("_pdist_forward")
 def _pairwise_distances(x: Value, order: float) -> Value:
+    limits.require_axis(len(x) ** 2)
     first, second = np.triu_indices(len(x), 1)
     return ops.linalg.vector_norm(x[first] - x[second], axis=-1, ord=order)
 

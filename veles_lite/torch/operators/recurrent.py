@@ -12,7 +12,9 @@ from veles_lite.ops.recurrence import Recur, recur
 from veles_lite.torch.operators.products import linear
 from veles_lite.torch.operators.random import dropout
 from veles_lite.torch.operators.shapes import swapped
-from veles_lite.torch.operators.table import Compute, computes
+from veles_lite.torch.operators.table import Compute, computes, refuse
+
+_MISFIT = "a recurrent layer's weights or first memory don't fit its input."
 
 
 class _RectifiedCell(PlainCell):
@@ -33,6 +35,10 @@ def _direction(
     if bias is not None and not cell.TWO_BIASES:
         bias, recurrent_bias = bias + recurrent_bias, ops.zeros_like(bias)
     projected = linear(x, of_input, bias)
+    gates, width = recurrent.shape
+    shapes = projected.padded_shape[2:], recurrent_bias.padded_shape, memory[0].padded_shape, len(memory)
+    refuse(shapes != ((gates,), (gates,), (x.padded_shape[0], width), 1 + (cell is LSTMCell)), _MISFIT)
+    refuse(gates != cell.GATES * memory[-1].shape[-1], _MISFIT)
     if cell is not _RectifiedCell and not projection:
         every, last = recur(Recur(cell, True, reverse), projected, recurrent.T, recurrent_bias, ops.stack(memory))
         # The tuned gradient is that of the outputs alone, so the last one is taken from there.
@@ -62,7 +68,7 @@ def _layers(cell: type[Cell]) -> Compute:
         batch_first: bool,
     ) -> list[Value]:
         x, firsts = x if batch_first else swapped(x, 0, 1), first if isinstance(first, list) else [first]
-        sides, lasts = 1 + both_ways, []
+        sides, lasts = 2 if both_ways else 1, []
         count = len(weights) // (layers * sides)
         for layer in range(layers):
             x, outputs = dropout(x, probability, training and layer > 0), []

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite import limits
 from veles_lite.array import Values
 from veles_lite.ops.graph import Value
 from veles_lite.ops.resampling import Taps, cubic_far, cubic_near
@@ -79,6 +80,7 @@ def _upsample(taps_of: TapsOf, rank: int, *, blends: bool) -> Compute:
         news = sizes or [int(old * factor) for old, factor in zip(olds, factors, strict=True)]
         refuse(x.dtype.kind != "f", "of integers")
         for old, new, factor in zip(olds, news, factors, strict=True):
+            limits.require_axis(new + (new / factor if factor else 0))
             step = (old - 1) / max(new - 1, 1) * (new > 1) if align_corners else 1 / factor if factor else old / new
             taps.append(taps_of(old, new, x.dtype.type(step), align_corners))
         return on_images(lambda images: resampled(images, taps), x, rank)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite import ops
+from veles_lite import limits, ops
 from veles_lite.ops.graph import DType, Value
 from veles_lite.ops.pending import is_pending, memory_order, reshaped_beneath, transposed, under_transpose
 from veles_lite.ops.slicing import sliced
@@ -187,12 +187,14 @@ def _unfold(x: Value, dim: int, size: int, step: int) -> Value:
     if not x.ndim:
         return ops.reshape(x, 1)
     starts = np.arange(0, x.shape[dim] - size + 1, step)
+    limits.require_axis(max(len(starts), 1) * size)
     return ops.moveaxis(ops.take(x, starts[:, None] + np.arange(size), dim), dim % x.ndim + 1, -1)
 
 
 @computes("as_strided as_strided_copy")
 def _as_strided(x: Value, shape: list[int], strides: list[int], offset: int | None) -> Value:
     """graphs.py lets only a contiguous tensor come here."""
+    limits.require_axis(math.prod(max(size, 1) for size in shape))
     steps = np.ix_(*(np.arange(size) * stride for size, stride in zip(shape, strides, strict=True)))
     return ops.take(x, np.asarray(sum(steps, offset or 0)))
 
@@ -200,6 +202,7 @@ def _as_strided(x: Value, shape: list[int], strides: list[int], offset: int | No
 @computes("diagonal_scatter")
 def _diagonal_scatter(x: Value, part: Value, offset: int, first: int, second: int) -> Value:
     matrices = ops.moveaxis(x, [first, second], [-2, -1])
+    limits.require_axis(math.prod(matrices.shape[-2:]))
     rows, columns = np.indices(matrices.shape[-2:])
     spread = ops.take(converted(part, x.dtype), np.minimum(np.minimum(rows, columns), part.shape[-1] - 1), -1)
     return ops.moveaxis(ops.where(columns - rows == offset, spread, matrices), [-2, -1], [first, second])

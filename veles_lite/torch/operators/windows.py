@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite import ops
+from veles_lite import limits, ops
 from veles_lite.ops.graph import Value
 from veles_lite.ops.pending import channels_first, channels_last, reshaped_beneath, transposed
 from veles_lite.ops.resampling import Taps, resample
@@ -22,6 +22,7 @@ Sizes = Sequence[int]
 
 def on_images(function: Callable[[Value], Any], x: Value, rank: int) -> Any:
     """The function takes a batch with its channels last, and gives one or a list. `rank` counts the axes between."""
+    refuse(x.ndim not in (rank + 1, rank + 2), f"with {x.ndim} axes")
     is_batch = x.ndim == rank + 2
     results = function(channels_last(x if is_batch else unsqueezed(x, 0)))
 
@@ -139,6 +140,7 @@ def _average_pool(rank: int) -> Compute:
 
 def _adaptive_windows(old: int, new: int) -> Any:
     """(new, taps): the cells of each window along an axis. A short one ends in -1."""
+    limits.require_axis(new)
     starts, ends = np.arange(new) * old // new, -(-np.arange(1, new + 1) * old // new)
     cells = starts[:, None] + np.arange(max(ends - starts))
     return np.where(cells < ends[:, None], cells, -1)
@@ -178,6 +180,7 @@ def _adaptive_max_pool(x: Value, sizes: Sizes) -> Any:
         for old, new in zip(images.shape[1:-1], sizes, strict=True):
             own = _adaptive_windows(old, new)
             own = np.where(own < 0, own[:, :1], own)
+            limits.require_axis(cells.size * own.size)
             cells = (cells[:, None, :, None] * old + own[:, None, :]).reshape(len(cells) * new, -1)
         pixels = ops.reshape(images, (len(images), -1, images.shape[-1]))
         winners = ops.argmax(ops.take(pixels, cells, 1), 2)

@@ -41,6 +41,7 @@ _STEP_BY_STEP = (
     Unembedding,
 )  # fmt: skip
 _PROMPT_STEPS, _SMALLEST_CACHE = 32, 128
+_COLDEST = float(np.finfo(np.float32).tiny)
 NextLogits = Callable[[list[int]], Values]
 """From all tokens so far to the scores of the next."""
 
@@ -183,12 +184,19 @@ class _Vocabulary:
 def sampler(temperature: float, top_k: int | None, seed: int) -> Callable[[Values], int]:
     random = np.random.default_rng(seed)
 
+    def draw(scores: Values) -> int:
+        with np.errstate(over="ignore"):
+            totals = np.exp((scores - scores.max()) / max(temperature, _COLDEST)).cumsum(dtype=np.float64)
+        return int(totals.searchsorted(random.random() * totals[-1], "right"))
+
     def choose(scores: Values) -> int:
-        if not temperature:
-            return int(scores.argmax())
-        best = np.sort(np.argpartition(-scores, min(top_k or len(scores), len(scores)) - 1)[:top_k])
-        # The largest score plus Gumbel noise is a draw from their softmax.
-        return int(best[np.argmax(scores[best] + temperature * random.gumbel(size=len(best)))])
+        likeliest = int(scores.argmax())
+        if not temperature or np.isinf(scores[likeliest]):
+            return likeliest
+        if top_k is None or top_k >= len(scores):
+            return draw(scores)
+        best = np.sort(np.argpartition(-scores, top_k - 1)[:top_k])
+        return int(best[draw(scores[best])])
 
     return choose
 

@@ -85,6 +85,13 @@ def test_draws_follow_the_temperature_and_top_k():
     assert np.allclose(np.bincount([choose(scores) for _ in range(6000)]) / 6000, [1 / 6, 3 / 6, 0, 2 / 6], atol=0.02)
 
 
+def test_draws_from_all_tokens_and_from_extreme_scores():
+    scores, choose = np.array([0, -np.inf, np.log(3), -np.inf], np.float32) + 1000, sampler(1.0, None, seed=0)
+    assert np.allclose(np.bincount([choose(scores) for _ in range(4000)]) / 4000, [1 / 4, 0, 3 / 4], atol=0.02)
+    assert sampler(1e-60, None, seed=0)(scores * 9) == 2
+    assert choose(np.array([0, np.inf, 1], np.float32)) == 1
+
+
 def test_seeds_and_mistakes(tmp_path):
     saved(tmp_path / "gpt", "GPT2", "LMHeadModel")
     saved(tmp_path / "bert", "Bert")

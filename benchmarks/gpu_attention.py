@@ -5,6 +5,7 @@ in that one.
 """
 
 import itertools
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -79,6 +80,8 @@ def attention(name: str, rehearsal: bool, peers: str | None) -> tuple[Makers, Ma
     case, device, results = ATTENTIONS[name], open_device("cuda"), {}
     if rehearsal:
         case = replace(case, batch=1, heads=1, queries=min(case.queries, 9), keys=9, head_dim=8)
+    if device.tuning:
+        device.tuning.seconds = math.inf  # as after a few runs
     operands = case.operands()
 
     def ours(precision: str) -> Callable[[], float]:

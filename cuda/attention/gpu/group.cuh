@@ -2,7 +2,7 @@
 
 // A work-item may need all the registers that it can have.
 #undef KERNEL
-#define KERNEL extern "C" __global__ __launch_bounds__(GROUP_SIZE, RESIDENT) void
+#define KERNEL extern "C" __global__ __launch_bounds__(GROUP_SIZE, 1) void
 
 #ifdef LOCAL_BYTES
 #define LOCAL_TILES(name)                                                      \

@@ -2,11 +2,15 @@
 
 // Adds the mask to the products with the block at `start`, and hides what the queries can't see.
 FUNCTION void make_scores(Lanes* scores, const Task task, int start, int end, bool own_queries) {
-  if (MASKED) FOR_SCORES(j, v) {
-    const int own = task.first + own_row(v), other = start + PLACE(j, SCORE_RUN);
-    const int query = min(own_queries ? own : other, QUERIES - 1), key = min(own_queries ? other : own, KEYS - 1);
-    const float added = task.mask[query * MASK_STEP + key * MASK_KEY_STEP];
-    scores[j][v] = added == -INFINITY ? added : scores[j][v] + added;
+  const int own_step = own_queries ? MASK_STEP : MASK_KEY_STEP, other_step = own_queries ? MASK_KEY_STEP : MASK_STEP;
+  if (MASKED) FOR_LANES(v) {
+    const int own = min(task.first + own_row(v), (own_queries ? QUERIES : KEYS) - 1);
+    GLOBAL const float* line = task.mask + (own * own_step + (start + PLACE(0, SCORE_RUN)) * other_step);
+    UNROLLED(j, HELD_SCORES) {
+      const int further = PLACE(j, SCORE_RUN) - PLACE(0, SCORE_RUN);
+      const float added = start + PLACE(j, SCORE_RUN) < end ? line[further * other_step] : 0.0f;
+      scores[j][v] = added == -INFINITY ? added : scores[j][v] + added;
+    }
   }
   const bool meets_diagonal = own_queries ? start + BLOCK - 1 > task.first : task.first + LANES - 1 > start;
   if (start + BLOCK > end || (CAUSAL && meets_diagonal)) FOR_SCORES(j, v) {

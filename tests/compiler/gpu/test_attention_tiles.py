@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.paper_device import H100, PaperDevice
+from tests import cuda_glue, cuda_stand_in
 from tests.backends import open_backend
 from tests.compiler.gpu.test_compilers import compile_for_amd
 from veles_lite import Workflow, jit, ops
@@ -115,6 +116,25 @@ def test_no_registers_spill(gpu_kernels, sizes, head_dim, precision):
         has_tensor_cores = precision != "float32" and launch.name not in ("deltas", "merge")
         assert ("mma.sync" in kernel_source(launch, "cuda", H100)) == has_tensor_cores
         assert gpu_kernels.resources(launch, 90).spilled_bytes == 0, launch.name
+
+
+@pytest.mark.parametrize("precision", ["float32", "tf32"])
+def test_a_mask_and_dropout_spill_none_either(gpu_kernels, precision):
+    launches = planned(gpu_kernels, 4, 16, 1024, 1024, 64, precision, mask=np.eye(1024) == 0, dropout=0.1)
+    assert [gpu_kernels.resources(launch, 90).spilled_bytes for launch in launches] == [0] * 4
+
+
+@pytest.mark.parametrize("precision", ["float32", "tf32"])
+def test_local_memory_has_no_bank_conflicts(precision):
+    device = open_backend("cuda")
+    if cuda_glue.has_real_driver():
+        pytest.skip("this looks inside the stand-in, and a real driver is installed")
+    layer, x = u.Sequential(Attending(64)), RNG.standard_normal((1, 64, 3, 1, 32), np.float32)
+    layer.precision = precision
+    layer.backward(layer(x, device))
+    with cuda_stand_in.counted_traffic() as launches:
+        layer.backward(layer(x, device))
+    assert cuda_stand_in.bank_conflicts(launches) == []
 
 
 @pytest.mark.parametrize("head_dim", [20, 128, 256])

@@ -22,8 +22,8 @@ from veles_lite.kernels.launch import Choice, Grid, Launch, Samples, ceil_div, g
 from veles_lite.ops.attending import Attention, AttentionGradient
 
 _OPERANDS = ("q", "k", "v", "mask", "query_lengths", "key_lengths", "seeds")
-# An instruction of the tensor cores takes 16 rows.
 _FEW_ROWS = 4
+"""So few leave most of a tensor core's 16 rows empty."""
 _LARGEST_HEAD_ON_TENSOR_CORES = 128
 # Tensor cores round the attention weights, which the plain kernel doesn't: four times that rounding error.
 _TOLERANCES = {"tf32": 2**-9, "bfloat16": 2**-6}
@@ -70,7 +70,8 @@ def _launches(site: Site, kernel: Kernel, op: Attention, more: list[str], **cons
         sizes={"BATCH": batch},
     )
     rows, others = (keys, queries) if kernel == "keys" else (queries, keys)
-    problem = Problem(kernel, batch * heads, rows, others, dim, value_dim, op.causal, target.dtype.itemsize)
+    traits = op.causal, "mask" in arrays or op.dropout > 0, target.dtype.itemsize
+    problem = Problem(kernel, batch * heads, rows, others, dim, value_dim, *traits)
     if target.shapes == "cpu" or not tilings(problem, target):
         yield _on_lanes(launch, problem, target)
         return

@@ -17,8 +17,6 @@ from veles_lite.kernels.launch import ceil_div, round_up
 Kernel = Literal["forward", "queries", "keys"]
 _CORES, _SCHEDULERS, _WARP = 128, 4, 32
 _REGISTERS_PER_CORE, _LOCAL_BYTES_PER_CORE = 65536, 227 * 1024
-_MOST_KEPT_NUMBERS = 160
-"""With more than these in a work-item, the compiler spills some."""
 _LATENCY_CYCLES, _LAUNCH_CYCLES = 600, 4000
 _MOST_SPLITS, _MOST_RIVALS = 64, 8
 
@@ -34,6 +32,8 @@ class Problem:
     head_dim: int
     value_dim: int
     causal: bool = False
+    alters_scores: bool = False
+    """Whether it has a mask or dropout."""
     itemsize: int = 4
 
     @property
@@ -121,7 +121,11 @@ class Tiling:
 
     @property
     def may_spill(self) -> bool:
-        return self.kept_numbers > _MOST_KEPT_NUMBERS + 32 * (self.pack > 0 and self.problem.kernel == "keys")
+        """The limits are those seen in NVRTC's code."""
+        if not self.pack:
+            return self.kept_numbers > 144
+        most = 192 if self.problem.kernel != "queries" else 160 if self.sums <= 64 else 144
+        return self.kept_numbers + 32 * self.problem.alters_scores > most
 
     def cycles(self) -> float:
         problem, warps = self.problem, self.group_size // _WARP
@@ -146,14 +150,16 @@ class Tiling:
         registers = min(255, self.kept_numbers + 80)
         resident = min(_REGISTERS_PER_CORE // (registers * self.group_size), _LOCAL_BYTES_PER_CORE // self.local_bytes)
         per_core = ceil_div(self.groups, _CORES)
-        busy = (blocks * per_block + edges) * max(1, per_core * warps / _SCHEDULERS)
-        waves = max(longest / blocks, per_core / max(1, resident))
+        resident = max(1, min(resident, per_core))
+        # While one work-group waits at a barrier, only another can use the core.
+        busy = (blocks * per_block + edges) * max(1, per_core * warps / _SCHEDULERS) * (1 + 0.25 / resident)
+        waves = max(longest / blocks, per_core / resident)
         waiting = (blocks * max(_LATENCY_CYCLES, 1.5 * per_block + 200) + 2 * _LATENCY_CYCLES + edges) * waves
         return max(busy, waiting) + (busy + waiting) / 8 + _LAUNCH_CYCLES * (self.splits > 1)
 
     def constants(self) -> dict[str, object]:
         sizes = {"ACROSS": self.across, "TILE_VECTORS": self.tall, "BLOCK": self.block, "GRAIN": self.grain}
-        return sizes | {"PACK": self.pack or 1, "SPLITS": self.splits, "SPAN": self.span, "RESIDENT": 1}
+        return sizes | {"PACK": self.pack or 1, "SPLITS": self.splits, "SPAN": self.span}
 
 
 def local_room(target: Target) -> int:
@@ -178,7 +184,8 @@ def _tilings(problem: Problem, group_limit: int, room: int, pack: int, splits: i
         others = [
             own for own in others if (own.block, own.across, own.splits) == (best.block, best.across, best.splits)
         ]
-    return [best, *others][:_MOST_RIVALS]
+    unlike = {(own.group_size, own.rows): own for own in reversed([best, *others])}
+    return sorted(unlike.values(), key=lambda own: (own is not best, own.cycles()))[:_MOST_RIVALS]
 
 
 def _options(problem: Problem, pack: int) -> Iterator[Tiling]:

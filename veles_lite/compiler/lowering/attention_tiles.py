@@ -125,7 +125,9 @@ class Tiling:
         if not self.pack:
             return self.kept_numbers > 144
         most = 192 if self.problem.kernel != "queries" else 160 if self.sums <= 64 else 144
-        return self.kept_numbers + 32 * self.problem.alters_scores > most
+        if self.problem.alters_scores:
+            return self.tall > 2 or self.kept_numbers > most - 32
+        return self.kept_numbers > most
 
     def cycles(self) -> float:
         problem, warps = self.problem, self.group_size // _WARP

@@ -36,8 +36,10 @@ FUNCTION void mma(float& c0, float& c1, float& c2, float& c3, uint a0, uint a1, 
 template <bool cached = false>
 FUNCTION void copy_async(void* to, const void* from, bool exists) {
   const uint address = __cvta_generic_to_shared(to), bytes = exists ? 16 : 0;
-  if (cached) asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" : : "r"(address), "l"(from), "r"(bytes) : "memory");
-  else asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(address), "l"(from), "r"(bytes) : "memory");
+  if (cached)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" : : "r"(address), "l"(from), "r"(bytes) : "memory");
+  else
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(address), "l"(from), "r"(bytes) : "memory");
 }
 
 // Closes a batch of this thread's copies, which may be empty.

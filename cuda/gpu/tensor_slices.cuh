@@ -3,45 +3,11 @@
 // A slice lies in shared memory as its operand lies in global memory: in lines along K, or in lines along the outer
 // axis, which is the left side's rows or the right side's columns. Lines consist of chunks of 16 bytes. Where the
 // operand has such chunks already, cp.async copies them, STAGES - 1 slices ahead. Otherwise a thread gathers and
-// rounds the next slice's chunks in its registers.
+// rounds the next slice's chunks in its registers. A strip is 8 rows or columns: two of them make a fragment.
 
 #include "gpu/operands.cl"
+#include "gpu/wide_moves.cl"
 #include "mma.cl"
-
-#define METHOD __device__ __forceinline__
-
-template <int count>
-FUNCTION void load_floats(float* to, const float* from) {
-  if constexpr (count == 4) {
-    const float4 four = *(const float4*)from;
-    to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
-  } else if constexpr (count == 2) {
-    const float2 two = *(const float2*)from;
-    to[0] = two.x, to[1] = two.y;
-  } else {
-    to[0] = *from;
-  }
-}
-
-template <int count>
-FUNCTION void store_floats(float* to, const float* from) {
-  if constexpr (count == 1) *to = *from;
-  else if constexpr (count == 2) *(float2*)to = make_float2(from[0], from[1]);
-  else UNROLLED(i, count / 4) ((float4*)to)[i] = make_float4(from[4 * i], from[4 * i + 1], from[4 * i + 2], from[4 * i + 3]);
-}
-
-// Neighbouring entries of so many bytes, which load as one. A bfloat16 is the upper half of its word.
-template <int count, int bytes>
-struct __align__(count * bytes) Words {
-  uint words[count * bytes / 4];
-  METHOD uint word(int i) const { return bytes == 4 ? words[i] : i % 2 ? words[i / 2] & UPPER_HALF : words[i / 2] << 16; }
-};
-
-template <>
-struct Words<1, 2> {
-  ushort half;
-  METHOD uint word(int) const { return (uint)half << 16; }
-};
 
 // The compiler would take the arithmetic behind this number apart, and do some of it again in each pass of a loop.
 FUNCTION uint opaque(uint number) {
@@ -55,7 +21,8 @@ struct Slices {
   static constexpr int run = is_left ? LEFT_RUN : RIGHT_RUN, outers = is_left ? ROWS : FILTERS;
   static constexpr int of_block = is_left ? BLOCK_ROWS : BLOCK_COLUMNS, of_warp = is_left ? TILE_ROWS : TILE_COLUMNS;
   static constexpr bool is_copied = is_left ? LEFT_COPIED : RIGHT_COPIED;
-  static constexpr bool is_narrow = is_left ? LEFT_NARROW : RIGHT_NARROW, is_pooled = is_left ? LEFT_POOLED : RIGHT_POOLED;
+  static constexpr bool is_narrow = is_left ? LEFT_NARROW : RIGHT_NARROW;
+  static constexpr bool is_pooled = is_left ? LEFT_POOLED : RIGHT_POOLED;
   static constexpr int stages = is_copied ? STAGES : 2;
   // Floats that are copied for a product in bfloat16 stay floats until they are in fragments.
   static constexpr bool is_wide = is_copied && PACK == 2 && !is_narrow;
@@ -76,7 +43,9 @@ struct Slices {
     Picks picks;
     int cell;
 
-    METHOD float entry(int i) const { return is_pooled && picks.word(i) != cell + i ? 0.0f : as_float(entries.word(i)); }
+    METHOD float entry(int i) const {
+      return is_pooled && picks.word(i) != cell + i ? 0.0f : as_float(entries.word(i));
+    }
   };
 
   char* memory;
@@ -86,6 +55,7 @@ struct Slices {
   Run gathered[turns][per_chunk / run];
 
   // In a stage, the chunks of a line change places, so that the lines that load together meet no bank twice.
+  // ldmatrix takes one chunk from each of 8 lines, and the other loads take two from each of 4.
   static METHOD uint bytes_to(uint line, uint chunk) {
     const uint row = line / (is_wide && !along_k ? 2 : CEIL_DIV(8, chunks));
     return 16 * (line * chunks + (chunk ^ row * (by_matrices ? 1 : 2) % (chunks < 8 ? chunks : 8)));
@@ -97,21 +67,26 @@ struct Slices {
     return memory + stage * stage_bytes + (own ^ further % 128) + further / 128 * 128;
   }
 
-  METHOD char* own_chunk(int stage, int turn) const { return address(stage, own_chunks, turn * (GROUP_SIZE / chunks), 0); }
+  METHOD char* own_chunk(int stage, int turn) const {
+    return address(stage, own_chunks, turn * (GROUP_SIZE / chunks), 0);
+  }
 
   // In each turn, the work-group fetches GROUP_SIZE / chunks whole lines.
   static METHOD bool has_turns() { return lines * chunks >= GROUP_SIZE || LOCAL_ID < lines * chunks; }
   static METHOD uint line_in(int turn) { return LOCAL_ID / chunks + turn * (GROUP_SIZE / chunks); }
-  static METHOD uint k_of(int turn, int entry) { return along_k ? LOCAL_ID % chunks * per_chunk + entry : line_in(turn); }
+  static METHOD uint along_line(int entry) { return LOCAL_ID % chunks * per_chunk + entry; }
+  static METHOD uint k_of(int turn, int entry) { return along_k ? along_line(entry) : line_in(turn); }
 
   // Past the last row or column, the last one stands in. Nobody needs those sums, and the loop is spared a test.
   METHOD uint outer_of(int turn, int entry) const {
-    const uint outer = first + (along_k ? line_in(turn) : LOCAL_ID % chunks * per_chunk + entry);
+    const uint outer = first + (along_k ? line_in(turn) : along_line(entry));
     const uint last = outers - (along_k ? 1 : is_copied ? per_chunk : run);
     return outers % of_block == 0 && WINDOW == 1 ? outer : min(outer, last);
   }
 
-  static METHOD const Entry* values(const Problem problem) { return (const Entry*)(is_left ? problem.left : problem.right); }
+  static METHOD const Entry* values(const Problem problem) {
+    return (const Entry*)(is_left ? problem.left : problem.right);
+  }
 
   static METHOD Place place(const Problem problem, uint outer, uint k) {
     return is_left ? left_place(problem, outer, k) : right_place(problem, outer, k);
@@ -145,7 +120,7 @@ struct Slices {
 
   // It only loads, with no branch and nothing that uses a value, so that all loads are under way together.
   METHOD void gather(const Problem problem, uint k, uint end) {
-    if constexpr (!is_copied) if (has_turns()) UNROLLED(turn, turns) UNROLLED(i, per_chunk / run) {
+    if (!is_copied && has_turns()) UNROLLED(turn, turns) UNROLLED(i, per_chunk / run) {
       const uint own_k = k + k_of(turn, i * run);
       const Place found = place(problem, outer_of(turn, i * run), own_k);
       Run& own = gathered[turn][i] = {};
@@ -157,7 +132,7 @@ struct Slices {
   }
 
   METHOD void store_gathered(int stage) const {
-    if constexpr (!is_copied) if (has_turns()) UNROLLED(turn, turns) {
+    if (!is_copied && has_turns()) UNROLLED(turn, turns) {
       float entries[per_chunk], words[4];
       UNROLLED(i, per_chunk) entries[i] = gathered[turn][i / run].entry(i % run);
       UNROLLED(i, 4) words[i] = as_float(word_of(entries[PACK * i], entries[PACK * i + PACK - 1]));
@@ -177,7 +152,8 @@ struct Slices {
         const int k = PACK * (8 * step + 4 * half);
         float found[PACK * span];
         if (along_k) load_floats<PACK>(found, (float*)address(stage, own_fragments, 8 * i, k / 4));
-        else UNROLLED(j, PACK) load_floats<span>(found + j * span, (float*)address(stage, own_fragments, k + j, 2 * span * i));
+        else UNROLLED(j, PACK)
+          load_floats<span>(found + j * span, (float*)address(stage, own_fragments, k + j, 2 * span * i));
         UNROLLED(j, span) {
           const int strip = span * i + j, word = is_left ? strip % 2 + 2 * half : strip % 2 * 2 + half;
           fragments[strip / 2][word] = PACK == 1 ? as_int(found[j]) : word_of(found[j], found[(PACK - 1) * span + j]);

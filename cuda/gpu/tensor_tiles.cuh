@@ -1,8 +1,9 @@
 // The products of gpu/tiles.cl on tensor cores. That file describes the operands, and finishes the SPLITS.
 //
 // A work-group of WARPS_DOWN × WARPS_ACROSS warps makes a block of the result, and each warp a tile of TILE_ROWS ×
-// TILE_COLUMNS. They go along K in slices of SLICE, which gpu/tensor_slices.cuh brings, and through a slice in steps of one
-// instruction's depth. At the end the block's sums pass through shared memory, so that the epilogue gets whole lines.
+// TILE_COLUMNS. They go along K in slices of SLICE, which gpu/tensor_slices.cuh brings, and through a slice in
+// steps of one instruction's depth. At the end the block's sums pass through shared memory, so that the epilogue gets
+// whole lines.
 
 #define BLOCK_ROWS (WARPS_DOWN * TILE_ROWS)
 #define BLOCK_COLUMNS (WARPS_ACROSS * TILE_COLUMNS)
@@ -61,7 +62,7 @@ FUNCTION void multiply(Tile tile, const Problem problem, Lefts& lefts, Rights& r
   BARRIER();
 }
 
-// The block's sums have their columns in order, and their rows as the strips hold them. The pitch avoids bank conflicts.
+// The block's sums have their columns in order, and their rows as the strips hold them. The pitch spreads the banks.
 #define SUMS_PITCH (CEIL_DIV(BLOCK_COLUMNS, 32) * 32 + (Rights::span == 4 ? 4 : 8 * Rights::span))
 
 FUNCTION uint line_of(uint row) {

@@ -9,7 +9,8 @@ from veles_lite import jit, ops
 from veles_lite import units as u
 from veles_lite.compiler import rounding
 from veles_lite.compiler.products.gpu import products
-from veles_lite.compiler.products.gpu.tensor_tiling import TensorTiling
+from veles_lite.compiler.products.gpu.tensor_tiling import TensorTiling, tensor_tilings
+from veles_lite.compiler.products.gpu.tiling import Product, Side
 from veles_lite.parity.precisions import pooled_case, rounded_case
 from veles_lite.testing import assert_close
 
@@ -102,3 +103,22 @@ def test_shared_memory_has_no_bank_conflicts(shape, precision, force):
     with cuda_stand_in.counted_traffic() as launches:
         layer.backward(layer(np.ones((64, 64)), device))
     assert cuda_stand_in.bank_conflicts(launches) == []
+
+
+def test_the_tiling_changes_no_bit(precision, force):
+    rng, results = np.random.default_rng(0), set()
+    a, b = rng.standard_normal((40, 136), np.float32), rng.standard_normal((136, 24), np.float32)
+    for *shape, _ in SHAPES:
+        force(*shape, 32)
+        product = jit(lambda a, b: a @ b, device=open_backend("cuda"), precision=precision)
+        results.add(np.asarray(product(a, b)).tobytes())
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize("local_memory", [99 * 1024, 227 * 1024])
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 16), (1, 10**6, 512, 4608), (64, 9, 1, 10**6), (1, 1, 4096, 4096)])
+@pytest.mark.parametrize("pack", [1, 2])
+def test_rivals_keep_within_the_devices_limits_and_cut_k_alike(sizes, local_memory, pack):
+    rivals = tensor_tilings(Product(*sizes, Side(True, 8, 18), Side(False, 1, 4)), pack, 1024, local_memory)
+    assert len({tiling.split_k for tiling in rivals}) == 1
+    assert all(tiling.local_bytes <= local_memory and tiling.split_k % tiling.slice == 0 for tiling in rivals)

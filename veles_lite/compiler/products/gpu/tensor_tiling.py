@@ -45,39 +45,39 @@ class Slices:
     depth: int
     group_size: int
 
-    @property
+    @functools.cached_property
     def is_copied(self) -> bool:
         """Whether it lies in chunks of 16 bytes that cp.async can copy as they are."""
         return not self.side.pooled and self.side.contiguous % (8 if self.side.narrow else 4) == 0
 
-    @property
+    @functools.cached_property
     def entry_bytes(self) -> int:
         """In shared memory."""
         return 4 if self.pack == 1 or (self.is_copied and not self.side.narrow) else 2
 
-    @property
+    @functools.cached_property
     def stage_bytes(self) -> int:
         return self.of_block * self.depth * self.entry_bytes
 
-    @property
+    @functools.cached_property
     def global_bytes(self) -> int:
         return self.of_block * self.depth * ((2 if self.side.narrow else 4) + 4 * self.side.pooled)
 
-    @property
+    @functools.cached_property
     def fragment_bytes(self) -> int:
         return self.of_warp * self.depth * self.entry_bytes
 
-    @property
+    @functools.cached_property
     def run(self) -> int:
         return self.side.run(self.of_block)
 
-    @property
+    @functools.cached_property
     def loads(self) -> int:
         """From global memory, for each work-item."""
         chunks = ceil_div(self.stage_bytes // 16, self.group_size)
         return chunks if self.is_copied else chunks * 4 * self.pack // self.run
 
-    @property
+    @functools.cached_property
     def instructions(self) -> float:
         """For each warp."""
         fragments, words = self.fragment_bytes / (16 * _WARP), self.of_warp * self.depth / (self.pack * _WARP)
@@ -86,11 +86,15 @@ class Slices:
         rounding = 0 if self.side.narrow else 2 if self.pack == 1 else 1.5
         return fragments + rounding * words + self.loads * (3 + self.side.cost / 2)
 
-    @property
+    @functools.cached_property
     def registers(self) -> int:
         addresses = 1 + self.side.cost // 9
         in_flight = 0 if self.is_copied else self.run * (1 + self.side.pooled) + 1
         return self.of_warp // 2 + self.loads * (addresses + in_flight)
+
+
+# Many tilings share a side, and so its figures.
+_slices = functools.lru_cache(maxsize=1024)(Slices)
 
 
 @dataclass(frozen=True)
@@ -134,8 +138,8 @@ class TensorTiling:
     def sides(self) -> tuple[Slices, Slices]:
         product, (rows, columns) = self.product, self.block
         return (
-            Slices(product.left, self.pack, rows, self.tile_rows, self.slice, self.group_size),
-            Slices(product.right, self.pack, columns, self.tile_columns, self.slice, self.group_size),
+            _slices(product.left, self.pack, rows, self.tile_rows, self.slice, self.group_size),
+            _slices(product.right, self.pack, columns, self.tile_columns, self.slice, self.group_size),
         )
 
     @property

@@ -11,11 +11,6 @@
 // A team's terms are added in two rounds: within so many pieces, and then the pieces.
 #define PIECES (TEAM > 32 ? 16 : TEAM > 8 ? 4 : 1)
 #define PITCH (TEAM + 1)
-#if IN_TF32  // a `?:` would make floats of integers
-#define rounded(x) round_to_tf32(x)
-#else
-#define rounded(x) (x)
-#endif
 
 KERNEL few_rows(IN(float) left, IN(float) right, EPILOGUE_READS, EPILOGUE_WRITES) {
   LOCAL_ARRAY float terms[SUMS * PITCH], pieces[SUMS * PIECES];

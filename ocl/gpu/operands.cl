@@ -11,6 +11,15 @@
 #define OPERANDS {left, right, left_offsets, right_offsets, ROWS, K_SIZE, 0, 0, 0}
 #define PART_AT(split, index, row, column) ((((split) * PROBLEMS + (index)) * ROWS + (row)) * FILTERS + (column))
 
+// Products round their own operands, which may come as whole floats. A `?:` would make floats of integers.
+#if IN_TF32
+#define rounded(x) round_to_tf32(x)
+#elif IN_BFLOAT16
+#define rounded(x) round_to_bfloat16(x)
+#else
+#define rounded(x) (x)
+#endif
+
 // One of the products. It needs no sums past `rows`, and `k_size` may be less than K_SIZE.
 typedef struct {
   GLOBAL const float *left, *right;

@@ -7,14 +7,6 @@
 FUNCTION int tile_row(int i) { return LOCAL_ID / ITEMS_ACROSS * TILE_ROWS + i; }
 FUNCTION int tile_column(int j) { return (j / QUAD * ITEMS_ACROSS + LOCAL_ID % ITEMS_ACROSS) * QUAD + j % QUAD; }
 
-#if IN_TF32
-#define slice_word(value) round_to_tf32(value)
-#elif IN_BFLOAT16
-#define slice_word(value) round_to_bfloat16(value)
-#else
-#define slice_word(value) (value)
-#endif
-
 FUNCTION void multiply_slice(float tile[TILE_COLUMNS][TILE_ROWS], LOCAL const float* lefts, LOCAL const float* rights) {
   UNROLLED(k, SLICE) {
     float column[TILE_ROWS], row[TILE_COLUMNS];

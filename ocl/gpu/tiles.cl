@@ -48,7 +48,7 @@ FUNCTION void fetch(Fetched* fetched, const Problem problem, int top, int first_
 
 FUNCTION void stage_run(LOCAL float* slice, int pitch, const Spot spot, const float* run, int length, bool along_k) {
   LOCAL float* to = slice + spot.k * pitch + spot.outer;
-#define WORD(i) slice_word(run[i])
+#define WORD(i) rounded(run[i])
   if (length == 4 && !along_k) {
     float4 four;
     four.x = WORD(0), four.y = WORD(1), four.z = WORD(2), four.w = WORD(3);

@@ -9,7 +9,7 @@ from benchmarks.gpu_parity import ATTENTIONS, Attending, check_attention, networ
 from tests.backends import open_backend
 from veles_lite import units as u
 from veles_lite.kernels import program, tuning
-from veles_lite.parity.precisions import ROUNDED_CASES
+from veles_lite.parity.precisions import ROUNDED_CASES, rounded_case
 from veles_lite.testing import assert_close, check_parity
 
 pytestmark = pytest.mark.slow
@@ -69,6 +69,13 @@ def test_a_wrong_kernel_is_caught_and_the_plain_one_runs(cuda, layer, fault, pre
     assert_close(network([layer()], precision)(x, cuda), network([layer()], precision)(x, "numpy"))
     assert launched == [False]
     assert "for tensor cores gives other results than the plain one. The plain one runs instead." in caplog.text
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(("rows", "terms"), [(1, 200), (20, 9)], ids=["few rows", "few terms"])
+def test_products_that_stay_off_tensor_cores_round_alike(cuda, precision, rows, terms):
+    case = rounded_case(precision, "dense", (rows, terms), lambda: [u.FullyConnected(33)])
+    assert case.check(cuda) <= 1e-4
 
 
 def test_a_failed_proof_fails_its_case(cuda, monkeypatch):

@@ -70,6 +70,7 @@ def teams_for(product: Product, target: Target) -> Teams | None:
 def few_rows(target: Target, teams: Teams, left: Array, right: Array, epilogue: Epilogue, shapes: Constants) -> Launch:
     types = {
         "IN_TF32": target.precision == "tf32",
+        "IN_BFLOAT16": target.precision == "bfloat16",
         "LEFT_NARROW": is_bfloat16(left),
         "RIGHT_NARROW": is_bfloat16(right),
     }

@@ -15,7 +15,6 @@ from veles_lite.units.layers.holdings import uniform
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.positions import require_sequences, rotated
 from veles_lite.units.layers.randomness import dropped
-from veles_lite.units.layers.tracer import current_tracer
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "gelu": gelu,
@@ -50,10 +49,7 @@ class AttentionBase(Layer):
         )
         if self.rotary:
             q, k = rotated(q, _ROTARY_BASE), rotated(k, _ROTARY_BASE)
-        if (decoding := current_tracer().decoding) is not None:
-            y = decoding.attend(self, q, k, v)
-        else:
-            y = ops.attention(q, k, v, causal=self.causal, dropout=dropout * self.training)
+        y = ops.attention(q, k, v, causal=self.causal, dropout=dropout * self.training)
         return self._dense("output", y.swapaxes(1, 2).reshape(x.shape), features)
 
     def _dense(self, name: str, x: Value, outputs: int) -> Value:

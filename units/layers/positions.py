@@ -12,7 +12,6 @@ from veles_lite.ops.sizes import time_of
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.holdings import normal
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.tracer import current_tracer
 
 
 class LearnedPositions(Layer):
@@ -36,14 +35,17 @@ class LearnedPositions(Layer):
 
     def forward(self, x: Value) -> Value:
         steps, too_long = time_of(require_sequences(x).shape), f"is longer than its {self.max_length:,} positions."
-        weights, places = self.parameter("weights", (self.max_length, x.shape[2]), init=normal(0.02)), positions(x, 1)
+        weights, places = (
+            self.parameter("weights", (self.max_length, x.shape[2]), init=normal(0.02)),
+            ops.arange(x.shape[1]),
+        )
         if steps is not None:
             steps.refuse(steps.table > self.max_length, too_long)
             places = ops.broadcast_to(places, x.shape[:2])  # so that the gradient knows each sample's padding
         elif x.shape[1] > self.max_length:
             raise BadFormatError(f"its {input_text(x)} {too_long}")
         # Only padding can lie past the table's end.
-        padded = x.padded_shape[1] > self.max_length or current_tracer().decoding is not None
+        padded = x.padded_shape[1] > self.max_length
         return x + ops.take(weights, ops.minimum(places, self.max_length - 1) if padded else places, axis=0)
 
 
@@ -70,7 +72,7 @@ class SinusoidalPositions(PeriodicPositions):
 
     def forward(self, x: Value) -> Value:
         features = np.arange(require_sequences(x).shape[2])
-        angles = positions(x, 1)[:, None] * self.base ** -(features // 2 * 2 / len(features))
+        angles = ops.arange(x.shape[1])[:, None] * self.base ** -(features // 2 * 2 / len(features))
         return x + ops.where(features % 2 == 0, ops.sin(angles), ops.cos(angles))
 
 
@@ -94,15 +96,9 @@ def rotated(x: Value, base: float) -> Value:
     if x.shape[-1] % 2:
         raise BadFormatError(f"rotary positions need an even head_dim, not {x.shape[-1]}.")
     first, second = ops.split(x, 2, axis=-1)
-    angles = positions(x, x.ndim - 2)[:, None] * base ** -(np.arange(first.shape[-1]) / first.shape[-1])
+    angles = ops.arange(x.shape[-2])[:, None] * base ** -(np.arange(first.shape[-1]) / first.shape[-1])
     cosines, sines = ops.cos(angles), ops.sin(angles)
     return ops.concatenate([first * cosines - second * sines, second * cosines + first * sines], axis=-1)
-
-
-def positions(x: Value, axis: int) -> Value:
-    """The number of each step along an axis. In generation, it counts those that came before too."""
-    numbers, decoding = ops.arange(x.shape[axis]), current_tracer().decoding
-    return numbers if decoding is None else numbers + decoding.position
 
 
 def require_sequences(x: Value) -> Value:

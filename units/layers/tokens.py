@@ -8,7 +8,7 @@ from veles_lite.ops import Value
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.holdings import normal
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.positions import positions, require_sequences
+from veles_lite.units.layers.positions import require_sequences
 
 
 class ClassToken(Layer):
@@ -26,7 +26,7 @@ class ClassToken(Layer):
 
     def forward(self, x: Value) -> Value:
         longer = ops.pad(require_sequences(x), ((0, 0), (1, 0), (0, 0)))
-        is_first = (positions(longer, 1) == 0)[:, None]
+        is_first = (ops.arange(longer.shape[1]) == 0)[:, None]
         return ops.where(is_first, self.parameter("weights", x.shape[2], init=normal(0.02)), longer)
 
 

@@ -19,7 +19,6 @@ from veles_lite.ops.reductions import mean
 from veles_lite.ops.views import stop_gradient
 from veles_lite.transforms.tracing import Reader, Trace, current_trace, key_drawer, untraced
 from veles_lite.units.batches.tensor import Live, Tensor, load_batch, origin_of
-from veles_lite.units.layers.decoding import Decoding
 from veles_lite.units.layers.holdings import holdings_of, own_state, state_array, sub_layers
 
 Traced: TypeAlias = Value | dict[str, Value]
@@ -49,7 +48,6 @@ class Tracer(Reader):
         """What calls on the way here have given as `training=` and `carry=`."""
         self.rows = 0
         """Of the unit's input."""
-        self.decoding: Decoding | None = None
         self.published: dict[Array, Value] = {}
         """What arrays would hold, such as a pool's offsets, if each layer were a unit."""
         self.outputs: dict[object, Any] = {}

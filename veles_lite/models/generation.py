@@ -6,60 +6,49 @@ import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from veles_lite.array import Array, Values
+from veles_lite.array import Values
 from veles_lite.data.files.texts import tokenizer_of
 from veles_lite.data.parts import as_parts
 from veles_lite.data.signature import Signature
 from veles_lite.errors import BadFormatError, shape_text
-from veles_lite.flow.registry import is_built_in
 from veles_lite.locks import Lock
 from veles_lite.models.predictor import Predictor
 from veles_lite.models.queries import Query
-from veles_lite.ops.views import with_shape
-from veles_lite.units.layers.activation import Activation
-from veles_lite.units.layers.attention import AttentionBase
-from veles_lite.units.layers.decoding import Decoding
-from veles_lite.units.layers.embedding import Embedding
-from veles_lite.units.layers.fully_connected import FullyConnected
-from veles_lite.units.layers.joins import Join
-from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.normalization import LayerNorm, RMSNorm
-from veles_lite.units.layers.positions import LearnedPositions, SinusoidalPositions
-from veles_lite.units.layers.randomness import Dropout
-from veles_lite.units.layers.tokens import Unembedding
+from veles_lite.ops import Value
+from veles_lite.transforms.stepping import Cache, last_step
+from veles_lite.units.layers.positions import LearnedPositions
 from veles_lite.units.layers.tracer import Traced, current_tracer
 from veles_lite.units.networks.network import Network
 
 _LOG = logging.getLogger("veles_lite.data")
-_STEP_BY_STEP = (
-    Activation, Dropout, Embedding, FullyConnected, Join, LayerNorm, LearnedPositions, RMSNorm, SinusoidalPositions,
-    Unembedding,
-)  # fmt: skip
-_PROMPT_STEPS, _SMALLEST_CACHE = 32, 128
+_PROMPT_STEPS, _SMALLEST_CACHE = 256, 128
 _COLDEST = float(np.finfo(np.float32).tiny)
 NextLogits = Callable[[list[int]], Values]
 """From all tokens so far to the scores of the next."""
 
 
-@dataclass(frozen=True)
-class _Cached(Query):
-    """Some more steps of a sequence. Each generation that is under way has a `slot` of its own."""
+@dataclass(frozen=True, kw_only=True)
+class _NextScores(Query):
+    """After up to `room` more steps. Each generation that is under way has a `slot`, with a cache of its own."""
 
-    capacity: int = 0
-    slot: int = 0
-    caches: dict[tuple[object, str], Array] = field(default_factory=dict, compare=False)
+    cache: Cache
+    slot: int
+    room: int = 1
 
     def apply(self, network: Network, x: Traced) -> Traced:
-        inputs, tracer = as_parts(x), current_tracer()
-        position = with_shape(inputs["position"], ())
-        tracer.decoding = Decoding(position, self.capacity, self.caches, tracer.trace, tracer.trace.options.dtype)
-        scores: Traced = network.apply(inputs["tokens"])
-        return scores
+        inputs = as_parts(x)
+        tokens, (start, count) = inputs["tokens"], inputs["new"][0]
+        scores = network.apply(tokens)
+        if not isinstance(scores, Value) or scores.ndim != 3 or scores.shape[:2] != tokens.shape:
+            given = shape_text(scores.shape) if isinstance(scores, Value) else "several outputs"
+            raise BadFormatError(f"The model can't write: it must give scores for each step, not {given}.")
+        return last_step(current_tracer().trace, tokens, scores, start, count, self.room, self.cache)
 
 
 class TextGenerator:
@@ -67,7 +56,7 @@ class TextGenerator:
         self, network: Network, signature: Signature, predictor: Predictor, dtype: np.dtype[np.floating]
     ) -> None:
         self._network, self._signature, self._predictor, self._dtype = network, signature, predictor, dtype
-        self._lock, self._busy, self._queries = Lock(), set[int](), dict[tuple[int, int], _Cached]()
+        self._lock, self._busy, self._queries = Lock(), set[int](), dict[tuple[int, int], _NextScores]()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_busy": set(), "_queries": {}}
@@ -92,46 +81,45 @@ class TextGenerator:
                 yield token
 
     def _window(self) -> int:
+        """A pretrained model knows all its positions, even if it was then tuned on fewer."""
         tables = [layer.max_length for layer in self._network.layers if isinstance(layer, LearnedPositions)]
-        return min(tables, default=self._signature.sample[0]) if self._takes_a_cache() else self._signature.sample[0]
-
-    def _takes_a_cache(self) -> bool:
-        return all(map(_can_be_cached, self._network.layers))
+        return min(tables) if tables and self._signature.preprocessing.text else self._signature.sample[0]
 
     @contextmanager
     def _scorer(self, length: int) -> Iterator[NextLogits]:
-        if not self._takes_a_cache():
-            yield self._scores_anew
-            return
-        capacity = max(_SMALLEST_CACHE, 1 << (min(length, self._window()) - 1).bit_length())
+        capacity = min(self._window(), max(_SMALLEST_CACHE, 1 << (length - 1).bit_length()))
         with self._lock:
             self._busy.add(slot := next(slot for slot in itertools.count() if slot not in self._busy))
-            query = self._queries.setdefault((capacity, slot), _Cached(capacity=capacity, slot=slot))
         try:
-            yield self._caching(query, self._window())
+            if (capacity, slot) not in self._queries:
+                self._scores(query := _NextScores(cache=Cache(capacity), slot=slot), [0], 0, 1)  # shows if it caches
+                self._queries[capacity, slot] = query
+            query = self._queries[capacity, slot]
+            yield self._caching(query) if query.cache.arrays else partial(self._scores_anew, query)
         finally:
             self._busy.discard(slot)
 
-    def _scores_anew(self, tokens: list[int]) -> Values:
-        seen, window = tokens[-self._signature.sample[0] :], self._signature.sample[0]
-        return _of_step(self._predictor.run({"": self._row_of(seen, window)}, Query()), len(seen) - 1)
-
-    def _row_of(self, tokens: list[int], steps: int) -> Values:
+    def _scores(self, query: _NextScores, tokens: list[int], start: int, count: int) -> Values:
         """The scores of a language model's step don't depend on the zeros that follow it."""
-        return np.array([tokens + [0] * (steps - len(tokens))], self._dtype)
+        row = np.zeros((1, self._window()), self._dtype)
+        row[0, : len(tokens)] = tokens
+        scores: Values = self._predictor.run({"tokens": row, "new": np.array([[start, count]], np.int32)}, query)[0, 0]
+        return scores
 
-    def _caching(self, query: _Cached, window: int) -> NextLogits:
+    def _scores_anew(self, query: _NextScores, tokens: list[int]) -> Values:
+        return self._scores(query, seen := tokens[-self._window() :], len(seen) - 1, 1)
+
+    def _caching(self, query: _NextScores) -> NextLogits:
+        window, several = self._window(), replace(query, room=min(_PROMPT_STEPS, query.cache.capacity))
         first = cached = 0
 
         def scores_after(tokens: list[int]) -> Values:
             nonlocal first, cached
             if len(tokens) - first > window:  # every position would shift, so it starts again from the last half
                 first, cached = len(tokens) - (window + 1) // 2, 0
-            while new := tokens[first + cached :][: min(_PROMPT_STEPS, window)]:
-                steps = min(_PROMPT_STEPS, window) if new[1:] else 1
-                given = {"tokens": self._row_of(new, steps), "position": np.array([cached], np.int32)}
-                scores = _of_step(self._predictor.run(given, query), len(new) - 1)
-                cached += len(new)
+            while count := min(len(tokens) - first - cached, several.room):
+                scores = self._scores(several if count > 1 else query, tokens[first:], cached, count)
+                cached += count
             return scores
 
         return scores_after
@@ -199,18 +187,3 @@ def sampler(temperature: float, top_k: int | None, seed: int) -> Callable[[Value
         return int(best[draw(scores[best])])
 
     return choose
-
-
-def _can_be_cached(layer: Layer) -> bool:
-    """Whether it is known to look at no other steps than those in a key-value cache."""
-    causal = isinstance(layer, AttentionBase) and layer.causal
-    return is_built_in(type(layer)) and (causal or isinstance(layer, _STEP_BY_STEP))
-
-
-def _of_step(scores: Values, step: int) -> Values:
-    if np.ndim(scores) != 3:
-        raise BadFormatError(
-            f"The model can't write: it must give scores for each step, not {shape_text(np.shape(scores))}."
-        )
-    row: Values = scores[0, step]
-    return row

@@ -209,15 +209,20 @@ def attention(
     return named(result, "attention", q, k, v, *([] if added is None else [added]), op=op)
 
 
-def attention_after(position: Value, q: Value, k: Value, v: Value) -> Value:
-    """Causal attention for queries that follow `position` earlier steps. The keys past their last are never read."""
-    q, k, v = _fitted(*promote(q, k, v, least=FLOAT))
-    (batch, heads, queries, head_dim), keys = q.shape, k.shape[2]
-    given = {"key_lengths": broadcast_to(minimum(position + queries, keys), (batch,))}
+def attention_after(
+    position: Value, q: Value, k: Value, v: Value, count: Value, scale: float, mask: Value | None
+) -> Value:
+    """Causal attention for `count` queries that follow `position` earlier steps. Any further queries are padding, and
+    the keys past the last are never read."""
+    (batch, heads, queries, _), keys = q.shape, k.shape[2]
+    given = {"key_lengths": broadcast_to(minimum(position + count, keys), (batch,))}
     if queries > 1:
         seen = arange(keys) <= (arange(queries) + position)[:, None]
-        given = {"mask": broadcast_to(cast(_additive(seen), q.dtype), (batch, heads, queries, keys)), **given}
-    return _attended(Attention(False, 1 / math.sqrt(head_dim), 0.0, (*given,)), q, k, v, *given.values())
+        mask = cast(_additive(seen), q.dtype) if mask is None else where(seen, mask, -math.inf)
+        given = {"query_lengths": broadcast_to(count, (batch,)), **given}
+    if mask is not None:
+        given = {"mask": broadcast_to(mask, (batch, heads, queries, keys)), **given}
+    return _attended(Attention(False, scale, 0.0, (*given,)), q, k, v, *given.values())
 
 
 def _attended(op: Attention, q: Value, k: Value, v: Value, *options: Value) -> Value:

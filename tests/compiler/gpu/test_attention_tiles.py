@@ -95,7 +95,8 @@ def test_a_cache_is_read_no_further_than_it_is_filled(label, steps, position):
     seen = np.arange(600) <= position + np.arange(steps)[:, None]
     expected = jit(lambda: ops.attention(q, k, v, mask=seen), device="numpy")()
     k[:, :, position + steps :] = v[:, :, position + steps :] = np.nan
-    actual = jit(attention_after, device=open_backend(label))(np.array(position, np.int32), q, k, v)
+    after = jit(lambda *given: attention_after(*given, 8**-0.5, None), device=open_backend(label))
+    actual = after(np.array(position, np.int32), q, k, v, np.array(steps, np.int32))
     assert_close(np.asarray(actual), np.asarray(expected))
 
 

@@ -51,7 +51,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Graph:
-    """It holds no shapes but those in its steps' arguments. So one that was exported for any batch size takes any."""
+    """It holds no shapes but those in its steps' arguments. So one that was recorded for any batch size takes any."""
 
     inputs: Sequence[str]
     steps: Sequence[Step]

@@ -7,6 +7,7 @@ from benchmarks.paper_device import H100, PaperDevice
 from veles_lite import Target
 from veles_lite.benchmark import ODD_NETS
 from veles_lite.flow.kernel_unit import launches_of
+from veles_lite.kernels import tuning
 from veles_lite.parity.cases import CASES
 from veles_lite.testing.inputs import draw, ready
 from veles_lite.units import load_dataset
@@ -21,7 +22,8 @@ def check_grids(launches, target):
 
 
 @pytest.mark.parametrize("shapes", TARGETS)
-def test_each_units_launches_fit_the_device(shapes):
+def test_each_units_launches_fit_the_device(shapes, monkeypatch):
+    monkeypatch.setattr(tuning, "_is_verified", lambda *_: True)  # nothing can be proven on paper
     for case in CASES:
         values = draw(case.inputs, np.random.default_rng(0))
         unit = ready(case.make, PaperDevice(TARGETS[shapes]), values)

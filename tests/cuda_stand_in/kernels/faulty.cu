@@ -8,6 +8,14 @@ KERNEL(write_past_end) { x[INDEX + 1] = 1; }
 
 KERNEL(read_before_start) { fresh[INDEX] = x[INDEX - 1]; }
 
+KERNEL(used_end_of_a_vector) {
+    __shared__ __align__(16) float three[3];
+    float4 four;
+    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+                 : "r"((unsigned)__cvta_generic_to_shared(three)));
+    x[INDEX] = four.w;
+}
+
 KERNEL(null_pointer) { fresh[INDEX] = *((float **)x)[0]; }
 
 KERNEL(past_shared_array) {

@@ -22,15 +22,20 @@ template <class T, Kind kind> Handler load(const Opcode &op) {
     return [transfer = Transfer(op), value = Extend(op.type())](Warp &warp, const Instruction &instruction) {
         const Operand *results = instruction.operands.data();
         Lanes addresses = addresses_at(warp, results + transfer.count, transfer.is_shared);
-        for (unsigned i = 0; i < transfer.count; i++) {
-            if (transfer.count > 1 && warp.module->mentions[results[i].index] == 1) continue;
-            Lanes &result = warp[results[i]];
+        auto load_numbers = [&](unsigned first, unsigned end) {
             warp.for_each_lane([&](unsigned lane) {
                 require_aligned(warp, addresses[lane], transfer.bytes);
-                char *number = access<kind>(warp, addresses[lane] + i * sizeof(T), sizeof(T), 1);
-                result[lane] = value(*reinterpret_cast<T *>(number));
+                char *place = access<kind>(warp, addresses[lane] + first * sizeof(T), (end - first) * sizeof(T), 1);
+                for (unsigned i = first; i < end; i++)
+                    warp.registers[results[i].index][lane] = value(reinterpret_cast<T *>(place)[i - first]);
             });
-        }
+        };
+        auto is_used = [&](Operand result) { return transfer.count == 1 || warp.module->mentions[result.index] > 1; };
+        if (std::all_of(results, results + transfer.count, is_used))
+            load_numbers(0, transfer.count);
+        else
+            for (unsigned i = 0; i < transfer.count; i++)
+                if (is_used(results[i])) load_numbers(i, i + 1);
         count_request(warp, instruction, Kind::read, addresses, transfer.bytes);
     };
 }

@@ -26,11 +26,11 @@ struct Place {
     size_t offset;
 };
 
-inline Place locate(Module &module, Word address) {
+[[gnu::always_inline]] inline Place locate(Module &module, Word address) {
     if (Region *region = region_near(reinterpret_cast<char *>(address))) return {region, address - Word(region->begin)};
     size_t slot = (address - FIRST_SLOT) / SLOT_BYTES;
     if (slot >= module.variables.size()) return {};
-    Variable &variable = module.variables[slot];
+    Variable &variable = *module.variables[slot];
     return {&variable.region, address - variable.address};
 }
 
@@ -48,7 +48,7 @@ inline bool is_of_warp(Access access, const Warp &warp) {
 }
 
 // Whether nothing orders an earlier access before the lane's.
-inline bool is_concurrent(Access earlier, const Region &region, const Warp &warp) {
+[[gnu::always_inline]] inline bool is_concurrent(Access earlier, const Region &region, const Warp &warp) {
     if (earlier.time < times.last_barrier)
         return region.space == Space::global && earlier.time >= times.launch_start && earlier.time < times.block_start;
     if (earlier.thread == warp.first_thread + warp.lane) return false;
@@ -56,7 +56,7 @@ inline bool is_concurrent(Access earlier, const Region &region, const Warp &warp
 }
 
 // A concurrent access is kept in mind, since it would also race with whatever this lane does next.
-inline void record(Access &last, Kind kind, const Region &region, const Warp &warp) {
+[[gnu::always_inline]] inline void record(Access &last, Kind kind, const Region &region, const Warp &warp) {
     if (!is_concurrent(last, region, warp))
         last = {times.now, uint16_t(warp.first_thread + warp.lane), kind};
     else
@@ -71,7 +71,8 @@ inline bool is_initialised(const Cell &cell, const Region &region) {
 constexpr bool only_reads(Kind kind) { return kind == Kind::read || kind == Kind::cached_read; }
 
 // What is wrong with this access to the cell, or null.
-template <Kind kind> const char *problem_with(const Cell &cell, const Region &region, const Warp &warp) {
+template <Kind kind>
+[[gnu::always_inline]] inline const char *problem_with(const Cell &cell, const Region &region, const Warp &warp) {
     if (kind == Kind::copy_end) return nullptr;
     if (cell.write.kind == Kind::copy_start && cell.write.time >= times.block_start)
         return "data race with a cp.async that nothing has waited for";

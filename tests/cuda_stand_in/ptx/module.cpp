@@ -30,13 +30,13 @@ Variable &Module::add_variable(const std::string &name, Space space, size_t size
     if (space == Space::shared) region.name = "shared " + region.name;
     // It gets the alignment that it asked for and no more, so a missing __align__(16) shows.
     Word address = FIRST_SLOT + variables.size() * SLOT_BYTES + SLOT_BYTES / 2 + alignment;
-    return variables.emplace_back(region, address, alignment);
+    return *variables.emplace_back(new Variable{region, address, alignment});
 }
 
 Module::~Module() {
-    for (Variable &variable : variables) {
-        free(variable.region.begin);
-        free(variable.region.cells);
+    for (auto &variable : variables) {
+        free(variable->region.begin);
+        free(variable->region.cells);
     }
 }
 

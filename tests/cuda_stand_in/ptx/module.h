@@ -2,8 +2,8 @@
 #pragma once
 
 #include <array>
-#include <deque>
 #include <map>
+#include <memory>
 #include <optional>
 
 #include "opcode.h"
@@ -67,7 +67,7 @@ struct Module {
     std::vector<Instruction> code;
     std::vector<Lanes> constants;
     std::vector<unsigned> mentions;  // of each register; one that is mentioned only once is never read
-    std::deque<Variable> variables;  // by slot
+    std::vector<std::unique_ptr<Variable>> variables;  // by slot
     Variable *dynamic_shared = nullptr;
     std::map<std::string, Kernel> kernels;
     std::map<unsigned, std::string> files;

@@ -178,6 +178,7 @@ def test_an_event_waits_only_for_the_work_before_it(gpu):
 FAULTS = {
     "write_past_end": r"out-of-bounds write: .* offset 512 of the 512-byte .* thread \(63, 0, 0\).* faulty.cu:7",
     "read_before_start": "out-of-bounds read: 4 bytes at offset -4 ",
+    "used_end_of_a_vector": "out-of-bounds read: 4 bytes at offset 12 of the 12-byte shared",
     "null_pointer": "out-of-bounds read: .* outside device memory",
     "past_shared_array": "out-of-bounds write: .* shared array first",
     "past_local_array": "out-of-bounds read: .* local memory",

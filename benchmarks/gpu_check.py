@@ -62,7 +62,7 @@ class Runner:
         self._printing = threading.Lock()
 
     def benchmark_names(self) -> list[str]:
-        code = "from veles_lite.benchmark import ALL_NETS; print(*ALL_NETS, 'large-conv')"
+        code = "from benchmarks.gpu_steps import STEPS; print(*STEPS)"
         return subprocess.check_output([sys.executable, "-c", code], env=self.environment, text=True).split()
 
     def check_parity(self, title: str, *arguments: str, wrapper: Sequence[str] = ()) -> None:
@@ -164,9 +164,11 @@ def run_steps(runner: Runner, names: Sequence[str], skipped: Sequence[str]) -> N
     rounds = [] if "alone" in skipped else [[(name, TIMING_SHARE, name) for name in names]]
     for peers in (peers for peers in ("eager", "compiled") if peers not in skipped):
         rounds.append([(f"{name}, beside {peers} PyTorch", RACE_SHARE, name, "--peers", peers) for name in names])
-    for steps in rounds:
-        with ThreadPoolExecutor(runner.options.jobs) as threads:
-            list(threads.map(lambda step: runner.benchmark(*step), steps))
+    # In waves, since a step that starts to compile would hold up all that wait for quiet.
+    size = runner.options.jobs
+    for wave in (steps[first : first + size] for steps in rounds for first in range(0, len(steps), size)):
+        with ThreadPoolExecutor(size) as threads:
+            list(threads.map(lambda step: runner.benchmark(*step), wave))
 
 
 def main() -> None:

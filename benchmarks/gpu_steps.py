@@ -16,6 +16,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
+from benchmarks.gpu_attention import ATTENTIONS, attention
 from benchmarks.large_conv import SHAPE, large_conv
 from veles_lite import Device, VelesError, open_device
 from veles_lite.benchmark import ALL_NETS, step_seconds
@@ -192,19 +193,25 @@ def convolution(rehearsal: bool, peers: str | None) -> tuple[Makers, Makers]:
     return own, {key: partial(peer, *key) for key in modes}
 
 
+STEPS = {
+    **{name: partial(net, name) for name in ALL_NETS},
+    "large-conv": convolution,
+    **{name: partial(attention, name) for name in ATTENTIONS},
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("result", type=Path)
-    parser.add_argument("name", choices=[*ALL_NETS, "large-conv"])
+    parser.add_argument("name", choices=STEPS)
     parser.add_argument("--rehearsal", action="store_true")
     parser.add_argument("--peers", choices=["eager", "compiled"])
     options = parser.parse_args()
     with options.result.with_name("machine.lock").open("w") as machine:
         fcntl.flock(machine, fcntl.LOCK_SH)
         versions = prepare_torch() if options.peers else {}
-        step = convolution if options.name == "large-conv" else partial(net, options.name)
         wait_for_quiet, turns = partial(fcntl.flock, machine, fcntl.LOCK_EX), 1 if options.rehearsal else 3
-        report = measure(*step(options.rehearsal, options.peers), wait_for_quiet, turns)
+        report = measure(*STEPS[options.name](options.rehearsal, options.peers), wait_for_quiet, turns)
         replace_file(options.result, json.dumps(report | versions).encode())
 
 

@@ -12,6 +12,8 @@ from tests.backends import open_backend
 from tests.compiler.gpu.test_compilers import compile_for_amd
 from veles_lite import Workflow, jit, ops
 from veles_lite import units as u
+from veles_lite.compiler.lowering import attention
+from veles_lite.compiler.lowering.attention_tiles import Tiling, tilings
 from veles_lite.kernels.source import kernel_source
 from veles_lite.ops.attending import attention_after
 from veles_lite.testing import assert_close, check_parity
@@ -63,6 +65,25 @@ def test_heads_of_any_size(label, sizes):
         return ops.attention(q, k, v, causal=sizes[0] > 2)
 
     assert check_parity(causal, open_backend(label), **shapes(*sizes)) <= 1e-5
+
+
+@pytest.mark.parametrize(
+    ("precision", "head_dim", "tiles"),
+    [("float32", 24, (32, 4, 8, 16)), ("float32", 40, (256, 16, 4, 64)), ("tf32", 128, (64, 4, 4, 16)),
+     ("tf32", 40, (256, 4, 2, 64)), ("bfloat16", 128, (64, 4, 4, 32))],
+    ids=str,
+)  # fmt: skip
+def test_the_tiles_of_large_problems(precision, head_dim, tiles, monkeypatch, caplog):
+    def forced(problem, target, pack=0, splits=None):
+        return [Tiling(problem, *tiles, pack)] if pack or precision == "float32" else tilings(problem, target, 0, 1)
+
+    monkeypatch.setattr(attention, "tilings", forced)
+    x, dy = (RNG.standard_normal((1, 83, *parts, 1, head_dim), np.float32) for parts in ([3], []))
+    ours, exact = (u.Sequential(Attending(83, causal=True)) for _ in range(2))
+    ours.precision, tolerance = precision, {"float32": 1e-5, "tf32": 2**-9, "bfloat16": 2**-6}[precision]
+    assert_close(ours(x, open_backend("cuda")), exact(x, "numpy"), tolerance=tolerance)
+    assert_close(ours.backward(dy), exact.backward(dy), tolerance=tolerance)
+    assert "tensor cores" not in caplog.text
 
 
 @pytest.mark.parametrize("limits", [{"group_limit": 32}, {"group_limit": 16}, {"local_memory": 4096}], ids=str)

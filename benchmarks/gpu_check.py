@@ -116,7 +116,7 @@ class Runner:
         failures, seconds = report["failures"], 0 if start is None else time.monotonic() - start
         with self._printing:
             self.steps[title] = report | {"status": "failed" if failures else "ok", "seconds": round(seconds, 1)}
-            print(f"{title:36}{self.steps[title]['status']:8}{seconds:4.0f} s  {report.get('summary', '')}")
+            print(f"{title:56}{self.steps[title]['status']:8}{seconds:4.0f} s  {report.get('summary', '')}")
             for failure in failures[:MOST_PRINTED]:
                 print(textwrap.indent(failure, "    "))
             if failures[MOST_PRINTED:]:

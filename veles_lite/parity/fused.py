@@ -57,3 +57,6 @@ class FusedLayers(Workflow):
         for tensor in self.parameters if self._whole_weights else ():
             tensor.write(rng.integers(-1, 2, tensor.shape))
         super().initialize(device, seed=seed, fuse=fuse)
+
+    def _warn_of_the_precision(self) -> None:
+        """A check isn't meant to be fast."""

@@ -60,6 +60,14 @@ def no_stored_models():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def trusted_drivers():
+    """Tests compare with numpy themselves, and plant faults. Those in tests/trust put this back."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(selection, "vet", lambda device, retry=False: None)
+        yield
+
+
 @pytest.fixture(autouse=True, scope="module")
 def short_collections():
     """Or each collection would search all that was imported so far, PyTorch included."""

@@ -47,6 +47,7 @@ def provide_a_driver():
 
     isolation.COMMAND = [sys.executable, "-m", "tests.cuda_glue", worker.__file__]
     selection.Tuning = lambda: None  # its times mean nothing
+    selection.vet = lambda device, retry=False: None  # it would only repeat the tests
     CUDADevice.compile = compile_for_stand_in
     CUDADevice.compiler = "PTX with line numbers"
     return None

@@ -12,7 +12,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # Each may import itself, and what comes before it.
 ENGINE = "lazy errors addresses notebooks trees settings limits files locks arithmetic dlpack array sequences bits"
-ENGINE += " devices kernels selection sanitizer migrations tensor_files snapshot"
+ENGINE += " devices kernels sanitizer trust selection migrations tensor_files snapshot"
 ENGINE += " ops compiler transforms flow __init__ data"
 UNITS = "parallel batches loading layers losses networks optimizers training pipelines unsupervised __init__"
 APPLICATIONS = "testing onnx torch models report watch serving search automatic estimators"
@@ -20,6 +20,8 @@ APPLICATIONS += " parity benchmark checks pytest_plugin cli __main__"
 ORDER = [*ENGINE.split(), *(f"units.{name}" for name in UNITS.split()), "workflows", *APPLICATIONS.split()]
 # Training.predict and fit(out=) are public, so they reach up, inside the methods that need it.
 EXCEPTIONS = {"units.training.training": ["report.page", "models.model.Model", "models.model.Model"]}
+# These are what a child process starts with.
+EXCEPTIONS |= {"sanitizer.worker": ["selection.list_candidates"], "trust.selftest": ["parity.cases.case_named"]}
 
 
 def place(module):

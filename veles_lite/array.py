@@ -326,6 +326,10 @@ class Array(Arithmetic):
             self._download()
         return host
 
+    def sample(self) -> Values:
+        """Values that a kernel can be tried on, even before any were written."""
+        return self.peek()
+
     def copy_out(self) -> Values:
         """The values, in a numpy array that is the caller's own. From a device they come with one copy."""
         fresh_on = self.fresh_on

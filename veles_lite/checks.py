@@ -10,7 +10,7 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import MismatchError, VelesError, suggest
 from veles_lite.flow.workflow import Workflow
 from veles_lite.parity.cases import CASES
-from veles_lite.selection import as_device
+from veles_lite.selection import as_device, open_to_test
 from veles_lite.testing import TOLERANCE
 from veles_lite.testing.parity import Check
 from veles_lite.units import load_dataset
@@ -21,7 +21,7 @@ _BENCH_TURNS = 7
 
 def selftest(device: Device | str = "auto", units: Sequence[str] = ()) -> bool:
     """Check every unit on a device, or those of these names. It prints their errors, and gives whether all passed."""
-    console, device = make_console(), as_device(device)
+    console, device = make_console(), device if isinstance(device, Device) else open_to_test(device)
     _require_known(units, dict.fromkeys(case.unit for case in CASES), "unit")
     console.print(f"Device {describe_device(device)}\n")
     cases = [case for case in CASES if not units or case.unit in units]

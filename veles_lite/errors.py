@@ -53,7 +53,7 @@ def blame(unit: object) -> Iterator[None]:
     try:
         yield
     except VelesError as error:
-        error.where = error.where or str(unit)
+        error.where = error.where or (None if unit is None else str(unit))
         raise
 
 

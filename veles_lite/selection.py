@@ -20,19 +20,21 @@ from veles_lite.devices.device import (
     Candidate,
     CompileError,
     Device,
+    DriverFaultError,
     KernelDevice,
     Kind,
     MissingTypeError,
     NeedsOpenCLError,
     NumpyDevice,
+    StaleBinaryError,
     Tuning,
 )
-from veles_lite.devices.opencl_drivers import may_have_a_gpu
+from veles_lite.devices.opencl_drivers import may_have_a_discrete_gpu
 from veles_lite.errors import DeviceError, suggest
 from veles_lite.locks import Lock
 
 BACKENDS: tuple[Backend, ...] = ("cuda", "opencl", "cpu", "numpy")
-"""In the order that "auto" tries them, except that OpenCL's CPUs come after "cpu"."""
+"""In the order that "auto" tries them, except that only OpenCL's discrete GPUs come before "cpu"."""
 _TITLES = {"cuda": "CUDA", "opencl": "OpenCL", "cpu": "The cpu device"}
 _INSTALL = {
     "cuda": "Install it with: pip install '.[cuda13]' in a checkout, or '.[cuda12]' if nvidia-smi shows CUDA 12.",
@@ -43,6 +45,8 @@ _INSTALL = {
 log = logging.getLogger("veles_lite")
 _SHARED: WeakValueDictionary[str, Device] = WeakValueDictionary()
 _OPENING = Lock()
+
+Result = typing.TypeVar("Result")
 
 
 class _UnusedGpuError(DeviceError):
@@ -59,12 +63,15 @@ class _Request:
     local_rank: int
     threads: int | None
     tune: bool
+    vets: bool = True
+    left: frozenset[str] = frozenset()
+    """The names of the devices that "auto" has moved on from."""
 
 
 def open_device(
     spec: str = "auto", *, replay: bool = True, local_rank: int = 0, threads: int | None = None, tune: bool = True
 ) -> Device:
-    """Open the first device that matches and really works.
+    """Open the first device that matches and works. A driver must pass a short selftest before its first use.
 
     `spec` is "auto", "cpu", "numpy", "opencl" or "cuda", optionally followed by a colon and an index, "gpu", "cpu" or
     part of a name. "numpy:float64" computes in double precision. The result's `reason` says why it was chosen.
@@ -77,6 +84,16 @@ def open_device(
         >>> open_device("numpy:float64").dtype.name
         'float64'
     """
+    return _open(spec, replay=replay, local_rank=local_rank, threads=threads, tune=tune, vets=True)
+
+
+def open_to_test(spec: str, threads: int | None = None) -> Device:
+    """For the whole selftest. A device that is named opens even if it would fail the short one."""
+    is_automatic = str(spec).strip().lower().startswith("auto")
+    return _open(spec, replay=True, local_rank=0, threads=threads, tune=True, vets=is_automatic)
+
+
+def _open(spec: str, *, replay: bool, local_rank: int, threads: int | None, tune: bool, vets: bool) -> Device:
     backend, _, choice = str(spec).strip().lower().partition(":")
     if backend not in ("auto", *BACKENDS):
         names = ", ".join(["auto", *BACKENDS])
@@ -86,7 +103,7 @@ def open_device(
     if (backend, choice) == ("numpy", "float64"):
         return NumpyDevice(np.float64)
     backends = tuple(name for name in BACKENDS if backend in ("auto", name))
-    return _open_first(_Request(spec, backends, choice, backend == "auto", replay, local_rank, threads, tune))
+    return _open_first(_Request(spec, backends, choice, backend == "auto", replay, local_rank, threads, tune, vets))
 
 
 def as_device(device: Device | str) -> Device:
@@ -102,21 +119,25 @@ def shared_device(device: Device | str) -> Device:
     return opened
 
 
-def with_fallback(device: Device, initialize: Callable[[Device], None]) -> None:
+def with_fallback(device: Device, initialize: Callable[[Device], Result]) -> Result:
     """Initialize units on the device. If "auto" chose it and it can't run them, do so on what "auto" has next."""
-    try:
-        initialize(device)
-        return
-    except (NeedsOpenCLError, CompileError, MissingTypeError) as error:
-        if device.fallback is None:
-            raise
-        other = device.fallback()
-        if isinstance(error, CompileError) and other.backend == "numpy":
-            raise  # numpy would hide a faulty kernel
-        cause = f"{error.where}: {error.args[0]}"
-    initialize(other)
-    log = logging.getLogger("veles_lite.run")
-    log.warning("Using %s, not the %s device, because of %s", other, device.backend, cause)
+    first, causes = device, []
+    while True:
+        try:
+            result = initialize(device)
+            break
+        except (NeedsOpenCLError, CompileError, StaleBinaryError, MissingTypeError, DriverFaultError) as error:
+            if device.fallback is None:
+                raise
+            device = device.fallback()
+            if isinstance(error, CompileError) and device.backend == "numpy":
+                raise  # numpy would hide a faulty kernel
+            cause = " ".join(error.args[0].splitlines()[:2])  # of a compiler's errors, the first
+            causes.append(f"{error.where}: {cause}" if error.where else cause)
+    if causes:
+        log = logging.getLogger("veles_lite.run")
+        log.warning("Using %s, not the %s device, because of %s", device, first.backend, causes[0])
+    return result
 
 
 def list_candidates(backend: Backend) -> list[Candidate]:
@@ -132,7 +153,8 @@ def list_candidates(backend: Backend) -> list[Candidate]:
         raise failure(f"{_TITLES[backend]} can't be loaded ({error}). {_INSTALL[backend]}") from None
     except DeviceError as error:
         raise failure(str(error)) from None
-    return sorted(found, key=lambda candidate: typing.get_args(Kind).index(candidate.kind))
+    found = sorted(found, key=lambda candidate: typing.get_args(Kind).index(candidate.kind))
+    return [replace(candidate, number=number) for number, candidate in enumerate(found)]
 
 
 def _has_nvidias_driver() -> bool:
@@ -143,27 +165,24 @@ def _has_nvidias_driver() -> bool:
     return True
 
 
-def open_working(candidate: Candidate, threads: int | None = None) -> Device:
+def open_candidate(candidate: Candidate, threads: int | None = None) -> Device:
     device = candidate.open()
     device.kind = candidate.kind
     if isinstance(device, KernelDevice):
+        device.number = candidate.number
         if threads is not None:
             device.use_threads(int(threads))
-        if device.backend != "cpu":  # which has just built and started its pool of threads
-            _probe(device)
     return device
 
 
-def _probe(device: KernelDevice) -> None:
-    """Drivers also list devices that they can't compile for."""
-    from veles_lite.array import Array
-    from veles_lite.kernels.launch import Launch
-    from veles_lite.kernels.program import Program
+def vet(device: Device, *, retry: bool = False) -> None:
+    """A driver must pass its selftest, and then gets each program tried. cpu has none: its compiler comes with us."""
+    if isinstance(device, KernelDevice) and device.backend != "cpu" and device.kind != "simulator":
+        from veles_lite.trust.selftest import require_selftest
+        from veles_lite.trust.trials import Trials
 
-    squares = Array.zeros([5], np.int32)
-    Program(device, lambda _: [Launch("probe.cl", grid=5, writes=[squares], constants={"COUNT": 5})]).run()
-    if squares.read().tolist() != [0, 1, 4, 9, 16]:
-        raise DeviceError("It gave a wrong result for a test kernel. Update its driver.")
+        require_selftest(device, retry=retry)
+        device.trials = Trials()
 
 
 def _open_first(request: _Request) -> Device:
@@ -171,7 +190,9 @@ def _open_first(request: _Request) -> Device:
     broken: list[str] = []
     for candidate in _in_turn(_matching(request, passed_over, broken), request.local_rank):
         try:
-            device = open_working(candidate, request.threads)
+            device = open_candidate(candidate, request.threads)
+            if request.vets:
+                vet(device)
         except DeviceError as error:
             passed_over.append(f"{candidate.name}: {error}")
             broken += passed_over[-1:] if candidate.kind != "CPU" or candidate.backend == "cpu" else []
@@ -180,9 +201,11 @@ def _open_first(request: _Request) -> Device:
             device.replay, device.reopen = request.replay, partial(shared_device, request.spec)
             device.tuning = Tuning() if request.tune and device.kind.endswith("GPU") else None
         if request.automatic and candidate.backend != "numpy":
-            others = ("opencl", "numpy") if candidate.backend == "cpu" else ("cpu", "numpy")
+            # What cpu can't run needs OpenCL. Another card of the same name would fail as this one has.
+            others = ("opencl", "numpy") if candidate.backend == "cpu" else request.backends
             rest = tuple(name for name in request.backends if name in others)
-            device.fallback = cache(partial(_open_first, replace(request, backends=rest, choice="")))
+            later = replace(request, backends=rest, choice="", left=request.left | {candidate.name})
+            device.fallback = cache(partial(_open_first, later))
         slowest = request.automatic and candidate.backend == "numpy"
         device.reason = " ".join([_reason(candidate, request), *(passed_over if slowest else broken)])
         log.log(logging.WARNING if slowest or broken else logging.INFO, "Using %s. %s", device, device.reason)
@@ -191,14 +214,13 @@ def _open_first(request: _Request) -> Device:
     raise DeviceError("\n".join([f"No working device matches {request.spec!r}.", *reasons]))
 
 
-def _listed(
-    backends: tuple[Backend, ...], passed_over: list[str], broken: list[str]
-) -> Iterator[tuple[int, Candidate]]:
-    """In the order of preference, each with its index in its backend. A backend is loaded only when it is reached."""
-    if "cpu" in backends and "opencl" in backends and not may_have_a_gpu():
-        backends = tuple(sorted(backends, key=lambda name: name in ("opencl", "numpy")))
-    later: list[tuple[int, Candidate]] = []
-    for name in backends:
+def _listed(backends: tuple[Backend, ...], passed_over: list[str], broken: list[str]) -> Iterator[Candidate]:
+    """In the order of preference. A backend is loaded only when it is reached."""
+    waiting, later = deque(backends), list[Candidate]()
+    while waiting:
+        name = waiting.popleft()
+        if name == "opencl" and "cpu" in waiting and not may_have_a_discrete_gpu():
+            name, waiting[0] = "cpu", "opencl"
         if name == "numpy":
             yield from later
             later = []
@@ -208,29 +230,29 @@ def _listed(
             passed_over.append(str(error))
             broken += [str(error)] * isinstance(error, _UnusedGpuError)
             continue
-        for number, candidate in enumerate(listed):
-            if name == "opencl" and not candidate.kind.endswith("GPU"):
-                later.append((number, candidate))
+        for candidate in listed:
+            if name == "opencl" and candidate.kind != "discrete GPU":
+                later.append(candidate)
             else:
-                yield number, candidate
+                yield candidate
     yield from later
 
 
 def _matching(request: _Request, passed_over: list[str], broken: list[str]) -> Iterator[Candidate]:
     choice = request.choice
-    for index, (number, candidate) in enumerate(_listed(request.backends, passed_over, broken)):
+    for index, candidate in enumerate(_listed(request.backends, passed_over, broken)):
         if choice.isdecimal():
             matches = index == int(choice)
         elif choice in ("gpu", "cpu"):
             matches = candidate.kind.lower().endswith(choice)
         else:
             matches = choice in candidate.name.lower()
-        if candidate.kind == "simulator" and (request.automatic or not choice):
+        if candidate.name in request.left or (candidate.kind == "simulator" and (request.automatic or not choice)):
             continue
         if matches:
             yield candidate
         else:
-            passed_over.append(f"{candidate.backend}:{number} is {candidate.name}, a {candidate.kind}.")
+            passed_over.append(f"{candidate.backend}:{candidate.number} is {candidate.name}, a {candidate.kind}.")
 
 
 def _in_turn(candidates: Iterator[Candidate], local_rank: int) -> Iterator[Candidate]:
@@ -248,7 +270,9 @@ def _reason(chosen: Candidate, request: _Request) -> str:
     if chosen.backend == "numpy":
         return "No faster device works."
     if chosen.backend == "cpu":
-        return "No GPU works."
+        return "No discrete GPU works."
     if chosen.kind == "CPU":
         return "No GPU works, and this is the first CPU device that does."
+    if chosen.backend == "opencl" and chosen.kind == "integrated GPU":
+        return "It is the first device that works, after discrete GPUs and cpu."
     return f"It is the first {_TITLES[chosen.backend]} GPU that works."

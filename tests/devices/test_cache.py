@@ -28,6 +28,9 @@ import os, shutil, sys
 from veles_lite import open_device
 from veles_lite.devices import cache
 from veles_lite.devices.temporary import process_folder
+from veles_lite.trust import selftest
+
+selftest.CASES = ()  # each test's empty cache would have them compiled again
 
 def scale(device):
     from tests.flow.test_accelerated import Scale, scaling
@@ -105,6 +108,7 @@ def test_pocl_outlives_the_caches_its_folder_and_a_forked_child(opencl, system, 
     code = """
         device = open_device("opencl:pocl")
         assert "POCL_CACHE_DIR" not in os.environ
+        device.compile("kernel void probe(global int* x) { *x = 1; }")
         assert [*process_folder().glob("**/probe.so")]
         if not (child := os.fork()):
             sys.exit()

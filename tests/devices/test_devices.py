@@ -38,8 +38,8 @@ def pretend(monkeypatch):
 
         monkeypatch.setattr(selection, "import_module", import_module)
         monkeypatch.setattr(selection, "_has_nvidias_driver", lambda: "cuda" in listed)
-        gpus = [kind for _, kind in listed.get("opencl", []) if kind.endswith("GPU")]
-        monkeypatch.setattr(selection, "may_have_a_gpu", lambda: bool(gpus))
+        gpus = [kind for _, kind in listed.get("opencl", []) if kind == "discrete GPU"]
+        monkeypatch.setattr(selection, "may_have_a_discrete_gpu", lambda: bool(gpus))
 
     return install
 
@@ -85,6 +85,22 @@ def test_auto_takes_the_cpu_device_before_an_opencl_cpu(pretend, caplog):
     pretend(opencl=[("pthread", "CPU")], cpu=[("broken znver3", "CPU")])
     assert open_device().name == "pthread"
     assert "broken znver3: It doesn't build." in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("opencl", "order"),
+    [
+        (MIXED, ["H100", "Radeon", "znver3", "Iris", "pthread", "CPU, float32"]),
+        (MIXED[:3], ["H100", "znver3", "Iris", "pthread", "CPU, float32"]),
+    ],
+)
+def test_auto_has_cpu_between_the_discrete_and_the_integrated_gpus(pretend, opencl, order):
+    pretend(cuda=[("H100", "discrete GPU")] * 2, opencl=opencl, cpu=[("znver3", "CPU")])
+    taken = [open_device()]
+    while taken[-1].fallback:
+        taken.append(taken[-1].fallback())
+    assert [device.name for device in taken] == order
+    assert open_device("auto:iris").name == "Iris"
 
 
 @pytest.mark.parametrize("threads", [0, -1, 1.5, "2", 10**6])
@@ -172,4 +188,7 @@ def test_a_driver_that_refuses_every_binary_still_works(opencl, monkeypatch):
         return real(context, *arguments[:1], *[[b"no binary"]] * len(arguments[1:]))
 
     monkeypatch.setattr(pyopencl, "Program", program)
-    assert open_device("opencl").name == opencl.name
+    flow = scaling(unit := Scale(2.0))
+    flow.initialize("opencl")
+    flow.run()
+    assert unit.output.read()[1] == 2

@@ -103,10 +103,10 @@ def test_auto_takes_a_device_that_has_doubles(monkeypatch, caplog):
     found = selection.list_candidates
 
     def with_a_gpu(backend):
-        return [replace(own, kind="integrated GPU") if backend == "opencl" else own for own in found(backend)]
+        return [replace(own, kind="discrete GPU") if backend == "opencl" else own for own in found(backend)[:1]]
 
     monkeypatch.setattr(selection, "list_candidates", with_a_gpu)
-    monkeypatch.setattr(selection, "may_have_a_gpu", lambda: True)
+    monkeypatch.setattr(selection, "may_have_a_discrete_gpu", lambda: True)
     device = without_doubles(open_device("auto"))
     negative = jit(ops.negative, device=device)
     assert (np.asarray(negative(THIRDS)) == -THIRDS).all()

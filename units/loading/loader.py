@@ -30,6 +30,7 @@ from veles_lite.sequences import Sequences
 from veles_lite.units.batches.tensor import Live, Targets, Tensor, parts_of, steps_of
 from veles_lite.units.loading import shuffle as shuffling
 from veles_lite.units.loading.streaming import Prefetcher, window_rows
+from veles_lite.units.loading.trial import ExpectedBatch
 from veles_lite.units.parallel.ranks import Ranks
 
 SPLITS = ("train", "validation", "test")
@@ -342,10 +343,24 @@ class Loader(KernelUnit, Steady):
         self.training.set(self.split == "train")
         self.next_split = "validation" if self.training else "train"
         self.samples = self._splits[self.split].samples
-        key = self._shuffle_key(place)
-        half_bits = 0 if key is None else shuffling.half_bits(self.samples)
-        self._plan.hold(np.array([SPLITS.index(self.split), self.samples, key or 0, half_bits], np.int32))
-        self._positions.hold(self._first_rows + np.int32(self.position))
+        self._point_the_kernel_at(place)
+
+    def _point_the_kernel_at(self, place: Place) -> None:
+        samples, key = self._splits[place.split].samples, self._shuffle_key(place)
+        half_bits = 0 if key is None else shuffling.half_bits(samples)
+        self._plan.hold(np.array([SPLITS.index(place.split), samples, key or 0, half_bits], np.int32))
+        self._positions.hold(self._first_rows + np.int32(place.position))
+
+    def _trial_reference(self) -> ExpectedBatch:
+        """For the first batch of training. A stream's samples aren't on the device yet, so only their indices count."""
+        self._point_the_kernel_at(place := Place("train", 1, 0))
+
+        def serve() -> dict[Array, Values]:
+            rows = self._samples_from(place, self._whole_batch)
+            has_samples = rows.size and not self.streamed
+            return {self.indices: rows, **(self._as_served(self._splits["train"].take(rows)) if has_samples else {})}
+
+        return ExpectedBatch(self, serve)
 
     def _shuffle_key(self, place: Place) -> int | None:
         shuffled = place.split == "train" and self.shuffle and not self.data.train.is_a_stream

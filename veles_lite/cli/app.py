@@ -73,7 +73,7 @@ def list_workflows() -> None:
 @app.command()
 def devices() -> None:
     """Try every device, and say how to fix those that don't work."""
-    from veles_lite.selection import BACKENDS, list_candidates, open_device, open_working
+    from veles_lite.selection import BACKENDS, list_candidates, open_candidate, open_device, vet
 
     for backend in BACKENDS:
         try:
@@ -84,7 +84,7 @@ def devices() -> None:
         for index, candidate in enumerate(candidates):
             label, about = f"{backend}:{index}", f"{candidate.name}, {candidate.kind}"
             try:
-                open_working(candidate)
+                vet(open_candidate(candidate), retry=True)
                 print(f"{label:9} works    {about}")
             except DeviceError as error:
                 print(f"{label:9} broken   {about}\n{'':18} {error}")
@@ -107,10 +107,10 @@ def selftest(
     """Check every built-in unit, or each unit of your workflow, on a device against float64 numpy."""
     from veles_lite.checks import selftest_workflow
     from veles_lite.cli.workflow_file import bundled, load_workflow
-    from veles_lite.selection import open_device
+    from veles_lite.selection import open_to_test
 
     with reported():
-        opened, (first, *settings) = open_device(device, threads=threads), units or [""]
+        opened, (first, *settings) = open_to_test(device, threads), units or [""]
         if first.endswith(".py") or first in bundled() or Path(first).is_file():
             # The file runs anew each time, so that what its globals hold starts afresh too.
             passed = selftest_workflow(lambda: load_workflow(first).build(settings), opened)

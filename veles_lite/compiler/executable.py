@@ -29,6 +29,7 @@ from veles_lite.compiler.memory import Arena, BufferAssignment
 from veles_lite.compiler.options import Options
 from veles_lite.compiler.pooled import sink_unpools
 from veles_lite.compiler.quantization import quantize
+from veles_lite.compiler.reference import GroupsReference
 from veles_lite.compiler.rounding import round_to_bfloat16, round_to_tf32
 from veles_lite.compiler.selections import find_selections
 from veles_lite.compiler.simplification import simplify
@@ -139,6 +140,7 @@ class Executable:
         self.groups, self._fused = self.placement.groups, fusion.fuse
         self._steps: dict[int, list[Step]] = {}
         self._owners: dict[Program, object] = {}
+        self._references: dict[Program, GroupsReference] = {}
         self._controls: dict[Group, Step | Launch] = {}
         """What runs each loop or branch."""
         self._subgraphs: list[Executable] = []
@@ -166,7 +168,7 @@ class Executable:
             self._controls |= {group: self._control(group) for group in own if _is_control(group)}
             self._steps[position] = [*map(self._step, (list(run) for _, run in itertools.groupby(own, self._kind)))]
             if self._bound:
-                tune(self.programs([position]))
+                self._try_and_tune(self.programs([position]))
         return self._steps[position]
 
     def programs(self, positions: Iterable[int]) -> list[Program]:
@@ -183,7 +185,7 @@ class Executable:
     def bind(self, regions: Sequence[Sequence[int]], arena: Arena | None = None, *, lasting: bool = False) -> None:
         """Compile the steps of these positions. With an arena, they must be all, and their arrays share memory."""
         programs = self.programs(itertools.chain(*regions))
-        tune(programs)
+        self._try_and_tune(programs)
         self._bound = True
         if programs:
             programs[0].device.precompile(source for program in programs for source in program.sources)
@@ -195,6 +197,11 @@ class Executable:
         for program in programs:
             with blame(self._owners[program]):
                 program.bind()
+
+    def _try_and_tune(self, programs: Sequence[Program]) -> None:
+        if programs and (trials := programs[0].device.trials) is not None:
+            trials.require(programs, self._references)
+        tune(programs)
 
     def _share_memory(
         self, regions: Sequence[Sequence[int]], arena: Arena, outer: Collection[Array] = (), *, lasting: bool = False
@@ -230,6 +237,8 @@ class Executable:
         if self._fused and not self.options.free and (launch := inlined(step, device.target)):
             return launch
         self._subgraphs += subgraphs
+        for subgraph in subgraphs:
+            self._references |= subgraph._references  # noqa: SLF001
         programs = [part for part in all_steps([step]) if isinstance(part, Program)]
         self._owners |= dict.fromkeys(programs, group.scope.owner)
         # A script looks at the versions of weights only once. An outer loop narrows this further.
@@ -266,6 +275,7 @@ class Executable:
         with blame(groups[0].scope.owner):
             program = Program(device, launches, self.options.constants.prepared)
         self._owners[program] = groups[0].scope.owner
+        self._references[program] = GroupsReference(groups, placement, self.options.precision)
         return program
 
     def _kind(self, group: Group) -> object:

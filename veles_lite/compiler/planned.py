@@ -15,6 +15,12 @@ _LONGEST_STRIDE = 16
 _SPARE_STEPS = 3
 
 
+class _Clock(Array):
+    def sample(self) -> Values:
+        """A trial reads the table's first row."""
+        return np.zeros(self.shape, self.dtype)
+
+
 class PlannedArray(Array):
     """Holds `row_at(step)` for the step that it was last moved to. A graph loads it like any array.
 
@@ -69,7 +75,7 @@ class PlannedArray(Array):
     def clock(self, launch: Hashable, groups: int) -> Array:
         """A cell for each of a launch's work-groups. A launch that is planned again keeps its clock."""
         if launch not in self._clocks:
-            self._clocks[launch] = Array.zeros([groups], np.int32)
+            self._clocks[launch] = _Clock.zeros([groups], np.int32)
             if self._row:
                 self._plan_ahead(1, 1)
         return self._clocks[launch]

@@ -20,6 +20,7 @@ from veles_lite.locks import Lock
 
 if TYPE_CHECKING:
     from veles_lite.kernels.launch import Launch
+    from veles_lite.trust.trials import Trials
 
 Buffer = Any
 Binary = Any
@@ -154,6 +155,10 @@ class KernelDevice(Device, ABC):
     compiles_in_parallel: ClassVar[bool] = False
     serial = ""
     """Tells it from other devices of the same name, if the driver can."""
+    number = 0
+    """Its index among its backend's devices."""
+    trials: Trials | None = None
+    """With it, each program is tried before its first run."""
     reopen: Callable[[], Device] | None = None
     """Opens the same kind of device in any process."""
     tuning: Tuning | None = None
@@ -322,7 +327,15 @@ class KernelDevice(Device, ABC):
 
 
 class CompileError(DeviceError):
-    """The cpu device's compiler refuses a kernel. It may be faulty, or use more of OpenCL than that device has."""
+    """A compiler refuses a kernel. Either may be faulty, or the kernel may use more than that device has."""
+
+
+class DriverFaultError(DeviceError):
+    """In a trial, one of our kernels has crashed, hung or given wrong results."""
+
+
+class NoRoomError(DeviceError):
+    """The device's memory is full."""
 
 
 class NeedsOpenCLError(DeviceError):
@@ -350,3 +363,5 @@ class Candidate:
     open: Callable[[], Device]
     platform: str = ""
     """Two drivers may list the same hardware."""
+    number: int = 0
+    """Its index among its backend's."""

@@ -18,9 +18,11 @@ from veles_lite.devices.device import (
     LAUNCHES_AHEAD,
     Buffer,
     Candidate,
+    CompileError,
     Kernel,
     KernelDevice,
     Kind,
+    NoRoomError,
     StaleBinaryError,
     Target,
 )
@@ -83,6 +85,11 @@ def _types(device: cl.Device) -> frozenset[str]:
     if device.profile != "FULL_PROFILE" and "cles_khr_int64" not in extensions:
         return ALL_TYPES - {"float64", "int64", "uint64"}
     return ALL_TYPES if "cl_khr_fp64" in extensions else ALL_TYPES - {"float64"}
+
+
+def _in_our_words(error: cl.Error, failure: str) -> DeviceError:
+    """A driver may find memory for a buffer only when a launch uses it."""
+    return (NoRoomError if isinstance(error, cl.MemoryError) else DeviceError)(f"{failure}: {error}")
 
 
 def _drain(queue: cl.CommandQueue, in_flight: dict[int, object]) -> None:
@@ -190,7 +197,7 @@ class OpenCLDevice(KernelDevice):
             if "unknown target CPU" in str(error):
                 raise DeviceError(f"This PoCL is older than the CPU, and can't compile. {_INSTALL_A_DRIVER}") from None
             log = [line for line in str(error).splitlines() if "error" in line.lower()]
-            raise DeviceError("a kernel doesn't compile:\n" + "\n".join(log or [str(error)])) from None
+            raise CompileError("a kernel doesn't compile:\n" + "\n".join(log or [str(error)])) from None
         self._last_built = bytes(program.binaries[0]), program
         return self._last_built[0]
 
@@ -239,7 +246,7 @@ class OpenCLDevice(KernelDevice):
                     self._milestone.wait()
                 self._milestone, self._queued = event, 0
         except cl.Error as error:
-            raise DeviceError(f"{self.name} failed in a launch: {error}") from None
+            raise _in_our_words(error, f"{self.name} failed in a launch") from None
 
     def synchronize(self) -> None:
         with self._reporting("failed in a launch"):
@@ -254,4 +261,4 @@ class OpenCLDevice(KernelDevice):
             with self.lock:
                 yield
         except cl.Error as error:
-            raise DeviceError(f"{self.name} {failure}: {error}") from None
+            raise _in_our_words(error, f"{self.name} {failure}") from None

@@ -74,6 +74,12 @@ def restore_process_folders() -> None:
                 folder.restore()
 
 
+def sweep_beside_own_folders() -> None:
+    """After a child process was killed. It has had its folders where this process has."""
+    for parent in {*_system_folder(), *(folder.path.parent for folder in [*_folders.values()])}:
+        sweep(parent)
+
+
 def sweep(parent: Path, idle_seconds: float = 30 * DAY) -> None:
     """Removes this user's folders whose process has ended. Where no lock can tell, they must have long been idle."""
     with suppress(OSError):

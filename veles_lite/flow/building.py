@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from veles_lite.array import Array
 from veles_lite.devices.device import KernelDevice
 from veles_lite.errors import blame
-from veles_lite.flow.kernel_unit import KernelUnit, plan_launches
+from veles_lite.flow.kernel_unit import KernelUnit, plan_launches, try_and_bind
 from veles_lite.flow.plan import Plan
 from veles_lite.flow.readers import holders_of_arrays
 from veles_lite.flow.traced import CompiledUnit, Work, work_of
@@ -19,7 +19,7 @@ Region = list[Work]
 def build(flow: Unit, units: Sequence[Unit], *, fuse: bool, keep_all: bool) -> None:
     """The units are in firing order, nested ones included."""
     plans = _plans(flow, units, fuse, keep_all)
-    own: dict[Unit, Program] = {}
+    own: dict[KernelUnit, Program] = {}
     for unit in units:
         if (
             isinstance(unit, KernelUnit)
@@ -37,7 +37,7 @@ def build(flow: Unit, units: Sequence[Unit], *, fuse: bool, keep_all: bool) -> N
         plan.bind()
     for unit, program in own.items():
         with blame(unit):
-            program.bind()
+            try_and_bind(unit, program)
 
 
 def _plans(flow: Unit, units: Sequence[Unit], fuse: bool, keep_all: bool) -> list[Plan]:

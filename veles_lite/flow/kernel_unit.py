@@ -1,7 +1,9 @@
 """Units whose cpu, OpenCL and CUDA backends all come from one description of their launches."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Iterable
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from zope.interface import implementer
 
@@ -17,6 +19,9 @@ from veles_lite.kernels.launch import Launch
 from veles_lite.kernels.program import Program
 from veles_lite.transforms.cache import Shelf
 from veles_lite.transforms.guards import Guards
+
+if TYPE_CHECKING:
+    from veles_lite.trust.trials import Reference
 
 
 @implementer(INumpyUnit, IOpenCLUnit, ICUDAUnit)
@@ -54,7 +59,11 @@ class KernelUnit(AcceleratedUnit):
         self.ocl_run()
 
     def _build_alone(self) -> None:
-        plan_launches(self).bind()
+        try_and_bind(self, plan_launches(self))
+
+    def _trial_reference(self) -> Reference | None:
+        """With one, its kernels are tried on a driver before their first use there."""
+        return None
 
     def _with_driver(self, run: Callable[[], None]) -> Callable[[], None]:
         # Left to the device alone, neighbouring units' launches can be replayed as one.
@@ -150,6 +159,12 @@ def plan_launches(unit: KernelUnit) -> Program:
     own.programs = _Programs(unit, unit.device)
     program = own.program = own.programs.plan()
     return cast(Program, program)
+
+
+def try_and_bind(unit: KernelUnit, program: Program) -> None:
+    if (trials := program.device.trials) is not None and (reference := unit._trial_reference()):  # noqa: SLF001
+        trials.require([program], {program: reference})
+    program.bind()
 
 
 def programs_of(unit: Unit) -> list[Program]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from veles_lite.array import Array
 from veles_lite.compiler.memory import Arena
 from veles_lite.compiler.options import Options
+from veles_lite.devices.device import Device
 from veles_lite.errors import GraphError, blame
 from veles_lite.flow.accelerated import replaced_inputs
 from veles_lite.flow.gates import ALWAYS, Bool
@@ -19,6 +20,7 @@ from veles_lite.flow.shortcuts import Shortcut, checks_of, shortcut, stays
 from veles_lite.flow.stand_ins import StandIns, is_plain
 from veles_lite.flow.unit import Unit, wiring
 from veles_lite.kernels.program import Program
+from veles_lite.selection import with_fallback
 from veles_lite.transforms.cache import Cache, Compiled
 from veles_lite.transforms.conjunction import Check
 from veles_lite.transforms.guards import unguarded
@@ -199,8 +201,13 @@ class Plan:
             if not self._follow_replacements():
                 return self._replanned()
             known = self._cache.find(self._key(bool(self._flag)))
-        self._enter(known or self._bind(self._compile(bool(self._flag))))
+        self._enter(known or with_fallback(self._options.device, self._bind_on))
         return self
+
+    def _bind_on(self, device: Device) -> Compiled[_Recorded]:
+        """In the middle of a run, only this plan's new programs move to another device. Arrays follow by themselves."""
+        self._options = replace(self._options, device=device)
+        return self._bind(self._compile(bool(self._flag)))
 
     def _follow_replacements(self) -> bool:
         """Whether the plan's programs remain of use."""

@@ -73,10 +73,16 @@ class Program:
     def compile(self) -> None:
         """`bind` does this if it isn't done yet."""
         self.device.precompile(self.sources)
-        while (limit := self._load_kernels()) is not None:
-            self._plan(replace(self.target, group_limit=limit))
+        while not self.load():
+            pass
         self._run_preparations()
         self._compiled, self.sources = True, []
+
+    def load(self) -> bool:
+        """Whether its kernels run in the work-groups that they ask for. If not, it is planned again, with smaller."""
+        if (limit := self._load_kernels()) is not None:
+            self._plan(replace(self.target, group_limit=limit))
+        return limit is None
 
     def keep_packed_weights(self, is_steady: Callable[[Array], bool]) -> None:
         """Before `compile`: pack the steady arrays that it only reads again only when their version has changed."""

@@ -145,7 +145,10 @@ class _Trial:
         for array, values in self._before.items():
             array.hold(values)
             array.send(self._device)
-        self._program(launch, 1).run()
+        program = self._program(launch, 1)
+        if self._device.trials is not None:  # a crash then only rules this variant out
+            self._device.trials.require([program], {})
+        program.run()
         return [array.read() for array in self._before]
 
     def seconds(self, launch: Launch, copies: int) -> float:

@@ -42,6 +42,11 @@ def require_affordable(nodes: Sequence[Node], *, interpreted: bool = False) -> N
     costs.share(nodes, allowance.work - work)
 
 
+def interpreted_work(nodes: Sequence[Node]) -> int:
+    """In multiply-adds of a tuned product."""
+    return _Costs(interpreted=True).of(nodes).work
+
+
 class _Cost(NamedTuple):
     values: int = 0
     """The most that are held at once."""

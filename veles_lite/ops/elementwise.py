@@ -90,6 +90,8 @@ class Foreign(Elementwise):
     """None if it has no file, and so runs on numpy alone."""
     owner: object = None
 
+    COMPARABLE = False
+
 
 def promote(*operands: Operand, least: DType = BOOL) -> list[Value]:
     """In their common type, which is a float if `least` is. Numbers and numpy's constants are weak: see dtypes.py."""

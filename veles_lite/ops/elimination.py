@@ -79,6 +79,8 @@ class Cholesky(Elimination):
 class Pivots(Elimination):
     """(..., N) numbers whose product is the determinant. They have no gradient, since they jump as rows swap."""
 
+    COMPARABLE = False  # a kernel puts the signs elsewhere
+
     def compute(self, node: Node, *inputs: Values) -> Values:
         order = inputs[0].shape[-1]
         rest, pivots = inputs[0].reshape(-1, order, order).copy(), []

@@ -42,6 +42,8 @@ class Operation:
 
     PURE: ClassVar[bool] = True
     """Whether its outputs follow from its inputs alone."""
+    COMPARABLE: ClassVar[bool] = True
+    """Whether its kernels give what `compute` gives, entry by entry, for any floats. Drivers are held to that."""
     KEEPS_STATE: ClassVar[bool] = False
     """Whether it may leave something outside the graph for its gradient."""
     SPREADS: ClassVar[bool] = False

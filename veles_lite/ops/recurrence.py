@@ -27,7 +27,8 @@ class Recur(Operation):
     first memory (memories, batch, outputs), and for sequences of unequal length their lengths.
 
     Its outputs are the result, the last memory, and for the backward pass the output before each step, and what the
-    cell keeps. The tuned gradient is that of the result alone, and none reaches the first memory.
+    cell keeps, up to each sequence's end. The tuned gradient is that of the result alone, and none reaches the first
+    memory.
     """
 
     cell: type[Cell]
@@ -47,7 +48,7 @@ class Recur(Operation):
             sums = projected[:, time], memory[0] @ weights + bias
             from_input, from_output = (np.split(values, self.cell.GATES, axis=1) for values in sums)
             advanced, keep = self.cell.step_forward(from_input, from_output, list(memory))
-            previous[:, time], kept[:, time] = memory[0], np.stack(keep, axis=1)
+            previous[:, time], kept[:, time] = memory[0], np.where(inside[..., None], np.stack(keep, axis=1), 0)
             memory = np.where(inside, advanced, memory)
             outputs[:, time] = memory[0]
         return outputs if self.all_steps else memory[0], memory, previous, kept

@@ -64,6 +64,8 @@ class Search(Operation):
 
     side: Literal["left", "right"]
 
+    COMPARABLE = False  # made-up values aren't sorted
+
     def compute(self, node: Node, *inputs: Values) -> Values:
         table, wanted = inputs
         return np.searchsorted(table, wanted, self.side)

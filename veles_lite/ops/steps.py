@@ -46,6 +46,10 @@ class Lengths(Array):
         """Whoever feeds the input says here what is to come: one batch, or a whole data set."""
         self.expected = lengths
 
+    def sample(self) -> Values:
+        lengths = self.peek()
+        return lengths if lengths.any() else np.resize(self.expected if self.expected.size else 1, self.shape)
+
 
 @dataclass(frozen=True, eq=False)
 class Computed:

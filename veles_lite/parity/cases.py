@@ -269,3 +269,8 @@ CASES = [
     loader("dicts", {"a": integers((7, 2, 2, 3), 256, np.uint8), "b": integers((7,), 9, np.int32)}, None, 4),
     loader("reconstruction", integers((4, 3), 99), None, 8),
 ]  # fmt: skip
+
+
+def case_named(name: str) -> Case:
+    """As in "Conv, depthwise"."""
+    return next(case for case in CASES if name.endswith(case.title) and str(case) == name)

@@ -16,6 +16,8 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from veles_lite.devices.device import KernelDevice
+from veles_lite.devices.interpreter import child_environment
+from veles_lite.devices.temporary import sweep_beside_own_folders
 from veles_lite.errors import DeviceError, MismatchError
 from veles_lite.locks import Lock
 from veles_lite.sanitizer.worker import Message
@@ -24,6 +26,7 @@ COMMAND = [sys.executable, "-m", "veles_lite.sanitizer.worker"]
 _WORKERS: dict[tuple[int, str], "Worker"] = {}
 """By the process that started them, and the device. They stay for later checks."""
 _TURNS = Lock()
+_STOPPED_FROM_OUTSIDE = (-1, -2, -9, -15, 0xC000013A)  # a hang-up, Ctrl-C, a lack of memory, a scheduler, Windows
 
 
 def run_isolated(device: KernelDevice, task: bytes, title: str, timeout: float) -> Any:
@@ -40,13 +43,19 @@ def run_isolated(device: KernelDevice, task: bytes, title: str, timeout: float) 
 
 
 class Worker:
-    def __init__(self, device: KernelDevice) -> None:
-        self._process = subprocess.Popen(
-            [*COMMAND, device.backend, str(device)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONSAFEPATH": "1"},
-        )
+    def __init__(self, device: KernelDevice, *, unattended: bool = False) -> None:
+        """An `unattended` one prints nothing, and has a time limit for its start too."""
+        self._unattended = unattended
+        try:
+            self._process = subprocess.Popen(
+                [*COMMAND, device.backend, str(device), str(device.number)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL if unattended else None,
+                env=child_environment(),
+            )
+        except OSError as error:
+            raise DeviceError(f"a second process, in which kernels are tried, can't be started: {error}") from None
         self._messages: SimpleQueue[Message | None] = SimpleQueue()
         threading.Thread(target=self._listen, name="veles-lite-sanitizer", daemon=True).start()
 
@@ -72,12 +81,14 @@ class Worker:
         is_running = has_run = False
         while True:
             try:
-                message = self._messages.get(timeout=timeout if is_running else None)
+                message = self._messages.get(timeout=timeout if is_running or self._unattended else None)
             except Empty:
-                raise MismatchError(
-                    f"{title} hangs: it didn't end within {timeout:g} s. If it is only slow, pass a longer timeout."
-                ) from None
-            if message is None and has_run:  # a stray write may take effect later
+                if not has_run:
+                    raise DeviceError(f"the process that was to try {title} doesn't answer.") from None
+                advice = "" if self._unattended else " If it is only slow, pass a longer timeout."
+                raise MismatchError(f"{title} hangs: it didn't end within {timeout:g} s.{advice}") from None
+            # A stray write may take effect later.
+            if message is None and has_run and self._process.wait() not in _STOPPED_FROM_OUTSIDE:
                 raise MismatchError(f"{title} crashed ({self._cause_of_death()}).")
             if message is None:
                 raise DeviceError(f"the process that was to try {title} has ended ({self._cause_of_death()}).")
@@ -94,6 +105,7 @@ class Worker:
         with suppress(OSError):
             assert self._process.stdin
             self._process.stdin.close()
+        sweep_beside_own_folders()
 
     def _cause_of_death(self) -> str:
         code = self._process.wait()

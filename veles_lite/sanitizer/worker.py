@@ -20,7 +20,6 @@ from veles_lite.sanitizer.bands import BandedBuffer
 from veles_lite.sanitizer.fences import REACH, FaultHandler, fenced
 from veles_lite.sanitizer.job import Argument, Job, Runner
 from veles_lite.sanitizer.trials import Trials
-from veles_lite.selection import list_candidates
 
 Message = tuple[Literal["running", "crashed", "returned", "raised"], Any]
 
@@ -103,8 +102,8 @@ class _FencedRunner(Runner):
         return _at_the_address(address)
 
 
-def main(backend: Backend, wanted: str) -> None:
-    """`wanted` is the device as text."""
+def main(backend: Backend, wanted: str, number: str) -> None:
+    """`wanted` is the device as text, and `number` tells it from others like it."""
     watch = Watch(os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # kernels may print
     requests = os.fdopen(os.dup(0), "rb")
@@ -116,7 +115,7 @@ def main(backend: Backend, wanted: str) -> None:
     while True:
         task = tasks.get()
         try:
-            device = device or _open(backend, wanted)
+            device = device or _open(backend, wanted, int(number))
             watch.send(("returned", pickle.loads(task)(device, watch)))
         except Exception as error:
             watch.send(("raised", error))
@@ -131,10 +130,12 @@ def _receive(requests: IO[bytes], tasks: SimpleQueue[bytes]) -> None:
         os._exit(0)
 
 
-def _open(backend: Backend, wanted: str) -> KernelDevice:
+def _open(backend: Backend, wanted: str, number: int) -> KernelDevice:
+    from veles_lite.selection import list_candidates
+
     # On one thread, work-groups run in a known order, so a race shows every time.
     os.environ.update(POCL_MAX_PTHREAD_COUNT="1", POCL_CPU_MAX_CU_COUNT="1")
-    for candidate in list_candidates(backend):
+    for candidate in sorted(list_candidates(backend), key=lambda candidate: candidate.number != number):
         with suppress(DeviceError):
             if isinstance(device := candidate.open(), KernelDevice) and str(device) == wanted:
                 device.kind, device.replay = candidate.kind, False

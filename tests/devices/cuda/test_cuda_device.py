@@ -217,5 +217,5 @@ def test_a_run_says_why_it_leaves_the_gpu_unused(tmp_path):
         main()
     """
     text = " ".join(run_script(tmp_path, script).stdout.split())
-    assert "No GPU works. CUDA can't be loaded" in text
+    assert "No discrete GPU works. CUDA can't be loaded" in text
     assert "pip install '.[cuda13]'" in text

@@ -25,6 +25,7 @@ from veles_lite.devices.device import (
     Kernel,
     KernelDevice,
     Kind,
+    NoRoomError,
     StaleBinaryError,
     Target,
 )
@@ -126,7 +127,7 @@ class CUDADevice(KernelDevice):
             except DriverError as error:
                 if not error.out_of_memory:
                     raise
-                raise DeviceError(
+                raise NoRoomError(
                     f"{self.name} has no room for {size:,} more bytes. Use a smaller batch, layer or data set."
                 ) from None
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
+from veles_lite.devices.device import CompileError
 from veles_lite.errors import DeviceError
 
 _PACKAGES = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
@@ -73,7 +74,7 @@ def _compile(source: str, target: str, options: Sequence[str], get_size: Any, ge
         log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             errors = [line for line in log.splitlines() if "error" in line]
-            raise DeviceError("a kernel doesn't compile:\n" + "\n".join(errors or [log or status.name]))
+            raise CompileError("a kernel doesn't compile:\n" + "\n".join(errors or [log or status.name]))
         return _fetch(program, get_size, get), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -96,7 +96,7 @@ class Fusion:
         for node in graph.nodes:
             if not isinstance(node.op, Load | Constant) and (not is_inlinable(node) or node.outputs[0] in self._roots):
                 self._place(node, self._group_of(node))
-        if fuse and on_cpu:
+        if fuse and on_cpu and fixed_sizes:
             for group in self.groups:
                 self._spare_reads(group)
         self._drop_the_unread()

@@ -6,9 +6,10 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from veles_lite import open_device
+from veles_lite import grad, jit, open_device, ops
 from veles_lite.benchmark import NETS, ODD_NETS
 from veles_lite.compiler.products.cpu.tasks import TaskLaunch
 from veles_lite.devices import cores
@@ -41,6 +42,26 @@ def test_the_number_of_threads_changes_no_bit(name, width):
         return [tensor.read().tobytes() for tensor in flow.optimizer.parameters]
 
     assert weights(1) == weights(7) == weights(64)
+
+
+@pytest.mark.slow
+def test_nor_does_it_where_winograd_transforms_large_weights_itself():
+    rng = np.random.default_rng(0)
+    x, weights = (rng.standard_normal(shape, np.float32) for shape in ((5, 12, 12, 100), (3, 3, 100, 130)))
+
+    def loss(x, weights):
+        y = ops.conv(x, weights, padding=1)
+        return ops.sum(ops.sum(y * y, (0, 1, 2)) ** 2)
+
+    def gradients(threads):
+        compiled = jit(grad(loss, (0, 1)), device=device_with(threads, 8))
+        results = [np.asarray(gradient).tobytes() for gradient in compiled(x, weights)]
+        (program,) = compiled.programs
+        launches = (launch for own in program.executable.programs([0]) for launch in own.launches)
+        assert [launch.constants["PACKED"] for launch in launches if launch.name == "winograd"] == [False, False]
+        return results
+
+    assert gradients(1) == gradients(7) == gradients(64)
 
 
 @pytest.mark.parametrize("width", [8, 16])

@@ -58,8 +58,9 @@ def _way(job: Job, use: Use, backend: str | None, layout: str = "", threads: int
     if layout:
         job = replace(job, x=job.x.contiguous(memory_format=torch.channels_last))
         job.module.to(memory_format=torch.channels_last)
-    options = {"device": "cpu"} if backend == "veles" else None
-    forward = torch.compile(job.module, backend=backend, options=options) if backend else job.module
+    # With `fullgraph`, it raises where it would otherwise time PyTorch in our name.
+    settings = {"options": {"device": "cpu"}, "fullgraph": True} if backend == "veles" else {}
+    forward = torch.compile(job.module, backend=backend, **settings) if backend else job.module
     mode = "" if backend == "veles" else peers.mode_of(threads, layout)
     return replace(use(job, forward), mode=mode, before=lambda: torch.set_num_threads(threads))
 
@@ -78,7 +79,9 @@ def _lineup(draw: Draw, net: str, use: Use) -> Lineup:
     def inductor() -> Iterator[Way]:
         yield _way(job, use, "inductor", layouts[-1])
 
-    rivals = [Peer("PyTorch", "torch", eager), Peer("Inductor", "torch", inductor)]
+    rivals = [Peer("PyTorch", "torch", eager)]
+    if net != "lstm":  # Inductor leaves it all to PyTorch, and Dynamo then skips that `forward` for our backend too
+        rivals.append(Peer("Inductor", "torch", inductor))
     return Lineup(job.text, _way(job, use, "veles"), rivals, tolerance=5e-3, target=Target(TARGETS[net]))
 
 

@@ -38,7 +38,8 @@ FUNCTION KEYS read_keys(GLOBAL const VALUE* row, GLOBAL const int* order, int at
   if (sizeof(VALUE) == 8) keys = (keys & LOWER_HALF) - (LOWER_HALF / 2 + 1);
   keys = keys * (LOWER_HALF + 1) | places;
 #endif
-  return places < LENGTH ? keys : (KEYS)(LARGEST_KEY);
+  // Compared in 32 bits, since Mesa 22 gets `places < LENGTH` wrong.
+  return converted(KEYS, at + LANE_NUMBERS < LENGTH) ? keys : (KEYS)(LARGEST_KEY);
 }
 
 FUNCTION void write_result(GLOBAL RESULT* row, GLOBAL const int* order, int at, KEYS keys) {

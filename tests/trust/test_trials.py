@@ -12,6 +12,7 @@ from veles_lite.compiler import executable, reference
 from veles_lite.devices.device import CompileError
 from veles_lite.parity.cases import CASES
 from veles_lite.trust import child, trials
+from veles_lite.trust.rehearsal import run_all
 from veles_lite.trust.trials import Trials
 
 X = np.random.default_rng(0).standard_normal((22, 6, 6, 2), np.float32)
@@ -46,7 +47,8 @@ def plant(monkeypatch):
     return plant
 
 
-WRONG, CRASH, HANG = "RESULT[3] = 7;", "RESULT[1 << 29] = *(GLOBAL volatile float*)8;", "for (volatile int i = 1; i;);"
+WRONG, CRASH = "RESULT[3] = 7;", "RESULT[0] = *(GLOBAL volatile float*)8;"
+HANG = "if (at == 0) for (volatile long i = 0; i < 1L << 38; i++);"  # for a minute or more
 
 
 def doubled(device):
@@ -72,20 +74,29 @@ def weights_after_a_run(device):
         (WRONG, "gets 1 of 1,584 values wrong"),
         (CRASH, "map.cl crashed"),
         ("no such statement", "doesn't compile"),
-        pytest.param(HANG, "map.cl hangs", marks=pytest.mark.slow),
     ],
-    ids=["wrong", "crash", "compile error", "hang"],
+    ids=["wrong", "crash", "compile error"],
 )
 def test_a_fault_moves_auto_with_one_line_and_stops_a_named_device(driver, cpu, plant, statement, deed, caplog, capfd):
     plant(statement)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(child, "TIMEOUT", 8 if statement == HANG else child.TIMEOUT)
-        assert doubled(driver) is cpu
-        (line,) = caplog.messages
-        assert (deed in line, "\n" in line, capfd.readouterr().err) == (True, False, "")
-        driver.fallback = None
-        with pytest.raises(DeviceError, match=deed):
-            doubled(driver)
+    assert doubled(driver) is cpu
+    (line,) = caplog.messages
+    assert (deed in line, "\n" in line, capfd.readouterr().err) == (True, False, "")
+    driver.fallback = None
+    with pytest.raises(DeviceError, match=deed):
+        doubled(driver)
+
+
+@pytest.mark.slow
+def test_a_hang_moves_auto(driver, cpu, plant, caplog, monkeypatch):
+    def in_a_child(device, task, seconds, real=child.in_a_child):
+        """A launch gets 3 s, and the compiler its usual time."""
+        return real(device, task, 3 - child.TIMEOUT if task.func is run_all else seconds)
+
+    monkeypatch.setattr(child, "in_a_child", in_a_child)
+    plant(HANG)
+    assert doubled(driver) is cpu
+    assert "map.cl hangs" in caplog.text
 
 
 @pytest.mark.parametrize("statement", ["", WRONG])

@@ -109,7 +109,8 @@ class Array(Arithmetic):
     host_writes = 0
     version = 0
     """It goes up whenever anything writes the array."""
-    _expand: Callable[[], Values] | None = None
+    expand: Callable[[], Values] | None = None
+    """What makes its values for each read, after `compact`."""
     generation = 0
     """It goes up whenever the array drops its buffers, so that the launches that are bound to those check it."""
     is_constant = is_temporary = False
@@ -265,7 +266,7 @@ class Array(Arithmetic):
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the values, and nothing on a device."""
         has_values = self.allocated and not isinstance(self.elided, str)
-        state = {"_host": self.peek() if has_values else None, "_expand": None, "fresh_on": (), "elided": None}
+        state = {"_host": self.peek() if has_values else None, "expand": None, "fresh_on": (), "elided": None}
         return vars(self) | state | {"_buffers": None, "_lent": None, "_lent_buffers": (), "_is_borrowing": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -318,8 +319,8 @@ class Array(Arithmetic):
         if isinstance(self.elided, Array):
             return self.elided.peek().reshape(self.shape)
         self._require_values()
-        if self._expand is not None:
-            return self._expand()
+        if self.expand is not None:
+            return self.expand()
         if self._lent_buffers and self._host is None and self.fresh_on:
             return self.copy_out()  # which another library could outdate at any time
         while (host := self._host) is None:
@@ -397,7 +398,7 @@ class Array(Arithmetic):
     def hold(self, values: Values) -> None:
         """Take these values without a copy or a check. Nothing may change them afterwards."""
         values.setflags(write=False)
-        self._host, self._expand, self.fresh_on = values, None, ()
+        self._host, self.expand, self.fresh_on = values, None, ()
         self.version += 1
         _CHANGES[0] += 1
 
@@ -410,7 +411,7 @@ class Array(Arithmetic):
     def compact(self, expand: Callable[[], Values]) -> None:
         """Let go of the values. Until the next write, `expand` makes them for each read."""
         was_on_a_device = bool(self.fresh_on)
-        self._host, self._expand, self.fresh_on = None, expand, ()
+        self._host, self.expand, self.fresh_on = None, expand, ()
         _CHANGES[0] += was_on_a_device
 
     def written_on(self, device: tuple[KernelDevice]) -> None:
@@ -419,7 +420,7 @@ class Array(Arithmetic):
     @staticmethod
     def all_written_on(arrays: Iterable[Array], device: tuple[KernelDevice], times: int = 1) -> None:
         for array in arrays:
-            array._host, array._expand, array.fresh_on = None, None, device  # noqa: SLF001
+            array._host, array.expand, array.fresh_on = None, None, device  # noqa: SLF001
             array.version += times
         _CHANGES[0] += 1
 
@@ -515,6 +516,6 @@ class Array(Arithmetic):
             self._buffers.clear()
             self._capacity = size
             self.generation += 1
-        self._host, self._expand, self.fresh_on = None, None, ()
+        self._host, self.expand, self.fresh_on = None, None, ()
         self.version += 1
         _CHANGES[0] += 1

@@ -10,17 +10,20 @@ from numpy.typing import DTypeLike
 from veles_lite import ops, settings
 from veles_lite.array import Array, Values
 from veles_lite.compiler.planned import PlannedArray
-from veles_lite.compiler.sealing import sealed
+from veles_lite.compiler.row_updates import LEAST_TABLE
+from veles_lite.compiler.sealing import LEAST_MOMENT, sealed
 from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
 from veles_lite.flow.kernel_unit import overrides
 from veles_lite.flow.precision import floats_of
 from veles_lite.flow.steady import Steady
 from veles_lite.flow.traced import TracedUnit
+from veles_lite.flow.unit import Unit, wiring
 from veles_lite.ops import Value
 from veles_lite.ops.norms import sum_of_squares
 from veles_lite.transforms.places import is_ours
 from veles_lite.transforms.tracing import Trace, current_trace, untraced
 from veles_lite.units.batches.gradients import writers_beside
+from veles_lite.units.batches.row_gradients import load_gradient
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.layer import Layer
@@ -39,8 +42,6 @@ from veles_lite.units.optimizers.schedules import History, Schedule, Warmup
 
 # As in PyTorch: it keeps a norm of zero from dividing.
 _NORM_EPSILON = 1e-6
-# The moments of a dead unit fade into denormals, which many CPUs compute a hundred times slower.
-_LEAST_MOMENT = 1e-30
 
 
 class Optimizer(TracedUnit):
@@ -196,7 +197,22 @@ class Optimizer(TracedUnit):
         self._require_what_the_schedule_needs()
         settings.number("weight_decay", self.weight_decay)
         self._moments = {tensor: [] for tensor in self._trained}
+        self._ask_for_rows()
         self.start_over()
+
+    def _ask_for_rows(self) -> None:
+        """Of large gradients that come straight from the backward pass. A unit in between may want them whole."""
+        unbroken: list[Unit] = [self]
+        while len(sources := [*wiring(unbroken[-1]).sources]) == 1 and isinstance(sources[0], Backward | Optimizer):
+            unbroken += sources
+        self._by_rows: list[Tensor] = []
+        for tensor in self._trained:
+            writers = writers_beside(self, tensor)
+            if tensor.size < LEAST_TABLE or tensor.gradient.kept or not writers:
+                continue
+            if isinstance(last := writers[-1], Backward) and last in unbroken:
+                last.by_rows.append(tensor)
+                self._by_rows.append(tensor)
 
     def listed_tensors(self) -> list[object]:
         """A layer or a network among `parameters` stands for what it trains by now."""
@@ -287,7 +303,11 @@ class Optimizer(TracedUnit):
                     f"{layer} was frozen or unfrozen after its workflow was initialized. Call fit or initialize again. "
                     "To hold a layer still for a part of a run, use tune(rate_factor=0)."
                 )
-        gradients: dict[Array, Value] = {tensor: trace.load(tensor.gradient) for tensor in self._trained}
+        by_rows = {*self._by_rows}
+        gradients: dict[Array, Value] = {
+            tensor: load_gradient(trace, tensor.gradient) if tensor in by_rows else trace.load(tensor.gradient)
+            for tensor in self._trained
+        }
         trainers: dict[Array, list[Layer]] = {
             tensor: [unit.layer for unit in writers_beside(self, tensor) if isinstance(unit, Backward)]
             for tensor in self._trained
@@ -309,7 +329,7 @@ class Optimizer(TracedUnit):
                 _check_results(tensor, weights, moments, len(arrays))
                 trace.store(tensor, weights)
                 for array, moment in zip(arrays, moments, strict=True):
-                    trace.store(array, ops.where(abs(moment) < _LEAST_MOMENT, 0, moment))
+                    trace.store(array, ops.where(abs(moment) < LEAST_MOMENT, 0, moment))
 
     def _numbers_at(self, step: int) -> tuple[float, ...]:
         return self.rate_at(step), *self.corrections(step)

@@ -294,7 +294,8 @@ class Decision(Unit, Steady):
 
     def restore_best(self) -> None:
         for array, values in self.best_state.items():
-            array.write(values)
+            if not (array.on_host and array.peek() is values):  # or the device would have to get the same again
+                array.write(values)
 
     def _give_up(self, loss: float) -> None:
         self.restore_best()

@@ -31,6 +31,7 @@ from veles_lite.compiler.pooled import sink_unpools
 from veles_lite.compiler.quantization import quantize
 from veles_lite.compiler.reference import GroupsReference
 from veles_lite.compiler.rounding import round_to_bfloat16, round_to_tf32
+from veles_lite.compiler.row_updates import update_by_rows
 from veles_lite.compiler.selections import find_selections
 from veles_lite.compiler.simplification import simplify
 from veles_lite.compiler.stencils import expose_stencils
@@ -100,6 +101,8 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         graph = move_whole_lines(graph)
     if target is not None or options.precision == "int8":
         graph = simplify(graph, constants, options.free)
+    if fuse and not options.free and (by_rows := update_by_rows(graph)) is not graph:
+        graph = simplify(by_rows, constants)
     if options.precision == "int8":
         graph = quantize(graph, constants, target)
     elif fuse and any(isinstance(node.op, Constant) for node in graph.nodes):

@@ -13,6 +13,7 @@ from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.fusion import SMALL_BYTES, Fusion, Group
 from veles_lite.compiler.graph import Graph, unshaped
 from veles_lite.compiler.patterns import float_operands
+from veles_lite.compiler.row_updates import StoreRows
 from veles_lite.kernels.launch import Launch, ceil_div
 from veles_lite.kernels.number_types import BFLOAT16_BITS
 from veles_lite.ops.graph import Node, Value, scoped
@@ -34,7 +35,7 @@ class BufferAssignment:
         self.mirrors: dict[Array, Array] = {}
         """Labels of values that lie in another array."""
         self._stored_in_place: set[Value] = set()
-        self._place_stores(fusion.groups)
+        self._place_stores(fusion.groups, {*map(unshaped, graph.labels.values())})
         self.labelled: set[Array] = set()
         small = {unshaped(value) for value in graph.labels.values() if 4 * value.size < SMALL_BYTES}
         halved = _narrow_values(self.groups, fusion.fuse, on_cpu) - small - self._arrays.keys() if narrow else set()
@@ -83,8 +84,10 @@ class BufferAssignment:
                     self._arrays[new] = self.array(old)
                     del spent[old]
 
-    def _place_stores(self, groups: Sequence[Group]) -> None:
+    def _place_stores(self, groups: Sequence[Group], labelled: Collection[Value]) -> None:
         made = {value: place for place, group in enumerate(groups) for value in group.results}
+        last_read = {value: place for place, group in enumerate(groups) for value in group.inputs}
+        patched = {op.array for group in groups if group.anchor and isinstance(op := group.anchor.op, StoreRows)}
         readers: dict[Array, list[tuple[int, Value]]] = {}
         for place, group in enumerate(groups):
             for value in group.inputs:
@@ -94,15 +97,20 @@ class BufferAssignment:
             if not (group.anchor and isinstance(store := group.anchor.op, Store)):
                 self.groups.append(group)
                 continue
-            (value,) = group.inputs
-            if isinstance(value.node.op, Load) and value.node.op.array is store.array:
+            value, *rows = group.inputs
+            if not rows and isinstance(value.node.op, Load) and value.node.op.array is store.array:
                 continue
             # What a later region loads is the new value.
             old = [(at, v) for at, v in readers.get(store.array, []) if v.node.scope.region <= group.scope.region]
             for stale in {v for at, v in old if at > place}:
                 self._set_aside(stale, store.array, group)
+            if isinstance(store, StoreRows):
+                self.groups.append(group)
+                continue
             old = [(at, v) for at, v in old if v not in self._arrays]
             free = value in made and value not in self._arrays
+            if store.array in patched:  # the value wouldn't last there
+                free = free and last_read[value] == place and value not in labelled
             if free and all(at < made[value] or _overwrites_safely(groups[at], v, value) for at, v in old):
                 self._arrays[value] = store.array
                 self._stored_in_place.add(value)

@@ -21,6 +21,15 @@ class Operations(Layer):
         return self._function(x)
 
 
+class RowTotals(Layer):
+    """Adds its input to a few rows of a large table, and gives what those held."""
+
+    def forward(self, x: Value) -> Value:
+        totals, rows = self.parameter("totals", (3500, x.shape[1]), init=0, trainable=False), _integers(x[:, 0]) % 5 - 2
+        self.state()["totals"].write(ops.scatter_add(totals, rows, x, axis=0))
+        return x + ops.take(totals, rows, axis=0)
+
+
 def case(title: str, shape: tuple[int, ...], function: Callable[[Value], Value]) -> Case:
     return Case(title, partial(Operations, function), {"input": shape})
 
@@ -96,6 +105,7 @@ OPERATION_CASES = [
     case("scatter_min", (3, 7, 5), lambda x: ops.scatter_min(x[:, :4], [3, 0, 3, 1, 1, -1, 0], x - 1, axis=1)),
     case("bincount", (3, 7, 5), lambda x: x * ops.bincount(_integers(x), x, length=5)),
     case("scatter", (3, 7, 5), lambda x: ops.scatter_add(x, abs(_integers(x)) % 7, x * x, axis=1)),
+    Case("an update by rows", RowTotals, {"input": (7, 19)}, firings=2),
     case("small systems", (19, 3, 3), _systems),
     case("large systems", (2, 37, 37), _systems),
     case("Fourier transforms", (3, 6, 20), lambda x: ops.fft.irfft2(ops.fft.rfft2(x) ** 2 * 0.1j)),

@@ -178,6 +178,10 @@ class Trace:
         else:
             self._contents[array], self._writers[array] = value, current_scope()
 
+    def withdraw(self, array: Array) -> None:
+        """Take back what this region has stored there."""
+        del self._contents[array], self._writers[array]
+
     @property
     def is_nested(self) -> bool:
         """Whether what is being traced may run more or less than once, as a loop's body does."""

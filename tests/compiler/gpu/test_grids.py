@@ -73,6 +73,7 @@ LARGE = {
     "algebra": lambda: pictures([u.Conv(8, 1), Algebraic(), u.Conv(11, 1)]),
     "ordered": lambda: pictures([u.Conv(8, 1), Ordered(), u.Conv(11, 1)]),
     "transformer": lambda: texts(u.TransformerBlock(4, causal=True), 50_000),
+    "many tokens": lambda: texts(u.Tanh(), 100_000),
     "few tokens": lambda: texts(u.LSTM(1024), 65),
     "gru": lambda: texts(u.GRU(1024), 65),
 }  # fmt: skip

@@ -9,6 +9,7 @@ from veles_lite.array import Array
 from veles_lite.compiler.lowering.generated import add_parts
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.compiler.lowering.sorted_scatters import sorted_scatter
+from veles_lite.compiler.row_updates import StoreRows
 from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import require_fixed, size_code
 from veles_lite.kernels.launch import Grid, Launch, ceil_div, floor_power_of_two, group_size, resident_groups, spread
@@ -115,6 +116,20 @@ def _gains_by_sorting(sizes: tuple[int, int, int, int], splits: int, *, along: b
         return count > _SHORT_LIST
     turns = ceil_div(count, splits * (_INDICES_AT_ONCE_ALONG if along else max(64, min(inner, 256))))
     return turns > _MOST_TURNS and splits * outer * inner < _ENOUGH_COLUMNS
+
+
+@lowers(StoreRows)
+def _store_rows(site: Site, op: StoreRows) -> Iterator[Launch]:
+    count, inner = site.node.inputs[0].shape
+    lines = spread(site.target, count, least=ceil_div(64 * site.target.width, inner))
+    yield Launch(
+        "lookups/store_rows.cl",
+        grid=lines if site.target.shapes == "cpu" else count * inner,
+        reads=site.inputs,
+        updates=[op.array],
+        constants={"INNER": inner},
+        sizes={"ROWS": op.array.size // inner, "COUNT": count},
+    )
 
 
 @lowers(Owners)

@@ -1,0 +1,19 @@
+// Copies (COUNT, INNER) values into the rows of a table (ROWS, INNER) that `rows` names. No row is named twice, and an
+// index of ROWS names none. A step moves one entry, or on a CPU one line.
+
+#include "vectors.cl"
+
+KERNEL store_rows(IN(float) values, IN(int) rows, OUT(float) table) {
+#if CPU_SHAPES
+  FOR_EACH(line, COUNT) {
+    const int row = rows[line];
+    if (row < ROWS) for (int at = 0; at < INNER; at += WIDTH)
+      store_row(table + row * INNER, at, INNER, load_row(values + line * INNER, at, INNER));
+  }
+#else
+  FOR_EACH(step, COUNT * INNER) {
+    const int row = rows[step / INNER];
+    if (row < ROWS) table[row * INNER + step % INNER] = values[step];
+  }
+#endif
+}

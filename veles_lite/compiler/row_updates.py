@@ -1,6 +1,6 @@
 """The pass that updates a large table by the few rows that a scatter names, as a step on an embedding does.
 
-The scatter's entries are summed for each distinct row, and the update is computed on those rows alone. All other rows get
+The scatter's entries are summed for each distinct row, and the update is computed on those rows alone. The others get
 the update for a gradient of zero, which for plain SGD is none at all. The table of zeros never exists.
 """
 

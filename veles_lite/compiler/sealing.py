@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager
 from veles_lite.ops.graph import Scope, current_scope, scoped
 
 LEAST_MOMENT = 1e-30
-"""An optimizer stores a smaller moment as zero. Those of a dead unit would fade into denormals, which many CPUs compute a
-hundred times slower."""
+"""An optimizer stores a smaller moment as zero. Those of a dead unit would fade into denormals, which many CPUs compute
+a hundred times slower."""
 
 
 class _SealedScope(Scope):

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from veles_lite import ops
+from veles_lite.flow.ops_unit import OpsUnit
 from veles_lite.ops import Value
 from veles_lite.ops.norms import sum_of_squares
 from veles_lite.parity.case import Case
@@ -21,13 +22,11 @@ class Operations(Layer):
         return self._function(x)
 
 
-class RowTotals(Layer):
-    """Adds its input to a few rows of a large table, and gives what those held."""
+class RowTotals(OpsUnit):
+    """Adds its input to a few rows of a large table."""
 
-    def forward(self, x: Value) -> Value:
-        totals, rows = self.parameter("totals", (3500, x.shape[1]), init=0, trainable=False), _integers(x[:, 0]) % 5 - 2
-        self.state()["totals"].write(ops.scatter_add(totals, rows, x, axis=0))
-        return x + ops.take(totals, rows, axis=0)
+    def forward(self, input: Value, totals: Value) -> dict[str, Value]:
+        return {"output": totals[0], "totals": ops.scatter_add(totals, _integers(input[:, 0]) % 5 - 2, input, axis=0)}
 
 
 def case(title: str, shape: tuple[int, ...], function: Callable[[Value], Value]) -> Case:
@@ -105,7 +104,6 @@ OPERATION_CASES = [
     case("scatter_min", (3, 7, 5), lambda x: ops.scatter_min(x[:, :4], [3, 0, 3, 1, 1, -1, 0], x - 1, axis=1)),
     case("bincount", (3, 7, 5), lambda x: x * ops.bincount(_integers(x), x, length=5)),
     case("scatter", (3, 7, 5), lambda x: ops.scatter_add(x, abs(_integers(x)) % 7, x * x, axis=1)),
-    Case("an update by rows", RowTotals, {"input": (7, 19)}, firings=2),
     case("small systems", (19, 3, 3), _systems),
     case("large systems", (2, 37, 37), _systems),
     case("Fourier transforms", (3, 6, 20), lambda x: ops.fft.irfft2(ops.fft.rfft2(x) ** 2 * 0.1j)),
@@ -113,4 +111,5 @@ OPERATION_CASES = [
     case("selections", (3, 101), lambda x: ops.top_k(x, 3)[0] * ops.argmin(x, 1, keepdims=True)),
     case("running totals", (3, 5, 37), lambda x: ops.cumulative_sum(x, axis=2) + ops.cumulative_prod(x, axis=1)),
     case("random values", (3, 37), lambda x: x * ops.normal(x.shape)),
+    Case("an update by rows", RowTotals, {"input": (7, 19), "totals": (3500, 19)}, firings=2),
 ]

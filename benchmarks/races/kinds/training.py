@@ -170,7 +170,7 @@ def sparse_embedding(training: u.Training) -> Iterator[Way]:
         yield from peers.on_torch_threads(partial(epoch, optimizer), "sparse", [count], in_order)
 
 
-@race()
+@race(Target(2))
 def large_embedding(draw: Draw) -> Lineup:
     tokens, width, batch, length = draw.near(10**6), draw.near(32, 4), draw.near(256), draw.near(16)
     y = draw.integers(2, 10 * batch)

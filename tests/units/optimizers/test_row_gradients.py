@@ -57,6 +57,21 @@ def test_two_lookups_give_one_list_of_rows():
     check(lambda: training_of(first=Twice()), by_rows=True)
 
 
+def test_twins_add_their_rows():
+    def make():
+        table = u.Embedding(TOKENS, 8)
+        return training_of(first=u.Concat([table, u.Tanh()], table.twin()))
+
+    check(make, by_rows=True)
+
+
+def test_a_run_that_ends_on_its_best_epoch_leaves_the_table_on_the_device():
+    training = training_of()
+    training.epochs = 1
+    training.fit("cpu")
+    assert table_of(training).fresh_on == (training.device,)
+
+
 def test_accumulated_gradients_stay_whole():
     check(lambda: training_of(accumulate=2), by_rows=False)
 

@@ -74,6 +74,18 @@ def _device_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return _FLOAT32 if dtype.char == "e" else dtype
 
 
+@functools.lru_cache(1024)  # each pass of a training goes through the same few shapes
+def _device_bytes(shape: Shape, dtype: np.dtype[Any]) -> int:
+    count = math.prod(shape)
+    most = MAX_ELEMENTS // 2 if dtype.kind == "c" else MAX_ELEMENTS  # kernels count both parts
+    if count > most:
+        raise BadFormatError(
+            f"a {shape_text(shape)} array has {count:,} elements, and the limit is "
+            f"{most:,}. Use a smaller batch or a smaller layer."
+        )
+    return count * _device_type(dtype).itemsize
+
+
 class Array(Arithmetic):
     """`read()` gives the current values and `write(values)` sets them, wherever they were computed.
 
@@ -502,16 +514,9 @@ class Array(Arithmetic):
 
     def _lay_out(self, shape: Shape | None, dtype: np.dtype[Any]) -> None:
         """The values go. Buffers stay while they are large enough, so that a smaller batch takes no more memory."""
-        count = 0 if shape is None else math.prod(shape)
-        most = MAX_ELEMENTS // 2 if dtype.kind == "c" else MAX_ELEMENTS  # kernels count both parts
-        if shape is not None and count > most:
-            raise BadFormatError(
-                f"a {shape_text(shape)} array has {count:,} elements, and the limit is "
-                f"{most:,}. Use a smaller batch or a smaller layer."
-            )
+        size = 0 if shape is None else _device_bytes(shape, dtype)
         Array.reshapings[0] += self._shape is not None
         self._shape, self.dtype = self.layout = shape, dtype
-        size = count * _device_type(dtype).itemsize
         if shape is None or self.is_constant or size > self._capacity:
             self._buffers.clear()
             self._capacity = size

@@ -306,7 +306,8 @@ def _attributes(path: str, holder: Any) -> Iterator[Attribute]:
         left_out |= _OF_A_UNIT
     elif isinstance(holder, queue.Queue):
         names = ["queue", "unfinished_tasks"]
-    names += [name for kind in kinds for name, item in vars(kind).items() if _is_a_slot(kind, item)]
+    slotted = (kind for kind in kinds if "__slots__" in vars(kind) and not is_ours(kind.__module__))
+    names += [name for kind in slotted for name, item in vars(kind).items() if isinstance(item, MemberDescriptorType)]
     all_are_users = not any(
         is_ours(kind.__module__) for kind in kinds if kind not in (Watched, Unit, Repeater, Workflow)
     )
@@ -326,10 +327,6 @@ def _is_users_object(value: object) -> bool:
         return True
     modules = {kind.__module__ for kind in type(value).__mro__[:-1]} - {"abc", "typing"}
     return (hasattr(value, "__dict__") or hasattr(value, "__slots__")) and not any(map(is_a_library, modules))
-
-
-def _is_a_slot(kind: type, item: object) -> bool:
-    return isinstance(item, MemberDescriptorType) and "__slots__" in vars(kind) and not is_ours(kind.__module__)
 
 
 def _form(values: Values) -> tuple[object, ...]:

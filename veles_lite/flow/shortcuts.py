@@ -11,8 +11,8 @@ from veles_lite.flow.unit import Unit
 from veles_lite.transforms.conjunction import Check, conjunction
 from veles_lite.transforms.guards import Guards
 
-FIRST_WAIT, LONGEST_WAIT = 8, 256
-"""The firings without a shortcut before one is made. The wait doubles, since making one takes as long as twenty."""
+FIRST_WAIT, LONGEST_WAIT = 8, 2048
+"""The firings without a shortcut before one is made. The wait doubles, since making one takes as long as a hundred."""
 _MOST_CHECKS = 100
 _Key = tuple[int, str]
 """A unit's id, and the name of its attribute."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from veles_lite.array import Array, Layout
 from veles_lite.devices.cpu.device import CPUDevice
@@ -22,6 +23,7 @@ from veles_lite.kernels.source import is_built_in, kernel_source, wide_types_in
 
 Submit = Callable[[tuple[object, ...]], None]
 _RUNS_BEFORE_BRIEF, _RUNS_BETWEEN_TRIES = 8, 256
+_BINDING = attrgetter("layout", "generation")
 
 
 class _PackedWeights(Array):
@@ -56,8 +58,9 @@ class Program:
         self.bound: tuple[object, ...] | None = None
         self._checked_at = -1
         self._buffers: dict[Array, Buffer] = {}
-        self._as_bound: list[tuple[Array, Layout, int]] = []
-        """Each array, with the layout and the generation that it had at `bind`."""
+        self._arrays: list[Array] = []
+        self._as_bound: list[tuple[Layout, int]] = []
+        """The layout and the generation that each array had at `bind`."""
         self._brief: BriefRun | None = None
         self._runs = 0
         """Since it was bound."""
@@ -123,7 +126,7 @@ class Program:
         self._find_inputs_and_outputs()
         self._brief, self._runs = None, 0
         self._buffers = {array: array.reserve(self.device) for array in self.inputs + self.outputs}
-        self._as_bound = [(array, array.layout, array.generation) for array in self._buffers]
+        self._arrays, self._as_bound = [*self._buffers], [*map(_BINDING, self._buffers)]
         for packing in self._packings:
             packing.bound = self._bind(packing.launch, packing.kernel)
         self.bound = tuple(map(self._bind, self.launches, self._kernels))
@@ -131,11 +134,12 @@ class Program:
 
     def fits_its_arrays(self) -> bool:
         """Whether they have the shapes and types that it was bound with."""
-        return all(array.layout == layout for array, layout, _ in self._as_bound)
+        return all(array.layout == layout for array, (layout, _) in zip(self._arrays, self._as_bound, strict=True))
 
     def release_outgrown_buffers(self) -> None:
         """An idle program would keep alive the buffers that its arrays have left. Its next run binds it again."""
-        if self.bound is not None and any(array.generation != generation for array, _, generation in self._as_bound):
+        arrays = zip(self._arrays, self._as_bound, strict=True)
+        if self.bound is not None and any(array.generation != generation for array, (_, generation) in arrays):
             self.bound, self._brief, self._buffers, self._checked_at = None, None, {}, -1
             for packing in self._packings:
                 packing.bound = None
@@ -188,13 +192,10 @@ class Program:
 
     def _follow_the_arrays(self) -> None:
         """They may have had other shapes meanwhile, and may have other buffers now."""
-        now, any_moved = Array.reshapings[0], False
-        for array, layout, generation in self._as_bound:
-            if array.layout is not layout and array.layout != layout:
+        now = Array.reshapings[0]
+        if self.bound is None or [*map(_BINDING, self._arrays)] != self._as_bound:
+            if not self.fits_its_arrays():
                 raise GraphError("one of its arrays was allocated anew. Initialize the workflow again.")
-            if array.generation != generation:
-                any_moved = True
-        if any_moved or self.bound is None:
             self.bind()
         self._checked_at = now
 

@@ -211,7 +211,9 @@ def test_the_account_is_the_same_from_any_mark(device, monkeypatch, tmp_path, op
     assert outcome(out=tmp_path) == from_the_start
 
 
-def test_a_replay_writes_no_file(tmp_path):
+def test_a_replay_writes_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(marks, "_LEAST_SECONDS", np.inf)  # so that a slow machine replays the whole run too
+
     def files():
         return {
             path.name: path.read_bytes() for path in tmp_path.iterdir() if path.suffix in (".safetensors", ".jsonl")

@@ -59,7 +59,10 @@ def cuda():
 
 @pytest.fixture(scope="module")
 def context(cuda):
-    return cuda.Device(0).retain_primary_context()
+    """The product's, which lasts. pycuda would leave one that it drops current."""
+    from veles_lite.devices.cuda.drivers import _pycuda_context
+
+    return _pycuda_context(0)
 
 
 @pytest.fixture

@@ -13,11 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
-from veles_lite import Device, DeviceError, VelesError, open_device, ops
+from veles_lite import Device, DeviceError, VelesError, ops
 from veles_lite import units as u
 from veles_lite.files import replace_file
 from veles_lite.parity.cases import CASES
 from veles_lite.parity.precisions import ROUNDED_CASES
+from veles_lite.selection import open_to_test
 from veles_lite.testing import MismatchError, assert_close
 
 Check = Callable[[Device], float]
@@ -95,9 +96,10 @@ def main() -> None:
     )
     options = parser.parse_args()
     try:
-        device = open_device(options.device, tune=False)
+        device = open_to_test(options.device)  # a failed selftest would hide which cases fail
     except DeviceError as error:
         sys.exit(str(error))
+    device.tuning = None
     first, step = options.share
     report = run_checks(dict([*checks_for(device, options.part).items()][first::step]), device, options.result)
     replace_file(options.result, json.dumps(report).encode())

@@ -40,7 +40,7 @@ FUNCTION void sum_tile(GLOBAL const float* staged, GLOBAL const float* weights, 
     }
   }
   UNROLLED(i, TILE_ROWS) UNROLLED(j, TILE_COLUMNS) UNROLLED(v, TILE_VECTORS)
-    store(sums + i * UP_Y * SUMS_PITCH + j * UP_X * LANES + v * WIDTH, finished(tile[i][j][v]));
+    store(sums + i * UP_Y * SUMS_PITCH + j * UP_X * LANES + v * WIDTH, tile[i][j][v]);
 }
 
 KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPILOGUE_READS,

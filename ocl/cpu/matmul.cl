@@ -158,7 +158,7 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
             FOR_COLUMNS(v, first_column) {
               const int own_row = problem * ROWS + ROW_AT(start + i), at = first_column + v * WIDTH;
               expect(own, (own_row + 2 * TILE_ROWS) * FILTERS + at);
-              deliver(own, own_row, at, finished(load(sums + i * LANES + v * WIDTH)));
+              deliver(own, own_row, at, load(sums + i * LANES + v * WIDTH));
             }
       }
     }

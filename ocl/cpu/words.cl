@@ -1,6 +1,6 @@
 // The multiply-add of a register tile. Its operands are 32-bit words, which kernels move as if they were floats.
 // WORDS says what one holds: a float, or several neighbours along K, whose products go into one sum.
-// The right operand's bytes are always signed, and sums of bytes are ints until `finished`.
+// The right operand's bytes are always signed, and sums of bytes are the bits of ints.
 //
 // Where the processor lacks an instruction, or the compiler is a driver's, plain arithmetic gives the same sums.
 
@@ -14,12 +14,10 @@
 #if WORDS == FLOAT_WORDS
 #define multiply_add(sum, word, words) ((sum) + (word) * (words))
 #define added(a, b) ((a) + (b))
-#define finished(sum) (sum)
 #else
 #define AS_INTS(x) __builtin_astype(x, ivec)
 #define AS_FLOATS(x) __builtin_astype(x, vec)
 #define added(a, b) (WORDS == BFLOAT16_WORDS ? (a) + (b) : AS_FLOATS(AS_INTS(a) + AS_INTS(b)))
-#define finished(sum) (WORDS == BFLOAT16_WORDS ? (sum) : __builtin_convertvector(AS_INTS(sum), vec))
 
 #ifdef _VELES_EXPORT
 #define X86(name) __asm__(name " %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right))

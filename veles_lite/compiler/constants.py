@@ -15,7 +15,7 @@ from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import FLOAT, DType, Node, Value, emit
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import Constant, Scalar, scalar
-from veles_lite.ops.views import Reshape, Transpose, View, broadcast_to, unviewed
+from veles_lite.ops.views import Named, Reshape, Transpose, View, broadcast_to, unviewed
 
 
 class Constants:
@@ -69,6 +69,12 @@ class Constants:
             self._known[key] = Constant(evaluate(outputs)[0])
         return [emit(self._known[key], (), *result.type)]
 
+    def evaluated(self, value: Value) -> Value:
+        """A value that follows from constants, computed now. The steps towards it aren't kept."""
+        if (key := _cache_key(value.node)) not in self._known:
+            self._known[key] = Constant(np.asarray(evaluate([value])[0], order="C"))
+        return emit(self._known[key], (), *value.type)
+
     def quantized(self, weights: Value) -> list[Value]:
         """With the last axis first: their levels, from -127 to 127. For each entry of that axis: their scale and sum.
 
@@ -95,4 +101,6 @@ class Constants:
 
 def _cache_key(node: Node) -> Hashable:
     """With the types, since 1, 1.0 and True are equal."""
+    if isinstance(node.op, Named):  # which is new in each trace
+        return _cache_key(node.inputs[0].node)
     return node.op, *(value.type for value in node.outputs), *(_cache_key(value.node) for value in node.inputs)

@@ -10,6 +10,7 @@ from functools import partial
 
 from veles_lite import limits
 from veles_lite.array import Array
+from veles_lite.compiler.byte_products import multiply_bytes
 from veles_lite.compiler.complex_numbers import split_complex, viewed_as
 from veles_lite.compiler.control.histories import keep_histories
 from veles_lite.compiler.control.inlining import inlined
@@ -82,7 +83,7 @@ class HostStep:
 
 
 def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
-    """Without a target, numpy is to interpret it, and it changes only as far as its precision asks."""
+    """Without a target, numpy is to interpret it, and it changes only as far as precision and bytes ask."""
     constants, fuse = options.constants, options.fuse and target is not None
     has_loops = any(isinstance(node.op, Control) for node in graph.nodes)
     if has_loops:
@@ -97,6 +98,7 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
     if has_loops and target is not None:
         graph = prune(lift_products(graph, target)) if fuse else graph
         graph = keep_histories(graph, partial(moves_pointers, device=options.device))
+    graph = multiply_bytes(graph, constants, target, options.free)
     if fuse and not options.free:
         graph = move_whole_lines(graph)
     if target is not None or options.precision == "int8":

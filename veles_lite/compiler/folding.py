@@ -64,7 +64,7 @@ def fold_scales(graph: Graph) -> Graph:
 
 
 def _is_constant(value: Value) -> bool:
-    return isinstance(unviewed(value).node.op, Constant | Scalar)
+    return value.dtype.itemsize > 1 and isinstance(unviewed(value).node.op, Constant | Scalar)
 
 
 def _per_channel(value: Value) -> Value | None:

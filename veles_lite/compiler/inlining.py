@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from veles_lite.compiler.graph import Graph, unshaped
 from veles_lite.compiler.layouts import Layout, Path, path_to
-from veles_lite.compiler.patterns import operands, pools_its_target, reduction_space
+from veles_lite.compiler.patterns import kernel_type, operands, pools_its_target, reduction_space
 from veles_lite.compiler.regions import can_read_through, inputs_along, is_placed, region_of, share_of
 from veles_lite.compiler.sealing import is_seal_between, is_sealed
 from veles_lite.ops.convolution import Conv
@@ -302,7 +302,7 @@ def _pooled_product(graph: Graph, pool: Node) -> dict[Node, Node]:
     if len(products) != 1 or pool.scope.on_host or len(between) > MOST_OPERANDS:
         return {}
     (product,) = products
-    if product.outputs[0].dtype != pool.inputs[0].dtype:
+    if kernel_type(product) != pool.inputs[0].dtype:
         return {}
     wide, picks = {product}, list[Node]()
     for node in sorted(between - {pool}, key=lambda node: node.serial):

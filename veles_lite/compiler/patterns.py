@@ -9,7 +9,8 @@ from veles_lite.compiler.layouts import Dim, Layout, Path, moving, path_to
 from veles_lite.ops.attending import Attention, AttentionGradient
 from veles_lite.ops.control.scanning import Scan
 from veles_lite.ops.convolution import Conv, WeightGradient
-from veles_lite.ops.graph import FLOAT, Node, Value
+from veles_lite.ops.graph import FLOAT, DType, Node, Value
+from veles_lite.ops.narrow import IntegerConv, IntegerMatMul
 from veles_lite.ops.pooling import Unpool
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.recurrence import Recur, RecurGradient
@@ -131,6 +132,11 @@ def sums_the_columns(product: Node, node: Node) -> bool:
     filters, is_sum = int(sums.shape[-1]), isinstance(node.op, Reduce) and node.op.kind == "sum"
     in_floats = node.outputs[0].dtype == sums.dtype == FLOAT
     return is_sum and in_floats and reduction_space(node) == ((1, sums.size // filters, filters), ())
+
+
+def kernel_type(node: Node) -> DType:
+    """What a tuned kernel computes in. Words of bytes, and their sums, are moved as floats."""
+    return FLOAT if isinstance(node.op, IntegerMatMul | IntegerConv) else node.inputs[0].dtype
 
 
 def is_depthwise(groups: int, weights: Value) -> bool:

@@ -59,7 +59,7 @@ def quantize(graph: Graph, constants: Constants, target: Target | None) -> Graph
         if not _is_constant(weights) or _is_constant(x) or weights.shape[-2] < fewest:
             return None
         if any(user.outputs and user.outputs[0].dtype == INT for user in graph.users[node.outputs[0]]):
-            return None  # whole numbers, as of ONNX's MatMulInteger, are meant exactly
+            return None  # whole numbers are meant exactly
         if (x, first) not in known:
             known[x, first] = _levels(x, tuple(range(first, x.ndim)), lowest)
         in_words = weights.shape[-2] % 4 == 0 and weights.size // weights.shape[-1] <= _MOST_INPUTS
@@ -91,11 +91,11 @@ def _product(node: Node, constants: Constants, x: _Quantized, inputs: Sequence[V
         operands = [astype(x.levels, FLOAT) - x.zero, astype(moveaxis(levels, 0, -1), FLOAT)]
         return emit(op, [*operands, *inputs[2:]], *result) * x.scale * scales
     if isinstance(op, Conv):
-        sums = emit(IntegerConv(op.window, 1), [x.levels, levels, astype(x.zero, INT)], *result)
+        sums = emit(IntegerConv(op.window, 1), [x.levels, levels, astype(x.zero, INT)], result[0], INT)
     else:
         assert isinstance(op, MatMul)
-        sums = emit(IntegerMatMul(ragged=op.ragged), [x.levels, levels.T, *inputs[2:]], *result)
-    return (sums - x.zero * totals) * x.scale * scales
+        sums = emit(IntegerMatMul(ragged=op.ragged), [x.levels, levels.T, *inputs[2:]], result[0], INT)
+    return (astype(sums, FLOAT) - x.zero * totals) * x.scale * scales
 
 
 def _rows(node: Node, constants: Constants, table: Value, indices: Value) -> Value:

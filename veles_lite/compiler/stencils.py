@@ -43,7 +43,7 @@ def expose_stencils(graph: Graph) -> Graph:
 def _is_stencil(node: Node) -> bool:
     if node.scope.on_host:
         return False
-    if isinstance(node.op, Conv):
+    if type(node.op) is Conv:
         window, taps = node.op.window, math.prod(node.op.window.kernel)
         dense = window.y.stride == window.x.stride == 1
         roomy = all(min(axis.source, axis.target) > axis.reach for axis in (window.y, window.x))

@@ -88,4 +88,6 @@ def _words_in(dtype: DType) -> dict[str, str]:
         words |= {"hyperbolic": "tanh", "fmaxf": "fmax"}
         words |= {name: name + own.suffix for name in ("logistic", "sum_of_lanes", "load_row_bfloat16")}
         words |= {f"FLT_{name}": f"DBL_{name}" for name in ("MAX", "MIN", "EPSILON")}
+    else:  # integers never come in bfloat16, but that branch has to compile
+        words["load_row_bfloat16"] = "load_row_int16"
     return words

@@ -88,10 +88,17 @@ def conv(
     depth before them. The settings are those of `Conv`.
     """
     images, kernel = promote(x, weights, least=FLOAT)
+    return unpromoted_conv(images, kernel, stride=stride, padding=padding, dilation=dilation, groups=groups)
+
+
+def unpromoted_conv(
+    images: Value, kernel: Value, *, stride: Size = 1, padding: Padding = 0, dilation: Size = 1, groups: int = 1
+) -> Value:
+    """`conv` in the type that both operands have, which may be int32."""
     _require_same_rank(images, kernel)
     _require_channels(images, kernel, kernel.shape[-2] * settings.integer("groups", groups), groups)
     if volumes.is_volume(images):
-        return volumes.convolved(conv, images, kernel, groups, padding, stride=stride, dilation=dilation)
+        return volumes.convolved(unpromoted_conv, images, kernel, groups, padding, stride=stride, dilation=dilation)
     if padding == "same" and time_axes(images.shape) and (step := settings.pair("stride", stride)[1]) > 1:
         reach = (kernel.shape[0] - 1) * settings.pair("dilation", dilation)[1]
         images, padding = _padded_by_own_length(images, reach, step), 0

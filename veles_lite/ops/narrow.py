@@ -33,7 +33,7 @@ ROUND_TO_TF32 = Elementwise("round_to_tf32", _round_to_tf32)
 
 @dataclass(frozen=True)
 class IntegerMatMul(MatMul):
-    """Of bytes, whose exact sums it gives as floats. Both operands have their K, a multiple of 4, side by side."""
+    """Of bytes, whose exact sums it gives as int32. Both operands have their K, a multiple of 4, side by side."""
 
     def compute(self, node: Node, *inputs: Values) -> Values:
         return super().compute(node, *(operand.astype(float) for operand in inputs[:2]), *inputs[2:])

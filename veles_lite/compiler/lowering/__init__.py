@@ -20,10 +20,10 @@ from veles_lite.compiler.lowering import (  # noqa: F401 (they register)
 )
 from veles_lite.compiler.lowering.site import LOWERINGS, Opaque, Site
 from veles_lite.compiler.memory import BufferAssignment
+from veles_lite.compiler.patterns import kernel_type
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Choice, Launch
 from veles_lite.ops.graph import FLOAT, DType
-from veles_lite.ops.narrow import IntegerConv, IntegerMatMul
 from veles_lite.ops.slicing import Assemble
 
 
@@ -35,7 +35,7 @@ def lower(
         return generated.reduction(site) if group.space else generated.elementwise(site)
     if isinstance(op := group.anchor.op, Opaque):
         return op.launches(target, site.inputs, [*map(placement.wanted, group.anchor.outputs)])
-    dtype = FLOAT if isinstance(op, IntegerMatMul | IntegerConv) else group.anchor.inputs[0].dtype
+    dtype = kernel_type(group.anchor)
     if dtype == FLOAT or isinstance(op, Assemble):
         return LOWERINGS[type(op)](site, op)
     site = replace(site, target=target.for_type(dtype), pairs=False, float_target=target)

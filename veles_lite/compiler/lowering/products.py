@@ -64,7 +64,8 @@ def _matmul(site: Site, op: MatMul) -> Iterable[Launch]:
         left, right = rows, columns.T
     live = site.placement.array(site.node.inputs[2]) if len(site.node.inputs) > 2 else None
     epilogue = _epilogue(site, right.columns)
-    epilogue, pairs = replace(epilogue, masks=_may_mask(site, epilogue)), site.pairs and site.node.inputs[1].ndim == 2
+    epilogue = replace(epilogue, masks=_may_mask(site, epilogue))
+    pairs = site.pairs and site.node.inputs[1].ndim == 2 and not left.words
     yield from products.matmul(site.target, left, right, epilogue, live, op, pairs=pairs)
     yield from _add_totals(site, epilogue)
 
@@ -118,7 +119,7 @@ def _matrix(site: Site, place: int) -> Matrix:
 def _epilogue(site: Site, length: int) -> Epilogue:
     code, pool, placement = site.expression(length), site.group.pool, site.placement
     code.length_code = "FILTERS"  # so that the text serves other lengths too
-    code.bind(site.node.outputs[0], "sum")
+    code.bind(site.node.outputs[0], "bits_of(sum)" if isinstance(site.node.op, IntegerMatMul | IntegerConv) else "sum")
     if pool is None:
         terms = {Array.temporary([1, v.size]): code.name(v.node.inputs[0]) for v in reduced_results(site)}
         store_all(site, code)

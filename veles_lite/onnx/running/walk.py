@@ -19,6 +19,7 @@ from veles_lite.onnx.file import MOST_NODES, File, Graph, Node, read_function
 from veles_lite.onnx.refusals import MisfitError, NeedsValuesError, RefusalError, UnsupportedError, require_room
 from veles_lite.onnx.running.calls import OPERATORS, Call
 from veles_lite.onnx.running.decisions import HostStep
+from veles_lite.onnx.running.operators.quantization import quantized_weights
 from veles_lite.onnx.running.reference import by_the_reference
 from veles_lite.onnx.running.support import is_foldable, unsupported_features
 from veles_lite.onnx.running.tensors import Labels, Maps, Tensor, as_traced, is_constant
@@ -64,6 +65,7 @@ class GraphWalk:
         self._file, self._inputs, self._weights, self._folded = file, inputs, weights, folded
         self._steps = self._host_elements = 0
         self._lifted: dict[int, tuple[Values, Value]] = {}
+        self._quantized_weights = quantized_weights(file.graph)
         self._bodies: dict[object, Graph] = {}
         for values in file.graph.constants.values():
             folded.arrays.setdefault(id(values), None)
@@ -170,6 +172,7 @@ class GraphWalk:
             return self._folded.results[call.node]
         given = [call.scope[name] for name in call.node.reads]
         constant = all(x is None or is_constant(x) for x in given)
+        constant &= not (shared and self._quantized_weights.intersection(call.node.outputs))
         with np.errstate(all="ignore"):
             made = self._computed(call, constant)
         results = tuple(self._settled(y, constant) for y in (made if isinstance(made, tuple) else [made]))

@@ -22,7 +22,7 @@ GRADIENTS = (dense_gradient, winograd, by_offsets)
 def correlate(
     target: Target, geometry: Correlation, source: Images, weights: Array, epilogue: Epilogue
 ) -> Iterator[Launch]:
-    methods = CORRELATIONS[:1] if source.words else CORRELATIONS
+    methods = CORRELATIONS[:1] if source.words or target.dtype.kind != "f" else CORRELATIONS
     method = min(methods, key=lambda way: way.correlation_cycles(target, geometry, source, epilogue))
     yield from method.correlate(target, geometry, source, weights, epilogue)
 

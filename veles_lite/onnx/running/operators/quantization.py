@@ -1,39 +1,83 @@
-"""Linear quantization to 8 bits. The products run in float32, so such a file is smaller here, but no faster."""
+"""Linear quantization to 8 bits. The compiler finds the bytes under these products: see compiler/byte_products.py."""
 
 import numpy as np
 
 from veles_lite import ops
-from veles_lite.onnx.file import dtype_of
+from veles_lite.onnx.file import Graph, dtype_of
 from veles_lite.onnx.refusals import RefusalError
 from veles_lite.onnx.running.calls import Call, computes
-from veles_lite.onnx.running.tensors import Tensor, along, reshaped, spread, type_name
-from veles_lite.ops.graph import FLOAT, INT, Value
+from veles_lite.onnx.running.operators.windows import convolution
+from veles_lite.onnx.running.tensors import Tensor, reshaped, spread, type_name
+from veles_lite.onnx.windows import AUTO_PADS
+from veles_lite.ops.graph import FLOAT, INT, DType, Value
+from veles_lite.ops.pending import channels_first, under_transpose
 
-# So many products of two bytes add up exactly in float32.
-_EXACT_TERMS = 256
+
+def quantized_weights(graph: Graph) -> set[str]:
+    """The second operands of products whose operands are both dequantized. Folding them would hide their bytes."""
+    dequantized = {name for node in graph.nodes if node.kind == "DequantizeLinear" for name in node.outputs}
+    products = (node for node in graph.nodes if node.kind in ("MatMul", "Gemm", "Conv"))
+    return {name for node in products if dequantized.issuperset(node.inputs[:2]) for name in node.inputs[1:2]}
 
 
 @computes("QuantizeLinear", precision=[0, 1])
 def _quantize(call: Call) -> Tensor:
     dtype = dtype_of(call["output_dtype"] or 2) if call[2] is None else call[2].dtype
-    if dtype.name not in ("int8", "uint8"):
-        raise RefusalError(f"to {type_name(dtype)}")
-    steps = ops.round(call.value(0) / _lined_up(call, 1)) + _lined_up(call, 2)
-    return ops.clip(steps, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+    operands = call.value(0), _lined_up(call, 1), _lined_up(call, 2)
+    return under_transpose(lambda x, scale, zero: _levels(x / scale, zero, dtype), operands)
 
 
 @computes("DequantizeLinear", output_dtype=[0, 1])
 def _dequantize(call: Call) -> Tensor:
-    return (call.value(0).astype(FLOAT) - _lined_up(call, 2)) * _lined_up(call, 1)
+    operands = call.value(0), _lined_up(call, 1), _lined_up(call, 2)
+    return under_transpose(lambda x, scale, zero: (x.astype(FLOAT) - zero) * scale, operands)
 
 
 @computes("MatMulInteger")
 def _integer_product(call: Call) -> Tensor:
-    rows, columns = (call.value(place, ops.asarray(0)).astype(FLOAT) for place in (2, 3))
-    a, b = call.value(0) - (rows[:, None] if rows.ndim == 1 else rows), call.value(1) - columns
-    cuts = [slice(start, start + _EXACT_TERMS) for start in range(0, a.shape[-1], _EXACT_TERMS)]
-    first, *others = ((a[..., cut] @ b[along(max(0, b.ndim - 2), cut)]).astype(INT) for cut in cuts)
-    return sum(others, first)
+    return _centered(call, 0, 2, axis=-2) @ _centered(call, 1, 3, axis=-1)
+
+
+@computes("QLinearMatMul")
+def _quantized_product(call: Call) -> Tensor:
+    sums = _centered(call, 0, 2, axis=-2) @ _centered(call, 3, 5, axis=-1)
+    return _requantized(call, sums, _along(call.value(1), -2, call[0].ndim))
+
+
+@computes("ConvInteger", auto_pad=AUTO_PADS)
+def _integer_convolution(call: Call) -> Tensor:
+    return channels_first(convolution(call, _centered(call, 0, 2, axis=1), _centered(call, 1, 3, axis=0)))
+
+
+@computes("QLinearConv", auto_pad=AUTO_PADS)
+def _quantized_convolution(call: Call) -> Tensor:
+    sums = convolution(call, _centered(call, 0, 2, axis=1), _centered(call, 3, 5, axis=0))
+    return channels_first(_requantized(call, sums if call[8] is None else sums + call.value(8), call.value(1)))
+
+
+def _centered(call: Call, place: int, zero_place: int, axis: int) -> Value:
+    """An input less its zero point, in int32. A vector of zero points goes along this axis."""
+    x, zero = call.value(place), call.value(zero_place, ops.asarray(0)).astype(INT)
+    centered: Value = under_transpose(lambda x, zero: x.astype(INT) - zero, [x, _along(zero, axis, x.ndim)])
+    return centered
+
+
+def _requantized(call: Call, sums: Value, input_scale: Value) -> Value:
+    scale, zero = input_scale * call.value(4) / call.value(6), call.value(7)
+    return _levels(sums.astype(FLOAT) * scale, zero.astype(FLOAT), zero.dtype)
+
+
+def _levels(steps: Value, zero: Value, dtype: DType) -> Value:
+    if dtype.name not in ("int8", "uint8"):
+        raise RefusalError(f"to {type_name(dtype)}")
+    return ops.clip(ops.round(steps) + zero, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+
+
+def _along(given: Value, axis: int, rank: int) -> Value:
+    lined_up: Value = (
+        reshaped(given, ()) if given.size == 1 else spread(given, axis, rank) if given.ndim == 1 else given
+    )
+    return lined_up
 
 
 def _lined_up(call: Call, place: int) -> Value:

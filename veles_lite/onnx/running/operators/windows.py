@@ -18,24 +18,30 @@ from veles_lite.onnx.windows import (
     conv_transpose_axes,
     refuse_dilated_overhang,
 )
-from veles_lite.ops.elementwise import as_float
-from veles_lite.ops.graph import Value
+from veles_lite.ops.convolution import unpromoted_conv
+from veles_lite.ops.elementwise import as_float, promote
+from veles_lite.ops.graph import FLOAT, Value
 from veles_lite.ops.pending import channels_first, channels_last, transposed
 
 
 @computes("Conv ConvTranspose", auto_pad=AUTO_PADS)
 def _conv(call: Call) -> Tensor:
-    x, weights = channels_last(call.value(0)), transposed(call.value(1), [*range(2, call[1].ndim), 1, 0])
-    find = conv_axes if call.kind == "Conv" else conv_transpose_axes
-    y = _convolved(x, weights, find(call.node.attributes, x.shape[1:-1], weights.shape[:-2]), call)
+    y = convolution(call, *promote(call.value(0), call.value(1), least=FLOAT))
     return channels_first(y if call[2] is None else y + call.value(2))
+
+
+def convolution(call: Call, x: Value, weights: Value) -> Value:
+    """Of operands that are laid out as in the file, by the node's attributes. The result has its channels last."""
+    x, weights = channels_last(x), transposed(weights, [*range(2, weights.ndim), 1, 0])
+    find = conv_transpose_axes if call.kind == "ConvTranspose" else conv_axes
+    return _convolved(x, weights, find(call.node.attributes, x.shape[1:-1], weights.shape[:-2]), call)
 
 
 def _convolved(x: Value, weights: Value, sides: Sequence[WindowAxis], call: Call) -> Value:
     if len(sides) == 1:
         return _convolved(x[:, None], weights[None], [UNCHANGED, *sides], call)[:, 0]
-    if call.kind == "Conv":
-        return ops.conv(x, weights, **_settings(sides), groups=call["group"])
+    if call.kind != "ConvTranspose":
+        return unpromoted_conv(x, weights, **_settings(sides), groups=call["group"])
     extras = tuple(side.extra for side in sides)
     return ops.conv_transpose(x, weights, **_settings(sides), groups=call["group"], output_padding=extras)
 

@@ -99,9 +99,9 @@ class Scales:
             case Assemble():
                 return self._any_of(node.inputs)
             case MatMul():
-                return self._product(*node.inputs[:2], terms=node.inputs[0].padded_shape[-1])
+                return self._product(node.inputs, terms=node.inputs[0].padded_shape[-1])
             case Conv(transposed=False):
-                return self._product(*node.inputs, terms=math.prod(node.inputs[1].padded_shape[:-1]))
+                return self._product(node.inputs, terms=math.prod(node.inputs[1].padded_shape[:-1]))
             case _ if first is None:
                 return Scale()
             case Reduce(kind="sum"):
@@ -121,7 +121,7 @@ class Scales:
                 sign = 1 if op.name == "add" else -1
                 return Scale(gain=first.gain + sign * last.gain, reach=first.reach + last.reach)
             case "multiply":
-                return self._product(*inputs, terms=1)
+                return self._product(inputs, terms=1)
             case "divide" | "floor_divide" if inputs[1] not in self._scales:
                 return first.times(1 / self._constant(inputs[1]))
             case "maximum" | "minimum" | "where":
@@ -131,7 +131,8 @@ class Scales:
                     return Scale(reach=abs(float(op.function(*(np.float64(self._scale(x).reach) for x in inputs)))))
         return Scale()
 
-    def _product(self, a: Value, b: Value, terms: int) -> Scale:
+    def _product(self, factors: Sequence[Value], terms: int) -> Scale:
+        a, b = factors[:2]
         if a not in self._scales:
             a, b = b, a
         if b in self._scales:

@@ -67,7 +67,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def _recorded(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if func is aten.lift_fresh.default:
-            return self._constant(args[0].constant if isinstance(args[0], FakeTensor) else args[0])
+            known: Any = args[0].constant if isinstance(args[0], FakeTensor) else args[0]
+            return self._constant(known)
         if func in _BATCH_NORMS and args[5] and args[3] is not None:
             return self._batch_norm(func, args)
         if func is aten.instance_norm.default and args[5] and args[3] is not None:

@@ -132,7 +132,7 @@ class Tiling:
     def cycles(self) -> float:
         problem, warps = self.problem, self.group_size // _WARP
         dotted, summed = sum(map(self.padded, problem.dotted)), sum(map(self.padded, problem.summed))
-        multiplies = self.scores * (dotted + summed)
+        multiplies: float = self.scores * (dotted + summed)
         if self.pack:
             multiplies /= 16 * self.pack
             loads = (self.block * (dotted + summed) + 8 * self.tall * dotted) / (64 * self.pack)
@@ -161,7 +161,7 @@ class Tiling:
 
     def constants(self) -> dict[str, object]:
         sizes = {"ACROSS": self.across, "TILE_VECTORS": self.tall, "BLOCK": self.block, "GRAIN": self.grain}
-        return sizes | {"PACK": self.pack or 1, "SPLITS": self.splits, "SPAN": self.span}
+        return {**sizes, "PACK": self.pack or 1, "SPLITS": self.splits, "SPAN": self.span}
 
 
 def local_room(target: Target) -> int:

@@ -94,7 +94,8 @@ class Packing:
         outer, middle, (_, inner_step) = self.axes
         extents = outer, middle, (length, inner_step), (self.lanes, self.cut[1])
         dims = sorted((Dim(size, abs(step)) for size, step in extents), key=lambda dim: -dim.stride)
-        *runs, last = Dim(1, 0), Dim(1, 0), *Layout((*dims,)).merged().dims
+        padded = [Dim(1, 0), Dim(1, 0), *Layout((*dims,)).merged().dims]
+        *runs, last = padded
         start = self.start + sum((size - 1) * min(0, step) for size, step in extents)
         constants = {"SLICE_START": start, "RUN_FLOATS": last.size * last.stride}
         constants["OUTER_RUNS"], constants["OUTER_RUN_STEP"] = runs[-2]

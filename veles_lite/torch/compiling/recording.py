@@ -61,7 +61,7 @@ def recorded(module: fx.GraphModule, arguments: Sequence[Any]) -> Recording:
             return recorder.finish()
 
 
-class _Recorder(Recorder):
+class _Recorder(Recorder):  # type: ignore[no-untyped-call]
     def __init__(self, recording: Recording) -> None:
         super().__init__(FunctionalGraph())
         self.recording = recording

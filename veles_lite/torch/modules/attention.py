@@ -28,7 +28,7 @@ def attended(args: Any, settings: dict[str, Any]) -> tuple[Tensor, None]:
     else:
         parts = zip(inputs, weights.chunk(3), [None] * 3 if bias is None else bias.chunk(3), strict=True)
         projected = tuple(functional.linear(x.transpose(0, 1), *own) for x, *own in parts)
-    q, k, v = (x.unflatten(2, (heads, width // heads)).transpose(1, 2) for x in projected)
+    q, k, v = (torch.unflatten(x, 2, (heads, width // heads)).transpose(1, 2) for x in projected)
     mask, padding = settings["attn_mask"], settings["key_padding_mask"]
     is_causal = settings["is_causal"] and padding is None  # which PyTorch takes for a hint about the mask
     terms = []

@@ -63,7 +63,7 @@ class Examples:
 
 def _linear(x: torch.Tensor, weights: torch.Tensor, bias: object = None) -> torch.Tensor:
     """PyTorch picks one of several products by the strides, and those go by which sizes are 1."""
-    torch._check(x.shape[-1] == weights.shape[-1])
+    torch._check(x.shape[-1] == weights.shape[-1])  # type: ignore[no-untyped-call]
     return x.new_empty((*x.shape[:-1], *weights.shape[:-1]))
 
 

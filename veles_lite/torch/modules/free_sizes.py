@@ -51,7 +51,8 @@ class SizedGraph(FunctionalGraph):
         return node
 
     def emit(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], example: Any) -> fx.Node:
-        return super().emit(target, *map_leaves(self._computed, ([*args], {**kwargs})), example)
+        args, kwargs = map_leaves(self._computed, ([*args], {**kwargs}))
+        return super().emit(target, args, kwargs, example)
 
     def _computed(self, argument: Any) -> Any:
         if not isinstance(argument, SYMBOLS):
@@ -66,7 +67,8 @@ class SizedGraph(FunctionalGraph):
             with self.graph.inserting_before(self._start):
                 self._sizes[expression] = sympy_interp(PythonReferenceAnalysis, self._symbols, expression).node
             while (last := last.next) is not self._start:
-                last.meta["val"] = last.target(*fx.node.map_arg(last.args, lambda size: hint_of(size.meta["val"])))
+                function: Any = last.target
+                last.meta["val"] = function(*fx.node.map_arg(last.args, lambda size: hint_of(size.meta["val"])))
             self._sizes[expression].meta["val"] = argument
         return self._sizes[expression]
 

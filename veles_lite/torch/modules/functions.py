@@ -120,7 +120,9 @@ class _Call:
             names = [str(node.target) for node in body.find_nodes(op="get_attr")]
             texts = [str(self._recorder.constants.get_buffer(name).tolist()) for name in names]
         calls = (node for node in body.nodes if node.op == "call_function")
-        return texts + [str((node.target, fx.node.map_arg((node.args, node.kwargs), type))) for node in calls]
+        return texts + [
+            str((node.target, fx.node.map_arg((node.args, node.kwargs), lambda _: "node"))) for node in calls
+        ]
 
     def _backward_graph(
         self, outputs: Sequence[Any], places: Sequence[int], results: list[fx.Node]
@@ -134,7 +136,8 @@ class _Call:
             self._recorder.functional.graph.erase_node(node)
         return body, kept
 
-    def _gradient_of(self, y: Any, is_zero: bool) -> torch.Tensor | None:
+    def _gradient_of(self, y: Any, is_zero: bool) -> Any:
+        """None for what is no tensor."""
         if not isinstance(y, torch.Tensor):
             return None
         dy = torch.zeros_like(y)

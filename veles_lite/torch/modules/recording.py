@@ -56,7 +56,7 @@ def _length(item: Any, plain: Callable[[Any], int] = len) -> int:
     return item.shape[0] if isinstance(item, torch.Tensor) and item.ndim else plain(item)
 
 
-class ModuleRecorder(Recorder):
+class ModuleRecorder(Recorder):  # type: ignore[no-untyped-call]
     """The graph takes the inputs, and then the `state`."""
 
     functional: SizedGraph

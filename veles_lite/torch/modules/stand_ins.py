@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from veles_lite.trees import map_leaves
 
 _TENSOR: Any = torch.Tensor
 _SWITCHES = _TENSOR.requires_grad_, _TENSOR.requires_grad.__set__
-_QUESTIONS = {
+_QUESTIONS: dict[object, Callable[[bool, bool], object]] = {
     _TENSOR.requires_grad.__get__: lambda has_gradient, is_a_weight: has_gradient,
     _TENSOR.is_leaf.__get__: lambda has_gradient, is_a_weight: is_a_weight or not has_gradient,
     _TENSOR.grad_fn.__get__: lambda has_gradient, is_a_weight: None if is_a_weight or not has_gradient else object(),
@@ -62,7 +63,7 @@ class StandIns(TorchFunctionMode):
             torch._assert_async(fakes[0].all(), "an argument of a distribution is invalid")
             return True
         if func == _TENSOR.data.__set__:
-            require_the_same_form(*fakes, "a tensor's .data")
+            require_the_same_form(fakes[0], fakes[1], "a tensor's .data")
             if self._recorder.find(fakes[0]).has_gradient:
                 self._recorder.refuse_a_hidden_write("an assignment")
             self._assigned[args[0]] = fakes[1].detach()
@@ -76,7 +77,7 @@ class StandIns(TorchFunctionMode):
             return attention.attended(fakes, keywords)
         if func is functional.multi_head_attention_forward:  # so that its own calls come here too
             with self:
-                return redispatch_function(func, types, fakes, keywords)
+                return redispatch_function(func, types, fakes, keywords)  # type: ignore[no-untyped-call]
         if func is _TENSOR.contiguous and not keywords and not self._recorder.is_contiguous(fakes[0]):
             return fakes[0].clone(memory_format=torch.contiguous_format)  # where a size is 1 too, or it needs a variant
         result = func(*fakes, **keywords)

@@ -125,15 +125,18 @@ def _index(x: Value, indices: list[Value | None]) -> Value:
     *skipped, last = indices
     if last is not None and last.dtype.kind == "i" and all(own is None for own in skipped):
         return ops.take(x, _to_read(last, x, len(skipped), "index", wraps=True), len(skipped))
-    if len(indices) == 2 and last is not None and last.dtype.kind == "i" and _counts_the_rows(indices[0], x, last.ndim):
-        return _in_each_row(x, ops.broadcast_arrays(*indices)[1])
+    match indices:
+        case [Value() as rows, Value() as places] if places.dtype.kind == "i" and _counts_the_rows(
+            rows, x, places.ndim
+        ):
+            return _in_each_row(x, ops.broadcast_arrays(rows, places)[1])
     own = _Rows(x, indices, "index", shows_as_nan=x.dtype.kind in "fc")
     return ops.moveaxis(ops.take(own.table, own.rows, 0), range(own.rows.ndim), own.places_in_the_result)
 
 
-def _counts_the_rows(index: Value | None, x: Value, ndim: int) -> bool:
+def _counts_the_rows(index: Value, x: Value, ndim: int) -> bool:
     """Whether it is `arange(len(x))` along its first axis, beside an index with so many axes."""
-    if index is None or index.ndim < max(ndim, 1) or index.padded_shape[0] != index.padded_size:
+    if index.ndim < max(ndim, 1) or index.padded_shape[0] != index.padded_size:
         return False
     source = index
     while isinstance(op := source.node.op, Reshape | Named) or (isinstance(op, Elementwise) and op.name in _WIDENING):

@@ -80,7 +80,7 @@ def weight_gradient(
     marks = (band * columns + 2 * ceil_div(band * columns, 64)) * target.width
     yield from gradient_launches(
         "cpu/weight_gradient_by_offsets.cl", target, geometry, source, delta, gradient,
-        packing=packing, BANDS=bands, parts=parts,
+        packing=packing, BANDS=bands, parts=parts, plain=False,
         tasks_per_part=geometry.groups * ceil_div(geometry.filters, shard), scratch=staged_rows * pitch + marks,
         SHARD=shard, BAND_ROWS=band, STAGED_ROWS=staged_rows,
         **_patch_constants(target, geometry, packing.lanes, pitch),

@@ -42,7 +42,7 @@ class Teams:
         left, right = self.product.left, self.product.right
         run = right.run(self.wide)
         constants = {"TEAM": self.team, "WIDE": self.wide, "BATCH": self.batch, "RIGHT_ALONG_K": right.along_k}
-        return constants | {"RIGHT_RUN": run, "LEFT_RUN": min(run, left.run(1)) if right.along_k else 1}
+        return {**constants, "RIGHT_RUN": run, "LEFT_RUN": min(run, left.run(1)) if right.along_k else 1}
 
 
 def teams_for(product: Product, target: Target) -> Teams | None:

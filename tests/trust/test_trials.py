@@ -225,3 +225,20 @@ def test_no_parity_case_raises_an_alarm(label, case, no_child, monkeypatch):
     monkeypatch.setattr("veles_lite.selection.vet", lambda device: None)
     monkeypatch.setattr(device := open_backend(label), "trials", Trials())
     case.check(device)
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_an_update_by_rows_is_judged_by_its_rows(driver, cpu, no_child, monkeypatch, is_faulty):
+    def lower(group, placement, target, *rest, real=executable.lower):
+        for launch in real(group, placement, target, *rest):
+            stores_nothing = is_faulty and target.argument_limit == MARK and launch.name == "store_rows"
+            yield replace(launch, sizes={**launch.sizes, "COUNT": 0}) if stores_nothing else launch
+
+    monkeypatch.setattr(executable, "lower", lower)
+    tokens = np.arange(44).reshape(22, 2) * 200
+    layers = [u.Embedding(9000, 8), u.GlobalAvgPooling(), u.FullyConnected(3)]
+    run = u.Training(
+        u.Dataset((tokens, LABELS), (tokens, LABELS)), layers, u.SoftmaxCrossEntropy(), u.Adam(0.1), epochs=1
+    )
+    run.fit(driver)
+    assert run.device is (cpu if is_faulty else driver)

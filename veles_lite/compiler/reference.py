@@ -18,6 +18,7 @@ from veles_lite.compiler.fusion import Group
 from veles_lite.compiler.memory import BufferAssignment
 from veles_lite.compiler.planned import PlannedArray
 from veles_lite.compiler.precision import Precision
+from veles_lite.compiler.row_updates import StoreRows
 from veles_lite.errors import VelesError
 from veles_lite.kernels.number_types import BFLOAT16_BITS
 from veles_lite.ops.control.nesting import Control
@@ -59,9 +60,13 @@ class GroupsReference:
         for array in self._inputs:
             if isinstance(array, PlannedArray) and array.table in before:
                 memory[array] = before[array.table][0]
-        last_writers = {array_of(value): group for group in self.groups for value in group.results}
+        last_writers = {array: group for group in self.groups for array in self._written_by(group)}
         for group in self.groups:
             given = {value: _as(value, memory[own]) for value in group.inputs if (own := array_of(value)) in memory}
+            if (table := _table_of(group)) in after:
+                if len(given) == len(group.inputs) and not _holds_rows(after[table], *given.values()):
+                    return "the StoreRows kernel leaves wrong rows."
+                memory[table] = after[table]
             results = {}
             for value in group.results:
                 if (array := array_of(value)) in after and last_writers[array] is group:
@@ -76,6 +81,10 @@ class GroupsReference:
                 whose = "" if owner is None else f" of {owner}"
                 return f"the {kind} kernel{whose} gets {wrong:,} of {size:,} values wrong."
         return None
+
+    def _written_by(self, group: Group) -> list[Array]:
+        table = _table_of(group)
+        return [*map(self.placement.array, group.results)] if table is None else [table]
 
     def _count_wrong(self, group: Group, given: Mapping[Value, Values], results: Mapping[Value, Values]) -> int:
         share, noise = _LIMITS if self.precision in ("float32", "float64") else _LIMITS_IN_LOWER_PRECISION
@@ -172,6 +181,19 @@ def _padding(group: Group, given: Mapping[Value, Values]) -> Values | None:
     is_padding = np.ones((product.size // product.shape[-1], product.shape[-1]), bool)
     is_padding[live[1 : 1 + live[0]]] = False
     return is_padding.reshape(-1)
+
+
+def _table_of(group: Group) -> Array | None:
+    """The array that it stores rows in, if it does."""
+    return group.anchor.op.array if group.anchor and isinstance(group.anchor.op, StoreRows) else None
+
+
+def _holds_rows(table: Values, values: Values, rows: Values) -> bool:
+    """Made-up indices may repeat, and then any of their rows may have won."""
+    named, places, counts = np.unique(rows, return_index=True, return_counts=True)
+    once = (counts == 1) & (named >= 0) & (named < len(table))
+    stored, given = table.reshape(len(table), -1), values.reshape(rows.size, -1)
+    return np.array_equal(stored[named[once]], given[places[once]], equal_nan=True)
 
 
 def _as(value: Value, contents: Values) -> Values:

@@ -340,8 +340,8 @@ class Array(Arithmetic):
         return host
 
     def sample(self) -> Values:
-        """Values that a kernel can be tried on, even before any were written."""
-        return self.peek()
+        """Values that a kernel can be tried on, even before any were written, or if an earlier program keeps none."""
+        return self.peek() if self.elided is None else np.zeros(self.shape, self.dtype)
 
     def copy_out(self) -> Values:
         """The values, in a numpy array that is the caller's own. From a device they come with one copy."""

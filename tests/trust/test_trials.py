@@ -131,7 +131,7 @@ def test_what_the_time_leaves_over_has_its_turn_in_a_later_run(driver, cpu, plan
     assert doubled(driver) is cpu
 
 
-def test_trials_leave_a_run_as_it_is(driver, cpu, stored, caplog):
+def test_trials_leave_a_run_as_it_is(driver, cpu, stored, caplog, share_everything):
     driver.target = cpu.target
     assert np.array_equal(weights_after_a_run(driver), weights_after_a_run(cpu))
     assert ({*stored.values()}, caplog.text) == ({b"passed"}, "")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.backends import open_backend
+from tests.compiler import test_fusion
 from veles_lite import DeviceError, grad, jit, open_device, ops
 from veles_lite import units as u
 from veles_lite.compiler import executable, reference
@@ -131,7 +132,7 @@ def test_what_the_time_leaves_over_has_its_turn_in_a_later_run(driver, cpu, plan
     assert doubled(driver) is cpu
 
 
-def test_trials_leave_a_run_as_it_is(driver, cpu, stored, caplog, share_everything):
+def test_trials_leave_a_run_as_it_is(driver, cpu, stored, caplog):
     driver.target = cpu.target
     assert np.array_equal(weights_after_a_run(driver), weights_after_a_run(cpu))
     assert ({*stored.values()}, caplog.text) == ({b"passed"}, "")
@@ -145,6 +146,12 @@ def test_a_fault_in_the_middle_of_a_run_moves_the_programs_that_are_still_to_com
     assert np.allclose(weights_after_a_run(driver), weights_after_a_run(cpu), atol=1e-5)
     (line,) = caplog.messages
     assert "the MatMul kernel of dense1" in line
+
+
+def test_arrays_that_an_earlier_program_keeps_no_values_of_are_no_obstacle(driver, no_child, share_everything, stored):
+    driver.fallback = None
+    test_fusion.training().fit(driver)
+    assert {*stored.values()} == {b"passed"}
 
 
 def test_a_wrong_batch_is_found(driver, cpu, no_child, monkeypatch, caplog):

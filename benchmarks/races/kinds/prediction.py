@@ -6,7 +6,15 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.races import peers
-from benchmarks.races.model_files import IMAGE_MODELS, MINILM, available, image_net, minilm_fused, minilm_onnx
+from benchmarks.races.model_files import (
+    IMAGE_MODELS,
+    MINILM,
+    available,
+    image_net,
+    minilm_fused,
+    minilm_onnx,
+    resnet18_quantized,
+)
 from benchmarks.races.predictions import IMAGES, TEXTS, drawn_images, drawn_texts, embedding, pytorch
 from benchmarks.races.processes import token_feed
 from benchmarks.races.race import Draw, Lineup, race, require
@@ -45,6 +53,13 @@ def onnx(draw: Draw, net: str, images: str) -> Lineup:
     if net == "resnet18":
         rivals.append(pytorch(draw, net, x))
     return Lineup(job, partial(load_model(file, "cpu").predict, x), rivals, tolerance=1e-3)
+
+
+@race(images=IMAGES)
+def quantized_resnet18(draw: Draw, images: str) -> Lineup:
+    (x, job), file = drawn_images(draw, images), resnet18_quantized()
+    rivals = peers.runtimes(file, {"x": x}, peers.ALL_CORES)
+    return Lineup(job, partial(load_model(file, "cpu").predict, x), rivals, tolerance=0.1)
 
 
 @race(samples=["one", "batch"])

@@ -145,6 +145,14 @@ class Array(Arithmetic):
         return array
 
     @classmethod
+    def computed(cls, compute: Callable[[], Values], shape: Sequence[int], dtype: DTypeLike) -> Self:
+        """A constant that the host doesn't keep, but computes for each read."""
+        array = cls.zeros(shape, dtype)
+        array.compact(lambda: np.require(compute(), dtype, requirements="C"))
+        array.is_constant = True
+        return array
+
+    @classmethod
     def zeros(cls, shape: Sequence[int], dtype: DTypeLike = np.float32) -> Self:
         array = cls()
         array.allocate(shape, dtype)
@@ -425,6 +433,11 @@ class Array(Arithmetic):
         was_on_a_device = bool(self.fresh_on)
         self._host, self.expand, self.fresh_on = None, expand, ()
         _CHANGES[0] += was_on_a_device
+
+    @property
+    def is_compact(self) -> bool:
+        """Whether neither the host nor a device holds its values."""
+        return self.expand is not None and not self.fresh_on
 
     def written_on(self, device: tuple[KernelDevice]) -> None:
         Array.all_written_on((self,), device)

@@ -251,21 +251,29 @@ def test_an_embedding_and_its_head_share_their_bytes(device):
     assert assert_close(model("int8").predict(x), model("float32").predict(x), tolerance=0.02) > 1e-4
 
 
+def model_and_its_memory(x, precision):
+    device = open_backend("cpu")
+    model_of([FullyConnected(2048)], x, device, precision).predict(x)  # what compiling leaves is no weight
+    gc.collect()
+    tracemalloc.start()
+    model = model_of([FullyConnected(2048)], x, device, precision)
+    model.predict(x)
+    gc.collect()
+    size = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    return model, size
+
+
+def test_bfloat16_keeps_its_rounded_weights_only_packed():
+    x = samples((2, 1024))
+    (plain, whole), (model, less) = (model_and_its_memory(x, precision) for precision in ("float32", "bfloat16"))
+    assert less < (0.8 if "bfloat16" in open_backend("cpu").target.dot_types else 1.05) * whole
+    np.testing.assert_array_equal(model.layers[0].weights.read(), plain.layers[0].weights.read())
+
+
 def test_int8_weights_take_a_quarter_of_the_memory_and_can_be_written():
-    x, device = samples((2, 1024)), open_backend("cpu")
-
-    def loaded(precision):
-        model_of([FullyConnected(2048)], x, device, precision).predict(x)  # what compiling leaves is no weight
-        gc.collect()
-        tracemalloc.start()
-        model = model_of([FullyConnected(2048)], x, device, precision)
-        model.predict(x)
-        gc.collect()
-        size = tracemalloc.get_traced_memory()[0]
-        tracemalloc.stop()
-        return model, size
-
-    (plain, whole), (model, quarter) = loaded("float32"), loaded("int8")
+    x = samples((2, 1024))
+    (plain, whole), (model, quarter) = (model_and_its_memory(x, precision) for precision in ("float32", "int8"))
     assert quarter < 0.27 * whole
     assert_close(model.layers[0].weights.read(), plain.layers[0].weights.read(), tolerance=0.5 / 126)
     for own in (plain, model):

@@ -15,6 +15,7 @@ from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import FLOAT, DType, Node, Value, emit
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import Constant, Scalar, scalar
+from veles_lite.ops.narrow import ROUND_TO_BFLOAT16, ROUND_TO_TF32
 from veles_lite.ops.views import Named, Reshape, Transpose, View, broadcast_to, unviewed
 
 
@@ -50,7 +51,10 @@ class Constants:
         op = value.node.op
         assert isinstance(op, Constant)
         if (key := (op, value.dtype)) not in self._arrays:
-            self._arrays[key] = Array.constant(op.values.astype(value.dtype, copy=False))
+            if isinstance(op.source, np.ndarray):
+                self._arrays[key] = Array.constant(op.source.astype(value.dtype, copy=False))
+            else:
+                self._arrays[key] = Array.computed(op.source, *value.type)
         return self._arrays[key]
 
     def folded(self, outputs: Sequence[Value]) -> Sequence[Value]:
@@ -66,13 +70,15 @@ class Constants:
         if result.size > max(base.size for base in bases):
             return outputs
         if (key := _cache_key(node)) not in self._known:
-            self._known[key] = Constant(evaluate(outputs)[0])
+            # Rounded weights are mostly read once, to be packed, so they are computed then and not kept.
+            is_rounding = node.op in (ROUND_TO_BFLOAT16, ROUND_TO_TF32)
+            self._known[key] = Constant(partial(_values_of, result) if is_rounding else _values_of(result))
         return [emit(self._known[key], (), *result.type)]
 
     def evaluated(self, value: Value) -> Value:
         """A value that follows from constants, computed now. The steps towards it aren't kept."""
         if (key := _cache_key(value.node)) not in self._known:
-            self._known[key] = Constant(np.asarray(evaluate([value])[0], order="C"))
+            self._known[key] = Constant(np.asarray(_values_of(value), order="C"))
         return emit(self._known[key], (), *value.type)
 
     def quantized(self, weights: Value) -> list[Value]:
@@ -97,6 +103,10 @@ class Constants:
             op.source = expand
             if op in self._origins:
                 self._origins[op].compact(expand)
+
+
+def _values_of(value: Value) -> Values:
+    return evaluate([value])[0]
 
 
 def _cache_key(node: Node) -> Hashable:

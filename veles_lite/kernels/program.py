@@ -268,10 +268,17 @@ class Program:
             made[result] = self._prepared.setdefault(key, result)
             if made[result] is result:
                 result.is_temporary = False
-                with self.device.lock:
-                    self.device.submit((self._bind(launch, kernel),))
-                    result.written_on((self.device,))
+                self._pack_once(launch, kernel, result)
         self.launches, self._kernels = [launch.redirected(made) for launch, _ in rest], [kernel for _, kernel in rest]
+
+    def _pack_once(self, launch: Launch, kernel: Kernel, result: Array) -> None:
+        """Weights that nothing holds are computed into a copy, which goes once it is packed."""
+        copies = {array: Array.constant(array.peek()) for array in launch.reads if array and array.is_compact}
+        with self.device.lock:
+            self.device.submit((self._bind(launch.redirected(copies), kernel),))
+            result.written_on((self.device,))
+            if copies:
+                self.device.synchronize()
 
     def _bind(self, launch: Launch, kernel: Kernel) -> object:
         buffers = [None if array is None else array.reserve(self.device) for array in launch.arrays]

@@ -32,7 +32,7 @@ class Scalar(Operation):
 @dataclass(eq=False)
 class Constant(Operation):
     source: Values | Callable[[], Values]
-    """Once they are quantized, what makes the values from their bytes."""
+    """The values, or what makes them for each read: quantized weights from their bytes, or rounded ones from theirs."""
 
     @property
     def values(self) -> Values:

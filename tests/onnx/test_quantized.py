@@ -19,10 +19,11 @@ NET = """net (float[N, 3, 9, 9] x) => (float[N, 7] y) {
     a = Conv <pads = [1, 1, 1, 1]> (x, first, bias)  b = Relu (a)
     c = Conv <strides = [2, 2], pads = [1, 0, 1, 2]> (b, second)
     d = Conv <group = 8, pads = [1, 1, 1, 1]> (c, depthwise)
-    e = Reshape (d, rows)  f = MatMul (e, dense)  y = Gemm <transB = 1> (f, last)
+    sum = Add (c, d)  mean = GlobalAveragePool (sum)  gate = Sigmoid (mean)  gated = Mul (sum, gate)
+    e = Reshape (gated, rows)  f = MatMul (e, dense)  y = Gemm <transB = 1> (f, last, shift)
 }"""
 WEIGHTS = {"first": (8, 3, 3, 3), "bias": (8,), "second": (8, 8, 3, 3), "depthwise": (8, 1, 3, 3)}
-WEIGHTS |= {"dense": (200, 18), "last": (7, 18)}
+WEIGHTS |= {"dense": (200, 18), "last": (7, 18), "shift": (7,)}
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def random_bytes(dtype, *shape):
 )
 def test_files_from_onnxruntimes_quantizer(label, form, activations, weights, per_channel, tmp_path, byte_products):
     plain, file, x = tmp_path / "plain.onnx", tmp_path / "bytes.onnx", normal(5, 3, 9, 9)
-    constants = {name: normal(*shape) for name, shape in WEIGHTS.items()}
+    constants = {name: normal(*shape) / 4 for name, shape in WEIGHTS.items()}
     onnx.save(parsed(NET, rows=np.array([-1, 200]), **constants), plain)
     # With all 8 bits, onnxruntime's own sums saturate on AVX2.
     options = {"weight_type": TYPES[weights], "per_channel": per_channel, "reduce_range": True}
@@ -64,14 +65,15 @@ def test_files_from_onnxruntimes_quantizer(label, form, activations, weights, pe
     else:
         feeds = iter([{"x": x}])
         reader = SimpleNamespace(get_next=lambda: next(feeds, None))
-        options["op_types_to_quantize"] = None if form == "QDQ" else ["Conv", "MatMul"]  # QGemm is no standard operator
         quantize_static(plain, file, reader, QuantFormat[form], activation_type=TYPES[activations], **options)
+    if form == "QOperator":
+        assert sum(node.op_type.startswith(("QLinear", "QGemm")) for node in onnx.load(file).graph.node) == 9
     device = open_backend(label)
     ours, theirs = load_model(file, device).predict(x), by_onnxruntime(file, {"x": x})["y"]
-    errors = np.sort(np.abs(ours - theirs).max(axis=1)) / np.abs(theirs).max()
-    # A QDQ file specifies products of floats, whose last bit may move a sample's activation to the next level.
-    assert errors[-2] <= 1e-5
-    assert errors[-1] <= (0.02 if form == "QDQ" else 1e-5)
+    errors = np.abs(ours - theirs).max(axis=1) / np.abs(theirs).max()
+    # Static files also round sums of floats, whose last bit may move a sample's activation to the next level.
+    assert np.median(errors) <= 1e-5
+    assert errors.max() <= (1e-5 if form == "dynamic" else 0.02)
     assert {*byte_products} == (set() if label == "cuda" else {IntegerConv, IntegerMatMul})
 
 
@@ -98,6 +100,8 @@ def test_products_are_exact_past_the_digits_of_floats(label, left, right):
     [
         ((2, 130, 5, 6), (5, 130, 3, 3), "pads = [1, 2, 0, 1]"),
         ((2, 64, 12, 12), (32, 32, 3, 3), "group = 2, pads = [1, 1, 1, 1]"),
+        pytest.param((1, 5, 17, 18), (5, 1, 16, 16), "group = 5, pads = [1, 0, 0, 1]", marks=SLOW),
+        pytest.param((1, 5, 24, 24), (5, 1, 23, 23), "group = 5", marks=SLOW),
         ((2, 6, 11), (4, 6, 3), "dilations = [2], pads = [2, 1]"),
         pytest.param((1, 20, 4, 4), (1, 20, 1, 1), "strides = [1, 1]", marks=SLOW),
         pytest.param((1, 1, 40, 40), (1, 1, 3, 3), 'auto_pad = "SAME_UPPER"', marks=SLOW),

@@ -16,7 +16,8 @@ from veles_lite.ops.pending import transposed
 # For each operator, the first of its inputs that are floats, but settings or statistics and not weights.
 _SETTINGS = {"Resize": 1, "Upsample": 1, "Range": 0, "OneHot": 1, "Clip": 1, "Pad": 1, "Dropout": 1, "Pow": 1}
 _SETTINGS |= {"BatchNormalization": 3, "QuantizeLinear": 1, "DequantizeLinear": 1}
-_SETTINGS |= {"QLinearMatMul": 1, "QLinearConv": 1}
+_SETTINGS |= {"QLinearMatMul": 1, "QLinearConv": 1, "com.microsoft.QGemm": 1}
+_SETTINGS |= {f"com.microsoft.QLinear{name}": 1 for name in ("Add", "Mul", "Sigmoid", "GlobalAveragePool")}
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "BatchNormalization")
 # Exporters fill masks with values from minus this down to minus infinity.
 _MASKING = 1e4

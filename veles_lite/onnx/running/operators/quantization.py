@@ -10,7 +10,10 @@ from veles_lite.onnx.running.operators.windows import convolution
 from veles_lite.onnx.running.tensors import Tensor, reshaped, spread, type_name
 from veles_lite.onnx.windows import AUTO_PADS
 from veles_lite.ops.graph import FLOAT, INT, DType, Value
-from veles_lite.ops.pending import channels_first, under_transpose
+from veles_lite.ops.pending import channels_first, channels_last, under_transpose
+
+_ONNXRUNTIME = "com.microsoft"
+"""The domain of the operators that its quantizer writes where the standard has none."""
 
 
 def quantized_weights(graph: Graph) -> set[str]:
@@ -41,7 +44,7 @@ def _integer_product(call: Call) -> Tensor:
 @computes("QLinearMatMul")
 def _quantized_product(call: Call) -> Tensor:
     sums = _centered(call, 0, 2, axis=-2) @ _centered(call, 3, 5, axis=-1)
-    return _requantized(call, sums, _along(call.value(1), -2, call[0].ndim))
+    return _requantized(call, sums, _along(call.value(1), -2, call[0].ndim) * call.value(4), 6)
 
 
 @computes("ConvInteger", auto_pad=AUTO_PADS)
@@ -52,7 +55,48 @@ def _integer_convolution(call: Call) -> Tensor:
 @computes("QLinearConv", auto_pad=AUTO_PADS)
 def _quantized_convolution(call: Call) -> Tensor:
     sums = convolution(call, _centered(call, 0, 2, axis=1), _centered(call, 3, 5, axis=0))
-    return channels_first(_requantized(call, sums if call[8] is None else sums + call.value(8), call.value(1)))
+    sums = sums if call[8] is None else sums + call.value(8)
+    return channels_first(_requantized(call, sums, call.value(1) * call.value(4), 6))
+
+
+@computes("QGemm", _ONNXRUNTIME)
+def _quantized_gemm(call: Call) -> Tensor:
+    a, b = _centered(call, 0, 2, axis=0), _centered(call, 3, 5, axis=0 if call["transB"] else 1)
+    sums = (a.T if call["transA"] else a) @ (b.T if call["transB"] else b)
+    sums = sums if call[6] is None else sums + call.value(6)
+    scale = call.value(1) * call.value(4) * (1.0 if call["alpha"] is None else call["alpha"])
+    return sums.astype(FLOAT) * scale if call[7] is None else _requantized(call, sums, scale, 7)
+
+
+@computes("QLinearAdd QLinearMul", _ONNXRUNTIME)
+def _quantized_arithmetic(call: Call) -> Tensor:
+    function = ops.add if call.kind == "QLinearAdd" else ops.multiply
+    return _quantized(call, under_transpose(function, [_dequantized(call, 0), _dequantized(call, 3)]), 6)
+
+
+@computes("QLinearSigmoid", _ONNXRUNTIME)
+def _quantized_sigmoid(call: Call) -> Tensor:
+    return _quantized(call, under_transpose(ops.sigmoid, [_dequantized(call, 0)]), 3)
+
+
+@computes("QLinearGlobalAveragePool", _ONNXRUNTIME, channels_last=[0])
+def _quantized_average(call: Call) -> Tensor:
+    x = channels_last(_dequantized(call, 0))
+    return _quantized(call, channels_first(ops.mean(x, tuple(range(1, x.ndim - 1)), keepdims=True)), 3)
+
+
+def _dequantized(call: Call, place: int) -> Value:
+    """An input that is followed by its one scale and zero point."""
+    x, scale = _centered(call, place, place + 2, axis=0), reshaped(call.value(place + 1), ())
+    y: Value = under_transpose(lambda x: x.astype(FLOAT) * scale, [x])
+    return y
+
+
+def _quantized(call: Call, y: Value, scale_place: int) -> Value:
+    """In the type of the first input, by the scale at this place and the zero point after it."""
+    scale, zero = (reshaped(call.value(scale_place + i, ops.asarray(0)).astype(FLOAT), ()) for i in (0, 1))
+    levels: Value = under_transpose(lambda y: _levels(y / scale, zero, call[0].dtype), [y])
+    return levels
 
 
 def _centered(call: Call, place: int, zero_place: int, axis: int) -> Value:
@@ -62,8 +106,8 @@ def _centered(call: Call, place: int, zero_place: int, axis: int) -> Value:
     return centered
 
 
-def _requantized(call: Call, sums: Value, input_scale: Value) -> Value:
-    scale, zero = input_scale * call.value(4) / call.value(6), call.value(7)
+def _requantized(call: Call, sums: Value, own_scale: Value, scale_place: int) -> Value:
+    scale, zero = own_scale / call.value(scale_place), call.value(scale_place + 1)
     return _levels(sums.astype(FLOAT) * scale, zero.astype(FLOAT), zero.dtype)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.graph import Graph, copied, unshaped
+from veles_lite.compiler.patterns import is_depthwise
 from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import Markers, is_free
 from veles_lite.ops.assembly import pad
@@ -57,6 +58,9 @@ def multiply_bytes(graph: Graph, constants: Constants, target: Target | None, fr
         x, weights = map(_as_bytes, inputs)
         if has_kernel and x and weights and _fits_the_kernel(node, x, weights, free):
             return [_product(node, _retyped(x, dtype), weights, constants, ahead)]
+        if node.outputs[0].dtype == INT and _is_exact_in_floats(node):
+            operands = cast(inputs[0], FLOAT), ahead(cast(inputs[1], FLOAT))
+            return [cast(emit(node.op, operands, node.outputs[0].shape), INT)]
         return copied(node, [inputs[0], ahead(inputs[1])])
 
     return graph.rewritten(rule)
@@ -74,6 +78,13 @@ def _fits_the_kernel(node: Node, x: _Bytes, weights: _Bytes, free: Markers) -> b
     if x.varies_along(summed) or weights.varies_along(slice(-1)) or is_free(weights.levels.size, free):
         return False
     return _FEWEST_TERMS <= terms <= _MOST_TERMS
+
+
+def _is_exact_in_floats(node: Node) -> bool:
+    """A depthwise convolution adds its few taps one by one, and floats multiply faster than ints."""
+    weights = node.inputs[1]
+    is_short = weights.size // weights.shape[-1] * 255**2 <= 2**24
+    return isinstance(node.op, Conv) and is_depthwise(node.op.groups, weights) and is_short
 
 
 def _product(node: Node, x: _Bytes, weights: _Bytes, constants: Constants, ahead: Callable[[Value], Value]) -> Value:

@@ -121,7 +121,7 @@ def shared_device(device: Device | str) -> Device:
 
 def with_fallback(device: Device, initialize: Callable[[Device], Result]) -> Result:
     """Initialize units on the device. If "auto" chose it and it can't run them, do so on what "auto" has next."""
-    first, causes = device, []
+    first, causes, refusals = device, [], []
     while True:
         try:
             result = initialize(device)
@@ -130,8 +130,9 @@ def with_fallback(device: Device, initialize: Callable[[Device], Result]) -> Res
             if device.fallback is None:
                 raise
             device = device.fallback()
-            if isinstance(error, CompileError) and device.backend == "numpy":
-                raise  # numpy would hide a faulty kernel
+            refusals += [error] if isinstance(error, CompileError) else []
+            if refusals and device.backend == "numpy":
+                raise refusals[-1] from None  # numpy would hide a faulty kernel
             cause = " ".join(error.args[0].splitlines()[:2])  # of a compiler's errors, the first
             causes.append(f"{error.where}: {cause}" if error.where else cause)
     if causes:

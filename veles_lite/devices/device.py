@@ -331,7 +331,7 @@ class CompileError(DeviceError):
 
 
 class DriverFaultError(DeviceError):
-    """In a trial, one of our kernels has crashed, hung or given wrong results."""
+    """The driver can't compile at all, or in a trial one of our kernels has crashed, hung or given wrong results."""
 
 
 class NoRoomError(DeviceError):

@@ -19,6 +19,7 @@ from veles_lite.devices.device import (
     Buffer,
     Candidate,
     CompileError,
+    DriverFaultError,
     Kernel,
     KernelDevice,
     Kind,
@@ -195,7 +196,8 @@ class OpenCLDevice(KernelDevice):
                 program.build(options, cache_dir=False)  # type: ignore[arg-type]
         except cl.Error as error:
             if "unknown target CPU" in str(error):
-                raise DeviceError(f"This PoCL is older than the CPU, and can't compile. {_INSTALL_A_DRIVER}") from None
+                cause = "This PoCL is older than the CPU, and can't compile."
+                raise DriverFaultError(f"{cause} {_INSTALL_A_DRIVER}") from None
             log = [line for line in str(error).splitlines() if "error" in line.lower()]
             raise CompileError("a kernel doesn't compile:\n" + "\n".join(log or [str(error)])) from None
         self._last_built = bytes(program.binaries[0]), program

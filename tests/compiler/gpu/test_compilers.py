@@ -124,9 +124,10 @@ def test_every_units_kernels_compile_for_amd(monkeypatch):
     device, sources = open_backend("cuda"), {}
 
     def in_both_dialects(launch, backend, target):
-        if not target.has_tensor_cores:
+        source = kernel_source(launch, backend, target)
+        if "mma.sync" not in source:
             sources.setdefault(kernel_source(launch, "opencl", target), "float64" in case.needs)
-        return kernel_source(launch, backend, target)
+        return source
 
     monkeypatch.setattr(program, "kernel_source", in_both_dialects)
     for case in FIRST_CASES:

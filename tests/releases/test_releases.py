@@ -38,9 +38,15 @@ def in_a_folder_of_its_own(cpu, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("folder", "page", "expected"), EXAMPLES.values())
-def test_a_documented_example_gives_the_same_losses(folder, page, expected):
+def test_a_documented_example_gives_the_same_losses(folder, page, expected, monkeypatch):
     if page == "pretrained":
         require_the_hub()
+    if page == "training":
+        # In the fourth epoch two cells of a pool's window are 9e-8 apart, and the order of earlier sums picks one.
+        # Only numpy keeps that order from release to release.
+        assert_close(losses_of(folder / f"{page}.md")[0][:3], expected[0][:3], tolerance=TOLERANCE)
+        monkeypatch.setattr(selection, "BACKENDS", ("numpy",))
+        monkeypatch.setattr(selection, "_SHARED", {})
     # In one run a ReLU's input is 4e-8, whose sign rounding decides. The release's own backends went different ways.
     on_numpy = RECORDS[folder].get("examples on numpy", {}).get(page, expected)
     for ours, *outcomes in zip(losses_of(folder / f"{page}.md"), expected, on_numpy, strict=True):

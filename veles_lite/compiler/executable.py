@@ -22,6 +22,7 @@ from veles_lite.compiler.folding import fold_scales
 from veles_lite.compiler.fusion import Fusion, Group
 from veles_lite.compiler.graph import Graph
 from veles_lite.compiler.index_checks import check_indices
+from veles_lite.compiler.long_rows import spread_long_rows
 from veles_lite.compiler.lookups import move_whole_lines
 from veles_lite.compiler.lowering import lower
 from veles_lite.compiler.lowering.merging import merged
@@ -99,6 +100,8 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         graph = prune(lift_products(graph, target)) if fuse else graph
         graph = keep_histories(graph, partial(moves_pointers, device=options.device))
     graph = multiply_bytes(graph, constants, target, options.free)
+    if fuse and target is not None and target.shapes == "gpu":
+        graph = spread_long_rows(graph)
     if fuse and not options.free:
         graph = move_whole_lines(graph)
     if target is not None or options.precision == "int8":

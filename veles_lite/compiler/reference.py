@@ -63,7 +63,7 @@ class GroupsReference:
         last_writers = {array: group for group in self.groups for array in self._written_by(group)}
         for group in self.groups:
             given = {value: _as(value, memory[own]) for value in group.inputs if (own := array_of(value)) in memory}
-            if (table := _table_of(group)) in after:
+            if (table := _table_of(group)) is not None and table in after:
                 if len(given) == len(group.inputs) and not _holds_rows(after[table], *given.values()):
                     return "the StoreRows kernel leaves wrong rows."
                 memory[table] = after[table]

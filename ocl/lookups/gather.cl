@@ -24,7 +24,7 @@ KERNEL gather(IN(float) table, IN(int) indices, OUT(float) entries) {
     GLOBAL const float* from = table + (outer * ROWS + max(row, 0)) * INNER;
     if (PREFETCHES && PER_LINE == 1) {
       GLOBAL const float* coming = table + (outer * ROWS + max(row_of(indices[min(place + AHEAD, COUNT - 1)], ROWS), 0)) * INNER;
-      for (int at = 0; at < INNER + WIDTH; at += WIDTH) prefetch(coming + min(at, INNER - 1), 1);
+      for (int at = 0; at < INNER + WIDTH; at += WIDTH) prefetch((GLOBAL const uchar*)(coming + min(at, INNER - 1)), 1);
     }
     for (int at = first; at < min(first + STRETCH, INNER); at += WIDTH)
       store_row(entries + line * INNER, at, INNER, row >= 0 ? load_row(from, at, INNER) : (vec)(MISSING));

@@ -11,7 +11,8 @@ KERNEL store_rows(IN(float) values, IN(int) rows, OUT(float) table) {
 #if CPU_SHAPES
   FOR_EACH(line, COUNT) {
     const int row = rows[line], coming = max(0, min(rows[min(line + AHEAD, COUNT - 1)], ROWS - 1));
-    for (int at = 0; at < min(INNER, FETCHED) + WIDTH; at += WIDTH) prefetch(table + coming * INNER + min(at, INNER - 1), 1);
+    for (int at = 0; at < min(INNER, FETCHED) + WIDTH; at += WIDTH)
+      prefetch((GLOBAL const uchar*)(table + coming * INNER + min(at, INNER - 1)), 1);
     if (row >= 0 && row < ROWS) for (int at = 0; at < INNER; at += WIDTH)
       store_row(table + row * INNER, at, INNER, load_row(values + line * INNER, at, INNER));
   }

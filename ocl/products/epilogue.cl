@@ -56,7 +56,8 @@ FUNCTION void add_to_total(GLOBAL float* total, const Window* window, vec term) 
 // ahead of time, for the STREAMS: the arrays that the statements read or write at their own index.
 FUNCTION void expect(const Epilogue epilogue, int entry) {
 #if CPU_SHAPES
-#define EXPECT(type, name) prefetch(epilogue.name + entry, 1);
+// OpenCL has no prefetch of a signed char.
+#define EXPECT(type, name) prefetch((GLOBAL const uchar*)(epilogue.name + entry), 1);
   STREAMS(EXPECT)
 #endif
 }

@@ -96,7 +96,7 @@ OPERATION_CASES = [
     case("stacked products", (2, 3, 5, 19), lambda x: ops.softmax(x @ x.mT / 9) @ x),
     case("attention, causal", (2, 70, 2, 9), lambda x: ops.attention(*ops.split(x.swapaxes(1, 2), 3, 3), causal=True)),
     case("attention, masked", (2, 2, 37, 19), _masked_attention),
-    case("attention, few queries", (1, 2, 700, 4), lambda x: ops.attention(x[:, :, :2], x, x[..., 1:])),
+    case("attention, few queries", (1, 2, 700, 5), lambda x: ops.attention(x[:, :, :2], x, x[..., 1:])),
     case("attention, a bias and dropout", (2, 2, 7, 7), lambda x: ops.attention(x, x, x, mask=x[:, :1], dropout=0.3)),
     case("gather lines", (3, 7, 19), lambda x: ops.take_along_axis(x, x[..., :4].argmax(1)[..., None] - 3, 1)),
     case("gather", (3, 7, 5), lambda x: x[:, [6, 0, -1, 2]] * ops.take_along_axis(x, x.argmax(1, keepdims=True), 1)),

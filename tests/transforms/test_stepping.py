@@ -110,3 +110,16 @@ def test_only_keys_and_values_are_computed_for_each_step_of_a_prompt(monkeypatch
     monkeypatch.setattr(generation, "last_step", noted)
     next(model_of(u.TransformerBlock(2, causal=True), "numpy").generate("the quick"))
     assert sorted(rows[-1]) == [1] * 5 + [STEPS] * 2
+
+
+def test_an_interrupted_first_call_leaves_the_cache_in_use(monkeypatch):
+    def interrupted(*given):
+        real(*given)
+        raise KeyboardInterrupt
+
+    model = model_of(u.TransformerBlock(2, causal=True), "numpy")
+    real = model._generator._scores
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(model._generator, "_scores", interrupted)
+        next(model.generate("the"))
+    assert check_scores(model, [7, 8, 16])

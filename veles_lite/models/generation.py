@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -63,7 +63,7 @@ class TextGenerator:
 
     def stream(self, prompt: str, count: int, choose: Callable[[Values], int]) -> Iterator[str]:
         """Mistakes are raised at once, not when the first piece is asked for."""
-        vocabulary, window = _Vocabulary(self._signature), self._window()
+        vocabulary, window = _Vocabulary(self._signature), self._window
         tokens = vocabulary.encode(prompt)
         if len(tokens) > window:
             _LOG.warning("The prompt has %d tokens, and the model sees only the last %d.", len(tokens), window)
@@ -80,6 +80,7 @@ class TextGenerator:
                 tokens.append(token)
                 yield token
 
+    @cached_property
     def _window(self) -> int:
         """A pretrained model knows all its positions, even if it was then tuned on fewer."""
         tables = [layer.max_length for layer in self._network.layers if isinstance(layer, LearnedPositions)]
@@ -87,30 +88,29 @@ class TextGenerator:
 
     @contextmanager
     def _scorer(self, length: int) -> Iterator[NextLogits]:
-        capacity = min(self._window(), max(_SMALLEST_CACHE, 1 << (length - 1).bit_length()))
+        capacity = min(self._window, max(_SMALLEST_CACHE, 1 << (length - 1).bit_length()))
         with self._lock:
             self._busy.add(slot := next(slot for slot in itertools.count() if slot not in self._busy))
+            query = self._queries.setdefault((capacity, slot), _NextScores(cache=Cache(capacity), slot=slot))
         try:
-            if (capacity, slot) not in self._queries:
-                self._scores(query := _NextScores(cache=Cache(capacity), slot=slot), [0], 0, 1)  # shows if it caches
-                self._queries[capacity, slot] = query
-            query = self._queries[capacity, slot]
+            if not query.cache.arrays:
+                self._scores(query, [0], 0, 1)  # its trace shows whether it caches
             yield self._caching(query) if query.cache.arrays else partial(self._scores_anew, query)
         finally:
             self._busy.discard(slot)
 
     def _scores(self, query: _NextScores, tokens: list[int], start: int, count: int) -> Values:
         """The scores of a language model's step don't depend on the zeros that follow it."""
-        row = np.zeros((1, self._window()), self._dtype)
+        row = np.zeros((1, self._window), self._dtype)
         row[0, : len(tokens)] = tokens
         scores: Values = self._predictor.run({"tokens": row, "new": np.array([[start, count]], np.int32)}, query)[0, 0]
         return scores
 
     def _scores_anew(self, query: _NextScores, tokens: list[int]) -> Values:
-        return self._scores(query, seen := tokens[-self._window() :], len(seen) - 1, 1)
+        return self._scores(query, seen := tokens[-self._window :], len(seen) - 1, 1)
 
     def _caching(self, query: _NextScores) -> NextLogits:
-        window, several = self._window(), replace(query, room=min(_PROMPT_STEPS, query.cache.capacity))
+        window, several = self._window, replace(query, room=min(_PROMPT_STEPS, query.cache.capacity))
         first = cached = 0
 
         def scores_after(tokens: list[int]) -> Values:

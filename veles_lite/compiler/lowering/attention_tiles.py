@@ -11,13 +11,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from veles_lite.compiler.large_gpu import CORES, LATENCY_CYCLES, LAUNCH_CYCLES, REGISTERS_PER_CORE, SCHEDULERS, WARP
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import ceil_div, round_up
 
 Kernel = Literal["forward", "queries", "keys"]
-_CORES, _SCHEDULERS, _WARP = 128, 4, 32
-_REGISTERS_PER_CORE, _LOCAL_BYTES_PER_CORE = 65536, 227 * 1024
-_LATENCY_CYCLES, _LAUNCH_CYCLES = 600, 4000
+_LOCAL_BYTES_PER_CORE = 227 * 1024
 _MOST_SPLITS, _MOST_RIVALS = 64, 8
 
 
@@ -130,7 +129,7 @@ class Tiling:
         return self.kept_numbers > most
 
     def cycles(self) -> float:
-        problem, warps = self.problem, self.group_size // _WARP
+        problem, warps = self.problem, self.group_size // WARP
         dotted, summed = sum(map(self.padded, problem.dotted)), sum(map(self.padded, problem.summed))
         multiplies: float = self.scores * (dotted + summed)
         if self.pack:
@@ -150,14 +149,14 @@ class Tiling:
         blocks = min(longest, ceil_div((problem.others + self.rows) // 2, self.block)) if problem.causal else longest
         edges = 100 + 2 * self.sums + self.rows * dotted / self.group_size
         registers = min(255, self.kept_numbers + 80)
-        resident = min(_REGISTERS_PER_CORE // (registers * self.group_size), _LOCAL_BYTES_PER_CORE // self.local_bytes)
-        per_core = ceil_div(self.groups, _CORES)
+        resident = min(REGISTERS_PER_CORE // (registers * self.group_size), _LOCAL_BYTES_PER_CORE // self.local_bytes)
+        per_core = ceil_div(self.groups, CORES)
         resident = max(1, min(resident, per_core))
         # While one work-group waits at a barrier, only another can use the core.
-        busy = (blocks * per_block + edges) * max(1, per_core * warps / _SCHEDULERS) * (1 + 0.25 / resident)
+        busy = (blocks * per_block + edges) * max(1, per_core * warps / SCHEDULERS) * (1 + 0.25 / resident)
         waves = max(longest / blocks, per_core / resident)
-        waiting = (blocks * max(_LATENCY_CYCLES, 1.5 * per_block + 200) + 2 * _LATENCY_CYCLES + edges) * waves
-        return max(busy, waiting) + (busy + waiting) / 8 + _LAUNCH_CYCLES * (self.splits > 1)
+        waiting = (blocks * max(LATENCY_CYCLES, 1.5 * per_block + 200) + 2 * LATENCY_CYCLES + edges) * waves
+        return max(busy, waiting) + (busy + waiting) / 8 + LAUNCH_CYCLES * (self.splits > 1)
 
     def constants(self) -> dict[str, object]:
         sizes = {"ACROSS": self.across, "TILE_VECTORS": self.tall, "BLOCK": self.block, "GRAIN": self.grain}
@@ -201,5 +200,5 @@ def _splits(whole: Tiling) -> set[int]:
     others = whole.problem.others
     if whole.problem.kernel != "forward":
         return {1}
-    counts = {max(1, min(waves * _CORES // whole.groups, _MOST_SPLITS)) for waves in (0, 1, 2, 4)}
+    counts = {max(1, min(waves * CORES // whole.groups, _MOST_SPLITS)) for waves in (0, 1, 2, 4)}
     return {ceil_div(others, replace(whole, splits=count).span) for count in counts}

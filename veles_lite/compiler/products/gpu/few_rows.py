@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from veles_lite.array import Array
+from veles_lite.compiler.large_gpu import CORES
 from veles_lite.compiler.products.gpu.tiling import Product
 from veles_lite.compiler.products.operands import Epilogue, is_bfloat16
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Constants, Grid, Launch, ceil_div, floor_power_of_two, group_size
 
 _MOST_ROWS = 8
-_CORES = 128
 _IN_FLIGHT = 64
 """The registers that a work-item loads into at once."""
 # A work-group that reads more entries than this takes longer than a second launch, which adds up splits of K.
@@ -56,14 +56,14 @@ def teams_for(product: Product, target: Target) -> Teams | None:
     size = group_size(target, steps * ceil_div(product.columns, wide))
     # Neighbours in memory make up at least a sector, and more while there are work-groups enough.
     if along_k:
-        team = max(min(size, 32), floor_power_of_two(min(size, steps // 4, 2 * _CORES * size // teams)))
+        team = max(min(size, 32), floor_power_of_two(min(size, steps // 4, 2 * CORES * size // teams)))
     else:
-        team = size // min(size, max(8 // wide, floor_power_of_two(min(32, teams // _CORES))))
+        team = size // min(size, max(8 // wide, floor_power_of_two(min(32, teams // CORES))))
     team = min(team, floor_power_of_two(2 * steps - 1))
     turns = ceil_div(steps, team)
     most_turns = max(1, _IN_FLIGHT // (k_run * (wide + product.rows) * target.dtype.itemsize // 4))
     found = Teams(product, size, team, wide, ceil_div(turns, ceil_div(turns, most_turns)))
-    is_slow = found.grid.groups < _CORES and found.columns * product.k_size > _LONGEST_SHARE
+    is_slow = found.grid.groups < CORES and found.columns * product.k_size > _LONGEST_SHARE
     return None if is_slow or found.local_bytes > target.local_memory else found
 
 

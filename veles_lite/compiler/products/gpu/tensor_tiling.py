@@ -8,11 +8,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from veles_lite.compiler.large_gpu import REGISTERS_PER_CORE, SCHEDULERS, WARP
 from veles_lite.compiler.products.gpu.tiling import Product, Side
 from veles_lite.kernels.launch import ceil_div, round_up
 
-_CORES, _SCHEDULERS, _WARP = 132, 4, 32
-_REGISTERS_PER_CORE, _SHARED_BYTES_PER_CORE = 65536, 228 * 1024
+_CORES, _SHARED_BYTES_PER_CORE = 132, 228 * 1024
 _MOST_REGISTERS, _MOST_PART_FLOATS, _MOST_RIVALS = 250, 2**24, 12
 _LEAST_K = 16
 # The words of K in the deepest slice. Splits are multiples of it, so that rivals can share them.
@@ -80,7 +80,7 @@ class Slices:
     @functools.cached_property
     def instructions(self) -> float:
         """For each warp."""
-        fragments, words = self.fragment_bytes / (16 * _WARP), self.of_warp * self.depth / (self.pack * _WARP)
+        fragments, words = self.fragment_bytes / (16 * WARP), self.of_warp * self.depth / (self.pack * WARP)
         if not self.is_copied:
             return fragments + self.loads * (self.side.cost + 2 + 3 * self.run)
         rounding = 0 if self.side.narrow else 2 if self.pack == 1 else 1.5
@@ -118,7 +118,7 @@ class TensorTiling:
 
     @property
     def group_size(self) -> int:
-        return self.warps * _WARP
+        return self.warps * WARP
 
     @property
     def block(self) -> tuple[int, int]:
@@ -150,12 +150,12 @@ class TensorTiling:
 
     @property
     def registers(self) -> int:
-        return self.tile_rows * self.tile_columns // _WARP + sum(side.registers for side in self.sides) + 28
+        return self.tile_rows * self.tile_columns // WARP + sum(side.registers for side in self.sides) + 28
 
     @property
     def resident(self) -> int:
         """How many of its groups fit on a core."""
-        by_registers = _REGISTERS_PER_CORE // (round_up(self.registers, 8) * self.group_size)
+        by_registers = REGISTERS_PER_CORE // (round_up(self.registers, 8) * self.group_size)
         return min(by_registers, _SHARED_BYTES_PER_CORE // (self.local_bytes + 1024), 32 // self.warps)
 
     def cycles(self) -> float:
@@ -166,7 +166,7 @@ class TensorTiling:
 
         issuing = slices * max(_MULTIPLY * multiplies, _INSTRUCTION * instructions) + _INSTRUCTION * at_the_end
         shared_bytes = sum(side.stage_bytes + self.warps * side.fragment_bytes for side in sides)
-        busy = per_core * max(issuing * self.warps / _SCHEDULERS, slices * shared_bytes / _FROM_SHARED)
+        busy = per_core * max(issuing * self.warps / SCHEDULERS, slices * shared_bytes / _FROM_SHARED)
 
         ahead = self.stages - 1 if all(side.is_copied for side in sides) else 1
         alone = max(_MULTIPLY * multiplies, _LONE_INSTRUCTION * instructions, _LATENCY / ahead) + _BARRIER
@@ -186,7 +186,7 @@ class TensorTiling:
         for name, side in zip(("LEFT", "RIGHT"), self.sides, strict=True):
             constants |= {f"{name}_RUN": side.run, f"{name}_COPIED": side.is_copied}
         # The compiler is held to so many groups on a core only where that leaves it room, since spills cost more.
-        with_room = _REGISTERS_PER_CORE // (round_up(self.registers + 40, 8) * self.group_size)
+        with_room = REGISTERS_PER_CORE // (round_up(self.registers + 40, 8) * self.group_size)
         return constants | {"RESIDENT": max(1, min(self.resident, with_room))}
 
 

@@ -9,13 +9,9 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from veles_lite.compiler.large_gpu import CORES, LATENCY_CYCLES, LAUNCH_CYCLES, REGISTERS_PER_CORE, SCHEDULERS, WARP
 from veles_lite.kernels.launch import ceil_div, floor_power_of_two, round_up
 
-_CORES = 128
-_SCHEDULERS, _WARP = 4, 32
-_REGISTERS_PER_CORE = 65536
-_LATENCY_CYCLES = 600
-_LAUNCH_CYCLES = 4000
 _FLOATS_PER_CYCLE = 400
 _MOST_PART_FLOATS = 2**24
 _MOST_RIVALS = 18
@@ -116,13 +112,13 @@ class Tiling:
         per_slice = self.slice * max(sums + local_loads, 4 * local_loads) + fetching + 8
         slices = ceil_div(min(self.split_k, product.k_size), self.slice)
         instructions = slices * per_slice + 6 * sums + 60
-        per_core, warps = ceil_div(self.groups, _CORES), ceil_div(self.group_size, _WARP)
-        resident = max(1, min(per_core, 16, _REGISTERS_PER_CORE // (self.registers * warps * _WARP)))
-        busy = instructions * max(1, per_core * warps / _SCHEDULERS)
-        waiting = (slices * max(_LATENCY_CYCLES, 2 * per_slice) + _LATENCY_CYCLES) * per_core / resident
+        per_core, warps = ceil_div(self.groups, CORES), ceil_div(self.group_size, WARP)
+        resident = max(1, min(per_core, 16, REGISTERS_PER_CORE // (self.registers * warps * WARP)))
+        busy = instructions * max(1, per_core * warps / SCHEDULERS)
+        waiting = (slices * max(LATENCY_CYCLES, 2 * per_slice) + LATENCY_CYCLES) * per_core / resident
         traffic = self.groups * slices * self.slice * sum(self.block) / (4 * _FLOATS_PER_CYCLE)
         parts = self.splits * product.problems * product.rows * product.columns
-        finishing = 0 if self.splits == 1 else _LAUNCH_CYCLES + 2 * parts / _FLOATS_PER_CYCLE
+        finishing = 0 if self.splits == 1 else LAUNCH_CYCLES + 2 * parts / _FLOATS_PER_CYCLE
         return max(busy, waiting, traffic) + (busy + waiting + traffic) / 8 + finishing
 
     def constants(self) -> dict[str, object]:
@@ -178,6 +174,6 @@ def _splits(whole: Tiling) -> Iterator[Tiling]:
     most = min(
         product.k_size // (2 * whole.slice), _MOST_PART_FLOATS // (product.problems * product.rows * product.columns)
     )
-    for count in sorted({min(most, waves * _CORES // whole.groups) for waves in (1, 2, 4)}):
+    for count in sorted({min(most, waves * CORES // whole.groups) for waves in (1, 2, 4)}):
         if count > 1:
             yield replace(whole, split_k=round_up(ceil_div(product.k_size, count), whole.slice))

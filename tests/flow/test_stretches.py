@@ -17,6 +17,7 @@ from veles_lite.flow.checkpoint import state_of
 from veles_lite.kernels.program import Program
 from veles_lite.snapshot import read_snapshot
 from veles_lite.units.loading import streaming
+from veles_lite.units.training.short_epochs import ShortEpochs
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 X = np.random.default_rng(0).normal(size=(131, 6)).astype(np.float32)
@@ -30,6 +31,7 @@ def counts(monkeypatch):
     """The length of each stretch. Time sets them no limit, however slow the machine."""
     found, real = [], Program.run_repeatedly
     monkeypatch.setattr(stretches, "SECONDS", 1e6)
+    monkeypatch.setattr(ShortEpochs, "in_place_of", lambda self, usual: usual)
     monkeypatch.setattr(Program, "run_repeatedly", lambda programs, times: found.append(times) or real(programs, times))
     return found
 

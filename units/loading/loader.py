@@ -128,6 +128,12 @@ class Loader(KernelUnit, Steady):
         """Leave out the batches that are still to come."""
         self.position = self.samples
 
+    def skip_a_pass(self) -> None:
+        """Between two passes, take the place of all firings of the next. Their launches follow."""
+        self._start_pass()
+        self.end_the_pass()
+        self.pass_ended.set(True)
+
     def rest(self) -> None:
         """Serve no more batches. A firing then ends an empty test pass."""
         self.split, self.samples, self.position, self._resting = "test", 0, 0, True

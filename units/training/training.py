@@ -21,6 +21,7 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import DivergenceError, GraphError, blame
 from veles_lite.files import replace_file
 from veles_lite.flow.checkpoint import state_of
+from veles_lite.flow.schedule import Actions
 from veles_lite.flow.unit import Repeater, Unit, wiring
 from veles_lite.flow.workflow import Workflow
 from veles_lite.notebooks import in_a_notebook
@@ -52,6 +53,7 @@ from veles_lite.units.training.metrics import Metrics
 from veles_lite.units.training.monitor import LAST_EPOCH
 from veles_lite.units.training.recorder import Recorder
 from veles_lite.units.training.run_folder import LAST, REPORT
+from veles_lite.units.training.short_epochs import ShortEpochs
 from veles_lite.units.training.snapshotter import Snapshotter
 from veles_lite.units.training.status import reporting_status
 from veles_lite.units.training.suitability import require_aligned_targets, require_suitable
@@ -156,6 +158,7 @@ class Training(Workflow):
         self._parameters: list[Tensor | Layer] = []
         self._model: Model | None = None
         self._links_of_the_model = Guards()
+        self._short_epochs: ShortEpochs | None = None
         self._wire_forward()
         self._wire_backward()
 
@@ -252,7 +255,7 @@ class Training(Workflow):
 
     def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
         # The optimizer holds the same list. Which weights the layers have shows only as they are initialized.
-        self._parameters[:] = self.layers
+        self._parameters[:], self._short_epochs = self.layers, None
         if snapshot := self.ranks.from_leader(partial(self._to_resume, weights_exist=False)):
             seed = snapshot.facts["run"]["seed"]
         device = self.ranks.as_device(device)
@@ -309,6 +312,14 @@ class Training(Workflow):
         if any(np.isfinite(first[array]).all() for array in spoilt):
             with blame(self.decision):
                 raise DivergenceError("some weights have turned NaN or infinite, though the loss hasn't.")
+
+    def _actions(self, order: list[Unit]) -> Actions:
+        actions_of = super()._actions(order)
+        if self._schedule is None or self.ranks.size > 1 or self.loader.streamed or self._wiring.around_firings:
+            return actions_of
+        if self._short_epochs is None or self._short_epochs.schedule is not self._schedule:
+            self._short_epochs = ShortEpochs(self._schedule, self.snapshotter)
+        return self._short_epochs.in_place_of(actions_of)
 
     def _after_round(self) -> None:
         self.snapshotter.after_round()

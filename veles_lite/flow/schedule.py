@@ -70,6 +70,7 @@ class Schedule:
         self._targets = [[place[target] for target in wiring(unit).targets] for unit in order]
         self._needed = [1 if isinstance(unit, Repeater) else len(wiring(unit).sources) for unit in order]
         self.workers, self._stretches = Workers(self.order), Stretches()
+        self.last_round = Round((), (), ())
         self._forget_turns()
 
     def run(
@@ -119,6 +120,7 @@ class Schedule:
             if turn.ends_the_run:
                 return None if number else turn.ended
             end, turn = turn, turn.next_round or self._next_round(turn)
+            self.last_round = end.ended
             if between_steps is not None and end.later <= self._loop_heads:
                 between_steps(partial(self._signals, turn))
             if not number:

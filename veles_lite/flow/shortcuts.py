@@ -32,6 +32,24 @@ def shortcut(checks: Iterable[Check], fire: Callable[[], None], replaced: Collec
     return Shortcut(conjunction(direct for check in checks for direct in _past_links(check, replaced)), fire)
 
 
+def all_pass(checks: Iterable[Check]) -> Callable[[], bool]:
+    """For checks from many traces, which mostly read the same attributes."""
+    distinct: dict[object, Check] = {}
+    for check in checks:
+        reader = check.reader
+        is_an_attribute = isinstance(reader, partial) and reader.func is getattr
+        distinct.setdefault((id(reader.args[0]), reader.args[1]) if is_an_attribute else reader, check)
+    test = conjunction(distinct.values())
+
+    def do_all_pass() -> bool:
+        try:
+            return test()
+        except AttributeError:
+            return False
+
+    return do_all_pass
+
+
 def stays(holder: object, name: str) -> Check:
     """That an attribute is the object that it is now."""
     return Check(partial(getattr, holder, name), "is", getattr(holder, name))

@@ -36,6 +36,14 @@ class Round(NamedTuple):
     blocked: tuple[Unit, ...]
 
 
+class Launched(NamedTuple):
+    """The programs of one round, the guards that chose them, and the hooks that came before them."""
+
+    programs: list[Program]
+    guards: list[Guards]
+    hooks: list[object]
+
+
 class Stretches:
     """Those of one schedule."""
 
@@ -44,7 +52,7 @@ class Stretches:
         self.start_over()
 
     def start_over(self) -> None:
-        self._bodies: dict[Round, _Body | None] = {}
+        self._bodies: dict[Round, Body | None] = {}
         self._last: Round | None = None
         self.is_timing = False
         """Whether the last round was one that a stretch could repeat, so that the next `follow` learns its time."""
@@ -60,7 +68,7 @@ class Stretches:
         try:
             body = self._bodies[ended]
         except KeyError:
-            body = self._bodies[ended] = _Body.of(ended)
+            body = self._bodies[ended] = Body.of(ended)
         self._last, self.is_timing = None if body is None else ended, body is not None
         self._count, self._start, self._is_next_steady = 0, now, False
         if body is not None and most and (ahead := body.steady_rounds()):
@@ -71,7 +79,7 @@ class Stretches:
 
 
 @dataclass
-class _Body:
+class Body:
     """The units of a round, none of which runs code of the user's."""
 
     rounds: list[Round]
@@ -83,7 +91,7 @@ class _Body:
     """The last programs and guards that were found fit to repeat."""
 
     @classmethod
-    def of(cls, ended: Round) -> _Body | None:
+    def of(cls, ended: Round) -> Body | None:
         body = cls([ended])
         return body if all(map(body._add, ended.fired)) else None
 
@@ -97,8 +105,25 @@ class _Body:
 
     def repeat(self, count: int, *, is_settled: bool) -> int:
         """Up to so many times. `is_settled` tells that the last round was itself a steady repeat of the one before."""
-        if not self._takes_the_same_path():
+        if not self._takes_the_same_path() or (launched := self.launched()) is None:
             return 0
+        programs, all_guards, hooks = launched
+        steady = [hook for hook in hooks if isinstance(hook, Steady)]
+        count = min([count, *(hook.steady_firings() for hook in steady)])
+        if count <= 0 or (len(steady) < len(hooks) and not is_settled) or not all(map(Guards.hold, all_guards)):
+            return 0
+        steady += self.steady
+        if self.checked != [*programs, *all_guards]:
+            if not can_run_unattended(programs, all_guards, steady):
+                return 0
+            self.checked = [*programs, *all_guards]
+        for member in steady:
+            member.skip_firings(count)
+        Program.run_repeatedly(programs, count)
+        return count
+
+    def launched(self) -> Launched | None:
+        """What the round that has just ended ran, unless that took more than hooks and programs."""
         programs: list[Program] = []
         all_guards: dict[Guards, None] = {}
         hooks: list[object] = []
@@ -106,29 +131,17 @@ class _Body:
             own = wiring(unit).program
             if isinstance(own, Firing):
                 if not own.is_repeatable():
-                    return 0
+                    return None
                 programs += own.steps  # type: ignore[arg-type]
                 if own.opens_a_region:
                     all_guards[own.plan.current.guards] = None
                     hooks += (hook for _, hook in own.plan.current.hooks.get(own.region_number, ()))
             elif replaced_inputs(unit) or reshaped_inputs(unit):
-                return 0
+                return None
             else:
                 programs.append(own)
                 all_guards[own.guards] = None
-        steady = [hook for hook in hooks if isinstance(hook, Steady)]
-        count = min([count, *(hook.steady_firings() for hook in steady)])
-        if count <= 0 or (len(steady) < len(hooks) and not is_settled) or not all(map(Guards.hold, all_guards)):
-            return 0
-        steady += self.steady
-        if self.checked != [*programs, *all_guards]:
-            if not _can_run_unattended(programs, [*all_guards], steady):
-                return 0
-            self.checked = [*programs, *all_guards]
-        for member in steady:
-            member.skip_firings(count)
-        Program.run_repeatedly(programs, count)
-        return count
+        return Launched(programs, [*all_guards], hooks)
 
     def _add(self, unit: Unit) -> bool:
         """Whether the unit can be part of a stretch."""
@@ -171,7 +184,7 @@ def _only_launches(unit: AcceleratedUnit) -> bool:
     return not overrides(unit, base, "ocl_init", "ocl_run", "cuda_init", "cuda_run")
 
 
-def _can_run_unattended(programs: Sequence[Program], all_guards: Sequence[Guards], steady: Sequence[Steady]) -> bool:
+def can_run_unattended(programs: Sequence[Program], all_guards: Sequence[Guards], steady: Sequence[Steady]) -> bool:
     """Whether nothing has to cross to a device between two rounds, and no trace has read what changes in each."""
     counters = [_origin(holder, name) for member in steady for holder, name in member.counters()]
     uploaded = {holder for holder, _ in counters if isinstance(holder, Array)}

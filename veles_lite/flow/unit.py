@@ -261,7 +261,10 @@ class Unit(Watched):
 
     def random(self, *counters: int) -> np.random.Generator:
         """A generator that depends only on the run's seed, the unit's name and these counters."""
-        return np.random.default_rng([self._run_seed(), len(counters), *counters, *self.path.encode()])
+        words = [self._run_seed(), len(counters), *counters, *self.path.encode()]
+        # numpy makes the same of a list, but takes twice as long.
+        are_short = all(type(word) is int and 0 <= word < 2**32 for word in words[: 2 + len(counters)])
+        return np.random.default_rng(np.array(words, np.uint32) if are_short else words)
 
     @property
     def path(self) -> str:

@@ -182,6 +182,16 @@ class Guards:
             return [Check(self.hold, "is", expected=True)]
         return self._quick_checks()
 
+    def checks_as_things_stand(self) -> list[Check] | None:
+        """That all which the trace has read stays as it is now, whether or not the guards hold.
+
+        There are none if a list that it has read has another length.
+        """
+        if self._is_spent or self._summaries.now() != self._summaries.expected:
+            return None
+        varying = [Check(place.reader(), "is", None) for place in self._varying.values()]
+        return [check._replace(expected=check.reader()) for check in (*self._quick_checks(), *varying)]
+
     def changed_places(self) -> Iterator[tuple[Place, object, object]]:
         """Each with its old and its new value. There are none to tell if a list has another length."""
         if self._summaries.now() == self._summaries.expected:

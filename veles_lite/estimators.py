@@ -10,7 +10,8 @@ from veles_lite.array import Values
 from veles_lite.automatic import jobs, tables
 from veles_lite.automatic.settings import Settings
 from veles_lite.automatic.train import fitted
-from veles_lite.data.tables.sheet import as_columns, is_a_frame
+from veles_lite.data.tables.frames import columns_of
+from veles_lite.data.tables.sheet import is_a_frame
 from veles_lite.errors import BadFormatError, extra
 from veles_lite.models.loading import load_model
 from veles_lite.models.model import Model
@@ -83,12 +84,12 @@ class _TableEstimator(BaseEstimator):  # type: ignore[misc]
         model = self.model_
         return np.asarray(model.predict(self._columns(x, reset=False)), float)
 
-    def _columns(self, x: Any, *, reset: bool) -> dict[str, list[Any]]:
+    def _columns(self, x: Any, *, reset: bool) -> dict[str, Any]:
         if is_a_frame(x) and hasattr(x, "shape"):
             validation.validate_data(self, x, reset=reset, skip_check_array=True)
-            columns = [values for _, values in as_columns(x, index=False)]
+            columns = columns_of(x)
         else:
-            columns = validation.validate_data(self, x, reset=reset, ensure_all_finite="allow-nan").T.tolist()
+            columns = [*validation.validate_data(self, x, reset=reset, ensure_all_finite="allow-nan").T]
         return dict(zip(getattr(self, "feature_names_in_", map(str, range(len(columns)))), columns, strict=True))
 
 

@@ -55,11 +55,12 @@ def test_every_way_of_saving_gives_the_same(tmp_path, text):
     assert [data.classes[label] for label in y] == ["NA", "01", "1"] * 2
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_another_encoding_must_be_named(tmp_path, encoding):
+def test_another_encoding_must_be_named_unless_a_mark_names_it(tmp_path):
     with pytest.raises(BadFormatError, match=r"is not text in utf-8.*`encoding`"):
-        load(tmp_path, CLEAN, saved_as=encoding)
-    assert_close(in_file_order(load(tmp_path, CLEAN, saved_as=encoding, encoding=encoding))[0], ENCODED)
+        load(tmp_path, CLEAN, saved_as="cp1252")
+    assert_close(in_file_order(load(tmp_path, CLEAN, saved_as="cp1252", encoding="cp1252"))[0], ENCODED)
+    for encoding in ("utf-16-le", "utf-16-be", "utf-32-le"):
+        assert_close(in_file_order(load(tmp_path, "\ufeff" + CLEAN, saved_as=encoding))[0], ENCODED)
 
 
 def test_a_number_that_reads_two_ways_needs_the_decimal_sign(tmp_path):
@@ -80,8 +81,9 @@ def test_a_number_that_reads_two_ways_needs_the_decimal_sign(tmp_path):
         (CLEAN.replace("7,01", "7,"), "line 3, column 'kind': the cell is empty.*fills no labels"),
         (CLEAN.replace("2.25", '"2,25"'), "has a decimal point, '1.5' in line 2.*and a comma, '2,25' in line 3"),
         (CLEAN.replace("2.25", "2,25"), "line 3: it has 5 cells, but the header has 4"),
-        (CLEAN + "Source: a garden\n", "line 8: it has 1 cells"),
-        (CLEAN + "1200.85,red,42,Total\n", "line 8: 'Total' looks like a row of totals"),
+        (CLEAN + "1.5,re", "line 8: it has 2 cells"),
+        (CLEAN.replace("-4,", "Source: a garden\n-4,"), "line 5: it has 1 cells"),
+        (CLEAN + "3,red,5,Total\n", "line 8: 'Total' looks like a row of totals"),
         (CLEAN.replace("green", '"green'), "line 3"),
         (CLEAN + CLEAN, "line 8: the header comes again"),
         ('a,kind\n1.027,x\n"1,5",x\n2.113,y\n', "has a decimal point"),

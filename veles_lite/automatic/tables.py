@@ -10,8 +10,9 @@ from veles_lite.data.noting import noting_warnings
 from veles_lite.data.sources import cutter, dataset_of
 from veles_lite.data.tables import sheet
 from veles_lite.data.tables.decisions import Choices
+from veles_lite.data.tables.dialect import Dialect
 from veles_lite.data.tables.loading import from_table
-from veles_lite.data.tables.table import Dialect, Table
+from veles_lite.data.tables.table import Table
 from veles_lite.errors import BadFormatError
 from veles_lite.units import AdamW, Cosine, Dataset, MeanSquaredError, SoftmaxCrossEntropy, Training, Warmup
 from veles_lite.units.layers.tabular import BatchEnsemble, TableEmbedding

@@ -75,7 +75,7 @@ def predict(
 ) -> None:
     """Print a model's predictions, or the average of several models'."""
     from veles_lite.cli import predictions
-    from veles_lite.data.tables.table import Dialect
+    from veles_lite.data.tables.dialect import Dialect
     from veles_lite.files import require_new
     from veles_lite.selection import open_device
 

@@ -14,8 +14,12 @@ from PIL import Image
 from veles_lite.array import Values
 from veles_lite.data.files import images
 from veles_lite.data.files.masks import colour_of
+from veles_lite.data.noting import noting_warnings
 from veles_lite.data.rows import chunks
-from veles_lite.data.tables import sheet
+from veles_lite.data.tables.dialect import Dialect
+from veles_lite.data.tables.opening import is_a_table
+from veles_lite.data.tables.sheet import column_key
+from veles_lite.data.tables.table import Table
 from veles_lite.errors import VelesError, shape_text
 from veles_lite.files import claimed, replacing
 from veles_lite.models.answers import answer_of
@@ -31,21 +35,18 @@ Kept = Iterable[dict[str, str]]
 def kept_cells(model: Model | Ensemble, paths: Sequence[str], names: Sequence[str], encoding: str | None) -> Kept:
     """A name may list several columns, with commas between them."""
     own, rows = model.signature.preprocessing, list[dict[str, str]]()
-    needed = [column.name for column in own.table.columns] if own.table else [own.text.column] if own.text else []
-    if not needed or any(Path(path).suffix.lower() not in sheet.SUFFIXES for path in paths):
+    needed = own.table.names if own.table else [own.text.column] if own.text else []
+    if not needed or not all(is_a_table(Path(path).expanduser()) for path in paths):
         raise VelesError("--keep takes columns of tables, for a model that gives a prediction for each of their rows.")
-    for table in (sheet.open_sheet(path, needed, encoding) for path in paths):
-        listed = (
-            part for name in names for part in ([name] if sheet.column_key(name) in table.places else name.split(","))
-        )
-        places = {name: table.only_place(name) for name in listed}
-        for name in (name for name in places if re.fullmatch(r"input|probabilities|prediction(_\d+)?|p\(.*\)", name)):
+    for path in paths:
+        with noting_warnings(known=None):
+            known = own.table.columns if own.table else ()
+            sheet = Table(path, needed, Dialect(encoding=encoding), knows=known, every_row=True).sheet
+        listed = (part for name in names for part in ([name] if column_key(name) in sheet.places else name.split(",")))
+        columns = {name: sheet.cells(name).texts() for name in listed}
+        for name in (name for name in columns if re.fullmatch(r"input|probabilities|prediction(_\d+)?|p\(.*\)", name)):
             raise VelesError(f"The column {name!r} can't be kept, since the output has one of that name.")
-        for _, block in table.blocks():
-            rows += (
-                dict(zip(places, cells, strict=True))
-                for cells in zip(*(block[at] for at in places.values()), strict=True)
-            )
+        rows += (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
     return rows
 
 

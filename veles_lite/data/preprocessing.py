@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -119,6 +121,12 @@ class Column:
     origin: float = 0.0
     """It is subtracted before float32 could lose the differences."""
     day_first: bool | None = None
+    is_a_flag: bool = False
+    """Whether its numbers were only 0 and 1, so that true and false mean those."""
+    thousands: bool = False
+    """Whether its numbers were written like 1,234, which is then no longer in doubt."""
+    unspaced: bool = False
+    """Whether a script without spaces, such as Chinese, is cut into characters and their pairs."""
 
     def __post_init__(self) -> None:
         categories = () if self.categories is None else self.categories
@@ -135,6 +143,18 @@ class Column:
         return len(self.words) if self.kind == "date" else int(self.categories is None)
 
     @property
+    def is_a_number(self) -> bool:
+        return self.kind == "plain" and self.categories is None
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        """Those of its categories, or else of its words, by what cells are matched on."""
+        from veles_lite.data.tables.cells import category_key  # which imports this module
+
+        names = self.words if self.categories is None else self.categories
+        return {name if self.kind == "text" else category_key(name): place for place, name in enumerate(names)}
+
+    @cached_property
     def width(self) -> int:
         if self.kind == "embedded":
             return 1
@@ -154,10 +174,26 @@ class SeriesFormat:
     """Whether the step counts months, and not seconds or plain numbers."""
     season: int
     decimal: str = "."
+    local: bool = False
+    """Whether times with a zone go by its clock, on which midnight stays midnight when summer time starts."""
+    weekdays: str = "1111111"
+    """The days that have steps, from Monday on."""
+    hours: list[float] = field(default_factory=list)
+    """If only some of a day's steps are taken: their seconds since midnight."""
 
     def __post_init__(self) -> None:
         for name in ("context", "horizon", "season"):
             limits.require_axis(settings.integer(name, getattr(self, name), least=0))
+        if not re.fullmatch("(?=.*1)[01]{7}", self.weekdays) or not all(isinstance(own, Real) for own in self.hours):
+            raise ValueError("a series needs a 0 or a 1 for each weekday, and numbers as its hours")
+
+
+class BareNumbers(NamedTuple):
+    columns: list[int]
+    features: Values | slice
+    origins: Values | None
+    others: list[int]
+    """The remaining columns."""
 
 
 @dataclass(frozen=True)
@@ -172,10 +208,24 @@ class TableFormat:
         if not all(isinstance(text, str) for text in (self.label, self.label_unit, self.decimal)):
             raise ValueError("a table's label, its unit and the decimal mark must be strings")
 
-    @property
+    @cached_property
     def starts(self) -> list[int]:
         """Each column's first feature, and then the number of all."""
         return [*itertools.accumulate((column.width for column in self.columns), initial=0)]
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns)
+
+    @cached_property
+    def bare(self) -> BareNumbers:
+        """The columns whose first feature is the cell's number. They are read together."""
+        own = [place for place, column in enumerate(self.columns) if column.is_a_number and column.unit != "%"]
+        origins = np.array([self.columns[place].origin for place in own])
+        starts = np.array([self.starts[place] for place in own], int)
+        others = sorted({*range(len(self.columns))} - {*own})
+        is_all = len(own) == self.starts[-1]
+        return BareNumbers(own, slice(None) if is_all else starts, origins if origins.any() else None, others)
 
 
 @dataclass(frozen=True)

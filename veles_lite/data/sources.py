@@ -26,8 +26,10 @@ from veles_lite.data.samples import SHADES
 from veles_lite.data.splitting import cut_into_splits
 from veles_lite.data.tables import series, sheet
 from veles_lite.data.tables.decisions import Choices
+from veles_lite.data.tables.dialect import Dialect
 from veles_lite.data.tables.loading import Cut, from_table
-from veles_lite.data.tables.table import Dialect, Table
+from veles_lite.data.tables.opening import is_a_table
+from veles_lite.data.tables.table import Table
 from veles_lite.errors import BadFormatError, shape_text, suggest
 
 PathLike = str | os.PathLike[str]
@@ -150,7 +152,7 @@ def kind_of(source: Any) -> Literal["named", "idx", "images", "table", "arrays"]
         return "named"
     path = Path(source).expanduser()
     if path.is_dir():
-        return "idx" if holds_idx(path) else "images"
+        return "idx" if holds_idx(path) else "table" if is_a_table(path) else "images"
     if path.is_file() and path.suffix.lower() in sheet.SUFFIXES + arrays.SUFFIXES:
         return "table" if path.suffix.lower() in sheet.SUFFIXES else "arrays"
     problem = "is of no kind that can be read" if path.exists() else "doesn't exist"
@@ -219,7 +221,7 @@ def _from_texts(
         raise BadFormatError("text= needs a `label`, and the `preprocessing` of a model of texts, for its tokenizer.")
     if sheet.column_key(text) == sheet.column_key(label):
         raise BadFormatError(f"The text and the label are both {label!r}. Name two columns.")
-    table = Table(source, [label, text], dialect, only_those=True)
+    table = Table(source, [label, text], dialect)
     classes, form = table.classes(label), replace(preprocessing.text, column=text)
     texts, labels, lines = table.texts(text, Column(label, classes))
     tokens, parts = tokenized(texts, form), cut({WHOLE: RawSplit(np.arange(len(texts)), labels, lines)})

@@ -10,7 +10,7 @@ from veles_lite.data.parts import as_parts, keys_text
 from veles_lite.data.samples import Stored
 from veles_lite.data.sources import PathLike
 from veles_lite.data.split import Split
-from veles_lite.data.tables.table import Dialect
+from veles_lite.data.tables.dialect import Dialect
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.models.evaluation import Evaluation
 from veles_lite.models.model import Model, as_logits

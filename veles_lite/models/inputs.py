@@ -26,9 +26,10 @@ from veles_lite.data.rows import Rows
 from veles_lite.data.samples import PIXEL_RANGE, SHADES, Inputs, in_order_of, is_pixels, read_inputs, read_part
 from veles_lite.data.signature import Signature
 from veles_lite.data.sources import PathLike, in_format, kind_of, read_files
-from veles_lite.data.tables import sheet
+from veles_lite.data.tables.dialect import Dialect
+from veles_lite.data.tables.opening import is_a_table
 from veles_lite.data.tables.series import read_series
-from veles_lite.data.tables.table import Dialect, Table, fill_gaps
+from veles_lite.data.tables.table import Table, table_features
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.sequences import Sequences
 
@@ -49,7 +50,7 @@ def read_unlabelled(sources: Sequence[PathLike], signature: Signature, dialect: 
     for path in (Path(source).expanduser() for source in sources):
         if not path.exists():
             raise BadFormatError(f"{path} doesn't exist.")
-        if path.is_file() and path.suffix.lower() in sheet.SUFFIXES + arrays.SUFFIXES:
+        if is_a_table(path) or (path.is_file() and path.suffix.lower() in arrays.SUFFIXES):
             runs.append(path)
             continue
         if not (found := images.images_in(path) if path.is_dir() else [path]):
@@ -181,7 +182,7 @@ def _names(path: Path, count: int) -> list[str]:
 
 
 def _rows(path: Path, signature: Signature, dialect: Dialect) -> RawSplit:
-    if path.suffix.lower() in sheet.SUFFIXES:
+    if is_a_table(path):
         part = table_rows(path, signature, dialect)
         if signature.preprocessing.series:
             return part
@@ -286,18 +287,16 @@ def table_rows(
         return series.windows(0, end) if labelled else RawSplit(series.inputs(np.array([end])), names=future)
     if (form := own.table) is None:
         raise BadFormatError(f"{source} is a table, and this model wasn't trained on one.")
-    form, labelled = replace(form, label=label or form.label), labelled and not signature.reconstructs
-    table = Table(
-        source, [*(column.name for column in form.columns), *[form.label] * labelled], dialect, only_those=True
-    )
-    lenient = labelled and form.missing == "fill"
-    if lenient and (skipped := table.skip_unlabelled(form.label, signature.classes is None)):
-        _LOG.warning("%s: %d rows without a label are left out.", table.name, skipped)
-    part = table.encode(form, signature.classes, labelled=labelled)
-    assert isinstance(part.x, Rows)
-    table.warn_of_gaps()
-    fill_gaps(form, part.x)
-    return part
+    if labelled and not signature.reconstructs:
+        form = replace(form, label=label or form.label)
+        known = [*form.columns, Column(form.label, [*(signature.classes or ())])]
+        table = Table(source, [*form.names, form.label], dialect, knows=known)
+        if form.missing == "fill" and (skipped := table.skip_unlabelled(form.label, signature.classes is None)):
+            _LOG.warning("%s: %d rows without a label are left out.", table.name, skipped)
+        part = table.encode_for_a_model(form, signature.classes, float, labelled=True)
+    else:
+        part = table_features(source, form, dialect, float)
+    return replace(part, x=part.x.astype(np.float32) if isinstance(part.x, Rows) else Rows(part.x, dtype=np.float32))
 
 
 def _texts(source: Any, signature: Signature, dialect: Dialect, label: str | None) -> RawSplit:
@@ -306,7 +305,7 @@ def _texts(source: Any, signature: Signature, dialect: Dialect, label: str | Non
     if label is None and isinstance(source, Path) and source.suffix.lower() == ".txt":
         found, lines = texts.lines_of(source, dialect)
     elif label is None or signature.classes:
-        table = Table(source, [form.column, *filter(None, [label])], dialect, only_those=True)
+        table = Table(source, [form.column, *filter(None, [label])], dialect, every_row=label is None)
         found, labels, lines = table.texts(form.column, Column(label, [*(signature.classes or ())]) if label else None)
     else:
         raise BadFormatError("This model has no classes to score. For its outputs, use predict.")

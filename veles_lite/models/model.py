@@ -25,8 +25,8 @@ from veles_lite.data.samples import Inputs, Stored, as_floats, is_pixels, read_t
 from veles_lite.data.signature import Signature
 from veles_lite.data.sources import PathLike
 from veles_lite.data.split import Split
+from veles_lite.data.tables.dialect import Dialect
 from veles_lite.data.tables.sheet import is_a_frame
-from veles_lite.data.tables.table import Dialect
 from veles_lite.data.transcripts import as_rows, is_labels
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, suggest

@@ -15,7 +15,7 @@ from veles_lite.array import Values
 from veles_lite.data.files import images, texts
 from veles_lite.data.parts import as_parts, from_parts
 from veles_lite.data.preprocessing import Column
-from veles_lite.data.tables.table import Dialect
+from veles_lite.data.tables.dialect import Dialect
 from veles_lite.errors import shape_text
 from veles_lite.models.batches import FEWEST_TOKENS, joined, padded_length
 from veles_lite.models.inputs import table_rows, takes_tables

@@ -10,7 +10,9 @@ from veles_lite.data.files import images
 from veles_lite.data.files.loaded import SPLIT_NAMES, WHOLE, tidy
 from veles_lite.data.preprocessing import Column
 from veles_lite.data.tables import sheet
-from veles_lite.data.tables.table import Dialect, Table
+from veles_lite.data.tables.dialect import Dialect
+from veles_lite.data.tables.opening import open_sheet
+from veles_lite.data.tables.table import Table
 from veles_lite.errors import BadFormatError
 
 _LOG = logging.getLogger("veles_lite.data")
@@ -46,7 +48,7 @@ def listed_in_tables(folder: Path, label: str) -> dict[str, dict[Path, str]]:
 
 def _columns(path: Path, label: str) -> list[str]:
     try:
-        return [*sheet.open_sheet(path, [label], None).places]
+        return [*open_sheet(path, [label], None).places]
     except sheet.MissingColumnError:
         return []
 

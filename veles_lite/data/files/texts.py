@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.data.files.text_files import as_utf8
 from veles_lite.data.preprocessing import TextFormat
-from veles_lite.data.tables.sheet import reading_text
-from veles_lite.data.tables.table import Dialect
+from veles_lite.data.tables.dialect import Dialect
 from veles_lite.errors import BadFormatError, VelesError, extra
 from veles_lite.sequences import Sequences
 
@@ -71,8 +71,8 @@ def tokenized(texts: Sequence[Text], form: TextFormat) -> Sequences:
 
 def lines_of(path: Path, dialect: Dialect) -> tuple[list[str], Values]:
     """Those that aren't blank, and their numbers."""
-    with reading_text(path, encoding := dialect.encoding or "utf-8-sig"):
-        lines = {number: line for number, line in enumerate(path.read_text(encoding).split("\n"), 1) if line.strip()}
+    every = map(bytes.decode, as_utf8(path, dialect.encoding).splitlines())
+    lines = {number: line for number, line in enumerate(every, 1) if line.strip()}
     if not lines:
         raise BadFormatError(f"{path} is empty.")
     return [*lines.values()], np.array([*lines])

@@ -1,83 +1,115 @@
-"""What a cell means: a gap, a number with a decimal point or comma and perhaps a unit, a category, or words."""
+"""What one spelling means: a gap, a number with a decimal point or comma and perhaps a unit, a category, or words."""
 
+import datetime
+import functools
+import math
 import re
 import unicodedata
-from collections.abc import Sequence
-from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from veles_lite.array import Values
 from veles_lite.data.files.loaded import tidy
 
+LARGEST = float(np.finfo(np.float32).max)
 _GAPS = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "?"])
-# Among numbers these are gaps too, but a category may be called so.
-_BLANKS = _GAPS | {"none", "-", "--", "."}
+BLANKS = _GAPS | {"none", "-", "--", "."}
+"""Among numbers these are all gaps, but a category may be called "none"."""
+_TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0"], False)
 _SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _NUMBER = {
     point: re.compile(
-        rf"([-+]?)(?=\{point}?\d)([1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+|\d*)(?:\{point}(\d*))?([eE][-+]?\d+)?",
+        rf"[-+]?(?=\{point}?\d)([1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+|\d*)(?:\{point}\d*)?([eE][-+]?\d+)?",
         re.ASCII,
     )
     for point, group in (".,", ",.")
 }
+_FOR_FLOAT = {point: str.maketrans(point, ".", group + _SPACES) for point, group in (".,", ",.")}
 _MONEY = r"[A-Z]{0,2}[$¢£¥₩₪₫€₱₴₹₺₽฿]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|kr\.?|Rs\.?|zł"
-_WITH_UNIT = re.compile(
-    rf"(?P<debit>\()?(?P<sign>[-+\N{{MINUS SIGN}}]?)\s*(?P<before>{_MONEY})?\s*"
-    rf"(?P<number>[-+\N{{MINUS SIGN}}]?[\d.,](?:[\d.,{_SPACES}]*[\d.,])?(?:[eE][-+]?\d+)?)"
-    rf"\s*(?P<after>%|{_MONEY}|[°\w/²³]{{1,8}})?(?(debit)\))"
+_AMOUNT = re.compile(
+    rf"\s*(?P<debit>\()?(?P<sign>[-+]?)\s*(?P<before>{_MONEY})?\s*"
+    rf"(?P<number>[-+]?[\d.,](?:[\d.,{_SPACES}]*[\d.,])?(?:[eE][-+]?\d+)?)"
+    rf"\s*(?P<after>%|{_MONEY}|(?![\d_])[°\w/²³]{{1,8}})?(?(debit)\))\s*"
 )
 # Full-width forms, as East Asian keyboards type them, and the typographer's minus.
 _IN_ASCII = {0xFEE0 + ord(sign): sign for sign in "0123456789+-.,"} | {ord("\N{MINUS SIGN}"): "-"}
-LARGEST = float(np.finfo(np.float32).max)
+_ALIKE_DIGITS = bytes.maketrans(b"23456789", b"11111111")
+# Thai, Lao, Burmese, Khmer, kana and Han are written without spaces between their words.
+UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]+")
+_WORD, _WHOLE = re.compile(r"\w+"), re.compile(r"(-?\d+)\.0+")
 
 
-def plain_numbers(cells: Sequence[str]) -> Values | None:
-    """If all cells are numbers as Python writes them, which is quick to find."""
-    with suppress(ValueError):
-        if "_" not in "".join(cells):  # Python reads 1_000
-            return np.array(cells, float)
-    return None
+class Amount(NamedTuple):
+    """A cell's number as each decimal sign gives it, with NaN for none."""
+
+    with_point: float
+    with_comma: float
+    unit: str = ""
 
 
-def numbers(cells: Sequence[str], decimal: str) -> Values:
-    """NaN where a cell holds no number that float32 has."""
-    values = plain_numbers(cells) if decimal == "." else None
-    if values is None:
-        known = {cell: _number(cell, decimal) for cell in set(cells)}
-        values = np.array([known[cell] for cell in cells])
-    return np.where(np.abs(values) <= LARGEST, values, np.nan)
+class _Layout(NamedTuple):
+    number: slice
+    unit: slice
+    factor: int
+    takes_point: bool
+    takes_comma: bool
 
 
-def without_units(cells: Sequence[str]) -> tuple[Sequence[str], Values]:
-    """Each cell's number as text, and its unit. An amount in brackets is negative, as accountants write it."""
-    if plain_numbers(cells) is not None:
-        return cells, np.full(len(cells), "")
-    known = {cell: _without_unit(cell) for cell in set(cells)}
-    return [known[cell][0] for cell in cells], np.array([known[cell][1] for cell in cells])
+_NO_AMOUNT = Amount(math.nan, math.nan)
 
 
-def _without_unit(cell: str) -> tuple[str, str]:
-    match = _WITH_UNIT.fullmatch(cell.strip())
-    if not match or (match["before"] and match["after"]) or (match["after"] or " ")[0] in "_0123456789":
-        return cell, ""
-    return ("-" if match["debit"] else "") + match["sign"] + match["number"], match["before"] or match["after"] or ""
+def as_text(value: Any) -> str:
+    """As a file would have it. None, NaN, NaT and pandas' NA are gaps."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, float):
+        return "" if value != value else repr(float(value)).removesuffix(".0")
+    if isinstance(value, datetime.timedelta):
+        return repr(value.total_seconds())
+    return "" if value is None or (text := str(value)) in ("nan", "NaT", "<NA>") else text
+
+
+def shape_of(cell: str) -> bytes:
+    """The cell with 1 for each digit but 0. A column has few shapes, so a pattern is matched once for each."""
+    return cell.encode(errors="replace").translate(_ALIKE_DIGITS)
+
+
+def amount_in(cell: str) -> Amount:
+    """An amount in brackets is negative, as accountants write it."""
+    cell = cell if cell.isascii() else cell.translate(_IN_ASCII)
+    if (layout := _layout_of(shape_of(cell))) is None:
+        return _NO_AMOUNT
+    number, unit, factor, takes_point, takes_comma = layout
+    return Amount(
+        factor * float(cell[number].translate(_FOR_FLOAT["."])) if takes_point else math.nan,
+        factor * float(cell[number].translate(_FOR_FLOAT[","])) if takes_comma else math.nan,
+        cell[unit],
+    )
+
+
+@functools.lru_cache(4096)
+def _layout_of(shape: bytes) -> _Layout | None:
+    match = _AMOUNT.fullmatch(shape.decode())
+    if not match or (match["before"] and match["after"]):
+        return None
+    sign = ("-" if match["debit"] else "") + match["sign"]
+    takes_point, takes_comma = (bool(_NUMBER[point].fullmatch(sign + match["number"])) for point in ".,")
+    if not (takes_point or takes_comma):
+        return None
+    number, unit = slice(*match.span("number")), slice(*match.span("before" if match["before"] else "after"))
+    return _Layout(number, unit, -1 if sign == "-" else 1, takes_point, takes_comma)
+
+
+def is_a_number(cell: str) -> bool:
+    return amount_in(cell) is not _NO_AMOUNT
 
 
 def is_money_or_percent(unit: str) -> bool:
     return bool(re.fullmatch(f"%|{_MONEY}", unit))
 
 
-def _number(cell: str, decimal: str) -> float:
-    match = _NUMBER[decimal].fullmatch(cell.strip().translate(_IN_ASCII))
-    if not match:
-        return np.nan
-    sign, whole, fraction, exponent = match.groups("")
-    return float(f"{sign}{''.join(filter(str.isdigit, whole))}.{fraction}0{exponent}")
-
-
 def is_blank(cell: str) -> bool:
-    return cell.strip().casefold() in _BLANKS
+    return cell.strip().casefold() in BLANKS
 
 
 def is_a_gap(cell: str) -> bool:
@@ -85,13 +117,32 @@ def is_a_gap(cell: str) -> bool:
     return cell.strip().casefold() in _GAPS
 
 
-def words_of(cell: str) -> list[str]:
-    return re.findall(r"\w+", unicodedata.normalize("NFKC", cell).casefold())
+def truth_of(cell: str) -> bool | None:
+    """True, yes and 1 mean the same."""
+    return _TRUTHS.get(category_key(cell).casefold())
+
+
+def words_of(cell: str, unspaced: bool) -> list[str]:
+    """With `unspaced`, a script that has no spaces gives its characters and their pairs."""
+    text = unicodedata.normalize("NFKC", cell).casefold()
+    if not unspaced:
+        return _WORD.findall(text)
+    words = _WORD.findall(UNSPACED.sub(" ", text))
+    for run in UNSPACED.findall(text):
+        words += [*run, *(run[start : start + 2] for start in range(len(run) - 1))]
+    return words
+
+
+def word_count(cell: str) -> float:
+    """Where a script has no spaces, about two characters make a word."""
+    return len(UNSPACED.sub(" ", cell).split()) + sum(map(len, UNSPACED.findall(cell))) / 2
 
 
 def category_key(cell: str) -> str:
     """Words match whatever their case, width or full stop. Codes such as "Aa" and "aa" don't. 1.0 is 1."""
-    text = re.sub(r"^(-?\d+)\.0+$", r"\1", tidy(cell))
+    text = tidy(cell)
+    if whole := _WHOLE.fullmatch(text):
+        text = whole[1]
     if len(text) < 3 and text.casefold() != "no":
         return text
     text = unicodedata.normalize("NFKC", text).casefold()

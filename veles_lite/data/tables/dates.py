@@ -1,8 +1,11 @@
 """Dates and times in cells, and the features that they become."""
 
+import functools
+import math
 import re
-from collections.abc import Callable, Sequence
-from datetime import UTC, datetime, timedelta
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime, time, timedelta
 
 import numpy as np
 
@@ -14,12 +17,16 @@ _CLOCK = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?\s*(?:[ap]\.?m\.?)?\s*(?:z|utc|gmt|[-
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _IN_DIGITS = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(?:\d{4}|\d\d)\b")
 _QUARTER = re.compile(r"(?P<year>\d{4})[- ]?q(?P<quarter>[1-4])|q(?P<first>[1-4])[-/ ]?(?P<last>\d{4})")
+_COMPACT = r"(?:19|20)\d{6}(?:t\d{4}(?:\d\d(?:\.\d+)?)?(?:z|[-+]\d\d:?(?:\d\d)?)?)?|\d{4}-?w\d\d(?:-?\d)?"
+# Spreadsheets count days. These lead from 1927 to 2119, so no year is taken for one.
+_SERIAL, _SERIAL_EPOCH = re.compile(r"[1-7]\d{4}(?:[.,]\d+)?"), datetime(1899, 12, 30)
+_DAY_AND_CLOCK = re.compile(rf"(.*\d),? +({_CLOCK})")
 # The library would make a date of nearly anything.
 _DATE = re.compile(
     rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
     rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d{{4}}[-/]\d\d|\d\d?/\d{{4}}|{_IN_DIGITS.pattern}|\d{{4}}[- ]{_MONTH}"
     rf"|(?:\d\d?(?:st|nd|rd|th|\.)?[- /]?)?{_MONTH}[- /]?(?:\d\d?(?:st|nd|rd|th)?,? )?\d{{4}}"
-    rf"|\d\d?[- /]{_MONTH}[- /]\d\d)(?:(?:t|,? +){_CLOCK})?|{_CLOCK}"
+    rf"|\d\d?[- /]{_MONTH}[- /]\d\d)(?:(?:t|,? +){_CLOCK})?|{_CLOCK}|{_COMPACT}"
 )
 
 
@@ -63,26 +70,54 @@ def order_shown(cell: str) -> str | None:
     return "month" if second > 12 else "day" if first > 12 or match[2] == "." else "either"
 
 
-def moments(cells: Sequence[str], day_first: bool | None) -> Values:
-    """Seconds since 1970, and NaN where a cell holds no date."""
-    known = {cell: _moment(cell.strip(), bool(day_first)) for cell in set(cells)}
-    return np.array([known[cell] for cell in cells])
+def is_a_serial(cell: str) -> bool:
+    return bool(_SERIAL.fullmatch(cell.strip()))
 
 
-def as_text(seconds: float) -> str:
-    return (EPOCH + timedelta(seconds=seconds)).isoformat(" ").removesuffix(" 00:00:00")
+def seconds_in(cell: str, day_first: bool) -> float:
+    """Since 1970, and NaN if the cell holds no date."""
+    if (moment := _moment(cell, day_first)) is None:
+        return math.nan
+    return moment.timestamp() if moment.tzinfo else (moment - EPOCH).total_seconds()
 
 
-def _moment(cell: str, day_first: bool) -> float:
+def offset_in(cell: str) -> float:
+    """The seconds by which the cell's zone is ahead of UTC, and NaN if it names none."""
+    moment = _moment(cell, day_first=False)
+    return math.nan if moment is None or (offset := moment.utcoffset()) is None else offset.total_seconds()
+
+
+def _moment(cell: str, day_first: bool) -> datetime | None:
+    text = cell.strip().casefold()
+    if _SERIAL.fullmatch(text):
+        return _SERIAL_EPOCH + timedelta(seconds=round(DAY * float(text.replace(",", "."))))
+    if quarter := _QUARTER.fullmatch(text):
+        text = f"{quarter['year'] or quarter['last']}-{3 * int(quarter['quarter'] or quarter['first']) - 2}-01"
+    if not _DATE.fullmatch(text):
+        return None
+    with suppress(ValueError):
+        return datetime.fromisoformat(text.upper())
+    # The general parser is slow, and a column's days and times of day each recur.
+    if parts := _DAY_AND_CLOCK.fullmatch(text):
+        day, clock = _parsed(parts[1], day_first), _time_of_day(parts[2])
+        return None if day is None or clock is None else datetime.combine(day, clock)
+    return _parsed(text, day_first)
+
+
+def _time_of_day(text: str) -> time | None:
+    with suppress(ValueError):
+        return time.fromisoformat(text if text[2] == ":" else f"0{text}")
+    moment = _parsed(text, day_first=False)
+    return None if moment is None else moment.timetz()
+
+
+@functools.lru_cache(2**17)
+def _parsed(text: str, day_first: bool) -> datetime | None:
     from dateutil import parser
 
-    if not looks_like_a_date(cell):
-        return np.nan
-    if quarter := _QUARTER.fullmatch(cell.casefold()):
-        cell = f"{quarter['year'] or quarter['last']}-{3 * int(quarter['quarter'] or quarter['first']) - 2}-01"
     try:
-        moment = parser.parse(cell, default=EPOCH, dayfirst=day_first and order_shown(cell) is not None)
-        moment = moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+        moment = parser.parse(text.upper(), default=EPOCH, dayfirst=day_first and order_shown(text) is not None)
+        moment.utcoffset()  # it raises for an offset beyond a day
     except (ValueError, OverflowError):
-        return np.nan
-    return (moment - EPOCH).total_seconds()
+        return None
+    return moment

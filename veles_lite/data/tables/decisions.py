@@ -4,13 +4,24 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+
+import numpy as np
 
 from veles_lite.data.files.loaded import in_natural_order
 from veles_lite.data.preprocessing import Column
-from veles_lite.data.tables import dates
-from veles_lite.data.tables.cells import category_key, is_a_gap, is_money_or_percent, without_units, words_of
-from veles_lite.data.tables.survey import Survey
+from veles_lite.data.tables import dates, notation
+from veles_lite.data.tables.cells import (
+    UNSPACED,
+    category_key,
+    is_a_gap,
+    is_money_or_percent,
+    truth_of,
+    word_count,
+    words_of,
+)
+from veles_lite.data.tables.columns import Cells
+from veles_lite.data.tables.sheet import Sheet
+from veles_lite.data.tables.survey import Survey, counts_of
 from veles_lite.errors import BadFormatError
 
 MOST_CATEGORIES = 1000
@@ -33,20 +44,20 @@ class Choices:
     automatic: bool = False
 
 
-def decide(where: str, survey: Survey, forced: str | None, automatic: bool, day_first: bool | None) -> Column | str:
+def decide(sheet: Sheet, survey: Survey, forced: str | None, automatic: bool, day_first: bool | None) -> Column | str:
     """The column, or why it is left out. `forced` is the field of `Choices` that names it."""
     kind = forced or _kind_of(survey, automatic)
     match kind:
         case "numeric":
-            column = number_column(where, survey)
-            return _with_gaps_flagged(where, column, survey) if automatic else column
+            column = number_column(sheet.name, survey)
+            return _with_gaps_flagged(sheet.name, column, survey) if automatic else column
         case "categorical":
-            return _category_column(where, survey, automatic)
+            return _category_column(sheet.name, survey, automatic)
         case "dates":
-            column = date_column(where, survey, day_first)
-            return _with_gaps_flagged(where, column, survey) if automatic else column
+            column = date_column(sheet, survey, day_first)
+            return _with_gaps_flagged(sheet.name, column, survey) if automatic else column
         case "texts":
-            return Column(survey.name, kind="text", words=_vocabulary(survey))
+            return _text_column(survey)
     return kind
 
 
@@ -56,74 +67,105 @@ def _with_gaps_flagged(where: str, column: Column, survey: Survey) -> Column:
             "%s: %d cells of column %r can't be read, such as %r. They count as gaps.",
             where, strays.total(), column.name, next(iter(strays))[:40],
         )  # fmt: skip
-    return replace(column, flagged=bool(survey.blanks or strays))
+    return replace(column, flagged=True) if survey.blanks or strays else column
 
 
 def _strays(column: Column, survey: Survey) -> Counter[str]:
     """The cells of a column of numbers or dates that are neither, nor a word of its own."""
+    cells = survey.cells
+    if column.kind == "date":
+        odd = np.isnan(cells.moments(column.day_first))
+    elif cells.plain:
+        return Counter()
+    else:
+        odd = np.isnan(cells.own_numbers)
+        if cells.units:
+            others = [unit not in ("", survey.unit) and not is_money_or_percent(unit) for unit in cells.units.spellings]
+            odd |= np.array(others)[cells.units.codes]
+    if not (odd := odd & ~cells.blank).any():
+        return Counter()
     own = {*map(category_key, column.words)}
-    readable = dates.looks_like_a_date if column.kind == "date" else partial(_has_unit, survey.unit)
     return Counter(
-        {cell: n for cell, n in survey.words.items() if not readable(cell) and category_key(cell) not in own}
+        {
+            cell: count
+            for cell, count in survey.spellings_of(odd).items()
+            if category_key(cell) not in own and not (column.is_a_flag and truth_of(cell) is not None)
+        }
     )
 
 
 def _kind_of(survey: Survey, automatic: bool) -> str:
-    counts = survey.counts()
-    if not counts or (automatic and not survey.filled):
+    if not survey.filled and (automatic or not survey.counts):
         return "it is empty"
-    if automatic and len(survey.spellings) == 1:
+    if automatic and survey.is_constant():
         return "it has only one value"
+    if survey.is_dated and (automatic or _has_many_values(survey.cells)):
+        return "dates"
     if survey.is_numeric:
         if automatic and survey.numbers_the_rows():
             return "it numbers the rows"
-        codes = survey.is_named_like_a_key() or any(c[:1] == "0" and c[1:].isdecimal() for c in survey.spellings)
-        if not (automatic and codes):
+        if not (automatic and (survey.is_named_like_a_key() or survey.has_leading_zeros())):
             return "numeric"
-    elif survey.is_dated and (automatic or len(counts) > 3):
-        return "dates"
-    wordy = sum(count * len(cell.split()) for cell, count in counts.items()) >= 1.5 * counts.total()
+    counts = survey.counts
+    lengths = {cell: word_count(cell) for cell in counts}
+    wordy = sum(count * lengths[cell] for cell, count in counts.items()) >= 1.5 * counts.total()
     # Remarks that most rows lack leave one value in the majority.
-    remarks = sum(count == 1 and len(cell.split()) > 3 for cell, count in counts.items()) > max(20, len(counts) / 2)
-    if ((wordy and survey.is_mostly_unique()) or (automatic and remarks)) and _vocabulary(survey):
+    remarks = sum(count == 1 and lengths[cell] > 3 for cell, count in counts.items()) > max(20, len(counts) / 2)
+    if ((wordy and survey.is_mostly_unique()) or (automatic and remarks)) and _text_column(survey).words:
         return "texts"
-    recurring = sum(count for count in counts.values() if count >= _LEAST_RECURRENCES) > counts.total() / 4
+    different, rows = survey.variety()
+    recurring = sum(count for count in counts.values() if count >= _LEAST_RECURRENCES) > rows / 4
     if survey.is_mostly_unique() and not (automatic and recurring):
-        return f"it has {len(counts):,} different values in {counts.total():,} rows, as identifiers do"
+        return f"it has {different:,} different values in {rows:,} rows, as identifiers do"
     return "categorical"
 
 
+def _has_many_values(cells: Cells) -> bool:
+    """More than three. The first rows mostly show it."""
+    head = cells.take(np.arange(min(len(cells), 100)))
+    return any(len({*map(str.strip, own.coded.spellings)} - {""}) > 3 for own in (head, cells))
+
+
 def number_column(where: str, survey: Survey) -> Column:
-    if len(signs := [unit for unit in survey.units if is_money_or_percent(unit)]) > 1:
+    if len(signs := [unit for unit in survey.units if unit and is_money_or_percent(unit)]) > 1:
         raise BadFormatError(f"{where}, column {survey.name!r}: it mixes {' and '.join(signs)}. Convert them to one.")
-    common = survey.counts(_strays(Column(survey.name), survey)).most_common(_MOST_WORDS_AMONG_NUMBERS)
-    words = in_natural_order(word for word, count in common if count >= _LEAST_RECURRENCES)
-    far = _FAR_FROM_ZERO * (survey.high - survey.low) < abs(survey.low) and survey.low < survey.high
-    origin = float(survey.low) if far and "," not in survey.examples and survey.unit != "%" else 0.0
-    return Column(survey.name, words=words, unit=survey.unit, origin=origin)
+    words = []
+    if not survey.cells.plain:
+        common = counts_of(_strays(Column(survey.name), survey)).most_common(_MOST_WORDS_AMONG_NUMBERS)
+        words = in_natural_order(word for word, count in common if count >= _LEAST_RECURRENCES)
+    low, high = survey.span
+    is_far = low < high and _FAR_FROM_ZERO * (high - low) < abs(low) and survey.unit != "%"
+    is_a_flag = (low, high) == (0, 1) and survey.is_whole and not survey.unit
+    words = [word for word in words if not (is_a_flag and truth_of(word) is not None)]
+    return Column(survey.name, words=words, unit=survey.unit, origin=low if is_far else 0.0, is_a_flag=is_a_flag)
 
 
-def date_column(where: str, survey: Survey, day_first: bool | None) -> Column:
+def date_column(sheet: Sheet, survey: Survey, day_first: bool | None) -> Column:
     """It has the parts that vary, and that its span of time repeats."""
-    order = survey.day_first(where, day_first)
-    seconds = sorted(moment for moment in dates.moments([*survey.spellings], order).tolist() if moment == moment)
-    if not seconds:
-        raise BadFormatError(f"{where}, column {survey.name!r}: it holds no dates. Write them like 2024-01-31.")
+    order = notation.day_first(sheet, survey.name, day_first)
+    seconds = survey.cells.moments(order)
+    if not len(seconds := np.unique(seconds[np.isfinite(seconds)])):
+        raise BadFormatError(f"{sheet.name}, column {survey.name!r}: it holds no dates. Write them like 2024-01-31.")
     days = (seconds[-1] - seconds[0]) / dates.DAY
-    daily = len({moment // dates.DAY for moment in seconds}) > days / 20
-    seasons = ["season's sine", "season's cosine"] * (days > 300)
-    parts = ["days", *seasons, *["day of the month"] * (daily and days > 50), *["weekday"] * (daily and days > 10)]
-    parts += ["hour"] * any(moment % dates.DAY for moment in seconds)
-    middle = seconds[len(seconds) // 2]
-    return Column(survey.name, fill=middle, kind="date", words=parts, origin=seconds[0], day_first=order)
+    is_daily = len(np.unique(seconds // dates.DAY)) > days / 20
+    varies = {
+        "days": True,
+        "season's sine": days > 300,
+        "season's cosine": days > 300,
+        "day of the month": is_daily and days > 50,
+        "weekday": is_daily and days > 10,
+        "hour": (seconds % dates.DAY).any(),
+    }
+    parts, middle = [part for part in varies if varies[part]], float(seconds[len(seconds) // 2])
+    return Column(survey.name, fill=middle, kind="date", words=parts, origin=float(seconds[0]), day_first=order)
 
 
 def _category_column(where: str, survey: Survey, automatic: bool) -> Column:
-    counts = survey.counts()
+    counts = _with_truths_merged(survey.counts)
     if not automatic:
         if not 0 < len(counts) <= MOST_CATEGORIES:
             raise BadFormatError(
-                f"{where}: column {survey.name!r} has {len(counts):,} different values, and the limit is "
+                f"{where}: column {survey.name!r} has {survey.variety()[0]:,} different values, and the limit is "
                 f"{MOST_CATEGORIES:,}. Name it in the setting `ignore`, or use `veles-lite train`, which embeds them."
             )
         return Column(survey.name, in_natural_order(counts))
@@ -136,23 +178,33 @@ def _category_column(where: str, survey: Survey, automatic: bool) -> Column:
     return Column(survey.name, in_natural_order(common), kind="embedded", flagged=gaps)
 
 
-def _vocabulary(survey: Survey) -> list[str]:
-    counts = Counter[str]()
+def _with_truths_merged(counts: Counter[str]) -> Counter[str]:
+    """If a column says yes and no in several ways, the commonest of each stands for the others."""
+    if not all(is_a_gap(name) or truth_of(name) is not None for name in counts):
+        return counts
+    names, merged = dict[object, str](), Counter[str]()
+    for name, count in counts.most_common():
+        merged[name if is_a_gap(name) else names.setdefault(truth_of(name), name)] += count
+    return merged
+
+
+def _text_column(survey: Survey) -> Column:
+    unspaced, counts = any(map(UNSPACED.search, survey.spellings)), Counter[str]()
     for cell, count in survey.spellings.items():
-        counts.update(dict.fromkeys(words_of(cell), count))
+        words = dict.fromkeys(words_of(cell, unspaced), count)
+        counts.update(words if count > 1 else [*words])  # a list is counted faster
     least, most = max(5, survey.spellings.total() // 1000), 0.95 * survey.spellings.total()
-    return sorted([word for word, count in counts.most_common() if least <= count < most][:_VOCABULARY])
-
-
-def _has_unit(unit: str, cell: str) -> bool:
-    return bool(unit) and without_units([cell])[1][0] == unit
+    vocabulary = sorted([word for word, count in counts.most_common() if least <= count < most][:_VOCABULARY])
+    return Column(survey.name, kind="text", words=vocabulary, unspaced=unspaced)
 
 
 def description(column: Column, survey: Survey) -> str:
     count = len(column.categories or ())
     if column.kind == "date":
         parts = ", ".join(dict.fromkeys(part.partition("'")[0] for part in column.words))
-        order = {None: "", True: ", day first", False: ", month first"}[column.day_first if survey.orders else None]
+        order = {None: "", True: ", day first", False: ", month first"}[
+            column.day_first if survey.cells.orders else None
+        ]
         what = f"date{order}, as {parts}"
     elif column.kind == "text":
         what = f"text, as its length and {len(column.words)} words"
@@ -161,6 +213,10 @@ def description(column: Column, survey: Survey) -> str:
     else:
         what = "number" + {"": "", "%": ", with 100% as 1"}.get(column.unit, f" in {column.unit}")
         what += f", or {', '.join(map(repr, column.words))}" * bool(column.words)
-    gaps = sum(count for cell, count in survey.spellings.items() if is_a_gap(cell))
-    gaps = survey.blanks + _strays(column, survey).total() if column.numbers and column.flagged else gaps
-    return what + f"; {gaps:,} gap{'s' * (gaps > 1)} {'filled and ' * bool(column.numbers)}flagged" * column.flagged
+    if not column.flagged:
+        return what
+    if column.numbers:
+        gaps, fate = survey.blanks + _strays(column, survey).total(), "filled and flagged"
+    else:
+        gaps, fate = sum(count for cell, count in survey.spellings.items() if is_a_gap(cell)), "flagged"
+    return f"{what}; {gaps:,} gap{'s' * (gaps > 1)} {fate}"

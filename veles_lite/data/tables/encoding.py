@@ -1,29 +1,37 @@
-"""From a block of one column's cells to its features."""
+"""From a column's cells to its values, and from those to its features."""
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn
+from functools import partial
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from veles_lite.array import Values
 from veles_lite.data.preprocessing import Column
 from veles_lite.data.tables import dates
-from veles_lite.data.tables.cells import (
-    category_key,
-    is_a_gap,
-    is_blank,
-    is_money_or_percent,
-    numbers,
-    without_units,
-    words_of,
-)
+from veles_lite.data.tables.cells import category_key, is_a_gap, is_money_or_percent, truth_of, words_of
+from veles_lite.data.tables.columns import Cells, Coded
 from veles_lite.data.tables.sheet import Sheet
 from veles_lite.errors import BadFormatError, suggest
 
-# Programs write float32's largest number where they have no data.
-_NO_DATA = 1e30
+NO_DATA = 1e30
+"""Programs write float32's largest number where they have no data."""
+GAP, UNSEEN = -1, -2
+
+
+class Encoded(NamedTuple):
+    """A column that is read and checked."""
+
+    column: Column
+    values: Values
+    """As `Encoder.values` gives them. For texts, each row's place among `texts`."""
+    words: Values | None = None
+    """Where a column of numbers has words of its own: the place of each row's, or a negative number."""
+    texts: Sequence[str] = ()
 
 
 @dataclass
@@ -36,72 +44,78 @@ class Encoder:
     gaps: Counter[str] = field(default_factory=Counter)
     unseen: Counter[str] = field(default_factory=Counter)
 
-    def values(self, column: Column, lines: list[int], cells: Sequence[str], *, is_label: bool = False) -> Values:
-        """A number or a moment, and NaN for none. Or a category's place, with -1 for a gap and -2 for another."""
-        values = self._read(column, lines, cells)
-        bad = np.flatnonzero(np.isnan(values) if column.categories is None else values < 0).tolist()
-        if column.kind == "plain" and column.words:
-            own = {*map(category_key, column.words)}
-            bad = [row for row in bad if category_key(cells[row]) not in own]
-        for row in bad if is_label or not self.lenient else ():
-            self._refuse(column, lines[row], cells[row].strip(), is_label)
-        words = [row for row in bad if not is_blank(cells[row])]
-        if column.categories is None and len(words) > 1 and 2 * len(words) >= len(cells):
+    def encoded(self, column: Column) -> Encoded:
+        cells = self.sheet.cells(column.name)
+        if column.kind == "text":
+            self.gaps[column.name] += int(cells.each(is_a_gap, bool).sum())
+            return Encoded(column, cells.coded.codes, texts=cells.coded.spellings)
+        return Encoded(column, self.values(column), _own_words(column, cells))
+
+    def values(self, column: Column, *, is_label: bool = False) -> Values:
+        """A number or a moment, and NaN for none. Or a category's place, or else `GAP` or `UNSEEN`."""
+        cells = self.sheet.cells(column.name)
+        if column.categories is not None:
+            values = cells.each(partial(_category_place, column), np.int32)
+        else:
+            values = cells.moments(column.day_first) if column.kind == "date" else self._numbers(column, cells)
+        bad = np.isnan(values) if column.categories is None else values < 0
+        if not bad.any():
+            return values
+        if (own := _own_words(column, cells)) is not None:
+            bad &= own < 0
+        if (is_label or not self.lenient) and bad.any():
+            self._refuse(column, int(bad.argmax()), is_label)
+        words = int(np.count_nonzero(unread := bad & ~cells.blank))
+        if column.categories is None and words > 1 and 2 * words >= len(cells):
             kind = "date" if column.kind == "date" else f"number with the decimal sign {self.decimal!r}"
             raise BadFormatError(
-                f"{self._at(column, lines[words[0]])}: {cells[words[0]][:40]!r} is not a {kind}, and nor are many "
-                "others. That is too many to fill."
+                f"{self._at(column, row := int(unread.argmax()))}: {cells.text(row)[:40]!r} is not a {kind}, and nor "
+                "are many others. That is too many to fill."
             )
-        unseen = len(words) * (column.categories is not None)
-        self.unseen += Counter({column.name: unseen})
-        self.gaps += Counter({column.name: len(bad) - unseen})
+        unseen = 0 if column.categories is None else words
+        self.unseen[column.name] += unseen
+        self.gaps[column.name] += int(np.count_nonzero(bad)) - unseen
         return values
 
-    def features(self, column: Column, values: Values | None, cells: Sequence[str]) -> Values:
-        """A missing number stays NaN."""
-        if values is None:
-            return _bag_of_words(column, cells)
-        if column.kind == "embedded":
-            return np.column_stack([np.maximum(values + 1, 0)])
-        if column.categories is not None:
-            parts, gaps = [values[:, None] == np.arange(len(column.categories))], values == -1
-        elif column.kind == "date":
-            filled = np.where(gaps := np.isnan(values), column.fill, values)
-            parts = [dates.PARTS[part](filled - column.origin * (part == "days")) for part in column.words]
-        else:
-            words = _places(column.words, cells if column.words else [""] * len(cells))
-            parts, gaps = [values - column.origin, words[:, None] == np.arange(len(column.words))], np.isnan(values)
-            gaps &= words < 0
-        return np.column_stack([*parts, *[gaps] * column.flagged])
-
-    def _read(self, column: Column, lines: list[int], cells: Sequence[str]) -> Values:
-        if column.categories is not None:
-            places = _places(column.categories, cells)
-            return np.where(places >= 0, places, [-1 if is_a_gap(cell) else -2 for cell in cells]).astype(np.int32)
-        if column.kind == "date":
-            return dates.moments(cells, column.day_first)
-        bare, units = without_units(cells)
-        values = numbers(bare, self.decimal)
-        signs = [unit for unit in set(units.tolist()) if is_money_or_percent(unit) and unit != column.unit]
-        # A spreadsheet stores 12% as 0.12, but a person who types 12 means 12%.
-        odd = np.isin(units, signs) | ((units == "") & (np.abs(values) > 1) & (column.unit == "%"))
-        for row in np.flatnonzero(odd & np.isfinite(values)).tolist():
-            usual = f"in {column.unit}" if column.unit else "plain numbers"
+    def _numbers(self, column: Column, cells: Cells) -> Values:
+        values = cells.numbers(self.decimal)
+        if cells.units or column.unit == "%":
+            values = self._in_its_unit(column, values, cells.units or Coded(np.zeros(len(cells), int), [""]))
+        if max(np.fmax.reduce(values), -np.fmin.reduce(values)) >= NO_DATA:
+            row = int((np.abs(values) >= NO_DATA).argmax())
             raise BadFormatError(
-                f"{self._at(column, lines[row])}: it has {cells[row][:40]!r}, but the column's values are {usual}. "
-                "Write them all alike."
-            )
-        for row in np.flatnonzero(np.abs(values) >= _NO_DATA).tolist():
-            raise BadFormatError(
-                f"{self._at(column, lines[row])}: {cells[row]!r} is too large to compute with. If it means that there "
+                f"{self._at(column, row)}: {cells.text(row)!r} is too large to compute with. If it means that there "
                 "is no value, leave the cell empty."
             )
-        return np.where(np.isin(units, ["", column.unit]), values / np.where(units == "%", 100, 1), np.nan)
+        if column.is_a_flag and not cells.plain:
+            values = np.where(np.isnan(values), cells.each(_as_flag, float), values)
+        return values
 
-    def _at(self, column: Column, line: int) -> str:
-        return f"{self.sheet.at(line)}, column {column.name!r}"
+    def _in_its_unit(self, column: Column, values: Values, units: Coded) -> Values:
+        """A spreadsheet stores $12 as 12, so a column of bare numbers takes one currency."""
+        signs = [unit for unit in units.spellings if unit and is_money_or_percent(unit)]
+        own = column.unit or next((sign for sign in signs if sign != "%"), "")
 
-    def _refuse(self, column: Column, line: int, cell: str, is_label: bool) -> NoReturn:
+        def having(names: Sequence[str]) -> Values:
+            found: Values = np.array([unit in names for unit in units.spellings])[units.codes]
+            return found
+
+        odd = having([sign for sign in signs if sign != own])
+        if own == "%":  # a spreadsheet stores 12% as 0.12, but a person who types 12 means 12%
+            odd |= having([""]) & (np.abs(values) > 1)
+        if (odd := odd & np.isfinite(values)).any():
+            usual, row = f"in {own}" if own else "plain numbers", int(odd.argmax())
+            raise BadFormatError(
+                f"{self._at(column, row)}: it has {self.sheet.cells(column.name).text(row)[:40]!r}, but the column's "
+                f"values are {usual}. Write them all alike."
+            )
+        return np.where(having(["", own]), values / np.where(having(["%"]), 100, 1), np.nan)
+
+    def _at(self, column: Column, row: int) -> str:
+        return f"{self.sheet.at(self.sheet.lines[row])}, column {column.name!r}"
+
+    def _refuse(self, column: Column, row: int, is_label: bool) -> NoReturn:
+        cell = self.sheet.cells(column.name).text(row).strip()
         problem, advice = "the cell is empty.", "Fix it, or set `missing` to fill."
         if cell and column.categories is not None:
             problem = f"{cell[:40]!r} didn't occur in training.{suggest(cell, column.categories)}"
@@ -110,18 +124,67 @@ class Encoder:
             advice += " If the column holds categories, name it in `categorical`."
         if is_label:
             advice = "Fix or remove the row: the `missing` setting fills no labels."
-        raise BadFormatError(f"{self._at(column, line)}: {problem} {advice}")
+        raise BadFormatError(f"{self._at(column, row)}: {problem} {advice}")
 
 
-def _places(names: Sequence[str], cells: Sequence[str]) -> Values:
-    known = {category_key(name): number for number, name in enumerate(names)}
-    found = {cell: known.get(category_key(cell), -1) for cell in set(cells)}
-    return np.array([found[cell] for cell in cells], np.int32)
+def write_features(encoded: Encoded, rows: slice, out: Values, *, fill: bool) -> None:
+    """`out` holds zeros, and has a column for each feature. Unless it is to `fill` them, missing numbers stay NaN."""
+    column, values = encoded.column, encoded.values[rows]
+    if column.kind == "text":
+        codes, places = np.unique(values, return_inverse=True)
+        out[:] = _bags_of_words(column, [encoded.texts[code] for code in codes.tolist()], out.dtype)[places]
+        return
+    if column.kind == "embedded":
+        out[:, 0] = np.maximum(values + 1, 0)
+        return
+    if column.categories is not None:
+        _mark(out, values)
+        gaps = values == GAP
+    elif column.kind == "date":
+        seconds = np.where(gaps := np.isnan(values), column.fill, values)
+        for place, part in enumerate(column.words):
+            out[:, place] = dates.PARTS[part](seconds - column.origin if part == "days" else seconds)
+    else:
+        gaps, values = np.isnan(values), values - column.origin if column.origin else values
+        out[:, 0] = np.where(gaps, column.fill, values) if fill and gaps.any() else values
+        if encoded.words is not None:
+            _mark(out[:, 1:], encoded.words[rows])
+            gaps &= encoded.words[rows] < 0
+    if column.flagged:
+        out[:, -1] = gaps
 
 
-def _bag_of_words(column: Column, cells: Sequence[str]) -> Values:
-    places, features = {word: 1 + n for n, word in enumerate(column.words)}, np.zeros((len(cells), column.width))
-    for row, words in enumerate(words_of("" if is_a_gap(cell) else cell) for cell in cells):
-        features[row, [places[word] for word in words if word in places]] = 1
-        features[row, 0] = np.log1p(len(words))
+def _mark(out: Values, places: Values) -> None:
+    """One-hot, where the place isn't negative."""
+    (rows,) = (places >= 0).nonzero()
+    out[rows, places[rows]] = 1
+
+
+def _category_place(column: Column, cell: str) -> int:
+    if (place := column.places.get(category_key(cell))) is not None:
+        return place
+    if (truth := truth_of(cell)) is not None:
+        truths = [truth_of(name) for name in (column.categories or ())[:10] if not is_a_gap(name)]
+        if None not in truths and truths.count(truth) == 1:
+            return next(place for place, name in enumerate(column.categories or ()) if truth_of(name) == truth)
+    return GAP if is_a_gap(cell) else UNSEEN
+
+
+def _as_flag(cell: str) -> float:
+    return math.nan if (truth := truth_of(cell)) is None else truth
+
+
+def _own_words(column: Column, cells: Cells) -> Values | None:
+    if not (column.is_a_number and column.words) or cells.plain:
+        return None
+    return cells.each(lambda cell: column.places.get(category_key(cell), UNSEEN), np.int32)
+
+
+def _bags_of_words(column: Column, texts: Sequence[str], dtype: np.dtype[np.floating]) -> Values:
+    """For each text its length, and which of the column's words it holds."""
+    words = [words_of("" if is_a_gap(text) else text, column.unspaced) for text in texts]
+    counts, features = np.array([*map(len, words)]), np.zeros((len(texts), column.width), dtype)
+    places = np.fromiter(map(column.places.get, itertools.chain(*words), itertools.repeat(-1)), int, counts.sum())
+    features[np.repeat(np.arange(len(texts)), counts), 1 + places] = 1
+    features[:, 0] = np.log1p(counts)
     return features

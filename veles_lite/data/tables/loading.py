@@ -35,11 +35,11 @@ def from_table(
     form = table.fit(label, replace(choices, ignore=[*choices.ignore, *filter(None, [group])]))
     skipped = table.skip_unlabelled(form.label, regression) if choices.automatic else 0
     classes = None if regression else table.classes(form.label)
-    whole = table.encode(form, classes, labelled=True)
-    form = replace(form, decimal=table.decimal)
+    form = table.with_notation(form, regression=regression)
+    whole = table.encode(form, classes)
     if not choices.automatic:
         table.warn_of_gaps()
-    times = table.values(time_column(table, time), table.encoder([]), is_label=True) if time else None
+    times = table.values(time_column(table, time)) if time else None
     parts = cut({WHOLE: replace(whole, times=times, groups=_groups(table, group) if group else None)})
     x, y = parts["train"].x, np.asarray(parts["train"].y)
     assert isinstance(x, Rows)
@@ -61,15 +61,18 @@ def from_table(
 def time_column(table: Table, name: str) -> Column:
     """Of dates, or of plain numbers such as years."""
     survey, day_first = table.survey(name), table.dialect.day_first
-    return Column(survey.name) if survey.is_numeric else decisions.date_column(table.name, survey, day_first)
+    is_plain = survey.is_numeric and not survey.is_dated
+    return Column(survey.name) if is_plain else decisions.date_column(table.sheet, survey, day_first)
 
 
 def _groups(table: Table, name: str) -> Values:
-    keys = [category_key(cell) for cells in table.cells(name) for cell in cells]
-    if "" in keys:
-        where = table.sheet.at(table.lines()[keys.index("")])
+    codes, spellings = table.sheet.cells(name).coded
+    keys, places = np.unique([*map(category_key, spellings)], return_inverse=True)
+    if not keys[0]:
+        where = table.sheet.at(table.sheet.lines[places[codes].argmin()])
         raise BadFormatError(f"{where}: the group {name!r} is empty. Fill it in.")
-    return np.unique(keys, return_inverse=True)[1]
+    groups: Values = places[codes]
+    return groups
 
 
 def _with_fills(form: TableFormat, train: Rows, robust: bool) -> TableFormat:

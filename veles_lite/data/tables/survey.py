@@ -1,82 +1,71 @@
-"""What a first pass through a table finds in each column."""
+"""What a column holds, as far as deciding its meaning needs to know. Each finding is made on demand."""
 
-import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
+from veles_lite.array import Values
 from veles_lite.data.files.loaded import in_natural_order, tidy
 from veles_lite.data.tables import dates
-from veles_lite.data.tables.cells import (
-    category_key,
-    is_blank,
-    is_money_or_percent,
-    numbers,
-    without_units,
-)
-from veles_lite.errors import BadFormatError, spelt
+from veles_lite.data.tables.cells import category_key, is_a_number, is_blank, is_money_or_percent, shape_of
+from veles_lite.data.tables.columns import Cells
 
 MOST_SPELLINGS = 20_000
+_SAMPLED = 500
 
 
-@dataclass(eq=False)
 class Survey:
-    name: str
-    filled: int = 0
-    blanks: int = 0
-    dated: int = 0
-    units: Counter[str] = field(default_factory=Counter)
-    """Of the cells that hold a number, with "" for none."""
-    spellings: Counter[str] = field(default_factory=Counter)
-    """Of the first rows, until there are too many."""
-    words: Counter[str] = field(default_factory=Counter)
-    """The same for cells that are neither blank, nor plain numbers, nor amounts."""
-    low: float = math.inf
-    high: float = -math.inf
-    """Of its numbers, if they have a decimal point."""
-    examples: dict[str, str] = field(default_factory=dict)
-    """Where a cell is a number only with the decimal ".", only with ",", or with "either" but another one."""
-    orders: dict[str, str] = field(default_factory=dict)
-    """The same for the orders of `dates.order_shown`."""
+    def __init__(self, name: str, read: Callable[[], Cells]) -> None:
+        self.name, self._read = name, read
 
-    def add(self, places: Sequence[int], cells: Sequence[str], delimiter: str, line: str) -> None:
-        counts, (bare, units) = Counter(cells), without_units(cells)
-        self.blanks += (blanks := sum(count for cell, count in counts.items() if is_blank(cell)))
-        self.filled += len(cells) - blanks
-        if len(self.spellings) <= MOST_SPELLINGS:
-            self.spellings.update(counts)
+    @cached_property
+    def cells(self) -> Cells:
+        return self._read()
 
-        def example(row: int) -> str:
-            return f"{cells[row]!r} in {line} {places[row]}, column {self.name!r}"
-
-        semicolons, with_point = delimiter == ";", numbers(bare, ".")
-        # Without commas, some cells are enough to show a decimal point.
-        shown = len(cells) if semicolons or "," in "".join(counts) else 100
-        with_comma, is_number = numbers(bare[:shown], ","), np.isfinite(with_point)
-        point, comma = is_number[:shown].copy(), np.isfinite(with_comma)
-        is_number[:shown] |= comma
-        in_doubt = point & comma & (with_point[:shown] != with_comma) & [semicolons or "," in c for c in bare[:shown]]
-        # Where commas part the cells, a lone point is never one of thousands.
-        comma &= [delimiter != "," or "," in cell or "." not in cell for cell in bare[:shown]]
-        for kind, found in ((".", point & ~comma), (",", comma & ~point), ("either", in_doubt)):
-            if found.any():
-                self.examples.setdefault(kind, example(int(found.argmax())))
-        self.units.update(units[is_number].tolist())
-        self.low = np.fmin.reduce(with_point, initial=self.low)
-        self.high = np.fmax.reduce(with_point, initial=self.high)
-        odd = ~is_number | np.isin(units, [unit for unit in self.units if unit and not is_money_or_percent(unit)])
-        for cell, row in {cells[row]: row for row in np.flatnonzero(odd)[::-1].tolist()}.items():
-            if not is_blank(cell) and len(self.words) <= MOST_SPELLINGS:
-                self.words[cell] += counts[cell]
-            if dates.looks_like_a_date(cell):
-                self.dated += counts[cell]
-                if order := dates.order_shown(cell):
-                    self.orders.setdefault(order, example(row))
+    @cached_property
+    def blanks(self) -> int:
+        return int(np.count_nonzero(self.cells.blank))
 
     @property
+    def filled(self) -> int:
+        return len(self.cells) - self.blanks
+
+    @cached_property
+    def spellings(self) -> Counter[str]:
+        """With their counts. Of very many, only the commonest."""
+        return self.spellings_of(slice(None))
+
+    def spellings_of(self, rows: Values | slice) -> Counter[str]:
+        codes, spellings = self.cells.coded
+        counts, found = np.bincount(codes[rows], minlength=len(spellings)), Counter[str]()
+        common = np.sort(np.argsort(-counts, kind="stable")[:MOST_SPELLINGS])
+        for code, count in zip(common.tolist(), counts[common].tolist(), strict=True):
+            if count:
+                found[spellings[code]] += count
+        return found
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        """Of the categories among its `spellings`."""
+        return counts_of(self.spellings)
+
+    @cached_property
+    def units(self) -> Counter[str]:
+        """Of the cells that hold a number, with "" for none."""
+        if self.cells.plain:
+            return Counter({"": self.filled})
+        if self._has_few_numbers():
+            return Counter()
+        is_number, units = np.isfinite(self.cells.own_numbers), self.cells.units
+        if units is None:
+            return Counter({"": int(is_number.sum())})
+        counts = np.bincount(units.codes[is_number], minlength=len(units.spellings))
+        return +Counter(dict(zip(units.spellings, counts.tolist(), strict=True)))
+
+    @cached_property
     def unit(self) -> str:
         """A currency or a percent sign, or a word that most cells of many values end in."""
         named = [(unit, count) for unit, count in self.units.most_common() if unit]
@@ -84,63 +73,91 @@ class Survey:
             return signs[0]
         return named[0][0] if len(named) == 1 and 2 * named[0][1] > self.filled and len(self.spellings) > 3 else ""
 
-    @property
+    @cached_property
     def is_numeric(self) -> bool:
         numeric = (count for unit, count in self.units.items() if unit in ("", self.unit) or is_money_or_percent(unit))
         return 2 * sum(numeric) > self.filled
 
-    @property
-    def is_dated(self) -> bool:
-        return self.dated > 0.9 * self.filled
+    @cached_property
+    def span(self) -> tuple[float, float]:
+        """Its lowest number and its highest."""
+        values = self.cells.own_numbers
+        return float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
 
-    def counts(self, spellings: Counter[str] | None = None) -> Counter[str]:
-        """Of its categories, each in its most frequent spelling."""
-        names, counts = dict[str, str](), Counter[str]()
-        for cell, count in (self.spellings if spellings is None else spellings).most_common():
-            counts[names.setdefault(category_key(cell), tidy(cell))] += count
-        del counts[""]
-        return counts
+    @cached_property
+    def is_whole(self) -> bool:
+        """Whether none of its numbers has a fraction."""
+        values = self.cells.own_numbers
+        return not any((part != np.floor(part))[np.isfinite(part)].any() for part in (values[:20], values))
+
+    @cached_property
+    def is_dated(self) -> bool:
+        """Numbers are, if all are like 20240131, or a spreadsheet's counts of days under a name that says so."""
+        if not self.filled:
+            return False
+        if self.cells.plain:
+            low, high = self.span
+            are_compact = 19_000_101 <= low <= high <= 20_991_231 and self.is_whole
+            are_serial = 20_000 <= low <= high <= 60_000 and bool(re.search(r"(^|\W)dat(e|um)($|\W)", self._words))
+            return (are_compact or are_serial) and np.isfinite(self.cells.moments(None)).sum() > 0.99 * self.filled
+        if self.cells.plain_moments is not None:
+            return True
+        filled = {cell: count for cell, count in self.spellings.items() if not is_blank(cell)}
+        verdicts = {shape: dates.looks_like_a_date(cell) for shape, cell in {shape_of(c): c for c in filled}.items()}
+        dated = sum(count for cell, count in filled.items() if verdicts[shape_of(cell)])
+        serials = sum(count for cell, count in filled.items() if dates.is_a_serial(cell)) if dated else 0
+        return 10 * dated > serials and dated + serials > 0.9 * sum(filled.values())
 
     def categories(self) -> list[str]:
-        return in_natural_order(self.counts())
+        return in_natural_order(self.counts)
+
+    def variety(self) -> tuple[int, int]:
+        """How many different values it has, in how many rows."""
+        rare = len(self.cells.coded.spellings) - len(self.spellings)
+        return len(self.counts) + rare, self.counts.total() + len(self.cells) - self.spellings.total()
+
+    def is_constant(self) -> bool:
+        if self.cells.plain and self.span[0] < self.span[1]:
+            return False
+        return len(self.spellings) == 1
 
     def is_mostly_unique(self) -> bool:
-        counts = self.counts()
-        return len(counts) > 20 and 2 * len(counts) > counts.total()
+        different, rows = self.variety()
+        return different > 20 and 2 * different > rows
 
     def numbers_the_rows(self) -> bool:
         """Whether it holds each whole number once, and is a counter or named like an identifier."""
-        cells = self.spellings
-        if len(cells) < 20 or cells.total() > len(cells) or not all(cell.strip().isdecimal() for cell in cells):
+        (low, high), rows = self.span, len(self.cells)
+        if rows < 20 or self.units[""] < rows or low < 0 or not self.is_whole:
             return False
         is_a_time = re.search("year|month|week|day|date|time|age", self.name.casefold())
-        return self.is_named_like_a_key() or (self.high - self.low < 1.2 * self.filled and not is_a_time)
+        fits = self.is_named_like_a_key() or (high - low < 1.2 * rows and not is_a_time)
+        return fits and len(self.cells.coded.spellings) == rows
 
     def is_named_like_a_key(self) -> bool:
-        words = re.sub(r"([a-z])([A-Z])", r"\1 \2", self.name).casefold()
-        return bool(re.search(r"(^|[\W_])(id|key|uuid|zip|zipcode|postcode|rownames?|unnamed: \d+)$", words))
+        return bool(re.search(r"(^|\W)(id|key|uuid|zip|zipcode|postcode|rownames?|unnamed: \d+)$", self._words))
 
-    def day_first(self, where: object, usual: bool | None) -> bool | None:
-        """What its cells show, or else the `usual` order."""
-        if "day" in self.orders and "month" in self.orders:
-            raise BadFormatError(
-                f"{where} has a day first, {self.orders['day']}, and a month, {self.orders['month']}. Use one order."
-            )
-        if self.orders.keys() == {"either"} and usual is None:
-            flags = "day_first=true or false (for a model, --day-first or --month-first)"
-            raise BadFormatError(
-                f"{where}: {self.orders['either']} may have its day or its month first. Say which with the setting "
-                f"{spelt('day_first=True or False', flags)}."
-            )
-        return True if "day" in self.orders else False if "month" in self.orders else usual
+    def has_leading_zeros(self) -> bool:
+        return self.is_whole and any(cell[:1] == "0" and cell[1:].isdecimal() for cell in self.cells.coded.spellings)
+
+    @property
+    def _words(self) -> str:
+        """Those of its name."""
+        return re.sub(r"([a-z])([A-Z])", r"\1 \2", self.name).casefold().replace("_", " ")
+
+    def _has_few_numbers(self) -> bool:
+        """By a sample, which spares the reading of a million identifiers."""
+        if len(self.cells.coded.spellings) <= _SAMPLED:
+            return False
+        filled = np.flatnonzero(~self.cells.blank)
+        sample = np.random.default_rng(0).choice(filled, _SAMPLED)
+        return sum(is_a_number(self.cells.text(row)) for row in sample) < _SAMPLED / 10
 
 
-def decimal_sign(where: object, surveys: Iterable[Survey], usual: str) -> str:
-    """The one that the numeric columns show, or else the `usual` one."""
-    examples = {kind: example for survey in [*surveys][::-1] for kind, example in survey.examples.items()}
-    advice = 'Say which it is with the `decimal` setting, "." or ",".'
-    if "." in examples and "," in examples:
-        raise BadFormatError(f"{where} has a decimal point, {examples['.']}, and a comma, {examples[',']}. Use one.")
-    if examples.keys() == {"either"} and usual == ".":
-        raise BadFormatError(f"{where}: {examples['either']} may have decimals or thousands. {advice}")
-    return "," if "," in examples else "." if "." in examples else usual
+def counts_of(spellings: Counter[str]) -> Counter[str]:
+    """Of their categories, each in its most frequent spelling."""
+    names, counts = dict[str, str](), Counter[str]()
+    for cell, count in spellings.most_common():
+        counts[names.setdefault(category_key(cell), tidy(cell))] += count
+    del counts[""]
+    return counts

@@ -1,64 +1,71 @@
-"""From a table to features and labels, in two passes: one to survey the columns, and one to encode them."""
+"""From a table to features and labels. Training decides what each column means, and prediction only applies that."""
 
-import itertools
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from veles_lite import settings
 from veles_lite.array import Values
+from veles_lite.data import rows as stored_rows
 from veles_lite.data.files.loaded import RawSplit
-from veles_lite.data.files.spool import spooled, with_progress
+from veles_lite.data.files.spool import spooled
 from veles_lite.data.preprocessing import Column, TableFormat
 from veles_lite.data.rows import Rows, chunks
-from veles_lite.data.tables import decisions
-from veles_lite.data.tables.cells import category_key, is_blank
+from veles_lite.data.tables import decisions, notation
+from veles_lite.data.tables.cells import category_key
 from veles_lite.data.tables.decisions import MOST_CATEGORIES, Choices
-from veles_lite.data.tables.encoding import Encoder
-from veles_lite.data.tables.sheet import Block, open_sheet
-from veles_lite.data.tables.survey import Survey, decimal_sign
+from veles_lite.data.tables.dialect import Dialect
+from veles_lite.data.tables.encoding import NO_DATA, Encoded, Encoder, write_features
+from veles_lite.data.tables.margins import without_margins
+from veles_lite.data.tables.opening import open_sheet
+from veles_lite.data.tables.sheet import column_key
+from veles_lite.data.tables.survey import Survey
 from veles_lite.errors import BadFormatError
 
 MOST_FEATURES = 100_000
-_TOTALS = ("total", "totals", "sum", "grand total", "average", "mean")
 _LOG = logging.getLogger("veles_lite.data")
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """How a table is written, where that can't be seen."""
-
-    missing: str | None = None
-    decimal: str | None = None
-    encoding: str | None = None
-    day_first: bool | None = None
-
-    def __post_init__(self) -> None:
-        settings.choice("missing", self.missing or "error", ("error", "fill"))
-        settings.choice("decimal", self.decimal or ".", (".", ","))
+# Columns become rows in pieces that stay in the processor's cache.
+_VALUES_AT_ONCE, _FEWEST_ROWS_AT_ONCE = 2**17, 4096
 
 
 class Table:
-    """A file or a frame that has the `expected` columns. With `only_those`, nothing in the others matters."""
+    """A file or a frame that has the `expected` columns.
 
-    def __init__(self, source: Any, expected: Sequence[str], dialect: Dialect, *, only_those: bool = False) -> None:
-        self.sheet, self.count, self.dialect = open_sheet(source, expected, dialect.encoding), 0, dialect
-        sheet, self.name = self.sheet, self.sheet.name
-        places = map(sheet.place, expected) if only_those else sheet.places.values()
-        self.surveys = {place: Survey(sheet.header[place]) for place in places}
+    A model gives the columns that it `knows`. With `every_row`, all of a frame's rows are data, since each is to get
+    an answer. Otherwise units, totals and notes are left out, as they always are of a file.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        expected: Sequence[str],
+        dialect: Dialect,
+        *,
+        knows: Sequence[Column] = (),
+        every_row: bool = False,
+    ) -> None:
+        self.sheet, self.dialect = open_sheet(source, expected, dialect.encoding), dialect
+        self.name = self.sheet.name
         self.notes: dict[str, str] = {}
         """What `fit` has decided, by column."""
-        self._skips: tuple[int, frozenset[str]] | None = None
-        for lines, columns in sheet.blocks():
-            self.count += len(lines)
-            for place, survey in self.surveys.items():
-                survey.add(lines, columns[place], sheet.delimiter, sheet.line)
+        if not (every_row and self.sheet.line == "row"):
+            self.sheet = without_margins(self.sheet, partial(_is_known, knows))
         if not self.count:
             raise BadFormatError(f"{self.name} has a header, but no rows below it.")
-        self._refuse_totals(lines[-1], columns)
+
+    @property
+    def count(self) -> int:
+        return len(self.sheet)
+
+    @cached_property
+    def surveys(self) -> dict[int, Survey]:
+        """Of all its rows, by the column's place."""
+        sheet = self.sheet
+        return {place: Survey(sheet.header[place], partial(sheet.column, place)) for place in sheet.places.values()}
 
     def survey(self, name: str) -> Survey:
         return self.surveys[self.sheet.only_place(name)]
@@ -78,7 +85,7 @@ class Table:
                 self.notes[survey.name] = "left out, as asked"
                 continue
             how = self.survey(survey.name), forced.get(survey), choices.automatic, self.dialect.day_first
-            if isinstance(column := decisions.decide(self.name, *how), Column):
+            if isinstance(column := decisions.decide(self.sheet, *how), Column):
                 columns.append(column)
                 self.notes[survey.name] = decisions.description(column, survey)
                 continue
@@ -93,115 +100,164 @@ class Table:
             )
         return TableFormat(columns, target.name, self.dialect.missing or "error", label_unit=target.unit)
 
+    def with_notation(self, form: TableFormat, *, regression: bool) -> TableFormat:
+        """With the decimal sign that its numbers show, and where they have thousands."""
+        label = [Column(form.label, unit=form.label_unit)] if regression else []
+        decimal = self.decimal_sign([*(column for column in form.columns if column.is_a_number), *label])
+        columns = [
+            replace(column, thousands=True) if decimal == "." and self._has_thousands(column) else column
+            for column in form.columns
+        ]
+        return replace(form, columns=columns, decimal=decimal)
+
+    def decimal_sign(self, columns: Sequence[Column], usual: str = ".") -> str:
+        return self.dialect.decimal or notation.decimal_sign(self.sheet, columns, usual)
+
     def skip_unlabelled(self, label: str, is_a_number: bool) -> int:
         """From now on, it passes over rows without a label. Gives their count."""
-        place, cells = self.sheet.place(label), [cell for block in self.cells(label) for cell in block]
-        blanks = frozenset(cell for cell in set(cells) if (is_blank(cell) if is_a_number else not category_key(cell)))
-        skipped = sum(cell in blanks for cell in cells)
-        self._skips, self.count = (place, blanks), self.count - skipped
-        if not self.count:
+        cells = self.sheet.cells(label)
+        blank = cells.blank if is_a_number else cells.each(lambda cell: not category_key(cell), bool)
+        if blank.all():
             raise BadFormatError(f"{self.name}: the label {label!r} is empty in every row.")
-        return skipped
+        if blank.any():
+            self.sheet = self.sheet.take(np.flatnonzero(~blank))
+        return int(blank.sum())
 
     def classes(self, label: str) -> list[str]:
         survey = self.survey(label)
-        names = survey.categories()
-        if len(names) > MOST_CATEGORIES or (len(names) > 20 and 3 * len(names) > self.count):
+        if (count := len(survey.counts)) > MOST_CATEGORIES or (count > 20 and 3 * count > self.count):
             advice = " To predict a number, use regress_table, or regression=True." if survey.is_numeric else ""
             raise BadFormatError(
                 f"{self.name}: the label {survey.name!r} has too many different values to be classes, "
-                f"{len(names):,} or more in {self.count:,} rows.{advice}"
+                f"{count:,} or more in {self.count:,} rows.{advice}"
             )
-        if len(names) < 2:
+        if len(names := survey.categories()) < 2:
             raise BadFormatError(f"{self.name}: the label {survey.name!r} needs at least two classes, not {names}.")
         return names
 
-    def encode(self, form: TableFormat, classes: Sequence[str] | None, *, labelled: bool) -> RawSplit:
-        """Missing numbers, where they are allowed, are NaN. Without `classes`, the label is a number."""
-        label = Column(form.label, None if classes is None else list(classes), unit=form.label_unit)
-        if labelled and classes is None and not self.survey(form.label).is_numeric:
-            raise BadFormatError(
-                f"{self.name}: the label {form.label!r} holds no numbers. For classes, use classify_table, or "
-                "regression=False."
-            )
-        columns = [*map(self._as_written, form.columns)]
-        encoder = self.encoder([*columns, *[label] * labelled], form.decimal, form.missing)
-        all_lines, labels = list[int](), list[Values]()
+    def encode(self, form: TableFormat, classes: Sequence[str] | None) -> RawSplit:
+        """For training, where missing numbers stay NaN. Without `classes`, the label is a number."""
+        self._encoder = Encoder(self.sheet, form.decimal, form.missing == "fill")
+        y = self._encoder.values(self._label(form, classes), is_label=True)
+        x = self._features(form, [*map(self._encoder.encoded, form.columns)], form.starts, np.float64, fill=False)
+        return RawSplit(Rows(x, dtype=np.float32), y, self.sheet.lines)
 
-        def pieces() -> Iterator[Values]:
-            for lines, block in self._blocks():
-                all_lines.extend(lines)
-                if labelled:
-                    labels.append(encoder.values(label, lines, block[self.sheet.place(label.name)], is_label=True))
-                cells = [block[self.sheet.place(column.name)] for column in columns]
-                read = [
-                    (column, None if column.kind == "text" else encoder.values(column, lines, own), own)
-                    for column, own in zip(columns, cells, strict=True)
-                ]
-                for rows in chunks((len(lines), form.starts[-1])):
-                    yield np.hstack([encoder.features(c, v if v is None else v[rows], own[rows]) for c, v, own in read])
-
-        x = spooled(with_progress(pieces(), "Reading the table", None), (self.count, form.starts[-1]), np.float64)
-        self.gaps, self.unseen = encoder.gaps, encoder.unseen
-        return RawSplit(Rows(x, dtype=np.float32), np.concatenate(labels) if labelled else None, np.array(all_lines))
+    def encode_for_a_model(
+        self, form: TableFormat, classes: Sequence[str] | None, dtype: DTypeLike, *, labelled: bool
+    ) -> RawSplit:
+        """Each row gets the features that it would get alone."""
+        bare, label = self._bare_numbers(form), [self._label(form, classes)] if labelled else []
+        places = range(len(form.columns)) if bare is None else form.bare.others
+        columns, y = [self._as_told(form.columns[place]) for place in places], None
+        encoded: list[Encoded] = []
+        if columns or label:
+            numbers = [column for column in (*columns, *label) if column.is_a_number]
+            decimal = self.dialect.decimal or notation.decimal_sign_for_a_model(self.sheet, numbers, form.decimal)
+            self._encoder = Encoder(self.sheet, decimal, (self.dialect.missing or form.missing) == "fill")
+            y = self._encoder.values(*label, is_label=True) if label else None
+            encoded = [*map(self._encoder.encoded, columns)]
+            self.warn_of_gaps()
+        x = self._features(form, encoded, [form.starts[place] for place in places], dtype, fill=True, bare=bare)
+        return RawSplit(Rows(x) if isinstance(x, np.memmap) else x, y, self.sheet.lines)
 
     def warn_of_gaps(self) -> None:
-        """Those of the last `encode`."""
-        for counts, what in ((self.gaps, "filled in"), (self.unseen, "no known category")):
+        """Those that the last encoding met."""
+        for counts, what in ((self._encoder.gaps, "filled in"), (self._encoder.unseen, "no known category")):
             for name, count in counts.items():
-                _LOG.warning("%s: %d of the %d cells of column %r are %s.", self.name, count, self.count, name, what)
+                if count:
+                    _LOG.warning(
+                        "%s: %d of the %d cells of column %r are %s.", self.name, count, self.count, name, what
+                    )
 
-    def encoder(self, columns: Sequence[Column], usual_decimal: str = ".", usual_missing: str = "error") -> Encoder:
-        numeric = (self.survey(c.name) for c in columns if c.categories is None and c.kind == "plain")
-        usual = usual_decimal if self.sheet.delimiter != "," else "."
-        self.decimal = self.dialect.decimal or decimal_sign(self.name, numeric, usual)
-        return Encoder(self.sheet, self.decimal, (self.dialect.missing or usual_missing) == "fill")
-
-    def values(self, column: Column, encoder: Encoder, *, is_label: bool = False) -> Values:
-        """Of one column, as `Encoder.values` gives them."""
-        column, place = self._as_written(column), self.sheet.place(column.name)
-        return np.concatenate(
-            [encoder.values(column, at, block[place], is_label=is_label) for at, block in self._blocks()]
-        )
-
-    def lines(self) -> Values:
-        return np.concatenate([lines for lines, _ in self._blocks()])
-
-    def cells(self, name: str) -> Iterator[Sequence[str]]:
-        place = self.sheet.only_place(name)
-        return (block[place] for _, block in self._blocks())
+    def values(self, column: Column) -> Values:
+        """Of a column that may have no gaps, as `Encoder.values` gives them."""
+        decimal = self.decimal_sign([column] if column.is_a_number else [])
+        return Encoder(self.sheet, decimal, lenient=False).values(column, is_label=True)
 
     def texts(self, column: str, label: Column | None) -> tuple[list[str], Values | None, Values]:
         """Each row's text, its class and its line."""
-        texts = [cell.replace("\r\n", "\n").strip() for block in self.cells(column) for cell in block]
-        lines, labels = self.lines(), None if label is None else self.values(label, self.encoder([]), is_label=True)
+        texts = [cell.replace("\r\n", "\n").strip() for cell in self.sheet.cells(column).texts()]
+        lines, labels = self.sheet.lines, None if label is None else self.values(label)
         if "" in texts and self.dialect.missing != "fill":
             where = f"{self.sheet.at(lines[texts.index('')])}, column {column!r}"
             raise BadFormatError(f"{where}: the cell is empty. Fix it, or set `missing` to fill.")
         return texts, labels, lines
 
-    def _as_written(self, column: Column) -> Column:
-        """This table's dates may be in another order than those that a model was trained on."""
-        survey, told = self.survey(column.name), self.dialect.day_first
+    def _label(self, form: TableFormat, classes: Sequence[str] | None) -> Column:
+        if classes is None and not self.survey(form.label).is_numeric:
+            raise BadFormatError(
+                f"{self.name}: the label {form.label!r} holds no numbers. For classes, use classify_table, or "
+                "regression=False."
+            )
+        return Column(form.label, None if classes is None else list(classes), unit=form.label_unit)
+
+    def _has_thousands(self, column: Column) -> bool:
+        cells = self.sheet.cells(column.name)
+        return column.is_a_number and not cells.plain and any("," in cell for cell in cells.coded.spellings)
+
+    def _as_told(self, column: Column) -> Column:
         if column.kind != "date":
             return column
-        return replace(column, day_first=survey.day_first(self.name, column.day_first if told is None else told))
+        if self.dialect.day_first is None:
+            notation.require_the_models_order(self.sheet, column)
+            return column
+        return replace(column, day_first=self.dialect.day_first)
 
-    def _blocks(self) -> Iterator[Block]:
-        for lines, block in self.sheet.blocks():
-            if self._skips is None:
-                yield lines, block
-            elif any(kept := [cell not in self._skips[1] for cell in block[self._skips[0]]]):
-                yield [*itertools.compress(lines, kept)], [[*itertools.compress(cells, kept)] for cells in block]
+    def _bare_numbers(self, form: TableFormat) -> Values | None:
+        """Those of `form.bare` side by side, if they come as numbers and none needs a second look."""
+        if self.sheet.numbers is None or not form.bare.columns:
+            return None
+        places = self.sheet.only_places(form.names)
+        values = self.sheet.numbers([places[column] for column in form.bare.columns] if form.bare.others else places)
+        if values is None:
+            return None
+        flat = values.ravel("K")
+        return values if values.dtype.kind != "f" or float(np.vdot(flat, flat)) < NO_DATA**2 else None
 
-    def _refuse_totals(self, line: int, cells: Sequence[Sequence[str]]) -> None:
-        for place, survey in self.surveys.items():
-            last = cells[place][-1]
-            if category_key(last).rstrip(":") in _TOTALS and survey.spellings[last] <= 1 and self.count > 2:
-                raise BadFormatError(f"{self.sheet.at(line)}: {last!r} looks like a row of totals. Remove it.")
+    def _features(
+        self,
+        form: TableFormat,
+        encoded: Sequence[Encoded],
+        starts: Sequence[int],
+        dtype: DTypeLike,
+        *,
+        fill: bool,
+        bare: Values | None = None,
+    ) -> Values:
+        shape = self.count, form.starts[-1]
+
+        def write(rows: slice, out: Values) -> Values:
+            if bare is not None:
+                out[:, form.bare.features] = bare[rows] if form.bare.origins is None else bare[rows] - form.bare.origins
+            for own, start in zip(encoded, starts, strict=False):
+                write_features(own, rows, out[:, start : start + own.column.width], fill=fill)
+            return out
+
+        def pieces() -> Iterator[Values]:
+            for rows in chunks(shape):
+                yield write(rows, np.zeros((len(self.sheet.lines[rows]), shape[1]), dtype))
+
+        if shape[0] * shape[1] * np.dtype(dtype).itemsize > stored_rows.IN_MEMORY_BYTES:
+            return spooled(pieces(), shape, dtype)
+        x, step = np.zeros(shape, dtype), max(_FEWEST_ROWS_AT_ONCE, _VALUES_AT_ONCE // shape[1])
+        for start in range(0, len(x), step):
+            write(rows := slice(start, start + step), x[rows])
+        return x
+
+
+def table_features(source: Any, form: TableFormat, dialect: Dialect, dtype: DTypeLike) -> RawSplit:
+    """Of the rows that a model is to answer, with their lines."""
+    table = Table(source, form.names, dialect, knows=form.columns, every_row=True)
+    return table.encode_for_a_model(form, None, dtype, labelled=False)
 
 
 def fill_gaps(form: TableFormat, x: Rows) -> None:
     fills = np.repeat([column.fill for column in form.columns], [column.width for column in form.columns])
     for rows in chunks(x.stored.shape):
         np.copyto(x.stored[rows], fills, "unsafe", np.isnan(x.stored[rows]))
+
+
+def _is_known(columns: Sequence[Column], name: str, cell: str) -> bool:
+    return any(
+        category_key(cell) in column.places and column_key(column.name) == column_key(name) for column in columns
+    )

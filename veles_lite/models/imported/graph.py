@@ -19,7 +19,7 @@ from veles_lite.data.samples import SHADES, is_pixels
 from veles_lite.data.signature import Signature
 from veles_lite.data.sources import PathLike
 from veles_lite.data.split import Split
-from veles_lite.data.tables.table import Dialect
+from veles_lite.data.tables.dialect import Dialect
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, blame, spelt
 from veles_lite.kernels.free_program import FreeProgram

@@ -18,6 +18,21 @@ KERNEL move(IN(float) source, IN(int) keys, OUT(float) result) {
   const uint image_key = keys[image];
   const Move down = draw_move(mix_bits(image_key, 0), ROWS, FLIP_Y, SHIFT_Y);
   const Move across = draw_move(mix_bits(image_key, 1), COLUMNS, FLIP_X, SHIFT_X);
+#if CPU_SHAPES
+  // Whole rows, in loops that the compiler makes vectors of.
+  for (int row = 0; row < ROWS; row++) {
+    const int y = down.start + row * down.step, length = COLUMNS * CHANNELS, shift = across.start * CHANNELS;
+    GLOBAL const float* from = source + (image * ROWS + min(max(y, 0), ROWS - 1)) * length;
+    GLOBAL float* to = result + (image * ROWS + row) * length;
+    if (y < 0 || y >= ROWS)
+      for (int at = 0; at < length; at++) to[at] = 0.0f;
+    else if (across.step < 0)
+      for (int x = 0; x < COLUMNS; x++)
+        for (int c = 0; c < CHANNELS; c++) to[x * CHANNELS + c] = from[(COLUMNS - 1 - x) * CHANNELS + c];
+    else
+      for (int at = 0; at < length; at++) to[at] = !SHIFT_X || (uint)(at + shift) < length ? from[at + shift] : 0.0f;
+  }
+#else
   for (int pixel = GROUP_ID % PIECES * GROUP_SIZE + LOCAL_ID; pixel < ROWS * COLUMNS; pixel += PIECES * GROUP_SIZE) {
     const int y = down.start + pixel / COLUMNS * down.step, x = across.start + pixel % COLUMNS * across.step;
     const bool inside = y >= 0 && y < ROWS && x >= 0 && x < COLUMNS;
@@ -25,4 +40,5 @@ KERNEL move(IN(float) source, IN(int) keys, OUT(float) result) {
       result[(image * ROWS * COLUMNS + pixel) * CHANNELS + c] =
           inside ? source[((image * ROWS + y) * COLUMNS + x) * CHANNELS + c] : 0.0f;
   }
+#endif
 }

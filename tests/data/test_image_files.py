@@ -6,12 +6,13 @@ import unicodedata
 import numpy as np
 import pytest
 import tifffile
-from PIL import Image
+from PIL import Image, ImageOps
 
 from veles_lite import BadFormatError
 from veles_lite.automatic import jobs
 from veles_lite.automatic.settings import Settings
 from veles_lite.data.files import pixels
+from veles_lite.data.preprocessing import ImageFormat
 from veles_lite.units import load_dataset
 
 # Bright on the left, so that any turn shows.
@@ -311,3 +312,37 @@ def test_a_photo_with_an_odd_tag_is_turned_too(tmp_path):
     save(classes(tmp_path, a=3, b=3) / "a/odd.jpg", np.rot90(PICTURE), exif=exif)
     x, _ = by_name(load_dataset(tmp_path))["a/odd.jpg"]
     assert np.abs(x[..., 0].astype(int) - PICTURE).mean() < 3
+
+
+def photo(path, rows=300, columns=420, **options):
+    colours = np.random.default_rng(0).integers(256, size=(3, 4, 3), dtype=np.uint8)
+    return save(path, Image.fromarray(colours).resize((columns, rows)), **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"mode": "L"}, {"mode": "CMYK"}, {"progressive": True}, {"subsampling": 0}, {"rows": 1500, "quality": 100}],
+)
+@pytest.mark.parametrize("orientation", [None, 6])
+def test_a_jpeg_that_shrinks_while_it_is_decoded_shows_the_same(tmp_path, options, orientation):
+    tags = Image.Exif()
+    tags[0x0112] = orientation or 1
+    path = photo(tmp_path / "a.jpg", **options, **({"exif": tags} if orientation else {}))
+    expected = ImageOps.exif_transpose(Image.open(path)).convert("RGB").resize((48, 32))
+    quick = pixels.read_image(path, ImageFormat(32, 48, 3, quick_resize=True))
+    assert np.abs(quick.astype(int) - expected).mean() < 2
+
+
+def test_a_format_from_an_earlier_release_gives_the_pixels_that_it_did(tmp_path):
+    with Image.open(path := photo(tmp_path / "a.jpg")) as image:
+        image.draft(None, (64, 64))
+        expected = np.asarray(image.resize((32, 32)))
+    assert np.array_equal(pixels.read_image(path, ImageFormat(rows=32, columns=32, channels=3)), expected)
+
+
+def test_a_truncated_jpeg_is_named(tmp_path):
+    for number in range(4):
+        path = photo(tmp_path / "ab"[number % 2] / f"{number}.jpg")
+    path.write_bytes(path.read_bytes()[:3000])
+    with pytest.raises(BadFormatError, match=r"3.jpg can't be read: image file is truncated"):
+        load_dataset(tmp_path)

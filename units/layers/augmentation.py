@@ -202,9 +202,10 @@ class RandomRotation(Geometric):
             self._take_fill_label(fill_label)
 
     def draw(self, like: Value) -> Change:
-        angle = ops.uniform((like.shape[0], 1, 1), -1, 1) * math.radians(self.degrees)
-        cos, sin = ops.cos(angle), ops.sin(angle)
-        return lambda images: warp(images, lambda y, x: (cos * y - sin * x, sin * y + cos * x), outside="zero")
+        angle = ops.uniform(like.shape[0], -1, 1) * math.radians(self.degrees)
+        cos, sin, zero = ops.cos(angle), ops.sin(angle), ops.zeros_like(angle)
+        maps = ops.stack([cos, -sin, zero, sin, cos, zero], 1).reshape(-1, 2, 3)
+        return lambda images: warp(images, maps, outside="zero")
 
 
 class RandomResizedCrop(Geometric):
@@ -233,14 +234,15 @@ class RandomResizedCrop(Geometric):
             self.scale, self.ratio = _interval("scale", scale, most=1), _interval("ratio", ratio, most=100)
 
     def draw(self, like: Value) -> Change:
-        shape = like.shape[0], 1, 1
+        shape = like.shape[0]
         area, ratio = ops.uniform(shape, *self.scale), ops.exp(ops.uniform(shape, *map(math.log, self.ratio)))
         height, width = (ops.minimum(ops.sqrt(fraction), 1) for fraction in (area / ratio, area * ratio))
         down, across = (ops.uniform(shape, -0.5, 0.5) * (1 - fraction) for fraction in (height, width))
 
         def change(images: Value) -> Value:
-            rows, columns = images.shape[1:3]
-            return warp(images, lambda y, x: (y * height + down * rows, x * width + across * columns), outside="edge")
+            (rows, columns), zero = images.shape[1:3], ops.zeros_like(height)
+            maps = ops.stack([height, zero, down * rows, zero, width, across * columns], 1).reshape(-1, 2, 3)
+            return warp(images, maps, outside="edge")
 
         return change
 
@@ -284,12 +286,17 @@ class ColorJitter(Augmentation):
         def change(x: Value) -> Value:
             if x.shape[-1] not in (1, 3):
                 raise BadFormatError(f"it needs grey or RGB images, not a {input_text(x)}.")
-            grey = ops.sum(x * np.array(_GREY), -1, keepdims=True) if x.shape[-1] == 3 else x
-            colour, mean = x - grey, ops.mean(grey, (1, 2), keepdims=True)
-            if self.hue and x.shape[-1] == 3:  # a turn about the axis of greys, which then keeps the luminance
-                colour = colour * ops.cos(angle) + (x[..., [2, 0, 1]] - x[..., [1, 2, 0]]) * (ops.sin(angle) / 3**0.5)
-                colour -= ops.sum(colour * np.array(_GREY), -1, keepdims=True)
-            return (mean + (grey - mean + colour * saturation) * contrast) * brightness
+            # It is all linear, so each image gets a matrix: what becomes of each pure colour.
+            channels = int(x.shape[-1])
+            pure, grey = np.eye(channels), np.array(_GREY if channels == 3 else [1.0])[:, None]
+            colour = pure - grey
+            if self.hue and channels == 3:  # a turn about the axis of greys, which then keeps the luminance
+                turned = (pure[:, [2, 0, 1]] - pure[:, [1, 2, 0]]) / 3**0.5
+                colour = colour * ops.cos(angle) + (turned - turned @ grey) * ops.sin(angle)
+            matrix = (grey + colour * saturation) * (contrast * brightness)
+            mean = ops.sum(ops.mean(x, (1, 2), keepdims=True) * grey[:, 0], -1, keepdims=True)
+            terms = (x[..., place, None] * matrix[:, :, place, None] for place in range(channels))
+            return sum(terms, mean * (1 - contrast) * brightness)
 
         return change
 
@@ -345,7 +352,7 @@ def _unchanged(key: object, targets: dict[Array, list[Value]], batch: int) -> Va
 
 def _partners(x: Value) -> Value:
     """The batch backwards."""
-    return ops.take(x, len(x) - 1 - ops.arange(x.shape[0]), axis=0)
+    return ops.flip(x, 0)
 
 
 def _beta_quantiles(alpha: float, count: int = 1024) -> Values:

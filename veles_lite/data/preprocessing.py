@@ -64,6 +64,8 @@ class ImageFormat:
     """How many planes of a stack make the channels of one sample."""
     own_scale: bool = False
     """Whether the images came in this size. A model with a result for each pixel then resizes no others to it."""
+    quick_resize: bool = False
+    """Whether an image first shrinks by the largest whole factors that fit, a JPEG while it is decoded."""
 
     @property
     def dtype(self) -> np.dtype[Any]:

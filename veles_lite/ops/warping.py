@@ -1,34 +1,75 @@
 """Sampling images at computed places."""
 
 import itertools
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
 
 import numpy as np
 
+from veles_lite.array import Shape, Values
 from veles_lite.ops.context import unchecked_indices
 from veles_lite.ops.elementwise import astype, clip, floor, round, where
 from veles_lite.ops.gathering import take_along_axis
-from veles_lite.ops.graph import INT, Value
-from veles_lite.ops.leaves import as_value, constant
+from veles_lite.ops.graph import INT, Node, Operation, Value, emit
+from veles_lite.ops.leaves import as_value
 from veles_lite.ops.resampling import cubic_far, cubic_near
-from veles_lite.ops.views import broadcast_to
 
+Outside = Literal["zero", "edge"]
+Numbers = TypeVar("Numbers", Value, Values)
 Tap = tuple[Value, Value | float]
 """The cells of an axis that it reads, and their weights."""
 
 
-def warp(
-    images: Value, source_of: Callable[[Value, Value], tuple[Value, Value]], outside: Literal["zero", "edge"]
-) -> Value:
+@dataclass(frozen=True)
+class Warp(Operation):
+    """Interpolates images bilinearly, each by its own affine map. See `warp`."""
+
+    outside: Outside
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        images, maps = inputs
+        (batch, *sizes, _), result = images.shape, np.zeros_like(images)
+        places = _sources(maps, images.shape)
+        for corner in itertools.product((0, 1), repeat=2):
+            cells, weight = [], np.ones((), images.dtype)
+            for place, step, size in zip(places, corner, sizes, strict=True):
+                cell = np.floor(place) + step
+                nearest = np.fmin(np.fmax(cell, 0), size - 1)
+                weight = weight * np.where((cell == nearest) | (self.outside == "edge"), 1 - abs(place - cell), 0)
+                cells.append(nearest.astype(int))
+            result += images[np.arange(batch)[:, None, None], *cells] * weight[..., None]
+        return result
+
+    def composed(self, node: Node, *inputs: Value) -> Sequence[Value]:
+        return [_gathered(inputs[0], inputs[1], outside=self.outside)]
+
+
+def warp(images: Value, maps: Value, outside: Outside) -> Value:
     """Floats are interpolated bilinearly, and integers take their nearest pixel.
 
-    `source_of` turns the rows and columns of the result into those of each image. Both count from the centre.
+    `maps` is (batch, 2, 3). Each turns a result's (row, column, 1) into its source's row and column, from the centre.
     """
+    if images.dtype not in (np.float32, np.float64):
+        return _gathered(images, maps, outside=outside)
+    return emit(Warp(outside), [images, astype(maps, images.dtype)], images.shape)
+
+
+def _sources(maps: Numbers, shape: Shape) -> list[Numbers]:
+    """For each pixel of the result, the row and the column that it comes from."""
+    centres = (shape[1] - 1) / 2, (shape[2] - 1) / 2
+    y, x = (np.arange(size, dtype=maps.dtype) - centre for size, centre in zip(shape[1:3], centres, strict=True))
+    factors = maps[..., None, None]
+    return [
+        factors[:, axis, 0] * y[:, None] + factors[:, axis, 1] * x + factors[:, axis, 2] + centre
+        for axis, centre in enumerate(centres)
+    ]
+
+
+def _gathered(images: Value, maps: Value, *, outside: Outside) -> Value:
     batch, rows, columns, channels = images.shape
-    pixels, centres = images.reshape(batch, -1, channels), ((rows - 1) / 2, (columns - 1) / 2)
-    y, x = source_of(constant(np.arange(rows)[:, None] - centres[0]), constant(np.arange(columns) - centres[1]))
-    y, x = (broadcast_to(v + centre, images.shape[:3])[..., None] for v, centre in zip((y, x), centres, strict=True))
+    pixels = images.reshape(batch, -1, channels)
+    y, x = (places[..., None] for places in _sources(maps, images.shape))
 
     def at(row: Value, column: Value) -> Value:
         near_row, near_column = clip(row, 0, rows - 1), clip(column, 0, columns - 1)

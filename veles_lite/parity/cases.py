@@ -202,6 +202,7 @@ CASES = [
     layer("images", (2, 3, 4, 18), GroupNorm, 3),
     twice("colour", (3, 5, 6, 3), RandomRotation, 40),
     twice("grey", (3, 6, 5, 1), RandomResizedCrop),
+    twice("wide, with many channels", (2, 3, 19, 18), RandomRotation, 40),
     twice("with hue", (3, 4, 5, 3), ColorJitter, hue=0.3),
     twice("rows", (5, 19), Mixup, 1.0),
     *OPERATION_CASES,

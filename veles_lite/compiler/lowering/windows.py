@@ -13,6 +13,7 @@ from veles_lite.kernels.launch import Launch, ceil_div, spread, teams
 from veles_lite.ops.pooling import Average, SelectPool, Unpool
 from veles_lite.ops.random import RandomFlipShift
 from veles_lite.ops.resampling import Resample
+from veles_lite.ops.warping import Warp
 from veles_lite.ops.window import Window
 
 RANKS = {"max": "(x)", "min": "(-(x))", "max_abs": "fabs(x)"}
@@ -64,6 +65,19 @@ def _move(site: Site, op: RandomFlipShift) -> Iterator[Launch]:
     pieces = constants["PIECES"] = ceil_div(rows * columns, 256) if site.target.shapes == "gpu" else 1
     grid = teams(site.target, int(batch) * pieces, rows * columns)
     yield Launch("random/move.cl", grid=grid, reads=site.inputs, writes=site.outputs, constants=constants)
+
+
+@lowers(Warp)
+def _warp(site: Site, op: Warp) -> Iterator[Launch]:
+    batch, rows, columns, channels = site.node.outputs[0].shape
+    yield Launch(
+        "shape/warp.cl",
+        grid=spread(site.target, int(batch) * rows * ceil_div(columns, site.target.width)),
+        reads=site.inputs,
+        writes=site.outputs,
+        constants={"ROWS": rows, "COLUMNS": columns, "CHANNELS": channels, "ZEROS": op.outside == "zero"},
+        sizes={"BATCH": batch},
+    )
 
 
 def _launch(

@@ -53,7 +53,7 @@ class InMemory:
     name: str
     content: bytes
 
-    def open(self, mode: str) -> IO[bytes]:
+    def open(self, mode: str, buffering: int = -1) -> IO[bytes]:
         return io.BytesIO(self.content)
 
     def __str__(self) -> str:
@@ -102,6 +102,13 @@ def read_planes(path: Path) -> Values:
         return image.planes() if isinstance(image, TiffImage) else np.atleast_3d(image.frame())[None]
 
 
+def turned(image: Image.Image, orientation: int) -> Image.Image:
+    """Pillow's `exif_transpose` also writes the other tags anew, and fails on odd ones."""
+    from PIL import Image
+
+    return image.transpose(Image.Transpose[_TURNS[orientation]]) if orientation in _TURNS else image
+
+
 class PillowImage:
     def __init__(self, image: Image.Image, file: IO[bytes] | None = None) -> None:
         self.image, self._file = image, file
@@ -114,20 +121,21 @@ class PillowImage:
         image = self.image
         # A PNG's getexif would decode it, in case the tags come last. A TIFF's size is upright already.
         has_tags = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
-        turned = has_tags and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
-        rows, columns = image.size if turned else image.size[::-1]
+        lies_sideways = has_tags and self.orientation() in (5, 6, 7, 8)
+        rows, columns = image.size if lies_sideways else image.size[::-1]
         deep = np.uint16 if self.has_deep_colours or image.mode.startswith("I;16") else np.uint8
         dtype = {"F": np.float32, "I": np.uint16 if image.format == "PPM" else np.int32}.get(image.mode, deep)
         grey = image.mode in _GREY_MODES or image.mode[0] in "IF" or (self.has_deep_colours and "LA" in self._stored_as)
         return Header(rows, columns, 1 if grey else 3, np.dtype(dtype))
 
-    def upright(self) -> Image.Image:
-        """Pillow's `exif_transpose` also writes the other tags anew, and fails on odd ones."""
-        from PIL import Image
+    def orientation(self) -> int:
+        """As EXIF numbers it."""
+        number: int = self.image.getexif().get(_ORIENTATION, 1)
+        return number
 
+    def upright(self) -> Image.Image:
         self.image.load()
-        turn = _TURNS.get(self.image.getexif().get(_ORIENTATION, 1))
-        return self.image.transpose(Image.Transpose[turn]) if turn else self.image
+        return turned(self.image, self.orientation())
 
     def values(self) -> Values:
         count = 1 if self.is_jpeg or self.has_deep_colours else getattr(self.image, "n_frames", 1)
@@ -152,12 +160,12 @@ class PillowImage:
         from PIL import Image
 
         assert self._file is not None
-        turn = _TURNS.get(self.image.getexif().get(_ORIENTATION, 1))
+        orientation = self.orientation()
         self._file.seek(0)
         values: Values = imagecodecs.png_decode(self._file.read())
-        if not turn:
+        if orientation not in _TURNS:
             return values
-        channels = (Image.fromarray(channel).transpose(Image.Transpose[turn]) for channel in np.moveaxis(values, 2, 0))
+        channels = (turned(Image.fromarray(channel), orientation) for channel in np.moveaxis(values, 2, 0))
         return np.dstack([*map(np.asarray, channels)])
 
 

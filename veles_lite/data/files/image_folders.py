@@ -110,7 +110,7 @@ class _Samples:
         def read(path: Path) -> Values:
             if self._is_cut:
                 return self._crops(pixels.read_samples(path, self._wanted))
-            return pixels.read_image(path, self._wanted)
+            return pixels.read_image(path, self._wanted)[None]
 
         return self._cached("images", self._paths, read, self._wanted.shape, self._wanted.dtype)
 
@@ -122,7 +122,8 @@ class _Samples:
         return self._cached("masks", sources, read, (self._wanted.rows, self._wanted.columns), np.dtype(np.int32))
 
     def names(self) -> list[str]:
-        names = [path.relative_to(self._folder).as_posix() for path in self._paths]
+        depth = len(self._folder.parts)
+        names = ["/".join(path.parts[depth:]) for path in self._paths]
         if self._wanted.resize != "none" and len(self.files) == len(names):
             return names
         return [f"{name}:{n + 1}" for name, count in zip(names, self._counts, strict=True) for n in range(count)]
@@ -161,11 +162,7 @@ class _Samples:
 
 
 def _count_skipped(folder: Path) -> None:
-    def others(place: Path) -> list[Path]:
-        found = (file for path in images.entries(place) for file in (others(path) if path.is_dir() else [path]))
-        return [path for path in found if not images.is_image(path) and path.name.casefold() not in _SYSTEM_FILES]
-
-    if skipped := others(folder):
+    if skipped := [path for path in images.other_files_in(folder) if path.name.casefold() not in _SYSTEM_FILES]:
         kinds = ", ".join(sorted({path.suffix or path.name for path in skipped})[:8])
         _LOG.warning("%s: %d files that can't be read as images are left out (%s).", folder, len(skipped), kinds)
 
@@ -173,8 +170,9 @@ def _count_skipped(folder: Path) -> None:
 def _warn_of_strays(folder: Path, listings: Mapping[str, Listing]) -> None:
     """Masks among the samples, and the same file in two classes or splits."""
     places = {path: (split, name) for split, listing in listings.items() for path, name in listing.items()}
-    stems = {path.with_suffix("") for path in places}
-    strays = [p for p in places if (own := _MASK.sub("", p.stem)) not in ("", p.stem) and p.with_name(own) in stems]
+    masked = {path: _MASK.sub("", path.stem) for path in places if _MASK.search(path.stem)}
+    stems = {path.with_suffix("") for path in places} if masked else set()
+    strays = [path for path, stem in masked.items() if stem and path.with_name(stem) in stems]
     if strays:
         _LOG.warning(
             "%s: %d images look like masks of others, such as %s, but are taken for samples. Move them away, or to "
@@ -185,7 +183,8 @@ def _warn_of_strays(folder: Path, listings: Mapping[str, Listing]) -> None:
         by_size.setdefault(path.stat().st_size, []).append(path)
     first: dict[bytes, Path] = {}
     copies = []
-    for path in sorted(path for alike in by_size.values() if alike[1:] for path in alike):
+    suspects = (alike for alike in by_size.values() if alike[1:] and len({places[path] for path in alike}) > 1)
+    for path in sorted(itertools.chain.from_iterable(suspects)):
         if path.stat().st_size <= MOST_BYTES:
             other = first.setdefault(hashlib.sha256(path.read_bytes()).digest(), path)
             copies += [(other, path)] * (places[other] != places[path])
@@ -201,11 +200,11 @@ def _split_of(name: str) -> str | None:
 
 
 def _split_folders(folder: Path) -> dict[str, Path]:
-    subfolders = [path for path in images.entries(folder) if path.is_dir()]
+    subfolders = images.subfolders_of(folder)
     roles = {path: _split_of(path.name) for path in subfolders}
     named = [path for path, role in roles.items() if role]
     splits = {role: path for path, role in roles.items() if role}
-    if "train" in splits and named != subfolders and not any(map(Path.is_dir, images.entries(splits["train"]))):
+    if "train" in splits and named != subfolders and not images.subfolders_of(splits["train"]):
         return {WHOLE: folder}  # "train" is a class here, and not a split
     if "train" not in splits:
         if named and len(named) == len(subfolders):
@@ -220,8 +219,8 @@ def _split_folders(folder: Path) -> dict[str, Path]:
 
 
 def _listing(folder: Path) -> Listing:
-    subfolders = {path: images.images_in(path) for path in images.entries(folder) if path.is_dir()}
-    loose = [path for path in images.entries(folder) if images.is_image(path)]
+    subfolders = {path: images.images_in(path) for path in images.subfolders_of(folder)}
+    loose = images.images_in(folder, deep=False)
     roles = {path.name.casefold(): found for path, found in subfolders.items()}
     if "images" in roles and "masks" in roles:
         return _paired(folder, roles["images"], roles["masks"])
@@ -230,11 +229,14 @@ def _listing(folder: Path) -> Listing:
         raise BadFormatError(f"{loose[0]} lies beside the classes' folders, so it has no class. Move it into one.")
     if not loose and not filled:
         raise BadFormatError(f"{folder} holds no images, and no IDX file of training images.")
-    if len(filled) == 1 and any(path.is_dir() and images.images_in(path) for path in images.entries(filled[0])):
+    if len(filled) == 1 and any(map(images.images_in, images.subfolders_of(filled[0]))):
         raise BadFormatError(f"{folder} holds only the folder {filled[0].name}. Did you mean {filled[0]}?")
     for path in subfolders.keys() - filled:
         _LOG.warning("%s holds no images, and is left out.", path)
-    return {**dict.fromkeys(loose), **{image: tidy(path.name) for path in filled for image in subfolders[path]}}
+    listing: dict[Path, str | None] = dict.fromkeys(loose)
+    for path in filled:
+        listing |= dict.fromkeys(subfolders[path], tidy(path.name))
+    return listing
 
 
 def _paired(folder: Path, pictures: list[Path], mask_files: list[Path]) -> Listing:

@@ -6,14 +6,15 @@ import logging
 import math
 import os
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from veles_lite.array import Values
-from veles_lite.data.files import pixels
+from veles_lite.data.files import jpegs, pixels
 from veles_lite.data.files.decoding import File, Header, InMemory, imread, opened
 from veles_lite.data.files.loaded import in_natural_order
 from veles_lite.data.files.spool import with_progress
@@ -24,44 +25,72 @@ TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".stk")
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".ppm", ".pgm", ".jp2", *TIFF_SUFFIXES)
 # Passing over these in silence would lose a part of the data.
 _UNREADABLE = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm")
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
 _CROP_SIDE, _DEFAULT_SIDE = 128, 64
-_FILES_AHEAD, _VALUES_AHEAD = 256, 2**26
+_FILES_A_TASK, _TASKS_A_THREAD, _VALUES_AHEAD = 4, 4, 2**26
 _LOG = logging.getLogger("veles_lite.data")
 
 
 def entries(folder: Path) -> list[Path]:
     """A folder's entries, without hidden and system files."""
+    return [folder / name for name in in_natural_order(entry.name for entry in _scan(folder))]
+
+
+def subfolders_of(folder: Path) -> list[Path]:
+    return [folder / name for name in in_natural_order(entry.name for entry in _scan(folder) if entry.is_dir())]
+
+
+def images_in(folder: Path, *, deep: bool = True) -> list[Path]:
+    """If `deep`, those in its subfolders too."""
+    is_folder = {entry.name: entry.is_dir() for entry in _scan(folder) if entry.is_dir() or _is_image(entry)}
+    found = []
+    for name in in_natural_order(is_folder):
+        if not is_folder[name]:
+            found.append(folder / name)
+        elif deep:
+            found += images_in(folder / name)
+    return found
+
+
+def other_files_in(folder: Path) -> Iterator[Path]:
+    """Those that `images_in` passes over."""
+    for entry in _scan(folder):
+        if entry.is_dir():
+            yield from other_files_in(folder / entry.name)
+        elif not _is_image(entry):
+            yield folder / entry.name
+
+
+def _scan(folder: Path) -> list[os.DirEntry[str]]:
+    """Such entries know their kinds, where each `Path` would have to ask the system."""
     try:
-        names = [name for name in os.listdir(folder) if name[0] != "." and name not in ("__MACOSX", "@eaDir")]
+        found = [entry for entry in os.scandir(folder) if entry.name[0] != "." and entry.name not in _SYSTEM_FOLDERS]
+        links = [Path(entry) for entry in found if entry.is_symlink() and entry.is_dir()]
     except OSError as error:
-        raise BadFormatError(f"{folder} can't be read: {error.strerror}.") from None
-    paths = [folder / name for name in in_natural_order(names)]
-    for link in filter(Path.is_symlink, paths):
-        if link.is_dir() and folder.resolve().is_relative_to(link.resolve()):
+        raise BadFormatError(f"{error.filename} can't be read: {error.strerror}.") from None
+    for link in links:
+        if folder.resolve().is_relative_to(link.resolve()):
             raise BadFormatError(f"{link} leads back to a folder that holds it, so its images would count many times.")
-    return paths
+    return found
 
 
-def is_image(path: Path) -> bool:
-    if path.suffix.lower() in _UNREADABLE:
-        raise BadFormatError(f"{path} is in a format that can't be read. Convert it to JPEG or PNG, or move it away.")
-    return path.suffix.lower() in SUFFIXES and not path.is_dir()
-
-
-def images_in(folder: Path) -> list[Path]:
-    """Those in its subfolders too."""
-    return [
-        found for path in entries(folder) for found in (images_in(path) if path.is_dir() else filter(is_image, [path]))
-    ]
+def _is_image(file: os.DirEntry[str]) -> bool:
+    if (name := file.name.lower()).endswith(_UNREADABLE):
+        raise BadFormatError(
+            f"{file.path} is in a format that can't be read. Convert it to JPEG or PNG, or move it away."
+        )
+    return name.endswith(SUFFIXES)
 
 
 def survey(paths: Sequence[File]) -> list[Header]:
     """It reads only headers, and so refuses early."""
-    found = []
-    for path in paths:
-        with warnings.catch_warnings(action="ignore"), opened(path, tinted=True) as image:
-            found.append(image.header())
-    return found
+    with warnings.catch_warnings(action="ignore"):
+        return [jpegs.untagged_header(path) or _header(path) for path in paths]
+
+
+def _header(path: File) -> Header:
+    with opened(path, tinted=True) as image:
+        return image.header()
 
 
 def fitting_format(
@@ -87,6 +116,7 @@ def fitting_format(
     return ImageFormat(
         *(size or (_DEFAULT_SIDE, _DEFAULT_SIDE)), planes * (channels or own), resize,
         high_bit_depth=deep, deep_colours=deep and own > 1, planes=planes, own_scale=is_kept,
+        quick_resize=not (is_kept or masks or deep),  # it may shift an edge by part of a pixel
     )  # fmt: skip
 
 
@@ -117,15 +147,25 @@ def _keeps_depth(paths: Sequence[Path], found: Sequence[Header]) -> bool:
 
 
 def decoded(paths: Sequence[Path], read: Callable[[Path], Values], largest: int) -> Iterator[Values]:
-    """Each file in turn, decoded on all cores. None gives more than `largest` values."""
-    ahead = max(1, min(_FILES_AHEAD, _VALUES_AHEAD // largest))
+    """The batches that `read` gives, a few joined at a time, decoded on all cores. None has over `largest` values."""
+    cores = min(16, os.cpu_count() or 1)
+    ahead = max(1, min(_TASKS_A_THREAD * cores, _VALUES_AHEAD // largest))
+    step = max(1, min(_FILES_A_TASK, len(paths) // ahead, _VALUES_AHEAD // (largest * ahead)))
+
+    def read_some(start: int) -> Values:
+        return np.concatenate([*map(read, paths[start : start + step])]) if step > 1 else read(paths[start])
 
     def in_order() -> Iterator[Values]:
-        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
-            for start in range(0, len(paths), ahead):
-                yield from threads.map(read, paths[start : start + ahead])
+        tasks: deque[Future[Values]] = deque()
+        with ThreadPoolExecutor(cores) as threads:
+            for start in range(0, len(paths), step):
+                tasks.append(threads.submit(read_some, start))
+                if len(tasks) == ahead:
+                    yield tasks.popleft().result()
+            while tasks:
+                yield tasks.popleft().result()
 
-    yield from with_progress(in_order(), "Decoding images", len(paths))
+    yield from with_progress(in_order(), "Decoding images", math.ceil(len(paths) / step))
 
 
 def pixels_in(content: bytes, name: str) -> int:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.data.files import jpegs
 from veles_lite.data.files.decoding import File, Header, InMemory, PillowImage, TiffImage, opened
 from veles_lite.data.preprocessing import ImageFormat
 from veles_lite.errors import BadFormatError
@@ -39,6 +40,8 @@ def sample_count(header: Header, path: object, wanted: ImageFormat) -> int:
 
 def read_samples(path: File, wanted: ImageFormat) -> Values:
     """All that the file holds, as a batch."""
+    if wanted.quick_resize and wanted.planes == 1 and (picture := jpegs.shrunk(path, max(wanted.rows, wanted.columns))):
+        return _from_bytes(picture, len(picture.mode), path, wanted)[None]
     with opened(path, tinted=True) as image:
         if isinstance(image, PillowImage):
             return _from_pillow(image, path, wanted)[None]
@@ -136,8 +139,12 @@ def _from_pillow(image: PillowImage, path: object, wanted: ImageFormat) -> Value
         return in_its_format(values, path, wanted, has_alpha=values.shape[2] > header.channels)
     if not wanted.exact_resize and wanted.resize != "none":
         image.image.draft(None, (2 * max(wanted.rows, wanted.columns),) * 2)  # a JPEG can shrink while it is decoded
-    picture = _on_white(image.upright())
-    mode = "L" if 1 in (wanted.channels, header.channels) else "RGB"
+    return _from_bytes(_on_white(image.upright()), header.channels, path, wanted)
+
+
+def _from_bytes(picture: Image.Image, channels: int, path: object, wanted: ImageFormat) -> Values:
+    """From a picture of 8 bits that is upright and opaque."""
+    mode = "L" if 1 in (wanted.channels, channels) else "RGB"
     picture = picture if picture.mode == mode else picture.convert(mode)
     if wanted.high_bit_depth or len(mode) != wanted.channels:
         return in_its_format(np.atleast_3d(np.asarray(picture)), path, wanted)
@@ -194,5 +201,5 @@ def _resized(image: Image.Image, wanted: ImageFormat, interpolation: str = "") -
     elif wanted.resize == "crop":
         image = ImageOps.fit(image, size, resampling, bleed=(1 - wanted.share) / 2)
     elif wanted.resize == "stretch" and image.size != size:
-        image = image.resize(size, resampling)
+        image = image.resize(size, resampling, reducing_gap=1 if wanted.quick_resize else None)
     return np.asarray(image)

@@ -1,8 +1,10 @@
 """Decoded data on its way to a memory-mapped file, so that its size is no matter of the host's memory."""
 
+import functools
 import hashlib
 import math
 import os
+import stat
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -20,12 +22,12 @@ Item = TypeVar("Item")
 
 
 def with_progress(items: Iterable[Item], description: str, total: int | None) -> Iterable[Item]:
+    if not sys.stderr.isatty():
+        return items
     from rich.console import Console
     from rich.progress import track
 
-    return track(
-        items, description, total, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    )
+    return track(items, description, total, console=Console(stderr=True), transient=True)
 
 
 def spooled(pieces: Iterable[Values], shape: Shape, dtype: DTypeLike) -> Values:
@@ -41,14 +43,25 @@ def spooled(pieces: Iterable[Values], shape: Shape, dtype: DTypeLike) -> Values:
 
 def cached(subject: str, files: Sequence[Path], pieces: Iterable[Values], shape: Shape, dtype: DTypeLike) -> Values:
     """Like `spooled`, but kept until one of the files changes. The pieces are drawn only if they are needed."""
-    stamps = [(str(path.resolve()), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in files]
     stem = f"decoded/{_digest((subject, shape[1:]))}"
-    entry, size = f"{stem}-{_digest(stamps)}", math.prod(shape) * np.dtype(dtype).itemsize
+    entry, size = f"{stem}-{_digest(_stamps(files))}", math.prod(shape) * np.dtype(dtype).itemsize
     if not (file := cache.read(entry, lambda found: found.seek(0, os.SEEK_END) == size)):
         _remove_outdated(stem, entry)
         file = cache.write(entry, _as_bytes(pieces, dtype))
     with file:
         return np.memmap(file, dtype, "r", shape=shape)
+
+
+def _stamps(files: Sequence[Path]) -> list[tuple[str, int, int]]:
+    """Each file's true place, size and time. Resolving a path is slow, so a folder's files share that."""
+    real_folder, stamps = functools.cache(os.path.realpath), []
+    for path in files:
+        folder, name = os.path.split(path)
+        place, status = os.path.join(real_folder(folder), name), os.lstat(path)
+        if stat.S_ISLNK(status.st_mode):
+            place, status = os.path.realpath(path), os.stat(path)
+        stamps.append((place, status.st_size, status.st_mtime_ns))
+    return stamps
 
 
 def _remove_outdated(stem: str, current: str) -> None:

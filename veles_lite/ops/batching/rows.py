@@ -23,9 +23,10 @@ from veles_lite.ops.pooling import Average
 from veles_lite.ops.random import RandomFlipShift
 from veles_lite.ops.resampling import Resample
 from veles_lite.ops.sorting import Sort
+from veles_lite.ops.warping import Warp
 
 
-@batches(Attention, AttentionGradient, RandomFlipShift)
+@batches(Attention, AttentionGradient, RandomFlipShift, Warp)
 def in_one_batch(batch: Batch, op: Operation, shared: Container[int] = ()) -> Sequence[Value]:
     """For an operation with the samples first in all its outputs, and in all but its `shared` inputs."""
     inputs = [x if place in shared else merged(batch.mapped(place)) for place, x in enumerate(batch.inputs)]

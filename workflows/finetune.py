@@ -1,12 +1,50 @@
 """Puts a new head on a pretrained network, and trains it on your own pictures. A few hundred are enough."""
 
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
 import numpy as np
 
-from veles_lite import BadFormatError
+from veles_lite import BadFormatError, settings
+from veles_lite.data.preprocessing import Preprocessing, Scaling
 from veles_lite.units import (
-    AdamW, Cosine, Dataset, FullyConnected, Layer, RandomFlip, SoftmaxCrossEntropy, Training, Warmup, load_dataset,
-    load_model,
+    AdamW, Cosine, Dataset, FullyConnected, Layer, RandomFlip, Training, Transpose, Warmup, load_dataset, load_model,
 )  # fmt: skip
+from veles_lite.units.training.mirroring import MirroredTraining
+from veles_lite.workflows.classify_images import loss_for
+
+Pixels = Literal["imagenet", "0..1", "-1..1", "0..255"]
+SCALINGS = {
+    "imagenet": Scaling([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+    "0..1": None,
+    "-1..1": Scaling([0.5], [0.5]),
+    "0..255": Scaling([0.0], [1 / 255]),
+}
+
+
+def preprocessing_for(own: Preprocessing, model: str, pixels: Pixels | None) -> Preprocessing:
+    """With the channels last, where they can be scaled and mirrored. An ONNX file doesn't say how to scale them."""
+    if own.images is None:
+        raise BadFormatError(f"{model} takes no images of a fixed size.")
+    if pixels is None and is_foreign_onnx(model):
+        raise BadFormatError(
+            f"{model} doesn't say how it wants its pixels. Pass pixels=imagenet, which most models from torchvision "
+            "and timm were trained with, or else pixels=0..1, pixels=-1..1 or pixels=0..255."
+        )
+    if pixels == "imagenet" and own.images.channels != 3:
+        raise BadFormatError(f"pixels=imagenet is for colours, and {model} takes grey images.")
+    scaling = own.inputs if pixels is None else SCALINGS[settings.choice("pixels", pixels, [*SCALINGS])]
+    return replace(own, images=replace(own.images, channels_first=False), inputs=scaling)
+
+
+def is_foreign_onnx(model: str) -> bool:
+    """Our own exports scale their pixels themselves."""
+    if not model.lower().endswith(".onnx"):
+        return False
+    import onnx
+
+    return onnx.load(Path(model).expanduser(), load_external_data=False).producer_name != "veles-lite"
 
 
 def backbone_of(layers: list[Layer], model: str) -> tuple[int, int]:
@@ -33,12 +71,13 @@ def workflow(
     data: str,
     model: str = "timm/resnet18.a1_in1k",
     frozen: bool = True,
-    flip: bool = True,
+    flip: bool | None = None,
     epochs: int = 8,
     rate: float = 1e-2,
     batch_size: int = 16,
     label: str | None = None,
     balance: bool = False,
+    pixels: Pixels | None = None,
 ) -> Training:
     pretrained = load_model(model, device="numpy")
     if pretrained.preprocessing.text:
@@ -46,17 +85,23 @@ def workflow(
             f"{model} takes texts. Use: classify_text data=FILE text=COLUMN label=COLUMN model={model}"
         )
     end, features = backbone_of(pretrained.layers, model)
-    pictures = load_dataset(data, label=label, preprocessing=pretrained.preprocessing)
+    pictures = load_dataset(data, label=label, preprocessing=preprocessing_for(pretrained.preprocessing, model, pixels))
     if len(pictures.classes or ()) < 2 or len(pictures.train.x.shape) != 4:
         raise BadFormatError(f"{data} needs a folder of images for each of at least two classes.")
-    # What it has learned is to be nudged, and not overwritten.
-    backbone = pretrained.network(until=end).freeze(frozen).tune(rate_factor=0.02)
-    mirrored = flip and pictures.train.x.shape[3] <= 3  # an ONNX file may have its channels first
-    # With a large epsilon it is nearly SGD, whose decay is the penalty of logistic regression with C = 1.
-    epsilon, decay = (0.03, 1 / (0.03 * pictures.train.samples)) if frozen else (1e-8, 0.01)
-    return Training(
-        data=pictures, layers=[RandomFlip(horizontal=mirrored), backbone, new_head(features, pictures)],
-        loss=SoftmaxCrossEntropy(class_weights=pictures.class_weights() if balance else None),
-        optimizer=AdamW(Warmup(Cosine(rate)), epsilon=epsilon, weight_decay=decay),
-        epochs=epochs, batch_size=batch_size, cache_features=frozen,
-    )  # fmt: skip
+    channels_first = pretrained.image_format is not None and pretrained.image_format.channels_first
+
+    def training(frozen: bool, flip: bool | None, epochs: int) -> Training:
+        to_its_layout = [Transpose((2, 0, 1)).freeze()] if channels_first else []
+        # What it has learned is to be nudged, and not overwritten.
+        backbone = pretrained.network(until=end).freeze(frozen).tune(rate_factor=0.02)
+        # With a large epsilon it is nearly SGD, whose decay is the penalty of logistic regression with C = 1.
+        epsilon, decay = (0.03, 1 / (0.03 * pictures.train.samples)) if frozen else (1e-8, 0.01)
+        return MirroredTraining(
+            data=pictures, layers=[RandomFlip(), *to_its_layout, backbone, new_head(features, pictures)],
+            loss=loss_for(pictures, balance), monitor="validation_loss" if pictures.preprocessing.tags else None,
+            optimizer=AdamW(Warmup(Cosine(rate)), epsilon=epsilon, weight_decay=decay),
+            epochs=epochs, batch_size=batch_size, cache_features=frozen,
+            flip=flip, trial=lambda: training(frozen=True, flip=False, epochs=min(epochs, 4)),
+        )  # fmt: skip
+
+    return training(frozen, flip, epochs)

@@ -8,6 +8,10 @@
 
 #define STEPS_PER_ROW VECTORS(COLUMNS)
 
+#if WIDTH > 1
+typedef float4 Colour __attribute__((aligned(4)));
+#endif
+
 // Along one axis, the two cells that each place lies between, and their weights.
 typedef struct { Floats cell[2], weight[2]; } Taps;
 
@@ -48,7 +52,7 @@ KERNEL warp(IN(float) source, IN(float) maps, OUT(float) result) {
       ROLLED(lane, min(WIDTH, COLUMNS - first)) {
         float4 sum = 0.0f;
         UNROLLED(corner, 4)
-          sum += weights[corner].lane[lane] * *(GLOBAL const loose_float4*)(image + starts[corner][lane]);
+          sum += weights[corner].lane[lane] * *(GLOBAL const Colour*)(image + starts[corner][lane]);
         to[3 * lane] = sum.x, to[3 * lane + 1] = sum.y, to[3 * lane + 2] = sum.z;
       }
       continue;

@@ -296,14 +296,46 @@ def test_large_images_with_masks_are_cut_into_crops_and_held_out_whole(tmp_path)
     assert load_dataset(tmp_path, size=32).train.x.shape[1:] == (32, 32, 1)
 
 
-def test_a_table_of_stems_names_its_images_and_tags_are_noticed(tmp_path):
+def tagged(folder, labels):
     for number in range(24):
-        save(tmp_path / f"pictures/leaf{number}.png", PICTURE + number)
-    rows = "".join(f"leaf{number},{['rust', 'scab', 'rust scab'][number % 3]}\n" for number in range(24))
-    (tmp_path / "labels.csv").write_text(f"file,kind\n{rows}")
-    planned = jobs.plan(tmp_path / "labels.csv", "kind", Settings())
-    assert planned.job == "images"
-    assert "'rust scab', look like several tags" in " ".join(planned.data.warnings)
+        save(folder / f"pictures/leaf{number}.png", PICTURE + number)
+    rows = "".join(f'leaf{number},"{labels[number % len(labels)]}"\n' for number in range(24))
+    (folder / "labels.csv").write_text(f"file,kind\n{rows}")
+    return folder
+
+
+def test_a_table_of_stems_names_its_images_and_tags_are_noticed(tmp_path):
+    planned = jobs.plan(tagged(tmp_path, ["rust", "scab", "rust scab"]) / "labels.csv", "kind", Settings())
+    assert (planned.job, planned.data.classes) == ("images", ("rust", "scab"))
+    assert "'rust scab' are learnt as several tags" in " ".join(planned.data.warnings)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["rust", "leaf spot", "leaf spot|Rust", ""],
+        ["rust;", "leaf spot", "rust; leaf spot", " "],
+        ["rust", "leaf spot", "rust, leaf spot", ""],
+        ["['rust']", "['leaf spot']", "['leaf spot', 'rust']", "[]"],
+    ],
+)
+def test_several_tags_in_a_label_are_several_labels(tmp_path, labels):
+    found = by_name(data := load_dataset(tagged(tmp_path, labels), label="kind"))
+    assert data.classes == ("leaf spot", "rust")
+    assert [found[f"pictures/leaf{n}.png"][1].tolist() for n in range(4)] == [[0, 1], [1, 0], [1, 1], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["red oak", "white oak", "red pine", "white pine", "red elm", "white elm"],
+        ["maple", "red maple", "oak", "sugar maple"],
+        ["tench, Tinca tinca", "goldfish, Carassius auratus", "hen"],
+        ["[0, 5)", "[5, 10)", "[10, 20)"],
+    ],
+)
+def test_names_of_several_words_stay_classes(tmp_path, labels):
+    assert sorted(load_dataset(tagged(tmp_path, labels), label="kind").classes) == sorted(labels)
 
 
 def test_a_photo_with_an_odd_tag_is_turned_too(tmp_path):

@@ -41,6 +41,8 @@ class FeatureCache:
                 "cache_features needs frozen, built-in layers at the start, and a layer to train after them. "
                 "Of augmentations, only a RandomFlip can come before them."
             )
+        self.unflipped: dict[str, Any] = {}
+        """By split, features that are known already. They serve the next `dataset` alone."""
         last = layers[cuts[-1] - 1]
         self.backbone, self.head = network.leading_to(last), Network()
         for layer in layers[cuts[-1] :]:
@@ -55,7 +57,8 @@ class FeatureCache:
         flippable = [axis for axis, flips in enumerate(self._flip.flips if self._flip else (), start=1) if flips]
         views = [axes for count in range(len(flippable) + 1) for axes in itertools.combinations(flippable, count)]
         splits = {
-            name: _featured(split, predict, views if name == "train" else [()]) for name, split in data.splits.items()
+            name: _featured(split, predict, views if name == "train" else [()], self.unflipped.pop(name, None))
+            for name, split in data.splits.items()
         }
         samples = splits["train"].samples
         repeats = ceil_div(_FEWEST_STEPS * batch_size, samples)
@@ -66,12 +69,16 @@ class FeatureCache:
         )
 
 
-def _featured(split: Split, predict: Callable[[Any], Any], views: list[tuple[int, ...]]) -> Split:
+def _featured(split: Split, predict: Callable[[Any], Any], views: list[tuple[int, ...]], unflipped: Any) -> Split:
     starts = range(0, split.samples, _SAMPLES_AT_ONCE)
 
     def computed() -> Iterator[Values]:
         for axes, start in itertools.product(views, starts):
-            x = split.take(slice(start, start + _SAMPLES_AT_ONCE)).x
+            rows = slice(start, min(start + _SAMPLES_AT_ONCE, split.samples))
+            if unflipped is not None and not axes:
+                yield unflipped[rows]
+                continue
+            x = split.take(rows).x
             features = predict(np.flip(x, axes) if axes else x)
             if isinstance(features, dict) or (isinstance(x, Sequences) and features.ndim > 2):
                 raise GraphError("cache_features needs features of one shape. End the frozen layers with a pool.")

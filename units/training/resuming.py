@@ -6,7 +6,7 @@ import logging
 import zlib
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -239,17 +239,21 @@ def _difference(training: Training, facts: dict[str, Any], weights_exist: bool) 
     run = run | {"batch_size": training.loader.capped_batch_size(run["batch_size"])}
     if change := changed_setting({name: run[name] for name in ours}, ours):
         return f"it {change}"
+    saved, signature = Signature.from_json(facts["signature"]), Signature.of(training.data)
+    # A run that began without `quick_resize` saw slightly other pixels. Their means must then vouch for the files.
+    form = signature.preprocessing.images
+    is_resized_anew = form and form.quick_resize and saved.preprocessing.images == replace(form, quick_resize=False)
     for split, now in fingerprints(training.data).items():
         if (then := run["data"][split])["shape"] != now["shape"]:
             return f"its {split} set was {shape_text(then['shape'])}, but here it is {shape_text(now['shape'])}"
-        if then != now:
+        if then != now and not is_resized_anew:
             return f"its {split} set held other samples"
-    saved, signature = Signature.from_json(facts["signature"]), Signature.of(training.data)
     if saved.classes != signature.classes:
         return f"its classes were {saved.classes}, but here they are {signature.classes}"
     for key, part in signature.parts.items():
         old, new = saved.parts[key].preprocessing.inputs, part.preprocessing.inputs
-        if not np.allclose(astuple(old) if old else np.inf, astuple(new) if new else np.inf, rtol=1e-6, atol=1e-12):
+        tolerance = 0.02 if is_resized_anew else 1e-6
+        if not np.allclose(astuple(old) if old else np.inf, astuple(new) if new else np.inf, tolerance, atol=1e-12):
             return "its data was normalized otherwise"
     return None
 

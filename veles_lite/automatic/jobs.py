@@ -113,17 +113,19 @@ def _for_images(source: str, label: str | None, settings: Settings) -> TrainingP
         backbone = _backbone(settings, _IMAGE_BACKBONE, ["huggingface_hub"], "pretrained", needed=False)
     if backbone and settings.size is not None:
         raise BadFormatError(f"{backbone} takes images in a size of its own. Leave out `size`, or pass backbone=none.")
+    if settings.pixels and not backbone:
+        raise BadFormatError("The setting 'pixels' is for a backbone, and this network trains from scratch.")
     if backbone:
         with noting_warnings(known=seen.warnings):
-            training = finetune.workflow(source, backbone, label=label, **options)
+            training = finetune.workflow(source, backbone, label=label, pixels=settings.pixels, **options)
         network = f"a new head on {backbone}"
     elif job == "masks":
         training, network = segment_images.training_for(seen, **options), "pooling and depooling, from scratch"
     else:
         training, network = classify_images.training_for(seen, **options), "convolutions, from scratch"
     why = "each image has a mask" if job == "masks" else "each image has a class"
-    mirrored = "at random; pass flip=false if left and right matter" if settings.flip else "never"
-    training.data.notes = {"(job)": f"{job}, since {why}", "(network)": network, "(mirrored)": mirrored}
+    why = "each image has tags" if training.data.preprocessing.tags else why
+    training.data.notes = {"(job)": f"{job}, since {why}", "(network)": network, **training.data.notes}
     training.data.warnings += [text for text in seen.warnings if text not in training.data.warnings]
     return TrainingPlan(job, training.data, [training])
 

@@ -9,7 +9,7 @@ Job = Literal["images", "masks", "class", "number", "text"]
 
 _OF_TABLES = "ignore categorical numeric dates texts day_first decimal encoding time group folds validation test"
 _MEANINGFUL = {
-    "images": "balance backbone size flip",
+    "images": "balance backbone size flip pixels",
     "masks": "balance size flip",
     "class": f"{_OF_TABLES} balance",
     "number": _OF_TABLES,
@@ -38,8 +38,9 @@ class Settings:
     validation: float = 0.1
     test: float = 0.1
     backbone: str = "auto"
+    pixels: Literal["imagenet", "0..1", "-1..1", "0..255"] | None = None
     size: int | None = None
-    flip: bool = True
+    flip: bool | None = None
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Settings":

@@ -62,7 +62,8 @@ def write_rows(
         if as_json:
             file.write(json.dumps(record, ensure_ascii=False) + "\n")
             continue
-        chances = record.pop("probabilities", {})
+        if (chances := record.pop("probabilities", {})) and isinstance(record["prediction"], list):
+            record["prediction"] = (model.signature.preprocessing.tags or "|").join(record["prediction"])
         cells = record | {f"p({name})": value for name, value in chances.items()}
         if number == 0:
             writer.writerow(map(_as_text, cells))
@@ -130,7 +131,7 @@ def _record(model: Model | Ensemble, values: Values | dict[str, Values]) -> dict
             "--out FOLDER."
         )
     record = answer_of(model, values if isinstance(values, dict) else values.ravel())
-    if not isinstance(numbers := record["prediction"], list):
+    if "probabilities" in record or not isinstance(numbers := record["prediction"], list):
         return record
     return {f"prediction_{place}": number for place, number in enumerate(numbers)}
 

@@ -243,6 +243,8 @@ class Preprocessing:
     series: SeriesFormat | None = None
     feature_names: list[str] | None = None
     """The columns of a data frame that was given as an array."""
+    tags: str | None = None
+    """If several classes may hold at once, what stands between them in a label."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Preprocessing:
@@ -257,4 +259,5 @@ class Preprocessing:
             TextFormat(**text) if (text := fields.get("text")) else None,
             series and SeriesFormat(**series | {name: Column(**series[name]) for name in ("time", "value")}),
             fields.get("feature_names"),
+            str(fields["tags"]) if fields.get("tags") else None,
         )

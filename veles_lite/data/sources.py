@@ -108,7 +108,7 @@ def load_dataset(
             if kind != "images" or (wanted := preprocessing.images) is None or sides or channels:
                 raise BadFormatError("preprocessing= takes that of a model of images, a folder of images, and no size.")
             loaded, inputs = read_files(source, partial(_surveyed, wanted), label), preprocessing.inputs
-            own = Preprocessing(wanted, inputs=inputs, label=label)
+            own = Preprocessing(wanted, inputs=inputs, label=label, tags=loaded.preprocessing.tags)
             loaded = replace(loaded, parts=cut(loaded.parts), preprocessing=own)
         else:
             loaded = read_files(source, partial(fitting, size=sides, channels=channels), label)
@@ -167,6 +167,7 @@ def read_files(
     choose_format: ChooseFormat,
     label: str | None,
     classes: Sequence[str] | None = None,
+    tags: str | None = None,
 ) -> Loaded:
     """Anything but a table."""
     path = Path(source).expanduser()
@@ -176,7 +177,7 @@ def read_files(
         case "idx":
             return read_idx_folder(path)
         case "images":
-            return read_image_folder(path, choose_format, classes, label)
+            return read_image_folder(path, choose_format, classes, label, tags)
     return arrays.read_arrays(path, label, classes)
 
 

@@ -74,7 +74,7 @@ def whole_images(source: Any, signature: Signature, split: str | None) -> tuple[
     wanted = signature.preprocessing.images
     if wanted is None or wanted.resize != "none" or kind_of(source) != "images":
         return None
-    listings = listings_of(Path(source).expanduser(), None)
+    listings = listings_of(Path(source).expanduser())
     name = _split_to_score(source, [*listings], split)
     files = {path: mask if isinstance(mask, Path) else None for path, mask in listings[name].items()}
     images.survey([*files, *filter(None, files.values())])
@@ -88,9 +88,8 @@ def read_labelled(
     if kind_of(source) == "table":
         parts = {WHOLE: table_rows(source, signature, dialect, label=label, labelled=True)}
     else:
-        loaded = read_files(
-            source, partial(_image_format, signature), label or signature.preprocessing.label, signature.classes
-        )
+        own, choose_format = signature.preprocessing, partial(_image_format, signature)
+        loaded = read_files(source, choose_format, label or own.label, signature.classes, own.tags)
         if signature.classes and len(signature.sample) == 3 and kind_of(source) == "arrays":
             loaded = replace(
                 loaded, parts={n: replace(p, y=arrays.class_numbers(p.y)) for n, p in loaded.parts.items()}

@@ -27,18 +27,31 @@ _SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 _MASK = re.compile(r"[-_ .](mask|seg|segmentation|gt|label)(_\d+)?$", re.IGNORECASE)
 _LOG = logging.getLogger("veles_lite.data")
 
-Listing = Mapping[Path, str | Path | None]
-"""Each image, with its class, its mask or nothing."""
+Listing = Mapping[Path, str | frozenset[str] | Path | None]
+"""Each image, with its class, its tags, its mask or nothing."""
 ChooseFormat = Callable[[list[Path], list[Path]], ImageFormat]
 """From the images and their masks."""
 
 
 def read_image_folder(
-    folder: Path, choose_format: ChooseFormat, classes: Sequence[str] | None = None, label: str | None = None
+    folder: Path,
+    choose_format: ChooseFormat,
+    classes: Sequence[str] | None = None,
+    label: str | None = None,
+    tags: str | None = None,
 ) -> Loaded:
-    """Unless `classes` are given, they are those of the train set. `label` is a column of a table in the folder."""
-    listings = listings_of(folder, label)
+    """Unless `classes` are given, they are those of the train set. `label` is a column of a table in the folder.
+
+    With `classes`, `tags` is as in the `Preprocessing` of their model.
+    """
+    listings: Mapping[str, Listing]
+    if label is None:
+        listings, tags = listings_of(folder), None
+    else:
+        listings, tags = listed_in_tables(folder, label, tags, decides=classes is None)
     everything = {path: given for listing in listings.values() for path, given in listing.items()}
+    if isinstance(next(iter(everything.values())), str | frozenset):
+        _warn_of_strays(folder, listings)
     mask_files = {path: mask for path, mask in everything.items() if isinstance(mask, Path)}
     wanted = choose_format([*everything], [*mask_files.values()])
     parts = {}
@@ -50,21 +63,21 @@ def read_image_folder(
             classes = classes or masks.class_names(colours, files)
             numbers = (masks.class_numbers(colours[rows], files[rows], classes) for rows in chunks(colours.shape))
             labels = Rows(spooled(numbers, colours.shape, np.int32))
+        elif tags is not None:
+            tagged = {path: own for path, own in listing.items() if isinstance(own, frozenset)}
+            classes = classes or in_natural_order(frozenset[str]().union(*tagged.values()))
+            labels = Rows(_tag_flags(tagged, classes)[samples.files])
         elif None not in listing.values():
             classes = classes or in_natural_order(set(map(str, listing.values())))
             labels = Rows(_class_numbers(listing, classes)[samples.files])
         parts[split] = RawSplit(Rows(samples.images()), labels, samples.names(), groups=samples.groups())
     whole = masks.WholeImages(mask_files, wanted, classes) if mask_files and wanted.resize == "none" else None
-    return Loaded(parts, classes, Preprocessing(images=wanted, label=label), whole_images=whole)
+    return Loaded(parts, classes, Preprocessing(images=wanted, label=label, tags=tags), whole_images=whole)
 
 
-def listings_of(folder: Path, label: str | None) -> Mapping[str, Listing]:
-    """By split."""
-    listings: Mapping[str, Listing] = (
-        {split: _listing(path) for split, path in _split_folders(folder).items()}
-        if label is None
-        else {**listed_in_tables(folder, label)}
-    )
+def listings_of(folder: Path) -> Mapping[str, Listing]:
+    """By split, for a folder without a table of labels."""
+    listings = {split: _listing(path) for split, path in _split_folders(folder).items()}
     first, kind = next(iter(listings)), type(next(iter(next(iter(listings.values())).values())))
     for split, listing in listings.items():
         if not isinstance(next(iter(listing.values())), kind):
@@ -72,10 +85,7 @@ def listings_of(folder: Path, label: str | None) -> Mapping[str, Listing]:
                 f"The {split} folder of {folder} isn't laid out like its {first} folder. If its images have no "
                 "labels, move it away, and give it to `veles-lite predict`."
             )
-    if label is None:
-        _count_skipped(folder)
-    if issubclass(kind, str):
-        _warn_of_strays(folder, listings)
+    _count_skipped(folder)
     return listings
 
 
@@ -254,6 +264,18 @@ def _paired(folder: Path, pictures: list[Path], mask_files: list[Path]) -> Listi
     if not ours:
         raise BadFormatError(f"{folder} holds no images.")
     return {path: theirs[stem] for stem, path in ours.items()}
+
+
+def _tag_flags(tagged: Mapping[Path, frozenset[str]], classes: Sequence[str]) -> Values:
+    """For each image and class, 1 if it holds."""
+    numbers = {name.casefold(): number for number, name in enumerate(classes)}
+    flags = np.zeros((len(tagged), len(classes)), np.float32)
+    for row, (path, tags) in enumerate(tagged.items()):
+        for tag in sorted(tags):
+            if tag.casefold() not in numbers:
+                raise BadFormatError(f"{path} has the tag {tag!r}, which isn't trained.{suggest(tag, classes)}")
+            flags[row, numbers[tag.casefold()]] = 1
+    return flags
 
 
 def _class_numbers(listing: Listing, classes: Sequence[str]) -> Values:

@@ -4,6 +4,7 @@
 // A task is a band of BAND_ROWS target rows of one sample and group, and one shard of the filters' blocks. Its
 // work-item stages the source pixels, sums tiles of TILE_ROWS × TILE_COLUMNS pixels × TILE_VECTORS vectors of filters,
 // and finishes them. `packed` is (GROUPS, BLOCKS, KERNEL_Y, KERNEL_X, CHANNELS, LANES).
+// If it is too large for the cache, it is STREAMED: a block's first tiles each prefetch a part of the next block.
 //
 // With UP > 1, target pixels fall into UP phases per axis, each of which meets its own taps. A tile holds pixels
 // of one phase, so no multiply is spent on the gaps between source pixels.
@@ -14,13 +15,14 @@
 #include "cpu/words.cl"
 
 #define LANES (TILE_VECTORS * WIDTH)
+#define BLOCK_FLOATS (KERNEL_Y * KERNEL_X * CHANNELS * LANES)
 #define STAGED_PITCH (STAGED_COLUMNS * CHANNELS)
 #define SUMS_PITCH (TILES_ACROSS * TILE_COLUMNS * UP_X * LANES)
 // Where the taps of a kernel row lie side by side, they make one run.
 #define RUN_TAPS (DILATION_X == 1 && UP_X == 1 ? KERNEL_X : 1)
 
 FUNCTION void sum_tile(GLOBAL const float* staged, GLOBAL const float* weights, GLOBAL float* sums,
-                       int phase_y, int phase_x) {
+                       GLOBAL const float* coming, int phase_y, int phase_x) {
   vec tile[TILE_ROWS][TILE_COLUMNS][TILE_VECTORS];
   UNROLLED(i, TILE_ROWS) UNROLLED(j, TILE_COLUMNS) UNROLLED(v, TILE_VECTORS) tile[i][j][v] = 0.0f;
   ROLLED(ky, KERNEL_Y) ROLLED(run, KERNEL_X / RUN_TAPS) {
@@ -35,6 +37,7 @@ FUNCTION void sum_tile(GLOBAL const float* staged, GLOBAL const float* weights, 
         const float value = source[i * STRIDE_Y * STAGED_PITCH + j * STRIDE_X * CHANNELS];
         UNROLLED(v, TILE_VECTORS) tile[i][j][v] = multiply_add(tile[i][j][v], value, weight[v]);
       }
+      if (STREAMED) prefetch(coming, 1), coming += WIDTH;
       source++;
       tap += LANES;
     }
@@ -61,7 +64,8 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPI
     stage(staged, source_image, source, source_offsets, sample, patch);
     ROLLED(own_block, own_blocks) {
       const int block = first_block + own_block;
-      GLOBAL const float* weights = packed + (group * BLOCKS + block) * KERNEL_Y * KERNEL_X * CHANNELS * LANES;
+      GLOBAL const float* weights = packed + (group * BLOCKS + block) * BLOCK_FLOATS;
+      GLOBAL const float* next_weights = weights + (own_blocks == 1 && DRAWS_FROM_THE_END ? -1 : 1) * BLOCK_FLOATS;
       const Epilogue own =
           open_part(epilogue, sample * BANDS + band % BANDS, group * FILTERS, block * LANES, TILE_VECTORS);
       ROLLED(phase, UP_Y * UP_X) ROLLED(down, CEIL_DIV(rows, TILE_ROWS)) ROLLED(across, TILES_ACROSS) {
@@ -70,8 +74,10 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPI
           const int pixel = pixel_start(target_image, sample, top + (y + i) * UP_Y + phase_y, (x + j) * UP_X + phase_x);
           expect(epilogue, pixel + group * FILTERS + block * LANES + v * WIDTH);
         }
+        const int part = min(down * TILES_ACROSS + across, TILE_VECTORS - 1);
+        GLOBAL const float* coming = next_weights + part * (BLOCK_FLOATS / TILE_VECTORS);
         sum_tile(staged + y * STRIDE_Y * STAGED_PITCH + x * STRIDE_X * CHANNELS, weights,
-                 sums + (y * UP_Y + phase_y) * SUMS_PITCH + (x * UP_X + phase_x) * LANES, phase_y, phase_x);
+                 sums + (y * UP_Y + phase_y) * SUMS_PITCH + (x * UP_X + phase_x) * LANES, coming, phase_y, phase_x);
         // Without a pool to wait for, a tile's stores can drain while the next one is summed.
         if (!target_image.pool_rows) ROLLED(i, TILE_ROWS) ROLLED(j, TILE_COLUMNS) {
           const int row = (y + i) * UP_Y + phase_y, column = (x + j) * UP_X + phase_x;

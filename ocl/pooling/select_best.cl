@@ -17,6 +17,13 @@ KERNEL select_best(IN(float) input, IN(float) draws, IN(int) lengths, OUT(float)
     ivec best_pixel[SPAN];
     UNROLLED(v, SPAN) best[v] = total[v] = 0.0f, best_pixel[v] = 0;
     bool first = true;
+#if CPU_SHAPES && STRIDE_Y * STRIDE_X <= 4
+    // A CPU foresees several interleaved rows badly.
+    UNROLLED(i, STRIDE_Y) UNROLLED(j, STRIDE_X) UNROLLED(v, SPAN) {
+      const int later = wide_pixel(place.sample, place.y * STRIDE_Y + i, place.x * STRIDE_X + j + 16);
+      prefetch(input + later + CHANNEL(place, v), 1);
+    }
+#endif
     FOR_WINDOW(place, row, column) {
       if (RAGGED && !first && column >= lengths[place.sample]) continue;
       const int pixel = wide_pixel(place.sample, row, column);

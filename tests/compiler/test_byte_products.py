@@ -5,7 +5,7 @@ import pytest
 
 from tests.backends import open_backend
 from veles_lite import grad, jit, ops
-from veles_lite.ops.narrow import IntegerMatMul
+from veles_lite.ops.narrow import IntegerMatMul, LargestBytes, Unfold
 from veles_lite.testing import assert_close
 
 RANDOM = np.random.default_rng(0)
@@ -42,11 +42,46 @@ def test_programs_match_numpy(label, name):
     program = (IN_BYTES | WIDENED)[name]
     compiled = jit(program, device=open_backend(label))
     assert_close(np.asarray(compiled(X, W, SCALES)), program(X, W, SCALES))
-    nodes = (node for group in next(iter(compiled.programs)).executable.groups for node in group.nodes)
-    assert any(isinstance(node.op, IntegerMatMul) for node in nodes) == (name in IN_BYTES)
+    assert (IntegerMatMul in operations(compiled)) == (name in IN_BYTES)
 
 
 def test_a_scale_has_a_gradient():
     of_scales = grad(lambda s, x, w: ops.sum(floats(x) @ (floats(w) * s)))
     actual = jit(of_scales, device=open_backend("cpu"))(SCALES, X, W)
     assert_close(np.asarray(actual), floats(ints(X) @ ints(W)).sum(axis=(0, 1)))
+
+
+def operations(compiled):
+    return {type(node.op) for group in next(iter(compiled.programs)).executable.groups for node in group.nodes}
+
+
+@pytest.mark.parametrize("label", ["numpy", "cpu", "cpu-width4", "opencl"])
+@pytest.mark.parametrize(
+    ("shape", "kernel", "settings"),
+    [
+        ((2, 9, 31, 3), (5, 7), {"stride": 2, "padding": 3}),
+        ((2, 6, 40, 1), (4, 5), {"padding": 1}),
+        ((3, 29, 6), (3,), {"stride": 3, "padding": 2}),
+    ],
+)
+def test_few_channels_are_unfolded_into_words(label, shape, kernel, settings):
+    x, w = (
+        RANDOM.integers(256, size=shape, dtype=np.uint8),
+        RANDOM.integers(-128, 128, (*kernel, shape[-1], 5), np.int8),
+    )
+    compiled = jit(lambda x, w: ops.conv(floats(x) - 7, floats(w) - 2, **settings), device=open_backend(label))
+    plain = jit(lambda x, w: ops.conv(x, w, **settings), device="numpy")(floats(x) - 7, floats(w) - 2)
+    np.testing.assert_array_equal(compiled(x, w), plain)
+    assert Unfold in operations(compiled)
+
+
+@pytest.mark.parametrize("label", ["cpu", "cpu-width4", "opencl"])
+@pytest.mark.parametrize(("dtype", "scale"), [(np.uint8, 0.5), (np.int8, SCALES), (np.int8, SCALES - 0.5)])
+def test_a_max_pool_takes_the_largest_bytes_under_a_positive_scale(label, dtype, scale):
+    def pooled(x):
+        return ops.max_pool((floats(x) - 9) * scale, 3, 2, 1, ceil_mode=True)[0]
+
+    x = RANDOM.integers(256, size=(2, 8, 7, 24)).astype(dtype)
+    compiled = jit(pooled, device=open_backend(label))
+    np.testing.assert_array_equal(compiled(x), jit(pooled, device="numpy")(x))
+    assert (LargestBytes in operations(compiled)) == (np.min(scale) > 0)

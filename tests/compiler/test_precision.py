@@ -105,6 +105,14 @@ def test_pairs_of_bfloat16_match_numpy(label, case, monkeypatch):
     check_bfloat16(case, with_dots(monkeypatch, open_backend(label), "bfloat16"))
 
 
+@pytest.mark.parametrize("rows", [5, 70])  # a small input stays in floats
+def test_three_colours_are_predicted_in_pairs_that_hold_no_other_pixel(rows, monkeypatch):
+    x, device = samples((2, rows, 90, 3)), with_dots(monkeypatch, open_backend("cpu"), "bfloat16")
+    x[0, 2, 40, 0] = np.nan
+    models = (model_of([Conv(20, 3, 2, 1)], x, own, "bfloat16") for own in (device, open_device("numpy")))
+    assert_samples_close(*(next(model.outputs(x))[1] for model in models), 1e-5)
+
+
 @pytest.mark.parametrize("case", ["dense, all odd", "deconv"])
 @pytest.mark.parametrize("label", KERNEL_BACKENDS)
 def test_rounded_floats_match_numpy(label, case, monkeypatch):

@@ -30,9 +30,9 @@ WEIGHTS |= {"dense": (200, 18), "last": (7, 18), "shift": (7,)}
 def byte_products(monkeypatch):
     """Gathers the kinds of those that the compiler makes."""
     made = []
-    for kind in (IntegerConv, IntegerMatMul):
+    for module, kind in ("unfolding", IntegerConv), ("byte_products", IntegerMatMul):
         monkeypatch.setattr(
-            f"veles_lite.compiler.byte_products.{kind.__name__}",
+            f"veles_lite.compiler.{module}.{kind.__name__}",
             lambda *own, kind=kind: made.append(kind) or kind(*own),
         )
     return made

@@ -6,6 +6,7 @@ whose sums are exact. Only CPUs have a kernel for bytes, and other devices multi
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,15 +15,17 @@ import numpy as np
 from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.graph import Graph, copied, unshaped
 from veles_lite.compiler.patterns import is_depthwise
+from veles_lite.compiler.unfolding import in_words, integer_convolution
 from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import Markers, is_free
-from veles_lite.ops.assembly import pad
 from veles_lite.ops.convolution import Conv
 from veles_lite.ops.elementwise import Elementwise, cast
-from veles_lite.ops.graph import FLOAT, INT, DType, Node, Value, emit
+from veles_lite.ops.graph import FLOAT, INT, DType, Node, Value, ancestors, emit
+from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import Constant, Scalar, number_of, scalar
-from veles_lite.ops.narrow import IntegerConv, IntegerMatMul
+from veles_lite.ops.narrow import IntegerMatMul, LargestBytes
 from veles_lite.ops.pending import transposed
+from veles_lite.ops.pooling import SelectPool
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.views import Broadcast, Named, Reshape, Transpose, View, broadcast_to, unviewed, with_shape
@@ -66,6 +69,33 @@ def multiply_bytes(graph: Graph, constants: Constants, target: Target | None, fr
     return graph.rewritten(rule)
 
 
+def pool_bytes(graph: Graph) -> Graph:
+    """Takes a window's largest byte before its scale, so that the floats under a max pool need no memory."""
+    pools = {node for node in graph.nodes if _is_a_plain_max_pool(graph, node) and _as_bytes(node.inputs[0])}
+
+    def rule(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
+        x = _as_bytes(inputs[0]) if node in pools else None
+        if x is None or x.varies_along(slice(1, -1)) or not _is_always_positive(x.scale):
+            return None
+        assert isinstance(node.op, SelectPool)
+        largest = emit(LargestBytes(node.op.window), [x.levels], node.outputs[0].shape, x.levels.dtype)
+        return [cast(cast(largest, INT) - x.zero, FLOAT) * x.scale, copied(node, inputs)[1]]
+
+    return graph.rewritten(rule) if pools else graph
+
+
+def _is_a_plain_max_pool(graph: Graph, node: Node) -> bool:
+    if not (isinstance(node.op, SelectPool) and node.op.rank == "max" and len(node.inputs) == 1):
+        return False
+    y, offsets = node.outputs
+    return y.dtype == FLOAT and y.shape[-1] % 4 == 0 and not graph.users[offsets]
+
+
+def _is_always_positive(scale: Value) -> bool:
+    is_known = all(isinstance(node.op, Constant | Scalar | Elementwise | View) for node in ancestors([scale.node]))
+    return is_known and all(0 < number < math.inf for number in evaluate([scale])[0].flat)
+
+
 def _fits_the_kernel(node: Node, x: _Bytes, weights: _Bytes, free: Markers) -> bool:
     match node.op:
         case MatMul() if weights.levels.ndim == 2:
@@ -91,7 +121,7 @@ def _product(node: Node, x: _Bytes, weights: _Bytes, constants: Constants, ahead
     """Σ (x - a)(w - b) = Σ (x - a) w - b Σ (x - a), where the last sum is a product with a filter of ones."""
     (result,), rank = node.outputs, weights.levels.ndim
     filters = _retyped(_Bytes(*(transposed(part, [rank - 1, *range(rank - 1)]) for part in weights)), _INT8)
-    x = x._replace(levels=_in_words(x.levels))
+    x = x if isinstance(node.op, Conv) else x._replace(levels=in_words(x.levels))
     sums = _sums(node, x, filters.levels, ahead)
     zero = ahead(with_shape(filters.zero, filters.zero.shape[:1]))
     if not _is_zero(zero):
@@ -104,14 +134,14 @@ def _product(node: Node, x: _Bytes, weights: _Bytes, constants: Constants, ahead
 
 def _sums(node: Node, x: _Bytes, filters: Value, ahead: Callable[[Value], Value]) -> Value:
     """Σ (x - zero) × filter, for each filter."""
-    count, words = filters.shape[0], ahead(_in_words(filters))
+    count = filters.shape[0]
     shape = (*node.outputs[0].shape[:-1], count)
     if isinstance(node.op, Conv):
         padding = broadcast_to(with_shape(x.zero, x.zero.shape[:1]), shape[:1])
         padding = with_shape(padding, (shape[0], *[1] * (len(shape) - 1)))
-        sums = emit(IntegerConv(node.op.window, 1), [x.levels, words, padding], shape, INT)
+        sums = integer_convolution(node.op.window, x.levels, filters, padding, ahead)
     else:
-        sums = emit(IntegerMatMul(), [x.levels, words.T], shape, INT)
+        sums = emit(IntegerMatMul(), [x.levels, ahead(in_words(filters)).T], shape, INT)
     if _is_zero(x.zero):
         return sums
     totals = emit(Reduce("sum", tuple(range(1, filters.ndim))), [cast(filters, INT)], (count,), INT)
@@ -125,11 +155,6 @@ def _retyped(operand: _Bytes, dtype: DType) -> _Bytes:
     if levels.dtype != dtype or isinstance(unshaped(levels).node.op, View):
         levels = cast(cast(levels, INT) + shift, dtype)
     return _Bytes(levels, zero + shift if number_of(shift) else zero, scale)
-
-
-def _in_words(levels: Value) -> Value:
-    lacking = -levels.shape[-1] % 4
-    return pad(levels, [*[(0, 0)] * (levels.ndim - 1), (0, lacking)]) if lacking else levels
 
 
 def _as_bytes(value: Value, depth: int = 16) -> _Bytes | None:

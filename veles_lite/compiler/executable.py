@@ -10,7 +10,7 @@ from functools import partial
 
 from veles_lite import limits
 from veles_lite.array import Array
-from veles_lite.compiler.byte_products import multiply_bytes
+from veles_lite.compiler.byte_products import multiply_bytes, pool_bytes
 from veles_lite.compiler.complex_numbers import split_complex, viewed_as
 from veles_lite.compiler.control.histories import keep_histories
 from veles_lite.compiler.control.inlining import inlined
@@ -38,6 +38,7 @@ from veles_lite.compiler.selections import find_selections
 from veles_lite.compiler.simplification import simplify
 from veles_lite.compiler.stencils import expose_stencils
 from veles_lite.compiler.sums import reshape_sums
+from veles_lite.compiler.unfolding import unfold_for_pairs
 from veles_lite.compiler.weight_orders import fold_weight_orders
 from veles_lite.devices.device import KernelDevice, Target
 from veles_lite.errors import BadFormatError, blame
@@ -99,6 +100,8 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
     if has_loops and target is not None:
         graph = prune(lift_products(graph, target)) if fuse else graph
         graph = keep_histories(graph, partial(moves_pointers, device=options.device))
+    if fuse and target is not None and target.shapes == "cpu":
+        graph = pool_bytes(graph)
     graph = multiply_bytes(graph, constants, target, options.free)
     if fuse and target is not None and target.shapes == "gpu":
         graph = spread_long_rows(graph)
@@ -120,6 +123,8 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         graph = find_selections(graph, replace(target, free=options.free))
     if fuse and any(isinstance(node.op, SelectPool) for node in graph.nodes):
         graph = sink_unpools(graph)
+    if fuse and target is not None and target.shapes == "cpu" and _in_pairs(options, target):
+        graph = unfold_for_pairs(graph, constants)
     if options.precision in ("tf32", "bfloat16"):
         on_gpu = target is not None and target.shapes == "gpu"
         rounded = round_to_tf32 if options.precision == "tf32" else round_to_bfloat16
@@ -130,6 +135,10 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
     return graph
 
 
+def _in_pairs(options: Options, target: Target) -> bool:
+    return options.precision == "bfloat16" and "bfloat16" in target.dot_types
+
+
 class Executable:
     """`steps(position)` compute the nodes whose scope has that position."""
 
@@ -137,7 +146,7 @@ class Executable:
         self.options = options
         target = options.device.target if isinstance(options.device, KernelDevice) else None
         fuse, on_cpu = options.fuse and target is not None, target is not None and target.shapes == "cpu"
-        self._pairs = target is not None and options.precision == "bfloat16" and "bfloat16" in target.dot_types
+        self._pairs = target is not None and _in_pairs(options, target)
         require_affordable(graph.nodes)
         with limits.bounded(None):  # the passes' copies of the nodes don't count
             graph = _optimized(graph.unmarked(), options, target)

@@ -18,7 +18,7 @@ from veles_lite.kernels.launch import Launch, ceil_div
 from veles_lite.kernels.number_types import BFLOAT16_BITS
 from veles_lite.ops.graph import Node, Value, scoped
 from veles_lite.ops.leaves import Constant, Load, Store
-from veles_lite.ops.narrow import ROUND_TO_BFLOAT16
+from veles_lite.ops.narrow import ROUND_TO_BFLOAT16, Unfold
 from veles_lite.ops.views import Reshape
 
 
@@ -39,6 +39,8 @@ class BufferAssignment:
         self.labelled: set[Array] = set()
         small = {unshaped(value) for value in graph.labels.values() if 4 * value.size < SMALL_BYTES}
         halved = _narrow_values(self.groups, fusion.fuse, on_cpu) - small - self._arrays.keys() if narrow else set()
+        unfolded = (value for group in self.groups for value in group.results if isinstance(value.node.op, Unfold))
+        halved |= {value for value in unfolded if unshaped(value.node.inputs[0]) in halved}
         self._arrays |= {value: Array.temporary(value.shape, BFLOAT16_BITS) for value in halved}
         for array, labelled in graph.labels.items():
             if (value := unshaped(labelled)) in self.in_memory and value not in halved:

@@ -10,7 +10,7 @@ from veles_lite.ops.attending import Attention, AttentionGradient
 from veles_lite.ops.control.scanning import Scan
 from veles_lite.ops.convolution import Conv, WeightGradient
 from veles_lite.ops.graph import FLOAT, DType, Node, Value
-from veles_lite.ops.narrow import IntegerConv, IntegerMatMul
+from veles_lite.ops.narrow import IntegerConv, IntegerMatMul, LargestBytes, Unfold
 from veles_lite.ops.pooling import Unpool
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.recurrence import Recur, RecurGradient
@@ -103,7 +103,7 @@ def operands(node: Node, fuse: bool) -> list[Value]:
 def float_operands(node: Node, fuse: bool, on_cpu: bool) -> list[Value]:
     """Those of its `operands` that its kernel can't read as bfloat16."""
     op, needed = node.op, operands(node, fuse)
-    if isinstance(op, Assemble) or (isinstance(op, MatMul) and (node.inputs[1].ndim == 2 or not on_cpu)):
+    if isinstance(op, Assemble | Unfold) or (isinstance(op, MatMul) and (node.inputs[1].ndim == 2 or not on_cpu)):
         return []
     if not isinstance(op, Conv | WeightGradient):
         return needed
@@ -136,7 +136,8 @@ def sums_the_columns(product: Node, node: Node) -> bool:
 
 def kernel_type(node: Node) -> DType:
     """What a tuned kernel computes in. Words of bytes, and their sums, are moved as floats."""
-    return FLOAT if isinstance(node.op, IntegerMatMul | IntegerConv) else node.inputs[0].dtype
+    in_words = isinstance(node.op, IntegerMatMul | IntegerConv | LargestBytes | Unfold)
+    return FLOAT if in_words else node.inputs[0].dtype
 
 
 def is_depthwise(groups: int, weights: Value) -> bool:

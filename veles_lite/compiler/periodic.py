@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from veles_lite.array import Array
 from veles_lite.compiler.expressions import Expression, vector_type
 from veles_lite.compiler.layouts import Dim, Layout
 from veles_lite.devices.device import Target
+from veles_lite.kernels.free_sizes import is_free
 from veles_lite.ops.graph import Value
 
 _SHORT_AXIS, _LONGEST_PERIOD = 7, 64
@@ -28,7 +30,7 @@ class Rhythm(NamedTuple):
 
 def rhythm_of(target: Target, size: int, layouts: Sequence[Layout], statements: int) -> Rhythm | None:
     """If a kernel with so many statements for each vector gains by it."""
-    if target.width == 1 or target.free or size < _LEAST_ENTRIES or any(layout.below for layout in layouts):
+    if target.width == 1 or size < _LEAST_ENTRIES or any(layout.below for layout in layouts):
         return None
     if not any(layout.line <= _SHORT_AXIS and layout.line % target.width for layout in layouts):
         return None
@@ -36,8 +38,20 @@ def rhythm_of(target: Target, size: int, layouts: Sequence[Layout], statements: 
     stretch, across = math.lcm(period, target.width), [_across_periods(layout, period) for layout in layouts]
     if None in across or stretch // target.width * statements > _MOST_STATEMENTS:
         return None
+    if any(map(partial(_has_free_strides, target, period), layouts)):
+        return None
     length = period * math.gcd(*(dim.size for dim in across if dim))
-    return Rhythm(period, length) if length >= 2 * stretch else None
+    return Rhythm(period, length) if length >= 2 * stretch and not is_free(length, target.free) else None
+
+
+def _has_free_strides(target: Target, period: int, layout: Layout) -> bool:
+    """Within a period, or from one to the next."""
+    entries = 1
+    for size, stride in reversed(layout.dims):
+        if entries <= period and is_free(stride, target.free):
+            return True
+        entries *= size
+    return False
 
 
 def _short_entries(layout: Layout) -> int:
@@ -89,7 +103,8 @@ class PeriodicExpression(Expression):
             return super()._load(value, layout)
         array, across = self._array_of(value), _across_periods(layout, self._period)
         assert across is not None
-        here = f"{layout.address('start', self.length)} + first / {self._period} * {across.stride}"
+        free = self._target.free
+        here = f"{layout.address('start', self.length, free)} + first / {self._period} * {across.stride}"
         offsets = [layout.distance_to(entry) for entry in range(self.stretch)]
         needed = offsets[self._vector.start : self._vector.stop]
         # All that lies between the stretch's own addresses is inside the array.

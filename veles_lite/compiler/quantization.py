@@ -13,6 +13,7 @@ import numpy as np
 
 from veles_lite.compiler.constants import Constants
 from veles_lite.compiler.graph import Graph
+from veles_lite.compiler.unfolding import integer_convolution
 from veles_lite.devices.device import Target
 from veles_lite.ops import elementwise
 from veles_lite.ops.convolution import Conv
@@ -20,14 +21,15 @@ from veles_lite.ops.elementwise import astype, maximum, minimum, where
 from veles_lite.ops.gathering import Gather
 from veles_lite.ops.graph import FLOAT, INT, Node, Value, emit
 from veles_lite.ops.leaves import Constant
-from veles_lite.ops.narrow import IntegerConv, IntegerMatMul
+from veles_lite.ops.narrow import IntegerMatMul
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
-from veles_lite.ops.views import moveaxis, unviewed, with_shape
+from veles_lite.ops.views import Transpose, moveaxis, unviewed, with_shape
 
 # Products with fewer inputs stay in float32. They hold few weights, and their rounding errors don't average out: in
-# an image network, the first convolutions would cause most of the wrong answers.
-_FEWEST_INPUTS, _FEWEST_CHANNELS = 16, 65
+# an image network, the first convolutions would cause most of the wrong answers. Winograd makes those nearly as fast
+# in floats, but not if they have a stride.
+_FEWEST_INPUTS, _FEWEST_CHANNELS, _FEWEST_STRIDED_INPUTS = 16, 65, 128
 # Beyond this, 255 × 127 × K could pass the largest int32.
 _MOST_INPUTS = 2**16
 _LEAST_SCALE = 1e-30
@@ -51,18 +53,21 @@ def quantize(graph: Graph, constants: Constants, target: Target | None) -> Graph
             case Gather(axis=0, along=False), [table, indices] if _is_a_table(table, constants):
                 return [_rows(node, constants, table, indices)]
             case MatMul(ragged=None | "rows"), [x, weights, *_] if weights.ndim == 2:
-                first, fewest = x.ndim - 1, _FEWEST_INPUTS
-            case Conv(groups=1, transposed=False), [x, weights]:
-                first, fewest = 1, _FEWEST_CHANNELS
+                first, gains = x.ndim - 1, weights.shape[0] >= _FEWEST_INPUTS
+            case Conv(window, groups=1, transposed=False), [x, weights]:
+                is_long = window.x.stride > 1 and weights.size // weights.shape[-1] >= _FEWEST_STRIDED_INPUTS
+                first, gains = 1, is_long or weights.shape[-2] >= _FEWEST_CHANNELS
             case _:
                 return None
-        if not _is_constant(weights) or _is_constant(x) or weights.shape[-2] < fewest:
+        if not _is_constant(weights) or _is_constant(x) or not gains:
             return None
         if any(user.outputs and user.outputs[0].dtype == INT for user in graph.users[node.outputs[0]]):
             return None  # whole numbers are meant exactly
         if (x, first) not in known:
             known[x, first] = _levels(x, tuple(range(first, x.ndim)), lowest)
-        in_words = weights.shape[-2] % 4 == 0 and weights.size // weights.shape[-1] <= _MOST_INPUTS
+        in_words = (isinstance(node.op, Conv) or weights.shape[-2] % 4 == 0) and weights.size // weights.shape[
+            -1
+        ] <= _MOST_INPUTS
         in_words &= node.scope.on_host or (target is not None and target.shapes == "cpu")
         return [_product(node, constants, known[x, first], inputs, in_words)]
 
@@ -72,7 +77,10 @@ def quantize(graph: Graph, constants: Constants, target: Target | None) -> Graph
 def _levels(x: Value, axes: tuple[int, ...], lowest: int) -> _Quantized:
     """Zero is one of the 256, so padding and a ReLU's zeros stay exact. NaN passes on through the scale."""
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    low, high = minimum(emit(Reduce("min", axes), [x], shape), 0), maximum(emit(Reduce("max", axes), [x], shape), 0)
+    # The order within a sample doesn't matter to its range, which is quickest to find where the values lie.
+    is_turned = isinstance(x.node.op, Transpose) and x.node.op.axes[: axes[0]] == tuple(range(axes[0]))
+    low, high = (emit(Reduce(kind, axes), x.node.inputs if is_turned else [x], shape) for kind in ("min", "max"))
+    low, high = minimum(low, 0), maximum(high, 0)
     scale = maximum(high / 255 - low / 255, _LEAST_SCALE)
     inverse = 1 / scale
 
@@ -91,7 +99,7 @@ def _product(node: Node, constants: Constants, x: _Quantized, inputs: Sequence[V
         operands = [astype(x.levels, FLOAT) - x.zero, astype(moveaxis(levels, 0, -1), FLOAT)]
         return emit(op, [*operands, *inputs[2:]], *result) * x.scale * scales
     if isinstance(op, Conv):
-        sums = emit(IntegerConv(op.window, 1), [x.levels, levels, astype(x.zero, INT)], result[0], INT)
+        sums = integer_convolution(op.window, x.levels, levels, astype(x.zero, INT), constants.evaluated)
     else:
         assert isinstance(op, MatMul)
         sums = emit(IntegerMatMul(ragged=op.ragged), [x.levels, levels.T, *inputs[2:]], result[0], INT)

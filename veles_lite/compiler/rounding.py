@@ -14,7 +14,7 @@ from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.ops.convolution import Conv, WeightGradient
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import FLOAT, Node, Value, emit
-from veles_lite.ops.narrow import ROUND_TO_BFLOAT16, ROUND_TO_TF32
+from veles_lite.ops.narrow import ROUND_TO_BFLOAT16, ROUND_TO_TF32, Unfold
 from veles_lite.ops.pooling import Unpool
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.reductions import Reduce
@@ -83,7 +83,12 @@ def _rounded(
     def rounded(value: Value) -> Value:
         if value not in known:
             node, moved = value.node, _moved(value.node)
-            if moved:
+            if isinstance(node.op, Unfold):  # a view under it needs a copy anyway, which can round
+                (x,) = node.inputs
+                known[value] = emit(
+                    node.op, [x if x.node.op == rounding else emit(rounding, [x], *x.type)], *value.type
+                )
+            elif moved:
                 known[value] = emit(node.op, [*map(rounded, node.inputs[:moved]), *node.inputs[moved:]], *value.type)
             else:
                 known[value] = value if node.op == rounding else emit(rounding, [value], *value.type)

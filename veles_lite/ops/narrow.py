@@ -9,8 +9,9 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.ops.convolution import Conv
 from veles_lite.ops.elementwise import Elementwise
-from veles_lite.ops.graph import FLOAT, Node
+from veles_lite.ops.graph import FLOAT, Node, Operation
 from veles_lite.ops.products import MatMul
+from veles_lite.ops.window import Axis, Window
 
 
 def _round_to_bfloat16(x: Values) -> Values:
@@ -49,3 +50,32 @@ class IntegerConv(Conv):
         totals = weights.reshape(-1, weights.shape[-1]).sum(axis=0)
         sums: Values = super().compute(node, x - padding, weights) + padding * totals
         return sums
+
+
+@dataclass(frozen=True)
+class Unfold(Operation):
+    """For each target column of the axis: the channels under all its taps, side by side, and then zeros.
+
+    A second input is what pads each sample, in place of zeros.
+    """
+
+    axis: Axis
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        (x, *padding), taps, shape = inputs, self.axis.taps, node.outputs[0].shape
+        outside = padding[0].astype(x.dtype).reshape(-1, *[1] * x.ndim) if padding else x.dtype.type(0)
+        is_inside = (taps >= 0) & (taps < self.axis.source)
+        runs = np.where(is_inside[:, :, None], x.take(taps, axis=-2, mode="clip"), outside).reshape(*shape[:-1], -1)
+        return np.pad(runs, [*[(0, 0)] * (x.ndim - 1), (0, shape[-1] - runs.shape[-1])])
+
+
+@dataclass(frozen=True)
+class LargestBytes(Operation):
+    """A max pool of bytes, whose channels are a multiple of 4."""
+
+    window: Window
+
+    def compute(self, node: Node, *inputs: Values) -> Values:
+        (x,) = inputs
+        largest: Values = self.window.patches(x, np.iinfo(x.dtype).min).max(axis=(3, 4))
+        return largest.reshape(node.outputs[0].shape)

@@ -42,6 +42,16 @@ def _masked_attention(x: Value) -> Value:
     return ops.attention(x[:, :, :5], x[:, :1], x[..., 2:], mask=(x[:, :1, :5, :1] > -0.5) & (x[:, :, None, :, 0] > 0))
 
 
+def _in_bytes(x: Value) -> Value:
+    """A convolution and a pool, as in a quantized file."""
+
+    def levels(values: Value) -> Value:
+        return ops.astype(ops.astype(_integers(values), ops.int8), ops.float32)
+
+    sums = ops.conv(levels(x) - 3, levels(x[0, :3, :12].reshape(3, 3, 3, 4)), stride=2, padding=1)
+    return ops.max_pool(levels(sums) * 0.25, 3, 2, 1)[0] * x[:, :3, :5, :1]
+
+
 def _stencil(x: Value) -> Value:
     """Every kind of border, a stencil of a computed field, and a sum that is taken in the same pass."""
     wrapped = ops.pad(x * x, [(0, 0), (1, 1), (1, 2)], "wrap")
@@ -93,6 +103,7 @@ OPERATION_CASES = [
     case("a sum of squares", (2, 4300), lambda x: x / ops.sqrt(sum_of_squares([x, x[:, :3] * 9, x[:, 7]]))),
     case("a long inner axis", (1100, 5), lambda x: x @ (x.T @ x) / 1100),
     case("products with few rows", (3, 44), lambda x: x @ (x.T @ x[::-1]).T / 99 + x[:1] @ x.T @ x),
+    case("bytes of three colours", (2, 9, 20, 3), _in_bytes),
     case("stacked products", (2, 3, 5, 19), lambda x: ops.softmax(x @ x.mT / 9) @ x),
     case("attention, causal", (2, 70, 2, 9), lambda x: ops.attention(*ops.split(x.swapaxes(1, 2), 3, 3), causal=True)),
     case("attention, masked", (2, 2, 37, 19), _masked_attention),

@@ -13,7 +13,7 @@ from veles_lite.compiler.lowering import generated, lookups, recurrence
 from veles_lite.compiler.lowering.site import LOWERINGS
 from veles_lite.compiler.selections import FirstExtreme, SortedHead
 from veles_lite.compiler.weight_orders import ReorderedConv, ReorderedGradient
-from veles_lite.ops.narrow import IntegerConv, IntegerMatMul
+from veles_lite.ops.narrow import IntegerConv, IntegerMatMul, LargestBytes, Unfold
 from veles_lite.testing import check_parity
 from veles_lite.units.loading import loader
 
@@ -95,7 +95,8 @@ def test_large_shapes_of_every_operation_fill_the_gpu(monkeypatch):
             if work >= 2**20 and not (fills and grid.group_size >= 32):
                 idle.append((name, unit, launch.name, grid))
     assert idle == []
-    for_cpus = {IntegerConv, IntegerMatMul, FirstExtreme, SortedHead, ReorderedConv, ReorderedGradient}
+    for_cpus = {IntegerConv, IntegerMatMul, LargestBytes, Unfold}
+    for_cpus |= {FirstExtreme, SortedHead, ReorderedConv, ReorderedGradient}
     assert {*LOWERINGS} - seen <= for_cpus
 
 

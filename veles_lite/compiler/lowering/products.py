@@ -21,7 +21,7 @@ from veles_lite.kernels.free_sizes import size_code
 from veles_lite.kernels.launch import Launch, spread
 from veles_lite.ops.convolution import Conv, WeightGradient
 from veles_lite.ops.graph import FLOAT
-from veles_lite.ops.narrow import IntegerConv, IntegerMatMul
+from veles_lite.ops.narrow import IntegerConv, IntegerMatMul, Unfold
 from veles_lite.ops.pooling import Pick, SelectPool, Unpool
 from veles_lite.ops.products import LiveRows, MatMul
 
@@ -45,6 +45,23 @@ def _integer_convolution(site: Site, op: IntegerConv) -> Iterable[Launch]:
     source, epilogue = Images(values, padding, words=Words[x.dtype.name.upper()]), _epilogue(site, filters)
     yield from products.correlate(site.target, geometry, source, levels, epilogue)
     yield from _add_totals(site, epilogue)
+
+
+@lowers(Unfold)
+def _unfold(site: Site, op: Unfold) -> Iterable[Launch]:
+    (source, *padding), (target,) = site.inputs, site.outputs
+    batch, *rows, columns, channels = site.node.inputs[0].shape
+    pixel, pitch = channels * source.dtype.itemsize, site.node.outputs[0].shape[-1] * source.dtype.itemsize
+    constants = {"ROWS": math.prod(rows), "ROW_BYTES": columns * pixel, "COLUMNS": op.axis.target, "PITCH": pitch}
+    constants |= {"RUN": op.axis.kernel * pixel, "STEP": op.axis.stride * pixel, "BEFORE": op.axis.before * pixel}
+    yield Launch(
+        "cpu/unfold.cl",
+        grid=spread(site.target, batch * math.prod(rows), least=8),
+        reads=[source, padding[0] if padding else None],
+        writes=[target],
+        constants=constants | {"PADDED": bool(padding)},
+        sizes={"BATCH": batch},
+    )
 
 
 @lowers(WeightGradient, ReorderedGradient)

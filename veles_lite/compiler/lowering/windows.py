@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,6 +11,8 @@ from veles_lite.array import Array, Shape
 from veles_lite.compiler.lowering.generated import gpu_span
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.kernels.launch import Launch, ceil_div, spread, teams
+from veles_lite.kernels.number_types import number_type
+from veles_lite.ops.narrow import LargestBytes
 from veles_lite.ops.pooling import Average, SelectPool, Unpool
 from veles_lite.ops.random import RandomFlipShift
 from veles_lite.ops.resampling import Resample
@@ -27,6 +30,13 @@ def _select(site: Site, op: SelectPool) -> Iterator[Launch]:
     constants |= {"DRAWN": op.drawn, "RAGGED": lengths is not None}
     reads, output = [x, draws, lengths], site.placement.array(site.node.outputs[0])
     yield _launch(site, "select_best", op.window, reads, [output, offsets], **constants)
+
+
+@lowers(LargestBytes)
+def _largest_bytes(site: Site, op: LargestBytes) -> Iterator[Launch]:
+    dtype = site.node.outputs[0].dtype
+    constants = {"BYTE": number_type(dtype).entry, "LEAST": np.iinfo(dtype).min}
+    yield _launch(site, "largest_bytes", op.window, site.inputs, site.outputs, **constants)
 
 
 @lowers(Unpool)
@@ -89,12 +99,13 @@ def _launch(
     **more: object,
 ) -> Launch:
     shape = site.node.outputs[0].shape
+    shape = (*shape[:-1], shape[-1] // 4) if kernel == "largest_bytes" else shape
     constants = {"CHANNELS": shape[-1], "SPAN": _span(site, shape), **more}
     for axis, letter, lines in ((window.y, "Y", "ROWS"), (window.x, "X", "COLUMNS")):
         constants |= {f"WIDE_{lines}": axis.source, f"NARROW_{lines}": axis.target}
         constants |= {f"KERNEL_{letter}": axis.kernel, f"STRIDE_{letter}": axis.stride}
         constants |= {f"DILATION_{letter}": axis.dilation, f"PADDING_{letter}": axis.before}
-    cells = window.y.kernel * window.x.kernel if kernel == "select_best" else 1
+    cells = window.y.kernel * window.x.kernel if kernel in ("select_best", "largest_bytes") else 1
     grid = spread(site.target, _steps(site, shape), ceil_div(64, cells))
     return Launch(
         f"pooling/{kernel}.cl", grid=grid, reads=reads, writes=writes, constants=constants, sizes={"BATCH": shape[0]}
@@ -102,6 +113,9 @@ def _launch(
 
 
 def _span(site: Site, shape: Shape) -> int:
+    """On a CPU, neighbouring vectors share the work on their addresses, and their choices overlap."""
+    if site.target.shapes == "cpu":
+        return math.gcd(4, ceil_div(shape[-1], site.target.width))
     return gpu_span(site.target, int(shape[-1]), int(np.prod(shape)))
 
 

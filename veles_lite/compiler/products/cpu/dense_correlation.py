@@ -43,7 +43,7 @@ def correlate(
         "cpu/correlate.cl", target, geometry, source, packed, epilogue, band=band, scratch=scratch, shards=shards,
         TILE_ROWS=tile_rows, TILE_COLUMNS=tile_columns, TILE_VECTORS=vectors, TILES_ACROSS=tiles_across,
         STAGED_ROWS=staged_rows, STAGED_COLUMNS=staged_columns, SHIFT_Y=_shift(y), SHIFT_X=_shift(x),
-        BLOCKS=packing.blocks, WORDS=int(source.words),
+        BLOCKS=packing.blocks, WORDS=int(source.words), STREAMED=packing.size > L2_FLOATS,
     )  # fmt: skip
 
 

@@ -26,7 +26,7 @@ def server(*arguments: object, checkout: Path | None = None) -> Iterator[str]:
             process.terminate()
 
 
-def our_server(model: Path, checkout: Path | None = None) -> contextlib.AbstractContextManager[str]:
+def our_server(model: Path | str, checkout: Path | None = None) -> contextlib.AbstractContextManager[str]:
     return server("-m", "veles_lite", "serve", model, "--name", "m", "--port", 0, checkout=checkout)
 
 

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 
 from playwright.sync_api import sync_playwright
 
@@ -12,7 +13,7 @@ from tests.backends import unavailable
 
 
 @contextlib.contextmanager
-def started(*arguments, until="Ready"):
+def started(*arguments, until="Ready", may_fail=False):
     """Gives the process and its URL. Its errors would go to the log, which must stay free of tracebacks."""
     command = [sys.executable, "-m", "veles_lite", *map(str, arguments), "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
@@ -25,7 +26,15 @@ def started(*arguments, until="Ready"):
             yield process, re.search(r"http://[\d.:]+", lines[-1])[0]
         finally:
             process.terminate()
-            assert "Traceback" not in (rest := process.communicate(timeout=90)[0]), rest
+            rest = process.communicate(timeout=90)[0]
+            assert may_fail or "Traceback" not in rest, rest
+
+
+def until(holds):
+    deadline = time.monotonic() + 120
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 @contextlib.contextmanager

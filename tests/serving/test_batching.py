@@ -1,52 +1,56 @@
 """The batcher alone."""
 
-import asyncio
-import threading
-from types import SimpleNamespace
-
 import numpy as np
+import pytest
 
-from veles_lite.serving import batching
+from veles_lite.serving import batching, limits
 from veles_lite.serving.batching import Batcher, Job
 
 
-def test_what_gathers_runs_together_and_a_bad_job_spoils_no_other():
-    batches, busy, free = [], threading.Event(), threading.Event()
-
-    def run(x):
-        busy.set()
-        free.wait(30)
-        if (x[""] < 0).any():
-            raise ValueError("negative")
-        return {"": 10 * x[""]}
-
-    async def ask():
-        batcher = Batcher(4, batches.append)
-        first = batcher.submit(Job(run, {"": np.array([0])}, 1, "a"))
-        await asyncio.to_thread(busy.wait, 30)
-        jobs = [([1, 2], "a"), ([3], "b"), ([4, 5, 6], "a"), ([-7], "a"), ([8], None), ([9], "a"), ([10], "b")]
-        rest = [batcher.submit(Job(run, {"": np.array(x)}, len(x), kind)) for x, kind in jobs]
-        free.set()
-        return await asyncio.gather(first, *rest, return_exceptions=True)
-
-    answers = [answer[""].tolist() if isinstance(answer, dict) else str(answer) for answer in asyncio.run(ask())]
-    assert answers == [[0], [10, 20], [30], [40, 50, 60], "negative", [80], [90], [100]]
-    assert batches == [1, 4, 2, 3, 1]
+def tenfold(x):
+    if (x[""] < 0).any():
+        raise ValueError("negative")
+    return {"": 10 * x[""]}
 
 
-def test_only_shapes_that_proved_quick_run_on_the_event_loop(monkeypatch):
-    now, on_the_loop = [0.0], []
-    monkeypatch.setattr(batching, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+def steps_for(*jobs):
+    """The rows of each step, and its outcomes by the jobs' places."""
+    batcher = Batcher()
+    batcher.jobs |= {place: Job(tenfold, {"": np.array(x)}, len(x), kind, 4) for place, (x, kind) in enumerate(jobs)}
+    while batcher.jobs:
+        rows, outcomes = batcher.step()
+        yield rows, {n: own[""].tolist() if isinstance(own, dict) else own and str(own) for n, own in outcomes}
 
-    def run(x):
-        now[0] += x[""].max()
-        on_the_loop.append(threading.current_thread() is threading.main_thread())
-        return x
 
-    async def ask():
-        batcher = Batcher(4, lambda rows: None)
-        for seconds, kind in [([0], "a"), ([0], "a"), ([0, 0], "a"), ([0], "b"), ([1], "a"), ([0], "a")]:
-            await batcher.submit(Job(run, {"": np.array(seconds)}, len(seconds), kind))
+def test_what_waits_runs_together_and_a_bad_job_spoils_no_other():
+    jobs = [([1, 2], "a"), ([3], "b"), ([4, 5, 6], "a"), ([-7], "a"), ([8], None), ([9], "a"), ([10], "b"), ([0], None)]
+    assert [*steps_for(*jobs)] == [
+        (4, {0: [10, 20], 3: "negative", 5: [90]}),
+        (2, {1: [30], 6: [100]}),
+        (3, {2: [40, 50, 60]}),
+        (1, {4: [80]}),
+        (1, {7: [0]}),
+    ]
 
-    asyncio.run(ask())
-    assert on_the_loop == [False, True, False, False, True, False]
+
+def test_a_large_job_takes_turns_with_the_others_unless_its_rows_may_mix(monkeypatch):
+    monkeypatch.setattr(batching, "_BRIEF_SECONDS", 0)
+    assert [*steps_for((range(9), "a"), ([1], "a"), (range(5), None))] == [
+        (4, {0: None}),
+        (1, {1: [10]}),
+        (5, {2: [0, 10, 20, 30, 40]}),
+        (4, {0: None}),
+        (1, {0: [*range(0, 90, 10)]}),
+    ]
+
+
+def test_brief_pieces_grow(monkeypatch):
+    monkeypatch.setattr(batching, "_BRIEF_SECONDS", np.inf)
+    assert [rows for rows, _ in steps_for((range(300), "a"))] == [4, 32, 256, 8]
+
+
+@pytest.mark.parametrize(("x", "cause"), [(range(100), "100 values in its answer"), (range(-1, 9), "negative")])
+def test_a_large_job_ends_with_its_first_bad_piece(monkeypatch, x, cause):
+    monkeypatch.setattr(limits, "ANSWER_VALUES", 99)
+    ((_, outcomes),) = steps_for((x, "a"))
+    assert cause in outcomes[0]

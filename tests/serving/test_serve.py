@@ -23,7 +23,7 @@ from tests.cli.test_commands import invoke
 from tests.cli.test_own_files import NASTY
 from tests.models.pretrained.tiny import TEXTS, saved
 from tests.onnx.graphs import normal, parsed
-from tests.serving.servers import browser_page, started
+from tests.serving.servers import browser_page, started, until
 from veles_lite import ops
 from veles_lite import units as u
 from veles_lite.serving import limits
@@ -37,6 +37,7 @@ ROWS = [{"size": n % 7 + 0.5, NASTY: "abc"[n % 3], "kind": [NASTY, "small"][n % 
 DAYS = [{"day": str(np.datetime64("2024-01-01") + n), "sold": n % 7} for n in range(90)]
 TWO_OUTPUTS = """g (float[N, 3] a, int64[N] b) => (float[N, 3] sum, int64[N] largest)
     { c = Cast<to = 1>(b) d = Unsqueeze(c, one) sum = Add(a, d) largest = ArgMax<axis = 1, keepdims = 0>(sum) }"""
+TOKENS = "g (int64[N, T] x) => (float16[N, T] y) { y = Cast<to = 10>(x) }"
 MIXING = "g (float[N, 3] x) => (float[N, 3] y) { y = Softmax<axis = 0>(x) }"
 
 
@@ -70,12 +71,14 @@ def site(tmp_path_factory):
     folder, scores, squares = tmp_path_factory.mktemp("models"), u.SoftmaxCrossEntropy, u.MeanSquaredError
     pictures = u.Dataset((PIXELS, np.arange(40) % 3), classes=["cat", "dog", NASTY], normalize=True)
     pairs = {"token": np.arange(20) % 5, "age": normal(20)}
+    words = u.Dataset((u.Sequences([np.arange(3 + n % 6) for n in range(20)]), np.arange(20) % 2))
     trainings = {
         "pictures": u.Training(pictures, [u.Conv(4), u.Relu(), u.FullyConnected(3)], scores()),
         "table": u.Training(u.load_dataset(ROWS, label="kind", missing="fill"), [u.FullyConnected(2)], scores()),
         "centred": u.Training(u.Dataset(normal(20, 3)), [u.FullyConnected(3), Centred()], squares()),
         "stepping": u.Training(u.Dataset(normal(20, 3)), [u.FullyConnected(3), Stepping()], squares()),
         "heads": u.Training(u.Dataset((pairs, {"vector": normal(20, 2)})), [TwoHeads()], {"vector": squares()}),
+        "words": u.Training(words, [u.Embedding(9, 4), u.GlobalAvgPooling(), u.FullyConnected(2)], scores()),
         "sales": forecast.workflow(DAYS, "day", "sold", 3, epochs=1, width=4),
     }
     for name, training in trainings.items():
@@ -84,6 +87,7 @@ def site(tmp_path_factory):
     trainings["pictures"].as_model().export(folder / "exported.onnx")
     onnx.save(parsed(TWO_OUTPUTS, one=np.array([1])), folder / "graph.onnx")
     onnx.save(parsed(MIXING), folder / "mixing.onnx")
+    onnx.save(parsed(TOKENS), folder / "tokens.onnx")
     saved(folder / "bert", "Bert")
     models = {path.stem: u.load_model(path, "numpy") for path in folder.iterdir()}
     with (
@@ -186,6 +190,9 @@ def tensor(**changes):
 
 
 INFER = "/v2/models/centred/infer"
+RAW = {"Inference-Header-Content-Length": "0"}
+FORM_TYPE = "multipart/form-data; boundary=edge"
+FORM = b'--edge\r\nContent-Disposition: form-data; name="a"; filename="a"\r\n\r\n%b\r\n' % png(PIXELS[0]) * 2
 BAD = [
     (INFER, {"content": b"{"}, 400, "not JSON"),
     (INFER, {"content": b"[" * 100_000}, 400, "not JSON"),
@@ -203,6 +210,17 @@ BAD = [
     (INFER, {"json": tensor(), "headers": {"Inference-Header-Content-Length": "999"}}, 400, "must count the bytes"),
     (INFER, {"json": tensor(), "headers": {"Authorization": "Bearer guess"}}, 401, "needs the header"),
     (INFER, {"content": gzip.compress(bytes(2**25)), "headers": {"Content-Encoding": "gzip"}}, 413, "limit is"),
+    (INFER, {"json": tensor(shape=[0, 4], data=[])}, 400, "needs the shape [0, 3]"),
+    (INFER, {"json": tensor(shape=[0, 10**15, 10**15], data=[])}, 413, "but for its zeros"),
+    (INFER, {"content": bytes(13), "headers": RAW}, 400, "no whole number of FP32"),
+    (INFER, {"content": gzip.compress(b"{}")[:-1], "headers": {"Content-Encoding": "gzip"}}, 400, "cut short"),
+    ("/v2/models/graph/infer", {"content": bytes(12), "headers": RAW}, 400, "a model of one input"),
+    ("/v2/models/graph", {"json": tensor()}, 405, "Not Allowed"),
+    ("/v3", {"json": tensor()}, 404, "lists the routes"),
+    ("/predict?model=words", {"json": {"inputs": [[1] * 100_000]}}, 413, "100,000 steps, and the limit is 8,192"),
+    ("/v2/models/tokens/infer", {"content": bytes(8 * 9000), "headers": RAW}, 413, "9,000 steps"),
+    ("/predict?model=bert", {"json": {"texts": ["a" * 100_000] * 50}}, 413, "5,000,000 characters"),
+    ("/predict?model=pictures", {"content": FORM[:-9], "headers": {"Content-Type": FORM_TYPE}}, 400, "form is cut"),
     ("/v2/models/centered/infer", {"json": tensor()}, 404, "Did you mean 'centred'"),
     ("/predict", {"json": {"rows": []}}, 400, "Name a model"),
     ("/predict?model=table", {"json": {"texts": ["a"]}}, 400, "takes rows, not texts"),
@@ -221,6 +239,38 @@ BAD = [
 def test_a_bad_request_is_told_why(site, path, request_, status, cause):
     response = site.client.post(path, **request_)
     assert (response.status_code, cause in response.json()["error"]) == (status, True), response.text
+
+
+def test_the_protocols_rarer_forms(site):
+    x = normal(2, 3)
+    nulls = tensor(parameters=None) | {"id": None, "parameters": None, "outputs": None}
+    assert site.client.post(INFER, json=nulls).json() == site.client.post(INFER, json=tensor()).json()
+    for path, name in {INFER: "input", "/v2/models/mixing/infer": "x"}.items():
+        (empty,) = site.client.post(path, json=tensor(name=name, shape=[0, 3], data=[])).json()["outputs"]
+        assert (empty["shape"], empty["data"]) == ([0, 3], [])
+    for model, body, expected in [
+        ("centred", x.tobytes(), site.models["centred"].predict(x)),
+        ("bert", TEXTS[0].encode(), site.models["bert"].predict(TEXTS[0])),
+        ("words", np.float32([1, 2, 8]).tobytes(), site.models["words"].predict([[1, 2, 8]])),
+    ]:
+        raw = site.client.post(f"/v2/models/{model}/infer", content=body, headers=RAW)
+        values = np.frombuffer(raw.content, np.float32, offset=int(raw.headers["Inference-Header-Content-Length"]))
+        assert_close(values.reshape(expected.shape), expected)
+
+
+def test_a_large_request_gets_what_predict_gives(site):
+    pixels, texts = np.tile(PIXELS, (3, 1, 1, 1)), ["a " * (n % 29) for n in range(70)]
+    assert_close(infer(site, "pictures", input=pixels)["output"], site.models["pictures"].predict(pixels))
+    assert_close(infer(site, "bert", text=np.array(texts, object))["output"], site.models["bert"].predict(texts))
+
+
+def test_only_predictions_are_timed(site):
+    def timed():
+        return [line for line in site.client.get("/metrics").text.splitlines() if "request_seconds_count" in line]
+
+    before = timed()
+    assert site.client.get("/v2/models/centred/ready").is_success and timed() == before
+    assert site.client.post(INFER, json=tensor()).is_success and timed() != before
 
 
 def test_each_of_many_callers_gets_its_own_answer(site):
@@ -242,7 +292,7 @@ def test_each_of_many_callers_gets_its_own_answer(site):
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(ask, range(48)))
     alone = [line.partition(":")[0] for line in site.log.splitlines() if "may depend on the rest of its batch" in line]
-    assert alone == ["centred", "mixing"]
+    assert sorted(alone) == ["centred", "mixing"]
     assert 'veles_lite_requests_total{model="heads",status="400"}' in site.client.get("/metrics").text
 
 
@@ -261,16 +311,10 @@ def test_limits_tell_before_the_body_comes(site):
     until(lambda: f"veles_lite_open_requests {limits.OPEN_REQUESTS}" in site.client.get("/metrics").text)
     full = site.client.post(INFER, json=tensor())
     assert (full.status_code, full.headers["Retry-After"]) == (503, "1")
+    assert predictions(site, "heads", json={"inputs": {"token": [1], "age": [1]}})  # each model keeps some room
     for connection in waiting:
         connection.close()
     until(lambda: site.client.post(INFER, json=tensor()).status_code == 200)
-
-
-def until(holds):
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_it_compiles_before_it_is_ready_and_finishes_open_requests_on_sigterm(cpu, site, tmp_path, monkeypatch):
@@ -300,6 +344,10 @@ def test_what_cannot_be_served_says_so(site):
     table, port = site.folder / "table.safetensors", site.url.rpartition(":")[2]
     assert "a --name of its own" in invoke("serve", table, table).stderr
     assert "can't listen" in invoke("serve", table, "--port", port, "--device", "numpy").stderr
+    command = [sys.executable, "-m", "veles_lite", "serve", table, "lost.onnx", "--port", "0", "--device", "numpy"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stdout, "Traceback" in ended.stderr) == (1, "", False)
+    assert "lost.onnx" in ended.stderr and "lost can't be served" in ended.stderr
 
 
 @pytest.mark.slow

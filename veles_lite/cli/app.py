@@ -3,7 +3,6 @@
 import atexit
 import gc
 import io
-import logging
 import signal
 import sys
 from enum import StrEnum
@@ -14,7 +13,7 @@ import typer
 
 import veles_lite
 from veles_lite.cli import models, running, searching, servers, training
-from veles_lite.cli.failures import reported
+from veles_lite.cli.failures import reported, show_warnings
 from veles_lite.cli.options import DeviceSpec, Replay, Settings, Threads, Tune, WorkflowName
 from veles_lite.errors import DeviceError
 
@@ -151,9 +150,7 @@ def graph(
 
 def main() -> None:
     atexit.register(gc.freeze)  # spares the last collection a search of all that was imported
-    logging.getLogger("veles_lite").addHandler(logging.NullHandler())  # the commands print the device themselves
-    for name in ("veles_lite.data", "veles_lite.run"):
-        logging.getLogger(name).addHandler(logging.StreamHandler())
+    show_warnings()
     # Dying of the signal itself would leave the terminal without its cursor.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,5 +1,6 @@
-"""How an exception reaches the user: a message, and their own lines of code if those were involved."""
+"""How a warning or an exception reaches the user: a message, and their own lines of code if those were involved."""
 
+import logging
 import sys
 import sysconfig
 import traceback
@@ -11,6 +12,12 @@ import typer
 
 import veles_lite
 from veles_lite.errors import ON_THE_COMMAND_LINE, VelesError
+
+
+def show_warnings() -> None:
+    logging.getLogger("veles_lite").addHandler(logging.NullHandler())  # the commands print the device themselves
+    for name in ("veles_lite.data", "veles_lite.run"):
+        logging.getLogger(name).addHandler(logging.StreamHandler())
 
 
 @contextmanager

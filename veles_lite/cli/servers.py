@@ -1,15 +1,25 @@
 """The commands `serve` and `watch`."""
 
+from __future__ import annotations
+
 import re
+import signal
+import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from veles_lite.cli.failures import reported
+from veles_lite.cli.failures import reported, show_warnings
 from veles_lite.cli.models import InputRange, OwnUnits, PrecisionOption, SampleShape, load_models
 from veles_lite.cli.options import DeviceSpec, Threads, Tune
 from veles_lite.errors import VelesError, extra
+from veles_lite.serving import limits
+
+if TYPE_CHECKING:
+    from socket import socket
 
 Host = Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")]
@@ -25,6 +35,10 @@ def serve(
     port: Port = 8000,
     token: Annotated[str | None, typer.Option(envvar="VELES_LITE_TOKEN", help="A bearer token to demand.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, max=128, help="The most samples that run at once.")] = 32,
+    max_steps: Annotated[int, typer.Option(min=1, help="The longest sequence to take.")] = limits.STEPS,
+    timeout: Annotated[
+        float, typer.Option(min=1, help="The seconds that a model may leave a request waiting.")
+    ] = limits.WAIT_SECONDS,
     device: DeviceSpec = "auto",
     workflow: OwnUnits = None,
     shape: SampleShape = None,
@@ -37,7 +51,7 @@ def serve(
     from veles_lite.selection import open_device
 
     with reported():
-        for module in ("starlette", "uvicorn", "orjson", "prometheus_client", "python_multipart"):
+        for module in ("httptools", "orjson", "prometheus_client", "python_multipart"):
             extra(module, "serve")
         from veles_lite.serving import server
 
@@ -48,9 +62,30 @@ def serve(
             raise VelesError(f"A name may have letters, digits, _, . and -, unlike {odd!r}.")
         if token is not None and not re.fullmatch(r"[!-~]+", token):
             raise VelesError("The token must be ASCII without spaces, and not empty.")
-        opened = open_device(device, threads=threads, tune=tune)
-        loaded = [load_models([model], opened, workflow, shape, input_range, precision, batch_size) for model in models]
-        server.serve(dict(zip(names, loaded, strict=True)), host, port, token)  # type: ignore[arg-type]
+        opening = partial(open_device, device, threads=threads, tune=tune)
+        loading = partial(
+            load_models, workflow=workflow, shape=shape, input_range=input_range, precision=precision,
+            batch_size=batch_size,
+        )  # fmt: skip
+        works = {
+            own: partial(_serve_one, own, partial(loading, [model]), opening, max_steps)
+            for own, model in zip(names, models, strict=True)
+        }
+        server.serve(works, host, port, token, timeout)
+
+
+def _serve_one(name: str, load: Callable[..., Any], opening: Callable[[], Any], max_steps: int, server: socket) -> None:
+    """In the model's own process. A signal may go to the whole group, and the server ends this one in its own time."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    from veles_lite.serving import worker
+
+    show_warnings()
+    try:
+        with reported():
+            worker.work(worker.served_as(name, load(opening()), max_steps), server)
+    except typer.Exit as end:
+        sys.exit(end.exit_code)
 
 
 def watch(

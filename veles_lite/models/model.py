@@ -148,7 +148,7 @@ class Model:
         Several inputs or outputs are dicts. With `layer`, it gives the output of the layer of that name.
         To a model of texts, a str is a text, and a tuple of two in a list is a pair. Give it a file as a Path.
         """
-        if (missing, decimal, encoding, layer, day_first) == _NO_OPTIONS and (y := self._directly(x)) is not None:
+        if (missing, decimal, encoding, layer, day_first) == _NO_OPTIONS and (y := self.directly(x)) is not None:
             return y
         parts = self._read(x, Dialect(missing, decimal, encoding, day_first))
         if len({first_part(part).shape[1:] for part in parts}) > 1 and self.keeps_sizes:
@@ -163,10 +163,10 @@ class Model:
             and isinstance(results, np.ndarray)
             and not self._has_another_size(x)
         ):
-            self._note_direct(parts[0])
+            self.note_direct(parts[0])
         return require_no_nan(results)
 
-    def _directly(self, x: Any) -> Values | None:
+    def directly(self, x: Any) -> Values | None:
         """None unless an array of this kind has passed all checks before, and nothing is amiss with this one."""
         if type(x) is not np.ndarray:
             return None
@@ -188,7 +188,8 @@ class Model:
         free = None if self._has_another_size(x) else self.predictor.free(self._forms(x), query)
         return (free.program, [*self.signature.parts]) if free else None
 
-    def _note_direct(self, x: Values) -> None:
+    def note_direct(self, x: Values) -> None:
+        """Lets `directly` take arrays like this one, which needs no fitting and gives one array."""
         forms, query = self._forms(x), Predictions(loss=self.loss)
         free, rows = self.predictor.free(forms, query), len(x) if self.predictor.runs_users_code(query) else 0
         if free is None or self.signature.ragged or rows > self.batch_size:

@@ -1,129 +1,102 @@
-"""Requests that wait at the same time run as one batch."""
+"""Jobs that wait at the same time run as one batch, and a large one runs in pieces, between the others."""
 
-import asyncio
 import time
-from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.models.batches import joined
 from veles_lite.sequences import Sequences
+from veles_lite.serving import limits
+from veles_lite.serving.limits import require_at_most
 
 Parts = dict[str, Any]
 """Arrays or `Sequences`, by name."""
-# A shorter batch runs on the event loop, since a thread would spend longer on waiting for the GIL.
-_QUICK_SECONDS, _MOST_QUICK_SHAPES = 0.01, 64
+Outcome = dict[str, Values] | Exception
+# After a piece that took less time than this, the next is larger.
+_BRIEF_SECONDS, _GROWTH = 0.005, 8
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Job:
-    """Jobs of equal `kind` may share a batch. One without a kind runs alone."""
+    """Jobs of equal `kind` may share a batch. One without a kind runs alone, and whole."""
 
     run: Callable[[Parts], dict[str, Values]]
     inputs: Parts
     rows: int
     kind: Hashable | None
-
-
-@dataclass
-class _Waiting:
-    job: Job
-    answer: asyncio.Future[dict[str, Values]]
+    most_rows: int
+    """How many such rows run at once."""
+    is_as_sent: bool = False
+    """Whether any finite values in a tensor of this type and shape would be taken as they are."""
+    rows_done: int = 0
+    pieces: list[dict[str, Values]] = field(default_factory=list)
 
 
 class Batcher:
-    """It takes whatever has gathered while it was busy, so a lone request waits for nothing."""
+    """It takes whatever has gathered while it was busy, so a lone job waits for nothing."""
 
-    def __init__(self, most_rows: int, observe: Callable[[int], None]) -> None:
-        self._most_rows, self._observe = most_rows, observe
-        self._queue, self._quick = deque[_Waiting](), deque[Hashable](maxlen=_MOST_QUICK_SHAPES)
-        self._thread = ThreadPoolExecutor(1, "veles-lite-batches")
-        self._working: asyncio.Task[None] | None = None
+    def __init__(self) -> None:
+        self.jobs: dict[int, Job] = {}
+        """By their requests' numbers, in the order of their turns."""
 
-    def submit(self, job: Job) -> asyncio.Future[dict[str, Values]]:
-        loop = asyncio.get_running_loop()
-        self._queue.append(waiting := _Waiting(job, loop.create_future()))
-        if self._working is None or self._working.done():
-            self._working = loop.create_task(self._work())
-        return waiting.answer
-
-    async def _work(self) -> None:
-        while self._queue:
-            await self._gather()
-            batch = self._next_batch()
-            _deliver(batch, await self._run([waiting.job for waiting in batch]))
-
-    async def _gather(self) -> None:
-        """Let in the requests that have reached the sockets. Each takes two turns of the loop to get here."""
-        count = 0
-        while count < min(len(self._queue), self._most_rows):
-            count = len(self._queue)
-            await asyncio.sleep(0)
-            await asyncio.sleep(0)
-
-    async def _run(self, jobs: Sequence[Job]) -> list[dict[str, Values] | Exception]:
-        """A new shape may have to be compiled, so it goes to the thread until it has proved quick."""
-        self._observe(rows := sum(job.rows for job in jobs))
-        shape = jobs[0].run, jobs[0].kind, (rows - 1).bit_length()
-        if shape in self._quick:
-            self._quick.remove(shape)
-            results, seconds = _timed(jobs)
-        else:
-            results, seconds = await asyncio.get_running_loop().run_in_executor(self._thread, _timed, jobs)
-        if seconds < _QUICK_SECONDS and jobs[0].kind is not None:
-            self._quick.append(shape)
-        return results
-
-    def _next_batch(self) -> list[_Waiting]:
-        """The oldest, and those that fit with it."""
-        batch, passed = [self._queue.popleft()], []
-        first, rows = batch[0].job, batch[0].job.rows
-        while first.kind is not None and self._queue and rows < self._most_rows:
-            job = (waiting := self._queue.popleft()).job
-            if (job.kind, job.run) == (first.kind, first.run) and rows + job.rows <= self._most_rows:
-                batch.append(waiting)
+    def step(self) -> tuple[int, list[tuple[int, Outcome | None]]]:
+        """Runs the first job, and those that fit with it. Gives the rows, and None for a job that goes on."""
+        number, first = next(iter(self.jobs.items()))
+        if first.kind is not None and (first.pieces or first.rows > first.most_rows):
+            rows = min(first.most_rows, first.rows - first.rows_done)
+            del self.jobs[number]
+            if (outcome := _next_piece(first)) is None:
+                self.jobs[number] = first
+            return rows, [(number, outcome)]
+        batch, rows = {}, 0
+        for number, job in self.jobs.items():
+            is_alike = job.kind is not None and job.kind == first.kind and job.run == first.run and not job.pieces
+            if job is first or (is_alike and rows + job.rows <= first.most_rows):
+                batch[number] = job
                 rows += job.rows
-            else:
-                passed.append(waiting)
-        self._queue.extendleft(reversed(passed))
-        return batch
+        for number in batch:
+            del self.jobs[number]
+        return rows, [*zip(batch, _outcomes([*batch.values()]), strict=True)]
 
 
-def _timed(jobs: Sequence[Job]) -> tuple[list[dict[str, Values] | Exception], float]:
-    start = time.perf_counter()
-    return _results(jobs), time.perf_counter() - start
+def _next_piece(job: Job) -> Outcome | None:
+    rows, start = slice(job.rows_done, min(job.rows, job.rows_done + job.most_rows)), time.perf_counter()
+    try:
+        piece = job.run({name: part[rows] for name, part in job.inputs.items()})
+        per_row = sum(values[0].size for values in piece.values())
+        require_at_most(per_row * job.rows, limits.ANSWER_VALUES, "values in its answer")
+    except Exception as error:
+        return error
+    job.pieces.append(piece)
+    job.rows_done = rows.stop
+    if time.perf_counter() - start < _BRIEF_SECONDS:
+        job.most_rows *= _GROWTH
+    if job.rows_done < job.rows:
+        return None
+    return {name: joined(piece[name] for piece in job.pieces) for name in piece}
 
 
-def _results(jobs: Sequence[Job]) -> list[dict[str, Values] | Exception]:
+def _outcomes(jobs: Sequence[Job]) -> list[Outcome]:
     """If a batch fails, each job runs alone, so that only the one at fault gets the error."""
     try:
         if len(jobs) == 1:
             return [jobs[0].run(jobs[0].inputs)]
         outputs = jobs[0].run({name: _joined([job.inputs[name] for job in jobs]) for name in jobs[0].inputs})
-        ends = np.cumsum([job.rows for job in jobs]).tolist()
-        return [
-            {name: values[end - job.rows : end] for name, values in outputs.items()}
-            for job, end in zip(jobs, ends, strict=True)
-        ]
     except Exception as error:
-        return [error] if len(jobs) == 1 else [result for job in jobs for result in _results([job])]
+        return [error] if len(jobs) == 1 else [outcome for job in jobs for outcome in _outcomes([job])]
+    outcomes: list[Outcome] = []
+    start = 0
+    for job in jobs:
+        outcomes.append({name: values[start : start + job.rows] for name, values in outputs.items()})
+        start += job.rows
+    return outcomes
 
 
 def _joined(parts: Sequence[Any]) -> Any:
     if isinstance(parts[0], Sequences):
         return Sequences(sequence for part in parts for sequence in part)
     return np.concatenate(parts)
-
-
-def _deliver(batch: Sequence[_Waiting], results: Sequence[dict[str, Values] | Exception]) -> None:
-    for waiting, result in zip(batch, results, strict=True):
-        if waiting.answer.cancelled():
-            continue
-        if isinstance(result, Exception):
-            waiting.answer.set_exception(result)
-        else:
-            waiting.answer.set_result(result)

@@ -6,8 +6,8 @@ from typing import Any
 
 import veles_lite
 from veles_lite.serving import limits
+from veles_lite.serving.messages import Offer
 from veles_lite.serving.protocol import DATATYPES
-from veles_lite.serving.served import Served
 
 Schema = dict[str, Any]
 _TEXT, _NUMBER, _ANY = {"type": "string"}, {"type": "number"}, {"type": "object"}
@@ -17,16 +17,17 @@ _REFUSALS = {
     "400": "The message names the cause.",
     "401": "The token is missing or wrong.",
     "404": "There is no such model.",
-    "408": "The body came too slowly.",
-    "413": "Past a limit on bytes, rows or pixels.",
+    "408": "The request came too slowly.",
+    "413": "Past a limit on bytes, rows, steps, characters or pixels.",
     "415": "An unknown Content-Type or Content-Encoding.",
     "422": "The prediction is NaN or infinite.",
-    "503": "The queue is full, or the kernels are still being compiled.",
+    "431": "The headers are too long.",
+    "503": "The queue is full or too slow, or the kernels are still being compiled.",
 }
 
 
-def describe(models: Sequence[Served]) -> Schema:
-    names = {"type": "string", "enum": [served.name for served in models]}
+def describe(models: Sequence[Offer]) -> Schema:
+    names = {"type": "string", "enum": [offer.name for offer in models]}
     shape = _list({"type": "integer"})
     port = _object(name=_TEXT, datatype={"type": "string", "enum": [*DATATYPES]}, shape=shape)
     tensor = port | {"properties": port["properties"] | {"data": _list({}), "parameters": _ANY}}
@@ -34,10 +35,10 @@ def describe(models: Sequence[Served]) -> Schema:
     answer = _object({"id": _TEXT}, model_name=_TEXT, model_version=_TEXT, outputs=_list(tensor))
     prediction = _object({"probabilities": _ANY | {"additionalProperties": _NUMBER}, "time": _TEXT}, prediction={})
     predictions = _object(model=_TEXT, predictions=_list(prediction), warnings=_list(_TEXT))
-    questions = _json({"anyOf": [_question(served) for served in models]})
-    if any(served.takes == "images" for served in models):
+    questions = _json({"anyOf": [_question(offer) for offer in models]})
+    if any(offer.takes == "images" for offer in models):
         questions |= {"multipart/form-data": {"schema": _object(image=_list(_FILE))}, "image/*": {"schema": _FILE}}
-    if any(served.takes == "texts" for served in models):
+    if any(offer.takes == "texts" for offer in models):
         questions["text/plain"] = {"schema": _TEXT}
     binary = {"application/octet-stream": {"schema": _FILE}}
     ready, in_path = _json(_object(ready={"type": "boolean"})), _parameter("name", "path", names, True)
@@ -67,14 +68,14 @@ def describe(models: Sequence[Served]) -> Schema:
     }
 
 
-def _question(served: Served) -> Schema:
-    items: Schema = _TEXT | {"contentEncoding": "base64"} if served.takes == "images" else _TEXT
-    if served.takes == "rows":
-        items = _object({column.name: {"type": ["number", "string", "null"]} for column in served.columns})
-    if served.takes != "inputs":
-        return _object(**{served.takes: _list(items) | {"minItems": 1, "maxItems": limits.ROWS}})
-    arrays = {port.name: _array(port.shape) for port in served.inputs}
-    return _object(inputs=_object(None, **arrays) if served.model.signature.inputs else next(iter(arrays.values())))
+def _question(offer: Offer) -> Schema:
+    items: Schema = _TEXT | {"contentEncoding": "base64"} if offer.takes == "images" else _TEXT
+    if offer.takes == "rows":
+        items = _object({column: {"type": ["number", "string", "null"]} for column in offer.columns})
+    if offer.takes != "inputs":
+        return _object(**{offer.takes: _list(items) | {"minItems": 1, "maxItems": limits.ROWS}})
+    arrays = {port.name: _array(port.shape) for port in offer.inputs}
+    return _object(inputs=_object(None, **arrays) if offer.names_its_inputs else next(iter(arrays.values())))
 
 
 def _array(shape: Sequence[int]) -> Schema:

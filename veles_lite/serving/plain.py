@@ -4,9 +4,11 @@ import base64
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from io import BytesIO
+from typing import Any, cast
 
 import orjson
+from python_multipart.multipart import File, FormParser, parse_options_header
 
 from veles_lite.array import Values
 from veles_lite.data.parts import from_parts
@@ -28,9 +30,11 @@ class Question:
     """Those that a forecast is for."""
 
 
-def read_question(served: Served, content_type: str, body: bytes, uploads: Sequence[bytes]) -> Question:
+def read_question(served: Served, type_header: bytes, body: bytes) -> Question:
+    kind, options = parse_options_header(type_header)
+    content_type = kind.decode("latin-1").lower()
     if content_type == "multipart/form-data":
-        return Question(served.from_images(uploads))
+        return Question(served.from_images(_uploads(body, options.get(b"boundary"))))
     if content_type.startswith("image/") or content_type == "application/octet-stream":
         return Question(served.from_images([body]))
     if content_type == "text/plain":
@@ -84,9 +88,28 @@ def _columns(served: Served, rows: list[Any]) -> dict[str, list[Any]]:
                 if isinstance(cell, list | dict) or cells[place] is not None:
                     raise RequestError(f"Row {place} must have one number or string for the column {name!r}.")
                 cells[place] = cell
-    for name in (name for name in wanted.values() if name not in columns):
-        raise RequestError(f"No row has the column {name!r}. Where its value is unknown, give null.")
+    if absent := [name for name in wanted.values() if name not in columns]:
+        raise RequestError(f"No row has the column {absent[0]!r}. Where its value is unknown, give null.")
     return dict(columns)
+
+
+def _uploads(body: bytes, boundary: bytes | None) -> list[bytes]:
+    files: list[File] = []
+
+    def take(file: File) -> None:
+        files.append(file)
+        require_at_most(len(files), limits.ROWS, "files or more")
+
+    in_memory = {"MAX_MEMORY_FILE_SIZE": limits.BODY_BYTES}
+    try:
+        parser = FormParser("multipart/form-data", None, take, boundary=boundary, config=in_memory)
+        parser.write(body)
+        parser.finalize()
+    except ValueError as error:
+        raise RequestError(f"The form can't be read: {error}") from None
+    if not body.rstrip().endswith(b"--%b--" % (boundary or b"")):  # the parser would drop the last file in silence
+        raise RequestError("The form is cut short.")
+    return [cast("BytesIO", file.file_object).getvalue() for file in files]
 
 
 def _from_base64(text: object) -> bytes:

@@ -15,8 +15,9 @@ import orjson
 from veles_lite.array import Values
 from veles_lite.serving import limits
 from veles_lite.serving.limits import RequestError, require_at_most
+from veles_lite.serving.messages import JSON, Answer, Port
 
-HEADER_LENGTH = "inference-header-content-length"
+HEADER_LENGTH = b"inference-header-content-length"
 DATATYPES = {
     "BOOL": np.dtype(bool),
     **{
@@ -28,19 +29,11 @@ DATATYPES = {
     "BYTES": np.dtype(object),
 }
 _NAMES = {dtype: name for name, dtype in DATATYPES.items()}
+_BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 _MOST_AXES, _LONGEST_KEPT_HEADER = 16, 1024
 
 
-@dataclass(frozen=True)
-class Port:
-    """An input or an output, as the metadata lists it. A free size is -1."""
-
-    name: str
-    datatype: str
-    shape: Sequence[int]
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Inference:
     inputs: dict[str, Values]
     outputs: dict[str, bool]
@@ -48,7 +41,7 @@ class Inference:
     id: str | None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Declared:
     """An input as the JSON gives it: with its `data`, or with the `span` of its bytes after the JSON."""
 
@@ -73,15 +66,38 @@ def parsed(text: bytes) -> dict[str, Any]:
     return fields
 
 
-def read_inference(body: bytes, header_length: str | None, offered: Sequence[Port]) -> Inference:
+def read_inference(
+    body: bytes, header_length: bytes | None, inputs: Sequence[Port], outputs: Sequence[Port]
+) -> Inference:
     """With a `header_length`, raw tensors follow so many bytes of JSON."""
-    if header_length is not None and not (header_length.isdecimal() and int(header_length[:20]) <= len(body)):
+    names = (*[port.name for port in outputs],)
+    if header_length is None:
+        end, read = len(body), _read_header
+    elif not header_length.isdigit() or (end := int(header_length[:20])) > len(body):
         raise RequestError("Inference-Header-Content-Length must count the bytes of JSON at the start of the body.")
-    end = len(body) if header_length is None else int(header_length[:20])
-    read = _read_known_header if end <= min(_LONGEST_KEPT_HEADER, len(body) - 1) else _read_header
-    declared, outputs, label = read(body[:end], len(body) - end, tuple(port.name for port in offered))
+    elif not end:
+        return Inference(_read_raw(body, inputs), dict.fromkeys(names, True), None)
+    else:
+        read = _read_known_header if end <= _LONGEST_KEPT_HEADER and end < len(body) else _read_header
+    declared, wanted, label = read(body[:end], len(body) - end, names)
     raw = memoryview(body)[end:]
-    return Inference({tensor.name: _read_tensor(tensor, raw) for tensor in declared}, outputs, label)
+    return Inference({tensor.name: _read_tensor(tensor, raw) for tensor in declared}, wanted, label)
+
+
+def _read_raw(body: bytes, inputs: Sequence[Port]) -> dict[str, Values]:
+    """A body with no JSON is the one input: a string, or values that show its one free size."""
+    port = inputs[0]
+    if len(inputs) == 1 and port.datatype == "BYTES":
+        return {port.name: np.array([body], object)}
+    shape, dtype = [*port.shape], DATATYPES[port.datatype]
+    if shape.count(-1) > 1 and shape[0] == -1:
+        shape[0] = 1
+    if len(inputs) > 1 or shape.count(-1) > 1:
+        raise RequestError("A request without JSON needs a model of one input, with at most one free size in a sample.")
+    if -1 in shape:
+        shape[shape.index(-1)] = len(body) // (dtype.itemsize * -math.prod(shape))
+    tensor = _declared({"name": port.name, "datatype": port.datatype, "shape": shape}, slice(None))
+    return {port.name: _read_tensor(tensor, memoryview(body))}
 
 
 def _read_header(text: bytes, raw_bytes: int, names: Sequence[str]) -> tuple[list[_Declared], dict[str, bool], Any]:
@@ -100,21 +116,18 @@ def _read_header(text: bytes, raw_bytes: int, names: Sequence[str]) -> tuple[lis
         output["name"]: bool(_parameters(output, "binary_data").get("binary_data", binary))
         for output in (_named(request, "outputs") if request.get("outputs") else ())
     }
-    for name in wanted.keys() - names:
-        raise RequestError(f"The model has no output {name!r:.80}. It has {', '.join(names)}.")
-    if not isinstance(request.get("id", ""), str):
+    if wanted and (unknown := wanted.keys() - names):
+        raise RequestError(f"The model has no output {min(unknown)!r:.80}. It has {', '.join(names)}.")
+    if (label := request.get("id")) is not None and not isinstance(label, str):
         raise RequestError("The id must be a string.")
-    return declared, wanted or dict.fromkeys(names, binary), request.get("id")
+    return declared, wanted or dict.fromkeys(names, binary), label
 
 
 # A client of binary tensors sends the same header again and again.
 _read_known_header = lru_cache(256)(_read_header)
 
 
-def write_answer(
-    model: str, asked: Inference, outputs: Mapping[str, Values], warnings: Sequence[str]
-) -> tuple[bytes, int | None]:
-    """The body, and the length of its JSON if raw tensors follow."""
+def write_answer(model: str, asked: Inference, outputs: Mapping[str, Values], warnings: Sequence[str]) -> Answer:
     tensors, raw = [], list[bytes]()
     for name, binary in asked.outputs.items():
         values = np.ascontiguousarray(outputs[name]).ravel()
@@ -128,10 +141,12 @@ def write_answer(
             tensor["data"] = values if texts is None else texts
         tensors.append(tensor)
     answer: dict[str, Any] = {"model_name": model, "model_version": "1", "outputs": tensors}
-    answer |= {} if asked.id is None else {"id": asked.id}
-    answer |= {"parameters": {"warnings": " ".join(warnings)}} if warnings else {}
+    if asked.id is not None:
+        answer["id"] = asked.id
+    if warnings:
+        answer["parameters"] = {"warnings": " ".join(warnings)}
     header = orjson.dumps(answer, option=orjson.OPT_SERIALIZE_NUMPY)
-    return b"".join([header, *raw]), len(header) if raw else None
+    return (200, _BINARY % len(header), b"".join([header, *raw])) if raw else (200, JSON, header)
 
 
 def is_finite(values: Values) -> bool:
@@ -155,61 +170,68 @@ def _named(request: dict[str, Any], key: str) -> list[dict[str, Any]]:
 
 def _parameters(owner: dict[str, Any], only: str | None = None) -> dict[str, Any]:
     """Passing over one such as `classification` would give something else than what was asked for."""
-    given = owner.get("parameters", {})
+    if (given := owner.get("parameters")) is None:
+        return {}
     if not isinstance(given, dict):
         raise RequestError('"parameters" must be an object.')
-    for name in given.keys() - {only, "content_type"} if only else ():
-        raise RequestError(f"The parameter {name!r:.80} of {owner['name']!r:.80} isn't supported.")
+    if only and (unknown := given.keys() - {only, "content_type"}):
+        raise RequestError(f"The parameter {min(unknown)!r:.80} of {owner['name']!r:.80} isn't supported.")
     return given
 
 
 def _declared(tensor: dict[str, Any], span: slice | None) -> _Declared:
-    what, shape, datatype = f"The input {tensor['name']!r:.80}", tensor.get("shape"), tensor.get("datatype")
+    name, shape, datatype = tensor["name"], tensor.get("shape"), tensor.get("datatype")
     if not isinstance(datatype, str) or datatype not in DATATYPES:
-        raise RequestError(f"{what} needs a datatype, one of {', '.join(DATATYPES)}.")
-    if not (isinstance(shape, list) and len(shape) <= _MOST_AXES and all(type(n) is int and n > 0 for n in shape)):
-        raise RequestError(f"{what} needs a shape: a list of sizes from 1 up.")
+        raise _bad_input(name, f"needs a datatype, one of {', '.join(DATATYPES)}.")
+    is_a_shape = isinstance(shape, list) and len(shape) <= _MOST_AXES and {*map(type, shape)} <= {int}
+    if not isinstance(shape, list) or not is_a_shape or min(shape, default=0) < 0:
+        raise _bad_input(name, "needs a shape: a list of sizes from 0 up.")
     require_at_most(shape[0] if shape else 1, limits.ROWS, "rows")
-    return _Declared(tensor["name"], DATATYPES[datatype], shape, tensor.get("data"), span)
+    if 0 in shape:  # then the body's size says nothing about the others
+        require_at_most(math.prod(filter(None, shape)), limits.BODY_BYTES, "values in a shape, but for its zeros")
+    return _Declared(name, DATATYPES[datatype], shape, tensor.get("data"), span)
+
+
+def _bad_input(name: str, complaint: str) -> RequestError:
+    return RequestError(f"The input {name!r:.80} {complaint}")
 
 
 def _read_tensor(tensor: _Declared, after_json: memoryview) -> Values:
-    what, dtype, count = f"The input {tensor.name!r:.80}", tensor.dtype, math.prod(tensor.shape)
+    name, dtype, count = tensor.name, tensor.dtype, math.prod(tensor.shape)
     raw = None if tensor.span is None else after_json[tensor.span]
     if raw is None:
-        values = _from_json(tensor.data, dtype, what)
+        values = _from_json(tensor.data, dtype, name)
     elif dtype.kind == "O":
-        values = _strings(raw, what)
+        values = _strings(raw, name)
     elif len(raw) % dtype.itemsize:
-        raise RequestError(f"{what} has {len(raw):,} bytes, which are no whole number of {_NAMES[dtype]}.")
+        raise _bad_input(name, f"has {len(raw):,} bytes, which are no whole number of {_NAMES[dtype]}.")
     else:
         values = np.frombuffer(raw, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(raw, dtype)
     if values.size != count:
-        raise RequestError(f"{what} has {values.size:,} values, but its shape {tensor.shape} takes {count:,}.")
+        raise _bad_input(name, f"has {values.size:,} values, but its shape {tensor.shape} takes {count:,}.")
     return values.reshape(tensor.shape)
 
 
-def _from_json(data: object, dtype: np.dtype[Any], what: str) -> Values:
+def _from_json(data: object, dtype: np.dtype[Any], name: str) -> Values:
+    if data == []:
+        return np.zeros(0, dtype)
     if dtype.kind == "O":
         strings = np.array(data, object)
         if not isinstance(data, list) or not all(isinstance(item, str) for item in strings.ravel()):
-            raise RequestError(f'{what} needs "data", a list of strings.')
+            raise _bad_input(name, 'needs "data", a list of strings.')
         return strings
-    given = _flat_floats(data) if dtype.kind == "f" else None
-    given = numbers_in(data, f'The "data" of {what[0].lower()}{what[1:]}') if given is None else given
+    if dtype.kind == "f" and isinstance(data, list):
+        # The usual case, which struct checks and converts several times as fast as numpy.
+        try:
+            return np.frombuffer(struct.pack(f"<{len(data)}{dtype.char}", *data), dtype)
+        except (struct.error, OverflowError):
+            pass
+    given = numbers_in(data, f'The "data" of the input {name!r:.80}')
     with np.errstate(all="ignore"):
         values = given.astype(dtype)
     if not (is_finite(values) if dtype.kind == "f" else np.array_equal(values, given)):
-        raise RequestError(f"{what} has values that {_NAMES[dtype]} can't hold.")
+        raise _bad_input(name, f"has values that {_NAMES[dtype]} can't hold.")
     return values
-
-
-def _flat_floats(data: object) -> Values | None:
-    """The usual case, which struct checks and converts several times as fast as numpy."""
-    with suppress(struct.error):
-        if isinstance(data, list) and data:
-            return np.frombuffer(struct.pack(f"{len(data)}d", *data))
-    return None
 
 
 def numbers_in(data: object, what: str) -> Values:
@@ -223,12 +245,12 @@ def numbers_in(data: object, what: str) -> Values:
     raise RequestError(f"{what} must be a list of numbers, or of equally long lists of them.")
 
 
-def _strings(raw: memoryview, what: str) -> Values:
+def _strings(raw: memoryview, name: str) -> Values:
     found: list[bytes] = []
     while len(raw):
         size = int.from_bytes(raw[:4], "little")
         if 4 + size > len(raw) or len(found) >= 2 * limits.ROWS:
-            raise RequestError(f"{what} must hold a few strings, each after its length in four bytes.")
+            raise _bad_input(name, "must hold a few strings, each after its length in four bytes.")
         found.append(bytes(raw[4 : 4 + size]))
         raw = raw[4 + size :]
     return np.array(found, object)

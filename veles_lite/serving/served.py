@@ -7,7 +7,7 @@ import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -24,16 +24,19 @@ from veles_lite.sequences import Sequences
 from veles_lite.serving import limits
 from veles_lite.serving.batching import Job, Parts
 from veles_lite.serving.limits import RequestError, require_at_most
-from veles_lite.serving.protocol import Port, datatype_of, is_finite, require_finite
+from veles_lite.serving.messages import Offer, Port, Takes
+from veles_lite.serving.protocol import DATATYPES, datatype_of, is_finite, require_finite
 
-Takes = Literal["images", "rows", "texts", "inputs"]
 _LOG = logging.getLogger("veles_lite.run")
-_MOST_TEXTS_A_BATCH, _LONGEST_TEXT = 8, 100_000
+_MOST_TEXTS_A_BATCH = 8
+# Fewer long or large samples run at once, so that other requests get their turns.
+_STEPS_AT_ONCE, _VALUES_AT_ONCE = 2**13, 2**23
 
 
 class Served:
-    def __init__(self, name: str, model: Model) -> None:
+    def __init__(self, name: str, model: Model, most_steps: int = limits.STEPS) -> None:
         self.name, self.model, own = name, model, model.preprocessing
+        self._most_rows, self._most_steps = model.batch_size, most_steps
         tabular = takes_tables(model.signature)
         self.takes: Takes = "texts" if own.text else "rows" if tabular else "images" if own.images else "inputs"
         if own.text:  # each length has programs of its own
@@ -48,6 +51,20 @@ class Served:
     def columns(self) -> list[Column]:
         own = self.model.preprocessing
         return own.table.columns if own.table else [own.series.time, own.series.value] if own.series else []
+
+    @property
+    def offer(self) -> Offer:
+        return Offer(
+            name=self.name,
+            ready=self.ready,
+            takes=self.takes,
+            forecasts=self.model.preprocessing.series is not None,
+            inputs=self.inputs,
+            outputs=self.outputs,
+            classes=self.model.classes,
+            columns=[column.name for column in self.columns],
+            names_its_inputs=bool(self.model.signature.inputs),
+        )
 
     @cached_property
     def inputs(self) -> list[Port]:
@@ -76,6 +93,8 @@ class Served:
             alone = self._predict({name: part[:1] for name, part in x.items()})
             for size in self.batch_sizes():
                 self._predict({name: part[:size] for name, part in x.items()})
+            if self._exact is not None and alone.keys() == {""}:
+                self.model.note_direct(x[""][:1])
             shapes = {key: self._shape_of(y) for key, y in alone.items()}
             self._width = sum(abs(int(np.prod(shape))) for shape in shapes.values())
             if self.model.keeps_sizes:
@@ -98,8 +117,12 @@ class Served:
         if tensors.keys() != {*names}:
             raise RequestError(f"The model's inputs are {', '.join(names)}, not {', '.join(tensors) or 'none':.200}.")
         first = tensors[names[0]]
+        if first.shape[:1] == (0,):
+            return self._empty_job(tensors)
         if first.shape[1:] == self._exact and first.dtype == np.float32 and is_finite(first):
-            return self.job_of(first)
+            plain = self._plain_job
+            require_at_most(len(first) * self._width, limits.ANSWER_VALUES, "values in its answer")
+            return Job(self._predict_directly, {"": first}, len(first), plain.kind, plain.most_rows, is_as_sent=True)
         if self.takes == "rows":
             return self.from_table({name: _cells(name, values) for name, values in tensors.items()})
         if self.takes == "texts":
@@ -109,6 +132,20 @@ class Served:
         if self.takes == "images" and first.dtype == object:
             return self.from_images(first.ravel().tolist())
         return self.from_arrays(tensors if self.model.signature.inputs else first)
+
+    @cached_property
+    def _plain_job(self) -> Job:
+        """What all jobs of `_exact` samples have in common."""
+        return self.job_of(np.zeros((1, *self.model.signature.sample), np.float32))
+
+    def _empty_job(self, tensors: Mapping[str, Values]) -> Job:
+        for port in self.inputs:
+            shape = tensors[port.name].shape
+            fits = len(shape) == len(port.shape) and all(n in (-1, m) for n, m in zip(port.shape, shape, strict=True))
+            if not fits or shape[0]:
+                raise RequestError(f"With no samples, the input {port.name!r} needs the shape {[0, *port.shape[1:]]}.")
+        empty = {own.name: np.zeros(np.maximum(own.shape, 0), DATATYPES[own.datatype]) for own in self.outputs}
+        return Job(lambda _: empty, {}, 0, None, 1)
 
     def from_arrays(self, x: Values | Mapping[str, Values]) -> Job:
         if any(part.dtype == object or not part.ndim for part in as_parts(x).values()):
@@ -130,7 +167,9 @@ class Served:
         self._require("texts", len(given))
         if not (checked := texts.as_texts([*given])):
             raise RequestError("Each text must be a string, or a pair of them.")
-        require_at_most(max(len("".join(text)) for text in checked), _LONGEST_TEXT, "characters in a text")
+        lengths = [len(text) if isinstance(text, str) else sum(map(len, text)) for text in checked]
+        require_at_most(max(lengths), limits.TEXT_CHARACTERS, "characters in a text")
+        require_at_most(sum(lengths), limits.CHARACTERS, "characters")
         return self.job_of(self.model.checked_inputs(checked))
 
     def from_table(self, columns: dict[str, list[Any]]) -> Job:
@@ -149,6 +188,9 @@ class Served:
         require_at_most(rows, limits.ROWS, "rows")
         if self.takes == "texts":
             steps = padded_length(first.shape[1])
+        for key, own in self.model.signature.parts.items():
+            if own.ragged and self.takes != "texts":
+                steps = max(steps, self._checked_steps(parts[key].shape[1], own.sample[0]))
         per_step = self.takes == "texts" and len(self.outputs[0].shape) > 2
         if self.model.keeps_sizes:
             self._require_room_for(math.prod(first.shape[:-1]))
@@ -158,7 +200,18 @@ class Served:
             require_at_most(rows * self._width * steps**per_step, limits.ANSWER_VALUES, "values in its answer")
         kind = steps if self.takes == "texts" else tuple((part.shape[1:], part.dtype) for part in parts.values())
         # Results for each step would be padded to the longest text of the batch.
-        return Job(self._predict, parts, rows, kind if self._shares_batches(parts) and not per_step else None)
+        shares = self._shares_batches(parts) and not per_step
+        return Job(self._predict, parts, rows, kind if shares else None, self._rows_at_once(parts, steps))
+
+    def _checked_steps(self, steps: int, in_training: int = 0) -> int:
+        """Attention's work grows with their square, so the body's size is no limit on it."""
+        if steps > (most := max(self._most_steps, in_training)):
+            raise RequestError(f"A sequence has {steps:,} steps, and the limit is {most:,}. See --max-steps.", 413)
+        return steps
+
+    def _rows_at_once(self, parts: Parts, steps: int) -> int:
+        values = sum(math.prod(part.shape[1:]) for part in parts.values())
+        return max(1, min(self._most_rows, _STEPS_AT_ONCE // max(1, steps), _VALUES_AT_ONCE // max(1, values)))
 
     def tensors_of(self, outputs: dict[str, Values]) -> dict[str, Values]:
         """A job's results, by the names of `outputs`."""
@@ -173,6 +226,10 @@ class Served:
 
     def _shares_batches(self, parts: Parts) -> bool:
         return self._independent
+
+    def _predict_directly(self, x: Parts) -> dict[str, Values]:
+        y = self.model.directly(x[""])
+        return self._predict(x) if y is None else {"": y}
 
     def _predict(self, x: Parts) -> dict[str, Values]:
         with np.errstate(all="ignore"):

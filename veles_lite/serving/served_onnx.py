@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.data.parts import as_parts
 from veles_lite.errors import VelesError
 from veles_lite.models.imported.graph import GraphModel
 from veles_lite.models.imported.layers import LayersModel
@@ -16,15 +17,16 @@ from veles_lite.onnx.running.batches import Batching, batching_of
 from veles_lite.serving import limits
 from veles_lite.serving.batching import Job, Parts
 from veles_lite.serving.limits import RequestError, require_at_most
-from veles_lite.serving.protocol import Port, datatype_of
+from veles_lite.serving.messages import Port
+from veles_lite.serving.protocol import datatype_of
 from veles_lite.serving.served import Served
 
 _LOG = logging.getLogger("veles_lite.run")
 
 
 class ServedOnnx(Served):
-    def __init__(self, name: str, model: GraphModel | LayersModel) -> None:
-        super().__init__(name, model)
+    def __init__(self, name: str, model: GraphModel | LayersModel, most_steps: int = limits.STEPS) -> None:
+        super().__init__(name, model, most_steps)
         self._session, self._file = model.session, model.session.file
         self._session.function.precision, self.outputs = model.precision, _ports(self._file.outputs)
         self._keeps_apart = lru_cache(256)(self._keeps_samples_apart)
@@ -52,9 +54,23 @@ class ServedOnnx(Served):
         inputs = self._session.checked(tensors)
         counts = {values.shape[:1] for values in inputs.values()}
         kind = tuple((name, values.shape[1:]) for name, values in inputs.items())
-        if len(counts) == 1 and () not in counts and self._keeps_apart(kind):
-            return Job(self._run_in_buckets, inputs, counts.pop()[0], kind)
-        return Job(self._run, inputs, 1, None)
+        steps = self._steps_in(inputs)
+        if len(counts) == 1 and all(x.ndim and x.size for x in inputs.values()) and self._keeps_apart(kind):
+            is_as_sent = all(x.dtype == tensors[name].dtype for name, x in inputs.items())
+            most_rows = self._rows_at_once(inputs, steps)
+            return Job(self._run_in_buckets, inputs, counts.pop()[0], kind, most_rows, is_as_sent)
+        return Job(self._run, inputs, 1, None, 1)
+
+    def job_of(self, x: Any) -> Job:
+        self._steps_in({key or next(iter(self._file.inputs)): part for key, part in as_parts(x).items()})
+        return super().job_of(x)
+
+    def _steps_in(self, inputs: Parts) -> int:
+        """Along a free second axis of tokens, or of vectors. A row of floats, such as a sound, may be any length."""
+        ports = {name: port for name, port in self._file.inputs.items() if name in inputs}
+        timed = (name for name, port in ports.items() if port.shape and port.shape[1:2] == (None,))
+        lengths = (inputs[name].shape[1] for name in timed if inputs[name].ndim > 2 or _is_whole(ports[name]))
+        return self._checked_steps(max(lengths, default=1))
 
     def tensors_of(self, outputs: dict[str, Values]) -> dict[str, Values]:
         return outputs
@@ -88,6 +104,10 @@ class ServedOnnx(Served):
         outputs = dict(zip(names, map(_as_tensor, self._session.results(inputs, names)), strict=True))
         require_at_most(sum(values.size for values in outputs.values()), limits.ANSWER_VALUES, "values in its answer")
         return outputs
+
+
+def _is_whole(port: files.Port) -> bool:
+    return port.dtype is not None and port.dtype.kind in "iub"
 
 
 def _as_tensor(result: Any) -> Values:

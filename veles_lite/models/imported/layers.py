@@ -55,7 +55,7 @@ class LayersModel(ImportedModel):
 
     def predict(self, x: Any, **options: Any) -> Any:
         imported = self._imported
-        if not options and imported.batch_axes == (0, 0) and (y := self._directly(x)) is not None:
+        if not options and imported.batch_axes == (0, 0) and (y := self.directly(x)) is not None:
             return self._in_its_shape(y)
         x = x[self._input_name] if isinstance(x, Mapping) and [*x] == [self._input_name] else x
         if options.get("layer"):

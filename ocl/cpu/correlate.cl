@@ -65,7 +65,7 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPI
     ROLLED(own_block, own_blocks) {
       const int block = first_block + own_block;
       GLOBAL const float* weights = packed + (group * BLOCKS + block) * BLOCK_FLOATS;
-      GLOBAL const float* next_weights = weights + (own_blocks == 1 && DRAWS_FROM_THE_END ? -1 : 1) * BLOCK_FLOATS;
+      GLOBAL const float* next_weights = weights + BLOCK_FLOATS;
       const Epilogue own =
           open_part(epilogue, sample * BANDS + band % BANDS, group * FILTERS, block * LANES, TILE_VECTORS);
       ROLLED(phase, UP_Y * UP_X) ROLLED(down, CEIL_DIV(rows, TILE_ROWS)) ROLLED(across, TILES_ACROSS) {

@@ -21,7 +21,6 @@
 #define LANES (TILE_VECTORS * WIDTH)
 #define PANELS CEIL_DIV(FILTERS, LANES)
 #define BLOCKS CEIL_DIV(PANELS, BLOCK)
-#define BANDS CEIL_DIV(ROWS, BAND_ROWS)
 // The spare line keeps the staged panels from competing for one cache set.
 #define PANEL_FLOATS (SLICE * LANES + 16)
 // A lower tile would be no faster, since each sum has to wait for its last step.
@@ -33,12 +32,6 @@
 #endif
 #ifndef RUN
 #define RUN 0
-#endif
-// Packed panels are prefetched in the order of the tasks.
-#if PACKED
-#define DRAW draw_task
-#else
-#define DRAW draw_from_an_end
 #endif
 // With each step's place to look up, an unrolled loop would spill the tile.
 #if RAGGED_K
@@ -113,6 +106,17 @@ FUNCTION void end_run(GLOBAL float* sums, GLOBAL float* earlier, bool is_first) 
   }
 }
 
+// From ROWS_TO_SHARE rows for each on, the cores get as many bands each, and so keep their rows from layer to layer.
+FUNCTION int rows_of_a_band(void) {
+#ifdef ROWS_TO_SHARE
+  const int sharers = ROWS >= ROWS_TO_SHARE * GROUP_COUNT ? GROUP_COUNT : 1;
+  const int bands = sharers * CEIL_DIV(ROWS, sharers * BAND_ROWS);
+  return min(BAND_ROWS, CEIL_DIV(ROWS, bands * LOW_TILE_ROWS) * LOW_TILE_ROWS);
+#else
+  return BAND_ROWS;
+#endif
+}
+
 #define FOR_COLUMNS(v, first_column) \
   UNROLLED(v, TILE_VECTORS) if (WHOLE_PANELS || first_column + v * WIDTH < FILTERS)
 
@@ -121,15 +125,16 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
   const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   GLOBAL float* block = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* all_sums = block + (PACKED || IN_PLACE ? 0 : BLOCK * PANEL_FLOATS);
-  FOR_DRAWN(task, PROBLEMS * BANDS * BLOCKS, DRAW) {
-    const uint problem = PROBLEMS == 1 ? 0 : task / (BLOCKS * BANDS);
+  const int band_rows = rows_of_a_band(), bands = CEIL_DIV(ROWS, band_rows);
+  FOR_TASKS(task, PROBLEMS * bands * BLOCKS) {
+    const uint problem = PROBLEMS == 1 ? 0 : task / (BLOCKS * bands);
     const int k_size = RAGGED_PAIRS ? CEIL_DIV(live[0], 2) : OWN_K;
-    const int top = task / BLOCKS % BANDS * BAND_ROWS, first_panel = task % BLOCKS * BLOCK;
-    const int bottom = min(ROWS, top + BAND_ROWS), end = min(bottom, LIVE_ROWS);
+    const int top = task / BLOCKS % bands * band_rows, first_panel = task % BLOCKS * BLOCK;
+    const int bottom = min(ROWS, top + band_rows), end = min(bottom, LIVE_ROWS);
     const int panels = PACKED ? 1 : min(BLOCK, PANELS - first_panel), tiles = CEIL_DIV(end - top, TILE_ROWS);
     const int ahead = CEIL_DIV(LANES, max(1, tiles));
     GLOBAL const float *left = lefts + LEFT_START, *right = rights + RIGHT_START;
-    const Epilogue own = open_part(epilogue, top / BAND_ROWS, 0, first_panel * LANES, panels * TILE_VECTORS);
+    const Epilogue own = open_part(epilogue, top / band_rows, 0, first_panel * LANES, panels * TILE_VECTORS);
     if (top < end) ROLLED(slice, max(1, CEIL_DIV(k_size, SLICE))) {
       const int first = slice * SLICE, count = min(SLICE, k_size - first);
       const bool goes_on = RUN ? slice % max(1, RUN) : slice;
@@ -141,7 +146,7 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
         GLOBAL const float* panel = PACKED ? rights + first_column * K_SIZE + first * LANES : block + p * PANEL_FLOATS;
         if (IN_PLACE) panel = right + first * RIGHT_K_STEP;
         GLOBAL float* sums = all_sums + (K_SIZE > SLICE ? t * BLOCK + p : 0) * TILE_ROWS * LANES;
-        const int next = first + count < k_size ? count : GROUP_COUNT * K_SIZE - first;
+        const int next = first + count < k_size ? count : (first_panel + 1 < PANELS ? 1 : -first_panel) * K_SIZE - first;
         GLOBAL const float* coming = panel + next * LANES + t * SLICE * ahead;
         // Against a narrow `right`, the time goes into fetching `left`.
         if (ANY_ROWS && !RAGGED_ROWS && LEFT_K_STEP == 1 && PANELS == 1 && K_SIZE <= SLICE)

@@ -8,7 +8,7 @@ from veles_lite.array import Array
 from veles_lite.compiler.layouts import Dim, Layout
 from veles_lite.compiler.products.cpu.pairs import paired
 from veles_lite.compiler.products.cpu.tasks import task_launch
-from veles_lite.compiler.products.cpu.tiles import L1_FLOATS, even_bands, register_tiles, step_cycles
+from veles_lite.compiler.products.cpu.tiles import L1_FLOATS, L2_FLOATS, even_bands, register_tiles, step_cycles
 from veles_lite.compiler.products.operands import Epilogue, Matrix, Words, matmul_constants
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
@@ -27,6 +27,8 @@ _STREAMS = 8
 """Rows that a CPU prefetches well side by side."""
 _WARM_FLOATS = 10 * L1_FLOATS
 """What a task may keep warm: most of 512 KiB."""
+_FEWEST_OWN_ROWS = 32
+"""With fewer, a core would wait for the weights."""
 _SMALL_RESULT, _SHORTEST_PART, _MOST_PARTS = 128 * 128, 256, 32
 
 
@@ -135,6 +137,9 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
         schedule["BLOCK"] = block
     if packed and any_rows:
         _share_among_layers(target, constants, sizes)
+    if packed and any_rows and not epilogue.totals:
+        sizes["ROWS_TO_SHARE"] = _rows_to_share(target, k_size * columns, panels, tile_rows, band)
+        bands = max(bands, min(target.cores, rows // sizes["ROWS_TO_SHARE"]))
     yield task_launch(
         "cpu/matmul.cl",
         target,
@@ -147,6 +152,13 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
         schedule=schedule,
         includes=epilogue.includes,
     )
+
+
+def _rows_to_share(target: Target, weights: int, panels: int, tile_rows: int, band: int) -> int:
+    """From so many rows for each, the cores share out the rows, and all read all weights. Else they share the panels."""
+    if 8 * (-panels % target.cores) > panels:  # which would leave cores idle
+        return tile_rows
+    return _FEWEST_OWN_ROWS if weights <= L2_FLOATS else band
 
 
 def _share_among_layers(target: Target, constants: dict[str, Any], sizes: dict[str, int]) -> None:

@@ -1,4 +1,4 @@
-"""Launches whose work-items draw tasks from a counter. See ocl/cpu/tasks.cl."""
+"""Launches whose work-items draw tasks from counters. See ocl/cpu/tasks.cl."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import is_free
 from veles_lite.kernels.launch import Counter, Grid, Include, Launch, ceil_div, floor_power_of_two, round_up
+
+_INTS_PER_COUNTER = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +47,7 @@ def task_launch(
         file,
         grid=Grid(workers),
         reads=reads,
-        updates=[Counter.zeros([1], np.int32)],
+        updates=[Counter.zeros([workers, _INTS_PER_COUNTER], np.int32)],
         writes=writes,
         scratch=workers * scratch,
         constants=constants | schedule if target.free else constants,

@@ -156,7 +156,7 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
           sum_tile(left, panel, sums, live, coming, ahead, start, LOW_TILE_ROWS, first_column, first, count, goes_on);
         else sum_tile(left, panel, sums, live, coming, ahead, start, TILE_ROWS, first_column, first, count, goes_on);
 #if RUN
-        if ((slice + 1) % RUN == 0 || first + count == k_size) end_run(sums, sums + SCRATCH / 2, slice < RUN);
+        if ((slice + 1) % RUN == 0 || first + count == k_size) end_run(sums, sums + HALF_SCRATCH, slice < RUN);
 #endif
         if (first + count == k_size)
           for (int i = row - start; i < (ANY_ROWS || RAGGED_ROWS ? min(TILE_ROWS, end - start) : TILE_ROWS); i++)

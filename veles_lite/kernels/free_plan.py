@@ -43,7 +43,7 @@ class FreePlan:
     temporaries: Sequence[Sequence[int]]
     """For each, the bytes of all the arrays that take turns in it."""
     counters: Sequence[int]
-    """The bytes of each slot that starts as zeros, and has one size."""
+    """The bytes of each slot that has one size: the scratch memory, and then those that start as zeros."""
     constants: Sequence[Values]
     largest_values: Sequence[int]
     """Sizes that a kernel must be able to index."""

@@ -48,7 +48,7 @@ class _Workspace:
         self.routine, self._device = Routine(device, steps), device
         self.memory = [np.zeros(0, np.uint8)] * (len(plan.inputs) + len(plan.outputs) + len(plan.temporaries))
         counters = [device.allocate(size) for size in plan.counters]
-        for counter in counters:
+        for counter in counters[1:]:  # most of the scratch memory is never touched
             counter[:] = 0
         for slot, memory in enumerate([*counters, *plan.constants], len(self.memory)):
             self.routine.point(slot, memory)

@@ -13,7 +13,7 @@ from veles_lite.compiler.products.operands import Epilogue, Matrix, Words, matmu
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import is_free, require_fixed
-from veles_lite.kernels.launch import Launch, ceil_div, floor_power_of_two, spread
+from veles_lite.kernels.launch import Launch, ceil_div, floor_power_of_two, round_up, spread
 from veles_lite.ops.products import MatMul
 
 _MANY_ROWS = 840
@@ -140,11 +140,14 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
     if packed and any_rows and not epilogue.totals:
         sizes["ROWS_TO_SHARE"] = _rows_to_share(target, k_size * columns, panels, tile_rows, band)
         bands = max(bands, min(target.cores, rows // sizes["ROWS_TO_SHARE"]))
+    scratch = round_up(block * (floats + 16), 16)
+    if is_long:
+        schedule["HALF_SCRATCH"] = scratch
     yield task_launch(
         "cpu/matmul.cl",
         target,
         tasks=bands * ceil_div(panels, block),
-        scratch=block * (floats + 16) * (2 if is_long else 1),
+        scratch=scratch * (2 if is_long else 1),
         reads=[left.values, right.values, *epilogue.reads],
         writes=epilogue.writes,
         constants={name: value for name, value in constants.items() if name not in sizes | schedule},
@@ -155,7 +158,7 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
 
 
 def _rows_to_share(target: Target, weights: int, panels: int, tile_rows: int, band: int) -> int:
-    """From so many rows for each, the cores share out the rows, and all read all weights. Else they share the panels."""
+    """From so many rows for each, the cores share out the rows. With fewer, they share out the panels."""
     if 8 * (-panels % target.cores) > panels:  # which would leave cores idle
         return tile_rows
     return _FEWEST_OWN_ROWS if weights <= L2_FLOATS else band

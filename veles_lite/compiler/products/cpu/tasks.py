@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from veles_lite.array import Array
-from veles_lite.compiler.products.cpu.tiles import L1_FLOATS, best_shards, divisors
+from veles_lite.compiler.products.cpu.tiles import L1_FLOATS, L2_FLOATS, best_shards, divisors
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images
 from veles_lite.compiler.products.packing import Packing
@@ -42,14 +42,16 @@ def task_launch(
     """
     workers = target.cores if target.free else min(tasks, target.cores)
     scratch = round_up(scratch + 2 * target.width, 32)
-    schedule = schedule | {"SCRATCH": scratch}
+    # At one pitch in all launches, no core gets lines that another has just written.
+    pitch = round_up(scratch, L2_FLOATS)
+    schedule = schedule | {"SCRATCH": pitch}
     return TaskLaunch(
         file,
         grid=Grid(workers),
         reads=reads,
         updates=[Counter.zeros([workers, _INTS_PER_COUNTER], np.int32)],
         writes=writes,
-        scratch=workers * scratch,
+        scratch=(workers - 1) * pitch + scratch,
         constants=constants | schedule if target.free else constants,
         includes=includes,
         sizes=sizes if target.free else sizes | schedule,

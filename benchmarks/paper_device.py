@@ -42,7 +42,10 @@ class PaperDevice(KernelDevice):
     ) -> object:
         return None
 
+    def submit(self, launches: tuple[object, ...]) -> None:
+        """Planning packs constant weights."""
+
     def _refuse(self, *arguments: Values) -> None:
         raise NotImplementedError("A paper device runs nothing.")
 
-    region = upload = download = copy = compile = load = submit = _refuse
+    region = upload = download = copy = compile = load = _refuse

@@ -64,6 +64,10 @@ def systems(x):
     )
 
 
+def excited(x):
+    return x * ops.sigmoid(x.mean((1, 2), keepdims=True))
+
+
 def autoencoder(kernel, stride):
     pool = u.MaxPooling(kernel, stride=stride)
     return [u.Conv(18, 3, padding=1), pool, u.Tanh(), u.Depooling(pool), u.Deconv(5, 3, padding=1)]
@@ -78,6 +82,10 @@ NETS = {
     "mobile": (
         (9, 9, 20),
         lambda: [u.Residual(u.Conv(20, 3, padding=1, groups=20), u.Conv(20, 1)), u.AvgPooling(3), u.GlobalMaxPooling()],
+    ),
+    "inverted": (
+        (16, 9, 3),
+        lambda: [u.Conv(20, 1), u.Relu(), u.Conv(20, 3, padding=1, groups=20), Applied(excited), u.Conv(6, 1)],
     ),
     "decoder": ((3, 3, 8), lambda: [u.Deconv(6, 2, stride=2), u.GroupNorm(2), u.Upsample(2), u.LocalResponseNorm()]),
     "depooling": ((8, 8, 5), lambda: autoencoder(2, 2)),

@@ -17,6 +17,7 @@ from veles_lite.compiler.control.inlining import inlined
 from veles_lite.compiler.control.lifting import lift_products
 from veles_lite.compiler.control.lowering import lower_control, moves_pointers
 from veles_lite.compiler.control.pruning import prune
+from veles_lite.compiler.excitation import excite_weights
 from veles_lite.compiler.fields import align_fields
 from veles_lite.compiler.folding import fold_scales
 from veles_lite.compiler.fusion import Fusion, Group
@@ -28,8 +29,10 @@ from veles_lite.compiler.lowering import lower
 from veles_lite.compiler.lowering.merging import merged
 from veles_lite.compiler.lowering.stages import staged
 from veles_lite.compiler.memory import Arena, BufferAssignment
+from veles_lite.compiler.narrowing import narrow_to_slices
 from veles_lite.compiler.options import Options
 from veles_lite.compiler.pooled import sink_unpools
+from veles_lite.compiler.producers import join_producers
 from veles_lite.compiler.quantization import quantize
 from veles_lite.compiler.reference import GroupsReference
 from veles_lite.compiler.rounding import round_to_bfloat16, round_to_tf32
@@ -115,6 +118,10 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         graph = quantize(graph, constants, target)
     elif fuse and any(isinstance(node.op, Constant) for node in graph.nodes):
         graph = simplify(fold_scales(graph), constants, options.free)
+    if fuse and options.precision != "int8":
+        graph = narrow_to_slices(graph, options.free)
+    if fuse and target is not None and target.shapes == "cpu" and options.precision == "float32":
+        graph = excite_weights(graph, constants, options.free)
     if fuse and options.precision in ("float32", "float64") and not options.free:
         graph = align_fields(expose_stencils(graph))
     if fuse and target is not None and options.precision in ("float32", "float64"):
@@ -151,6 +158,8 @@ class Executable:
         with limits.bounded(None):  # the passes' copies of the nodes don't count
             graph = _optimized(graph.unmarked(), options, target)
         fusion = Fusion(graph, fuse, on_cpu=on_cpu, fixed_sizes=not options.free)
+        if fuse and target is not None and options.precision == "float32":
+            join_producers(fusion, replace(target, free=options.free))
         self.placement = BufferAssignment(graph, fusion, options.constants, narrow=self._pairs, on_cpu=on_cpu)
         if fuse and on_cpu and not options.free:
             self.placement.overwrite_spent_operands()

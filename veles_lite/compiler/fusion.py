@@ -50,6 +50,8 @@ class Group:
     """The tuned operation. Without one, the kernel is generated."""
     pool: Node | None = None
     """The selecting pool that is fused into the anchor's epilogue."""
+    producer: Group | None = None
+    """What the anchor's kernel computes its first operand by. See producers.py."""
     results: dict[Value, None] = field(default_factory=dict)
     """In order. A list would compare values with ==, which is an operation."""
     inputs: dict[Value, set[Path]] = field(default_factory=dict)

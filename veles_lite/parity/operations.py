@@ -85,6 +85,13 @@ def _systems(x: Value) -> Value:
     return ops.linalg.solve(definite[:, ::-1], x) + ops.linalg.cholesky(definite) * size[:, None, None] / 9
 
 
+def _mobile_block(x: Value) -> Value:
+    """With constant weights, as in prediction."""
+    expansion, taps = (np.cos(np.arange(rows * 21)).reshape(rows, 21) for rows in (x.shape[-1], 9))
+    y = ops.conv(ops.conv(x, expansion[None, None]) + 1, taps.reshape(3, 3, 1, 21), padding=1, groups=21)
+    return y * ops.mean(y, (1, 2), keepdims=True)
+
+
 OPERATION_CASES = [
     case("a scan with a branch", (3, 7, 5), _scanned),
     case("a while loop", (3, 21), _doubled),
@@ -104,6 +111,7 @@ OPERATION_CASES = [
     case("a long inner axis", (1100, 5), lambda x: x @ (x.T @ x) / 1100),
     case("products with few rows", (3, 44), lambda x: x @ (x.T @ x[::-1]).T / 99 + x[:1] @ x.T @ x),
     case("bytes of three colours", (2, 9, 20, 3), _in_bytes),
+    case("a mobile block", (2, 5, 17, 3), _mobile_block),
     case("stacked products", (2, 3, 5, 19), lambda x: ops.softmax(x @ x.mT / 9) @ x),
     case("attention, causal", (2, 70, 2, 9), lambda x: ops.attention(*ops.split(x.swapaxes(1, 2), 3, 3), causal=True)),
     case("attention, masked", (2, 2, 37, 19), _masked_attention),

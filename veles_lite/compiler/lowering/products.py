@@ -14,13 +14,15 @@ from veles_lite.compiler.lowering.generated import add_parts, reduced_results, s
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.compiler.lowering.windows import RANKS
 from veles_lite.compiler.patterns import matrix_layout, unpooled_operand
+from veles_lite.compiler.producers import runs_in_bands
+from veles_lite.compiler.products.cpu import depthwise_bands
 from veles_lite.compiler.products.geometry import Correlation
-from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, Words
+from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, Producer, ProducerExpression, Words
 from veles_lite.compiler.weight_orders import ReorderedConv, ReorderedGradient
 from veles_lite.kernels.free_sizes import size_code
 from veles_lite.kernels.launch import Launch, spread
 from veles_lite.ops.convolution import Conv, WeightGradient
-from veles_lite.ops.graph import FLOAT
+from veles_lite.ops.graph import FLOAT, Node
 from veles_lite.ops.narrow import IntegerConv, IntegerMatMul, Unfold
 from veles_lite.ops.pooling import Pick, SelectPool, Unpool
 from veles_lite.ops.products import LiveRows, MatMul
@@ -28,12 +30,35 @@ from veles_lite.ops.products import LiveRows, MatMul
 
 @lowers(Conv, ReorderedConv)
 def _convolution(site: Site, op: Conv) -> Iterable[Launch]:
-    x, weights = site.node.inputs
-    geometry = Correlation.of(op.window, int(x.shape[0]), weights.shape, op.groups, getattr(op, "order", ()))
-    geometry = geometry.reversed() if op.transposed else geometry
+    geometry, weights = _geometry(site.node), site.placement.array(site.node.inputs[1])
     epilogue = _epilogue(site, geometry.groups if geometry.depthwise else geometry.filters)
-    yield from products.correlate(site.target, geometry, _images(site, 0), site.placement.array(weights), epilogue)
+    if runs_in_bands(site.node, site.target):
+        first = site.group.producer.anchor if site.group.producer else site.node
+        assert first is not None
+        source, first_weights = map(site.placement.array, first.inputs)
+        expansion = None
+        if first is not site.node:
+            expansion = depthwise_bands.Expansion(_geometry(first), first_weights, _producer(site, geometry.groups))
+        yield from depthwise_bands.correlate(site.target, geometry, source, weights, epilogue, expansion)
+    else:
+        yield from products.correlate(site.target, geometry, _images(site, 0), weights, epilogue)
     yield from _add_totals(site, epilogue)
+
+
+def _geometry(node: Node) -> Correlation:
+    op, (x, weights) = node.op, node.inputs
+    assert isinstance(op, Conv)
+    geometry = Correlation.of(op.window, int(x.shape[0]), weights.shape, op.groups, getattr(op, "order", ()))
+    return geometry.reversed() if op.transposed else geometry
+
+
+def _producer(site: Site, length: int) -> Producer:
+    producer = site.group.producer
+    assert producer is not None
+    code = ProducerExpression(site.target, producer.inputs, site.placement.array, length)
+    if producer.anchor:
+        code.bind(producer.anchor.outputs[0], "sum")
+    return Producer(code, code.name(site.node.inputs[0]))
 
 
 @lowers(IntegerConv)

@@ -159,6 +159,33 @@ class Epilogue:
         }
 
 
+class ProducerExpression(Expression):
+    """Its pointers have other names than an epilogue's."""
+
+    POINTER = "operand"
+
+
+@dataclass(frozen=True)
+class Producer:
+    """`code` makes the `value` of an operand, inside the kernel that needs it."""
+
+    code: ProducerExpression | None = None
+    value: str = ""
+
+    @property
+    def includes(self) -> list[str | Include]:
+        return self.code.includes if self.code else []
+
+    @property
+    def reads(self) -> list[Array]:
+        return self.code.reads if self.code else []
+
+    def constants(self) -> dict[str, object]:
+        own = macros(self.code)
+        names = "READS(X)", "PROLOGUE", "STATEMENTS"
+        return {"PRODUCED": self.value} | {f"PRODUCER_{name}": own[name] for name in names}
+
+
 def matmul_constants(
     left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul, free: Markers = ()
 ) -> dict[str, object]:

@@ -10,6 +10,8 @@
 #define BFLOAT16_WORDS 1
 #define UINT8_WORDS 2
 #define INT8_WORDS 3
+// Unsigned bytes, whose two neighbours on the right add up to at most 128 in size, so that no pair of products saturates.
+#define SMALL_PAIR_WORDS 4
 
 #if WORDS == FLOAT_WORDS
 #define multiply_add(sum, word, words) ((sum) + (word) * (words))
@@ -32,6 +34,11 @@
 #define INSTRUCTION X86("%{vex%} vpdpbusd")
 #elif WORDS == INT8_WORDS && defined(__ARM_FEATURE_DOTPROD) && WIDTH == 4
 #define INSTRUCTION ARM("sdot", "16b")
+#elif WORDS == SMALL_PAIR_WORDS && (WIDTH == 16 ? defined(__AVX512BW__) : defined(__AVX2__))
+#define INSTRUCTION                                                                          \
+  vec pairs;                                                                                 \
+  __asm__("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"                    \
+          : "+v"(sum), "=&v"(pairs) : "v"(left), "v"(right), "v"(AS_FLOATS((ivec)(0x10001))))
 #elif WORDS == UINT8_WORDS && WIDTH == 16 && defined(__AVX512BW__)
 #define SUM_OF_PAIRS __builtin_ia32_pmaddwd512
 #elif WORDS == UINT8_WORDS && WIDTH == 8 && defined(__AVX2__)
@@ -58,7 +65,7 @@ FUNCTION vec multiply_add(vec sum, float word, vec right) {
 #else
   ivec total = AS_INTS(sum);
   UNROLLED(i, 4)
-    total += (AS_INTS(left) << 8 * i >> 24 & (WORDS == UINT8_WORDS ? 255 : -1)) * (AS_INTS(right) << 8 * i >> 24);
+    total += (AS_INTS(left) << 8 * i >> 24 & (WORDS == INT8_WORDS ? -1 : 255)) * (AS_INTS(right) << 8 * i >> 24);
   return AS_FLOATS(total);
 #endif
 }

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from tests.backends import open_backend
+from tests.compiler.precision_cases import with_pair_sums
 from veles_lite import grad, jit, ops
+from veles_lite.compiler.products.operands import Words
 from veles_lite.ops.narrow import IntegerMatMul, LargestBytes, Unfold
 from veles_lite.testing import assert_close
 
@@ -85,3 +87,17 @@ def test_a_max_pool_takes_the_largest_bytes_under_a_positive_scale(label, dtype,
     compiled = jit(pooled, device=open_backend(label))
     np.testing.assert_array_equal(compiled(x), jit(pooled, device="numpy")(x))
     assert (LargestBytes in operations(compiled)) == (np.min(scale) > 0)
+
+
+@pytest.mark.parametrize("label", ["cpu-width4", "cpu-width8", "cpu-width16", "opencl"])
+@pytest.mark.parametrize(
+    ("pair", "is_small"), [((64, 64), True), ((-128, 0), True), ((127, 2), False), ((-64, -65), False)]
+)
+def test_pairs_are_summed_in_16_bits_only_where_none_can_saturate(label, pair, is_small, monkeypatch):
+    x, w = np.full((7, 64), 255, np.uint8), RANDOM.integers(-64, 65, (64, 24), np.int8)
+    w[10:12, 5] = pair
+    device = with_pair_sums(monkeypatch, open_backend(label))
+    compiled = jit(lambda x: ints(x) @ ints(ops.asarray(w)), device=device)
+    np.testing.assert_array_equal(compiled(x), ints(x) @ ints(w))
+    (program,) = next(iter(compiled.programs)).executable.programs([0])
+    assert any(launch.constants.get("WORDS") == Words.SMALL_PAIRS for launch in program.launches) == is_small

@@ -19,9 +19,10 @@ from tests.compiler.precision_cases import (
     model_of,
     samples,
     with_dots,
+    with_pair_sums,
 )  # fmt: skip
 from veles_lite import Array, BadFormatError, open_device
-from veles_lite.compiler.levels import quantize_weights
+from veles_lite.compiler.levels import dequantize_weights, has_small_pairs, quantize_weights
 from veles_lite.flow.kernel_unit import launches_of
 from veles_lite.parity.fused import FusedLayers
 from veles_lite.testing import assert_close
@@ -245,6 +246,30 @@ def test_the_rounding_errors_of_a_convolutions_weights_cancel():
     assert np.abs(errors).max() < 1
     assert np.abs(errors.sum(axis=(1, 2))).max() < 1
     assert np.abs(errors.sum(axis=(1, 2, 3))).max() <= 0.501
+
+
+@pytest.mark.parametrize("shape", [(40, 300), (40, 3, 3, 70)])
+def test_only_bell_shaped_weights_are_rounded_to_small_pairs(shape):
+    random = np.random.default_rng(0)
+    bell, even = random.standard_normal(shape, np.float32), random.random(shape, np.float32) - 0.5
+    levels, scales = quantize_weights(bell, small_pairs=True)
+    assert has_small_pairs(levels)
+    assert not has_small_pairs(quantize_weights(bell)[0])
+    assert np.abs(levels.T - bell.T / scales).max() < 1
+    np.testing.assert_array_equal(quantize_weights(even, small_pairs=True)[0], quantize_weights(even)[0])
+
+
+@pytest.mark.parametrize("case", ["dense", "padded conv"])
+def test_int8_in_small_pairs_is_near_float32(case, monkeypatch):
+    (make, shape), device = QUANTIZED[case], with_pair_sums(monkeypatch, open_backend("cpu-width8"))
+    x = samples(shape)
+    small, plain = (model_of(make(), x, device, precision) for precision in ("int8", "float32"))
+    for weights in (small.layers[0].weights, plain.layers[0].weights):
+        weights.write(np.random.default_rng(0).laplace(size=weights.shape))
+    assert_samples_close(small.predict(x), plain.predict(x), 0.03)
+    wanted = quantize_weights(np.moveaxis(plain.layers[0].weights.read(), -1, 0), small_pairs=True)
+    assert has_small_pairs(wanted[0])
+    np.testing.assert_array_equal(small.layers[0].weights.read(), dequantize_weights(*wanted))
 
 
 def test_an_embedding_and_its_head_share_their_bytes(device):

@@ -81,13 +81,13 @@ class Constants:
             self._known[key] = Constant(np.asarray(_values_of(value), order="C"))
         return emit(self._known[key], (), *value.type)
 
-    def quantized(self, weights: Value) -> list[Value]:
+    def quantized(self, weights: Value, *, small_pairs: bool) -> list[Value]:
         """With the last axis first: their levels, from -127 to 127. For each entry of that axis: their scale and sum.
 
         The floats are let go, and whatever reads them from now on gets them rounded.
         """
         if (key := _cache_key(weights.node)) not in self._quantized:
-            levels, scales = quantize_weights(np.moveaxis(evaluate([weights])[0], -1, 0))
+            levels, scales = quantize_weights(np.moveaxis(evaluate([weights])[0], -1, 0), small_pairs=small_pairs)
             totals = levels.reshape(len(levels), -1).sum(axis=1).astype(FLOAT)
             self._quantized[key] = tuple(map(Constant, (levels, scales, totals)))
             self._release_floats(weights, partial(dequantize_weights, levels, scales))

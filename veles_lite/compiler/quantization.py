@@ -7,6 +7,7 @@ row of a matrix product, and for each sample of a convolution. So no sample's re
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -46,12 +47,13 @@ class _Quantized(NamedTuple):
 def quantize(graph: Graph, constants: Constants, target: Target | None) -> Graph:
     """The graph is simplified, and must not be again: that would fold the bytes back into floats."""
     lowest = -128 if target and "int8" in target.dot_types else 0
+    rounded = partial(constants.quantized, small_pairs=target is not None and target.sums_pairs)
     known: dict[tuple[Value, int], _Quantized] = {}
 
     def rule(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
         match node.op, inputs:
             case Gather(axis=0, along=False), [table, indices] if _is_a_table(table, constants):
-                return [_rows(node, constants, table, indices)]
+                return [_rows(node, rounded(table.T), indices)]
             case MatMul(ragged=None | "rows"), [x, weights, *_] if weights.ndim == 2:
                 first, gains = x.ndim - 1, weights.shape[0] >= _FEWEST_INPUTS
             case Conv(window, groups=1, transposed=False), [x, weights]:
@@ -69,7 +71,7 @@ def quantize(graph: Graph, constants: Constants, target: Target | None) -> Graph
             -1
         ] <= _MOST_INPUTS
         in_words &= node.scope.on_host or (target is not None and target.shapes == "cpu")
-        return [_product(node, constants, known[x, first], inputs, in_words)]
+        return [_product(node, constants, known[x, first], rounded(weights), inputs[2:], in_words)]
 
     return graph.rewritten(rule)
 
@@ -92,24 +94,26 @@ def _levels(x: Value, axes: tuple[int, ...], lowest: int) -> _Quantized:
     return _Quantized(astype(level(x * inverse, zero), np.int8 if lowest else np.uint8), zero, scale)
 
 
-def _product(node: Node, constants: Constants, x: _Quantized, inputs: Sequence[Value], in_words: bool) -> Value:
+def _product(
+    node: Node, constants: Constants, x: _Quantized, weights: Sequence[Value], live: Sequence[Value], in_words: bool
+) -> Value:
     """Without a kernel for words of four bytes, the same whole numbers are multiplied as floats."""
-    (levels, scales, totals), op, result = constants.quantized(inputs[1]), node.op, node.outputs[0].type
+    (levels, scales, totals), op, result = weights, node.op, node.outputs[0].type
     if not in_words:
         operands = [astype(x.levels, FLOAT) - x.zero, astype(moveaxis(levels, 0, -1), FLOAT)]
-        return emit(op, [*operands, *inputs[2:]], *result) * x.scale * scales
+        return emit(op, [*operands, *live], *result) * x.scale * scales
     if isinstance(op, Conv):
         sums = integer_convolution(op.window, x.levels, levels, astype(x.zero, INT), constants.evaluated)
     else:
         assert isinstance(op, MatMul)
-        sums = emit(IntegerMatMul(ragged=op.ragged), [x.levels, levels.T, *inputs[2:]], result[0], INT)
+        sums = emit(IntegerMatMul(ragged=op.ragged), [x.levels, levels.T, *live], result[0], INT)
     return (astype(sums, FLOAT) - x.zero * totals) * x.scale * scales
 
 
-def _rows(node: Node, constants: Constants, table: Value, indices: Value) -> Value:
+def _rows(node: Node, table: Sequence[Value], indices: Value) -> Value:
     """An embedding has a scale for each row, as a product with its transpose does, which then shares its bytes."""
-    (levels, scales, _), shape = constants.quantized(table.T), node.outputs[0].shape
-    own = emit(node.op, [with_shape(scales, (table.shape[0], 1)), indices], (*shape[:-1], 1))
+    (levels, scales, _), shape = table, node.outputs[0].shape
+    own = emit(node.op, [with_shape(scales, (scales.size, 1)), indices], (*shape[:-1], 1))
     return astype(emit(node.op, [levels, indices], shape, levels.dtype), FLOAT) * own
 
 

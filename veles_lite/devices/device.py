@@ -51,6 +51,8 @@ class Target:
     largest_buffer: int
     dot_types: frozenset[str] = frozenset()
     """The types that it has dot-product instructions for: "tf32", "bfloat16", "int8", or "uint8" times int8."""
+    sums_pairs: bool = False
+    """Whether the best that it has for bytes is AVX2's sum of two products, which can saturate."""
     has_neon: bool = False
     """Whether its vectors are those of 64-bit Arm."""
     precision: str = "float32"

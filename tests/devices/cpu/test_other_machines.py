@@ -98,6 +98,7 @@ def test_int8_without_a_dot_product_under_emulation(emulated, name):
         ("x86_64", "icelake-server", Words.UINT8, r"vpdpbusd\s+%zmm"),
         ("x86_64", "alderlake", Words.UINT8, r"\{vex\}\s+vpdpbusd\s+%ymm"),
         ("x86_64", "haswell", Words.UINT8, r"vpmaddwd.*%ymm"),
+        ("x86_64", "haswell", Words.SMALL_PAIRS, r"vpmaddubsw.*%ymm"),
         ("aarch64", "neoverse-v1", Words.BFLOAT16, "bfdot"),
         ("aarch64", "neoverse-n1", Words.INT8, "sdot"),
     ],

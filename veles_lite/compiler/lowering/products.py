@@ -10,6 +10,7 @@ from veles_lite.array import Array
 from veles_lite.compiler import products
 from veles_lite.compiler.graph import unshaped
 from veles_lite.compiler.layouts import Layout
+from veles_lite.compiler.levels import has_small_pairs
 from veles_lite.compiler.lowering.generated import add_parts, reduced_results, store_all
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.compiler.lowering.windows import RANKS
@@ -67,7 +68,7 @@ def _integer_convolution(site: Site, op: IntegerConv) -> Iterable[Launch]:
     filters, channels, window = int(weights.shape[0]), int(weights.shape[-1]) // 4, op.window
     steps = window.x.kernel * channels, channels, 1, weights.size // (4 * filters)
     geometry = Correlation(window.y, window.x, int(x.shape[0]), 1, channels, filters, 0, 0, *steps)
-    source, epilogue = Images(values, padding, words=Words[x.dtype.name.upper()]), _epilogue(site, filters)
+    source, epilogue = Images(values, padding, words=_words_of_bytes(site, levels)), _epilogue(site, filters)
     yield from products.correlate(site.target, geometry, source, levels, epilogue)
     yield from _add_totals(site, epilogue)
 
@@ -100,7 +101,7 @@ def _weight_gradient(site: Site, op: WeightGradient) -> Iterable[Launch]:
 def _matmul(site: Site, op: MatMul) -> Iterable[Launch]:
     left, right = _matrix(site, 0), _matrix(site, 1)
     if isinstance(op, IntegerMatMul):
-        words = Words[site.node.inputs[0].dtype.name.upper()]
+        words = _words_of_bytes(site, right.values)
         rows, columns = left.in_words(words), right.T.in_words(words)
         assert rows and columns
         left, right = rows, columns.T
@@ -110,6 +111,12 @@ def _matmul(site: Site, op: MatMul) -> Iterable[Launch]:
     pairs = site.pairs and site.node.inputs[1].ndim == 2 and not left.words
     yield from products.matmul(site.target, left, right, epilogue, live, op, pairs=pairs)
     yield from _add_totals(site, epilogue)
+
+
+def _words_of_bytes(site: Site, weights: Array) -> Words:
+    words = Words[site.node.inputs[0].dtype.name.upper()]
+    may_gain = site.target.sums_pairs and words is Words.UINT8 and weights.is_constant
+    return Words.SMALL_PAIRS if may_gain and has_small_pairs(weights.peek()) else words
 
 
 def _add_totals(site: Site, epilogue: Epilogue) -> Iterable[Launch]:

@@ -22,11 +22,11 @@ _SINGLE = Layout(())
 class Words(IntEnum):
     """What 32 bits of an operand hold. See ocl/cpu/words.cl."""
 
-    FLOATS, BFLOAT16, UINT8, INT8 = range(4)
+    FLOATS, BFLOAT16, UINT8, INT8, SMALL_PAIRS = range(5)
 
     @property
     def length(self) -> int:
-        return (1, 2, 4, 4)[self]
+        return (1, 2, 4, 4, 4)[self]
 
 
 def is_bfloat16(array: Array) -> bool:

@@ -61,6 +61,7 @@ class CPUDevice(KernelDevice):
             local_memory=2**19,
             largest_buffer=4 * MAX_ELEMENTS,
             dot_types=toolchain.dot_types,
+            sums_pairs=toolchain.sums_pairs,
             has_neon=toolchain.architecture == "aarch64",
             argument_limit=256,  # each work-group is handed all of them, so more would cost time
         )

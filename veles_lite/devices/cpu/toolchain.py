@@ -74,6 +74,10 @@ class Toolchain:
         slow = () if self.processor.startswith("znver") else ("+avx512bf16",)
         return frozenset(_DOTS[feature] for feature in _DOTS if feature in self._all_features and feature not in slow)
 
+    @property
+    def sums_pairs(self) -> bool:
+        return "+avx2" in self._all_features and "uint8" not in self.dot_types
+
     @functools.cached_property
     def identity(self) -> str:
         """All that the machine code depends on, besides its source."""

@@ -19,9 +19,9 @@ def registers(target: Target) -> int:
 
 def register_tiles(target: Target, filters: int, words: Words = Words.FLOATS) -> Iterator[tuple[int, int]]:
     """Each tile that fits the registers: its vectors of filters, and the most values to multiply them by."""
-    widening = words.length == 4 and words.name.lower() not in target.dot_types
+    widening = words in (Words.UINT8, Words.INT8) and words.name.lower() not in target.dot_types
     for vectors in range(1, min(4, ceil_div(filters, target.width)) + 1):
-        free = registers(target) - 1 - vectors - widening * (3 + vectors)
+        free = registers(target) - 1 - vectors - widening * (3 + vectors) - 2 * (words is Words.SMALL_PAIRS)
         if target.has_neon and not widening:  # which loads values two steps ahead, each into a register of its own
             yield vectors, (free - 1) // (vectors + 1)
         else:

@@ -12,7 +12,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # Each may import itself, and what comes before it.
 ENGINE = "lazy errors addresses notebooks trees settings limits files locks arithmetic dlpack array sequences bits"
-ENGINE += " devices kernels sanitizer trust selection migrations tensor_files snapshot"
+ENGINE += " devices kernels sanitizer trust selection state_names migrations tensor_files snapshot"
 ENGINE += " ops compiler transforms flow __init__ data"
 UNITS = "parallel batches loading layers losses networks optimizers training pipelines unsupervised __init__"
 APPLICATIONS = "testing onnx torch models report watch serving search automatic estimators"

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.errors import extra
+from veles_lite.state_names import state_names
 
 Facts = dict[str, Any]
 Tensors = dict[str, Values]
@@ -27,7 +29,42 @@ def migrated(facts: Facts, tensors: Tensors) -> tuple[Facts, Tensors]:
         facts, tensors = (_by_hand_from_format_2 if "workflow" in facts else _training_from_format_2)(facts, tensors)
     if facts["format"] == 3:
         facts, tensors = _with_narrow_types(facts) | {"format": 4}, _with_narrow_constants(tensors)
+        facts, tensors = _with_onnx_names(facts, tensors)
+        if "run" in facts:  # see units/training/stored_layers.py
+            facts["run"]["has_stored_layers"] = True
     return facts, tensors
+
+
+def _with_onnx_names(facts: Facts, tensors: Tensors) -> tuple[Facts, Tensors]:
+    """Up to format 3, the weights of an ONNX graph were numbered."""
+    states = [layer["state"] for layer in facts.get("layers", ())]
+    keys = {key: key for key in facts["checkpoint"]["state"]}
+    renamed: dict[str, str] = {}
+    for state in (*states, keys):
+        names = {}
+        for path in (name.removesuffix("graph") for name in state if name.rpartition("/")[2] == "graph"):
+            if any(name.startswith(f"{path}weights") for name in state):
+                numbered = enumerate(_onnx_weights(tensors[state[f"{path}graph"]]))
+                names |= {f"{path}weights{number}": path + name for number, name in numbered}
+        for name in names.keys() & state.keys():
+            renamed[state[name]] = f"{state[name].rpartition('/')[0]}/{names[name].rpartition('/')[2]}"
+        entries = [(names.get(name, name), renamed.get(key, key)) for name, key in state.items()]
+        state.clear()
+        state.update(entries)
+    facts["checkpoint"]["state"] = [*keys.values()]
+    return facts, {renamed.get(key, key): values for key, values in tensors.items()}
+
+
+def _onnx_weights(graph: Values) -> list[str]:
+    """None if the array is a user's own, which is merely named so."""
+    if graph.dtype != np.uint8:
+        return []
+    onnx = extra("onnx", "onnx")
+    try:
+        initializers = onnx.ModelProto.FromString(graph.tobytes()).graph.initializer
+    except Exception:  # protobuf's own
+        return []
+    return [*state_names(own.name for own in initializers if own.data_location == own.EXTERNAL).values()]
 
 
 def _with_narrow_types(item: Any) -> Any:

@@ -1,15 +1,16 @@
 """Puts a new head on a pretrained network, and trains it on your own pictures. A few hundred are enough."""
 
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from veles_lite import BadFormatError, settings
 from veles_lite.data.preprocessing import Preprocessing, Scaling
 from veles_lite.units import (
-    AdamW, Cosine, Dataset, FullyConnected, Layer, RandomFlip, Training, Transpose, Warmup, load_dataset, load_model,
+    AdamW, Cosine, Dataset, FullyConnected, RandomFlip, Training, Transpose, Warmup, load_dataset, load_model,
 )  # fmt: skip
 from veles_lite.units.training.mirroring import MirroredTraining
 from veles_lite.workflows.classify_images import loss_for
@@ -47,16 +48,21 @@ def is_foreign_onnx(model: str) -> bool:
     return onnx.load(Path(model).expanduser(), load_external_data=False).producer_name != "veles-lite"
 
 
-def backbone_of(layers: list[Layer], model: str) -> tuple[int, int]:
+def backbone_of(pretrained: Any, model: str) -> tuple[int, int]:
     """The place of its last layer, and how many features that gives."""
+    layers, sample = pretrained.layers, pretrained.signature.sample
     if layers[-1].name == "features":  # it has no head of its own
         return -1, [state["bias"].size for layer in layers if "bias" in (state := layer.state())][-1]
     for place, layer in reversed([*enumerate(layers)]):
         if isinstance(layer, FullyConnected):
             return place - 1, layer.weights.shape[0]
+    stages = layers[0].stages() if hasattr(layers[0], "stages") and all(sample) else []  # those of an ONNX graph
+    for place, (last, stage) in reversed([*enumerate(pairwise(stages))]):
+        if stage.name.startswith("dense"):
+            return place, pretrained.predict(np.zeros((1, *sample), np.float32), layer=last.tensor).size
     raise BadFormatError(
-        f"{model} has no dense layer, which the new head would replace. If it is an ONNX graph, cut it in a workflow "
-        "of your own, with model.network(until=TENSOR)."
+        f"{model} has no dense layer, which the new head would replace, or no size for its images. If it is an ONNX "
+        "graph, cut it in a workflow of your own, with model.network(until=TENSOR)."
     )
 
 
@@ -84,7 +90,7 @@ def workflow(
         raise BadFormatError(
             f"{model} takes texts. Use: classify_text data=FILE text=COLUMN label=COLUMN model={model}"
         )
-    end, features = backbone_of(pretrained.layers, model)
+    end, features = backbone_of(pretrained, model)
     pictures = load_dataset(data, label=label, preprocessing=preprocessing_for(pretrained.preprocessing, model, pixels))
     if len(pictures.classes or ()) < 2 or len(pictures.train.x.shape) != 4:
         raise BadFormatError(f"{data} needs a folder of images for each of at least two classes.")

@@ -2,6 +2,7 @@
 
 import random
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,7 @@ from tests.onnx import node_cases
 from tests.onnx.graphs import parsed
 from veles_lite.models.imported import model_of
 from veles_lite.onnx import backend
-from veles_lite.onnx.file import read_file
-from veles_lite.onnx.reading.graph import read_layers
+from veles_lite.onnx.refusals import UnsupportedError
 from veles_lite.testing import assert_close
 
 SWEEP = pytest.mark.sweep
@@ -39,7 +39,7 @@ def test_no_node_case_gets_a_wrong_answer_and_the_docs_count_them():
         assert tuple(int(number.replace(",", "")) for pair in stated for number in pair) == counts
 
 
-def test_the_node_cases_that_layers_take():
+def test_the_node_cases_through_predict():
     """With all inputs but the first as constants, as in a real file."""
     taken = 0
     for name, case in node_cases.cases().items():
@@ -48,12 +48,14 @@ def test_the_node_cases_that_layers_take():
             proto = onnx.ModelProto.FromString(case.model.SerializeToString())
             for given, values in zip(proto.graph.input[1:], others, strict=True):
                 proto.graph.initializer.append(numpy_helper.from_array(np.asarray(values), given.name))
-            if np.size(x) and np.isfinite(x).all() and read_layers(read_file(proto)):
+            if "training" in name or not np.size(x) or not np.isfinite(x).all():
+                continue
+            with suppress(UnsupportedError):
                 actual, taken = model_of(proto, open_backend("numpy"), 2).predict(x), taken + 1
                 # Some cases are written down in four digits, and come with a tolerance for that.
                 if actual.shape != expected.shape or not np.allclose(actual, expected, case.rtol, case.atol):
                     assert_close(actual, expected, name)
-    assert taken > 300
+    assert taken > 1100
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ from tests.onnx.graphs import by_onnxruntime, check_against_onnxruntime, model_f
 from veles_lite import BadFormatError, GraphError, VelesError
 from veles_lite import units as u
 from veles_lite.cli.app import app
-from veles_lite.models.imported import GraphModel
 from veles_lite.serving import limits
 from veles_lite.serving.served_onnx import ServedOnnx
 from veles_lite.testing import assert_close
@@ -178,7 +177,6 @@ TWICE = "net (float[N, 3] x) => (float[N, 3] y) {{ a = MatMul (x, w)  b = Add (a
 @pytest.mark.parametrize(("last", "layered"), [("MatMul (t, w)", True), ("Gemm <transB = 1> (t, w)", False)])
 def test_weights_that_are_used_twice_stay_one(last, layered):
     model, x = model_from(TWICE.format(last), w=normal(3, 3), c=normal(3)), normal(4, 3)
-    assert isinstance(model, GraphModel) != layered
     network, w = model.network(), torch.tensor(normal(3, 3), requires_grad=True)
     network.backward(np.ones_like(network(x, "numpy")))
     ((torch.tensor(x) @ w + torch.tensor(normal(3))).tanh() @ (w if layered else w.T)).sum().backward()
@@ -208,7 +206,9 @@ def test_settings_statistics_and_masks_are_no_weights():
         **{name: np.abs(normal(2)) for name in ("gain", "shift", "mean", "variance")},
         **{"ones": np.float32([1, 1]), "twos": np.float32([2, 2]), "mask": np.float32([0, 0, -1e9, -1e9])},
     )
-    assert [*model.layers[0].weights()] == ["gain", "shift"]
+    weights = model.layers[0].weights()
+    assert [*weights] == ["gain", "shift", "mean", "variance"]
+    assert model.network().parameters() == [weights["gain"], weights["shift"]]
 
 
 def test_the_command_line(tmp_path, monkeypatch):

@@ -75,7 +75,7 @@ def test_pytorchs_file_is_padded_and_tiled(tmp_path, up, size, is_tiled, small_t
     padded = np.pad(x, [(0, 0), (0, 0), *((0, -side % 4) for side in size)], "reflect")
     expected = net(torch.tensor(padded)).detach().numpy()[:, :, *map(slice, size)]
     np.testing.assert_allclose(model.predict(x), expected, atol=1e-5)
-    assert bool(model._route({"x": x}, model._result_for(None)).tiles) == is_tiled
+    assert bool(model._route({"x": x}, model.layers[0].file.graph.outputs[0]).tiles) == is_tiled
 
 
 @pytest.mark.parametrize("input_range", [None, (0, 255), (-1, 1)])

@@ -18,9 +18,7 @@ from tests.onnx import torch_nets
 from veles_lite import BadFormatError, GraphError
 from veles_lite import units as u
 from veles_lite.cli.app import app
-from veles_lite.models.imported import GraphModel
 from veles_lite.testing import assert_close
-from veles_lite.units.layers.holdings import tensors
 
 SWEEP = pytest.mark.sweep
 
@@ -54,9 +52,7 @@ def check(net, path, device, count=5):
 )
 def test_pytorchs_exports(export, kind, dynamo, batch):
     model = check(*export(kind, dynamo, batch), "numpy")
-    assert not isinstance(model, GraphModel)
-    weighted = [place for place, layer in enumerate(model.layers) if tensors(layer)]
-    assert not any(isinstance(layer, u.Transpose) for layer in model.layers[weighted[0] : weighted[-1]])
+    assert kind is torch_nets.SegNet or model.rows_are_independent(torch_nets.example(kind, 2).numpy())
 
 
 @pytest.mark.parametrize("label", ["cpu", *(pytest.param(label, marks=SWEEP) for label in KERNEL_BACKENDS[1:])])
@@ -110,8 +106,8 @@ def test_time_may_come_before_the_batch(tmp_path):
     x = torch.randn(6, 5, 3)
     assert_close(u.load_model(tmp_path / "a.onnx", "numpy", batch_size=2).predict(x.numpy()), lstm(x)[0].detach())
     assert_close(u.load_model(tmp_path / "a.onnx", "numpy", shape=(6, 3)).predict(x.numpy()), lstm(x)[0].detach())
-    with pytest.raises(BadFormatError, match="batch isn't its first axis"):
-        u.load_model(tmp_path / "a.onnx", "numpy", shape=(6, 3)).evaluate((x.numpy(), np.zeros((6, 5, 4))))
+    with pytest.raises(BadFormatError, match="has no batch on its first axis"):
+        u.load_model(tmp_path / "a.onnx", "numpy").network()(x.numpy(), "numpy")
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("Add", 12), ("Sub", 4), ("Mul", 32), ("Div", 2)])

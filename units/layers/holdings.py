@@ -144,7 +144,7 @@ def state_array(layer: Layer, name: str, trainable: bool) -> Array:
         holdings.untrainable.add(name)
     if name not in layer.STATE and name not in holdings.made:
         is_free = isinstance(getattr(layer, name, None), Array | np.ndarray | None)
-        is_a_name = name.isidentifier() or ("." in name and "/" not in name)  # PyTorch's have dots
+        is_a_name = name.isidentifier() or ({".", ":"} & {*name} and "/" not in name)  # as PyTorch's and ONNX's have
         if name in ("input", "output") or not is_a_name or not is_free:
             raise GraphError(f"a parameter can't be named {name!r}. Choose an attribute name that is free.")
         holdings.made[name] = Tensor(owner=layer) if trainable else Array()

@@ -69,6 +69,8 @@ class Layer(CompiledUnit):
     _BRANCHES_ON_THE_BATCH: ClassVar[bool] = False
     """Whether it may treat some size of a batch apart, as users' code may."""
     _MAKES_WEIGHTS_LATE: ClassVar[bool] = False
+    _FINAL_ACTIVATION: ClassVar[type[Layer] | None] = None
+    """What an imported graph ends in, if a loss may have that built in."""
 
     input: Array
     output: Tensor

@@ -221,7 +221,8 @@ class Loss(TracedUnit):
         last = owner_of(self.input)
         while isinstance(last, Identity | Transpose):
             last = owner_of(last.input)
-        if self.INCLUDES and isinstance(last, self.INCLUDES) and not getattr(last, "log", False):
+        ending = getattr(last, "_FINAL_ACTIVATION", None) or type(last)
+        if self.INCLUDES and issubclass(ending, self.INCLUDES) and not getattr(last, "log", False):
             raise GraphError(
                 f"it applies {self.INCLUDES.__name__} itself, so {last} would do it twice. End before that."
             )

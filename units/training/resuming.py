@@ -77,6 +77,7 @@ class RunSnapshots:
             "epoch_samples": training.loader.data.train.samples,
             "first_model": None if self._first_model == _model_of(training) else self._first_model,
             "changing": sorted(self._changing | changed),
+            "has_stored_layers": training.has_stored_layers,
         }
         facts = {
             "layers": training.saver.layers()[0],

@@ -25,7 +25,7 @@ from veles_lite.flow.schedule import Actions
 from veles_lite.flow.unit import Repeater, Unit, wiring
 from veles_lite.flow.workflow import Workflow
 from veles_lite.notebooks import in_a_notebook
-from veles_lite.snapshot import Snapshot, read_snapshot
+from veles_lite.snapshot import Snapshot, read_snapshot, understanding
 from veles_lite.transforms.guards import Guards
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.holdings import input_arrays, output_of
@@ -41,7 +41,7 @@ from veles_lite.units.networks.saving import Saver
 from veles_lite.units.optimizers.optimizer import Optimizer
 from veles_lite.units.optimizers.rules import Adam
 from veles_lite.units.parallel.launcher import world
-from veles_lite.units.training import resuming
+from veles_lite.units.training import resuming, stored_layers
 from veles_lite.units.training.averaging import AverageSwap, GradientAccumulator, WeightAverage
 from veles_lite.units.training.decision import Decision
 from veles_lite.units.training.features import FeatureCache
@@ -136,6 +136,8 @@ class Training(Workflow):
         self.flat_network = build_network(layers)
         self.layers = self.flat_network.layers
         """The plain layers, those of all branches, in firing order."""
+        self.has_stored_layers = False
+        """Whether some came from a release's snapshot, in the place of an ONNX graph."""
         self._cache = FeatureCache(self.flat_network) if cache_features else None
         self._wired = self._cache.head if self._cache else self.flat_network
         self._cached: tuple[Dataset, Dataset] | None = None
@@ -254,6 +256,8 @@ class Training(Workflow):
             snapshot.write(Path(path).expanduser())
 
     def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
+        if self.recorder.resume and any(map(stored_layers.is_a_graph, self.layers)):
+            self._take_stored_layers()
         # The optimizer holds the same list. Which weights the layers have shows only as they are initialized.
         self._parameters[:], self._short_epochs = self.layers, None
         if snapshot := self.ranks.from_leader(partial(self._to_resume, weights_exist=False)):
@@ -346,13 +350,24 @@ class Training(Workflow):
             with bar:
                 self.run()
 
-    def _to_resume(self, weights_exist: bool = True) -> Snapshot | None:
+    def _last_snapshot(self) -> Snapshot | None:
         path = self.recorder.path_of(LAST)
-        if not (self.recorder.resume and self.recorder.out is not None and path.exists()):
-            return None
-        snapshot = read_snapshot(path)
-        resuming.require_same_run(self, snapshot, path, weights_exist)
+        return read_snapshot(path) if self.recorder.resume and self.recorder.out is not None and path.exists() else None
+
+    def _to_resume(self, weights_exist: bool = True) -> Snapshot | None:
+        if snapshot := self._last_snapshot():
+            resuming.require_same_run(self, snapshot, self.recorder.path_of(LAST), weights_exist)
         return snapshot
+
+    def _take_stored_layers(self) -> None:
+        snapshot = self.ranks.from_leader(self._last_snapshot)
+        with understanding(self.recorder.path_of(LAST)):
+            network = snapshot and stored_layers.with_stored_layers(self, snapshot)
+        if network:
+            self.flat_network, self.has_stored_layers = network, True
+            self.layers[:] = self.decision.layers[:] = network.layers
+            self._cache = self._cache and FeatureCache(network)
+            self._wired = self._cache.head if self._cache else network
 
     def _capture(self) -> Snapshot | None:
         self.wait_for_workers()

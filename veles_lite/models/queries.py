@@ -36,7 +36,7 @@ class Query:
         y = network.apply(x)
         asked = (x if chosen is not None else y) if self.layer is None else _output_of(network, self.layer)
         if chosen is not None:
-            return _gradients(y, self.gradient_of or "", chosen, asked)
+            return score_gradients(y, self.gradient_of or "", chosen, asked)
         if not self.with_losses:
             return asked
         losses = current_tracer().losses.items()
@@ -66,7 +66,7 @@ def _output_of(network: Network, name: str) -> Traced:
     return output
 
 
-def _gradients(y: Traced, key: str, chosen: Value, at: Traced) -> Any:
+def score_gradients(y: Traced, key: str, chosen: Value, at: Traced) -> Any:
     if key not in (outputs := as_parts(y)):
         raise BadFormatError(
             f"The model's output is {keys_text(outputs)}. Say which one with output=, or leave that out."

@@ -104,6 +104,7 @@ class File:
     outputs: dict[str, Port]
     held: dict[str, Shape]
     """The initializers whose values are kept apart from it."""
+    producer: str
 
     @cached_property
     def elements(self) -> int:
@@ -121,7 +122,7 @@ def read_file(model: ModelProto, *, apart: bool = False) -> File:
     functions = {(function.domain, function.name, function.overload): function for function in model.functions}
     graph = _Parser(functions).graph(model.graph, _opsets(model.opset_import), {}, (), held)
     inputs = {given.name: _port(given) for given in model.graph.input if given.name in graph.inputs}
-    return File(graph, inputs, {given.name: _port(given) for given in model.graph.output}, held)
+    return File(graph, inputs, {given.name: _port(given) for given in model.graph.output}, held, model.producer_name)
 
 
 def read_function(function: onnx.FunctionProto, call: Node) -> Graph:

@@ -1,4 +1,4 @@
-"""The shape rules of ONNX's operators. Reading a file as layers and running its graph share them, and so agree."""
+"""The shape rules of ONNX's operators."""
 
 import math
 from collections.abc import Sequence

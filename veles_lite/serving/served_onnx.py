@@ -11,7 +11,6 @@ from veles_lite.array import Values
 from veles_lite.data.parts import as_parts
 from veles_lite.errors import VelesError
 from veles_lite.models.imported.graph import GraphModel
-from veles_lite.models.imported.layers import LayersModel
 from veles_lite.onnx import file as files
 from veles_lite.onnx.running.batches import Batching, batching_of
 from veles_lite.serving import limits
@@ -25,7 +24,7 @@ _LOG = logging.getLogger("veles_lite.run")
 
 
 class ServedOnnx(Served):
-    def __init__(self, name: str, model: GraphModel | LayersModel, most_steps: int = limits.STEPS) -> None:
+    def __init__(self, name: str, model: GraphModel, most_steps: int = limits.STEPS) -> None:
         super().__init__(name, model, most_steps)
         self._session, self._file = model.session, model.session.file
         self._session.function.precision, self.outputs = model.precision, _ports(self._file.outputs)

@@ -1,7 +1,6 @@
-"""An ONNX file as a model: of built-in layers if it is made of nothing else, and otherwise of its whole graph."""
+"""An ONNX file as a model."""
 
 import json
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,21 +13,18 @@ from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.models.contents import Contents
-from veles_lite.models.imported.base import ImportedModel, image_format
-from veles_lite.models.imported.graph import GraphModel, free_axes
-from veles_lite.models.imported.layers import LayersModel
-from veles_lite.models.imported.pixels import PixelRange
+from veles_lite.models.imported.graph import GraphModel, Origin
+from veles_lite.models.imported.pixels import PixelRange, image_format
 from veles_lite.onnx import data_files
 from veles_lite.onnx.file import File, Port, read_file
 from veles_lite.onnx.float16 import widen_float16
 from veles_lite.onnx.layer import OnnxGraph
-from veles_lite.onnx.reading.graph import read_layers
+from veles_lite.onnx.running.baked import free_the_batch
 from veles_lite.onnx.running.operators.ml import class_labels
-from veles_lite.onnx.running.support import takes_doubles
+from veles_lite.onnx.running.support import require_support
 from veles_lite.onnx.running.weights import untie_initial_values
+from veles_lite.onnx.training_mode import switch_to_prediction
 from veles_lite.onnx.writing.model import CLASSES_KEY, REGRESSION_KEY, SIGNATURE_KEY
-
-_LOG = logging.getLogger("veles_lite.data")
 
 
 def load_onnx(
@@ -38,7 +34,7 @@ def load_onnx(
     batch_size: int,
     sample: Sequence[int] | None,
     input_range: Sequence[float] | None,
-) -> ImportedModel:
+) -> GraphModel:
     """`contents` are those of the file's folder."""
 
     def read_data_file(name: str) -> Values:
@@ -54,7 +50,10 @@ def load_onnx(
     except Exception as error:  # protobuf's and onnx's own
         raise BadFormatError(f"it is truncated, lacks its data file, or is no ONNX model ({error}).") from None
     widen_float16(proto)
-    return model_of(proto, device, batch_size, sample, input_range, str(path))
+    try:
+        return model_of(proto, device, batch_size, sample, input_range, str(path))
+    except UnicodeDecodeError:  # protobuf reads such a name, but doesn't copy it
+        raise BadFormatError("it is damaged: one of its names is no text.") from None
 
 
 def model_of(
@@ -64,26 +63,23 @@ def model_of(
     sample: Sequence[int] | None = None,
     input_range: Sequence[float] | None = None,
     source: str = "The model",
-) -> ImportedModel:
+) -> GraphModel:
     file, metadata = read_file(proto), {entry.key: entry.value for entry in proto.metadata_props}
-    file = read_file(proto) if untie_initial_values(proto, file) else file
-    ours, pixels = _our_signature(metadata), PixelRange(input_range, file, source)
-    may_classify = REGRESSION_KEY not in metadata
-    model: ImportedModel
-    known = ours.sample if ours and not sample and not ours.inputs else sample
-    # Layers would hold for one size alone.
-    keeps_sizes = ours is not None and not sample and any(free_axes(port) for port in file.inputs.values())
-    if not keeps_sizes and not takes_doubles(file) and (imported := read_layers(file, known)):
-        shape, images = imported.sample or (1,), imported.batch_axes and not imported.integer
-        guessed = Signature(shape, preprocessing=Preprocessing(images=image_format(shape) if images else None))
-        signature = replace(ours, sample=shape, ragged=False, inputs=None) if ours else guessed
-        signature = replace(signature, classes=signature.classes or _classes(metadata, file))
-        model = LayersModel(imported, proto, signature, device, batch_size, pixels, may_classify)
-    else:
-        layer = OnnxGraph.of(proto, file)
-        signature = ours or replace(_declared(file, sample), classes=_classes(metadata, file))
-        model = GraphModel(layer, signature, device, batch_size, pixels, may_classify)
-    return model
+    file = written = read_file(proto) if untie_initial_values(proto, file) else file
+    file = read_file(proto) if (was_in_training := switch_to_prediction(proto, file)) else file
+    require_support(file)
+    file = read_file(proto) if free_the_batch(proto, file) else file
+    ours, declared = _our_signature(metadata), _declared(file, sample)
+    signature = replace(ours, sample=declared.sample, ragged=False) if ours and sample else ours or declared
+    signature = replace(signature, classes=signature.classes or _classes(metadata, file))
+    origin = Origin(
+        source,
+        is_ours=ours is not None,
+        may_classify=REGRESSION_KEY not in metadata,
+        training_nodes=written.graph.nodes if was_in_training else None,
+    )
+    pixels = PixelRange(input_range, file, source)
+    return GraphModel(OnnxGraph.of(proto, file), signature, device, batch_size, pixels, origin)
 
 
 def _our_signature(metadata: dict[str, str]) -> Signature | None:

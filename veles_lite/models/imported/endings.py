@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from veles_lite.onnx.file import File, Graph, Node
+from veles_lite.onnx.stages import has_channels_first
 
 _UNCHANGING = ("Identity", "Dropout", "ai.onnx.ml.ZipMap")
 
@@ -16,6 +17,8 @@ class Ending:
     """The operator between the two."""
     is_activated: bool = False
     """Whether `scores` are probabilities already, since the activation is a part of their node, or comes before it."""
+    logits: str | None = None
+    """If so, the image that has them with its channels first, where only those were moved since."""
 
 
 def ending_of(file: File, may_classify: bool) -> Ending:
@@ -32,11 +35,20 @@ def ending_of(file: File, may_classify: bool) -> Ending:
     if maker and maker.kind in ("Softmax", "Sigmoid") and maker.inputs[0] in graph.producers:
         rank = 2 if port.dtype is None else None if port.shape is None else len(port.shape)
         axis = maker.attributes.get("axis")
-        if rank == 2 if axis is None else axis == -1 or axis + 1 == rank:
+        has_classes_last = rank == 2 or not has_channels_first(file, name)
+        if has_classes_last if axis is None else axis == -1 or axis + 1 == rank:
             return Ending(output, maker.inputs[0], maker.kind)
     if activation := _moved_activation(graph, name, len(port.shape or ())):
-        return Ending(output, name, activation, is_activated=True)
+        return Ending(output, name, activation, is_activated=True, logits=_moved_logits(graph, maker))
     return Ending(output, name)
+
+
+def _moved_logits(graph: Graph, move: Node | None) -> str | None:
+    order = move.attributes.get("perm") if move and move.kind == "Transpose" else None
+    if not (move and order and order == [0, *range(2, len(order)), 1]):
+        return None
+    activation = graph.producers[move.inputs[0]]
+    return activation.inputs[0] if activation.kind in ("Softmax", "Sigmoid") else None
 
 
 def _moved_activation(graph: Graph, name: str, rank: int) -> str | None:

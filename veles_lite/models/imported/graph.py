@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,8 +14,9 @@ from veles_lite.data.files import arrays
 from veles_lite.data.files.pixels import is_picture
 from veles_lite.data.lazy import reading
 from veles_lite.data.parts import as_parts, first_part, from_parts
+from veles_lite.data.preprocessing import Preprocessing
 from veles_lite.data.rows import Rows
-from veles_lite.data.samples import SHADES, is_pixels
+from veles_lite.data.samples import SHADES, Stored, is_pixels
 from veles_lite.data.signature import Signature
 from veles_lite.data.sources import PathLike
 from veles_lite.data.split import Split
@@ -24,29 +25,54 @@ from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, blame, spelt
 from veles_lite.kernels.free_program import FreeProgram
 from veles_lite.models.any_size import AnySize, Route
-from veles_lite.models.imported.base import LOSSES, ImportedModel, image_format
+from veles_lite.models.batches import joined
 from veles_lite.models.imported.endings import ending_of
-from veles_lite.models.imported.pixels import PixelRange
+from veles_lite.models.imported.gradients import GradientAt
+from veles_lite.models.imported.lengths import by_length
+from veles_lite.models.imported.pixels import PixelRange, image_format
 from veles_lite.models.inputs import checked_samples
 from veles_lite.models.model import Model
 from veles_lite.models.queries import OUTPUTS_ONLY, Query
-from veles_lite.onnx.file import Port
+from veles_lite.onnx.file import Node, Port
 from veles_lite.onnx.layer import OnnxGraph
 from veles_lite.onnx.named_program import NamedProgram
 from veles_lite.onnx.running.batches import Batching, batching_of, declared_batch, traced_image, with_its_batch
+from veles_lite.onnx.running.session import Session
 from veles_lite.onnx.running.support import takes_doubles
 from veles_lite.onnx.running.walk import Folded
+from veles_lite.onnx.stages import Stage, laid_out
+from veles_lite.onnx.training_mode import what_training_lacks
 from veles_lite.ops.dtypes import DOUBLE
 from veles_lite.sequences import Sequences
+from veles_lite.transforms.free_function import FreeFunction
+from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
+from veles_lite.units.losses.elementwise import BinaryCrossEntropy, MeanSquaredError
+from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.building import build_network
 from veles_lite.units.networks.composite import Composite
 
 _LIKELY_SIDES = (384, 256, 224, 572)
 """One of them suits nearly any network of images."""
+_LOSSES: dict[str | None, type[Loss]] = {
+    "Sigmoid": BinaryCrossEntropy,
+    "Softmax": SoftmaxCrossEntropy,
+    None: MeanSquaredError,
+}
+"""A file names no loss. If it ends in a softmax or a sigmoid, that goes to the loss that has it built in."""
 
 
-class GraphModel(ImportedModel):
-    """Its one layer gives the scores of a classifier, and otherwise the first output."""
+class Origin(NamedTuple):
+    """What is known of a file beside the graph that its layer holds."""
+
+    source: str
+    is_ours: bool
+    may_classify: bool
+    training_nodes: list[Node] | None
+    """The nodes as they were written, if it was exported in training mode."""
+
+
+class GraphModel(Model):
+    """Takes and gives arrays with the file's own axes. Its one layer gives a classifier's scores, or the output."""
 
     def __init__(
         self,
@@ -55,12 +81,16 @@ class GraphModel(ImportedModel):
         device: Device,
         batch_size: int,
         pixels: PixelRange,
-        may_classify: bool,
+        origin: Origin,
     ) -> None:
         self._graph_layer, self._file, self.session = graph_layer, graph_layer.file, graph_layer.session(device)
-        self._ending = ending_of(graph_layer.file, may_classify)
-        network = build_network([graph_layer.until(self._ending.scores)])
-        super().__init__(network, LOSSES[self._ending.activation](), signature, device, batch_size, pixels)
+        self._pixels, self._origin, self._as_written = pixels, origin, self.session
+        if origin.training_nodes:
+            written = replace(self._file, graph=replace(self._file.graph, nodes=origin.training_nodes))
+            self._as_written = Session(written, graph_layer.weights(), device)
+        self._ending = ending = ending_of(graph_layer.file, origin.may_classify)
+        self._layer = graph_layer.until(Stage("", ending.logits or ending.scores, ending.logits is not None))
+        super().__init__(build_network([self._layer]), _LOSSES[ending.activation](), signature, device, batch_size)
 
     @cached_property
     def _batching(self) -> Callable[..., Batching]:
@@ -79,37 +109,82 @@ class GraphModel(ImportedModel):
     def dtype(self) -> np.dtype[Any]:
         return DOUBLE if takes_doubles(self._file) else super().dtype
 
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """For `load_dataset`, to read other images as this model takes them."""
+        own = self.signature.preprocessing
+        if not (own.images and self._pixels.stated):
+            return own
+        return replace(own, inputs=self._pixels.scaling(own.images.shape[-1]))
+
     def in_precision(self, precision: Precision) -> Self:
-        self.session.function.precision = precision
+        self.session.function.precision = self._as_written.function.precision = precision
         return super().in_precision(precision)
 
     def network(self, until: str | int = -1) -> Composite:
-        """Its graph as a layer that shares its weights, up to the tensor of this name."""
-        if not isinstance(until, str) or until == self.layers[0].name:
-            return super().network(until)
+        """Its graph as a layer that shares its weights, up to the tensor of this name, or the node of this place."""
         self._require_its_weights("be trained further")
-        return Composite(build_network([self._graph_layer.until(until)]))
+        if self.signature.preprocessing.images:
+            self._pixels.warn()
+        layer = self._graph_layer.until(self._stage(until))
+        was_in_training = self._origin.training_nodes is not None
+        for text in what_training_lacks(self._file, layer.result, layer.weights(), was_in_training):
+            layer.warn_when_learning(f"{self._origin.source} {text}")
+        return Composite(build_network([layer]))
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Every output by name, for these inputs by name. They go in whole and as they are, with no preprocessing."""
+        if (results := self._as_written.run_again(inputs)) is not None:
+            return results
+        with blame(self._origin.source):
+            return self._as_written.run(inputs)
+
+    def named_program(self, inputs: Mapping[str, Any]) -> NamedProgram | None:
+        """See `Session.named_program`."""
+        return self._as_written.named_program(inputs)
 
     def predict(self, x: Any, *, layer: str | None = None, **dialect: Any) -> Any:
         """The first output, or with `layer` the tensor of that name. Several inputs are a dict."""
-        result = self._result_for(layer)
+        if layer is None and not dialect and (y := self.directly(x)) is not None:
+            return y
+        stage = self._stage(layer) if layer else Stage("", self._file.graph.outputs[0])
         self._require_a_size(x)
         parts = self._read(x, Dialect(**dialect))
-        if len({first_part(part).shape[1:] for part in parts}) > 1 and self.keeps_sizes:
-            return [sample for part in parts for _, y in self._batches(part, result) for sample in y]
-        batches = [y for part in parts for _, y in self._batches(part, result)]
-        if isinstance(batches[0], list):
-            return [row for batch in batches for row in batch]
+        batches = [y for part in parts for y in self._predicted(part, stage)]
+        if isinstance(batches[0], list) or (len({first_part(x).shape[1:] for x in parts}) > 1 and self.keeps_sizes):
+            return [sample for batch in batches for sample in batch]
+        if isinstance(batches[0], Sequences):
+            return joined(batches)
+        if layer is None and type(x) is np.ndarray and x.shape == parts[0].shape:
+            self.note_direct(x)
         return np.concatenate(batches) if batches[1:] else batches[0]
 
+    def _predicted(self, x: Any, stage: Stage) -> Iterator[Any]:
+        for rows, y in self._batches(x, stage.tensor):
+            if isinstance(y, np.ndarray) and y.dtype.kind == "f" and np.isnan(y).any():
+                _require_finite(self._prepared(self._by_name(x), rows), rows)
+            yield np.ascontiguousarray(laid_out(y, self._file, stage)) if stage.moves_channels else y
+
+    def note_direct(self, x: Values) -> None:
+        free, output = self._whole_function(x, self._file.graph.outputs[0]), self._file.graph.outputs[0]
+        if free is None or not free.program.plan.markers or not free.program.takes([(1, *x.shape[1:])]):
+            return
+        plan = free.program.plan
+        if plan.inputs[0].dtype == x.dtype and plan.outputs[0].dtype == self._file.outputs[output].dtype:
+            self._direct[x.shape[1:], x.dtype, self.loss] = free, 0
+
     def whole_program(self, x: Any, layer: str | None) -> tuple[FreeProgram, list[str]] | None:
-        parts = self._by_name(self.checked_inputs(x))
-        if any(map(is_pixels, parts.values())):  # the host scales those
-            return None
-        if (route := self._route(parts, self._result_for(layer))) and not route.is_plain:
-            return None
-        free = self.session.free(self.session.checked(parts, any_batch=True), (self._result_for(layer),))
+        stage = self._stage(layer) if layer else Stage("", self._file.graph.outputs[0])
+        free = None if stage.moves_channels else self._whole_function(self.checked_inputs(x), stage.tensor)
         return (free.program, [*self._file.inputs]) if free else None
+
+    def _whole_function(self, x: Any, result: str) -> FreeFunction | None:
+        parts = self._by_name(x)
+        if any(is_pixels(part) or isinstance(part, Sequences) for part in parts.values()):  # the host prepares those
+            return None
+        if (route := self._route(parts, result)) and not route.is_plain:
+            return None
+        return self.session.free(self.session.checked(self._prepared(parts, slice(2)), any_batch=True), (result,))
 
     @property
     def pixel_range(self) -> tuple[float, float] | None:
@@ -120,14 +195,19 @@ class GraphModel(ImportedModel):
         if chosen is not None:
             yield from self._gradients(x, query, chosen)
             return
-        for rows, y in self._batches(x, self._tensor(query.layer) if query.layer else self._ending.scores):
-            count = len(next(iter(as_parts(x).values()))[rows])
+        stage = self._stage(query.layer) if query.layer else Stage("", self._ending.scores)
+        for rows, y in self._batches(x, stage.tensor):
+            count = len(range(len(first_part(x)))[rows])
+            if isinstance(y, Sequences):
+                yield rows, y
+                continue
             if not isinstance(y, np.ndarray) or y.dtype.kind == "O" or y.shape[:1] != (count,):
                 raise BadFormatError(
                     "This model gives no row of numbers for each sample. Use run or predict, in Python."
                 )
             if self._ending.is_activated and not query.layer:
                 y = self.loss.output_for(y)
+            y = laid_out(y, self._file, stage)
             yield rows, y.reshape(count, *(y.shape[1:] or [1])).astype(self.dtype)
 
     def predictions(self, x: Any) -> Iterator[Any]:
@@ -154,14 +234,10 @@ class GraphModel(ImportedModel):
         gives = " and ".join(self._file.outputs)
         return f"<Model of an ONNX graph from {takes} to {gives}, on {self.device.backend}>"
 
-    def named_program(self, inputs: Mapping[str, Any]) -> NamedProgram | None:
-        return self.session.named_program(inputs)
-
-    def _run_again(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
-        return self.session.run_again(inputs)
-
-    def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        return self.session.run(inputs)
+    def loss_for(self, y: Stored) -> Loss:
+        labels = y.dtype.kind == "i" and len(y.shape) == 1
+        scores = labels and isinstance(self.loss, MeanSquaredError) and self._last_size() > 1
+        return SoftmaxCrossEntropy() if scores else self.loss
 
     @property
     def _may_take_other_sizes(self) -> bool:
@@ -216,29 +292,25 @@ class GraphModel(ImportedModel):
                 return
             shown, setting = "×".join(str(size or "?") for size in sample), spelt("shape=(...)", "--shape")
             raise BadFormatError(
-                f"{self._pixels.source}: its samples are {shown}. For images, give their sizes: {setting}."
+                f"{self._origin.source}: its samples are {shown}. For images, give their sizes: {setting}."
             )
 
-    def _result_for(self, layer: str | None) -> str:
-        return self._tensor(layer) if layer else self._file.graph.outputs[0]
-
-    def _tensor(self, name: str) -> str:
-        if name == self.layers[0].name:
-            return self._ending.scores
-        self._graph_layer.require_tensor(name)
-        return name
+    def _stage(self, wanted: str | int) -> Stage:
+        return self._layer.stage(-1 if wanted == self._layer.name else wanted)
 
     def checked_inputs(self, x: object) -> Any:
-        """The session checks shapes and types, so this only reads images."""
+        """The session checks shapes and types, so for others' files this only reads images."""
         names, parts = [*self._file.inputs], as_parts(x)
         if "" in parts and len(names) != 1:
             raise BadFormatError(f"The model has {len(names)} inputs, so x must be a dict of {names}.")
         parts = {"": parts[names[0]]} if len(names) == 1 and [*parts] == names else parts
+        if self._origin.is_ours and not (len(names) == 1 and free_axes(self._file.inputs[names[0]])):
+            return super().checked_inputs(from_parts(parts))
         return from_parts({key: self._fitting_part(key, part) for key, part in parts.items()})
 
     def _fitting_part(self, key: str, x: Any) -> Any:
         if isinstance(x, Sequences):
-            raise BadFormatError("An ONNX file takes no sequences of unequal length. Pad them, and pass an array.")
+            return x
         signatures = self.signature.parts
         signature = signatures.get(key) or (next(iter(signatures.values())) if len(signatures) == 1 else Signature(()))
 
@@ -263,6 +335,8 @@ class GraphModel(ImportedModel):
     def _batches(self, x: Any, result: str) -> Iterator[tuple[slice, Any]]:
         """Large images go in tiles, and those of a size that the graph refuses are padded."""
         parts = self._by_name(x)
+        if any(isinstance(part, Sequences) for part in parts.values()):
+            return iter([(slice(None), by_length(self._file, parts, result, partial(self._in_pieces, result=result)))])
         if (route := self._route(parts, result)) is None or route.is_plain:
             return self._in_pieces(parts, result)
         ((name, images),) = parts.items()
@@ -274,7 +348,7 @@ class GraphModel(ImportedModel):
         """In pieces where samples don't affect each other, and otherwise whole."""
         counts = {part.shape[:1] for part in parts.values()}
         count = counts.pop()[0] if len(counts) == 1 and () not in counts else 0
-        with blame(self._pixels.source):
+        with blame(self._origin.source):
             if count and (size := self._free_piece_size(parts, result)):
                 for rows in (slice(start, start + size) for start in range(0, count, size)):
                     given = self.session.checked(self._prepared(parts, rows), any_batch=True)
@@ -318,6 +392,8 @@ class GraphModel(ImportedModel):
         signature = Signature((), inputs=inputs) if len(given) > 1 else next(iter(inputs.values()))
         plain = Model(self._network, self.loss, signature, self.device, self.batch_size)
         plain.predictor = self.predictor
+        if query.layer:
+            query = GradientAt(query.layer, gradient_of=query.gradient_of, stage=self._stage(query.layer))
         return plain.outputs(given if len(given) > 1 else next(iter(given.values())), query, chosen)
 
 
@@ -326,6 +402,14 @@ def free_axes(port: Port) -> list[int]:
     sample = (port.shape or ())[1:]
     axes = [axis for axis, size in enumerate(sample) if not size]
     return axes if 1 < len(axes) == len(sample) - 1 else []
+
+
+def _require_finite(batch: Mapping[str, Values], rows: slice) -> None:
+    """For a batch that gave NaN. Other graphs take NaN for a missing value."""
+    for name, values in batch.items():
+        if values.ndim and not (finite := np.isfinite(values)).all():
+            row = (rows.start or 0) + np.argwhere(~finite)[0, 0]
+            raise BadFormatError(f"Sample {row} of {name} holds NaN or infinity, and its prediction is NaN.")
 
 
 def _is_picture(item: object) -> bool:

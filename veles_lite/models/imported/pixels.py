@@ -1,4 +1,4 @@
-"""The range of pixels that an ONNX file wants. Nothing in the format says it, so the user may have to."""
+"""The images that an ONNX file wants. Nothing in the format says their range, so the user may have to."""
 
 import logging
 import math
@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from veles_lite import settings
-from veles_lite.array import Values
-from veles_lite.data.preprocessing import Scaling
+from veles_lite.array import Shape, Values
+from veles_lite.data.preprocessing import ImageFormat, Scaling
 from veles_lite.errors import BadFormatError, spelt
 from veles_lite.models.inputs import pixels_between
 from veles_lite.onnx.file import File, Node
@@ -21,7 +21,7 @@ _BYTE_SIZED = 50, 256
 
 class PixelRange:
     def __init__(self, given: Sequence[float] | None, file: File, source: str) -> None:
-        self.source, self.stated = source, given is not None
+        self._source, self.stated = source, given is not None
         ends = (0, 1) if given is None else given
         if not isinstance(ends, Sequence) or len(ends) != 2 or ends[0] == ends[1]:
             raise BadFormatError(f"input_range takes a value for black and another for white, not {given!r}.")
@@ -49,8 +49,17 @@ class PixelRange:
             fix = spelt("input_range=(0, 255)", "--input-range 0,255")
             _LOG.warning(
                 "%s begins by %s, as if it wanted pixels from 0 to 255, but images go in from 0 to 1. If so, pass %s.",
-                *(self.source, hint, fix),
+                *(self._source, hint, fix),
             )
+
+
+def image_format(sample: Shape) -> ImageFormat | None:
+    match sample if all(sample) else ():
+        case (1 | 3 as channels, rows, columns):
+            return ImageFormat(rows, columns, channels, channels_first=True)
+        case (rows, columns, 1 | 3 as channels):
+            return ImageFormat(rows, columns, channels)
+    return None
 
 
 def _sign_of_bytes(file: File) -> str | None:

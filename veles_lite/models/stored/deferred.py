@@ -22,7 +22,7 @@ from veles_lite.onnx.named_program import Declared, NamedProgram
 
 if TYPE_CHECKING:
     from veles_lite.data.signature import Signature
-    from veles_lite.models.imported.base import ImportedModel
+    from veles_lite.models.imported.graph import GraphModel
     from veles_lite.models.model import Model
     from veles_lite.sequences import Sequences
 
@@ -80,7 +80,7 @@ class DeferredModel:
             named = self._last_run = self._named.get(key)
         if named is not None and (results := named(inputs)) is not None:
             return results
-        model = cast("ImportedModel", self.built())
+        model = cast("GraphModel", self.built())
         results = type(model).run(model, inputs)
         with self._lock:
             if key[1] and self._has_room_for(key):

@@ -20,7 +20,7 @@ from veles_lite.selection import as_device
 
 if TYPE_CHECKING:
     from veles_lite.models.building import Built
-    from veles_lite.models.imported.base import ImportedModel
+    from veles_lite.models.imported.graph import GraphModel
     from veles_lite.models.model import Model
 
 
@@ -65,7 +65,7 @@ def _facts_of(source: Source, model: Model) -> tuple[Any, ...]:
     own, ends = model.signature.preprocessing, None
     decodes = bool(own.text or own.images) and not model.signature.inputs
     if source.kind == "onnx":
-        ends = cast("ImportedModel", model).pixel_range
+        ends = cast("GraphModel", model).pixel_range
         decodes = decodes and not own.text and ends is not None
     return model.classes, model.batch_size, repr(model), model.signature.to_json() if decodes else None, ends
 

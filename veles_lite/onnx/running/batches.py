@@ -1,9 +1,10 @@
 """A graph on batches of samples, which may be of another size than the file declares."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from functools import partial
+from typing import NamedTuple
 
 from veles_lite import limits, ops
 from veles_lite.array import Array, Shape
@@ -12,6 +13,7 @@ from veles_lite.kernels.free_sizes import NotFreeError
 from veles_lite.limits import LimitError
 from veles_lite.onnx.file import File, Port
 from veles_lite.onnx.refusals import UnsupportedError
+from veles_lite.onnx.running.calls import Learning
 from veles_lite.onnx.running.decisions import HostStep, require_steady
 from veles_lite.onnx.running.tensors import Labels, Maps, Tensor, as_traced, reshaped
 from veles_lite.onnx.running.walk import Folded, GraphWalk
@@ -49,7 +51,7 @@ def declared_batch(file: File) -> int | None:
 
 def batching_of(file: File, samples: Mapping[str, Shape], result: str) -> Batching:
     steps: list[HostStep] = []
-    trace_at = partial(_traced, file, samples, result, Folded(), steps)
+    trace_at = partial(traced_batch, file, samples, result, Folded(), steps)
     # A graph may squeeze a batch of one away, which `with_its_batch` undoes.
     if rows_are_independent(trace_at, also_alone=False) and _is_steady(steps):
         return Batching.FREE
@@ -65,10 +67,23 @@ def batching_of(file: File, samples: Mapping[str, Shape], result: str) -> Batchi
     return Batching.WHOLE if meeting is None or isinstance(meeting.op, _INDEXING) else Batching.MIXED
 
 
+class Applied(NamedTuple):
+    y: Value
+    at_once: int | None
+    """How many samples the graph takes at once, unless that is any number."""
+    probes: list[Value]
+    """For each such piece of the batch, the tensor that was asked for."""
+
+
 def on_a_batch(
-    file: File, inputs: Mapping[str, Value], weights: Mapping[str, Value], result: str
-) -> tuple[Value, int | None]:
-    """The result, and how many samples the graph takes at once, unless that is any number."""
+    file: File,
+    inputs: Mapping[str, Value],
+    weights: Mapping[str, Value],
+    result: str,
+    learning: Learning | None = None,
+    probed: str | None = None,
+) -> Applied:
+    """The result is computed from the `probed` tensor, so that a gradient can be taken there."""
     if absent := [name for name in file.inputs if name not in inputs] or inputs.keys() - file.inputs.keys():
         raise BadFormatError(f"it takes a dict of {', '.join(map(repr, file.inputs))}. Look at {[*absent]}.")
     batch = next(iter(inputs.values())).shape[0]
@@ -80,13 +95,18 @@ def on_a_batch(
         )
     at_once = (declared_batch(file) or 1) if batching is Batching.DECLARED else None
     size = at_once or batch
-    folded, weights, pieces = Folded(), as_in_the_file(file, weights), []
+    if learning and size != batch:  # the statistics of a piece aren't the batch's
+        learning.norms = ()
+    folded, weights, pieces, probes = Folded(), as_in_the_file(file, weights), [], list[Value]()
     for start in range(0, batch, size):
         rows = {name: _filled(x[start : start + size], size) for name, x in given.items()}
-        y = numbers_of(GraphWalk(file, rows, weights, folded, differentiated=True).outputs([result])[0])
+        walk = GraphWalk(file, rows, weights, folded, differentiated=True, learning=learning)
+        walk.probes = {} if probed is None else {probed: rows.get(probed)}
+        y = numbers_of(walk.outputs([result])[0])
         pieces.append(with_its_batch(as_traced(y), size)[: batch - start])
+        probes += [probe for probe in walk.probes.values() if probe is not None]
     y = ops.concatenate(pieces)
-    return y[:, None] if y.ndim == 1 else y, at_once
+    return Applied(y[:, None] if y.ndim == 1 else y, at_once, probes)
 
 
 def traced_image(file: File, weights: Mapping[str, Array], result: str, folded: Folded, sample: Shape) -> Ends:
@@ -140,17 +160,23 @@ def _filled(rows: Value, size: int) -> Value:
     return ops.concatenate([rows, ops.repeat(rows[:1], lacking, 0)]) if lacking else rows
 
 
-def _traced(
-    file: File, samples: Mapping[str, Shape], result: str, folded: Folded, steps: list[HostStep], size: int
+def traced_batch(
+    file: File,
+    samples: Mapping[str, Shape],
+    result: str,
+    folded: Folded,
+    steps: list[HostStep],
+    size: int,
+    walk_of: Callable[..., GraphWalk] = GraphWalk,
 ) -> Ends:
-    """`steps` gets those of the first trace."""
+    """Nothing is compiled. `steps` gets those of the first trace."""
     specs = {
         name: [[*samples[name]], value_type(port.dtype or FLOAT).name, False] for name, port in file.inputs.items()
     }
     with Tracing([specs], size)(training=False) as (inputs,):
         weights = {name: emit(Load(Array()), (), shape, FLOAT) for name, shape in file.held.items()}
         try:
-            walk = GraphWalk(file, inputs, weights, folded)
+            walk = walk_of(file, inputs, weights, folded)
             walk.host_steps = None if steps else steps
             (y,) = walk.outputs([result])
         except UnsupportedError as error:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,12 +19,23 @@ from veles_lite.ops.graph import Value
 from veles_lite.ops.sizes import axis_of
 
 
+@dataclass
+class Learning:
+    """What acts as in training while a graph learns from a batch."""
+
+    norms: Collection[Node]
+    drops: bool
+    moved: dict[str, Value] = field(default_factory=dict)
+    """By name, the running statistics after this batch."""
+
+
 class Walk(Protocol):
     """What operators need from whoever goes through the graph."""
 
     room: int
     """How many elements a tensor may have."""
     differentiated: bool
+    learning: Learning | None
     counts: dict[Value, int]
     """The counters of loops, each with the number that it stays below."""
     has_compiled_bodies: bool

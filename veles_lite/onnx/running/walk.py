@@ -17,7 +17,7 @@ from veles_lite.errors import VelesError, shape_text
 from veles_lite.limits import allowance_for, bounded
 from veles_lite.onnx.file import MOST_NODES, File, Graph, Node, read_function
 from veles_lite.onnx.refusals import MisfitError, NeedsValuesError, RefusalError, UnsupportedError, require_room
-from veles_lite.onnx.running.calls import OPERATORS, Call
+from veles_lite.onnx.running.calls import OPERATORS, Call, Learning
 from veles_lite.onnx.running.decisions import HostStep
 from veles_lite.onnx.running.operators.quantization import quantized_weights
 from veles_lite.onnx.running.reference import by_the_reference
@@ -29,6 +29,7 @@ from veles_lite.ops.dtypes import traced_type
 from veles_lite.ops.graph import Value, ancestors, emit
 from veles_lite.ops.interpreter import evaluate
 from veles_lite.ops.leaves import Constant
+from veles_lite.ops.views import named
 
 _MOST_DECIDING = 64
 MISFITS = (VelesError, ValueError, RuntimeError, LookupError, TypeError, AttributeError, ArithmeticError)
@@ -53,15 +54,18 @@ class GraphWalk:
         weights: Mapping[str, Value],
         folded: Folded,
         differentiated: bool = False,
+        learning: Learning | None = None,
     ) -> None:
         self._given_count = file.elements + sum(x.size for x in inputs.values())
         self.room = allowance_for(self._given_count).values
-        self.differentiated = differentiated
+        self.differentiated, self.learning = differentiated, learning
         self.checks: list[tuple[Value, str]] = []
         self.counts: dict[Value, int] = {}
         self.has_compiled_bodies = self.prefers_unrolling = False
         self.host_steps: list[HostStep] | None = None
         """If it is a list, it gets the nodes that give constants."""
+        self.probes: dict[str, Value | None] = {}
+        """It gets the tensors of these names, each as a value that no pattern and no transpose passes by."""
         self._file, self._inputs, self._weights, self._folded = file, inputs, weights, folded
         self._steps = self._host_elements = 0
         self._lifted: dict[int, tuple[Values, Value]] = {}
@@ -78,6 +82,8 @@ class GraphWalk:
                 raise
             # A shape may follow from what a loop has counted, which is known only if the loop is unrolled.
             self.checks, self.prefers_unrolling = [], True
+            if self.learning:
+                self.learning.moved.clear()
             try:
                 return self._outputs(names)
             except MisfitError:
@@ -98,10 +104,6 @@ class GraphWalk:
             with bounded(self._given_count):
                 require_affordable(nodes)
         return results
-
-    def constants_of(self, node: Node, scope: Mapping[str, Tensor]) -> list[Tensor]:
-        """The outputs of one node whose inputs are known."""
-        return self._through(Graph([node], [], []), dict(scope), [*filter(None, node.outputs)])
 
     def subgraph(self, graph: Graph, inputs: Sequence[Tensor], outer: Mapping[str, Tensor]) -> list[Tensor]:
         self._count_a_step()
@@ -152,6 +154,8 @@ class GraphWalk:
                 if len(results) < len(node.outputs) and any(call.wanted[len(results) :]):
                     raise RefusalError(f"with {len(node.outputs)} outputs")
                 scope.update((name, y) for name, y in zip(node.outputs, results, strict=False) if name)
+                for name in self.probes.keys() & node.outputs if graph is self._file.graph else ():
+                    scope[name] = self.probes[name] = named(as_traced(scope[name]), "probe")
             except (NeedsValuesError, MisfitError):
                 raise
             except UnsupportedError as error:
@@ -173,6 +177,7 @@ class GraphWalk:
         given = [call.scope[name] for name in call.node.reads]
         constant = all(x is None or is_constant(x) for x in given)
         constant &= not (shared and self._quantized_weights.intersection(call.node.outputs))
+        constant &= not (self.learning and call.node.kind == "Dropout")
         with np.errstate(all="ignore"):
             made = self._computed(call, constant)
         results = tuple(self._settled(y, constant) for y in (made if isinstance(made, tuple) else [made]))

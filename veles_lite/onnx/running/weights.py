@@ -25,33 +25,52 @@ _MOST_COPIED = 2**22
 
 
 def untie_initial_values(model: ModelProto, file: File) -> bool:
-    """PyTorch stores equal weights once, and names the others by Identity. All ones or all zeros are equal by chance.
+    """Exporters store equal weights once. All ones or all zeros are equal by chance, so each use gets its own.
 
     It says whether it changed the model.
     """
-    constants, copied = file.graph.constants, 0
+    constants, used, copied = file.graph.constants, set[str](), 0
     for node, proto in zip(file.graph.nodes, [*model.graph.node], strict=True):
-        values = constants.get(node.inputs[0]) if node.kind == "Identity" and node.inputs and node.outputs else None
-        if values is None or values.dtype != np.float32 or not 0 < values.size < _MOST_COPIED - copied:
-            continue
-        if values.min() == values.max():
-            model.graph.initializer.append(numpy_helper.from_array(values, node.outputs[0]))
-            model.graph.node.remove(proto)
-            copied += values.size
+        for place, name in enumerate(() if node.kind in SHAPE_OPS else node.inputs):
+            values, is_an_alias = constants.get(name), node.kind == "Identity" and any(node.outputs)
+            if not is_an_alias and (name not in used or values is None or not values.ndim):
+                used.add(name)
+            elif values is not None and _is_one_value(values) and values.size < _MOST_COPIED - copied:
+                own = node.outputs[0] if is_an_alias else f"{name}:{len(model.graph.initializer)}"
+                model.graph.initializer.append(numpy_helper.from_array(values, own))
+                copied += values.size
+                if is_an_alias:
+                    model.graph.node.remove(proto)
+                    break
+                proto.input[place] = own
     return copied > 0
 
 
+def norms_that_learn(graph: Graph) -> list[Node]:
+    """The batch norms whose running statistics are initializers."""
+    computed = {*graph.inputs, *graph.producers}
+    norms = (node for node in graph.nodes if node.kind == "BatchNormalization" and node.body is None)
+    return [node for node in norms if computed.isdisjoint(node.inputs[3:]) and node.attributes.get("spatial", 1)]
+
+
+def statistics_of(graph: Graph) -> list[str]:
+    return [*dict.fromkeys(name for node in norms_that_learn(graph) for name in node.inputs[3:])]
+
+
 def split_weights(model: ModelProto, file: File) -> tuple[bytes, dict[str, Values]]:
-    """The model without the values of its weights, and those values as they are stored."""
+    """The model without the values of its weights and running statistics, and those values as they are stored."""
     graph, (kernels, settings) = file.graph, (_kernels(file.graph), _settings(file.graph))
     singles = {
         name for own in graph.with_bodies for node in own.nodes if _is_weighted(own, node) for name in node.inputs
     }
     first_states = {name for node in _all_nodes(graph) if node.kind in CELLS for name in node.inputs[5:7]}
+    statistics = {*statistics_of(graph)}
 
-    def is_trainable(name: str, values: Values) -> bool:
-        if values.dtype.name not in ("float32", "float64") or not values.size or name in settings:
+    def is_learned(name: str, values: Values) -> bool:
+        if values.dtype.name not in ("float32", "float64") or not values.size:
             return False
+        if name in settings:
+            return name in statistics
         is_a_scalar = values.size == 1 and not (values.ndim and name in singles)
         is_a_blank_state = name in first_states and not values.any()
         is_a_mask = not -(np.inf if name in singles else _MASKING) < values.min() <= values.max() < np.inf
@@ -60,7 +79,7 @@ def split_weights(model: ModelProto, file: File) -> tuple[bytes, dict[str, Value
     weights = {
         name: values.transpose(_channels_last(values.ndim)) if name in kernels and values.ndim > 2 else values
         for name, values in graph.constants.items()
-        if is_trainable(name, values)
+        if is_learned(name, values)
     }
     bare = ModelProto(**_fields(model, but="graph"), graph=GraphProto(**_fields(model.graph, but="initializer")))
     for tensor in model.graph.initializer:
@@ -92,6 +111,10 @@ def as_in_the_file(file: File, weights: Mapping[str, Tensor]) -> dict[str, Tenso
         name: transposed(w, np.argsort(_channels_last(w.ndim)).tolist()) if name in kernels and w.ndim > 2 else w
         for name, w in weights.items()
     }
+
+
+def _is_one_value(values: Values) -> bool:
+    return values.dtype == np.float32 and values.size > 0 and values.min() == values.max()
 
 
 def _fields(message: ModelProto | GraphProto, but: str) -> dict[str, Any]:

@@ -29,7 +29,10 @@ def _graph(draft: Draft, node: Any, *inputs: Value) -> Term:
         nodes += _as(draft, source, prefix + name, [-1, *sizes], port.dtype)
     result = f"{prefix}result"
     nodes += model.graph.node
-    nodes += _as(draft, prefix + layer.result, result, [*([] if at_once else [-1]), *y.shape[1:]], stored_type(y.dtype))
+    last = prefix + layer.result
+    if layer.channels_last and y.ndim > 2:
+        nodes.append(helper.make_node("Transpose", [last], [last := f"{result}:moved"], perm=[0, *range(2, y.ndim), 1]))
+    nodes += _as(draft, last, result, [*([] if at_once else [-1]), *y.shape[1:]], stored_type(y.dtype))
     if not at_once:
         draft.nodes += nodes
         return Term(result, y.ndim)

@@ -17,6 +17,7 @@ from veles_lite.ops.elementwise import fmod
 from veles_lite.ops.graph import Value
 from veles_lite.ops.pending import under_transpose
 from veles_lite.units.layers.activations import gelu, gelu_tanh
+from veles_lite.units.layers.randomness import dropped
 
 
 def _divide(xp: Any, a: Tensor, b: Tensor) -> Tensor:
@@ -126,7 +127,11 @@ def _prelu(call: Call) -> Tensor:
 def _dropout(call: Call) -> tuple[Tensor, Tensor]:
     if call.known(2, "training_mode", False) and call.known(1, "ratio", 0.5):
         raise RefusalError("in training mode")
-    return call[0], np.broadcast_to(True, call[0].shape)
+    if not (call.walk.learning and call.walk.learning.drops and (ratio := float(call.known(1, "ratio", 0.5)))):
+        return call[0], np.broadcast_to(True, call[0].shape)
+    if call.wants(1) or not 0 < ratio < 1:
+        raise RefusalError("in training, with its mask as an output" if call.wants(1) else f"with the ratio {ratio}")
+    return under_transpose(lambda x: dropped(x, ratio), [call.value(0)]), None
 
 
 def _elu(x: Value, alpha: float, width: float = 1) -> Value:

@@ -10,7 +10,8 @@ from veles_lite.onnx.running import patterns
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.tensors import Tensor, along, reshaped, spread
 from veles_lite.ops.graph import Value
-from veles_lite.ops.pending import under_transpose
+from veles_lite.ops.normalization import running_batch_norm
+from veles_lite.ops.pending import channels_first, channels_last, under_transpose
 
 
 @computes("Softmax LogSoftmax Hardmax")
@@ -44,6 +45,8 @@ def _layer_norm(call: Call) -> tuple[Tensor, ...]:
 
 @computes("BatchNormalization")
 def _batch_norm(call: Call) -> tuple[Tensor, ...]:
+    if (learning := call.walk.learning) and call.node in learning.norms and not any(call.wanted[1:]):
+        return (_learning_norm(call, learning.moved),)
     x, (weights, bias, mean, variance) = call.value(0), map(call.value, range(1, 5))
     running: tuple[Value, ...] = ()
     if call["training_mode"]:
@@ -56,6 +59,18 @@ def _batch_norm(call: Call) -> tuple[Tensor, ...]:
     terms = mean, weights / ops.sqrt(variance + call["epsilon"]), bias
     lined_up = [spread(term, 1, x.ndim) if term.ndim == 1 and x.ndim > 1 else term for term in terms]
     return under_transpose(lambda x, mean, scale, bias: (x - mean) * scale + bias, [x, *lined_up]), *running
+
+
+def _learning_norm(call: Call, moved: dict[str, Value]) -> Value:
+    """As our own layer and PyTorch's, whose running variance is unbiased."""
+    names, momentum = call.node.inputs[3:], 1 - call["momentum"]
+    running = [moved.get(name, call.value(place)) for place, name in enumerate(names, start=3)]
+    x, weights, bias = map(call.value, range(3))
+    if x.ndim < 2 or any(given.shape != x.shape[1:2] for given in (weights, bias, *running)):
+        raise ValueError("it needs one weight, bias, mean and variance for each channel")
+    y, _, _, running = running_batch_norm(channels_last(x), weights, bias, call["epsilon"], running, momentum)
+    moved.update(zip(names, running, strict=True))
+    return channels_first(y)
 
 
 @computes("InstanceNormalization GroupNormalization")

@@ -1,1 +1,0 @@
-"""An ONNX graph as a network of built-in layers, if it is made of nothing else."""

@@ -74,8 +74,8 @@ def predict(
     output: LastUnit = None,
 ) -> None:
     """Print a model's predictions, or the average of several models'."""
-    from veles_lite.cli import predictions
     from veles_lite.data.tables.dialect import Dialect
+    from veles_lite.data.tables.opening import is_a_table
     from veles_lite.files import require_new
     from veles_lite.selection import open_device
 
@@ -85,12 +85,21 @@ def predict(
         models, inputs = _models_first([snapshot, *inputs])
         opened = open_device(device, threads=threads, tune=tune)
         model = load_models(models, opened, workflow, shape, input_range, precision, input=input, output=output)
-        names, values = model.named_predictions(inputs, Dialect(missing, decimal, encoding, day_first))
+        dialect = Dialect(missing, decimal, encoding, day_first)
+        kind = None if out is None else "" if out.is_dir() else out.suffix.lower()
+        paths = [Path(name).expanduser() for name in inputs]
+        if kind in (None, ".csv", ".jsonl") and all(path.exists() and is_a_table(path) for path in paths):
+            from veles_lite.cli.table_predictions import write_for_tables
+
+            if write_for_tables(model, paths, dialect, keep or (), out, (kind or f".{format}") == ".jsonl"):
+                return
+        from veles_lite.cli import predictions
+
+        names, values = model.named_predictions(inputs, dialect)
         kept = predictions.kept_cells(model, inputs, keep, encoding) if keep else itertools.repeat({})
         results = zip(names, itertools.chain([first := next(values)], values), strict=True)
         if isinstance(first, dict) and (out.suffix.lower() if out else f".{format}") != ".jsonl":
             raise VelesError("A model with several outputs gives JSON Lines. Use --format jsonl, or --out FILE.jsonl.")
-        kind = None if out is None else "" if out.is_dir() else out.suffix.lower()
         if keep and kind in ("", ".npy"):
             raise VelesError("--keep needs rows to put its columns in: .csv or .jsonl.")
         if out is None:
@@ -214,10 +223,11 @@ def load_models(
     batch_size: int | None = None,
     **names: str | None,
 ) -> Model | Ensemble:
-    from veles_lite.cli.workflow_file import run_file
     from veles_lite.units import load_model
 
     if workflow is not None:
+        from veles_lite.cli.workflow_file import run_file  # a stored model needs nothing of the engine
+
         run_file(workflow)
     if shape is not None and not re.fullmatch(r"\d+([,x×]\d+)*", shape):
         raise VelesError(f"--shape takes sizes with commas between them, not {shape!r}.")

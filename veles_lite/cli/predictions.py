@@ -1,7 +1,6 @@
 """What `predict` writes: rows of CSV or JSON, an array, or images."""
 
 import codecs
-import csv
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,13 +11,13 @@ import numpy as np
 from PIL import Image
 
 from veles_lite.array import Values
+from veles_lite.cli.spelling import as_csv_cell, kept_columns
 from veles_lite.data.files import images
 from veles_lite.data.files.masks import colour_of
 from veles_lite.data.noting import noting_warnings
 from veles_lite.data.rows import chunks
 from veles_lite.data.tables.dialect import Dialect
 from veles_lite.data.tables.opening import is_a_table
-from veles_lite.data.tables.sheet import column_key
 from veles_lite.data.tables.table import Table
 from veles_lite.errors import VelesError, shape_text
 from veles_lite.files import claimed, replacing
@@ -33,7 +32,6 @@ Kept = Iterable[dict[str, str]]
 
 
 def kept_cells(model: Model | Ensemble, paths: Sequence[str], names: Sequence[str], encoding: str | None) -> Kept:
-    """A name may list several columns, with commas between them."""
     own, rows = model.signature.preprocessing, list[dict[str, str]]()
     needed = own.table.names if own.table else [own.text.column] if own.text else []
     if not needed or not all(is_a_table(Path(path).expanduser()) for path in paths):
@@ -42,10 +40,7 @@ def kept_cells(model: Model | Ensemble, paths: Sequence[str], names: Sequence[st
         with noting_warnings(known=None):
             known = own.table.columns if own.table else ()
             sheet = Table(path, needed, Dialect(encoding=encoding), knows=known, every_row=True).sheet
-        listed = (part for name in names for part in ([name] if column_key(name) in sheet.places else name.split(",")))
-        columns = {name: sheet.cells(name).texts() for name in listed}
-        for name in (name for name in columns if re.fullmatch(r"input|probabilities|prediction(_\d+)?|p\(.*\)", name)):
-            raise VelesError(f"The column {name!r} can't be kept, since the output has one of that name.")
+        columns = {name: cells.texts() for name, cells in kept_columns(sheet, names).items()}
         rows += (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
     return rows
 
@@ -53,7 +48,6 @@ def kept_cells(model: Model | Ensemble, paths: Sequence[str], names: Sequence[st
 def write_rows(
     model: Model | Ensemble, results: Results, kept: Kept, file: TextIO | codecs.StreamWriter, as_json: bool
 ) -> None:
-    writer = csv.writer(file, lineterminator="\n")
     records = (
         {"input": name} | cells | _record(model, values)
         for (name, values), cells in zip(results if as_json else _of_one_shape(results), kept, strict=False)
@@ -66,8 +60,8 @@ def write_rows(
             record["prediction"] = (model.signature.preprocessing.tags or "|").join(record["prediction"])
         cells = record | {f"p({name})": value for name, value in chances.items()}
         if number == 0:
-            writer.writerow(map(_as_text, cells))
-        writer.writerow(_as_text(cell) if isinstance(cell, str) else cell for cell in cells.values())
+            file.write(",".join(map(as_csv_cell, cells)) + "\n")
+        file.write(",".join(as_csv_cell(own) if isinstance(own, str) else str(own) for own in cells.values()) + "\n")
 
 
 def write_out(
@@ -134,14 +128,6 @@ def _record(model: Model | Ensemble, values: Values | dict[str, Values]) -> dict
     if "probabilities" in record or not isinstance(numbers := record["prediction"], list):
         return record
     return {f"prediction_{place}": number for place, number in enumerate(numbers)}
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula. A signed number is none."""
-    formula = re.match(r"\s*[-+=@]|[\t\r]", cell) and not re.fullmatch(
-        r"[-+](\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", cell
-    )
-    return f"'{cell}" if formula else cell
 
 
 def _mask(model: Model | Ensemble, chances: Values) -> Image.Image:

@@ -192,7 +192,7 @@ class SeriesFormat:
 
 class BareNumbers(NamedTuple):
     columns: list[int]
-    features: Values | slice
+    features: Values
     origins: Values | None
     others: list[int]
     """The remaining columns."""
@@ -226,8 +226,7 @@ class TableFormat:
         origins = np.array([self.columns[place].origin for place in own])
         starts = np.array([self.starts[place] for place in own], int)
         others = sorted({*range(len(self.columns))} - {*own})
-        is_all = len(own) == self.starts[-1]
-        return BareNumbers(own, slice(None) if is_all else starts, origins if origins.any() else None, others)
+        return BareNumbers(own, starts, origins if origins.any() else None, others)
 
 
 @dataclass(frozen=True)

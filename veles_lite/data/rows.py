@@ -13,7 +13,7 @@ from veles_lite.array import Shape, Values
 
 IN_MEMORY_BYTES = 2**30
 """Anything smaller is simply loaded."""
-_CHUNK_VALUES = 2**22
+_CHUNK_VALUES, _CACHED_VALUES = 2**22, 2**15
 
 
 class Rows:
@@ -41,7 +41,14 @@ class Rows:
         return len(self.order)
 
     def __getitem__(self, rows: slice | Values) -> Values:
-        return np.asarray(self.stored[self.order[rows]], self.dtype)
+        order = self.order[rows]
+        if not (isinstance(self.stored, np.ndarray) and self.stored.dtype != self.dtype and np.ndim(order) == 1):
+            return np.asarray(self.stored[order], self.dtype)
+        # Converted piece by piece, the rows are never held in both types.
+        values = np.empty((len(order), *self.stored.shape[1:]), self.dtype)
+        for some in chunks(values.shape, _CACHED_VALUES):
+            values[some] = self.stored[order[some]]
+        return values
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
         return np.asarray(self[:], dtype)
@@ -72,7 +79,7 @@ def in_doubles(values: Any) -> Any:
     return Rows(Joined(*map(in_doubles, stored.parts)) if isinstance(stored, Joined) else stored, values.order, float)
 
 
-def chunks(shape: Shape) -> Iterator[slice]:
+def chunks(shape: Shape, values: int | None = None) -> Iterator[slice]:
     """Runs of samples that are small enough to copy."""
-    count = max(1, _CHUNK_VALUES // max(1, math.prod(shape[1:])))
+    count = max(1, (values or _CHUNK_VALUES) // max(1, math.prod(shape[1:])))
     return (slice(start, start + count) for start in range(0, shape[0], count))

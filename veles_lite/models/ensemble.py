@@ -27,6 +27,7 @@ class Ensemble:
         (name, first), *others = named
         self.models = [model for _, model in named]
         self.loss, self.signature, self.classes = first.loss, first.signature, first.classes
+        self.table_task = first.table_task
         for model in self.models:  # their batches go side by side
             model.batch_size, model.picks_batch_size = first.batch_size, False
         for other, model in others:

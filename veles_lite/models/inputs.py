@@ -29,7 +29,7 @@ from veles_lite.data.sources import PathLike, in_format, kind_of, read_files
 from veles_lite.data.tables.dialect import Dialect
 from veles_lite.data.tables.opening import is_a_table
 from veles_lite.data.tables.series import read_series
-from veles_lite.data.tables.table import Table, table_features
+from veles_lite.data.tables.table import Table, table_for
 from veles_lite.errors import BadFormatError, shape_text
 from veles_lite.sequences import Sequences
 
@@ -294,7 +294,7 @@ def table_rows(
             _LOG.warning("%s: %d rows without a label are left out.", table.name, skipped)
         part = table.encode_for_a_model(form, signature.classes, float, labelled=True)
     else:
-        part = table_features(source, form, dialect, float)
+        part = table_for(form, source, dialect).encode_for_a_model(form, None, float, labelled=False)
     return replace(part, x=part.x.astype(np.float32) if isinstance(part.x, Rows) else Rows(part.x, dtype=np.float32))
 
 

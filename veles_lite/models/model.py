@@ -26,7 +26,8 @@ from veles_lite.data.signature import Signature
 from veles_lite.data.sources import PathLike
 from veles_lite.data.split import Split
 from veles_lite.data.tables.dialect import Dialect
-from veles_lite.data.tables.sheet import is_a_frame
+from veles_lite.data.tables.sheet import has_named_columns
+from veles_lite.data.tables.table import Table, features_of
 from veles_lite.data.transcripts import as_rows, is_labels
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, GraphError, extra, shape_text, suggest
@@ -47,11 +48,13 @@ from veles_lite.models.inputs import (
 )
 from veles_lite.models.predictor import Predictor
 from veles_lite.models.queries import CHOSEN, OUTPUT, OUTPUTS_ONLY, Predictions, Query
+from veles_lite.models.table_task import TableTask
 from veles_lite.ops.graph import INT
 from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.transforms.free_function import Form, FreeFunction
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.losses.cross_entropy import log_of
+from veles_lite.units.losses.elementwise import BinaryCrossEntropy
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.composite import Composite
 from veles_lite.units.networks.network import Network
@@ -99,6 +102,14 @@ class Model:
     def preprocessing(self) -> Preprocessing:
         """For `load_dataset`, to read other images as this model takes them."""
         return self.signature.preprocessing
+
+    @property
+    def table_task(self) -> TableTask | None:
+        """If it gives one class or some numbers for each row of a table."""
+        gives_tags = isinstance(self.loss, BinaryCrossEntropy) and len(self.classes or ()) != 2
+        return (
+            TableTask(self.signature, self.loss.HAS_ACCURACY) if self.preprocessing.table and not gives_tags else None
+        )
 
     @property
     def precision(self) -> Precision:
@@ -150,7 +161,10 @@ class Model:
         """
         if (missing, decimal, encoding, layer, day_first) == _NO_OPTIONS and (y := self.directly(x)) is not None:
             return y
-        parts = self._read(x, Dialect(missing, decimal, encoding, day_first))
+        dialect, form = Dialect(missing, decimal, encoding, day_first), self.preprocessing.table
+        if form and (features := features_of(x, form, dialect, self.dtype)) is not None:
+            return Model.predict(self, features, layer=layer)
+        parts = self._read(x, dialect)
         if len({first_part(part).shape[1:] for part in parts}) > 1 and self.keeps_sizes:
             batches = (joined(self.in_order(part, layer)) for part in parts)
             return [sample for batch in batches for sample in _samples_of(batch if layer else require_no_nan(batch))]
@@ -379,11 +393,9 @@ class Model:
         return [self.checked_inputs(source.sides()[0] if source else x)]
 
     def is_a_table(self, x: Any) -> bool:
-        """Whether x is one in memory, and the model reads such. A frame without names is an array of features."""
-        names = getattr(x, "column_names", getattr(x, "columns", [""]))
-        named = is_a_frame(x) and any(isinstance(name, str) for name in names)
+        """Whether x is one in memory, and the model reads such."""
         reads = takes_tables(self.signature) or self.preprocessing.text is not None
-        return reads and (named or isinstance(x, dict))
+        return reads and (isinstance(x, Table) or has_named_columns(x))
 
     def paths_in(self, x: object) -> list[PathLike] | None:
         paths = [x] if isinstance(x, str | os.PathLike) else x

@@ -41,7 +41,7 @@ def _accuracy(output: str) -> float:
     return float(re.findall(r"test.* accuracy ([\d.]+)%", output)[-1])
 
 
-@race(size=tables.SIZES)
+@race(size=tables.SHAPES)
 def predict(draw: Draw, size: str) -> Lineup:
     def probabilities(output: str) -> np.ndarray:
         return np.loadtxt(output.splitlines(), delimiter=",", skiprows=1, usecols=(2, 3, 4))

@@ -14,17 +14,18 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.races import peers, tables
-from benchmarks.races.race import Draw, Lineup, Peer, Way, peer, race, require
+from benchmarks.races.race import Draw, Lineup, Peer, Target, Way, peer, race
 from veles_lite.units import Dataset, RandomFlip, RandomRotation, Sequential, load_dataset, load_model
 
 _PHOTO, _SIDE = (384, 512), 64
+_A_SECOND = Target(seconds=1)
 
 
 def _all_samples(data: Dataset) -> np.ndarray:
     return np.concatenate([split.x for split in data.splits.values()])
 
 
-@peer("pandas", "pandas pyarrow")
+@peer("pandas", "pandas")
 def pandas(file: str) -> Iterator[Way]:
     import pandas
 
@@ -40,19 +41,51 @@ def pandas(file: str) -> Iterator[Way]:
         yield Way(partial(read, reader), mode, lambda reader=reader: np.sort(read(reader), axis=0))
 
 
-@race(file=["csv", "parquet"], size=tables.SIZES)
+@race(file=["csv", "parquet"], size=tables.SHAPES)
 def load_table(draw: Draw, file: str, size: str) -> Lineup:
-    require("pyarrow")
     frame, job = tables.of_size(draw, size)
     getattr(frame, f"to_{file}")(path := f"table.{file}", index=False)
-    load = partial(load_dataset, path, label=tables.LABEL, normalize=False)
-    return Lineup(job, Way(load, answer=lambda: np.sort(_all_samples(load()), axis=0)), [pandas(path)])
+    load = partial(load_dataset, path, label=tables.LABEL)
+    ours = Way(load, answer=lambda: np.sort(_all_samples(load()), axis=0))
+    return Lineup(job, ours, [pandas(path)], target=None if size == "small" else _A_SECOND)
 
 
-@race(size=tables.SIZES)
+@peer("pandas", "pandas")
+def pandas_by_hand(file: str) -> Iterator[Way]:
+    """It is told each column's type."""
+    import pandas
+
+    def read(engine: str) -> np.ndarray:
+        frame = pandas.read_csv(file, engine=engine, parse_dates=["x7"])
+        frame.pop(tables.LABEL).factorize(sort=True)
+        days = (frame["x7"] - frame["x7"].min()).dt.total_seconds() / 86_400
+        amounts = frame["x8"].str.replace("[$,]", "", regex=True).astype(float)
+        frame = pandas.get_dummies(frame.assign(x7=days, x8=amounts), columns=["x5", "x6"])
+        return frame.fillna(frame.mean()).to_numpy(np.float32)
+
+    for engine in ("c", "pyarrow"):
+        yield Way(partial(read, engine), engine, lambda engine=engine: np.sort(read(engine)[:, 5:7], axis=0))
+
+
+@race(_A_SECOND)
+def load_mixed_table(draw: Draw) -> Lineup:
+    def days_and_amounts() -> np.ndarray:
+        data = load()
+        starts = dict(zip(data.preprocessing.table.names, data.preprocessing.table.starts, strict=False))
+        return np.sort(_all_samples(data)[:, [starts["x7"], starts["x8"]]], axis=0)
+
+    frame, job = tables.of_size(draw, "large")
+    tables.with_other_types(draw, frame).to_csv(path := "table.csv", index=False)
+    load = partial(load_dataset, path, label=tables.LABEL, missing="fill")
+    return Lineup(f"{job}, of seven types", Way(load, answer=days_and_amounts), [pandas_by_hand(path)])
+
+
+@race(size=["one-row", *tables.SHAPES])
 def predict_frame(draw: Draw, size: str) -> Lineup:
-    frame, job = tables.of_size(draw, size)
+    frame, job = tables.of_size(draw, "small" if size == "one-row" else size)
     snapshot, exported = tables.saved_model(frame)
+    if size == "one-row":
+        frame, job = frame[:1].copy(), f"1 row × {frame.shape[1]}"
     columns = frame.columns.drop(tables.LABEL)
     rival = peers.onnxruntime(exported, lambda run: run({"input": frame[columns].to_numpy(np.float32)}))
     return Lineup(job, partial(load_model(snapshot, "cpu").predict, frame), [rival])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -13,13 +14,15 @@ import pyarrow.compute as pc
 from numpy.typing import DTypeLike
 
 from veles_lite.array import Values
-from veles_lite.data.tables.cells import BLANKS, as_text
-from veles_lite.data.tables.columns import Cells, Clue, Coded, Numbers, Plain, as_plain
+from veles_lite.data.tables.cells import ALIKE_DIGITS, BLANKS, FOR_FLOAT, IN_ASCII, as_text, is_blank, layout_of
+from veles_lite.data.tables.columns import Amounts, Cells, Clue, Coded, Numbers, Plain, as_plain, numbered
 
 TEXT = pa.large_string()
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 # A cast is slow to fail, so it is tried on so many cells first.
 _TRIED_FIRST = 64
+# Up to so many cells, Python is done before Arrow's kernels are set up.
+_MOST_ONE_BY_ONE = 1000
 
 
 class ArrowCells(Cells):
@@ -82,6 +85,65 @@ class Texts(ArrowCells):
         row = Texts(self.array[:_TRIED_FIRST]).first_with(clue)
         return super().first_with(clue) if row is None else row
 
+    @cached_property
+    def orders(self) -> dict[str, int]:
+        if self.plain_moments is None and self._days_and_clocks:
+            return self._days_and_clocks[0].orders
+        return super().orders
+
+    def _find_blanks(self) -> Values:
+        return (self._shapes if len(self) > _MOST_ONE_BY_ONE else self).each(is_blank, bool)
+
+    def _find_moments(self, day_first: bool) -> Values:
+        if not self._days_and_clocks:
+            return super()._find_moments(day_first)
+        days, clocks = self._days_and_clocks
+        seconds: Values = days.moments(day_first) + clocks.moments(None)
+        return seconds
+
+    @cached_property
+    def _days_and_clocks(self) -> tuple[Texts, Texts] | None:
+        """If each cell has both. They recur far more than the whole cells do."""
+        if len(self) <= _MOST_ONE_BY_ONE or not re.search(r"\d:\d", self.text(int(self.blank.argmin()))):
+            return None
+        parts = pc.extract_regex(self.array, r"^(?P<day>[^:]*[-/. ][^:]*\d),? +(?P<clock>\d\d?:.*)$")
+        if parts.null_count > np.count_nonzero(self.blank):
+            return None
+        days, clocks = parts.flatten()
+        epoch, space = from_texts(["1970-01-01", " "])
+        return Texts(days), Texts(pc.binary_join_element_wise(epoch, clocks, space))
+
+    @cached_property
+    def _shapes(self) -> Texts:
+        """As `layout_of` takes them."""
+        nulls, ends, content = self.array.buffers()
+        alike = pa.py_buffer(b"" if content is None else content.to_pybytes().translate(ALIKE_DIGITS))
+        return Texts(pa.Array.from_buffers(TEXT, len(self), [nulls, ends, alike], offset=self.array.offset))
+
+    @cached_property
+    def _amounts(self) -> Amounts:
+        """The cells that are laid out alike are cut and converted together."""
+        if len(self) <= _MOST_ONE_BY_ONE:
+            return super()._amounts
+        codes, shapes = self._shapes.coded
+        layouts = [layout_of(shape.encode()) for shape in shapes]
+        units = [shape[slice(*layout.unit)] if layout else "" for shape, layout in zip(shapes, layouts, strict=True)]
+        written = {*map(ord, {*"".join(shapes)})}
+        if "1" in "".join(units) or not written.isdisjoint(IN_ASCII):  # a shape hides those
+            return super()._amounts
+        (groups, distinct), readings = numbered(layouts), np.full((2, len(self)), np.nan)
+        groups = groups[codes]
+        for group, layout in enumerate(distinct):
+            if layout is None:
+                continue
+            rows = np.flatnonzero(groups == group)
+            numbers = pc.utf8_slice_codeunits(self.array.take(from_numpy(rows)), *layout.number)
+            for sign, reading, is_valid in zip(".,", readings, (layout.takes_point, layout.takes_comma), strict=True):
+                if is_valid:
+                    reading[rows] = layout.factor * _converted(numbers, sign, written)
+        places, names = numbered(units)
+        return Amounts(readings, Coded(places[codes], names))
+
 
 def arrow_cells(values: Any) -> Cells | None:
     """Of an Arrow array, or a column of pandas or polars. None if only Python can spell its type."""
@@ -134,18 +196,22 @@ def from_numpy(values: Values) -> pa.Array:
 
 
 def from_texts(texts: Sequence[str]) -> pa.Array:
-    encoded = [text.encode() for text in texts]
+    encoded = [text.encode(errors="replace") for text in texts]
     ends = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
     return pa.Array.from_buffers(TEXT, len(encoded), [None, pa.py_buffer(ends), pa.py_buffer(b"".join(encoded))])
 
 
-def holds(texts: pa.Array, sign: bytes) -> bool:
-    """Whether any text has this byte."""
+def content_of(texts: pa.Array) -> Values:
+    """Their bytes, one text after another."""
     _, ends, content = texts.buffers()
     if content is None or not len(texts):
-        return False
+        return np.zeros(0, np.uint8)
     start, end = np.frombuffer(ends, np.int64)[[texts.offset, texts.offset + len(texts)]]
-    return sign[0] in np.frombuffer(content, np.uint8)[start:end]
+    return np.frombuffer(content, np.uint8)[start:end]
+
+
+def holds(texts: pa.Array, sign: bytes) -> bool:
+    return sign in content_of(texts).tobytes()
 
 
 def whole(values: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -166,6 +232,13 @@ def _floats(texts: pa.Array, decimal: str) -> Values | None:
         blank = pc.is_in(pc.ascii_lower(texts), value_set=_blanks())
         numbers = _cast(pc.if_else(blank, pa.nulls(len(texts), TEXT), texts), pa.float64())
     return None if numbers is None else to_floats(numbers)
+
+
+def _converted(numbers: pa.Array, decimal: str, written: set[int]) -> Values:
+    """Valid numbers with this decimal sign. Of the separators of thousands, only those `written` can occur."""
+    for separator in sorted(written & FOR_FLOAT[decimal].keys() - {ord(decimal)}):
+        numbers = pc.replace_substring(numbers, chr(separator), "")
+    return to_floats((numbers if decimal == "." else pc.replace_substring(numbers, decimal, ".")).cast(pa.float64()))
 
 
 def _cast(texts: pa.Array, dtype: pa.DataType) -> pa.Array | None:

@@ -24,7 +24,7 @@ _NUMBER = {
     )
     for point, group in (".,", ",.")
 }
-_FOR_FLOAT = {point: str.maketrans(point, ".", group + _SPACES) for point, group in (".,", ",.")}
+FOR_FLOAT = {point: str.maketrans(point, ".", group + _SPACES) for point, group in (".,", ",.")}
 _MONEY = r"[A-Z]{0,2}[$¢£¥₩₪₫€₱₴₹₺₽฿]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|kr\.?|Rs\.?|zł"
 _AMOUNT = re.compile(
     rf"\s*(?P<debit>\()?(?P<sign>[-+]?)\s*(?P<before>{_MONEY})?\s*"
@@ -32,8 +32,8 @@ _AMOUNT = re.compile(
     rf"\s*(?P<after>%|{_MONEY}|(?![\d_])[°\w/²³]{{1,8}})?(?(debit)\))\s*"
 )
 # Full-width forms, as East Asian keyboards type them, and the typographer's minus.
-_IN_ASCII = {0xFEE0 + ord(sign): sign for sign in "0123456789+-.,"} | {ord("\N{MINUS SIGN}"): "-"}
-_ALIKE_DIGITS = bytes.maketrans(b"23456789", b"11111111")
+IN_ASCII = {0xFEE0 + ord(sign): sign for sign in "0123456789+-.,"} | {ord("\N{MINUS SIGN}"): "-"}
+ALIKE_DIGITS = bytes.maketrans(b"23456789", b"11111111")
 # Thai, Lao, Burmese, Khmer, kana and Han are written without spaces between their words.
 UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]+")
 _WORD, _WHOLE = re.compile(r"\w+"), re.compile(r"(-?\d+)\.0+")
@@ -47,9 +47,11 @@ class Amount(NamedTuple):
     unit: str = ""
 
 
-class _Layout(NamedTuple):
-    number: slice
-    unit: slice
+class Layout(NamedTuple):
+    """Where a shape has its number and its unit, and the decimal signs that it can be read with."""
+
+    number: tuple[int, int]
+    unit: tuple[int, int]
     factor: int
     takes_point: bool
     takes_comma: bool
@@ -69,26 +71,22 @@ def as_text(value: Any) -> str:
     return "" if value is None or (text := str(value)) in ("nan", "NaT", "<NA>") else text
 
 
-def shape_of(cell: str) -> bytes:
-    """The cell with 1 for each digit but 0. A column has few shapes, so a pattern is matched once for each."""
-    return cell.encode(errors="replace").translate(_ALIKE_DIGITS)
-
-
 def amount_in(cell: str) -> Amount:
     """An amount in brackets is negative, as accountants write it."""
-    cell = cell if cell.isascii() else cell.translate(_IN_ASCII)
-    if (layout := _layout_of(shape_of(cell))) is None:
+    cell = cell if cell.isascii() else cell.translate(IN_ASCII)
+    if (layout := layout_of(cell.encode(errors="replace").translate(ALIKE_DIGITS))) is None:
         return _NO_AMOUNT
-    number, unit, factor, takes_point, takes_comma = layout
+    (start, end), unit, factor, takes_point, takes_comma = layout
     return Amount(
-        factor * float(cell[number].translate(_FOR_FLOAT["."])) if takes_point else math.nan,
-        factor * float(cell[number].translate(_FOR_FLOAT[","])) if takes_comma else math.nan,
-        cell[unit],
+        factor * float(cell[start:end].translate(FOR_FLOAT["."])) if takes_point else math.nan,
+        factor * float(cell[start:end].translate(FOR_FLOAT[","])) if takes_comma else math.nan,
+        cell[unit[0] : unit[1]],
     )
 
 
 @functools.lru_cache(4096)
-def _layout_of(shape: bytes) -> _Layout | None:
+def layout_of(shape: bytes) -> Layout | None:
+    """A shape is a cell with 1 for each digit but 0. A column has few, so the patterns are matched once for each."""
     match = _AMOUNT.fullmatch(shape.decode())
     if not match or (match["before"] and match["after"]):
         return None
@@ -96,8 +94,8 @@ def _layout_of(shape: bytes) -> _Layout | None:
     takes_point, takes_comma = (bool(_NUMBER[point].fullmatch(sign + match["number"])) for point in ".,")
     if not (takes_point or takes_comma):
         return None
-    number, unit = slice(*match.span("number")), slice(*match.span("before" if match["before"] else "after"))
-    return _Layout(number, unit, -1 if sign == "-" else 1, takes_point, takes_comma)
+    number, unit = match.span("number"), match.span("before" if match["before"] else "after")
+    return Layout(number, unit, -1 if sign == "-" else 1, takes_point, takes_comma)
 
 
 def is_a_number(cell: str) -> bool:

@@ -35,6 +35,12 @@ class Plain(NamedTuple):
     """The sign that it is written with, or "" if either gives the same."""
 
 
+class Amounts(NamedTuple):
+    readings: Values
+    """Each row's number with a decimal point, and with a comma. It is NaN for none."""
+    units: Coded
+
+
 class Cells:
     """Each array that it gives has an entry for each row."""
 
@@ -73,7 +79,7 @@ class Cells:
     @cached_property
     def blank(self) -> Values:
         if self.plain is None and self.plain_moments is None:
-            return self.each(is_blank, bool)
+            return self._find_blanks()
         blank: Values = np.isnan(self.plain_moments if self.plain is None else self.plain.values)  # type: ignore[arg-type]
         return blank
 
@@ -81,7 +87,7 @@ class Cells:
         """NaN where a cell holds no number that float32 has."""
         if self.plain and self.plain.decimal in ("", decimal):
             return self.plain.values
-        values: Values = self._readings[".,".index(decimal)][self.coded.codes]
+        values: Values = self._readings[".,".index(decimal)]
         return values
 
     @cached_property
@@ -90,16 +96,13 @@ class Cells:
         if self.plain:
             return self.plain.values
         own, other = self._readings[:: 1 if self.first_with(",") is None else -1]
-        values: Values = np.where(np.isnan(own), other, own)[self.coded.codes]
+        values: Values = np.where(np.isnan(own), other, own)
         return values
 
     @cached_property
     def units(self) -> Coded | None:
         """None if no number has one."""
-        if self.plain:
-            return None
-        codes, names = numbered(amount.unit for amount in self._amounts)
-        return Coded(codes[self.coded.codes], names) if any(names) else None
+        return self._amounts.units if not self.plain and any(self._amounts.units.spellings) else None
 
     def first_with(self, clue: Clue) -> int | None:
         """The first row that has it."""
@@ -113,14 +116,14 @@ class Cells:
                 found = np.isfinite(comma) & np.isnan(point)
             case _:
                 found = point < comma if clue == "1.000" else point > comma
-        return int(found[self.coded.codes].argmax()) if found.any() else None
+        return int(found.argmax()) if found.any() else None
 
     def moments(self, day_first: bool | None) -> Values:
         """Seconds since 1970, and NaN where a cell holds no date."""
         if self.plain_moments is not None:
             return self.plain_moments
         if (order := bool(day_first)) not in self._moments:
-            self._moments[order] = self.each(partial(dates.seconds_in, day_first=order), float)
+            self._moments[order] = self._find_moments(order)
         return self._moments[order]
 
     def offsets(self) -> Values:
@@ -135,19 +138,29 @@ class Cells:
         codes, orders = numbered(map(dates.order_shown, self.coded.spellings))
         return {order: int((codes == code)[self.coded.codes].argmax()) for code, order in enumerate(orders) if order}
 
+    def _find_blanks(self) -> Values:
+        return self.each(is_blank, bool)
+
+    def _find_moments(self, day_first: bool) -> Values:
+        return self.each(partial(dates.seconds_in, day_first=day_first), float)
+
     @cached_property
     def _moments(self) -> dict[bool, Values]:
         return {}
 
     @cached_property
-    def _amounts(self) -> list[Amount]:
+    def _amounts(self) -> Amounts:
+        amounts, codes = self._read_spellings(), self.coded.codes
+        readings = np.array([[own.with_point for own in amounts], [own.with_comma for own in amounts]])
+        units, names = numbered(amount.unit for amount in amounts)
+        return Amounts(readings[:, codes], Coded(units[codes], names))
+
+    def _read_spellings(self) -> list[Amount]:
         return [*map(amount_in, self.coded.spellings)]
 
     @cached_property
     def _readings(self) -> Values:
-        """Each spelling's number with a decimal point, and with a comma."""
-        values = np.array([[own.with_point for own in self._amounts], [own.with_comma for own in self._amounts]])
-        return np.where(np.abs(values) <= LARGEST, values, np.nan)
+        return np.where(np.abs(self._amounts.readings) <= LARGEST, self._amounts.readings, np.nan)
 
 
 class Numbers(Cells):
@@ -174,8 +187,7 @@ class Numbers(Cells):
     def plain(self) -> Plain | None:
         return as_plain(self._values.astype(float, copy=False), "")
 
-    @cached_property
-    def _amounts(self) -> list[Amount]:
+    def _read_spellings(self) -> list[Amount]:
         return [Amount(value, value) for value in np.unique(self._values).astype(float).tolist()]
 
 
@@ -207,8 +219,7 @@ class Listed(Cells):
             for value in self._values
         )
 
-    @cached_property
-    def _amounts(self) -> list[Amount]:
+    def _read_spellings(self) -> list[Amount]:
         return [amount_in(key) if isinstance(key, str) else _exactly(key[0]) for key in self._numbered[1]]
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from veles_lite.array import Values
 from veles_lite.data.files.loaded import in_natural_order
 from veles_lite.data.preprocessing import Column
 from veles_lite.data.tables import dates, notation
@@ -144,10 +145,10 @@ def date_column(sheet: Sheet, survey: Survey, day_first: bool | None) -> Column:
     """It has the parts that vary, and that its span of time repeats."""
     order = notation.day_first(sheet, survey.name, day_first)
     seconds = survey.cells.moments(order)
-    if not len(seconds := np.unique(seconds[np.isfinite(seconds)])):
+    if not len(seconds := _distinct(seconds[np.isfinite(seconds)])):
         raise BadFormatError(f"{sheet.name}, column {survey.name!r}: it holds no dates. Write them like 2024-01-31.")
     days = (seconds[-1] - seconds[0]) / dates.DAY
-    is_daily = len(np.unique(seconds // dates.DAY)) > days / 20
+    is_daily = len(_distinct(seconds // dates.DAY)) > days / 20
     varies = {
         "days": True,
         "season's sine": days > 300,
@@ -158,6 +159,10 @@ def date_column(sheet: Sheet, survey: Survey, day_first: bool | None) -> Column:
     }
     parts, middle = [part for part in varies if varies[part]], float(seconds[len(seconds) // 2])
     return Column(survey.name, fill=middle, kind="date", words=parts, origin=float(seconds[0]), day_first=order)
+
+
+def _distinct(values: Values) -> Values:
+    return np.unique(values, return_counts=True)[0]  # with counts numpy sorts, which is ten times as quick
 
 
 def _category_column(where: str, survey: Survey, automatic: bool) -> Column:

@@ -14,7 +14,7 @@ from veles_lite.data.tables.sheet import Sheet
 from veles_lite.errors import BadFormatError
 
 # Up to so many cells, turning them all into Python's objects is quicker than asking pandas for its columns.
-_FEW_CELLS = 512
+_FEW_CELLS, _FEW_ROWS = 512, 1000
 
 
 def frame_sheet(frame: Any, expected: Sequence[str] = (), name: str = "The table") -> Sheet:
@@ -71,7 +71,11 @@ def _of_pandas(name: str, frame: Any) -> Sheet:
     def numbers(places: Sequence[int]) -> Values | None:
         is_a_run = places == [*range(places[0], places[-1] + 1)]  # a slice copies nothing
         chosen = frame.iloc[:, slice(places[0], places[-1] + 1) if is_a_run else places]
-        return chosen.to_numpy() if chosen[:1].to_numpy().dtype.kind in "fiu" else None
+        # Of mixed types, pandas makes an object of each cell. A large frame's first row shows that sooner.
+        if len(frame) > _FEW_ROWS and chosen.iloc[:1].to_numpy().dtype.kind not in "fiu":
+            return None
+        values: Values = chosen.to_numpy()
+        return values if values.dtype.kind in "fiu" else None
 
     sheet = Sheet(name, map(str, header), np.arange(len(frame)), lambda place: cells_of(frame.iloc[:, place]), "row")
     sheet.numbers = numbers

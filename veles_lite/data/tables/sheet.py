@@ -11,6 +11,7 @@ import numpy as np
 
 from veles_lite.array import Values
 from veles_lite.data.files.loaded import tidy
+from veles_lite.data.tables.cells import is_a_number
 from veles_lite.data.tables.columns import Cells
 from veles_lite.errors import BadFormatError, suggest
 
@@ -44,6 +45,16 @@ def is_a_frame(x: object) -> bool:
     """Of pandas, polars or Arrow, or a list of dicts."""
     rows = isinstance(x, list | tuple) and bool(x) and all(isinstance(row, Mapping) for row in x)
     return rows or (hasattr(x, "columns") and hasattr(x, "shape"))
+
+
+def has_named_columns(x: Any) -> bool:
+    """Whether x is a table in memory. A frame whose columns are only numbered is an array of features."""
+    if isinstance(x, dict) or not is_a_frame(x):
+        return isinstance(x, dict)
+    if isinstance(x, list | tuple) or hasattr(type(x), "column_names"):
+        return True
+    names = x.columns  # pandas is slow to go through them, and mostly knows their type
+    return getattr(names, "inferred_type", "") == "string" or any(isinstance(name, str) for name in names)
 
 
 class Sheet:
@@ -111,12 +122,13 @@ def merit_as_header(row: Row, wanted: set[str]) -> tuple[int, bool, int, int]:
 
 
 def refuse_a_second_header(sheet: Sheet) -> None:
+    places = sheet.places.values()
+    if any(sheet.column(place).plain and not is_a_number(sheet.header[place]) for place in places):
+        return
     rows = np.arange(len(sheet))
-    for place in sheet.places.values():
+    for place in places:
         cells = sheet.column(place) if len(rows) == len(sheet) else sheet.column(place).take(rows)
-        if cells.plain and not sheet.header[place][-1].isdecimal():
-            return
-        if not len(rows := rows[cells.each(lambda cell, name=sheet.header[place]: tidy(cell) == name, bool)]):  # type: ignore[misc]
+        if not len(rows := rows[cells.each(str.strip, object) == sheet.header[place]]):
             return
     raise BadFormatError(f"{sheet.at(sheet.lines[rows[0]])}: the header comes again. Remove it.")
 

@@ -10,11 +10,11 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.data.files.loaded import in_natural_order, tidy
 from veles_lite.data.tables import dates
-from veles_lite.data.tables.cells import category_key, is_a_number, is_blank, is_money_or_percent, shape_of
+from veles_lite.data.tables.cells import category_key, is_a_number, is_money_or_percent
 from veles_lite.data.tables.columns import Cells
 
 MOST_SPELLINGS = 20_000
-_SAMPLED = 500
+_SAMPLED = 1000
 
 
 class Survey:
@@ -57,7 +57,7 @@ class Survey:
         """Of the cells that hold a number, with "" for none."""
         if self.cells.plain:
             return Counter({"": self.filled})
-        if self._has_few_numbers():
+        if self.filled > _SAMPLED and sum(map(is_a_number, self._sample)) < _SAMPLED / 10:
             return Counter()
         is_number, units = np.isfinite(self.cells.own_numbers), self.cells.units
         if units is None:
@@ -102,11 +102,9 @@ class Survey:
             return (are_compact or are_serial) and np.isfinite(self.cells.moments(None)).sum() > 0.99 * self.filled
         if self.cells.plain_moments is not None:
             return True
-        filled = {cell: count for cell, count in self.spellings.items() if not is_blank(cell)}
-        verdicts = {shape: dates.looks_like_a_date(cell) for shape, cell in {shape_of(c): c for c in filled}.items()}
-        dated = sum(count for cell, count in filled.items() if verdicts[shape_of(cell)])
-        serials = sum(count for cell, count in filled.items() if dates.is_a_serial(cell)) if dated else 0
-        return 10 * dated > serials and dated + serials > 0.9 * sum(filled.values())
+        dated = sum(map(dates.looks_like_a_date, self._sample))
+        serials = sum(map(dates.is_a_serial, self._sample))
+        return 10 * dated > serials and dated + serials > 0.9 * len(self._sample)
 
     def categories(self) -> list[str]:
         return in_natural_order(self.counts)
@@ -117,9 +115,7 @@ class Survey:
         return len(self.counts) + rare, self.counts.total() + len(self.cells) - self.spellings.total()
 
     def is_constant(self) -> bool:
-        if self.cells.plain and self.span[0] < self.span[1]:
-            return False
-        return len(self.spellings) == 1
+        return self.cells.text(0) == self.cells.text(len(self.cells) - 1) and len(self.spellings) == 1
 
     def is_mostly_unique(self) -> bool:
         different, rows = self.variety()
@@ -145,13 +141,12 @@ class Survey:
         """Those of its name."""
         return re.sub(r"([a-z])([A-Z])", r"\1 \2", self.name).casefold().replace("_", " ")
 
-    def _has_few_numbers(self) -> bool:
-        """By a sample, which spares the reading of a million identifiers."""
-        if len(self.cells.coded.spellings) <= _SAMPLED:
-            return False
+    @cached_property
+    def _sample(self) -> list[str]:
+        """Of the cells that aren't blank. It spares the reading of a million identifiers."""
         filled = np.flatnonzero(~self.cells.blank)
-        sample = np.random.default_rng(0).choice(filled, _SAMPLED)
-        return sum(is_a_number(self.cells.text(row)) for row in sample) < _SAMPLED / 10
+        rows = filled if len(filled) <= _SAMPLED else np.random.default_rng(0).choice(filled, _SAMPLED)
+        return self.cells.take(rows).texts()
 
 
 def counts_of(spellings: Counter[str]) -> Counter[str]:

@@ -1,9 +1,12 @@
 """From a table to features and labels. Training decides what each column means, and prediction only applies that."""
 
+import itertools
 import logging
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,21 +18,22 @@ from veles_lite.data.files.loaded import RawSplit
 from veles_lite.data.files.spool import spooled
 from veles_lite.data.preprocessing import Column, TableFormat
 from veles_lite.data.rows import Rows, chunks
+from veles_lite.data.samples import Stored
 from veles_lite.data.tables import decisions, notation
 from veles_lite.data.tables.cells import category_key
 from veles_lite.data.tables.decisions import MOST_CATEGORIES, Choices
 from veles_lite.data.tables.dialect import Dialect
 from veles_lite.data.tables.encoding import NO_DATA, Encoded, Encoder, write_features
 from veles_lite.data.tables.margins import without_margins
-from veles_lite.data.tables.opening import open_sheet
-from veles_lite.data.tables.sheet import column_key
+from veles_lite.data.tables.opening import is_a_table, open_sheet
+from veles_lite.data.tables.sheet import column_key, has_named_columns
 from veles_lite.data.tables.survey import Survey
 from veles_lite.errors import BadFormatError
 
 MOST_FEATURES = 100_000
 _LOG = logging.getLogger("veles_lite.data")
-# Columns become rows in pieces that stay in the processor's cache.
-_VALUES_AT_ONCE, _FEWEST_ROWS_AT_ONCE = 2**17, 4096
+# Columns become rows in tiles that stay in the processor's cache.
+_TILE = 4096, 32
 
 
 class Table:
@@ -139,25 +143,27 @@ class Table:
         """For training, where missing numbers stay NaN. Without `classes`, the label is a number."""
         self._encoder = Encoder(self.sheet, form.decimal, form.missing == "fill")
         y = self._encoder.values(self._label(form, classes), is_label=True)
-        x = self._features(form, [*map(self._encoder.encoded, form.columns)], form.starts, np.float64, fill=False)
+        x = self._features(
+            form, dict(enumerate(map(self._encoder.encoded, form.columns))), np.float64, None, fill=False
+        )
         return RawSplit(Rows(x, dtype=np.float32), y, self.sheet.lines)
 
     def encode_for_a_model(
         self, form: TableFormat, classes: Sequence[str] | None, dtype: DTypeLike, *, labelled: bool
     ) -> RawSplit:
         """Each row gets the features that it would get alone."""
-        bare, label = self._bare_numbers(form), [self._label(form, classes)] if labelled else []
-        places = range(len(form.columns)) if bare is None else form.bare.others
-        columns, y = [self._as_told(form.columns[place]) for place in places], None
-        encoded: list[Encoded] = []
-        if columns or label:
-            numbers = [column for column in (*columns, *label) if column.is_a_number]
+        x, y = self._with_bare_numbers(form, dtype), None
+        places = range(len(form.columns)) if x is None else form.bare.others
+        columns = {place: self._as_told(form.columns[place]) for place in places}
+        label = [self._label(form, classes)] if labelled else []
+        if x is None or columns or label:
+            numbers = [column for column in (*columns.values(), *label) if column.is_a_number]
             decimal = self.dialect.decimal or notation.decimal_sign_for_a_model(self.sheet, numbers, form.decimal)
             self._encoder = Encoder(self.sheet, decimal, (self.dialect.missing or form.missing) == "fill")
             y = self._encoder.values(*label, is_label=True) if label else None
-            encoded = [*map(self._encoder.encoded, columns)]
+            encoded = {place: self._encoder.encoded(column) for place, column in columns.items()}
+            x = self._features(form, encoded, dtype, x, fill=True)
             self.warn_of_gaps()
-        x = self._features(form, encoded, [form.starts[place] for place in places], dtype, fill=True, bare=bare)
         return RawSplit(Rows(x) if isinstance(x, np.memmap) else x, y, self.sheet.lines)
 
     def warn_of_gaps(self) -> None:
@@ -193,7 +199,9 @@ class Table:
 
     def _has_thousands(self, column: Column) -> bool:
         cells = self.sheet.cells(column.name)
-        return column.is_a_number and not cells.plain and any("," in cell for cell in cells.coded.spellings)
+        if not column.is_a_number or cells.plain:
+            return False
+        return "," in cells.text(int(np.nan_to_num(np.abs(cells.own_numbers)).argmax()))
 
     def _as_told(self, column: Column) -> Column:
         if column.kind != "date":
@@ -203,58 +211,72 @@ class Table:
             return column
         return replace(column, day_first=self.dialect.day_first)
 
-    def _bare_numbers(self, form: TableFormat) -> Values | None:
-        """Those of `form.bare` side by side, if they come as numbers and none needs a second look."""
-        if self.sheet.numbers is None or not form.bare.columns:
+    def _with_bare_numbers(self, form: TableFormat, dtype: DTypeLike) -> Values | None:
+        """Features with those of `form.bare` in place, if they come as numbers and none needs a second look."""
+        shape, bare = (self.count, form.starts[-1]), form.bare
+        if self.sheet.numbers is None or not bare.columns or _is_large(shape, dtype):
             return None
         places = self.sheet.only_places(form.names)
-        values = self.sheet.numbers([places[column] for column in form.bare.columns] if form.bare.others else places)
-        if values is None:
+        if (values := self.sheet.numbers([places[own] for own in bare.columns] if bare.others else places)) is None:
             return None
-        flat = values.ravel("K")
-        return values if values.dtype.kind != "f" or float(np.vdot(flat, flat)) < NO_DATA**2 else None
+        x, is_all = np.zeros(shape, dtype), len(bare.columns) == shape[1]
+        with np.errstate(over="ignore"):
+            for rows, own in itertools.product(_pieces(len(x), _TILE[0]), _pieces(len(bare.columns), _TILE[1])):
+                tile = values[rows, own] if bare.origins is None else values[rows, own] - bare.origins[own]
+                tile = tile.astype(dtype, copy=False)
+                if not float(np.maximum(tile.max(), -tile.min())) < NO_DATA / 2:
+                    return None
+                x[rows, own if is_all else bare.features[own]] = tile
+        return x
 
     def _features(
-        self,
-        form: TableFormat,
-        encoded: Sequence[Encoded],
-        starts: Sequence[int],
-        dtype: DTypeLike,
-        *,
-        fill: bool,
-        bare: Values | None = None,
+        self, form: TableFormat, encoded: Mapping[int, Encoded], dtype: DTypeLike, x: Values | None, *, fill: bool
     ) -> Values:
+        """Of the columns at these places. `x` may hold those of the others."""
         shape = self.count, form.starts[-1]
 
         def write(rows: slice, out: Values) -> Values:
-            if bare is not None:
-                out[:, form.bare.features] = bare[rows] if form.bare.origins is None else bare[rows] - form.bare.origins
-            for own, start in zip(encoded, starts, strict=False):
-                write_features(own, rows, out[:, start : start + own.column.width], fill=fill)
+            for place, own in encoded.items():
+                write_features(own, rows, out[:, form.starts[place] : form.starts[place + 1]], fill=fill)
             return out
 
-        def pieces() -> Iterator[Values]:
-            for rows in chunks(shape):
-                yield write(rows, np.zeros((len(self.sheet.lines[rows]), shape[1]), dtype))
-
-        if shape[0] * shape[1] * np.dtype(dtype).itemsize > stored_rows.IN_MEMORY_BYTES:
-            return spooled(pieces(), shape, dtype)
-        x, step = np.zeros(shape, dtype), max(_FEWEST_ROWS_AT_ONCE, _VALUES_AT_ONCE // shape[1])
-        for start in range(0, len(x), step):
-            write(rows := slice(start, start + step), x[rows])
+        if _is_large(shape, dtype):
+            pieces = (write(rows, np.zeros((len(self.sheet.lines[rows]), shape[1]), dtype)) for rows in chunks(shape))
+            return spooled(pieces, shape, dtype)
+        x = np.zeros(shape, dtype) if x is None else x
+        for rows in _pieces(len(x), _TILE[0]):
+            write(rows, x[rows])
         return x
 
 
-def table_features(source: Any, form: TableFormat, dialect: Dialect, dtype: DTypeLike) -> RawSplit:
-    """Of the rows that a model is to answer, with their lines."""
-    table = Table(source, form.names, dialect, knows=form.columns, every_row=True)
-    return table.encode_for_a_model(form, None, dtype, labelled=False)
+def table_for(form: TableFormat, source: Any, dialect: Dialect) -> Table:
+    """The rows that a model is to answer."""
+    return Table(source, form.names, dialect, knows=form.columns, every_row=True)
+
+
+def features_of(x: Any, form: TableFormat, dialect: Dialect, dtype: DTypeLike) -> Stored | None:
+    """None unless x is a table: in memory, in a file, or opened already."""
+    if not isinstance(x, Table):
+        path = Path(x).expanduser() if isinstance(x, str | os.PathLike) else None
+        if not (has_named_columns(x) if path is None else path.exists() and is_a_table(path)):
+            return None
+        x = table_for(form, x, dialect)
+    features: Stored = x.encode_for_a_model(form, None, dtype, labelled=False).x
+    return features
 
 
 def fill_gaps(form: TableFormat, x: Rows) -> None:
     fills = np.repeat([column.fill for column in form.columns], [column.width for column in form.columns])
     for rows in chunks(x.stored.shape):
         np.copyto(x.stored[rows], fills, "unsafe", np.isnan(x.stored[rows]))
+
+
+def _is_large(shape: tuple[int, int], dtype: DTypeLike) -> bool:
+    return shape[0] * shape[1] * np.dtype(dtype).itemsize > stored_rows.IN_MEMORY_BYTES
+
+
+def _pieces(count: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def _is_known(columns: Sequence[Column], name: str, cell: str) -> bool:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from veles_lite.data.signature import Signature
     from veles_lite.models.imported.graph import GraphModel
     from veles_lite.models.model import Model
+    from veles_lite.models.table_task import TableTask
     from veles_lite.sequences import Sequences
 
 _TEXTS, _RUN = "texts", "\0run"
@@ -42,9 +43,11 @@ class Facts(NamedTuple):
     batch_size: int
     shown: str
     signature: dict[str, Any] | None
-    """As JSON, if it tells how texts or images become the network's input."""
+    """As JSON, if it tells how texts, images or rows become the network's input."""
     pixel_range: tuple[float, float] | None
     """What the host scales pixels to, as for an ONNX file."""
+    table: tuple[bool, str] | None
+    """Of a model of tables: whether it picks a class, and the type of its floats."""
 
 
 class DeferredModel:
@@ -63,6 +66,8 @@ class DeferredModel:
 
     def predict(self, x: Any, *, layer: str | None = None, **options: Any) -> Any:
         """As `Model.predict`."""
+        if self.facts.table and not self.is_handed_out and type(x) is not np.ndarray:
+            x, options = self._features(x, options)
         if not (options or self.is_handed_out) and (layer is None or type(layer) is str):
             x, form = self._decoded(x)
             if form is not None:
@@ -152,13 +157,24 @@ class DeferredModel:
     def _decoded(self, x: Any) -> tuple[Any, Hashable]:
         """With its form. Texts become tokens, and images arrays of the right size, which the model takes as well."""
         described, form = self.facts.signature, form_of(x)
-        if described is None or type(x) is dict or (form and x.dtype != np.uint8):
+        if described is None or self.facts.table or type(x) is dict or (form and x.dtype != np.uint8):
             return x, form
         if form and x.shape[1:] == described["sample"] and not self.facts.pixel_range:
             return x, form
         if self._signature.preprocessing.text:
             return (x, None) if (tokens := self._tokens(x)) is None else (tokens, _TEXTS)
         return (x, None) if (pixels := self._pixels(x)) is None else (pixels, form_of(pixels))
+
+    def _features(self, x: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Those of a table, and the options that remain. Anything else stays as it is."""
+        from veles_lite.data.tables.dialect import Dialect
+        from veles_lite.data.tables.table import features_of
+
+        assert self.facts.table is not None
+        if options and not options.keys() <= vars(Dialect()).keys():  # the model has the words for it
+            return x, options
+        features = features_of(x, self.table_task.form, Dialect(**options), self.facts.table[1])
+        return (x, options) if features is None else (features, {})
 
     def _tokens(self, x: Any) -> Sequences | None:
         from veles_lite.data.files import texts
@@ -181,6 +197,13 @@ class DeferredModel:
         except VelesError:  # the model has the words for it
             return None
         return pixels_between(pixels, *ends) if ends and is_pixels(pixels) else pixels
+
+    @cached_property
+    def table_task(self) -> TableTask:
+        from veles_lite.models.table_task import TableTask
+
+        assert self.facts.table is not None
+        return TableTask(self._signature, self.facts.table[0])
 
     @cached_property
     def _signature(self) -> Signature:

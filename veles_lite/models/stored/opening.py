@@ -67,7 +67,9 @@ def _facts_of(source: Source, model: Model) -> tuple[Any, ...]:
     if source.kind == "onnx":
         ends = cast("GraphModel", model).pixel_range
         decodes = decodes and not own.text and ends is not None
-    return model.classes, model.batch_size, repr(model), model.signature.to_json() if decodes else None, ends
+    task = None if source.kind == "onnx" else model.table_task
+    described = model.signature.to_json() if decodes or task else None
+    return model.classes, model.batch_size, repr(model), described, ends, task and (task.picks_a_class, model.dtype.str)
 
 
 def _stand_in(
@@ -78,7 +80,8 @@ def _stand_in(
 
     programs = Programs(repr((recipe, known["findings"])), device)
     deferred = DeferredModel(Facts(*known["facts"]), programs, lambda: _built(source, device, contents).model, model)
-    methods = {"run": deferred.run} if source.kind == "onnx" else {}
+    methods: dict[str, Any] = {"run": deferred.run} if source.kind == "onnx" else {}
+    methods |= {"table_task": deferred.table_task} if deferred.facts.table else {}
     return cast("Model", StandIn(deferred, device=device, precision=known["precision"], **methods))
 
 

@@ -85,6 +85,9 @@ class FreeProgram:
         self._inputs: list[Values] = []
         self._outputs: list[Values] = []
         self._run = self._own.routine.run_alone
+        self._sized_for: tuple[int, ...] | None = None
+        self._port_bytes = 0
+        """At those sizes."""
 
     def __call__(self, *inputs: Values) -> list[Values]:
         with self._lock:
@@ -144,9 +147,11 @@ class FreeProgram:
         self._ready_for = None
         rows, steps = self._rows_and_steps(inputs)
         sizes = self._sizes(rows, steps)
-        if rows > self._shared_rows(steps) or self._bytes(sizes)[: len(self._ports)].sum() > _MOST_COPIED_BYTES:
+        if rows > self._shared_rows(steps):
             return False
         self._resize(sizes)
+        if self._port_bytes > _MOST_COPIED_BYTES:
+            return False
         memory = zip(self._ports, self._own.memory, strict=False)
         views = [np.ndarray(self._shape(port, sizes), port.dtype, own) for port, own in memory]
         self._inputs, self._outputs = views[: len(inputs)], views[len(inputs) :]
@@ -188,16 +193,16 @@ class FreeProgram:
 
     def _by_all_threads(self, arrays: Sequence[Values], rows: range, steps: int) -> None:
         """In pieces of nearly one size."""
-        routine, last_count = self._own.routine, 0
+        routine = self._own.routine
         try:
             for pieces_left in range(ceil_div(len(rows), self._shared_rows(steps)), 0, -1):
-                if (count := ceil_div(len(rows), pieces_left)) != last_count:
-                    self._resize(self._sizes(count, steps))
+                count = ceil_div(len(rows), pieces_left)
+                self._resize(self._sizes(count, steps))
                 with self._parts(arrays, rows[:count], 1) as parts:
                     for slot, part in enumerate(parts):
                         routine.point(slot, part)
                     self._run()
-                rows, last_count = rows[count:], count
+                rows = rows[count:]
         finally:
             for slot in range(len(self._ports)):  # so that it lets go of the caller's arrays
                 routine.point(slot, self._own.memory[slot])
@@ -217,11 +222,16 @@ class FreeProgram:
             if not self._has_rows(port):
                 array += part.sum(axis=0)
 
-    def _resize(self, sizes: Sequence[int]) -> None:
-        slot_bytes, routine = self._bytes(sizes), self._own.routine
+    def _resize(self, sizes: tuple[int, ...]) -> None:
+        routine = self._own.routine
+        routine.finish()  # an interrupted run may still use the memory
+        if sizes == self._sized_for:
+            return
+        self._sized_for, slot_bytes = None, self._bytes(sizes)
         self._own.resize(self._arguments.at(sizes), slot_bytes)
         is_short = slot_bytes @ self._uses + self._constant_bytes < LEAST_SHARED_BYTES
         self._run = routine.run_alone if is_short else routine.run
+        self._sized_for, self._port_bytes = sizes, int(slot_bytes[: len(self._ports)].sum())
 
     def _bytes(self, sizes: Sequence[int]) -> Values:
         """Of each slot that grows."""

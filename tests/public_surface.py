@@ -59,7 +59,7 @@ MEMBERS = {
     "KohonenTrainer": "winners",
     "GibbsStep": "visible hidden done",
     "Ranks": "rank size leads",
-    "Model": "layers classes preprocessing network predict evaluate export gradient generate precision",
+    "Model": "layers classes preprocessing network predict evaluate export gradient generate spans precision",
     "Ensemble": "models classes predict evaluate",
 }
 

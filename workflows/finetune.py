@@ -28,7 +28,7 @@ def preprocessing_for(own: Preprocessing, model: str, pixels: Pixels | None) -> 
     """With the channels last, where they can be scaled and mirrored. An ONNX file doesn't say how to scale them."""
     if own.images is None:
         raise BadFormatError(f"{model} takes no images of a fixed size.")
-    if pixels is None and is_foreign_onnx(model):
+    if pixels is None and own.inputs is None and is_foreign_onnx(model):
         raise BadFormatError(
             f"{model} doesn't say how it wants its pixels. Pass pixels=imagenet, which most models from torchvision "
             "and timm were trained with, or else pixels=0..1, pixels=-1..1 or pixels=0..255."
@@ -40,9 +40,9 @@ def preprocessing_for(own: Preprocessing, model: str, pixels: Pixels | None) -> 
 
 
 def is_foreign_onnx(model: str) -> bool:
-    """Our own exports scale their pixels themselves."""
+    """Of a model that states no scaling. Our own exports scale their pixels themselves."""
     if not model.lower().endswith(".onnx"):
-        return False
+        return not Path(model).expanduser().exists()  # a name on the Hub
     import onnx
 
     return onnx.load(Path(model).expanduser(), load_external_data=False).producer_name != "veles-lite"

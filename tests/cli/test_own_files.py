@@ -61,7 +61,7 @@ def test_images(tmp_path):
         save(tmp_path / f"split/validation/{name}/<b>.png", PICTURE)
     (tmp_path / "photos").rename(tmp_path / "split/train")
     assert f"Classes in train: {NASTY} (10), left (11)" in succeed(
-        "run", "classify_images", "data=split", "size=8", "epochs=30", "--out", "run"
+        "run", "classify_images", "data=split", "size=8", "epochs=30", "flip=true", "--out", "run"
     )
 
     turned(tmp_path / "new/@turned.jpg")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from veles_lite import ops, settings
@@ -34,19 +36,55 @@ class LearnedPositions(Layer):
             self.max_length = settings.integer("max_length", max_length)
 
     def forward(self, x: Value) -> Value:
-        steps, too_long = time_of(require_sequences(x).shape), f"is longer than its {self.max_length:,} positions."
-        weights, places = (
-            self.parameter("weights", (self.max_length, x.shape[2]), init=normal(0.02)),
-            ops.arange(x.shape[1]),
-        )
-        if steps is not None:
-            steps.refuse(steps.table > self.max_length, too_long)
+        _require_room(require_sequences(x), self.max_length)
+        weights = self.parameter("weights", (self.max_length, x.shape[2]), init=normal(0.02))
+        places = ops.arange(x.shape[1])
+        if time_of(x.shape) is not None:
             places = ops.broadcast_to(places, x.shape[:2])  # so that the gradient knows each sample's padding
-        elif x.shape[1] > self.max_length:
-            raise BadFormatError(f"its {input_text(x)} {too_long}")
         # Only padding can lie past the table's end.
         padded = x.padded_shape[1] > self.max_length
         return x + ops.take(weights, ops.minimum(places, self.max_length - 1) if padded else places, axis=0)
+
+
+class UnpaddedPositions(Layer):
+    """RoBERTa's: a row of `weights` for each of (batch, time) tokens, by how many up to it aren't among the `pads`.
+
+    A pad within a text gets the first row.
+    """
+
+    MAPPING = ("unpadded_positions",)
+    NAME = "positions"
+    STATE = TRAINED = ("weights",)
+
+    weights: Tensor
+
+    def __init__(
+        self, max_length: int, features: int, pads: Sequence[int], *, name: str | None = None, force_numpy: bool = False
+    ) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.max_length = settings.integer("max_length", max_length)
+            self.features = settings.integer("features", features)
+            self.pads = tuple(settings.integer("each of pads", pad, least=0) for pad in pads)
+
+    def forward(self, x: Value) -> Value:
+        if x.ndim != 2:
+            raise BadFormatError(f"it needs (batch, time) tokens, not a {input_text(x)}.")
+        _require_room(x, self.max_length)
+        weights = self.parameter("weights", (1 + self.max_length, self.features), init=normal(0.02))
+        counted = ops.ones_like(x)
+        for pad in self.pads:
+            counted = ops.where(x == pad, 0, counted)
+        places = ops.cumulative_sum(counted, axis=1) * counted
+        return ops.take(weights, ops.astype(ops.clip(places, 0, self.max_length), ops.int32), axis=0)
+
+
+def _require_room(x: Value, max_length: int) -> None:
+    steps, too_long = time_of(x.shape), f"is longer than its {max_length:,} positions."
+    if steps is not None:
+        steps.refuse(steps.table > max_length, too_long)
+    elif x.shape[1] > max_length:
+        raise BadFormatError(f"its {input_text(x)} {too_long}")
 
 
 class PeriodicPositions(Layer):

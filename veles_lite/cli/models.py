@@ -77,6 +77,7 @@ def predict(
     from veles_lite.data.tables.dialect import Dialect
     from veles_lite.data.tables.opening import is_a_table
     from veles_lite.files import require_new
+    from veles_lite.models.spans import classifies_tokens
     from veles_lite.selection import open_device
 
     with reported():
@@ -97,11 +98,13 @@ def predict(
 
         names, values = model.named_predictions(inputs, dialect)
         kept = predictions.kept_cells(model, inputs, keep, encoding) if keep else itertools.repeat({})
-        results = zip(names, itertools.chain([first := next(values)], values), strict=True)
+        results: predictions.Results = zip(names, itertools.chain([first := next(values)], values), strict=True)
         if isinstance(first, dict) and (out.suffix.lower() if out else f".{format}") != ".jsonl":
             raise VelesError("A model with several outputs gives JSON Lines. Use --format jsonl, or --out FILE.jsonl.")
         if keep and kind in ("", ".npy"):
             raise VelesError("--keep needs rows to put its columns in: .csv or .jsonl.")
+        if kind not in ("", ".npy") and classifies_tokens(model.signature, model.loss, first):
+            results, kept = predictions.by_token(model, results, kept, inputs, dialect)
         if out is None:
             predictions.write_rows(model, results, kept, sys.stdout, format == "jsonl")
         elif kind not in ("", ".npy", ".csv", ".jsonl"):
@@ -155,8 +158,8 @@ def evaluate(
 def generate(
     snapshot: SnapshotFile,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue.")],
-    tokens: Annotated[int, typer.Option(help="The most tokens to write.")] = 100,
-    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token. Above that, one is drawn.")] = 0.0,
+    tokens: Annotated[int | None, typer.Option(help="The most to write. By default the model's own, or 100.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 takes the likeliest token. More draws one.")] = None,
     top_k: Annotated[int | None, typer.Option(help="Draw among so many of the likeliest tokens.")] = None,
     seed: int = 0,
     device: DeviceSpec = "auto",
@@ -164,6 +167,7 @@ def generate(
     threads: Threads = None,
     precision: PrecisionOption = None,
     tune: Tune = True,
+    top_p: Annotated[float | None, typer.Option(help="Draw among the likeliest that add up to so much.")] = None,
 ) -> None:
     """Print a prompt, and then what a language model writes after it."""
     from veles_lite.cli.workflow_file import run_file
@@ -174,7 +178,7 @@ def generate(
         if workflow is not None:
             run_file(workflow)
         model = load_model(snapshot, open_device(device, threads=threads, tune=tune), precision=precision)
-        pieces = model.generate(prompt, tokens=tokens, temperature=temperature, top_k=top_k, seed=seed)
+        pieces = model.generate(prompt, tokens=tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
         for piece in itertools.chain([prompt], pieces, "\n"):
             print(piece, end="", flush=True)
 

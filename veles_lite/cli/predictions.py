@@ -23,7 +23,9 @@ from veles_lite.errors import VelesError, shape_text
 from veles_lite.files import claimed, replacing
 from veles_lite.models.answers import answer_of
 from veles_lite.models.ensemble import Ensemble
+from veles_lite.models.inputs import read_texts
 from veles_lite.models.model import Model
+from veles_lite.models.spans import Span, spans_of
 from veles_lite.report import pictures
 
 Results = Iterable[tuple[str, Values]]
@@ -43,6 +45,20 @@ def kept_cells(model: Model | Ensemble, paths: Sequence[str], names: Sequence[st
         columns = {name: cells.texts() for name, cells in kept_columns(sheet, names).items()}
         rows += (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
     return rows
+
+
+def by_token(
+    model: Model | Ensemble, results: Results, kept: Kept, paths: Sequence[str], dialect: Dialect
+) -> tuple[Results, Kept]:
+    """For a classifier of tokens: a row for each token, in place of one for each text."""
+    texts = [text for path in paths for text in read_texts(Path(path).expanduser(), model.signature, dialect)[0]]
+    names, chances = zip(*results, strict=True)
+    rows = list[tuple[tuple[str, Any], dict[str, str]]]()
+    for name, cells, spans in zip(names, kept, spans_of(texts, chances, model.signature), strict=False):
+        if shared := cells.keys() & Span._fields:
+            raise VelesError(f"The column {min(shared)!r} can't be kept, since the output has one of that name.")
+        rows += (((name, span), cells) for span in spans)
+    return [result for result, _ in rows], [cells for _, cells in rows]
 
 
 def write_rows(
@@ -118,7 +134,9 @@ def _write_images(model: Model | Ensemble, results: Results, names: Sequence[str
             image.save(file, "PNG")
 
 
-def _record(model: Model | Ensemble, values: Values | dict[str, Values]) -> dict[str, Any]:
+def _record(model: Model | Ensemble, values: Values | dict[str, Values] | Span) -> dict[str, Any]:
+    if isinstance(values, Span):
+        return values._asdict()
     if not isinstance(values, dict) and values.ndim > 1 and values.size != values.shape[-1]:
         raise VelesError(
             f"The model gives {shape_text(values.shape)} values for each sample. Add --out FILE.npy, or for images "

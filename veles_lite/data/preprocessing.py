@@ -91,6 +91,28 @@ class ImageFormat:
 
 
 @dataclass(frozen=True)
+class Writing:
+    """How a language model writes, unless a call of `generate` says otherwise."""
+
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    tokens: int | None = None
+    tokens_with_the_prompt: int | None = None
+    more_ends: list[int] = field(default_factory=list)
+    """Other tokens that end a text."""
+
+    def __post_init__(self) -> None:
+        settings.number("temperature", self.temperature)
+        settings.number("repetition_penalty", self.repetition_penalty, least=1e-3)
+        settings.fraction("top_p", self.top_p)
+        for name in ("top_k", "tokens", "tokens_with_the_prompt"):
+            if getattr(self, name) is not None:
+                settings.integer(name, getattr(self, name))
+
+
+@dataclass(frozen=True)
 class TextFormat:
     tokenizer: str = field(repr=False)
     """As the tokenizers library stores one."""
@@ -103,6 +125,9 @@ class TextFormat:
     """For a language model: the tokens that begin and end a text."""
     column: str = "text"
     """Where a table has the texts."""
+    prompt: str = ""
+    """It goes before each text."""
+    writing: Writing = field(default_factory=Writing)
 
 
 @dataclass(frozen=True)
@@ -249,13 +274,14 @@ class Preprocessing:
     def from_json(cls, fields: dict[str, Any]) -> Preprocessing:
         images, table, inputs, targets = (fields[name] for name in ("images", "table", "inputs", "targets"))
         series: Any = fields.get("series")
+        text: Any = fields.get("text")
         return cls(
             images and ImageFormat(**images),
             table and TableFormat(**table | {"columns": [Column(**column) for column in table["columns"]]}),
             inputs and Scaling(**inputs),
             targets and Scaling(**targets),
             fields["label"],
-            TextFormat(**text) if (text := fields.get("text")) else None,
+            text and TextFormat(**text | {"writing": Writing(**text.get("writing", {}))}),
             series and SeriesFormat(**series | {name: Column(**series[name]) for name in ("time", "value")}),
             fields.get("feature_names"),
             str(fields["tags"]) if fields.get("tags") else None,

@@ -16,8 +16,8 @@ from veles_lite.flow.unit import wiring
 from veles_lite.models.contents import Contents
 from veles_lite.models.model import Model
 from veles_lite.models.pretrained import folder_of_weights, load_pretrained
-from veles_lite.models.pretrained.folder import Folder, downloaded
-from veles_lite.models.source import Source
+from veles_lite.models.pretrained.folder import Folder, downloaded, onnx_file_of
+from veles_lite.models.source import CONFIG, Source
 from veles_lite.ops.cost import require_affordable
 from veles_lite.ops.graph import ancestors
 from veles_lite.ops.leaves import as_value
@@ -48,6 +48,13 @@ def build_model(source: Source, device: Device | str, contents: Contents | None 
     if contents is None:
         with blame(source.given):
             contents = downloaded(source.given) if source.kind == "hub" else Contents(source.folder)
+            if source.kind == "hub" and (file := onnx_file_of(source.given, contents.folder)):
+                return build_model(source._replace(kind="onnx", path=file), device)._replace(may_be_deferred=False)
+            if source.kind == "hub" and not contents.has(CONFIG):
+                raise BadFormatError(f"it has no {CONFIG}.")
+    if source.kind != "onnx" and (source.shape is not None or source.input_range is not None):
+        name = "input_range" if source.shape is None else "shape"
+        raise BadFormatError(f"{name} is for ONNX files, and {source.given} has its own.")
     built = _from_onnx(source, device, contents) if source.kind == "onnx" else _from_tensors(source, device, contents)
     built.model.in_precision(source.precision or built.model.precision).predictor.from_a_file = True
     built.model.picks_batch_size = source.batch_size is None

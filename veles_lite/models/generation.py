@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Values
-from veles_lite.data.files.texts import tokenizer_of
+from veles_lite.data.files.texts import MOST_CHARACTERS, tokenizer_of
 from veles_lite.data.parts import as_parts
+from veles_lite.data.preprocessing import Writing
 from veles_lite.data.signature import Signature
-from veles_lite.errors import BadFormatError, shape_text
+from veles_lite.errors import BadFormatError, shape_text, spelt
 from veles_lite.locks import Lock
 from veles_lite.models.predictor import Predictor
 from veles_lite.models.queries import Query
@@ -27,7 +28,7 @@ from veles_lite.units.layers.tracer import Traced, current_tracer
 from veles_lite.units.networks.network import Network
 
 _LOG = logging.getLogger("veles_lite.data")
-_PROMPT_STEPS, _SMALLEST_CACHE = 256, 128
+_PROMPT_STEPS, _SMALLEST_CACHE, _USUAL_TOKENS = 256, 128, 100
 _COLDEST = float(np.finfo(np.float32).tiny)
 NextLogits = Callable[[list[int]], Values]
 """From all tokens so far to the scores of the next."""
@@ -61,21 +62,29 @@ class TextGenerator:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_busy": set(), "_queries": {}}
 
-    def stream(self, prompt: str, count: int, choose: Callable[[Values], int]) -> Iterator[str]:
+    def stream(self, prompt: str, writing: Writing, seed: int) -> Iterator[str]:
         """Mistakes are raised at once, not when the first piece is asked for."""
         vocabulary, window = _Vocabulary(self._signature), self._window
-        tokens = vocabulary.encode(prompt)
+        tokens = vocabulary.encode(prompt[-max(MOST_CHARACTERS, 64 * window) :])
         if len(tokens) > window:
-            _LOG.warning("The prompt has %d tokens, and the model sees only the last %d.", len(tokens), window)
-        return vocabulary.pieces(self._continued(tokens[-window:], count, choose, vocabulary))
+            _LOG.warning("The prompt has at least %d tokens, and the model sees only the last %d.", len(tokens), window)
+        count = writing.tokens or (writing.tokens_with_the_prompt or len(tokens) + _USUAL_TOKENS) - len(tokens)
+        if count < 1:
+            raise BadFormatError(
+                f"The prompt has {len(tokens):,} tokens, and the model's own limit is {writing.tokens_with_the_prompt} "
+                f"in all. Say how many to write, with {spelt('tokens=', '--tokens')}."
+            )
+        written = self._continued(tokens[-window:], count, writing, seed, vocabulary)
+        return vocabulary.pieces(tokens[-window:], written)
 
     def _continued(
-        self, tokens: list[int], count: int, choose: Callable[[Values], int], vocabulary: _Vocabulary
+        self, tokens: list[int], count: int, writing: Writing, seed: int, vocabulary: _Vocabulary
     ) -> Iterator[int]:
+        choose = sampler(writing.temperature, writing.top_k, seed, writing.top_p)
         with self._scorer(len(tokens) + count) as scores_after:
             for _ in range(count):
-                scores = vocabulary.checked(scores_after(tokens))
-                if (token := choose(scores)) == vocabulary.end:
+                scores = _penalized(vocabulary.checked(scores_after(tokens)), tokens, writing.repetition_penalty)
+                if (token := choose(scores)) == vocabulary.end or token in writing.more_ends:
                     return
                 tokens.append(token)
                 yield token
@@ -154,14 +163,23 @@ class _Vocabulary:
             raise BadFormatError("The model's scores are NaN.")
         return scores
 
-    def pieces(self, tokens: Iterator[int]) -> Iterator[str]:
-        """A token may end inside a character, which then waits for the next."""
+    def pieces(self, before: list[int], tokens: Iterator[int]) -> Iterator[str]:
+        """What each token adds to the text of those before it, since a first token may lose its space.
+
+        A token may end inside a character, which then waits for the next.
+        """
         waiting: list[int] = []
+        known = len(self._decode(before))
         for token in tokens:
-            if not (piece := self._decode(waiting := [*waiting, token])).endswith("\N{REPLACEMENT CHARACTER}"):
+            waiting.append(token)
+            if (piece := self._decode(before + waiting)[known:]).endswith("\N{REPLACEMENT CHARACTER}"):
+                continue
+            if piece:
+                before, known = waiting, len(self._decode(waiting))
                 waiting = []
-                yield piece
-        yield from [self._decode(waiting)] if waiting else []
+            yield piece
+        if rest := self._decode(before + waiting)[known:]:
+            yield rest
 
     def _decode(self, tokens: Sequence[int]) -> str:
         if self._text:
@@ -169,13 +187,27 @@ class _Vocabulary:
         return "".join(self._alphabet[token] for token in tokens)
 
 
-def sampler(temperature: float, top_k: int | None, seed: int) -> Callable[[Values], int]:
+def _penalized(scores: Values, tokens: list[int], penalty: float) -> Values:
+    """Makes the tokens that the text has already less likely."""
+    if penalty == 1:
+        return scores
+    changed, seen = scores.copy(), scores[tokens]
+    changed[tokens] = np.where(seen < 0, seen * penalty, seen / penalty)
+    return changed
+
+
+def sampler(temperature: float, top_k: int | None, seed: int, top_p: float = 1.0) -> Callable[[Values], int]:
     random = np.random.default_rng(seed)
 
     def draw(scores: Values) -> int:
+        order = np.argsort(-scores, kind="stable") if top_p < 1 else None
+        shifted = (scores if order is None else scores[order]) - scores.max()
         with np.errstate(over="ignore"):
-            totals = np.exp((scores - scores.max()) / max(temperature, _COLDEST)).cumsum(dtype=np.float64)
-        return int(totals.searchsorted(random.random() * totals[-1], "right"))
+            totals = np.exp(shifted / max(temperature, _COLDEST)).cumsum(dtype=np.float64)
+        # The fewest of the likeliest that make up `top_p`.
+        total = totals[-1] if order is None else totals[totals.searchsorted(top_p * totals[-1])]
+        place = int(totals.searchsorted(random.random() * total, "right"))
+        return place if order is None else int(order[place])
 
     def choose(scores: Values) -> int:
         likeliest = int(scores.argmax())

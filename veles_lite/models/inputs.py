@@ -276,7 +276,9 @@ def table_rows(
     """Of a file or a frame. Of a series, that is the window at its end, whose names are the times to come."""
     source, own = Path(source).expanduser() if isinstance(source, str) else source, signature.preprocessing
     if own.text:
-        return _texts(source, signature, dialect, (label or own.label or "label") if labelled else None)
+        column = (label or own.label or "label") if labelled else None
+        found, labels, lines = read_texts(source, signature, dialect, column)
+        return RawSplit(texts.tokenized(found, own.text), labels, lines)  # type: ignore[arg-type]
     if own.series:
         series = read_series(source, own.series, dialect)
         end = len(series.values)
@@ -298,7 +300,10 @@ def table_rows(
     return replace(part, x=part.x.astype(np.float32) if isinstance(part.x, Rows) else Rows(part.x, dtype=np.float32))
 
 
-def _texts(source: Any, signature: Signature, dialect: Dialect, label: str | None) -> RawSplit:
+def read_texts(
+    source: Any, signature: Signature, dialect: Dialect, label: str | None = None
+) -> tuple[list[str], Values | None, Values]:
+    """Those of a file or a frame, their classes and their lines."""
     form, labels = signature.preprocessing.text, None
     assert form is not None
     if label is None and isinstance(source, Path) and source.suffix.lower() == ".txt":
@@ -308,4 +313,4 @@ def _texts(source: Any, signature: Signature, dialect: Dialect, label: str | Non
         found, labels, lines = table.texts(form.column, Column(label, [*(signature.classes or ())]) if label else None)
     else:
         raise BadFormatError("This model has no classes to score. For its outputs, use predict.")
-    return RawSplit(texts.tokenized(found, form), labels, lines)  # type: ignore[arg-type]
+    return found, labels, lines

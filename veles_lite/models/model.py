@@ -18,9 +18,10 @@ from veles_lite.compiler.precision import Precision, default_float
 from veles_lite.data.dataset import check_same_lengths
 from veles_lite.data.files.masks import WholeImages
 from veles_lite.data.files.pixels import is_picture
+from veles_lite.data.files.texts import as_texts
 from veles_lite.data.lazy import reading, source_of
 from veles_lite.data.parts import as_parts, each_part, first_part, from_parts, keys_text
-from veles_lite.data.preprocessing import ImageFormat, Preprocessing
+from veles_lite.data.preprocessing import ImageFormat, Preprocessing, Writing
 from veles_lite.data.samples import Inputs, Stored, as_floats, is_pixels, read_targets, read_weights
 from veles_lite.data.signature import Signature
 from veles_lite.data.sources import PathLike
@@ -37,7 +38,7 @@ from veles_lite.limits import LimitError
 from veles_lite.models.any_size import AnySize
 from veles_lite.models.batches import as_type, concatenated, converted, form_of, forms_of, joined, room_for, with_steps
 from veles_lite.models.evaluation import Evaluation, Scorer
-from veles_lite.models.generation import TextGenerator, sampler
+from veles_lite.models.generation import TextGenerator
 from veles_lite.models.inputs import (
     checked_samples,
     read_labelled,
@@ -48,6 +49,7 @@ from veles_lite.models.inputs import (
 )
 from veles_lite.models.predictor import Predictor
 from veles_lite.models.queries import CHOSEN, OUTPUT, OUTPUTS_ONLY, Predictions, Query
+from veles_lite.models.spans import Span, classifies_tokens, spans_of
 from veles_lite.models.table_task import TableTask
 from veles_lite.ops.graph import INT
 from veles_lite.sequences import Sequences, padded_sequences
@@ -214,18 +216,43 @@ class Model:
             self._direct[x.shape[1:], x.dtype, self.loss] = free, rows
 
     def generate(
-        self, prompt: str, *, tokens: int = 100, temperature: float = 0.0, top_k: int | None = None, seed: int = 0
+        self,
+        prompt: str,
+        *,
+        tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        seed: int = 0,
+        top_p: float | None = None,
     ) -> Iterator[str]:
         """What a language model writes after the prompt, piece by piece, for at most so many `tokens`.
 
-        At `temperature` 0 it takes the likeliest token. Above that it draws one, from the `top_k` likeliest.
+        At `temperature` 0 it takes the likeliest token. Above that it draws one, from the `top_k` likeliest, and of
+        those from the fewest that make up `top_p`. By default it writes as its generation config says, and else 100
+        tokens at the temperature 0.
         """
         if not isinstance(prompt, str):
             raise BadFormatError(f"The prompt must be a str, not {prompt!r:.60}.")
-        temperature, seed = settings.number("temperature", temperature), settings.integer("seed", seed, least=0)
-        if top_k is not None and settings.integer("top_k", top_k) > 1 and not temperature:
-            raise BadFormatError("top_k limits what is drawn, and at the temperature 0 nothing is. Set a temperature.")
-        return self._generator.stream(prompt, settings.integer("tokens", tokens), sampler(temperature, top_k, seed))
+        given: dict[str, Any] = {"tokens": tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+        usual = text.writing if (text := self.preprocessing.text) else Writing()
+        writing = replace(usual, **{name: value for name, value in given.items() if value is not None})
+        if not writing.temperature and (top_k not in (None, 1) or top_p is not None):
+            name = "top_k" if top_p is None else "top_p"
+            raise BadFormatError(
+                f"{name} limits what is drawn, and at the temperature 0 nothing is. Set a temperature."
+            )
+        return self._generator.stream(prompt, writing, settings.integer("seed", seed, least=0))
+
+    def spans(self, texts: str | Sequence[str]) -> list[list[Span]]:
+        """For a classifier of tokens: each text's, with `start`, `end`, `token`, `prediction` and `probability`."""
+        listed = as_texts(texts)
+        single = [text for text in listed or () if isinstance(text, str)]
+        if not single or single != listed:
+            raise BadFormatError(f"spans takes a text or a list of texts, not {texts!r:.60}.")
+        chances = np.asarray(self.predict(single)) if self.preprocessing.text else None
+        if chances is None or not classifies_tokens(self.signature, self.loss, chances[0]):
+            raise BadFormatError("This model doesn't classify the tokens of a text. For its outputs, use predict.")
+        return [*spans_of(single, chances, self.signature)]
 
     def gradient(self, x: Any, classes: ArrayLike, *, layer: str | None = None, output: str | None = None) -> Any:
         """The gradient of a class's score before the softmax, for each sample of x: at its preprocessed input, or at

@@ -46,14 +46,11 @@ def checked_source(
     if not all(isinstance(name, str | None) for name in ends):
         raise BadFormatError(f"input and output are the names of units, not {ends[0]!r} and {ends[1]!r}.")
     path, size = Path(given).expanduser(), None if batch_size is None else settings.integer("batch_size", batch_size)
+    with blame(path):
+        sample = None if shape is None else [settings.integer("each size of shape", side) for side in shape]
+    source = Source("safetensors", str(given), path, sample, input_range, size, precision, ends)
     if is_onnx(path):
-        with blame(path):
-            sample = None if shape is None else [settings.integer("each size of shape", side) for side in shape]
-        return Source("onnx", str(given), path, sample, input_range, size, precision, ends)
-    if shape is not None or input_range is not None:
-        name = "input_range" if shape is None else "shape"
-        raise BadFormatError(f"{name} is for ONNX files, and {given} has its own.")
-    source = Source("safetensors", str(given), path, None, None, size, precision, ends)
+        return source._replace(kind="onnx")
     if hub.is_a_name(given):
         return source._replace(kind="hub")
     return source._replace(kind="folder") if os.path.isfile(path / CONFIG) else source

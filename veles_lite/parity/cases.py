@@ -33,7 +33,7 @@ from veles_lite.units.layers.attention import CrossAttention, MultiHeadAttention
 from veles_lite.units.layers.embedding import PairEmbedding
 from veles_lite.units.layers.tabular import BatchEnsemble, TableEmbedding
 from veles_lite.units.layers.normalization import Affine, L2Norm
-from veles_lite.units.layers.positions import LearnedPositions, RotaryPositions, SinusoidalPositions
+from veles_lite.units.layers.positions import LearnedPositions, RotaryPositions, SinusoidalPositions, UnpaddedPositions
 from veles_lite.units.layers.resampling import Remap
 from veles_lite.units.layers.reshaping import Transpose
 from veles_lite.units.layers.tokens import ClassToken, FirstStep, Unembedding
@@ -219,6 +219,7 @@ CASES = [
     layer("sequences", integers((3, 5), 7), Embedding, 9, 19),
     layer("numbers, flags and categories", integers((5, 4), 3), TableEmbedding, (0, 3), (1,), (3,), frequency_count=5),
     twice("logits", (5, 7), BatchEnsemble, 3, (9, 6), 4, logits=True),
+    layer("with pads", integers((3, 5), 4), UnpaddedPositions, 6, 19, [1]),
     layer("two texts", integers((3, 5), 14), PairEmbedding, 7, 19),
     layer("last step, reversed", (3, 4, 5), Recurrent, 7, "last", reverse=True),
     twice("carried memory", (19, 3, 2), LSTM, 19, carry=True),

@@ -11,11 +11,13 @@ import torch
 import transformers
 from PIL import Image
 from sklearn.datasets import load_sample_image
+from typer.testing import CliRunner
 
 from tests.backends import unavailable
-from tests.models.pretrained.tiny import TEXTS, edit, saved
+from tests.models.pretrained.tiny import ENCODER, TEXTS, edit, saved
 from veles_lite import BadFormatError, VelesError
 from veles_lite import units as u
+from veles_lite.cli.app import app
 from veles_lite.testing import assert_close
 
 PHOTO = Image.fromarray(load_sample_image("china.jpg"))
@@ -75,6 +77,59 @@ def test_on_every_backend(tmp_path, kernel_device):
     check_texts(u.load_model(tmp_path, kernel_device), twin, tokenizer, [("the cat", "a dog!"), *TEXTS])
 
 
+def test_robertas_positions_pass_over_a_pad_in_a_text(tmp_path, device):
+    twin, tokenizer = saved(tmp_path, "Roberta", num_hidden_layers=1)
+    check_texts(u.load_model(tmp_path, device), twin, tokenizer, ["the <pad> cat<pad><pad> sat", "<pad>", "a" * 68])
+
+
+def test_shards_are_those_of_the_index(tmp_path):
+    twin, tokenizer = saved(tmp_path, "Bert")
+    stale = (tmp_path / "model.safetensors").rename(tmp_path / "stale")
+    twin.save_pretrained(tmp_path, max_shard_size="6KB")
+    tensors = {key: values + 1 for key, values in safetensors.numpy.load_file(stale).items()}
+    safetensors.numpy.save_file(tensors, tmp_path / "model-00009-of-00009.safetensors")
+    check_texts(u.load_model(tmp_path, "numpy"), twin, tokenizer)
+    next(tmp_path.glob("model-00002-*")).unlink()
+    with pytest.raises(BadFormatError, match="it lacks model-00002-of"):
+        u.load_model(tmp_path, "numpy")
+    edit(tmp_path / "model.safetensors.index.json", weight_map={"a": "../model.safetensors"})
+    with pytest.raises(BadFormatError, match="files beside it"):
+        u.load_model(tmp_path, "numpy")
+
+
+@pytest.mark.parametrize("family", ["Bert", "Roberta"])
+def test_a_token_classifier_gives_spans(tmp_path, family):
+    twin, tokenizer = saved(tmp_path, family, "ForTokenClassification", id2label=dict(enumerate("abc")))
+    found = u.load_model(tmp_path, "numpy").spans(TEXTS)
+    for text, spans in zip(TEXTS, found, strict=True):
+        tokens = tokenizer(text, return_tensors="pt", return_offsets_mapping=True)
+        places, (chances, classes) = tokens.pop("offset_mapping")[0], twin(**tokens).logits[0].softmax(-1).max(-1)
+        expected = [(a, b, text[a:b], "abc"[n]) for (a, b), n in zip(places.tolist(), classes, strict=True)]
+        assert [span[:4] for span in spans] == expected[1:-1]
+        assert_close([span.probability for span in spans], chances[1:-1])
+    (lines := tmp_path / "lines.txt").write_text("\n".join(TEXTS), encoding="utf-8")
+    printed = CliRunner().invoke(app, ["predict", str(tmp_path), str(lines), "--device", "numpy", "--format", "jsonl"])
+    rows = [json.loads(line) for line in printed.stdout.splitlines()]
+    assert [(row["input"][-1], row["token"]) for row in rows] == [
+        (n, s.token) for n in "123" for s in found[int(n) - 1]
+    ]
+    saved(tmp_path, family, "ForSequenceClassification")
+    with pytest.raises(BadFormatError, match="doesn't classify the tokens"):
+        u.load_model(tmp_path, "numpy").spans("a")
+
+
+@pytest.mark.slow
+def test_the_advice_for_another_family_works(tmp_path):
+    config = transformers.MPNetConfig(**ENCODER | {"num_hidden_layers": 1}, vocab_size=30)
+    transformers.MPNetModel(config).save_pretrained(tmp_path)
+    with pytest.raises(BadFormatError, match=r"veles_lite.units.from_torch\(module, \*\*example\)"):
+        u.load_model(tmp_path, "numpy")
+    module, ids = transformers.AutoModel.from_pretrained(tmp_path), torch.randint(2, 30, (3, 9))
+    layer = u.from_torch(module, input_ids=ids[:2, :5], attention_mask=torch.ones(2, 5, dtype=int))
+    ours = layer({"input_ids": ids.numpy(), "attention_mask": np.ones((3, 9), int)}, "numpy", training=False)
+    assert_close(ours["last_hidden_state"], module(ids).last_hidden_state.detach())
+
+
 def test_a_masked_language_model_gives_embeddings(tmp_path):
     twin, tokenizer = saved(tmp_path, "Roberta", "ForMaskedLM")
     check_texts(u.load_model(tmp_path, "numpy"), twin.roberta, tokenizer, [*TEXTS, ("one", "two")])
@@ -87,7 +142,9 @@ def test_several_labels_each_get_a_sigmoid(tmp_path):
 
 def as_sentence_model(folder, *modules, **pooling):
     listed = [{"type": f"sentence_transformers.models.{kind}", "path": f"1_{kind}"} for kind in modules]
-    (folder / "modules.json").write_text(json.dumps([{"type": "models.Transformer", "path": ""}, *listed]))
+    (folder / "modules.json").write_text(
+        json.dumps([{"type": "sentence_transformers.models.Transformer", "path": ""}, *listed])
+    )
     edit(folder / "1_Pooling/config.json", **pooling)
 
 
@@ -161,7 +218,10 @@ def test_a_processors_defaults_are_those_of_transformers(tmp_path, family, left_
         ("Bert", "tokenizer_config.json", {"truncation_side": "left"}),
         ("Bert", "tokenizer_config.json", {"tokenizer_class": "BertJapaneseTokenizer"}),
         ("Bert", "1_Pooling/config.json", {"pooling_mode_lasttoken": True}),
-        ("Bert", "config_sentence_transformers.json", {"default_prompt_name": "query"}),
+        ("Bert", "config_sentence_transformers.json", {"model_type": "SparseEncoder"}),
+        ("Bert", "sentence_bert_config.json", {"query_length": 8}),
+        ("Bert", "special_tokens_map.json", {"marks": ["a"]}),
+        ("ViT", "preprocessor_config.json", {"default_to_square": False, "size": 24}),
         ("GPT2", "config.json", {"scale_attn_by_inverse_layer_idx": True}),
         ("GPT2", "generation_config.json", {"no_repeat_ngram_size": 2}),
         ("Dinov2", "config.json", {"use_swiglu_ffn": True}),
@@ -171,7 +231,8 @@ def test_a_processors_defaults_are_those_of_transformers(tmp_path, family, left_
 )
 def test_a_setting_that_isnt_honoured_is_refused_by_name(tmp_path, family, file, settings):
     saved(tmp_path, family)
-    as_sentence_model(tmp_path, "Pooling", pooling_mode_mean_tokens=True)
+    if family == "Bert":
+        as_sentence_model(tmp_path, "Pooling", pooling_mode_mean_tokens=True)
     edit(tmp_path / file, **settings)
     with pytest.raises(BadFormatError, match=f"its {file} sets {next(iter(settings))} to"):
         u.load_model(tmp_path, "numpy")
@@ -185,7 +246,7 @@ def with_a_tensor(folder, change, key="embeddings.word_embeddings.weight"):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda folder: edit(folder / "config.json", model_type="t5"), "model_type is 't5'.* Load an ONNX export"),
+        (lambda folder: edit(folder / "config.json", model_type="t5"), "model_type is 't5'.*from_torch"),
         (lambda folder: edit(folder / "config.json", num_hidden_layers=1), "weights have 'encoder.layer.1"),
         (lambda folder: edit(folder / "config.json", num_hidden_layers=10**9), "weights lack 'encoder.layer.2"),
         (lambda folder: (folder / "config.json").write_text("[" * 10**5), "config.json is damaged"),
@@ -196,7 +257,8 @@ def with_a_tensor(folder, change, key="embeddings.word_embeddings.weight"):
         (lambda folder: with_a_tensor(folder, lambda values: values[:0]), "is 0×12"),
         (lambda folder: (folder / "vocab.txt").unlink(), "no tokenizer.json, nor vocab.txt"),
         (lambda folder: (folder / "tokenizer.json").write_text("{}"), "tokenizer is damaged"),
-        (lambda folder: as_sentence_model(folder, "Pooling", "Dense"), "modules.json has Transformer, Pooling, Dense"),
+        (lambda folder: as_sentence_model(folder, "Pooling", "LSTM"), "modules.json has Transformer, Pooling, LSTM"),
+        (lambda folder: edit(folder / "adapter_config.json"), "Merge the adapter"),
     ],
 )
 def test_folders_that_are_wrong(tmp_path, spoil, message):

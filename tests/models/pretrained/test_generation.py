@@ -4,6 +4,9 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models
 from typer.testing import CliRunner
 
 from tests.models.pretrained.tiny import edit, saved
@@ -37,6 +40,55 @@ def test_it_stops_at_the_end_token_and_the_command_streams(tmp_path):
     edit(tmp_path / "generation_config.json", eos_token_id=tokens[last])
     result = CliRunner().invoke(app, ["generate", str(tmp_path), "a", "--device", "numpy"])
     assert result.stdout == f"a{tokenizer.decode(tokens[:last])}\n".replace("\r\n", "\n")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 1.7, "max_new_tokens": 12},
+        {"do_sample": True, "top_k": 1, "max_length": 12},
+        {"do_sample": True, "top_p": 1e-6, "temperature": 3.0, "max_new_tokens": 12},
+        {"eos_token_id": [0, *range(150, 200)], "max_new_tokens": 40},
+    ],
+)
+def test_a_generation_config_is_honoured(tmp_path, settings):
+    twin, tokenizer = saved(tmp_path, "GPT2", "LMHeadModel", n_layer=1, tie_word_embeddings=False)
+    twin.generation_config.update(**settings)
+    twin.save_pretrained(tmp_path)
+    written = twin.generate(**tokenizer("the", return_tensors="pt"))[0, 1:].tolist()
+    expected = tokenizer.decode([token for token in written if token not in settings.get("eos_token_id", ())])
+    assert "".join(u.load_model(tmp_path, "numpy").generate("the")) == expected
+
+
+def test_a_model_that_samples_does_so_unless_told_otherwise(tmp_path):
+    twin, tokenizer = saved(tmp_path, "GPT2", "LMHeadModel", n_layer=1, tie_word_embeddings=False)
+    edit(tmp_path / "generation_config.json", do_sample=True, temperature=2.0)
+    model = u.load_model(tmp_path, "numpy")
+    drawn = [
+        [*model.generate("a", tokens=9, **options)] for options in ({}, {"temperature": 2, "top_k": 50}, {"seed": 1})
+    ]
+    assert drawn[0] == drawn[1] != drawn[2]
+    assert "".join(model.generate("a", tokens=9, temperature=0)) == greedy(twin, tokenizer, "a", 9)[1]
+
+
+@pytest.mark.parametrize(
+    ("spelling", "decoder"),
+    [("▁{}", decoders.Metaspace()), ("{}", decoders.WordPiece()), ("{}</w>", decoders.BPEDecoder())],
+)
+def test_the_pieces_keep_their_spaces(tmp_path, spelling, decoder):
+    twin, _ = saved(tmp_path, "GPT2", "LMHeadModel", n_layer=1, tie_word_embeddings=False)
+    words = {spelling.format(f"w{number}"): number for number in range(261)}
+    tokenizer = Tokenizer(models.WordLevel(words, prompt := spelling.format("w5")))
+    tokenizer.decoder = decoder
+    transformers.TokenizersBackend(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    expected = tokenizer.decode(twin.generate(torch.tensor([[5]]), max_new_tokens=6)[0].tolist())
+    assert expected.count(" ") == 6
+    assert "w5" + "".join(u.load_model(tmp_path, "numpy").generate(prompt, tokens=6)) == expected
+
+
+def test_draws_follow_top_p():
+    scores, choose = np.log([1.0, 5, 1, 3]), sampler(1.0, None, seed=0, top_p=0.7)
+    assert np.allclose(np.bincount([choose(scores) for _ in range(4000)]) / 4000, [0, 5 / 8, 0, 3 / 8], atol=0.02)
 
 
 def test_generations_that_overlap_keep_their_own_caches(tmp_path, cpu):

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 from benchmarks.torch_resnet import ResNet
 from tests.backends import unavailable
 from tests.data.test_image_files import PICTURE, save
+from tests.models.pretrained.tiny import edit
 from veles_lite import BadFormatError, VelesError
 from veles_lite import units as u
 from veles_lite.cli.app import app
@@ -62,6 +63,7 @@ def test_variants_that_would_be_wrong_are_refused(tmp_path):
         ({"input_size": [3, 32]}, "sets input_size to"),
         ({"crop_mode": "squash"}, "sets crop_mode"),
         ({"stem_type": "deep"}, "sets stem_type"),
+        ({"model_args": {"act_layer": "silu"}}, "sets act_layer .*units.from_torch"),
     ]:
         (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18", "pretrained_cfg": None} | wrong))
         with pytest.raises(BadFormatError, match=message):
@@ -73,6 +75,16 @@ def test_variants_that_would_be_wrong_are_refused(tmp_path):
     safetensors.torch.save_file(net.state_dict() | {"conv1.weight": torch.ones(4, 3, 3, 3)}, path)
     with pytest.raises(BadFormatError, match="its conv1 is 3×3, but in a plain ResNet it is 7×7"):
         u.load_model(path, "numpy")
+
+
+def test_timms_names_by_number_and_a_model_without_a_head(tmp_path):
+    net, path = small(tmp_path)
+    edit(tmp_path / "config.json", label_names={"4": "owl", "0": "cat"}, model_args={"global_pool": "avg"})
+    assert u.load_model(tmp_path, "numpy").classes == ("cat", "1", "2", "3", "owl")
+    edit(tmp_path / "config.json", label_names=None, num_classes=0)
+    net.fc, x = torch.nn.Identity(), np.random.default_rng(0).random((3, 40, 40, 3))
+    safetensors.torch.save_file(net.state_dict(), path)
+    assert_close(u.load_model(tmp_path, "numpy").predict(x), logits(net, x, CONFIG["mean"], CONFIG["std"]))
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "nearest"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,10 @@ from veles_lite.errors import BadFormatError, VelesError, extra
 from veles_lite.sequences import Sequences
 
 Text = str | tuple[str, str]
+MOST_CHARACTERS = 2**17
+"""So many are tokenized at once. Of one text, no more are read, unless the model has a token for each 64."""
+_USUAL_CHARACTERS, _MARGIN = 6, 256
+"""A generous length for a token, and more than that of any word which is cut into tokens."""
 _LOG = logging.getLogger("veles_lite.data")
 
 
@@ -56,17 +60,49 @@ def as_texts(x: object) -> list[Text] | None:
 
 
 def tokenized(texts: Sequence[Text], form: TextFormat) -> Sequences:
+    rows, cut = [], 0
+    for place, (encoding, is_cut) in enumerate(encodings_of(texts, form)):
+        if not len(encoding):
+            raise BadFormatError(f"Text {place} is empty, and this model needs at least one token.")
+        rows.append(np.add(encoding.ids, np.multiply(encoding.type_ids, form.pair_offset), dtype=np.float32))
+        cut += is_cut
+    if cut:
+        _LOG.warning("%d of %d texts are cut to the model's %d tokens.", cut, len(rows), form.max_length)
+    return Sequences(rows)
+
+
+def encodings_of(texts: Sequence[Text], form: TextFormat, *, with_offsets: bool = False) -> Iterator[tuple[Any, bool]]:
+    """The library's encoding of each, and whether it is cut.
+
+    Encoding takes a hundred bytes for each character, so it gets a few texts at a time, and only their beginnings.
+    """
+    tokenizer = tokenizer_of(form.tokenizer, form.max_length)
+    encode = tokenizer.encode_batch if with_offsets else tokenizer.encode_batch_fast
+    waiting, are_cut, characters = list[Text](), list[bool](), 0
     try:
-        encodings = tokenizer_of(form.tokenizer, form.max_length).encode_batch(list(texts))
-    except TypeError:
+        for number, text in enumerate(texts, start=1):
+            parts = [text] if isinstance(text, str) else [*text]
+            kept = [_beginning(part, form) for part in parts]
+            are_cut.append(kept != parts)
+            waiting.append((form.prompt + kept[0], kept[1]) if kept[1:] else form.prompt + kept[0])
+            characters += sum(map(len, kept))
+            if characters >= MOST_CHARACTERS or number == len(texts):
+                for encoding, is_cut in zip(encode(waiting), are_cut, strict=True):
+                    yield encoding, is_cut or bool(encoding.overflowing)
+                waiting, are_cut, characters = [], [], 0
+    except (TypeError, UnicodeError):
         raise BadFormatError("A text isn't valid Unicode: it has a lone surrogate.") from None
-    if cut := sum(bool(encoding.overflowing) for encoding in encodings):
-        _LOG.warning("%d of %d texts are cut to the model's %d tokens.", cut, len(encodings), form.max_length)
-    for place in (place for place, encoding in enumerate(encodings) if not len(encoding)):
-        raise BadFormatError(f"Text {place} is empty, and this model needs at least one token.")
-    return Sequences(
-        np.add(own.ids, np.multiply(own.type_ids, form.pair_offset), dtype=np.float32) for own in encodings
-    )
+
+
+def _beginning(text: str, form: TextFormat) -> str:
+    """Enough of it for more than the model's tokens, with a margin in which the cut can't reach those."""
+    length, most = _USUAL_CHARACTERS * form.max_length + _MARGIN, max(MOST_CHARACTERS, 64 * form.max_length)
+    while 2 * length < len(text) and length < most:
+        offsets = tokenizer_of(form.tokenizer).encode(text[:length], add_special_tokens=False).offsets
+        if len(offsets) > form.max_length and (end := offsets[form.max_length][1] + _MARGIN) <= length:
+            return text[:end]
+        length *= 2
+    return text[:most]
 
 
 def lines_of(path: Path, dialect: Dialect) -> tuple[list[str], Values]:

@@ -1,27 +1,28 @@
-"""BERT, RoBERTa and DistilBERT, with their heads, or with the pooling of sentence-transformers."""
+"""BERT, RoBERTa and DistilBERT, with their heads, or as models of sentence-transformers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from veles_lite.data.preprocessing import Preprocessing, TextFormat
 from veles_lite.data.signature import Signature
 from veles_lite.errors import BadFormatError
-from veles_lite.models.pretrained.config import Config
 from veles_lite.models.pretrained.folder import Folder, Pretrained, filled
 from veles_lite.models.pretrained.heads import ACTIVATIONS, Head, require_an_encoder
+from veles_lite.models.pretrained.sentences import Sentences
 from veles_lite.models.pretrained.tokenizing import read_tokenizer
 from veles_lite.units.layers.activations import Relu, Tanh
 from veles_lite.units.layers.attention import TransformerBlock
 from veles_lite.units.layers.embedding import Embedding, PairEmbedding
+from veles_lite.units.layers.fully_connected import FullyConnected
 from veles_lite.units.layers.layer import Layer
-from veles_lite.units.layers.normalization import L2Norm
-from veles_lite.units.layers.pooling import GlobalAvgPooling, GlobalMaxPooling
-from veles_lite.units.layers.positions import LearnedPositions
+from veles_lite.units.layers.positions import LearnedPositions, UnpaddedPositions
 from veles_lite.units.layers.randomness import Dropout
 from veles_lite.units.layers.tokens import FirstStep
+from veles_lite.units.losses.elementwise import MeanSquaredError
+from veles_lite.units.losses.loss import Loss
+from veles_lite.units.networks.blocks import Merge
 from veles_lite.units.networks.network import LayerLike
 
 _BERT_PARTS = (
@@ -32,12 +33,10 @@ _DISTILBERT_PARTS = (
     "attention.q_lin attention.k_lin attention.v_lin attention.out_lin sa_layer_norm "
     "ffn.lin1 ffn.lin2 output_layer_norm"
 )
-_POOLS: dict[str, Callable[..., Layer]] = {"cls": FirstStep, "mean": GlobalAvgPooling, "max": GlobalMaxPooling}
 
 
 @dataclass(frozen=True)
 class _Encoder:
-    family: str
     blocks: int
     block_settings: dict[str, Any]
     block_keys: tuple[str, str]
@@ -45,12 +44,13 @@ class _Encoder:
     head_keys: tuple[str, str]
     head_activation: type[Layer]
     head_dropout: float
-    first_position: int = 0
+    pad: int | None = None
+    """RoBERTa numbers its positions from this token's number on."""
 
 
 def load_bert(folder: Folder) -> Pretrained:
     config = folder.config
-    family = "bert" if config.take("model_type", "") == "bert" else "roberta"
+    family = "bert" if folder.kind == "bert" else "roberta"
     config.require(position_embedding_type="absolute")
     config.ignore("hidden_size type_vocab_size directionality pooler_*")  # the weights tell these
     block = {
@@ -62,10 +62,10 @@ def load_bert(folder: Folder) -> Pretrained:
         "epsilon": config.take("layer_norm_eps", 1e-12),
     }
     head = ("pooler.dense", "classifier") if family == "bert" else ("classifier.dense", "classifier.out_proj")
-    first = 0 if family == "bert" else config.take("pad_token_id", 1) + 1
+    pad = None if family == "bert" else config.take("pad_token_id", 1)
     folder.prefix, blocks = f"{family}.", config.take("num_hidden_layers", 12)
     keys, head_dropout = ("encoder.layer", _BERT_PARTS), config.take("classifier_dropout", float(dropout))
-    return _load(folder, _Encoder(family, blocks, block, keys, head, Tanh, head_dropout, first))
+    return _load(folder, _Encoder(blocks, block, keys, head, Tanh, head_dropout, pad))
 
 
 def load_distilbert(folder: Folder) -> Pretrained:
@@ -81,90 +81,77 @@ def load_distilbert(folder: Folder) -> Pretrained:
     }
     keys, head = ("transformer.layer", _DISTILBERT_PARTS), ("pre_classifier", "classifier")
     blocks, head_dropout = config.take("n_layers", 6), config.take("seq_classif_dropout", 0.2)
-    return _load(folder, _Encoder("bert", blocks, block, keys, head, Relu, head_dropout))
+    return _load(folder, _Encoder(blocks, block, keys, head, Relu, head_dropout))
 
 
 def _load(folder: Folder, encoder: _Encoder) -> Pretrained:
-    config = folder.config
+    config, sentences = folder.config, Sentences(folder)
     head = Head.of(
         config, ["Model", "ForMaskedLM", "ForPreTraining"], "ForSequenceClassification", "ForTokenClassification"
     )
+    head = replace(head, kind="") if sentences.pools else head
     require_an_encoder(config)
-    config.require(sbert_ce_default_activation_function="torch.nn.modules.linear.Identity")
     config.ignore("vocab_size *_token_id tie_word_embeddings")
-    positions = config.take("max_position_embeddings", 512) - encoder.first_position
+    positions = config.take("max_position_embeddings", 512) - (0 if encoder.pad is None else encoder.pad + 1)
     config.finish()
-    tokenizer, max_length = read_tokenizer(folder, encoder.family, positions)
-    ending, max_length = _pooling(folder, positions, max_length)
-    embedding, pair_offset = _embedding(folder, encoder)
+    tokenizer = read_tokenizer(folder, positions, lowers=sentences.lowers)
+    max_length = min(positions, sentences.max_length or tokenizer.max_length)
+    embedding, features, pair_offset = _embedding(folder, encoder, tokenizer.gives_types)
     layers: list[LayerLike] = [*embedding]
     for number in range(encoder.blocks):
         state = folder.block_state(f"{encoder.block_keys[0]}.{number}", encoder.block_keys[1].split())
         layers.append(filled(TransformerBlock(**encoder.block_settings, norm="post"), **state))
-    if head.kind == "ForSequenceClassification":
-        hidden = folder.dense(encoder.head_keys[0], "pooler"), encoder.head_activation()
-        ending = [FirstStep(name="features"), *hidden, Dropout(encoder.head_dropout)]
-        ending.append(folder.dense(encoder.head_keys[1], "head"))
-    elif head.kind:
-        ending = [Dropout(encoder.head_dropout, name="features"), folder.dense("classifier", "head")]
+    loss: Loss = MeanSquaredError()
+    classes = None
+    if head.kind:
+        ending = _head(folder, encoder, head)
+        scores = ending[-1]
+        assert isinstance(scores, FullyConnected)
+        activation = sentences.after_the_scores(scores.outputs)
+        if not activation:
+            loss, classes = head.loss_and_classes(folder, scores)
+        layers += [*ending, *activation]
+    else:
+        layers += sentences.embedding(features)
     folder.drop("*.position_ids *.token_type_ids pooler.* cls.* lm_head.* vocab_*")
-    loss, classes = head.loss_and_classes(folder, ending[-1])
-    preprocessing = Preprocessing(text=TextFormat(tokenizer, max_length, pair_offset))
-    return Pretrained(
-        [*layers, *ending], loss, Signature((max_length,), True, classes=classes, preprocessing=preprocessing)
+    if sentences.pools:
+        folder.drop("classifier.* pre_classifier.*")
+    preprocessing = Preprocessing(
+        text=TextFormat(tokenizer.described, max_length, pair_offset, prompt=sentences.prompt)
     )
+    return Pretrained(layers, loss, Signature((max_length,), True, classes=classes, preprocessing=preprocessing))
 
 
-def _embedding(folder: Folder, encoder: _Encoder) -> tuple[list[Layer], int]:
-    """Also what is added to the tokens of a pair's second text."""
+def _head(folder: Folder, encoder: _Encoder, head: Head) -> list[Layer]:
+    if head.kind == "ForTokenClassification":
+        return [Dropout(encoder.head_dropout, name="features"), folder.dense("classifier", "head")]
+    hidden = folder.dense(encoder.head_keys[0], "pooler"), encoder.head_activation()
+    return [
+        FirstStep(name="features"),
+        *hidden,
+        Dropout(encoder.head_dropout),
+        folder.dense(encoder.head_keys[1], "head"),
+    ]
+
+
+def _embedding(folder: Folder, encoder: _Encoder, gets_types: bool) -> tuple[list[LayerLike], int, int]:
+    """Also its number of features, and what is added to the tokens of a pair's second text."""
     words = folder.take("embeddings.word_embeddings.weight", 2)
-    places = folder.take("embeddings.position_embeddings.weight", 2)[encoder.first_position :]
+    places = folder.take("embeddings.position_embeddings.weight", 2)
     key = "embeddings.token_type_embeddings.weight"
     types = folder.take(key, 2) if key in folder.tensors else places[:1] * 0
     if types.shape[1] != places.shape[1]:
         raise BadFormatError(f"its {key} has {types.shape[1]} features, but its positions have {places.shape[1]}.")
-    if pairs := len(types) > 1:
+    if len(types) > 1:
         embedding: Layer = filled(PairEmbedding(*words.shape, name="embedding"), weights=words, segments=types[:2])
     else:
         embedding, places = filled(Embedding(*words.shape, name="embedding"), weights=words), places + types
-    return [
-        embedding,
-        filled(LearnedPositions(len(places), name="positions"), weights=places),
-        folder.norm("embeddings.LayerNorm", encoder.block_settings["epsilon"], "embedding_norm"),
-        Dropout(encoder.block_settings["dropout"]),
-    ], len(words) * pairs
-
-
-def _pooling(folder: Folder, positions: int, max_length: int) -> tuple[list[Layer], int]:
-    """The layers that make an embedding of the tokens' states, and the most tokens. By default it is their mean."""
-    if not folder.contents.has(file := "modules.json"):
-        return [GlobalAvgPooling(name="features")], max_length
-    modules = [Config(file, module) for module in folder.json(file)]
-    kinds = [module.take("type", "").rpartition(".")[2] for module in modules]
-    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"], ["Transformer"]):
-        raise BadFormatError(
-            f"its modules.json has {', '.join(kinds)}. It can have Transformer, Pooling and Normalize."
-        )
-    modules[0].require(path="")
-    folder.settings("config_sentence_transformers.json").require(default_prompt_name=None, truncate_dim=None)
-    text = folder.settings("sentence_bert_config.json")
-    text.require(do_lower_case=False)
-    max_length = min(positions, text.take("max_seq_length", max_length))
-    text.finish()
-    if len(kinds) == 1:
-        return [GlobalAvgPooling(name="features")], max_length
-    pool = _pool(folder.settings(f"{modules[1].take('path', '')}/config.json"))
-    return [pool(name="pool"), L2Norm(name="features")] if "Normalize" in kinds else [pool(name="features")], max_length
-
-
-def _pool(config: Config) -> Callable[..., Layer]:
-    flags = {"cls": "pooling_mode_cls_token", "mean": "pooling_mode_mean_tokens", "max": "pooling_mode_max_tokens"}
-    chosen = [_POOLS[mode] for mode, key in flags.items() if config.take(key, False)]
-    chosen += [config.choose("pooling_mode", _POOLS, "")] if config.optional("pooling_mode") else []
-    config.require(pooling_mode_mean_sqrt_len_tokens=False, pooling_mode_weightedmean_tokens=False)
-    config.require(pooling_mode_lasttoken=False)
-    config.ignore("*embedding_dimension include_prompt")
-    config.finish()
-    if len(chosen) != 1:
-        raise BadFormatError(f"its {config.name} must choose exactly one pooling_mode, of {', '.join(_POOLS)}.")
-    return chosen[0]
+    pair_offset = len(words) if gets_types and len(types) > 1 else 0
+    first: list[LayerLike]
+    if (pad := encoder.pad) is None:
+        first = [embedding, filled(LearnedPositions(len(places), name="positions"), weights=places)]
+    else:
+        positions = UnpaddedPositions(len(places) - pad - 1, places.shape[1], sorted({pad, pad + pair_offset}))
+        first = [Merge(embedding, filled(positions, weights=places[pad:]))]
+    norm = folder.norm("embeddings.LayerNorm", encoder.block_settings["epsilon"], "embedding_norm")
+    return [*first, norm, Dropout(encoder.block_settings["dropout"])], words.shape[1], pair_offset

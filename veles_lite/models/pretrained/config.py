@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NoReturn, TypeVar
 
 from veles_lite.errors import BadFormatError
+from veles_lite.models.source import CONFIG
 
 Setting = TypeVar("Setting")
 
@@ -16,6 +17,9 @@ _WITHOUT_EFFECT = (
     "_* *_version name_or_path dtype torch_dtype initializer_range finetuning_task task_specific_params label2id "
     "num_labels use_cache output_past output_attentions output_hidden_states return_dict gradient_checkpointing "
     "torchscript chunk_size_feed_forward attn_implementation tokenizer_class"
+)
+FROM_TORCH = (
+    "To run it as it is, load it in PyTorch, and make it a layer with veles_lite.units.from_torch(module, **example)."
 )
 
 
@@ -28,6 +32,9 @@ class Config:
 
     def __bool__(self) -> bool:
         return bool(self._entries)
+
+    def has(self, key: str) -> bool:
+        return key in self._entries
 
     def take(self, key: str, default: Setting) -> Setting:
         """It must be of the default's type. A null counts as missing."""
@@ -68,4 +75,5 @@ class Config:
 
     def refuse(self, key: str, advice: str) -> NoReturn:
         value = json.dumps(self._entries.get(key))[:80]
-        raise BadFormatError(f"its {self.name} sets {key} to {value}, which isn't supported. {advice}")
+        otherwise = f" {FROM_TORCH}" if self.name == CONFIG else ""
+        raise BadFormatError(f"its {self.name} sets {key} to {value}, which isn't supported. {advice}{otherwise}")

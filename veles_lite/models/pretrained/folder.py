@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import json
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -26,10 +28,13 @@ from veles_lite.units.layers.normalization import LayerNorm
 from veles_lite.units.losses.loss import Loss
 from veles_lite.units.networks.network import LayerLike
 
-_WEIGHTS, _SHARDS = "model.safetensors", "model-*-of-*.safetensors"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+MODULES, ADAPTER = "modules.json", "adapter_config.json"
 _SMALL_FILES = [
-    CONFIG, "generation_config.json", "preprocessor_config.json", "tokenizer*.json", "added_tokens.json", "vocab.*",
-    "merges.txt", "modules.json", "sentence_*_config.json", "config_sentence_transformers.json", "*Pooling/config.json",
+    CONFIG, INDEX, MODULES, ADAPTER, "generation_config.json", "preprocessor_config.json", "tokenizer*.json",
+    "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "sentence_*_config.json",
+    "config_sentence_transformers.json", "*Pooling/config.json", "*Normalize/config.json", "*Dense/config.json",
+    f"*Dense/{WEIGHTS}",
 ]  # fmt: skip
 Filled = TypeVar("Filled", bound=Layer)
 
@@ -46,6 +51,7 @@ class Folder:
     def __init__(self, contents: Contents, *, weights: str | None = None, hub_name: str | None = None) -> None:
         self.contents, self._weights, self._hub_name = contents, weights, hub_name
         self.config = self.settings(CONFIG)
+        self.kind = self.config.take("model_type", "")
         self.prefix = ""
         """What the names of some tensors begin with, where a model has a head."""
 
@@ -62,21 +68,48 @@ class Folder:
     @cached_property
     def tensors(self) -> dict[str, Values]:
         """Those that no layer has taken yet."""
-        contents = self.contents
-        if self._hub_name and not contents.was_matched(_WEIGHTS):
-            hub.download(self._hub_name, [_WEIGHTS, _SHARDS], contents.folder.name)
-        files = [self._weights] if self._weights else contents.matching(_WEIGHTS) or contents.matching(_SHARDS)
-        if not files:
+        if self._weights is not None:
+            found = self._tensors_in(self._weights)
+        elif self._holds(WEIGHTS):
+            found = self._tensors_in(WEIGHTS)
+        elif self.contents.has(INDEX):
+            found = self._sharded_tensors()
+        else:
             raise BadFormatError(
-                f"it has no {_WEIGHTS}. Other files of weights can run code, so save it anew with save_pretrained."
+                f"it has no {WEIGHTS}, and no {INDEX}. Other files of weights can run code, so save it anew with "
+                "save_pretrained."
             )
+        return {_modern(key.removeprefix(self.prefix)): values for key, values in found.items()}
+
+    def _holds(self, *files: str) -> bool:
+        """A model on the Hub downloads them first."""
+        patterns = [*map(glob.escape, files)]
+        if self._hub_name and not all(map(self.contents.was_matched, patterns)):
+            hub.download(self._hub_name, patterns, self.contents.folder.name)
+        return all(map(self.contents.has, files))
+
+    def _sharded_tensors(self) -> dict[str, Values]:
+        """Those that the index lists, each from the shard that it names. Earlier uploads may have left others."""
+        index = self.settings(INDEX)
+        places = index.take("weight_map", dict[str, str]())
+        shards = sorted({*places.values()})
+        if not shards or not all(re.fullmatch(r"\w[\w.-]*\.safetensors", shard) for shard in shards):
+            index.refuse("weight_map", "It must name safetensors files beside it.")
+        if not self._holds(*shards):
+            lacking = next(shard for shard in shards if not self.contents.has(shard))
+            raise BadFormatError(f"it lacks {lacking}, which its {INDEX} lists.")
+        held = {shard: self._tensors_in(shard) for shard in shards}
+        if lost := [key for key, shard in places.items() if key not in held[shard]]:
+            raise BadFormatError(f"its {places[lost[0]]} lacks {lost[0]!r}, which its {INDEX} puts there.")
+        return {key: held[shard][key] for key, shard in places.items()}
+
+    def _tensors_in(self, file: str) -> dict[str, Values]:
         try:
-            found = [item for file in files for item in parse_tensors(contents.read(file)).tensors.items()]
+            return parse_tensors(self.contents.read(file)).tensors
         except UnknownTypeError as error:
             raise BadFormatError(f"its weights must be float32, float16 or bfloat16 ({error}).") from None
         except (OSError, DamagedFileError) as error:
             raise BadFormatError(f"its weights are truncated or damaged ({error}). Copy them again.") from None
-        return {_modern(key.removeprefix(self.prefix)): values for key, values in found}
 
     def take(self, key: str, axes: int) -> Values:
         if key not in self.tensors:
@@ -129,9 +162,24 @@ class Folder:
 
 def downloaded(name: str) -> Contents:
     """Of a model on the Hub, as yet without its weights."""
-    if not (contents := Contents(hub.download(name, _SMALL_FILES))).has(CONFIG):
-        raise BadFormatError(f"it has no {CONFIG}.")
-    return contents
+    return Contents(hub.download(name, _SMALL_FILES))
+
+
+def onnx_file_of(name: str, folder: Path) -> Path | None:
+    """Downloads the ONNX file of a model on the Hub, if it has no other weights that we read."""
+    if (folder / WEIGHTS).exists() or (folder / INDEX).exists():
+        return None
+    files = hub.files_of(name, folder)
+    if WEIGHTS in files or not (found := [file for file in files if file.endswith(".onnx")]):
+        return None
+    # The others beside a model.onnx are its quantized variants.
+    found = [file for file in ("model.onnx", "onnx/model.onnx") if file in found][:1] or found
+    if found[1:]:
+        raise BadFormatError(
+            f"it has {len(found)} ONNX files, such as {found[0]} and {found[1]}. Fetch one with `hf download "
+            f"{hub.parts_of(name)[0]} FILE`, and load the path that this prints."
+        )
+    return hub.download(name, [f"{glob.escape(found[0])}*"], folder.name) / found[0]  # and its data files
 
 
 def filled(layer: Filled, **state: Values) -> Filled:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from veles_lite.array import Values
-from veles_lite.data.preprocessing import Preprocessing, TextFormat
+from veles_lite.data.preprocessing import Preprocessing, TextFormat, Writing
 from veles_lite.data.signature import Signature
+from veles_lite.errors import BadFormatError
+from veles_lite.models.pretrained.config import FROM_TORCH, Config
 from veles_lite.models.pretrained.folder import Folder, Pretrained, filled
 from veles_lite.models.pretrained.heads import ACTIVATIONS, Head, require_an_encoder
 from veles_lite.models.pretrained.tokenizing import read_tokenizer
@@ -18,6 +20,13 @@ from veles_lite.units.layers.tokens import Unembedding
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
 from veles_lite.units.networks.network import LayerLike
 
+_END = 50256
+_NEUTRAL = {
+    "num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1, "diversity_penalty": 0, "min_length": 0,
+    "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1, "remove_invalid_values": False,
+}  # fmt: skip
+"""Settings of generation, at the values that change nothing."""
 _PARTS = {
     "output": "attn.c_proj",
     "attention_norm": "ln_1",
@@ -47,13 +56,18 @@ def load_gpt2(folder: Folder) -> Pretrained:
         config.take("n_positions", 1024),
         config.take("tie_word_embeddings", True),
     )
-    generation = folder.settings("generation_config.json")
-    start, end = (generation.take(key, config.take(key, 50256)) for key in ("bos_token_id", "eos_token_id"))
-    generation.require(do_sample=False, num_beams=1, repetition_penalty=1)
-    generation.ignore("pad_token_id max_length max_new_tokens")
+    has_its_own = folder.contents.has(file := "generation_config.json")
+    generation = folder.settings(file) if has_its_own else config
+    start, end = (config.optional(key) for key in ("bos_token_id", "eos_token_id"))
+    start, end = generation.take("bos_token_id", _END if start is None else start), _ends(generation, end)
+    writing = _writing(generation, more_ends=end[1:])
+    if has_its_own:
+        _writing(config, more_ends=[])  # what is left there has no effect
     for settings in (config, generation):
         settings.finish()
-    tokenizer, max_length = read_tokenizer(folder, "gpt2", positions)
+    tokenizer = read_tokenizer(folder, positions)
+    if tokenizer.gives_types:
+        raise BadFormatError(f"its tokenizer gives token_type_ids, which GPT-2 would add as words. {FROM_TORCH}")
 
     words, places = folder.take("wte.weight", 2), folder.take("wpe.weight", 2)
     embedding = filled(Embedding(*words.shape, name="embedding"), weights=words)
@@ -72,8 +86,30 @@ def load_gpt2(folder: Folder) -> Pretrained:
         filled(head, weights=folder.take("lm_head.weight", 2))
     layers += [folder.norm("ln_f", epsilon, "features"), head]
     folder.drop("lm_head.weight *.attn.bias *.attn.masked_bias")
-    preprocessing = Preprocessing(text=TextFormat(tokenizer, max_length, start=start, end=end))
-    return Pretrained(layers, SoftmaxCrossEntropy(), Signature((max_length,), True, preprocessing=preprocessing))
+    form = TextFormat(tokenizer.described, tokenizer.max_length, start=start, end=end[0], writing=writing)
+    signature = Signature((form.max_length,), True, preprocessing=Preprocessing(text=form))
+    return Pretrained(layers, SoftmaxCrossEntropy(), signature)
+
+
+def _ends(generation: Config, usual: int | list[int] | None) -> list[int]:
+    given = next(own for own in (generation.optional("eos_token_id"), usual, _END) if own is not None)
+    return [*map(int, given)] if isinstance(given, list) else [int(given)]
+
+
+def _writing(config: Config, more_ends: list[int]) -> Writing:
+    config.require(**_NEUTRAL)
+    # The last are for a search with beams.
+    config.ignore("pad_token_id output_scores output_logits return_dict_in_generate early_stopping length_penalty")
+    draws, temperature = config.take("do_sample", False), config.take("temperature", 1.0)
+    return Writing(
+        temperature=temperature if draws else 0.0,
+        top_k=config.take("top_k", 50 if draws else 0) or None,
+        top_p=config.take("top_p", 1.0),
+        repetition_penalty=config.take("repetition_penalty", 1.0),
+        tokens=config.take("max_new_tokens", 0) or None,
+        tokens_with_the_prompt=config.take("max_length", 0) or None,
+        more_ends=more_ends,
+    )
 
 
 def _block_state(folder: Folder, at: str) -> dict[str, Values]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from veles_lite import settings
@@ -22,8 +23,11 @@ def read_preprocessing(folder: Folder, usual: str) -> Preprocessing:
     if not (config := folder.settings(_FILE)):
         raise BadFormatError(f"it has no {_FILE}, which says how to resize and scale its images.")
     name = config.take("image_processor_type", config.take("feature_extractor_type", usual))
-    if (kind := next(filter(name.startswith, ("ViT", "Bit", "ConvNext")), None)) is None:
+    if not (found := re.fullmatch("(ViT|Bit|ConvNext)(ImageProcessor(Fast|Pil)?|FeatureExtractor)?", name)):
         config.refuse("image_processor_type", "It can be that of ViT, Bit or ConvNext.")
+    kind = found[1]
+    if not isinstance(config.optional("size"), dict):  # only a single number can be read in two ways
+        config.require(default_to_square=kind == "ViT")
     config.require(do_resize=True, do_center_crop=kind == "Bit", do_pad=False, data_format="channels_first")
     config.ignore("do_convert_rgb default_to_square")
     interpolation = config.choose("resample", dict(enumerate(INTERPOLATIONS)), 2 if kind == "ViT" else 3)

@@ -2,11 +2,12 @@
 
 import re
 
+from veles_lite import limits
 from veles_lite.array import Values
 from veles_lite.data.preprocessing import INTERPOLATIONS, ImageFormat, Preprocessing, Scaling
 from veles_lite.data.signature import Signature
 from veles_lite.errors import BadFormatError
-from veles_lite.models.pretrained.config import Config
+from veles_lite.models.pretrained.config import FROM_TORCH, Config
 from veles_lite.models.pretrained.folder import Folder, Pretrained, filled
 from veles_lite.models.pretrained.heads import Head
 from veles_lite.models.pretrained.pictures import read_preprocessing
@@ -18,6 +19,7 @@ from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.normalization import BatchNorm
 from veles_lite.units.layers.pooling import GlobalAvgPooling, MaxPooling
 from veles_lite.units.losses.cross_entropy import SoftmaxCrossEntropy
+from veles_lite.units.losses.elementwise import MeanSquaredError
 from veles_lite.units.networks.blocks import Residual
 from veles_lite.units.networks.network import LayerLike
 
@@ -40,25 +42,40 @@ def load_timm_resnet(folder: Folder) -> Pretrained:
     outer = folder.config
     # Variants with the same weights but other strides or activations would load, and be wrong.
     if outer and not re.fullmatch(r"(wide_)?resnet\d+(_2)?", kind := str(outer.optional("architecture"))):
-        raise BadFormatError(f"it is a {kind}, and of timm's models only plain ResNets load. Export it to ONNX.")
+        raise BadFormatError(f"it is a {kind}, and of timm's models only plain ResNets load. {FROM_TORCH}")
     config = Config(CONFIG, outer.take("pretrained_cfg", {}) | outer.unread())
-    config.require(model_args={}, global_pool="avg")
+    arguments = Config(CONFIG, config.take("model_args", {}))
+    arguments.ignore("in_chans num_classes zero_init_last")  # the weights tell these
+    for own in (config, arguments):
+        own.require(global_pool="avg")
+    arguments.require(drop_rate=0, drop_path_rate=0, drop_block_rate=0, output_stride=32)
+    arguments.finish()
     config.ignore(_TIMMS_NOTES)
     size, share = config.take("input_size", [3, 224, 224]), config.take("crop_pct", 0.875)
     mean, deviation = config.take("mean", [0.485, 0.456, 0.406]), config.take("std", [0.229, 0.224, 0.225])
     interpolation = config.choose("interpolation", {name: name for name in INTERPOLATIONS}, "bicubic")
     config.require(crop_mode="center")
-    classes = tuple(map(str, config.optional("label_names") or ())) or None
+    classes = _class_names(config.optional("label_names") or config.optional("labels"))
     config.finish()
     if len(size) != 3:
         config.refuse("input_size", "It must be the channels, the rows and the columns.")
     images = ImageFormat(size[1], size[2], size[0], "crop", share, interpolation=interpolation)
-    layers, head = _backbone(folder), folder.dense("fc", "fc")
+    layers, preprocessing = _backbone(folder), Preprocessing(images, inputs=Scaling(mean, deviation))
+    if "fc.weight" not in folder.tensors and outer.optional("num_classes") == 0:
+        return Pretrained(layers, MeanSquaredError(), Signature(images.shape, preprocessing=preprocessing))
+    head = folder.dense("fc", "fc")
     if classes and len(classes) != head.outputs:
         raise BadFormatError(f"its {CONFIG} names {len(classes)} classes, which isn't as many as its weights have.")
-    preprocessing = Preprocessing(images, inputs=Scaling(mean, deviation))
     signature = Signature(images.shape, classes=classes, preprocessing=preprocessing)
     return Pretrained([*layers, head], SoftmaxCrossEntropy(), signature)
+
+
+def _class_names(given: list[str] | dict[str, str] | None) -> tuple[str, ...] | None:
+    """A dict has them by their numbers, and may skip some."""
+    if isinstance(given, dict):
+        limits.require_axis(count := 1 + max(map(int, given)))
+        given = [given.get(str(number), str(number)) for number in range(count)]
+    return tuple(map(str, given or ())) or None
 
 
 def load_transformers_resnet(folder: Folder) -> Pretrained:
@@ -92,7 +109,7 @@ def _backbone(folder: Folder) -> list[LayerLike]:
         if weights.shape[2:] != (size, size):
             raise BadFormatError(
                 f"its {conv} is {'×'.join(map(str, weights.shape[2:]))}, but in a plain ResNet it is {size}×{size}. "
-                "Its strides can't be known from its weights, so export it to ONNX."
+                f"Its strides can't be known from its weights. {FROM_TORCH}"
             )
         state = {ours: folder.take(f"{norm}.{theirs}", 1) for ours, theirs in _NORM.items()}
         layer = Conv(len(weights), size, stride, size // 2, bias=False, name=conv)

@@ -171,13 +171,13 @@ def test_slow_and_idle_clients_are_let_go_but_not_those_that_wait(site):
 def test_unread_answers_take_bounded_memory_and_time(site, monkeypatch):
     monkeypatch.setattr(limits, "OPEN_BYTES", 2**20)
     site.connect(post(b"", b"/large"))
-    until(lambda: site.all.backed_up)
+    until(lambda: site.call(lambda: site.all.unsent_bytes))
     reader = site.connect(post(b"", b"/large") + post(b"small"))
     assert [answer_on(reader)[0], answer_on(reader)] == [503, (200, b"small")]
 
     def is_let_go(waits=iter(range(0, 10**6, limits.TRANSFER_SECONDS + 1))):  # noqa: B008
         site.after(next(waits))
-        return not site.all.backed_up
+        return not site.call(lambda: site.all.unsent_bytes)
 
     until(is_let_go)
     assert answer_on(site.connect(post(b"", b"/large"))) == (200, bytes(2**25))

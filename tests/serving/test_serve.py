@@ -219,6 +219,7 @@ BAD = [
     ("/v3", {"json": tensor()}, 404, "lists the routes"),
     ("/predict?model=words", {"json": {"inputs": [[1] * 100_000]}}, 413, "100,000 steps, and the limit is 8,192"),
     ("/v2/models/tokens/infer", {"content": bytes(8 * 9000), "headers": RAW}, 413, "9,000 steps"),
+    ("/predict?model=tokens", {"json": {"inputs": [[1] * 9000]}}, 413, "9,000 steps, and"),
     ("/predict?model=bert", {"json": {"texts": ["a" * 100_000] * 50}}, 413, "5,000,000 characters"),
     ("/predict?model=pictures", {"content": FORM[:-9], "headers": {"Content-Type": FORM_TYPE}}, 400, "form is cut"),
     ("/v2/models/centered/infer", {"json": tensor()}, 404, "Did you mean 'centred'"),

@@ -75,8 +75,6 @@ class Connections:
 
     def __init__(self, application: Application) -> None:
         self.application, self.open = application, set[Connection]()
-        self.backed_up = set[Connection]()
-        """Those whose clients read more slowly than answers come."""
         self.is_closing = False
         self.sweep()
 
@@ -101,7 +99,7 @@ class Connections:
 
     @property
     def unsent_bytes(self) -> int:
-        return sum(connection.unsent_bytes for connection in self.backed_up)
+        return sum(connection.unsent_bytes for connection in self.open)
 
 
 class Connection(asyncio.Protocol):
@@ -112,7 +110,7 @@ class Connection(asyncio.Protocol):
         """Those whose answers aren't yet written, in order."""
         self._arriving: Request | None = None
         self._header_bytes = self._bytes_since_progress = self._last_unsent = 0
-        self._is_parsing = self._is_deaf = self._has_ended = False
+        self._is_parsing = self._is_deaf = self._has_ended = self._is_backed_up = False
         self.since = time.monotonic()
         """When it last got on with writing."""
 
@@ -165,14 +163,13 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._all.open.discard(self)
-        self._all.backed_up.discard(self)
         self._drop_requests()
 
     def pause_writing(self) -> None:
-        self._all.backed_up.add(self)
+        self._is_backed_up = True
 
     def resume_writing(self) -> None:
-        self._all.backed_up.discard(self)
+        self._is_backed_up = False
         self._write()
 
     def data_received(self, data: bytes) -> None:
@@ -280,7 +277,7 @@ class Connection(asyncio.Protocol):
 
     def _write(self) -> None:
         requests, every = self._requests, self._all
-        while requests and requests[0].answer and self not in every.backed_up and not self._transport.is_closing():
+        while requests and requests[0].answer and not self._is_backed_up and not self._transport.is_closing():
             status, headers, body = requests[0].answer
             request, self.since = requests.popleft(), time.monotonic()
             is_last = request.is_last or (every.is_closing and not requests)

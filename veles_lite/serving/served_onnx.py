@@ -66,9 +66,12 @@ class ServedOnnx(Served):
 
     def _steps_in(self, inputs: Parts) -> int:
         """Along a free second axis of tokens, or of vectors. A row of floats, such as a sound, may be any length."""
-        ports = {name: port for name, port in self._file.inputs.items() if name in inputs}
-        timed = (name for name, port in ports.items() if port.shape and port.shape[1:2] == (None,))
-        lengths = (inputs[name].shape[1] for name in timed if inputs[name].ndim > 2 or _is_whole(ports[name]))
+        lengths = []
+        for name, x in inputs.items():
+            port = self._file.inputs[name]
+            is_tokens = port.dtype is not None and port.dtype.kind in "iub" and len(x.shape) == 2
+            if (is_tokens or len(x.shape) == 3) and (port.shape is None or port.shape[1:2] == (None,)):
+                lengths.append(x.shape[1])
         return self._checked_steps(max(lengths, default=1))
 
     def tensors_of(self, outputs: dict[str, Values]) -> dict[str, Values]:
@@ -103,10 +106,6 @@ class ServedOnnx(Served):
         outputs = dict(zip(names, map(_as_tensor, self._session.results(inputs, names)), strict=True))
         require_at_most(sum(values.size for values in outputs.values()), limits.ANSWER_VALUES, "values in its answer")
         return outputs
-
-
-def _is_whole(port: files.Port) -> bool:
-    return port.dtype is not None and port.dtype.kind in "iub"
 
 
 def _as_tensor(result: Any) -> Values:

@@ -27,6 +27,7 @@ from tests.serving.servers import browser_page, started, until
 from veles_lite import ops
 from veles_lite import units as u
 from veles_lite.serving import limits
+from veles_lite.serving.worker import served_as
 from veles_lite.testing import assert_close
 from veles_lite.workflows import forecast
 
@@ -220,6 +221,7 @@ BAD = [
     ("/predict?model=words", {"json": {"inputs": [[1] * 100_000]}}, 413, "100,000 steps, and the limit is 8,192"),
     ("/v2/models/tokens/infer", {"content": bytes(8 * 9000), "headers": RAW}, 413, "9,000 steps"),
     ("/predict?model=tokens", {"json": {"inputs": [[1] * 9000]}}, 413, "9,000 steps, and"),
+    ("/predict?model=tokens", {"json": {"inputs": {"z": [[1]]}}}, 400, "'z'"),
     ("/predict?model=bert", {"json": {"texts": ["a" * 100_000] * 50}}, 413, "5,000,000 characters"),
     ("/predict?model=pictures", {"content": FORM[:-9], "headers": {"Content-Type": FORM_TYPE}}, 400, "form is cut"),
     ("/v2/models/centered/infer", {"json": tensor()}, 404, "Did you mean 'centred'"),
@@ -257,6 +259,22 @@ def test_the_protocols_rarer_forms(site):
         raw = site.client.post(f"/v2/models/{model}/infer", content=body, headers=RAW)
         values = np.frombuffer(raw.content, np.float32, offset=int(raw.headers["Inference-Header-Content-Length"]))
         assert_close(values.reshape(expected.shape), expected)
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_a_file_in_float16_keeps_its_types(site, binary):
+    assert site.client.get("/v2/models/tokens").json()["outputs"][0]["datatype"] == "FP16"
+    request = tensor(name="x", datatype="INT64") | {"parameters": {"binary_data_output": binary}}
+    answer = site.client.post("/v2/models/tokens/infer", json=request).content
+    assert b'"FP16"' in answer
+    assert answer.endswith(np.float16([1, 2, 3]).tobytes() if binary else b"[1.0,2.0,3.0]}]}")
+
+
+def test_a_request_with_unequal_counts_shares_no_batch(site):
+    served = served_as("graph", site.models["graph"])
+    served.warm_up()
+    kinds = [served.from_arrays({"a": normal(2, 3), "b": np.arange(count)}).kind for count in (2, 1)]
+    assert kinds[0] is not None and kinds[1] is None
 
 
 def test_a_large_request_gets_what_predict_gives(site):

@@ -11,6 +11,11 @@ _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _NAMING_A_TYPE = ("to", "dtype", "output_dtype", "output_datatype", "softmax_precision", "stash_type")
 
 
+def float16_ports(model: ModelProto) -> frozenset[str]:
+    ports = (*model.graph.input, *model.graph.output)
+    return frozenset(port.name for port in ports if port.type.tensor_type.elem_type == TensorProto.FLOAT16)
+
+
 def widen_float16(model: ModelProto) -> None:
     _widen_graph(model.graph)
     for function in model.functions:

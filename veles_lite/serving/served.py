@@ -200,7 +200,8 @@ class Served:
             require_at_most(rows * self._width * steps**per_step, limits.ANSWER_VALUES, "values in its answer")
         kind = steps if self.takes == "texts" else tuple((part.shape[1:], part.dtype) for part in parts.values())
         # Results for each step would be padded to the longest text of the batch.
-        shares = self._shares_batches(parts) and not per_step
+        # Inputs of unequal counts could add up to equal ones in a batch, and shift other requests' rows.
+        shares = self._shares_batches(parts) and not per_step and {*map(len, parts.values())} == {rows}
         return Job(self._predict, parts, rows, kind if shares else None, self._rows_at_once(parts, steps))
 
     def _checked_steps(self, steps: int, in_training: int = 0) -> int:

@@ -27,12 +27,23 @@ class ServedOnnx(Served):
     def __init__(self, name: str, model: GraphModel, most_steps: int = limits.STEPS) -> None:
         super().__init__(name, model, most_steps)
         self._session, self._file = model.session, model.session.file
-        self._session.function.precision, self.outputs = model.precision, _ports(self._file.outputs)
+        self._session.function.precision, self._halves = model.precision, model.float16_ports
+        self.outputs = self._ports(self._file.outputs)
         self._keeps_apart = lru_cache(256)(self._keeps_samples_apart)
 
     @cached_property
     def inputs(self) -> list[Port]:
-        return _ports(self._file.inputs)
+        return self._ports(self._file.inputs)
+
+    def _ports(self, declared: Mapping[str, files.Port]) -> list[Port]:
+        return [
+            Port(
+                name,
+                "FP16" if name in self._halves else datatype_of(port.dtype),
+                [-1, -1] if port.shape is None else [size or -1 for size in port.shape],
+            )
+            for name, port in declared.items()
+        ]
 
     def warm_up(self) -> None:
         known = self.model.signature.parts.values()
@@ -61,7 +72,8 @@ class ServedOnnx(Served):
         return Job(self._run, inputs, 1, None, 1)
 
     def job_of(self, x: Any) -> Job:
-        self._steps_in({key or next(iter(self._file.inputs)): part for key, part in as_parts(x).items()})
+        inputs = {key or next(iter(self._file.inputs)): part for key, part in as_parts(x).items()}
+        self._steps_in({name: part for name, part in inputs.items() if name in self._file.inputs})
         return super().job_of(x)
 
     def _steps_in(self, inputs: Parts) -> int:
@@ -105,7 +117,8 @@ class ServedOnnx(Served):
         names = (*self._file.outputs,)
         outputs = dict(zip(names, map(_as_tensor, self._session.results(inputs, names)), strict=True))
         require_at_most(sum(values.size for values in outputs.values()), limits.ANSWER_VALUES, "values in its answer")
-        return outputs
+        with np.errstate(over="ignore"):
+            return {name: y.astype(np.float16) if name in self._halves else y for name, y in outputs.items()}
 
 
 def _as_tensor(result: Any) -> Values:
@@ -118,10 +131,3 @@ def _as_tensor(result: Any) -> Values:
                 "The model gives a sequence of unequal tensors, which the protocol can't hold."
             ) from None
     return np.asarray(result)
-
-
-def _ports(declared: Mapping[str, files.Port]) -> list[Port]:
-    return [
-        Port(name, datatype_of(port.dtype), [-1, -1] if port.shape is None else [size or -1 for size in port.shape])
-        for name, port in declared.items()
-    ]

@@ -17,7 +17,7 @@ from veles_lite.models.imported.graph import GraphModel, Origin
 from veles_lite.models.imported.pixels import PixelRange, image_format
 from veles_lite.onnx import data_files
 from veles_lite.onnx.file import File, Port, read_file
-from veles_lite.onnx.float16 import widen_float16
+from veles_lite.onnx.float16 import float16_ports, widen_float16
 from veles_lite.onnx.layer import OnnxGraph
 from veles_lite.onnx.running.baked import free_the_batch
 from veles_lite.onnx.running.operators.ml import class_labels
@@ -49,11 +49,14 @@ def load_onnx(
         raise BadFormatError(f"it can't be read: {error.strerror}: {error.filename}.") from None
     except Exception as error:  # protobuf's and onnx's own
         raise BadFormatError(f"it is truncated, lacks its data file, or is no ONNX model ({error}).") from None
+    halves = float16_ports(proto)
     widen_float16(proto)
     try:
-        return model_of(proto, device, batch_size, sample, input_range, str(path))
+        model = model_of(proto, device, batch_size, sample, input_range, str(path))
     except UnicodeDecodeError:  # protobuf reads such a name, but doesn't copy it
         raise BadFormatError("it is damaged: one of its names is no text.") from None
+    model.float16_ports = halves
+    return model
 
 
 def model_of(

@@ -74,6 +74,9 @@ class Origin(NamedTuple):
 class GraphModel(Model):
     """Takes and gives arrays with the file's own axes. Its one layer gives a classifier's scores, or the output."""
 
+    float16_ports: frozenset[str] = frozenset()
+    """The inputs and outputs that the file declares so. They are float32 here."""
+
     def __init__(
         self,
         graph_layer: OnnxGraph,

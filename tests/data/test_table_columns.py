@@ -236,3 +236,33 @@ def test_a_frame_that_was_given_as_an_array_is_matched_by_name_too():
     assert np.array_equal(training.predict(frame[[*"cab"]]), training.predict(frame.to_numpy()))
     with pytest.raises(BadFormatError, match="'c'"):
         training.predict(frame.rename(columns={"c": "d"}))
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("a", [20240102, 20240109, 20240203, 20240301]),
+        ("a", ["20240102T0000", "2024-W02-2", "20240203", "2024-03-01"]),
+        ("a", ["2024-01-02", 45300, "45325", "2024-03-01"]),
+        ("saleDate", [45293, 45300, 45325, 45352]),
+    ],
+)
+def test_compact_and_serial_dates_are_dates(name, cells):
+    table = [{name: row["a"], "kind": row["kind"]} for row in rows(cells * 3)]
+    assert in_file_order(load_dataset(table, label="kind"))[0][:4, 0].tolist() == [0, 7, 32, 59]
+
+
+def test_other_numbers_of_their_size_are_not():
+    assert note([45293, 45300, 45325, 45352] * 9) == note([20240102, 20249999, 20240203, 20240301] * 9) == "number"
+
+
+def test_yes_and_no_in_several_spellings_are_two_categories():
+    assert note(["True", "yes", "False", "no", "N"] * 9) == "2 categories"
+
+
+def test_sentences_without_spaces_are_text():
+    random = np.random.default_rng(0)
+    texts = ["".join(random.choice(["饺子", "面条", "非常好", "太差了", "昨天", "价格", "包装"], 4)) for _ in range(99)]
+    (column,) = planned(rows(texts)).preprocessing.table.columns
+    assert column.kind == "text"
+    assert {"好", "饺子", "太差"} <= {*column.words}

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tests.backends import require_the_hub
-from tests.releases import format_2, second_release
+from tests.releases import awkward_tables, format_2, second_release
 from tests.releases.released import RELEASES, curve, losses_of, runs
 from veles_lite import selection
 from veles_lite.testing import TOLERANCE, assert_close
@@ -95,6 +95,12 @@ def test_format_2_resumes_a_workflow_wired_by_hand():
 @pytest.mark.parametrize("name", second_release.QUESTIONS)
 def test_what_the_second_release_stored_predicts(name):
     assert_close(second_release.answers(name), SECOND["answers"][name])
+
+
+@pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+def test_models_of_awkward_tables_predict_as_they_did(folder):
+    for name, expected in json.loads((awkward_tables.FOLDER / f"{folder.name}.json").read_text()).items():
+        assert_close(awkward_tables.answers(name).ravel(), expected)
 
 
 def test_recorded_layers_predict_without_their_classes():

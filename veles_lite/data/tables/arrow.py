@@ -111,7 +111,7 @@ class Texts(ArrowCells):
             return None
         days, clocks = parts.flatten()
         epoch, space = from_texts(["1970-01-01", " "])
-        return Texts(days), Texts(pc.binary_join_element_wise(epoch, clocks, space))
+        return Texts(days), _Clocks(pc.binary_join_element_wise(epoch, clocks, space))
 
     @cached_property
     def _shapes(self) -> Texts:
@@ -143,6 +143,12 @@ class Texts(ArrowCells):
                     reading[rows] = layout.factor * _converted(numbers, sign, written)
         places, names = numbered(units)
         return Amounts(readings, Coded(places[codes], names))
+
+
+class _Clocks(Texts):
+    """Times on the first day of 1970, which are split no further."""
+
+    _days_and_clocks = None
 
 
 def arrow_cells(values: Any) -> Cells | None:

@@ -52,7 +52,7 @@ def check(net, path, device, count=5):
 )
 def test_pytorchs_exports(export, kind, dynamo, batch):
     model = check(*export(kind, dynamo, batch), "numpy")
-    assert kind is torch_nets.SegNet or model.rows_are_independent(torch_nets.example(kind, 2).numpy())
+    assert model.rows_are_independent(torch_nets.example(kind, 2).numpy())
 
 
 @pytest.mark.parametrize("label", ["cpu", *(pytest.param(label, marks=SWEEP) for label in KERNEL_BACKENDS[1:])])

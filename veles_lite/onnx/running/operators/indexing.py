@@ -18,6 +18,7 @@ from veles_lite.onnx.running.tensors import (
     spread,
     without_repeats,
 )
+from veles_lite.onnx.running.unpooling import scattered_by_a_pool
 from veles_lite.ops.graph import INT, Value
 from veles_lite.ops.scattering import overwritten
 from veles_lite.ops.sizes import axis_of
@@ -87,6 +88,8 @@ def _scatter_nd(call: Call) -> Tensor:
     x, indices = call[0], call[1]
     if not call[2].size:
         return x
+    if call["reduction"] in (None, "none") and (y := scattered_by_a_pool(x, indices, call[2])) is not None:
+        return y
     inner = math.prod(map(int, x.shape[indices.shape[-1] :]))
     return scattered(call, x, _rows(call, indices, x.shape[: indices.shape[-1]]), call[2], inner, call["reduction"])
 

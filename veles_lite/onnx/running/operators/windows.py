@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite import ops
+from veles_lite.onnx.running import unpooling
 from veles_lite.onnx.running.calls import Call, computes
 from veles_lite.onnx.running.operators.indexing import scattered
 from veles_lite.onnx.running.tensors import Tensor
@@ -61,7 +62,9 @@ def _max_pool(call: Call) -> tuple[Tensor, ...]:
         places = [pixel // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes)]
         pixel = sum((place * math.prod(sizes[:axis]) for axis, place in enumerate(places) if axis), places[0])
     indices = ((sample * channels + offsets % channels) * cells + pixel).astype(np.int64)
-    return tuple(channels_first(part if len(sides) > 1 else part[:, 0]) for part in (y.astype(call[0].dtype), indices))
+    y, indices = (channels_first(own if len(sides) > 1 else own[:, 0]) for own in (y.astype(call[0].dtype), indices))
+    picks_each = all(side == UNCHANGED for side in sides)
+    return y, indices if call["storage_order"] else unpooling.as_indices(indices, offsets, call[0].shape, picks_each)
 
 
 @computes("AveragePool", auto_pad=AUTO_PADS)
@@ -92,6 +95,8 @@ def _unpool(call: Call) -> Tensor:
     sides = conv_transpose_axes(call.node.attributes, x.shape[2:], call["kernel_shape"])
     grown = [side.grown(int(size)) for side, size in zip(sides, x.shape[2:], strict=True)]
     call.fits(shape := call.ints(2, "output_shape", [*map(int, x.shape[:2]), *grown]))
+    if x.dtype.kind == "f" and (y := unpooling.unpooled(x, call[1], tuple(shape))) is not None:
+        return y
     return scattered(call, ops.zeros(shape), call.indices(call[1], math.prod(shape)), x, 1, None)
 
 

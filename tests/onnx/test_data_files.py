@@ -54,3 +54,13 @@ def test_a_data_file_outside_the_folder_is_refused(path, is_absolute):
     path.write_bytes(model.SerializeToString())
     with pytest.raises(BadFormatError, match="lacks its data file"):
         load_model(path, "numpy")
+
+
+def test_links_may_lead_only_into_the_models_own_store(path):
+    (store := path.parent.with_name("blobs")).mkdir()
+    for number, file in enumerate([path.with_name("m.data"), path]):
+        file.symlink_to(file.rename(store / str(number)))
+        if file != path:
+            with pytest.raises(BadFormatError, match="outside the model's folder"):
+                load_model(path, "numpy")
+    np.testing.assert_array_equal(load_model(path, "numpy").predict(X), X @ WEIGHTS + SHIFT)

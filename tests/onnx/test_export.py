@@ -136,6 +136,24 @@ def test_ceil_mode_that_adds_a_row_but_no_column(kind):
     check(model_with(kind(2, (2, 3), ceil_mode=True), x := normal((2, 5, 3, 2))), x)
 
 
+@pytest.mark.parametrize("mode", ["reflect", "wrap", "edge"])
+def test_a_border_that_is_wider_than_its_image(mode):
+    border = Operations(lambda x: ops.pad(x, [(0, 0), (5, 2), (1, 0), (0, 3)], mode))
+    check(model_with([u.Conv(3, 1), border], x := normal((2, 2, 3, 1))), x)
+
+
+@pytest.mark.parametrize("steps", ["last", "all"])
+def test_a_file_with_a_free_time_takes_other_lengths(steps):
+    x = u.Sequences([normal((3 + n % 4, 2)) + n for n in range(12)])
+    y = np.arange(12) % 2 if steps == "last" else u.Sequences([np.arange(n) % 2 for n in x.lengths])
+    training = u.Training(u.Dataset((x, y)), [u.LSTM(3, steps), u.FullyConnected(2)], u.SoftmaxCrossEntropy(), epochs=1)
+    training.fit(NUMPY)
+    model = model_of(training.as_model().as_onnx(), NUMPY, 2)
+    for samples in (normal((2, 1, 2)), normal((3, 9, 2)), x):
+        assert_close(model.predict(samples), training.predict(samples))
+    assert_close(model.evaluate((x, y)).loss, training.evaluate((x, y)).loss)
+
+
 def test_padding_after_a_transpose():
     check(model_with([u.GRU(2), u.Pad((1, 2))], x := normal((2, 4, 3))), x)
 

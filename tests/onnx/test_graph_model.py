@@ -13,6 +13,7 @@ from tests.onnx.graphs import by_onnxruntime, check_against_onnxruntime, model_f
 from veles_lite import BadFormatError, GraphError, VelesError
 from veles_lite import units as u
 from veles_lite.cli.app import app
+from veles_lite.models.imported import model_of
 from veles_lite.serving import limits
 from veles_lite.serving.served_onnx import ServedOnnx
 from veles_lite.testing import assert_close
@@ -174,24 +175,26 @@ def test_a_baked_batch_of_several_is_not_exported():
 TWICE = "net (float[N, 3] x) => (float[N, 3] y) {{ a = MatMul (x, w)  b = Add (a, c)  t = Tanh (b)  y = {} }}"
 
 
-@pytest.mark.parametrize(("last", "layered"), [("MatMul (t, w)", True), ("Gemm <transB = 1> (t, w)", False)])
-def test_weights_that_are_used_twice_stay_one(last, layered):
+@pytest.mark.parametrize(("last", "is_alike"), [("MatMul (t, w)", True), ("Gemm <transB = 1> (t, w)", False)])
+def test_weights_that_are_used_twice_stay_one(last, is_alike, caplog):
     model, x = model_from(TWICE.format(last), w=normal(3, 3), c=normal(3)), normal(4, 3)
     network, w = model.network(), torch.tensor(normal(3, 3), requires_grad=True)
     network.backward(np.ones_like(network(x, "numpy")))
-    ((torch.tensor(x) @ w + torch.tensor(normal(3))).tanh() @ (w if layered else w.T)).sum().backward()
+    ((torch.tensor(x) @ w + torch.tensor(normal(3))).tanh() @ (w if is_alike else w.T)).sum().backward()
     (ours,) = {tensor for tensor in network.parameters() if tensor.shape == (3, 3)}
     assert_close(ours.gradient.read(), w.grad)
+    assert ("uses 1 of its weights in several layers, such as 'w'" in caplog.text) == is_alike
     ours.write(np.zeros((3, 3)))
     assert not model.run({"x": x})["y"].any()
 
 
-def test_equal_initial_values_are_not_tied():
+@pytest.mark.parametrize("again", ["first", "second"])
+def test_equal_initial_values_are_not_tied(again):
     model = model_from(
-        """net (float[N, 3] x) => (float[N, 3] y) {
+        f"""net (float[N, 3] x) => (float[N, 3] y) {{
             second = Identity (first)  a = LayerNormalization (x, first)
-            b = Exp (a)  y = LayerNormalization (b, second)
-        }""",
+            b = Exp (a)  y = LayerNormalization (b, {again})
+        }}""",
         first=np.ones(3, np.float32),
     )
     assert len(model.network().parameters()) == 2
@@ -226,3 +229,23 @@ def test_the_limit_on_answers_holds_for_predict_too(monkeypatch):
     monkeypatch.setattr(limits, "ANSWER_VALUES", 5)
     with pytest.raises(limits.RequestError, match="6 values in its answer"):
         served.from_arrays(np.ones((2, 3), np.float32))
+
+
+def test_weights_go_by_the_files_names():
+    proto = parsed("net (float[N, 3] x) => (float[N, 3] y) { y = Sum (x, a, b, c, d) }")
+    names = ["fc.bias", "fc/bias", "onnx::Add_7", "output"]
+    proto.graph.node[0].input[1:] = names
+    proto.graph.initializer.extend(onnx.numpy_helper.from_array(normal(3), name) for name in names)
+    (layer,) = model_of(proto, open_backend("numpy"), 2).network().layers
+    assert [*layer.weights()] == names
+    assert [*layer.state()] == ["graph", "fc.bias", "fc.bias.", "onnx::Add_7", ".output"]
+    assert_close(layer(x := normal(2, 3), "numpy"), x + 4 * normal(3))
+
+
+def test_nan_that_reaches_a_prediction_is_refused():
+    model, x = model_from("net (float[N, 3] x) => (float[N, 3] y) { y = Tanh (x) }", device="cpu"), normal(9, 3)
+    for _ in range(2):
+        assert_close(model.predict(x), np.tanh(x))
+    x[6, 1] = np.nan
+    with pytest.raises(BadFormatError, match="Sample 6 of x holds NaN"):
+        model.predict(x)

@@ -1,4 +1,4 @@
-"""PyTorch's exports of networks that are made of our layers, or nearly so."""
+"""PyTorch's exports of everyday networks."""
 
 import warnings
 from functools import cache

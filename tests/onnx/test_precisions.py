@@ -16,8 +16,6 @@ X = np.random.default_rng(0).standard_normal((3, 16, 6, 6), np.float32)
 
 
 class Gated(nn.Module):
-    """It is no chain of our layers, so it runs as a graph."""
-
     def forward(self, x):
         return x * torch.cumsum(x.float(), 1).to(x.dtype).cos()
 
@@ -40,7 +38,7 @@ def test_a_file_in_16_bits_is_computed_in_float32(dtype, middle, tmp_path):
 
 
 @pytest.mark.parametrize("middle", [nn.ReLU, Gated])
-def test_lower_precisions_reach_layers_and_graphs(middle, tmp_path):
+def test_lower_precisions_reach_predict_and_run(middle, tmp_path):
     expected = exported(tmp_path / "net.onnx", middle, torch.float32)
     for precision in ("bfloat16", "int8"):
         model = load_model(tmp_path / "net.onnx", "cpu", precision=precision)
@@ -48,9 +46,8 @@ def test_lower_precisions_reach_layers_and_graphs(middle, tmp_path):
             assert assert_close(y, expected, tolerance=0.05) > 1e-4
 
 
-@pytest.mark.parametrize("middle", [nn.ReLU, Gated])
-def test_a_model_in_int8_refuses_to_hand_out_its_weights(middle, tmp_path):
-    exported(tmp_path / "net.onnx", middle, torch.float32)
+def test_a_model_in_int8_refuses_to_hand_out_its_weights(tmp_path):
+    exported(tmp_path / "net.onnx", nn.ReLU, torch.float32)
     model = load_model(tmp_path / "net.onnx", "numpy", precision="int8")
     for ask in (lambda: model.export(tmp_path / "again.onnx"), model.network, lambda: model.network("x")):
         with pytest.raises(BadFormatError, match="Load it again in float32"):

@@ -165,10 +165,9 @@ def test_a_shape_that_the_data_decides():
         model_from("net (float[N, 3] x) => (int64[2, K] y) { y = NonZero (x) }").predict(normal(2, 3))
 
 
-@pytest.mark.parametrize("last", ["Identity", "Abs"], ids=["layers", "graph"])
-def test_a_file_that_scales_its_own_pixels(last, tmp_path, monkeypatch, caplog):
+def test_a_file_that_scales_its_own_pixels(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
-    body = f"a = Mul (x, k)  m = ReduceMean <axes = [1, 2], keepdims = 0> (a)  y = {last} (m)"
+    body = "a = Mul (x, k)  y = ReduceMean <axes = [1, 2], keepdims = 0> (a)"
     text = f"net (float[N, 4, 4, 3] x) => (float[N, 3] y) {{ {body} }}"
     onnx.save(parsed(text, 13, k=np.array(1 / 255, np.float32)), "a.onnx")
     pixels = np.random.default_rng(0).integers(256, size=(8, 4, 4, 3), dtype=np.uint8)

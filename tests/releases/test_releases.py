@@ -13,9 +13,9 @@ import pytest
 from tests.backends import require_the_hub
 from tests.releases import awkward_tables, format_2, second_release
 from tests.releases.released import RELEASES, curve, losses_of, runs
-from veles_lite import selection
+from veles_lite import BadFormatError, selection
 from veles_lite.testing import TOLERANCE, assert_close
-from veles_lite.units import Range, load_model, run_with_snapshots, search
+from veles_lite.units import FullyConnected, Range, load_model, run_with_snapshots, search
 
 RECORDS = {folder: json.loads((folder / "figures.json").read_text()) for folder in RELEASES}
 SECOND = RECORDS[second_release.FOLDER]
@@ -134,3 +134,21 @@ def test_the_second_releases_run_that_was_wired_by_hand_resumes(caplog):
     run_with_snapshots(flow := second_release.by_hand(), ".", resume=True)
     assert "from the beginning" not in caplog.text
     assert_close(second_release.outcome_by_hand(flow), SECOND["by hand"])
+
+
+def test_a_run_on_a_releases_onnx_layers_resumes_twice(caplog):
+    shutil.copy(second_release.FOLDER / "onnx-layers.safetensors", "last.safetensors")
+    for epochs in (2, 3):
+        (training := second_release.TRAININGS["onnx-layers"][0]()).epochs = epochs
+        history = training.fit("numpy", out=".", resume=True)
+    assert_close(curve(history), SECOND["losses"]["onnx-layers"])
+    assert "goes on with the layers in its snapshot" in caplog.text
+
+
+def test_an_onnx_graph_takes_the_place_of_no_layers_of_ours():
+    def training(first):
+        return second_release.training(second_release.ROWS, second_release.LABELS, [first, FullyConnected(3)])
+
+    training(FullyConnected(5)).fit("numpy", out=".")
+    with pytest.raises(BadFormatError, match="its layer 1 is dense1"):
+        training(second_release.onnx_graph()).fit("numpy", out=".", resume=True)

@@ -1,10 +1,10 @@
 """Tensors whose values lie in files beside the model's."""
 
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
-from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_tensor
+from onnx.external_data_helper import ExternalDataInfo
 
 from veles_lite.array import Values
 
@@ -23,12 +23,14 @@ def fill_in(model: ModelProto, read: Callable[[str], Values]) -> None:
             del tensor.external_data[:]
 
 
-def require_beside(name: str, folder: Path) -> None:
-    """Has onnx refuse a data file that is missing, is a link, or lies outside the folder."""
-    probe = TensorProto(name=name, data_location=TensorProto.EXTERNAL)
-    probe.external_data.add(key="location", value=name)
-    probe.external_data.add(key="length", value="0")
-    load_external_data_for_tensor(probe, str(folder))
+def require_beside(name: str, model: Path) -> None:
+    """Data files lie in the model's folder. If the model is a link into a store, they may be links into it too."""
+    path, homes = model.parent / name, (model.parent.resolve(), model.resolve().parent)
+    is_inside = not PurePath(name).anchor and ".." not in PurePath(name).parts
+    if not (is_inside and (path.resolve().is_relative_to(homes[0]) or path.resolve().parent == homes[1])):
+        raise ValueError(f"{name} lies outside the model's folder")
+    if not path.is_file():
+        raise ValueError(f"there is no file {name} beside it")
 
 
 def _of_graph(graph: GraphProto) -> Iterator[TensorProto]:

@@ -39,7 +39,7 @@ def load_onnx(
 
     def read_data_file(name: str) -> Values:
         if not contents.was_read(name):
-            data_files.require_beside(name, contents.folder)
+            data_files.require_beside(name, contents.folder / path.name)
         return contents.read(name)
 
     try:

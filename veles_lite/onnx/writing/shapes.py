@@ -115,11 +115,16 @@ def _concat(draft: Draft, node: Any, *parts: Value) -> Term:
 
 @writes("pad")
 def _pad(draft: Draft, node: Any, x: Value) -> Term:
+    settings, term = node.op.settings, draft.term(x)
+    mode, sides, name = settings["mode"], np.array(settings["sides"], np.int64), term.name
+    for axis, size in enumerate(draft.graph.shapes[x] if mode in ("reflect", "wrap") else ()):
+        if not is_free(size) and sides[axis].max() >= size:  # runtimes go round an axis only once
+            name = draft.node("Gather", name, np.pad(np.arange(size), sides[axis], mode), axis=term.axis(axis))
+            sides[axis] = 0
     # For every axis, since onnxruntime fails on a Pad with `axes` that follows a Transpose.
-    settings, order = node.op.settings, np.argsort([draft.term(x).axis(axis) for axis in range(x.ndim)])
-    value = np.asarray(settings["value"], stored_type(x.dtype))
-    pads = np.array(settings["sides"], np.int64)[order].T.ravel()
-    return draft.then(x, "Pad", pads, *[value] * (settings["mode"] == "constant"), mode=settings["mode"])
+    pads = sides[np.argsort([term.axis(axis) for axis in range(x.ndim)])].T.ravel()
+    value = [np.asarray(settings["value"], stored_type(x.dtype))] if mode == "constant" else []
+    return replace(term, name=draft.node("Pad", name, pads, *value, mode=mode))
 
 
 @writes("embedding")

@@ -1,4 +1,4 @@
-"""A file that is read as layers gives what its graph gives, or is refused alike."""
+"""Small graphs that are easy to get wrong, through both predict and run."""
 
 import numpy as np
 import pytest
@@ -45,16 +45,15 @@ def test_an_old_prelu_has_a_slope_for_each_channel():
     ("body", "message"),
     [("y = Gather <axis = 1> (x, given)", "out of the range"), ("z, y = Split <axis = 1> (x, given)", "don't make up")],
 )
-def test_neither_takes_constants_that_dont_fit(body, message):
+def test_constants_that_dont_fit(body, message):
     with pytest.raises(VelesError, match=message):
         model_from(text(body, x := normal(1, 4)), given=np.array([1, 6])).predict(x)
 
 
 @pytest.mark.parametrize("ending", ["Dropout (p)", "Flatten (p)", "Cast <to = 1> (p)"])
-@pytest.mark.parametrize("first", ["Relu", "Floor"], ids=["layers", "graph"])
-def test_a_softmax_is_not_applied_twice(first, ending):
+def test_a_softmax_is_not_applied_twice(ending):
     x = np.float32([[5, 1, 0], [0, 1, 5]])
-    model = model_from(text(f"z = {first} (x)  p = Softmax (z)  y = {ending}", x).replace("?, ?", "N, 3"))
+    model = model_from(text(f"z = Relu (x)  p = Softmax (z)  y = {ending}", x).replace("?, ?", "N, 3"))
     expected = np.log(1 + np.exp(-4) + np.exp(-5))
     for own in (model, Ensemble([("one", model), ("two", model)])):
         assert_close(own.evaluate((x, np.array([0, 2]))).loss, expected)

@@ -115,8 +115,9 @@ def _time_of_day(text: str) -> time | None:
 def _parsed(text: str, day_first: bool) -> datetime | None:
     from dateutil import parser
 
+    order = order_shown(text)
     try:
-        moment = parser.parse(text.upper(), default=EPOCH, dayfirst=day_first and order_shown(text) is not None)
+        moment = parser.parse(text.upper(), default=EPOCH, dayfirst=day_first if order == "either" else order == "day")
         moment.utcoffset()  # it raises for an offset beyond a day
     except (ValueError, OverflowError):
         return None

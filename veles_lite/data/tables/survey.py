@@ -15,6 +15,7 @@ from veles_lite.data.tables.columns import Cells
 
 MOST_SPELLINGS = 20_000
 _SAMPLED = 1000
+_NAME_OF_A_DATE = re.compile(r"^day$|^dat(e|um)\b|(?<!\bto) dat(e|um)$")
 
 
 class Survey:
@@ -98,7 +99,7 @@ class Survey:
         if self.cells.plain:
             low, high = self.span
             are_compact = 19_000_101 <= low <= high <= 20_991_231 and self.is_whole
-            are_serial = 20_000 <= low <= high <= 60_000 and bool(re.search(r"\b(date|datum|day)\b", self._words))
+            are_serial = 20_000 <= low <= high <= 60_000 and bool(_NAME_OF_A_DATE.search(self._words))
             return (are_compact or are_serial) and np.isfinite(self.cells.moments(None)).sum() > 0.99 * self.filled
         if self.cells.plain_moments is not None:
             return True

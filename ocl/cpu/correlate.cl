@@ -79,14 +79,16 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPI
         sum_tile(staged + y * STRIDE_Y * STAGED_PITCH + x * STRIDE_X * CHANNELS, weights,
                  sums + (y * UP_Y + phase_y) * SUMS_PITCH + (x * UP_X + phase_x) * LANES, coming, phase_y, phase_x);
         // Without a pool to wait for, a tile's stores can drain while the next one is summed.
-        if (!target_image.pool_rows) ROLLED(i, TILE_ROWS) ROLLED(j, TILE_COLUMNS) {
-          const int row = (y + i) * UP_Y + phase_y, column = (x + j) * UP_X + phase_x;
-          if (top + row >= target_image.rows || column >= target_image.columns) continue;
-          const int pixel = pixel_start(target_image, sample, top + row, column);
-          UNROLLED(v, TILE_VECTORS) if (FILTERS % LANES == 0 || block * LANES + v * WIDTH < FILTERS) {
-            Window window = open_window(own, pixel, group * FILTERS, block * LANES + v * WIDTH);
-            consider(own, &window, true, load(sums + row * SUMS_PITCH + column * LANES + v * WIDTH), pixel);
+        if (!target_image.pool_rows) UNROLLED(v, TILE_VECTORS) {
+          if (FILTERS % LANES != 0 && block * LANES + v * WIDTH >= FILTERS) continue;
+          Window window = open_window(own, 0, group * FILTERS, block * LANES + v * WIDTH);
+          ROLLED(i, TILE_ROWS) ROLLED(j, TILE_COLUMNS) {
+            const int row = (y + i) * UP_Y + phase_y, column = (x + j) * UP_X + phase_x;
+            if (top + row < target_image.rows && column < target_image.columns)
+              consider(own, &window, true, load(sums + row * SUMS_PITCH + column * LANES + v * WIDTH),
+                       pixel_start(target_image, sample, top + row, column));
           }
+          close_window(own, window);
         }
       }
       if (target_image.pool_rows)

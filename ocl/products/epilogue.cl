@@ -2,9 +2,10 @@
 //
 // TARGET is the Image of the sums. If it is plain, the statements store their own results. If it is pooled, each window
 // keeps one VALUE: its best (RANK is defined), or the one that `picks` names.
-// A product calls open_window, then consider for each sum of the window, then close_window.
+// A product calls open_window, then consider for each sum of the window, then close_window. In a plain target, any
+// sums of the same filters may share a window.
 // The statements may add to TOTALS, each (parts, all filters). A CPU's task takes its own stretch of those with
-// open_part.
+// open_part, and a window keeps its terms in registers until it closes.
 
 #include "generated/lanes.cl"
 #include "pooling/selection.cl"
@@ -17,6 +18,7 @@
 
 #define READ_FIELD(type, name) GLOBAL const type* name;
 #define WRITE_FIELD(type, name) GLOBAL type* name;
+#define TOTAL_FIELD(type, name) vec name;
 #define UNPACK_READ(type, name) GLOBAL const type* name = epilogue.name;
 #define UNPACK_WRITE(type, name) GLOBAL type* name = epilogue.name;
 
@@ -34,6 +36,7 @@ typedef struct {
   int stored, first, at;
   vec value, sum;
   ivec offset;
+  TOTALS(TOTAL_FIELD)
 } Window;
 
 // It zeroes `vectors` of the group's FILTERS, from `from` on.
@@ -45,11 +48,6 @@ FUNCTION Epilogue open_part(Epilogue epilogue, int part, int first, int from, in
     store_row(epilogue.name + first, at, FILTERS, 0.0f);
   TOTALS(OPEN_TOTAL)
   return epilogue;
-}
-
-FUNCTION void add_to_total(GLOBAL float* total, const Window* window, vec term) {
-  GLOBAL float* own = total + window->first;
-  store_row(own, window->at, FILTERS, load_row(own, window->at, FILTERS) + term);
 }
 
 // A CPU can't foresee the scattered lines of a tile, and would wait for each. So a product names an entry of its target
@@ -69,6 +67,8 @@ FUNCTION Window open_window(const Epilogue epilogue, int stored_pixel, int first
   window.at = at;
   window.value = window.sum = 0.0f;
   window.offset = PICKING ? load_row_ints(epilogue.picks + window.stored, at, FILTERS) : (ivec)(0);
+#define BEGIN_TOTAL(type, name) window.name = 0.0f;
+  TOTALS(BEGIN_TOTAL)
   return window;
 }
 
@@ -94,6 +94,10 @@ FUNCTION void consider(const Epilogue epilogue, Window* window, bool is_first, v
 }
 
 FUNCTION void close_window(const Epilogue epilogue, const Window window) {
+#define END_TOTAL(type, name)                                  \
+  store_row(epilogue.name + window.first, window.at, FILTERS, \
+            load_row(epilogue.name + window.first, window.at, FILTERS) + window.name);
+  TOTALS(END_TOTAL)
 #ifdef VALUE
   store_row(epilogue.output + window.stored, window.at, FILTERS, window.value);
   if (STORE_SUMS) store_row(epilogue.chosen_sums + window.stored, window.at, FILTERS, window.sum);
@@ -105,4 +109,5 @@ FUNCTION void close_window(const Epilogue epilogue, const Window window) {
 FUNCTION void deliver(const Epilogue epilogue, int row, int at, vec sum) {
   Window window = open_window(epilogue, row * FILTERS, 0, at);
   consider(epilogue, &window, true, sum, row * FILTERS);
+  close_window(epilogue, window);
 }

@@ -21,9 +21,14 @@ FUNCTION Line line_of(int vector) {
 
 FUNCTION vec load_line(GLOBAL const float* plain, const Line line) {
   if (line.at >= LENGTH) return 0.0f;
+#ifdef BUNCH
+#define LANE_START(lane) ((lane) / BUNCH * BUNCH_STEP + (lane) % BUNCH * LANE_STEP)
+#else
+#define LANE_START(lane) ((lane) * LANE_STEP)
   if (LANE_STEP == 1) return load_row(plain + line.start, line.at, LENGTH);
+#endif
   Floats gathered;
-  UNROLLED(i, WIDTH) gathered.lane[i] = line.at + i < LENGTH ? plain[line.start + (line.at + i) * LANE_STEP] : 0.0f;
+  UNROLLED(i, WIDTH) gathered.lane[i] = line.at + i < LENGTH ? plain[line.start + LANE_START(line.at + i)] : 0.0f;
   return gathered.all;
 }
 

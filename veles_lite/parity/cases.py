@@ -126,6 +126,7 @@ CASES = [
     layer("groups", (2, 5, 6, 6), Conv, 9, 3, 2, "same", groups=3),
     layer("depthwise", (2, 5, 4, 4), Conv, 4, 3, padding=1, groups=4),
     layer("depthwise, strided", (2, 7, 13, 19), Conv, 19, (3, 2), (2, 3), (1, 2), (1, 2), groups=19),
+    layer("small groups", (2, 5, 9, 20), Conv, 20, 3, padding=1, groups=10),
     layer("sequences", (2, 11, 3), Conv, 5, 3, 2, (2, 0)),
     layer("1×1, many filters", (2, 3, 3, 17), Conv, 70, 1),
     layer("padding beyond the kernel", (1, 4, 2, 2), Conv, 3, 3, 3, 4),

@@ -32,7 +32,9 @@ from veles_lite.ops.products import LiveRows, MatMul
 @lowers(Conv, ReorderedConv)
 def _convolution(site: Site, op: Conv) -> Iterable[Launch]:
     geometry, weights = _geometry(site.node), site.placement.array(site.node.inputs[1])
-    epilogue = _epilogue(site, geometry.groups if geometry.depthwise else geometry.filters)
+    images = _images(site, 0)
+    on_lanes = products.is_grouped_on_lanes(site.target, geometry, images, pools=site.group.pool is not None)
+    epilogue = _epilogue(site, geometry.filters * (geometry.groups if on_lanes else 1))
     if runs_in_bands(site.node, site.target):
         first = site.group.producer.anchor if site.group.producer else site.node
         assert first is not None
@@ -42,7 +44,7 @@ def _convolution(site: Site, op: Conv) -> Iterable[Launch]:
             expansion = depthwise_bands.Expansion(_geometry(first), first_weights, _producer(site, geometry.groups))
         yield from depthwise_bands.correlate(site.target, geometry, source, weights, epilogue, expansion)
     else:
-        yield from products.correlate(site.target, geometry, _images(site, 0), weights, epilogue)
+        yield from products.correlate(site.target, geometry, images, weights, epilogue)
     yield from _add_totals(site, epilogue)
 
 
@@ -173,7 +175,7 @@ def _epilogue(site: Site, length: int) -> Epilogue:
         terms = {Array.temporary([1, v.size]): code.name(v.node.inputs[0]) for v in reduced_results(site)}
         store_all(site, code)
         for array, term in terms.items():
-            code.add(f"add_to_total({code.pointer(array, FLOAT, writes=True)}, window, {term});")
+            code.add(f"window->{code.pointer(array, FLOAT, writes=True)} += {term};")
         return Epilogue(code, totals=(*terms,))
     value, (output, *offsets) = code.name(pool.inputs[0]), pool.outputs
     if isinstance(pool.op, Pick):

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from veles_lite.array import Array
 from veles_lite.compiler.layouts import Dim
-from veles_lite.compiler.products import cpu, depthwise, gpu
+from veles_lite.compiler.products import cpu, gpu
+from veles_lite.compiler.products.cpu import grouped
 from veles_lite.compiler.products.geometry import Correlation
+from veles_lite.compiler.products.gpu import depthwise
 from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, is_bfloat16
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import Launch
@@ -30,12 +32,20 @@ def matmul(
     return plan(target, left, right, replace(epilogue, live=live), op)
 
 
+def is_grouped_on_lanes(target: Target, geometry: Correlation, *operands: Images, pools: bool = False) -> bool:
+    """Whether a vector has filters of several groups. An epilogue's line is then a whole pixel."""
+    if target.shapes == "gpu":
+        return geometry.depthwise
+    return grouped.fits(target, geometry) and not (pools or any(operand.pool for operand in operands))
+
+
 def correlate(
     target: Target, geometry: Correlation, source: Images, weights: Array, epilogue: Epilogue
 ) -> Iterator[Launch]:
     """The correlation's target, from its source and weights."""
-    if geometry.depthwise:
-        return depthwise.correlate(target, geometry, source, weights, epilogue)
+    if is_grouped_on_lanes(target, geometry, source, pools=epilogue.pool is not None):
+        method = grouped if target.shapes == "cpu" else depthwise
+        return method.correlate(target, geometry, source, weights, epilogue)
     if geometry.pointwise and not (source.pool or epilogue.pool):
         channels, pixels = geometry.channels, geometry.batch * geometry.y.source * geometry.x.source
         left = Matrix(source.values, Dim(pixels, channels), Dim(channels, 1), words=source.words)
@@ -51,7 +61,8 @@ def weight_gradient(
     target: Target, geometry: Correlation, source: Images, delta: Images, gradient: Array
 ) -> Iterator[Launch]:
     """Each source patch times its target pixel's delta, summed over the samples. The geometry must not upsample."""
-    if geometry.depthwise:
-        return depthwise.weight_gradient(target, geometry, source, delta, gradient)
+    if is_grouped_on_lanes(target, geometry, source, delta):
+        method = grouped if target.shapes == "cpu" else depthwise
+        return method.weight_gradient(target, geometry, source, delta, gradient)
     plan = cpu.weight_gradient if target.shapes == "cpu" else gpu.weight_gradient
     return plan(target, geometry, source, delta, gradient)

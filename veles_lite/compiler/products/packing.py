@@ -26,6 +26,8 @@ class Packing:
     start: int = 0
     taps: int | None = None
     """Which of the axes are a convolution's rows. Its columns come next."""
+    bunch: Extent | None = None
+    """If the cut axis goes on in bunches: their length, and the step from one to the next."""
 
     @classmethod
     def of(cls, geometry: Correlation, order: str, lanes: int) -> Packing:
@@ -55,7 +57,7 @@ class Packing:
         sizes = {}
         if weights.is_constant:  # they are packed once, so a kernel for each shape would cost more than it gains
             fixed = {"LANES", "IN_SQUARES", "ALONG_TAPS", "RUN_PITCH", "RUN_STEP"}
-            fixed |= {"LANE_STEP"} if self.cut[1] == 1 else set()
+            fixed |= {"BUNCH", "BUNCH_STEP"} | ({"LANE_STEP"} if self.cut[1] == 1 else set())
             sizes = {name: length for name, length in lengths.items() if name not in fixed}
         constants = {name: n for name, n in lengths.items() if name not in sizes}
         return PackLaunch(
@@ -83,10 +85,13 @@ class Packing:
         constants["LENGTH"], constants["LANE_STEP"] = self.cut
         for name, axis in zip(("OUTER", "MIDDLE", "INNER"), self.axes, strict=True):
             constants[name], constants[f"{name}_STEP"] = axis
-        taps = self._run_of_taps() if target.width > 1 and self.cut[1] != 1 else None
+        if self.bunch:
+            constants["BUNCH"], constants["BUNCH_STEP"] = self.bunch
+        may_turn = target.width > 1 and self.cut[1] != 1 and not self.bunch
+        taps = self._run_of_taps() if may_turn else None
         inner, inner_step = self.axes[-1]
         constants["RUN"], constants["RUN_PITCH"], constants["RUN_STEP"] = taps or (inner, 1, 1)
-        is_square = target.width > 1 and self.cut[1] != 1 and inner_step == 1 and 2 * inner >= target.width
+        is_square = may_turn and inner_step == 1 and 2 * inner >= target.width
         return constants | {"IN_SQUARES": is_square or bool(taps), "ALONG_TAPS": bool(taps)}
 
     def slice_constants(self, length: int) -> dict[str, int]:

@@ -6,12 +6,19 @@ from dataclasses import replace
 
 from veles_lite.array import Array
 from veles_lite.compiler.products.cpu.tasks import correlation_launch, filter_shards
-from veles_lite.compiler.products.cpu.tiles import L1_FLOATS, L2_FLOATS, even_bands, register_tiles, step_cycles
+from veles_lite.compiler.products.cpu.tiles import (
+    L1_FLOATS,
+    L2_FLOATS,
+    even_bands,
+    register_tiles,
+    shift_of,
+    step_cycles,
+)
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images, Words, is_bfloat16
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
-from veles_lite.kernels.launch import Launch, ceil_div, round_up
+from veles_lite.kernels.launch import Launch, ceil_div
 from veles_lite.ops.window import Axis
 
 
@@ -42,7 +49,7 @@ def correlate(
     yield correlation_launch(
         "cpu/correlate.cl", target, geometry, source, packed, epilogue, band=band, scratch=scratch, shards=shards,
         TILE_ROWS=tile_rows, TILE_COLUMNS=tile_columns, TILE_VECTORS=vectors, TILES_ACROSS=tiles_across,
-        STAGED_ROWS=staged_rows, STAGED_COLUMNS=staged_columns, SHIFT_Y=_shift(y), SHIFT_X=_shift(x),
+        STAGED_ROWS=staged_rows, STAGED_COLUMNS=staged_columns, SHIFT_Y=shift_of(y), SHIFT_X=shift_of(x),
         BLOCKS=packing.blocks, WORDS=int(source.words), STREAMED=packing.size > L2_FLOATS,
     )  # fmt: skip
 
@@ -70,11 +77,6 @@ def best_tile(target: Target, geometry: Correlation, words: Words = Words.FLOATS
     return min(options)
 
 
-def _shift(axis: Axis) -> int:
-    """Padding beyond the axis's own, which makes the staged copy begin on a source cell."""
-    return round_up(axis.before, axis.up) - axis.before
-
-
 def _staged(axis: Axis, cells: int) -> int:
     """How many source cells it takes to make so many target cells of every phase."""
-    return (cells - 1) * axis.stride + (axis.up - 1 + axis.reach + _shift(axis)) // axis.up + 1
+    return (cells - 1) * axis.stride + (axis.up - 1 + axis.reach + shift_of(axis)) // axis.up + 1

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from veles_lite.compiler.products.operands import Words
 from veles_lite.devices.device import Target
 from veles_lite.kernels.launch import ceil_div, round_up
+from veles_lite.ops.window import Axis
 
 L1_FLOATS = 8192
 """What a work-item may keep hot: 32 KiB, the smallest first-level cache in common use."""
@@ -50,3 +51,8 @@ def even_bands(rows: int, most: int, multiple: int = 1) -> int:
     """A band height near `most`, which is a multiple and cuts the rows evenly."""
     bands = ceil_div(rows, round_up(max(1, most), multiple))
     return round_up(ceil_div(rows, bands), multiple)
+
+
+def shift_of(axis: Axis) -> int:
+    """Padding beyond the axis's own, which makes the staged copy begin on a source cell."""
+    return round_up(axis.before, axis.up) - axis.before

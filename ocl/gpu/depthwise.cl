@@ -1,6 +1,6 @@
 // A correlation in which each of FILTERS channels has one filter to itself, and its weight gradient. Channels lie on
-// the vector lanes, or on neighbouring work-items, and nothing is staged or packed: each value is used only a few
-// times. Correlation in veles_lite/compiler/products/geometry.py gives the formula.
+// neighbouring work-items, and nothing is staged: each value is used only a few times. Correlation in
+// veles_lite/compiler/products/geometry.py gives the formula.
 //
 // A stretch is TILE_COLUMNS neighbouring target pixels, a multiple of UP_X. Their taps share loads.
 
@@ -10,8 +10,6 @@
 #define STRETCHES_ACROSS CEIL_DIV(TARGET_COLUMNS, TILE_COLUMNS)
 #define STRETCHES_PER_SAMPLE (TARGET_ROWS * STRETCHES_ACROSS)
 #define TAP_OFFSET(j, kx) ((j) * STRIDE_X + (kx) * DILATION_X - PADDING_X)
-// So many stretches ahead, a CPU prefetches.
-#define AHEAD (FILTERS < 64 ? 4 : FILTERS < 128 ? 2 : 1)
 
 typedef struct { int sample, y, x; } Stretch;
 
@@ -38,31 +36,13 @@ FUNCTION vec under_tap(GLOBAL const float* row, const Stretch stretch, int offse
   return pixel_or_zero(row, stretch.x * STRIDE_X / UP_X + offset / UP_X, SOURCE_COLUMNS, at);
 }
 
-// The pixels that the stretch AHEAD is the first to read: those of its lowest rows.
-FUNCTION void expect_source(GLOBAL const float* source, const Stretch stretch, int at) {
-#if CPU_SHAPES
-  const int lowest = (stretch.y * STRIDE_Y + (KERNEL_Y - 1) * DILATION_Y - PADDING_Y) / UP_Y;
-  const int x = (stretch.x + AHEAD * TILE_COLUMNS) * STRIDE_X / UP_X + 1;
-  // Past the end of a row, the next stretch begins STRIDE_Y rows lower.
-  const int y = lowest + (x > SOURCE_COLUMNS ? STRIDE_Y - 1 : 0);
-  GLOBAL const float* first = source + ((stretch.sample * SOURCE_ROWS + y) * SOURCE_COLUMNS + x) * FILTERS + at;
-  UNROLLED(i, min(STRIDE_Y, KERNEL_Y)) UNROLLED(j, TILE_COLUMNS * min(STRIDE_X, KERNEL_X) / UP_X)
-    prefetch(first + (j - i * SOURCE_COLUMNS) * FILTERS, 1);
-#endif
-}
-
 #ifndef PARTS
-// A step makes one vector of a stretch. A piece is PIECE steps: one, or whole stretches if the epilogue has totals.
-#define STEPS (BATCH * STRETCHES_PER_SAMPLE * VECTORS(FILTERS))
+// A step makes one vector of a stretch.
 KERNEL depthwise(IN(float) source, IN(float) weights, EPILOGUE_READS, EPILOGUE_WRITES) {
-  const Epilogue whole = EPILOGUE_ARGUMENTS;
-  Epilogue epilogue = whole;
-  FOR_EACH(piece, CEIL_DIV(STEPS, PIECE)) ROLLED(step, PIECE > 1 ? min(PIECE, STEPS - piece * PIECE) : 1) {
-    if (step == 0) epilogue = open_part(whole, piece, 0, 0, VECTORS(FILTERS));
-    const int index = piece * PIECE + step;
+  const Epilogue epilogue = EPILOGUE_ARGUMENTS;
+  FOR_EACH(index, BATCH * STRETCHES_PER_SAMPLE * VECTORS(FILTERS)) {
     const Stretch stretch = stretch_at(index / VECTORS(FILTERS));
     const int at = index % VECTORS(FILTERS) * WIDTH;
-    expect_source(source, stretch, at);
     vec sums[TILE_COLUMNS];
     UNROLLED(j, TILE_COLUMNS) sums[j] = 0.0f;
     ROLLED(ky, KERNEL_Y) {
@@ -74,10 +54,8 @@ KERNEL depthwise(IN(float) source, IN(float) weights, EPILOGUE_READS, EPILOGUE_W
       }
     }
     const int pixel = (stretch.sample * TARGET_ROWS + stretch.y) * TARGET_COLUMNS + stretch.x;
-    UNROLLED(j, TILE_COLUMNS) if (TARGET_COLUMNS % TILE_COLUMNS == 0 || stretch.x + j < TARGET_COLUMNS) {
-      expect(epilogue, (pixel + j + AHEAD * TILE_COLUMNS) * FILTERS + at);
+    UNROLLED(j, TILE_COLUMNS) if (TARGET_COLUMNS % TILE_COLUMNS == 0 || stretch.x + j < TARGET_COLUMNS)
       deliver(epilogue, pixel + j, at, sums[j]);
-    }
   }
 }
 #else
@@ -101,31 +79,6 @@ FUNCTION void add_stretch(vec sums[TILE_Y][KERNEL_X], GLOBAL const float* source
   (parts + ((((part) * KERNEL_Y + (ky)) * KERNEL_X + (kx)) * VECTORS(FILTERS) + (vector)) * WIDTH)
 #define PER_PART CEIL_DIV(BATCH * STRETCHES_PER_SAMPLE, PARTS)
 
-#if CPU_SHAPES
-// A step sums one of PARTS of the stretches. It goes through memory in order, a RUN of stretches at a time.
-#define RUN AHEAD
-KERNEL depthwise(IN(float) source, IN(float) delta, OUT(float) parts) {
-  FOR_EACH(part, PARTS) {
-    const int end = min((part + 1) * PER_PART, BATCH * STRETCHES_PER_SAMPLE);
-    ROLLED(vector, KERNEL_Y * KERNEL_X * VECTORS(FILTERS)) store(IN_PARTS(part, 0, 0, vector), 0.0f);
-    for (int first = part * PER_PART; first < end; first += RUN) ROLLED(vector, VECTORS(FILTERS))
-      for (int top = 0, at = vector * WIDTH; top < KERNEL_Y; top += TILE_Y) {
-        vec sums[TILE_Y][KERNEL_X];
-        UNROLLED(i, TILE_Y) UNROLLED(kx, KERNEL_X) sums[i][kx] = load(IN_PARTS(part, top + i, kx, vector));
-        ROLLED(step, min(RUN, end - first)) {
-          if (top == 0) {
-            const Stretch stretch = stretch_at(first + step);
-            const int pixel = (stretch.sample * TARGET_ROWS + stretch.y) * TARGET_COLUMNS + stretch.x;
-            expect_source(source, stretch, at);
-            UNROLLED(j, TILE_COLUMNS) prefetch(delta + (pixel + j + AHEAD * TILE_COLUMNS) * FILTERS + at, 1);
-          }
-          add_stretch(sums, source, delta, first + step, top, at);
-        }
-        UNROLLED(i, TILE_Y) UNROLLED(kx, KERNEL_X) store(IN_PARTS(part, top + i, kx, vector), sums[i][kx]);
-      }
-  }
-}
-#else
 // A team sums one vector of TILE_Y kernel rows over one of PARTS of the stretches.
 KERNEL depthwise(IN(float) source, IN(float) delta, OUT(float) parts) {
   LOCAL_ARRAY vec shared[GROUP_SIZE];
@@ -144,5 +97,4 @@ KERNEL depthwise(IN(float) source, IN(float) delta, OUT(float) parts) {
     BARRIER();
   }
 }
-#endif
 #endif

@@ -7,6 +7,7 @@ rows, and every second one is held out. The defaults were chosen on the `develop
 
 import argparse
 import logging
+import os
 import statistics
 import time
 from typing import Any, NamedTuple
@@ -31,7 +32,6 @@ TABLES = {
         "Stat2Data/NCbirths": "number BirthWeightGm ID BirthWeightOz Low",
         "mlmRev/bdf": "number langPOST pupilNR classNR",
         "ISLR/Wage": "number wage logwage",
-        "Ecdat/VietNamH": "number lnmed",
         "Ecdat/Computers": "number price",
         "ggplot2/diamonds": "number price",
         "ISLR/OJ": "class Purchase",
@@ -101,16 +101,21 @@ def contender(who: str, x: Any, regression: bool, seed: int, threads: int) -> An
     return pipeline.make_pipeline(features, linear)
 
 
+def cpu_time() -> float:
+    """With that of the compilers which a first fit starts."""
+    return sum(os.times()[:4])
+
+
 def measure(who: str, name: str, columns: str, seed: int, threads: int) -> Result:
     """Fits four fifths of the rows, and predicts the others."""
     x, y, regression = load(name, columns)
     x_train, x_test, y_train, y_test = model_selection.train_test_split(x, y, test_size=0.2, random_state=seed)
     model = contender(who, x, regression, seed, threads)
-    start, cpu_start = time.perf_counter(), time.process_time()
+    start, cpu_start = time.perf_counter(), cpu_time()
     with threadpoolctl.threadpool_limits(threads):
         model.fit(x_train, y_train)
         guess = model.predict(x_test) if regression else model.predict_proba(x_test)
-    times = time.perf_counter() - start, time.process_time() - cpu_start
+    times = time.perf_counter() - start, cpu_time() - cpu_start
     if regression:
         return Result(metrics.root_mean_squared_error(y_test, guess), np.nan, *times)
     wrong = np.mean(model.classes_[guess.argmax(axis=1)] != y_test)

@@ -1,6 +1,5 @@
 import gc
 import signal
-from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from tests import ROOT, backends
 from tests.backends import EVERY_SHAPE, open_backend
 from veles_lite import selection
-from veles_lite.automatic import tables
+from veles_lite.automatic import table_ensemble
 from veles_lite.compiler import fusion, memory
 from veles_lite.devices.cpu import toolchain
 from veles_lite.devices.cpu.pool import Pool
@@ -97,7 +96,7 @@ def no_reports(monkeypatch):
 
 @pytest.fixture
 def small_table_nets(monkeypatch):
-    monkeypatch.setattr(tables, "BatchEnsemble", partial(tables.BatchEnsemble, hidden=(64,), members=2))
+    monkeypatch.setattr(table_ensemble, "HIDDEN", (32,))
 
 
 @pytest.fixture(params=["numpy", *EVERY_SHAPE])

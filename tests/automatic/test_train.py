@@ -1,6 +1,7 @@
 """`train`, for each job, as a user calls it."""
 
 import json
+import shutil
 
 import numpy as np
 import pandas
@@ -17,6 +18,8 @@ from veles_lite.automatic.settings import Settings
 from veles_lite.files import claimed
 from veles_lite.testing import assert_close
 from veles_lite.units import load_model, train
+from veles_lite.units.training.snapshotter import Snapshotter
+from veles_lite.workflows import classify_table
 
 
 def sales(count=400):
@@ -58,15 +61,24 @@ def test_a_tables_number_from_the_file_to_predictions(tmp_path, caplog):
     assert {*text[text.index("Most important columns") + 2 :][:2]} == {"rooms", NASTY}
 
 
-def test_folds_make_one_model_that_averages_them(tmp_path):
+def test_folds_make_one_model(tmp_path):
     table = sales(200).drop(columns="price")
     result = train(table, "range", out="run", device="numpy", folds=2, epochs=12)
-    folds = [load_model(f"run/fold-{number}/best.safetensors", "numpy").predict(table) for number in (1, 2)]
-    mean = np.sqrt(folds[0] * folds[1])
-    assert_close(load_model("run/best.safetensors", "numpy").predict(table), mean / mean.sum(axis=1, keepdims=True))
-    assert result.scores["cross-validation accuracy"] > 0.65
-    assert json.loads((tmp_path / "run/summary.json").read_text())["folds"] == 2
-    assert any("of 180 samples (95% interval" in line for line in Page(tmp_path / "run/report.html").text)
+    assert_close(load_model("run/best.safetensors", "numpy").predict(table), result.model.predict(table))
+    assert result.scores["cross-validation accuracy"] > 0.75
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+    assert (summary["folds"], summary["test_accuracy"]) == (2, result.scores["test accuracy"])
+    text = Page(tmp_path / "run/report.html").text
+    assert any("of 180 samples (95% interval" in line for line in text)
+    assert any("the latest by 'sold', learning from the earlier ones" in line for line in text)
+
+
+def interrupted_after(method):
+    def interrupted(*arguments, **keywords):
+        method(*arguments, **keywords)
+        raise InterruptedError
+
+    return interrupted
 
 
 def test_folds_resume_export_and_overwrite_nothing(tmp_path):
@@ -74,8 +86,11 @@ def test_folds_resume_export_and_overwrite_nothing(tmp_path):
     whole = train(table, "price", **options).model
     with pytest.raises(VelesError, match="holds another run's"):
         train(table, "price", **options)
-    for path in [*(tmp_path / "run/fold-2").iterdir(), tmp_path / "run/best.safetensors"]:
-        path.unlink()
+    shutil.rmtree("run")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(Snapshotter, "write", interrupted_after(Snapshotter.write))
+        train(table, "price", **options)
+    assert not (tmp_path / "run/best.safetensors").exists()
     assert np.array_equal(train(table, "price", resume=True, **options).model.predict(table), whole.predict(table))
     whole.export("model.onnx")
     x = np.asarray(jobs.plan(table, "price", Settings(ignore=("range",))).data.test.x)
@@ -191,20 +206,26 @@ def test_arrays_as_pytorch_and_keras_users_save_them(layout):
 
 
 @pytest.mark.parametrize("resume", [False, True])
-@pytest.mark.parametrize(("first", "second"), [(1, 2), (2, 1)])
-def test_one_training_and_folds_leave_each_others_folder_alone(tmp_path, first, second, resume):
+@pytest.mark.parametrize(("first", "second"), [(0, 2), (2, 0), (1, 2)])
+def test_runs_of_other_kinds_leave_each_others_folder_alone(tmp_path, first, second, resume):
     def contents():
         return {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
 
-    table, options = sales(40)[["noise", "range"]], {"out": "run", "device": "numpy", "epochs": 1}
-    train(table, "range", folds=first, **options)
+    def run(folds, resume=False):
+        if folds:
+            train(table, "range", folds=folds, out="run", device="numpy", epochs=1, resume=resume)
+        else:
+            classify_table.workflow(table, "range", epochs=1).fit("numpy", out="run", resume=resume)
+
+    table = sales(40)[["noise", "range"]]
+    run(first)
     before = contents()
-    with pytest.raises(VelesError, match="holds another run's"):
-        train(table, "range", folds=second, resume=resume, **options)
+    with pytest.raises(VelesError, match=r"holds another run's|can't be resumed"):
+        run(second, resume)
     assert contents() == before
 
 
 def test_folds_claim_the_folder_before_the_first_starts(tmp_path):
     with claimed(tmp_path / "run"), pytest.raises(VelesError, match="another run is using run"):
         train(sales(40), "range", out="run", device="numpy", folds=2, epochs=1)
-    assert not (tmp_path / "run/fold-1").exists()
+    assert not (tmp_path / "run/members").exists()

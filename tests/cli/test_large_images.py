@@ -51,8 +51,16 @@ def test_the_score_is_that_of_the_masks_that_are_written(cells, tmp_path):
     pytest.importorskip("onnx")
     command("export", model, exported := tmp_path / "model.onnx")
     for models in ([model], [exported], [model, exported]):
-        scores = json.loads(command("evaluate", *models, cells, "--format", "json", "--device", "numpy"))
+        scores = json.loads(
+            command("evaluate", *models, cells, "--split", "all", "--format", "json", "--device", "numpy")
+        )
         assert (scores["samples"], scores["mean_iou"]) == (5, pytest.approx(iou))
+    scores = json.loads(command("evaluate", model, cells, "--format", "json", "--device", "numpy"))
+    assert (
+        scores["samples"] + sum(own["samples"] for own in scores["apart"].values())
+        == 5
+        > scores["apart"]["train"]["samples"]
+    )
 
 
 def test_each_plane_of_a_stack_is_predicted_as_its_array_is(cells, tmp_path):

@@ -91,7 +91,9 @@ def test_evaluation_pairs_labels_and_classes_as_training_did(tmp_path):
         training = small_cnn(load_dataset(tmp_path / trained_on, label="kind"), epochs=1)
         training.fit("numpy")
         expected = training.evaluate((BYTES, kinds - (trained_on == "names.npz"))).loss
-        assert [training.evaluate(tmp_path / name).loss for name in ("numbers.npz", "names.npz")] == [expected] * 2
+        assert [training.evaluate(tmp_path / name, split="all").loss for name in ("numbers.npz", "names.npz")] == [
+            expected
+        ] * 2
 
 
 def test_tables_images_and_masks(tmp_path, memory):

@@ -13,7 +13,11 @@ import pytest
 from tests.backends import require_the_hub
 from tests.releases import awkward_tables, format_2, second_release
 from tests.releases.released import RELEASES, curve, losses_of, runs
-from veles_lite import BadFormatError, selection
+from veles_lite import BadFormatError, VelesError, selection
+from veles_lite import units as u
+from veles_lite.automatic import jobs
+from veles_lite.automatic.settings import Settings
+from veles_lite.snapshot import read_snapshot
 from veles_lite.testing import TOLERANCE, assert_close
 from veles_lite.units import FullyConnected, Range, load_model, run_with_snapshots, search
 
@@ -124,9 +128,21 @@ def test_what_the_second_release_stored_resumes(name):
     assert_close(curve(history), SECOND["losses"][name])
 
 
-def test_the_second_releases_folds_resume():
+def test_the_second_releases_folds_resume_but_not_as_todays_train():
     shutil.copytree(second_release.FOLDER / "table", "table")
-    assert second_release.train_table("table", resume=True).scores == pytest.approx(SECOND["table"], rel=1e-4)
+    with pytest.raises(VelesError, match="holds another run's"):
+        u.train(second_release.TABLE, "y", out="table", device="numpy", epochs=2, folds=2, resume=True)
+    squares = []
+    for number, data in enumerate(jobs.plan(second_release.TABLE, "y", Settings()).data.folds(2), start=1):
+        facts = read_snapshot(Path(f"table/fold-{number}/last.safetensors")).facts
+        embedding, members = ({"type": own["type"], "name": own["name"], **own["settings"]} for own in facts["layers"])
+        optimizer = u.AdamW(u.Warmup(u.Cosine(2e-2)), weight_decay=0.1, betas=(0.9, 0.95))
+        options = {name: facts["run"][name] for name in ("epochs", "batch_size", "ema")}
+        training = u.Training(data, [embedding, members], u.MeanSquaredError(), optimizer, patience=12, **options)
+        training.layers[0].tune(weight_decay=0)
+        training.fit("numpy", out=f"table/fold-{number}", resume=True)
+        squares += [training.evaluate(data.validation).rmse ** 2] * data.validation.samples
+    assert np.sqrt(np.mean(squares)) == pytest.approx(SECOND["table"]["cross-validation RMSE"], rel=1e-4)
 
 
 def test_the_second_releases_run_that_was_wired_by_hand_resumes(caplog):

@@ -47,7 +47,7 @@ def test_tags_are_learnt_scored_and_all_named(tmp_path):
     output_of("predict", *files, "--out", "named.jsonl")
     assert json.loads((tmp_path / "named.jsonl").read_text().splitlines()[-1])["prediction"] == ["blue", "red"]
     (tmp_path / "leaves/labels.csv").write_text("image,tags\n1.png,Red\n2.png,blue")
-    assert_close(u.load_model(files[0], "numpy").evaluate("leaves").accuracy, 4 / 6)
+    assert_close(u.load_model(files[0], "numpy").evaluate("leaves", split="all").accuracy, 4 / 6)
 
 
 def photos(folder, side, suffix):

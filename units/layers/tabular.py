@@ -1,6 +1,6 @@
 """The two halves of a network for tables: an embedding of each column, and several perceptrons trained as one.
 
-After RealMLP (Holzmüller et al., 2024), and TabM (Gorishniy et al., 2025).
+After RealMLP (Holzmüller et al., 2024), and TabM (Gorishniy et al., 2025). Stored models are made of them.
 """
 
 import math
@@ -17,7 +17,48 @@ from veles_lite.units.layers.holdings import uniform
 from veles_lite.units.layers.layer import Layer
 
 
-class TableEmbedding(Layer):
+class TableLayer(Layer):
+    """Takes a table's features, and knows which are `numbers` and which are the codes of `categories`."""
+
+    _MAKES_WEIGHTS_LATE = True
+
+    def __init__(
+        self,
+        numbers: Sequence[int],
+        categories: Sequence[int],
+        cardinalities: Sequence[int],
+        *,
+        name: str | None = None,
+        force_numpy: bool = False,
+    ) -> None:
+        super().__init__(name=name, force_numpy=force_numpy)
+        with blame(self):
+            self.numbers, self.categories, self.cardinalities = (
+                tuple(settings.integer("each index and cardinality", number, least=0) for number in given)
+                for given in (numbers, categories, cardinalities)
+            )
+
+    def flags(self, features: int) -> list[int]:
+        """The indices of all other features."""
+        return sorted({*range(features)} - {*self.numbers, *self.categories})
+
+    def _require_features(self, x: Value, *dimensions: int) -> None:
+        if x.ndim not in dimensions or max((*self.numbers, *self.categories, -1)) >= x.padded_shape[-1]:
+            raise BadFormatError(f"its feature indices don't fit its {input_text(x)}.")
+
+    def _category_rows(self, x: Value) -> Value:
+        """The categories' rows in one table that holds them all."""
+        codes = ops.clip(ops.take(x, np.array(self.categories), axis=-1), 0, np.array(self.cardinalities) - 1.0)
+        return ops.astype(codes + np.cumsum([0, *self.cardinalities[:-1]]), ops.int32)
+
+
+def clipped_smoothly(numbers: Value) -> Value:
+    """To within 3 of zero."""
+    finite = ops.clip(numbers, -1e6, 1e6)
+    return finite / ops.sqrt(1 + (finite / 3) ** 2)
+
+
+class TableEmbedding(TableLayer):
     """Embeds a table's features, which are (batch, features). Those that it isn't told of pass unchanged.
 
     Args:
@@ -31,7 +72,6 @@ class TableEmbedding(Layer):
 
     MAPPING = ("table_embedding",)
     NAME = "embedding"
-    _MAKES_WEIGHTS_LATE = True
 
     def __init__(
         self,
@@ -45,12 +85,8 @@ class TableEmbedding(Layer):
         name: str | None = None,
         force_numpy: bool = False,
     ) -> None:
-        super().__init__(name=name, force_numpy=force_numpy)
+        super().__init__(numbers, categories, cardinalities, name=name, force_numpy=force_numpy)
         with blame(self):
-            self.numbers, self.categories, self.cardinalities = (
-                tuple(settings.integer("each index and cardinality", number, least=0) for number in given)
-                for given in (numbers, categories, cardinalities)
-            )
             self.frequency_count, self.width = (
                 settings.integer("frequency_count", frequency_count),
                 settings.integer("width", width, least=0),
@@ -58,20 +94,16 @@ class TableEmbedding(Layer):
             self.frequency_scale = settings.number("frequency_scale", frequency_scale)
 
     def forward(self, x: Value) -> Value:
-        if x.ndim != 2 or max((*self.numbers, *self.categories, -1)) >= x.padded_shape[1]:
-            raise BadFormatError(f"its feature indices don't fit its {input_text(x)}.")
-        others = sorted({*range(x.shape[1])} - {*self.numbers, *self.categories})
-        parts = [ops.take(x, np.array(others), axis=1)] if others else []
+        self._require_features(x, 2)
+        flags = self.flags(x.shape[1])
+        parts = [ops.take(x, np.array(flags), axis=1)] if flags else []
         if self.numbers:
-            scaled = ops.clip(ops.take(x, np.array(self.numbers), axis=1), -1e6, 1e6)
-            clipped = scaled / ops.sqrt(1 + (scaled / 3) ** 2)
+            clipped = clipped_smoothly(ops.take(x, np.array(self.numbers), axis=1))
             parts += [clipped, self._periodic(clipped)] if self.width else [clipped]
         if self.categories:
-            *firsts, rows = np.cumsum([0, *self.cardinalities])
             # From zero, a category that training never meets stays neutral.
-            vectors = self.parameter("vectors", (rows, 8), init=0)
-            indices = ops.clip(ops.take(x, np.array(self.categories), axis=1), 0, np.array(self.cardinalities) - 1.0)
-            found = ops.take(vectors, ops.astype(indices + np.array(firsts), ops.int32), axis=0)
+            vectors = self.parameter("vectors", (sum(self.cardinalities), 8), init=0)
+            found = ops.take(vectors, self._category_rows(x), axis=0)
             parts.append(found.reshape(x.shape[0], -1))
         return ops.concatenate(parts, axis=1)
 

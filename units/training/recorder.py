@@ -34,6 +34,8 @@ class Recorder(Unit, Steady):
         super().__init__(name=name)
         self.decision, self.out = decision, out
         self.resume = self.tensorboard = False
+        self.reports = True
+        """Whether a Training ends with report.html."""
         self._events: Any = None
         self._is_recording = self._has_written = False
         wiring(self).around_runs = self._claimed_unless_recording
@@ -90,7 +92,7 @@ class Recorder(Unit, Steady):
                 file.write(_line(decision.history[-1]))
                 self._add_events(decision.history[-1])
         if self.is_writing and decision.complete:
-            replace_file(self.path_of(SUMMARY), (json.dumps(self._summary(), indent=2) + "\n").encode())
+            replace_file(self.path_of(SUMMARY), (json.dumps(self.summary(), indent=2) + "\n").encode())
 
     def steady_firings(self) -> int:
         return 0 if self.decision.epoch_ended or self.decision.complete else UNLIMITED
@@ -108,7 +110,7 @@ class Recorder(Unit, Steady):
                     self._events.add_scalar(name.replace("_", "/", 1), value, epoch["epoch"])
             self._events.flush()
 
-    def _summary(self) -> dict[str, object]:
+    def summary(self) -> dict[str, object]:
         test, best = self.decision.test, self.decision.best
         return {
             "device": str(self.device),

@@ -16,6 +16,7 @@ import numpy as np
 
 from veles_lite.array import Array, Values
 from veles_lite.data.dataset import Dataset
+from veles_lite.data.known_samples import TENSORS, known_samples
 from veles_lite.data.parts import first_part
 from veles_lite.data.rows import Rows
 from veles_lite.data.signature import Signature
@@ -88,7 +89,8 @@ class RunSnapshots:
             "run": run,
         }
         whole = {_totals_key(checkpoint): np.pad(totals, [(0, training.batch_size - len(totals)), (0, 0)])}
-        return Snapshot(facts | checkpoint.facts, checkpoint.tensors | whole | training.saver.constants)
+        known = {TENSORS + name: sums for name, sums in known_samples(training.data).items()}
+        return Snapshot(facts | checkpoint.facts, checkpoint.tensors | whole | known | training.saver.constants)
 
     def restore(self, snapshot: Snapshot, path: Path) -> None:
         """The snapshot has passed `require_same_run`."""

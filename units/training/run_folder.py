@@ -10,11 +10,7 @@ from veles_lite.files import claimed, remove_drafts, writing_into
 
 METRICS, SUMMARY, REPORT, EVENTS = "metrics.jsonl", "summary.json", "report.html", "tensorboard"
 BEST, LAST, FINAL, STATUS = "best.safetensors", "last.safetensors", "final.safetensors", ".status.json"
-LINES = "results.jsonl"
-
-
-def fold_name(number: int) -> str:
-    return f"fold-{number}"
+LINES, MEMBERS = "results.jsonl", "members"
 
 
 @dataclass(frozen=True)
@@ -26,8 +22,8 @@ class RunKind:
 
 
 SINGLE = RunKind(LAST)
-FOLDS = RunKind(f"{fold_name(1)}/{LAST}", foreign=(LAST, METRICS))
-_RESULTS = (LAST, BEST, FINAL, FOLDS.resumed_from, SUMMARY, REPORT, METRICS, LINES)
+ENSEMBLE = RunKind(f"{MEMBERS}/{LAST}", foreign=(LAST, METRICS))
+_RESULTS = (LAST, BEST, FINAL, ENSEMBLE.resumed_from, f"fold-1/{LAST}", SUMMARY, REPORT, METRICS, LINES)
 
 
 @contextmanager

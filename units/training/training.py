@@ -16,6 +16,7 @@ import numpy as np
 from veles_lite.array import Array, Values
 from veles_lite.compiler.precision import TrainingPrecision
 from veles_lite.data.dataset import Dataset
+from veles_lite.data.known_samples import known_samples
 from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
 from veles_lite.errors import DivergenceError, GraphError, blame
@@ -244,7 +245,8 @@ class Training(Workflow):
 
     def evaluate(self, data: Any, **options: Any) -> Evaluation:
         """As `Model.evaluate`, with the weights as they stand."""
-        return self._as_model("evaluate").evaluate(data, **{"metrics": self.decision.metrics} | options)
+        model = self._knowing_its_samples(self._as_model("evaluate"))
+        return model.evaluate(data, **{"metrics": self.decision.metrics} | options)
 
     def save(self, path: str | Path) -> None:
         """Write a snapshot with the weights as they stand: after `fit`, the best epoch's. Only rank 0 writes."""
@@ -288,7 +290,7 @@ class Training(Workflow):
             status = reporting_status(self, recorder.path_of(""), self.settings) if recorder.is_writing else None
             with recorder.recording(), status or nullcontext():
                 self._run_and_explain()
-            if recorder.is_writing:
+            if recorder.is_writing and recorder.reports:
                 from veles_lite.report import page
 
                 replace_file(recorder.path_of(REPORT), page.render(self))
@@ -394,7 +396,11 @@ class Training(Workflow):
 
     def as_model(self) -> Model:
         """Its layers alone, with their weights as they stand whenever the model is used."""
-        return self._as_model("as_model")
+        return self._knowing_its_samples(self._as_model("as_model"))
+
+    def _knowing_its_samples(self, model: Model) -> Model:
+        model.known_samples = known_samples(self.data)
+        return model
 
     def _as_model(self, method: str) -> Model:
         self._require_initialized(method)

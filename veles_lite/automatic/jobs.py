@@ -9,6 +9,7 @@ from typing import Any
 
 from veles_lite.automatic import tables
 from veles_lite.automatic.settings import Job, Settings
+from veles_lite.automatic.table_ensemble import TableEnsemble
 from veles_lite.data.files import images
 from veles_lite.data.files.label_tables import tables_in
 from veles_lite.data.noting import noting_warnings
@@ -26,11 +27,9 @@ _IMAGE_BACKBONE, _TEXT_BACKBONE = "timm/resnet18.a1_in1k", "sentence-transformer
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    """Several trainings are the folds of `data`."""
-
     job: Job
     data: Dataset
-    trainings: list[Training]
+    learner: Training | TableEnsemble
 
 
 def plan(source: Any, label: str | None, settings: Settings) -> TrainingPlan:
@@ -55,10 +54,10 @@ def for_table(source: Any, table: Table, label: str, settings: Settings) -> Trai
     settings.require_meaningful(job)
     data = tables.table_dataset(table, label, settings, regression=job == "number")
     folds = tables.folds_for(data, settings)
-    network = "an ensemble of perceptrons" + f" for each of {folds} folds, averaged" * (folds > 1)
+    network = "perceptrons and additive models" + f" for each of {folds} folds" * (folds > 1) + ", blended"
     data.notes = {"(job)": f"{job}, since {why}", "(network)": network, **data.notes}
-    each = [data] if folds == 1 else data.folds(folds)
-    return TrainingPlan(job, data, [tables.table_training(own, settings, folds) for own in each])
+    ensemble = TableEnsemble(data, folds, settings.epochs, balance=settings.balance, scores_the_latest=True)
+    return TrainingPlan(job, data, ensemble)
 
 
 def _names_images(table: Table, path: Path) -> bool:
@@ -91,7 +90,7 @@ def _for_text(source: Any, table: Table, label: str, settings: Settings) -> Trai
     why = "you asked for it" if asked else "one column holds sentences"
     training.data.notes = {"(job)": f"text, since {why}", "(network)": f"{backbone}, fine-tuned"}
     training.data.notes |= table.notes | {label: "label: class", column: "text, as tokens"}
-    return TrainingPlan("text", training.data, [training])
+    return TrainingPlan("text", training.data, training)
 
 
 def _for_images(source: str, label: str | None, settings: Settings) -> TrainingPlan:
@@ -127,7 +126,7 @@ def _for_images(source: str, label: str | None, settings: Settings) -> TrainingP
     why = "each image has tags" if training.data.preprocessing.tags else why
     training.data.notes = {"(job)": f"{job}, since {why}", "(network)": network, **training.data.notes}
     training.data.warnings += [text for text in seen.warnings if text not in training.data.warnings]
-    return TrainingPlan(job, training.data, [training])
+    return TrainingPlan(job, training.data, training)
 
 
 def _labels_beside(folder: Path) -> Path | None:

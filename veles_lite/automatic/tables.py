@@ -1,6 +1,7 @@
 """The jobs for tables: a class, a number, or a text's class."""
 
-import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,10 @@ from veles_lite.data.tables.dialect import Dialect
 from veles_lite.data.tables.loading import from_table
 from veles_lite.data.tables.table import Table
 from veles_lite.errors import BadFormatError
-from veles_lite.units import AdamW, Cosine, Dataset, MeanSquaredError, SoftmaxCrossEntropy, Training, Warmup
-from veles_lite.units.layers.tabular import BatchEnsemble, TableEmbedding
+from veles_lite.units import Dataset
 
 _MOST_NUMBERED_CLASSES, _WORDS_OF_PROSE = 10, 4
-_ROWS_FOR_FOLDS, _FOLDS = 5000, 5
-_MOST_PERIODIC = 400
-# The defaults below were chosen on the development tables of benchmarks/tables.py.
-_SAMPLES_IN_ALL, _STEPS_AN_EPOCH = 800_000, 24
+_FOLDS, _MOST_ROWS_FOR_FOLDS, _MOST_VALUES_FOR_FOLDS = 5, 50_000, 2**24
 
 
 def open_table(data: Any, label: str | None, settings: Settings) -> Table:
@@ -54,42 +51,21 @@ def prose_column(table: Table, label: str, settings: Settings) -> str | None:
     return columns[0].name if np.mean([len(cell.split()) for cell in cells]) >= _WORDS_OF_PROSE else None
 
 
-def table_dataset(table: Table, label: str, settings: Settings, *, regression: bool) -> Dataset:
+def table_dataset(
+    table: Table, label: str, settings: Settings, *, regression: bool, classes: Sequence[str] = ()
+) -> Dataset:
+    """`classes` name those of a label that holds their numbers."""
     with noting_warnings() as warnings:
         cut = cutter(settings.validation, settings.test, seed=0)
         loaded = from_table(table, label, choices_of(settings), cut, regression, True, settings.time, settings.group)
-        return dataset_of(table.name, loaded, False, warnings)
+        return dataset_of(table.name, replace(loaded, classes=classes or loaded.classes), False, warnings)
 
 
 def folds_for(data: Dataset, settings: Settings) -> int:
-    """A small table can't spare a validation set, and trains so fast that each row can take its turn."""
+    """Only a large table can spare a validation set."""
     if settings.folds is not None or settings.time:
         return 1 if settings.folds is None else settings.folds
     rows = data.train.samples + data.validation.samples
     units = len({*data.groups["train"], *data.groups["validation"]}) if data.groups else rows // 4
-    return _FOLDS if rows <= _ROWS_FOR_FOLDS and units >= _FOLDS else 1
-
-
-def table_training(data: Dataset, settings: Settings, folds: int) -> Training:
-    form, rows = data.preprocessing.table, data.train.samples
-    assert form is not None
-    placed = [*zip(form.columns, form.starts, strict=False)]
-    numbers = [start + place for column, start in placed for place in range(column.numbers)]
-    embedded = {start: 1 + len(column.categories or ()) for column, start in placed if column.kind == "embedded"}
-    width = min(8, _MOST_PERIODIC // max(1, len(numbers)))
-    batch_size = int(np.clip(2 ** round(math.log2(rows / _STEPS_AN_EPOCH)), 16, 256))
-    weights = data.class_weights() if settings.balance else None
-    return Training(
-        data,
-        [
-            TableEmbedding(numbers, [*embedded], [*embedded.values()], width=width).tune(weight_decay=0),
-            BatchEnsemble(len(data.classes) if data.classes else 1, logits=data.classes is not None),
-        ],
-        SoftmaxCrossEntropy(class_weights=weights) if data.classes else MeanSquaredError(),
-        AdamW(Warmup(Cosine(2e-2)), weight_decay=0.1, betas=(0.9, 0.95)),
-        epochs=settings.epochs or int(np.clip(_SAMPLES_IN_ALL // (rows * folds), 10, 60)),
-        batch_size=batch_size,
-        monitor="validation_loss",
-        ema=1 - 1 / (2 * math.ceil(rows / batch_size)),  # over about two epochs
-        patience=12,
-    )
+    is_small = rows <= _MOST_ROWS_FOR_FOLDS and rows * data.train.x.shape[1] <= _MOST_VALUES_FOR_FOLDS
+    return _FOLDS if is_small and units >= _FOLDS else 1

@@ -3,27 +3,28 @@
 import contextlib
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from rich.console import Console
 
 from veles_lite.automatic import jobs
 from veles_lite.automatic.settings import Job, Settings
+from veles_lite.automatic.table_ensemble import TableEnsemble
+from veles_lite.data.known_samples import known_samples
+from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
 from veles_lite.files import replace_file
 from veles_lite.models.model import Model
 from veles_lite.notebooks import in_a_notebook
 from veles_lite.report import page
-from veles_lite.report.scores import Figure, fold_figures, scored_figures
-from veles_lite.units import Dataset, Merge, Training
-from veles_lite.units.layers.normalization import Affine
+from veles_lite.report.scores import Figure, figures_of, figures_of_outputs, scored_figures
+from veles_lite.units import Dataset, Training
 from veles_lite.units.parallel.launcher import world
 from veles_lite.units.training import display
 from veles_lite.units.training.reporter import reporters
-from veles_lite.units.training.run_folder import BEST, FOLDS, REPORT, SUMMARY, claimed_for_a_run, fold_name
+from veles_lite.units.training.run_folder import BEST, ENSEMBLE, MEMBERS, REPORT, SUMMARY, claimed_for_a_run
 
 
 @dataclass(frozen=True)
@@ -68,56 +69,60 @@ def train(
     display.print_data(console, plan.data)
     device, folder = ranks.as_device(device), None if out is None else Path(out).expanduser()
     console.print(f"Device {display.describe_device(device)}. {device.reason}\n")
-    for training in plan.trainings:
-        training.settings = {"job": plan.job, **settings}
-    folds = plan.trainings if plan.trainings[1:] else []
-    own_folder = folder if folds and ranks.leads else None  # a single training claims the folder itself
-    with claimed_for_a_run(own_folder, resume, FOLDS) if own_folder else contextlib.nullcontext():
-        final = fitted(plan, device, seed, folder, resume, console)
-        figures = scored_figures(final, ["test"] if folds else ["test", "validation"]) + fold_figures(folds)
-        if own_folder:
-            final.save(own_folder / BEST)
-            replace_file(own_folder / REPORT, page.render(folds[0], figures, plan.data, own_folder.resolve().name))
-            scores = {figure.name.replace(" ", "_").lower(): figure.value for figure in figures}
-            summary = json.dumps({"folds": len(folds), "seed": seed, **scores}, indent=2)
-            replace_file(own_folder / SUMMARY, f"{summary}\n".encode())
+    run = Run(device, seed, folder, resume, console, {"job": plan.job, **settings})
+    if isinstance(plan.learner, TableEnsemble):
+        final, figures = _train_ensemble(plan.learner, run)
+        model = Model(final.flat_network, final.loss, Signature.of(final.data), device, final.batch_size)
+        model.known_samples = known_samples(final.data)
+    else:
+        final = run.fit(plan.learner, folder)
+        model, figures = final.as_model(), scored_figures(final, ["test", "validation"])
     _print_figures(console, figures)
     if folder is not None:
         console.print(f"\nThe model is {BEST}, and the report is {REPORT}, in {folder}")
-    return Trained(final.as_model(), plan.job, plan.data, {figure.name: figure.value for figure in figures})
+    return Trained(model, plan.job, plan.data, {figure.name: figure.value for figure in figures})
 
 
-def fitted(
-    plan: jobs.TrainingPlan,
-    device: Device,
-    seed: int,
-    folder: Path | None = None,
-    resume: bool = False,
-    console: Console | None = None,
-) -> Training:
-    """The one training, or the folds' average."""
-    first, *others = plan.trainings
-    if not others:
-        first.recorder.out, first.recorder.resume = folder, resume
-        with reporters(console, first) if console and not console.quiet else contextlib.nullcontext() as bar:
-            first.initialize(device, seed=seed)
+@dataclass(frozen=True)
+class Run:
+    device: Device
+    seed: int
+    folder: Path | None
+    resume: bool
+    console: Console
+    settings: dict[str, object]
+
+    def fit(self, training: Training, folder: Path | None) -> Training:
+        training.settings, training.recorder.out, training.recorder.resume = self.settings, folder, self.resume
+        with contextlib.nullcontext() if self.console.quiet else reporters(self.console, training) as bar:
+            training.initialize(self.device, seed=self.seed)
             with bar or contextlib.nullcontext():
-                first.run()
-        return first
-    for number, training in enumerate(plan.trainings, start=1):
-        own = folder and folder / fold_name(number)
-        training.fit(device, seed * len(plan.trainings) + number, own, resume, progress=False)
-        if console and (best := training.decision.best):
-            which = f"fold {number}/{len(plan.trainings)}"
-            console.print(f"{which}  best epoch {best['epoch']}  validation loss {best['validation_loss']:#.4g}")
-    mean, outputs = Affine(name="mean"), first.layers[-1].output.shape[-1]
-    mean.factors.write(np.full(outputs, 1 / len(plan.trainings), np.float32))
-    branches = [[layer.twin() for layer in training.layers] for training in plan.trainings]
-    average = Training(plan.data, [Merge(*branches), mean], first.loss.fresh(), batch_size=256)
-    for layer in average.layers:
-        layer.freeze()
-    average.initialize(device, seed=seed)
-    return average
+                training.run()
+        return training
+
+
+def _train_ensemble(ensemble: TableEnsemble, run: Run) -> tuple[Training, list[Figure]]:
+    """Its perceptrons train in a folder of their own, inside that of the results."""
+    folder = run.folder if world().leads else None
+    with claimed_for_a_run(folder, run.resume, ENSEMBLE) if folder else contextlib.nullcontext():
+        members, final = run.fit(ensemble.training, run.folder and run.folder / MEMBERS), ensemble.blended()
+        data = ensemble.data
+        test = final.evaluate(data.test) if data.test else None
+        figures = figures_of("test", test, data.splits["test"], data) if test else []
+        held_out = "cross-validation" if ensemble.fold_count > 1 else "validation"
+        figures += figures_of_outputs(held_out, final, *ensemble.held_out())
+        if ensemble.dates:
+            how = f"the latest by {ensemble.dates!r}, learning from the earlier ones"
+            figures += [replace(own, which=how) for own in figures_of_outputs("latest", final, *ensemble.latest())]
+        if folder:
+            final.save(folder / BEST)
+            first_fold = ensemble.blended(first_fold_only=True)
+            replace_file(folder / REPORT, page.render(members, page.Blend(data, final, first_fold, figures, folder)))
+            summary = members.recorder.summary() | {"folds": ensemble.fold_count}
+            summary |= {"test_loss": test and test.loss, "test_accuracy": test and test.accuracy}
+            summary |= {figure.name.replace(" ", "_").lower(): figure.value for figure in figures}
+            replace_file(folder / SUMMARY, f"{json.dumps(summary, indent=2)}\n".encode())
+    return final, figures
 
 
 def _print_figures(console: Console, figures: list[Figure]) -> None:

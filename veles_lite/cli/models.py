@@ -116,7 +116,7 @@ def predict(
 def evaluate(
     snapshot: SnapshotFile,
     data: Annotated[list[str], typer.Argument(metavar="[MODEL]... DATA", help="Labelled data, as `run` takes it.")],
-    split: Annotated[str | None, typer.Option(help="train, validation or test. By default the last there is.")] = None,
+    split: Annotated[str | None, typer.Option(help="train, validation, test or all. By default the last.")] = None,
     label: Annotated[str | None, typer.Option(help="The labels' column or array, if not as in training.")] = None,
     format: Annotated[Literal["text", "json"], typer.Option()] = "text",
     device: DeviceSpec = "auto",
@@ -152,7 +152,8 @@ def evaluate(
             _print_scores(result, names)
         else:
             confusion = {} if result.confusion is None else {"classes": names, "confusion": result.confusion.tolist()}
-            print(json.dumps({"split": result.split, **result.figures(), **confusion}))
+            apart = {"apart": {name: own.figures() for name, own in result.apart.items()}} if result.apart else {}
+            print(json.dumps({"split": result.split, **result.figures(), **confusion, **apart}))
 
 
 def generate(
@@ -247,12 +248,16 @@ def load_models(
 
 def _print_scores(result: Evaluation, names: list[str]) -> None:
     from veles_lite.units.training import display
+    from veles_lite.units.training.reporter import metrics_text
 
     console, figures = display.make_console(), result.figures()
     count = f"{figures.pop('samples'):,}"
     console.print(f"All {count} samples" if result.split == "all" else f"The {result.split} set, {count} samples")
     for name, value in figures.items():
         console.print(f"{name:9} {value:{'.2%' if name.endswith('accuracy') else '#.4g'}}")
+    for name, own in result.apart.items():
+        scores = metrics_text({key: value for key, value in own.figures().items() if key != "samples"})
+        console.print(f"Apart from them, the {own.samples:,} {name} samples of its run:  {scores}")
     if result.confusion is not None:
         counts = zip(names, result.confusion.diagonal(), result.confusion.sum(1), result.confusion.sum(0), strict=True)
         rows = [

@@ -119,7 +119,9 @@ class Dataset:
         """For samples from files, by split: each one's file, line or row."""
         self.groups: dict[str, Values] = {}
         """The same for their groups, if it was split by those."""
-        self.split_by_time = False
+        self.split_by_time = self.is_from_files = False
+        self.is_merged = False
+        """Whether train includes validation."""
         self.notes: dict[str, str] = {}
         self.warnings: list[str] = []
         """What was decided about the files, by column or subject, and what seemed odd in them."""
@@ -150,7 +152,7 @@ class Dataset:
         if self.train.is_a_stream or self.validation.is_a_stream:
             raise BadFormatError("A stream of batches can't be joined with other samples. Yield them all from one.")
         data = copy.copy(self)
-        data.train = self.train.joined(self.validation)
+        data.train, data.is_merged = self.train.joined(self.validation), True
         return data
 
     def class_weights(self) -> list[float]:
@@ -160,15 +162,20 @@ class Dataset:
         weights: list[float] = (counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).tolist()
         return weights
 
-    def folds(self, count: int) -> list[Dataset]:
-        """For cross-validation: train and validation together, with another part as the validation set in each."""
+    def fold_numbers(self, count: int) -> Values:
+        """The fold that holds out each sample of train, and then of validation."""
         if self.split_by_time:
             raise BadFormatError("Folds would validate on the past, which `time` is to prevent. Leave one of them out.")
         merged = self.merge_validation().train
+        groups = np.concatenate([self.groups["train"], self.groups["validation"]]) if self.groups else None
+        return fold_numbers(merged.y, groups, merged.samples, settings.integer("folds", count, least=2))
+
+    def folds(self, count: int) -> list[Dataset]:
+        """For cross-validation: train and validation together, with another part as the validation set in each."""
+        numbers, merged = self.fold_numbers(count), self.merge_validation().train
         lists = [
             np.concatenate([own["train"], own["validation"]]) if own else None for own in (self.names, self.groups)
         ]
-        numbers = fold_numbers(merged.y, lists[1], merged.samples, settings.integer("folds", count, least=2))
         folds = [copy.copy(self) for _ in range(count)]
         for number, data in enumerate(folds):
             rows = {"train": np.flatnonzero(numbers != number), "validation": np.flatnonzero(numbers == number)}

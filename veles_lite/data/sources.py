@@ -139,6 +139,7 @@ def dataset_of(source: object, loaded: Loaded, normalize: bool, warnings: list[s
     if loaded.whole_images:
         data.whole_images = whole_images_by_split(Path(str(source)).expanduser(), loaded)
     data.notes, data.warnings = loaded.notes, warnings
+    data.is_from_files = not (isinstance(source, str) and source in NAMES)
     warn_of_odd_classes("The table" if sheet.is_a_frame(source) else source, data)
     return data
 

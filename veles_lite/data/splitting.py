@@ -44,15 +44,15 @@ def fold_numbers(y: Any, groups: Values | None, count: int, folds: int) -> Value
 def _hold_out(part: RawSplit, fraction: float, random: np.random.Generator) -> tuple[RawSplit, RawSplit]:
     """The rest, and the fraction."""
     if part.times is not None:
-        held = _last(part.times, fraction, "times")
+        held = last_of(part.times, fraction, "times")
     elif part.groups is not None:
-        held = _last(random.permutation(part.groups.max() + 1)[part.groups], fraction, "groups")
+        held = last_of(random.permutation(part.groups.max() + 1)[part.groups], fraction, "groups")
     else:
         held = _of_each_class(_labels(part.y, len(part.x)), fraction, random)
     return part.take(np.flatnonzero(~held)), part.take(np.flatnonzero(held))
 
 
-def _last(keys: Values, fraction: float, what: str) -> Values:
+def last_of(keys: Values, fraction: float, what: str) -> Values:
     """Those with the largest keys. Equal keys stay together."""
     distinct, counts = np.unique(keys, return_counts=True)
     if len(distinct) < 2:

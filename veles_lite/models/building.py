@@ -5,8 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from veles_lite import limits, settings
 from veles_lite.compiler.precision import default_float
+from veles_lite.data.known_samples import TENSORS
 from veles_lite.data.parts import as_parts, each_part
 from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
@@ -123,7 +126,12 @@ def _from_a_snapshot(path: Path, snapshot: Snapshot, device: Device, source: Sou
         if not any("needs_its_class" in entry for entry in facts["layers"]) and all(map(_is_linked, network.layers)):
             with limits.bounded(given):
                 _trace_one_sample(network, loss, signature)
-    return Model(network, loss, signature, device, size).in_precision(precision)
+        known = {key.removeprefix(TENSORS): sums for key, sums in snapshot.tensors.items() if key.startswith(TENSORS)}
+        if any(sums.dtype != np.uint32 or sums.ndim != 1 for sums in known.values()):
+            raise ValueError("its samples' checksums are no lists of uint32")
+    model = Model(network, loss, signature, device, size).in_precision(precision)
+    model.known_samples = known
+    return model
 
 
 def _is_all_built_in(model: Model, snapshot: Snapshot) -> bool:

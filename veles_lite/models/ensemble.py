@@ -12,7 +12,7 @@ from veles_lite.data.sources import PathLike
 from veles_lite.data.split import Split
 from veles_lite.data.tables.dialect import Dialect
 from veles_lite.errors import BadFormatError, shape_text
-from veles_lite.models.evaluation import Evaluation
+from veles_lite.models.evaluation import Evaluation, scored_apart
 from veles_lite.models.model import Model, as_logits
 from veles_lite.sequences import Sequences, padded_sequences
 from veles_lite.units.training.metrics import Metrics
@@ -51,11 +51,17 @@ class Ensemble:
     ) -> Evaluation:
         """As `Model.evaluate`. The loss is the first model's, of the averaged predictions."""
         self._require_readable(data)
-        names, parts = zip(
-            *(model.labelled(data, split, label, Dialect(**options)) for model in self.models), strict=True
-        )
-        scored = ((splits[0], self._outputs(splits)) for splits in zip(*parts, strict=True))
-        return self.models[0].score_outputs(names[0], scored, metrics)
+        labelled = {model: model.labelled(data, split, label, Dialect(**options)) for model in self.models}
+
+        def score(name: str, rows: Values | None) -> Evaluation:
+            parts = [model.parts_of(name, labelled[model][1], rows) for model in self.models]
+            scored = ((splits[0], self._outputs(splits)) for splits in zip(*parts, strict=True))
+            return self.models[0].score_outputs(name, scored, metrics)
+
+        # A sample is held out only if all of them have held it out.
+        each = () if split else (model.origins_of(data, *own) for model, own in labelled.items())
+        known = [places for places in each if places is not None]
+        return scored_apart(labelled[self.models[0]][0], np.min(known, axis=0) if known else None, score)
 
     def named_predictions(self, paths: Sequence[PathLike], dialect: Dialect) -> tuple[list[str], Iterator[Values]]:
         names, streams = zip(*(model.named_predictions(paths, dialect) for model in self.models), strict=True)

@@ -1,12 +1,14 @@
 """The figures of a model on labelled samples."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from veles_lite.array import Values
+from veles_lite.data.known_samples import ORIGINS
 from veles_lite.data.parts import as_parts, first_part, from_parts, keys_text
 from veles_lite.data.preprocessing import Scaling
 from veles_lite.data.signature import Signature
@@ -39,6 +41,8 @@ class Evaluation:
     """By their names in a history: each of several losses, their accuracies, and the metrics."""
     outputs: dict[str, "Evaluation"] = field(default_factory=dict)
     """Of each output that has a loss of its own."""
+    apart: dict[str, "Evaluation"] = field(default_factory=dict)
+    """If the data is what the model was trained on: those of its "train" and "validation" samples."""
 
     def figures(self) -> dict[str, float]:
         values = {name: getattr(self, name) for name in ("samples", "loss", "accuracy", "mean_iou", "rmse", "mae")}
@@ -47,6 +51,17 @@ class Evaluation:
     def __repr__(self) -> str:
         figures = ", ".join(f"{name} {value:.4g}" for name, value in self.figures().items() if name != "samples")
         return f"<Evaluation of {self.samples:,} samples{f' ({self.split})' * (self.split != 'all')}: {figures}>"
+
+
+def scored_apart(split: str, places: Values | None, score: Callable[[str, Values | None], Evaluation]) -> Evaluation:
+    """The samples that a model knows least, with the others apart. `places` are their origins, if it knows any.
+
+    `score` takes a name and rows, or None for all.
+    """
+    if places is None:
+        return score(split, None)
+    *others, least_known = (score(ORIGINS[place], np.flatnonzero(places == place)) for place in np.unique(places))
+    return replace(least_known, apart={own.split: own for own in others})
 
 
 class Scorer:

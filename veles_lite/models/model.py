@@ -16,9 +16,11 @@ from veles_lite import settings
 from veles_lite.array import Shape, Values, as_numbers
 from veles_lite.compiler.precision import Precision, default_float
 from veles_lite.data.dataset import check_same_lengths
+from veles_lite.data.files.loaded import WHOLE
 from veles_lite.data.files.masks import WholeImages
 from veles_lite.data.files.pixels import is_picture
 from veles_lite.data.files.texts import as_texts
+from veles_lite.data.known_samples import Known, origins
 from veles_lite.data.lazy import reading, source_of
 from veles_lite.data.parts import as_parts, each_part, first_part, from_parts, keys_text
 from veles_lite.data.preprocessing import ImageFormat, Preprocessing, Writing
@@ -37,7 +39,7 @@ from veles_lite.kernels.free_program import FreeProgram
 from veles_lite.limits import LimitError
 from veles_lite.models.any_size import AnySize
 from veles_lite.models.batches import as_type, concatenated, converted, form_of, forms_of, joined, room_for, with_steps
-from veles_lite.models.evaluation import Evaluation, Scorer
+from veles_lite.models.evaluation import Evaluation, Scorer, scored_apart
 from veles_lite.models.generation import TextGenerator
 from veles_lite.models.inputs import (
     checked_samples,
@@ -79,6 +81,7 @@ class Model:
         self.loss, self.device, self.batch_size = loss, device, batch_size
         self._network, self.predictor = network, Predictor(network, signature, device, fuse)
         self._generator = TextGenerator(network, signature, self.predictor, device.dtype)
+        self.known_samples: Known = {}
         self.one_bucket = False
         """Whether several samples always run as a whole batch, so that fewer programs serve."""
         self.picks_batch_size = True
@@ -284,12 +287,18 @@ class Model:
         metrics: Metrics | None = None,
         day_first: bool | None = None,
     ) -> Evaluation:
-        """Score a split as `Dataset` takes it, or what `load_dataset` reads: by default its test set."""
-        name, parts = self.labelled(data, split, label, Dialect(missing, decimal, encoding, day_first))
+        """Score a split as `Dataset` takes it, or what `load_dataset` reads: by default its test set.
+
+        Of the files that it was trained on, it scores the held-out samples, and the others `apart`.
+        """
+        name, samples = self.labelled(data, split, label, Dialect(missing, decimal, encoding, day_first))
+
+        def score(name: str, rows: Values | None) -> Evaluation:
+            parts = ((own, self.outputs(own.x, Query(with_losses=True))) for own in self.parts_of(name, samples, rows))
+            return self.score_outputs(name, parts, metrics)
+
         with reading():
-            return self.score_outputs(
-                name, ((own, self.outputs(own.x, Query(with_losses=True))) for own in parts), metrics
-            )
+            return scored_apart(name, None if split else self.origins_of(data, name, samples), score)
 
     def export(self, path: PathLike) -> None:
         """Write it as an ONNX file that gives what `predict` does."""
@@ -334,13 +343,13 @@ class Model:
 
     def labelled(
         self, data: Any, split: str | None, label: str | None, dialect: Dialect
-    ) -> tuple[str, Iterable[Split]]:
-        """The split's name, and its samples. Images that keep their sizes come one by one."""
+    ) -> tuple[str, Split | WholeImages]:
+        """The split's name, and its samples."""
         name = "all"
         if isinstance(data, str | os.PathLike) and not label and (found := whole_images(data, self._reading, split)):
-            return found[0], (self._checked_split(found[0], pair) for pair in found[1])
+            return found
         if isinstance(data, WholeImages):
-            return name, (self._checked_split(name, pair) for pair in data)
+            return name, data
         if isinstance(data, str | os.PathLike) or self.is_a_table(data):
             name, part = read_labelled(data, self._reading, dialect, split, label)
             data = part.x, part.y
@@ -348,7 +357,17 @@ class Model:
             raise BadFormatError("split and label are for files. A pair (x, y) is scored whole.")
         elif source := source_of(data, "the data", None):
             data = Split(*source.sides())
-        return name, [self._checked_split(name, data)]
+        return name, self._checked_split(name, data)
+
+    def origins_of(self, data: Any, split: str, samples: Split | WholeImages) -> Values | None:
+        """As `origins`, if `data` is a table or files without splits."""
+        is_unsplit = split == WHOLE and (isinstance(data, str | os.PathLike) or self.is_a_table(data))
+        return origins(self.known_samples, samples) if is_unsplit else None
+
+    def parts_of(self, split: str, samples: Split | WholeImages, rows: Values | None) -> Iterable[Split]:
+        """These rows, or all. Images that keep their sizes come one by one."""
+        chosen = samples if rows is None else samples.subset(rows)
+        return (self._checked_split(split, pair) for pair in chosen) if isinstance(chosen, WholeImages) else [chosen]
 
     def _checked_split(self, name: str, data: Any) -> Split:
         if not isinstance(data, tuple) or len(data) not in (2, 3):

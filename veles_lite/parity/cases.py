@@ -31,12 +31,14 @@ from veles_lite.units import (
 from veles_lite.units.layers.activations import Clip, Erf
 from veles_lite.units.layers.attention import CrossAttention, MultiHeadAttention, TransformerBlock
 from veles_lite.units.layers.embedding import PairEmbedding
+from veles_lite.units.layers.table_members import Additive, MemberEmbedding, MemberPerceptrons, MemberSum
 from veles_lite.units.layers.tabular import BatchEnsemble, TableEmbedding
 from veles_lite.units.layers.normalization import Affine, L2Norm
 from veles_lite.units.layers.positions import LearnedPositions, RotaryPositions, SinusoidalPositions, UnpaddedPositions
 from veles_lite.units.layers.resampling import Remap
 from veles_lite.units.layers.reshaping import Transpose
 from veles_lite.units.layers.tokens import ClassToken, FirstStep, Unembedding
+from veles_lite.units.losses.members import MemberLoss
 from veles_lite.units.losses.several import Losses
 from veles_lite.units.networks.network import LayerLike
 from veles_lite.units.optimizers.optimizer import Optimizer
@@ -221,6 +223,10 @@ CASES = [
     layer("numbers, flags and categories", integers((5, 4), 3), TableEmbedding, (0, 3), (1,), (3,), frequency_count=5),
     twice("logits", (5, 7), BatchEnsemble, 3, (9, 6), 4, logits=True),
     layer("with pads", integers((3, 5), 4), UnpaddedPositions, 6, 19, [1]),
+    layer("a row for each fold", integers((5, 2, 4), 3), MemberEmbedding, (0, 3), (1,), (3,), 2, (0.1, 0.4), 3),
+    layer("three kinds", (5, 2, 3, 7), MemberPerceptrons, 3, (9, 6)),
+    layer("three kinds", (5, 2, 3, 7), MemberSum),
+    layer("logarithmic", integers((5, 4), 3) - 0.3, Additive, (0, 3), (1,), (3,), 2, 3, 9.0),
     layer("two texts", integers((3, 5), 14), PairEmbedding, 7, 19),
     layer("last step, reversed", (3, 4, 5), Recurrent, 7, "last", reverse=True),
     twice("carried memory", (19, 3, 2), LSTM, 19, carry=True),
@@ -257,6 +263,7 @@ CASES = [
     loss("pixels", (2, 3, 4, 3), integers((2, 3, 4), 4, np.int32) - 1, Dice, ignore=-1),
     loss("pairs", (5, 2, 3), integers((5,), 2, np.int32), Contrastive, margin=3.0),
     loss("repeats, padding", (3, 7, 4), np.array([[1, 1, 2], [3, -1, -1], [2, 3, -1]], np.int32), CTC),
+    loss("classes", (5, 2, 3, 4), integers((5, 2, 2), 4), MemberLoss),
     loss("two outputs", {"a": (3, 4), "b": (3, 2)}, {"a": integers((3,), 4, np.int32), "b": (3, 2)}, two_losses),
     optimizer("plain", [5, 4200], SGD, 0.5),
     optimizer("momentum, steps", [19], SGD, Step(0.5, every=1), 0.9),

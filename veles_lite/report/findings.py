@@ -17,7 +17,6 @@ from veles_lite.units.layers.holdings import tensors
 from veles_lite.units.layers.layer import Layer
 
 _MOST_SAMPLES, _MOST_SHOWN, _MOST_FILTERS = 5000, 16, 64
-_ROWS_TO_SHUFFLE, _MOST_COLUMNS = 40_000, 1000
 
 
 @dataclass(frozen=True)
@@ -57,21 +56,6 @@ def examine(model: Model, data: Dataset) -> Findings:
         if example := _example(str(name), given, result, target, classes):
             findings.examples.append(example)
     return findings
-
-
-def important_columns(model: Model, data: Dataset) -> list[tuple[str, float]]:
-    """How far the validation loss rises when a column is shuffled among the rows, as a part of the largest rise."""
-    form = data.preprocessing.table
-    if form is None or data.validation.y is None:
-        return []
-    x, y = map(np.asarray, some_of(data.validation, max(50, min(2000, _ROWS_TO_SHUFFLE // len(form.columns))))[1])
-    usual, order, rises = model.evaluate((x, y)).loss, np.random.default_rng(0).permutation(len(x)), {}
-    for column, start in [*zip(form.columns, form.starts, strict=False)][:_MOST_COLUMNS]:
-        shuffled = x.copy()
-        shuffled[:, start : start + column.width] = x[order, start : start + column.width]
-        rises[column.name] = model.evaluate((shuffled, y)).loss - usual
-    ranked = sorted((pair for pair in rises.items() if pair[1] > 0), key=lambda pair: -pair[1])[:_MOST_SHOWN]
-    return [(name, rise / ranked[0][1]) for name, rise in ranked]
 
 
 def first_filters(layers: list[Layer]) -> list[str]:

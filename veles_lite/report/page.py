@@ -6,7 +6,7 @@ import platform
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from veles_lite.data.dataset import Dataset
 from veles_lite.flow.drawing import outline
 from veles_lite.flow.unit import Unit, constructor_arguments
 from veles_lite.report import drawings, findings
+from veles_lite.report.importance import important_columns
 from veles_lite.report.scores import Figure, scored_figures
 from veles_lite.report.templates import template
 from veles_lite.units.layers.holdings import tensors
@@ -29,11 +30,22 @@ if TYPE_CHECKING:
 _LIBRARIES = ("numpy", "ziglang", "pyopencl", "cuda-bindings", "pycuda", "pillow", "safetensors")
 
 
-def render(
-    training: Training, figures: list[Figure] | None = None, whole: Dataset | None = None, title: str = ""
-) -> bytes:
-    """Renders report.html. For cross-validation, pass the first fold, the pooled `figures` and the `whole` data."""
-    decision, obstacle, data = training.decision, training.why_not_alone(), whole or training.data
+class Blend(NamedTuple):
+    """What was made of a training's members, and the same of its first fold, whose validation set it hasn't seen."""
+
+    data: Dataset
+    final: Training
+    first_fold: Training
+    figures: list[Figure]
+    folder: Path
+
+
+def render(training: Training, blend: Blend | None = None) -> bytes:
+    """Renders report.html."""
+    final, examined = (blend.final, blend.first_fold) if blend else (training, training)
+    decision, obstacle, data = training.decision, training.why_not_alone(), (blend or training).data
+    figures = blend.figures if blend else [] if obstacle else scored_figures(training, ["test", "validation"])
+    trained = training.data.train.samples * len(decision.history)
     best = {
         key.removeprefix("validation_"): v for key, v in (decision.best or {}).items() if key.startswith("validation_")
     }
@@ -45,28 +57,26 @@ def render(
         for name, curves in decision.history.curves().items()
         if name in shown or not name.endswith("_loss")
     ]
-    found = None if obstacle else findings.examine(training.as_model(), training.data)
+    found = None if obstacle else findings.examine(examined.as_model(), examined.data)
     page = template(Path(__file__).with_name("report.html.jinja")).render(
-        title=title or training.recorder.path_of("").resolve().name,
-        figures=figures or ([] if obstacle else scored_figures(training, ["test", "validation"])),
-        of_folds=whole is not None,
+        title=(blend.folder if blend else training.recorder.path_of("")).resolve().name,
+        figures=figures,
+        of_folds=blend is not None,
         data=data,
         counts=[] if (counts := class_counts(data)) is None else [*zip(data.classes or (), counts, strict=True)],
-        columns=[] if obstacle else findings.important_columns(training.as_model(), training.data),
+        columns=[] if obstacle else important_columns(examined.as_model(), examined.data, trained),
         decision=decision,
         seconds=sum(epoch["train_seconds"] for epoch in decision.history),
         charts=charts,
-        others=[] if whole else _others(training, shown, with_accuracy=bool(obstacle)),
+        others=[] if blend else _others(training, shown, with_accuracy=bool(obstacle)),
         obstacle=obstacle,
         found=found,
         confusions=_worst_confusions(found),
         filters=findings.first_filters(training.layers),
-        layers=[
-            (layer, shapes_text(layer.output, 1), sum(t.size for t in tensors(layer))) for layer in training.layers
-        ],
+        layers=[(layer, shapes_text(layer.output, 1), sum(t.size for t in tensors(layer))) for layer in final.layers],
         times=_milliseconds(training),
         graph=drawings.graph(*outline(training)),
-        settings=_settings(training),
+        settings=_settings(training, data),
         versions=_versions(training),
     )
     return page.encode(errors="replace")  # a file's name needn't be text
@@ -100,13 +110,13 @@ def _milliseconds(training: Training) -> list[tuple[Unit, float, float]]:
     return [(unit, 1e3 * seconds, seconds / sum(spent.values())) for unit, seconds in spent.items()]
 
 
-def _settings(training: Training) -> dict[str, object]:
+def _settings(training: Training, data: Dataset) -> dict[str, object]:
     def call(unit: Unit) -> str:
         return f"{type(unit).__name__}({', '.join(f'{k}={v!r}' for k, v in constructor_arguments(unit).items())})"
 
     return {
         **training.settings,
-        "samples": repr(training.data).strip("<>").removeprefix("Dataset of "),
+        "samples": repr(data).strip("<>").removeprefix("Dataset of "),
         **{
             f"loss {key}".strip(): f"{factor:g} × " * (factor != 1) + call(head)
             for key, (head, factor) in training.loss.heads().items()

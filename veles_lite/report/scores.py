@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -32,6 +32,8 @@ class Figure:
     baselines: dict[str, float]
     independent: bool = True
     """Whether each sample is one trial, which pixels and steps are not."""
+    which: str = ""
+    """What the samples are, if the name doesn't tell."""
 
     @property
     def text(self) -> str:
@@ -42,6 +44,8 @@ class Figure:
         remarks = [f"of {self.samples:,} samples"]
         if self.name.endswith("accuracy") and self.independent:
             remarks[0] += " (95% interval {:.1%} to {:.1%})".format(*wilson_interval(self.value, self.samples))
+        if self.which:
+            remarks[0] += f", {self.which}"
         return "; ".join(remarks + [f"{name}: {self._shown(value)}" for name, value in self.baselines.items()])
 
     def _shown(self, value: float) -> str:
@@ -66,25 +70,17 @@ def scored_figures(training: Training, splits: Sequence[str]) -> list[Figure]:
         samples = some_of(data.splits[name], _MOST_SAMPLES)[1]
         whole = data.whole_images.get(name)
         scored = whole if whole and len(whole.sizes()) <= _MOST_SIZES else samples
-        figures += _figures(name, training.evaluate(scored, metrics=None), samples, data)
+        figures += figures_of(name, training.evaluate(scored, metrics=None), samples, data)
     return figures
 
 
-def fold_figures(folds: Sequence[Training]) -> list[Figure]:
-    """Each row is scored by the fold that didn't train on it, though it did pick its epoch by it."""
-    pooled = []
-    for alike in zip(*(scored_figures(fold, ["validation"]) for fold in folds), strict=True):
-        counts, power = [figure.samples for figure in alike], 1 + alike[0].name.endswith("RMSE")
-        table = np.array([[figure.value, *figure.baselines.values()] for figure in alike]) ** power
-        value, *others = (np.average(table, axis=0, weights=counts) ** (1 / power)).tolist()
-        baselines = dict(zip(alike[0].baselines, others, strict=True))
-        pooled.append(
-            replace(alike[0], name=f"cross-{alike[0].name}", value=value, samples=sum(counts), baselines=baselines)
-        )
-    return pooled
+def figures_of_outputs(split: str, training: Training, samples: Split, outputs: Values) -> list[Figure]:
+    """As if its layers had given these outputs."""
+    result = training.as_model().score_outputs(split, [(samples, [(slice(None), outputs)])], None)
+    return figures_of(split, result, samples, training.data)
 
 
-def _figures(split: str, result: Evaluation, samples: Split, data: Dataset) -> list[Figure]:
+def figures_of(split: str, result: Evaluation, samples: Split, data: Dataset) -> list[Figure]:
     figures, count = [], result.samples
     if result.accuracy is not None:
         truths = None if result.confusion is None else result.confusion.sum(axis=1)

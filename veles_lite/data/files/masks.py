@@ -29,6 +29,10 @@ class WholeImages:
     def sizes(self) -> set[tuple[int, int]]:
         return {(header.rows, header.columns) for header in images.survey([*self.files])}
 
+    def subset(self, rows: Values) -> WholeImages:
+        pairs = [*self.files.items()]
+        return replace(self, files=dict(pairs[row] for row in rows))
+
     def __iter__(self) -> Iterator[tuple[Values, Values | None]]:
         for image, mask in self.files.items():
             x = pixels.read_samples(image, self.wanted)

@@ -1,6 +1,6 @@
 """A model that runs an ONNX file's whole graph, for whichever shapes it is given."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -11,6 +11,7 @@ import numpy as np
 from veles_lite.array import Values, as_numbers
 from veles_lite.compiler.precision import Precision
 from veles_lite.data.files import arrays
+from veles_lite.data.files.masks import WholeImages
 from veles_lite.data.files.pixels import is_picture
 from veles_lite.data.lazy import reading
 from veles_lite.data.parts import as_parts, first_part, from_parts
@@ -220,7 +221,7 @@ class GraphModel(Model):
         self._require_a_size(paths)
         return super().named_predictions(paths, dialect)
 
-    def labelled(self, data: Any, *arguments: Any) -> tuple[str, Iterable[Split]]:
+    def labelled(self, data: Any, *arguments: Any) -> tuple[str, Split | WholeImages]:
         self._require_a_size(data)
         return super().labelled(data, *arguments)
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tests.backends import open_backend
-from veles_lite import jit, ops
+from veles_lite import grad, jit, ops
+from veles_lite.units.layers.table_members import Additive
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float32", "float64"]
@@ -159,3 +160,12 @@ def test_random_formulas_over_all_types(label, seed):
     actual = jit(lambda *given: function(ops, *given), device=open_backend(label))(*arrays)
     for name, wanted in function(np, *arrays).items():
         np.testing.assert_array_equal(actual[name].read(), wanted, name, strict=True)
+
+
+def test_a_gathered_pair_of_doubles_at_the_end_of_a_vector(label):
+    """clang 22 gave both the first one's value."""
+    layer, random = Additive((0, 3), (1,), (3,), 2, 3), np.random.default_rng(0)
+    arguments = random.normal(size=(5, 4)), np.linspace(-2, 2, 4) + np.zeros((2, 4)), random.normal(size=(5, 12))
+    slope = grad(lambda x, knots, factors: ops.sum(layer.terms(x, knots)[0] * factors))
+    found, expected = (jit(slope, device=device)(*arguments) for device in (open_backend(label), "numpy"))
+    assert np.allclose(found, expected, rtol=1e-10, atol=0)

@@ -173,6 +173,9 @@ class Expression:
 
     def _gather(self, dtype: DType, entry: str) -> str:
         name = self._fresh_name()
+        if dtype.itemsize == 8 and self._target.width > 1:
+            # For AVX-512, clang 22 miscompiles a pair of doubles whose second repeats: both lanes get the first.
+            entry = f"at + lane == ({self._lane_place()}) ? {entry} : 0"
         self.add(f"GATHER({_types(dtype)}, {name}, {self._lane_place()}, {entry})")
         return name
 

@@ -15,6 +15,7 @@ from veles_lite.ops.convolution import Conv
 from veles_lite.ops.elementwise import Elementwise
 from veles_lite.ops.graph import Node, Value, emit
 from veles_lite.ops.leaves import Constant
+from veles_lite.ops.narrow import IntegerConv
 from veles_lite.ops.products import MatMul
 from veles_lite.ops.views import Broadcast, unviewed, with_shape
 
@@ -26,7 +27,7 @@ def excite_weights(graph: Graph, constants: Constants, free: Markers) -> Graph:
     labelled = {*graph.labels.values()}
 
     def is_worth_it(node: Node) -> bool:
-        if not isinstance(op := node.op, Conv) or op.transposed or node.scope.on_host:
+        if not isinstance(op := node.op, Conv) or isinstance(op, IntegerConv) or op.transposed or node.scope.on_host:
             return False
         scaled, weights = node.inputs
         if not isinstance(unviewed(weights).node.op, Constant) or graph.users[scaled] != [node] or scaled in labelled:
